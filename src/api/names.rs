@@ -1,0 +1,82 @@
+//! Names that Cluster API's users, providers and tools rely on.
+
+pub mod group {
+    pub const CORE: &str = "cluster.x-k8s.io";
+    pub const BOOTSTRAP: &str = "bootstrap.cluster.x-k8s.io";
+    pub const CONTROL_PLANE: &str = "controlplane.cluster.x-k8s.io";
+    pub const INFRASTRUCTURE: &str = "infrastructure.cluster.x-k8s.io";
+}
+
+pub mod label {
+    pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
+    pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
+    pub const CONTROL_PLANE_NAME: &str = "cluster.x-k8s.io/control-plane-name";
+    pub const POOL_NAME: &str = "cluster.x-k8s.io/pool-name";
+    pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
+    pub const CONTRACT_V1BETA1: &str = "cluster.x-k8s.io/v1beta1";
+    pub const CONTRACT_V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
+}
+
+pub mod annotation {
+    pub const PAUSED: &str = "cluster.x-k8s.io/paused";
+    pub const CLONED_FROM_NAME: &str = "cluster.x-k8s.io/cloned-from-name";
+    pub const CLONED_FROM_GROUP_KIND: &str = "cluster.x-k8s.io/cloned-from-groupkind";
+    pub const REPLICAS_MANAGED_BY: &str = "cluster.x-k8s.io/replicas-managed-by";
+    pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";
+    pub const CERTIFICATES_EXPIRY: &str = "machine.cluster.x-k8s.io/certificates-expiry";
+    pub const PRE_DRAIN_HOOK_PREFIX: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io";
+    pub const PRE_TERMINATE_HOOK_PREFIX: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io";
+
+    // On Nodes.
+    pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
+    pub const CLUSTER_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
+    pub const MACHINE: &str = "cluster.x-k8s.io/machine";
+    pub const OWNER_KIND: &str = "cluster.x-k8s.io/owner-kind";
+    pub const OWNER_NAME: &str = "cluster.x-k8s.io/owner-name";
+    pub const LABELS_FROM_MACHINE: &str = "cluster.x-k8s.io/labels-from-machine";
+    pub const ANNOTATIONS_FROM_MACHINE: &str = "cluster.x-k8s.io/annotations-from-machine";
+    pub const TAINTS_FROM_MACHINE: &str = "cluster.x-k8s.io/taints-from-machine";
+}
+
+pub mod finalizer {
+    pub const CLUSTER: &str = "cluster.cluster.x-k8s.io";
+    pub const MACHINE: &str = "machine.cluster.x-k8s.io";
+    pub const MACHINE_POOL: &str = "machinepool.cluster.x-k8s.io";
+    pub const CONTROL_PLANE: &str = "capstan.cluster.x-k8s.io/control-plane";
+}
+
+pub mod taint {
+    /// Keeps Pods off a new Node until its labels are synced.
+    pub const UNINITIALIZED: &str = "node.cluster.x-k8s.io/uninitialized";
+}
+
+/// Condition types that more than one controller reads or writes.
+pub mod condition {
+    pub const AVAILABLE: &str = "Available";
+    pub const READY: &str = "Ready";
+    pub const UP_TO_DATE: &str = "UpToDate";
+    pub const PAUSED: &str = "Paused";
+    pub const DELETING: &str = "Deleting";
+    pub const ROLLING_OUT: &str = "RollingOut";
+    pub const SCALING_UP: &str = "ScalingUp";
+    pub const SCALING_DOWN: &str = "ScalingDown";
+    pub const REMEDIATING: &str = "Remediating";
+    pub const MACHINES_READY: &str = "MachinesReady";
+    pub const MACHINES_UP_TO_DATE: &str = "MachinesUpToDate";
+    pub const INFRASTRUCTURE_READY: &str = "InfrastructureReady";
+    pub const BOOTSTRAP_CONFIG_READY: &str = "BootstrapConfigReady";
+    pub const CONTROL_PLANE_INITIALIZED: &str = "ControlPlaneInitialized";
+    pub const NODE_HEALTHY: &str = "NodeHealthy";
+    pub const HEALTH_CHECK_SUCCEEDED: &str = "HealthCheckSucceeded";
+    pub const OWNER_REMEDIATED: &str = "OwnerRemediated";
+}
+
+pub mod secret {
+    pub const TYPE: &str = "cluster.x-k8s.io/secret";
+    /// The key of a kubeconfig, and of bootstrap data.
+    pub const VALUE: &str = "value";
+
+    pub fn kubeconfig(cluster: &str) -> String {
+        format!("{cluster}-kubeconfig")
+    }
+}

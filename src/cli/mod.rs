@@ -1,0 +1,54 @@
+//! The command line: a file per subcommand.
+
+mod crds;
+mod kubeconfig;
+mod run;
+#[cfg(feature = "sandbox")]
+mod sandbox;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Creates, upgrades, heals and deletes Kubernetes clusters through Cluster API's resources.
+#[derive(Parser)]
+#[command(name = "capstan", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the manager.
+    Run(Box<run::Args>),
+    /// Print the CustomResourceDefinitions.
+    Crds(crds::Args),
+    /// Print a workload cluster's kubeconfig.
+    Kubeconfig(kubeconfig::Args),
+    /// Run real clusters as processes on this computer.
+    #[cfg(feature = "sandbox")]
+    Sandbox(sandbox::Args),
+}
+
+pub fn main() -> ExitCode {
+    match execute(Cli::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn execute(command: Command) -> anyhow::Result<()> {
+    tokio::runtime::Runtime::new()?.block_on(async {
+        match command {
+            Command::Run(args) => args.run().await,
+            Command::Crds(args) => args.run(),
+            Command::Kubeconfig(args) => args.run().await,
+            #[cfg(feature = "sandbox")]
+            Command::Sandbox(args) => args.run().await,
+        }
+    })
+}

@@ -1,0 +1,3 @@
+//! The indexed cache, the writer and the reconcile loop.
+
+pub struct Manager;

@@ -1,0 +1,1 @@
+//! A local management cluster and the Local provider.

@@ -1,0 +1,3 @@
+//! Connections to workload clusters.
+
+pub struct Workloads;

@@ -1,0 +1,15 @@
+//! The one integration-test binary: the real manager against a real etcd and kube-apiserver.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "test helpers fail by panicking")]
+
+mod cluster;
+mod conformance;
+mod control_plane;
+mod crds;
+mod kubeadm_config;
+mod machine;
+mod machine_pool;
+mod runtime;
+mod sandbox;
+mod support;
+mod workload;
+mod writer;
