@@ -1,0 +1,128 @@
+//! Keys, and reading PEM.
+
+use std::fmt;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use rcgen::RsaKeySize;
+use serde::{Deserialize, Serialize};
+use x509_parser::certificate::X509Certificate;
+
+use super::Error;
+use crate::api::Timestamp;
+
+/// The values of kubeadm's `encryptionAlgorithm`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Algorithm {
+    #[serde(rename = "ECDSA-P256")]
+    EcdsaP256,
+    #[serde(rename = "ECDSA-P384")]
+    EcdsaP384,
+    #[default]
+    #[serde(rename = "RSA-2048")]
+    Rsa2048,
+    #[serde(rename = "RSA-3072")]
+    Rsa3072,
+    #[serde(rename = "RSA-4096")]
+    Rsa4096,
+}
+
+impl Algorithm {
+    pub(super) fn generate(self) -> Result<rcgen::KeyPair, Error> {
+        let rsa = |size| rcgen::KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size);
+        Ok(match self {
+            Self::EcdsaP256 => rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
+            Self::EcdsaP384 => rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384),
+            Self::Rsa2048 => rsa(RsaKeySize::_2048),
+            Self::Rsa3072 => rsa(RsaKeySize::_3072),
+            Self::Rsa4096 => rsa(RsaKeySize::_4096),
+        }?)
+    }
+}
+
+/// A certificate or chain with its private key, both in PEM form. For service accounts, `certificate` is a bare
+/// public key.
+#[derive(Clone, PartialEq, Eq)]
+pub struct KeyPair {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl KeyPair {
+    /// Takes the bytes of two files, which may have been saved on Windows.
+    pub fn from_pem(certificate: &[u8], key: &[u8]) -> Self {
+        Self { certificate: clean(certificate), key: clean(key) }
+    }
+
+    /// A new pair for signing service-account tokens.
+    pub fn for_service_accounts(algorithm: Algorithm) -> Result<Self, Error> {
+        let key = algorithm.generate()?;
+        Ok(Self { certificate: key.public_key_pem(), key: key.serialize_pem() })
+    }
+
+    pub(super) fn signing_key(&self) -> Result<rcgen::KeyPair, Error> {
+        let keys = blocks(&self.key, &["PRIVATE KEY", "RSA PRIVATE KEY", "EC PRIVATE KEY"]);
+        let key = keys.first().ok_or(Error::NoPrivateKey)?;
+        rcgen::KeyPair::try_from(key.as_slice()).map_err(|_| Error::UnsupportedKey)
+    }
+}
+
+impl fmt::Debug for KeyPair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KeyPair").finish_non_exhaustive()
+    }
+}
+
+/// When a certificate can be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Validity {
+    pub not_before: Timestamp,
+    pub not_after: Timestamp,
+}
+
+impl Validity {
+    pub fn half_life(self) -> Timestamp {
+        self.not_before + self.not_after.duration_since(self.not_before) / 2
+    }
+}
+
+/// The validity of the first certificate in `pem`.
+pub fn validity(pem: &str) -> Result<Validity, Error> {
+    let chain = chain(pem)?;
+    let period = parse(chain.first().ok_or(Error::NoCertificate)?)?.validity().clone();
+    // "No expiry" is written as the last second of 9999, a day beyond what a Timestamp holds.
+    let at = |second| Timestamp::from_second(second).unwrap_or(Timestamp::MAX);
+    Ok(Validity {
+        not_before: at(period.not_before.timestamp()),
+        not_after: at(period.not_after.timestamp()),
+    })
+}
+
+/// kubeadm's `caCertHashes`: one for each certificate in `pem`.
+pub fn public_key_hashes(pem: &str) -> Result<Vec<String>, Error> {
+    let hash = |der: &Vec<u8>| {
+        let hash = digest(&SHA256, parse(der)?.public_key().raw);
+        let hex: String = hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        Ok(format!("sha256:{hex}"))
+    };
+    chain(pem)?.iter().map(hash).collect()
+}
+
+/// The DER of every certificate in `pem`: at least one.
+pub(super) fn chain(pem: &str) -> Result<Vec<Vec<u8>>, Error> {
+    Some(blocks(pem, &["CERTIFICATE"])).filter(|chain| !chain.is_empty()).ok_or(Error::NoCertificate)
+}
+
+pub(super) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Error> {
+    x509_parser::parse_x509_certificate(der).map(|(_, parsed)| parsed).map_err(|_| Error::NoCertificate)
+}
+
+/// The parser's errors are dropped, because they can quote the input.
+pub(super) fn blocks(pem: &str, tags: &[&str]) -> Vec<Vec<u8>> {
+    let all = pem::parse_many(pem).unwrap_or_default();
+    all.into_iter().filter(|block| tags.contains(&block.tag())).map(pem::Pem::into_contents).collect()
+}
+
+/// Go's PEM reader, and so kubeadm, misses a block that starts with a byte-order mark.
+fn clean(pem: &[u8]) -> String {
+    String::from_utf8_lossy(pem).replace('\u{feff}', "").replace("\r\n", "\n")
+}
