@@ -1,8 +1,122 @@
+//! `capstan sandbox`.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::sandbox::{Extent, Sandbox, Status};
+
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The sandbox's folder [default: ~/.local/state/capstan/sandbox]
+    #[arg(long, global = true, env = "CAPSTAN_SANDBOX_DIR")]
+    dir: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Start a management cluster, the manager and an example cluster. They keep running afterwards.
+    ///
+    /// In a sandbox that exists, this starts whatever has stopped.
+    Up {
+        /// Leave out the example cluster.
+        #[arg(long)]
+        no_example: bool,
+        /// Start only the management cluster, with the CRDs.
+        #[arg(long, hide = true)]
+        bare: bool,
+    },
+    /// Show the sandbox's files and running processes.
+    Status {
+        #[arg(short, long, value_enum, default_value = "text")]
+        output: Output,
+    },
+    /// Stop every process of the sandbox, and remove its data.
+    Down,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Output {
+    Text,
+    Json,
+}
 
 impl Args {
-    pub async fn run(self) -> anyhow::Result<()> {
-        anyhow::bail!("not built yet")
+    pub async fn run(self) -> Result<()> {
+        let sandbox = Sandbox::at(self.dir.as_deref())?;
+        let report = match self.command {
+            Command::Up { no_example, bare } => {
+                let extent = match (bare, no_example) {
+                    (true, _) => Extent::ManagementCluster,
+                    (false, true) => Extent::Controllers,
+                    (false, false) => Extent::Example,
+                };
+                sandbox.up(extent).await?;
+                next_steps(&sandbox.status()?, extent, self.dir.is_some())?
+            }
+            Command::Status { output: Output::Json } => serde_json::to_string_pretty(&sandbox.status()?)?,
+            Command::Status { output: Output::Text } => describe(&sandbox.status()?),
+            Command::Down if sandbox.down().await? => {
+                format!("Removed the sandbox in {}", sandbox.dir().display())
+            }
+            Command::Down => format!("There is no sandbox in {}", sandbox.dir().display()),
+        };
+        Ok(writeln!(io::stdout(), "{report}")?)
+    }
+}
+
+fn describe(status: &Status) -> String {
+    let mut lines = vec![
+        format!("Folder       {}", status.dir.display()),
+        format!("Kubeconfig   {}", status.kubeconfig.display()),
+        format!("Programs     {}", status.bin_dir.display()),
+        format!("Manager log  {}", status.manager_log.display()),
+        format!("Audit log    {}", status.audit_log.display()),
+        format!("Metrics      {}", status.metrics_url),
+        String::new(),
+    ];
+    if status.processes.is_empty() {
+        lines.push("Nothing is running. `capstan sandbox up` starts it again.".to_owned());
+    } else {
+        lines.push("PID      PROCESS".to_owned());
+        lines.extend(status.processes.iter().map(|(name, id)| format!("{id:<8} {name}")));
+    }
+    lines.join("\n")
+}
+
+fn next_steps(status: &Status, extent: Extent, names_dir: bool) -> Result<String> {
+    let capstan = std::env::current_exe()?;
+    let own_dir = capstan.parent().unwrap_or(&capstan);
+    let mut commands = vec![
+        format!("export KUBECONFIG={}", quote(&status.kubeconfig)),
+        format!("export PATH={}:{}:\"$PATH\"", quote(own_dir), quote(&status.bin_dir)),
+        "kubectl get clusters,machines".to_owned(),
+    ];
+    if extent == Extent::Example {
+        commands.extend(
+            [
+                "capstan kubeconfig demo > demo.kubeconfig",
+                "kubectl --kubeconfig demo.kubeconfig get nodes",
+                "kubectl scale machinepool demo-workers --replicas 4",
+                "kubectl scale controlplane demo --replicas 3",
+            ]
+            .map(str::to_owned),
+        );
+    }
+    let dir = if names_dir { format!(" --dir {}", quote(&status.dir)) } else { String::new() };
+    commands.push(format!("capstan sandbox down{dir}"));
+    Ok(format!("\nThe sandbox is ready. Try:\n\n  {}", commands.join("\n  ")))
+}
+
+/// A path as one word of a shell command.
+fn quote(path: &Path) -> String {
+    let text = path.display().to_string();
+    if text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)) {
+        text
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
     }
 }

@@ -1,0 +1,72 @@
+//! Plain requests to the sandbox's own servers.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use http::header::CONTENT_TYPE;
+use http::{Method, Request};
+use kube::Config;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::Value;
+
+const REQUEST_LIMIT: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub(super) struct Client(kube::Client);
+
+impl Client {
+    pub fn new(mut config: Config) -> Result<Self> {
+        // The user's proxy cannot reach this computer's loopback. Callers retry at their own pace.
+        config.proxy_url = None;
+        config.default_retry = false;
+        Ok(Self(config.try_into()?))
+    }
+
+    pub async fn from_kubeconfig(path: &Path) -> Result<Self> {
+        let kubeconfig = Kubeconfig::read_from(path)?;
+        Self::new(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?)
+    }
+
+    /// Succeeds if the server says that it is ready.
+    pub async fn ready(&self) -> Result<()> {
+        self.send(Request::get("/readyz").body(Vec::new())?).await.map(drop)
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.send(Request::get(path).body(Vec::new())?).await?)?)
+    }
+
+    /// Server-side apply.
+    pub async fn apply(&self, path: &str, object: &Value) -> Result<Value> {
+        let path = format!("{path}?fieldManager=capstan-sandbox&force=true");
+        self.write(Method::PATCH, &path, "application/apply-patch+yaml", object).await
+    }
+
+    async fn write(&self, method: Method, path: &str, content_type: &str, body: &Value) -> Result<Value> {
+        let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type);
+        Ok(serde_json::from_str(&self.send(request.body(serde_json::to_vec(body)?)?).await?)?)
+    }
+
+    async fn send(&self, request: Request<Vec<u8>>) -> Result<String> {
+        let reply = tokio::time::timeout(REQUEST_LIMIT, self.0.request_text(request));
+        Ok(reply.await.context("the server did not answer")??)
+    }
+}
+
+/// The entry of `status.conditions` with the given type, or null.
+pub(super) fn condition<'a>(object: &'a Value, r#type: &str) -> &'a Value {
+    items(&object["status"]["conditions"])
+        .find(|condition| condition["type"] == r#type)
+        .unwrap_or(&Value::Null)
+}
+
+/// The items of a list that may be missing.
+pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// A string that may be missing.
+pub(super) fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}

@@ -1,0 +1,184 @@
+//! Processes that outlive the command that started them.
+//!
+//! A process's standard input is its record: a locked file that holds its ID. The kernel drops the lock when the
+//! process ends, however it ends, so an ID is trusted only under the lock and a reused one is never signalled.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::process::Command;
+use tokio::time::{Instant, sleep};
+
+pub(super) const POLL: Duration = Duration::from_millis(100);
+
+/// How long a server may take to answer, on a computer that is busy with other things.
+const START_LIMIT: Duration = Duration::from_mins(3);
+const STOP_LIMIT: Duration = Duration::from_secs(30);
+
+/// The files `NAME.pid` and `NAME.log` in some folder, and the process that they may belong to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Process {
+    record: PathBuf,
+}
+
+impl Process {
+    pub fn new(dir: &Path, name: &str) -> Self {
+        Self { record: dir.join(format!("{name}.pid")) }
+    }
+
+    pub fn name(&self) -> String {
+        self.record.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub fn log(&self) -> PathBuf {
+        self.record.with_extension("log")
+    }
+
+    pub fn is_running(&self) -> bool {
+        File::open(&self.record)
+            .is_ok_and(|record| matches!(record.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    pub fn id(&self) -> Option<i32> {
+        let id = fs::read_to_string(&self.record).ok()?.trim().parse().ok()?;
+        self.is_running().then_some(id)
+    }
+
+    /// Starts the process unless it is running. Callers must not race to start the same one.
+    pub fn start(&self, program: &Path, arguments: &[impl AsRef<OsStr>]) -> Result<()> {
+        if self.is_running() {
+            return Ok(());
+        }
+        let spawn = || {
+            let record = File::create(&self.record)?;
+            record.lock()?;
+            let log = File::options().create(true).append(true).open(self.log())?;
+            // The process writes its own ID, so it is on record even if we are killed this instant.
+            Command::new("/bin/sh")
+                .args(["-c", r#"echo $$ >&0 && exec "$0" "$@""#])
+                .arg(program)
+                .args(arguments)
+                .current_dir("/")
+                .stdin(record)
+                .stdout(log.try_clone()?)
+                .stderr(log)
+                .process_group(0)
+                .spawn()
+        };
+        spawn().map(drop).with_context(|| format!("cannot start {}", self.name()))
+    }
+
+    /// Starts the process unless it is running, and waits until `probe` succeeds.
+    pub async fn serve(
+        &self,
+        program: &Path,
+        arguments: &[impl AsRef<OsStr>],
+        probe: impl AsyncFn() -> Result<()>,
+    ) -> Result<()> {
+        let deadline = Instant::now() + START_LIMIT;
+        let mut started = false;
+        loop {
+            // One that was killed a moment ago can still look alive on the first round.
+            if !self.is_running() {
+                if started {
+                    return Err(self.failure());
+                }
+                self.start(program, arguments)?;
+                started = true;
+            }
+            match probe().await {
+                Ok(()) => return Ok(()),
+                Err(error) if Instant::now() > deadline => {
+                    bail!("{} is not ready: {error:#}. Its log is {}", self.name(), self.log().display())
+                }
+                Err(_) => sleep(POLL).await,
+            }
+        }
+    }
+
+    /// Why a process that should be running is not.
+    pub fn failure(&self) -> anyhow::Error {
+        let log = fs::read(self.log()).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log);
+        let last = log.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("no output");
+        anyhow!("{} stopped ({last}). Its log is {}", self.name(), self.log().display())
+    }
+
+    /// The running processes on record in or under `dir`.
+    pub fn running_under(dir: &Path) -> Vec<Self> {
+        let mut found = Vec::new();
+        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+            let process = Self { record: entry.path() };
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                found.extend(Self::running_under(&entry.path()));
+            } else if process.record.extension() == Some(OsStr::new("pid")) && process.is_running() {
+                found.push(process);
+            }
+        }
+        found
+    }
+
+    /// Ends processes, with their children, until `running` names none: a dying one may just have started another.
+    /// It is a power cut, which all of them are built to survive, where an API server asked to stop can take a minute.
+    pub async fn stop_all(running: impl Fn() -> Vec<Self>) -> Result<()> {
+        let deadline = Instant::now() + STOP_LIMIT;
+        loop {
+            let left = running();
+            let Some(first) = left.first() else { return Ok(()) };
+            if Instant::now() > deadline {
+                bail!("cannot stop the process recorded in {}", first.record.display());
+            }
+            for group in left.iter().filter_map(|process| Pid::from_raw(process.id().filter(|&id| id > 1)?)) {
+                // It may have ended by itself. Any other failure shows on the next round.
+                kill_process_group(group, Signal::KILL).ok();
+            }
+            sleep(POLL).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_process_is_started_once_and_stopped_with_those_under_it() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::create_dir(dir.path().join("inner")).unwrap();
+        let processes = [Process::new(dir.path(), "a"), Process::new(&dir.path().join("inner"), "b")];
+        for process in &processes {
+            let recorded = async || process.id().map(drop).context("no ID yet");
+            process.serve(Path::new("sleep"), &["600"], recorded).await.unwrap();
+            let id = process.id();
+            process.start(Path::new("sleep"), &["600"]).unwrap();
+            assert_eq!(process.id(), id);
+        }
+        assert_eq!(Process::running_under(dir.path()).len(), 2);
+        Process::stop_all(|| Process::running_under(dir.path())).await.unwrap();
+        assert!(processes.iter().all(|process| process.id().is_none()));
+    }
+
+    #[tokio::test]
+    async fn a_reused_id_is_left_alone() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut stranger =
+            Command::new("sleep").arg("600").process_group(0).kill_on_drop(true).spawn().unwrap();
+        fs::write(dir.path().join("etcd.pid"), stranger.id().unwrap().to_string()).unwrap();
+        assert_eq!(Process::new(dir.path(), "etcd").id(), None);
+        Process::stop_all(|| Process::running_under(dir.path())).await.unwrap();
+        assert!(stranger.try_wait().unwrap().is_none());
+    }
+
+    #[tokio::test]
+    async fn a_server_that_stops_is_reported_with_its_last_words() {
+        let dir = tempfile::tempdir().unwrap();
+        let process = Process::new(dir.path(), "etcd");
+        let arguments = ["-c", "echo starting; echo disk full >&2"];
+        let error = process.serve(Path::new("sh"), &arguments, async || bail!("refused")).await.unwrap_err();
+        assert!(error.to_string().starts_with("etcd stopped (disk full). Its log is /"), "{error}");
+    }
+}

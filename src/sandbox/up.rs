@@ -1,0 +1,89 @@
+//! `capstan sandbox up`: starts whatever is missing, and takes it back if that fails.
+
+use anyhow::{Result, anyhow};
+use kube::Config;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::client::Client;
+use super::management::Management;
+use super::process::Process;
+use super::progress::Progress;
+use super::{MANAGER, Sandbox, Settings, binaries, files};
+
+/// How much of the sandbox to start. Each includes the one before.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Extent {
+    ManagementCluster,
+    Controllers,
+    Example,
+}
+
+impl Sandbox {
+    pub(crate) async fn up(&self, extent: Extent) -> Result<()> {
+        let mut interrupted = Box::pin(interruption()?);
+        let mut progress = Progress::default();
+        let prepare = async {
+            let bin_dir = binaries::find_or_install(&mut progress).await?;
+            files::create_dir(&self.dir)?;
+            Ok((files::lock(&self.dir).await?, self.claim(bin_dir)?))
+        };
+        let (_lock, settings) = unless(&mut interrupted, prepare).await?;
+
+        let earlier = self.running();
+        let result = unless(&mut interrupted, self.start(&settings, extent, &mut progress)).await;
+        if result.is_ok() {
+            progress.finish();
+        } else {
+            Process::stop_all(|| self.running().into_iter().filter(|new| !earlier.contains(new)).collect())
+                .await?;
+        }
+        result
+    }
+
+    async fn start(&self, settings: &Settings, extent: Extent, progress: &mut Progress) -> Result<()> {
+        progress.step("Starting the management cluster");
+        let management = Management { sandbox: self, settings };
+        management.start().await?;
+        if extent >= Extent::Controllers {
+            progress.step("Starting the manager");
+            let flags = [
+                "run".to_owned(),
+                format!("--kubeconfig={}", management.kubeconfig(MANAGER).display()),
+                "--logging-format=json".to_owned(),
+                format!("--health-addr={}", settings.health),
+                format!("--diagnostics-address={}", settings.metrics),
+                "--insecure-diagnostics".to_owned(),
+            ];
+            let health = Client::new(Config::new(format!("http://{}", settings.health).parse()?))?;
+            self.process(MANAGER)
+                .serve(&std::env::current_exe()?, &flags, async || health.ready().await)
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+async fn unless<T>(
+    interrupted: impl Future<Output = ()>,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::select! {
+        biased;
+        () = interrupted => Err(anyhow!("interrupted")),
+        result = work => result,
+    }
+}
+
+/// Ends at the first signal to stop. From this call on, those signals no longer end the process.
+fn interruption() -> Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    })
+}
