@@ -7,7 +7,14 @@ pub mod group {
     pub const INFRASTRUCTURE: &str = "infrastructure.cluster.x-k8s.io";
 }
 
+/// Values of the provider label on CRDs.
+pub mod provider {
+    pub const CORE: &str = "cluster-api";
+    pub const CONTROL_PLANE: &str = "control-plane-capstan";
+}
+
 pub mod label {
+    pub const PROVIDER: &str = "cluster.x-k8s.io/provider";
     pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
     pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
     pub const CONTROL_PLANE_NAME: &str = "cluster.x-k8s.io/control-plane-name";

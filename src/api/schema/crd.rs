@@ -1,0 +1,130 @@
+//! What a CustomResourceDefinition holds besides the schema.
+
+use serde_json::{Value, json};
+
+use super::{HasSchema, Schema};
+use crate::api::names::{group, label};
+use crate::api::{Kind, Resource};
+
+/// The priority of a column that only `kubectl get -o wide` shows.
+const WIDE: u8 = 10;
+
+pub struct Crd {
+    kind: Kind,
+    schema: Schema,
+    labels: Value,
+    names: Value,
+    subresources: Value,
+    columns: Vec<Value>,
+}
+
+impl Crd {
+    /// `provider` is the name that clusterctl knows the kind's provider by. A kind outside the core group is
+    /// labelled as following contract v1beta2.
+    pub fn of<K: Resource + HasSchema>(provider: &str) -> Self {
+        let kind = K::KIND;
+        let schema = K::schema()
+            .optional("apiVersion", String::schema().describe(&["The group and version of this object."]))
+            .optional("kind", String::schema().describe(&["The kind of this object."]));
+        let mut labels = json!({ label::PROVIDER: provider });
+        if kind.group != group::CORE {
+            labels[label::CONTRACT_V1BETA2] = json!(kind.version);
+        }
+        let names = json!({
+            "kind": kind.name,
+            "listKind": format!("{}List", kind.name),
+            "singular": kind.name.to_lowercase(),
+            "plural": kind.plural,
+            "categories": ["cluster-api"],
+        });
+        let subresources =
+            if schema.properties.contains_key("status") { json!({ "status": {} }) } else { json!({}) };
+        Self { kind, schema, labels, names, subresources, columns: Vec::new() }
+    }
+
+    pub fn short_name(mut self, name: &str) -> Self {
+        self.names["shortNames"] = json!([name]);
+        self
+    }
+
+    /// Serves the scale subresource from `replicas`, and from `status.selector` if the kind has one.
+    pub fn scalable(mut self) -> Self {
+        let mut scale =
+            json!({ "specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas" });
+        if self
+            .schema
+            .properties
+            .get("status")
+            .is_some_and(|status| status.properties.contains_key("selector"))
+        {
+            scale["labelSelectorPath"] = json!(".status.selector");
+        }
+        self.subresources["scale"] = scale;
+        self
+    }
+
+    /// Adds a column to `kubectl get`. `type` is `string`, `integer`, `boolean` or `date`.
+    pub fn column(mut self, name: &str, r#type: &str, path: &str) -> Self {
+        self.columns.push(json!({ "name": name, "type": r#type, "jsonPath": path }));
+        self
+    }
+
+    /// Shows the column added last only with `-o wide`.
+    pub fn wide(mut self) -> Self {
+        if let Some(column) = self.columns.last_mut() {
+            column["priority"] = json!(WIDE);
+        }
+        self
+    }
+
+    pub fn condition_column(self, name: &str, condition: &str) -> Self {
+        self.column(name, "string", &format!(r#".status.conditions[?(@.type=="{condition}")].status"#))
+    }
+
+    /// The Cluster that the object's label names.
+    pub fn cluster_column(self) -> Self {
+        self.column("Cluster", "string", r".metadata.labels['cluster\.x-k8s\.io/cluster-name']")
+    }
+
+    /// The ClusterClass that owns a template.
+    pub fn class_column(self) -> Self {
+        self.column("ClusterClass", "string", r#".metadata.ownerReferences[?(@.kind=="ClusterClass")].name"#)
+    }
+
+    pub fn replica_columns(self) -> Self {
+        self.column("Desired", "integer", ".spec.replicas")
+            .column("Current", "integer", ".status.replicas")
+            .column("Ready", "integer", ".status.readyReplicas")
+            .column("Available", "integer", ".status.availableReplicas")
+            .column("Up-to-date", "integer", ".status.upToDateReplicas")
+    }
+
+    pub fn paused_column(self) -> Self {
+        self.condition_column("Paused", "Paused").wide()
+    }
+
+    pub fn age_column(self) -> Self {
+        self.column("Age", "date", ".metadata.creationTimestamp")
+    }
+
+    pub fn build(self) -> Value {
+        json!({
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": { "name": format!("{}.{}", self.kind.plural, self.kind.group), "labels": self.labels },
+            "spec": {
+                "group": self.kind.group,
+                "names": self.names,
+                "scope": "Namespaced",
+                "versions": [{
+                    "name": self.kind.version,
+                    "served": true,
+                    "storage": true,
+                    "additionalPrinterColumns": self.columns,
+                    "subresources": self.subresources,
+                    "schema": { "openAPIV3Schema": self.schema },
+                }],
+            },
+        })
+    }
+}
