@@ -52,7 +52,7 @@ impl Management<'_> {
 
     async fn install_crds(&self, client: &Client) -> Result<()> {
         let mut paths = Vec::new();
-        for crd in crate::api::local::crds() {
+        for crd in crate::api::crds() {
             let name = text(&crd["metadata"]["name"]);
             let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}");
             client.apply(&path, &crd).await.with_context(|| format!("cannot install the CRD {name}"))?;
