@@ -2,7 +2,10 @@
 
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
+
+use crate::support::provider::reference;
+use crate::support::{Test, management};
 
 /// The path and schema of every field below `schema`.
 fn fields<'a>(path: &str, schema: &'a Value) -> Vec<(String, &'a Value)> {
@@ -38,4 +41,51 @@ fn the_printed_yaml_reads_back_as_the_definitions() {
     assert!(output.status.success());
     let printed: Vec<Value> = serde_saphyr::from_multiple(str::from_utf8(&output.stdout).unwrap()).unwrap();
     assert!(printed == capstan::api::crds());
+}
+
+#[test]
+fn kubectl_applies_the_folder_as_it_is() {
+    let output = Command::new(management().bin_dir.join("kubectl"))
+        .args(["apply", "--dry-run=server", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/crds")])
+        .arg("--cache-dir")
+        .arg(management().scratch.join("kubectl"))
+        .env("KUBECONFIG", &management().kubeconfig)
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!(String::from_utf8_lossy(&output.stdout).lines().count(), capstan::api::crds().len());
+}
+
+#[test]
+fn the_api_server_defaults_and_checks_a_control_plane() {
+    let test = Test::prepare("*", &[]);
+    let control_plane = |version: &str, replicas: Option<i32>| {
+        let machine = json!({"spec": {"infrastructureRef": reference("InfraMachineTemplate/a")}});
+        let mut spec = json!({"version": version, "machineTemplate": machine});
+        if let Some(replicas) = replicas {
+            spec["replicas"] = replicas.into();
+        }
+        let api_version = "controlplane.cluster.x-k8s.io/v1alpha1";
+        json!({"apiVersion": api_version, "kind": "ControlPlane", "metadata": {"name": "a"}, "spec": spec})
+    };
+    test.apply(control_plane("v1.35.0-rc.1+vendor.2", None));
+    let spec = &test.get("ControlPlane/a")["spec"];
+    assert_eq!(spec["replicas"], 1);
+    assert_eq!(spec["bootstrap"], json!({"apiGroup": "bootstrap.cluster.x-k8s.io", "kind": "KubeadmConfig"}));
+
+    for (version, replicas, field) in
+        [("1.34.3", 1, "spec.version"), ("v1.34", 1, "spec.version"), ("v1.34.3", 0, "spec.replicas")]
+    {
+        let (code, message) = test.try_apply(control_plane(version, Some(replicas))).unwrap_err();
+        assert!(code == 422 && message.contains(field), "{message}");
+    }
+    test.patch("ControlPlane/a/scale", json!({"spec": {"replicas": 3}}));
+    assert_eq!(test.get("ControlPlane/a")["spec"]["replicas"], 3);
+    test.finish();
+}
+
+#[test]
+#[should_panic(expected = "did not call finish()")]
+fn a_test_that_skips_its_final_checks_fails() {
+    Test::prepare("*", &[]).running_cluster("a");
 }

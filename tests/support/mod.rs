@@ -1,1 +1,188 @@
+//! The harness: one real management cluster for the whole binary, and a namespace and a manager for each test.
+//!
+//! ```text
+//! #[test]
+//! fn a_cluster_waits_for_its_infrastructure() {
+//!     let test = Test::start("cluster");
+//!     test.provide("InfraCluster/demo", json!({}));
+//!     test.apply(
+//!         "
+//!         apiVersion: cluster.x-k8s.io/v1beta2
+//!         kind: Cluster
+//!         metadata: {name: demo}
+//!         spec:
+//!           infrastructureRef: {apiGroup: test.cluster.x-k8s.io, kind: InfraCluster, name: demo}
+//!         ",
+//!     );
+//!     test.wait_condition("Cluster/demo", "InfrastructureReady", "False");
+//!     test.provision("InfraCluster/demo");
+//!     test.wait_field("Cluster/demo", "/status/initialization/infrastructureProvisioned", true);
+//!     test.finish();
+//! }
+//! ```
+//!
+//! Objects are named `Kind/name`. Every call blocks, and panics if it fails. A test that fails prints the end of its
+//! manager's log. `objects` reads, writes and waits; `provider` plays providers and kubelets; `manager` runs the
+//! process; `audit` has the writes that the API server saw.
 
+mod audit;
+mod management;
+mod manager;
+mod objects;
+pub mod provider;
+mod watchdog;
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use self::audit::Audit;
+pub use self::management::management;
+use self::manager::Manager;
+pub use self::objects::condition;
+
+/// Generous, because it only ever delays a test that fails.
+const PATIENCE: Duration = Duration::from_secs(45);
+const POLL: Duration = Duration::from_millis(40);
+
+pub struct Test {
+    pub namespace: String,
+    pub manager: Manager,
+    audit: Audit,
+    expected_errors: Vec<String>,
+    is_finished: bool,
+}
+
+impl Test {
+    /// `controllers` is the value of `--controllers`.
+    pub fn start(controllers: &str) -> Self {
+        Self::start_with(controllers, &[])
+    }
+
+    pub fn start_with(controllers: &str, flags: &[&str]) -> Self {
+        let mut test = Self::prepare(controllers, flags);
+        test.manager.start();
+        test
+    }
+
+    /// Leaves it to the test to call `manager.start()`, if it needs a manager at all.
+    pub fn prepare(controllers: &str, flags: &[&str]) -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(1);
+        let namespace = format!("test-{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let test = Self {
+            manager: Manager::new(&namespace, controllers, flags),
+            audit: Audit::of(&namespace),
+            namespace,
+            expected_errors: Vec::new(),
+            is_finished: false,
+        };
+        test.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": test.namespace}}));
+        std::fs::write(&test.manager.kubeconfig, test.kubeconfig("manager")).unwrap();
+        test
+    }
+
+    /// A kubeconfig with a fresh token of a ServiceAccount in the test's namespace, which may do anything. Deleting
+    /// the ServiceAccount revokes it. Its writes count as the manager's.
+    pub fn kubeconfig(&self, account: &str) -> String {
+        self.apply(format!(
+            "
+            apiVersion: v1
+            kind: ServiceAccount
+            metadata: {{name: {account}}}
+            ---
+            apiVersion: rbac.authorization.k8s.io/v1
+            kind: ClusterRoleBinding
+            metadata: {{name: $NAMESPACE}}
+            roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cluster-admin}}
+            subjects: [{{kind: Group, name: 'system:serviceaccounts:$NAMESPACE'}}]
+            "
+        ));
+        let path = format!("{}/token", self.path(&format!("ServiceAccount/{account}")));
+        let granted = management().request("POST", &path, "application/json", &json!({"spec": {}})).unwrap();
+        let kubeconfig = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test", "namespace": self.namespace}}],
+            "clusters": [{"name": "test", "cluster": management().server}],
+            "users": [{"name": "test", "user": {"token": granted["status"]["token"]}}],
+        });
+        kubeconfig.to_string()
+    }
+
+    /// The manager's writes so far, refused ones included, such as "patch machines/status a 200".
+    pub fn writes(&self) -> Vec<String> {
+        self.audit.writes()
+    }
+
+    /// Lets `finish` accept ERROR lines that contain `text`. There must then be one.
+    pub fn expect_error(&mut self, text: &str) {
+        self.expected_errors.push(text.to_owned());
+    }
+
+    /// Waits until the manager has stopped writing and making passes. Call it before asserting that something has
+    /// not happened.
+    pub fn settle(&self) {
+        // Calm is counted in replies from both processes, so a stall on a busy host does not pass for it.
+        const CALM_ROUNDS: u32 = 15;
+        let (mut last, mut calm) = (None, 0);
+        eventually(|| {
+            management().get("/version").unwrap();
+            self.manager.get("/healthz").expect("the manager does not answer");
+            let writes = self.writes();
+            let activity = Some((writes.len(), self.manager.log_size()));
+            calm = if activity == last { calm + 1 } else { 0 };
+            last = activity;
+            let latest = &writes[writes.len().saturating_sub(10)..];
+            (calm >= CALM_ROUNDS)
+                .then_some(())
+                .ok_or_else(|| format!("the manager to rest, after {latest:#?}"))
+        });
+    }
+
+    /// Ends the test. The manager must come to rest, write nothing when it is killed and started again, and have
+    /// logged no unexpected error.
+    pub fn finish(mut self) {
+        if self.manager.was_started() {
+            self.settle();
+            let before = self.writes().len();
+            self.manager.restart();
+            self.settle();
+            let writes = self.writes().split_off(before);
+            assert!(writes.is_empty(), "a restarted manager wrote to converged objects: {writes:#?}");
+        }
+        let errors: Vec<String> = self.manager.errors();
+        for line in &errors {
+            assert!(self.expected_errors.iter().any(|text| line.contains(text)), "unexpected error: {line}");
+        }
+        for text in &self.expected_errors {
+            assert!(errors.iter().any(|line| line.contains(text)), "no error says {text:?}");
+        }
+        self.is_finished = true;
+    }
+}
+
+impl Drop for Test {
+    fn drop(&mut self) {
+        self.manager.kill();
+        if std::thread::panicking() {
+            eprintln!("The log of the manager of {} ends:\n{}", self.namespace, self.manager.log_tail());
+        } else {
+            assert!(self.is_finished, "the test did not call finish()");
+        }
+    }
+}
+
+/// Polls until `attempt` succeeds. Its error says what is being waited for.
+#[track_caller]
+pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match attempt() {
+            Ok(value) => return value,
+            Err(awaited) => assert!(Instant::now() < deadline, "timed out waiting for {awaited}"),
+        }
+        std::thread::sleep(POLL);
+    }
+}

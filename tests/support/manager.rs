@@ -1,0 +1,125 @@
+//! One test's `capstan run` process.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use serde_json::Value;
+
+use super::management::{CAPSTAN, signal};
+use super::watchdog::Watchdog;
+use super::{PATIENCE, eventually, management};
+
+const HEALTH_PORT: u16 = 9440;
+const METRICS_PORT: u16 = 8080;
+
+pub struct Manager {
+    /// Signs in as the namespace's ServiceAccount `manager`.
+    pub kubeconfig: PathBuf,
+    /// Used from the next start on.
+    pub flags: Vec<String>,
+    log: PathBuf,
+    /// A loopback address of its own, so its ports stay free across restarts.
+    address: Ipv4Addr,
+    process: Option<(Child, Watchdog)>,
+}
+
+impl Manager {
+    pub(super) fn new(namespace: &str, controllers: &str, extra_flags: &[&str]) -> Self {
+        let file = |extension| management().scratch.join(namespace).with_extension(extension);
+        let address = Ipv4Addr::new(127, rand::random_range(128..255), rand::random(), rand::random());
+        let mut flags = vec![
+            format!("--namespace={namespace}"),
+            format!("--controllers={controllers}"),
+            format!("--health-addr={address}:{HEALTH_PORT}"),
+            format!("--diagnostics-address={address}:{METRICS_PORT}"),
+        ];
+        let fixed = ["--insecure-diagnostics", "--logging-format=json", "--v=4"];
+        flags.extend(fixed.iter().chain(extra_flags).map(|flag| flag.to_string()));
+        Self { kubeconfig: file("kubeconfig"), flags, log: file("log"), address, process: None }
+    }
+
+    /// Returns once it is ready.
+    pub fn start(&mut self) {
+        assert!(self.process.is_none(), "the manager is already running");
+        let log = File::options().create(true).append(true).open(&self.log).unwrap();
+        let mut command = Command::new(CAPSTAN);
+        command.arg("run").arg("--kubeconfig").arg(&self.kubeconfig).args(&self.flags);
+        let process = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn().unwrap();
+        let watchdog = Watchdog::new(&format!("kill -s KILL {} 2>/dev/null", process.id()), &[]);
+        self.process = Some((process, watchdog));
+        eventually(|| {
+            let exit = self.process.as_mut().and_then(|(process, _)| process.try_wait().unwrap());
+            assert_eq!(exit, None, "the manager has exited");
+            self.get("/readyz").ok_or_else(|| "the manager to be ready".to_owned())
+        });
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        if let Some((mut process, watchdog)) = self.process.take() {
+            process.kill().unwrap();
+            watchdog.dismiss();
+            process.wait().unwrap();
+        }
+    }
+
+    pub fn restart(&mut self) {
+        self.kill();
+        self.start();
+    }
+
+    /// Sends SIGTERM, and waits for the exit.
+    pub fn terminate(&mut self) -> ExitStatus {
+        let (process, _) = self.process.as_mut().expect("the manager is not running");
+        signal("TERM", process.id().into());
+        let exit = eventually(|| process.try_wait().unwrap().ok_or_else(|| "the manager to exit".to_owned()));
+        self.kill();
+        exit
+    }
+
+    pub(super) fn was_started(&self) -> bool {
+        self.log.exists()
+    }
+
+    /// The body at `/healthz`, `/readyz` or `/metrics`, if the status is 200.
+    pub fn get(&self, path: &str) -> Option<String> {
+        let port = if path == "/metrics" { METRICS_PORT } else { HEALTH_PORT };
+        let mut stream = TcpStream::connect((self.address, port)).ok()?;
+        stream.set_read_timeout(Some(PATIENCE)).ok()?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).ok()?;
+        let (head, body) = reply.split_once("\r\n\r\n")?;
+        (head.split(' ').nth(1) == Some("200")).then(|| body.to_owned())
+    }
+
+    /// The lines of all its runs so far, DEBUG included.
+    pub fn log(&self) -> Vec<Value> {
+        let text = self.log_text();
+        let whole_lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        whole_lines
+            .map(|line| serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}")))
+            .collect()
+    }
+
+    pub fn errors(&self) -> Vec<String> {
+        self.log().iter().filter(|line| line["level"] == "ERROR").map(Value::to_string).collect()
+    }
+
+    pub(super) fn log_size(&self) -> u64 {
+        fs::metadata(&self.log).unwrap().len()
+    }
+
+    pub(super) fn log_tail(&self) -> String {
+        let text = self.log_text();
+        let lines: Vec<&str> = text.lines().collect();
+        lines[lines.len().saturating_sub(40)..].join("\n")
+    }
+
+    fn log_text(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+}
