@@ -1,3 +1,34 @@
-//! The indexed cache, the writer and the reconcile loop.
+//! The machinery that every controller shares: the cache, the writer and the reconcile loop.
+//!
+//! A [`Controller`] reads through a [`View`] and returns a [`Plan`] of [`Write`]s. Start with those four.
 
-pub struct Manager;
+mod applied;
+mod backoff;
+mod cache;
+mod controller;
+mod entry;
+mod events;
+mod manager;
+mod owner;
+mod pass;
+mod plan;
+mod queue;
+mod server;
+mod store;
+mod view;
+mod wake;
+mod watch;
+mod write;
+pub mod writer;
+
+pub use backoff::{Backoff, parse_duration};
+pub use cache::Cache;
+pub use controller::{Controller, Pacing};
+pub use entry::Index;
+pub use manager::{Manager, termination};
+pub use owner::Owner;
+pub use plan::{Event, Hold, Outcome, Plan, WaitingFor};
+pub use server::{ApiError, Server};
+pub use view::View;
+pub use wake::Readers;
+pub use write::{Verb, Write, intent};

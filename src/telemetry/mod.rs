@@ -1,1 +1,9 @@
 //! Logs, metrics and health endpoints.
+
+mod endpoints;
+mod logs;
+mod metrics;
+
+pub use endpoints::{ListenAddress, serve_health, serve_metrics};
+pub use logs::{LogFormat, start_logging};
+pub use metrics::METRICS;

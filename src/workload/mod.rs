@@ -1,3 +1,122 @@
-//! Connections to workload clusters.
+//! Connections to workload clusters: one client and one Node watch per cluster, shared by all controllers.
+//!
+//! A task per cluster does all the connecting and probing. A pass only looks at its latest result, so a dead
+//! cluster costs a pass no time.
 
-pub struct Workloads;
+mod keeper;
+mod kubeconfig;
+mod node;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tracing::Instrument;
+
+use self::keeper::{Keeper, Link};
+pub use self::node::{Node, NodeCondition};
+use crate::api::{Cluster, Key, MetaExt, Resource, Timestamp};
+use crate::runtime::{Cache, Hold, Index, View, WaitingFor};
+
+#[derive(Clone)]
+pub struct Workloads {
+    management: Cache,
+    probe_interval: Duration,
+    /// By the Cluster's UID.
+    links: Arc<Mutex<HashMap<String, Arc<Link>>>>,
+}
+
+impl Workloads {
+    pub fn new(management: &Cache, probe_interval: Duration) -> Self {
+        Self { management: management.clone(), probe_interval, links: Arc::default() }
+    }
+
+    /// Returns at once. The pass is woken when the cluster comes up or goes down, and its plan's workload writes go
+    /// to this cluster.
+    pub fn connect(&self, view: &View, cluster: &Cluster) -> Result<Connection, Outage> {
+        let link = self.link(cluster);
+        view.follow(&link.readers);
+        let cache = link.state.lock().clone()?;
+        Ok(Connection { view: view.enter_workload(&cache) })
+    }
+
+    fn link(&self, cluster: &Cluster) -> Arc<Link> {
+        let (key, uid) = (cluster.metadata.key(), cluster.metadata.uid());
+        let mut links = self.links.lock();
+        if let Some(link) = links.get(uid) {
+            return link.clone();
+        }
+        let link = Arc::new(Link::new());
+        links.insert(uid.to_owned(), link.clone());
+        let span = tracing::info_span!(parent: None, "workload", cluster = %key);
+        let keeper = Keeper::new(&self.management, key, uid, link.clone(), self.probe_interval);
+        let (links, uid) = (self.links.clone(), uid.to_owned());
+        let task = async move {
+            keeper.run().await;
+            links.lock().remove(&uid);
+        };
+        tokio::spawn(task.instrument(span));
+        link
+    }
+}
+
+/// Why a workload cluster cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outage {
+    pub cause: Cause,
+    pub message: String,
+    /// When the cluster last answered, or else when this process first tried it.
+    pub since: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The first attempt is under way, so nothing is known yet.
+    Connecting,
+    NoKubeconfig,
+    KubeconfigRefused,
+    Unreachable,
+}
+
+impl Outage {
+    /// The end of a grace period, if it is still ahead. Until then, status keeps what was last known.
+    pub fn grace_ends(&self, grace: Duration, now: Timestamp) -> Option<Timestamp> {
+        self.since.checked_add(grace).ok().filter(|end| now < *end)
+    }
+}
+
+impl From<Outage> for Hold {
+    fn from(outage: Outage) -> Self {
+        Self::new(WaitingFor::WorkloadCluster, outage.message)
+    }
+}
+
+/// One pass's access to a workload cluster that is up.
+pub struct Connection {
+    view: View,
+}
+
+impl Connection {
+    pub async fn node(&self, name: &str) -> Result<Option<Arc<Node>>, Outage> {
+        self.view.get(&Key::cluster_scoped(name)).await.map_err(|hold| self.outage(hold))
+    }
+
+    /// More than one is a fault in the cluster.
+    pub async fn nodes_with(&self, provider_id: &str) -> Result<Vec<Arc<Node>>, Outage> {
+        self.view.find(Index::ProviderId(provider_id.to_owned())).await.map_err(|hold| self.outage(hold))
+    }
+
+    /// Asks the cluster, and subscribes to nothing. Returned from a pass, the error makes it wait and try again.
+    pub async fn live<K: Resource>(&self, key: &Key) -> Result<Option<K>, Hold> {
+        self.view
+            .live(key)
+            .await
+            .map_err(|error| Hold::new(WaitingFor::WorkloadCluster, format!("{error:#}")))
+    }
+
+    /// For the moment between a watch breaking and the keeper saying so.
+    fn outage(&self, hold: Hold) -> Outage {
+        Outage { cause: Cause::Unreachable, message: hold.message, since: self.view.now() }
+    }
+}

@@ -1,0 +1,192 @@
+//! What a provider's CRD says: the contract that a kind follows, and the API version to read it at.
+
+use std::cmp::Reverse;
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::names::label;
+use crate::api::{Kind, MetaExt, ObjectMeta, Resource};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contract {
+    V1Beta1,
+    V1Beta2,
+}
+
+/// A CustomResourceDefinition without its schemas.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Definition {
+    metadata: ObjectMeta,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Spec {
+    group: String,
+    names: Names,
+    scope: String,
+    versions: Vec<Version>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Names {
+    kind: String,
+    plural: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Version {
+    name: String,
+    served: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Status {
+    conditions: Option<Vec<Condition>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+impl Resource for Definition {
+    const KIND: Kind =
+        Kind::new("apiextensions.k8s.io", "v1", "CustomResourceDefinition", "customresourcedefinitions");
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+impl Definition {
+    fn is_established(&self) -> bool {
+        let mut conditions = self.status.conditions.iter().flatten();
+        conditions.any(|condition| condition.r#type == "Established" && condition.status == "True")
+    }
+}
+
+/// Why nothing is known about a provider's object. This never means that the object is gone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unusable {
+    /// A condition reason.
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Unusable {
+    pub fn unreadable(message: String) -> Self {
+        Self { reason: "ObjectUnreadable", message }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProviderKind {
+    pub kind: Kind,
+    pub contract: Contract,
+}
+
+impl ProviderKind {
+    /// `definitions` are the CRDs that claim this kind. At most one of them is established.
+    pub fn resolve<'a>(
+        group: &str,
+        kind: &str,
+        mut definitions: impl Iterator<Item = &'a Definition>,
+    ) -> Result<Self, Unusable> {
+        let Some(definition) = definitions.find(|definition| definition.is_established()) else {
+            let message = format!("No CRD defines {kind}.{group}: install its provider");
+            return Err(Unusable { reason: "ProviderNotInstalled", message });
+        };
+        let unsupported = |problem: String| Unusable {
+            reason: "ContractNotSupported",
+            message: format!("CRD {} {problem}", definition.metadata.name()),
+        };
+        if definition.spec.scope != "Namespaced" {
+            return Err(unsupported("is not namespaced".to_owned()));
+        }
+        let labels =
+            [(Contract::V1Beta2, label::CONTRACT_V1BETA2), (Contract::V1Beta1, label::CONTRACT_V1BETA1)];
+        let declared = labels.into_iter().find_map(|(contract, key)| {
+            Some((contract, key, definition.metadata.label(key).filter(|versions| !versions.is_empty())?))
+        });
+        let Some((contract, key, versions)) = declared else {
+            return Err(unsupported(format!("has neither label {} nor {}", labels[0].1, labels[1].1)));
+        };
+        let is_served = |name: &&str| {
+            definition.spec.versions.iter().any(|version| version.served && version.name == *name)
+        };
+        let Some(version) = versions.split('_').filter(is_served).max_by_key(|name| precedence(name)) else {
+            return Err(unsupported(format!("serves none of the versions in its label {key}")));
+        };
+        let kind = Kind {
+            group: group.to_owned().into(),
+            version: version.to_owned().into(),
+            name: kind.to_owned().into(),
+            plural: definition.spec.names.plural.clone().into(),
+        };
+        Ok(Self { kind, contract })
+    }
+}
+
+/// Kubernetes' order: stable above beta above alpha, then by number. Other names come last, alphabetically.
+fn precedence(version: &str) -> (Option<(u8, u32, u32)>, Reverse<&str>) {
+    let rank = version.strip_prefix('v').and_then(|rest| {
+        let (stage, (major, minor)) = (rest.split_once("alpha").map(|parts| (0, parts)))
+            .or_else(|| rest.split_once("beta").map(|parts| (1, parts)))
+            .unwrap_or((2, (rest, "0")));
+        Some((stage, major.parse().ok()?, minor.parse().ok()?))
+    });
+    (rank, Reverse(version))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn resolve(labels: Value, established: &str) -> Result<(Contract, String), &'static str> {
+        let served = ["v1alpha9", "v1beta1", "v1beta2", "v1beta10", "v1"];
+        let definition: Definition = serde_json::from_value(json!({
+            "metadata": {"name": "geese.example.com", "labels": labels},
+            "spec": {
+                "group": "example.com", "scope": "Namespaced", "names": {"kind": "Goose", "plural": "geese"},
+                "versions": served.map(|name| json!({"name": name, "served": true})),
+            },
+            "status": {"conditions": [{"type": "Established", "status": established}]},
+        }))
+        .unwrap();
+        let found = ProviderKind::resolve("example.com", "Goose", [&definition].into_iter());
+        found.map(|found| (found.contract, found.kind.version.to_string())).map_err(|error| error.reason)
+    }
+
+    #[test]
+    fn the_label_key_gives_the_contract_and_its_value_the_version() {
+        let (old, new) = (label::CONTRACT_V1BETA1, label::CONTRACT_V1BETA2);
+        for (labels, contract, version) in [
+            (json!({old: "v1beta1_v1beta2"}), Contract::V1Beta1, "v1beta2"),
+            (json!({old: "v1", new: "v1alpha9"}), Contract::V1Beta2, "v1alpha9"),
+            (json!({old: "v1beta1", new: ""}), Contract::V1Beta1, "v1beta1"),
+            (json!({new: "v1beta10_v1beta2_v1alpha9"}), Contract::V1Beta2, "v1beta10"),
+            (json!({new: "v1_v1beta10_v2"}), Contract::V1Beta2, "v1"),
+        ] {
+            assert_eq!(resolve(labels, "True"), Ok((contract, version.to_owned())));
+        }
+    }
+
+    #[test]
+    fn a_crd_that_cannot_be_used_says_why() {
+        let new = label::CONTRACT_V1BETA2;
+        assert_eq!(resolve(json!({new: "v1"}), "False"), Err("ProviderNotInstalled"));
+        assert_eq!(resolve(json!({}), "True"), Err("ContractNotSupported"));
+        assert_eq!(resolve(json!({new: "v7"}), "True"), Err("ContractNotSupported"));
+    }
+}

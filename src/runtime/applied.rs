@@ -1,0 +1,79 @@
+//! Proves a server-side apply to be a no-op without sending it.
+//!
+//! `managedFields` say which fields a manager last applied. Cutting those fields out of the object gives back what
+//! it applied, unless someone has changed one since. A digest of that cut is all that the cache keeps.
+
+use serde_json::{Map, Value};
+
+use super::wake::digest;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Applied {
+    pub manager: u64,
+    /// The fields that the manager owns, with their values.
+    pub owned: u64,
+    /// An intent that the server turned into `owned`, where defaults or ordering make the two differ.
+    pub accepted: Option<u64>,
+}
+
+impl Applied {
+    pub(super) fn all(managed_fields: &Value, object: &Value) -> Vec<Self> {
+        let records = managed_fields.as_array().into_iter().flatten();
+        records
+            .filter(|record| record["operation"] == "Apply" && record["subresource"].is_null())
+            .map(|record| Self {
+                manager: digest(&record["manager"].as_str().unwrap_or_default()),
+                owned: intent_digest(&cut(object, &record["fieldsV1"])),
+                accepted: None,
+            })
+            .collect()
+    }
+
+    pub(super) fn satisfies(&self, manager: &str, intent: u64) -> bool {
+        self.manager == digest(&manager) && (self.owned == intent || self.accepted == Some(intent))
+    }
+}
+
+/// A digest of what an apply declares, without the fields that only say which object is meant.
+pub(super) fn intent_digest(intent: &Value) -> u64 {
+    let mut fields = intent.as_object().cloned().unwrap_or_default();
+    fields.retain(|name, _| !matches!(name.as_str(), "apiVersion" | "kind"));
+    if let Some(Value::Object(mut metadata)) = fields.remove("metadata") {
+        metadata.retain(|name, value| {
+            !matches!(name.as_str(), "name" | "namespace" | "uid") && *value != Value::Object(Map::new())
+        });
+        if !metadata.is_empty() {
+            fields.insert("metadata".to_owned(), metadata.into());
+        }
+    }
+    digest(&fields)
+}
+
+fn cut(value: &Value, fields: &Value) -> Value {
+    let Some(fields) = fields.as_object().filter(|fields| !fields.is_empty()) else {
+        return value.clone();
+    };
+    match value {
+        Value::Array(items) => {
+            let owned =
+                |item| fields.iter().find(|(path, _)| selects(path, item)).map(|(_, sub)| cut(item, sub));
+            items.iter().filter_map(owned).collect()
+        }
+        _ => fields
+            .iter()
+            .filter_map(|(path, sub)| {
+                let name = path.strip_prefix("f:")?;
+                Some((name, cut(value.get(name)?, sub)))
+            })
+            .collect(),
+    }
+}
+
+/// `k:` selects a list item by its key fields, and `v:` by its whole value.
+fn selects(path: &str, item: &Value) -> bool {
+    match path.split_once(':').map(|(tag, json)| (tag, serde_json::from_str::<Value>(json))) {
+        Some(("k", Ok(Value::Object(keys)))) => keys.iter().all(|(name, value)| item[name] == *value),
+        Some(("v", Ok(value))) => *item == value,
+        _ => false,
+    }
+}

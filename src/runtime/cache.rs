@@ -1,0 +1,108 @@
+//! The stores of one API server. A kind is watched from the moment something reads it.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{Instrument, Span};
+
+use super::entry::{Entry, Identity, Shape};
+use super::server::{ApiError, Server};
+use super::store::Store;
+use super::watch;
+use crate::api::{Key, Kind, OwnerReference};
+
+/// Dropping the last clone ends the watches.
+#[derive(Clone)]
+pub struct Cache(Arc<Shared>);
+
+struct Shared {
+    server: Server,
+    namespace: String,
+    /// Watches outlive the pass that starts them, so they must not log under its reconcile ID.
+    span: Span,
+    stores: RwLock<Vec<(Arc<Store>, AbortOnDropHandle<()>)>>,
+}
+
+impl Cache {
+    /// An empty `namespace` means all of them.
+    pub fn new(server: Server, namespace: &str) -> Self {
+        let namespace = namespace.to_owned();
+        Self(Arc::new(Shared { server, namespace, span: Span::current(), stores: RwLock::default() }))
+    }
+
+    pub fn server(&self) -> &Server {
+        &self.0.server
+    }
+
+    pub(super) fn store(&self, kind: &Kind, shape: Shape) -> Arc<Store> {
+        // A kind that has a Rust type is not watched a second time for those who read it as JSON.
+        let wants_json = shape.id == Shape::untyped().id;
+        let find = |stores: &[(Arc<Store>, AbortOnDropHandle<()>)]| {
+            let serves = |held: &Shape| held.id == shape.id || (wants_json && held.to_json.is_some());
+            stores
+                .iter()
+                .map(|(store, _)| store)
+                .find(|store| store.kind == *kind && serves(&store.shape))
+                .cloned()
+        };
+        if let Some(store) = find(&self.0.stores.read()) {
+            return store;
+        }
+        let mut stores = self.0.stores.write();
+        find(&stores).unwrap_or_else(|| {
+            let store = Arc::new(Store::new(kind.clone(), shape));
+            let is_cluster_scoped = matches!(&*kind.plural, "customresourcedefinitions" | "nodes");
+            let namespace = if is_cluster_scoped { "" } else { &self.0.namespace };
+            let watch = watch::run(self.0.server.clone(), namespace.to_owned(), store.clone());
+            let task = tokio::spawn(watch.instrument(self.0.span.clone()));
+            stores.push((store.clone(), AbortOnDropHandle::new(task)));
+            store
+        })
+    }
+
+    fn stores(&self, matches: impl Fn(&Kind) -> bool) -> Vec<Arc<Store>> {
+        let stores = self.0.stores.read();
+        stores.iter().map(|(store, _)| store).filter(|store| matches(&store.kind)).cloned().collect()
+    }
+
+    /// The watched kind that an owner reference points at.
+    pub(super) fn kind_of(&self, reference: &OwnerReference) -> Option<Kind> {
+        self.stores(|kind| kind.is_kind_of(reference)).last().map(|store| store.kind.clone())
+    }
+
+    /// The newest copy that any store has. Starts no watch.
+    pub(super) fn peek(&self, kind: &Kind, key: &Key) -> Option<Arc<Entry>> {
+        let stores = self.stores(|held| held == kind);
+        stores.iter().filter_map(|store| store.get(key)).max_by_key(|entry| entry.version)
+    }
+
+    pub(super) fn learn(&self, kind: &Kind, json: &str) -> Result<(), ApiError> {
+        for store in self.stores(|held| held == kind) {
+            let (key, entry) = Entry::decode(&store.shape, json)?;
+            store.learned(&key, entry);
+        }
+        Ok(())
+    }
+
+    pub(super) fn learn_gone(&self, kind: &Kind, key: &Key, uid: &str) {
+        self.stores(|held| held == kind).iter().for_each(|store| store.learned_gone(key, uid));
+    }
+
+    /// Reads an object live, and brings the cache up to date with the answer.
+    pub(super) async fn refresh(
+        &self,
+        kind: &Kind,
+        key: &Key,
+    ) -> Result<Option<(Identity, String)>, ApiError> {
+        let held = self.peek(kind, key);
+        let Some(json) = self.0.server.get(kind, key).await? else {
+            if let Some(held) = held {
+                self.learn_gone(kind, key, &held.uid);
+            }
+            return Ok(None);
+        };
+        self.learn(kind, &json)?;
+        Ok(Some((Identity::of(&json)?, json)))
+    }
+}

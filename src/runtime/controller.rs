@@ -1,0 +1,189 @@
+//! The reconcile loop: schedules passes, contains their failures, and reports how each ended.
+
+use std::collections::HashMap;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
+use tracing::Instrument;
+
+use super::backoff::Backoff;
+use super::cache::Cache;
+use super::events::{self, Subject};
+use super::pass::{Ending, Pass, Unsettled};
+use super::plan::{Event, Outcome, Plan, WaitingFor};
+use super::queue::Queue;
+use super::store::Store;
+use super::view::View;
+use super::wake::Reads;
+use crate::api::conditions::Conditions;
+use crate::api::names::label;
+use crate::api::{Key, MetaExt, Resource, Timestamp};
+use crate::telemetry::METRICS;
+
+pub trait Controller: Send + Sync + 'static {
+    type Object: Resource;
+    /// In logs, metrics and `--controllers`.
+    const NAME: &'static str;
+
+    /// Observes through `view`, then calls a pure planner. Not called while the object or its Cluster is paused.
+    fn reconcile(
+        &self,
+        view: &View,
+        object: &Arc<Self::Object>,
+    ) -> impl Future<Output = anyhow::Result<Plan<Self::Object>>> + Send;
+
+    /// Where the runtime keeps the Paused condition.
+    fn conditions(object: &mut Self::Object) -> &mut Conditions;
+
+    /// The Cluster whose `spec.paused` pauses the object.
+    fn cluster_name(object: &Self::Object) -> Option<&str> {
+        object.meta().label(label::CLUSTER_NAME)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pacing {
+    /// A pass that takes longer is cut short, and fails.
+    pub time_limit: Duration,
+    pub backoff: Backoff,
+}
+
+impl Default for Pacing {
+    fn default() -> Self {
+        Self {
+            time_limit: Duration::from_secs(60),
+            backoff: Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(120) },
+        }
+    }
+}
+
+/// What one pass over an object leaves for the next. Losing it in a restart is harmless.
+#[derive(Default)]
+struct Memory {
+    reads: Option<Arc<Reads>>,
+    unsettled: Unsettled,
+    setbacks: u32,
+    /// The last wait or failure that was logged.
+    reported: Option<Outcome>,
+}
+
+pub(super) struct Loop<C> {
+    controller: C,
+    cache: Cache,
+    store: Arc<Store>,
+    pacing: Pacing,
+    queue: Arc<Queue>,
+    memories: Mutex<HashMap<Key, Memory>>,
+}
+
+impl<C: Controller> Loop<C> {
+    pub(super) fn new(controller: C, cache: Cache, store: Arc<Store>, pacing: Pacing) -> Self {
+        Self { controller, cache, store, pacing, queue: Arc::default(), memories: Mutex::default() }
+    }
+
+    /// Starts passes on `passes` until this future is dropped.
+    pub(super) async fn run(self: Arc<Self>, concurrency: usize, passes: TaskTracker) {
+        let queue = self.queue.clone();
+        self.store.listen(Box::new(move |key| queue.wake(key)));
+        let workers = Arc::new(Semaphore::new(concurrency));
+        while let Ok(worker) = workers.clone().acquire_owned().await {
+            let key = self.queue.next().await;
+            let span = tracing::info_span!(
+                parent: None,
+                "reconcile",
+                controller = C::NAME,
+                object = %key,
+                reconcileID = %format_args!("{:016x}", rand::random::<u64>()),
+            );
+            let this = self.clone();
+            let pass = async move {
+                let wake_at = this.visit(&key).await;
+                this.queue.finish(&key, wake_at);
+                drop(worker);
+            };
+            passes.spawn(pass.instrument(span));
+        }
+    }
+
+    async fn visit(&self, key: &Key) -> Option<Instant> {
+        let mut memory = self.memories.lock().remove(key).unwrap_or_default();
+        memory.reads = None;
+        let entry = self.store.get(key)?;
+
+        let (queue, woken) = (self.queue.clone(), key.clone());
+        let view = View::new(&self.cache, Arc::new(move || queue.wake(&woken)));
+        let started = Instant::now();
+        let ending = match &entry.held {
+            Ok(_) => self.contained_pass(key, &view, &memory.unsettled).await,
+            Err(cause) => Ending {
+                outcome: Outcome::Failed(format!("the object does not decode: {cause}")),
+                wake_at: None,
+                needs_retry: false,
+            },
+        };
+        memory.setbacks = if ending.needs_retry { memory.setbacks.saturating_add(1) } else { 0 };
+        self.count(&ending.outcome, started.elapsed());
+        self.report(key, &entry.uid, ending.outcome, &mut memory).await;
+
+        let retry = ending.needs_retry.then(|| self.pacing.backoff.after(memory.setbacks));
+        let deadline =
+            ending.wake_at.map(|time| Timestamp::now().duration_until(time).try_into().unwrap_or_default());
+        memory.reads = Some(view.reads.clone());
+        self.memories.lock().insert(key.clone(), memory);
+        // A deadline that has passed must not turn a failing pass into a busy loop.
+        let deadline = deadline.filter(|delay: &Duration| !delay.is_zero() || retry.is_none());
+        retry.into_iter().chain(deadline).min().and_then(|delay| Instant::now().checked_add(delay))
+    }
+
+    async fn contained_pass(&self, key: &Key, view: &View, unsettled: &Unsettled) -> Ending {
+        let pass =
+            Pass { controller: &self.controller, cache: &self.cache, view, unsettled, has_written: false };
+        let limit = self.pacing.time_limit;
+        match tokio::time::timeout(limit, AssertUnwindSafe(pass.run(key)).catch_unwind()).await {
+            Ok(Ok(ending)) => ending,
+            Ok(Err(_)) => Ending::cut_short(Outcome::Failed("the pass panicked".to_owned())),
+            Err(_) => Ending::cut_short(Outcome::Failed(format!("the pass took longer than {limit:?}"))),
+        }
+    }
+
+    fn count(&self, outcome: &Outcome, took: Duration) {
+        let result = match outcome {
+            Outcome::Done => "success",
+            Outcome::Waiting(hold) => {
+                METRICS.count_wait(C::NAME, format!("{:?}", hold.reason));
+                "requeue"
+            }
+            Outcome::Failed(_) => "error",
+        };
+        METRICS.count_pass(C::NAME, result, took);
+    }
+
+    /// Says each wait or failure once. One that repeats is logged again each time its count doubles.
+    async fn report(&self, key: &Key, uid: &str, outcome: Outcome, memory: &mut Memory) {
+        let is_news = memory.reported.as_ref() != Some(&outcome);
+        match &outcome {
+            Outcome::Done => tracing::debug!("done"),
+            // Losing a race is routine. Losing it every time is not.
+            Outcome::Waiting(hold) if hold.reason == WaitingFor::FreshCache && memory.setbacks < 8 => {
+                return tracing::debug!(cause = hold.message, "planning again");
+            }
+            Outcome::Waiting(hold) if is_news => {
+                tracing::info!(reason = ?hold.reason, cause = hold.message, "waiting");
+            }
+            Outcome::Failed(error) if is_news || memory.setbacks.is_power_of_two() => {
+                tracing::error!(error, attempt = memory.setbacks.max(1), "failed");
+                let subject = Subject { controller: C::NAME, kind: &C::Object::KIND, key, uid };
+                let event = Event { is_warning: true, reason: "ReconcileFailed", note: error.clone() };
+                events::publish(&self.cache, &subject, &event).await;
+            }
+            _ => {}
+        }
+        memory.reported = Some(outcome);
+    }
+}

@@ -1,0 +1,206 @@
+//! What the cache keeps of one object, and how a kind's JSON is cut down to it.
+
+use std::any::{Any, TypeId};
+use std::sync::{Arc, OnceLock};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::applied::Applied;
+use super::wake::digest;
+use crate::api::names::{condition, label};
+use crate::api::{Key, ObjectMeta};
+
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+pub(super) type Erased = Arc<dyn Any + Send + Sync>;
+
+/// A way to find objects of a kind without scanning it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Index {
+    /// By `spec.clusterName`, or else the cluster-name label.
+    Cluster(Key),
+    /// By the UID of any owner.
+    Owner(String),
+    /// By `spec.providerID`.
+    ProviderId(String),
+    /// The CRD that defines a kind.
+    Defines { group: String, kind: String },
+}
+
+impl Index {
+    fn all(key: &Key, object: &Value) -> Vec<Self> {
+        let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(str::to_owned);
+        let (metadata, spec) = (&object["metadata"], &object["spec"]);
+        let cluster = text(&spec["clusterName"]).or_else(|| text(&metadata["labels"][label::CLUSTER_NAME]));
+        let owners = metadata["ownerReferences"].as_array().into_iter().flatten();
+        let defined = text(&spec["group"]).zip(text(&spec["names"]["kind"]));
+        (cluster.map(|name| Self::Cluster(key.sibling(name))).into_iter())
+            .chain(owners.filter_map(|owner| text(&owner["uid"])).map(Self::Owner))
+            .chain(text(&spec["providerID"]).map(Self::ProviderId))
+            .chain(defined.map(|(group, kind)| Self::Defines { group, kind }))
+            .collect()
+    }
+}
+
+/// How the objects of one kind are fetched and held.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub id: TypeId,
+    pub is_metadata_only: bool,
+    /// Gives the whole object back, for shapes that hold all of it.
+    pub to_json: Option<fn(&Erased) -> Option<Value>>,
+    pub page_size: u32,
+    parse: fn(&str) -> serde_json::Result<Value>,
+    hold: fn(Value) -> serde_json::Result<Erased>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct MetadataOnly {
+    pub metadata: ObjectMeta,
+}
+
+impl Shape {
+    /// The whole object, as a Rust type.
+    pub(super) fn typed<T: Serialize + DeserializeOwned + Send + Sync + 'static>() -> Self {
+        Self {
+            id: TypeId::of::<T>(),
+            is_metadata_only: false,
+            to_json: Some(|held| serde_json::to_value(held.downcast_ref::<T>()?).ok()),
+            page_size: 500,
+            parse: |json| serde_json::from_str(json),
+            hold: |object| Ok(Arc::new(serde_json::from_value::<T>(object)?)),
+        }
+    }
+
+    /// Only the fields that `T` has. A change to any other wakes nobody.
+    pub(super) fn lean<T: Serialize + DeserializeOwned + Send + Sync + 'static>() -> Self {
+        Self {
+            to_json: None,
+            parse: |json| serde_json::to_value(serde_json::from_str::<T>(json)?),
+            ..Self::typed::<T>()
+        }
+    }
+
+    pub(super) fn metadata() -> Self {
+        Self { is_metadata_only: true, ..Self::lean::<MetadataOnly>() }
+    }
+
+    /// The whole object as JSON text, which is several times smaller than a parsed tree.
+    pub(super) fn untyped() -> Self {
+        Self {
+            to_json: Some(|held| serde_json::from_str(held.downcast_ref::<Box<str>>()?).ok()),
+            hold: |object| Ok(Arc::new(object.to_string().into_boxed_str())),
+            ..Self::typed::<Box<str>>()
+        }
+    }
+}
+
+/// The part of an object that every API server reply has, whatever is wrong with the rest.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Identity {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub generation: Option<i64>,
+    pub deletion_timestamp: Option<String>,
+    deletion_grace_period_seconds: Option<i64>,
+    finalizers: Vec<String>,
+}
+
+impl Identity {
+    pub(super) fn of(json: &str) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Object {
+            #[serde(default)]
+            metadata: Identity,
+        }
+        Ok(serde_json::from_str::<Object>(json)?.metadata)
+    }
+
+    pub(super) fn key(&self) -> Key {
+        Key::new(&self.namespace, &self.name)
+    }
+
+    /// The resource versions of one kind are integers that grow with every write.
+    pub(super) fn version(&self) -> u64 {
+        self.resource_version.parse().unwrap_or_default()
+    }
+
+    /// Whether a delete leaves the object in place for now.
+    pub(super) fn outlasts_deletion(&self) -> bool {
+        !self.finalizers.is_empty() || self.deletion_grace_period_seconds.is_some_and(|seconds| seconds > 0)
+    }
+}
+
+pub(super) struct Entry {
+    pub uid: String,
+    pub version: u64,
+    pub is_deleting: bool,
+    /// The object, or why it does not decode.
+    pub held: Result<Erased, String>,
+    /// The whole of an object whose metadata alone is watched, once someone has fetched this version.
+    pub contents: OnceLock<Erased>,
+    pub indexes: Vec<Index>,
+    pub applied: parking_lot::Mutex<Vec<Applied>>,
+    /// Changes when anything that is held changes.
+    pub digest: u64,
+    /// Changes when the outline does: see `View::cluster`.
+    pub outline: u64,
+}
+
+impl Entry {
+    pub(super) fn decode(shape: &Shape, json: &str) -> serde_json::Result<(Key, Self)> {
+        let identity = Identity::of(json)?;
+        let key = identity.key();
+        let (mut object, unparsed) = match (shape.parse)(json) {
+            Ok(object) => (object, None),
+            Err(error) => (Value::Null, Some(error)),
+        };
+        let managed_fields = remove(&mut object, "/metadata", "managedFields");
+        let applied = Applied::all(&managed_fields, &object);
+        remove(&mut object, "/metadata/annotations", LAST_APPLIED);
+
+        // What is inside an object that is held as metadata alone may have changed with any version.
+        remove(&mut object, "/metadata", "resourceVersion");
+        let digest = if shape.is_metadata_only { identity.version() } else { digest(&object) };
+        if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+            metadata.insert("resourceVersion".to_owned(), identity.resource_version.as_str().into());
+        }
+
+        let entry = Self {
+            version: identity.version(),
+            is_deleting: identity.deletion_timestamp.is_some(),
+            uid: identity.uid,
+            contents: OnceLock::new(),
+            indexes: Index::all(&key, &object),
+            applied: applied.into(),
+            digest,
+            outline: outline(&object),
+            held: unparsed.map_or_else(|| (shape.hold)(object), Err).map_err(|error| error.to_string()),
+        };
+        Ok((key, entry))
+    }
+}
+
+fn remove(object: &mut Value, parent: &str, name: &str) -> Value {
+    object
+        .pointer_mut(parent)
+        .and_then(Value::as_object_mut)
+        .and_then(|map| map.remove(name))
+        .unwrap_or_default()
+}
+
+fn outline(object: &Value) -> u64 {
+    let (metadata, status) = (&object["metadata"], &object["status"]);
+    let mut conditions = status["conditions"].as_array().into_iter().flatten();
+    let initialized = conditions.find(|found| found["type"] == condition::CONTROL_PLANE_INITIALIZED);
+    digest(&(
+        ["uid", "generation", "deletionTimestamp", "labels", "annotations"].map(|name| &metadata[name]),
+        ["initialization", "failureDomains"].map(|name| &status[name]),
+        initialized.map(|found| &found["status"]),
+    ))
+}

@@ -1,0 +1,205 @@
+//! One pass over one object: the pause check, the controller's plan, and its writes.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use parking_lot::Mutex;
+
+use super::cache::Cache;
+use super::controller::Controller;
+use super::events::{self, Subject};
+use super::plan::{Outcome, Plan, WaitingFor};
+use super::view::View;
+use super::write::{Verb, Write};
+use super::writer::{self, WriteError, Written};
+use crate::api::conditions::{Stamp, Verdict};
+use crate::api::names::{annotation, condition};
+use crate::api::{Key, Kind, MetaExt, Resource, Timestamp};
+
+/// The write whose fate is unknown, because its reply was lost or its pass was cut short.
+pub(super) type Unsettled = Mutex<Option<(Kind, Key)>>;
+
+pub(super) struct Ending {
+    pub outcome: Outcome,
+    pub wake_at: Option<Timestamp>,
+    /// Whether something went other than planned, so that no event can be counted on to start the next pass.
+    pub needs_retry: bool,
+}
+
+impl Ending {
+    pub(super) fn cut_short(outcome: Outcome) -> Self {
+        Self { outcome, wake_at: None, needs_retry: true }
+    }
+}
+
+pub(super) struct Pass<'a, C> {
+    pub controller: &'a C,
+    pub cache: &'a Cache,
+    pub view: &'a View,
+    pub unsettled: &'a Unsettled,
+    pub has_written: bool,
+}
+
+impl<C: Controller> Pass<'_, C> {
+    pub(super) async fn run(mut self, key: &Key) -> Ending {
+        match self.plan(key).await {
+            Ok(Some((live, plan))) => self.carry_out(&live, plan).await,
+            Ok(None) => Ending { outcome: Outcome::Done, wake_at: None, needs_retry: false },
+            Err(error) => Ending::cut_short(error.into()),
+        }
+    }
+
+    async fn plan(&self, key: &Key) -> anyhow::Result<Option<(Arc<C::Object>, Plan<C::Object>)>> {
+        // Without this, a create that did go through could be planned again under another name.
+        let unsettled = self.unsettled.lock().clone();
+        if let Some((kind, key)) = unsettled {
+            match self.cache.refresh(&kind, &key).await {
+                Err(error) if error.code() != Some(404) => {
+                    return Err(error)
+                        .with_context(|| format!("checking the last write to {} {key}", kind.name));
+                }
+                _ => *self.unsettled.lock() = None,
+            }
+        }
+
+        let Some(live) = self.view.get::<C::Object>(key).await? else { return Ok(None) };
+        let paused = self.paused(&live).await?;
+        let mut plan = if paused.is_true() {
+            let mut plan = Plan::new(&*live);
+            plan.wait(WaitingFor::Unpause, &paused.message);
+            plan
+        } else {
+            self.controller.reconcile(self.view, &live).await?
+        };
+        let stamp = Stamp::new(live.meta(), self.view.now());
+        // An object that its controller has not taken up yet is left without a status.
+        let is_taken_up = !C::conditions(&mut plan.object).is_empty();
+        if paused.is_true() || is_taken_up {
+            C::conditions(&mut plan.object).set(condition::PAUSED, paused, stamp);
+        }
+        Ok(Some((live, plan)))
+    }
+
+    async fn paused(&self, object: &C::Object) -> anyhow::Result<Verdict> {
+        let metadata = object.meta();
+        let cluster = match C::cluster_name(object) {
+            Some(name) => self.view.cluster(&metadata.key().sibling(name)).await?,
+            None => None,
+        };
+        Ok(if cluster.is_some_and(|cluster| cluster.spec.paused == Some(true)) {
+            Verdict::yes("Paused").saying("The Cluster has spec.paused set")
+        } else if metadata.annotation(annotation::PAUSED).is_some() {
+            Verdict::yes("Paused").saying(format!("Annotation {} is set", annotation::PAUSED))
+        } else {
+            Verdict::no("NotPaused")
+        })
+    }
+
+    async fn carry_out(&mut self, live: &C::Object, plan: Plan<C::Object>) -> Ending {
+        let mut own = Own { current: live.clone(), is_status_due: true };
+        let wrote = self.write_all_but_status(&mut own, &plan).await;
+        let mut reported = Ok(());
+        if own.is_status_due && (wrote.is_ok() || !plan.status_presumes_writes) {
+            reported = self.send(Write::edit_status(&own.current, &plan.object)).await.map(drop);
+        }
+        let outcome = match (wrote, reported) {
+            (Ok(()), Ok(())) => {
+                self.publish_events(live, &plan).await;
+                let needs_retry = matches!(plan.outcome, Outcome::Failed(_));
+                return Ending { outcome: plan.outcome, wake_at: plan.wake_at, needs_retry };
+            }
+            (wrote, reported) => [wrote.err(), reported.err()]
+                .into_iter()
+                .flatten()
+                .map(Outcome::from)
+                .fold(plan.outcome, worse),
+        };
+        Ending { outcome, wake_at: plan.wake_at, needs_retry: true }
+    }
+
+    async fn write_all_but_status(
+        &mut self,
+        own: &mut Own<C::Object>,
+        plan: &Plan<C::Object>,
+    ) -> anyhow::Result<()> {
+        let held = own.current.meta();
+        let mut guarded = own.current.clone();
+        for finalizer in plan.object.meta().finalizers.iter().flatten() {
+            guarded.meta_mut().add_finalizer(finalizer);
+        }
+        if !plan.writes.is_empty() && guarded.meta() != held {
+            // The rest of the metadata rides along, to save a write.
+            let finalizers = guarded.meta_mut().finalizers.take();
+            guarded.meta_mut().clone_from(plan.object.meta());
+            guarded.meta_mut().finalizers = finalizers;
+            self.edit_own(own, guarded).await?;
+        }
+        for write in &plan.writes {
+            match self.send(Some(write.clone())).await {
+                Err(error) if write.is_best_effort => tracing::warn!(error = format!("{error:#}"), "gave up"),
+                result => _ = result?,
+            }
+        }
+        self.edit_own(own, plan.object.clone()).await
+    }
+
+    async fn edit_own(&mut self, own: &mut Own<C::Object>, mut wanted: C::Object) -> anyhow::Result<()> {
+        wanted.meta_mut().resource_version.clone_from(&own.current.meta().resource_version);
+        match self.send(Write::edit(&own.current, &wanted)).await? {
+            Written::Skipped => {}
+            Written::Gone => own.is_status_due = false,
+            Written::Stored { version, generation } => {
+                own.is_status_due &= generation == own.current.meta().generation;
+                own.current.meta_mut().clone_from(wanted.meta());
+                own.current.meta_mut().resource_version = Some(version);
+            }
+        }
+        Ok(())
+    }
+
+    async fn send(&mut self, write: Option<Write>) -> anyhow::Result<Written> {
+        let Some(write) = write else { return Ok(Written::Skipped) };
+        let result = if write.is_for_workload {
+            let workload = self.view.workload.lock().clone();
+            writer::send(&workload.context("the pass has no workload connection")?, &write).await
+        } else if matches!(write.verb, Verb::ConfirmAbsent | Verb::ConfirmNone { .. }) {
+            writer::send(self.cache, &write).await
+        } else {
+            *self.unsettled.lock() = Some((write.kind.clone(), write.key.clone()));
+            let result = writer::send(self.cache, &write).await;
+            if !matches!(&result, Err(WriteError::Api(error)) if error.is_inconclusive()) {
+                *self.unsettled.lock() = None;
+            }
+            result
+        };
+        let written = result.map_err(|error| error.into_pass_error(&write))?;
+        self.has_written |= written != Written::Skipped;
+        Ok(written)
+    }
+
+    async fn publish_events(&self, live: &C::Object, plan: &Plan<C::Object>) {
+        let key = live.meta().key();
+        let subject =
+            Subject { controller: C::NAME, kind: &C::Object::KIND, key: &key, uid: live.meta().uid() };
+        for event in plan.events.iter().filter(|_| self.has_written) {
+            events::publish(self.cache, &subject, event).await;
+        }
+    }
+}
+
+/// The reconciled object in the course of a pass: its metadata as last written, and the rest as read.
+struct Own<K> {
+    current: K,
+    is_status_due: bool,
+}
+
+/// No failure hides another, and a setback says more than the wait that was planned.
+fn worse(earlier: Outcome, later: Outcome) -> Outcome {
+    match (earlier, later) {
+        (Outcome::Failed(first), Outcome::Failed(second)) => {
+            Outcome::Failed(format!("{first}; then {second}"))
+        }
+        (failed @ Outcome::Failed(_), _) => failed,
+        (_, later) => later,
+    }
+}

@@ -1,0 +1,136 @@
+//! What a planner returns. It is plain data, so planners are tested with no server.
+
+use std::fmt;
+
+use super::write::Write;
+use crate::api::Timestamp;
+
+/// How a pass ends.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Done,
+    /// Nothing is wrong with the manager. The event that ends the wait starts the next pass.
+    Waiting(Hold),
+    /// Logged as an error, and retried with back-off.
+    Failed(String),
+}
+
+/// A fixed set, since these are metric labels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WaitingFor {
+    Unpause,
+    Owner,
+    Cluster,
+    Infrastructure,
+    Bootstrap,
+    ControlPlane,
+    Machines,
+    Node,
+    Secret,
+    Hook,
+    Deletion,
+    WorkloadCluster,
+    /// The user has to correct the object.
+    ValidSpec,
+    /// A provider's CRD, a working watch, or an object that decodes.
+    ReadableObject,
+    /// The plan was made from something that has changed since.
+    FreshCache,
+}
+
+/// A reason to wait. Returned as an error, it ends the pass as waiting, not as failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Hold {
+    pub reason: WaitingFor,
+    pub message: String,
+}
+
+impl Hold {
+    pub fn new(reason: WaitingFor, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+}
+
+impl From<anyhow::Error> for Outcome {
+    fn from(error: anyhow::Error) -> Self {
+        match error.downcast_ref::<Hold>() {
+            Some(hold) => Self::Waiting(Hold::new(hold.reason, format!("{error:#}"))),
+            None => Self::Failed(format!("{error:#}")),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Event {
+    pub is_warning: bool,
+    pub reason: &'static str,
+    pub note: String,
+}
+
+/// The runtime carries a plan out in this order:
+///
+/// 1. new finalizers on `object`, so that nothing is made that could be orphaned;
+/// 2. `writes`, stopping at the first that fails;
+/// 3. the rest of `object`'s metadata and spec, only if all writes succeeded;
+/// 4. `object`'s status, even if one did not. After a change to the spec it is left to the next pass, which
+///    follows at once, so that it is written once and for the right generation.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan<K> {
+    /// The reconciled object as it should be. Only the difference is sent.
+    pub object: K,
+    pub writes: Vec<Write>,
+    /// Set this when the status reports the effect of `writes`. It is then withheld if one fails.
+    pub status_presumes_writes: bool,
+    /// Published only if the pass changed something, so that a restart repeats none.
+    pub events: Vec<Event>,
+    pub outcome: Outcome,
+    /// A real deadline. Never a poll: changes to what was read start a pass by themselves.
+    pub wake_at: Option<Timestamp>,
+}
+
+impl<K: Clone> Plan<K> {
+    /// A plan that changes nothing and is done.
+    pub fn new(object: &K) -> Self {
+        Self {
+            object: object.clone(),
+            writes: Vec::new(),
+            status_presumes_writes: false,
+            events: Vec::new(),
+            outcome: Outcome::Done,
+            wake_at: None,
+        }
+    }
+
+    /// Adds writes. The constructors that compare give `None` when there is nothing to change.
+    pub fn write(&mut self, write: impl Into<Option<Write>>) {
+        self.writes.extend(write.into());
+    }
+
+    /// The first reason given is the one reported.
+    pub fn wait(&mut self, reason: WaitingFor, message: impl fmt::Display) {
+        if self.outcome == Outcome::Done {
+            self.outcome = Outcome::Waiting(Hold::new(reason, message.to_string()));
+        }
+    }
+
+    pub fn waiting_for(&self) -> Option<WaitingFor> {
+        match &self.outcome {
+            Outcome::Waiting(hold) => Some(hold.reason),
+            _ => None,
+        }
+    }
+
+    /// The earliest deadline wins.
+    pub fn wake_by(&mut self, deadline: Timestamp) {
+        self.wake_at = Some(self.wake_at.map_or(deadline, |earlier| earlier.min(deadline)));
+    }
+
+    pub fn note(&mut self, reason: &'static str, note: impl Into<String>) {
+        self.events.push(Event { is_warning: false, reason, note: note.into() });
+    }
+
+    pub fn warn(&mut self, reason: &'static str, note: impl Into<String>) {
+        self.events.push(Event { is_warning: true, reason, note: note.into() });
+    }
+}

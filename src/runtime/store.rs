@@ -1,0 +1,305 @@
+//! The cached objects of one kind.
+//!
+//! Two sources feed a store: its watch, and the replies to our own writes. The replies arrive first, which is how a
+//! controller sees its own writes without waiting. Resource versions keep either from undoing the other.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tokio::sync::{Notify, watch};
+
+use super::entry::{Entry, Index, Shape};
+use super::wake::Readers;
+use crate::api::{Key, Kind};
+
+#[derive(Hash)]
+pub(super) enum Topic<'a> {
+    Object(&'a Key),
+    Outline(&'a Key),
+    Index(&'a Index),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Health {
+    Starting,
+    Synced,
+    Failing(String),
+}
+
+type Listener = Box<dyn Fn(&Key) + Send + Sync>;
+
+pub(super) struct Store {
+    pub kind: Kind,
+    pub shape: Shape,
+    pub readers: Arc<Readers>,
+    /// Cuts the watch's back-off short.
+    pub retry: Notify,
+    health: watch::Sender<Health>,
+    contents: RwLock<Contents>,
+}
+
+#[derive(Default)]
+struct Contents {
+    entries: HashMap<Key, Arc<Entry>>,
+    indexes: HashMap<Index, BTreeSet<Key>>,
+    /// The watch has told us of everything up to this version.
+    version: u64,
+    /// UIDs that we know to be deleted while the watch is still catching up.
+    tombstones: HashSet<String>,
+    listeners: Vec<Listener>,
+}
+
+impl Store {
+    pub(super) fn new(kind: Kind, shape: Shape) -> Self {
+        Self {
+            kind,
+            shape,
+            readers: Arc::default(),
+            retry: Notify::new(),
+            health: watch::Sender::new(Health::Starting),
+            contents: RwLock::default(),
+        }
+    }
+
+    pub(super) fn is_synced(&self) -> bool {
+        *self.health.borrow() == Health::Synced
+    }
+
+    /// Waits for the first list, and says why the contents cannot be trusted, if so.
+    pub(super) async fn failure(&self) -> Option<String> {
+        match &*self.health.subscribe().wait_for(|health| *health != Health::Starting).await.ok()? {
+            Health::Failing(cause) => Some(cause.clone()),
+            _ => None,
+        }
+    }
+
+    /// Returns whether this is news.
+    pub(super) fn set_health(&self, health: Health) -> bool {
+        let is_news = self.health.send_replace(health.clone()) != health;
+        if is_news {
+            self.readers.wake_all();
+        }
+        is_news
+    }
+
+    /// Calls `listener` for every object now, and for each one that changes from now on.
+    pub(super) fn listen(&self, listener: Listener) {
+        let mut contents = self.contents.write();
+        contents.entries.keys().for_each(&listener);
+        contents.listeners.push(listener);
+    }
+
+    pub(super) fn get(&self, key: &Key) -> Option<Arc<Entry>> {
+        self.contents.read().entries.get(key).cloned()
+    }
+
+    /// In order of name.
+    pub(super) fn find(&self, index: &Index) -> Vec<(Key, Arc<Entry>)> {
+        let contents = self.contents.read();
+        let keys = contents.indexes.get(index).into_iter().flatten();
+        keys.filter_map(|key| Some((key.clone(), contents.entries.get(key)?.clone()))).collect()
+    }
+
+    pub(super) fn version(&self) -> u64 {
+        self.contents.read().version
+    }
+
+    pub(super) fn listed(&self, version: u64, objects: Vec<(Key, Entry)>) {
+        let mut contents = self.contents.write();
+        // Versions go backwards only when etcd is restored from a backup. Then nothing that we hold is newer.
+        let was_restored = version < contents.version;
+        let listed: HashSet<&Key> = objects.iter().map(|(key, _)| key).collect();
+        let vanished = contents
+            .entries
+            .iter()
+            .filter(|(key, entry)| !listed.contains(key) && (was_restored || entry.version <= version));
+        for key in vanished.map(|(key, _)| key.clone()).collect::<Vec<Key>>() {
+            self.set(&mut contents, &key, None);
+        }
+        let uids: HashSet<&str> = objects.iter().map(|(_, entry)| entry.uid.as_str()).collect();
+        contents.tombstones.retain(|uid| !was_restored && uids.contains(uid.as_str()));
+        for (key, entry) in objects {
+            if was_restored || contents.is_newer(&key, &entry) {
+                self.set(&mut contents, &key, Some(entry));
+            }
+        }
+        contents.version = version;
+    }
+
+    pub(super) fn bookmarked(&self, version: u64) {
+        self.contents.write().version = version;
+    }
+
+    pub(super) fn watched_change(&self, key: &Key, entry: Entry) {
+        let mut contents = self.contents.write();
+        contents.version = entry.version;
+        if contents.is_newer(key, &entry) {
+            self.set(&mut contents, key, Some(entry));
+        }
+    }
+
+    pub(super) fn watched_deletion(&self, key: &Key, uid: &str, version: u64) {
+        let mut contents = self.contents.write();
+        contents.version = version;
+        contents.tombstones.remove(uid);
+        if contents.entries.get(key).is_some_and(|held| held.uid == uid) {
+            self.set(&mut contents, key, None);
+        }
+    }
+
+    /// Takes in an object that the server sent outside the watch.
+    pub(super) fn learned(&self, key: &Key, entry: Entry) {
+        let mut contents = self.contents.write();
+        // If the watch is already past this version, it may also have seen the object go.
+        if entry.version > contents.version && contents.is_newer(key, &entry) {
+            self.set(&mut contents, key, Some(entry));
+        }
+    }
+
+    pub(super) fn learned_gone(&self, key: &Key, uid: &str) {
+        let mut contents = self.contents.write();
+        if contents.entries.get(key).is_some_and(|held| held.uid == uid) {
+            contents.tombstones.insert(uid.to_owned());
+            self.set(&mut contents, key, None);
+        }
+    }
+
+    fn set(&self, contents: &mut Contents, key: &Key, new: Option<Entry>) {
+        let new = new.map(Arc::new);
+        let old = match &new {
+            Some(entry) => contents.entries.insert(key.clone(), entry.clone()),
+            None => contents.entries.remove(key),
+        };
+        if let (Some(old), Some(new)) = (&old, &new) {
+            let before = old.applied.lock();
+            for now in new.applied.lock().iter_mut() {
+                let same = before.iter().find(|then| (then.manager, then.owned) == (now.manager, now.owned));
+                now.accepted = same.and_then(|then| then.accepted);
+            }
+            if old.digest == new.digest {
+                return;
+            }
+        }
+        for index in old.iter().flat_map(|entry| &entry.indexes) {
+            if contents.indexes.get_mut(index).is_some_and(|keys| keys.remove(key) && keys.is_empty()) {
+                contents.indexes.remove(index);
+            }
+        }
+        for index in new.iter().flat_map(|entry| &entry.indexes) {
+            contents.indexes.entry(index.clone()).or_default().insert(key.clone());
+        }
+
+        contents.listeners.iter().for_each(|listener| listener(key));
+        self.readers.wake(&Topic::Object(key));
+        if old.as_ref().map(|entry| entry.outline) != new.as_ref().map(|entry| entry.outline) {
+            self.readers.wake(&Topic::Outline(key));
+        }
+        for index in old.iter().chain(&new).flat_map(|entry| &entry.indexes) {
+            self.readers.wake(&Topic::Index(index));
+        }
+    }
+}
+
+impl Contents {
+    fn is_newer(&self, key: &Key, entry: &Entry) -> bool {
+        !self.tombstones.contains(&entry.uid)
+            && self.entries.get(key).is_none_or(|held| held.version < entry.version)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::Resource;
+
+    fn store() -> Store {
+        let store = Store::new(ConfigMap::KIND, Shape::untyped());
+        store.listed(1, Vec::new());
+        store
+    }
+
+    fn key() -> Key {
+        Key::new("", "a")
+    }
+
+    fn entry(uid: &str, version: u64) -> Entry {
+        let owners = [json!({"uid": format!("owner-{version}")})];
+        let metadata = json!({"name": "a", "uid": uid, "resourceVersion": version.to_string(), "ownerReferences": owners});
+        Entry::decode(&Shape::untyped(), &json!({"metadata": metadata}).to_string()).unwrap().1
+    }
+
+    fn held(store: &Store) -> Option<u64> {
+        store.get(&key()).map(|entry| entry.version)
+    }
+
+    #[test]
+    fn a_lagging_watch_does_not_undo_our_write() {
+        let store = store();
+        store.learned(&key(), entry("u", 5));
+        store.watched_change(&key(), entry("u", 4));
+        assert_eq!(held(&store), Some(5));
+        store.listed(4, Vec::new());
+        assert_eq!(held(&store), Some(5));
+    }
+
+    #[test]
+    fn a_lagging_watch_does_not_bring_back_what_we_deleted() {
+        let store = store();
+        store.watched_change(&key(), entry("u", 2));
+        store.learned_gone(&key(), "u");
+        store.watched_change(&key(), entry("u", 3));
+        assert_eq!(held(&store), None);
+        store.watched_deletion(&key(), "u", 4);
+        assert!(store.contents.read().tombstones.is_empty());
+    }
+
+    #[test]
+    fn a_late_reply_does_not_bring_back_what_the_watch_saw_go() {
+        let store = store();
+        store.watched_change(&key(), entry("u", 2));
+        store.watched_deletion(&key(), "u", 3);
+        store.learned(&key(), entry("u", 2));
+        assert_eq!(held(&store), None);
+    }
+
+    #[test]
+    fn the_deletion_of_a_namesake_leaves_its_successor() {
+        let store = store();
+        store.learned(&key(), entry("new", 5));
+        store.watched_deletion(&key(), "old", 4);
+        assert_eq!(held(&store), Some(5));
+    }
+
+    #[test]
+    fn a_relist_reports_what_vanished_meanwhile() {
+        let store = store();
+        store.watched_change(&key(), entry("u", 2));
+        let heard = Arc::new(parking_lot::Mutex::new(0));
+        let counter = heard.clone();
+        store.listen(Box::new(move |_| *counter.lock() += 1));
+        store.listed(9, Vec::new());
+        assert_eq!((held(&store), *heard.lock()), (None, 2));
+        assert!(store.contents.read().indexes.is_empty());
+    }
+
+    #[test]
+    fn a_restored_etcd_replaces_newer_objects() {
+        let store = store();
+        store.watched_change(&key(), entry("u", 50));
+        store.listed(9, vec![(key(), entry("u", 7))]);
+        assert_eq!(held(&store), Some(7));
+    }
+
+    #[test]
+    fn an_index_follows_the_object() {
+        let store = store();
+        store.watched_change(&key(), entry("u", 2));
+        store.watched_change(&key(), entry("u", 3));
+        let owned_by = |uid: &str| store.find(&Index::Owner(uid.to_owned())).len();
+        assert_eq!((owned_by("owner-2"), owned_by("owner-3")), (0, 1));
+    }
+}

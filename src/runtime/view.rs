@@ -1,0 +1,214 @@
+//! What a pass reads through. Every read is remembered, and a change to what was read starts another pass.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use parking_lot::Mutex;
+
+use super::cache::Cache;
+use super::entry::{Entry, Index, MetadataOnly, Shape};
+use super::plan::{Hold, WaitingFor};
+use super::store::{Store, Topic};
+use super::wake::{Readers, Reads, Waker};
+use crate::api::{Cluster, Key, Kind, ObjectMeta, Resource, Timestamp};
+use crate::contract::{Definition, ProviderKind, Referent, Role, Unusable};
+
+pub struct View {
+    cache: Cache,
+    pub(super) reads: Arc<Reads>,
+    /// Where the plan's workload writes go.
+    pub(super) workload: Mutex<Option<Cache>>,
+    now: Timestamp,
+}
+
+impl View {
+    /// `waker` is called when anything that was read changes, for as long as the view lives.
+    pub fn new(cache: &Cache, waker: Waker) -> Self {
+        let reads = Arc::new(Reads::new(waker));
+        Self { cache: cache.clone(), reads, workload: Mutex::default(), now: Timestamp::now() }
+    }
+
+    /// A view of a workload cluster for the same pass. The plan's workload writes go there too.
+    pub fn enter_workload(&self, cache: &Cache) -> Self {
+        *self.workload.lock() = Some(cache.clone());
+        Self { cache: cache.clone(), reads: self.reads.clone(), workload: Mutex::default(), now: self.now }
+    }
+
+    /// When the pass began.
+    pub fn now(&self) -> Timestamp {
+        self.now
+    }
+
+    /// Subscribes to something that is not in the cache.
+    pub fn follow(&self, source: &Arc<Readers>) {
+        self.reads.subscribe(source, &());
+    }
+
+    /// For a Secret or ConfigMap use [`Self::contents`] or [`Self::metadata`].
+    pub async fn get<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Hold> {
+        let store = self.open(&K::KIND, shape_of::<K>(), Topic::Object(key)).await?;
+        store.get(key).map(|entry| held(&store, key, &entry)).transpose()
+    }
+
+    /// In order of name.
+    pub async fn find<K: Resource>(&self, index: Index) -> Result<Vec<Arc<K>>, Hold> {
+        let store = self.open(&K::KIND, shape_of::<K>(), Topic::Index(&index)).await?;
+        store.find(&index).iter().map(|(key, entry)| held(&store, key, entry)).collect()
+    }
+
+    /// Reads a Cluster on behalf of one of its parts. Only a change to its outline wakes the reader: its spec,
+    /// labels, annotations, deletion, initialization and failure domains. Its counters and other conditions change
+    /// with every Machine, and would wake all the rest each time.
+    pub async fn cluster(&self, key: &Key) -> Result<Option<Arc<Cluster>>, Hold> {
+        let store = self.open(&Cluster::KIND, shape_of::<Cluster>(), Topic::Outline(key)).await?;
+        store.get(key).map(|entry| held(&store, key, &entry)).transpose()
+    }
+
+    /// The metadata of a Secret or ConfigMap, labelled or not.
+    pub async fn metadata<K: Bulky>(&self, key: &Key) -> Result<Option<ObjectMeta>, Hold> {
+        let store = self.open(&K::KIND, Shape::metadata(), Topic::Object(key)).await?;
+        store
+            .get(key)
+            .map(|entry| Ok(held::<MetadataOnly>(&store, key, &entry)?.metadata.clone()))
+            .transpose()
+    }
+
+    pub async fn find_metadata<K: Bulky>(&self, index: Index) -> Result<Vec<ObjectMeta>, Hold> {
+        let store = self.open(&K::KIND, Shape::metadata(), Topic::Index(&index)).await?;
+        let found = store.find(&index);
+        found
+            .iter()
+            .map(|(key, entry)| Ok(held::<MetadataOnly>(&store, key, entry)?.metadata.clone()))
+            .collect()
+    }
+
+    /// A whole Secret or ConfigMap, labelled or not. Each version is fetched once, and then kept.
+    pub async fn contents<K: Bulky>(&self, key: &Key) -> anyhow::Result<Option<Arc<K>>> {
+        let store = self.open(&K::KIND, Shape::metadata(), Topic::Object(key)).await?;
+        let Some(entry) = store.get(key) else { return Ok(None) };
+        if let Some(kept) = entry.contents.get().and_then(|kept| kept.clone().downcast::<K>().ok()) {
+            return Ok(Some(kept));
+        }
+        let Some(object) = self.live::<K>(key).await?.map(Arc::new) else { return Ok(None) };
+        if object.meta().resource_version == Some(entry.version.to_string()) {
+            _ = entry.contents.set(object.clone());
+        }
+        Ok(Some(object))
+    }
+
+    /// Asks the server, and subscribes to nothing. Not for routine passes.
+    pub async fn live<K: Resource>(&self, key: &Key) -> anyhow::Result<Option<K>> {
+        let reading = || format!("reading {} {key}", K::KIND.name);
+        let found = anyhow::Context::with_context(self.cache.refresh(&K::KIND, key).await, reading)?;
+        let Some((_, json)) = found else { return Ok(None) };
+        // serde's message would quote the object, which may be a Secret.
+        let mut object: K =
+            serde_json::from_str(&json).map_err(|_| anyhow::anyhow!("{}: it does not decode", reading()))?;
+        object.meta_mut().managed_fields = None;
+        Ok(Some(object))
+    }
+
+    /// The API version and contract that a provider's CRD offers for a kind.
+    pub async fn provider_kind(
+        &self,
+        group: &str,
+        kind: &str,
+    ) -> Result<Result<ProviderKind, Unusable>, Hold> {
+        let index = Index::Defines { group: group.to_owned(), kind: kind.to_owned() };
+        let definitions = self.find::<Definition>(index).await?;
+        Ok(ProviderKind::resolve(group, kind, definitions.iter().map(AsRef::as_ref)))
+    }
+
+    /// The provider's object that `reference` names in `namespace`, read through its contract.
+    pub async fn referent<R: Role>(
+        &self,
+        namespace: &str,
+        reference: &crate::api::ObjectRef,
+    ) -> Result<Referent<R>, Hold> {
+        let provider = match self.provider_kind(&reference.api_group, &reference.kind).await? {
+            Ok(provider) => provider,
+            Err(unusable) => return Ok(Referent::Unusable(unusable)),
+        };
+        let key = Key::new(namespace, &reference.name);
+        Ok(match self.open(&provider.kind, Shape::untyped(), Topic::Object(&key)).await {
+            Ok(store) => match store.get(&key) {
+                Some(entry) => read_role(&provider, &store, &key, &entry),
+                None => Referent::Absent(provider.kind, key),
+            },
+            Err(hold) => Referent::Unusable(Unusable::unreadable(hold.message)),
+        })
+    }
+
+    /// A provider's objects, in order of name. None of them is `Absent`.
+    pub async fn find_referents<R: Role>(
+        &self,
+        provider: &ProviderKind,
+        index: Index,
+    ) -> Result<Vec<Referent<R>>, Hold> {
+        let store = self.open(&provider.kind, Shape::untyped(), Topic::Index(&index)).await?;
+        Ok(store.find(&index).iter().map(|(key, entry)| read_role(provider, &store, key, entry)).collect())
+    }
+
+    /// Says why `K` cannot be read, once its first list has been tried.
+    pub async fn sync<K: Resource>(&self) -> Result<(), Hold> {
+        self.open(&K::KIND, shape_of::<K>(), Topic::Object(&Key::new("", ""))).await.map(drop)
+    }
+
+    async fn open(&self, kind: &Kind, shape: Shape, topic: Topic<'_>) -> Result<Arc<Store>, Hold> {
+        let store = self.cache.store(kind, shape);
+        self.reads.subscribe(&store.readers, &topic);
+        match store.failure().await {
+            None => Ok(store),
+            Some(cause) => {
+                // The reader may know better, as when the kind's CRD has just been installed.
+                store.retry.notify_waiters();
+                Err(Hold::new(
+                    WaitingFor::ReadableObject,
+                    format!("{} cannot be watched: {cause}", kind.name),
+                ))
+            }
+        }
+    }
+}
+
+/// Kinds that exist in bulk for others' purposes. Only their metadata is watched.
+pub trait Bulky: Resource {}
+impl Bulky for Secret {}
+impl Bulky for ConfigMap {}
+
+pub(super) fn shape_of<K: Resource>() -> Shape {
+    match &*K::KIND.plural {
+        // One CRD can be a megabyte.
+        "customresourcedefinitions" => {
+            let mut shape = Shape::lean::<K>();
+            shape.page_size = 10;
+            shape
+        }
+        "nodes" => Shape::lean::<K>(),
+        _ => Shape::typed::<K>(),
+    }
+}
+
+/// An object that does not decode holds up its readers. Leaving it out would make it look deleted.
+fn held<T: Send + Sync + 'static>(store: &Store, key: &Key, entry: &Entry) -> Result<Arc<T>, Hold> {
+    let object = entry.held.clone().and_then(|held| held.downcast().map_err(|_| "wrong type".to_owned()));
+    object.map_err(|cause| {
+        Hold::new(
+            WaitingFor::ReadableObject,
+            format!("{} {} does not decode: {cause}", store.kind.name, key.name),
+        )
+    })
+}
+
+fn read_role<R: Role>(provider: &ProviderKind, store: &Store, key: &Key, entry: &Entry) -> Referent<R> {
+    let object = entry.held.clone().and_then(|held| {
+        store.shape.to_json.and_then(|to_json| to_json(&held)).ok_or_else(|| "it is not JSON".to_owned())
+    });
+    match object.and_then(|object| provider.read(&object)) {
+        Ok(provided) => Referent::Found(Box::new(provided)),
+        Err(cause) => Referent::Unusable(Unusable::unreadable(format!(
+            "{} {} cannot be read: {cause}",
+            provider.kind.name, key.name
+        ))),
+    }
+}

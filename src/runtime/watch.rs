@@ -1,0 +1,128 @@
+//! Keeps a store current: list, then watch from the list's version, for ever.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::time::Instant;
+
+use super::backoff::Backoff;
+use super::entry::{Entry, Identity};
+use super::server::{ApiError, JSON, Server, collection_path, escape};
+use super::store::{Health, Store};
+
+const BACKOFF: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
+const WATCH_SECONDS: u64 = 290;
+/// The server sends a bookmark about once a minute, so a longer silence may be a dead connection.
+const LONGEST_SILENCE: Duration = Duration::from_secs(100);
+const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+
+#[derive(Deserialize)]
+pub(super) struct Page<'a> {
+    metadata: PageMetadata,
+    #[serde(borrow)]
+    pub items: Option<Vec<&'a RawValue>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PageMetadata {
+    resource_version: String,
+    r#continue: String,
+}
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    r#type: &'a str,
+    #[serde(borrow)]
+    object: &'a RawValue,
+}
+
+impl From<serde_json::Error> for ApiError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Transport(format!("the reply is not what an API server sends ({:?} error)", error.classify()))
+    }
+}
+
+pub(super) async fn run(server: Server, namespace: String, store: Arc<Store>) {
+    let path = collection_path(&store.kind, &namespace);
+    let mut needs_list = true;
+    let mut failures = 0;
+    loop {
+        let started = Instant::now();
+        let result = if needs_list { list(&server, &path, &store).await } else { Ok(()) };
+        let result = match result {
+            Ok(()) => follow(&server, &path, &store).await,
+            Err(error) => Err(error),
+        };
+        needs_list = result.is_err();
+        // An expired version is routine, and the list that follows takes a moment.
+        if let Some(error) = result.err().filter(|error| error.code() != Some(410))
+            && store.set_health(Health::Failing(error.to_string()))
+        {
+            tracing::warn!(kind = %store.kind.name, %error, "cannot watch");
+        }
+        // Only a watch that lasted proves health: one that ends at once must not spin.
+        if started.elapsed() > BACKOFF.longest {
+            failures = 0;
+            continue;
+        }
+        failures += 1;
+        tokio::time::sleep(BACKOFF.first).await;
+        _ = tokio::time::timeout(BACKOFF.after(failures), store.retry.notified()).await;
+    }
+}
+
+async fn list(server: &Server, path: &str, store: &Store) -> Result<(), ApiError> {
+    let accept = if store.shape.is_metadata_only { METADATA_LIST } else { JSON };
+    let mut objects = Vec::new();
+    let mut token = String::new();
+    loop {
+        let query = format!("{path}?limit={}&continue={}", store.shape.page_size, escape(&token));
+        let body = server.read(&query, accept).await?;
+        let page: Page<'_> = serde_json::from_str(&body)?;
+        for item in page.items.into_iter().flatten() {
+            objects.push(Entry::decode(&store.shape, item.get())?);
+        }
+        token = page.metadata.r#continue;
+        if token.is_empty() {
+            store.listed(page.metadata.resource_version.parse().unwrap_or_default(), objects);
+            return Ok(());
+        }
+    }
+}
+
+/// Returns when the watch ends in a way that it can resume from.
+async fn follow(server: &Server, path: &str, store: &Store) -> Result<(), ApiError> {
+    let accept = if store.shape.is_metadata_only { METADATA } else { JSON };
+    let query = format!(
+        "{path}?watch=true&allowWatchBookmarks=true&timeoutSeconds={WATCH_SECONDS}&resourceVersion={}",
+        store.version()
+    );
+    let mut lines = std::pin::pin!(server.watch(&query, accept).await?);
+    store.set_health(Health::Synced);
+    while let Ok(Some(Ok(line))) = tokio::time::timeout(LONGEST_SILENCE, lines.next()).await {
+        let event: Event<'_> = serde_json::from_str(&line)?;
+        let json = event.object.get();
+        match event.r#type {
+            "ADDED" | "MODIFIED" => {
+                let (key, entry) = Entry::decode(&store.shape, json)?;
+                store.watched_change(&key, entry);
+            }
+            "DELETED" => {
+                let gone = Identity::of(json)?;
+                store.watched_deletion(&gone.key(), &gone.uid, gone.version());
+            }
+            "BOOKMARK" => store.bookmarked(Identity::of(json)?.version()),
+            _ => {
+                let status: serde_json::Value = serde_json::from_str(json)?;
+                let code = status["code"].as_u64().and_then(|code| u16::try_from(code).ok());
+                return Err(ApiError::refusal(code.unwrap_or(500), &status));
+            }
+        }
+    }
+    Ok(())
+}

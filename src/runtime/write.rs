@@ -1,0 +1,237 @@
+//! A write, as data: what planners hand to the writer.
+
+use std::fmt;
+
+use serde_json::{Map, Value, json};
+
+use crate::api::{Key, Kind, MetaExt, ObjectMeta, Resource};
+
+#[derive(Clone, PartialEq)]
+pub struct Write {
+    pub kind: Kind,
+    pub key: Key,
+    pub verb: Verb,
+    /// Whether it goes to the workload cluster that the pass connected to.
+    pub is_for_workload: bool,
+    /// Whether the plan goes on if it fails.
+    pub is_best_effort: bool,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Verb {
+    /// With a `uid`, it can only update that object. Without, it is meant to make a new one.
+    Apply {
+        manager: &'static str,
+        uid: Option<String>,
+        body: Value,
+    },
+    /// `known_owners` are the UIDs that the object's owner references had already.
+    Patch {
+        is_status: bool,
+        uid: String,
+        version: String,
+        known_owners: Vec<String>,
+        body: Value,
+    },
+    Create {
+        body: Value,
+    },
+    Delete {
+        uid: String,
+    },
+    /// Not a write: a live read that stops the plan if the object exists.
+    ConfirmAbsent,
+    /// The same, for any object of the namespace with this label.
+    ConfirmNone {
+        label: &'static str,
+        value: String,
+    },
+}
+
+impl Write {
+    fn new(kind: &Kind, key: Key, verb: Verb) -> Self {
+        Self { kind: kind.clone(), key, verb, is_for_workload: false, is_best_effort: false }
+    }
+
+    /// Declares a new object's metadata and spec. `intent` must leave out whatever others own.
+    pub fn apply_new(manager: &'static str, kind: &Kind, intent: Value) -> Self {
+        let key = key_in(&intent);
+        Self::new(kind, key, Verb::Apply { manager, uid: None, body: intent })
+    }
+
+    /// Declares the content of an object that exists. Fields that `manager` declared before and `intent` leaves
+    /// out are removed. The writer sends nothing if nothing would change.
+    pub fn apply_to(manager: &'static str, kind: &Kind, live: &ObjectMeta, intent: Value) -> Self {
+        Self::new(kind, live.key(), Verb::Apply { manager, uid: Some(live.uid().to_owned()), body: intent })
+    }
+
+    /// Never overwrites.
+    pub fn create<K: Resource>(object: &K) -> Self {
+        Self::create_untyped(&K::KIND, intent(object))
+    }
+
+    pub fn create_untyped(kind: &Kind, body: Value) -> Self {
+        Self::new(kind, key_in(&body), Verb::Create { body })
+    }
+
+    /// Sends the difference in all but the status.
+    pub fn edit<K: Resource>(live: &K, wanted: &K) -> Option<Self> {
+        Self::patch(
+            &K::KIND,
+            live.meta(),
+            false,
+            difference(&editable(json!(live)), &editable(json!(wanted))),
+        )
+    }
+
+    /// Sends the difference in the status. Lists go whole, so the version guard is what keeps the conditions of
+    /// other controllers safe.
+    pub fn edit_status<K: Resource>(live: &K, wanted: &K) -> Option<Self> {
+        let status = |object: &K| json!({"status": json!(object)["status"].take()});
+        Self::patch(&K::KIND, live.meta(), true, difference(&status(live), &status(wanted)))
+    }
+
+    /// Sends the difference in the labels, annotations, finalizers and owners of an object of any kind.
+    pub fn edit_metadata(kind: &Kind, live: &ObjectMeta, wanted: &ObjectMeta) -> Option<Self> {
+        let object = |metadata: &ObjectMeta| editable(json!({"metadata": metadata}));
+        Self::patch(kind, live, false, difference(&object(live), &object(wanted)))
+    }
+
+    fn patch(kind: &Kind, live: &ObjectMeta, is_status: bool, body: Option<Value>) -> Option<Self> {
+        let verb = Verb::Patch {
+            is_status,
+            uid: live.uid().to_owned(),
+            version: live.resource_version.clone().unwrap_or_default(),
+            known_owners: live.owners().iter().map(|owner| owner.uid.clone()).collect(),
+            body: body?,
+        };
+        Some(Self::new(kind, live.key(), verb))
+    }
+
+    /// Deletes this very object, not a namesake. `None` if it is already being deleted.
+    pub fn delete(kind: &Kind, live: &ObjectMeta) -> Option<Self> {
+        (!live.is_deleting())
+            .then(|| Self::new(kind, live.key(), Verb::Delete { uid: live.uid().to_owned() }))
+    }
+
+    /// A cache miss is not proof. Put this before whatever must not happen while the object exists.
+    pub fn confirm_absent(kind: &Kind, key: Key) -> Self {
+        Self::new(kind, key, Verb::ConfirmAbsent)
+    }
+
+    pub fn confirm_none(kind: &Kind, namespace: &str, label: &'static str, value: &str) -> Self {
+        Self::new(kind, Key::new(namespace, ""), Verb::ConfirmNone { label, value: value.to_owned() })
+    }
+
+    pub fn in_workload(self) -> Self {
+        Self { is_for_workload: true, ..self }
+    }
+
+    pub fn best_effort(self) -> Self {
+        Self { is_best_effort: true, ..self }
+    }
+
+    pub fn body(&self) -> Option<&Value> {
+        match &self.verb {
+            Verb::Apply { body, .. } | Verb::Patch { body, .. } | Verb::Create { body } => Some(body),
+            _ => None,
+        }
+    }
+
+    pub fn verb_name(&self) -> &'static str {
+        match self.verb {
+            Verb::Apply { .. } => "apply",
+            Verb::Patch { is_status: false, .. } => "patch",
+            Verb::Patch { is_status: true, .. } => "patch-status",
+            Verb::Create { .. } => "create",
+            Verb::Delete { .. } => "delete",
+            Verb::ConfirmAbsent => "confirm-absent",
+            Verb::ConfirmNone { .. } => "confirm-none",
+        }
+    }
+}
+
+/// "delete Machine a". Neither form shows the body, which may be a Secret's.
+impl fmt::Display for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let separator = if self.key.name.is_empty() { "" } else { " " };
+        write!(f, "{} {}{separator}{}", self.verb_name(), self.kind.name, self.key.name)
+    }
+}
+
+impl fmt::Debug for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// An object as JSON without its status, for [`Write::apply_new`] and [`Write::apply_to`].
+pub fn intent<K: Resource>(object: &K) -> Value {
+    let mut body = json!(object);
+    body.as_object_mut().map(|fields| fields.remove("status"));
+    body
+}
+
+fn key_in(body: &Value) -> Key {
+    let field = |name: &str| body["metadata"][name].as_str().unwrap_or_default();
+    Key::new(field("namespace"), field("name"))
+}
+
+/// Spells out empty labels and annotations, so that a patch never drops the whole map: the cache does not hold
+/// every annotation.
+fn editable(mut object: Value) -> Value {
+    if let Some(fields) = object.as_object_mut() {
+        fields.remove("status");
+    }
+    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+        metadata.retain(|_, value| *value != json!([]));
+        for name in ["labels", "annotations"] {
+            metadata.entry(name).or_insert_with(|| json!({}));
+        }
+    }
+    object
+}
+
+/// The JSON merge patch that turns `old` into `new`.
+fn difference(old: &Value, new: &Value) -> Option<Value> {
+    let (Value::Object(old), Value::Object(new)) = (old, new) else {
+        return (old != new).then(|| new.clone());
+    };
+    let removed = old.keys().filter(|name| !new.contains_key(*name)).map(|name| (name.clone(), Value::Null));
+    let changed = new.iter().filter_map(|(name, value)| {
+        Some((name.clone(), difference(old.get(name).unwrap_or(&Value::Null), value)?))
+    });
+    let patch: Map<String, Value> = removed.chain(changed).collect();
+    (!patch.is_empty()).then(|| patch.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Secret;
+
+    use super::*;
+
+    fn edit(old: Value, new: Value) -> Option<Value> {
+        let metadata = |value| serde_json::from_value::<ObjectMeta>(value).unwrap();
+        Write::edit_metadata(&Secret::KIND, &metadata(old), &metadata(new))?.body().cloned()
+    }
+
+    #[test]
+    fn empty_and_missing_metadata_are_the_same() {
+        assert_eq!(edit(json!({}), json!({"labels": {}, "finalizers": [], "ownerReferences": []})), None);
+    }
+
+    #[test]
+    fn removing_the_last_annotation_names_it() {
+        let patch = edit(json!({"annotations": {"a": "1"}}), json!({}));
+        assert_eq!(patch, Some(json!({"metadata": {"annotations": {"a": null}}})));
+    }
+
+    #[test]
+    fn a_write_never_prints_its_body() {
+        let secret: Secret =
+            serde_json::from_value(json!({"metadata": {"name": "a"}, "stringData": {"k": "hunter2"}}))
+                .unwrap();
+        assert_eq!(format!("{:?}", Write::create(&secret)), "create Secret a");
+    }
+}

@@ -1,0 +1,256 @@
+//! The one place that changes anything on an API server.
+
+use http::Method;
+use serde_json::{Value, json};
+
+use super::applied::intent_digest;
+use super::cache::Cache;
+use super::entry::Identity;
+use super::plan::{Hold, WaitingFor};
+use super::server::{ApiError, JSON, collection_path, escape, object_path};
+use super::wake::digest;
+use super::watch::Page;
+use super::write::{Verb, Write};
+use crate::api::{Key, OwnerReference};
+use crate::telemetry::METRICS;
+
+/// Upstream's name for all that it does not apply.
+const UPDATE_MANAGER: &str = "manager";
+
+#[derive(Debug, thiserror::Error)]
+pub enum WriteError {
+    /// The plan was made from something that has changed since. Planning again is the cure.
+    #[error("{0}")]
+    Stale(String),
+    #[error("owner {0} does not exist")]
+    UnresolvedOwner(String),
+    #[error(transparent)]
+    Api(ApiError),
+}
+
+impl From<ApiError> for WriteError {
+    fn from(error: ApiError) -> Self {
+        if error.code() == Some(409) || error.is_object_gone() {
+            Self::Stale(error.to_string())
+        } else {
+            Self::Api(error)
+        }
+    }
+}
+
+impl WriteError {
+    pub(super) fn into_pass_error(self, write: &Write) -> anyhow::Error {
+        let error: anyhow::Error = match self {
+            Self::Stale(_) | Self::UnresolvedOwner(_) => {
+                Hold::new(WaitingFor::FreshCache, self.to_string()).into()
+            }
+            // Another cluster's outage is not the manager's fault.
+            Self::Api(error) if write.is_for_workload && !matches!(error.code(), Some(400 | 422)) => {
+                Hold::new(WaitingFor::WorkloadCluster, error.to_string()).into()
+            }
+            Self::Api(error) => error.into(),
+        };
+        error.context(write.to_string())
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Written {
+    /// Nothing had to be sent.
+    Skipped,
+    Stored {
+        version: String,
+        generation: Option<i64>,
+    },
+    Gone,
+}
+
+/// Carries out one write. When this returns, the cache shows its effect.
+pub async fn send(cache: &Cache, write: &Write) -> Result<Written, WriteError> {
+    let result = Request { cache, write }.send().await;
+    let label = match &result {
+        Ok(Written::Skipped) => "skipped",
+        Ok(_) => "sent",
+        Err(WriteError::Api(_)) => "failed",
+        Err(_) => "stale",
+    };
+    if !matches!(write.verb, Verb::ConfirmAbsent | Verb::ConfirmNone { .. }) {
+        METRICS.count_write(write.verb_name(), &write.kind.name, label);
+    }
+    match (&write.verb, label) {
+        (Verb::Apply { uid: None, .. } | Verb::Create { .. } | Verb::Delete { .. }, "sent")
+            if write.kind.name != "Event" =>
+        {
+            tracing::info!(%write, "wrote");
+        }
+        _ => tracing::debug!(%write, result = label, "wrote"),
+    }
+    result
+}
+
+struct Request<'a> {
+    cache: &'a Cache,
+    write: &'a Write,
+}
+
+impl Request<'_> {
+    async fn send(&self) -> Result<Written, WriteError> {
+        let Write { kind, key, verb, .. } = self.write;
+        match verb {
+            Verb::Apply { manager, uid, body } => self.apply(manager, uid.as_deref(), body.clone()).await,
+            Verb::Patch { is_status, uid, version, known_owners, body } => {
+                if uid.is_empty() || version.is_empty() {
+                    return Err(WriteError::Stale("the object was not read from the server".to_owned()));
+                }
+                let mut body = body.clone();
+                body["metadata"]["resourceVersion"] = version.as_str().into();
+                self.resolve_owners(&mut body, known_owners, false).await?;
+                let part = if *is_status { "/status" } else { "" };
+                let path = format!("{}{part}?fieldManager={UPDATE_MANAGER}", object_path(kind, key)?);
+                self.store(Method::PATCH, &path, "application/merge-patch+json", &body).await
+            }
+            Verb::Create { body } => {
+                let mut body = self.identified(body.clone());
+                self.resolve_owners(&mut body, &[], true).await?;
+                let path = format!("{}?fieldManager={UPDATE_MANAGER}", collection_path(kind, &key.namespace));
+                self.store(Method::POST, &path, JSON, &body).await
+            }
+            Verb::Delete { uid } => self.delete(uid).await,
+            Verb::ConfirmAbsent => match self.cache.refresh(kind, key).await? {
+                None => Ok(Written::Skipped),
+                Some(_) => Err(WriteError::Stale("it exists".to_owned())),
+            },
+            Verb::ConfirmNone { label, value } => {
+                let selector = escape(&format!("{label}={value}"));
+                let path = format!("{}?labelSelector={selector}", collection_path(kind, &key.namespace));
+                let body = self.cache.server().read(&path, JSON).await?;
+                let page: Page<'_> = serde_json::from_str(&body).map_err(ApiError::from)?;
+                match page.items.unwrap_or_default().len() {
+                    0 => Ok(Written::Skipped),
+                    count => Err(WriteError::Stale(format!("{count} exist"))),
+                }
+            }
+        }
+    }
+
+    async fn apply(&self, manager: &str, uid: Option<&str>, body: Value) -> Result<Written, WriteError> {
+        let Write { kind, key, .. } = self.write;
+        let held = self.cache.peek(kind, key);
+        if held.as_ref().is_some_and(|held| Some(held.uid.as_str()) != uid) || uid == Some("") {
+            return Err(WriteError::Stale("another object has this name".to_owned()));
+        }
+        let mut body = self.identified(body);
+        self.resolve_owners(&mut body, &[], uid.is_none()).await?;
+        let intent = intent_digest(&body);
+        if held.is_some_and(|held| held.applied.lock().iter().any(|last| last.satisfies(manager, intent))) {
+            return Ok(Written::Skipped);
+        }
+        // Given a UID, the server refuses to create.
+        if let Some(uid) = uid {
+            body["metadata"]["uid"] = uid.into();
+        }
+        let path = format!("{}?force=true&fieldManager={manager}", object_path(kind, key)?);
+        let written = match self.store(Method::PATCH, &path, "application/apply-patch+yaml", &body).await {
+            Err(WriteError::Api(error)) if error.to_string().contains("metadata.uid") => {
+                return Err(WriteError::Stale("another object has this name".to_owned()));
+            }
+            result => result?,
+        };
+        if let (Written::Stored { version, .. }, Some(held)) = (&written, self.cache.peek(kind, key))
+            && held.version.to_string() == *version
+        {
+            let mut applied = held.applied.lock();
+            let ours = applied.iter_mut().filter(|last| last.manager == digest(&manager));
+            ours.for_each(|last| last.accepted = Some(intent));
+        }
+        Ok(written)
+    }
+
+    async fn delete(&self, uid: &str) -> Result<Written, WriteError> {
+        let Write { kind, key, .. } = self.write;
+        let options = json!({"preconditions": {"uid": uid}, "propagationPolicy": "Background"});
+        match self.cache.server().write(Method::DELETE, &object_path(kind, key)?, JSON, &options).await {
+            Ok(reply) if Identity::of(&reply).is_ok_and(|left| left.outlasts_deletion()) => {
+                self.learn(&reply)
+            }
+            Err(error) if !error.is_object_gone() => Err(error.into()),
+            _ => {
+                self.cache.learn_gone(kind, key, uid);
+                Ok(Written::Gone)
+            }
+        }
+    }
+
+    async fn store(
+        &self,
+        method: Method,
+        path: &str,
+        content_type: &'static str,
+        body: &Value,
+    ) -> Result<Written, WriteError> {
+        self.learn(&self.cache.server().write(method, path, content_type, body).await?)
+    }
+
+    fn learn(&self, reply: &str) -> Result<Written, WriteError> {
+        let Write { kind, key, verb, .. } = self.write;
+        let stored = Identity::of(reply).map_err(ApiError::from)?;
+        // The reply to a patch that drops the last finalizer can be the object as it was before.
+        let drops_finalizers = matches!(verb, Verb::Patch { body, .. } if body["metadata"].get("finalizers") == Some(&Value::Null));
+        if stored.deletion_timestamp.is_some() && (drops_finalizers || !stored.outlasts_deletion()) {
+            self.cache.learn_gone(kind, key, &stored.uid);
+            return Ok(Written::Gone);
+        }
+        self.cache.learn(kind, reply)?;
+        Ok(Written::Stored { version: stored.resource_version, generation: stored.generation })
+    }
+
+    fn identified(&self, body: Value) -> Value {
+        let Write { kind, key, .. } = self.write;
+        let mut body = if body.is_object() { body } else { json!({}) };
+        body["apiVersion"] = kind.api_version().into();
+        body["kind"] = kind.name.as_ref().into();
+        body["metadata"]["name"] = key.name.as_str().into();
+        if !key.namespace.is_empty() {
+            body["metadata"]["namespace"] = key.namespace.as_str().into();
+        }
+        body
+    }
+
+    /// Gives every owner reference that the write introduces the UID of an object that exists, or refuses.
+    async fn resolve_owners(
+        &self,
+        body: &mut Value,
+        known: &[String],
+        is_new: bool,
+    ) -> Result<(), WriteError> {
+        let references = body.pointer_mut("/metadata/ownerReferences").and_then(Value::as_array_mut);
+        for value in references.into_iter().flatten() {
+            let reference: OwnerReference = serde_json::from_value(value.clone()).map_err(ApiError::from)?;
+            if !reference.uid.is_empty() && known.contains(&reference.uid) {
+                continue;
+            }
+            let name = format!("{} {}", reference.kind, reference.name);
+            let Some((uid, is_deleting)) = self.find_owner(&reference).await? else {
+                return Err(WriteError::UnresolvedOwner(name));
+            };
+            if !reference.uid.is_empty() && reference.uid != uid {
+                return Err(WriteError::Stale(format!("owner {name} has been replaced")));
+            }
+            if is_new && is_deleting {
+                return Err(WriteError::Stale(format!("owner {name} is being deleted")));
+            }
+            value["uid"] = uid.into();
+        }
+        Ok(())
+    }
+
+    async fn find_owner(&self, reference: &OwnerReference) -> Result<Option<(String, bool)>, ApiError> {
+        let Some(kind) = self.cache.kind_of(reference) else { return Ok(None) };
+        let key: Key = self.write.key.sibling(&reference.name);
+        if let Some(held) = self.cache.peek(&kind, &key) {
+            return Ok(Some((held.uid.clone(), held.is_deleting)));
+        }
+        let live = self.cache.refresh(&kind, &key).await?;
+        Ok(live.map(|(found, _)| (found.uid, found.deletion_timestamp.is_some())))
+    }
+}

@@ -1,0 +1,62 @@
+//! `/healthz`, `/readyz` and `/metrics`.
+
+use std::str::FromStr;
+
+use anyhow::Context;
+use axum::Router;
+use axum::routing::get;
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use tokio::net::TcpListener;
+
+use super::METRICS;
+
+/// `host:port`, `:port` for every interface, or `0` for off.
+#[derive(Clone, Debug)]
+pub struct ListenAddress(Option<String>);
+
+impl FromStr for ListenAddress {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.rsplit_once(':').map(|(host, port)| (host, port.parse::<u16>())) {
+            _ if text == "0" => Ok(Self(None)),
+            Some(("", Ok(port))) => Ok(Self(Some(format!("[::]:{port}")))),
+            Some((_, Ok(_))) => Ok(Self(Some(text.to_owned()))),
+            _ => Err("expected host:port, :port, or 0 for off"),
+        }
+    }
+}
+
+impl ListenAddress {
+    async fn serve(&self, routes: Router) -> anyhow::Result<()> {
+        if let Some(address) = &self.0 {
+            let listener =
+                TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?;
+            tokio::spawn(async move { axum::serve(listener, routes).await });
+        }
+        Ok(())
+    }
+}
+
+pub async fn serve_health(
+    address: &ListenAddress,
+    is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static,
+) -> anyhow::Result<()> {
+    let ready = move || {
+        std::future::ready(match is_ready() {
+            true => (StatusCode::OK, "ok\n"),
+            false => (StatusCode::SERVICE_UNAVAILABLE, "the caches are not synced\n"),
+        })
+    };
+    address.serve(Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready))).await
+}
+
+pub async fn serve_metrics(address: &ListenAddress) -> anyhow::Result<()> {
+    const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    let metrics = || async {
+        let text = METRICS.render().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
+        text.map(|text| ([(CONTENT_TYPE, OPEN_METRICS)], text))
+    };
+    address.serve(Router::new().route("/metrics", get(metrics))).await
+}

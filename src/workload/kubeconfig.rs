@@ -1,0 +1,137 @@
+//! Reads a workload cluster's kubeconfig, which anyone who can write a Secret may have written.
+//!
+//! A kubeconfig can run programs and read files. Here those would be the manager's own, so only the server, its TLS
+//! settings, a proxy and inline credentials are copied out. No message quotes the file.
+
+use kube::config::{AuthInfo, Cluster, Context, KubeConfigOptions, Kubeconfig};
+use kube::config::{NamedAuthInfo, NamedCluster, NamedContext};
+
+pub(super) struct Access {
+    pub config: kube::Config,
+    /// Where the cluster is and how it proves itself. While this stays, the cluster is the same one.
+    pub endpoint: serde_json::Value,
+}
+
+pub(super) async fn read(bytes: &[u8]) -> Result<Access, String> {
+    let text = String::from_utf8_lossy(bytes);
+    let file = Kubeconfig::from_yaml(&text).map_err(|_| "it is not a valid kubeconfig")?;
+    let (cluster, user) = select(&file)?;
+    if let Some((field, _)) = forbidden(cluster, &user).into_iter().find(|(_, is_set)| *is_set) {
+        return Err(format!("it sets {field}, and only inline certificates, keys and tokens are accepted"));
+    }
+    if !cluster.server.as_ref().is_some_and(|url| url.starts_with("https://") || url.starts_with("http://")) {
+        return Err("its server is not an http or https URL".to_owned());
+    }
+    let cluster = Cluster {
+        server: cluster.server.clone(),
+        insecure_skip_tls_verify: cluster.insecure_skip_tls_verify,
+        certificate_authority_data: cluster.certificate_authority_data.clone(),
+        tls_server_name: cluster.tls_server_name.clone(),
+        proxy_url: cluster.proxy_url.clone(),
+        ..Cluster::default()
+    };
+    let user = AuthInfo {
+        token: user.token,
+        client_certificate_data: user.client_certificate_data,
+        client_key_data: user.client_key_data,
+        username: user.username,
+        password: user.password,
+        ..AuthInfo::default()
+    };
+    let endpoint = serde_json::json!(cluster);
+    let config =
+        kube::Config::from_custom_kubeconfig(assemble(cluster, user), &KubeConfigOptions::default()).await;
+    let config = config.map_err(|_| "its server, proxy or certificate authority is malformed")?;
+    Ok(Access { config, endpoint })
+}
+
+fn select(file: &Kubeconfig) -> Result<(&Cluster, AuthInfo), &'static str> {
+    let context = match (file.current_context.as_deref(), file.contexts.as_slice()) {
+        (None | Some(""), [only]) => Some(only),
+        (name, contexts) => contexts.iter().find(|context| Some(context.name.as_str()) == name),
+    };
+    let context = context.and_then(|named| named.context.as_ref()).ok_or("it has no current context")?;
+    let cluster = file.clusters.iter().find(|named| named.name == context.cluster);
+    let cluster = cluster.and_then(|named| named.cluster.as_ref()).ok_or("its context names no cluster")?;
+    let user = file.auth_infos.iter().find(|named| Some(&named.name) == context.user.as_ref());
+    Ok((cluster, user.and_then(|named| named.auth_info.clone()).unwrap_or_default()))
+}
+
+fn forbidden(cluster: &Cluster, user: &AuthInfo) -> [(&'static str, bool); 7] {
+    let is_set = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.is_empty());
+    [
+        ("an exec plugin", user.exec.is_some()),
+        ("an auth-provider", user.auth_provider.is_some()),
+        ("the file path tokenFile", is_set(&user.token_file)),
+        ("the file path client-certificate", is_set(&user.client_certificate)),
+        ("the file path client-key", is_set(&user.client_key)),
+        ("the file path certificate-authority", is_set(&cluster.certificate_authority)),
+        // Dropping it would act with more rights than its author meant.
+        ("impersonation", is_set(&user.impersonate)),
+    ]
+}
+
+fn assemble(cluster: Cluster, user: AuthInfo) -> Kubeconfig {
+    let name = || "workload".to_owned();
+    let context = Context { cluster: name(), user: Some(name()), ..Context::default() };
+    Kubeconfig {
+        clusters: vec![NamedCluster { name: name(), cluster: Some(cluster), ..Default::default() }],
+        auth_infos: vec![NamedAuthInfo { name: name(), auth_info: Some(user), ..Default::default() }],
+        contexts: vec![NamedContext { name: name(), context: Some(context), ..Default::default() }],
+        current_context: Some(name()),
+        ..Kubeconfig::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kubeconfig(cluster: &str, user: &str) -> String {
+        format!(
+            "apiVersion: v1\nkind: Config\ncurrent-context: a\n\
+             contexts:\n- name: a\n  context: {{cluster: a, user: a}}\n\
+             clusters:\n- name: a\n  cluster: {{server: 'https://127.0.0.1:1', {cluster}}}\n\
+             users:\n- name: a\n  user: {{{user}}}\n"
+        )
+    }
+
+    async fn refusal(text: &str) -> String {
+        read(text.as_bytes()).await.err().expect("accepted")
+    }
+
+    #[tokio::test]
+    async fn whatever_would_run_or_read_something_local_is_refused_by_name() {
+        for (cluster, user, named) in [
+            ("", "exec: {command: 'true', apiVersion: client.authentication.k8s.io/v1}", "exec plugin"),
+            ("", "auth-provider: {name: gcp}", "auth-provider"),
+            ("", "token: a, tokenFile: token", "tokenFile"),
+            ("", "client-certificate: a.crt", "client-certificate"),
+            ("", "client-key: a.key", "client-key"),
+            ("certificate-authority: ca.crt", "token: a", "certificate-authority"),
+            ("", "token: a, as: someone", "impersonation"),
+        ] {
+            let message = refusal(&kubeconfig(cluster, user)).await;
+            assert!(message.contains(named), "{message}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_broken_file_is_not_quoted() {
+        assert_eq!(refusal("users: [{token: hunter2").await, "it is not a valid kubeconfig");
+        assert_eq!(refusal("").await, "it has no current context");
+    }
+
+    #[tokio::test]
+    async fn the_way_a_file_was_saved_changes_nothing() {
+        let clean = kubeconfig("proxy-url: 'http://127.0.0.1:2', tls-server-name: api", "token: a");
+        let expected = read(clean.as_bytes()).await.unwrap();
+        assert_eq!(expected.config.proxy_url.unwrap().port_u16(), Some(2));
+        assert_eq!(expected.config.tls_server_name.as_deref(), Some("api"));
+        for saved in
+            [clean.replace('\n', "\r\n"), format!("\u{feff}{clean}"), format!("---\n---\n{clean}---\n")]
+        {
+            assert_eq!(read(saved.as_bytes()).await.unwrap().endpoint, expected.endpoint, "{saved:?}");
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The parts of a Node that Capstan uses. Heartbeats and image lists are left out, so they wake nobody.
+
+use k8s_openapi::api::core::v1::{NodeSystemInfo, Taint};
+use serde::{Deserialize, Serialize};
+
+use crate::api::conditions::Truth;
+use crate::api::{ObjectMeta, Time};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub metadata: ObjectMeta,
+    pub spec: NodeSpec,
+    pub status: NodeStatus,
+}
+
+crate::resource!(Node, "", "v1", "nodes");
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    #[serde(rename = "providerID", skip_serializing_if = "String::is_empty")]
+    pub provider_id: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub taints: Vec<Taint>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeStatus {
+    pub conditions: Vec<NodeCondition>,
+    pub node_info: Option<NodeSystemInfo>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeCondition {
+    pub r#type: String,
+    pub status: Truth,
+    pub reason: String,
+    pub message: String,
+    pub last_transition_time: Option<Time>,
+}
+
+impl Node {
+    pub fn condition(&self, r#type: &str) -> Option<&NodeCondition> {
+        self.status.conditions.iter().find(|condition| condition.r#type == r#type)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.condition("Ready").is_some_and(|condition| condition.status == Truth::True)
+    }
+
+    pub fn kubelet_version(&self) -> Option<&str> {
+        self.status
+            .node_info
+            .as_ref()
+            .map(|info| info.kubelet_version.as_str())
+            .filter(|text| !text.is_empty())
+    }
+}
