@@ -1,7 +1,10 @@
-//! A folder per kind.
+//! A folder per kind, and what they share.
 
 pub mod cluster;
 pub mod control_plane;
 pub mod kubeadm_config;
+mod kubeconfig;
 pub mod machine;
 pub mod machine_pool;
+mod provided;
+mod rollup;

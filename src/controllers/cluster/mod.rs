@@ -1,10 +1,103 @@
-use crate::runtime::Manager;
-use crate::workload::Workloads;
+//! Cluster: ties an infrastructure cluster to a control plane, sums up their state, and takes them down in order.
+
+mod deletion;
+mod plan;
+mod replicas;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Secret;
+
+use super::provided;
+use crate::api::conditions::Conditions;
+use crate::api::names::{label, secret};
+use crate::api::{Cluster, Machine, MachinePool, MetaExt, Timestamp};
+use crate::contract::{ControlPlane, InfraCluster, Referent};
+use crate::pki::Purpose;
+use crate::runtime::{Controller, Index, Manager, Plan, View, parse_duration};
+use crate::workload::{Outage, Workloads};
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub struct Options {}
+pub struct Options {
+    /// The most Clusters that are reconciled at a time.
+    #[arg(long, default_value = "50", value_name = "COUNT")]
+    cluster_concurrency: NonZeroU16,
+    /// How long a workload cluster may be unreachable before RemoteConnectionProbe turns False.
+    #[arg(long, default_value = "50s", value_parser = parse_duration, value_name = "DURATION")]
+    remote_connection_grace_period: Duration,
+}
 
 impl Options {
-    pub fn register(&self, _manager: &mut Manager, _workloads: &Workloads) {}
+    pub fn register(&self, manager: &mut Manager, workloads: &Workloads) {
+        let controller =
+            Clusters { workloads: workloads.clone(), grace: self.remote_connection_grace_period };
+        manager.add(controller, self.cluster_concurrency);
+    }
+}
+
+struct Clusters {
+    workloads: Workloads,
+    grace: Duration,
+}
+
+struct Observed {
+    cluster: Arc<Cluster>,
+    /// `None` when the Cluster refers to none.
+    infrastructure: Option<Referent<InfraCluster>>,
+    control_plane: Option<Referent<ControlPlane>>,
+    machines: Vec<Arc<Machine>>,
+    pools: Vec<Arc<MachinePool>>,
+    /// The cluster's CA, when there is no kubeconfig and no control plane provider to make one.
+    kubeconfig_signer: Option<Arc<Secret>>,
+    outage: Option<Outage>,
+    grace: Duration,
+    now: Timestamp,
+}
+
+impl Observed {
+    /// The control plane's Machines, and the workers.
+    fn machines_by_role(&self) -> (Vec<&Machine>, Vec<&Machine>) {
+        let machines = self.machines.iter().map(AsRef::as_ref);
+        machines.partition(|machine: &&Machine| machine.metadata.label(label::CONTROL_PLANE).is_some())
+    }
+}
+
+impl Controller for Clusters {
+    type Object = Cluster;
+    const NAME: &'static str = "cluster";
+
+    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> anyhow::Result<Plan<Cluster>> {
+        let (key, spec) = (cluster.metadata.key(), &cluster.spec);
+        let lacks_kubeconfig = spec.control_plane_ref.is_none()
+            && view.metadata::<Secret>(&key.sibling(secret::kubeconfig(&key.name))).await?.is_none();
+        let observed = Observed {
+            cluster: cluster.clone(),
+            infrastructure: provided::exclusive(view, &**cluster, spec.infrastructure_ref.as_ref()).await?,
+            control_plane: provided::exclusive(view, &**cluster, spec.control_plane_ref.as_ref()).await?,
+            machines: view.find(Index::Cluster(key.clone())).await?,
+            pools: view.find(Index::Cluster(key.clone())).await?,
+            kubeconfig_signer: match lacks_kubeconfig {
+                true => view.contents(&key.sibling(Purpose::ClusterCa.secret_name(&key.name))).await?,
+                false => None,
+            },
+            outage: self.workloads.connect(view, cluster).err(),
+            grace: self.grace,
+            now: view.now(),
+        };
+        Ok(plan::plan(&observed))
+    }
+
+    fn conditions(cluster: &mut Cluster) -> &mut Conditions {
+        &mut cluster.status.conditions
+    }
+
+    fn cluster_name(cluster: &Cluster) -> Option<&str> {
+        Some(cluster.metadata.name())
+    }
 }

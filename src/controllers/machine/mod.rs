@@ -1,10 +1,159 @@
-use crate::runtime::Manager;
-use crate::workload::Workloads;
+//! Machine: ties bootstrap data, an infrastructure machine and a Node together, and takes them down in order.
 
-#[derive(clap::Args)]
+mod deletion;
+mod node_status;
+mod node_sync;
+mod plan;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+use std::time::Duration;
+
+use regex_lite::Regex;
+
+use super::provided;
+use crate::api::conditions::Conditions;
+use crate::api::names::{annotation, label};
+use crate::api::{Cluster, Machine, MetaExt, Timestamp};
+use crate::contract::{BootstrapConfig, ControlPlane, InfraMachine, Referent};
+use crate::runtime::{Controller, Hold, Index, Manager, Plan, View, parse_duration};
+use crate::workload::{Node, Outage, Workloads};
+
+#[derive(Clone, clap::Args)]
 #[group(skip)]
-pub struct Options {}
+pub struct Options {
+    /// The most Machines that are reconciled at a time.
+    #[arg(long, default_value = "100", value_name = "COUNT")]
+    machine_concurrency: NonZeroU16,
+    /// How long a workload cluster may be unreachable before its Machines' Node conditions turn Unknown.
+    #[arg(long, default_value = "5m", value_parser = parse_duration, value_name = "DURATION")]
+    remote_conditions_grace_period: Duration,
+    /// Regular expressions for further Machine labels to copy to the Node.
+    #[arg(long, value_delimiter = ',', value_parser = parse_pattern, value_name = "LIST")]
+    additional_sync_machine_labels: Vec<Regex>,
+    /// Regular expressions for further Machine annotations to copy to the Node.
+    #[arg(long, value_delimiter = ',', value_parser = parse_pattern, value_name = "LIST")]
+    additional_sync_machine_annotations: Vec<Regex>,
+}
+
+/// An empty flag means no pattern, where an empty pattern would match every key.
+fn parse_pattern(text: &str) -> Result<Regex, regex_lite::Error> {
+    Regex::new(if text.is_empty() { "^$" } else { text })
+}
 
 impl Options {
-    pub fn register(&self, _manager: &mut Manager, _workloads: &Workloads) {}
+    pub fn register(&self, manager: &mut Manager, workloads: &Workloads) {
+        let controller = Machines { workloads: workloads.clone(), options: Arc::new(self.clone()) };
+        manager.add(controller, self.machine_concurrency);
+    }
+}
+
+struct Machines {
+    workloads: Workloads,
+    options: Arc<Options>,
+}
+
+struct Observed {
+    machine: Arc<Machine>,
+    cluster: Option<Arc<Cluster>>,
+    bootstrap: Option<Referent<BootstrapConfig>>,
+    infrastructure: Option<Referent<InfraMachine>>,
+    /// The Nodes that have the Machine's provider ID.
+    nodes: Result<Vec<Arc<Node>>, Outage>,
+    /// The other Machines of the cluster that have this one's provider ID, as when a host is used again.
+    namesakes: Vec<Arc<Machine>>,
+    /// For a Machine being deleted: whether there will still be a cluster for its Node to leave.
+    is_cluster_staying: bool,
+    options: Arc<Options>,
+    now: Timestamp,
+}
+
+impl Observed {
+    /// Names are reused, so only the provider ID makes a Node this Machine's. The name breaks a tie.
+    fn node(&self) -> Option<&Node> {
+        let known = self.machine.status.node_ref.as_ref().map(|reference| reference.name.as_str());
+        let node = match self.nodes.as_deref().ok()? {
+            [only] => only,
+            several => several.iter().find(|node| Some(node.metadata.name()) == known)?,
+        };
+        self.rival(node).is_none().then_some(node)
+    }
+
+    /// The Machine that has a better claim to the Node than this one: it is staying, and either this one is not,
+    /// or the Node already names it.
+    fn rival(&self, node: &Node) -> Option<&str> {
+        let staying = self.namesakes.iter().filter(|other| !other.metadata.is_deleting());
+        let named = node.metadata.annotation(annotation::MACHINE);
+        staying
+            .map(|other| other.metadata.name())
+            .find(|name| self.machine.metadata.is_deleting() || named == Some(name))
+    }
+}
+
+impl Controller for Machines {
+    type Object = Machine;
+    const NAME: &'static str = "machine";
+
+    async fn reconcile(&self, view: &View, machine: &Arc<Machine>) -> anyhow::Result<Plan<Machine>> {
+        let spec = &machine.spec;
+        let cluster = view.cluster(&machine.metadata.key().sibling(&spec.cluster_name)).await?;
+        let observed = Observed {
+            machine: machine.clone(),
+            bootstrap: provided::exclusive(view, &**machine, spec.bootstrap.config_ref.as_ref()).await?,
+            infrastructure: provided::exclusive(view, &**machine, Some(&spec.infrastructure_ref)).await?,
+            nodes: match (&cluster, &spec.provider_id) {
+                (Some(cluster), Some(id)) => match self.workloads.connect(view, cluster) {
+                    Ok(connection) => connection.nodes_with(id).await,
+                    Err(outage) => Err(outage),
+                },
+                _ => Ok(Vec::new()),
+            },
+            namesakes: namesakes(view, machine).await?,
+            is_cluster_staying: match &cluster {
+                Some(cluster) if machine.metadata.is_deleting() => is_staying(view, cluster).await?,
+                _ => false,
+            },
+            cluster,
+            options: self.options.clone(),
+            now: view.now(),
+        };
+        Ok(plan::plan(&observed))
+    }
+
+    fn conditions(machine: &mut Machine) -> &mut Conditions {
+        &mut machine.status.conditions
+    }
+
+    fn cluster_name(machine: &Machine) -> Option<&str> {
+        Some(&machine.spec.cluster_name)
+    }
+}
+
+async fn namesakes(view: &View, machine: &Machine) -> Result<Vec<Arc<Machine>>, Hold> {
+    let Some(id) = &machine.spec.provider_id else { return Ok(Vec::new()) };
+    let mut found = view.find::<Machine>(Index::ProviderId(id.clone())).await?;
+    found.retain(|other| {
+        other.metadata.namespace == machine.metadata.namespace
+            && other.spec.cluster_name == machine.spec.cluster_name
+            && other.metadata.name != machine.metadata.name
+    });
+    Ok(found)
+}
+
+async fn is_staying(view: &View, cluster: &Cluster) -> Result<bool, Hold> {
+    if cluster.metadata.is_deleting() {
+        return Ok(false);
+    }
+    let control_plane = provided::exclusive(view, cluster, cluster.spec.control_plane_ref.as_ref()).await?;
+    match control_plane.as_ref().and_then(Referent::<ControlPlane>::found) {
+        Some(found) if found.metadata.is_deleting() => return Ok(false),
+        Some(found) if found.fields.is_hosted => return Ok(true),
+        _ => {}
+    }
+    let machines = view.find::<Machine>(Index::Cluster(cluster.metadata.key())).await?;
+    Ok((machines.iter().map(|machine| &machine.metadata))
+        .any(|metadata| metadata.label(label::CONTROL_PLANE).is_some() && !metadata.is_deleting()))
 }

@@ -1,0 +1,80 @@
+//! Takes a Cluster down: workers, then the control plane, then the infrastructure that both stand on.
+
+use super::Observed;
+use crate::api::conditions::{Verdict, name_some};
+use crate::api::names::{finalizer, label};
+use crate::api::{Cluster, Kind, Machine, MachinePool, MetaExt, Resource};
+use crate::controllers::provided;
+use crate::runtime::{Plan, WaitingFor, Write};
+
+/// Returns the Deleting condition.
+pub(super) fn plan(observed: &Observed, plan: &mut Plan<Cluster>) -> Verdict {
+    let mut cleared: Vec<Write> = Vec::new();
+    let blocker = next_stage(observed, plan, &mut cleared);
+    if blocker.is_none() {
+        plan.object.metadata.remove_finalizer(finalizer::CLUSTER);
+    }
+    // The cache says that the earlier stages are over. Before acting on that, ask the server.
+    if !plan.writes.is_empty() || plan.object.metadata != observed.cluster.metadata {
+        plan.writes.splice(0..0, cleared);
+    }
+    match blocker {
+        Some((reason, message)) => {
+            plan.wait(WaitingFor::Deletion, &message);
+            Verdict::yes(reason).saying(message)
+        }
+        None => Verdict::yes("DeletionCompleted"),
+    }
+}
+
+fn next_stage(
+    observed: &Observed,
+    plan: &mut Plan<Cluster>,
+    cleared: &mut Vec<Write>,
+) -> Option<(&'static str, String)> {
+    let key = observed.cluster.metadata.key();
+    let none_left = |kind: &Kind| Write::confirm_none(kind, &key.namespace, label::CLUSTER_NAME, &key.name);
+    let (control_plane_machines, workers) = observed.machines_by_role();
+
+    if !observed.pools.is_empty() {
+        // Machines that have a controller go with it.
+        let unmanaged = workers.iter().filter(|machine| machine.metadata.controller().is_none());
+        delete_all(plan, unmanaged.copied());
+        return Some((
+            "WaitingForWorkersDeletion",
+            delete_all(plan, observed.pools.iter().map(AsRef::as_ref)),
+        ));
+    }
+    if !workers.is_empty() {
+        return Some(("WaitingForWorkersDeletion", delete_all(plan, workers.into_iter())));
+    }
+    cleared.push(none_left(&MachinePool::KIND));
+
+    if let Some(message) = provided::remove(plan, observed.control_plane.as_ref()) {
+        return Some(("WaitingForControlPlaneDeletion", message));
+    }
+    cleared.extend(provided::confirm_gone(observed.control_plane.as_ref()));
+    if !control_plane_machines.is_empty() {
+        return Some((
+            "WaitingForControlPlaneDeletion",
+            delete_all(plan, control_plane_machines.into_iter()),
+        ));
+    }
+    cleared.push(none_left(&Machine::KIND));
+
+    if let Some(message) = provided::remove(plan, observed.infrastructure.as_ref()) {
+        return Some(("WaitingForInfrastructureDeletion", message));
+    }
+    cleared.extend(provided::confirm_gone(observed.infrastructure.as_ref()));
+    None
+}
+
+/// Returns what the wait is for.
+fn delete_all<'a, K: Resource>(plan: &mut Plan<Cluster>, objects: impl Iterator<Item = &'a K>) -> String {
+    let mut names: Vec<&str> = Vec::new();
+    for object in objects {
+        plan.write(Write::delete(&K::KIND, object.meta()));
+        names.push(object.meta().name());
+    }
+    format!("Waiting for {} to be deleted", name_some(&K::KIND.name, &names))
+}

@@ -1,0 +1,102 @@
+//! Brings a Cluster up.
+
+use super::{Observed, deletion, status};
+use crate::api::names::{condition, finalizer};
+use crate::api::{Cluster, MetaExt, ObjectMeta};
+use crate::contract::Referent;
+use crate::controllers::{kubeconfig, provided};
+use crate::pki::Algorithm;
+use crate::runtime::{Owner, Plan, WaitingFor, Write};
+
+pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
+    let mut plan = Plan::new(&*observed.cluster);
+    follow_providers(observed, &mut plan);
+    let deleting = if observed.cluster.metadata.is_deleting() {
+        Some(deletion::plan(observed, &mut plan))
+    } else {
+        plan.object.metadata.add_finalizer(finalizer::CLUSTER);
+        adopt_providers(observed, &mut plan);
+        make_kubeconfig(observed, &mut plan);
+        None
+    };
+    status::report(observed, deleting, &mut plan);
+    wait_for_first_gap(&mut plan);
+    plan
+}
+
+/// Copies what the providers report. Initialization is a latch: providers may take their own flags back.
+fn follow_providers(observed: &Observed, plan: &mut Plan<Cluster>) {
+    let infrastructure =
+        observed.infrastructure.as_ref().and_then(Referent::found).map(|found| &found.fields);
+    let infrastructure = infrastructure.filter(|fields| fields.is_provisioned);
+    let control_plane = observed.control_plane.as_ref().and_then(Referent::found).map(|found| &found.fields);
+    let control_plane = control_plane.filter(|fields| fields.is_initialized);
+    // A topology's references are filled in later, so their absence means nothing.
+    let is_complete = plan.object.spec.topology.is_none();
+
+    let offered = (infrastructure.and_then(|fields| fields.endpoint.clone()))
+        .or_else(|| control_plane.and_then(|fields| fields.endpoint.clone()));
+    if let Some(endpoint) = offered.filter(|_| !plan.object.spec.control_plane_endpoint.is_complete()) {
+        plan.object.spec.control_plane_endpoint = endpoint;
+    }
+    if let Some(fields) = infrastructure {
+        plan.object.status.failure_domains.clone_from(&fields.failure_domains);
+    }
+
+    let has_node = || observed.machines_by_role().0.iter().any(|machine| machine.status.node_ref.is_some());
+    let is_provisioned = infrastructure.is_some() || (observed.infrastructure.is_none() && is_complete);
+    let is_initialized =
+        control_plane.is_some() || (observed.control_plane.is_none() && is_complete && has_node());
+    // The events wait for the pass that writes the status, which is not one that changes the spec.
+    let reports_now = plan.object.spec == observed.cluster.spec;
+    let latches = &mut plan.object.status.initialization;
+    let is_newly_provisioned =
+        is_provisioned && latches.infrastructure_provisioned.replace(true) != Some(true);
+    let is_newly_initialized =
+        is_initialized && latches.control_plane_initialized.replace(true) != Some(true);
+    if is_newly_provisioned && reports_now {
+        plan.note("InfrastructureReady", "The infrastructure is provisioned");
+    }
+    if is_newly_initialized && reports_now {
+        plan.note("ControlPlaneReady", "The control plane is initialized");
+    }
+}
+
+/// Providers start work on an object once a Cluster owns it.
+fn adopt_providers(observed: &Observed, plan: &mut Plan<Cluster>) {
+    let cluster = &*observed.cluster;
+    let own = |metadata: &mut ObjectMeta| {
+        let controls = cluster.spec.topology.is_some() && metadata.controller().is_none();
+        if controls { Owner::of(cluster).controlling() } else { Owner::of(cluster) }.add_to(metadata);
+    };
+    if let Some(found) = observed.infrastructure.as_ref().and_then(Referent::found) {
+        plan.write(provided::adopt(found, cluster.metadata.name(), own));
+    }
+    if let Some(found) = observed.control_plane.as_ref().and_then(Referent::found) {
+        plan.write(provided::adopt(found, cluster.metadata.name(), own));
+    }
+}
+
+fn make_kubeconfig(observed: &Observed, plan: &mut Plan<Cluster>) {
+    let Some(signer) = &observed.kubeconfig_signer else { return };
+    let owner = Owner::of(&*observed.cluster);
+    match kubeconfig::secret(&plan.object, signer, Algorithm::default(), &owner, observed.now) {
+        Ok(made) => plan.write(made.as_ref().map(Write::create)),
+        Err(error) => plan.wait(WaitingFor::Secret, format!("No kubeconfig can be made: {error:#}")),
+    }
+}
+
+fn wait_for_first_gap(plan: &mut Plan<Cluster>) {
+    let steps = [
+        (status::TOPOLOGY_RECONCILED, WaitingFor::ValidSpec),
+        (condition::INFRASTRUCTURE_READY, WaitingFor::Infrastructure),
+        (status::CONTROL_PLANE_AVAILABLE, WaitingFor::ControlPlane),
+        (status::REMOTE_CONNECTION_PROBE, WaitingFor::WorkloadCluster),
+        (status::WORKERS_AVAILABLE, WaitingFor::Machines),
+    ];
+    let conditions = &plan.object.status.conditions;
+    let gap = steps.into_iter().find(|(step, _)| conditions.get(step).is_some() && !conditions.is_true(step));
+    if let Some((step, reason)) = gap {
+        plan.wait(reason, conditions.verdict(step).message);
+    }
+}

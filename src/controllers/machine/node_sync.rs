@@ -1,0 +1,118 @@
+//! Copies a Machine's labels, annotations and taints to its Node.
+//!
+//! Annotations on the Node list what was copied, so that a key can be taken back without touching anyone else's.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::Taint;
+use regex_lite::Regex;
+
+use super::Observed;
+use crate::api::names::{annotation, label, taint};
+use crate::api::{Machine, MetaExt, TaintPropagation};
+use crate::contract::Referent;
+use crate::runtime::Write;
+use crate::workload::Node;
+
+const NODE_DOMAIN: &str = "node.cluster.x-k8s.io";
+
+type Pairs = BTreeMap<String, String>;
+
+pub(super) fn plan(observed: &Observed, live: &Node) -> Option<Write> {
+    let (machine, options) = (&*observed.machine, &observed.options);
+    let mut labels = select(&machine.metadata.labels, &options.additional_sync_machine_labels, |prefix| {
+        prefix == "node-role.kubernetes.io"
+            || is_within(prefix, "node-restriction.kubernetes.io")
+            || is_within(prefix, NODE_DOMAIN)
+    });
+    let is_interruptible = match observed.infrastructure.as_ref().and_then(Referent::found) {
+        Some(found) => found.fields.is_interruptible,
+        None => live.metadata.label(label::INTERRUPTIBLE).is_some(),
+    };
+    if is_interruptible {
+        labels.insert(label::INTERRUPTIBLE.to_owned(), String::new());
+    }
+    let patterns = &options.additional_sync_machine_annotations;
+    let annotations =
+        select(&machine.metadata.annotations, patterns, |prefix| is_within(prefix, NODE_DOMAIN));
+
+    let mut node = live.clone();
+    let listed = |key| live.metadata.annotation(key).unwrap_or_default();
+    let labels = replace(&mut node.metadata.labels, listed(annotation::LABELS_FROM_MACHINE), labels);
+    let annotations =
+        replace(&mut node.metadata.annotations, listed(annotation::ANNOTATIONS_FROM_MACHINE), annotations);
+    let taints = sync_taints(machine, live.metadata.annotation(annotation::TAINTS_FROM_MACHINE), &mut node);
+
+    let (key, parent) = (machine.metadata.key(), machine.metadata.controller());
+    for (name, value) in [
+        (annotation::LABELS_FROM_MACHINE, Some(&labels)),
+        (annotation::ANNOTATIONS_FROM_MACHINE, Some(&annotations)),
+        (annotation::TAINTS_FROM_MACHINE, Some(&taints)),
+        (annotation::CLUSTER_NAME, Some(&machine.spec.cluster_name)),
+        (annotation::CLUSTER_NAMESPACE, Some(&key.namespace)),
+        (annotation::MACHINE, Some(&key.name)),
+        (annotation::OWNER_KIND, parent.map(|parent| &parent.kind)),
+        (annotation::OWNER_NAME, parent.map(|parent| &parent.name)),
+    ] {
+        if let Some(value) = value {
+            node.metadata.set_annotation(name, value);
+        }
+    }
+    Write::edit(live, &node).map(Write::in_workload)
+}
+
+fn is_within(name: &str, domain: &str) -> bool {
+    name.strip_suffix(domain).is_some_and(|sub| sub.is_empty() || sub.ends_with('.'))
+}
+
+fn select(all: &Option<Pairs>, patterns: &[Regex], is_synced_prefix: impl Fn(&str) -> bool) -> Pairs {
+    let is_synced = |key: &str| {
+        key.split('/').next().is_some_and(&is_synced_prefix)
+            || patterns.iter().any(|pattern| pattern.is_match(key))
+    };
+    all.iter()
+        .flatten()
+        .filter(|(key, _)| is_synced(key))
+        .map(|(key, value)| (key.clone(), value.clone()))
+        .collect()
+}
+
+/// Swaps the pairs in the comma-separated `listed` for `wanted`, and returns the new list.
+fn replace(target: &mut Option<Pairs>, listed: &str, wanted: Pairs) -> String {
+    let target = target.get_or_insert_default();
+    target.retain(|key, _| !listed.split(',').any(|stale| stale == key));
+    let list = wanted.keys().map(String::as_str).collect::<Vec<&str>>().join(",");
+    target.extend(wanted);
+    list
+}
+
+/// Returns the list of taints that are kept in place from now on. Without `listed`, the Node is a new one.
+fn sync_taints(machine: &Machine, listed: Option<&str>, node: &mut Node) -> String {
+    let id = |taint: &Taint| format!("{}:{}", taint.key, taint.effect);
+    let mut stale: BTreeSet<&str> = listed.unwrap_or_default().split(',').collect();
+    let mut kept: BTreeSet<String> = BTreeSet::new();
+    for declared in &machine.spec.taints {
+        let wanted = Taint {
+            key: declared.key.clone(),
+            value: declared.value.clone(),
+            effect: declared.effect.as_str().to_owned(),
+            time_added: None,
+        };
+        stale.remove(id(&wanted).as_str());
+        let is_kept = declared.propagation == TaintPropagation::Always;
+        if is_kept {
+            kept.insert(id(&wanted));
+        }
+        if is_kept || listed.is_none() {
+            match node.spec.taints.iter_mut().find(|present| id(present) == id(&wanted)) {
+                Some(present) => present.value = wanted.value,
+                None => node.spec.taints.push(wanted),
+            }
+        }
+    }
+    // The same write that gives the Node its labels and taints opens it to Pods.
+    node.spec
+        .taints
+        .retain(|present| present.key != taint::UNINITIALIZED && !stale.contains(id(present).as_str()));
+    Vec::from_iter(kept).join(",")
+}

@@ -1,0 +1,105 @@
+//! What a controller does with the provider's objects that its own object refers to.
+
+use crate::api::conditions::{Severity, Truth, Verdict};
+use crate::api::names::{condition, label};
+use crate::api::{LegacyStatus, MetaExt, ObjectMeta, ObjectRef, Resource};
+use crate::contract::{Provided, Referent, Role, Unusable};
+use crate::runtime::{Hold, Plan, View, Write};
+
+const CLAIMED: &str = "OwnedByAnother";
+
+/// Reads an object that only one `K` may use. If another `K` owns it, it is neither used nor deleted: a mistyped
+/// reference must not cost someone else their machine.
+pub async fn exclusive<K: Resource, R: Role>(
+    view: &View,
+    user: &K,
+    reference: Option<&ObjectRef>,
+) -> Result<Option<Referent<R>>, Hold> {
+    let Some(reference) = reference else { return Ok(None) };
+    let referent = view.referent::<R>(&user.meta().key().namespace, reference).await?;
+    let claim = referent.found().and_then(|provided| {
+        let peers = provided.metadata.owners().iter().filter(|owner| K::KIND.is_kind_of(owner));
+        let names: Vec<&str> = peers.map(|owner| owner.name.as_str()).collect();
+        let other = names.first().filter(|_| !names.contains(&user.meta().name()))?;
+        Some(format!("{} belongs to {} {other}", provided.title(), K::KIND.name))
+    });
+    Ok(Some(claim.map_or(referent, |message| Referent::Unusable(Unusable { reason: CLAIMED, message }))))
+}
+
+/// Gives the object its cluster's label, and whatever owners `own` sets.
+pub fn adopt<R>(provided: &Provided<R>, cluster: &str, own: impl FnOnce(&mut ObjectMeta)) -> Option<Write> {
+    let mut wanted = provided.metadata.clone();
+    wanted.set_label(label::CLUSTER_NAME, cluster);
+    own(&mut wanted);
+    Write::edit_metadata(&provided.kind, &provided.metadata, &wanted)
+}
+
+/// The provider's own condition of this type. For a provider that reports none, `came_up` stands in: whether the
+/// object has ever been provisioned.
+pub fn mirror<R>(referent: &Referent<R>, r#type: &str, came_up: bool) -> Verdict {
+    match referent {
+        Referent::Found(provided) => match provided.condition(r#type) {
+            Some(verdict) => verdict,
+            None if came_up => Verdict::yes(r#type),
+            None => Verdict::no(format!("Not{type}")).saying(format!("Waiting for {}", provided.title())),
+        },
+        Referent::Absent(kind, key) if came_up => {
+            Verdict::no("ObjectDeleted").saying(format!("{} {} has been deleted", kind.name, key.name))
+        }
+        Referent::Absent(kind, key) => {
+            Verdict::no("ObjectDoesNotExist").saying(format!("{} {} does not exist", kind.name, key.name))
+        }
+        Referent::Unusable(Unusable { reason, message }) => Verdict::unknown(*reason).saying(message),
+    }
+}
+
+/// [`mirror`] for the old condition list, which follows the provider's old Ready condition.
+pub fn legacy_mirror<R>(referent: &Referent<R>, came_up: bool, waiting_reason: &str) -> (Verdict, Severity) {
+    match referent.found().map(|provided| provided.legacy_condition(condition::READY)) {
+        Some(Some(reported)) => reported,
+        Some(None) if came_up => (Verdict::yes(condition::READY), Severity::Info),
+        _ => {
+            let message = mirror(referent, condition::READY, came_up).message;
+            (Verdict::no(waiting_reason).saying(message), Severity::Info)
+        }
+    }
+}
+
+/// The old Ready condition repeats the first of its parts that is False.
+pub fn legacy_summary(parts: impl IntoIterator<Item = (Verdict, Severity)>) -> (Verdict, Severity) {
+    let troubled = parts.into_iter().filter(|(part, _)| !part.is_true());
+    let worst = troubled.min_by_key(|(part, _)| part.status != Truth::False);
+    worst.unwrap_or((Verdict::yes(condition::READY), Severity::Info))
+}
+
+/// Failure fields are passed on for old clients. They change nothing else.
+pub fn copy_failure<R>(referent: Option<&Referent<R>>, legacy: &mut LegacyStatus) {
+    let Some(provided) = referent.and_then(Referent::found) else { return };
+    if let Some(reason) = &provided.failure_reason {
+        legacy.failure_reason = Some(reason.clone());
+    }
+    if let Some(message) = &provided.failure_message {
+        legacy.failure_message =
+            Some(Verdict::no("").saying(format!("{}: {message}", provided.title())).message);
+    }
+}
+
+/// Deletes the object. Until it is gone, returns what the wait is for.
+pub fn remove<K: Clone, R>(plan: &mut Plan<K>, referent: Option<&Referent<R>>) -> Option<String> {
+    match referent? {
+        Referent::Found(provided) => {
+            plan.write(Write::delete(&provided.kind, &provided.metadata));
+            Some(format!("Waiting for {} to be deleted", provided.title()))
+        }
+        Referent::Absent(..) | Referent::Unusable(Unusable { reason: CLAIMED, .. }) => None,
+        Referent::Unusable(unusable) => Some(unusable.message.clone()),
+    }
+}
+
+/// A live read that stops the plan if an object that the cache lacks does exist.
+pub fn confirm_gone<R>(referent: Option<&Referent<R>>) -> Option<Write> {
+    match referent? {
+        Referent::Absent(kind, key) => Some(Write::confirm_absent(kind, key.clone())),
+        _ => None,
+    }
+}

@@ -1,0 +1,83 @@
+//! Counters and conditions that sum up a group of Machines.
+
+use std::collections::BTreeMap;
+
+use crate::api::conditions::{Reasons, Truth, Verdict, name_some};
+use crate::api::names::condition;
+use crate::api::{Gate, Machine, MetaExt, Polarity, VersionCount};
+
+/// How many have the condition True. A Machine is not ready, available or up to date from the moment that it is
+/// deleted, even if its own status has not caught up.
+pub fn count(machines: &[&Machine], r#type: &str) -> i32 {
+    let counted = machines.iter().filter(|machine| verdict(machine, r#type).is_true());
+    counted.count().try_into().unwrap_or(i32::MAX)
+}
+
+fn verdict(machine: &Machine, r#type: &str) -> Verdict {
+    let reported = machine.status.conditions.verdict(r#type);
+    if machine.metadata.is_deleting() && reported.is_true() {
+        Verdict::no(condition::DELETING).saying("The Machine is being deleted")
+    } else {
+        reported
+    }
+}
+
+/// One condition over all the Machines.
+pub fn all(machines: &[&Machine], r#type: &str, reasons: Reasons) -> Verdict {
+    if machines.is_empty() {
+        return Verdict::yes("NoReplicas");
+    }
+    let verdicts = machines.iter().map(|machine| (machine.metadata.name(), verdict(machine, r#type)));
+    Verdict::all_objects(reasons, "Machine", verdicts)
+}
+
+pub fn remediating(machines: &[&Machine]) -> Verdict {
+    let is_marked = |machine: &&&Machine| {
+        [condition::HEALTH_CHECK_SUCCEEDED, condition::OWNER_REMEDIATED]
+            .iter()
+            .all(|r#type| machine.status.conditions.verdict(r#type).status == Truth::False)
+    };
+    let names: Vec<&str> = machines.iter().filter(is_marked).map(|machine| machine.metadata.name()).collect();
+    if names.is_empty() {
+        Verdict::no("NotRemediating")
+    } else {
+        Verdict::yes(condition::REMEDIATING).saying(format!("Replacing {}", name_some("Machine", &names)))
+    }
+}
+
+/// The version that a Machine's kubelet reports, as a count of one.
+pub fn running_version(machine: &Machine) -> Option<VersionCount> {
+    let version = machine.status.node_info.as_ref()?.kubelet_version.clone();
+    Some(VersionCount { version, replicas: Some(1) })
+}
+
+/// Adds up the counts of each version. The oldest comes first.
+pub fn sum_versions(counts: impl IntoIterator<Item = VersionCount>) -> Vec<VersionCount> {
+    const MAX_VERSIONS: usize = 32;
+    let mut sums: BTreeMap<(Option<semver::Version>, String), i32> = BTreeMap::new();
+    for VersionCount { version, replicas } in counts {
+        if (1..=256).contains(&version.len()) {
+            let sum = sums.entry((version.trim_start_matches('v').parse().ok(), version)).or_default();
+            *sum = sum.saturating_add(replicas.unwrap_or_default());
+        }
+    }
+    let counts = sums.into_iter().take(MAX_VERSIONS);
+    counts.map(|((_, version), sum)| VersionCount { version, replicas: (sum > 0).then_some(sum) }).collect()
+}
+
+/// The gates' conditions, turned so that True is good. A gate on one of `outputs` would feed on itself, and is
+/// left out.
+pub fn gates<'a>(
+    gates: &'a [Gate],
+    conditions: &crate::api::conditions::Conditions,
+    outputs: &[&str],
+) -> Vec<(&'a str, Verdict)> {
+    let gates = gates.iter().filter(|gate| !outputs.contains(&gate.condition_type.as_str()));
+    gates
+        .map(|gate| {
+            let verdict = conditions.verdict(&gate.condition_type);
+            let is_negative = gate.polarity == Some(Polarity::Negative);
+            (gate.condition_type.as_str(), if is_negative { verdict.negated() } else { verdict })
+        })
+        .collect()
+}
