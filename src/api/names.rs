@@ -10,6 +10,7 @@ pub mod group {
 /// Values of the provider label on CRDs.
 pub mod provider {
     pub const CORE: &str = "cluster-api";
+    pub const BOOTSTRAP: &str = "bootstrap-kubeadm";
     pub const CONTROL_PLANE: &str = "control-plane-capstan";
 }
 

@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::Secret;
 
 use super::keys::{blocks, chain, parse};
 use super::{Algorithm, Authority, Error, KeyPair};
+use crate::api::bootstrap::{ClusterConfiguration, EncryptionAlgorithm};
 use crate::api::names::{label, secret};
 use crate::api::{Key, MetaExt, ObjectMeta, SignedDuration, Timestamp};
 
@@ -61,6 +62,23 @@ pub struct Settings {
     /// Ten years if not given.
     pub ca_validity_days: Option<i32>,
     pub has_external_etcd: bool,
+}
+
+impl From<&ClusterConfiguration> for Settings {
+    fn from(configuration: &ClusterConfiguration) -> Self {
+        let algorithm = match configuration.encryption_algorithm {
+            Some(EncryptionAlgorithm::EcdsaP256) => Algorithm::EcdsaP256,
+            Some(EncryptionAlgorithm::EcdsaP384) => Algorithm::EcdsaP384,
+            Some(EncryptionAlgorithm::Rsa3072) => Algorithm::Rsa3072,
+            Some(EncryptionAlgorithm::Rsa4096) => Algorithm::Rsa4096,
+            Some(EncryptionAlgorithm::Rsa2048 | EncryptionAlgorithm::Other(_)) | None => Algorithm::Rsa2048,
+        };
+        Self {
+            algorithm,
+            ca_validity_days: configuration.ca_certificate_validity_period_days,
+            has_external_etcd: configuration.etcd.external.is_some(),
+        }
+    }
 }
 
 impl Settings {

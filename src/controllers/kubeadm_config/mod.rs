@@ -8,3 +8,4 @@ pub struct Options {}
 impl Options {
     pub fn register(&self, _manager: &mut Manager, _workloads: &Workloads) {}
 }
+pub mod render;

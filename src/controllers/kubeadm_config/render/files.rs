@@ -1,0 +1,102 @@
+//! cloud-init's `write_files`.
+
+use std::collections::HashMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use gtmpl_ng::{Context, Limits, Template};
+use serde_json::{Value, json};
+
+use super::{Error, Input, present};
+use crate::api::bootstrap::{ContentFormat, Encoding, File};
+use crate::pki::Purpose;
+
+/// No Secret holds more.
+const MAX_TEMPLATE_OUTPUT: usize = 1 << 20;
+
+pub fn owned_by_root(path: &str, permissions: &str, content: &str) -> Value {
+    json!({"path": path, "owner": "root:root", "permissions": permissions, "content": content})
+}
+
+pub fn certificates(input: &Input) -> Vec<Value> {
+    let configuration = &input.spec.cluster_configuration;
+    let folder = configuration.certificates_dir.as_deref().unwrap_or("/etc/kubernetes/pki");
+    let within = |name: &str| format!("{}/{name}", folder.trim_end_matches('/'));
+    let mut files = Vec::new();
+    for (purpose, pair) in input.certificates {
+        let (certificate, key) = match (purpose, &configuration.etcd.external) {
+            (Purpose::ClusterCa, _) => (within("ca.crt"), Some(within("ca.key"))),
+            (Purpose::FrontProxyCa, _) => (within("front-proxy-ca.crt"), Some(within("front-proxy-ca.key"))),
+            (Purpose::ServiceAccount, _) => (within("sa.pub"), Some(within("sa.key"))),
+            (Purpose::EtcdCa, None) => (within("etcd/ca.crt"), Some(within("etcd/ca.key"))),
+            (Purpose::EtcdCa, Some(etcd)) => (etcd.ca_file.clone(), None),
+            (Purpose::EtcdClient, Some(etcd)) => (etcd.cert_file.clone(), Some(etcd.key_file.clone())),
+            (Purpose::EtcdClient, None) => continue,
+        };
+        files.push(owned_by_root(&certificate, "0640", &pair.certificate));
+        files.extend(key.map(|path| owned_by_root(&path, "0600", &pair.key)));
+    }
+    files
+}
+
+pub fn from_spec(input: &Input) -> Result<Vec<Value>, Error> {
+    let entry = |file: &File| {
+        let (content, encoding) = content(file, input)?;
+        Ok(present(json!({
+            "path": file.path,
+            "owner": file.owner,
+            "permissions": file.permissions,
+            "append": file.append,
+            "encoding": encoding,
+            "content": content,
+        })))
+    };
+    input.spec.files.iter().map(entry).collect()
+}
+
+fn content(file: &File, input: &Input) -> Result<(String, Option<Encoding>), Error> {
+    let invalid = |problem: &str| Error::Invalid(format!("File {} {problem}", file.path));
+    let bytes = match (&file.content, &file.content_from) {
+        (Some(_), Some(_)) => return Err(invalid("has both content and contentFrom")),
+        (None, Some(source)) => input.read(source)?,
+        (content, None) => content.as_deref().unwrap_or_default().as_bytes(),
+    };
+    let is_template = file.content_format == Some(ContentFormat::Template);
+    let Ok(text) = str::from_utf8(bytes) else {
+        // YAML holds only text.
+        return match file.encoding {
+            None if !is_template => Ok((BASE64_STANDARD.encode(bytes), Some(Encoding::Base64))),
+            Some(Encoding::Gzip) if !is_template => {
+                Ok((BASE64_STANDARD.encode(bytes), Some(Encoding::GzipBase64)))
+            }
+            _ => Err(invalid("must be text, but its Secret holds binary data")),
+        };
+    };
+    let mut text = if is_template {
+        expand(text, input.control_plane_version).map_err(|cause| match file.content_from {
+            Some(_) => {
+                invalid("has a template that fails; the cause is not shown, as it could quote the Secret")
+            }
+            None => invalid(&format!("has a template that fails: {cause}")),
+        })?
+    } else {
+        text.to_owned()
+    };
+    // Manifests written for upstream count on this, above all with `append`.
+    if file.encoding.is_none() && !text.is_empty() && !text.ends_with('\n') {
+        text.push('\n');
+    }
+    Ok((text, file.encoding.clone()))
+}
+
+/// `.controlPlane` is absent when its version is unknown, so that a template can test for it.
+fn expand(text: &str, control_plane_version: Option<&str>) -> Result<String, gtmpl_ng::TemplateError> {
+    let map = |entry: Option<(&str, gtmpl_ng::Value)>| {
+        let entries: HashMap<_, _> = entry.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+        gtmpl_ng::Value::from(entries)
+    };
+    let control_plane = control_plane_version
+        .map(|version| map(Some(("version", format!("v{}", version.trim_start_matches('v')).into()))));
+    let mut template = Template::with_limits(Limits::default().with_output_bytes(MAX_TEMPLATE_OUTPUT));
+    template.parse(text)?;
+    Ok(template.render(&Context::from(map(control_plane.map(|value| ("controlPlane", value)))))?)
+}

@@ -1,0 +1,127 @@
+//! Turns a KubeadmConfig's spec into cloud-init data. Pure, and the same input always gives the same bytes.
+
+mod files;
+mod host;
+mod kubeadm;
+mod yaml;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Secret;
+use serde_json::{Value, json};
+
+use crate::api::Cluster;
+use crate::api::bootstrap::{Format, KubeadmConfigSpec, SecretSource};
+use crate::pki::{KeyPair, Purpose};
+use kubeadm::Api;
+
+pub const INIT_PATH: &str = "/run/kubeadm/kubeadm.yaml";
+pub const JOIN_PATH: &str = "/run/kubeadm/kubeadm-join-config.yaml";
+const SUCCESS_PATH: &str = "/run/cluster-api/bootstrap-success.complete";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Init,
+    JoinControlPlane,
+    JoinWorker,
+}
+
+pub struct Input<'a> {
+    /// For a join, with its discovery filled in.
+    pub spec: &'a KubeadmConfigSpec,
+    pub role: Role,
+    pub cluster: &'a Cluster,
+    /// The Kubernetes version of the Machine or MachinePool.
+    pub version: Option<&'a str>,
+    pub control_plane_version: Option<&'a str>,
+    /// Those of [`secret_names`] that exist, by name.
+    pub secrets: &'a BTreeMap<String, Arc<Secret>>,
+    /// Empty for a worker.
+    pub certificates: &'a [(Purpose, &'a KeyPair)],
+}
+
+/// Shown in conditions, so none quotes a Secret or a token.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("Capstan does not generate Ignition data; use format cloud-config and remove spec.ignition")]
+    Ignition,
+    #[error("{0}")]
+    Invalid(String),
+    #[error("Secret {0} does not exist")]
+    NoSecret(String),
+    #[error("Secret {name} has no key {key}")]
+    NoEntry { name: String, key: String },
+}
+
+/// The Secrets that the spec takes files and passwords from.
+pub fn secret_names(spec: &KubeadmConfigSpec) -> impl Iterator<Item = &str> {
+    let files = spec.files.iter().map(|file| &file.content_from);
+    let users = spec.users.iter().map(|user| &user.passwd_from);
+    files.chain(users).flatten().map(|source| source.secret.name.as_str())
+}
+
+pub fn check_format(spec: &KubeadmConfigSpec) -> Result<(), Error> {
+    let is_cloud_config = matches!(spec.format, None | Some(Format::CloudConfig));
+    if is_cloud_config && spec.ignition == Default::default() { Ok(()) } else { Err(Error::Ignition) }
+}
+
+pub fn cloud_config(input: &Input) -> Result<String, Error> {
+    let spec = input.spec;
+    check_format(spec)?;
+    let api = Api::for_version(input.version)?;
+    let (verb, path, documents) = match input.role {
+        Role::Init => ("init", INIT_PATH, vec![kubeadm::cluster(input, api), kubeadm::init(input, api)]),
+        Role::JoinControlPlane | Role::JoinWorker => ("join", JOIN_PATH, vec![kubeadm::join(input, api)?]),
+    };
+
+    let mut files = files::certificates(input);
+    files.extend(files::from_spec(input)?);
+    if let Some(discovery) = &spec.join_configuration.discovery.file
+        && let Some(kubeconfig) = &discovery.kube_config
+        && input.role != Role::Init
+    {
+        let content = yaml::document(&kubeadm::discovery_kubeconfig(kubeconfig)?);
+        files.push(files::owned_by_root(&discovery.kube_config_path, "0640", &content));
+    }
+    let documents: String = documents.iter().map(|root| format!("---\n{}", yaml::document(root))).collect();
+    files.push(files::owned_by_root(path, "0640", &documents));
+    // Writing a file is the one way to make the sentinel's folder that works on both Linux and Windows.
+    files.push(files::owned_by_root("/run/cluster-api/placeholder", "0640", "Keeps this folder in place.\n"));
+
+    let verbosity = spec.verbosity.map(|level| format!(" --v {level}")).unwrap_or_default();
+    let kubeadm = format!("kubeadm {verb} --config {path}{verbosity} && echo success > {SUCCESS_PATH}");
+    let commands = [&spec.pre_kubeadm_commands[..], &[kubeadm], &spec.post_kubeadm_commands].concat();
+
+    let modules = present(json!({
+        "bootcmd": spec.boot_commands,
+        "write_files": files,
+        "runcmd": commands,
+        "users": host::users(input)?,
+        "ntp": spec.ntp,
+        "disk_setup": host::disks(&spec.disk_setup)?,
+        "fs_setup": host::filesystems(&spec.disk_setup),
+        "mounts": spec.mounts,
+    }));
+    Ok(format!("## template: jinja\n#cloud-config\n{}", yaml::document(&modules)))
+}
+
+impl Input<'_> {
+    fn read(&self, source: &SecretSource) -> Result<&[u8], Error> {
+        let (name, key) = (&source.secret.name, &source.secret.key);
+        let secret = self.secrets.get(name).ok_or_else(|| Error::NoSecret(name.clone()))?;
+        let entry = secret.data.as_ref().and_then(|data| data.get(key));
+        Ok(&entry.ok_or_else(|| Error::NoEntry { name: name.clone(), key: key.clone() })?.0)
+    }
+}
+
+/// Drops the fields of a mapping that are null or have no members.
+fn present(mut mapping: Value) -> Value {
+    if let Some(fields) = mapping.as_object_mut() {
+        fields.retain(|_, value| ![json!(null), json!([]), json!({})].contains(value));
+    }
+    mapping
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,171 @@
+//! YAML for cloud-init, which first runs the whole text through jinja and then reads it as YAML 1.1.
+//!
+//! A general YAML writer fails both steps: it leaves `on` or `1:30` bare, and it escapes the quotes inside a jinja
+//! expression. Here, text with jinja becomes a literal block, where neither it nor its result needs escaping.
+
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+use serde_json::Value;
+
+/// One document, whose root is a mapping.
+pub fn document(root: &Value) -> String {
+    let mut out = String::new();
+    write_members(&mut out, root, 0);
+    out
+}
+
+/// The first member continues the current line, so that a list item can start with `- key:`.
+fn write_members(out: &mut String, collection: &Value, indent: usize) {
+    let members: Vec<(String, &Value)> = match collection {
+        Value::Object(map) => map.iter().map(|(key, value)| (format!("{}:", inline(key)), value)).collect(),
+        Value::Array(items) => items.iter().map(|item| ("-".to_owned(), item)).collect(),
+        _ => Vec::new(),
+    };
+    for (position, (lead, value)) in members.into_iter().enumerate() {
+        if position > 0 {
+            out.push_str(&" ".repeat(indent));
+        }
+        out.push_str(&lead);
+        let has_members = value.as_object().is_some_and(|map| !map.is_empty())
+            || value.as_array().is_some_and(|items| !items.is_empty());
+        match value {
+            Value::String(text) if fits_block(text) => write_block(out, text, indent + 2),
+            Value::String(text) => out.push_str(&format!(" {}\n", inline(text))),
+            _ if !has_members => out.push_str(&format!(" {value}\n")),
+            _ if collection.is_array() => {
+                out.push(' ');
+                write_members(out, value, indent + 2);
+            }
+            _ => {
+                out.push_str(&format!("\n{}", " ".repeat(indent + 2)));
+                write_members(out, value, indent + 2);
+            }
+        }
+    }
+}
+
+fn has_jinja(text: &str) -> bool {
+    ["{{", "{%", "{#"].iter().any(|opener| text.contains(opener))
+}
+
+/// Whether YAML keeps the character as it is. It reads the three Unicode line breaks as `\n`.
+fn is_printable(character: char) -> bool {
+    !character.is_control()
+        && !matches!(character, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+}
+
+fn fits_block(text: &str) -> bool {
+    (text.contains('\n') || has_jinja(text))
+        && !text.trim().is_empty()
+        && text.chars().all(|character| is_printable(character) || matches!(character, '\n' | '\t'))
+}
+
+fn write_block(out: &mut String, text: &str, indent: usize) {
+    let text = fence(text);
+    // Left to itself, YAML takes the indentation from the first line, which jinja may lengthen or remove.
+    let width = if text.starts_with(char::is_whitespace) || text.starts_with('{') { "2" } else { "" };
+    let chomping = match text.strip_suffix('\n') {
+        None => "-",
+        Some(rest) if rest.ends_with('\n') || has_jinja(rest) => "+",
+        Some(_) => "",
+    };
+    out.push_str(&format!(" |{width}{chomping}\n"));
+    for line in text.split_terminator('\n') {
+        if !line.is_empty() {
+            out.push_str(&" ".repeat(indent));
+        }
+        out.push_str(line);
+        out.push('\n');
+    }
+}
+
+/// Some jinja tags swallow the white space beside them. At the edge of a block that would be our line break, so
+/// an empty expression goes between.
+fn fence(text: &str) -> String {
+    const EMPTY: &str = "{{ '' }}";
+    let (body, tail) = text.split_at(text.trim_end().len());
+    let eats_before = ["{{-", "{%-", "{#-"].iter().any(|tag| body.trim_start().starts_with(tag));
+    let eats_after = has_jinja(body) && ["-}}", "%}", "#}"].iter().any(|tag| body.ends_with(tag));
+    [if eats_before { EMPTY } else { "" }, body, if eats_after { EMPTY } else { "" }, tail].concat()
+}
+
+/// Bare if no YAML reader could take it for anything but a string, else in double quotes.
+fn inline(text: &str) -> String {
+    const WORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
+    let is_bare = text.starts_with(|first: char| first.is_ascii_alphabetic() || first == '/')
+        && text.chars().all(|character| character.is_ascii_alphanumeric() || "/._-:=,".contains(character))
+        && !text.ends_with(':')
+        && !WORDS.iter().any(|word| text.eq_ignore_ascii_case(word));
+    if is_bare { text.to_owned() } else { quoted(text) }
+}
+
+/// Jinja's tags are gone before YAML sees them, so they are not escaped. What is between `raw` tags stays.
+fn quoted(text: &str) -> String {
+    #[expect(clippy::expect_used, reason = "the pattern is a constant")]
+    static TAG: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?s)(\{%-?\s*raw\s*-?%\}.*?\{%-?\s*endraw\s*-?%\})|\{\{.*?\}\}|\{%.*?%\}")
+            .expect("valid")
+    });
+    let mut out = String::from('"');
+    let mut done = 0;
+    for tag in TAG.captures_iter(text).filter(|tag| tag.get(1).is_none()).filter_map(|tag| tag.get(0)) {
+        out.extend(text[done..tag.start()].chars().map(escape));
+        out.push_str(tag.as_str());
+        done = tag.end();
+    }
+    out.extend(text[done..].chars().map(escape));
+    out + "\""
+}
+
+fn escape(character: char) -> String {
+    match character {
+        '"' | '\\' => format!("\\{character}"),
+        '\n' => "\\n".to_owned(),
+        _ if is_printable(character) => character.to_string(),
+        _ => format!("\\u{:04x}", u32::from(character)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    fn written(text: &str) -> String {
+        document(&json!({"k": text})).strip_prefix("k: ").unwrap().to_owned()
+    }
+
+    #[test]
+    fn strings_that_yaml_1_1_would_convert_are_quoted() {
+        for text in
+            ["on", "No", "y", "0644", "1:30", "~", "null", "1e3", "0x1f", "2026-01-01", "=", "<<", "a:", ""]
+        {
+            assert_eq!(written(text), format!("\"{text}\"\n"));
+        }
+        assert_eq!(written("/etc/a.conf"), "/etc/a.conf\n");
+    }
+
+    #[test]
+    fn jinja_is_never_escaped_and_never_swallows_a_line_break() {
+        for (text, expected) in [
+            (r#"{{ ds["a"] | d('\t') }}"#, "|2-\n  {{ ds[\"a\"] | d('\\t') }}\n"),
+            ("a {% if b %}c{% endif %}", "|-\n  a {% if b %}c{% endif %}{{ '' }}\n"),
+            ("{{- a -}}\n", "|2+\n  {{ '' }}{{- a -}}{{ '' }}\n"),
+            ("\"{{ ds[\"a\"] }}\"\r\n", "\"\\\"{{ ds[\"a\"] }}\\\"\\u000d\\n\"\n"),
+            ("{% raw %}{{ \"a\" }}{% endraw %}\r", "\"{% raw %}{{ \\\"a\\\" }}{% endraw %}\\u000d\"\n"),
+        ] {
+            assert_eq!(written(text), expected);
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn any_text_reads_back_unchanged(text in "[ \t\n\n\n\r\"'\\\\#:|>&*!%a0é\u{0}\u{85}\u{2028}\u{feff}😀-]{0,12}|[ \n\ta#-]{0,8}") {
+            let root = json!({"a": text, "b": [text, {"c": text, "d": [[text, 1], {}]}], "e": {&text: true}});
+            prop_assert_eq!(serde_saphyr::from_str::<Value>(&document(&root)).unwrap(), root);
+        }
+    }
+}
