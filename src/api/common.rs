@@ -97,11 +97,4 @@ impl ApiEndpoint {
     pub fn is_complete(&self) -> bool {
         self.host.is_some() && self.port.is_some()
     }
-
-    /// `host:port`, with an IPv6 address in brackets.
-    pub fn address(&self) -> Option<String> {
-        let (host, port) = self.host.as_ref().zip(self.port)?;
-        let is_bare_ipv6 = host.contains(':') && !host.starts_with('[');
-        Some(if is_bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
-    }
 }
