@@ -23,12 +23,25 @@ pub mod label {
     pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
     pub const CONTRACT_V1BETA1: &str = "cluster.x-k8s.io/v1beta1";
     pub const CONTRACT_V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
+
+    /// An owner's name as the value of a label. One that is too long is hashed, as providers expect.
+    pub fn value_for(name: &str) -> String {
+        use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+        if name.len() <= 63 {
+            return name.to_owned();
+        }
+        let fnv1a = name
+            .bytes()
+            .fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+        format!("hash_{}_z", BASE64_URL_SAFE_NO_PAD.encode(fnv1a.to_be_bytes()))
+    }
 }
 
 pub mod annotation {
     pub const PAUSED: &str = "cluster.x-k8s.io/paused";
     pub const CLONED_FROM_NAME: &str = "cluster.x-k8s.io/cloned-from-name";
     pub const CLONED_FROM_GROUP_KIND: &str = "cluster.x-k8s.io/cloned-from-groupkind";
+    pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
     pub const REPLICAS_MANAGED_BY: &str = "cluster.x-k8s.io/replicas-managed-by";
     pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";
     pub const CERTIFICATES_EXPIRY: &str = "machine.cluster.x-k8s.io/certificates-expiry";

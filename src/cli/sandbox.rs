@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::sandbox::{Extent, Sandbox, Status};
+use crate::sandbox::{Extent, Host, Sandbox, Site, Status};
+use crate::telemetry::{self, LogFormat};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,6 +37,15 @@ enum Command {
     },
     /// Stop every process of the sandbox, and remove its data.
     Down,
+    /// Run the Local provider's controllers.
+    #[command(hide = true)]
+    Provider,
+    /// Run a workload cluster's load balancer.
+    #[command(hide = true)]
+    Balancer { folder: PathBuf },
+    /// Boot a machine, and keep it running.
+    #[command(hide = true)]
+    Host { folder: PathBuf },
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -57,6 +67,9 @@ impl Args {
                 sandbox.up(extent).await?;
                 next_steps(&sandbox.status()?, extent, self.dir.is_some())?
             }
+            Command::Provider => return logged(sandbox.run_provider()).await,
+            Command::Balancer { folder } => return logged(Site::at(&folder).balance()).await,
+            Command::Host { folder } => return logged(Host::at(&folder).run_agent()).await,
             Command::Status { output: Output::Json } => serde_json::to_string_pretty(&sandbox.status()?)?,
             Command::Status { output: Output::Text } => describe(&sandbox.status()?),
             Command::Down if sandbox.down().await? => {
@@ -66,6 +79,11 @@ impl Args {
         };
         Ok(writeln!(io::stdout(), "{report}")?)
     }
+}
+
+async fn logged(daemon: impl Future<Output = Result<()>>) -> Result<()> {
+    telemetry::start_logging(LogFormat::Json, 2);
+    daemon.await
 }
 
 fn describe(status: &Status) -> String {

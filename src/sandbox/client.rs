@@ -3,12 +3,16 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::CONTENT_TYPE;
 use http::{Method, Request};
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use serde_json::Value;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::process::POLL;
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 
@@ -24,7 +28,23 @@ impl Client {
     }
 
     pub async fn from_kubeconfig(path: &Path) -> Result<Self> {
-        let kubeconfig = Kubeconfig::read_from(path)?;
+        Self::of(Kubeconfig::read_from(path)?).await
+    }
+
+    /// `trusted` is PEM, and `user` is as in a kubeconfig.
+    pub async fn with_credentials(server: &str, trusted: &str, user: Value) -> Result<Self> {
+        let cluster =
+            json!({"server": server, "certificate-authority-data": BASE64_STANDARD.encode(trusted)});
+        Self::of(serde_json::from_value(json!({
+            "clusters": [{"name": "only", "cluster": cluster}],
+            "users": [{"name": "only", "user": user}],
+            "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
+            "current-context": "only",
+        }))?)
+        .await
+    }
+
+    async fn of(kubeconfig: Kubeconfig) -> Result<Self> {
         Self::new(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?)
     }
 
@@ -35,6 +55,14 @@ impl Client {
 
     pub async fn get(&self, path: &str) -> Result<Value> {
         Ok(serde_json::from_str(&self.send(Request::get(path).body(Vec::new())?).await?)?)
+    }
+
+    pub async fn create(&self, path: &str, object: &Value) -> Result<Value> {
+        self.write(Method::POST, path, "application/json", object).await
+    }
+
+    pub async fn patch(&self, path: &str, patch: &Value) -> Result<Value> {
+        self.write(Method::PATCH, path, "application/strategic-merge-patch+json", patch).await
     }
 
     /// Server-side apply.
@@ -50,7 +78,21 @@ impl Client {
 
     async fn send(&self, request: Request<Vec<u8>>) -> Result<String> {
         let reply = tokio::time::timeout(REQUEST_LIMIT, self.0.request_text(request));
-        Ok(reply.await.context("the server did not answer")??)
+        match reply.await.context("the server did not answer")? {
+            Err(kube::Error::Api(status)) => Err(anyhow!("{}", status.message)),
+            other => Ok(other?),
+        }
+    }
+}
+
+/// Repeats a request that is expected to fail for a while.
+pub(super) async fn patiently<T>(request: impl AsyncFn() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + REQUEST_LIMIT;
+    loop {
+        match request().await {
+            Err(_) if Instant::now() < deadline => tokio::time::sleep(2 * POLL).await,
+            result => return result,
+        }
     }
 }
 

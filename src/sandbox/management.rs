@@ -41,11 +41,6 @@ impl Management<'_> {
         Ok(client)
     }
 
-    /// Each program signs in under a name of its own, so the audit log says who wrote what.
-    pub fn kubeconfig(&self, program: &str) -> PathBuf {
-        self.path(&format!("{program}.kubeconfig"))
-    }
-
     async fn serve(&self, name: &str, flags: &[String], probe: impl AsyncFn() -> Result<()>) -> Result<()> {
         self.sandbox.process(name).serve(&self.settings.bin_dir.join(name), flags, probe).await
     }
@@ -92,9 +87,9 @@ impl Management<'_> {
         let server = format!("https://{}", self.settings.api_server);
         // The administrator's comes last: it marks the set as complete.
         for (name, path) in [
-            (CONTROLLER_MANAGER, self.kubeconfig(CONTROLLER_MANAGER)),
-            ("capstan-manager", self.kubeconfig(MANAGER)),
-            ("capstan-local-provider", self.kubeconfig(PROVIDER)),
+            (CONTROLLER_MANAGER, self.sandbox.kubeconfig_of(CONTROLLER_MANAGER)),
+            ("capstan-manager", self.sandbox.kubeconfig_of(MANAGER)),
+            ("capstan-local-provider", self.sandbox.kubeconfig_of(PROVIDER)),
             ("admin", admin.to_owned()),
         ] {
             let client = issue(&ca, Subject::Client { name, group: Some("system:masters") })?;
@@ -157,7 +152,7 @@ impl Management<'_> {
     fn controller_manager_flags(&self) -> Vec<String> {
         let controllers = ["garbage-collector", "namespace", "serviceaccount", "clusterrole-aggregation"];
         vec![
-            format!("--kubeconfig={}", self.kubeconfig(CONTROLLER_MANAGER).display()),
+            format!("--kubeconfig={}", self.sandbox.kubeconfig_of(CONTROLLER_MANAGER).display()),
             format!("--controllers={}", controllers.map(|name| format!("{name}-controller")).join(",")),
             "--leader-elect=false".to_owned(),
             "--secure-port=0".to_owned(),

@@ -4,11 +4,15 @@
 
 mod binaries;
 mod client;
+mod example;
 mod files;
+mod host;
 mod management;
 mod network;
 mod process;
 mod progress;
+mod provider;
+mod site;
 mod up;
 
 use std::collections::BTreeMap;
@@ -19,7 +23,9 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use host::Host;
 use process::Process;
+pub(crate) use site::Site;
 pub(crate) use up::Extent;
 
 /// The file that makes a folder a sandbox.
@@ -48,6 +54,7 @@ struct Settings {
     etcd_peer: SocketAddr,
     health: SocketAddr,
     metrics: SocketAddr,
+    provider_health: SocketAddr,
 }
 
 #[derive(Serialize)]
@@ -139,8 +146,8 @@ impl Sandbox {
                 let is_free = self.dir.join(entry).symlink_metadata().is_err();
                 ensure!(is_free, "{} is not a sandbox, and its `{entry}` is in the way", self.dir.display());
             }
-            let [api_server, etcd, etcd_peer, health, metrics] = network::reserve()?;
-            Settings { bin_dir, api_server, etcd, etcd_peer, health, metrics }
+            let [api_server, etcd, etcd_peer, health, metrics, provider_health] = network::reserve()?;
+            Settings { bin_dir, api_server, etcd, etcd_peer, health, metrics, provider_health }
         };
         files::write_json(&self.dir.join(SETTINGS), &settings)?;
         Ok(settings)
@@ -148,6 +155,11 @@ impl Sandbox {
 
     fn management(&self) -> PathBuf {
         self.dir.join(MANAGEMENT)
+    }
+
+    /// Each program signs in under a name of its own, so the audit log says who wrote what.
+    fn kubeconfig_of(&self, program: &str) -> PathBuf {
+        self.management().join(format!("{program}.kubeconfig"))
     }
 
     fn process(&self, name: &str) -> Process {

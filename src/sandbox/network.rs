@@ -21,8 +21,27 @@ pub(super) fn reserve<const N: usize>() -> Result<[SocketAddr; N]> {
     Ok(sockets)
 }
 
+/// Reads `ADDRESS:PORT`. The sandbox neither dials nor listens anywhere but on loopback.
+pub(super) fn loopback(endpoint: &str) -> Result<SocketAddr> {
+    let socket = endpoint.parse().ok().filter(|socket: &SocketAddr| socket.ip().is_loopback());
+    socket.with_context(|| format!("the endpoint must be a loopback address and a port, unlike {endpoint:?}"))
+}
+
 /// Succeeds if something listens there.
 pub(super) async fn knock(socket: SocketAddr) -> Result<()> {
     tokio::net::TcpStream::connect(socket).await?;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_loopback_endpoints_are_accepted() {
+        assert!(loopback("127.3.2.1:6443").is_ok());
+        for endpoint in ["192.0.2.1:6443", "0.0.0.0:6443", "example.com:6443", "127.0.0.1", ""] {
+            assert!(loopback(endpoint).is_err(), "{endpoint}");
+        }
+    }
 }

@@ -63,6 +63,9 @@ impl Process {
                 .arg(program)
                 .args(arguments)
                 .current_dir("/")
+                // Everything that they dial is on loopback.
+                .env_remove("HTTPS_PROXY")
+                .env_remove("https_proxy")
                 .stdin(record)
                 .stdout(log.try_clone()?)
                 .stderr(log)

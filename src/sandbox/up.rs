@@ -1,5 +1,7 @@
 //! `capstan sandbox up`: starts whatever is missing, and takes it back if that fails.
 
+use std::net::SocketAddr;
+
 use anyhow::{Result, anyhow};
 use kube::Config;
 use tokio::signal::unix::{SignalKind, signal};
@@ -8,7 +10,7 @@ use super::client::Client;
 use super::management::Management;
 use super::process::Process;
 use super::progress::Progress;
-use super::{MANAGER, Sandbox, Settings, binaries, files};
+use super::{MANAGER, PROVIDER, Sandbox, Settings, binaries, example, files};
 
 /// How much of the sandbox to start. Each includes the one before.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,24 +44,33 @@ impl Sandbox {
 
     async fn start(&self, settings: &Settings, extent: Extent, progress: &mut Progress) -> Result<()> {
         progress.step("Starting the management cluster");
-        let management = Management { sandbox: self, settings };
-        management.start().await?;
+        let client = Management { sandbox: self, settings }.start().await?;
         if extent >= Extent::Controllers {
-            progress.step("Starting the manager");
-            let flags = [
+            progress.step("Starting the manager and the Local provider");
+            let manager = [
                 "run".to_owned(),
-                format!("--kubeconfig={}", management.kubeconfig(MANAGER).display()),
+                format!("--kubeconfig={}", self.kubeconfig_of(MANAGER).display()),
                 "--logging-format=json".to_owned(),
                 format!("--health-addr={}", settings.health),
                 format!("--diagnostics-address={}", settings.metrics),
                 "--insecure-diagnostics".to_owned(),
             ];
-            let health = Client::new(Config::new(format!("http://{}", settings.health).parse()?))?;
-            self.process(MANAGER)
-                .serve(&std::env::current_exe()?, &flags, async || health.ready().await)
-                .await?;
+            self.serve_capstan(MANAGER, &manager, settings.health).await?;
+            let provider =
+                ["sandbox".to_owned(), PROVIDER.to_owned(), format!("--dir={}", self.dir.display())];
+            self.serve_capstan(PROVIDER, &provider, settings.provider_health).await?;
+        }
+        if extent >= Extent::Example {
+            progress.step("Creating the cluster demo");
+            example::create(&client).await?;
+            example::wait(&client, &[self.process(MANAGER), self.process(PROVIDER)], progress).await?;
         }
         Ok(())
+    }
+
+    async fn serve_capstan(&self, name: &str, arguments: &[String], health: SocketAddr) -> Result<()> {
+        let health = Client::new(Config::new(format!("http://{health}").parse()?))?;
+        self.process(name).serve(&std::env::current_exe()?, arguments, async || health.ready().await).await
     }
 }
 

@@ -189,7 +189,7 @@ fn sandbox_status(scratch: &Path) -> Value {
     serde_json::from_slice(&sandbox(scratch, &["status", "-o", "json"])).unwrap()
 }
 
-pub(super) fn signal(name: &str, process: u64) {
+pub fn signal(name: &str, process: u64) {
     assert!(
         Command::new("sh").args(["-c", &format!("kill -s {name} {process}")]).status().unwrap().success()
     );

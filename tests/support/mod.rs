@@ -38,9 +38,10 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use self::audit::Audit;
-pub use self::management::management;
+pub use self::management::{CAPSTAN, management, signal};
 use self::manager::Manager;
 pub use self::objects::condition;
+pub use self::watchdog::Watchdog;
 
 /// Generous, because it only ever delays a test that fails.
 const PATIENCE: Duration = Duration::from_secs(45);

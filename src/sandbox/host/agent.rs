@@ -1,0 +1,79 @@
+//! The process that boots a host and keeps it running. Every step can be repeated, so it may be killed at any point.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::sleep;
+
+use super::bootstrap::{Bootstrap, Role};
+use super::control_plane::ControlPlane;
+use super::join::Invitation;
+use super::kubelet::{self, Kubelet};
+use super::{BOOTSTRAP_DATA, Host, Report, Spec};
+use crate::sandbox::files;
+
+/// A real kubelet's, a quarter of its Lease.
+const HEARTBEAT: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+
+impl Host {
+    pub(crate) async fn run_agent(&self) -> Result<()> {
+        let spec = self.spec()?;
+        let mut pause = FIRST_RETRY;
+        loop {
+            let Err(error) = self.boot_and_run(&spec).await;
+            self.tell(&Report::Failing(format!("{error:#}")))?;
+            sleep(pause).await;
+            pause = HEARTBEAT.min(pause * 2);
+        }
+    }
+
+    async fn boot_and_run(&self, spec: &Spec) -> Result<Infallible> {
+        let data = files::read(&self.dir.join(BOOTSTRAP_DATA))?;
+        let bootstrap = Bootstrap::parse(&data, &spec.name, &spec.sockets.address())?;
+        for (path, content) in &bootstrap.files {
+            files::write(&self.rooted(path), content)?;
+        }
+
+        let control_plane = if bootstrap.role == Role::Worker {
+            self.join_as_worker(bootstrap.node_name(&spec.name), &bootstrap).await?;
+            None
+        } else {
+            Some(ControlPlane::boot(self, spec, &bootstrap).await?)
+        };
+        self.begin("Registering the Node")?;
+        let kubelet = Kubelet::register(self, spec, &bootstrap).await?;
+        if let Some(control_plane) = &control_plane {
+            control_plane.mark_node().await?;
+        }
+        self.tell(&Report::Running)?;
+
+        // From here on trouble shows on the Node, and a cloud would still call the machine running.
+        let restart = async || match &control_plane {
+            Some(control_plane) => control_plane.serve().await,
+            None => Ok(()),
+        };
+        let (never, _) = tokio::join!(repeat(async || kubelet.heartbeat().await), repeat(restart));
+        Ok(never)
+    }
+
+    async fn join_as_worker(&self, node: &str, bootstrap: &Bootstrap) -> Result<()> {
+        let kubeconfig = self.rooted(kubelet::KUBECONFIG);
+        if !kubeconfig.exists() {
+            self.begin("Joining with the bootstrap token")?;
+            let invitation = Invitation::accept(&bootstrap.node).await?;
+            files::write(&kubeconfig, invitation.kubelet_kubeconfig(node).await?)?;
+        }
+        Ok(())
+    }
+}
+
+async fn repeat(chore: impl AsyncFn() -> Result<()>) -> Infallible {
+    loop {
+        if let Err(error) = chore().await {
+            tracing::warn!("{error:#}");
+        }
+        sleep(HEARTBEAT).await;
+    }
+}

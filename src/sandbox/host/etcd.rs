@@ -1,0 +1,83 @@
+//! Adds a member to an etcd cluster through its JSON gateway: first as a learner, then as a voter.
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use super::kubeadm::Flags;
+use crate::sandbox::client::{Client, items, patiently, text};
+use crate::sandbox::files;
+
+/// A place in an etcd cluster, and a voter to ask about it.
+pub(super) struct Membership {
+    voter: Client,
+    peer_url: String,
+}
+
+impl Membership {
+    /// Uses the credentials that kubeadm made for the API server.
+    pub async fn new(voters: &[SocketAddr], own_peer: SocketAddr, api_server: &Flags) -> Result<Self> {
+        let file = |flag| files::read(Path::new(api_server.get(flag).unwrap_or_default()));
+        let trusted = file("etcd-cafile")?;
+        let user = json!({
+            "client-certificate-data": BASE64_STANDARD.encode(file("etcd-certfile")?),
+            "client-key-data": BASE64_STANDARD.encode(file("etcd-keyfile")?),
+        });
+        let mut answer = Err(anyhow::anyhow!("no control-plane machine is serving"));
+        for voter in voters {
+            let voter = Client::with_credentials(&format!("https://{voter}"), &trusted, user.clone()).await?;
+            let membership = Self { voter, peer_url: format!("https://{own_peer}") };
+            answer = membership.members().await.map(|_| membership);
+            if answer.is_ok() {
+                break;
+            }
+        }
+        answer.context("cannot reach etcd")
+    }
+
+    /// Becomes a learner, unless it is a member already, and returns the value for `--initial-cluster`.
+    pub async fn enrol(&self, name: &str) -> Result<String> {
+        // etcd refuses for a few seconds after another member has joined.
+        let members = patiently(async || {
+            let members = self.members().await?;
+            if self.own(&members).is_some() {
+                return Ok(members);
+            }
+            Ok(self.call("add", json!({"peerURLs": [self.peer_url], "isLearner": true})).await?["members"]
+                .take())
+        });
+        let members = members.await.context("cannot add an etcd member")?;
+        let entry = |member: &Value| {
+            let url = text(&member["peerURLs"][0]);
+            // A member has no name until it has started.
+            let other = member["name"].as_str().unwrap_or(text(&member["ID"]));
+            format!("{}={url}", if url == self.peer_url { name } else { other })
+        };
+        Ok(items(&members).map(entry).collect::<Vec<_>>().join(","))
+    }
+
+    /// Fails until the learner has caught up.
+    pub async fn promote(&self) -> Result<()> {
+        let members = self.members().await?;
+        let own = self.own(&members).context("the member was removed")?;
+        if own["isLearner"] == true {
+            self.call("promote", json!({"ID": own["ID"]})).await?;
+        }
+        Ok(())
+    }
+
+    fn own<'a>(&self, members: &'a Value) -> Option<&'a Value> {
+        items(members).find(|member| member["peerURLs"][0] == self.peer_url)
+    }
+
+    async fn members(&self) -> Result<Value> {
+        Ok(self.call("list", json!({})).await?["members"].take())
+    }
+
+    async fn call(&self, action: &str, body: Value) -> Result<Value> {
+        self.voter.create(&format!("/v3/cluster/member/{action}"), &body).await
+    }
+}

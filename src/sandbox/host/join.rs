@@ -1,0 +1,85 @@
+//! The first half of `kubeadm join`: find the cluster, trust it, and trade the bootstrap token for a certificate.
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kube::Config;
+use rcgen::{CertificateParams, DistinguishedName, DnType};
+use serde_json::{Value, json};
+
+use super::bootstrap::documents;
+use crate::pki::{self, KeyPair};
+use crate::sandbox::client::{Client, items, patiently, text};
+use crate::sandbox::network;
+
+const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+
+/// A connection to a trusted cluster, signed in with a bootstrap token.
+pub(super) struct Invitation {
+    client: Client,
+    server: String,
+    trusted: String,
+}
+
+impl Invitation {
+    pub async fn accept(join_configuration: &Value) -> Result<Self> {
+        let discovery = &join_configuration["discovery"]["bootstrapToken"];
+        let token =
+            discovery["token"].as_str().context("the sandbox can join only with a bootstrap token")?;
+        let server = format!("https://{}", network::loopback(text(&discovery["apiServerEndpoint"]))?);
+
+        // Nothing secret is sent until the authority matches its hash.
+        let mut anonymous = Config::new(server.parse()?);
+        anonymous.accept_invalid_certs = true;
+        let anonymous = Client::new(anonymous)?;
+        let info =
+            patiently(async || anonymous.get("/api/v1/namespaces/kube-public/configmaps/cluster-info").await);
+        let info = info.await.context("cannot read the ConfigMap cluster-info")?;
+        let published = documents(text(&info["data"]["kubeconfig"]))?.pop().unwrap_or_default();
+        let trusted = decode(&published["clusters"][0]["cluster"]["certificate-authority-data"])?;
+        let hashes = pki::public_key_hashes(&trusted)?;
+        let pinned: Vec<&str> = items(&discovery["caCertHashes"]).map(text).collect();
+        ensure!(
+            hashes.iter().any(|hash| pinned.contains(&hash.as_str()))
+                || (pinned.is_empty() && discovery["unsafeSkipCAVerification"] == true),
+            "the cluster's certificate authority matches none of caCertHashes"
+        );
+
+        let client = Client::with_credentials(&server, &trusted, json!({"token": token})).await?;
+        Ok(Self { client, server, trusted })
+    }
+
+    pub async fn cluster_configuration(&self) -> Result<Value> {
+        let stored = self.client.get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config").await;
+        let stored = stored.context("cannot read the ConfigMap kubeadm-config with the bootstrap token")?;
+        documents(text(&stored["data"]["ClusterConfiguration"]))?.pop().context("kubeadm-config is empty")
+    }
+
+    /// Asks for a Node's client certificate, and waits for the cluster's controller manager to sign it.
+    pub async fn kubelet_kubeconfig(&self, node: &str) -> Result<String> {
+        let user = format!("system:node:{node}");
+        let key = rcgen::KeyPair::generate()?;
+        let mut params = CertificateParams::default();
+        params.distinguished_name = DistinguishedName::new();
+        params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
+        params.distinguished_name.push(DnType::CommonName, &user);
+        let request = json!({
+            "metadata": {"generateName": "node-csr-"},
+            "spec": {
+                "request": BASE64_STANDARD.encode(params.serialize_request(&key)?.pem()?),
+                "signerName": "kubernetes.io/kube-apiserver-client-kubelet",
+                "usages": ["digital signature", "client auth"],
+            },
+        });
+        let request = self.client.create(REQUESTS, &request).await;
+        let request = request.context("cannot ask for a certificate with the bootstrap token")?;
+        let path = format!("{REQUESTS}/{}", text(&request["metadata"]["name"]));
+        let signed = patiently(async || decode(&self.client.get(&path).await?["status"]["certificate"]));
+        let certificate = signed.await.context("the kubelet's certificate was not signed")?;
+        let pair = KeyPair { certificate, key: key.serialize_pem() };
+        Ok(pki::kubeconfig("default", &self.server, &self.trusted, &user, &pair))
+    }
+}
+
+fn decode(certificate: &Value) -> Result<String> {
+    Ok(String::from_utf8(BASE64_STANDARD.decode(certificate.as_str().context("there is no certificate")?)?)?)
+}

@@ -1,0 +1,149 @@
+//! Runs the real kubeadm for a control-plane host, one phase at a time and with no privileges.
+//!
+//! `kubeadm join` needs a routed interface, so a joining host gets its files from the phases of `init` too.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use tokio::process::Command;
+
+use super::bootstrap::{Bootstrap, documents};
+use super::{Host, Spec};
+use crate::sandbox::client::{items, text};
+use crate::sandbox::{files, network};
+
+/// kubeadm refuses to advertise a loopback address. This one is replaced in all that it writes, and never dialled.
+const PLACEHOLDER: &str = "198.18.0.1";
+const CONFIG_DIR: &str = "/etc/kubernetes";
+pub(super) const ADMIN_KUBECONFIG: &str = "/etc/kubernetes/super-admin.conf";
+
+pub(super) struct Kubeadm<'a> {
+    pub host: &'a Host,
+    pub spec: &'a Spec,
+    pub bootstrap: &'a Bootstrap,
+}
+
+impl Kubeadm<'_> {
+    /// Writes the host's certificates, kubeconfigs and static Pod manifests.
+    pub async fn configure(&self, cluster: &Value) -> Result<()> {
+        ensure!(cluster["etcd"]["external"].is_null(), "the sandbox cannot use an external etcd");
+        network::loopback(text(&cluster["controlPlaneEndpoint"]))?;
+        let address = self.spec.sockets.address();
+        let mut local = cluster.clone();
+        let certificates = cluster["certificatesDir"].as_str().unwrap_or("/etc/kubernetes/pki");
+        local["certificatesDir"] = json!(self.host.rooted(certificates));
+        let add_address =
+            |names: &mut Value| *names = items(names).cloned().chain([json!(address)]).collect();
+        add_address(&mut local["apiServer"]["certSANs"]);
+        add_address(&mut local["etcd"]["local"]["serverCertSANs"]);
+        add_address(&mut local["etcd"]["local"]["peerCertSANs"]);
+        let config = self.write_config("kubeadm-local.yaml", &local)?;
+
+        let config_dir = self.host.rooted(CONFIG_DIR);
+        let kubeconfigs = ["admin", "super-admin", "kubelet", "controller-manager", "scheduler"]
+            .map(|name| config_dir.join(format!("{name}.conf")));
+        self.phase(&config, &["certs", "all"]).await?;
+        // kubeadm rejects the edited ones that an interrupted run may have left.
+        kubeconfigs.iter().try_for_each(|path| files::remove(path))?;
+        self.phase(&config, &["kubeconfig", "all", &format!("--kubeconfig-dir={}", config_dir.display())])
+            .await?;
+        for path in kubeconfigs {
+            files::write(&path, files::read(&path)?.replace(PLACEHOLDER, &address))?;
+        }
+        // Only a dry run can be told where to put the manifests.
+        self.phase(&config, &["control-plane", "all", "--dry-run"]).await?;
+        self.phase(&config, &["etcd", "local", "--dry-run"]).await
+    }
+
+    /// Stores what joining machines need in the new cluster.
+    pub async fn publish(&self, cluster: &Value) -> Result<()> {
+        let config = self.write_config("kubeadm-shared.yaml", cluster)?;
+        let kubeconfig = format!("--kubeconfig={}", self.host.rooted(ADMIN_KUBECONFIG).display());
+        self.phase(&config, &["bootstrap-token", "--skip-token-print", &kubeconfig]).await?;
+        self.phase(&config, &["upload-config", "kubeadm", &kubeconfig]).await
+    }
+
+    /// The flags in a component's static Pod manifest, with their paths and addresses moved to this host.
+    pub fn flags(&self, component: &str) -> Result<Flags> {
+        let manifest = files::read(&self.manifests().join(format!("{component}.yaml")))?;
+        let pod = documents(&manifest.replace(PLACEHOLDER, &self.spec.sockets.address()))?
+            .pop()
+            .unwrap_or_default();
+        let rooted = |flag: &str| match flag.split_once('=') {
+            Some((name, path))
+                if path.starts_with('/') && !Path::new(path).starts_with(self.host.rooted("/")) =>
+            {
+                format!("{name}={}", self.host.rooted(path).display())
+            }
+            _ => flag.to_owned(),
+        };
+        Ok(Flags(items(&pod["spec"]["containers"][0]["command"]).skip(1).map(text).map(rooted).collect()))
+    }
+
+    fn manifests(&self) -> PathBuf {
+        self.host.rooted(CONFIG_DIR).join("manifests")
+    }
+
+    fn write_config(&self, name: &str, cluster: &Value) -> Result<PathBuf> {
+        let node = &self.bootstrap.node;
+        let mut init = if node["kind"] == "InitConfiguration" {
+            node.clone()
+        } else {
+            json!({"apiVersion": cluster["apiVersion"], "kind": "InitConfiguration", "patches": node["patches"]})
+        };
+        init["localAPIEndpoint"] =
+            json!({"advertiseAddress": PLACEHOLDER, "bindPort": self.spec.sockets.api_server.port()});
+        // With no socket or no version, kubeadm would search this computer and the internet for them.
+        init["nodeRegistration"] =
+            json!({"name": self.bootstrap.node_name(&self.spec.name), "criSocket": "unix:///simulated.sock"});
+        let mut cluster = cluster.clone();
+        cluster["kubernetesVersion"] = json!(self.spec.version);
+        if let Some(patches) = node["patches"]["directory"].as_str() {
+            init["patches"]["directory"] = json!(self.host.rooted(patches));
+        }
+        let path = self.host.dir.join(name);
+        files::write(&path, format!("---\n{cluster}\n---\n{init}\n"))?;
+        Ok(path)
+    }
+
+    async fn phase(&self, config: &Path, arguments: &[&str]) -> Result<()> {
+        let output = Command::new(self.spec.bin_dir.join("kubeadm"))
+            .args(["init", "phase"])
+            .args(arguments)
+            .arg("--config")
+            .arg(config)
+            .env("KUBEADM_INIT_DRYRUN_DIR", self.manifests())
+            .stdin(Stdio::null())
+            .output()
+            .await
+            .context("cannot run kubeadm")?;
+        // Warnings come first, and have the time in them.
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        let complaint = complaint.split_once("error: ").map_or(&*complaint, |(_, cause)| cause);
+        let complaint = complaint.split("To see the stack trace").next().unwrap_or_default().trim();
+        ensure!(output.status.success(), "kubeadm's phase {} failed: {complaint}", arguments[0]);
+        Ok(())
+    }
+}
+
+/// Command-line flags of the form `--name=value`.
+pub(super) struct Flags(pub Vec<String>);
+
+impl Flags {
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.iter().rev().find_map(|flag| flag.strip_prefix(&format!("--{name}=")))
+    }
+
+    pub fn without(mut self, name: &str) -> Self {
+        self.0.retain(|flag| !flag.starts_with(&format!("--{name}=")));
+        self
+    }
+
+    pub fn with(self, name: &str, value: impl std::fmt::Display) -> Self {
+        let mut flags = self.without(name);
+        flags.0.push(format!("--{name}={value}"));
+        flags
+    }
+}

@@ -1,0 +1,80 @@
+//! LocalCluster: a load balancer for as long as the object exists.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+
+use super::{Cloud, FINALIZER, RESTART_DELAY};
+use crate::api::conditions::{Conditions, Stamp, Verdict};
+use crate::api::local::{LocalCluster, LocalMachine};
+use crate::api::names::{annotation, condition};
+use crate::api::{ApiEndpoint, MetaExt};
+use crate::runtime::{Controller, Index, Plan, View, WaitingFor};
+use crate::sandbox::network;
+
+pub(super) struct Clusters(pub Arc<Cloud>);
+
+impl Controller for Clusters {
+    type Object = LocalCluster;
+    const NAME: &'static str = "localcluster";
+
+    async fn reconcile(&self, view: &View, local: &Arc<LocalCluster>) -> Result<Plan<LocalCluster>> {
+        let mut plan = Plan::new(&**local);
+        let metadata = &local.metadata;
+        let is_ours = metadata.annotation(annotation::MANAGED_BY).is_none();
+        let Some(cluster) = Self::cluster_name(local).filter(|_| is_ours) else {
+            plan.object.metadata.remove_finalizer(FINALIZER);
+            plan.wait(WaitingFor::Owner, "Waiting for a Cluster to hand it to this provider");
+            return Ok(plan);
+        };
+        let cluster = metadata.key().sibling(cluster);
+        let site = self.0.sandbox.site(&cluster);
+
+        if metadata.is_deleting() {
+            let machines = view.find::<LocalMachine>(Index::Cluster(cluster)).await?;
+            if machines.iter().any(|machine| machine.metadata.has_finalizer(FINALIZER)) {
+                plan.wait(WaitingFor::Machines, "Waiting for the cluster's LocalMachines to be deleted");
+            } else {
+                site.remove().await?;
+                plan.object.metadata.remove_finalizer(FINALIZER);
+            }
+            return Ok(plan);
+        }
+        if !metadata.has_finalizer(FINALIZER) {
+            plan.object.metadata.add_finalizer(FINALIZER);
+            return Ok(plan);
+        }
+
+        view.follow(&self.0.changes);
+        let opened = async { site.open(&self.0.capstan, wanted(&local.spec.control_plane_endpoint)?).await };
+        let ready = match opened.await {
+            Ok(socket) => {
+                plan.object.spec.control_plane_endpoint =
+                    ApiEndpoint { host: Some(socket.ip().to_string()), port: Some(socket.port().into()) };
+                plan.object.status.initialization.provisioned = Some(true);
+                plan.object.status.failure_domains.clone_from(&local.spec.failure_domains);
+                Verdict::yes("Ready")
+            }
+            Err(error) => {
+                plan.wait(WaitingFor::Infrastructure, format!("{error:#}"));
+                plan.wake_by(view.now() + RESTART_DELAY);
+                Verdict::no("LoadBalancerNotRunning").saying(format!("{error:#}"))
+            }
+        };
+        plan.object.status.conditions.set(condition::READY, ready, Stamp::new(metadata, view.now()));
+        Ok(plan)
+    }
+
+    fn conditions(local: &mut LocalCluster) -> &mut Conditions {
+        &mut local.status.conditions
+    }
+}
+
+fn wanted(endpoint: &ApiEndpoint) -> Result<Option<SocketAddr>> {
+    match endpoint.address() {
+        Some(address) => network::loopback(&address).map(Some),
+        None if *endpoint == ApiEndpoint::default() => Ok(None),
+        None => bail!("controlPlaneEndpoint needs both a host and a port, or neither"),
+    }
+}

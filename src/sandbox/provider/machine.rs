@@ -1,0 +1,154 @@
+//! LocalMachine: a host that boots from its Machine's bootstrap data, and is provisioned once its Node is registered.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Secret;
+
+use super::{Cloud, FINALIZER, RESTART_DELAY, owner, pool};
+use crate::api::conditions::{Conditions, Stamp, Verdict};
+use crate::api::local::{LocalMachine, LocalMachinePool};
+use crate::api::names::{condition, label, secret};
+use crate::api::{AddressType, Machine, MachineAddress, MachinePool, MetaExt, ObjectMeta, Resource};
+use crate::runtime::{Controller, Hold, Plan, View, WaitingFor};
+use crate::sandbox::binaries::KUBERNETES_VERSION;
+use crate::sandbox::host::{Host, Report, Sockets, Spec};
+use crate::sandbox::site::Site;
+
+pub(super) struct Machines(pub Arc<Cloud>);
+
+/// What a Machine, or a pool, asks for.
+struct Order {
+    version: Option<String>,
+    failure_domain: Option<String>,
+    data_secret: Option<String>,
+    is_control_plane: bool,
+}
+
+impl Controller for Machines {
+    type Object = LocalMachine;
+    const NAME: &'static str = "localmachine";
+
+    async fn reconcile(&self, view: &View, local: &Arc<LocalMachine>) -> Result<Plan<LocalMachine>> {
+        let mut plan = Plan::new(&**local);
+        let metadata = &local.metadata;
+        let site = Self::cluster_name(local).map(|name| self.0.sandbox.site(&metadata.key().sibling(name)));
+        if metadata.is_deleting() {
+            if let Some(site) = site {
+                site.host(metadata.name()).remove().await?;
+            }
+            plan.object.metadata.remove_finalizer(FINALIZER);
+            return Ok(plan);
+        }
+        let is_owned =
+            [Machine::KIND, LocalMachinePool::KIND].iter().any(|kind| metadata.owner_of_kind(kind).is_some());
+        let Some(site) = site.filter(|_| is_owned) else {
+            plan.wait(WaitingFor::Owner, "Waiting for a Machine to own it");
+            return Ok(plan);
+        };
+        if !metadata.has_finalizer(FINALIZER) {
+            plan.object.metadata.add_finalizer(FINALIZER);
+            return Ok(plan);
+        }
+
+        view.follow(&self.0.changes);
+        let host = site.host(metadata.name());
+        let made = if host.exists() { Ok(()) } else { self.make(view, local, &site).await };
+        let ready = match made.map_err(anyhow::Error::downcast::<Hold>) {
+            Ok(()) => self.run(view, &host, &mut plan)?,
+            Err(failure) => {
+                let hold = failure?;
+                plan.wait(hold.reason, &hold.message);
+                Verdict::no("NotCreated").saying(hold.message)
+            }
+        };
+        plan.object.status.conditions.set(condition::READY, ready, Stamp::new(metadata, view.now()));
+        Ok(plan)
+    }
+
+    fn conditions(local: &mut LocalMachine) -> &mut Conditions {
+        &mut local.status.conditions
+    }
+}
+
+impl Machines {
+    async fn make(&self, view: &View, local: &LocalMachine, site: &Site) -> Result<()> {
+        let key = local.metadata.key();
+        if local.spec.provider_id.is_some() {
+            let message = "This sandbox has no host with this providerID, and a machine is never made twice";
+            return Err(Hold::new(WaitingFor::ValidSpec, message).into());
+        }
+        let order = order(view, &local.metadata).await?;
+        let order =
+            order.ok_or_else(|| Hold::new(WaitingFor::Owner, "Waiting for its Machine or MachinePool"))?;
+        let installed = format!("v{KUBERNETES_VERSION}");
+        let version = order.version.unwrap_or_else(|| installed.clone());
+        if order.is_control_plane && version != installed {
+            let message =
+                format!("The sandbox can run a control plane only at {installed}, not at {version}");
+            return Err(Hold::new(WaitingFor::ValidSpec, message).into());
+        }
+        if !site.balancer().is_running() {
+            return Err(Hold::new(WaitingFor::Infrastructure, "Waiting for the LocalCluster").into());
+        }
+        let secret = match order.data_secret.filter(|name| !name.is_empty()) {
+            Some(name) => view.contents::<Secret>(&key.sibling(name)).await?,
+            None => None,
+        };
+        let data = secret.as_ref().and_then(|found| found.data.as_ref()?.get(secret::VALUE));
+        let data = data.ok_or_else(|| Hold::new(WaitingFor::Bootstrap, "Waiting for bootstrap data"))?;
+
+        let spec = Spec {
+            provider_id: format!("local://{key}"),
+            name: key.name,
+            version,
+            failure_domain: order.failure_domain,
+            bin_dir: self.0.bin_dir.clone(),
+            sockets: Sockets::reserve()?,
+        };
+        site.host(&spec.name).create(&spec, &data.0)
+    }
+
+    /// Keeps the host's agent running, and passes on what it says.
+    fn run(&self, view: &View, host: &Host, plan: &mut Plan<LocalMachine>) -> Result<Verdict> {
+        if !host.agent().is_running() {
+            host.power_on(&self.0.capstan)?;
+            plan.wake_by(view.now() + RESTART_DELAY);
+        }
+        let (reason, message) = match host.report() {
+            Report::Booting(step) => ("Booting", step),
+            Report::Failing(error) => ("BootFailing", error),
+            Report::Running => {
+                let spec = host.spec()?;
+                let local = &mut plan.object;
+                local.status.initialization.provisioned = Some(true);
+                local.status.addresses =
+                    vec![MachineAddress { r#type: AddressType::InternalIp, address: spec.sockets.address() }];
+                local.status.failure_domain = spec.failure_domain;
+                local.spec.provider_id = Some(spec.provider_id);
+                return Ok(Verdict::yes("Ready"));
+            }
+        };
+        plan.wait(WaitingFor::Infrastructure, &message);
+        Ok(Verdict::no(reason).saying(message))
+    }
+}
+
+/// A pool's machine exists before its Machine does, and that Machine has no bootstrap data.
+async fn order(view: &View, local: &ObjectMeta) -> Result<Option<Order>, Hold> {
+    if local.owner_of_kind(&LocalMachinePool::KIND).is_none() {
+        return Ok(owner::<Machine>(view, local).await?.map(|machine| Order {
+            version: machine.spec.version.clone(),
+            failure_domain: machine.spec.failure_domain.clone(),
+            data_secret: machine.spec.bootstrap.data_secret_name.clone(),
+            is_control_plane: machine.metadata.label(label::CONTROL_PLANE).is_some(),
+        }));
+    }
+    let Some(group) = owner::<LocalMachinePool>(view, local).await? else { return Ok(None) };
+    Ok(owner::<MachinePool>(view, &group.metadata).await?.map(|pool| Order {
+        version: local.annotation(pool::VERSION).map(str::to_owned),
+        failure_domain: local.annotation(pool::FAILURE_DOMAIN).map(str::to_owned),
+        data_secret: pool.spec.template.spec.bootstrap.data_secret_name.clone(),
+        is_control_plane: false,
+    }))
+}
