@@ -1,1 +1,88 @@
+use std::net::TcpListener;
 
+use serde_json::{Value, json};
+
+use crate::cluster::apply_cluster;
+use crate::machine::{hosted_cluster, running_machine};
+use crate::support::{Test, condition};
+
+fn edited_kubeconfig(test: &Test, pointer: &str, value: Value) -> String {
+    let mut kubeconfig: Value = serde_json::from_str(&test.kubeconfig("manager")).unwrap();
+    *kubeconfig.pointer_mut(pointer).unwrap() = value;
+    kubeconfig.to_string()
+}
+
+fn count_in_log(test: &Test, message: &str) -> usize {
+    test.manager.log().iter().filter(|line| line["message"] == message).count()
+}
+
+#[test]
+fn a_kubeconfig_that_would_run_a_program_is_refused_until_it_is_corrected() {
+    let test = Test::start("cluster");
+    let marker = crate::support::management().scratch.join(format!("{}-ran", test.namespace));
+    let exec = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "touch", "args": [marker]});
+    let user = json!({"exec": exec, "token": "hunter2"});
+    test.write_kubeconfig("demo", &edited_kubeconfig(&test, "/users/0/user", user));
+    apply_cluster(&test, "demo", json!({"paused": false}));
+
+    let refused = test.wait_condition("Cluster/demo", "RemoteConnectionProbe", "KubeconfigRefused");
+    assert!(refused["message"].as_str().unwrap().contains("exec plugin"));
+    assert!(!marker.exists());
+    assert!(!json!([test.manager.log(), test.list("Event"), test.list("Cluster")]).to_string().contains("hunter2"));
+
+    test.connect_workload("demo");
+    test.wait_condition("Cluster/demo", "RemoteConnectionProbe", "True");
+    test.finish();
+}
+
+#[test]
+fn controllers_share_one_connection_which_outlives_its_token() {
+    let test = Test::start("cluster,machine");
+    hosted_cluster(&test);
+    let node = running_machine(&test, "a");
+    running_machine(&test, "b");
+
+    test.write_kubeconfig("demo", &test.kubeconfig("successor"));
+    test.settle();
+    test.patch("Machine/a", json!({"metadata": {"labels": {"node-role.kubernetes.io/new": ""}}}));
+    test.wait_field(&node, "/metadata/labels/node-role.kubernetes.io~1new", "");
+    assert_eq!([count_in_log(&test, "connected"), count_in_log(&test, "disconnected")], [1, 0]);
+    test.finish();
+}
+
+#[test]
+fn an_outage_is_unknown_after_the_grace_period_and_ends_by_itself() {
+    let flags = ["--remote-connection-grace-period=100ms", "--remote-conditions-grace-period=200ms"];
+    let mut test = Test::start_with("cluster,machine", &flags);
+    hosted_cluster(&test);
+    running_machine(&test, "a");
+
+    let nobody_listens = json!("https://127.0.0.1:1");
+    test.write_kubeconfig("demo", &edited_kubeconfig(&test, "/clusters/0/cluster/server", nobody_listens));
+    test.wait_condition("Cluster/demo", "RemoteConnectionProbe", "ProbeFailed");
+    test.wait_condition("Machine/a", "NodeHealthy", "ConnectionDown");
+    assert_eq!(condition(&test.get("Machine/a"), "Ready")["status"], "Unknown");
+
+    test.connect_workload("demo");
+    test.wait_condition("Machine/a", "Ready", "True");
+    test.wait_condition("Cluster/demo", "Available", "True");
+    // Reconnecting after the final restart may take longer than those periods.
+    test.manager.flags.retain(|flag| !flags.contains(&flag.as_str()));
+    test.finish();
+}
+
+#[test]
+fn a_cluster_that_hangs_holds_no_worker() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let test = Test::start_with("cluster", &["--cluster-concurrency=1", "--reconcile-timeout=9s"]);
+    let server = json!(format!("https://{}", silent.local_addr().unwrap()));
+    test.write_kubeconfig("hung", &edited_kubeconfig(&test, "/clusters/0/cluster/server", server));
+    apply_cluster(&test, "hung", json!({"paused": false}));
+    let _unanswered = silent.accept().unwrap();
+
+    hosted_cluster(&test);
+    test.wait_condition("Cluster/demo", "Available", "True");
+    test.delete("Cluster/hung");
+    test.wait_gone("Cluster/hung");
+    test.finish();
+}

@@ -1,1 +1,205 @@
+use serde_json::{Value, json};
 
+use super::*;
+use crate::api::conditions::Truth;
+use crate::api::{ClusterPhase, Key, Kind, SignedDuration, Time};
+use crate::contract::{Contract, Unusable};
+use crate::runtime::{Outcome, WaitingFor};
+use crate::workload::Cause;
+
+fn now() -> Timestamp {
+    "2026-01-01T00:00:00Z".parse().unwrap()
+}
+
+fn object<K: serde::de::DeserializeOwned>(name: &str, mut object: Value) -> Arc<K> {
+    for (field, value) in [("name", name), ("namespace", "default"), ("uid", name), ("resourceVersion", "1")] {
+        object["metadata"][field] = value.into();
+    }
+    object["metadata"]["generation"] = 1.into();
+    Arc::new(serde_json::from_value(object).unwrap())
+}
+
+fn reference(kind: &str) -> Value {
+    json!({"apiGroup": "example.com", "kind": kind, "name": "a"})
+}
+
+fn machine(name: &str, labels: Value) -> Arc<Machine> {
+    let spec = json!({"clusterName": "demo", "bootstrap": {}, "infrastructureRef": reference("Host")});
+    object(name, json!({"metadata": {"labels": labels}, "spec": spec}))
+}
+
+fn pool(status: Value) -> Arc<MachinePool> {
+    let template = json!({"spec": machine("m", json!({})).spec});
+    object("pool", json!({"spec": {"clusterName": "demo", "replicas": 2, "template": template}, "status": status}))
+}
+
+fn reported(r#type: &str, status: &str) -> Value {
+    json!({"type": r#type, "status": status, "reason": "R", "message": "", "lastTransitionTime": now()})
+}
+
+fn absent<R>(kind: &'static str) -> Option<Referent<R>> {
+    Some(Referent::Absent(Kind::new("example.com", "v1", kind, "examples"), Key::new("default", "a")))
+}
+
+/// A Cluster whose providers are up and owned, and whose status is written.
+fn running() -> Observed {
+    let owner = json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "name": "demo", "uid": "demo"});
+    let metadata = json!({"labels": {label::CLUSTER_NAME: "demo"}, "ownerReferences": [owner]});
+    let infrastructure = json!({
+        "metadata": metadata,
+        "spec": {"controlPlaneEndpoint": {"host": "192.0.2.1", "port": 443}},
+        "status": {"ready": true},
+    });
+    let control_plane = json!({"metadata": metadata, "status": {"initialized": true}});
+    let spec = json!({"infrastructureRef": reference("Infra"), "controlPlaneRef": reference("Plane")});
+    let mut observed = Observed {
+        cluster: object("demo", json!({"spec": spec})),
+        infrastructure: Some(Referent::example("Infra", Contract::V1Beta1, infrastructure)),
+        control_plane: Some(Referent::example("Plane", Contract::V1Beta1, control_plane)),
+        machines: Vec::new(),
+        pools: Vec::new(),
+        kubeconfig_signer: None,
+        outage: None,
+        grace: Duration::from_secs(50),
+        now: now(),
+    };
+    observed.cluster = Arc::new(plan::plan(&observed).object);
+    observed
+}
+
+fn edit(observed: &mut Observed) -> &mut Cluster {
+    Arc::make_mut(&mut observed.cluster)
+}
+
+fn said(observed: &Observed, r#type: &str) -> (Truth, String) {
+    let verdict = plan::plan(observed).object.status.conditions.verdict(r#type);
+    (verdict.status, verdict.reason)
+}
+
+fn writes(observed: &Observed) -> Vec<String> {
+    plan::plan(observed).writes.iter().map(ToString::to_string).collect()
+}
+
+#[test]
+fn a_running_cluster_plans_nothing_however_late() {
+    let mut observed = running();
+    observed.now += SignedDuration::from_hours(1000);
+    assert_eq!(plan::plan(&observed), Plan::new(&*observed.cluster));
+    assert_eq!(observed.cluster.status.phase, Some(ClusterPhase::Provisioned));
+    assert!(observed.cluster.status.conditions.is_true("Available"));
+    assert!(observed.cluster.status.deprecated.v1beta1.conditions.is_true("ControlPlaneInitialized"));
+}
+
+#[test]
+fn an_endpoint_that_the_user_set_stays() {
+    let mut observed = running();
+    edit(&mut observed).spec.control_plane_endpoint.host = Some("api.example.com".to_owned());
+    assert_eq!(plan::plan(&observed).object.spec, observed.cluster.spec);
+}
+
+#[test]
+fn initialization_outlasts_the_providers_objects() {
+    let observed = Observed { infrastructure: absent("Infra"), control_plane: absent("Plane"), ..running() };
+    assert_eq!(plan::plan(&observed).object.status.initialization, observed.cluster.status.initialization);
+    assert_eq!(said(&observed, "ControlPlaneInitialized").0, Truth::True);
+    assert_eq!(said(&observed, "InfrastructureReady"), (Truth::False, "ObjectDeleted".to_owned()));
+    assert_eq!(said(&observed, "Available").0, Truth::False);
+}
+
+#[test]
+fn the_probe_keeps_its_last_word_through_the_grace_period() {
+    for (cause, seconds, expected) in [
+        (Cause::Connecting, 0, "ProbeSucceeded"),
+        (Cause::Unreachable, 49, "ProbeSucceeded"),
+        (Cause::Unreachable, 50, "ProbeFailed"),
+        (Cause::KubeconfigRefused, 0, "KubeconfigRefused"),
+    ] {
+        let mut observed = running();
+        observed.outage = Some(Outage { cause, message: "why".to_owned(), since: now() });
+        observed.now += SignedDuration::from_secs(seconds);
+        assert_eq!(said(&observed, "RemoteConnectionProbe").1, expected);
+        let deadline = (expected == "ProbeSucceeded").then(|| now() + SignedDuration::from_secs(50));
+        assert_eq!(plan::plan(&observed).wake_at, deadline);
+    }
+}
+
+#[test]
+fn gates_decide_availability_and_cannot_feed_on_it() {
+    for (gate, status, expected) in [
+        (json!({"conditionType": "Extra"}), "False", Truth::False),
+        (json!({"conditionType": "Extra", "polarity": "Negative"}), "False", Truth::True),
+        (json!({"conditionType": "Missing"}), "True", Truth::Unknown),
+        (json!({"conditionType": "Available", "polarity": "Negative"}), "True", Truth::True),
+    ] {
+        let mut observed = running();
+        edit(&mut observed).spec.availability_gates = vec![serde_json::from_value(gate).unwrap()];
+        edit(&mut observed).status.conditions.0.push(serde_json::from_value(reported("Extra", status)).unwrap());
+        assert_eq!(said(&observed, "Available").0, expected);
+    }
+}
+
+#[test]
+fn a_pool_with_an_outdated_status_cannot_vouch_that_nothing_is_scaling() {
+    for (status, generation, expected) in
+        [("False", 1, Truth::False), ("False", 0, Truth::Unknown), ("True", 0, Truth::True)]
+    {
+        let status = json!({"observedGeneration": generation, "conditions": [reported("ScalingUp", status)]});
+        assert_eq!(said(&Observed { pools: vec![pool(status)], ..running() }, "ScalingUp").0, expected);
+    }
+}
+
+#[test]
+fn a_pools_machines_are_counted_once() {
+    let observed = Observed {
+        pools: vec![pool(json!({"replicas": 2}))],
+        machines: vec![machine("pooled", json!({label::POOL_NAME: "pool"})), machine("alone", json!({}))],
+        ..running()
+    };
+    let workers = plan::plan(&observed).object.status.workers;
+    assert_eq!((workers.desired_replicas, workers.replicas), (Some(3), Some(3)));
+}
+
+#[test]
+fn a_topology_is_refused_in_words() {
+    let spec = json!({"topology": {"classRef": {"name": "class"}, "version": "v1.34.3"}});
+    let cluster = object("demo", json!({"spec": spec}));
+    let observed = Observed { cluster, infrastructure: None, control_plane: None, ..running() };
+    assert_eq!(said(&observed, "TopologyReconciled"), (Truth::False, "NotSupported".to_owned()));
+    let plan = plan::plan(&observed);
+    assert_eq!(plan.waiting_for(), Some(WaitingFor::ValidSpec));
+    assert_eq!(plan.object.status.initialization.infrastructure_provisioned, None);
+}
+
+#[test]
+fn deletion_goes_in_order_and_confirms_each_stage_before_the_next() {
+    let mut observed = running();
+    edit(&mut observed).metadata.deletion_timestamp = Some(Time(now()));
+    observed.pools = vec![pool(json!({}))];
+    observed.machines = vec![machine("plane", json!({label::CONTROL_PLANE: ""})), machine("worker", json!({}))];
+    assert_eq!(writes(&observed), ["delete Machine worker", "delete MachinePool pool"]);
+
+    observed.pools.clear();
+    observed.machines.pop();
+    assert_eq!(writes(&observed), ["confirm-none MachinePool", "delete Plane a"]);
+
+    observed.control_plane = absent("Plane");
+    assert_eq!(writes(&observed)[1..], ["confirm-absent Plane a", "delete Machine plane"]);
+
+    observed.machines.clear();
+    assert_eq!(writes(&observed)[2..], ["confirm-none Machine", "delete Infra a"]);
+    assert_eq!(plan::plan(&observed).object.metadata, observed.cluster.metadata);
+
+    observed.infrastructure = absent("Infra");
+    assert_eq!(writes(&observed)[3..], ["confirm-absent Infra a"]);
+    let plan = plan::plan(&observed);
+    assert_eq!((plan.object.metadata.finalizers, plan.outcome), (Some(Vec::new()), Outcome::Done));
+}
+
+#[test]
+fn a_control_plane_that_cannot_be_read_holds_the_infrastructure_up() {
+    let mut observed = running();
+    edit(&mut observed).metadata.deletion_timestamp = Some(Time(now()));
+    observed.control_plane = Some(Referent::Unusable(Unusable::unreadable("no CRD".to_owned())));
+    assert_eq!(writes(&observed), [""; 0]);
+    assert_eq!(said(&observed, "Deleting").1, "WaitingForControlPlaneDeletion");
+}

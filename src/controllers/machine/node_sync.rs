@@ -19,6 +19,10 @@ const NODE_DOMAIN: &str = "node.cluster.x-k8s.io";
 type Pairs = BTreeMap<String, String>;
 
 pub(super) fn plan(observed: &Observed, live: &Node) -> Option<Write> {
+    Write::edit(live, &synced(observed, live)).map(Write::in_workload)
+}
+
+pub(super) fn synced(observed: &Observed, live: &Node) -> Node {
     let (machine, options) = (&*observed.machine, &observed.options);
     let mut labels = select(&machine.metadata.labels, &options.additional_sync_machine_labels, |prefix| {
         prefix == "node-role.kubernetes.io"
@@ -58,7 +62,7 @@ pub(super) fn plan(observed: &Observed, live: &Node) -> Option<Write> {
             node.metadata.set_annotation(name, value);
         }
     }
-    Write::edit(live, &node).map(Write::in_workload)
+    node
 }
 
 fn is_within(name: &str, domain: &str) -> bool {

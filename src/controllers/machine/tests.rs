@@ -1,1 +1,247 @@
+use clap::{Args, FromArgMatches};
+use serde_json::{Value, json};
 
+use super::*;
+use crate::api::conditions::Truth;
+use crate::api::{Key, Kind, MachinePhase, SignedDuration, Time};
+use crate::contract::Contract;
+use crate::runtime::WaitingFor;
+use crate::workload::Cause;
+
+const PRE_DRAIN: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io/a";
+const PRE_TERMINATE: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/a";
+
+fn now() -> Timestamp {
+    "2026-01-01T00:00:00Z".parse().unwrap()
+}
+
+fn object<K: serde::de::DeserializeOwned>(name: &str, mut object: Value) -> Arc<K> {
+    for (field, value) in [("name", name), ("uid", name), ("resourceVersion", "1")] {
+        object["metadata"][field] = value.into();
+    }
+    Arc::new(serde_json::from_value(object).unwrap())
+}
+
+fn node(name: &str, troubled: &str) -> Arc<Node> {
+    let conditions = ["Ready", "MemoryPressure", "DiskPressure", "PIDPressure"].map(|r#type| {
+        let is_true = (r#type == "Ready") != (r#type == troubled);
+        json!({"type": r#type, "status": if is_true { "True" } else { "False" }, "message": "says the kubelet"})
+    });
+    object(name, json!({"spec": {"providerID": "id"}, "status": {"conditions": conditions}}))
+}
+
+fn absent<R>(kind: &'static str) -> Option<Referent<R>> {
+    Some(Referent::Absent(Kind::new("example.com", "v1", kind, "examples"), Key::new("default", "a")))
+}
+
+fn outage(cause: Cause) -> Result<Vec<Arc<Node>>, Outage> {
+    Err(Outage { cause, message: "why".to_owned(), since: now() })
+}
+
+/// A Machine whose parts are up and owned, whose Node has joined, and whose status is written.
+fn running() -> Observed {
+    let owner = json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Machine", "name": "m", "uid": "m",
+        "controller": true, "blockOwnerDeletion": true,
+    });
+    let metadata = json!({"labels": {label::CLUSTER_NAME: "demo"}, "ownerReferences": [owner]});
+    let bootstrap = json!({"metadata": metadata, "status": {"ready": true, "dataSecretName": "data"}});
+    let host = json!({"metadata": metadata, "spec": {"providerID": "id"}, "status": {"ready": true}});
+    let reference = |kind: &str| json!({"apiGroup": "example.com", "kind": kind, "name": "a"});
+    let spec = json!({
+        "clusterName": "demo", "providerID": "id",
+        "bootstrap": {"configRef": reference("Config")}, "infrastructureRef": reference("Host"),
+    });
+    let flags = ["run", "--additional-sync-machine-labels=^team$", "--additional-sync-machine-annotations="];
+    let flags = Options::augment_args(clap::Command::new("run")).get_matches_from(flags);
+    let mut observed = Observed {
+        machine: object("m", json!({"metadata": {"namespace": "default"}, "spec": spec})),
+        cluster: Some(object("demo", json!({"spec": {}}))),
+        bootstrap: Some(Referent::example("Config", Contract::V1Beta1, bootstrap)),
+        infrastructure: Some(Referent::example("Host", Contract::V1Beta1, host)),
+        nodes: Ok(vec![node("n", "")]),
+        namesakes: Vec::new(),
+        is_cluster_staying: true,
+        options: Arc::new(Options::from_arg_matches(&flags).unwrap()),
+        now: now(),
+    };
+    step(&mut observed);
+    observed
+}
+
+fn deleting() -> Observed {
+    let mut observed = running();
+    edit(&mut observed).metadata.deletion_timestamp = Some(Time(now()));
+    observed
+}
+
+/// Carries out the plan's changes to the Machine and its Node, and names all its writes.
+fn step(observed: &mut Observed) -> Vec<String> {
+    let plan = plan::plan(observed);
+    if let Some(synced) = observed.node().map(|node| node_sync::synced(observed, node)) {
+        observed.nodes = Ok(vec![Arc::new(synced)]);
+    }
+    observed.machine = Arc::new(plan.object);
+    plan.writes.iter().map(ToString::to_string).collect()
+}
+
+fn edit(observed: &mut Observed) -> &mut Machine {
+    Arc::make_mut(&mut observed.machine)
+}
+
+fn edit_node(observed: &mut Observed) -> &mut Node {
+    Arc::make_mut(&mut observed.nodes.as_mut().unwrap()[0])
+}
+
+fn said(observed: &Observed, r#type: &str) -> (Truth, String) {
+    let verdict = plan::plan(observed).object.status.conditions.verdict(r#type);
+    (verdict.status, verdict.reason)
+}
+
+#[test]
+fn a_running_machine_plans_nothing_however_late() {
+    let mut observed = running();
+    observed.now += SignedDuration::from_hours(1000);
+    assert_eq!(plan::plan(&observed), Plan::new(&*observed.machine));
+    assert_eq!(observed.machine.status.phase, Some(MachinePhase::Running));
+    assert!(observed.machine.status.conditions.is_true("Available"));
+    assert!(observed.machine.status.deprecated.v1beta1.conditions.is_true("Ready"));
+}
+
+#[test]
+fn node_conditions_follow_the_node() {
+    for (nodes, ready, healthy) in [
+        (vec![node("n", "Ready")], "NodeNotReady", "NodeNotHealthy"),
+        (vec![node("n", "DiskPressure")], "NodeReady", "NodeNotHealthy"),
+        (vec![], "NodeDeleted", "NodeDeleted"),
+        (vec![node("a", "Ready"), node("n", "")], "NodeReady", "NodeHealthy"),
+        (vec![node("a", ""), node("b", "")], "InspectionFailed", "InspectionFailed"),
+    ] {
+        let observed = Observed { nodes: Ok(nodes), ..running() };
+        assert_eq!([said(&observed, "NodeReady").1, said(&observed, "NodeHealthy").1], [ready, healthy]);
+        assert_eq!(said(&observed, "Ready").0 == Truth::True, healthy == "NodeHealthy");
+    }
+}
+
+#[test]
+fn an_outage_changes_nothing_until_the_grace_period_ends() {
+    let mut observed = Observed { nodes: outage(Cause::Unreachable), ..running() };
+    let plan = plan::plan(&observed);
+    assert_eq!(plan.object, *observed.machine);
+    observed.now = plan.wake_at.unwrap();
+    assert_eq!(observed.now, now() + SignedDuration::from_mins(5));
+    assert_eq!(said(&observed, "NodeHealthy"), (Truth::Unknown, "ConnectionDown".to_owned()));
+}
+
+#[test]
+fn available_waits_for_min_ready_seconds() {
+    let mut observed = running();
+    edit(&mut observed).spec.min_ready_seconds = Some(30);
+    assert_eq!(said(&observed, "Available").1, "WaitingForMinReadySeconds");
+    observed.now = plan::plan(&observed).wake_at.unwrap();
+    assert_eq!((observed.now, said(&observed, "Available").0), (now() + SignedDuration::from_secs(30), Truth::True));
+}
+
+#[test]
+fn only_the_labels_that_came_from_the_machine_are_taken_back() {
+    let mut observed = running();
+    let synced = ["a.node.cluster.x-k8s.io/b", "node-restriction.kubernetes.io/c", "node-role.kubernetes.io/d", "team"];
+    for key in synced.iter().chain(&["evilnode.cluster.x-k8s.io/e", "a.node-role.kubernetes.io/f", "teams"]) {
+        edit(&mut observed).metadata.set_label(key, "");
+        edit(&mut observed).metadata.set_annotation(key, "");
+    }
+    step(&mut observed);
+    let node = edit_node(&mut observed);
+    assert_eq!(Vec::from_iter(node.metadata.labels.clone().unwrap().into_keys()), synced);
+    assert_eq!(node.metadata.annotation(annotation::ANNOTATIONS_FROM_MACHINE), Some(synced[0]));
+
+    node.metadata.set_label("node-role.kubernetes.io/foreign", "");
+    edit(&mut observed).metadata.labels = None;
+    step(&mut observed);
+    assert_eq!(json!(edit_node(&mut observed).metadata.labels), json!({"node-role.kubernetes.io/foreign": ""}));
+}
+
+#[test]
+fn a_one_time_taint_is_set_once_and_a_lasting_one_for_as_long_as_it_is_declared() {
+    let taint = |key: &str, propagation: &str| json!({"key": key, "effect": "NoSchedule", "propagation": propagation});
+    let keys = |observed: &mut Observed| {
+        step(observed);
+        edit_node(observed).spec.taints.iter().map(|taint| taint.key.clone()).collect::<Vec<_>>()
+    };
+    let mut observed = Observed { nodes: Ok(vec![node("n", "")]), ..running() };
+    let declared = json!([taint("once", "OnInitialization"), taint("lasting", "Always")]);
+    edit(&mut observed).spec.taints = serde_json::from_value(declared).unwrap();
+    let present = json!([taint("foreign", ""), taint("node.cluster.x-k8s.io/uninitialized", "")]);
+    edit_node(&mut observed).spec.taints = serde_json::from_value(present).unwrap();
+    assert_eq!(keys(&mut observed), ["foreign", "once", "lasting"]);
+
+    edit_node(&mut observed).spec.taints.truncate(1);
+    assert_eq!(keys(&mut observed), ["foreign", "lasting"]);
+
+    edit(&mut observed).spec.taints.clear();
+    assert_eq!(keys(&mut observed), ["foreign"]);
+}
+
+#[test]
+fn a_part_passes_from_its_creator_to_the_machine() {
+    let creator = json!({"apiVersion": "cluster.x-k8s.io/v1beta1", "kind": "MachineSet", "name": "s", "uid": "s"});
+    let stranger = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "c", "uid": "c"});
+    let host = json!({"metadata": {"ownerReferences": [creator, stranger]}});
+    let observed = Observed { infrastructure: Some(Referent::example("Host", Contract::V1Beta2, host)), ..running() };
+    let plan = plan::plan(&observed);
+    let owners = &plan.writes[0].body().unwrap()["metadata"]["ownerReferences"];
+    assert_eq!((&owners[0], &owners[1]["uid"], &owners[1]["controller"]), (&stranger, &json!("m"), &json!(true)));
+}
+
+#[test]
+fn deletion_goes_in_order_and_never_back() {
+    let mut observed = deleting();
+    edit(&mut observed).metadata.set_annotation(PRE_DRAIN, "");
+    edit(&mut observed).metadata.set_annotation(PRE_TERMINATE, "");
+    assert_eq!(plan::plan(&observed).waiting_for(), Some(WaitingFor::Hook));
+    assert_eq!(said(&observed, "Ready").0, Truth::False);
+    assert_eq!(said(&observed, "Deleting").1, "WaitingForPreDrainHook");
+
+    edit(&mut observed).metadata.annotations.as_mut().unwrap().remove(PRE_DRAIN);
+    assert_eq!(step(&mut observed), [""; 0]);
+    edit(&mut observed).metadata.set_annotation(PRE_DRAIN, "too late");
+    assert_eq!(said(&observed, "Deleting").1, "WaitingForPreTerminateHook");
+
+    edit(&mut observed).metadata.annotations = None;
+    assert_eq!(step(&mut observed), ["delete Host a"]);
+    observed.infrastructure = absent("Host");
+    assert_eq!(step(&mut observed), ["confirm-absent Host a", "delete Config a"]);
+    assert!(observed.machine.metadata.has_finalizer("machine.cluster.x-k8s.io"));
+    observed.bootstrap = absent("Config");
+    assert_eq!(step(&mut observed)[1..], ["confirm-absent Config a", "delete Node n"]);
+    assert_eq!(observed.machine.metadata.finalizers, Some(Vec::new()));
+}
+
+#[test]
+fn a_node_is_left_alone_when_its_cluster_goes_or_another_machine_has_its_host() {
+    let gone = || Observed { infrastructure: absent("Host"), bootstrap: absent("Config"), ..deleting() };
+    let successor = object("successor", json!({"spec": running().machine.spec}));
+    for mut observed in
+        [Observed { is_cluster_staying: false, ..gone() }, Observed { namesakes: vec![successor], ..gone() }]
+    {
+        assert_eq!(step(&mut observed), ["confirm-absent Host a", "confirm-absent Config a"]);
+        assert_eq!(observed.machine.metadata.finalizers, Some(Vec::new()));
+    }
+}
+
+#[test]
+fn an_unreachable_cluster_holds_deletion_only_until_the_timeout() {
+    for (cause, timeout, seconds, is_held) in [
+        (Cause::Unreachable, None, 9, true),
+        (Cause::Unreachable, None, 10, false),
+        (Cause::Unreachable, Some(0), 1000, true),
+        (Cause::Connecting, None, 1000, true),
+    ] {
+        let mut observed =
+            Observed { infrastructure: absent("Host"), bootstrap: absent("Config"), nodes: outage(cause), ..deleting() };
+        edit(&mut observed).spec.deletion.node_deletion_timeout_seconds = timeout;
+        observed.now += SignedDuration::from_secs(seconds);
+        step(&mut observed);
+        assert_eq!(observed.machine.metadata.has_finalizer("machine.cluster.x-k8s.io"), is_held);
+    }
+}
