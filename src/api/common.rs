@@ -88,6 +88,12 @@ choice! {
 }
 
 impl ApiEndpoint {
+    /// `host:port`, with an IPv6 address in brackets.
+    pub fn address(&self) -> Option<String> {
+        let (host, port) = self.host.as_ref().zip(self.port)?;
+        Some(if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
+    }
+
     pub fn is_complete(&self) -> bool {
         self.host.is_some() && self.port.is_some()
     }
