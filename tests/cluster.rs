@@ -15,9 +15,12 @@ pub fn apply_cluster(test: &Test, name: &str, spec: Value) {
 fn a_cluster_comes_up_and_goes_down_in_order_under_either_contract() {
     let test = Test::start("cluster");
     for (name, contract) in [("new", ""), ("old", "Old")] {
-        let [cluster, infrastructure, control_plane] =
-            ["Cluster".to_owned(), format!("{contract}InfraCluster"), format!("{contract}HostedControlPlane")]
-                .map(|kind| format!("{kind}/{name}"));
+        let [cluster, infrastructure, control_plane] = [
+            "Cluster".to_owned(),
+            format!("{contract}InfraCluster"),
+            format!("{contract}HostedControlPlane"),
+        ]
+        .map(|kind| format!("{kind}/{name}"));
         let refs = json!({"infrastructureRef": reference(&infrastructure), "controlPlaneRef": reference(&control_plane)});
         apply_cluster(&test, name, refs);
         test.wait_condition(&cluster, "InfrastructureReady", "ObjectDoesNotExist");
@@ -26,7 +29,11 @@ fn a_cluster_comes_up_and_goes_down_in_order_under_either_contract() {
         test.provide(&infrastructure, json!({"controlPlaneEndpoint": endpoint}));
         test.provide(&control_plane, json!({}));
         for provided in [&infrastructure, &control_plane] {
-            test.wait_field(provided, "/metadata/ownerReferences/0/uid", test.get(&cluster)["metadata"]["uid"].clone());
+            test.wait_field(
+                provided,
+                "/metadata/ownerReferences/0/uid",
+                test.get(&cluster)["metadata"]["uid"].clone(),
+            );
             test.patch(provided, json!({"metadata": {"finalizers": ["example.com/provider"]}}));
             test.provision(provided);
         }
@@ -61,7 +68,10 @@ fn infrastructure_that_takes_its_time_is_waited_for_without_errors_or_polling() 
     assert!(available["message"].as_str().unwrap().contains("the bastion is booting"));
     test.settle();
     let metrics = test.manager.get("/metrics").unwrap();
-    assert!(metrics.contains(r#"capstan_waits_total{controller="cluster",reason="Infrastructure"}"#), "{metrics}");
+    assert!(
+        metrics.contains(r#"capstan_waits_total{controller="cluster",reason="Infrastructure"}"#),
+        "{metrics}"
+    );
     test.finish();
 }
 
@@ -102,7 +112,8 @@ fn without_a_control_plane_provider_the_kubeconfig_is_made_from_the_ca() {
     let test = Test::start("cluster");
     apply_cluster(&test, "demo", json!({"controlPlaneEndpoint": {"host": "::1", "port": 1}}));
     let cluster = capstan::api::Key::new(&test.namespace, "demo");
-    let secrets = Certificates::read(&cluster, Settings::default(), []).unwrap().generate_missing(Timestamp::now());
+    let secrets =
+        Certificates::read(&cluster, Settings::default(), []).unwrap().generate_missing(Timestamp::now());
     test.apply(json!(secrets.unwrap()[0]));
     test.wait_field("Secret/demo-kubeconfig", "/metadata/ownerReferences/0/kind", "Cluster");
 
@@ -113,9 +124,10 @@ fn without_a_control_plane_provider_the_kubeconfig_is_made_from_the_ca() {
     assert!(String::from_utf8(print("demo").stdout).unwrap().contains("https://[::1]:1"));
     let refusal = String::from_utf8(print("dmeo").stderr).unwrap();
     assert_eq!(refusal, format!("error: there is no Cluster dmeo in namespace {}\n", test.namespace));
-    test.wait(
-        "Cluster/demo",
-        |cluster| crate::support::condition(cluster, "RemoteConnectionProbe")["message"].to_string().contains("not answer"),
-    );
+    test.wait("Cluster/demo", |cluster| {
+        crate::support::condition(cluster, "RemoteConnectionProbe")["message"]
+            .to_string()
+            .contains("not answer")
+    });
     test.finish();
 }

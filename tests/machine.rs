@@ -51,12 +51,18 @@ fn a_machine_lives_its_whole_life_under_either_contract() {
         test.wait_field(&config, "/metadata/labels/cluster.x-k8s.io~1cluster-name", "demo");
 
         test.provision(&config);
-        assert_eq!(test.wait_field(&machine, "/status/phase", "Provisioning")["spec"]["bootstrap"]["dataSecretName"], name);
+        assert_eq!(
+            test.wait_field(&machine, "/status/phase", "Provisioning")["spec"]["bootstrap"]["dataSecretName"],
+            name
+        );
         let addresses = json!([{"type": "InternalIP", "address": "127.0.0.1"}]);
         test.patch(&host, json!({"spec": {"providerID": test.provider_id(name)}}));
         test.patch_status(&host, json!({"addresses": addresses}));
         test.provision(&host);
-        assert_eq!(test.wait_field(&machine, "/status/phase", "Provisioned")["status"]["addresses"], addresses);
+        assert_eq!(
+            test.wait_field(&machine, "/status/phase", "Provisioned")["status"]["addresses"],
+            addresses
+        );
 
         let node = test.add_node(name);
         test.wait_field(&machine, "/status/phase", "Running");
@@ -114,7 +120,10 @@ fn another_controllers_condition_is_kept_and_heeded() {
     test.wait_condition("Machine/a", "NodeHealthy", "True");
     test.wait_condition("Machine/a", "Ready", "False");
     let machine = test.get("Machine/a");
-    assert!((0..6).all(|round| condition(&machine, &format!("Theirs{round}"))["status"] == "True"), "{machine}");
+    assert!(
+        (0..6).all(|round| condition(&machine, &format!("Theirs{round}"))["status"] == "True"),
+        "{machine}"
+    );
     test.finish();
 }
 

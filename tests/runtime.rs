@@ -40,7 +40,11 @@ impl Controller for Moody {
         let name = object.metadata.name();
         *self.0.lock().entry(name.to_owned()).or_default() += 1;
         let mut plan = Plan::new(&**object);
-        plan.object.status.conditions.set("Seen", Verdict::yes("Seen"), Stamp::new(&object.metadata, view.now()));
+        plan.object.status.conditions.set(
+            "Seen",
+            Verdict::yes("Seen"),
+            Stamp::new(&object.metadata, view.now()),
+        );
         match name {
             "panics" => panic!("on purpose"),
             "hangs" => std::future::pending().await,
@@ -80,9 +84,13 @@ fn a_panic_a_hang_or_a_refused_write_affects_that_object_alone() {
 
     test.wait_condition("InfraMachine/works", "Seen", "True");
     for name in ["hangs", "panics", "miswrites"] {
-        eventually(|| (passes.lock().get(name) >= Some(&2)).then_some(()).ok_or(format!("a retry of {name}")));
         eventually(|| {
-            let is_its = |event: &serde_json::Value| event["involvedObject"]["name"] == name && event["type"] == "Warning";
+            (passes.lock().get(name) >= Some(&2)).then_some(()).ok_or(format!("a retry of {name}"))
+        });
+        eventually(|| {
+            let is_its = |event: &serde_json::Value| {
+                event["involvedObject"]["name"] == name && event["type"] == "Warning"
+            };
             test.list("Event").iter().any(is_its).then_some(()).ok_or(format!("an event about {name}"))
         });
     }
@@ -145,7 +153,8 @@ fn each_pass_has_its_own_id_and_sigterm_ends_the_manager_cleanly() {
 
     let log = test.manager.log();
     assert_eq!(log.last().unwrap()["message"], "stopped");
-    let id_of = |write: &str| log.iter().find(|line| line["write"] == write).unwrap()["span"]["reconcileID"].clone();
+    let id_of =
+        |write: &str| log.iter().find(|line| line["write"] == write).unwrap()["span"]["reconcileID"].clone();
     let connected = log.iter().find(|line| line["message"] == "connected").unwrap();
     assert!(connected["span"]["reconcileID"].is_null(), "a cached client logs under a pass's ID");
     let last_pass = log.iter().rev().find(|line| line["span"]["reconcileID"].is_string()).unwrap();

@@ -28,7 +28,11 @@ fn a_kubeconfig_that_would_run_a_program_is_refused_until_it_is_corrected() {
     let refused = test.wait_condition("Cluster/demo", "RemoteConnectionProbe", "KubeconfigRefused");
     assert!(refused["message"].as_str().unwrap().contains("exec plugin"));
     assert!(!marker.exists());
-    assert!(!json!([test.manager.log(), test.list("Event"), test.list("Cluster")]).to_string().contains("hunter2"));
+    assert!(
+        !json!([test.manager.log(), test.list("Event"), test.list("Cluster")])
+            .to_string()
+            .contains("hunter2")
+    );
 
     test.connect_workload("demo");
     test.wait_condition("Cluster/demo", "RemoteConnectionProbe", "True");

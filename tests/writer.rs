@@ -45,10 +45,12 @@ impl Bench {
 
     /// Lets the watch catch up with the server.
     fn current<K: Resource>(&self, name: &str) -> Arc<K> {
-        let version = self.test.get(&format!("{}/{name}", K::KIND.name))["metadata"]["resourceVersion"].clone();
+        let version =
+            self.test.get(&format!("{}/{name}", K::KIND.name))["metadata"]["resourceVersion"].clone();
         eventually(|| {
             self.runtime.block_on(async { tokio::time::sleep(std::time::Duration::from_millis(5)).await });
-            let cached = self.cached::<K>(name).filter(|found| json!(found.meta().resource_version) == version);
+            let cached =
+                self.cached::<K>(name).filter(|found| json!(found.meta().resource_version) == version);
             cached.ok_or(format!("the cache to show {name}"))
         })
     }
@@ -101,7 +103,8 @@ fn an_apply_is_skipped_exactly_when_it_would_change_nothing() {
     let account = bench.test.get("ServiceAccount/manager")["metadata"]["uid"].clone();
     let theirs = json!({"apiVersion": "v1", "kind": "ServiceAccount", "name": "manager", "uid": account});
     let finalizers = ["example.com/theirs", "example.com/ours"];
-    let metadata = json!({"finalizers": finalizers, "ownerReferences": [theirs, owners[0]], "labels": {"theirs": "1"}});
+    let metadata =
+        json!({"finalizers": finalizers, "ownerReferences": [theirs, owners[0]], "labels": {"theirs": "1"}});
     bench.test.patch("Machine/a", json!({"metadata": metadata, "spec": {"providerID": "id"}}));
     bench.test.patch_status("Machine/a", json!({"phase": "Running"}));
 
@@ -117,7 +120,10 @@ fn an_apply_is_skipped_exactly_when_it_would_change_nothing() {
     assert_eq!(machine["metadata"]["labels"], json!({"kept": "1", "theirs": "1"}));
     assert_eq!(machine["metadata"]["finalizers"], json!(finalizers));
     assert_eq!(machine["metadata"]["ownerReferences"].as_array().unwrap().len(), 2);
-    assert_eq!((&machine["spec"]["providerID"], &machine["status"]["phase"]), (&json!("id"), &json!("Running")));
+    assert_eq!(
+        (&machine["spec"]["providerID"], &machine["status"]["phase"]),
+        (&json!("id"), &json!("Running"))
+    );
     eventually(|| (bench.test.writes().len() == 3).then_some(()).ok_or(format!("{:?}", bench.test.writes())));
     bench.test.finish();
 }
@@ -125,8 +131,11 @@ fn an_apply_is_skipped_exactly_when_it_would_change_nothing() {
 #[test]
 fn an_owner_is_resolved_before_a_create_and_before_an_update() {
     let bench = Bench::new();
-    let create = |owner: &Owner| bench.send(Write::apply_new(MANAGER, &Machine::KIND, bench.machine(owner, json!({}))));
-    let (by_name, nobody) = (Owner::created_earlier::<Cluster>("demo"), Owner::created_earlier::<Cluster>("nobody"));
+    let create = |owner: &Owner| {
+        bench.send(Write::apply_new(MANAGER, &Machine::KIND, bench.machine(owner, json!({}))))
+    };
+    let (by_name, nobody) =
+        (Owner::created_earlier::<Cluster>("demo"), Owner::created_earlier::<Cluster>("nobody"));
     assert!(matches!(create(&nobody), Err(WriteError::UnresolvedOwner(_))));
     create(&by_name).unwrap();
     let live = bench.current::<Machine>("a");
@@ -167,11 +176,17 @@ fn a_write_meant_for_one_object_neither_recreates_it_nor_touches_its_namesake() 
     let blind = Cache::new(bench.cache.server().clone(), &bench.test.namespace);
     bench.runtime.block_on(View::new(&blind, Arc::new(|| ())).sync::<Cluster>()).unwrap();
     let late_writes = [
-        Write::apply_to(MANAGER, &Machine::KIND, &first.metadata, bench.machine(&owner, json!({"late": "1"}))),
+        Write::apply_to(
+            MANAGER,
+            &Machine::KIND,
+            &first.metadata,
+            bench.machine(&owner, json!({"late": "1"})),
+        ),
         Write::edit(&*first, &labelled).unwrap(),
         Write::delete(&Machine::KIND, &first.metadata).unwrap(),
     ];
-    let is_stale = |write| matches!(bench.runtime.block_on(writer::send(&blind, write)), Err(WriteError::Stale(_)));
+    let is_stale =
+        |write| matches!(bench.runtime.block_on(writer::send(&blind, write)), Err(WriteError::Stale(_)));
 
     bench.remove_machine();
     assert!(late_writes[..2].iter().all(is_stale));
@@ -193,13 +208,20 @@ fn patches_remove_what_another_manager_wrote_and_never_overwrite_its_newer_condi
     bench.test.patch_status("Machine/a", json!({"conditions": [reported("Theirs", "True", "Fine", "")]}));
     let set_ours = |live: &Machine| {
         let mut wanted = live.clone();
-        wanted.status.conditions.set("Ours", Verdict::yes("Fine"), Stamp::new(&live.metadata, Timestamp::now()));
+        wanted.status.conditions.set(
+            "Ours",
+            Verdict::yes("Fine"),
+            Stamp::new(&live.metadata, Timestamp::now()),
+        );
         bench.send(Write::edit_status(live, &wanted))
     };
     assert!(matches!(set_ours(&before), Err(WriteError::Stale(_))));
     set_ours(&bench.current("a")).unwrap();
     let machine = bench.test.get("Machine/a");
-    assert_eq!([&condition(&machine, "Theirs")["status"], &condition(&machine, "Ours")["status"]], ["True"; 2]);
+    assert_eq!(
+        [&condition(&machine, "Theirs")["status"], &condition(&machine, "Ours")["status"]],
+        ["True"; 2]
+    );
 
     bench.send(Write::delete(&Machine::KIND, &before.metadata)).unwrap();
     let deleting = bench.cached::<Machine>("a").unwrap();
@@ -221,7 +243,9 @@ fn key_material_is_never_overwritten() {
     bench.test.apply(secret("theirs"));
     let theirs = bench.test.get("Secret/demo-ca");
     let key = Key::new(&bench.test.namespace, "demo-ca");
-    for write in [Write::confirm_absent(&Secret::KIND, key), Write::create_untyped(&Secret::KIND, secret("ours"))] {
+    for write in
+        [Write::confirm_absent(&Secret::KIND, key), Write::create_untyped(&Secret::KIND, secret("ours"))]
+    {
         assert!(matches!(bench.send(write), Err(WriteError::Stale(_))));
     }
     assert_eq!(bench.test.get("Secret/demo-ca"), theirs);

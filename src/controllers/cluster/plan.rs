@@ -20,7 +20,9 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
         None
     };
     status::report(observed, deleting, &mut plan);
-    wait_for_first_gap(&mut plan);
+    if !observed.cluster.metadata.is_deleting() {
+        wait_for_first_gap(&mut plan);
+    }
     plan
 }
 

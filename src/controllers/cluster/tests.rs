@@ -12,7 +12,8 @@ fn now() -> Timestamp {
 }
 
 fn object<K: serde::de::DeserializeOwned>(name: &str, mut object: Value) -> Arc<K> {
-    for (field, value) in [("name", name), ("namespace", "default"), ("uid", name), ("resourceVersion", "1")] {
+    for (field, value) in [("name", name), ("namespace", "default"), ("uid", name), ("resourceVersion", "1")]
+    {
         object["metadata"][field] = value.into();
     }
     object["metadata"]["generation"] = 1.into();
@@ -30,7 +31,10 @@ fn machine(name: &str, labels: Value) -> Arc<Machine> {
 
 fn pool(status: Value) -> Arc<MachinePool> {
     let template = json!({"spec": machine("m", json!({})).spec});
-    object("pool", json!({"spec": {"clusterName": "demo", "replicas": 2, "template": template}, "status": status}))
+    object(
+        "pool",
+        json!({"spec": {"clusterName": "demo", "replicas": 2, "template": template}, "status": status}),
+    )
 }
 
 fn reported(r#type: &str, status: &str) -> Value {
@@ -43,7 +47,8 @@ fn absent<R>(kind: &'static str) -> Option<Referent<R>> {
 
 /// A Cluster whose providers are up and owned, and whose status is written.
 fn running() -> Observed {
-    let owner = json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "name": "demo", "uid": "demo"});
+    let owner =
+        json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "name": "demo", "uid": "demo"});
     let metadata = json!({"labels": {label::CLUSTER_NAME: "demo"}, "ownerReferences": [owner]});
     let infrastructure = json!({
         "metadata": metadata,
@@ -133,7 +138,11 @@ fn gates_decide_availability_and_cannot_feed_on_it() {
     ] {
         let mut observed = running();
         edit(&mut observed).spec.availability_gates = vec![serde_json::from_value(gate).unwrap()];
-        edit(&mut observed).status.conditions.0.push(serde_json::from_value(reported("Extra", status)).unwrap());
+        edit(&mut observed)
+            .status
+            .conditions
+            .0
+            .push(serde_json::from_value(reported("Extra", status)).unwrap());
         assert_eq!(said(&observed, "Available").0, expected);
     }
 }
@@ -175,7 +184,8 @@ fn deletion_goes_in_order_and_confirms_each_stage_before_the_next() {
     let mut observed = running();
     edit(&mut observed).metadata.deletion_timestamp = Some(Time(now()));
     observed.pools = vec![pool(json!({}))];
-    observed.machines = vec![machine("plane", json!({label::CONTROL_PLANE: ""})), machine("worker", json!({}))];
+    observed.machines =
+        vec![machine("plane", json!({label::CONTROL_PLANE: ""})), machine("worker", json!({}))];
     assert_eq!(writes(&observed), ["delete Machine worker", "delete MachinePool pool"]);
 
     observed.pools.clear();

@@ -139,13 +139,21 @@ fn available_waits_for_min_ready_seconds() {
     edit(&mut observed).spec.min_ready_seconds = Some(30);
     assert_eq!(said(&observed, "Available").1, "WaitingForMinReadySeconds");
     observed.now = plan::plan(&observed).wake_at.unwrap();
-    assert_eq!((observed.now, said(&observed, "Available").0), (now() + SignedDuration::from_secs(30), Truth::True));
+    assert_eq!(
+        (observed.now, said(&observed, "Available").0),
+        (now() + SignedDuration::from_secs(30), Truth::True)
+    );
 }
 
 #[test]
 fn only_the_labels_that_came_from_the_machine_are_taken_back() {
     let mut observed = running();
-    let synced = ["a.node.cluster.x-k8s.io/b", "node-restriction.kubernetes.io/c", "node-role.kubernetes.io/d", "team"];
+    let synced = [
+        "a.node.cluster.x-k8s.io/b",
+        "node-restriction.kubernetes.io/c",
+        "node-role.kubernetes.io/d",
+        "team",
+    ];
     for key in synced.iter().chain(&["evilnode.cluster.x-k8s.io/e", "a.node-role.kubernetes.io/f", "teams"]) {
         edit(&mut observed).metadata.set_label(key, "");
         edit(&mut observed).metadata.set_annotation(key, "");
@@ -158,7 +166,10 @@ fn only_the_labels_that_came_from_the_machine_are_taken_back() {
     node.metadata.set_label("node-role.kubernetes.io/foreign", "");
     edit(&mut observed).metadata.labels = None;
     step(&mut observed);
-    assert_eq!(json!(edit_node(&mut observed).metadata.labels), json!({"node-role.kubernetes.io/foreign": ""}));
+    assert_eq!(
+        json!(edit_node(&mut observed).metadata.labels),
+        json!({"node-role.kubernetes.io/foreign": ""})
+    );
 }
 
 #[test]
@@ -184,13 +195,18 @@ fn a_one_time_taint_is_set_once_and_a_lasting_one_for_as_long_as_it_is_declared(
 
 #[test]
 fn a_part_passes_from_its_creator_to_the_machine() {
-    let creator = json!({"apiVersion": "cluster.x-k8s.io/v1beta1", "kind": "MachineSet", "name": "s", "uid": "s"});
+    let creator =
+        json!({"apiVersion": "cluster.x-k8s.io/v1beta1", "kind": "MachineSet", "name": "s", "uid": "s"});
     let stranger = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "c", "uid": "c"});
     let host = json!({"metadata": {"ownerReferences": [creator, stranger]}});
-    let observed = Observed { infrastructure: Some(Referent::example("Host", Contract::V1Beta2, host)), ..running() };
+    let observed =
+        Observed { infrastructure: Some(Referent::example("Host", Contract::V1Beta2, host)), ..running() };
     let plan = plan::plan(&observed);
     let owners = &plan.writes[0].body().unwrap()["metadata"]["ownerReferences"];
-    assert_eq!((&owners[0], &owners[1]["uid"], &owners[1]["controller"]), (&stranger, &json!("m"), &json!(true)));
+    assert_eq!(
+        (&owners[0], &owners[1]["uid"], &owners[1]["controller"]),
+        (&stranger, &json!("m"), &json!(true))
+    );
 }
 
 #[test]
@@ -237,8 +253,12 @@ fn an_unreachable_cluster_holds_deletion_only_until_the_timeout() {
         (Cause::Unreachable, Some(0), 1000, true),
         (Cause::Connecting, None, 1000, true),
     ] {
-        let mut observed =
-            Observed { infrastructure: absent("Host"), bootstrap: absent("Config"), nodes: outage(cause), ..deleting() };
+        let mut observed = Observed {
+            infrastructure: absent("Host"),
+            bootstrap: absent("Config"),
+            nodes: outage(cause),
+            ..deleting()
+        };
         edit(&mut observed).spec.deletion.node_deletion_timeout_seconds = timeout;
         observed.now += SignedDuration::from_secs(seconds);
         step(&mut observed);
