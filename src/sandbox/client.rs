@@ -80,7 +80,8 @@ impl Client {
         let reply = tokio::time::timeout(REQUEST_LIMIT, self.0.request_text(request));
         match reply.await.context("the server did not answer")? {
             Err(kube::Error::Api(status)) => Err(anyhow!("{}", status.message)),
-            other => Ok(other?),
+            // The layers above the cause only repeat each other.
+            other => other.map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause())),
         }
     }
 }

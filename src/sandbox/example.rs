@@ -7,8 +7,10 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::client::{Client, condition, items, text};
-use super::process::Process;
+use super::host::{Host, Report};
 use super::progress::Progress;
+use super::{MANAGER, PROVIDER, Sandbox};
+use crate::api::Key;
 
 const MANIFEST: &str = include_str!("../../config/samples/demo.yaml");
 const TIME_LIMIT: Duration = Duration::from_mins(5);
@@ -36,8 +38,10 @@ pub(super) async fn create(client: &Client) -> Result<()> {
     Ok(())
 }
 
-/// Waits until the Cluster and all its Machines are ready. It gives up at once if one of `needed` stops.
-pub(super) async fn wait(client: &Client, needed: &[Process], progress: &Progress) -> Result<()> {
+/// Waits until the Cluster and all its Machines are ready. It gives up at once if the controllers stop.
+pub(super) async fn wait(sandbox: &Sandbox, client: &Client, progress: &Progress) -> Result<()> {
+    let needed = [sandbox.process(MANAGER), sandbox.process(PROVIDER)];
+    let site = sandbox.site(&Key::new("default", "demo"));
     let deadline = Instant::now() + TIME_LIMIT;
     loop {
         if let Some(stopped) = needed.iter().find(|process| !process.is_running()) {
@@ -45,7 +49,10 @@ pub(super) async fn wait(client: &Client, needed: &[Process], progress: &Progres
         }
         let cluster = client.get(&format!("{CORE}/clusters/demo")).await?;
         let machines = client.get(&format!("{CORE}/machines?{OF_DEMO}")).await?;
-        let Some(obstacle) = obstacle(&cluster, &machines["items"]) else { return Ok(()) };
+        // After this computer restarts, the objects still say what was true before.
+        let is_up = |host: &Host| host.agent().is_running() && host.report() == Report::Running;
+        let restarting = (!site.hosts().iter().all(is_up)).then(|| "Starting the machines".to_owned());
+        let Some(obstacle) = obstacle(&cluster, &machines["items"]).or(restarting) else { return Ok(()) };
         if Instant::now() > deadline {
             bail!("the example is not ready after {} minutes: {obstacle}", TIME_LIMIT.as_secs() / 60);
         }

@@ -63,7 +63,7 @@ impl Sandbox {
         if extent >= Extent::Example {
             progress.step("Creating the cluster demo");
             example::create(&client).await?;
-            example::wait(&client, &[self.process(MANAGER), self.process(PROVIDER)], progress).await?;
+            example::wait(self, &client, progress).await?;
         }
         Ok(())
     }

@@ -139,7 +139,11 @@ impl Host {
 
     fn tell(&self, report: &Report) -> Result<()> {
         if *report != self.report() {
-            tracing::info!(?report);
+            match report {
+                Report::Booting(step) => tracing::info!("{step}"),
+                Report::Failing(error) => tracing::warn!("{error}"),
+                Report::Running => tracing::info!("Running"),
+            }
         }
         files::write_json(&self.dir.join(REPORT), report)
     }
