@@ -1,0 +1,44 @@
+CORPUS ?= ../shared/corpus
+CAPSTAN = cargo run --quiet --locked --release --
+
+.DEFAULT_GOAL := help
+.PHONY: help build up status down test test-long conformance lint crds check-crds
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+build: ## Build target/release/capstan
+	cargo build --locked --release
+
+up: build ## Start the sandbox: a management cluster, the manager and the Cluster "demo"
+	@$(CAPSTAN) sandbox up
+
+status: ## Show the sandbox
+	@$(CAPSTAN) sandbox status
+
+down: ## Stop the sandbox and remove its data
+	@$(CAPSTAN) sandbox down
+
+test: ## Run the unit, integration and end-to-end tests
+	cargo test --locked
+
+test-long: ## Run the slow checks: packaging, and installing from a path and from git
+	tests/install.sh
+
+conformance: ## Compare with upstream's schemas and real providers' files, in CORPUS
+	CORPUS="$(abspath $(CORPUS))" cargo test --locked conformance:: -- --ignored
+
+lint: ## Run rustfmt, clippy and shellcheck
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --no-default-features -- -D warnings
+	shellcheck .ci/run tests/*.sh
+
+crds: ## Regenerate crds/ from src/api
+	rm -f crds/*.yaml
+	cargo run --quiet --locked -- crds --dir crds
+
+check-crds: ## Fail if crds/ is stale
+	rm -rf target/fresh-crds
+	cargo run --quiet --locked -- crds --dir target/fresh-crds
+	@diff -r crds target/fresh-crds || { echo "crds/ is stale: run 'make crds'"; exit 1; }
