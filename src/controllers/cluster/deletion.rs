@@ -39,14 +39,17 @@ fn next_stage(
     if !observed.pools.is_empty() {
         // Machines that have a controller go with it.
         let unmanaged = workers.iter().filter(|machine| machine.metadata.controller().is_none());
-        delete_all(plan, unmanaged.copied());
+        delete_all(plan, finalizer::MACHINE, unmanaged.copied());
         return Some((
             "WaitingForWorkersDeletion",
-            delete_all(plan, observed.pools.iter().map(AsRef::as_ref)),
+            delete_all(plan, finalizer::MACHINE_POOL, observed.pools.iter().map(AsRef::as_ref)),
         ));
     }
     if !workers.is_empty() {
-        return Some(("WaitingForWorkersDeletion", delete_all(plan, workers.into_iter())));
+        return Some((
+            "WaitingForWorkersDeletion",
+            delete_all(plan, finalizer::MACHINE, workers.into_iter()),
+        ));
     }
     cleared.push(none_left(&MachinePool::KIND));
 
@@ -57,7 +60,7 @@ fn next_stage(
     if !control_plane_machines.is_empty() {
         return Some((
             "WaitingForControlPlaneDeletion",
-            delete_all(plan, control_plane_machines.into_iter()),
+            delete_all(plan, finalizer::MACHINE, control_plane_machines.into_iter()),
         ));
     }
     cleared.push(none_left(&Machine::KIND));
@@ -70,9 +73,19 @@ fn next_stage(
 }
 
 /// Returns what the wait is for.
-fn delete_all<'a, K: Resource>(plan: &mut Plan<Cluster>, objects: impl Iterator<Item = &'a K>) -> String {
+fn delete_all<'a, K: Resource>(
+    plan: &mut Plan<Cluster>,
+    finalizer: &str,
+    objects: impl Iterator<Item = &'a K>,
+) -> String {
     let mut names: Vec<&str> = Vec::new();
     for object in objects {
+        // One that its controller has not seen yet would vanish at once, and leave its provider's objects behind.
+        if !object.meta().is_deleting() {
+            let mut guarded = object.meta().clone();
+            guarded.add_finalizer(finalizer);
+            plan.write(Write::edit_metadata(&K::KIND, object.meta(), &guarded));
+        }
         plan.write(Write::delete(&K::KIND, object.meta()));
         names.push(object.meta().name());
     }

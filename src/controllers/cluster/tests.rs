@@ -26,7 +26,10 @@ fn reference(kind: &str) -> Value {
 
 fn machine(name: &str, labels: Value) -> Arc<Machine> {
     let spec = json!({"clusterName": "demo", "bootstrap": {}, "infrastructureRef": reference("Host")});
-    object(name, json!({"metadata": {"labels": labels}, "spec": spec}))
+    object(
+        name,
+        json!({"metadata": {"labels": labels, "finalizers": ["machine.cluster.x-k8s.io"]}, "spec": spec}),
+    )
 }
 
 fn pool(status: Value) -> Arc<MachinePool> {
@@ -186,7 +189,11 @@ fn deletion_goes_in_order_and_confirms_each_stage_before_the_next() {
     observed.pools = vec![pool(json!({}))];
     observed.machines =
         vec![machine("plane", json!({label::CONTROL_PLANE: ""})), machine("worker", json!({}))];
-    assert_eq!(writes(&observed), ["delete Machine worker", "delete MachinePool pool"]);
+    // The pool has no finalizer yet.
+    assert_eq!(
+        writes(&observed),
+        ["delete Machine worker", "patch MachinePool pool", "delete MachinePool pool"]
+    );
 
     observed.pools.clear();
     observed.machines.pop();
