@@ -5,11 +5,15 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-pub fn corpus(path: &str) -> PathBuf {
+use crate::machine_pool::{apply_pool, list, owners, wait_for_size};
+use crate::support::{Test, management};
+
+fn corpus(path: &str) -> Value {
     let root = std::env::var_os("CORPUS").expect("set CORPUS to the folder that holds upstream-crds/");
     let path = PathBuf::from(root).join(path);
-    assert!(path.exists(), "the corpus has no {}", path.display());
-    path
+    let json =
+        std::fs::read(&path).unwrap_or_else(|error| panic!("the corpus has no {}: {error}", path.display()));
+    serde_json::from_slice(&json).unwrap()
 }
 
 /// The parts of a definition that clients of `version` can tell apart.
@@ -65,9 +69,74 @@ fn upstream_kinds_have_upstream_schemas() {
             continue;
         }
         let name = ours["metadata"]["name"].as_str().unwrap();
-        let theirs = std::fs::read(corpus(&format!("upstream-crds/{name}.json"))).unwrap();
-        let theirs: Value = serde_json::from_slice(&theirs).unwrap();
+        let theirs = corpus(&format!("upstream-crds/{name}.json"));
         found.extend(differences(name, &served(&ours, version), &served(&theirs, version)));
     }
     assert!(found.is_empty(), "{} differences:\n{}", found.len(), found.join("\n"));
+}
+
+/// The test plays the AWS provider, whose API v1beta2 follows contract v1beta1.
+#[test]
+#[ignore = "needs the corpus"]
+fn an_eks_cluster_runs_two_pools_on_one_bootstrap_object() {
+    let kinds = [
+        ("AWSManagedCluster", "infrastructure"),
+        ("AWSManagedControlPlane", "controlplane"),
+        ("AWSManagedMachinePool", "infrastructure"),
+        ("EKSConfig", "bootstrap"),
+    ]
+    .map(|(kind, group)| (kind, format!("{group}.cluster.x-k8s.io")));
+    let crd = |(kind, group): &(&str, String)| {
+        corpus(&format!("provider-crds/aws/{}s.{group}.json", kind.to_lowercase()))
+    };
+    management().install(&kinds.each_ref().map(crd));
+    let [infrastructure, control_plane, node_group, config] = &kinds;
+
+    let mut test = Test::start("cluster,machinepool");
+    let create = |(kind, group): &(&str, String), name: &str| {
+        test.apply(json!({"apiVersion": format!("{group}/v1beta2"), "kind": kind, "metadata": {"name": name}, "spec": {}}));
+        json!({"apiGroup": group, "kind": kind, "name": name})
+    };
+    test.apply(json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2",
+        "kind": "Cluster",
+        "metadata": {"name": "demo"},
+        "spec": {"infrastructureRef": create(infrastructure, "demo"), "controlPlaneRef": create(control_plane, "demo")},
+    }));
+    let config = create(config, "demo");
+    for name in ["a", "b"] {
+        apply_pool(&test, name, 1, config.clone(), create(node_group, name));
+    }
+
+    let endpoint = json!({"spec": {"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 443}}});
+    test.patch("AWSManagedControlPlane/demo", endpoint.clone());
+    test.patch_status("AWSManagedControlPlane/demo", json!({"ready": true, "initialized": true}));
+    test.patch("AWSManagedCluster/demo", endpoint);
+    test.patch_status("AWSManagedCluster/demo", json!({"ready": true}));
+    test.connect_workload("demo");
+    test.patch_status("EKSConfig/demo", json!({"ready": true, "dataSecretName": "demo-data"}));
+    test.wait_condition("Cluster/demo", "ControlPlaneInitialized", "True");
+    test.wait_condition("Cluster/demo", "WorkersAvailable", "False");
+    for name in ["a", "b"] {
+        let group = format!("AWSManagedMachinePool/{name}");
+        test.add_node(name);
+        list(&test, &group, true, &[name]);
+        let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": "2026-01-01T00:00:00Z"});
+        test.patch_status(&group, json!({"conditions": [ready]}));
+        let pool = wait_for_size(&test, &format!("MachinePool/{name}"), 1);
+        assert_eq!(pool["spec"]["template"]["spec"]["bootstrap"]["dataSecretName"], "demo-data");
+    }
+    let mut sharers = owners(&test.get("EKSConfig/demo"));
+    sharers.sort();
+    assert!(sharers == ["a*", "b"] || sharers == ["a", "b*"], "{sharers:?}");
+    test.wait_condition("Cluster/demo", "Available", "True");
+    test.wait_field("Cluster/demo", "/status/workers/availableReplicas", 2);
+    test.assert_quiet();
+
+    test.delete("Cluster/demo");
+    test.wait_gone("Cluster/demo");
+    for kind in kinds.iter().map(|(kind, _)| *kind).chain(["MachinePool"]) {
+        assert_eq!(test.names(kind), [""; 0], "{kind}");
+    }
+    test.finish();
 }

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::NodeSystemInfo;
 use super::conditions::Conditions;
 use super::names::{condition, group, provider};
 use super::schema::{Crd, choice, object};
-use super::{Deprecated, Gate, ObjectMeta, ObjectRef, TemplateMeta, Time};
+use super::{Deprecated, Gate, ObjectMeta, ObjectRef, SignedDuration, TemplateMeta, Time, Timestamp};
 use crate::resource;
 
 object! {
@@ -93,9 +93,10 @@ object! {
         deprecated: Deprecated,
     }
 
-    /// Milestones of creation. Once true, each stays true.
+    /// Milestones of creation.
     pub struct MachineInitialization [non_empty] {
-        /// The provider has created the infrastructure.
+        /// The provider has created the infrastructure. For a pool, this is false whenever the provider says
+        /// that it is not ready.
         infrastructure_provisioned: Option<bool>,
         /// The bootstrap data is in its Secret.
         bootstrap_data_secret_created: Option<bool>,
@@ -149,6 +150,15 @@ choice! {
 }
 
 resource!(Machine, group::CORE, "v1beta2", "machines");
+
+impl MachineDeletion {
+    /// When to give up on deleting the Node, if ever.
+    pub fn node_deletion_deadline(&self, began: Timestamp) -> Option<Timestamp> {
+        let seconds =
+            Some(self.node_deletion_timeout_seconds.unwrap_or(10)).filter(|seconds| *seconds > 0)?;
+        began.checked_add(SignedDuration::from_secs(seconds.into())).ok()
+    }
+}
 
 pub(super) fn crd() -> serde_json::Value {
     Crd::of::<Machine>(provider::CORE)

@@ -2,10 +2,10 @@
 
 use k8s_openapi::api::core::v1::ObjectReference;
 
-use super::conditions::{Conditions, LegacyConditions};
+use super::conditions::Conditions;
 use super::names::{group, provider};
 use super::schema::{Crd, choice, object};
-use super::{MachineInitialization, MachineTemplate, ObjectMeta, VersionCount};
+use super::{LegacyStatus, MachineInitialization, MachineTemplate, ObjectMeta, VersionCount};
 use crate::resource;
 
 object! {
@@ -59,11 +59,7 @@ object! {
 
     /// Status that only v1beta1 has.
     pub struct MachinePoolLegacyStatus {
-        conditions: LegacyConditions,
-        /// A provider's code for a failure that it cannot recover from.
-        failure_reason: Option<String>,
-        /// A provider's account of that failure.
-        failure_message: Option<String> [len(1, 10_240)],
+        ..common: LegacyStatus,
         /// How many Nodes are Ready.
         ready_replicas: Option<i32>,
         /// How many Nodes are available.

@@ -109,7 +109,11 @@ impl Args {
             match name {
                 Name::Cluster => self.cluster.register(&mut manager, &workloads),
                 Name::Machine => self.machine.register(&mut manager, &workloads),
-                Name::MachinePool => self.machine_pool.register(&mut manager, &workloads),
+                Name::MachinePool => self.machine_pool.register(
+                    &mut manager,
+                    &workloads,
+                    self.machine.remote_conditions_grace_period,
+                ),
                 Name::ControlPlane => self.control_plane.register(&mut manager, &workloads),
                 Name::KubeadmConfig => self.kubeadm_config.register(&mut manager, &workloads),
             }

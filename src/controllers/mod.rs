@@ -8,3 +8,4 @@ pub mod machine;
 pub mod machine_pool;
 mod provided;
 mod rollup;
+mod taints;

@@ -4,7 +4,7 @@ use crate::api::conditions::{Severity, Truth, Verdict};
 use crate::api::names::{condition, label};
 use crate::api::{LegacyStatus, MetaExt, ObjectMeta, ObjectRef, Resource};
 use crate::contract::{Provided, Referent, Role, Unusable};
-use crate::runtime::{Hold, Plan, View, Write};
+use crate::runtime::{Hold, Owner, Plan, View, Write};
 
 const CLAIMED: &str = "OwnedByAnother";
 
@@ -16,6 +16,15 @@ pub async fn exclusive<K: Resource, R: Role>(
     reference: Option<&ObjectRef>,
 ) -> Result<Option<Referent<R>>, Hold> {
     let Some(reference) = reference else { return Ok(None) };
+    exclusive_one(view, user, reference).await.map(Some)
+}
+
+/// [`exclusive`] for a reference that is required.
+pub async fn exclusive_one<K: Resource, R: Role>(
+    view: &View,
+    user: &K,
+    reference: &ObjectRef,
+) -> Result<Referent<R>, Hold> {
     let referent = view.referent::<R>(&user.meta().key().namespace, reference).await?;
     let claim = referent.found().and_then(|provided| {
         let peers = provided.metadata.owners().iter().filter(|owner| K::KIND.is_kind_of(owner));
@@ -23,7 +32,7 @@ pub async fn exclusive<K: Resource, R: Role>(
         let other = names.first().filter(|_| !names.contains(&user.meta().name()))?;
         Some(format!("{} belongs to {} {other}", provided.title(), K::KIND.name))
     });
-    Ok(Some(claim.map_or(referent, |message| Referent::Unusable(Unusable { reason: CLAIMED, message }))))
+    Ok(claim.map_or(referent, |message| Referent::Unusable(Unusable { reason: CLAIMED, message })))
 }
 
 /// Gives the object its cluster's label, and whatever owners `own` sets.
@@ -32,6 +41,13 @@ pub fn adopt<R>(provided: &Provided<R>, cluster: &str, own: impl FnOnce(&mut Obj
     wanted.set_label(label::CLUSTER_NAME, cluster);
     own(&mut wanted);
     Write::edit_metadata(&provided.kind, &provided.metadata, &wanted)
+}
+
+/// Makes `user` the controller of a part, or a plain owner if another has control.
+pub fn own<K: Resource>(user: &K, part: &mut ObjectMeta) {
+    let owner = Owner::of(user);
+    let may_control = part.controller().is_none_or(|current| owner.is_named_by(current));
+    if may_control { owner.controlling() } else { owner }.add_to(part);
 }
 
 /// The provider's own condition of this type. For a provider that reports none, `came_up` stands in: whether the
@@ -63,6 +79,19 @@ pub fn legacy_mirror<R>(referent: &Referent<R>, came_up: bool, waiting_reason: &
             (Verdict::no(waiting_reason).saying(message), Severity::Info)
         }
     }
+}
+
+/// BootstrapConfigReady, and its counterpart in the old list.
+pub fn bootstrap_ready<R>(config: Option<&Referent<R>>, has_data: bool) -> (Verdict, (Verdict, Severity)) {
+    let verdict = match config {
+        Some(config) => {
+            let legacy = legacy_mirror(config, has_data, "WaitingForDataSecret");
+            return (mirror(config, condition::READY, has_data), legacy);
+        }
+        None if has_data => Verdict::yes("DataSecretProvided"),
+        None => Verdict::no("NotReady").saying("spec.bootstrap has neither configRef nor dataSecretName"),
+    };
+    (verdict.clone(), (verdict, Severity::Error))
 }
 
 /// The old Ready condition repeats the first of its parts that is False.

@@ -13,7 +13,7 @@ pub fn count(machines: &[&Machine], r#type: &str) -> i32 {
     counted.count().try_into().unwrap_or(i32::MAX)
 }
 
-fn verdict(machine: &Machine, r#type: &str) -> Verdict {
+pub fn verdict(machine: &Machine, r#type: &str) -> Verdict {
     let reported = machine.status.conditions.verdict(r#type);
     if machine.metadata.is_deleting() && reported.is_true() {
         Verdict::no(condition::DELETING).saying("The Machine is being deleted")

@@ -142,16 +142,20 @@ impl Test {
         });
     }
 
-    /// Ends the test. The manager must come to rest, write nothing when it is killed and started again, and have
-    /// logged no unexpected error.
+    /// The manager must come to rest, and write nothing when it is killed and started again.
+    pub fn assert_quiet(&mut self) {
+        self.settle();
+        let before = self.writes().len();
+        self.manager.restart();
+        self.settle();
+        let writes = self.writes().split_off(before);
+        assert!(writes.is_empty(), "a restarted manager wrote to converged objects: {writes:#?}");
+    }
+
+    /// Ends the test. The manager must be quiet, and have logged no unexpected error.
     pub fn finish(mut self) {
         if self.manager.was_started() {
-            self.settle();
-            let before = self.writes().len();
-            self.manager.restart();
-            self.settle();
-            let writes = self.writes().split_off(before);
-            assert!(writes.is_empty(), "a restarted manager wrote to converged objects: {writes:#?}");
+            self.assert_quiet();
         }
         let errors: Vec<String> = self.manager.errors();
         for line in &errors {

@@ -3,12 +3,10 @@
 use super::Observed;
 use crate::api::conditions::{Severity, Stamp, Verdict};
 use crate::api::names::{annotation, condition, finalizer};
-use crate::api::{Cluster, Machine, MetaExt, Resource, SignedDuration};
+use crate::api::{Cluster, Machine, MetaExt, Resource};
 use crate::controllers::provided;
 use crate::runtime::{Plan, WaitingFor, Write};
 use crate::workload::{Cause, Node};
-
-const DEFAULT_NODE_DELETION_SECONDS: i32 = 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
@@ -117,10 +115,8 @@ fn remove_node(observed: &Observed, plan: &mut Plan<Machine>) -> Option<String> 
         return None;
     }
     let machine = &*observed.machine;
-    let seconds =
-        machine.spec.deletion.node_deletion_timeout_seconds.unwrap_or(DEFAULT_NODE_DELETION_SECONDS);
-    let deadline = (machine.metadata.deletion_timestamp.as_ref().filter(|_| seconds > 0))
-        .and_then(|since| since.0.checked_add(SignedDuration::from_secs(seconds.into())).ok());
+    let deadline = (machine.metadata.deletion_timestamp.as_ref())
+        .and_then(|since| machine.spec.deletion.node_deletion_deadline(since.0));
     let is_overdue = deadline.is_some_and(|deadline| deadline <= observed.now);
     match &observed.nodes {
         Ok(_) => {

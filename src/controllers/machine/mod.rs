@@ -30,7 +30,7 @@ pub struct Options {
     machine_concurrency: NonZeroU16,
     /// How long a workload cluster may be unreachable before its Machines' Node conditions turn Unknown.
     #[arg(long, default_value = "5m", value_parser = parse_duration, value_name = "DURATION")]
-    remote_conditions_grace_period: Duration,
+    pub remote_conditions_grace_period: Duration,
     /// Regular expressions for further Machine labels to copy to the Node.
     #[arg(long, value_delimiter = ',', value_parser = parse_pattern, value_name = "LIST")]
     additional_sync_machine_labels: Vec<Regex>,

@@ -2,15 +2,15 @@
 //!
 //! Annotations on the Node list what was copied, so that a key can be taken back without touching anyone else's.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::Taint;
 use regex_lite::Regex;
 
 use super::Observed;
-use crate::api::names::{annotation, label, taint};
-use crate::api::{Machine, MetaExt, TaintPropagation};
+use crate::api::MetaExt;
+use crate::api::names::{annotation, label};
 use crate::contract::Referent;
+use crate::controllers::taints;
 use crate::runtime::Write;
 use crate::workload::Node;
 
@@ -45,13 +45,12 @@ pub(super) fn synced(observed: &Observed, live: &Node) -> Node {
     let labels = replace(&mut node.metadata.labels, listed(annotation::LABELS_FROM_MACHINE), labels);
     let annotations =
         replace(&mut node.metadata.annotations, listed(annotation::ANNOTATIONS_FROM_MACHINE), annotations);
-    let taints = sync_taints(machine, live.metadata.annotation(annotation::TAINTS_FROM_MACHINE), &mut node);
+    taints::sync(&machine.spec.taints, &mut node);
 
     let (key, parent) = (machine.metadata.key(), machine.metadata.controller());
     for (name, value) in [
         (annotation::LABELS_FROM_MACHINE, Some(&labels)),
         (annotation::ANNOTATIONS_FROM_MACHINE, Some(&annotations)),
-        (annotation::TAINTS_FROM_MACHINE, Some(&taints)),
         (annotation::CLUSTER_NAME, Some(&machine.spec.cluster_name)),
         (annotation::CLUSTER_NAMESPACE, Some(&key.namespace)),
         (annotation::MACHINE, Some(&key.name)),
@@ -88,35 +87,4 @@ fn replace(target: &mut Option<Pairs>, listed: &str, wanted: Pairs) -> String {
     let list = wanted.keys().map(String::as_str).collect::<Vec<&str>>().join(",");
     target.extend(wanted);
     list
-}
-
-/// Returns the list of taints that are kept in place from now on. Without `listed`, the Node is a new one.
-fn sync_taints(machine: &Machine, listed: Option<&str>, node: &mut Node) -> String {
-    let id = |taint: &Taint| format!("{}:{}", taint.key, taint.effect);
-    let mut stale: BTreeSet<&str> = listed.unwrap_or_default().split(',').collect();
-    let mut kept: BTreeSet<String> = BTreeSet::new();
-    for declared in &machine.spec.taints {
-        let wanted = Taint {
-            key: declared.key.clone(),
-            value: declared.value.clone(),
-            effect: declared.effect.as_str().to_owned(),
-            time_added: None,
-        };
-        stale.remove(id(&wanted).as_str());
-        let is_kept = declared.propagation == TaintPropagation::Always;
-        if is_kept {
-            kept.insert(id(&wanted));
-        }
-        if is_kept || listed.is_none() {
-            match node.spec.taints.iter_mut().find(|present| id(present) == id(&wanted)) {
-                Some(present) => present.value = wanted.value,
-                None => node.spec.taints.push(wanted),
-            }
-        }
-    }
-    // The same write that gives the Node its labels and taints opens it to Pods.
-    node.spec
-        .taints
-        .retain(|present| present.key != taint::UNINITIALIZED && !stale.contains(id(present).as_str()));
-    Vec::from_iter(kept).join(",")
 }

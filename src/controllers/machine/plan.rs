@@ -65,9 +65,7 @@ fn take_control(machine: &Machine, part: &mut ObjectMeta) {
         owner_group == group::CONTROL_PLANE || (owner_group == group::CORE && owner.kind == "MachineSet")
     };
     part.owner_references.get_or_insert_default().retain(|owner| !is_stand_in(owner));
-    let owner = Owner::of(machine);
-    let may_control = part.controller().is_none_or(|current| owner.is_named_by(current));
-    if may_control { owner.controlling() } else { owner }.add_to(part);
+    provided::own(machine, part);
 }
 
 fn follow_bootstrap(observed: &Observed, plan: &mut Plan<Machine>) {

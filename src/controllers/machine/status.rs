@@ -17,7 +17,8 @@ pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut 
     let has_data = status.initialization.bootstrap_data_secret_created == Some(true);
     let is_provisioned = status.initialization.infrastructure_provisioned == Some(true);
 
-    let mut parts: Vec<(&str, Verdict)> = vec![(BOOTSTRAP_CONFIG_READY, bootstrap_ready(observed, has_data))];
+    let (bootstrap, _) = provided::bootstrap_ready(observed.bootstrap.as_ref(), has_data);
+    let mut parts: Vec<(&str, Verdict)> = vec![(BOOTSTRAP_CONFIG_READY, bootstrap)];
     let infrastructure = observed.infrastructure.as_ref();
     parts.extend(
         infrastructure.map(|found| (INFRASTRUCTURE_READY, provided::mirror(found, READY, is_provisioned))),
@@ -55,14 +56,6 @@ pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut 
     report_legacy(observed, machine, stamp);
 }
 
-fn bootstrap_ready(observed: &Observed, has_data: bool) -> Verdict {
-    match &observed.bootstrap {
-        Some(referent) => provided::mirror(referent, READY, has_data),
-        None if has_data => Verdict::yes("DataSecretProvided"),
-        None => Verdict::no("NotReady").saying("spec.bootstrap has neither configRef nor dataSecretName"),
-    }
-}
-
 fn available(plan: &mut Plan<Machine>, stamp: Stamp) -> Verdict {
     let ready = plan.object.status.conditions.get(READY).filter(|ready| ready.status == Truth::True);
     let Some(ready) = ready else { return Verdict::no("NotReady") };
@@ -95,10 +88,7 @@ fn report_legacy(observed: &Observed, machine: &mut Machine, stamp: Stamp) {
     let status = &mut machine.status;
     let has_data = status.initialization.bootstrap_data_secret_created == Some(true);
     let is_provisioned = status.initialization.infrastructure_provisioned == Some(true);
-    let bootstrap = match &observed.bootstrap {
-        Some(referent) => provided::legacy_mirror(referent, has_data, "WaitingForDataSecret"),
-        None => (bootstrap_ready(observed, has_data), Severity::Error),
-    };
+    let (_, bootstrap) = provided::bootstrap_ready(observed.bootstrap.as_ref(), has_data);
     let infrastructure = (observed.infrastructure.as_ref())
         .map(|referent| provided::legacy_mirror(referent, is_provisioned, "WaitingForInfrastructure"));
     let node = status.conditions.verdict(NODE_HEALTHY);

@@ -1,0 +1,131 @@
+//! A Machine for each host that the provider has an object for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Observed;
+use super::nodes::Membership;
+use crate::api::names::{finalizer, label};
+use crate::api::{Bootstrap, Machine, MachinePool, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource};
+use crate::contract::{InfraMachine, Provided, Referent};
+use crate::controllers::provided;
+use crate::runtime::{Owner, Plan, WaitingFor, Write, intent};
+
+const FIELD_MANAGER: &str = "machinepool-controller";
+
+/// Those that the pool controls, and those with its label that nothing controls, as after a restore.
+pub(super) fn of_pool(observed: &Observed) -> Vec<&Machine> {
+    let (owner, name) = (Owner::of(&*observed.pool), label::value_for(observed.pool.metadata.name()));
+    let machines = observed.cluster_machines.iter().map(AsRef::as_ref);
+    machines
+        .filter(|machine: &&Machine| match machine.metadata.controller() {
+            Some(controller) => owner.is_named_by(controller),
+            None => machine.metadata.label(label::POOL_NAME) == Some(&name),
+        })
+        .collect()
+}
+
+pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut Plan<MachinePool>) {
+    let Some(kind) = observed.machine_kind().filter(|_| observed.is_cluster_staying()) else { return };
+    let pool = &*observed.pool;
+    let own = by_host(of_pool(observed), kind);
+    let all = by_host(observed.cluster_machines.iter().map(AsRef::as_ref), kind);
+    let names: BTreeSet<&str> =
+        observed.cluster_machines.iter().map(|machine| machine.metadata.name()).collect();
+    let versions: BTreeMap<&str, &str> = (membership.nodes.iter())
+        .filter_map(|node| Some((node.spec.provider_id.as_str(), node.kubelet_version()?)))
+        .collect();
+
+    let pool_name = label::value_for(pool.metadata.name());
+    let hosts = observed.infra_machines.iter().filter_map(Referent::found);
+    for host in hosts.filter(|host| host.metadata.label(label::POOL_NAME) == Some(&pool_name)) {
+        let name = host.metadata.name();
+        let version = host.fields.provider_id.as_deref().and_then(|id| versions.get(id).copied());
+        match own.get(name) {
+            Some(live) if live.metadata.is_deleting() => {}
+            Some(live) => {
+                let machine =
+                    wanted(pool, host, live.metadata.name(), version.or(live.spec.version.as_deref()));
+                plan.write(Write::apply_to(FIELD_MANAGER, &Machine::KIND, &live.metadata, intent(&machine)));
+            }
+            None if host.metadata.is_deleting() => {}
+            None if all.contains_key(name) || names.contains(name) => plan.wait(
+                WaitingFor::ValidSpec,
+                format!("A Machine that is not this pool's has {} or its name", host.title()),
+            ),
+            None => {
+                let machine = wanted(pool, host, name, version);
+                plan.write(Write::apply_new(FIELD_MANAGER, &Machine::KIND, intent(&machine)));
+            }
+        }
+    }
+
+    for host in &observed.infra_machines {
+        if let Referent::Unusable(unusable) = host {
+            plan.wait(WaitingFor::ReadableObject, &unusable.message);
+        }
+    }
+    if membership.is_complete {
+        retire(observed, plan);
+    }
+}
+
+/// By the name of their infrastructure object, which older releases of upstream did not give to the Machine.
+fn by_host<'a>(
+    machines: impl IntoIterator<Item = &'a Machine>,
+    kind: &str,
+) -> BTreeMap<&'a str, &'a Machine> {
+    let machines = machines.into_iter().filter(|machine| machine.spec.infrastructure_ref.kind == kind);
+    machines.map(|machine| (machine.spec.infrastructure_ref.name.as_str(), machine)).collect()
+}
+
+fn wanted(pool: &MachinePool, host: &Provided<InfraMachine>, name: &str, version: Option<&str>) -> Machine {
+    let template = &pool.spec.template;
+    let mut metadata = ObjectMeta {
+        name: Some(name.to_owned()),
+        namespace: pool.metadata.namespace.clone(),
+        labels: Some(template.metadata.labels.clone()),
+        annotations: Some(template.metadata.annotations.clone())
+            .filter(|annotations| !annotations.is_empty()),
+        ..ObjectMeta::default()
+    };
+    metadata.set_label(label::CLUSTER_NAME, &pool.spec.cluster_name);
+    metadata.set_label(label::POOL_NAME, &label::value_for(pool.metadata.name()));
+    metadata.add_finalizer(finalizer::MACHINE);
+    Owner::of(pool).controlling().add_to(&mut metadata);
+    let spec = MachineSpec {
+        cluster_name: pool.spec.cluster_name.clone(),
+        // The host got its data through the pool. An empty name tells the Machine not to wait for any.
+        bootstrap: Bootstrap { config_ref: None, data_secret_name: Some(String::new()) },
+        infrastructure_ref: ObjectRef {
+            api_group: host.kind.group.to_string(),
+            kind: host.kind.name.to_string(),
+            name: host.metadata.name().to_owned(),
+        },
+        version: version.map(str::to_owned),
+        provider_id: None,
+        failure_domain: None,
+        ..template.spec.clone()
+    };
+    Machine { metadata, spec, ..Machine::default() }
+}
+
+/// Deleting a Machine destroys its host, and a new host's object can be seen before its ID is listed. So being
+/// unlisted is not enough: the provider must have deleted the host's object too.
+pub(super) fn has_lost_its_host(observed: &Observed, machine: &Machine) -> bool {
+    match observed.unlisted_hosts.get(machine.metadata.name()) {
+        Some(Referent::Found(host)) => host.metadata.is_deleting(),
+        Some(Referent::Absent(..)) => true,
+        Some(Referent::Unusable(_)) | None => false,
+    }
+}
+
+fn retire(observed: &Observed, plan: &mut Plan<MachinePool>) {
+    for machine in of_pool(observed) {
+        if has_lost_its_host(observed, machine) && !machine.metadata.is_deleting() {
+            let name = machine.metadata.name();
+            plan.write(provided::confirm_gone(observed.unlisted_hosts.get(name)));
+            plan.write(Write::delete(&Machine::KIND, &machine.metadata));
+            plan.note("RetiredMachine", format!("Deleted Machine {name}: its host has left the pool"));
+        }
+    }
+}

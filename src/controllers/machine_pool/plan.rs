@@ -1,0 +1,74 @@
+//! Keeps a pool in step with its provider.
+
+use super::nodes::Membership;
+use super::{Observed, bootstrap, deletion, machines, nodes, status};
+use crate::api::names::{condition, finalizer, label};
+use crate::api::{MachinePool, MetaExt};
+use crate::controllers::provided;
+use crate::runtime::{Owner, Plan, WaitingFor};
+
+pub(super) fn plan(observed: &Observed) -> Plan<MachinePool> {
+    let pool = &*observed.pool;
+    let mut plan = Plan::new(pool);
+    let membership = Membership::of(observed);
+    let mut deleting = None;
+    if pool.metadata.is_deleting() {
+        deleting = Some(deletion::plan(observed, &membership, &mut plan));
+    } else {
+        take_up(observed, &mut plan);
+        bootstrap::follow(observed, &mut plan.object);
+        // Nodes come first, so that a template that no Machine can be made from does not keep them closed.
+        nodes::plan(observed, &membership, &mut plan);
+        machines::plan(observed, &membership, &mut plan);
+    }
+    membership.record(observed, &mut plan.object);
+    status::report(observed, &membership, deleting, &mut plan);
+    if !pool.metadata.is_deleting() {
+        wait_for_first_gap(observed, &mut plan);
+    }
+    plan
+}
+
+fn take_up(observed: &Observed, plan: &mut Plan<MachinePool>) {
+    let pool = &*observed.pool;
+    let cluster_name = &pool.spec.cluster_name;
+    let MachinePool { metadata, spec, status } = &mut plan.object;
+    metadata.add_finalizer(finalizer::MACHINE_POOL);
+    metadata.set_label(label::CLUSTER_NAME, cluster_name);
+    // Providers need a count. A manifest that stops giving one must not shrink a running pool to the default.
+    let running = status
+        .replicas
+        .filter(|count| *count > 0 || status.initialization.infrastructure_provisioned == Some(true));
+    spec.replicas = spec.replicas.or(running).or(Some(1));
+
+    let Some(cluster) = &observed.cluster else {
+        return plan.wait(WaitingFor::Cluster, format!("Cluster {cluster_name} does not exist"));
+    };
+    Owner::of(&**cluster).add_to(metadata);
+    // Providers start work on an object once a pool owns it, so under a Cluster on its way out they get none.
+    if observed.is_cluster_staying() {
+        plan.write(bootstrap::adopt(observed));
+        plan.write(
+            observed
+                .provider()
+                .and_then(|found| provided::adopt(found, cluster_name, |part| provided::own(pool, part))),
+        );
+    }
+}
+
+fn wait_for_first_gap(observed: &Observed, plan: &mut Plan<MachinePool>) {
+    let steps = [
+        (condition::BOOTSTRAP_CONFIG_READY, WaitingFor::Bootstrap),
+        (condition::INFRASTRUCTURE_READY, WaitingFor::Infrastructure),
+        (condition::AVAILABLE, WaitingFor::Node),
+    ];
+    let conditions = &plan.object.status.conditions;
+    let gap = steps.into_iter().find(|(step, _)| !conditions.is_true(step));
+    match (gap, &observed.nodes) {
+        (None | Some((_, WaitingFor::Node)), Err(outage)) => {
+            plan.wait(WaitingFor::WorkloadCluster, &outage.message)
+        }
+        (Some((step, reason)), _) => plan.wait(reason, conditions.verdict(step).message),
+        (None, Ok(_)) => {}
+    }
+}

@@ -1,0 +1,198 @@
+//! A pool's counters, conditions and phase.
+
+use super::hosts::{self, Host, Hosts};
+use super::nodes::Membership;
+use super::{Observed, machines};
+use crate::api::conditions::{Reasons, Severity, Stamp, Truth, Verdict};
+use crate::api::names::annotation;
+use crate::api::names::condition::{
+    AVAILABLE, BOOTSTRAP_CONFIG_READY, DELETING, INFRASTRUCTURE_READY, MACHINES_READY, MACHINES_UP_TO_DATE,
+    READY, REMEDIATING, ROLLING_OUT, SCALING_DOWN, SCALING_UP,
+};
+use crate::api::{MachinePool, MachinePoolPhase, MetaExt, VersionCount};
+use crate::controllers::{provided, rollup};
+use crate::runtime::Plan;
+
+const REPLICAS_READY: &str = "ReplicasReady";
+
+pub(super) fn report(
+    observed: &Observed,
+    membership: &Membership<'_>,
+    deleting: Option<Verdict>,
+    plan: &mut Plan<MachinePool>,
+) {
+    let stamp = Stamp::new(&observed.pool.metadata, observed.now);
+    let hosts = hosts::survey(observed, membership, plan);
+    let pool = &mut plan.object;
+    let parts = report_parts(observed, pool, stamp);
+    // Without a survey, what was last known stands, and so does the generation that it was known for.
+    if let Some(hosts) = hosts {
+        report_hosts(observed, &hosts, pool, stamp);
+        pool.status.observed_generation = stamp.generation;
+    }
+
+    let status = &mut pool.status;
+    status.conditions.set(REMEDIATING, rollup::remediating(&machines::of_pool(observed)), stamp);
+    let legacy = &mut status.deprecated.v1beta1.common.conditions;
+    let mut legacy_parts = Vec::from(parts);
+    if !legacy.is_true(REPLICAS_READY) {
+        legacy_parts.push((Verdict::no("WaitingForReplicasReady"), Severity::Info));
+    }
+    if deleting.is_some() {
+        status.phase = Some(MachinePoolPhase::Deleting);
+        status.conditions.set(AVAILABLE, Verdict::no(DELETING).saying("The pool is being deleted"), stamp);
+        legacy_parts.insert(0, (Verdict::no(DELETING), Severity::Info));
+    }
+    status.conditions.set(DELETING, deleting.unwrap_or_else(|| Verdict::no("NotDeleting")), stamp);
+    let (ready, severity) = provided::legacy_summary(legacy_parts);
+    legacy.set(READY, ready, severity, stamp);
+}
+
+/// Reports on the bootstrap and infrastructure objects, and returns their entries in the old condition list.
+fn report_parts(observed: &Observed, pool: &mut MachinePool, stamp: Stamp) -> [(Verdict, Severity); 2] {
+    let status = &mut pool.status;
+    if let Some(provider) = observed.provider() {
+        status.initialization.infrastructure_provisioned = Some(provider.fields.is_ready);
+    }
+    let has_data = status.initialization.bootstrap_data_secret_created == Some(true);
+    let is_provisioned = status.initialization.infrastructure_provisioned == Some(true);
+    let (bootstrap, legacy_bootstrap) = provided::bootstrap_ready(observed.bootstrap.as_ref(), has_data);
+    status.conditions.set(BOOTSTRAP_CONFIG_READY, bootstrap, stamp);
+    status.conditions.set(
+        INFRASTRUCTURE_READY,
+        provided::mirror(&observed.infrastructure, READY, is_provisioned),
+        stamp,
+    );
+
+    let legacy = &mut status.deprecated.v1beta1.common;
+    let parts = [
+        legacy_bootstrap,
+        provided::legacy_mirror(&observed.infrastructure, is_provisioned, "WaitingForInfrastructure"),
+    ];
+    for (r#type, (verdict, severity)) in
+        ["BootstrapReady", INFRASTRUCTURE_READY].into_iter().zip(parts.clone())
+    {
+        legacy.conditions.set(r#type, verdict, severity, stamp);
+    }
+    provided::copy_failure(observed.bootstrap.as_ref(), legacy);
+    provided::copy_failure(Some(&observed.infrastructure), legacy);
+    parts
+}
+
+fn report_hosts(observed: &Observed, hosts: &Hosts<'_>, pool: &mut MachinePool, stamp: Stamp) {
+    let count = |holds: fn(&Host<'_>) -> bool| {
+        i32::try_from(hosts.all.iter().filter(|host| holds(host)).count()).unwrap_or(i32::MAX)
+    };
+    let (known, ready, available) =
+        (count(|_| true), count(|host| host.ready.is_true()), count(|host| host.is_available));
+    let reported = observed.provider().and_then(|provider| provider.fields.replicas);
+    // A host that is on its way out still counts, even when the provider has stopped counting it.
+    let replicas = known.max(reported.unwrap_or_default());
+    let target = match is_scaled_externally(pool) {
+        _ if pool.metadata.is_deleting() => 0,
+        true => reported.unwrap_or(replicas),
+        false => pool.desired_replicas(),
+    };
+    let over_all = |reasons: Reasons, verdict: fn(&Host<'_>) -> Verdict| {
+        let merged = Verdict::all_objects(
+            reasons,
+            hosts.noun,
+            hosts.all.iter().map(|host| (host.name, verdict(host))),
+        );
+        match merged.is_true() {
+            true if replicas == 0 => Verdict::yes("NoReplicas"),
+            true if known < replicas => Verdict::unknown(reasons.unknown)
+                .saying(format!("The provider has named {known} of {replicas} hosts")),
+            _ => merged,
+        }
+    };
+    let machines_ready = over_all(Reasons::READY, |host| host.ready.clone());
+    let up_to_date = over_all(Reasons::UP_TO_DATE, |host| host.up_to_date.clone());
+    let outdated = count(|host| host.up_to_date.status == Truth::False && !host.is_leaving);
+    let change = |is_under_way: bool, r#type: &str, message: String| match is_under_way {
+        true => Verdict::yes(r#type).saying(message),
+        false => Verdict::no(format!("Not{type}")),
+    };
+    let scaling = format!("Scaling from {replicas} to {target} replicas");
+    if !pool.metadata.is_deleting() {
+        let verdict = availability(observed, pool, available, target);
+        pool.status.conditions.set(AVAILABLE, verdict, stamp);
+    }
+
+    let status = &mut pool.status;
+    for (r#type, verdict) in [
+        (
+            ROLLING_OUT,
+            change(outdated > 0, ROLLING_OUT, format!("{outdated} of {replicas} replicas are outdated")),
+        ),
+        (SCALING_UP, change(replicas < target, SCALING_UP, scaling.clone())),
+        (SCALING_DOWN, change(replicas > target, SCALING_DOWN, scaling)),
+        (MACHINES_READY, machines_ready),
+        (MACHINES_UP_TO_DATE, up_to_date),
+    ] {
+        status.conditions.set(r#type, verdict, stamp);
+    }
+    status.replicas = Some(replicas);
+    status.ready_replicas = Some(ready);
+    status.available_replicas = Some(available);
+    status.up_to_date_replicas = Some(count(|host| host.up_to_date.is_true()));
+    let versions = hosts.all.iter().filter_map(|host| host.version);
+    status.versions = rollup::sum_versions(
+        versions.map(|version| VersionCount { version: version.to_owned(), replicas: Some(1) }),
+    );
+
+    let legacy = &mut status.deprecated.v1beta1;
+    legacy.ready_replicas = Some(ready);
+    legacy.available_replicas = Some(available);
+    legacy.unavailable_replicas = Some(replicas - available);
+    let replicas_ready = match ready == replicas && ready == target {
+        true => Verdict::yes(REPLICAS_READY),
+        false => Verdict::no("WaitingForReplicasReady"),
+    };
+    legacy.common.conditions.set(REPLICAS_READY, replicas_ready, Severity::Info, stamp);
+    pool.status.phase = Some(phase(pool, replicas, ready));
+}
+
+fn is_scaled_externally(pool: &MachinePool) -> bool {
+    pool.metadata.annotation(annotation::REPLICAS_MANAGED_BY).is_some_and(|manager| manager != "false")
+}
+
+/// A provider may call its pool unready for the whole of an update, while every host serves. That is still available.
+fn availability(observed: &Observed, pool: &MachinePool, available: i32, target: i32) -> Verdict {
+    let no = |message: String| Verdict::no(Reasons::AVAILABLE.no).saying(message);
+    let conditions = &pool.status.conditions;
+    if observed.cluster.is_none() {
+        no(format!("Cluster {} does not exist", pool.spec.cluster_name))
+    } else if available == 0 && !conditions.is_true(INFRASTRUCTURE_READY) {
+        let parts =
+            [BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY].map(|part| (part, conditions.verdict(part)));
+        no(Verdict::all(Reasons::AVAILABLE, parts).message)
+    } else if available >= target {
+        Verdict::yes(AVAILABLE)
+    } else if observed.nodes.is_err() && available == 0 {
+        Verdict::unknown(Reasons::AVAILABLE.unknown).saying("The cluster cannot be reached")
+    } else {
+        no(format!("{available} of {target} replicas are available"))
+    }
+}
+
+fn phase(pool: &MachinePool, replicas: i32, ready: i32) -> MachinePoolPhase {
+    let (initialization, desired) = (&pool.status.initialization, pool.desired_replicas());
+    if initialization.infrastructure_provisioned == Some(true) {
+        if ready == desired && replicas == desired {
+            MachinePoolPhase::Running
+        } else if is_scaled_externally(pool) {
+            MachinePoolPhase::Scaling
+        } else if replicas > desired {
+            MachinePoolPhase::ScalingDown
+        } else {
+            MachinePoolPhase::ScalingUp
+        }
+    } else if !pool.status.node_refs.is_empty() {
+        MachinePoolPhase::Provisioned
+    } else if initialization.bootstrap_data_secret_created == Some(true) {
+        MachinePoolPhase::Provisioning
+    } else {
+        MachinePoolPhase::Pending
+    }
+}
