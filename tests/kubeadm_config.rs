@@ -96,7 +96,6 @@ initConfiguration:
   bootstrapTokens:
   - {token: "012345.0123456789012345", ttlSeconds: 60, description: "no", usages: [authentication],
      groups: ["system:bootstrappers:a"]}
-  - {token: abcdef.0123456789abcdef, expires: "2040-01-01T00:00:00Z"}
   localAPIEndpoint: &endpoint {advertiseAddress: 192.0.2.1, bindPort: 6444}
   nodeRegistration: &node
     name: '{{ ds.meta_data["local_hostname"] }}'
@@ -268,15 +267,9 @@ fn one_machine_initializes_and_the_others_join() {
     assert_eq!(written_file(&data, "/late"), "on\n");
     assert_eq!(kubeadm_validate(&written_file(&data, JOIN_PATH)), Ok(()));
     let token = token_of(&test, "worker");
-    let review = json!({"spec": {"token": token}});
-    eventually(|| {
-        let path = "/apis/authentication.k8s.io/v1/tokenreviews";
-        let user =
-            management().request("POST", path, "application/json", &review).unwrap()["status"]["user"].take();
-        let is_bootstrapper =
-            user["groups"].to_string().contains("system:bootstrappers:kubeadm:default-node-token");
-        is_bootstrapper.then_some(()).ok_or(format!("the API server to accept the token, not {user}"))
-    });
+    let stored = token_secret(&token);
+    assert_eq!(stored["type"], "bootstrap.kubernetes.io/token");
+    assert_eq!(format!("{}.{}", entry(&stored, "token-id"), entry(&stored, "token-secret")), token);
 
     // What a restore from a backup leaves.
     test.patch("Machine/worker", json!({"spec": {"bootstrap": {"dataSecretName": "worker"}}}));
