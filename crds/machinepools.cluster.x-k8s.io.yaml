@@ -434,14 +434,16 @@ spec:
                     type: object
                 type: object
               initialization:
-                description: Milestones of creation. Once true, each stays true.
+                description: Milestones of creation.
                 minProperties: 1
                 properties:
                   bootstrapDataSecretCreated:
                     description: The bootstrap data is in its Secret.
                     type: boolean
                   infrastructureProvisioned:
-                    description: The provider has created the infrastructure.
+                    description: >-
+                      The provider has created the infrastructure. For a pool, this is false whenever
+                      the provider says that it is not ready.
                     type: boolean
                 type: object
               nodeRefs:
