@@ -47,6 +47,10 @@ pub mod annotation {
     pub const CERTIFICATES_EXPIRY: &str = "machine.cluster.x-k8s.io/certificates-expiry";
     pub const PRE_DRAIN_HOOK_PREFIX: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io";
     pub const PRE_TERMINATE_HOOK_PREFIX: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io";
+    /// On a Secret: the control plane that generated it. Users' own Secrets never have this.
+    pub const GENERATED_BY: &str = "capstan.cluster.x-k8s.io/generated-by";
+    /// On a bootstrap object: a digest of the spec that it was made from.
+    pub const BOOTSTRAP_DIGEST: &str = "capstan.cluster.x-k8s.io/bootstrap-digest";
 
     // On Nodes.
     pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";

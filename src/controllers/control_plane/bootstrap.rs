@@ -1,0 +1,50 @@
+//! What the control plane needs to know of `spec.bootstrap`. Only a KubeadmConfig's spec is looked into.
+
+use aws_lc_rs::digest::{SHA256, digest};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigSpec};
+use crate::api::{InlineBootstrap, Resource};
+use crate::pki::Settings;
+use crate::runtime::{Hold, WaitingFor};
+
+pub(super) fn is_kubeadm(bootstrap: &InlineBootstrap) -> bool {
+    let reference = bootstrap.reference("");
+    reference.api_group == KubeadmConfig::KIND.group && reference.kind == KubeadmConfig::KIND.name
+}
+
+/// The API server does not check an inline spec, and certificates made from a mistyped one would be there to stay.
+pub(super) fn certificate_settings(bootstrap: &InlineBootstrap) -> Result<Settings, Hold> {
+    if !is_kubeadm(bootstrap) {
+        return Ok(Settings::default());
+    }
+    let invalid = |problem: &str| Hold::new(WaitingFor::ValidSpec, format!("spec.bootstrap.spec{problem}"));
+    let given = json!(bootstrap.spec);
+    // serde's message would quote the value, which may be a password.
+    let spec = KubeadmConfigSpec::deserialize(&given)
+        .map_err(|_| invalid(" has a value of the wrong type for a KubeadmConfig"))?;
+    match first_dropped(&given, &json!(spec)) {
+        Some(path) => Err(invalid(&format!("{path} is not a field of a KubeadmConfig"))),
+        None => Ok(Settings::from(&spec.cluster_configuration)),
+    }
+}
+
+/// The path of a field that `given` has and `kept` lacks. Empty values do not count, as they are never written out.
+fn first_dropped(given: &Value, kept: &Value) -> Option<String> {
+    match given {
+        Value::Object(fields) => (fields.iter())
+            .find_map(|(name, value)| Some(format!(".{name}{}", first_dropped(value, &kept[name])?))),
+        Value::Array(items) => (items.iter().enumerate())
+            .find_map(|(index, item)| Some(format!("[{index}]{}", first_dropped(item, &kept[index])?))),
+        _ => (kept.is_null() && !given.is_null() && given != "").then(String::new),
+    }
+}
+
+/// Bootstrap objects are compared by this, since providers default their fields and write others back.
+pub(super) fn spec_digest(bootstrap: &InlineBootstrap) -> String {
+    let mut spec = json!(bootstrap.spec);
+    spec.sort_all_objects();
+    let hash = digest(&SHA256, spec.to_string().as_bytes());
+    hash.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,127 @@
+//! Whether each Machine is what the spec would make today.
+
+use std::collections::BTreeMap;
+
+use super::members::Member;
+use super::{Observed, bootstrap};
+use crate::api::conditions::{Reasons, Stamp, Verdict};
+use crate::api::names::{annotation, condition, label};
+use crate::api::{ControlPlane, Machine, MachineDeletion, MetaExt, ObjectRef, SignedDuration, Timestamp};
+use crate::contract::{Referent, Template, Whole};
+use crate::runtime::Plan;
+
+/// Each member's Machine, with its UpToDate condition as it should be.
+pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Machine> {
+    let digest = bootstrap::spec_digest(&observed.control_plane.spec.bootstrap);
+    let judged = observed.members.iter().map(|member| {
+        let mut machine = Machine::clone(&member.machine);
+        let control_plane = &*observed.control_plane;
+        let mut aspects = vec![
+            ("spec.version", version(control_plane, &machine)),
+            ("spec.machineTemplate.spec.infrastructureRef", infrastructure(control_plane, member)),
+            ("spec.bootstrap", bootstrap(control_plane, member, &digest)),
+            ("spec.machineTemplate", settings(control_plane, &machine)),
+        ];
+        for (field, deadline, message) in deadlines(control_plane, &machine) {
+            if deadline <= observed.now {
+                aspects.push((field, differs(true, message)));
+            } else {
+                plan.wake_by(deadline);
+            }
+        }
+        let stamp = Stamp::new(&machine.metadata, observed.now);
+        machine.status.conditions.set(
+            condition::UP_TO_DATE,
+            Verdict::all(Reasons::UP_TO_DATE, aspects),
+            stamp,
+        );
+        machine
+    });
+    judged.collect()
+}
+
+fn differs(is_different: bool, message: impl Into<String>) -> Verdict {
+    if is_different { Verdict::no("").saying(message) } else { Verdict::yes("") }
+}
+
+fn version(control_plane: &ControlPlane, machine: &Machine) -> Verdict {
+    let (wanted, own) = (&control_plane.spec.version, machine.spec.version.as_deref().unwrap_or("none"));
+    differs(own != wanted, format!("The Machine has {own}, not {wanted}"))
+}
+
+fn infrastructure(control_plane: &ControlPlane, member: &Member) -> Verdict {
+    let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
+    let own = &member.machine.spec.infrastructure_ref;
+    if own.api_group != template.api_group || own.kind != Template::instance_kind(&template.kind) {
+        return differs(true, format!("The Machine has a {}.{}", own.kind, own.api_group));
+    }
+    made_from(
+        member.infrastructure.as_ref(),
+        annotation::CLONED_FROM_NAME,
+        &template.name,
+        "another template",
+    )
+}
+
+fn bootstrap(control_plane: &ControlPlane, member: &Member, digest: &str) -> Verdict {
+    let is_right_kind = |own: &ObjectRef| *own == control_plane.spec.bootstrap.reference(&own.name);
+    if !member.machine.spec.bootstrap.config_ref.as_ref().is_some_and(is_right_kind) {
+        return differs(true, "The Machine has another kind of bootstrap object");
+    }
+    made_from(member.bootstrap.as_ref(), annotation::BOOTSTRAP_DIGEST, digest, "another spec")
+}
+
+/// A part that has no record of its origin counts as matching: no Machine is condemned without evidence.
+fn made_from(part: Option<&Referent<Whole>>, key: &str, wanted: &str, other: &str) -> Verdict {
+    if let Some(Referent::Unusable(unusable)) = part {
+        return Verdict::unknown(unusable.reason).saying(&unusable.message);
+    }
+    let origin = part.and_then(Referent::found).and_then(|found| found.metadata.annotation(key));
+    differs(origin.is_some_and(|origin| origin != wanted), format!("The Machine was made from {other}"))
+}
+
+/// Others may add labels and annotations, and default the timeouts that the template leaves unset.
+fn settings(control_plane: &ControlPlane, machine: &Machine) -> Verdict {
+    const OURS: [&str; 2] = [label::CLUSTER_NAME, label::CONTROL_PLANE_NAME];
+    let template = &control_plane.spec.machine_template;
+    let lacks = |own: &Option<BTreeMap<String, String>>, wanted: &BTreeMap<String, String>| {
+        let mut wanted = wanted.iter().filter(|(key, _)| !OURS.contains(&key.as_str()));
+        wanted.any(|(key, value)| own.as_ref().and_then(|own| own.get(key)) != Some(value))
+    };
+    let timeouts = |all: &MachineDeletion| {
+        [
+            all.node_drain_timeout_seconds,
+            all.node_volume_detach_timeout_seconds,
+            all.node_deletion_timeout_seconds,
+        ]
+    };
+    let mut timeouts = timeouts(&template.spec.deletion).into_iter().zip(timeouts(&machine.spec.deletion));
+    let fields = [
+        ("labels", lacks(&machine.metadata.labels, &template.metadata.labels)),
+        ("annotations", lacks(&machine.metadata.annotations, &template.metadata.annotations)),
+        ("readiness gates", machine.spec.readiness_gates != template.spec.readiness_gates),
+        ("taints", machine.spec.taints != template.spec.taints),
+        ("deletion timeouts", timeouts.any(|(wanted, own)| wanted.is_some() && wanted != own)),
+    ];
+    let changed: Vec<&str> =
+        fields.iter().filter(|(_, is_changed)| *is_changed).map(|(name, _)| *name).collect();
+    differs(!changed.is_empty(), format!("The Machine has other {}", changed.join(", ")))
+}
+
+/// The moments from which the Machine is outdated by age alone.
+fn deadlines(
+    control_plane: &ControlPlane,
+    machine: &Machine,
+) -> Vec<(&'static str, Timestamp, &'static str)> {
+    let rollout = &control_plane.spec.rollout;
+    let born = machine.metadata.creation_timestamp.as_ref();
+    let after = rollout.after.as_ref().filter(|after| born.is_some_and(|born| born.0 < after.0));
+    let expiry =
+        rollout.before.certificates_expiry_days.zip(machine.status.certificates_expiry_date.as_ref());
+    let before = expiry.map(|(days, expiry)| {
+        expiry.0.checked_sub(SignedDuration::from_hours(24 * i64::from(days))).unwrap_or(Timestamp::MIN)
+    });
+    let after = after.map(|after| ("spec.rollout.after", after.0, "The Machine is older"));
+    let before = before.map(|due| ("spec.rollout.before", due, "The Machine's certificates expire soon"));
+    after.into_iter().chain(before).collect()
+}

@@ -1,0 +1,85 @@
+//! Which Machines are the control plane's, and what it keeps on them.
+
+use std::sync::Arc;
+
+use super::{Face, Observed};
+use crate::api::names::label;
+use crate::api::{ControlPlane, Key, Kind, Machine, MetaExt, ObjectMeta, Resource};
+use crate::contract::{Referent, Whole};
+use crate::runtime::{Plan, Write};
+
+/// A Machine of the control plane, with its parts.
+pub(super) struct Member {
+    pub machine: Arc<Machine>,
+    pub infrastructure: Option<Referent<Whole>>,
+    pub bootstrap: Option<Referent<Whole>>,
+}
+
+impl Member {
+    /// The parts that are still to be made. A part that has done its work is never made again: that would put a
+    /// second host behind one Machine.
+    pub(super) fn unmade_parts(&self) -> Vec<(&Kind, &Key)> {
+        let Machine { metadata, spec, status } = &*self.machine;
+        let is_provisioned = spec.provider_id.is_some()
+            || status.node_ref.is_some()
+            || status.initialization.infrastructure_provisioned == Some(true);
+        if is_provisioned || metadata.is_deleting() {
+            return Vec::new();
+        }
+        let bootstrap = self.bootstrap.as_ref().filter(|_| spec.bootstrap.data_secret_name.is_none());
+        let parts = self.infrastructure.iter().chain(bootstrap);
+        parts
+            .filter_map(|part| match part {
+                Referent::Absent(kind, key) => Some((kind, key)),
+                _ => None,
+            })
+            .collect()
+    }
+}
+
+/// A restore drops owners or leaves them with old UIDs, so names decide.
+pub(super) fn belongs(machine: &Machine, control_plane: &ControlPlane, face: &Face) -> bool {
+    match machine.metadata.controller() {
+        Some(controller) => face.owner.is_named_by(controller),
+        None => machine.metadata.label(label::CONTROL_PLANE_NAME) == Some(&name_label(control_plane)),
+    }
+}
+
+pub(super) fn name_label(control_plane: &ControlPlane) -> String {
+    label::value_for(control_plane.metadata.name())
+}
+
+/// Names of the cluster's control-plane Machines that are someone else's.
+pub(super) fn strangers(observed: &Observed) -> Vec<&str> {
+    let all = observed.other_machines.iter().map(|machine| &machine.metadata);
+    all.filter(|metadata| metadata.label(label::CONTROL_PLANE).is_some()).map(MetaExt::name).collect()
+}
+
+/// Sets the labels that mark a Machine, or a part of one, as this control plane's.
+pub(super) fn set_labels(metadata: &mut ObjectMeta, control_plane: &ControlPlane, cluster: &str) {
+    metadata.set_label(label::CLUSTER_NAME, cluster);
+    // Only its presence has a meaning, so a value that someone else chose stays.
+    metadata.labels.get_or_insert_default().entry(label::CONTROL_PLANE.to_owned()).or_default();
+    metadata.set_label(label::CONTROL_PLANE_NAME, &name_label(control_plane));
+}
+
+pub(super) fn adopt(observed: &Observed, plan: &mut Plan<ControlPlane>) {
+    plan.writes.extend(observed.members.iter().filter_map(|member| adoption(observed, &member.machine)));
+}
+
+fn adoption(observed: &Observed, machine: &Machine) -> Option<Write> {
+    let mut wanted = machine.metadata.clone();
+    set_labels(&mut wanted, &observed.control_plane, &machine.spec.cluster_name);
+    observed.face.owner.add_to(&mut wanted);
+    Write::edit_metadata(&Machine::KIND, &machine.metadata, &wanted).filter(|_| !wanted.is_deleting())
+}
+
+/// Writes the statuses in `judged`, which has a Machine for each member.
+pub(super) fn report(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) {
+    for (Member { machine, .. }, wanted) in observed.members.iter().zip(judged) {
+        // An adoption changes the version that would guard this write.
+        if !machine.metadata.is_deleting() && adoption(observed, machine).is_none() {
+            plan.write(Write::edit_status(&**machine, wanted));
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The cluster's certificate authorities, service-account keys and kubeconfig.
+
+use k8s_openapi::api::core::v1::Secret;
+
+use super::{Observed, bootstrap, members, plan};
+use crate::api::conditions::Verdict;
+use crate::api::names::{annotation, condition, label, secret};
+use crate::api::{Cluster, ControlPlane, Machine, MetaExt, ObjectMeta, Resource};
+use crate::controllers::kubeconfig;
+use crate::pki::{self, Certificates, Purpose, SecretError, Settings};
+use crate::runtime::{Hold, Plan, WaitingFor, Write};
+
+/// Every Secret that a control plane may need.
+pub(super) fn names(cluster: &str) -> Vec<String> {
+    let purposes = Settings { has_external_etcd: true, ..Settings::default() }.purposes();
+    purposes.map(|purpose| purpose.secret_name(cluster)).chain([secret::kubeconfig(cluster)]).collect()
+}
+
+/// Certificates that are all usable. Any that are missing may be generated.
+pub(super) struct Stock {
+    certificates: Certificates,
+    settings: Settings,
+    is_complete: bool,
+}
+
+pub(super) fn inspect(observed: &Observed) -> Result<Stock, Hold> {
+    let settings = bootstrap::certificate_settings(&observed.control_plane.spec.bootstrap)?;
+    let cluster = observed.cluster.as_ref();
+    let cluster =
+        cluster.ok_or_else(|| Hold::new(WaitingFor::Cluster, "There is no Cluster"))?.metadata.key();
+    let secrets = observed.secrets.iter().map(AsRef::as_ref);
+    let certificates = Certificates::read(&cluster, settings, secrets).map_err(held)?;
+    let mut is_complete = true;
+    for purpose in settings.purposes() {
+        let name = purpose.secret_name(&cluster.name);
+        let is_external =
+            settings.has_external_etcd && matches!(purpose, Purpose::EtcdCa | Purpose::EtcdClient);
+        match certificates.get(purpose) {
+            Ok(_) if is_external || purpose == Purpose::ServiceAccount => {}
+            Ok(pair) => {
+                certificates.authority(purpose).map_err(held)?;
+                let validity = pki::validity(&pair.certificate);
+                if let Some(expired) = validity.ok().filter(|validity| validity.not_after <= observed.now) {
+                    return Err(held(format!("The CA in Secret {name} expired at {}", expired.not_after)));
+                }
+            }
+            Err(missing) if is_external => {
+                return Err(held(format!("{missing}. With an external etcd, you have to supply it")));
+            }
+            Err(missing) => match why_not_generate(observed, purpose, &cluster.name) {
+                Some(why) => {
+                    return Err(held(format!("{missing}. Restore it: none is generated once {why}")));
+                }
+                None => is_complete = false,
+            },
+        }
+    }
+    Ok(Stock { certificates, settings, is_complete })
+}
+
+/// Whatever trusts the old certificate would be cut off by a new one. After a restore no status says so.
+fn why_not_generate(observed: &Observed, purpose: Purpose, cluster: &str) -> Option<&'static str> {
+    if plan::is_initialized(observed) {
+        Some("the cluster is initialized")
+    } else if !observed.members.is_empty() || !members::strangers(observed).is_empty() {
+        Some("the cluster has control-plane Machines")
+    } else if purpose == Purpose::ClusterCa && find(observed, &secret::kubeconfig(cluster)).is_some() {
+        Some("the cluster has a kubeconfig Secret")
+    } else {
+        None
+    }
+}
+
+/// Makes what is missing. Succeeds once the writes so far give a Machine all that it needs.
+pub(super) fn provide(
+    observed: &Observed,
+    cluster: &Cluster,
+    stock: Stock,
+    plan: &mut Plan<ControlPlane>,
+) -> Result<(), Hold> {
+    let key = cluster.metadata.key();
+    if !stock.is_complete {
+        let generated = stock.certificates.generate_missing(observed.now).map_err(held)?;
+        let name = members::name_label(&observed.control_plane);
+        plan.write(Write::confirm_none(&Machine::KIND, &key.namespace, label::CONTROL_PLANE_NAME, &name));
+        generated.into_iter().for_each(|secret| plan.write(create(observed, secret)));
+        // Someone else's create may win, so the keys are used only once they are read back.
+        return Err(held("Generating the cluster's certificates"));
+    }
+    if find(observed, &secret::kubeconfig(&key.name)).is_none() {
+        let name = Purpose::ClusterCa.secret_name(&key.name);
+        let signer = find(observed, &name).ok_or_else(|| held(SecretError::Missing(name.clone())))?;
+        let made =
+            kubeconfig::secret(cluster, signer, stock.settings.algorithm, &observed.face.owner, observed.now)
+                .map_err(|error| held(format!("No kubeconfig can be made: {error:#}")))?;
+        plan.write(made.map(|secret| create(observed, secret)));
+    }
+    Ok(())
+}
+
+fn create(observed: &Observed, mut secret: Secret) -> Write {
+    secret.metadata.set_annotation(annotation::GENERATED_BY, observed.control_plane.metadata.name());
+    observed.face.owner.add_to(&mut secret.metadata);
+    Write::create(&secret)
+}
+
+/// The Secrets that this control plane made, unless something else has taken control of them since.
+pub(super) fn generated(observed: &Observed) -> impl Iterator<Item = &ObjectMeta> {
+    observed.secrets.iter().map(|secret| &secret.metadata).filter(|metadata| {
+        metadata.annotation(annotation::GENERATED_BY) == Some(observed.control_plane.metadata.name())
+            && metadata.controller().is_none_or(|controller| observed.face.owner.is_named_by(controller))
+    })
+}
+
+pub(super) fn adopt(observed: &Observed, plan: &mut Plan<ControlPlane>) {
+    for live in generated(observed) {
+        let mut wanted = live.clone();
+        observed.face.owner.add_to(&mut wanted);
+        plan.write(Write::edit_metadata(&Secret::KIND, live, &wanted));
+    }
+}
+
+/// CertificatesAvailable.
+pub(super) fn verdict(
+    observed: &Observed,
+    stock: &Result<Stock, Hold>,
+    plan: &mut Plan<ControlPlane>,
+) -> Verdict {
+    match stock {
+        Ok(Stock { is_complete: true, .. }) => {
+            Verdict::yes(condition::AVAILABLE).saying(expiry_warning(observed, plan).unwrap_or_default())
+        }
+        Ok(_) => Verdict::no("NotAvailable").saying("The certificates have not been generated yet"),
+        Err(hold) => Verdict::no("NotAvailable").saying(&hold.message),
+    }
+}
+
+fn expiry_warning(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Option<String> {
+    let name = secret::kubeconfig(observed.cluster.as_ref()?.metadata.name());
+    let validity = pki::kubeconfig_validity(&find(observed, &name)?.data.as_ref()?.get(secret::VALUE)?.0)?;
+    if observed.now < validity.half_life() {
+        plan.wake_by(validity.half_life());
+        return None;
+    }
+    Some(format!(
+        "The client certificate in Secret {name} is valid until {}. This release of Capstan does not renew it yet: \
+         delete the Secret to get a new one",
+        validity.not_after
+    ))
+}
+
+fn find<'a>(observed: &'a Observed, name: &str) -> Option<&'a Secret> {
+    observed.secrets.iter().map(AsRef::as_ref).find(|secret: &&Secret| secret.metadata.name() == name)
+}
+
+fn held(problem: impl ToString) -> Hold {
+    Hold::new(WaitingFor::Secret, problem.to_string())
+}
