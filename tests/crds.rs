@@ -83,9 +83,3 @@ fn the_api_server_defaults_and_checks_a_control_plane() {
     assert_eq!(test.get("ControlPlane/a")["spec"]["replicas"], 3);
     test.finish();
 }
-
-#[test]
-#[should_panic(expected = "did not call finish()")]
-fn a_test_that_skips_its_final_checks_fails() {
-    Test::prepare("*", &[]).running_cluster("a");
-}

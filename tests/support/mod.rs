@@ -30,6 +30,7 @@ mod management;
 mod manager;
 mod objects;
 pub mod provider;
+mod tests;
 mod watchdog;
 
 use std::sync::atomic::{AtomicU32, Ordering};

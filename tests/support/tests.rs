@@ -1,0 +1,38 @@
+//! The checks that every other test relies on do fail when they should.
+
+use serde_json::json;
+
+use super::{Test, eventually};
+
+#[test]
+#[should_panic(expected = "did not call finish()")]
+fn a_test_that_skips_its_final_checks_fails() {
+    drop(Test::prepare("*", &[]));
+}
+
+#[test]
+#[should_panic(expected = "wrote to converged objects")]
+fn a_write_after_the_restart_fails_the_test() {
+    let mut test = Test::start("machine");
+    test.running_cluster("demo");
+    // Only the restarted manager sees work to do.
+    test.manager.flags.push("--controllers=cluster".to_owned());
+    test.finish();
+}
+
+#[test]
+#[should_panic(expected = "unexpected error")]
+fn an_error_in_the_log_fails_the_test() {
+    let test = Test::start("machine");
+    // The schema allows this name, but the label that the controller copies it to does not.
+    let infrastructure = super::provider::reference("InfraMachine/a");
+    test.apply(json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2",
+        "kind": "Machine",
+        "metadata": {"name": "a"},
+        "spec": {"clusterName": "not a label", "bootstrap": {}, "infrastructureRef": infrastructure},
+    }));
+    eventually(|| test.manager.errors().pop().ok_or_else(|| "an error".to_owned()));
+    test.delete("Machine/a");
+    test.finish();
+}
