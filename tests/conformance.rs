@@ -8,12 +8,15 @@ use serde_json::{Value, json};
 use crate::machine_pool::{apply_pool, list, owners, wait_for_size};
 use crate::support::{Test, management};
 
-fn corpus(path: &str) -> Value {
+pub fn corpus(path: &str) -> PathBuf {
     let root = std::env::var_os("CORPUS").expect("set CORPUS to the folder that holds upstream-crds/");
     let path = PathBuf::from(root).join(path);
-    let json =
-        std::fs::read(&path).unwrap_or_else(|error| panic!("the corpus has no {}: {error}", path.display()));
-    serde_json::from_slice(&json).unwrap()
+    assert!(path.exists(), "the corpus has no {}", path.display());
+    path
+}
+
+fn corpus_crd(path: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(corpus(path)).unwrap()).unwrap()
 }
 
 /// The parts of a definition that clients of `version` can tell apart.
@@ -69,7 +72,7 @@ fn upstream_kinds_have_upstream_schemas() {
             continue;
         }
         let name = ours["metadata"]["name"].as_str().unwrap();
-        let theirs = corpus(&format!("upstream-crds/{name}.json"));
+        let theirs = corpus_crd(&format!("upstream-crds/{name}.json"));
         found.extend(differences(name, &served(&ours, version), &served(&theirs, version)));
     }
     assert!(found.is_empty(), "{} differences:\n{}", found.len(), found.join("\n"));
@@ -87,7 +90,7 @@ fn an_eks_cluster_runs_two_pools_on_one_bootstrap_object() {
     ]
     .map(|(kind, group)| (kind, format!("{group}.cluster.x-k8s.io")));
     let crd = |(kind, group): &(&str, String)| {
-        corpus(&format!("provider-crds/aws/{}s.{group}.json", kind.to_lowercase()))
+        corpus_crd(&format!("provider-crds/aws/{}s.{group}.json", kind.to_lowercase()))
     };
     management().install(&kinds.each_ref().map(crd));
     let [infrastructure, control_plane, node_group, config] = &kinds;
