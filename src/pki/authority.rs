@@ -178,7 +178,7 @@ mod tests {
     use std::process::Command;
 
     use super::*;
-    use crate::pki::{public_key_hashes, validity};
+    use crate::pki::{Settings, public_key_hashes, validity};
 
     const DAY: SignedDuration = SignedDuration::from_hours(24);
     const ADMIN: Subject = Subject::Client { name: "admin", group: Some("system:masters") };
@@ -217,7 +217,9 @@ mod tests {
             ("RSA-3072", 3072),
             ("RSA-4096", 4096),
         ] {
-            let algorithm = serde_json::from_value(name.into()).unwrap();
+            let configuration =
+                serde_json::from_value(serde_json::json!({"encryptionAlgorithm": name})).unwrap();
+            let algorithm = Settings::from(&configuration).algorithm;
             let ca = Authority::generate("kubernetes", algorithm, DAY, Timestamp::now()).unwrap();
             let der = chain(&ca.certificate).unwrap().remove(0);
             assert_eq!(parse(&der).unwrap().public_key().parsed().unwrap().key_size(), bits);

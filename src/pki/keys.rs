@@ -4,25 +4,19 @@ use std::fmt;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use rcgen::RsaKeySize;
-use serde::{Deserialize, Serialize};
 use x509_parser::certificate::X509Certificate;
 
 use super::Error;
 use crate::api::Timestamp;
 
 /// The values of kubeadm's `encryptionAlgorithm`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Algorithm {
-    #[serde(rename = "ECDSA-P256")]
     EcdsaP256,
-    #[serde(rename = "ECDSA-P384")]
     EcdsaP384,
     #[default]
-    #[serde(rename = "RSA-2048")]
     Rsa2048,
-    #[serde(rename = "RSA-3072")]
     Rsa3072,
-    #[serde(rename = "RSA-4096")]
     Rsa4096,
 }
 

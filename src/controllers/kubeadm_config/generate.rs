@@ -26,6 +26,7 @@ pub fn init(snapshot: &Snapshot, plan: &mut Plan<KubeadmConfig>) -> Result<(), O
     let store = store(snapshot, &snapshot.config.spec, Role::Init, &certificates.all()?)?;
     plan.writes.extend(take_lock);
     plan.write(store);
+    plan.status_presumes_writes = true;
     Ok(())
 }
 
@@ -55,6 +56,7 @@ pub fn join(snapshot: &Snapshot, needs_token: bool, plan: &mut Plan<KubeadmConfi
         plan.write(Write::create(&snapshot.spare_token.secret(expiry)).in_workload());
     }
     plan.write(store);
+    plan.status_presumes_writes = true;
     plan.object.spec = spec;
     plan.wake_by(snapshot.lifetime.extend_at(expiry));
     Ok(())

@@ -59,6 +59,7 @@ impl Snapshot {
         let has_token = self.discovery().bootstrap_token.token.is_some();
         let is_needed = match self.published() {
             None => !has_token,
+            Some(users_own) if users_own != self.config.metadata.name() => false,
             Some(_) => self.consumer.is_pool || (has_token && self.consumer.awaits_nodes),
         };
         is_needed && self.discovery().file.is_none() && self.is_cluster_initialized() && !self.is_leaving()
@@ -77,6 +78,12 @@ impl Snapshot {
             .as_deref()
             .filter(|_| is_created)
             .or(self.consumer.data_secret_name.as_deref())
+    }
+
+    /// A pool whose hosts cannot join gets no new token, so the user's correction must not wait for one.
+    fn is_edited(&self) -> bool {
+        let observed = self.config.status.observed_generation;
+        observed.is_some() && observed != self.config.metadata.generation
     }
 
     fn is_leaving(&self) -> bool {
@@ -151,7 +158,6 @@ fn first_data(snapshot: &Snapshot, plan: &mut Plan<KubeadmConfig>) -> Result<(),
     } else {
         return Err(Obstacle::ControlPlane("Waiting for the control plane to be initialized".to_owned()));
     }
-    plan.status_presumes_writes = true;
     Ok(())
 }
 
@@ -170,7 +176,8 @@ fn keep_token_valid(snapshot: &Snapshot, plan: &mut Plan<KubeadmConfig>) -> bool
     if consumer.is_pool {
         let replace_at = expiry.filter(|_| !consumer.awaits_nodes).map(|expiry| lifetime.replace_at(expiry));
         let needs_token = live.is_none() || replace_at.is_some_and(|due| due <= *now);
-        if needs_token || !snapshot.token().is_some_and(|token| data::holds(snapshot, &token)) {
+        let has_token = snapshot.token().is_some_and(|token| data::holds(snapshot, &token));
+        if needs_token || !has_token || snapshot.is_edited() {
             // Where new data cannot be made, the old data's token is extended below, so that the pool can still grow.
             let Err(obstacle) = generate::join(snapshot, needs_token, plan) else { return true };
             plan.wait(obstacle.waiting_for(), &obstacle);

@@ -336,14 +336,24 @@ fn a_token_that_never_expires_is_left_alone() {
 fn a_pool_always_has_data_with_a_valid_token() {
     const REPLACED: &[&str] = &["create token", "patch Secret k"];
     type Case = (i64, fn(&mut Snapshot), &'static [&'static str]);
-    let cases: [Case; 9] = [
+    let cases: [Case; 11] = [
         (7, |_| {}, &[]),
         (8, |_| {}, REPLACED),
         (8, |s| s.consumer.awaits_nodes = true, &["patch token"]),
         (8, |s| s.config().spec.format = Some(Format::Ignition), &["patch token"]),
         (8, |s| s.consumer.is_deleting = true, &[]),
         (8, |s| s.token_secret = outage(), &[]),
+        (8, |s| s.config().status.data_secret_name = Some("own".into()), &[]),
         (1, |s| s.token_secret = Ok(None), REPLACED),
+        (
+            1,
+            |s| {
+                s.consumer.awaits_nodes = true;
+                s.config().spec.verbosity = Some(5);
+                s.config().metadata.generation = Some(2);
+            },
+            &["patch Secret k"],
+        ),
         (1, |s| drop(s.sources.secrets.remove("k")), &["create Secret k"]),
         (
             1,

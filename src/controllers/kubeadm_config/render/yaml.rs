@@ -84,9 +84,9 @@ fn write_block(out: &mut String, text: &str, indent: usize) {
 /// an empty expression goes between.
 fn fence(text: &str) -> String {
     const EMPTY: &str = "{{ '' }}";
-    let (body, tail) = text.split_at(text.trim_end().len());
+    let (body, tail) = text.split_at(text.trim_end_matches('\n').len());
     let eats_before = ["{{-", "{%-", "{#-"].iter().any(|tag| body.trim_start().starts_with(tag));
-    let eats_after = has_jinja(body) && ["-}}", "%}", "#}"].iter().any(|tag| body.ends_with(tag));
+    let eats_after = has_jinja(body) && ["-}}", "%}", "#}"].iter().any(|tag| body.trim_end().ends_with(tag));
     [if eats_before { EMPTY } else { "" }, body, if eats_after { EMPTY } else { "" }, tail].concat()
 }
 
@@ -153,6 +153,7 @@ mod tests {
         for (text, expected) in [
             (r#"{{ ds["a"] | d('\t') }}"#, "|2-\n  {{ ds[\"a\"] | d('\\t') }}\n"),
             ("a {% if b %}c{% endif %}", "|-\n  a {% if b %}c{% endif %}{{ '' }}\n"),
+            ("{{ a -}} ", "|2-\n  {{ a -}} {{ '' }}\n"),
             ("{{- a -}}\n", "|2+\n  {{ '' }}{{- a -}}{{ '' }}\n"),
             ("\"{{ ds[\"a\"] }}\"\r\n", "\"\\\"{{ ds[\"a\"] }}\\\"\\u000d\\n\"\n"),
             ("{% raw %}{{ \"a\" }}{% endraw %}\r", "\"{% raw %}{{ \\\"a\\\" }}{% endraw %}\\u000d\"\n"),
