@@ -315,7 +315,6 @@ fn tokens_are_extended_for_machines_replaced_for_pools_and_never_shown() {
 
 mod conformance {
     use super::*;
-    use crate::conformance::corpus;
 
     /// Every v1beta2 kubeadm spec in a template, with whether it is a control plane's.
     fn specs(template: &str) -> Vec<(Value, bool)> {
@@ -337,9 +336,10 @@ mod conformance {
     #[test]
     #[ignore = "needs the corpus"]
     fn kubeadm_accepts_what_providers_templates_render_to() {
+        let corpus = std::env::var_os("CORPUS").expect("set CORPUS to the folder that holds templates/");
         let mut files = BTreeMap::new();
         let entries = |folder| std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-        for path in entries(corpus("templates")).flat_map(entries) {
+        for path in entries(std::path::Path::new(&corpus).join("templates")).flat_map(entries) {
             for (spec, is_control_plane) in specs(&std::fs::read_to_string(&path).unwrap()) {
                 let typed: KubeadmConfigSpec = serde_json::from_value(spec.clone()).unwrap();
                 if spec["format"] == "ignition" {
