@@ -65,7 +65,9 @@ pub(super) async fn wait(sandbox: &Sandbox, client: &Client, progress: &Progress
 fn obstacle(cluster: &Value, machines: &Value) -> Option<String> {
     let unmet = |object: &Value, r#type: &str| {
         let found = condition(object, r#type);
-        let message = text(&found["message"]).lines().next().unwrap_or("Starting").trim_start_matches("* ");
+        // Messages are nested lists. A line that ends in a colon only introduces the next.
+        let mut lines = text(&found["message"]).lines().map(|line| line.trim_start_matches([' ', '*']));
+        let message = lines.find(|line| !line.ends_with(':')).unwrap_or("Starting");
         let name = text(&object["metadata"]["name"]);
         (found["status"] != "True").then(|| format!("{} {name}: {message}", text(&object["kind"])))
     };
