@@ -1,1 +1,191 @@
+//! The ControlPlane controller, beside the controllers that it works with.
 
+use capstan::api::SignedDuration;
+use capstan::api::Timestamp;
+use capstan::api::names::{finalizer, label};
+use capstan::pki::{Algorithm, Authority};
+use serde_json::{Value, json};
+
+use crate::support::provider::{GROUP, reference};
+use crate::support::{Test, condition, eventually};
+
+const CONTROL_PLANE: &str = "ControlPlane/demo";
+const TEMPLATE: &str = "InfraMachineTemplate/small";
+
+fn declare(test: &Test, replicas: u32, bootstrap: Value) {
+    // Nothing listens on this port.
+    test.provide("InfraCluster/demo", json!({"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 1}}));
+    test.apply(json!({
+        "apiVersion": "controlplane.cluster.x-k8s.io/v1alpha1",
+        "kind": "ControlPlane",
+        "metadata": {"name": "demo"},
+        "spec": {
+            "replicas": replicas,
+            "version": "v1.34.3",
+            "machineTemplate": {"spec": {"infrastructureRef": reference(TEMPLATE)}},
+            "bootstrap": bootstrap,
+        },
+    }));
+    test.apply(json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2",
+        "kind": "Cluster",
+        "metadata": {"name": "demo"},
+        "spec": {
+            "infrastructureRef": reference("InfraCluster/demo"),
+            "controlPlaneRef": {"apiGroup": "controlplane.cluster.x-k8s.io", "kind": "ControlPlane", "name": "demo"},
+        },
+    }));
+}
+
+fn provide_template(test: &Test) {
+    test.provide(TEMPLATE, json!({"template": {"spec": {"cpus": 2}}}));
+}
+
+#[track_caller]
+fn wait_for_message(test: &Test, r#type: &str, words: &str) {
+    test.wait(CONTROL_PLANE, |found| {
+        condition(found, r#type)["message"].as_str().is_some_and(|text| text.contains(words))
+    });
+}
+
+/// The name of the one Machine that has no host yet, once it has its parts.
+fn next_machine(test: &Test) -> String {
+    let name = eventually(|| {
+        let new = test.list("Machine").into_iter().find(|machine| machine["spec"]["providerID"].is_null());
+        Ok(new.ok_or("a new Machine")?["metadata"]["name"].as_str().unwrap().to_owned())
+    });
+    test.wait(&format!("InfraMachine/{name}"), |_| true);
+    name
+}
+
+fn boot(test: &Test, name: &str) {
+    let (host, config) = (format!("InfraMachine/{name}"), format!("BootstrapConfig/{name}"));
+    test.wait(&config, |_| true);
+    test.provision(&config);
+    test.patch(&host, json!({"spec": {"providerID": test.provider_id(name)}}));
+    test.provision(&host);
+    test.wait_field(&format!("Machine/{name}"), "/spec/providerID", test.provider_id(name));
+}
+
+fn supply_ca(test: &Test, certificate: &str, key: &str) {
+    let data = json!({"tls.crt": certificate, "tls.key": key});
+    test.apply(
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "demo-ca"}, "stringData": data}),
+    );
+}
+
+#[test]
+fn a_control_plane_grows_one_machine_at_a_time_survives_a_restore_and_leaves_nothing() {
+    let mut test = Test::start("cluster,machine,controlplane");
+    declare(&test, 3, json!({"apiGroup": GROUP, "kind": "BootstrapConfig", "spec": {"role": "server"}}));
+    wait_for_message(&test, "ScalingUp", "Waiting for the Cluster's infrastructure");
+    assert_eq!(test.names("Secret"), [""; 0]);
+    let domains = ["a", "b", "c"].map(|name| json!({"name": name, "controlPlane": true}));
+    test.patch_status("InfraCluster/demo", json!({"failureDomains": domains}));
+    test.provision("InfraCluster/demo");
+    wait_for_message(&test, "ScalingUp", "InfraMachineTemplate small does not exist");
+    assert_eq!(test.names("Secret"), ["demo-ca", "demo-etcd", "demo-kubeconfig", "demo-proxy", "demo-sa"]);
+    assert_eq!(test.names("Machine"), [""; 0]);
+
+    provide_template(&test);
+    for (count, domain) in (1..).zip(["a", "b", "c"]) {
+        let name = next_machine(&test);
+        boot(&test, &name);
+        test.connect_workload("demo");
+        test.wait_condition("Cluster/demo", "ControlPlaneInitialized", "True");
+        assert_eq!(test.get(&format!("Machine/{name}"))["spec"]["failureDomain"], domain);
+        assert_eq!(test.get(&format!("BootstrapConfig/{name}"))["spec"], json!({"role": "server"}));
+        assert_eq!(test.names("Machine").len(), count);
+        test.add_node(&name);
+    }
+    test.wait_field("Cluster/demo", "/status/controlPlane/availableReplicas", 3);
+    test.wait_condition("Cluster/demo", "Available", "True");
+    test.wait_condition("Cluster/demo", "ControlPlaneMachinesUpToDate", "True");
+
+    // What a restore loses: owners and every status that says the cluster is running.
+    let (machines, ca) = (test.names("Machine"), test.get("Secret/demo-ca"));
+    test.manager.kill();
+    for object in machines.iter().map(|name| format!("Machine/{name}")).chain(["Secret/demo-sa".to_owned()]) {
+        test.patch(&object, json!({"metadata": {"ownerReferences": null}}));
+    }
+    for object in machines
+        .iter()
+        .map(|name| format!("Machine/{name}"))
+        .chain([CONTROL_PLANE, "Cluster/demo"].map(String::from))
+    {
+        test.patch_status(&object, Value::Null);
+    }
+    test.delete("Secret/demo-ca");
+    test.manager.start();
+    wait_for_message(&test, "CertificatesAvailable", "Secret demo-ca does not exist");
+    test.wait_condition(CONTROL_PLANE, "Initialized", "True");
+    let metadata = json!({"name": "demo-ca", "annotations": ca["metadata"]["annotations"]});
+    test.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": ca["data"]}));
+    let uid = test.get(CONTROL_PLANE)["metadata"]["uid"].clone();
+    for object in ["Secret/demo-ca", "Secret/demo-sa", &format!("Machine/{}", machines[2])] {
+        test.wait_field(object, "/metadata/ownerReferences/0/uid", uid.clone());
+    }
+    test.wait_condition(CONTROL_PLANE, "Available", "True");
+
+    test.patch(CONTROL_PLANE, json!({"spec": {"version": "v1.35.0", "replicas": 1}}));
+    test.wait_condition(&format!("Machine/{}", machines[0]), "UpToDate", "False");
+    test.wait_condition(CONTROL_PLANE, "RollingOut", "NotSupported");
+    test.wait_condition(CONTROL_PLANE, "ScalingDown", "NotSupported");
+    test.settle();
+    let before = test.writes().len();
+    test.manager.restart();
+    test.settle();
+    assert_eq!(test.writes()[before..], [""; 0]);
+    assert_eq!(test.names("Machine"), machines);
+
+    test.delete("Cluster/demo");
+    test.wait_gone("Cluster/demo");
+    for kind in ["ControlPlane", "Machine", "InfraMachine", "BootstrapConfig", "Secret"] {
+        assert_eq!(test.names(kind), [""; 0], "{kind}");
+    }
+    test.wait_gone(TEMPLATE);
+    test.finish();
+}
+
+#[test]
+fn a_users_unlabelled_ca_is_used_once_it_is_sound_and_is_never_touched() {
+    let test = Test::start("cluster,machine,controlplane,kubeadmconfig");
+    let ca =
+        Authority::generate("own", Algorithm::EcdsaP256, SignedDuration::from_hours(24), Timestamp::now())
+            .unwrap();
+    supply_ca(&test, &ca.certificate, "junk");
+    provide_template(&test);
+    declare(&test, 1, json!({}));
+    test.provision("InfraCluster/demo");
+    wait_for_message(&test, "ScalingUp", "Secret demo-ca cannot be used: it holds no private key");
+    assert_eq!(test.names("Secret"), ["demo-ca"]);
+
+    supply_ca(&test, &ca.certificate, &ca.key);
+    let supplied = test.get("Secret/demo-ca");
+    let name = next_machine(&test);
+    let machine = test.get(&format!("Machine/{name}"));
+    let managers = machine["metadata"]["managedFields"].as_array().unwrap();
+    let ours = managers.iter().find(|entry| entry["manager"] == "capstan-controlplane").unwrap();
+    assert_eq!(ours["operation"], "Apply");
+    assert!(ours["fieldsV1"]["f:metadata"]["f:finalizers"].to_string().contains(finalizer::MACHINE));
+    let config = test.wait(&format!("KubeadmConfig/{name}"), |_| true);
+    assert_eq!(config["metadata"]["ownerReferences"][0]["uid"], machine["metadata"]["uid"]);
+    assert_eq!(config["metadata"]["labels"][label::CONTROL_PLANE_NAME], "demo");
+    let kubeconfig = test.get("Secret/demo-kubeconfig")["data"]["value"].clone();
+    let kubeconfig: k8s_openapi::ByteString = serde_json::from_value(kubeconfig).unwrap();
+    let trusted = supplied["data"]["tls.crt"].as_str().unwrap();
+    assert!(String::from_utf8(kubeconfig.0).unwrap().contains(trusted));
+
+    // The Machine is left as a crash after its own write would leave it.
+    let host = format!("InfraMachine/{name}");
+    let first = test.get(&host)["metadata"]["uid"].clone();
+    test.delete(&host);
+    test.wait(&host, |found| found["metadata"]["uid"] != first);
+    assert_eq!(test.names("Machine"), [name]);
+
+    test.delete(CONTROL_PLANE);
+    test.wait_gone(CONTROL_PLANE);
+    test.wait_count("Secret", 1);
+    assert_eq!(test.get("Secret/demo-ca"), supplied);
+    test.finish();
+}

@@ -10,6 +10,8 @@ mod plan;
 mod scale;
 mod secrets;
 mod status;
+#[cfg(test)]
+mod tests;
 
 use std::num::NonZeroU16;
 use std::sync::Arc;

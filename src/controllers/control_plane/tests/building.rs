@@ -1,0 +1,356 @@
+//! What is made, when, and what is taken down.
+
+use serde_json::{Value, json};
+
+use super::super::ApiServer;
+use super::world::{CLUSTER, CONTROL_PLANE, TEMPLATE, World};
+use super::{Change, assert_says, first_machine};
+use crate::api::conditions::{Truth, Verdict};
+use crate::api::names::{annotation, finalizer, label};
+use crate::api::{Machine, SignedDuration};
+use crate::runtime::WaitingFor;
+
+const CA: &str = "Secret/demo-ca";
+
+fn creations(log: Vec<String>) -> Vec<String> {
+    log.into_iter().filter(|write| write.starts_with("create") || write.starts_with("apply")).collect()
+}
+
+/// A Secret as a user makes it: no label, annotation or owner.
+fn supply(world: &mut World, id: &str, like: &str) {
+    world.add(id, json!({"data": World::running(1).objects[like]["data"]}));
+}
+
+fn use_external_etcd(world: &mut World) {
+    let external =
+        json!({"endpoints": ["https://127.0.0.1:2379"], "caFile": "a", "certFile": "b", "keyFile": "c"});
+    world.edit_spec(
+        json!({"bootstrap": {"spec": {"clusterConfiguration": {"etcd": {"external": external}}}}}),
+    );
+}
+
+fn add_stranger(world: &mut World, name: &str, labels: Value) {
+    world.add(
+        &format!("Machine/{name}"),
+        json!({"metadata": {"labels": labels}, "spec": {"clusterName": "demo"}}),
+    );
+}
+
+#[test]
+fn nothing_is_made_until_the_cluster_is_ready_for_it() {
+    let cases: [(Change, WaitingFor, &str); 8] = [
+        (
+            |w| w.patch(CONTROL_PLANE, json!({"metadata": {"ownerReferences": null}})),
+            WaitingFor::Owner,
+            "a Cluster",
+        ),
+        (|w| w.remove(CLUSTER), WaitingFor::Cluster, "demo does not exist"),
+        (
+            |w| w.patch(CLUSTER, json!({"spec": {"controlPlaneRef": {"name": "b"}}})),
+            WaitingFor::Cluster,
+            "no longer",
+        ),
+        (
+            |w| w.patch(CLUSTER, json!({"metadata": {"deletionTimestamp": w.now.to_string()}})),
+            WaitingFor::Cluster,
+            "being deleted",
+        ),
+        (|w| w.patch(CLUSTER, json!({"status": null})), WaitingFor::Infrastructure, "infrastructure"),
+        (
+            |w| w.patch(CLUSTER, json!({"spec": {"controlPlaneEndpoint": null}})),
+            WaitingFor::Infrastructure,
+            "controlPlaneEndpoint",
+        ),
+        (
+            |w| {
+                w.edit_spec(json!({"bootstrap": {"spec": {"files": [{"path": "/a", "contnet": "hunter2"}]}}}))
+            },
+            WaitingFor::ValidSpec,
+            "spec.bootstrap.spec.files[0].contnet is not a field",
+        ),
+        (
+            |w| w.edit_spec(json!({"bootstrap": {"spec": {"users": "hunter2"}}})),
+            WaitingFor::ValidSpec,
+            "wrong type",
+        ),
+    ];
+    for (change, reason, words) in cases {
+        let mut world = World::new(1);
+        change(&mut world);
+        assert_eq!(creations(world.settle()), [""; 0], "{words}");
+        let plan = world.plan();
+        assert_eq!((plan.waiting_for(), plan.wake_at), (Some(reason), None), "{words}");
+        assert_says(&world, "ScalingUp", Truth::True, words);
+        assert_says(&world, "Available", Truth::False, words);
+        assert!(!world.objects[CONTROL_PLANE]["status"].to_string().contains("hunter2"));
+    }
+}
+
+#[test]
+fn no_machine_is_made_without_all_that_it_needs() {
+    let cases: [(Change, &str); 9] = [
+        (|w| w.remove(TEMPLATE), "HostTemplate small does not exist"),
+        (|w| w.uninstalled.push("HostTemplate"), "No CRD defines HostTemplate.example.com"),
+        (|w| w.uninstalled.push("Host"), "No CRD defines Host.example.com"),
+        (|w| w.uninstalled.push("KubeadmConfig"), "No CRD defines KubeadmConfig"),
+        (
+            |w| {
+                w.add("Host/small", json!({}));
+                w.edit_spec(json!({"machineTemplate": {"spec": {"infrastructureRef": {"kind": "Host"}}}}));
+            },
+            "Host small is not a template",
+        ),
+        (
+            |w| w.edit_spec(json!({"machineNaming": {"template": "fixed"}})),
+            "machineNaming.template is refused",
+        ),
+        (|w| w.api_server = ApiServer::Unknown, "not running already"),
+        (|w| w.api_server = ApiServer::Serving, "answers, but it has no Machine"),
+        (|w| w.api_server = ApiServer::Starting, "answers, but it has no Machine"),
+    ];
+    for (change, words) in cases {
+        let mut world = World::new(1);
+        change(&mut world);
+        world.settle();
+        assert_eq!(world.ids("Machine"), [""; 0], "{words}");
+        assert_says(&world, "ScalingUp", Truth::True, words);
+    }
+}
+
+#[test]
+fn a_machine_is_born_complete_and_before_its_parts() {
+    let mut world = World::new(3);
+    let settings =
+        json!({"deletion": {"nodeDrainTimeoutSeconds": 5}, "readinessGates": [{"conditionType": "A"}]});
+    let metadata = json!({"labels": {"team": "a", "size": "l", label::CLUSTER_NAME: "wrong"}});
+    world.edit_spec(json!({
+        "machineTemplate": {"metadata": metadata, "spec": settings},
+        "machineNaming": {"template": "{{ .cluster.name }}-x{{ .random }}"},
+    }));
+    let made = creations(world.settle());
+    let id = first_machine(&world);
+    let name = id.strip_prefix("Machine/").unwrap();
+    assert!(name.starts_with("demo-x"), "{name}");
+    let secrets =
+        ["ca", "etcd", "proxy", "sa", "kubeconfig"].map(|suffix| format!("create Secret demo-{suffix}"));
+    let objects = ["Machine", "Host", "KubeadmConfig"].map(|kind| format!("apply {kind} {name}"));
+    assert_eq!(made, [&secrets[..], &objects].concat());
+
+    let [machine, host, config] =
+        [&id, &World::parts(&id)[0], &World::parts(&id)[1]].map(|id| &world.objects[id]);
+    assert_eq!(machine["metadata"]["finalizers"], json!([finalizer::MACHINE]));
+    assert_eq!(machine["spec"]["deletion"], settings["deletion"]);
+    assert_eq!(machine["spec"]["readinessGates"], settings["readinessGates"]);
+    assert_eq!(host["spec"], json!({"cpus": 2}));
+    assert_eq!(host["metadata"]["annotations"][annotation::CLONED_FROM_NAME], "small");
+    assert_eq!(config["spec"], world.objects[CONTROL_PLANE]["spec"]["bootstrap"]["spec"]);
+    for (object, size, owner) in [(machine, "l", CONTROL_PLANE), (host, "s", &id), (config, "l", &id)] {
+        let labels = json!({
+            "team": "a", "size": size,
+            label::CLUSTER_NAME: "demo", label::CONTROL_PLANE: "", label::CONTROL_PLANE_NAME: "cp",
+        });
+        assert_eq!(object["metadata"]["labels"], labels);
+        let reference = &object["metadata"]["ownerReferences"][0];
+        assert_eq!(reference["uid"], world.objects[owner]["metadata"]["uid"]);
+        assert_eq!(reference["controller"], true);
+    }
+    assert_eq!(world.objects[TEMPLATE]["metadata"]["ownerReferences"][0]["kind"], "Cluster");
+    assert_says(&world, "MachinesUpToDate", Truth::True, "");
+}
+
+#[test]
+fn machines_spread_over_the_domains_that_take_a_control_plane() {
+    let domains = |world: &World| {
+        let machines = world.all::<Machine>();
+        let mut domains: Vec<_> =
+            machines.iter().map(|machine| machine.spec.failure_domain.clone()).collect();
+        domains.sort();
+        json!(domains)
+    };
+    assert_eq!(domains(&World::running(5)), json!(["a", "a", "a", "c", "c"]));
+    let mut world = World::new(2);
+    world.patch(CLUSTER, json!({"status": {"failureDomains": [{"name": "b"}]}}));
+    world.converge();
+    assert_eq!(domains(&world), json!([null, null]));
+}
+
+#[test]
+fn a_machine_joins_only_a_sound_control_plane() {
+    let cases: [(Change, &str); 7] = [
+        (|w| w.set_node(&first_machine(w), Verdict::no("NodeNotReady")), "a healthy Node on Machine cp-"),
+        (|w| w.set_node(&first_machine(w), Verdict::unknown("ConnectionDown")), "a healthy Node"),
+        (|w| w.delete(&first_machine(w)), "to be deleted"),
+        (|w| w.edit_spec(json!({"version": "v1.35.0"})), "does not upgrade yet"),
+        (|w| add_stranger(w, "other", json!({label::CONTROL_PLANE: ""})), "another owner: Machine other"),
+        (|w| w.remove("Secret/demo-sa"), "demo-sa does not exist"),
+        (|w| w.ids("Machine").iter().for_each(|id| w.remove(id)), "no Machine left to join"),
+    ];
+    for (change, words) in cases {
+        let mut world = World::running(2);
+        world.edit_spec(json!({"replicas": 3}));
+        change(&mut world);
+        assert_eq!(creations(world.settle()), [""; 0], "{words}");
+        assert_says(&world, "ScalingUp", Truth::True, words);
+    }
+}
+
+#[test]
+fn only_parts_that_never_did_their_work_are_made_again() {
+    let cases: [(Value, &[&str]); 5] = [
+        (json!({}), &["Host", "KubeadmConfig"]),
+        (json!({"spec": {"bootstrap": {"dataSecretName": "a"}}}), &["Host"]),
+        (json!({"spec": {"providerID": "a"}}), &[]),
+        (json!({"status": {"initialization": {"infrastructureProvisioned": true}}}), &[]),
+        (json!({"metadata": {"deletionTimestamp": "2027-01-01T00:00:00Z"}}), &[]),
+    ];
+    for (patch, kinds) in cases {
+        let mut world = World::new(1);
+        world.settle();
+        let id = first_machine(&world);
+        World::parts(&id).iter().for_each(|part| world.remove(part));
+        world.patch(&id, patch);
+        let made = creations(world.settle());
+        assert_eq!(made.iter().map(|write| write.split(' ').nth(1).unwrap()).collect::<Vec<_>>(), kinds);
+    }
+
+    let mut world = World::new(1);
+    world.settle();
+    world.remove(&World::parts(&first_machine(&world))[1]);
+    world.edit_spec(json!({"bootstrap": {"kind": "TalosConfig"}}));
+    assert_eq!(creations(world.settle()), [""; 0]);
+    assert_says(&world, "ScalingUp", Truth::True, "lacks its KubeadmConfig");
+}
+
+#[test]
+fn a_certificate_that_something_may_trust_is_never_generated_again() {
+    let cases: [(Change, &str); 5] = [
+        (|w| *w = World::running(1), "is initialized"),
+        (
+            |w| w.patch(CLUSTER, json!({"status": {"initialization": {"controlPlaneInitialized": true}}})),
+            "is initialized",
+        ),
+        (
+            |w| {
+                *w = World::running(1);
+                w.restore(false);
+            },
+            "has control-plane Machines",
+        ),
+        (|w| add_stranger(w, "other", json!({label::CONTROL_PLANE: ""})), "has control-plane Machines"),
+        (|w| w.add("Secret/demo-kubeconfig", json!({})), "has a kubeconfig"),
+    ];
+    for (change, words) in cases {
+        let mut world = World::new(1);
+        change(&mut world);
+        world.objects.remove(CA);
+        assert_eq!(creations(world.settle()), [""; 0], "{words}");
+        assert_says(&world, "CertificatesAvailable", Truth::False, "Secret demo-ca does not exist");
+        assert_says(&world, "CertificatesAvailable", Truth::False, words);
+    }
+
+    let mut world = World::running(1);
+    world.remove("Secret/demo-kubeconfig");
+    assert_eq!(world.settle(), ["create Secret demo-kubeconfig"]);
+}
+
+#[test]
+fn a_broken_ca_is_named_and_left_alone() {
+    let cases: [(Change, &str); 4] = [
+        (
+            |w| w.patch(CA, json!({"data": {"tls.crt": "anVuaw=="}})),
+            "demo-ca cannot be used: it holds no certificate",
+        ),
+        (|w| w.patch(CA, json!({"data": {"tls.key": null}})), "no private key"),
+        (
+            |w| w.patch(CA, json!({"data": {"tls.key": World::running(1).objects[CA]["data"]["tls.key"]}})),
+            "belongs to none of the certificates",
+        ),
+        (|w| w.now += SignedDuration::from_hours(24 * 3651), "demo-ca expired at 2037"),
+    ];
+    for (change, words) in cases {
+        let mut world = World::new(1);
+        supply(&mut world, CA, CA);
+        change(&mut world);
+        assert!(world.settle().iter().all(|write| !write.contains("Secret") && !write.contains("Machine")));
+        assert_eq!(world.plan().waiting_for(), Some(WaitingFor::Secret));
+        assert_says(&world, "CertificatesAvailable", Truth::False, words);
+    }
+}
+
+#[test]
+fn an_external_etcds_secrets_are_the_users_to_supply() {
+    let mut world = World::new(3);
+    use_external_etcd(&mut world);
+    for id in ["Secret/demo-etcd", "Secret/demo-apiserver-etcd-client"] {
+        assert_eq!(creations(world.settle()), [""; 0]);
+        assert_says(&world, "CertificatesAvailable", Truth::False, &id.replace('/', " "));
+        supply(&mut world, id, CA);
+    }
+    world.patch("Secret/demo-etcd", json!({"data": {"tls.key": null}}));
+    world.converge();
+    for id in &world.ids("Machine")[1..] {
+        world.set_node(id, Verdict::no("NodeDeleted"));
+    }
+    world.settle();
+    assert_says(&world, "Available", Truth::True, "");
+}
+
+#[test]
+fn a_restore_adopts_what_was_made_here_and_nothing_else() {
+    for keeps_owners in [false, true] {
+        let mut world = World::new(3);
+        supply(&mut world, CA, CA);
+        world.converge();
+        world.restore(keeps_owners);
+        add_stranger(&mut world, "other", json!({label::CONTROL_PLANE_NAME: "another"}));
+        assert_eq!(creations(world.settle()), [""; 0]);
+        assert_says(&world, "Initialized", Truth::False, "");
+
+        let uid = &world.objects[CONTROL_PLANE]["metadata"]["uid"];
+        for id in [world.ids("Machine"), world.ids("Secret")].concat() {
+            let owners = &world.objects[&id]["metadata"]["ownerReferences"];
+            assert_eq!(owners[0]["uid"] == *uid, id != CA && id != "Machine/other", "{id}");
+            assert!(owners[1].is_null());
+        }
+        world.api_server = ApiServer::Serving;
+        world.settle();
+        assert_says(&world, "Initialized", Truth::True, "");
+    }
+}
+
+#[test]
+fn deletion_waits_for_the_workers_of_a_leaving_cluster_and_spares_the_users_ca() {
+    let mut world = World::new(2);
+    supply(&mut world, CA, CA);
+    world.converge();
+    world.add("MachinePool/pool", json!({}));
+    add_stranger(&mut world, "worker", json!({}));
+    world.patch(CLUSTER, json!({"metadata": {"deletionTimestamp": world.now.to_string()}}));
+    world.delete(CONTROL_PLANE);
+    for id in ["MachinePool/pool", "Machine/worker"] {
+        assert_eq!(world.settle(), [""; 0]);
+        assert_says(&world, "Deleting", Truth::True, &id.replace('/', " "));
+        world.remove(id);
+    }
+    let deletes = world.ids("Machine").into_iter().map(|id| format!("delete {}", id.replace('/', " ")));
+    let expected: Vec<String> = ["confirm-none MachinePool".to_owned()].into_iter().chain(deletes).collect();
+    assert_eq!(world.settle(), expected);
+    assert_says(&world, "Available", Truth::False, "Deleting");
+
+    world.ids("Machine").iter().for_each(|id| world.advance(id));
+    assert_eq!(world.settle()[0], "confirm-none Machine");
+    assert_eq!(world.objects.keys().collect::<Vec<_>>(), [CLUSTER, TEMPLATE, CA]);
+}
+
+#[test]
+fn an_orphaning_deletion_deletes_nothing() {
+    let before_the_collector: Change = |world| {
+        world.patch(CONTROL_PLANE, json!({"metadata": {"finalizers": [finalizer::CONTROL_PLANE, "orphan"]}}));
+    };
+    for change in [before_the_collector, |world| world.restore(false)] {
+        let mut world = World::running(1);
+        change(&mut world);
+        world.delete(CONTROL_PLANE);
+        assert_eq!(world.settle(), ["patch ControlPlane cp"]);
+    }
+}

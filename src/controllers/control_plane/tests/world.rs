@@ -1,0 +1,318 @@
+//! A model of the API server, and of all that acts on a control plane's objects beside its own controller.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Secret;
+use serde_json::{Value, json};
+
+use super::super::members::{self, Member};
+use super::super::{ApiServer, Face, Observed, plan};
+use crate::api::conditions::{Stamp, Verdict};
+use crate::api::{ControlPlane, Key, Kind, Machine, ObjectRef, Resource, Time, Timestamp};
+use crate::contract::{Contract, ProviderKind, Referent, Role, Unusable};
+use crate::runtime::{Plan, Verb, Write};
+
+pub const CLUSTER: &str = "Cluster/demo";
+pub const CONTROL_PLANE: &str = "ControlPlane/cp";
+pub const TEMPLATE: &str = "HostTemplate/small";
+
+#[derive(Clone)]
+pub struct World {
+    /// By `Kind/name`.
+    pub objects: BTreeMap<String, Value>,
+    /// Kinds that have no CRD.
+    pub uninstalled: Vec<&'static str>,
+    pub api_server: ApiServer,
+    pub now: Timestamp,
+    serial: u64,
+}
+
+impl World {
+    /// A Cluster whose infrastructure is ready, with a ControlPlane that has made nothing yet.
+    pub fn new(replicas: i32) -> Self {
+        let mut world = Self {
+            objects: BTreeMap::new(),
+            uninstalled: Vec::new(),
+            api_server: ApiServer::Silent,
+            now: Timestamp::from_second(1_800_000_000).unwrap(),
+            serial: 0,
+        };
+        let cluster = json!({
+            "spec": {
+                "controlPlaneEndpoint": {"host": "127.0.0.1", "port": 6443},
+                "controlPlaneRef": {"apiGroup": ControlPlane::KIND.group, "kind": "ControlPlane", "name": "cp"},
+            },
+            "status": {
+                "initialization": {"infrastructureProvisioned": true},
+                "failureDomains": [
+                    {"name": "a", "controlPlane": true},
+                    {"name": "b", "controlPlane": false},
+                    {"name": "c", "controlPlane": true},
+                ],
+            },
+        });
+        world.add(CLUSTER, cluster);
+        world.add(
+            TEMPLATE,
+            json!({"spec": {"template": {"metadata": {"labels": {"size": "s"}}, "spec": {"cpus": 2}}}}),
+        );
+        let spec = json!({
+            "replicas": replicas,
+            "version": "v1.34.3",
+            "machineTemplate": {
+                "spec": {"infrastructureRef": {"apiGroup": "example.com", "kind": "HostTemplate", "name": "small"}},
+            },
+            "bootstrap": {"spec": {"clusterConfiguration": {"encryptionAlgorithm": "ECDSA-P256"}}},
+        });
+        world.add(CONTROL_PLANE, json!({"spec": spec}));
+        world.claim();
+        world
+    }
+
+    /// A control plane that has all its Machines, and all of them healthy.
+    pub fn running(replicas: i32) -> Self {
+        let mut world = Self::new(replicas);
+        world.converge();
+        world
+    }
+
+    /// What the Cluster controller does to the ControlPlane.
+    pub fn claim(&mut self) {
+        let uid = &self.objects[CLUSTER]["metadata"]["uid"];
+        let owner =
+            json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "name": "demo", "uid": uid});
+        self.patch(CONTROL_PLANE, json!({"metadata": {"ownerReferences": [owner]}}));
+    }
+
+    pub fn add(&mut self, id: &str, mut object: Value) {
+        self.serial += 1;
+        let identity = json!({
+            "name": id.split_once('/').unwrap().1,
+            "namespace": "default",
+            "uid": format!("uid-{}", self.serial),
+            "generation": 1,
+            "creationTimestamp": Time(self.now),
+        });
+        merge(&mut object["metadata"], &identity);
+        assert!(self.objects.insert(id.to_owned(), object).is_none(), "{id} was overwritten");
+    }
+
+    pub fn patch(&mut self, id: &str, patch: Value) {
+        merge(self.objects.get_mut(id).unwrap(), &patch);
+    }
+
+    pub fn edit_spec(&mut self, spec: Value) {
+        self.patch(CONTROL_PLANE, json!({"spec": spec}));
+    }
+
+    pub fn remove(&mut self, id: &str) {
+        self.objects.remove(id).unwrap();
+    }
+
+    pub fn delete(&mut self, id: &str) {
+        match self.objects[id]["metadata"]["finalizers"][0] {
+            Value::Null => self.remove(id),
+            _ => self.patch(id, json!({"metadata": {"deletionTimestamp": Time(self.now)}})),
+        }
+    }
+
+    /// Every object is made anew, without its status. Owner references are dropped, or left with the old UIDs.
+    pub fn restore(&mut self, keeps_owners: bool) {
+        for (id, mut object) in std::mem::take(&mut self.objects) {
+            merge(&mut object, &json!({"status": (id == CLUSTER).then_some(json!({}))}));
+            if !keeps_owners {
+                merge(&mut object, &json!({"metadata": {"ownerReferences": null}}));
+            }
+            self.add(&id, object);
+        }
+        self.claim();
+    }
+
+    pub fn ids(&self, kind: &str) -> Vec<String> {
+        self.objects.keys().filter(|id| id.starts_with(&format!("{kind}/"))).cloned().collect()
+    }
+
+    pub fn get<K: Resource>(&self, id: &str) -> K {
+        serde_json::from_value(self.objects[id].clone()).unwrap()
+    }
+
+    pub fn all<K: Resource>(&self) -> Vec<Arc<K>> {
+        self.ids(&K::KIND.name).iter().map(|id| Arc::new(self.get(id))).collect()
+    }
+
+    /// The IDs of a Machine's infrastructure and bootstrap objects.
+    pub fn parts(machine: &str) -> [String; 2] {
+        ["Host/", "KubeadmConfig/"].map(|kind| machine.replace("Machine/", kind))
+    }
+
+    /// Takes a Machine to its end: gone if it is being deleted, and else, once it has its parts, healthy.
+    pub fn advance(&mut self, id: &str) {
+        let parts = Self::parts(id);
+        if self.get::<Machine>(id).metadata.deletion_timestamp.is_some() {
+            self.objects.retain(|other, _| other != id && !parts.contains(other));
+        } else if parts.iter().all(|part| self.objects.contains_key(part)) {
+            let spec = json!({"providerID": id, "bootstrap": {"dataSecretName": "data"}});
+            self.patch(id, json!({"spec": spec, "status": {"nodeRef": {"name": "node"}}}));
+            self.set_node(id, Verdict::yes("NodeReady"));
+        }
+    }
+
+    pub fn set_node(&mut self, id: &str, verdict: Verdict) {
+        for r#type in ["NodeReady", "NodeHealthy", "Ready", "Available"] {
+            self.set_condition(id, r#type, verdict.clone());
+        }
+    }
+
+    pub fn set_condition(&mut self, id: &str, r#type: &str, verdict: Verdict) {
+        let mut machine = self.get::<Machine>(id);
+        machine.status.conditions.set(r#type, verdict, Stamp::new(&machine.metadata, self.now));
+        self.objects.insert(id.to_owned(), json!(machine));
+    }
+
+    pub fn plan(&mut self) -> Plan<ControlPlane> {
+        self.serial += 1;
+        plan::plan(&self.observe())
+    }
+
+    /// The writes of one pass, in the runtime's order.
+    pub fn writes(&mut self) -> Vec<Write> {
+        if !self.objects.contains_key(CONTROL_PLANE) {
+            return Vec::new();
+        }
+        let (live, plan) = (self.get::<ControlPlane>(CONTROL_PLANE), self.plan());
+        let mut writes = plan.writes;
+        let position = if live.metadata.deletion_timestamp.is_some() { writes.len() } else { 0 };
+        writes.splice(position..position, Write::edit(&live, &plan.object));
+        writes.extend(Write::edit_status(&live, &plan.object));
+        writes
+    }
+
+    pub fn carry_out(&mut self, write: &Write) {
+        let id = format!("{}/{}", write.kind.name, write.key.name);
+        match &write.verb {
+            Verb::Apply { body, .. } | Verb::Create { body } => {
+                let mut body = body.clone();
+                let owner = &mut body["metadata"]["ownerReferences"][0];
+                let named =
+                    format!("{}/{}", owner["kind"].as_str().unwrap(), owner["name"].as_str().unwrap());
+                let live = &self.objects[&named]["metadata"];
+                assert!(owner["uid"] == "" || owner["uid"] == live["uid"], "{id} has a stale owner");
+                assert!(
+                    live["deletionTimestamp"].is_null(),
+                    "{id} is made for an owner that is being deleted"
+                );
+                owner["uid"] = live["uid"].clone();
+                self.add(&id, body);
+            }
+            Verb::Patch { .. } if !self.objects.contains_key(&id) => assert_eq!(id, CONTROL_PLANE),
+            Verb::Patch { body, .. } => {
+                self.patch(&id, body.clone());
+                if !self.objects[&id]["metadata"]["deletionTimestamp"].is_null() {
+                    self.delete(&id);
+                }
+            }
+            Verb::Delete { .. } => self.delete(&id),
+            Verb::ConfirmAbsent => assert!(!self.objects.contains_key(&id)),
+            Verb::ConfirmNone { label, value } => {
+                let ids = self.ids(&write.kind.name);
+                assert!(ids.iter().all(|id| self.objects[id]["metadata"]["labels"][label] != *value));
+            }
+        }
+    }
+
+    /// Makes passes until one writes nothing. Returns the writes, those to statuses aside.
+    pub fn settle(&mut self) -> Vec<String> {
+        let mut log = Vec::new();
+        for _ in 0..10 {
+            let writes = self.writes();
+            if writes.is_empty() {
+                return log;
+            }
+            writes.iter().for_each(|write| self.carry_out(write));
+            log.extend(
+                writes.iter().map(Write::to_string).filter(|write| !write.starts_with("patch-status")),
+            );
+        }
+        panic!("the planner does not come to rest: {log:#?}");
+    }
+
+    /// Settles and advances all Machines, until neither changes anything.
+    pub fn converge(&mut self) {
+        loop {
+            let before = self.objects.clone();
+            self.settle();
+            self.ids("Machine").iter().for_each(|id| self.advance(id));
+            if self.objects == before {
+                return;
+            }
+        }
+    }
+
+    pub fn condition(&self, r#type: &str) -> Verdict {
+        self.get::<ControlPlane>(CONTROL_PLANE).status.conditions.verdict(r#type)
+    }
+
+    fn observe(&self) -> Observed {
+        let control_plane = self.get::<ControlPlane>(CONTROL_PLANE);
+        let face = Face::of(&control_plane);
+        let (ours, other_machines): (Vec<_>, Vec<_>) = (self.all::<Machine>().into_iter())
+            .partition(|machine| members::belongs(machine, &control_plane, &face));
+        let members = ours.into_iter().map(|machine| Member {
+            infrastructure: Some(self.referent(&machine.spec.infrastructure_ref)),
+            bootstrap: machine.spec.bootstrap.config_ref.as_ref().map(|reference| self.referent(reference)),
+            machine,
+        });
+        let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
+        let instance = ObjectRef { kind: template.kind.replace("Template", ""), ..template.clone() };
+        Observed {
+            cluster: self.all().pop(),
+            members: members.collect(),
+            other_machines,
+            pools: self.all(),
+            template: self.referent(template),
+            infrastructure_kind: self.provider(&instance),
+            bootstrap_kind: self.provider(&control_plane.spec.bootstrap.reference("")),
+            secrets: self.all::<Secret>(),
+            api_server: self.api_server,
+            seed: self.serial,
+            now: self.now,
+            face,
+            control_plane: Arc::new(control_plane),
+        }
+    }
+
+    fn provider(&self, reference: &ObjectRef) -> Result<ProviderKind, Unusable> {
+        if self.uninstalled.contains(&reference.kind.as_str()) {
+            return ProviderKind::resolve(&reference.api_group, &reference.kind, [].into_iter());
+        }
+        let (group, name) = (reference.api_group.clone().into(), reference.kind.clone().into());
+        Ok(ProviderKind {
+            kind: Kind { group, name, ..Kind::new("", "v1", "", "") },
+            contract: Contract::V1Beta2,
+        })
+    }
+
+    fn referent<R: Role>(&self, reference: &ObjectRef) -> Referent<R> {
+        match (self.provider(reference), self.objects.get(&format!("{}/{}", reference.kind, reference.name)))
+        {
+            (Err(unusable), _) => Referent::Unusable(unusable),
+            (Ok(provider), Some(object)) => Referent::Found(Box::new(provider.read(object).unwrap())),
+            (Ok(provider), None) => Referent::Absent(provider.kind, Key::new("default", &reference.name)),
+        }
+    }
+}
+
+/// A JSON merge patch.
+fn merge(target: &mut Value, patch: &Value) {
+    let Value::Object(fields) = patch else { return *target = patch.clone() };
+    if !target.is_object() {
+        *target = json!({});
+    }
+    for (name, value) in fields {
+        match value {
+            Value::Null => _ = target.as_object_mut().unwrap().remove(name),
+            _ => merge(&mut target[name], value),
+        }
+    }
+}
