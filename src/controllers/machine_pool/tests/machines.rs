@@ -1,0 +1,111 @@
+use super::*;
+
+#[test]
+fn a_machine_is_born_complete() {
+    let mut observed = Observed::fresh();
+    observed.pool().spec.template.metadata.labels = [("team".into(), "red".into())].into();
+    observed.pool().spec.template.spec.min_ready_seconds = Some(5);
+    observed.group().fields.machine_kind = Some("Host".into());
+    observed.infra_machines = vec![host("a"), host("leaving"), host("foreign")];
+    delete(&mut provided(&mut observed.infra_machines[1]).metadata);
+    provided(&mut observed.infra_machines[2]).metadata.set_label(label::POOL_NAME, "other");
+    observed.step();
+    let owner = json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachinePool", "name": "pool", "uid": "pool",
+        "controller": true, "blockOwnerDeletion": true,
+    });
+    let labels = json!({"team": "red", label::CLUSTER_NAME: "demo", label::POOL_NAME: "pool"});
+    assert_eq!(
+        json!(observed.cluster_machines),
+        json!([{
+            "metadata": {
+                "name": "a", "namespace": "default", "labels": labels,
+                "finalizers": [finalizer::MACHINE], "ownerReferences": [owner],
+            },
+            "spec": {
+                "clusterName": "demo", "version": "v1.34.3", "minReadySeconds": 5,
+                "bootstrap": {"dataSecretName": ""},
+                "infrastructureRef": {"apiGroup": "example.com", "kind": "Host", "name": "a"},
+            },
+        }])
+    );
+}
+
+#[test]
+fn machines_are_made_and_retired_only_when_that_is_safe() {
+    fn machine_b(observed: &mut Observed) -> &mut Machine {
+        Arc::make_mut(&mut observed.cluster_machines[1])
+    }
+    fn drop_b(observed: &mut Observed, is_ready: bool, host: Referent<InfraMachine>) {
+        observed.list(is_ready, &["a"], 1);
+        observed.unlisted_hosts.insert("b".into(), host);
+    }
+    fn leaving() -> Referent<InfraMachine> {
+        let mut host = host("b");
+        delete(&mut provided(&mut host).metadata);
+        host
+    }
+    let cases: [(&str, Change, &[&str]); 11] = [
+        ("a new host", |o| o.infra_machines.push(host("c")), &["apply Machine c"]),
+        (
+            "under a deleted Cluster",
+            |o| {
+                o.infra_machines.push(host("c"));
+                delete(&mut Arc::make_mut(o.cluster.as_mut().unwrap()).metadata)
+            },
+            &[],
+        ),
+        ("restored with no owner", |o| machine_b(o).metadata.owner_references = None, &[]),
+        ("named otherwise", |o| machine_b(o).metadata.name = Some("old-b".into()), &[]),
+        ("another's Machine has the host", |o| machine_b(o).metadata = pool("lone").metadata.clone(), &[]),
+        (
+            "unlisted, object gone",
+            |o| drop_b(o, true, absent("Host")),
+            &["confirm-absent Host a", "delete Machine b"],
+        ),
+        ("unlisted, object going", |o| drop_b(o, true, leaving()), &["delete Machine b"]),
+        ("unlisted, object staying", |o| drop_b(o, true, host("b")), &["delete Node b"]),
+        (
+            "unlisted, object unreadable",
+            |o| drop_b(o, true, Referent::Unusable(Unusable::unreadable("?".into()))),
+            &["delete Node b"],
+        ),
+        ("unlisted by an unready pool", |o| drop_b(o, false, absent("Host")), &[]),
+        (
+            "already being deleted",
+            |o| {
+                drop_b(o, true, leaving());
+                delete(&mut machine_b(o).metadata)
+            },
+            &[],
+        ),
+    ];
+    for (name, change, expected) in cases {
+        let mut observed = Observed::running_with_machines();
+        change(&mut observed);
+        let mut plan = plan(&observed);
+        // The writer skips these unless they change something.
+        plan.writes.retain(|write| !matches!(write.verb, Verb::Apply { uid: Some(_), .. }));
+        assert_eq!(writes(&plan), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_machine_that_is_being_deleted_is_a_replica_and_nothing_more() {
+    let mut observed = Observed::running_with_machines();
+    assert_eq!(counts(&plan(&observed)), [2; 4]);
+    observed.pool().spec.replicas = Some(1);
+    observed.list(true, &["a"], 1);
+    delete(&mut Arc::make_mut(&mut observed.cluster_machines[1]).metadata);
+    let plan = plan(&observed);
+    assert_eq!((counts(&plan), &plan.object.status.phase), ([2, 1, 1, 1], &Some(Phase::ScalingDown)));
+    assert!(!verdict(&plan, "RollingOut").is_true());
+}
+
+#[test]
+fn an_outage_leaves_machines_their_versions() {
+    let mut observed = Observed::running_with_machines();
+    let before = plan(&observed).writes;
+    observed.cut_off(Cause::Unreachable, 1000);
+    assert_eq!(plan(&observed).writes, before);
+}

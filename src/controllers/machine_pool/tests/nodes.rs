@@ -1,0 +1,114 @@
+use super::*;
+
+#[test]
+fn one_pass_takes_a_pool_up_and_the_next_plans_nothing() {
+    let mut observed = Observed::fresh();
+    let first = observed.step();
+    assert_eq!(writes(&first), ["patch Config a", "patch Group a", "patch Node a", "patch Node b"]);
+    assert_eq!((counts(&first), &first.outcome), ([2; 4], &Outcome::Done));
+    let pool = &first.object;
+    assert!(pool.metadata.has_finalizer(finalizer::MACHINE_POOL));
+    assert_eq!(pool.spec.provider_id_list, ["a", "b"]);
+    assert_eq!(pool.spec.template.spec.bootstrap.data_secret_name.as_deref(), Some("data"));
+    assert_eq!(pool.status.phase, Some(Phase::Running));
+    assert!(pool.status.deprecated.v1beta1.common.conditions.is_true("Ready"));
+    assert_eq!(observed.node(0).spec.taints, []);
+    assert_eq!(observed.node(0).metadata.annotation(annotation::OWNER_NAME), Some("pool"));
+
+    observed.now = ago(-3600);
+    observed.list(true, &["a", "b", "a", ""], 2);
+    assert_eq!(plan(&observed), Plan::new(&*observed.pool));
+}
+
+#[test]
+fn only_a_ready_pools_list_retires_nodes() {
+    let cases: [(&str, Change, &[&str], &[&str]); 11] = [
+        ("ready", |o| o.list(true, &["a"], 1), &["a"], &["delete Node b"]),
+        ("scaled to zero", |o| o.list(true, &[], 0), &[], &["delete Node a", "delete Node b"]),
+        ("unready", |o| o.list(false, &["a", "c"], 2), &["a", "b", "c"], &[]),
+        ("empty by mistake", |o| o.list(true, &[], 2), &["a", "b"], &[]),
+        ("no infrastructure", |o| o.infrastructure = absent("Group"), &["a", "b"], &[]),
+        (
+            "readiness is for an earlier list",
+            |o| {
+                o.list(true, &["a"], 1);
+                o.group().is_status_behind = true
+            },
+            &["a", "b"],
+            &[],
+        ),
+        (
+            "the name is reused",
+            |o| {
+                o.list(true, &["a"], 1);
+                o.node(1).spec.provider_id = "z".into();
+                o.node(1).metadata.uid = Some("new".into())
+            },
+            &["a"],
+            &[],
+        ),
+        (
+            "another pool's",
+            |o| {
+                o.list(true, &["a"], 1);
+                o.node(1).metadata.set_annotation(annotation::OWNER_NAME, "other")
+            },
+            &["a"],
+            &[],
+        ),
+        (
+            "a lone Machine's",
+            |o| {
+                o.list(true, &["a"], 1);
+                o.node(1).metadata.annotations = Some([(annotation::MACHINE.into(), "m".into())].into())
+            },
+            &["a"],
+            &[],
+        ),
+        (
+            "dropped during an outage",
+            |o| {
+                o.list(true, &["a"], 1);
+                o.pool().spec.provider_id_list = vec!["a".into()]
+            },
+            &["a"],
+            &["delete Node b"],
+        ),
+        (
+            "dropped earlier, unready now",
+            |o| {
+                o.list(false, &["a"], 1);
+                o.pool().spec.provider_id_list = vec!["a".into()]
+            },
+            &["a"],
+            &[],
+        ),
+    ];
+    for (name, change, ids, expected) in cases {
+        let mut observed = Observed::running();
+        change(&mut observed);
+        let plan = plan(&observed);
+        assert_eq!(plan.object.spec.provider_id_list, ids, "{name}");
+        assert_eq!(writes(&plan), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_listed_node_gets_its_taints_while_the_pool_is_unready() {
+    let mut observed = Observed::fresh();
+    observed.list(false, &["a"], 2);
+    observed.pool().spec.template.spec.taints =
+        serde_json::from_value(json!([{"key": "gpu", "effect": "NoSchedule", "propagation": "Always"}]))
+            .unwrap();
+    assert_eq!(observed.step().waiting_for(), Some(WaitingFor::Infrastructure));
+    assert_eq!(json!(observed.node(0).spec.taints), json!([{"key": "gpu", "effect": "NoSchedule"}]));
+    assert_eq!(observed.node(1).spec.taints[0].key, taint::UNINITIALIZED);
+}
+
+#[test]
+fn a_missing_count_becomes_one_or_keeps_the_running_size() {
+    for (mut observed, expected) in [(Observed::fresh(), 1), (Observed::running(), 2)] {
+        observed.pool().spec.replicas = None;
+        assert_eq!(plan(&observed).object.spec.replicas, Some(expected));
+    }
+}

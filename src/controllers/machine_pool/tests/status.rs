@@ -1,0 +1,110 @@
+use super::*;
+
+#[test]
+fn status_follows_the_hosts() {
+    fn scale_externally(observed: &mut Observed, manager: &str) {
+        observed.pool().metadata.set_annotation(annotation::REPLICAS_MANAGED_BY, manager);
+        observed.pool().spec.replicas = Some(5);
+    }
+    const TYPES: [&str; 6] =
+        ["Available", "MachinesReady", "MachinesUpToDate", "RollingOut", "ScalingUp", "ScalingDown"];
+    // The last column has the first letter of each condition's status.
+    let cases: [(&str, Change, [i32; 4], Phase, &str); 13] = [
+        ("at rest", |_| {}, [2, 2, 2, 2], Phase::Running, "TTTFFF"),
+        ("asked for more", |o| o.pool().spec.replicas = Some(3), [2, 2, 2, 2], Phase::ScalingUp, "FTTFTF"),
+        ("asked for fewer", |o| o.pool().spec.replicas = Some(1), [2, 2, 2, 2], Phase::ScalingDown, "TTTFFT"),
+        (
+            "a host has no Node",
+            |o| o.list(true, &["a", "b", "c"], 3),
+            [3, 2, 2, 2],
+            Phase::ScalingDown,
+            "TUUFFT",
+        ),
+        ("a host has no ID", |o| o.list(true, &["a"], 2), [2, 1, 1, 1], Phase::ScalingUp, "FUUFFF"),
+        (
+            "a Node is down",
+            |o| o.node(0).status.conditions[0].status = Truth::False,
+            [2, 1, 1, 2],
+            Phase::ScalingUp,
+            "FFTFFF",
+        ),
+        (
+            "too young",
+            |o| o.pool().spec.template.spec.min_ready_seconds = Some(90),
+            [2, 2, 0, 2],
+            Phase::Running,
+            "FTTFFF",
+        ),
+        (
+            "a new version",
+            |o| o.pool().spec.template.spec.version = Some("v1.35.0".into()),
+            [2, 2, 2, 0],
+            Phase::Running,
+            "TTFTFF",
+        ),
+        (
+            "unready but serving",
+            |o| o.list(false, &["a", "b"], 2),
+            [2, 2, 2, 2],
+            Phase::Provisioned,
+            "TTTFFF",
+        ),
+        ("scaled externally", |o| scale_externally(o, ""), [2, 2, 2, 2], Phase::Scaling, "TTTFFF"),
+        ("not scaled externally", |o| scale_externally(o, "false"), [2, 2, 2, 2], Phase::ScalingUp, "FTTFTF"),
+        (
+            "empty",
+            |o| {
+                o.list(true, &[], 0);
+                o.pool().spec.replicas = Some(0)
+            },
+            [0; 4],
+            Phase::Running,
+            "TTTFFF",
+        ),
+        ("long cut off", |o| o.cut_off(Cause::Unreachable, 301), [2, 0, 0, 0], Phase::ScalingUp, "UUUFFF"),
+    ];
+    for (name, change, expected, phase, statuses) in cases {
+        let mut observed = Observed::running();
+        change(&mut observed);
+        let plan = plan(&observed);
+        let found = TYPES.map(|r#type| format!("{:?}", verdict(&plan, r#type).status).remove(0));
+        assert_eq!(String::from_iter(found), statuses, "{name}");
+        assert_eq!((counts(&plan), plan.object.status.phase), (expected, Some(phase)), "{name}");
+    }
+}
+
+#[test]
+fn a_young_node_wakes_the_pool_when_it_becomes_available() {
+    let mut observed = Observed::running();
+    observed.pool().spec.template.spec.min_ready_seconds = Some(90);
+    assert_eq!(plan(&observed).wake_at, Some(ago(-30)));
+}
+
+#[test]
+fn a_managed_services_choice_of_patch_release_is_up_to_date() {
+    for (wanted, running, is_current) in [
+        ("v1.34.0", "v1.34.3-eks-113cf36", true),
+        ("1.34", "v1.34.3+rke2r1", true),
+        ("v1.34.4", "v1.34.3", false),
+        ("v1.33.9", "v1.34.3", false),
+        ("latest", "v1.34.3", true),
+    ] {
+        let mut observed = Observed::running();
+        observed.pool().spec.template.spec.version = Some(wanted.into());
+        observed.list(true, &["a"], 1);
+        observed.node(0).status.node_info.as_mut().unwrap().kubelet_version = running.into();
+        assert_eq!(verdict(&plan(&observed), "MachinesUpToDate").is_true(), is_current, "{wanted}");
+    }
+}
+
+#[test]
+fn a_short_outage_changes_nothing_and_vouches_for_no_new_generation() {
+    let mut observed = Observed::running();
+    observed.cut_off(Cause::Unreachable, 10);
+    let held = plan(&observed);
+    assert_eq!(held.object, *observed.pool);
+    assert_eq!((held.waiting_for(), held.wake_at), (Some(WaitingFor::WorkloadCluster), Some(ago(-290))));
+
+    observed.pool().metadata.generation = Some(2);
+    assert_eq!(plan(&observed).object.status.observed_generation, Some(1));
+}
