@@ -182,6 +182,17 @@ fn the_example_is_created_survives_restarts_scales_and_is_deleted() {
     // Longer than a kubelet's heartbeat and a probe of the workload cluster.
     assert_eq!(demo.writes_at_rest(Duration::from_secs(11))[converged.len()..], [""; 0]);
 
+    let is_helper = |name: &str| name.ends_with("/agent") || name.ends_with("/balancer");
+    for (_, id) in after.as_object().unwrap().iter().filter(|(name, _)| is_helper(name)) {
+        signal("KILL", id.as_u64().unwrap());
+    }
+    eventually(|| {
+        let now = scratch.status()["processes"].take();
+        let mut all = after.as_object().unwrap().iter();
+        let lagging = all.find(|(name, id)| now[name].is_null() || (now[name] != **id) != is_helper(name));
+        lagging.map_or(Ok(()), |(name, _)| Err(format!("agents and the balancer alone to restart: {name}")))
+    });
+
     demo.scale("machinepool/demo-workers", 4, 5);
     demo.scale("machinepool/demo-workers", 1, 2);
     demo.scale("controlplane/demo", 3, 4);

@@ -105,3 +105,14 @@ pub mod secret {
         format!("{cluster}-kubeconfig")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::label::value_for;
+
+    #[test]
+    fn a_long_name_gets_the_label_value_that_cluster_api_gives_it() {
+        assert_eq!(value_for(&"a".repeat(63)), "a".repeat(63));
+        assert_eq!(value_for(&"machineSetName".repeat(12)), "hash_FR_ghQ_z");
+    }
+}

@@ -36,11 +36,8 @@ impl Invitation {
         let info = info.await.context("cannot read the ConfigMap cluster-info")?;
         let published = documents(text(&info["data"]["kubeconfig"]))?.pop().unwrap_or_default();
         let trusted = decode(&published["clusters"][0]["cluster"]["certificate-authority-data"])?;
-        let hashes = pki::public_key_hashes(&trusted)?;
-        let pinned: Vec<&str> = items(&discovery["caCertHashes"]).map(text).collect();
         ensure!(
-            hashes.iter().any(|hash| pinned.contains(&hash.as_str()))
-                || (pinned.is_empty() && discovery["unsafeSkipCAVerification"] == true),
+            is_pinned(&pki::public_key_hashes(&trusted)?, discovery),
             "the cluster's certificate authority matches none of caCertHashes"
         );
 
@@ -80,6 +77,29 @@ impl Invitation {
     }
 }
 
+fn is_pinned(hashes: &[String], discovery: &Value) -> bool {
+    let pins: Vec<&str> = items(&discovery["caCertHashes"]).map(text).collect();
+    hashes.iter().any(|hash| pins.contains(&hash.as_str()))
+        || (pins.is_empty() && discovery["unsafeSkipCAVerification"] == true)
+}
+
 fn decode(certificate: &Value) -> Result<String> {
     Ok(String::from_utf8(BASE64_STANDARD.decode(certificate.as_str().context("there is no certificate")?)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_authority_is_trusted_by_its_hash_or_by_an_explicit_waiver() {
+        for (discovery, expected) in [
+            (json!({"caCertHashes": ["sha256:b", "sha256:a"]}), true),
+            (json!({"unsafeSkipCAVerification": true}), true),
+            (json!({"caCertHashes": ["sha256:b"], "unsafeSkipCAVerification": true}), false),
+            (json!({}), false),
+        ] {
+            assert_eq!(is_pinned(&["sha256:a".to_owned()], &discovery), expected, "{discovery}");
+        }
+    }
 }
