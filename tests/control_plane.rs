@@ -1,8 +1,7 @@
 //! The ControlPlane controller, beside the controllers that it works with.
 
-use capstan::api::SignedDuration;
-use capstan::api::Timestamp;
 use capstan::api::names::{finalizer, label};
+use capstan::api::{SignedDuration, Timestamp};
 use capstan::pki::{Algorithm, Authority};
 use serde_json::{Value, json};
 
@@ -131,11 +130,7 @@ fn a_control_plane_grows_one_machine_at_a_time_survives_a_restore_and_leaves_not
     test.wait_condition(&format!("Machine/{}", machines[0]), "UpToDate", "False");
     test.wait_condition(CONTROL_PLANE, "RollingOut", "NotSupported");
     test.wait_condition(CONTROL_PLANE, "ScalingDown", "NotSupported");
-    test.settle();
-    let before = test.writes().len();
-    test.manager.restart();
-    test.settle();
-    assert_eq!(test.writes()[before..], [""; 0]);
+    test.assert_quiet();
     assert_eq!(test.names("Machine"), machines);
 
     test.delete("Cluster/demo");

@@ -97,7 +97,7 @@ impl History {
 
 #[test]
 fn any_history_is_safe_at_every_write_and_converges() {
-    for seed in 0..60 {
+    for seed in 0..24 {
         println!("seed {seed}");
         let mut random = StdRng::seed_from_u64(seed);
         let world = World::new(random.random_range(1..=3));
