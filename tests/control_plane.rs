@@ -101,6 +101,13 @@ fn a_control_plane_grows_one_machine_at_a_time_survives_a_restore_and_leaves_not
     test.wait_condition("Cluster/demo", "Available", "True");
     test.wait_condition("Cluster/demo", "ControlPlaneMachinesUpToDate", "True");
 
+    // A kubelet that reports trouble is still reporting.
+    for name in test.names("Machine") {
+        test.set_node_ready(&format!("Node/{}", test.node_name(&name)), false);
+    }
+    let not_ready = test.wait_field(CONTROL_PLANE, "/status/readyReplicas", 0);
+    assert_eq!(condition(&not_ready, "Available")["status"], "True");
+
     // What a restore loses: owners and every status that says the cluster is running.
     let (machines, ca) = (test.names("Machine"), test.get("Secret/demo-ca"));
     test.manager.kill();
