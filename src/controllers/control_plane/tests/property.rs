@@ -73,7 +73,8 @@ impl History {
             (3, Some(id)) if staying > 1 => self.world.delete(id),
             // A certificate goes missing for a while.
             (4, Some(_)) => {
-                let id = self.world.ids("Secret").remove(0);
+                let id =
+                    format!("Secret/demo-{}", ["ca", "etcd", "proxy", "sa"][self.random.random_range(0..4)]);
                 let secret = self.world.objects.remove(&id).unwrap();
                 self.pass(0.0);
                 self.world.objects.insert(id, secret);
