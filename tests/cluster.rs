@@ -131,3 +131,18 @@ fn without_a_control_plane_provider_the_kubeconfig_is_made_from_the_ca() {
     });
     test.finish();
 }
+
+#[test]
+fn a_broken_management_kubeconfig_is_not_quoted() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "users: [{name: a, user: {token: hunter2").unwrap();
+    let path = format!("--kubeconfig={}", file.path().display());
+    for flags in [&[][..], &["--context=a"], &[&path]] {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_capstan"));
+        command.args(["kubeconfig", "demo"]).args(flags).env("KUBECONFIG", file.path());
+        let complaint =
+            String::from_utf8(command.env_remove("KUBERNETES_SERVICE_HOST").output().unwrap().stderr);
+        let complaint = complaint.unwrap();
+        assert!(complaint.contains("kubeconfig") && !complaint.contains("hunter2"), "{complaint}");
+    }
+}

@@ -145,3 +145,47 @@ fn a_cluster_deleted_while_the_manager_is_down_leaves_nothing() {
     }
     test.finish();
 }
+
+#[test]
+fn a_machine_deleted_before_it_knows_its_node_heeds_its_hook_and_removes_the_node() {
+    const PRE_DRAIN: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io/backup";
+    let test = Test::start("machine");
+    hosted_cluster(&test);
+    test.provide("InfraMachine/a", json!({"providerID": test.provider_id("a")}));
+    let node = test.add_node("a");
+    apply_machine(&test, "a", json!({"dataSecretName": "data"}), "InfraMachine/a");
+    test.wait_field("Machine/a", "/status/phase", "Provisioning");
+    test.patch("Machine/a", json!({"metadata": {"annotations": {PRE_DRAIN: ""}}}));
+    test.delete("Machine/a");
+    test.wait_condition("Machine/a", "Deleting", "WaitingForPreDrainHook");
+    assert!(test.try_get("InfraMachine/a").is_some());
+    test.patch("Machine/a", json!({"metadata": {"annotations": null}}));
+    test.wait_gone("Machine/a");
+    assert_eq!(test.try_get(&node), None);
+    test.finish();
+}
+
+#[test]
+fn a_machine_that_names_a_pools_or_a_clusters_object_does_not_delete_it() {
+    let test = Test::start("cluster,machine,machinepool");
+    hosted_cluster(&test);
+    test.provide("InfraMachinePool/pool", json!({}));
+    let template = json!({
+        "clusterName": "demo",
+        "bootstrap": {"dataSecretName": "data"},
+        "infrastructureRef": reference("InfraMachinePool/pool"),
+    });
+    test.apply(json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachinePool", "metadata": {"name": "pool"},
+        "spec": {"clusterName": "demo", "template": {"spec": template}},
+    }));
+    for theirs in ["InfraMachinePool/pool", "HostedControlPlane/demo"] {
+        test.wait(theirs, |object| object["metadata"]["ownerReferences"].is_array());
+        apply_machine(&test, "typo", json!({"dataSecretName": "data"}), theirs);
+        test.wait_condition("Machine/typo", "InfrastructureReady", "OwnedByAnother");
+        test.delete("Machine/typo");
+        test.wait_gone("Machine/typo");
+        assert!(test.try_get(theirs).is_some());
+    }
+    test.finish();
+}

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use capstan::api::conditions::{Conditions, Stamp, Verdict};
 use capstan::api::{MetaExt, ObjectMeta};
-use capstan::runtime::{Backoff, Cache, Controller, Manager, Pacing, Plan, Server, View, Write};
+use capstan::runtime::{
+    Backoff, Cache, Controller, Hold, Manager, Pacing, Plan, Server, View, WaitingFor, Write,
+};
 use k8s_openapi::api::core::v1::ConfigMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -48,6 +50,7 @@ impl Controller for Moody {
         match name {
             "panics" => panic!("on purpose"),
             "hangs" => std::future::pending().await,
+            "blind" => anyhow::bail!(Hold::new(WaitingFor::ReadableObject, "Widget cannot be watched")),
             "miswrites" => {
                 let metadata = ObjectMeta { name: Some("Not_A_Name".to_owned()), ..object.metadata.clone() };
                 plan.write(Write::create(&ConfigMap { metadata, ..ConfigMap::default() }));
@@ -67,7 +70,7 @@ impl Controller for Moody {
 #[test]
 fn a_panic_a_hang_or_a_refused_write_affects_that_object_alone() {
     let test = Test::prepare("", &[]);
-    for name in ["hangs", "panics", "miswrites", "works"] {
+    for name in ["hangs", "panics", "miswrites", "blind", "works"] {
         test.provide(&format!("InfraMachine/{name}"), json!({}));
     }
     test.patch("InfraMachine/miswrites", json!({"metadata": {"finalizers": ["example.com/guard"]}}));
@@ -83,6 +86,7 @@ fn a_panic_a_hang_or_a_refused_write_affects_that_object_alone() {
     });
 
     test.wait_condition("InfraMachine/works", "Seen", "True");
+    test.wait_condition("InfraMachine/blind", "ReconcileBlocked", "True");
     for name in ["hangs", "panics", "miswrites"] {
         eventually(|| {
             (passes.lock().get(name) >= Some(&2)).then_some(()).ok_or(format!("a retry of {name}"))
@@ -104,7 +108,7 @@ fn a_panic_a_hang_or_a_refused_write_affects_that_object_alone() {
 
 #[test]
 fn an_object_that_does_not_decode_stops_no_other_and_recovers() {
-    let mut test = Test::start("machine");
+    let mut test = Test::start("cluster,machine");
     hosted_cluster(&test);
     running_machine(&test, "broken");
     // The API server accepts this time, but it is past the end of ours.
@@ -112,6 +116,10 @@ fn an_object_that_does_not_decode_stops_no_other_and_recovers() {
     test.expect_error("does not decode");
     test.manager.restart();
     running_machine(&test, "fine");
+    let cluster = test.wait_field("Cluster/demo", "/status/workers/readyReplicas", 1);
+    assert_eq!(cluster["status"]["workers"]["replicas"], 2);
+    test.delete("Machine/fine");
+    test.wait_gone("Machine/fine");
 
     test.delete("Machine/broken");
     test.settle();

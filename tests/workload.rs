@@ -1,10 +1,11 @@
 use std::net::TcpListener;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
 use crate::cluster::apply_cluster;
 use crate::machine::{hosted_cluster, running_machine};
-use crate::support::{Test, condition};
+use crate::support::{Test, condition, eventually, management};
 
 fn edited_kubeconfig(test: &Test, pointer: &str, value: Value) -> String {
     let mut kubeconfig: Value = serde_json::from_str(&test.kubeconfig("manager")).unwrap();
@@ -19,7 +20,7 @@ fn count_in_log(test: &Test, message: &str) -> usize {
 #[test]
 fn a_kubeconfig_that_would_run_a_program_is_refused_until_it_is_corrected() {
     let test = Test::start("cluster");
-    let marker = crate::support::management().scratch.join(format!("{}-ran", test.namespace));
+    let marker = management().scratch.join(format!("{}-ran", test.namespace));
     let exec = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "touch", "args": [marker]});
     let user = json!({"exec": exec, "token": "hunter2"});
     test.write_kubeconfig("demo", &edited_kubeconfig(&test, "/users/0/user", user));
@@ -42,12 +43,22 @@ fn a_kubeconfig_that_would_run_a_program_is_refused_until_it_is_corrected() {
 #[test]
 fn controllers_share_one_connection_which_outlives_its_token() {
     let test = Test::start("cluster,machine");
-    hosted_cluster(&test);
+    let first = test.kubeconfig("first");
+    test.write_kubeconfig("demo", &first);
+    apply_cluster(&test, "demo", json!({"paused": false}));
     let node = running_machine(&test, "a");
     running_machine(&test, "b");
 
     test.write_kubeconfig("demo", &test.kubeconfig("successor"));
-    test.settle();
+    test.delete("ServiceAccount/first");
+    let revoked = management().scratch.join(format!("{}-revoked", test.namespace));
+    std::fs::write(&revoked, first).unwrap();
+    // The API server remembers a good token for ten seconds.
+    eventually(|| {
+        let mut kubectl = Command::new(management().bin_dir.join("kubectl"));
+        let reply = kubectl.args(["get", "--raw=/version"]).env("KUBECONFIG", &revoked).output().unwrap();
+        (!reply.status.success()).then_some(()).ok_or("the first token to be refused".to_owned())
+    });
     test.patch("Machine/a", json!({"metadata": {"labels": {"node-role.kubernetes.io/new": ""}}}));
     test.wait_field(&node, "/metadata/labels/node-role.kubernetes.io~1new", "");
     assert_eq!([count_in_log(&test, "connected"), count_in_log(&test, "disconnected")], [1, 0]);
@@ -88,5 +99,18 @@ fn a_cluster_that_hangs_holds_no_worker() {
     test.wait_condition("Cluster/demo", "Available", "True");
     test.delete("Cluster/hung");
     test.wait_gone("Cluster/hung");
+    test.finish();
+}
+
+#[test]
+fn a_cluster_that_forbids_its_nodes_is_tried_with_back_off() {
+    let test = Test::start("cluster");
+    // Anyone may read /version.
+    test.write_kubeconfig("demo", &edited_kubeconfig(&test, "/users/0/user", json!({})));
+    apply_cluster(&test, "demo", json!({"paused": false}));
+    test.wait("Cluster/demo", |cluster| {
+        condition(cluster, "RemoteConnectionProbe")["message"].to_string().contains("forbidden")
+    });
+    // A manager that retried at once would never come to rest.
     test.finish();
 }

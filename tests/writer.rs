@@ -196,6 +196,13 @@ fn a_write_meant_for_one_object_neither_recreates_it_nor_touches_its_namesake() 
     bench.create(json!({}));
     let namesake = bench.test.get("Machine/a");
     assert!(late_writes.iter().all(is_stale));
+
+    let second_create =
+        Write::apply_new(MANAGER, &Machine::KIND, bench.machine(&owner, json!({"late": "1"})));
+    assert!(matches!(
+        bench.runtime.block_on(writer::send(&blind, &second_create)),
+        Err(WriteError::Stale(_))
+    ));
     assert_eq!(bench.test.get("Machine/a"), namesake);
     bench.test.finish();
 }
@@ -223,6 +230,10 @@ fn patches_remove_what_another_manager_wrote_and_never_overwrite_its_newer_condi
         ["True"; 2]
     );
 
+    assert!(matches!(
+        bench.send(Write::delete_unchanged(&Machine::KIND, &before.metadata)),
+        Err(WriteError::Stale(_))
+    ));
     bench.send(Write::delete(&Machine::KIND, &before.metadata)).unwrap();
     let deleting = bench.cached::<Machine>("a").unwrap();
     assert!(deleting.metadata.is_deleting());

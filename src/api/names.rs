@@ -81,6 +81,8 @@ pub mod condition {
     pub const READY: &str = "Ready";
     pub const UP_TO_DATE: &str = "UpToDate";
     pub const PAUSED: &str = "Paused";
+    /// Capstan's own. It is there only while a controller cannot read what it needs.
+    pub const BLOCKED: &str = "ReconcileBlocked";
     pub const DELETING: &str = "Deleting";
     pub const ROLLING_OUT: &str = "RollingOut";
     pub const SCALING_UP: &str = "ScalingUp";

@@ -2,14 +2,16 @@
 
 use crate::api::conditions::{Severity, Truth, Verdict};
 use crate::api::names::{condition, label};
-use crate::api::{LegacyStatus, MetaExt, ObjectMeta, ObjectRef, Resource};
+use crate::api::{
+    Cluster, LegacyStatus, Machine, MachinePool, MetaExt, ObjectMeta, ObjectRef, OwnerReference, Resource,
+};
 use crate::contract::{Provided, Referent, Role, Unusable};
 use crate::runtime::{Hold, Owner, Plan, View, Write};
 
 const CLAIMED: &str = "OwnedByAnother";
 
-/// Reads an object that only one `K` may use. If another `K` owns it, it is neither used nor deleted: a mistyped
-/// reference must not cost someone else their machine.
+/// Reads an object that has one user. If it belongs to another Cluster, Machine or MachinePool, it is neither used
+/// nor deleted: a mistyped reference must not cost someone else their machines.
 pub async fn exclusive<K: Resource, R: Role>(
     view: &View,
     user: &K,
@@ -26,13 +28,40 @@ pub async fn exclusive_one<K: Resource, R: Role>(
     reference: &ObjectRef,
 ) -> Result<Referent<R>, Hold> {
     let referent = view.referent::<R>(&user.meta().key().namespace, reference).await?;
-    let claim = referent.found().and_then(|provided| {
-        let peers = provided.metadata.owners().iter().filter(|owner| K::KIND.is_kind_of(owner));
-        let names: Vec<&str> = peers.map(|owner| owner.name.as_str()).collect();
-        let other = names.first().filter(|_| !names.contains(&user.meta().name()))?;
-        Some(format!("{} belongs to {} {other}", provided.title(), K::KIND.name))
-    });
-    Ok(claim.map_or(referent, |message| Referent::Unusable(Unusable { reason: CLAIMED, message })))
+    let Some(provided) = referent.found() else { return Ok(referent) };
+    let owners = provided.metadata.owners();
+    if owners.iter().any(|owner| Owner::of(user).is_named_by(owner)) {
+        return Ok(referent);
+    }
+    for owner in owners {
+        if has_claim(view, user, owner, reference).await? {
+            let message = format!("{} belongs to {} {}", provided.title(), owner.kind, owner.name);
+            return Ok(Referent::Unusable(Unusable { reason: CLAIMED, message }));
+        }
+    }
+    Ok(referent)
+}
+
+async fn has_claim<K: Resource>(
+    view: &View,
+    user: &K,
+    owner: &OwnerReference,
+    reference: &ObjectRef,
+) -> Result<bool, Hold> {
+    if Cluster::KIND.is_kind_of(owner) && K::KIND != Cluster::KIND {
+        // A Cluster may own anything, so that it is cleaned up. It uses only what it refers to.
+        let cluster = view.cluster(&user.meta().key().sibling(&owner.name)).await?;
+        return Ok(cluster.is_some_and(|cluster| {
+            [&cluster.spec.infrastructure_ref, &cluster.spec.control_plane_ref]
+                .contains(&&Some(reference.clone()))
+        }));
+    }
+    let is_parent = user
+        .meta()
+        .controller()
+        .is_some_and(|parent| (&parent.kind, &parent.name) == (&owner.kind, &owner.name));
+    Ok(!is_parent
+        && [Cluster::KIND, Machine::KIND, MachinePool::KIND].iter().any(|kind| kind.is_kind_of(owner)))
 }
 
 /// Gives the object its cluster's label, and whatever owners `own` sets.

@@ -121,8 +121,8 @@ impl<C: Controller> Loop<C> {
         let started = Instant::now();
         let ending = match &entry.held {
             Ok(_) => self.contained_pass(key, &view, &memory.unsettled).await,
-            Err(cause) => Ending {
-                outcome: Outcome::Failed(format!("the object does not decode: {cause}")),
+            Err(broken) => Ending {
+                outcome: Outcome::Failed(format!("the object does not decode: {}", broken.cause)),
                 wake_at: None,
                 needs_retry: false,
             },

@@ -136,12 +136,17 @@ impl Identity {
     }
 }
 
+#[derive(Debug)]
+pub struct Undecodable {
+    pub metadata: ObjectMeta,
+    pub cause: String,
+}
+
 pub(super) struct Entry {
     pub uid: String,
     pub version: u64,
     pub is_deleting: bool,
-    /// The object, or why it does not decode.
-    pub held: Result<Erased, String>,
+    pub held: Result<Erased, Arc<Undecodable>>,
     /// The whole of an object whose metadata alone is watched, once someone has fetched this version.
     pub contents: OnceLock<Erased>,
     pub indexes: Vec<Index>,
@@ -180,7 +185,12 @@ impl Entry {
             applied: applied.into(),
             digest,
             outline: outline(&object),
-            held: unparsed.map_or_else(|| (shape.hold)(object), Err).map_err(|error| error.to_string()),
+            held: unparsed.map_or_else(|| (shape.hold)(object), Err).map_err(|error| {
+                let named = || ObjectMeta { name: Some(key.name.clone()), ..ObjectMeta::default() };
+                let metadata =
+                    serde_json::from_str::<MetadataOnly>(json).map_or_else(|_| named(), |only| only.metadata);
+                Arc::new(Undecodable { metadata, cause: error.to_string() })
+            }),
         };
         Ok((key, entry))
     }

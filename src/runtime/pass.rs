@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::cache::Cache;
 use super::controller::Controller;
 use super::events::{self, Subject};
-use super::plan::{Outcome, Plan, WaitingFor};
+use super::plan::{Hold, Outcome, Plan, WaitingFor};
 use super::view::View;
 use super::write::{Verb, Write};
 use super::writer::{self, WriteError, Written};
@@ -63,21 +63,39 @@ impl<C: Controller> Pass<'_, C> {
         }
 
         let Some(live) = self.view.get::<C::Object>(key).await? else { return Ok(None) };
+        let stamp = Stamp::new(live.meta(), self.view.now());
         let paused = self.paused(&live).await?;
         let mut plan = if paused.is_true() {
             let mut plan = Plan::new(&*live);
             plan.wait(WaitingFor::Unpause, &paused.message);
             plan
         } else {
-            self.controller.reconcile(self.view, &live).await?
+            self.reconcile(&live, stamp).await?
         };
-        let stamp = Stamp::new(live.meta(), self.view.now());
         // An object that its controller has not taken up yet is left without a status.
         let is_taken_up = !C::conditions(&mut plan.object).is_empty();
         if paused.is_true() || is_taken_up {
             C::conditions(&mut plan.object).set(condition::PAUSED, paused, stamp);
         }
         Ok(Some((live, plan)))
+    }
+
+    /// When something that the controller needs cannot be read, the object says that its status may be out of date.
+    async fn reconcile(&self, live: &Arc<C::Object>, stamp: Stamp) -> anyhow::Result<Plan<C::Object>> {
+        let error = match self.controller.reconcile(self.view, live).await {
+            Ok(mut plan) => {
+                C::conditions(&mut plan.object).remove(condition::BLOCKED);
+                return Ok(plan);
+            }
+            Err(error) => error,
+        };
+        let hold = error.downcast_ref::<Hold>().filter(|hold| hold.reason == WaitingFor::ReadableObject);
+        let Some(hold) = hold else { return Err(error) };
+        let mut plan = Plan::new(&**live);
+        let blocked = Verdict::yes("ObjectUnreadable").saying(&hold.message);
+        C::conditions(&mut plan.object).set(condition::BLOCKED, blocked, stamp);
+        plan.wait(hold.reason, hold);
+        Ok(plan)
     }
 
     async fn paused(&self, object: &C::Object) -> anyhow::Result<Verdict> {

@@ -9,7 +9,7 @@ use futures::{AsyncBufReadExt, Stream};
 use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderValue, Method};
 use http_body_util::{BodyExt, Limited};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use parking_lot::RwLock;
 use serde_json::Value;
 
@@ -82,18 +82,15 @@ impl Server {
     /// Finds the server as kubectl does, or else from inside a Pod. Also returns the context's namespace.
     pub async fn locate(kubeconfig: Option<&Path>, context: Option<&str>) -> anyhow::Result<(Self, String)> {
         let options = KubeConfigOptions { context: context.map(str::to_owned), ..Default::default() };
-        let config = match kubeconfig {
-            Some(path) => {
-                // The parser's own message quotes the file, which holds credentials.
-                let file = Kubeconfig::read_from(path).map_err(|error| match error {
-                    kube::config::KubeconfigError::ReadConfig(cause, _) => anyhow::Error::new(cause),
-                    _ => anyhow::anyhow!("it is not a valid kubeconfig"),
-                });
-                let file = file.with_context(|| format!("reading {}", path.display()))?;
-                kube::Config::from_custom_kubeconfig(file, &options).await?
+        let config = match (kubeconfig, context) {
+            (Some(path), _) => match Kubeconfig::read_from(path) {
+                Ok(file) => kube::Config::from_custom_kubeconfig(file, &options).await,
+                Err(error) => Err(error),
             }
-            None if context.is_some() => kube::Config::from_kubeconfig(&options).await?,
-            None => kube::Config::infer()
+            .map_err(without_contents)
+            .with_context(|| format!("reading {}", path.display()))?,
+            (None, Some(_)) => kube::Config::from_kubeconfig(&options).await.map_err(without_contents)?,
+            (None, None) => kube::Config::infer()
                 .await
                 .ok()
                 .context("found no usable kubeconfig: pass --kubeconfig, or set KUBECONFIG")?,
@@ -173,6 +170,15 @@ impl Server {
         tokio::time::timeout(self.time_limit, exchange)
             .await
             .map_err(|_| ApiError::TimedOut(self.time_limit))?
+    }
+}
+
+/// The parser's own message quotes the file, which holds credentials.
+fn without_contents(error: KubeconfigError) -> anyhow::Error {
+    match error {
+        KubeconfigError::ReadConfig(cause, _) => cause.into(),
+        KubeconfigError::LoadContext(_) | KubeconfigError::CurrentContextNotSet => error.into(),
+        _ => anyhow::anyhow!("the kubeconfig is not valid"),
     }
 }
 

@@ -6,11 +6,11 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use parking_lot::Mutex;
 
 use super::cache::Cache;
-use super::entry::{Entry, Index, MetadataOnly, Shape};
+use super::entry::{Entry, Index, MetadataOnly, Shape, Undecodable};
 use super::plan::{Hold, WaitingFor};
 use super::store::{Store, Topic};
 use super::wake::{Readers, Reads, Waker};
-use crate::api::{Cluster, Key, Kind, ObjectMeta, Resource, Timestamp};
+use crate::api::{Cluster, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp};
 use crate::contract::{Definition, ProviderKind, Referent, Role, Unusable};
 
 pub struct View {
@@ -47,13 +47,25 @@ impl View {
     /// For a Secret or ConfigMap use [`Self::contents`] or [`Self::metadata`].
     pub async fn get<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Hold> {
         let store = self.open(&K::KIND, shape_of::<K>(), Topic::Object(key)).await?;
-        store.get(key).map(|entry| held(&store, key, &entry)).transpose()
+        store.get(key).map(|entry| held(&store, &entry)).transpose()
     }
 
     /// In order of name.
     pub async fn find<K: Resource>(&self, index: Index) -> Result<Vec<Arc<K>>, Hold> {
+        self.survey(index).await?.requiring(|_| true)
+    }
+
+    /// [`Self::find`], for a reader that can carry on when some of the objects do not decode.
+    pub async fn survey<K: Resource>(&self, index: Index) -> Result<Survey<K>, Hold> {
         let store = self.open(&K::KIND, shape_of::<K>(), Topic::Index(&index)).await?;
-        store.find(&index).iter().map(|(key, entry)| held(&store, key, entry)).collect()
+        let mut survey = Survey { objects: Vec::new(), undecodable: Vec::new() };
+        for (_, entry) in store.find(&index) {
+            match &entry.held {
+                Ok(_) => survey.objects.push(held(&store, &entry)?),
+                Err(broken) => survey.undecodable.push(broken.clone()),
+            }
+        }
+        Ok(survey)
     }
 
     /// Reads a Cluster on behalf of one of its parts. Only a change to its outline wakes the reader: its spec,
@@ -61,25 +73,19 @@ impl View {
     /// with every Machine, and would wake all the rest each time.
     pub async fn cluster(&self, key: &Key) -> Result<Option<Arc<Cluster>>, Hold> {
         let store = self.open(&Cluster::KIND, shape_of::<Cluster>(), Topic::Outline(key)).await?;
-        store.get(key).map(|entry| held(&store, key, &entry)).transpose()
+        store.get(key).map(|entry| held(&store, &entry)).transpose()
     }
 
     /// The metadata of a Secret or ConfigMap, labelled or not.
     pub async fn metadata<K: Bulky>(&self, key: &Key) -> Result<Option<ObjectMeta>, Hold> {
         let store = self.open(&K::KIND, Shape::metadata(), Topic::Object(key)).await?;
-        store
-            .get(key)
-            .map(|entry| Ok(held::<MetadataOnly>(&store, key, &entry)?.metadata.clone()))
-            .transpose()
+        store.get(key).map(|entry| Ok(held::<MetadataOnly>(&store, &entry)?.metadata.clone())).transpose()
     }
 
     pub async fn find_metadata<K: Bulky>(&self, index: Index) -> Result<Vec<ObjectMeta>, Hold> {
         let store = self.open(&K::KIND, Shape::metadata(), Topic::Index(&index)).await?;
         let found = store.find(&index);
-        found
-            .iter()
-            .map(|(key, entry)| Ok(held::<MetadataOnly>(&store, key, entry)?.metadata.clone()))
-            .collect()
+        found.iter().map(|(_, entry)| Ok(held::<MetadataOnly>(&store, entry)?.metadata.clone())).collect()
     }
 
     /// A whole Secret or ConfigMap, labelled or not. Each version is fetched once, and then kept.
@@ -189,20 +195,39 @@ pub(super) fn shape_of<K: Resource>() -> Shape {
     }
 }
 
-/// An object that does not decode holds up its readers. Leaving it out would make it look deleted.
-fn held<T: Send + Sync + 'static>(store: &Store, key: &Key, entry: &Entry) -> Result<Arc<T>, Hold> {
-    let object = entry.held.clone().and_then(|held| held.downcast().map_err(|_| "wrong type".to_owned()));
-    object.map_err(|cause| {
-        Hold::new(
-            WaitingFor::ReadableObject,
-            format!("{} {} does not decode: {cause}", store.kind.name, key.name),
-        )
-    })
+pub struct Survey<K> {
+    pub objects: Vec<Arc<K>>,
+    pub undecodable: Vec<Arc<Undecodable>>,
+}
+
+impl<K: Resource> Survey<K> {
+    pub fn metadata(&self) -> impl Iterator<Item = &ObjectMeta> {
+        let undecodable = self.undecodable.iter().map(|broken| &broken.metadata);
+        self.objects.iter().map(|object| object.meta()).chain(undecodable)
+    }
+
+    /// An object that `matters` and does not decode holds its reader up. Leaving it out would make it look deleted.
+    pub fn requiring(self, matters: impl Fn(&ObjectMeta) -> bool) -> Result<Vec<Arc<K>>, Hold> {
+        match self.undecodable.iter().find(|broken| matters(&broken.metadata)) {
+            Some(broken) => Err(undecodable(&K::KIND, broken)),
+            None => Ok(self.objects),
+        }
+    }
+}
+
+fn undecodable(kind: &Kind, broken: &Undecodable) -> Hold {
+    let message = format!("{} {} does not decode: {}", kind.name, broken.metadata.name(), broken.cause);
+    Hold::new(WaitingFor::ReadableObject, message)
+}
+
+fn held<T: Send + Sync + 'static>(store: &Store, entry: &Entry) -> Result<Arc<T>, Hold> {
+    let held = entry.held.clone().map_err(|broken| undecodable(&store.kind, &broken))?;
+    held.downcast().map_err(|_| Hold::new(WaitingFor::ReadableObject, "the cache holds another type"))
 }
 
 fn read_role<R: Role>(provider: &ProviderKind, store: &Store, key: &Key, entry: &Entry) -> Referent<R> {
-    let object = entry.held.clone().and_then(|held| {
-        store.shape.to_json.and_then(|to_json| to_json(&held)).ok_or_else(|| "it is not JSON".to_owned())
+    let object = entry.held.as_ref().map_err(|broken| broken.cause.clone()).and_then(|held| {
+        store.shape.to_json.and_then(|to_json| to_json(held)).ok_or_else(|| "it is not JSON".to_owned())
     });
     match object.and_then(|object| provider.read(&object)) {
         Ok(provided) => Referent::Found(Box::new(provided)),

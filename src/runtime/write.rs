@@ -19,7 +19,7 @@ pub struct Write {
 
 #[derive(Clone, PartialEq)]
 pub enum Verb {
-    /// With a `uid`, it can only update that object. Without, it is meant to make a new one.
+    /// With a `uid`, it can only update that object. Without, it can only make a new one.
     Apply {
         manager: &'static str,
         uid: Option<String>,
@@ -38,13 +38,15 @@ pub enum Verb {
     },
     Delete {
         uid: String,
+        version: Option<String>,
     },
     /// Not a write: a live read that stops the plan if the object exists.
     ConfirmAbsent,
-    /// The same, for any object of the namespace with this label.
+    /// The same, for any object of the namespace with this label whose UID is not in `besides`.
     ConfirmNone {
         label: &'static str,
         value: String,
+        besides: Vec<String>,
     },
 }
 
@@ -111,7 +113,13 @@ impl Write {
     /// Deletes this very object, not a namesake. `None` if it is already being deleted.
     pub fn delete(kind: &Kind, live: &ObjectMeta) -> Option<Self> {
         (!live.is_deleting())
-            .then(|| Self::new(kind, live.key(), Verb::Delete { uid: live.uid().to_owned() }))
+            .then(|| Self::new(kind, live.key(), Verb::Delete { uid: live.uid().to_owned(), version: None }))
+    }
+
+    /// [`Self::delete`], for a decision that rests on what the object says, such as who owns it.
+    pub fn delete_unchanged(kind: &Kind, live: &ObjectMeta) -> Option<Self> {
+        let verb = Verb::Delete { uid: live.uid().to_owned(), version: live.resource_version.clone() };
+        Self::delete(kind, live).map(|write| Self { verb, ..write })
     }
 
     /// A cache miss is not proof. Put this before whatever must not happen while the object exists.
@@ -120,7 +128,22 @@ impl Write {
     }
 
     pub fn confirm_none(kind: &Kind, namespace: &str, label: &'static str, value: &str) -> Self {
-        Self::new(kind, Key::new(namespace, ""), Verb::ConfirmNone { label, value: value.to_owned() })
+        Self::confirm_none_besides(kind, namespace, label, value, Vec::new())
+    }
+
+    /// `besides` has the UIDs of objects that the planner has seen, and found to be someone else's.
+    pub fn confirm_none_besides(
+        kind: &Kind,
+        namespace: &str,
+        label: &'static str,
+        value: &str,
+        besides: Vec<String>,
+    ) -> Self {
+        Self::new(
+            kind,
+            Key::new(namespace, ""),
+            Verb::ConfirmNone { label, value: value.to_owned(), besides },
+        )
     }
 
     pub fn in_workload(self) -> Self {

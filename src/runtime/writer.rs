@@ -115,17 +115,20 @@ impl Request<'_> {
                 let path = format!("{}?fieldManager={UPDATE_MANAGER}", collection_path(kind, &key.namespace));
                 self.store(Method::POST, &path, JSON, &body).await
             }
-            Verb::Delete { uid } => self.delete(uid).await,
+            Verb::Delete { uid, version } => self.delete(uid, version.as_deref()).await,
             Verb::ConfirmAbsent => match self.cache.refresh(kind, key).await? {
                 None => Ok(Written::Skipped),
                 Some(_) => Err(WriteError::Stale("it exists".to_owned())),
             },
-            Verb::ConfirmNone { label, value } => {
+            Verb::ConfirmNone { label, value, besides } => {
                 let selector = escape(&format!("{label}={value}"));
                 let path = format!("{}?labelSelector={selector}", collection_path(kind, &key.namespace));
                 let body = self.cache.server().read(&path, JSON).await?;
                 let page: Page<'_> = serde_json::from_str(&body).map_err(ApiError::from)?;
-                match page.items.unwrap_or_default().len() {
+                let items = page.items.into_iter().flatten();
+                let is_known =
+                    |json: &str| Identity::of(json).is_ok_and(|found| besides.contains(&found.uid));
+                match items.filter(|item| !is_known(item.get())).count() {
                     0 => Ok(Written::Skipped),
                     count => Err(WriteError::Stale(format!("{count} exist"))),
                 }
@@ -145,9 +148,11 @@ impl Request<'_> {
         if held.is_some_and(|held| held.applied.lock().iter().any(|last| last.satisfies(manager, intent))) {
             return Ok(Written::Skipped);
         }
-        // Given a UID, the server refuses to create.
-        if let Some(uid) = uid {
-            body["metadata"]["uid"] = uid.into();
+        match uid {
+            // Given a UID, the server refuses to create.
+            Some(uid) => body["metadata"]["uid"] = uid.into(),
+            // It ignores the version when it creates, and no object that exists has this one.
+            None => body["metadata"]["resourceVersion"] = "1".into(),
         }
         let path = format!("{}?force=true&fieldManager={manager}", object_path(kind, key)?);
         let written = match self.store(Method::PATCH, &path, "application/apply-patch+yaml", &body).await {
@@ -166,9 +171,9 @@ impl Request<'_> {
         Ok(written)
     }
 
-    async fn delete(&self, uid: &str) -> Result<Written, WriteError> {
+    async fn delete(&self, uid: &str, version: Option<&str>) -> Result<Written, WriteError> {
         let Write { kind, key, .. } = self.write;
-        let options = json!({"preconditions": {"uid": uid}, "propagationPolicy": "Background"});
+        let options = json!({"preconditions": {"uid": uid, "resourceVersion": version}, "propagationPolicy": "Background"});
         match self.cache.server().write(Method::DELETE, &object_path(kind, key)?, JSON, &options).await {
             Ok(reply) if Identity::of(&reply).is_ok_and(|left| left.outlasts_deletion()) => {
                 self.learn(&reply)

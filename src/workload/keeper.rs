@@ -62,34 +62,37 @@ impl Keeper {
     /// Returns when the Cluster is gone.
     pub(super) async fn run(mut self) {
         let backoff = Backoff { first: Duration::from_millis(500), longest: self.probe_interval };
-        let changed = Arc::new(Notify::new());
         let mut failures = 0;
         loop {
-            let notify = changed.clone();
-            let view = View::new(&self.management, Arc::new(move || notify.notify_one()));
+            let ((view, inputs_changed), (nodes_view, watch_changed)) = (self.view(), self.view());
             let cluster = view.cluster(&self.cluster).await;
             if cluster.is_ok_and(|found| found.is_none_or(|found| found.metadata.uid() != self.uid)) {
                 return self.link.readers.wake_all();
             }
-            let result = self.check(&view).await;
-            let pause = match &result {
-                Ok(_) => {
-                    failures = 0;
-                    self.probe_interval
-                }
-                Err(_) => {
-                    failures += 1;
-                    self.client.iter_mut().for_each(|client| client.cache = None);
-                    backoff.after(failures)
-                }
-            };
+            let result = self.check(&view, &nodes_view).await;
+            failures = if result.is_ok() { 0 } else { failures + 1 };
+            if result.is_err() {
+                self.client.iter_mut().for_each(|client| client.cache = None);
+            }
             self.publish(result);
-            _ = tokio::time::timeout(pause, changed.notified()).await;
+            let pause = if failures == 0 { self.probe_interval } else { backoff.after(failures) };
+            tokio::select! {
+                () = tokio::time::sleep(pause) => {}
+                () = inputs_changed.notified() => {}
+                // The failure that has just been handled must not cut its own back-off short.
+                () = watch_changed.notified(), if failures == 0 => {}
+            }
         }
     }
 
+    fn view(&self) -> (View, Arc<Notify>) {
+        let changed = Arc::new(Notify::new());
+        let notify = changed.clone();
+        (View::new(&self.management, Arc::new(move || notify.notify_one())), changed)
+    }
+
     /// Gives the cluster's cache, and whether it is a new one.
-    async fn check(&mut self, view: &View) -> Result<(Cache, bool), Trouble> {
+    async fn check(&mut self, view: &View, nodes_view: &View) -> Result<(Cache, bool), Trouble> {
         let key = self.cluster.sibling(secret::kubeconfig(&self.cluster.name));
         match view.contents::<Secret>(&key).await {
             Ok(Some(found)) => {
@@ -112,7 +115,7 @@ impl Keeper {
         probe.map_err(|error| unreachable(error.to_string()))?;
         let is_new = client.cache.is_none();
         let cache = client.cache.get_or_insert_with(|| Cache::new(client.server.clone(), "")).clone();
-        view.enter_workload(&cache).sync::<Node>().await.map_err(|hold| unreachable(hold.message))?;
+        nodes_view.enter_workload(&cache).sync::<Node>().await.map_err(|hold| unreachable(hold.message))?;
         Ok((cache, is_new))
     }
 

@@ -80,7 +80,13 @@ impl Controller for Clusters {
             cluster: cluster.clone(),
             infrastructure: provided::exclusive(view, &**cluster, spec.infrastructure_ref.as_ref()).await?,
             control_plane: provided::exclusive(view, &**cluster, spec.control_plane_ref.as_ref()).await?,
-            machines: view.find(Index::Cluster(key.clone())).await?,
+            machines: {
+                // An undecodable Machine counts as one of which nothing is known, so it is neither ready nor gone.
+                let survey = view.survey::<Machine>(Index::Cluster(key.clone())).await?;
+                let unknown = survey.undecodable.iter().map(|broken| broken.metadata.clone());
+                let unknown = unknown.map(|metadata| Arc::new(Machine { metadata, ..Machine::default() }));
+                survey.objects.into_iter().chain(unknown).collect()
+            },
             pools: view.find(Index::Cluster(key.clone())).await?,
             kubeconfig_signer: match lacks_kubeconfig {
                 true => view.contents(&key.sibling(Purpose::ClusterCa.secret_name(&key.name))).await?,

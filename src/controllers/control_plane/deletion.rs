@@ -32,6 +32,7 @@ fn next_stage(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Option<(&'s
         return Some(("WaitingForWorkersDeletion", workers));
     }
     // With `--cascade=orphan`, the garbage collector strips the owner references and then drops its finalizer.
+    // The cache may have seen only the second, so each delete is of the object as it was seen.
     let is_doomed = |metadata: &&ObjectMeta| {
         let is_owned = metadata.owners().iter().any(|owner| owner.uid == own.uid());
         leaving_cluster.is_some() || (is_owned && !own.has_finalizer("orphan"))
@@ -41,7 +42,7 @@ fn next_stage(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Option<(&'s
     let doomed: Vec<&ObjectMeta> = machines.filter(is_doomed).collect();
     if !doomed.is_empty() {
         let deletes: Vec<Write> =
-            doomed.iter().filter_map(|machine| Write::delete(&Machine::KIND, machine)).collect();
+            doomed.iter().filter_map(|machine| Write::delete_unchanged(&Machine::KIND, machine)).collect();
         if let Some(cluster) = leaving_cluster.filter(|_| !deletes.is_empty()) {
             let name = cluster.metadata.name();
             plan.write(Write::confirm_none(&MachinePool::KIND, &namespace, label::CLUSTER_NAME, name));
@@ -51,11 +52,10 @@ fn next_stage(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Option<(&'s
         return Some(("WaitingForMachineDeletion", name_some("Machine", &names)));
     }
     if observed.members.is_empty() && own.has_finalizer(observed.face.finalizer) {
-        let name = members::name_label(&observed.control_plane);
-        plan.write(Write::confirm_none(&Machine::KIND, &namespace, label::CONTROL_PLANE_NAME, &name));
+        plan.write(members::confirm_none(observed));
         // The garbage collector would get to them, but a new cluster of the same name could get there first.
         let doomed = secrets::generated(observed).filter(is_doomed);
-        plan.writes.extend(doomed.filter_map(|secret| Write::delete(&Secret::KIND, secret)));
+        plan.writes.extend(doomed.filter_map(|secret| Write::delete_unchanged(&Secret::KIND, secret)));
     }
     None
 }

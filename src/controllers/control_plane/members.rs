@@ -83,3 +83,12 @@ pub(super) fn report(observed: &Observed, judged: &[Machine], plan: &mut Plan<Co
         }
     }
 }
+
+/// A live read that stops the plan if the control plane has a Machine. One of another kind can have the same name,
+/// and so its Machines the same label.
+pub(super) fn confirm_none(observed: &Observed) -> Write {
+    let (namespace, name) =
+        (observed.control_plane.metadata.key().namespace, name_label(&observed.control_plane));
+    let others = observed.other_machines.iter().map(|machine| machine.metadata.uid().to_owned()).collect();
+    Write::confirm_none_besides(&Machine::KIND, &namespace, label::CONTROL_PLANE_NAME, &name, others)
+}

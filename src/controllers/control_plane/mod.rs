@@ -22,7 +22,9 @@ use self::members::Member;
 use super::provided;
 use crate::api::conditions::Conditions;
 use crate::api::names::{finalizer, label};
-use crate::api::{Cluster, ControlPlane, Key, Kind, Machine, MachinePool, MetaExt, Resource, Timestamp};
+use crate::api::{
+    Cluster, ControlPlane, Key, Kind, Machine, MachinePool, MetaExt, ObjectMeta, Resource, Timestamp,
+};
 use crate::contract::{ProviderKind, Referent, Template, Unusable};
 use crate::runtime::{Controller, Hold, Index, Manager, Owner, Plan, View};
 use crate::workload::{Cause, Workloads};
@@ -139,8 +141,10 @@ async fn observe(view: &View, control_plane: Arc<ControlPlane>, face: Face) -> a
     let (mut cluster, mut pools, mut secrets) = (None, Vec::new(), Vec::new());
     if let Some(name) = ControlPlanes::cluster_name(&control_plane) {
         cluster = view.cluster(&key.sibling(name)).await?;
-        machines.extend(view.find(Index::Cluster(key.sibling(name))).await?);
-        if cluster.as_ref().is_some_and(|cluster| cluster.metadata.is_deleting()) {
+        let is_leaving = cluster.as_ref().is_some_and(|cluster| cluster.metadata.is_deleting());
+        let matters = |machine: &ObjectMeta| is_leaving || machine.label(label::CONTROL_PLANE).is_some();
+        machines.extend(view.survey(Index::Cluster(key.sibling(name))).await?.requiring(matters)?);
+        if is_leaving {
             pools = view.find(Index::Cluster(key.sibling(name))).await?;
         }
         for secret in secrets::names(name) {

@@ -4,8 +4,8 @@ use k8s_openapi::api::core::v1::Secret;
 
 use super::{Observed, bootstrap, members, plan};
 use crate::api::conditions::Verdict;
-use crate::api::names::{annotation, condition, label, secret};
-use crate::api::{Cluster, ControlPlane, Machine, MetaExt, ObjectMeta, Resource};
+use crate::api::names::{annotation, condition, secret};
+use crate::api::{Cluster, ControlPlane, MetaExt, ObjectMeta, Resource};
 use crate::controllers::kubeconfig;
 use crate::pki::{self, Certificates, Purpose, SecretError, Settings};
 use crate::runtime::{Hold, Plan, WaitingFor, Write};
@@ -81,8 +81,7 @@ pub(super) fn provide(
     let key = cluster.metadata.key();
     if !stock.is_complete {
         let generated = stock.certificates.generate_missing(observed.now).map_err(held)?;
-        let name = members::name_label(&observed.control_plane);
-        plan.write(Write::confirm_none(&Machine::KIND, &key.namespace, label::CONTROL_PLANE_NAME, &name));
+        plan.write(members::confirm_none(observed));
         generated.into_iter().for_each(|secret| plan.write(create(observed, secret)));
         // Someone else's create may win, so the keys are used only once they are read back.
         return Err(held("Generating the cluster's certificates"));

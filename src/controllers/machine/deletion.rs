@@ -4,9 +4,9 @@ use super::Observed;
 use crate::api::conditions::{Severity, Stamp, Verdict};
 use crate::api::names::{annotation, condition, finalizer};
 use crate::api::{Cluster, Machine, MetaExt, Resource};
-use crate::controllers::provided;
+use crate::contract::Referent;
+use crate::controllers::{node_removal, provided};
 use crate::runtime::{Plan, WaitingFor, Write};
-use crate::workload::{Cause, Node};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
@@ -15,17 +15,15 @@ enum Stage {
     Infrastructure,
     Bootstrap,
     Node,
-    Completed,
 }
 
 /// In order, each with its reason in the Deleting condition. That reason is the record of how far deletion has come.
-const STAGES: [(Stage, &str); 6] = [
+const STAGES: [(Stage, &str); 5] = [
     (Stage::PreDrainHooks, "WaitingForPreDrainHook"),
     (Stage::PreTerminateHooks, "WaitingForPreTerminateHook"),
     (Stage::Infrastructure, "WaitingForInfrastructureDeletion"),
     (Stage::Bootstrap, "WaitingForBootstrapDeletion"),
     (Stage::Node, "DeletingNode"),
-    (Stage::Completed, "DeletionCompleted"),
 ];
 
 /// Returns the Deleting condition.
@@ -39,6 +37,9 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<Machine>) -> Verdict {
         let cluster = observed.machine.metadata.key().sibling(&observed.machine.spec.cluster_name);
         cleared.push(Write::confirm_absent(&Cluster::KIND, cluster));
     }
+    cleared.extend(provided::confirm_gone(observed.control_plane.as_ref()));
+    // A hook that was skipped for want of a cluster must not be recorded as passed if there is one after all.
+    plan.status_presumes_writes = !cleared.is_empty();
 
     let blocker = STAGES.into_iter().find_map(|(stage, reason)| {
         let message = match stage {
@@ -54,7 +55,6 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<Machine>) -> Verdict {
                 cleared.extend(provided::confirm_gone(observed.bootstrap.as_ref()));
                 remove_node(observed, plan)
             }
-            Stage::Completed => None,
         };
         Some((stage, Verdict::yes(reason).saying(message?)))
     });
@@ -69,16 +69,28 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<Machine>) -> Verdict {
     if !plan.writes.is_empty() || plan.object.metadata != observed.machine.metadata {
         plan.writes.splice(0..0, cleared);
     }
-    // "Completed" must not be said of a pass whose Node deletion failed.
-    plan.status_presumes_writes = blocker.is_none();
-    blocker.map_or_else(|| Verdict::yes(STAGES[Stage::Completed as usize].1), |(_, verdict)| verdict)
+    // With no blocker, the status is written only if the last stage fails.
+    blocker.map_or_else(|| Verdict::yes(STAGES[Stage::Node as usize].1), |(_, verdict)| verdict)
 }
 
 fn has_node_to_remove(observed: &Observed) -> bool {
     // While the cluster cannot be read, a Node may have joined unseen.
     let may_have_node =
         observed.machine.status.node_ref.is_some() || observed.node().is_some() || observed.nodes.is_err();
-    observed.is_cluster_staying && may_have_node
+    may_have_node && is_cluster_staying(observed)
+}
+
+/// Whether there will still be a cluster for the Node to leave. In doubt there will, so that hooks are heeded.
+fn is_cluster_staying(observed: &Observed) -> bool {
+    observed.cluster.as_ref().is_some_and(|cluster| !cluster.metadata.is_deleting())
+        && match &observed.control_plane {
+            Some(Referent::Found(found)) => {
+                !found.metadata.is_deleting()
+                    && (found.fields.is_hosted || observed.has_control_plane_machine)
+            }
+            Some(Referent::Unusable(_)) => true,
+            Some(Referent::Absent(..)) | None => observed.has_control_plane_machine,
+        }
 }
 
 /// Says which hooks of the stage hold the Machine, and records the wait.
@@ -109,29 +121,11 @@ fn hooks(observed: &Observed, stage: Stage, machine: &mut Machine) -> Option<Str
     Some(format!("Waiting for these annotations to be removed: {}", holding.join(", ")))
 }
 
-/// The Node is deleted last, or its kubelet would register it again. After the timeout it gets one last try.
 fn remove_node(observed: &Observed, plan: &mut Plan<Machine>) -> Option<String> {
     if !has_node_to_remove(observed) {
         return None;
     }
-    let machine = &*observed.machine;
-    let deadline = (machine.metadata.deletion_timestamp.as_ref())
-        .and_then(|since| machine.spec.deletion.node_deletion_deadline(since.0));
-    let is_overdue = deadline.is_some_and(|deadline| deadline <= observed.now);
-    match &observed.nodes {
-        Ok(_) => {
-            let write = observed.node().and_then(|node| Write::delete(&Node::KIND, &node.metadata));
-            let write = write.map(Write::in_workload);
-            plan.write(if is_overdue { write.map(Write::best_effort) } else { write });
-            None
-        }
-        Err(outage) if is_overdue && outage.cause != Cause::Connecting => {
-            plan.warn("FailedDeleteNode", format!("The Node may be left behind. {}", outage.message));
-            None
-        }
-        Err(outage) => {
-            deadline.filter(|_| !is_overdue).into_iter().for_each(|deadline| plan.wake_by(deadline));
-            Some(format!("The Node cannot be deleted yet. {}", outage.message))
-        }
-    }
+    let nodes = observed.nodes.as_ref().map(|_| Vec::from_iter(observed.node()));
+    let settings = &observed.machine.spec.deletion;
+    node_removal::remove(plan, |machine| &mut machine.status.conditions, nodes, settings, observed.now)
 }

@@ -18,7 +18,7 @@ use super::provided;
 use crate::api::conditions::Conditions;
 use crate::api::names::{annotation, label};
 use crate::api::{Cluster, Machine, MetaExt, Timestamp};
-use crate::contract::{BootstrapConfig, ControlPlane, InfraMachine, Referent};
+use crate::contract::{BootstrapConfig, ControlPlane, InfraMachine, Provided, Referent};
 use crate::runtime::{Controller, Hold, Index, Manager, Plan, View, parse_duration};
 use crate::workload::{Node, Outage, Workloads};
 
@@ -65,8 +65,10 @@ struct Observed {
     nodes: Result<Vec<Arc<Node>>, Outage>,
     /// The other Machines of the cluster that have this one's provider ID, as when a host is used again.
     namesakes: Vec<Arc<Machine>>,
-    /// For a Machine being deleted: whether there will still be a cluster for its Node to leave.
-    is_cluster_staying: bool,
+    /// This and the next are read only for a Machine that is leaving a cluster which is not.
+    control_plane: Option<Referent<ControlPlane>>,
+    /// Counts those that are not being deleted.
+    has_control_plane_machine: bool,
     options: Arc<Options>,
     now: Timestamp,
 }
@@ -100,26 +102,38 @@ impl Controller for Machines {
     async fn reconcile(&self, view: &View, machine: &Arc<Machine>) -> anyhow::Result<Plan<Machine>> {
         let spec = &machine.spec;
         let cluster = view.cluster(&machine.metadata.key().sibling(&spec.cluster_name)).await?;
-        let observed = Observed {
+        let infrastructure = provided::exclusive_one(view, &**machine, &spec.infrastructure_ref).await?;
+        // A Machine that is deleted early may have a Node before it has copied the ID.
+        let provider_id = spec.provider_id.clone().or_else(|| {
+            let found: &Provided<InfraMachine> =
+                infrastructure.found().filter(|_| machine.metadata.is_deleting())?;
+            found.fields.provider_id.clone()
+        });
+        let mut observed = Observed {
             machine: machine.clone(),
+            cluster: cluster.clone(),
             bootstrap: provided::exclusive(view, &**machine, spec.bootstrap.config_ref.as_ref()).await?,
-            infrastructure: provided::exclusive(view, &**machine, Some(&spec.infrastructure_ref)).await?,
-            nodes: match (&cluster, &spec.provider_id) {
-                (Some(cluster), Some(id)) => match self.workloads.connect(view, cluster) {
-                    Ok(connection) => connection.nodes_with(id).await,
-                    Err(outage) => Err(outage),
-                },
-                _ => Ok(Vec::new()),
-            },
-            namesakes: namesakes(view, machine).await?,
-            is_cluster_staying: match &cluster {
-                Some(cluster) if machine.metadata.is_deleting() => is_staying(view, cluster).await?,
-                _ => false,
-            },
-            cluster,
+            infrastructure: Some(infrastructure),
+            nodes: Ok(Vec::new()),
+            namesakes: Vec::new(),
+            control_plane: None,
+            has_control_plane_machine: false,
             options: self.options.clone(),
             now: view.now(),
         };
+        if let Some((cluster, id)) = cluster.as_ref().zip(provider_id) {
+            observed.nodes = async { self.workloads.connect(view, cluster)?.nodes_with(&id).await }.await;
+            observed.namesakes = namesakes(view, machine, id).await?;
+        }
+        if let Some(cluster) =
+            cluster.filter(|cluster| machine.metadata.is_deleting() && !cluster.metadata.is_deleting())
+        {
+            observed.control_plane =
+                provided::exclusive(view, &*cluster, cluster.spec.control_plane_ref.as_ref()).await?;
+            let machines = view.survey::<Machine>(Index::Cluster(cluster.metadata.key())).await?;
+            observed.has_control_plane_machine = (machines.metadata())
+                .any(|metadata| metadata.label(label::CONTROL_PLANE).is_some() && !metadata.is_deleting());
+        }
         Ok(plan::plan(&observed))
     }
 
@@ -132,28 +146,12 @@ impl Controller for Machines {
     }
 }
 
-async fn namesakes(view: &View, machine: &Machine) -> Result<Vec<Arc<Machine>>, Hold> {
-    let Some(id) = &machine.spec.provider_id else { return Ok(Vec::new()) };
-    let mut found = view.find::<Machine>(Index::ProviderId(id.clone())).await?;
+async fn namesakes(view: &View, machine: &Machine, id: String) -> Result<Vec<Arc<Machine>>, Hold> {
+    let mut found = view.find::<Machine>(Index::ProviderId(id)).await?;
     found.retain(|other| {
         other.metadata.namespace == machine.metadata.namespace
             && other.spec.cluster_name == machine.spec.cluster_name
             && other.metadata.name != machine.metadata.name
     });
     Ok(found)
-}
-
-async fn is_staying(view: &View, cluster: &Cluster) -> Result<bool, Hold> {
-    if cluster.metadata.is_deleting() {
-        return Ok(false);
-    }
-    let control_plane = provided::exclusive(view, cluster, cluster.spec.control_plane_ref.as_ref()).await?;
-    match control_plane.as_ref().and_then(Referent::<ControlPlane>::found) {
-        Some(found) if found.metadata.is_deleting() => return Ok(false),
-        Some(found) if found.fields.is_hosted => return Ok(true),
-        _ => {}
-    }
-    let machines = view.find::<Machine>(Index::Cluster(cluster.metadata.key())).await?;
-    Ok((machines.iter().map(|machine| &machine.metadata))
-        .any(|metadata| metadata.label(label::CONTROL_PLANE).is_some() && !metadata.is_deleting()))
 }

@@ -61,7 +61,8 @@ fn running() -> Observed {
         infrastructure: Some(Referent::example("Host", Contract::V1Beta1, host)),
         nodes: Ok(vec![node("n", "")]),
         namesakes: Vec::new(),
-        is_cluster_staying: true,
+        control_plane: None,
+        has_control_plane_machine: true,
         options: Arc::new(Options::from_arg_matches(&flags).unwrap()),
         now: now(),
     };
@@ -237,9 +238,10 @@ fn deletion_goes_in_order_and_never_back() {
 fn a_node_is_left_alone_when_its_cluster_goes_or_another_machine_has_its_host() {
     let gone = || Observed { infrastructure: absent("Host"), bootstrap: absent("Config"), ..deleting() };
     let successor = object("successor", json!({"spec": running().machine.spec}));
-    for mut observed in
-        [Observed { is_cluster_staying: false, ..gone() }, Observed { namesakes: vec![successor], ..gone() }]
-    {
+    for mut observed in [
+        Observed { has_control_plane_machine: false, ..gone() },
+        Observed { namesakes: vec![successor], ..gone() },
+    ] {
         assert_eq!(step(&mut observed), ["confirm-absent Host a", "confirm-absent Config a"]);
         assert_eq!(observed.machine.metadata.finalizers, Some(Vec::new()));
     }
@@ -260,8 +262,23 @@ fn an_unreachable_cluster_holds_deletion_only_until_the_timeout() {
             ..deleting()
         };
         edit(&mut observed).spec.deletion.node_deletion_timeout_seconds = timeout;
+        // However long the host took to go, the clock starts now.
+        observed.now += SignedDuration::from_hours(1);
+        step(&mut observed);
         observed.now += SignedDuration::from_secs(seconds);
         step(&mut observed);
         assert_eq!(observed.machine.metadata.has_finalizer("machine.cluster.x-k8s.io"), is_held);
     }
+}
+
+#[test]
+fn a_control_plane_that_cannot_be_read_does_not_waive_a_hook() {
+    let unreadable = Referent::Unusable(crate::contract::Unusable::unreadable("no CRD".to_owned()));
+    let mut observed =
+        Observed { control_plane: Some(unreadable), has_control_plane_machine: false, ..deleting() };
+    edit(&mut observed).metadata.set_annotation(PRE_DRAIN, "");
+    assert_eq!(said(&observed, "Deleting").1, "WaitingForPreDrainHook");
+
+    observed.control_plane = absent("Plane");
+    assert_eq!(step(&mut observed), ["confirm-absent Plane a", "delete Host a"]);
 }

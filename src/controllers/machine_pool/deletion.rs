@@ -2,15 +2,11 @@
 
 use super::nodes::{Membership, is_anothers};
 use super::{Observed, bootstrap, machines};
-use crate::api::conditions::{Stamp, Verdict, name_some};
+use crate::api::conditions::{Verdict, name_some};
 use crate::api::names::finalizer;
 use crate::api::{Cluster, Machine, MachinePool, MetaExt, Resource};
-use crate::controllers::provided;
+use crate::controllers::{node_removal, provided};
 use crate::runtime::{Plan, WaitingFor, Write};
-use crate::workload::{Cause, Node};
-
-/// True from when the hosts are gone. Its transition time starts the clock on deleting their Nodes.
-const HOSTS_DELETED: &str = "HostsDeleted";
 
 /// Returns the Deleting condition.
 pub(super) fn plan(
@@ -61,7 +57,6 @@ fn remove_remains(
         .map(|message| Verdict::yes("WaitingForBootstrapDeletion").saying(message))
 }
 
-/// Nodes go after their hosts, or the kubelets would register them again. After the timeout each gets one last try.
 fn remove_nodes(
     observed: &Observed,
     membership: &Membership<'_>,
@@ -71,27 +66,8 @@ fn remove_nodes(
         return None;
     }
     let pool = &*observed.pool;
-    let conditions = &mut plan.object.status.conditions;
-    conditions.set(HOSTS_DELETED, Verdict::yes(HOSTS_DELETED), Stamp::new(&pool.metadata, observed.now));
-    let began = conditions.get(HOSTS_DELETED)?.last_transition_time.0;
-    let deadline = pool.spec.template.spec.deletion.node_deletion_deadline(began);
-    let is_overdue = deadline.is_some_and(|deadline| deadline <= observed.now);
-    if let Some(deadline) = deadline.filter(|_| !is_overdue) {
-        plan.wake_by(deadline);
-    }
-    match &observed.nodes {
-        Ok(_) => {
-            let nodes = membership.nodes.iter().chain(&membership.former_nodes);
-            for node in nodes.filter(|node| !is_anothers(node, pool)) {
-                let write = Write::delete(&Node::KIND, &node.metadata).map(Write::in_workload);
-                plan.write(if is_overdue { write.map(Write::best_effort) } else { write });
-            }
-            None
-        }
-        Err(outage) if is_overdue && outage.cause != Cause::Connecting => {
-            plan.warn("FailedDeleteNode", format!("Nodes may be left behind. {}", outage.message));
-            None
-        }
-        Err(outage) => Some(format!("The Nodes cannot be deleted yet. {}", outage.message)),
-    }
+    let own = membership.nodes.iter().chain(&membership.former_nodes).filter(|node| !is_anothers(node, pool));
+    let nodes = observed.nodes.as_ref().map(|_| own.copied().collect());
+    let settings = &pool.spec.template.spec.deletion;
+    node_removal::remove(plan, |pool| &mut pool.status.conditions, nodes, settings, observed.now)
 }

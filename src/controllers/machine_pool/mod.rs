@@ -17,7 +17,8 @@ use std::time::Duration;
 
 use super::provided;
 use crate::api::conditions::Conditions;
-use crate::api::{Cluster, Machine, MachinePool, MetaExt, Timestamp};
+use crate::api::names::label;
+use crate::api::{Cluster, Machine, MachinePool, MetaExt, ObjectMeta, Timestamp};
 use crate::contract::{BootstrapConfig, InfraMachine, InfraMachinePool, Provided, Referent};
 use crate::runtime::{Controller, Hold, Index, Manager, Plan, View};
 use crate::workload::{Node, Outage, Workloads};
@@ -113,7 +114,8 @@ impl Controller for Pools {
             observed.infra_machines =
                 infra_machines(view, &template.infrastructure_ref.api_group, kind, in_cluster()).await?;
             // After a restore, the pool's own have no owner yet.
-            observed.cluster_machines = view.find(in_cluster()).await?;
+            let matters = |machine: &ObjectMeta| machine.label(label::POOL_NAME).is_some();
+            observed.cluster_machines = view.survey(in_cluster()).await?.requiring(matters)?;
             observed.unlisted_hosts = unlisted_hosts(view, &observed).await?;
         }
         observed.nodes = self.nodes(view, &observed).await;

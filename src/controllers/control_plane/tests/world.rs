@@ -214,7 +214,7 @@ impl World {
             }
             Verb::Delete { .. } => self.delete(&id),
             Verb::ConfirmAbsent => assert!(!self.objects.contains_key(&id)),
-            Verb::ConfirmNone { label, value } => {
+            Verb::ConfirmNone { label, value, .. } => {
                 let ids = self.ids(&write.kind.name);
                 assert!(ids.iter().all(|id| self.objects[id]["metadata"]["labels"][label] != *value));
             }
