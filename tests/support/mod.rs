@@ -31,6 +31,7 @@ mod manager;
 mod objects;
 pub mod provider;
 mod tests;
+mod tools;
 mod watchdog;
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -42,6 +43,7 @@ use self::audit::Audit;
 pub use self::management::{CAPSTAN, management, signal};
 use self::manager::Manager;
 pub use self::objects::condition;
+pub use self::tools::tool;
 pub use self::watchdog::Watchdog;
 
 /// Generous, because it only ever delays a test that fails.
