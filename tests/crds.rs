@@ -21,7 +21,7 @@ fn fields<'a>(path: &str, schema: &'a Value) -> Vec<(String, &'a Value)> {
 #[test]
 fn every_field_has_a_description_that_helm_leaves_alone() {
     let mut undescribed = Vec::new();
-    for crd in capstan::api::crds() {
+    for crd in [capstan::api::crds(), capstan::api::local::crds()].concat() {
         let kind = crd["spec"]["names"]["kind"].as_str().unwrap();
         let root = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
         for (path, field) in fields(kind, root).into_iter().chain([(kind.to_owned(), root)]) {

@@ -129,7 +129,7 @@ resource!(LocalClusterTemplate, group::INFRASTRUCTURE, "v1alpha1", "localcluster
 resource!(LocalMachineTemplate, group::INFRASTRUCTURE, "v1alpha1", "localmachinetemplates");
 resource!(LocalMachinePoolTemplate, group::INFRASTRUCTURE, "v1alpha1", "localmachinepooltemplates");
 
-pub(super) fn crds() -> Vec<serde_json::Value> {
+pub fn crds() -> Vec<serde_json::Value> {
     fn live<K: Resource + HasSchema>() -> Crd {
         Crd::of::<K>(PROVIDER).cluster_column().condition_column("Ready", condition::READY).paused_column()
     }

@@ -24,8 +24,8 @@ pub use machine::*;
 pub use machine_pool::*;
 pub use resource::{Key, Kind, MetaExt, Resource};
 
-/// Every CustomResourceDefinition that Capstan serves.
+/// Every CustomResourceDefinition that the manager serves. Only the sandbox has [`local::crds`] too.
 pub fn crds() -> Vec<serde_json::Value> {
     let core = vec![cluster::crd(), machine::crd(), machine_pool::crd()];
-    [core, control_plane::crds(), bootstrap::crds(), local::crds()].concat()
+    [core, control_plane::crds(), bootstrap::crds()].concat()
 }

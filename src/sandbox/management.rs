@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::client::{Client, condition, text};
 use super::{KUBECONFIG, MANAGER, PROVIDER, Sandbox, Settings, files, network};
-use crate::api::{SignedDuration, Timestamp};
+use crate::api::{self, SignedDuration, Timestamp};
 use crate::pki::{self, Algorithm, Authority, KeyPair, Subject};
 
 pub(super) const AUDIT_LOG: &str = "audit.log";
@@ -47,7 +47,7 @@ impl Management<'_> {
 
     async fn install_crds(&self, client: &Client) -> Result<()> {
         let mut paths = Vec::new();
-        for crd in crate::api::crds() {
+        for crd in [api::crds(), api::local::crds()].concat() {
             let name = text(&crd["metadata"]["name"]);
             let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}");
             client.apply(&path, &crd).await.with_context(|| format!("cannot install the CRD {name}"))?;

@@ -111,7 +111,16 @@ impl Crd {
         json!({
             "apiVersion": "apiextensions.k8s.io/v1",
             "kind": "CustomResourceDefinition",
-            "metadata": { "name": format!("{}.{}", self.kind.plural, self.kind.group), "labels": self.labels },
+            "metadata": {
+                "name": format!("{}.{}", self.kind.plural, self.kind.group),
+                "labels": self.labels,
+                // Deleting a CRD deletes clusters, so no installer may prune one.
+                "annotations": {
+                    "helm.sh/resource-policy": "keep",
+                    "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+                    "kustomize.toolkit.fluxcd.io/prune": "disabled",
+                },
+            },
             "spec": {
                 "group": self.kind.group,
                 "names": self.names,
