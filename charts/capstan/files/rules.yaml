@@ -1,0 +1,80 @@
+# All that the manager may do. The chart, the sandbox and the integration tests grant these rules and no others.
+
+# In each namespace that it watches. Server-side apply needs `patch`, and `create` for a new object.
+fleet:
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [clusters]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machinepools]
+    verbs: [get, list, watch, patch, delete]
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machines]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [clusters/status, machinepools/status, machines/status]
+    verbs: [patch]
+  # Capstan's own kinds, and those of most providers. A provider in another group brings a ClusterRole to aggregate.
+  - apiGroups: [infrastructure.cluster.x-k8s.io, bootstrap.cluster.x-k8s.io]
+    resources: ["*"]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [controlplane.cluster.x-k8s.io]
+    resources: ["*"]
+    verbs: [get, list, watch, patch, delete]
+  # For `blockOwnerDeletion`, where the API server runs OwnerReferencesPermissionEnforcement.
+  - apiGroups: [cluster.x-k8s.io, bootstrap.cluster.x-k8s.io, controlplane.cluster.x-k8s.io]
+    resources: ["*/finalizers"]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch, create, patch, delete]
+  # The lock that lets one Machine run `kubeadm init`.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+
+# Cluster-wide. A provider's CRD says which contract it follows.
+definitions:
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [list, watch]
+
+# Cluster-wide, because a Lease is also held in a namespace that may appear later. The chart fills in the names.
+leases:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: []
+    verbs: [get, create, update, patch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: []
+    verbs: [get]
+
+# Cluster-wide, to check who asks for /metrics.
+metrics:
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+
+# Cluster-wide, if it issues its own serving certificate.
+injection:
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [capi-mutating-webhook-configuration, capi-validating-webhook-configuration]
+    verbs: [get, patch]
+
+# In its own namespace, for the same. RBAC cannot limit `create` to a name.
+certificate:
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [capi-webhook-service-cert]
+    verbs: [get, patch]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]

@@ -1,0 +1,50 @@
+{{- $labels := include "capstan.labels" . | fromYaml }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: capi-controller-manager-metrics-service
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- toYaml $labels | nindent 4 }}
+    app.kubernetes.io/component: metrics
+spec:
+  selector:
+    {{- include "capstan.selector" . | nindent 4 }}
+  ports:
+    - {name: metrics, port: 8443, targetPort: metrics}
+{{- if .Values.serviceMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: capstan
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ merge dict (.Values.serviceMonitor.labels | default dict) $labels | toJson }}
+spec:
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: capstan
+      app.kubernetes.io/component: metrics
+  endpoints:
+    - port: metrics
+      # A cluster's series carry the cluster's namespace, not the manager's.
+      honorLabels: true
+      {{- if not .Values.metrics.insecure }}
+      scheme: https
+      bearerTokenFile: /var/run/secrets/kubernetes.io/serviceaccount/token
+      # Each replica signs its own certificate for this port.
+      tlsConfig: {insecureSkipVerify: true}
+      {{- end }}
+{{- end }}
+{{- if .Values.prometheusRule.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: capstan
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ merge dict (.Values.prometheusRule.labels | default dict) $labels | toJson }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | fromYaml | toYaml | nindent 2 }}
+{{- end }}

@@ -1,0 +1,66 @@
+{{- if .Values.webhooks.enabled }}
+{{- $groups := include "capstan.groups" . | fromJsonArray }}
+{{- $mutated := list
+  "cluster.x-k8s.io/v1beta2/cluster"
+  "cluster.x-k8s.io/v1beta2/machine"
+  "cluster.x-k8s.io/v1beta2/machinepool"
+  "controlplane.cluster.x-k8s.io/v1alpha1/controlplane"
+}}
+{{- $validated := concat $mutated (list
+  "controlplane.cluster.x-k8s.io/v1alpha1/controlplanetemplate"
+  "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfig"
+  "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfigtemplate"
+) }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: capi-webhook-service
+  {{- include "capstan.metadata" . | nindent 2 }}
+spec:
+  selector:
+    {{- include "capstan.selector" . | nindent 4 }}
+  ports:
+    - port: {{ .Values.webhooks.servicePort }}
+      targetPort: webhook-server
+{{- range $set := list
+  (dict "type" "mutating" "prefix" "default" "verb" "mutate" "kinds" $mutated)
+  (dict "type" "validating" "prefix" "validation" "verb" "validate" "kinds" $validated)
+}}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: {{ title $set.type }}WebhookConfiguration
+metadata:
+  name: capi-{{ $set.type }}-webhook-configuration
+  labels:
+    {{- include "capstan.labels" $ | nindent 4 }}
+  {{- if $.Values.webhooks.certManager.enabled }}
+  annotations:
+    cert-manager.io/inject-ca-from: {{ printf "%s/capi-serving-cert" $.Release.Namespace | quote }}
+  {{- end }}
+webhooks:
+  {{- range $set.kinds }}
+  {{- $group := dir (dir .) }}
+  {{- $version := base (dir .) }}
+  {{- $kind := base . }}
+  {{- if has $group $groups }}
+  - name: {{ $set.prefix }}.{{ $kind }}.{{ $group }}
+    admissionReviewVersions: [v1]
+    failurePolicy: Fail
+    matchPolicy: Equivalent
+    sideEffects: None
+    {{- /* No caBundle, not even an empty one: an upgrade would fight whoever injects it. */}}
+    clientConfig:
+      service:
+        name: capi-webhook-service
+        namespace: {{ $.Release.Namespace | quote }}
+        port: {{ $.Values.webhooks.servicePort }}
+        path: /{{ $set.verb }}-{{ replace "." "-" $group }}-{{ $version }}-{{ $kind }}
+    rules:
+      - apiGroups: [{{ $group }}]
+        apiVersions: [{{ $version }}]
+        resources: [{{ $kind }}s]
+        operations: [CREATE, UPDATE]
+  {{- end }}
+  {{- end }}
+{{- end }}
+{{- end }}
