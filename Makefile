@@ -1,14 +1,19 @@
 CORPUS ?= ../shared/corpus
+IMG ?= capstan:dev
+DOCKER ?= docker
 CAPSTAN = cargo run --quiet --locked --release --
 
 .DEFAULT_GOAL := help
-.PHONY: help build up status down test test-long conformance lint crds check-crds
+.PHONY: help build image up status down test test-long conformance lint crds check-crds
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 build: ## Build target/release/capstan
 	cargo build --locked --release
+
+image: ## Build the container image IMG, with DOCKER
+	$(DOCKER) build --tag "$(IMG)" .
 
 up: build ## Start the sandbox: a management cluster, the manager and the Cluster "demo"
 	@$(CAPSTAN) sandbox up
@@ -24,6 +29,7 @@ test: ## Run the unit, integration and end-to-end tests
 
 test-long: ## Run the slow checks: packaging, and installing from a path and from git
 	tests/install.sh
+	tests/image.sh
 
 conformance: ## Compare with upstream's schemas and real providers' files, in CORPUS
 	CORPUS="$(abspath $(CORPUS))" cargo test --locked conformance:: -- --ignored
