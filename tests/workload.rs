@@ -8,7 +8,7 @@ use crate::machine::{hosted_cluster, running_machine};
 use crate::support::{Test, condition, eventually, management};
 
 fn edited_kubeconfig(test: &Test, pointer: &str, value: Value) -> String {
-    let mut kubeconfig: Value = serde_json::from_str(&test.kubeconfig("manager")).unwrap();
+    let mut kubeconfig: Value = serde_json::from_str(&test.kubeconfig("workload")).unwrap();
     *kubeconfig.pointer_mut(pointer).unwrap() = value;
     kubeconfig.to_string()
 }

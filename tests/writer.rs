@@ -100,8 +100,9 @@ fn an_apply_is_skipped_exactly_when_it_would_change_nothing() {
     bench.create(json!({"kept": "1", "dropped": "1"}));
     // As upstream's other controllers write: by merge patch, with whole lists.
     let owners = bench.test.get("Machine/a")["metadata"]["ownerReferences"].clone();
-    let account = bench.test.get("ServiceAccount/manager")["metadata"]["uid"].clone();
-    let theirs = json!({"apiVersion": "v1", "kind": "ServiceAccount", "name": "manager", "uid": account});
+    let account = bench.test.get("ServiceAccount/capi-manager")["metadata"]["uid"].clone();
+    let theirs =
+        json!({"apiVersion": "v1", "kind": "ServiceAccount", "name": "capi-manager", "uid": account});
     let finalizers = ["example.com/theirs", "example.com/ours"];
     let metadata =
         json!({"finalizers": finalizers, "ownerReferences": [theirs, owners[0]], "labels": {"theirs": "1"}});

@@ -50,6 +50,15 @@ pub fn management() -> &'static Management {
 
 impl Management {
     fn start() -> Self {
+        let management = Self::bare();
+        management.install(&provider::crds());
+        management.install_roles();
+        management.restart_garbage_collector();
+        management
+    }
+
+    /// A cluster with Capstan's CRDs, for a test that must change what all would share. It ends when dropped.
+    pub fn bare() -> Self {
         let scratch = tempfile::Builder::new().prefix("capstan-test-").tempdir().unwrap().keep();
         let script = r#""$1" sandbox down --dir "$2/sandbox" && rm -r "$2""#;
         let watchdog = Watchdog::new(script, &[CAPSTAN.as_ref(), scratch.as_os_str()]);
@@ -66,7 +75,7 @@ impl Management {
                 kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await;
             kube::Client::try_from(config.unwrap()).unwrap()
         });
-        let management = Self {
+        Self {
             kubeconfig: path("kubeconfig"),
             bin_dir: path("binDir"),
             audit_log: path("auditLog"),
@@ -76,10 +85,22 @@ impl Management {
             runtime,
             kinds: Mutex::default(),
             _watchdog: watchdog,
-        };
-        management.install(&provider::crds());
-        management.restart_garbage_collector();
-        management
+        }
+    }
+
+    /// A kubeconfig with a fresh token of a ServiceAccount.
+    pub fn kubeconfig_of(&self, namespace: &str, account: &str) -> String {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+        let granted = self.request("POST", &path, "application/json", &json!({"spec": {}})).unwrap();
+        let kubeconfig = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test", "namespace": namespace}}],
+            "clusters": [{"name": "test", "cluster": self.server}],
+            "users": [{"name": "test", "user": {"token": granted["status"]["token"]}}],
+        });
+        kubeconfig.to_string()
     }
 
     /// Applies CRDs, and waits until they are served.

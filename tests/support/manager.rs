@@ -16,7 +16,7 @@ const HEALTH_PORT: u16 = 9440;
 const METRICS_PORT: u16 = 8080;
 
 pub struct Manager {
-    /// Signs in as the namespace's ServiceAccount `manager`.
+    /// Signs in as the namespace's ServiceAccount `capi-manager`, which has the chart's rules.
     pub kubeconfig: PathBuf,
     /// Used from the next start on.
     pub flags: Vec<String>,
@@ -87,13 +87,7 @@ impl Manager {
     /// The body at `/healthz`, `/readyz` or `/metrics`, if the status is 200.
     pub fn get(&self, path: &str) -> Option<String> {
         let port = if path == "/metrics" { METRICS_PORT } else { HEALTH_PORT };
-        let mut stream = TcpStream::connect((self.address, port)).ok()?;
-        stream.set_read_timeout(Some(PATIENCE)).ok()?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
-        let mut reply = String::new();
-        stream.read_to_string(&mut reply).ok()?;
-        let (head, body) = reply.split_once("\r\n\r\n")?;
-        (head.split(' ').nth(1) == Some("200")).then(|| body.to_owned())
+        http_get((self.address, port), path)
     }
 
     /// The lines of all its runs so far, DEBUG included.
@@ -122,4 +116,15 @@ impl Manager {
     fn log_text(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
+}
+
+/// The body, if the status is 200.
+pub fn http_get(address: (Ipv4Addr, u16), path: &str) -> Option<String> {
+    let mut stream = TcpStream::connect(address).ok()?;
+    stream.set_read_timeout(Some(PATIENCE)).ok()?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+    let mut reply = String::new();
+    stream.read_to_string(&mut reply).ok()?;
+    let (head, body) = reply.split_once("\r\n\r\n")?;
+    (head.split(' ').nth(1) == Some("200")).then(|| body.to_owned())
 }

@@ -23,13 +23,14 @@
 //!
 //! Objects are named `Kind/name`. Every call blocks, and panics if it fails. A test that fails prints the end of its
 //! manager's log. `objects` reads, writes and waits; `provider` plays providers and kubelets; `manager` runs the
-//! process; `audit` has the writes that the API server saw.
+//! process, with the rights in `rbac`; `audit` has the writes that the API server saw.
 
 mod audit;
 mod management;
 mod manager;
 mod objects;
 pub mod provider;
+mod rbac;
 mod tests;
 mod tools;
 mod watchdog;
@@ -40,8 +41,9 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use self::audit::Audit;
-pub use self::management::{CAPSTAN, management, signal};
+pub use self::management::{CAPSTAN, Management, management, signal};
 use self::manager::Manager;
+pub use self::manager::http_get;
 pub use self::objects::condition;
 pub use self::tools::tool;
 pub use self::watchdog::Watchdog;
@@ -82,37 +84,22 @@ impl Test {
             is_finished: false,
         };
         test.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": test.namespace}}));
-        std::fs::write(&test.manager.kubeconfig, test.kubeconfig("manager")).unwrap();
+        test.authorize_manager();
+        std::fs::write(&test.manager.kubeconfig, test.sign_in(rbac::ACCOUNT)).unwrap();
         test
     }
 
     /// A kubeconfig with a fresh token of a ServiceAccount in the test's namespace, which may do anything. Deleting
     /// the ServiceAccount revokes it. Its writes count as the manager's.
     pub fn kubeconfig(&self, account: &str) -> String {
-        self.apply(format!(
-            "
-            apiVersion: v1
-            kind: ServiceAccount
-            metadata: {{name: {account}}}
-            ---
-            apiVersion: rbac.authorization.k8s.io/v1
-            kind: ClusterRoleBinding
-            metadata: {{name: $NAMESPACE}}
-            roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cluster-admin}}
-            subjects: [{{kind: Group, name: 'system:serviceaccounts:$NAMESPACE'}}]
-            "
-        ));
-        let path = format!("{}/token", self.path(&format!("ServiceAccount/{account}")));
-        let granted = management().request("POST", &path, "application/json", &json!({"spec": {}})).unwrap();
-        let kubeconfig = json!({
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": "test",
-            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test", "namespace": self.namespace}}],
-            "clusters": [{"name": "test", "cluster": management().server}],
-            "users": [{"name": "test", "user": {"token": granted["status"]["token"]}}],
-        });
-        kubeconfig.to_string()
+        assert_ne!(account, rbac::ACCOUNT, "the manager has the chart's rules and no others");
+        self.authorize_administrator(account);
+        self.sign_in(account)
+    }
+
+    fn sign_in(&self, account: &str) -> String {
+        self.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account}}));
+        management().kubeconfig_of(&self.namespace, account)
     }
 
     /// The manager's writes so far, refused ones included, such as "patch machines/status a 200".

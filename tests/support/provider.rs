@@ -84,7 +84,7 @@ impl Test {
 
     /// Writes a Cluster's kubeconfig Secret, so that the management cluster stands in for its workload cluster.
     pub fn connect_workload(&self, cluster: &str) {
-        self.write_kubeconfig(cluster, &self.kubeconfig("manager"));
+        self.write_kubeconfig(cluster, &self.kubeconfig("workload"));
     }
 
     pub fn write_kubeconfig(&self, cluster: &str, kubeconfig: &str) {
