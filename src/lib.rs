@@ -14,4 +14,5 @@ pub mod runtime;
 #[cfg(feature = "sandbox")]
 pub mod sandbox;
 pub mod telemetry;
+pub mod webhooks;
 pub mod workload;

@@ -217,6 +217,8 @@ resource!(ControlPlaneTemplate, group::CONTROL_PLANE, "v1alpha1", "controlplanet
 const DEFAULT_BOOTSTRAP_KIND: &str = "KubeadmConfig";
 
 impl ControlPlane {
+    pub const EVEN_REPLICAS: &str = "an even number of etcd members adds risk and no tolerance: choose an odd number, or an external etcd";
+
     pub fn desired_replicas(&self) -> i32 {
         self.spec.replicas.unwrap_or(1)
     }

@@ -152,10 +152,12 @@ choice! {
 resource!(Machine, group::CORE, "v1beta2", "machines");
 
 impl MachineDeletion {
+    pub const DEFAULT_NODE_DELETION_SECONDS: i32 = 10;
+
     /// When to give up on deleting the Node, if ever.
     pub fn node_deletion_deadline(&self, began: Timestamp) -> Option<Timestamp> {
-        let seconds =
-            Some(self.node_deletion_timeout_seconds.unwrap_or(10)).filter(|seconds| *seconds > 0)?;
+        let seconds = Some(self.node_deletion_timeout_seconds.unwrap_or(Self::DEFAULT_NODE_DELETION_SECONDS))
+            .filter(|seconds| *seconds > 0)?;
         began.checked_add(SignedDuration::from_secs(seconds.into())).ok()
     }
 }

@@ -13,6 +13,7 @@ pub mod names;
 mod resource;
 pub mod schema;
 pub mod topology;
+pub mod version;
 
 pub use cluster::*;
 pub use common::*;

@@ -43,6 +43,8 @@ pub mod annotation {
     pub const CLONED_FROM_GROUP_KIND: &str = "cluster.x-k8s.io/cloned-from-groupkind";
     pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
     pub const REPLICAS_MANAGED_BY: &str = "cluster.x-k8s.io/replicas-managed-by";
+    pub const AUTOSCALER_MIN_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
+    pub const AUTOSCALER_MAX_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size";
     pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";
     pub const CERTIFICATES_EXPIRY: &str = "machine.cluster.x-k8s.io/certificates-expiry";
     pub const PRE_DRAIN_HOOK_PREFIX: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io";
@@ -73,6 +75,8 @@ pub mod finalizer {
 pub mod taint {
     /// Keeps Pods off a new Node until its labels are synced.
     pub const UNINITIALIZED: &str = "node.cluster.x-k8s.io/uninitialized";
+    /// Steers Pods away from a Node that a rollout will replace.
+    pub const OUTDATED_REVISION: &str = "node.cluster.x-k8s.io/outdated-revision";
 }
 
 /// Condition types that more than one controller reads or writes.

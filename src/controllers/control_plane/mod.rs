@@ -5,7 +5,7 @@ mod bootstrap;
 mod deletion;
 mod drift;
 mod members;
-mod naming;
+pub(crate) mod naming;
 mod plan;
 mod scale;
 mod secrets;

@@ -1,6 +1,6 @@
 //! Machines' names, from `spec.machineNaming.template`.
 
-const DEFAULT_TEMPLATE: &str = "{{ .controlPlane.name }}-{{ .random }}";
+pub(crate) const DEFAULT_TEMPLATE: &str = "{{ .controlPlane.name }}-{{ .random }}";
 /// Providers use the name as a host name and in labels.
 const MAX_LENGTH: usize = 63;
 const RANDOM_LENGTH: usize = 5;
@@ -8,7 +8,7 @@ const RANDOM_LENGTH: usize = 5;
 const ALPHABET: &[u8; 27] = b"bcdfghjklmnpqrstvwxz2456789";
 
 /// Of Go's template language, only variables are understood. The error says what is wrong with the template.
-pub(super) fn render(
+pub(crate) fn render(
     template: Option<&str>,
     cluster: &str,
     control_plane: &str,

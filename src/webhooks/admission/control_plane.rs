@@ -1,0 +1,192 @@
+//! ControlPlane and its template.
+
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
+
+use super::defaults::Defaults;
+use super::field::Field;
+use super::findings::Findings;
+use super::machine::{self, Role};
+use super::{kubeadm_config, metadata, schema};
+use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigSpec};
+use crate::api::names::finalizer;
+use crate::api::schema::HasSchema;
+use crate::api::version::{self, Version};
+use crate::api::{ControlPlane, Resource};
+use crate::controllers::control_plane::naming;
+
+const CLUSTER_CONFIGURATION: &str = "bootstrap.spec.clusterConfiguration";
+const DEFAULT_CERTIFICATE_DAYS: i64 = 365;
+const DEFAULT_CA_DAYS: i64 = 3650;
+
+static KUBEADM_SCHEMA: LazyLock<Value> = LazyLock::new(|| json!(KubeadmConfigSpec::schema()));
+
+pub(super) fn default(control_plane: &Field, _stored: &Field, defaults: &mut Defaults) {
+    defaults.prefix_version(&control_plane.at("spec.version"));
+}
+
+pub(super) fn validate(control_plane: &Field, found: &mut Findings) {
+    let spec = control_plane.at("spec");
+    validate_replicas(&spec, found);
+    machine::validate_version(&spec.at("version"), found);
+    validate_settings(&spec, found);
+}
+
+pub(super) fn validate_template(template: &Field, found: &mut Findings) {
+    metadata::validate(&template.at("spec.template.metadata"), found);
+    validate_settings(&template.at("spec.template.spec"), found);
+}
+
+pub(super) fn validate_template_change(template: &Field, stored: &Field, found: &mut Findings) {
+    let spec = template.at("spec.template.spec");
+    if spec.value != stored.at("spec.template.spec").value {
+        found.forbidden(&spec, "cannot be changed: create a template with another name");
+    }
+}
+
+fn is_kubeadm(spec: &Field) -> bool {
+    let is = |path, default: &str| spec.at(path).text().is_none_or(|given| given == default);
+    is("bootstrap.apiGroup", &KubeadmConfig::KIND.group) && is("bootstrap.kind", &KubeadmConfig::KIND.name)
+}
+
+fn has_external_etcd(spec: &Field) -> bool {
+    spec.at(CLUSTER_CONFIGURATION).at("etcd.external").is_set()
+}
+
+fn max_surge<'a>(spec: &Field<'a>) -> (Field<'a>, Option<i64>) {
+    let field = spec.at("rollout.strategy.rollingUpdate.maxSurge");
+    let count = field.integer().or_else(|| field.text()?.parse().ok());
+    (field, count)
+}
+
+fn validate_replicas(spec: &Field, found: &mut Findings) {
+    let replicas = spec.at("replicas");
+    let count = replicas.integer().unwrap_or(1);
+    if count < 1 {
+        found.invalid(&replicas, "must be 1 or more: to remove the control plane, delete its Cluster");
+    } else if count % 2 == 0 && !is_kubeadm(spec) {
+        found.warn(&replicas, "if etcd runs on these Machines, choose an odd number");
+    } else if count % 2 == 0 && !has_external_etcd(spec) {
+        found.invalid(&replicas, ControlPlane::EVEN_REPLICAS);
+    }
+    if let (field, Some(0)) = max_surge(spec)
+        && count < 3
+    {
+        found.invalid(&field, "0 removes a Machine before it adds one: use 1, or have 3 replicas or more");
+    }
+}
+
+/// What a ControlPlane and its template have in common.
+fn validate_settings(spec: &Field, found: &mut Findings) {
+    metadata::validate(&spec.at("machineTemplate.metadata"), found);
+    machine::validate_taints(&spec.at("machineTemplate.spec.taints"), Role::ControlPlane, found);
+    let (field, surge) = max_surge(spec);
+    if field.is_set() && !matches!(surge, Some(0 | 1)) {
+        found.invalid(&field, "must be 0 or 1, as Machines are replaced one at a time");
+    }
+    let template = spec.at("machineNaming.template");
+    if let Err(problem) = naming::render(template.text(), "cluster", "control-plane", 0) {
+        let example = naming::DEFAULT_TEMPLATE;
+        found.invalid(&template, format!("{problem}: write one like \"{example}\""));
+    }
+    if is_kubeadm(spec) {
+        validate_kubeadm(spec, found);
+    }
+}
+
+fn validate_kubeadm(spec: &Field, found: &mut Findings) {
+    let inline = spec.at("bootstrap.spec");
+    // An empty one is left out of the KubeadmConfig.
+    if inline.names().next().is_some() {
+        schema::validate(&inline, &KUBEADM_SCHEMA, found);
+        kubeadm_config::validate_spec(&inline, found);
+    }
+    let configuration = spec.at(CLUSTER_CONFIGURATION);
+    kubeadm_config::at_most_one(&configuration.at("etcd"), ["local", "external"], found);
+    for tag in [configuration.at("etcd.local.imageTag"), configuration.at("dns.imageTag")] {
+        let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+        if tag.text().is_some_and(|tag| !tag.chars().all(is_allowed)) {
+            found.invalid(&tag, "is not an image tag: use only letters, digits, '-', '_' and '.'");
+        }
+    }
+
+    let validity = configuration.at("certificateValidityPeriodDays");
+    let ca_days = configuration.at("caCertificateValidityPeriodDays").integer().unwrap_or(DEFAULT_CA_DAYS);
+    if validity.integer().is_some_and(|days| days > ca_days) {
+        found.invalid(&validity, format!("a certificate cannot outlast its CA: use {ca_days} or less"));
+    }
+    let (notice, days) = (
+        spec.at("rollout.before.certificatesExpiryDays"),
+        validity.integer().unwrap_or(DEFAULT_CERTIFICATE_DAYS),
+    );
+    if notice.integer().is_some_and(|notice| notice >= days) {
+        let message =
+            format!("every new Machine would be due at once: use less than the certificates' {days} days");
+        found.invalid(&notice, message);
+    }
+}
+
+pub(super) fn validate_change(control_plane: &Field, stored: &Field, found: &mut Findings) {
+    let machines = stored.at("status.replicas").integer();
+    // A restore brings back the finalizer, but not the status.
+    let is_restored = machines.is_none()
+        && stored.at("metadata.finalizers").items().any(|held| held.value == finalizer::CONTROL_PLANE);
+    let has_served = is_restored || stored.at("status.initialization.controlPlaneInitialized").value == true;
+    if has_served {
+        validate_version_change(&control_plane.at("spec.version"), stored, found);
+    }
+    if has_served || machines.is_some_and(|count| count > 0) {
+        validate_fixed_fields(&control_plane.at("spec"), &stored.at("spec"), found);
+    }
+}
+
+/// Measured from what the Machines run, not from the stored spec. So a mistyped version can be taken back, and two
+/// quick edits cannot skip a minor version between them.
+fn validate_version_change(field: &Field, stored: &Field, found: &mut Findings) {
+    let read = |field: &Field| field.text().and_then(version::parse);
+    let before = read(&stored.at("spec.version"));
+    let Some(wanted) = read(field).filter(|wanted| Some(wanted) != before.as_ref()) else { return };
+    let mut running: Vec<Version> =
+        stored.at("status.versions").items().filter_map(|count| read(&count.at("version"))).collect();
+    if running.is_empty() {
+        running.extend(before);
+    }
+    let minors = || running.iter().map(|version| (version.major, version.minor));
+    let Some((oldest, newest)) = minors().min().zip(minors().max()) else { return };
+    let (wanted, next) = ((wanted.major, wanted.minor), (oldest.0, oldest.1.saturating_add(1)));
+    let name = |(major, minor): (u64, u64)| format!("v{major}.{minor}");
+    if wanted > next {
+        let (wanted, oldest, next) = (name(wanted), name(oldest), name(next));
+        let remedy = format!("bring every Machine to {next} first");
+        found.invalid(field, format!("going from {oldest} to {wanted} skips a minor version: {remedy}"));
+    } else if wanted < newest {
+        let (wanted, newest) = (name(wanted), name(newest));
+        found
+            .invalid(field, format!("Kubernetes cannot go back from {newest} to {wanted}: stay on {newest}"));
+    }
+}
+
+/// The first Machine builds these into the cluster.
+fn validate_fixed_fields(spec: &Field, stored: &Field, found: &mut Findings) {
+    const REMEDY: &str = "once the cluster has a Machine: undo the edit, or create a new cluster";
+    let mut keep = |parent, names: &[&'static str]| {
+        for name in names {
+            let field = spec.at(parent).at(name);
+            if field.value != stored.at(parent).at(name).value {
+                found.forbidden(&field, format!("cannot be changed {REMEDY}"));
+            }
+        }
+    };
+    keep("bootstrap", &["apiGroup", "kind"]);
+    if is_kubeadm(spec) && is_kubeadm(stored) {
+        keep(
+            CLUSTER_CONFIGURATION,
+            &["controlPlaneEndpoint", "certificatesDir", "caCertificateValidityPeriodDays"],
+        );
+        if has_external_etcd(spec) != has_external_etcd(stored) {
+            let external = spec.at(CLUSTER_CONFIGURATION).at("etcd.external");
+            found.forbidden(&external, format!("cannot be added or removed {REMEDY}"));
+        }
+    }
+}

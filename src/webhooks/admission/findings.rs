@@ -1,0 +1,105 @@
+//! What is wrong with an object, and the answer that says so.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use serde_json::{Value, json};
+
+use super::field::Field;
+use crate::api::Kind;
+
+const MAX_LISTED: usize = 20;
+
+#[derive(Default)]
+pub(super) struct Findings(Vec<Finding>);
+
+struct Finding {
+    /// Kubernetes' type of cause. A warning has none.
+    cause: Option<&'static str>,
+    path: String,
+    message: String,
+    /// The same for the same fault, even if it has moved within a list.
+    identity: u64,
+}
+
+impl Findings {
+    /// The field's value is at fault. Every message gives the remedy, and none quotes what could be a secret.
+    pub(super) fn invalid(&mut self, field: &Field, message: impl Into<String>) {
+        self.add(Some("FieldValueInvalid"), field, field.value, message.into());
+    }
+
+    /// The fault does not depend on the field's value, which stays editable in an object that has the fault already.
+    pub(super) fn forbidden(&mut self, field: &Field, message: impl Into<String>) {
+        self.add(Some("FieldValueForbidden"), field, &Value::Null, message.into());
+    }
+
+    pub(super) fn required(&mut self, field: &Field, message: impl Into<String>) {
+        self.add(Some("FieldValueRequired"), field, &Value::Null, message.into());
+    }
+
+    pub(super) fn warn(&mut self, field: &Field, message: impl Into<String>) {
+        self.add(None, field, field.value, message.into());
+    }
+
+    fn add(&mut self, cause: Option<&'static str>, field: &Field, evidence: &Value, message: String) {
+        let mut hasher = DefaultHasher::new();
+        (field.route(), evidence, &message).hash(&mut hasher);
+        self.0.push(Finding { cause, path: field.path(), message, identity: hasher.finish() });
+    }
+
+    /// Drops the faults that the stored object has too. Refusing them would block every write, down to the removal
+    /// of a finalizer.
+    pub(super) fn forgive(&mut self, known: &Self) {
+        let mut allowances: HashMap<u64, usize> = HashMap::new();
+        for finding in &known.0 {
+            *allowances.entry(finding.identity).or_default() += 1;
+        }
+        self.0.retain(|finding| match allowances.get_mut(&finding.identity) {
+            Some(left @ 1..) => {
+                *left -= 1;
+                false
+            }
+            _ => true,
+        });
+    }
+
+    pub(super) fn response(&self, kind: &Kind, name: &str) -> Value {
+        let (faults, warnings): (Vec<&Finding>, Vec<&Finding>) =
+            self.0.iter().partition(|finding| finding.cause.is_some());
+        let mut response = json!({"allowed": faults.is_empty()});
+        if !warnings.is_empty() {
+            response["warnings"] = warnings.iter().take(MAX_LISTED).map(|warning| warning.line()).collect();
+        }
+        if !faults.is_empty() {
+            response["status"] = refusal(kind, name, &faults);
+        }
+        response
+    }
+}
+
+impl Finding {
+    fn line(&self) -> String {
+        format!("{}: {}", self.path, self.message)
+    }
+}
+
+/// kubectl prints the causes. Most other clients print the message.
+fn refusal(kind: &Kind, name: &str, faults: &[&Finding]) -> Value {
+    let (listed, unlisted) = faults.split_at(faults.len().min(MAX_LISTED));
+    let mut lines: Vec<String> = listed.iter().map(|fault| fault.line()).collect();
+    let cause =
+        |fault: &Finding| json!({"reason": fault.cause, "field": fault.path, "message": fault.message});
+    let mut causes: Vec<Value> = listed.iter().map(|fault| cause(fault)).collect();
+    if let Some(next) = unlisted.first() {
+        let message = format!("problems that are not listed, from here on: {}", unlisted.len());
+        lines.push(format!("{}: {message}", next.path));
+        causes.push(json!({"reason": next.cause, "field": next.path, "message": message}));
+    }
+    json!({
+        "status": "Failure",
+        "code": 422,
+        "reason": "Invalid",
+        "message": format!("{}.{} {name:?} is invalid: {}", kind.name, kind.group, lines.join("; ")),
+        "details": {"group": kind.group, "kind": kind.name, "name": name, "causes": causes},
+    })
+}

@@ -1,0 +1,89 @@
+//! Machine, and the rules for what other kinds make Machines from.
+
+use super::defaults::Defaults;
+use super::field::{Field, quoted};
+use super::findings::Findings;
+use super::metadata;
+use crate::api::names::{label, taint};
+use crate::api::{MachineDeletion, MachinePool, Resource, version};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    ControlPlane,
+    Worker,
+}
+
+pub(super) fn default(machine: &Field, _stored: &Field, defaults: &mut Defaults) {
+    default_cluster_label(machine, defaults);
+    default_spec(&machine.at("spec"), defaults);
+}
+
+pub(super) fn default_cluster_label(object: &Field, defaults: &mut Defaults) {
+    // With a bad label, the API server would refuse every write to an object that is stored with a bad name.
+    if let Some(name) = object.at("spec.clusterName").text().filter(|name| metadata::is_label_value(name)) {
+        defaults.set(&object.at("metadata.labels").key(label::CLUSTER_NAME), name);
+    }
+}
+
+pub(super) fn default_spec(spec: &Field, defaults: &mut Defaults) {
+    defaults.prefix_version(&spec.at("version"));
+    let timeout = spec.at("deletion.nodeDeletionTimeoutSeconds");
+    if spec.is_set() && !timeout.is_set() {
+        defaults.set(&timeout, MachineDeletion::DEFAULT_NODE_DELETION_SECONDS);
+    }
+}
+
+pub(super) fn validate(machine: &Field, found: &mut Findings) {
+    let (spec, labels) = (machine.at("spec"), machine.at("metadata.labels"));
+    let mut owners = machine.at("metadata.ownerReferences").items();
+    let is_in_pool = labels.key(label::POOL_NAME).is_set()
+        || owners.any(|owner| owner.at("kind").text() == Some(&MachinePool::KIND.name));
+    // Such a host gets its data through the pool.
+    if !is_in_pool {
+        validate_bootstrap(&spec.at("bootstrap"), found);
+    }
+    metadata::validate_cluster_name(&spec.at("clusterName"), found);
+    validate_version(&spec.at("version"), found);
+    let role = if labels.key(label::CONTROL_PLANE).is_set() { Role::ControlPlane } else { Role::Worker };
+    validate_taints(&spec.at("taints"), role, found);
+}
+
+/// Also a MachinePool's.
+pub(super) fn validate_change(object: &Field, stored: &Field, found: &mut Findings) {
+    let name = object.at("spec.clusterName");
+    if let Some(before) = stored.at("spec.clusterName").text().filter(|before| name.value != before) {
+        let remedy = format!("keep {}, and create a new object for the other Cluster", quoted(before));
+        found.forbidden(&name, format!("cannot be changed: {remedy}"));
+    }
+}
+
+pub(super) fn validate_bootstrap(bootstrap: &Field, found: &mut Findings) {
+    if !bootstrap.at("configRef").is_set() && !bootstrap.at("dataSecretName").is_set() {
+        found.required(bootstrap, "set configRef, or dataSecretName if you supply the data yourself");
+    }
+}
+
+pub(super) fn validate_version(field: &Field, found: &mut Findings) {
+    let is_valid = |text: &str| text.starts_with('v') && version::parse(text).is_some();
+    if let Some(text) = field.text().filter(|text| !is_valid(text)) {
+        let remedy = "write v and three numbers, such as v1.34.3";
+        found.invalid(field, format!("{} is not a Kubernetes version: {remedy}", quoted(text)));
+    }
+}
+
+pub(super) fn validate_taints(taints: &Field, role: Role, found: &mut Findings) {
+    for field in taints.items().map(|taint| taint.at("key")) {
+        let Some(key) = field.text() else { continue };
+        metadata::validate_key(&field, key, found);
+        let objection = match (key, key.split_once('/').map(|(prefix, _)| prefix)) {
+            ("node.kubernetes.io/out-of-service", _) => continue,
+            (taint::UNINITIALIZED | taint::OUTDATED_REVISION, _) => "is Cluster API's own",
+            (_, Some("node.kubernetes.io" | "node.cloudprovider.kubernetes.io")) => "is Kubernetes' own",
+            ("node-role.kubernetes.io/master", _) => "went out of use in Kubernetes 1.24",
+            ("node-role.kubernetes.io/control-plane", _) if role == Role::Worker => "is not for workers",
+            _ => continue,
+        };
+        found
+            .invalid(&field, format!("{} {objection}: remove the taint, or choose another key", quoted(key)));
+    }
+}

@@ -1,0 +1,61 @@
+//! Kubernetes' rules for labels and annotations, which the API server applies only to an object's own.
+
+use super::field::{Field, quoted};
+use super::findings::Findings;
+
+const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
+const NAME_RULE: &str =
+    "use up to 63 letters, digits, '-', '_' or '.', and start and end with a letter or digit";
+
+/// Metadata that will be copied to other objects.
+pub(super) fn validate(metadata: &Field, found: &mut Findings) {
+    let (labels, annotations) = (metadata.at("labels"), metadata.at("annotations"));
+    for key in labels.names() {
+        let label = labels.key(key);
+        validate_key(&label, key, found);
+        if !label.text().is_none_or(is_label_value) {
+            found.invalid(&label, format!("is not a label value: {NAME_RULE}"));
+        }
+    }
+    let mut bytes = 0;
+    for key in annotations.names() {
+        let annotation = annotations.key(key);
+        // Unlike a label's, its prefix may have capitals.
+        validate_key(&annotation, &key.to_ascii_lowercase(), found);
+        bytes += key.len() + annotation.text().map_or(0, str::len);
+    }
+    if bytes > MAX_ANNOTATION_BYTES {
+        found.invalid(&annotations, "are over 256 KiB in all: shorten or remove some");
+    }
+}
+
+pub(super) fn validate_key(field: &Field, key: &str, found: &mut Findings) {
+    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    if name.is_empty() || !is_label_value(name) || !prefix.is_none_or(is_dns_subdomain) {
+        let message =
+            format!("{} is not a key: after an optional DNS name and '/', {NAME_RULE}", quoted(key));
+        found.forbidden(field, message);
+    }
+}
+
+/// It becomes the value of a label on everything in the cluster.
+pub(super) fn validate_cluster_name(name: &Field, found: &mut Findings) {
+    if !name.text().is_none_or(is_label_value) {
+        found.invalid(name, format!("a Cluster's name must fit in a label: {NAME_RULE}"));
+    }
+}
+
+pub(super) fn is_label_value(text: &str) -> bool {
+    text.is_empty() || (text.len() <= 63 && is_word(text, char::is_ascii_alphanumeric, "-_."))
+}
+
+fn is_dns_subdomain(text: &str) -> bool {
+    let is_plain = |letter: &char| letter.is_ascii_lowercase() || letter.is_ascii_digit();
+    text.len() <= 253 && text.split('.').all(|label| is_word(label, is_plain, "-"))
+}
+
+fn is_word(text: &str, is_plain: fn(&char) -> bool, inner: &str) -> bool {
+    text.starts_with(|letter| is_plain(&letter))
+        && text.ends_with(|letter| is_plain(&letter))
+        && text.chars().all(|letter| is_plain(&letter) || inner.contains(letter))
+}

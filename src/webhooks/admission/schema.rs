@@ -1,0 +1,135 @@
+//! Checks a value against one of Capstan's own schemas, as the API server will when the value is written as an
+//! object of its own. No message quotes the value.
+
+use std::collections::HashSet;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use regex_lite::Regex;
+use serde_json::Value;
+
+use super::field::Field;
+use super::findings::Findings;
+use crate::api::Timestamp;
+
+pub(super) fn validate(field: &Field, schema: &Value, found: &mut Findings) {
+    if let Some(wanted) = type_mismatch(field.value, schema) {
+        return found.invalid(field, format!("must be {wanted}"));
+    }
+    match field.value {
+        Value::Object(_) => validate_object(field, schema, found),
+        Value::Array(_) => validate_list(field, schema, found),
+        Value::String(text) => validate_text(field, text, schema, found),
+        _ => validate_bounds(field, field.integer(), schema, ["minimum", "maximum"], "must be", found),
+    }
+    for rule in schema["x-kubernetes-validations"].as_array().into_iter().flatten() {
+        if rule["rule"].as_str().and_then(|rule| holds(rule, field)) == Some(false) {
+            found.invalid(field, rule["message"].as_str().unwrap_or_default());
+        }
+    }
+}
+
+fn type_mismatch(value: &Value, schema: &Value) -> Option<&'static str> {
+    let (fits, wanted) = match schema["type"].as_str() {
+        Some("object") => (value.is_object(), "an object"),
+        Some("array") => (value.is_array(), "a list"),
+        Some("string") => (value.is_string(), "a string: put it in quotes"),
+        Some("boolean") => (value.is_boolean(), "true or false"),
+        Some("integer") if schema["format"] == "int32" => (
+            value.as_i64().is_some_and(|number| i32::try_from(number).is_ok()),
+            "a whole number that fits in 32 bits",
+        ),
+        _ => (value.is_i64() || value.is_string(), "a whole number or a string"),
+    };
+    (!fits).then_some(wanted)
+}
+
+fn validate_object(object: &Field, schema: &Value, found: &mut Findings) {
+    for name in object.names() {
+        let (field, rules) = match &schema["additionalProperties"] {
+            Value::Null => (object.child(name), &schema["properties"][name]),
+            entries => (object.key(name), entries),
+        };
+        if rules.is_null() {
+            found.forbidden(&field, "is not a known field: correct its name or its place, or remove it");
+        } else if field.is_set() {
+            validate(&field, rules, found);
+        }
+    }
+    // The API server drops nulls first.
+    for name in texts(&schema["required"]).filter(|name| !object.child(name).is_set()) {
+        found.required(&object.child(name), "is required: set it");
+    }
+    if schema["minProperties"] == 1 && !object.names().any(|name| object.child(name).is_set()) {
+        found.invalid(object, "is empty: set one of its fields, or remove it");
+    }
+}
+
+fn validate_list(list: &Field, schema: &Value, found: &mut Findings) {
+    let length = list.items().count().try_into().ok();
+    validate_bounds(list, length, schema, ["minItems", "maxItems"], "the number of items must be", found);
+    for item in list.items() {
+        validate(&item, &schema["items"], found);
+    }
+}
+
+fn validate_text(field: &Field, text: &str, schema: &Value, found: &mut Findings) {
+    let length = text.chars().count().try_into().ok();
+    validate_bounds(field, length, schema, ["minLength", "maxLength"], "the length must be", found);
+    let choices: Vec<&str> = texts(&schema["enum"]).collect();
+    if !choices.is_empty() && !choices.contains(&text) {
+        found.invalid(field, format!("must be one of {}", choices.join(", ")));
+    }
+    if let Some(pattern) = schema["pattern"].as_str().filter(|pattern| !matches(pattern, text)) {
+        found.invalid(field, format!("must match {pattern}"));
+    }
+    if schema["format"] == "byte" && BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")).is_err() {
+        found.invalid(field, "must be in base64");
+    }
+    if schema["format"] == "date-time" && text.parse::<Timestamp>().is_err() {
+        found.invalid(field, "must be a time such as 2030-01-31T12:00:00Z");
+    }
+}
+
+fn validate_bounds(
+    field: &Field,
+    amount: Option<i64>,
+    schema: &Value,
+    keywords: [&str; 2],
+    lead: &str,
+    found: &mut Findings,
+) {
+    match (amount, keywords.map(|keyword| schema[keyword].as_i64())) {
+        (Some(amount), [Some(min), _]) if amount < min => {
+            found.invalid(field, format!("{lead} {min} or more"))
+        }
+        (Some(amount), [_, Some(max)]) if amount > max => {
+            found.invalid(field, format!("{lead} {max} or less"))
+        }
+        _ => {}
+    }
+}
+
+/// Knows the few CEL rules that a KubeadmConfig has. A test fails when it gains another.
+fn holds(rule: &str, field: &Field) -> Option<bool> {
+    match rule {
+        "self.all(x, self.exists_one(y, x.name == y.name))" => {
+            let mut names = HashSet::new();
+            Some(field.items().all(|item| names.insert(item.at("name").value)))
+        }
+        "[has(self.layout),has(self.diskLayout)].filter(x,x==true).size() == 1" => {
+            Some(field.at("layout").is_set() != field.at("diskLayout").is_set())
+        }
+        _ => {
+            let pattern = rule.strip_prefix("self.matches('")?.strip_suffix("')")?;
+            Some(field.text().is_some_and(|text| matches(pattern, text)))
+        }
+    }
+}
+
+fn matches(pattern: &str, text: &str) -> bool {
+    Regex::new(pattern).is_ok_and(|pattern| pattern.is_match(text))
+}
+
+fn texts(list: &Value) -> impl Iterator<Item = &str> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str)
+}
