@@ -47,7 +47,7 @@ leases:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: []
-    verbs: [get, create, update, patch]
+    verbs: [get, create, patch]
   - apiGroups: [""]
     resources: [namespaces]
     resourceNames: []
