@@ -13,6 +13,7 @@ pub mod pki;
 pub mod runtime;
 #[cfg(feature = "sandbox")]
 pub mod sandbox;
+pub mod serving;
 pub mod telemetry;
 pub mod webhooks;
 pub mod workload;

@@ -9,6 +9,7 @@ use crate::controllers::{cluster, control_plane, kubeadm_config, machine, machin
 use crate::runtime::{Backoff, Cache, Manager, Pacing, Server, parse_duration, termination};
 use crate::telemetry::{self, ListenAddress, LogFormat};
 use crate::workload::Workloads;
+use crate::{serving, webhooks};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,7 +33,7 @@ pub struct Args {
     /// Where to serve /healthz and /readyz; 0 for nowhere.
     #[arg(long, default_value = ":9440", value_name = "ADDRESS")]
     health_addr: ListenAddress,
-    /// Where to serve /metrics; 0 for nowhere. Needs --insecure-diagnostics.
+    /// Where to serve /metrics; 0 for nowhere.
     #[arg(long, default_value = ":8443", value_name = "ADDRESS")]
     diagnostics_address: ListenAddress,
     /// Serve /metrics over plain HTTP, to anyone.
@@ -50,6 +51,8 @@ pub struct Args {
     #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "DURATION")]
     remote_probe_interval: Duration,
 
+    #[command(flatten)]
+    webhooks: webhooks::Options,
     #[command(flatten)]
     cluster: cluster::Options,
     #[command(flatten)]
@@ -97,10 +100,14 @@ impl Args {
         let chosen: Vec<Name> =
             Name::value_variants().iter().copied().filter(|name| self.runs(*name)).collect();
         anyhow::ensure!(!chosen.is_empty(), "--controllers selects none: to leave one out, write '*,-name'");
-        let stop = termination()?;
-        let (server, _) = Server::locate(self.kubeconfig.as_deref(), None).await?;
+        let mut stop = std::pin::pin!(termination()?);
+        let (server, own_namespace) = Server::locate(self.kubeconfig.as_deref(), None).await?;
         telemetry::start_logging(self.logging_format, self.verbosity);
 
+        let webhooks = tokio::select! {
+            started = self.webhooks.start(&server, &own_namespace) => started?,
+            () = &mut stop => return Ok(()),
+        };
         let cache = Cache::new(server, &self.namespace);
         let backoff = Backoff { longest: self.reconcile_max_backoff, ..Pacing::default().backoff };
         let mut manager = Manager::new(&cache, Pacing { time_limit: self.reconcile_timeout, backoff });
@@ -123,10 +130,12 @@ impl Args {
         if self.insecure_diagnostics {
             telemetry::serve_metrics(&self.diagnostics_address).await?;
         } else {
-            tracing::info!("metrics are off: they are served only with --insecure-diagnostics");
+            serving::serve_metrics(&self.diagnostics_address, cache.server(), self.webhooks.tls_min_version)
+                .await?;
         }
         tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
         manager.run(stop).await;
+        webhooks.stop().await;
         tracing::info!("stopped");
         Ok(())
     }

@@ -28,7 +28,7 @@ pub use entry::Index;
 pub use manager::{Manager, termination};
 pub use owner::Owner;
 pub use plan::{Event, Hold, Outcome, Plan, WaitingFor};
-pub use server::{ApiError, Server};
+pub use server::{ApiError, Review, Server};
 pub use view::View;
 pub use wake::Readers;
 pub use write::{Verb, Write, intent};

@@ -72,6 +72,13 @@ impl ApiError {
     }
 }
 
+/// A question that is sent as a create, and stores nothing.
+#[derive(Clone, Copy)]
+pub enum Review {
+    Token,
+    Access,
+}
+
 #[derive(Clone)]
 pub struct Server {
     client: Arc<RwLock<kube::Client>>,
@@ -120,6 +127,17 @@ impl Server {
 
     pub async fn read(&self, path: &str, accept: &'static str) -> Result<String, ApiError> {
         self.exchange(http::Request::get(path).header(ACCEPT, accept).body(Vec::new())).await
+    }
+
+    /// Returns the status, which holds the answer.
+    pub async fn review(&self, review: Review, spec: Value) -> Result<Value, ApiError> {
+        let path = match review {
+            Review::Token => "/apis/authentication.k8s.io/v1/tokenreviews",
+            Review::Access => "/apis/authorization.k8s.io/v1/subjectaccessreviews",
+        };
+        let body = serde_json::json!({"spec": spec}).to_string().into_bytes();
+        let reply = self.exchange(http::Request::post(path).header(CONTENT_TYPE, JSON).body(body)).await?;
+        Ok(serde_json::from_str::<Value>(&reply)?["status"].clone())
     }
 
     pub(super) async fn write(

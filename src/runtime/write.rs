@@ -99,6 +99,11 @@ impl Write {
         Self::patch(kind, live, false, difference(&object(live), &object(wanted)))
     }
 
+    /// Sends the difference in some fields of an object of any kind.
+    pub fn edit_fields(kind: &Kind, metadata: &ObjectMeta, live: &Value, wanted: &Value) -> Option<Self> {
+        Self::patch(kind, metadata, false, difference(live, wanted))
+    }
+
     fn patch(kind: &Kind, live: &ObjectMeta, is_status: bool, body: Option<Value>) -> Option<Self> {
         let verb = Verb::Patch {
             is_status,

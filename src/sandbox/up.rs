@@ -54,6 +54,7 @@ impl Sandbox {
                 format!("--health-addr={}", settings.health),
                 format!("--diagnostics-address={}", settings.metrics),
                 "--insecure-diagnostics".to_owned(),
+                "--webhook-port=0".to_owned(),
             ];
             self.serve_capstan(MANAGER, &manager, settings.health).await?;
             let provider =

@@ -29,10 +29,14 @@ impl FromStr for ListenAddress {
 }
 
 impl ListenAddress {
+    /// `None` if it is off.
+    pub async fn bind(&self) -> anyhow::Result<Option<TcpListener>> {
+        let Some(address) = &self.0 else { return Ok(None) };
+        Ok(Some(TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?))
+    }
+
     async fn serve(&self, routes: Router) -> anyhow::Result<()> {
-        if let Some(address) = &self.0 {
-            let listener =
-                TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?;
+        if let Some(listener) = self.bind().await? {
             tokio::spawn(async move { axum::serve(listener, routes).await });
         }
         Ok(())
@@ -53,10 +57,14 @@ pub async fn serve_health(
 }
 
 pub async fn serve_metrics(address: &ListenAddress) -> anyhow::Result<()> {
+    address.serve(metrics_routes()).await
+}
+
+pub fn metrics_routes() -> Router {
     const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     let metrics = || async {
         let text = METRICS.render().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
         text.map(|text| ([(CONTENT_TYPE, OPEN_METRICS)], text))
     };
-    address.serve(Router::new().route("/metrics", get(metrics))).await
+    Router::new().route("/metrics", get(metrics))
 }

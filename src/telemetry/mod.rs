@@ -4,6 +4,6 @@ mod endpoints;
 mod logs;
 mod metrics;
 
-pub use endpoints::{ListenAddress, serve_health, serve_metrics};
+pub use endpoints::{ListenAddress, metrics_routes, serve_health, serve_metrics};
 pub use logs::{LogFormat, start_logging};
 pub use metrics::METRICS;

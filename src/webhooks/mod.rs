@@ -1,3 +1,110 @@
-//! The admission webhooks.
+//! The webhook server, its certificate and its rules. Every replica runs it, whether or not it leads.
 
 pub mod admission;
+mod certificate;
+mod routes;
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+use tokio::net::TcpListener;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use self::certificate::Timing;
+use self::certificate::{Keeper, Mounted, Names};
+use crate::api::Key;
+use crate::runtime::Server;
+use crate::serving::{Https, Identity, TlsVersion};
+
+#[derive(clap::Args)]
+#[group(id = "webhooks")]
+pub struct Options {
+    /// The port of the webhook server; 0 for no webhooks.
+    #[arg(long, default_value_t = 9443, value_name = "PORT")]
+    webhook_port: u16,
+    /// The IP address that the webhook server listens on.
+    #[arg(long, default_value = "::", value_name = "IP")]
+    webhook_host: IpAddr,
+    /// Serve and reload the certificate in this folder. Without it, Capstan issues one and injects its CA.
+    #[arg(long, value_name = "DIR")]
+    webhook_cert_dir: Option<PathBuf>,
+    /// The certificate's file in --webhook-cert-dir.
+    #[arg(long, default_value = "tls.crt", value_name = "FILE")]
+    webhook_cert_name: PathBuf,
+    /// The key's file in --webhook-cert-dir.
+    #[arg(long, default_value = "tls.key", value_name = "FILE")]
+    webhook_key_name: PathBuf,
+    /// The Service, in the manager's own namespace, that the issued certificate is for.
+    #[arg(long, default_value = "capi-webhook-service", value_parser = parse_name, value_name = "NAME")]
+    webhook_service: String,
+    /// The Secret, in the manager's own namespace, that holds the issued certificate.
+    #[arg(long, default_value = "capi-webhook-service-cert", value_parser = parse_name, value_name = "NAME")]
+    webhook_secret: String,
+    /// The two webhook configurations that get the issued certificate's CA.
+    #[arg(long, value_parser = parse_two_names, value_name = "MUTATING,VALIDATING")]
+    #[arg(default_value = "capi-mutating-webhook-configuration,capi-validating-webhook-configuration")]
+    webhook_configurations: [String; 2],
+    /// The oldest TLS version that the webhook and metrics servers accept.
+    #[arg(long, value_enum, default_value = "VersionTLS12", value_name = "VERSION")]
+    pub tls_min_version: TlsVersion,
+
+    #[arg(skip)]
+    pub timing: Timing,
+}
+
+/// The running server, if there is one, and the task that keeps its certificate current.
+pub struct Webhooks(Option<(Https, AbortOnDropHandle<()>)>);
+
+impl Options {
+    /// Returns once the port serves a certificate that the API server trusts. It waits for an API server that is down.
+    pub async fn start(&self, server: &Server, own_namespace: &str) -> anyhow::Result<Webhooks> {
+        if self.webhook_port == 0 {
+            return Ok(Webhooks(None));
+        }
+        let identity = Arc::new(Identity::default());
+        let upkeep = if let Some(dir) = &self.webhook_cert_dir {
+            let (certificate, key) = (dir.join(&self.webhook_cert_name), dir.join(&self.webhook_key_name));
+            tokio::spawn(Mounted::load(certificate, key, identity.clone()).await?.run(self.timing.poll))
+        } else {
+            let names = Names {
+                service: Key::new(own_namespace, &self.webhook_service),
+                secret: Key::new(own_namespace, &self.webhook_secret),
+                configurations: self.webhook_configurations.clone(),
+            };
+            tokio::spawn(Keeper::start(server, names, identity.clone(), self.timing).await.run())
+        };
+        let upkeep = AbortOnDropHandle::new(upkeep);
+        let address = SocketAddr::new(self.webhook_host, self.webhook_port);
+        let listener = TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?;
+        let https =
+            Https::serve(listener, identity, self.tls_min_version, routes::routes(admission::review))?;
+        tracing::info!(%address, "serving webhooks");
+        Ok(Webhooks(Some((https, upkeep))))
+    }
+}
+
+impl Webhooks {
+    /// Closes the port, and waits for the requests in flight.
+    pub async fn stop(self) {
+        if let Some((https, _upkeep)) = self.0 {
+            https.stop().await;
+        }
+    }
+}
+
+fn parse_name(text: &str) -> Result<String, &'static str> {
+    let is_label = |label: &str| {
+        let is_allowed = |letter| matches!(letter, 'a'..='z' | '0'..='9' | '-');
+        !label.is_empty() && label.chars().all(is_allowed) && label.trim_matches('-') == label
+    };
+    (text.len() <= 253 && text.split('.').all(is_label))
+        .then(|| text.to_owned())
+        .ok_or("a name has lower-case letters, digits, dashes and dots")
+}
+
+fn parse_two_names(text: &str) -> Result<[String; 2], &'static str> {
+    let (mutating, validating) = text.split_once(',').ok_or("expected two names with a comma between")?;
+    Ok([parse_name(mutating)?, parse_name(validating)?])
+}

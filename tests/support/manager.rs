@@ -36,7 +36,7 @@ impl Manager {
             format!("--health-addr={address}:{HEALTH_PORT}"),
             format!("--diagnostics-address={address}:{METRICS_PORT}"),
         ];
-        let fixed = ["--insecure-diagnostics", "--logging-format=json", "--v=4"];
+        let fixed = ["--insecure-diagnostics", "--webhook-port=0", "--logging-format=json", "--v=4"];
         flags.extend(fixed.iter().chain(extra_flags).map(|flag| flag.to_string()));
         Self { kubeconfig: file("kubeconfig"), flags, log: file("log"), address, process: None }
     }

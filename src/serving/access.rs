@@ -1,0 +1,134 @@
+//! Asks the API server whose a token is and whether they may read `/metrics`, and briefly remembers the answer.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use crate::runtime::{ApiError, Review, Server};
+
+const ALLOWED_FOR: Duration = Duration::from_secs(60);
+const REFUSED_FOR: Duration = Duration::from_secs(5);
+const MAX_REMEMBERED: usize = 256;
+/// Anyone who reaches the port can send tokens. They must not use up the controllers' share of the API server.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(200);
+const TIME_LIMIT: Duration = Duration::from_secs(8);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Allowed,
+    Unauthenticated,
+    Forbidden,
+    Unknown,
+}
+
+pub(super) struct Gate {
+    server: Server,
+    memory: Mutex<Memory>,
+    /// Held during a review, so a token that arrives many times at once is reviewed once.
+    turn: tokio::sync::Mutex<Turn>,
+}
+
+struct Turn {
+    next_review: Instant,
+    next_warning: Instant,
+}
+
+impl Gate {
+    pub(super) fn new(server: Server) -> Self {
+        let turn = Turn { next_review: Instant::now(), next_warning: Instant::now() };
+        Self { server, memory: Mutex::default(), turn: turn.into() }
+    }
+
+    pub(super) async fn judge(&self, token: &str) -> Verdict {
+        let remembered = self.memory.lock().recall(token);
+        match remembered {
+            Some(verdict) => verdict,
+            None => timeout(TIME_LIMIT, self.judge_in_turn(token)).await.unwrap_or(Verdict::Unknown),
+        }
+    }
+
+    async fn judge_in_turn(&self, token: &str) -> Verdict {
+        let mut turn = self.turn.lock().await;
+        if let Some(verdict) = self.memory.lock().recall(token) {
+            return verdict;
+        }
+        sleep_until(turn.next_review).await;
+        turn.next_review = Instant::now() + REVIEW_INTERVAL;
+        let verdict = self.ask(token).await.unwrap_or_else(|error| {
+            if Instant::now() >= turn.next_warning {
+                turn.next_warning = Instant::now() + WARNING_INTERVAL;
+                // A refusal could quote the request.
+                let error = error.to_string().replace(token, "***");
+                tracing::warn!(error, "cannot check access to /metrics");
+            }
+            Verdict::Unknown
+        });
+        self.memory.lock().remember(token, verdict);
+        verdict
+    }
+
+    async fn ask(&self, token: &str) -> Result<Verdict, ApiError> {
+        let status = self.server.review(Review::Token, json!({"token": token})).await?;
+        if status["authenticated"] != true {
+            return Ok(Verdict::Unauthenticated);
+        }
+        let user: &Value = &status["user"];
+        let question = json!({
+            "user": user["username"],
+            "uid": user["uid"],
+            "groups": user["groups"],
+            "extra": user["extra"],
+            "nonResourceAttributes": {"verb": "get", "path": "/metrics"},
+        });
+        let status = self.server.review(Review::Access, question).await?;
+        Ok(if status["allowed"] == true { Verdict::Allowed } else { Verdict::Forbidden })
+    }
+}
+
+/// Verdicts and when they lapse, by the token's hash.
+#[derive(Default)]
+struct Memory(HashMap<Vec<u8>, (Verdict, Instant)>);
+
+impl Memory {
+    fn recall(&self, token: &str) -> Option<Verdict> {
+        self.0.get(&hash(token)).filter(|(_, until)| Instant::now() < *until).map(|(verdict, _)| *verdict)
+    }
+
+    fn remember(&mut self, token: &str, verdict: Verdict) {
+        let now = Instant::now();
+        self.0.retain(|_, (_, until)| now < *until);
+        if self.0.len() < MAX_REMEMBERED {
+            let time = if verdict == Verdict::Allowed { ALLOWED_FOR } else { REFUSED_FOR };
+            self.0.insert(hash(token), (verdict, now + time));
+        }
+    }
+}
+
+fn hash(token: &str) -> Vec<u8> {
+    digest(&SHA256, token.as_bytes()).as_ref().to_vec()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn verdicts_lapse_and_a_flood_of_tokens_pushes_none_out() {
+        let mut memory = Memory::default();
+        memory.remember("good", Verdict::Allowed);
+        memory.remember("bad", Verdict::Forbidden);
+        (0..1000).for_each(|number| memory.remember(&number.to_string(), Verdict::Unauthenticated));
+        assert_eq!(memory.0.len(), MAX_REMEMBERED);
+        let recall = || (memory.recall("good"), memory.recall("bad"));
+        assert_eq!(recall(), (Some(Verdict::Allowed), Some(Verdict::Forbidden)));
+        tokio::time::advance(REFUSED_FOR).await;
+        assert_eq!(recall(), (Some(Verdict::Allowed), None));
+        tokio::time::advance(ALLOWED_FOR).await;
+        assert_eq!(recall(), (None, None));
+    }
+}

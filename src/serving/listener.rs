@@ -1,0 +1,140 @@
+//! Accepts connections, and gives each a task and time limits of its own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::response::IntoResponse;
+use http::StatusCode;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::{Identity, TlsVersion};
+
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// From the end of the head to the start of the reply. The API server gives up after as long, by default.
+const REQUEST_LIMIT: Duration = Duration::from_secs(10);
+/// From one request's head to the next, so it also ends a head that trickles and a reply that nobody reads. The API
+/// server drops an idle connection after 90 s. It must go first, as it does not repeat a POST that meets our close.
+const IDLE_LIMIT: Duration = Duration::from_secs(120);
+const MAX_HEAD_BYTES: usize = 64 << 10;
+
+/// A listener, which runs until it is stopped.
+pub struct Https {
+    stopping: CancellationToken,
+    tasks: TaskTracker,
+}
+
+impl Https {
+    pub fn serve(
+        listener: TcpListener,
+        identity: Arc<Identity>,
+        oldest: TlsVersion,
+        routes: Router,
+    ) -> anyhow::Result<Self> {
+        let (stopping, tasks) = (CancellationToken::new(), TaskTracker::new());
+        tasks.spawn(accept(listener, identity.acceptor(oldest)?, routes, stopping.clone(), tasks.clone()));
+        Ok(Self { stopping, tasks })
+    }
+
+    /// Closes the port, and waits for the requests in flight.
+    pub async fn stop(self) {
+        self.stopping.cancel();
+        self.tasks.close();
+        _ = timeout(REQUEST_LIMIT, self.tasks.wait()).await;
+    }
+}
+
+async fn accept(
+    mut listener: TcpListener,
+    tls: TlsAcceptor,
+    routes: Router,
+    stopping: CancellationToken,
+    tasks: TaskTracker,
+) {
+    // axum's `accept` waits out errors, such as a lack of file descriptors.
+    while let Some((stream, _)) =
+        stopping.run_until_cancelled(axum::serve::Listener::accept(&mut listener)).await
+    {
+        _ = stream.set_nodelay(true);
+        tasks.spawn(shake_hands(stream, tls.clone(), routes.clone(), stopping.clone()));
+    }
+}
+
+async fn shake_hands(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    tls: TlsAcceptor,
+    routes: Router,
+    stopping: CancellationToken,
+) {
+    match timeout(HANDSHAKE_LIMIT, tls.accept(stream)).await {
+        Ok(Ok(stream)) => converse(stream, routes, stopping).await,
+        Ok(Err(error)) => tracing::debug!(%error, "a TLS handshake failed"),
+        Err(_) => tracing::debug!("a TLS handshake timed out"),
+    }
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, routes: Router, stopping: CancellationToken) {
+    let (routes, requested) = (TowerToHyperService::new(routes), Notify::new());
+    let service = service_fn(|request| {
+        requested.notify_one();
+        let reply = timeout(REQUEST_LIMIT, routes.call(request));
+        async { reply.await.unwrap_or_else(|_| Ok(StatusCode::REQUEST_TIMEOUT.into_response())) }
+    });
+    let connection =
+        http1::Builder::new().max_buf_size(MAX_HEAD_BYTES).serve_connection(TokioIo::new(stream), service);
+    let mut connection = std::pin::pin!(connection);
+    tokio::select! {
+        biased;
+        _ = &mut connection => {}
+        () = async { while timeout(IDLE_LIMIT, requested.notified()).await.is_ok() {} } => {}
+        () = stopping.cancelled() => {
+            connection.as_mut().graceful_shutdown();
+            _ = connection.await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::routing::post;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stalled_handshake_is_dropped() {
+        let ((_client, server), start) = (duplex(1024), Instant::now());
+        let tls = Arc::new(Identity::default()).acceptor(TlsVersion::Tls12).unwrap();
+        shake_hands(server, tls, Router::new(), CancellationToken::new()).await;
+        assert_eq!(start.elapsed(), HANDSHAKE_LIMIT);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_client_that_stalls_at_any_point_is_dropped() {
+        for (sent, limit, reply) in [
+            ("", IDLE_LIMIT, ""),
+            ("POST / HTTP/1.1\r\ncontent-", IDLE_LIMIT, ""),
+            ("POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\na", REQUEST_LIMIT, "HTTP/1.1 408"),
+            ("POST / HTTP/1.1\r\ncontent-length: 1\r\n\r\na", IDLE_LIMIT, "HTTP/1.1 200"),
+        ] {
+            let ((mut client, server), start) = (duplex(1024), Instant::now());
+            client.write_all(sent.as_bytes()).await.unwrap();
+            let too_long_to_buffer = post(|body: String| async move { body.repeat(4096) });
+            converse(server, Router::new().route("/", too_long_to_buffer), CancellationToken::new()).await;
+            let mut received = String::new();
+            client.read_to_string(&mut received).await.unwrap();
+            assert_eq!((start.elapsed(), &received[..received.len().min(12)]), (limit, reply), "{sent:?}");
+        }
+    }
+}

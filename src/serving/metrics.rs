@@ -1,0 +1,61 @@
+//! `/metrics` over HTTPS, for those whom the API server allows.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use http::StatusCode;
+use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+
+use super::access::{Gate, Verdict};
+use super::{Https, Identity, TlsVersion};
+use crate::api::{SignedDuration, Timestamp};
+use crate::pki::{Algorithm, Authority, Subject};
+use crate::runtime::Server;
+use crate::telemetry::{ListenAddress, metrics_routes};
+
+/// Longer than any process runs.
+const LIFETIME: SignedDuration = SignedDuration::from_hours(10 * 365 * 24);
+
+pub async fn serve_metrics(
+    address: &ListenAddress,
+    server: &Server,
+    oldest: TlsVersion,
+) -> anyhow::Result<()> {
+    let Some(listener) = address.bind().await? else { return Ok(()) };
+    let (now, identity) = (Timestamp::now(), Identity::default());
+    let ca =
+        Authority::load(&Authority::generate("capstan-metrics-ca", Algorithm::EcdsaP256, LIFETIME, now)?)?;
+    let subject = Subject::Server { name: "capstan-metrics", hosts: &["localhost"] };
+    identity.set(&ca.issue(subject, Algorithm::EcdsaP256, LIFETIME, now)?)?;
+    let routes = metrics_routes().route_layer(from_fn_with_state(Arc::new(Gate::new(server.clone())), guard));
+    Https::serve(listener, identity.into(), oldest, routes)?;
+    Ok(())
+}
+
+async fn guard(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
+    let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+    let verdict = match header.and_then(bearer_token) {
+        Some(token) => gate.judge(token).await,
+        None => Verdict::Unauthenticated,
+    };
+    match verdict {
+        Verdict::Allowed => next.run(request).await,
+        Verdict::Unauthenticated => {
+            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], "send a valid bearer token\n")
+                .into_response()
+        }
+        Verdict::Forbidden => {
+            (StatusCode::FORBIDDEN, "this needs get on the non-resource URL /metrics\n").into_response()
+        }
+        Verdict::Unknown => {
+            (StatusCode::SERVICE_UNAVAILABLE, "access could not be checked\n").into_response()
+        }
+    }
+}
+
+fn bearer_token(header: &str) -> Option<&str> {
+    let (scheme, token) = header.trim().split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim_start())
+}

@@ -1,0 +1,55 @@
+//! A certificate in files that someone else renews.
+//!
+//! The files are polled and compared, which also follows the symbolic links that the kubelet swaps.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use super::present;
+use crate::pki::KeyPair;
+use crate::serving::Identity;
+
+pub(in crate::webhooks) struct Mounted {
+    certificate: PathBuf,
+    key: PathBuf,
+    identity: Arc<Identity>,
+    served: Option<KeyPair>,
+}
+
+impl Mounted {
+    pub async fn load(certificate: PathBuf, key: PathBuf, identity: Arc<Identity>) -> anyhow::Result<Self> {
+        let mut mounted = Self { certificate, key, identity, served: None };
+        mounted.reload().await?;
+        Ok(mounted)
+    }
+
+    pub async fn run(mut self, poll: Duration) {
+        let mut last_error = None;
+        loop {
+            tokio::time::sleep(poll).await;
+            let error = self.reload().await.err().map(|error| format!("{error:#}"));
+            if error.is_some() && error != last_error {
+                tracing::warn!(error, "keeping the last webhook certificate");
+            }
+            last_error = error;
+        }
+    }
+
+    async fn reload(&mut self) -> anyhow::Result<()> {
+        let pair = KeyPair::from_pem(&read(&self.certificate).await?, &read(&self.key).await?);
+        if self.served.as_ref() != Some(&pair) {
+            present(&self.identity, &pair).with_context(|| {
+                format!("loading {} and {}", self.certificate.display(), self.key.display())
+            })?;
+            self.served = Some(pair);
+        }
+        Ok(())
+    }
+}
+
+async fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    tokio::fs::read(path).await.with_context(|| format!("reading {}", path.display()))
+}
