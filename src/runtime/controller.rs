@@ -156,7 +156,7 @@ impl<C: Controller> Loop<C> {
         let result = match outcome {
             Outcome::Done => "success",
             Outcome::Waiting(hold) => {
-                METRICS.count_wait(C::NAME, format!("{:?}", hold.reason));
+                METRICS.count_wait(C::NAME, &format!("{:?}", hold.reason));
                 "requeue"
             }
             Outcome::Failed(_) => "error",

@@ -3,7 +3,10 @@
 mod endpoints;
 mod logs;
 mod metrics;
+mod process;
+mod scrape;
 
 pub use endpoints::{ListenAddress, metrics_routes, serve_health, serve_metrics};
 pub use logs::{LogFormat, start_logging};
-pub use metrics::METRICS;
+pub use metrics::{METRICS, queue_labels};
+pub use scrape::{Label, Scrape, Source};
