@@ -5,6 +5,7 @@ mod cluster;
 mod conformance;
 mod control_plane;
 mod crds;
+mod describe;
 mod kubeadm_config;
 mod machine;
 mod machine_pool;

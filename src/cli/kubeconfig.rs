@@ -1,42 +1,28 @@
 //! `capstan kubeconfig`: prints a workload cluster's kubeconfig.
 
 use std::io::Write;
-use std::path::PathBuf;
 
 use anyhow::Context;
 use k8s_openapi::api::core::v1::Secret;
 
+use super::target::{self, Target};
 use crate::api::names::secret;
-use crate::api::{Cluster, Key, Resource};
-use crate::runtime::Server;
+use crate::api::{Cluster, Resource};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The name of the Cluster.
-    cluster: String,
-    /// The Cluster's namespace [default: the context's].
-    #[arg(short, long)]
-    namespace: Option<String>,
-    /// The management cluster's kubeconfig [default: KUBECONFIG, or ~/.kube/config].
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The context of that kubeconfig to use.
-    #[arg(long)]
-    context: Option<String>,
+    #[command(flatten)]
+    target: Target,
 }
 
 impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (server, default) = Server::locate(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
-        let cluster =
-            Key::new(self.namespace.filter(|name| !name.is_empty()).unwrap_or(default), self.cluster);
+        let (server, cluster) = self.target.locate().await?;
         let key = cluster.sibling(secret::kubeconfig(&cluster.name));
         let found = server.get(&Secret::KIND, &key).await.with_context(|| format!("reading Secret {key}"))?;
         let Some(found) = found else {
             match server.get(&Cluster::KIND, &cluster).await {
-                Ok(None) => {
-                    anyhow::bail!("there is no Cluster {} in namespace {}", cluster.name, key.namespace)
-                }
+                Ok(None) => return Err(target::no_such_cluster(&cluster)),
                 _ => anyhow::bail!(
                     "Secret {key} does not exist: a control plane makes it once it has an endpoint"
                 ),

@@ -1,10 +1,12 @@
 //! The command line: a file per subcommand.
 
 mod crds;
+mod describe;
 mod kubeconfig;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+mod target;
 
 use std::process::ExitCode;
 
@@ -24,6 +26,8 @@ enum Command {
     Run(Box<run::Args>),
     /// Print the CustomResourceDefinitions.
     Crds(crds::Args),
+    /// Show a cluster as a tree, with what is blocking it.
+    Describe(describe::Args),
     /// Print a workload cluster's kubeconfig.
     Kubeconfig(kubeconfig::Args),
     /// Run real clusters as processes on this computer.
@@ -46,6 +50,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         match command {
             Command::Run(args) => args.run().await,
             Command::Crds(args) => args.run(),
+            Command::Describe(args) => args.run().await,
             Command::Kubeconfig(args) => args.run().await,
             #[cfg(feature = "sandbox")]
             Command::Sandbox(args) => args.run().await,

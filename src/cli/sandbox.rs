@@ -116,6 +116,7 @@ fn next_steps(status: &Status, extent: Extent, names_dir: bool) -> Result<String
     if extent == Extent::Example {
         commands.extend(
             [
+                "capstan describe demo",
                 "capstan kubeconfig demo > demo.kubeconfig",
                 "kubectl --kubeconfig demo.kubeconfig get nodes",
                 "kubectl scale machinepool demo-workers --replicas 4",

@@ -13,6 +13,14 @@ pub enum Contract {
     V1Beta2,
 }
 
+impl Contract {
+    /// For a reader who may not see the CRD. Only v1beta2 has `status.initialization`, and an object that lacks it
+    /// under v1beta2 has not come up, which is what v1beta1's missing fields say too.
+    pub fn guess(object: &serde_json::Value) -> Self {
+        if object["status"]["initialization"].is_object() { Self::V1Beta2 } else { Self::V1Beta1 }
+    }
+}
+
 /// A CustomResourceDefinition without its schemas.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -83,8 +91,15 @@ pub struct Unusable {
 }
 
 impl Unusable {
+    pub const UNREADABLE: &str = "ObjectUnreadable";
+
     pub fn unreadable(message: String) -> Self {
-        Self { reason: "ObjectUnreadable", message }
+        Self { reason: Self::UNREADABLE, message }
+    }
+
+    pub fn not_installed(group: &str, kind: &str) -> Self {
+        let message = format!("No CRD defines {kind}.{group}: install its provider");
+        Self { reason: "ProviderNotInstalled", message }
     }
 }
 
@@ -102,8 +117,7 @@ impl ProviderKind {
         mut definitions: impl Iterator<Item = &'a Definition>,
     ) -> Result<Self, Unusable> {
         let Some(definition) = definitions.find(|definition| definition.is_established()) else {
-            let message = format!("No CRD defines {kind}.{group}: install its provider");
-            return Err(Unusable { reason: "ProviderNotInstalled", message });
+            return Err(Unusable::not_installed(group, kind));
         };
         let unsupported = |problem: String| Unusable {
             reason: "ContractNotSupported",

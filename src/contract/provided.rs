@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Contract, ProviderKind, Unusable};
 use crate::api::conditions::{Severity, Truth, Verdict};
-use crate::api::{Key, Kind, MetaExt, ObjectMeta};
+use crate::api::{Key, Kind, MetaExt, ObjectMeta, Timestamp};
 
 /// The fields that one kind of reader needs from a provider's object.
 pub trait Role: Sized + Send {
@@ -39,13 +39,15 @@ impl Fields<'_> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Reported {
     r#type: String,
     status: Truth,
     reason: String,
     message: String,
     severity: String,
+    /// Any JSON, so that a malformed time does not make the object unreadable.
+    last_transition_time: Value,
 }
 
 impl Reported {
@@ -112,6 +114,12 @@ impl<R> Provided<R> {
 
     pub fn condition(&self, r#type: &str) -> Option<Verdict> {
         self.conditions.iter().find(|reported| reported.r#type == r#type).map(Reported::verdict)
+    }
+
+    /// When the condition's status last changed.
+    pub fn transition_time(&self, r#type: &str) -> Option<Timestamp> {
+        let reported = self.conditions.iter().find(|reported| reported.r#type == r#type)?;
+        reported.last_transition_time.as_str()?.parse().ok()
     }
 
     pub fn legacy_condition(&self, r#type: &str) -> Option<(Verdict, Severity)> {

@@ -135,14 +135,18 @@ impl View {
             Ok(provider) => provider,
             Err(unusable) => return Ok(Referent::Unusable(unusable)),
         };
-        let key = Key::new(namespace, &reference.name);
-        Ok(match self.open(&provider.kind, Shape::untyped(), Topic::Object(&key)).await {
+        Ok(self.referent_of(provider, Key::new(namespace, &reference.name)).await)
+    }
+
+    /// [`Self::referent`], for a reader that already knows the kind.
+    pub async fn referent_of<R: Role>(&self, provider: ProviderKind, key: Key) -> Referent<R> {
+        match self.open(&provider.kind, Shape::untyped(), Topic::Object(&key)).await {
             Ok(store) => match store.get(&key) {
                 Some(entry) => read_role(&provider, &store, &key, &entry),
                 None => Referent::Absent(provider.kind, key),
             },
             Err(hold) => Referent::Unusable(Unusable::unreadable(hold.message)),
-        })
+        }
     }
 
     /// A provider's objects, in order of name. None of them is `Absent`.

@@ -1,0 +1,182 @@
+//! Builds the tree from a snapshot, and decides which objects' trouble only follows from another's. No I/O.
+//!
+//! A kind that holds Machines needs a listing in `gather`, and a function like [`pool`] here.
+
+use super::gather::{Listing, Part, Parts, Snapshot};
+use super::subject::{STALE, Subject};
+use super::tree::{Account, Node, Replicas, State};
+use crate::api::names::condition::{
+    AVAILABLE, BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY, MACHINES_READY, NODE_HEALTHY, PAUSED, READY,
+};
+use crate::api::names::label;
+use crate::api::{Cluster, Key, Machine, MachinePool, MetaExt, ObjectMeta, Resource};
+use crate::contract::{self, InfraMachine, InfraMachinePool, Referent, Unusable};
+
+/// The Machines that no group has taken yet.
+struct Unplaced<'a>(Vec<(&'a ObjectMeta, Node)>);
+
+impl Unplaced<'_> {
+    fn take(&mut self, belongs: impl Fn(&ObjectMeta) -> bool) -> Vec<Node> {
+        self.0.extract_if(.., |(metadata, _)| belongs(metadata)).map(|(_, node)| node).collect()
+    }
+}
+
+pub fn cluster(snapshot: &Snapshot) -> Node {
+    let Cluster { metadata, spec, status } = &*snapshot.cluster;
+    let machines = snapshot.machines.objects.iter();
+    let machines = machines.map(|(found, parts)| (&found.metadata, machine(found, parts.as_ref())));
+    let mut unplaced = Unplaced(machines.chain(unusable_objects(&snapshot.machines)).collect());
+
+    let infrastructure =
+        (snapshot.infrastructure.as_ref()).map(|part| provided(part, &[READY], |found| found.is_provisioned));
+    let mut control_plane = snapshot.control_plane.as_ref().map(|part| control_plane(part, &mut unplaced));
+    let pools = snapshot.pools.objects.iter();
+    let mut workers: Vec<Node> = pools.map(|(found, parts)| pool(found, parts, &mut unplaced)).collect();
+    workers.extend(unusable_objects(&snapshot.pools).map(|(_, node)| node));
+    workers.extend(unplaced.take(|_| true));
+
+    // A cluster comes up in order. Until a stage has, the later ones can only wait.
+    let holds_up =
+        |stage: &Option<Node>, came_up| came_up != Some(true) && stage.iter().any(Node::has_trouble);
+    let lacks_infrastructure = holds_up(&infrastructure, status.initialization.infrastructure_provisioned);
+    if lacks_infrastructure || holds_up(&control_plane, status.initialization.control_plane_initialized) {
+        workers.iter_mut().for_each(Node::excuse_waits);
+    }
+    // With a hosted control plane, it may be the infrastructure that waits.
+    let found = snapshot.control_plane.as_ref().and_then(|part| part.referent.found());
+    if lacks_infrastructure && !found.is_some_and(|found| found.fields.is_hosted) {
+        control_plane.iter_mut().for_each(Node::excuse_waits);
+    }
+
+    let subject = Subject::own(&*snapshot.cluster, &status.conditions, status.observed_generation);
+    let mut node = subject.node(&[AVAILABLE], &[]);
+    if spec.paused == Some(true) {
+        let since = subject.if_true(PAUSED).and_then(|paused| paused.since);
+        node.paused = true;
+        node.obstacles =
+            vec![Account::new(PAUSED, "spec.paused is set, so no controller acts on this cluster", since)];
+    }
+    node.obstacles.extend(subject.unless_true("TopologyReconciled"));
+    let mut node = with_children(node, infrastructure.into_iter().chain(control_plane).chain(workers));
+
+    let is_expected_to_answer =
+        status.initialization.control_plane_initialized == Some(true) && !metadata.is_deleting();
+    if let Some(outage) = subject.unless_true("RemoteConnectionProbe").filter(|_| is_expected_to_answer) {
+        node.obstacles.push(outage);
+        node.is_explained = true;
+        node.excuse(&|node| node.state == State::Unknown);
+    }
+    if node.paused {
+        // Nothing updates a status in a paused cluster.
+        forget_staleness(&mut node);
+    }
+    node
+}
+
+/// The tree of a watched Cluster that cannot be read just now.
+pub fn out_of_sight(key: &Key, message: String) -> Node {
+    unusable(&Cluster::KIND.name, &key.name, &Unusable::unreadable(message))
+}
+
+fn control_plane(part: &Part<contract::ControlPlane>, unplaced: &mut Unplaced<'_>) -> Node {
+    let mut node = provided(part, &[AVAILABLE, READY], |found| found.is_initialized);
+    if let Some(found) = part.referent.found() {
+        let ready = found.fields.ready_replicas.unwrap_or_default();
+        node.replicas = found.fields.desired_replicas.map(|desired| Replicas { ready, desired });
+        node.version = found.fields.desired_version.clone();
+    }
+    with_children(node, unplaced.take(|machine| machine.label(label::CONTROL_PLANE).is_some()))
+}
+
+fn pool(pool: &MachinePool, parts: &Parts<InfraMachinePool>, unplaced: &mut Unplaced<'_>) -> Node {
+    let (status, name) = (&pool.status, label::value_for(pool.metadata.name()));
+    let subject = Subject::own(pool, &status.conditions, status.observed_generation);
+    let mut node =
+        subject.node(&[AVAILABLE], &[BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY, MACHINES_READY]);
+    node.replicas =
+        Some(Replicas { ready: status.ready_replicas.unwrap_or_default(), desired: pool.desired_replicas() });
+    node.version = pool.spec.template.spec.version.clone();
+    let mut children = parts_of(parts, |found| found.is_ready);
+    children.retain(|part| !part.is_well());
+    children.extend(unplaced.take(|machine| match machine.controller() {
+        Some(controller) => controller.uid == pool.metadata.uid(),
+        None => machine.label(label::POOL_NAME) == Some(&name),
+    }));
+    with_children(node, children)
+}
+
+fn machine(machine: &Machine, parts: Option<&Parts<InfraMachine>>) -> Node {
+    let status = &machine.status;
+    let subject = Subject::own(machine, &status.conditions, status.observed_generation);
+    let mut node = subject.node(&[READY], &[BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY, NODE_HEALTHY]);
+    let running = status.node_info.as_ref().map(|info| info.kubelet_version.clone());
+    node.version = running.filter(|version| !version.is_empty()).or_else(|| machine.spec.version.clone());
+    with_children(node, parts.into_iter().flat_map(|parts| parts_of(parts, |found| found.is_provisioned)))
+}
+
+fn parts_of<R>(parts: &Parts<R>, came_up: fn(&R) -> bool) -> Vec<Node> {
+    let bootstrap = (parts.bootstrap.as_ref())
+        .map(|part| provided(part, &[READY], |found| found.data_secret_name.is_some()));
+    let mut infrastructure = provided(&parts.infrastructure, &[READY], came_up);
+    // A host cannot be made before its bootstrap data.
+    let has_host = parts.infrastructure.referent.found().is_some_and(|found| came_up(&found.fields));
+    if !has_host && bootstrap.iter().any(Node::has_trouble) {
+        infrastructure.excuse_waits();
+    }
+    bootstrap.into_iter().chain([infrastructure]).collect()
+}
+
+/// A parent's trouble is put down to its children's, where they have any.
+fn with_children(mut node: Node, children: impl IntoIterator<Item = Node>) -> Node {
+    node.children.extend(children);
+    match node.state {
+        State::Deleting => {
+            node.excuse_waits();
+            node.excuse(&|part| part.state == State::Missing);
+            node.is_explained = node.children.iter().any(|child| child.state == State::Deleting);
+        }
+        State::NotReady | State::Unknown | State::Changing => {
+            node.is_explained |= node.children.iter().any(Node::has_trouble);
+        }
+        State::Ready | State::Missing | State::NotInstalled | State::Unreadable => {}
+    }
+    node
+}
+
+fn forget_staleness(node: &mut Node) {
+    node.obstacles.retain(|obstacle| obstacle.reason != STALE);
+    node.children.iter_mut().for_each(forget_staleness);
+}
+
+fn provided<R>(part: &Part<R>, summaries: &[&str], came_up: fn(&R) -> bool) -> Node {
+    let (kind, name) = (&part.reference.kind, &part.reference.name);
+    let found = match &part.referent {
+        Referent::Found(found) => found,
+        Referent::Absent(..) => {
+            return Node::new(kind, name, State::Missing, Account::new("NotFound", "It does not exist", None));
+        }
+        Referent::Unusable(cause) => return unusable(kind, name, cause),
+    };
+    let subject = Subject::provided(found, came_up(&found.fields));
+    let mut node = subject.node(summaries, &[]);
+    // A failure is final, and says more than the condition that goes with it.
+    if node.state != State::Deleting && (found.failure_reason.is_some() || found.failure_message.is_some()) {
+        let since = node.account.since.filter(|_| node.state != State::Ready);
+        let reason = found.failure_reason.as_deref().unwrap_or("Failed");
+        node.account = Account::new(reason, found.failure_message.clone().unwrap_or_default(), since);
+        node.state = State::NotReady;
+    }
+    node
+}
+
+fn unusable_objects<K: Resource, P>(listing: &Listing<K, P>) -> impl Iterator<Item = (&ObjectMeta, Node)> {
+    listing
+        .unusable
+        .iter()
+        .map(|(metadata, cause)| (metadata, unusable(&K::KIND.name, metadata.name(), cause)))
+}
+
+fn unusable(kind: &str, name: &str, cause: &Unusable) -> Node {
+    let state = if cause.reason == Unusable::UNREADABLE { State::Unreadable } else { State::NotInstalled };
+    Node::new(kind, name, state, Account::new(cause.reason, &cause.message, None))
+}

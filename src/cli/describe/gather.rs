@@ -1,0 +1,144 @@
+//! Reads a Cluster and what belongs to it. Whatever cannot be read is recorded, and stops nothing else.
+
+use std::sync::Arc;
+
+use super::discovery::Discovery;
+use crate::api::names::condition::READY;
+use crate::api::{Cluster, Key, Machine, MachinePool, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource};
+use crate::contract::{
+    BootstrapConfig, Contract, ControlPlane, InfraCluster, InfraMachine, InfraMachinePool, ProviderKind,
+    Referent, Role, Unusable, Whole,
+};
+use crate::runtime::{Hold, Index, Server, View};
+
+pub struct Snapshot {
+    pub cluster: Arc<Cluster>,
+    pub infrastructure: Option<Part<InfraCluster>>,
+    pub control_plane: Option<Part<ControlPlane>>,
+    pub pools: Listing<MachinePool, Parts<InfraMachinePool>>,
+    /// Only a troubled Machine has its parts read.
+    pub machines: Listing<Machine, Option<Parts<InfraMachine>>>,
+}
+
+/// A provider's object.
+pub struct Part<R> {
+    pub reference: ObjectRef,
+    pub referent: Referent<R>,
+}
+
+pub struct Parts<Infrastructure> {
+    pub bootstrap: Option<Part<BootstrapConfig>>,
+    pub infrastructure: Part<Infrastructure>,
+}
+
+/// The cluster's objects of one kind, each with its parts.
+pub struct Listing<K, P> {
+    pub objects: Vec<(Arc<K>, P)>,
+    /// Objects that do not decode. Empty metadata stands for the whole kind.
+    pub unusable: Vec<(ObjectMeta, Unusable)>,
+}
+
+pub struct Gatherer {
+    key: Key,
+    discovery: Discovery,
+}
+
+impl Gatherer {
+    pub fn new(server: Server, key: Key) -> Self {
+        Self { key, discovery: Discovery::new(server) }
+    }
+
+    /// `None` means that there is no such Cluster.
+    pub async fn gather(&mut self, view: &View) -> anyhow::Result<Option<Snapshot>> {
+        self.discovery.forget_failures();
+        let cluster = match view.get::<Cluster>(&self.key).await {
+            Ok(Some(cluster)) => cluster,
+            Ok(None) => return Ok(None),
+            Err(hold) => anyhow::bail!(self.explain::<Cluster>(hold).await.message),
+        };
+        let infrastructure = self.optional_part(view, cluster.spec.infrastructure_ref.as_ref()).await;
+        let control_plane = self.optional_part(view, cluster.spec.control_plane_ref.as_ref()).await;
+
+        let (found, mut pools) = self.list::<MachinePool, _>(view).await;
+        for pool in found {
+            let parts = self.parts(view, &pool.spec.template.spec).await;
+            pools.objects.push((pool, parts));
+        }
+        let (found, mut machines) = self.list::<Machine, _>(view).await;
+        for machine in found {
+            let is_well = machine.status.conditions.is_true(READY) && !machine.metadata.is_deleting();
+            let parts = if is_well { None } else { Some(self.parts(view, &machine.spec).await) };
+            machines.objects.push((machine, parts));
+        }
+        Ok(Some(Snapshot { cluster, infrastructure, control_plane, pools, machines }))
+    }
+
+    /// The objects that decode, and a listing of the rest.
+    async fn list<K: Resource, P>(&mut self, view: &View) -> (Vec<Arc<K>>, Listing<K, P>) {
+        let (found, unusable) = match view.survey::<K>(Index::Cluster(self.key.clone())).await {
+            Ok(survey) => {
+                let undecodable = survey.undecodable.iter().map(|broken| {
+                    let message = format!("It does not decode: {}", broken.cause);
+                    (broken.metadata.clone(), Unusable::unreadable(message))
+                });
+                (survey.objects, undecodable.collect())
+            }
+            Err(hold) => (Vec::new(), vec![(ObjectMeta::default(), self.explain::<K>(hold).await)]),
+        };
+        (found, Listing { objects: Vec::new(), unusable })
+    }
+
+    /// A list of a kind that is not installed fails with a bare 404.
+    async fn explain<K: Resource>(&mut self, hold: Hold) -> Unusable {
+        let (group, name) = (K::KIND.group, K::KIND.name);
+        match self.discovery.kind(&group, &name).await {
+            Err(missing) if missing.reason != Unusable::UNREADABLE => Unusable {
+                message: format!("No CRD defines {name}.{group}: is this a management cluster?"),
+                ..missing
+            },
+            _ => Unusable::unreadable(hold.message),
+        }
+    }
+
+    async fn parts<R: Role>(&mut self, view: &View, spec: &MachineSpec) -> Parts<R> {
+        Parts {
+            bootstrap: self.optional_part(view, spec.bootstrap.config_ref.as_ref()).await,
+            infrastructure: self.part(view, &spec.infrastructure_ref).await,
+        }
+    }
+
+    async fn optional_part<R: Role>(
+        &mut self,
+        view: &View,
+        reference: Option<&ObjectRef>,
+    ) -> Option<Part<R>> {
+        Some(self.part(view, reference?).await)
+    }
+
+    async fn part<R: Role>(&mut self, view: &View, reference: &ObjectRef) -> Part<R> {
+        let referent = match view.referent(&self.key.namespace, reference).await {
+            Ok(referent) => referent,
+            Err(_) => self.without_crds(view, reference).await.unwrap_or_else(Referent::Unusable),
+        };
+        Part { reference: reference.clone(), referent }
+    }
+
+    /// CRDs are cluster-scoped, so a user with rights in one namespace cannot learn a kind's contract from them.
+    async fn without_crds<R: Role>(
+        &mut self,
+        view: &View,
+        reference: &ObjectRef,
+    ) -> Result<Referent<R>, Unusable> {
+        let kind = self.discovery.kind(&reference.api_group, &reference.kind).await?;
+        let provider = ProviderKind { kind, contract: Contract::V1Beta2 };
+        match view.referent_of::<Whole>(provider.clone(), self.key.sibling(&reference.name)).await {
+            Referent::Found(found) => {
+                let Whole(object) = &found.fields;
+                let read = ProviderKind { contract: Contract::guess(object), ..provider }.read(object);
+                Ok(Referent::Found(Box::new(read.map_err(Unusable::unreadable)?)))
+            }
+            Referent::Absent(kind, key) => Ok(Referent::Absent(kind, key)),
+            Referent::Unusable(unusable) => Err(unusable),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Prints reports: once, on each change, or in place on a terminal.
+
+use std::io::{self, IsTerminal, Write};
+
+use super::render::{Layout, Page};
+use super::text;
+use super::tree::Report;
+use crate::api::{Key, Timestamp};
+
+/// Where messages wrap when the output is not a terminal.
+const COLUMNS: usize = 100;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+pub struct Screen {
+    format: Format,
+    is_watching: bool,
+    is_terminal: bool,
+    /// What was last printed. For text that scrolls, this is without its ages, since time passing is no change.
+    shown: Vec<String>,
+    size: Option<(usize, usize)>,
+}
+
+impl Screen {
+    pub fn new(format: Format, is_watching: bool) -> Self {
+        let is_terminal =
+            io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb");
+        Self { format, is_watching, is_terminal, shown: Vec::new(), size: None }
+    }
+
+    pub fn show(&mut self, report: &Report) -> io::Result<()> {
+        if self.redraws() {
+            return self.refresh(report);
+        }
+        let (identity, lines) = match self.format {
+            Format::Json => {
+                let json = if self.is_watching {
+                    serde_json::to_string(report)
+                } else {
+                    serde_json::to_string_pretty(report)
+                };
+                let lines = vec![text::inert_json(&json?)];
+                (lines.clone(), lines)
+            }
+            Format::Text => {
+                let at = |now| self.page(report, now).lines(usize::MAX);
+                let gap = (!self.shown.is_empty()).then(String::new);
+                (at(Timestamp::UNIX_EPOCH), gap.into_iter().chain(at(Timestamp::now())).collect())
+            }
+        };
+        if identity == self.shown {
+            return Ok(());
+        }
+        self.shown = identity;
+        print(&(lines.join("\n") + "\n"))
+    }
+
+    /// Draws over the last frame, if this screen does that.
+    pub fn refresh(&mut self, report: &Report) -> io::Result<()> {
+        if !self.redraws() {
+            return Ok(());
+        }
+        // The cursor finds its way back only if no line wraps and nothing scrolls off the top.
+        let size = terminal_size();
+        let (rows, columns) = size.unwrap_or((24, 80));
+        let lines = self.page(report, Timestamp::now()).lines(rows.saturating_sub(1).max(1));
+        let lines: Vec<String> = lines.iter().map(|line| text::clip(line, columns)).collect();
+        let rewind = match self.shown.len() {
+            0 => String::new(),
+            // A terminal that is resized reflows what it holds.
+            _ if size != self.size => "\x1b[H".to_owned(),
+            _ if lines == self.shown => return Ok(()),
+            count => format!("\r\x1b[{count}A"),
+        };
+        let frame: String = lines.iter().map(|line| format!("\x1b[2K{line}\n")).collect();
+        (self.shown, self.size) = (lines, size);
+        print(&format!("{rewind}{frame}\x1b[J"))
+    }
+
+    pub fn show_gone(&self, key: &Key) -> io::Result<()> {
+        let lead = match self.format {
+            Format::Json => return Ok(()),
+            Format::Text if self.redraws() => format!("\r\x1b[{}A\x1b[J", self.shown.len()),
+            Format::Text => "\n".to_owned(),
+        };
+        print(&format!("{lead}Cluster {} is gone.\n", text::inert(&key.name)))
+    }
+
+    fn redraws(&self) -> bool {
+        self.is_watching && self.is_terminal && self.format == Format::Text
+    }
+
+    fn page(&self, report: &Report, now: Timestamp) -> Page {
+        let has_colour =
+            self.is_terminal && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        let columns = terminal_size().map_or(COLUMNS, |(_, columns)| columns);
+        Layout { now, has_colour, columns }.page(report)
+    }
+}
+
+/// Rows and columns.
+fn terminal_size() -> Option<(usize, usize)> {
+    console::Term::stdout().size_checked().map(|(rows, columns)| (rows.into(), columns.into()))
+}
+
+fn print(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_bytes())?;
+    stdout.flush()
+}

@@ -1,0 +1,264 @@
+use std::sync::Arc;
+
+use console::measure_text_width as width;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::gather::{Listing, Part, Parts, Snapshot};
+use super::render::Layout;
+use super::tree::Report;
+use super::{diagnose, text};
+use crate::api::names::{annotation, label};
+use crate::api::{Cluster, Key, ObjectMeta, Resource};
+use crate::contract::{Contract, Referent, Role, Unusable};
+
+const EARLIER: &str = "2026-01-01T11:56:40Z";
+
+fn layout() -> Layout {
+    Layout { now: "2026-01-01T12:00:00Z".parse().unwrap(), has_colour: false, columns: 80 }
+}
+
+fn report(snapshot: &Snapshot) -> Report {
+    Report::new(&Key::new("default", "demo"), diagnose::cluster(snapshot))
+}
+
+fn shown(snapshot: &Snapshot) -> String {
+    layout().page(&report(snapshot)).lines(usize::MAX).join("\n")
+}
+
+fn said(r#type: &str, status: &str, reason: &str, message: &str) -> Value {
+    json!({"type": r#type, "status": status, "reason": reason, "message": message, "lastTransitionTime": EARLIER})
+}
+
+fn good(r#type: &str) -> Value {
+    said(r#type, "True", r#type, "")
+}
+
+fn decode<T: DeserializeOwned>(object: Value) -> T {
+    serde_json::from_value(object).unwrap()
+}
+
+fn reference(kind: &str, name: &str) -> Value {
+    json!({"apiGroup": "example.com", "kind": kind, "name": name})
+}
+
+fn part<R: Role>(kind: &'static str, name: &str, mut object: Value) -> Part<R> {
+    object["metadata"]["name"] = name.into();
+    Part {
+        reference: decode(reference(kind, name)),
+        referent: Referent::example(kind, Contract::V1Beta2, object),
+    }
+}
+
+fn saying<R: Role>(kind: &'static str, name: &str, condition: Value) -> Part<R> {
+    part(kind, name, json!({"status": {"conditions": [condition]}}))
+}
+
+fn parts<R: Role>(kind: &'static str, name: &str, bootstrap: Value, infrastructure: Value) -> Parts<R> {
+    Parts {
+        bootstrap: Some(saying("KubeadmConfig", name, bootstrap)),
+        infrastructure: saying(kind, name, infrastructure),
+    }
+}
+
+fn machine_spec(name: &str) -> Value {
+    json!({"clusterName": "demo", "version": "v1.34.3", "bootstrap": {}, "infrastructureRef": reference("Host", name)})
+}
+
+impl Snapshot {
+    /// Three control-plane Machines, and a pool of `workers`.
+    fn healthy(workers: usize) -> Self {
+        let cluster = json!({
+            "metadata": {"name": "demo", "generation": 1},
+            "spec": {},
+            "status": {
+                "observedGeneration": 1,
+                "initialization": {"infrastructureProvisioned": true, "controlPlaneInitialized": true},
+                "conditions": [good("Available")],
+            },
+        });
+        let control_plane = json!({
+            "spec": {"replicas": 3, "version": "v1.34.3"},
+            "status": {"readyReplicas": 3, "conditions": [good("Available")]},
+        });
+        let pool = json!({
+            "metadata": {"name": "workers"},
+            "spec": {"clusterName": "demo", "replicas": workers, "template": {"spec": machine_spec("workers")}},
+            "status": {"readyReplicas": workers, "conditions": [good("Available")]},
+        });
+        let machine = |name: String, labels: Value| {
+            let (metadata, status) =
+                (json!({"name": name, "labels": labels}), json!({"conditions": [good("Ready")]}));
+            (decode(json!({"metadata": metadata, "spec": machine_spec(&name), "status": status})), None)
+        };
+        let machines =
+            (0..3).map(|index| machine(format!("cp-{index}"), json!({label::CONTROL_PLANE: ""}))).chain(
+                (0..workers).map(|index| machine(format!("w-{index}"), json!({label::POOL_NAME: "workers"}))),
+            );
+        let pool_parts = parts("HostGroup", "workers", good("Ready"), good("Ready"));
+        Self {
+            cluster: decode(cluster),
+            infrastructure: Some(saying("Network", "demo", good("Ready"))),
+            control_plane: Some(part("ControlPlane", "demo", control_plane)),
+            pools: Listing { objects: vec![(decode(pool), pool_parts)], unusable: Vec::new() },
+            machines: Listing { objects: machines.collect(), unusable: Vec::new() },
+        }
+    }
+
+    fn edit_cluster(&mut self) -> &mut Cluster {
+        Arc::make_mut(&mut self.cluster)
+    }
+
+    /// The Machine's host reports `condition`.
+    fn trouble(&mut self, index: usize, condition: Value) {
+        let (machine, its_parts) = &mut self.machines.objects[index];
+        let name = machine.metadata.name.clone().unwrap();
+        Arc::make_mut(machine).status.conditions =
+            decode(json!([said("Ready", "False", "NotReady", "* a copy")]));
+        *its_parts = Some(parts("Host", &name, good("Ready"), condition));
+        self.edit_cluster().status.conditions =
+            decode(json!([said("Available", "False", "NotAvailable", "* a copy")]));
+    }
+}
+
+#[test]
+fn healthy_machines_share_a_row_for_each_version() {
+    let mut snapshot = Snapshot::healthy(2_000);
+    Arc::make_mut(&mut snapshot.machines.objects[9].0).spec.version = Some("v1.33.0".to_owned());
+    Arc::make_mut(&mut snapshot.machines.objects[10].0).metadata.labels = None;
+    insta::assert_snapshot!(shown(&snapshot));
+}
+
+#[test]
+fn the_deepest_cause_is_given_once_however_many_have_it() {
+    let mut snapshot = Snapshot::healthy(2_000);
+    snapshot.trouble(1, said("Ready", "False", "InstanceStopped", "The instance was stopped"));
+    for index in 3..1_503 {
+        snapshot.trouble(
+            index,
+            said("Ready", "False", "NoCapacity", &format!("Request r-{index:08} exceeds the quota")),
+        );
+    }
+    insta::assert_snapshot!(shown(&snapshot));
+}
+
+#[test]
+fn a_different_trouble_on_every_machine_stays_short() {
+    let mut snapshot = Snapshot::healthy(2_000);
+    (3..2_003).for_each(|index| {
+        snapshot.trouble(index, said("Ready", "False", &format!("Error{index}"), "It broke"))
+    });
+    let text = shown(&snapshot);
+    assert!(
+        text.lines().count() < 50 && text.contains("and 1992 more\n") && text.contains("and 1995 more ("),
+        "{text}"
+    );
+    let page = layout().page(&report(&snapshot)).lines(23);
+    assert!(page.len() == 23 && page.contains(&"Blocking:".to_owned()), "{page:#?}");
+}
+
+#[test]
+fn later_stages_that_wait_for_the_infrastructure_are_not_causes() {
+    let mut snapshot = Snapshot::healthy(0);
+    let waiting = |r#type| said(r#type, "False", "Waiting", "Waiting for the infrastructure");
+    snapshot.machines.objects.clear();
+    snapshot.edit_cluster().status = decode(json!({"conditions": [waiting("Available")]}));
+    snapshot.infrastructure =
+        Some(saying("Network", "demo", said("Ready", "False", "VpcFailed", "No VPC is left")));
+    snapshot.control_plane = Some(saying("ControlPlane", "demo", waiting("Available")));
+    snapshot.pools.objects[0].1 = parts("HostGroup", "workers", waiting("Ready"), waiting("Ready"));
+    insta::assert_snapshot!(shown(&snapshot));
+
+    let hosted = json!({"status": {"externalManagedControlPlane": true, "conditions": [waiting("Ready")]}});
+    snapshot.control_plane = Some(part("Hosted", "demo", hosted));
+    let kinds: Vec<String> = report(&snapshot).blocking.into_iter().map(|blocker| blocker.kind).collect();
+    assert_eq!(kinds, ["Network", "Hosted"]);
+}
+
+#[test]
+fn a_lost_connection_is_one_cause() {
+    let mut snapshot = Snapshot::healthy(4);
+    for (machine, _) in &mut snapshot.machines.objects {
+        let down = |r#type| said(r#type, "Unknown", "ConnectionDown", "The cluster cannot be reached");
+        Arc::make_mut(machine).status.conditions = decode(json!([down("Ready"), down("NodeHealthy")]));
+    }
+    let probe = said("RemoteConnectionProbe", "False", "ProbeFailed", "connection refused");
+    snapshot.edit_cluster().status.conditions =
+        decode(json!([said("Available", "False", "NotAvailable", ""), probe]));
+    insta::assert_snapshot!(shown(&snapshot));
+}
+
+#[test]
+fn what_is_missing_unreadable_paused_or_stale_is_said() {
+    let mut snapshot = Snapshot::healthy(2);
+    snapshot.edit_cluster().metadata.generation = Some(2);
+    snapshot.infrastructure.as_mut().unwrap().referent =
+        Referent::Unusable(Unusable::not_installed("example.com", "Network"));
+    snapshot.control_plane.as_mut().unwrap().referent = Referent::Absent(Cluster::KIND, Key::new("", ""));
+    snapshot.pools = Listing {
+        objects: Vec::new(),
+        unusable: vec![(ObjectMeta::default(), Unusable::unreadable("Forbidden".into()))],
+    };
+    Arc::make_mut(&mut snapshot.machines.objects[3].0).metadata.annotations =
+        decode(json!({annotation::PAUSED: ""}));
+    insta::assert_snapshot!(shown(&snapshot));
+}
+
+#[test]
+fn a_paused_cluster_explains_its_stale_status() {
+    let mut snapshot = Snapshot::healthy(2);
+    let cluster = snapshot.edit_cluster();
+    (cluster.spec.paused, cluster.metadata.generation) = (Some(true), Some(2));
+    insta::assert_snapshot!(shown(&snapshot));
+}
+
+#[test]
+fn a_deletion_is_blocked_by_the_deepest_object_that_is_being_deleted() {
+    let mut snapshot = Snapshot::healthy(1);
+    snapshot.trouble(3, good("Ready"));
+    let since = || decode(EARLIER.into());
+    snapshot.edit_cluster().metadata.deletion_timestamp = since();
+    Arc::make_mut(&mut snapshot.pools.objects[0].0).metadata.deletion_timestamp = since();
+    let (machine, parts) = &mut snapshot.machines.objects[3];
+    Arc::make_mut(machine).metadata.deletion_timestamp = since();
+    let host = json!({"metadata": {"deletionTimestamp": EARLIER, "finalizers": ["example.com/host"]}});
+    parts.as_mut().unwrap().infrastructure = part("Host", "w-0", host);
+    insta::assert_snapshot!(shown(&snapshot));
+}
+
+#[test]
+fn text_from_objects_stays_text() {
+    let mut snapshot = Snapshot::healthy(1);
+    let message = format!(
+        "\x1b[2Jred\x07\u{9b}1m\u{202e}\r\n\tsecond\rline\n{}\n{}",
+        "容量".repeat(30),
+        "word ".repeat(300)
+    );
+    snapshot.trouble(3, said("Ready", "False", "Broken", &message));
+    Arc::make_mut(&mut snapshot.machines.objects[3].0).spec.version = Some("版本\n\x1b[1m".to_owned());
+    let text = shown(&snapshot);
+    assert!(text.split_once("Blocking:").unwrap().1.lines().all(|line| width(line) <= 80));
+    insta::assert_snapshot!(text);
+
+    let json = text::inert_json(&serde_json::to_string(&report(&snapshot)).unwrap());
+    assert!(!json.contains(|letter: char| letter.is_control() || letter == '\u{202e}'));
+    assert_eq!(serde_json::from_str::<Value>(&json).unwrap()["blocking"][0]["message"], message);
+}
+
+#[test]
+fn colour_changes_nothing_else() {
+    let mut snapshot = Snapshot::healthy(2);
+    snapshot.trouble(3, said("Ready", "False", "Broken", "It broke"));
+    let coloured =
+        Layout { has_colour: true, ..layout() }.page(&report(&snapshot)).lines(usize::MAX).join("\n");
+    assert!(coloured.contains("\x1b[32mReady") && coloured.contains("\x1b[31mNotReady"));
+    assert_eq!(console::strip_ansi_codes(&coloured), shown(&snapshot));
+}
+
+#[test]
+fn the_json_keeps_its_shape() {
+    let mut snapshot = Snapshot::healthy(1);
+    snapshot.machines.objects.drain(..3);
+    snapshot.trouble(0, said("Ready", "False", "Broken", "It broke"));
+    insta::assert_snapshot!(serde_json::to_string_pretty(&report(&snapshot)).unwrap());
+}

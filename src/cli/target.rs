@@ -1,0 +1,33 @@
+//! The arguments that name a Cluster, as kubectl would take them.
+
+use std::path::PathBuf;
+
+use crate::api::Key;
+use crate::runtime::Server;
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The name of the Cluster.
+    cluster: String,
+    /// The Cluster's namespace [default: the context's].
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// The management cluster's kubeconfig [default: KUBECONFIG, or ~/.kube/config].
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The context of that kubeconfig to use.
+    #[arg(long)]
+    context: Option<String>,
+}
+
+impl Target {
+    pub async fn locate(self) -> anyhow::Result<(Server, Key)> {
+        let (server, default) = Server::locate(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
+        let namespace = self.namespace.filter(|name| !name.is_empty()).unwrap_or(default);
+        Ok((server, Key::new(namespace, self.cluster)))
+    }
+}
+
+pub fn no_such_cluster(key: &Key) -> anyhow::Error {
+    anyhow::anyhow!("there is no Cluster {} in namespace {}", key.name, key.namespace)
+}
