@@ -11,7 +11,7 @@ use crate::support::{Test, condition, eventually};
 const CONTROL_PLANE: &str = "ControlPlane/demo";
 const TEMPLATE: &str = "InfraMachineTemplate/small";
 
-fn declare(test: &Test, replicas: u32, bootstrap: Value) {
+pub fn declare(test: &Test, replicas: u32, bootstrap: Value) {
     // Nothing listens on this port.
     test.provide("InfraCluster/demo", json!({"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 1}}));
     test.apply(json!({
@@ -36,7 +36,7 @@ fn declare(test: &Test, replicas: u32, bootstrap: Value) {
     }));
 }
 
-fn provide_template(test: &Test) {
+pub fn provide_template(test: &Test) {
     test.provide(TEMPLATE, json!({"template": {"spec": {"cpus": 2}}}));
 }
 
@@ -48,7 +48,7 @@ fn wait_for_message(test: &Test, r#type: &str, words: &str) {
 }
 
 /// The name of the one Machine that has no host yet, once it has its parts.
-fn next_machine(test: &Test) -> String {
+pub fn next_machine(test: &Test) -> String {
     let name = eventually(|| {
         let new = test.list("Machine").into_iter().find(|machine| machine["spec"]["providerID"].is_null());
         Ok(new.ok_or("a new Machine")?["metadata"]["name"].as_str().unwrap().to_owned())
@@ -57,7 +57,7 @@ fn next_machine(test: &Test) -> String {
     name
 }
 
-fn boot(test: &Test, name: &str) {
+pub fn boot(test: &Test, name: &str) {
     let (host, config) = (format!("InfraMachine/{name}"), format!("BootstrapConfig/{name}"));
     test.wait(&config, |_| true);
     test.provision(&config);

@@ -20,6 +20,7 @@ pub mod label {
     pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
     pub const CONTROL_PLANE_NAME: &str = "cluster.x-k8s.io/control-plane-name";
     pub const POOL_NAME: &str = "cluster.x-k8s.io/pool-name";
+    pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
     pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
     pub const CONTRACT_V1BETA1: &str = "cluster.x-k8s.io/v1beta1";
     pub const CONTRACT_V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
@@ -45,6 +46,7 @@ pub mod annotation {
     pub const REPLICAS_MANAGED_BY: &str = "cluster.x-k8s.io/replicas-managed-by";
     pub const AUTOSCALER_MIN_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
     pub const AUTOSCALER_MAX_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size";
+    pub const NAME_SEED: &str = "capstan.cluster.x-k8s.io/name-seed";
     pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";
     pub const CERTIFICATES_EXPIRY: &str = "machine.cluster.x-k8s.io/certificates-expiry";
     pub const PRE_DRAIN_HOOK_PREFIX: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io";

@@ -10,6 +10,7 @@ mod target;
 
 use std::process::ExitCode;
 
+use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 /// Creates, upgrades, heals and deletes Kubernetes clusters through Cluster API's resources.
@@ -36,7 +37,21 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    match execute(Cli::parse().command) {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error)
+            if error.use_stderr() && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
+            // One line, which a Pod's log or termination message shows whole.
+            let text = error.to_string();
+            let parts = text.lines().map(str::trim).filter(|line| !line.is_empty());
+            let parts = parts.take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+            eprintln!("{}", parts.collect::<Vec<&str>>().join(" "));
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
+    match execute(cli.command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");

@@ -22,17 +22,38 @@ struct Shared {
     /// Watches outlive the pass that starts them, so they must not log under its reconcile ID.
     span: Span,
     stores: RwLock<Vec<(Arc<Store>, AbortOnDropHandle<()>)>>,
+    /// Kinds that a controller may come to read by their Rust type.
+    declared: RwLock<Vec<(Kind, Shape)>>,
 }
 
 impl Cache {
     /// An empty `namespace` means all of them.
     pub fn new(server: Server, namespace: &str) -> Self {
         let namespace = namespace.to_owned();
-        Self(Arc::new(Shared { server, namespace, span: Span::current(), stores: RwLock::default() }))
+        let (stores, declared) = Default::default();
+        Self(Arc::new(Shared { server, namespace, span: Span::current(), stores, declared }))
     }
 
     pub fn server(&self) -> &Server {
         &self.0.server
+    }
+
+    /// Starts no watch.
+    pub(super) fn declare(&self, kind: Kind, shape: Shape) {
+        self.0.declared.write().push((kind, shape));
+    }
+
+    /// Whether the kind is being watched, and the watch is in good order.
+    pub(super) fn is_synced(&self, kind: &Kind) -> bool {
+        self.stores(|held| held == kind).iter().any(|store| store.is_synced())
+    }
+
+    /// Lists every watched kind afresh. Reads wait until that is done.
+    pub(super) async fn relist(&self) {
+        for store in self.stores(|_| true) {
+            store.restart.notify_one();
+            store.restarted.notified().await;
+        }
     }
 
     pub(super) fn store(&self, kind: &Kind, shape: Shape) -> Arc<Store> {
@@ -51,7 +72,9 @@ impl Cache {
         }
         let mut stores = self.0.stores.write();
         find(&stores).unwrap_or_else(|| {
-            let store = Arc::new(Store::new(kind.clone(), shape));
+            let declared = self.0.declared.read();
+            let typed = declared.iter().find(|(known, _)| wants_json && known == kind);
+            let store = Arc::new(Store::new(kind.clone(), typed.map_or(shape, |(_, typed)| *typed)));
             let is_cluster_scoped = matches!(&*kind.plural, "customresourcedefinitions" | "nodes");
             let namespace = if is_cluster_scoped { "" } else { &self.0.namespace };
             let watch = watch::run(self.0.server.clone(), namespace.to_owned(), store.clone());

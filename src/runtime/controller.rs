@@ -19,6 +19,7 @@ use super::pass::{Ending, Pass, Unsettled};
 use super::plan::{Event, Outcome, Plan, WaitingFor};
 use super::queue::Queue;
 use super::store::Store;
+use super::tenure::Tenure;
 use super::view::View;
 use super::wake::Reads;
 use crate::api::conditions::Conditions;
@@ -78,17 +79,32 @@ pub(super) struct Loop<C> {
     cache: Cache,
     store: Arc<Store>,
     pacing: Pacing,
+    watch_filter: Option<String>,
     queue: Arc<Queue>,
     memories: Mutex<HashMap<Key, Memory>>,
 }
 
 impl<C: Controller> Loop<C> {
-    pub(super) fn new(controller: C, cache: Cache, store: Arc<Store>, pacing: Pacing) -> Self {
-        Self { controller, cache, store, pacing, queue: Arc::default(), memories: Mutex::default() }
+    pub(super) fn new(
+        controller: C,
+        cache: Cache,
+        store: Arc<Store>,
+        pacing: Pacing,
+        watch_filter: Option<String>,
+    ) -> Self {
+        Self {
+            controller,
+            cache,
+            store,
+            pacing,
+            watch_filter,
+            queue: Arc::default(),
+            memories: Mutex::default(),
+        }
     }
 
     /// Starts passes on `passes` until this future is dropped.
-    pub(super) async fn run(self: Arc<Self>, concurrency: usize, passes: TaskTracker) {
+    pub(super) async fn run(self: Arc<Self>, concurrency: usize, passes: TaskTracker, tenure: Tenure) {
         let queue = self.queue.clone();
         self.store.listen(Box::new(move |key| queue.wake(key)));
         let workers = Arc::new(Semaphore::new(concurrency));
@@ -107,7 +123,7 @@ impl<C: Controller> Loop<C> {
                 this.queue.finish(&key, wake_at);
                 drop(worker);
             };
-            passes.spawn(pass.instrument(span));
+            passes.spawn(tenure.guard(pass.instrument(span)));
         }
     }
 
@@ -142,8 +158,14 @@ impl<C: Controller> Loop<C> {
     }
 
     async fn contained_pass(&self, key: &Key, view: &View, unsettled: &Unsettled) -> Ending {
-        let pass =
-            Pass { controller: &self.controller, cache: &self.cache, view, unsettled, has_written: false };
+        let pass = Pass {
+            controller: &self.controller,
+            cache: &self.cache,
+            view,
+            unsettled,
+            watch_filter: self.watch_filter.as_deref(),
+            has_written: false,
+        };
         let limit = self.pacing.time_limit;
         match tokio::time::timeout(limit, AssertUnwindSafe(pass.run(key)).catch_unwind()).await {
             Ok(Ok(ending)) => ending,

@@ -3,24 +3,25 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::task::TaskTracker;
 
 use super::cache::Cache;
 use super::controller::{Controller, Loop, Pacing};
-use super::store::Store;
+use super::tenure::Tenure;
 use super::view::shape_of;
-use crate::api::Resource;
+use crate::api::{Kind, Resource};
 
 /// Within a Pod's default grace period. Stopping in mid-pass is safe too: all state is in the API server.
 const TIME_TO_FINISH: Duration = Duration::from_secs(10);
 
 pub struct Manager {
-    cache: Cache,
+    pub(super) cache: Cache,
+    pub(super) tenure: Tenure,
     pacing: Pacing,
-    stores: Vec<Arc<Store>>,
+    watch_filter: Option<String>,
+    kinds: Vec<Kind>,
     loops: Vec<BoxFuture<'static, ()>>,
     passes: TaskTracker,
 }
@@ -29,25 +30,43 @@ impl Manager {
     pub fn new(cache: &Cache, pacing: Pacing) -> Self {
         Self {
             cache: cache.clone(),
+            tenure: Tenure::default(),
             pacing,
-            stores: Vec::new(),
+            watch_filter: None,
+            kinds: Vec::new(),
             loops: Vec::new(),
             passes: TaskTracker::new(),
         }
     }
 
-    /// `concurrency` is the most passes that the controller runs at a time.
-    pub fn add<C: Controller>(&mut self, controller: C, concurrency: std::num::NonZeroU16) {
-        let store = self.cache.store(&C::Object::KIND, shape_of::<C::Object>());
-        self.stores.push(store.clone());
-        let reconcile = Arc::new(Loop::new(controller, self.cache.clone(), store, self.pacing));
-        self.loops.push(reconcile.run(concurrency.get().into(), self.passes.clone()).boxed());
+    /// Controllers reconcile only the objects whose watch-filter label, or else their Cluster's, has this value. They
+    /// still see all the others.
+    pub fn filtered(self, watch_filter: Option<String>) -> Self {
+        Self { watch_filter, ..self }
     }
 
-    /// Tells whether every controller added so far can see its objects.
+    /// `concurrency` is the most passes that the controller runs at a time. Nothing is watched until [`Self::run`].
+    pub fn add<C: Controller>(&mut self, controller: C, concurrency: std::num::NonZeroU16) {
+        let (kind, shape) = (C::Object::KIND, shape_of::<C::Object>());
+        self.cache.declare(kind.clone(), shape);
+        self.kinds.push(kind.clone());
+        let (cache, pacing, filter) = (self.cache.clone(), self.pacing, self.watch_filter.clone());
+        let (passes, tenure) = (self.passes.clone(), self.tenure.clone());
+        self.loops.push(Box::pin(async move {
+            let store = cache.store(&kind, shape);
+            let reconcile = Arc::new(Loop::new(controller, cache, store, pacing, filter));
+            reconcile.run(concurrency.get().into(), passes, tenure).await;
+        }));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.loops.is_empty()
+    }
+
+    /// Tells whether every controller added so far is running and can see its objects.
     pub fn readiness(&self) -> impl Fn() -> bool + Clone + Send + Sync + use<> {
-        let stores = self.stores.clone();
-        move || stores.iter().all(|store| store.is_synced())
+        let (cache, kinds) = (self.cache.clone(), self.kinds.clone());
+        move || kinds.iter().all(|kind| cache.is_synced(kind))
     }
 
     /// Once `stop` completes, no pass starts, and those under way get time to finish.

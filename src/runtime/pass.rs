@@ -13,8 +13,8 @@ use super::view::View;
 use super::write::{Verb, Write};
 use super::writer::{self, WriteError, Written};
 use crate::api::conditions::{Stamp, Verdict};
-use crate::api::names::{annotation, condition};
-use crate::api::{Key, Kind, MetaExt, Resource, Timestamp};
+use crate::api::names::{annotation, condition, label};
+use crate::api::{Cluster, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp};
 
 /// The write whose fate is unknown, because its reply was lost or its pass was cut short.
 pub(super) type Unsettled = Mutex<Option<(Kind, Key)>>;
@@ -37,6 +37,7 @@ pub(super) struct Pass<'a, C> {
     pub cache: &'a Cache,
     pub view: &'a View,
     pub unsettled: &'a Unsettled,
+    pub watch_filter: Option<&'a str>,
     pub has_written: bool,
 }
 
@@ -64,7 +65,16 @@ impl<C: Controller> Pass<'_, C> {
 
         let Some(live) = self.view.get::<C::Object>(key).await? else { return Ok(None) };
         let stamp = Stamp::new(live.meta(), self.view.now());
-        let paused = self.paused(&live).await?;
+        let cluster = match C::cluster_name(&live) {
+            Some(name) => self.view.cluster(&key.sibling(name)).await?,
+            None => None,
+        };
+        let own = live.meta().label(label::WATCH_FILTER);
+        let assigned = own.or_else(|| cluster.as_ref()?.metadata.label(label::WATCH_FILTER));
+        if self.watch_filter.is_some_and(|filter| assigned != Some(filter)) {
+            return Ok(None);
+        }
+        let paused = paused(live.meta(), cluster.as_deref());
         let mut plan = if paused.is_true() {
             let mut plan = Plan::new(&*live);
             plan.wait(WaitingFor::Unpause, &paused.message);
@@ -96,21 +106,6 @@ impl<C: Controller> Pass<'_, C> {
         C::conditions(&mut plan.object).set(condition::BLOCKED, blocked, stamp);
         plan.wait(hold.reason, hold);
         Ok(plan)
-    }
-
-    async fn paused(&self, object: &C::Object) -> anyhow::Result<Verdict> {
-        let metadata = object.meta();
-        let cluster = match C::cluster_name(object) {
-            Some(name) => self.view.cluster(&metadata.key().sibling(name)).await?,
-            None => None,
-        };
-        Ok(if cluster.is_some_and(|cluster| cluster.spec.paused == Some(true)) {
-            Verdict::yes("Paused").saying("The Cluster has spec.paused set")
-        } else if metadata.annotation(annotation::PAUSED).is_some() {
-            Verdict::yes("Paused").saying(format!("Annotation {} is set", annotation::PAUSED))
-        } else {
-            Verdict::no("NotPaused")
-        })
     }
 
     async fn carry_out(&mut self, live: &C::Object, plan: Plan<C::Object>) -> Ending {
@@ -202,6 +197,16 @@ impl<C: Controller> Pass<'_, C> {
         for event in plan.events.iter().filter(|_| self.has_written) {
             events::publish(self.cache, &subject, event).await;
         }
+    }
+}
+
+fn paused(metadata: &ObjectMeta, cluster: Option<&Cluster>) -> Verdict {
+    if cluster.is_some_and(|cluster| cluster.spec.paused == Some(true)) {
+        Verdict::yes("Paused").saying("The Cluster has spec.paused set")
+    } else if metadata.annotation(annotation::PAUSED).is_some() {
+        Verdict::yes("Paused").saying(format!("Annotation {} is set", annotation::PAUSED))
+    } else {
+        Verdict::no("NotPaused")
     }
 }
 

@@ -13,6 +13,8 @@ use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use parking_lot::RwLock;
 use serde_json::Value;
 
+use super::rate::{Limiter, Rate};
+use super::tenure::Tenure;
 use crate::api::{Key, Kind};
 
 pub(super) const JSON: &str = "application/json";
@@ -30,6 +32,8 @@ pub enum ApiError {
     },
     #[error("{0:?} is not a valid name")]
     BadName(String),
+    #[error("this manager no longer leads")]
+    Deposed,
     #[error("no reply within {} s", .0.as_secs())]
     TimedOut(Duration),
     #[error("{0}")]
@@ -52,7 +56,7 @@ impl ApiError {
     pub(super) fn is_inconclusive(&self) -> bool {
         match self {
             Self::Refused { code, .. } => *code >= 500,
-            Self::BadName(_) => false,
+            Self::BadName(_) | Self::Deposed => false,
             Self::TimedOut(_) | Self::Transport(_) => true,
         }
     }
@@ -83,6 +87,7 @@ pub enum Review {
 pub struct Server {
     client: Arc<RwLock<kube::Client>>,
     time_limit: Duration,
+    limiter: Option<Arc<Limiter>>,
 }
 
 impl Server {
@@ -107,7 +112,12 @@ impl Server {
     }
 
     pub fn new(config: kube::Config, time_limit: Duration) -> Result<Self, ApiError> {
-        Ok(Self { client: Arc::new(RwLock::new(build_client(config)?)), time_limit })
+        Ok(Self { client: Arc::new(RwLock::new(build_client(config)?)), time_limit, limiter: None })
+    }
+
+    /// The same server, with a limit that the clones of the result share. Watches do not count.
+    pub fn limited_to(&self, rate: Rate) -> Self {
+        Self { limiter: Some(Arc::new(Limiter::new(rate))), ..self.clone() }
     }
 
     /// Later requests use `config`. Open watches carry on.
@@ -172,6 +182,12 @@ impl Server {
 
     async fn exchange(&self, request: http::Result<http::Request<Vec<u8>>>) -> Result<String, ApiError> {
         let request = request.map_err(|error| ApiError::transport(&error))?;
+        if let Some(limiter) = &self.limiter {
+            limiter.turn().await;
+        }
+        if request.method() != Method::GET && Tenure::forbids_writes() {
+            return Err(ApiError::Deposed);
+        }
         let client = self.client.read().clone();
         let exchange = async {
             let reply =
@@ -195,8 +211,14 @@ impl Server {
 fn without_contents(error: KubeconfigError) -> anyhow::Error {
     match error {
         KubeconfigError::ReadConfig(cause, _) => cause.into(),
-        KubeconfigError::LoadContext(_) | KubeconfigError::CurrentContextNotSet => error.into(),
-        _ => anyhow::anyhow!("the kubeconfig is not valid"),
+        KubeconfigError::Parse(cause) => match cause.location() {
+            Some(place) => anyhow::anyhow!("line {} is not valid in a kubeconfig", place.line()),
+            None => anyhow::anyhow!("it is not a valid kubeconfig"),
+        },
+        KubeconfigError::LoadCertificateAuthority(_) | KubeconfigError::ParseCertificates(_) => {
+            anyhow::anyhow!("the kubeconfig's certificate authority cannot be read")
+        }
+        other => anyhow::anyhow!("{other}"),
     }
 }
 
@@ -245,5 +267,17 @@ mod tests {
         for name in ["", ".", "..", "../../other/secrets/b"] {
             assert_eq!(path(name), None);
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_write_whose_turn_comes_after_the_tenure_is_not_sent() {
+        let config = kube::Config::new("http://127.0.0.1:1".parse().unwrap());
+        let rate = Rate { per_second: 0.1, burst: 1 };
+        let server = Server::new(config, Duration::from_secs(1)).unwrap().limited_to(rate);
+        server.limiter.as_ref().unwrap().turn().await;
+        let tenure = Tenure::default();
+        tenure.set_end(tokio::time::Instant::now() + Duration::from_secs(9));
+        let result = tenure.guard(server.write(Method::POST, "/", JSON, &Value::Null)).await;
+        assert!(matches!(result, Err(ApiError::Deposed)), "{result:?}");
     }
 }

@@ -35,6 +35,9 @@ pub(super) struct Store {
     pub readers: Arc<Readers>,
     /// Cuts the watch's back-off short.
     pub retry: Notify,
+    /// Asks the watch for a fresh list. It answers once the store is no longer taken to be synced.
+    pub restart: Notify,
+    pub restarted: Notify,
     health: watch::Sender<Health>,
     contents: RwLock<Contents>,
 }
@@ -57,6 +60,8 @@ impl Store {
             shape,
             readers: Arc::default(),
             retry: Notify::new(),
+            restart: Notify::new(),
+            restarted: Notify::new(),
             health: watch::Sender::new(Health::Starting),
             contents: RwLock::default(),
         }

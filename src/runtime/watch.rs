@@ -49,13 +49,24 @@ impl From<serde_json::Error> for ApiError {
 
 pub(super) async fn run(server: Server, namespace: String, store: Arc<Store>) {
     let path = collection_path(&store.kind, &namespace);
+    loop {
+        tokio::select! {
+            () = keep_current(&server, &path, &store) => {}
+            () = store.restart.notified() => {}
+        }
+        store.set_health(Health::Starting);
+        store.restarted.notify_one();
+    }
+}
+
+async fn keep_current(server: &Server, path: &str, store: &Store) {
     let mut needs_list = true;
     let mut failures = 0;
     loop {
         let started = Instant::now();
-        let result = if needs_list { list(&server, &path, &store).await } else { Ok(()) };
+        let result = if needs_list { list(server, path, store).await } else { Ok(()) };
         let result = match result {
-            Ok(()) => follow(&server, &path, &store).await,
+            Ok(()) => follow(server, path, store).await,
             Err(error) => Err(error),
         };
         needs_list = result.is_err();

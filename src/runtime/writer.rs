@@ -30,7 +30,7 @@ pub enum WriteError {
 
 impl From<ApiError> for WriteError {
     fn from(error: ApiError) -> Self {
-        if error.code() == Some(409) || error.is_object_gone() {
+        if error.code() == Some(409) || matches!(error, ApiError::Deposed) || error.is_object_gone() {
             Self::Stale(error.to_string())
         } else {
             Self::Api(error)

@@ -58,9 +58,13 @@ pub struct Options {
 pub struct Webhooks(Option<(Https, AbortOnDropHandle<()>)>);
 
 impl Options {
+    pub fn is_on(&self) -> bool {
+        self.webhook_port != 0
+    }
+
     /// Returns once the port serves a certificate that the API server trusts. It waits for an API server that is down.
     pub async fn start(&self, server: &Server, own_namespace: &str) -> anyhow::Result<Webhooks> {
-        if self.webhook_port == 0 {
+        if !self.is_on() {
             return Ok(Webhooks(None));
         }
         let identity = Arc::new(Identity::default());

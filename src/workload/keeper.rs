@@ -7,10 +7,10 @@ use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Cause, Node, Outage, kubeconfig};
+use super::{Cause, Node, Outage, Workloads, kubeconfig};
 use crate::api::names::secret;
 use crate::api::{Key, MetaExt, Timestamp};
-use crate::runtime::{Backoff, Cache, Readers, Server, View};
+use crate::runtime::{Backoff, Cache, Rate, Readers, Server, View};
 
 const REQUEST_TIME_LIMIT: Duration = Duration::from_secs(10);
 
@@ -36,6 +36,7 @@ pub(super) struct Keeper {
     uid: String,
     link: Arc<Link>,
     probe_interval: Duration,
+    rate: Rate,
     client: Option<Client>,
 }
 
@@ -48,15 +49,9 @@ struct Client {
 }
 
 impl Keeper {
-    pub(super) fn new(
-        management: &Cache,
-        cluster: Key,
-        uid: &str,
-        link: Arc<Link>,
-        interval: Duration,
-    ) -> Self {
-        let (management, uid) = (management.clone(), uid.to_owned());
-        Self { management, cluster, uid, link, probe_interval: interval, client: None }
+    pub(super) fn new(shared: &Workloads, cluster: Key, uid: &str, link: Arc<Link>) -> Self {
+        let Workloads { management, probe_interval, rate, .. } = shared.clone();
+        Self { management, cluster, uid: uid.to_owned(), link, probe_interval, rate, client: None }
     }
 
     /// Returns when the Cluster is gone.
@@ -114,7 +109,8 @@ impl Keeper {
         let probe = client.server.read("/version", "application/json").await;
         probe.map_err(|error| unreachable(error.to_string()))?;
         let is_new = client.cache.is_none();
-        let cache = client.cache.get_or_insert_with(|| Cache::new(client.server.clone(), "")).clone();
+        let cache =
+            client.cache.get_or_insert_with(|| Cache::new(client.server.limited_to(self.rate), "")).clone();
         nodes_view.enter_workload(&cache).sync::<Node>().await.map_err(|hold| unreachable(hold.message))?;
         Ok((cache, is_new))
     }

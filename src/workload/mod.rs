@@ -17,19 +17,21 @@ use tracing::Instrument;
 use self::keeper::{Keeper, Link};
 pub use self::node::{Node, NodeCondition};
 use crate::api::{Cluster, Key, MetaExt, Resource, Timestamp};
-use crate::runtime::{Cache, Hold, Index, View, WaitingFor};
+use crate::runtime::{Cache, Hold, Index, Rate, View, WaitingFor};
 
 #[derive(Clone)]
 pub struct Workloads {
     management: Cache,
     probe_interval: Duration,
+    rate: Rate,
     /// By the Cluster's UID.
     links: Arc<Mutex<HashMap<String, Arc<Link>>>>,
 }
 
 impl Workloads {
-    pub fn new(management: &Cache, probe_interval: Duration) -> Self {
-        Self { management: management.clone(), probe_interval, links: Arc::default() }
+    /// Each cluster gets `rate` to itself.
+    pub fn new(management: &Cache, probe_interval: Duration, rate: Rate) -> Self {
+        Self { management: management.clone(), probe_interval, rate, links: Arc::default() }
     }
 
     /// Returns at once. The pass is woken when the cluster comes up or goes down, and its plan's workload writes go
@@ -50,7 +52,7 @@ impl Workloads {
         let link = Arc::new(Link::new());
         links.insert(uid.to_owned(), link.clone());
         let span = tracing::info_span!(parent: None, "workload", cluster = %key);
-        let keeper = Keeper::new(&self.management, key, uid, link.clone(), self.probe_interval);
+        let keeper = Keeper::new(self, key, uid, link.clone());
         let (links, uid) = (self.links.clone(), uid.to_owned());
         let task = async move {
             keeper.run().await;

@@ -29,7 +29,7 @@ pub struct Manager {
 impl Manager {
     pub(super) fn new(namespace: &str, controllers: &str, extra_flags: &[&str]) -> Self {
         let file = |extension| management().scratch.join(namespace).with_extension(extension);
-        let address = Ipv4Addr::new(127, rand::random_range(128..255), rand::random(), rand::random());
+        let address = own_address();
         let mut flags = vec![
             format!("--namespace={namespace}"),
             format!("--controllers={controllers}"),
@@ -41,8 +41,16 @@ impl Manager {
         Self { kubeconfig: file("kubeconfig"), flags, log: file("log"), address, process: None }
     }
 
-    /// Returns once it is ready.
-    pub fn start(&mut self) {
+    /// Another process with the same account and flags, not yet started.
+    pub fn replica(&self, name: &str) -> Self {
+        let address = own_address();
+        let flags =
+            self.flags.iter().map(|flag| flag.replace(&self.address.to_string(), &address.to_string()));
+        let log = self.log.with_extension(format!("{name}.log"));
+        Self { kubeconfig: self.kubeconfig.clone(), flags: flags.collect(), log, address, process: None }
+    }
+
+    pub fn spawn(&mut self) {
         assert!(self.process.is_none(), "the manager is already running");
         let log = File::options().create(true).append(true).open(&self.log).unwrap();
         let mut command = Command::new(CAPSTAN);
@@ -50,6 +58,11 @@ impl Manager {
         let process = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn().unwrap();
         let watchdog = Watchdog::new(&format!("kill -s KILL {} 2>/dev/null", process.id()), &[]);
         self.process = Some((process, watchdog));
+    }
+
+    /// Returns once it is ready.
+    pub fn start(&mut self) {
+        self.spawn();
         eventually(|| {
             let exit = self.process.as_mut().and_then(|(process, _)| process.try_wait().unwrap());
             assert_eq!(exit, None, "the manager has exited");
@@ -73,8 +86,16 @@ impl Manager {
 
     /// Sends SIGTERM, and waits for the exit.
     pub fn terminate(&mut self) -> ExitStatus {
+        self.signal("TERM");
+        self.wait_for_exit()
+    }
+
+    pub fn signal(&self, name: &str) {
+        signal(name, self.process.as_ref().expect("the manager is not running").0.id().into());
+    }
+
+    pub fn wait_for_exit(&mut self) -> ExitStatus {
         let (process, _) = self.process.as_mut().expect("the manager is not running");
-        signal("TERM", process.id().into());
         let exit = eventually(|| process.try_wait().unwrap().ok_or_else(|| "the manager to exit".to_owned()));
         self.kill();
         exit
@@ -127,4 +148,14 @@ pub fn http_get(address: (Ipv4Addr, u16), path: &str) -> Option<String> {
     stream.read_to_string(&mut reply).ok()?;
     let (head, body) = reply.split_once("\r\n\r\n")?;
     (head.split(' ').nth(1) == Some("200")).then(|| body.to_owned())
+}
+
+impl Drop for Manager {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+fn own_address() -> Ipv4Addr {
+    Ipv4Addr::new(127, rand::random_range(128..255), rand::random(), rand::random())
 }

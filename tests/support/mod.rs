@@ -42,8 +42,7 @@ use serde_json::json;
 
 use self::audit::Audit;
 pub use self::management::{CAPSTAN, Management, management, signal};
-use self::manager::Manager;
-pub use self::manager::http_get;
+pub use self::manager::{Manager, http_get};
 pub use self::objects::condition;
 pub use self::tools::tool;
 pub use self::watchdog::Watchdog;

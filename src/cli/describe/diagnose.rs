@@ -153,7 +153,12 @@ fn provided<R>(part: &Part<R>, summaries: &[&str], came_up: fn(&R) -> bool) -> N
     let found = match &part.referent {
         Referent::Found(found) => found,
         Referent::Absent(..) => {
-            return Node::new(kind, name, State::Missing, Account::new("NotFound", "It does not exist", None));
+            return Node::new(
+                kind,
+                name,
+                State::Missing,
+                Account::new("NotFound", "It does not exist", None),
+            );
         }
         Referent::Unusable(cause) => return unusable(kind, name, cause),
     };

@@ -6,6 +6,7 @@
 use serde_json::{Value, json};
 
 use super::members::{self, Member};
+use super::naming::NextName;
 use super::{Observed, bootstrap, naming};
 use crate::api::names::{annotation, finalizer};
 use crate::api::{
@@ -21,8 +22,7 @@ pub(super) struct Blueprint<'a> {
     template: &'a Provided<Template>,
     infrastructure_kind: &'a Kind,
     bootstrap_kind: &'a Kind,
-    /// For the next Machine.
-    name: String,
+    next: NextName<'a>,
 }
 
 impl<'a> Blueprint<'a> {
@@ -41,17 +41,21 @@ impl<'a> Blueprint<'a> {
         if infrastructure_kind.name == template.kind.name {
             return Err(invalid(format!("{} is not a template", template.title())));
         }
-        let (ControlPlane { metadata, spec, .. }, cluster) =
-            (&*observed.control_plane, cluster.metadata.name());
-        let name =
-            naming::render(spec.machine_naming.template.as_deref(), cluster, metadata.name(), observed.seed)
-                .map_err(|problem| invalid(format!("spec.machineNaming.template is refused: {problem}")))?;
+        let cluster = cluster.metadata.name();
+        let next = naming::next(observed, cluster)
+            .map_err(|problem| invalid(format!("spec.machineNaming.template is refused: {problem}")))?;
         let bootstrap_kind = &observed.bootstrap_kind.as_ref().map_err(unusable)?.kind;
-        Ok(Self { observed, cluster, template, infrastructure_kind, bootstrap_kind, name })
+        Ok(Self { observed, cluster, template, infrastructure_kind, bootstrap_kind, next })
+    }
+
+    pub(super) fn record_names_used(&self, plan: &mut Plan<ControlPlane>) {
+        if let Some(seed) = self.next.seed {
+            plan.object.metadata.set_annotation(annotation::NAME_SEED, seed);
+        }
     }
 
     pub(super) fn create(&self, failure_domain: Option<&str>, plan: &mut Plan<ControlPlane>) {
-        let (Observed { control_plane, face, .. }, name) = (self.observed, &self.name);
+        let (Observed { control_plane, face, .. }, name) = (self.observed, &self.next.name);
         let settings = &control_plane.spec.machine_template.spec;
         let mut metadata = self.metadata(name, ObjectMeta::default(), &face.owner);
         metadata.add_finalizer(finalizer::MACHINE);

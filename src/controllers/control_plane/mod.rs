@@ -82,7 +82,7 @@ struct Observed {
     /// Those of `secrets::names` that exist.
     secrets: Vec<Arc<Secret>>,
     api_server: ApiServer,
-    seed: u64,
+
     now: Timestamp,
 }
 
@@ -177,7 +177,7 @@ async fn observe(view: &View, control_plane: Arc<ControlPlane>, face: Face) -> a
         pools,
         secrets,
         api_server: ApiServer::Unknown,
-        seed: rand::random(),
+
         now: view.now(),
     })
 }

@@ -1,11 +1,42 @@
 //! Machines' names, from `spec.machineNaming.template`.
 
+use aws_lc_rs::digest::{SHA256, digest};
+
+use super::Observed;
+use crate::api::MetaExt;
+use crate::api::names::annotation;
+
 pub(crate) const DEFAULT_TEMPLATE: &str = "{{ .controlPlane.name }}-{{ .random }}";
 /// Providers use the name as a host name and in labels.
 const MAX_LENGTH: usize = 63;
 const RANDOM_LENGTH: usize = 5;
 /// Kubernetes' own choice for generated names: no vowels, so no words.
 const ALPHABET: &[u8; 27] = b"bcdfghjklmnpqrstvwxz2456789";
+
+pub(super) struct NextName<'a> {
+    pub name: String,
+    /// For the control plane's annotation, so that the name of a Machine that is later deleted is not given again.
+    pub seed: Option<&'a str>,
+}
+
+/// The name only looks random: it follows from the UID of the Machine before. So a leader that was frozen in
+/// mid-write and the leader that took over ask for the same Machine, and the server makes it once.
+pub(super) fn next<'a>(observed: &'a Observed, cluster: &str) -> Result<NextName<'a>, String> {
+    let (metadata, template) =
+        (&observed.control_plane.metadata, &observed.control_plane.spec.machine_naming.template);
+    let machines = observed.members.iter().map(|member| &member.machine).chain(&observed.other_machines);
+    let mut unvisited: Vec<_> = machines.map(|machine| &machine.metadata).collect();
+    let mut seed = metadata.annotation(annotation::NAME_SEED);
+    loop {
+        let hash = digest(&SHA256, format!("{}/{}", metadata.uid(), seed.unwrap_or_default()).as_bytes());
+        let number = hash.as_ref().iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte));
+        let name = render(template.as_deref(), cluster, metadata.name(), number)?;
+        match unvisited.iter().position(|machine| machine.name() == name) {
+            Some(taken) => seed = Some(unvisited.swap_remove(taken).uid()),
+            None => return Ok(NextName { name, seed }),
+        }
+    }
+}
 
 /// Of Go's template language, only variables are understood. The error says what is wrong with the template.
 pub(crate) fn render(

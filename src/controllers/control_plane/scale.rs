@@ -14,6 +14,7 @@ pub(super) fn plan(
     plan: &mut Plan<ControlPlane>,
 ) -> Result<(), Hold> {
     let blueprint = Blueprint::new(observed, cluster)?;
+    blueprint.record_names_used(plan);
     for member in &observed.members {
         blueprint.complete(member, plan)?;
     }

@@ -49,12 +49,15 @@ impl Kubeadm<'_> {
         kubeconfigs.iter().try_for_each(|path| files::remove(path))?;
         self.phase(&config, &["kubeconfig", "all", &format!("--kubeconfig-dir={}", config_dir.display())])
             .await?;
-        for path in kubeconfigs {
-            files::write(&path, files::read(&path)?.replace(PLACEHOLDER, &address))?;
-        }
         // Only a dry run can be told where to put the manifests.
         self.phase(&config, &["control-plane", "all", "--dry-run"]).await?;
-        self.phase(&config, &["etcd", "local", "--dry-run"]).await
+        self.phase(&config, &["etcd", "local", "--dry-run"]).await?;
+        let manifests = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"]
+            .map(|name| self.manifests().join(format!("{name}.yaml")));
+        for path in kubeconfigs.into_iter().chain(manifests) {
+            files::write(&path, files::read(&path)?.replace(PLACEHOLDER, &address))?;
+        }
+        Ok(())
     }
 
     /// Stores what joining machines need in the new cluster.
@@ -65,12 +68,10 @@ impl Kubeadm<'_> {
         self.phase(&config, &["upload-config", "kubeadm", &kubeconfig]).await
     }
 
-    /// The flags in a component's static Pod manifest, with their paths and addresses moved to this host.
+    /// The flags in a component's static Pod manifest, with their paths moved to this host.
     pub fn flags(&self, component: &str) -> Result<Flags> {
         let manifest = files::read(&self.manifests().join(format!("{component}.yaml")))?;
-        let pod = documents(&manifest.replace(PLACEHOLDER, &self.spec.sockets.address()))?
-            .pop()
-            .unwrap_or_default();
+        let pod = documents(&manifest)?.pop().unwrap_or_default();
         let rooted = |flag: &str| match flag.split_once('=') {
             Some((name, path))
                 if path.starts_with('/') && !Path::new(path).starts_with(self.host.rooted("/")) =>

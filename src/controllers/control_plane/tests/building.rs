@@ -354,3 +354,19 @@ fn an_orphaning_deletion_deletes_nothing() {
         assert_eq!(world.settle(), ["patch ControlPlane cp"]);
     }
 }
+
+#[test]
+fn two_leaders_ask_for_the_same_machine_but_a_deleted_machines_name_is_not_used_again() {
+    let mut world = World::running(1);
+    world.edit_spec(json!({"replicas": 2}));
+    let next = |world: &mut World| {
+        world.plan().writes.iter().find(|write| write.kind.name == "Machine").unwrap().key.clone()
+    };
+    let frozen = next(&mut world);
+    world.edit_spec(json!({"replicas": 3}));
+    assert_eq!(next(&mut world), frozen);
+
+    world.settle();
+    world.remove(&format!("Machine/{}", frozen.name));
+    assert_ne!(next(&mut world), frozen);
+}

@@ -275,7 +275,7 @@ impl World {
             bootstrap_kind: self.provider(&control_plane.spec.bootstrap.reference("")),
             secrets: self.all::<Secret>(),
             api_server: self.api_server,
-            seed: self.serial,
+
             now: self.now,
             face,
             control_plane: Arc::new(control_plane),

@@ -1,0 +1,63 @@
+//! The flags of leader election.
+
+use std::time::Duration;
+
+use crate::api::Key;
+use crate::runtime::{Terms, parse_duration};
+
+#[derive(clap::Args)]
+pub(super) struct Leadership {
+    /// Run each group of controllers only while holding its Lease.
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
+    leader_elect: bool,
+    /// How long others wait for a leader that has stopped renewing.
+    #[arg(long, default_value = "15s", value_parser = parse_duration, value_name = "DURATION")]
+    leader_elect_lease_duration: Duration,
+    /// How long a leader that cannot renew goes on writing, before it exits.
+    #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "DURATION")]
+    leader_elect_renew_deadline: Duration,
+    /// The time between attempts to take or renew a Lease.
+    #[arg(long, default_value = "2s", value_parser = parse_duration, value_name = "DURATION")]
+    leader_elect_retry_period: Duration,
+    /// The Lease of every controller but kubeadmconfig. It is held in the manager's own namespace, and in the one
+    /// named here whenever that exists.
+    #[arg(long, value_parser = parse_lease, value_name = "NAMESPACE/NAME")]
+    #[arg(default_value = "capi-system/controller-leader-election-capi")]
+    pub core_lease: Key,
+    /// The same for the kubeadmconfig controller.
+    #[arg(long, value_parser = parse_lease, value_name = "NAMESPACE/NAME")]
+    #[arg(default_value = "capi-kubeadm-bootstrap-system/kubeadm-bootstrap-manager-leader-election-capi")]
+    pub kubeadm_bootstrap_lease: Key,
+}
+
+fn parse_lease(text: &str) -> Result<Key, &'static str> {
+    let is_name = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+    };
+    let parts = text.split_once('/').filter(|(namespace, name)| is_name(namespace) && is_name(name));
+    parts.map(|(namespace, name)| Key::new(namespace, name)).ok_or("expected NAMESPACE/NAME, in lower case")
+}
+
+impl Leadership {
+    /// `None` without `--leader-elect`.
+    pub(super) fn terms(&self) -> anyhow::Result<Option<Terms>> {
+        let terms = Terms {
+            lease_duration: self.leader_elect_lease_duration,
+            renew_deadline: self.leader_elect_renew_deadline,
+            retry_period: self.leader_elect_retry_period,
+        };
+        anyhow::ensure!(
+            terms.retry_period < terms.renew_deadline
+                && terms.renew_deadline < terms.lease_duration
+                && terms.lease_duration <= Duration::from_hours(24),
+            "--leader-elect-retry-period, -renew-deadline and -lease-duration must rise in that order, up to 24h"
+        );
+        anyhow::ensure!(
+            self.core_lease.name != self.kubeadm_bootstrap_lease.name,
+            "--core-lease and --kubeadm-bootstrap-lease need different names"
+        );
+        Ok(self.leader_elect.then_some(terms))
+    }
+}

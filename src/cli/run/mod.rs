@@ -1,0 +1,208 @@
+//! `capstan run`: the manager.
+
+mod leadership;
+mod selection;
+mod unused;
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures::FutureExt;
+
+use self::leadership::Leadership;
+use self::selection::{Name, Selection};
+use self::unused::Unused;
+use crate::controllers::{cluster, control_plane, kubeadm_config, machine, machine_pool};
+use crate::runtime::{
+    Backoff, Cache, Election, Manager, Pacing, Rate, Server, Terms, parse_duration, parse_qps, termination,
+};
+use crate::telemetry::{self, ListenAddress, LogFormat};
+use crate::workload::Workloads;
+use crate::{serving, webhooks};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The management cluster's kubeconfig [default: KUBECONFIG, ~/.kube/config, or the Pod's ServiceAccount].
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Watch this namespace alone.
+    #[arg(long, default_value = "", hide_default_value = true)]
+    namespace: String,
+    /// Reconcile only objects whose label cluster.x-k8s.io/watch-filter, or else their Cluster's, has this value.
+    #[arg(long, default_value = "", hide_default_value = true, value_name = "VALUE")]
+    watch_filter: String,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    leadership: Leadership,
+
+    /// The format of log lines.
+    #[arg(long, value_enum, default_value = "text", value_name = "FORMAT")]
+    logging_format: LogFormat,
+    /// Log verbosity. From 4, every pass and write is logged.
+    #[arg(short, long = "v", default_value_t = 2, value_name = "LEVEL")]
+    verbosity: u8,
+    /// Where to serve /healthz and /readyz; 0 for nowhere.
+    #[arg(long, default_value = ":9440", value_name = "ADDRESS")]
+    health_addr: ListenAddress,
+    /// Where to serve /metrics; 0 for nowhere.
+    #[arg(long, default_value = ":8443", value_name = "ADDRESS")]
+    diagnostics_address: ListenAddress,
+    /// Serve /metrics over plain HTTP, to anyone.
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
+    insecure_diagnostics: bool,
+
+    /// The most requests per second to the management cluster.
+    #[arg(long, default_value = "100", value_parser = parse_qps, value_name = "RATE")]
+    kube_api_qps: f64,
+    /// The most requests that may be sent to it at once, after a lull.
+    #[arg(long, default_value = "200", value_name = "COUNT")]
+    kube_api_burst: NonZeroU32,
+    /// The most requests per second to each workload cluster.
+    #[arg(long, default_value = "20", value_parser = parse_qps, value_name = "RATE")]
+    clustercache_client_qps: f64,
+    /// The most requests that may be sent to one at once, after a lull.
+    #[arg(long, default_value = "30", value_name = "COUNT")]
+    clustercache_client_burst: NonZeroU32,
+    /// The longest that one pass over one object may take.
+    #[arg(long, default_value = "1m", value_parser = parse_duration, value_name = "DURATION")]
+    reconcile_timeout: Duration,
+    /// The longest delay before a failed pass is tried again.
+    #[arg(long, default_value = "2m", value_parser = parse_duration, value_name = "DURATION")]
+    reconcile_max_backoff: Duration,
+    /// How often each workload cluster is probed.
+    #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "DURATION")]
+    remote_probe_interval: Duration,
+
+    #[command(flatten)]
+    webhooks: webhooks::Options,
+    #[command(flatten)]
+    cluster: cluster::Options,
+    #[command(flatten)]
+    machine: machine::Options,
+    #[command(flatten)]
+    machine_pool: machine_pool::Options,
+    #[command(flatten)]
+    control_plane: control_plane::Options,
+    #[command(flatten)]
+    kubeadm_config: kubeadm_config::Options,
+    #[command(flatten)]
+    unused: Unused,
+}
+
+impl Args {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let (chosen, terms) = (self.selection.chosen()?, self.leadership.terms()?);
+        let stop = termination()?;
+        let (server, own_namespace) = Server::locate(self.kubeconfig.as_deref(), None).await?;
+        telemetry::start_logging(self.logging_format, self.verbosity);
+        for flag in self.unused.0.iter().cloned().chain(self.selection.unheeded_gates()) {
+            tracing::warn!("{flag} has no effect in Capstan");
+        }
+        if let Err(error) = self.serve(&server, &own_namespace, &chosen, terms, stop).await {
+            tracing::error!(error = format!("{error:#}"), "exiting");
+            // At once: a manager that has lost its Lease has nothing to finish.
+            std::process::exit(1);
+        }
+        tracing::info!("stopped");
+        Ok(())
+    }
+
+    /// The order matters. The API server may need our webhooks to answer a list, and sends them only to Pods that are
+    /// Ready. So the webhooks come first, then Ready, then the Leases, and the caches last.
+    async fn serve(
+        &self,
+        server: &Server,
+        own_namespace: &str,
+        chosen: &[Name],
+        terms: Option<Terms>,
+        stop: impl Future<Output = ()>,
+    ) -> anyhow::Result<()> {
+        let groups = self.groups(server, chosen);
+        let has_started = Arc::new(AtomicBool::new(false));
+        // Being Ready for its caches suits only a manager that has nothing else to be ready for.
+        let is_alone = terms.is_none() && !self.webhooks.is_on();
+        let synced: Vec<_> = groups.iter().filter(|_| is_alone).map(Manager::readiness).collect();
+        let started = has_started.clone();
+        let is_ready = move || started.load(Ordering::Relaxed) && synced.iter().all(|is_synced| is_synced());
+        telemetry::serve_health(&self.health_addr, is_ready).await?;
+        if self.insecure_diagnostics {
+            telemetry::serve_metrics(&self.diagnostics_address).await?;
+        } else {
+            serving::serve_metrics(&self.diagnostics_address, server, self.webhooks.tls_min_version).await?;
+        }
+
+        let mut stop = pin!(stop.map(|()| has_started.store(false, Ordering::Relaxed)));
+        let start = async {
+            reach(server).await?;
+            self.webhooks.start(server, own_namespace).await
+        };
+        let webhooks = tokio::select! {
+            started = start => started?,
+            () = &mut stop => return Ok(()),
+        };
+        has_started.store(true, Ordering::Relaxed);
+        tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
+
+        let leases = [&self.leadership.core_lease, &self.leadership.kubeadm_bootstrap_lease];
+        let groups = groups.into_iter().zip(leases).filter(|(manager, _)| !manager.is_empty());
+        if let Some(terms) = terms {
+            let mut election = Election::new(server.clone(), terms);
+            groups.for_each(|(manager, lease)| election.add(manager, own_namespace, lease));
+            election.run(stop).await?;
+        } else {
+            let stop = stop.shared();
+            futures::future::join_all(groups.map(|(manager, _)| manager.run(stop.clone()))).await;
+        }
+        // Last, since the writes of the final passes go through them.
+        webhooks.stop().await;
+        Ok(())
+    }
+
+    /// The controllers under each of upstream's Leases: core, and kubeadm bootstrap. They share one cache.
+    fn groups(&self, server: &Server, chosen: &[Name]) -> [Manager; 2] {
+        let rate = Rate { per_second: self.kube_api_qps, burst: self.kube_api_burst.get() };
+        let cache = Cache::new(server.limited_to(rate), &self.namespace);
+        let rate =
+            Rate { per_second: self.clustercache_client_qps, burst: self.clustercache_client_burst.get() };
+        let workloads = Workloads::new(&cache, self.remote_probe_interval, rate);
+        let backoff = Backoff { longest: self.reconcile_max_backoff, ..Pacing::default().backoff };
+        let pacing = Pacing { time_limit: self.reconcile_timeout, backoff };
+        let filter = Some(self.watch_filter.clone()).filter(|value| !value.is_empty());
+        let [mut core, mut bootstrap] =
+            [(); 2].map(|()| Manager::new(&cache, pacing).filtered(filter.clone()));
+        let grace = self.machine.remote_conditions_grace_period;
+        for name in chosen {
+            match name {
+                Name::Cluster => self.cluster.register(&mut core, &workloads),
+                Name::Machine => self.machine.register(&mut core, &workloads),
+                Name::MachinePool => self.machine_pool.register(&mut core, &workloads, grace),
+                Name::ControlPlane => self.control_plane.register(&mut core, &workloads),
+                Name::KubeadmConfig => self.kubeadm_config.register(&mut bootstrap, &workloads),
+            }
+        }
+        [core, bootstrap]
+    }
+}
+
+/// Waits for an API server that is down. One that refuses our credentials is not going to change its mind.
+async fn reach(server: &Server) -> anyhow::Result<()> {
+    let backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(5) };
+    for failures in 1_u32.. {
+        match server.read("/version", "application/json").await {
+            Ok(_) => break,
+            Err(error) if error.code() == Some(401) => {
+                anyhow::bail!("the API server refuses the kubeconfig's credentials")
+            }
+            Err(error) if failures.is_power_of_two() => tracing::warn!(%error, "waiting for the API server"),
+            Err(_) => {}
+        }
+        tokio::time::sleep(backoff.after(failures)).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! Flags of upstream's managers that have no effect here. They are accepted, so that existing manifests start.
+
+use clap::{Arg, ArgAction, ArgMatches, Command};
+
+const WITH_VALUE: [&str; 23] = [
+    "clustercache-concurrency",
+    "clusterclass-concurrency",
+    "clusterresourceset-concurrency",
+    "clustertopology-concurrency",
+    "etcd-call-timeout-duration",
+    "etcd-client-log-level",
+    "etcd-dial-timeout-duration",
+    "extensionconfig-concurrency",
+    "kubeadmcontrolplane-concurrency",
+    "log-flush-frequency",
+    "log-json-info-buffer-size",
+    "log-text-info-buffer-size",
+    "machinedeployment-concurrency",
+    "machinehealthcheck-concurrency",
+    "machineset-concurrency",
+    "machineset-preflight-checks",
+    "profiler-address",
+    "runtime-extension-client-cert-file",
+    "runtime-extension-client-key-file",
+    "skip-crd-migration-phases",
+    "sync-period",
+    "tls-cipher-suites",
+    "vmodule",
+];
+const SWITCHES: [&str; 3] = ["contention-profiling", "log-json-split-stream", "log-text-split-stream"];
+
+/// The ones that were given.
+pub(super) struct Unused(pub Vec<String>);
+
+impl clap::Args for Unused {
+    fn augment_args(command: Command) -> Command {
+        let flag = |name| Arg::new(name).long(name).hide(true).action(ArgAction::Append);
+        let switch = |name| flag(name).num_args(0..=1).require_equals(true).default_missing_value("true");
+        command.args(WITH_VALUE.map(flag)).args(SWITCHES.map(switch))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl clap::FromArgMatches for Unused {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = WITH_VALUE.iter().chain(&SWITCHES).filter(|name| matches.contains_id(name));
+        Ok(Self(given.map(|name| format!("--{name}")).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|unused| *self = unused)
+    }
+}
