@@ -92,6 +92,21 @@ spec:
                     type: string
                   spec:
                     description: The spec of the bootstrap object, as its kind defines it.
+                    properties:
+                      clusterConfiguration:
+                        description: For a KubeadmConfig, the control plane's settings.
+                        properties:
+                          etcd:
+                            description: Where the cluster's state is kept.
+                            properties:
+                              external:
+                                description: An etcd that you run yourself. It allows an even number of replicas.
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
@@ -337,6 +352,18 @@ spec:
             - machineTemplate
             - version
             type: object
+            x-kubernetes-validations:
+            - fieldPath: .replicas
+              message: "an even number of etcd members adds risk and no tolerance: choose an odd number, or an external etcd"
+              rule: >-
+                self.replicas == oldSelf.replicas || self.replicas % 2 == 1 ||
+                self.bootstrap.apiGroup != 'bootstrap.cluster.x-k8s.io' || self.bootstrap.kind != 'KubeadmConfig'
+                || self.bootstrap.?spec.?clusterConfiguration.?etcd.?external.hasValue()
+            - fieldPath: .replicas
+              message: "a maxSurge of 0 removes a Machine before it adds one: have 3 replicas or more, or a maxSurge of 1"
+              rule: >-
+                self.replicas == oldSelf.replicas || self.replicas >= 3 ||
+                !(self.?rollout.?strategy.?rollingUpdate.?maxSurge.orValue(1) in [dyn(0), dyn('0')])
           status:
             description: The control plane as it was last seen.
             minProperties: 1

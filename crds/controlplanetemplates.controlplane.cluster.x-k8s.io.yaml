@@ -86,6 +86,21 @@ spec:
                             type: string
                           spec:
                             description: The spec of the bootstrap object, as its kind defines it.
+                            properties:
+                              clusterConfiguration:
+                                description: For a KubeadmConfig, the control plane's settings.
+                                properties:
+                                  etcd:
+                                    description: Where the cluster's state is kept.
+                                    properties:
+                                      external:
+                                        description: An etcd that you run yourself. It allows an even number of replicas.
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                         type: object

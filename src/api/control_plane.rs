@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::conditions::{Conditions, LegacyConditions};
 use super::names::{condition, group, provider};
-use super::schema::{Crd, choice, object};
+use super::schema::{Crd, HasSchema, Schema, choice, object};
 use super::{
     Gate, IntOrString, MachineDeletion, MachineTaint, ObjectMeta, ObjectRef, TemplateMeta, Time, VersionCount,
 };
@@ -19,7 +19,7 @@ object! {
     }
 
     /// The control plane as it should be.
-    pub struct ControlPlaneSpec {
+    pub struct ControlPlaneSpec [with("x-kubernetes-validations", scaling_rules())] {
         /// How many Machines there should be. With etcd on these Machines, choose an odd number.
         replicas: Option<i32> [min(1), defaults_to(1)],
         /// The Kubernetes version to run, such as v1.34.3.
@@ -61,7 +61,7 @@ object! {
         /// The kind of the bootstrap object.
         kind: Option<String> [kind_name, defaults_to(DEFAULT_BOOTSTRAP_KIND)],
         /// The spec of the bootstrap object, as its kind defines it.
-        spec: Map<String, Value>,
+        spec: Map<String, Value> [optional("clusterConfiguration", way_to_external_etcd())],
     }
 
     /// When and how Machines are replaced.
@@ -218,6 +218,8 @@ const DEFAULT_BOOTSTRAP_KIND: &str = "KubeadmConfig";
 
 impl ControlPlane {
     pub const EVEN_REPLICAS: &str = "an even number of etcd members adds risk and no tolerance: choose an odd number, or an external etcd";
+    pub const TOO_FEW_TO_REMOVE_FIRST: &str =
+        "a maxSurge of 0 removes a Machine before it adds one: have 3 replicas or more, or a maxSurge of 1";
 
     pub fn desired_replicas(&self) -> i32 {
         self.spec.replicas.unwrap_or(1)
@@ -233,6 +235,34 @@ impl InlineBootstrap {
             name: name.to_owned(),
         }
     }
+}
+
+/// A webhook on the scale subresource would see only the count. These rules see the whole object, in the same
+/// transaction. They judge only a change of count, so an object that breaks them stays editable.
+fn scaling_rules() -> Value {
+    let rule = |allowed: &str, message: &str| {
+        let rule = format!("self.replicas == oldSelf.replicas || {allowed}");
+        json!({"rule": rule, "message": message, "fieldPath": ".replicas"})
+    };
+    let keeps_etcd_odd = format!(
+        "self.replicas % 2 == 1 || self.bootstrap.apiGroup != '{}' || self.bootstrap.kind != '{DEFAULT_BOOTSTRAP_KIND}' \
+         || self.bootstrap.?spec.?clusterConfiguration.?etcd.?external.hasValue()",
+        group::BOOTSTRAP
+    );
+    let can_roll = "self.replicas >= 3 \
+        || !(self.?rollout.?strategy.?rollingUpdate.?maxSurge.orValue(1) in [dyn(0), dyn('0')])";
+    json!([
+        rule(&keeps_etcd_odd, ControlPlane::EVEN_REPLICAS),
+        rule(can_roll, ControlPlane::TOO_FEW_TO_REMOVE_FIRST),
+    ])
+}
+
+/// A CEL rule can read only the fields that the schema names.
+fn way_to_external_etcd() -> Schema {
+    let open = |description| Map::<String, Value>::schema().describe(&[description]);
+    let external = open("An etcd that you run yourself. It allows an even number of replicas.");
+    let etcd = open("Where the cluster's state is kept.").optional("external", external);
+    open("For a KubeadmConfig, the control plane's settings.").optional("etcd", etcd)
 }
 
 pub(super) fn crds() -> Vec<Value> {
