@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Observed;
 use super::nodes::Membership;
 use crate::api::names::{finalizer, label};
+use crate::api::version::normalized;
 use crate::api::{Bootstrap, Machine, MachinePool, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource};
 use crate::contract::{InfraMachine, Provided, Referent};
 use crate::controllers::provided;
@@ -101,7 +102,8 @@ fn wanted(pool: &MachinePool, host: &Provided<InfraMachine>, name: &str, version
             kind: host.kind.name.to_string(),
             name: host.metadata.name().to_owned(),
         },
-        version: version.map(str::to_owned),
+        // The webhooks would refuse any other form, or change it so that this apply never became a no-op.
+        version: version.and_then(normalized),
         provider_id: None,
         failure_domain: None,
         ..template.spec.clone()

@@ -32,6 +32,21 @@ fn a_machine_is_born_complete() {
 }
 
 #[test]
+fn a_kubelets_version_is_copied_only_in_the_form_that_the_webhooks_keep() {
+    for (reported, copied) in
+        [("v1.34.3-eks-1", Some("v1.34.3-eks-1")), ("1.34.3", Some("v1.34.3")), ("v1.34", None)]
+    {
+        let mut observed = Observed::fresh();
+        observed.group().fields.machine_kind = Some("Host".into());
+        observed.infra_machines = vec![host("a")];
+        let status = json!({"nodeInfo": {"kubeletVersion": reported}});
+        observed.nodes = Ok(vec![object("a", json!({"spec": {"providerID": "a"}, "status": status}))]);
+        observed.step();
+        assert_eq!(observed.cluster_machines[0].spec.version.as_deref(), copied);
+    }
+}
+
+#[test]
 fn machines_are_made_and_retired_only_when_that_is_safe() {
     fn machine_b(observed: &mut Observed) -> &mut Machine {
         Arc::make_mut(&mut observed.cluster_machines[1])
