@@ -1,6 +1,7 @@
 //! The one integration-test binary: the real manager against a real etcd and kube-apiserver.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "test helpers fail by panicking")]
 
+mod admission;
 mod cluster;
 mod conformance;
 mod control_plane;

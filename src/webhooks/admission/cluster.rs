@@ -6,6 +6,7 @@ use super::defaults::Defaults;
 use super::field::{Field, quoted};
 use super::findings::Findings;
 use super::{machine, metadata};
+use crate::api::version;
 
 /// What a Cluster is made of. It needs one, and can lose none.
 const PARTS: [&str; 3] = ["spec.infrastructureRef", "spec.controlPlaneRef", "spec.topology"];
@@ -44,7 +45,11 @@ pub(super) fn validate_change(cluster: &Field, stored: &Field, found: &mut Findi
         }
     }
     let (topology, before) = (cluster.at("spec.topology"), stored.at("spec.topology"));
-    if topology.is_set() && before.is_set() && topology.value != before.value {
+    let differs = |name| match (name, topology.child(name), before.child(name)) {
+        ("version", now, then) => now.text().map(version::parse) != then.text().map(version::parse),
+        (_, now, then) => now.value != then.value,
+    };
+    if topology.is_set() && before.is_set() && topology.names().chain(before.names()).any(differs) {
         found.warn(&topology, "Capstan does not support ClusterClass yet, so this change has no effect");
     }
 }

@@ -13,7 +13,7 @@ use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigSpec};
 use crate::api::names::finalizer;
 use crate::api::schema::HasSchema;
 use crate::api::version::{self, Version};
-use crate::api::{ControlPlane, Resource};
+use crate::api::{ControlPlane, ControlPlaneStrategyType, Resource};
 use crate::controllers::control_plane::naming;
 
 const CLUSTER_CONFIGURATION: &str = "bootstrap.spec.clusterConfiguration";
@@ -24,6 +24,11 @@ static KUBEADM_SCHEMA: LazyLock<Value> = LazyLock::new(|| json!(KubeadmConfigSpe
 
 pub(super) fn default(control_plane: &Field, _stored: &Field, defaults: &mut Defaults) {
     defaults.prefix_version(&control_plane.at("spec.version"));
+    // Providers' templates often give maxSurge alone.
+    let strategy = control_plane.at("spec.rollout.strategy");
+    if strategy.is_set() && !strategy.at("type").is_set() {
+        defaults.set(&strategy.at("type"), ControlPlaneStrategyType::RollingUpdate.as_str());
+    }
 }
 
 pub(super) fn validate(control_plane: &Field, found: &mut Findings) {
@@ -73,7 +78,7 @@ fn validate_replicas(spec: &Field, found: &mut Findings) {
     if let (field, Some(0)) = max_surge(spec)
         && count < 3
     {
-        found.invalid(&field, "0 removes a Machine before it adds one: use 1, or have 3 replicas or more");
+        found.invalid(&field, ControlPlane::TOO_FEW_TO_REMOVE_FIRST);
     }
 }
 

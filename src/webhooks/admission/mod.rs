@@ -13,6 +13,8 @@ mod machine;
 mod machine_pool;
 mod metadata;
 mod schema;
+#[cfg(test)]
+mod tests;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;

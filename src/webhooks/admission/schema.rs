@@ -133,3 +133,51 @@ fn matches(pattern: &str, text: &str) -> bool {
 fn texts(list: &Value) -> impl Iterator<Item = &str> {
     list.as_array().into_iter().flatten().filter_map(Value::as_str)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::bootstrap::KubeadmConfigSpec;
+    use crate::api::schema::HasSchema;
+
+    fn assert_understood(schema: &Value) {
+        for (keyword, value) in schema.as_object().unwrap() {
+            match keyword.as_str() {
+                "properties" => value.as_object().unwrap().values().for_each(assert_understood),
+                "items" | "additionalProperties" => assert_understood(value),
+                "type" => assert_ne!(value, "number"),
+                "format" => assert!(["int32", "byte", "date-time"].contains(&value.as_str().unwrap())),
+                "minProperties" => assert_eq!(value, 1),
+                "pattern" => drop(Regex::new(value.as_str().unwrap()).unwrap()),
+                "x-kubernetes-validations" => {
+                    for rule in value.as_array().unwrap() {
+                        let verdict = holds(rule["rule"].as_str().unwrap(), &Field::root(&Value::Null));
+                        assert!(verdict.is_some(), "{rule}");
+                    }
+                }
+                // Only lists of flags have keys, and their rule is the stricter.
+                "x-kubernetes-list-map-keys" => assert!(schema["x-kubernetes-validations"].is_array()),
+                "x-kubernetes-list-type" => assert_ne!(value, "set"),
+                "required"
+                | "enum"
+                | "minimum"
+                | "maximum"
+                | "minLength"
+                | "maxLength"
+                | "minItems"
+                | "maxItems"
+                | "anyOf"
+                | "x-kubernetes-int-or-string" => {}
+                "description" | "default" | "x-kubernetes-map-type" => {}
+                other => panic!("{other} is not checked"),
+            }
+        }
+    }
+
+    #[test]
+    fn every_constraint_of_a_kubeadm_config_is_understood() {
+        assert_understood(&json!(KubeadmConfigSpec::schema()));
+    }
+}

@@ -1,0 +1,119 @@
+//! Tables of edits to valid objects, sent through `review`.
+//!
+//! An edit is the inside of a YAML map, from dotted paths to values; null removes a field. An expected problem is
+//! the start of `path: message`, and a warning's begins with `warning `.
+
+mod cluster;
+mod control_plane;
+mod kubeadm_config;
+mod machine;
+mod protocol;
+
+use super::*;
+
+/// No answer may contain it.
+const SECRET: &str = "hunter2";
+const REFERENCE: &str = "{apiGroup: example.com, kind: Thing, name: a}";
+
+fn valid(kind: &str) -> Value {
+    let machine =
+        "{clusterName: demo, version: v1.34.3, bootstrap: {configRef: REF}, infrastructureRef: REF}";
+    let spec = match kind {
+        "Cluster" => "{infrastructureRef: REF, controlPlaneRef: REF}",
+        "Machine" => machine,
+        "MachinePool" => &format!("{{clusterName: demo, replicas: 2, template: {{spec: {machine}}}}}"),
+        "ControlPlane" => {
+            "{replicas: 3, version: v1.34.3, machineTemplate: {spec: {infrastructureRef: REF}},
+              bootstrap: {apiGroup: bootstrap.cluster.x-k8s.io, kind: KubeadmConfig}}"
+        }
+        "KubeadmConfig" => "{verbosity: 1}",
+        _ => "{template: {spec: {}}}",
+    };
+    edited(&json!({"metadata": {"name": "demo"}}), &format!("spec: {spec}"))
+}
+
+fn edited(object: &Value, edit: &str) -> Value {
+    let text = format!("{{{}}}", edit.replace("REF", REFERENCE).replace("SECRET", SECRET).replace('\n', " "));
+    let edits: serde_json::Map<String, Value> = serde_saphyr::from_str(&text).expect(edit);
+    let mut object = object.clone();
+    for (path, value) in edits {
+        let mut names: Vec<&str> = path.split('.').collect();
+        let last = names.pop().unwrap();
+        let parent = names.into_iter().fold(&mut object, |parent, name| &mut parent[name]);
+        parent[last] = value;
+        parent.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+    }
+    object
+}
+
+fn hook(kind: &str, is_mutating: bool) -> Option<&'static Hook> {
+    HOOKS.iter().find(|hook| hook.kind.name == kind && hook.is_mutating() == is_mutating)
+}
+
+fn send(hook: &Hook, object: &Value, stored: &Value) -> Value {
+    let operation = if stored.is_null() { "CREATE" } else { "UPDATE" };
+    let body =
+        json!({"request": {"uid": "7", "operation": operation, "object": object, "oldObject": stored}});
+    let response = review(&hook.path(), body.to_string().as_bytes()).unwrap()["response"].take();
+    assert_eq!(response["uid"], "7");
+    response
+}
+
+/// Applies the patch as strictly as the API server does: the parent of what is added must exist.
+fn defaulted(kind: &str, object: &Value, stored: &Value) -> Value {
+    let mut object = object.clone();
+    let Some(hook) = hook(kind, true) else { return object };
+    let response = send(hook, &object, stored);
+    assert_eq!(response["allowed"], true);
+    let Some(patch) = response["patch"].as_str() else { return object };
+    assert_eq!(response["patchType"], "JSONPatch");
+    let before = object.clone();
+    for operation in serde_json::from_slice::<Vec<Value>>(&BASE64_STANDARD.decode(patch).unwrap()).unwrap() {
+        assert_eq!(operation["op"], "add");
+        let (parent, name) = operation["path"].as_str().unwrap().rsplit_once('/').unwrap();
+        let parent = object.pointer_mut(parent).unwrap().as_object_mut().unwrap();
+        parent.insert(name.replace("~1", "/").replace("~0", "~"), operation["value"].clone());
+    }
+    assert_ne!(object, before, "the patch changes nothing");
+    object
+}
+
+/// Defaults, then validates.
+fn problems(kind: &str, object: &Value, stored: &Value) -> Vec<String> {
+    let response = send(hook(kind, false).unwrap(), &defaulted(kind, object, stored), stored);
+    assert!(!response.to_string().contains(SECRET), "{response}");
+    let list = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let text = |text: &Value| text.as_str().unwrap().to_owned();
+    let causes = list(&response["status"]["details"]["causes"]);
+    assert_eq!(response["allowed"], causes.is_empty());
+    let faults = causes.iter().map(|cause| format!("{}: {}", text(&cause["field"]), text(&cause["message"])));
+    faults.chain(list(&response["warnings"]).iter().map(|line| format!("warning {}", text(line)))).collect()
+}
+
+#[track_caller]
+fn assert_problems(found: &[String], expected: &[&str], case: &str) {
+    let agree = found.len() == expected.len()
+        && found.iter().zip(expected).all(|(found, expected)| found.starts_with(expected));
+    assert!(agree, "{case}\nexpected {expected:#?}\nfound {found:#?}");
+}
+
+/// An object that is stored with any of these faults must still be able to lose its finalizers.
+#[track_caller]
+fn assert_creations(kind: &str, rows: &[(&str, &[&str])]) {
+    for (edit, expected) in rows {
+        let object = edited(&valid(kind), edit);
+        assert_problems(&problems(kind, &object, &Value::Null), expected, edit);
+        let stored = edited(&object, "metadata.finalizers: [a]");
+        assert_problems(&problems(kind, &object, &stored), &[], &format!("a finalizer of {edit}"));
+    }
+}
+
+/// The first edit gives the stored object, and the second is made to that.
+#[track_caller]
+fn assert_updates(kind: &str, rows: &[(&str, &str, &[&str])]) {
+    for (before, edit, expected) in rows {
+        let stored = edited(&valid(kind), before);
+        let found = problems(kind, &edited(&stored, edit), &stored);
+        assert_problems(&found, expected, &format!("from {before} to {edit}"));
+    }
+}
