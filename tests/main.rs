@@ -12,6 +12,7 @@ mod kubeadm_config;
 mod leader;
 mod machine;
 mod machine_pool;
+mod metrics;
 mod runtime;
 mod sandbox;
 mod support;

@@ -6,6 +6,7 @@ pub mod kubeadm_config;
 mod kubeconfig;
 pub mod machine;
 pub mod machine_pool;
+mod metrics;
 mod node_removal;
 mod provided;
 mod rollup;

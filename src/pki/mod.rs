@@ -29,5 +29,12 @@ pub enum Error {
     #[error("the validity period is out of range")]
     ValidityOutOfRange,
     #[error("cannot generate a key or certificate: {0}")]
-    Generate(#[from] rcgen::Error),
+    Generate(rcgen::Error),
+}
+
+// `#[from]` would also make it the source, and a printed chain would state it twice.
+impl From<rcgen::Error> for Error {
+    fn from(error: rcgen::Error) -> Self {
+        Self::Generate(error)
+    }
 }

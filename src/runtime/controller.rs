@@ -1,5 +1,7 @@
 //! The reconcile loop: schedules passes, contains their failures, and reports how each ended.
 
+mod meter;
+
 use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -12,6 +14,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
+use self::meter::{Meter, Standing};
 use super::backoff::Backoff;
 use super::cache::Cache;
 use super::events::{self, Subject};
@@ -25,7 +28,7 @@ use super::wake::Reads;
 use crate::api::conditions::Conditions;
 use crate::api::names::label;
 use crate::api::{Key, MetaExt, Resource, Timestamp};
-use crate::telemetry::METRICS;
+use crate::telemetry::{METRICS, Scrape, gist};
 
 pub trait Controller: Send + Sync + 'static {
     type Object: Resource;
@@ -46,6 +49,9 @@ pub trait Controller: Send + Sync + 'static {
     fn cluster_name(object: &Self::Object) -> Option<&str> {
         object.meta().label(label::CLUSTER_NAME)
     }
+
+    /// Adds the state of the controller's objects to a scrape.
+    fn measure(&self, _objects: &[Arc<Self::Object>], _scrape: &mut Scrape) {}
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +88,8 @@ pub(super) struct Loop<C> {
     watch_filter: Option<String>,
     queue: Arc<Queue>,
     memories: Mutex<HashMap<Key, Memory>>,
+    /// Apart from the memories, which are taken out during a pass.
+    standings: Mutex<HashMap<Key, Standing>>,
 }
 
 impl<C: Controller> Loop<C> {
@@ -98,13 +106,17 @@ impl<C: Controller> Loop<C> {
             store,
             pacing,
             watch_filter,
-            queue: Arc::default(),
+            queue: Arc::new(Queue::new(C::NAME)),
+            standings: Mutex::default(),
             memories: Mutex::default(),
         }
     }
 
     /// Starts passes on `passes` until this future is dropped.
     pub(super) async fn run(self: Arc<Self>, concurrency: usize, passes: TaskTracker, tenure: Tenure) {
+        let meter = Arc::new(Meter { of: self.clone(), concurrency });
+        METRICS.add_controller(C::NAME);
+        METRICS.add_source(&meter);
         let queue = self.queue.clone();
         self.store.listen(Box::new(move |key| queue.wake(key)));
         let workers = Arc::new(Semaphore::new(concurrency));
@@ -130,7 +142,10 @@ impl<C: Controller> Loop<C> {
     async fn visit(&self, key: &Key) -> Option<Instant> {
         let mut memory = self.memories.lock().remove(key).unwrap_or_default();
         memory.reads = None;
-        let entry = self.store.get(key)?;
+        let Some(entry) = self.store.get(key) else {
+            self.standings.lock().remove(key);
+            return None;
+        };
 
         let (queue, woken) = (self.queue.clone(), key.clone());
         let view = View::new(&self.cache, Arc::new(move || queue.wake(&woken)));
@@ -144,7 +159,7 @@ impl<C: Controller> Loop<C> {
             },
         };
         memory.setbacks = if ending.needs_retry { memory.setbacks.saturating_add(1) } else { 0 };
-        self.count(&ending.outcome, started.elapsed());
+        self.count(key, &ending, started.elapsed());
         self.report(key, &entry.uid, ending.outcome, &mut memory).await;
 
         let retry = ending.needs_retry.then(|| self.pacing.backoff.after(memory.setbacks));
@@ -174,21 +189,38 @@ impl<C: Controller> Loop<C> {
         }
     }
 
-    fn count(&self, outcome: &Outcome, took: Duration) {
-        let result = match outcome {
-            Outcome::Done => "success",
+    fn count(&self, key: &Key, ending: &Ending, took: Duration) {
+        let mut standings = self.standings.lock();
+        let result = match &ending.outcome {
+            Outcome::Done => {
+                standings.remove(key);
+                "success"
+            }
             Outcome::Waiting(hold) => {
                 METRICS.count_wait(C::NAME, &format!("{:?}", hold.reason));
+                // A lost race says nothing of what held the object up before.
+                if hold.reason != WaitingFor::FreshCache || !standings.contains_key(key) {
+                    standings.insert(key.clone(), Standing::Waiting(hold.reason));
+                }
                 "requeue"
             }
-            Outcome::Failed(_) => "error",
+            Outcome::Failed(_) => {
+                standings.insert(key.clone(), Standing::Failing);
+                "error"
+            }
         };
+        if ending.needs_retry {
+            METRICS.count_retry(C::NAME);
+        }
         METRICS.count_pass(C::NAME, result, took);
     }
 
     /// Says each wait or failure once. One that repeats is logged again each time its count doubles.
     async fn report(&self, key: &Key, uid: &str, outcome: Outcome, memory: &mut Memory) {
-        let is_news = memory.reported.as_ref() != Some(&outcome);
+        let is_news = match (&memory.reported, &outcome) {
+            (Some(Outcome::Failed(before)), Outcome::Failed(now)) => gist(before) != gist(now),
+            (before, now) => before.as_ref() != Some(now),
+        };
         match &outcome {
             Outcome::Done => tracing::debug!("done"),
             // Losing a race is routine. Losing it every time is not.

@@ -15,6 +15,7 @@ use super::writer::{self, WriteError, Written};
 use crate::api::conditions::{Stamp, Verdict};
 use crate::api::names::{annotation, condition, label};
 use crate::api::{Cluster, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp};
+use crate::telemetry::METRICS;
 
 /// The write whose fate is unknown, because its reply was lost or its pass was cut short.
 pub(super) type Unsettled = Mutex<Option<(Kind, Key)>>;
@@ -69,9 +70,7 @@ impl<C: Controller> Pass<'_, C> {
             Some(name) => self.view.cluster(&key.sibling(name)).await?,
             None => None,
         };
-        let own = live.meta().label(label::WATCH_FILTER);
-        let assigned = own.or_else(|| cluster.as_ref()?.metadata.label(label::WATCH_FILTER));
-        if self.watch_filter.is_some_and(|filter| assigned != Some(filter)) {
+        if self.watch_filter.is_some_and(|filter| !is_selected(filter, live.meta(), cluster.as_deref())) {
             return Ok(None);
         }
         let paused = paused(live.meta(), cluster.as_deref());
@@ -171,7 +170,10 @@ impl<C: Controller> Pass<'_, C> {
     }
 
     async fn send(&mut self, write: Option<Write>) -> anyhow::Result<Written> {
-        let Some(write) = write else { return Ok(Written::Skipped) };
+        let Some(write) = write else {
+            METRICS.count_write("patch", &C::Object::KIND.name, "skipped");
+            return Ok(Written::Skipped);
+        };
         let result = if write.is_for_workload {
             let workload = self.view.workload.lock().clone();
             writer::send(&workload.context("the pass has no workload connection")?, &write).await
@@ -186,6 +188,9 @@ impl<C: Controller> Pass<'_, C> {
             result
         };
         let written = result.map_err(|error| error.into_pass_error(&write))?;
+        if matches!(write.verb, Verb::Apply { .. }) {
+            METRICS.count_apply(C::NAME, &write.kind.name, written == Written::Skipped);
+        }
         self.has_written |= written != Written::Skipped;
         Ok(written)
     }
@@ -198,6 +203,11 @@ impl<C: Controller> Pass<'_, C> {
             events::publish(self.cache, &subject, event).await;
         }
     }
+}
+
+pub(super) fn is_selected(watch_filter: &str, metadata: &ObjectMeta, cluster: Option<&Cluster>) -> bool {
+    let own = metadata.label(label::WATCH_FILTER);
+    own.or_else(|| cluster?.metadata.label(label::WATCH_FILTER)) == Some(watch_filter)
 }
 
 fn paused(metadata: &ObjectMeta, cluster: Option<&Cluster>) -> Verdict {

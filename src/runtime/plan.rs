@@ -16,7 +16,7 @@ pub enum Outcome {
 }
 
 /// A fixed set, since these are metric labels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum WaitingFor {
     Unpause,
     Owner,

@@ -7,6 +7,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::api::Key;
+use crate::telemetry::{METRICS, Scrape, queue_labels};
 
 #[derive(Default)]
 pub(super) struct Queue {
@@ -16,9 +17,12 @@ pub(super) struct Queue {
 
 #[derive(Default)]
 struct State {
+    controller: &'static str,
     /// An object that is not here is idle.
     slots: HashMap<Key, Slot>,
-    ready: VecDeque<Key>,
+    /// Each with the time since when.
+    ready: VecDeque<(Key, Instant)>,
+    running: HashMap<Key, Instant>,
     timers: BTreeSet<(Instant, Key)>,
 }
 
@@ -34,11 +38,16 @@ enum Slot {
 impl State {
     fn make_ready(&mut self, key: &Key) {
         self.slots.insert(key.clone(), Slot::Ready);
-        self.ready.push_back(key.clone());
+        self.ready.push_back((key.clone(), Instant::now()));
+        METRICS.count_queued(self.controller);
     }
 }
 
 impl Queue {
+    pub(super) fn new(controller: &'static str) -> Self {
+        Self { state: Mutex::new(State { controller, ..State::default() }), changed: Notify::new() }
+    }
+
     pub(super) fn wake(&self, key: &Key) {
         let mut state = self.state.lock();
         match state.slots.get(key).copied() {
@@ -63,7 +72,9 @@ impl Queue {
                         state.make_ready(&key);
                     }
                 }
-                if let Some(key) = state.ready.pop_front() {
+                if let Some((key, since)) = state.ready.pop_front() {
+                    METRICS.time_queued(state.controller, since.elapsed());
+                    state.running.insert(key.clone(), Instant::now());
                     state.slots.insert(key.clone(), Slot::Running);
                     return key;
                 }
@@ -78,6 +89,9 @@ impl Queue {
 
     pub(super) fn finish(&self, key: &Key, wake_at: Option<Instant>) {
         let mut state = self.state.lock();
+        if let Some(since) = state.running.remove(key) {
+            METRICS.time_work(state.controller, since.elapsed());
+        }
         if state.slots.remove(key) == Some(Slot::RunningAndWoken) {
             state.make_ready(key);
         } else if let Some(deadline) = wake_at {
@@ -85,6 +99,24 @@ impl Queue {
             state.timers.insert((deadline, key.clone()));
         }
         self.changed.notify_one();
+    }
+
+    pub(super) fn measure(&self, scrape: &mut Scrape) {
+        let state = self.state.lock();
+        let labels = queue_labels(state.controller);
+        let ages = || state.running.values().map(|since| since.elapsed().as_secs_f64());
+        scrape
+            .gauge("workqueue_depth", "Objects that wait for a worker")
+            .add_count(&labels, state.ready.len());
+        scrape
+            .gauge("workqueue_unfinished_work_seconds", "The ages of the passes under way, summed")
+            .add(&labels, ages().fold(0.0, |sum, age| sum + age));
+        scrape
+            .gauge("workqueue_longest_running_processor_seconds", "The age of the oldest pass under way")
+            .add(&labels, ages().fold(0.0, f64::max));
+        scrape
+            .gauge("controller_runtime_active_workers", "Passes under way")
+            .add_count(&[("controller", state.controller)], state.running.len());
     }
 }
 

@@ -16,6 +16,7 @@ use serde_json::Value;
 use super::rate::{Limiter, Rate};
 use super::tenure::Tenure;
 use crate::api::{Key, Kind};
+use crate::telemetry::METRICS;
 
 pub(super) const JSON: &str = "application/json";
 const MAX_REPLY_BYTES: usize = 128 << 20;
@@ -170,14 +171,16 @@ impl Server {
         let request = http::Request::get(path).header(ACCEPT, accept).body(Vec::new());
         let request = request.map_err(|error| ApiError::transport(&error))?;
         let client = self.client.read().clone();
-        match tokio::time::timeout(self.time_limit, client.request_stream(request)).await {
+        let opened = match tokio::time::timeout(self.time_limit, client.request_stream(request)).await {
             Ok(Ok(stream)) => Ok(stream.lines()),
             Ok(Err(kube::Error::Api(status))) => {
                 Err(ApiError::refusal(status.code, &serde_json::json!({"message": status.message})))
             }
             Ok(Err(error)) => Err(ApiError::transport(&error)),
             Err(_) => Err(ApiError::TimedOut(self.time_limit)),
-        }
+        };
+        METRICS.count_request("GET", opened.as_ref().map_or_else(ApiError::code, |_| Some(200)));
+        opened
     }
 
     async fn exchange(&self, request: http::Result<http::Request<Vec<u8>>>) -> Result<String, ApiError> {
@@ -189,10 +192,12 @@ impl Server {
             return Err(ApiError::Deposed);
         }
         let client = self.client.read().clone();
+        let (method, mut code) = (request.method().clone(), None);
         let exchange = async {
             let reply =
                 client.send(request.map(Into::into)).await.map_err(|error| ApiError::transport(&error))?;
             let status = reply.status();
+            code = Some(status.as_u16());
             let body = Limited::new(reply.into_body(), MAX_REPLY_BYTES).collect().await;
             let body = body.map_err(|error| ApiError::transport(&*error))?.to_bytes();
             if status.is_success() {
@@ -201,9 +206,9 @@ impl Server {
                 Err(ApiError::refusal(status.as_u16(), &serde_json::from_slice(&body).unwrap_or_default()))
             }
         };
-        tokio::time::timeout(self.time_limit, exchange)
-            .await
-            .map_err(|_| ApiError::TimedOut(self.time_limit))?
+        let result = tokio::time::timeout(self.time_limit, exchange).await;
+        METRICS.count_request(method.as_str(), code);
+        result.map_err(|_| ApiError::TimedOut(self.time_limit))?
     }
 }
 

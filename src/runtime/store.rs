@@ -99,6 +99,10 @@ impl Store {
         self.contents.read().entries.get(key).cloned()
     }
 
+    pub(super) fn all(&self) -> Vec<Arc<Entry>> {
+        self.contents.read().entries.values().cloned().collect()
+    }
+
     /// In order of name.
     pub(super) fn find(&self, index: &Index) -> Vec<(Key, Arc<Entry>)> {
         let contents = self.contents.read();

@@ -63,7 +63,8 @@ pub async fn serve_metrics(address: &ListenAddress) -> anyhow::Result<()> {
 pub fn metrics_routes() -> Router {
     const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     let metrics = || async {
-        let text = METRICS.render().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
+        let text = tokio::task::spawn_blocking(|| METRICS.render()).await;
+        let text = text.ok().and_then(Result::ok).ok_or(StatusCode::INTERNAL_SERVER_ERROR);
         text.map(|text| ([(CONTENT_TYPE, OPEN_METRICS)], text))
     };
     Router::new().route("/metrics", get(metrics))

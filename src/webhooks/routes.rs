@@ -1,5 +1,7 @@
 //! Hands each POST to the rules.
 
+use std::time::Instant;
+
 use axum::Router;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Request, State};
@@ -10,6 +12,9 @@ use http::header::CONTENT_TYPE;
 use http::{StatusCode, Uri};
 use hyper::body::Body;
 use serde_json::{Value, json};
+
+use super::admission::HOOKS;
+use crate::telemetry::METRICS;
 
 /// A review holds an object twice, old and new, and the API server takes up to 3 MiB for one.
 const MAX_BODY_BYTES: usize = 7 << 20;
@@ -23,6 +28,18 @@ pub(super) fn routes(rules: Rules) -> Router {
         .route("/{hook}", post(admit).with_state(rules))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(from_fn(refuse_announced_excess))
+        .layer(from_fn(count))
+}
+
+async fn count(request: Request, next: Next) -> Response {
+    // A path that a caller made up must not become a label.
+    let hook = HOOKS.iter().map(|hook| hook.path()).find(|path| path == request.uri().path());
+    let started = Instant::now();
+    let reply = next.run(request).await;
+    if let Some(path) = hook {
+        METRICS.count_webhook(&path, reply.status().as_u16(), started.elapsed());
+    }
+    reply
 }
 
 /// `DefaultBodyLimit` alone would read up to the limit first.

@@ -7,9 +7,11 @@ use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::metrics::Readings;
 use super::{Cause, Node, Outage, Workloads, kubeconfig};
 use crate::api::names::secret;
 use crate::api::{Key, MetaExt, Timestamp};
+use crate::pki::{self, Purpose};
 use crate::runtime::{Backoff, Cache, Rate, Readers, Server, View};
 
 const REQUEST_TIME_LIMIT: Duration = Duration::from_secs(10);
@@ -18,13 +20,14 @@ const REQUEST_TIME_LIMIT: Duration = Duration::from_secs(10);
 pub(super) struct Link {
     pub state: Mutex<Result<Cache, Outage>>,
     pub readers: Arc<Readers>,
+    pub readings: Mutex<Readings>,
 }
 
 impl Link {
     pub(super) fn new() -> Self {
         let message = "Connecting to the cluster".to_owned();
         let connecting = Outage { cause: Cause::Connecting, message, since: Timestamp::now() };
-        Self { state: Mutex::new(Err(connecting)), readers: Arc::default() }
+        Self { state: Mutex::new(Err(connecting)), readers: Arc::default(), readings: Mutex::default() }
     }
 }
 
@@ -42,6 +45,7 @@ pub(super) struct Keeper {
 
 struct Client {
     kubeconfig: Vec<u8>,
+    expiry: Option<Timestamp>,
     endpoint: serde_json::Value,
     server: Server,
     /// Dropped in an outage: a watch that went silent may have missed anything.
@@ -70,6 +74,7 @@ impl Keeper {
                 self.client.iter_mut().for_each(|client| client.cache = None);
             }
             self.publish(result);
+            self.note_expiries(&view).await;
             let pause = if failures == 0 { self.probe_interval } else { backoff.after(failures) };
             tokio::select! {
                 () = tokio::time::sleep(pause) => {}
@@ -107,6 +112,7 @@ impl Keeper {
 
         let unreachable = |why: String| (Cause::Unreachable, format!("The cluster does not answer: {why}"));
         let probe = client.server.read("/version", "application/json").await;
+        self.link.readings.lock().count_probe(probe.is_ok());
         probe.map_err(|error| unreachable(error.to_string()))?;
         let is_new = client.cache.is_none();
         let cache =
@@ -124,17 +130,30 @@ impl Keeper {
         }
         let kubeconfig::Access { config, endpoint } = kubeconfig::read(bytes).await?;
         let malformed = |_| "its certificates, key or token are malformed".to_owned();
+        let expiry = pki::kubeconfig_validity(bytes).map(|validity| validity.not_after);
         match &mut self.client {
             Some(client) if client.endpoint == endpoint => {
                 client.server.reconfigure(config).map_err(malformed)?;
                 client.kubeconfig.clone_from(bytes);
+                client.expiry = expiry;
             }
             _ => {
                 let server = Server::new(config, REQUEST_TIME_LIMIT).map_err(malformed)?;
-                self.client = Some(Client { kubeconfig: bytes.clone(), endpoint, server, cache: None });
+                self.client =
+                    Some(Client { kubeconfig: bytes.clone(), expiry, endpoint, server, cache: None });
             }
         }
         Ok(())
+    }
+
+    async fn note_expiries(&self, view: &View) {
+        self.link.readings.lock().kubeconfig_expiry = self.client.as_ref().and_then(|client| client.expiry);
+        let key = self.cluster.sibling(Purpose::ClusterCa.secret_name(&self.cluster.name));
+        if let Ok(found) = view.contents::<Secret>(&key).await {
+            let validity = found
+                .and_then(|found| pki::validity(&Purpose::ClusterCa.read(&found).ok()?.certificate).ok());
+            self.link.readings.lock().authority_expiry = validity.map(|validity| validity.not_after);
+        }
     }
 
     fn publish(&self, result: Result<(Cache, bool), Trouble>) {

@@ -5,6 +5,7 @@
 
 mod keeper;
 mod kubeconfig;
+mod metrics;
 mod node;
 
 use std::collections::HashMap;

@@ -13,7 +13,7 @@ use super::watchdog::Watchdog;
 use super::{PATIENCE, eventually, management};
 
 const HEALTH_PORT: u16 = 9440;
-const METRICS_PORT: u16 = 8080;
+pub const METRICS_PORT: u16 = 8080;
 
 pub struct Manager {
     /// Signs in as the namespace's ServiceAccount `capi-manager`, which has the chart's rules.
@@ -22,7 +22,7 @@ pub struct Manager {
     pub flags: Vec<String>,
     log: PathBuf,
     /// A loopback address of its own, so its ports stay free across restarts.
-    address: Ipv4Addr,
+    pub address: Ipv4Addr,
     process: Option<(Child, Watchdog)>,
 }
 

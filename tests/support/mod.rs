@@ -42,7 +42,7 @@ use serde_json::json;
 
 use self::audit::Audit;
 pub use self::management::{CAPSTAN, Management, management, signal};
-pub use self::manager::{Manager, http_get};
+pub use self::manager::{METRICS_PORT, Manager, http_get};
 pub use self::objects::condition;
 pub use self::tools::tool;
 pub use self::watchdog::Watchdog;

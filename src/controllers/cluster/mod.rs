@@ -13,13 +13,14 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Secret;
 
-use super::provided;
+use super::{metrics, provided};
 use crate::api::conditions::Conditions;
 use crate::api::names::{label, secret};
 use crate::api::{Cluster, Machine, MachinePool, MetaExt, Timestamp};
 use crate::contract::{ControlPlane, InfraCluster, Referent};
 use crate::pki::Purpose;
 use crate::runtime::{Controller, Index, Manager, Plan, View, parse_duration};
+use crate::telemetry::Scrape;
 use crate::workload::{Outage, Workloads};
 
 #[derive(clap::Args)]
@@ -97,6 +98,13 @@ impl Controller for Clusters {
             now: view.now(),
         };
         Ok(plan::plan(&observed))
+    }
+
+    fn measure(&self, clusters: &[Arc<Cluster>], scrape: &mut Scrape) {
+        for cluster in clusters {
+            metrics::cluster(cluster, scrape);
+            self.workloads.measure(cluster, scrape);
+        }
     }
 
     fn conditions(cluster: &mut Cluster) -> &mut Conditions {

@@ -14,12 +14,13 @@ use std::time::Duration;
 
 use regex_lite::Regex;
 
-use super::provided;
+use super::{metrics, provided};
 use crate::api::conditions::Conditions;
 use crate::api::names::{annotation, label};
 use crate::api::{Cluster, Machine, MetaExt, Timestamp};
 use crate::contract::{BootstrapConfig, ControlPlane, InfraMachine, Provided, Referent};
 use crate::runtime::{Controller, Hold, Index, Manager, Plan, View, parse_duration};
+use crate::telemetry::Scrape;
 use crate::workload::{Node, Outage, Workloads};
 
 #[derive(Clone, clap::Args)]
@@ -135,6 +136,10 @@ impl Controller for Machines {
                 .any(|metadata| metadata.label(label::CONTROL_PLANE).is_some() && !metadata.is_deleting());
         }
         Ok(plan::plan(&observed))
+    }
+
+    fn measure(&self, machines: &[Arc<Machine>], scrape: &mut Scrape) {
+        metrics::machines(machines, scrape);
     }
 
     fn conditions(machine: &mut Machine) -> &mut Conditions {

@@ -15,12 +15,13 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::provided;
+use super::{metrics, provided};
 use crate::api::conditions::Conditions;
 use crate::api::names::label;
 use crate::api::{Cluster, Machine, MachinePool, MetaExt, ObjectMeta, Timestamp};
 use crate::contract::{BootstrapConfig, InfraMachine, InfraMachinePool, Provided, Referent};
 use crate::runtime::{Controller, Hold, Index, Manager, Plan, View};
+use crate::telemetry::Scrape;
 use crate::workload::{Node, Outage, Workloads};
 
 #[derive(clap::Args)]
@@ -120,6 +121,10 @@ impl Controller for Pools {
         }
         observed.nodes = self.nodes(view, &observed).await;
         Ok(plan::plan(&observed))
+    }
+
+    fn measure(&self, pools: &[Arc<MachinePool>], scrape: &mut Scrape) {
+        pools.iter().for_each(|pool| metrics::pool(pool, scrape));
     }
 
     fn conditions(pool: &mut MachinePool) -> &mut Conditions {

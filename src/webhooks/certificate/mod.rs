@@ -14,6 +14,7 @@ pub(super) use self::keeper::{Keeper, Names};
 pub(super) use self::mounted::Mounted;
 use crate::pki::{KeyPair, validity};
 use crate::serving::Identity;
+use crate::telemetry::METRICS;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
@@ -35,6 +36,7 @@ impl Default for Timing {
 fn present(identity: &Identity, pair: &KeyPair) -> anyhow::Result<()> {
     let expires = validity(&pair.certificate)?.not_after;
     identity.set(pair)?;
+    METRICS.set_webhook_certificate_expiry(expires);
     tracing::info!(%expires, "loaded the webhook certificate");
     Ok(())
 }

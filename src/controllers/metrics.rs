@@ -1,0 +1,211 @@
+//! The fleet's state as metrics. Those named `capi_` follow Cluster API's configuration for kube-state-metrics.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::api::conditions::{Conditions, Truth};
+use crate::api::names::condition;
+use crate::api::{Cluster, Machine, MachinePhase, MachinePool, MetaExt, ObjectMeta, ObjectRef};
+use crate::telemetry::{Label, Scrape};
+
+const CLUSTER_PHASES: &[&str] = &["Pending", "Provisioning", "Provisioned", "Deleting", "Failed", "Unknown"];
+const POOL_PHASES: &[&str] = &[
+    "Pending",
+    "Provisioning",
+    "Provisioned",
+    "Running",
+    "ScalingUp",
+    "ScalingDown",
+    "Scaling",
+    "Deleting",
+    "Failed",
+    "Unknown",
+];
+
+/// Anyone may add a condition, so only these types become label values.
+const CONDITIONS: &[&str] = &[
+    condition::AVAILABLE,
+    condition::BLOCKED,
+    condition::BOOTSTRAP_CONFIG_READY,
+    condition::CONTROL_PLANE_INITIALIZED,
+    condition::DELETING,
+    condition::INFRASTRUCTURE_READY,
+    condition::MACHINES_READY,
+    condition::MACHINES_UP_TO_DATE,
+    condition::PAUSED,
+    condition::REMEDIATING,
+    condition::ROLLING_OUT,
+    condition::SCALING_DOWN,
+    condition::SCALING_UP,
+    "ControlPlaneAvailable",
+    "ControlPlaneMachinesReady",
+    "ControlPlaneMachinesUpToDate",
+    "RemoteConnectionProbe",
+    "TopologyReconciled",
+    "WorkerMachinesReady",
+    "WorkerMachinesUpToDate",
+    "WorkersAvailable",
+];
+
+pub(super) fn cluster(cluster: &Cluster, scrape: &mut Scrape) {
+    let (spec, status) = (&cluster.spec, &cluster.status);
+    let mut object = Object::new("capi_cluster", &cluster.metadata, scrape);
+    let (control_plane, infrastructure) = (spec.control_plane_ref.as_ref(), spec.infrastructure_ref.as_ref());
+    let references = [
+        reference(["control_plane_reference_kind", "control_plane_reference_name"], control_plane),
+        reference(["infrastructure_reference_kind", "infrastructure_reference_name"], infrastructure),
+    ];
+    object.identity(references.as_flattened());
+    object.gauge("spec_paused", "1 if spec.paused is set", &[], spec.paused == Some(true));
+    object.phase(CLUSTER_PHASES, status.phase.as_ref().map(|phase| phase.as_str()));
+    object.conditions(&status.conditions);
+
+    let samples = scrape.gauge("capstan_cluster_replicas", "A cluster's replicas, by role and state");
+    let [namespace, name] = cluster_labels(&cluster.metadata, cluster.metadata.name());
+    for (role, counts) in [("control_plane", &status.control_plane), ("worker", &status.workers)] {
+        for (state, count) in [
+            ("desired", counts.desired_replicas),
+            ("current", counts.replicas),
+            ("ready", counts.ready_replicas),
+            ("available", counts.available_replicas),
+            ("up_to_date", counts.up_to_date_replicas),
+        ] {
+            if let Some(count) = count {
+                samples.add(&[namespace, name, ("role", role), ("state", state)], count);
+            }
+        }
+    }
+}
+
+pub(super) fn pool(pool: &MachinePool, scrape: &mut Scrape) {
+    let (template, status) = (&pool.spec.template.spec, &pool.status);
+    let mut object = Object::new("capi_machinepool", &pool.metadata, scrape);
+    object.labels.push(("cluster_name", &pool.spec.cluster_name));
+    let bootstrap = ["bootstrap_configuration_reference_kind", "bootstrap_configuration_reference_name"];
+    let infrastructure = ["infrastructure_reference_kind", "infrastructure_reference_name"];
+    let references = [
+        reference(bootstrap, template.bootstrap.config_ref.as_ref()),
+        reference(infrastructure, Some(&template.infrastructure_ref)),
+    ];
+    object.identity(references.as_flattened());
+    object.phase(POOL_PHASES, status.phase.as_ref().map(|phase| phase.as_str()));
+    object.conditions(&status.conditions);
+    for (name, help, count) in [
+        ("spec_replicas", "Hosts asked for", Some(pool.desired_replicas())),
+        ("status_replicas", "Hosts that exist", status.replicas),
+        ("status_replicas_ready", "Hosts that are Ready", status.ready_replicas),
+        ("status_replicas_available", "Hosts that are Available", status.available_replicas),
+        ("status_replicas_uptodate", "Hosts that are up to date", status.up_to_date_replicas),
+    ] {
+        object.gauge(name, help, &[], count.unwrap_or_default());
+    }
+}
+
+/// Counts only: a series for each Machine would outweigh all the rest.
+pub(super) fn machines(machines: &[Arc<Machine>], scrape: &mut Scrape) {
+    let mut counts = BTreeMap::new();
+    for machine in machines {
+        let phase = machine.status.phase.as_ref().filter(|phase| !matches!(phase, MachinePhase::Other(_)));
+        let [namespace, name] = cluster_labels(&machine.metadata, &machine.spec.cluster_name);
+        *counts
+            .entry([namespace, name, ("phase", phase.map_or("Unknown", MachinePhase::as_str))])
+            .or_default() += 1;
+    }
+    let samples = scrape.gauge("capstan_cluster_machines", "A cluster's Machines, by phase");
+    counts.into_iter().for_each(|(labels, count)| samples.add_count(&labels, count));
+}
+
+fn namespace(metadata: &ObjectMeta) -> &str {
+    metadata.namespace.as_deref().unwrap_or_default()
+}
+
+fn cluster_labels<'a>(member: &'a ObjectMeta, cluster: &'a str) -> [Label<'a>; 2] {
+    [("cluster_namespace", namespace(member)), ("cluster_name", cluster)]
+}
+
+/// To Prometheus, an empty label is no label.
+fn reference<'a>([kind, name]: [&'static str; 2], to: Option<&'a ObjectRef>) -> [Label<'a>; 2] {
+    [(kind, to.map_or("", |to| &to.kind)), (name, to.map_or("", |to| &to.name))]
+}
+
+/// Writes the series that every kind has.
+struct Object<'a> {
+    prefix: &'static str,
+    metadata: &'a ObjectMeta,
+    labels: Vec<Label<'a>>,
+    scrape: &'a mut Scrape,
+}
+
+impl<'a> Object<'a> {
+    fn new(prefix: &'static str, metadata: &'a ObjectMeta, scrape: &'a mut Scrape) -> Self {
+        let labels = vec![("namespace", namespace(metadata)), ("name", metadata.name())];
+        Self { prefix, metadata, labels, scrape }
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, labels: &[Label<'_>], value: impl Into<f64>) {
+        let name = format!("{}_{name}", self.prefix);
+        self.scrape.gauge(&name, help).add(&[&self.labels[..], labels].concat(), value);
+    }
+
+    fn identity(&mut self, references: &[Label<'_>]) {
+        self.gauge("info", "Always 1", references, 1);
+        if let Some(created) = &self.metadata.creation_timestamp {
+            self.gauge("created", "When the object was created", &[], created.0.as_second() as f64);
+        }
+    }
+
+    fn phase(&mut self, phases: &[&str], current: Option<&str>) {
+        let Some(current) = current else { return };
+        let current = if phases.contains(&current) { current } else { "Unknown" };
+        for phase in phases {
+            self.gauge("status_phase", "1 for the current phase", &[("phase", phase)], *phase == current);
+        }
+    }
+
+    fn conditions(&mut self, conditions: &Conditions) {
+        for found in CONDITIONS.iter().filter_map(|r#type| conditions.get(r#type)) {
+            for (truth, status) in
+                [(Truth::True, "True"), (Truth::False, "False"), (Truth::Unknown, "Unknown")]
+            {
+                let (labels, holds) =
+                    ([("type", found.r#type.as_str()), ("status", status)], found.status == truth);
+                self.gauge("status_condition", "1 for the condition's current status", &labels, holds);
+                if holds {
+                    let since = found.last_transition_time.0.as_second() as f64;
+                    self.gauge(
+                        "status_condition_last_transition_time",
+                        "When the status began",
+                        &labels,
+                        since,
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_known_phases_and_conditions_become_labels() {
+        let said = |r#type| json!({"type": r#type, "status": "False", "reason": "Whim", "message": "", "lastTransitionTime": "2027-01-15T08:00:00Z"});
+        let status = json!({"phase": "Whim", "conditions": [said("Available"), said("Whim")]});
+        let object = json!({"metadata": {"namespace": "a", "name": "b"}, "spec": {}, "status": status});
+        let mut scrape = Scrape::default();
+        cluster(&serde_json::from_value(object).unwrap(), &mut scrape);
+        let text = scrape.into_text();
+        for series in [
+            r#"phase{namespace="a",name="b",phase="Unknown"} 1"#,
+            r#"condition{namespace="a",name="b",type="Available",status="True"} 0"#,
+            r#"condition{namespace="a",name="b",type="Available",status="False"} 1"#,
+            r#"time{namespace="a",name="b",type="Available",status="False"} 1800000000"#,
+        ] {
+            assert!(text.contains(series), "{text}");
+        }
+        assert!(!text.contains("Whim"), "{text}");
+    }
+}

@@ -1,0 +1,319 @@
+//! Metrics, alerts and the dashboard under a real Prometheus, and the logs of a manager in trouble.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::net::Ipv4Addr;
+use std::process::{Child, Command, Stdio};
+
+use capstan::api::{SignedDuration, Timestamp};
+use capstan::pki::{self, Algorithm, Authority, Subject};
+use regex_lite::Regex;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::cluster::apply_cluster;
+use crate::machine::hosted_cluster;
+use crate::machine_pool::{apply_pool, list, wait_for_size};
+use crate::support::provider::{reference, reported};
+use crate::support::{METRICS_PORT, Test, Watchdog, eventually, http_get, management, tool};
+
+const ALERTS: &str = include_str!("../config/alerts.yaml");
+const DASHBOARD: &str = include_str!("../config/dashboard.json");
+const PROMETHEUS_PORT: u16 = 9090;
+const DAY: SignedDuration = SignedDuration::from_hours(24);
+
+struct Prometheus {
+    address: Ipv4Addr,
+    process: Child,
+    watchdog: Option<Watchdog>,
+    _dir: TempDir,
+}
+
+impl Prometheus {
+    /// Loads the rules as they are, and a copy named `Hasty…` that fires without waiting.
+    fn start(address: Ipv4Addr) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let hasty = ALERTS.replace("alert: Capstan", "alert: Hasty");
+        let target =
+            json!({"targets": [format!("{address}:{METRICS_PORT}")], "labels": {"namespace": "capi-system"}});
+        let config = json!({
+            "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
+            "rule_files": ["alerts.yaml", "hasty.yaml"],
+            "scrape_configs": [{"job_name": "capstan", "honor_labels": true, "static_configs": [target]}],
+        });
+        fs::write(dir.path().join("prometheus.yml"), config.to_string()).unwrap();
+        fs::write(dir.path().join("alerts.yaml"), ALERTS).unwrap();
+        fs::write(
+            dir.path().join("hasty.yaml"),
+            &*Regex::new(" for: .*").unwrap().replace_all(&hasty, " for: 0s"),
+        )
+        .unwrap();
+        let process = Command::new(tool("prometheus"))
+            .args(["--log.level=error", &format!("--web.listen-address={address}:{PROMETHEUS_PORT}")])
+            .current_dir(&dir)
+            .stdin(Stdio::null())
+            .spawn()
+            .unwrap();
+        let watchdog = Some(Watchdog::new(&format!("kill -s KILL {} 2>/dev/null", process.id()), &[]));
+        Self { address, process, watchdog, _dir: dir }
+    }
+
+    fn get(&self, path: &str) -> Value {
+        let reply = eventually(|| {
+            http_get((self.address, PROMETHEUS_PORT), &format!("/api/v1/{path}"))
+                .ok_or(format!("an answer to {path}"))
+        });
+        serde_json::from_str::<Value>(&reply).unwrap()["data"].take()
+    }
+
+    /// Until the query selects something.
+    fn wait(&self, query: &str) {
+        let path =
+            format!("query?query={}", form_urlencoded::byte_serialize(query.as_bytes()).collect::<String>());
+        eventually(|| self.get(&path)["result"].get(0).map(drop).ok_or(query.to_owned()));
+    }
+
+    fn wait_for_alerts(&self, expected: &[&str]) {
+        eventually(|| {
+            let reply = self.get("alerts");
+            let firing =
+                reply["alerts"].as_array().unwrap().iter().filter(|alert| alert["state"] == "firing");
+            let names =
+                firing.map(|alert| alert["labels"]["alertname"].as_str().unwrap().replace("Hasty", ""));
+            let names: BTreeSet<String> = names.collect();
+            names.iter().eq(expected).then_some(()).ok_or(format!("alerts {expected:?}, not {names:?}"))
+        });
+    }
+}
+
+impl Drop for Prometheus {
+    fn drop(&mut self) {
+        self.process.kill().unwrap();
+        self.watchdog.take().unwrap().dismiss();
+        self.process.wait().unwrap();
+    }
+}
+
+fn captures(pattern: &str, text: &str) -> BTreeSet<String> {
+    Regex::new(pattern).unwrap().captures_iter(text).map(|found| found[1].to_owned()).collect()
+}
+
+fn authority(lifetime: SignedDuration) -> pki::KeyPair {
+    Authority::generate("test", Algorithm::EcdsaP256, lifetime, Timestamp::now()).unwrap()
+}
+
+fn write_ca(test: &Test, lifetime: SignedDuration) {
+    let data = json!({"tls.crt": authority(lifetime).certificate});
+    test.apply(
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "demo-ca"}, "stringData": data}),
+    );
+}
+
+/// Starts the manager with webhooks, and has one answer a request.
+fn start_with_webhooks(test: &mut Test, dir: &TempDir) {
+    let ca = authority(DAY * 365);
+    let host = test.manager.address.to_string();
+    let subject = Subject::Server { name: "hooks", hosts: &[&host] };
+    let pair = Authority::load(&ca)
+        .unwrap()
+        .issue(subject, Algorithm::EcdsaP256, DAY * 90, Timestamp::now())
+        .unwrap();
+    let server = format!("https://{}:9443", test.manager.address);
+    let kubeconfig = pki::kubeconfig("hooks", &server, &ca.certificate, "test", &pair);
+    for (name, text) in
+        [("tls.crt", &*pair.certificate), ("tls.key", &pair.key), ("config", &kubeconfig), ("review", "{}")]
+    {
+        fs::write(dir.path().join(name), text).unwrap();
+    }
+    test.manager.flags.retain(|flag| !flag.starts_with("--webhook-port"));
+    test.manager.flags.push(format!("--webhook-host={}", test.manager.address));
+    test.manager.flags.push(format!("--webhook-cert-dir={}", dir.path().display()));
+    test.manager.start();
+    let output = Command::new(management().bin_dir.join("kubectl"))
+        .args([
+            "--kubeconfig=config",
+            "create",
+            "--raw=/validate-cluster-x-k8s-io-v1beta2-cluster",
+            "--filename=review",
+        ])
+        .current_dir(dir)
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+fn run_cluster_with_a_pool(test: &Test) {
+    let (config, group, host) = ("BootstrapConfig/config", "InfraMachinePool/group", "InfraMachine/a");
+    hosted_cluster(test);
+    test.patch("Cluster/demo", json!({"spec": {"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 1}}}));
+    write_ca(test, DAY * 365);
+    test.provide(config, json!({}));
+    test.provision(config);
+    test.provide(group, json!({}));
+    test.patch_status(group, json!({"infrastructureMachineKind": "InfraMachine"}));
+    apply_pool(test, "pool", 1, reference(config), reference(group));
+    test.provide(host, json!({"providerID": test.provider_id("a")}));
+    let labels = json!({"cluster.x-k8s.io/cluster-name": "demo", "cluster.x-k8s.io/pool-name": "pool"});
+    test.patch(host, json!({"metadata": {"labels": labels}}));
+    test.provision(host);
+    test.add_node("a");
+    list(test, group, true, &["a"]);
+    wait_for_size(test, "MachinePool/pool", 1);
+    test.wait_condition("Cluster/demo", "Available", "True");
+}
+
+fn assert_documented(exposition: &str) {
+    let types = captures("# TYPE (.*)", exposition);
+    let served: BTreeSet<String> =
+        types.iter().map(|line| line.replace(" counter", "_total counter")).collect();
+    let rows = include_str!("../docs/metrics.md").lines().filter(|line| line.starts_with("| `"));
+    let documented = rows.flat_map(|row| {
+        let cells: Vec<&str> = row.split('|').map(str::trim).collect();
+        captures("`(\\w+)`", cells[1]).into_iter().map(move |name| format!("{name} {}", cells[2]))
+    });
+    let documented: BTreeSet<String> = documented.collect();
+    assert_eq!(served.symmetric_difference(&documented).collect::<Vec<_>>(), [""; 0]);
+}
+
+#[test]
+fn prometheus_follows_a_cluster_from_health_through_faults_to_deletion() {
+    let mut test =
+        Test::prepare("cluster,machine,machinepool", &["--leader-elect", "--remote-probe-interval=200ms"]);
+    test.manager.flags.push(format!("--core-lease={}/core", test.namespace));
+    let prometheus = Prometheus::start(test.manager.address);
+    let certificates = tempfile::tempdir().unwrap();
+    start_with_webhooks(&mut test, &certificates);
+    run_cluster_with_a_pool(&test);
+    for query in [
+        &format!(
+            r#"capi_cluster_status_phase{{namespace="{}",name="demo",phase="Provisioned"}} == 1"#,
+            test.namespace
+        ),
+        r#"capstan_cluster_replicas{cluster_name="demo",role="worker",state="available"} == 1"#,
+        r#"capstan_cluster_machines{cluster_name="demo",phase="Running"} == 1"#,
+        r#"capstan_writes_total{kind="Cluster",result="skipped"} > 0"#,
+        r#"rest_client_requests_total{method="PATCH",code="200"} > 0"#,
+        r#"round((capstan_cluster_certificate_expiration_timestamp_seconds - time()) / 86400) == 365"#,
+        "0 < time() - process_start_time_seconds < 600",
+        "1e6 < process_resident_memory_bytes < 1e9",
+    ] {
+        prometheus.wait(query);
+    }
+    prometheus.wait_for_alerts(&[]);
+
+    // A kubeconfig that is about to expire, for a server that is not there.
+    let signer = Authority::load(&authority(DAY * 365)).unwrap();
+    let long_ago = Timestamp::now() - DAY * 360;
+    let kubeconfig =
+        pki::admin_kubeconfig("demo", "https://127.0.0.1:1", &signer, Algorithm::EcdsaP256, long_ago);
+    test.write_kubeconfig("demo", &kubeconfig.unwrap());
+    test.patch_status(
+        "HostedControlPlane/demo",
+        json!({"conditions": [reported("Available", "False", "Down", "")]}),
+    );
+    prometheus.wait_for_alerts(&["ClusterCertificateExpiring", "ClusterUnavailable", "ClusterUnreachable"]);
+    prometheus
+        .wait(r#"ALERTS{alertname="CapstanClusterUnreachable",alertstate="pending",cluster_name="demo"}"#);
+    prometheus.wait(r#"capstan_waiting_objects{reason="WorkloadCluster"}"#);
+
+    let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
+    for panel in dashboard["panels"].as_array().unwrap().iter().filter(|panel| panel["type"] != "row") {
+        for target in panel["targets"].as_array().unwrap() {
+            prometheus.wait(
+                &target["expr"]
+                    .as_str()
+                    .unwrap()
+                    .replace("$job", "capstan")
+                    .replace("$__rate_interval", "1m"),
+            );
+        }
+    }
+    let named = r"\b((?:capi|capstan|controller_runtime|workqueue|rest_client|process|leader_election)_\w+)";
+    captures(named, &format!("{ALERTS}{DASHBOARD}")).iter().for_each(|name| prometheus.wait(name));
+    let groups = prometheus.get("rules")["groups"].take();
+    let rules: Vec<&Value> =
+        groups.as_array().unwrap().iter().flat_map(|group| group["rules"].as_array().unwrap()).collect();
+    assert_eq!(rules.len(), 2 * ALERTS.matches("- alert:").count());
+    assert!(rules.iter().all(|rule| rule["health"] == "ok"), "{rules:#?}");
+    assert_documented(&test.manager.get("/metrics").unwrap());
+
+    test.connect_workload("demo");
+    test.delete("Cluster/demo");
+    test.wait_gone("Cluster/demo");
+    prometheus.wait(
+        r#"absent({job="capstan",name="demo"} or {job="capstan",cluster_name="demo"}) and on () up == 1"#,
+    );
+    prometheus.wait_for_alerts(&[]);
+    test.manager.terminate();
+    prometheus.wait_for_alerts(&["Down"]);
+    // Renewing a Lease is a write, so a leader never comes to rest.
+    test.manager.flags.retain(|flag| flag != "--leader-elect");
+    test.manager.start();
+    test.finish();
+}
+
+#[test]
+fn a_standby_publishes_no_clusters() {
+    let mut test = Test::prepare("cluster", &["--leader-elect"]);
+    test.manager.flags.push(format!("--core-lease={}/core", test.namespace));
+    let held = json!({"holderIdentity": "another", "leaseDurationSeconds": 3600});
+    test.apply(json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "core"}, "spec": held}));
+    apply_cluster(&test, "demo", json!({"paused": false}));
+    test.manager.start();
+    test.settle();
+    let metrics = test.manager.get("/metrics").unwrap();
+    assert!(metrics.contains(r#"leader_election_master_status{name="core"} 0"#), "{metrics}");
+    assert!(!metrics.contains("demo") && !metrics.contains("capstan_cache_synced"), "{metrics}");
+    test.finish();
+}
+
+#[test]
+fn a_manager_publishes_only_the_clusters_that_its_filter_selects() {
+    let test = Test::start_with("cluster", &["--watch-filter=blue"]);
+    for name in ["theirs", "ours"] {
+        apply_cluster(&test, name, json!({"paused": false}));
+    }
+    test.patch("Cluster/ours", json!({"metadata": {"labels": {"cluster.x-k8s.io/watch-filter": "blue"}}}));
+    test.wait_condition("Cluster/ours", "Paused", "False");
+    let metrics = test.manager.get("/metrics").unwrap();
+    assert!(metrics.contains(r#"name="ours""#) && !metrics.contains("theirs"), "{metrics}");
+    test.finish();
+}
+
+#[test]
+fn many_objects_that_fail_alike_are_all_counted_and_few_are_logged() {
+    let mut test = Test::prepare("machine", &[]);
+    test.manager.flags.retain(|flag| flag != "--v=4");
+    for number in 0..30 {
+        let name = format!("m-{number}");
+        let spec = json!({"clusterName": "demo", "bootstrap": {"dataSecretName": "data"}, "infrastructureRef": reference("InfraMachine/a")});
+        test.apply(json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Machine", "metadata": {"name": name}, "spec": spec}));
+        // The API server accepts this time, but it is past the end of ours.
+        test.patch_status(&format!("Machine/{name}"), json!({"lastUpdated": "9999-12-31T23:59:59Z"}));
+    }
+    test.manager.start();
+    let wait_for_failing = |count: u32| {
+        let series = format!("capstan_failing_objects{{controller=\"machine\"}} {count}\n");
+        eventually(|| {
+            test.manager.get("/metrics").unwrap().contains(&series).then_some(()).ok_or(series.clone())
+        });
+    };
+    wait_for_failing(30);
+    test.wait_count("Event", 30);
+    let errors: Vec<Value> = test.manager.log().into_iter().filter(|line| line["level"] == "ERROR").collect();
+    assert_eq!(errors.len(), 5, "{errors:#?}");
+    for pass in errors.iter().map(|line| &line["span"]) {
+        assert!(
+            pass["controller"] == "machine" && pass["object"].is_string() && pass["reconcileID"].is_string()
+        );
+    }
+    test.names("Machine").iter().for_each(|name| test.delete(&format!("Machine/{name}")));
+    wait_for_failing(0);
+    test.expect_error("does not decode");
+    test.finish();
+}
+
+#[test]
+fn every_alert_is_explained() {
+    assert_eq!(captures("- alert: (.*)", ALERTS), captures("\n## (.*)", include_str!("../docs/alerts.md")));
+}
