@@ -37,10 +37,15 @@ impl Scratch {
         serde_json::from_str(&succeed(&mut self.sandbox("status -o json"))).unwrap()
     }
 
-    fn kubectl(&self, kubeconfig: &Path, arguments: &str) -> String {
+    fn kubectl_command(&self, kubeconfig: &Path, arguments: &str) -> Command {
         let mut kubectl = Command::new(management().bin_dir.join("kubectl"));
         kubectl.env("KUBECONFIG", kubeconfig).env("KUBECACHEDIR", self.root.join("kubectl"));
-        succeed(kubectl.args(arguments.split(' ')))
+        kubectl.args(arguments.split(' '));
+        kubectl
+    }
+
+    fn kubectl(&self, kubeconfig: &Path, arguments: &str) -> String {
+        succeed(&mut self.kubectl_command(kubeconfig, arguments))
     }
 
     fn manage(&self, arguments: &str) -> String {
@@ -142,7 +147,10 @@ impl<'a> Demo<'a> {
     fn writes_at_rest(&self, calm: Duration) -> Vec<String> {
         let read = || -> Vec<String> {
             let log = fs::read_to_string(self.scratch.dir.join("management/audit.log")).unwrap();
-            log.lines().filter(|line| line.contains(r#""username":"capstan-"#)).map(str::to_owned).collect()
+            let users = ["system:serviceaccount:capi-system:capi-manager", "capstan-local-provider"];
+            let is_theirs =
+                |line: &&str| users.iter().any(|user| line.contains(&format!(r#""username":"{user}""#)));
+            log.lines().filter(is_theirs).map(str::to_owned).collect()
         };
         eventually(|| {
             let before = read();
@@ -169,7 +177,10 @@ fn the_example_is_created_survives_restarts_scales_and_is_deleted() {
     assert_eq!(labelled("node-role.kubernetes.io/control-plane").lines().count(), 1);
 
     let converged = demo.writes_at_rest(Duration::from_secs(3));
-    assert!(!converged.is_empty());
+    assert!(converged.iter().any(|line| line.contains("capi-manager")));
+    let skip = r#"patch controlplane/demo --type=merge --patch={"spec":{"version":"v1.36.0"}}"#;
+    let refusal = fail(&mut scratch.kubectl_command(&scratch.dir.join("kubeconfig"), skip));
+    assert!(refusal.contains("spec.version"), "{refusal}");
     let before = scratch.status()["processes"].take();
     let controllers = ["management/manager", "management/provider"];
     controllers.iter().for_each(|name| signal("KILL", before[name].as_u64().unwrap()));

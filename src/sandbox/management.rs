@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::client::{Client, condition, text};
-use super::{KUBECONFIG, MANAGER, PROVIDER, Sandbox, Settings, files, network};
+use super::{KUBECONFIG, PROVIDER, Sandbox, Settings, files, network};
 use crate::api::{self, SignedDuration, Timestamp};
 use crate::pki::{self, Algorithm, Authority, KeyPair, Subject};
 
@@ -88,7 +88,6 @@ impl Management<'_> {
         // The administrator's comes last: it marks the set as complete.
         for (name, path) in [
             (CONTROLLER_MANAGER, self.sandbox.kubeconfig_of(CONTROLLER_MANAGER)),
-            ("capstan-manager", self.sandbox.kubeconfig_of(MANAGER)),
             ("capstan-local-provider", self.sandbox.kubeconfig_of(PROVIDER)),
             ("admin", admin.to_owned()),
         ] {

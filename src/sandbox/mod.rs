@@ -7,6 +7,7 @@ mod client;
 mod example;
 mod files;
 mod host;
+mod install;
 mod management;
 mod network;
 mod process;
@@ -54,6 +55,7 @@ struct Settings {
     etcd_peer: SocketAddr,
     health: SocketAddr,
     metrics: SocketAddr,
+    webhooks: SocketAddr,
     provider_health: SocketAddr,
 }
 
@@ -146,8 +148,9 @@ impl Sandbox {
                 let is_free = self.dir.join(entry).symlink_metadata().is_err();
                 ensure!(is_free, "{} is not a sandbox, and its `{entry}` is in the way", self.dir.display());
             }
-            let [api_server, etcd, etcd_peer, health, metrics, provider_health] = network::reserve()?;
-            Settings { bin_dir, api_server, etcd, etcd_peer, health, metrics, provider_health }
+            let [api_server, etcd, etcd_peer, health, metrics, webhooks, provider_health] =
+                network::reserve()?;
+            Settings { bin_dir, api_server, etcd, etcd_peer, health, metrics, webhooks, provider_health }
         };
         files::write_json(&self.dir.join(SETTINGS), &settings)?;
         Ok(settings)

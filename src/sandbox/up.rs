@@ -4,13 +4,15 @@ use std::net::SocketAddr;
 
 use anyhow::{Result, anyhow};
 use kube::Config;
+use kube::config::Kubeconfig;
+use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::client::Client;
 use super::management::Management;
 use super::process::Process;
 use super::progress::Progress;
-use super::{MANAGER, PROVIDER, Sandbox, Settings, binaries, example, files};
+use super::{KUBECONFIG, MANAGER, PROVIDER, Sandbox, Settings, binaries, example, files, install};
 
 /// How much of the sandbox to start. Each includes the one before.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,16 +49,7 @@ impl Sandbox {
         let client = Management { sandbox: self, settings }.start().await?;
         if extent >= Extent::Controllers {
             progress.step("Starting the manager and the Local provider");
-            let manager = [
-                "run".to_owned(),
-                format!("--kubeconfig={}", self.kubeconfig_of(MANAGER).display()),
-                "--logging-format=json".to_owned(),
-                format!("--health-addr={}", settings.health),
-                format!("--diagnostics-address={}", settings.metrics),
-                "--insecure-diagnostics".to_owned(),
-                "--webhook-port=0".to_owned(),
-            ];
-            self.serve_capstan(MANAGER, &manager, settings.health).await?;
+            self.start_manager(settings, &client).await?;
             let provider =
                 ["sandbox".to_owned(), PROVIDER.to_owned(), format!("--dir={}", self.dir.display())];
             self.serve_capstan(PROVIDER, &provider, settings.provider_health).await?;
@@ -67,6 +60,26 @@ impl Sandbox {
             example::wait(self, &client, progress).await?;
         }
         Ok(())
+    }
+
+    async fn start_manager(&self, settings: &Settings, client: &Client) -> Result<()> {
+        let kubeconfig = self.kubeconfig_of(MANAGER);
+        let server =
+            json!(Kubeconfig::read_from(self.dir.join(KUBECONFIG))?)["clusters"][0]["cluster"].take();
+        files::write_json(&kubeconfig, &install::authorize_manager(client, server).await?)?;
+        install::register_webhooks(client, settings.webhooks).await?;
+        let arguments = [
+            "run".to_owned(),
+            format!("--kubeconfig={}", kubeconfig.display()),
+            "--logging-format=json".to_owned(),
+            format!("--health-addr={}", settings.health),
+            format!("--diagnostics-address={}", settings.metrics),
+            "--insecure-diagnostics".to_owned(),
+            format!("--webhook-host={}", settings.webhooks.ip()),
+            format!("--webhook-port={}", settings.webhooks.port()),
+        ];
+        self.serve_capstan(MANAGER, &arguments, settings.health).await?;
+        install::wait_for_webhooks(client).await
     }
 
     async fn serve_capstan(&self, name: &str, arguments: &[String], health: SocketAddr) -> Result<()> {

@@ -1,0 +1,119 @@
+//! What the Helm chart puts round a manager: a ServiceAccount with the chart's rules, and the webhook configurations.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::client::{Client, patiently, text};
+use crate::webhooks::admission::{HOOKS, Hook};
+
+const NAMESPACE: &str = "capi-system";
+const ACCOUNT: &str = "capi-manager";
+const SERVICE: &str = "capi-webhook-service";
+const RBAC: &str = "rbac.authorization.k8s.io";
+const TOKEN_SECONDS: u32 = 10 * 365 * 24 * 60 * 60;
+
+/// The parts that a manager needs without leader election or authenticated metrics.
+#[derive(Deserialize)]
+struct Rules {
+    fleet: Value,
+    definitions: Value,
+    injection: Value,
+    certificate: Value,
+}
+
+/// Returns the manager's kubeconfig. `server` is the API server's entry in a kubeconfig.
+pub(super) async fn authorize_manager(client: &Client, server: Value) -> Result<Value> {
+    let core = format!("/api/v1/namespaces/{NAMESPACE}");
+    declare(client, &core, json!({"apiVersion": "v1", "kind": "Namespace"})).await?;
+    let account = format!("{core}/serviceaccounts/{ACCOUNT}");
+    declare(client, &account, json!({"apiVersion": "v1", "kind": "ServiceAccount"})).await?;
+
+    let rules: Rules = serde_saphyr::from_str(include_str!("../../charts/capstan/files/rules.yaml"))?;
+    let providers =
+        json!({"clusterRoleSelectors": [{"matchLabels": {"cluster.x-k8s.io/aggregate-to-manager": "true"}}]});
+    let (own, everywhere) =
+        ((format!("namespaces/{NAMESPACE}/role"), "Role"), ("clusterrole".to_owned(), "ClusterRole"));
+    for (name, (collection, kind), field, content) in [
+        ("certificate", &own, "rules", rules.certificate),
+        ("providers", &everywhere, "aggregationRule", providers),
+        ("definitions", &everywhere, "rules", rules.definitions),
+        ("injection", &everywhere, "rules", rules.injection),
+        ("fleet", &everywhere, "rules", rules.fleet),
+    ] {
+        let (name, version) = (format!("capstan-sandbox-{name}"), format!("{RBAC}/v1"));
+        let role = json!({"apiVersion": version, "kind": kind, field: content});
+        declare(client, &format!("/apis/{version}/{collection}s/{name}"), role).await?;
+        let binding = json!({
+            "apiVersion": version,
+            "kind": format!("{kind}Binding"),
+            "roleRef": {"apiGroup": RBAC, "kind": kind, "name": name},
+            "subjects": [{"kind": "ServiceAccount", "name": ACCOUNT, "namespace": NAMESPACE}],
+        });
+        declare(client, &format!("/apis/{version}/{collection}bindings/{name}"), binding).await?;
+    }
+
+    let request = json!({"spec": {"expirationSeconds": TOKEN_SECONDS}});
+    let granted = client.create(&format!("{account}/token"), &request).await?;
+    Ok(json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "sandbox", "cluster": server}],
+        "users": [{"name": ACCOUNT, "user": {"token": text(&granted["status"]["token"])}}],
+        "contexts": [{"name": ACCOUNT, "context": {"cluster": "sandbox", "user": ACCOUNT, "namespace": NAMESPACE}}],
+        "current-context": ACCOUNT,
+    }))
+}
+
+/// The manager injects the CA when it starts.
+pub(super) async fn register_webhooks(client: &Client, manager: SocketAddr) -> Result<()> {
+    let spec = json!({"type": "ExternalName", "externalName": manager.ip()});
+    let service = json!({"apiVersion": "v1", "kind": "Service", "spec": spec});
+    declare(client, &format!("/api/v1/namespaces/{NAMESPACE}/services/{SERVICE}"), service).await?;
+
+    let entry = |hook: &Hook| {
+        let service =
+            json!({"name": SERVICE, "namespace": NAMESPACE, "port": manager.port(), "path": hook.path()});
+        json!({
+            "name": hook.name(),
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "clientConfig": {"service": service},
+            "rules": [{
+                "apiGroups": [hook.kind.group],
+                "apiVersions": [hook.kind.version],
+                "resources": [hook.kind.plural],
+                "operations": Hook::OPERATIONS,
+            }],
+        })
+    };
+    for (r#type, is_mutating) in [("Mutating", true), ("Validating", false)] {
+        let hooks: Vec<Value> =
+            HOOKS.iter().filter(|hook| hook.is_mutating() == is_mutating).map(entry).collect();
+        let (version, lower) = ("admissionregistration.k8s.io/v1", r#type.to_lowercase());
+        let path = format!("/apis/{version}/{lower}webhookconfigurations/capi-{lower}-webhook-configuration");
+        let kind = format!("{type}WebhookConfiguration");
+        declare(client, &path, json!({"apiVersion": version, "kind": kind, "webhooks": hooks})).await?;
+    }
+    Ok(())
+}
+
+/// The API server takes a moment to notice the CA.
+pub(super) async fn wait_for_webhooks(client: &Client) -> Result<()> {
+    let trial = json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2",
+        "kind": "Cluster",
+        "metadata": {"generateName": "trial-"},
+        "spec": {"infrastructureRef": {"apiGroup": "example.com", "kind": "Trial", "name": "trial"}},
+    });
+    let path = format!("/apis/cluster.x-k8s.io/v1beta2/namespaces/{NAMESPACE}/clusters?dryRun=All");
+    patiently(async || client.create(&path, &trial).await.map(drop)).await
+}
+
+/// Applies an object, under the name that ends its path.
+async fn declare(client: &Client, path: &str, mut object: Value) -> Result<()> {
+    object["metadata"]["name"] = path.rsplit('/').next().into();
+    client.apply(path, &object).await.map(drop)
+}
