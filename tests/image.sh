@@ -14,7 +14,10 @@ sandbox() {
 }
 
 clean_up() {
-  if [[ $manager ]]; then kill -s KILL "$manager" && cat "$scratch/log"; fi
+  if [[ $manager ]]; then
+    kill -s KILL "$manager" || true
+    cat "$scratch/log"
+  fi
   if [[ -d $scratch/sandbox ]]; then sandbox down; fi
   chmod -R u+w "$scratch"
   rm -rf "$scratch"
@@ -50,7 +53,7 @@ if [[ -z $binary ]] && root/capstan sandbox --help &>/dev/null; then
 fi
 
 # What a kubelet gives a Pod. tests/chart.rs is the test of its rights.
-sandbox up --bare
+sandbox up --bare >/dev/null
 PATH=$(sandbox status -o json | sed -n 's/.*"binDir": *"\([^"]*\)".*/\1/p'):$PATH
 export KUBECONFIG=$scratch/sandbox/kubeconfig KUBECACHEDIR=$scratch/cache
 kubectl create clusterrolebinding image --clusterrole=cluster-admin --serviceaccount=default:default
