@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "test helpers fail by panicking")]
 
 mod admission;
+mod chart;
 mod cluster;
 mod conformance;
 mod control_plane;

@@ -1,0 +1,1 @@
+../../../config/alerts.yaml

@@ -1,0 +1,242 @@
+//! What the chart renders, and its documentation.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Command;
+
+use capstan::webhooks::admission::{HOOKS, Hook};
+use serde_json::{Value, json};
+
+use super::{CHART, IMAGE};
+use crate::support::tool;
+
+/// Its output, or its complaint. CRDs, which are slow to render, are off unless `values` says otherwise.
+fn helm(arguments: &[&str], mut values: Value) -> Result<String, String> {
+    let home = tempfile::tempdir().unwrap();
+    let file = home.path().join("values.json");
+    values["crds"]["install"] = (values["crds"]["install"] == true).into();
+    fs::write(&file, values.to_string()).unwrap();
+    let mut helm = Command::new(tool("helm"));
+    helm.args(arguments).args([CHART, "--values"]).arg(file).env_clear().env("HOME", home.path());
+    let output = helm.output().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    if output.status.success() { Ok(out) } else { Err(out + &err) }
+}
+
+/// The objects of a release whose name and namespace would not be text if left unquoted.
+fn render(values: Value) -> Vec<Value> {
+    serde_saphyr::from_multiple(&helm(&["template", "true", "--namespace=123", IMAGE], values).unwrap())
+        .unwrap()
+}
+
+fn all<'a>(objects: &'a [Value], kind: &str) -> Vec<&'a Value> {
+    objects.iter().filter(|object| object["kind"] == kind).collect()
+}
+
+fn one<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
+    let [only] = all(objects, kind)[..] else { panic!("there is not exactly one {kind}") };
+    only
+}
+
+fn arguments(objects: &[Value]) -> &Vec<Value> {
+    one(objects, "Deployment")["spec"]["template"]["spec"]["containers"][0]["args"].as_array().unwrap()
+}
+
+fn read(path: &str) -> String {
+    fs::read_to_string(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+fn read_yaml(path: &str) -> Value {
+    serde_saphyr::from_str(&read(path)).unwrap()
+}
+
+fn every_option() -> Value {
+    let on = json!({"enabled": true});
+    json!({"serviceMonitor": on, "prometheusRule": on, "networkPolicy": on, "webhooks": {"certManager": on}})
+}
+
+#[test]
+fn helm_lint_passes() {
+    for values in [json!({"crds": {"install": true}}), every_option()] {
+        helm(&["lint", "--strict", IMAGE], values).unwrap();
+    }
+}
+
+#[test]
+fn the_chart_has_the_crates_version() {
+    let chart = read_yaml("charts/capstan/Chart.yaml");
+    assert_eq!([&chart["version"], &chart["appVersion"]], [env!("CARGO_PKG_VERSION"); 2]);
+}
+
+#[test]
+fn each_crd_is_whole_small_and_marked_never_to_be_deleted() {
+    let objects = render(json!({"crds": {"install": true}}));
+    let (rendered, declared) = (all(&objects, "CustomResourceDefinition"), capstan::api::crds());
+    assert_eq!(rendered.len(), declared.len());
+    for crd in declared {
+        let annotations = &crd["metadata"]["annotations"];
+        assert_eq!(annotations["helm.sh/resource-policy"], "keep");
+        assert_eq!(annotations["argocd.argoproj.io/sync-options"], "Prune=false,Delete=false");
+        let (name, size) = (&crd["metadata"]["name"], crd.to_string().len());
+        assert!(rendered.contains(&&crd), "{name} differs: run `make crds`");
+        assert!(size <= 230 * 1024, "{name} has {size} bytes: shorten its descriptions");
+    }
+}
+
+/// The webhooks by name.
+fn hooks(objects: &[Value]) -> BTreeMap<String, Value> {
+    let mut found = BTreeMap::new();
+    for kind in ["MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"] {
+        for hook in one(objects, kind)["webhooks"].as_array().unwrap() {
+            found.insert(hook["name"].as_str().unwrap().to_owned(), json!([kind.starts_with('M'), hook]));
+        }
+    }
+    found
+}
+
+#[test]
+fn the_webhooks_are_those_that_the_manager_serves() {
+    let served = HOOKS.iter().map(|hook| {
+        let (name, kind) = (hook.name(), &hook.kind);
+        let service =
+            json!({"name": "capi-webhook-service", "namespace": "123", "port": 443, "path": hook.path()});
+        let entry = json!({
+            "name": name,
+            "admissionReviewVersions": ["v1"],
+            "failurePolicy": "Fail",
+            "matchPolicy": "Equivalent",
+            "sideEffects": "None",
+            "clientConfig": {"service": service},
+            "rules": [{
+                "apiGroups": [kind.group],
+                "apiVersions": [kind.version],
+                "resources": [kind.plural],
+                "operations": Hook::OPERATIONS,
+            }],
+        });
+        (name, json!([hook.is_mutating(), entry]))
+    });
+    assert_eq!(hooks(&render(json!({}))), served.collect());
+}
+
+#[test]
+fn a_controller_that_is_off_leaves_its_group_to_others() {
+    for (value, group, flag) in [
+        ("controlPlane", "controlplane.cluster.x-k8s.io", "--controllers=*,-controlplane"),
+        ("kubeadmBootstrap", "bootstrap.cluster.x-k8s.io", "--controllers=*,-kubeadmconfig"),
+    ] {
+        let objects = render(json!({value: {"enabled": false}, "crds": {"install": true}}));
+        assert!(arguments(&objects).contains(&flag.into()));
+        let kept = capstan::api::crds().iter().filter(|crd| crd["spec"]["group"] != group).count();
+        let crds = all(&objects, "CustomResourceDefinition");
+        assert!(crds.len() == kept && crds.iter().all(|crd| crd["spec"]["group"] != group));
+        let others = HOOKS.iter().filter(|hook| hook.kind.group != group);
+        assert!(
+            hooks(&objects).into_keys().eq(std::collections::BTreeSet::from_iter(others.map(Hook::name)))
+        );
+    }
+}
+
+#[test]
+fn the_options_fit_together() {
+    let objects = render(every_option());
+    assert_eq!(one(&objects, "PrometheusRule")["spec"], read_yaml("config/alerts.yaml"));
+
+    let wanted = one(&objects, "ServiceMonitor")["spec"]["selector"]["matchLabels"].as_object().unwrap();
+    let mut scraped = all(&objects, "Service");
+    scraped.retain(|service| wanted.iter().all(|(key, value)| service["metadata"]["labels"][key] == *value));
+    assert_eq!(scraped.len(), 1);
+    assert_eq!(
+        scraped[0]["spec"]["ports"][0]["name"],
+        one(&objects, "ServiceMonitor")["spec"]["endpoints"][0]["port"]
+    );
+
+    let certificate = &one(&objects, "Certificate")["spec"];
+    let pod = &one(&objects, "Deployment")["spec"]["template"]["spec"];
+    assert_eq!(certificate["dnsNames"], json!(["capi-webhook-service.123.svc"]));
+    assert_eq!(certificate["issuerRef"]["name"], one(&objects, "Issuer")["metadata"]["name"]);
+    assert_eq!(certificate["secretName"], pod["volumes"][0]["secret"]["secretName"]);
+    let mount = pod["containers"][0]["volumeMounts"][0]["mountPath"].as_str().unwrap();
+    assert!(arguments(&objects).contains(&format!("--webhook-cert-dir={mount}").into()));
+    assert!(!json!(all(&objects, "ClusterRole")).to_string().contains("webhookconfigurations"));
+}
+
+#[test]
+fn values_stay_text() {
+    const TEXT: &str = "a: {{ .Release.Name }} #\"b\"\n---\nkind: 'c' \\ é";
+    let map = json!({"text": TEXT, "number": "1.10", "flag": "no"});
+    let objects = render(json!({
+        "image": {"tag": "1.10"},
+        "imagePullSecrets": [{"name": "007"}],
+        "watchNamespace": "1e3",
+        "watchFilter": "null",
+        "extraArgs": [TEXT, "true"],
+        "extraEnv": [{"name": "A", "value": TEXT}],
+        "podAnnotations": map,
+        "podLabels": {"text": TEXT, "control-plane": "not the selector's"},
+        "nodeSelector": map,
+        "priorityClassName": "off",
+        "serviceMonitor": {"enabled": true, "labels": map},
+    }));
+    let pod = &one(&objects, "Deployment")["spec"]["template"];
+    for (pointer, value) in [
+        ("/metadata/annotations", map.clone()),
+        ("/metadata/labels/text", json!(TEXT)),
+        ("/metadata/labels/control-plane", json!("controller-manager")),
+        ("/metadata/labels/app.kubernetes.io~1instance", json!("true")),
+        ("/spec/nodeSelector", map),
+        ("/spec/priorityClassName", json!("off")),
+        ("/spec/imagePullSecrets/0/name", json!("007")),
+        ("/spec/containers/0/image", json!("example.com/capstan:1.10")),
+        ("/spec/containers/0/env/0/value", json!(TEXT)),
+    ] {
+        assert_eq!(pod.pointer(pointer), Some(&value), "{pointer}");
+    }
+    assert!(
+        arguments(&objects)
+            .ends_with(&["--namespace=1e3", "--watch-filter=null", TEXT, "true"].map(Value::from))
+    );
+    assert_eq!(one(&objects, "ServiceMonitor")["metadata"]["labels"]["text"], TEXT);
+    for namespace in objects.iter().filter_map(|object| object["metadata"].get("namespace")) {
+        assert!(namespace == "123" || namespace == "1e3", "{namespace}");
+    }
+}
+
+#[test]
+fn a_bad_value_is_refused_by_name() {
+    for (values, complaint) in [
+        (json!({"image": {"repository": ""}}), "set image.repository"),
+        (json!({"replica": 3}), "replica"),
+        (json!({"image": {"tag": 1.1}}), "/image/tag"),
+        (json!({"controlPlane": {"enabled": "false"}}), "/controlPlane/enabled"),
+        (json!({"leaderElection": {"coreLease": "no-namespace"}}), "/leaderElection/coreLease"),
+        (json!({"watchNamespace": "b", "webhooks": {"enabled": false}}), "set leaderElection.coreLease"),
+    ] {
+        let image = if values["image"].get("repository").is_some() { "--set=replicas=2" } else { IMAGE };
+        let refusal = helm(&["template", image], values).unwrap_err();
+        assert!(refusal.contains(complaint), "{refusal}");
+    }
+}
+
+/// The name and default of each value. An object whose keys the schema leaves open is one value.
+fn defaults(name: &str, value: &Value, schema: &Value) -> Vec<(String, Value)> {
+    match (value.as_object(), schema.get("properties")) {
+        (Some(fields), Some(known)) if !fields.is_empty() => fields
+            .iter()
+            .flat_map(|(key, field)| defaults(&format!("{name}.{key}"), field, &known[key]))
+            .collect(),
+        _ => vec![(name.trim_start_matches('.').to_owned(), value.clone())],
+    }
+}
+
+#[test]
+fn the_manual_lists_every_value_with_its_default() {
+    let schema = serde_json::from_str(&read("charts/capstan/values.schema.json")).unwrap();
+    let actual = BTreeMap::from_iter(defaults("", &read_yaml("charts/capstan/values.yaml"), &schema));
+    let manual = read("docs/values.md");
+    let rows = manual.lines().filter(|line| line.starts_with("| `")).map(|row| {
+        let cells: Vec<&str> = row.split('`').collect();
+        (cells[1].to_owned(), serde_saphyr::from_str::<Value>(cells[3]).unwrap())
+    });
+    assert_eq!(rows.collect::<BTreeMap<_, _>>(), actual);
+}
