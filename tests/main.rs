@@ -16,6 +16,7 @@ mod machine_pool;
 mod metrics;
 mod runtime;
 mod sandbox;
+mod serving;
 mod support;
 mod workload;
 mod writer;

@@ -107,10 +107,14 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, routes: Router, s
 #[cfg(test)]
 mod tests {
     use axum::routing::post;
+    use rustls::crypto::aws_lc_rs::default_provider;
     use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
     use tokio::time::Instant;
+    use tokio_rustls::TlsConnector;
 
     use super::*;
+    use crate::api::{SignedDuration, Timestamp};
+    use crate::pki::{Algorithm, Authority, Subject};
 
     #[tokio::test(start_paused = true)]
     async fn a_stalled_handshake_is_dropped() {
@@ -118,6 +122,42 @@ mod tests {
         let tls = Arc::new(Identity::default()).acceptor(TlsVersion::Tls12).unwrap();
         shake_hands(server, tls, Router::new(), CancellationToken::new()).await;
         assert_eq!(start.elapsed(), HANDSHAKE_LIMIT);
+    }
+
+    #[tokio::test]
+    async fn the_oldest_tls_version_is_enforced() {
+        let (now, day) = (Timestamp::now(), SignedDuration::from_hours(24));
+        let identity = Arc::new(Identity::default());
+        let ca = Authority::generate("ca", Algorithm::EcdsaP256, day, now).unwrap();
+        let subject = Subject::Server { name: "a", hosts: &["a"] };
+        identity
+            .set(&Authority::load(&ca).unwrap().issue(subject, Algorithm::EcdsaP256, day, now).unwrap())
+            .unwrap();
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(pem::parse(&ca.certificate).unwrap().into_contents().into()).unwrap();
+        let config = rustls::ClientConfig::builder_with_provider(default_provider().into());
+        let config = config.with_protocol_versions(&[&rustls::version::TLS12]).unwrap();
+        let old_client =
+            TlsConnector::from(Arc::new(config.with_root_certificates(roots).with_no_client_auth()));
+        for (oldest, is_accepted) in [(TlsVersion::Tls12, true), (TlsVersion::Tls13, false)] {
+            let (client, server) = duplex(1 << 16);
+            let accept = identity.clone().acceptor(oldest).unwrap().accept(server);
+            let (connected, _) = tokio::join!(old_client.connect("a".try_into().unwrap(), client), accept);
+            assert_eq!(connected.is_ok(), is_accepted, "{oldest:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_long_head_is_refused() {
+        let (mut client, server) = duplex(2 * MAX_HEAD_BYTES);
+        client
+            .write_all(format!("POST / HTTP/1.1\r\na: {}", "a".repeat(MAX_HEAD_BYTES)).as_bytes())
+            .await
+            .unwrap();
+        converse(server, Router::new(), CancellationToken::new()).await;
+        let mut received = String::new();
+        client.read_to_string(&mut received).await.unwrap();
+        assert!(received.starts_with("HTTP/1.1 431"), "{received}");
     }
 
     #[tokio::test(start_paused = true)]
