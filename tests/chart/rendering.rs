@@ -210,11 +210,58 @@ fn a_bad_value_is_refused_by_name() {
         (json!({"image": {"tag": 1.1}}), "/image/tag"),
         (json!({"controlPlane": {"enabled": "false"}}), "/controlPlane/enabled"),
         (json!({"leaderElection": {"coreLease": "no-namespace"}}), "/leaderElection/coreLease"),
-        (json!({"watchNamespace": "b", "webhooks": {"enabled": false}}), "set leaderElection.coreLease"),
     ] {
         let image = if values["image"].get("repository").is_some() { "--set=replicas=2" } else { IMAGE };
         let refusal = helm(&["template", image], values).unwrap_err();
         assert!(refusal.contains(complaint), "{refusal}");
+    }
+}
+
+#[test]
+fn a_second_release_needs_a_part_of_the_fleet_and_its_own_leases() {
+    let (core, both) =
+        (json!({"coreLease": "b/a"}), json!({"coreLease": "b/a", "kubeadmBootstrapLease": "b/b"}));
+    for (mut values, complaint) in [
+        (json!({"watchNamespace": "b"}), Some("set leaderElection")),
+        (json!({"watchFilter": "b", "leaderElection": core}), Some("set leaderElection")),
+        (json!({"leaderElection": core}), Some("set watchNamespace")),
+        (json!({"watchFilter": "b", "leaderElection": both}), None),
+        (
+            json!({"watchNamespace": "b", "leaderElection": core, "kubeadmBootstrap": {"enabled": false}}),
+            None,
+        ),
+        (json!({"watchNamespace": "b", "crds": {"install": true}}), None),
+    ] {
+        values["webhooks"]["enabled"] = false.into();
+        match (helm(&["template", IMAGE], values.clone()), complaint) {
+            (Ok(_), None) => {}
+            (Err(refusal), Some(text)) if refusal.contains(text) => {}
+            (result, _) => panic!("{values}: {:?}", result.err()),
+        }
+    }
+}
+
+/// As in a checkout by a git that does not make symbolic links.
+#[test]
+fn a_chart_without_its_linked_files_is_refused() {
+    let scratch = tempfile::tempdir().unwrap();
+    let copy = scratch.path().join("chart");
+    assert!(Command::new("cp").args(["-R", CHART]).arg(&copy).status().unwrap().success());
+    for link in ["files/crds", "files/alerts.yaml"].map(|link| copy.join(link)) {
+        let target = fs::read_link(&link).unwrap();
+        fs::remove_file(&link).unwrap();
+        fs::write(&link, target.to_str().unwrap()).unwrap();
+    }
+    for (values, file) in [
+        ("crds.install=true", "files/crds"),
+        ("crds.install=false,prometheusRule.enabled=true", "files/alerts.yaml"),
+    ] {
+        let output = Command::new(tool("helm"))
+            .args(["template", IMAGE, "--set", values])
+            .arg(&copy)
+            .output()
+            .unwrap();
+        assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(file), "{file}");
     }
 }
 

@@ -39,3 +39,21 @@ labels:
 {{- if .Values.kubeadmBootstrap.enabled }}{{ $groups = append $groups "bootstrap.cluster.x-k8s.io" }}{{ end }}
 {{- toJson $groups }}
 {{- end }}
+
+{{/* A release with neither CRDs nor webhooks runs beside another. It needs both a part of the fleet and its own Leases. */}}
+{{- define "capstan.checkSplit" -}}
+{{- if not (or .Values.crds.install .Values.webhooks.enabled) }}
+{{- $leases := .Values.leaderElection }}
+{{- $isShared := list (eq $leases.coreLease "capi-system/controller-leader-election-capi") }}
+{{- if .Values.kubeadmBootstrap.enabled }}
+{{- $isShared = append $isShared (eq $leases.kubeadmBootstrapLease "capi-kubeadm-bootstrap-system/kubeadm-bootstrap-manager-leader-election-capi") }}
+{{- end }}
+{{- if not (or .Values.watchNamespace .Values.watchFilter) }}
+{{- if has false $isShared }}
+{{- fail "with Leases of its own, this release would manage the whole fleet beside the first one: set watchNamespace or watchFilter" }}
+{{- end }}
+{{- else if and (has true $isShared) (ne .Release.Namespace "capi-system") }}
+{{- fail "this release would wait for the first one's Lease: set leaderElection.coreLease and leaderElection.kubeadmBootstrapLease to NAMESPACE/NAME in its own namespace" }}
+{{- end }}
+{{- end }}
+{{- end }}

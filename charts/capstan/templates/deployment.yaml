@@ -2,9 +2,7 @@
 {{- $controllers := list "*" }}
 {{- if not .Values.controlPlane.enabled }}{{ $controllers = append $controllers "-controlplane" }}{{ end }}
 {{- if not .Values.kubeadmBootstrap.enabled }}{{ $controllers = append $controllers "-kubeadmconfig" }}{{ end }}
-{{- if and .Values.watchNamespace (not .Values.webhooks.enabled) (ne .Release.Namespace "capi-system") (eq "capi-system/controller-leader-election-capi" .Values.leaderElection.coreLease) }}
-{{- fail "this release would wait for ever for the first one's Lease: set leaderElection.coreLease and leaderElection.kubeadmBootstrapLease to NAMESPACE/NAME in its own namespace" }}
-{{- end }}
+{{- include "capstan.checkSplit" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -46,5 +46,9 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{ merge dict (.Values.prometheusRule.labels | default dict) $labels | toJson }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | fromYaml | toYaml | nindent 2 }}
+  {{- $alerts := .Files.Get "files/alerts.yaml" | fromYaml }}
+  {{- if not $alerts.groups }}
+  {{- fail "files/alerts.yaml has no rules: it is a symbolic link, so use the chart in a full checkout or from `helm package`" }}
+  {{- end }}
+  {{- toYaml $alerts | nindent 2 }}
 {{- end }}
