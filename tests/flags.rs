@@ -43,8 +43,15 @@ fn a_bad_flag_or_kubeconfig_gets_one_line_that_names_it() {
 #[test]
 fn upstreams_arguments_start_it_and_those_without_effect_are_named() {
     let gates = "--feature-gates=MachinePool=false,ClusterTopology=false,RuntimeSDK=true,";
-    let flags =
-        [gates, "--sync-period", "10m", "--contention-profiling", "--kube-api-qps=20", "--kube-api-burst=30"];
+    let flags = [
+        gates,
+        "--sync-period",
+        "10m",
+        "--contention-profiling",
+        "--kube-api-qps=20",
+        "--v=5",
+        "--kube-api-burst=30",
+    ];
     let test = Test::start_with("cluster,machinepool", &flags);
     let log = test.manager.log();
     let warnings = log.iter().filter(|line| line["level"] == "WARN");

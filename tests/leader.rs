@@ -125,18 +125,14 @@ fn a_group_never_acts_while_upstream_holds_its_lease_even_in_a_namespace_that_ca
     test.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": UPSTREAMS_NAMESPACE}}));
     let lease = format!("/apis/coordination.k8s.io/v1/namespaces/{UPSTREAMS_NAMESPACE}/leases/{BOOTSTRAP}");
     eventually(|| management().get(&lease).map_err(|_| "the second Lease".to_owned()));
-    let give_to = |holder: &str| {
-        let renewed = format!("{:.6}", Timestamp::now());
-        let spec = json!({"holderIdentity": holder, "leaseDurationSeconds": 3600, "renewTime": renewed});
-        management()
-            .request("PATCH", &lease, "application/merge-patch+json", &json!({"spec": spec}))
-            .unwrap();
-    };
-    give_to("upstream");
+    let renewed = format!("{:.6}", Timestamp::now());
+    let taken =
+        json!({"spec": {"holderIdentity": "upstream", "leaseDurationSeconds": 3600, "renewTime": renewed}});
+    management().request("PATCH", &lease, "application/merge-patch+json", &taken).unwrap();
     assert_eq!(test.manager.wait_for_exit().code(), Some(1));
     test.expect_error("to upstream");
 
-    // The core group goes on, under a Lease that its last holder left behind.
+    // Started again, it leads the core group alone. Deleting its old Leases saves waiting for them.
     for own in [CORE.to_owned(), format!("Lease/{BOOTSTRAP}")] {
         test.delete(&own);
     }
@@ -152,7 +148,22 @@ fn a_group_never_acts_while_upstream_holds_its_lease_even_in_a_namespace_that_ca
     test.wait_condition("Cluster/demo", "Paused", "True");
     assert_eq!((leads(&test.manager), &test.get("KubeadmConfig/a")["status"]), (1, &Value::Null));
 
-    give_to("");
+    eventually(|| {
+        let is_seen =
+            test.manager.log().iter().any(|line| line["cause"].to_string().contains("held by upstream"));
+        is_seen.then_some(()).ok_or("it to stand by".to_owned())
+    });
+    management().request("DELETE", &lease, "application/json", &json!({})).unwrap();
+    // Renewals of its own Lease mark rounds in which it has found upstream's gone.
+    for _ in 0..3 {
+        let own = format!("Lease/{BOOTSTRAP}");
+        let renewed = test.get(&own)["spec"]["renewTime"].clone();
+        test.wait(&own, |now| now["spec"]["renewTime"] != renewed);
+    }
+    assert_eq!(leads(&test.manager), 1);
+
+    let vacant = json!({"metadata": {"name": BOOTSTRAP}, "spec": {"holderIdentity": ""}});
+    management().request("POST", lease.rsplit_once('/').unwrap().0, "application/json", &vacant).unwrap();
     test.wait_condition("KubeadmConfig/a", "Paused", "True");
     apply_cluster(&test, "demo", json!({"paused": false}));
     test.wait_condition("Cluster/demo", "Paused", "False");

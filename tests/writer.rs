@@ -224,6 +224,7 @@ fn patches_remove_what_another_manager_wrote_and_never_overwrite_its_newer_condi
         bench.send(Write::edit_status(live, &wanted))
     };
     assert!(matches!(set_ours(&before), Err(WriteError::Stale(_))));
+    assert!(matches!(bench.update(&before, &bench.owner(), json!({"late": "1"})), Err(WriteError::Stale(_))));
     set_ours(&bench.current("a")).unwrap();
     let machine = bench.test.get("Machine/a");
     assert_eq!(

@@ -24,6 +24,8 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the manager.
+    // The last value of a flag wins, so that the chart's extraArgs can override its own.
+    #[command(args_override_self = true)]
     Run(Box<run::Args>),
     /// Print the CustomResourceDefinitions.
     Crds(crds::Args),

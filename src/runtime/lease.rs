@@ -48,6 +48,12 @@ impl Claim {
     /// Takes or renews the Lease if it may. Every write is conditional, so of two that try, one fails.
     pub(super) async fn hold(&mut self, candidate: &Candidate) -> Result<Standing, WriteError> {
         let Some(live) = self.read(candidate).await? else {
+            // Deleting a Lease does not stop its holder, whose last term still has to run out.
+            let last = self.seen.as_ref().map(|(record, _)| record.clone());
+            if let Some(holder) = last.and_then(|last| self.rival(&last, &candidate.identity, Instant::now()))
+            {
+                return Ok(Standing::HeldBy(holder));
+            }
             if !self.is_optional || self.is_namespace_open(candidate).await? {
                 let metadata = json!({"namespace": self.key.namespace, "name": self.key.name});
                 let lease = json!({"metadata": metadata, "spec": candidate.record(None)});

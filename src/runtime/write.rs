@@ -6,6 +6,9 @@ use serde_json::{Map, Value, json};
 
 use crate::api::{Key, Kind, MetaExt, ObjectMeta, Resource};
 
+/// The server ignores the version when an apply creates, and no object that exists has this one.
+const NO_VERSION: &str = "1";
+
 #[derive(Clone, PartialEq)]
 pub struct Write {
     pub kind: Kind,
@@ -19,10 +22,11 @@ pub struct Write {
 
 #[derive(Clone, PartialEq)]
 pub enum Verb {
-    /// With a `uid`, it can only update that object. Without, it can only make a new one.
+    /// With a `uid`, it can only update that object at that version. Without, it can only make a new one.
     Apply {
         manager: &'static str,
         uid: Option<String>,
+        version: String,
         body: Value,
     },
     /// `known_owners` are the UIDs that the object's owner references had already.
@@ -58,13 +62,14 @@ impl Write {
     /// Declares a new object's metadata and spec. `intent` must leave out whatever others own.
     pub fn apply_new(manager: &'static str, kind: &Kind, intent: Value) -> Self {
         let key = key_in(&intent);
-        Self::new(kind, key, Verb::Apply { manager, uid: None, body: intent })
+        Self::new(kind, key, Verb::Apply { manager, uid: None, version: NO_VERSION.to_owned(), body: intent })
     }
 
     /// Declares the content of an object that exists. Fields that `manager` declared before and `intent` leaves
     /// out are removed. The writer sends nothing if nothing would change.
     pub fn apply_to(manager: &'static str, kind: &Kind, live: &ObjectMeta, intent: Value) -> Self {
-        Self::new(kind, live.key(), Verb::Apply { manager, uid: Some(live.uid().to_owned()), body: intent })
+        let (uid, version) = (Some(live.uid().to_owned()), live.resource_version.clone().unwrap_or_default());
+        Self::new(kind, live.key(), Verb::Apply { manager, uid, version, body: intent })
     }
 
     /// Never overwrites.

@@ -97,7 +97,9 @@ impl Request<'_> {
     async fn send(&self) -> Result<Written, WriteError> {
         let Write { kind, key, verb, .. } = self.write;
         match verb {
-            Verb::Apply { manager, uid, body } => self.apply(manager, uid.as_deref(), body.clone()).await,
+            Verb::Apply { manager, uid, version, body } => {
+                self.apply(manager, uid.as_deref(), version, body.clone()).await
+            }
             Verb::Patch { is_status, uid, version, known_owners, body } => {
                 if uid.is_empty() || version.is_empty() {
                     return Err(WriteError::Stale("the object was not read from the server".to_owned()));
@@ -136,7 +138,13 @@ impl Request<'_> {
         }
     }
 
-    async fn apply(&self, manager: &str, uid: Option<&str>, body: Value) -> Result<Written, WriteError> {
+    async fn apply(
+        &self,
+        manager: &str,
+        uid: Option<&str>,
+        version: &str,
+        body: Value,
+    ) -> Result<Written, WriteError> {
         let Write { kind, key, .. } = self.write;
         let held = self.cache.peek(kind, key);
         if held.as_ref().is_some_and(|held| Some(held.uid.as_str()) != uid) || uid == Some("") {
@@ -148,11 +156,10 @@ impl Request<'_> {
         if held.is_some_and(|held| held.applied.lock().iter().any(|last| last.satisfies(manager, intent))) {
             return Ok(Written::Skipped);
         }
-        match uid {
-            // Given a UID, the server refuses to create.
-            Some(uid) => body["metadata"]["uid"] = uid.into(),
-            // It ignores the version when it creates, and no object that exists has this one.
-            None => body["metadata"]["resourceVersion"] = "1".into(),
+        body["metadata"]["resourceVersion"] = version.into();
+        // Given a UID, the server refuses to create.
+        if let Some(uid) = uid {
+            body["metadata"]["uid"] = uid.into();
         }
         let path = format!("{}?force=true&fieldManager={manager}", object_path(kind, key)?);
         let written = match self.store(Method::PATCH, &path, "application/apply-patch+yaml", &body).await {

@@ -1,5 +1,6 @@
 //! `/healthz`, `/readyz` and `/metrics`.
 
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use anyhow::Context;
@@ -32,7 +33,7 @@ impl ListenAddress {
     /// `None` if it is off.
     pub async fn bind(&self) -> anyhow::Result<Option<TcpListener>> {
         let Some(address) = &self.0 else { return Ok(None) };
-        Ok(Some(TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?))
+        listen(address).await.map(Some)
     }
 
     async fn serve(&self, routes: Router) -> anyhow::Result<()> {
@@ -41,6 +42,19 @@ impl ListenAddress {
         }
         Ok(())
     }
+}
+
+/// `[::]` stands for every interface, also on a host that has no IPv6.
+pub async fn listen(address: &str) -> anyhow::Result<TcpListener> {
+    let bound = match address.strip_prefix("[::]:").and_then(|port| port.parse::<u16>().ok()) {
+        Some(port) => {
+            let everywhere =
+                [SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)), (Ipv4Addr::UNSPECIFIED, port).into()];
+            TcpListener::bind(&everywhere[..]).await
+        }
+        None => TcpListener::bind(address).await,
+    };
+    bound.with_context(|| format!("listening on {address}"))
 }
 
 pub async fn serve_health(

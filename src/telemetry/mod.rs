@@ -7,7 +7,7 @@ mod process;
 mod repeats;
 mod scrape;
 
-pub use endpoints::{ListenAddress, metrics_routes, serve_health, serve_metrics};
+pub use endpoints::{ListenAddress, listen, metrics_routes, serve_health, serve_metrics};
 pub use logs::{LogFormat, start_logging};
 pub use metrics::{METRICS, queue_labels};
 pub use repeats::gist;

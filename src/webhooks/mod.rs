@@ -8,8 +8,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Context;
-use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::certificate::Timing;
@@ -17,6 +15,7 @@ use self::certificate::{Keeper, Mounted, Names};
 use crate::api::Key;
 use crate::runtime::Server;
 use crate::serving::{Https, Identity, TlsVersion};
+use crate::telemetry::listen;
 
 #[derive(clap::Args)]
 #[group(id = "webhooks")]
@@ -81,7 +80,7 @@ impl Options {
         };
         let upkeep = AbortOnDropHandle::new(upkeep);
         let address = SocketAddr::new(self.webhook_host, self.webhook_port);
-        let listener = TcpListener::bind(address).await.with_context(|| format!("listening on {address}"))?;
+        let listener = listen(&address.to_string()).await?;
         let https =
             Https::serve(listener, identity, self.tls_min_version, routes::routes(admission::review))?;
         tracing::info!(%address, "serving webhooks");
