@@ -12,6 +12,8 @@ use crate::runtime::{ApiError, Review, Server};
 
 const ALLOWED_FOR: Duration = Duration::from_secs(60);
 const REFUSED_FOR: Duration = Duration::from_secs(5);
+/// How long after its verdict has lapsed a token is still known to have been allowed.
+const FAMILIAR_FOR: Duration = Duration::from_secs(600);
 const MAX_REMEMBERED: usize = 256;
 /// Anyone who reaches the port can send tokens. They must not use up the controllers' share of the API server.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(200);
@@ -31,6 +33,8 @@ pub(super) struct Gate {
     memory: Mutex<Memory>,
     /// Held during a review, so a token that arrives many times at once is reviewed once.
     turn: tokio::sync::Mutex<Turn>,
+    /// A queue of their own for familiar tokens, so that a flood of others cannot lock a scraper out.
+    familiar_turn: tokio::sync::Mutex<Turn>,
 }
 
 struct Turn {
@@ -40,8 +44,8 @@ struct Turn {
 
 impl Gate {
     pub(super) fn new(server: Server) -> Self {
-        let turn = Turn { next_review: Instant::now(), next_warning: Instant::now() };
-        Self { server, memory: Mutex::default(), turn: turn.into() }
+        let turn = || Turn { next_review: Instant::now(), next_warning: Instant::now() };
+        Self { server, memory: Mutex::default(), turn: turn().into(), familiar_turn: turn().into() }
     }
 
     pub(super) async fn judge(&self, token: &str) -> Verdict {
@@ -53,7 +57,8 @@ impl Gate {
     }
 
     async fn judge_in_turn(&self, token: &str) -> Verdict {
-        let mut turn = self.turn.lock().await;
+        let queue = if self.memory.lock().is_familiar(token) { &self.familiar_turn } else { &self.turn };
+        let mut turn = queue.lock().await;
         if let Some(verdict) = self.memory.lock().recall(token) {
             return verdict;
         }
@@ -99,9 +104,16 @@ impl Memory {
         self.0.get(&hash(token)).filter(|(_, until)| Instant::now() < *until).map(|(verdict, _)| *verdict)
     }
 
+    fn is_familiar(&self, token: &str) -> bool {
+        self.0.get(&hash(token)).is_some_and(|(verdict, _)| *verdict == Verdict::Allowed)
+    }
+
     fn remember(&mut self, token: &str, verdict: Verdict) {
         let now = Instant::now();
-        self.0.retain(|_, (_, until)| now < *until);
+        self.0.remove(&hash(token));
+        self.0.retain(|_, (verdict, until)| {
+            now < *until || (*verdict == Verdict::Allowed && now < *until + FAMILIAR_FOR)
+        });
         if self.0.len() < MAX_REMEMBERED {
             let time = if verdict == Verdict::Allowed { ALLOWED_FOR } else { REFUSED_FOR };
             self.0.insert(hash(token), (verdict, now + time));
@@ -130,5 +142,7 @@ mod tests {
         assert_eq!(recall(), (Some(Verdict::Allowed), None));
         tokio::time::advance(ALLOWED_FOR).await;
         assert_eq!(recall(), (None, None));
+        memory.remember("another", Verdict::Unauthenticated);
+        assert!(memory.is_familiar("good") && !memory.is_familiar("bad"));
     }
 }
