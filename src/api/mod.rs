@@ -5,28 +5,45 @@ mod cluster;
 mod common;
 pub mod conditions;
 mod control_plane;
+mod drain_rule;
 pub mod health_check;
 pub mod local;
 mod machine;
+mod machine_deployment;
 mod machine_pool;
+mod machine_set;
 pub mod names;
 mod resource;
 pub mod schema;
+mod selector;
+mod share;
 pub mod topology;
 pub mod version;
 
 pub use cluster::*;
 pub use common::*;
 pub use control_plane::*;
+pub use drain_rule::*;
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 pub use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 pub use k8s_openapi::jiff::{SignedDuration, Timestamp};
 pub use machine::*;
+pub use machine_deployment::*;
 pub use machine_pool::*;
+pub use machine_set::*;
 pub use resource::{Key, Kind, MetaExt, Resource};
+pub use selector::*;
+pub use share::Share;
 
 /// Every CustomResourceDefinition that the manager serves. Only the sandbox has [`local::crds`] too.
 pub fn crds() -> Vec<serde_json::Value> {
-    let core = vec![cluster::crd(), machine::crd(), machine_pool::crd()];
+    let core = vec![
+        cluster::crd(),
+        machine::crd(),
+        machine_deployment::crd(),
+        machine_set::crd(),
+        machine_pool::crd(),
+        drain_rule::crd(),
+    ];
     [core, control_plane::crds(), bootstrap::crds()].concat()
 }

@@ -20,6 +20,10 @@ pub mod label {
     pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
     pub const CONTROL_PLANE_NAME: &str = "cluster.x-k8s.io/control-plane-name";
     pub const POOL_NAME: &str = "cluster.x-k8s.io/pool-name";
+    pub const SET_NAME: &str = "cluster.x-k8s.io/set-name";
+    pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
+    /// Keeps the selectors of a MachineDeployment's sets apart.
+    pub const TEMPLATE_HASH: &str = "machine-template-hash";
     pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
     pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
     pub const CONTRACT_V1BETA1: &str = "cluster.x-k8s.io/v1beta1";
@@ -56,6 +60,17 @@ pub mod annotation {
     /// On a bootstrap object: a digest of the spec that it was made from.
     pub const BOOTSTRAP_DIGEST: &str = "capstan.cluster.x-k8s.io/bootstrap-digest";
 
+    // On MachineSets.
+    pub const DISABLE_MACHINE_CREATE: &str = "cluster.x-k8s.io/disable-machine-create";
+    /// Also on the MachineDeployment, where it is that of the current set.
+    pub const REVISION: &str = "machinedeployment.clusters.x-k8s.io/revision";
+    /// The MachineDeployment's count when it last sized the set.
+    pub const DESIRED_REPLICAS: &str = "machinedeployment.clusters.x-k8s.io/desired-replicas";
+    /// The same, plus maxSurge.
+    pub const MAX_REPLICAS: &str = "machinedeployment.clusters.x-k8s.io/max-replicas";
+    /// The `rollout.after` that the set was made for.
+    pub const ROLLOUT_AFTER: &str = "capstan.cluster.x-k8s.io/rollout-after";
+
     // On Nodes.
     pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
     pub const CLUSTER_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
@@ -70,6 +85,8 @@ pub mod annotation {
 pub mod finalizer {
     pub const CLUSTER: &str = "cluster.cluster.x-k8s.io";
     pub const MACHINE: &str = "machine.cluster.x-k8s.io";
+    pub const MACHINE_SET: &str = "cluster.x-k8s.io/machineset";
+    pub const MACHINE_DEPLOYMENT: &str = "cluster.x-k8s.io/machinedeployment";
     pub const MACHINE_POOL: &str = "machinepool.cluster.x-k8s.io";
     pub const CONTROL_PLANE: &str = "capstan.cluster.x-k8s.io/control-plane";
 }

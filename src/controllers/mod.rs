@@ -2,10 +2,12 @@
 
 pub mod cluster;
 pub mod control_plane;
+pub mod disruption;
 pub mod kubeadm_config;
 mod kubeconfig;
 pub mod machine;
 pub mod machine_pool;
+pub mod machine_set;
 mod metrics;
 mod node_removal;
 mod provided;

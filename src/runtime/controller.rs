@@ -2,7 +2,7 @@
 
 mod meter;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -76,6 +76,8 @@ struct Memory {
     reads: Option<Arc<Reads>>,
     unsettled: Unsettled,
     setbacks: u32,
+    /// No pass starts before this time, unless the object leaves this generation.
+    rest: Option<(Instant, Option<i64>)>,
     /// The last wait or failure that was logged.
     reported: Option<Outcome>,
 }
@@ -147,18 +149,25 @@ impl<C: Controller> Loop<C> {
             return None;
         };
 
+        if let Some((until, _)) = memory
+            .rest
+            .filter(|(until, generation)| Instant::now() < *until && *generation == entry.generation)
+        {
+            self.memories.lock().insert(key.clone(), memory);
+            return Some(until);
+        }
+
         let (queue, woken) = (self.queue.clone(), key.clone());
         let view = View::new(&self.cache, Arc::new(move || queue.wake(&woken)));
         let started = Instant::now();
         let ending = match &entry.held {
             Ok(_) => self.contained_pass(key, &view, &memory.unsettled).await,
-            Err(broken) => Ending {
-                outcome: Outcome::Failed(format!("the object does not decode: {}", broken.cause)),
-                wake_at: None,
-                needs_retry: false,
-            },
+            Err(broken) => {
+                Ending::at_once(Outcome::Failed(format!("the object does not decode: {}", broken.cause)))
+            }
         };
         memory.setbacks = if ending.needs_retry { memory.setbacks.saturating_add(1) } else { 0 };
+        memory.rest = Some((Instant::now() + ending.rest, entry.generation));
         self.count(key, &ending, started.elapsed());
         self.report(key, &entry.uid, ending.outcome, &mut memory).await;
 
@@ -180,6 +189,7 @@ impl<C: Controller> Loop<C> {
             unsettled,
             watch_filter: self.watch_filter.as_deref(),
             has_written: false,
+            disrupted: BTreeMap::new(),
         };
         let limit = self.pacing.time_limit;
         match tokio::time::timeout(limit, AssertUnwindSafe(pass.run(key)).catch_unwind()).await {

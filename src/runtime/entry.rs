@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use super::applied::Applied;
 use super::wake::digest;
-use crate::api::names::{condition, label};
-use crate::api::{Key, ObjectMeta};
+use crate::api::names::{annotation, condition, label};
+use crate::api::{Key, MachineDeployment, MachineSet, ObjectMeta, Resource};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
@@ -145,6 +145,7 @@ pub struct Undecodable {
 pub(super) struct Entry {
     pub uid: String,
     pub version: u64,
+    pub generation: Option<i64>,
     pub is_deleting: bool,
     pub held: Result<Erased, Arc<Undecodable>>,
     /// The whole of an object whose metadata alone is watched, once someone has fetched this version.
@@ -153,7 +154,7 @@ pub(super) struct Entry {
     pub applied: parking_lot::Mutex<Vec<Applied>>,
     /// Changes when anything that is held changes.
     pub digest: u64,
-    /// Changes when the outline does: see `View::cluster`.
+    /// Changes when the outline does: see `View::outline`.
     pub outline: u64,
 }
 
@@ -178,6 +179,7 @@ impl Entry {
 
         let entry = Self {
             version: identity.version(),
+            generation: identity.generation,
             is_deleting: identity.deletion_timestamp.is_some(),
             uid: identity.uid,
             contents: OnceLock::new(),
@@ -205,7 +207,14 @@ fn remove(object: &mut Value, parent: &str, name: &str) -> Value {
 }
 
 fn outline(object: &Value) -> u64 {
-    let (metadata, status) = (&object["metadata"], &object["status"]);
+    let (metadata, spec, status) = (&object["metadata"], &object["spec"], &object["status"]);
+    if [MachineDeployment::KIND.name, MachineSet::KIND.name].iter().any(|kind| object["kind"] == **kind) {
+        return digest(&(
+            ["uid", "deletionTimestamp", "ownerReferences"].map(|name| &metadata[name]),
+            [annotation::REVISION, annotation::ROLLOUT_AFTER].map(|name| &metadata["annotations"][name]),
+            ["template", "rollout", "remediation", "paused"].map(|name| &spec[name]),
+        ));
+    }
     let mut conditions = status["conditions"].as_array().into_iter().flatten();
     let initialized = conditions.find(|found| found["type"] == condition::CONTROL_PLANE_INITIALIZED);
     digest(&(

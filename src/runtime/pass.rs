@@ -1,6 +1,8 @@
 //! One pass over one object: the pause check, the controller's plan, and its writes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
@@ -8,13 +10,13 @@ use parking_lot::Mutex;
 use super::cache::Cache;
 use super::controller::Controller;
 use super::events::{self, Subject};
-use super::plan::{Hold, Outcome, Plan, WaitingFor};
+use super::plan::{Event, Hold, Outcome, Plan, WaitingFor};
 use super::view::View;
 use super::write::{Verb, Write};
 use super::writer::{self, WriteError, Written};
 use crate::api::conditions::{Stamp, Verdict};
 use crate::api::names::{annotation, condition, label};
-use crate::api::{Cluster, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp};
+use crate::api::{Cluster, Key, Kind, Machine, MetaExt, ObjectMeta, Resource, Timestamp};
 use crate::telemetry::METRICS;
 
 /// The write whose fate is unknown, because its reply was lost or its pass was cut short.
@@ -23,13 +25,18 @@ pub(super) type Unsettled = Mutex<Option<(Kind, Key)>>;
 pub(super) struct Ending {
     pub outcome: Outcome,
     pub wake_at: Option<Timestamp>,
+    pub rest: Duration,
     /// Whether something went other than planned, so that no event can be counted on to start the next pass.
     pub needs_retry: bool,
 }
 
 impl Ending {
     pub(super) fn cut_short(outcome: Outcome) -> Self {
-        Self { outcome, wake_at: None, needs_retry: true }
+        Self { needs_retry: true, ..Self::at_once(outcome) }
+    }
+
+    pub(super) fn at_once(outcome: Outcome) -> Self {
+        Self { outcome, wake_at: None, rest: Duration::ZERO, needs_retry: false }
     }
 }
 
@@ -40,13 +47,15 @@ pub(super) struct Pass<'a, C> {
     pub unsettled: &'a Unsettled,
     pub watch_filter: Option<&'a str>,
     pub has_written: bool,
+    /// The names of the Machines that the pass has deleted, by reason.
+    pub disrupted: BTreeMap<&'static str, Vec<String>>,
 }
 
 impl<C: Controller> Pass<'_, C> {
     pub(super) async fn run(mut self, key: &Key) -> Ending {
         match self.plan(key).await {
             Ok(Some((live, plan))) => self.carry_out(&live, plan).await,
-            Ok(None) => Ending { outcome: Outcome::Done, wake_at: None, needs_retry: false },
+            Ok(None) => Ending::at_once(Outcome::Done),
             Err(error) => Ending::cut_short(error.into()),
         }
     }
@@ -110,15 +119,16 @@ impl<C: Controller> Pass<'_, C> {
     async fn carry_out(&mut self, live: &C::Object, plan: Plan<C::Object>) -> Ending {
         let mut own = Own { current: live.clone(), is_status_due: true };
         let wrote = self.write_all_but_status(&mut own, &plan).await;
+        self.publish(live, &self.disruption_events()).await;
         let mut reported = Ok(());
         if own.is_status_due && (wrote.is_ok() || !plan.status_presumes_writes) {
             reported = self.send(Write::edit_status(&own.current, &plan.object)).await.map(drop);
         }
         let outcome = match (wrote, reported) {
             (Ok(()), Ok(())) => {
-                self.publish_events(live, &plan).await;
+                self.publish(live, &plan.events).await;
                 let needs_retry = matches!(plan.outcome, Outcome::Failed(_));
-                return Ending { outcome: plan.outcome, wake_at: plan.wake_at, needs_retry };
+                return Ending { outcome: plan.outcome, wake_at: plan.wake_at, rest: plan.rest, needs_retry };
             }
             (wrote, reported) => [wrote.err(), reported.err()]
                 .into_iter()
@@ -126,7 +136,7 @@ impl<C: Controller> Pass<'_, C> {
                 .map(Outcome::from)
                 .fold(plan.outcome, worse),
         };
-        Ending { outcome, wake_at: plan.wake_at, needs_retry: true }
+        Ending { outcome, wake_at: plan.wake_at, rest: plan.rest, needs_retry: true }
     }
 
     async fn write_all_but_status(
@@ -174,6 +184,8 @@ impl<C: Controller> Pass<'_, C> {
             METRICS.count_write("patch", &C::Object::KIND.name, "skipped");
             return Ok(Written::Skipped);
         };
+        let deletes_machine = write.kind == Machine::KIND && matches!(write.verb, Verb::Delete { .. });
+        anyhow::ensure!(!deletes_machine || write.disruption.is_some(), "{write} gives no reason");
         let result = if write.is_for_workload {
             let workload = self.view.workload.lock().clone();
             writer::send(&workload.context("the pass has no workload connection")?, &write).await
@@ -191,15 +203,33 @@ impl<C: Controller> Pass<'_, C> {
         if matches!(write.verb, Verb::Apply { .. }) {
             METRICS.count_apply(C::NAME, &write.kind.name, written == Written::Skipped);
         }
+        if let Some(reason) = write.disruption {
+            METRICS.count_disruption(C::NAME, reason);
+            self.disrupted.entry(reason).or_default().push(write.key.name);
+        }
         self.has_written |= written != Written::Skipped;
         Ok(written)
     }
 
-    async fn publish_events(&self, live: &C::Object, plan: &Plan<C::Object>) {
+    /// Machines share an event, so that deleting a fleet does not take twice the writes.
+    fn disruption_events(&self) -> Vec<Event> {
+        const NAMES_PER_EVENT: usize = 10;
+        let mut events: Vec<Event> = Vec::new();
+        for (&reason, names) in &self.disrupted {
+            events.extend(names.chunks(NAMES_PER_EVENT).map(|names| {
+                let note =
+                    format!("Deleted Machine{} {}", if names.len() > 1 { "s" } else { "" }, names.join(", "));
+                Event { is_warning: false, reason, note }
+            }));
+        }
+        events
+    }
+
+    async fn publish(&self, live: &C::Object, events: &[Event]) {
         let key = live.meta().key();
         let subject =
             Subject { controller: C::NAME, kind: &C::Object::KIND, key: &key, uid: live.meta().uid() };
-        for event in plan.events.iter().filter(|_| self.has_written) {
+        for event in events.iter().filter(|_| self.has_written) {
             events::publish(self.cache, &subject, event).await;
         }
     }

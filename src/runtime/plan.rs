@@ -1,6 +1,7 @@
 //! What a planner returns. It is plain data, so planners are tested with no server.
 
 use std::fmt;
+use std::time::Duration;
 
 use super::write::Write;
 use crate::api::Timestamp;
@@ -87,6 +88,8 @@ pub struct Plan<K> {
     pub outcome: Outcome,
     /// A real deadline. Never a poll: changes to what was read start a pass by themselves.
     pub wake_at: Option<Timestamp>,
+    /// The least time until the next pass, unless the object's own spec changes. See [`Self::sums_up`].
+    pub rest: Duration,
 }
 
 impl<K: Clone> Plan<K> {
@@ -99,6 +102,7 @@ impl<K: Clone> Plan<K> {
             events: Vec::new(),
             outcome: Outcome::Done,
             wake_at: None,
+            rest: Duration::ZERO,
         }
     }
 
@@ -124,6 +128,14 @@ impl<K: Clone> Plan<K> {
     /// The earliest deadline wins.
     pub fn wake_by(&mut self, deadline: Timestamp) {
         self.wake_at = Some(self.wake_at.map_or(deadline, |earlier| earlier.min(deadline)));
+    }
+
+    /// For a parent, which every change to one of its Machines wakes. It then takes in many changes with one pass and
+    /// one status write, so that its cost does not grow with the square of its size.
+    pub fn sums_up(&mut self, machines: usize) {
+        const PER_MACHINE: Duration = Duration::from_millis(10);
+        const MAX_MACHINES: usize = 100;
+        self.rest = PER_MACHINE * u32::try_from(machines.min(MAX_MACHINES)).unwrap_or_default();
     }
 
     pub fn note(&mut self, reason: &'static str, note: impl Into<String>) {

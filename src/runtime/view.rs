@@ -68,12 +68,19 @@ impl View {
         Ok(survey)
     }
 
-    /// Reads a Cluster on behalf of one of its parts. Only a change to its outline wakes the reader: its spec,
-    /// labels, annotations, deletion, initialization and failure domains. Its counters and other conditions change
-    /// with every Machine, and would wake all the rest each time.
-    pub async fn cluster(&self, key: &Key) -> Result<Option<Arc<Cluster>>, Hold> {
-        let store = self.open(&Cluster::KIND, shape_of::<Cluster>(), Topic::Outline(key)).await?;
+    /// Reads a parent on behalf of one of its parts. Its counters and conditions change with every Machine, and would
+    /// wake all the rest each time, so only a change to its outline wakes the reader.
+    ///
+    /// - Of a Cluster, that is its spec, labels, annotations, deletion, initialization and failure domains.
+    /// - Of a MachineDeployment or MachineSet: its template, rollout and remediation settings, revision, owners and
+    ///   deletion. Not its replicas.
+    pub async fn outline<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Hold> {
+        let store = self.open(&K::KIND, shape_of::<K>(), Topic::Outline(key)).await?;
         store.get(key).map(|entry| held(&store, &entry)).transpose()
+    }
+
+    pub async fn cluster(&self, key: &Key) -> Result<Option<Arc<Cluster>>, Hold> {
+        self.outline(key).await
     }
 
     /// The metadata of a Secret or ConfigMap, labelled or not.

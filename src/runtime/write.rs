@@ -18,6 +18,8 @@ pub struct Write {
     pub is_for_workload: bool,
     /// Whether the plan goes on if it fails.
     pub is_best_effort: bool,
+    /// Why a Machine is deleted. Only `controllers::disruption` sets this.
+    pub disruption: Option<&'static str>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -56,7 +58,14 @@ pub enum Verb {
 
 impl Write {
     fn new(kind: &Kind, key: Key, verb: Verb) -> Self {
-        Self { kind: kind.clone(), key, verb, is_for_workload: false, is_best_effort: false }
+        Self {
+            kind: kind.clone(),
+            key,
+            verb,
+            is_for_workload: false,
+            is_best_effort: false,
+            disruption: None,
+        }
     }
 
     /// Declares a new object's metadata and spec. `intent` must leave out whatever others own.

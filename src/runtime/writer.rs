@@ -81,7 +81,7 @@ pub async fn send(cache: &Cache, write: &Write) -> Result<Written, WriteError> {
         (Verb::Apply { uid: None, .. } | Verb::Create { .. } | Verb::Delete { .. }, "sent")
             if write.kind.name != "Event" =>
         {
-            tracing::info!(%write, "wrote");
+            tracing::info!(%write, reason = write.disruption, "wrote");
         }
         _ => tracing::debug!(%write, result = label, "wrote"),
     }

@@ -34,6 +34,7 @@ pub struct Metrics {
     queued_seconds: Histograms,
     work_seconds: Histograms,
     writes: Counters,
+    disruptions: Counters,
     skipped_applies: Counters,
     sent_applies: Counters,
     requests: Counters,
@@ -69,6 +70,7 @@ impl Metrics {
             queued_seconds: histograms(to, &["workqueue_queue_duration_seconds"], "Wait for a worker"),
             work_seconds: histograms(to, &["workqueue_work_duration_seconds"], "Time that a worker was held"),
             writes: counters(to, &["capstan_writes"], "Writes made and skipped"),
+            disruptions: counters(to, &["capstan_machine_deletions"], "Machines deleted, by reason"),
             skipped_applies: counters(to, &["capi_ssa_cache_hits"], "Applies skipped as changing nothing"),
             sent_applies: counters(to, &["capi_ssa_cache_misses"], "Applies sent"),
             requests: counters(to, &["rest_client_requests"], "Requests to API servers"),
@@ -136,6 +138,10 @@ impl Metrics {
 
     pub fn count_write(&self, verb: &str, kind: &str, result: &str) {
         self.writes.get_or_create(&labels([("verb", verb), ("kind", kind), ("result", result)])).inc();
+    }
+
+    pub fn count_disruption(&self, controller: &str, reason: &str) {
+        self.disruptions.get_or_create(&labels([("controller", controller), ("reason", reason)])).inc();
     }
 
     pub fn count_apply(&self, controller: &str, kind: &str, was_skipped: bool) {

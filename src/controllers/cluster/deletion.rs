@@ -4,6 +4,7 @@ use super::Observed;
 use crate::api::conditions::{Verdict, name_some};
 use crate::api::names::{finalizer, label};
 use crate::api::{Cluster, Kind, Machine, MachinePool, MetaExt, Resource};
+use crate::controllers::disruption::{Reason, delete_machine};
 use crate::controllers::provided;
 use crate::runtime::{Plan, WaitingFor, Write};
 
@@ -81,12 +82,16 @@ fn delete_all<'a, K: Resource>(
     let mut names: Vec<&str> = Vec::new();
     for object in objects {
         // One that its controller has not seen yet would vanish at once, and leave its provider's objects behind.
-        if !object.meta().is_deleting() {
-            let mut guarded = object.meta().clone();
+        let mut guarded = object.meta().clone();
+        if !guarded.is_deleting() {
             guarded.add_finalizer(finalizer);
-            plan.write(Write::edit_metadata(&K::KIND, object.meta(), &guarded));
         }
-        plan.write(Write::delete(&K::KIND, object.meta()));
+        plan.write(Write::edit_metadata(&K::KIND, object.meta(), &guarded).or_else(|| {
+            match K::KIND == Machine::KIND {
+                true => delete_machine(object.meta(), Reason::OwnerDeleted),
+                false => Write::delete(&K::KIND, object.meta()),
+            }
+        }));
         names.push(object.meta().name());
     }
     format!("Waiting for {} to be deleted", name_some(&K::KIND.name, &names))

@@ -5,7 +5,8 @@ use k8s_openapi::api::core::v1::Secret;
 use super::{Observed, members, secrets};
 use crate::api::conditions::{Verdict, name_some};
 use crate::api::names::label;
-use crate::api::{ControlPlane, Machine, MachinePool, MetaExt, ObjectMeta, Resource};
+use crate::api::{ControlPlane, MachinePool, MetaExt, ObjectMeta, Resource};
+use crate::controllers::disruption::{Reason, delete_machine};
 use crate::runtime::{Plan, WaitingFor, Write};
 
 /// Returns the Deleting condition.
@@ -42,7 +43,7 @@ fn next_stage(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Option<(&'s
     let doomed: Vec<&ObjectMeta> = machines.filter(is_doomed).collect();
     if !doomed.is_empty() {
         let deletes: Vec<Write> =
-            doomed.iter().filter_map(|machine| Write::delete_unchanged(&Machine::KIND, machine)).collect();
+            doomed.iter().filter_map(|machine| delete_machine(machine, Reason::OwnerDeleted)).collect();
         if let Some(cluster) = leaving_cluster.filter(|_| !deletes.is_empty()) {
             let name = cluster.metadata.name();
             plan.write(Write::confirm_none(&MachinePool::KIND, &namespace, label::CLUSTER_NAME, name));

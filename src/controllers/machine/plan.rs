@@ -8,12 +8,8 @@ use crate::controllers::provided;
 use crate::runtime::{Owner, Plan, WaitingFor};
 
 /// The labels by which a parent finds its Machines again after a restore.
-const PARENT_LABELS: [&str; 4] = [
-    "cluster.x-k8s.io/set-name",
-    "cluster.x-k8s.io/deployment-name",
-    label::CONTROL_PLANE_NAME,
-    label::POOL_NAME,
-];
+const PARENT_LABELS: [&str; 4] =
+    [label::SET_NAME, label::DEPLOYMENT_NAME, label::CONTROL_PLANE_NAME, label::POOL_NAME];
 
 pub(super) fn plan(observed: &Observed) -> Plan<Machine> {
     let machine = &*observed.machine;

@@ -4,7 +4,8 @@ use super::nodes::{Membership, is_anothers};
 use super::{Observed, bootstrap, machines};
 use crate::api::conditions::{Verdict, name_some};
 use crate::api::names::finalizer;
-use crate::api::{Cluster, Machine, MachinePool, MetaExt, Resource};
+use crate::api::{Cluster, MachinePool, MetaExt, Resource};
+use crate::controllers::disruption::{Reason, delete_machine};
 use crate::controllers::{node_removal, provided};
 use crate::runtime::{Plan, WaitingFor, Write};
 
@@ -29,7 +30,7 @@ fn remove_hosts(observed: &Observed, plan: &mut Plan<MachinePool>) -> Option<Ver
     let infrastructure = provided::remove(plan, Some(&observed.infrastructure));
     let machines = machines::of_pool(observed);
     for machine in &machines {
-        plan.write(Write::delete(&Machine::KIND, &machine.metadata));
+        plan.write(delete_machine(&machine.metadata, Reason::OwnerDeleted));
     }
     if let Some(message) = infrastructure {
         return Some(Verdict::yes("WaitingForInfrastructureDeletion").saying(message));

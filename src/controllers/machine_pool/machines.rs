@@ -8,6 +8,7 @@ use crate::api::names::{finalizer, label};
 use crate::api::version::normalized;
 use crate::api::{Bootstrap, Machine, MachinePool, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource};
 use crate::contract::{InfraMachine, Provided, Referent};
+use crate::controllers::disruption::{Reason, delete_machine};
 use crate::controllers::provided;
 use crate::runtime::{Owner, Plan, WaitingFor, Write, intent};
 
@@ -126,8 +127,7 @@ fn retire(observed: &Observed, plan: &mut Plan<MachinePool>) {
         if has_lost_its_host(observed, machine) && !machine.metadata.is_deleting() {
             let name = machine.metadata.name();
             plan.write(provided::confirm_gone(observed.unlisted_hosts.get(name)));
-            plan.write(Write::delete(&Machine::KIND, &machine.metadata));
-            plan.note("RetiredMachine", format!("Deleted Machine {name}: its host has left the pool"));
+            plan.write(delete_machine(&machine.metadata, Reason::HostGone));
         }
     }
 }

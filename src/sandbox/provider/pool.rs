@@ -9,6 +9,7 @@ use crate::api::conditions::{Conditions, Stamp, Verdict};
 use crate::api::local::{LocalMachine, LocalMachinePool};
 use crate::api::names::{annotation, condition, label};
 use crate::api::{Machine, MachinePool, MetaExt, ObjectMeta, Resource, Timestamp};
+use crate::controllers::disruption::{Reason, delete_machine};
 use crate::runtime::{Controller, Index, Owner, Plan, View, WaitingFor, Write};
 
 // On a member: what the pool asked for when it was made.
@@ -72,7 +73,7 @@ impl Member {
 
     /// Deleting the Machine lets its Node be drained first.
     fn retire(&self) -> Option<Write> {
-        Write::delete(&Machine::KIND, &self.machine.as_ref()?.metadata)
+        delete_machine(&self.machine.as_ref()?.metadata, Reason::ScaleDown)
     }
 }
 

@@ -1,0 +1,3 @@
+//! MachineSet: keeps a number of like Machines.
+
+pub mod ranking;
