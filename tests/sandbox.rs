@@ -254,7 +254,7 @@ fn an_interrupted_up_leaves_no_process() {
 fn a_failed_up_says_why_and_leaves_no_process_and_down_spares_the_users_files() {
     let scratch = Scratch::new();
     let bin_dir = scratch.script("bin/kube-apiserver", "echo out of luck; exit 1").with_file_name("");
-    for program in ["etcd", "kube-controller-manager", "kubeadm", "kubectl"] {
+    for program in ["etcd", "kube-controller-manager", "kube-scheduler", "kubeadm", "kubectl"] {
         symlink(management().bin_dir.join(program), bin_dir.join(program)).unwrap();
     }
     scratch.script("sand box/notes", "");

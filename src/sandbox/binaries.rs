@@ -14,7 +14,8 @@ pub(super) const KUBERNETES_VERSION: &str = "1.34.3";
 const ETCD_VERSION: &str = "3.4.16";
 
 const OVERRIDE: &str = "CAPSTAN_SANDBOX_BIN_DIR";
-const NEEDED: [&str; 5] = ["etcd", "kube-apiserver", "kube-controller-manager", "kubeadm", "kubectl"];
+const NEEDED: [&str; 6] =
+    ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubeadm", "kubectl"];
 
 /// The folder that holds the programs.
 pub(super) async fn find_or_install(progress: &mut Progress) -> Result<PathBuf> {

@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use futures::{AsyncBufReadExt, Stream, StreamExt};
 use http::header::CONTENT_TYPE;
 use http::{Method, Request};
 use kube::Config;
@@ -15,6 +16,7 @@ use tokio::time::Instant;
 use super::process::POLL;
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
+const WATCH_SECONDS: u32 = 600;
 
 #[derive(Clone)]
 pub(super) struct Client(kube::Client);
@@ -65,6 +67,21 @@ impl Client {
         self.write(Method::PATCH, path, "application/strategic-merge-patch+json", patch).await
     }
 
+    pub async fn delete(&self, path: &str, options: &Value) -> Result<Value> {
+        self.write(Method::DELETE, path, "application/json", options).await
+    }
+
+    /// The events of a list since `version`, until the server ends the watch. `query` has a `?` already.
+    pub async fn watch(&self, query: &str, version: &str) -> Result<impl Stream<Item = Result<Value>>> {
+        let path = format!("{query}&watch=true&timeoutSeconds={WATCH_SECONDS}&resourceVersion={version}");
+        let lines = answer(self.0.request_stream(Request::get(path).body(Vec::new())?)).await?.lines();
+        Ok(lines.map(|line| {
+            let event: Value = serde_json::from_str(&line?)?;
+            ensure!(event["type"] != "ERROR", "{}", text(&event["object"]["message"]));
+            Ok(event)
+        }))
+    }
+
     /// Server-side apply.
     pub async fn apply(&self, path: &str, object: &Value) -> Result<Value> {
         let path = format!("{path}?fieldManager=capstan-sandbox&force=true");
@@ -77,12 +94,15 @@ impl Client {
     }
 
     async fn send(&self, request: Request<Vec<u8>>) -> Result<String> {
-        let reply = tokio::time::timeout(REQUEST_LIMIT, self.0.request_text(request));
-        match reply.await.context("the server did not answer")? {
-            Err(kube::Error::Api(status)) => Err(anyhow!("{}", status.message)),
-            // The layers above the cause only repeat each other.
-            other => other.map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause())),
-        }
+        answer(self.0.request_text(request)).await
+    }
+}
+
+async fn answer<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    match tokio::time::timeout(REQUEST_LIMIT, request).await.context("the server did not answer")? {
+        Err(kube::Error::Api(status)) => Err(anyhow!("{}", status.message)),
+        // The layers above the cause only repeat each other.
+        other => other.map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause())),
     }
 }
 

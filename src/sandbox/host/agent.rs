@@ -54,7 +54,9 @@ impl Host {
             Some(control_plane) => control_plane.serve().await,
             None => Ok(()),
         };
-        let (never, _) = tokio::join!(repeat(async || kubelet.heartbeat().await), repeat(restart));
+        let pods = kubelet.pods();
+        let (never, ..) =
+            tokio::join!(repeat(async || kubelet.heartbeat().await), pods.run(), repeat(restart));
         Ok(never)
     }
 

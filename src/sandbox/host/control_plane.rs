@@ -1,4 +1,4 @@
-//! A control-plane host's etcd member, API server and controller manager, run as kubeadm's manifests say.
+//! A control-plane host's etcd member, API server, controller manager and scheduler, run as kubeadm's manifests say.
 
 use anyhow::{Context, Result};
 use serde_json::json;
@@ -15,6 +15,7 @@ use crate::sandbox::{files, network};
 const ETCD: &str = "etcd";
 const API_SERVER: &str = "kube-apiserver";
 const CONTROLLER_MANAGER: &str = "kube-controller-manager";
+const SCHEDULER: &str = "kube-scheduler";
 
 pub(super) struct ControlPlane<'a> {
     host: &'a Host,
@@ -59,7 +60,8 @@ impl<'a> ControlPlane<'a> {
             self.run(API_SERVER, self.api_server_flags()?, async || own.ready().await).await?;
             files::write_json(&serving, &self.spec.sockets)?;
         }
-        self.run(CONTROLLER_MANAGER, self.controller_manager_flags()?, async || Ok(())).await
+        self.run(CONTROLLER_MANAGER, self.controller_manager_flags()?, async || Ok(())).await?;
+        self.run(SCHEDULER, self.kubeadm.flags(SCHEDULER)?.with("secure-port", 0), async || Ok(())).await
     }
 
     /// A kubelet may not give its own Node a role.

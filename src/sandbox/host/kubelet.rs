@@ -1,4 +1,4 @@
-//! A simulated kubelet. With a real kubelet's credentials it registers a Node and keeps it Ready. It runs no Pods.
+//! A simulated kubelet. With a real kubelet's credentials it registers a Node and keeps it Ready.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 
 use super::bootstrap::{Bootstrap, Role};
+use super::pods::Pods;
 use super::{Host, Spec};
 use crate::api::{Time, Timestamp};
 use crate::sandbox::client::{Client, condition, items};
@@ -70,6 +71,10 @@ impl<'a> Kubelet<'a> {
                 .context("cannot report status")?;
         }
         Ok(())
+    }
+
+    pub fn pods(&self) -> Pods<'_> {
+        Pods { client: &self.client, node: self.name, address: self.spec.sockets.address() }
     }
 
     fn path(&self) -> String {

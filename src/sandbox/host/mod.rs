@@ -10,6 +10,7 @@ mod etcd;
 mod join;
 mod kubeadm;
 mod kubelet;
+mod pods;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
