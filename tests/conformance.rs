@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use capstan::api::names::annotation;
 use serde_json::{Value, json};
 
 use crate::machine_pool::{apply_pool, list, owners, wait_for_size};
@@ -78,10 +79,23 @@ fn upstream_kinds_have_upstream_schemas() {
     assert!(found.is_empty(), "{} differences:\n{}", found.len(), found.join("\n"));
 }
 
+#[track_caller]
+fn wait_for_workers(test: &Test, desired: i32, running: i32) {
+    let workers = json!({
+        "desiredReplicas": desired,
+        "replicas": running,
+        "readyReplicas": running,
+        "availableReplicas": running,
+        "upToDateReplicas": running,
+        "versions": [{"version": "v1.34.3", "replicas": running}],
+    });
+    test.wait_field("Cluster/demo", "/status/workers", workers);
+}
+
 /// The test plays the AWS provider, whose API v1beta2 follows contract v1beta1.
 #[test]
 #[ignore = "needs the corpus"]
-fn an_eks_cluster_runs_two_pools_on_one_bootstrap_object() {
+fn an_eks_cluster_runs_scales_and_deletes_pools_that_share_a_bootstrap_object() {
     let kinds = [
         ("AWSManagedCluster", "infrastructure"),
         ("AWSManagedControlPlane", "controlplane"),
@@ -133,8 +147,34 @@ fn an_eks_cluster_runs_two_pools_on_one_bootstrap_object() {
     sharers.sort();
     assert!(sharers == ["a*", "b"] || sharers == ["a", "b*"], "{sharers:?}");
     test.wait_condition("Cluster/demo", "Available", "True");
-    test.wait_field("Cluster/demo", "/status/workers/availableReplicas", 2);
+    wait_for_workers(&test, 2, 2);
     test.assert_quiet();
+
+    test.patch("MachinePool/b/scale", json!({"spec": {"replicas": 3}}));
+    test.wait_condition("Cluster/demo", "ScalingUp", "True");
+    wait_for_workers(&test, 4, 2);
+    let [_, surplus] = ["b2", "b3"].map(|host| test.add_node(host));
+    list(&test, "AWSManagedMachinePool/b", true, &["b", "b2", "b3"]);
+    wait_for_workers(&test, 4, 4);
+    test.wait_condition("Cluster/demo", "ScalingUp", "False");
+
+    // The autoscaler shrinks the node group itself, and the provider then writes the count to the pool.
+    test.patch(
+        "MachinePool/b",
+        json!({"metadata": {"annotations": {annotation::REPLICAS_MANAGED_BY: "external-autoscaler"}}}),
+    );
+    list(&test, "AWSManagedMachinePool/b", true, &["b", "b2"]);
+    test.wait_gone(&surplus);
+    test.wait_field("MachinePool/b", "/status/phase", "Scaling");
+    test.patch("MachinePool/b", json!({"spec": {"replicas": 2}}));
+    wait_for_workers(&test, 3, 3);
+
+    test.delete("MachinePool/a");
+    test.wait_gone("MachinePool/a");
+    assert_eq!(test.names("AWSManagedMachinePool"), ["b"]);
+    assert_eq!(owners(&test.get("EKSConfig/demo")), ["b*"]);
+    wait_for_workers(&test, 2, 2);
+    test.wait_condition("Cluster/demo", "Available", "True");
 
     test.delete("Cluster/demo");
     test.wait_gone("Cluster/demo");

@@ -7,7 +7,7 @@ use crate::cluster::apply_cluster;
 use crate::machine::{hosted_cluster, running_machine};
 use crate::support::{Test, condition, eventually, management};
 
-fn edited_kubeconfig(test: &Test, pointer: &str, value: Value) -> String {
+pub fn edited_kubeconfig(test: &Test, pointer: &str, value: Value) -> String {
     let mut kubeconfig: Value = serde_json::from_str(&test.kubeconfig("workload")).unwrap();
     *kubeconfig.pointer_mut(pointer).unwrap() = value;
     kubeconfig.to_string()

@@ -53,6 +53,8 @@ pub mod annotation {
     pub const NAME_SEED: &str = "capstan.cluster.x-k8s.io/name-seed";
     pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";
     pub const CERTIFICATES_EXPIRY: &str = "machine.cluster.x-k8s.io/certificates-expiry";
+    pub const EXCLUDE_DRAIN: &str = "machine.cluster.x-k8s.io/exclude-node-draining";
+    pub const EXCLUDE_VOLUME_WAIT: &str = "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach";
     pub const PRE_DRAIN_HOOK_PREFIX: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io";
     pub const PRE_TERMINATE_HOOK_PREFIX: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io";
     /// On a Secret: the control plane that generated it. Users' own Secrets never have this.

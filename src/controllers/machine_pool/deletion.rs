@@ -3,11 +3,12 @@
 use super::nodes::{Membership, is_anothers};
 use super::{Observed, bootstrap, machines};
 use crate::api::conditions::{Verdict, name_some};
-use crate::api::names::finalizer;
-use crate::api::{Cluster, MachinePool, MetaExt, Resource};
+use crate::api::names::{annotation, finalizer};
+use crate::api::{Cluster, Machine, MachinePool, MetaExt, Resource};
 use crate::controllers::disruption::{Reason, delete_machine};
 use crate::controllers::{node_removal, provided};
 use crate::runtime::{Plan, WaitingFor, Write};
+use crate::workload::Cause;
 
 /// Returns the Deleting condition.
 pub(super) fn plan(
@@ -32,12 +33,42 @@ fn remove_hosts(observed: &Observed, plan: &mut Plan<MachinePool>) -> Option<Ver
     for machine in &machines {
         plan.write(delete_machine(&machine.metadata, Reason::OwnerDeleted));
     }
+    waive_drains(observed, &machines, plan);
     if let Some(message) = infrastructure {
         return Some(Verdict::yes("WaitingForInfrastructureDeletion").saying(message));
     }
     let names: Vec<&str> = machines.iter().map(|machine| machine.metadata.name()).collect();
     let message = format!("Waiting for {} to be deleted", name_some("Machine", &names));
     (!names.is_empty()).then(|| Verdict::yes("WaitingForMachinesDeletion").saying(message))
+}
+
+/// The pool waits for its Machines, and so may its provider. They must not wait for ever on a drain that cannot end,
+/// or that has no host left to protect.
+fn waive_drains(observed: &Observed, machines: &[&Machine], plan: &mut Plan<MachinePool>) {
+    let waive = |machine: &&Machine| {
+        let mut wanted = machine.metadata.clone();
+        wanted.set_annotation(annotation::EXCLUDE_DRAIN, "");
+        wanted.set_annotation(annotation::EXCLUDE_VOLUME_WAIT, "");
+        Write::edit_metadata(&Machine::KIND, &machine.metadata, &wanted)
+    };
+    // The others are being deleted in this pass, which changes their versions.
+    let waivers: Vec<Write> =
+        machines.iter().filter(|machine| machine.metadata.is_deleting()).filter_map(waive).collect();
+    if waivers.is_empty() {
+        return;
+    }
+    if let Some(check) = provided::confirm_gone(Some(&observed.infrastructure)) {
+        plan.write(Some(check));
+    } else {
+        let Some(outage) = observed.nodes.as_ref().err().filter(|outage| outage.cause != Cause::Connecting)
+        else {
+            return;
+        };
+        if let Some(end) = outage.grace_ends(observed.grace_period, observed.now) {
+            return plan.wake_by(end);
+        }
+    }
+    plan.writes.extend(waivers);
 }
 
 fn remove_remains(

@@ -112,3 +112,30 @@ fn deletion_goes_in_order_and_ends_without_the_cluster() {
         assert_eq!(plan.object.status.phase, Some(Phase::Deleting), "{name}");
     }
 }
+
+#[test]
+fn drains_are_waived_once_the_hosts_are_gone_or_the_cluster_stays_unreachable() {
+    let draining = || {
+        let mut observed = Observed::running_with_machines();
+        delete(&mut observed.pool().metadata);
+        delete(&mut observed.group().metadata);
+        observed.cluster_machines.iter_mut().for_each(|machine| delete(&mut Arc::make_mut(machine).metadata));
+        observed
+    };
+    let cases: [(&str, Change, &[&str]); 5] = [
+        ("reachable", |_| {}, &[]),
+        ("briefly unreachable", |o| o.cut_off(Cause::Unreachable, 299), &[]),
+        ("not tried since a restart", |o| o.cut_off(Cause::Connecting, 300), &[]),
+        ("unreachable", |o| o.cut_off(Cause::Unreachable, 300), &["patch Machine a", "patch Machine b"]),
+        (
+            "hosts gone",
+            |o| o.infrastructure = absent("Group"),
+            &["confirm-absent Group a", "patch Machine a", "patch Machine b"],
+        ),
+    ];
+    for (name, change, expected) in cases {
+        let mut observed = draining();
+        change(&mut observed);
+        assert_eq!(writes(&plan(&observed)), expected, "{name}");
+    }
+}
