@@ -1,5 +1,7 @@
 //! The admission rules, behind the real API server and beside the controllers.
 
+mod workers;
+
 use std::net::Ipv4Addr;
 
 use capstan::api::names::label;
@@ -40,7 +42,7 @@ fn enforce(test: &mut Test) {
             "clientConfig": {"service": service},
             "rules": [{
                 "apiGroups": [hook.kind.group], "apiVersions": [hook.kind.version],
-                "resources": [hook.kind.plural], "operations": Hook::OPERATIONS,
+                "resources": hook.resources(), "operations": Hook::OPERATIONS,
             }],
         })
     };
@@ -249,9 +251,14 @@ mod conformance {
         }
         assert!(wrong.is_empty(), "{wrong:#?}");
         println!("{accepted:?}");
-        for kind in
-            ["Cluster", "MachinePool", "KubeadmConfig", "KubeadmConfigTemplate", "KubeadmControlPlane"]
-        {
+        for kind in [
+            "Cluster",
+            "MachineDeployment",
+            "MachinePool",
+            "KubeadmConfig",
+            "KubeadmConfigTemplate",
+            "KubeadmControlPlane",
+        ] {
             assert!(accepted.contains_key(kind), "the corpus has no {kind}");
         }
         test.finish();

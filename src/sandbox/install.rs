@@ -84,7 +84,7 @@ pub(super) async fn register_webhooks(client: &Client, manager: SocketAddr) -> R
             "rules": [{
                 "apiGroups": [hook.kind.group],
                 "apiVersions": [hook.kind.version],
-                "resources": [hook.kind.plural],
+                "resources": hook.resources(),
                 "operations": Hook::OPERATIONS,
             }],
         })

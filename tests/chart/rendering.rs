@@ -110,7 +110,7 @@ fn the_webhooks_are_those_that_the_manager_serves() {
             "rules": [{
                 "apiGroups": [kind.group],
                 "apiVersions": [kind.version],
-                "resources": [kind.plural],
+                "resources": hook.resources(),
                 "operations": Hook::OPERATIONS,
             }],
         });

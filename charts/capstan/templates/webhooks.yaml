@@ -3,10 +3,13 @@
 {{- $mutated := list
   "cluster.x-k8s.io/v1beta2/cluster"
   "cluster.x-k8s.io/v1beta2/machine"
+  "cluster.x-k8s.io/v1beta2/machinedeployment"
+  "cluster.x-k8s.io/v1beta2/machineset"
   "cluster.x-k8s.io/v1beta2/machinepool"
   "controlplane.cluster.x-k8s.io/v1alpha1/controlplane"
 }}
 {{- $validated := concat $mutated (list
+  "cluster.x-k8s.io/v1beta2/machinedrainrule"
   "controlplane.cluster.x-k8s.io/v1alpha1/controlplanetemplate"
   "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfig"
   "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfigtemplate"
@@ -23,8 +26,8 @@ spec:
     - port: {{ .Values.webhooks.servicePort }}
       targetPort: webhook-server
 {{- range $set := list
-  (dict "type" "mutating" "prefix" "default" "verb" "mutate" "kinds" $mutated)
-  (dict "type" "validating" "prefix" "validation" "verb" "validate" "kinds" $validated)
+  (dict "type" "mutating" "prefix" "default" "verb" "mutate" "kinds" $mutated "scaled" list)
+  (dict "type" "validating" "prefix" "validation" "verb" "validate" "kinds" $validated "scaled" (list "machinedeployment" "machineset"))
 }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -58,7 +61,7 @@ webhooks:
     rules:
       - apiGroups: [{{ $group }}]
         apiVersions: [{{ $version }}]
-        resources: [{{ $kind }}s]
+        resources: [{{ $kind }}s{{ if has $kind $set.scaled }}, {{ $kind }}s/scale{{ end }}]
         operations: [CREATE, UPDATE]
   {{- end }}
   {{- end }}

@@ -20,13 +20,21 @@ impl Defaults {
         self.patch
     }
 
-    /// Makes the objects on the way to `field`, which is in no list. If something else is in the place of one,
-    /// nothing is set, and the API server refuses the object by its schema.
+    pub(super) fn into_object(self) -> Value {
+        self.object
+    }
+
+    /// `field` is in no list.
     pub(super) fn set(&mut self, field: &Field, value: impl Into<Value>) {
-        let (route, value) = (field.route(), value.into());
-        if *field.value == value {
-            return;
+        let value = value.into();
+        if *field.value != value {
+            self.put(&field.route(), value);
         }
+    }
+
+    /// Makes the objects on the way. If something else is in the place of one, nothing is set, and the API server
+    /// refuses the object by its schema.
+    pub(super) fn put(&mut self, route: &[&str], value: Value) {
         let (mut place, mut pointer) = (&mut self.object, String::new());
         for (depth, name) in route.iter().enumerate() {
             let Value::Object(fields) = place else { return };

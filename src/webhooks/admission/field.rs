@@ -96,3 +96,10 @@ fn printable(text: &str) -> String {
     let (kept, rest) = text.split_at(text.floor_char_boundary(MAX_BYTES));
     format!("{}{}", kept.escape_debug(), if rest.is_empty() { "" } else { "..." })
 }
+
+/// For a message that has users' text in it already.
+pub(super) fn clipped(message: &str) -> String {
+    const MAX_BYTES: usize = 500;
+    let (kept, rest) = message.split_at(message.floor_char_boundary(MAX_BYTES));
+    format!("{}{}", kept.replace(char::is_control, " "), if rest.is_empty() { "" } else { "..." })
+}

@@ -19,10 +19,14 @@ pub(super) fn default(machine: &Field, _stored: &Field, defaults: &mut Defaults)
 }
 
 pub(super) fn default_cluster_label(object: &Field, defaults: &mut Defaults) {
-    // With a bad label, the API server would refuse every write to an object that is stored with a bad name.
-    if let Some(name) = object.at("spec.clusterName").text().filter(|name| metadata::is_label_value(name)) {
+    if let Some(name) = cluster_label(object) {
         defaults.set(&object.at("metadata.labels").key(label::CLUSTER_NAME), name);
     }
+}
+
+/// With a bad label, the API server would refuse every write to an object that is stored with a bad name.
+pub(super) fn cluster_label<'a>(object: &Field<'a>) -> Option<&'a str> {
+    object.at("spec.clusterName").text().filter(|name| metadata::is_label_value(name))
 }
 
 pub(super) fn default_spec(spec: &Field, defaults: &mut Defaults) {
@@ -48,7 +52,14 @@ pub(super) fn validate(machine: &Field, found: &mut Findings) {
     validate_taints(&spec.at("taints"), role, found);
 }
 
-/// Also a MachinePool's.
+pub(super) fn validate_worker_template(template: &Field, found: &mut Findings) {
+    metadata::validate(&template.at("metadata"), found);
+    validate_bootstrap(&template.at("spec.bootstrap"), found);
+    validate_version(&template.at("spec.version"), found);
+    validate_taints(&template.at("spec.taints"), Role::Worker, found);
+}
+
+/// Also for a group of workers.
 pub(super) fn validate_change(object: &Field, stored: &Field, found: &mut Findings) {
     let name = object.at("spec.clusterName");
     if let Some(before) = stored.at("spec.clusterName").text().filter(|before| name.value != before) {
@@ -57,7 +68,7 @@ pub(super) fn validate_change(object: &Field, stored: &Field, found: &mut Findin
     }
 }
 
-pub(super) fn validate_bootstrap(bootstrap: &Field, found: &mut Findings) {
+fn validate_bootstrap(bootstrap: &Field, found: &mut Findings) {
     if !bootstrap.at("configRef").is_set() && !bootstrap.at("dataSecretName").is_set() {
         found.required(bootstrap, "set configRef, or dataSecretName if you supply the data yourself");
     }

@@ -9,14 +9,8 @@ const NAME_RULE: &str =
 
 /// Metadata that will be copied to other objects.
 pub(super) fn validate(metadata: &Field, found: &mut Findings) {
-    let (labels, annotations) = (metadata.at("labels"), metadata.at("annotations"));
-    for key in labels.names() {
-        let label = labels.key(key);
-        validate_key(&label, key, found);
-        if !label.text().is_none_or(is_label_value) {
-            found.invalid(&label, format!("is not a label value: {NAME_RULE}"));
-        }
-    }
+    validate_labels(&metadata.at("labels"), found);
+    let annotations = metadata.at("annotations");
     let mut bytes = 0;
     for key in annotations.names() {
         let annotation = annotations.key(key);
@@ -29,6 +23,29 @@ pub(super) fn validate(metadata: &Field, found: &mut Findings) {
     }
 }
 
+/// The syntax of its keys and values.
+pub(super) fn validate_selector(selector: &Field, found: &mut Findings) {
+    validate_labels(&selector.at("matchLabels"), found);
+    for requirement in selector.at("matchExpressions").items() {
+        let key = requirement.at("key");
+        validate_key(&key, key.text().unwrap_or_default(), found);
+        requirement.at("values").items().for_each(|value| validate_value(&value, found));
+    }
+}
+
+fn validate_labels(labels: &Field, found: &mut Findings) {
+    for key in labels.names() {
+        validate_key(&labels.key(key), key, found);
+        validate_value(&labels.key(key), found);
+    }
+}
+
+fn validate_value(value: &Field, found: &mut Findings) {
+    if !value.text().is_none_or(is_label_value) {
+        found.invalid(value, format!("is not a label value: {NAME_RULE}"));
+    }
+}
+
 pub(super) fn validate_key(field: &Field, key: &str, found: &mut Findings) {
     let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
     if name.is_empty() || !is_label_value(name) || !prefix.is_none_or(is_dns_subdomain) {
@@ -38,10 +55,14 @@ pub(super) fn validate_key(field: &Field, key: &str, found: &mut Findings) {
     }
 }
 
-/// It becomes the value of a label on everything in the cluster.
 pub(super) fn validate_cluster_name(name: &Field, found: &mut Findings) {
+    validate_name(name, "Cluster", found);
+}
+
+/// For a name that becomes the value of a label on all that belongs to the object.
+pub(super) fn validate_name(name: &Field, kind: &str, found: &mut Findings) {
     if !name.text().is_none_or(is_label_value) {
-        found.invalid(name, format!("a Cluster's name must fit in a label: {NAME_RULE}"));
+        found.invalid(name, format!("a {kind}'s name must fit in a label: {NAME_RULE}"));
     }
 }
 

@@ -6,15 +6,18 @@
 mod cluster;
 mod control_plane;
 mod defaults;
+mod drain_rule;
 mod field;
 mod findings;
 mod kubeadm_config;
 mod machine;
 mod machine_pool;
 mod metadata;
+mod replicas;
 mod schema;
 #[cfg(test)]
 mod tests;
+mod workers;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
@@ -25,15 +28,25 @@ use self::defaults::Defaults;
 use self::field::Field;
 use self::findings::Findings;
 use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
-use crate::api::{Cluster, ControlPlane, ControlPlaneTemplate, Kind, Machine, MachinePool, Resource};
+use crate::api::{
+    Cluster, ControlPlane, ControlPlaneTemplate, Kind, Machine, MachineDeployment, MachineDrainRule,
+    MachinePool, MachineSet, Resource,
+};
 
-pub static HOOKS: [Hook; 11] = [
+pub static HOOKS: [Hook; 16] = [
     Hook::mutating::<Cluster>(cluster::default),
     Hook::mutating::<Machine>(machine::default),
+    Hook::mutating::<MachineDeployment>(workers::default_deployment),
+    Hook::mutating::<MachineSet>(workers::default_set),
     Hook::mutating::<MachinePool>(machine_pool::default),
     Hook::mutating::<ControlPlane>(control_plane::default),
     Hook::validating::<Cluster>(cluster::validate, Some(cluster::validate_change)),
     Hook::validating::<Machine>(machine::validate, Some(machine::validate_change)),
+    Hook::validating::<MachineDeployment>(workers::validate_deployment, Some(machine::validate_change))
+        .with_scale(workers::validate_count),
+    Hook::validating::<MachineSet>(workers::validate_set, Some(machine::validate_change))
+        .with_scale(workers::validate_count),
+    Hook::validating::<MachineDrainRule>(drain_rule::validate, None),
     Hook::validating::<MachinePool>(machine_pool::validate, Some(machine::validate_change)),
     Hook::validating::<ControlPlane>(control_plane::validate, Some(control_plane::validate_change)),
     Hook::validating::<ControlPlaneTemplate>(
@@ -55,6 +68,8 @@ type ChangeValidator = fn(&Field, &Field, &mut Findings);
 pub struct Hook {
     pub kind: Kind,
     rules: Rules,
+    /// Judges a Scale. A write to that subresource passes no hook on the object itself.
+    validate_scale: Option<Validator>,
 }
 
 enum Rules {
@@ -66,11 +81,21 @@ impl Hook {
     pub const OPERATIONS: [&str; 2] = ["CREATE", "UPDATE"];
 
     const fn mutating<R: Resource>(default: Defaulter) -> Self {
-        Self { kind: R::KIND, rules: Rules::Mutating(default) }
+        Self { kind: R::KIND, rules: Rules::Mutating(default), validate_scale: None }
     }
 
     const fn validating<R: Resource>(validate: Validator, validate_change: Option<ChangeValidator>) -> Self {
-        Self { kind: R::KIND, rules: Rules::Validating(validate, validate_change) }
+        Self { kind: R::KIND, rules: Rules::Validating(validate, validate_change), validate_scale: None }
+    }
+
+    const fn with_scale(mut self, validate: Validator) -> Self {
+        self.validate_scale = Some(validate);
+        self
+    }
+
+    pub fn resources(&self) -> Vec<String> {
+        let scale = self.validate_scale.map(|_| format!("{}/scale", self.kind.plural));
+        [self.kind.plural.to_string()].into_iter().chain(scale).collect()
     }
 
     pub fn is_mutating(&self) -> bool {
@@ -99,26 +124,36 @@ impl Hook {
             return bad_request("the object is nested too deeply, or holds a number that is too large");
         };
         let (object, stored) = (Field::root(&object), Field::root(&stored));
-        match self.rules {
-            Rules::Mutating(default) => {
-                let mut defaults = Defaults::new(&object);
-                default(&object, &stored, &mut defaults);
-                patched(&defaults.into_patch())
-            }
-            Rules::Validating(validate, validate_change) => {
-                let mut found = Findings::default();
+        let mut found = Findings::default();
+        match (&self.rules, self.validate_scale.filter(|_| request.sub_resource.as_deref() == Some("scale")))
+        {
+            (_, Some(validate_scale)) => validate_scale(&object, &mut found),
+            (Rules::Mutating(_), None) => return patched(&self.defaults(&object, &stored).into_patch()),
+            (Rules::Validating(validate, validate_change), None) => {
                 validate(&object, &mut found);
                 if stored.is_set() {
+                    // One that was stored without its defaults gets them now, and they must not make its faults new.
                     let mut known = Findings::default();
-                    validate(&stored, &mut known);
+                    validate(&Field::root(&self.defaults(&stored, &stored).into_object()), &mut known);
                     found.forgive(&known);
                     if let Some(validate_change) = validate_change {
                         validate_change(&object, &stored, &mut found);
                     }
                 }
-                found.response(&self.kind, object.at("metadata.name").text().unwrap_or_default())
             }
         }
+        found.response(&self.kind, object.at("metadata.name").text().unwrap_or_default())
+    }
+
+    /// What the kind's mutating hook, if it has one, does to `object`.
+    fn defaults(&self, object: &Field, stored: &Field) -> Defaults {
+        let mut defaults = Defaults::new(object);
+        for hook in HOOKS.iter().filter(|hook| hook.kind == self.kind) {
+            if let Rules::Mutating(default) = hook.rules {
+                default(object, stored, &mut defaults);
+            }
+        }
+        defaults
     }
 }
 
@@ -133,6 +168,7 @@ struct Review<'a> {
 struct Request<'a> {
     uid: String,
     operation: String,
+    sub_resource: Option<String>,
     #[serde(borrow)]
     object: Option<&'a RawValue>,
     #[serde(borrow)]

@@ -1,8 +1,9 @@
-//! Machines and MachinePools.
+//! Machines, MachinePools, and what all groups of workers share.
 
 use super::*;
 use crate::api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
 
+const GROUPS: [&str; 3] = ["MachineDeployment", "MachineSet", "MachinePool"];
 const LABELLED: &str = "metadata.labels: {cluster.x-k8s.io/cluster-name: demo}";
 
 fn autoscaled(min: &str, max: &str) -> String {
@@ -52,7 +53,7 @@ fn defaults_touch_nothing_else() {
 }
 
 #[test]
-fn a_pool_without_replicas_keeps_its_size_within_the_autoscalers_range() {
+fn a_group_without_replicas_keeps_its_size_within_the_autoscalers_range() {
     let (range, only_min) =
         (autoscaled("3", "5"), format!("metadata.annotations: {{{AUTOSCALER_MIN_SIZE}: '3'}}"));
     let never_set = |status: &str| format!("spec.replicas: null, status: {status}");
@@ -68,18 +69,22 @@ fn a_pool_without_replicas_keeps_its_size_within_the_autoscalers_range() {
         (&range, Some("spec.replicas: 9"), 5),
         (&range, Some(&never_set("{replicas: 4}")), 4),
         ("", Some(&never_set("{replicas: 0}")), 1),
-        ("", Some(&never_set("{replicas: 0, initialization: {infrastructureProvisioned: true}}")), 0),
     ] {
-        let pool = edited(&valid("MachinePool"), &format!("spec.replicas: null, {annotations}"));
-        let stored = stored.map_or(Value::Null, |edit| edited(&valid("MachinePool"), edit));
-        assert_eq!(
-            defaulted("MachinePool", &pool, &stored)["spec"]["replicas"],
-            replicas,
-            "{annotations} {stored}"
-        );
+        for kind in GROUPS {
+            let group = edited(&valid(kind), &format!("spec.replicas: null, {annotations}"));
+            let stored = stored.map_or(Value::Null, |edit| edited(&valid(kind), edit));
+            let found = defaulted(kind, &group, &stored)["spec"]["replicas"].take();
+            assert_eq!(found, replicas, "{kind} {annotations} {stored}");
+        }
     }
-    let explicit = edited(&valid("MachinePool"), &range);
-    assert_eq!(defaulted("MachinePool", &explicit, &Value::Null)["spec"]["replicas"], 2);
+    for kind in GROUPS {
+        assert_eq!(defaulted(kind, &edited(&valid(kind), &range), &Value::Null)["spec"]["replicas"], 2);
+        let unbounded = format!("spec.replicas: null, {}", autoscaled("3", "many"));
+        assert_updates(kind, &[("", &unbounded, &["metadata.annotations["])]);
+    }
+    let emptied = never_set("{replicas: 0, initialization: {infrastructureProvisioned: true}}");
+    let pool = edited(&valid("MachinePool"), &emptied);
+    assert_eq!(defaulted("MachinePool", &pool, &pool)["spec"]["replicas"], 0);
 }
 
 #[test]
@@ -99,7 +104,7 @@ fn a_machine_needs_bootstrap_data_and_a_sound_version() {
             ("spec.bootstrap: {}, metadata.ownerReferences: [{kind: MachinePool}]", &[]),
         ],
     );
-    for kind in ["Machine", "MachinePool"] {
+    for kind in GROUPS.into_iter().chain(["Machine"]) {
         let moved = "spec.clusterName: b, spec.template.spec.clusterName: b";
         assert_updates(kind, &[("", moved, &[r#"spec.clusterName: cannot be changed: keep "demo""#])]);
     }
@@ -122,6 +127,8 @@ fn taints_that_belong_to_others_are_refused() {
         for (kind, spec, more, is_allowed) in [
             ("Machine", "spec", "", for_worker),
             ("Machine", "spec", "metadata.labels: {cluster.x-k8s.io/control-plane: ''}", for_control_plane),
+            ("MachineDeployment", "spec.template.spec", "", for_worker),
+            ("MachineSet", "spec.template.spec", "", for_worker),
             ("MachinePool", "spec.template.spec", "", for_worker),
             ("ControlPlane", "spec.machineTemplate.spec", "", for_control_plane),
             ("ControlPlaneTemplate", "spec.template.spec.machineTemplate.spec", "", for_control_plane),
@@ -158,6 +165,8 @@ fn a_pool_is_checked_as_its_machines_will_be() {
 fn metadata_for_other_objects_follows_kubernetes_rules() {
     let large = format!("{{annotations: {{a: {}}}}}", "b".repeat(256 * 1024));
     for (kind, path) in [
+        ("MachineDeployment", "spec.template.metadata"),
+        ("MachineSet", "spec.template.metadata"),
         ("MachinePool", "spec.template.metadata"),
         ("KubeadmConfigTemplate", "spec.template.metadata"),
         ("ControlPlane", "spec.machineTemplate.metadata"),

@@ -8,6 +8,7 @@ mod control_plane;
 mod kubeadm_config;
 mod machine;
 mod protocol;
+mod workers;
 
 use super::*;
 
@@ -21,7 +22,10 @@ fn valid(kind: &str) -> Value {
     let spec = match kind {
         "Cluster" => "{infrastructureRef: REF, controlPlaneRef: REF}",
         "Machine" => machine,
-        "MachinePool" => &format!("{{clusterName: demo, replicas: 2, template: {{spec: {machine}}}}}"),
+        "MachineDrainRule" => "{drain: {behavior: Drain}}",
+        "MachineDeployment" | "MachineSet" | "MachinePool" => {
+            &format!("{{clusterName: demo, replicas: 2, template: {{spec: {machine}}}}}")
+        }
         "ControlPlane" => {
             "{replicas: 3, version: v1.34.3, machineTemplate: {spec: {infrastructureRef: REF}},
               bootstrap: {apiGroup: bootstrap.cluster.x-k8s.io, kind: KubeadmConfig}}"

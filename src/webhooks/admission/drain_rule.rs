@@ -1,0 +1,25 @@
+//! MachineDrainRule.
+
+use serde::Deserialize;
+
+use super::field::{Field, clipped};
+use super::findings::Findings;
+use super::metadata;
+use crate::api::{DrainBehavior, LabelSelector};
+
+pub(super) fn validate(rule: &Field, found: &mut Findings) {
+    let (spec, order) = (rule.at("spec"), rule.at("spec.drain.order"));
+    if order.is_set() && spec.at("drain.behavior").value != DrainBehavior::Drain.as_str() {
+        found.forbidden(&order, "is only for Pods that are evicted: remove it, or set behavior to Drain");
+    }
+    for (list, second) in [("machines", "clusterSelector"), ("pods", "namespaceSelector")] {
+        for selector in spec.at(list).items().flat_map(|entry| [entry.at("selector"), entry.at(second)]) {
+            metadata::validate_selector(&selector, found);
+            if let Some(problem) =
+                LabelSelector::deserialize(selector.value).ok().and_then(|read| read.problem())
+            {
+                found.invalid(&selector, format!("is not valid: {}", clipped(&problem)));
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! MachineDeployment and MachineSet.
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::defaults::Defaults;
+use super::field::{Field, clipped, quoted};
+use super::findings::Findings;
+use super::{machine, metadata, replicas};
+use crate::api::MachineDeploymentSpec;
+use crate::api::names::label;
+use crate::api::topology::DeploymentStrategyType;
+
+const SKIP_PREFLIGHT_CHECKS: &str = "machineset.cluster.x-k8s.io/skip-preflight-checks";
+const CHECKS: [&str; 5] =
+    ["All", "ControlPlaneIsStable", "ControlPlaneVersionSkew", "KubeadmVersionSkew", "KubernetesVersionSkew"];
+
+pub(super) fn default_set(set: &Field, stored: &Field, defaults: &mut Defaults) {
+    default_common(set, stored, label::SET_NAME, defaults);
+}
+
+pub(super) fn default_deployment(deployment: &Field, stored: &Field, defaults: &mut Defaults) {
+    let spec = deployment.at("spec");
+    if !spec.is_set() {
+        return;
+    }
+    default_common(deployment, stored, label::DEPLOYMENT_NAME, defaults);
+    // On its own, this label would select all of the cluster's Machines.
+    let can_narrow = has_selector(deployment) || name(deployment).is_some();
+    if let Some(cluster) = machine::cluster_label(deployment).filter(|_| can_narrow) {
+        select(deployment, label::CLUSTER_NAME, cluster, defaults);
+    }
+    let (strategy, rolling) = (spec.at("rollout.strategy"), DeploymentStrategyType::RollingUpdate);
+    if !strategy.at("type").is_set() || strategy.at("type").value == rolling.as_str() {
+        defaults.set(&strategy.at("type"), rolling.as_str());
+        for (path, count) in [("rollingUpdate.maxSurge", 1), ("rollingUpdate.maxUnavailable", 0)] {
+            if !strategy.at(path).is_set() {
+                defaults.set(&strategy.at(path), count);
+            }
+        }
+    }
+}
+
+/// Unlike a pool's, the template gets no deletion timeout: Cluster API's does not, and each Machine gets its own.
+fn default_common(group: &Field, stored: &Field, name_label: &str, defaults: &mut Defaults) {
+    machine::default_cluster_label(group, defaults);
+    defaults.prefix_version(&group.at("spec.template.spec.version"));
+    let running = stored.at("status.replicas").integer().filter(|count| *count > 0);
+    replicas::default(group, stored.at("spec.replicas").integer().or(running), defaults);
+    if let Some(name) = name(group).filter(|_| group.at("spec").is_set() && !has_selector(group)) {
+        select(group, name_label, &label::value_for(name), defaults);
+    }
+}
+
+/// An object with `generateName` has none until after it is defaulted.
+fn name<'a>(group: &Field<'a>) -> Option<&'a str> {
+    group.at("metadata.name").text().filter(|name| !name.is_empty())
+}
+
+fn has_selector(group: &Field) -> bool {
+    let selector = group.at("spec.selector");
+    selector.at("matchLabels").names().next().is_some()
+        || selector.at("matchExpressions").items().next().is_some()
+}
+
+fn select(group: &Field, key: &str, value: &str, defaults: &mut Defaults) {
+    for labels in ["spec.selector.matchLabels", "spec.template.metadata.labels"] {
+        defaults.set(&group.at(labels).key(key), value);
+    }
+}
+
+pub(super) fn validate_deployment(deployment: &Field, found: &mut Findings) {
+    metadata::validate_name(&deployment.at("metadata.name"), "MachineDeployment", found);
+    validate_set(deployment, found);
+    validate_together(deployment, &["spec.rollout"], found);
+    validate_together(deployment, &["spec.remediation"], found);
+}
+
+pub(super) fn validate_set(group: &Field, found: &mut Findings) {
+    metadata::validate_cluster_name(&group.at("spec.clusterName"), found);
+    validate_together(group, &["spec.clusterName", "spec.template.spec.clusterName"], found);
+    validate_count(group, found);
+    replicas::validate(group, found);
+    if !has_selector(group) {
+        let message = "has no default without metadata.name: give the object a name, or a selector";
+        found.required(&group.at("spec.selector"), message);
+    }
+    metadata::validate_selector(&group.at("spec.selector"), found);
+    validate_together(group, &["spec.selector", "spec.template.metadata.labels"], found);
+    machine::validate_worker_template(&group.at("spec.template"), found);
+    validate_skipped_checks(&group.at("metadata.annotations").key(SKIP_PREFLIGHT_CHECKS), found);
+}
+
+/// Also for a Scale, which has its count in the same place.
+pub(super) fn validate_count(object: &Field, found: &mut Findings) {
+    validate_together(object, &["spec.replicas"], found);
+}
+
+/// Applies the controllers' own test to these fields. It gives only the first problem, so it sees a spec that has
+/// nothing else: a stored fault then cannot hide a new one.
+fn validate_together(object: &Field, paths: &[&'static str], found: &mut Findings) {
+    let mut part = Defaults::new(&Field::root(&json!({"spec": {}})));
+    for field in paths.iter().map(|path| object.at(path)).filter(Field::is_set) {
+        part.put(&field.route(), field.value.clone());
+    }
+    let (path, problem) = match MachineDeploymentSpec::deserialize(&part.into_object()["spec"]) {
+        Ok(spec) => match spec.problem() {
+            Some(problem) => problem,
+            None => return,
+        },
+        // The schema puts no bounds on times, or on a number that may also be a percentage.
+        Err(_) => (paths[0], "holds a number or a time that is out of range: use a smaller one".to_owned()),
+    };
+    match path {
+        // Their other labels stay editable.
+        "spec.template.metadata.labels" => found.forbidden(&object.at(path), clipped(&problem)),
+        _ => found.invalid(&object.at(path), clipped(&problem)),
+    }
+}
+
+fn validate_skipped_checks(annotation: &Field, found: &mut Findings) {
+    let names =
+        annotation.text().filter(|list| !list.is_empty()).into_iter().flat_map(|list| list.split(','));
+    if let Some(unknown) = names.map(str::trim).find(|name| !CHECKS.contains(name)) {
+        let message = format!("{} is not a check: list any of {}", quoted(unknown), CHECKS.join(", "));
+        found.invalid(annotation, message);
+    }
+}
