@@ -13,6 +13,7 @@ mod kubeadm_config;
 mod leader;
 mod machine;
 mod machine_pool;
+mod machine_set;
 mod metrics;
 mod runtime;
 mod sandbox;

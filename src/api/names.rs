@@ -50,6 +50,9 @@ pub mod annotation {
     pub const REPLICAS_MANAGED_BY: &str = "cluster.x-k8s.io/replicas-managed-by";
     pub const AUTOSCALER_MIN_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
     pub const AUTOSCALER_MAX_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size";
+    /// On a Cluster: the control plane's version in the present step of a topology's upgrade.
+    pub const UPGRADE_STEP: &str = "topology.internal.cluster.x-k8s.io/upgrade-step";
+    /// On a parent: how far it has got in its sequence of Machine names.
     pub const NAME_SEED: &str = "capstan.cluster.x-k8s.io/name-seed";
     pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";
     pub const CERTIFICATES_EXPIRY: &str = "machine.cluster.x-k8s.io/certificates-expiry";
@@ -64,6 +67,7 @@ pub mod annotation {
 
     // On MachineSets.
     pub const DISABLE_MACHINE_CREATE: &str = "cluster.x-k8s.io/disable-machine-create";
+    pub const SKIP_PREFLIGHT_CHECKS: &str = "machineset.cluster.x-k8s.io/skip-preflight-checks";
     /// Also on the MachineDeployment, where it is that of the current set.
     pub const REVISION: &str = "machinedeployment.clusters.x-k8s.io/revision";
     /// The MachineDeployment's count when it last sized the set.

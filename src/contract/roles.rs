@@ -19,6 +19,13 @@ impl Role for Whole {
     }
 }
 
+/// For readers that need only the metadata.
+impl Role for () {
+    fn read(_: Fields<'_>) -> Result<Self, String> {
+        Ok(())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct InfraCluster {
     pub is_provisioned: bool,

@@ -11,5 +11,6 @@ pub mod machine_set;
 mod metrics;
 mod node_removal;
 mod provided;
+pub(crate) mod replica;
 mod rollup;
 mod taints;

@@ -1,19 +1,53 @@
 //! Proves a server-side apply to be a no-op without sending it.
 //!
 //! `managedFields` say which fields a manager last applied. Cutting those fields out of the object gives back what
-//! it applied, unless someone has changed one since. A digest of that cut is all that the cache keeps.
+//! it applied, unless someone has changed one since. The cache keeps a digest of that cut, and one of each
+//! label and annotation key in it.
+
+use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
 use super::wake::digest;
+use crate::api::{ObjectMeta, TemplateMeta};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Applied {
     pub manager: u64,
     /// The fields that the manager owns, with their values.
     pub owned: u64,
     /// An intent that the server turned into `owned`, where defaults or ordering make the two differ.
     pub accepted: Option<u64>,
+    keys: Box<[u64]>,
+}
+
+/// What one field manager last applied to an object, and still owns.
+#[derive(Clone, Debug, Default)]
+pub struct Declared(pub(super) Option<Applied>);
+
+impl Declared {
+    /// The record that an apply of `intent` leaves.
+    #[cfg(test)]
+    pub fn by_applying(intent: &Value) -> Self {
+        Self(Some(Applied::of("", intent)))
+    }
+
+    pub fn equals(&self, intent: &Value) -> bool {
+        self.0.as_ref().is_some_and(|applied| applied.is(intent_digest(intent)))
+    }
+
+    /// Those labels and annotations of `metadata` whose keys were declared.
+    pub fn select(&self, metadata: &ObjectMeta) -> TemplateMeta {
+        let Some(Applied { keys, .. }) = &self.0 else { return TemplateMeta::default() };
+        let select = |map: &str, all: &Option<BTreeMap<String, String>>| {
+            let declared = all.iter().flatten().filter(|(key, _)| keys.contains(&digest(&(map, key))));
+            declared.map(|(key, value)| (key.clone(), value.clone())).collect()
+        };
+        TemplateMeta {
+            labels: select("labels", &metadata.labels),
+            annotations: select("annotations", &metadata.annotations),
+        }
+    }
 }
 
 impl Applied {
@@ -21,16 +55,25 @@ impl Applied {
         let records = managed_fields.as_array().into_iter().flatten();
         records
             .filter(|record| record["operation"] == "Apply" && record["subresource"].is_null())
-            .map(|record| Self {
-                manager: digest(&record["manager"].as_str().unwrap_or_default()),
-                owned: intent_digest(&cut(object, &record["fieldsV1"])),
-                accepted: None,
+            .map(|record| {
+                Self::of(record["manager"].as_str().unwrap_or_default(), &cut(object, &record["fieldsV1"]))
             })
             .collect()
     }
 
+    fn of(manager: &str, owned: &Value) -> Self {
+        let keys = ["labels", "annotations"].into_iter().flat_map(|map| {
+            owned["metadata"][map].as_object().into_iter().flatten().map(move |(key, _)| digest(&(map, key)))
+        });
+        Self { manager: digest(&manager), owned: intent_digest(owned), accepted: None, keys: keys.collect() }
+    }
+
     pub(super) fn satisfies(&self, manager: &str, intent: u64) -> bool {
-        self.manager == digest(&manager) && (self.owned == intent || self.accepted == Some(intent))
+        self.manager == digest(&manager) && self.is(intent)
+    }
+
+    fn is(&self, intent: u64) -> bool {
+        self.owned == intent || self.accepted == Some(intent)
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::applied::Applied;
 use super::wake::digest;
 use crate::api::names::{annotation, condition, label};
-use crate::api::{Key, MachineDeployment, MachineSet, ObjectMeta, Resource};
+use crate::api::{Key, Machine, MachineDeployment, MachineSet, ObjectMeta, Resource};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
@@ -23,6 +23,10 @@ pub enum Index {
     Cluster(Key),
     /// By the UID of any owner.
     Owner(String),
+    /// Machines, by the set-name label.
+    SetName(Key),
+    /// The Machines of a cluster that have no controller.
+    Uncontrolled(Key),
     /// By `spec.providerID`.
     ProviderId(String),
     /// The CRD that defines a kind.
@@ -36,7 +40,14 @@ impl Index {
         let cluster = text(&spec["clusterName"]).or_else(|| text(&metadata["labels"][label::CLUSTER_NAME]));
         let owners = metadata["ownerReferences"].as_array().into_iter().flatten();
         let defined = text(&spec["group"]).zip(text(&spec["names"]["kind"]));
-        (cluster.map(|name| Self::Cluster(key.sibling(name))).into_iter())
+        let is_machine = object["kind"] == *Machine::KIND.name;
+        let is_uncontrolled = is_machine && owners.clone().all(|owner| owner["controller"] != true);
+        let set = text(&metadata["labels"][label::SET_NAME]).filter(|_| is_machine);
+        (cluster.iter().map(|name| Self::Cluster(key.sibling(name))))
+            .chain(
+                cluster.iter().filter(|_| is_uncontrolled).map(|name| Self::Uncontrolled(key.sibling(name))),
+            )
+            .chain(set.map(|name| Self::SetName(key.sibling(name))))
             .chain(owners.filter_map(|owner| text(&owner["uid"])).map(Self::Owner))
             .chain(text(&spec["providerID"]).map(Self::ProviderId))
             .chain(defined.map(|(group, kind)| Self::Defines { group, kind }))

@@ -25,6 +25,7 @@ mod watch;
 mod write;
 pub mod writer;
 
+pub use applied::Declared;
 pub use backoff::{Backoff, parse_duration};
 pub use cache::Cache;
 pub use controller::{Controller, Pacing};

@@ -156,13 +156,29 @@ impl<C: Controller> Pass<'_, C> {
             guarded.meta_mut().finalizers = finalizers;
             self.edit_own(own, guarded).await?;
         }
-        for write in &plan.writes {
+        let mut setbacks = Vec::new();
+        for chain in plan.writes.chunk_by(|_, next| !next.starts_chain) {
+            setbacks.extend(self.send_chain(chain).await.err());
+            // The next pass has to learn the fate of that write.
+            if !setbacks.is_empty() && self.unsettled.lock().is_some() {
+                break;
+            }
+        }
+        // A lost race must not hide a refusal.
+        if let Some(error) = setbacks.into_iter().min_by_key(anyhow::Error::is::<Hold>) {
+            return Err(error);
+        }
+        self.edit_own(own, plan.object.clone()).await
+    }
+
+    async fn send_chain(&mut self, chain: &[Write]) -> anyhow::Result<()> {
+        for write in chain {
             match self.send(Some(write.clone())).await {
                 Err(error) if write.is_best_effort => tracing::warn!(error = format!("{error:#}"), "gave up"),
                 result => _ = result?,
             }
         }
-        self.edit_own(own, plan.object.clone()).await
+        Ok(())
     }
 
     async fn edit_own(&mut self, own: &mut Own<C::Object>, mut wanted: C::Object) -> anyhow::Result<()> {

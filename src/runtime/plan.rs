@@ -72,7 +72,7 @@ pub struct Event {
 /// The runtime carries a plan out in this order:
 ///
 /// 1. new finalizers on `object`, so that nothing is made that could be orphaned;
-/// 2. `writes`, stopping at the first that fails;
+/// 2. `writes`, stopping at the first that fails, but see [`Self::write_apart`];
 /// 3. the rest of `object`'s metadata and spec, only if all writes succeeded;
 /// 4. `object`'s status, even if one did not. After a change to the spec it is left to the next pass, which
 ///    follows at once, so that it is written once and for the right generation.
@@ -109,6 +109,12 @@ impl<K: Clone> Plan<K> {
     /// Adds writes. The constructors that compare give `None` when there is nothing to change.
     pub fn write(&mut self, write: impl Into<Option<Write>>) {
         self.writes.extend(write.into());
+    }
+
+    /// Adds a chain of writes that is tried even if an earlier one fails. The pass still counts as failed.
+    pub fn write_apart(&mut self, chain: impl IntoIterator<Item = Write>) {
+        let chain = chain.into_iter().enumerate();
+        self.writes.extend(chain.map(|(position, write)| Write { starts_chain: position == 0, ..write }));
     }
 
     /// The first reason given is the one reported.

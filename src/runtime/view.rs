@@ -5,11 +5,12 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use parking_lot::Mutex;
 
+use super::applied::Declared;
 use super::cache::Cache;
 use super::entry::{Entry, Index, MetadataOnly, Shape, Undecodable};
 use super::plan::{Hold, WaitingFor};
 use super::store::{Store, Topic};
-use super::wake::{Readers, Reads, Waker};
+use super::wake::{Readers, Reads, Waker, digest};
 use crate::api::{Cluster, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp};
 use crate::contract::{Definition, ProviderKind, Referent, Role, Unusable};
 
@@ -81,6 +82,15 @@ impl View {
 
     pub async fn cluster(&self, key: &Key) -> Result<Option<Arc<Cluster>>, Hold> {
         self.outline(key).await
+    }
+
+    /// What `manager` last applied to an object that this pass has read.
+    pub fn declared(&self, kind: &Kind, object: &ObjectMeta, manager: &str) -> Declared {
+        let entry = self.cache.peek(kind, &object.key()).filter(|entry| entry.uid == object.uid());
+        let manager = digest(&manager);
+        Declared(
+            entry.and_then(|entry| entry.applied.lock().iter().find(|last| last.manager == manager).cloned()),
+        )
     }
 
     /// The metadata of a Secret or ConfigMap, labelled or not.

@@ -18,6 +18,8 @@ pub struct Write {
     pub is_for_workload: bool,
     /// Whether the plan goes on if it fails.
     pub is_best_effort: bool,
+    /// Whether it is sent even if an earlier write failed. See `Plan::write_apart`.
+    pub starts_chain: bool,
     /// Why a Machine is deleted. Only `controllers::disruption` sets this.
     pub disruption: Option<&'static str>,
 }
@@ -64,6 +66,7 @@ impl Write {
             verb,
             is_for_workload: false,
             is_best_effort: false,
+            starts_chain: false,
             disruption: None,
         }
     }

@@ -26,6 +26,7 @@
 //! process, with the rights in `rbac`; `audit` has the writes that the API server saw.
 
 mod audit;
+mod fleet;
 mod management;
 mod manager;
 mod objects;

@@ -10,12 +10,13 @@ use serde_json::{Value, json};
 use super::Test;
 
 pub const GROUP: &str = "test.cluster.x-k8s.io";
-const KINDS: [&str; 6] = [
+const KINDS: [&str; 7] = [
     "InfraCluster",
     "InfraMachine",
     "InfraMachineTemplate",
     "InfraMachinePool",
     "BootstrapConfig",
+    "BootstrapConfigTemplate",
     "HostedControlPlane",
 ];
 

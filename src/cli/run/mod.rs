@@ -16,7 +16,7 @@ use futures::FutureExt;
 use self::leadership::Leadership;
 use self::selection::{Name, Selection};
 use self::unused::Unused;
-use crate::controllers::{cluster, control_plane, kubeadm_config, machine, machine_pool};
+use crate::controllers::{cluster, control_plane, kubeadm_config, machine, machine_pool, machine_set};
 use crate::runtime::{
     Backoff, Cache, Election, Manager, Pacing, Rate, Server, Terms, parse_duration, parse_qps, termination,
 };
@@ -85,6 +85,8 @@ pub struct Args {
     cluster: cluster::Options,
     #[command(flatten)]
     machine: machine::Options,
+    #[command(flatten)]
+    machine_set: machine_set::Options,
     #[command(flatten)]
     machine_pool: machine_pool::Options,
     #[command(flatten)]
@@ -181,6 +183,9 @@ impl Args {
             match name {
                 Name::Cluster => self.cluster.register(&mut core, &workloads),
                 Name::Machine => self.machine.register(&mut core, &workloads),
+                Name::MachineSet => {
+                    self.machine_set.register(&mut core, self.selection.has_preflight_checks())
+                }
                 Name::MachinePool => self.machine_pool.register(&mut core, &workloads, grace),
                 Name::ControlPlane => self.control_plane.register(&mut core, &workloads),
                 Name::KubeadmConfig => self.kubeadm_config.register(&mut bootstrap, &workloads),

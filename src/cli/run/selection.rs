@@ -5,7 +5,7 @@ use clap::ValueEnum;
 #[derive(clap::Args)]
 pub(super) struct Selection {
     /// The controllers to run: `*` for all, `name` to add one, `-name` to leave one out. The names are cluster,
-    /// machine, machinepool, controlplane and kubeadmconfig.
+    /// machine, machineset, machinepool, controlplane and kubeadmconfig.
     #[arg(long, value_delimiter = ',', default_value = "*", allow_hyphen_values = true, value_name = "LIST")]
     controllers: Vec<Choice>,
     /// Cluster API's feature gates, as NAME=true or NAME=false.
@@ -18,6 +18,7 @@ pub(super) struct Selection {
 pub(super) enum Name {
     Cluster,
     Machine,
+    MachineSet,
     MachinePool,
     ControlPlane,
     KubeadmConfig,
@@ -44,17 +45,18 @@ impl std::str::FromStr for Choice {
 }
 
 const MACHINE_POOL: &str = "MachinePool";
+const PREFLIGHT_CHECKS: &str = "MachineSetPreflightChecks";
 
 /// Upstream's gates, each with the setting that Capstan behaves as.
 const GATES: [(&str, bool); 12] = [
     (MACHINE_POOL, true),
+    (PREFLIGHT_CHECKS, true),
     ("MachineTaintPropagation", true),
     ("AllAlpha", false),
     ("AllBeta", false),
     ("ClusterTopology", false),
     ("InPlaceUpdates", false),
     ("KubeadmBootstrapFormatIgnition", false),
-    ("MachineSetPreflightChecks", false),
     ("MachineWaitForVolumeDetachConsiderVolumeAttachments", false),
     ("PriorityQueue", false),
     ("ReconcilerRateLimiting", false),
@@ -75,18 +77,26 @@ fn parse_gate(text: &str) -> Result<Option<(&'static str, bool)>, &'static str> 
 impl Selection {
     pub(super) fn chosen(&self) -> anyhow::Result<Vec<Name>> {
         let has = |choice| self.controllers.contains(&choice);
-        let pools = self.feature_gates.iter().flatten().rfind(|(gate, _)| *gate == MACHINE_POOL);
         let mut chosen = Name::value_variants().to_vec();
         chosen.retain(|&name| !has(Choice::Without(name)) && (has(Choice::All) || has(Choice::With(name))));
-        chosen.retain(|&name| name != Name::MachinePool || pools.is_none_or(|(_, is_on)| *is_on));
+        chosen.retain(|&name| name != Name::MachinePool || self.is_on(MACHINE_POOL));
         anyhow::ensure!(!chosen.is_empty(), "--controllers selects none: to leave one out, write '*,-name'");
         Ok(chosen)
+    }
+
+    pub(super) fn has_preflight_checks(&self) -> bool {
+        self.is_on(PREFLIGHT_CHECKS)
+    }
+
+    fn is_on(&self, gate: &str) -> bool {
+        self.feature_gates.iter().flatten().rfind(|(name, _)| *name == gate).is_none_or(|(_, is_on)| *is_on)
     }
 
     /// The gates that ask for what Capstan does not do.
     pub(super) fn unheeded_gates(&self) -> impl Iterator<Item = String> {
         let gates = self.feature_gates.iter().flatten();
-        let unheeded = gates.filter(|gate| gate.0 != MACHINE_POOL && !GATES.contains(gate));
+        let unheeded =
+            gates.filter(|gate| ![MACHINE_POOL, PREFLIGHT_CHECKS].contains(&gate.0) && !GATES.contains(gate));
         unheeded.map(|(name, value)| format!("--feature-gates={name}={value}"))
     }
 }

@@ -2,7 +2,7 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-const WITH_VALUE: [&str; 23] = [
+const WITH_VALUE: [&str; 21] = [
     "clustercache-concurrency",
     "clusterclass-concurrency",
     "clusterresourceset-concurrency",
@@ -17,8 +17,6 @@ const WITH_VALUE: [&str; 23] = [
     "log-text-info-buffer-size",
     "machinedeployment-concurrency",
     "machinehealthcheck-concurrency",
-    "machineset-concurrency",
-    "machineset-preflight-checks",
     "profiler-address",
     "runtime-extension-client-cert-file",
     "runtime-extension-client-key-file",

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::members::Member;
 use super::{Observed, bootstrap};
 use crate::api::conditions::{Reasons, Stamp, Verdict};
 use crate::api::names::{annotation, condition, label};
 use crate::api::{ControlPlane, Machine, MachineDeletion, MetaExt, ObjectRef, SignedDuration, Timestamp};
 use crate::contract::{Referent, Template, Whole};
+use crate::controllers::replica::Member;
 use crate::runtime::Plan;
 
 /// Each member's Machine, with its UpToDate condition as it should be.

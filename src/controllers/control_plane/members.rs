@@ -1,41 +1,10 @@
 //! Which Machines are the control plane's, and what it keeps on them.
 
-use std::sync::Arc;
-
 use super::{Face, Observed};
 use crate::api::names::label;
-use crate::api::{ControlPlane, Key, Kind, Machine, MetaExt, ObjectMeta, Resource};
-use crate::contract::{Referent, Whole};
+use crate::api::{ControlPlane, Machine, MetaExt, ObjectMeta, Resource};
+use crate::controllers::replica::Member;
 use crate::runtime::{Plan, Write};
-
-/// A Machine of the control plane, with its parts.
-pub(super) struct Member {
-    pub machine: Arc<Machine>,
-    pub infrastructure: Option<Referent<Whole>>,
-    pub bootstrap: Option<Referent<Whole>>,
-}
-
-impl Member {
-    /// The parts that are still to be made. A part that has done its work is never made again: that would put a
-    /// second host behind one Machine.
-    pub(super) fn unmade_parts(&self) -> Vec<(&Kind, &Key)> {
-        let Machine { metadata, spec, status } = &*self.machine;
-        let is_provisioned = spec.provider_id.is_some()
-            || status.node_ref.is_some()
-            || status.initialization.infrastructure_provisioned == Some(true);
-        if is_provisioned || metadata.is_deleting() {
-            return Vec::new();
-        }
-        let bootstrap = self.bootstrap.as_ref().filter(|_| spec.bootstrap.data_secret_name.is_none());
-        let parts = self.infrastructure.iter().chain(bootstrap);
-        parts
-            .filter_map(|part| match part {
-                Referent::Absent(kind, key) => Some((kind, key)),
-                _ => None,
-            })
-            .collect()
-    }
-}
 
 /// A restore drops owners or leaves them with old UIDs, so names decide.
 pub(super) fn belongs(machine: &Machine, control_plane: &ControlPlane, face: &Face) -> bool {

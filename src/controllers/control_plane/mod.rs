@@ -5,7 +5,6 @@ mod bootstrap;
 mod deletion;
 mod drift;
 mod members;
-pub(crate) mod naming;
 mod plan;
 mod scale;
 mod secrets;
@@ -18,15 +17,14 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
-use self::members::Member;
-use super::provided;
+use super::replica::{FieldManagers, Member, Source};
 use crate::api::conditions::Conditions;
 use crate::api::names::{finalizer, label};
 use crate::api::{
     Cluster, ControlPlane, Key, Kind, Machine, MachinePool, MetaExt, ObjectMeta, Resource, Timestamp,
 };
-use crate::contract::{ProviderKind, Referent, Template, Unusable};
-use crate::runtime::{Controller, Hold, Index, Manager, Owner, Plan, View};
+use crate::contract::{ProviderKind, Unusable};
+use crate::runtime::{Controller, Index, Manager, Owner, Plan, View};
 use crate::workload::{Cause, Workloads};
 
 #[derive(clap::Args)]
@@ -52,7 +50,7 @@ struct Face {
     kind: Kind,
     owner: Owner,
     finalizer: &'static str,
-    field_manager: &'static str,
+    managers: FieldManagers,
 }
 
 impl Face {
@@ -61,7 +59,10 @@ impl Face {
             kind: ControlPlane::KIND,
             owner: Owner::of(control_plane).controlling(),
             finalizer: finalizer::CONTROL_PLANE,
-            field_manager: "capstan-controlplane",
+            managers: FieldManagers {
+                main: "capstan-controlplane",
+                metadata: "capstan-controlplane-metadata",
+            },
         }
     }
 }
@@ -76,8 +77,7 @@ struct Observed {
     other_machines: Vec<Arc<Machine>>,
     /// Read only while the Cluster is being deleted.
     pools: Vec<Arc<MachinePool>>,
-    template: Referent<Template>,
-    infrastructure_kind: Result<ProviderKind, Unusable>,
+    infrastructure: Source,
     bootstrap_kind: Result<ProviderKind, Unusable>,
     /// Those of `secrets::names` that exist.
     secrets: Vec<Arc<Secret>>,
@@ -157,17 +157,14 @@ async fn observe(view: &View, control_plane: Arc<ControlPlane>, face: Face) -> a
     let (mut members, mut other_machines) = (Vec::new(), Vec::new());
     for machine in machines {
         match members::belongs(&machine, &control_plane, &face) {
-            true => members.push(observe_member(view, machine).await?),
+            true => members.push(Member::observe(view, machine, face.managers).await?),
             false => other_machines.push(machine),
         }
     }
     let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
     let bootstrap = control_plane.spec.bootstrap.reference("");
     Ok(Observed {
-        template: view.referent(&key.namespace, template).await?,
-        infrastructure_kind: view
-            .provider_kind(&template.api_group, Template::instance_kind(&template.kind))
-            .await?,
+        infrastructure: Source::observe(view, &key.namespace, template).await?,
         bootstrap_kind: view.provider_kind(&bootstrap.api_group, &bootstrap.kind).await?,
         control_plane,
         face,
@@ -179,14 +176,5 @@ async fn observe(view: &View, control_plane: Arc<ControlPlane>, face: Face) -> a
         api_server: ApiServer::Unknown,
 
         now: view.now(),
-    })
-}
-
-async fn observe_member(view: &View, machine: Arc<Machine>) -> Result<Member, Hold> {
-    let spec = &machine.spec;
-    Ok(Member {
-        infrastructure: provided::exclusive(view, &*machine, Some(&spec.infrastructure_ref)).await?,
-        bootstrap: provided::exclusive(view, &*machine, spec.bootstrap.config_ref.as_ref()).await?,
-        machine,
     })
 }

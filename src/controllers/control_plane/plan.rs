@@ -1,7 +1,8 @@
 //! Brings a control plane up: each step runs only once the ones before it have nothing to wait for.
 
-use super::{ApiServer, Observed, blueprint, deletion, drift, members, scale, secrets, status};
+use super::{ApiServer, Observed, deletion, drift, members, scale, secrets, status};
 use crate::api::{Cluster, ControlPlane, MetaExt, Resource, SignedDuration};
+use crate::controllers::replica::adopt_template;
 use crate::runtime::{Hold, Plan, WaitingFor};
 
 /// The workload cluster's ConfigMaps are not watched, so nothing announces the last steps of `kubeadm init`.
@@ -27,7 +28,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
         // These writes can lose a race with other controllers, so they come after all that makes progress.
         if let Ok(cluster) = owning_cluster(observed) {
             members::report(observed, &findings.machines, &mut plan);
-            plan.write(blueprint::adopt_template(observed, cluster));
+            plan.write(adopt_template(&observed.infrastructure, cluster));
         }
         if observed.api_server == ApiServer::Starting && !is_initialized(observed) {
             plan.wake_by(observed.now + INIT_RECHECK);

@@ -1,10 +1,10 @@
 //! Decides whether to add a Machine, and where.
 
-use super::blueprint::Blueprint;
-use super::{ApiServer, Observed, members, plan};
+use super::{ApiServer, Observed, blueprint, members, plan};
 use crate::api::conditions::name_some;
 use crate::api::names::condition::NODE_HEALTHY;
 use crate::api::{Cluster, ControlPlane, Machine, MetaExt};
+use crate::controllers::replica::naming;
 use crate::runtime::{Hold, Plan, WaitingFor};
 
 /// Also says what would stop the next Machine from being made when none is needed, so that it can be put right first.
@@ -13,10 +13,21 @@ pub(super) fn plan(
     cluster: &Cluster,
     plan: &mut Plan<ControlPlane>,
 ) -> Result<(), Hold> {
-    let blueprint = Blueprint::new(observed, cluster)?;
-    blueprint.record_names_used(plan);
+    let (ControlPlane { metadata, spec, .. }, cluster_name) =
+        (&*observed.control_plane, cluster.metadata.name());
+    let pattern = blueprint::pattern(observed, cluster_name);
+    let blueprint = blueprint::of(observed, &pattern)?;
+    let machines = observed.members.iter().map(|member| &member.machine).chain(&observed.other_machines);
+    let names = naming::CONTROL_PLANE.next(
+        &spec.machine_naming,
+        cluster_name,
+        metadata,
+        machines.map(AsRef::as_ref),
+        1,
+    )?;
+    names.record(&mut plan.object.metadata);
     for member in &observed.members {
-        blueprint.complete(member, plan)?;
+        plan.writes.extend(blueprint.complete(member)?);
     }
     if i32::try_from(observed.members.len())
         .is_ok_and(|count| count < observed.control_plane.desired_replicas())
@@ -28,7 +39,10 @@ pub(super) fn plan(
             return Err(Hold::new(WaitingFor::Machines, message));
         }
         if observed.members.is_empty() { may_found(observed) } else { may_join(observed) }?;
-        blueprint.create(emptiest_domain(observed, cluster), plan);
+        for key in &names.free {
+            plan.writes.extend(blueprint.create(key, emptiest_domain(observed, cluster)));
+            plan.note("SuccessfulCreate", format!("Created Machine {}", key.name));
+        }
     }
     Ok(())
 }

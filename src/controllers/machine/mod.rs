@@ -1,6 +1,7 @@
 //! Machine: ties bootstrap data, an infrastructure machine and a Node together, and takes them down in order.
 
 mod deletion;
+mod lineage;
 mod node_status;
 mod node_sync;
 mod plan;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 use regex_lite::Regex;
 
+use self::lineage::Lineage;
 use super::{metrics, provided};
 use crate::api::conditions::Conditions;
 use crate::api::names::{annotation, label};
@@ -32,6 +34,9 @@ pub struct Options {
     /// How long a workload cluster may be unreachable before its Machines' Node conditions turn Unknown.
     #[arg(long, default_value = "5m", value_parser = parse_duration, value_name = "DURATION")]
     pub remote_conditions_grace_period: Duration,
+    /// How long a MachineSet's new Machine may go without a status, so that its first steps share one write.
+    #[arg(long, default_value = "5s", value_parser = parse_duration, value_name = "DURATION")]
+    machine_first_status_delay: Duration,
     /// Regular expressions for further Machine labels to copy to the Node.
     #[arg(long, value_delimiter = ',', value_parser = parse_pattern, value_name = "LIST")]
     additional_sync_machine_labels: Vec<Regex>,
@@ -60,6 +65,7 @@ struct Machines {
 struct Observed {
     machine: Arc<Machine>,
     cluster: Option<Arc<Cluster>>,
+    lineage: Lineage,
     bootstrap: Option<Referent<BootstrapConfig>>,
     infrastructure: Option<Referent<InfraMachine>>,
     /// The Nodes that have the Machine's provider ID.
@@ -113,6 +119,7 @@ impl Controller for Machines {
         let mut observed = Observed {
             machine: machine.clone(),
             cluster: cluster.clone(),
+            lineage: Lineage::observe(view, machine).await,
             bootstrap: provided::exclusive(view, &**machine, spec.bootstrap.config_ref.as_ref()).await?,
             infrastructure: Some(infrastructure),
             nodes: Ok(Vec::new()),

@@ -45,6 +45,7 @@ pub(super) fn synced(observed: &Observed, live: &Node) -> Node {
     let labels = replace(&mut node.metadata.labels, listed(annotation::LABELS_FROM_MACHINE), labels);
     let annotations =
         replace(&mut node.metadata.annotations, listed(annotation::ANNOTATIONS_FROM_MACHINE), annotations);
+    observed.lineage.taint(&mut node);
     taints::sync(&machine.spec.taints, &mut node);
 
     let (key, parent) = (machine.metadata.key(), machine.metadata.controller());

@@ -2,7 +2,9 @@
 
 use super::{Observed, deletion, node_sync, status};
 use crate::api::names::{annotation, condition, finalizer, group, label};
-use crate::api::{Machine, MetaExt, NodeRef, ObjectMeta, OwnerReference, Time, Timestamp};
+use crate::api::{
+    Machine, MachineSet, MetaExt, NodeRef, ObjectMeta, OwnerReference, Resource, Time, Timestamp,
+};
 use crate::contract::Referent;
 use crate::controllers::provided;
 use crate::runtime::{Owner, Plan, WaitingFor};
@@ -25,7 +27,29 @@ pub(super) fn plan(observed: &Observed) -> Plan<Machine> {
     }
     status::report(observed, deleting, &mut plan);
     wait_for_first_gap(&mut plan);
+    defer_first_status(observed, &mut plan);
     plan
+}
+
+/// In its first seconds a Machine gains its parts and its bootstrap data, and each status would be outdated as it
+/// was written. A set makes many Machines at once, so theirs waits a moment. Having none claims nothing.
+fn defer_first_status(observed: &Observed, plan: &mut Plan<Machine>) {
+    let Machine { metadata, status, .. } = &*observed.machine;
+    let is_news = metadata.is_deleting() || plan.object.status.conditions.is_true(condition::READY);
+    let Some(born) = metadata.creation_timestamp.as_ref().map(|time| time.0) else { return };
+    let Ok(due) = born.checked_add(observed.options.machine_first_status_delay) else { return };
+    if is_of_a_set(metadata)
+        && status.conditions.is_empty()
+        && !is_news
+        && (born..due).contains(&observed.now)
+    {
+        plan.object.status.clone_from(status);
+        plan.wake_by(due);
+    }
+}
+
+fn is_of_a_set(machine: &ObjectMeta) -> bool {
+    machine.owner_of_kind(&MachineSet::KIND).is_some()
 }
 
 fn take_up(observed: &Observed, plan: &mut Plan<Machine>) {
@@ -112,7 +136,9 @@ fn follow_node(observed: &Observed, plan: &mut Plan<Machine>) {
     let Some(node) = observed.node() else { return };
     let name = node.metadata.name();
     plan.object.status.node_info.clone_from(&node.status.node_info);
-    if plan.object.status.node_ref.replace(NodeRef { name: name.to_owned() }).is_none() {
+    let is_new = plan.object.status.node_ref.replace(NodeRef { name: name.to_owned() }).is_none();
+    // A set's Machines are many, and an event is a write.
+    if is_new && !is_of_a_set(&plan.object.metadata) {
         plan.note("SuccessfulSetNodeRef", format!("Node {name} has joined"));
     }
 }

@@ -32,7 +32,7 @@ pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut 
     conditions.set("Updating", Verdict::no("NotUpdating"), stamp);
     let deleting = deleting.unwrap_or_else(|| Verdict::no("NotDeleting"));
     conditions.set(DELETING, deleting.clone(), stamp);
-    // A pool's provider replaces outdated machines by itself. Other parents set this condition on their Machines.
+    // A pool's provider replaces outdated machines by itself. A control plane sets this condition on its Machines.
     if metadata.owner_of_kind(&MachinePool::KIND).is_some() {
         let verdict = if deleting.is_true() { Verdict::no("NotUpToDate") } else { Verdict::yes(UP_TO_DATE) };
         conditions.set(UP_TO_DATE, verdict, stamp);
@@ -45,6 +45,7 @@ pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut 
     parts.extend(rollup::gates(&spec.readiness_gates, conditions, &[READY, AVAILABLE]));
     conditions.set(READY, Verdict::all(Reasons::READY, parts), stamp);
     let available = available(plan, stamp);
+    observed.lineage.report(plan, stamp);
 
     let machine = &mut plan.object;
     machine.status.conditions.set(AVAILABLE, available, stamp);

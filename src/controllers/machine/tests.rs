@@ -57,6 +57,7 @@ fn running() -> Observed {
     let mut observed = Observed {
         machine: object("m", json!({"metadata": {"namespace": "default"}, "spec": spec})),
         cluster: Some(object("demo", json!({"spec": {}}))),
+        lineage: Lineage::Other,
         bootstrap: Some(Referent::example("Config", Contract::V1Beta1, bootstrap)),
         infrastructure: Some(Referent::example("Host", Contract::V1Beta1, host)),
         nodes: Ok(vec![node("n", "")]),

@@ -1,3 +1,168 @@
 //! MachineSet: keeps a number of like Machines.
 
+mod deletion;
+mod members;
+mod plan;
+mod preflight;
 pub mod ranking;
+mod remediation;
+mod scale;
+mod status;
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+
+use self::members::Claim;
+use self::preflight::Check;
+use super::replica::{FieldManagers, Member, Source};
+use crate::api::conditions::Conditions;
+use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp};
+use crate::contract::{ControlPlane, Referent};
+use crate::runtime::{Controller, Hold, Index, Manager, Plan, View};
+
+const MANAGERS: FieldManagers =
+    FieldManagers { main: "capi-machineset", metadata: "capi-machineset-metadata" };
+
+/// The most Machines that a pass makes, and the most that it deletes, adopts or edits. So a pass ends well within its
+/// time limit, and the next one heeds a change of mind.
+const BATCH: usize = 50;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// The most MachineSets that are reconciled at a time.
+    #[arg(long, default_value = "50", value_name = "COUNT")]
+    machineset_concurrency: NonZeroU16,
+    /// The checks that must pass before a MachineSet adds or replaces a Machine: All, or some of ControlPlaneIsStable,
+    /// KubernetesVersionSkew, KubeadmVersionSkew and ControlPlaneVersionSkew.
+    #[arg(long, default_value = "All", value_delimiter = ',', value_parser = Check::parse, value_name = "LIST")]
+    machineset_preflight_checks: Vec<&'static [Check]>,
+}
+
+impl Options {
+    pub fn register(&self, manager: &mut Manager, has_preflight_checks: bool) {
+        let checks =
+            if has_preflight_checks { self.machineset_preflight_checks.concat() } else { Vec::new() };
+        manager.add(MachineSets { checks }, self.machineset_concurrency);
+    }
+}
+
+struct MachineSets {
+    checks: Vec<Check>,
+}
+
+struct Observed {
+    set: Arc<MachineSet>,
+    cluster: Option<Arc<Cluster>>,
+    deployment: Option<Arc<MachineDeployment>>,
+    /// In order of name, with those that are still to be adopted.
+    members: Vec<Member<()>>,
+    /// Machines that are not the set's, but have its label, a name that it would give, or no controller.
+    others: Vec<Arc<Machine>>,
+    /// Why the set's Machines cannot be counted.
+    dispute: Option<String>,
+    infrastructure: Source,
+    bootstrap: Option<Source>,
+    /// Read only while a Machine is to be added or replaced.
+    control_plane: Option<Referent<ControlPlane>>,
+    checks: Vec<Check>,
+    now: Timestamp,
+}
+
+impl Observed {
+    fn machines(&self) -> impl Iterator<Item = &Machine> {
+        self.members.iter().map(|member| &*member.machine)
+    }
+}
+
+impl Controller for MachineSets {
+    type Object = MachineSet;
+    const NAME: &'static str = "machineset";
+
+    async fn reconcile(&self, view: &View, set: &Arc<MachineSet>) -> anyhow::Result<Plan<MachineSet>> {
+        let (key, template) = (set.metadata.key(), &set.spec.template.spec);
+        let mut observed = Observed {
+            set: set.clone(),
+            cluster: view.cluster(&key.sibling(&set.spec.cluster_name)).await?,
+            deployment: None,
+            members: Vec::new(),
+            others: Vec::new(),
+            dispute: None,
+            infrastructure: Source::observe(view, &key.namespace, &template.infrastructure_ref).await?,
+            bootstrap: None,
+            control_plane: None,
+            checks: self.checks.clone(),
+            now: view.now(),
+        };
+        if let Some(reference) = &template.bootstrap.config_ref {
+            observed.bootstrap = Some(Source::observe(view, &key.namespace, reference).await?);
+        }
+        observe_machines(view, &mut observed).await?;
+        observe_taken_names(view, &mut observed).await?;
+
+        let has_unhealthy = observed.machines().any(remediation::is_due);
+        if let Some(owner) = set.metadata.owner_of_kind(&MachineDeployment::KIND) {
+            let key = key.sibling(&owner.name);
+            // `maxInFlight` may be a share of the replicas, which an outline leaves out.
+            observed.deployment =
+                if has_unhealthy { view.get(&key).await? } else { view.outline(&key).await? };
+        }
+        let reference = observed.cluster.as_ref().and_then(|cluster| cluster.spec.control_plane_ref.as_ref());
+        if let Some(reference) = reference.filter(|_| has_unhealthy || scale::shortfall(&observed) > 0) {
+            observed.control_plane = Some(view.referent(&key.namespace, reference).await?);
+        }
+        Ok(plan::plan(&observed))
+    }
+
+    fn conditions(set: &mut MachineSet) -> &mut Conditions {
+        &mut set.status.conditions
+    }
+
+    fn cluster_name(set: &MachineSet) -> Option<&str> {
+        Some(&set.spec.cluster_name)
+    }
+}
+
+/// Other sets' Machines are not read, so they neither wake this one nor slow it down.
+async fn observe_machines(view: &View, observed: &mut Observed) -> Result<(), Hold> {
+    let set = observed.set.clone();
+    let (key, mut machines) = (set.metadata.key(), Vec::new());
+    let cluster = key.sibling(&set.spec.cluster_name);
+    for index in
+        [Index::Owner(set.metadata.uid().to_owned()), Index::SetName(key.sibling(members::name_label(&set)))]
+    {
+        machines.extend(view.find::<Machine>(index).await?);
+    }
+    let orphans = view.survey::<Machine>(Index::Uncontrolled(cluster.clone())).await?;
+    machines.extend(orphans.requiring(|orphan| members::selects(&set, orphan))?);
+    machines.sort_by(|a, b| a.metadata.name.cmp(&b.metadata.name));
+    machines.dedup_by(|a, b| a.metadata.name == b.metadata.name);
+
+    let is_open = |machine: &Arc<Machine>| members::depends_on_siblings(&set, machine);
+    let siblings =
+        if machines.iter().any(is_open) { view.find(Index::Cluster(cluster)).await? } else { Vec::new() };
+    for machine in machines {
+        match members::claim(&set, &machine, &siblings) {
+            Claim::Ours => observed.members.push(Member::observe(view, machine, MANAGERS).await?),
+            Claim::NotOurs => observed.others.push(machine),
+            Claim::Disputed(cause) => {
+                observed.dispute.get_or_insert(cause);
+                observed.others.push(machine);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Sets that share a naming template can come upon the same name.
+async fn observe_taken_names(view: &View, observed: &mut Observed) -> Result<(), Hold> {
+    loop {
+        let known = observed.others.len();
+        for key in scale::names(observed).map(|names| names.free).unwrap_or_default() {
+            observed.others.extend(view.get::<Machine>(&key).await?);
+        }
+        if observed.others.len() == known {
+            return Ok(());
+        }
+    }
+}

@@ -14,7 +14,7 @@ use crate::api::names::finalizer;
 use crate::api::schema::HasSchema;
 use crate::api::version::{self, Version};
 use crate::api::{ControlPlane, ControlPlaneStrategyType, Resource};
-use crate::controllers::control_plane::naming;
+use crate::controllers::replica::naming;
 
 const CLUSTER_CONFIGURATION: &str = "bootstrap.spec.clusterConfiguration";
 const DEFAULT_CERTIFICATE_DAYS: i64 = 365;
@@ -91,8 +91,8 @@ fn validate_settings(spec: &Field, found: &mut Findings) {
         found.invalid(&field, "must be 0 or 1, as Machines are replaced one at a time");
     }
     let template = spec.at("machineNaming.template");
-    if let Err(problem) = naming::render(template.text(), "cluster", "control-plane", 0) {
-        let example = naming::DEFAULT_TEMPLATE;
+    if let Err(problem) = naming::CONTROL_PLANE.render(template.text(), "cluster", "control-plane", 0) {
+        let example = naming::CONTROL_PLANE.default_template;
         found.invalid(&template, format!("{problem}: write one like \"{example}\""));
     }
     if is_kubeadm(spec) {

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
-use super::super::members::{self, Member};
-use super::super::{ApiServer, Face, Observed, plan};
+use super::super::{ApiServer, Face, Observed, members, plan};
 use crate::api::conditions::{Stamp, Verdict};
 use crate::api::{ControlPlane, Key, Kind, Machine, ObjectRef, Resource, Time, Timestamp};
 use crate::contract::{Contract, ProviderKind, Referent, Role, Unusable};
+use crate::controllers::replica::{Declarations, Member, Source};
 use crate::runtime::{Plan, Verb, Write};
 
 pub const CLUSTER: &str = "Cluster/demo";
@@ -261,6 +261,7 @@ impl World {
         let members = ours.into_iter().map(|machine| Member {
             infrastructure: Some(self.referent(&machine.spec.infrastructure_ref)),
             bootstrap: machine.spec.bootstrap.config_ref.as_ref().map(|reference| self.referent(reference)),
+            declared: Declarations::default(),
             machine,
         });
         let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
@@ -270,8 +271,10 @@ impl World {
             members: members.collect(),
             other_machines,
             pools: self.all(),
-            template: self.referent(template),
-            infrastructure_kind: self.provider(&instance),
+            infrastructure: Source {
+                template: self.referent(template),
+                instance_kind: self.provider(&instance),
+            },
             bootstrap_kind: self.provider(&control_plane.spec.bootstrap.reference("")),
             secrets: self.all::<Secret>(),
             api_server: self.api_server,

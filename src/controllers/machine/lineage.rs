@@ -1,0 +1,97 @@
+//! What a Machine learns from its MachineSet and MachineDeployment.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Taint;
+
+use crate::api::conditions::{Reasons, Stamp, Verdict};
+use crate::api::names::{condition, label, taint};
+use crate::api::{Key, Machine, MachineDeployment, MachineSet, MetaExt, Resource};
+use crate::runtime::{Plan, View};
+use crate::workload::Node;
+
+#[derive(Clone)]
+pub(super) enum Lineage {
+    /// The Machine is not a set's.
+    Other,
+    /// Its set has no deployment, or has let it go.
+    Alone,
+    Deployed(Arc<MachineSet>, Arc<MachineDeployment>),
+    /// A parent cannot be read. That must not keep the Machine from coming up or going down.
+    Unknown(String),
+}
+
+impl Lineage {
+    pub(super) async fn observe(view: &View, machine: &Machine) -> Self {
+        Self::read(view, machine).await.unwrap_or_else(Self::Unknown)
+    }
+
+    async fn read(view: &View, Machine { metadata, .. }: &Machine) -> Result<Self, String> {
+        let set: Arc<MachineSet> = match metadata.controller() {
+            Some(owner) if MachineSet::KIND.is_kind_of(owner) => {
+                parent(view, metadata.key().sibling(&owner.name)).await?
+            }
+            None if metadata.label(label::SET_NAME).is_some() => return Ok(Self::Alone),
+            _ => return Ok(Self::Other),
+        };
+        let Some(owner) = set.metadata.owner_of_kind(&MachineDeployment::KIND) else {
+            return Ok(Self::Alone);
+        };
+        let deployment = parent(view, metadata.key().sibling(&owner.name)).await?;
+        Ok(Self::Deployed(set, deployment))
+    }
+
+    /// Sets the UpToDate condition.
+    pub(super) fn report(&self, plan: &mut Plan<Machine>, stamp: Stamp) {
+        let verdict = match self {
+            Self::Other => return,
+            Self::Alone => return plan.object.status.conditions.remove(condition::UP_TO_DATE),
+            Self::Unknown(cause) => Verdict::unknown(Reasons::UP_TO_DATE.unknown).saying(cause),
+            Self::Deployed(set, deployment) => {
+                if let Some(after) =
+                    deployment.spec.rollout.after.as_ref().filter(|after| after.0 > stamp.now)
+                {
+                    plan.wake_by(after.0);
+                }
+                up_to_date(&plan.object, &deployment.outdates(set, stamp.now))
+            }
+        };
+        plan.object.status.conditions.set(condition::UP_TO_DATE, verdict, stamp);
+    }
+
+    /// Steers Pods away from a Node that a rollout will replace, so that they are not evicted twice.
+    pub(super) fn taint(&self, node: &mut Node) {
+        let is_outdated = match self {
+            Self::Deployed(set, deployment) => set.revision() < deployment.revision(),
+            Self::Alone => false,
+            Self::Other | Self::Unknown(_) => return,
+        };
+        let taints = &mut node.spec.taints;
+        if !is_outdated {
+            taints.retain(|present| present.key != taint::OUTDATED_REVISION);
+        } else if taints.iter().all(|present| present.key != taint::OUTDATED_REVISION) {
+            let (key, effect) = (taint::OUTDATED_REVISION.to_owned(), "PreferNoSchedule".to_owned());
+            taints.push(Taint { key, effect, ..Taint::default() });
+        }
+    }
+}
+
+async fn parent<K: Resource>(view: &View, key: Key) -> Result<Arc<K>, String> {
+    let found = view.outline(&key).await.map_err(|hold| hold.message)?;
+    found.ok_or_else(|| format!("{} {} does not exist", K::KIND.name, key.name))
+}
+
+fn up_to_date(machine: &Machine, causes: &[&str]) -> Verdict {
+    let outdated = Verdict::no(Reasons::UP_TO_DATE.no);
+    let running =
+        machine.status.node_info.as_ref().map(|info| &info.kubelet_version).filter(|text| !text.is_empty());
+    match running.zip(machine.spec.version.as_ref()) {
+        _ if !causes.is_empty() => {
+            outdated.saying(format!("The MachineDeployment has changed: {}", causes.join(", ")))
+        }
+        Some((running, wanted)) if running != wanted => {
+            outdated.saying(format!("The kubelet is {running}, not {wanted}"))
+        }
+        _ => Verdict::yes(Reasons::UP_TO_DATE.yes),
+    }
+}

@@ -1,0 +1,34 @@
+//! Takes a set down: its Machines first, unless they are to be orphaned.
+
+use super::{BATCH, Observed, members};
+use crate::api::conditions::{Verdict, name_some};
+use crate::api::names::{condition, finalizer, label};
+use crate::api::{Machine, MachineSet, MetaExt, Resource};
+use crate::controllers::disruption::{Reason, delete_machine};
+use crate::runtime::{Plan, WaitingFor, Write};
+
+/// Returns the Deleting condition.
+pub(super) fn plan(observed: &Observed, plan: &mut Plan<MachineSet>) -> Verdict {
+    let own = &observed.set.metadata;
+    // With `--cascade=orphan`, the garbage collector strips the owner references and then drops its finalizer.
+    // The cache may have seen only the second, which is why each delete is of the Machine as it was seen.
+    let (doomed, spared): (Vec<&Machine>, Vec<&Machine>) = (observed.machines())
+        .partition(|machine| machine.metadata.controller().is_some() && !own.has_finalizer("orphan"));
+    if doomed.is_empty() {
+        if own.has_finalizer(finalizer::MACHINE_SET) {
+            let seen = spared.into_iter().chain(observed.others.iter().map(AsRef::as_ref));
+            let seen = seen.map(|machine| machine.metadata.uid().to_owned()).collect();
+            let (namespace, name) = (own.key().namespace, members::name_label(&observed.set));
+            plan.write(Write::confirm_none_besides(&Machine::KIND, &namespace, label::SET_NAME, &name, seen));
+            plan.object.metadata.remove_finalizer(finalizer::MACHINE_SET);
+            plan.status_presumes_writes = true;
+        }
+        return Verdict::yes("DeletionCompleted");
+    }
+    let deletes = doomed.iter().filter_map(|machine| delete_machine(&machine.metadata, Reason::OwnerDeleted));
+    deletes.take(BATCH).for_each(|delete| plan.write_apart([delete]));
+    let names: Vec<&str> = doomed.iter().map(|machine| machine.metadata.name()).collect();
+    let message = format!("Waiting for {} to be deleted", name_some("Machine", &names));
+    plan.wait(WaitingFor::Deletion, &message);
+    Verdict::yes(condition::DELETING).saying(message)
+}

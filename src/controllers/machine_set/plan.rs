@@ -1,0 +1,85 @@
+//! The order of a set's work.
+
+use super::status::Findings;
+use super::{BATCH, Observed, deletion, members, remediation, scale, status};
+use crate::api::names::{finalizer, label};
+use crate::api::{Cluster, MachineDeployment, MachineSet, MetaExt, Resource};
+use crate::controllers::replica::{Pattern, adopt_template, propagation};
+use crate::runtime::{Hold, Owner, Plan, WaitingFor};
+
+pub(super) fn plan(observed: &Observed) -> Plan<MachineSet> {
+    let set = &*observed.set;
+    let (mut plan, mut findings, pattern) = (Plan::new(set), Findings::default(), members::pattern(set));
+    if set.metadata.is_deleting() {
+        findings.deleting = Some(deletion::plan(observed, &mut plan));
+        propagate(observed, &pattern, &mut plan);
+    } else {
+        match take_up(observed, &mut plan) {
+            Ok(cluster) => findings = keep(observed, cluster, &pattern, &mut plan),
+            Err(hold) => {
+                plan.wait(hold.reason, &hold);
+                findings.halt = Some(hold.message);
+            }
+        }
+    }
+    status::report(observed, &findings, &mut plan);
+    plan.sums_up(observed.members.len());
+    plan
+}
+
+/// An error means that no Machine may be touched.
+fn take_up<'a>(observed: &'a Observed, plan: &mut Plan<MachineSet>) -> Result<&'a Cluster, Hold> {
+    let (spec, metadata) = (&observed.set.spec, &mut plan.object.metadata);
+    metadata.add_finalizer(finalizer::MACHINE_SET);
+    metadata.set_label(label::CLUSTER_NAME, &spec.cluster_name);
+    let Some(cluster) = &observed.cluster else {
+        return Err(Hold::new(WaitingFor::Cluster, format!("Cluster {} does not exist", spec.cluster_name)));
+    };
+    if metadata.owner_of_kind(&MachineDeployment::KIND).is_none()
+        && metadata.label(label::DEPLOYMENT_NAME).is_none()
+    {
+        Owner::of(&**cluster).add_to(metadata);
+    }
+    if let Some((field, problem)) = spec.problem() {
+        return Err(Hold::new(WaitingFor::ValidSpec, format!("{field} {problem}")));
+    }
+    observed.dispute.as_ref().map_or(Ok(cluster), |cause| Err(Hold::new(WaitingFor::Machines, cause)))
+}
+
+/// A write that is refused holds up only its own step: a full quota must not stop a scale-down, or the reverse.
+fn keep(observed: &Observed, cluster: &Cluster, pattern: &Pattern, plan: &mut Plan<MachineSet>) -> Findings {
+    let mut findings = Findings::default();
+    plan.writes = members::adoptions(observed);
+    if !plan.writes.is_empty() {
+        plan.wait(WaitingFor::Machines, "Adopting Machines");
+        return findings;
+    }
+    let blueprint = scale::blueprint(observed, cluster, pattern);
+    let surplus = scale::down(observed, pattern, plan);
+    findings.deferral = remediation::plan(observed, blueprint.as_ref().err(), &surplus, plan);
+    findings.blocker = blueprint.and_then(|blueprint| scale::up(observed, &blueprint, plan)).err();
+    if let Some(hold) = findings.blocker.as_ref().filter(|_| scale::growth(observed).is_some()) {
+        plan.wait(hold.reason, hold);
+    }
+    propagate(observed, pattern, plan);
+    if !cluster.metadata.is_deleting() {
+        for source in [&observed.infrastructure].into_iter().chain(&observed.bootstrap) {
+            plan.write_apart(adopt_template(source, cluster));
+        }
+    }
+    findings
+}
+
+fn propagate(observed: &Observed, pattern: &Pattern, plan: &mut Plan<MachineSet>) {
+    let set = &*observed.set;
+    // A set that is being deleted may be letting its Machines go, and must not claim them again.
+    let members = observed.members.iter().filter(|member| {
+        members::is_controlled(set, &member.machine)
+            && (!set.metadata.is_deleting() || member.machine.metadata.is_deleting())
+            && !scale::is_written(plan, &member.machine)
+    });
+    let edits = members.map(|member| propagation::plan(pattern, member)).filter(|writes| !writes.is_empty());
+    for writes in edits.take(BATCH).collect::<Vec<_>>() {
+        plan.write_apart(writes);
+    }
+}

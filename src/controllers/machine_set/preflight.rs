@@ -1,0 +1,128 @@
+//! Whether a new Machine could join the cluster now.
+
+use super::Observed;
+use crate::api::bootstrap::KubeadmConfigTemplate;
+use crate::api::names::annotation;
+use crate::api::version::{self, Version};
+use crate::api::{MetaExt, Resource};
+use crate::contract::{ControlPlane, Provided, Referent};
+use crate::runtime::{Hold, WaitingFor};
+
+/// How many minor versions a kubelet may be behind its API server.
+const MAX_KUBELET_LAG: u64 = 3;
+
+/// Users write these names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Check {
+    ControlPlaneIsStable,
+    KubernetesVersionSkew,
+    KubeadmVersionSkew,
+    ControlPlaneVersionSkew,
+}
+
+impl Check {
+    pub(super) const ALL: &[Self] = &[
+        Self::ControlPlaneIsStable,
+        Self::KubernetesVersionSkew,
+        Self::KubeadmVersionSkew,
+        Self::ControlPlaneVersionSkew,
+    ];
+
+    /// The checks that one entry of a list stands for.
+    pub(super) fn parse(text: &str) -> Result<&'static [Self], &'static str> {
+        match text.trim() {
+            "" => Ok(&[]),
+            "All" => Ok(Self::ALL),
+            name => (Self::ALL.iter().find(|check| format!("{check:?}") == name))
+                .map(std::slice::from_ref)
+                .ok_or("no preflight check has this name"),
+        }
+    }
+}
+
+pub(super) fn check(observed: &Observed) -> Result<(), Hold> {
+    let checks: Vec<Check> = enabled(observed).collect();
+    let failures: Vec<String> = match observed.control_plane.as_ref().filter(|_| !checks.is_empty()) {
+        None => Vec::new(),
+        Some(Referent::Absent(kind, key)) => vec![format!("{} {} does not exist", kind.name, key.name)],
+        Some(Referent::Unusable(cause)) => vec![cause.message.clone()],
+        Some(Referent::Found(found)) => (checks.iter())
+            .filter_map(|check| {
+                Some(format!("{} (preflight check {check:?})", run(*check, observed, found).err()?))
+            })
+            .collect(),
+    };
+    if failures.is_empty() { Ok(()) } else { Err(Hold::new(WaitingFor::ControlPlane, failures.join("; "))) }
+}
+
+fn enabled(observed: &Observed) -> impl Iterator<Item = Check> {
+    let template = observed.bootstrap.as_ref().and_then(|source| source.template.found());
+    let mut lists =
+        [Some(&observed.set.metadata), template.map(|found| &found.metadata)].into_iter().flatten();
+    let list = lists.find_map(|metadata| {
+        metadata.annotation(annotation::SKIP_PREFLIGHT_CHECKS).filter(|list| !list.is_empty())
+    });
+    let skipped: Vec<&Check> = list.unwrap_or_default().split(',').flat_map(Check::parse).flatten().collect();
+    Check::ALL
+        .iter()
+        .filter(move |check| observed.checks.contains(check) && !skipped.contains(check))
+        .copied()
+}
+
+fn run(check: Check, observed: &Observed, control_plane: &Provided<ControlPlane>) -> Result<(), String> {
+    // A hosted control plane may have no version to compare with.
+    let Some(desired) = &control_plane.fields.desired_version else { return Ok(()) };
+    let (title, template) = (control_plane.title(), &observed.set.spec.template.spec);
+    let cluster = observed.cluster.as_deref();
+    let topology = cluster.and_then(|cluster| cluster.spec.topology.as_ref());
+    if check == Check::ControlPlaneIsStable {
+        let step = cluster.and_then(|cluster| cluster.metadata.annotation(annotation::UPGRADE_STEP));
+        return match topology.filter(|topology| topology.version != *desired && step != Some(desired)) {
+            Some(topology) => Err(format!("{title} is yet to be upgraded to {}", topology.version)),
+            None => stability(control_plane, &read(desired)?),
+        };
+    }
+    let Some(own) = &template.version else { return Ok(()) };
+    let (ours, theirs) = (read(own)?, read(desired)?);
+    let lag = theirs.minor.checked_sub(ours.minor).filter(|_| ours.major == theirs.major);
+    let is_kubeadm = template.bootstrap.config_ref.as_ref().is_some_and(|reference| {
+        reference.api_group == KubeadmConfigTemplate::KIND.group
+            && reference.kind == KubeadmConfigTemplate::KIND.name
+    });
+    let rule = match check {
+        Check::KubernetesVersionSkew if lag.is_none() => "a kubelet must not be newer than its API server",
+        Check::KubernetesVersionSkew if lag > Some(MAX_KUBELET_LAG) => {
+            "a kubelet may be 3 minor versions behind at most"
+        }
+        Check::KubeadmVersionSkew if is_kubeadm && lag != Some(0) => {
+            "kubeadm joins only at the same minor version"
+        }
+        Check::ControlPlaneVersionSkew if topology.is_some() && own != desired => {
+            "a topology's versions must be equal"
+        }
+        _ => return Ok(()),
+    };
+    Err(format!("{own} cannot join {title} at {desired}: {rule}"))
+}
+
+fn stability(control_plane: &Provided<ControlPlane>, desired: &Version) -> Result<(), String> {
+    let (title, running) = (control_plane.title(), &control_plane.fields.versions);
+    if running.is_empty() {
+        return Err(format!("{title} is being provisioned"));
+    }
+    for count in running {
+        let running = read(&count.version)?;
+        // Distributions number their builds, but do not all report the number back.
+        let has_builds = !running.build.is_empty() && !desired.build.is_empty();
+        if (if has_builds { running.cmp(desired) } else { running.cmp_precedence(desired) }).is_lt() {
+            return Err(format!("{title} is being upgraded"));
+        }
+    }
+    Ok(())
+}
+
+/// Hosted control planes often give no patch number.
+fn read(text: &str) -> Result<Version, String> {
+    (version::parse(text).or_else(|| version::parse(&format!("{text}.0"))))
+        .ok_or_else(|| format!("{text:?} is not a version"))
+}

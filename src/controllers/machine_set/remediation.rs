@@ -1,0 +1,63 @@
+//! Deletes the Machines that a health check has condemned. Scaling then replaces them.
+
+use std::collections::BTreeSet;
+
+use super::{BATCH, Observed, preflight};
+use crate::api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource, Share};
+use crate::controllers::disruption::{Reason, delete_machine};
+use crate::controllers::rollup;
+use crate::runtime::{Hold, Plan, WaitingFor};
+
+pub(super) fn is_due(machine: &Machine) -> bool {
+    rollup::remediating(&[machine]).is_true()
+}
+
+/// `obstacle` is what would keep a replacement from being made. Returns why some Machines have to wait.
+pub(super) fn plan(
+    observed: &Observed,
+    obstacle: Option<&Hold>,
+    surplus: &BTreeSet<&str>,
+    plan: &mut Plan<MachineSet>,
+) -> Option<String> {
+    let is_leaving =
+        |machine: &&Machine| machine.metadata.is_deleting() || surplus.contains(machine.metadata.name());
+    let (in_flight, mut due): (Vec<&Machine>, Vec<&Machine>) =
+        observed.machines().filter(|machine| is_due(machine)).partition(is_leaving);
+    if due.is_empty() {
+        return None;
+    }
+    let permitted = obstacle.cloned().map_or_else(|| preflight::check(observed), Err);
+    let hold = match permitted.and_then(|()| limit(observed)) {
+        Ok(limit) => {
+            let room = limit.saturating_sub(in_flight.len());
+            // The newest is the least likely to run anything.
+            due.sort_by(|a, b| b.metadata.creation_timestamp.cmp(&a.metadata.creation_timestamp));
+            for machine in due.iter().take(room.min(BATCH)) {
+                plan.write_apart(delete_machine(&machine.metadata, Reason::Remediation));
+            }
+            let message = format!("spec.remediation.maxInFlight allows {limit} at a time");
+            (due.len() > room).then(|| Hold::new(WaitingFor::Deletion, message))?
+        }
+        Err(hold) => hold,
+    };
+    plan.wait(hold.reason, &hold);
+    Some(hold.message)
+}
+
+fn limit(observed: &Observed) -> Result<usize, Hold> {
+    let Some(owner) = observed.set.metadata.owner_of_kind(&MachineDeployment::KIND) else {
+        return Ok(usize::MAX);
+    };
+    let Some(deployment) = &observed.deployment else {
+        return Err(Hold::new(WaitingFor::Owner, format!("MachineDeployment {} does not exist", owner.name)));
+    };
+    // The replacement would be of the old revision, and be replaced again.
+    if observed.set.revision() < deployment.revision() {
+        return Err(Hold::new(WaitingFor::Owner, "The set is outdated, so this is left to the rollout"));
+    }
+    let Some(given) = &deployment.spec.remediation.max_in_flight else { return Ok(usize::MAX) };
+    let share = Share::parse(given).map_err(|problem| {
+        Hold::new(WaitingFor::ValidSpec, format!("spec.remediation.maxInFlight {problem}"))
+    })?;
+    Ok(share.rounded_up(deployment.spec.set.desired_replicas()))
+}

@@ -1,0 +1,124 @@
+//! Adds and removes Machines. One that is being deleted still counts, so it is not replaced while it drains.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::ranking::{self, Standing};
+use super::{BATCH, Observed, preflight};
+use crate::api::conditions::name_some;
+use crate::api::names::annotation;
+use crate::api::{Cluster, Machine, MachineSet, MetaExt, Resource};
+use crate::controllers::disruption::{Reason, delete_machine};
+use crate::controllers::replica::naming::{self, Names};
+use crate::controllers::replica::{Blueprint, Part, Pattern, propagation};
+use crate::runtime::{Hold, Plan, WaitingFor};
+
+pub(super) fn desired(observed: &Observed) -> usize {
+    if observed.set.metadata.is_deleting() { 0 } else { observed.set.spec.desired_replicas() }
+}
+
+pub(super) fn shortfall(observed: &Observed) -> usize {
+    desired(observed).saturating_sub(observed.members.len())
+}
+
+/// What is still to be made.
+pub(super) fn growth(observed: &Observed) -> Option<String> {
+    let (current, desired) = (observed.members.len(), desired(observed));
+    if current < desired {
+        return Some(format!("Scaling up from {current} to {desired} replicas"));
+    }
+    let unfinished =
+        observed.members.iter().find(|member| desired > 0 && !member.unmade_parts().is_empty())?;
+    Some(format!("Completing Machine {}", unfinished.machine.metadata.name()))
+}
+
+pub(super) fn names(observed: &Observed) -> Result<Names, Hold> {
+    let MachineSet { metadata, spec, .. } = &*observed.set;
+    let machines = observed.machines().chain(observed.others.iter().map(AsRef::as_ref));
+    let count = shortfall(observed).min(BATCH);
+    naming::MACHINE_SET.next(&spec.machine_naming, &spec.cluster_name, metadata, machines, count)
+}
+
+pub(super) fn blueprint<'a>(
+    observed: &Observed,
+    cluster: &Cluster,
+    pattern: &'a Pattern,
+) -> Result<Blueprint<'a>, Hold> {
+    if cluster.metadata.is_deleting() {
+        let message = format!("Cluster {} is being deleted", cluster.metadata.name());
+        return Err(Hold::new(WaitingFor::Cluster, message));
+    }
+    let infrastructure = observed.infrastructure.part(WaitingFor::Infrastructure)?;
+    let bootstrap =
+        observed.bootstrap.as_ref().map(|source| source.part(WaitingFor::Bootstrap)).transpose()?;
+    if bootstrap.is_none() && pattern.spec.bootstrap.data_secret_name.is_none() {
+        let message = "spec.template.spec.bootstrap has neither configRef nor dataSecretName";
+        return Err(Hold::new(WaitingFor::ValidSpec, message));
+    }
+    names(observed)?;
+    Ok(Blueprint { pattern, infrastructure, bootstrap: bootstrap.map(Part::without_empty_spec) })
+}
+
+/// The writes are one chain, so a template whose copies the provider refuses costs one unfinished Machine, and no more.
+pub(super) fn up(
+    observed: &Observed,
+    blueprint: &Blueprint<'_>,
+    plan: &mut Plan<MachineSet>,
+) -> Result<(), Hold> {
+    let names = names(observed)?;
+    names.record(&mut plan.object.metadata);
+    let unfinished = (observed.members.iter())
+        .filter(|member| !member.unmade_parts().is_empty() && !is_written(plan, &member.machine));
+    let completions: Vec<_> =
+        unfinished.take(BATCH).map(|member| blueprint.complete(member)).collect::<Result<_, _>>()?;
+    let mut writes = completions.concat();
+    let permitted = if names.free.is_empty() { Ok(()) } else { may_create(observed) };
+    if permitted.is_ok() && !names.free.is_empty() {
+        let failure_domain = blueprint.pattern.spec.failure_domain.as_deref();
+        writes.extend(names.free.iter().flat_map(|key| blueprint.create(key, failure_domain)));
+        let names: Vec<&str> = names.free.iter().map(|key| key.name.as_str()).collect();
+        plan.note("SuccessfulCreate", format!("Created {}", name_some("Machine", &names)));
+    }
+    plan.write_apart(writes);
+    permitted
+}
+
+fn may_create(observed: &Observed) -> Result<(), Hold> {
+    if observed.set.metadata.annotation(annotation::DISABLE_MACHINE_CREATE).is_some() {
+        let message = format!("Annotation {} is set", annotation::DISABLE_MACHINE_CREATE);
+        return Err(Hold::new(WaitingFor::Unpause, message));
+    }
+    preflight::check(observed)
+}
+
+/// Returns the names of the Machines that are too many.
+pub(super) fn down<'a>(
+    observed: &'a Observed,
+    pattern: &Pattern,
+    plan: &mut Plan<MachineSet>,
+) -> BTreeSet<&'a str> {
+    let excess = observed.members.len().saturating_sub(desired(observed));
+    if excess == 0 {
+        return BTreeSet::new();
+    }
+    let mut surplus = ranking::ranked(&observed.set, observed.machines());
+    surplus.truncate(excess);
+    let is_outdated = (observed.deployment.as_ref())
+        .is_some_and(|deployment| !deployment.outdates(&observed.set, observed.now).is_empty());
+    let members: BTreeMap<&str, _> =
+        observed.members.iter().map(|member| (member.machine.metadata.name(), member)).collect();
+    let staying = surplus.iter().filter(|machine| !machine.metadata.is_deleting());
+    for machine in staying.take(BATCH) {
+        let is_rollout = is_outdated && ranking::standing(machine) != Standing::Marked;
+        let reason = if is_rollout { Reason::Rollout } else { Reason::ScaleDown };
+        // A hook that came with the same edit as the new count has to be on the Machine before it goes.
+        let edit =
+            members.get(machine.metadata.name()).and_then(|member| propagation::to_machine(pattern, member));
+        plan.write_apart(edit.or_else(|| delete_machine(&machine.metadata, reason)));
+    }
+    surplus.into_iter().map(|machine| machine.metadata.name()).collect()
+}
+
+/// A write changes the version that would guard a second one.
+pub(super) fn is_written(plan: &Plan<MachineSet>, machine: &Machine) -> bool {
+    plan.writes.iter().any(|write| write.key.name == machine.metadata.name() && write.kind == Machine::KIND)
+}

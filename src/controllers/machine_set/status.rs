@@ -1,0 +1,143 @@
+//! A MachineSet's counters and conditions. They describe what was observed, so they hold even if a write fails.
+
+use super::{Observed, scale};
+use crate::api::conditions::{Reasons, Severity, Stamp, Verdict, name_some};
+use crate::api::names::condition::{
+    AVAILABLE, DELETING, MACHINES_READY, MACHINES_UP_TO_DATE, READY, REMEDIATING, SCALING_DOWN, SCALING_UP,
+    UP_TO_DATE,
+};
+use crate::api::names::label;
+use crate::api::{LabelSelector, Machine, MachineDeployment, MachineSet, MetaExt, Resource, WorkerCounts};
+use crate::controllers::{provided, rollup};
+use crate::runtime::{Hold, Plan, WaitingFor};
+
+/// What planning found out.
+#[derive(Default)]
+pub(super) struct Findings {
+    /// Why no Machine may be touched.
+    pub halt: Option<String>,
+    /// What keeps the next Machine from being made.
+    pub blocker: Option<Hold>,
+    /// Why an unhealthy Machine is not deleted yet.
+    pub deferral: Option<String>,
+    pub deleting: Option<Verdict>,
+}
+
+pub(super) fn report(observed: &Observed, findings: &Findings, plan: &mut Plan<MachineSet>) {
+    let set = &*observed.set;
+    let stamp = Stamp::new(&set.metadata, observed.now);
+    let machines: Vec<&Machine> = observed.machines().collect();
+    let remediating = rollup::remediating(&machines);
+    let deferral = findings.halt.as_ref().or(findings.deferral.as_ref()).filter(|_| remediating.is_true());
+    let status = &mut plan.object.status;
+    for (r#type, verdict) in [
+        (MACHINES_READY, rollup::all(&machines, READY, Reasons::READY)),
+        (MACHINES_UP_TO_DATE, up_to_date(set, &machines)),
+        (SCALING_UP, scaling_up(observed, findings)),
+        (SCALING_DOWN, scaling_down(observed, findings)),
+        (REMEDIATING, because(remediating, deferral)),
+        (DELETING, findings.deleting.clone().unwrap_or_else(|| Verdict::no("NotDeleting"))),
+    ] {
+        status.conditions.set(r#type, verdict, stamp);
+    }
+    status.counts = WorkerCounts {
+        selector: selector(set),
+        replicas: machines.len().try_into().ok(),
+        ready_replicas: Some(rollup::count(&machines, READY)),
+        available_replicas: Some(rollup::count(&machines, AVAILABLE)),
+        up_to_date_replicas: Some(rollup::count(&machines, UP_TO_DATE)),
+        versions: rollup::sum_versions(
+            machines.iter().filter_map(|machine| rollup::running_version(machine)),
+        ),
+    };
+    status.observed_generation = stamp.generation;
+    report_legacy(observed, findings, &mut plan.object, stamp);
+
+    let desired = scale::desired(observed);
+    if machines.len() > desired {
+        plan.wait(WaitingFor::Deletion, format!("Scaling down to {desired} replicas"));
+    } else if machines.len() < desired || !plan.object.status.conditions.is_true(MACHINES_READY) {
+        plan.wait(WaitingFor::Machines, format!("Waiting for {desired} replicas to be ready"));
+    }
+}
+
+fn because(verdict: Verdict, cause: Option<&String>) -> Verdict {
+    let Some(cause) = cause else { return verdict };
+    let message = format!("{}. {cause}", verdict.message);
+    verdict.saying(message)
+}
+
+fn up_to_date(set: &MachineSet, machines: &[&Machine]) -> Verdict {
+    if set.metadata.owner_of_kind(&MachineDeployment::KIND).is_none() && !machines.is_empty() {
+        return Verdict::unknown(Reasons::UP_TO_DATE.unknown)
+            .saying("There is no MachineDeployment to compare with");
+    }
+    rollup::all(machines, UP_TO_DATE, Reasons::UP_TO_DATE)
+}
+
+/// Also says what would stop the next Machine when none is needed, so that it can be put right first.
+fn scaling_up(observed: &Observed, findings: &Findings) -> Verdict {
+    let cause = findings.halt.as_ref().or(findings.blocker.as_ref().map(|hold| &hold.message));
+    match (scale::growth(observed), cause) {
+        (Some(work), _) => because(Verdict::yes(SCALING_UP).saying(work), cause),
+        (None, Some(cause)) => {
+            Verdict::no("NotScalingUp").saying(format!("No Machine could be added. {cause}"))
+        }
+        (None, None) => Verdict::no("NotScalingUp"),
+    }
+}
+
+fn scaling_down(observed: &Observed, findings: &Findings) -> Verdict {
+    let (current, desired) = (observed.members.len(), scale::desired(observed));
+    if current <= desired {
+        return Verdict::no("NotScalingDown");
+    }
+    let leaving = observed.machines().filter(|machine| machine.metadata.is_deleting());
+    let leaving: Vec<&str> = leaving.map(|machine| machine.metadata.name()).collect();
+    let wait = (!leaving.is_empty())
+        .then(|| format!("Waiting for {} to be deleted", name_some("Machine", &leaving)));
+    let work =
+        Verdict::yes(SCALING_DOWN).saying(format!("Scaling down from {current} to {desired} replicas"));
+    because(work, findings.halt.as_ref().or(wait.as_ref()))
+}
+
+/// Another cluster's Machines are never the set's, whatever its selector says.
+fn selector(set: &MachineSet) -> Option<String> {
+    const MAX_LENGTH: usize = 4096;
+    let mut selector = set.spec.selector.clone();
+    selector.match_labels.insert(label::CLUSTER_NAME.to_owned(), set.spec.cluster_name.clone());
+    Some(selector.to_string()).filter(|text| text.len() <= MAX_LENGTH && selector.problem().is_none())
+}
+
+fn report_legacy(observed: &Observed, findings: &Findings, set: &mut MachineSet, stamp: Stamp) {
+    let status = &mut set.status;
+    let said = |r#type: &str| status.conditions.verdict(r#type);
+    let failed = |reason: &str| (Verdict::no(reason).saying(said(SCALING_UP).message), Severity::Error);
+    let created = match findings.blocker.as_ref().map(|hold| hold.reason) {
+        _ if !said(SCALING_UP).is_true() => (Verdict::yes(""), Severity::Info),
+        Some(WaitingFor::ControlPlane) => failed("PreflightCheckFailed"),
+        Some(WaitingFor::Bootstrap) => failed("BootstrapTemplateCloningFailed"),
+        Some(WaitingFor::Infrastructure) => failed("InfrastructureTemplateCloningFailed"),
+        None if findings.halt.is_none() => (said(SCALING_UP).negated(), Severity::Info),
+        _ => failed("MachineCreationFailed"),
+    };
+    let scaling = [SCALING_UP, SCALING_DOWN].map(said).into_iter().find(Verdict::is_true);
+    let resized = (scaling.map_or_else(|| Verdict::yes(""), Verdict::negated), Severity::Warning);
+    let parts = [
+        ("MachinesCreated", created),
+        ("Resized", resized),
+        (MACHINES_READY, (said(MACHINES_READY), Severity::Info)),
+    ];
+    let ready = provided::legacy_summary(parts.iter().map(|(_, part)| part.clone()));
+
+    let legacy = &mut status.deprecated.v1beta1;
+    for (r#type, (verdict, severity)) in [(READY, ready)].into_iter().chain(parts) {
+        legacy.common.conditions.set(r#type, verdict, severity, stamp);
+    }
+    let all =
+        LabelSelector { match_labels: set.spec.template.metadata.labels.clone(), ..LabelSelector::default() };
+    let labelled = observed.machines().filter(|machine| all.matches(machine.metadata.labels.as_ref()));
+    legacy.fully_labeled_replicas = labelled.count().try_into().ok();
+    (legacy.ready_replicas, legacy.available_replicas) =
+        (status.counts.ready_replicas, status.counts.available_replicas);
+}

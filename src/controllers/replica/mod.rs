@@ -1,0 +1,120 @@
+//! What every parent that makes Machines from a template does: naming them, making them, and editing them in place.
+
+mod blueprint;
+pub(crate) mod naming;
+pub(super) mod propagation;
+
+use std::sync::Arc;
+
+pub(super) use self::blueprint::{Blueprint, Part, Source, adopt_template};
+use super::provided;
+use crate::api::names::finalizer;
+use crate::api::{Key, Kind, Machine, MachineSpec, MetaExt, ObjectMeta, Resource, TemplateMeta};
+use crate::contract::{Referent, Role, Whole};
+use crate::runtime::{Declared, Hold, Owner, View};
+
+#[derive(Clone, Copy)]
+pub(super) struct FieldManagers {
+    /// Of Machines, and of their parts at birth.
+    pub main: &'static str,
+    /// Of later changes to the parts' labels and annotations.
+    pub metadata: &'static str,
+}
+
+/// What a parent wants all its Machines to have.
+pub(super) struct Pattern {
+    pub managers: FieldManagers,
+    pub owner: Owner,
+    /// With the labels that mark a Machine as this parent's.
+    pub metadata: TemplateMeta,
+    /// Its references are not used.
+    pub spec: MachineSpec,
+}
+
+impl Pattern {
+    fn machine(&self, key: &Key, metadata: &TemplateMeta, spec: MachineSpec) -> Machine {
+        let mut metadata = named(key, metadata);
+        metadata.add_finalizer(finalizer::MACHINE);
+        self.owner.add_to(&mut metadata);
+        Machine { metadata, spec: MachineSpec { provider_id: None, ..spec }, ..Machine::default() }
+    }
+
+    /// A part's record of its origin decides on rollouts, so no template overwrites it.
+    fn part_metadata(&self) -> TemplateMeta {
+        let mut metadata = self.metadata.clone();
+        metadata.annotations.retain(|key, _| !blueprint::ORIGIN.contains(&key.as_str()));
+        metadata
+    }
+}
+
+fn named(key: &Key, metadata: &TemplateMeta) -> ObjectMeta {
+    ObjectMeta {
+        name: Some(key.name.clone()),
+        namespace: Some(key.namespace.clone()),
+        labels: Some(metadata.labels.clone()).filter(|labels| !labels.is_empty()),
+        annotations: Some(metadata.annotations.clone()).filter(|annotations| !annotations.is_empty()),
+        ..ObjectMeta::default()
+    }
+}
+
+/// A parent's Machine, with its parts.
+pub(super) struct Member<R = Whole> {
+    pub machine: Arc<Machine>,
+    pub infrastructure: Option<Referent<R>>,
+    pub bootstrap: Option<Referent<R>>,
+    pub declared: Declarations,
+}
+
+/// What the parent last applied to each of the three.
+#[derive(Clone, Default)]
+pub(super) struct Declarations {
+    pub machine: Declared,
+    pub infrastructure: Declared,
+    pub bootstrap: Declared,
+}
+
+impl<R: Role> Member<R> {
+    pub(super) async fn observe(
+        view: &View,
+        machine: Arc<Machine>,
+        managers: FieldManagers,
+    ) -> Result<Self, Hold> {
+        let spec = &machine.spec;
+        let infrastructure = provided::exclusive(view, &*machine, Some(&spec.infrastructure_ref)).await?;
+        let bootstrap = provided::exclusive(view, &*machine, spec.bootstrap.config_ref.as_ref()).await?;
+        let of_part = |part: &Option<Referent<R>>| {
+            let found = part.as_ref().and_then(Referent::found);
+            found
+                .map(|found| view.declared(&found.kind, &found.metadata, managers.metadata))
+                .unwrap_or_default()
+        };
+        let declared = Declarations {
+            machine: view.declared(&Machine::KIND, &machine.metadata, managers.main),
+            infrastructure: of_part(&infrastructure),
+            bootstrap: of_part(&bootstrap),
+        };
+        Ok(Self { machine, infrastructure, bootstrap, declared })
+    }
+}
+
+impl<R> Member<R> {
+    /// The parts that are still to be made. A part that has done its work is never made again: that would put a
+    /// second host behind one Machine.
+    pub(super) fn unmade_parts(&self) -> Vec<(&Kind, &Key)> {
+        let Machine { metadata, spec, status } = &*self.machine;
+        let is_provisioned = spec.provider_id.is_some()
+            || status.node_ref.is_some()
+            || status.initialization.infrastructure_provisioned == Some(true);
+        if is_provisioned || metadata.is_deleting() {
+            return Vec::new();
+        }
+        let bootstrap = self.bootstrap.as_ref().filter(|_| spec.bootstrap.data_secret_name.is_none());
+        let parts = self.infrastructure.iter().chain(bootstrap);
+        parts
+            .filter_map(|part| match part {
+                Referent::Absent(kind, key) => Some((kind, key)),
+                _ => None,
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,170 @@
+//! Machines' names, from `spec.machineNaming.template`.
+
+use std::collections::HashSet;
+
+use aws_lc_rs::digest::{SHA256, digest};
+
+use crate::api::names::annotation;
+use crate::api::{Key, Machine, MachineNaming, MetaExt, ObjectMeta};
+use crate::runtime::{Hold, WaitingFor};
+
+/// Providers use the name as a host name and in labels.
+const MAX_LENGTH: usize = 63;
+const RANDOM_LENGTH: usize = 5;
+/// Kubernetes' own choice for generated names: no vowels, so no words.
+const ALPHABET: &[u8; 27] = b"bcdfghjklmnpqrstvwxz2456789";
+
+/// The naming templates of one kind of parent.
+pub(crate) struct Scheme {
+    pub default_template: &'static str,
+    /// The variables that give the parent's name. Messages mention the first.
+    variables: &'static [&'static str],
+}
+
+pub(crate) const CONTROL_PLANE: Scheme = Scheme {
+    default_template: "{{ .controlPlane.name }}-{{ .random }}",
+    variables: &[".controlPlane.name", ".kubeadmControlPlane.name"],
+};
+pub(crate) const MACHINE_SET: Scheme =
+    Scheme { default_template: "{{ .machineSet.name }}-{{ .random }}", variables: &[".machineSet.name"] };
+
+pub(crate) struct Names {
+    pub free: Vec<Key>,
+    /// How many names of the parent's sequence are behind it.
+    used: u64,
+}
+
+impl Names {
+    /// So that the name of a Machine that is later deleted is not given again.
+    pub(crate) fn record(&self, parent: &mut ObjectMeta) {
+        if self.used > 0 {
+            parent.set_annotation(annotation::NAME_SEED, &self.used.to_string());
+        }
+    }
+}
+
+impl Scheme {
+    /// Names only look random: they are a sequence that follows from the parent's UID. So a leader that was frozen in
+    /// mid-write and the leader that took over ask for the same Machine, and the server makes it once.
+    pub(crate) fn next<'a>(
+        &self,
+        naming: &MachineNaming,
+        cluster: &str,
+        parent: &ObjectMeta,
+        machines: impl Iterator<Item = &'a Machine>,
+        count: usize,
+    ) -> Result<Names, Hold> {
+        let mut taken: HashSet<String> = machines.map(|machine| machine.metadata.name().to_owned()).collect();
+        let name_at = |position: u64| {
+            let hash = digest(&SHA256, format!("{}/{position}", parent.uid()).as_bytes());
+            let seed = hash.as_ref().iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte));
+            self.render(naming.template.as_deref(), cluster, parent.name(), seed).map_err(|problem| {
+                Hold::new(WaitingFor::ValidSpec, format!("spec.machineNaming.template is refused: {problem}"))
+            })
+        };
+        let mut used: u64 =
+            parent.annotation(annotation::NAME_SEED).and_then(|text| text.parse().ok()).unwrap_or(0);
+        while taken.contains(&name_at(used)?) {
+            used = used.wrapping_add(1);
+        }
+        let (mut free, mut position) = (Vec::new(), used);
+        while free.len() < count {
+            let name = name_at(position)?;
+            if taken.insert(name.clone()) {
+                free.push(parent.key().sibling(name));
+            }
+            position = position.wrapping_add(1);
+        }
+        Ok(Names { free, used })
+    }
+
+    /// Of Go's template language, only variables are understood. The error says what is wrong with the template.
+    pub(crate) fn render(
+        &self,
+        template: Option<&str>,
+        cluster: &str,
+        parent: &str,
+        seed: u64,
+    ) -> Result<String, String> {
+        let digits = std::iter::successors(Some(seed), |rest| Some(rest / 27)).take(RANDOM_LENGTH);
+        let random: String = digits.map(|rest| char::from(ALPHABET[(rest % 27) as usize])).collect();
+        let (mut name, mut rest, mut is_random) =
+            (String::new(), template.unwrap_or(self.default_template), false);
+        while let Some((text, tail)) = rest.split_once("{{") {
+            let (action, tail) = tail.split_once("}}").ok_or("it has a {{ that is not closed")?;
+            let (text, action) =
+                action.strip_prefix("- ").map_or((text, action), |inner| (text.trim_end(), inner));
+            let (action, tail) =
+                action.strip_suffix(" -").map_or((action, tail), |inner| (inner, tail.trim_start()));
+            is_random |= action.trim() == ".random";
+            name += text;
+            name += match action.trim() {
+                ".cluster.name" => cluster,
+                variable if self.variables.contains(&variable) => parent,
+                ".random" => &random,
+                other => {
+                    return Err(format!("{other:?} is not .cluster.name, {} or .random", self.variables[0]));
+                }
+            };
+            rest = tail;
+        }
+        name += rest;
+        if !is_random {
+            return Err("it does not use {{ .random }}".to_owned());
+        }
+        if name.len() > MAX_LENGTH {
+            name.truncate(name.floor_char_boundary(MAX_LENGTH - RANDOM_LENGTH));
+            name += &random;
+        }
+        // The name is left out of the message, which would otherwise change with every pass.
+        match name.split('.').all(is_dns_label) {
+            true => Ok(name),
+            false => Err("it does not give a lower-case DNS name".to_owned()),
+        }
+    }
+}
+
+fn is_dns_label(text: &str) -> bool {
+    let is_allowed = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || letter == '-';
+    !text.is_empty() && !text.starts_with('-') && !text.ends_with('-') && text.chars().all(is_allowed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn variables_are_filled_in_and_long_names_stay_random() {
+        let long = "x".repeat(70);
+        for (template, control_plane, name) in [
+            (None, "cp", "cp-cbbbb".to_owned()),
+            (
+                Some("{{.cluster.name}}.{{ .kubeadmControlPlane.name }}{{.random}}"),
+                "cp",
+                "c.cpcbbbb".to_owned(),
+            ),
+            (Some("a- {{- .random -}}\n -z"), "cp", "a-cbbbb-z".to_owned()),
+            (Some("{{ .controlPlane.name }}{{ .random }}-tail"), &long, format!("{}cbbbb", &long[..58])),
+        ] {
+            assert_eq!(CONTROL_PLANE.render(template, "c", control_plane, 1), Ok(name));
+        }
+    }
+
+    #[test]
+    fn a_template_that_cannot_give_a_good_name_is_refused() {
+        let wide = format!("a{}{{{{ .random }}}}", "é".repeat(40));
+        for (template, problem) in [
+            ("fixed", "does not use {{ .random }}"),
+            ("{{ .random", "not closed"),
+            ("{{ .random | upper }}", r#"".random | upper" is not"#),
+            ("{{ .machineSet.name }}{{ .random }}", r#"".machineSet.name" is not"#),
+            ("Big-{{ .random }}", "DNS name"),
+            ("{{ .random }}-", "DNS name"),
+            ("../{{ .random }}", "DNS name"),
+            (&wide, "DNS name"),
+        ] {
+            let error = CONTROL_PLANE.render(Some(template), "c", "cp", 1).unwrap_err();
+            assert!(error.contains(problem), "{template}: {error}");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Brings the settings that need no new host to the Machines that exist, and to their parts.
+//!
+//! What the parent once declared and no longer wants is removed. What others added stays.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
+use super::{Member, Pattern, named};
+use crate::api::names::finalizer;
+use crate::api::{
+    Bootstrap, Machine, MachineDeletion, MachineSpec, MetaExt, ObjectMeta, Resource, TemplateMeta,
+};
+use crate::contract::{Provided, Referent, Unusable};
+use crate::runtime::{Declared, Write, intent};
+
+/// In this order, since the Machine's record of what was declared also serves its parts. Empty if all is in place.
+pub fn plan<R>(pattern: &Pattern, member: &Member<R>) -> Vec<Write> {
+    let mut writes = Vec::new();
+    if !member.machine.metadata.is_deleting() {
+        let declared = &member.declared;
+        for (part, own) in
+            [(&member.infrastructure, &declared.infrastructure), (&member.bootstrap, &declared.bootstrap)]
+        {
+            match part {
+                Some(Referent::Found(part)) => {
+                    writes.extend(to_part(pattern, part, [own, &declared.machine]))
+                }
+                Some(Referent::Unusable(Unusable { reason: Unusable::UNREADABLE, .. }))
+                    if has_dropped(&member.machine.metadata, &pattern.metadata, &declared.machine) =>
+                {
+                    return writes;
+                }
+                _ => {}
+            }
+        }
+    }
+    writes.extend(to_machine(pattern, member));
+    writes
+}
+
+pub fn to_machine<R>(pattern: &Pattern, member: &Member<R>) -> Option<Write> {
+    let (Machine { metadata: live, spec, .. }, declared) = (&*member.machine, &member.declared.machine);
+    // A hook that has been released must not come back, so a Machine on its way out keeps the metadata that it has.
+    let frozen = live.is_deleting().then(|| declared.select(live));
+    let wanted = frozen.as_ref().unwrap_or(&pattern.metadata);
+    if has_all(live, wanted)
+        && !has_dropped(live, wanted, declared)
+        && settings(spec) == settings(&pattern.spec)
+    {
+        return None;
+    }
+    // A field that was declared at birth would be removed if it were left out now.
+    let is_given = spec.bootstrap.config_ref.is_none() || pattern.spec.bootstrap.data_secret_name.is_some();
+    let data_secret_name = spec.bootstrap.data_secret_name.clone().filter(|_| is_given);
+    let spec = MachineSpec {
+        bootstrap: Bootstrap { config_ref: spec.bootstrap.config_ref.clone(), data_secret_name },
+        infrastructure_ref: spec.infrastructure_ref.clone(),
+        version: spec.version.clone(),
+        failure_domain: spec.failure_domain.clone(),
+        ..pattern.spec.clone()
+    };
+    let mut machine = pattern.machine(&live.key(), wanted, spec);
+    if live.is_deleting() && !live.has_finalizer(finalizer::MACHINE) {
+        machine.metadata.finalizers = None;
+    }
+    // If this was applied before, the settings that differ are someone else's.
+    let body = intent(&machine);
+    (!declared.equals(&body)).then(|| Write::apply_to(pattern.managers.main, &Machine::KIND, live, body))
+}
+
+/// A part is born in one write, so its first keys belong to the main manager, and no apply by the other can remove
+/// them. Hence removals are patches. Additions then follow in the next pass.
+fn to_part<R>(pattern: &Pattern, part: &Provided<R>, records: [&Declared; 2]) -> Option<Write> {
+    let (live, wanted) = (&part.metadata, pattern.part_metadata());
+    if live.is_deleting() {
+        return None;
+    }
+    let mut kept = live.clone();
+    for ours in records.map(|declared| declared.select(live)) {
+        for (map, ours, wanted) in [
+            (&mut kept.labels, &ours.labels, &wanted.labels),
+            (&mut kept.annotations, &ours.annotations, &wanted.annotations),
+        ] {
+            let is_dropped = |key: &String| {
+                ours.contains_key(key)
+                    && !wanted.contains_key(key)
+                    && !super::blueprint::ORIGIN.contains(&key.as_str())
+            };
+            map.iter_mut().for_each(|map| map.retain(|key, _| !is_dropped(key)));
+        }
+    }
+    if kept != *live {
+        return Write::edit_metadata(&part.kind, live, &kept);
+    }
+    let body = || json!({"metadata": named(&live.key(), &wanted)});
+    (!has_all(live, &wanted)).then(|| Write::apply_to(pattern.managers.metadata, &part.kind, live, body()))
+}
+
+fn has_all(live: &ObjectMeta, wanted: &TemplateMeta) -> bool {
+    wanted.labels.iter().all(|(key, value)| live.label(key) == Some(value))
+        && wanted.annotations.iter().all(|(key, value)| live.annotation(key) == Some(value))
+}
+
+fn has_dropped(live: &ObjectMeta, wanted: &TemplateMeta, declared: &Declared) -> bool {
+    let ours = declared.select(live);
+    let exceeds = |ours: &BTreeMap<String, String>, wanted: &BTreeMap<String, String>| {
+        ours.keys().any(|key| !wanted.contains_key(key))
+    };
+    exceeds(&ours.labels, &wanted.labels) || exceeds(&ours.annotations, &wanted.annotations)
+}
+
+/// The fields that change in place, with the webhook's default.
+fn settings(spec: &MachineSpec) -> impl PartialEq {
+    let mut deletion = spec.deletion.clone();
+    deletion.node_deletion_timeout_seconds.get_or_insert(MachineDeletion::DEFAULT_NODE_DELETION_SECONDS);
+    (spec.min_ready_seconds, &spec.readiness_gates, &spec.taints, deletion)
+}
