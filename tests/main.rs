@@ -8,6 +8,7 @@ mod conformance;
 mod control_plane;
 mod crds;
 mod describe;
+mod drain;
 mod flags;
 mod kubeadm_config;
 mod leader;

@@ -25,6 +25,8 @@ pub mod label {
     /// Keeps the selectors of a MachineDeployment's sets apart.
     pub const TEMPLATE_HASH: &str = "machine-template-hash";
     pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
+    /// On a Pod: `skip` or `wait-completed`.
+    pub const DRAIN: &str = "cluster.x-k8s.io/drain";
     pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
     pub const CONTRACT_V1BETA1: &str = "cluster.x-k8s.io/v1beta1";
     pub const CONTRACT_V1BETA2: &str = "cluster.x-k8s.io/v1beta2";

@@ -7,6 +7,8 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
 use super::entry::{Entry, Identity, Shape};
+use super::evictions::Evictions;
+use super::filtered::{Filter, Filtered, Watches};
 use super::server::{ApiError, Server};
 use super::store::Store;
 use super::watch;
@@ -24,14 +26,24 @@ struct Shared {
     stores: RwLock<Vec<(Arc<Store>, AbortOnDropHandle<()>)>>,
     /// Kinds that a controller may come to read by their Rust type.
     declared: RwLock<Vec<(Kind, Shape)>>,
+    filtered: Watches,
+    evictions: Evictions,
 }
 
 impl Cache {
     /// An empty `namespace` means all of them.
     pub fn new(server: Server, namespace: &str) -> Self {
         let namespace = namespace.to_owned();
-        let (stores, declared) = Default::default();
-        Self(Arc::new(Shared { server, namespace, span: Span::current(), stores, declared }))
+        let (stores, declared, filtered, evictions) = Default::default();
+        Self(Arc::new(Shared {
+            server,
+            namespace,
+            span: Span::current(),
+            stores,
+            declared,
+            filtered,
+            evictions,
+        }))
     }
 
     pub fn server(&self) -> &Server {
@@ -77,11 +89,19 @@ impl Cache {
             let store = Arc::new(Store::new(kind.clone(), typed.map_or(shape, |(_, typed)| *typed)));
             let is_cluster_scoped = matches!(&*kind.plural, "customresourcedefinitions" | "nodes");
             let namespace = if is_cluster_scoped { "" } else { &self.0.namespace };
-            let watch = watch::run(self.0.server.clone(), namespace.to_owned(), store.clone());
+            let watch = watch::run(self.0.server.clone(), Filter::namespace(namespace), store.clone());
             let task = tokio::spawn(watch.instrument(self.0.span.clone()));
             stores.push((store.clone(), AbortOnDropHandle::new(task)));
             store
         })
+    }
+
+    pub(super) fn filtered(&self, kind: &Kind, shape: Shape, filter: &Filter) -> Arc<Filtered> {
+        self.0.filtered.open(&self.0.server, &self.0.span, kind, shape, filter)
+    }
+
+    pub(super) fn evictions(&self) -> &Evictions {
+        &self.0.evictions
     }
 
     fn stores(&self, matches: impl Fn(&Kind) -> bool) -> Vec<Arc<Store>> {

@@ -18,6 +18,7 @@ use self::meter::{Meter, Standing};
 use super::backoff::Backoff;
 use super::cache::Cache;
 use super::events::{self, Subject};
+use super::filtered::Filtered;
 use super::pass::{Ending, Pass, Unsettled};
 use super::plan::{Event, Outcome, Plan, WaitingFor};
 use super::queue::Queue;
@@ -25,7 +26,7 @@ use super::store::Store;
 use super::tenure::Tenure;
 use super::view::View;
 use super::wake::Reads;
-use crate::api::conditions::Conditions;
+use crate::api::conditions::{Conditions, Stamp};
 use crate::api::names::label;
 use crate::api::{Key, MetaExt, Resource, Timestamp};
 use crate::telemetry::{METRICS, Scrape, gist};
@@ -49,6 +50,9 @@ pub trait Controller: Send + Sync + 'static {
     fn cluster_name(object: &Self::Object) -> Option<&str> {
         object.meta().label(label::CLUSTER_NAME)
     }
+
+    /// Corrects what the object alone shows to be false, when `reconcile` cannot read what it needs.
+    fn while_blocked(_object: &mut Self::Object, _stamp: Stamp) {}
 
     /// Adds the state of the controller's objects to a scrape.
     fn measure(&self, _objects: &[Arc<Self::Object>], _scrape: &mut Scrape) {}
@@ -74,6 +78,8 @@ impl Default for Pacing {
 #[derive(Default)]
 struct Memory {
     reads: Option<Arc<Reads>>,
+    /// Held through the next pass, so that those which it reads again stay open.
+    watches: Vec<Arc<Filtered>>,
     unsettled: Unsettled,
     setbacks: u32,
     /// No pass starts before this time, unless the object leaves this generation.
@@ -175,6 +181,7 @@ impl<C: Controller> Loop<C> {
         let deadline =
             ending.wake_at.map(|time| Timestamp::now().duration_until(time).try_into().unwrap_or_default());
         memory.reads = Some(view.reads.clone());
+        memory.watches.clone_from(&view.reads.watches.lock());
         self.memories.lock().insert(key.clone(), memory);
         // A deadline that has passed must not turn a failing pass into a busy loop.
         let deadline = deadline.filter(|delay: &Duration| !delay.is_zero() || retry.is_none());

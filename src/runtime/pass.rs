@@ -112,6 +112,7 @@ impl<C: Controller> Pass<'_, C> {
         let mut plan = Plan::new(&**live);
         let blocked = Verdict::yes("ObjectUnreadable").saying(&hold.message);
         C::conditions(&mut plan.object).set(condition::BLOCKED, blocked, stamp);
+        C::while_blocked(&mut plan.object, stamp);
         plan.wait(hold.reason, hold);
         Ok(plan)
     }
@@ -184,7 +185,7 @@ impl<C: Controller> Pass<'_, C> {
     async fn edit_own(&mut self, own: &mut Own<C::Object>, mut wanted: C::Object) -> anyhow::Result<()> {
         wanted.meta_mut().resource_version.clone_from(&own.current.meta().resource_version);
         match self.send(Write::edit(&own.current, &wanted)).await? {
-            Written::Skipped => {}
+            Written::Skipped | Written::Evicted | Written::Refused => {}
             Written::Gone => own.is_status_due = false,
             Written::Stored { version, generation } => {
                 own.is_status_due &= generation == own.current.meta().generation;
@@ -223,7 +224,7 @@ impl<C: Controller> Pass<'_, C> {
             METRICS.count_disruption(C::NAME, reason);
             self.disrupted.entry(reason).or_default().push(write.key.name);
         }
-        self.has_written |= written != Written::Skipped;
+        self.has_written |= !matches!(written, Written::Skipped | Written::Refused);
         Ok(written)
     }
 

@@ -29,6 +29,8 @@ pub enum WaitingFor {
     Node,
     Secret,
     Hook,
+    /// For Pods to leave a Node, or its volumes to detach.
+    Drain,
     Deletion,
     WorkloadCluster,
     /// The user has to correct the object.

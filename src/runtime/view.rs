@@ -8,9 +8,12 @@ use parking_lot::Mutex;
 use super::applied::Declared;
 use super::cache::Cache;
 use super::entry::{Entry, Index, MetadataOnly, Shape, Undecodable};
+use super::evictions::Attempt;
+use super::filtered::Filter;
 use super::plan::{Hold, WaitingFor};
 use super::store::{Store, Topic};
 use super::wake::{Readers, Reads, Waker, digest};
+use super::watch;
 use crate::api::{Cluster, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp};
 use crate::contract::{Definition, ProviderKind, Referent, Role, Unusable};
 
@@ -48,7 +51,7 @@ impl View {
     /// For a Secret or ConfigMap use [`Self::contents`] or [`Self::metadata`].
     pub async fn get<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Hold> {
         let store = self.open(&K::KIND, shape_of::<K>(), Topic::Object(key)).await?;
-        store.get(key).map(|entry| held(&store, &entry)).transpose()
+        store.get(key).map(|entry| held(&store.kind, &entry)).transpose()
     }
 
     /// In order of name.
@@ -62,11 +65,38 @@ impl View {
         let mut survey = Survey { objects: Vec::new(), undecodable: Vec::new() };
         for (_, entry) in store.find(&index) {
             match &entry.held {
-                Ok(_) => survey.objects.push(held(&store, &entry)?),
+                Ok(_) => survey.objects.push(held(&store.kind, &entry)?),
                 Err(broken) => survey.undecodable.push(broken.clone()),
             }
         }
         Ok(survey)
+    }
+
+    /// The objects that pass a filter, in order of key, cut down to the fields that `K` has. Their watch ends when no
+    /// object's latest pass has asked for them. It may lag behind the reader's own writes.
+    pub async fn select<K: Resource>(&self, filter: &Filter) -> Result<Vec<Arc<K>>, Hold> {
+        let watch = self.cache.filtered(&K::KIND, Shape::lean::<K>(), filter);
+        let store = watch.store.clone();
+        self.reads.watches.lock().push(watch);
+        self.follow(&store.readers);
+        await_sync(&store).await?;
+        in_order(store.all().iter().map(AsRef::as_ref))
+    }
+
+    /// [`Self::select`], but it asks the server, and subscribes to nothing. Not for routine passes.
+    pub async fn select_live<K: Resource>(&self, filter: &Filter) -> Result<Vec<Arc<K>>, Hold> {
+        let listed = watch::list(self.cache.server(), &K::KIND, &Shape::lean::<K>(), filter).await;
+        let (_, objects) = listed.map_err(|cause| {
+            Hold::new(WaitingFor::ReadableObject, format!("{} cannot be listed: {cause}", K::KIND.name))
+        })?;
+        in_order(objects.iter().map(|(_, entry)| entry))
+    }
+
+    /// This process's latest try to evict a Pod.
+    pub fn eviction(&self, uid: &str) -> Option<Attempt> {
+        let evictions = self.cache.evictions();
+        self.reads.subscribe(&evictions.readers, &uid);
+        evictions.latest(uid)
     }
 
     /// Reads a parent on behalf of one of its parts. Its counters and conditions change with every Machine, and would
@@ -77,7 +107,7 @@ impl View {
     ///   deletion. Not its replicas.
     pub async fn outline<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Hold> {
         let store = self.open(&K::KIND, shape_of::<K>(), Topic::Outline(key)).await?;
-        store.get(key).map(|entry| held(&store, &entry)).transpose()
+        store.get(key).map(|entry| held(&store.kind, &entry)).transpose()
     }
 
     pub async fn cluster(&self, key: &Key) -> Result<Option<Arc<Cluster>>, Hold> {
@@ -96,13 +126,19 @@ impl View {
     /// The metadata of a Secret or ConfigMap, labelled or not.
     pub async fn metadata<K: Bulky>(&self, key: &Key) -> Result<Option<ObjectMeta>, Hold> {
         let store = self.open(&K::KIND, Shape::metadata(), Topic::Object(key)).await?;
-        store.get(key).map(|entry| Ok(held::<MetadataOnly>(&store, &entry)?.metadata.clone())).transpose()
+        store
+            .get(key)
+            .map(|entry| Ok(held::<MetadataOnly>(&store.kind, &entry)?.metadata.clone()))
+            .transpose()
     }
 
     pub async fn find_metadata<K: Bulky>(&self, index: Index) -> Result<Vec<ObjectMeta>, Hold> {
         let store = self.open(&K::KIND, Shape::metadata(), Topic::Index(&index)).await?;
         let found = store.find(&index);
-        found.iter().map(|(_, entry)| Ok(held::<MetadataOnly>(&store, entry)?.metadata.clone())).collect()
+        found
+            .iter()
+            .map(|(_, entry)| Ok(held::<MetadataOnly>(&store.kind, entry)?.metadata.clone()))
+            .collect()
     }
 
     /// A whole Secret or ConfigMap, labelled or not. Each version is fetched once, and then kept.
@@ -184,18 +220,22 @@ impl View {
     async fn open(&self, kind: &Kind, shape: Shape, topic: Topic<'_>) -> Result<Arc<Store>, Hold> {
         let store = self.cache.store(kind, shape);
         self.reads.subscribe(&store.readers, &topic);
-        match store.failure().await {
-            None => Ok(store),
-            Some(cause) => {
-                // The reader may know better, as when the kind's CRD has just been installed.
-                store.retry.notify_waiters();
-                Err(Hold::new(
-                    WaitingFor::ReadableObject,
-                    format!("{} cannot be watched: {cause}", kind.name),
-                ))
-            }
-        }
+        await_sync(&store).await?;
+        Ok(store)
     }
+}
+
+async fn await_sync(store: &Store) -> Result<(), Hold> {
+    let Some(cause) = store.failure().await else { return Ok(()) };
+    // The reader may know better, as when the kind's CRD has just been installed.
+    store.retry.notify_waiters();
+    Err(Hold::new(WaitingFor::ReadableObject, format!("{} cannot be watched: {cause}", store.kind.name)))
+}
+
+fn in_order<'a, K: Resource>(entries: impl Iterator<Item = &'a Entry>) -> Result<Vec<Arc<K>>, Hold> {
+    let mut objects = entries.map(|entry| held::<K>(&K::KIND, entry)).collect::<Result<Vec<_>, _>>()?;
+    objects.sort_by_cached_key(|object| object.meta().key());
+    Ok(objects)
 }
 
 /// Kinds that exist in bulk for others' purposes. Only their metadata is watched.
@@ -241,8 +281,8 @@ fn undecodable(kind: &Kind, broken: &Undecodable) -> Hold {
     Hold::new(WaitingFor::ReadableObject, message)
 }
 
-fn held<T: Send + Sync + 'static>(store: &Store, entry: &Entry) -> Result<Arc<T>, Hold> {
-    let held = entry.held.clone().map_err(|broken| undecodable(&store.kind, &broken))?;
+fn held<T: Send + Sync + 'static>(kind: &Kind, entry: &Entry) -> Result<Arc<T>, Hold> {
+    let held = entry.held.clone().map_err(|broken| undecodable(kind, &broken))?;
     held.downcast().map_err(|_| Hold::new(WaitingFor::ReadableObject, "the cache holds another type"))
 }
 

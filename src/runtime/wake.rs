@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
+use super::filtered::Filtered;
+
 pub type Waker = Arc<dyn Fn() + Send + Sync>;
 
 pub(super) fn digest(value: &impl Hash) -> u64 {
@@ -35,12 +37,18 @@ pub(super) struct Reads {
     id: u64,
     waker: Waker,
     topics: Mutex<Vec<(Arc<Readers>, u64)>>,
+    pub watches: Mutex<Vec<Arc<Filtered>>>,
 }
 
 impl Reads {
     pub(super) fn new(waker: Waker) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), waker, topics: Mutex::default() }
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            waker,
+            topics: Mutex::default(),
+            watches: Mutex::default(),
+        }
     }
 
     /// Call this before reading, or a change between the two would be missed.

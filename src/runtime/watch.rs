@@ -9,9 +9,11 @@ use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use super::backoff::Backoff;
-use super::entry::{Entry, Identity};
+use super::entry::{Entry, Identity, Shape};
+use super::filtered::Filter;
 use super::server::{ApiError, JSON, Server, collection_path, escape};
 use super::store::{Health, Store};
+use crate::api::{Key, Kind};
 
 const BACKOFF: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
 const WATCH_SECONDS: u64 = 290;
@@ -47,11 +49,10 @@ impl From<serde_json::Error> for ApiError {
     }
 }
 
-pub(super) async fn run(server: Server, namespace: String, store: Arc<Store>) {
-    let path = collection_path(&store.kind, &namespace);
+pub(super) async fn run(server: Server, filter: Filter, store: Arc<Store>) {
     loop {
         tokio::select! {
-            () = keep_current(&server, &path, &store) => {}
+            () = keep_current(&server, &filter, &store) => {}
             () = store.restart.notified() => {}
         }
         store.set_health(Health::Starting);
@@ -59,14 +60,19 @@ pub(super) async fn run(server: Server, namespace: String, store: Arc<Store>) {
     }
 }
 
-async fn keep_current(server: &Server, path: &str, store: &Store) {
+async fn keep_current(server: &Server, filter: &Filter, store: &Store) {
     let mut needs_list = true;
     let mut failures = 0;
     loop {
         let started = Instant::now();
-        let result = if needs_list { list(server, path, store).await } else { Ok(()) };
+        let result = if needs_list {
+            let listed = list(server, &store.kind, &store.shape, filter).await;
+            listed.map(|(version, objects)| store.listed(version, objects))
+        } else {
+            Ok(())
+        };
         let result = match result {
-            Ok(()) => follow(server, path, store).await,
+            Ok(()) => follow(server, filter, store).await,
             Err(error) => Err(error),
         };
         needs_list = result.is_err();
@@ -87,30 +93,37 @@ async fn keep_current(server: &Server, path: &str, store: &Store) {
     }
 }
 
-async fn list(server: &Server, path: &str, store: &Store) -> Result<(), ApiError> {
-    let accept = if store.shape.is_metadata_only { METADATA_LIST } else { JSON };
+/// Gives the list's version too.
+pub(super) async fn list(
+    server: &Server,
+    kind: &Kind,
+    shape: &Shape,
+    filter: &Filter,
+) -> Result<(u64, Vec<(Key, Entry)>), ApiError> {
+    let (path, selectors) = (collection_path(kind, &filter.namespace), filter.parameters());
+    let accept = if shape.is_metadata_only { METADATA_LIST } else { JSON };
     let mut objects = Vec::new();
     let mut token = String::new();
     loop {
-        let query = format!("{path}?limit={}&continue={}", store.shape.page_size, escape(&token));
+        let query = format!("{path}?limit={}&continue={}{selectors}", shape.page_size, escape(&token));
         let body = server.read(&query, accept).await?;
         let page: Page<'_> = serde_json::from_str(&body)?;
         for item in page.items.into_iter().flatten() {
-            objects.push(Entry::decode(&store.shape, item.get())?);
+            objects.push(Entry::decode(shape, item.get())?);
         }
         token = page.metadata.r#continue;
         if token.is_empty() {
-            store.listed(page.metadata.resource_version.parse().unwrap_or_default(), objects);
-            return Ok(());
+            return Ok((page.metadata.resource_version.parse().unwrap_or_default(), objects));
         }
     }
 }
 
 /// Returns when the watch ends in a way that it can resume from.
-async fn follow(server: &Server, path: &str, store: &Store) -> Result<(), ApiError> {
+async fn follow(server: &Server, filter: &Filter, store: &Store) -> Result<(), ApiError> {
+    let (path, selectors) = (collection_path(&store.kind, &filter.namespace), filter.parameters());
     let accept = if store.shape.is_metadata_only { METADATA } else { JSON };
     let query = format!(
-        "{path}?watch=true&allowWatchBookmarks=true&timeoutSeconds={WATCH_SECONDS}&resourceVersion={}",
+        "{path}?watch=true&allowWatchBookmarks=true&timeoutSeconds={WATCH_SECONDS}&resourceVersion={}{selectors}",
         store.version()
     );
     let mut lines = std::pin::pin!(server.watch(&query, accept).await?);

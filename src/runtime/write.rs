@@ -48,6 +48,11 @@ pub enum Verb {
         uid: String,
         version: Option<String>,
     },
+    Evict {
+        uid: String,
+        grace_seconds: Option<i64>,
+        basis: Option<String>,
+    },
     /// Not a write: a live read that stops the plan if the object exists.
     ConfirmAbsent,
     /// The same, for any object of the namespace with this label whose UID is not in `besides`.
@@ -144,6 +149,13 @@ impl Write {
         Self::delete(kind, live).map(|write| Self { verb, ..write })
     }
 
+    /// Evicts this very Pod. A refusal does not stop the plan: the next pass finds it in `View::eviction`, together
+    /// with `basis`, by which the planner can tell whether it has a new reason to try.
+    pub fn evict<K: Resource>(pod: &K, grace_seconds: Option<i64>, basis: Option<String>) -> Self {
+        let uid = pod.meta().uid().to_owned();
+        Self::new(&K::KIND, pod.meta().key(), Verb::Evict { uid, grace_seconds, basis })
+    }
+
     /// A cache miss is not proof. Put this before whatever must not happen while the object exists.
     pub fn confirm_absent(kind: &Kind, key: Key) -> Self {
         Self::new(kind, key, Verb::ConfirmAbsent)
@@ -190,6 +202,7 @@ impl Write {
             Verb::Patch { is_status: true, .. } => "patch-status",
             Verb::Create { .. } => "create",
             Verb::Delete { .. } => "delete",
+            Verb::Evict { .. } => "evict",
             Verb::ConfirmAbsent => "confirm-absent",
             Verb::ConfirmNone { .. } => "confirm-none",
         }

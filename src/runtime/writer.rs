@@ -63,13 +63,17 @@ pub enum Written {
         generation: Option<i64>,
     },
     Gone,
+    Evicted,
+    /// An eviction that the server would not allow.
+    Refused,
 }
 
-/// Carries out one write. When this returns, the cache shows its effect.
+/// Carries out one write. When this returns, the cache shows its effect, or the answer to an eviction.
 pub async fn send(cache: &Cache, write: &Write) -> Result<Written, WriteError> {
     let result = Request { cache, write }.send().await;
     let label = match &result {
         Ok(Written::Skipped) => "skipped",
+        Ok(Written::Refused) => "refused",
         Ok(_) => "sent",
         Err(WriteError::Api(_)) => "failed",
         Err(_) => "stale",
@@ -78,9 +82,10 @@ pub async fn send(cache: &Cache, write: &Write) -> Result<Written, WriteError> {
         METRICS.count_write(write.verb_name(), &write.kind.name, label);
     }
     match (&write.verb, label) {
-        (Verb::Apply { uid: None, .. } | Verb::Create { .. } | Verb::Delete { .. }, "sent")
-            if write.kind.name != "Event" =>
-        {
+        (
+            Verb::Apply { uid: None, .. } | Verb::Create { .. } | Verb::Delete { .. } | Verb::Evict { .. },
+            "sent",
+        ) if write.kind.name != "Event" => {
             tracing::info!(%write, reason = write.disruption, "wrote");
         }
         _ => tracing::debug!(%write, result = label, "wrote"),
@@ -118,6 +123,7 @@ impl Request<'_> {
                 self.store(Method::POST, &path, JSON, &body).await
             }
             Verb::Delete { uid, version } => self.delete(uid, version.as_deref()).await,
+            Verb::Evict { uid, grace_seconds, basis } => self.evict(uid, *grace_seconds, basis.clone()).await,
             Verb::ConfirmAbsent => match self.cache.refresh(kind, key).await? {
                 None => Ok(Written::Skipped),
                 Some(_) => Err(WriteError::Stale("it exists".to_owned())),
@@ -190,6 +196,31 @@ impl Request<'_> {
                 self.cache.learn_gone(kind, key, uid);
                 Ok(Written::Gone)
             }
+        }
+    }
+
+    async fn evict(
+        &self,
+        uid: &str,
+        grace_seconds: Option<i64>,
+        basis: Option<String>,
+    ) -> Result<Written, WriteError> {
+        let Write { kind, key, .. } = self.write;
+        let eviction = json!({
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": key.namespace, "name": key.name},
+            "deleteOptions": {"preconditions": {"uid": uid}, "gracePeriodSeconds": grace_seconds},
+        });
+        let path = format!("{}/eviction", object_path(kind, key)?);
+        let reply = self.cache.server().write(Method::POST, &path, JSON, &eviction).await;
+        let refusal = reply.as_ref().err().filter(|error| !error.is_object_gone());
+        self.cache.evictions().record(uid, basis, refusal.map(ToString::to_string));
+        match reply {
+            Ok(_) => Ok(Written::Evicted),
+            Err(error) if error.is_object_gone() => Ok(Written::Skipped),
+            Err(ApiError::Refused { .. }) => Ok(Written::Refused),
+            Err(error) => Err(error.into()),
         }
     }
 

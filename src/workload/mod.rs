@@ -7,6 +7,8 @@ mod keeper;
 mod kubeconfig;
 mod metrics;
 mod node;
+mod pod;
+mod storage;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,6 +19,8 @@ use tracing::Instrument;
 
 use self::keeper::{Keeper, Link};
 pub use self::node::{Node, NodeCondition};
+pub use self::pod::{DaemonSet, Namespace, Pod, PodDisruptionBudget};
+pub use self::storage::{PersistentVolume, VolumeAttachment};
 use crate::api::{Cluster, Key, MetaExt, Resource, Timestamp};
 use crate::runtime::{Cache, Hold, Index, Rate, View, WaitingFor};
 
@@ -116,6 +120,11 @@ impl Connection {
             .live(key)
             .await
             .map_err(|error| Hold::new(WaitingFor::WorkloadCluster, format!("{error:#}")))
+    }
+
+    /// For [`View::select`] and its like. Other reads would start watches that last as long as the connection.
+    pub fn view(&self) -> &View {
+        &self.view
     }
 
     /// For the moment between a watch breaking and the keeper saying so.

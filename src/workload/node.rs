@@ -23,6 +23,8 @@ pub struct NodeSpec {
     pub provider_id: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub taints: Vec<Taint>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unschedulable: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,6 +32,13 @@ pub struct NodeSpec {
 pub struct NodeStatus {
     pub conditions: Vec<NodeCondition>,
     pub node_info: Option<NodeSystemInfo>,
+    pub volumes_attached: Vec<AttachedVolume>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AttachedVolume {
+    pub name: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,6 +58,11 @@ impl Node {
 
     pub fn is_ready(&self) -> bool {
         self.condition("Ready").is_some_and(|condition| condition.status == Truth::True)
+    }
+
+    /// Its kubelet has stopped reporting, so it will confirm neither the end of a Pod nor an unmount.
+    pub fn is_unreachable(&self) -> bool {
+        self.condition("Ready").is_some_and(|condition| condition.status == Truth::Unknown)
     }
 
     pub fn kubelet_version(&self) -> Option<&str> {

@@ -57,7 +57,7 @@ const GATES: [(&str, bool); 12] = [
     ("ClusterTopology", false),
     ("InPlaceUpdates", false),
     ("KubeadmBootstrapFormatIgnition", false),
-    ("MachineWaitForVolumeDetachConsiderVolumeAttachments", false),
+    ("MachineWaitForVolumeDetachConsiderVolumeAttachments", true),
     ("PriorityQueue", false),
     ("ReconcilerRateLimiting", false),
     ("RuntimeSDK", false),

@@ -17,7 +17,7 @@ use regex_lite::Regex;
 
 use self::lineage::Lineage;
 use super::{metrics, provided};
-use crate::api::conditions::Conditions;
+use crate::api::conditions::{Conditions, Stamp};
 use crate::api::names::{annotation, label};
 use crate::api::{Cluster, Machine, MetaExt, Timestamp};
 use crate::contract::{BootstrapConfig, ControlPlane, InfraMachine, Provided, Referent};
@@ -76,6 +76,7 @@ struct Observed {
     control_plane: Option<Referent<ControlPlane>>,
     /// Counts those that are not being deleted.
     has_control_plane_machine: bool,
+    evacuation: deletion::Evacuation,
     options: Arc<Options>,
     now: Timestamp,
 }
@@ -126,6 +127,7 @@ impl Controller for Machines {
             namesakes: Vec::new(),
             control_plane: None,
             has_control_plane_machine: false,
+            evacuation: deletion::Evacuation::default(),
             options: self.options.clone(),
             now: view.now(),
         };
@@ -142,7 +144,12 @@ impl Controller for Machines {
             observed.has_control_plane_machine = (machines.metadata())
                 .any(|metadata| metadata.label(label::CONTROL_PLANE).is_some() && !metadata.is_deleting());
         }
+        observed.evacuation = deletion::observe(view, &self.workloads, &observed).await;
         Ok(plan::plan(&observed))
+    }
+
+    fn while_blocked(machine: &mut Machine, stamp: Stamp) {
+        deletion::withdraw_readiness(machine, stamp);
     }
 
     fn measure(&self, machines: &[Arc<Machine>], scrape: &mut Scrape) {

@@ -11,11 +11,11 @@ use crate::workload::Cause;
 const PRE_DRAIN: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io/a";
 const PRE_TERMINATE: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/a";
 
-fn now() -> Timestamp {
+pub(super) fn now() -> Timestamp {
     "2026-01-01T00:00:00Z".parse().unwrap()
 }
 
-fn object<K: serde::de::DeserializeOwned>(name: &str, mut object: Value) -> Arc<K> {
+pub(super) fn object<K: serde::de::DeserializeOwned>(name: &str, mut object: Value) -> Arc<K> {
     for (field, value) in [("name", name), ("uid", name), ("resourceVersion", "1")] {
         object["metadata"][field] = value.into();
     }
@@ -30,11 +30,11 @@ fn node(name: &str, troubled: &str) -> Arc<Node> {
     object(name, json!({"spec": {"providerID": "id"}, "status": {"conditions": conditions}}))
 }
 
-fn absent<R>(kind: &'static str) -> Option<Referent<R>> {
+pub(super) fn absent<R>(kind: &'static str) -> Option<Referent<R>> {
     Some(Referent::Absent(Kind::new("example.com", "v1", kind, "examples"), Key::new("default", "a")))
 }
 
-fn outage(cause: Cause) -> Result<Vec<Arc<Node>>, Outage> {
+pub(super) fn outage(cause: Cause) -> Result<Vec<Arc<Node>>, Outage> {
     Err(Outage { cause, message: "why".to_owned(), since: now() })
 }
 
@@ -64,6 +64,7 @@ fn running() -> Observed {
         namesakes: Vec::new(),
         control_plane: None,
         has_control_plane_machine: true,
+        evacuation: deletion::Evacuation::of_empty_node(),
         options: Arc::new(Options::from_arg_matches(&flags).unwrap()),
         now: now(),
     };
@@ -71,14 +72,16 @@ fn running() -> Observed {
     observed
 }
 
-fn deleting() -> Observed {
+/// Its Node is cordoned and empty.
+pub(super) fn deleting() -> Observed {
     let mut observed = running();
+    edit_node(&mut observed).spec.unschedulable = true;
     edit(&mut observed).metadata.deletion_timestamp = Some(Time(now()));
     observed
 }
 
 /// Carries out the plan's changes to the Machine and its Node, and names all its writes.
-fn step(observed: &mut Observed) -> Vec<String> {
+pub(super) fn step(observed: &mut Observed) -> Vec<String> {
     let plan = plan::plan(observed);
     if let Some(synced) = observed.node().map(|node| node_sync::synced(observed, node)) {
         observed.nodes = Ok(vec![Arc::new(synced)]);
@@ -87,15 +90,15 @@ fn step(observed: &mut Observed) -> Vec<String> {
     plan.writes.iter().map(ToString::to_string).collect()
 }
 
-fn edit(observed: &mut Observed) -> &mut Machine {
+pub(super) fn edit(observed: &mut Observed) -> &mut Machine {
     Arc::make_mut(&mut observed.machine)
 }
 
-fn edit_node(observed: &mut Observed) -> &mut Node {
+pub(super) fn edit_node(observed: &mut Observed) -> &mut Node {
     Arc::make_mut(&mut observed.nodes.as_mut().unwrap()[0])
 }
 
-fn said(observed: &Observed, r#type: &str) -> (Truth, String) {
+pub(super) fn said(observed: &Observed, r#type: &str) -> (Truth, String) {
     let verdict = plan::plan(observed).object.status.conditions.verdict(r#type);
     (verdict.status, verdict.reason)
 }
@@ -280,6 +283,7 @@ fn a_control_plane_that_cannot_be_read_does_not_waive_a_hook() {
     edit(&mut observed).metadata.set_annotation(PRE_DRAIN, "");
     assert_eq!(said(&observed, "Deleting").1, "WaitingForPreDrainHook");
 
+    step(&mut observed);
     observed.control_plane = absent("Plane");
     assert_eq!(step(&mut observed), ["confirm-absent Plane a", "delete Host a"]);
 }

@@ -1,0 +1,192 @@
+//! Takes a Machine down, one stage at a time.
+
+mod drain;
+mod observe;
+mod rules;
+mod stage;
+mod volumes;
+
+pub(super) use self::observe::{Evacuation, observe};
+use self::stage::{Allowance, Stage, has_node_to_remove, is_cluster_staying};
+use super::Observed;
+use crate::api::conditions::{Severity, Stamp, Verdict};
+use crate::api::names::{condition, finalizer};
+use crate::api::{Cluster, Machine, MetaExt, Resource};
+use crate::controllers::{node_removal, provided};
+use crate::runtime::{Plan, WaitingFor, Write};
+use crate::workload::Cause;
+
+/// Returns the Deleting condition.
+pub(super) fn plan(observed: &Observed, plan: &mut Plan<Machine>) -> Verdict {
+    let machine = &*observed.machine;
+    let reached = Stage::reached(machine);
+    // The cache says that the earlier stages are over. Before acting on that, ask the server.
+    let mut cleared = confirm_cluster_is_going(observed);
+    // What is skipped for want of a cluster must not be recorded as passed if there is one after all.
+    let presumes = !cleared.is_empty() && reached < Some(Stage::PreTerminateHooks);
+    if presumes && reached.is_none() && machine.status.conditions.is_true(condition::READY) {
+        // That status may be withheld, so Ready is taken back first.
+        return Verdict::yes(condition::DELETING);
+    }
+    plan.status_presumes_writes = presumes;
+
+    let blocker = Stage::ALL.into_iter().find_map(|stage| {
+        let message = match stage {
+            Stage::PreDrainHooks | Stage::PreTerminateHooks => hooks(observed, stage, &mut plan.object),
+            Stage::Drain | Stage::Volumes => evacuate(observed, stage, plan),
+            Stage::Infrastructure => provided::remove(plan, observed.infrastructure.as_ref()),
+            Stage::Bootstrap => {
+                cleared.extend(provided::confirm_gone(observed.infrastructure.as_ref()));
+                provided::remove(plan, observed.bootstrap.as_ref())
+            }
+            Stage::Node => {
+                cleared.extend(provided::confirm_gone(observed.bootstrap.as_ref()));
+                remove_node(observed, plan)
+            }
+        };
+        Some((stage, Verdict::yes(stage.reason()).saying(message?)))
+    });
+
+    match &blocker {
+        Some((Stage::PreDrainHooks | Stage::PreTerminateHooks, verdict)) => {
+            plan.wait(WaitingFor::Hook, &verdict.message);
+        }
+        Some((Stage::Drain | Stage::Volumes, verdict)) => plan.wait(WaitingFor::Drain, &verdict.message),
+        Some((_, verdict)) => plan.wait(WaitingFor::Deletion, &verdict.message),
+        None => plan.object.metadata.remove_finalizer(finalizer::MACHINE),
+    }
+    if presumes || !plan.writes.is_empty() || plan.object.metadata != machine.metadata {
+        plan.writes.splice(0..0, cleared);
+    }
+    // With no blocker, the status is written only if the last stage fails.
+    blocker.map_or_else(|| Verdict::yes(Stage::Node.reason()), |(_, verdict)| verdict)
+}
+
+/// For a pass that cannot be planned: a Machine that is being deleted is not Ready, whatever else is unknown.
+pub(super) fn withdraw_readiness(machine: &mut Machine, stamp: Stamp) {
+    let status = &mut machine.status;
+    if machine.metadata.is_deleting() && !status.conditions.is_true(condition::DELETING) {
+        status.conditions.set(condition::DELETING, Verdict::yes(condition::DELETING), stamp);
+        status.conditions.set(condition::READY, Verdict::no("NotReady").saying("It is being deleted"), stamp);
+        status.conditions.set(condition::AVAILABLE, Verdict::no("NotReady"), stamp);
+        let legacy = &mut status.deprecated.v1beta1.conditions;
+        legacy.set(condition::READY, Verdict::no(condition::DELETING), Severity::Info, stamp);
+    }
+}
+
+fn confirm_cluster_is_going(observed: &Observed) -> Vec<Write> {
+    if observed.cluster.is_none() {
+        let cluster = observed.machine.metadata.key().sibling(&observed.machine.spec.cluster_name);
+        return vec![Write::confirm_absent(&Cluster::KIND, cluster)];
+    }
+    let control_plane = observed.control_plane.as_ref().filter(|_| !is_cluster_staying(observed));
+    Vec::from_iter(provided::confirm_gone(control_plane))
+}
+
+/// Says which hooks of the stage hold the Machine, and records the wait.
+fn hooks(observed: &Observed, stage: Stage, machine: &mut Machine) -> Option<String> {
+    let holding = stage.hooks(observed)?;
+    let times = &mut machine.status.deletion;
+    let (started, legacy_type) = match stage {
+        Stage::PreDrainHooks => {
+            (&mut times.wait_for_pre_drain_hook_start_time, "PreDrainDeleteHookSucceeded")
+        }
+        _ => (&mut times.wait_for_pre_terminate_hook_start_time, "PreTerminateDeleteHookSucceeded"),
+    };
+    let stamp = Stamp::new(&machine.metadata, observed.now);
+    let legacy = &mut machine.status.deprecated.v1beta1.conditions;
+    if holding.is_empty() {
+        legacy.set(legacy_type, Verdict::yes(legacy_type), Severity::Info, stamp);
+        return None;
+    }
+    started.get_or_insert(stamp.time());
+    legacy.set(legacy_type, Verdict::no("WaitingExternalHook"), Severity::Info, stamp);
+    Some(format!("Waiting for these annotations to be removed: {}", holding.join(", ")))
+}
+
+/// What the drain and the wait for volumes are called in the old condition list, and in events.
+struct Names {
+    legacy_type: &'static str,
+    legacy_reason: &'static str,
+    succeeded: &'static str,
+    failed: &'static str,
+    task: &'static str,
+}
+
+const DRAIN: Names = Names {
+    legacy_type: "DrainingSucceeded",
+    legacy_reason: "Draining",
+    succeeded: "SuccessfulDrainNode",
+    failed: "FailedDrainNode",
+    task: "The drain",
+};
+
+const VOLUMES: Names = Names {
+    legacy_type: "VolumeDetachSucceeded",
+    legacy_reason: "WaitingForVolumeDetach",
+    succeeded: "NodeVolumesDetached",
+    failed: "FailedWaitForVolumeDetach",
+    task: "The wait for volumes to detach",
+};
+
+/// Runs one of the two stages that empty the Node, within its time limit. Until it is over, returns what holds it.
+fn evacuate(observed: &Observed, stage: Stage, plan: &mut Plan<Machine>) -> Option<String> {
+    let Names { legacy_type, legacy_reason, succeeded, failed, task } =
+        if stage == Stage::Drain { DRAIN } else { VOLUMES };
+    let stamp = Stamp::new(&observed.machine.metadata, observed.now);
+    let (verdict, severity, obstacle) = match stage.allowance(observed) {
+        Allowance::Passed => return None,
+        Allowance::Waived => {
+            let legacy = &mut plan.object.status.deprecated.v1beta1.conditions;
+            legacy.0.retain(|found| found.r#type != legacy_type);
+            return None;
+        }
+        Allowance::Expired => {
+            let message = format!("{task} has run out of time, and deletion goes on");
+            plan.warn(failed, &message);
+            (Verdict::no("TimedOut").saying(message), Severity::Warning, None)
+        }
+        Allowance::Until(deadline) => {
+            let times = &mut plan.object.status.deletion;
+            match stage {
+                Stage::Drain => times.node_drain_start_time.get_or_insert(stamp.time()),
+                _ => times.wait_for_node_volume_detach_start_time.get_or_insert(stamp.time()),
+            };
+            let obstacle = obstacle(observed, stage, plan);
+            let verdict = if let Some(obstacle) = &obstacle {
+                deadline.into_iter().for_each(|deadline| plan.wake_by(deadline));
+                Verdict::no(legacy_reason).saying(obstacle)
+            } else {
+                if let Some(node) = observed.node() {
+                    plan.note(succeeded, format!("{task} is over for Node {}", node.metadata.name()));
+                }
+                Verdict::yes(legacy_type)
+            };
+            (verdict, Severity::Info, obstacle)
+        }
+    };
+    plan.object.status.deprecated.v1beta1.conditions.set(legacy_type, verdict, severity, stamp);
+    obstacle
+}
+
+fn obstacle(observed: &Observed, stage: Stage, plan: &mut Plan<Machine>) -> Option<String> {
+    let recorded = observed.machine.status.conditions.verdict(condition::DELETING);
+    match &observed.nodes {
+        // A restart is no news.
+        Err(outage) if outage.cause == Cause::Connecting && recorded.reason == stage.reason() => {
+            Some(recorded.message)
+        }
+        Err(_) => Some(observe::NO_CONNECTION.to_owned()),
+        Ok(_) if stage == Stage::Drain => drain::plan(observed, observed.node()?, plan),
+        Ok(_) => volumes::plan(observed, observed.node()?, plan),
+    }
+}
+
+fn remove_node(observed: &Observed, plan: &mut Plan<Machine>) -> Option<String> {
+    if !has_node_to_remove(observed) {
+        return None;
+    }
+    let nodes = observed.nodes.as_ref().map(|_| Vec::from_iter(observed.node()));
+    let settings = &observed.machine.spec.deletion;
+    node_removal::remove(plan, |machine| &mut machine.status.conditions, nodes, settings, observed.now)
+}

@@ -1,0 +1,144 @@
+//! The stages of a deletion, and which of them apply. Observing and planning both go by this.
+
+use crate::api::conditions::Stamp;
+use crate::api::names::{annotation, condition};
+use crate::api::{Machine, MetaExt, SignedDuration, Timestamp};
+use crate::contract::Referent;
+use crate::controllers::machine::Observed;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Stage {
+    PreDrainHooks,
+    Drain,
+    Volumes,
+    PreTerminateHooks,
+    Infrastructure,
+    Bootstrap,
+    Node,
+}
+
+/// How long the drain, or the wait for volumes, may go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Allowance {
+    /// A later stage is on record.
+    Passed,
+    /// The user excludes it, or there is no host or no cluster left for it.
+    Waived,
+    Expired,
+    Until(Option<Timestamp>),
+}
+
+impl Stage {
+    pub(super) const ALL: [Self; 7] = [
+        Self::PreDrainHooks,
+        Self::Drain,
+        Self::Volumes,
+        Self::PreTerminateHooks,
+        Self::Infrastructure,
+        Self::Bootstrap,
+        Self::Node,
+    ];
+
+    /// In the Deleting condition.
+    pub(super) fn reason(self) -> &'static str {
+        match self {
+            Self::PreDrainHooks => "WaitingForPreDrainHook",
+            Self::Drain => "DrainingNode",
+            Self::Volumes => "WaitingForVolumeDetach",
+            Self::PreTerminateHooks => "WaitingForPreTerminateHook",
+            Self::Infrastructure => "WaitingForInfrastructureDeletion",
+            Self::Bootstrap => "WaitingForBootstrapDeletion",
+            Self::Node => "DeletingNode",
+        }
+    }
+
+    /// The reason is the record of how far deletion has come. The start times are too, because upstream's manager may
+    /// have left another reason.
+    pub(super) fn reached(machine: &Machine) -> Option<Self> {
+        let reason = machine.status.conditions.verdict(condition::DELETING).reason;
+        Self::ALL.into_iter().rfind(|stage| stage.reason() == reason || stage.start(machine).is_some())
+    }
+
+    fn start(self, machine: &Machine) -> Option<Timestamp> {
+        let times = &machine.status.deletion;
+        let time = match self {
+            Self::PreDrainHooks => &times.wait_for_pre_drain_hook_start_time,
+            Self::Drain => &times.node_drain_start_time,
+            Self::Volumes => &times.wait_for_node_volume_detach_start_time,
+            Self::PreTerminateHooks => &times.wait_for_pre_terminate_hook_start_time,
+            _ => &None,
+        };
+        time.as_ref().map(|time| time.0)
+    }
+
+    fn is_passed(self, machine: &Machine) -> bool {
+        Self::reached(machine) > Some(self)
+    }
+
+    /// For the two stages of hooks: the annotations that hold it, or `None` if it is passed or does not apply.
+    pub(super) fn hooks(self, observed: &Observed) -> Option<Vec<&str>> {
+        let prefix = match self {
+            _ if self.is_passed(&observed.machine) => return None,
+            Self::PreDrainHooks if !has_node_to_remove(observed) => return None,
+            Self::PreDrainHooks => annotation::PRE_DRAIN_HOOK_PREFIX,
+            _ => annotation::PRE_TERMINATE_HOOK_PREFIX,
+        };
+        let keys = observed.machine.metadata.annotations.iter().flatten().map(|(key, _)| key.as_str());
+        Some(keys.filter(|key| key.starts_with(prefix)).collect())
+    }
+
+    /// For the drain and the wait for volumes.
+    pub(super) fn allowance(self, observed: &Observed) -> Allowance {
+        let machine = &*observed.machine;
+        let limits = &machine.spec.deletion;
+        let (exclusion, seconds) = match self {
+            Self::Drain => (annotation::EXCLUDE_DRAIN, limits.node_drain_timeout_seconds),
+            _ => (annotation::EXCLUDE_VOLUME_WAIT, limits.node_volume_detach_timeout_seconds),
+        };
+        let start = self.start(machine).unwrap_or(Stamp::new(&machine.metadata, observed.now).time().0);
+        let limit =
+            seconds.filter(|seconds| *seconds > 0).map(|seconds| SignedDuration::from_secs(seconds.into()));
+        let deadline = limit.and_then(|limit| start.checked_add(limit).ok());
+        let is_excluded = machine.metadata.annotation(exclusion).is_some();
+        if self.is_passed(machine) {
+            Allowance::Passed
+        } else if is_excluded || !has_node_to_remove(observed) || is_host_going(observed) {
+            Allowance::Waived
+        } else if deadline.is_some_and(|deadline| deadline <= observed.now) {
+            Allowance::Expired
+        } else {
+            Allowance::Until(deadline)
+        }
+    }
+}
+
+/// This also covers a crash between deleting the host and recording it. A host that the cache lacks counts as gone
+/// only if it was seen before.
+fn is_host_going(observed: &Observed) -> bool {
+    let was_seen = observed.machine.status.initialization.infrastructure_provisioned == Some(true);
+    match &observed.infrastructure {
+        Some(Referent::Found(found)) => found.metadata.is_deleting(),
+        Some(Referent::Absent(..)) => was_seen,
+        Some(Referent::Unusable(_)) | None => false,
+    }
+}
+
+pub(super) fn has_node_to_remove(observed: &Observed) -> bool {
+    // While the cluster cannot be read, a Node may have joined unseen.
+    let may_have_node =
+        observed.machine.status.node_ref.is_some() || observed.node().is_some() || observed.nodes.is_err();
+    may_have_node && is_cluster_staying(observed)
+}
+
+/// Whether there will still be a cluster for the Node to leave. In doubt there will, so that hooks are heeded.
+pub(super) fn is_cluster_staying(observed: &Observed) -> bool {
+    observed.cluster.as_ref().is_some_and(|cluster| !cluster.metadata.is_deleting())
+        && match &observed.control_plane {
+            Some(Referent::Found(found)) => {
+                !found.metadata.is_deleting()
+                    && (found.fields.is_hosted || observed.has_control_plane_machine)
+            }
+            Some(Referent::Unusable(_)) => true,
+            Some(Referent::Absent(..)) | None => observed.has_control_plane_machine,
+        }
+}

@@ -1,0 +1,62 @@
+//! Waits for a drained Node's volumes to detach. Some providers destroy a disk along with its host.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use super::rules::Treatment;
+use crate::api::conditions::name_some;
+use crate::api::{Key, Machine, MetaExt};
+use crate::controllers::machine::Observed;
+use crate::runtime::Plan;
+use crate::workload::{Node, PersistentVolume, VolumeAttachment};
+
+#[derive(Default)]
+pub(super) struct Storage {
+    /// Those that are attached to the Node.
+    pub attachments: Vec<Arc<VolumeAttachment>>,
+    pub volumes: Vec<Arc<PersistentVolume>>,
+}
+
+/// Until they are detached, names the volumes.
+pub(super) fn plan(observed: &Observed, node: &Node, plan: &mut Plan<Machine>) -> Option<String> {
+    if node.is_unreachable() {
+        return None;
+    }
+    let evacuation = &observed.evacuation;
+    let Some(storage) = &evacuation.storage else {
+        return Some(evacuation.wait_for_reading(observed.now, plan));
+    };
+    let mut in_use: HashSet<Key> = HashSet::new();
+    if let Some(occupants) = &evacuation.occupants {
+        let left = occupants.pods.iter().filter(|pod| occupants.treatment(observed, pod) == Treatment::Leave);
+        in_use.extend(left.flat_map(|pod| pod.claims()));
+    }
+
+    // Each with its PersistentVolume, or else with what is known of it.
+    let reported = node.status.volumes_attached.iter().map(|attached| {
+        let found =
+            storage.volumes.iter().find(|volume| volume.attached_name().as_ref() == Some(&attached.name));
+        found.ok_or(("Volume", attached.name.as_str()))
+    });
+    let recorded = storage.attachments.iter().map(|attachment| {
+        let name = attachment.persistent_volume().ok_or(("VolumeAttachment", attachment.metadata.name()))?;
+        storage.volumes.iter().find(|volume| volume.metadata.name() == name).ok_or(("PersistentVolume", name))
+    });
+    let blocking: BTreeSet<(&str, String)> = (reported.chain(recorded))
+        .filter_map(|found| match found.map(|volume| (volume, volume.claim())) {
+            Ok((_, Some(claim))) => {
+                (!in_use.contains(&claim)).then(|| ("PersistentVolumeClaim", claim.to_string()))
+            }
+            Ok((volume, None)) => Some(("PersistentVolume", volume.metadata.name().to_owned())),
+            Err((kind, name)) => Some((kind, name.to_owned())),
+        })
+        .collect();
+
+    let blocking = Vec::from_iter(blocking);
+    let bullets = blocking.chunk_by(|first, second| first.0 == second.0).map(|same_kind| {
+        let names: Vec<&str> = same_kind.iter().map(|(_, name)| name.as_str()).collect();
+        format!("\n* {}", name_some(same_kind[0].0, &names))
+    });
+    let bullets: String = bullets.collect();
+    (!bullets.is_empty()).then(|| format!("Still attached to Node {}:{bullets}", node.metadata.name()))
+}

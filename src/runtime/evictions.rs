@@ -1,0 +1,48 @@
+//! How a server has lately answered evictions. A refusal changes no object, so there is nowhere else to read it.
+//!
+//! Losing this in a restart costs one early retry for each Pod.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::wake::Readers;
+use crate::api::{SignedDuration, Timestamp};
+
+/// Far longer than the wait between two tries, so only Pods that nobody tries any more are forgotten.
+const KEPT_FOR: SignedDuration = SignedDuration::from_mins(10);
+
+/// The latest try to evict one Pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attempt {
+    pub at: Timestamp,
+    /// Counts this one.
+    pub count: u32,
+    /// What the planner gave to [`super::Write::evict`].
+    pub basis: Option<String>,
+    pub refusal: Option<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Evictions {
+    /// By the Pod's UID, which is also the readers' topic.
+    attempts: Mutex<HashMap<String, Attempt>>,
+    pub readers: Arc<Readers>,
+}
+
+impl Evictions {
+    pub(super) fn latest(&self, uid: &str) -> Option<Attempt> {
+        self.attempts.lock().get(uid).cloned()
+    }
+
+    pub(super) fn record(&self, uid: &str, basis: Option<String>, refusal: Option<String>) {
+        let at = Timestamp::now();
+        let mut attempts = self.attempts.lock();
+        attempts.retain(|_, attempt| at.duration_since(attempt.at) < KEPT_FOR);
+        let count = attempts.get(uid).map_or(1, |before| before.count.saturating_add(1));
+        attempts.insert(uid.to_owned(), Attempt { at, count, basis, refusal });
+        drop(attempts);
+        self.readers.wake(&uid);
+    }
+}

@@ -1,0 +1,114 @@
+//! The parts of a Pod that Capstan uses, and of the kinds that decide how one is drained.
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::conditions::Truth;
+use crate::api::{Key, LabelSelector, MetaExt, ObjectMeta};
+use crate::resource;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: ObjectMeta,
+    pub spec: PodSpec,
+    pub status: PodStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PodSpec {
+    volumes: Vec<Volume>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Volume {
+    name: String,
+    persistent_volume_claim: Option<ClaimSource>,
+    ephemeral: Option<EphemeralSource>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ClaimSource {
+    claim_name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct EphemeralSource {}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PodStatus {
+    pub phase: String,
+    conditions: Vec<PodCondition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct PodCondition {
+    r#type: String,
+    status: Truth,
+}
+
+impl Pod {
+    pub fn is_ready(&self) -> bool {
+        self.status.conditions.iter().any(|found| found.r#type == "Ready" && found.status == Truth::True)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+    }
+
+    /// The PersistentVolumeClaims that it mounts. Kubernetes names an ephemeral one after the Pod and the volume.
+    pub fn claims(&self) -> impl Iterator<Item = Key> {
+        self.spec.volumes.iter().filter_map(|volume| {
+            let ephemeral =
+                volume.ephemeral.as_ref().map(|_| format!("{}-{}", self.metadata.name(), volume.name));
+            let named = volume.persistent_volume_claim.as_ref().map(|source| source.claim_name.clone());
+            Some(self.metadata.key().sibling(named.or(ephemeral)?))
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PodDisruptionBudget {
+    pub metadata: ObjectMeta,
+    pub spec: BudgetSpec,
+    pub status: BudgetStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BudgetSpec {
+    /// An empty one covers the whole namespace, and a missing one nothing.
+    pub selector: Option<LabelSelector>,
+    pub unhealthy_pod_eviction_policy: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BudgetStatus {
+    pub observed_generation: i64,
+    pub disruptions_allowed: i32,
+    pub current_healthy: i32,
+    pub desired_healthy: i32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DaemonSet {
+    pub metadata: ObjectMeta,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Namespace {
+    pub metadata: ObjectMeta,
+}
+
+resource!(Pod, "", "v1", "pods");
+resource!(PodDisruptionBudget, "policy", "v1", "poddisruptionbudgets");
+resource!(DaemonSet, "apps", "v1", "daemonsets");
+resource!(Namespace, "", "v1", "namespaces");
