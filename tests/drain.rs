@@ -272,7 +272,6 @@ fn a_pod_of_a_terminating_namespace_is_waited_for() {
     let at_once = json!({"gracePeriodSeconds": 0});
     management().request("DELETE", &format!("{pods}/last"), "application/json", &at_once).unwrap();
     test.wait_gone(MACHINE);
-    eprintln!("WRITES {:?}", test.writes());
     test.finish();
 }
 

@@ -11,7 +11,7 @@ use crate::support::{Test, eventually, management};
 const SET: &str = "MachineSet/workers";
 const KINDS: [&str; 3] = ["Machine", "InfraMachine", "BootstrapConfig"];
 
-fn workers(kind: &str, replicas: usize, template: &Value) -> Value {
+pub fn workers(kind: &str, replicas: usize, template: &Value) -> Value {
     json!({
         "apiVersion": "cluster.x-k8s.io/v1beta2",
         "kind": kind,

@@ -13,6 +13,7 @@ mod flags;
 mod kubeadm_config;
 mod leader;
 mod machine;
+mod machine_deployment;
 mod machine_pool;
 mod machine_set;
 mod metrics;

@@ -14,6 +14,7 @@ use tempfile::TempDir;
 use crate::cluster::apply_cluster;
 use crate::machine::hosted_cluster;
 use crate::machine_pool::{apply_pool, list, wait_for_size};
+use crate::machine_set::workers;
 use crate::support::provider::{reference, reported};
 use crate::support::{METRICS_PORT, Test, Watchdog, eventually, http_get, management, tool};
 
@@ -142,7 +143,7 @@ fn start_with_webhooks(test: &mut Test, dir: &TempDir) {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
-fn run_cluster_with_a_pool(test: &Test) {
+fn run_cluster_with_workers(test: &Test) {
     let (config, group, host) = ("BootstrapConfig/config", "InfraMachinePool/group", "InfraMachine/a");
     hosted_cluster(test);
     test.patch("Cluster/demo", json!({"spec": {"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 1}}}));
@@ -159,6 +160,8 @@ fn run_cluster_with_a_pool(test: &Test) {
     test.add_node("a");
     list(test, group, true, &["a"]);
     wait_for_size(test, "MachinePool/pool", 1);
+    test.apply(workers("MachineDeployment", 0, &test.worker_template("demo", "small")));
+    test.wait_condition("MachineDeployment/workers", "Available", "True");
     test.wait_condition("Cluster/demo", "Available", "True");
 }
 
@@ -178,12 +181,12 @@ fn assert_documented(exposition: &str) {
 #[test]
 fn prometheus_follows_a_cluster_from_health_through_faults_to_deletion() {
     let mut test =
-        Test::prepare("cluster,machine,machinepool", &["--leader-elect", "--remote-probe-interval=200ms"]);
+        Test::prepare("*,-controlplane,-kubeadmconfig", &["--leader-elect", "--remote-probe-interval=200ms"]);
     test.manager.flags.push(format!("--core-lease={}/core", test.namespace));
     let prometheus = Prometheus::start(test.manager.address);
     let certificates = tempfile::tempdir().unwrap();
     start_with_webhooks(&mut test, &certificates);
-    run_cluster_with_a_pool(&test);
+    run_cluster_with_workers(&test);
     for query in [
         &format!(
             r#"capi_cluster_status_phase{{namespace="{}",name="demo",phase="Provisioned"}} == 1"#,

@@ -71,6 +71,15 @@ impl Verdict {
         merged.saying(bullets(troubled.iter().map(|(name, part)| (name.as_ref(), part))))
     }
 
+    /// Joins two merged verdicts. The worse one gives the reason, and its bullets come first.
+    pub fn and(self, other: Self) -> Self {
+        let mut both = [self, other];
+        both.sort_by_key(|part| (part.is_true(), part.status != Truth::False));
+        let [worse, better] = both;
+        let message = format!("{}\n{}", worse.message, better.message);
+        worse.saying(message.trim())
+    }
+
     /// [`Verdict::all`] over any number of objects of one kind. Objects in the same trouble share a bullet and only
     /// the first few are named, so the message stays short and seldom changes.
     pub fn all_objects<'a>(

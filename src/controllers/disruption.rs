@@ -2,6 +2,7 @@
 
 use crate::api::{Machine, ObjectMeta, Resource};
 use crate::runtime::Write;
+use crate::telemetry::METRICS;
 
 /// A fixed set, since these are metric labels and the reasons of events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +26,11 @@ impl Reason {
             Self::HostGone => "HostGone",
         }
     }
+}
+
+/// Starts a controller's counters at zero, so that `rate` sees its first deletion.
+pub fn announce(controller: &str, reasons: &[Reason]) {
+    reasons.iter().for_each(|reason| METRICS.count_disruptions(controller, reason.as_str(), 0));
 }
 
 /// Deletes the Machine only as it was read, since the choice rests on its owner, marks and health. Once the server has

@@ -5,10 +5,14 @@ use std::sync::Arc;
 
 use crate::api::conditions::{Conditions, Truth};
 use crate::api::names::condition;
-use crate::api::{Cluster, Machine, MachinePhase, MachinePool, MetaExt, ObjectMeta, ObjectRef};
+use crate::api::{
+    Cluster, Machine, MachineDeployment, MachinePhase, MachinePool, MachineSpec, MetaExt, ObjectMeta,
+    ObjectRef,
+};
 use crate::telemetry::{Label, Scrape};
 
 const CLUSTER_PHASES: &[&str] = &["Pending", "Provisioning", "Provisioned", "Deleting", "Failed", "Unknown"];
+const DEPLOYMENT_PHASES: &[&str] = &["ScalingUp", "ScalingDown", "Running", "Failed", "Unknown"];
 const POOL_PHASES: &[&str] = &[
     "Pending",
     "Provisioning",
@@ -77,28 +81,34 @@ pub(super) fn cluster(cluster: &Cluster, scrape: &mut Scrape) {
     }
 }
 
+pub(super) fn deployment(deployment: &MachineDeployment, scrape: &mut Scrape) {
+    let MachineDeployment { metadata, spec, status } = deployment;
+    let mut object = Object::of_workers("capi_machinedeployment", metadata, &spec.set.template.spec, scrape);
+    object.gauge("spec_paused", "1 if spec.paused is set", &[], spec.paused == Some(true));
+    object.phase(DEPLOYMENT_PHASES, status.phase.as_ref().map(|phase| phase.as_str()));
+    object.conditions(&status.conditions);
+    let counts = &status.counts;
+    object.replicas([
+        spec.set.desired_replicas().try_into().ok(),
+        counts.replicas,
+        counts.ready_replicas,
+        counts.available_replicas,
+        counts.up_to_date_replicas,
+    ]);
+}
+
 pub(super) fn pool(pool: &MachinePool, scrape: &mut Scrape) {
-    let (template, status) = (&pool.spec.template.spec, &pool.status);
-    let mut object = Object::new("capi_machinepool", &pool.metadata, scrape);
-    object.labels.push(("cluster_name", &pool.spec.cluster_name));
-    let bootstrap = ["bootstrap_configuration_reference_kind", "bootstrap_configuration_reference_name"];
-    let infrastructure = ["infrastructure_reference_kind", "infrastructure_reference_name"];
-    let references = [
-        reference(bootstrap, template.bootstrap.config_ref.as_ref()),
-        reference(infrastructure, Some(&template.infrastructure_ref)),
-    ];
-    object.identity(references.as_flattened());
+    let MachinePool { metadata, spec, status } = pool;
+    let mut object = Object::of_workers("capi_machinepool", metadata, &spec.template.spec, scrape);
     object.phase(POOL_PHASES, status.phase.as_ref().map(|phase| phase.as_str()));
     object.conditions(&status.conditions);
-    for (name, help, count) in [
-        ("spec_replicas", "Hosts asked for", Some(pool.desired_replicas())),
-        ("status_replicas", "Hosts that exist", status.replicas),
-        ("status_replicas_ready", "Hosts that are Ready", status.ready_replicas),
-        ("status_replicas_available", "Hosts that are Available", status.available_replicas),
-        ("status_replicas_uptodate", "Hosts that are up to date", status.up_to_date_replicas),
-    ] {
-        object.gauge(name, help, &[], count.unwrap_or_default());
-    }
+    object.replicas([
+        Some(pool.desired_replicas()),
+        status.replicas,
+        status.ready_replicas,
+        status.available_replicas,
+        status.up_to_date_replicas,
+    ]);
 }
 
 /// Counts only: a series for each Machine would outweigh all the rest.
@@ -140,6 +150,37 @@ impl<'a> Object<'a> {
     fn new(prefix: &'static str, metadata: &'a ObjectMeta, scrape: &'a mut Scrape) -> Self {
         let labels = vec![("namespace", namespace(metadata)), ("name", metadata.name())];
         Self { prefix, metadata, labels, scrape }
+    }
+
+    /// Also writes its identity.
+    fn of_workers(
+        prefix: &'static str,
+        metadata: &'a ObjectMeta,
+        template: &'a MachineSpec,
+        scrape: &'a mut Scrape,
+    ) -> Self {
+        let mut object = Self::new(prefix, metadata, scrape);
+        object.labels.push(("cluster_name", &template.cluster_name));
+        let bootstrap = ["bootstrap_configuration_reference_kind", "bootstrap_configuration_reference_name"];
+        let infrastructure = ["infrastructure_reference_kind", "infrastructure_reference_name"];
+        let references = [
+            reference(bootstrap, template.bootstrap.config_ref.as_ref()),
+            reference(infrastructure, Some(&template.infrastructure_ref)),
+        ];
+        object.identity(references.as_flattened());
+        object
+    }
+
+    fn replicas(&mut self, [desired, current, ready, available, up_to_date]: [Option<i32>; 5]) {
+        for (name, help, count) in [
+            ("spec_replicas", "Hosts asked for", desired),
+            ("status_replicas", "Hosts that exist", current),
+            ("status_replicas_ready", "Hosts that are Ready", ready),
+            ("status_replicas_available", "Hosts that are Available", available),
+            ("status_replicas_uptodate", "Hosts that are up to date", up_to_date),
+        ] {
+            self.gauge(name, help, &[], count.unwrap_or_default());
+        }
     }
 
     fn gauge(&mut self, name: &str, help: &str, labels: &[Label<'_>], value: impl Into<f64>) {

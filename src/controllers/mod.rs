@@ -3,9 +3,12 @@
 pub mod cluster;
 pub mod control_plane;
 pub mod disruption;
+#[cfg(test)]
+mod fixtures;
 pub mod kubeadm_config;
 mod kubeconfig;
 pub mod machine;
+pub mod machine_deployment;
 pub mod machine_pool;
 pub mod machine_set;
 mod metrics;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::api::conditions::{Reasons, Truth, Verdict, name_some};
-use crate::api::names::condition;
-use crate::api::{Gate, Machine, MetaExt, Polarity, VersionCount};
+use crate::api::names::{condition, label};
+use crate::api::{Gate, Machine, MachineSetSpec, MetaExt, Polarity, VersionCount, WorkerCounts};
 
 /// How many have the condition True. A Machine is not ready, available or up to date from the moment that it is
 /// deleted, even if its own status has not caught up.
@@ -19,6 +19,23 @@ pub fn verdict(machine: &Machine, r#type: &str) -> Verdict {
         Verdict::no(condition::DELETING).saying("The Machine is being deleted")
     } else {
         reported
+    }
+}
+
+/// The counters of a MachineSet or MachineDeployment.
+pub fn worker_counts(machines: &[&Machine], spec: &MachineSetSpec) -> WorkerCounts {
+    const MAX_SELECTOR_BYTES: usize = 4096;
+    // Another cluster's Machines never count, whatever the selector says.
+    let mut selector = spec.selector.clone();
+    selector.match_labels.insert(label::CLUSTER_NAME.to_owned(), spec.cluster_name.clone());
+    WorkerCounts {
+        selector: Some(selector.to_string())
+            .filter(|text| text.len() <= MAX_SELECTOR_BYTES && selector.problem().is_none()),
+        replicas: machines.len().try_into().ok(),
+        ready_replicas: Some(count(machines, condition::READY)),
+        available_replicas: Some(count(machines, condition::AVAILABLE)),
+        up_to_date_replicas: Some(count(machines, condition::UP_TO_DATE)),
+        versions: sum_versions(machines.iter().filter_map(|machine| running_version(machine))),
     }
 }
 

@@ -19,6 +19,8 @@ use crate::api::names::{annotation, condition, label};
 use crate::api::{Cluster, Key, Kind, Machine, MetaExt, ObjectMeta, Resource, Timestamp};
 use crate::telemetry::METRICS;
 
+const UNREADABLE: &str = "ObjectUnreadable";
+
 /// The write whose fate is unknown, because its reply was lost or its pass was cut short.
 pub(super) type Unsettled = Mutex<Option<(Kind, Key)>>;
 
@@ -102,7 +104,11 @@ impl<C: Controller> Pass<'_, C> {
     async fn reconcile(&self, live: &Arc<C::Object>, stamp: Stamp) -> anyhow::Result<Plan<C::Object>> {
         let error = match self.controller.reconcile(self.view, live).await {
             Ok(mut plan) => {
-                C::conditions(&mut plan.object).remove(condition::BLOCKED);
+                // A controller may give reasons of its own, and takes those back itself.
+                let conditions = C::conditions(&mut plan.object);
+                if conditions.verdict(condition::BLOCKED).reason == UNREADABLE {
+                    conditions.remove(condition::BLOCKED);
+                }
                 return Ok(plan);
             }
             Err(error) => error,
@@ -110,7 +116,7 @@ impl<C: Controller> Pass<'_, C> {
         let hold = error.downcast_ref::<Hold>().filter(|hold| hold.reason == WaitingFor::ReadableObject);
         let Some(hold) = hold else { return Err(error) };
         let mut plan = Plan::new(&**live);
-        let blocked = Verdict::yes("ObjectUnreadable").saying(&hold.message);
+        let blocked = Verdict::yes(UNREADABLE).saying(&hold.message);
         C::conditions(&mut plan.object).set(condition::BLOCKED, blocked, stamp);
         C::while_blocked(&mut plan.object, stamp);
         plan.wait(hold.reason, hold);
@@ -221,7 +227,7 @@ impl<C: Controller> Pass<'_, C> {
             METRICS.count_apply(C::NAME, &write.kind.name, written == Written::Skipped);
         }
         if let Some(reason) = write.disruption {
-            METRICS.count_disruption(C::NAME, reason);
+            METRICS.count_disruptions(C::NAME, reason, 1);
             self.disrupted.entry(reason).or_default().push(write.key.name);
         }
         self.has_written |= !matches!(written, Written::Skipped | Written::Refused);

@@ -140,8 +140,10 @@ impl Metrics {
         self.writes.get_or_create(&labels([("verb", verb), ("kind", kind), ("result", result)])).inc();
     }
 
-    pub fn count_disruption(&self, controller: &str, reason: &str) {
-        self.disruptions.get_or_create(&labels([("controller", controller), ("reason", reason)])).inc();
+    pub fn count_disruptions(&self, controller: &str, reason: &str, count: u64) {
+        self.disruptions
+            .get_or_create(&labels([("controller", controller), ("reason", reason)]))
+            .inc_by(count);
     }
 
     pub fn count_apply(&self, controller: &str, kind: &str, was_skipped: bool) {

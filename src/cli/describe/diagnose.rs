@@ -6,10 +6,14 @@ use super::gather::{Listing, Part, Parts, Snapshot};
 use super::subject::{STALE, Subject};
 use super::tree::{Account, Node, Replicas, State};
 use crate::api::names::condition::{
-    AVAILABLE, BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY, MACHINES_READY, NODE_HEALTHY, PAUSED, READY,
+    AVAILABLE, BLOCKED, BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY, MACHINES_READY, NODE_HEALTHY, PAUSED,
+    READY, SCALING_UP,
 };
 use crate::api::names::label;
-use crate::api::{Cluster, Key, Machine, MachinePool, MetaExt, ObjectMeta, Resource};
+use crate::api::{
+    Cluster, Key, Machine, MachineDeployment, MachinePool, MachineSet, MachineSetSpec, MetaExt, ObjectMeta,
+    Resource, WorkerCounts,
+};
 use crate::contract::{self, InfraMachine, InfraMachinePool, Referent, Unusable};
 
 /// The Machines that no group has taken yet.
@@ -30,8 +34,17 @@ pub fn cluster(snapshot: &Snapshot) -> Node {
     let infrastructure =
         (snapshot.infrastructure.as_ref()).map(|part| provided(part, &[READY], |found| found.is_provisioned));
     let mut control_plane = snapshot.control_plane.as_ref().map(|part| control_plane(part, &mut unplaced));
-    let pools = snapshot.pools.objects.iter();
-    let mut workers: Vec<Node> = pools.map(|(found, parts)| pool(found, parts, &mut unplaced)).collect();
+    let sets: Vec<&MachineSet> = snapshot.sets.objects.iter().map(|(found, ())| &**found).collect();
+    let deployments = snapshot.deployments.objects.iter();
+    let mut workers: Vec<Node> =
+        deployments.map(|(found, ())| deployment(found, &sets, &mut unplaced)).collect();
+    let is_deployed = |set: &MachineSet| {
+        snapshot.deployments.objects.iter().any(|(found, ())| is_controlled(&set.metadata, &found.metadata))
+    };
+    workers.extend(sets.iter().filter(|found| !is_deployed(found)).map(|found| set(found, &mut unplaced)));
+    workers.extend(snapshot.pools.objects.iter().map(|(found, parts)| pool(found, parts, &mut unplaced)));
+    workers.extend(unusable_objects(&snapshot.deployments).map(|(_, node)| node));
+    workers.extend(unusable_objects(&snapshot.sets).map(|(_, node)| node));
     workers.extend(unusable_objects(&snapshot.pools).map(|(_, node)| node));
     workers.extend(unplaced.take(|_| true));
 
@@ -86,6 +99,46 @@ fn control_plane(part: &Part<contract::ControlPlane>, unplaced: &mut Unplaced<'_
         node.version = found.fields.desired_version.clone();
     }
     with_children(node, unplaced.take(|machine| machine.label(label::CONTROL_PLANE).is_some()))
+}
+
+fn is_controlled(object: &ObjectMeta, parent: &ObjectMeta) -> bool {
+    object.controller().is_some_and(|controller| controller.uid == parent.uid())
+}
+
+/// Its sets are a means to an end, so its Machines come right under it. A set appears only if it is in the way.
+fn deployment(deployment: &MachineDeployment, sets: &[&MachineSet], unplaced: &mut Unplaced<'_>) -> Node {
+    let MachineDeployment { metadata, spec, status } = deployment;
+    let subject = Subject::own(deployment, &status.conditions, status.observed_generation);
+    let mut children: Vec<Node> = Vec::new();
+    for own in sets.iter().filter(|set| is_controlled(&set.metadata, metadata)) {
+        let node = set(own, unplaced);
+        if node.obstacles.iter().all(|obstacle| obstacle.reason == STALE) {
+            children.extend(node.children);
+        } else {
+            children.push(node);
+        }
+    }
+    let mut node = with_children(group(&subject, AVAILABLE, &spec.set, &status.counts), children);
+    node.is_explained |= subject.if_true(BLOCKED).is_some();
+    node
+}
+
+fn set(set: &MachineSet, unplaced: &mut Unplaced<'_>) -> Node {
+    let subject = Subject::own(set, &set.status.conditions, set.status.observed_generation);
+    let node = group(&subject, MACHINES_READY, &set.spec, &set.status.counts);
+    with_children(node, unplaced.take(|machine| is_controlled(machine, &set.metadata)))
+}
+
+fn group(subject: &Subject<'_>, summary: &str, spec: &MachineSetSpec, counts: &WorkerCounts) -> Node {
+    let mut node = subject.node(&[summary], &[]);
+    // That says why Machines are missing.
+    if let Some(scaling) = subject.if_true(SCALING_UP).filter(|_| node.state == State::NotReady) {
+        node.account = scaling;
+    }
+    let desired = spec.desired_replicas().try_into().unwrap_or_default();
+    node.replicas = Some(Replicas { ready: counts.ready_replicas.unwrap_or_default(), desired });
+    node.version = spec.template.spec.version.clone();
+    node
 }
 
 fn pool(pool: &MachinePool, parts: &Parts<InfraMachinePool>, unplaced: &mut Unplaced<'_>) -> Node {

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use super::discovery::Discovery;
 use crate::api::names::condition::READY;
-use crate::api::{Cluster, Key, Machine, MachinePool, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource};
+use crate::api::{
+    Cluster, Key, Machine, MachineDeployment, MachinePool, MachineSet, MachineSpec, MetaExt, ObjectMeta,
+    ObjectRef, Resource,
+};
 use crate::contract::{
     BootstrapConfig, Contract, ControlPlane, InfraCluster, InfraMachine, InfraMachinePool, ProviderKind,
     Referent, Role, Unusable, Whole,
@@ -15,6 +18,8 @@ pub struct Snapshot {
     pub cluster: Arc<Cluster>,
     pub infrastructure: Option<Part<InfraCluster>>,
     pub control_plane: Option<Part<ControlPlane>>,
+    pub deployments: Listing<MachineDeployment, ()>,
+    pub sets: Listing<MachineSet, ()>,
     pub pools: Listing<MachinePool, Parts<InfraMachinePool>>,
     /// Only a troubled Machine has its parts read.
     pub machines: Listing<Machine, Option<Parts<InfraMachine>>>,
@@ -70,7 +75,13 @@ impl Gatherer {
             let parts = if is_well { None } else { Some(self.parts(view, &machine.spec).await) };
             machines.objects.push((machine, parts));
         }
-        Ok(Some(Snapshot { cluster, infrastructure, control_plane, pools, machines }))
+        let (deployments, sets) = (self.list_alone(view).await, self.list_alone(view).await);
+        Ok(Some(Snapshot { cluster, infrastructure, control_plane, deployments, sets, pools, machines }))
+    }
+
+    async fn list_alone<K: Resource>(&mut self, view: &View) -> Listing<K, ()> {
+        let (found, listing) = self.list(view).await;
+        Listing { objects: found.into_iter().map(|object| (object, ())).collect(), ..listing }
     }
 
     /// The objects that decode, and a listing of the rest.

@@ -100,6 +100,8 @@ impl Snapshot {
             cluster: decode(cluster),
             infrastructure: Some(saying("Network", "demo", good("Ready"))),
             control_plane: Some(part("ControlPlane", "demo", control_plane)),
+            deployments: Listing { objects: Vec::new(), unusable: Vec::new() },
+            sets: Listing { objects: Vec::new(), unusable: Vec::new() },
             pools: Listing { objects: vec![(decode(pool), pool_parts)], unusable: Vec::new() },
             machines: Listing { objects: machines.collect(), unusable: Vec::new() },
         }
@@ -173,6 +175,37 @@ fn later_stages_that_wait_for_the_infrastructure_are_not_causes() {
     snapshot.control_plane = Some(part("Hosted", "demo", hosted));
     let kinds: Vec<String> = report(&snapshot).blocking.into_iter().map(|blocker| blocker.kind).collect();
     assert_eq!(kinds, ["Network", "Hosted"]);
+}
+
+#[test]
+fn a_deployment_holds_the_machines_of_all_its_sets_and_says_why_some_are_missing() {
+    let mut snapshot = Snapshot::healthy(5);
+    snapshot.pools.objects.clear();
+    let owners =
+        |uid: &str| json!([{"apiVersion": "v1", "kind": "K", "name": uid, "uid": uid, "controller": true}]);
+    let group = |name: &str, owners: Value, ready: i32, conditions: Value| {
+        json!({
+            "metadata": {"name": name, "uid": name, "ownerReferences": owners},
+            "spec": {"clusterName": "demo", "replicas": 3, "selector": {}, "template": {"spec": machine_spec(name)}},
+            "status": {"readyReplicas": ready, "conditions": conditions},
+        })
+    };
+    let short = json!([
+        said("Available", "False", "NotAvailable", "2 of the 3 Machines required are available"),
+        said("ScalingUp", "True", "ScalingUp", "ControlPlane demo is being upgraded"),
+    ]);
+    snapshot.deployments.objects.push((decode(group("web", json!([]), 2, short)), ()));
+    for (name, owners, ready) in
+        [("web-1", owners("web"), 1), ("web-2", owners("web"), 1), ("lone", json!([]), 3)]
+    {
+        snapshot.sets.objects.push((decode(group(name, owners, ready, json!([good("MachinesReady")]))), ()));
+    }
+    for ((machine, _), set) in
+        snapshot.machines.objects[3..].iter_mut().zip(["web-1", "web-2", "lone", "lone", "lone"])
+    {
+        Arc::make_mut(machine).metadata.owner_references = decode(owners(set));
+    }
+    insta::assert_snapshot!(shown(&snapshot));
 }
 
 #[test]

@@ -16,7 +16,9 @@ use futures::FutureExt;
 use self::leadership::Leadership;
 use self::selection::{Name, Selection};
 use self::unused::Unused;
-use crate::controllers::{cluster, control_plane, kubeadm_config, machine, machine_pool, machine_set};
+use crate::controllers::{
+    cluster, control_plane, kubeadm_config, machine, machine_deployment, machine_pool, machine_set,
+};
 use crate::runtime::{
     Backoff, Cache, Election, Manager, Pacing, Rate, Server, Terms, parse_duration, parse_qps, termination,
 };
@@ -87,6 +89,8 @@ pub struct Args {
     machine: machine::Options,
     #[command(flatten)]
     machine_set: machine_set::Options,
+    #[command(flatten)]
+    machine_deployment: machine_deployment::Options,
     #[command(flatten)]
     machine_pool: machine_pool::Options,
     #[command(flatten)]
@@ -186,6 +190,7 @@ impl Args {
                 Name::MachineSet => {
                     self.machine_set.register(&mut core, self.selection.has_preflight_checks())
                 }
+                Name::MachineDeployment => self.machine_deployment.register(&mut core),
                 Name::MachinePool => self.machine_pool.register(&mut core, &workloads, grace),
                 Name::ControlPlane => self.control_plane.register(&mut core, &workloads),
                 Name::KubeadmConfig => self.kubeadm_config.register(&mut bootstrap, &workloads),

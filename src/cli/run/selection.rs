@@ -5,7 +5,7 @@ use clap::ValueEnum;
 #[derive(clap::Args)]
 pub(super) struct Selection {
     /// The controllers to run: `*` for all, `name` to add one, `-name` to leave one out. The names are cluster,
-    /// machine, machineset, machinepool, controlplane and kubeadmconfig.
+    /// machine, machineset, machinedeployment, machinepool, controlplane and kubeadmconfig.
     #[arg(long, value_delimiter = ',', default_value = "*", allow_hyphen_values = true, value_name = "LIST")]
     controllers: Vec<Choice>,
     /// Cluster API's feature gates, as NAME=true or NAME=false.
@@ -19,6 +19,7 @@ pub(super) enum Name {
     Cluster,
     Machine,
     MachineSet,
+    MachineDeployment,
     MachinePool,
     ControlPlane,
     KubeadmConfig,

@@ -2,7 +2,7 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-const WITH_VALUE: [&str; 21] = [
+const WITH_VALUE: [&str; 20] = [
     "clustercache-concurrency",
     "clusterclass-concurrency",
     "clusterresourceset-concurrency",
@@ -15,7 +15,6 @@ const WITH_VALUE: [&str; 21] = [
     "log-flush-frequency",
     "log-json-info-buffer-size",
     "log-text-info-buffer-size",
-    "machinedeployment-concurrency",
     "machinehealthcheck-concurrency",
     "profiler-address",
     "runtime-extension-client-cert-file",

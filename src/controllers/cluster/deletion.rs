@@ -3,7 +3,7 @@
 use super::Observed;
 use crate::api::conditions::{Verdict, name_some};
 use crate::api::names::{finalizer, label};
-use crate::api::{Cluster, Kind, Machine, MachinePool, MetaExt, Resource};
+use crate::api::{Cluster, Kind, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Resource};
 use crate::controllers::disruption::{Reason, delete_machine};
 use crate::controllers::provided;
 use crate::runtime::{Plan, WaitingFor, Write};
@@ -37,32 +37,27 @@ fn next_stage(
     let none_left = |kind: &Kind| Write::confirm_none(kind, &key.namespace, label::CLUSTER_NAME, &key.name);
     let (control_plane_machines, workers) = observed.machines_by_role();
 
-    if !observed.pools.is_empty() {
-        // Machines that have a controller go with it.
-        let unmanaged = workers.iter().filter(|machine| machine.metadata.controller().is_none());
-        delete_all(plan, finalizer::MACHINE, unmanaged.copied());
-        return Some((
-            "WaitingForWorkersDeletion",
-            delete_all(plan, finalizer::MACHINE_POOL, observed.pools.iter().map(AsRef::as_ref)),
-        ));
+    let groups = [
+        delete_all(plan, finalizer::MACHINE_DEPLOYMENT, observed.deployments.iter().map(AsRef::as_ref)),
+        delete_all(plan, finalizer::MACHINE_SET, observed.lone_sets()),
+        delete_all(plan, finalizer::MACHINE_POOL, observed.pools.iter().map(AsRef::as_ref)),
+    ];
+    let group = groups.into_iter().flatten().next();
+    // Machines that have a controller go with it.
+    let due =
+        workers.into_iter().filter(|machine| group.is_none() || machine.metadata.controller().is_none());
+    let machines = delete_all(plan, finalizer::MACHINE, due);
+    if let Some(message) = group.or(machines) {
+        return Some(("WaitingForWorkersDeletion", message));
     }
-    if !workers.is_empty() {
-        return Some((
-            "WaitingForWorkersDeletion",
-            delete_all(plan, finalizer::MACHINE, workers.into_iter()),
-        ));
-    }
-    cleared.push(none_left(&MachinePool::KIND));
+    cleared.extend([MachineDeployment::KIND, MachineSet::KIND, MachinePool::KIND].iter().map(none_left));
 
     if let Some(message) = provided::remove(plan, observed.control_plane.as_ref()) {
         return Some(("WaitingForControlPlaneDeletion", message));
     }
     cleared.extend(provided::confirm_gone(observed.control_plane.as_ref()));
-    if !control_plane_machines.is_empty() {
-        return Some((
-            "WaitingForControlPlaneDeletion",
-            delete_all(plan, finalizer::MACHINE, control_plane_machines.into_iter()),
-        ));
+    if let Some(message) = delete_all(plan, finalizer::MACHINE, control_plane_machines.into_iter()) {
+        return Some(("WaitingForControlPlaneDeletion", message));
     }
     cleared.push(none_left(&Machine::KIND));
 
@@ -73,12 +68,12 @@ fn next_stage(
     None
 }
 
-/// Returns what the wait is for.
+/// Until there are none, returns what the wait is for.
 fn delete_all<'a, K: Resource>(
     plan: &mut Plan<Cluster>,
     finalizer: &str,
     objects: impl Iterator<Item = &'a K>,
-) -> String {
+) -> Option<String> {
     let mut names: Vec<&str> = Vec::new();
     for object in objects {
         // One that its controller has not seen yet would vanish at once, and leave its provider's objects behind.
@@ -94,5 +89,5 @@ fn delete_all<'a, K: Resource>(
         }));
         names.push(object.meta().name());
     }
-    format!("Waiting for {} to be deleted", name_some(&K::KIND.name, &names))
+    (!names.is_empty()).then(|| format!("Waiting for {} to be deleted", name_some(&K::KIND.name, &names)))
 }

@@ -13,10 +13,11 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Secret;
 
+use super::disruption::{self, Reason};
 use super::{metrics, provided};
 use crate::api::conditions::Conditions;
 use crate::api::names::{label, secret};
-use crate::api::{Cluster, Machine, MachinePool, MetaExt, Timestamp};
+use crate::api::{Cluster, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Timestamp};
 use crate::contract::{ControlPlane, InfraCluster, Referent};
 use crate::pki::Purpose;
 use crate::runtime::{Controller, Index, Manager, Plan, View, parse_duration};
@@ -38,6 +39,7 @@ impl Options {
     pub fn register(&self, manager: &mut Manager, workloads: &Workloads) {
         let controller =
             Clusters { workloads: workloads.clone(), grace: self.remote_connection_grace_period };
+        disruption::announce(Clusters::NAME, &[Reason::OwnerDeleted]);
         manager.add(controller, self.cluster_concurrency);
     }
 }
@@ -53,6 +55,8 @@ struct Observed {
     infrastructure: Option<Referent<InfraCluster>>,
     control_plane: Option<Referent<ControlPlane>>,
     machines: Vec<Arc<Machine>>,
+    deployments: Vec<Arc<MachineDeployment>>,
+    sets: Vec<Arc<MachineSet>>,
     pools: Vec<Arc<MachinePool>>,
     /// The cluster's CA, when there is no kubeconfig and no control plane provider to make one.
     kubeconfig_signer: Option<Arc<Secret>>,
@@ -66,6 +70,15 @@ impl Observed {
     fn machines_by_role(&self) -> (Vec<&Machine>, Vec<&Machine>) {
         let machines = self.machines.iter().map(AsRef::as_ref);
         machines.partition(|machine: &&Machine| machine.metadata.label(label::CONTROL_PLANE).is_some())
+    }
+
+    /// The sets that no deployment speaks for.
+    fn lone_sets(&self) -> impl Iterator<Item = &MachineSet> {
+        let is_deployed = |set: &MachineSet| {
+            let controller = set.metadata.controller().map(|owner| owner.uid.as_str());
+            self.deployments.iter().any(|deployment| controller == Some(deployment.metadata.uid()))
+        };
+        self.sets.iter().map(AsRef::as_ref).filter(move |set| !is_deployed(set))
     }
 }
 
@@ -88,6 +101,8 @@ impl Controller for Clusters {
                 let unknown = unknown.map(|metadata| Arc::new(Machine { metadata, ..Machine::default() }));
                 survey.objects.into_iter().chain(unknown).collect()
             },
+            deployments: view.find(Index::Cluster(key.clone())).await?,
+            sets: view.find(Index::Cluster(key.clone())).await?,
             pools: view.find(Index::Cluster(key.clone())).await?,
             kubeconfig_signer: match lacks_kubeconfig {
                 true => view.contents(&key.sibling(Purpose::ClusterCa.secret_name(&key.name))).await?,

@@ -20,6 +20,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
         None
     };
     status::report(observed, deleting, &mut plan);
+    plan.sums_up(observed.machines.len());
     if !observed.cluster.metadata.is_deleting() {
         wait_for_first_gap(&mut plan);
     }

@@ -1,9 +1,11 @@
-//! The groups of machines that a Cluster counts: its control plane, its pools, and Machines that stand alone.
+//! The groups of machines that a Cluster counts: its control plane, its groups of workers, and Machines that stand alone.
 
 use super::Observed;
-use crate::api::conditions::{Reasons, Truth, Verdict};
+use crate::api::conditions::{Conditions, Reasons, Truth, Verdict};
 use crate::api::names::{condition, label};
-use crate::api::{Machine, MachinePool, MetaExt, ReplicaSummary, Resource};
+use crate::api::{
+    Machine, MachinePool, MachineSet, MachineSetSpec, MetaExt, ReplicaSummary, Resource, WorkerCounts,
+};
 use crate::contract::Referent;
 use crate::controllers::rollup;
 
@@ -27,10 +29,15 @@ pub(super) fn workers(observed: &Observed) -> ReplicaSummary {
     let (_, mut alone) = observed.machines_by_role();
     alone.retain(|machine| {
         machine.metadata.label(label::POOL_NAME).is_none()
-            && machine.metadata.owner_of_kind(&MachinePool::KIND).is_none()
+            && [MachinePool::KIND, MachineSet::KIND]
+                .iter()
+                .all(|kind| machine.metadata.owner_of_kind(kind).is_none())
     });
+    let deployments = observed.deployments.iter().map(|found| of_set(&found.spec.set, &found.status.counts));
+    let sets = observed.lone_sets().map(|set| of_set(&set.spec, &set.status.counts));
+    let pools = observed.pools.iter().map(|pool| of_pool(pool));
     let groups: Vec<ReplicaSummary> =
-        observed.pools.iter().map(|pool| of_pool(pool)).chain([of_machines(&alone)]).collect();
+        deployments.chain(sets).chain(pools).chain([of_machines(&alone)]).collect();
     let sum = |counter: fn(&ReplicaSummary) -> Option<i32>| {
         groups.iter().filter_map(counter).reduce(i32::saturating_add)
     };
@@ -41,6 +48,18 @@ pub(super) fn workers(observed: &Observed) -> ReplicaSummary {
         ready_replicas: sum(|group| group.ready_replicas),
         available_replicas: sum(|group| group.available_replicas),
         versions: rollup::sum_versions(groups.iter().flat_map(|group| group.versions.clone())),
+        upgrade_plan: Vec::new(),
+    }
+}
+
+fn of_set(spec: &MachineSetSpec, counts: &WorkerCounts) -> ReplicaSummary {
+    ReplicaSummary {
+        desired_replicas: spec.desired_replicas().try_into().ok(),
+        replicas: counts.replicas,
+        up_to_date_replicas: counts.up_to_date_replicas,
+        ready_replicas: counts.ready_replicas,
+        available_replicas: counts.available_replicas,
+        versions: counts.versions.clone(),
         upgrade_plan: Vec::new(),
     }
 }
@@ -78,21 +97,23 @@ fn of_machines(machines: &[&Machine]) -> ReplicaSummary {
 /// RollingOut, ScalingUp or ScalingDown: True if any group says so. A group whose status describes an earlier spec
 /// cannot vouch that it is not.
 pub(super) fn any_group_is(observed: &Observed, activity: &str) -> Verdict {
-    let mut groups: Vec<(String, Verdict)> = Vec::new();
-    let mut add = |title: String, reported: Option<Verdict>, is_behind: bool| match reported {
-        Some(verdict) if verdict.status == Truth::False && is_behind => {
-            groups.push((title, Verdict::unknown("").saying("Its latest spec has not been acted on yet")));
-        }
-        reported => groups.extend(reported.map(|verdict| (title, verdict.negated()))),
-    };
-    if let Some(found) = observed.control_plane.as_ref().and_then(Referent::found) {
-        add(found.title(), found.condition(activity), found.is_status_behind);
-    }
-    for pool in &observed.pools {
-        let reported = pool.status.conditions.get(activity).map(|_| pool.status.conditions.verdict(activity));
-        let is_behind = pool.status.observed_generation < pool.metadata.generation;
-        add(format!("MachinePool {}", pool.metadata.name()), reported, is_behind);
-    }
+    let control_plane = observed.control_plane.as_ref().and_then(Referent::found);
+    let control_plane = control_plane.map(|found| Claim {
+        title: found.title(),
+        reported: found.condition(activity),
+        is_behind: found.is_status_behind,
+    });
+    let deployments = (observed.deployments.iter()).map(|found| {
+        Claim::of(&**found, &found.status.conditions, found.status.observed_generation, activity)
+    });
+    // A set never rolls out.
+    let sets = (observed.lone_sets().filter(|_| activity != condition::ROLLING_OUT))
+        .map(|found| Claim::of(found, &found.status.conditions, found.status.observed_generation, activity));
+    let pools = (observed.pools.iter()).map(|found| {
+        Claim::of(&**found, &found.status.conditions, found.status.observed_generation, activity)
+    });
+    let groups =
+        control_plane.into_iter().chain(deployments).chain(sets).chain(pools).filter_map(Claim::denial);
     let merged = Verdict::all(Reasons::READY, groups).negated();
     let reason = match merged.status {
         Truth::True => activity.to_owned(),
@@ -100,4 +121,34 @@ pub(super) fn any_group_is(observed: &Observed, activity: &str) -> Verdict {
         Truth::Unknown => format!("{activity}Unknown"),
     };
     Verdict { reason, ..merged }
+}
+
+/// What one group says of an activity.
+struct Claim {
+    title: String,
+    reported: Option<Verdict>,
+    is_behind: bool,
+}
+
+impl Claim {
+    /// A group that has no status yet is behind too.
+    fn of<K: Resource>(group: &K, conditions: &Conditions, observed: Option<i64>, activity: &str) -> Self {
+        let is_reported = conditions.get(activity).is_some() || observed.is_none();
+        Self {
+            title: format!("{} {}", K::KIND.name, group.meta().name()),
+            reported: is_reported.then(|| conditions.verdict(activity)),
+            is_behind: observed < group.meta().generation,
+        }
+    }
+
+    /// True if the group is not at it.
+    fn denial(self) -> Option<(String, Verdict)> {
+        let verdict = match self.reported? {
+            verdict if self.is_behind && !verdict.is_true() => {
+                Verdict::unknown("").saying("Its latest spec has not been acted on yet")
+            }
+            verdict => verdict.negated(),
+        };
+        Some((self.title, verdict))
+    }
 }

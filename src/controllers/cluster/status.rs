@@ -81,12 +81,18 @@ fn control_plane_available(observed: &Observed, is_initialized: bool) -> Verdict
 }
 
 fn workers_available(observed: &Observed) -> Verdict {
-    if observed.pools.is_empty() {
+    if observed.deployments.is_empty() && observed.pools.is_empty() {
         return Verdict::yes("NoWorkers");
     }
+    let deployments = (observed.deployments.iter())
+        .map(|deployment| (deployment.metadata.name(), deployment.status.conditions.verdict(AVAILABLE)));
     let pools =
         observed.pools.iter().map(|pool| (pool.metadata.name(), pool.status.conditions.verdict(AVAILABLE)));
-    Verdict::all_objects(Reasons::AVAILABLE, "MachinePool", pools)
+    Verdict::all_objects(Reasons::AVAILABLE, "MachineDeployment", deployments).and(Verdict::all_objects(
+        Reasons::AVAILABLE,
+        "MachinePool",
+        pools,
+    ))
 }
 
 /// Neither a short outage nor a restart of the manager changes what was last known.

@@ -40,6 +40,18 @@ fn pool(status: Value) -> Arc<MachinePool> {
     )
 }
 
+/// A MachineDeployment or MachineSet of three.
+fn group<K: serde::de::DeserializeOwned>(name: &str, metadata: Value, status: Value) -> Arc<K> {
+    let template = json!({"spec": machine("m", json!({})).spec});
+    let spec = json!({"clusterName": "demo", "replicas": 3, "selector": {}, "template": template});
+    object(name, json!({"metadata": metadata, "spec": spec, "status": status}))
+}
+
+fn controlled_by(kind: &str, name: &str) -> Value {
+    let owner = json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": kind, "name": name, "uid": name, "controller": true});
+    json!({"ownerReferences": [owner]})
+}
+
 fn reported(r#type: &str, status: &str) -> Value {
     json!({"type": r#type, "status": status, "reason": "R", "message": "", "lastTransitionTime": now()})
 }
@@ -65,6 +77,8 @@ fn running() -> Observed {
         infrastructure: Some(Referent::example("Infra", Contract::V1Beta1, infrastructure)),
         control_plane: Some(Referent::example("Plane", Contract::V1Beta1, control_plane)),
         machines: Vec::new(),
+        deployments: Vec::new(),
+        sets: Vec::new(),
         pools: Vec::new(),
         kubeconfig_signer: None,
         outage: None,
@@ -172,6 +186,40 @@ fn a_pools_machines_are_counted_once() {
 }
 
 #[test]
+fn deployments_and_lone_sets_are_counted_once_and_deployments_decide_availability() {
+    let status = |available: &str| {
+        let conditions = [reported("Available", available), reported("RollingOut", "True")];
+        json!({"observedGeneration": 1, "replicas": 4, "conditions": conditions})
+    };
+    let mut owned = machine("owned", json!({}));
+    Arc::make_mut(&mut owned).metadata.owner_references =
+        serde_json::from_value(controlled_by("MachineSet", "lone")["ownerReferences"].take()).unwrap();
+    let mut observed = Observed {
+        deployments: vec![group("web", json!({}), status("True"))],
+        sets: vec![
+            group("web-1", controlled_by("MachineDeployment", "web"), json!({"replicas": 4})),
+            group("lone", json!({}), json!({"replicas": 1})),
+        ],
+        machines: vec![owned],
+        ..running()
+    };
+    let workers = plan::plan(&observed).object.status.workers;
+    assert_eq!((workers.desired_replicas, workers.replicas), (Some(6), Some(5)));
+    assert_eq!([said(&observed, "Available").0, said(&observed, "RollingOut").0], [Truth::True; 2]);
+    // The lone set has not reported yet.
+    assert_eq!(said(&observed, "ScalingUp").0, Truth::Unknown);
+
+    observed.deployments = vec![group("web", json!({}), status("False"))];
+    observed.pools = vec![pool(json!({}))];
+    let available = plan::plan(&observed).object.status.conditions.verdict("WorkersAvailable");
+    assert_eq!(available.status, Truth::False);
+    assert!(
+        available.message.starts_with("* MachineDeployment web: R\n* MachinePool pool: "),
+        "{available:?}"
+    );
+}
+
+#[test]
 fn a_topology_is_refused_in_words() {
     let spec = json!({"topology": {"classRef": {"name": "class"}, "version": "v1.34.3"}});
     let cluster = object("demo", json!({"spec": spec}));
@@ -189,25 +237,44 @@ fn deletion_goes_in_order_and_confirms_each_stage_before_the_next() {
     observed.pools = vec![pool(json!({}))];
     observed.machines =
         vec![machine("plane", json!({label::CONTROL_PLANE: ""})), machine("worker", json!({}))];
+    let guarded = |finalizer: &str| json!({"finalizers": [format!("cluster.x-k8s.io/{finalizer}")]});
+    observed.deployments = vec![group("web", guarded("machinedeployment"), json!({}))];
+    observed.sets = vec![
+        group("lone", guarded("machineset"), json!({})),
+        group("web-1", controlled_by("MachineDeployment", "web"), json!({})),
+    ];
     // The pool has no finalizer yet.
     assert_eq!(
         writes(&observed),
-        ["delete Machine worker", "patch MachinePool pool", "delete MachinePool pool"]
+        [
+            "delete MachineDeployment web",
+            "delete MachineSet lone",
+            "patch MachinePool pool",
+            "delete Machine worker"
+        ]
     );
 
-    observed.pools.clear();
+    (observed.deployments, observed.sets, observed.pools) = Default::default();
     observed.machines.pop();
-    assert_eq!(writes(&observed), ["confirm-none MachinePool", "delete Plane a"]);
+    assert_eq!(
+        writes(&observed),
+        [
+            "confirm-none MachineDeployment",
+            "confirm-none MachineSet",
+            "confirm-none MachinePool",
+            "delete Plane a"
+        ]
+    );
 
     observed.control_plane = absent("Plane");
-    assert_eq!(writes(&observed)[1..], ["confirm-absent Plane a", "delete Machine plane"]);
+    assert_eq!(writes(&observed)[3..], ["confirm-absent Plane a", "delete Machine plane"]);
 
     observed.machines.clear();
-    assert_eq!(writes(&observed)[2..], ["confirm-none Machine", "delete Infra a"]);
+    assert_eq!(writes(&observed)[4..], ["confirm-none Machine", "delete Infra a"]);
     assert_eq!(plan::plan(&observed).object.metadata, observed.cluster.metadata);
 
     observed.infrastructure = absent("Infra");
-    assert_eq!(writes(&observed)[3..], ["confirm-absent Infra a"]);
+    assert_eq!(writes(&observed)[5..], ["confirm-absent Infra a"]);
     let plan = plan::plan(&observed);
     assert_eq!((plan.object.metadata.finalizers, plan.outcome), (Some(Vec::new()), Outcome::Done));
 }

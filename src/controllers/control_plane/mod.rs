@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
+use super::disruption::{self, Reason};
 use super::replica::{FieldManagers, Member, Source};
 use crate::api::conditions::Conditions;
 use crate::api::names::{finalizer, label};
@@ -37,6 +38,7 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, manager: &mut Manager, workloads: &Workloads) {
+        disruption::announce(ControlPlanes::NAME, &[Reason::OwnerDeleted]);
         manager.add(ControlPlanes { workloads: workloads.clone() }, self.controlplane_concurrency);
     }
 }

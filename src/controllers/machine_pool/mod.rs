@@ -15,6 +15,7 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::disruption::{self, Reason};
 use super::{metrics, provided};
 use crate::api::conditions::Conditions;
 use crate::api::names::label;
@@ -35,6 +36,7 @@ pub struct Options {
 impl Options {
     /// For as long as `grace_period`, the pools of an unreachable cluster keep their last known status.
     pub fn register(&self, manager: &mut Manager, workloads: &Workloads, grace_period: Duration) {
+        disruption::announce(Pools::NAME, &[Reason::HostGone, Reason::OwnerDeleted]);
         manager.add(Pools { workloads: workloads.clone(), grace_period }, self.machinepool_concurrency);
     }
 }

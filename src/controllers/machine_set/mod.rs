@@ -8,12 +8,15 @@ pub mod ranking;
 mod remediation;
 mod scale;
 mod status;
+#[cfg(test)]
+mod tests;
 
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use self::members::Claim;
 use self::preflight::Check;
+use super::disruption::{self, Reason};
 use super::replica::{FieldManagers, Member, Source};
 use crate::api::conditions::Conditions;
 use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp};
@@ -43,6 +46,8 @@ impl Options {
     pub fn register(&self, manager: &mut Manager, has_preflight_checks: bool) {
         let checks =
             if has_preflight_checks { self.machineset_preflight_checks.concat() } else { Vec::new() };
+        let reasons = [Reason::ScaleDown, Reason::Rollout, Reason::Remediation, Reason::OwnerDeleted];
+        disruption::announce(MachineSets::NAME, &reasons);
         manager.add(MachineSets { checks }, self.machineset_concurrency);
     }
 }

@@ -51,8 +51,8 @@ fn limit(observed: &Observed) -> Result<usize, Hold> {
     let Some(deployment) = &observed.deployment else {
         return Err(Hold::new(WaitingFor::Owner, format!("MachineDeployment {} does not exist", owner.name)));
     };
-    // The replacement would be of the old revision, and be replaced again.
-    if observed.set.revision() < deployment.revision() {
+    // The replacement would be of the old revision, and be replaced again. Under OnDelete it is of the new one.
+    if observed.set.revision() < deployment.revision() && !deployment.spec.is_on_delete() {
         return Err(Hold::new(WaitingFor::Owner, "The set is outdated, so this is left to the rollout"));
     }
     let Some(given) = &deployment.spec.remediation.max_in_flight else { return Ok(usize::MAX) };

@@ -83,7 +83,7 @@ pub(super) fn up(
 }
 
 fn may_create(observed: &Observed) -> Result<(), Hold> {
-    if observed.set.metadata.annotation(annotation::DISABLE_MACHINE_CREATE).is_some() {
+    if observed.set.metadata.annotation(annotation::DISABLE_MACHINE_CREATE) == Some("true") {
         let message = format!("Annotation {} is set", annotation::DISABLE_MACHINE_CREATE);
         return Err(Hold::new(WaitingFor::Unpause, message));
     }

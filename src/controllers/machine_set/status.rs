@@ -3,11 +3,9 @@
 use super::{Observed, scale};
 use crate::api::conditions::{Reasons, Severity, Stamp, Verdict, name_some};
 use crate::api::names::condition::{
-    AVAILABLE, DELETING, MACHINES_READY, MACHINES_UP_TO_DATE, READY, REMEDIATING, SCALING_DOWN, SCALING_UP,
-    UP_TO_DATE,
+    DELETING, MACHINES_READY, MACHINES_UP_TO_DATE, READY, REMEDIATING, SCALING_DOWN, SCALING_UP, UP_TO_DATE,
 };
-use crate::api::names::label;
-use crate::api::{LabelSelector, Machine, MachineDeployment, MachineSet, MetaExt, Resource, WorkerCounts};
+use crate::api::{LabelSelector, Machine, MachineDeployment, MachineSet, MetaExt, Resource};
 use crate::controllers::{provided, rollup};
 use crate::runtime::{Hold, Plan, WaitingFor};
 
@@ -40,16 +38,7 @@ pub(super) fn report(observed: &Observed, findings: &Findings, plan: &mut Plan<M
     ] {
         status.conditions.set(r#type, verdict, stamp);
     }
-    status.counts = WorkerCounts {
-        selector: selector(set),
-        replicas: machines.len().try_into().ok(),
-        ready_replicas: Some(rollup::count(&machines, READY)),
-        available_replicas: Some(rollup::count(&machines, AVAILABLE)),
-        up_to_date_replicas: Some(rollup::count(&machines, UP_TO_DATE)),
-        versions: rollup::sum_versions(
-            machines.iter().filter_map(|machine| rollup::running_version(machine)),
-        ),
-    };
+    status.counts = rollup::worker_counts(&machines, &set.spec);
     status.observed_generation = stamp.generation;
     report_legacy(observed, findings, &mut plan.object, stamp);
 
@@ -99,14 +88,6 @@ fn scaling_down(observed: &Observed, findings: &Findings) -> Verdict {
     let work =
         Verdict::yes(SCALING_DOWN).saying(format!("Scaling down from {current} to {desired} replicas"));
     because(work, findings.halt.as_ref().or(wait.as_ref()))
-}
-
-/// Another cluster's Machines are never the set's, whatever its selector says.
-fn selector(set: &MachineSet) -> Option<String> {
-    const MAX_LENGTH: usize = 4096;
-    let mut selector = set.spec.selector.clone();
-    selector.match_labels.insert(label::CLUSTER_NAME.to_owned(), set.spec.cluster_name.clone());
-    Some(selector.to_string()).filter(|text| text.len() <= MAX_LENGTH && selector.problem().is_none())
 }
 
 fn report_legacy(observed: &Observed, findings: &Findings, set: &mut MachineSet, stamp: Stamp) {

@@ -56,8 +56,7 @@ impl Scheme {
     ) -> Result<Names, Hold> {
         let mut taken: HashSet<String> = machines.map(|machine| machine.metadata.name().to_owned()).collect();
         let name_at = |position: u64| {
-            let hash = digest(&SHA256, format!("{}/{position}", parent.uid()).as_bytes());
-            let seed = hash.as_ref().iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte));
+            let seed = seed(&format!("{}/{position}", parent.uid()));
             self.render(naming.template.as_deref(), cluster, parent.name(), seed).map_err(|problem| {
                 Hold::new(WaitingFor::ValidSpec, format!("spec.machineNaming.template is refused: {problem}"))
             })
@@ -86,8 +85,7 @@ impl Scheme {
         parent: &str,
         seed: u64,
     ) -> Result<String, String> {
-        let digits = std::iter::successors(Some(seed), |rest| Some(rest / 27)).take(RANDOM_LENGTH);
-        let random: String = digits.map(|rest| char::from(ALPHABET[(rest % 27) as usize])).collect();
+        let random = suffix(seed);
         let (mut name, mut rest, mut is_random) =
             (String::new(), template.unwrap_or(self.default_template), false);
         while let Some((text, tail)) = rest.split_once("{{") {
@@ -122,6 +120,18 @@ impl Scheme {
             false => Err("it does not give a lower-case DNS name".to_owned()),
         }
     }
+}
+
+/// A number that follows from `text`, in every release.
+pub(crate) fn seed(text: &str) -> u64 {
+    let hash = digest(&SHA256, text.as_bytes());
+    hash.as_ref().iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
+/// The five characters that end a generated name.
+pub(crate) fn suffix(seed: u64) -> String {
+    let digits = std::iter::successors(Some(seed), |rest| Some(rest / 27)).take(RANDOM_LENGTH);
+    digits.map(|rest| char::from(ALPHABET[(rest % 27) as usize])).collect()
 }
 
 fn is_dns_label(text: &str) -> bool {

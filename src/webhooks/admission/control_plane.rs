@@ -90,11 +90,7 @@ fn validate_settings(spec: &Field, found: &mut Findings) {
     if field.is_set() && !matches!(surge, Some(0 | 1)) {
         found.invalid(&field, "must be 0 or 1, as Machines are replaced one at a time");
     }
-    let template = spec.at("machineNaming.template");
-    if let Err(problem) = naming::CONTROL_PLANE.render(template.text(), "cluster", "control-plane", 0) {
-        let example = naming::CONTROL_PLANE.default_template;
-        found.invalid(&template, format!("{problem}: write one like \"{example}\""));
-    }
+    machine::validate_naming(spec, &naming::CONTROL_PLANE, found);
     if is_kubeadm(spec) {
         validate_kubeadm(spec, found);
     }

@@ -6,6 +6,7 @@ use super::findings::Findings;
 use super::metadata;
 use crate::api::names::{label, taint};
 use crate::api::{MachineDeletion, MachinePool, Resource, version};
+use crate::controllers::replica::naming::Scheme;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
@@ -96,5 +97,13 @@ pub(super) fn validate_taints(taints: &Field, role: Role, found: &mut Findings) 
         };
         found
             .invalid(&field, format!("{} {objection}: remove the taint, or choose another key", quoted(key)));
+    }
+}
+
+/// `spec` is that of a parent that makes Machines.
+pub(super) fn validate_naming(spec: &Field, scheme: &Scheme, found: &mut Findings) {
+    let template = spec.at("machineNaming.template");
+    if let Err(problem) = scheme.render(template.text(), "cluster", "parent", 0) {
+        found.invalid(&template, format!("{problem}: write one like \"{}\"", scheme.default_template));
     }
 }

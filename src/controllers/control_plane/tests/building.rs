@@ -144,9 +144,10 @@ fn a_machine_is_born_complete_and_before_its_parts() {
     assert_eq!(host["spec"], json!({"cpus": 2}));
     assert_eq!(host["metadata"]["annotations"][annotation::CLONED_FROM_NAME], "small");
     assert_eq!(config["spec"], world.objects[CONTROL_PLANE]["spec"]["bootstrap"]["spec"]);
-    for (object, size, owner) in [(machine, "l", CONTROL_PLANE), (host, "s", &id), (config, "l", &id)] {
+    // The control plane's `size` wins over the host template's, as it would if it were set later.
+    for (object, owner) in [(machine, CONTROL_PLANE), (host, &id), (config, &id)] {
         let labels = json!({
-            "team": "a", "size": size,
+            "team": "a", "size": "l",
             label::CLUSTER_NAME: "demo", label::CONTROL_PLANE: "", label::CONTROL_PLANE_NAME: "cp",
         });
         assert_eq!(object["metadata"]["labels"], labels);

@@ -10,6 +10,7 @@ use super::super::{ApiServer, Face, Observed, members, plan};
 use crate::api::conditions::{Stamp, Verdict};
 use crate::api::{ControlPlane, Key, Kind, Machine, ObjectRef, Resource, Time, Timestamp};
 use crate::contract::{Contract, ProviderKind, Referent, Role, Unusable};
+use crate::controllers::fixtures::merge;
 use crate::controllers::replica::{Declarations, Member, Source};
 use crate::runtime::{Plan, Verb, Write};
 
@@ -303,20 +304,6 @@ impl World {
             (Err(unusable), _) => Referent::Unusable(unusable),
             (Ok(provider), Some(object)) => Referent::Found(Box::new(provider.read(object).unwrap())),
             (Ok(provider), None) => Referent::Absent(provider.kind, Key::new("default", &reference.name)),
-        }
-    }
-}
-
-/// A JSON merge patch.
-fn merge(target: &mut Value, patch: &Value) {
-    let Value::Object(fields) = patch else { return *target = patch.clone() };
-    if !target.is_object() {
-        *target = json!({});
-    }
-    for (name, value) in fields {
-        match value {
-            Value::Null => _ = target.as_object_mut().unwrap().remove(name),
-            _ => merge(&mut target[name], value),
         }
     }
 }

@@ -69,6 +69,8 @@ fn what_would_stop_the_controller_is_refused() {
             kind,
             &[
                 ("", &[]),
+                ("spec.machineNaming.template: '{{ .machineSet.name }}{{ .random }}'", &[]),
+                ("spec.machineNaming.template: fixed", &["spec.machineNaming.template: it does not use"]),
                 ("spec.replicas: 10000", &[]),
                 ("spec.replicas: 10001", &["spec.replicas: must be between 0 and 10000"]),
                 ("spec.replicas: -1", &["spec.replicas"]),

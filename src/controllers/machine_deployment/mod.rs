@@ -1,0 +1,110 @@
+//! MachineDeployment: keeps a MachineSet for its template, and moves replicas to it from the earlier ones.
+
+mod ownership;
+mod plan;
+mod sets;
+mod sizing;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+
+use self::ownership::Claim;
+use super::metrics;
+use crate::api::conditions::Conditions;
+use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Timestamp};
+use crate::contract::{Referent, Template};
+use crate::runtime::{Controller, Index, Manager, Plan, View};
+use crate::telemetry::Scrape;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// The most MachineDeployments that are reconciled at a time.
+    #[arg(long, default_value = "50", value_name = "COUNT")]
+    machinedeployment_concurrency: NonZeroU16,
+}
+
+impl Options {
+    pub fn register(&self, manager: &mut Manager) {
+        manager.add(Deployments, self.machinedeployment_concurrency);
+    }
+}
+
+struct Deployments;
+
+struct Observed {
+    deployment: Arc<MachineDeployment>,
+    cluster: Option<Arc<Cluster>>,
+    /// Its own, and those that it is to adopt. The oldest revision comes first.
+    sets: Vec<Held>,
+    /// The rest of the cluster's.
+    other_sets: Vec<Arc<MachineSet>>,
+    /// The cluster's other deployments. Read only if a set is claimed by its labels alone.
+    rivals: Vec<Arc<MachineDeployment>>,
+    templates: Vec<Referent<Template>>,
+    now: Timestamp,
+}
+
+/// A set with its Machines. Decisions rest on these, since the set's counters may lag.
+struct Held {
+    set: Arc<MachineSet>,
+    machines: Vec<Arc<Machine>>,
+}
+
+impl Controller for Deployments {
+    type Object = MachineDeployment;
+    const NAME: &'static str = "machinedeployment";
+
+    async fn reconcile(
+        &self,
+        view: &View,
+        deployment: &Arc<MachineDeployment>,
+    ) -> anyhow::Result<Plan<MachineDeployment>> {
+        let cluster = deployment.metadata.key().sibling(&deployment.spec.set.cluster_name);
+        let mut observed = Observed {
+            deployment: deployment.clone(),
+            cluster: view.cluster(&cluster).await?,
+            sets: Vec::new(),
+            other_sets: Vec::new(),
+            rivals: Vec::new(),
+            templates: Vec::new(),
+            now: view.now(),
+        };
+        let of_cluster = Index::Cluster(cluster.clone());
+        let sets = view.survey::<MachineSet>(of_cluster.clone()).await?;
+        for set in sets.requiring(|set| ownership::claim(deployment, set).is_some())? {
+            let Some(claim) = ownership::claim(deployment, &set.metadata) else {
+                observed.other_sets.push(set);
+                continue;
+            };
+            if claim == Claim::Selected {
+                observed.rivals = view.find(of_cluster.clone()).await?;
+                observed.rivals.retain(|rival| rival.metadata.name != deployment.metadata.name);
+            }
+            let machines = view.find(Index::Owner(set.metadata.uid().to_owned())).await?;
+            observed.sets.push(Held { set, machines });
+        }
+        observed.sets.sort_by_key(|held| (held.set.revision(), held.set.metadata.creation_timestamp.clone()));
+
+        let template = &deployment.spec.set.template.spec;
+        for reference in [&template.infrastructure_ref].into_iter().chain(&template.bootstrap.config_ref) {
+            observed.templates.push(view.referent(&cluster.namespace, reference).await?);
+        }
+        Ok(plan::plan(&observed))
+    }
+
+    fn measure(&self, deployments: &[Arc<MachineDeployment>], scrape: &mut Scrape) {
+        deployments.iter().for_each(|deployment| metrics::deployment(deployment, scrape));
+    }
+
+    fn conditions(deployment: &mut MachineDeployment) -> &mut Conditions {
+        &mut deployment.status.conditions
+    }
+
+    fn cluster_name(deployment: &MachineDeployment) -> Option<&str> {
+        Some(&deployment.spec.set.cluster_name)
+    }
+}

@@ -1,0 +1,54 @@
+//! Which MachineSets are a deployment's.
+
+use super::Observed;
+use crate::api::names::label;
+use crate::api::{MachineDeployment, MachineSet, MetaExt, ObjectMeta, Resource};
+use crate::runtime::{Owner, Write};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Claim {
+    /// The set's controller has the deployment's name. After a restore, the UID is another.
+    Controlled,
+    /// It has no controller, and its deployment-name label has the name.
+    Named,
+    /// It has neither, and the deployment's selector matches it.
+    Selected,
+}
+
+pub(super) fn claim(deployment: &MachineDeployment, set: &ObjectMeta) -> Option<Claim> {
+    let selector = &deployment.spec.set.selector;
+    match (set.controller(), set.label(label::DEPLOYMENT_NAME)) {
+        (Some(controller), _) => Owner::of(deployment).is_named_by(controller).then_some(Claim::Controlled),
+        // A deployment on its way out takes nothing up, least of all the sets that it was told to leave behind.
+        _ if deployment.metadata.is_deleting() => None,
+        (None, Some(name)) => (name == deployment.metadata.name()).then_some(Claim::Named),
+        (None, None) => {
+            (!selector.is_empty() && selector.matches(set.labels.as_ref())).then_some(Claim::Selected)
+        }
+    }
+}
+
+/// Names a set that another deployment could adopt as well.
+pub(super) fn ambiguity(observed: &Observed) -> Option<String> {
+    observed.sets.iter().find_map(|held| {
+        let set = &held.set.metadata;
+        let rival = observed.rivals.iter().find(|rival| claim(rival, set) == Some(Claim::Selected))?;
+        Some(format!(
+            "MachineSet {} also matches the selector of MachineDeployment {}: give it the label {}",
+            set.name(),
+            rival.metadata.name(),
+            label::DEPLOYMENT_NAME
+        ))
+    })
+}
+
+pub(super) fn adoptions(observed: &Observed) -> Vec<Write> {
+    let owner = Owner::of(&*observed.deployment).controlling();
+    let sets = observed.sets.iter().map(|held| &held.set.metadata).filter(|set| !set.is_deleting());
+    sets.filter_map(|set| {
+        let mut wanted = set.clone();
+        owner.add_to(&mut wanted);
+        Write::edit_metadata(&MachineSet::KIND, set, &wanted)
+    })
+    .collect()
+}

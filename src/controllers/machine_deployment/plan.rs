@@ -1,0 +1,219 @@
+//! Takes one step of a rollout, or deletes the deployment's sets.
+
+use super::sizing::{self, Course, Group, Member};
+use super::{Held, Observed, ownership, sets, status};
+use crate::api::conditions::{Verdict, name_some};
+use crate::api::names::{annotation, condition, finalizer, label};
+use crate::api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource};
+use crate::contract::Referent;
+use crate::controllers::machine_set::ranking;
+use crate::controllers::rollup;
+use crate::runtime::{Owner, Plan, WaitingFor, Write, intent};
+
+pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
+    let deployment = &*observed.deployment;
+    let mut plan = Plan::new(deployment);
+    plan.sums_up(observed.sets.iter().map(|held| held.machines.len()).sum());
+    if let Some(after) = deployment.spec.rollout.after.as_ref().filter(|after| after.0 > observed.now) {
+        plan.wake_by(after.0);
+    }
+    let (deleting, obstacle) = match deployment.metadata.is_deleting() {
+        true => (Some(delete(observed, &mut plan)), None),
+        false => (None, take_up(observed, &mut plan)),
+    };
+    status::report(observed, deleting, obstacle, &mut plan);
+    plan
+}
+
+/// The set that has the deployment's template. Of several, the largest, so that the fewest Machines are replaced.
+pub(super) fn current(observed: &Observed) -> Option<usize> {
+    let sets = observed.sets.iter().map(|held| &held.set).enumerate();
+    let matching = sets.filter(|(_, set)| {
+        !set.metadata.is_deleting() && observed.deployment.outdates(set, observed.now).is_empty()
+    });
+    matching.max_by_key(|(_, set)| set.spec.desired_replicas()).map(|(index, _)| index)
+}
+
+/// Returns what keeps the deployment from doing as its spec says.
+fn take_up(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Option<Verdict> {
+    let spec = &observed.deployment.spec;
+    let blocked = |plan: &mut Plan<MachineDeployment>, wait: WaitingFor, reason: &str, message: String| {
+        plan.wait(wait, &message);
+        Some(Verdict::yes(reason).saying(message))
+    };
+    let name = &spec.set.cluster_name;
+    plan.object.metadata.add_finalizer(finalizer::MACHINE_DEPLOYMENT);
+    plan.object.metadata.set_label(label::CLUSTER_NAME, name);
+    let Some(cluster) = &observed.cluster else {
+        return blocked(
+            plan,
+            WaitingFor::Cluster,
+            "ClusterDoesNotExist",
+            format!("Cluster {name} does not exist"),
+        );
+    };
+    if cluster.metadata.is_deleting() {
+        return blocked(
+            plan,
+            WaitingFor::Cluster,
+            "ClusterDeleting",
+            format!("Cluster {name} is being deleted"),
+        );
+    }
+    Owner::of(&**cluster).add_to(&mut plan.object.metadata);
+    if let Some((field, problem)) = spec.problem() {
+        return blocked(plan, WaitingFor::ValidSpec, "InvalidSpec", format!("{field} {problem}"));
+    }
+    if let Some(message) = ownership::ambiguity(observed) {
+        return blocked(plan, WaitingFor::ValidSpec, "OwnershipAmbiguous", message);
+    }
+
+    let unusable = unusable_template(observed);
+    let adoptions = ownership::adoptions(observed);
+    if !adoptions.is_empty() {
+        plan.writes = adoptions;
+    } else if let Some(held) = observed.sets.iter().find(|held| !has_caught_up(held)) {
+        let name = held.set.metadata.name();
+        plan.wait(WaitingFor::FreshCache, format!("MachineSet {name} has not acted on its spec yet"));
+    } else {
+        // No old Machine is given up for a new one that cannot be made.
+        step(observed, spec.paused == Some(true) || unusable.is_some(), plan);
+    }
+    blocked(plan, WaitingFor::Infrastructure, "TemplateUnusable", unusable?)
+}
+
+fn unusable_template(observed: &Observed) -> Option<String> {
+    observed.templates.iter().find_map(|template| match template {
+        Referent::Found(found) if found.kind.name.ends_with("Template") => None,
+        Referent::Found(found) => Some(format!("{} is not a template", found.title())),
+        Referent::Absent(kind, key) => Some(format!("{} {} does not exist", kind.name, key.name)),
+        Referent::Unusable(unusable) => Some(unusable.message.clone()),
+    })
+}
+
+/// Until then a pass over the set may still be creating or deleting Machines for an earlier count.
+fn has_caught_up(Held { set, .. }: &Held) -> bool {
+    let paused = set
+        .status
+        .conditions
+        .get(condition::PAUSED)
+        .filter(|_| set.status.conditions.is_true(condition::PAUSED));
+    let seen = set.status.observed_generation.max(paused.and_then(|paused| paused.observed_generation));
+    seen == set.metadata.generation || set.metadata.is_deleting()
+}
+
+fn step(observed: &Observed, is_held: bool, plan: &mut Plan<MachineDeployment>) {
+    let deployment = &*observed.deployment;
+    let mut sets: Vec<MachineSet> = observed.sets.iter().map(|held| (*held.set).clone()).collect();
+    let mut groups: Vec<Group> = observed.sets.iter().map(group).collect();
+    let mut current = current(observed);
+    let others = sets.iter().enumerate().filter(|(index, _)| Some(*index) != current);
+    let next_revision = others.map(|(_, set)| set.revision()).max().unwrap_or_default().saturating_add(1);
+    let mut revision =
+        current.map_or(deployment.revision().saturating_add(1), |index| sets[index].revision());
+    revision = revision.max(next_revision);
+    if current.is_none() && !is_held {
+        current = Some(sets.len());
+        sets.push(sets::successor(observed, revision));
+        groups.push(Group { can_grow: true, ..Group::default() });
+    }
+    let Some(newest) = current.or(groups.iter().rposition(|group| group.can_grow)) else { return };
+    let course = match (is_held, deployment.spec.is_on_delete()) {
+        (true, _) => Course::Hold(newest),
+        (false, true) => Course::OnDelete(newest),
+        (false, false) => Course::Roll(newest),
+    };
+    if let Some(index) = current {
+        for metadata in [&mut sets[index].metadata, &mut plan.object.metadata] {
+            metadata.set_annotation(annotation::REVISION, &revision.to_string());
+        }
+    }
+
+    let (desired, leeway) =
+        (deployment.spec.set.desired_replicas(), deployment.spec.leeway().unwrap_or_default());
+    let sizes = sizing::sizes(&groups, course, desired, leeway);
+    // Those that shrink come first. A set that grows may need their room, and a marked Machine must not be forgotten.
+    let mut order: Vec<usize> =
+        (0..sets.len()).filter(|&index| !sets[index].metadata.is_deleting()).collect();
+    order.sort_by_key(|&index| sizes[index] >= groups[index].replicas);
+    for index in order {
+        let (set, group) = (&sets[index], &groups[index]);
+        let is_old = !is_held && Some(index) != current;
+        if is_old && group.replicas == 0 && group.members.is_empty() {
+            plan.writes.extend(retirement(set));
+            continue;
+        }
+        let mut wanted = sets::declared(deployment, set, sizes[index]);
+        for (key, value) in [
+            (annotation::DESIRED_REPLICAS, desired.to_string()),
+            (annotation::MAX_REPLICAS, (desired + leeway.surge).to_string()),
+            (annotation::DISABLE_MACHINE_CREATE, (is_old && deployment.spec.is_on_delete()).to_string()),
+        ] {
+            wanted.metadata.set_annotation(key, &value);
+        }
+        if index < observed.sets.len() {
+            plan.write(Write::apply_to(
+                sets::FIELD_MANAGER,
+                &MachineSet::KIND,
+                &set.metadata,
+                intent(&wanted),
+            ));
+        } else {
+            plan.write(confirm_no_other_set(observed));
+            plan.write(Write::apply_new(sets::FIELD_MANAGER, &MachineSet::KIND, intent(&wanted)));
+            plan.note("SuccessfulCreate", format!("Created MachineSet {}", set.metadata.name()));
+        }
+    }
+}
+
+fn group(Held { set, machines }: &Held) -> Group {
+    let ranked = ranking::ranked(set, machines.iter().map(AsRef::as_ref));
+    let members = ranked.into_iter().map(|machine| Member {
+        is_deleting: machine.metadata.is_deleting(),
+        is_marked: machine.metadata.annotation(annotation::DELETE_MACHINE).is_some(),
+        is_available: rollup::verdict(machine, condition::AVAILABLE).is_true(),
+    });
+    let is_staying = !set.metadata.is_deleting();
+    let sized_for = set.metadata.annotation(annotation::DESIRED_REPLICAS).filter(|_| is_staying);
+    Group {
+        replicas: if is_staying { set.spec.desired_replicas() } else { 0 },
+        members: members.collect(),
+        sized_for: sized_for.and_then(|text| text.parse().ok()),
+        can_grow: is_staying,
+    }
+}
+
+/// Deleting a set deletes its Machines, so the server is asked whether it really has none.
+fn retirement(set: &MachineSet) -> impl Iterator<Item = Write> {
+    let key = set.metadata.key();
+    let is_empty =
+        Write::confirm_none(&Machine::KIND, &key.namespace, label::SET_NAME, &label::value_for(&key.name));
+    [is_empty].into_iter().chain(Write::delete_unchanged(&MachineSet::KIND, &set.metadata))
+}
+
+/// A live read that stops the plan if the deployment has a set that the cache lacks.
+fn confirm_no_other_set(observed: &Observed) -> Write {
+    let key = observed.deployment.metadata.key();
+    let sets = observed.sets.iter().map(|held| &held.set).chain(&observed.other_sets);
+    let known = sets.map(|set| set.metadata.uid().to_owned()).collect();
+    Write::confirm_none_besides(&MachineSet::KIND, &key.namespace, label::DEPLOYMENT_NAME, &key.name, known)
+}
+
+/// Returns the Deleting condition.
+fn delete(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Verdict {
+    let own = &observed.deployment.metadata;
+    // `kubectl delete --cascade=orphan` leaves the sets to the garbage collector, which only takes their owner off.
+    if observed.sets.is_empty() || own.has_finalizer("orphan") {
+        if own.has_finalizer(finalizer::MACHINE_DEPLOYMENT) {
+            plan.write(confirm_no_other_set(observed));
+            plan.object.metadata.remove_finalizer(finalizer::MACHINE_DEPLOYMENT);
+        }
+        return Verdict::yes(condition::DELETING).saying("Deletion completed");
+    }
+    let sets = observed.sets.iter().map(|held| &held.set.metadata);
+    plan.writes.extend(sets.clone().filter_map(|set| Write::delete_unchanged(&MachineSet::KIND, set)));
+    let names: Vec<&str> = sets.map(MetaExt::name).collect();
+    let message = format!("Waiting for {} to be deleted", name_some("MachineSet", &names));
+    plan.wait(WaitingFor::Deletion, &message);
+    Verdict::yes(condition::DELETING).saying(message)
+}

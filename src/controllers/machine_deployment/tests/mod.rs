@@ -1,0 +1,4 @@
+mod obstacles;
+mod property;
+mod rollouts;
+mod world;

@@ -1,0 +1,95 @@
+use serde_json::json;
+
+use super::world::{World, pace, template};
+use crate::api::names::label;
+use crate::api::{MetaExt, Time};
+use crate::controllers::fixtures::patched;
+
+fn writes(world: &World) -> Vec<String> {
+    world.plan().writes.iter().map(|write| format!("{} {}", write.verb_name(), write.kind.name)).collect()
+}
+
+#[test]
+fn what_stands_in_the_way_is_named_and_no_machine_is_touched() {
+    type Change = fn(&mut World);
+    let cases: [(Change, &str, &str); 6] = [
+        (|world| world.has_template = false, "TemplateUnusable", "HostTemplate b does not exist"),
+        (|world| world.edit(pace(0, "0%")), "InvalidSpec", "must not be 0 while maxSurge is 0"),
+        (|world| world.edit(pace("many", 1)), "InvalidSpec", "maxSurge"),
+        (|world| world.edit(json!({"selector": {"matchLabels": {"role": "db"}}})), "InvalidSpec", "role=db"),
+        (|world| world.cluster = None, "ClusterDoesNotExist", "Cluster demo"),
+        (
+            |world| world.cluster.as_mut().unwrap().metadata.deletion_timestamp = Some(Time(world.now)),
+            "ClusterDeleting",
+            "Cluster demo",
+        ),
+    ];
+    for (change, reason, text) in cases {
+        let mut world = World::running(3, pace(0, 3));
+        let (sound, machines) = (world.clone(), world.machines.clone());
+        world.edit(template("b"));
+        change(&mut world);
+        world.converge();
+        let said = world.said("ReconcileBlocked");
+        assert!(said.reason == reason && said.message.contains(text), "{said:?}");
+        assert_eq!((world.sizes(), &world.machines), (vec![3], &machines), "{reason}");
+
+        (world.deployment.spec, world.cluster, world.has_template) =
+            (sound.deployment.spec, sound.cluster, true);
+        world.pass();
+        assert_eq!(world.deployment.status.conditions.get("ReconcileBlocked"), None);
+    }
+}
+
+#[test]
+fn after_a_restore_sets_are_adopted_by_name_and_nothing_is_made_or_deleted() {
+    for keeps_owners in [true, false] {
+        let mut world = World::running(2, json!({}));
+        let machines = world.machines.clone();
+        world.deployment.metadata.uid = Some("restored".to_owned());
+        world.deployment.status = Default::default();
+        if !keeps_owners {
+            world.sets[0].metadata.owner_references = None;
+        }
+        // Its selector matches too, but the label has another name.
+        let mut neighbours = world.sets[0].clone();
+        (neighbours.metadata.name, neighbours.metadata.owner_references) = (Some("theirs".to_owned()), None);
+        neighbours.metadata.set_label(label::DEPLOYMENT_NAME, "neighbour");
+        neighbours.spec.replicas = Some(0);
+        world.sets.push(neighbours.clone());
+
+        assert_eq!(writes(&world), ["patch MachineSet"]);
+        world.converge();
+        assert_eq!(world.sets[0].metadata.controller().unwrap().uid, "restored");
+        assert_eq!((&world.sets[1..], &world.machines), (&[neighbours][..], &machines));
+    }
+}
+
+#[test]
+fn a_set_that_two_selectors_match_is_left_alone() {
+    let mut world = World::running(2, json!({}));
+    let stray = json!({"metadata": {"ownerReferences": null, "labels": {label::DEPLOYMENT_NAME: null}}});
+    world.sets[0] = patched(&world.sets[0], &stray);
+    assert_eq!(writes(&world), ["patch MachineSet"]);
+
+    world.rivals.push(patched(&world.deployment, &json!({"metadata": {"name": "rival"}})));
+    assert_eq!(writes(&world), [""; 0]);
+    world.pass();
+    assert!(world.said("ReconcileBlocked").message.contains("MachineDeployment rival"));
+}
+
+#[test]
+fn deletion_takes_the_sets_first_unless_they_are_to_be_orphaned() {
+    let mut world = World::running(2, json!({}));
+    world.deployment.metadata.deletion_timestamp = Some(Time(world.now));
+    assert_eq!(writes(&world), ["delete MachineSet"]);
+    assert_eq!(world.plan().object.metadata, world.deployment.metadata);
+
+    let mut orphaning = world.clone();
+    orphaning.deployment.metadata.add_finalizer("orphan");
+    world.sets.clear();
+    for (world, left) in [(orphaning, json!(["orphan"])), (world, json!([]))] {
+        assert_eq!(writes(&world), ["confirm-none MachineSet"]);
+        assert_eq!(json!(world.plan().object.metadata.finalizers), left);
+    }
+}

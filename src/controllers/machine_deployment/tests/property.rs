@@ -1,0 +1,222 @@
+//! Random rollouts, with the two controllers' steps in any order and a crash after any write.
+
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+use serde_json::{Value, json};
+
+use super::world::{World, is_available, on_delete, pace, template};
+use crate::api::conditions::Truth;
+use crate::api::names::annotation;
+use crate::api::{Machine, MetaExt};
+use crate::controllers::machine_set::ranking;
+
+/// Machines of the last never come up.
+const TEMPLATES: [&str; 4] = ["a", "b", "c", "broken"];
+
+#[derive(Clone, Copy)]
+enum Amount {
+    Count(usize),
+    Percent(usize),
+}
+
+#[derive(Clone, Copy)]
+enum Strategy {
+    Rolling(Amount, Amount),
+    OnDelete,
+}
+
+impl Strategy {
+    fn pick(random: &mut StdRng) -> Self {
+        let mut amount = || match random.random_bool(0.6) {
+            true => Amount::Count(random.random_range(0..4)),
+            false => Amount::Percent(*[0, 5, 25, 35, 50, 100].choose(random).unwrap()),
+        };
+        match (amount(), amount()) {
+            (Amount::Count(0) | Amount::Percent(0), Amount::Count(0) | Amount::Percent(0)) => Self::OnDelete,
+            (surge, unavailable) => Self::Rolling(surge, unavailable),
+        }
+    }
+
+    fn spec(self) -> Value {
+        let written = |amount| match amount {
+            Amount::Count(count) => json!(count),
+            Amount::Percent(percent) => json!(format!("{percent}%")),
+        };
+        match self {
+            Self::Rolling(surge, unavailable) => pace(written(surge), written(unavailable)),
+            Self::OnDelete => on_delete(),
+        }
+    }
+
+    /// The fewest available Machines and the most Machines, by Kubernetes' rules for a Deployment.
+    fn bounds(self, desired: usize) -> (usize, usize) {
+        let Self::Rolling(surge, unavailable) = self else { return (desired, desired) };
+        let of = |amount, rounding: usize| match amount {
+            Amount::Count(count) => count,
+            Amount::Percent(percent) => (desired * percent + rounding) / 100,
+        };
+        let (surge, unavailable) = (of(surge, 99), of(unavailable, 0));
+        (desired.saturating_sub(if surge + unavailable == 0 { 1 } else { unavailable }), desired + surge)
+    }
+}
+
+struct History {
+    world: World,
+    strategy: Strategy,
+    random: StdRng,
+}
+
+impl History {
+    fn new(seed: u64) -> Self {
+        println!("seed {seed}");
+        let mut random = StdRng::seed_from_u64(seed);
+        let strategy = Strategy::pick(&mut random);
+        Self { world: World::running(random.random_range(0..9), strategy.spec()), strategy, random }
+    }
+
+    fn bounds(&self) -> (usize, usize) {
+        self.strategy.bounds(self.world.deployment.spec.set.desired_replicas())
+    }
+
+    /// What the sets' counts commit to: the most Machines, and the available ones that stay, with and without
+    /// those that are marked.
+    fn outlook(&self) -> (usize, usize, usize) {
+        let (mut room, mut staying) = (0, Vec::<&Machine>::new());
+        for set in &self.world.sets {
+            let members = ranking::ranked(set, self.world.members(set));
+            room += members.len().max(set.spec.desired_replicas());
+            let kept = members.into_iter().rev().take(set.spec.desired_replicas());
+            staying.extend(kept.filter(|machine| is_available(machine)));
+        }
+        let unmarked =
+            staying.iter().filter(|kept| kept.metadata.annotation(annotation::DELETE_MACHINE).is_none());
+        (room, staying.len(), unmarked.count())
+    }
+
+    /// Edits and failures can put a deployment out of bounds. No write of its own may take it further out.
+    fn pass(&mut self) {
+        let (plan, (floor, ceiling)) = (self.world.plan(), self.bounds());
+        for write in &plan.writes {
+            let (_, _, unmarked_before) = self.outlook();
+            let replicas_before: usize = self.world.sizes().iter().sum();
+            self.world.carry_out(write);
+            let (room, available, unmarked) = self.outlook();
+            let is_raise = self.world.sizes().iter().sum::<usize>() > replicas_before;
+            assert!(!is_raise || room <= ceiling, "{write} makes room for {room}, over {ceiling}");
+            assert!(
+                unmarked >= unmarked_before || available >= floor,
+                "{write} leaves {available}, under {floor}"
+            );
+            if self.random.random_bool(0.15) {
+                return;
+            }
+        }
+        self.world.deployment = plan.object;
+    }
+
+    fn pick(&mut self, count: usize) -> Option<usize> {
+        (count > 0).then(|| self.random.random_range(0..count))
+    }
+
+    /// A step of either controller, or of a Machine.
+    fn work(&mut self) {
+        let (set, machine) = (self.pick(self.world.sets.len()), self.pick(self.world.machines.len()));
+        match (self.random.random_range(0..8), set, machine) {
+            (0..=3, Some(at), _) => {
+                self.world.step_set(at);
+                self.world.sets[at].status.counts.available_replicas = Some(self.random.random_range(0..20));
+            }
+            (4 | 5, _, Some(at)) => match &self.world.machines[at] {
+                machine if machine.metadata.is_deleting() => _ = self.world.machines.remove(at),
+                machine if !machine.status.conditions.is_empty() => {}
+                machine => self.world.set_health(at, machine.spec.infrastructure_ref.name != "broken"),
+            },
+            _ => self.pass(),
+        }
+    }
+
+    fn edit_template(&mut self) {
+        match self.random.random_range(0..5) {
+            0 => self.world.edit(json!({"paused": self.random.random_bool(0.3)})),
+            _ => self.world.edit(template(TEMPLATES.choose(&mut self.random).unwrap())),
+        }
+    }
+
+    fn disturb(&mut self) {
+        let desired = self.world.deployment.spec.set.desired_replicas();
+        match (self.random.random_range(0..9), self.pick(self.world.machines.len())) {
+            (0, _) => self.world.edit(json!({"replicas": self.random.random_range(0..12)})),
+            (1, _) => {
+                self.strategy = Strategy::pick(&mut self.random);
+                self.world.edit(self.strategy.spec());
+            }
+            (2 | 3, Some(at)) => self.world.set_health(at, false),
+            (4, Some(at)) => self.world.delete_machine(at),
+            (5, Some(at)) => {
+                self.world.mark(at);
+                self.world.edit(json!({"replicas": desired.saturating_sub(1)}));
+            }
+            _ => self.edit_template(),
+        }
+    }
+
+    /// Only the last template's Machines are mended. Old ones that are down must not hold the rollout up.
+    fn assert_converges(mut self) {
+        let last = *TEMPLATES[..3].choose(&mut self.random).unwrap();
+        self.world.edit(json!({"paused": false}));
+        self.world.edit(template(last));
+        self.world.made_from(last).into_iter().for_each(|at| self.world.set_health(at, true));
+        self.world.converge();
+        if let Strategy::OnDelete = self.strategy {
+            let old = TEMPLATES.into_iter().filter(|name| *name != last);
+            let old: Vec<usize> = old.flat_map(|name| self.world.made_from(name)).collect();
+            old.into_iter().for_each(|at| self.world.delete_machine(at));
+            self.world.converge();
+        }
+        let (world, desired) = (&self.world, self.world.deployment.spec.set.desired_replicas());
+        assert_eq!((world.sizes(), world.made_from(last).len()), (vec![desired], desired));
+        let counts = &world.deployment.status.counts;
+        assert_eq!(
+            [counts.replicas, counts.available_replicas, counts.up_to_date_replicas],
+            [Some(desired as i32); 3]
+        );
+        assert_eq!(
+            [world.said("Available").status, world.said("RollingOut").status],
+            [Truth::True, Truth::False]
+        );
+    }
+}
+
+#[test]
+fn the_machines_stay_within_max_surge_and_max_unavailable_through_any_series_of_templates() {
+    for seed in 0..150 {
+        let mut history = History::new(seed);
+        let (floor, ceiling) = history.bounds();
+        for step in 0..300 {
+            if step == 0 || history.random.random_bool(0.03) {
+                history.edit_template();
+            }
+            history.work();
+            let machines = &history.world.machines;
+            let available = machines.iter().filter(|machine| is_available(machine)).count();
+            assert!(machines.len() <= ceiling, "{} Machines, over {ceiling}", machines.len());
+            assert!(available >= floor, "{available} available, under {floor}");
+        }
+        history.assert_converges();
+    }
+}
+
+#[test]
+fn no_write_breaks_a_bound_amid_edits_and_failures_and_the_rollout_converges() {
+    for seed in 0..250 {
+        let mut history = History::new(seed);
+        for _ in 0..history.random.random_range(0..300) {
+            if history.random.random_bool(0.08) {
+                history.disturb();
+            }
+            history.work();
+        }
+        history.assert_converges();
+    }
+}
