@@ -54,7 +54,7 @@ fn describe_follows_a_cluster_from_blocked_to_gone_with_rights_in_one_namespace(
         metadata: {{name: viewer}}
         rules:
         - apiGroups: [cluster.x-k8s.io, {GROUP}]
-          resources: [clusters, machines, machinepools, infraclusters, oldhostedcontrolplanes]
+          resources: [clusters, machines, machinesets, machinedeployments, machinepools, infraclusters, oldhostedcontrolplanes]
           verbs: [list, watch]
         ---
         apiVersion: rbac.authorization.k8s.io/v1

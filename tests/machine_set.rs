@@ -291,12 +291,11 @@ fn machines_that_cluster_api_made_are_taken_over_without_a_write_and_adopted_aft
     let machine = test.wait_field("Machine/a", "/metadata/labels/old", Value::Null);
     assert_eq!(machine["spec"]["bootstrap"], json!({"dataSecretName": "data"}));
 
-    // No garbage collector runs here, so the set stays, with the finalizer `orphan`.
     let options = json!({"propagationPolicy": "Orphan"});
     management().request("DELETE", &test.path(SET), "application/json", &options).unwrap();
-    test.wait_field(SET, "/metadata/finalizers", json!(["orphan"]));
-    assert_eq!(test.names("Machine"), ["a"]);
-    assert!(test.get("Machine/a")["metadata"]["deletionTimestamp"].is_null());
+    test.wait_gone(SET);
+    let orphan = test.get("Machine/a")["metadata"].take();
+    assert_eq!([&orphan["deletionTimestamp"], &orphan["ownerReferences"]], [&Value::Null; 2]);
     test.finish();
 }
 
