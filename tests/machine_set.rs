@@ -372,7 +372,21 @@ mod long {
     fn a_deployment_scales_to_500_with_its_manager_killed_part_way() {
         let mut test = with_default_pace();
         scale_with_kills(&mut test, "MachineDeployment", COUNT);
-        report(&test, "Killed three times");
+        report(&test, "With the provider held back until then");
+        test.finish();
+    }
+
+    #[test]
+    #[ignore = "takes minutes"]
+    fn a_deployment_scales_to_500_with_its_provider_at_work_from_the_start() {
+        let test = with_default_pace();
+        test.running_cluster("demo");
+        test.apply(workers("MachineDeployment", COUNT, &test.worker_template("demo", "small")));
+        test.provision_until("MachineDeployment/workers", |found| found["status"]["readyReplicas"] == COUNT);
+        test.settle();
+        assert_whole(&test, COUNT);
+        assert_eq!(created(&test), COUNT);
+        report(&test, "With the provider at work from the start");
         test.finish();
     }
 }
