@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
+use serde_json::Value;
 
 use super::cache::Cache;
 use super::controller::Controller;
@@ -207,6 +208,9 @@ impl<C: Controller> Pass<'_, C> {
             METRICS.count_write("patch", &C::Object::KIND.name, "skipped");
             return Ok(Written::Skipped);
         };
+        if let Verb::Call { action, body } = &write.verb {
+            return self.call(&write, action, body).await;
+        }
         let deletes_machine = write.kind == Machine::KIND && matches!(write.verb, Verb::Delete { .. });
         anyhow::ensure!(!deletes_machine || write.disruption.is_some(), "{write} gives no reason");
         let result = if write.is_for_workload {
@@ -232,6 +236,18 @@ impl<C: Controller> Pass<'_, C> {
         }
         self.has_written |= !matches!(written, Written::Skipped | Written::Refused);
         Ok(written)
+    }
+
+    async fn call(&mut self, write: &Write, action: &'static str, body: &Value) -> anyhow::Result<Written> {
+        let callee = self.view.callee.lock().clone().context("the pass has nothing to call")?;
+        let result = callee.call(action, body).await;
+        // One that names nothing only reads.
+        if !write.key.name.is_empty() {
+            METRICS.count_write(action, &write.kind.name, if result.is_ok() { "sent" } else { "failed" });
+            result.iter().for_each(|()| tracing::info!(%write, "wrote"));
+            self.has_written |= result.is_ok();
+        }
+        result.map(|()| Written::Skipped).with_context(|| write.to_string())
     }
 
     /// Machines share an event, so that deleting a fleet does not take twice the writes.

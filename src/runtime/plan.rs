@@ -33,6 +33,8 @@ pub enum WaitingFor {
     Drain,
     Deletion,
     WorkloadCluster,
+    /// For etcd to be healthy enough for the next step.
+    Etcd,
     /// The user has to correct the object.
     ValidSpec,
     /// A provider's CRD, a working watch, or an object that decodes.

@@ -9,9 +9,11 @@ use futures::{AsyncBufReadExt, Stream};
 use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderValue, Method};
 use http_body_util::{BodyExt, Limited};
+use k8s_openapi::api::core::v1::Pod;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use parking_lot::RwLock;
 use serde_json::Value;
+use tokio::io::DuplexStream;
 
 use super::rate::{Limiter, Rate};
 use super::tenure::Tenure;
@@ -82,6 +84,15 @@ impl ApiError {
 pub enum Review {
     Token,
     Access,
+}
+
+/// Ends a port-forward when it is dropped, which kube's own handle does not.
+pub struct Forwarding(kube::api::Portforwarder);
+
+impl Drop for Forwarding {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
 }
 
 #[derive(Clone)]
@@ -160,6 +171,15 @@ impl Server {
     ) -> Result<String, ApiError> {
         let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type);
         self.exchange(request.body(body.to_string().into_bytes())).await
+    }
+
+    /// A connection to a port of a Pod. It works for as long as the second value lives.
+    pub async fn port_forward(&self, pod: &Key, port: u16) -> Result<(DuplexStream, Forwarding), ApiError> {
+        let pods = kube::Api::<Pod>::namespaced(self.client.read().clone(), &pod.namespace);
+        let opened = pods.portforward(&escape(&pod.name), &[port]).await;
+        let mut forwarding = Forwarding(opened.map_err(|error| ApiError::transport(&error))?);
+        let stream = forwarding.0.take_stream(port).ok_or_else(|| ApiError::Transport("no stream".to_owned()))?;
+        Ok((stream, forwarding))
     }
 
     /// Opens a watch, and yields its lines.

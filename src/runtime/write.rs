@@ -53,6 +53,11 @@ pub enum Verb {
         grace_seconds: Option<i64>,
         basis: Option<String>,
     },
+    /// For the pass's `Callee`.
+    Call {
+        action: &'static str,
+        body: Value,
+    },
     /// Not a write: a live read that stops the plan if the object exists.
     ConfirmAbsent,
     /// The same, for any object of the namespace with this label whose UID is not in `besides`.
@@ -156,6 +161,11 @@ impl Write {
         Self::new(&K::KIND, pod.meta().key(), Verb::Evict { uid, grace_seconds, basis })
     }
 
+    /// `kind` and `name` only say what it is about.
+    pub fn call(kind: &Kind, name: &str, action: &'static str, body: Value) -> Self {
+        Self::new(kind, Key::cluster_scoped(name), Verb::Call { action, body })
+    }
+
     /// A cache miss is not proof. Put this before whatever must not happen while the object exists.
     pub fn confirm_absent(kind: &Kind, key: Key) -> Self {
         Self::new(kind, key, Verb::ConfirmAbsent)
@@ -203,6 +213,7 @@ impl Write {
             Verb::Create { .. } => "create",
             Verb::Delete { .. } => "delete",
             Verb::Evict { .. } => "evict",
+            Verb::Call { action, .. } => action,
             Verb::ConfirmAbsent => "confirm-absent",
             Verb::ConfirmNone { .. } => "confirm-none",
         }

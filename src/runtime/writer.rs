@@ -124,6 +124,7 @@ impl Request<'_> {
             }
             Verb::Delete { uid, version } => self.delete(uid, version.as_deref()).await,
             Verb::Evict { uid, grace_seconds, basis } => self.evict(uid, *grace_seconds, basis.clone()).await,
+            Verb::Call { .. } => Err(WriteError::Stale("it is not for an API server".to_owned())),
             Verb::ConfirmAbsent => match self.cache.refresh(kind, key).await? {
                 None => Ok(Written::Skipped),
                 Some(_) => Err(WriteError::Stale("it exists".to_owned())),

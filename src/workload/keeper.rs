@@ -1,12 +1,13 @@
 //! The task that keeps one cluster's connection: it follows the kubeconfig Secret, and probes.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::etcd::Monitor;
 use super::metrics::Readings;
 use super::{Cause, Node, Outage, Workloads, kubeconfig};
 use crate::api::names::secret;
@@ -21,13 +22,15 @@ pub(super) struct Link {
     pub state: Mutex<Result<Cache, Outage>>,
     pub readers: Arc<Readers>,
     pub readings: Mutex<Readings>,
+    /// From when a control plane first asks.
+    pub etcd: OnceLock<Arc<Monitor>>,
 }
 
 impl Link {
     pub(super) fn new() -> Self {
         let message = "Connecting to the cluster".to_owned();
         let connecting = Outage { cause: Cause::Connecting, message, since: Timestamp::now() };
-        Self { state: Mutex::new(Err(connecting)), readers: Arc::default(), readings: Mutex::default() }
+        Self { state: Mutex::new(Err(connecting)), readers: Arc::default(), readings: Mutex::default(), etcd: OnceLock::new() }
     }
 }
 

@@ -3,12 +3,15 @@
 //! A task per cluster does all the connecting and probing. A pass only looks at its latest result, so a dead
 //! cluster costs a pass no time.
 
+mod component;
+pub mod etcd;
 mod keeper;
 mod kubeconfig;
 mod metrics;
 mod node;
 mod pod;
 mod storage;
+mod tunnel;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,12 +20,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tracing::Instrument;
 
+pub use self::component::{Component, SYSTEM_NAMESPACE};
 use self::keeper::{Keeper, Link};
 pub use self::node::{Node, NodeCondition};
 pub use self::pod::{DaemonSet, Namespace, Pod, PodDisruptionBudget};
 pub use self::storage::{PersistentVolume, VolumeAttachment};
-use crate::api::{Cluster, Key, MetaExt, Resource, Timestamp};
-use crate::runtime::{Cache, Hold, Index, Rate, View, WaitingFor};
+use crate::api::{Cluster, Key, Kind, MetaExt, Resource, Timestamp};
+use crate::runtime::{Cache, Hold, Index, Rate, Server, View, WaitingFor};
 
 #[derive(Clone)]
 pub struct Workloads {
@@ -45,7 +49,7 @@ impl Workloads {
         let link = self.link(cluster);
         view.follow(&link.readers);
         let cache = link.state.lock().clone()?;
-        Ok(Connection { view: view.enter_workload(&cache) })
+        Ok(Connection { view: view.enter_workload(&cache), server: cache.server().clone() })
     }
 
     fn link(&self, cluster: &Cluster) -> Arc<Link> {
@@ -102,6 +106,7 @@ impl From<Outage> for Hold {
 /// One pass's access to a workload cluster that is up.
 pub struct Connection {
     view: View,
+    server: Server,
 }
 
 impl Connection {
@@ -120,6 +125,14 @@ impl Connection {
             .live(key)
             .await
             .map_err(|error| Hold::new(WaitingFor::WorkloadCluster, format!("{error:#}")))
+    }
+
+    /// [`Self::live`], for an object of any kind.
+    pub async fn fetch(&self, kind: &Kind, key: &Key) -> Result<Option<serde_json::Value>, Hold> {
+        let found = async { Ok(self.server.get(kind, key).await?.as_deref().map(serde_json::from_str).transpose()?) };
+        found.await.map_err(|error: anyhow::Error| {
+            Hold::new(WaitingFor::WorkloadCluster, format!("{} {key} cannot be read: {error}", kind.name))
+        })
     }
 
     /// For [`View::select`] and its like. Other reads would start watches that last as long as the connection.

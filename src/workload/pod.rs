@@ -38,10 +38,29 @@ struct ClaimSource {
 struct EphemeralSource {}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct PodStatus {
     pub phase: String,
     conditions: Vec<PodCondition>,
+    container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct ContainerStatus {
+    state: ContainerState,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct ContainerState {
+    waiting: Option<Waiting>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Waiting {
+    reason: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -54,6 +73,11 @@ struct PodCondition {
 impl Pod {
     pub fn is_ready(&self) -> bool {
         self.status.conditions.iter().any(|found| found.r#type == "Ready" && found.status == Truth::True)
+    }
+
+    /// Such as CrashLoopBackOff.
+    pub fn waiting_reason(&self) -> Option<&str> {
+        self.status.container_statuses.iter().find_map(|found| Some(found.state.waiting.as_ref()?.reason.as_str()))
     }
 
     pub fn is_finished(&self) -> bool {

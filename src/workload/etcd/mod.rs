@@ -1,0 +1,169 @@
+//! Keeps watch over a cluster's stacked etcd, and changes its membership.
+//!
+//! etcd announces no change in its members' health, so a task for each cluster probes it. A pass reads the latest
+//! report and never waits for etcd, until it acts: then it has the report confirmed first.
+
+mod probe;
+pub mod report;
+mod session;
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::Notify;
+use tracing::Instrument;
+
+use self::probe::Prober;
+pub use self::report::{Member, Report};
+use super::keeper::Link;
+use super::{Cause, Outage, Workloads};
+use crate::api::{Cluster, MetaExt, Timestamp};
+use crate::pki::KeyPair;
+use crate::runtime::{Backoff, Callee, Hold, Readers, View, WaitingFor, may_write};
+
+/// One change tends to follow another, so probes start this far apart after each, and then slow down.
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timeouts {
+    pub dial: Duration,
+    pub call: Duration,
+}
+
+/// Where to find etcd. A change to any of it starts a probe.
+#[derive(Clone, PartialEq)]
+pub struct Inquiry {
+    /// etcd's CA, which signs our client certificate.
+    pub authority: KeyPair,
+    /// The control plane's Nodes.
+    pub nodes: Vec<String>,
+    /// Those of them whose etcd Pod is Ready.
+    pub ready: Vec<String>,
+}
+
+pub(super) struct Monitor {
+    link: Weak<Link>,
+    inquiry: Mutex<Inquiry>,
+    prober: tokio::sync::Mutex<Prober>,
+    latest: Mutex<Result<Arc<Report>, Outage>>,
+    readers: Arc<Readers>,
+    hurry: Arc<Notify>,
+}
+
+impl Workloads {
+    /// Returns at once. The pass is woken when the report changes, and its plan's calls go to this etcd.
+    pub fn etcd(
+        &self,
+        view: &View,
+        cluster: &Cluster,
+        inquiry: Inquiry,
+        timeouts: Timeouts,
+    ) -> Result<Arc<Report>, Outage> {
+        let link = self.link(cluster);
+        let monitor = link.etcd.get_or_init(|| {
+            let monitor = Arc::new(Monitor {
+                link: Arc::downgrade(&link),
+                inquiry: Mutex::new(inquiry.clone()),
+                prober: Prober::new(timeouts).into(),
+                latest: Mutex::new(Err(not_probed())),
+                readers: Arc::default(),
+                hurry: Arc::default(),
+            });
+            let span = tracing::info_span!(parent: None, "etcd", cluster = %cluster.metadata.key());
+            tokio::spawn(keep_probing(Arc::downgrade(&monitor), self.probe_interval).instrument(span));
+            monitor
+        });
+        view.follow(&monitor.readers);
+        view.calls_go_to(monitor.clone());
+        let latest = monitor.latest.lock().clone();
+        let is_unprobed = latest.as_ref().is_err_and(|outage| outage.cause == Cause::Connecting);
+        if std::mem::replace(&mut *monitor.inquiry.lock(), inquiry.clone()) != inquiry || is_unprobed {
+            monitor.hurry.notify_one();
+        }
+        latest
+    }
+}
+
+fn not_probed() -> Outage {
+    Outage { cause: Cause::Connecting, message: "Connecting to etcd".to_owned(), since: Timestamp::now() }
+}
+
+/// Ends with the Cluster.
+async fn keep_probing(monitor: Weak<Monitor>, interval: Duration) {
+    let (backoff, mut calm) = (Backoff { first: FIRST_PAUSE.min(interval), longest: interval }, 0_u32);
+    while let Some(monitor) = monitor.upgrade() {
+        let is_news = monitor.refresh(&mut *monitor.prober.lock().await).await;
+        calm = if is_news { 1 } else { calm.saturating_add(1) };
+        let hurry = monitor.hurry.clone();
+        drop(monitor);
+        if tokio::time::timeout(backoff.after(calm), hurry.notified()).await.is_ok() {
+            calm = 0;
+        }
+    }
+}
+
+impl Monitor {
+    /// Returns whether anything has changed.
+    async fn refresh(&self, prober: &mut Prober) -> bool {
+        let server = self.link.upgrade().and_then(|link| Some(link.state.lock().as_ref().ok()?.server().clone()));
+        let Inquiry { authority, nodes, .. } = self.inquiry.lock().clone();
+        let found = match server {
+            Some(server) => prober.probe(&server, &authority, &nodes).await.map(Arc::new).map_err(|error| {
+                Outage { cause: Cause::Unreachable, message: format!("{error:#}"), since: Timestamp::now() }
+            }),
+            None => {
+                prober.hang_up();
+                Err(not_probed())
+            }
+        };
+        let mut latest = self.latest.lock();
+        // Trouble is told in varying words. Repeating them all would rewrite every status each time.
+        let is_news = match (&*latest, &found) {
+            (Ok(known), Ok(found)) => json!(**known) != json!(**found),
+            (Err(known), Err(found)) => known.cause != found.cause,
+            _ => true,
+        };
+        if is_news {
+            tracing::debug!(report = ?found, "changed");
+            *latest = found;
+            drop(latest);
+            self.readers.wake_all();
+        }
+        is_news
+    }
+
+    async fn change(&self, prober: &mut Prober, report: &Report, action: &str, id: u64) -> anyhow::Result<()> {
+        let mut voters = report.members.iter().filter(|member| member.is_healthy_voter());
+        if action == report::MOVE_LEADER {
+            let leader = voters.find(|member| Some(member.id) == report.leader).context("there is no leader")?;
+            prober.session(leader)?.move_leader(id).await
+        } else {
+            // A member that removes itself may stop before it has answered.
+            let other = voters.find(|member| member.id != id).context("no other member is healthy")?;
+            prober.session(other)?.remove(id).await
+        }
+    }
+}
+
+impl Callee for Monitor {
+    fn call<'a>(&'a self, action: &'static str, body: &'a Value) -> BoxFuture<'a, Result<(), Hold>> {
+        Box::pin(async move {
+            let mut prober = self.prober.lock().await;
+            if action == report::CONFIRM {
+                self.refresh(&mut prober).await;
+                let is_same = json!(*self.latest.lock().clone()?) == *body;
+                return is_same.then_some(()).ok_or_else(|| Hold::new(WaitingFor::FreshCache, "etcd has changed"));
+            }
+            let report = self.latest.lock().clone()?;
+            may_write()?;
+            let changed = self.change(&mut prober, &report, action, body.as_u64().unwrap_or_default()).await;
+            self.refresh(&mut prober).await;
+            self.hurry.notify_one();
+            changed.map_err(|error| Hold::new(WaitingFor::Etcd, format!("{error:#}")))
+        })
+    }
+}

@@ -1,0 +1,201 @@
+//! Asks every member of one etcd cluster how it is, over connections that are kept.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::future::join_all;
+
+use super::Timeouts;
+use super::report::{Health, Member, Report};
+use super::session::{Listed, Session, Status};
+use crate::api::{SignedDuration, Timestamp};
+use crate::pki::{Algorithm, Authority, KeyPair, Subject};
+use crate::runtime::Server;
+use crate::workload::tunnel::Trust;
+
+/// etcd recommends seven at most. A longer list must not cost a connection for each entry.
+const MAX_MEMBERS: usize = 32;
+const CLIENT_LIFETIME: SignedDuration = SignedDuration::from_hours(48);
+
+pub(super) struct Prober {
+    timeouts: Timeouts,
+    /// With the CA that it was made from, and when it is to be made again.
+    trust: Option<(Trust, KeyPair, Timestamp)>,
+    /// By Node.
+    sessions: BTreeMap<String, Session>,
+}
+
+struct Answer {
+    status: Status,
+    /// Why it does not serve reads.
+    stall: Option<String>,
+    members: Vec<Listed>,
+}
+
+impl Prober {
+    pub(super) fn new(timeouts: Timeouts) -> Self {
+        Self { timeouts, trust: None, sessions: BTreeMap::new() }
+    }
+
+    pub(super) fn hang_up(&mut self) {
+        self.sessions.clear();
+    }
+
+    /// The connection that the last probe used.
+    pub(super) fn session(&mut self, member: &Member) -> Result<&mut Session> {
+        self.sessions.get_mut(&member.name).with_context(|| format!("{} cannot be reached", member.title()))
+    }
+
+    /// Starts from `nodes`, and goes on to the members that they list.
+    pub(super) async fn probe(&mut self, server: &Server, authority: &KeyPair, nodes: &[String]) -> Result<Report> {
+        let trust = self.trust(authority)?;
+        let mut answers = self.ask(server, &trust, nodes.iter().cloned().collect()).await;
+        let listed = witness(&answers)?.members.iter().map(|member| member.name.clone());
+        let others = listed.filter(|name| !name.is_empty() && !answers.contains_key(name)).collect();
+        answers.extend(self.ask(server, &trust, others).await);
+        self.sessions.retain(|node, _| answers.contains_key(node));
+        report(&answers)
+    }
+
+    fn trust(&mut self, authority: &KeyPair) -> Result<Trust> {
+        let now = Timestamp::now();
+        if let Some((trust, ..)) = self.trust.as_ref().filter(|(_, from, due)| from == authority && now < *due) {
+            return Ok(trust.clone());
+        }
+        let subject = Subject::Client { name: "cluster-api.x-k8s.io", group: None };
+        let client = Authority::load(authority)?.issue(subject, Algorithm::EcdsaP256, CLIENT_LIFETIME, now)?;
+        let trust = Trust::new(&authority.certificate, "localhost", Some(&client))?;
+        self.trust = Some((trust.clone(), authority.clone(), now + CLIENT_LIFETIME / 2));
+        Ok(trust)
+    }
+
+    async fn ask(&mut self, server: &Server, trust: &Trust, nodes: BTreeSet<String>) -> Answers {
+        let timeouts = self.timeouts;
+        let asking = nodes.into_iter().take(MAX_MEMBERS).map(|node| {
+            let kept = self.sessions.remove(&node);
+            async move { (ask_member(server, trust, &node, kept, timeouts).await, node) }
+        });
+        let mut answers = Answers::new();
+        for (result, node) in join_all(asking.collect::<Vec<_>>()).await {
+            let answer = result.map(|(answer, session)| {
+                self.sessions.extend(session.map(|session| (node.clone(), session)));
+                answer
+            });
+            answers.insert(node, answer.map_err(|error| format!("{error:#}")));
+        }
+        answers
+    }
+}
+
+/// By Node.
+type Answers = BTreeMap<String, Result<Answer, String>>;
+
+/// A kept connection ends with the API server that it runs through, and a read fails when the leader changes. Neither
+/// says anything of the member, so it gets a second chance on a new connection.
+async fn ask_member(
+    server: &Server,
+    trust: &Trust,
+    node: &str,
+    kept: Option<Session>,
+    timeouts: Timeouts,
+) -> Result<(Answer, Option<Session>)> {
+    if let Some(mut session) = kept
+        && let Ok(answer @ Answer { stall: None, .. }) = interview(&mut session).await
+    {
+        return Ok((answer, Some(session)));
+    }
+    let mut session = Session::open(server, trust, node, timeouts).await?;
+    let answer = interview(&mut session).await?;
+    let is_usable = answer.stall.is_none();
+    Ok((answer, is_usable.then_some(session)))
+}
+
+async fn interview(session: &mut Session) -> Result<Answer> {
+    let status = session.status().await?;
+    if status.is_learner {
+        return Ok(Answer { status, stall: Some("it is a learner".to_owned()), members: Vec::new() });
+    }
+    // A read that times out spends the connection, so the member's own list is taken first.
+    let members = session.members().await?;
+    match session.read().await {
+        Ok(()) => Ok(Answer { status, stall: None, members: session.members().await? }),
+        Err(_) if status.leader == 0 => Ok(Answer { status, stall: Some("it has no leader".to_owned()), members }),
+        Err(error) => Ok(Answer { status, stall: Some(format!("{error:#}")), members }),
+    }
+}
+
+/// The answer to believe: the leader's, or else that of a member which is in touch with one.
+fn witness(answers: &Answers) -> Result<&Answer> {
+    let answered = answers.values().flatten().filter(|answer| !answer.members.is_empty());
+    let standing = |answer: &&Answer| (answer.stall.is_none(), answer.status.leader == answer.status.header.member_id);
+    let Some(best) = answered.max_by_key(standing) else {
+        match answers.iter().find_map(|(node, answer)| Some((node, answer.as_ref().err()?))) {
+            Some((node, cause)) => bail!("No etcd member answers. {node}: {cause}"),
+            None => bail!("No etcd member is known, as no Machine has a Node with one"),
+        }
+    };
+    let is_same_cluster = |answer: &Answer| answer.status.header.cluster_id == best.status.header.cluster_id;
+    ensure!(answers.values().flatten().all(is_same_cluster), "The Machines belong to different etcd clusters");
+    Ok(best)
+}
+
+fn report(answers: &Answers) -> Result<Report> {
+    let witness = witness(answers)?;
+    let member = |listed: &Listed| {
+        let (health, detail) = match answers.get(&listed.name) {
+            Some(Ok(answer)) if answer.status.header.member_id != listed.id => {
+                (Health::Unreachable, "another member answers in its place".to_owned())
+            }
+            Some(Ok(Answer { stall: None, .. })) => (Health::Serving, String::new()),
+            Some(Ok(Answer { stall: Some(why), .. })) => (Health::Stalled, why.clone()),
+            Some(Err(why)) => (Health::Unreachable, why.clone()),
+            None => (Health::Unreachable, String::new()),
+        };
+        Member { id: listed.id, name: listed.name.clone(), is_learner: listed.is_learner, health, detail }
+    };
+    let mut members: Vec<Member> = witness.members.iter().map(member).collect();
+    members.sort_by_key(|member| member.id);
+    // The call that lists alarms goes through the raft log, and so writes to every member's disk. The status has them too.
+    let errors = answers.values().flatten().flat_map(|answer| &answer.status.errors);
+    let alarms: BTreeSet<&str> = errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim())).collect();
+    Ok(Report {
+        members,
+        leader: Some(witness.status.leader).filter(|id| *id != 0),
+        alarms: alarms.into_iter().map(str::to_owned).collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn answer(id: u64, status: Value, stall: Option<&str>, listed: &[(u64, &str)]) -> Result<Answer, String> {
+        let mut status: Status = serde_json::from_value(status).unwrap();
+        status.header.member_id = id;
+        let members = listed.iter().map(|&(id, name)| Listed { id, name: name.to_owned(), is_learner: false });
+        Ok(Answer { status, stall: stall.map(str::to_owned), members: members.collect() })
+    }
+
+    #[test]
+    fn a_member_that_is_cut_off_is_not_believed_and_an_impostor_is_not_healthy() {
+        let (current, led) = ([(1, "a"), (2, "b"), (3, "c"), (4, "")], json!({"leader": "1"}));
+        let answers = Answers::from([
+            ("a".into(), answer(1, json!({"leader": "1", "errors": ["memberID:2 alarm:NOSPACE "]}), None, &current)),
+            ("b".into(), answer(2, json!({"leader": "2"}), Some("no reply in time"), &[(2, "b"), (9, "z")])),
+            ("c".into(), answer(7, led, None, &current)),
+        ]);
+        let report = report(&answers).unwrap();
+        let healths: Vec<Health> = report.members.iter().map(|member| member.health).collect();
+        assert_eq!(healths, [Health::Serving, Health::Stalled, Health::Unreachable, Health::Unreachable]);
+        assert_eq!((report.leader, report.alarms), (Some(1), vec!["NOSPACE".to_owned()]));
+    }
+
+    #[test]
+    fn members_of_two_clusters_give_no_report() {
+        let founder = |id: u64, name| answer(id, json!({"header": {"cluster_id": id.to_string()}}), None, &[(id, name)]);
+        let answers = Answers::from([("a".into(), founder(1, "a")), ("b".into(), founder(2, "b"))]);
+        assert!(report(&answers).unwrap_err().to_string().contains("different etcd clusters"));
+    }
+}
