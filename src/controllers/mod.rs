@@ -13,6 +13,7 @@ pub mod machine_pool;
 pub mod machine_set;
 mod metrics;
 mod node_removal;
+pub mod preflight;
 mod provided;
 pub(crate) mod replica;
 mod rollup;

@@ -178,7 +178,8 @@ impl Server {
         let pods = kube::Api::<Pod>::namespaced(self.client.read().clone(), &pod.namespace);
         let opened = pods.portforward(&escape(&pod.name), &[port]).await;
         let mut forwarding = Forwarding(opened.map_err(|error| ApiError::transport(&error))?);
-        let stream = forwarding.0.take_stream(port).ok_or_else(|| ApiError::Transport("no stream".to_owned()))?;
+        let stream =
+            forwarding.0.take_stream(port).ok_or_else(|| ApiError::Transport("no stream".to_owned()))?;
         Ok((stream, forwarding))
     }
 

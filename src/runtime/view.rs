@@ -31,13 +31,25 @@ impl View {
     /// `waker` is called when anything that was read changes, for as long as the view lives.
     pub fn new(cache: &Cache, waker: Waker) -> Self {
         let reads = Arc::new(Reads::new(waker));
-        Self { cache: cache.clone(), reads, workload: Mutex::default(), callee: Mutex::default(), now: Timestamp::now() }
+        Self {
+            cache: cache.clone(),
+            reads,
+            workload: Mutex::default(),
+            callee: Mutex::default(),
+            now: Timestamp::now(),
+        }
     }
 
     /// A view of a workload cluster for the same pass. The plan's workload writes go there too.
     pub fn enter_workload(&self, cache: &Cache) -> Self {
         *self.workload.lock() = Some(cache.clone());
-        Self { cache: cache.clone(), reads: self.reads.clone(), workload: Mutex::default(), callee: Mutex::default(), now: self.now }
+        Self {
+            cache: cache.clone(),
+            reads: self.reads.clone(),
+            workload: Mutex::default(),
+            callee: Mutex::default(),
+            now: self.now,
+        }
     }
 
     pub fn calls_go_to(&self, callee: Arc<dyn Callee>) {

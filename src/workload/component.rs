@@ -38,17 +38,20 @@ impl Component {
 
 impl Connection {
     pub async fn component_pods(&self) -> Result<Vec<Arc<Pod>>, Outage> {
-        let filter = Filter { labels: "tier=control-plane".to_owned(), ..Filter::namespace(SYSTEM_NAMESPACE) };
+        let filter =
+            Filter { labels: "tier=control-plane".to_owned(), ..Filter::namespace(SYSTEM_NAMESPACE) };
         self.view.select(&filter).await.map_err(|hold| self.outage(hold))
     }
 
     /// When the certificate that an API server presents runs out. `authorities` is the cluster's CA, as PEM.
     pub async fn certificate_expiry(&self, api_server: &Pod, authorities: &str) -> anyhow::Result<Timestamp> {
-        let port = api_server.metadata.annotation(ENDPOINT).and_then(|text| text.rsplit_once(':')?.1.parse().ok());
+        let port =
+            api_server.metadata.annotation(ENDPOINT).and_then(|text| text.rsplit_once(':')?.1.parse().ok());
         let (stream, _forwarding) = Trust::new(authorities, "kubernetes", None)?
             .connect(&self.server, &api_server.metadata.key(), port.unwrap_or(6443), HANDSHAKE_LIMIT)
             .await?;
-        let own = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("it has no certificate")?;
+        let own =
+            stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("it has no certificate")?;
         Ok(pki::validity(&pem::encode(&pem::Pem::new("CERTIFICATE", own.to_vec())))?.not_after)
     }
 }

@@ -30,7 +30,12 @@ impl Link {
     pub(super) fn new() -> Self {
         let message = "Connecting to the cluster".to_owned();
         let connecting = Outage { cause: Cause::Connecting, message, since: Timestamp::now() };
-        Self { state: Mutex::new(Err(connecting)), readers: Arc::default(), readings: Mutex::default(), etcd: OnceLock::new() }
+        Self {
+            state: Mutex::new(Err(connecting)),
+            readers: Arc::default(),
+            readings: Mutex::default(),
+            etcd: OnceLock::new(),
+        }
     }
 }
 

@@ -129,7 +129,8 @@ impl Connection {
 
     /// [`Self::live`], for an object of any kind.
     pub async fn fetch(&self, kind: &Kind, key: &Key) -> Result<Option<serde_json::Value>, Hold> {
-        let found = async { Ok(self.server.get(kind, key).await?.as_deref().map(serde_json::from_str).transpose()?) };
+        let found =
+            async { Ok(self.server.get(kind, key).await?.as_deref().map(serde_json::from_str).transpose()?) };
         found.await.map_err(|error: anyhow::Error| {
             Hold::new(WaitingFor::WorkloadCluster, format!("{} {key} cannot be read: {error}", kind.name))
         })

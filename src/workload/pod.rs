@@ -77,7 +77,10 @@ impl Pod {
 
     /// Such as CrashLoopBackOff.
     pub fn waiting_reason(&self) -> Option<&str> {
-        self.status.container_statuses.iter().find_map(|found| Some(found.state.waiting.as_ref()?.reason.as_str()))
+        self.status
+            .container_statuses
+            .iter()
+            .find_map(|found| Some(found.state.waiting.as_ref()?.reason.as_str()))
     }
 
     pub fn is_finished(&self) -> bool {

@@ -26,7 +26,11 @@ pub(super) struct Trust {
 
 impl Trust {
     /// `authorities` is PEM. The parser's errors are dropped, because they can quote the input.
-    pub(super) fn new(authorities: &str, server_name: &'static str, client: Option<&KeyPair>) -> Result<Self> {
+    pub(super) fn new(
+        authorities: &str,
+        server_name: &'static str,
+        client: Option<&KeyPair>,
+    ) -> Result<Self> {
         let chain = |pem: &str| CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect::<Vec<_>>();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(chain(authorities));
@@ -35,7 +39,8 @@ impl Trust {
             .with_root_certificates(roots);
         let config = match client {
             Some(pair) => {
-                let key = PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).ok().context("the key is not PEM")?;
+                let key =
+                    PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).ok().context("the key is not PEM")?;
                 config.with_client_auth_cert(chain(&pair.certificate), key)?
             }
             None => config.with_no_client_auth(),
@@ -53,8 +58,8 @@ impl Trust {
     ) -> Result<(TlsStream<DuplexStream>, Forwarding)> {
         let connect = async {
             let (stream, forwarding) = server.port_forward(pod, port).await.context("port-forward failed")?;
-            let handshake =
-                TlsConnector::from(self.config.clone()).connect(ServerName::try_from(self.server_name)?, stream);
+            let handshake = TlsConnector::from(self.config.clone())
+                .connect(ServerName::try_from(self.server_name)?, stream);
             Ok((handshake.await.context("the TLS handshake failed")?, forwarding))
         };
         tokio::time::timeout(time_limit, connect).await.ok().context("no connection in time")?

@@ -17,7 +17,7 @@ use self::leadership::Leadership;
 use self::selection::{Name, Selection};
 use self::unused::Unused;
 use crate::controllers::{
-    cluster, control_plane, kubeadm_config, machine, machine_deployment, machine_pool, machine_set,
+    cluster, control_plane, kubeadm_config, machine, machine_deployment, machine_pool, machine_set, preflight,
 };
 use crate::runtime::{
     Backoff, Cache, Election, Manager, Pacing, Rate, Server, Terms, parse_duration, parse_qps, termination,
@@ -91,6 +91,8 @@ pub struct Args {
     machine_set: machine_set::Options,
     #[command(flatten)]
     machine_deployment: machine_deployment::Options,
+    #[command(flatten)]
+    preflight: preflight::Options,
     #[command(flatten)]
     machine_pool: machine_pool::Options,
     #[command(flatten)]
@@ -183,14 +185,13 @@ impl Args {
         let [mut core, mut bootstrap] =
             [(); 2].map(|()| Manager::new(&cache, pacing).filtered(filter.clone()));
         let grace = self.machine.remote_conditions_grace_period;
+        let checks = self.preflight.checks(self.selection.has_preflight_checks());
         for name in chosen {
             match name {
                 Name::Cluster => self.cluster.register(&mut core, &workloads),
                 Name::Machine => self.machine.register(&mut core, &workloads),
-                Name::MachineSet => {
-                    self.machine_set.register(&mut core, self.selection.has_preflight_checks())
-                }
-                Name::MachineDeployment => self.machine_deployment.register(&mut core),
+                Name::MachineSet => self.machine_set.register(&mut core, checks.clone()),
+                Name::MachineDeployment => self.machine_deployment.register(&mut core, checks.clone()),
                 Name::MachinePool => self.machine_pool.register(&mut core, &workloads, grace),
                 Name::ControlPlane => self.control_plane.register(&mut core, &workloads),
                 Name::KubeadmConfig => self.kubeadm_config.register(&mut bootstrap, &workloads),

@@ -239,6 +239,17 @@ fn deletion_goes_in_order_and_never_back() {
 }
 
 #[test]
+fn a_foreground_deletion_gets_one_warning() {
+    let mut observed = deleting();
+    edit(&mut observed).metadata.add_finalizer("foregroundDeletion");
+    for count in [1, 0] {
+        let events = plan::plan(&observed).events;
+        assert_eq!(events.iter().filter(|event| event.reason == "ForegroundDeletion").count(), count);
+        step(&mut observed);
+    }
+}
+
+#[test]
 fn a_node_is_left_alone_when_its_cluster_goes_or_another_machine_has_its_host() {
     let gone = || Observed { infrastructure: absent("Host"), bootstrap: absent("Config"), ..deleting() };
     let successor = object("successor", json!({"spec": running().machine.spec}));

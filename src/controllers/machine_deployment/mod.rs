@@ -13,9 +13,10 @@ use std::sync::Arc;
 
 use self::ownership::Claim;
 use super::metrics;
+use super::preflight::Check;
 use crate::api::conditions::Conditions;
 use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Timestamp};
-use crate::contract::{Referent, Template};
+use crate::contract::{ControlPlane, Referent, Template};
 use crate::runtime::{Controller, Index, Manager, Plan, View};
 use crate::telemetry::Scrape;
 
@@ -28,12 +29,14 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager) {
-        manager.add(Deployments, self.machinedeployment_concurrency);
+    pub fn register(&self, manager: &mut Manager, checks: Vec<Check>) {
+        manager.add(Deployments { checks }, self.machinedeployment_concurrency);
     }
 }
 
-struct Deployments;
+struct Deployments {
+    checks: Vec<Check>,
+}
 
 struct Observed {
     deployment: Arc<MachineDeployment>,
@@ -44,7 +47,11 @@ struct Observed {
     other_sets: Vec<Arc<MachineSet>>,
     /// The cluster's other deployments. Read only if a set is claimed by its labels alone.
     rivals: Vec<Arc<MachineDeployment>>,
+    /// The infrastructure's, then the bootstrap's.
     templates: Vec<Referent<Template>>,
+    /// Read only during a rollout.
+    control_plane: Option<Referent<ControlPlane>>,
+    checks: Vec<Check>,
     now: Timestamp,
 }
 
@@ -71,6 +78,8 @@ impl Controller for Deployments {
             other_sets: Vec::new(),
             rivals: Vec::new(),
             templates: Vec::new(),
+            control_plane: None,
+            checks: self.checks.clone(),
             now: view.now(),
         };
         let of_cluster = Index::Cluster(cluster.clone());
@@ -92,6 +101,12 @@ impl Controller for Deployments {
         let template = &deployment.spec.set.template.spec;
         for reference in [&template.infrastructure_ref].into_iter().chain(&template.bootstrap.config_ref) {
             observed.templates.push(view.referent(&cluster.namespace, reference).await?);
+        }
+        let is_rolling =
+            observed.sets.iter().any(|held| !deployment.outdates(&held.set, observed.now).is_empty());
+        let reference = observed.cluster.as_ref().and_then(|cluster| cluster.spec.control_plane_ref.as_ref());
+        if let Some(reference) = reference.filter(|_| is_rolling) {
+            observed.control_plane = Some(view.referent(&cluster.namespace, reference).await?);
         }
         Ok(plan::plan(&observed))
     }

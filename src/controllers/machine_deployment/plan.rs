@@ -7,6 +7,7 @@ use crate::api::names::{annotation, condition, finalizer, label};
 use crate::api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource};
 use crate::contract::Referent;
 use crate::controllers::machine_set::ranking;
+use crate::controllers::preflight::{self, Candidate};
 use crate::controllers::rollup;
 use crate::runtime::{Owner, Plan, WaitingFor, Write, intent};
 
@@ -21,6 +22,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
         true => (Some(delete(observed, &mut plan)), None),
         false => (None, take_up(observed, &mut plan)),
     };
+    pass_on_time_limits(observed, &mut plan);
     status::report(observed, deleting, obstacle, &mut plan);
     plan
 }
@@ -91,6 +93,28 @@ fn unusable_template(observed: &Observed) -> Option<String> {
     })
 }
 
+/// Why a Machine of the new template could not join the cluster now.
+pub(super) fn failing_preflight(observed: &Observed) -> Option<String> {
+    let candidate = Candidate {
+        spec: &observed.deployment.spec.set.template.spec,
+        parent: &observed.deployment.metadata,
+        bootstrap_template: observed.templates.get(1).and_then(Referent::found).map(|found| &found.metadata),
+        cluster: observed.cluster.as_deref(),
+        control_plane: observed.control_plane.as_ref(),
+        checks: &observed.checks,
+    };
+    preflight::check(&candidate).err().map(|hold| hold.message)
+}
+
+/// A shorter limit is how a user ends a drain that holds a deletion up.
+fn pass_on_time_limits(observed: &Observed, plan: &mut Plan<MachineDeployment>) {
+    for Held { set, .. } in observed.sets.iter().filter(|held| held.set.metadata.is_deleting()) {
+        let mut wanted = MachineSet::clone(set);
+        wanted.spec.template.spec.deletion.clone_from(&observed.deployment.spec.set.template.spec.deletion);
+        plan.write_apart(Write::edit(&**set, &wanted));
+    }
+}
+
 /// Until then a pass over the set may still be creating or deleting Machines for an earlier count.
 fn has_caught_up(Held { set, .. }: &Held) -> bool {
     let paused = set
@@ -129,9 +153,16 @@ fn step(observed: &Observed, is_held: bool, plan: &mut Plan<MachineDeployment>) 
         }
     }
 
-    let (desired, leeway) =
-        (deployment.spec.set.desired_replicas(), deployment.spec.leeway().unwrap_or_default());
-    let sizes = sizing::sizes(&groups, course, desired, leeway);
+    let desired = deployment.spec.set.desired_replicas();
+    let mut leeway = deployment.spec.leeway().unwrap_or_default();
+    if failing_preflight(observed).is_some() {
+        leeway.unavailable = 0;
+    }
+    let mut sizes = sizing::sizes(&groups, course, desired, leeway);
+    if groups.iter().map(|group| group.replicas).eq(sizes.iter().copied()) {
+        sizes =
+            pass_over_marks(observed, &groups, |groups| sizing::sizes(groups, course, desired, leeway), plan);
+    }
     // Those that shrink come first. A set that grows may need their room, and a marked Machine must not be forgotten.
     let mut order: Vec<usize> =
         (0..sets.len()).filter(|&index| !sets[index].metadata.is_deleting()).collect();
@@ -166,13 +197,51 @@ fn step(observed: &Observed, is_held: bool, plan: &mut Plan<MachineDeployment>) 
     }
 }
 
-fn group(Held { set, machines }: &Held) -> Group {
-    let ranked = ranking::ranked(set, machines.iter().map(AsRef::as_ref));
-    let members = ranked.into_iter().map(|machine| Member {
+/// A set gives up a marked Machine first. If that one is available and cannot be spared, it would shield those that
+/// are down, and so stall the rollout. They are marked too, which puts them ahead of it. Returns the sizes.
+fn pass_over_marks(
+    observed: &Observed,
+    groups: &[Group],
+    size: impl Fn(&[Group]) -> Vec<usize>,
+    plan: &mut Plan<MachineDeployment>,
+) -> Vec<usize> {
+    let mut reordered = groups.to_vec();
+    let is_settled = |group: &Group| group.members.len() == group.replicas;
+    for group in reordered.iter_mut().filter(|group| is_settled(group)) {
+        group.members.sort_by_key(|member| member.is_available);
+    }
+    let mut sizes = size(&reordered);
+    for ((held, group), size) in observed.sets.iter().zip(groups).zip(&mut sizes) {
+        let down = ranked(held).into_iter().filter(|machine| !member(machine).is_available);
+        let down: Vec<&Machine> = down.take(group.replicas.saturating_sub(*size)).collect();
+        *size = group.replicas - down.len();
+        for Machine { metadata, .. } in down {
+            let mut marked = metadata.clone();
+            marked
+                .annotations
+                .get_or_insert_default()
+                .entry(annotation::DELETE_MACHINE.to_owned())
+                .or_default();
+            plan.write(Write::edit_metadata(&Machine::KIND, metadata, &marked));
+        }
+    }
+    sizes
+}
+
+fn ranked(Held { set, machines }: &Held) -> Vec<&Machine> {
+    ranking::ranked(set, machines.iter().map(AsRef::as_ref))
+}
+
+fn member(machine: &Machine) -> Member {
+    Member {
         is_deleting: machine.metadata.is_deleting(),
         is_marked: machine.metadata.annotation(annotation::DELETE_MACHINE).is_some(),
         is_available: rollup::verdict(machine, condition::AVAILABLE).is_true(),
-    });
+    }
+}
+
+fn group(held: &Held) -> Group {
+    let (set, members) = (&held.set, ranked(held).into_iter().map(member));
     let is_staying = !set.metadata.is_deleting();
     let sized_for = set.metadata.annotation(annotation::DESIRED_REPLICAS).filter(|_| is_staying);
     Group {

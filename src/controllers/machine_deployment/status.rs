@@ -45,7 +45,10 @@ pub(super) fn report(
         false => Verdict::no(format!("Not{activity}")),
     };
     let activities = [
-        (ROLLING_OUT, rolling_out(observed, current, cause(SCALING_UP))),
+        (
+            ROLLING_OUT,
+            rolling_out(observed, current, cause(SCALING_UP).or_else(|| plan::failing_preflight(observed))),
+        ),
         (SCALING_UP, scaling(SCALING_UP, "up", machines.len() < desired)),
         (SCALING_DOWN, scaling(SCALING_DOWN, "down", machines.len() > desired)),
     ];
@@ -59,7 +62,7 @@ pub(super) fn report(
         (AVAILABLE, available.clone()),
         (MACHINES_READY, machines_ready.clone()),
         (MACHINES_UP_TO_DATE, machines_up_to_date),
-        (REMEDIATING, rollup::remediating(&machines)),
+        (REMEDIATING, remediating(observed, &machines)),
         (DELETING, deleting.unwrap_or_else(|| Verdict::no("NotDeleting"))),
     ]) {
         status.conditions.set(r#type, verdict, stamp);
@@ -131,6 +134,14 @@ fn rolling_out(observed: &Observed, current: Option<&Held>, cause: Option<String
         _ => cause.or(draining),
     };
     with_cause(ROLLING_OUT, format!("{count} to replace"), cause)
+}
+
+/// The set knows whether it has to wait.
+fn remediating(observed: &Observed, machines: &[&Machine]) -> Verdict {
+    match (rollup::remediating(machines), sets_say(observed, REMEDIATING)) {
+        (verdict, Some(account)) if verdict.is_true() => verdict.saying(account),
+        (verdict, _) => verdict,
+    }
 }
 
 fn with_cause(reason: &str, message: String, cause: Option<String>) -> Verdict {

@@ -3,7 +3,6 @@
 mod deletion;
 mod members;
 mod plan;
-mod preflight;
 pub mod ranking;
 mod remediation;
 mod scale;
@@ -15,8 +14,8 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use self::members::Claim;
-use self::preflight::Check;
 use super::disruption::{self, Reason};
+use super::preflight::{self, Candidate, Check};
 use super::replica::{FieldManagers, Member, Source};
 use crate::api::conditions::Conditions;
 use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp};
@@ -36,16 +35,10 @@ pub struct Options {
     /// The most MachineSets that are reconciled at a time.
     #[arg(long, default_value = "50", value_name = "COUNT")]
     machineset_concurrency: NonZeroU16,
-    /// The checks that must pass before a MachineSet adds or replaces a Machine: All, or some of ControlPlaneIsStable,
-    /// KubernetesVersionSkew, KubeadmVersionSkew and ControlPlaneVersionSkew.
-    #[arg(long, default_value = "All", value_delimiter = ',', value_parser = Check::parse, value_name = "LIST")]
-    machineset_preflight_checks: Vec<&'static [Check]>,
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager, has_preflight_checks: bool) {
-        let checks =
-            if has_preflight_checks { self.machineset_preflight_checks.concat() } else { Vec::new() };
+    pub fn register(&self, manager: &mut Manager, checks: Vec<Check>) {
         let reasons = [Reason::ScaleDown, Reason::Rollout, Reason::Remediation, Reason::OwnerDeleted];
         disruption::announce(MachineSets::NAME, &reasons);
         manager.add(MachineSets { checks }, self.machineset_concurrency);
@@ -77,6 +70,18 @@ struct Observed {
 impl Observed {
     fn machines(&self) -> impl Iterator<Item = &Machine> {
         self.members.iter().map(|member| &*member.machine)
+    }
+
+    fn preflight(&self) -> Result<(), Hold> {
+        let bootstrap = self.bootstrap.as_ref().and_then(|source| source.template.found());
+        preflight::check(&Candidate {
+            spec: &self.set.spec.template.spec,
+            parent: &self.set.metadata,
+            bootstrap_template: bootstrap.map(|found| &found.metadata),
+            cluster: self.cluster.as_deref(),
+            control_plane: self.control_plane.as_ref(),
+            checks: &self.checks,
+        })
     }
 }
 

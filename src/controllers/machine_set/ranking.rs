@@ -42,7 +42,13 @@ pub fn ranked<'a>(set: &MachineSet, machines: impl IntoIterator<Item = &'a Machi
             _ => (None, None),
         };
         // A UID is random, and yet two leaders make the same choice.
-        (standing(machine), oldest, Reverse(newest), machine.metadata.uid())
+        (
+            standing(machine),
+            machine.status.conditions.is_true(condition::AVAILABLE),
+            oldest,
+            Reverse(newest),
+            machine.metadata.uid(),
+        )
     });
     machines
 }

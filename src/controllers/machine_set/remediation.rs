@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{BATCH, Observed, preflight};
+use super::{BATCH, Observed};
 use crate::api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource, Share};
 use crate::controllers::disruption::{Reason, delete_machine};
 use crate::controllers::rollup;
@@ -26,7 +26,7 @@ pub(super) fn plan(
     if due.is_empty() {
         return None;
     }
-    let permitted = obstacle.cloned().map_or_else(|| preflight::check(observed), Err);
+    let permitted = obstacle.cloned().map_or_else(|| observed.preflight(), Err);
     let hold = match permitted.and_then(|()| limit(observed)) {
         Ok(limit) => {
             let room = limit.saturating_sub(in_flight.len());

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::ranking::{self, Standing};
-use super::{BATCH, Observed, preflight};
+use super::{BATCH, Observed};
 use crate::api::conditions::name_some;
 use crate::api::names::annotation;
 use crate::api::{Cluster, Machine, MachineSet, MetaExt, Resource};
@@ -87,7 +87,7 @@ fn may_create(observed: &Observed) -> Result<(), Hold> {
         let message = format!("Annotation {} is set", annotation::DISABLE_MACHINE_CREATE);
         return Err(Hold::new(WaitingFor::Unpause, message));
     }
-    preflight::check(observed)
+    observed.preflight()
 }
 
 /// Returns the names of the Machines that are too many.
@@ -102,13 +102,15 @@ pub(super) fn down<'a>(
     }
     let mut surplus = ranking::ranked(&observed.set, observed.machines());
     surplus.truncate(excess);
-    let is_outdated = (observed.deployment.as_ref())
-        .is_some_and(|deployment| !deployment.outdates(&observed.set, observed.now).is_empty());
+    let is_rolling = observed.deployment.as_ref().is_some_and(|deployment| {
+        let is_held = deployment.spec.paused == Some(true) || deployment.spec.is_on_delete();
+        !is_held && !deployment.outdates(&observed.set, observed.now).is_empty()
+    });
     let members: BTreeMap<&str, _> =
         observed.members.iter().map(|member| (member.machine.metadata.name(), member)).collect();
     let staying = surplus.iter().filter(|machine| !machine.metadata.is_deleting());
     for machine in staying.take(BATCH) {
-        let is_rollout = is_outdated && ranking::standing(machine) != Standing::Marked;
+        let is_rollout = is_rolling && ranking::standing(machine) != Standing::Marked;
         let reason = if is_rollout { Reason::Rollout } else { Reason::ScaleDown };
         // A hook that came with the same edit as the new count has to be on the Machine before it goes.
         let edit =

@@ -124,6 +124,8 @@ fn an_outdated_set_shrinks_for_a_rollout() {
     let mut observed = Observed::of(0, 1);
     observed.deploy(json!({"spec": {"template": {"spec": {"version": "v1.35.0"}}}}));
     assert_eq!(observed.writes(), ["Rollout m0"]);
+    observed.deploy(json!({"spec": {"paused": true, "template": {"spec": {"version": "v1.35.0"}}}}));
+    assert_eq!(observed.writes(), ["ScaleDown m0"]);
 }
 
 #[test]

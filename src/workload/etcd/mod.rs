@@ -109,7 +109,8 @@ async fn keep_probing(monitor: Weak<Monitor>, interval: Duration) {
 impl Monitor {
     /// Returns whether anything has changed.
     async fn refresh(&self, prober: &mut Prober) -> bool {
-        let server = self.link.upgrade().and_then(|link| Some(link.state.lock().as_ref().ok()?.server().clone()));
+        let server =
+            self.link.upgrade().and_then(|link| Some(link.state.lock().as_ref().ok()?.server().clone()));
         let Inquiry { authority, nodes, .. } = self.inquiry.lock().clone();
         let found = match server {
             Some(server) => prober.probe(&server, &authority, &nodes).await.map(Arc::new).map_err(|error| {
@@ -136,10 +137,17 @@ impl Monitor {
         is_news
     }
 
-    async fn change(&self, prober: &mut Prober, report: &Report, action: &str, id: u64) -> anyhow::Result<()> {
+    async fn change(
+        &self,
+        prober: &mut Prober,
+        report: &Report,
+        action: &str,
+        id: u64,
+    ) -> anyhow::Result<()> {
         let mut voters = report.members.iter().filter(|member| member.is_healthy_voter());
         if action == report::MOVE_LEADER {
-            let leader = voters.find(|member| Some(member.id) == report.leader).context("there is no leader")?;
+            let leader =
+                voters.find(|member| Some(member.id) == report.leader).context("there is no leader")?;
             prober.session(leader)?.move_leader(id).await
         } else {
             // A member that removes itself may stop before it has answered.
@@ -156,7 +164,9 @@ impl Callee for Monitor {
             if action == report::CONFIRM {
                 self.refresh(&mut prober).await;
                 let is_same = json!(*self.latest.lock().clone()?) == *body;
-                return is_same.then_some(()).ok_or_else(|| Hold::new(WaitingFor::FreshCache, "etcd has changed"));
+                return is_same
+                    .then_some(())
+                    .ok_or_else(|| Hold::new(WaitingFor::FreshCache, "etcd has changed"));
             }
             let report = self.latest.lock().clone()?;
             may_write()?;

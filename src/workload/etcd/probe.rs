@@ -47,7 +47,12 @@ impl Prober {
     }
 
     /// Starts from `nodes`, and goes on to the members that they list.
-    pub(super) async fn probe(&mut self, server: &Server, authority: &KeyPair, nodes: &[String]) -> Result<Report> {
+    pub(super) async fn probe(
+        &mut self,
+        server: &Server,
+        authority: &KeyPair,
+        nodes: &[String],
+    ) -> Result<Report> {
         let trust = self.trust(authority)?;
         let mut answers = self.ask(server, &trust, nodes.iter().cloned().collect()).await;
         let listed = witness(&answers)?.members.iter().map(|member| member.name.clone());
@@ -59,11 +64,14 @@ impl Prober {
 
     fn trust(&mut self, authority: &KeyPair) -> Result<Trust> {
         let now = Timestamp::now();
-        if let Some((trust, ..)) = self.trust.as_ref().filter(|(_, from, due)| from == authority && now < *due) {
+        if let Some((trust, ..)) =
+            self.trust.as_ref().filter(|(_, from, due)| from == authority && now < *due)
+        {
             return Ok(trust.clone());
         }
         let subject = Subject::Client { name: "cluster-api.x-k8s.io", group: None };
-        let client = Authority::load(authority)?.issue(subject, Algorithm::EcdsaP256, CLIENT_LIFETIME, now)?;
+        let client =
+            Authority::load(authority)?.issue(subject, Algorithm::EcdsaP256, CLIENT_LIFETIME, now)?;
         let trust = Trust::new(&authority.certificate, "localhost", Some(&client))?;
         self.trust = Some((trust.clone(), authority.clone(), now + CLIENT_LIFETIME / 2));
         Ok(trust)
@@ -119,7 +127,9 @@ async fn interview(session: &mut Session) -> Result<Answer> {
     let members = session.members().await?;
     match session.read().await {
         Ok(()) => Ok(Answer { status, stall: None, members: session.members().await? }),
-        Err(_) if status.leader == 0 => Ok(Answer { status, stall: Some("it has no leader".to_owned()), members }),
+        Err(_) if status.leader == 0 => {
+            Ok(Answer { status, stall: Some("it has no leader".to_owned()), members })
+        }
         Err(error) => Ok(Answer { status, stall: Some(format!("{error:#}")), members }),
     }
 }
@@ -127,7 +137,8 @@ async fn interview(session: &mut Session) -> Result<Answer> {
 /// The answer to believe: the leader's, or else that of a member which is in touch with one.
 fn witness(answers: &Answers) -> Result<&Answer> {
     let answered = answers.values().flatten().filter(|answer| !answer.members.is_empty());
-    let standing = |answer: &&Answer| (answer.stall.is_none(), answer.status.leader == answer.status.header.member_id);
+    let standing =
+        |answer: &&Answer| (answer.stall.is_none(), answer.status.leader == answer.status.header.member_id);
     let Some(best) = answered.max_by_key(standing) else {
         match answers.iter().find_map(|(node, answer)| Some((node, answer.as_ref().err()?))) {
             Some((node, cause)) => bail!("No etcd member answers. {node}: {cause}"),
@@ -135,7 +146,10 @@ fn witness(answers: &Answers) -> Result<&Answer> {
         }
     };
     let is_same_cluster = |answer: &Answer| answer.status.header.cluster_id == best.status.header.cluster_id;
-    ensure!(answers.values().flatten().all(is_same_cluster), "The Machines belong to different etcd clusters");
+    ensure!(
+        answers.values().flatten().all(is_same_cluster),
+        "The Machines belong to different etcd clusters"
+    );
     Ok(best)
 }
 
@@ -157,7 +171,8 @@ fn report(answers: &Answers) -> Result<Report> {
     members.sort_by_key(|member| member.id);
     // The call that lists alarms goes through the raft log, and so writes to every member's disk. The status has them too.
     let errors = answers.values().flatten().flat_map(|answer| &answer.status.errors);
-    let alarms: BTreeSet<&str> = errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim())).collect();
+    let alarms: BTreeSet<&str> =
+        errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim())).collect();
     Ok(Report {
         members,
         leader: Some(witness.status.leader).filter(|id| *id != 0),
@@ -174,7 +189,8 @@ mod tests {
     fn answer(id: u64, status: Value, stall: Option<&str>, listed: &[(u64, &str)]) -> Result<Answer, String> {
         let mut status: Status = serde_json::from_value(status).unwrap();
         status.header.member_id = id;
-        let members = listed.iter().map(|&(id, name)| Listed { id, name: name.to_owned(), is_learner: false });
+        let members =
+            listed.iter().map(|&(id, name)| Listed { id, name: name.to_owned(), is_learner: false });
         Ok(Answer { status, stall: stall.map(str::to_owned), members: members.collect() })
     }
 
@@ -182,7 +198,10 @@ mod tests {
     fn a_member_that_is_cut_off_is_not_believed_and_an_impostor_is_not_healthy() {
         let (current, led) = ([(1, "a"), (2, "b"), (3, "c"), (4, "")], json!({"leader": "1"}));
         let answers = Answers::from([
-            ("a".into(), answer(1, json!({"leader": "1", "errors": ["memberID:2 alarm:NOSPACE "]}), None, &current)),
+            (
+                "a".into(),
+                answer(1, json!({"leader": "1", "errors": ["memberID:2 alarm:NOSPACE "]}), None, &current),
+            ),
             ("b".into(), answer(2, json!({"leader": "2"}), Some("no reply in time"), &[(2, "b"), (9, "z")])),
             ("c".into(), answer(7, led, None, &current)),
         ]);
@@ -194,7 +213,9 @@ mod tests {
 
     #[test]
     fn members_of_two_clusters_give_no_report() {
-        let founder = |id: u64, name| answer(id, json!({"header": {"cluster_id": id.to_string()}}), None, &[(id, name)]);
+        let founder = |id: u64, name| {
+            answer(id, json!({"header": {"cluster_id": id.to_string()}}), None, &[(id, name)])
+        };
         let answers = Answers::from([("a".into(), founder(1, "a")), ("b".into(), founder(2, "b"))]);
         assert!(report(&answers).unwrap_err().to_string().contains("different etcd clusters"));
     }

@@ -62,7 +62,8 @@ fn id<'de, D: Deserializer<'de>>(text: D) -> Result<u64, D::Error> {
 
 impl Session {
     pub(super) async fn open(server: &Server, trust: &Trust, node: &str, timeouts: Timeouts) -> Result<Self> {
-        let (stream, forwarding) = trust.connect(server, &Component::Etcd.pod(node), PORT, timeouts.dial).await?;
+        let (stream, forwarding) =
+            trust.connect(server, &Component::Etcd.pod(node), PORT, timeouts.dial).await?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         let upkeep = (AbortOnDropHandle::new(tokio::spawn(connection)), forwarding);
         Ok(Self { sender, time_limit: timeouts.call, _upkeep: upkeep })
@@ -85,7 +86,9 @@ impl Session {
 
     /// Only the leader takes this.
     pub(super) async fn move_leader(&mut self, to: u64) -> Result<()> {
-        self.call::<Value>("maintenance/transfer-leadership", json!({"targetID": to.to_string()})).await.map(drop)
+        self.call::<Value>("maintenance/transfer-leadership", json!({"targetID": to.to_string()}))
+            .await
+            .map(drop)
     }
 
     pub(super) async fn remove(&mut self, id: u64) -> Result<()> {
@@ -98,7 +101,8 @@ impl Session {
         let exchange = async {
             self.sender.ready().await?;
             let (head, body) = self.sender.send_request(request).await?.into_parts();
-            let body = Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
+            let body =
+                Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
             let body = body.to_bytes();
             if !head.status.is_success() {
                 let refusal: Value = serde_json::from_slice(&body).unwrap_or_default();

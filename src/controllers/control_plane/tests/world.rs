@@ -214,7 +214,7 @@ impl World {
                 }
             }
             Verb::Delete { .. } => self.delete(&id),
-            Verb::Evict { .. } => panic!("a control plane evicts nothing"),
+            Verb::Evict { .. } | Verb::Call { .. } => panic!("unexpected: {write}"),
             Verb::ConfirmAbsent => assert!(!self.objects.contains_key(&id)),
             Verb::ConfirmNone { label, value, .. } => {
                 let ids = self.ids(&write.kind.name);

@@ -29,6 +29,14 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<Machine>) -> Verdict {
         return Verdict::yes(condition::DELETING);
     }
     plan.status_presumes_writes = presumes;
+    if reached.is_none()
+        && machine.metadata.has_finalizer("foregroundDeletion")
+        && has_node_to_remove(observed)
+    {
+        let message =
+            "In a foreground deletion, Kubernetes deletes the host without waiting for hooks or the drain";
+        plan.warn("ForegroundDeletion", message);
+    }
 
     let blocker = Stage::ALL.into_iter().find_map(|stage| {
         let message = match stage {

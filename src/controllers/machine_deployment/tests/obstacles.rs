@@ -93,3 +93,14 @@ fn deletion_takes_the_sets_first_unless_they_are_to_be_orphaned() {
         assert_eq!(json!(world.plan().object.metadata.finalizers), left);
     }
 }
+
+#[test]
+fn a_shorter_drain_reaches_a_set_that_is_being_deleted() {
+    let mut world = World::running(2, json!({}));
+    world.deployment.metadata.deletion_timestamp = Some(Time(world.now));
+    world.sets[0].metadata.deletion_timestamp = Some(Time(world.now));
+    world.edit(json!({"template": {"spec": {"deletion": {"nodeDrainTimeoutSeconds": 1}}}}));
+    world.pass();
+    assert_eq!(world.sets[0].spec.template.spec.deletion.node_drain_timeout_seconds, Some(1));
+    assert_eq!(writes(&world), [""; 0]);
+}

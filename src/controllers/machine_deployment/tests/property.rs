@@ -145,7 +145,7 @@ impl History {
 
     fn disturb(&mut self) {
         let desired = self.world.deployment.spec.set.desired_replicas();
-        match (self.random.random_range(0..9), self.pick(self.world.machines.len())) {
+        match (self.random.random_range(0..11), self.pick(self.world.machines.len())) {
             (0, _) => self.world.edit(json!({"replicas": self.random.random_range(0..12)})),
             (1, _) => {
                 self.strategy = Strategy::pick(&mut self.random);
@@ -157,6 +157,7 @@ impl History {
                 self.world.mark(at);
                 self.world.edit(json!({"replicas": desired.saturating_sub(1)}));
             }
+            (6 | 7, Some(at)) => self.world.mark(at),
             _ => self.edit_template(),
         }
     }

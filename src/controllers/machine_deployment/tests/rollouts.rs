@@ -124,6 +124,33 @@ fn old_machines_that_are_down_go_first() {
 }
 
 #[test]
+fn a_marked_machine_that_cannot_be_spared_does_not_shield_one_that_is_down() {
+    let mut world = World::running(3, json!({}));
+    world.mark(0);
+    world.set_health(1, false);
+    world.edit(template("b"));
+    world.settle();
+    world.set_health(3, true);
+    world.settle();
+    assert_eq!(deleting(&world), [1]);
+    world.converge();
+    assert_eq!(world.made_from("b").len(), 3);
+}
+
+#[test]
+fn max_unavailable_is_not_used_while_the_replacement_could_not_join() {
+    let mut world = World::running(2, pace(0, 1));
+    world.control_plane_version = Some("v1.34.3");
+    world.edit(json!({"template": {"spec": {"version": "v1.35.0"}}}));
+    world.settle();
+    assert_eq!(world.sizes(), [2, 0]);
+    assert!(world.said("RollingOut").message.contains("KubernetesVersionSkew"));
+    world.control_plane_version = Some("v1.35.0");
+    world.settle();
+    assert_eq!(world.sizes(), [1, 0]);
+}
+
+#[test]
 fn on_delete_replaces_only_what_the_user_deletes() {
     let mut world = World::running(3, on_delete());
     world.edit(template("b"));

@@ -15,6 +15,7 @@ use crate::api::{
 use crate::contract::{Contract, Referent};
 use crate::controllers::fixtures::{decode, patched};
 use crate::controllers::machine_set::ranking;
+use crate::controllers::preflight::Check;
 use crate::runtime::{Owner, Plan, Verb, Write};
 
 /// What a pass over a set has planned, and has yet to do.
@@ -35,6 +36,7 @@ pub struct World {
     pub sets: Vec<MachineSet>,
     pub machines: Vec<Machine>,
     pub has_template: bool,
+    pub control_plane_version: Option<&'static str>,
     pub now: Timestamp,
     passes: BTreeMap<String, VecDeque<Action>>,
     serial: u32,
@@ -76,6 +78,7 @@ impl World {
             sets: Vec::new(),
             machines: Vec::new(),
             has_template: true,
+            control_plane_version: None,
             now: Timestamp::from_second(1_800_000_000).unwrap(),
             passes: BTreeMap::new(),
             serial: 0,
@@ -158,6 +161,11 @@ impl World {
             other_sets: others.into_iter().cloned().map(Arc::new).collect(),
             rivals: self.rivals.iter().filter(|_| is_contested).cloned().map(Arc::new).collect(),
             templates: vec![template],
+            control_plane: self.control_plane_version.map(|version| {
+                let object = json!({"spec": {"version": version}, "status": {"version": version}});
+                Referent::example("Plane", Contract::V1Beta2, object)
+            }),
+            checks: Check::ALL.to_vec(),
             now: self.now,
         })
     }
@@ -178,6 +186,11 @@ impl World {
                 set.spec = spec;
             }
             (Verb::Patch { body, .. }, Some(at)) => self.sets[at] = patched(&self.sets[at], body),
+            (Verb::Patch { body, .. }, None) => {
+                let machine =
+                    self.machines.iter_mut().find(|found| found.metadata.name() == write.key.name).unwrap();
+                *machine = patched(machine, body);
+            }
             (Verb::Delete { .. }, Some(at)) => {
                 assert!(self.members(&self.sets[at]).is_empty(), "{write} takes Machines with it");
                 self.passes.remove(self.sets.remove(at).metadata.name());

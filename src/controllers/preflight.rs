@@ -1,19 +1,43 @@
 //! Whether a new Machine could join the cluster now.
 
-use super::Observed;
 use crate::api::bootstrap::KubeadmConfigTemplate;
 use crate::api::names::annotation;
 use crate::api::version::{self, Version};
-use crate::api::{MetaExt, Resource};
+use crate::api::{Cluster, MachineSpec, MetaExt, ObjectMeta, Resource};
 use crate::contract::{ControlPlane, Provided, Referent};
 use crate::runtime::{Hold, WaitingFor};
 
 /// How many minor versions a kubelet may be behind its API server.
 const MAX_KUBELET_LAG: u64 = 3;
 
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// The checks that must pass before a MachineSet adds or replaces a Machine: All, or some of ControlPlaneIsStable,
+    /// KubernetesVersionSkew, KubeadmVersionSkew and ControlPlaneVersionSkew.
+    #[arg(long, default_value = "All", value_delimiter = ',', value_parser = Check::parse, value_name = "LIST")]
+    machineset_preflight_checks: Vec<&'static [Check]>,
+}
+
+impl Options {
+    pub fn checks(&self, is_gate_on: bool) -> Vec<Check> {
+        if is_gate_on { self.machineset_preflight_checks.concat() } else { Vec::new() }
+    }
+}
+
+/// A Machine that a set or a deployment would make.
+pub(super) struct Candidate<'a> {
+    pub spec: &'a MachineSpec,
+    pub parent: &'a ObjectMeta,
+    pub bootstrap_template: Option<&'a ObjectMeta>,
+    pub cluster: Option<&'a Cluster>,
+    pub control_plane: Option<&'a Referent<ControlPlane>>,
+    pub checks: &'a [Check],
+}
+
 /// Users write these names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Check {
+pub enum Check {
     ControlPlaneIsStable,
     KubernetesVersionSkew,
     KubeadmVersionSkew,
@@ -40,40 +64,42 @@ impl Check {
     }
 }
 
-pub(super) fn check(observed: &Observed) -> Result<(), Hold> {
-    let checks: Vec<Check> = enabled(observed).collect();
-    let failures: Vec<String> = match observed.control_plane.as_ref().filter(|_| !checks.is_empty()) {
+pub(super) fn check(candidate: &Candidate<'_>) -> Result<(), Hold> {
+    let checks: Vec<Check> = enabled(candidate).collect();
+    let failures: Vec<String> = match candidate.control_plane.filter(|_| !checks.is_empty()) {
         None => Vec::new(),
         Some(Referent::Absent(kind, key)) => vec![format!("{} {} does not exist", kind.name, key.name)],
         Some(Referent::Unusable(cause)) => vec![cause.message.clone()],
         Some(Referent::Found(found)) => (checks.iter())
             .filter_map(|check| {
-                Some(format!("{} (preflight check {check:?})", run(*check, observed, found).err()?))
+                Some(format!("{} (preflight check {check:?})", run(*check, candidate, found).err()?))
             })
             .collect(),
     };
     if failures.is_empty() { Ok(()) } else { Err(Hold::new(WaitingFor::ControlPlane, failures.join("; "))) }
 }
 
-fn enabled(observed: &Observed) -> impl Iterator<Item = Check> {
-    let template = observed.bootstrap.as_ref().and_then(|source| source.template.found());
-    let mut lists =
-        [Some(&observed.set.metadata), template.map(|found| &found.metadata)].into_iter().flatten();
+fn enabled(candidate: &Candidate<'_>) -> impl Iterator<Item = Check> {
+    let mut lists = [candidate.parent].into_iter().chain(candidate.bootstrap_template);
     let list = lists.find_map(|metadata| {
         metadata.annotation(annotation::SKIP_PREFLIGHT_CHECKS).filter(|list| !list.is_empty())
     });
     let skipped: Vec<&Check> = list.unwrap_or_default().split(',').flat_map(Check::parse).flatten().collect();
     Check::ALL
         .iter()
-        .filter(move |check| observed.checks.contains(check) && !skipped.contains(check))
+        .filter(move |check| candidate.checks.contains(check) && !skipped.contains(check))
         .copied()
 }
 
-fn run(check: Check, observed: &Observed, control_plane: &Provided<ControlPlane>) -> Result<(), String> {
+fn run(
+    check: Check,
+    candidate: &Candidate<'_>,
+    control_plane: &Provided<ControlPlane>,
+) -> Result<(), String> {
     // A hosted control plane may have no version to compare with.
     let Some(desired) = &control_plane.fields.desired_version else { return Ok(()) };
-    let (title, template) = (control_plane.title(), &observed.set.spec.template.spec);
-    let cluster = observed.cluster.as_deref();
+    let (title, template) = (control_plane.title(), candidate.spec);
+    let cluster = candidate.cluster;
     let topology = cluster.and_then(|cluster| cluster.spec.topology.as_ref());
     if check == Check::ControlPlaneIsStable {
         let step = cluster.and_then(|cluster| cluster.metadata.annotation(annotation::UPGRADE_STEP));
