@@ -47,8 +47,8 @@ object! {
     pub struct ControlPlaneMachineSpec {
         /// The template that each Machine's infrastructure object is made from.
         required infrastructure_ref: ObjectRef,
-        /// Further conditions of each Machine that count towards Ready.
-        readiness_gates: Vec<Gate> [items(1, 32), keyed(&["conditionType"])],
+        /// Further conditions of each Machine that count towards Ready. The control plane adds up to five.
+        readiness_gates: Vec<Gate> [items(1, 27), keyed(&["conditionType"])],
         deletion: MachineDeletion,
         /// Taints for the Nodes.
         taints: Vec<MachineTaint> [items(1, 64), keyed(&["key", "effect"])],
@@ -127,6 +127,7 @@ object! {
         /// The generation that this status describes.
         observed_generation: Option<i64> [min(1)],
         last_remediation: Option<LastRemediation>,
+        certificates_expiry: CertificateExpiries,
         deprecated: ControlPlaneDeprecated,
     }
 
@@ -134,6 +135,16 @@ object! {
     pub struct ControlPlaneInitialization [non_empty] {
         /// The API server has begun to take requests.
         control_plane_initialized: Option<bool>,
+    }
+
+    /// When certificates run out.
+    pub struct CertificateExpiries [non_empty] {
+        /// The first of the certificate authorities.
+        authorities: Option<Time>,
+        /// The client certificate in the kubeconfig Secret.
+        kubeconfig: Option<Time>,
+        /// The first of the Machines' certificates.
+        machines: Option<Time>,
     }
 
     /// The latest replacement of an unhealthy Machine.
@@ -270,6 +281,7 @@ pub(super) fn crds() -> Vec<Value> {
         .scalable()
         .cluster_column()
         .condition_column("Available", condition::AVAILABLE)
+        .condition_column("Finished", condition::READY)
         .replica_columns()
         .paused_column()
         .column("Initialized", "boolean", ".status.initialization.controlPlaneInitialized")

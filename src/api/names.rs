@@ -67,6 +67,21 @@ pub mod annotation {
     /// On a bootstrap object: a digest of the spec that it was made from.
     pub const BOOTSTRAP_DIGEST: &str = "capstan.cluster.x-k8s.io/bootstrap-digest";
 
+    // On control planes.
+    pub const SKIP_COREDNS: &str = "controlplane.cluster.x-k8s.io/skip-coredns";
+    pub const SKIP_KUBE_PROXY: &str = "controlplane.cluster.x-k8s.io/skip-kube-proxy";
+    pub const REMEDIATION_IN_PROGRESS: &str = "controlplane.cluster.x-k8s.io/remediation-in-progress";
+    /// The user's word that a Machine can be deleted with no etcd member removed.
+    pub const UNMANAGED_ETCD: &str = "capstan.cluster.x-k8s.io/unmanaged-etcd";
+    /// A digest of the settings that were last stored in the workload cluster.
+    pub const PREPARED_FOR: &str = "capstan.cluster.x-k8s.io/prepared-for";
+    /// The same, for the add-ons' images.
+    pub const ADD_ONS_FOR: &str = "capstan.cluster.x-k8s.io/add-ons-for";
+
+    // On a control plane's Machines, and not on their parts.
+    pub const ETCD_HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/capstan-etcd";
+    pub const REMEDIATION_FOR: &str = "controlplane.cluster.x-k8s.io/remediation-for";
+
     // On MachineSets.
     pub const DISABLE_MACHINE_CREATE: &str = "cluster.x-k8s.io/disable-machine-create";
     pub const SKIP_PREFLIGHT_CHECKS: &str = "machineset.cluster.x-k8s.io/skip-preflight-checks";

@@ -129,6 +129,7 @@ pub trait MetaExt {
     fn owner_of_kind(&self, kind: &Kind) -> Option<&OwnerReference>;
     fn set_label(&mut self, key: &str, value: &str);
     fn set_annotation(&mut self, key: &str, value: &str);
+    fn remove_annotation(&mut self, key: &str);
     fn add_finalizer(&mut self, finalizer: &str);
     fn remove_finalizer(&mut self, finalizer: &str);
 }
@@ -180,6 +181,10 @@ impl MetaExt for ObjectMeta {
 
     fn set_annotation(&mut self, key: &str, value: &str) {
         self.annotations.get_or_insert_default().insert(key.to_owned(), value.to_owned());
+    }
+
+    fn remove_annotation(&mut self, key: &str) {
+        self.annotations.iter_mut().for_each(|all| _ = all.remove(key));
     }
 
     fn add_finalizer(&mut self, finalizer: &str) {

@@ -7,7 +7,7 @@ use crate::api::conditions::{Conditions, Truth};
 use crate::api::names::condition;
 use crate::api::{
     Cluster, Machine, MachineDeployment, MachinePhase, MachinePool, MachineSpec, MetaExt, ObjectMeta,
-    ObjectRef,
+    ObjectRef, Time,
 };
 use crate::telemetry::{Label, Scrape};
 
@@ -123,6 +123,21 @@ pub(super) fn machines(machines: &[Arc<Machine>], scrape: &mut Scrape) {
     }
     let samples = scrape.gauge("capstan_cluster_machines", "A cluster's Machines, by phase");
     counts.into_iter().for_each(|(labels, count)| samples.add_count(&labels, count));
+
+    let mut expiries = BTreeMap::new();
+    for machine in machines {
+        if let Some(Time(expiry)) = machine.status.certificates_expiry_date {
+            let first = expiries
+                .entry(cluster_labels(&machine.metadata, &machine.spec.cluster_name))
+                .or_insert(expiry);
+            *first = expiry.min(*first);
+        }
+    }
+    for ([namespace, name], expiry) in expiries {
+        scrape
+            .gauge("capstan_cluster_certificate_expiration_timestamp_seconds", "When it expires")
+            .add_time(&[namespace, name, ("certificate", "machines")], expiry);
+    }
 }
 
 fn namespace(metadata: &ObjectMeta) -> &str {

@@ -2,13 +2,10 @@
 
 use crate::api::bootstrap::KubeadmConfigTemplate;
 use crate::api::names::annotation;
-use crate::api::version::{self, Version};
+use crate::api::version::{self, MAX_KUBELET_LAG, Version};
 use crate::api::{Cluster, MachineSpec, MetaExt, ObjectMeta, Resource};
 use crate::contract::{ControlPlane, Provided, Referent};
 use crate::runtime::{Hold, WaitingFor};
-
-/// How many minor versions a kubelet may be behind its API server.
-const MAX_KUBELET_LAG: u64 = 3;
 
 #[derive(clap::Args)]
 #[group(skip)]

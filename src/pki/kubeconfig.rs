@@ -62,6 +62,12 @@ pub fn kubeconfig_validity(kubeconfig: &[u8]) -> Option<Validity> {
     config["users"].as_array()?.iter().filter_map(of_user).min_by_key(|validity| validity.not_after)
 }
 
+/// The URL of the kubeconfig's first cluster.
+pub fn kubeconfig_server(kubeconfig: &[u8]) -> Option<String> {
+    let config: Value = serde_saphyr::from_slice(kubeconfig).ok()?;
+    config["clusters"][0]["cluster"]["server"].as_str().map(str::to_owned)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -10,7 +10,7 @@ mod kubeconfig;
 pub use authority::{Authority, Subject};
 pub use certificates::{Certificates, Purpose, SecretError, Settings};
 pub use keys::{Algorithm, KeyPair, Validity, public_key_hashes, validity};
-pub use kubeconfig::{admin_kubeconfig, kubeconfig, kubeconfig_validity};
+pub use kubeconfig::{admin_kubeconfig, kubeconfig, kubeconfig_server, kubeconfig_validity};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {

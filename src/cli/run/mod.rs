@@ -193,7 +193,11 @@ impl Args {
                 Name::MachineSet => self.machine_set.register(&mut core, checks.clone()),
                 Name::MachineDeployment => self.machine_deployment.register(&mut core, checks.clone()),
                 Name::MachinePool => self.machine_pool.register(&mut core, &workloads, grace),
-                Name::ControlPlane => self.control_plane.register(&mut core, &workloads),
+                Name::ControlPlane => {
+                    let availability = self.cluster.remote_connection_grace_period;
+                    let grace = control_plane::Grace { availability, machines: grace };
+                    self.control_plane.register(&mut core, &workloads, grace);
+                }
                 Name::KubeadmConfig => self.kubeadm_config.register(&mut bootstrap, &workloads),
             }
         }

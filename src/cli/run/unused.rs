@@ -2,14 +2,12 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-const WITH_VALUE: [&str; 20] = [
+const WITH_VALUE: [&str; 18] = [
     "clustercache-concurrency",
     "clusterclass-concurrency",
     "clusterresourceset-concurrency",
     "clustertopology-concurrency",
-    "etcd-call-timeout-duration",
     "etcd-client-log-level",
-    "etcd-dial-timeout-duration",
     "extensionconfig-concurrency",
     "kubeadmcontrolplane-concurrency",
     "log-flush-frequency",

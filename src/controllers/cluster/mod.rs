@@ -32,7 +32,7 @@ pub struct Options {
     cluster_concurrency: NonZeroU16,
     /// How long a workload cluster may be unreachable before RemoteConnectionProbe turns False.
     #[arg(long, default_value = "50s", value_parser = parse_duration, value_name = "DURATION")]
-    remote_connection_grace_period: Duration,
+    pub remote_connection_grace_period: Duration,
 }
 
 impl Options {
@@ -58,7 +58,9 @@ struct Observed {
     deployments: Vec<Arc<MachineDeployment>>,
     sets: Vec<Arc<MachineSet>>,
     pools: Vec<Arc<MachinePool>>,
-    /// The cluster's CA, when there is no kubeconfig and no control plane provider to make one.
+    /// This and the next are read only when there is no control plane provider to look after the kubeconfig.
+    kubeconfig: Option<Arc<Secret>>,
+    /// The cluster's CA.
     kubeconfig_signer: Option<Arc<Secret>>,
     outage: Option<Outage>,
     grace: Duration,
@@ -88,8 +90,12 @@ impl Controller for Clusters {
 
     async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> anyhow::Result<Plan<Cluster>> {
         let (key, spec) = (cluster.metadata.key(), &cluster.spec);
-        let lacks_kubeconfig = spec.control_plane_ref.is_none()
-            && view.metadata::<Secret>(&key.sibling(secret::kubeconfig(&key.name))).await?.is_none();
+        let (mut kubeconfig, mut kubeconfig_signer) = (None, None);
+        if spec.control_plane_ref.is_none() {
+            kubeconfig = view.contents(&key.sibling(secret::kubeconfig(&key.name))).await?;
+            kubeconfig_signer =
+                view.contents(&key.sibling(Purpose::ClusterCa.secret_name(&key.name))).await?;
+        }
         let observed = Observed {
             cluster: cluster.clone(),
             infrastructure: provided::exclusive(view, &**cluster, spec.infrastructure_ref.as_ref()).await?,
@@ -104,10 +110,8 @@ impl Controller for Clusters {
             deployments: view.find(Index::Cluster(key.clone())).await?,
             sets: view.find(Index::Cluster(key.clone())).await?,
             pools: view.find(Index::Cluster(key.clone())).await?,
-            kubeconfig_signer: match lacks_kubeconfig {
-                true => view.contents(&key.sibling(Purpose::ClusterCa.secret_name(&key.name))).await?,
-                false => None,
-            },
+            kubeconfig,
+            kubeconfig_signer,
             outage: self.workloads.connect(view, cluster).err(),
             grace: self.grace,
             now: view.now(),

@@ -16,7 +16,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
     } else {
         plan.object.metadata.add_finalizer(finalizer::CLUSTER);
         adopt_providers(observed, &mut plan);
-        make_kubeconfig(observed, &mut plan);
+        keep_kubeconfig(observed, &mut plan);
         None
     };
     status::report(observed, deleting, &mut plan);
@@ -80,12 +80,19 @@ fn adopt_providers(observed: &Observed, plan: &mut Plan<Cluster>) {
     }
 }
 
-fn make_kubeconfig(observed: &Observed, plan: &mut Plan<Cluster>) {
+fn keep_kubeconfig(observed: &Observed, plan: &mut Plan<Cluster>) {
     let Some(signer) = &observed.kubeconfig_signer else { return };
-    let owner = Owner::of(&*observed.cluster);
-    match kubeconfig::secret(&plan.object, signer, Algorithm::default(), &owner, observed.now) {
-        Ok(made) => plan.write(made.as_ref().map(Write::create)),
-        Err(error) => plan.wait(WaitingFor::Secret, format!("No kubeconfig can be made: {error:#}")),
+    let (cluster, algorithm, now) = (&*observed.cluster, Algorithm::default(), observed.now);
+    let result = match &observed.kubeconfig {
+        None => kubeconfig::secret(&plan.object, signer, algorithm, &Owner::of(cluster), now)
+            .map(|made| plan.write(made.as_ref().map(Write::create))),
+        Some(live) if kubeconfig::is_made_for(cluster, live) => {
+            kubeconfig::renew(live, cluster, signer, algorithm, now, plan)
+        }
+        Some(_) => Ok(()),
+    };
+    if let Err(error) = result {
+        plan.wait(WaitingFor::Secret, format!("No kubeconfig can be made: {error:#}"));
     }
 }
 

@@ -80,6 +80,7 @@ fn running() -> Observed {
         deployments: Vec::new(),
         sets: Vec::new(),
         pools: Vec::new(),
+        kubeconfig: None,
         kubeconfig_signer: None,
         outage: None,
         grace: Duration::from_secs(50),

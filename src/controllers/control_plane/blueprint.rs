@@ -2,25 +2,42 @@
 
 use serde_json::Value;
 
-use super::{Observed, bootstrap, members};
+use super::bootstrap::Datastore;
+use super::{Observed, bootstrap, health, members, remediation};
 use crate::api::names::annotation;
-use crate::api::{MachineSpec, MetaExt, ObjectMeta, TemplateMeta};
-use crate::controllers::replica::{Blueprint, Part, Pattern};
-use crate::runtime::{Hold, WaitingFor};
+use crate::api::{Cluster, ControlPlane, Gate, Key, MachineSpec, MetaExt, ObjectMeta, TemplateMeta};
+use crate::controllers::replica::{Blueprint, Part, Pattern, naming};
+use crate::runtime::{Hold, Plan, WaitingFor};
 
-pub(super) fn pattern(observed: &Observed, cluster: &str) -> Pattern {
-    let Observed { control_plane, face, .. } = observed;
+/// `remediation` is the record of the Machine that this one replaces.
+pub(super) fn pattern(observed: &Observed, cluster: &str, remediation: Option<&str>) -> Pattern {
+    let Observed { control_plane, face, datastore, .. } = observed;
     let template = &control_plane.spec.machine_template;
-    let mut marked = ObjectMeta { labels: Some(template.metadata.labels.clone()), ..ObjectMeta::default() };
-    members::set_labels(&mut marked, control_plane, cluster);
+    let mut metadata = ObjectMeta {
+        labels: Some(template.metadata.labels.clone()),
+        annotations: Some(template.metadata.annotations.clone()),
+        ..ObjectMeta::default()
+    };
+    members::set_labels(&mut metadata, control_plane, cluster);
+    if *datastore == Datastore::Stacked {
+        metadata.set_annotation(face.hook, "");
+    }
+    remediation.into_iter().for_each(|record| metadata.set_annotation(annotation::REMEDIATION_FOR, record));
+    let given = &template.spec.readiness_gates;
+    let own = (health::types(*datastore))
+        .filter(|r#type| given.iter().all(|gate| gate.condition_type != *r#type))
+        .map(|r#type| Gate { condition_type: r#type.to_owned(), polarity: None });
     Pattern {
         managers: face.managers,
         owner: face.owner.clone(),
-        metadata: TemplateMeta { labels: marked.labels.unwrap_or_default(), ..template.metadata.clone() },
+        metadata: TemplateMeta {
+            labels: metadata.labels.unwrap_or_default(),
+            annotations: metadata.annotations.unwrap_or_default(),
+        },
         spec: MachineSpec {
             cluster_name: cluster.to_owned(),
             version: Some(control_plane.spec.version.clone()),
-            readiness_gates: template.spec.readiness_gates.clone(),
+            readiness_gates: own.chain(given.iter().cloned()).collect(),
             deletion: template.spec.deletion.clone(),
             taints: template.spec.taints.clone(),
             ..MachineSpec::default()
@@ -28,7 +45,43 @@ pub(super) fn pattern(observed: &Observed, cluster: &str) -> Pattern {
     }
 }
 
-pub(super) fn of<'a>(observed: &Observed, pattern: &'a Pattern) -> Result<Blueprint<'a>, Hold> {
+pub(super) fn pattern_for_next(observed: &Observed, cluster: &Cluster) -> Pattern {
+    pattern(observed, cluster.metadata.name(), remediation::inheritance(observed))
+}
+
+/// Proof that the next Machine can be made.
+pub(super) struct Supply<'a> {
+    blueprint: Blueprint<'a>,
+    key: Key,
+}
+
+impl<'a> Supply<'a> {
+    /// Also completes the Machines that a crash has left without their parts.
+    pub(super) fn gather(
+        observed: &Observed,
+        pattern: &'a Pattern,
+        plan: &mut Plan<ControlPlane>,
+    ) -> Result<Self, Hold> {
+        let ControlPlane { metadata, spec, .. } = &*observed.control_plane;
+        let blueprint = blueprint(observed, pattern)?;
+        let machines = observed.machines().chain(observed.other_machines.iter().map(AsRef::as_ref));
+        let cluster = &pattern.spec.cluster_name;
+        let mut names = naming::CONTROL_PLANE.next(&spec.machine_naming, cluster, metadata, machines, 1)?;
+        names.record(&mut plan.object.metadata);
+        for member in &observed.members {
+            plan.writes.extend(blueprint.complete(member)?);
+        }
+        Ok(Self { blueprint, key: names.free.swap_remove(0) })
+    }
+
+    pub(super) fn create(&self, failure_domain: Option<&str>, plan: &mut Plan<ControlPlane>) -> Hold {
+        plan.writes.extend(self.blueprint.create(&self.key, failure_domain));
+        plan.note("SuccessfulCreate", format!("Created Machine {}", self.key.name));
+        Hold::new(WaitingFor::Node, format!("Waiting for a Node on Machine {}", self.key.name))
+    }
+}
+
+fn blueprint<'a>(observed: &Observed, pattern: &'a Pattern) -> Result<Blueprint<'a>, Hold> {
     let infrastructure = observed.infrastructure.part(WaitingFor::Infrastructure)?;
     let kind = observed.bootstrap_kind.as_ref();
     let kind = kind.map_err(|cause| Hold::new(WaitingFor::ReadableObject, &cause.message))?.kind.clone();

@@ -9,15 +9,46 @@ use crate::api::{InlineBootstrap, Resource};
 use crate::pki::Settings;
 use crate::runtime::{Hold, WaitingFor};
 
-pub(super) fn is_kubeadm(bootstrap: &InlineBootstrap) -> bool {
-    let reference = bootstrap.reference("");
-    reference.api_group == KubeadmConfig::KIND.group && reference.kind == KubeadmConfig::KIND.name
+/// Where the cluster's state is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Datastore {
+    /// In an etcd member that kubeadm runs on each Machine.
+    Stacked,
+    /// In an etcd that kubeadm is pointed to.
+    External,
+    /// Wherever another bootstrap provider keeps it.
+    Foreign,
+}
+
+impl Datastore {
+    pub(super) fn of(bootstrap: &InlineBootstrap) -> Self {
+        let reference = bootstrap.reference("");
+        if reference.api_group != KubeadmConfig::KIND.group || reference.kind != KubeadmConfig::KIND.name {
+            Self::Foreign
+        } else if bootstrap
+            .spec
+            .get("clusterConfiguration")
+            .is_some_and(|it| it["etcd"]["external"].is_object())
+        {
+            Self::External
+        } else {
+            Self::Stacked
+        }
+    }
+
+    pub(super) fn is_kubeadm(self) -> bool {
+        self != Self::Foreign
+    }
+}
+
+pub(super) fn certificate_settings(bootstrap: &InlineBootstrap) -> Result<Settings, Hold> {
+    Ok(kubeadm_spec(bootstrap)?.map(|spec| Settings::from(&spec.cluster_configuration)).unwrap_or_default())
 }
 
 /// The API server does not check an inline spec, and certificates made from a mistyped one would be there to stay.
-pub(super) fn certificate_settings(bootstrap: &InlineBootstrap) -> Result<Settings, Hold> {
-    if !is_kubeadm(bootstrap) {
-        return Ok(Settings::default());
+pub(super) fn kubeadm_spec(bootstrap: &InlineBootstrap) -> Result<Option<KubeadmConfigSpec>, Hold> {
+    if !Datastore::of(bootstrap).is_kubeadm() {
+        return Ok(None);
     }
     let invalid = |problem: &str| Hold::new(WaitingFor::ValidSpec, format!("spec.bootstrap.spec{problem}"));
     let given = json!(bootstrap.spec);
@@ -26,7 +57,7 @@ pub(super) fn certificate_settings(bootstrap: &InlineBootstrap) -> Result<Settin
         .map_err(|_| invalid(" has a value of the wrong type for a KubeadmConfig"))?;
     match first_dropped(&given, &json!(spec)) {
         Some(path) => Err(invalid(&format!("{path} is not a field of a KubeadmConfig"))),
-        None => Ok(Settings::from(&spec.cluster_configuration)),
+        None => Ok(Some(spec)),
     }
 }
 
@@ -43,8 +74,11 @@ fn first_dropped(given: &Value, kept: &Value) -> Option<String> {
 
 /// Bootstrap objects are compared by this, since providers default their fields and write others back.
 pub(super) fn spec_digest(bootstrap: &InlineBootstrap) -> String {
-    let mut spec = json!(bootstrap.spec);
-    spec.sort_all_objects();
-    let hash = digest(&SHA256, spec.to_string().as_bytes());
+    digest_of(json!(bootstrap.spec))
+}
+
+pub(super) fn digest_of(mut value: Value) -> String {
+    value.sort_all_objects();
+    let hash = digest(&SHA256, value.to_string().as_bytes());
     hash.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()
 }

@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::Secret;
 
-use super::{Observed, members, secrets};
+use super::{Observed, departure, members, secrets};
 use crate::api::conditions::{Verdict, name_some};
 use crate::api::names::label;
 use crate::api::{ControlPlane, MachinePool, MetaExt, ObjectMeta, Resource};
@@ -39,6 +39,11 @@ fn next_stage(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Option<(&'s
         leaving_cluster.is_some() || (is_owned && !own.has_finalizer("orphan"))
     };
 
+    // etcd goes as a whole, or else has nobody left to look after it.
+    let is_beyond_us = |metadata: &ObjectMeta| metadata.is_deleting() || !is_doomed(&metadata);
+    let released = observed.machines().filter(|machine| is_beyond_us(&machine.metadata));
+    plan.writes.extend(released.filter_map(|machine| departure::release(observed, machine)));
+
     let machines = observed.members.iter().map(|member| &member.machine.metadata);
     let doomed: Vec<&ObjectMeta> = machines.filter(is_doomed).collect();
     if !doomed.is_empty() {
@@ -53,7 +58,7 @@ fn next_stage(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Option<(&'s
         return Some(("WaitingForMachineDeletion", name_some("Machine", &names)));
     }
     if observed.members.is_empty() && own.has_finalizer(observed.face.finalizer) {
-        plan.write(members::confirm_none(observed));
+        plan.write(members::confirm_no_more(observed));
         // The garbage collector would get to them, but a new cluster of the same name could get there first.
         let doomed = secrets::generated(observed).filter(is_doomed);
         plan.writes.extend(doomed.filter_map(|secret| Write::delete_unchanged(&Secret::KIND, secret)));

@@ -1,11 +1,9 @@
 //! Whether each Machine is what the spec would make today.
 
-use std::collections::BTreeMap;
-
 use super::{Observed, bootstrap};
-use crate::api::conditions::{Reasons, Stamp, Verdict};
-use crate::api::names::{annotation, condition, label};
-use crate::api::{ControlPlane, Machine, MachineDeletion, MetaExt, ObjectRef, SignedDuration, Timestamp};
+use crate::api::conditions::{Reasons, Stamp, Truth, Verdict};
+use crate::api::names::{annotation, condition};
+use crate::api::{ControlPlane, Machine, MetaExt, ObjectRef, SignedDuration, Timestamp};
 use crate::contract::{Referent, Template, Whole};
 use crate::controllers::replica::Member;
 use crate::runtime::Plan;
@@ -20,7 +18,6 @@ pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<M
             ("spec.version", version(control_plane, &machine)),
             ("spec.machineTemplate.spec.infrastructureRef", infrastructure(control_plane, member)),
             ("spec.bootstrap", bootstrap(control_plane, member, &digest)),
-            ("spec.machineTemplate", settings(control_plane, &machine)),
         ];
         for (field, deadline, message) in deadlines(control_plane, &machine) {
             if deadline <= observed.now {
@@ -38,6 +35,11 @@ pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<M
         machine
     });
     judged.collect()
+}
+
+/// For a Machine from [`judge`].
+pub(super) fn is_outdated(machine: &Machine) -> bool {
+    machine.status.conditions.verdict(condition::UP_TO_DATE).status == Truth::False
 }
 
 fn differs(is_different: bool, message: impl Into<String>) -> Verdict {
@@ -78,34 +80,6 @@ fn made_from(part: Option<&Referent<Whole>>, key: &str, wanted: &str, other: &st
     }
     let origin = part.and_then(Referent::found).and_then(|found| found.metadata.annotation(key));
     differs(origin.is_some_and(|origin| origin != wanted), format!("The Machine was made from {other}"))
-}
-
-/// Others may add labels and annotations, and default the timeouts that the template leaves unset.
-fn settings(control_plane: &ControlPlane, machine: &Machine) -> Verdict {
-    const OURS: [&str; 2] = [label::CLUSTER_NAME, label::CONTROL_PLANE_NAME];
-    let template = &control_plane.spec.machine_template;
-    let lacks = |own: &Option<BTreeMap<String, String>>, wanted: &BTreeMap<String, String>| {
-        let mut wanted = wanted.iter().filter(|(key, _)| !OURS.contains(&key.as_str()));
-        wanted.any(|(key, value)| own.as_ref().and_then(|own| own.get(key)) != Some(value))
-    };
-    let timeouts = |all: &MachineDeletion| {
-        [
-            all.node_drain_timeout_seconds,
-            all.node_volume_detach_timeout_seconds,
-            all.node_deletion_timeout_seconds,
-        ]
-    };
-    let mut timeouts = timeouts(&template.spec.deletion).into_iter().zip(timeouts(&machine.spec.deletion));
-    let fields = [
-        ("labels", lacks(&machine.metadata.labels, &template.metadata.labels)),
-        ("annotations", lacks(&machine.metadata.annotations, &template.metadata.annotations)),
-        ("readiness gates", machine.spec.readiness_gates != template.spec.readiness_gates),
-        ("taints", machine.spec.taints != template.spec.taints),
-        ("deletion timeouts", timeouts.any(|(wanted, own)| wanted.is_some() && wanted != own)),
-    ];
-    let changed: Vec<&str> =
-        fields.iter().filter(|(_, is_changed)| *is_changed).map(|(name, _)| *name).collect();
-    differs(!changed.is_empty(), format!("The Machine has other {}", changed.join(", ")))
 }
 
 /// The moments from which the Machine is outdated by age alone.

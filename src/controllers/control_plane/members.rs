@@ -1,9 +1,10 @@
 //! Which Machines are the control plane's, and what it keeps on them.
 
-use super::{Face, Observed};
-use crate::api::names::label;
-use crate::api::{ControlPlane, Machine, MetaExt, ObjectMeta, Resource};
-use crate::controllers::replica::Member;
+use super::{Face, Observed, blueprint};
+use crate::api::names::{annotation, label};
+use crate::api::version::{self, Version};
+use crate::api::{Cluster, ControlPlane, Machine, MetaExt, ObjectMeta, Resource};
+use crate::controllers::replica::propagation;
 use crate::runtime::{Plan, Write};
 
 /// A restore drops owners or leaves them with old UIDs, so names decide.
@@ -43,21 +44,48 @@ fn adoption(observed: &Observed, machine: &Machine) -> Option<Write> {
     Write::edit_metadata(&Machine::KIND, &machine.metadata, &wanted).filter(|_| !wanted.is_deleting())
 }
 
-/// Writes the statuses in `judged`, which has a Machine for each member.
-pub(super) fn report(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) {
-    for (Member { machine, .. }, wanted) in observed.members.iter().zip(judged) {
-        // An adoption changes the version that would guard this write.
-        if !machine.metadata.is_deleting() && adoption(observed, machine).is_none() {
-            plan.write(Write::edit_status(&**machine, wanted));
-        }
-    }
+/// For each Machine that needs it, the writes that bring it and its parts in line with the template.
+pub(super) fn updates(observed: &Observed, cluster: &Cluster) -> Vec<Vec<Write>> {
+    let chains = observed.members.iter().map(|member| {
+        let record = member.machine.metadata.annotation(annotation::REMEDIATION_FOR);
+        propagation::plan(&blueprint::pattern(observed, cluster.metadata.name(), record), member)
+    });
+    chains.filter(|chain| !chain.is_empty()).collect()
 }
 
-/// A live read that stops the plan if the control plane has a Machine. One of another kind can have the same name,
-/// and so its Machines the same label.
-pub(super) fn confirm_none(observed: &Observed) -> Write {
+pub(super) fn node_name(machine: &Machine) -> Option<&str> {
+    machine.status.node_ref.as_ref().map(|node| node.name.as_str())
+}
+
+/// What the Machine was made to run. Its API server is of that version, whatever its kubelet is.
+pub(super) fn version(machine: &Machine) -> Option<Version> {
+    version::parse(machine.spec.version.as_ref()?)
+}
+
+pub(super) fn has_hook(observed: &Observed, machine: &Machine) -> bool {
+    machine.metadata.annotation(observed.face.hook).is_some()
+}
+
+/// It is being deleted, and the control plane has no hold on it.
+pub(super) fn is_let_go(observed: &Observed, machine: &Machine) -> bool {
+    machine.metadata.is_deleting() && !has_hook(observed, machine)
+}
+
+/// Its certificate's date has been read, so its API server has answered. This record outlasts a restore.
+pub(super) fn has_served(observed: &Observed, machine: &Machine) -> bool {
+    let member = observed.members.iter().find(|member| member.machine.metadata.name == machine.metadata.name);
+    let config = member.and_then(|member| member.bootstrap.as_ref()?.found());
+    let given = &observed.control_plane.spec.machine_template.metadata.annotations;
+    config.is_some_and(|config| config.metadata.annotation(annotation::CERTIFICATES_EXPIRY).is_some())
+        && !given.contains_key(annotation::CERTIFICATES_EXPIRY)
+}
+
+/// A live read that stops the plan if the control plane has a Machine that the pass has not seen. One of another kind
+/// can have the same name, and so its Machines the same label.
+pub(super) fn confirm_no_more(observed: &Observed) -> Write {
     let (namespace, name) =
         (observed.control_plane.metadata.key().namespace, name_label(&observed.control_plane));
-    let others = observed.other_machines.iter().map(|machine| machine.metadata.uid().to_owned()).collect();
-    Write::confirm_none_besides(&Machine::KIND, &namespace, label::CONTROL_PLANE_NAME, &name, others)
+    let seen = observed.machines().chain(observed.other_machines.iter().map(AsRef::as_ref));
+    let seen = seen.map(|machine| machine.metadata.uid().to_owned()).collect();
+    Write::confirm_none_besides(&Machine::KIND, &namespace, label::CONTROL_PLANE_NAME, &name, seen)
 }

@@ -1,9 +1,15 @@
-//! Brings a control plane up: each step runs only once the ones before it have nothing to wait for.
+//! The order in which a pass looks after a control plane.
 
-use super::{ApiServer, Observed, deletion, drift, members, scale, secrets, status};
-use crate::api::{Cluster, ControlPlane, MetaExt, Resource, SignedDuration};
+use super::blueprint::{self, Supply};
+use super::remediation::{self, Refusals};
+use super::scale::Step;
+use super::status::Findings;
+use super::{
+    ApiServer, Observed, deletion, departure, drift, expiry, health, members, secrets, status, upgrade,
+};
+use crate::api::{Cluster, ControlPlane, Machine, MetaExt, Resource, SignedDuration};
 use crate::controllers::replica::adopt_template;
-use crate::runtime::{Hold, Plan, WaitingFor};
+use crate::runtime::{Hold, Plan, WaitingFor, Write};
 
 /// The workload cluster's ConfigMaps are not watched, so nothing announces the last steps of `kubeadm init`.
 const INIT_RECHECK: SignedDuration = SignedDuration::from_secs(5);
@@ -11,24 +17,27 @@ const INIT_RECHECK: SignedDuration = SignedDuration::from_secs(5);
 pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
     let mut plan = Plan::new(&*observed.control_plane);
     let stock = secrets::inspect(observed);
-    let mut findings = status::Findings {
+    let mut findings = Findings {
         certificates: secrets::verdict(observed, &stock, &mut plan),
         machines: drift::judge(observed, &mut plan),
         blocker: None,
+        chores: Vec::new(),
         deleting: None,
     };
+    health::judge(observed, &mut findings.machines, &mut plan);
 
     if observed.control_plane.metadata.is_deleting() {
         findings.deleting = Some(deletion::plan(observed, &mut plan));
     } else {
-        findings.blocker = build(observed, stock, &mut plan).err();
-        if let Some(hold) = &findings.blocker {
-            plan.wait(hold.reason, hold);
+        match owning_cluster(observed) {
+            Ok(cluster) => keep_up(observed, cluster, stock, &mut findings, &mut plan),
+            Err(hold) => {
+                findings.blocker = Some(hold);
+                release_if_clusterless(observed, &mut plan);
+            }
         }
-        // These writes can lose a race with other controllers, so they come after all that makes progress.
-        if let Ok(cluster) = owning_cluster(observed) {
-            members::report(observed, &findings.machines, &mut plan);
-            plan.write(adopt_template(&observed.infrastructure, cluster));
+        if let Some(hold) = findings.blocker.iter().chain(&findings.chores).next() {
+            plan.wait(hold.reason, hold);
         }
         if observed.api_server == ApiServer::Starting && !is_initialized(observed) {
             plan.wake_by(observed.now + INIT_RECHECK);
@@ -38,23 +47,74 @@ pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
     plan
 }
 
-fn build(
+fn keep_up(
     observed: &Observed,
+    cluster: &Cluster,
     stock: Result<secrets::Stock, Hold>,
+    findings: &mut Findings,
     plan: &mut Plan<ControlPlane>,
-) -> Result<(), Hold> {
-    let cluster = owning_cluster(observed)?;
+) {
     plan.object.metadata.add_finalizer(observed.face.finalizer);
     members::adopt(observed, plan);
     secrets::adopt(observed, plan);
+    let pattern = blueprint::pattern_for_next(observed, cluster);
+    let supply = check_ground(cluster)
+        .and_then(|()| secrets::provide(observed, cluster, stock?, plan))
+        .and_then(|()| Supply::gather(observed, &pattern, plan));
+
+    let mut refusals = Refusals::new();
+    let step = Step { observed, cluster, machines: &findings.machines, supply: supply.as_ref() };
+    let next_change = step.plan(&mut refusals, plan);
+    remediation::close(observed, next_change.is_some(), plan);
+    remediation::explain(observed, &mut findings.machines, &refusals, next_change.as_ref());
+    if next_change.is_none() {
+        findings.chores.extend(upgrade::finish(observed, plan).err());
+    }
+    findings.blocker = next_change.or(supply.err());
+
+    // These writes can lose a race with other controllers, so they come after all that makes progress. A failed one
+    // would hold back the control plane's own annotations, so they give way to those too.
+    let updates = members::updates(observed, cluster);
+    if !updates.is_empty() {
+        findings.chores.push(Hold::new(WaitingFor::Machines, "Updating Machines in place"));
+    }
+    if plan.object.metadata == observed.control_plane.metadata {
+        let chains = updates.into_iter().chain(expiry::record(observed, plan));
+        chains.for_each(|chain| write_if_untouched(chain, plan));
+    }
+    for (live, judged) in observed.machines().zip(&findings.machines) {
+        write_if_untouched(Vec::from_iter(Write::edit_status::<Machine>(live, judged)), plan);
+    }
+    write_if_untouched(Vec::from_iter(adopt_template(&observed.infrastructure, cluster)), plan);
+}
+
+/// A write to an object changes the version that would guard a second. The next pass makes that one.
+fn write_if_untouched(chain: Vec<Write>, plan: &mut Plan<ControlPlane>) {
+    let is_touched =
+        |write: &Write| plan.writes.iter().any(|it| it.kind == write.kind && it.key == write.key);
+    if !chain.iter().any(is_touched) {
+        plan.write_apart(chain);
+    }
+}
+
+fn check_ground(cluster: &Cluster) -> Result<(), Hold> {
     if cluster.status.initialization.infrastructure_provisioned != Some(true) {
-        return Err(Hold::new(WaitingFor::Infrastructure, "Waiting for the Cluster's infrastructure"));
+        Err(Hold::new(WaitingFor::Infrastructure, "Waiting for the Cluster's infrastructure"))
+    } else if !cluster.spec.control_plane_endpoint.is_complete() {
+        Err(Hold::new(WaitingFor::Infrastructure, "Waiting for the Cluster's controlPlaneEndpoint"))
+    } else {
+        Ok(())
     }
-    if !cluster.spec.control_plane_endpoint.is_complete() {
-        return Err(Hold::new(WaitingFor::Infrastructure, "Waiting for the Cluster's controlPlaneEndpoint"));
+}
+
+/// With no Cluster there is no etcd to leave.
+fn release_if_clusterless(observed: &Observed, plan: &mut Plan<ControlPlane>) {
+    for machine in observed.machines().filter(|it| observed.cluster.is_none() && it.metadata.is_deleting()) {
+        let cluster = machine.metadata.key().sibling(&machine.spec.cluster_name);
+        if let Some(release) = departure::release(observed, machine) {
+            plan.write_apart([Write::confirm_absent(&Cluster::KIND, cluster), release]);
+        }
     }
-    secrets::provide(observed, cluster, stock?, plan)?;
-    scale::plan(observed, cluster, plan)
 }
 
 /// The Cluster to make things for.
@@ -89,6 +149,7 @@ pub(super) fn is_initialized(observed: &Observed) -> bool {
     // A Node is not required: on many clouds it gets its provider ID from an add-on, which waits for this.
     let mut staying = observed.members.iter().filter(|member| !member.machine.metadata.is_deleting());
     is_latched
+        || observed.machines().any(|machine| members::has_served(observed, machine))
         || staying.any(|member| {
             observed.api_server == ApiServer::Serving || member.machine.status.node_ref.is_some()
         })

@@ -1,105 +1,262 @@
-//! Decides whether to add a Machine, and where.
+//! Chooses the one Machine, if any, that is added or deleted next.
+//!
+//! Functions that return `Result<Hold, Hold>` say with `Ok` what they have set going, and with `Err` why they have not.
 
-use super::{ApiServer, Observed, blueprint, members, plan};
+use super::blueprint::Supply;
+use super::departure::{self, Departures};
+use super::drift::is_outdated;
+use super::remediation::{self, Refusals};
+use super::roster::Roster;
+use super::{ApiServer, Observed, members, placement, plan, upgrade};
 use crate::api::conditions::name_some;
-use crate::api::names::condition::NODE_HEALTHY;
-use crate::api::{Cluster, ControlPlane, Machine, MetaExt};
-use crate::controllers::replica::naming;
+use crate::api::names::condition::{AVAILABLE, READY};
+use crate::api::{Cluster, ControlPlane, IntOrString, Machine, MetaExt, SignedDuration};
+use crate::controllers::disruption::{Reason, delete_machine};
 use crate::runtime::{Hold, Plan, WaitingFor};
 
-/// Also says what would stop the next Machine from being made when none is needed, so that it can be put right first.
-pub(super) fn plan(
-    observed: &Observed,
-    cluster: &Cluster,
-    plan: &mut Plan<ControlPlane>,
-) -> Result<(), Hold> {
-    let (ControlPlane { metadata, spec, .. }, cluster_name) =
-        (&*observed.control_plane, cluster.metadata.name());
-    let pattern = blueprint::pattern(observed, cluster_name);
-    let blueprint = blueprint::of(observed, &pattern)?;
-    let machines = observed.members.iter().map(|member| &member.machine).chain(&observed.other_machines);
-    let names = naming::CONTROL_PLANE.next(
-        &spec.machine_naming,
-        cluster_name,
-        metadata,
-        machines.map(AsRef::as_ref),
-        1,
-    )?;
-    names.record(&mut plan.object.metadata);
-    for member in &observed.members {
-        plan.writes.extend(blueprint.complete(member)?);
+/// How long an outdated Machine may ail before it is deleted ahead of its replacement.
+const PATIENCE: SignedDuration = SignedDuration::from_secs(60);
+
+pub(super) struct Step<'a> {
+    pub observed: &'a Observed,
+    pub cluster: &'a Cluster,
+    /// The members' Machines, with fresh conditions.
+    pub machines: &'a [Machine],
+    pub supply: Result<&'a Supply<'a>, &'a Hold>,
+}
+
+impl Step<'_> {
+    /// Returns what the next change waits for, if one is due.
+    pub(super) fn plan(&self, refusals: &mut Refusals, plan: &mut Plan<ControlPlane>) -> Option<Hold> {
+        let observed = self.observed;
+        let progress = match self.machines {
+            [] => self.found(plan),
+            [founder] if !plan::is_initialized(observed) => self.replace_founder(founder, refusals, plan)?,
+            _ => match Roster::new(observed, self.machines) {
+                Ok(roster) => self.change(&roster, refusals, plan)?,
+                Err(hold) => return self.is_anything_due().then_some(hold),
+            },
+        };
+        Some(progress.unwrap_or_else(|hold| hold))
     }
-    if i32::try_from(observed.members.len())
-        .is_ok_and(|count| count < observed.control_plane.desired_replicas())
-    {
-        let strangers = members::strangers(observed);
+
+    fn is_anything_due(&self) -> bool {
+        let is_due = |machine: &Machine| {
+            machine.metadata.is_deleting() || is_outdated(machine) || remediation::is_due(machine)
+        };
+        i32::try_from(self.machines.len()) != Ok(self.observed.control_plane.desired_replicas())
+            || self.machines.iter().any(is_due)
+    }
+
+    fn supply(&self) -> Result<&Supply<'_>, Hold> {
+        let strangers = members::strangers(self.observed);
         if !strangers.is_empty() {
             let machines = name_some("Machine", &strangers);
             let message = format!("The cluster has control-plane Machines of another owner: {machines}");
             return Err(Hold::new(WaitingFor::Machines, message));
         }
-        if observed.members.is_empty() { may_found(observed) } else { may_join(observed) }?;
-        for key in &names.free {
-            plan.writes.extend(blueprint.create(key, emptiest_domain(observed, cluster)));
-            plan.note("SuccessfulCreate", format!("Created Machine {}", key.name));
+        self.supply.map_err(Hold::clone)
+    }
+
+    /// The first Machine starts a new, empty cluster, which must never take the place of one that exists.
+    fn found(&self, plan: &mut Plan<ControlPlane>) -> Result<Hold, Hold> {
+        let supply = self.supply()?;
+        let refuse = |state: &str| {
+            let message = format!("{state}. Restore its Machines, or delete the Cluster and create it again");
+            Err(Hold::new(WaitingFor::Machines, message))
+        };
+        match self.observed.api_server {
+            _ if plan::is_initialized(self.observed) => {
+                refuse("The cluster is initialized, but has no Machine left to join")
+            }
+            ApiServer::Starting | ApiServer::Serving => {
+                refuse("The cluster's API server answers, but it has no Machine")
+            }
+            ApiServer::Unknown => Err(Hold::new(
+                WaitingFor::WorkloadCluster,
+                "Checking that the cluster is not running already",
+            )),
+            ApiServer::Silent => {
+                upgrade::record_founding(self.observed, plan);
+                Ok(supply.create(placement::emptiest_domain(self.cluster, &[]), plan))
+            }
         }
     }
-    Ok(())
-}
 
-/// The first Machine starts a new, empty cluster, which must never take the place of one that exists.
-fn may_found(observed: &Observed) -> Result<(), Hold> {
-    let restore = "Restore its Machines, or delete the Cluster and create it again";
-    let (reason, message) = match observed.api_server {
-        _ if plan::is_initialized(observed) => (
-            WaitingFor::Machines,
-            format!("The cluster is initialized, but has no Machine left to join. {restore}"),
-        ),
-        ApiServer::Silent => return Ok(()),
-        ApiServer::Unknown => {
-            (WaitingFor::WorkloadCluster, "Checking that the cluster is not running already".into())
+    /// Until the cluster is initialized there is nothing to join, and nothing to lose.
+    fn replace_founder(
+        &self,
+        founder: &Machine,
+        refusals: &mut Refusals,
+        plan: &mut Plan<ControlPlane>,
+    ) -> Option<Result<Hold, Hold>> {
+        let (observed, name) = (self.observed, founder.metadata.name());
+        if founder.metadata.is_deleting() {
+            plan.write(departure::release(observed, founder));
+            return Some(Ok(departure::wait_for(&[name])));
         }
-        ApiServer::Starting | ApiServer::Serving => (
-            WaitingFor::Machines,
-            format!("The cluster's API server answers, but it has no Machine. {restore}"),
-        ),
-    };
-    Err(Hold::new(reason, message))
+        let waiting =
+            || Hold::new(WaitingFor::Machines, format!("Waiting for the API server of Machine {name}"));
+        let deletion = |reason: Reason| {
+            self.supply()?;
+            let is_silent = observed.api_server == ApiServer::Silent;
+            is_silent.then(|| Vec::from_iter(delete_machine(&founder.metadata, reason))).ok_or_else(waiting)
+        };
+        if remediation::is_due(founder) {
+            remediation::plan(observed, &[founder], |_| deletion(Reason::Remediation), refusals, plan)
+        } else if is_outdated(founder) && founder.spec.provider_id.is_none() {
+            Some(deletion(Reason::Rollout).map(|writes| {
+                plan.writes.extend(writes);
+                departure::wait_for(&[name])
+            }))
+        } else {
+            self.is_anything_due().then(|| Err(self.supply().err().unwrap_or_else(waiting)))
+        }
+    }
+
+    fn change(
+        &self,
+        roster: &Roster<'_>,
+        refusals: &mut Refusals,
+        plan: &mut Plan<ControlPlane>,
+    ) -> Option<Result<Hold, Hold>> {
+        let mut obstacles = match departure::plan(roster, plan) {
+            Departures::UnderWay(hold) => return Some(Ok(hold)),
+            Departures::Parked(hold) => vec![hold],
+            Departures::None => Vec::new(),
+        };
+        let prepared = upgrade::prepare(self.observed, plan);
+        let supply = self.supply().and_then(|supply| prepared.map(|()| supply));
+        let supply = supply.as_deref().map_err(Hold::clone);
+        let is_short = roster.staying.len() < roster.desired;
+
+        // The first that can go ahead is the change. Each of the later ones may be what an earlier one waits for.
+        type Attempt<'a> = &'a mut dyn FnMut(&mut Plan<ControlPlane>) -> Option<Result<Hold, Hold>>;
+        let attempts: [Attempt<'_>; 4] = [
+            &mut |plan| is_short.then(|| self.join(roster, supply.clone()?, plan)),
+            &mut |plan| {
+                let mut marked = roster.staying.clone();
+                marked.retain(|machine| remediation::is_due(machine));
+                marked.sort_by_key(|it| {
+                    (it.status.node_ref.is_some(), !roster.is_ailing(it), &it.metadata.creation_timestamp)
+                });
+                let deletion = |machine: &Machine| {
+                    supply.clone().and_then(|_| roster.retirement(machine, Reason::Remediation))
+                };
+                remediation::plan(self.observed, &marked, deletion, refusals, plan)
+            },
+            &mut |plan| {
+                let machine = hopeless(roster, plan)?;
+                Some(supply.clone().and_then(|_| roster.retire(machine, Reason::Rollout, plan)))
+            },
+            &mut |plan| self.roll(roster, supply.clone(), plan).filter(|_| !is_short),
+        ];
+        for attempt in attempts {
+            match attempt(plan) {
+                Some(Ok(progress)) => return Some(Ok(progress)),
+                Some(Err(hold)) if !obstacles.contains(&hold) => obstacles.push(hold),
+                _ => {}
+            }
+        }
+        let messages: Vec<&str> = obstacles.iter().map(|hold| hold.message.as_str()).collect();
+        Some(Err(Hold::new(obstacles.first()?.reason, messages.join(". "))))
+    }
+
+    fn join(
+        &self,
+        roster: &Roster<'_>,
+        supply: &Supply<'_>,
+        plan: &mut Plan<ControlPlane>,
+    ) -> Result<Hold, Hold> {
+        roster.check_soundness(None)?;
+        // A Machine that is being deleted is here only if its member has been refused leave.
+        if let Some(machine) =
+            roster.leaving.iter().find(|machine| members::is_let_go(self.observed, machine))
+        {
+            return Err(departure::wait_for(&[machine.metadata.name()]));
+        }
+        plan.write(roster.confirmation());
+        Ok(supply.create(placement::emptiest_domain(self.cluster, &roster.staying), plan))
+    }
+
+    /// Scales down, or takes the next step of a rollout.
+    fn roll(
+        &self,
+        roster: &Roster<'_>,
+        supply: Result<&Supply<'_>, Hold>,
+        plan: &mut Plan<ControlPlane>,
+    ) -> Option<Result<Hold, Hold>> {
+        let (count, desired) = (roster.staying.len(), roster.desired);
+        let is_rolling = roster.staying.iter().any(|machine| is_outdated(machine));
+        if count < desired || (count == desired && !is_rolling) {
+            return None;
+        }
+        let surges = has_surge(&self.observed.control_plane);
+        let is_surplus = count > desired + usize::from(is_rolling && surges);
+        let victim = placement::victim(roster, self.cluster, is_surplus)?;
+        let mut step = || {
+            if is_surplus && roster.is_ailing(victim) {
+                return roster.retire(victim, Reason::ScaleDown, plan);
+            }
+            roster.check_way_out()?;
+            if count == desired && surges {
+                check_successors(roster, None)?;
+                return self.join(roster, supply.clone()?, plan);
+            }
+            if count == desired && desired < 3 {
+                return Err(Hold::new(WaitingFor::ValidSpec, ControlPlane::TOO_FEW_TO_REMOVE_FIRST));
+            } else if count == desired {
+                supply.clone()?;
+            }
+            roster.check_soundness(Some(victim))?;
+            if !is_surplus {
+                check_successors(roster, Some(victim))?;
+            }
+            roster.retire(victim, if is_surplus { Reason::ScaleDown } else { Reason::Rollout }, plan)
+        };
+        Some(step())
+    }
 }
 
-/// Every join changes etcd's quorum, so the members that there are must be sound.
-fn may_join(observed: &Observed) -> Result<(), Hold> {
-    let those = |is_meant: &dyn Fn(&Machine) -> bool| {
-        let meant = observed.members.iter().filter(|member| is_meant(&member.machine));
-        let names: Vec<&str> = meant.map(|member| member.machine.metadata.name()).collect();
-        (!names.is_empty()).then(|| name_some("Machine", &names))
-    };
-    let version = &observed.control_plane.spec.version;
-    if let Some(machines) = those(&|machine| machine.metadata.is_deleting()) {
-        return Err(Hold::new(WaitingFor::Deletion, format!("Waiting for {machines} to be deleted")));
+fn has_surge(control_plane: &ControlPlane) -> bool {
+    match control_plane.spec.rollout.strategy.as_ref().and_then(|it| it.rolling_update.max_surge.as_ref()) {
+        Some(IntOrString::Int(count)) => *count != 0,
+        Some(IntOrString::String(text)) => text.parse() != Ok(0),
+        None => true,
     }
-    // Joining at another version is the first step of an upgrade, without any of its preparations.
-    if let Some(machines) = those(&|machine| machine.spec.version.as_ref() != Some(version)) {
-        let message =
-            format!("{version} cannot join {machines}: this release of Capstan does not upgrade yet");
-        return Err(Hold::new(WaitingFor::ValidSpec, message));
-    }
-    let lacks_node = |machine: &Machine| {
-        machine.status.node_ref.is_none() || !machine.status.conditions.is_true(NODE_HEALTHY)
+}
+
+/// A rollout must not trade Machines that work for ones that do not.
+fn check_successors(roster: &Roster<'_>, victim: Option<&Machine>) -> Result<(), Hold> {
+    let is_good_loss = victim.is_some_and(|victim| victim.status.conditions.is_true(READY));
+    let is_wanting = |machine: &&&Machine| {
+        !is_outdated(machine)
+            && victim.is_none_or(|victim| victim.metadata.name != machine.metadata.name)
+            && (remediation::is_due(machine)
+                || (is_good_loss && !machine.status.conditions.is_true(AVAILABLE)))
     };
-    match those(&lacks_node) {
-        Some(machines) => {
-            Err(Hold::new(WaitingFor::Node, format!("Waiting for a healthy Node on {machines}")))
+    match roster.staying.iter().find(is_wanting).map(|machine| machine.metadata.name()) {
+        Some(name) => {
+            Err(Hold::new(WaitingFor::Machines, format!("Waiting for Machine {name} to be Available")))
         }
         None => Ok(()),
     }
 }
 
-fn emptiest_domain<'a>(observed: &Observed, cluster: &'a Cluster) -> Option<&'a str> {
-    let population = |domain: &str| {
-        let machines = observed.members.iter().map(|member| &member.machine);
-        machines.filter(|machine| machine.spec.failure_domain.as_deref() == Some(domain)).count()
-    };
-    let domains = cluster.status.failure_domains.iter().filter(|domain| domain.control_plane == Some(true));
-    domains.map(|domain| domain.name.as_str()).min_by_key(|name| (population(name), *name))
+/// An outdated Machine that ails keeps its own replacement from joining, as one of a mistyped version does.
+fn hopeless<'a>(roster: &Roster<'a>, plan: &mut Plan<ControlPlane>) -> Option<&'a Machine> {
+    let ailing =
+        roster.staying.iter().copied().filter(|machine| is_outdated(machine) && roster.is_ailing(machine));
+    let deadlines = ailing.filter_map(|machine| {
+        let since = match (&machine.spec.provider_id, &machine.status.node_ref) {
+            (None, None) => return Some((roster.observed.now, machine)),
+            (_, None) => machine.metadata.creation_timestamp.as_ref()?,
+            _ => &machine.status.conditions.get(roster.vital_sign()?)?.last_transition_time,
+        };
+        Some((since.0 + PATIENCE, machine))
+    });
+    let (due, later): (Vec<_>, Vec<_>) =
+        deadlines.partition(|(deadline, _)| *deadline <= roster.observed.now);
+    later.into_iter().for_each(|(deadline, _)| plan.wake_by(deadline));
+    due.into_iter().map(|(_, machine)| machine).min_by_key(|machine| machine.status.node_ref.is_some())
 }

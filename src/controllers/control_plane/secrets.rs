@@ -5,9 +5,9 @@ use k8s_openapi::api::core::v1::Secret;
 use super::{Observed, bootstrap, members, plan};
 use crate::api::conditions::Verdict;
 use crate::api::names::{annotation, condition, secret};
-use crate::api::{Cluster, ControlPlane, MetaExt, ObjectMeta, Resource};
+use crate::api::{Cluster, ControlPlane, MetaExt, ObjectMeta, OwnerReference, Resource};
 use crate::controllers::kubeconfig;
-use crate::pki::{self, Certificates, Purpose, SecretError, Settings};
+use crate::pki::{self, Certificates, KeyPair, Purpose, SecretError, Settings};
 use crate::runtime::{Hold, Plan, WaitingFor, Write};
 
 /// Every Secret that a control plane may need.
@@ -81,18 +81,26 @@ pub(super) fn provide(
     let key = cluster.metadata.key();
     if !stock.is_complete {
         let generated = stock.certificates.generate_missing(observed.now).map_err(held)?;
-        plan.write(members::confirm_none(observed));
+        plan.write(members::confirm_no_more(observed));
         generated.into_iter().for_each(|secret| plan.write(create(observed, secret)));
         // Someone else's create may win, so the keys are used only once they are read back.
         return Err(held("Generating the cluster's certificates"));
     }
-    if find(observed, &secret::kubeconfig(&key.name)).is_none() {
-        let name = Purpose::ClusterCa.secret_name(&key.name);
-        let signer = find(observed, &name).ok_or_else(|| held(SecretError::Missing(name.clone())))?;
-        let made =
-            kubeconfig::secret(cluster, signer, stock.settings.algorithm, &observed.face.owner, observed.now)
-                .map_err(|error| held(format!("No kubeconfig can be made: {error:#}")))?;
-        plan.write(made.map(|secret| create(observed, secret)));
+    let name = Purpose::ClusterCa.secret_name(&key.name);
+    let signer = find(observed, &name).ok_or_else(|| held(SecretError::Missing(name.clone())))?;
+    let (algorithm, failed) = (stock.settings.algorithm, |error: anyhow::Error| {
+        held(format!("No kubeconfig can be made: {error:#}"))
+    });
+    match kubeconfig(observed) {
+        None => {
+            let made = kubeconfig::secret(cluster, signer, algorithm, &observed.face.owner, observed.now);
+            plan.write(made.map_err(failed)?.map(|secret| create(observed, secret)));
+        }
+        // An adoption changes the version that would guard the renewal.
+        Some(live) if is_ours(observed, live) && adoption(observed, live).is_none() => {
+            kubeconfig::renew(live, cluster, signer, algorithm, observed.now, plan).map_err(failed)?;
+        }
+        Some(_) => {}
     }
     Ok(())
 }
@@ -103,20 +111,33 @@ fn create(observed: &Observed, mut secret: Secret) -> Write {
     Write::create(&secret)
 }
 
-/// The Secrets that this control plane made, unless something else has taken control of them since.
+/// The Secrets that are this control plane's to renew and delete.
 pub(super) fn generated(observed: &Observed) -> impl Iterator<Item = &ObjectMeta> {
-    observed.secrets.iter().map(|secret| &secret.metadata).filter(|metadata| {
-        metadata.annotation(annotation::GENERATED_BY) == Some(observed.control_plane.metadata.name())
-            && metadata.controller().is_none_or(|controller| observed.face.owner.is_named_by(controller))
-    })
+    observed.secrets.iter().filter(|secret| is_ours(observed, secret)).map(|secret| &secret.metadata)
+}
+
+/// One that it made, unless something else has taken control since, or a kubeconfig that was made for the Cluster.
+fn is_ours(observed: &Observed, secret: &Secret) -> bool {
+    let metadata = &secret.metadata;
+    let is_made_here = metadata.annotation(annotation::GENERATED_BY)
+        == Some(observed.control_plane.metadata.name())
+        && metadata.controller().is_none_or(|controller| observed.face.owner.is_named_by(controller));
+    is_made_here || observed.cluster.as_ref().is_some_and(|cluster| kubeconfig::is_made_for(cluster, secret))
 }
 
 pub(super) fn adopt(observed: &Observed, plan: &mut Plan<ControlPlane>) {
-    for live in generated(observed) {
-        let mut wanted = live.clone();
-        observed.face.owner.add_to(&mut wanted);
-        plan.write(Write::edit_metadata(&Secret::KIND, live, &wanted));
-    }
+    let ours = observed.secrets.iter().filter(|secret| is_ours(observed, secret));
+    plan.writes.extend(ours.filter_map(|secret| adoption(observed, secret)));
+}
+
+fn adoption(observed: &Observed, secret: &Secret) -> Option<Write> {
+    let mut wanted = secret.metadata.clone();
+    let is_clusters_claim =
+        |owner: &OwnerReference| Cluster::KIND.is_kind_of(owner) && owner.controller == Some(true);
+    wanted.owner_references.iter_mut().for_each(|owners| owners.retain(|owner| !is_clusters_claim(owner)));
+    wanted.set_annotation(annotation::GENERATED_BY, observed.control_plane.metadata.name());
+    observed.face.owner.add_to(&mut wanted);
+    Write::edit_metadata(&Secret::KIND, &secret.metadata, &wanted)
 }
 
 /// CertificatesAvailable.
@@ -135,17 +156,21 @@ pub(super) fn verdict(
 }
 
 fn expiry_warning(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Option<String> {
-    let name = secret::kubeconfig(observed.cluster.as_ref()?.metadata.name());
-    let validity = pki::kubeconfig_validity(&find(observed, &name)?.data.as_ref()?.get(secret::VALUE)?.0)?;
-    if observed.now < validity.half_life() {
-        plan.wake_by(validity.half_life());
-        return None;
-    }
+    let supplied = kubeconfig(observed).filter(|secret| !is_ours(observed, secret))?;
+    let expiry = kubeconfig::past_half_life(supplied, observed.now, plan)?;
+    let name = supplied.metadata.name();
     Some(format!(
-        "The client certificate in Secret {name} is valid until {}. This release of Capstan does not renew it yet: \
-         delete the Secret to get a new one",
-        validity.not_after
+        "The client certificate in Secret {name} is valid until {expiry}. You supplied it, so you have to renew it"
     ))
+}
+
+pub(super) fn kubeconfig(observed: &Observed) -> Option<&Secret> {
+    find(observed, &secret::kubeconfig(observed.cluster.as_ref()?.metadata.name()))
+}
+
+pub(super) fn pair(observed: &Observed, purpose: Purpose) -> Result<KeyPair, SecretError> {
+    let name = purpose.secret_name(observed.cluster.as_ref().map_or("", |cluster| cluster.metadata.name()));
+    purpose.read(find(observed, &name).ok_or_else(|| SecretError::Missing(name.clone()))?)
 }
 
 fn find<'a>(observed: &'a Observed, name: &str) -> Option<&'a Secret> {

@@ -42,7 +42,9 @@ pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut 
     if conditions.get(HEALTH_CHECK_SUCCEEDED).is_some() {
         parts.push((HEALTH_CHECK_SUCCEEDED, conditions.verdict(HEALTH_CHECK_SUCCEEDED)));
     }
-    parts.extend(rollup::gates(&spec.readiness_gates, conditions, &[READY, AVAILABLE]));
+    // Until there is a Node, a gate that is Unknown would only repeat that.
+    let gates = rollup::gates(&spec.readiness_gates, conditions, &[READY, AVAILABLE]).into_iter();
+    parts.extend(gates.filter(|(_, gate)| status.node_ref.is_some() || gate.status != Truth::Unknown));
     conditions.set(READY, Verdict::all(Reasons::READY, parts), stamp);
     let available = available(plan, stamp);
     observed.lineage.report(plan, stamp);

@@ -8,10 +8,12 @@ use std::sync::Arc;
 
 pub(super) use self::blueprint::{Blueprint, Part, Source, adopt_template};
 use super::provided;
-use crate::api::names::finalizer;
+use crate::api::names::{annotation, finalizer};
 use crate::api::{Key, Kind, Machine, MachineSpec, MetaExt, ObjectMeta, Resource, TemplateMeta};
 use crate::contract::{Referent, Role, Whole};
 use crate::runtime::{Declared, Hold, Owner, View};
+
+const MACHINE_ONLY: [&str; 2] = [annotation::ETCD_HOOK, annotation::REMEDIATION_FOR];
 
 #[derive(Clone, Copy)]
 pub(super) struct FieldManagers {
@@ -42,7 +44,9 @@ impl Pattern {
     /// A part's record of its origin decides on rollouts, so no template overwrites it.
     fn part_metadata(&self) -> TemplateMeta {
         let mut metadata = self.metadata.clone();
-        metadata.annotations.retain(|key, _| !blueprint::ORIGIN.contains(&key.as_str()));
+        metadata
+            .annotations
+            .retain(|key, _| !blueprint::ORIGIN.iter().chain(&MACHINE_ONLY).any(|kept| kept == key));
         metadata
     }
 }

@@ -153,18 +153,8 @@ fn validate_version_change(field: &Field, stored: &Field, found: &mut Findings) 
     if running.is_empty() {
         running.extend(before);
     }
-    let minors = || running.iter().map(|version| (version.major, version.minor));
-    let Some((oldest, newest)) = minors().min().zip(minors().max()) else { return };
-    let (wanted, next) = ((wanted.major, wanted.minor), (oldest.0, oldest.1.saturating_add(1)));
-    let name = |(major, minor): (u64, u64)| format!("v{major}.{minor}");
-    if wanted > next {
-        let (wanted, oldest, next) = (name(wanted), name(oldest), name(next));
-        let remedy = format!("bring every Machine to {next} first");
-        found.invalid(field, format!("going from {oldest} to {wanted} skips a minor version: {remedy}"));
-    } else if wanted < newest {
-        let (wanted, newest) = (name(wanted), name(newest));
-        found
-            .invalid(field, format!("Kubernetes cannot go back from {newest} to {wanted}: stay on {newest}"));
+    if let Err(problem) = version::check_step(&running, &wanted) {
+        found.invalid(field, problem);
     }
 }
 

@@ -155,6 +155,9 @@ fn witness(answers: &Answers) -> Result<&Answer> {
 
 fn report(answers: &Answers) -> Result<Report> {
     let witness = witness(answers)?;
+    if let Some(stall) = &witness.stall {
+        bail!("No etcd member that answers is in touch with a quorum: {stall}");
+    }
     let member = |listed: &Listed| {
         let (health, detail) = match answers.get(&listed.name) {
             Some(Ok(answer)) if answer.status.header.member_id != listed.id => {

@@ -12,6 +12,7 @@ pub const CONFIRM: &str = "confirm";
 pub const MOVE_LEADER: &str = "move-leader";
 pub const REMOVE: &str = "remove";
 
+/// From an etcd that has quorum.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Report {
     /// In order of ID.
@@ -74,10 +75,6 @@ impl Member {
 }
 
 impl Report {
-    pub fn has_quorum(&self) -> bool {
-        self.members.iter().any(Member::is_healthy_voter)
-    }
-
     pub fn member_on(&self, node: &str) -> Option<&Member> {
         self.members.iter().find(|member| member.name == node)
     }

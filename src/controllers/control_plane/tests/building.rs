@@ -4,29 +4,17 @@ use serde_json::{Value, json};
 
 use super::super::ApiServer;
 use super::world::{CLUSTER, CONTROL_PLANE, TEMPLATE, World};
-use super::{Change, assert_says, first_machine};
-use crate::api::conditions::{Truth, Verdict};
+use super::{Change, assert_says, first_machine, supply, use_external_etcd};
+use crate::api::conditions::Truth;
 use crate::api::names::{annotation, finalizer, label};
 use crate::api::{Machine, SignedDuration};
 use crate::runtime::WaitingFor;
+use crate::workload::Component;
 
 const CA: &str = "Secret/demo-ca";
 
 fn creations(log: Vec<String>) -> Vec<String> {
     log.into_iter().filter(|write| write.starts_with("create") || write.starts_with("apply")).collect()
-}
-
-/// A Secret as a user makes it: no label, annotation or owner.
-fn supply(world: &mut World, id: &str, like: &str) {
-    world.add(id, json!({"data": World::running(1).objects[like]["data"]}));
-}
-
-fn use_external_etcd(world: &mut World) {
-    let external =
-        json!({"endpoints": ["https://127.0.0.1:2379"], "caFile": "a", "certFile": "b", "keyFile": "c"});
-    world.edit_spec(
-        json!({"bootstrap": {"spec": {"clusterConfiguration": {"etcd": {"external": external}}}}}),
-    );
 }
 
 fn add_stranger(world: &mut World, name: &str, labels: Value) {
@@ -140,7 +128,9 @@ fn a_machine_is_born_complete_and_before_its_parts() {
         [&id, &World::parts(&id)[0], &World::parts(&id)[1]].map(|id| &world.objects[id]);
     assert_eq!(machine["metadata"]["finalizers"], json!([finalizer::MACHINE]));
     assert_eq!(machine["spec"]["deletion"], settings["deletion"]);
-    assert_eq!(machine["spec"]["readinessGates"], settings["readinessGates"]);
+    assert_eq!(machine["spec"]["readinessGates"][4], json!({"conditionType": "EtcdMemberHealthy"}));
+    assert_eq!(machine["spec"]["readinessGates"][5], settings["readinessGates"][0]);
+    assert_eq!(machine["metadata"]["annotations"], json!({annotation::ETCD_HOOK: ""}));
     assert_eq!(host["spec"], json!({"cpus": 2}));
     assert_eq!(host["metadata"]["annotations"][annotation::CLONED_FROM_NAME], "small");
     assert_eq!(config["spec"], world.objects[CONTROL_PLANE]["spec"]["bootstrap"]["spec"]);
@@ -178,10 +168,13 @@ fn machines_spread_over_the_domains_that_take_a_control_plane() {
 #[test]
 fn a_machine_joins_only_a_sound_control_plane() {
     let cases: [(Change, &str); 7] = [
-        (|w| w.set_node(&first_machine(w), Verdict::no("NodeNotReady")), "a healthy Node on Machine cp-"),
-        (|w| w.set_node(&first_machine(w), Verdict::unknown("ConnectionDown")), "a healthy Node"),
+        (
+            |w| w.host(&first_machine(w)).broken = Some(Component::ApiServer),
+            "APIServerPodHealthy on Machine cp-",
+        ),
+        (|w| w.host(&first_machine(w)).is_dead = true, "No etcd member answers"),
         (|w| w.delete(&first_machine(w)), "to be deleted"),
-        (|w| w.edit_spec(json!({"version": "v1.35.0"})), "does not upgrade yet"),
+        (|w| w.edit_spec(json!({"version": "v1.36.0"})), "skips a minor version"),
         (|w| add_stranger(w, "other", json!({label::CONTROL_PLANE: ""})), "another owner: Machine other"),
         (|w| w.remove("Secret/demo-sa"), "demo-sa does not exist"),
         (|w| w.ids("Machine").iter().for_each(|id| w.remove(id)), "no Machine left to join"),
@@ -218,7 +211,8 @@ fn only_parts_that_never_did_their_work_are_made_again() {
     world.settle();
     world.remove(&World::parts(&first_machine(&world))[1]);
     world.edit_spec(json!({"bootstrap": {"kind": "TalosConfig"}}));
-    assert_eq!(creations(world.settle()), [""; 0]);
+    world.settle();
+    assert_eq!(["Machine", "KubeadmConfig", "TalosConfig"].map(|kind| world.ids(kind).len()), [1, 0, 0]);
     assert_says(&world, "ScalingUp", Truth::True, "lacks its KubeadmConfig");
 }
 
@@ -232,7 +226,7 @@ fn a_certificate_that_something_may_trust_is_never_generated_again() {
         ),
         (
             |w| {
-                *w = World::running(1);
+                w.settle();
                 w.restore(false);
             },
             "has control-plane Machines",
@@ -290,7 +284,7 @@ fn an_external_etcds_secrets_are_the_users_to_supply() {
     world.patch("Secret/demo-etcd", json!({"data": {"tls.key": null}}));
     world.converge();
     for id in &world.ids("Machine")[1..] {
-        world.set_node(id, Verdict::no("NodeDeleted"));
+        world.host(id).is_dead = true;
     }
     world.settle();
     assert_says(&world, "Available", Truth::True, "");
@@ -305,7 +299,7 @@ fn a_restore_adopts_what_was_made_here_and_nothing_else() {
         world.restore(keeps_owners);
         add_stranger(&mut world, "other", json!({label::CONTROL_PLANE_NAME: "another"}));
         assert_eq!(creations(world.settle()), [""; 0]);
-        assert_says(&world, "Initialized", Truth::False, "");
+        assert_says(&world, "Initialized", Truth::True, "");
 
         let uid = &world.objects[CONTROL_PLANE]["metadata"]["uid"];
         for id in [world.ids("Machine"), world.ids("Secret")].concat() {
@@ -313,9 +307,6 @@ fn a_restore_adopts_what_was_made_here_and_nothing_else() {
             assert_eq!(owners[0]["uid"] == *uid, id != CA && id != "Machine/other", "{id}");
             assert!(owners[1].is_null());
         }
-        world.api_server = ApiServer::Serving;
-        world.settle();
-        assert_says(&world, "Initialized", Truth::True, "");
     }
 }
 
@@ -335,7 +326,8 @@ fn deletion_waits_for_the_workers_of_a_leaving_cluster_and_spares_the_users_ca()
     }
     let deletes = world.ids("Machine").into_iter().map(|id| format!("delete {}", id.replace('/', " ")));
     let expected: Vec<String> = ["confirm-none MachinePool".to_owned()].into_iter().chain(deletes).collect();
-    assert_eq!(world.settle(), expected);
+    let releases = world.ids("Machine").into_iter().map(|id| format!("patch {}", id.replace('/', " ")));
+    assert_eq!(world.settle(), expected.into_iter().chain(releases).collect::<Vec<_>>());
     assert_says(&world, "Available", Truth::False, "Deleting");
 
     world.ids("Machine").iter().for_each(|id| world.advance(id));
@@ -352,7 +344,9 @@ fn an_orphaning_deletion_deletes_nothing() {
         let mut world = World::running(1);
         change(&mut world);
         world.delete(CONTROL_PLANE);
-        assert_eq!(world.settle(), ["patch ControlPlane cp"]);
+        let id = first_machine(&world);
+        assert_eq!(world.settle(), [&format!("patch {}", id.replace('/', " ")), "patch ControlPlane cp"]);
+        assert!(world.objects[&id]["metadata"]["annotations"][annotation::ETCD_HOOK].is_null());
     }
 }
 

@@ -6,8 +6,9 @@ use super::super::ApiServer;
 use super::world::{CONTROL_PLANE, TEMPLATE, World};
 use super::{Change, assert_says, first_machine};
 use crate::api::conditions::{Truth, Verdict};
-use crate::api::{Machine, SignedDuration};
+use crate::api::{ControlPlane, Machine, SignedDuration};
 use crate::runtime::Outcome;
+use crate::workload::{Cause, Component, Outage};
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
 
@@ -25,6 +26,9 @@ fn a_finished_control_plane_says_so() {
         "replicas": 3, "readyReplicas": 3, "availableReplicas": 3, "upToDateReplicas": 3,
         "version": "v1.34.3", "versions": [{"version": "v1.34.3", "replicas": 3}],
         "observedGeneration": 1,
+        "certificatesExpiry": {
+            "authorities": "2037-01-12T08:00:00Z", "kubeconfig": "2028-01-15T08:00:00Z", "machines": "2028-01-15T08:00:00Z",
+        },
     });
     assert_eq!(status, expected);
     let types = |status: &str| {
@@ -32,7 +36,8 @@ fn a_finished_control_plane_says_so() {
             conditions.as_array().unwrap().iter().filter(|condition| condition["status"] == status);
         matching.map(|condition| condition["type"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
     };
-    assert_eq!(types("True"), "Available Initialized CertificatesAvailable MachinesReady MachinesUpToDate");
+    let good = "Available Ready Initialized CertificatesAvailable MachinesReady MachinesUpToDate";
+    assert_eq!(types("True"), format!("{good} EtcdClusterHealthy ControlPlaneComponentsHealthy"));
     assert_eq!(types("False"), "RollingOut ScalingUp ScalingDown Remediating Deleting");
 }
 
@@ -61,21 +66,61 @@ fn initialized_needs_a_serving_api_server_but_no_node_and_then_latches() {
 }
 
 #[test]
-fn available_needs_most_kubelets_to_be_reporting() {
-    let (silent, cut_off) = (Verdict::unknown("NodeReadyUnknown"), Verdict::unknown("ConnectionDown"));
-    for (node, count, status, words) in [
-        (Verdict::no("NodeNotReady"), 3, Truth::True, ""),
-        (silent.clone(), 1, Truth::True, ""),
-        (silent, 2, Truth::False, "1 of 3 Nodes are reporting, so quorum may be lost"),
-        (Verdict::no("NodeDeleted"), 2, Truth::False, "quorum"),
-        (cut_off, 3, Truth::Unknown, "cannot be reached"),
-    ] {
-        let mut world = World::running(3);
-        world.ids("Machine")[..count].iter().for_each(|id| world.set_node(id, node.clone()));
-        world.settle();
-        assert_says(&world, "Available", status, words);
-        assert_eq!(world.objects[CONTROL_PLANE]["status"]["readyReplicas"], 3 - count);
-    }
+fn available_needs_quorum_and_no_network_plugin() {
+    let mut world = World::running(3);
+    world.ids("Machine").iter().for_each(|id| world.set_node(id, Verdict::no("NodeNotReady")));
+    let machines = world.ids("Machine");
+    world.host(&machines[0]).is_dead = true;
+    world.settle();
+    assert_says(&world, "Available", Truth::True, "");
+    assert_says(&world, "Ready", Truth::False, "readyReplicas: 0, not 3");
+
+    world.host(&machines[1]).is_dead = true;
+    world.site.quorum_lost_at = Some(world.now);
+    world.settle();
+    world.now += SignedDuration::from_secs(15);
+    assert_eq!(world.settle(), [""; 0]);
+    assert_says(&world, "Available", Truth::Unknown, "lost quorum is a possible cause");
+    assert_says(&world, "EtcdClusterHealthy", Truth::Unknown, "No etcd member answers");
+}
+
+#[test]
+fn an_outage_changes_no_status_until_its_grace_is_over() {
+    let mut world = World::running(3);
+    let since = world.now;
+    world.site.outage = Some(Outage { cause: Cause::Unreachable, message: "No answer".to_owned(), since });
+    assert_eq!(world.writes(), []);
+
+    world.now = world.plan().wake_at.unwrap();
+    world.settle();
+    assert_eq!(world.now, since + SignedDuration::from_secs(50));
+    assert_says(&world, "Available", Truth::Unknown, "lost quorum is a possible cause. No answer");
+    assert_says(&world, "Ready", Truth::Unknown, "No answer");
+    assert_says(&world, "ControlPlaneComponentsHealthy", Truth::True, "");
+
+    world.now = world.plan().wake_at.unwrap();
+    world.settle();
+    assert_says(&world, "ControlPlaneComponentsHealthy", Truth::Unknown, "No answer");
+
+    // A restart is no news.
+    world.site.outage = Some(Outage { cause: Cause::Connecting, message: String::new(), since: world.now });
+    assert_eq!(world.writes(), []);
+}
+
+#[test]
+fn each_machine_says_how_its_components_are() {
+    let mut world = World::running(3);
+    let [broken, dead, _] = world.ids("Machine").try_into().unwrap();
+    world.host(&broken).broken = Some(Component::ControllerManager);
+    world.host(&dead).is_dead = true;
+    world.settle();
+    let reasons = |id: &str| {
+        let conditions = world.get::<Machine>(id).status.conditions;
+        ["APIServerPod", "ControllerManagerPod", "SchedulerPod", "EtcdPod", "EtcdMember"]
+            .map(|part| conditions.verdict(&format!("{part}Healthy")).reason)
+    };
+    assert_eq!(reasons(&broken), ["Running", "Failed", "Running", "Running", "Healthy"]);
+    assert_eq!(reasons(&dead)[3..], ["InspectionFailed", "NotHealthy"]);
 }
 
 #[test]
@@ -87,78 +132,22 @@ fn a_machine_that_is_being_deleted_is_counted_but_never_ready() {
     let counters = ["replicas", "readyReplicas", "availableReplicas", "upToDateReplicas"];
     assert_eq!(counters.map(|name| &status[name]), [3, 2, 2, 2]);
     assert_says(&world, "MachinesReady", Truth::False, "being deleted");
+    assert_says(&world, "Ready", Truth::False, "readyReplicas: 2, not 3");
 }
 
 #[test]
-fn an_outdated_machine_is_reported_and_left_as_it_is() {
-    let cases: [(Change, &str); 10] = [
-        (|w| w.edit_spec(json!({"version": "v1.35.0"})), "has v1.34.3, not v1.35.0"),
+fn a_machine_of_another_kind_is_outdated() {
+    for (spec, words) in [
         (
-            |w| w.edit_spec(json!({"machineTemplate": {"spec": {"infrastructureRef": {"name": "big"}}}})),
-            "another template",
-        ),
-        (
-            |w| {
-                w.edit_spec(
-                    json!({"machineTemplate": {"spec": {"infrastructureRef": {"kind": "VmTemplate"}}}}),
-                )
-            },
+            json!({"machineTemplate": {"spec": {"infrastructureRef": {"kind": "VmTemplate"}}}}),
             "has a Host.example.com",
         ),
-        (|w| w.edit_spec(json!({"bootstrap": {"spec": {"verbosity": 4}}})), "another spec"),
-        (|w| w.edit_spec(json!({"bootstrap": {"kind": "TalosConfig"}})), "another kind"),
-        (|w| w.edit_spec(json!({"machineTemplate": {"metadata": {"labels": {"a": "b"}}}})), "other labels"),
-        (
-            |w| {
-                w.edit_spec(
-                    json!({"machineTemplate": {"spec": {"deletion": {"nodeDrainTimeoutSeconds": 1}}}}),
-                )
-            },
-            "other deletion timeouts",
-        ),
-        (
-            |w| {
-                w.edit_spec(
-                    json!({"machineTemplate": {"spec": {"readinessGates": [{"conditionType": "A"}]}}}),
-                )
-            },
-            "other readiness gates",
-        ),
-        (
-            |w| {
-                w.edit_spec(json!({"rollout": {"after": (w.now + HOUR).to_string()}}));
-                assert_eq!((w.writes(), w.plan().wake_at), (vec![], Some(w.now + HOUR)));
-                w.now += HOUR;
-            },
-            "spec.rollout.after",
-        ),
-        (
-            |w| {
-                w.edit_spec(json!({"rollout": {"before": {"certificatesExpiryDays": i32::MAX}}}));
-                w.patch(
-                    &first_machine(w),
-                    json!({"status": {"certificatesExpiryDate": "2030-01-01T00:00:00Z"}}),
-                );
-            },
-            "certificates expire soon",
-        ),
-    ];
-    for (change, words) in cases {
+        (json!({"bootstrap": {"kind": "TalosConfig"}}), "another kind"),
+    ] {
         let mut world = World::running(1);
-        change(&mut world);
-        assert_eq!(world.settle(), [""; 0], "{words}");
-        let conditions = world.get::<Machine>(&first_machine(&world)).status.conditions;
-        assert!(
-            conditions.verdict("UpToDate").message.contains(words) && conditions.is_true("Ready"),
-            "{words}"
-        );
+        world.edit_spec(spec);
+        world.settle();
         assert_says(&world, "MachinesUpToDate", Truth::False, words);
-        assert_says(
-            &world,
-            "RollingOut",
-            Truth::True,
-            "does not update or replace control-plane Machines yet",
-        );
         assert_eq!(world.objects[CONTROL_PLANE]["status"]["upToDateReplicas"], 0);
     }
 }
@@ -185,37 +174,46 @@ fn what_others_write_to_a_machine_or_its_parts_does_not_outdate_it() {
 }
 
 #[test]
-fn work_that_will_not_be_done_is_never_passed_over_in_silence() {
-    let cases: [(Change, &str, Truth, &str); 4] = [
-        (
-            |w| w.edit_spec(json!({"replicas": 1})),
-            "ScalingDown",
-            Truth::True,
-            "does not scale a control plane down",
-        ),
+fn what_would_stop_the_next_machine_is_said_before_one_is_needed() {
+    let mut world = World::running(3);
+    world.remove(TEMPLATE);
+    assert_eq!(world.settle(), [""; 0]);
+    assert_says(&world, "ScalingUp", Truth::False, "No Machine could be added. HostTemplate small");
+    assert_says(&world, "Available", Truth::True, "");
+}
+
+#[test]
+fn a_generated_kubeconfig_is_renewed_at_half_life_and_a_users_own_is_only_warned_of() {
+    const KUBECONFIG: &str = "Secret/demo-kubeconfig";
+    let cases: [(Change, bool); 3] = [
+        (|_| {}, true),
         (
             |w| {
-                for r#type in ["HealthCheckSucceeded", "OwnerRemediated"] {
-                    w.set_condition(&first_machine(w), r#type, Verdict::no("Marked"));
-                }
+                let mut owners = w.objects[CONTROL_PLANE]["metadata"]["ownerReferences"].clone();
+                owners[0]["controller"] = true.into();
+                w.patch(KUBECONFIG, json!({"metadata": {"annotations": null, "ownerReferences": owners}}));
             },
-            "Remediating",
-            Truth::True,
-            "does not remediate",
+            true,
         ),
-        (
-            |w| w.now = w.plan().wake_at.unwrap(),
-            "CertificatesAvailable",
-            Truth::True,
-            "does not renew it yet",
-        ),
-        (|w| w.remove(TEMPLATE), "ScalingUp", Truth::False, "No Machine could be added. HostTemplate small"),
+        (|w| w.patch(KUBECONFIG, json!({"metadata": {"annotations": null, "ownerReferences": null}})), false),
     ];
-    for (change, r#type, status, words) in cases {
-        let mut world = World::running(3);
+    for (change, is_renewed) in cases {
+        let mut world = World::running(1);
         change(&mut world);
-        assert_eq!(world.settle(), [""; 0]);
-        assert_says(&world, r#type, status, words);
-        assert_says(&world, "Available", Truth::True, "");
+        world.settle();
+        let (before, born) = (world.objects[KUBECONFIG].clone(), world.now);
+        world.now = world.plan().wake_at.unwrap();
+        assert_eq!(world.now.duration_since(born).as_hours() / 24, 182);
+        assert_eq!(world.settle(), ["patch Secret demo-kubeconfig"][..usize::from(is_renewed)]);
+
+        let expiry = world.get::<ControlPlane>(CONTROL_PLANE).status.certificates_expiry.kubeconfig.unwrap();
+        assert_eq!(expiry.0, if is_renewed { world.now } else { born } + HOUR * 24 * 365);
+        if is_renewed {
+            let owners = &world.objects[KUBECONFIG]["metadata"]["ownerReferences"];
+            assert_eq!((&owners[0]["kind"], &owners[1]), (&json!("ControlPlane"), &json!(null)));
+        } else {
+            assert_eq!(world.objects[KUBECONFIG], before);
+            assert_says(&world, "CertificatesAvailable", Truth::True, "you have to renew it");
+        }
     }
 }

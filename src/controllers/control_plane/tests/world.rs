@@ -1,18 +1,20 @@
-//! A model of the API server, and of all that acts on a control plane's objects beside its own controller.
+//! A model of the API server, with the planner's passes over it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
-use super::super::{ApiServer, Face, Observed, members, plan};
+use super::super::{ApiServer, Datastore, Face, Grace, Inside, Observed, members, plan};
+use super::site::Site;
 use crate::api::conditions::{Stamp, Verdict};
 use crate::api::{ControlPlane, Key, Kind, Machine, ObjectRef, Resource, Time, Timestamp};
 use crate::contract::{Contract, ProviderKind, Referent, Role, Unusable};
 use crate::controllers::fixtures::merge;
 use crate::controllers::replica::{Declarations, Member, Source};
-use crate::runtime::{Plan, Verb, Write};
+use crate::runtime::{Declared, Plan, Verb, Write};
 
 pub const CLUSTER: &str = "Cluster/demo";
 pub const CONTROL_PLANE: &str = "ControlPlane/cp";
@@ -26,6 +28,9 @@ pub struct World {
     pub uninstalled: Vec<&'static str>,
     pub api_server: ApiServer,
     pub now: Timestamp,
+    pub site: Site,
+    /// What was last applied to each Machine.
+    applied: BTreeMap<String, Value>,
     serial: u64,
 }
 
@@ -37,6 +42,8 @@ impl World {
             uninstalled: Vec::new(),
             api_server: ApiServer::Silent,
             now: Timestamp::from_second(1_800_000_000).unwrap(),
+            site: Site::default(),
+            applied: BTreeMap::new(),
             serial: 0,
         };
         let cluster = json!({
@@ -93,6 +100,7 @@ impl World {
             "namespace": "default",
             "uid": format!("uid-{}", self.serial),
             "generation": 1,
+            "resourceVersion": self.serial.to_string(),
             "creationTimestamp": Time(self.now),
         });
         merge(&mut object["metadata"], &identity);
@@ -100,7 +108,13 @@ impl World {
     }
 
     pub fn patch(&mut self, id: &str, patch: Value) {
-        merge(self.objects.get_mut(id).unwrap(), &patch);
+        let object = self.objects.get_mut(id).unwrap();
+        let before = object.clone();
+        merge(object, &patch);
+        if *object != before {
+            self.serial += 1;
+            object["metadata"]["resourceVersion"] = self.serial.to_string().into();
+        }
     }
 
     pub fn edit_spec(&mut self, spec: Value) {
@@ -147,18 +161,6 @@ impl World {
         ["Host/", "KubeadmConfig/"].map(|kind| machine.replace("Machine/", kind))
     }
 
-    /// Takes a Machine to its end: gone if it is being deleted, and else, once it has its parts, healthy.
-    pub fn advance(&mut self, id: &str) {
-        let parts = Self::parts(id);
-        if self.get::<Machine>(id).metadata.deletion_timestamp.is_some() {
-            self.objects.retain(|other, _| other != id && !parts.contains(other));
-        } else if parts.iter().all(|part| self.objects.contains_key(part)) {
-            let spec = json!({"providerID": id, "bootstrap": {"dataSecretName": "data"}});
-            self.patch(id, json!({"spec": spec, "status": {"nodeRef": {"name": "node"}}}));
-            self.set_node(id, Verdict::yes("NodeReady"));
-        }
-    }
-
     pub fn set_node(&mut self, id: &str, verdict: Verdict) {
         for r#type in ["NodeReady", "NodeHealthy", "Ready", "Available"] {
             self.set_condition(id, r#type, verdict.clone());
@@ -168,7 +170,7 @@ impl World {
     pub fn set_condition(&mut self, id: &str, r#type: &str, verdict: Verdict) {
         let mut machine = self.get::<Machine>(id);
         machine.status.conditions.set(r#type, verdict, Stamp::new(&machine.metadata, self.now));
-        self.objects.insert(id.to_owned(), json!(machine));
+        self.patch(id, json!({"status": machine.status}));
     }
 
     pub fn plan(&mut self) -> Plan<ControlPlane> {
@@ -176,22 +178,77 @@ impl World {
         plan::plan(&self.observe())
     }
 
-    /// The writes of one pass, in the runtime's order.
+    /// The writes of one pass, as if none failed.
     pub fn writes(&mut self) -> Vec<Write> {
+        self.clone().pass(|_, _| true)
+    }
+
+    /// Carries a plan out in the runtime's order. The process dies before a write that `goes_on` refuses. Returns the
+    /// writes that were made.
+    pub fn pass(&mut self, mut goes_on: impl FnMut(&mut Self, &Write) -> bool) -> Vec<Write> {
         if !self.objects.contains_key(CONTROL_PLANE) {
             return Vec::new();
         }
-        let (live, plan) = (self.get::<ControlPlane>(CONTROL_PLANE), self.plan());
-        let mut writes = plan.writes;
-        let position = if live.metadata.deletion_timestamp.is_some() { writes.len() } else { 0 };
-        writes.splice(position..position, Write::edit(&live, &plan.object));
-        writes.extend(Write::edit_status(&live, &plan.object));
-        writes
+        let (live, mut plan) = (self.get::<ControlPlane>(CONTROL_PLANE), self.plan());
+        let (mut made, mut is_alive) = (Vec::new(), true);
+        let mut send = |world: &mut Self, write: Option<Write>| {
+            let Some(write) = write else { return true };
+            is_alive = is_alive && goes_on(world, &write);
+            let is_made = is_alive && world.carry_out(&write);
+            made.extend(is_made.then_some(write));
+            is_made
+        };
+        let mut own = |world: &Self, edit: fn(&ControlPlane, &ControlPlane) -> Option<Write>| {
+            let current = world
+                .objects
+                .contains_key(CONTROL_PLANE)
+                .then(|| world.get::<ControlPlane>(CONTROL_PLANE))?;
+            plan.object.metadata.resource_version.clone_from(&current.metadata.resource_version);
+            edit(&current, &plan.object)
+        };
+        let mut is_whole = true;
+        if live.metadata.finalizers.is_none() {
+            let write = own(self, Write::edit);
+            is_whole = send(self, write);
+        }
+        for chain in plan.writes.chunk_by(|_, next| !next.starts_chain) {
+            is_whole &= chain.iter().all(|write| send(self, Some(write.clone())));
+        }
+        for edit in [is_whole.then_some(Write::edit as fn(&_, &_) -> _), Some(Write::edit_status)]
+            .into_iter()
+            .flatten()
+        {
+            let write = own(self, edit);
+            send(self, write);
+        }
+        made
     }
 
-    pub fn carry_out(&mut self, write: &Write) {
+    /// Returns whether the write was accepted.
+    fn carry_out(&mut self, write: &Write) -> bool {
         let id = format!("{}/{}", write.kind.name, write.key.name);
+        let is_at = |version: &str| {
+            self.objects.get(&id).is_some_and(|it| it["metadata"]["resourceVersion"] == version)
+        };
         match &write.verb {
+            Verb::Call { action, body } => return self.site.call(action, body),
+            _ if write.is_for_workload => self.site.store(&id, write),
+            Verb::Apply { uid: Some(_), version, .. }
+            | Verb::Patch { version, .. }
+            | Verb::Delete { version: Some(version), .. }
+                if !is_at(version) =>
+            {
+                return false;
+            }
+            Verb::Apply { uid: Some(_), body, .. } => {
+                if let Some(before) = self.applied.get(&id).cloned() {
+                    self.applied.insert(id.clone(), body.clone());
+                    let metadata = self.get::<Machine>(&id).metadata;
+                    let change = Write::edit_fields(&write.kind, &metadata, &before, body);
+                    change.iter().for_each(|change| self.patch(&id, change.body().unwrap().clone()));
+                }
+                self.patch(&id, body.clone());
+            }
             Verb::Apply { body, .. } | Verb::Create { body } => {
                 let mut body = body.clone();
                 let owner = &mut body["metadata"]["ownerReferences"][0];
@@ -204,34 +261,41 @@ impl World {
                     "{id} is made for an owner that is being deleted"
                 );
                 owner["uid"] = live["uid"].clone();
+                if write.kind == Machine::KIND {
+                    self.applied.insert(id.clone(), body.clone());
+                }
                 self.add(&id, body);
             }
-            Verb::Patch { .. } if !self.objects.contains_key(&id) => assert_eq!(id, CONTROL_PLANE),
             Verb::Patch { body, .. } => {
                 self.patch(&id, body.clone());
-                if !self.objects[&id]["metadata"]["deletionTimestamp"].is_null() {
-                    self.delete(&id);
+                if self.objects[&id]["metadata"]["finalizers"].is_null()
+                    && !self.objects[&id]["metadata"]["deletionTimestamp"].is_null()
+                {
+                    self.remove(&id);
                 }
             }
             Verb::Delete { .. } => self.delete(&id),
-            Verb::Evict { .. } | Verb::Call { .. } => panic!("unexpected: {write}"),
+            Verb::Evict { .. } => panic!("a control plane evicts nothing"),
             Verb::ConfirmAbsent => assert!(!self.objects.contains_key(&id)),
-            Verb::ConfirmNone { label, value, .. } => {
-                let ids = self.ids(&write.kind.name);
-                assert!(ids.iter().all(|id| self.objects[id]["metadata"]["labels"][label] != *value));
+            Verb::ConfirmNone { label, value, besides } => {
+                for object in self.ids(&write.kind.name).iter().map(|id| &self.objects[id]["metadata"]) {
+                    assert!(
+                        object["labels"][label] != *value || besides.iter().any(|uid| object["uid"] == *uid)
+                    );
+                }
             }
         }
+        true
     }
 
     /// Makes passes until one writes nothing. Returns the writes, those to statuses aside.
     pub fn settle(&mut self) -> Vec<String> {
         let mut log = Vec::new();
-        for _ in 0..10 {
-            let writes = self.writes();
+        for _ in 0..12 {
+            let writes = self.pass(|_, _| true);
             if writes.is_empty() {
                 return log;
             }
-            writes.iter().for_each(|write| self.carry_out(write));
             log.extend(
                 writes.iter().map(Write::to_string).filter(|write| !write.starts_with("patch-status")),
             );
@@ -239,16 +303,24 @@ impl World {
         panic!("the planner does not come to rest: {log:#?}");
     }
 
-    /// Settles and advances all Machines, until neither changes anything.
-    pub fn converge(&mut self) {
-        loop {
-            let before = self.objects.clone();
-            self.settle();
+    /// Settles and advances all Machines, until neither changes anything. Returns the writes, as `settle` does.
+    pub fn converge(&mut self) -> Vec<String> {
+        let mut log = Vec::new();
+        for _ in 0..100 {
+            let before = (self.objects.clone(), self.site.members.clone());
+            log.extend(self.settle());
             self.ids("Machine").iter().for_each(|id| self.advance(id));
-            if self.objects == before {
-                return;
+            if (&self.objects, &self.site.members) == (&before.0, &before.1) {
+                return log;
             }
         }
+        panic!("there is no fixed point: {log:#?}");
+    }
+
+    pub fn datastore(&self) -> Datastore {
+        let stored =
+            self.objects.contains_key(CONTROL_PLANE).then(|| self.get::<ControlPlane>(CONTROL_PLANE));
+        stored.map_or(Datastore::Stacked, |control_plane| Datastore::of(&control_plane.spec.bootstrap))
     }
 
     pub fn condition(&self, r#type: &str) -> Verdict {
@@ -263,12 +335,18 @@ impl World {
         let members = ours.into_iter().map(|machine| Member {
             infrastructure: Some(self.referent(&machine.spec.infrastructure_ref)),
             bootstrap: machine.spec.bootstrap.config_ref.as_ref().map(|reference| self.referent(reference)),
-            declared: Declarations::default(),
+            declared: Declarations {
+                machine: (self.applied.get(&format!("Machine/{}", machine.metadata.name.as_ref().unwrap())))
+                    .map(Declared::by_applying)
+                    .unwrap_or_default(),
+                ..Declarations::default()
+            },
             machine,
         });
         let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
         let instance = ObjectRef { kind: template.kind.replace("Template", ""), ..template.clone() };
-        Observed {
+        let mut observed = Observed {
+            datastore: self.datastore(),
             cluster: self.all().pop(),
             members: members.collect(),
             other_machines,
@@ -280,11 +358,14 @@ impl World {
             bootstrap_kind: self.provider(&control_plane.spec.bootstrap.reference("")),
             secrets: self.all::<Secret>(),
             api_server: self.api_server,
-
+            inside: Ok(Inside::default()),
+            grace: Grace { availability: Duration::from_secs(50), machines: Duration::from_secs(300) },
             now: self.now,
             face,
             control_plane: Arc::new(control_plane),
-        }
+        };
+        observed.inside = self.site.inside(&observed);
+        observed
     }
 
     fn provider(&self, reference: &ObjectRef) -> Result<ProviderKind, Unusable> {

@@ -6,9 +6,9 @@
 use serde_json::{Map, Value, json};
 
 use super::{Error, Input, Role, present};
-use crate::api::bootstrap::{DiscoveryKubeconfig, NodeTaint};
+use crate::api::bootstrap::{DiscoveryKubeconfig, KubeadmConfigSpec, NodeTaint};
 use crate::api::names::taint;
-use crate::api::{MetaExt, NetworkRanges};
+use crate::api::{Cluster, MetaExt, NetworkRanges};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Api {
@@ -41,15 +41,14 @@ impl Api {
     }
 }
 
-pub fn cluster(input: &Input, api: Api) -> Value {
-    let (spec, network) = (&input.spec.cluster_configuration, &input.cluster.spec.cluster_network);
+pub fn cluster(config: &KubeadmConfigSpec, cluster: &Cluster, version: Option<&str>, api: Api) -> Value {
+    let (spec, network) = (&config.cluster_configuration, &cluster.spec.cluster_network);
     let subnet = |ranges: &NetworkRanges| Some(ranges.cidr_blocks.join(",")).filter(|list| !list.is_empty());
     let mut out = json!(spec);
-    out["clusterName"] = json!(input.cluster.metadata.name());
-    out["kubernetesVersion"] = json!(input.version);
-    out["controlPlaneEndpoint"] = json!(
-        spec.control_plane_endpoint.clone().or_else(|| input.cluster.spec.control_plane_endpoint.address())
-    );
+    out["clusterName"] = json!(cluster.metadata.name());
+    out["kubernetesVersion"] = json!(version);
+    out["controlPlaneEndpoint"] =
+        json!(spec.control_plane_endpoint.clone().or_else(|| cluster.spec.control_plane_endpoint.address()));
     out["networking"] = present(json!({
         "dnsDomain": network.service_domain,
         "serviceSubnet": subnet(&network.services),
@@ -69,7 +68,7 @@ pub fn cluster(input: &Input, api: Api) -> Value {
                 take(process, "extraEnvs");
             }
         }
-        let timeouts = &input.spec.init_configuration.run.timeouts;
+        let timeouts = &config.init_configuration.run.timeouts;
         if let Some(seconds) = timeouts.control_plane_component_health_check_seconds {
             out["apiServer"]["timeoutForControlPlane"] = duration(&json!(seconds));
         }

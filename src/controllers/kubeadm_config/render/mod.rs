@@ -3,7 +3,7 @@
 mod files;
 mod host;
 mod kubeadm;
-mod yaml;
+pub(in crate::controllers) mod yaml;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -71,7 +71,11 @@ pub fn cloud_config(input: &Input) -> Result<String, Error> {
     check_format(spec)?;
     let api = Api::for_version(input.version)?;
     let (verb, path, documents) = match input.role {
-        Role::Init => ("init", INIT_PATH, vec![kubeadm::cluster(input, api), kubeadm::init(input, api)]),
+        Role::Init => (
+            "init",
+            INIT_PATH,
+            vec![kubeadm::cluster(spec, input.cluster, input.version, api), kubeadm::init(input, api)],
+        ),
         Role::JoinControlPlane | Role::JoinWorker => ("join", JOIN_PATH, vec![kubeadm::join(input, api)?]),
     };
 
@@ -104,6 +108,15 @@ pub fn cloud_config(input: &Input) -> Result<String, Error> {
         "mounts": spec.mounts,
     }));
     Ok(format!("## template: jinja\n#cloud-config\n{}", yaml::document(&modules)))
+}
+
+/// kubeadm's ClusterConfiguration, in the format of that version.
+pub fn cluster_configuration(
+    spec: &KubeadmConfigSpec,
+    cluster: &Cluster,
+    version: &str,
+) -> Result<Value, Error> {
+    Ok(kubeadm::cluster(spec, cluster, Some(version), Api::for_version(Some(version))?))
 }
 
 impl Input<'_> {

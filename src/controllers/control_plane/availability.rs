@@ -1,0 +1,93 @@
+//! Whether the control plane is serving with quorum, and how its etcd is.
+
+use super::Observed;
+use super::bootstrap::Datastore;
+use super::health::{self, HEALTHY, Sight};
+use super::roster::{Roster, majority};
+use crate::api::conditions::{Reasons, Verdict};
+use crate::api::names::condition::AVAILABLE;
+use crate::api::{ControlPlane, Machine, MetaExt};
+use crate::runtime::Plan;
+use crate::workload::Outage;
+
+/// What the Machines add to the Available condition. `None` while what was last known stands.
+pub(super) fn serving(
+    observed: &Observed,
+    machines: &[&Machine],
+    plan: &mut Plan<ControlPlane>,
+) -> Option<Verdict> {
+    let unavailable = |message: String| Some(Verdict::no(Reasons::AVAILABLE.no).saying(message));
+    if machines.iter().all(|machine| machine.status.node_ref.is_none()) {
+        return unavailable("None has a Node".to_owned());
+    }
+    let grace = observed.grace.availability;
+    match health::cluster(observed, grace, plan) {
+        Sight::Clear(_) if observed.datastore == Datastore::Foreign => return Some(by_kubelets(machines)),
+        Sight::Clear(_) => {}
+        Sight::Blink => return None,
+        Sight::Lost(outage) => return Some(out_of_sight("The cluster", outage)),
+    }
+    match health::etcd(observed, grace, plan) {
+        Some(Sight::Clear(report)) if !report.alarms.is_empty() => {
+            return unavailable(format!("etcd refuses writes, having raised {}", report.alarms.join(", ")));
+        }
+        Some(Sight::Clear(_)) | None => {}
+        Some(Sight::Blink) => return None,
+        Some(Sight::Lost(outage)) => return Some(out_of_sight("etcd", outage)),
+    }
+    let is_missing =
+        |r#type: &&str| !machines.iter().any(|machine| machine.status.conditions.is_true(r#type));
+    match health::COMPONENTS.map(|(r#type, _)| r#type).into_iter().find(is_missing) {
+        Some(r#type) => unavailable(format!("None has {type}")),
+        None => Some(Verdict::yes(AVAILABLE)),
+    }
+}
+
+/// etcd is reached through an API server, which needs etcd. So a loss of quorum can only be suspected.
+fn out_of_sight(what: &str, outage: &Outage) -> Verdict {
+    let message =
+        format!("{what} cannot be reached, and lost quorum is a possible cause. {}", outage.message);
+    Verdict::unknown(Reasons::AVAILABLE.unknown).saying(message)
+}
+
+/// A Node that says it is not Ready, as it does until a network plugin is installed, is alive and has written that
+/// through the API server.
+fn by_kubelets(machines: &[&Machine]) -> Verdict {
+    let joined: Vec<&&Machine> =
+        machines.iter().filter(|machine| machine.status.node_ref.is_some()).collect();
+    let is_alive = |machine: &&&&Machine| {
+        let node = machine.status.conditions.verdict("NodeReady");
+        !machine.metadata.is_deleting() && (node.is_true() || node.reason == "NodeNotReady")
+    };
+    let (alive, staying) = (
+        joined.iter().filter(is_alive).count(),
+        joined.iter().filter(|machine| !machine.metadata.is_deleting()).count(),
+    );
+    if alive >= majority(staying) {
+        return Verdict::yes(AVAILABLE);
+    }
+    let message = format!("{alive} of {staying} Nodes are reporting, so quorum may be lost");
+    Verdict::no(Reasons::AVAILABLE.no).saying(message)
+}
+
+/// The EtcdClusterHealthy condition. `None` while what was last known stands.
+pub(super) fn etcd(
+    observed: &Observed,
+    judged: &[Machine],
+    plan: &mut Plan<ControlPlane>,
+) -> Option<Verdict> {
+    let machines: Vec<&Machine> = judged.iter().collect();
+    let of_machines = health::sum(&machines, &[health::ETCD_POD, health::ETCD_MEMBER]);
+    let Ok(roster) = Roster::new(observed, judged) else {
+        let is_blink = matches!(health::etcd(observed, observed.grace.machines, plan), Some(Sight::Blink));
+        return (!is_blink).then_some(of_machines);
+    };
+    let alarms = roster
+        .etcd
+        .iter()
+        .flat_map(|report| &report.alarms)
+        .map(|alarm| (alarm.clone(), "etcd has this alarm"));
+    let strays = roster.strays().map(|stray| (format!("etcd member {}", stray.title()), "It has no Machine"));
+    let faults = alarms.chain(strays).map(|(name, fault)| (name, Verdict::no(HEALTHY.no).saying(fault)));
+    Some(Verdict::all(HEALTHY, faults).and(of_machines))
+}

@@ -1,0 +1,53 @@
+//! When the certificates run out. A Machine's date is read from its API server, and kept on its bootstrap object.
+
+use super::{Inside, Observed, members, secrets};
+use crate::api::names::{annotation, secret};
+use crate::api::{CertificateExpiries, ControlPlane, Machine, MetaExt, SignedDuration, Time};
+use crate::contract::Referent;
+use crate::pki::{self, Purpose};
+use crate::runtime::{Plan, Write};
+use crate::workload::{Component, Pod};
+
+/// Nothing announces that a handshake which failed would now work.
+const RETRY: SignedDuration = SignedDuration::from_secs(60);
+
+/// The Machines whose date is not known, with their API servers.
+pub(super) fn unread<'a>(
+    observed: &'a Observed,
+    inside: &'a Inside,
+) -> impl Iterator<Item = (&'a Machine, &'a Pod)> {
+    observed.members.iter().filter_map(|member| {
+        let (machine, config) = (&*member.machine, member.bootstrap.as_ref()?.found()?);
+        let is_known = config.metadata.annotation(annotation::CERTIFICATES_EXPIRY).is_some();
+        let pod = inside.pod(Component::ApiServer, members::node_name(machine)?)?;
+        (pod.is_ready() && !is_known && !machine.metadata.is_deleting()).then_some((machine, pod))
+    })
+}
+
+pub(super) fn record(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Vec<Write>> {
+    let Ok(inside) = &observed.inside else { return Vec::new() };
+    if unread(observed, inside).count() > inside.expiries.len() {
+        plan.wake_by(observed.now + RETRY);
+    }
+    let writes = observed.members.iter().filter_map(|member| {
+        let expiry = inside.expiries.get(member.machine.metadata.name())?;
+        let config = member.bootstrap.as_ref().and_then(Referent::found)?;
+        let mut wanted = config.metadata.clone();
+        wanted.set_annotation(annotation::CERTIFICATES_EXPIRY, &expiry.to_string());
+        Write::edit_metadata(&config.kind, &config.metadata, &wanted)
+    });
+    writes.map(|write| vec![write]).collect()
+}
+
+pub(super) fn status(observed: &Observed) -> CertificateExpiries {
+    let authorities = [Purpose::ClusterCa, Purpose::EtcdCa, Purpose::FrontProxyCa].into_iter();
+    let authorities = authorities
+        .filter_map(|purpose| pki::validity(&secrets::pair(observed, purpose).ok()?.certificate).ok());
+    let kubeconfig = secrets::kubeconfig(observed)
+        .and_then(|found| pki::kubeconfig_validity(&found.data.as_ref()?.get(secret::VALUE)?.0));
+    CertificateExpiries {
+        authorities: authorities.map(|validity| Time(validity.not_after)).min(),
+        kubeconfig: kubeconfig.map(|validity| Time(validity.not_after)),
+        machines: observed.machines().filter_map(|it| it.status.certificates_expiry_date.clone()).min(),
+    }
+}

@@ -1,0 +1,163 @@
+//! The conditions that a control-plane Machine has for its static Pods and its etcd member.
+
+use std::time::Duration;
+
+use super::bootstrap::Datastore;
+use super::{Inside, Observed, members};
+use crate::api::conditions::{Reasons, Stamp, Verdict};
+use crate::api::names::condition::DELETING;
+use crate::api::{ControlPlane, Machine, MetaExt};
+use crate::runtime::Plan;
+use crate::workload::etcd::Report;
+use crate::workload::{Cause, Component, Outage, Pod};
+
+pub(super) const ETCD_MEMBER: &str = "EtcdMemberHealthy";
+pub(super) const ETCD_POD: &str = "EtcdPodHealthy";
+pub(super) const COMPONENTS: [(&str, Component); 3] = [
+    ("APIServerPodHealthy", Component::ApiServer),
+    ("ControllerManagerPodHealthy", Component::ControllerManager),
+    ("SchedulerPodHealthy", Component::Scheduler),
+];
+pub(super) const HEALTHY: Reasons = Reasons { yes: "Healthy", no: "NotHealthy", unknown: "HealthUnknown" };
+const INSPECTION_FAILED: &str = "InspectionFailed";
+/// Connections to etcd run through an API server, and break when that one is replaced.
+const ETCD_GRACE: Duration = Duration::from_secs(15);
+
+fn pods(datastore: Datastore) -> impl Iterator<Item = (&'static str, Component)> {
+    let etcd = (datastore == Datastore::Stacked).then_some((ETCD_POD, Component::Etcd));
+    COMPONENTS.into_iter().filter(move |_| datastore.is_kubeadm()).chain(etcd)
+}
+
+/// The conditions that [`judge`] sets.
+pub(super) fn types(datastore: Datastore) -> impl Iterator<Item = &'static str> {
+    pods(datastore).map(|(r#type, _)| r#type).chain((datastore == Datastore::Stacked).then_some(ETCD_MEMBER))
+}
+
+impl Inside {
+    pub(super) fn pod(&self, component: Component, node: &str) -> Option<&Pod> {
+        let key = component.pod(node);
+        self.pods.iter().map(AsRef::as_ref).find(|pod| pod.metadata.name() == key.name)
+    }
+}
+
+/// What can be said of something in the workload cluster.
+pub(super) enum Sight<'a, T> {
+    Clear(&'a T),
+    /// It went out of sight a moment ago, so what was last known stands.
+    Blink,
+    Lost(&'a Outage),
+}
+
+impl<'a, T> Sight<'a, T> {
+    fn out(outage: &'a Outage, grace: Duration, observed: &Observed, plan: &mut Plan<ControlPlane>) -> Self {
+        let Some(end) = outage.grace_ends(grace, observed.now) else { return Self::Lost(outage) };
+        plan.wake_by(end);
+        Self::Blink
+    }
+
+    /// `None` keeps the condition as it is.
+    fn verdict(&self, judge: impl FnOnce(&T) -> Verdict) -> Option<Verdict> {
+        match self {
+            Self::Clear(seen) => Some(judge(seen)),
+            Self::Blink => None,
+            Self::Lost(outage) => Some(Verdict::unknown("ConnectionDown").saying(&outage.message)),
+        }
+    }
+}
+
+pub(super) fn cluster<'a>(
+    observed: &'a Observed,
+    grace: Duration,
+    plan: &mut Plan<ControlPlane>,
+) -> Sight<'a, Inside> {
+    observed.inside.as_ref().map_or_else(|outage| Sight::out(outage, grace, observed, plan), Sight::Clear)
+}
+
+/// `None` unless there is a stacked etcd to look at.
+pub(super) fn etcd<'a>(
+    observed: &'a Observed,
+    grace: Duration,
+    plan: &mut Plan<ControlPlane>,
+) -> Option<Sight<'a, Report>> {
+    Some(match &observed.inside {
+        _ if observed.datastore != Datastore::Stacked => return None,
+        Err(outage) => Sight::out(outage, grace, observed, plan),
+        Ok(inside) => match inside.etcd.as_ref()? {
+            Ok(report) => Sight::Clear(report),
+            Err(outage) if outage.cause == Cause::Connecting => Sight::out(outage, grace, observed, plan),
+            Err(outage) => Sight::out(outage, grace.min(ETCD_GRACE), observed, plan),
+        },
+    })
+}
+
+pub(super) fn judge(observed: &Observed, machines: &mut [Machine], plan: &mut Plan<ControlPlane>) {
+    if !observed.datastore.is_kubeadm() || machines.is_empty() {
+        return;
+    }
+    let grace = observed.grace.machines;
+    let (inside, report) = (cluster(observed, grace, plan), etcd(observed, grace, plan));
+    for machine in machines {
+        let verdicts: Vec<(&str, Option<Verdict>)> = match members::node_name(machine) {
+            _ if members::is_let_go(observed, machine) => all(observed, &Verdict::no(DELETING)),
+            None => all(observed, &Verdict::unknown(INSPECTION_FAILED).saying("Waiting for a Node")),
+            Some(node) => (pods(observed.datastore))
+                .map(|(r#type, component)| (r#type, inside.verdict(|inside| pod(inside, component, node))))
+                .chain(report.iter().map(|seen| (ETCD_MEMBER, seen.verdict(|report| member(report, node)))))
+                .collect(),
+        };
+        let stamp = Stamp::new(&machine.metadata, observed.now);
+        for (r#type, verdict) in verdicts {
+            verdict.into_iter().for_each(|verdict| machine.status.conditions.set(r#type, verdict, stamp));
+        }
+    }
+}
+
+fn all(observed: &Observed, verdict: &Verdict) -> Vec<(&'static str, Option<Verdict>)> {
+    types(observed.datastore).map(|r#type| (r#type, Some(verdict.clone()))).collect()
+}
+
+fn pod(inside: &Inside, component: Component, node: &str) -> Verdict {
+    // Only a kubelet that reports keeps its Pods' statuses true.
+    match inside.nodes.iter().find(|found| found.metadata.name() == node) {
+        None => return Verdict::unknown(INSPECTION_FAILED).saying("The Node does not exist"),
+        Some(found) if found.is_unreachable() => {
+            return Verdict::unknown(INSPECTION_FAILED).saying("The Node is unreachable");
+        }
+        Some(_) => {}
+    }
+    let Some(pod) = inside.pod(component, node) else {
+        return Verdict::no("DoesNotExist").saying("The Pod does not exist");
+    };
+    match pod.waiting_reason() {
+        _ if pod.is_ready() => Verdict::yes("Running"),
+        _ if pod.is_finished() => Verdict::no("Failed").saying("The Pod has ended"),
+        None | Some("ContainerCreating" | "PodInitializing") => {
+            Verdict::no("Provisioning").saying("The Pod is not Ready")
+        }
+        Some(reason) => Verdict::no("Failed").saying(format!("The Pod cannot run: {reason}")),
+    }
+}
+
+fn member(report: &Report, node: &str) -> Verdict {
+    let trouble = match report.member_on(node) {
+        Some(member) => member.trouble(),
+        None => Some(format!("etcd has no member {node}")),
+    };
+    trouble.map_or_else(|| Verdict::yes(HEALTHY.yes), |trouble| Verdict::no(HEALTHY.no).saying(trouble))
+}
+
+/// Some conditions of every Machine that is not on its way out, as one.
+pub(super) fn sum(machines: &[&Machine], types: &[&str]) -> Verdict {
+    let staying = machines.iter().filter(|machine| !machine.metadata.is_deleting());
+    let verdicts = staying.map(|machine| (machine.metadata.name(), of(machine, types.iter().copied())));
+    Verdict::all_objects(HEALTHY, "Machine", verdicts)
+}
+
+pub(super) fn of<'a>(machine: &Machine, types: impl Iterator<Item = &'a str>) -> Verdict {
+    match machine.status.node_ref {
+        Some(_) => {
+            Verdict::all(HEALTHY, types.map(|r#type| (r#type, machine.status.conditions.verdict(r#type))))
+        }
+        None => Verdict::unknown(HEALTHY.unknown).saying("Waiting for a Node"),
+    }
+}

@@ -1,0 +1,169 @@
+//! Reads what the planner needs, from the management cluster and then from the workload cluster.
+
+use std::sync::Arc;
+
+use futures::future::{join_all, try_join_all};
+use k8s_openapi::api::core::v1::ConfigMap;
+
+use super::bootstrap::Datastore;
+use super::{ApiServer, ControlPlanes, Face, Inside, Observed, expiry, members, plan, secrets, upgrade};
+use crate::api::names::label;
+use crate::api::{Cluster, ControlPlane, Key, Machine, MetaExt, ObjectMeta, Timestamp};
+use crate::controllers::replica::{Member, Source};
+use crate::pki::Purpose;
+use crate::runtime::{Controller, Hold, Index, View};
+use crate::workload::etcd::{Inquiry, Report};
+use crate::workload::{Cause, Component, Connection, Outage, SYSTEM_NAMESPACE};
+
+impl ControlPlanes {
+    pub(super) async fn observe(
+        &self,
+        view: &View,
+        control_plane: Arc<ControlPlane>,
+        face: Face,
+    ) -> anyhow::Result<Observed> {
+        let mut observed = self.management(view, control_plane, face).await?;
+        let Some(cluster) = observed.cluster.clone() else { return Ok(observed) };
+        let connection = self.workloads.connect(view, &cluster);
+        if !plan::is_initialized(&observed) {
+            observed.api_server = api_server(&connection, observed.datastore).await;
+        }
+        observed.inside = match connection {
+            Ok(connection) if observed.datastore.is_kubeadm() && !observed.members.is_empty() => {
+                self.inside(view, &cluster, &connection, &observed).await
+            }
+            other => other.map(|_| Inside::default()),
+        };
+        Ok(observed)
+    }
+
+    async fn management(
+        &self,
+        view: &View,
+        control_plane: Arc<ControlPlane>,
+        face: Face,
+    ) -> anyhow::Result<Observed> {
+        let key = control_plane.metadata.key();
+        let mut machines =
+            view.find::<Machine>(Index::Owner(control_plane.metadata.uid().to_owned())).await?;
+        let (mut cluster, mut pools, mut secrets) = (None, Vec::new(), Vec::new());
+        if let Some(name) = Self::cluster_name(&control_plane) {
+            cluster = view.cluster(&key.sibling(name)).await?;
+            let is_leaving = cluster.as_ref().is_some_and(|cluster| cluster.metadata.is_deleting());
+            let version = Some(&control_plane.spec.version);
+            if is_leaving || machines.iter().any(|machine| machine.spec.version.as_ref() != version) {
+                pools = view.find(Index::Cluster(key.sibling(name))).await?;
+            }
+            let matters = |machine: &ObjectMeta| is_leaving || machine.label(label::CONTROL_PLANE).is_some();
+            machines.extend(view.survey(Index::Cluster(key.sibling(name))).await?.requiring(matters)?);
+            for secret in secrets::names(name) {
+                secrets.extend(view.contents(&key.sibling(secret)).await?);
+            }
+        }
+        machines.sort_by(|a, b| a.metadata.name.cmp(&b.metadata.name));
+        machines.dedup_by(|a, b| a.metadata.name == b.metadata.name);
+
+        let (mut members, mut other_machines) = (Vec::new(), Vec::new());
+        for machine in machines {
+            match members::belongs(&machine, &control_plane, &face) {
+                true => members.push(Member::observe(view, machine, face.managers).await?),
+                false => other_machines.push(machine),
+            }
+        }
+        let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
+        let bootstrap = control_plane.spec.bootstrap.reference("");
+        Ok(Observed {
+            infrastructure: Source::observe(view, &key.namespace, template).await?,
+            bootstrap_kind: view.provider_kind(&bootstrap.api_group, &bootstrap.kind).await?,
+            datastore: Datastore::of(&control_plane.spec.bootstrap),
+            control_plane,
+            face,
+            cluster,
+            members,
+            other_machines,
+            pools,
+            secrets,
+            api_server: ApiServer::Unknown,
+            inside: Err(lasting_outage("There is no Cluster")),
+            grace: self.grace,
+            now: view.now(),
+        })
+    }
+
+    async fn inside(
+        &self,
+        view: &View,
+        cluster: &Cluster,
+        connection: &Connection,
+        observed: &Observed,
+    ) -> Result<Inside, Outage> {
+        let mut inside = Inside { pods: connection.component_pods().await?, ..Inside::default() };
+        for name in observed.machines().filter_map(members::node_name) {
+            inside.nodes.extend(connection.node(name).await?);
+        }
+        if observed.datastore == Datastore::Stacked {
+            inside.etcd = Some(self.etcd(view, cluster, observed, &inside));
+        }
+        let reads = upgrade::wanted_reads(observed);
+        if !reads.is_empty() {
+            let fetches = reads.into_iter().map(|(kind, key)| async move {
+                Ok::<_, Hold>(
+                    connection.fetch(&kind, &key).await?.map(|found| ((kind.name, key.name), found)),
+                )
+            });
+            inside.stored = Some(try_join_all(fetches).await.map(|all| all.into_iter().flatten().collect()));
+        }
+        if let Ok(authority) = secrets::pair(observed, Purpose::ClusterCa) {
+            let handshakes = expiry::unread(observed, &inside).map(async |(machine, pod)| {
+                let expiry = connection.certificate_expiry(pod, &authority.certificate).await;
+                let name = machine.metadata.name();
+                let complain = |error: &anyhow::Error| {
+                    tracing::warn!(
+                        machine = name,
+                        error = format!("{error:#}"),
+                        "cannot read the certificate"
+                    );
+                };
+                Some((name.to_owned(), expiry.inspect_err(complain).ok()?))
+            });
+            inside.expiries = join_all(handshakes.collect::<Vec<_>>()).await.into_iter().flatten().collect();
+        }
+        Ok(inside)
+    }
+
+    fn etcd(
+        &self,
+        view: &View,
+        cluster: &Cluster,
+        observed: &Observed,
+        inside: &Inside,
+    ) -> Result<Arc<Report>, Outage> {
+        let authority = secrets::pair(observed, Purpose::EtcdCa).map_err(lasting_outage)?;
+        let nodes: Vec<String> = (observed.machines())
+            .filter(|machine| !members::is_let_go(observed, machine))
+            .filter_map(|machine| members::node_name(machine).map(str::to_owned))
+            .collect();
+        let is_ready = |node: &&String| inside.pod(Component::Etcd, node).is_some_and(|pod| pod.is_ready());
+        let ready = nodes.iter().filter(is_ready).cloned().collect();
+        self.workloads.etcd(view, cluster, Inquiry { authority, nodes, ready }, self.timeouts)
+    }
+}
+
+/// One that no grace period covers.
+fn lasting_outage(message: impl ToString) -> Outage {
+    Outage { cause: Cause::Unreachable, message: message.to_string(), since: Timestamp::UNIX_EPOCH }
+}
+
+async fn api_server(connection: &Result<Connection, Outage>, datastore: Datastore) -> ApiServer {
+    match connection {
+        Err(outage) if outage.cause == Cause::Connecting => ApiServer::Unknown,
+        Err(_) => ApiServer::Silent,
+        Ok(_) if !datastore.is_kubeadm() => ApiServer::Serving,
+        Ok(connection) => {
+            match connection.live::<ConfigMap>(&Key::new(SYSTEM_NAMESPACE, upgrade::KUBEADM_CONFIG)).await {
+                Ok(Some(_)) => ApiServer::Serving,
+                _ => ApiServer::Starting,
+            }
+        }
+    }
+}

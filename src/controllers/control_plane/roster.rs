@@ -1,0 +1,274 @@
+//! The Machines beside etcd's members, and the tests that a change to either has to pass.
+//!
+//! A roster exists only while the cluster and its etcd can be seen. So nothing here rests on what was last known.
+
+use super::bootstrap::Datastore;
+use super::{Observed, drift, health, members};
+use crate::api::conditions::name_some;
+use crate::api::names::{annotation, condition};
+use crate::api::{ControlPlane, Machine, MetaExt};
+use crate::controllers::disruption::{Reason, delete_machine};
+use crate::controllers::rollup;
+use crate::runtime::{Hold, Plan, WaitingFor, Write};
+use crate::workload::etcd::{Member, Report};
+
+pub(super) struct Roster<'a> {
+    pub observed: &'a Observed,
+    /// With fresh conditions, as are those that are `leaving`.
+    pub staying: Vec<&'a Machine>,
+    pub leaving: Vec<&'a Machine>,
+    pub etcd: Option<&'a Report>,
+    pub desired: usize,
+}
+
+pub(super) fn majority(voters: usize) -> usize {
+    voters / 2 + 1
+}
+
+fn for_etcd(message: impl Into<String>) -> Hold {
+    Hold::new(WaitingFor::Etcd, message)
+}
+
+impl<'a> Roster<'a> {
+    pub(super) fn new(observed: &'a Observed, judged: &'a [Machine]) -> Result<Self, Hold> {
+        let inside = observed.inside.as_ref().map_err(|outage| Hold::from(outage.clone()))?;
+        let etcd = inside.etcd.as_ref().map(Result::as_deref).transpose();
+        let (leaving, staying) = judged.iter().partition(|machine| machine.metadata.is_deleting());
+        Ok(Self {
+            observed,
+            staying,
+            leaving,
+            etcd: etcd.map_err(|outage| for_etcd(&outage.message))?,
+            desired: observed.control_plane.desired_replicas().try_into().unwrap_or_default(),
+        })
+    }
+
+    fn machines(&self) -> impl Iterator<Item = &'a Machine> {
+        self.staying.iter().chain(&self.leaving).copied()
+    }
+
+    fn members(&self) -> impl Iterator<Item = &'a Member> {
+        self.etcd.into_iter().flat_map(|report| &report.members)
+    }
+
+    /// The member that has the name of the Machine's Node.
+    pub(super) fn named_member(&self, machine: &Machine) -> Option<&'a Member> {
+        self.etcd?.member_on(members::node_name(machine)?)
+    }
+
+    /// In the course of a join, the member may have no name yet, or the Machine no Node. The two are then a pair if
+    /// there is no other way to pair them.
+    pub(super) fn member_of(&self, machine: &Machine) -> Option<&'a Member> {
+        self.named_member(machine).or_else(|| {
+            let nodes: Vec<&str> = self.machines().filter_map(members::node_name).collect();
+            let mut candidates = self.members().filter(|member| {
+                member.name.is_empty()
+                    || (machine.status.node_ref.is_none() && !nodes.contains(&&*member.name))
+            });
+            let is_sole = self.machines().filter(|machine| self.named_member(machine).is_none()).count() == 1
+                && members::strangers(self.observed).is_empty();
+            candidates.next().filter(|_| is_sole && candidates.next().is_none())
+        })
+    }
+
+    fn machine_of(&self, member: &Member) -> Option<&'a Machine> {
+        self.machines().find(|machine| self.member_of(machine).is_some_and(|own| own.id == member.id))
+    }
+
+    /// The members that have no Machine.
+    pub(super) fn strays(&self) -> impl Iterator<Item = &'a Member> {
+        self.members().filter(|member| self.machine_of(member).is_none())
+    }
+
+    /// A host that no hook holds can die at any moment.
+    fn is_dependable(&self, member: &Member) -> bool {
+        member.is_healthy_voter()
+            && !self.machine_of(member).is_some_and(|machine| members::is_let_go(self.observed, machine))
+    }
+
+    /// How many voters there would be without a member, and how many of them are dependable.
+    pub(super) fn tally(&self, without: Option<&Member>) -> (usize, usize) {
+        let voters: Vec<&Member> = (self.members())
+            .filter(|member| !member.is_learner && without.is_none_or(|gone| gone.id != member.id))
+            .collect();
+        (voters.len(), voters.iter().filter(|member| self.is_dependable(member)).count())
+    }
+
+    /// The condition that says whether a Machine does its part for the cluster's state.
+    pub(super) fn vital_sign(&self) -> Option<&'static str> {
+        match self.observed.datastore {
+            Datastore::Stacked => Some(health::ETCD_MEMBER),
+            Datastore::External => None,
+            Datastore::Foreign => Some(condition::NODE_HEALTHY),
+        }
+    }
+
+    pub(super) fn is_ailing(&self, machine: &Machine) -> bool {
+        machine.status.node_ref.is_none()
+            || self.vital_sign().is_some_and(|sign| !machine.status.conditions.is_true(sign))
+    }
+
+    pub(super) fn is_healthy(&self, machine: &Machine) -> bool {
+        !self.is_ailing(machine) && health::of(machine, health::types(self.observed.datastore)).is_true()
+    }
+
+    fn check_alarms(&self) -> Result<(), Hold> {
+        match self.etcd.and_then(|report| report.alarms.first()) {
+            Some(alarm) => {
+                Err(for_etcd(format!("etcd has raised the alarm {alarm}: cure it, then disarm it")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// A healthy stray may be the member of a Machine that a restore has yet to bring back.
+    pub(super) fn check_strays(&self) -> Result<(), Hold> {
+        match self.strays().find(|member| member.is_healthy_voter()) {
+            Some(stray) => Err(for_etcd(format!(
+                "etcd member {} is healthy, and has no Machine: restore its Machine, or stop its host",
+                stray.title()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether all is well enough for a change that could wait. A Machine that is to be replaced needs only its vital
+    /// sign, since its replacement may be the cure for the rest.
+    pub(super) fn check_soundness(&self, except: Option<&Machine>) -> Result<(), Hold> {
+        self.check_alarms()?;
+        self.check_strays()?;
+        let is_other = |machine: &&Machine| except.is_none_or(|it| it.metadata.name != machine.metadata.name);
+        for machine in self.staying.iter().copied().filter(is_other) {
+            let name = machine.metadata.name();
+            let is_kept = !drift::is_outdated(machine) && !rollup::remediating(&[machine]).is_true();
+            let mut needed = self.vital_sign().into_iter().chain(health::types(self.observed.datastore));
+            let is_wanting = |r#type: &&str| {
+                (is_kept || self.vital_sign() == Some(r#type)) && !machine.status.conditions.is_true(r#type)
+            };
+            if machine.status.node_ref.is_none() {
+                return Err(Hold::new(WaitingFor::Node, format!("Waiting for a Node on Machine {name}")));
+            } else if let Some(wanting) = needed.find(is_wanting) {
+                let detail = machine.status.conditions.verdict(wanting).message;
+                let message = format!("Waiting for {wanting} on Machine {name}: {detail}");
+                return Err(Hold::new(WaitingFor::Machines, message.trim_end_matches([':', ' '])));
+            }
+        }
+        let excepted = except.and_then(|machine| self.member_of(machine)).map(|member| member.id);
+        let mut others = self.members().filter(|member| Some(member.id) != excepted);
+        others.find_map(Member::trouble).map_or(Ok(()), |trouble| Err(for_etcd(trouble)))
+    }
+
+    /// The quorum test, on the membership that would result.
+    pub(super) fn check_removal(&self, member: &Member) -> Result<(), Hold> {
+        self.check_alarms()?;
+        if member.is_learner {
+            return Ok(());
+        }
+        let (title, (voters, healthy)) = (member.title(), self.tally(Some(member)));
+        let is_loss = self.is_dependable(member);
+        if is_loss && voters < majority(self.desired) {
+            return Err(for_etcd(format!("etcd member {title} has to stay until another has joined")));
+        }
+        // A joining member may come to vote, and then fail. The second of all has to be trusted in any case.
+        let joining = self.staying.iter().filter(|machine| self.member_of(machine).is_none()).count();
+        let voters = voters + if is_loss && voters > 1 { joining } else { 0 };
+        if healthy < majority(voters) {
+            let result = format!("{healthy} of {voters} members would be healthy");
+            return Err(for_etcd(format!("Removing etcd member {title} would cost quorum: {result}")));
+        }
+        let mut unfinished = self.members().filter(|other| other.is_learner || other.name.is_empty());
+        match unfinished.find_map(Member::trouble).filter(|_| is_loss) {
+            Some(trouble) => Err(for_etcd(trouble)),
+            None => Ok(()),
+        }
+    }
+
+    /// Nothing says where another bootstrap provider keeps the cluster's state, or how a host gives up its vote.
+    pub(super) fn check_way_out(&self) -> Result<(), Hold> {
+        let ControlPlane { metadata, spec, .. } = &*self.observed.control_plane;
+        if self.observed.datastore.is_kubeadm() || metadata.annotation(annotation::UNMANAGED_ETCD).is_some() {
+            return Ok(());
+        }
+        let (kind, key) = (spec.bootstrap.reference("").kind, annotation::UNMANAGED_ETCD);
+        let message = format!(
+            "Capstan cannot remove the etcd members of a {kind}. If the Machines have none, or each leaves etcd by \
+             itself, set the annotation {key}"
+        );
+        Err(Hold::new(WaitingFor::ValidSpec, message))
+    }
+
+    /// Whether the control plane can do without a Machine.
+    fn check_loss(&self, machine: &Machine) -> Result<(), Hold> {
+        let (name, datastore) = (machine.metadata.name(), self.observed.datastore);
+        let refuse = |message: String| Err(Hold::new(WaitingFor::Machines, message));
+        let others: Vec<&&Machine> =
+            self.staying.iter().filter(|other| other.metadata.name() != name).collect();
+        self.check_alarms()?;
+        self.check_strays()?;
+        if datastore == Datastore::Foreign && machine.spec.provider_id.is_some() {
+            self.check_way_out()?;
+            let ailing: Vec<&str> =
+                others.iter().filter(|other| self.is_ailing(other)).map(|it| it.metadata.name()).collect();
+            if others.len() - ailing.len() < majority(others.len()) && !ailing.is_empty() {
+                let ailing = name_some("Machine", &ailing);
+                return refuse(format!("Removing Machine {name} could cost quorum, with {ailing} unhealthy"));
+            }
+        }
+        if let Some(member) = self.member_of(machine) {
+            self.check_removal(member)?;
+        }
+        // One that is held by its hook still serves.
+        let rest: Vec<&Machine> = self.machines().filter(|other| other.metadata.name() != name).collect();
+        let is_last = |r#type: &&str| {
+            machine.status.conditions.is_true(r#type)
+                && !rest.iter().any(|other| other.status.conditions.is_true(r#type))
+        };
+        if rest.iter().all(|other| other.status.node_ref.is_none()) {
+            refuse(format!("No Machine but {name} could serve the cluster"))
+        } else if let Some(r#type) = health::types(datastore).find(is_last) {
+            refuse(format!("Machine {name} is the only one with {type}"))
+        } else if datastore == Datastore::Stacked && !members::has_hook(self.observed, machine) {
+            refuse(format!("Machine {name} has yet to get its hook"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The writes that delete a Machine, if the control plane can do without it.
+    pub(super) fn retirement(&self, machine: &Machine, reason: Reason) -> Result<Vec<Write>, Hold> {
+        self.check_loss(machine)?;
+        let handover = self.member_of(machine).and_then(|member| self.handover(member));
+        Ok([self.confirmation(), handover, delete_machine(&machine.metadata, reason)]
+            .into_iter()
+            .flatten()
+            .collect())
+    }
+
+    pub(super) fn retire(
+        &self,
+        machine: &Machine,
+        reason: Reason,
+        plan: &mut Plan<ControlPlane>,
+    ) -> Result<Hold, Hold> {
+        plan.writes.extend(self.retirement(machine, reason)?);
+        Ok(Hold::new(WaitingFor::Deletion, format!("Deleting Machine {}", machine.metadata.name())))
+    }
+
+    /// Moves leadership off a member, to the one that should last longest.
+    pub(super) fn handover(&self, member: &Member) -> Option<Write> {
+        self.etcd.filter(|report| report.leader == Some(member.id))?;
+        let heirs = self.members().filter(|other| other.id != member.id && self.is_dependable(other));
+        let prospects = |heir: &&Member| {
+            self.machine_of(heir).map(|machine| {
+                let is_kept = self.is_healthy(machine) && !rollup::remediating(&[machine]).is_true();
+                let metadata = &machine.metadata;
+                (!metadata.is_deleting(), is_kept, !drift::is_outdated(machine), &metadata.creation_timestamp)
+            })
+        };
+        heirs.max_by_key(prospects).map(Member::promotion_to_leader)
+    }
+
+    pub(super) fn confirmation(&self) -> Option<Write> {
+        self.etcd.map(Report::confirmation)
+    }
+}

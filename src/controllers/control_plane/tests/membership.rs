@@ -1,0 +1,181 @@
+//! When a member leaves etcd, and when it has to stay.
+
+use serde_json::json;
+
+use super::rollouts::{outdate, set_surge};
+use super::world::{CLUSTER, World};
+use super::{assert_says, changes, first_machine, name};
+use crate::api::SignedDuration;
+use crate::api::conditions::{Truth, Verdict};
+use crate::api::names::annotation;
+
+#[test]
+fn a_member_leaves_after_the_drain_and_the_other_hooks_and_never_as_the_leader() {
+    let mut world = World::running(3);
+    let (id, other_hook) = (world.leading(), format!("{}/other", annotation::PRE_TERMINATE_HOOK_PREFIX));
+    world.patch(&id, json!({"metadata": {"annotations": {&other_hook: ""}}}));
+    world.delete(&id);
+    world.set_condition(&id, "Deleting", Verdict::yes("DrainingNode"));
+    assert_eq!(world.settle(), [""; 0]);
+    assert_eq!(world.converge(), [""; 0]);
+
+    world.patch(&id, json!({"metadata": {"annotations": {&other_hook: null}}}));
+    let log = world.settle();
+    assert_eq!(changes(&log), ["move-leader", "remove"]);
+    assert_eq!(
+        log[2..],
+        [
+            "confirm EtcdMember".to_owned(),
+            format!("remove EtcdMember {}", name(&id)),
+            format!("patch Machine {}", name(&id))
+        ]
+    );
+    world.converge();
+    world.assert_finished(3);
+}
+
+#[test]
+fn a_replacement_that_has_a_node_but_has_not_caught_up_holds_the_rollout() {
+    let mut world = World::running(3);
+    set_surge(&mut world, 0);
+    outdate(&mut world);
+    while world.unborn().is_empty() {
+        world.ids("Machine").iter().for_each(|id| world.advance(id));
+        world.settle();
+    }
+    let new = world.unborn().remove(0);
+    world.step_machine(&new);
+    for words in ["etcd has no member", "etcd has no member", "is still a learner"] {
+        world.step_host(&new);
+        world.step_machine(&new);
+        world.now += SignedDuration::from_hours(1);
+        assert_eq!(changes(&world.settle()), [""; 0]);
+        assert_says(&world, "RollingOut", Truth::True, words);
+    }
+    world.converge();
+    world.assert_finished(3);
+}
+
+#[test]
+fn nothing_is_done_on_a_report_that_etcd_does_not_confirm() {
+    let mut world = World::running(3);
+    set_surge(&mut world, 0);
+    outdate(&mut world);
+    world.site.stale_report = world.site.report();
+    let [victim, dead] = world.following().try_into().unwrap();
+    world.patch(&victim, json!({"metadata": {"annotations": {annotation::DELETE_MACHINE: ""}}}));
+    let mut unharmed = world.clone();
+    assert_eq!(changes(&unharmed.settle()), ["delete"]);
+    world.host(&dead).is_dead = true;
+    assert_eq!(changes(&world.settle()), [""; 0]);
+}
+
+#[test]
+fn a_deleted_machine_is_held_while_quorum_needs_it() {
+    let mut world = World::running(3);
+    let [dead, deleted] = world.following().try_into().unwrap();
+    world.host(&dead).is_dead = true;
+    world.delete(&deleted);
+    assert_eq!(changes(&world.converge()), [""; 0]);
+    assert_says(&world, "ScalingUp", Truth::True, "would cost quorum: 1 of 2 members would be healthy");
+
+    world.mark(&dead);
+    assert_eq!(changes(&world.converge()), ["delete", "remove", "add", "remove", "add"]);
+    world.assert_finished(3);
+}
+
+#[test]
+fn deleting_every_machine_at_once_loses_nothing() {
+    for replicas in [1, 3] {
+        let mut world = World::running(replicas);
+        world.ids("Machine").iter().for_each(|id| world.delete(id));
+        world.converge();
+        world.assert_finished(replicas as usize);
+    }
+}
+
+#[test]
+fn an_alarm_stops_every_change() {
+    let mut world = World::running(3);
+    world.site.alarms.push("NOSPACE".to_owned());
+    outdate(&mut world);
+    let [marked, deleted] = world.following().try_into().unwrap();
+    world.mark(&marked);
+    world.delete(&deleted);
+    assert_eq!(changes(&world.converge()), [""; 0]);
+    for (r#type, status) in [
+        ("RollingOut", Truth::True),
+        ("Remediating", Truth::True),
+        ("EtcdClusterHealthy", Truth::False),
+        ("Available", Truth::False),
+    ] {
+        assert_says(&world, r#type, status, "NOSPACE");
+    }
+    world.site.alarms.clear();
+    world.converge();
+    world.assert_finished(3);
+}
+
+#[test]
+fn a_failed_join_leaves_no_member_behind() {
+    for (has_late_nodes, steps) in [(true, 1), (true, 2), (false, 2), (false, 3)] {
+        let mut world = World::running(3);
+        world.site.has_late_nodes = has_late_nodes;
+        world.edit_spec(json!({"replicas": 5}));
+        world.settle();
+        let id = world.unborn().remove(0);
+        world.step_machine(&id);
+        (0..steps).for_each(|_| world.step_host(&id));
+        world.host(&id).is_dead = true;
+        assert_eq!((changes(&world.converge()), world.site.members.len()), (vec![], 4));
+        world.mark(&id);
+        assert_eq!(changes(&world.converge()), ["delete", "remove", "add", "add"]);
+        world.assert_finished(5);
+    }
+}
+
+#[test]
+fn a_member_with_no_machine_is_removed_unless_it_is_healthy() {
+    for (has_started, is_learner) in [(false, true), (false, false), (true, false)] {
+        let mut world = World::running(3);
+        world.site.add_member("gone", has_started, is_learner);
+        assert_eq!(changes(&world.converge()), ["remove"]);
+        world.assert_finished(3);
+    }
+
+    // A restore has brought back two Machines of three.
+    let mut world = World::running(3);
+    let id = first_machine(&world);
+    world.remove(&id);
+    assert_eq!(changes(&world.converge()), [""; 0]);
+    assert_says(&world, "ScalingUp", Truth::True, "is healthy, and has no Machine");
+    assert_says(&world, "EtcdClusterHealthy", Truth::False, name(&id));
+    world.site.hosts.remove(name(&id));
+    assert_eq!(changes(&world.converge()), ["remove", "add"]);
+    world.assert_finished(3);
+}
+
+#[test]
+fn a_host_that_may_yet_become_the_second_voter_is_not_destroyed() {
+    let mut world = World::running(1);
+    outdate(&mut world);
+    world.settle();
+    let id = world.unborn().remove(0);
+    world.step_machine(&id);
+    world.host(&id).is_dead = true;
+    world.delete(&id);
+    world.converge();
+    assert_says(&world, "RollingOut", Truth::True, "may still join etcd");
+    world.now = world.plan().wake_at.unwrap();
+    world.converge();
+    world.assert_finished(1);
+}
+
+#[test]
+fn a_hook_does_not_outlast_the_cluster() {
+    let mut world = World::running(1);
+    world.remove(CLUSTER);
+    world.delete(&first_machine(&world));
+    world.converge();
+    assert_eq!(world.ids("Machine"), [""; 0]);
+}

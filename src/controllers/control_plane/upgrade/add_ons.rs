@@ -1,0 +1,81 @@
+//! The images of kube-proxy and CoreDNS.
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{Stored, edit, find};
+use crate::api::bootstrap::ClusterConfiguration;
+use crate::api::names::annotation;
+use crate::api::{Key, Kind, MetaExt, ObjectMeta};
+use crate::runtime::Write;
+use crate::workload::SYSTEM_NAMESPACE;
+
+/// Each has a container of its own name.
+const ADD_ONS: [(Kind, &str); 2] = [
+    (Kind::new("apps", "v1", "DaemonSet", "daemonsets"), "kube-proxy"),
+    (Kind::new("apps", "v1", "Deployment", "deployments"), "coredns"),
+];
+const DEFAULT_REPOSITORY: &str = "registry.k8s.io";
+
+/// In the order of [`ADD_ONS`].
+#[derive(Serialize)]
+pub(super) struct Images([Image; 2]);
+
+/// What is unset stays as it is.
+#[derive(Default, Serialize)]
+struct Image {
+    repository: Option<String>,
+    tag: Option<String>,
+}
+
+pub(super) fn reads() -> [(Kind, Key); 2] {
+    ADD_ONS.map(|(kind, name)| (kind, Key::new(SYSTEM_NAMESPACE, name)))
+}
+
+impl Images {
+    pub(super) fn of(
+        configuration: &ClusterConfiguration,
+        version: &str,
+        control_plane: &ObjectMeta,
+    ) -> Self {
+        let (shared, dns) = (&configuration.image_repository, &configuration.dns);
+        // A tag cannot hold the plus sign of a version's build.
+        let proxy = Image { repository: shared.clone(), tag: Some(version.replace('+', "_")) };
+        let repository = (dns.image_repository.as_deref().or(shared.as_deref())).map(|given| match given {
+            DEFAULT_REPOSITORY => format!("{given}/coredns"),
+            _ => given.to_owned(),
+        });
+        let dns = Image { repository, tag: dns.image_tag.clone() };
+        Self([(annotation::SKIP_KUBE_PROXY, proxy), (annotation::SKIP_COREDNS, dns)].map(|(skip, image)| {
+            if control_plane.annotation(skip).is_some() { Image::default() } else { image }
+        }))
+    }
+
+    /// An add-on that the cluster lacks was left out on purpose.
+    pub(super) fn writes(&self, stored: &Stored) -> Vec<Write> {
+        let write = |((kind, name), image): (&(Kind, &str), &Image)| {
+            let live = find(stored, kind, name)?;
+            let mut wanted = live.clone();
+            let containers =
+                wanted.pointer_mut("/spec/template/spec/containers").and_then(Value::as_array_mut)?;
+            let container = containers.iter_mut().find(|container| container["name"] == *name)?;
+            container["image"] = image.applied_to(container["image"].as_str()?).into();
+            edit(kind, live, &wanted)
+        };
+        ADD_ONS.iter().zip(&self.0).filter_map(write).collect()
+    }
+}
+
+impl Image {
+    /// A digest would override a new tag, so it stays only beside the old one.
+    fn applied_to(&self, current: &str) -> String {
+        let (named, digest) = current.split_at(current.find('@').unwrap_or(current.len()));
+        let (repository, last) =
+            named.rsplit_once('/').map_or((None, named), |(head, last)| (Some(head), last));
+        let (name, tag) = last.split_once(':').map_or((last, None), |(name, tag)| (name, Some(tag)));
+        let digest = if self.tag.is_none() || self.tag.as_deref() == tag { digest } else { "" };
+        let repository = self.repository.as_deref().or(repository).map(|given| format!("{given}/"));
+        let tag = self.tag.as_deref().or(tag).map(|tag| format!(":{tag}"));
+        format!("{}{name}{}{digest}", repository.unwrap_or_default(), tag.unwrap_or_default())
+    }
+}

@@ -1,0 +1,184 @@
+//! What `kubeadm upgrade` would do to the cluster itself: some of it before a new Machine joins, and some after the last.
+//!
+//! A routine pass reads none of these objects. An annotation for each task holds a digest of what it was last done for.
+//! That is removed before the task starts again, so that one cut short is redone even if the spec is changed back.
+
+mod access;
+mod add_ons;
+mod settings;
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::{Observed, bootstrap, members, plan};
+use crate::api::names::annotation;
+use crate::api::version::{self, Version};
+use crate::api::{ControlPlane, Key, Kind, MetaExt, SignedDuration};
+use crate::controllers::rollup;
+use crate::runtime::{Hold, Plan, WaitingFor, Write};
+
+pub(super) const KUBEADM_CONFIG: &str = "kubeadm-config";
+/// These objects are not watched.
+const RECHECK: SignedDuration = SignedDuration::from_secs(30);
+
+/// Objects of the workload cluster, by kind and name.
+pub(super) type Stored = BTreeMap<(Cow<'static, str>, String), Value>;
+
+fn find<'a>(stored: &'a Stored, kind: &Kind, name: &str) -> Option<&'a Value> {
+    stored.get(&(kind.name.clone(), name.to_owned()))
+}
+
+fn edit(kind: &Kind, live: &Value, wanted: &Value) -> Option<Write> {
+    let metadata = serde_json::from_value(live["metadata"].clone()).ok()?;
+    Write::edit_fields(kind, &metadata, live, wanted)
+}
+
+/// What the spec asks of the cluster.
+struct Target {
+    version: Version,
+    /// kubeadm's ClusterConfiguration.
+    configuration: Value,
+    add_ons: add_ons::Images,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Task {
+    Preparation,
+    AddOns,
+}
+
+impl Task {
+    fn annotation(self) -> &'static str {
+        match self {
+            Self::Preparation => annotation::PREPARED_FOR,
+            Self::AddOns => annotation::ADD_ONS_FOR,
+        }
+    }
+
+    fn digest(self, target: &Target) -> String {
+        bootstrap::digest_of(match self {
+            Self::Preparation => target.configuration.clone(),
+            Self::AddOns => json!(target.add_ons),
+        })
+    }
+
+    /// Add-ons follow the last Machine, as kube-proxy must not be newer than any API server.
+    fn is_timely(self, observed: &Observed) -> bool {
+        let version = Some(&observed.control_plane.spec.version);
+        self == Self::Preparation
+            || observed
+                .machines()
+                .all(|it| it.spec.version.as_ref() == version && it.status.node_ref.is_some())
+    }
+
+    fn run(self, observed: &Observed, plan: &mut Plan<ControlPlane>) -> Result<(), Hold> {
+        let Some(target) = target(observed)? else { return Ok(()) };
+        let (own, key, digest) = (&observed.control_plane.metadata, self.annotation(), self.digest(&target));
+        let what =
+            if self == Self::AddOns { "kube-proxy and CoreDNS" } else { "kubeadm's settings in the cluster" };
+        let updating = Hold::new(WaitingFor::WorkloadCluster, format!("Updating {what}"));
+        match own.annotation(key) {
+            Some(done) if done == digest => return Ok(()),
+            Some(_) => plan.object.metadata.remove_annotation(key),
+            // A new finalizer is written before all else, and annotations go with it.
+            None if !own.has_finalizer(observed.face.finalizer) || !self.is_timely(observed) => {}
+            None => {
+                let inside = observed.inside.as_ref().map_err(|outage| Hold::from(outage.clone()))?;
+                let stored = inside.stored.as_ref().ok_or_else(|| updating.clone())?.as_ref();
+                let writes = stored.map_err(Hold::clone).and_then(|stored| match self {
+                    Self::Preparation => {
+                        Ok([settings::writes(&target, stored)?, access::writes(&target.version, stored)]
+                            .concat())
+                    }
+                    Self::AddOns => Ok(target.add_ons.writes(stored)),
+                });
+                let writes = writes.inspect_err(|_| plan.wake_by(observed.now + RECHECK))?;
+                if !writes.is_empty() {
+                    plan.note("ClusterUpdated", format!("Updated {what}"));
+                }
+                plan.writes.extend(writes.into_iter().map(Write::in_workload));
+                plan.object.metadata.set_annotation(key, &digest);
+            }
+        }
+        Err(updating)
+    }
+}
+
+/// `None` unless kubeadm builds the cluster.
+fn target(observed: &Observed) -> Result<Option<Target>, Hold> {
+    let (ControlPlane { metadata, spec, .. }, cluster) = (&*observed.control_plane, &observed.cluster);
+    let (Some(cluster), Some(inline)) = (cluster, bootstrap::kubeadm_spec(&spec.bootstrap)?) else {
+        return Ok(None);
+    };
+    let version = wanted_version(observed)?;
+    Ok(Some(Target {
+        configuration: settings::configuration(&inline, cluster, &spec.version, &version)?,
+        add_ons: add_ons::Images::of(&inline.cluster_configuration, &spec.version, metadata),
+        version,
+    }))
+}
+
+fn wanted_version(observed: &Observed) -> Result<Version, Hold> {
+    version::parse(&observed.control_plane.spec.version)
+        .ok_or_else(|| Hold::new(WaitingFor::ValidSpec, "spec.version is not a version"))
+}
+
+pub(super) fn wanted_reads(observed: &Observed) -> Vec<(Kind, Key)> {
+    let is_due = |task: Task| {
+        observed.control_plane.metadata.annotation(task.annotation()).is_none()
+            && task.is_timely(observed)
+            && plan::is_initialized(observed)
+            && !observed.control_plane.metadata.is_deleting()
+    };
+    let mut reads = Vec::new();
+    if let Some(version) = wanted_version(observed).ok().filter(|_| is_due(Task::Preparation)) {
+        reads.extend(settings::reads(&version).into_iter().chain(access::reads(&version)));
+    }
+    if is_due(Task::AddOns) {
+        reads.extend(add_ons::reads());
+    }
+    reads
+}
+
+/// `kubeadm init` does both tasks.
+pub(super) fn record_founding(observed: &Observed, plan: &mut Plan<ControlPlane>) {
+    if let Ok(Some(target)) = target(observed) {
+        for task in [Task::Preparation, Task::AddOns] {
+            plan.object.metadata.set_annotation(task.annotation(), &task.digest(&target));
+        }
+    }
+}
+
+/// Succeeds once a Machine of the present spec could join.
+pub(super) fn prepare(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Result<(), Hold> {
+    check_skew(observed)
+        .map_err(|problem| Hold::new(WaitingFor::ValidSpec, format!("spec.version: {problem}")))?;
+    Task::Preparation.run(observed, plan)
+}
+
+/// Succeeds once the add-ons are as the spec says.
+pub(super) fn finish(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Result<(), Hold> {
+    if plan::is_initialized(observed) { Task::AddOns.run(observed, plan) } else { Ok(()) }
+}
+
+/// The webhook makes the same test, but may be off, and does not see the workers.
+fn check_skew(observed: &Observed) -> Result<(), String> {
+    let Ok(wanted) = wanted_version(observed) else { return Ok(()) };
+    let joined = observed.machines().filter(|machine| machine.status.node_ref.is_some());
+    let running: Vec<Version> = joined.filter_map(members::version).collect();
+    version::check_step(&running, &wanted)?;
+    if running.iter().any(|version| version.minor == wanted.minor) {
+        return Ok(());
+    }
+    let machines = observed.other_machines.iter().filter_map(|machine| rollup::running_version(machine));
+    let workers = machines.chain(observed.pools.iter().flat_map(|pool| pool.status.versions.clone()));
+    match workers.filter_map(|count| version::parse(&count.version)).min() {
+        Some(oldest) if wanted.minor.saturating_sub(oldest.minor) > version::MAX_KUBELET_LAG => Err(format!(
+            "workers at v{oldest} would be more than {} minor versions behind: upgrade them first",
+            version::MAX_KUBELET_LAG
+        )),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,94 @@
+//! The ConfigMaps from which `kubeadm join` sets a host up.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use serde_json::{Value, json};
+
+use super::{KUBEADM_CONFIG, Stored, Target, edit, find};
+use crate::api::bootstrap::KubeadmConfigSpec;
+use crate::api::version::Version;
+use crate::api::{Cluster, Key, Kind, Resource};
+use crate::controllers::kubeadm_config::render;
+use crate::runtime::{Hold, WaitingFor, Write};
+use crate::workload::SYSTEM_NAMESPACE;
+
+const ENTRY: &str = "ClusterConfiguration";
+/// The spec decides these, even by leaving them out. The rest was fixed when the cluster was made.
+const DECLARED: [&str; 10] = [
+    "apiVersion",
+    "kubernetesVersion",
+    "apiServer",
+    "controllerManager",
+    "scheduler",
+    "etcd",
+    "dns",
+    "featureGates",
+    "encryptionAlgorithm",
+    "certificateValidityPeriod",
+];
+/// Some host images set their own, so the stored one stays unless the spec has one.
+const IMAGE_REPOSITORY: &str = "imageRepository";
+
+pub(super) fn configuration(
+    spec: &KubeadmConfigSpec,
+    cluster: &Cluster,
+    text: &str,
+    version: &Version,
+) -> Result<Value, Hold> {
+    let mut rendered = render::cluster_configuration(spec, cluster, text)
+        .map_err(|error| Hold::new(WaitingFor::ValidSpec, error.to_string()))?;
+    // Without it a new kubelet talks to the old API servers, which is against the skew policy. Later it is built in.
+    if (31..=35).contains(&version.minor) {
+        let gate = &mut rendered["featureGates"]["ControlPlaneKubeletLocalMode"];
+        *gate = json!(gate.as_bool().unwrap_or(true));
+    }
+    let managed = DECLARED.into_iter().chain([IMAGE_REPOSITORY]);
+    Ok(managed.filter_map(|name| Some((name, rendered.get(name)?.clone()))).collect())
+}
+
+/// Until Kubernetes 1.24 each minor version had its own.
+pub(super) fn kubelet_config(minor: u64) -> String {
+    if minor < 24 { format!("kubelet-config-1.{minor}") } else { "kubelet-config".to_owned() }
+}
+
+/// Of the version, and of the one before it.
+fn kubelet_configs(version: &Version) -> [String; 2] {
+    [version.minor, version.minor.saturating_sub(1)].map(kubelet_config)
+}
+
+pub(super) fn reads(version: &Version) -> Vec<(Kind, Key)> {
+    let mut names = [&[KUBEADM_CONFIG.to_owned()][..], &kubelet_configs(version)].concat();
+    names.dedup();
+    names.into_iter().map(|name| (ConfigMap::KIND, Key::new(SYSTEM_NAMESPACE, name))).collect()
+}
+
+pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Hold> {
+    let refuse = |name: &str, problem: &str| {
+        Hold::new(WaitingFor::WorkloadCluster, format!("ConfigMap {SYSTEM_NAMESPACE}/{name} {problem}"))
+    };
+    let get = |name: &str| find(stored, &ConfigMap::KIND, name).ok_or_else(|| refuse(name, "does not exist"));
+    let mut writes = Vec::new();
+
+    let [current, previous] = kubelet_configs(&target.version);
+    if get(&current).is_err() {
+        let metadata = json!({"namespace": SYSTEM_NAMESPACE, "name": current});
+        let copy = json!({"metadata": metadata, "data": get(&previous)?["data"]});
+        writes.push(Write::create_untyped(&ConfigMap::KIND, copy));
+    }
+
+    let live = get(KUBEADM_CONFIG)?;
+    let before: Option<Value> =
+        live["data"][ENTRY].as_str().and_then(|text| serde_saphyr::from_str(text).ok());
+    let before = before
+        .filter(Value::is_object)
+        .ok_or_else(|| refuse(KUBEADM_CONFIG, "has no readable ClusterConfiguration"))?;
+    let kept =
+        before.as_object().into_iter().flatten().filter(|(name, _)| !DECLARED.contains(&name.as_str()));
+    let fields = kept.chain(target.configuration.as_object().into_iter().flatten());
+    let after: Value = fields.map(|(name, value)| (name.as_str(), value.clone())).collect();
+    if after != before {
+        let mut wanted = live.clone();
+        wanted["data"][ENTRY] = render::yaml::document(&after).into();
+        writes.extend(edit(&ConfigMap::KIND, live, &wanted));
+    }
+    Ok(writes)
+}
