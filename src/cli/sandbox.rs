@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use crate::api::Key;
 use crate::sandbox::{Extent, Host, Sandbox, Site, Status};
 use crate::telemetry::{self, LogFormat};
 
@@ -21,7 +22,8 @@ pub struct Args {
 enum Command {
     /// Start a management cluster, the manager and an example cluster. They keep running afterwards.
     ///
-    /// In a sandbox that exists, this starts whatever has stopped.
+    /// In a sandbox that exists, this starts whatever has stopped. A machine that is off stays off, unless nothing
+    /// was running at all.
     Up {
         /// Leave out the example cluster.
         #[arg(long)]
@@ -35,6 +37,10 @@ enum Command {
         #[arg(short, long, value_enum, default_value = "text")]
         output: Output,
     },
+    /// Kill a machine's processes, as a power cut would. It stays off.
+    PowerOff(Machine),
+    /// Boot a machine that is off.
+    PowerOn(Machine),
     /// Stop every process of the sandbox, and remove its data.
     Down,
     /// Run the Local provider's controllers.
@@ -46,6 +52,15 @@ enum Command {
     /// Boot a machine, and keep it running.
     #[command(hide = true)]
     Host { folder: PathBuf },
+}
+
+#[derive(clap::Args)]
+struct Machine {
+    /// The name of its LocalMachine.
+    name: String,
+    /// The namespace of its LocalMachine.
+    #[arg(short, long, default_value = "default")]
+    namespace: String,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -66,6 +81,14 @@ impl Args {
                 };
                 sandbox.up(extent).await?;
                 next_steps(&sandbox.status()?, extent, self.dir.is_some())?
+            }
+            Command::PowerOff(Machine { name, namespace }) => {
+                sandbox.power_off(&Key::new(namespace, &name)).await?;
+                format!("Powered off {name}")
+            }
+            Command::PowerOn(Machine { name, namespace }) => {
+                sandbox.power_on(&Key::new(namespace, &name))?;
+                format!("Powered on {name}")
             }
             Command::Provider => return logged(sandbox.run_provider()).await,
             Command::Balancer { folder } => return logged(Site::at(&folder).balance()).await,

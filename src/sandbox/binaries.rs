@@ -9,7 +9,10 @@ use tokio::process::Command;
 use super::progress::Progress;
 use super::{files, user_dir};
 
+/// Of the management cluster, and of a Machine that names none.
 pub(super) const KUBERNETES_VERSION: &str = "1.34.3";
+/// To upgrade from. It is installed when a control-plane host first needs it.
+const PREVIOUS_VERSION: &str = "1.33.4";
 /// The newest on conda-forge.
 const ETCD_VERSION: &str = "3.4.16";
 
@@ -21,7 +24,22 @@ const NEEDED: [&str; 6] =
 pub(super) async fn find_or_install(progress: &mut Progress) -> Result<PathBuf> {
     let dir = match env::var_os(OVERRIDE).filter(|dir| !dir.is_empty()) {
         Some(dir) => path::absolute(dir)?,
-        None => install(&user_dir("XDG_CACHE_HOME", ".cache")?, progress).await?,
+        None => {
+            let packages = [
+                format!("kubernetes-server=={KUBERNETES_VERSION}"),
+                format!("kubernetes-client=={KUBERNETES_VERSION}"),
+                format!("etcd=={ETCD_VERSION}"),
+            ];
+            let announce = |cache: &Path| {
+                progress.step(format!(
+                    "Installing Kubernetes {KUBERNETES_VERSION} and etcd in {}",
+                    cache.display()
+                ));
+                Ok(())
+            };
+            install(&format!("kubernetes-{KUBERNETES_VERSION}-etcd-{ETCD_VERSION}"), &packages, announce)
+                .await?
+        }
     };
     for program in NEEDED {
         ensure!(dir.join(program).is_file(), "there is no {program} in {}", dir.display());
@@ -29,8 +47,38 @@ pub(super) async fn find_or_install(progress: &mut Progress) -> Result<PathBuf> 
     Ok(dir)
 }
 
-async fn install(cache: &Path, progress: &mut Progress) -> Result<PathBuf> {
-    let prefix = cache.join(format!("kubernetes-{KUBERNETES_VERSION}-etcd-{ETCD_VERSION}"));
+/// Refuses a Machine's version unless the sandbox has programs for it.
+pub(super) fn ensure_offered(version: &str) -> Result<()> {
+    ensure!(
+        matches!(version.strip_prefix('v'), Some(PREVIOUS_VERSION | KUBERNETES_VERSION)),
+        "The sandbox has no Kubernetes {version}, only v{PREVIOUS_VERSION} and v{KUBERNETES_VERSION}"
+    );
+    Ok(())
+}
+
+/// The folder with kubeadm and the Kubernetes servers of a Machine's version. `bin_dir` is the sandbox's own.
+pub(super) async fn of_version(
+    version: &str,
+    bin_dir: &Path,
+    announce: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    ensure_offered(version)?;
+    match version.trim_start_matches('v') {
+        KUBERNETES_VERSION => Ok(bin_dir.to_owned()),
+        other => {
+            install(&format!("kubernetes-{other}"), &[format!("kubernetes-server=={other}")], announce).await
+        }
+    }
+}
+
+/// `announce` is called with the cache's path, if there is anything to do.
+async fn install(
+    name: &str,
+    packages: &[String],
+    announce: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let cache = user_dir("XDG_CACHE_HOME", ".cache")?;
+    let prefix = cache.join(name);
     let complete = prefix.join("complete");
     if complete.exists() {
         return Ok(prefix.join("bin"));
@@ -39,16 +87,15 @@ async fn install(cache: &Path, progress: &mut Progress) -> Result<PathBuf> {
         "the sandbox needs micromamba or conda to install Kubernetes: get one from \
          https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html",
     )?;
-    progress.step(format!("Installing Kubernetes {KUBERNETES_VERSION} and etcd in {}", cache.display()));
-    files::create_dir(cache)?;
-    let lock = files::lock(cache).await?;
+    announce(&cache)?;
+    files::create_dir(&cache)?;
+    let lock = files::lock(&cache).await?;
     if !complete.exists() {
         files::remove(&prefix)?;
         let output = Command::new(&installer)
             .args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge", "--prefix"])
             .arg(&prefix)
-            .args(["server", "client"].map(|part| format!("kubernetes-{part}=={KUBERNETES_VERSION}")))
-            .arg(format!("etcd=={ETCD_VERSION}"))
+            .args(packages)
             // An installer that outlives us keeps the lock.
             .stdin(lock.try_clone()?)
             .stdout(std::process::Stdio::null())

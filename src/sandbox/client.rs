@@ -33,6 +33,15 @@ impl Client {
         Self::of(Kubeconfig::read_from(path)?).await
     }
 
+    /// The kubeconfig's credentials, at another address of the same cluster.
+    pub async fn redirected(path: &Path, server: &str) -> Result<Self> {
+        let mut kubeconfig = Kubeconfig::read_from(path)?;
+        for cluster in kubeconfig.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
+            cluster.server = Some(server.to_owned());
+        }
+        Self::of(kubeconfig).await
+    }
+
     /// `trusted` is PEM, and `user` is as in a kubeconfig.
     pub async fn with_credentials(server: &str, trusted: &str, user: Value) -> Result<Self> {
         let cluster =
@@ -96,6 +105,11 @@ impl Client {
     async fn send(&self, request: Request<Vec<u8>>) -> Result<String> {
         answer(self.0.request_text(request)).await
     }
+}
+
+/// The `cluster` of a kubeconfig that has only one.
+pub(super) fn cluster_of(kubeconfig: &Path) -> Result<Value> {
+    Ok(json!(Kubeconfig::read_from(kubeconfig)?)["clusters"][0]["cluster"].take())
 }
 
 async fn answer<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {

@@ -2,6 +2,7 @@
 //!
 //! Everything that a sandbox knows is in its folder, so any of its processes can be killed and started again.
 
+mod balancer;
 mod binaries;
 mod client;
 mod example;
@@ -10,6 +11,7 @@ mod host;
 mod install;
 mod management;
 mod network;
+mod power;
 mod process;
 mod progress;
 mod provider;

@@ -13,6 +13,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
+use super::files;
+
 pub(super) const POLL: Duration = Duration::from_millis(100);
 
 /// How long a server may take to answer, on a computer that is busy with other things.
@@ -48,14 +50,29 @@ impl Process {
         self.is_running().then_some(id)
     }
 
-    /// Starts the process unless it is running. Callers must not race to start the same one.
+    /// Whether it was started and has ended, as opposed to never having run.
+    pub fn has_ended(&self) -> bool {
+        fs::metadata(&self.record).is_ok_and(|record| record.len() > 0) && !self.is_running()
+    }
+
+    /// Makes a process that has ended one that never ran.
+    pub fn forget(&self) -> Result<()> {
+        if self.has_ended() { files::remove(&self.record) } else { Ok(()) }
+    }
+
+    /// Starts the process unless it is running.
     pub fn start(&self, program: &Path, arguments: &[impl AsRef<OsStr>]) -> Result<()> {
-        if self.is_running() {
-            return Ok(());
-        }
         let spawn = || {
-            let record = File::create(&self.record)?;
-            record.lock()?;
+            let record = File::options().write(true).create(true).truncate(false).open(&self.record)?;
+            // Whoever asks whether it is running holds a shared lock for an instant.
+            while let Err(refusal) = record.try_lock() {
+                match refusal {
+                    TryLockError::Error(error) => return Err(error),
+                    TryLockError::WouldBlock if self.is_running() => return Ok(()),
+                    TryLockError::WouldBlock => std::thread::yield_now(),
+                }
+            }
+            record.set_len(0)?;
             let log = File::options().create(true).append(true).open(self.log())?;
             // The process writes its own ID, so it is on record even if we are killed this instant.
             Command::new("/bin/sh")
@@ -71,8 +88,9 @@ impl Process {
                 .stderr(log)
                 .process_group(0)
                 .spawn()
+                .map(drop)
         };
-        spawn().map(drop).with_context(|| format!("cannot start {}", self.name()))
+        spawn().with_context(|| format!("cannot start {}", self.name()))
     }
 
     /// Starts the process unless it is running, and waits until `probe` succeeds.
@@ -154,6 +172,7 @@ mod tests {
         fs::create_dir(dir.path().join("inner")).unwrap();
         let processes = [Process::new(dir.path(), "a"), Process::new(&dir.path().join("inner"), "b")];
         for process in &processes {
+            assert!(!process.has_ended());
             let recorded = async || process.id().map(drop).context("no ID yet");
             process.serve(Path::new("sleep"), &["600"], recorded).await.unwrap();
             let id = process.id();
@@ -162,7 +181,9 @@ mod tests {
         }
         assert_eq!(Process::running_under(dir.path()).len(), 2);
         Process::stop_all(|| Process::running_under(dir.path())).await.unwrap();
-        assert!(processes.iter().all(|process| process.id().is_none()));
+        assert!(processes.iter().all(|process| process.id().is_none() && process.has_ended()));
+        processes[0].forget().unwrap();
+        assert!(!processes[0].has_ended());
     }
 
     #[tokio::test]

@@ -1,15 +1,13 @@
-//! The folder of one workload cluster, and its load balancer.
+//! The folder of one workload cluster.
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rand::seq::SliceRandom;
-use tokio::net::TcpStream;
 
-use super::host::Host;
+use super::host::{Host, Sockets};
 use super::process::Process;
 use super::{CLUSTERS, Sandbox, files, network};
 use crate::api::Key;
@@ -31,11 +29,20 @@ impl Sandbox {
     pub(super) fn sites(&self) -> Vec<Site> {
         entries(&self.dir.join(CLUSTERS)).iter().map(|dir| Site::at(dir)).collect()
     }
+
+    pub(super) fn hosts(&self) -> Vec<Host> {
+        self.sites().iter().flat_map(Site::hosts).collect()
+    }
 }
 
 impl Site {
     pub(crate) fn at(dir: &Path) -> Self {
         Self { dir: dir.to_owned() }
+    }
+
+    pub(super) fn is_in(&self, namespace: &str) -> bool {
+        let name = self.dir.file_name().unwrap_or_default().to_string_lossy();
+        name.split_once('.').is_some_and(|(own, _)| own == namespace)
     }
 
     pub(super) fn host(&self, name: &str) -> Host {
@@ -46,13 +53,26 @@ impl Site {
         entries(&self.dir.join(MACHINES)).iter().map(|dir| Host::at(dir)).collect()
     }
 
+    /// The healthy control-plane hosts in random order, with those that are leaving last.
+    pub(super) fn serving(&self) -> Vec<(Host, Sockets)> {
+        let healthy = |host: Host| host.serving().map(|sockets| (host, sockets));
+        let mut serving: Vec<_> = self.hosts().into_iter().filter_map(healthy).collect();
+        serving.shuffle(&mut rand::rng());
+        serving.sort_by_cached_key(|(host, _)| host.is_leaving());
+        serving
+    }
+
+    pub(super) fn endpoint(&self) -> Result<SocketAddr> {
+        files::read_json(&self.dir.join(ENDPOINT))
+    }
+
     pub(super) fn balancer(&self) -> Process {
         Process::new(&self.dir, "balancer")
     }
 
     /// Starts the balancer unless it is running, and says where it listens. `capstan` is this program.
     pub(super) async fn open(&self, capstan: &Path, wanted: Option<SocketAddr>) -> Result<SocketAddr> {
-        let recorded = files::read_json(&self.dir.join(ENDPOINT)).ok();
+        let recorded = self.endpoint().ok();
         let endpoint = match wanted.or(recorded) {
             Some(endpoint) => endpoint,
             None => network::reserve::<1>()?[0],
@@ -72,38 +92,6 @@ impl Site {
     pub(super) async fn remove(&self) -> Result<()> {
         Process::stop_all(|| Process::running_under(&self.dir)).await?;
         files::remove(&self.dir)
-    }
-
-    /// The balancer: hands each connection to any API server that is serving.
-    pub(crate) async fn balance(self) -> Result<()> {
-        let endpoint: SocketAddr = files::read_json(&self.dir.join(ENDPOINT))?;
-        let listener = tokio::net::TcpListener::bind(endpoint)
-            .await
-            .with_context(|| format!("cannot listen on {endpoint}"))?;
-        tracing::info!(%endpoint, "listening");
-        loop {
-            match listener.accept().await {
-                Ok((client, _)) => drop(tokio::spawn(self.clone().forward(client))),
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                }
-            }
-        }
-    }
-
-    /// With no server to take it, the connection is closed.
-    async fn forward(self, mut client: TcpStream) -> std::io::Result<()> {
-        let mut servers: Vec<_> = self.hosts().iter().filter_map(Host::serving).collect();
-        servers.shuffle(&mut rand::rng());
-        for sockets in servers {
-            if let Ok(mut server) = TcpStream::connect(sockets.api_server).await {
-                client.set_nodelay(true)?;
-                server.set_nodelay(true)?;
-                return tokio::io::copy_bidirectional(&mut client, &mut server).await.map(drop);
-            }
-        }
-        Ok(())
     }
 }
 

@@ -4,11 +4,9 @@ use std::net::SocketAddr;
 
 use anyhow::{Result, anyhow};
 use kube::Config;
-use kube::config::Kubeconfig;
-use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::client::Client;
+use super::client::{Client, cluster_of};
 use super::management::Management;
 use super::process::Process;
 use super::progress::Progress;
@@ -34,12 +32,21 @@ impl Sandbox {
         let (_lock, settings) = unless(&mut interrupted, prepare).await?;
 
         let earlier = self.running();
+        // After this computer restarts, the provider boots every host. Otherwise one that is off stays off.
+        let mut kept_off = self.hosts();
+        kept_off.retain(|host| host.is_off() && !earlier.is_empty());
+        let release_hosts = || {
+            let mut released = self.hosts().into_iter().filter(|host| !kept_off.contains(host));
+            released.try_for_each(|host| host.agent().forget())
+        };
+        release_hosts()?;
         let result = unless(&mut interrupted, self.start(&settings, extent, &mut progress)).await;
         if result.is_ok() {
             progress.finish();
         } else {
             Process::stop_all(|| self.running().into_iter().filter(|new| !earlier.contains(new)).collect())
                 .await?;
+            release_hosts()?;
         }
         result
     }
@@ -64,8 +71,7 @@ impl Sandbox {
 
     async fn start_manager(&self, settings: &Settings, client: &Client) -> Result<()> {
         let kubeconfig = self.kubeconfig_of(MANAGER);
-        let server =
-            json!(Kubeconfig::read_from(self.dir.join(KUBECONFIG))?)["clusters"][0]["cluster"].take();
+        let server = cluster_of(&self.dir.join(KUBECONFIG))?;
         files::write_json(&kubeconfig, &install::authorize_manager(client, server).await?)?;
         install::register_webhooks(client, settings.webhooks).await?;
         let arguments = [

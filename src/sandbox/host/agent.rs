@@ -4,13 +4,18 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use tokio::time::sleep;
 
 use super::bootstrap::{Bootstrap, Role};
 use super::control_plane::ControlPlane;
 use super::join::Invitation;
 use super::kubelet::{self, Kubelet};
+use super::mirror::Mirrors;
+use super::port_forward::{PortForward, Route};
+use super::supervisor::Supervisor;
 use super::{BOOTSTRAP_DATA, Host, Report, Spec};
+use crate::sandbox::client::{cluster_of, text};
 use crate::sandbox::files;
 
 /// A real kubelet's, a quarter of its Lease.
@@ -43,21 +48,33 @@ impl Host {
             Some(ControlPlane::boot(self, spec, &bootstrap).await?)
         };
         self.begin("Registering the Node")?;
+        let port_forward = self.open_kubelet_port(spec, control_plane.as_ref()).await?;
         let kubelet = Kubelet::register(self, spec, &bootstrap).await?;
         if let Some(control_plane) = &control_plane {
-            control_plane.mark_node().await?;
+            control_plane.finish().await?;
         }
         self.tell(&Report::Running)?;
 
         // From here on trouble shows on the Node, and a cloud would still call the machine running.
-        let restart = async || match &control_plane {
-            Some(control_plane) => control_plane.serve().await,
-            None => Ok(()),
+        let static_pods = async {
+            let Some(control_plane) = &control_plane else { return };
+            let supervisor = Supervisor::new(control_plane);
+            tokio::join!(supervisor.run(), Mirrors { control_plane, states: supervisor.states() }.run());
         };
         let pods = kubelet.pods();
-        let (never, ..) =
-            tokio::join!(repeat(async || kubelet.heartbeat().await), pods.run(), repeat(restart));
+        let (never, ..) = tokio::join!(keep_alive(&kubelet), pods.run(), port_forward.run(), static_pods);
         Ok(never)
+    }
+
+    async fn open_kubelet_port(
+        &self,
+        spec: &Spec,
+        control_plane: Option<&ControlPlane<'_>>,
+    ) -> Result<PortForward> {
+        let cluster = cluster_of(&self.rooted(kubelet::KUBECONFIG))?;
+        let authorities = BASE64_STANDARD.decode(text(&cluster["certificate-authority-data"]))?;
+        let routes = control_plane.map(|own| Route::of_control_plane(own.node, spec.sockets));
+        PortForward::listen(spec.sockets.kubelet, &authorities, routes.unwrap_or_default()).await
     }
 
     async fn join_as_worker(&self, node: &str, bootstrap: &Bootstrap) -> Result<()> {
@@ -71,9 +88,9 @@ impl Host {
     }
 }
 
-async fn repeat(chore: impl AsyncFn() -> Result<()>) -> Infallible {
+async fn keep_alive(kubelet: &Kubelet<'_>) -> Infallible {
     loop {
-        if let Err(error) = chore().await {
+        if let Err(error) = kubelet.heartbeat().await {
             tracing::warn!("{error:#}");
         }
         sleep(HEARTBEAT).await;

@@ -1,82 +1,145 @@
 //! A control-plane host's etcd member, API server, controller manager and scheduler, run as kubeadm's manifests say.
 
-use anyhow::{Context, Result};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
+use tokio::sync::OnceCell;
 
 use super::bootstrap::{Bootstrap, Role};
-use super::etcd::Membership;
+use super::component::Component;
+use super::etcd::{self, Membership};
 use super::join::Invitation;
 use super::kubeadm::{ADMIN_KUBECONFIG, Flags, Kubeadm};
 use super::{Host, SERVING, Sockets, Spec, kubelet};
-use crate::sandbox::client::Client;
+use crate::sandbox::client::{Client, cluster_of, text};
 use crate::sandbox::process::Process;
-use crate::sandbox::{files, network};
-
-const ETCD: &str = "etcd";
-const API_SERVER: &str = "kube-apiserver";
-const CONTROLLER_MANAGER: &str = "kube-controller-manager";
-const SCHEDULER: &str = "kube-scheduler";
+use crate::sandbox::{binaries, files};
 
 pub(super) struct ControlPlane<'a> {
     host: &'a Host,
-    spec: &'a Spec,
-    node: &'a str,
-    kubeadm: Kubeadm<'a>,
+    pub spec: &'a Spec,
+    pub node: &'a str,
+    pub kubeadm: Kubeadm<'a>,
+    /// For probes. Their credentials exist only once kubeadm has run.
+    etcd: OnceCell<Client>,
+    api_server: OnceCell<Client>,
 }
 
 impl<'a> ControlPlane<'a> {
     pub async fn boot(host: &'a Host, spec: &'a Spec, bootstrap: &'a Bootstrap) -> Result<Self> {
-        let kubeadm = Kubeadm { host, spec, bootstrap };
-        let this = Self { host, spec, node: bootstrap.node_name(&spec.name), kubeadm };
+        let announce = |_: &_| host.begin(&format!("Installing Kubernetes {}", spec.version));
+        let programs = binaries::of_version(&spec.version, &spec.bin_dir, announce).await?;
+        let this = Self {
+            host,
+            spec,
+            node: bootstrap.node_name(&spec.name),
+            kubeadm: Kubeadm { host, spec, bootstrap, programs },
+            etcd: OnceCell::new(),
+            api_server: OnceCell::new(),
+        };
+        this.ensure_member()?;
         if let Role::Founder(cluster) = &bootstrap.role {
             this.once("configured", "Running kubeadm", this.kubeadm.configure(cluster)).await?;
-            this.serve().await?;
-            this.once("published", "Publishing the cluster's configuration", this.kubeadm.publish(cluster))
-                .await?;
         } else {
             let configure = async {
                 let cluster = Invitation::accept(&bootstrap.node).await?.cluster_configuration().await?;
+                let stored = text(&cluster["kubernetesVersion"]);
+                // kubeadm would run the images of that version, and this machine has only its own.
+                ensure!(
+                    stored == spec.version,
+                    "cannot join at {}: the ConfigMap kubeadm-config has kubernetesVersion {stored:?}",
+                    spec.version
+                );
                 this.kubeadm.configure(&cluster).await
             };
             this.once("configured", "Running kubeadm", configure).await?;
             this.once("joined", "Joining etcd", this.join_etcd()).await?;
-            this.serve().await?;
         }
+        this.serve().await?;
         Ok(this)
     }
 
-    /// Starts whichever component is not running. The balancer uses the API server only while it is ready.
-    pub async fn serve(&self) -> Result<()> {
-        let Sockets { etcd, .. } = self.spec.sockets;
+    /// The steps of kubeadm that need the Node.
+    pub async fn finish(&self) -> Result<()> {
+        let admin = Client::from_kubeconfig(&self.host.rooted(ADMIN_KUBECONFIG)).await?;
+        if let Role::Founder(cluster) = &self.kubeadm.bootstrap.role {
+            let publish = self.kubeadm.publish(cluster, &admin);
+            self.once("published", "Publishing the cluster's configuration", publish).await?;
+        }
+        self.mark_node(&admin).await
+    }
+
+    pub fn process(&self, component: Component) -> Process {
+        Process::new(&self.host.dir, component.name())
+    }
+
+    pub fn start(&self, component: Component) -> Result<()> {
+        self.process(component).start(&self.program(component), &self.flags(component)?.0)
+    }
+
+    /// The controller manager and the scheduler listen nowhere, so for them it is enough to run.
+    pub async fn probe(&self, component: Component) -> Result<()> {
+        let sockets = self.spec.sockets;
+        match component {
+            Component::Etcd => {
+                let connect = async || etcd::connect(sockets.etcd, &self.api_server_flags()?).await;
+                etcd::probe(self.etcd.get_or_try_init(connect).await?).await
+            }
+            Component::ApiServer => {
+                let connect = async || self.kubelet_at(&format!("https://{}", sockets.api_server)).await;
+                self.api_server.get_or_try_init(connect).await?.ready().await
+            }
+            Component::ControllerManager | Component::Scheduler => {
+                self.process(component).id().map(drop).context("it has not started")
+            }
+        }
+    }
+
+    /// Tells the balancer about the API server.
+    pub fn offer(&self, is_healthy: bool) -> Result<()> {
         let serving = self.host.dir.join(SERVING);
-        if !(self.process(ETCD).is_running() && self.process(API_SERVER).is_running()) {
-            files::remove(&serving)?;
-        }
-        if !serving.exists() {
-            self.host.begin("Starting etcd and the API server")?;
-            self.run(ETCD, self.etcd_flags()?, async || network::knock(etcd).await).await?;
-            // Of the kubeconfigs, the kubelet's leads to this host and not to the balancer.
-            let own = Client::from_kubeconfig(&self.host.rooted(kubelet::KUBECONFIG)).await?;
-            self.run(API_SERVER, self.api_server_flags()?, async || own.ready().await).await?;
-            files::write_json(&serving, &self.spec.sockets)?;
-        }
-        self.run(CONTROLLER_MANAGER, self.controller_manager_flags()?, async || Ok(())).await?;
-        self.run(SCHEDULER, self.kubeadm.flags(SCHEDULER)?.with("secure-port", 0), async || Ok(())).await
+        if is_healthy { files::write_json(&serving, &self.spec.sockets) } else { files::remove(&serving) }
+    }
+
+    pub fn ensure_member(&self) -> Result<()> {
+        ensure!(
+            !etcd::was_removed(&self.process(Component::Etcd).log()),
+            "this machine's etcd member was removed from the cluster, and does not join again"
+        );
+        Ok(())
+    }
+
+    /// The kubelet's own kubeconfig leads to this host, where it could not report that the API server is down.
+    pub async fn kubelet_through_balancer(&self) -> Result<Client> {
+        self.kubelet_at(text(&cluster_of(&self.host.rooted(ADMIN_KUBECONFIG))?["server"])).await
     }
 
     /// A kubelet may not give its own Node a role.
-    pub async fn mark_node(&self) -> Result<()> {
+    async fn mark_node(&self, admin: &Client) -> Result<()> {
         let labels = json!({
             "node-role.kubernetes.io/control-plane": "",
             "node.kubernetes.io/exclude-from-external-load-balancers": "",
         });
-        let admin = Client::from_kubeconfig(&self.host.rooted(ADMIN_KUBECONFIG)).await?;
         let path = format!("/api/v1/nodes/{}", self.node);
         admin
             .patch(&path, &json!({"metadata": {"labels": labels}}))
             .await
             .map(drop)
             .context("cannot label the Node")
+    }
+
+    async fn kubelet_at(&self, server: &str) -> Result<Client> {
+        Client::redirected(&self.host.rooted(kubelet::KUBECONFIG), server).await
+    }
+
+    /// Starts whichever component is not running, each once the one before is ready.
+    async fn serve(&self) -> Result<()> {
+        self.host.begin("Starting etcd and the API server")?;
+        for component in Component::ALL {
+            self.run(component, self.flags(component)?, async || self.probe(component).await).await?;
+        }
+        self.offer(true)
     }
 
     /// Does a step of the first boot, unless a marker says that it is done.
@@ -91,8 +154,7 @@ impl<'a> ControlPlane<'a> {
     }
 
     async fn join_etcd(&self) -> Result<()> {
-        let voters: Vec<_> =
-            self.host.site().hosts().iter().filter_map(|host| Some(host.serving()?.etcd)).collect();
+        let voters: Vec<_> = self.host.site().serving().iter().map(|(_, sockets)| sockets.etcd).collect();
         let membership =
             Membership::new(&voters, self.spec.sockets.etcd_peer, &self.api_server_flags()?).await?;
         // etcd reads these two only while it has no data.
@@ -100,7 +162,19 @@ impl<'a> ControlPlane<'a> {
             .etcd_flags()?
             .with("initial-cluster", membership.enrol(self.node).await?)
             .with("initial-cluster-state", "existing");
-        self.run(ETCD, flags, async || membership.promote().await).await
+        self.run(Component::Etcd, flags, async || membership.promote().await).await
+    }
+
+    fn flags(&self, component: Component) -> Result<Flags> {
+        let portless = || anyhow::Ok(self.kubeadm.flags(component)?.with("secure-port", 0));
+        match component {
+            Component::Etcd => self.etcd_flags(),
+            Component::ApiServer => self.api_server_flags(),
+            Component::ControllerManager => {
+                Ok(portless()?.with("flex-volume-plugin-dir", self.host.rooted("/flex").display()))
+            }
+            Component::Scheduler => portless(),
+        }
     }
 
     fn etcd_flags(&self) -> Result<Flags> {
@@ -108,7 +182,7 @@ impl<'a> ControlPlane<'a> {
         let (client, peer) = (format!("https://{etcd}"), format!("https://{etcd_peer}"));
         Ok(self
             .kubeadm
-            .flags(ETCD)?
+            .flags(Component::Etcd)?
             .with("name", self.node)
             .with("listen-client-urls", &client)
             .with("advertise-client-urls", &client)
@@ -125,7 +199,7 @@ impl<'a> ControlPlane<'a> {
         let sockets = self.spec.sockets;
         Ok(self
             .kubeadm
-            .flags(API_SERVER)?
+            .flags(Component::ApiServer)?
             .with("bind-address", sockets.address())
             .with("secure-port", sockets.api_server.port())
             .with("etcd-servers", format!("https://{}", sockets.etcd))
@@ -133,16 +207,18 @@ impl<'a> ControlPlane<'a> {
             .with("endpoint-reconciler-type", "none"))
     }
 
-    fn controller_manager_flags(&self) -> Result<Flags> {
-        let flags = self.kubeadm.flags(CONTROLLER_MANAGER)?;
-        Ok(flags.with("secure-port", 0).with("flex-volume-plugin-dir", self.host.rooted("/flex").display()))
+    fn program(&self, component: Component) -> PathBuf {
+        // Every version of Kubernetes gets the same etcd.
+        let dir = if component == Component::Etcd { &self.spec.bin_dir } else { &self.kubeadm.programs };
+        dir.join(component.name())
     }
 
-    async fn run(&self, name: &str, flags: Flags, probe: impl AsyncFn() -> Result<()>) -> Result<()> {
-        self.process(name).serve(&self.spec.bin_dir.join(name), &flags.0, probe).await
-    }
-
-    fn process(&self, name: &str) -> Process {
-        Process::new(&self.host.dir, name)
+    async fn run(
+        &self,
+        component: Component,
+        flags: Flags,
+        probe: impl AsyncFn() -> Result<()>,
+    ) -> Result<()> {
+        self.process(component).serve(&self.program(component), &flags.0, probe).await
     }
 }

@@ -1,15 +1,38 @@
-//! Adds a member to an etcd cluster through its JSON gateway: first as a learner, then as a voter.
+//! etcd's JSON gateway: probes a member, and adds one, first as a learner and then as a voter.
 
 use std::net::SocketAddr;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::kubeadm::Flags;
 use crate::sandbox::client::{Client, items, patiently, text};
 use crate::sandbox::files;
+
+/// Uses the credentials that kubeadm made for the API server.
+pub(super) async fn connect(member: SocketAddr, api_server: &Flags) -> Result<Client> {
+    let file = |flag| files::read(Path::new(api_server.get(flag).unwrap_or_default()));
+    let user = json!({
+        "client-certificate-data": BASE64_STANDARD.encode(file("etcd-certfile")?),
+        "client-key-data": BASE64_STANDARD.encode(file("etcd-keyfile")?),
+    });
+    Client::with_credentials(&format!("https://{member}"), &file("etcd-cafile")?, user).await
+}
+
+/// `/health` would do, but etcd 3.4 logs a line for every request to it.
+pub(super) async fn probe(member: &Client) -> Result<()> {
+    let status = member.create("/v3/maintenance/status", &json!({})).await?;
+    ensure!(!matches!(text(&status["leader"]), "" | "0"), "it has no leader");
+    Ok(())
+}
+
+/// Whether a member that has stopped did so because it was removed. Its peers may be gone, so its log is asked.
+pub(super) fn was_removed(log: &Path) -> bool {
+    let log = std::fs::read(log).unwrap_or_default();
+    String::from_utf8_lossy(&log).contains("the member has been permanently removed from the cluster")
+}
 
 /// A place in an etcd cluster, and a voter to ask about it.
 pub(super) struct Membership {
@@ -18,17 +41,10 @@ pub(super) struct Membership {
 }
 
 impl Membership {
-    /// Uses the credentials that kubeadm made for the API server.
     pub async fn new(voters: &[SocketAddr], own_peer: SocketAddr, api_server: &Flags) -> Result<Self> {
-        let file = |flag| files::read(Path::new(api_server.get(flag).unwrap_or_default()));
-        let trusted = file("etcd-cafile")?;
-        let user = json!({
-            "client-certificate-data": BASE64_STANDARD.encode(file("etcd-certfile")?),
-            "client-key-data": BASE64_STANDARD.encode(file("etcd-keyfile")?),
-        });
         let mut answer = Err(anyhow::anyhow!("no control-plane machine is serving"));
         for voter in voters {
-            let voter = Client::with_credentials(&format!("https://{voter}"), &trusted, user.clone()).await?;
+            let voter = connect(*voter, api_server).await?;
             let membership = Self { voter, peer_url: format!("https://{own_peer}") };
             answer = membership.members().await.map(|_| membership);
             if answer.is_ok() {

@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use super::bootstrap::{Bootstrap, documents};
+use super::component::Component;
 use super::{Host, Spec};
-use crate::sandbox::client::{items, text};
+use crate::sandbox::client::{Client, items, text};
 use crate::sandbox::{files, network};
 
 /// kubeadm refuses to advertise a loopback address. This one is replaced in all that it writes, and never dialled.
@@ -23,6 +24,8 @@ pub(super) struct Kubeadm<'a> {
     pub host: &'a Host,
     pub spec: &'a Spec,
     pub bootstrap: &'a Bootstrap,
+    /// The folder with the Kubernetes programs of the host's version.
+    pub programs: PathBuf,
 }
 
 impl Kubeadm<'_> {
@@ -52,26 +55,43 @@ impl Kubeadm<'_> {
         // Only a dry run can be told where to put the manifests.
         self.phase(&config, &["control-plane", "all", "--dry-run"]).await?;
         self.phase(&config, &["etcd", "local", "--dry-run"]).await?;
-        let manifests = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"]
-            .map(|name| self.manifests().join(format!("{name}.yaml")));
+        let manifests = Component::ALL.map(|component| self.manifest_path(component));
         for path in kubeconfigs.into_iter().chain(manifests) {
             files::write(&path, files::read(&path)?.replace(PLACEHOLDER, &address))?;
         }
         Ok(())
     }
 
-    /// Stores what joining machines need in the new cluster.
-    pub async fn publish(&self, cluster: &Value) -> Result<()> {
+    /// Stores in the new cluster what joining machines need, and the add-ons. kubeadm 1.33 waits here for the Node.
+    pub async fn publish(&self, cluster: &Value, admin: &Client) -> Result<()> {
+        // kubeadm leaves this out when it is given a kubeconfig.
+        let (rbac, admins) = ("rbac.authorization.k8s.io", "kubeadm:cluster-admins");
+        let binding = json!({
+            "apiVersion": format!("{rbac}/v1"),
+            "kind": "ClusterRoleBinding",
+            "metadata": {"name": admins},
+            "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": "cluster-admin"},
+            "subjects": [{"apiGroup": rbac, "kind": "Group", "name": admins}],
+        });
+        let path = format!("/apis/{rbac}/v1/clusterrolebindings/{admins}");
+        admin.apply(&path, &binding).await.context("cannot authorize the administrators")?;
+
         let config = self.write_config("kubeadm-shared.yaml", cluster)?;
         let kubeconfig = format!("--kubeconfig={}", self.host.rooted(ADMIN_KUBECONFIG).display());
         self.phase(&config, &["bootstrap-token", "--skip-token-print", &kubeconfig]).await?;
-        self.phase(&config, &["upload-config", "kubeadm", &kubeconfig]).await
+        self.phase(&config, &["upload-config", "all", &kubeconfig]).await?;
+        self.phase(&config, &["addon", "all", &kubeconfig]).await
+    }
+
+    /// A component's static Pod.
+    pub fn manifest(&self, component: Component) -> Result<Value> {
+        let pod = documents(&files::read(&self.manifest_path(component))?)?.pop();
+        pod.filter(Value::is_object).with_context(|| format!("the manifest of {} is empty", component.name()))
     }
 
     /// The flags in a component's static Pod manifest, with their paths moved to this host.
-    pub fn flags(&self, component: &str) -> Result<Flags> {
-        let manifest = files::read(&self.manifests().join(format!("{component}.yaml")))?;
-        let pod = documents(&manifest)?.pop().unwrap_or_default();
+    pub fn flags(&self, component: Component) -> Result<Flags> {
+        let pod = self.manifest(component)?;
         let rooted = |flag: &str| match flag.split_once('=') {
             Some((name, path))
                 if path.starts_with('/') && !Path::new(path).starts_with(self.host.rooted("/")) =>
@@ -81,6 +101,10 @@ impl Kubeadm<'_> {
             _ => flag.to_owned(),
         };
         Ok(Flags(items(&pod["spec"]["containers"][0]["command"]).skip(1).map(text).map(rooted).collect()))
+    }
+
+    fn manifest_path(&self, component: Component) -> PathBuf {
+        self.manifests().join(format!("{}.yaml", component.name()))
     }
 
     fn manifests(&self) -> PathBuf {
@@ -110,7 +134,7 @@ impl Kubeadm<'_> {
     }
 
     async fn phase(&self, config: &Path, arguments: &[&str]) -> Result<()> {
-        let output = Command::new(self.spec.bin_dir.join("kubeadm"))
+        let output = Command::new(self.programs.join("kubeadm"))
             .args(["init", "phase"])
             .args(arguments)
             .arg("--config")

@@ -139,6 +139,7 @@ fn status(spec: &Spec) -> Value {
     json!({
         "conditions": conditions,
         "addresses": [{"type": "InternalIP", "address": spec.sockets.address()}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": spec.sockets.kubelet.port()}},
         "capacity": room,
         "allocatable": room,
         "nodeInfo": {
@@ -172,7 +173,7 @@ mod tests {
             version: "v1.33.0".into(),
             failure_domain: Some("a".into()),
             bin_dir: "/".into(),
-            sockets: Sockets { api_server: socket, etcd: socket, etcd_peer: socket },
+            sockets: Sockets { api_server: socket, etcd: socket, etcd_peer: socket, kubelet: socket },
         };
         node(
             &spec,

@@ -5,12 +5,16 @@
 
 mod agent;
 mod bootstrap;
+mod component;
 mod control_plane;
 mod etcd;
 mod join;
 mod kubeadm;
 mod kubelet;
+mod mirror;
 mod pods;
+mod port_forward;
+mod supervisor;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -25,8 +29,10 @@ use super::{files, network};
 const SPEC: &str = "host.json";
 const BOOTSTRAP_DATA: &str = "bootstrap-data";
 const REPORT: &str = "report.json";
-/// Present while the host's API server should get traffic.
+/// Present while the host's etcd member and API server are both ready.
 const SERVING: &str = "serving";
+/// Present once the host's Machine is being deleted.
+const LEAVING: &str = "leaving";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Host {
@@ -39,7 +45,7 @@ pub(crate) struct Host {
 pub(super) struct Spec {
     pub name: String,
     pub provider_id: String,
-    /// What the kubelet reports.
+    /// Of the kubelet, kubeadm and the Kubernetes servers.
     pub version: String,
     pub failure_domain: Option<String>,
     pub bin_dir: PathBuf,
@@ -53,6 +59,7 @@ pub(super) struct Sockets {
     pub api_server: SocketAddr,
     pub etcd: SocketAddr,
     pub etcd_peer: SocketAddr,
+    pub kubelet: SocketAddr,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,8 +74,8 @@ pub(super) enum Report {
 
 impl Sockets {
     pub fn reserve() -> Result<Self> {
-        let [api_server, etcd, etcd_peer] = network::reserve()?;
-        Ok(Self { api_server, etcd, etcd_peer })
+        let [api_server, etcd, etcd_peer, kubelet] = network::reserve()?;
+        Ok(Self { api_server, etcd, etcd_peer, kubelet })
     }
 
     pub fn address(&self) -> String {
@@ -102,22 +109,43 @@ impl Host {
     pub(super) fn power_on(&self, capstan: &Path) -> Result<()> {
         if !self.agent().is_running() {
             files::remove(&self.dir.join(REPORT))?;
+            files::remove(&self.dir.join(SERVING))?;
         }
         self.agent().start(capstan, &["sandbox".as_ref(), "host".as_ref(), self.dir.as_os_str()])
+    }
+
+    pub(super) async fn power_off(&self) -> Result<()> {
+        Process::stop_all(|| Process::running_under(&self.dir)).await
+    }
+
+    pub(super) fn is_off(&self) -> bool {
+        self.agent().has_ended()
+    }
+
+    pub(super) fn name(&self) -> String {
+        self.dir.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     pub(super) fn report(&self) -> Report {
         files::read_json(&self.dir.join(REPORT)).unwrap_or_else(|_| Report::Booting("Starting".to_owned()))
     }
 
-    /// The sockets of a control-plane host that takes traffic.
+    /// The sockets of a healthy control-plane host. Without its agent it is off, whatever it said last.
     pub(super) fn serving(&self) -> Option<Sockets> {
-        files::read_json(&self.dir.join(SERVING)).ok()
+        files::read_json(&self.dir.join(SERVING)).ok().filter(|_| self.agent().is_running())
+    }
+
+    pub(super) fn mark_leaving(&self) -> Result<()> {
+        files::write(&self.dir.join(LEAVING), "")
+    }
+
+    pub(super) fn is_leaving(&self) -> bool {
+        self.dir.join(LEAVING).exists()
     }
 
     pub(super) async fn remove(&self) -> Result<()> {
         files::remove(&self.dir.join(SERVING))?;
-        Process::stop_all(|| Process::running_under(&self.dir)).await?;
+        self.power_off().await?;
         files::remove(&self.dir)
     }
 

@@ -9,6 +9,7 @@ use futures::TryStreamExt;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use super::mirror;
 use crate::api::{SignedDuration, Time, Timestamp};
 use crate::runtime::Backoff;
 use crate::sandbox::client::{Client, condition, items, text};
@@ -86,10 +87,7 @@ impl Pods<'_> {
                     json!({"metadata": {"resourceVersion": metadata["resourceVersion"]}, "status": status});
                 self.client.patch(&format!("{path}/status"), &patch).await
             }
-            Step::Remove => {
-                let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}});
-                self.client.delete(&path, &options).await
-            }
+            Step::Remove => self.client.delete(&path, &removal(pod)).await,
         };
         let error = result.with_context(|| format!("cannot update {path}")).err()?;
         tracing::warn!("{error:#}");
@@ -97,8 +95,26 @@ impl Pods<'_> {
     }
 }
 
+/// The options with which a kubelet ends a deletion.
+pub(super) fn removal(pod: &Value) -> Value {
+    json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}})
+}
+
+/// One of the Pod's conditions as it should be, which is the one that it has unless the status changes.
+pub(super) fn condition_at(pod: &Value, r#type: &str, holds: bool, now: Timestamp) -> Value {
+    let (live, status) = (condition(pod, r#type), if holds { "True" } else { "False" });
+    if live["status"] == status {
+        return live.clone();
+    }
+    // The nulls clear what the scheduler or the Node controller said.
+    json!({"type": r#type, "status": status, "lastTransitionTime": Time(now), "reason": null, "message": null})
+}
+
 fn step(pod: &Value, address: &str, now: Timestamp) -> Step {
     let (metadata, live) = (&pod["metadata"], &pod["status"]);
+    if metadata["annotations"][mirror::ANNOTATION].is_string() {
+        return Step::Rest;
+    }
     let is_leaving = !metadata["deletionTimestamp"].is_null();
     if matches!(text(&live["phase"]), "Succeeded" | "Failed") {
         // With no grace left, only finalizers hold the Pod.
@@ -150,19 +166,10 @@ impl Life<'_> {
             "startTime": Time(self.started),
             "hostIP": address,
             "hostIPs": [{"ip": address}],
-            "conditions": conditions.map(|(r#type, holds)| self.condition(r#type, holds)),
+            "conditions": conditions.map(|(r#type, holds)| condition_at(self.pod, r#type, holds, self.now)),
             "initContainerStatuses": init.collect::<Vec<_>>(),
             "containerStatuses": main.collect::<Vec<_>>(),
         })
-    }
-
-    fn condition(&self, r#type: &str, holds: bool) -> Value {
-        let (live, status) = (condition(self.pod, r#type), if holds { "True" } else { "False" });
-        if live["status"] == status {
-            return live.clone();
-        }
-        // The nulls clear what the scheduler or the Node controller said.
-        json!({"type": r#type, "status": status, "lastTransitionTime": Time(self.now), "reason": null, "message": null})
     }
 
     fn container(&self, container: &Value, is_lasting: bool) -> Value {
@@ -277,6 +284,13 @@ mod tests {
             delete(&mut pod, 0);
             assert_eq!(step(&pod, "", at(2)), Step::Rest);
         }
+    }
+
+    #[test]
+    fn a_mirror_pod_is_left_alone() {
+        let mut pod = pod(json!({}));
+        pod["metadata"]["annotations"][mirror::ANNOTATION] = json!("hash");
+        assert_eq!(step(&pod, "", at(0)), Step::Rest);
     }
 
     #[test]

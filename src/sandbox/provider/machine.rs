@@ -8,10 +8,10 @@ use k8s_openapi::api::core::v1::Secret;
 use super::{Cloud, FINALIZER, RESTART_DELAY, owner, pool};
 use crate::api::conditions::{Conditions, Stamp, Verdict};
 use crate::api::local::{LocalMachine, LocalMachinePool};
-use crate::api::names::{condition, label, secret};
-use crate::api::{AddressType, Machine, MachineAddress, MachinePool, MetaExt, ObjectMeta, Resource};
+use crate::api::names::{condition, secret};
+use crate::api::{AddressType, Key, Machine, MachineAddress, MachinePool, MetaExt, ObjectMeta, Resource};
 use crate::runtime::{Controller, Hold, Plan, View, WaitingFor};
-use crate::sandbox::binaries::KUBERNETES_VERSION;
+use crate::sandbox::binaries::{self, KUBERNETES_VERSION};
 use crate::sandbox::host::{Host, Report, Sockets, Spec};
 use crate::sandbox::site::Site;
 
@@ -22,7 +22,6 @@ struct Order {
     version: Option<String>,
     failure_domain: Option<String>,
     data_secret: Option<String>,
-    is_control_plane: bool,
 }
 
 impl Controller for Machines {
@@ -55,7 +54,16 @@ impl Controller for Machines {
         let host = site.host(metadata.name());
         let made = if host.exists() { Ok(()) } else { self.make(view, local, &site).await };
         let ready = match made.map_err(anyhow::Error::downcast::<Hold>) {
-            Ok(()) => self.run(view, &host, &mut plan)?,
+            Ok(()) => {
+                // As in a cloud, new connections go elsewhere before the machine loses its etcd member.
+                if owner::<Machine>(view, metadata)
+                    .await?
+                    .is_some_and(|machine| machine.metadata.is_deleting())
+                {
+                    host.mark_leaving()?;
+                }
+                self.run(view, &host, &mut plan)?
+            }
             Err(failure) => {
                 let hold = failure?;
                 plan.wait(hold.reason, &hold.message);
@@ -81,13 +89,9 @@ impl Machines {
         let order = order(view, &local.metadata).await?;
         let order =
             order.ok_or_else(|| Hold::new(WaitingFor::Owner, "Waiting for its Machine or MachinePool"))?;
-        let installed = format!("v{KUBERNETES_VERSION}");
-        let version = order.version.unwrap_or_else(|| installed.clone());
-        if order.is_control_plane && version != installed {
-            let message =
-                format!("The sandbox can run a control plane only at {installed}, not at {version}");
-            return Err(Hold::new(WaitingFor::ValidSpec, message).into());
-        }
+        let version = order.version.unwrap_or_else(|| format!("v{KUBERNETES_VERSION}"));
+        binaries::ensure_offered(&version)
+            .map_err(|error| Hold::new(WaitingFor::ValidSpec, error.to_string()))?;
         if !site.balancer().is_running() {
             return Err(Hold::new(WaitingFor::Infrastructure, "Waiting for the LocalCluster").into());
         }
@@ -109,13 +113,18 @@ impl Machines {
         site.host(&spec.name).create(&spec, &data.0)
     }
 
-    /// Keeps the host's agent running, and passes on what it says.
+    /// Boots a host that has not run yet, and passes on what its agent says.
     fn run(&self, view: &View, host: &Host, plan: &mut Plan<LocalMachine>) -> Result<Verdict> {
-        if !host.agent().is_running() {
+        if !host.agent().is_running() && !host.is_off() {
             host.power_on(&self.0.capstan)?;
             plan.wake_by(view.now() + RESTART_DELAY);
         }
         let (reason, message) = match host.report() {
+            _ if host.is_off() => {
+                let Key { namespace, name } = plan.object.metadata.key();
+                let remedy = format!("capstan sandbox power-on {name} -n {namespace}");
+                ("PoweredOff", format!("The host is off. `{remedy}` starts it"))
+            }
             Report::Booting(step) => ("Booting", step),
             Report::Failing(error) => ("BootFailing", error),
             Report::Running => {
@@ -141,7 +150,6 @@ async fn order(view: &View, local: &ObjectMeta) -> Result<Option<Order>, Hold> {
             version: machine.spec.version.clone(),
             failure_domain: machine.spec.failure_domain.clone(),
             data_secret: machine.spec.bootstrap.data_secret_name.clone(),
-            is_control_plane: machine.metadata.label(label::CONTROL_PLANE).is_some(),
         }));
     }
     let Some(group) = owner::<LocalMachinePool>(view, local).await? else { return Ok(None) };
@@ -149,6 +157,5 @@ async fn order(view: &View, local: &ObjectMeta) -> Result<Option<Order>, Hold> {
         version: local.annotation(pool::VERSION).map(str::to_owned),
         failure_domain: local.annotation(pool::FAILURE_DOMAIN).map(str::to_owned),
         data_secret: pool.spec.template.spec.bootstrap.data_secret_name.clone(),
-        is_control_plane: false,
     }))
 }
