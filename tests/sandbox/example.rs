@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::rollout;
 use super::scratch::{Scratch, fail, succeed};
-use crate::support::{CAPSTAN, eventually, management, signal};
+use crate::support::{eventually, management, signal};
 
 /// The example cluster of a running sandbox.
 struct Demo<'a> {
@@ -20,11 +20,7 @@ struct Demo<'a> {
 
 impl<'a> Demo<'a> {
     fn of(scratch: &'a Scratch) -> Self {
-        let mut print = Command::new(CAPSTAN);
-        print.args(["kubeconfig", "demo"]).env("KUBECONFIG", scratch.dir.join("kubeconfig"));
-        let kubeconfig = scratch.root.join("demo.kubeconfig");
-        fs::write(&kubeconfig, succeed(&mut print)).unwrap();
-        Self { scratch, kubeconfig }
+        Self { scratch, kubeconfig: scratch.kubeconfig_of("demo") }
     }
 
     /// The number of Nodes, if they are all Ready and are those of the Machines.
@@ -124,6 +120,10 @@ fn the_example_is_created_survives_restarts_scales_rolls_and_is_deleted() {
     let is_helper = |name: &str| name.ends_with("/agent") || name.ends_with("/balancer");
     for (_, id) in after.as_object().unwrap().iter().filter(|(name, _)| is_helper(name)) {
         signal("KILL", id.as_u64().unwrap());
+    }
+    scratch.manage(r#"wait localmachines --all --for=jsonpath={.status.conditions[?(@.type=="Ready")].reason}=PoweredOff"#);
+    for machine in scratch.manage("get localmachines -o=jsonpath={.items[*].metadata.name}").split(' ') {
+        scratch.power_on(machine);
     }
     eventually(|| {
         let now = scratch.status()["processes"].take();

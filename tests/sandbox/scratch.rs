@@ -1,5 +1,6 @@
 //! A sandbox of a test's own, and the commands that reach it.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{CAPSTAN, Watchdog, management};
+use crate::support::{CAPSTAN, Watchdog, eventually, management, signal};
 
 /// A scratch folder with a sandbox in it, which is taken down however the test ends.
 pub struct Scratch {
@@ -48,6 +49,41 @@ impl Scratch {
 
     pub fn manage(&self, arguments: &str) -> String {
         self.kubectl(&self.dir.join("kubeconfig"), arguments)
+    }
+
+    /// Writes the kubeconfig of a Cluster in `default` to a file.
+    pub fn kubeconfig_of(&self, cluster: &str) -> PathBuf {
+        let mut print = Command::new(CAPSTAN);
+        print.args(["kubeconfig", cluster]).env("KUBECONFIG", self.dir.join("kubeconfig"));
+        let kubeconfig = self.root.join(format!("{cluster}.kubeconfig"));
+        fs::write(&kubeconfig, succeed(&mut print)).unwrap();
+        kubeconfig
+    }
+
+    /// The IDs of a LocalMachine's running processes, by names such as `agent` and `etcd`.
+    pub fn host_processes(&self, machine: &str) -> BTreeMap<String, u64> {
+        let folder = format!("/machines/{machine}/");
+        let own =
+            |(path, id): (&String, &Value)| Some((path.split_once(&folder)?.1.to_owned(), id.as_u64()?));
+        self.status()["processes"].as_object().unwrap().iter().filter_map(own).collect()
+    }
+
+    /// Sends SIGKILL to each of the host's processes, and waits for them to end.
+    pub fn kill_host(&self, machine: &str) {
+        // The agent goes first, or it could start another.
+        signal("KILL", self.host_processes(machine)["agent"]);
+        for (_, id) in self.host_processes(machine).into_iter().filter(|(name, _)| name != "agent") {
+            signal("KILL", id);
+        }
+        eventually(|| {
+            let left = self.host_processes(machine);
+            left.is_empty().then_some(()).ok_or(format!("{left:?} to end"))
+        });
+    }
+
+    /// Returns as the boot begins.
+    pub fn power_on(&self, machine: &str) {
+        succeed(&mut self.sandbox(&format!("power-on {machine}")));
     }
 
     /// The command lines that name the sandbox. This asks the kernel, not the sandbox's own records.
