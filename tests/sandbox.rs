@@ -246,12 +246,14 @@ fn control_plane_hosts_behave_as_servers_do() {
     succeed(&mut scratch.sandbox("up --no-example"));
     let bare = Bare::found(&scratch, "v1.33.4");
     has_what_kubeadm_init_leaves(&bare);
+    the_kubelet_needs_a_client_certificate(&bare);
     runs_the_version_that_is_asked_for(&bare);
     bare.add("c", "v1.34.3");
     bare.wait_for_host("c", "Ready");
     a_component_is_restarted_and_a_killed_host_is_not(&bare);
     a_removed_member_stays_out(&bare);
     a_cold_start_boots_every_host(&bare);
+    a_machine_that_is_being_deleted_gets_no_new_connection(&bare);
 }
 
 fn has_what_kubeadm_init_leaves(bare: &Bare) {
@@ -276,6 +278,17 @@ fn has_what_kubeadm_init_leaves(bare: &Bare) {
     );
     let admin = bare.folder("a").join("root/etc/kubernetes/admin.conf");
     assert_eq!(bare.scratch.kubectl(&admin, "get nodes -o name"), "node/a\n");
+}
+
+fn the_kubelet_needs_a_client_certificate(bare: &Bare) {
+    let kubelet =
+        bare.kubectl("get node a -o=jsonpath={.status.addresses[0].address}:{..kubeletEndpoint.Port}");
+    let get = format!("--server=https://{kubelet} --insecure-skip-tls-verify --token=none get --raw /");
+    fail(&mut bare.scratch.kubectl_command(Path::new("/dev/null"), &get));
+    eventually(|| {
+        let log = fs::read_to_string(bare.folder("a").join("agent.log")).unwrap();
+        log.contains("refused a port-forward: peer sent no certificates").then_some(()).ok_or(log)
+    });
 }
 
 fn runs_the_version_that_is_asked_for(bare: &Bare) {
@@ -379,7 +392,20 @@ fn a_cold_start_boots_every_host(bare: &Bare) {
     for id in scratch.status()["processes"].as_object().unwrap().values().rev() {
         signal("KILL", id.as_u64().unwrap());
     }
-    eventually(|| scratch.processes().first().cloned().map_or(Ok(()), Err));
+    eventually(|| {
+        let left = scratch.status()["processes"].take();
+        (left == json!({})).then_some(()).ok_or(format!("{left} to end"))
+    });
     succeed(&mut scratch.sandbox("up --no-example"));
     assert_eq!([bare.version_of("a"), bare.version_of("b")], ["v1.33.4", "v1.34.3"]);
+}
+
+fn a_machine_that_is_being_deleted_gets_no_new_connection(bare: &Bare) {
+    bare.scratch.manage("annotate machine a pre-drain.delete.hook.machine.cluster.x-k8s.io/test=");
+    bare.scratch.manage("delete machine a --wait=false");
+    eventually(|| {
+        let is_served_by_b = |_| bare.kubectl("get --raw /version").contains("v1.34.3");
+        (0..20).all(is_served_by_b).then_some(()).ok_or("only `b` to answer".to_owned())
+    });
+    assert_eq!(bare.version_of("a"), "v1.33.4");
 }

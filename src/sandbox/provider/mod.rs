@@ -1,7 +1,7 @@
 //! The Local provider's controllers. They meet the rest of Capstan only through the provider contract.
 //!
 //! A cloud's API is played by the sandbox's folder: a [`Site`](super::site::Site) for each LocalCluster and a
-//! [`Host`](super::host::Host) for each LocalMachine.
+//! [`Host`] for each LocalMachine.
 
 mod cluster;
 mod machine;
@@ -15,7 +15,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{PROVIDER, Sandbox};
+use super::{Host, PROVIDER, Sandbox};
 use crate::api::{MetaExt, ObjectMeta, Resource, SignedDuration};
 use crate::runtime::{Cache, Hold, Manager, Pacing, Readers, Server, View, termination};
 use crate::telemetry;
@@ -67,7 +67,8 @@ impl Cloud {
             let mut state = Vec::new();
             for site in self.sandbox.sites() {
                 state.push((site.balancer().id(), None));
-                state.extend(site.hosts().iter().map(|host| (host.agent().id(), Some(host.report()))));
+                let of_host = |host: Host| (host.agent().id(), Some((host.is_off(), host.report())));
+                state.extend(site.hosts().into_iter().map(of_host));
             }
             if state != seen {
                 seen = state;
