@@ -80,7 +80,10 @@ impl Kubeadm<'_> {
         let kubeconfig = format!("--kubeconfig={}", self.host.rooted(ADMIN_KUBECONFIG).display());
         self.phase(&config, &["bootstrap-token", "--skip-token-print", &kubeconfig]).await?;
         self.phase(&config, &["upload-config", "all", &kubeconfig]).await?;
-        self.phase(&config, &["addon", "all", &kubeconfig]).await
+        for addon in addons(&self.bootstrap.node, cluster) {
+            self.phase(&config, &["addon", addon, &kubeconfig]).await?;
+        }
+        Ok(())
     }
 
     /// A component's static Pod.
@@ -153,6 +156,19 @@ impl Kubeadm<'_> {
     }
 }
 
+/// The add-ons that `kubeadm init` would install. A phase that is run by name ignores `skipPhases`.
+fn addons(init: &Value, cluster: &Value) -> Vec<&'static str> {
+    let is_wanted = |(addon, section): &(&str, &str)| {
+        let skips = |phase: &str| phase == "addon" || phase.strip_prefix("addon/") == Some(addon);
+        cluster[section]["disabled"] != true && !items(&init["skipPhases"]).map(text).any(skips)
+    };
+    [("coredns", "dns"), ("kube-proxy", "proxy")]
+        .into_iter()
+        .filter(is_wanted)
+        .map(|(addon, _)| addon)
+        .collect()
+}
+
 /// Command-line flags of the form `--name=value`.
 pub(super) struct Flags(pub Vec<String>);
 
@@ -170,5 +186,22 @@ impl Flags {
         let mut flags = self.without(name);
         flags.0.push(format!("--{name}={value}"));
         flags
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_addon_is_installed_unless_it_is_skipped_or_disabled() {
+        for (skipped, cluster, expected) in [
+            (json!(null), json!({}), &["coredns", "kube-proxy"][..]),
+            (json!(["preflight", "addon/kube-proxy"]), json!({}), &["coredns"]),
+            (json!(null), json!({"dns": {"disabled": true}}), &["kube-proxy"]),
+            (json!(["addon"]), json!({}), &[]),
+        ] {
+            assert_eq!(addons(&json!({"skipPhases": skipped}), &cluster), expected, "{skipped} {cluster}");
+        }
     }
 }
