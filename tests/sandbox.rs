@@ -183,8 +183,11 @@ impl<'a> Bare<'a> {
         let endpoint = &pod["metadata"]["annotations"]["kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint"];
         let port = endpoint.as_str().unwrap().rsplit_once(':').unwrap().1.parse().unwrap();
         let request = "GET /version HTTP/1.0\r\n\r\n";
-        let reply = self.forward(&name, port, "kubernetes", "ca.crt", "apiserver-kubelet-client", request);
-        reply.unwrap()["gitVersion"].take()
+        // The Pod of a host that is booting again still says what was true before.
+        let mut reply = eventually(|| {
+            self.forward(&name, port, "kubernetes", "ca.crt", "apiserver-kubelet-client", request)
+        });
+        reply["gitVersion"].take()
     }
 
     /// One request over mutual TLS inside a port-forward, with certificates of host `a`.
