@@ -27,7 +27,8 @@ down: ## Stop the sandbox and remove its data
 test: ## Run the unit, integration and end-to-end tests
 	cargo test --locked
 
-test-long: ## Run the slow checks: 500 Machines, packaging, and installing from a path and from git
+test-long: ## Run the slow checks: upgrades, 500 Machines, packaging, and installing from a path and from git
+	cargo test --locked --lib long:: -- --ignored
 	cargo test --locked --test integration long:: -- --ignored --nocapture --test-threads=1
 	tests/install.sh
 	tests/image.sh

@@ -28,6 +28,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=="Available")].status
       name: Available
       type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Finished
+      type: string
     - jsonPath: .spec.replicas
       name: Desired
       type: integer
@@ -190,7 +193,9 @@ spec:
                         - name
                         type: object
                       readinessGates:
-                        description: Further conditions of each Machine that count towards Ready.
+                        description: >-
+                          Further conditions of each Machine that count towards Ready. The control plane
+                          adds up to five.
                         items:
                           description: A further condition that must be good for a summary condition to be True.
                           properties:
@@ -210,7 +215,7 @@ spec:
                           required:
                           - conditionType
                           type: object
-                        maxItems: 32
+                        maxItems: 27
                         minItems: 1
                         type: array
                         x-kubernetes-list-map-keys:
@@ -372,6 +377,23 @@ spec:
                 description: How many Machines are Available.
                 format: int32
                 type: integer
+              certificatesExpiry:
+                description: When certificates run out.
+                minProperties: 1
+                properties:
+                  authorities:
+                    description: The first of the certificate authorities.
+                    format: date-time
+                    type: string
+                  kubeconfig:
+                    description: The client certificate in the kubeconfig Secret.
+                    format: date-time
+                    type: string
+                  machines:
+                    description: The first of the Machines' certificates.
+                    format: date-time
+                    type: string
+                type: object
               conditions:
                 description: The object's state, one aspect at a time.
                 items:

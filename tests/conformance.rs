@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use capstan::api::names::annotation;
+use capstan::api::names::{annotation, label};
 use serde_json::{Value, json};
 
 use crate::machine_pool::{apply_pool, list, owners, wait_for_size};
+use crate::support::provider::{reference, reported};
 use crate::support::{Test, management};
 
 pub fn corpus(path: &str) -> PathBuf {
@@ -181,5 +182,77 @@ fn an_eks_cluster_runs_scales_and_deletes_pools_that_share_a_bootstrap_object() 
     for kind in kinds.iter().map(|(kind, _)| *kind).chain(["MachinePool"]) {
         assert_eq!(test.names(kind), [""; 0], "{kind}");
     }
+    test.finish();
+}
+
+/// The test plays the RKE2 provider, which has been known to count a Machine that is being deleted as ready.
+#[test]
+#[ignore = "needs the corpus"]
+fn another_providers_control_plane_is_judged_by_its_machines_whatever_it_claims() {
+    const CLAIMANT: &str = "RKE2ControlPlane/demo";
+    management()
+        .install(&[corpus_crd("provider-crds/rke2/rke2controlplanes.controlplane.cluster.x-k8s.io.json")]);
+    let test = Test::start("cluster,machine");
+    let group = "controlplane.cluster.x-k8s.io";
+    test.apply(json!({
+        "apiVersion": format!("{group}/v1beta2"),
+        "kind": "RKE2ControlPlane",
+        "metadata": {"name": "demo"},
+        "spec": {"replicas": 3, "version": "v1.34.3+rke2r1", "rolloutStrategy": {"type": "RollingUpdate"}},
+    }));
+    test.apply(json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2",
+        "kind": "Cluster",
+        "metadata": {"name": "demo"},
+        "spec": {"controlPlaneRef": {"apiGroup": group, "kind": "RKE2ControlPlane", "name": "demo"}},
+    }));
+    test.connect_workload("demo");
+    let claims =
+        ["Available", "MachinesReady", "MachinesUpToDate"].map(|name| reported(name, "True", name, ""));
+    test.patch_status(
+        CLAIMANT,
+        json!({
+            "initialization": {"controlPlaneInitialized": true},
+            "replicas": 3, "readyReplicas": 3, "availableReplicas": 3, "upToDateReplicas": 3,
+            "conditions": claims,
+        }),
+    );
+    let hook = format!("{}/rke2-cleanup", annotation::PRE_TERMINATE_HOOK_PREFIX);
+    for name in ["a", "b", "old"] {
+        let host = format!("InfraMachine/{name}");
+        test.provide(&host, json!({"providerID": test.provider_id(name)}));
+        test.provision(&host);
+        test.add_node(name);
+        test.apply(json!({
+            "apiVersion": "cluster.x-k8s.io/v1beta2",
+            "kind": "Machine",
+            "metadata": {"name": name, "labels": {label::CONTROL_PLANE: ""}, "annotations": {&hook: ""}},
+            "spec": {"clusterName": "demo", "bootstrap": {"dataSecretName": "data"}, "infrastructureRef": reference(&host)},
+        }));
+    }
+    let judge = |name: &str, status: &str| {
+        let machine = format!("Machine/{name}");
+        test.wait_condition(&machine, "Available", "True");
+        let mut conditions = test.get(&machine)["status"]["conditions"].as_array().unwrap().clone();
+        conditions.retain(|condition| condition["type"] != "UpToDate");
+        conditions.push(reported("UpToDate", status, "Judged", ""));
+        test.patch_status(&machine, json!({"conditions": conditions}));
+    };
+    [("a", "True"), ("b", "True"), ("old", "False")]
+        .into_iter()
+        .for_each(|(name, status)| judge(name, status));
+    test.wait_condition("Cluster/demo", "ControlPlaneMachinesReady", "True");
+    test.wait_condition("Cluster/demo", "ControlPlaneMachinesUpToDate", "False");
+    judge("old", "True");
+    test.wait_condition("Cluster/demo", "ControlPlaneMachinesUpToDate", "True");
+
+    test.delete("Machine/old");
+    test.wait_condition("Machine/old", "Deleting", "WaitingForPreTerminateHook");
+    for r#type in ["ControlPlaneMachinesReady", "ControlPlaneMachinesUpToDate"] {
+        let verdict = test.wait_condition("Cluster/demo", r#type, "False");
+        assert!(verdict["message"].as_str().unwrap().contains("Machine old"), "{verdict}");
+    }
+    test.wait_condition("Cluster/demo", "ControlPlaneAvailable", "True");
+    assert_eq!(test.get(CLAIMANT)["status"]["readyReplicas"], 3);
     test.finish();
 }

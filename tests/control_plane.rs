@@ -1,8 +1,8 @@
 //! The ControlPlane controller, beside the controllers that it works with.
 
-use capstan::api::names::{finalizer, label};
+use capstan::api::names::{annotation, finalizer, label};
 use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority};
+use capstan::pki::{self, Algorithm, Authority};
 use serde_json::{Value, json};
 
 use crate::support::provider::{GROUP, reference};
@@ -133,12 +133,29 @@ fn a_control_plane_grows_one_machine_at_a_time_survives_a_restore_and_leaves_not
     }
     test.wait_condition(CONTROL_PLANE, "Available", "True");
 
+    let template =
+        json!({"metadata": {"labels": {"team": "a"}}, "spec": {"deletion": {"nodeDrainTimeoutSeconds": 7}}});
+    test.patch(CONTROL_PLANE, json!({"spec": {"machineTemplate": template}}));
+    for name in &machines {
+        test.wait_field(&format!("Machine/{name}"), "/spec/deletion/nodeDrainTimeoutSeconds", 7);
+        test.wait_field(&format!("InfraMachine/{name}"), "/metadata/labels/team", "a");
+        test.set_node_ready(&format!("Node/{}", test.node_name(name)), true);
+    }
+    test.wait_condition(CONTROL_PLANE, "Ready", "True");
+
+    // Nothing says how this provider's hosts leave etcd, until the user does.
     test.patch(CONTROL_PLANE, json!({"spec": {"version": "v1.35.0", "replicas": 1}}));
     test.wait_condition(&format!("Machine/{}", machines[0]), "UpToDate", "False");
-    test.wait_condition(CONTROL_PLANE, "RollingOut", "NotSupported");
-    test.wait_condition(CONTROL_PLANE, "ScalingDown", "NotSupported");
+    wait_for_message(&test, "ScalingDown", annotation::UNMANAGED_ETCD);
     test.assert_quiet();
     assert_eq!(test.names("Machine"), machines);
+    test.patch(CONTROL_PLANE, json!({"metadata": {"annotations": {annotation::UNMANAGED_ETCD: ""}}}));
+    let successor = next_machine(&test);
+    assert_eq!(test.names("Machine").len(), 2);
+    boot(&test, &successor);
+    test.add_node(&successor);
+    test.wait_condition(CONTROL_PLANE, "Ready", "True");
+    assert_eq!(test.names("Machine"), [successor]);
 
     test.delete("Cluster/demo");
     test.wait_gone("Cluster/demo");
@@ -189,5 +206,38 @@ fn a_users_unlabelled_ca_is_used_once_it_is_sound_and_is_never_touched() {
     test.wait_gone(CONTROL_PLANE);
     test.wait_count("Secret", 1);
     assert_eq!(test.get("Secret/demo-ca"), supplied);
+    test.finish();
+}
+
+#[test]
+fn a_kubeconfig_that_was_made_for_the_cluster_is_adopted_and_renewed_at_half_life() {
+    let mut test = Test::prepare("cluster,controlplane", &[]);
+    // Its half-life comes while the manager is running, with nothing else to wake it.
+    let made = Timestamp::now() - SignedDuration::from_hours(365 * 12) + SignedDuration::from_secs(160);
+    let ca = Authority::generate("own", Algorithm::EcdsaP256, SignedDuration::from_hours(24 * 3650), made)
+        .unwrap();
+    let server = "https://127.0.0.1:2";
+    let old =
+        pki::admin_kubeconfig("demo", server, &Authority::load(&ca).unwrap(), Algorithm::EcdsaP256, made)
+            .unwrap();
+    supply_ca(&test, &ca.certificate, &ca.key);
+    test.write_kubeconfig("demo", &old);
+    declare(&test, 1, json!({"apiGroup": GROUP, "kind": "BootstrapConfig"}));
+    test.provision("InfraCluster/demo");
+    let uid = test.get("Cluster/demo")["metadata"]["uid"].clone();
+    let owner =
+        json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "name": "demo", "uid": uid});
+    test.patch("Secret/demo-kubeconfig", json!({"metadata": {"ownerReferences": [owner]}}));
+    test.manager.start();
+
+    let in_a_year = Timestamp::now() + SignedDuration::from_hours(364 * 24);
+    test.wait(CONTROL_PLANE, |found| {
+        let expiry = found["status"]["certificatesExpiry"]["kubeconfig"].as_str();
+        expiry.is_some_and(|expiry| expiry.parse::<Timestamp>().unwrap() > in_a_year)
+    });
+    let secret = test.get("Secret/demo-kubeconfig");
+    let renewed: k8s_openapi::ByteString = serde_json::from_value(secret["data"]["value"].clone()).unwrap();
+    assert_eq!(pki::kubeconfig_server(&renewed.0).unwrap(), server);
+    assert_eq!(secret["metadata"]["ownerReferences"][1]["kind"], "ControlPlane");
     test.finish();
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::rollout;
 use super::scratch::{Scratch, fail, succeed};
+use super::{rollout, upgrade};
 use crate::support::{eventually, management, signal};
 
 /// The example cluster of a running sandbox.
@@ -142,6 +142,8 @@ fn the_example_is_created_survives_restarts_scales_rolls_and_is_deleted() {
     let zones =
         scratch.manage("get machines -l cluster.x-k8s.io/control-plane -o=jsonpath={..status.failureDomain}");
     assert_eq!(zones.split(' ').collect::<BTreeSet<_>>(), ["zone-a", "zone-b", "zone-c"].into());
+    upgrade::a_dead_member_is_replaced_once_it_is_marked(&scratch);
+    assert_eq!(demo.etcd_voters(), 3);
 
     // The budget is still there, and must not hold this up.
     scratch.manage("delete cluster demo --timeout=2m");

@@ -1,83 +1,17 @@
 //! The samples' MachineDeployment rolls under the samples' workload, and watches see every state on the way.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-use std::process::Child;
+use std::collections::BTreeSet;
+use std::path::Path;
 
 use serde_json::Value;
 
+use super::recording::{Recording, State};
 use super::scratch::{Scratch, succeed};
 use crate::support::{condition, eventually};
 
 const DEPLOYMENT: &str = "machinedeployment/demo-web";
 const WORKERS: &str = "/apis/cluster.x-k8s.io/v1beta2/namespaces/default/machines?labelSelector=tier%3Dweb";
 const PODS: &str = "/api/v1/namespaces/default/pods?labelSelector=app%3Dweb";
-
-/// Objects by name.
-type State = BTreeMap<String, Value>;
-
-/// A list, and a watch from that list's version.
-struct Recording<'a> {
-    scratch: &'a Scratch,
-    kubeconfig: &'a Path,
-    query: &'a str,
-    first: State,
-    events: PathBuf,
-    kubectl: Child,
-}
-
-impl<'a> Recording<'a> {
-    fn start(scratch: &'a Scratch, kubeconfig: &'a Path, query: &'a str) -> Self {
-        let (first, version) = list(scratch, kubeconfig, query);
-        let (events, path): (File, _) =
-            tempfile::NamedTempFile::new_in(&scratch.root).unwrap().keep().unwrap();
-        let watch = format!("get --raw {query}&watch=true&resourceVersion={version}");
-        let kubectl = scratch.kubectl_command(kubeconfig, &watch).stdout(events).spawn().unwrap();
-        Self { scratch, kubeconfig, query, first, events: path, kubectl }
-    }
-
-    /// Every state from the first to the present one.
-    fn history(self) -> Vec<State> {
-        eventually(|| {
-            let mut history = vec![self.first.clone()];
-            let events = fs::read_to_string(&self.events).unwrap();
-            for line in events.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
-                let event: Value = serde_json::from_str(line).unwrap();
-                assert_ne!(event["type"], "ERROR", "{event}");
-                let (mut state, (name, object)) = (history.last().unwrap().clone(), entry(&event["object"]));
-                match event["type"] == "DELETED" {
-                    true => state.remove(&name),
-                    false => state.insert(name, object),
-                };
-                history.push(state);
-            }
-            let is_current = history.last() == Some(&list(self.scratch, self.kubeconfig, self.query).0);
-            is_current.then_some(history).ok_or(format!("the watch of {} to catch up", self.query))
-        })
-    }
-}
-
-impl Drop for Recording<'_> {
-    fn drop(&mut self) {
-        self.kubectl.kill().and_then(|()| self.kubectl.wait()).ok();
-    }
-}
-
-fn list(scratch: &Scratch, kubeconfig: &Path, query: &str) -> (State, String) {
-    let list: Value =
-        serde_json::from_str(&scratch.kubectl(kubeconfig, &format!("get --raw {query}"))).unwrap();
-    let state = list["items"].as_array().unwrap().iter().map(entry).collect();
-    (state, list["metadata"]["resourceVersion"].as_str().unwrap().to_owned())
-}
-
-/// What a list and a watch both say of an object.
-fn entry(object: &Value) -> (String, Value) {
-    let mut object = object.clone();
-    object.as_object_mut().unwrap().retain(|key, _| key != "kind" && key != "apiVersion");
-    object["metadata"]["managedFields"].take();
-    (object["metadata"]["name"].as_str().unwrap().to_owned(), object)
-}
 
 fn serving(state: &State) -> usize {
     let serves = |object: &&Value| {

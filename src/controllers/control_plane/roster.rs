@@ -203,6 +203,11 @@ impl<'a> Roster<'a> {
         let refuse = |message: String| Err(Hold::new(WaitingFor::Machines, message));
         let others: Vec<&&Machine> =
             self.staying.iter().filter(|other| other.metadata.name() != name).collect();
+        // One that is held by its hook still serves.
+        let rest: Vec<&Machine> = self.machines().filter(|other| other.metadata.name() != name).collect();
+        if rest.iter().all(|other| other.status.node_ref.is_none()) {
+            return refuse(format!("Machine {name} is the only one that serves the cluster"));
+        }
         self.check_alarms()?;
         self.check_strays()?;
         if datastore == Datastore::Foreign && machine.spec.provider_id.is_some() {
@@ -217,15 +222,11 @@ impl<'a> Roster<'a> {
         if let Some(member) = self.member_of(machine) {
             self.check_removal(member)?;
         }
-        // One that is held by its hook still serves.
-        let rest: Vec<&Machine> = self.machines().filter(|other| other.metadata.name() != name).collect();
         let is_last = |r#type: &&str| {
             machine.status.conditions.is_true(r#type)
                 && !rest.iter().any(|other| other.status.conditions.is_true(r#type))
         };
-        if rest.iter().all(|other| other.status.node_ref.is_none()) {
-            refuse(format!("No Machine but {name} could serve the cluster"))
-        } else if let Some(r#type) = health::types(datastore).find(is_last) {
+        if let Some(r#type) = health::types(datastore).find(is_last) {
             refuse(format!("Machine {name} is the only one with {type}"))
         } else if datastore == Datastore::Stacked && !members::has_hook(self.observed, machine) {
             refuse(format!("Machine {name} has yet to get its hook"))

@@ -218,6 +218,18 @@ impl History {
                     world.mark(&format!("Machine/{name}"));
                 }
             }
+            // A sole Machine is never remediated, so its operator mends it.
+            if let [id] = &world.ids("Machine")[..]
+                && spec(world).0 == 1
+                && world.site.hosts.contains_key(name(id))
+            {
+                world.host(id).broken = None;
+                let mut status = world.get::<Machine>(id).status;
+                ["HealthCheckSucceeded", "OwnerRemediated"]
+                    .iter()
+                    .for_each(|it| status.conditions.remove(it));
+                world.patch(id, json!({"status": status}));
+            }
             world.now += SignedDuration::from_secs(30);
             self.pass(0.1);
             self.world.ids("Machine").iter().for_each(|id| self.step(id));
@@ -225,7 +237,12 @@ impl History {
                 return;
             }
         }
-        panic!("there is no fixed point: {:#}", self.world.objects[CONTROL_PLANE]);
+        let said = ["Ready", "RollingOut", "ScalingUp", "ScalingDown", "Remediating"]
+            .map(|it| self.world.condition(it).message);
+        panic!(
+            "there is no fixed point: {said:#?}\n{:?}\n{:?}",
+            self.world.site.hosts, self.world.site.members
+        );
     }
 }
 

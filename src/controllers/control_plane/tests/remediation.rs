@@ -47,7 +47,7 @@ fn a_dead_machine_is_replaced_once_it_is_marked() {
 #[test]
 fn an_unsafe_remediation_says_why() {
     let cases: [(i32, Change, &str); 5] = [
-        (1, |_| {}, "has to stay until another has joined"),
+        (1, |_| {}, "is the only one that serves"),
         (3, |w| w.host(&w.ids("Machine")[1]).is_dead = true, "would cost quorum"),
         (
             3,

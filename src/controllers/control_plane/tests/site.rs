@@ -34,7 +34,7 @@ pub struct Site {
     last_id: u64,
 }
 
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
     pub is_dead: bool,
     pub has_node: bool,
@@ -42,7 +42,7 @@ pub struct Host {
     pub broken: Option<Component>,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Seat {
     pub id: u64,
     pub host: String,
