@@ -105,7 +105,6 @@ fn a_cluster_that_hangs_holds_no_worker() {
 #[test]
 fn a_cluster_that_forbids_its_nodes_is_tried_with_back_off() {
     let test = Test::start("cluster");
-    // Anyone may read /version.
     test.write_kubeconfig("demo", &edited_kubeconfig(&test, "/users/0/user", json!({})));
     apply_cluster(&test, "demo", json!({"paused": false}));
     test.wait("Cluster/demo", |cluster| {

@@ -40,7 +40,12 @@ impl Connection {
     pub async fn component_pods(&self) -> Result<Vec<Arc<Pod>>, Outage> {
         let filter =
             Filter { labels: "tier=control-plane".to_owned(), ..Filter::namespace(SYSTEM_NAMESPACE) };
-        self.view.select(&filter).await.map_err(|hold| self.outage(hold))
+        let pods = self.view.select(&filter).await;
+        // The keeper does not see this watch fail, so it would never start the clock.
+        let mut lost_at = self.link.pods_lost_at.lock();
+        let since = lost_at.unwrap_or(self.view.now());
+        *lost_at = pods.is_err().then_some(since);
+        pods.map_err(|hold| Outage { since, ..self.outage(hold) })
     }
 
     /// When the certificate that an API server presents runs out. `authorities` is the cluster's CA, as PEM.

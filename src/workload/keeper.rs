@@ -16,6 +16,8 @@ use crate::pki::{self, Purpose};
 use crate::runtime::{Backoff, Cache, Rate, Readers, Server, View};
 
 const REQUEST_TIME_LIMIT: Duration = Duration::from_secs(10);
+/// An empty list, for which the API server needs its etcd. It answers `/version` even without.
+const PROBE: &str = "/api/v1/nodes?limit=1&fieldSelector=metadata.name%3Dcapstan-probe";
 
 /// What passes see of a keeper.
 pub(super) struct Link {
@@ -24,6 +26,8 @@ pub(super) struct Link {
     pub readings: Mutex<Readings>,
     /// From when a control plane first asks.
     pub etcd: OnceLock<Arc<Monitor>>,
+    /// Since when the control plane's Pods cannot be watched.
+    pub pods_lost_at: Mutex<Option<Timestamp>>,
 }
 
 impl Link {
@@ -35,6 +39,7 @@ impl Link {
             readers: Arc::default(),
             readings: Mutex::default(),
             etcd: OnceLock::new(),
+            pods_lost_at: Mutex::default(),
         }
     }
 }
@@ -119,7 +124,7 @@ impl Keeper {
         };
 
         let unreachable = |why: String| (Cause::Unreachable, format!("The cluster does not answer: {why}"));
-        let probe = client.server.read("/version", "application/json").await;
+        let probe = client.server.read(PROBE, "application/json").await;
         self.link.readings.lock().count_probe(probe.is_ok());
         probe.map_err(|error| unreachable(error.to_string()))?;
         let is_new = client.cache.is_none();

@@ -49,7 +49,7 @@ impl Workloads {
         let link = self.link(cluster);
         view.follow(&link.readers);
         let cache = link.state.lock().clone()?;
-        Ok(Connection { view: view.enter_workload(&cache), server: cache.server().clone() })
+        Ok(Connection { view: view.enter_workload(&cache), server: cache.server().clone(), link })
     }
 
     fn link(&self, cluster: &Cluster) -> Arc<Link> {
@@ -107,6 +107,7 @@ impl From<Outage> for Hold {
 pub struct Connection {
     view: View,
     server: Server,
+    link: Arc<Link>,
 }
 
 impl Connection {

@@ -257,9 +257,13 @@ mod long {
 
     #[test]
     #[ignore = "slow: part of make test-long"]
-    fn three_members_are_upgraded_with_a_surge_and_then_scaled_down() {
+    fn three_members_are_upgraded_with_a_surge_then_all_deleted_at_once_and_scaled_down() {
         let (scratch, workload) = found(3);
         upgrade(&scratch, &workload, 1, wait_until_ready);
+        scratch.manage("delete machines --all --timeout=15m");
+        wait_until_ready(&scratch);
+        let nodes = scratch.kubectl(&workload, "get nodes -o=jsonpath={.items[*].metadata.name}");
+        assert!(nodes.split(' ').eq(machines(&scratch).keys()), "{nodes}");
         edit(&scratch, json!({"replicas": 1}));
         wait_until_ready(&scratch);
         assert_eq!(scratch.kubectl(&workload, "get nodes -o name").lines().count(), 1);

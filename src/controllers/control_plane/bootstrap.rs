@@ -72,9 +72,13 @@ fn first_dropped(given: &Value, kept: &Value) -> Option<String> {
     }
 }
 
-/// Bootstrap objects are compared by this, since providers default their fields and write others back.
+/// Bootstrap objects are compared by this, since providers default their fields and write others back. A change to how
+/// it is worked out would replace every Machine.
 pub(super) fn spec_digest(bootstrap: &InlineBootstrap) -> String {
-    digest_of(json!(bootstrap.spec))
+    let Ok(Some(mut spec)) = kubeadm_spec(bootstrap) else { return digest_of(json!(bootstrap.spec)) };
+    // CoreDNS is not on the hosts.
+    spec.cluster_configuration.dns = Default::default();
+    digest_of(json!(spec))
 }
 
 pub(super) fn digest_of(mut value: Value) -> String {

@@ -8,7 +8,7 @@ use crate::api::{ControlPlane, Machine, MetaExt, Resource, SignedDuration};
 use crate::runtime::{Hold, Plan, WaitingFor, Write};
 use crate::workload::etcd::Member;
 
-/// How long after its Machine was made a host is thought able to join.
+/// How long a host that is joining is given to finish, once its Machine is deleted.
 const JOIN_WINDOW: SignedDuration = SignedDuration::from_mins(10);
 
 pub(super) enum Departures {
@@ -83,7 +83,8 @@ fn remove(
     Hold::new(WaitingFor::Etcd, format!("Removing etcd member {title}"))
 }
 
-/// For a Machine that has no member. Its host could still become a voter before it is destroyed.
+/// For a Machine that has no member. Its host could still become a voter before it is destroyed. After the release,
+/// the guard against that is to watch etcd closely, and remove the member while it is a learner.
 fn check_release(roster: &Roster<'_>, machine: &Machine, plan: &mut Plan<ControlPlane>) -> Result<(), Hold> {
     if roster.etcd.is_none() {
         return Ok(());
@@ -95,8 +96,8 @@ fn check_release(roster: &Roster<'_>, machine: &Machine, plan: &mut Plan<Control
     let is_risk = healthy < majority(voters + 1)
         && machine.spec.provider_id.is_some()
         && !members::has_served(roster.observed, machine);
-    let born = machine.metadata.creation_timestamp.as_ref();
-    match born.map(|born| born.0 + JOIN_WINDOW).filter(|end| is_risk && roster.observed.now < *end) {
+    let deleted = machine.metadata.deletion_timestamp.as_ref();
+    match deleted.map(|deleted| deleted.0 + JOIN_WINDOW).filter(|end| is_risk && roster.observed.now < *end) {
         Some(end) => {
             plan.wake_by(end);
             let name = machine.metadata.name();

@@ -1,6 +1,7 @@
 //! When the certificates run out. A Machine's date is read from its API server, and kept on its bootstrap object.
 
-use super::{Inside, Observed, members, secrets};
+use super::{Inside, Observed, health, members, secrets};
+use crate::api::conditions::{Truth, name_some};
 use crate::api::names::{annotation, secret};
 use crate::api::{CertificateExpiries, ControlPlane, Machine, MetaExt, SignedDuration, Time};
 use crate::contract::Referent;
@@ -37,6 +38,20 @@ pub(super) fn record(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<
         Write::edit_metadata(&config.kind, &config.metadata, &wanted)
     });
     writes.map(|write| vec![write]).collect()
+}
+
+/// Names the Machines whose API server has long been healthy, and whose date is still not known.
+pub(super) fn warning(observed: &Observed) -> Option<String> {
+    let is_overdue = |machine: &&Machine| {
+        let healthy = machine.status.conditions.get(health::API_SERVER).filter(|it| it.status == Truth::True);
+        machine.status.certificates_expiry_date.is_none()
+            && healthy.is_some_and(|since| since.last_transition_time.0 + RETRY <= observed.now)
+    };
+    let names: Vec<&str> = observed.machines().filter(is_overdue).map(|it| it.metadata.name()).collect();
+    let machines = (!names.is_empty()).then(|| name_some("Machine", &names))?;
+    Some(format!(
+        "No port-forward reaches the API server of {machines}, so the certificates' expiry is not known"
+    ))
 }
 
 pub(super) fn status(observed: &Observed) -> CertificateExpiries {

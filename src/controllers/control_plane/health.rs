@@ -9,12 +9,13 @@ use crate::api::names::condition::DELETING;
 use crate::api::{ControlPlane, Machine, MetaExt};
 use crate::runtime::Plan;
 use crate::workload::etcd::Report;
-use crate::workload::{Cause, Component, Outage, Pod};
+use crate::workload::{Cause, Component, Node, Outage, Pod};
 
 pub(super) const ETCD_MEMBER: &str = "EtcdMemberHealthy";
 pub(super) const ETCD_POD: &str = "EtcdPodHealthy";
+pub(super) const API_SERVER: &str = "APIServerPodHealthy";
 pub(super) const COMPONENTS: [(&str, Component); 3] = [
-    ("APIServerPodHealthy", Component::ApiServer),
+    (API_SERVER, Component::ApiServer),
     ("ControllerManagerPodHealthy", Component::ControllerManager),
     ("SchedulerPodHealthy", Component::Scheduler),
 ];
@@ -34,6 +35,10 @@ pub(super) fn types(datastore: Datastore) -> impl Iterator<Item = &'static str> 
 }
 
 impl Inside {
+    pub(super) fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.iter().map(AsRef::as_ref).find(|node| node.metadata.name() == name)
+    }
+
     pub(super) fn pod(&self, component: Component, node: &str) -> Option<&Pod> {
         let key = component.pod(node);
         self.pods.iter().map(AsRef::as_ref).find(|pod| pod.metadata.name() == key.name)
@@ -118,7 +123,7 @@ fn all(observed: &Observed, verdict: &Verdict) -> Vec<(&'static str, Option<Verd
 
 fn pod(inside: &Inside, component: Component, node: &str) -> Verdict {
     // Only a kubelet that reports keeps its Pods' statuses true.
-    match inside.nodes.iter().find(|found| found.metadata.name() == node) {
+    match inside.node(node) {
         None => return Verdict::unknown(INSPECTION_FAILED).saying("The Node does not exist"),
         Some(found) if found.is_unreachable() => {
             return Verdict::unknown(INSPECTION_FAILED).saying("The Node is unreachable");

@@ -1,6 +1,6 @@
 //! Which Machines are the control plane's, and what it keeps on them.
 
-use super::{Face, Observed, blueprint};
+use super::{Datastore, Face, Observed, blueprint, health};
 use crate::api::names::{annotation, label};
 use crate::api::version::{self, Version};
 use crate::api::{Cluster, ControlPlane, Machine, MetaExt, ObjectMeta, Resource};
@@ -78,6 +78,15 @@ pub(super) fn has_served(observed: &Observed, machine: &Machine) -> bool {
     let given = &observed.control_plane.spec.machine_template.metadata.annotations;
     config.is_some_and(|config| config.metadata.annotation(annotation::CERTIFICATES_EXPIRY).is_some())
         && !given.contains_key(annotation::CERTIFICATES_EXPIRY)
+}
+
+/// Whether it has taken part in the cluster, so that there is no way back from its version. A kubelet registers its
+/// Node before that.
+pub(super) fn has_run(observed: &Observed, machine: &Machine) -> bool {
+    machine.status.node_ref.is_some()
+        && (observed.datastore != Datastore::Stacked
+            || has_served(observed, machine)
+            || machine.status.conditions.is_true(health::ETCD_MEMBER))
 }
 
 /// A live read that stops the plan if the control plane has a Machine that the pass has not seen. One of another kind

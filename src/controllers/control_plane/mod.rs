@@ -142,7 +142,7 @@ enum ApiServer {
 /// What is read from a workload cluster that kubeadm built. It is empty for any other.
 #[derive(Default)]
 struct Inside {
-    /// The members' Nodes.
+    /// The Nodes of the Machines, and of etcd's members.
     nodes: Vec<Arc<Node>>,
     /// Their static Pods.
     pods: Vec<Arc<Pod>>,

@@ -1,5 +1,6 @@
 //! Reads what the planner needs, from the management cluster and then from the workload cluster.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::future::{join_all, try_join_all};
@@ -98,11 +99,14 @@ impl ControlPlanes {
         observed: &Observed,
     ) -> Result<Inside, Outage> {
         let mut inside = Inside { pods: connection.component_pods().await?, ..Inside::default() };
-        for name in observed.machines().filter_map(members::node_name) {
-            inside.nodes.extend(connection.node(name).await?);
-        }
         if observed.datastore == Datastore::Stacked {
             inside.etcd = Some(self.etcd(view, cluster, observed, &inside));
+        }
+        let members =
+            inside.etcd.iter().flatten().flat_map(|report| &report.members).map(|it| it.name.as_str());
+        for name in observed.machines().filter_map(members::node_name).chain(members).collect::<BTreeSet<_>>()
+        {
+            inside.nodes.extend(connection.node(name).await?);
         }
         let reads = upgrade::wanted_reads(observed);
         if !reads.is_empty() {
@@ -118,7 +122,7 @@ impl ControlPlanes {
                 let expiry = connection.certificate_expiry(pod, &authority.certificate).await;
                 let name = machine.metadata.name();
                 let complain = |error: &anyhow::Error| {
-                    tracing::warn!(
+                    tracing::debug!(
                         machine = name,
                         error = format!("{error:#}"),
                         "cannot read the certificate"
@@ -145,7 +149,9 @@ impl ControlPlanes {
             .collect();
         let is_ready = |node: &&String| inside.pod(Component::Etcd, node).is_some_and(|pod| pod.is_ready());
         let ready = nodes.iter().filter(is_ready).cloned().collect();
-        self.workloads.etcd(view, cluster, Inquiry { authority, nodes, ready }, self.timeouts)
+        let is_urgent =
+            (observed.machines()).any(|it| it.metadata.is_deleting() && !members::has_served(observed, it));
+        self.workloads.etcd(view, cluster, Inquiry { authority, nodes, ready, is_urgent }, self.timeouts)
     }
 }
 

@@ -62,13 +62,19 @@ impl<'a> Roster<'a> {
         self.named_member(machine).or_else(|| {
             let nodes: Vec<&str> = self.machines().filter_map(members::node_name).collect();
             let mut candidates = self.members().filter(|member| {
-                member.name.is_empty()
-                    || (machine.status.node_ref.is_none() && !nodes.contains(&&*member.name))
+                let is_taken = nodes.contains(&&*member.name) || self.is_on_another_host(member, machine);
+                member.name.is_empty() || (machine.status.node_ref.is_none() && !is_taken)
             });
             let is_sole = self.machines().filter(|machine| self.named_member(machine).is_none()).count() == 1
                 && members::strangers(self.observed).is_empty();
             candidates.next().filter(|_| is_sole && candidates.next().is_none())
         })
+    }
+
+    fn is_on_another_host(&self, member: &Member, machine: &Machine) -> bool {
+        let node = self.observed.inside.iter().find_map(|inside| inside.node(&member.name));
+        let id = node.map(|node| &node.spec.provider_id).filter(|id| !id.is_empty());
+        id.is_some() && id != machine.spec.provider_id.as_ref()
     }
 
     fn machine_of(&self, member: &Member) -> Option<&'a Machine> {
@@ -166,7 +172,9 @@ impl<'a> Roster<'a> {
         }
         let (title, (voters, healthy)) = (member.title(), self.tally(Some(member)));
         let is_loss = self.is_dependable(member);
-        if is_loss && voters < majority(self.desired) {
+        // Nothing joins beside a Machine that has no Node, so that one cannot wait for it.
+        let machine = self.machine_of(member).filter(|machine| machine.status.node_ref.is_some());
+        if is_loss && machine.is_some() && voters < majority(self.desired) {
             return Err(for_etcd(format!("etcd member {title} has to stay until another has joined")));
         }
         // A joining member may come to vote, and then fail. The second of all has to be trusted in any case.
@@ -176,11 +184,22 @@ impl<'a> Roster<'a> {
             let result = format!("{healthy} of {voters} members would be healthy");
             return Err(for_etcd(format!("Removing etcd member {title} would cost quorum: {result}")));
         }
+        machine.map_or(Ok(()), |machine| self.check_api_server(machine))?;
         let mut unfinished = self.members().filter(|other| other.is_learner || other.name.is_empty());
         match unfinished.find_map(Member::trouble).filter(|_| is_loss) {
             Some(trouble) => Err(for_etcd(trouble)),
             None => Ok(()),
         }
+    }
+
+    /// A Machine may be serving even if its conditions do not say so, as when only its kubelet has stopped.
+    fn check_api_server(&self, machine: &Machine) -> Result<(), Hold> {
+        let (name, sign) = (machine.metadata.name(), health::API_SERVER);
+        if self.machines().any(|other| other.metadata.name() != name && other.status.conditions.is_true(sign))
+        {
+            return Ok(());
+        }
+        Err(Hold::new(WaitingFor::Machines, format!("Machine {name} has to stay until another has {sign}")))
     }
 
     /// Nothing says where another bootstrap provider keeps the cluster's state, or how a host gives up its vote.
@@ -210,7 +229,13 @@ impl<'a> Roster<'a> {
         }
         self.check_alarms()?;
         self.check_strays()?;
-        if datastore == Datastore::Foreign && machine.spec.provider_id.is_some() {
+        if datastore.is_kubeadm() && machine.status.node_ref.is_some() {
+            self.check_api_server(machine)?;
+        }
+        // Some providers give the ID only once the host has joined.
+        let may_have_joined =
+            machine.spec.provider_id.is_some() || machine.spec.bootstrap.data_secret_name.is_some();
+        if datastore == Datastore::Foreign && may_have_joined {
             self.check_way_out()?;
             let ailing: Vec<&str> =
                 others.iter().filter(|other| self.is_ailing(other)).map(|it| it.metadata.name()).collect();

@@ -141,7 +141,9 @@ impl Step<'_> {
                     (it.status.node_ref.is_some(), !roster.is_ailing(it), &it.metadata.creation_timestamp)
                 });
                 let deletion = |machine: &Machine| {
-                    supply.clone().and_then(|_| roster.retirement(machine, Reason::Remediation))
+                    supply.clone()?;
+                    check_no_join(roster, machine)?;
+                    roster.retirement(machine, Reason::Remediation)
                 };
                 remediation::plan(self.observed, &marked, deletion, refusals, plan)
             },
@@ -223,6 +225,21 @@ fn has_surge(control_plane: &ControlPlane) -> bool {
         Some(IntOrString::Int(count)) => *count != 0,
         Some(IntOrString::String(text)) => text.parse() != Ok(0),
         None => true,
+    }
+}
+
+/// A marked Machine that still does its part can wait for the last replacement to join.
+fn check_no_join(roster: &Roster<'_>, marked: &Machine) -> Result<(), Hold> {
+    let is_joining = |machine: &&&Machine| {
+        let lacks_member = roster.etcd.is_some() && roster.named_member(machine).is_none();
+        !remediation::is_due(machine) && (machine.status.node_ref.is_none() || lacks_member)
+    };
+    match roster.staying.iter().find(is_joining).filter(|_| !roster.is_ailing(marked)) {
+        Some(machine) => Err(Hold::new(
+            WaitingFor::Node,
+            format!("Waiting for Machine {} to join", machine.metadata.name()),
+        )),
+        None => Ok(()),
     }
 }
 

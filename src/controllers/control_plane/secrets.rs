@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::Secret;
 
-use super::{Observed, bootstrap, members, plan};
+use super::{Observed, bootstrap, expiry, members, plan};
 use crate::api::conditions::Verdict;
 use crate::api::names::{annotation, condition, secret};
 use crate::api::{Cluster, ControlPlane, MetaExt, ObjectMeta, OwnerReference, Resource};
@@ -148,7 +148,8 @@ pub(super) fn verdict(
 ) -> Verdict {
     match stock {
         Ok(Stock { is_complete: true, .. }) => {
-            Verdict::yes(condition::AVAILABLE).saying(expiry_warning(observed, plan).unwrap_or_default())
+            let warnings = expiry_warning(observed, plan).into_iter().chain(expiry::warning(observed));
+            Verdict::yes(condition::AVAILABLE).saying(warnings.collect::<Vec<_>>().join(". "))
         }
         Ok(_) => Verdict::no("NotAvailable").saying("The certificates have not been generated yet"),
         Err(hold) => Verdict::no("NotAvailable").saying(&hold.message),

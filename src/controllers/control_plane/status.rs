@@ -114,7 +114,7 @@ fn count(observed: &Observed, machines: &[&Machine], status: &mut ControlPlaneSt
     status.ready_replicas = Some(rollup::count(machines, READY));
     status.available_replicas = Some(rollup::count(machines, AVAILABLE));
     status.up_to_date_replicas = Some(rollup::count(machines, UP_TO_DATE));
-    status.versions = versions(machines);
+    status.versions = versions(observed, machines);
     status.version = status.versions.first().map(|oldest| oldest.version.clone());
     status.selector = observed.cluster.as_ref().map(|cluster| {
         let (cluster, name) = (cluster.metadata.name(), members::name_label(&observed.control_plane));
@@ -123,10 +123,13 @@ fn count(observed: &Observed, machines: &[&Machine], status: &mut ControlPlaneSt
 }
 
 /// Workers must not outrun the control plane, so a Machine counts even before its kubelet has reported. But one that
-/// is ahead of all that have a Node does not, since its version can still be taken back.
-fn versions(machines: &[&Machine]) -> Vec<VersionCount> {
-    let newest =
-        machines.iter().filter(|it| it.status.node_ref.is_some()).filter_map(|it| members::version(it)).max();
+/// is ahead of all that have joined does not, since its version can still be taken back.
+fn versions(observed: &Observed, machines: &[&Machine]) -> Vec<VersionCount> {
+    let newest = machines
+        .iter()
+        .filter(|it| members::has_run(observed, it))
+        .filter_map(|it| members::version(it))
+        .max();
     let counted = machines.iter().filter(|machine| newest.is_none() || members::version(machine) <= newest);
     rollup::sum_versions(counted.filter_map(|machine| {
         let asked =

@@ -19,7 +19,7 @@ use self::lineage::Lineage;
 use super::{metrics, provided};
 use crate::api::conditions::{Conditions, Stamp};
 use crate::api::names::{annotation, label};
-use crate::api::{Cluster, Machine, MetaExt, Timestamp};
+use crate::api::{Cluster, Machine, MetaExt, ObjectMeta, Timestamp};
 use crate::contract::{BootstrapConfig, ControlPlane, InfraMachine, Provided, Referent};
 use crate::runtime::{Controller, Hold, Index, Manager, Plan, View, parse_duration};
 use crate::telemetry::Scrape;
@@ -74,7 +74,7 @@ struct Observed {
     namesakes: Vec<Arc<Machine>>,
     /// This and the next are read only for a Machine that is leaving a cluster which is not.
     control_plane: Option<Referent<ControlPlane>>,
-    /// Counts those that are not being deleted.
+    /// Counts those that are not being deleted, and others that their control plane holds until they are replaced.
     has_control_plane_machine: bool,
     evacuation: deletion::Evacuation,
     options: Arc<Options>,
@@ -141,8 +141,12 @@ impl Controller for Machines {
             observed.control_plane =
                 provided::exclusive(view, &*cluster, cluster.spec.control_plane_ref.as_ref()).await?;
             let machines = view.survey::<Machine>(Index::Cluster(cluster.metadata.key())).await?;
-            observed.has_control_plane_machine = (machines.metadata())
-                .any(|metadata| metadata.label(label::CONTROL_PLANE).is_some() && !metadata.is_deleting());
+            let is_held = |other: &ObjectMeta| {
+                other.name != machine.metadata.name && other.annotation(annotation::ETCD_HOOK).is_some()
+            };
+            observed.has_control_plane_machine = (machines.metadata()).any(|other| {
+                other.label(label::CONTROL_PLANE).is_some() && (!other.is_deleting() || is_held(other))
+            });
         }
         observed.evacuation = deletion::observe(view, &self.workloads, &observed).await;
         Ok(plan::plan(&observed))

@@ -8,7 +8,7 @@ pub mod report;
 mod session;
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures::future::BoxFuture;
@@ -43,6 +43,8 @@ pub struct Inquiry {
     pub nodes: Vec<String>,
     /// Those of them whose etcd Pod is Ready.
     pub ready: Vec<String>,
+    /// Keeps probes as frequent as they are just after a change.
+    pub is_urgent: bool,
 }
 
 pub(super) struct Monitor {
@@ -50,6 +52,8 @@ pub(super) struct Monitor {
     inquiry: Mutex<Inquiry>,
     prober: tokio::sync::Mutex<Prober>,
     latest: Mutex<Result<Arc<Report>, Outage>>,
+    /// The report that a pass has last had confirmed, and when.
+    confirmed: Mutex<Option<(Value, Instant)>>,
     readers: Arc<Readers>,
     hurry: Arc<Notify>,
 }
@@ -70,6 +74,7 @@ impl Workloads {
                 inquiry: Mutex::new(inquiry.clone()),
                 prober: Prober::new(timeouts).into(),
                 latest: Mutex::new(Err(not_probed())),
+                confirmed: Mutex::default(),
                 readers: Arc::default(),
                 hurry: Arc::default(),
             });
@@ -96,8 +101,12 @@ fn not_probed() -> Outage {
 async fn keep_probing(monitor: Weak<Monitor>, interval: Duration) {
     let (backoff, mut calm) = (Backoff { first: FIRST_PAUSE.min(interval), longest: interval }, 0_u32);
     while let Some(monitor) = monitor.upgrade() {
-        let is_news = monitor.refresh(&mut *monitor.prober.lock().await).await;
-        calm = if is_news { 1 } else { calm.saturating_add(1) };
+        let mut prober = monitor.prober.lock().await;
+        // A dead host makes a probe slow, so none comes between a confirmation and its change.
+        let is_acting = monitor.confirmed.lock().as_ref().is_some_and(|(_, at)| at.elapsed() < FIRST_PAUSE);
+        let is_lively = is_acting || monitor.refresh(&mut prober).await || monitor.inquiry.lock().is_urgent;
+        drop(prober);
+        calm = if is_lively { 1 } else { calm.saturating_add(1) };
         let hurry = monitor.hurry.clone();
         drop(monitor);
         if tokio::time::timeout(backoff.after(calm), hurry.notified()).await.is_ok() {
@@ -163,12 +172,14 @@ impl Callee for Monitor {
             let mut prober = self.prober.lock().await;
             if action == report::CONFIRM {
                 self.refresh(&mut prober).await;
-                let is_same = json!(*self.latest.lock().clone()?) == *body;
-                return is_same
-                    .then_some(())
-                    .ok_or_else(|| Hold::new(WaitingFor::FreshCache, "etcd has changed"));
+                *self.confirmed.lock() = Some((body.clone(), Instant::now()));
             }
             let report = self.latest.lock().clone()?;
+            if self.confirmed.lock().as_ref().is_none_or(|(confirmed, _)| *confirmed != json!(*report)) {
+                return Err(Hold::new(WaitingFor::FreshCache, "etcd has changed"));
+            } else if action == report::CONFIRM {
+                return Ok(());
+            }
             may_write()?;
             let changed = self.change(&mut prober, &report, action, body.as_u64().unwrap_or_default()).await;
             self.refresh(&mut prober).await;

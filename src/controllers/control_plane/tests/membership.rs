@@ -2,12 +2,14 @@
 
 use serde_json::json;
 
+use super::lifecycle::MISTYPED;
 use super::rollouts::{outdate, set_surge};
 use super::world::{CLUSTER, World};
 use super::{assert_says, changes, first_machine, name};
 use crate::api::SignedDuration;
 use crate::api::conditions::{Truth, Verdict};
 use crate::api::names::annotation;
+use crate::workload::Component;
 
 #[test]
 fn a_member_leaves_after_the_drain_and_the_other_hooks_and_never_as_the_leader() {
@@ -163,6 +165,7 @@ fn a_host_that_may_yet_become_the_second_voter_is_not_destroyed() {
     let id = world.unborn().remove(0);
     world.step_machine(&id);
     world.host(&id).is_dead = true;
+    world.now += SignedDuration::from_hours(1);
     world.delete(&id);
     world.converge();
     assert_says(&world, "RollingOut", Truth::True, "may still join etcd");
@@ -178,4 +181,67 @@ fn a_hook_does_not_outlast_the_cluster() {
     world.delete(&first_machine(&world));
     world.converge();
     assert_eq!(world.ids("Machine"), [""; 0]);
+}
+
+#[test]
+fn a_machine_that_never_had_a_host_does_not_take_the_member_of_a_missing_machine() {
+    let mut world = World::running(3);
+    let missing = world.following().remove(0);
+    world.edit_spec(json!({"version": MISTYPED}));
+    world.converge();
+    world.remove(&missing);
+    world.edit_spec(json!({"version": "v1.34.3"}));
+    assert_eq!(changes(&world.converge()), [""; 0]);
+    assert_says(&world, "RollingOut", Truth::True, "is healthy, and has no Machine");
+}
+
+#[test]
+fn a_voter_whose_node_never_comes_is_replaced() {
+    let mut world = World::running(1);
+    world.site.has_late_nodes = true;
+    world.edit_spec(json!({"replicas": 3}));
+    world.settle();
+    let id = world.unborn().remove(0);
+    world.step_machine(&id);
+    (0..3).for_each(|_| world.step_host(&id));
+    assert!(!world.site.seat(name(&id)).unwrap().is_learner && !world.host(&id).has_node);
+    world.mark(&id);
+    assert_eq!(changes(&world.settle()), ["delete"]);
+    world.step_machine(&id);
+    assert_eq!(changes(&world.settle()), ["remove"]);
+    world.converge();
+    world.assert_finished(3);
+}
+
+#[test]
+fn the_last_api_server_stays_whatever_its_own_conditions_say() {
+    let mut world = World::running(1);
+    let old = first_machine(&world);
+    outdate(&mut world);
+    world.settle();
+    let new = world.unborn().remove(0);
+    world.advance(&new);
+    world.host(&new).broken = Some(Component::ApiServer);
+    world.host(&old).has_node = false;
+    world.mark(&old);
+    assert_eq!(changes(&world.converge()), [""; 0]);
+    assert_says(&world, "Remediating", Truth::True, "until another has APIServerPodHealthy");
+    world.delete(&old);
+    assert_eq!(changes(&world.converge()), [""; 0]);
+}
+
+#[test]
+fn a_host_that_joins_after_its_release_loses_its_member_while_that_is_a_learner() {
+    let mut world = World::running(1);
+    outdate(&mut world);
+    world.settle();
+    // Its provider gives the ID only at the end.
+    let id = world.unborn().remove(0);
+    world.site.hosts.insert(name(&id).to_owned(), Default::default());
+    world.site.has_late_nodes = true;
+    world.delete(&id);
+    world.step_machine(&id);
+    assert_eq!(world.settle(), ["confirm EtcdMember".to_owned(), format!("patch Machine {}", name(&id))]);
+    world.step_host(&id);
+    assert_eq!((changes(&world.settle()), world.site.members.len()), (vec!["remove"], 1));
 }

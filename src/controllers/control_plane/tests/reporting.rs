@@ -217,3 +217,14 @@ fn a_generated_kubeconfig_is_renewed_at_half_life_and_a_users_own_is_only_warned
         }
     }
 }
+
+#[test]
+fn an_expiry_that_cannot_be_read_is_not_passed_over() {
+    let mut world = World::new(1);
+    world.site.hides_certificates = true;
+    world.converge();
+    assert_eq!(world.condition("CertificatesAvailable").message, "");
+    world.now = world.plan().wake_at.unwrap();
+    world.settle();
+    assert_says(&world, "CertificatesAvailable", Truth::True, "expiry is not known");
+}

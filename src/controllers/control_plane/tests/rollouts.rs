@@ -139,7 +139,8 @@ fn a_version_that_no_host_can_run_is_taken_back() {
 
 #[test]
 fn a_rollout_stops_at_a_new_machine_that_is_worse_than_the_old() {
-    let cases: [(fn(&mut World, &str), &str); 2] = [
+    type Spoil = fn(&mut World, &str);
+    let cases: [(Spoil, &str); 2] = [
         (|w, id| w.host(id).broken = Some(Component::Scheduler), "SchedulerPodHealthy on Machine cp-"),
         (
             |w, _| {
@@ -317,4 +318,51 @@ fn another_bootstrap_providers_machines_are_removed_only_on_the_users_word() {
     assert_eq!(changes(&crippled.converge()), [""; 0]);
     assert_says(&crippled, "RollingOut", Truth::True, "could cost quorum");
     assert_says(&crippled, "Available", Truth::False, "1 of 3 Nodes are reporting, so quorum may be lost");
+}
+
+#[test]
+fn a_version_is_taken_back_after_its_kubelet_has_registered_and_failed_to_join() {
+    let mut world = World::running(3);
+    set_surge(&mut world, 0);
+    world.edit_spec(json!({"version": "v1.35.0"}));
+    while world.unborn().is_empty() {
+        world.ids("Machine").iter().for_each(|id| world.advance(id));
+        world.settle();
+    }
+    let failed = world.unborn().remove(0);
+    world.step_machine(&failed);
+    world.step_host(&failed);
+    world.host(&failed).has_asked_to_join = true;
+    world.converge();
+    assert_eq!(
+        world.objects[CONTROL_PLANE]["status"]["versions"],
+        json!([{"version": "v1.34.3", "replicas": 2}])
+    );
+    world.edit_spec(json!({"version": "v1.34.3"}));
+    world.now += HOUR;
+    world.converge();
+    world.now += HOUR;
+    world.converge();
+    world.assert_finished(3);
+}
+
+#[test]
+fn an_edit_that_changes_no_host_replaces_no_machine() {
+    let mut world = World::running(1);
+    let spec = json!({"files": [], "clusterConfiguration": {"dns": {"imageTag": "v2"}}});
+    world.edit_spec(json!({"bootstrap": {"spec": spec}}));
+    assert_eq!(changes(&world.converge()), [""; 0]);
+    assert!(world.site.image("Deployment/coredns").ends_with(":v2"));
+    // Pinned, since another value would replace the Machines of every cluster.
+    let config = &world.objects[&World::parts(&first_machine(&world))[1]];
+    assert_eq!(
+        config["metadata"]["annotations"][annotation::BOOTSTRAP_DIGEST],
+        "751005818c1acf66407c1596b80a6364"
+    );
+
+    // Here an empty list is not the default.
+    world.edit_spec(
+        json!({"bootstrap": {"spec": {"joinConfiguration": {"nodeRegistration": {"taints": []}}}}}),
+    );
+    assert_eq!(changes(&world.settle()), ["add"]);
 }

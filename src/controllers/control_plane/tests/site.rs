@@ -30,6 +30,8 @@ pub struct Site {
     pub has_late_nodes: bool,
     /// Whether a member votes from the moment that it is added, as before Kubernetes 1.29.
     pub skips_learning: bool,
+    /// Whether the API servers listen where no port-forward reaches them.
+    pub hides_certificates: bool,
     pub quorum_lost_at: Option<Timestamp>,
     last_id: u64,
 }
@@ -152,7 +154,7 @@ impl Site {
         for (name, host) in self.hosts.iter().filter(|(_, host)| host.has_node) {
             let ready = json!({"type": "Ready", "status": if host.is_dead { "Unknown" } else { "True" }});
             inside.nodes.push(Arc::new(decode(
-                json!({"metadata": {"name": name}, "status": {"conditions": [ready]}}),
+                json!({"metadata": {"name": name}, "spec": {"providerID": format!("Machine/{name}")}, "status": {"conditions": [ready]}}),
             )));
             let has_state =
                 observed.datastore == Datastore::External || self.seat(name).is_some_and(|it| !it.is_learner);
@@ -186,6 +188,7 @@ impl Site {
         inside.stored = (!reads.is_empty()).then(|| Ok(found.collect()));
         let expiry = observed.now + SignedDuration::from_hours(365 * 24);
         inside.expiries = expiry::unread(observed, &inside)
+            .filter(|_| !self.hides_certificates)
             .map(|(machine, _)| (machine.metadata.name().to_owned(), expiry))
             .collect();
         Ok(inside)

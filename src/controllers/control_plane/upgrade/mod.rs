@@ -166,7 +166,7 @@ pub(super) fn finish(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Resu
 /// The webhook makes the same test, but may be off, and does not see the workers.
 fn check_skew(observed: &Observed) -> Result<(), String> {
     let Ok(wanted) = wanted_version(observed) else { return Ok(()) };
-    let joined = observed.machines().filter(|machine| machine.status.node_ref.is_some());
+    let joined = observed.machines().filter(|machine| members::has_run(observed, machine));
     let running: Vec<Version> = joined.filter_map(members::version).collect();
     version::check_step(&running, &wanted)?;
     if running.iter().any(|version| version.minor == wanted.minor) {
