@@ -282,9 +282,15 @@ fn machines_that_cluster_api_made_are_taken_over_without_a_write_and_adopted_aft
     test.settle();
     assert!(test.writes().iter().all(|write| !write.contains("machines ")), "{:#?}", test.writes());
 
-    for owners in [owner(&json!("before-the-restore")), Value::Null] {
+    // The garbage collector would delete a Machine whose every owner is gone.
+    let cluster = test.get("Cluster/demo")["metadata"]["uid"].clone();
+    let anchor =
+        json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "name": "demo", "uid": cluster});
+    for owners in [json!([anchor, owner(&json!("before-the-restore"))[0]]), json!([])] {
         test.patch("Machine/a", json!({"metadata": {"ownerReferences": owners}}));
-        test.wait_field("Machine/a", "/metadata/ownerReferences", owner(&uid));
+        let mut adopted = Vec::from_iter(owners.get(0).cloned());
+        adopted.push(owner(&uid)[0].clone());
+        test.wait_field("Machine/a", "/metadata/ownerReferences", adopted);
     }
     test.patch(SET, json!({"spec": {"template": {"metadata": {"labels": {"old": null}}}}}));
     test.wait_field("InfraMachine/b", "/metadata/labels/old", Value::Null);

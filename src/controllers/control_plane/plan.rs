@@ -21,6 +21,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
         certificates: secrets::verdict(observed, &stock, &mut plan),
         machines: drift::judge(observed, &mut plan),
         blocker: None,
+        is_change_due: false,
         chores: Vec::new(),
         deleting: None,
     };
@@ -70,6 +71,7 @@ fn keep_up(
     if next_change.is_none() {
         findings.chores.extend(upgrade::finish(observed, plan).err());
     }
+    findings.is_change_due = next_change.is_some();
     findings.blocker = next_change.or(supply.err());
 
     // These writes can lose a race with other controllers, so they come after all that makes progress. A failed one

@@ -26,6 +26,7 @@ pub(super) struct Findings {
     pub machines: Vec<Machine>,
     /// What the next change of Machines waits for, or would wait for.
     pub blocker: Option<Hold>,
+    pub is_change_due: bool,
     /// Work that is left, and needs no other Machine.
     pub chores: Vec<Hold>,
     pub deleting: Option<Verdict>,
@@ -146,12 +147,18 @@ fn ready(status: &ControlPlaneStatus, desired: i32, available: &Verdict, finding
         ("availableReplicas", status.available_replicas),
         ("upToDateReplicas", status.up_to_date_replicas),
     ];
-    let counters = counters.into_iter().filter_map(|(name, count)| {
-        let count = count.filter(|count| *count != desired)?;
-        Some((name, Verdict::no("").saying(format!("{count}, not {desired}"))))
-    });
-    let chores = findings.chores.iter().map(|hold| ("Work left", Verdict::no("").saying(&hold.message)));
-    Verdict::all(Reasons::READY, [(AVAILABLE, available.clone())].into_iter().chain(counters).chain(chores))
+    let mut gaps: Vec<(&str, Verdict)> = (counters.into_iter())
+        .filter_map(|(name, count)| {
+            let count = count.filter(|count| *count != desired)?;
+            Some((name, Verdict::no("").saying(format!("{count}, not {desired}"))))
+        })
+        .collect();
+    // The counters are from before this pass, which may be deleting a Machine that has only just been marked.
+    let change = findings.blocker.iter().filter(|_| findings.is_change_due && gaps.is_empty());
+    let work =
+        change.chain(&findings.chores).map(|hold| ("Work left", Verdict::no("").saying(&hold.message)));
+    gaps.extend(work.collect::<Vec<_>>());
+    Verdict::all(Reasons::READY, [(AVAILABLE, available.clone())].into_iter().chain(gaps))
 }
 
 fn at_work(r#type: &str, work: String, blocker: Option<&Hold>) -> Verdict {

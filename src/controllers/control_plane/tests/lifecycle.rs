@@ -67,6 +67,9 @@ impl World {
             self.bring_up(id, &machine, &parts);
         } else if keys.any(|key| key.starts_with(annotation::PRE_TERMINATE_HOOK_PREFIX)) {
             self.set_condition(id, "Deleting", Verdict::yes("WaitingForPreTerminateHook"));
+            if self.site.hosts.get(name(id)).is_some_and(|host| host.has_node) {
+                self.patch(id, json!({"status": {"nodeRef": {"name": name(id)}}}));
+            }
         } else {
             self.objects.retain(|other, _| other != id && !parts.contains(other));
             self.site.hosts.remove(name(id));

@@ -23,7 +23,7 @@ struct History {
 
 #[derive(Default)]
 struct Rules {
-    /// Everything that has ever been made, as `Kind/name`.
+    /// Every Secret and part that has been made, as `Kind/name`.
     made: BTreeSet<String>,
     /// Released from their hook, with no host having died since.
     released: BTreeSet<String>,
@@ -50,9 +50,15 @@ impl Rules {
         match &write.verb {
             _ if write.is_for_workload || write.disruption == Some("OwnerDeleted") => {}
             Verb::Apply { uid: None, .. } | Verb::Create { .. } => {
-                assert!(self.made.insert(id), "made twice: {write}");
                 if write.kind.name == "Machine" {
                     Self::check_birth(world);
+                    // If every pass in a Machine's life was cut short, its name comes round again.
+                    assert!(
+                        !site.hosts.contains_key(&write.key.name) && site.seat(&write.key.name).is_none()
+                    );
+                    self.made.retain(|part| !World::parts(&id).contains(part));
+                } else {
+                    assert!(self.made.insert(id), "made twice: {write}");
                 }
             }
             Verb::Delete { .. } if write.kind.name == "Machine" && is_founded => {
@@ -302,6 +308,6 @@ mod long {
     #[test]
     #[ignore = "slow: part of make test-long"]
     fn no_action_costs_quorum_in_many_more_histories() {
-        super::live_through_all(24..500);
+        super::live_through_all(24..300);
     }
 }

@@ -130,6 +130,7 @@ fn a_machine_that_recovers_in_time_is_kept() {
     let healthy = world.objects[&id]["status"].clone();
     world.mark(&id);
     world.pass(|_, _| true);
+    assert_says(&world, "Ready", Truth::False, "Deleting Machine");
     world.patch(&id, json!({"status": healthy}));
     assert_eq!(changes(&world.converge()), [""; 0]);
     assert!(
