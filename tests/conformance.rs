@@ -217,6 +217,8 @@ fn another_providers_control_plane_is_judged_by_its_machines_whatever_it_claims(
             "conditions": claims,
         }),
     );
+    let uid = test.get(CLAIMANT)["metadata"]["uid"].clone();
+    let owner = json!({"apiVersion": format!("{group}/v1beta2"), "kind": "RKE2ControlPlane", "name": "demo", "uid": uid, "controller": true});
     let hook = format!("{}/rke2-cleanup", annotation::PRE_TERMINATE_HOOK_PREFIX);
     for name in ["a", "b", "old"] {
         let host = format!("InfraMachine/{name}");
@@ -226,7 +228,7 @@ fn another_providers_control_plane_is_judged_by_its_machines_whatever_it_claims(
         test.apply(json!({
             "apiVersion": "cluster.x-k8s.io/v1beta2",
             "kind": "Machine",
-            "metadata": {"name": name, "labels": {label::CONTROL_PLANE: ""}, "annotations": {&hook: ""}},
+            "metadata": {"name": name, "labels": {label::CONTROL_PLANE: ""}, "annotations": {&hook: ""}, "ownerReferences": [owner]},
             "spec": {"clusterName": "demo", "bootstrap": {"dataSecretName": "data"}, "infrastructureRef": reference(&host)},
         }));
     }
