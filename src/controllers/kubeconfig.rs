@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Secret;
 
 use crate::api::names::{label, secret};
 use crate::api::{Cluster, MetaExt, ObjectMeta, Resource, Timestamp};
-use crate::pki::{self, Algorithm, Authority, Purpose};
+use crate::pki::{self, Algorithm, Authority, Purpose, Validity};
 use crate::runtime::{Owner, Plan, Write};
 
 /// `signer` is the Secret of the cluster's CA. `None` while the Cluster has no endpoint.
@@ -49,9 +49,13 @@ fn contents(live: &Secret) -> Option<&[u8]> {
     Some(&live.data.as_ref()?.get(secret::VALUE)?.0)
 }
 
+pub fn validity(live: &Secret) -> Option<Validity> {
+    pki::kubeconfig_validity(contents(live)?)
+}
+
 /// When its client certificate runs out, if half of its life is over. Until then, the plan is woken for that moment.
 pub fn past_half_life<K: Clone>(live: &Secret, now: Timestamp, plan: &mut Plan<K>) -> Option<Timestamp> {
-    let validity = pki::kubeconfig_validity(contents(live)?)?;
+    let validity = validity(live)?;
     if now < validity.half_life() {
         plan.wake_by(validity.half_life());
         return None;

@@ -134,9 +134,7 @@ pub(super) fn machines(machines: &[Arc<Machine>], scrape: &mut Scrape) {
         }
     }
     for ([namespace, name], expiry) in expiries {
-        scrape
-            .gauge("capstan_cluster_certificate_expiration_timestamp_seconds", "When it expires")
-            .add_time(&[namespace, name, ("certificate", "machines")], expiry);
+        scrape.certificate_expiries().add_time(&[namespace, name, ("certificate", "machines")], expiry);
     }
 }
 

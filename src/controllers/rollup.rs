@@ -48,13 +48,16 @@ pub fn all(machines: &[&Machine], r#type: &str, reasons: Reasons) -> Verdict {
     Verdict::all_objects(reasons, "Machine", verdicts)
 }
 
+/// A health check has asked for it to be replaced.
+pub fn is_condemned(machine: &Machine) -> bool {
+    [condition::HEALTH_CHECK_SUCCEEDED, condition::OWNER_REMEDIATED]
+        .iter()
+        .all(|r#type| machine.status.conditions.verdict(r#type).status == Truth::False)
+}
+
 pub fn remediating(machines: &[&Machine]) -> Verdict {
-    let is_marked = |machine: &&&Machine| {
-        [condition::HEALTH_CHECK_SUCCEEDED, condition::OWNER_REMEDIATED]
-            .iter()
-            .all(|r#type| machine.status.conditions.verdict(r#type).status == Truth::False)
-    };
-    let names: Vec<&str> = machines.iter().filter(is_marked).map(|machine| machine.metadata.name()).collect();
+    let condemned = machines.iter().filter(|machine| is_condemned(machine));
+    let names: Vec<&str> = condemned.map(|machine| machine.metadata.name()).collect();
     if names.is_empty() {
         Verdict::no("NotRemediating")
     } else {

@@ -33,6 +33,11 @@ impl Scrape {
         self.family(name, help, "counter", "_total")
     }
 
+    /// More than one source adds to this.
+    pub fn certificate_expiries(&mut self) -> &mut Samples {
+        self.gauge("capstan_cluster_certificate_expiration_timestamp_seconds", "When it expires")
+    }
+
     fn family(&mut self, name: &str, help: &str, r#type: &str, suffix: &str) -> &mut Samples {
         self.0.entry(name.to_owned()).or_insert_with(|| Samples {
             name: format!("{name}{suffix}"),

@@ -46,7 +46,7 @@ impl Workloads {
         {
             if let Some(expiry) = expiry {
                 scrape
-                    .gauge("capstan_cluster_certificate_expiration_timestamp_seconds", "When it expires")
+                    .certificate_expiries()
                     .add_time(&[namespace, name, ("certificate", certificate)], expiry);
             }
         }

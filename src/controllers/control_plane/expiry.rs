@@ -2,9 +2,10 @@
 
 use super::{Inside, Observed, health, members, secrets};
 use crate::api::conditions::{Truth, name_some};
-use crate::api::names::{annotation, secret};
+use crate::api::names::annotation;
 use crate::api::{CertificateExpiries, ControlPlane, Machine, MetaExt, SignedDuration, Time};
 use crate::contract::Referent;
+use crate::controllers::kubeconfig;
 use crate::pki::{self, Purpose};
 use crate::runtime::{Plan, Write};
 use crate::workload::{Component, Pod};
@@ -58,8 +59,7 @@ pub(super) fn status(observed: &Observed) -> CertificateExpiries {
     let authorities = [Purpose::ClusterCa, Purpose::EtcdCa, Purpose::FrontProxyCa].into_iter();
     let authorities = authorities
         .filter_map(|purpose| pki::validity(&secrets::pair(observed, purpose).ok()?.certificate).ok());
-    let kubeconfig = secrets::kubeconfig(observed)
-        .and_then(|found| pki::kubeconfig_validity(&found.data.as_ref()?.get(secret::VALUE)?.0));
+    let kubeconfig = secrets::kubeconfig(observed).and_then(kubeconfig::validity);
     CertificateExpiries {
         authorities: authorities.map(|validity| Time(validity.not_after)).min(),
         kubeconfig: kubeconfig.map(|validity| Time(validity.not_after)),

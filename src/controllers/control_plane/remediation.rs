@@ -34,10 +34,6 @@ impl Record {
     }
 }
 
-pub(super) fn is_due(machine: &Machine) -> bool {
-    rollup::remediating(&[machine]).is_true()
-}
-
 /// Starts on the first of `marked` that can go. `deletion` gives the writes for that, or refuses.
 pub(super) fn plan(
     observed: &Observed,
@@ -129,7 +125,7 @@ pub(super) fn close(observed: &Observed, is_change_due: bool, plan: &mut Plan<Co
     let subject = in_progress(observed)
         .and_then(|record| observed.machines().find(|machine| machine.metadata.name() == record.machine));
     let is_open = match subject {
-        Some(machine) => is_due(machine) || machine.metadata.is_deleting(),
+        Some(machine) => rollup::is_condemned(machine) || machine.metadata.is_deleting(),
         None => is_change_due && inheritance(observed).is_some(),
     };
     if !is_open && plan.object.metadata.annotation(KEY) == observed.control_plane.metadata.annotation(KEY) {
@@ -144,7 +140,7 @@ pub(super) fn explain(
     refusals: &Refusals,
     blocker: Option<&Hold>,
 ) {
-    for machine in machines.iter_mut().filter(|machine| is_due(machine)) {
+    for machine in machines.iter_mut().filter(|machine| rollup::is_condemned(machine)) {
         let verdict = match (refusals.get(machine.metadata.name()), blocker) {
             _ if machine.metadata.is_deleting() => {
                 Verdict::no("MachineDeleting").saying("It is being deleted")
@@ -173,7 +169,7 @@ pub(super) fn latest(observed: &Observed) -> Option<LastRemediation> {
 
 /// The Remediating condition.
 pub(super) fn verdict(observed: &Observed, machines: &[&Machine], blocker: Option<&Hold>) -> Verdict {
-    let marked = machines.iter().filter(|machine| is_due(machine)).map(|machine| {
+    let marked = machines.iter().filter(|machine| rollup::is_condemned(machine)).map(|machine| {
         let detail = machine.status.conditions.verdict(condition::OWNER_REMEDIATED).message;
         format!("* Machine {}: {detail}", machine.metadata.name())
     });

@@ -146,7 +146,7 @@ impl<'a> Roster<'a> {
         let is_other = |machine: &&Machine| except.is_none_or(|it| it.metadata.name != machine.metadata.name);
         for machine in self.staying.iter().copied().filter(is_other) {
             let name = machine.metadata.name();
-            let is_kept = !drift::is_outdated(machine) && !rollup::remediating(&[machine]).is_true();
+            let is_kept = !drift::is_outdated(machine) && !rollup::is_condemned(machine);
             let mut needed = self.vital_sign().into_iter().chain(health::types(self.observed.datastore));
             let is_wanting = |r#type: &&str| {
                 (is_kept || self.vital_sign() == Some(r#type)) && !machine.status.conditions.is_true(r#type)
@@ -286,7 +286,7 @@ impl<'a> Roster<'a> {
         let heirs = self.members().filter(|other| other.id != member.id && self.is_dependable(other));
         let prospects = |heir: &&Member| {
             self.machine_of(heir).map(|machine| {
-                let is_kept = self.is_healthy(machine) && !rollup::remediating(&[machine]).is_true();
+                let is_kept = self.is_healthy(machine) && !rollup::is_condemned(machine);
                 let metadata = &machine.metadata;
                 (!metadata.is_deleting(), is_kept, !drift::is_outdated(machine), &metadata.creation_timestamp)
             })

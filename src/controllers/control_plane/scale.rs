@@ -12,6 +12,7 @@ use crate::api::conditions::name_some;
 use crate::api::names::condition::{AVAILABLE, READY};
 use crate::api::{Cluster, ControlPlane, IntOrString, Machine, MetaExt, SignedDuration};
 use crate::controllers::disruption::{Reason, delete_machine};
+use crate::controllers::rollup;
 use crate::runtime::{Hold, Plan, WaitingFor};
 
 /// How long an outdated Machine may ail before it is deleted ahead of its replacement.
@@ -42,7 +43,7 @@ impl Step<'_> {
 
     fn is_anything_due(&self) -> bool {
         let is_due = |machine: &Machine| {
-            machine.metadata.is_deleting() || is_outdated(machine) || remediation::is_due(machine)
+            machine.metadata.is_deleting() || is_outdated(machine) || rollup::is_condemned(machine)
         };
         i32::try_from(self.machines.len()) != Ok(self.observed.control_plane.desired_replicas())
             || self.machines.iter().any(is_due)
@@ -102,7 +103,7 @@ impl Step<'_> {
             let is_silent = observed.api_server == ApiServer::Silent;
             is_silent.then(|| Vec::from_iter(delete_machine(&founder.metadata, reason))).ok_or_else(waiting)
         };
-        if remediation::is_due(founder) {
+        if rollup::is_condemned(founder) {
             remediation::plan(observed, &[founder], |_| deletion(Reason::Remediation), refusals, plan)
         } else if is_outdated(founder) && founder.spec.provider_id.is_none() {
             Some(deletion(Reason::Rollout).map(|writes| {
@@ -136,7 +137,7 @@ impl Step<'_> {
             &mut |plan| is_short.then(|| self.join(roster, supply.clone()?, plan)),
             &mut |plan| {
                 let mut marked = roster.staying.clone();
-                marked.retain(|machine| remediation::is_due(machine));
+                marked.retain(|machine| rollup::is_condemned(machine));
                 marked.sort_by_key(|it| {
                     (it.status.node_ref.is_some(), !roster.is_ailing(it), &it.metadata.creation_timestamp)
                 });
@@ -151,7 +152,7 @@ impl Step<'_> {
                 let machine = hopeless(roster, plan)?;
                 Some(supply.clone().and_then(|_| roster.retire(machine, Reason::Rollout, plan)))
             },
-            &mut |plan| self.roll(roster, supply.clone(), plan).filter(|_| !is_short),
+            &mut |plan| self.roll(roster, supply.clone(), plan),
         ];
         for attempt in attempts {
             match attempt(plan) {
@@ -232,7 +233,7 @@ fn has_surge(control_plane: &ControlPlane) -> bool {
 fn check_no_join(roster: &Roster<'_>, marked: &Machine) -> Result<(), Hold> {
     let is_joining = |machine: &&&Machine| {
         let lacks_member = roster.etcd.is_some() && roster.named_member(machine).is_none();
-        !remediation::is_due(machine) && (machine.status.node_ref.is_none() || lacks_member)
+        !rollup::is_condemned(machine) && (machine.status.node_ref.is_none() || lacks_member)
     };
     match roster.staying.iter().find(is_joining).filter(|_| !roster.is_ailing(marked)) {
         Some(machine) => Err(Hold::new(
@@ -249,7 +250,7 @@ fn check_successors(roster: &Roster<'_>, victim: Option<&Machine>) -> Result<(),
     let is_wanting = |machine: &&&Machine| {
         !is_outdated(machine)
             && victim.is_none_or(|victim| victim.metadata.name != machine.metadata.name)
-            && (remediation::is_due(machine)
+            && (rollup::is_condemned(machine)
                 || (is_good_loss && !machine.status.conditions.is_true(AVAILABLE)))
     };
     match roster.staying.iter().find(is_wanting).map(|machine| machine.metadata.name()) {

@@ -182,7 +182,7 @@ fn scaling_up(observed: &Observed, machines: &[&Machine], desired: i32, blocker:
         }
         None => {
             let is_at_rest = i32::try_from(machines.len()) == Ok(desired)
-                && !machines.iter().any(|it| drift::is_outdated(it) || remediation::is_due(it));
+                && !machines.iter().any(|it| drift::is_outdated(it) || rollup::is_condemned(it));
             let warning =
                 blocker.filter(|_| is_at_rest).map(|hold| format!("No Machine could be added. {hold}"));
             return Verdict::no("NotScalingUp").saying(warning.unwrap_or_default());

@@ -20,6 +20,7 @@ use super::replica::{FieldManagers, Member, Source};
 use crate::api::conditions::Conditions;
 use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp};
 use crate::contract::{ControlPlane, Referent};
+use crate::controllers::rollup;
 use crate::runtime::{Controller, Hold, Index, Manager, Plan, View};
 
 const MANAGERS: FieldManagers =
@@ -110,7 +111,7 @@ impl Controller for MachineSets {
         observe_machines(view, &mut observed).await?;
         observe_taken_names(view, &mut observed).await?;
 
-        let has_unhealthy = observed.machines().any(remediation::is_due);
+        let has_unhealthy = observed.machines().any(rollup::is_condemned);
         if let Some(owner) = set.metadata.owner_of_kind(&MachineDeployment::KIND) {
             let key = key.sibling(&owner.name);
             // `maxInFlight` may be a share of the replicas, which an outline leaves out.

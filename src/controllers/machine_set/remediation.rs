@@ -8,10 +8,6 @@ use crate::controllers::disruption::{Reason, delete_machine};
 use crate::controllers::rollup;
 use crate::runtime::{Hold, Plan, WaitingFor};
 
-pub(super) fn is_due(machine: &Machine) -> bool {
-    rollup::remediating(&[machine]).is_true()
-}
-
 /// `obstacle` is what would keep a replacement from being made. Returns why some Machines have to wait.
 pub(super) fn plan(
     observed: &Observed,
@@ -22,7 +18,7 @@ pub(super) fn plan(
     let is_leaving =
         |machine: &&Machine| machine.metadata.is_deleting() || surplus.contains(machine.metadata.name());
     let (in_flight, mut due): (Vec<&Machine>, Vec<&Machine>) =
-        observed.machines().filter(|machine| is_due(machine)).partition(is_leaving);
+        observed.machines().filter(|machine| rollup::is_condemned(machine)).partition(is_leaving);
     if due.is_empty() {
         return None;
     }

@@ -121,6 +121,15 @@ impl World {
         self.ids("Machine").into_iter().filter(|id| !self.site.hosts.contains_key(name(id))).collect()
     }
 
+    /// Runs until a Machine is made, and leaves that one without a host.
+    pub fn next_unborn(&mut self) -> String {
+        while self.unborn().is_empty() {
+            self.ids("Machine").iter().for_each(|id| self.advance(id));
+            self.settle();
+        }
+        self.unborn().remove(0)
+    }
+
     pub fn leading(&self) -> String {
         format!("Machine/{}", self.site.leader().unwrap().host)
     }

@@ -41,11 +41,7 @@ fn a_replacement_that_has_a_node_but_has_not_caught_up_holds_the_rollout() {
     let mut world = World::running(3);
     set_surge(&mut world, 0);
     outdate(&mut world);
-    while world.unborn().is_empty() {
-        world.ids("Machine").iter().for_each(|id| world.advance(id));
-        world.settle();
-    }
-    let new = world.unborn().remove(0);
+    let new = world.next_unborn();
     world.step_machine(&new);
     for words in ["etcd has no member", "etcd has no member", "is still a learner"] {
         world.step_host(&new);

@@ -163,10 +163,7 @@ fn a_founder_is_replaced_only_if_it_has_never_served() {
 fn a_living_machine_waits_for_the_last_replacement_to_join() {
     let mut world = World::running(5);
     world.following()[..2].iter().for_each(|id| world.mark(id));
-    while world.unborn().is_empty() {
-        world.ids("Machine").iter().for_each(|id| world.advance(id));
-        world.settle();
-    }
+    world.next_unborn();
     assert_eq!(world.site.members.len(), 4);
     assert_says(&world, "Remediating", Truth::True, "to join");
 }

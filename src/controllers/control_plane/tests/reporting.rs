@@ -7,7 +7,9 @@ use super::world::{CONTROL_PLANE, TEMPLATE, World};
 use super::{Change, assert_says, first_machine};
 use crate::api::conditions::{Truth, Verdict};
 use crate::api::{ControlPlane, Machine, SignedDuration};
+use crate::controllers::metrics;
 use crate::runtime::Outcome;
+use crate::telemetry::Scrape;
 use crate::workload::{Cause, Component, Outage};
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
@@ -227,4 +229,23 @@ fn an_expiry_that_cannot_be_read_is_not_passed_over() {
     world.now = world.plan().wake_at.unwrap();
     world.settle();
     assert_says(&world, "CertificatesAvailable", Truth::True, "expiry is not known");
+}
+
+#[test]
+fn the_first_of_the_machines_certificates_to_expire_is_a_metric() {
+    let mut world = World::running(3);
+    world.patch(
+        &world.ids("Machine")[1],
+        json!({"status": {"certificatesExpiryDate": "2027-06-01T00:00:00Z"}}),
+    );
+    let mut scrape = Scrape::default();
+    metrics::machines(&world.all(), &mut scrape);
+    let text = scrape.into_text();
+    let series: Vec<&str> =
+        text.lines().filter(|line| line.starts_with("capstan_cluster_certificate_")).collect();
+    let labels = r#"cluster_namespace="default",cluster_name="demo",certificate="machines""#;
+    assert_eq!(
+        series,
+        [format!("capstan_cluster_certificate_expiration_timestamp_seconds{{{labels}}} 1811808000")]
+    );
 }

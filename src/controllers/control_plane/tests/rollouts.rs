@@ -325,11 +325,7 @@ fn a_version_is_taken_back_after_its_kubelet_has_registered_and_failed_to_join()
     let mut world = World::running(3);
     set_surge(&mut world, 0);
     world.edit_spec(json!({"version": "v1.35.0"}));
-    while world.unborn().is_empty() {
-        world.ids("Machine").iter().for_each(|id| world.advance(id));
-        world.settle();
-    }
-    let failed = world.unborn().remove(0);
+    let failed = world.next_unborn();
     world.step_machine(&failed);
     world.step_host(&failed);
     world.host(&failed).has_asked_to_join = true;
