@@ -18,6 +18,7 @@ pub(super) enum Topic<'a> {
     Object(&'a Key),
     Outline(&'a Key),
     Index(&'a Index),
+    Any,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -201,6 +202,7 @@ impl Store {
 
         contents.listeners.iter().for_each(|listener| listener(key));
         self.readers.wake(&Topic::Object(key));
+        self.readers.wake(&Topic::Any);
         if old.as_ref().map(|entry| entry.outline) != new.as_ref().map(|entry| entry.outline) {
             self.readers.wake(&Topic::Outline(key));
         }

@@ -77,6 +77,12 @@ impl View {
         self.survey(index).await?.requiring(|_| true)
     }
 
+    /// In order of key. For a workload cluster: no pass scans a kind of the management cluster.
+    pub async fn all<K: Resource>(&self) -> Result<Vec<Arc<K>>, Hold> {
+        let store = self.open(&K::KIND, shape_of::<K>(), Topic::Any).await?;
+        in_order(store.all().iter().map(AsRef::as_ref))
+    }
+
     /// [`Self::find`], for a reader that can carry on when some of the objects do not decode.
     pub async fn survey<K: Resource>(&self, index: Index) -> Result<Survey<K>, Hold> {
         let store = self.open(&K::KIND, shape_of::<K>(), Topic::Index(&index)).await?;

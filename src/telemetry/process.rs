@@ -1,4 +1,4 @@
-//! The `process_*` metrics, from Linux's `/proc`.
+//! What the process uses, mostly from Linux's `/proc`.
 
 use std::fs;
 
@@ -22,10 +22,13 @@ pub(super) fn measure(scrape: &mut Scrape) {
     }
     let started = number_after(&system, "btime").zip(seconds(22)).map(|(boot, later)| boot + later);
     let open_files = fs::read_dir("/proc/self/fd").ok().map(|files| files.count() as f64);
+    let runtime = tokio::runtime::Handle::try_current().ok();
+    let tasks = runtime.map(|runtime| runtime.metrics().num_alive_tasks() as f64);
     for (name, help, value) in [
         ("process_start_time_seconds", "When the process started", started),
         ("process_resident_memory_bytes", "Memory in use", bytes("VmRSS:")),
         ("process_virtual_memory_bytes", "Address space in use", bytes("VmSize:")),
+        ("capstan_tasks", "Asynchronous tasks", tasks),
         ("process_open_fds", "Open files and sockets", open_files),
         ("process_max_fds", "The limit on open files", number_after(&limits, "Max open files")),
     ] {

@@ -22,6 +22,7 @@ const PROBE: &str = "/api/v1/nodes?limit=1&fieldSelector=metadata.name%3Dcapstan
 /// What passes see of a keeper.
 pub(super) struct Link {
     pub state: Mutex<Result<Cache, Outage>>,
+    pub connected_at: Mutex<Timestamp>,
     pub readers: Arc<Readers>,
     pub readings: Mutex<Readings>,
     /// From when a control plane first asks.
@@ -36,6 +37,7 @@ impl Link {
         let connecting = Outage { cause: Cause::Connecting, message, since: Timestamp::now() };
         Self {
             state: Mutex::new(Err(connecting)),
+            connected_at: Mutex::new(Timestamp::now()),
             readers: Arc::default(),
             readings: Mutex::default(),
             etcd: OnceLock::new(),
@@ -175,6 +177,7 @@ impl Keeper {
             (Ok((_, false)), _) => return,
             (Ok((cache, true)), _) => {
                 tracing::info!("connected");
+                *self.link.connected_at.lock() = Timestamp::now();
                 Ok(cache)
             }
             (Err((cause, message)), Ok(_)) => {

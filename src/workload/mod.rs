@@ -111,6 +111,15 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// When the cluster last came up, as far as this process knows.
+    pub fn since(&self) -> Timestamp {
+        *self.link.connected_at.lock()
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<Arc<Node>>, Outage> {
+        self.view.all().await.map_err(|hold| self.outage(hold))
+    }
+
     pub async fn node(&self, name: &str) -> Result<Option<Arc<Node>>, Outage> {
         self.view.get(&Key::cluster_scoped(name)).await.map_err(|hold| self.outage(hold))
     }
