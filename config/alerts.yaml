@@ -55,6 +55,16 @@ groups:
           severity: warning
         annotations:
           summary: Cluster {{ $labels.namespace }}/{{ $labels.name }} is not Available.
+      - alert: CapstanRemediationHeld
+        expr: >-
+          max by (namespace, name, cluster_name) (
+            capi_machinehealthcheck_status_condition{type="RemediationHeld", status="True"} and on (job, instance) capstan_build_info
+          ) == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: MachineHealthCheck {{ $labels.namespace }}/{{ $labels.name }} has unhealthy Machines that it does not repair.
       - alert: CapstanClusterDeletionStuck
         expr: max by (namespace, name) (capi_cluster_status_phase{phase="Deleting"} and on (job, instance) capstan_build_info) == 1
         for: 1h

@@ -301,7 +301,9 @@ spec:
                             minProperties: 1
                             properties:
                               nodeStartupTimeoutSeconds:
-                                description: How long a Machine may go without a Node. 0 means for ever.
+                                description: >-
+                                  How long a Machine may go without a Node. The default is 600, the least is 30,
+                                  and 0 means for ever.
                                 format: int32
                                 minimum: 0
                                 type: integer
@@ -640,7 +642,9 @@ spec:
                                   minProperties: 1
                                   properties:
                                     nodeStartupTimeoutSeconds:
-                                      description: How long a Machine may go without a Node. 0 means for ever.
+                                      description: >-
+                                        How long a Machine may go without a Node. The default is 600, the least is 30,
+                                        and 0 means for ever.
                                       format: int32
                                       minimum: 0
                                       type: integer

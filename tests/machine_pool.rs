@@ -75,7 +75,7 @@ fn running_pool(test: &Test, name: &str) -> String {
 }
 
 /// [`POOL`], with Machines `a` and `b`. Returns their Nodes.
-fn pool_with_machines(test: &Test) -> [String; 2] {
+pub fn pool_with_machines(test: &Test) -> [String; 2] {
     new_pool(test, "pool", 2);
     test.patch_status(HOSTS, json!({"infrastructureMachineKind": "InfraMachine"}));
     let nodes = ["a", "b"].map(|host| add_host(test, host));
@@ -95,7 +95,7 @@ fn add_host(test: &Test, host: &str) -> String {
     test.add_node(host)
 }
 
-fn cut_off(test: &Test) {
+pub fn cut_off(test: &Test) {
     let nobody_listens = json!("https://127.0.0.1:1");
     test.write_kubeconfig("demo", &edited_kubeconfig(test, "/clusters/0/cluster/server", nobody_listens));
 }

@@ -10,6 +10,7 @@ mod crds;
 mod describe;
 mod drain;
 mod flags;
+mod health_check;
 mod kubeadm_config;
 mod leader;
 mod machine;

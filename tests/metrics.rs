@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::cluster::apply_cluster;
+use crate::health_check::health_check;
 use crate::machine::hosted_cluster;
 use crate::machine_pool::{apply_pool, list, wait_for_size};
 use crate::machine_set::workers;
@@ -162,6 +163,8 @@ fn run_cluster_with_workers(test: &Test) {
     wait_for_size(test, "MachinePool/pool", 1);
     test.apply(workers("MachineDeployment", 0, &test.worker_template("demo", "small")));
     test.wait_condition("MachineDeployment/workers", "Available", "True");
+    test.apply(health_check(json!({"remediation": {"triggerIf": {"unhealthyLessThanOrEqualTo": 0}}})));
+    test.wait_field("MachineHealthCheck/check", "/status/currentHealthy", 1);
     test.wait_condition("Cluster/demo", "Available", "True");
 }
 
@@ -204,6 +207,11 @@ fn prometheus_follows_a_cluster_from_health_through_faults_to_deletion() {
     }
     prometheus.wait_for_alerts(&[]);
 
+    test.set_node_ready(&format!("Node/{}", test.node_name("a")), false);
+    prometheus.wait_for_alerts(&["ClusterUnavailable", "RemediationHeld"]);
+    test.set_node_ready(&format!("Node/{}", test.node_name("a")), true);
+    prometheus.wait_for_alerts(&[]);
+
     // A kubeconfig that is about to expire, for a server that is not there.
     let signer = Authority::load(&authority(DAY * 365)).unwrap();
     let long_ago = Timestamp::now() - DAY * 360;
@@ -243,6 +251,7 @@ fn prometheus_follows_a_cluster_from_health_through_faults_to_deletion() {
     test.connect_workload("demo");
     test.delete("Cluster/demo");
     test.wait_gone("Cluster/demo");
+    test.wait_gone("MachineHealthCheck/check");
     prometheus.wait(
         r#"absent({job="capstan",name="demo"} or {job="capstan",cluster_name="demo"}) and on () up == 1"#,
     );

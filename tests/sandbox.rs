@@ -1,6 +1,7 @@
 //! The sandbox, used as a person would: through `capstan` and kubectl.
 
 mod example;
+mod healing;
 mod hosts;
 mod recording;
 mod rollout;

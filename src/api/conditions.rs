@@ -150,6 +150,16 @@ pub struct Stamp {
     pub now: Timestamp,
 }
 
+impl Truth {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::True => "True",
+            Self::False => "False",
+            Self::Unknown => "Unknown",
+        }
+    }
+}
+
 impl Stamp {
     pub fn new(metadata: &super::ObjectMeta, now: Timestamp) -> Self {
         Self { generation: metadata.generation, now }
@@ -189,6 +199,10 @@ impl Conditions {
 
     pub fn is_true(&self, r#type: &str) -> bool {
         self.get(r#type).is_some_and(|condition| condition.status == Truth::True)
+    }
+
+    pub fn is_false(&self, r#type: &str) -> bool {
+        self.get(r#type).is_some_and(|condition| condition.status == Truth::False)
     }
 
     /// What the condition says. One that is missing is Unknown.
@@ -264,6 +278,10 @@ impl LegacyConditions {
 
     pub fn is_true(&self, r#type: &str) -> bool {
         self.get(r#type).is_some_and(|condition| condition.status == Truth::True)
+    }
+
+    pub fn remove(&mut self, r#type: &str) {
+        self.0.retain(|condition| condition.r#type != r#type);
     }
 
     /// Sets one condition in place. In this list a True condition has no reason, and only a False one a severity.

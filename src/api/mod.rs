@@ -24,6 +24,7 @@ pub use cluster::*;
 pub use common::*;
 pub use control_plane::*;
 pub use drain_rule::*;
+pub use health_check::MachineHealthCheck;
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 pub use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 pub use k8s_openapi::jiff::{SignedDuration, Timestamp};
@@ -43,6 +44,7 @@ pub fn crds() -> Vec<serde_json::Value> {
         machine_deployment::crd(),
         machine_set::crd(),
         machine_pool::crd(),
+        health_check::crd(),
         drain_rule::crd(),
     ];
     [core, control_plane::crds(), bootstrap::crds()].concat()

@@ -67,6 +67,16 @@ pub mod annotation {
     /// On a bootstrap object: a digest of the spec that it was made from.
     pub const BOOTSTRAP_DIGEST: &str = "capstan.cluster.x-k8s.io/bootstrap-digest";
 
+    // For health checks.
+    pub const SKIP_REMEDIATION: &str = "cluster.x-k8s.io/skip-remediation";
+    pub const REMEDIATE_MACHINE: &str = "cluster.x-k8s.io/remediate-machine";
+    /// On a health check: the user's leave to go on past its threshold.
+    pub const REPAIR_ONE_AT_A_TIME: &str = "capstan.cluster.x-k8s.io/repair-one-at-a-time";
+    /// On a health check: the repairs that have not led to a healthy Machine yet.
+    pub const REPAIRS: &str = "capstan.cluster.x-k8s.io/repairs";
+    /// On a Cluster: the state of the hold on repairs after most of its Nodes were lost together.
+    pub const OUTAGE: &str = "capstan.cluster.x-k8s.io/outage";
+
     // On control planes.
     pub const SKIP_COREDNS: &str = "controlplane.cluster.x-k8s.io/skip-coredns";
     pub const SKIP_KUBE_PROXY: &str = "controlplane.cluster.x-k8s.io/skip-kube-proxy";
@@ -142,6 +152,9 @@ pub mod condition {
     pub const NODE_HEALTHY: &str = "NodeHealthy";
     pub const HEALTH_CHECK_SUCCEEDED: &str = "HealthCheckSucceeded";
     pub const OWNER_REMEDIATED: &str = "OwnerRemediated";
+    pub const REMEDIATION_ALLOWED: &str = "RemediationAllowed";
+    /// Capstan's own. True while an unhealthy Machine waits for its health check's leave to be repaired.
+    pub const REMEDIATION_HELD: &str = "RemediationHeld";
 }
 
 pub mod secret {

@@ -76,6 +76,48 @@ impl Resource for Definition {
 }
 
 impl Definition {
+    fn in_force<'a>(
+        group: &str,
+        kind: &str,
+        mut definitions: impl Iterator<Item = &'a Self>,
+    ) -> Result<&'a Self, Unusable> {
+        match definitions.find(|definition| definition.is_established()) {
+            Some(definition) if definition.spec.scope == "Namespaced" => Ok(definition),
+            Some(definition) => Err(definition.unsupported("is not namespaced")),
+            None => Err(Unusable::not_installed(group, kind)),
+        }
+    }
+
+    /// Also gives the label that declares it, and that label's value.
+    fn contract(&self) -> Option<(Contract, &'static str, &str)> {
+        let labels =
+            [(Contract::V1Beta2, label::CONTRACT_V1BETA2), (Contract::V1Beta1, label::CONTRACT_V1BETA1)];
+        labels.into_iter().find_map(|(contract, key)| {
+            Some((contract, key, self.metadata.label(key).filter(|versions| !versions.is_empty())?))
+        })
+    }
+
+    fn serves(&self, name: &str) -> bool {
+        self.spec.versions.iter().any(|version| version.served && version.name == name)
+    }
+
+    fn kind_at(&self, version: &str) -> Kind {
+        let Spec { group, names, .. } = self.spec.clone();
+        Kind {
+            group: group.into(),
+            version: version.to_owned().into(),
+            name: names.kind.into(),
+            plural: names.plural.into(),
+        }
+    }
+
+    fn unsupported(&self, problem: &str) -> Unusable {
+        Unusable {
+            reason: "ContractNotSupported",
+            message: format!("CRD {} {problem}", self.metadata.name()),
+        }
+    }
+
     fn is_established(&self) -> bool {
         let mut conditions = self.status.conditions.iter().flatten();
         conditions.any(|condition| condition.r#type == "Established" && condition.status == "True")
@@ -114,39 +156,33 @@ impl ProviderKind {
     pub fn resolve<'a>(
         group: &str,
         kind: &str,
-        mut definitions: impl Iterator<Item = &'a Definition>,
+        definitions: impl Iterator<Item = &'a Definition>,
     ) -> Result<Self, Unusable> {
-        let Some(definition) = definitions.find(|definition| definition.is_established()) else {
-            return Err(Unusable::not_installed(group, kind));
+        let definition = Definition::in_force(group, kind, definitions)?;
+        let Some((contract, key, versions)) = definition.contract() else {
+            let (new, old) = (label::CONTRACT_V1BETA2, label::CONTRACT_V1BETA1);
+            return Err(definition.unsupported(&format!("has neither label {new} nor {old}")));
         };
-        let unsupported = |problem: String| Unusable {
-            reason: "ContractNotSupported",
-            message: format!("CRD {} {problem}", definition.metadata.name()),
+        let served = versions.split('_').filter(|name| definition.serves(name));
+        let Some(version) = served.max_by_key(|name| precedence(name)) else {
+            return Err(definition.unsupported(&format!("serves none of the versions in its label {key}")));
         };
-        if definition.spec.scope != "Namespaced" {
-            return Err(unsupported("is not namespaced".to_owned()));
+        Ok(Self { kind: definition.kind_at(version), contract })
+    }
+
+    /// [`Self::resolve`], for a reference that names the version. The CRD then needs no contract label.
+    pub fn resolve_at<'a>(
+        group: &str,
+        version: &str,
+        kind: &str,
+        definitions: impl Iterator<Item = &'a Definition>,
+    ) -> Result<Self, Unusable> {
+        let definition = Definition::in_force(group, kind, definitions)?;
+        if !definition.serves(version) {
+            return Err(definition.unsupported(&format!("does not serve {version}")));
         }
-        let labels =
-            [(Contract::V1Beta2, label::CONTRACT_V1BETA2), (Contract::V1Beta1, label::CONTRACT_V1BETA1)];
-        let declared = labels.into_iter().find_map(|(contract, key)| {
-            Some((contract, key, definition.metadata.label(key).filter(|versions| !versions.is_empty())?))
-        });
-        let Some((contract, key, versions)) = declared else {
-            return Err(unsupported(format!("has neither label {} nor {}", labels[0].1, labels[1].1)));
-        };
-        let is_served = |name: &&str| {
-            definition.spec.versions.iter().any(|version| version.served && version.name == *name)
-        };
-        let Some(version) = versions.split('_').filter(is_served).max_by_key(|name| precedence(name)) else {
-            return Err(unsupported(format!("serves none of the versions in its label {key}")));
-        };
-        let kind = Kind {
-            group: group.to_owned().into(),
-            version: version.to_owned().into(),
-            name: kind.to_owned().into(),
-            plural: definition.spec.names.plural.clone().into(),
-        };
-        Ok(Self { kind, contract })
+        let contract = definition.contract().map_or(Contract::V1Beta2, |(contract, ..)| contract);
+        Ok(Self { kind: definition.kind_at(version), contract })
     }
 }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use crate::api::conditions::{Conditions, Truth};
 use crate::api::names::condition;
 use crate::api::{
-    Cluster, Machine, MachineDeployment, MachinePhase, MachinePool, MachineSpec, MetaExt, ObjectMeta,
-    ObjectRef, Time,
+    Cluster, Machine, MachineDeployment, MachineHealthCheck, MachinePhase, MachinePool, MachineSpec, MetaExt,
+    ObjectMeta, ObjectRef, Time,
 };
 use crate::telemetry::{Label, Scrape};
 
@@ -38,6 +38,8 @@ const CONDITIONS: &[&str] = &[
     condition::MACHINES_UP_TO_DATE,
     condition::PAUSED,
     condition::REMEDIATING,
+    condition::REMEDIATION_ALLOWED,
+    condition::REMEDIATION_HELD,
     condition::ROLLING_OUT,
     condition::SCALING_DOWN,
     condition::SCALING_UP,
@@ -109,6 +111,21 @@ pub(super) fn pool(pool: &MachinePool, scrape: &mut Scrape) {
         status.available_replicas,
         status.up_to_date_replicas,
     ]);
+}
+
+pub(super) fn health_check(check: &MachineHealthCheck, scrape: &mut Scrape) {
+    let MachineHealthCheck { metadata, spec, status } = check;
+    let mut object = Object::new("capi_machinehealthcheck", metadata, scrape);
+    object.labels.push(("cluster_name", &spec.cluster_name));
+    object.identity(&[]);
+    object.conditions(&status.conditions);
+    for (name, help, count) in [
+        ("status_expected_machines", "Machines that are checked", status.expected_machines),
+        ("status_current_healthy", "Machines that pass", status.current_healthy),
+        ("status_remediations_allowed", "Room left under the threshold", status.remediations_allowed),
+    ] {
+        count.into_iter().for_each(|count| object.gauge(name, help, &[], count));
+    }
 }
 
 /// Counts only: a series for each Machine would outweigh all the rest.
@@ -218,11 +235,9 @@ impl<'a> Object<'a> {
 
     fn conditions(&mut self, conditions: &Conditions) {
         for found in CONDITIONS.iter().filter_map(|r#type| conditions.get(r#type)) {
-            for (truth, status) in
-                [(Truth::True, "True"), (Truth::False, "False"), (Truth::Unknown, "Unknown")]
-            {
+            for truth in [Truth::True, Truth::False, Truth::Unknown] {
                 let (labels, holds) =
-                    ([("type", found.r#type.as_str()), ("status", status)], found.status == truth);
+                    ([("type", found.r#type.as_str()), ("status", truth.as_str())], found.status == truth);
                 self.gauge("status_condition", "1 for the condition's current status", &labels, holds);
                 if holds {
                     let since = found.last_transition_time.0.as_second() as f64;

@@ -1,10 +1,13 @@
 //! A folder per kind, and what they share.
 
+pub mod clearance;
 pub mod cluster;
 pub mod control_plane;
+mod digest;
 pub mod disruption;
 #[cfg(test)]
 mod fixtures;
+pub mod health_check;
 pub mod kubeadm_config;
 mod kubeconfig;
 pub mod machine;

@@ -5,10 +5,22 @@ use crate::api::names::{condition, label};
 use crate::api::{
     Cluster, LegacyStatus, Machine, MachinePool, MetaExt, ObjectMeta, ObjectRef, OwnerReference, Resource,
 };
-use crate::contract::{Provided, Referent, Role, Unusable};
-use crate::runtime::{Hold, Owner, Plan, View, Write};
+use crate::contract::{Definition, Provided, ProviderKind, Referent, Role, Unusable};
+use crate::runtime::{Hold, Index, Owner, Plan, View, Write};
 
 const CLAIMED: &str = "OwnedByAnother";
+
+/// A provider's kind at the version that a reference names.
+pub async fn kind_at(
+    view: &View,
+    api_version: &str,
+    kind: &str,
+) -> Result<Result<ProviderKind, Unusable>, Hold> {
+    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+    let definitions =
+        view.find::<Definition>(Index::Defines { group: group.to_owned(), kind: kind.to_owned() }).await?;
+    Ok(ProviderKind::resolve_at(group, version, kind, definitions.iter().map(AsRef::as_ref)))
+}
 
 /// Reads an object that has one user. If it belongs to another Cluster, Machine or MachinePool, it is neither used
 /// nor deleted: a mistyped reference must not cost someone else their machines.

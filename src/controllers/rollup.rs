@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::api::conditions::{Reasons, Truth, Verdict, name_some};
-use crate::api::names::{condition, label};
+use crate::api::conditions::{Reasons, Verdict, name_some};
+use crate::api::names::{annotation, condition, label};
 use crate::api::{Gate, Machine, MachineSetSpec, MetaExt, Polarity, VersionCount, WorkerCounts};
 
 /// How many have the condition True. A Machine is not ready, available or up to date from the moment that it is
@@ -48,11 +48,19 @@ pub fn all(machines: &[&Machine], r#type: &str, reasons: Reasons) -> Verdict {
     Verdict::all_objects(reasons, "Machine", verdicts)
 }
 
-/// A health check has asked for it to be replaced.
+/// A health check has asked for it to be replaced, and its user has not said otherwise since.
 pub fn is_condemned(machine: &Machine) -> bool {
-    [condition::HEALTH_CHECK_SUCCEEDED, condition::OWNER_REMEDIATED]
+    let is_false = |r#type: &str| machine.status.conditions.is_false(r#type);
+    is_false(condition::HEALTH_CHECK_SUCCEEDED)
+        && is_false(condition::OWNER_REMEDIATED)
+        && !is_exempt(machine)
+}
+
+/// Health checks leave it alone.
+pub fn is_exempt(machine: &Machine) -> bool {
+    [annotation::SKIP_REMEDIATION, annotation::PAUSED]
         .iter()
-        .all(|r#type| machine.status.conditions.verdict(r#type).status == Truth::False)
+        .any(|key| machine.metadata.annotation(key).is_some())
 }
 
 pub fn remediating(machines: &[&Machine]) -> Verdict {

@@ -38,6 +38,7 @@ impl Manager {
         ];
         // A status that came seconds late would look like a write to a converged Machine.
         flags.push("--machine-first-status-delay=1ms".to_owned());
+        flags.push("--remediation-settle-time=1ms".to_owned());
         let fixed = ["--insecure-diagnostics", "--webhook-port=0", "--logging-format=json", "--v=4"];
         flags.extend(fixed.iter().chain(extra_flags).map(|flag| flag.to_string()));
         Self { kubeconfig: file("kubeconfig"), flags, log: file("log"), address, process: None }

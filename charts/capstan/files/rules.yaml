@@ -3,7 +3,7 @@
 # In each namespace that it watches. Server-side apply needs `patch`, and `create` for a new object.
 fleet:
   - apiGroups: [cluster.x-k8s.io]
-    resources: [clusters]
+    resources: [clusters, machinehealthchecks]
     verbs: [get, list, watch, patch]
   - apiGroups: [cluster.x-k8s.io]
     resources: [machinedeployments, machinepools]
@@ -15,7 +15,9 @@ fleet:
     resources: [machinedrainrules]
     verbs: [list, watch]
   - apiGroups: [cluster.x-k8s.io]
-    resources: [clusters/status, machinedeployments/status, machinesets/status, machinepools/status, machines/status]
+    resources:
+      [clusters/status, machinedeployments/status, machinehealthchecks/status, machinesets/status, machinepools/status,
+      machines/status]
     verbs: [patch]
   # Capstan's own kinds, and those of most providers. A provider in another group brings a ClusterRole to aggregate.
   - apiGroups: [infrastructure.cluster.x-k8s.io, bootstrap.cluster.x-k8s.io]

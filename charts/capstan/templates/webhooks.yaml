@@ -6,6 +6,7 @@
   "cluster.x-k8s.io/v1beta2/machinedeployment"
   "cluster.x-k8s.io/v1beta2/machineset"
   "cluster.x-k8s.io/v1beta2/machinepool"
+  "cluster.x-k8s.io/v1beta2/machinehealthcheck"
   "controlplane.cluster.x-k8s.io/v1alpha1/controlplane"
 }}
 {{- $validated := concat $mutated (list

@@ -43,7 +43,10 @@ impl Crd {
     }
 
     pub fn short_name(mut self, name: &str) -> Self {
-        self.names["shortNames"] = json!([name]);
+        match self.names["shortNames"].as_array_mut() {
+            Some(names) => names.push(name.into()),
+            None => self.names["shortNames"] = json!([name]),
+        }
         self
     }
 

@@ -16,8 +16,10 @@ use futures::FutureExt;
 use self::leadership::Leadership;
 use self::selection::{Name, Selection};
 use self::unused::Unused;
+use crate::controllers::clearance::{self, Lookout};
 use crate::controllers::{
-    cluster, control_plane, kubeadm_config, machine, machine_deployment, machine_pool, machine_set, preflight,
+    cluster, control_plane, health_check, kubeadm_config, machine, machine_deployment, machine_pool,
+    machine_set, preflight,
 };
 use crate::runtime::{
     Backoff, Cache, Election, Manager, Pacing, Rate, Server, Terms, parse_duration, parse_qps, termination,
@@ -95,6 +97,10 @@ pub struct Args {
     preflight: preflight::Options,
     #[command(flatten)]
     machine_pool: machine_pool::Options,
+    #[command(flatten)]
+    health_check: health_check::Options,
+    #[command(flatten)]
+    clearance: clearance::Options,
     #[command(flatten)]
     control_plane: control_plane::Options,
     #[command(flatten)]
@@ -186,17 +192,26 @@ impl Args {
             [(); 2].map(|()| Manager::new(&cache, pacing).filtered(filter.clone()));
         let grace = self.machine.remote_conditions_grace_period;
         let checks = self.preflight.checks(self.selection.has_preflight_checks());
+        let lookout = Lookout { workloads: workloads.clone(), options: self.clearance };
         for name in chosen {
             match name {
                 Name::Cluster => self.cluster.register(&mut core, &workloads),
                 Name::Machine => self.machine.register(&mut core, &workloads),
-                Name::MachineSet => self.machine_set.register(&mut core, checks.clone()),
+                Name::MachineSet => self.machine_set.register(&mut core, &lookout, checks.clone()),
                 Name::MachineDeployment => self.machine_deployment.register(&mut core, checks.clone()),
-                Name::MachinePool => self.machine_pool.register(&mut core, &workloads, grace),
+                Name::MachinePool => {
+                    self.machine_pool.register(
+                        &mut core,
+                        &lookout,
+                        grace,
+                        self.health_check.remediate_pool_machines,
+                    );
+                }
+                Name::MachineHealthCheck => self.health_check.register(&mut core, &lookout, grace),
                 Name::ControlPlane => {
                     let availability = self.cluster.remote_connection_grace_period;
                     let grace = control_plane::Grace { availability, machines: grace };
-                    self.control_plane.register(&mut core, &workloads, grace);
+                    self.control_plane.register(&mut core, &lookout, grace);
                 }
                 Name::KubeadmConfig => self.kubeadm_config.register(&mut bootstrap, &workloads),
             }

@@ -5,7 +5,7 @@ use clap::ValueEnum;
 #[derive(clap::Args)]
 pub(super) struct Selection {
     /// The controllers to run: `*` for all, `name` to add one, `-name` to leave one out. The names are cluster,
-    /// machine, machineset, machinedeployment, machinepool, controlplane and kubeadmconfig.
+    /// machine, machineset, machinedeployment, machinepool, machinehealthcheck, controlplane and kubeadmconfig.
     #[arg(long, value_delimiter = ',', default_value = "*", allow_hyphen_values = true, value_name = "LIST")]
     controllers: Vec<Choice>,
     /// Cluster API's feature gates, as NAME=true or NAME=false.
@@ -21,6 +21,7 @@ pub(super) enum Name {
     MachineSet,
     MachineDeployment,
     MachinePool,
+    MachineHealthCheck,
     ControlPlane,
     KubeadmConfig,
 }

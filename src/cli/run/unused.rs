@@ -2,7 +2,7 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-const WITH_VALUE: [&str; 18] = [
+const WITH_VALUE: [&str; 17] = [
     "clustercache-concurrency",
     "clusterclass-concurrency",
     "clusterresourceset-concurrency",
@@ -13,7 +13,6 @@ const WITH_VALUE: [&str; 18] = [
     "log-flush-frequency",
     "log-json-info-buffer-size",
     "log-text-info-buffer-size",
-    "machinehealthcheck-concurrency",
     "profiler-address",
     "runtime-extension-client-cert-file",
     "runtime-extension-client-key-file",

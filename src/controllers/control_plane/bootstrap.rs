@@ -1,11 +1,11 @@
 //! What the control plane needs to know of `spec.bootstrap`. Only a KubeadmConfig's spec is looked into.
 
-use aws_lc_rs::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigSpec};
 use crate::api::{InlineBootstrap, Resource};
+use crate::controllers::digest::digest_of;
 use crate::pki::Settings;
 use crate::runtime::{Hold, WaitingFor};
 
@@ -79,10 +79,4 @@ pub(super) fn spec_digest(bootstrap: &InlineBootstrap) -> String {
     // CoreDNS is not on the hosts.
     spec.cluster_configuration.dns = Default::default();
     digest_of(json!(spec))
-}
-
-pub(super) fn digest_of(mut value: Value) -> String {
-    value.sort_all_objects();
-    let hash = digest(&SHA256, value.to_string().as_bytes());
-    hash.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()
 }

@@ -29,6 +29,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Secret;
 
 use self::bootstrap::Datastore;
+use super::clearance::{Clearance, Lookout};
 use super::disruption::{self, Reason};
 use super::replica::{FieldManagers, Member, Source};
 use crate::api::conditions::Conditions;
@@ -37,7 +38,7 @@ use crate::api::{Cluster, ControlPlane, Kind, Machine, MachinePool, MetaExt, Res
 use crate::contract::{ProviderKind, Unusable};
 use crate::runtime::{Controller, Hold, Manager, Owner, Plan, View, parse_duration};
 use crate::workload::etcd::{Report, Timeouts};
-use crate::workload::{Node, Outage, Pod, Workloads};
+use crate::workload::{Node, Outage, Pod};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -54,12 +55,12 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager, workloads: &Workloads, grace: Grace) {
+    pub fn register(&self, manager: &mut Manager, lookout: &Lookout, grace: Grace) {
         let reasons = [Reason::ScaleDown, Reason::Rollout, Reason::Remediation, Reason::OwnerDeleted];
         disruption::announce(ControlPlanes::NAME, &reasons);
         let timeouts =
             Timeouts { dial: self.etcd_dial_timeout_duration, call: self.etcd_call_timeout_duration };
-        let controller = ControlPlanes { workloads: workloads.clone(), timeouts, grace };
+        let controller = ControlPlanes { lookout: lookout.clone(), timeouts, grace };
         manager.add(controller, self.controlplane_concurrency);
     }
 }
@@ -72,7 +73,7 @@ pub struct Grace {
 }
 
 struct ControlPlanes {
-    workloads: Workloads,
+    lookout: Lookout,
     timeouts: Timeouts,
     grace: Grace,
 }
@@ -119,6 +120,7 @@ struct Observed {
     secrets: Vec<Arc<Secret>>,
     api_server: ApiServer,
     inside: Result<Inside, Outage>,
+    clearance: Clearance,
     grace: Grace,
     now: Timestamp,
 }

@@ -10,6 +10,7 @@ use super::bootstrap::Datastore;
 use super::{ApiServer, ControlPlanes, Face, Inside, Observed, expiry, members, plan, secrets, upgrade};
 use crate::api::names::label;
 use crate::api::{Cluster, ControlPlane, Key, Machine, MetaExt, ObjectMeta, Timestamp};
+use crate::controllers::clearance::Clearance;
 use crate::controllers::replica::{Member, Source};
 use crate::pki::Purpose;
 use crate::runtime::{Controller, Hold, Index, View};
@@ -25,8 +26,10 @@ impl ControlPlanes {
     ) -> anyhow::Result<Observed> {
         let mut observed = self.management(view, control_plane, face).await?;
         let Some(cluster) = observed.cluster.clone() else { return Ok(observed) };
-        let connection = self.workloads.connect(view, &cluster);
-        if !plan::is_initialized(&observed) {
+        let connection = self.lookout.workloads.connect(view, &cluster);
+        if plan::is_initialized(&observed) {
+            observed.clearance = self.lookout.over(connection.as_ref().ok(), observed.now);
+        } else {
             observed.api_server = api_server(&connection, observed.datastore).await;
         }
         observed.inside = match connection {
@@ -86,6 +89,7 @@ impl ControlPlanes {
             secrets,
             api_server: ApiServer::Unknown,
             inside: Err(lasting_outage("There is no Cluster")),
+            clearance: Clearance::Given,
             grace: self.grace,
             now: view.now(),
         })
@@ -151,7 +155,12 @@ impl ControlPlanes {
         let ready = nodes.iter().filter(is_ready).cloned().collect();
         let is_urgent =
             (observed.machines()).any(|it| it.metadata.is_deleting() && !members::has_served(observed, it));
-        self.workloads.etcd(view, cluster, Inquiry { authority, nodes, ready, is_urgent }, self.timeouts)
+        self.lookout.workloads.etcd(
+            view,
+            cluster,
+            Inquiry { authority, nodes, ready, is_urgent },
+            self.timeouts,
+        )
     }
 }
 

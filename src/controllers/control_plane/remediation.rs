@@ -45,8 +45,10 @@ pub(super) fn plan(
     let mut first_refusal = None;
     for machine in marked {
         let name = machine.metadata.name();
-        let permitted = retry_count(observed, machine, plan)
-            .and_then(|count| Ok((count, deletion(machine).map_err(|hold| (DEFERRED, hold))?)));
+        let permitted = retry_count(observed, machine, plan).and_then(|count| {
+            let writes = deletion(machine).and_then(|writes| observed.clearance.check(plan).map(|()| writes));
+            Ok((count, writes.map_err(|hold| (DEFERRED, hold))?))
+        });
         match permitted {
             Ok((retry_count, writes)) => {
                 // The record is stored first, and the next pass deletes.

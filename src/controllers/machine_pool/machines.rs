@@ -9,10 +9,12 @@ use crate::api::version::normalized;
 use crate::api::{Bootstrap, Machine, MachinePool, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource};
 use crate::contract::{InfraMachine, Provided, Referent};
 use crate::controllers::disruption::{Reason, delete_machine};
-use crate::controllers::provided;
+use crate::controllers::{provided, rollup};
 use crate::runtime::{Owner, Plan, WaitingFor, Write, intent};
 
 const FIELD_MANAGER: &str = "machinepool-controller";
+/// So that a pass ends well within its time limit.
+const MOST_REMEDIATED_IN_A_PASS: usize = 50;
 
 /// Those that the pool controls, and those with its label that nothing controls, as after a restore.
 pub(super) fn of_pool(observed: &Observed) -> Vec<&Machine> {
@@ -29,6 +31,7 @@ pub(super) fn of_pool(observed: &Observed) -> Vec<&Machine> {
 pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut Plan<MachinePool>) {
     let Some(kind) = observed.machine_kind().filter(|_| observed.is_cluster_staying()) else { return };
     let pool = &*observed.pool;
+    let remediated = remediate(observed, plan);
     let own = by_host(of_pool(observed), kind);
     let all = by_host(observed.cluster_machines.iter().map(AsRef::as_ref), kind);
     let names: BTreeSet<&str> =
@@ -43,7 +46,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
         let name = host.metadata.name();
         let version = host.fields.provider_id.as_deref().and_then(|id| versions.get(id).copied());
         match own.get(name) {
-            Some(live) if live.metadata.is_deleting() => {}
+            Some(live) if live.metadata.is_deleting() || remediated.contains(live.metadata.name()) => {}
             Some(live) => {
                 let machine =
                     wanted(pool, host, live.metadata.name(), version.or(live.spec.version.as_deref()));
@@ -69,6 +72,22 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
     if membership.is_complete {
         retire(observed, plan);
     }
+}
+
+/// Deletes the Machines that a health check has marked, and gives their names. The provider then replaces the hosts.
+fn remediate<'a>(observed: &'a Observed, plan: &mut Plan<MachinePool>) -> BTreeSet<&'a str> {
+    let mut due = of_pool(observed);
+    due.retain(|it| {
+        rollup::is_condemned(it) && !it.metadata.is_deleting() && !has_lost_its_host(observed, it)
+    });
+    let Some(clearance) = observed.clearance.filter(|_| !due.is_empty()) else { return BTreeSet::new() };
+    if let Err(hold) = clearance.check(plan) {
+        plan.wait(hold.reason, &hold);
+        return BTreeSet::new();
+    }
+    due.truncate(MOST_REMEDIATED_IN_A_PASS);
+    due.iter().for_each(|machine| plan.write(delete_machine(&machine.metadata, Reason::Remediation)));
+    due.into_iter().map(|machine| machine.metadata.name()).collect()
 }
 
 /// By the name of their infrastructure object, which older releases of upstream did not give to the Machine.

@@ -15,15 +15,16 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::clearance::{Clearance, Lookout};
 use super::disruption::{self, Reason};
-use super::{metrics, provided};
+use super::{metrics, provided, rollup};
 use crate::api::conditions::Conditions;
 use crate::api::names::label;
 use crate::api::{Cluster, Machine, MachinePool, MetaExt, ObjectMeta, Timestamp};
 use crate::contract::{BootstrapConfig, InfraMachine, InfraMachinePool, Provided, Referent};
 use crate::runtime::{Controller, Hold, Index, Manager, Plan, View};
 use crate::telemetry::Scrape;
-use crate::workload::{Node, Outage, Workloads};
+use crate::workload::{Node, Outage};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -35,15 +36,23 @@ pub struct Options {
 
 impl Options {
     /// For as long as `grace_period`, the pools of an unreachable cluster keep their last known status.
-    pub fn register(&self, manager: &mut Manager, workloads: &Workloads, grace_period: Duration) {
-        disruption::announce(Pools::NAME, &[Reason::HostGone, Reason::OwnerDeleted]);
-        manager.add(Pools { workloads: workloads.clone(), grace_period }, self.machinepool_concurrency);
+    pub fn register(
+        &self,
+        manager: &mut Manager,
+        lookout: &Lookout,
+        grace_period: Duration,
+        remediates: bool,
+    ) {
+        disruption::announce(Pools::NAME, &[Reason::HostGone, Reason::Remediation, Reason::OwnerDeleted]);
+        manager
+            .add(Pools { lookout: lookout.clone(), grace_period, remediates }, self.machinepool_concurrency);
     }
 }
 
 struct Pools {
-    workloads: Workloads,
+    lookout: Lookout,
     grace_period: Duration,
+    remediates: bool,
 }
 
 struct Observed {
@@ -61,6 +70,8 @@ struct Observed {
     cluster_pools: Vec<Arc<MachinePool>>,
     /// In order of name: the Nodes that the provider, the pool's spec or its status points at.
     nodes: Result<Vec<Arc<Node>>, Outage>,
+    /// `None` if no Machine is to be deleted for ill health.
+    clearance: Option<Clearance>,
     grace_period: Duration,
     now: Timestamp,
 }
@@ -110,6 +121,7 @@ impl Controller for Pools {
                 Vec::new()
             },
             nodes: Ok(Vec::new()),
+            clearance: None,
             grace_period: self.grace_period,
             now: view.now(),
         };
@@ -122,6 +134,9 @@ impl Controller for Pools {
             observed.unlisted_hosts = unlisted_hosts(view, &observed).await?;
         }
         observed.nodes = self.nodes(view, &observed).await;
+        if self.remediates && machines::of_pool(&observed).into_iter().any(rollup::is_condemned) {
+            observed.clearance = Some(self.lookout.clearance(view, observed.cluster.as_deref()));
+        }
         Ok(plan::plan(&observed))
     }
 
@@ -147,7 +162,7 @@ impl Pools {
         let Some(cluster) = observed.cluster.as_ref().filter(|_| may_have_nodes) else {
             return Ok(Vec::new());
         };
-        let connection = self.workloads.connect(view, cluster)?;
+        let connection = self.lookout.workloads.connect(view, cluster)?;
         let mut nodes = BTreeMap::new();
         for id in ids {
             nodes

@@ -14,6 +14,7 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use self::members::Claim;
+use super::clearance::{Clearance, Lookout};
 use super::disruption::{self, Reason};
 use super::preflight::{self, Candidate, Check};
 use super::replica::{FieldManagers, Member, Source};
@@ -39,14 +40,15 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager, checks: Vec<Check>) {
+    pub fn register(&self, manager: &mut Manager, lookout: &Lookout, checks: Vec<Check>) {
         let reasons = [Reason::ScaleDown, Reason::Rollout, Reason::Remediation, Reason::OwnerDeleted];
         disruption::announce(MachineSets::NAME, &reasons);
-        manager.add(MachineSets { checks }, self.machineset_concurrency);
+        manager.add(MachineSets { lookout: lookout.clone(), checks }, self.machineset_concurrency);
     }
 }
 
 struct MachineSets {
+    lookout: Lookout,
     checks: Vec<Check>,
 }
 
@@ -65,6 +67,8 @@ struct Observed {
     /// Read only while a Machine is to be added or replaced.
     control_plane: Option<Referent<ControlPlane>>,
     checks: Vec<Check>,
+    /// Asked for only while a Machine is to be replaced.
+    clearance: Clearance,
     now: Timestamp,
 }
 
@@ -103,6 +107,7 @@ impl Controller for MachineSets {
             bootstrap: None,
             control_plane: None,
             checks: self.checks.clone(),
+            clearance: Clearance::Given,
             now: view.now(),
         };
         if let Some(reference) = &template.bootstrap.config_ref {
@@ -112,6 +117,9 @@ impl Controller for MachineSets {
         observe_taken_names(view, &mut observed).await?;
 
         let has_unhealthy = observed.machines().any(rollup::is_condemned);
+        if has_unhealthy {
+            observed.clearance = self.lookout.clearance(view, observed.cluster.as_deref());
+        }
         if let Some(owner) = set.metadata.owner_of_kind(&MachineDeployment::KIND) {
             let key = key.sibling(&owner.name);
             // `maxInFlight` may be a share of the replicas, which an outline leaves out.

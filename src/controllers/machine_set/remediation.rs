@@ -23,16 +23,22 @@ pub(super) fn plan(
         return None;
     }
     let permitted = obstacle.cloned().map_or_else(|| observed.preflight(), Err);
-    let hold = match permitted.and_then(|()| limit(observed)) {
-        Ok(limit) => {
-            let room = limit.saturating_sub(in_flight.len());
+    let room = permitted.and_then(|()| limit(observed)).and_then(|limit| {
+        let full =
+            Hold::new(WaitingFor::Deletion, format!("spec.remediation.maxInFlight allows {limit} at a time"));
+        match limit.saturating_sub(in_flight.len()) {
+            0 => Err(full),
+            room => observed.clearance.check(plan).map(|()| (room, full)),
+        }
+    });
+    let hold = match room {
+        Ok((room, full)) => {
             // The newest is the least likely to run anything.
             due.sort_by(|a, b| b.metadata.creation_timestamp.cmp(&a.metadata.creation_timestamp));
             for machine in due.iter().take(room.min(BATCH)) {
                 plan.write_apart(delete_machine(&machine.metadata, Reason::Remediation));
             }
-            let message = format!("spec.remediation.maxInFlight allows {limit} at a time");
-            (due.len() > room).then(|| Hold::new(WaitingFor::Deletion, message))?
+            (due.len() > room).then_some(full)?
         }
         Err(hold) => hold,
     };

@@ -70,6 +70,7 @@ impl Observed {
             bootstrap: None,
             control_plane: None,
             checks: Check::ALL.to_vec(),
+            clearance: Clearance::Given,
             now: now(),
         }
     }
@@ -232,6 +233,16 @@ fn condemned_machines_are_deleted_within_max_in_flight_and_only_if_they_can_be_r
     observed.edit_machine(2, deleted());
     assert_eq!(observed.writes(), ["Remediation m1"]);
     assert!(observed.message("Remediating").contains("allows 2 at a time"));
+
+    let later = now() + SignedDuration::from_secs(60);
+    for (clearance, says) in
+        [(Clearance::Unreachable, "cannot be reached"), (Clearance::From(later), "report in")]
+    {
+        observed.clearance = clearance;
+        assert_eq!(observed.writes(), [""; 0]);
+        assert!(observed.message("Remediating").contains(says));
+    }
+    assert_eq!(plan::plan(&observed).wake_at, Some(later));
 
     observed.infrastructure.template =
         Referent::Absent(Kind::new(GROUP, "v1", "HostTemplate", ""), Key::new("", "a"));

@@ -9,8 +9,10 @@ use super::{Member, Pattern, named};
 use crate::api::names::annotation;
 use crate::api::{
     Bootstrap, Cluster, Key, Kind, Machine, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource,
+    TemplateRef,
 };
 use crate::contract::{ProviderKind, Referent, Template, Unusable};
+use crate::controllers::provided;
 use crate::runtime::{Hold, Owner, View, WaitingFor, Write, intent};
 
 /// The annotations that say what a part was made from.
@@ -29,6 +31,18 @@ impl Source {
         Ok(Self {
             template: view.referent(namespace, reference).await?,
             instance_kind: view.provider_kind(&reference.api_group, instance).await?,
+        })
+    }
+
+    /// [`Self::observe`], for a reference that names the version.
+    pub async fn observe_at(view: &View, namespace: &str, reference: &TemplateRef) -> Result<Self, Hold> {
+        let TemplateRef { api_version, kind, name } = reference;
+        Ok(Self {
+            template: match provided::kind_at(view, api_version, kind).await? {
+                Ok(provider) => view.referent_of(provider, Key::new(namespace, name)).await,
+                Err(unusable) => Referent::Unusable(unusable),
+            },
+            instance_kind: provided::kind_at(view, api_version, Template::instance_kind(kind)).await?,
         })
     }
 

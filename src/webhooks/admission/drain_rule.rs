@@ -1,11 +1,9 @@
 //! MachineDrainRule.
 
-use serde::Deserialize;
-
-use super::field::{Field, clipped};
+use super::field::Field;
 use super::findings::Findings;
 use super::metadata;
-use crate::api::{DrainBehavior, LabelSelector};
+use crate::api::DrainBehavior;
 
 pub(super) fn validate(rule: &Field, found: &mut Findings) {
     let (spec, order) = (rule.at("spec"), rule.at("spec.drain.order"));
@@ -14,12 +12,7 @@ pub(super) fn validate(rule: &Field, found: &mut Findings) {
     }
     for (list, second) in [("machines", "clusterSelector"), ("pods", "namespaceSelector")] {
         for selector in spec.at(list).items().flat_map(|entry| [entry.at("selector"), entry.at(second)]) {
-            metadata::validate_selector(&selector, found);
-            if let Some(problem) =
-                LabelSelector::deserialize(selector.value).ok().and_then(|read| read.problem())
-            {
-                found.invalid(&selector, format!("is not valid: {}", clipped(&problem)));
-            }
+            metadata::validate_whole_selector(&selector, found);
         }
     }
 }

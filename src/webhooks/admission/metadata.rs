@@ -1,7 +1,10 @@
 //! Kubernetes' rules for labels and annotations, which the API server applies only to an object's own.
 
-use super::field::{Field, quoted};
+use serde::Deserialize;
+
+use super::field::{Field, clipped, quoted};
 use super::findings::Findings;
+use crate::api::LabelSelector;
 
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 const NAME_RULE: &str =
@@ -24,6 +27,14 @@ pub(super) fn validate(metadata: &Field, found: &mut Findings) {
 }
 
 /// The syntax of its keys and values.
+/// Its operators too.
+pub(super) fn validate_whole_selector(selector: &Field, found: &mut Findings) {
+    validate_selector(selector, found);
+    if let Some(problem) = LabelSelector::deserialize(selector.value).ok().and_then(|read| read.problem()) {
+        found.invalid(selector, format!("is not valid: {}", clipped(&problem)));
+    }
+}
+
 pub(super) fn validate_selector(selector: &Field, found: &mut Findings) {
     validate_labels(&selector.at("matchLabels"), found);
     for requirement in selector.at("matchExpressions").items() {

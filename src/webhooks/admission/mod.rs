@@ -9,6 +9,7 @@ mod defaults;
 mod drain_rule;
 mod field;
 mod findings;
+mod health_check;
 mod kubeadm_config;
 mod machine;
 mod machine_pool;
@@ -30,15 +31,16 @@ use self::findings::Findings;
 use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
 use crate::api::{
     Cluster, ControlPlane, ControlPlaneTemplate, Kind, Machine, MachineDeployment, MachineDrainRule,
-    MachinePool, MachineSet, Resource,
+    MachineHealthCheck, MachinePool, MachineSet, Resource,
 };
 
-pub static HOOKS: [Hook; 16] = [
+pub static HOOKS: [Hook; 18] = [
     Hook::mutating::<Cluster>(cluster::default),
     Hook::mutating::<Machine>(machine::default),
     Hook::mutating::<MachineDeployment>(workers::default_deployment),
     Hook::mutating::<MachineSet>(workers::default_set),
     Hook::mutating::<MachinePool>(machine_pool::default),
+    Hook::mutating::<MachineHealthCheck>(health_check::default),
     Hook::mutating::<ControlPlane>(control_plane::default),
     Hook::validating::<Cluster>(cluster::validate, Some(cluster::validate_change)),
     Hook::validating::<Machine>(machine::validate, Some(machine::validate_change)),
@@ -48,6 +50,7 @@ pub static HOOKS: [Hook; 16] = [
         .with_scale(workers::validate_count),
     Hook::validating::<MachineDrainRule>(drain_rule::validate, None),
     Hook::validating::<MachinePool>(machine_pool::validate, Some(machine::validate_change)),
+    Hook::validating::<MachineHealthCheck>(health_check::validate, Some(machine::validate_change)),
     Hook::validating::<ControlPlane>(control_plane::validate, Some(control_plane::validate_change)),
     Hook::validating::<ControlPlaneTemplate>(
         control_plane::validate_template,

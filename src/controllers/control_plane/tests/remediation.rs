@@ -9,6 +9,7 @@ use super::{Change, assert_says, changes, first_machine, name};
 use crate::api::conditions::Truth;
 use crate::api::names::annotation;
 use crate::api::{Machine, SignedDuration};
+use crate::controllers::clearance::Clearance;
 use crate::workload::{Cause, Outage};
 
 fn reason(world: &World, id: &str) -> String {
@@ -166,4 +167,15 @@ fn a_living_machine_waits_for_the_last_replacement_to_join() {
     world.next_unborn();
     assert_eq!(world.site.members.len(), 4);
     assert_says(&world, "Remediating", Truth::True, "to join");
+}
+
+#[test]
+fn a_marked_machine_gets_time_to_report_in_after_a_reconnect() {
+    let mut world = World::running(3);
+    let id = world.leading();
+    world.clearance = Clearance::From(world.now + SignedDuration::from_secs(60));
+    assert_eq!(fail(&mut world, &id), None);
+    assert_says(&world, "Remediating", Truth::True, "time to report in");
+    world.clearance = Clearance::Given;
+    assert!(fail(&mut world, &id).is_some());
 }

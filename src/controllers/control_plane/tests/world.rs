@@ -12,6 +12,7 @@ use super::site::Site;
 use crate::api::conditions::{Stamp, Verdict};
 use crate::api::{ControlPlane, Key, Kind, Machine, ObjectRef, Resource, Time, Timestamp};
 use crate::contract::{Contract, ProviderKind, Referent, Role, Unusable};
+use crate::controllers::clearance::Clearance;
 use crate::controllers::fixtures::merge;
 use crate::controllers::replica::{Declarations, Member, Source};
 use crate::runtime::{Declared, Plan, Verb, Write};
@@ -27,6 +28,7 @@ pub struct World {
     /// Kinds that have no CRD.
     pub uninstalled: Vec<&'static str>,
     pub api_server: ApiServer,
+    pub clearance: Clearance,
     pub now: Timestamp,
     pub site: Site,
     /// What was last applied to each Machine.
@@ -41,6 +43,7 @@ impl World {
             objects: BTreeMap::new(),
             uninstalled: Vec::new(),
             api_server: ApiServer::Silent,
+            clearance: Clearance::Given,
             now: Timestamp::from_second(1_800_000_000).unwrap(),
             site: Site::default(),
             applied: BTreeMap::new(),
@@ -359,6 +362,7 @@ impl World {
             secrets: self.all::<Secret>(),
             api_server: self.api_server,
             inside: Ok(Inside::default()),
+            clearance: self.clearance,
             grace: Grace { availability: Duration::from_secs(50), machines: Duration::from_secs(300) },
             now: self.now,
             face,

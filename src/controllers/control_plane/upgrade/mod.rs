@@ -16,6 +16,7 @@ use super::{Observed, bootstrap, members, plan};
 use crate::api::names::annotation;
 use crate::api::version::{self, Version};
 use crate::api::{ControlPlane, Key, Kind, MetaExt, SignedDuration};
+use crate::controllers::digest::digest_of;
 use crate::controllers::rollup;
 use crate::runtime::{Hold, Plan, WaitingFor, Write};
 
@@ -58,7 +59,7 @@ impl Task {
     }
 
     fn digest(self, target: &Target) -> String {
-        bootstrap::digest_of(match self {
+        digest_of(match self {
             Self::Preparation => target.configuration.clone(),
             Self::AddOns => json!(target.add_ons),
         })

@@ -124,3 +124,24 @@ fn an_outage_leaves_machines_their_versions() {
     observed.cut_off(Cause::Unreachable, 1000);
     assert_eq!(plan(&observed).writes, before);
 }
+
+#[test]
+fn a_marked_machine_is_deleted_only_with_clearance() {
+    for (clearance, is_deleted) in
+        [(Some(Clearance::Given), true), (Some(Clearance::Unreachable), false), (None, false)]
+    {
+        let mut observed = Observed::running_with_machines();
+        let machine = Arc::make_mut(&mut observed.cluster_machines[0]);
+        for r#type in ["HealthCheckSucceeded", "OwnerRemediated"] {
+            machine.status.conditions.set(
+                r#type,
+                Verdict::no("Unhealthy"),
+                Stamp::new(&machine.metadata, NOW),
+            );
+        }
+        observed.clearance = clearance;
+        let writes = plan(&observed).writes;
+        let deleted = writes.iter().filter_map(|write| Some((write.disruption?, write.key.name.as_str())));
+        assert_eq!(Vec::from_iter(deleted), Vec::from_iter(is_deleted.then_some(("Remediation", "a"))));
+    }
+}

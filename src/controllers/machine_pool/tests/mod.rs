@@ -97,6 +97,7 @@ impl Observed {
             unlisted_hosts: BTreeMap::new(),
             cluster_pools: Vec::new(),
             nodes: Ok(vec![node("a"), node("b")]),
+            clearance: None,
             grace_period: Duration::from_secs(300),
             now: NOW,
         }

@@ -5,6 +5,7 @@
 
 mod cluster;
 mod control_plane;
+mod health_check;
 mod kubeadm_config;
 mod machine;
 mod protocol;
@@ -22,6 +23,7 @@ fn valid(kind: &str) -> Value {
     let spec = match kind {
         "Cluster" => "{infrastructureRef: REF, controlPlaneRef: REF}",
         "Machine" => machine,
+        "MachineHealthCheck" => "{clusterName: demo, selector: {matchLabels: {role: web}}}",
         "MachineDrainRule" => "{drain: {behavior: Drain}}",
         "MachineDeployment" | "MachineSet" | "MachinePool" => {
             &format!("{{clusterName: demo, replicas: 2, template: {{spec: {machine}}}}}")

@@ -1,0 +1,79 @@
+//! Whether enough is known of a cluster to destroy one of its Machines for ill health.
+//!
+//! A mark can outlast what it was based on, so owners ask too, and not only the health check that sets it.
+
+use std::time::Duration;
+
+use crate::api::names::condition;
+use crate::api::{Cluster, Timestamp};
+use crate::runtime::{Hold, Plan, View, WaitingFor, parse_duration};
+use crate::workload::{Connection, Workloads};
+
+#[derive(Clone, Copy, clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// Remediate nothing while a cluster cannot be read, or just after it comes back.
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
+    #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
+    remediation_needs_connection: bool,
+    /// How long Nodes get to report in after a reconnect, or a start of the manager.
+    #[arg(long, default_value = "1m", value_parser = parse_duration, value_name = "DURATION")]
+    remediation_settle_time: Duration,
+}
+
+#[derive(Clone)]
+pub struct Lookout {
+    pub workloads: Workloads,
+    pub options: Options,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Clearance {
+    Given,
+    Unreachable,
+    /// Nodes have until then to report in.
+    From(Timestamp),
+}
+
+impl Lookout {
+    pub fn clearance(&self, view: &View, cluster: Option<&Cluster>) -> Clearance {
+        match cluster.filter(|cluster| is_initialized(cluster)) {
+            Some(cluster) => self.over(self.workloads.connect(view, cluster).ok().as_ref(), view.now()),
+            None => Clearance::Given,
+        }
+    }
+
+    /// For a cluster that is initialized.
+    pub fn over(&self, connection: Option<&Connection>, now: Timestamp) -> Clearance {
+        match connection.map(|connection| later(connection.since(), self.options.remediation_settle_time)) {
+            _ if !self.options.remediation_needs_connection => Clearance::Given,
+            Some(end) if now < end => Clearance::From(end),
+            Some(_) => Clearance::Given,
+            None => Clearance::Unreachable,
+        }
+    }
+}
+
+impl Clearance {
+    pub fn check<K: Clone>(self, plan: &mut Plan<K>) -> Result<(), Hold> {
+        let message = match self {
+            Self::Given => return Ok(()),
+            Self::Unreachable => "Nothing is remediated while the cluster cannot be reached",
+            Self::From(end) => {
+                plan.wake_by(end);
+                "The connection to the cluster is new, so its Nodes get time to report in"
+            }
+        };
+        Err(Hold::new(WaitingFor::WorkloadCluster, message))
+    }
+}
+
+pub fn is_initialized(cluster: &Cluster) -> bool {
+    cluster.status.initialization.control_plane_initialized == Some(true)
+        || cluster.status.conditions.is_true(condition::CONTROL_PLANE_INITIALIZED)
+}
+
+/// Times come from users' objects, so a sum that is out of range means never.
+pub fn later(time: Timestamp, by: Duration) -> Timestamp {
+    time.checked_add(by).unwrap_or(Timestamp::MAX)
+}

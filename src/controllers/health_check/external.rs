@@ -1,0 +1,58 @@
+//! Repair by another controller, which acts on a request that is named after the Machine.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
+use super::Observed;
+use crate::api::names::label;
+use crate::api::{Machine, MetaExt};
+use crate::contract::{Provided, Referent};
+use crate::controllers::replica::{Part, Source};
+use crate::runtime::{Hold, Owner, View, WaitingFor, Write};
+
+pub(super) struct External {
+    pub template: Result<Part, Hold>,
+    /// By name.
+    pub requests: BTreeMap<String, Provided<()>>,
+}
+
+impl External {
+    pub(super) async fn observe(view: &View, observed: &Observed) -> Result<Option<Self>, Hold> {
+        let Some(reference) = &observed.check.spec.remediation.template_ref else { return Ok(None) };
+        let source = Source::observe_at(view, &observed.check.metadata.key().namespace, reference).await?;
+        let mut external = Self { template: source.part(WaitingFor::ValidSpec), requests: BTreeMap::new() };
+        let Ok(kind) = source.instance_kind else { return Ok(Some(external)) };
+        for key in observed.selected().map(|machine| machine.metadata.key()).collect::<Vec<_>>() {
+            match view.referent_of::<()>(kind.clone(), key.clone()).await {
+                Referent::Found(request) => _ = external.requests.insert(key.name, *request),
+                Referent::Absent(..) => {}
+                Referent::Unusable(cause) => {
+                    external.template = Err(Hold::new(WaitingFor::ReadableObject, cause.message))
+                }
+            }
+        }
+        Ok(Some(external))
+    }
+
+    pub(super) fn request_for(&self, machine: &Machine) -> Option<&Provided<()>> {
+        self.requests.get(machine.metadata.name())
+    }
+
+    /// The request goes with its Machine.
+    pub(super) fn request(&self, machine: &Machine) -> Option<Write> {
+        let Part { kind, metadata, spec } = self.template.as_ref().ok()?;
+        let mut metadata = metadata.clone();
+        metadata.name.clone_from(&machine.metadata.name);
+        metadata.set_label(label::CLUSTER_NAME, &machine.spec.cluster_name);
+        Owner::of(machine).add_to(&mut metadata);
+        Some(Write::create_untyped(kind, json!({"metadata": metadata, "spec": spec})))
+    }
+
+    /// One that a person made has no such owner, and stays.
+    pub(super) fn withdrawal(&self, machine: &Machine) -> Option<Write> {
+        let request = self.request_for(machine)?;
+        let is_ours = request.metadata.owners().iter().any(|owner| Owner::of(machine).is_named_by(owner));
+        Write::delete(&request.kind, &request.metadata).filter(|_| is_ours)
+    }
+}

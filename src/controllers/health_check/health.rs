@@ -1,0 +1,201 @@
+//! Whether one Machine passes one health check.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::api::conditions::{Conditions, Truth, Verdict};
+use crate::api::health_check::HealthChecks;
+use crate::api::names::condition::{
+    BOOTSTRAP_CONFIG_READY, CONTROL_PLANE_INITIALIZED, HEALTH_CHECK_SUCCEEDED, INFRASTRUCTURE_READY,
+};
+use crate::api::names::{annotation, label};
+use crate::api::{Cluster, Machine, MetaExt, SignedDuration, Timestamp};
+use crate::controllers::clearance::{self, Clearance, later};
+use crate::workload::Node;
+
+pub(super) const NODE_DELETED: &str = "NodeDeleted";
+pub(super) const REQUESTED: &str = "HasRemediateAnnotation";
+
+#[derive(Default)]
+pub(super) struct Nodes {
+    pub all: Vec<Arc<Node>>,
+    by_name: HashMap<String, Arc<Node>>,
+    by_provider_id: HashMap<String, Arc<Node>>,
+}
+
+impl Nodes {
+    pub(super) fn new(mut all: Vec<Arc<Node>>) -> Self {
+        // A host that has registered again under a new name has two Nodes for a while. The last one wins.
+        all.sort_by_key(|node| (node.is_ready(), !node.is_unreachable()));
+        let index = |key: fn(&Node) -> &str| -> HashMap<String, Arc<Node>> {
+            all.iter().map(|node| (key(node).to_owned(), node.clone())).collect()
+        };
+        Self {
+            by_name: index(|node| node.metadata.name()),
+            by_provider_id: index(|node| &node.spec.provider_id),
+            all,
+        }
+    }
+
+    /// A Node that registers again may get its provider ID a little later.
+    pub(super) fn of(&self, machine: &Machine) -> Option<&Node> {
+        let by_id = machine.spec.provider_id.as_ref().and_then(|id| self.by_provider_id.get(id));
+        let by_name = || self.namesake(machine).filter(|node| node.spec.provider_id.is_empty());
+        by_id.map(AsRef::as_ref).or_else(by_name)
+    }
+
+    /// It may be another host's.
+    pub(super) fn namesake(&self, machine: &Machine) -> Option<&Node> {
+        self.by_name.get(&machine.status.node_ref.as_ref()?.name).map(AsRef::as_ref)
+    }
+
+    /// What a repair is meant to lead to. A health check may pass a Node that is not Ready, so both are asked for.
+    pub(super) fn is_in_service(&self, machine: &Machine) -> bool {
+        !machine.metadata.is_deleting()
+            && machine.status.conditions.is_true(HEALTH_CHECK_SUCCEEDED)
+            && self.of(machine).is_some_and(Node::is_ready)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Health {
+    Healthy,
+    /// It is starting, or ailing for less long than is tolerated. If nothing changes, it fails at this time.
+    Undecided(Option<Timestamp>),
+    /// The HealthCheckSucceeded condition.
+    Failed(Verdict),
+}
+
+impl Health {
+    pub(super) fn has_failed(&self) -> bool {
+        matches!(self, Self::Failed(_))
+    }
+}
+
+pub(super) struct Examiner<'a> {
+    pub cluster: &'a Cluster,
+    pub nodes: &'a Nodes,
+    pub clearance: Clearance,
+    pub now: Timestamp,
+}
+
+/// What is wrong, and from when that counts.
+struct Symptom {
+    reason: &'static str,
+    description: String,
+    due: Timestamp,
+}
+
+impl Examiner<'_> {
+    pub(super) fn examine(&self, checks: &HealthChecks, machine: &Machine) -> Health {
+        if is_requested(machine) {
+            let message = format!("Annotation {} is set", annotation::REMEDIATE_MACHINE);
+            return Health::Failed(Verdict::no(REQUESTED).saying(message));
+        }
+        let node = self.nodes.of(machine);
+        let mut symptoms: Vec<Symptom> = machine_symptoms(checks, machine).collect();
+        match node {
+            Some(node) => symptoms.extend(node_symptoms(checks, node)),
+            None => symptoms.extend(self.absence(checks, machine)),
+        }
+        // The Machine's own controller goes first, so that the two do not race to write its status.
+        if symptoms.is_empty() && node.is_some() && machine.status.node_ref.is_some() {
+            return Health::Healthy;
+        }
+        if !self.is_answerable(machine) {
+            return Health::Undecided(None);
+        }
+        let earliest = match self.clearance {
+            Clearance::From(end) if !machine.status.conditions.is_false(HEALTH_CHECK_SUCCEEDED) => end,
+            _ => Timestamp::MIN,
+        };
+        let next = symptoms.iter().map(|symptom| symptom.due.max(earliest)).min();
+        symptoms.retain(|symptom| symptom.due.max(earliest) <= self.now);
+        let Some(first) = symptoms.first() else { return Health::Undecided(next) };
+        let descriptions: Vec<&str> = symptoms.iter().map(|symptom| symptom.description.as_str()).collect();
+        Health::Failed(Verdict::no(first.reason).saying(descriptions.join(". ")))
+    }
+
+    /// A Machine is not to blame for what its cluster lacks, except the first one for the control plane.
+    fn is_answerable(&self, machine: &Machine) -> bool {
+        let status = &self.cluster.status;
+        let has_ground = match status.conditions.get(INFRASTRUCTURE_READY) {
+            Some(ready) => ready.status == Truth::True,
+            None => status.initialization.infrastructure_provisioned == Some(true),
+        };
+        has_ground
+            && (clearance::is_initialized(self.cluster)
+                || machine.metadata.label(label::CONTROL_PLANE).is_some())
+    }
+
+    fn absence(&self, checks: &HealthChecks, machine: &Machine) -> Option<Symptom> {
+        if let Some(known) = &machine.status.node_ref {
+            let description = format!("Node {} is gone", known.name);
+            // Until then no Node is looked at.
+            let was_sought = clearance::is_initialized(self.cluster);
+            return was_sought.then_some(Symptom { reason: NODE_DELETED, description, due: Timestamp::MIN });
+        }
+        let seconds =
+            checks.node_startup_timeout_seconds.unwrap_or(HealthChecks::DEFAULT_NODE_STARTUP_SECONDS);
+        let start = self.could_start_at(machine).filter(|_| seconds > 0)?;
+        Some(lasting("NodeStartupTimeout", "No Node has joined".to_owned(), start, seconds))
+    }
+
+    /// When the last thing that the Machine waited for came. `None` while it has no bootstrap data. A host that the
+    /// provider never delivers does count against the Machine, and one that comes late restarts the clock.
+    fn could_start_at(&self, machine: &Machine) -> Option<Timestamp> {
+        machine.spec.bootstrap.data_secret_name.as_ref()?;
+        let true_since = |conditions: &Conditions, r#type: &str| {
+            let found = conditions.get(r#type).filter(|found| found.status == Truth::True)?;
+            Some(found.last_transition_time.0)
+        };
+        let (cluster, own) = (&self.cluster.status.conditions, &machine.status.conditions);
+        // The name is stored before the condition, whose time is the one that counts.
+        if own.is_false(BOOTSTRAP_CONFIG_READY)
+            && machine.status.initialization.bootstrap_data_secret_created != Some(true)
+        {
+            return None;
+        }
+        let times = [
+            machine.metadata.creation_timestamp.as_ref().map(|time| time.0),
+            true_since(cluster, INFRASTRUCTURE_READY),
+            true_since(cluster, CONTROL_PLANE_INITIALIZED),
+            true_since(own, BOOTSTRAP_CONFIG_READY),
+            true_since(own, INFRASTRUCTURE_READY),
+        ];
+        times.into_iter().flatten().max()
+    }
+}
+
+/// The user has asked for it to be repaired.
+pub(super) fn is_requested(machine: &Machine) -> bool {
+    machine.metadata.annotation(annotation::REMEDIATE_MACHINE).is_some()
+}
+
+fn machine_symptoms(checks: &HealthChecks, machine: &Machine) -> impl Iterator<Item = Symptom> {
+    checks.unhealthy_machine_conditions.iter().filter_map(|rule| {
+        let found =
+            machine.status.conditions.get(&rule.r#type).filter(|found| found.status == rule.status)?;
+        let state = format!("Condition {} has been {}", rule.r#type, rule.status.as_str());
+        Some(lasting("UnhealthyMachine", state, found.last_transition_time.0, rule.timeout_seconds))
+    })
+}
+
+fn node_symptoms(checks: &HealthChecks, node: &Node) -> impl Iterator<Item = Symptom> {
+    checks.unhealthy_node_conditions.iter().filter_map(|rule| {
+        let found = node.condition(&rule.r#type).filter(|found| found.status.as_str() == rule.status)?;
+        let since = found.last_transition_time.as_ref().or(node.metadata.creation_timestamp.as_ref())?;
+        let state = format!("Node condition {} has been {}", rule.r#type, rule.status);
+        Some(lasting("UnhealthyNode", state, since.0, rule.timeout_seconds))
+    })
+}
+
+fn lasting(reason: &'static str, state: String, since: Timestamp, seconds: i32) -> Symptom {
+    let description = format!("{state} for {:#}", SignedDuration::from_secs(seconds.into()));
+    Symptom {
+        reason,
+        description,
+        due: later(since, Duration::from_secs(seconds.max(0).unsigned_abs().into())),
+    }
+}

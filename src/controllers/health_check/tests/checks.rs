@@ -1,0 +1,238 @@
+//! When a Machine counts as unhealthy.
+
+use serde_json::{Value, json};
+
+use super::NONE;
+use super::world::{CHECK, CLUSTER, SETTLE, STARTUP, TIMEOUT, World};
+use crate::api::conditions::Truth;
+use crate::api::names::{annotation, label};
+use crate::api::{MetaExt, SignedDuration};
+
+#[test]
+fn a_healthy_cluster_is_counted_and_sets_no_timer() {
+    let mut world = World::new(2);
+    let check = world.check();
+    assert_eq!(check.metadata.label(label::CLUSTER_NAME), Some("demo"));
+    assert_eq!(check.metadata.owners()[0].uid, CLUSTER);
+    let status = &check.status;
+    assert_eq!(status.targets, ["a1", "a2"]);
+    assert_eq!([status.expected_machines, status.current_healthy, status.remediations_allowed], [Some(2); 3]);
+    assert!(world.allowed().is_true() && world.health("a1").is_true());
+    assert!(world.machine("a1").status.deprecated.v1beta1.conditions.is_true("HealthCheckSucceeded"));
+    assert_eq!((world.wake_at, world.restart()), (None, 0));
+}
+
+#[test]
+fn a_node_condition_fails_at_its_deadline_and_not_before() {
+    let mut world = World::new(2);
+    world.node("a1", "Unknown");
+    assert_eq!(world.pass(TIMEOUT - 1), NONE);
+    assert_eq!(world.wake_at, Some(world.now + SignedDuration::from_secs(1)));
+    assert!(world.health("a1").is_true());
+    assert_eq!(world.check().status.current_healthy, Some(1));
+    assert_eq!(world.pass(1), ["a1"]);
+    let health = world.health("a1");
+    assert_eq!(
+        (&*health.reason, &*health.message),
+        ("UnhealthyNode", "Node condition Ready has been Unknown for 5m")
+    );
+    assert_eq!(world.events, ["MachineMarkedUnhealthy: Asked for the repair of Machine a1"]);
+    assert_eq!(world.restart(), 0);
+}
+
+#[test]
+fn a_machine_condition_fails_even_with_no_node() {
+    let mut world = World::new(1);
+    let rule = json!({"type": "InfrastructureReady", "status": "False", "timeoutSeconds": 20});
+    world.edit(CHECK, json!({"spec": {"checks": {"unhealthyMachineConditions": [rule]}}}));
+    let name = world.add_machine("a");
+    world.say("Machine/a2", "InfrastructureReady", "False");
+    assert_eq!(world.pass(19), NONE);
+    assert_eq!(world.pass(1), [&*name]);
+    assert_eq!(world.health(&name).reason, "UnhealthyMachine");
+}
+
+#[test]
+fn a_vanished_node_fails_at_once_after_a_live_read() {
+    let mut world = World::new(2);
+    world.objects.remove("Node/a1");
+    let writes = world.clone().step("check").writes;
+    assert_eq!(format!("{writes:?}"), "[confirm-absent Node a1, patch-status Machine a1]");
+    assert!(writes[0].is_for_workload && !writes[1].starts_chain);
+    assert_eq!(world.pass(0), ["a1"]);
+    let legacy = world.machine("a1").status.deprecated.v1beta1.conditions;
+    assert_eq!(legacy.get("HealthCheckSucceeded").unwrap().reason.as_deref(), Some("NodeNotFound"));
+}
+
+#[test]
+fn a_node_is_known_by_its_provider_id() {
+    for (id, marked) in [(json!("another"), &["a1"][..]), (Value::Null, &[])] {
+        let mut world = World::new(2);
+        world.edit("Node/a1", json!({"spec": {"providerID": id}}));
+        assert_eq!(world.pass(0), marked);
+    }
+    let mut world = World::new(2);
+    world.node("a1", "Unknown");
+    world.put("Node/renamed", json!({"spec": {"providerID": "a1"}}));
+    world.node("renamed", "True");
+    assert_eq!(world.pass(TIMEOUT), NONE);
+}
+
+#[test]
+fn the_startup_clock_runs_from_the_last_prerequisite() {
+    for r#type in ["InfrastructureReady", "ControlPlaneInitialized"] {
+        let mut world = World::new(0);
+        world.say(CLUSTER, r#type, "False");
+        world.add_machine("a");
+        assert_eq!(world.pass(10 * STARTUP), NONE, "{type}");
+        world.say(CLUSTER, r#type, "True");
+        assert_eq!(world.pass(STARTUP - 1), NONE, "{type}");
+        assert_eq!(world.pass(1), ["a1"], "{type}");
+        assert_eq!(world.health("a1").reason, "NodeStartupTimeout");
+    }
+
+    let data = |world: &mut World, is_met: bool| {
+        world
+            .edit_machine("a1", json!({"spec": {"bootstrap": {"dataSecretName": is_met.then_some("data")}}}));
+    };
+    let mut world = World::new(0);
+    world.add_machine("a");
+    data(&mut world, false);
+    world.say("Machine/a1", "BootstrapConfigReady", "False");
+    assert_eq!(world.pass(10 * STARTUP), NONE);
+    data(&mut world, true);
+    assert_eq!(world.pass(1), NONE, "the status is a write behind the spec");
+    world.say("Machine/a1", "BootstrapConfigReady", "True");
+    assert_eq!(world.pass(STARTUP - 1), NONE);
+    world.say("Machine/a1", "InfrastructureReady", "True");
+    assert_eq!(world.pass(STARTUP - 1), NONE, "a slow host starts the clock again");
+    assert_eq!(world.pass(1), ["a1"]);
+}
+
+#[test]
+fn a_startup_timeout_of_zero_never_runs_out() {
+    let mut world = World::new(0);
+    world.edit(CHECK, json!({"spec": {"checks": {"nodeStartupTimeoutSeconds": 0}}}));
+    world.add_machine("a");
+    assert_eq!((world.pass(100 * STARTUP), world.wake_at), (vec![], None));
+}
+
+#[test]
+fn a_node_that_joins_just_too_late_takes_the_mark_back() {
+    let mut world = World::new(0);
+    world.add_machine("a");
+    assert_eq!(world.pass(STARTUP), ["a1"]);
+    world.join("a1");
+    world.node("a1", "False");
+    assert_eq!(world.pass(1), NONE);
+    assert_eq!(world.health("a1").status, Truth::Unknown);
+    world.node("a1", "True");
+    world.pass(0);
+    assert!(world.health("a1").is_true());
+    assert!(world.check().metadata.annotation(annotation::REPAIRS).is_none());
+}
+
+#[test]
+fn before_initialization_only_a_control_plane_machine_can_fail() {
+    let mut world = World::new(0);
+    world.say(CLUSTER, "ControlPlaneInitialized", "False");
+    world.add_machine("a");
+    let first = world.add_machine("cp");
+    world.edit_machine(&first, json!({"metadata": {"labels": {label::CONTROL_PLANE: ""}}}));
+    assert_eq!(world.pass(STARTUP), [first]);
+}
+
+#[test]
+fn annotations_ask_for_a_repair_or_forbid_one() {
+    let mut world = World::new(3);
+    world.annotate("Machine/a1", annotation::REMEDIATE_MACHINE, "");
+    assert_eq!(world.pass(0), ["a1"]);
+    assert_eq!(world.health("a1").reason, "HasRemediateAnnotation");
+
+    for key in [annotation::SKIP_REMEDIATION, annotation::PAUSED] {
+        let mut world = world.clone();
+        world.annotate("Machine/a1", key, "");
+        assert_eq!(world.marked(), NONE, "the owner must not need a health check's pass to see it");
+        world.pass(0);
+        assert_eq!(world.check().status.targets, ["a2", "a3"]);
+        assert_eq!(world.machine("a1").status.conditions.is_empty(), key == annotation::SKIP_REMEDIATION);
+    }
+}
+
+#[test]
+fn a_machine_that_is_no_longer_selected_loses_its_verdict() {
+    let mut world = World::new(2);
+    world.node("a1", "False");
+    world.pass(TIMEOUT);
+    world.edit_machine("a1", json!({"metadata": {"labels": {"role": "pet"}}}));
+    assert_eq!(world.pass(0), NONE);
+    assert_eq!(world.machine("a1").status.conditions.0, []);
+}
+
+#[test]
+fn health_checks_that_disagree_come_to_rest_on_the_worse_verdict() {
+    for name in ["before", "later"] {
+        let mut world = World::new(2);
+        world.add_check(name, json!({"matchLabels": {"set": "a"}}));
+        world.edit(&format!("MachineHealthCheck/{name}"), json!({"spec": {"checks": null}}));
+        world.node("a1", "False");
+        assert_eq!(world.pass(TIMEOUT), ["a1"]);
+        world.node("a1", "True");
+        assert_eq!(world.pass(0), NONE);
+        assert!(world.health("a1").is_true());
+    }
+}
+
+#[test]
+fn an_unreachable_cluster_keeps_its_status_and_then_says_unknown() {
+    let mut world = World::new(2);
+    world.node("a1", "Unknown");
+    world.pass(10);
+    let before = world.objects.clone();
+    world.connected_since = Err(world.now);
+    assert_eq!(world.pass(299), NONE);
+    assert_eq!(world.objects, before);
+    assert_eq!(world.pass(1), NONE);
+    for verdict in [world.allowed(), world.held(), world.health("a1"), world.health("a2")] {
+        assert_eq!((verdict.status, &*verdict.reason), (Truth::Unknown, "ConnectionDown"));
+    }
+    assert_eq!(world.check().status.current_healthy, None);
+
+    world.pass(3600);
+    world.connected_since = Ok(world.now);
+    assert_eq!(world.pass(SETTLE - 1), NONE, "its timeout ran out unseen");
+    assert!(world.health("a2").is_true());
+    assert_eq!(world.pass(1), ["a1"]);
+}
+
+#[test]
+fn a_check_that_cannot_work_marks_nothing_and_says_why() {
+    for (patch, says) in [
+        (json!({"selector": {"matchLabels": null}}), "spec.selector must not be empty"),
+        (json!({"remediation": {"triggerIf": {"unhealthyInRange": "[5-3]"}}}), "lower number first"),
+        (json!({"remediation": {"triggerIf": {"unhealthyLessThanOrEqualTo": "half"}}}), "percentage"),
+    ] {
+        let mut world = World::new(1);
+        world.edit(CHECK, json!({"spec": patch}));
+        world.node("a1", "False");
+        assert_eq!(world.pass(TIMEOUT), NONE);
+        assert!(world.allowed().message.contains(says), "{:?}", world.allowed());
+    }
+    let mut world = World::new(1);
+    world.edit(CLUSTER, json!({"metadata": {"deletionTimestamp": world.now}}));
+    world.objects.remove("Node/a1");
+    assert_eq!(world.pass(TIMEOUT), NONE);
+}
+
+#[test]
+fn a_pools_machines_are_marked_unless_that_is_turned_off() {
+    for (flags, marked) in [(vec![], &["a1"][..]), (vec!["--remediate-pool-machines=false"], &[])] {
+        let mut world = World::new(1);
+        world.flags = flags;
+        world.objects.get_mut("Machine/a1").unwrap()["metadata"]["ownerReferences"][0]["kind"] =
+            "MachinePool".into();
+        world.node("a1", "False");
+        assert_eq!(world.pass(TIMEOUT), marked);
+        assert_eq!(world.health("a1").status, Truth::False);
+    }
+}

@@ -1,0 +1,81 @@
+//! Repair by another controller.
+
+use serde_json::json;
+
+use super::NONE;
+use super::world::{CHECK, OUTAGE_SETTLE, TIMEOUT, World};
+use crate::api::names::label;
+
+fn said(world: &World, name: &str) -> String {
+    world.machine(name).status.conditions.verdict("ExternallyRemediated").reason
+}
+
+fn rebooting(machines: usize) -> World {
+    let mut world = World::new(machines);
+    world.use_reboots(CHECK);
+    world
+}
+
+#[test]
+fn a_request_lasts_from_the_failure_until_the_machine_is_healthy() {
+    let mut world = rebooting(2);
+    world.node("a1", "Unknown");
+    assert_eq!(world.pass(TIMEOUT), NONE);
+    let request = &world.objects["Reboot/a1"];
+    assert_eq!(request["spec"], json!({"hard": true}));
+    assert_eq!(request["metadata"]["labels"][label::CLUSTER_NAME], "demo");
+    assert_eq!(request["metadata"]["ownerReferences"][0]["uid"], "Machine/a1");
+    assert_eq!((&*said(&world, "a1"), world.restart()), ("WaitingForRemediation", 0));
+
+    world.node("a1", "False");
+    world.pass(10);
+    assert_eq!(world.names("Reboot"), ["a1"]);
+    world.node("a1", "True");
+    world.pass(0);
+    assert_eq!((world.names("Reboot"), &*said(&world, "a1")), (vec![], "NotYetReported"));
+}
+
+#[test]
+fn a_missing_template_is_said_until_it_comes() {
+    let mut world = rebooting(2);
+    world.has_remediation_template = false;
+    world.node("a1", "False");
+    assert_eq!(world.pass(TIMEOUT), NONE);
+    assert_eq!([said(&world, "a1"), world.held().reason], ["RemediationTemplateNotFound"; 2]);
+    world.has_remediation_template = true;
+    world.pass(0);
+    assert_eq!((world.names("Reboot"), &*said(&world, "a1")), (vec!["a1".into()], "WaitingForRemediation"));
+}
+
+#[test]
+fn a_request_that_a_person_made_is_left_alone() {
+    let mut world = rebooting(1);
+    world.put("Reboot/a1", json!({}));
+    world.pass(0);
+    assert_eq!(world.names("Reboot"), ["a1"]);
+}
+
+#[test]
+fn a_second_check_replaces_what_a_reboot_has_not_cured() {
+    let mut world = rebooting(2);
+    world.add_check("escalate", json!({"matchLabels": {"set": "a"}}));
+    let rule = json!({"type": "Ready", "status": "False", "timeoutSeconds": 3 * TIMEOUT});
+    world.edit(
+        "MachineHealthCheck/escalate",
+        json!({"spec": {"checks": {"unhealthyNodeConditions": [rule]}}}),
+    );
+    world.node("a1", "False");
+    assert_eq!((world.pass(TIMEOUT), world.names("Reboot")), (vec![], vec!["a1".into()]));
+    assert_eq!(world.pass(2 * TIMEOUT), ["a1"]);
+}
+
+#[test]
+fn in_an_outage_one_reboot_must_work_before_the_rest() {
+    let mut world = rebooting(4);
+    world.names("Node").iter().for_each(|name| world.node(name, "Unknown"));
+    world.pass(10 * TIMEOUT);
+    assert_eq!(world.names("Reboot"), ["a4"]);
+    world.node("a4", "True");
+    world.pass(OUTAGE_SETTLE);
+    assert_eq!(world.names("Reboot"), ["a1", "a2", "a3"]);
+}

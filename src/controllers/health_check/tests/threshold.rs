@@ -1,0 +1,89 @@
+//! `spec.remediation.triggerIf`.
+
+use serde_json::{Value, json};
+
+use super::NONE;
+use super::world::{CHECK, STARTUP, TIMEOUT, World};
+use crate::api::names::annotation;
+
+fn with_failures(total: usize, failed: usize, trigger: Value) -> World {
+    let mut world = World::new(total);
+    world.edit(CHECK, json!({"spec": {"remediation": {"triggerIf": trigger}}}));
+    (1..=failed).for_each(|index| world.node(&format!("a{index}"), "False"));
+    world.pass(TIMEOUT);
+    world
+}
+
+#[test]
+fn both_kinds_of_threshold_allow_only_their_counts() {
+    let (most, range) = ("unhealthyLessThanOrEqualTo", "unhealthyInRange");
+    for (trigger, failed, room) in [
+        (Value::Null, 5, Some(0)),
+        (json!({most: 2}), 2, Some(0)),
+        (json!({most: 2}), 3, None),
+        (json!({most: 0}), 1, None),
+        (json!({most: "59%"}), 1, Some(1)),
+        (json!({most: "59%"}), 3, None),
+        (json!({range: "[2-4]"}), 1, None),
+        (json!({range: "[2-4]", most: 0}), 3, Some(1)),
+        (json!({range: "[2-4]"}), 5, None),
+    ] {
+        let world = with_failures(5, failed, trigger.clone());
+        assert_eq!(world.marked().len(), room.map_or(0, |_| failed), "{failed} of {trigger}");
+        assert_eq!(world.check().status.remediations_allowed, room.or(Some(0)), "{failed} of {trigger}");
+        assert_eq!(world.allowed().is_true(), room.is_some());
+    }
+}
+
+#[test]
+fn a_threshold_that_blocks_repair_is_said_on_the_check_on_the_machine_and_in_one_event() {
+    let mut world = with_failures(3, 2, json!({"unhealthyLessThanOrEqualTo": "40%"}));
+    let cause =
+        "2 of 3 Machines are not healthy, and spec.remediation.triggerIf.unhealthyLessThanOrEqualTo allows 1";
+    assert_eq!((&*world.allowed().reason, &*world.allowed().message), ("TooManyUnhealthy", cause));
+    assert!(world.held().is_true());
+    assert!(
+        world.health("a1").message.ends_with("MachineHealthCheck check holds its repair: TooManyUnhealthy")
+    );
+    assert_eq!((world.pass(3600), world.restart()), (vec![], 0));
+    assert_eq!(world.events, [format!("RemediationRestricted: * Machines a1, a2: {cause}")]);
+
+    world.node("a2", "True");
+    assert_eq!(world.pass(60), ["a1"]);
+    assert!(!world.held().is_true());
+}
+
+#[test]
+fn machines_that_are_only_starting_raise_no_alarm() {
+    let mut world = with_failures(1, 0, json!({"unhealthyLessThanOrEqualTo": 1}));
+    world.add_machine("a");
+    world.add_machine("a");
+    world.pass(1);
+    assert!(!world.allowed().is_true() && !world.held().is_true());
+    assert_eq!(world.events, NONE);
+}
+
+#[test]
+fn past_the_threshold_repairs_go_one_at_a_time_if_the_user_allows_it() {
+    let mut world = with_failures(5, 4, json!({"unhealthyLessThanOrEqualTo": 1}));
+    world.annotate(CHECK, annotation::REPAIR_ONE_AT_A_TIME, "true");
+    assert_eq!(world.pass(0), ["a4"]);
+    assert_eq!(world.restart(), 0);
+    let dud = world.replace();
+    assert_eq!(world.pass(STARTUP), NONE);
+    assert!(world.held().message.contains("that of Machine a4 has not given a healthy Machine"));
+    assert_eq!(world.pass(30), dud);
+    for next in ["a3", "a2", "a1"] {
+        let new = world.replace();
+        assert_eq!(world.pass(10), NONE);
+        world.join(&new[0]);
+        assert_eq!(world.pass(10), [next]);
+    }
+}
+
+#[test]
+fn one_at_a_time_does_not_lift_the_lower_end_of_a_range() {
+    let mut world = with_failures(5, 1, json!({"unhealthyInRange": "[2-4]"}));
+    world.annotate(CHECK, annotation::REPAIR_ONE_AT_A_TIME, "true");
+    assert_eq!(world.pass(0), NONE);
+}
