@@ -149,9 +149,7 @@ fn nothing_is_deleted_while_the_cluster_is_unreachable_or_its_nodes_may_still_re
     let [marked, other] = [0, 1].map(|index| format!("Machine/{}", names[index]));
     // The mark is made, and cannot be acted on yet.
     test.delete("InfraMachineTemplate/small");
-    test.wait(DEPLOYMENT, |found| {
-        condition(found, "ScalingUp")["message"].to_string().contains("does not exist")
-    });
+    test.wait_condition(DEPLOYMENT, "ReconcileBlocked", "TemplateUnusable");
     test.set_node_ready(&node(&test, &names[0]), false);
     test.wait_condition(&marked, "OwnerRemediated", "False");
 
@@ -191,6 +189,7 @@ fn a_first_control_plane_machine_that_never_boots_is_replaced() {
     test.provision("InfraCluster/demo");
     test.apply(health_check(json!({"checks": {"nodeStartupTimeoutSeconds": 1}})));
     let first = next_machine(&test);
+    test.wait(&format!("BootstrapConfig/{first}"), |_| true);
     test.provision(&format!("BootstrapConfig/{first}"));
     test.wait_gone(&format!("Machine/{first}"));
     assert_ne!(next_machine(&test), first);
