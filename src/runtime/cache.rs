@@ -10,9 +10,9 @@ use super::entry::{Entry, Identity, Shape};
 use super::evictions::Evictions;
 use super::filtered::{Filter, Filtered, Watches};
 use super::server::{ApiError, Server};
-use super::store::Store;
+use super::store::{Health, Store};
 use super::watch;
-use crate::api::{Key, Kind, OwnerReference};
+use crate::api::{Key, Kind, OwnerReference, Timestamp};
 
 /// Dropping the last clone ends the watches.
 #[derive(Clone)]
@@ -58,6 +58,19 @@ impl Cache {
     /// Whether the kind is being watched, and the watch is in good order.
     pub(super) fn is_synced(&self, kind: &Kind) -> bool {
         self.stores(|held| held == kind).iter().any(|store| store.is_synced())
+    }
+
+    /// Since when the kind has been watched without a gap. `None` while what is held of it may be out of date.
+    pub fn synced_since(&self, kind: &Kind) -> Option<Timestamp> {
+        self.0.stores.read().iter().find(|(store, _)| store.kind == *kind)?.0.synced_since()
+    }
+
+    /// Undoes [`Server::cut_off`]. Reads wait until their watch has caught up, or has failed anew.
+    pub fn resume(&self) {
+        if let Some(remote) = self.0.server.remote().filter(|remote| remote.is_cut_off()) {
+            self.stores(|_| true).iter().for_each(|store| _ = store.set_health(Health::Starting));
+            remote.set_cut_off(false);
+        }
     }
 
     /// Lists every watched kind afresh. Reads wait until that is done.

@@ -20,12 +20,13 @@ use super::cache::Cache;
 use super::events::{self, Subject};
 use super::filtered::Filtered;
 use super::pass::{Ending, Pass, Unsettled};
-use super::plan::{Event, Outcome, Plan, WaitingFor};
+use super::plan::{Event, Hold, Outcome, Plan, WaitingFor};
 use super::queue::Queue;
 use super::store::Store;
 use super::tenure::Tenure;
 use super::view::View;
 use super::wake::Reads;
+use super::worker;
 use crate::api::conditions::{Conditions, Stamp};
 use crate::api::names::label;
 use crate::api::{Key, MetaExt, Resource, Timestamp};
@@ -128,7 +129,7 @@ impl<C: Controller> Loop<C> {
         let queue = self.queue.clone();
         self.store.listen(Box::new(move |key| queue.wake(key)));
         let workers = Arc::new(Semaphore::new(concurrency));
-        while let Ok(worker) = workers.clone().acquire_owned().await {
+        while let Ok(slot) = workers.clone().acquire_owned().await {
             let key = self.queue.next().await;
             let span = tracing::info_span!(
                 parent: None,
@@ -141,9 +142,8 @@ impl<C: Controller> Loop<C> {
             let pass = async move {
                 let wake_at = this.visit(&key).await;
                 this.queue.finish(&key, wake_at);
-                drop(worker);
             };
-            passes.spawn(tenure.guard(pass.instrument(span)));
+            passes.spawn(tenure.guard(worker::occupy(slot, pass.instrument(span))));
         }
     }
 
@@ -175,7 +175,13 @@ impl<C: Controller> Loop<C> {
         memory.setbacks = if ending.needs_retry { memory.setbacks.saturating_add(1) } else { 0 };
         memory.rest = Some((Instant::now() + ending.rest, entry.generation));
         self.count(key, &ending, started.elapsed());
-        self.report(key, &entry.uid, ending.outcome, &mut memory).await;
+        match &ending.outcome {
+            // It is not remembered, so the wait that it interrupts is no news afterwards.
+            Outcome::Waiting(hold) if hold.reason.is_inside_workload() && view.has_met_outage() => {
+                tracing::debug!(cause = hold.message, "waiting for the connection");
+            }
+            _ => self.report(key, &entry.uid, ending.outcome, &mut memory).await,
+        }
 
         let retry = ending.needs_retry.then(|| self.pacing.backoff.after(memory.setbacks));
         let deadline =
@@ -202,6 +208,10 @@ impl<C: Controller> Loop<C> {
         match tokio::time::timeout(limit, AssertUnwindSafe(pass.run(key)).catch_unwind()).await {
             Ok(Ok(ending)) => ending,
             Ok(Err(_)) => Ending::cut_short(Outcome::Failed("the pass panicked".to_owned())),
+            Err(_) if worker::has_stepped_aside() => {
+                let message = format!("The workload cluster kept the pass waiting for {limit:?}");
+                Ending::cut_short(Outcome::Waiting(Hold::new(WaitingFor::WorkloadCluster, message)))
+            }
             Err(_) => Ending::cut_short(Outcome::Failed(format!("the pass took longer than {limit:?}"))),
         }
     }
@@ -243,6 +253,12 @@ impl<C: Controller> Loop<C> {
             // Losing a race is routine. Losing it every time is not.
             Outcome::Waiting(hold) if hold.reason == WaitingFor::FreshCache && memory.setbacks < 8 => {
                 return tracing::debug!(cause = hold.message, "planning again");
+            }
+            // A request that fails is often the first sign of an outage, which is logged once for the cluster.
+            Outcome::Waiting(hold)
+                if hold.reason == WaitingFor::WorkloadCluster && (1..4).contains(&memory.setbacks) =>
+            {
+                return tracing::debug!(cause = hold.message, "trying again");
             }
             Outcome::Waiting(hold) if is_news => {
                 tracing::info!(reason = ?hold.reason, cause = hold.message, "waiting");

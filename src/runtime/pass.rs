@@ -13,6 +13,7 @@ use super::controller::Controller;
 use super::events::{self, Subject};
 use super::plan::{Event, Hold, Outcome, Plan, WaitingFor};
 use super::view::View;
+use super::worker;
 use super::write::{Verb, Write};
 use super::writer::{self, WriteError, Written};
 use crate::api::conditions::{Stamp, Verdict};
@@ -240,6 +241,7 @@ impl<C: Controller> Pass<'_, C> {
 
     async fn call(&mut self, write: &Write, action: &'static str, body: &Value) -> anyhow::Result<Written> {
         let callee = self.view.callee.lock().clone().context("the pass has nothing to call")?;
+        worker::step_aside();
         let result = callee.call(action, body).await;
         // One that names nothing only reads.
         if !write.key.name.is_empty() {

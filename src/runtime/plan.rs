@@ -43,6 +43,13 @@ pub enum WaitingFor {
     FreshCache,
 }
 
+impl WaitingFor {
+    /// Whether only a look into the workload cluster can end the wait.
+    pub(super) fn is_inside_workload(self) -> bool {
+        matches!(self, Self::WorkloadCluster | Self::Node | Self::Drain | Self::Etcd)
+    }
+}
+
 /// A reason to wait. Returned as an error, it ends the pass as waiting, not as failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]

@@ -1,83 +1,34 @@
-//! Requests to one API server: URLs, time and size limits, and what its refusals mean.
+//! Requests to one API server: URLs, credentials, and time and size limits.
+
+mod error;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use futures::{AsyncBufReadExt, Stream};
 use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderValue, Method};
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use k8s_openapi::api::core::v1::Pod;
+use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use parking_lot::RwLock;
 use serde_json::Value;
 use tokio::io::DuplexStream;
+use tokio::time::Instant;
 
+pub use self::error::ApiError;
+use super::lines::Lines;
 use super::rate::{Limiter, Rate};
+use super::remote::Remote;
 use super::tenure::Tenure;
+use super::worker;
 use crate::api::{Key, Kind};
 use crate::telemetry::METRICS;
 
 pub(super) const JSON: &str = "application/json";
 const MAX_REPLY_BYTES: usize = 128 << 20;
-const MAX_REFUSAL_BYTES: usize = 2_000;
-
-#[derive(Debug, thiserror::Error)]
-pub enum ApiError {
-    #[error("{message}")]
-    Refused {
-        code: u16,
-        message: String,
-        /// Tells "no such object" from "no such kind", which are both 404.
-        names_object: bool,
-    },
-    #[error("{0:?} is not a valid name")]
-    BadName(String),
-    #[error("this manager no longer leads")]
-    Deposed,
-    #[error("no reply within {} s", .0.as_secs())]
-    TimedOut(Duration),
-    #[error("{0}")]
-    Transport(String),
-}
-
-impl ApiError {
-    pub fn code(&self) -> Option<u16> {
-        match self {
-            Self::Refused { code, .. } => Some(*code),
-            _ => None,
-        }
-    }
-
-    pub fn is_object_gone(&self) -> bool {
-        matches!(self, Self::Refused { code: 404, names_object: true, .. })
-    }
-
-    /// Whether a write that ended this way may have been stored all the same.
-    pub(super) fn is_inconclusive(&self) -> bool {
-        match self {
-            Self::Refused { code, .. } => *code >= 500,
-            Self::BadName(_) | Self::Deposed => false,
-            Self::TimedOut(_) | Self::Transport(_) => true,
-        }
-    }
-
-    pub(super) fn refusal(code: u16, status: &Value) -> Self {
-        let message = status["message"].as_str().map_or_else(
-            || format!("the server answered with status {code}"),
-            |text| text[..text.floor_char_boundary(MAX_REFUSAL_BYTES)].to_owned(),
-        );
-        Self::Refused { code, message, names_object: status["details"]["name"].is_string() }
-    }
-
-    /// Keeps the innermost cause: the layers around it only repeat that a request failed.
-    pub(super) fn transport(error: &(dyn std::error::Error + 'static)) -> Self {
-        let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-        Self::Transport(root.to_string())
-    }
-}
 
 /// A question that is sent as a create, and stores nothing.
 #[derive(Clone, Copy)]
@@ -97,9 +48,18 @@ impl Drop for Forwarding {
 
 #[derive(Clone)]
 pub struct Server {
-    client: Arc<RwLock<kube::Client>>,
+    dialer: Arc<RwLock<Dialer>>,
     time_limit: Duration,
     limiter: Option<Arc<Limiter>>,
+    remote: Option<Arc<Remote>>,
+}
+
+/// A pool of connections, and what it was made from.
+struct Dialer {
+    client: kube::Client,
+    config: kube::Config,
+    /// Counts the changes to `config`.
+    edition: u64,
 }
 
 impl Server {
@@ -124,7 +84,17 @@ impl Server {
     }
 
     pub fn new(config: kube::Config, time_limit: Duration) -> Result<Self, ApiError> {
-        Ok(Self { client: Arc::new(RwLock::new(build_client(config)?)), time_limit, limiter: None })
+        let dialer = Dialer { client: build_client(config.clone())?, config, edition: 0 };
+        Ok(Self { dialer: Arc::new(RwLock::new(dialer)), time_limit, limiter: None, remote: None })
+    }
+
+    /// The same server, as that of a workload cluster.
+    pub fn with_remote(self, remote: Arc<Remote>) -> Self {
+        Self { remote: Some(remote), ..self }
+    }
+
+    pub(super) fn remote(&self) -> Option<&Remote> {
+        self.remote.as_deref()
     }
 
     /// The same server, with a limit that the clones of the result share. Watches do not count.
@@ -134,8 +104,27 @@ impl Server {
 
     /// Later requests use `config`. Open watches carry on.
     pub fn reconfigure(&self, config: kube::Config) -> Result<(), ApiError> {
-        *self.client.write() = build_client(config)?;
+        let client = build_client(config.clone())?;
+        let mut dialer = self.dialer.write();
+        *dialer = Dialer { client, config, edition: dialer.edition + 1 };
         Ok(())
+    }
+
+    /// Ends a workload cluster's requests and watches, and fails new ones until [`super::Cache::resume`].
+    pub fn cut_off(&self) {
+        if self.remote().is_some_and(|remote| remote.set_cut_off(true)) {
+            // Idle connections may be dead too, and each would cost a probe its whole time limit.
+            let mut dialer = self.dialer.write();
+            if let Ok(client) = build_client(dialer.config.clone()) {
+                dialer.client = client;
+            }
+        }
+    }
+
+    /// A read that waits for no turn, and is sent even while the server is cut off.
+    pub async fn probe(&self, path: &str) -> Result<(), ApiError> {
+        let request = get_request(path, JSON)?;
+        self.signed_in(|client| self.round_trip(client, request.clone())).await.map(drop)
     }
 
     /// Reads one object. `None` means that the kind is served and the object does not exist.
@@ -148,7 +137,7 @@ impl Server {
     }
 
     pub async fn read(&self, path: &str, accept: &'static str) -> Result<String, ApiError> {
-        self.exchange(http::Request::get(path).header(ACCEPT, accept).body(Vec::new())).await
+        self.exchange(get_request(path, accept)?).await
     }
 
     /// Returns the status, which holds the answer.
@@ -158,7 +147,7 @@ impl Server {
             Review::Access => "/apis/authorization.k8s.io/v1/subjectaccessreviews",
         };
         let body = serde_json::json!({"spec": spec}).to_string().into_bytes();
-        let reply = self.exchange(http::Request::post(path).header(CONTENT_TYPE, JSON).body(body)).await?;
+        let reply = self.exchange(http::Request::post(path).header(CONTENT_TYPE, JSON).body(body)?).await?;
         Ok(serde_json::from_str::<Value>(&reply)?["status"].clone())
     }
 
@@ -170,66 +159,122 @@ impl Server {
         body: &Value,
     ) -> Result<String, ApiError> {
         let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type);
-        self.exchange(request.body(body.to_string().into_bytes())).await
+        self.exchange(request.body(body.to_string().into_bytes())?).await
     }
 
     /// A connection to a port of a Pod. It works for as long as the second value lives.
     pub async fn port_forward(&self, pod: &Key, port: u16) -> Result<(DuplexStream, Forwarding), ApiError> {
-        let pods = kube::Api::<Pod>::namespaced(self.client.read().clone(), &pod.namespace);
-        let opened = pods.portforward(&escape(&pod.name), &[port]).await;
-        let mut forwarding = Forwarding(opened.map_err(|error| ApiError::transport(&error))?);
+        worker::step_aside();
+        let open = |client: kube::Client| async move {
+            match kube::Api::<Pod>::namespaced(client, &pod.namespace)
+                .portforward(&escape(&pod.name), &[port])
+                .await
+            {
+                Ok(forwarder) => Ok(Forwarding(forwarder)),
+                Err(kube::Error::Api(status)) => {
+                    Err(ApiError::refusal(status.code, &serde_json::json!({"message": status.message})))
+                }
+                Err(error) => Err(ApiError::transport(&error)),
+            }
+        };
+        let mut forwarding = self.signed_in(open).await?;
         let stream =
             forwarding.0.take_stream(port).ok_or_else(|| ApiError::Transport("no stream".to_owned()))?;
         Ok((stream, forwarding))
     }
 
-    /// Opens a watch, and yields its lines.
-    pub(super) async fn watch(
-        &self,
-        path: &str,
-        accept: &'static str,
-    ) -> Result<impl Stream<Item = std::io::Result<String>> + use<>, ApiError> {
-        let request = http::Request::get(path).header(ACCEPT, accept).body(Vec::new());
-        let request = request.map_err(|error| ApiError::transport(&error))?;
-        let client = self.client.read().clone();
-        let opened = match tokio::time::timeout(self.time_limit, client.request_stream(request)).await {
-            Ok(Ok(stream)) => Ok(stream.lines()),
-            Ok(Err(kube::Error::Api(status))) => {
-                Err(ApiError::refusal(status.code, &serde_json::json!({"message": status.message})))
-            }
-            Ok(Err(error)) => Err(ApiError::transport(&error)),
-            Err(_) => Err(ApiError::TimedOut(self.time_limit)),
-        };
-        METRICS.count_request("GET", opened.as_ref().map_or_else(ApiError::code, |_| Some(200)));
-        opened
+    pub(super) async fn watch(&self, path: &str, accept: &'static str) -> Result<Lines, ApiError> {
+        let request = get_request(path, accept)?;
+        // One limit for both tries, because the watch's store is trusted meanwhile.
+        self.in_time(self.signed_in(|client| send(client, request.clone()))).await.map(Lines::new)
     }
 
-    async fn exchange(&self, request: http::Result<http::Request<Vec<u8>>>) -> Result<String, ApiError> {
-        let request = request.map_err(|error| ApiError::transport(&error))?;
-        if let Some(limiter) = &self.limiter {
-            limiter.turn().await;
+    async fn exchange(&self, request: Request) -> Result<String, ApiError> {
+        let paced = async {
+            if let Some(limiter) = &self.limiter {
+                limiter.turn().await;
+            }
+            self.signed_in(|client| self.round_trip(client, request.clone())).await
+        };
+        match &self.remote {
+            // On the heap, so that the future of every request does not hold room for it twice.
+            Some(remote) => Box::pin(remote.admit(paced)).await,
+            None => paced.await,
         }
+    }
+
+    /// Tries once more after a 401, if there are newer credentials. The server has not acted on the first try.
+    async fn signed_in<T, Attempt: Future<Output = Result<T, ApiError>>>(
+        &self,
+        attempt: impl Fn(kube::Client) -> Attempt,
+    ) -> Result<T, ApiError> {
+        let (client, edition) = self.client();
+        let (refusal, remote) = match (attempt(client).await, &self.remote) {
+            (Err(error), Some(remote)) if error.code() == Some(401) => (error, remote),
+            (result, _) => return result,
+        };
+        // Credentials that came in meanwhile may have been overtaken too, so the source is asked in any case.
+        _ = tokio::time::timeout(self.time_limit, remote.credentials.renew(self, Instant::now())).await;
+        match self.client() {
+            (client, newest) if newest != edition => attempt(client).await,
+            _ => Err(refusal),
+        }
+    }
+
+    fn client(&self) -> (kube::Client, u64) {
+        let dialer = self.dialer.read();
+        (dialer.client.clone(), dialer.edition)
+    }
+
+    async fn round_trip(&self, client: kube::Client, request: Request) -> Result<String, ApiError> {
         if request.method() != Method::GET && Tenure::forbids_writes() {
             return Err(ApiError::Deposed);
         }
-        let client = self.client.read().clone();
-        let (method, mut code) = (request.method().clone(), None);
-        let exchange = async {
-            let reply =
-                client.send(request.map(Into::into)).await.map_err(|error| ApiError::transport(&error))?;
-            let status = reply.status();
-            code = Some(status.as_u16());
-            let body = Limited::new(reply.into_body(), MAX_REPLY_BYTES).collect().await;
-            let body = body.map_err(|error| ApiError::transport(&*error))?.to_bytes();
-            if status.is_success() {
-                String::from_utf8(body.into()).map_err(|error| ApiError::transport(&error))
-            } else {
-                Err(ApiError::refusal(status.as_u16(), &serde_json::from_slice(&body).unwrap_or_default()))
-            }
-        };
-        let result = tokio::time::timeout(self.time_limit, exchange).await;
-        METRICS.count_request(method.as_str(), code);
-        result.map_err(|_| ApiError::TimedOut(self.time_limit))?
+        let body = self.in_time(async { collect(send(client, request).await?).await }).await?;
+        String::from_utf8(body).map_err(|error| ApiError::transport(&error))
+    }
+
+    async fn in_time<T>(&self, work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+        tokio::time::timeout(self.time_limit, work).await.map_err(|_| ApiError::TimedOut(self.time_limit))?
+    }
+}
+
+type Request = http::Request<Vec<u8>>;
+
+fn get_request(path: &str, accept: &'static str) -> Result<Request, ApiError> {
+    Ok(http::Request::get(path).header(ACCEPT, accept).body(Vec::new())?)
+}
+
+/// Counts a request when it is dropped, so that one which is given up on counts too.
+struct Tally {
+    method: Method,
+    code: Option<u16>,
+}
+
+impl Drop for Tally {
+    fn drop(&mut self) {
+        METRICS.count_request(self.method.as_str(), self.code);
+    }
+}
+
+/// Gives the body of a successful reply.
+async fn send(client: kube::Client, request: Request) -> Result<Body, ApiError> {
+    let mut tally = Tally { method: request.method().clone(), code: None };
+    let reply = client.send(request.map(Into::into)).await.map_err(|error| ApiError::transport(&error))?;
+    let status = reply.status();
+    tally.code = Some(status.as_u16());
+    if status.is_success() {
+        return Ok(reply.into_body());
+    }
+    let body = collect(reply.into_body()).await?;
+    Err(ApiError::refusal(status.as_u16(), &serde_json::from_slice(&body).unwrap_or_default()))
+}
+
+async fn collect(body: Body) -> Result<Vec<u8>, ApiError> {
+    match Limited::new(body, MAX_REPLY_BYTES).collect().await {
+        Ok(collected) => Ok(collected.to_bytes().into()),
+        Err(error) if error.is::<LengthLimitError>() => Err(ApiError::TooLarge),
+        Err(error) => Err(ApiError::transport(&*error)),
     }
 }
 

@@ -6,12 +6,12 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 
 use super::entry::{Entry, Index, Shape};
 use super::wake::Readers;
-use crate::api::{Key, Kind};
+use crate::api::{Key, Kind, Timestamp};
 
 #[derive(Hash)]
 pub(super) enum Topic<'a> {
@@ -40,6 +40,8 @@ pub(super) struct Store {
     pub restart: Notify,
     pub restarted: Notify,
     health: watch::Sender<Health>,
+    /// When the health last turned to `Synced`, if it still is.
+    synced_since: Mutex<Option<Timestamp>>,
     contents: RwLock<Contents>,
 }
 
@@ -64,12 +66,21 @@ impl Store {
             restart: Notify::new(),
             restarted: Notify::new(),
             health: watch::Sender::new(Health::Starting),
+            synced_since: Mutex::default(),
             contents: RwLock::default(),
         }
     }
 
     pub(super) fn is_synced(&self) -> bool {
         *self.health.borrow() == Health::Synced
+    }
+
+    pub(super) fn synced_since(&self) -> Option<Timestamp> {
+        *self.synced_since.lock()
+    }
+
+    pub(super) fn is_starting(&self) -> bool {
+        *self.health.borrow() == Health::Starting
     }
 
     /// Waits for the first list, and says why the contents cannot be trusted, if so.
@@ -82,7 +93,10 @@ impl Store {
 
     /// Returns whether this is news.
     pub(super) fn set_health(&self, health: Health) -> bool {
+        let mut since = self.synced_since.lock();
+        *since = (health == Health::Synced).then(|| since.unwrap_or_else(Timestamp::now));
         let is_news = self.health.send_replace(health.clone()) != health;
+        drop(since);
         if is_news {
             self.readers.wake_all();
         }
@@ -303,6 +317,17 @@ mod tests {
         store.watched_change(&key(), entry("u", 50));
         store.listed(9, vec![(key(), entry("u", 7))]);
         assert_eq!(held(&store), Some(7));
+    }
+
+    #[test]
+    fn a_renewed_watch_keeps_the_time_of_its_sync_and_an_interrupted_one_does_not() {
+        let store = store();
+        store.set_health(Health::Synced);
+        let first = store.synced_since().unwrap();
+        store.set_health(Health::Synced);
+        assert_eq!(store.synced_since(), Some(first));
+        store.set_health(Health::Starting);
+        assert_eq!(store.synced_since(), None);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! What a pass reads through. Every read is remembered, and a change to what was read starts another pass.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use parking_lot::Mutex;
@@ -12,9 +13,10 @@ use super::entry::{Entry, Index, MetadataOnly, Shape, Undecodable};
 use super::evictions::Attempt;
 use super::filtered::Filter;
 use super::plan::{Hold, WaitingFor};
+use super::remote::Remote;
 use super::store::{Store, Topic};
 use super::wake::{Readers, Reads, Waker, digest};
-use super::watch;
+use super::{watch, worker};
 use crate::api::{Cluster, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp};
 use crate::contract::{Definition, ProviderKind, Referent, Role, Unusable};
 
@@ -24,6 +26,8 @@ pub struct View {
     /// Where the plan's workload writes go.
     pub(super) workload: Mutex<Option<Cache>>,
     pub(super) callee: Mutex<Option<Arc<dyn Callee>>>,
+    /// Shared with the pass's view of its workload cluster.
+    has_met_outage: Arc<AtomicBool>,
     now: Timestamp,
 }
 
@@ -36,6 +40,7 @@ impl View {
             reads,
             workload: Mutex::default(),
             callee: Mutex::default(),
+            has_met_outage: Arc::default(),
             now: Timestamp::now(),
         }
     }
@@ -48,12 +53,24 @@ impl View {
             reads: self.reads.clone(),
             workload: Mutex::default(),
             callee: Mutex::default(),
+            has_met_outage: self.has_met_outage.clone(),
             now: self.now,
         }
     }
 
     pub fn calls_go_to(&self, callee: Arc<dyn Callee>) {
         *self.callee.lock() = Some(callee);
+    }
+
+    /// Says that the pass's workload cluster is out of reach. That is logged once for the cluster, so the pass does
+    /// not log its own wait for it.
+    pub fn note_outage(&self) {
+        self.has_met_outage.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn has_met_outage(&self) -> bool {
+        let is_cut_off = |cache: &Cache| cache.server().remote().is_some_and(Remote::is_cut_off);
+        self.has_met_outage.load(Ordering::Relaxed) || self.workload.lock().as_ref().is_some_and(is_cut_off)
     }
 
     /// When the pass began.
@@ -103,7 +120,7 @@ impl View {
         let store = watch.store.clone();
         self.reads.watches.lock().push(watch);
         self.follow(&store.readers);
-        await_sync(&store).await?;
+        self.await_sync(&store).await?;
         in_order(store.all().iter().map(AsRef::as_ref))
     }
 
@@ -244,16 +261,19 @@ impl View {
     async fn open(&self, kind: &Kind, shape: Shape, topic: Topic<'_>) -> Result<Arc<Store>, Hold> {
         let store = self.cache.store(kind, shape);
         self.reads.subscribe(&store.readers, &topic);
-        await_sync(&store).await?;
+        self.await_sync(&store).await?;
         Ok(store)
     }
-}
 
-async fn await_sync(store: &Store) -> Result<(), Hold> {
-    let Some(cause) = store.failure().await else { return Ok(()) };
-    // The reader may know better, as when the kind's CRD has just been installed.
-    store.retry.notify_waiters();
-    Err(Hold::new(WaitingFor::ReadableObject, format!("{} cannot be watched: {cause}", store.kind.name)))
+    async fn await_sync(&self, store: &Store) -> Result<(), Hold> {
+        if self.cache.server().remote().is_some() && store.is_starting() {
+            worker::step_aside();
+        }
+        let Some(cause) = store.failure().await else { return Ok(()) };
+        // The reader may know better, as when the kind's CRD has just been installed.
+        store.retry.notify_waiters();
+        Err(Hold::new(WaitingFor::ReadableObject, format!("{} cannot be watched: {cause}", store.kind.name)))
+    }
 }
 
 fn in_order<'a, K: Resource>(entries: impl Iterator<Item = &'a Entry>) -> Result<Vec<Arc<K>>, Hold> {

@@ -1,9 +1,10 @@
 //! Keeps a store current: list, then watch from the list's version, for ever.
 
+mod resuming;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::Instant;
@@ -11,6 +12,7 @@ use tokio::time::Instant;
 use super::backoff::Backoff;
 use super::entry::{Entry, Identity, Shape};
 use super::filtered::Filter;
+use super::lines::Lines;
 use super::server::{ApiError, JSON, Server, collection_path, escape};
 use super::store::{Health, Store};
 use crate::api::{Key, Kind};
@@ -19,6 +21,9 @@ const BACKOFF: Backoff = Backoff { first: Duration::from_millis(500), longest: D
 const WATCH_SECONDS: u64 = 290;
 /// The server sends a bookmark about once a minute, so a longer silence may be a dead connection.
 const LONGEST_SILENCE: Duration = Duration::from_secs(100);
+/// What one list of a workload cluster may take. Kubernetes supports 5,000 Nodes, which are 10 pages.
+const MAX_REMOTE_PAGES: usize = 1_000;
+const MAX_REMOTE_LIST_BYTES: usize = 512 << 20;
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 
@@ -27,6 +32,12 @@ pub(super) struct Page<'a> {
     metadata: PageMetadata,
     #[serde(borrow)]
     pub items: Option<Vec<&'a RawValue>>,
+}
+
+impl Page<'_> {
+    fn version(&self) -> u64 {
+        self.metadata.resource_version.parse().unwrap_or_default()
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -50,6 +61,9 @@ impl From<serde_json::Error> for ApiError {
 }
 
 pub(super) async fn run(server: Server, filter: Filter, store: Arc<Store>) {
+    if let Some(remote) = server.remote() {
+        return resuming::keep_current(&server, remote, &filter, &store).await;
+    }
     loop {
         tokio::select! {
             () = keep_current(&server, &filter, &store) => {}
@@ -104,48 +118,67 @@ pub(super) async fn list(
     let accept = if shape.is_metadata_only { METADATA_LIST } else { JSON };
     let mut objects = Vec::new();
     let mut token = String::new();
+    let (mut pages, mut bytes) = (0, 0);
     loop {
         let query = format!("{path}?limit={}&continue={}{selectors}", shape.page_size, escape(&token));
         let body = server.read(&query, accept).await?;
+        (pages, bytes) = (pages + 1, bytes + body.len());
+        if server.remote().is_some() && (pages > MAX_REMOTE_PAGES || bytes > MAX_REMOTE_LIST_BYTES) {
+            return Err(ApiError::TooLarge);
+        }
         let page: Page<'_> = serde_json::from_str(&body)?;
-        for item in page.items.into_iter().flatten() {
+        for item in page.items.iter().flatten() {
             objects.push(Entry::decode(shape, item.get())?);
         }
-        token = page.metadata.r#continue;
-        if token.is_empty() {
-            return Ok((page.metadata.resource_version.parse().unwrap_or_default(), objects));
+        if page.metadata.r#continue.is_empty() {
+            tracing::debug!(kind = %kind.name, count = objects.len(), "listed");
+            return Ok((page.version(), objects));
         }
+        token = page.metadata.r#continue;
     }
 }
 
 /// Returns when the watch ends in a way that it can resume from.
 async fn follow(server: &Server, filter: &Filter, store: &Store) -> Result<(), ApiError> {
+    let mut lines = open(server, filter, store, WATCH_SECONDS).await?;
+    store.set_health(Health::Synced);
+    loop {
+        match tokio::time::timeout(LONGEST_SILENCE, lines.next()).await {
+            Ok(Ok(Some(line))) => take_in(store, &line)?,
+            Ok(Err(ApiError::TooLarge)) => return Err(ApiError::TooLarge),
+            _ => return Ok(()),
+        }
+    }
+}
+
+/// Watches from the store's version. The server ends the reply after `seconds`.
+async fn open(server: &Server, filter: &Filter, store: &Store, seconds: u64) -> Result<Lines, ApiError> {
     let (path, selectors) = (collection_path(&store.kind, &filter.namespace), filter.parameters());
     let accept = if store.shape.is_metadata_only { METADATA } else { JSON };
     let query = format!(
-        "{path}?watch=true&allowWatchBookmarks=true&timeoutSeconds={WATCH_SECONDS}&resourceVersion={}{selectors}",
+        "{path}?watch=true&allowWatchBookmarks=true&timeoutSeconds={seconds}&resourceVersion={}{selectors}",
         store.version()
     );
-    let mut lines = std::pin::pin!(server.watch(&query, accept).await?);
-    store.set_health(Health::Synced);
-    while let Ok(Some(Ok(line))) = tokio::time::timeout(LONGEST_SILENCE, lines.next()).await {
-        let event: Event<'_> = serde_json::from_str(&line)?;
-        let json = event.object.get();
-        match event.r#type {
-            "ADDED" | "MODIFIED" => {
-                let (key, entry) = Entry::decode(&store.shape, json)?;
-                store.watched_change(&key, entry);
-            }
-            "DELETED" => {
-                let gone = Identity::of(json)?;
-                store.watched_deletion(&gone.key(), &gone.uid, gone.version());
-            }
-            "BOOKMARK" => store.bookmarked(Identity::of(json)?.version()),
-            _ => {
-                let status: serde_json::Value = serde_json::from_str(json)?;
-                let code = status["code"].as_u64().and_then(|code| u16::try_from(code).ok());
-                return Err(ApiError::refusal(code.unwrap_or(500), &status));
-            }
+    server.watch(&query, accept).await
+}
+
+fn take_in(store: &Store, line: &str) -> Result<(), ApiError> {
+    let event: Event<'_> = serde_json::from_str(line)?;
+    let json = event.object.get();
+    match event.r#type {
+        "ADDED" | "MODIFIED" => {
+            let (key, entry) = Entry::decode(&store.shape, json)?;
+            store.watched_change(&key, entry);
+        }
+        "DELETED" => {
+            let gone = Identity::of(json)?;
+            store.watched_deletion(&gone.key(), &gone.uid, gone.version());
+        }
+        "BOOKMARK" => store.bookmarked(Identity::of(json)?.version()),
+        _ => {
+            let status: serde_json::Value = serde_json::from_str(json)?;
+            let code = status["code"].as_u64().and_then(|code| u16::try_from(code).ok());
+            return Err(ApiError::refusal(code.unwrap_or(500), &status));
         }
     }
     Ok(())

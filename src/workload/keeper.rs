@@ -1,52 +1,29 @@
-//! The task that keeps one cluster's connection: it follows the kubeconfig Secret, and probes.
+//! The task that keeps one cluster's connection. It follows the Cluster and its kubeconfig Secret, and runs a prober
+//! for the endpoint that they name.
 
-use std::sync::{Arc, OnceLock};
+use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::{BoxFuture, pending};
 use k8s_openapi::api::core::v1::Secret;
-use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::etcd::Monitor;
-use super::metrics::Readings;
-use super::{Cause, Node, Outage, Workloads, kubeconfig};
+use super::credentials::{Adoption, Keyring, MALFORMED, kubeconfig_in};
+use super::kubeconfig::{self, Access, REQUEST_TIME_LIMIT};
+use super::link::{self, Link};
+use super::prober::Prober;
+use super::{Cause, Outage, Workloads};
 use crate::api::names::secret;
-use crate::api::{Key, MetaExt, Timestamp};
+use crate::api::{Key, MetaExt};
 use crate::pki::{self, Purpose};
-use crate::runtime::{Backoff, Cache, Rate, Readers, Server, View};
+use crate::runtime::{Backoff, Cache, Rate, Remote, Server, View};
 
-const REQUEST_TIME_LIMIT: Duration = Duration::from_secs(10);
-/// An empty list, for which the API server needs its etcd. It answers `/version` even without.
-const PROBE: &str = "/api/v1/nodes?limit=1&fieldSelector=metadata.name%3Dcapstan-probe";
-
-/// What passes see of a keeper.
-pub(super) struct Link {
-    pub state: Mutex<Result<Cache, Outage>>,
-    pub connected_at: Mutex<Timestamp>,
-    pub readers: Arc<Readers>,
-    pub readings: Mutex<Readings>,
-    /// From when a control plane first asks.
-    pub etcd: OnceLock<Arc<Monitor>>,
-    /// Since when the control plane's Pods cannot be watched.
-    pub pods_lost_at: Mutex<Option<Timestamp>>,
-}
-
-impl Link {
-    pub(super) fn new() -> Self {
-        let message = "Connecting to the cluster".to_owned();
-        let connecting = Outage { cause: Cause::Connecting, message, since: Timestamp::now() };
-        Self {
-            state: Mutex::new(Err(connecting)),
-            connected_at: Mutex::new(Timestamp::now()),
-            readers: Arc::default(),
-            readings: Mutex::default(),
-            etcd: OnceLock::new(),
-            pods_lost_at: Mutex::default(),
-        }
-    }
-}
-
-type Trouble = (Cause, String);
+/// The API server sends a watch a bookmark two seconds before its end, which keeps its version fresh.
+const SHORTEST_WATCH_TERM: Duration = Duration::from_secs(4);
+/// With the watch's slack, a dead connection is noticed within 30 s.
+const LONGEST_WATCH_TERM: Duration = Duration::from_secs(25);
 
 pub(super) struct Keeper {
     management: Cache,
@@ -58,13 +35,18 @@ pub(super) struct Keeper {
     client: Option<Client>,
 }
 
+#[derive(Clone)]
 struct Client {
-    kubeconfig: Vec<u8>,
-    expiry: Option<Timestamp>,
-    endpoint: serde_json::Value,
     server: Server,
-    /// Dropped in an outage: a watch that went silent may have missed anything.
-    cache: Option<Cache>,
+    remote: Arc<Remote>,
+    keyring: Arc<Keyring>,
+}
+
+/// What ends the running prober.
+enum Change {
+    ClusterGone,
+    NewEndpoint(Client),
+    Unusable(Outage),
 }
 
 impl Keeper {
@@ -73,123 +55,122 @@ impl Keeper {
         Self { management, cluster, uid: uid.to_owned(), link, probe_interval, rate, client: None }
     }
 
-    /// Returns when the Cluster is gone.
+    /// Returns when the Cluster is gone. Neither that nor a new kubeconfig waits for a probe that hangs.
     pub(super) async fn run(mut self) {
-        let backoff = Backoff { first: Duration::from_millis(500), longest: self.probe_interval };
-        let mut failures = 0;
+        let mut probing: BoxFuture<'static, Infallible> = pending().boxed();
         loop {
-            let ((view, inputs_changed), (nodes_view, watch_changed)) = (self.view(), self.view());
-            let cluster = view.cluster(&self.cluster).await;
-            if cluster.is_ok_and(|found| found.is_none_or(|found| found.metadata.uid() != self.uid)) {
-                return self.link.readers.wake_all();
-            }
-            let result = self.check(&view, &nodes_view).await;
-            failures = if result.is_ok() { 0 } else { failures + 1 };
-            if result.is_err() {
-                self.client.iter_mut().for_each(|client| client.cache = None);
-            }
-            self.publish(result);
-            self.note_expiries(&view).await;
-            let pause = if failures == 0 { self.probe_interval } else { backoff.after(failures) };
-            tokio::select! {
-                () = tokio::time::sleep(pause) => {}
-                () = inputs_changed.notified() => {}
-                // The failure that has just been handled must not cut its own back-off short.
-                () = watch_changed.notified(), if failures == 0 => {}
+            let change = tokio::select! {
+                change = self.next_change() => change,
+                never = &mut probing => match never {},
+            };
+            match change {
+                Change::ClusterGone => return self.link.readers.wake_all(),
+                Change::NewEndpoint(client) => {
+                    if self.client.replace(client.clone()).is_some() {
+                        tracing::info!("the kubeconfig names another endpoint or authority");
+                    }
+                    self.link.go_down(link::connecting(), Duration::ZERO);
+                    let prober =
+                        Prober::new(self.link.clone(), client.server, client.remote, self.probe_interval);
+                    probing = prober.run().boxed();
+                }
+                Change::Unusable(outage) => {
+                    self.link.go_down(outage, Duration::ZERO);
+                    (self.client, probing) = (None, pending().boxed());
+                }
             }
         }
     }
 
-    fn view(&self) -> (View, Arc<Notify>) {
-        let changed = Arc::new(Notify::new());
-        let notify = changed.clone();
-        (View::new(&self.management, Arc::new(move || notify.notify_one())), changed)
+    async fn next_change(&self) -> Change {
+        let backoff = Backoff { first: Duration::from_millis(500), longest: self.probe_interval };
+        let mut failures = 0_u32;
+        loop {
+            let changed = Arc::new(Notify::new());
+            let notify = changed.clone();
+            let view = View::new(&self.management, Arc::new(move || notify.notify_one()));
+            match view.cluster(&self.cluster).await {
+                Ok(Some(found)) if found.metadata.uid() == self.uid => {
+                    self.link.set_leaving(found.metadata.is_deleting());
+                }
+                Ok(_) => return Change::ClusterGone,
+                Err(_) => {}
+            }
+            let is_read = match self.follow_kubeconfig(&view).await {
+                Ok(Some(Change::Unusable(outage))) if self.client.is_none() => {
+                    self.link.go_down(outage, Duration::ZERO);
+                    true
+                }
+                Ok(Some(change)) => return change,
+                Ok(None) => true,
+                // Trouble in the management cluster says nothing about this one.
+                Err(_) if self.client.is_some() => false,
+                Err(error) => {
+                    self.link.go_down(link::outage(Cause::Connecting, format!("{error:#}")), Duration::ZERO);
+                    false
+                }
+            };
+            if self.note_authority_expiry(&view).await.is_ok() && is_read {
+                failures = 0;
+                changed.notified().await;
+            } else {
+                // No event tells when a read that failed would succeed.
+                failures = failures.saturating_add(1);
+                _ = tokio::time::timeout(backoff.after(failures), changed.notified()).await;
+            }
+        }
     }
 
-    /// Gives the cluster's cache, and whether it is a new one.
-    async fn check(&mut self, view: &View, nodes_view: &View) -> Result<(Cache, bool), Trouble> {
+    /// Fails only if the Secret cannot be read.
+    async fn follow_kubeconfig(&self, view: &View) -> anyhow::Result<Option<Change>> {
         let key = self.cluster.sibling(secret::kubeconfig(&self.cluster.name));
-        match view.contents::<Secret>(&key).await {
-            Ok(Some(found)) => {
-                let adopted = self.adopt(&found).await.inspect_err(|_| self.client = None);
-                adopted.map_err(|why| {
-                    (Cause::KubeconfigRefused, format!("Secret {} is refused: {why}", key.name))
-                })?;
-            }
-            Ok(None) => self.client = None,
-            // Trouble in the management cluster says nothing about this one.
-            Err(_) if self.client.is_some() => {}
-            Err(error) => return Err((Cause::Connecting, format!("{error:#}"))),
-        }
-        let Some(client) = &mut self.client else {
-            return Err((Cause::NoKubeconfig, format!("Secret {} does not exist", key.name)));
+        let mut current = match &self.client {
+            Some(client) => Some((client, client.keyring.in_use.lock().await)),
+            None => None,
         };
-
-        let unreachable = |why: String| (Cause::Unreachable, format!("The cluster does not answer: {why}"));
-        let probe = client.server.read(PROBE, "application/json").await;
-        self.link.readings.lock().count_probe(probe.is_ok());
-        probe.map_err(|error| unreachable(error.to_string()))?;
-        let is_new = client.cache.is_none();
-        let cache =
-            client.cache.get_or_insert_with(|| Cache::new(client.server.limited_to(self.rate), "")).clone();
-        nodes_view.enter_workload(&cache).sync::<Node>().await.map_err(|hold| unreachable(hold.message))?;
-        Ok((cache, is_new))
+        let found = view.contents::<Secret>(&key).await?;
+        let kubeconfig = found.as_deref().map(kubeconfig_in);
+        let validity = kubeconfig.clone().and_then(|bytes| pki::kubeconfig_validity(bytes.ok()?));
+        self.link.readings.lock().kubeconfig_expiry = validity.map(|validity| validity.not_after);
+        let unusable = |cause: Cause, message: String| Some(Change::Unusable(link::outage(cause, message)));
+        let Some(kubeconfig) = kubeconfig else {
+            return Ok(unusable(Cause::NoKubeconfig, format!("Secret {} does not exist", key.name)));
+        };
+        let followed = async {
+            let kubeconfig = kubeconfig?;
+            if let Some((Client { server, remote, keyring }, in_use)) = &mut current {
+                match keyring.adopt(in_use, server, kubeconfig).await? {
+                    Adoption::Unchanged => return Ok(None),
+                    Adoption::NewCredentials => {
+                        remote.doubt();
+                        return Ok(None);
+                    }
+                    Adoption::OtherEndpoint => {}
+                }
+            }
+            self.new_client(&key, kubeconfig).await.map(|client| Some(Change::NewEndpoint(client)))
+        };
+        Ok(followed.await.unwrap_or_else(|why| {
+            unusable(Cause::KubeconfigRefused, format!("Secret {} is refused: {why}", key.name))
+        }))
     }
 
-    /// New credentials are used from the next request on. Only another endpoint costs the Node cache.
-    async fn adopt(&mut self, found: &Secret) -> Result<(), String> {
-        let value = found.data.as_ref().and_then(|data| data.get(secret::VALUE));
-        let bytes = &value.ok_or_else(|| format!("it has no key {:?}", secret::VALUE))?.0;
-        if self.client.as_ref().is_some_and(|client| client.kubeconfig == *bytes) {
-            return Ok(());
-        }
-        let kubeconfig::Access { config, endpoint } = kubeconfig::read(bytes).await?;
-        let malformed = |_| "its certificates, key or token are malformed".to_owned();
-        let expiry = pki::kubeconfig_validity(bytes).map(|validity| validity.not_after);
-        match &mut self.client {
-            Some(client) if client.endpoint == endpoint => {
-                client.server.reconfigure(config).map_err(malformed)?;
-                client.kubeconfig.clone_from(bytes);
-                client.expiry = expiry;
-            }
-            _ => {
-                let server = Server::new(config, REQUEST_TIME_LIMIT).map_err(malformed)?;
-                self.client =
-                    Some(Client { kubeconfig: bytes.clone(), expiry, endpoint, server, cache: None });
-            }
-        }
-        Ok(())
+    async fn new_client(&self, secret: &Key, kubeconfig: &[u8]) -> Result<Client, String> {
+        let Access { config, endpoint } = kubeconfig::read(kubeconfig).await?;
+        let keyring = Arc::new(Keyring::new(&self.management, secret.clone(), kubeconfig, endpoint));
+        let watch_term =
+            (self.probe_interval.saturating_mul(5) / 2).clamp(SHORTEST_WATCH_TERM, LONGEST_WATCH_TERM);
+        let remote = Arc::new(Remote::new(keyring.clone(), watch_term));
+        let server = Server::new(config, REQUEST_TIME_LIMIT).map_err(|_| MALFORMED)?;
+        Ok(Client { server: server.limited_to(self.rate).with_remote(remote.clone()), remote, keyring })
     }
 
-    async fn note_expiries(&self, view: &View) {
-        self.link.readings.lock().kubeconfig_expiry = self.client.as_ref().and_then(|client| client.expiry);
+    async fn note_authority_expiry(&self, view: &View) -> anyhow::Result<()> {
         let key = self.cluster.sibling(Purpose::ClusterCa.secret_name(&self.cluster.name));
-        if let Ok(found) = view.contents::<Secret>(&key).await {
-            let validity = found
-                .and_then(|found| pki::validity(&Purpose::ClusterCa.read(&found).ok()?.certificate).ok());
-            self.link.readings.lock().authority_expiry = validity.map(|validity| validity.not_after);
-        }
-    }
-
-    fn publish(&self, result: Result<(Cache, bool), Trouble>) {
-        let mut state = self.link.state.lock();
-        *state = match (result, &*state) {
-            (Ok((_, false)), _) => return,
-            (Ok((cache, true)), _) => {
-                tracing::info!("connected");
-                *self.link.connected_at.lock() = Timestamp::now();
-                Ok(cache)
-            }
-            (Err((cause, message)), Ok(_)) => {
-                tracing::warn!(cause = message, "disconnected");
-                Err(Outage { cause, message, since: Timestamp::now() })
-            }
-            // A dead cluster fails in varying words. Repeating them all would rewrite every status each time.
-            (Err((Cause::Unreachable, _)), Err(known)) if known.cause == Cause::Unreachable => return,
-            (Err((_, message)), Err(known)) if known.message == message => return,
-            (Err((cause, message)), Err(known)) => Err(Outage { cause, message, since: known.since }),
-        };
-        drop(state);
-        self.link.readers.wake_all();
+        let found = view.contents::<Secret>(&key).await?;
+        let validity =
+            found.and_then(|found| pki::validity(&Purpose::ClusterCa.read(&found).ok()?.certificate).ok());
+        self.link.readings.lock().authority_expiry = validity.map(|validity| validity.not_after);
+        Ok(())
     }
 }

@@ -3,8 +3,12 @@
 //! A kubeconfig can run programs and read files. Here those would be the manager's own, so only the server, its TLS
 //! settings, a proxy and inline credentials are copied out. No message quotes the file.
 
+use std::time::Duration;
+
 use kube::config::{AuthInfo, Cluster, Context, KubeConfigOptions, Kubeconfig};
 use kube::config::{NamedAuthInfo, NamedCluster, NamedContext};
+
+pub(super) const REQUEST_TIME_LIMIT: Duration = Duration::from_secs(10);
 
 pub(super) struct Access {
     pub config: kube::Config,
@@ -41,7 +45,9 @@ pub(super) async fn read(bytes: &[u8]) -> Result<Access, String> {
     let endpoint = serde_json::json!(cluster);
     let config =
         kube::Config::from_custom_kubeconfig(assemble(cluster, user), &KubeConfigOptions::default()).await;
-    let config = config.map_err(|_| "its server, proxy or certificate authority is malformed")?;
+    let mut config = config.map_err(|_| "its server, proxy or certificate authority is malformed")?;
+    // hyper lets a handshake go on after its request has taken another connection.
+    config.connect_timeout = Some(REQUEST_TIME_LIMIT);
     Ok(Access { config, endpoint })
 }
 

@@ -25,8 +25,7 @@ impl Workloads {
     /// Adds nothing for a cluster that no pass has asked for.
     pub fn measure(&self, cluster: &Cluster, scrape: &mut Scrape) {
         let Some(link) = self.links.lock().get(cluster.metadata.uid()).cloned() else { return };
-        let (key, readings, is_up) =
-            (cluster.metadata.key(), *link.readings.lock(), link.state.lock().is_ok());
+        let (key, readings, is_up) = (cluster.metadata.key(), *link.readings.lock(), link.access().is_ok());
         let (namespace, name) =
             (("cluster_namespace", key.namespace.as_str()), ("cluster_name", key.name.as_str()));
 

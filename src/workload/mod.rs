@@ -4,12 +4,15 @@
 //! cluster costs a pass no time.
 
 mod component;
+mod credentials;
 pub mod etcd;
 mod keeper;
 mod kubeconfig;
+mod link;
 mod metrics;
 mod node;
 mod pod;
+mod prober;
 mod storage;
 mod tunnel;
 
@@ -21,7 +24,8 @@ use parking_lot::Mutex;
 use tracing::Instrument;
 
 pub use self::component::{Component, SYSTEM_NAMESPACE};
-use self::keeper::{Keeper, Link};
+use self::keeper::Keeper;
+use self::link::Link;
 pub use self::node::{Node, NodeCondition};
 pub use self::pod::{DaemonSet, Namespace, Pod, PodDisruptionBudget};
 pub use self::storage::{PersistentVolume, VolumeAttachment};
@@ -48,8 +52,8 @@ impl Workloads {
     pub fn connect(&self, view: &View, cluster: &Cluster) -> Result<Connection, Outage> {
         let link = self.link(cluster);
         view.follow(&link.readers);
-        let cache = link.state.lock().clone()?;
-        Ok(Connection { view: view.enter_workload(&cache), server: cache.server().clone(), link })
+        let (cache, since) = link.access().inspect_err(|_| view.note_outage())?;
+        Ok(Connection { view: view.enter_workload(&cache), server: cache.server().clone(), link, since })
     }
 
     fn link(&self, cluster: &Cluster) -> Arc<Link> {
@@ -77,7 +81,7 @@ impl Workloads {
 pub struct Outage {
     pub cause: Cause,
     pub message: String,
-    /// When the cluster last answered, or else when this process first tried it.
+    /// When the cluster was first found unreadable, or else when this process first tried it.
     pub since: Timestamp,
 }
 
@@ -108,25 +112,27 @@ pub struct Connection {
     view: View,
     server: Server,
     link: Arc<Link>,
+    since: Timestamp,
 }
 
 impl Connection {
-    /// When the cluster last came up, as far as this process knows.
+    /// When the cluster last went from unreadable to readable, as far as this process knows. Every Node that this
+    /// connection gives has been watched without a gap since then.
     pub fn since(&self) -> Timestamp {
-        *self.link.connected_at.lock()
+        self.since
     }
 
     pub async fn nodes(&self) -> Result<Vec<Arc<Node>>, Outage> {
-        self.view.all().await.map_err(|hold| self.outage(hold))
+        self.current(self.view.all()).await
     }
 
     pub async fn node(&self, name: &str) -> Result<Option<Arc<Node>>, Outage> {
-        self.view.get(&Key::cluster_scoped(name)).await.map_err(|hold| self.outage(hold))
+        self.current(self.view.get(&Key::cluster_scoped(name))).await
     }
 
     /// More than one is a fault in the cluster.
     pub async fn nodes_with(&self, provider_id: &str) -> Result<Vec<Arc<Node>>, Outage> {
-        self.view.find(Index::ProviderId(provider_id.to_owned())).await.map_err(|hold| self.outage(hold))
+        self.current(self.view.find(Index::ProviderId(provider_id.to_owned()))).await
     }
 
     /// Asks the cluster, and subscribes to nothing. Returned from a pass, the error makes it wait and try again.
@@ -149,6 +155,23 @@ impl Connection {
     /// For [`View::select`] and its like. Other reads would start watches that last as long as the connection.
     pub fn view(&self) -> &View {
         &self.view
+    }
+
+    /// The check before keeps the pass from waiting for a watch, and the one after vouches for what was read.
+    async fn current<T>(&self, read: impl Future<Output = Result<T, Hold>>) -> Result<T, Outage> {
+        self.confirm_unbroken()?;
+        let found = read.await;
+        self.confirm_unbroken()?;
+        found.map_err(|hold| self.outage(hold))
+    }
+
+    fn confirm_unbroken(&self) -> Result<(), Outage> {
+        let confirmed = match self.link.access() {
+            Ok((_, since)) if since == self.since => Ok(()),
+            Ok(_) => Err(link::interruption()),
+            Err(outage) => Err(outage),
+        };
+        confirmed.inspect_err(|_| self.view.note_outage())
     }
 
     /// For the moment between a watch breaking and the keeper saying so.

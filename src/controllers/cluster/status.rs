@@ -12,10 +12,13 @@ pub(super) const CONTROL_PLANE_AVAILABLE: &str = "ControlPlaneAvailable";
 pub(super) const WORKERS_AVAILABLE: &str = "WorkersAvailable";
 pub(super) const REMOTE_CONNECTION_PROBE: &str = "RemoteConnectionProbe";
 pub(super) const TOPOLOGY_RECONCILED: &str = "TopologyReconciled";
+/// Tells an outage from a cluster that has yet to come up, also after a restart.
+const LOST: &str = "The connection was lost. ";
 
 pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut Plan<Cluster>) {
     let stamp = Stamp::new(&observed.cluster.metadata, observed.now);
     let probe = probe(observed, plan);
+    announce_connection(observed, &probe, plan);
     let Cluster { spec, status, .. } = &mut plan.object;
     let is_provisioned = status.initialization.infrastructure_provisioned == Some(true);
     let is_initialized = status.initialization.control_plane_initialized == Some(true);
@@ -109,7 +112,23 @@ fn probe(observed: &Observed, plan: &mut Plan<Cluster>) -> Verdict {
         return conditions.verdict(REMOTE_CONNECTION_PROBE);
     }
     let reason = if outage.cause == Cause::KubeconfigRefused { "KubeconfigRefused" } else { "ProbeFailed" };
-    Verdict::no(reason).saying(&outage.message)
+    let last = conditions.verdict(REMOTE_CONNECTION_PROBE);
+    let preface = if last.is_true() || last.message.starts_with(LOST) { LOST } else { "" };
+    Verdict::no(reason).saying(format!("{preface}{}", outage.message))
+}
+
+/// One event each way, with the condition. A Cluster's first connection, and its last, are no news.
+fn announce_connection(observed: &Observed, probe: &Verdict, plan: &mut Plan<Cluster>) {
+    // A pass that changes the spec leaves the status to the next.
+    if observed.cluster.metadata.is_deleting() || plan.object.spec != observed.cluster.spec {
+        return;
+    }
+    let last = observed.cluster.status.conditions.verdict(REMOTE_CONNECTION_PROBE);
+    if last.is_true() && !probe.is_true() {
+        plan.warn("ConnectionLost", &probe.message);
+    } else if last.message.starts_with(LOST) && probe.is_true() {
+        plan.note("ConnectionRestored", "The cluster can be read again");
+    }
 }
 
 /// The conditions that Available does not depend on.

@@ -147,6 +147,25 @@ fn the_probe_keeps_its_last_word_through_the_grace_period() {
 }
 
 #[test]
+fn an_outage_has_one_event_each_way_and_a_first_connection_has_none() {
+    let mut observed = running();
+    let step = |observed: &mut Observed, cause: Option<Cause>| -> Vec<&str> {
+        let since = now() - SignedDuration::from_hours(1);
+        observed.outage = cause.map(|cause| Outage { cause, message: format!("{cause:?}"), since });
+        let plan = plan::plan(observed);
+        observed.cluster = Arc::new(plan.object);
+        plan.events.iter().map(|event| event.reason).collect()
+    };
+    let outage = [Some(Cause::Unreachable), Some(Cause::Connecting), Some(Cause::NoKubeconfig), None, None];
+    assert_eq!(
+        outage.map(|cause| step(&mut observed, cause)),
+        [vec!["ConnectionLost"], vec![], vec![], vec!["ConnectionRestored"], vec![]]
+    );
+    edit(&mut observed).status.conditions.remove("RemoteConnectionProbe");
+    assert!(outage.iter().all(|cause| step(&mut observed, *cause).is_empty()));
+}
+
+#[test]
 fn gates_decide_availability_and_cannot_feed_on_it() {
     for (gate, status, expected) in [
         (json!({"conditionType": "Extra"}), "False", Truth::False),

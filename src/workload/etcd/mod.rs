@@ -15,11 +15,12 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use self::probe::Prober;
 pub use self::report::{Member, Report};
-use super::keeper::Link;
+use super::link::Link;
 use super::{Cause, Outage, Workloads};
 use crate::api::{Cluster, MetaExt, Timestamp};
 use crate::pki::KeyPair;
@@ -55,7 +56,7 @@ pub(super) struct Monitor {
     /// The report that a pass has last had confirmed, and when.
     confirmed: Mutex<Option<(Value, Instant)>>,
     readers: Arc<Readers>,
-    hurry: Arc<Notify>,
+    hurry: Notify,
 }
 
 impl Workloads {
@@ -68,7 +69,7 @@ impl Workloads {
         timeouts: Timeouts,
     ) -> Result<Arc<Report>, Outage> {
         let link = self.link(cluster);
-        let monitor = link.etcd.get_or_init(|| {
+        let (monitor, _task) = link.etcd.get_or_init(|| {
             let monitor = Arc::new(Monitor {
                 link: Arc::downgrade(&link),
                 inquiry: Mutex::new(inquiry.clone()),
@@ -76,11 +77,11 @@ impl Workloads {
                 latest: Mutex::new(Err(not_probed())),
                 confirmed: Mutex::default(),
                 readers: Arc::default(),
-                hurry: Arc::default(),
+                hurry: Notify::new(),
             });
             let span = tracing::info_span!(parent: None, "etcd", cluster = %cluster.metadata.key());
-            tokio::spawn(keep_probing(Arc::downgrade(&monitor), self.probe_interval).instrument(span));
-            monitor
+            let task = tokio::spawn(keep_probing(monitor.clone(), self.probe_interval).instrument(span));
+            (monitor, AbortOnDropHandle::new(task))
         });
         view.follow(&monitor.readers);
         view.calls_go_to(monitor.clone());
@@ -98,18 +99,16 @@ fn not_probed() -> Outage {
 }
 
 /// Ends with the Cluster.
-async fn keep_probing(monitor: Weak<Monitor>, interval: Duration) {
+async fn keep_probing(monitor: Arc<Monitor>, interval: Duration) {
     let (backoff, mut calm) = (Backoff { first: FIRST_PAUSE.min(interval), longest: interval }, 0_u32);
-    while let Some(monitor) = monitor.upgrade() {
+    loop {
         let mut prober = monitor.prober.lock().await;
         // A dead host makes a probe slow, so none comes between a confirmation and its change.
         let is_acting = monitor.confirmed.lock().as_ref().is_some_and(|(_, at)| at.elapsed() < FIRST_PAUSE);
         let is_lively = is_acting || monitor.refresh(&mut prober).await || monitor.inquiry.lock().is_urgent;
         drop(prober);
         calm = if is_lively { 1 } else { calm.saturating_add(1) };
-        let hurry = monitor.hurry.clone();
-        drop(monitor);
-        if tokio::time::timeout(backoff.after(calm), hurry.notified()).await.is_ok() {
+        if tokio::time::timeout(backoff.after(calm), monitor.hurry.notified()).await.is_ok() {
             calm = 0;
         }
     }
@@ -118,8 +117,7 @@ async fn keep_probing(monitor: Weak<Monitor>, interval: Duration) {
 impl Monitor {
     /// Returns whether anything has changed.
     async fn refresh(&self, prober: &mut Prober) -> bool {
-        let server =
-            self.link.upgrade().and_then(|link| Some(link.state.lock().as_ref().ok()?.server().clone()));
+        let server = self.link.upgrade().and_then(|link| Some(link.access().ok()?.0.server().clone()));
         let Inquiry { authority, nodes, .. } = self.inquiry.lock().clone();
         let found = match server {
             Some(server) => prober.probe(&server, &authority, &nodes).await.map(Arc::new).map_err(|error| {

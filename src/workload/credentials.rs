@@ -1,0 +1,92 @@
+//! Keeps one endpoint's client in step with the kubeconfig Secret.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use k8s_openapi::api::core::v1::Secret;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use super::kubeconfig::{self, Access};
+use crate::api::Key;
+use crate::api::names::secret;
+use crate::runtime::{Cache, Credentials, Server, View};
+
+pub(super) const MALFORMED: &str = "its certificates, key or token are malformed";
+
+pub(super) struct Keyring {
+    management: Cache,
+    secret: Key,
+    endpoint: serde_json::Value,
+    /// Locked from reading the Secret to using it, so that an older version cannot replace a newer one.
+    pub in_use: Mutex<InUse>,
+}
+
+pub(super) struct InUse {
+    kubeconfig: Vec<u8>,
+    /// When the latest live read that was answered began.
+    reread_at: Option<Instant>,
+}
+
+pub(super) enum Adoption {
+    Unchanged,
+    NewCredentials,
+    OtherEndpoint,
+}
+
+impl Keyring {
+    pub(super) fn new(
+        management: &Cache,
+        secret: Key,
+        kubeconfig: &[u8],
+        endpoint: serde_json::Value,
+    ) -> Self {
+        let in_use = Mutex::new(InUse { kubeconfig: kubeconfig.to_vec(), reread_at: None });
+        Self { management: management.clone(), secret, endpoint, in_use }
+    }
+
+    /// New credentials are used from the next request on. Those for another endpoint are never sent to this one.
+    pub(super) async fn adopt(
+        &self,
+        in_use: &mut InUse,
+        server: &Server,
+        kubeconfig: &[u8],
+    ) -> Result<Adoption, String> {
+        if in_use.kubeconfig == kubeconfig {
+            return Ok(Adoption::Unchanged);
+        }
+        let Access { config, endpoint } = kubeconfig::read(kubeconfig).await?;
+        if endpoint != self.endpoint {
+            return Ok(Adoption::OtherEndpoint);
+        }
+        server.reconfigure(config).map_err(|_| MALFORMED)?;
+        in_use.kubeconfig = kubeconfig.to_vec();
+        tracing::debug!("using new credentials");
+        Ok(Adoption::NewCredentials)
+    }
+}
+
+impl Credentials for Keyring {
+    /// The Secret is read live, because a revocation can overtake the watch event of its successor.
+    fn renew<'a>(&'a self, server: &'a Server, refused_at: Instant) -> BoxFuture<'a, ()> {
+        Box::pin(async move {
+            let mut in_use = self.in_use.lock().await;
+            // Requests that were refused together share one read.
+            if in_use.reread_at.is_some_and(|reread_at| reread_at > refused_at) {
+                return;
+            }
+            let (view, started) = (View::new(&self.management, Arc::new(|| {})), Instant::now());
+            let Ok(found) = view.live::<Secret>(&self.secret).await else { return };
+            // The read has updated the cache, so the keeper is woken to report whatever cannot be used here.
+            if let Some(Ok(kubeconfig)) = found.as_ref().map(kubeconfig_in) {
+                _ = self.adopt(&mut in_use, server, kubeconfig).await;
+            }
+            in_use.reread_at = Some(started);
+        })
+    }
+}
+
+pub(super) fn kubeconfig_in(found: &Secret) -> Result<&[u8], String> {
+    let value = found.data.as_ref().and_then(|data| data.get(secret::VALUE));
+    Ok(&value.ok_or_else(|| format!("it has no key {:?}", secret::VALUE))?.0)
+}
