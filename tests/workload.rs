@@ -1,3 +1,9 @@
+mod connection;
+mod credentials;
+mod fleet;
+mod outages;
+mod proxy;
+
 use std::net::TcpListener;
 use std::process::Command;
 
@@ -5,7 +11,14 @@ use serde_json::{Value, json};
 
 use crate::cluster::apply_cluster;
 use crate::machine::{hosted_cluster, running_machine};
+use crate::support::provider::reference;
 use crate::support::{Test, condition, eventually, management};
+
+/// It also shortens a watch's term, to 4 s.
+const FAST_PROBES: &str = "--remote-probe-interval=200ms";
+// Words by which the proxy knows a request.
+const PROBE: &str = "capstan-probe";
+const NODE_WATCH: &str = "/nodes?watch=true";
 
 pub fn edited_kubeconfig(test: &Test, pointer: &str, value: Value) -> String {
     let mut kubeconfig: Value = serde_json::from_str(&test.kubeconfig("workload")).unwrap();
@@ -15,6 +28,67 @@ pub fn edited_kubeconfig(test: &Test, pointer: &str, value: Value) -> String {
 
 fn count_in_log(test: &Test, message: &str) -> usize {
     test.manager.log().iter().filter(|line| line["message"] == message).count()
+}
+
+#[track_caller]
+fn await_log(test: &Test, message: &str, count: usize) {
+    eventually(|| {
+        (count_in_log(test, message) >= count).then_some(()).ok_or(format!("{count} of {message:?}"))
+    });
+}
+
+fn node_lists(test: &Test) -> usize {
+    test.manager.log().iter().filter(|line| line["message"] == "listed" && line["kind"] == "Node").count()
+}
+
+/// The sum of the series that start with `prefix`. There must be one.
+fn metric(test: &Test, prefix: &str) -> f64 {
+    let metrics = test.manager.get("/metrics").unwrap();
+    let samples = metrics.lines().filter(|line| line.starts_with(prefix));
+    samples
+        .map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap())
+        .reduce(|sum, value| sum + value)
+        .expect(prefix)
+}
+
+fn token(kubeconfig: &str) -> String {
+    let kubeconfig: Value = serde_json::from_str(kubeconfig).unwrap();
+    kubeconfig["users"][0]["user"]["token"].as_str().unwrap().to_owned()
+}
+
+/// Cluster `demo`, with a hosted control plane, connected by this kubeconfig.
+fn connect_demo(test: &Test, kubeconfig: &str) {
+    test.provide("HostedControlPlane/demo", json!({}));
+    test.provision("HostedControlPlane/demo");
+    test.write_kubeconfig("demo", kubeconfig);
+    apply_cluster(test, "demo", json!({"controlPlaneRef": reference("HostedControlPlane/demo")}));
+    test.wait_condition("Cluster/demo", "RemoteConnectionProbe", "True");
+}
+
+/// Has the manager write to a Machine's Node.
+fn label_node(test: &Test, machine: &str, node: &str, value: &str) {
+    test.patch(
+        &format!("Machine/{machine}"),
+        json!({"metadata": {"labels": {"node-role.kubernetes.io/new": value}}}),
+    );
+    test.wait_field(node, "/metadata/labels/node-role.kubernetes.io~1new", value);
+}
+
+/// The API server remembers a good token for ten seconds.
+fn await_revocation(test: &Test, kubeconfig: &str) {
+    let path = management().scratch.join(format!("{}-revoked", test.namespace));
+    std::fs::write(&path, kubeconfig).unwrap();
+    eventually(|| {
+        let mut kubectl = Command::new(management().bin_dir.join("kubectl"));
+        let reply = kubectl.args(["get", "--raw=/version"]).env("KUBECONFIG", &path).output().unwrap();
+        (!reply.status.success()).then_some(()).ok_or("the token to be refused".to_owned())
+    });
+}
+
+/// Reconnecting after the final restart may take longer than a shortened grace period.
+fn finish_with_default_timers(mut test: Test) {
+    test.manager.flags.retain(|flag| !flag.starts_with("--remote-"));
+    test.finish();
 }
 
 #[test]
@@ -51,16 +125,8 @@ fn controllers_share_one_connection_which_outlives_its_token() {
 
     test.write_kubeconfig("demo", &test.kubeconfig("successor"));
     test.delete("ServiceAccount/first");
-    let revoked = management().scratch.join(format!("{}-revoked", test.namespace));
-    std::fs::write(&revoked, first).unwrap();
-    // The API server remembers a good token for ten seconds.
-    eventually(|| {
-        let mut kubectl = Command::new(management().bin_dir.join("kubectl"));
-        let reply = kubectl.args(["get", "--raw=/version"]).env("KUBECONFIG", &revoked).output().unwrap();
-        (!reply.status.success()).then_some(()).ok_or("the first token to be refused".to_owned())
-    });
-    test.patch("Machine/a", json!({"metadata": {"labels": {"node-role.kubernetes.io/new": ""}}}));
-    test.wait_field(&node, "/metadata/labels/node-role.kubernetes.io~1new", "");
+    await_revocation(&test, &first);
+    label_node(&test, "a", &node, "new");
     assert_eq!([count_in_log(&test, "connected"), count_in_log(&test, "disconnected")], [1, 0]);
     test.finish();
 }
@@ -68,7 +134,7 @@ fn controllers_share_one_connection_which_outlives_its_token() {
 #[test]
 fn an_outage_is_unknown_after_the_grace_period_and_ends_by_itself() {
     let flags = ["--remote-connection-grace-period=100ms", "--remote-conditions-grace-period=200ms"];
-    let mut test = Test::start_with("cluster,machine", &flags);
+    let test = Test::start_with("cluster,machine", &flags);
     hosted_cluster(&test);
     running_machine(&test, "a");
 
@@ -81,9 +147,7 @@ fn an_outage_is_unknown_after_the_grace_period_and_ends_by_itself() {
     test.connect_workload("demo");
     test.wait_condition("Machine/a", "Ready", "True");
     test.wait_condition("Cluster/demo", "Available", "True");
-    // Reconnecting after the final restart may take longer than those periods.
-    test.manager.flags.retain(|flag| !flags.contains(&flag.as_str()));
-    test.finish();
+    finish_with_default_timers(test);
 }
 
 #[test]
