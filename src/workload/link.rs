@@ -134,8 +134,9 @@ pub(super) fn connecting() -> Outage {
     outage(Cause::Connecting, "Connecting to the cluster")
 }
 
+/// A broken watch does not show that the cluster is down, and some planners act on that. The next request tells.
 pub(super) fn interruption() -> Outage {
-    outage(Cause::Unreachable, "The watch of the cluster's Nodes was interrupted")
+    outage(Cause::Connecting, "The watch of the cluster's Nodes was interrupted")
 }
 
 #[cfg(test)]

@@ -87,7 +87,7 @@ pub struct Outage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
-    /// The first attempt is under way, so nothing is known yet.
+    /// The first attempt, or the first since the Node watch broke, is under way. So nothing is known yet.
     Connecting,
     NoKubeconfig,
     KubeconfigRefused,
