@@ -90,7 +90,6 @@ fn assert_nothing_is_left_of(count: usize) {
         end.is_back_to(&start).map(|()| end)
     });
     println!("Before: {start}. With {count} clusters: {peak}. After: {end}.");
-    println!("New series: {:?}", end.series.difference(&start.series));
     test.finish();
 }
 

@@ -146,6 +146,46 @@ fn a_cluster_is_down_until_its_watch_works_and_listed_again_only_if_its_version_
 }
 
 #[test]
+fn a_cluster_whose_versions_have_gone_backwards_is_listed_again() {
+    let (test, proxy, node) = start(&[]);
+    let restored = Fault::Pretend(r#"{"metadata": {"resourceVersion": "1"}}"#);
+    proxy.fail_requests(restored, &["/nodes?limit=1 "]);
+    proxy.close(|request| request.contains(NODE_WATCH));
+    await_log(&test, "resumed", 1);
+    assert_eq!(node_lists(&test), 2);
+    test.set_node_ready(&node, false);
+    test.wait_condition("Machine/a", "NodeReady", "False");
+    test.finish();
+}
+
+#[test]
+fn a_list_without_an_end_is_given_up() {
+    let test = Test::start_with("cluster", &["--clustercache-client-qps=100000"]);
+    let proxy = Proxy::start(&test);
+    proxy.fail_requests(Fault::Pretend(r#"{"metadata": {"continue": "more"}}"#), &["/nodes?limit=500"]);
+    test.write_kubeconfig("demo", &proxy.route(&test.kubeconfig("workload")));
+    apply_cluster(&test, "demo", json!({"paused": false}));
+    test.wait("Cluster/demo", |cluster| {
+        condition(cluster, "RemoteConnectionProbe")["message"].to_string().contains("too large")
+    });
+    proxy.heal();
+    test.wait_condition("Cluster/demo", "RemoteConnectionProbe", "True");
+    test.finish();
+}
+
+#[test]
+fn a_pass_that_a_cluster_keeps_past_its_time_limit_waits_and_does_not_fail() {
+    let (test, proxy, node) = start(&["--reconcile-timeout=4s"]);
+    proxy.fail_requests(Fault::Drop, &["PATCH /api/v1/nodes/"]);
+    test.patch("Machine/a", json!({"metadata": {"labels": {"node-role.kubernetes.io/new": ""}}}));
+    let is_logged = || json!(test.manager.log()).to_string().contains("kept the pass waiting");
+    eventually(|| is_logged().then_some(()).ok_or("the pass to be cut short".to_owned()));
+    proxy.heal();
+    test.wait_field(&node, "/metadata/labels/node-role.kubernetes.io~1new", "");
+    test.finish();
+}
+
+#[test]
 fn writes_that_hang_hold_no_worker_and_end_when_the_cluster_is_found_down() {
     const NODE_PATCH: &[&str] = &["PATCH /api/v1/nodes/"];
     let (test, proxy, node) = start(&[FAST_PROBES, "--machine-concurrency=1"]);

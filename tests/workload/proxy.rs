@@ -34,6 +34,8 @@ pub enum Fault {
     Drop,
     /// Answers requests with this status. Open watches carry on.
     Answer(u16),
+    /// Answers requests with success and this body.
+    Pretend(&'static str),
 }
 
 pub struct Proxy {
@@ -131,7 +133,7 @@ impl Proxy {
             }
             Fault::HangInHandshake => self.close(|_| true),
             Fault::Drop => _ = self.silence(&[]),
-            Fault::Answer(_) => {}
+            Fault::Answer(_) | Fault::Pretend(_) => {}
         }
     }
 
@@ -216,6 +218,10 @@ impl Shared {
                         Some(Fault::Answer(code)) => {
                             let reply = format!("HTTP/1.1 {code} Fault\r\nconnection: close\r\ncontent-length: 0\r\n\r\n");
                             return client.write_all(reply.as_bytes()).await.and(client.shutdown().await);
+                        }
+                        Some(Fault::Pretend(body)) => {
+                            let reply = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+                            client.write_all(reply.as_bytes()).await.and(client.flush().await)?;
                         }
                         _ => server.write_all(bytes).await.and(server.flush().await)?,
                     },
