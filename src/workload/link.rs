@@ -90,7 +90,8 @@ impl Link {
             Err(known) => {
                 outage.since = known.since;
                 // A dead cluster fails in varying words. Repeating them all would rewrite every status each time.
-                let is_reworded = known.cause == Cause::Unreachable && headline(known) == headline(&outage);
+                let is_reworded = matches!(known.cause, Cause::Unreachable | Cause::Refusing)
+                    && headline(known) == headline(&outage);
                 *known != outage && !(is_reworded && state.logged == Logged::Down)
             }
         };

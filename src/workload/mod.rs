@@ -92,6 +92,8 @@ pub enum Cause {
     NoKubeconfig,
     KubeconfigRefused,
     Unreachable,
+    /// A server that has the cluster's certificate answers, but not with what was asked for.
+    Refusing,
 }
 
 impl Outage {

@@ -108,7 +108,9 @@ async fn pause(remote: &Remote, length: Duration) {
 fn unreachable(error: &ApiError) -> Outage {
     let headline = match error.code() {
         Some(401 | 403) => "The cluster refuses the kubeconfig's credentials",
-        _ => "The cluster does not answer",
+        Some(_) => "The cluster answers with an error",
+        None => "The cluster does not answer",
     };
-    link::outage(Cause::Unreachable, format!("{headline}: {error}"))
+    let cause = if error.code().is_some() { Cause::Refusing } else { Cause::Unreachable };
+    link::outage(cause, format!("{headline}: {error}"))
 }

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
 use super::scratch::{Scratch, succeed};
-use crate::support::{condition, management};
+use crate::support::{CAPSTAN, condition, management};
 
 /// The example with four workers and the sample health check. `edit` changes the example's text.
 fn example(edit: impl Fn(String) -> String) -> Scratch {
@@ -73,6 +74,10 @@ fn one_of_four_dead_workers_is_replaced_and_the_rest_outlast_its_failure(
     let check = wait(scratch, |check| !targets(check).contains(new));
     assert!(targets(&check).is_superset(&held), "{check:#}");
     assert_eq!(condition(&check, "RemediationHeld")["reason"], "Outage");
+    let mut describe = Command::new(CAPSTAN);
+    let described =
+        succeed(describe.args(["describe", "demo"]).env("KUBECONFIG", scratch.dir.join("kubeconfig")));
+    assert!(described.contains("holds its repair: Outage"), "{described}");
     let gone =
         scratch.manage("get machines -o=jsonpath={.items[?(@.metadata.deletionTimestamp)].metadata.name}");
     assert!(held.iter().all(|name| !gone.contains(name)), "{gone}");

@@ -6,8 +6,8 @@ use super::gather::{Listing, Part, Parts, Snapshot};
 use super::subject::{STALE, Subject};
 use super::tree::{Account, Node, Replicas, State};
 use crate::api::names::condition::{
-    AVAILABLE, BLOCKED, BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY, MACHINES_READY, NODE_HEALTHY, PAUSED,
-    READY, SCALING_UP,
+    AVAILABLE, BLOCKED, BOOTSTRAP_CONFIG_READY, HEALTH_CHECK_SUCCEEDED, INFRASTRUCTURE_READY, MACHINES_READY,
+    NODE_HEALTHY, PAUSED, READY, SCALING_UP,
 };
 use crate::api::names::label;
 use crate::api::{
@@ -161,7 +161,17 @@ fn pool(pool: &MachinePool, parts: &Parts<InfraMachinePool>, unplaced: &mut Unpl
 fn machine(machine: &Machine, parts: Option<&Parts<InfraMachine>>) -> Node {
     let status = &machine.status;
     let subject = Subject::own(machine, &status.conditions, status.observed_generation);
-    let mut node = subject.node(&[READY], &[BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY, NODE_HEALTHY]);
+    let mut node = subject.node(
+        &[READY],
+        &[BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY, NODE_HEALTHY, HEALTH_CHECK_SUCCEEDED],
+    );
+    // That says whether anything is being done about the fault.
+    let has_failed = status.conditions.is_false(HEALTH_CHECK_SUCCEEDED) && !machine.metadata.is_deleting();
+    node.obstacles.extend(
+        subject
+            .unless_true(HEALTH_CHECK_SUCCEEDED)
+            .filter(|said| has_failed && said.message != node.account.message),
+    );
     let running = status.node_info.as_ref().map(|info| info.kubelet_version.clone());
     node.version = running.filter(|version| !version.is_empty()).or_else(|| machine.spec.version.clone());
     with_children(node, parts.into_iter().flat_map(|parts| parts_of(parts, |found| found.is_provisioned)))

@@ -104,7 +104,9 @@ fn probe(observed: &Observed, plan: &mut Plan<Cluster>) -> Verdict {
     let conditions = &observed.cluster.status.conditions;
     let is_last_word_good = match outage.cause {
         Cause::Connecting => conditions.get(REMOTE_CONNECTION_PROBE).is_some(),
-        Cause::Unreachable | Cause::NoKubeconfig => conditions.is_true(REMOTE_CONNECTION_PROBE),
+        Cause::Unreachable | Cause::Refusing | Cause::NoKubeconfig => {
+            conditions.is_true(REMOTE_CONNECTION_PROBE)
+        }
         Cause::KubeconfigRefused => false,
     };
     if let Some(end) = outage.grace_ends(observed.grace, observed.now).filter(|_| is_last_word_good) {

@@ -136,6 +136,8 @@ impl Observed {
 enum ApiServer {
     Unknown,
     Silent,
+    /// It is there, and of no use to us.
+    Refusing,
     /// It answers, but `kubeadm init` has not yet stored what joining hosts read.
     Starting,
     Serving,

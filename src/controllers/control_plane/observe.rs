@@ -172,6 +172,7 @@ fn lasting_outage(message: impl ToString) -> Outage {
 async fn api_server(connection: &Result<Connection, Outage>, datastore: Datastore) -> ApiServer {
     match connection {
         Err(outage) if outage.cause == Cause::Connecting => ApiServer::Unknown,
+        Err(outage) if outage.cause == Cause::Refusing => ApiServer::Refusing,
         Err(_) => ApiServer::Silent,
         Ok(_) if !datastore.is_kubeadm() => ApiServer::Serving,
         Ok(connection) => {

@@ -70,7 +70,7 @@ impl Step<'_> {
             _ if plan::is_initialized(self.observed) => {
                 refuse("The cluster is initialized, but has no Machine left to join")
             }
-            ApiServer::Starting | ApiServer::Serving => {
+            ApiServer::Refusing | ApiServer::Starting | ApiServer::Serving => {
                 refuse("The cluster's API server answers, but it has no Machine")
             }
             ApiServer::Unknown => Err(Hold::new(
@@ -100,8 +100,8 @@ impl Step<'_> {
             || Hold::new(WaitingFor::Machines, format!("Waiting for the API server of Machine {name}"));
         let deletion = |reason: Reason| {
             self.supply()?;
-            let is_silent = observed.api_server == ApiServer::Silent;
-            is_silent.then(|| Vec::from_iter(delete_machine(&founder.metadata, reason))).ok_or_else(waiting)
+            let is_useless = matches!(observed.api_server, ApiServer::Silent | ApiServer::Refusing);
+            is_useless.then(|| Vec::from_iter(delete_machine(&founder.metadata, reason))).ok_or_else(waiting)
         };
         if rollup::is_condemned(founder) {
             remediation::plan(observed, &[founder], |_| deletion(Reason::Remediation), refusals, plan)

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::health::is_requested;
+use super::health::{has_infrastructure, is_requested};
 use super::ledger::Ledger;
 use super::owners::born;
 use super::plan::Target;
@@ -13,7 +13,8 @@ use crate::api::{Machine, MachineHealthCheck, MachinePool, MetaExt, Resource};
 use crate::controllers::rollup;
 use crate::runtime::Plan;
 
-pub(super) const TOO_MANY: &str = "TooManyUnhealthy";
+const TOO_MANY: &str = "TooManyUnhealthy";
+const RECONNECTED: &str = "Reconnected";
 pub(super) const OUTAGE: &str = "Outage";
 pub(super) const NO_TEMPLATE: &str = "RemediationTemplateNotFound";
 
@@ -82,21 +83,21 @@ impl Gate<'_> {
         });
         let stored = self.ledger.clone();
         let mut busy_with = None;
-        let mut needs_probe = self.outage.lacks_probe();
         for target in failed {
             let machine = target.machine;
             let permission = self.permission(machine, busy_with, plan);
-            if needs_probe && permission.is_ok() && self.suits_as_probe(machine) {
-                needs_probe = false;
+            if permission.is_ok() && self.outage.wants_as_probe(machine) && self.suits_as_probe(machine) {
                 _ = self.outage.choose_probe(machine).map_err(|time| plan.wake_by(time));
             }
-            let outage =
-                self.outage.message().filter(|_| self.outage.covers(machine) && !is_requested(machine));
-            target.decision = match (permission, outage) {
+            // A mark can be taken back. Another controller's work cannot.
+            let is_irrevocable = self.observed.external.is_some() && self.is_under_way(machine);
+            let is_covered = self.outage.covers(machine) && !is_requested(machine) && !is_irrevocable;
+            target.decision = match (permission, self.outage.message().filter(|_| is_covered)) {
                 _ if machine.metadata.is_deleting() || self.is_left_to_provider(machine) => Decision::Leave,
-                (Err(obstacle), _) if obstacle.reason == TOO_MANY => Decision::Hold(obstacle),
+                (Err(obstacle), _) if obstacle.reason != RECONNECTED => Decision::Hold(obstacle),
                 (_, Some(message)) => Decision::Hold(Obstacle { reason: OUTAGE, message }),
                 (Err(obstacle), None) => Decision::Hold(obstacle),
+                (Ok(()), None) if self.outage.is_changing_probe() => Decision::Leave,
                 (Ok(()), None) => self.start(machine, &stored, plan),
             };
             if self.has_repairer(machine) && !matches!(target.decision, Decision::Hold(_)) {
@@ -126,6 +127,10 @@ impl Gate<'_> {
                 return Err(Obstacle { message: format!("{}. {state}", breach.message), ..breach.clone() });
             }
         }
+        if !self.observed.cluster.as_deref().is_some_and(has_infrastructure) && !is_requested(machine) {
+            let message = "The Cluster's infrastructure is not ready, which may be the cause".to_owned();
+            return Err(Obstacle { reason: "InfrastructureNotReady", message });
+        }
         if let Some(Err(hold)) = self.observed.external.as_ref().map(|external| &external.template) {
             return Err(Obstacle { reason: NO_TEMPLATE, message: hold.message.clone() });
         }
@@ -138,7 +143,7 @@ impl Gate<'_> {
             return Err(Obstacle { reason: "BackingOff", message: wait.message });
         }
         (self.observed.clearance.check(plan))
-            .map_err(|hold| Obstacle { reason: "Reconnected", message: hold.message })
+            .map_err(|hold| Obstacle { reason: RECONNECTED, message: hold.message })
     }
 
     fn start(&mut self, machine: &Machine, stored: &Ledger, plan: &mut Plan<MachineHealthCheck>) -> Decision {
@@ -176,13 +181,20 @@ impl Gate<'_> {
             && machine.metadata.owner_of_kind(&MachinePool::KIND).is_some()
     }
 
-    /// A control plane does not replace its only Machine.
+    /// A control plane may be unable to spare a Machine, and never replaces its only one.
     fn suits_as_probe(&self, machine: &Machine) -> bool {
-        let control_plane = self.observed.machines.iter().filter(|other| is_control_plane(other));
-        self.outage.covers(machine)
-            && self.has_repairer(machine)
-            && (!machine.metadata.is_deleting() || self.is_under_way(machine))
-            && (!is_control_plane(machine) || self.observed.external.is_some() || control_plane.count() > 1)
+        let (control_plane, workers): (Vec<&Machine>, Vec<&Machine>) =
+            self.observed.machines.iter().map(AsRef::as_ref).partition(|other| is_control_plane(other));
+        let is_candidate = |worker: &&Machine| {
+            self.outage.covers(worker)
+                && worker.metadata.controller().is_some()
+                && worker.status.conditions.get(HEALTH_CHECK_SUCCEEDED).is_some()
+                && !rollup::is_exempt(worker)
+        };
+        let is_last_resort = || {
+            (self.observed.external.is_some() || control_plane.len() > 1) && !workers.iter().any(is_candidate)
+        };
+        self.has_repairer(machine) && (!is_control_plane(machine) || is_last_resort())
     }
 }
 

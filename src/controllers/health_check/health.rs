@@ -117,16 +117,9 @@ impl Examiner<'_> {
         Health::Failed(Verdict::no(first.reason).saying(descriptions.join(". ")))
     }
 
-    /// A Machine is not to blame for what its cluster lacks, except the first one for the control plane.
+    /// A Machine is not to blame for a control plane that is missing, unless it is to be that control plane.
     fn is_answerable(&self, machine: &Machine) -> bool {
-        let status = &self.cluster.status;
-        let has_ground = match status.conditions.get(INFRASTRUCTURE_READY) {
-            Some(ready) => ready.status == Truth::True,
-            None => status.initialization.infrastructure_provisioned == Some(true),
-        };
-        has_ground
-            && (clearance::is_initialized(self.cluster)
-                || machine.metadata.label(label::CONTROL_PLANE).is_some())
+        clearance::is_initialized(self.cluster) || machine.metadata.label(label::CONTROL_PLANE).is_some()
     }
 
     fn absence(&self, checks: &HealthChecks, machine: &Machine) -> Option<Symptom> {
@@ -138,7 +131,8 @@ impl Examiner<'_> {
         }
         let seconds =
             checks.node_startup_timeout_seconds.unwrap_or(HealthChecks::DEFAULT_NODE_STARTUP_SECONDS);
-        let start = self.could_start_at(machine).filter(|_| seconds > 0)?;
+        let start =
+            self.could_start_at(machine).filter(|_| seconds > 0 && has_infrastructure(self.cluster))?;
         Some(lasting("NodeStartupTimeout", "No Node has joined".to_owned(), start, seconds))
     }
 
@@ -168,6 +162,13 @@ impl Examiner<'_> {
     }
 }
 
+pub(super) fn has_infrastructure(cluster: &Cluster) -> bool {
+    match cluster.status.conditions.get(INFRASTRUCTURE_READY) {
+        Some(ready) => ready.status == Truth::True,
+        None => cluster.status.initialization.infrastructure_provisioned == Some(true),
+    }
+}
+
 /// The user has asked for it to be repaired.
 pub(super) fn is_requested(machine: &Machine) -> bool {
     machine.metadata.annotation(annotation::REMEDIATE_MACHINE).is_some()
@@ -185,7 +186,8 @@ fn machine_symptoms(checks: &HealthChecks, machine: &Machine) -> impl Iterator<I
 fn node_symptoms(checks: &HealthChecks, node: &Node) -> impl Iterator<Item = Symptom> {
     checks.unhealthy_node_conditions.iter().filter_map(|rule| {
         let found = node.condition(&rule.r#type).filter(|found| found.status.as_str() == rule.status)?;
-        let since = found.last_transition_time.as_ref().or(node.metadata.creation_timestamp.as_ref())?;
+        // The time is the kubelet's, whose clock may not be set yet.
+        let since = found.last_transition_time.as_ref().max(node.metadata.creation_timestamp.as_ref())?;
         let state = format!("Node condition {} has been {}", rule.r#type, rule.status);
         Some(lasting("UnhealthyNode", state, since.0, rule.timeout_seconds))
     })

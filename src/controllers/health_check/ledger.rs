@@ -14,6 +14,10 @@ use crate::api::names::annotation;
 use crate::api::names::condition::HEALTH_CHECK_SUCCEEDED;
 use crate::api::{Machine, MachineHealthCheck, MetaExt, ObjectMeta, ObjectRef, Time, Timestamp};
 use crate::controllers::clearance::later;
+use crate::runtime::Plan;
+
+/// After a scale-down, none comes.
+const LONGEST_WAIT_FOR_REPLACEMENT: Duration = Duration::from_hours(1);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Ledger(Vec<Entry>);
@@ -29,6 +33,8 @@ struct Entry {
     failed_replacements: u32,
     /// The last Machine whose repair was allowed, and when.
     machine: String,
+    /// A pool's provider may use a name again.
+    uid: String,
     time: Time,
 }
 
@@ -38,7 +44,7 @@ impl Entry {
     }
 
     fn concerns(&self, machine: &Machine) -> bool {
-        self.machine == machine.metadata.name() || self.is_replacement(machine)
+        self.uid == machine.metadata.uid() || self.is_replacement(machine)
     }
 }
 
@@ -65,18 +71,26 @@ impl Ledger {
     }
 
     /// A repair that has worked ends the count. So does a new template, which may be the cure.
-    pub(super) fn close_settled(&mut self, observed: &Observed, nodes: &Nodes) {
+    pub(super) fn close_settled(
+        &mut self,
+        observed: &Observed,
+        nodes: &Nodes,
+        plan: &mut Plan<MachineHealthCheck>,
+    ) {
         self.0.retain(|entry| {
-            // Machines can outlast their owner, or come back from a backup before it.
-            let is_current = match observed.templates.of(&entry.owner) {
-                Some(template) => template == entry.template,
-                None => observed.machines.iter().any(|machine| owner_of(machine) == entry.owner),
-            };
-            is_current
-                && !observed
-                    .machines
-                    .iter()
-                    .any(|machine| entry.concerns(machine) && nodes.is_in_service(machine))
+            let concerned: Vec<&Machine> = observed
+                .machines
+                .iter()
+                .map(AsRef::as_ref)
+                .filter(|machine| entry.concerns(machine))
+                .collect();
+            let given_up_at = later(entry.time.0, LONGEST_WAIT_FOR_REPLACEMENT);
+            if concerned.is_empty() && observed.now < given_up_at {
+                plan.wake_by(given_up_at);
+            }
+            observed.templates.of(&entry.owner).is_none_or(|template| template == entry.template)
+                && (!concerned.is_empty() || observed.now < given_up_at)
+                && !concerned.iter().any(|machine| nodes.is_in_service(machine))
         });
     }
 
@@ -119,17 +133,19 @@ impl Ledger {
     /// The error gives the time at which it can be done.
     pub(super) fn enter(&mut self, observed: &Observed, machine: &Machine) -> Result<(), Timestamp> {
         let (owner, name) = (owner_of(machine), machine.metadata.name().to_owned());
+        let uid = machine.metadata.uid().to_owned();
         let time = Stamp::new(&machine.metadata, observed.now).time();
         match self.0.iter_mut().find(|entry| entry.owner == owner) {
             Some(entry) => {
                 entry.failed_replacements = entry.failed_replacements.saturating_add(1);
-                (entry.machine, entry.time) = (name, time);
+                (entry.machine, entry.uid, entry.time) = (name, uid, time);
             }
             None => self.0.push(Entry {
                 template: observed.templates.of(&owner).unwrap_or_default().to_owned(),
                 replacements_after: Time(last_birth(observed, &owner)?),
                 failed_replacements: 0,
                 machine: name,
+                uid,
                 owner,
                 time,
             }),
@@ -140,7 +156,7 @@ impl Ledger {
 
 /// A replacement that has not been counted.
 fn is_next(entry: &Entry, machine: &Machine) -> bool {
-    entry.is_replacement(machine) && entry.machine != machine.metadata.name()
+    entry.is_replacement(machine) && entry.uid != machine.metadata.uid()
 }
 
 fn delay(options: &Options, earlier_failures: u32) -> Duration {

@@ -178,7 +178,7 @@ async fn nodes(connection: &Connection, cluster: &Cluster, observed: &Observed) 
             nodes.extend(connection.node(&node.name).await?);
         }
     }
-    if outage::probed_owner(cluster).is_some() || nodes.iter().any(|node| node.is_unreachable()) {
+    if outage::Record::of(cluster).is_some() || nodes.iter().any(|node| node.is_unreachable()) {
         nodes = connection.nodes().await?;
     }
     Ok(Nodes::new(nodes))

@@ -1,20 +1,21 @@
 //! When most of a cluster's Nodes become unreachable together, their Machines are probably not the cause. One is
-//! replaced as a probe, and the rest are held until that has worked.
+//! replaced as a probe, and the rest are held until that has worked or the Nodes are back.
 //!
-//! The record is on the Cluster, so that all its health checks share one probe.
+//! The record is on the Cluster, so that all its health checks share one probe. It is made as soon as the loss shows:
+//! a recovery passes through states that look like a few dead hosts.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Observed;
-use super::health::Nodes;
+use super::health::{Nodes, is_requested};
 use super::owners::{born, last_birth, owner_of};
 use crate::api::conditions::Stamp;
 use crate::api::names::annotation;
 use crate::api::names::condition::READY;
 use crate::api::{Cluster, Machine, MachineHealthCheck, MetaExt, ObjectRef, Resource, Time, Timestamp};
-use crate::controllers::clearance::later;
+use crate::controllers::clearance::{Clearance, later};
 use crate::controllers::rollup;
 use crate::runtime::{Plan, Write};
 use crate::workload::Node;
@@ -25,15 +26,25 @@ const WINDOW: Duration = Duration::from_mins(5);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Record {
+pub(super) struct Record {
     lost_nodes: usize,
-    probe: String,
+    lost_at: Time,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    probe: Option<Probe>,
+    phase: Phase,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Probe {
+    machine: String,
     owner: ObjectRef,
     /// The owner's Machines that were made later are replacements.
     replacements_after: Time,
-    /// Whether the probe is repaired by another controller, which may keep the Machine.
+    /// After a restore, every Machine was made later.
+    cluster_uid: String,
+    /// Whether it is repaired by another controller, which may keep the Machine.
     is_external: bool,
-    phase: Phase,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -45,24 +56,37 @@ enum Phase {
     ReleasedAt(Time),
 }
 
-fn stored(cluster: &Cluster) -> Option<Record> {
-    serde_json::from_str(cluster.metadata.annotation(annotation::OUTAGE)?).ok()
+impl Record {
+    pub(super) fn of(cluster: &Cluster) -> Option<Self> {
+        serde_json::from_str(cluster.metadata.annotation(annotation::OUTAGE)?).ok()
+    }
+
+    pub(super) fn probed_owner(self) -> Option<ObjectRef> {
+        self.probe.map(|probe| probe.owner)
+    }
+
+    fn is_open(&self) -> bool {
+        !matches!(self.phase, Phase::ReleasedAt(_))
+    }
 }
 
-pub(super) fn probed_owner(cluster: &Cluster) -> Option<ObjectRef> {
-    stored(cluster).map(|record| record.owner)
+impl Probe {
+    fn is(&self, machine: &Machine) -> bool {
+        self.machine == machine.metadata.name()
+    }
+
+    fn is_replaced_by(&self, machine: &Machine) -> bool {
+        born(machine) > self.replacements_after.0 && owner_of(machine) == self.owner
+    }
 }
 
 pub(super) struct Hold<'a> {
     observed: &'a Observed,
     cluster: &'a Cluster,
     nodes: &'a Nodes,
-    /// As stored. Only this allows a repair.
-    record: Option<Record>,
-    /// As it is to be stored.
+    /// A repair is allowed only by what is stored already.
+    stored: Option<Record>,
     next: Option<Record>,
-    /// The size of a loss that has no probe yet.
-    fresh_loss: Option<usize>,
 }
 
 impl<'a> Hold<'a> {
@@ -72,143 +96,156 @@ impl<'a> Hold<'a> {
         nodes: &'a Nodes,
         plan: &mut Plan<MachineHealthCheck>,
     ) -> Self {
-        let mut hold = Self { observed, cluster, nodes, record: None, next: None, fresh_loss: None };
+        let mut hold = Self { observed, cluster, nodes, stored: None, next: None };
         if observed.policy.options.remediation_outage_hold {
-            hold.record = stored(cluster);
-            hold.next = hold.record.clone().and_then(|record| hold.advanced(record, plan));
-            hold.fresh_loss = match hold.next.as_ref().map(|record| &record.phase) {
-                None => hold.loss_after(Timestamp::MIN),
-                Some(Phase::ReleasedAt(time)) => hold.loss_after(time.0),
-                Some(_) => None,
+            hold.stored = Record::of(cluster);
+            let loss = hold.loss_after(Timestamp::MIN);
+            hold.next = match hold.stored.clone() {
+                None => loss,
+                // It stays while the Nodes that it released would look like a new outage.
+                Some(record @ Record { phase: Phase::ReleasedAt(Time(end)), .. }) => {
+                    hold.loss_after(end).or(loss.map(|_| record))
+                }
+                Some(record) => (loss.is_some() || observed.machines.iter().any(|it| hold.is_lost(it)))
+                    .then(|| hold.advanced(record, plan)),
             };
         }
         hold
     }
 
-    fn unreachable(&self) -> impl Iterator<Item = &Node> {
-        self.nodes.all.iter().map(AsRef::as_ref).filter(|node: &&Node| node.is_unreachable())
+    /// Some clouds delete the Node of a host that they cannot find, which is no sign of recovery.
+    fn is_lost(&self, machine: &Machine) -> bool {
+        !machine.metadata.is_deleting()
+            && self.nodes.of(machine).map_or(machine.status.node_ref.is_some(), Node::is_unreachable)
+    }
+
+    /// The times at which the Nodes that are unreachable, or those that are not, became so.
+    fn changes(&self, is_unreachable: bool) -> impl Iterator<Item = Timestamp> {
+        let nodes = self.nodes.all.iter().filter(move |node| node.is_unreachable() == is_unreachable);
+        nodes.filter_map(|node| Some(node.condition(READY)?.last_transition_time.as_ref()?.0))
+    }
+
+    fn loss_after(&self, start: Timestamp) -> Option<Record> {
+        let mut times: Vec<Timestamp> = self.changes(true).filter(|time| *time > start).collect();
+        times.sort();
+        let together = |(first, time): (usize, &Timestamp)| {
+            (times.partition_point(|other| *other <= later(*time, WINDOW)) - first, *time)
+        };
+        let (lost_nodes, first) = times.iter().enumerate().map(together).max()?;
+        let is_outage = lost_nodes >= FEWEST_NODES && lost_nodes * 2 > self.nodes.all.len();
+        is_outage.then_some(Record { lost_nodes, lost_at: Time(first), probe: None, phase: Phase::Holding })
+    }
+
+    fn advanced(&self, record: Record, plan: &mut Plan<MachineHealthCheck>) -> Record {
+        let observed = self.observed;
+        let probe = record.probe.filter(|probe| probe.cluster_uid == self.cluster.metadata.uid());
+        let is_proven = probe.as_ref().is_some_and(|probe| {
+            let is_outcome = |it: &Machine| probe.is_replaced_by(it) || (probe.is_external && probe.is(it));
+            observed.machines.iter().any(|machine| is_outcome(machine) && self.nodes.is_in_service(machine))
+        });
+        let back = self.changes(false).filter(|time| *time >= record.lost_at.0).count();
+        // Time in which the cluster was not seen proves nothing.
+        let is_over = (is_proven || back * 2 >= record.lost_nodes) && observed.clearance == Clearance::Given;
+        let now = Stamp::new(&self.cluster.metadata, observed.now).time();
+        let phase = match record.phase {
+            _ if !is_over => Phase::Holding,
+            Phase::SettlingSince(since) if self.settled_at(&since) <= observed.now => Phase::ReleasedAt(now),
+            Phase::SettlingSince(since) => {
+                plan.wake_by(self.settled_at(&since));
+                Phase::SettlingSince(since)
+            }
+            _ => Phase::SettlingSince(now),
+        };
+        Record { probe: probe.filter(|probe| is_proven || !self.is_void(probe)), phase, ..record }
+    }
+
+    /// It will never be replaced, and makes way for another.
+    fn is_void(&self, probe: &Probe) -> bool {
+        match self
+            .observed
+            .machines
+            .iter()
+            .find(|machine| probe.is(machine) && !probe.is_replaced_by(machine))
+        {
+            Some(machine) if machine.metadata.is_deleting() => false,
+            Some(machine) => rollup::is_exempt(machine) || self.nodes.is_in_service(machine),
+            None => self.observed.templates.of(&probe.owner).is_none(),
+        }
     }
 
     fn settled_at(&self, since: &Time) -> Timestamp {
         later(since.0, self.observed.policy.options.remediation_outage_settle_time)
     }
 
-    fn loss_after(&self, start: Timestamp) -> Option<usize> {
-        let times =
-            self.unreachable().filter_map(|node| node.condition(READY)?.last_transition_time.as_ref());
-        let mut times: Vec<Timestamp> = times.map(|time| time.0).filter(|time| *time > start).collect();
-        times.sort();
-        let together = |(first, time): (usize, &Timestamp)| {
-            times.partition_point(|other| *other <= later(*time, WINDOW)) - first
-        };
-        let most = times.iter().enumerate().map(together).max()?;
-        (most >= FEWEST_NODES && most * 2 > self.nodes.all.len()).then_some(most)
-    }
-
-    fn advanced(&self, record: Record, plan: &mut Plan<MachineHealthCheck>) -> Option<Record> {
-        let (observed, lost) = (self.observed, self.unreachable().count());
-        if matches!(record.phase, Phase::ReleasedAt(_)) {
-            // It stays while the Nodes that it released would look like a new outage.
-            return self.loss_after(Timestamp::MIN).map(|_| record);
-        }
-        let probe = observed.machines.iter().find(|machine| machine.metadata.name() == record.probe);
-        let is_proof = |machine: &Machine| {
-            let is_replacement =
-                born(machine) > record.replacements_after.0 && owner_of(machine) == record.owner;
-            (is_replacement || (record.is_external && machine.metadata.name() == record.probe))
-                && self.nodes.is_in_service(machine)
-        };
-        let is_over =
-            lost.saturating_mul(2) < record.lost_nodes || observed.machines.iter().any(|it| is_proof(it));
-        let now = Stamp::new(&self.cluster.metadata, observed.now).time();
-        let phase = match record.phase {
-            _ if lost == 0 => return None,
-            Phase::SettlingSince(since) if is_over && self.settled_at(&since) <= observed.now => {
-                Phase::ReleasedAt(now)
-            }
-            Phase::SettlingSince(since) if is_over => {
-                plan.wake_by(self.settled_at(&since));
-                Phase::SettlingSince(since)
-            }
-            _ if is_over => Phase::SettlingSince(now),
-            _ => Phase::Holding,
-        };
-        // A probe that will never be replaced makes way for another. The hold stays, however few Nodes are left.
-        let is_void = match probe {
-            Some(probe) => {
-                !probe.metadata.is_deleting() && (rollup::is_exempt(probe) || self.nodes.is_in_service(probe))
-            }
-            None => observed.templates.of(&record.owner).is_none(),
-        };
-        let probe = if is_void && phase == Phase::Holding { String::new() } else { record.probe };
-        Some(Record { phase, probe, ..record })
-    }
-
-    /// The record that still holds Machines.
+    /// The record that holds Machines. A release counts once it is stored.
     fn open(&self) -> Option<&Record> {
-        let is_open = |record: &&Record| !matches!(record.phase, Phase::ReleasedAt(_));
-        self.next.as_ref().and(self.record.as_ref()).filter(is_open)
+        let next = self.next.as_ref()?;
+        [next].into_iter().chain(&self.stored).find(|record| record.is_open())
+    }
+
+    fn probe(&self) -> Option<&Probe> {
+        self.open().filter(|record| record.phase == Phase::Holding)?.probe.as_ref()
     }
 
     pub(super) fn covers(&self, machine: &Machine) -> bool {
-        let is_probe = |record: &Record| {
-            record.phase == Phase::Holding
-                && (record.probe == machine.metadata.name()
-                    || (born(machine) > record.replacements_after.0 && owner_of(machine) == record.owner))
-        };
-        self.nodes.of(machine).is_some_and(Node::is_unreachable)
-            && self.open().map_or(self.fresh_loss.is_some(), |record| !is_probe(record))
+        let is_spared = self.probe().is_some_and(|probe| probe.is(machine) || probe.is_replaced_by(machine));
+        self.open().is_some() && self.is_lost(machine) && !is_spared
     }
 
-    pub(super) fn lacks_probe(&self) -> bool {
-        self.fresh_loss.is_some()
-            || self
-                .next
-                .as_ref()
-                .is_some_and(|record| record.probe.is_empty() && record.phase == Phase::Holding)
+    /// Whether this pass changes the probe, which then has to wait for the next.
+    pub(super) fn is_changing_probe(&self) -> bool {
+        self.probe().is_some()
+            && self.probe() != self.stored.as_ref().and_then(|record| record.probe.as_ref())
+    }
+
+    /// A Machine that the user asks to have repaired takes the place of a probe that has led nowhere.
+    pub(super) fn wants_as_probe(&self, machine: &Machine) -> bool {
+        let is_users_choice =
+            |probe: &Probe| self.observed.machines.iter().any(|it| probe.is(it) && is_requested(it));
+        self.covers(machine)
+            && self.next.as_ref().is_some_and(|record| record.phase == Phase::Holding)
+            && self.probe().is_none_or(|probe| is_requested(machine) && !is_users_choice(probe))
     }
 
     /// The error gives the time at which it can be done.
     pub(super) fn choose_probe(&mut self, machine: &Machine) -> Result<(), Timestamp> {
         let owner = owner_of(machine);
-        self.next = Some(Record {
-            lost_nodes: self
-                .fresh_loss
-                .or(self.next.as_ref().map(|record| record.lost_nodes))
-                .unwrap_or_default(),
-            probe: machine.metadata.name().to_owned(),
+        let probe = Probe {
+            machine: machine.metadata.name().to_owned(),
             replacements_after: Time(last_birth(self.observed, &owner)?),
             owner,
+            cluster_uid: self.cluster.metadata.uid().to_owned(),
             is_external: self.observed.external.is_some(),
-            phase: Phase::Holding,
-        });
+        };
+        self.next.iter_mut().for_each(|record| record.probe = Some(probe.clone()));
         Ok(())
     }
 
     /// `None` if nothing is held.
     pub(super) fn message(&self) -> Option<String> {
-        let lost = self.open().map(|record| record.lost_nodes).or(self.fresh_loss)?;
-        let state = match self.open().map(|record| (&record.phase, record.probe.as_str())) {
-            Some((Phase::SettlingSince(since), _)) => {
-                let end = self.settled_at(since);
-                format!("Nodes are joining or coming back, and the rest have until {end} to report in")
-            }
-            Some((_, probe)) if !probe.is_empty() => {
+        let Record { lost_nodes, probe, phase, .. } = self.open()?;
+        let state = match (phase, probe) {
+            (Phase::SettlingSince(since), _) => {
                 format!(
-                    "Machine {probe} is the probe, and the rest are held until its repair gives a healthy Machine"
+                    "Nodes are joining or coming back, and the rest have until {} to report in",
+                    self.settled_at(since)
                 )
             }
-            _ => "One will be repaired as a probe, and the rest are held".to_owned(),
+            (_, Some(Probe { machine, owner, .. })) => format!(
+                "They wait until the repair of Machine {machine} has given {} {} a healthy Machine",
+                owner.kind, owner.name
+            ),
+            (_, None) => "They wait until one has been repaired as a probe".to_owned(),
         };
         Some(format!(
-            "{lost} Nodes became unreachable together, so their Machines may not be the cause. {state}"
+            "{lost_nodes} Nodes became unreachable together, so their Machines may not be the cause. {state}"
         ))
     }
 
     pub(super) fn store(&self) -> Option<Write> {
         let mut wanted = self.cluster.metadata.clone();
         match &self.next {
-            Some(_) if self.next == self.record => {}
+            Some(_) if self.next == self.stored => {}
             Some(record) => wanted.set_annotation(annotation::OUTAGE, &serde_json::json!(record).to_string()),
             None => wanted.remove_annotation(annotation::OUTAGE),
         }

@@ -51,9 +51,9 @@ pub(super) struct Templates(pub Vec<(ObjectRef, String)>);
 impl Templates {
     pub(super) async fn observe(view: &View, observed: &Observed) -> Result<Self, Hold> {
         let failed = observed.targets().filter(|it| it.status.conditions.is_false(HEALTH_CHECK_SUCCEEDED));
-        let owners = (failed.map(owner_of))
-            .chain(Ledger::of(&observed.check).owners())
-            .chain(observed.cluster.as_deref().and_then(outage::probed_owner));
+        let owners = (failed.map(owner_of)).chain(Ledger::of(&observed.check).owners()).chain(
+            observed.cluster.as_deref().and_then(outage::Record::of).and_then(outage::Record::probed_owner),
+        );
         let mut templates = Self::default();
         for owner in owners.collect::<Vec<ObjectRef>>() {
             if templates.of(&owner).is_none() {

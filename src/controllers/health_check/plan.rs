@@ -77,7 +77,7 @@ fn examine(observed: &Observed, cluster: &Cluster, nodes: &Nodes, plan: &mut Pla
     let threshold = Threshold::of(&observed.check, targets.len(), healthy);
 
     let mut ledger = Ledger::of(&observed.check);
-    ledger.close_settled(observed, nodes);
+    ledger.close_settled(observed, nodes, plan);
     let outage = outage::Hold::assess(observed, cluster, nodes, plan);
     let mut gate = Gate { observed, threshold: &threshold, outage, ledger };
     gate.decide(&mut targets, plan);

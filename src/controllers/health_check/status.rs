@@ -9,6 +9,7 @@ use crate::api::{MachineHealthCheck, MetaExt};
 use crate::runtime::{Plan, WaitingFor};
 
 const MAX_TARGETS: usize = 10_000;
+const MAX_OBSTACLES: usize = 10;
 const TEMPLATE_AVAILABLE: &str = "ExternalRemediationTemplateAvailable";
 
 pub(super) fn report(
@@ -49,7 +50,7 @@ pub(super) fn report(
     }
 }
 
-/// Machines that are held for one reason share a line.
+/// Machines that are held by one obstacle share a line.
 fn held(targets: &[Target<'_>]) -> Verdict {
     let obstacles = targets.iter().filter_map(|target| match &target.decision {
         Decision::Hold(obstacle) => Some((target.machine.metadata.name(), obstacle)),
@@ -57,7 +58,7 @@ fn held(targets: &[Target<'_>]) -> Verdict {
     });
     let mut groups: Vec<(&Obstacle, Vec<&str>)> = Vec::new();
     for (name, obstacle) in obstacles {
-        match groups.iter_mut().find(|(first, _)| first.reason == obstacle.reason) {
+        match groups.iter_mut().find(|(first, _)| *first == obstacle) {
             Some((_, names)) => names.push(name),
             None => groups.push((obstacle, vec![name])),
         }
@@ -66,6 +67,7 @@ fn held(targets: &[Target<'_>]) -> Verdict {
     let Some((first, _)) = groups.first() else { return Verdict::no("NotHeld") };
     let lines = groups
         .iter()
+        .take(MAX_OBSTACLES)
         .map(|(obstacle, names)| format!("* {}: {}", name_some("Machine", names), obstacle.message));
     Verdict::yes(first.reason).saying(lines.collect::<Vec<String>>().join("\n"))
 }

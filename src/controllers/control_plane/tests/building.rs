@@ -76,7 +76,7 @@ fn nothing_is_made_until_the_cluster_is_ready_for_it() {
 
 #[test]
 fn no_machine_is_made_without_all_that_it_needs() {
-    let cases: [(Change, &str); 9] = [
+    let cases: [(Change, &str); 10] = [
         (|w| w.remove(TEMPLATE), "HostTemplate small does not exist"),
         (|w| w.uninstalled.push("HostTemplate"), "No CRD defines HostTemplate.example.com"),
         (|w| w.uninstalled.push("Host"), "No CRD defines Host.example.com"),
@@ -94,6 +94,7 @@ fn no_machine_is_made_without_all_that_it_needs() {
         ),
         (|w| w.api_server = ApiServer::Unknown, "not running already"),
         (|w| w.api_server = ApiServer::Serving, "answers, but it has no Machine"),
+        (|w| w.api_server = ApiServer::Refusing, "answers, but it has no Machine"),
         (|w| w.api_server = ApiServer::Starting, "answers, but it has no Machine"),
     ];
     for (change, words) in cases {

@@ -1,9 +1,10 @@
 //! Replacements that keep failing.
 
+use super::super::owners::owner_of;
 use super::NONE;
 use super::world::{CHECK, STARTUP, TIMEOUT, World};
 use crate::api::SignedDuration;
-use crate::api::names::annotation;
+use crate::api::names::{annotation, label};
 
 /// The first Machine has been replaced, and so have `failures` replacements that never joined.
 fn after_failures(failures: usize) -> World {
@@ -128,4 +129,36 @@ fn a_record_that_someone_has_mangled_is_started_afresh() {
     world.node("a1", "False");
     assert_eq!(world.pass(TIMEOUT), ["a1"]);
     assert_eq!(wait_of_next(&mut world), 30);
+}
+
+#[test]
+fn a_replacement_that_gets_the_same_name_is_still_a_replacement() {
+    let mut world = after_failures(0);
+    let new = world.replace().remove(0);
+    let mut machine = world.objects.remove(&format!("Machine/{new}")).unwrap();
+    machine["metadata"]["name"] = "a1".into();
+    world.objects.insert("Machine/a1".into(), machine);
+    assert_eq!(world.pass(STARTUP + 29), NONE);
+    assert_eq!(world.pass(1), ["a1"]);
+}
+
+#[test]
+fn each_owner_that_waits_has_a_line_of_its_own() {
+    let mut world = after_failures(6);
+    world.add_running("b", 1);
+    world.objects.remove("Node/b9");
+    world.pass(0);
+    world.replace();
+    world.pass(STARTUP);
+    let message = world.held().message;
+    assert!(message.contains("in MachineSet a ") && message.contains("in MachineSet b "), "{message}");
+}
+
+#[test]
+fn a_deployments_sets_share_a_count() {
+    let mut world = World::new(0);
+    let name = world.add_machine("a");
+    world.edit_machine(&name, serde_json::json!({"metadata": {"labels": {label::DEPLOYMENT_NAME: "web"}}}));
+    let owner = owner_of(&world.machine(&name));
+    assert_eq!((&*owner.kind, &*owner.name), ("MachineDeployment", "web"));
 }

@@ -236,3 +236,25 @@ fn a_pools_machines_are_marked_unless_that_is_turned_off() {
         assert_eq!(world.health("a1").status, Truth::False);
     }
 }
+
+#[test]
+fn a_kubelet_whose_clock_is_behind_gets_its_whole_timeout() {
+    let mut world = World::new(0);
+    world.add_machine("a");
+    world.join("a1");
+    let condition = json!({"type": "Ready", "status": "False", "lastTransitionTime": "2020-01-01T00:00:00Z"});
+    world.edit("Node/a1", json!({"status": {"conditions": [condition]}}));
+    assert_eq!(world.pass(TIMEOUT - 1), NONE);
+    assert_eq!(world.pass(1), ["a1"]);
+}
+
+#[test]
+fn repair_is_held_and_says_so_while_the_clusters_infrastructure_is_not_ready() {
+    let mut world = World::new(2);
+    world.say(CLUSTER, "InfrastructureReady", "False");
+    world.node("a1", "False");
+    assert_eq!(world.pass(TIMEOUT), NONE);
+    assert_eq!(world.held().reason, "InfrastructureNotReady");
+    world.say(CLUSTER, "InfrastructureReady", "True");
+    assert_eq!(world.pass(0), ["a1"]);
+}

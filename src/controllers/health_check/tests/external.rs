@@ -79,3 +79,16 @@ fn in_an_outage_one_reboot_must_work_before_the_rest() {
     world.pass(OUTAGE_SETTLE);
     assert_eq!(world.names("Reboot"), ["a1", "a2", "a3"]);
 }
+
+#[test]
+fn a_request_that_was_made_before_an_outage_showed_is_not_said_to_be_held() {
+    let mut world = rebooting(5);
+    world.objects.get_mut(CHECK).unwrap()["spec"]["checks"]["unhealthyNodeConditions"][0]["timeoutSeconds"] =
+        0.into();
+    for pair in [["a1", "a2"], ["a3", "a4"]] {
+        pair.iter().for_each(|name| world.node(name, "Unknown"));
+        world.pass(5);
+    }
+    assert_eq!(world.names("Reboot"), ["a1", "a2"]);
+    assert!(world.held().message.starts_with("* Machines a3, a4: "));
+}

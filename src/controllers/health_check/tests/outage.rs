@@ -3,7 +3,8 @@
 use serde_json::json;
 
 use super::NONE;
-use super::world::{CHECK, CLUSTER, OUTAGE_SETTLE, STARTUP, TIMEOUT, World};
+use super::world::{CHECK, CLUSTER, OUTAGE_SETTLE, SETTLE, STARTUP, TIMEOUT, World};
+use crate::api::SignedDuration;
 use crate::api::names::{annotation, label};
 
 fn lose(world: &mut World, names: &[&str]) {
@@ -102,6 +103,7 @@ fn nodes_that_come_back_with_the_network_are_spared() {
 fn the_hold_ends_when_most_nodes_are_back_even_with_no_replacement() {
     let mut world = probing();
     world.replace();
+    world.pass(1);
     ["a1", "a2"].iter().for_each(|name| world.node(name, "True"));
     assert_eq!(world.pass(OUTAGE_SETTLE - 1), NONE);
     assert_eq!(world.pass(1), ["a3"]);
@@ -147,8 +149,14 @@ fn the_probe_is_a_machine_that_something_will_replace() {
 #[test]
 fn a_user_can_have_a_held_machine_replaced() {
     let mut world = probing();
+    world.remove("a4");
+    assert_eq!(world.pass(86_400), NONE, "no replacement comes");
     world.annotate("Machine/a1", annotation::REMEDIATE_MACHINE, "");
-    assert_eq!(world.pass(0), ["a1", "a4"]);
+    assert_eq!(world.pass(0), ["a1"]);
+    assert!(world.held().message.contains("the repair of Machine a1"));
+    let new = world.replace();
+    world.join(&new[0]);
+    assert_eq!(world.pass(OUTAGE_SETTLE), ["a2", "a3"]);
 }
 
 #[test]
@@ -170,4 +178,117 @@ fn a_second_outage_gets_a_probe_of_its_own() {
     world.pass(10);
     world.names("Node").iter().for_each(|name| world.node(name, "Unknown"));
     assert_eq!(world.pass(TIMEOUT).len(), 1);
+}
+
+#[test]
+fn a_recovery_is_not_taken_for_a_few_dead_hosts() {
+    for (threshold, down_for) in [("40%", 3600), ("100%", TIMEOUT - 5)] {
+        let mut world = World::new(10);
+        world.edit(
+            CHECK,
+            json!({"spec": {"remediation": {"triggerIf": {"unhealthyLessThanOrEqualTo": threshold}}}}),
+        );
+        let nodes = world.names("Node");
+        nodes.iter().for_each(|name| world.node(name, "Unknown"));
+        world.pass(down_for);
+        for name in nodes {
+            world.node(&name, "True");
+            assert_eq!(world.pass(1), NONE, "{name} at {threshold}");
+        }
+        assert!(!is_on_record(&world));
+    }
+}
+
+#[test]
+fn after_a_restore_no_machine_passes_for_a_replacement() {
+    let mut world = probing();
+    world.replace();
+    world.pass(10);
+    for name in world.names("Machine") {
+        world.edit_machine(&name, json!({"metadata": {"creationTimestamp": world.now}}));
+    }
+    world.edit(CLUSTER, json!({"metadata": {"uid": "restored"}}));
+    assert_eq!(world.pass(STARTUP - 1).len(), 1, "a new probe");
+}
+
+#[test]
+fn nodes_that_are_deleted_have_not_come_back() {
+    let mut world = probing();
+    world.replace();
+    ["a1", "a2"].iter().for_each(|name| world.remove(name));
+    assert_eq!(world.pass(OUTAGE_SETTLE + 1), NONE);
+    world.objects.remove("Node/a3");
+    assert_eq!(world.pass(OUTAGE_SETTLE + 1), NONE);
+    assert_eq!(world.held().reason, "Outage");
+}
+
+#[test]
+fn a_replacement_proves_nothing_while_the_cluster_is_not_seen() {
+    let mut world = probing();
+    let new = world.replace();
+    world.join(&new[0]);
+    world.pass(2);
+    world.connected_since = Err(world.now);
+    world.pass(120);
+    world.connected_since = Ok(world.now);
+    assert_eq!(world.pass(SETTLE + OUTAGE_SETTLE - 1), NONE);
+    assert_eq!(world.pass(1).len(), 3);
+}
+
+#[test]
+fn a_control_plane_gives_the_probe_only_if_no_worker_can() {
+    for (workers, probe) in [(4, "a4"), (0, "c3")] {
+        let mut world = World::new(workers);
+        world.edit(CHECK, json!({"spec": {"selector": {"matchLabels": {"set": "a"}}}}));
+        world.add_check("a-control-plane", json!({"matchLabels": {"set": "c"}}));
+        world.add_running("c", 3);
+        for name in world.names("Machine").iter().filter(|name| name.starts_with('c')) {
+            world.edit_machine(name, json!({"metadata": {"labels": {label::CONTROL_PLANE: ""}}}));
+        }
+        world.names("Node").iter().for_each(|name| world.node(name, "Unknown"));
+        assert_eq!(world.pass(TIMEOUT), [probe]);
+    }
+}
+
+#[test]
+fn a_machine_that_is_on_its_way_out_is_neither_the_probe_nor_its_proof() {
+    let mut world = World::new(5);
+    world.edit_machine("a4", json!({"metadata": {"deletionTimestamp": world.now}}));
+    lose(&mut world, &["a1", "a2", "a3", "a4"]);
+    assert_eq!(world.pass(TIMEOUT), ["a3"]);
+    let new = world.replace();
+    world.join(&new[0]);
+    world.pass(1);
+    world.edit_machine(&new[0], json!({"metadata": {"deletionTimestamp": world.now}}));
+    assert_eq!(world.pass(OUTAGE_SETTLE), NONE);
+}
+
+#[test]
+fn a_probe_whose_owner_is_gone_makes_way_for_another() {
+    let mut world = World::new(3);
+    world.add_running("b", 1);
+    lose(&mut world, &["a1", "a2", "a3", "b4"]);
+    assert_eq!(world.pass(TIMEOUT), ["b4"]);
+    world.remove("b4");
+    assert_eq!(world.pass(1), NONE);
+    world.templates.remove("b");
+    assert_eq!(world.pass(1), ["a3"]);
+}
+
+#[test]
+fn nodes_that_stay_lost_after_a_release_do_not_hide_the_next_outage() {
+    let mut world = probing();
+    let new = world.replace();
+    world.join(&new[0]);
+    assert_eq!(world.pass(OUTAGE_SETTLE).len(), 3);
+    ["a1", "a2", "a3"]
+        .iter()
+        .for_each(|name| world.annotate(&format!("Machine/{name}"), annotation::SKIP_REMEDIATION, ""));
+    for _ in 0..4 {
+        let name = world.add_machine("a");
+        world.join(&name);
+    }
+    world.now += SignedDuration::from_secs(10);
+    lose(&mut world, &["a5", "a6", "a7", "a8", "a9", "a10"]);
+    assert_eq!(world.pass(TIMEOUT + STARTUP).len(), 1);
 }

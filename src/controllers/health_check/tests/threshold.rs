@@ -87,3 +87,13 @@ fn one_at_a_time_does_not_lift_the_lower_end_of_a_range() {
     world.annotate(CHECK, annotation::REPAIR_ONE_AT_A_TIME, "true");
     assert_eq!(world.pass(0), NONE);
 }
+
+#[test]
+fn a_repair_that_a_scale_down_ended_holds_up_the_next_for_an_hour_at_most() {
+    let mut world = with_failures(5, 4, json!({"unhealthyLessThanOrEqualTo": 1}));
+    world.annotate(CHECK, annotation::REPAIR_ONE_AT_A_TIME, "true");
+    assert_eq!(world.pass(0), ["a4"]);
+    world.remove("a4");
+    assert_eq!(world.pass(3599), NONE);
+    assert_eq!(world.pass(1), ["a3"]);
+}

@@ -174,6 +174,11 @@ impl World {
         self.names("Machine").into_iter().filter(|name| rollup::is_condemned(&self.machine(name))).collect()
     }
 
+    /// With its Node, and with no replacement.
+    pub fn remove(&mut self, name: &str) {
+        self.objects.retain(|id, _| ![format!("Machine/{name}"), format!("Node/{name}")].contains(id));
+    }
+
     /// Plays the owners. Returns the replacements, which have not joined.
     pub fn replace(&mut self) -> Vec<String> {
         let marked = self.marked();
