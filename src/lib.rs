@@ -15,5 +15,6 @@ pub mod runtime;
 pub mod sandbox;
 pub mod serving;
 pub mod telemetry;
+pub mod topology;
 pub mod webhooks;
 pub mod workload;

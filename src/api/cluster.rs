@@ -4,7 +4,7 @@ use super::conditions::Conditions;
 use super::names::{condition, group, provider};
 use super::schema::{Crd, choice, object};
 use super::topology::Topology;
-use super::{ApiEndpoint, Deprecated, FailureDomain, Gate, ObjectMeta, ObjectRef, VersionCount};
+use super::{ApiEndpoint, Deprecated, FailureDomain, Gate, Key, ObjectMeta, ObjectRef, VersionCount};
 use crate::resource;
 
 object! {
@@ -102,6 +102,14 @@ choice! {
 }
 
 resource!(Cluster, group::CORE, "v1beta2", "clusters");
+
+impl Cluster {
+    /// The ClusterClass that it is built from.
+    pub fn class_key(&self) -> Option<Key> {
+        let reference = &self.spec.topology.as_ref()?.class_ref;
+        Some(Key::new(reference.namespace.as_ref().or(self.metadata.namespace.as_ref())?, &reference.name))
+    }
+}
 
 pub(super) fn crd() -> serde_json::Value {
     let counts = |crd: Crd, title: &str, field: &str| {

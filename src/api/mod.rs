@@ -2,6 +2,7 @@
 
 pub mod bootstrap;
 mod cluster;
+pub mod cluster_class;
 mod common;
 pub mod conditions;
 mod control_plane;
@@ -18,9 +19,11 @@ pub mod schema;
 mod selector;
 mod share;
 pub mod topology;
+pub mod variable;
 pub mod version;
 
 pub use cluster::*;
+pub use cluster_class::ClusterClass;
 pub use common::*;
 pub use control_plane::*;
 pub use drain_rule::*;
@@ -40,6 +43,7 @@ pub use share::Share;
 pub fn crds() -> Vec<serde_json::Value> {
     let core = vec![
         cluster::crd(),
+        cluster_class::crd(),
         machine::crd(),
         machine_deployment::crd(),
         machine_set::crd(),

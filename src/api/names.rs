@@ -24,6 +24,10 @@ pub mod label {
     pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
     /// Keeps the selectors of a MachineDeployment's sets apart.
     pub const TEMPLATE_HASH: &str = "machine-template-hash";
+    /// Empty. It is on all that a topology makes.
+    pub const TOPOLOGY_OWNED: &str = "topology.cluster.x-k8s.io/owned";
+    pub const TOPOLOGY_DEPLOYMENT: &str = "topology.cluster.x-k8s.io/deployment-name";
+    pub const TOPOLOGY_POOL: &str = "topology.cluster.x-k8s.io/pool-name";
     pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
     /// On a Pod: `skip` or `wait-completed`.
     pub const DRAIN: &str = "cluster.x-k8s.io/drain";
@@ -66,6 +70,16 @@ pub mod annotation {
     pub const GENERATED_BY: &str = "capstan.cluster.x-k8s.io/generated-by";
     /// On a bootstrap object: a digest of the spec that it was made from.
     pub const BOOTSTRAP_DIGEST: &str = "capstan.cluster.x-k8s.io/bootstrap-digest";
+
+    // For topologies.
+    pub const DEFER_UPGRADE: &str = "topology.cluster.x-k8s.io/defer-upgrade";
+    pub const HOLD_UPGRADE_SEQUENCE: &str = "topology.cluster.x-k8s.io/hold-upgrade-sequence";
+    pub const UPGRADE_CONCURRENCY: &str = "topology.cluster.x-k8s.io/upgrade-concurrency";
+    /// Tells a provider's webhook to let a dry run change what is immutable.
+    pub const DRY_RUN: &str = "topology.cluster.x-k8s.io/dry-run";
+    pub const SKIP_CLASS_NAME_CHECK: &str =
+        "unsafe.topology.cluster.x-k8s.io/disable-update-class-name-check";
+    pub const SKIP_VERSION_CHECK: &str = "unsafe.topology.cluster.x-k8s.io/disable-update-version-check";
 
     // For health checks.
     pub const SKIP_REMEDIATION: &str = "cluster.x-k8s.io/skip-remediation";
@@ -124,6 +138,10 @@ pub mod finalizer {
     pub const CONTROL_PLANE: &str = "capstan.cluster.x-k8s.io/control-plane";
 }
 
+pub mod field_manager {
+    pub const TOPOLOGY: &str = "capi-topology";
+}
+
 pub mod taint {
     /// Keeps Pods off a new Node until its labels are synced.
     pub const UNINITIALIZED: &str = "node.cluster.x-k8s.io/uninitialized";
@@ -149,6 +167,9 @@ pub mod condition {
     pub const INFRASTRUCTURE_READY: &str = "InfrastructureReady";
     pub const BOOTSTRAP_CONFIG_READY: &str = "BootstrapConfigReady";
     pub const CONTROL_PLANE_INITIALIZED: &str = "ControlPlaneInitialized";
+    pub const TOPOLOGY_RECONCILED: &str = "TopologyReconciled";
+    /// Capstan's own. True while another field manager keeps undoing a field that Capstan declares.
+    pub const FIELD_CONFLICT: &str = "FieldConflict";
     pub const NODE_HEALTHY: &str = "NodeHealthy";
     pub const HEALTH_CHECK_SUCCEEDED: &str = "HealthCheckSucceeded";
     pub const OWNER_REMEDIATED: &str = "OwnerRemediated";

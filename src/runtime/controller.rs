@@ -37,6 +37,9 @@ pub trait Controller: Send + Sync + 'static {
     /// In logs, metrics and `--controllers`.
     const NAME: &'static str;
 
+    /// False for a kind's second controller, which leaves `Paused` and `ReconcileBlocked` to the first.
+    const IS_PRIMARY: bool = true;
+
     /// Observes through `view`, then calls a pure planner. Not called while the object or its Cluster is paused.
     fn reconcile(
         &self,
@@ -54,6 +57,9 @@ pub trait Controller: Send + Sync + 'static {
 
     /// Corrects what the object alone shows to be false, when `reconcile` cannot read what it needs.
     fn while_blocked(_object: &mut Self::Object, _stamp: Stamp) {}
+
+    /// Says in the object, as it was read, that a write has failed. Only for a plan whose status presumes its writes.
+    fn after_failure(_object: &mut Self::Object, _error: &str, _stamp: Stamp) {}
 
     /// Adds the state of the controller's objects to a scrape.
     fn measure(&self, _objects: &[Arc<Self::Object>], _scrape: &mut Scrape) {}

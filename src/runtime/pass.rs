@@ -1,5 +1,6 @@
 //! One pass over one object: the pause check, the controller's plan, and its writes.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -96,7 +97,7 @@ impl<C: Controller> Pass<'_, C> {
         };
         // An object that its controller has not taken up yet is left without a status.
         let is_taken_up = !C::conditions(&mut plan.object).is_empty();
-        if paused.is_true() || is_taken_up {
+        if C::IS_PRIMARY && (paused.is_true() || is_taken_up) {
             C::conditions(&mut plan.object).set(condition::PAUSED, paused, stamp);
         }
         Ok(Some((live, plan)))
@@ -105,6 +106,7 @@ impl<C: Controller> Pass<'_, C> {
     /// When something that the controller needs cannot be read, the object says that its status may be out of date.
     async fn reconcile(&self, live: &Arc<C::Object>, stamp: Stamp) -> anyhow::Result<Plan<C::Object>> {
         let error = match self.controller.reconcile(self.view, live).await {
+            result if !C::IS_PRIMARY => return result,
             Ok(mut plan) => {
                 // A controller may give reasons of its own, and takes those back itself.
                 let conditions = C::conditions(&mut plan.object);
@@ -130,8 +132,22 @@ impl<C: Controller> Pass<'_, C> {
         let wrote = self.write_all_but_status(&mut own, &plan).await;
         self.publish(live, &self.disruption_events()).await;
         let mut reported = Ok(());
-        if own.is_status_due && (wrote.is_ok() || !plan.status_presumes_writes) {
-            reported = self.send(Write::edit_status(&own.current, &plan.object)).await.map(drop);
+        let status = match &wrote {
+            Err(error) if plan.status_presumes_writes => {
+                let mut object = own.current.clone();
+                if !error.is::<Hold>() {
+                    C::after_failure(
+                        &mut object,
+                        &format!("{error:#}"),
+                        Stamp::new(live.meta(), self.view.now()),
+                    );
+                }
+                Cow::Owned(object)
+            }
+            _ => Cow::Borrowed(&plan.object),
+        };
+        if own.is_status_due {
+            reported = self.send(Write::edit_status(&own.current, &status)).await.map(drop);
         }
         let outcome = match (wrote, reported) {
             (Ok(()), Ok(())) => {

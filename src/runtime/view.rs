@@ -14,6 +14,7 @@ use super::evictions::Attempt;
 use super::filtered::Filter;
 use super::plan::{Hold, WaitingFor};
 use super::remote::Remote;
+use super::server::Server;
 use super::store::{Store, Topic};
 use super::wake::{Readers, Reads, Waker, digest};
 use super::{watch, worker};
@@ -71,6 +72,11 @@ impl View {
     pub(super) fn has_met_outage(&self) -> bool {
         let is_cut_off = |cache: &Cache| cache.server().remote().is_some_and(Remote::is_cut_off);
         self.has_met_outage.load(Ordering::Relaxed) || self.workload.lock().as_ref().is_some_and(is_cut_off)
+    }
+
+    /// For [`super::dry_run`].
+    pub fn server(&self) -> &Server {
+        self.cache.server()
     }
 
     /// When the pass began.

@@ -3,13 +3,10 @@
 # In each namespace that it watches. Server-side apply needs `patch`, and `create` for a new object.
 fleet:
   - apiGroups: [cluster.x-k8s.io]
-    resources: [clusters, machinehealthchecks]
+    resources: [clusters, clusterclasses]
     verbs: [get, list, watch, patch]
   - apiGroups: [cluster.x-k8s.io]
-    resources: [machinedeployments, machinepools]
-    verbs: [get, list, watch, patch, delete]
-  - apiGroups: [cluster.x-k8s.io]
-    resources: [machinesets, machines]
+    resources: [machinedeployments, machinehealthchecks, machinepools, machinesets, machines]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [cluster.x-k8s.io]
     resources: [machinedrainrules]
@@ -17,15 +14,12 @@ fleet:
   - apiGroups: [cluster.x-k8s.io]
     resources:
       [clusters/status, machinedeployments/status, machinehealthchecks/status, machinesets/status, machinepools/status,
-      machines/status]
+      machines/status, clusterclasses/status]
     verbs: [patch]
   # Capstan's own kinds, and those of most providers. A provider in another group brings a ClusterRole to aggregate.
-  - apiGroups: [infrastructure.cluster.x-k8s.io, bootstrap.cluster.x-k8s.io]
+  - apiGroups: [infrastructure.cluster.x-k8s.io, bootstrap.cluster.x-k8s.io, controlplane.cluster.x-k8s.io]
     resources: ["*"]
     verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [controlplane.cluster.x-k8s.io]
-    resources: ["*"]
-    verbs: [get, list, watch, patch, delete]
   # For `blockOwnerDeletion`, where the API server runs OwnerReferencesPermissionEnforcement.
   - apiGroups: [cluster.x-k8s.io, bootstrap.cluster.x-k8s.io, controlplane.cluster.x-k8s.io]
     resources: ["*/finalizers"]
