@@ -22,5 +22,6 @@ mod runtime;
 mod sandbox;
 mod serving;
 mod support;
+mod topology;
 mod workload;
 mod writer;

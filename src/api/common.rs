@@ -87,6 +87,12 @@ choice! {
     pub enum Polarity { Positive, Negative }
 }
 
+impl TemplateRef {
+    pub fn group(&self) -> &str {
+        self.api_version.split('/').next().unwrap_or_default()
+    }
+}
+
 impl ApiEndpoint {
     /// `host:port`, with an IPv6 address in brackets.
     pub fn address(&self) -> Option<String> {

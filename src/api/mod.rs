@@ -7,6 +7,7 @@ mod common;
 pub mod conditions;
 mod control_plane;
 mod drain_rule;
+pub mod generated_name;
 pub mod health_check;
 pub mod local;
 mod machine;

@@ -52,6 +52,7 @@ pub mod annotation {
     pub const PAUSED: &str = "cluster.x-k8s.io/paused";
     pub const CLONED_FROM_NAME: &str = "cluster.x-k8s.io/cloned-from-name";
     pub const CLONED_FROM_GROUP_KIND: &str = "cluster.x-k8s.io/cloned-from-groupkind";
+    pub const CONVERSION_DATA: &str = "cluster.x-k8s.io/conversion-data";
     pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
     pub const REPLICAS_MANAGED_BY: &str = "cluster.x-k8s.io/replicas-managed-by";
     pub const AUTOSCALER_MIN_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";

@@ -10,6 +10,17 @@ pub fn parse(text: &str) -> Option<Version> {
     text.strip_prefix('v').unwrap_or(text).parse().ok()
 }
 
+/// [`parse`], for what a provider reports. Hosted control planes often give no patch number.
+pub fn read(text: &str) -> Result<Version, String> {
+    parse(text).or_else(|| parse(&format!("{text}.0"))).ok_or_else(|| format!("{text:?} is not a version"))
+}
+
+/// Distributions number their builds, but do not all report the number back.
+pub fn is_behind(running: &Version, desired: &Version) -> bool {
+    let has_builds = !running.build.is_empty() && !desired.build.is_empty();
+    (if has_builds { running.cmp(desired) } else { running.cmp_precedence(desired) }).is_lt()
+}
+
 /// The form that a spec holds, such as `v1.34.3`.
 pub fn normalized(text: &str) -> Option<String> {
     parse(text).map(|version| format!("v{version}"))

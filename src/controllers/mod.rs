@@ -21,3 +21,4 @@ mod provided;
 pub(crate) mod replica;
 mod rollup;
 mod taints;
+pub mod topology;

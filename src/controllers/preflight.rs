@@ -2,7 +2,7 @@
 
 use crate::api::bootstrap::KubeadmConfigTemplate;
 use crate::api::names::annotation;
-use crate::api::version::{self, MAX_KUBELET_LAG, Version};
+use crate::api::version::{self, MAX_KUBELET_LAG, Version, read};
 use crate::api::{Cluster, MachineSpec, MetaExt, ObjectMeta, Resource};
 use crate::contract::{ControlPlane, Provided, Referent};
 use crate::runtime::{Hold, WaitingFor};
@@ -134,18 +134,9 @@ fn stability(control_plane: &Provided<ControlPlane>, desired: &Version) -> Resul
         return Err(format!("{title} is being provisioned"));
     }
     for count in running {
-        let running = read(&count.version)?;
-        // Distributions number their builds, but do not all report the number back.
-        let has_builds = !running.build.is_empty() && !desired.build.is_empty();
-        if (if has_builds { running.cmp(desired) } else { running.cmp_precedence(desired) }).is_lt() {
+        if version::is_behind(&read(&count.version)?, desired) {
             return Err(format!("{title} is being upgraded"));
         }
     }
     Ok(())
-}
-
-/// Hosted control planes often give no patch number.
-fn read(text: &str) -> Result<Version, String> {
-    (version::parse(text).or_else(|| version::parse(&format!("{text}.0"))))
-        .ok_or_else(|| format!("{text:?} is not a version"))
 }

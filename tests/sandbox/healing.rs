@@ -77,7 +77,10 @@ fn one_of_four_dead_workers_is_replaced_and_the_rest_outlast_its_failure(
     let mut describe = Command::new(CAPSTAN);
     let described =
         succeed(describe.args(["describe", "demo"]).env("KUBECONFIG", scratch.dir.join("kubeconfig")));
-    assert!(described.contains("holds its repair: Outage"), "{described}");
+    assert!(
+        described.split_whitespace().collect::<String>().contains("holdsitsrepair:Outage"),
+        "{described}"
+    );
     let gone =
         scratch.manage("get machines -o=jsonpath={.items[?(@.metadata.deletionTimestamp)].metadata.name}");
     assert!(held.iter().all(|name| !gone.contains(name)), "{gone}");

@@ -10,8 +10,11 @@ use serde_json::{Value, json};
 use super::Test;
 
 pub const GROUP: &str = "test.cluster.x-k8s.io";
-const KINDS: [&str; 7] = [
+const KINDS: [&str; 10] = [
     "InfraCluster",
+    "InfraClusterTemplate",
+    "InfraMachinePoolTemplate",
+    "HostedControlPlaneTemplate",
     "InfraMachine",
     "InfraMachineTemplate",
     "InfraMachinePool",

@@ -5,7 +5,7 @@ use clap::ValueEnum;
 #[derive(clap::Args)]
 pub(super) struct Selection {
     /// The controllers to run: `*` for all, `name` to add one, `-name` to leave one out. The names are cluster,
-    /// machine, machineset, machinedeployment, machinepool, machinehealthcheck, controlplane and kubeadmconfig.
+    /// topology, machine, machineset, machinedeployment, machinepool, machinehealthcheck, controlplane and kubeadmconfig.
     #[arg(long, value_delimiter = ',', default_value = "*", allow_hyphen_values = true, value_name = "LIST")]
     controllers: Vec<Choice>,
     /// Cluster API's feature gates, as NAME=true or NAME=false.
@@ -17,6 +17,7 @@ pub(super) struct Selection {
 #[value(rename_all = "lower")]
 pub(super) enum Name {
     Cluster,
+    Topology,
     Machine,
     MachineSet,
     MachineDeployment,
@@ -47,6 +48,7 @@ impl std::str::FromStr for Choice {
 }
 
 const MACHINE_POOL: &str = "MachinePool";
+const TOPOLOGY: &str = "ClusterTopology";
 const PREFLIGHT_CHECKS: &str = "MachineSetPreflightChecks";
 
 /// Upstream's gates, each with the setting that Capstan behaves as.
@@ -56,7 +58,7 @@ const GATES: [(&str, bool); 12] = [
     ("MachineTaintPropagation", true),
     ("AllAlpha", false),
     ("AllBeta", false),
-    ("ClusterTopology", false),
+    (TOPOLOGY, true),
     ("InPlaceUpdates", false),
     ("KubeadmBootstrapFormatIgnition", false),
     ("MachineWaitForVolumeDetachConsiderVolumeAttachments", true),
@@ -82,6 +84,7 @@ impl Selection {
         let mut chosen = Name::value_variants().to_vec();
         chosen.retain(|&name| !has(Choice::Without(name)) && (has(Choice::All) || has(Choice::With(name))));
         chosen.retain(|&name| name != Name::MachinePool || self.is_on(MACHINE_POOL));
+        chosen.retain(|&name| name != Name::Topology || self.is_on(TOPOLOGY));
         anyhow::ensure!(!chosen.is_empty(), "--controllers selects none: to leave one out, write '*,-name'");
         Ok(chosen)
     }
@@ -97,8 +100,9 @@ impl Selection {
     /// The gates that ask for what Capstan does not do.
     pub(super) fn unheeded_gates(&self) -> impl Iterator<Item = String> {
         let gates = self.feature_gates.iter().flatten();
-        let unheeded =
-            gates.filter(|gate| ![MACHINE_POOL, PREFLIGHT_CHECKS].contains(&gate.0) && !GATES.contains(gate));
+        let unheeded = gates.filter(|gate| {
+            ![MACHINE_POOL, PREFLIGHT_CHECKS, TOPOLOGY].contains(&gate.0) && !GATES.contains(gate)
+        });
         unheeded.map(|(name, value)| format!("--feature-gates={name}={value}"))
     }
 }

@@ -2,11 +2,10 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-const WITH_VALUE: [&str; 17] = [
+const WITH_VALUE: [&str; 16] = [
     "clustercache-concurrency",
     "clusterclass-concurrency",
     "clusterresourceset-concurrency",
-    "clustertopology-concurrency",
     "etcd-client-log-level",
     "extensionconfig-concurrency",
     "kubeadmcontrolplane-concurrency",

@@ -38,7 +38,7 @@ use crate::api::{Cluster, ControlPlane, Kind, Machine, MachinePool, MetaExt, Res
 use crate::contract::{ProviderKind, Unusable};
 use crate::runtime::{Controller, Hold, Manager, Owner, Plan, View, parse_duration};
 use crate::workload::etcd::{Report, Timeouts};
-use crate::workload::{Node, Outage, Pod};
+use crate::workload::{Cause, Node, Outage, Pod};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -126,6 +126,12 @@ struct Observed {
 }
 
 impl Observed {
+    /// The first attempt to reach the cluster or its etcd is under way.
+    fn is_connecting(&self) -> bool {
+        let outage = self.inside.as_ref().map_or_else(Some, |inside| inside.etcd.as_ref()?.as_ref().err());
+        outage.is_some_and(|outage| outage.cause == Cause::Connecting)
+    }
+
     fn machines(&self) -> impl Iterator<Item = &Machine> {
         self.members.iter().map(|member| &*member.machine)
     }

@@ -148,8 +148,8 @@ pub(super) fn explain(
                 Verdict::no("MachineDeleting").saying("It is being deleted")
             }
             (Some(refusal), _) => refusal.clone(),
-            (None, Some(hold)) => Verdict::no(DEFERRED).saying(&hold.message),
-            (None, None) => continue,
+            (None, Some(hold)) if !observed.is_connecting() => Verdict::no(DEFERRED).saying(&hold.message),
+            (None, _) => continue,
         };
         let stamp = Stamp::new(&machine.metadata, observed.now);
         machine.status.conditions.set(condition::OWNER_REMEDIATED, verdict, stamp);

@@ -2,7 +2,7 @@
 
 use super::bootstrap::Datastore;
 use super::{Observed, availability, drift, expiry, health, members, plan, remediation};
-use crate::api::conditions::{Reasons, Severity, Stamp, Verdict};
+use crate::api::conditions::{Condition, Reasons, Severity, Stamp, Verdict};
 use crate::api::names::condition::{
     AVAILABLE, DELETING, MACHINES_READY, MACHINES_UP_TO_DATE, READY, REMEDIATING, ROLLING_OUT, SCALING_DOWN,
     SCALING_UP, UP_TO_DATE,
@@ -78,7 +78,14 @@ pub(super) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<Co
         (DELETING, deleting),
     ];
     for (r#type, verdict) in conditions {
-        status.conditions.set(r#type, verdict, stamp);
+        // A restart must not reword what a change is waiting for.
+        let is_same = |old: &Condition| {
+            (old.status, &old.reason, old.observed_generation)
+                == (verdict.status, &verdict.reason, stamp.generation)
+        };
+        if !(observed.is_connecting() && status.conditions.get(r#type).is_some_and(is_same)) {
+            status.conditions.set(r#type, verdict, stamp);
+        }
     }
     for (r#type, verdict) in [(ETCD_HEALTHY, etcd), (COMPONENTS_HEALTHY, components.map(Some))] {
         match verdict {

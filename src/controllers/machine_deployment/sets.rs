@@ -2,8 +2,7 @@
 
 use super::Observed;
 use crate::api::names::{annotation, finalizer, label};
-use crate::api::{MachineDeployment, MachineSet, MachineSpec, MetaExt, ObjectMeta};
-use crate::controllers::replica::naming;
+use crate::api::{MachineDeployment, MachineSet, MachineSpec, MetaExt, ObjectMeta, generated_name};
 use crate::runtime::Owner;
 
 pub(super) const FIELD_MANAGER: &str = "capi-machinedeployment";
@@ -11,7 +10,6 @@ pub(super) const FIELD_MANAGER: &str = "capi-machinedeployment";
 /// A set's own record. The deployment's annotations of these names are not passed down.
 const RECORDS: [&str; 3] =
     [annotation::REVISION, annotation::ROLLOUT_AFTER, "machinedeployment.clusters.x-k8s.io/revision-history"];
-const CONVERSION_DATA: &str = "cluster.x-k8s.io/conversion-data";
 
 /// An empty set for the deployment's template. Its name only looks random: it follows from the revision, so two
 /// leaders ask for the same set, and the server makes it once.
@@ -40,8 +38,8 @@ pub(super) fn successor(observed: &Observed, revision: u64) -> MachineSet {
 
 /// A value for the hash label, and the five characters that end it.
 fn fingerprint(source: &str) -> (String, String) {
-    let seed = naming::seed(source);
-    let suffix = naming::suffix(seed);
+    let seed = generated_name::seed(source);
+    let suffix = generated_name::suffix(seed);
     (format!("{}-{suffix}", seed >> 32), suffix)
 }
 
@@ -64,7 +62,7 @@ pub(super) fn declared(deployment: &MachineDeployment, set: &MachineSet, replica
     }
 
     let mut annotations = deployment.metadata.annotations.clone().unwrap_or_default();
-    annotations.retain(|key, _| !RECORDS.contains(&key.as_str()) && key != CONVERSION_DATA);
+    annotations.retain(|key, _| !RECORDS.contains(&key.as_str()) && key != annotation::CONVERSION_DATA);
     for key in RECORDS {
         annotations.extend(set.metadata.annotation(key).map(|value| (key.to_owned(), value.to_owned())));
     }

@@ -2,17 +2,10 @@
 
 use std::collections::HashSet;
 
-use aws_lc_rs::digest::{SHA256, digest};
-
+use crate::api::generated_name::{self, seed, suffix};
 use crate::api::names::annotation;
 use crate::api::{Key, Machine, MachineNaming, MetaExt, ObjectMeta};
 use crate::runtime::{Hold, WaitingFor};
-
-/// Providers use the name as a host name and in labels.
-const MAX_LENGTH: usize = 63;
-const RANDOM_LENGTH: usize = 5;
-/// Kubernetes' own choice for generated names: no vowels, so no words.
-const ALPHABET: &[u8; 27] = b"bcdfghjklmnpqrstvwxz2456789";
 
 /// The naming templates of one kind of parent.
 pub(crate) struct Scheme {
@@ -110,33 +103,8 @@ impl Scheme {
         if !is_random {
             return Err("it does not use {{ .random }}".to_owned());
         }
-        if name.len() > MAX_LENGTH {
-            name.truncate(name.floor_char_boundary(MAX_LENGTH - RANDOM_LENGTH));
-            name += &random;
-        }
-        // The name is left out of the message, which would otherwise change with every pass.
-        match name.split('.').all(is_dns_label) {
-            true => Ok(name),
-            false => Err("it does not give a lower-case DNS name".to_owned()),
-        }
+        generated_name::fit(name, &random)
     }
-}
-
-/// A number that follows from `text`, in every release.
-pub(crate) fn seed(text: &str) -> u64 {
-    let hash = digest(&SHA256, text.as_bytes());
-    hash.as_ref().iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
-}
-
-/// The five characters that end a generated name.
-pub(crate) fn suffix(seed: u64) -> String {
-    let digits = std::iter::successors(Some(seed), |rest| Some(rest / 27)).take(RANDOM_LENGTH);
-    digits.map(|rest| char::from(ALPHABET[(rest % 27) as usize])).collect()
-}
-
-fn is_dns_label(text: &str) -> bool {
-    let is_allowed = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit() || letter == '-';
-    !text.is_empty() && !text.starts_with('-') && !text.ends_with('-') && text.chars().all(is_allowed)
 }
 
 #[cfg(test)]

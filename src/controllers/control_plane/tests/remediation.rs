@@ -179,3 +179,15 @@ fn a_marked_machine_gets_time_to_report_in_after_a_reconnect() {
     world.clearance = Clearance::Given;
     assert!(fail(&mut world, &id).is_some());
 }
+
+#[test]
+fn a_restart_does_not_reword_why_a_change_waits() {
+    let mut world = World::running(1);
+    let id = world.leading();
+    world.mark(&id);
+    world.converge();
+    assert_says(&world, "Remediating", Truth::True, "");
+    world.site.outage =
+        Some(Outage { cause: Cause::Connecting, message: "Connecting".into(), since: world.now });
+    assert_eq!(world.writes(), []);
+}

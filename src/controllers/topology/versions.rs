@@ -1,0 +1,121 @@
+//! What each unit runs, for `topology::upgrade` to decide on.
+
+use std::sync::Arc;
+
+use super::observe::{Held, Obstacle, Pace, only};
+use crate::api::names::{annotation, condition, label};
+use crate::api::topology::Topology;
+use crate::api::{Cluster, ClusterClass, Machine, MetaExt, version};
+use crate::contract::{self, Provided, ProviderKind, Whole};
+use crate::runtime::{Index, View};
+use crate::topology::upgrade::{ControlPlane, Course, Situation, Workers};
+use crate::topology::{Existing, Role};
+
+const HOOK_PREFIX: &str = "before-upgrade.hook.cluster.cluster.x-k8s.io/";
+
+pub(super) async fn course(
+    view: &View,
+    cluster: &Cluster,
+    class: &ClusterClass,
+    topology: &Topology,
+    held: &Held,
+    (roles, existing): (&[Role<'_>], &[Existing]),
+    pace: Pace,
+) -> Result<Course, Obstacle> {
+    let machines: Vec<Arc<Machine>> = view.survey(Index::Cluster(cluster.metadata.key())).await?.objects;
+    let control_plane = existing.get(1).and_then(|it| it.object.as_ref());
+    let concurrency = match cluster.metadata.annotation(annotation::UPGRADE_CONCURRENCY) {
+        Some(text) => (text.parse().ok().filter(|count| *count > 0)).ok_or_else(|| {
+            format!("Annotation {} must be a number above 0", annotation::UPGRADE_CONCURRENCY)
+        })?,
+        None => 1,
+    };
+    let mut annotations = cluster.metadata.annotations.iter().flatten().map(|(key, _)| key.as_str());
+    let situation = Situation {
+        target: &topology.version,
+        offered: &class.spec.kubernetes_versions,
+        control_plane: control_plane.map(|found| of_control_plane(found, &machines)).transpose()?,
+        workers: of_workers(roles, held, &machines)?,
+        concurrency,
+        hook: annotations.find(|key| key.starts_with(HOOK_PREFIX)),
+        is_unchecked: cluster.metadata.annotation(annotation::SKIP_VERSION_CHECK) == Some("true"),
+    };
+    let mut course = situation.course()?;
+    if pace == Pace::Outcome {
+        let whole = |given: Option<String>, own: Option<&String>, plan: &mut Vec<String>| {
+            if let Some(step) =
+                given.filter(|given| own.is_some_and(|own| own != given) && plan.first() != Some(given))
+            {
+                plan.insert(0, step);
+            }
+        };
+        let own = situation.control_plane.as_ref().map(|it| &it.version);
+        whole(course.control_plane.replace(topology.version.clone()), own, &mut course.control_plane_plan);
+        for (group, given) in situation.workers.iter().zip(&mut course.workers) {
+            let is_left =
+                group.is_deferred && group.version.as_ref().is_some_and(|own| *own != topology.version);
+            let next = std::mem::replace(given, (!is_left).then(|| topology.version.clone()));
+            whole(next, group.version.as_ref(), &mut course.workers_plan);
+        }
+    }
+    Ok(course)
+}
+
+/// A provider may report only its oldest version, so its Machines are asked too.
+fn of_control_plane(found: &Provided<Whole>, machines: &[Arc<Machine>]) -> Result<ControlPlane, String> {
+    let provider = ProviderKind { kind: found.kind.clone(), contract: found.contract };
+    let fields = provider.read::<contract::ControlPlane>(&found.fields.0)?.fields;
+    let members = machines
+        .iter()
+        .filter(|it| it.metadata.label(label::CONTROL_PLANE).is_some() && it.status.node_ref.is_some());
+    let reported = fields.versions.into_iter().map(|count| count.version);
+    Ok(ControlPlane {
+        version: fields.desired_version.ok_or_else(|| format!("{} has no spec.version", found.title()))?,
+        running: reported.chain(members.filter_map(|machine| machine.spec.version.clone())).collect(),
+    })
+}
+
+fn of_workers(roles: &[Role<'_>], held: &Held, machines: &[Arc<Machine>]) -> Result<Vec<Workers>, String> {
+    let (mut all, mut is_sequence_held) = (Vec::new(), [false; 2]);
+    for (role, (group, _)) in roles.iter().filter_map(|role| Some((role, role.workers()?))) {
+        let (is_pool, annotations) = (matches!(role, Role::Pool(..)), &group.part.metadata.annotations);
+        let is_held = &mut is_sequence_held[usize::from(is_pool)];
+        *is_held |= annotations.contains_key(annotation::HOLD_UPGRADE_SEQUENCE);
+        let is_deferred = *is_held || annotations.contains_key(annotation::DEFER_UPGRADE);
+        let mut workers = Workers {
+            title: role.title(),
+            is_pool,
+            version: None,
+            running: Vec::new(),
+            is_upgrading: false,
+            is_deferred,
+        };
+        if is_pool && let Some(pool) = only(&held.pools, label::TOPOLOGY_POOL, &group.name)? {
+            workers.version.clone_from(&pool.spec.template.spec.version);
+            workers.running = pool.status.versions.iter().map(|count| count.version.clone()).collect();
+            // Its own status lags behind a new version, and allows for the suffixes of managed services.
+            let is_judged = pool.status.observed_generation == pool.metadata.generation;
+            workers.is_upgrading = match is_judged {
+                true => pool.status.conditions.is_true(condition::ROLLING_OUT),
+                false => workers.running.iter().any(|running| differs(running, workers.version.as_deref())),
+            };
+        } else if !is_pool
+            && let Some(deployment) = only(&held.deployments, label::TOPOLOGY_DEPLOYMENT, &group.name)?
+        {
+            workers.version.clone_from(&deployment.spec.set.template.spec.version);
+            let own = machines
+                .iter()
+                .filter(|it| it.metadata.label(label::DEPLOYMENT_NAME) == Some(deployment.metadata.name()));
+            workers.running = own.filter_map(|machine| machine.spec.version.clone()).collect();
+            workers.is_upgrading =
+                workers.running.iter().any(|running| differs(running, workers.version.as_deref()));
+        }
+        all.push(workers);
+    }
+    Ok(all)
+}
+
+fn differs(running: &str, wanted: Option<&str>) -> bool {
+    let release = |text: &str| version::read(text).ok().map(|it| (it.major, it.minor, it.patch, it.build));
+    wanted.is_some_and(|wanted| release(running) != release(wanted))
+}

@@ -1,0 +1,64 @@
+//! What patches can read: the Cluster's variables, a unit's overrides, and `builtin`.
+
+use serde_json::{Map, Value, json};
+
+use super::unit::{Blueprint, Role};
+use crate::api::names::annotation;
+use crate::api::{MetaExt, TemplateMeta};
+
+/// `own` is the unit's entry in `builtin`.
+pub(super) fn variables(blueprint: &Blueprint<'_>, role: Role<'_>, own: Value) -> Value {
+    let topology = blueprint.topology;
+    let (key, overrides) = match role {
+        Role::Infrastructure => (None, [].as_slice()),
+        Role::ControlPlane => (Some("controlPlane"), &*topology.control_plane.part.variables.overrides),
+        Role::Deployment(entry, _) => (Some("machineDeployment"), &*entry.group.part.variables.overrides),
+        Role::Pool(entry, _) => (Some("machinePool"), &*entry.group.part.variables.overrides),
+    };
+    let mut builtin = json!({"cluster": cluster(blueprint)});
+    if let Some(key) = key {
+        builtin[key] = own;
+    }
+    let given = topology.variables.iter().chain(overrides).map(|it| (it.name.clone(), it.value.clone()));
+    given.chain([("builtin".to_owned(), without_nulls(builtin))]).collect::<Map<String, Value>>().into()
+}
+
+fn cluster(blueprint: &Blueprint<'_>) -> Value {
+    let (own, class) = (&blueprint.cluster.metadata, blueprint.class.metadata.key());
+    let mut metadata = TemplateMeta {
+        labels: own.labels.clone().unwrap_or_default(),
+        annotations: own.annotations.clone().unwrap_or_default(),
+    };
+    // These come and go by themselves, and a patch that copied them would replace Machines each time.
+    metadata.annotations.retain(|key, _| {
+        !key.starts_with("capstan.cluster.x-k8s.io/")
+            && ![annotation::UPGRADE_STEP, annotation::CONVERSION_DATA].contains(&key.as_str())
+    });
+    let network = &blueprint.cluster.spec.cluster_network;
+    let listed = |blocks: &[String]| (!blocks.is_empty()).then(|| json!(blocks));
+    let network = without_nulls(json!({
+        "serviceDomain": network.service_domain,
+        "services": listed(&network.services.cidr_blocks),
+        "pods": listed(&network.pods.cidr_blocks),
+    }));
+    json!({
+        "name": own.name,
+        "namespace": own.namespace,
+        "uid": own.uid,
+        "metadata": metadata,
+        "topology": {
+            "version": blueprint.topology.version,
+            "classRef": {"name": class.name, "namespace": class.namespace},
+            "class": class.name,
+            "classNamespace": class.namespace,
+        },
+        "network": (network != json!({})).then_some(network),
+    })
+}
+
+/// A template can tell a missing key from an empty one.
+fn without_nulls(value: Value) -> Value {
+    let Value::Object(fields) = value else { return value };
+    let kept = fields.into_iter().filter(|(_, value)| !value.is_null());
+    kept.map(|(name, value)| (name, without_nulls(value))).collect::<Map<String, Value>>().into()
+}

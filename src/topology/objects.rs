@@ -1,0 +1,174 @@
+//! Makes a Cluster's own objects from a class's templates.
+
+use serde_json::{Value, json};
+
+use super::unit::{Blueprint, Role, Wanted};
+use super::{builtins, patches};
+use crate::api::names::{annotation, label};
+use crate::api::{Cluster, Kind, MetaExt, OwnerReference, Resource, TemplateMeta, TemplateRef};
+
+pub(super) struct Maker<'a> {
+    blueprint: &'a Blueprint<'a>,
+    role: Role<'a>,
+    variables: Value,
+}
+
+impl<'a> Maker<'a> {
+    /// `builtin` is what patches see of the unit.
+    pub(super) fn new(blueprint: &'a Blueprint<'a>, role: Role<'a>, builtin: Value) -> Self {
+        Self { blueprint, role, variables: builtins::variables(blueprint, role, builtin) }
+    }
+
+    /// The object that a template describes. `extra` takes precedence over the template's metadata.
+    pub(super) fn instance(
+        &self,
+        reference: &TemplateRef,
+        name: &str,
+        extra: &TemplateMeta,
+    ) -> Result<Wanted, String> {
+        let template = self.blueprint.template(reference)?;
+        let kind = template
+            .instance
+            .as_ref()
+            .ok_or_else(|| format!("{} is not a template", template.object.title()))?;
+        let mut document = template.object.fields.0.clone();
+        let metadata = instance_metadata(self.blueprint, self.role, reference, extra)?;
+        set(&mut document, &["spec", "template", "metadata"], json!(metadata));
+        self.patch(reference, &mut document)?;
+        let body = &mut document["spec"]["template"];
+        let metadata = merged(&marks(self.blueprint, self.role, reference), &metadata_at(&body["metadata"])?);
+        let mut spec = body["spec"].take();
+        leave_endpoint_to_provider(&mut spec);
+        let is_controlled = self.role.workers().is_none();
+        let mut wanted = wanted(self.blueprint.cluster, &kind.kind, name, &metadata, is_controlled);
+        // A KubeadmConfig may have no spec, but not an empty one.
+        if !spec.is_null() && (spec != json!({}) || !is_bootstrap(self.role, reference)) {
+            wanted.intent["spec"] = spec;
+        }
+        Ok(wanted)
+    }
+
+    /// The Cluster's own copy of a template.
+    pub(super) fn copy(&self, reference: &TemplateRef, name: &str) -> Result<Wanted, String> {
+        let template = &self.blueprint.template(reference)?.object;
+        let mut document = template.fields.0.clone();
+        let mut spec = document["spec"].clone();
+        self.patch(reference, &mut document)?;
+        for path in [
+            &["template", "spec"][..],
+            &["template", "metadata", "labels"],
+            &["template", "metadata", "annotations"],
+        ] {
+            if let Some(patched) = document["spec"].pointer_mut(&format!("/{}", path.join("/"))) {
+                set(&mut spec, path, patched.take());
+            }
+        }
+        let metadata =
+            merged(&marks(self.blueprint, self.role, reference), &metadata_at(&document["metadata"])?);
+        let mut wanted = wanted(self.blueprint.cluster, &template.kind, name, &metadata, false);
+        if !spec.is_null() {
+            wanted.intent["spec"] = spec;
+        }
+        Ok(wanted)
+    }
+
+    fn patch(&self, reference: &TemplateRef, document: &mut Value) -> Result<(), String> {
+        let all = &self.blueprint.class.spec.patches;
+        patches::apply(all, self.role.purpose(), reference, &self.variables, document)
+    }
+}
+
+fn is_bootstrap(role: Role<'_>, reference: &TemplateRef) -> bool {
+    role.workers().is_some_and(|(_, class)| class.bootstrap.template_ref == *reference)
+}
+
+/// What [`Maker::instance`] starts from, before the patches.
+pub(super) fn instance_metadata(
+    blueprint: &Blueprint<'_>,
+    role: Role<'_>,
+    reference: &TemplateRef,
+    extra: &TemplateMeta,
+) -> Result<TemplateMeta, String> {
+    let own = metadata_at(&blueprint.template(reference)?.object.fields.0["spec"]["template"]["metadata"])?;
+    Ok(merged(&marks(blueprint, role, reference), &merged(extra, &own)))
+}
+
+/// The labels by which a unit's objects are found.
+pub(super) fn ownership(blueprint: &Blueprint<'_>, role: Role<'_>) -> TemplateMeta {
+    let group = match role {
+        Role::Deployment(entry, _) => Some((label::TOPOLOGY_DEPLOYMENT, entry.group.name.as_str())),
+        Role::Pool(entry, _) => Some((label::TOPOLOGY_POOL, entry.group.name.as_str())),
+        _ => None,
+    };
+    let labels = [(label::CLUSTER_NAME, blueprint.cluster.metadata.name()), (label::TOPOLOGY_OWNED, "")];
+    let labels = labels.into_iter().chain(group).map(|(key, value)| (key.to_owned(), value.to_owned()));
+    TemplateMeta { labels: labels.collect(), ..TemplateMeta::default() }
+}
+
+/// No patch can change these.
+fn marks(blueprint: &Blueprint<'_>, role: Role<'_>, reference: &TemplateRef) -> TemplateMeta {
+    let origin = [
+        (annotation::CLONED_FROM_NAME.to_owned(), reference.name.clone()),
+        (annotation::CLONED_FROM_GROUP_KIND.to_owned(), format!("{}.{}", reference.kind, reference.group())),
+    ];
+    TemplateMeta { annotations: origin.into(), ..ownership(blueprint, role) }
+}
+
+/// An intent with no spec yet. The Cluster owns the object from its birth.
+pub(super) fn wanted(
+    cluster: &Cluster,
+    kind: &Kind,
+    name: &str,
+    metadata: &TemplateMeta,
+    is_controlled: bool,
+) -> Wanted {
+    let owner = OwnerReference {
+        api_version: Cluster::KIND.api_version(),
+        kind: Cluster::KIND.name.to_string(),
+        name: cluster.metadata.name().to_owned(),
+        uid: cluster.metadata.uid().to_owned(),
+        controller: is_controlled.then_some(true),
+        block_owner_deletion: is_controlled.then_some(true),
+    };
+    let mut metadata = json!(metadata);
+    metadata["name"] = name.into();
+    metadata["namespace"] = json!(cluster.metadata.namespace);
+    metadata["ownerReferences"] = json!([owner]);
+    Wanted { kind: kind.clone(), intent: json!({"metadata": metadata}) }
+}
+
+/// `first` takes precedence.
+pub(super) fn merged(first: &TemplateMeta, second: &TemplateMeta) -> TemplateMeta {
+    let mut both = second.clone();
+    both.labels.extend(first.labels.clone());
+    both.annotations.extend(first.annotations.clone());
+    both
+}
+
+pub(super) fn metadata_at(metadata: &Value) -> Result<TemplateMeta, String> {
+    let maps = ["labels", "annotations"].into_iter().filter(|name| !metadata[name].is_null());
+    serde_json::from_value(maps.map(|name| (name, metadata[name].clone())).collect())
+        .map_err(|_| "A label or an annotation in a template, or from a patch, is not text".to_owned())
+}
+
+/// Makes the objects on the way, in place of whatever else is there.
+pub(super) fn set(document: &mut Value, path: &[&str], value: Value) {
+    let place = path.iter().fold(document, |parent, name| {
+        if !parent.is_object() {
+            *parent = json!({});
+        }
+        &mut parent[name]
+    });
+    *place = value;
+}
+
+/// Templates of older providers carry an empty endpoint, which the provider then fills in.
+fn leave_endpoint_to_provider(spec: &mut Value) {
+    const ENDPOINT: &str = "controlPlaneEndpoint";
+    if let Some(Value::Object(endpoint)) = spec.get_mut(ENDPOINT) {
+        endpoint.retain(|_, value| *value != "" && *value != 0);
+        if endpoint.is_empty() {
+            spec.as_object_mut().map(|fields| fields.remove(ENDPOINT));
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Applies a class's inline patches to one template.
+
+use serde_json::{Value, json};
+
+use super::template::{Dialect, Template};
+use crate::api::TemplateRef;
+use crate::api::cluster_class::{JsonPatch, Patch, PatchOperation, PatchValue, Purpose};
+
+/// No object may be larger, so patches that go past it are stopped early.
+const MAX_ADDED_BYTES: usize = 3 << 20;
+
+/// No error quotes a value, which may be secret.
+pub(super) fn apply(
+    patches: &[Patch],
+    purpose: Purpose<'_>,
+    reference: &TemplateRef,
+    variables: &Value,
+    document: &mut Value,
+) -> Result<(), String> {
+    let mut added = 0;
+    for patch in patches {
+        let selected =
+            patch.definitions.iter().filter(|definition| definition.selector.selects(purpose, reference));
+        let steps: Vec<&JsonPatch> = selected.flat_map(|definition| &definition.json_patches).collect();
+        let failed = |place: &str, problem: String| {
+            format!(
+                "Patch {:?} fails on {} {}, at {place}: {problem}",
+                patch.name, reference.kind, reference.name
+            )
+        };
+        if steps.is_empty()
+            || !is_enabled(patch, variables).map_err(|problem| failed("enabledIf", problem))?
+        {
+            continue;
+        }
+        for step in steps {
+            added += apply_step(step, variables, document).map_err(|problem| failed(&step.path, problem))?;
+            if added > MAX_ADDED_BYTES {
+                return Err(failed(
+                    &step.path,
+                    format!("the patches add more than {} MiB", MAX_ADDED_BYTES >> 20),
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn is_enabled(patch: &Patch, variables: &Value) -> Result<bool, String> {
+    patch.enabled_if.as_deref().map_or(Ok(true), |text| Ok(evaluate(text, variables)? == true))
+}
+
+fn evaluate(text: &str, variables: &Value) -> Result<Value, String> {
+    Template::parse(text, Dialect::Patch)?.value(variables)
+}
+
+/// Returns the size of the value.
+fn apply_step(step: &JsonPatch, variables: &Value, document: &mut Value) -> Result<usize, String> {
+    let value = match (&step.value, &step.value_from) {
+        _ if step.op == PatchOperation::Remove => Value::Null,
+        (Some(value), None) => value.clone(),
+        (None, Some(PatchValue { variable: Some(path), template: None })) => {
+            look_up(variables, path).cloned().ok_or_else(|| format!("variable {path} is not set"))?
+        }
+        (None, Some(PatchValue { variable: None, template: Some(text) })) => evaluate(text, variables)?,
+        _ => {
+            return Err(
+                "exactly one of value, valueFrom.variable and valueFrom.template must be set".to_owned()
+            );
+        }
+    };
+    let size = value.to_string().len();
+    let operation = serde_json::from_value(json!({"op": step.op, "path": step.path, "value": value}));
+    let operation: json_patch::PatchOperation =
+        operation.map_err(|_| "it is not a JSON pointer".to_owned())?;
+    match json_patch::patch_unsafe(document, &[operation]) {
+        Ok(()) => Ok(size),
+        Err(_) if step.op == PatchOperation::Add => {
+            Err("the template has no such parent: add that first".to_owned())
+        }
+        Err(_) => Err("the template has no such field".to_owned()),
+    }
+}
+
+/// Follows a path such as `proxy.hosts[0].name`.
+fn look_up<'a>(variables: &'a Value, path: &str) -> Option<&'a Value> {
+    path.split('.').try_fold(variables, |parent, step| match step.split_once('[') {
+        Some((name, index)) => parent.get(name)?.get(index.strip_suffix(']')?.parse::<usize>().ok()?),
+        None => parent.get(step),
+    })
+}

@@ -1,0 +1,268 @@
+//! The objects of one unit, and the choice between keeping a template and making a new one.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::names::Names;
+use super::{control_plane, objects, workers};
+use crate::api::cluster_class::{DeploymentClass, PoolClass, Purpose, WorkerClass};
+use crate::api::topology::{DeploymentTopology, PoolTopology, Topology, WorkerGroup};
+use crate::api::{Cluster, ClusterClass, Kind, MetaExt, ObjectRef, TemplateRef};
+use crate::contract::{Provided, ProviderKind, Whole};
+
+/// One round to learn what each template is, one for a template that names the other, and one to see no change.
+const NAMING_ROUNDS: usize = 4;
+
+pub struct Blueprint<'a> {
+    /// With the labels that a topology gives it.
+    pub cluster: &'a Cluster,
+    /// With its variables' defaults.
+    pub topology: &'a Topology,
+    pub class: &'a ClusterClass,
+    /// Those that the units need.
+    pub templates: &'a [ClassTemplate],
+}
+
+pub struct ClassTemplate {
+    pub reference: TemplateRef,
+    pub object: Provided<Whole>,
+    /// The kind that is made from it, if it is not copied as a template.
+    pub instance: Option<ProviderKind>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Role<'a> {
+    Infrastructure,
+    ControlPlane,
+    Deployment(&'a DeploymentTopology, &'a DeploymentClass),
+    Pool(&'a PoolTopology, &'a PoolClass),
+}
+
+/// What a unit's main object refers to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Hosts,
+    Bootstrap,
+}
+
+impl<'a> Role<'a> {
+    /// In the order in which they are built and upgraded.
+    pub fn all(class: &'a ClusterClass, topology: &'a Topology) -> Result<Vec<Self>, String> {
+        let (classes, mut roles) = (&class.spec.workers, vec![Self::Infrastructure, Self::ControlPlane]);
+        let missing = |kind: &str, group: &WorkerGroup| {
+            format!("ClusterClass {} has no {kind} class {:?}", class.metadata.name(), group.class)
+        };
+        for entry in &topology.workers.machine_deployments {
+            let found = classes.machine_deployments.iter().find(|it| it.worker.class == entry.group.class);
+            roles.push(Self::Deployment(
+                entry,
+                found.ok_or_else(|| missing("MachineDeployment", &entry.group))?,
+            ));
+        }
+        for entry in &topology.workers.machine_pools {
+            let found = classes.machine_pools.iter().find(|it| it.worker.class == entry.group.class);
+            roles.push(Self::Pool(entry, found.ok_or_else(|| missing("MachinePool", &entry.group))?));
+        }
+        Ok(roles)
+    }
+
+    pub fn workers(self) -> Option<(&'a WorkerGroup, &'a WorkerClass)> {
+        match self {
+            Self::Infrastructure | Self::ControlPlane => None,
+            Self::Deployment(entry, class) => Some((&entry.group, &class.worker)),
+            Self::Pool(entry, class) => Some((&entry.group, &class.worker)),
+        }
+    }
+
+    /// The template of the unit's main object, if that is a provider's.
+    pub fn main_template(self, class: &ClusterClass) -> Option<&TemplateRef> {
+        match self {
+            Self::Infrastructure => Some(&class.spec.infrastructure.template_ref),
+            Self::ControlPlane => Some(&class.spec.control_plane.template_ref),
+            _ => None,
+        }
+    }
+
+    pub fn part_templates(self, class: &'a ClusterClass) -> Vec<(Part, &'a TemplateRef)> {
+        match (self, self.workers()) {
+            (_, Some((_, worker))) => {
+                vec![
+                    (Part::Hosts, &worker.infrastructure.template_ref),
+                    (Part::Bootstrap, &worker.bootstrap.template_ref),
+                ]
+            }
+            (Self::ControlPlane, _) => class
+                .spec
+                .control_plane
+                .machine_infrastructure
+                .iter()
+                .map(|it| (Part::Hosts, &it.template_ref))
+                .collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// A pool's parts are objects that are edited in place. The others' are templates that are replaced.
+    pub fn has_templates(self) -> bool {
+        !matches!(self, Self::Pool(..))
+    }
+
+    pub(super) fn purpose(self) -> Purpose<'a> {
+        match self {
+            Self::Infrastructure => Purpose::Infrastructure,
+            Self::ControlPlane => Purpose::ControlPlane,
+            Self::Deployment(entry, _) => Purpose::Deployment(&entry.group.class),
+            Self::Pool(entry, _) => Purpose::Pool(&entry.group.class),
+        }
+    }
+
+    pub fn title(self) -> String {
+        match self {
+            Self::Infrastructure => "the infrastructure cluster".to_owned(),
+            Self::ControlPlane => "the control plane".to_owned(),
+            Self::Deployment(entry, _) => format!("MachineDeployment {}", entry.group.name),
+            Self::Pool(entry, _) => format!("MachinePool {}", entry.group.name),
+        }
+    }
+}
+
+/// What there is of a unit.
+#[derive(Default)]
+pub struct Existing {
+    pub name: Option<String>,
+    /// A provider's main object.
+    pub object: Option<Provided<Whole>>,
+    /// What the main object refers to, and whether that exists.
+    pub parts: BTreeMap<Part, (ObjectRef, bool)>,
+}
+
+/// An object as the topology declares it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wanted {
+    pub kind: Kind,
+    pub intent: Value,
+}
+
+impl Wanted {
+    pub fn name(&self) -> &str {
+        self.intent["metadata"]["name"].as_str().unwrap_or_default()
+    }
+
+    pub fn reference(&self) -> ObjectRef {
+        ObjectRef {
+            api_group: self.kind.group.to_string(),
+            kind: self.kind.name.to_string(),
+            name: self.name().to_owned(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unit {
+    pub parts: BTreeMap<Part, Wanted>,
+    pub main: Wanted,
+    pub health_check: Option<Wanted>,
+}
+
+/// Whether the template of this name says the same as the intent, once its provider has defaulted both.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Comparison {
+    pub wanted: Wanted,
+    pub is_same: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Unbuilt {
+    /// Only the API server can tell. Build again with the [`Comparison`].
+    NeedsComparison(Wanted),
+    Invalid(String),
+}
+
+impl From<String> for Unbuilt {
+    fn from(message: String) -> Self {
+        Self::Invalid(message)
+    }
+}
+
+impl Blueprint<'_> {
+    /// Patches can use the names of a unit's templates, and a template's name depends on what it says. So this renders
+    /// until the names stand.
+    pub fn build(
+        &self,
+        role: Role<'_>,
+        version: &str,
+        existing: &Existing,
+        comparisons: &[Comparison],
+    ) -> Result<Unit, Unbuilt> {
+        let mut names = Names::of(self, role, existing)?;
+        for _ in 0..NAMING_ROUNDS {
+            let unit = self.render(role, version, &names, existing)?;
+            let mut is_settled = true;
+            for (part, wanted) in unit.parts.iter().filter(|_| role.has_templates()) {
+                let name = self.name_for(role, wanted, existing.parts.get(part), comparisons)?;
+                is_settled &= name == wanted.name();
+                names.parts.insert(*part, name);
+            }
+            if is_settled {
+                return Ok(unit);
+            }
+        }
+        Err(format!("The patches make a template of {} depend on its own name", role.title()).into())
+    }
+
+    /// A template that Capstan made has a name that follows from its spec. While the two agree, the intent has not
+    /// changed, and whatever others do to the template is no reason to replace it.
+    fn name_for(
+        &self,
+        role: Role<'_>,
+        wanted: &Wanted,
+        current: Option<&(ObjectRef, bool)>,
+        comparisons: &[Comparison],
+    ) -> Result<String, Unbuilt> {
+        let fresh = Names::of_template(self, role, &wanted.intent["spec"])?;
+        let is_same_kind =
+            |current: &ObjectRef| current.api_group == wanted.kind.group && current.kind == wanted.kind.name;
+        let Some((current, exists)) = current.filter(|(current, _)| is_same_kind(current)) else {
+            return Ok(fresh);
+        };
+        // One that is missing may be yet to be restored, so no Machine is replaced for it.
+        if current.name == fresh || !exists {
+            return Ok(current.name.clone());
+        }
+        let mut question = wanted.clone();
+        question.intent["metadata"]["name"] = current.name.as_str().into();
+        match comparisons.iter().find(|answer| answer.wanted == question) {
+            Some(answer) => Ok(if answer.is_same { current.name.clone() } else { fresh }),
+            None => Err(Unbuilt::NeedsComparison(question)),
+        }
+    }
+
+    fn render(
+        &self,
+        role: Role<'_>,
+        version: &str,
+        names: &Names,
+        existing: &Existing,
+    ) -> Result<Unit, String> {
+        match role {
+            Role::Infrastructure => {
+                let maker = objects::Maker::new(self, role, Value::Null);
+                let main = maker.instance(
+                    &self.class.spec.infrastructure.template_ref,
+                    &names.main,
+                    &Default::default(),
+                )?;
+                Ok(Unit { parts: BTreeMap::new(), main, health_check: None })
+            }
+            Role::ControlPlane => control_plane::render(self, version, names, existing.object.as_ref()),
+            Role::Deployment(entry, class) => workers::deployment(self, entry, class, version, names),
+            Role::Pool(entry, class) => workers::pool(self, entry, class, version, names),
+        }
+    }
+
+    pub(super) fn template(&self, reference: &TemplateRef) -> Result<&ClassTemplate, String> {
+        let found = self.templates.iter().find(|template| template.reference == *reference);
+        found.ok_or_else(|| format!("{} {} has not been read", reference.kind, reference.name))
+    }
+}

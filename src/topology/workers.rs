@@ -1,0 +1,147 @@
+//! MachineDeployments and MachinePools. What a Cluster sets takes precedence over its class.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
+use super::health_check::Settings;
+use super::names::Names;
+use super::objects::{self, Maker, merged};
+use super::unit::{Blueprint, Part, Role, Unit, Wanted};
+use crate::api::cluster_class::{DeploymentClass, PoolClass, WorkerClass};
+use crate::api::names::{annotation, label};
+use crate::api::topology::{DeploymentRollout, DeploymentTopology, PoolTopology, WorkerGroup};
+use crate::api::{
+    Bootstrap, LabelSelector, MachineDeletion, MachineDeployment, MachineDeploymentRemediation,
+    MachineDeploymentSpec, MachinePool, MachinePoolSpec, MachineSetDeletion, MachineSetSpec, MachineSpec,
+    MachineTemplate, MetaExt, Resource, TemplateMeta,
+};
+
+pub(super) fn deployment(
+    blueprint: &Blueprint<'_>,
+    entry: &DeploymentTopology,
+    class: &DeploymentClass,
+    version: &str,
+    names: &Names,
+) -> Result<Unit, String> {
+    let role = Role::Deployment(entry, class);
+    let (mut template, parts) = common(blueprint, role, (&entry.group, &class.worker), version, names)?;
+    template.spec.failure_domain = entry.failure_domain.clone().or_else(|| class.failure_domain.clone());
+    template.spec.readiness_gates = chosen(&entry.readiness_gates, &class.readiness_gates);
+    template.spec.deletion = deletion(&entry.deletion.timeouts, &class.deletion.timeouts);
+    let (own, inherited) = (&entry.health_check, &class.health_check);
+    let mut main =
+        objects::wanted(blueprint.cluster, &MachineDeployment::KIND, &names.main, &template.metadata, false);
+    main.intent["spec"] = json!(MachineDeploymentSpec {
+        set: MachineSetSpec {
+            cluster_name: template.spec.cluster_name.clone(),
+            replicas: entry.group.part.replicas,
+            selector: LabelSelector {
+                match_labels: objects::ownership(blueprint, role).labels,
+                ..LabelSelector::default()
+            },
+            deletion: MachineSetDeletion {
+                order: entry.deletion.order.clone().or_else(|| class.deletion.order.clone())
+            },
+            template,
+            ..MachineSetSpec::default()
+        },
+        rollout: DeploymentRollout {
+            after: entry.rollout.after.clone(),
+            strategy: entry.rollout.strategy.clone().or_else(|| class.rollout.strategy.clone()),
+        },
+        remediation: MachineDeploymentRemediation {
+            max_in_flight: own
+                .remediation
+                .max_in_flight
+                .clone()
+                .or_else(|| inherited.remediation.max_in_flight.clone()),
+        },
+        paused: None,
+    });
+    let settings = Settings::chosen(
+        own.enabled,
+        (&own.checks, &own.remediation.remediation),
+        (&inherited.checks, &inherited.remediation.remediation),
+    );
+    let selected = (label::TOPOLOGY_DEPLOYMENT, entry.group.name.as_str());
+    Ok(Unit { parts, main, health_check: settings.map(|it| it.wanted(blueprint, &names.main, selected)) })
+}
+
+pub(super) fn pool(
+    blueprint: &Blueprint<'_>,
+    entry: &PoolTopology,
+    class: &PoolClass,
+    version: &str,
+    names: &Names,
+) -> Result<Unit, String> {
+    let (mut template, parts) =
+        common(blueprint, Role::Pool(entry, class), (&entry.group, &class.worker), version, names)?;
+    template.spec.deletion = deletion(&entry.deletion, &class.deletion);
+    let mut main =
+        objects::wanted(blueprint.cluster, &MachinePool::KIND, &names.main, &template.metadata, false);
+    main.intent["spec"] = json!(MachinePoolSpec {
+        cluster_name: template.spec.cluster_name.clone(),
+        replicas: entry.group.part.replicas,
+        failure_domains: chosen(&entry.failure_domains, &class.failure_domains),
+        template,
+        provider_id_list: Vec::new(),
+    });
+    Ok(Unit { parts, main, health_check: None })
+}
+
+fn common(
+    blueprint: &Blueprint<'_>,
+    role: Role<'_>,
+    (group, class): (&WorkerGroup, &WorkerClass),
+    version: &str,
+    names: &Names,
+) -> Result<(MachineTemplate, BTreeMap<Part, Wanted>), String> {
+    let mut metadata =
+        merged(&objects::ownership(blueprint, role), &merged(&group.part.metadata, &class.part.metadata));
+    metadata
+        .annotations
+        .retain(|key, _| key != annotation::DEFER_UPGRADE && key != annotation::HOLD_UPGRADE_SEQUENCE);
+    let builtin = json!({
+        "name": names.main,
+        "topologyName": group.name,
+        "class": group.class,
+        "version": version,
+        "replicas": group.part.replicas,
+        "metadata": metadata,
+        "bootstrap": {"configRef": {"name": names.part(Part::Bootstrap)}},
+        "infrastructureRef": {"name": names.part(Part::Hosts)},
+    });
+    let maker = Maker::new(blueprint, role, builtin);
+    let make = |part: Part, reference| match role.has_templates() {
+        true => maker.copy(reference, names.part(part)),
+        false => maker.instance(reference, names.part(part), &TemplateMeta::default()),
+    };
+    let hosts = make(Part::Hosts, &class.infrastructure.template_ref)?;
+    let bootstrap = make(Part::Bootstrap, &class.bootstrap.template_ref)?;
+    let spec = MachineSpec {
+        cluster_name: blueprint.cluster.metadata.name().to_owned(),
+        version: Some(version.to_owned()),
+        bootstrap: Bootstrap { config_ref: Some(bootstrap.reference()), data_secret_name: None },
+        infrastructure_ref: hosts.reference(),
+        min_ready_seconds: group.min_ready_seconds.or(class.min_ready_seconds),
+        taints: chosen(&group.part.taints, &class.part.taints),
+        ..MachineSpec::default()
+    };
+    Ok((MachineTemplate { metadata, spec }, [(Part::Hosts, hosts), (Part::Bootstrap, bootstrap)].into()))
+}
+
+pub(super) fn chosen<T: Clone>(of_cluster: &[T], of_class: &[T]) -> Vec<T> {
+    if of_cluster.is_empty() { of_class } else { of_cluster }.to_vec()
+}
+
+pub(super) fn deletion(own: &MachineDeletion, of_class: &MachineDeletion) -> MachineDeletion {
+    MachineDeletion {
+        node_drain_timeout_seconds: own.node_drain_timeout_seconds.or(of_class.node_drain_timeout_seconds),
+        node_volume_detach_timeout_seconds: (own.node_volume_detach_timeout_seconds)
+            .or(of_class.node_volume_detach_timeout_seconds),
+        node_deletion_timeout_seconds: own
+            .node_deletion_timeout_seconds
+            .or(of_class.node_deletion_timeout_seconds),
+    }
+}
