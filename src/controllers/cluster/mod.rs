@@ -17,10 +17,12 @@ use super::disruption::{self, Reason};
 use super::{metrics, provided};
 use crate::api::conditions::Conditions;
 use crate::api::names::{label, secret};
-use crate::api::{Cluster, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Timestamp};
+use crate::api::{
+    Cluster, ClusterClass, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Timestamp,
+};
 use crate::contract::{ControlPlane, InfraCluster, Referent};
 use crate::pki::Purpose;
-use crate::runtime::{Controller, Index, Manager, Plan, View, parse_duration};
+use crate::runtime::{Controller, Hold, Index, Manager, Plan, View, parse_duration};
 use crate::telemetry::Scrape;
 use crate::workload::{Outage, Workloads};
 
@@ -51,6 +53,8 @@ struct Clusters {
 
 struct Observed {
     cluster: Arc<Cluster>,
+    /// Read only for its gates. A class that cannot be read must not hold up the rest, least of all a deletion.
+    class: Result<Option<Arc<ClusterClass>>, Hold>,
     /// `None` when the Cluster refers to none.
     infrastructure: Option<Referent<InfraCluster>>,
     control_plane: Option<Referent<ControlPlane>>,
@@ -98,6 +102,10 @@ impl Controller for Clusters {
         }
         let observed = Observed {
             cluster: cluster.clone(),
+            class: match cluster.class_key().filter(|_| spec.availability_gates.is_empty()) {
+                Some(class) => view.outline(&class).await,
+                None => Ok(None),
+            },
             infrastructure: provided::exclusive(view, &**cluster, spec.infrastructure_ref.as_ref()).await?,
             control_plane: provided::exclusive(view, &**cluster, spec.control_plane_ref.as_ref()).await?,
             machines: {

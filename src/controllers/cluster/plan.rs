@@ -98,7 +98,6 @@ fn keep_kubeconfig(observed: &Observed, plan: &mut Plan<Cluster>) {
 
 fn wait_for_first_gap(plan: &mut Plan<Cluster>) {
     let steps = [
-        (status::TOPOLOGY_RECONCILED, WaitingFor::ValidSpec),
         (condition::INFRASTRUCTURE_READY, WaitingFor::Infrastructure),
         (status::CONTROL_PLANE_AVAILABLE, WaitingFor::ControlPlane),
         (status::REMOTE_CONNECTION_PROBE, WaitingFor::WorkloadCluster),

@@ -1,9 +1,11 @@
 //! A Cluster's conditions and phase.
 
 use super::{Observed, replicas};
-use crate::api::conditions::{Reasons, Severity, Stamp, Verdict};
-use crate::api::names::condition::{self, AVAILABLE, CONTROL_PLANE_INITIALIZED, INFRASTRUCTURE_READY, READY};
-use crate::api::{Cluster, ClusterPhase, ClusterStatus, Machine, MetaExt};
+use crate::api::conditions::{Conditions, Reasons, Severity, Stamp, Verdict};
+use crate::api::names::condition::{
+    self, AVAILABLE, CONTROL_PLANE_INITIALIZED, INFRASTRUCTURE_READY, READY, TOPOLOGY_RECONCILED,
+};
+use crate::api::{Cluster, ClusterPhase, ClusterStatus, Machine, MetaExt, ReplicaSummary};
 use crate::controllers::{provided, rollup};
 use crate::runtime::Plan;
 use crate::workload::Cause;
@@ -11,7 +13,6 @@ use crate::workload::Cause;
 pub(super) const CONTROL_PLANE_AVAILABLE: &str = "ControlPlaneAvailable";
 pub(super) const WORKERS_AVAILABLE: &str = "WorkersAvailable";
 pub(super) const REMOTE_CONNECTION_PROBE: &str = "RemoteConnectionProbe";
-pub(super) const TOPOLOGY_RECONCILED: &str = "TopologyReconciled";
 /// Tells an outage from a cluster that has yet to come up, also after a restart.
 const LOST: &str = "The connection was lost. ";
 
@@ -33,12 +34,6 @@ pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut 
         (WORKERS_AVAILABLE, workers_available(observed)),
         (REMOTE_CONNECTION_PROBE, probe),
     ];
-    if spec.topology.is_some() {
-        let message = "This release of Capstan does not act on spec.topology: it has no ClusterClass support";
-        parts.push((TOPOLOGY_RECONCILED, Verdict::no("NotSupported").saying(message)));
-    } else {
-        status.conditions.remove(TOPOLOGY_RECONCILED);
-    }
     for (r#type, verdict) in parts.iter().cloned().chain(details(observed)) {
         status.conditions.set(r#type, verdict, stamp);
     }
@@ -46,11 +41,22 @@ pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut 
     let deleting = deleting.unwrap_or_else(|| Verdict::no("NotDeleting"));
     status.conditions.set(condition::DELETING, deleting.clone(), stamp);
     parts.insert(0, (condition::DELETING, deleting.negated()));
-    parts.extend(rollup::gates(&spec.availability_gates, &status.conditions, &[AVAILABLE]));
+    if spec.topology.is_some() {
+        parts.extend(topology_fault(&status.conditions).map(|fault| (TOPOLOGY_RECONCILED, fault)));
+    } else {
+        status.conditions.remove(TOPOLOGY_RECONCILED);
+        status.deprecated.v1beta1.conditions.remove(TOPOLOGY_RECONCILED);
+    }
+    parts.extend(gates(observed, &status.conditions));
     status.conditions.set(AVAILABLE, Verdict::all(Reasons::AVAILABLE, parts), stamp);
 
-    status.control_plane = replicas::control_plane(observed);
-    status.workers = replicas::workers(observed);
+    for (summary, counted) in [
+        (&mut status.control_plane, replicas::control_plane(observed)),
+        (&mut status.workers, replicas::workers(observed)),
+    ] {
+        // The topology controller keeps the upgrade plans.
+        *summary = ReplicaSummary { upgrade_plan: std::mem::take(&mut summary.upgrade_plan), ..counted };
+    }
     status.observed_generation = stamp.generation;
     status.phase = Some(if observed.cluster.metadata.is_deleting() {
         ClusterPhase::Deleting
@@ -62,6 +68,24 @@ pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut 
         ClusterPhase::Pending
     });
     report_legacy(observed, initialized, status, stamp);
+}
+
+/// The condition is also False in the course of an upgrade, which leaves a cluster available.
+fn topology_fault(conditions: &Conditions) -> Option<Verdict> {
+    let verdict = conditions.verdict(TOPOLOGY_RECONCILED);
+    let is_fault = matches!(verdict.reason.as_str(), "ReconcileFailed" | "ClusterClassNotReconciled");
+    (is_fault || conditions.get(TOPOLOGY_RECONCILED).is_none()).then_some(verdict)
+}
+
+fn gates<'a>(observed: &'a Observed, conditions: &Conditions) -> Vec<(&'a str, Verdict)> {
+    let own = &observed.cluster.spec.availability_gates;
+    match &observed.class {
+        Ok(Some(class)) if own.is_empty() => {
+            rollup::gates(&class.spec.availability_gates, conditions, &[AVAILABLE])
+        }
+        Err(hold) => vec![("ClusterClass", Verdict::unknown("ObjectUnreadable").saying(&hold.message))],
+        Ok(_) => rollup::gates(own, conditions, &[AVAILABLE]),
+    }
 }
 
 fn infrastructure_ready(observed: &Observed, is_provisioned: bool) -> Verdict {

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::conditions::Truth;
+use crate::api::conditions::{Severity, Stamp, Truth, Verdict};
 use crate::api::{ClusterPhase, Key, Kind, SignedDuration, Time};
 use crate::contract::{Contract, Unusable};
 use crate::runtime::{Outcome, WaitingFor};
@@ -74,6 +74,7 @@ fn running() -> Observed {
     let spec = json!({"infrastructureRef": reference("Infra"), "controlPlaneRef": reference("Plane")});
     let mut observed = Observed {
         cluster: object("demo", json!({"spec": spec})),
+        class: Ok(None),
         infrastructure: Some(Referent::example("Infra", Contract::V1Beta1, infrastructure)),
         control_plane: Some(Referent::example("Plane", Contract::V1Beta1, control_plane)),
         machines: Vec::new(),
@@ -239,15 +240,73 @@ fn deployments_and_lone_sets_are_counted_once_and_deployments_decide_availabilit
     );
 }
 
+/// [`running`], with a topology whose controller has given this reason.
+fn managed(reason: &str) -> Observed {
+    let mut observed = running();
+    let topology = json!({"classRef": {"name": "class"}, "version": "v1.34.3"});
+    let cluster = edit(&mut observed);
+    cluster.spec.topology = Some(serde_json::from_value(topology).unwrap());
+    let stamp = Stamp::new(&cluster.metadata, now());
+    cluster.status.conditions.set("TopologyReconciled", Verdict::no(reason), stamp);
+    cluster.status.deprecated.v1beta1.conditions.set(
+        "TopologyReconciled",
+        Verdict::no(reason),
+        Severity::Info,
+        stamp,
+    );
+    observed
+}
+
 #[test]
-fn a_topology_is_refused_in_words() {
+fn a_topology_without_references_yet_is_neither_provisioned_nor_reported_on() {
     let spec = json!({"topology": {"classRef": {"name": "class"}, "version": "v1.34.3"}});
     let cluster = object("demo", json!({"spec": spec}));
-    let observed = Observed { cluster, infrastructure: None, control_plane: None, ..running() };
-    assert_eq!(said(&observed, "TopologyReconciled"), (Truth::False, "NotSupported".to_owned()));
-    let plan = plan::plan(&observed);
-    assert_eq!(plan.waiting_for(), Some(WaitingFor::ValidSpec));
+    let plan = plan::plan(&Observed { cluster, infrastructure: None, control_plane: None, ..running() });
+    assert_eq!(plan.object.status.conditions.get("TopologyReconciled"), None);
+    assert_eq!(plan.waiting_for(), Some(WaitingFor::Infrastructure));
     assert_eq!(plan.object.status.initialization.infrastructure_provisioned, None);
+}
+
+#[test]
+fn only_a_failed_or_unreported_topology_counts_against_availability() {
+    for (reason, expected) in [
+        ("ReconcileFailed", Truth::False),
+        ("ClusterClassNotReconciled", Truth::False),
+        ("ClusterUpgrading", Truth::True),
+    ] {
+        assert_eq!(said(&managed(reason), "Available").0, expected, "{reason}");
+    }
+    let mut observed = managed("ClusterUpgrading");
+    edit(&mut observed).status.conditions.remove("TopologyReconciled");
+    assert_eq!(said(&observed, "Available").0, Truth::Unknown);
+}
+
+#[test]
+fn what_the_topology_reports_stays_until_there_is_no_topology() {
+    let mut observed = managed("ClusterUpgrading");
+    let status = &mut edit(&mut observed).status;
+    status.workers.upgrade_plan = serde_json::from_value(json!([{"version": "v1.35.0"}])).unwrap();
+    status.control_plane.upgrade_plan.clone_from(&status.workers.upgrade_plan);
+    assert_eq!(plan::plan(&observed), Plan::new(&*observed.cluster));
+
+    edit(&mut observed).spec.topology = None;
+    let status = plan::plan(&observed).object.status;
+    assert_eq!(status.conditions.get("TopologyReconciled"), None);
+    assert_eq!(status.deprecated.v1beta1.conditions.get("TopologyReconciled"), None);
+}
+
+#[test]
+fn the_gates_of_a_class_serve_a_cluster_that_has_none() {
+    let gates = |r#type: &str| serde_json::from_value(json!([{"conditionType": r#type}])).unwrap();
+    let mut class = ClusterClass::default();
+    class.spec.availability_gates = gates("RollingOut");
+    let mut observed = Observed { class: Ok(Some(Arc::new(class))), ..managed("ClusterUpgrading") };
+    assert_eq!(said(&observed, "Available").0, Truth::False);
+    edit(&mut observed).spec.availability_gates = gates("InfrastructureReady");
+    assert_eq!(said(&observed, "Available").0, Truth::True);
+
+    let class = Err(Hold::new(WaitingFor::ReadableObject, "it does not decode"));
+    assert_eq!(said(&Observed { class, ..managed("ClusterUpgrading") }, "Available").0, Truth::Unknown);
 }
 
 #[test]
