@@ -18,6 +18,7 @@ mod machine_deployment;
 mod machine_pool;
 mod machine_set;
 mod metrics;
+mod plan;
 mod runtime;
 mod sandbox;
 mod serving;

@@ -344,8 +344,8 @@ fn a_class_serves_clusters_in_another_namespace() {
     );
     assert_eq!(home.names("InfraMachineTemplate"), ["base"]);
     // A manager that sees the other tests' objects never comes to rest.
-    test.manager.kill();
     test.manager.flags.push(format!("--namespace={}", home.namespace));
+    test.manager.restart();
     test.finish();
     home.finish();
 }

@@ -3,10 +3,12 @@
 mod crds;
 mod describe;
 mod kubeconfig;
+mod plan;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
 mod target;
+mod text;
 
 use std::process::ExitCode;
 
@@ -33,6 +35,8 @@ enum Command {
     Describe(describe::Args),
     /// Print a workload cluster's kubeconfig.
     Kubeconfig(kubeconfig::Args),
+    /// Show what applying some files would change, and which Machines it would replace.
+    Plan(plan::Args),
     /// Run real clusters as processes on this computer.
     #[cfg(feature = "sandbox")]
     Sandbox(sandbox::Args),
@@ -54,7 +58,7 @@ pub fn main() -> ExitCode {
         Err(help) => help.exit(),
     };
     match execute(cli.command) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
@@ -62,15 +66,17 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn execute(command: Command) -> anyhow::Result<()> {
+fn execute(command: Command) -> anyhow::Result<ExitCode> {
     tokio::runtime::Runtime::new()?.block_on(async {
-        match command {
+        let done = match command {
+            Command::Plan(args) => return Ok(args.run().await),
             Command::Run(args) => args.run().await,
             Command::Crds(args) => args.run(),
             Command::Describe(args) => args.run().await,
             Command::Kubeconfig(args) => args.run().await,
             #[cfg(feature = "sandbox")]
             Command::Sandbox(args) => args.run().await,
-        }
+        };
+        done.map(|()| ExitCode::SUCCESS)
     })
 }

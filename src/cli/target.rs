@@ -9,7 +9,13 @@ use crate::runtime::Server;
 pub struct Target {
     /// The name of the Cluster.
     cluster: String,
-    /// The Cluster's namespace [default: the context's].
+    #[command(flatten)]
+    access: Access,
+}
+
+#[derive(clap::Args)]
+pub struct Access {
+    /// The namespace [default: the context's].
     #[arg(short, long)]
     namespace: Option<String>,
     /// The management cluster's kubeconfig [default: KUBECONFIG, or ~/.kube/config].
@@ -22,9 +28,20 @@ pub struct Target {
 
 impl Target {
     pub async fn locate(self) -> anyhow::Result<(Server, Key)> {
-        let (server, default) = Server::locate(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
-        let namespace = self.namespace.filter(|name| !name.is_empty()).unwrap_or(default);
+        let (server, namespace) = self.access.locate().await?;
         Ok((server, Key::new(namespace, self.cluster)))
+    }
+}
+
+impl Access {
+    pub fn namespace(&self) -> Option<&str> {
+        self.namespace.as_deref().filter(|name| !name.is_empty())
+    }
+
+    /// Also gives the namespace to work in.
+    pub async fn locate(&self) -> anyhow::Result<(Server, String)> {
+        let (server, default) = Server::locate(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
+        Ok((server, self.namespace().map_or(default, str::to_owned)))
     }
 }
 

@@ -17,7 +17,7 @@ pub mod machine_set;
 mod metrics;
 mod node_removal;
 pub mod preflight;
-mod provided;
+pub(crate) mod provided;
 pub(crate) mod replica;
 mod rollup;
 mod taints;

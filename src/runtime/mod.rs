@@ -24,6 +24,7 @@ mod rate;
 mod remote;
 mod server;
 mod store;
+mod supposition;
 mod tenure;
 mod view;
 mod wake;

@@ -52,7 +52,7 @@ pub struct Course {
     pub notes: Vec<(&'static str, String)>,
 }
 
-const UPGRADING: &str = "ClusterUpgrading";
+pub const UPGRADING: &str = "ClusterUpgrading";
 
 /// The versions after `from`, up to `target`: the latest that is offered of each minor release between them.
 pub fn path(offered: &[String], from: &str, target: &str) -> Result<Vec<String>, String> {

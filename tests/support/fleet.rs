@@ -68,7 +68,7 @@ impl Test {
                     self.patch_unless_gone(&format!("{host}/status"), status);
                 }
                 (_, Some(_)) if has_data && nodes.iter().all(|known| name(known) != node) => {
-                    _ = self.add_node(name(machine))
+                    _ = self.add_node_at(name(machine), spec["version"].as_str().unwrap_or("v1.34.3"))
                 }
                 _ => continue,
             }

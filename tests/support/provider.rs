@@ -128,10 +128,14 @@ impl Test {
 
     /// Registers a Ready Node of v1.34.3 with the start-up taint, as a worker's kubelet does. Returns `Node/name`.
     pub fn add_node(&self, host: &str) -> String {
+        self.add_node_at(host, "v1.34.3")
+    }
+
+    pub fn add_node_at(&self, host: &str, version: &str) -> String {
         let name = self.node_name(host);
         self.apply(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}}));
         let node = format!("Node/{name}");
-        self.patch_status(&node, json!({"nodeInfo": {"kubeletVersion": "v1.34.3"}}));
+        self.patch_status(&node, json!({"nodeInfo": {"kubeletVersion": version}}));
         self.set_node_ready(&node, true);
         // This also drops the not-ready taint that the API server adds, and that nothing here would remove.
         let taints = json!([{"key": taint::UNINITIALIZED, "effect": "NoSchedule"}]);

@@ -10,7 +10,6 @@ mod screen;
 mod subject;
 #[cfg(test)]
 mod tests;
-mod text;
 mod tree;
 
 use std::io;
@@ -23,6 +22,7 @@ use self::gather::Gatherer;
 use self::screen::{Format, Screen};
 use self::tree::Report;
 use super::target::{self, Target};
+use super::text;
 use crate::api::MetaExt;
 use crate::runtime::{Cache, View};
 

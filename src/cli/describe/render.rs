@@ -2,9 +2,9 @@
 
 use console::{Style, measure_text_width as width};
 
-use super::text::{age, clip, inert, wrap};
 use super::tree::{Blocker, Node, Report, State, group};
 use crate::api::{Machine, Resource, Timestamp};
+use crate::cli::text::{age, clip, inert, wrap};
 
 /// Up to this many Machines in the same trouble have a row each.
 const MAX_NAMED: usize = 3;

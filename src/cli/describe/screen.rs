@@ -3,9 +3,9 @@
 use std::io::{self, IsTerminal, Write};
 
 use super::render::{Layout, Page};
-use super::text;
 use super::tree::Report;
 use crate::api::{Key, Timestamp};
+use crate::cli::text;
 
 /// Where messages wrap when the output is not a terminal.
 const COLUMNS: usize = 100;

@@ -1,31 +1,22 @@
 //! Whether each Machine is what the spec would make today.
 
-use super::{Observed, bootstrap};
+use std::sync::Arc;
+
+use super::{Face, Observed, bootstrap, members};
 use crate::api::conditions::{Reasons, Stamp, Truth, Verdict};
 use crate::api::names::{annotation, condition};
 use crate::api::{ControlPlane, Machine, MetaExt, ObjectRef, SignedDuration, Timestamp};
 use crate::contract::{Referent, Template, Whole};
 use crate::controllers::replica::Member;
-use crate::runtime::Plan;
+use crate::runtime::{Hold, Plan, View};
 
 /// Each member's Machine, with its UpToDate condition as it should be.
 pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Machine> {
     let digest = bootstrap::spec_digest(&observed.control_plane.spec.bootstrap);
     let judged = observed.members.iter().map(|member| {
         let mut machine = Machine::clone(&member.machine);
-        let control_plane = &*observed.control_plane;
-        let mut aspects = vec![
-            ("spec.version", version(control_plane, &machine)),
-            ("spec.machineTemplate.spec.infrastructureRef", infrastructure(control_plane, member)),
-            ("spec.bootstrap", bootstrap(control_plane, member, &digest)),
-        ];
-        for (field, deadline, message) in deadlines(control_plane, &machine) {
-            if deadline <= observed.now {
-                aspects.push((field, differs(true, message)));
-            } else {
-                plan.wake_by(deadline);
-            }
-        }
+        let (aspects, next) = aspects(&observed.control_plane, member, &digest, observed.now);
+        next.into_iter().for_each(|deadline| plan.wake_by(deadline));
         let stamp = Stamp::new(&machine.metadata, observed.now);
         machine.status.conditions.set(
             condition::UP_TO_DATE,
@@ -35,6 +26,42 @@ pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<M
         machine
     });
     judged.collect()
+}
+
+/// The names of those of `machines` that the control plane would replace, each with the fields that say so.
+pub async fn outdated(
+    view: &View,
+    control_plane: &ControlPlane,
+    machines: &[Arc<Machine>],
+) -> Result<Vec<(String, Vec<&'static str>)>, Hold> {
+    let (face, digest) = (Face::of(control_plane), bootstrap::spec_digest(&control_plane.spec.bootstrap));
+    let mut outdated = Vec::new();
+    for machine in machines.iter().filter(|machine| members::belongs(machine, control_plane, &face)) {
+        let member = Member::observe(view, machine.clone(), face.managers).await?;
+        let (aspects, _) = aspects(control_plane, &member, &digest, view.now());
+        let fields: Vec<&str> =
+            aspects.into_iter().filter(|(_, it)| it.status == Truth::False).map(|(field, _)| field).collect();
+        outdated.extend((!fields.is_empty()).then(|| (machine.metadata.name().to_owned(), fields)));
+    }
+    Ok(outdated)
+}
+
+/// Whether the Machine matches each field, and when that next changes by itself.
+fn aspects(
+    control_plane: &ControlPlane,
+    member: &Member,
+    digest: &str,
+    now: Timestamp,
+) -> (Vec<(&'static str, Verdict)>, Option<Timestamp>) {
+    let mut aspects = vec![
+        ("spec.version", version(control_plane, &member.machine)),
+        ("spec.machineTemplate.spec.infrastructureRef", infrastructure(control_plane, member)),
+        ("spec.bootstrap", bootstrap(control_plane, member, digest)),
+    ];
+    let (passed, ahead): (Vec<_>, Vec<_>) =
+        deadlines(control_plane, &member.machine).into_iter().partition(|(_, deadline, _)| *deadline <= now);
+    aspects.extend(passed.into_iter().map(|(field, _, message)| (field, differs(true, message))));
+    (aspects, ahead.into_iter().map(|(_, deadline, _)| deadline).min())
 }
 
 /// For a Machine from [`judge`].

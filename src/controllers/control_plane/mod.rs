@@ -29,6 +29,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Secret;
 
 use self::bootstrap::Datastore;
+pub use self::drift::outdated;
 use super::clearance::{Clearance, Lookout};
 use super::disruption::{self, Reason};
 use super::replica::{FieldManagers, Member, Source};

@@ -12,6 +12,7 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use self::ownership::Claim;
+pub use self::plan::current_set;
 use super::metrics;
 use super::preflight::Check;
 use crate::api::conditions::Conditions;

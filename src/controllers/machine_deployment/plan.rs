@@ -4,7 +4,7 @@ use super::sizing::{self, Course, Group, Member};
 use super::{Held, Observed, ownership, sets, status};
 use crate::api::conditions::{Verdict, name_some};
 use crate::api::names::{annotation, condition, finalizer, label};
-use crate::api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource};
+use crate::api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp};
 use crate::contract::Referent;
 use crate::controllers::machine_set::ranking;
 use crate::controllers::preflight::{self, Candidate};
@@ -27,12 +27,20 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
     plan
 }
 
-/// The set that has the deployment's template. Of several, the largest, so that the fewest Machines are replaced.
 pub(super) fn current(observed: &Observed) -> Option<usize> {
-    let sets = observed.sets.iter().map(|held| &held.set).enumerate();
-    let matching = sets.filter(|(_, set)| {
-        !set.metadata.is_deleting() && observed.deployment.outdates(set, observed.now).is_empty()
-    });
+    current_set(&observed.deployment, observed.sets.iter().map(|held| &*held.set), observed.now)
+}
+
+/// The position of the set that has the deployment's template. Of several, the largest, so that the fewest Machines
+/// are replaced.
+pub fn current_set<'a>(
+    deployment: &MachineDeployment,
+    sets: impl Iterator<Item = &'a MachineSet>,
+    now: Timestamp,
+) -> Option<usize> {
+    let matching = sets
+        .enumerate()
+        .filter(|(_, set)| !set.metadata.is_deleting() && deployment.outdates(set, now).is_empty());
     matching.max_by_key(|(_, set)| set.spec.desired_replicas()).map(|(index, _)| index)
 }
 

@@ -1,0 +1,118 @@
+//! Reads objects from files, folders and standard input, as kubectl does.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+const MAX_FILE_BYTES: u64 = 32 << 20;
+const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
+
+pub(super) struct Document {
+    /// For messages.
+    pub source: String,
+    pub object: Value,
+}
+
+pub(super) fn read(paths: &[PathBuf], is_recursive: bool) -> Result<Vec<Document>> {
+    let mut files = Vec::new();
+    for path in paths {
+        match path.is_dir() {
+            true => list(path, is_recursive, &mut files).with_context(|| path.display().to_string())?,
+            false => files.push(path.clone()),
+        }
+    }
+    let mut documents = Vec::new();
+    for file in files {
+        let source =
+            if file == Path::new("-") { "standard input".to_owned() } else { file.display().to_string() };
+        let objects = load(&file).and_then(|text| parse(&text)).with_context(|| source.clone())?;
+        documents.extend(objects.into_iter().map(|object| Document { source: source.clone(), object }));
+    }
+    ensure!(!documents.is_empty(), "no objects were given");
+    Ok(documents)
+}
+
+/// Links to folders are not followed, so there is no loop.
+fn list(folder: &Path, is_recursive: bool, files: &mut Vec<PathBuf>) -> io::Result<()> {
+    let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<fs::DirEntry>>>()?;
+    entries.sort_by_key(fs::DirEntry::file_name);
+    for entry in entries {
+        let path = entry.path();
+        if !entry.file_type()?.is_dir() {
+            let is_manifest =
+                EXTENSIONS.iter().any(|known| path.extension().is_some_and(|own| own == *known));
+            files.extend(is_manifest.then_some(path));
+        } else if is_recursive {
+            list(&path, is_recursive, files)?;
+        }
+    }
+    Ok(())
+}
+
+fn load(file: &Path) -> Result<String> {
+    let reader: Box<dyn Read> =
+        if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(file)?) };
+    let mut bytes = Vec::new();
+    let size = reader.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(size as u64 <= MAX_FILE_BYTES, "it is over {} MiB", MAX_FILE_BYTES >> 20);
+    String::from_utf8(bytes).ok().context("it is not UTF-8 text: save it as that")
+}
+
+fn parse(text: &str) -> Result<Vec<Value>> {
+    let mut objects = Vec::new();
+    for (index, document) in serde_saphyr::from_multiple::<Value>(text)?.into_iter().enumerate() {
+        let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+        let items = match document {
+            Value::Null => Vec::new(),
+            Value::Object(mut list) if is_list => {
+                serde_json::from_value(list.remove("items").unwrap_or_default()).unwrap_or_default()
+            }
+            other => vec![other],
+        };
+        for object in items {
+            for pointer in ["/apiVersion", "/kind", "/metadata/name"] {
+                let field = pointer[1..].replace('/', ".");
+                ensure!(
+                    object.pointer(pointer).is_some_and(Value::is_string),
+                    "document {} has no {field}",
+                    index + 1
+                );
+            }
+            objects.push(object);
+        }
+    }
+    Ok(objects)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const CLEAN: &str = "apiVersion: v1\nkind: A\nmetadata: {name: a}\nspec:\n  mode: 0644\n  on: yes\n  text: |\n    one\n    two\n";
+
+    #[test]
+    fn the_way_a_file_was_saved_changes_nothing() {
+        let expected = parse(CLEAN).unwrap();
+        assert_eq!(expected[0]["spec"], json!({"mode": 420, "true": true, "text": "one\ntwo\n"}));
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": expected}).to_string();
+        for saved in [
+            CLEAN.replace('\n', "\r\n"),
+            format!("\u{feff}{CLEAN}"),
+            format!("---\n# none\n---\n{CLEAN}---\n"),
+            list,
+        ] {
+            assert_eq!(parse(&saved).unwrap(), expected, "{saved:?}");
+        }
+    }
+
+    #[test]
+    fn what_is_no_object_is_named_by_its_place() {
+        let error = parse(&format!("{CLEAN}---\nkind: B\n")).unwrap_err();
+        assert_eq!(error.to_string(), "document 2 has no apiVersion");
+    }
+}

@@ -1,0 +1,110 @@
+//! `capstan plan`: what applying some files would change, and which Machines it would replace.
+//!
+//! `input` reads the files, and `edit` has the API server try them. The results are put into a cache of this command's
+//! own, over which `forecast` runs the controllers' code. `report` holds the findings, and `render` prints them.
+
+mod diff;
+mod edit;
+mod forecast;
+mod input;
+mod render;
+mod report;
+mod rollouts;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use futures::StreamExt;
+
+use self::edit::{Editor, Method};
+use self::report::Report;
+use super::target::Access;
+use super::text;
+use crate::api::{Cluster, Resource};
+use crate::runtime::{Cache, View};
+
+const CLUSTERS_AT_A_TIME: usize = 8;
+
+#[derive(clap::Args)]
+#[command(after_help = "Exits with 0 if nothing would change, 1 if something would, and 2 on an error.")]
+pub struct Args {
+    /// A file, a folder of .yaml, .yml and .json files, or - for standard input.
+    #[arg(short, long, required = true, value_delimiter = ',', value_name = "FILE")]
+    filename: Vec<PathBuf>,
+    /// Read the folders within a folder too.
+    #[arg(short = 'R', long)]
+    recursive: bool,
+    /// Preview `kubectl apply --server-side --force-conflicts`.
+    #[arg(long)]
+    server_side: bool,
+    /// The field manager of that apply.
+    #[arg(long, default_value = "kubectl", value_name = "NAME")]
+    field_manager: String,
+    #[command(flatten)]
+    access: Access,
+    /// The output format.
+    #[arg(short, long, value_enum, default_value = "text")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+impl Args {
+    pub async fn run(self) -> ExitCode {
+        let format = self.output;
+        let shown = self.plan().await.and_then(|report| {
+            let output = match format {
+                Format::Text => render::text(&report),
+                Format::Json => text::inert_json(&serde_json::to_string_pretty(&report)?) + "\n",
+            };
+            match io::stdout().write_all(output.as_bytes()) {
+                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+                _ => Ok(report),
+            }
+        });
+        ExitCode::from(match shown {
+            Ok(report) if report.totals.errors > 0 => 2,
+            Ok(report) => u8::from(report.has_changes()),
+            Err(error) => {
+                eprintln!("error: {}", text::inert(&format!("{error:#}")));
+                2
+            }
+        })
+    }
+
+    async fn plan(self) -> anyhow::Result<Report> {
+        let documents = input::read(&self.filename, self.recursive)?;
+        let demanded = self.access.namespace().map(str::to_owned);
+        let (server, namespace) = self.access.locate().await?;
+        let mut warnings = Vec::new();
+        let everywhere = format!("/apis/{}/{}?limit=1", Cluster::KIND.api_version(), Cluster::KIND.plural);
+        let scope = match server.read(&everywhere, "application/json").await {
+            Ok(_) => "",
+            Err(error) if error.code() == Some(403) => {
+                warnings
+                    .push(format!("You may not list every Cluster, so only those in {namespace} are shown"));
+                &namespace
+            }
+            Err(error) => return Err(anyhow::Error::new(error).context("listing Clusters")),
+        };
+        let cache = Cache::new(server, scope);
+        let view = View::new(&cache, Arc::new(|| {}));
+        let method =
+            if self.server_side { Method::ServerSide(self.field_manager) } else { Method::ClientSide };
+        let editor = Editor { cache: &cache, view: &view, method, namespace: &namespace, demanded, scope };
+        let edits = editor.suppose(documents, &mut warnings).await?;
+
+        let forecasts = futures::stream::iter(forecast::affected(&view, &edits).await?);
+        let forecasts = forecasts
+            .map(|cluster| forecast::of(&cache, &view, cluster, &edits))
+            .buffered(CLUSTERS_AT_A_TIME);
+        let clusters = forecasts.collect().await;
+        Ok(Report::new(edits.iter().filter_map(edit::Edit::change).collect(), clusters, warnings))
+    }
+}

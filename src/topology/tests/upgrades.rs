@@ -1,0 +1,205 @@
+//! The order of an upgrade, stepped to its end.
+
+use rand::prelude::*;
+
+use crate::api::version::read;
+use crate::topology::upgrade::{ControlPlane, Course, Situation, Workers, path};
+
+fn offered() -> Vec<String> {
+    (28..=36).flat_map(|minor| [0, 1].map(|patch| format!("v1.{minor}.{patch}"))).collect()
+}
+
+fn group(name: &str, version: Option<&str>) -> Workers {
+    let running = Vec::from_iter(version.map(str::to_owned));
+    let version = running.first().cloned();
+    Workers {
+        title: name.to_owned(),
+        is_pool: name.starts_with("pool"),
+        version,
+        running,
+        is_upgrading: false,
+        is_deferred: false,
+    }
+}
+
+fn at<'a>(version: &str, target: &'a str, groups: &[&str], offered: &'a [String]) -> Situation<'a> {
+    Situation {
+        target,
+        offered,
+        control_plane: Some(ControlPlane { version: version.to_owned(), running: vec![version.to_owned()] }),
+        workers: groups.iter().map(|name| group(name, Some(version))).collect(),
+        concurrency: 1,
+        hook: None,
+        is_unchecked: false,
+    }
+}
+
+/// Hands the versions out, and returns those that are new.
+fn hand_out(situation: &mut Situation<'_>) -> Vec<String> {
+    let Course { control_plane, workers, .. } = situation.course().unwrap();
+    let mut news = Vec::new();
+    let own = situation.control_plane.as_mut().unwrap();
+    if let Some(version) = control_plane.filter(|version| *version != own.version) {
+        news.push(format!("cp {version}"));
+        own.version = version;
+    }
+    for (group, given) in situation.workers.iter_mut().zip(workers) {
+        if let Some(version) = given.filter(|version| group.version.as_ref() != Some(version)) {
+            news.push(format!("{} {version}", group.title));
+            group.is_upgrading = !group.running.is_empty();
+            group.version = Some(version);
+        }
+    }
+    news
+}
+
+fn finish(group: &mut Workers) {
+    (group.running, group.is_upgrading) = (Vec::from_iter(group.version.clone()), false);
+}
+
+/// Each entry has what was handed out before anything had to finish.
+fn run(situation: &mut Situation<'_>) -> Vec<String> {
+    let rounds = std::iter::from_fn(|| {
+        let news = hand_out(situation);
+        assert_eq!(hand_out(situation), [""; 0], "nothing has finished");
+        let control_plane = situation.control_plane.as_mut().unwrap();
+        control_plane.running = vec![control_plane.version.clone()];
+        situation.workers.iter_mut().for_each(finish);
+        (!news.is_empty()).then(|| news.join(", "))
+    });
+    rounds.collect()
+}
+
+fn reason(situation: &Situation<'_>) -> &'static str {
+    situation.course().unwrap().notes.first().map_or("", |(reason, _)| reason)
+}
+
+#[test]
+fn the_control_plane_goes_first_and_then_the_workers_up_to_the_concurrency() {
+    let mut situation = at("v1.33.0", "v1.34.0", &["a", "b", "c", "pool"], &[]);
+    assert_eq!(run(&mut situation), ["cp v1.34.0", "a v1.34.0, pool v1.34.0", "b v1.34.0", "c v1.34.0"]);
+    assert_eq!(reason(&situation), "");
+    situation = Situation { concurrency: 2, ..at("v1.33.0", "v1.33.1", &["a", "b", "c"], &[]) };
+    assert_eq!(run(&mut situation), ["cp v1.33.1", "a v1.33.1, b v1.33.1", "c v1.33.1"]);
+}
+
+#[test]
+fn a_chain_visits_every_minor_and_workers_stop_only_where_they_must() {
+    let offered = offered();
+    let mut situation = at("v1.28.0", "v1.33.0", &["a"], &offered);
+    let course = situation.course().unwrap();
+    assert_eq!(course.control_plane_plan, ["v1.30.1", "v1.31.1", "v1.32.1", "v1.33.0"]);
+    assert_eq!(course.workers_plan, ["v1.31.1", "v1.33.0"]);
+    let expected =
+        ["cp v1.29.1", "cp v1.30.1", "cp v1.31.1", "a v1.31.1", "cp v1.32.1", "cp v1.33.0", "a v1.33.0"];
+    assert_eq!(run(&mut situation), expected);
+}
+
+#[test]
+fn a_step_that_kubernetes_does_not_allow_is_refused_unless_the_user_insists() {
+    assert!(path(&[], "v1.32.0", "v1.34.0").unwrap_err().contains("skips v1.33"));
+    let mut situation = at("v1.34.0", "v1.33.0", &[], &[]);
+    assert!(situation.course().unwrap_err().contains("cannot go from v1.34.0 to v1.33.0"));
+    situation.is_unchecked = true;
+    assert_eq!(run(&mut situation), ["cp v1.33.0"]);
+}
+
+#[test]
+fn a_deferred_group_is_left_out_and_holds_the_control_plane_only_at_the_skew_limit() {
+    let offered = offered();
+    let mut situation = at("v1.30.0", "v1.31.0", &["a", "b"], &offered);
+    situation.workers[0].is_deferred = true;
+    assert_eq!(run(&mut situation), ["cp v1.31.0", "b v1.31.0"]);
+    assert_eq!(reason(&situation), "MachineDeploymentsUpgradeDeferred");
+    situation.target = "v1.34.0";
+    assert_eq!(run(&mut situation), ["cp v1.32.1", "cp v1.33.1", "b v1.33.1"]);
+    situation.workers[0].is_deferred = false;
+    assert_eq!(run(&mut situation), ["a v1.33.1", "cp v1.34.0", "a v1.34.0", "b v1.34.0"]);
+}
+
+#[test]
+fn a_new_group_is_never_ahead_of_a_control_plane_that_is_held() {
+    let mut situation = Situation { hook: Some("backup"), ..at("v1.33.0", "v1.34.0", &["a"], &[]) };
+    situation.workers.push(group("new", None));
+    assert_eq!((run(&mut situation), reason(&situation)), (vec![], "LifecycleHookBlocking"));
+    situation.hook = None;
+    assert_eq!(run(&mut situation), ["cp v1.34.0", "a v1.34.0, new v1.34.0"]);
+}
+
+#[test]
+fn a_unit_that_waits_for_its_version_gets_no_other_change() {
+    let mut situation = at("v1.33.0", "v1.34.0", &["a"], &[]);
+    hand_out(&mut situation);
+    let course = situation.course().unwrap();
+    assert_eq!((course.control_plane.as_deref(), course.workers), (Some("v1.34.0"), vec![None]));
+}
+
+#[test]
+fn a_version_that_nothing_has_run_can_be_corrected_or_taken_back() {
+    for (corrected, expected) in [("v1.34.1", &["cp v1.34.1", "a v1.34.1"][..]), ("v1.33.0", &["cp v1.33.0"])]
+    {
+        let mut situation = at("v1.33.0", "v1.34.99", &["a"], &[]);
+        hand_out(&mut situation);
+        situation.target = corrected;
+        assert_eq!(run(&mut situation), expected);
+    }
+    let mut situation = at("v1.33.0", "v1.34.0", &[], &[]);
+    hand_out(&mut situation);
+    situation.control_plane.as_mut().unwrap().running.push("v1.34.0".into());
+    situation.target = "v1.33.0";
+    assert!(situation.course().is_err(), "a member has run it");
+}
+
+#[test]
+fn workers_that_are_stuck_on_a_version_take_its_correction() {
+    let mut situation = at("v1.33.0", "v1.33.1", &["a", "b"], &[]);
+    hand_out(&mut situation);
+    situation.control_plane.as_mut().unwrap().running = vec!["v1.33.1".into()];
+    assert_eq!(hand_out(&mut situation), ["a v1.33.1"]);
+    situation.target = "v1.33.2";
+    assert_eq!(hand_out(&mut situation), ["cp v1.33.2"]);
+    situation.control_plane.as_mut().unwrap().running = vec!["v1.33.2".into()];
+    assert_eq!(hand_out(&mut situation), ["a v1.33.2"]);
+}
+
+#[test]
+fn in_any_order_of_events_the_skew_holds_and_the_upgrade_ends() {
+    let (offered, minor) = (offered(), |text: &String| read(text).unwrap().minor);
+    for seed in 0..300 {
+        let random = &mut StdRng::seed_from_u64(seed);
+        let mut situation = at("v1.28.0", "v1.28.0", &["a", "b", "pool"], &offered);
+        situation.concurrency = random.random_range(1..3);
+        let mut position = 0;
+        for _ in 0..80 {
+            let index = random.random_range(0..situation.workers.len());
+            let control_plane = situation.control_plane.as_mut().unwrap();
+            match random.random_range(0..9) {
+                0 => position = (position + random.random_range(0..6)).min(offered.len() - 1),
+                1 => situation.workers[index].is_deferred = random.random_bool(0.3),
+                2 if situation.workers.len() < 5 => situation.workers.push(group("new", None)),
+                3 => control_plane.running.push(control_plane.version.clone()),
+                4 | 5 => control_plane.running = vec![control_plane.version.clone()],
+                _ => finish(&mut situation.workers[index]),
+            }
+            situation.target = &offered[position];
+            hand_out(&mut situation);
+            let control_plane = situation.control_plane.as_ref().unwrap();
+            let (oldest, newest) =
+                (control_plane.running.iter().map(minor).min().unwrap(), minor(&control_plane.version));
+            assert!(newest <= oldest + 1, "seed {seed}: a minor release is skipped");
+            for own in situation.workers.iter().flat_map(|it| it.version.iter().chain(&it.running)).map(minor)
+            {
+                assert!(
+                    own <= oldest && own + 3 >= newest,
+                    "seed {seed}: v1.{own} under v1.{oldest} to v1.{newest}"
+                );
+            }
+        }
+        situation.workers.iter_mut().for_each(|group| group.is_deferred = false);
+        for _ in 0..2 {
+            run(&mut situation);
+        }
+        assert_eq!(reason(&situation), "", "seed {seed}");
+        assert!(situation.workers.iter().all(|group| group.running == [situation.target]), "seed {seed}");
+    }
+}

@@ -1,0 +1,217 @@
+//! `capstan plan`, held against what the manager then does.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use capstan::api::names::{annotation, label};
+use serde_json::{Value, json};
+
+use crate::machine_set::workers;
+use crate::support::provider::GROUP;
+use crate::support::{CAPSTAN, Test, condition, management};
+use crate::topology::{CLUSTER, CONTROLLERS, class, cluster, referent, template_ref, worker_patch};
+
+/// The exit code, and all that it printed. `input` is its standard input.
+fn run(program: impl AsRef<std::ffi::OsStr>, test: &Test, arguments: &[&str], input: &str) -> (i32, String) {
+    let kubeconfig = management().scratch.join(format!("{}-planner", test.namespace));
+    if !kubeconfig.exists() {
+        std::fs::write(&kubeconfig, test.kubeconfig("planner")).unwrap();
+    }
+    let mut command = Command::new(program);
+    command
+        .args(arguments)
+        .args(["-n", &test.namespace])
+        .env("KUBECONFIG", kubeconfig)
+        .env("HOME", &management().scratch);
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+fn apply(test: &Test, manifest: &Value) {
+    let (code, said) =
+        run(management().bin_dir.join("kubectl"), test, &["apply", "-f", "-"], &manifest.to_string());
+    assert_eq!(code, 0, "{said}");
+}
+
+fn text_plan(test: &Test, manifest: &Value) -> (i32, String) {
+    run(CAPSTAN, test, &["plan", "-f", "-"], &manifest.to_string())
+}
+
+/// Until the manager rests with no Machine left to bring up.
+fn converge(test: &Test) {
+    loop {
+        while test.advance_machines(|_| true) > 0 {}
+        let before = test.writes().len();
+        test.settle();
+        if test.advance_machines(|_| true) == 0 && test.writes().len() == before {
+            return;
+        }
+    }
+}
+
+/// Plans, applies, and checks that exactly the Machines that the plan named are gone. Returns the plan.
+#[track_caller]
+fn check(test: &Test, manifest: &Value, count: usize) -> Value {
+    let machines = || BTreeSet::from_iter(test.names("Machine"));
+    let (before, writes) = (machines(), test.writes().len());
+    let (code, said) = run(CAPSTAN, test, &["plan", "-f", "-", "-o", "json"], &manifest.to_string());
+    assert_eq!((code, test.writes().len()), (1, writes), "{said}");
+    let plan: Value = serde_json::from_str(&said).unwrap();
+    let rollouts = plan["clusters"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|cluster| cluster["rollouts"].as_array().unwrap());
+    let going = rollouts.filter(|rollout| rollout["fate"] == "replaced" || rollout["fate"] == "deleted");
+    let named: BTreeSet<String> =
+        going.flat_map(|it| serde_json::from_value::<Vec<String>>(it["machines"].clone()).unwrap()).collect();
+    assert_eq!(named.len(), count, "{plan:#}");
+
+    apply(test, manifest);
+    converge(test);
+    assert_eq!(&before - &machines(), named, "{plan:#}");
+    assert_eq!(text_plan(test, manifest), (0, "No changes.\n".to_owned()));
+    plan
+}
+
+#[test]
+fn for_edits_to_a_topology_the_machines_that_it_names_are_those_that_go() {
+    let test = Test::start(&format!("{CONTROLLERS},controlplane"));
+    let (mut class, mut cluster) = (class(&test), cluster(&["a", "b"]));
+    let bootstrap = json!({"apiGroup": GROUP, "kind": "BootstrapConfig", "spec": {"role": "server"}});
+    let api_version = "controlplane.cluster.x-k8s.io/v1alpha1";
+    let mut plane =
+        json!({"apiVersion": api_version, "kind": "ControlPlaneTemplate", "metadata": {"name": "base"}});
+    plane["spec"] = json!({"template": {"spec": {"bootstrap": bootstrap}}});
+    class["spec"]["controlPlane"] = json!({
+        "templateRef": {"apiVersion": api_version, "kind": "ControlPlaneTemplate", "name": "base"},
+        "machineInfrastructure": template_ref("InfraMachineTemplate"),
+        "metadata": {"annotations": {annotation::UNMANAGED_ETCD: ""}},
+    });
+    [&plane, &class].iter().for_each(|manifest| apply(&test, manifest));
+    let (code, said) = text_plan(&test, &cluster);
+    assert!(
+        code == 1
+            && said.contains("  + ControlPlane demo-")
+            && said.contains("  + MachineDeployment demo-b-"),
+        "{said}"
+    );
+
+    apply(&test, &cluster);
+    let network = referent(&test, "infrastructureRef");
+    test.patch(&network, json!({"spec": {"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 1}}}));
+    test.provision(&network);
+    test.provision_until(CLUSTER, |_| {
+        test.list("Machine").iter().any(|it| it["spec"]["providerID"].is_string())
+    });
+    test.connect_workload("demo");
+    test.provision_until(CLUSTER, |it| {
+        condition(it, "Available")["status"] == "True" && it["status"]["workers"]["readyReplicas"] == 2
+    });
+    converge(&test);
+
+    fn group(cluster: &mut Value, index: usize) -> &mut Value {
+        &mut cluster["spec"]["topology"]["workers"]["machineDeployments"][index]
+    }
+    group(&mut cluster, 0)["metadata"] = json!({"labels": {"team": "red"}});
+    check(&test, &cluster, 0);
+    group(&mut cluster, 0)["variables"] = json!({"overrides": [{"name": "size", "value": "large"}]});
+    let (_, said) = text_plan(&test, &cluster);
+    let lines = "      - spec.template.spec.size: \"small\"\n      + spec.template.spec.size: \"large\"\n";
+    assert!(said.contains(lines) && said.contains(": 1 Machine replaced (infrastructureRef)\n"), "{said}");
+    assert!(said.ends_with("Total, in 1 cluster: 1 Machine replaced.\n"), "{said}");
+    check(&test, &cluster, 1);
+
+    // A default that the Cluster has stored already changes nothing, and a patch that leaves the class does.
+    class["spec"]["variables"][0]["schema"]["openAPIV3Schema"]["default"] = "tiny".into();
+    check(&test, &class, 0);
+    let step = json!([{"op": "add", "path": "/spec/template/spec/note", "value": "hello"}]);
+    class["spec"]["patches"] =
+        json!([class["spec"]["patches"][0], worker_patch("BootstrapConfigTemplate", step)]);
+    check(&test, &class, 2);
+    plane["spec"]["template"]["spec"]["bootstrap"]["spec"] = json!({"other": true});
+    check(&test, &plane, 1);
+    let mut hosts = json!({"apiVersion": format!("{GROUP}/v1"), "kind": "InfraMachineTemplate", "metadata": {"name": "base"}});
+    hosts["spec"] = json!({"template": {"spec": {"from": "elsewhere"}}});
+    check(&test, &hosts, 3);
+
+    cluster["spec"]["topology"]["version"] = "v1.34.0".into();
+    group(&mut cluster, 1)["metadata"] = json!({"annotations": {annotation::DEFER_UPGRADE: ""}});
+    let plan = check(&test, &cluster, 2);
+    assert!(plan["clusters"][0]["notes"].to_string().contains("deferred"), "{plan:#}");
+    cluster["spec"]["topology"]["workers"]["machineDeployments"].as_array_mut().unwrap().pop();
+    assert_eq!(check(&test, &cluster, 1)["totals"]["deleted"], 1);
+    test.finish();
+}
+
+#[test]
+fn for_edits_to_a_deployment_the_machines_that_it_names_are_those_that_go() {
+    let test = Test::start("machine,machineset,machinedeployment");
+    test.running_cluster("demo");
+    let mut deployment = workers("MachineDeployment", 2, &test.worker_template("demo", "small"));
+    deployment["spec"]["template"]["spec"]["failureDomain"] = "north".into();
+    apply(&test, &deployment);
+    test.provision_until("MachineDeployment/workers", |it| it["status"]["readyReplicas"] == 2);
+    converge(&test);
+
+    deployment["spec"]["template"]["spec"]["minReadySeconds"] = 0.into();
+    check(&test, &deployment, 0);
+    // kubectl removes what leaves the manifest.
+    deployment["spec"]["template"]["spec"].as_object_mut().unwrap().remove("failureDomain");
+    assert_eq!(
+        check(&test, &deployment, 2)["clusters"][0]["rollouts"][0]["reasons"],
+        json!(["failureDomain"])
+    );
+    deployment["spec"]["paused"] = true.into();
+    deployment["spec"]["template"]["spec"]["version"] = "v1.34.4".into();
+    assert_eq!(check(&test, &deployment, 0)["totals"]["outdated"], 2);
+    deployment["spec"]["paused"] = false.into();
+    check(&test, &deployment, 2);
+    test.finish();
+}
+
+#[test]
+fn it_takes_folders_and_says_what_is_wrong_with_its_input() {
+    let test = Test::prepare("topology", &[]);
+    test.apply(class(&test));
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().to_str().unwrap();
+    let mut named = cluster(&[]);
+    named["metadata"]["labels"] = json!({label::CLUSTER_NAME: "demo"});
+    named["metadata"]["annotations"] = json!({"note": "\u{1b}[2J"});
+    std::fs::create_dir(folder.path().join("deep")).unwrap();
+    std::fs::write(folder.path().join("deep/a.json"), named.to_string()).unwrap();
+    std::fs::write(folder.path().join("notes.txt"), "{").unwrap();
+    std::fs::write(
+        folder.path().join("b.yml"),
+        "apiVersion: v1\r\nkind: ConfigMap\r\nmetadata: {name: b}\r\n",
+    )
+    .unwrap();
+    let plan = |arguments: &[&str], input: &str| run(CAPSTAN, &test, &[&["plan"], arguments].concat(), input);
+
+    let skipped = "Warning: ConfigMap b is not previewed: no CRD defines it in a namespace\nNo changes.\n";
+    assert_eq!(plan(&["-f", path], ""), (0, skipped.to_owned()));
+    for extra in [&["-R"][..], &["-R", "--server-side"]] {
+        let (code, said) = plan(&[&["-f", path], extra].concat(), "");
+        assert!(code == 1 && said.contains("  + InfraCluster demo-") && !said.contains('\u{1b}'), "{said}");
+    }
+    assert_eq!(test.names("Cluster"), [""; 0]);
+
+    let edited = |from: &str, to: &str| cluster(&["a"]).to_string().replace(from, to);
+    for (input, says) in [
+        (String::new(), "no objects were given"),
+        ("a: [".to_owned(), "standard input"),
+        (edited("\"replicas\"", "\"replica\""), "unknown field"),
+        (edited("{\"name\":\"demo\"}", "{\"name\":\"demo\",\"namespace\":\"other\"}"), "pass -n other"),
+        (edited("\"Cluster\"", "\"Clutter\""), "No CRD defines Clutter"),
+        (edited("\"worker\"", "\"absent\""), "has no MachineDeployment class \"absent\""),
+    ] {
+        let (code, said) = plan(&["-f", "-"], &input);
+        assert!(code == 2 && said.contains(says), "{input}: {said}");
+    }
+    test.finish();
+}
