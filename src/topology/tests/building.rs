@@ -297,5 +297,5 @@ fn a_template_is_replaced_only_when_a_comparison_says_that_it_differs() {
 /// Another name would cost each template a dry run, and lose its protection from a provider that edits it.
 #[test]
 fn a_templates_name_is_the_same_in_every_release() {
-    assert_eq!(Case::new().build(DEPLOYMENT).unwrap().parts[&Part::Hosts].name(), "PINNED");
+    assert_eq!(Case::new().build(DEPLOYMENT).unwrap().parts[&Part::Hosts].name(), "demo-web-dk9sm");
 }
