@@ -33,6 +33,7 @@ const CONDITIONS: &[&str] = &[
     condition::BOOTSTRAP_CONFIG_READY,
     condition::CONTROL_PLANE_INITIALIZED,
     condition::DELETING,
+    condition::FIELD_CONFLICT,
     condition::INFRASTRUCTURE_READY,
     condition::MACHINES_READY,
     condition::MACHINES_UP_TO_DATE,

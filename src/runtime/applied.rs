@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
+use super::fields::{Receipt, selects};
 use super::wake::digest;
 use crate::api::{ObjectMeta, TemplateMeta};
 
@@ -16,9 +17,16 @@ pub(super) struct Applied {
     pub manager: u64,
     /// The fields that the manager owns, with their values.
     pub owned: u64,
-    /// An intent that the server turned into `owned`, where defaults or ordering make the two differ.
-    pub accepted: Option<u64>,
+    pub last: Option<Recall>,
     keys: Box<[u64]>,
+}
+
+/// The latest intent that this process has had for an object.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Recall {
+    pub intent: u64,
+    /// Whether applying it again would be pointless, even if defaults or ordering make it differ from what is owned.
+    pub is_in_force: bool,
 }
 
 /// What one field manager last applied to an object, and still owns.
@@ -65,23 +73,39 @@ impl Applied {
         let keys = ["labels", "annotations"].into_iter().flat_map(|map| {
             owned["metadata"][map].as_object().into_iter().flatten().map(move |(key, _)| digest(&(map, key)))
         });
-        Self { manager: digest(&manager), owned: intent_digest(owned), accepted: None, keys: keys.collect() }
+        Self { manager: digest(&manager), owned: intent_digest(owned), last: None, keys: keys.collect() }
     }
 
-    pub(super) fn satisfies(&self, manager: &str, intent: u64) -> bool {
-        self.manager == digest(&manager) && self.is(intent)
+    /// Takes over what was known of an earlier version. A field that a provider has dropped or taken over is not part
+    /// of `owned`, so any change to the content may be a change to it.
+    pub(super) fn inherit(&mut self, earlier: &Self, has_same_content: bool) {
+        let is_same = has_same_content && self.owned == earlier.owned;
+        self.last = earlier.last.map(|last| Recall { is_in_force: last.is_in_force && is_same, ..last });
     }
 
-    fn is(&self, intent: u64) -> bool {
-        self.owned == intent || self.accepted == Some(intent)
+    pub(super) fn is(&self, intent: u64) -> bool {
+        self.owned == intent || self.last.is_some_and(|last| last.is_in_force && last.intent == intent)
+    }
+
+    /// Whether the latest intent is known to be in force.
+    pub(super) fn is_undisturbed(&self) -> bool {
+        self.last.is_some_and(|last| self.is(last.intent))
+    }
+
+    /// Whether the manager owns every field of the latest intent.
+    pub(super) fn owns_all(&self) -> bool {
+        self.last.is_some_and(|last| last.intent == self.owned)
     }
 }
 
-/// A digest of what an apply declares, without the fields that only say which object is meant.
+/// A digest of what an apply declares, without its receipt and the fields that only say which object is meant.
 pub(super) fn intent_digest(intent: &Value) -> u64 {
     let mut fields = intent.as_object().cloned().unwrap_or_default();
     fields.retain(|name, _| !matches!(name.as_str(), "apiVersion" | "kind"));
     if let Some(Value::Object(mut metadata)) = fields.remove("metadata") {
+        if let Some(Value::Object(annotations)) = metadata.get_mut("annotations") {
+            annotations.remove(Receipt::ANNOTATION);
+        }
         metadata.retain(|name, value| {
             !matches!(name.as_str(), "name" | "namespace" | "uid") && *value != Value::Object(Map::new())
         });
@@ -109,14 +133,5 @@ fn cut(value: &Value, fields: &Value) -> Value {
                 Some((name, cut(value.get(name)?, sub)))
             })
             .collect(),
-    }
-}
-
-/// `k:` selects a list item by its key fields, and `v:` by its whole value.
-fn selects(path: &str, item: &Value) -> bool {
-    match path.split_once(':').map(|(tag, json)| (tag, serde_json::from_str::<Value>(json))) {
-        Some(("k", Ok(Value::Object(keys)))) => keys.iter().all(|(name, value)| item[name] == *value),
-        Some(("v", Ok(value))) => *item == value,
-        _ => false,
     }
 }

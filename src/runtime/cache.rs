@@ -6,6 +6,7 @@ use parking_lot::RwLock;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
+use super::conflict::Board;
 use super::entry::{Entry, Identity, Shape};
 use super::evictions::Evictions;
 use super::filtered::{Filter, Filtered, Watches};
@@ -28,6 +29,7 @@ struct Shared {
     declared: RwLock<Vec<(Kind, Shape)>>,
     filtered: Watches,
     evictions: Evictions,
+    board: Arc<Board>,
 }
 
 impl Cache {
@@ -43,6 +45,7 @@ impl Cache {
             declared,
             filtered,
             evictions,
+            board: Arc::default(),
         }))
     }
 
@@ -115,6 +118,10 @@ impl Cache {
 
     pub(super) fn evictions(&self) -> &Evictions {
         &self.0.evictions
+    }
+
+    pub(super) fn board(&self) -> &Arc<Board> {
+        &self.0.board
     }
 
     fn stores(&self, matches: impl Fn(&Kind) -> bool) -> Vec<Arc<Store>> {

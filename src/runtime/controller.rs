@@ -1,5 +1,6 @@
 //! The reconcile loop: schedules passes, contains their failures, and reports how each ended.
 
+mod conflicts;
 mod meter;
 
 use std::collections::{BTreeMap, HashMap};
@@ -17,6 +18,7 @@ use tracing::Instrument;
 use self::meter::{Meter, Standing};
 use super::backoff::Backoff;
 use super::cache::Cache;
+use super::conflict::{Disputes, Posting};
 use super::events::{self, Subject};
 use super::filtered::Filtered;
 use super::pass::{Ending, Pass, Unsettled};
@@ -88,6 +90,8 @@ struct Memory {
     /// Held through the next pass, so that those which it reads again stay open.
     watches: Vec<Arc<Filtered>>,
     unsettled: Unsettled,
+    disputes: Mutex<Disputes>,
+    posting: Option<Box<Posting>>,
     setbacks: u32,
     /// No pass starts before this time, unless the object leaves this generation.
     rest: Option<(Instant, Option<i64>)>,
@@ -100,6 +104,7 @@ pub(super) struct Loop<C> {
     cache: Cache,
     store: Arc<Store>,
     pacing: Pacing,
+    field_backoff: Backoff,
     watch_filter: Option<String>,
     queue: Arc<Queue>,
     memories: Mutex<HashMap<Key, Memory>>,
@@ -113,6 +118,7 @@ impl<C: Controller> Loop<C> {
         cache: Cache,
         store: Arc<Store>,
         pacing: Pacing,
+        field_backoff: Backoff,
         watch_filter: Option<String>,
     ) -> Self {
         Self {
@@ -120,6 +126,7 @@ impl<C: Controller> Loop<C> {
             cache,
             store,
             pacing,
+            field_backoff,
             watch_filter,
             queue: Arc::new(Queue::new(C::NAME)),
             standings: Mutex::default(),
@@ -132,8 +139,13 @@ impl<C: Controller> Loop<C> {
         let meter = Arc::new(Meter { of: self.clone(), concurrency });
         METRICS.add_controller(C::NAME);
         METRICS.add_source(&meter);
+        self.cache.board().start_measuring();
         let queue = self.queue.clone();
         self.store.listen(Box::new(move |key| queue.wake(key)));
+        tokio::join!(self.dispatch(concurrency, passes, tenure), self.sweep());
+    }
+
+    async fn dispatch(self: &Arc<Self>, concurrency: usize, passes: TaskTracker, tenure: Tenure) {
         let workers = Arc::new(Semaphore::new(concurrency));
         while let Ok(slot) = workers.clone().acquire_owned().await {
             let key = self.queue.next().await;
@@ -173,7 +185,7 @@ impl<C: Controller> Loop<C> {
         let view = View::new(&self.cache, Arc::new(move || queue.wake(&woken)));
         let started = Instant::now();
         let ending = match &entry.held {
-            Ok(_) => self.contained_pass(key, &view, &memory.unsettled).await,
+            Ok(_) => self.contained_pass(key, &view, &memory).await,
             Err(broken) => {
                 Ending::at_once(Outcome::Failed(format!("the object does not decode: {}", broken.cause)))
             }
@@ -189,6 +201,8 @@ impl<C: Controller> Loop<C> {
             _ => self.report(key, &entry.uid, ending.outcome, &mut memory).await,
         }
 
+        let conflicts_due = self.review_conflicts(key, &entry, &mut memory).await;
+
         let retry = ending.needs_retry.then(|| self.pacing.backoff.after(memory.setbacks));
         let deadline =
             ending.wake_at.map(|time| Timestamp::now().duration_until(time).try_into().unwrap_or_default());
@@ -197,15 +211,18 @@ impl<C: Controller> Loop<C> {
         self.memories.lock().insert(key.clone(), memory);
         // A deadline that has passed must not turn a failing pass into a busy loop.
         let deadline = deadline.filter(|delay: &Duration| !delay.is_zero() || retry.is_none());
-        retry.into_iter().chain(deadline).min().and_then(|delay| Instant::now().checked_add(delay))
+        let due = retry.into_iter().chain(deadline).min().and_then(|delay| Instant::now().checked_add(delay));
+        due.into_iter().chain(conflicts_due).min()
     }
 
-    async fn contained_pass(&self, key: &Key, view: &View, unsettled: &Unsettled) -> Ending {
+    async fn contained_pass(&self, key: &Key, view: &View, memory: &Memory) -> Ending {
         let pass = Pass {
             controller: &self.controller,
             cache: &self.cache,
             view,
-            unsettled,
+            unsettled: &memory.unsettled,
+            disputes: &memory.disputes,
+            field_backoff: self.field_backoff,
             watch_filter: self.watch_filter.as_deref(),
             has_written: false,
             disrupted: BTreeMap::new(),

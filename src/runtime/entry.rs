@@ -165,6 +165,8 @@ pub(super) struct Entry {
     pub applied: parking_lot::Mutex<Vec<Applied>>,
     /// Changes when anything that is held changes.
     pub digest: u64,
+    /// Changes when anything that an apply can declare does.
+    pub content: u64,
     /// Changes when the outline does: see `View::outline`.
     pub outline: u64,
 }
@@ -197,6 +199,7 @@ impl Entry {
             indexes: Index::all(&key, &object),
             applied: applied.into(),
             digest,
+            content: if identity.generation.is_some() { content(&object) } else { digest },
             outline: outline(&object),
             held: unparsed.map_or_else(|| (shape.hold)(object), Err).map_err(|error| {
                 let named = || ObjectMeta { name: Some(key.name.clone()), ..ObjectMeta::default() };
@@ -207,6 +210,11 @@ impl Entry {
         };
         Ok((key, entry))
     }
+
+    pub(super) fn applied_by(&self, manager: &str) -> Option<Applied> {
+        let manager = digest(&manager);
+        self.applied.lock().iter().find(|applied| applied.manager == manager).cloned()
+    }
 }
 
 fn remove(object: &mut Value, parent: &str, name: &str) -> Value {
@@ -215,6 +223,11 @@ fn remove(object: &mut Value, parent: &str, name: &str) -> Value {
         .and_then(Value::as_object_mut)
         .and_then(|map| map.remove(name))
         .unwrap_or_default()
+}
+
+fn content(object: &Value) -> u64 {
+    let names = ["uid", "generation", "labels", "annotations", "ownerReferences", "finalizers"];
+    digest(&names.map(|name| &object["metadata"][name]))
 }
 
 fn outline(object: &Value) -> u64 {

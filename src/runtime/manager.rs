@@ -7,7 +7,9 @@ use futures::future::BoxFuture;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::task::TaskTracker;
 
+use super::backoff::Backoff;
 use super::cache::Cache;
+use super::conflict;
 use super::controller::{Controller, Loop, Pacing};
 use super::tenure::Tenure;
 use super::view::shape_of;
@@ -20,6 +22,7 @@ pub struct Manager {
     pub(super) cache: Cache,
     pub(super) tenure: Tenure,
     pacing: Pacing,
+    field_backoff: Backoff,
     watch_filter: Option<String>,
     kinds: Vec<Kind>,
     loops: Vec<BoxFuture<'static, ()>>,
@@ -32,6 +35,7 @@ impl Manager {
             cache: cache.clone(),
             tenure: Tenure::default(),
             pacing,
+            field_backoff: conflict::BACKOFF,
             watch_filter: None,
             kinds: Vec::new(),
             loops: Vec::new(),
@@ -45,16 +49,21 @@ impl Manager {
         Self { watch_filter, ..self }
     }
 
+    /// How long the controllers that are added from now on leave a contested field alone.
+    pub fn with_field_backoff(self, field_backoff: Backoff) -> Self {
+        Self { field_backoff, ..self }
+    }
+
     /// `concurrency` is the most passes that the controller runs at a time. Nothing is watched until [`Self::run`].
     pub fn add<C: Controller>(&mut self, controller: C, concurrency: std::num::NonZeroU16) {
         let (kind, shape) = (C::Object::KIND, shape_of::<C::Object>());
         self.cache.declare(kind.clone(), shape);
         self.kinds.push(kind.clone());
         let (cache, pacing, filter) = (self.cache.clone(), self.pacing, self.watch_filter.clone());
-        let (passes, tenure) = (self.passes.clone(), self.tenure.clone());
+        let (passes, tenure, field_backoff) = (self.passes.clone(), self.tenure.clone(), self.field_backoff);
         self.loops.push(Box::pin(async move {
             let store = cache.store(&kind, shape);
-            let reconcile = Arc::new(Loop::new(controller, cache, store, pacing, filter));
+            let reconcile = Arc::new(Loop::new(controller, cache, store, pacing, field_backoff, filter));
             reconcile.run(concurrency.get().into(), passes, tenure).await;
         }));
     }

@@ -9,7 +9,9 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use serde_json::Value;
 
+use super::backoff::Backoff;
 use super::cache::Cache;
+use super::conflict::Disputes;
 use super::controller::Controller;
 use super::events::{self, Subject};
 use super::plan::{Event, Hold, Outcome, Plan, WaitingFor};
@@ -50,6 +52,8 @@ pub(super) struct Pass<'a, C> {
     pub cache: &'a Cache,
     pub view: &'a View,
     pub unsettled: &'a Unsettled,
+    pub disputes: &'a Mutex<Disputes>,
+    pub field_backoff: Backoff,
     pub watch_filter: Option<&'a str>,
     pub has_written: bool,
     /// The names of the Machines that the pass has deleted, by reason.
@@ -232,12 +236,13 @@ impl<C: Controller> Pass<'_, C> {
         anyhow::ensure!(!deletes_machine || write.disruption.is_some(), "{write} gives no reason");
         let result = if write.is_for_workload {
             let workload = self.view.workload.lock().clone();
-            writer::send(&workload.context("the pass has no workload connection")?, &write).await
+            let workload = workload.context("the pass has no workload connection")?;
+            writer::send_minding(&workload, &write, self.disputes, self.field_backoff).await
         } else if matches!(write.verb, Verb::ConfirmAbsent | Verb::ConfirmNone { .. }) {
             writer::send(self.cache, &write).await
         } else {
             *self.unsettled.lock() = Some((write.kind.clone(), write.key.clone()));
-            let result = writer::send(self.cache, &write).await;
+            let result = writer::send_minding(self.cache, &write, self.disputes, self.field_backoff).await;
             if !matches!(&result, Err(WriteError::Api(error)) if error.is_inconclusive()) {
                 *self.unsettled.lock() = None;
             }

@@ -41,6 +41,8 @@ pub enum WaitingFor {
     ReadableObject,
     /// The plan was made from something that has changed since.
     FreshCache,
+    /// For the next try at a field that another manager keeps reverting.
+    FieldConflict,
 }
 
 impl WaitingFor {

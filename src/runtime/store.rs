@@ -198,8 +198,11 @@ impl Store {
         if let (Some(old), Some(new)) = (&old, &new) {
             let before = old.applied.lock();
             for now in new.applied.lock().iter_mut() {
-                let same = before.iter().find(|then| (then.manager, then.owned) == (now.manager, now.owned));
-                now.accepted = same.and_then(|then| then.accepted);
+                if let Some(then) =
+                    before.iter().find(|then| then.manager == now.manager && old.uid == new.uid)
+                {
+                    now.inherit(then, old.content == new.content);
+                }
             }
             if old.digest == new.digest {
                 return;

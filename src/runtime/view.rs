@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::applied::Declared;
 use super::cache::Cache;
 use super::callee::Callee;
+use super::conflict::FieldConflict;
 use super::entry::{Entry, Index, MetadataOnly, Shape, Undecodable};
 use super::evictions::Attempt;
 use super::filtered::Filter;
@@ -16,7 +17,7 @@ use super::plan::{Hold, WaitingFor};
 use super::remote::Remote;
 use super::server::Server;
 use super::store::{Store, Topic};
-use super::wake::{Readers, Reads, Waker, digest};
+use super::wake::{Readers, Reads, Waker};
 use super::{watch, worker};
 use crate::api::{Cluster, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp};
 use crate::contract::{Definition, ProviderKind, Referent, Role, Unusable};
@@ -164,10 +165,14 @@ impl View {
     /// What `manager` last applied to an object that this pass has read.
     pub fn declared(&self, kind: &Kind, object: &ObjectMeta, manager: &str) -> Declared {
         let entry = self.cache.peek(kind, &object.key()).filter(|entry| entry.uid == object.uid());
-        let manager = digest(&manager);
-        Declared(
-            entry.and_then(|entry| entry.applied.lock().iter().find(|last| last.manager == manager).cloned()),
-        )
+        Declared(entry.and_then(|entry| entry.applied_by(manager)))
+    }
+
+    /// The fields of a cluster's objects that the controllers in this process are backing off from.
+    pub fn conflicts(&self, cluster: &Key) -> Vec<FieldConflict> {
+        let board = self.cache.board();
+        self.reads.subscribe(&board.readers, cluster);
+        board.of(cluster)
     }
 
     /// The metadata of a Secret or ConfigMap, labelled or not.

@@ -1,14 +1,18 @@
 //! The one place that changes anything on an API server.
 
+mod apply;
+mod patch;
+
 use http::Method;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::applied::intent_digest;
+use super::backoff::Backoff;
 use super::cache::Cache;
+use super::conflict::{self, Disputes, Target};
 use super::entry::Identity;
 use super::plan::{Hold, WaitingFor};
 use super::server::{ApiError, JSON, collection_path, escape, object_path};
-use super::wake::digest;
 use super::watch::Page;
 use super::write::{Verb, Write};
 use crate::api::{Key, OwnerReference};
@@ -16,6 +20,7 @@ use crate::telemetry::METRICS;
 
 /// Upstream's name for all that it does not apply.
 const UPDATE_MANAGER: &str = "manager";
+const MERGE_PATCH: &str = "application/merge-patch+json";
 
 #[derive(Debug, thiserror::Error)]
 pub enum WriteError {
@@ -24,6 +29,9 @@ pub enum WriteError {
     Stale(String),
     #[error("owner {0} does not exist")]
     UnresolvedOwner(String),
+    /// A patch that the rest of the plan may depend on is held back.
+    #[error("another field manager keeps undoing it")]
+    Contested,
     #[error(transparent)]
     Api(ApiError),
 }
@@ -44,6 +52,7 @@ impl WriteError {
             Self::Stale(_) | Self::UnresolvedOwner(_) => {
                 Hold::new(WaitingFor::FreshCache, self.to_string()).into()
             }
+            Self::Contested => Hold::new(WaitingFor::FieldConflict, self.to_string()).into(),
             // Another cluster's outage is not the manager's fault.
             Self::Api(error) if write.is_for_workload && !matches!(error.code(), Some(400 | 422)) => {
                 Hold::new(WaitingFor::WorkloadCluster, error.to_string()).into()
@@ -69,15 +78,21 @@ pub enum Written {
 }
 
 /// Carries out one write. When this returns, the cache shows its effect, or the answer to an eviction.
+///
+/// This never backs off from a field, which suits a Lease. Passes use [`send_minding`].
 pub async fn send(cache: &Cache, write: &Write) -> Result<Written, WriteError> {
-    let result = Request { cache, write }.send().await;
-    let label = match &result {
-        Ok(Written::Skipped) => "skipped",
-        Ok(Written::Refused) => "refused",
-        Ok(_) => "sent",
-        Err(WriteError::Api(_)) => "failed",
-        Err(_) => "stale",
-    };
+    send_minding(cache, write, &Mutex::default(), conflict::BACKOFF).await
+}
+
+/// [`send`], holding back the fields that `disputes` show to be contested.
+pub(super) async fn send_minding(
+    cache: &Cache,
+    write: &Write,
+    disputes: &Mutex<Disputes>,
+    backoff: Backoff,
+) -> Result<Written, WriteError> {
+    let result = Request { cache, write, disputes, backoff }.send().await;
+    let label = label(&result);
     if !matches!(write.verb, Verb::ConfirmAbsent | Verb::ConfirmNone { .. }) {
         METRICS.count_write(write.verb_name(), &write.kind.name, label);
     }
@@ -93,9 +108,21 @@ pub async fn send(cache: &Cache, write: &Write) -> Result<Written, WriteError> {
     result
 }
 
+fn label(result: &Result<Written, WriteError>) -> &'static str {
+    match result {
+        Ok(Written::Skipped) | Err(WriteError::Contested) => "skipped",
+        Ok(Written::Refused) => "refused",
+        Ok(_) => "sent",
+        Err(WriteError::Api(_)) => "failed",
+        Err(_) => "stale",
+    }
+}
+
 struct Request<'a> {
     cache: &'a Cache,
     write: &'a Write,
+    disputes: &'a Mutex<Disputes>,
+    backoff: Backoff,
 }
 
 impl Request<'_> {
@@ -106,15 +133,7 @@ impl Request<'_> {
                 self.apply(manager, uid.as_deref(), version, body.clone()).await
             }
             Verb::Patch { is_status, uid, version, known_owners, body } => {
-                if uid.is_empty() || version.is_empty() {
-                    return Err(WriteError::Stale("the object was not read from the server".to_owned()));
-                }
-                let mut body = body.clone();
-                body["metadata"]["resourceVersion"] = version.as_str().into();
-                self.resolve_owners(&mut body, known_owners, false).await?;
-                let part = if *is_status { "/status" } else { "" };
-                let path = format!("{}{part}?fieldManager={UPDATE_MANAGER}", object_path(kind, key)?);
-                self.store(Method::PATCH, &path, "application/merge-patch+json", &body).await
+                self.patch(*is_status, uid, version, known_owners, body.clone()).await
             }
             Verb::Create { body } => {
                 let mut body = self.identified(body.clone());
@@ -145,44 +164,15 @@ impl Request<'_> {
         }
     }
 
-    async fn apply(
-        &self,
-        manager: &str,
-        uid: Option<&str>,
-        version: &str,
-        body: Value,
-    ) -> Result<Written, WriteError> {
-        let Write { kind, key, .. } = self.write;
-        let held = self.cache.peek(kind, key);
-        if held.as_ref().is_some_and(|held| Some(held.uid.as_str()) != uid) || uid == Some("") {
-            return Err(WriteError::Stale("another object has this name".to_owned()));
+    fn target(&self, uid: &str, manager: &'static str) -> Target {
+        let Write { kind, key, is_for_workload, .. } = self.write;
+        Target {
+            kind: kind.clone(),
+            key: key.clone(),
+            uid: uid.to_owned(),
+            manager,
+            is_in_workload: *is_for_workload,
         }
-        let mut body = self.identified(body);
-        self.resolve_owners(&mut body, &[], uid.is_none()).await?;
-        let intent = intent_digest(&body);
-        if held.is_some_and(|held| held.applied.lock().iter().any(|last| last.satisfies(manager, intent))) {
-            return Ok(Written::Skipped);
-        }
-        body["metadata"]["resourceVersion"] = version.into();
-        // Given a UID, the server refuses to create.
-        if let Some(uid) = uid {
-            body["metadata"]["uid"] = uid.into();
-        }
-        let path = format!("{}?force=true&fieldManager={manager}", object_path(kind, key)?);
-        let written = match self.store(Method::PATCH, &path, "application/apply-patch+yaml", &body).await {
-            Err(WriteError::Api(error)) if error.to_string().contains("metadata.uid") => {
-                return Err(WriteError::Stale("another object has this name".to_owned()));
-            }
-            result => result?,
-        };
-        if let (Written::Stored { version, .. }, Some(held)) = (&written, self.cache.peek(kind, key))
-            && held.version.to_string() == *version
-        {
-            let mut applied = held.applied.lock();
-            let ours = applied.iter_mut().filter(|last| last.manager == digest(&manager));
-            ours.for_each(|last| last.accepted = Some(intent));
-        }
-        Ok(written)
     }
 
     async fn delete(&self, uid: &str, version: Option<&str>) -> Result<Written, WriteError> {

@@ -8,7 +8,7 @@ mod status;
 mod tests;
 
 use std::num::NonZeroU16;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Secret;
@@ -22,7 +22,7 @@ use crate::api::{
 };
 use crate::contract::{ControlPlane, InfraCluster, Referent};
 use crate::pki::Purpose;
-use crate::runtime::{Controller, Hold, Index, Manager, Plan, View, parse_duration};
+use crate::runtime::{Controller, FieldConflict, Hold, Index, Manager, Plan, View, parse_duration};
 use crate::telemetry::Scrape;
 use crate::workload::{Outage, Workloads};
 
@@ -39,8 +39,11 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, manager: &mut Manager, workloads: &Workloads) {
-        let controller =
-            Clusters { workloads: workloads.clone(), grace: self.remote_connection_grace_period };
+        let controller = Clusters {
+            workloads: workloads.clone(),
+            grace: self.remote_connection_grace_period,
+            first_pass: OnceLock::new(),
+        };
         disruption::announce(Clusters::NAME, &[Reason::OwnerDeleted]);
         manager.add(controller, self.cluster_concurrency);
     }
@@ -49,6 +52,7 @@ impl Options {
 struct Clusters {
     workloads: Workloads,
     grace: Duration,
+    first_pass: OnceLock<Timestamp>,
 }
 
 struct Observed {
@@ -68,6 +72,9 @@ struct Observed {
     kubeconfig_signer: Option<Arc<Secret>>,
     outage: Option<Outage>,
     grace: Duration,
+    conflicts: Vec<FieldConflict>,
+    /// When this process took over. It knows of no conflict from before.
+    first_pass: Timestamp,
     now: Timestamp,
 }
 
@@ -122,6 +129,8 @@ impl Controller for Clusters {
             kubeconfig_signer,
             outage: self.workloads.connect(view, cluster).err(),
             grace: self.grace,
+            conflicts: view.conflicts(&key),
+            first_pass: *self.first_pass.get_or_init(|| view.now()),
             now: view.now(),
         };
         Ok(plan::plan(&observed))

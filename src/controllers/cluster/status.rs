@@ -3,11 +3,12 @@
 use super::{Observed, replicas};
 use crate::api::conditions::{Conditions, Reasons, Severity, Stamp, Verdict};
 use crate::api::names::condition::{
-    self, AVAILABLE, CONTROL_PLANE_INITIALIZED, INFRASTRUCTURE_READY, READY, TOPOLOGY_RECONCILED,
+    self, AVAILABLE, CONTROL_PLANE_INITIALIZED, FIELD_CONFLICT, INFRASTRUCTURE_READY, READY,
+    TOPOLOGY_RECONCILED,
 };
-use crate::api::{Cluster, ClusterPhase, ClusterStatus, Machine, MetaExt, ReplicaSummary};
+use crate::api::{Cluster, ClusterPhase, ClusterStatus, Machine, MetaExt, ReplicaSummary, SignedDuration};
 use crate::controllers::{provided, rollup};
-use crate::runtime::Plan;
+use crate::runtime::{FieldConflict, Plan};
 use crate::workload::Cause;
 
 pub(super) const CONTROL_PLANE_AVAILABLE: &str = "ControlPlaneAvailable";
@@ -15,11 +16,14 @@ pub(super) const WORKERS_AVAILABLE: &str = "WorkersAvailable";
 pub(super) const REMOTE_CONNECTION_PROBE: &str = "RemoteConnectionProbe";
 /// Tells an outage from a cluster that has yet to come up, also after a restart.
 const LOST: &str = "The connection was lost. ";
+/// How long a new process has to run into a fight again, before its predecessor's report is taken back.
+const TIME_TO_REDISCOVER: SignedDuration = SignedDuration::from_secs(15);
 
 pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut Plan<Cluster>) {
     let stamp = Stamp::new(&observed.cluster.metadata, observed.now);
     let probe = probe(observed, plan);
     announce_connection(observed, &probe, plan);
+    let conflict = field_conflict(observed, plan);
     let Cluster { spec, status, .. } = &mut plan.object;
     let is_provisioned = status.initialization.infrastructure_provisioned == Some(true);
     let is_initialized = status.initialization.control_plane_initialized == Some(true);
@@ -38,6 +42,7 @@ pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut 
         status.conditions.set(r#type, verdict, stamp);
     }
     status.conditions.set(CONTROL_PLANE_INITIALIZED, initialized.clone(), stamp);
+    status.conditions.set(FIELD_CONFLICT, conflict, stamp);
     let deleting = deleting.unwrap_or_else(|| Verdict::no("NotDeleting"));
     status.conditions.set(condition::DELETING, deleting.clone(), stamp);
     parts.insert(0, (condition::DELETING, deleting.negated()));
@@ -155,6 +160,21 @@ fn announce_connection(observed: &Observed, probe: &Verdict, plan: &mut Plan<Clu
     } else if last.message.starts_with(LOST) && probe.is_true() {
         plan.note("ConnectionRestored", "The cluster can be read again");
     }
+}
+
+fn field_conflict(observed: &Observed, plan: &mut Plan<Cluster>) -> Verdict {
+    if !observed.conflicts.is_empty() {
+        return Verdict::yes("FieldReverted").saying(FieldConflict::summary(&observed.conflicts));
+    }
+    let conditions = &observed.cluster.status.conditions;
+    let is_inherited =
+        conditions.get(FIELD_CONFLICT).is_some_and(|last| last.last_transition_time.0 < observed.first_pass);
+    let deadline = observed.first_pass + TIME_TO_REDISCOVER;
+    if is_inherited && conditions.is_true(FIELD_CONFLICT) && observed.now < deadline {
+        plan.wake_by(deadline);
+        return conditions.verdict(FIELD_CONFLICT);
+    }
+    Verdict::no("NoConflict")
 }
 
 /// The conditions that Available does not depend on.

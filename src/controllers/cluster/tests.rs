@@ -85,6 +85,8 @@ fn running() -> Observed {
         kubeconfig_signer: None,
         outage: None,
         grace: Duration::from_secs(50),
+        conflicts: Vec::new(),
+        first_pass: now(),
         now: now(),
     };
     observed.cluster = Arc::new(plan::plan(&observed).object);
@@ -164,6 +166,24 @@ fn an_outage_has_one_event_each_way_and_a_first_connection_has_none() {
     );
     edit(&mut observed).status.conditions.remove("RemoteConnectionProbe");
     assert!(outage.iter().all(|cause| step(&mut observed, *cause).is_empty()));
+}
+
+#[test]
+fn a_conflict_leaves_a_cluster_available_and_outlasts_a_restart_for_a_while() {
+    let conflicts = vec![FieldConflict::new("Infra", "a", "spec.key", Some("rival"), true)];
+    let mut observed = Observed { conflicts, ..running() };
+    observed.cluster = Arc::new(plan::plan(&observed).object);
+    let conditions = &observed.cluster.status.conditions;
+    assert!(conditions.is_true("FieldConflict") && conditions.is_true("Available"));
+    observed.conflicts.clear();
+    assert_eq!(said(&observed, "FieldConflict").0, Truth::False);
+
+    observed.now += SignedDuration::from_hours(1);
+    observed.first_pass = observed.now;
+    let plan = plan::plan(&observed);
+    assert_eq!(plan.object, *observed.cluster);
+    observed.now = plan.wake_at.unwrap();
+    assert_eq!(said(&observed, "FieldConflict").0, Truth::False);
 }
 
 #[test]
@@ -287,7 +307,7 @@ fn what_the_topology_reports_stays_until_there_is_no_topology() {
     let status = &mut edit(&mut observed).status;
     status.workers.upgrade_plan = serde_json::from_value(json!([{"version": "v1.35.0"}])).unwrap();
     status.control_plane.upgrade_plan.clone_from(&status.workers.upgrade_plan);
-    assert_eq!(plan::plan(&observed), Plan::new(&*observed.cluster));
+    assert_eq!(plan::plan(&observed).object, *observed.cluster);
 
     edit(&mut observed).spec.topology = None;
     let status = plan::plan(&observed).object.status;

@@ -1,0 +1,145 @@
+//! The conflicts of all controllers in this process, by cluster.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Once};
+
+use parking_lot::Mutex;
+
+use crate::api::Key;
+use crate::runtime::wake::Readers;
+use crate::telemetry::{METRICS, Scrape, Source};
+
+const MAX_FIELD_BYTES: usize = 200;
+const MAX_MANAGER_BYTES: usize = 64;
+/// A fight over a label can involve every Node of a cluster.
+const MAX_SERIES_PER_CLUSTER: usize = 20;
+const MAX_LINES: usize = 5;
+
+/// A field that someone keeps reverting. Its text is of bounded length, and has no values.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FieldConflict {
+    kind: String,
+    name: String,
+    field: String,
+    manager: Option<String>,
+    is_retried: bool,
+}
+
+impl FieldConflict {
+    pub fn new(kind: &str, name: &str, field: &str, manager: Option<&str>, is_retried: bool) -> Self {
+        Self {
+            kind: kind.to_owned(),
+            name: name.to_owned(),
+            field: bounded(field, MAX_FIELD_BYTES),
+            manager: manager.map(|manager| bounded(manager, MAX_MANAGER_BYTES)),
+            is_retried,
+        }
+    }
+
+    /// For a condition or an event. It has no times or counts, so it stays the same while the fights last.
+    pub fn summary(conflicts: &[Self]) -> String {
+        let lines = conflicts.iter().take(MAX_LINES).map(|conflict| format!("* {conflict}"));
+        let rest = (conflicts.len() > MAX_LINES).then(|| "* and others".to_owned());
+        lines.chain(rest).collect::<Vec<String>>().join("\n")
+    }
+}
+
+impl fmt::Display for FieldConflict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, name, field, manager, is_retried } = self;
+        match manager {
+            Some(manager) => write!(f, "{kind} {name}: field manager {manager:?} keeps reverting {field}")?,
+            None => write!(f, "{kind} {name}: an unknown field manager keeps reverting {field}")?,
+        }
+        f.write_str(if *is_retried {
+            ""
+        } else {
+            ". It is left as it is, since a retry could replace Machines"
+        })
+    }
+}
+
+fn bounded(text: &str, max_bytes: usize) -> String {
+    let kept: &str = &text[..text.floor_char_boundary(max_bytes)];
+    kept.replace(char::is_control, " ") + if kept.len() < text.len() { "…" } else { "" }
+}
+
+pub struct Board {
+    /// By cluster, and then by posting. An object of no cluster is under the empty name.
+    posted: Mutex<BTreeMap<Key, BTreeMap<u64, Vec<FieldConflict>>>>,
+    /// Their topic is the cluster's key.
+    pub readers: Arc<Readers>,
+    measured: Once,
+}
+
+impl Default for Board {
+    fn default() -> Self {
+        Self { posted: Mutex::default(), readers: Arc::default(), measured: Once::new() }
+    }
+}
+
+impl Board {
+    /// Adds the conflicts to scrapes, once however many managers share the board.
+    pub fn start_measuring(self: &Arc<Self>) {
+        self.measured.call_once(|| METRICS.add_source(self));
+    }
+
+    pub fn post(self: &Arc<Self>, cluster: Key, conflicts: Vec<FieldConflict>) -> Posting {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        self.posted.lock().entry(cluster.clone()).or_default().insert(id, conflicts.clone());
+        self.readers.wake(&cluster);
+        Posting { board: self.clone(), id, cluster, conflicts }
+    }
+
+    /// In order of kind, name and field.
+    pub fn of(&self, cluster: &Key) -> Vec<FieldConflict> {
+        let posted = self.posted.lock();
+        let all: BTreeSet<&FieldConflict> =
+            posted.get(cluster).into_iter().flat_map(BTreeMap::values).flatten().collect();
+        all.into_iter().cloned().collect()
+    }
+}
+
+impl Source for Board {
+    fn measure(&self, scrape: &mut Scrape) {
+        let samples =
+            scrape.gauge("capstan_field_conflict", "1 for a field that another manager keeps reverting");
+        let clusters: Vec<Key> = self.posted.lock().keys().cloned().collect();
+        for cluster in clusters {
+            let conflicts = self.of(&cluster);
+            let series = conflicts.iter().take(MAX_SERIES_PER_CLUSTER).map(|conflict| {
+                [
+                    ("cluster_namespace", cluster.namespace.as_str()),
+                    ("cluster_name", &cluster.name),
+                    ("kind", &conflict.kind),
+                    ("name", &conflict.name),
+                    ("field", &conflict.field),
+                    ("manager", conflict.manager.as_deref().unwrap_or_default()),
+                ]
+            });
+            series.collect::<BTreeSet<_>>().iter().for_each(|labels| samples.add(labels, 1));
+        }
+    }
+}
+
+/// Keeps the conflicts of one reconciled object on the board, until it is dropped.
+pub struct Posting {
+    board: Arc<Board>,
+    id: u64,
+    cluster: Key,
+    pub conflicts: Vec<FieldConflict>,
+}
+
+impl Drop for Posting {
+    fn drop(&mut self) {
+        let mut posted = self.board.posted.lock();
+        if posted.get_mut(&self.cluster).is_some_and(|all| all.remove(&self.id).is_some() && all.is_empty()) {
+            posted.remove(&self.cluster);
+        }
+        drop(posted);
+        self.board.readers.wake(&self.cluster);
+    }
+}

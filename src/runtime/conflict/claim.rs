@@ -1,0 +1,84 @@
+//! One field that a write would change.
+
+use serde_json::Value;
+
+use crate::api::names::label;
+use crate::api::{Key, Kind};
+use crate::runtime::fields::{Difference, Path};
+use crate::runtime::wake::digest;
+
+/// The fields of a Machine template that cannot change in place.
+const HOST_FIELDS: [&str; 5] =
+    ["version", "bootstrap", "infrastructureRef", "failureDomain", "failureDomains"];
+
+/// An object, as one of our field managers writes to it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    pub kind: Kind,
+    pub key: Key,
+    pub uid: String,
+    pub manager: &'static str,
+    pub is_in_workload: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub path: Path,
+    /// Tells this field of this target from all others.
+    pub(super) id: u64,
+    /// A digest of the value. Values themselves are never kept.
+    pub(super) wanted: u64,
+    /// Whether the field is known to have had this value, so that the write answers a revert.
+    pub(super) restores: bool,
+    /// Whether each change to the field may delete Machines.
+    pub(super) replaces_machines: bool,
+}
+
+impl Claim {
+    pub fn in_apply(target: &Target, difference: Difference, intent: &Value, restores: bool) -> Self {
+        Self {
+            id: digest(&(&target.uid, target.manager, &difference)),
+            wanted: wanted(&difference.path, intent),
+            restores,
+            replaces_machines: !difference.is_in_ownership && replaces_machines(&difference.path, intent),
+            path: difference.path,
+        }
+    }
+
+    pub fn in_patch(target: &Target, path: Path, patch: &Value) -> Self {
+        let id = digest(&(&target.uid, target.manager, &path));
+        Self { id, wanted: wanted(&path, patch), restores: false, replaces_machines: false, path }
+    }
+}
+
+/// A condition that is put back gets a new time, and is no new wish for that.
+pub(super) fn wanted(path: &Path, body: &Value) -> u64 {
+    fn timeless(value: &Value) -> u64 {
+        let is_time = |name: &str| matches!(name, "lastTransitionTime" | "lastUpdated" | "timeAdded");
+        match value {
+            Value::Array(items) => digest(&items.iter().map(timeless).collect::<Vec<u64>>()),
+            Value::Object(fields) => {
+                let fields = fields.iter().filter(|(name, _)| !is_time(name));
+                digest(&fields.map(|(name, value)| (name, timeless(value))).collect::<Vec<(&String, u64)>>())
+            }
+            scalar => digest(scalar),
+        }
+    }
+    timeless(path.get(body))
+}
+
+/// Goes by the shape of the intent, since a control plane can be of any kind.
+fn replaces_machines(path: &Path, intent: &Value) -> bool {
+    let spec = &intent["spec"];
+    let touches = |names: &[&str]| path.is_within(names) || Path::of(names).starts_with(path);
+    if spec["template"]["spec"]["infrastructureRef"].is_object() {
+        return touches(&["spec", "replicas"])
+            || touches(&["spec", "failureDomains"])
+            || touches(&["spec", "rollout", "after"])
+            || HOST_FIELDS.iter().any(|name| touches(&["spec", "template", "spec", name]));
+    }
+    // Only the provider knows which fields of a control plane or a pool need new hosts.
+    let has_hosts =
+        spec["machineTemplate"].is_object() || intent["metadata"]["labels"][label::TOPOLOGY_POOL].is_string();
+    has_hosts && path.is_within(&["spec"]) && !path.is_within(&["spec", "machineTemplate", "metadata"])
+}

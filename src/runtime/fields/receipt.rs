@@ -1,0 +1,82 @@
+//! An annotation that says what was last applied to a provider's object.
+//!
+//! A provider that fills in a default inside an atomic list becomes the list's only owner. `managedFields` then no
+//! longer tell that default from a key that the intent has dropped, nor that the list was ever declared.
+
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Path, owners};
+use crate::api::Kind;
+use crate::api::names::{field_manager, group};
+
+/// Keeps the annotation far below the server's limit.
+const MAX_LISTS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Receipt {
+    /// Of the spec. Unlike the cache's digests, it is the same in every release.
+    pub digest: String,
+    /// Where the spec has lists of objects.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    lists: Vec<Vec<String>>,
+}
+
+impl Receipt {
+    pub const ANNOTATION: &str = "capstan.cluster.x-k8s.io/applied";
+
+    /// Only a topology declares a provider's spec more than once.
+    pub fn for_applying(manager: &str, kind: &Kind, intent: &Value) -> Option<Self> {
+        if manager != field_manager::TOPOLOGY || kind.group == group::CORE {
+            return None;
+        }
+        let mut spec: Value = intent["spec"].clone();
+        spec.sort_all_objects();
+        let has_objects = |path: &Path| path.get(&spec).get(0).is_some_and(Value::is_object);
+        let lists = Path::in_patch(&spec).into_iter().filter(has_objects).take(MAX_LISTS);
+        let names = |path: Path| Some(path.names()?.into_iter().map(str::to_owned).collect());
+        Some(Self {
+            digest: BASE64_URL_SAFE_NO_PAD
+                .encode(&digest(&SHA256, spec.to_string().as_bytes()).as_ref()[..12]),
+            lists: lists.filter_map(names).collect(),
+        })
+    }
+
+    pub fn on(object: &Value) -> Option<Self> {
+        serde_json::from_str(object["metadata"]["annotations"][Self::ANNOTATION].as_str()?).ok()
+    }
+
+    pub fn attach_to(&self, body: &mut Value) {
+        super::annotate(body, Self::ANNOTATION, &json!(self).to_string());
+    }
+
+    /// A merge patch for the lists that `intent` has dropped and that an apply cannot remove, because another manager
+    /// has taken them over. It also strikes them from the receipt, so that none is removed twice. One that
+    /// was `contested` is left to the winner.
+    pub fn removal(&self, manager: &str, live: &Value, intent: &Value, contested: &[Path]) -> Option<Value> {
+        let is_stranded = |names: &&Vec<String>| {
+            let path = Path::of(&[&["spec".to_owned()], &names[..]].concat());
+            let managers: Vec<&Value> = owners(live, &path).map(|record| &record["manager"]).collect();
+            path.get(intent).is_null()
+                && path.get(live).is_array()
+                && !contested.contains(&path)
+                && !managers.is_empty()
+                && managers.iter().all(|owner| *owner != manager)
+        };
+        let (stranded, kept): (Vec<&Vec<String>>, Vec<&Vec<String>>) =
+            self.lists.iter().partition(is_stranded);
+        if stranded.is_empty() {
+            return None;
+        }
+        let mut patch = json!({});
+        for names in stranded {
+            // Every parent is an object in `live`, so no path here leads through another.
+            *names.iter().fold(&mut patch["spec"], |parent, name| &mut parent[name]) = Value::Null;
+        }
+        Self { digest: self.digest.clone(), lists: kept.into_iter().cloned().collect() }
+            .attach_to(&mut patch);
+        Some(patch)
+    }
+}

@@ -1,0 +1,236 @@
+//! Server-side apply: sends only what would change something, and leaves contested fields alone.
+
+use std::sync::Arc;
+
+use http::Method;
+use serde_json::Value;
+
+use super::{MERGE_PATCH, Request, UPDATE_MANAGER, WriteError, Written};
+use crate::api::names::{annotation, field_manager, group};
+use crate::runtime::applied::{Applied, Recall, intent_digest};
+use crate::runtime::conflict::{Claim, Target};
+use crate::runtime::dry_run::dry_run;
+use crate::runtime::entry::Entry;
+use crate::runtime::fields::{self, Leniency, Path, Receipt};
+use crate::runtime::server::{ApiError, object_path};
+use crate::runtime::wake::digest;
+use crate::runtime::write::Write;
+use crate::telemetry::METRICS;
+
+/// An apply to an object that exists.
+struct Update<'a> {
+    request: &'a Request<'a>,
+    target: Target,
+    body: Value,
+    intent: u64,
+    receipt: Option<Receipt>,
+}
+
+impl Request<'_> {
+    pub(super) async fn apply(
+        &self,
+        manager: &'static str,
+        uid: Option<&str>,
+        version: &str,
+        body: Value,
+    ) -> Result<Written, WriteError> {
+        let Write { kind, key, .. } = self.write;
+        let held = self.cache.peek(kind, key);
+        if held.as_ref().is_some_and(|held| Some(held.uid.as_str()) != uid) || uid == Some("") {
+            return Err(namesake());
+        }
+        let mut body = self.identified(body);
+        self.resolve_owners(&mut body, &[], uid.is_none()).await?;
+        let (intent, receipt) = (intent_digest(&body), Receipt::for_applying(manager, kind, &body));
+        receipt.iter().for_each(|receipt| receipt.attach_to(&mut body));
+        let Some(uid) = uid else {
+            return self.force(manager, version, body, Recall { intent, is_in_force: true }).await;
+        };
+        // Given a UID, the server refuses to create.
+        body["metadata"]["uid"] = uid.into();
+        Update { request: self, target: self.target(uid, manager), body, intent, receipt }
+            .send(version, held)
+            .await
+    }
+
+    async fn force(
+        &self,
+        manager: &str,
+        version: &str,
+        mut body: Value,
+        recall: Recall,
+    ) -> Result<Written, WriteError> {
+        body["metadata"]["resourceVersion"] = version.into();
+        let path =
+            format!("{}?force=true&fieldManager={manager}", object_path(&self.write.kind, &self.write.key)?);
+        let written = match self.store(Method::PATCH, &path, "application/apply-patch+yaml", &body).await {
+            Err(WriteError::Api(error)) if error.to_string().contains("metadata.uid") => {
+                return Err(namesake());
+            }
+            result => result?,
+        };
+        if let Written::Stored { version, .. } = &written {
+            self.remember(manager, version, recall);
+        }
+        Ok(written)
+    }
+
+    /// `recall` is true of the object at `version`. Returns the cache's entry, if it is still at that version.
+    fn remember(&self, manager: &str, version: &str, recall: Recall) -> Option<Arc<Entry>> {
+        let held = self.cache.peek(&self.write.kind, &self.write.key)?;
+        let is_current = held.version.to_string() == version;
+        for applied in held.applied.lock().iter_mut().filter(|applied| applied.manager == digest(&manager)) {
+            applied.last = Some(Recall { is_in_force: recall.is_in_force && is_current, ..recall });
+        }
+        is_current.then_some(held)
+    }
+}
+
+impl Update<'_> {
+    async fn send(self, version: &str, held: Option<Arc<Entry>>) -> Result<Written, WriteError> {
+        let Self { request, target, intent, .. } = &self;
+        let applied: Option<Applied> = held.as_ref().and_then(|held| held.applied_by(target.manager));
+        let in_force = Recall { intent: *intent, is_in_force: true };
+        let contested: Vec<Path> = request.disputes.lock().contested(target);
+        request.disputes.lock().follow(target, &self.body);
+        if let (Some(held), Some(applied)) = (&held, &applied)
+            && applied.is(*intent)
+        {
+            request.remember(target.manager, &held.version.to_string(), in_force);
+            return Ok(Written::Skipped);
+        }
+        if held.is_some_and(|held| request.disputes.lock().hold_again(target, self.basis(&held))) {
+            return Ok(Written::Skipped);
+        }
+
+        // If the last intent is still in force, the difference is ours, and needs no dry run.
+        let last: Option<Recall> = applied.as_ref().and_then(|applied| applied.last);
+        let is_own_change = contested.is_empty() && applied.as_ref().is_some_and(Applied::is_undisturbed);
+        if is_own_change && (self.receipt.is_none() || applied.is_some_and(|applied| applied.owns_all())) {
+            return request.force(target.manager, version, self.body, in_force).await;
+        }
+
+        let (mut live, mut version) = (self.read_live().await?, version.to_owned());
+        let receipt = Receipt::on(&live).filter(|_| self.receipt.is_some());
+        if let Some(patch) =
+            receipt.and_then(|old| old.removal(target.manager, &live, &self.body, &contested))
+        {
+            version = self.remove_lists(patch, &version).await?;
+            live = self.read_live().await?;
+        }
+        if is_own_change {
+            return request.force(target.manager, &version, self.body, in_force).await;
+        }
+        self.reconcile(&live, &version, last).await
+    }
+
+    /// Asks the server what would change, and writes if any of that is neither a provider's doing nor held back.
+    async fn reconcile(
+        mut self,
+        live: &Value,
+        version: &str,
+        last: Option<Recall>,
+    ) -> Result<Written, WriteError> {
+        let (request, manager) = (self.request, self.target.manager);
+        let live_version: &str = live["metadata"]["resourceVersion"].as_str().unwrap_or_default();
+        let claims = self.claims(live, &self.rehearse(live_version).await?, self.leniency(live, last));
+        let (to_write, to_hold) = {
+            let mut disputes = request.disputes.lock();
+            let ruling = disputes.judge(&self.target, claims, request.backoff);
+            disputes.blame(&self.target, live);
+            ruling
+        };
+        let recall = Recall { intent: self.intent, is_in_force: to_hold.is_empty() };
+        if to_write.is_empty() {
+            if let Some(held) = request.remember(manager, live_version, recall) {
+                request.disputes.lock().settle(&self.target, self.basis(&held));
+            }
+            return Ok(Written::Skipped);
+        }
+        if live_version != version {
+            return Err(WriteError::Stale("the object has changed".to_owned()));
+        }
+        for Claim { path, .. } in &to_hold {
+            // Leaving out a field that we still own would delete it. Its parents stay even if they are then empty,
+            // since the server removes a map that was declared along with all that others have put into it.
+            let is_ours = fields::owners(live, path).any(|record| record["manager"] == manager);
+            path.put(&mut self.body, if is_ours { path.get(live).clone() } else { Value::Null });
+        }
+        let written = request.force(manager, version, self.body, recall).await?;
+        request.disputes.lock().record(&to_write, request.backoff);
+        Ok(written)
+    }
+
+    async fn read_live(&self) -> Result<Value, WriteError> {
+        let Target { kind, key, uid, .. } = &self.target;
+        match self.request.cache.refresh(kind, key).await? {
+            Some((found, json)) if found.uid == *uid => {
+                Ok(serde_json::from_str(&json).map_err(ApiError::from)?)
+            }
+            Some(_) => Err(namesake()),
+            None => Err(WriteError::Stale("the object is gone".to_owned())),
+        }
+    }
+
+    async fn rehearse(&self, version: &str) -> Result<Value, ApiError> {
+        let Target { kind, key, manager, .. } = &self.target;
+        let mut body = self.body.clone();
+        body["metadata"]["resourceVersion"] = version.into();
+        // A provider's webhook would refuse to put an empty list back into an immutable template.
+        if *manager == field_manager::TOPOLOGY {
+            fields::annotate(&mut body, annotation::DRY_RUN, "");
+        }
+        dry_run(self.request.cache.server(), manager, kind, key, body).await
+    }
+
+    /// With neither a memory nor a receipt, as after a take-over, the intent is taken to be the same.
+    fn leniency(&self, live: &Value, last: Option<Recall>) -> Leniency {
+        let is_remembered: Option<bool> = last.map(|last| last.intent == self.intent);
+        let is_receipted =
+            Receipt::on(live).zip(self.receipt.as_ref()).map(|(old, new)| old.digest == new.digest);
+        match (is_remembered, is_receipted) {
+            (Some(false) | None, Some(false)) | (Some(false), None) => Leniency::Nothing,
+            // No provider fills in Cluster API's own kinds.
+            _ if self.target.kind.group == group::CORE => Leniency::Empties,
+            _ => Leniency::EmptiesAndDefaults,
+        }
+    }
+
+    fn claims(&self, live: &Value, result: &Value, leniency: Leniency) -> Vec<Claim> {
+        let notes = [Receipt::ANNOTATION, annotation::DRY_RUN];
+        let [live, result] = [live, result].map(|object| {
+            let mut object = object.clone();
+            notes
+                .iter()
+                .for_each(|key| Path::of(&["metadata", "annotations", key]).put(&mut object, Value::Null));
+            object
+        });
+        let differences = fields::differences(&live, &result, self.target.manager, leniency);
+        let restores = leniency != Leniency::Nothing;
+        differences
+            .into_iter()
+            .map(|found| Claim::in_apply(&self.target, found, &self.body, restores))
+            .collect()
+    }
+
+    /// Returns the new version.
+    async fn remove_lists(&self, mut patch: Value, version: &str) -> Result<String, WriteError> {
+        patch["metadata"]["resourceVersion"] = version.into();
+        let path =
+            format!("{}?fieldManager={UPDATE_MANAGER}", object_path(&self.target.kind, &self.target.key)?);
+        let result = self.request.store(Method::PATCH, &path, MERGE_PATCH, &patch).await;
+        METRICS.count_write("patch", &self.target.kind.name, super::label(&result));
+        match result? {
+            Written::Stored { version, .. } => Ok(version),
+            _ => Err(WriteError::Stale("the object is gone".to_owned())),
+        }
+    }
+
+    fn basis(&self, held: &Entry) -> u64 {
+        digest(&(self.intent, held.content))
+    }
+}
+
+fn namesake() -> WriteError {
+    WriteError::Stale("another object has this name".to_owned())
+}
