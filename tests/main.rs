@@ -9,6 +9,7 @@ mod control_plane;
 mod crds;
 mod describe;
 mod drain;
+mod fights;
 mod flags;
 mod health_check;
 mod kubeadm_config;

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::cluster::apply_cluster;
+use crate::fights::rival::{RIVAL, Rival};
 use crate::health_check::health_check;
 use crate::machine::hosted_cluster;
 use crate::machine_pool::{apply_pool, list, wait_for_size};
@@ -212,6 +213,13 @@ fn prometheus_follows_a_cluster_from_health_through_faults_to_deletion() {
     test.set_node_ready(&format!("Node/{}", test.node_name("a")), true);
     prometheus.wait_for_alerts(&[]);
 
+    let rival = Rival::rewriting(&test, &format!("Node/{}", test.node_name("a")), |node| {
+        node["metadata"]["annotations"]["cluster.x-k8s.io/cluster-name"] = "another".into();
+    });
+    prometheus
+        .wait(&format!(r#"capstan_field_conflict{{cluster_name="demo",kind="Node",manager="{RIVAL}"}}"#));
+    prometheus.wait_for_alerts(&["FieldConflict"]);
+
     // A kubeconfig that is about to expire, for a server that is not there.
     let signer = Authority::load(&authority(DAY * 365)).unwrap();
     let long_ago = Timestamp::now() - DAY * 360;
@@ -222,7 +230,12 @@ fn prometheus_follows_a_cluster_from_health_through_faults_to_deletion() {
         "HostedControlPlane/demo",
         json!({"conditions": [reported("Available", "False", "Down", "")]}),
     );
-    prometheus.wait_for_alerts(&["ClusterCertificateExpiring", "ClusterUnavailable", "ClusterUnreachable"]);
+    prometheus.wait_for_alerts(&[
+        "ClusterCertificateExpiring",
+        "ClusterUnavailable",
+        "ClusterUnreachable",
+        "FieldConflict",
+    ]);
     prometheus
         .wait(r#"ALERTS{alertname="CapstanClusterUnreachable",alertstate="pending",cluster_name="demo"}"#);
     prometheus.wait(r#"capstan_waiting_objects{reason="WorkloadCluster"}"#);
@@ -248,6 +261,7 @@ fn prometheus_follows_a_cluster_from_health_through_faults_to_deletion() {
     assert!(rules.iter().all(|rule| rule["health"] == "ok"), "{rules:#?}");
     assert_documented(&test.manager.get("/metrics").unwrap());
 
+    drop(rival);
     test.connect_workload("demo");
     test.delete("Cluster/demo");
     test.wait_gone("Cluster/demo");

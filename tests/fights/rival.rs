@@ -1,0 +1,145 @@
+//! Other writers: a provider's controller, and its mutating webhook.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan::api::{SignedDuration, Timestamp};
+use capstan::pki::{Algorithm, Authority, Subject};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
+use serde_json::{Value, json};
+
+use crate::support::provider::GROUP;
+use crate::support::{Test, eventually, management};
+
+/// The field manager of every rival.
+pub const RIVAL: &str = "rival-provider";
+
+/// Acts until it is dropped.
+pub struct Rival {
+    is_stopped: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Rival {
+    /// Reads the object again and again, edits it, and writes all of it back, changed or not.
+    pub fn rewriting(test: &Test, object: &str, edit: impl Fn(&mut Value) + Send + 'static) -> Self {
+        let path = test.path(object);
+        Self::repeating(move || {
+            let Ok(mut object) = management().get(&path) else { return };
+            edit(&mut object);
+            match management().request(
+                "PUT",
+                &format!("{path}?fieldManager={RIVAL}"),
+                "application/json",
+                &object,
+            ) {
+                Ok(_) | Err((404 | 409, _)) => {}
+                Err(refusal) => panic!("the rival's write was refused: {refusal:?}"),
+            }
+        })
+    }
+
+    /// Has this JSON patch applied to every InfraCluster that is written in the test's namespace.
+    pub fn mutating(test: &Test, patch: Value) -> Self {
+        let (algorithm, lifetime, now) =
+            (Algorithm::EcdsaP256, SignedDuration::from_hours(24), Timestamp::now());
+        let ca = Authority::generate("test", algorithm, lifetime, now).unwrap();
+        let subject = Subject::Server { name: "hook", hosts: &["127.0.0.1"] };
+        let pair = Authority::load(&ca).unwrap().issue(subject, algorithm, lifetime, now).unwrap();
+        let chain = vec![CertificateDer::from_pem_slice(pair.certificate.as_bytes()).unwrap()];
+        let key = PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).unwrap();
+        let config =
+            Arc::new(ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap());
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let url = format!("https://{}", listener.local_addr().unwrap());
+        let rival = Self::repeating(move || {
+            let Ok((socket, _)) = listener.accept() else { return };
+            let stream = StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), socket);
+            let patch = patch.clone();
+            thread::spawn(move || answer(stream, &patch));
+        });
+        test.apply(json!({
+            "apiVersion": "admissionregistration.k8s.io/v1",
+            "kind": "MutatingWebhookConfiguration",
+            "metadata": {"name": format!("{}-rival", test.namespace)},
+            "webhooks": [{
+                "name": "rival.example.com",
+                "admissionReviewVersions": ["v1"],
+                "sideEffects": "None",
+                "clientConfig": {"url": url, "caBundle": BASE64_STANDARD.encode(&ca.certificate)},
+                "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": test.namespace}},
+                "rules": [{"apiGroups": [GROUP], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"], "resources": ["infraclusters"]}],
+            }],
+        }));
+        let (path, spec) = (test.path("InfraCluster/probe"), json!({"ports": [{}]}));
+        let probe = json!({"apiVersion": format!("{GROUP}/v1"), "kind": "InfraCluster", "spec": spec});
+        eventually(|| {
+            let path = format!("{path}?dryRun=All&fieldManager=test");
+            let reply = management().request("PATCH", &path, "application/apply-patch+yaml", &probe);
+            matches!(&reply, Ok(object) if object["spec"] != spec)
+                .then_some(())
+                .ok_or(format!("the webhook: {reply:?}"))
+        });
+        rival
+    }
+
+    fn repeating(act: impl Fn() + Send + 'static) -> Self {
+        let is_stopped = Arc::new(AtomicBool::new(false));
+        let flag = is_stopped.clone();
+        let thread = thread::spawn(move || {
+            while !flag.load(Ordering::Relaxed) {
+                act();
+                thread::sleep(Duration::from_millis(100));
+            }
+        });
+        Self { is_stopped, thread: Some(thread) }
+    }
+}
+
+impl Drop for Rival {
+    fn drop(&mut self) {
+        self.is_stopped.store(true, Ordering::Relaxed);
+        let ending = self.thread.take().unwrap().join();
+        assert!(ending.is_ok() || thread::panicking(), "the rival failed");
+    }
+}
+
+fn answer(stream: impl Read + Write, patch: &Value) -> Option<()> {
+    let mut stream = BufReader::new(stream);
+    let head: Vec<String> =
+        (&mut stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let length = head.iter().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok())?;
+    let review: Value = serde_json::from_reader((&mut stream).take(length)).ok()?;
+    let patch = BASE64_STANDARD.encode(patch.to_string());
+    let response =
+        json!({"uid": review["request"]["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch});
+    let body = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+        .to_string();
+    let head = format!(
+        "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: {}",
+        body.len()
+    );
+    stream.get_mut().write_all(format!("{head}\r\n\r\n{body}").as_bytes()).ok()
+}
+
+/// What a round trip through Go types does. A struct stays when it is empty, so the maps that go are named.
+pub fn drop_empties(value: &mut Value, maps: &[&str]) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|name, value| {
+                *value != json!([]) && !(*value == json!({}) && maps.contains(&name.as_str()))
+            });
+            fields.values_mut().for_each(|value| drop_empties(value, maps));
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| drop_empties(item, maps)),
+        _ => {}
+    }
+}
