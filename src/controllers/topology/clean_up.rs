@@ -1,6 +1,7 @@
 //! What a topology made, and no longer needs.
 
-use super::observe::{Change, Held, is_owned};
+use super::observe::{Change, Held};
+use super::reader::is_owned;
 use crate::api::cluster_class::Purpose;
 use crate::api::names::{annotation, label};
 use crate::api::topology::Topology;

@@ -7,6 +7,7 @@ mod clean_up;
 mod comparison;
 mod observe;
 mod plan;
+mod reader;
 mod versions;
 
 use std::num::NonZeroU16;

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::observe::{Held, Obstacle, Pace, only};
+use super::observe::{Held, Obstacle, Pace};
+use super::reader::only;
 use crate::api::names::{annotation, condition, label};
 use crate::api::topology::Topology;
 use crate::api::{Cluster, ClusterClass, Machine, MetaExt, version};
