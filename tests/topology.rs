@@ -349,3 +349,39 @@ fn a_class_serves_clusters_in_another_namespace() {
     test.finish();
     home.finish();
 }
+
+#[test]
+fn workers_upgrade_in_order_as_many_at_a_time_as_allowed_and_up_to_a_hold() {
+    let test = Test::start(CONTROLLERS);
+    test.apply(class(&test));
+    let names = ["a", "b", "c", "held", "last"];
+    let mut cluster = cluster(&names);
+    cluster["metadata"]["annotations"] = json!({annotation::UPGRADE_CONCURRENCY: "2"});
+    cluster["spec"]["topology"]["workers"]["machineDeployments"][3]["metadata"] =
+        json!({"annotations": {annotation::HOLD_UPGRADE_SEQUENCE: ""}});
+    test.apply(cluster);
+    bring_up(&test, 5);
+    let upgraded = || {
+        let is_upgraded = |name: &&str| {
+            test.get(&deployment(&test, name))["spec"]["template"]["spec"]["version"] == "v1.34.3"
+        };
+        Vec::from_iter(names.into_iter().filter(is_upgraded))
+    };
+
+    edit_topology(&test, json!({"version": "v1.34.3"}));
+    let control_plane = referent(&test, "controlPlaneRef");
+    test.wait_field(&control_plane, "/spec/version", "v1.34.3");
+    test.patch_status(&control_plane, json!({"version": "v1.34.3"}));
+    wait_for_message(&test, "MachineDeployment b is upgrading");
+    test.settle();
+    assert_eq!(upgraded(), ["a", "b"]);
+    test.provision_until(CLUSTER, |it| {
+        condition(it, RECONCILED)["reason"] == "MachineDeploymentsUpgradeDeferred"
+    });
+    assert_eq!(upgraded(), ["a", "b", "c"]);
+
+    edit_topology(&test, json!({"workers": self::cluster(&names)["spec"]["topology"]["workers"]}));
+    settle_workers(&test, 5);
+    assert_eq!(upgraded(), names);
+    test.finish();
+}

@@ -175,7 +175,7 @@ pub struct Comparison {
 #[derive(Debug, PartialEq)]
 pub enum Unbuilt {
     /// Only the API server can tell. Build again with the [`Comparison`].
-    NeedsComparison(Wanted),
+    NeedsComparison(Box<Wanted>),
     Invalid(String),
 }
 
@@ -234,7 +234,7 @@ impl Blueprint<'_> {
         question.intent["metadata"]["name"] = current.name.as_str().into();
         match comparisons.iter().find(|answer| answer.wanted == question) {
             Some(answer) => Ok(if answer.is_same { current.name.clone() } else { fresh }),
-            None => Err(Unbuilt::NeedsComparison(question)),
+            None => Err(Unbuilt::NeedsComparison(question.into())),
         }
     }
 

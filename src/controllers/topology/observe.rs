@@ -7,8 +7,8 @@ use super::reader::Reader;
 use super::{clean_up, versions};
 use crate::api::topology::Topology;
 use crate::api::{
-    Cluster, ClusterClass, Key, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MachineSet, MetaExt,
-    ObjectMeta, ObjectRef, Timestamp,
+    Cluster, ClusterClass, Key, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MachineSet,
+    MetaExt, ObjectMeta, ObjectRef, Timestamp,
 };
 use crate::contract::{Provided, Unusable, Whole};
 use crate::runtime::{Hold, Index, View, WaitingFor};

@@ -9,7 +9,9 @@ use super::comparison;
 use super::observe::{Change, Held, Obstacle, Pace};
 use super::plan::is_creating;
 use crate::api::names::label;
-use crate::api::{Cluster, ClusterClass, Key, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource, TemplateRef};
+use crate::api::{
+    Cluster, ClusterClass, Key, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource, TemplateRef,
+};
 use crate::contract::{self, Provided, ProviderKind, Referent, Whole};
 use crate::controllers::provided;
 use crate::runtime::View;
@@ -161,8 +163,8 @@ impl Reader<'_> {
                 Ok(unit) => return Ok(unit),
                 Err(Unbuilt::Invalid(message)) => return Err(message.into()),
                 Err(Unbuilt::NeedsComparison(wanted)) => {
-                    let live = self.change(wanted.clone()).await?.live.filter(|_| !is_held);
-                    comparisons.push(comparison::compare(self.view, wanted, live.as_ref()).await?);
+                    let live = self.change((*wanted).clone()).await?.live.filter(|_| !is_held);
+                    comparisons.push(comparison::compare(self.view, *wanted, live.as_ref()).await?);
                 }
             }
         }

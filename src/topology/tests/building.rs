@@ -281,6 +281,7 @@ fn a_template_is_replaced_only_when_a_comparison_says_that_it_differs() {
 
     case = case.patch("HostTemplate", add("size", json!({"variable": "proxy"})));
     let Err(Unbuilt::NeedsComparison(wanted)) = case.build(DEPLOYMENT) else { panic!("nothing is asked") };
+    let wanted = *wanted;
     assert_eq!(wanted.name(), before.parts[&Part::Hosts].name());
     for is_same in [true, false] {
         case.comparisons = vec![Comparison { wanted: wanted.clone(), is_same }];
