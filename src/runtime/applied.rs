@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use super::fields::{Receipt, selects};
 use super::wake::digest;
+use crate::api::names::field_manager;
 use crate::api::{ObjectMeta, TemplateMeta};
 
 #[derive(Clone, Debug)]
@@ -18,6 +19,9 @@ pub(super) struct Applied {
     /// The fields that the manager owns, with their values.
     pub owned: u64,
     pub last: Option<Recall>,
+    /// Whether another manager has taken over a list that was declared. `owned` then proves nothing: an intent that
+    /// equals it has dropped the list, which is still there.
+    has_lost_list: bool,
     keys: Box<[u64]>,
 }
 
@@ -61,10 +65,14 @@ impl Declared {
 impl Applied {
     pub(super) fn all(managed_fields: &Value, object: &Value) -> Vec<Self> {
         let records = managed_fields.as_array().into_iter().flatten();
+        let receipt = Receipt::on(object);
         records
             .filter(|record| record["operation"] == "Apply" && record["subresource"].is_null())
             .map(|record| {
-                Self::of(record["manager"].as_str().unwrap_or_default(), &cut(object, &record["fieldsV1"]))
+                let owned = cut(object, &record["fieldsV1"]);
+                let has_lost_list = record["manager"] == field_manager::TOPOLOGY
+                    && receipt.as_ref().is_some_and(|receipt| receipt.has_lost_list(object, &owned));
+                Self { has_lost_list, ..Self::of(record["manager"].as_str().unwrap_or_default(), &owned) }
             })
             .collect()
     }
@@ -73,7 +81,13 @@ impl Applied {
         let keys = ["labels", "annotations"].into_iter().flat_map(|map| {
             owned["metadata"][map].as_object().into_iter().flatten().map(move |(key, _)| digest(&(map, key)))
         });
-        Self { manager: digest(&manager), owned: intent_digest(owned), last: None, keys: keys.collect() }
+        Self {
+            manager: digest(&manager),
+            owned: intent_digest(owned),
+            last: None,
+            has_lost_list: false,
+            keys: keys.collect(),
+        }
     }
 
     /// Takes over what was known of an earlier version. A field that a provider has dropped or taken over is not part
@@ -84,7 +98,7 @@ impl Applied {
     }
 
     pub(super) fn is(&self, intent: u64) -> bool {
-        self.owned == intent || self.last.is_some_and(|last| last.is_in_force && last.intent == intent)
+        self.owns(intent) || self.last.is_some_and(|last| last.is_in_force && last.intent == intent)
     }
 
     /// Whether the latest intent is known to be in force.
@@ -94,7 +108,11 @@ impl Applied {
 
     /// Whether the manager owns every field of the latest intent.
     pub(super) fn owns_all(&self) -> bool {
-        self.last.is_some_and(|last| last.intent == self.owned)
+        self.last.is_some_and(|last| self.owns(last.intent))
+    }
+
+    fn owns(&self, intent: u64) -> bool {
+        self.owned == intent && !self.has_lost_list
     }
 }
 

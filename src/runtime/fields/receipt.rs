@@ -52,31 +52,38 @@ impl Receipt {
         super::annotate(body, Self::ANNOTATION, &json!(self).to_string());
     }
 
+    /// Whether `object` has a list that was declared and is not among the fields that its applier still owns.
+    pub fn has_lost_list(&self, object: &Value, owned: &Value) -> bool {
+        self.lists
+            .iter()
+            .map(|names| in_spec(names))
+            .any(|path| path.get(owned).is_null() && path.get(object).is_array())
+    }
+
     /// A merge patch for the lists that `intent` has dropped and that an apply cannot remove, because another manager
-    /// has taken them over. It also strikes them from the receipt, so that none is removed twice. One that
-    /// was `contested` is left to the winner.
+    /// has taken them over. One that was `contested` is left to the winner. The patch also strikes them from the
+    /// receipt, so that none is removed twice.
     pub fn removal(&self, manager: &str, live: &Value, intent: &Value, contested: &[Path]) -> Option<Value> {
-        let is_stranded = |names: &&Vec<String>| {
-            let path = Path::of(&[&["spec".to_owned()], &names[..]].concat());
+        let is_stranded = |names: &Vec<String>| {
+            let path = in_spec(names);
             let managers: Vec<&Value> = owners(live, &path).map(|record| &record["manager"]).collect();
             path.get(intent).is_null()
                 && path.get(live).is_array()
-                && !contested.contains(&path)
                 && !managers.is_empty()
                 && managers.iter().all(|owner| *owner != manager)
         };
-        let (stranded, kept): (Vec<&Vec<String>>, Vec<&Vec<String>>) =
-            self.lists.iter().partition(is_stranded);
-        if stranded.is_empty() {
-            return None;
-        }
+        let (stranded, lists): (Vec<Vec<String>>, Vec<Vec<String>>) =
+            self.lists.iter().cloned().partition(is_stranded);
         let mut patch = json!({});
-        for names in stranded {
+        for names in stranded.iter().filter(|names| !contested.contains(&in_spec(names))) {
             // Every parent is an object in `live`, so no path here leads through another.
             *names.iter().fold(&mut patch["spec"], |parent, name| &mut parent[name]) = Value::Null;
         }
-        Self { digest: self.digest.clone(), lists: kept.into_iter().cloned().collect() }
-            .attach_to(&mut patch);
-        Some(patch)
+        Self { digest: self.digest.clone(), lists }.attach_to(&mut patch);
+        (!stranded.is_empty()).then_some(patch)
     }
+}
+
+fn in_spec(names: &[String]) -> Path {
+    Path::of(&[&["spec".to_owned()], names].concat())
 }
