@@ -126,6 +126,43 @@ fn defaults_inside_an_atomic_list_cause_no_write_and_its_keys_can_still_be_remov
     // By now the provider is the list's only owner.
     edit_template(&test, INFRASTRUCTURE, json!({"ports": null}));
     test.wait_field(&infrastructure, "/spec", json!({"from": "base"}));
+
+    edit_template(&test, INFRASTRUCTURE, json!({"ports": [{"port": 2}]}));
+    test.wait_field(&infrastructure, "/spec/ports/0/protocol", "TCP");
+    test.manager.kill();
+    edit_template(&test, INFRASTRUCTURE, json!({"ports": null}));
+    test.manager.start();
+    test.wait_field(&infrastructure, "/spec", json!({"from": "base"}));
+    test.finish();
+}
+
+#[test]
+fn a_contested_list_that_is_no_longer_declared_is_left_to_the_winner() {
+    let mut test = Test::start(CONTROLLERS);
+    let infrastructure = running(&test, json!({"ports": [{"port": 1}]}));
+    let rival =
+        Rival::rewriting(&test, &infrastructure, |object| object["spec"]["ports"] = json!([{"port": 2}]));
+    test.wait_condition(CLUSTER, CONFLICT, "True");
+    drop(rival);
+    edit_template(&test, INFRASTRUCTURE, json!({"ports": null}));
+    test.wait_condition(CLUSTER, CONFLICT, "False");
+    test.assert_quiet();
+    assert_eq!(test.get(&infrastructure)["spec"]["ports"], json!([{"port": 2}]));
+    test.finish();
+}
+
+#[test]
+fn an_object_that_is_taken_over_with_its_providers_changes_gets_no_write() {
+    let mut test = Test::start(CONTROLLERS);
+    let infrastructure = running(&test, json!({"args": [], "ports": [{"port": 1}]}));
+    test.manager.kill();
+    // Upstream applies under the same name, and leaves no receipt.
+    let spec = json!({"args": null, "ports": [{"port": 1, "protocol": "TCP"}]});
+    let annotations = json!({"capstan.cluster.x-k8s.io/applied": null});
+    test.patch(&infrastructure, json!({"metadata": {"annotations": annotations}, "spec": spec}));
+    test.manager.start();
+    test.settle();
+    assert_eq!((writes_to(&test, &infrastructure), dry_runs(&test).len()), (1, 1));
     test.finish();
 }
 
@@ -284,7 +321,9 @@ fn a_contested_field_of_a_machine_template_is_not_retried() {
         test.wait_field(&deployment, "/spec/replicas", 2)["spec"]["template"]["spec"]["failureDomain"],
         "south"
     );
-    test.delete(CLUSTER);
-    test.wait_gone(CLUSTER);
+
+    cluster["spec"]["topology"]["workers"]["machineDeployments"][0]["failureDomain"] = "west".into();
+    test.apply(&cluster);
+    test.wait_field(&deployment, "/spec/template/spec/failureDomain", "west");
     test.finish();
 }

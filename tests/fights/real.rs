@@ -6,7 +6,7 @@ use super::rival::{RIVAL, Rival, drop_empties};
 use super::{CONFLICT, conflict_events, edit_template, fleet, writes_to};
 use crate::conformance::corpus;
 use crate::support::{Test, condition, management};
-use crate::topology::{CLUSTER, CONTROLLERS, class, cluster, referent};
+use crate::topology::{CLASS, CLUSTER, CONTROLLERS, class, cluster, referent};
 
 const HOSTS: &str = "KubevirtMachineTemplate";
 const KUBEVIRT: &str = "infrastructure.cluster.x-k8s.io/v1alpha1";
@@ -94,6 +94,14 @@ impl Site {
         })
     }
 
+    /// KubeVirt's templates are immutable, so the class gets another.
+    fn declare_infrastructure(&self, spec: Value) {
+        let (kind, spec) = ("KubevirtClusterTemplate", json!({"template": {"spec": spec}}));
+        self.test
+            .apply(json!({"apiVersion": KUBEVIRT, "kind": kind, "metadata": {"name": "next"}, "spec": spec}));
+        self.test.patch(CLASS, json!({"spec": {"infrastructure": {"templateRef": {"name": "next"}}}}));
+    }
+
     fn assert_conflict_is_reported_once(&self) {
         let object = self.infrastructure.replace('/', " ");
         let message =
@@ -142,8 +150,10 @@ mod conformance {
         site.assert_conflict_is_reported_once();
         drop(kubevirt);
 
-        let service = json!({"controlPlaneServiceTemplate": {"spec": {"type": "NodePort"}}});
-        edit_template(test, "KubevirtClusterTemplate/base", service);
+        site.declare_infrastructure(json!({
+            "sshKeys": {"dataSecretName": "public-key"},
+            "controlPlaneServiceTemplate": {"spec": {"type": "NodePort"}},
+        }));
         let edited =
             test.wait_field(infrastructure, "/spec/controlPlaneServiceTemplate/spec/type", "NodePort");
         let keys = &edited["spec"]["sshKeys"];
@@ -171,7 +181,7 @@ mod long {
         assert!(writes.iter().sum::<usize>() <= 10, "{:#?}", site.test.writes());
         site.assert_conflict_is_reported_once();
 
-        edit_template(&site.test, "KubevirtClusterTemplate/base", json!({"sshKeys": null}));
+        site.declare_infrastructure(json!({}));
         site.test.wait_condition(CLUSTER, CONFLICT, "False");
         drop(rivals);
         site.finish();

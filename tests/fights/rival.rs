@@ -10,6 +10,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use capstan::api::{SignedDuration, Timestamp};
 use capstan::pki::{Algorithm, Authority, Subject};
+use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
@@ -55,8 +56,9 @@ impl Rival {
         let pair = Authority::load(&ca).unwrap().issue(subject, algorithm, lifetime, now).unwrap();
         let chain = vec![CertificateDer::from_pem_slice(pair.certificate.as_bytes()).unwrap()];
         let key = PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).unwrap();
-        let config =
-            Arc::new(ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap());
+        let tls = ServerConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions();
+        let config = Arc::new(tls.unwrap().with_no_client_auth().with_single_cert(chain, key).unwrap());
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         listener.set_nonblocking(true).unwrap();
         let url = format!("https://{}", listener.local_addr().unwrap());
@@ -80,7 +82,7 @@ impl Rival {
             }],
         }));
         let (path, spec) = (test.path("InfraCluster/probe"), json!({"ports": [{}]}));
-        let probe = json!({"apiVersion": format!("{GROUP}/v1"), "kind": "InfraCluster", "spec": spec});
+        let probe = json!({"apiVersion": format!("{GROUP}/v1"), "kind": "InfraCluster", "metadata": {"name": "probe"}, "spec": spec});
         eventually(|| {
             let path = format!("{path}?dryRun=All&fieldManager=test");
             let reply = management().request("PATCH", &path, "application/apply-patch+yaml", &probe);
