@@ -1,7 +1,26 @@
-//! Go templates.
+//! Go's `text/template`, with sprig's deterministic functions.
+//!
+//! Output becomes the spec of a machine template, so one byte of difference from Go replaces Machines. Hence
+//! Go's quirks are kept, and what cannot be done exactly is refused. `docs/templates.md` has the list.
+//!
+//! Errors may quote the template, but never the data, which can be secret.
 
-use gtmpl_ng::Context;
+mod format;
+mod functions;
+mod limits;
+mod number;
+mod run;
+mod syntax;
+#[cfg(test)]
+mod tests;
+mod text;
+mod value;
+mod yaml;
+
 use serde_json::Value;
+
+/// The error is a cause. Whoever knows the line adds it.
+type Result<T> = std::result::Result<T, String>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
@@ -9,37 +28,28 @@ pub enum Dialect {
     Patch,
     /// With Go's own functions alone. A missing key is an error.
     Name,
+    /// With Go's own functions alone. A missing key is no error.
+    File,
 }
 
-pub struct Template(gtmpl_ng::Template);
+pub struct Template {
+    definitions: syntax::Definitions,
+    dialect: Dialect,
+}
 
 impl Template {
-    pub fn parse(text: &str, _dialect: Dialect) -> Result<Self, String> {
-        let mut template = gtmpl_ng::Template::default();
-        template.parse(text).map_err(|error| error.to_string())?;
-        Ok(Self(template))
+    pub fn parse(text: &str, dialect: Dialect) -> Result<Self> {
+        Ok(Self { definitions: syntax::parse(text, dialect)?, dialect })
     }
 
-    pub fn render(&self, data: &Value) -> Result<String, String> {
-        self.0.render(&Context::from(convert(data))).map_err(|error| error.to_string())
+    /// Every number in `data` reaches the template as a `float64`.
+    pub fn render(&self, data: &Value) -> Result<String> {
+        let output = run::render(&self.definitions, self.dialect, value::Value::from_json(data)?)?;
+        String::from_utf8(output).map_err(|_| "its output is not UTF-8".to_owned())
     }
 
-    /// The output, read as YAML.
-    pub fn value(&self, data: &Value) -> Result<Value, String> {
-        serde_saphyr::from_str(&self.render(data)?).map_err(|_| "its output is not YAML".to_owned())
-    }
-}
-
-fn convert(value: &Value) -> gtmpl_ng::Value {
-    match value {
-        Value::Null => gtmpl_ng::Value::Nil,
-        Value::Bool(flag) => (*flag).into(),
-        Value::Number(number) => number.as_f64().unwrap_or_default().into(),
-        Value::String(text) => text.as_str().into(),
-        Value::Array(items) => items.iter().map(convert).collect::<Vec<_>>().into(),
-        Value::Object(fields) => {
-            let fields = fields.iter().map(|(name, value)| (name.clone(), convert(value)));
-            fields.collect::<std::collections::HashMap<_, _>>().into()
-        }
+    /// The output, read as YAML the way Kubernetes reads it.
+    pub fn value(&self, data: &Value) -> Result<Value> {
+        yaml::read(&self.render(data)?)
     }
 }

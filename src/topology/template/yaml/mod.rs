@@ -1,0 +1,184 @@
+//! Reads a template's output as Kubernetes' `sigs.k8s.io/yaml` does.
+
+mod dialect;
+mod scalar;
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value};
+use serde_saphyr::granit_parser::{self, Event, Parser, Span, StrInput, StructureStyle};
+
+use super::Result;
+use super::limits::{Budget, check_nesting};
+use scalar::Scalar;
+
+/// The first document.
+pub fn read(text: &str) -> Result<Value> {
+    let options = granit_parser::options! {
+        block_scalar_eof_without_line_feed: true,
+        bom_inside_document_as_content: true,
+        emit_anchor_events: true,
+        emit_comments: false,
+    };
+    let mut reader = Reader {
+        events: Parser::new_from_str_with_options(text, options),
+        dialect: dialect::Checker::new(text),
+        anchors: HashMap::new(),
+        budget: Budget::default(),
+        line: 1,
+    };
+    reader.document().map_err(|cause| format!("line {} of its output: {cause}", reader.line))
+}
+
+/// The parser's own messages quote the text.
+const INVALID: &str = "invalid YAML";
+/// Each byte of a copied string is one step more.
+const STEPS_PER_COPY: usize = 10;
+
+#[derive(Clone)]
+enum Node {
+    /// Not yet JSON, as a key is converted differently from a value.
+    Scalar(Scalar),
+    Collection(Value),
+}
+
+impl Node {
+    fn into_json(self) -> Result<Value> {
+        match self {
+            Self::Scalar(scalar) => scalar.into_json(),
+            Self::Collection(json) => Ok(json),
+        }
+    }
+}
+
+struct Reader<'a> {
+    events: Parser<'a, StrInput<'a>>,
+    dialect: dialect::Checker<'a>,
+    anchors: HashMap<usize, Node>,
+    /// Pays for the copies that anchors and aliases make.
+    budget: Budget,
+    line: usize,
+}
+
+impl<'a> Reader<'a> {
+    fn next(&mut self) -> Result<Event<'a>> {
+        let (event, span): (Event, Span) = self.events.next_event().ok_or(INVALID)?.map_err(|error| {
+            self.line = error.marker().line();
+            INVALID
+        })?;
+        self.line = span.start.line();
+        self.dialect.check(&event, span)?;
+        if matches!(event, Event::Anchor(..)) { self.next() } else { Ok(event) }
+    }
+
+    fn document(&mut self) -> Result<Value> {
+        self.dialect.check_characters().map_err(|(line, cause)| {
+            self.line = line;
+            cause
+        })?;
+        loop {
+            match self.next()? {
+                Event::StreamStart | Event::DocumentStart(..) => {}
+                Event::StreamEnd => return Ok(Value::Null),
+                event => return self.top_node(event),
+            }
+        }
+    }
+
+    /// Go drops without a word what is indented less than the top collection's first line, and all after it.
+    fn top_node(&mut self, event: Event) -> Result<Value> {
+        let is_indented = matches!(
+            event,
+            Event::MappingStart(StructureStyle::Block, ..) | Event::SequenceStart(StructureStyle::Block, ..)
+        );
+        let json = self.node(event, 0)?.into_json()?;
+        if !is_indented {
+            self.next()?;
+        }
+        Ok(json)
+    }
+
+    fn node(&mut self, event: Event, depth: usize) -> Result<Node> {
+        check_nesting(depth)?;
+        let anchor = event.anchor_id();
+        let node = match event {
+            Event::Scalar(text, style, _, tag) => Node::Scalar(Scalar::read(&text, style, tag.as_deref())?),
+            Event::SequenceStart(..) => Node::Collection(self.sequence(depth)?),
+            Event::MappingStart(..) => Node::Collection(self.mapping(depth)?),
+            Event::Alias(anchor) => {
+                return self.copy(self.anchors.get(&anchor).ok_or("an anchor contains itself")?, depth);
+            }
+            _ => return Err(INVALID.into()),
+        };
+        if let Some(anchor) = anchor {
+            self.anchors.insert(anchor, self.copy(&node, depth)?);
+        }
+        Ok(node)
+    }
+
+    fn copy(&self, node: &Node, depth: usize) -> Result<Node> {
+        match node {
+            Node::Scalar(Scalar::String(text)) => self.pay(text.len(), depth)?,
+            Node::Scalar(_) => self.pay(0, depth)?,
+            Node::Collection(json) => self.pay_for_all(json, depth)?,
+        }
+        Ok(node.clone())
+    }
+
+    fn pay(&self, bytes: usize, depth: usize) -> Result<()> {
+        check_nesting(depth)?;
+        self.budget.spend(STEPS_PER_COPY + bytes).map_err(|_| "anchors and aliases exceed the limit".into())
+    }
+
+    fn pay_for_all(&self, json: &Value, depth: usize) -> Result<()> {
+        self.pay(json.as_str().map_or(0, str::len), depth)?;
+        match json {
+            Value::Array(items) => items.iter().try_for_each(|item| self.pay_for_all(item, depth + 1)),
+            Value::Object(fields) => fields.iter().try_for_each(|(key, value)| {
+                self.pay(key.len(), depth)?;
+                self.pay_for_all(value, depth + 1)
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    fn sequence(&mut self, depth: usize) -> Result<Value> {
+        let mut items = Vec::new();
+        loop {
+            match self.next()? {
+                Event::SequenceEnd => return Ok(Value::Array(items)),
+                event => items.push(self.node(event, depth + 1)?.into_json()?),
+            }
+        }
+    }
+
+    /// The last of two equal keys wins, and `<<` overwrites the keys before it.
+    fn mapping(&mut self, depth: usize) -> Result<Value> {
+        let mut fields = Map::new();
+        loop {
+            let event = self.next()?;
+            if event == Event::MappingEnd {
+                return Ok(Value::Object(fields));
+            }
+            let is_merge = scalar::is_merge(&event);
+            let Node::Scalar(key) = self.node(event, depth + 1)? else {
+                return Err("a key must be a scalar".into());
+            };
+            let event = self.next()?;
+            let is_alias = event.is_alias();
+            match self.node(event, depth + 1)?.into_json()? {
+                value if !is_merge => drop(fields.insert(key.into_key()?, value)),
+                Value::Array(sources) if !is_alias => {
+                    sources.into_iter().rev().try_for_each(|source| merge(&mut fields, source))?;
+                }
+                source => merge(&mut fields, source)?,
+            }
+        }
+    }
+}
+
+fn merge(fields: &mut Map<String, Value>, source: Value) -> Result<()> {
+    let Value::Object(source) = source else { return Err("\"<<\" takes a mapping or a list of them".into()) };
+    fields.extend(source);
+    Ok(())
+}
