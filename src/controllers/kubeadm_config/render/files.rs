@@ -1,17 +1,12 @@
 //! cloud-init's `write_files`.
 
-use std::collections::HashMap;
-
 use base64::prelude::{BASE64_STANDARD, Engine};
-use gtmpl_ng::{Context, Limits, Template};
 use serde_json::{Value, json};
 
 use super::{Error, Input, present};
 use crate::api::bootstrap::{ContentFormat, Encoding, File};
 use crate::pki::Purpose;
-
-/// No Secret holds more.
-const MAX_TEMPLATE_OUTPUT: usize = 1 << 20;
+use crate::topology::template::{Dialect, Template};
 
 pub fn owned_by_root(path: &str, permissions: &str, content: &str) -> Value {
     json!({"path": path, "owner": "root:root", "permissions": permissions, "content": content})
@@ -89,14 +84,12 @@ fn content(file: &File, input: &Input) -> Result<(String, Option<Encoding>), Err
 }
 
 /// `.controlPlane` is absent when its version is unknown, so that a template can test for it.
-fn expand(text: &str, control_plane_version: Option<&str>) -> Result<String, gtmpl_ng::TemplateError> {
-    let map = |entry: Option<(&str, gtmpl_ng::Value)>| {
-        let entries: HashMap<_, _> = entry.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
-        gtmpl_ng::Value::from(entries)
+fn expand(text: &str, control_plane_version: Option<&str>) -> Result<String, String> {
+    let data = match control_plane_version {
+        Some(version) => {
+            json!({"controlPlane": {"version": format!("v{}", version.trim_start_matches('v'))}})
+        }
+        None => json!({}),
     };
-    let control_plane = control_plane_version
-        .map(|version| map(Some(("version", format!("v{}", version.trim_start_matches('v')).into()))));
-    let mut template = Template::with_limits(Limits::default().with_output_bytes(MAX_TEMPLATE_OUTPUT));
-    template.parse(text)?;
-    Ok(template.render(&Context::from(map(control_plane.map(|value| ("controlPlane", value)))))?)
+    Template::parse(text, Dialect::File)?.render(&data)
 }
