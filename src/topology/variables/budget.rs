@@ -1,0 +1,43 @@
+//! The limit on the work for one Cluster or one class. It counts steps, not time, so a busy host changes no verdict.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde_json::Value;
+
+pub(super) const MAX_STEPS: u64 = 2_000_000;
+const BYTES_PER_STEP: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Budget {
+    spent: AtomicU64,
+}
+
+impl Budget {
+    /// Whether the work may go ahead. After one refusal, none may.
+    #[must_use]
+    pub(super) fn affords(&self, steps: u64) -> bool {
+        // The cap keeps the sum from wrapping.
+        self.spent.fetch_add(steps.min(MAX_STEPS + 1), Ordering::Relaxed);
+        !self.is_spent()
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.spent.load(Ordering::Relaxed) > MAX_STEPS
+    }
+}
+
+pub(super) fn of_bytes(length: usize) -> u64 {
+    1 + (length / BYTES_PER_STEP) as u64
+}
+
+/// The steps to copy or compare it.
+pub(super) fn of_value(value: &Value) -> u64 {
+    match value {
+        Value::String(text) => of_bytes(text.len()),
+        Value::Array(items) => 1 + items.iter().map(of_value).sum::<u64>(),
+        Value::Object(fields) => {
+            1 + fields.iter().map(|(name, field)| of_bytes(name.len()) + of_value(field)).sum::<u64>()
+        }
+        _ => 1,
+    }
+}

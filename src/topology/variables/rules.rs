@@ -1,0 +1,98 @@
+//! Applies the rules under `x-kubernetes-validations`.
+
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::runtime::{Handle, RuntimeFlavor};
+
+use super::cel::{Engine, Subject};
+use super::report::Report;
+use super::{field_schema, items};
+use crate::api::variable::ValidationRule;
+
+pub(super) const KEYWORD: &str = "x-kubernetes-validations";
+
+/// CEL's parser recurses once for each operator, before any limit of ours applies. Only what is used takes memory.
+const STACK_BYTES: usize = 256 << 20;
+
+pub(super) fn are_in(schema: &Value) -> bool {
+    let mut properties = schema["properties"].as_object().into_iter().flat_map(|all| all.values());
+    schema.is_object()
+        && (!items(&schema[KEYWORD]).is_empty()
+            || properties.any(are_in)
+            || are_in(&schema["items"])
+            || are_in(&schema["additionalProperties"]))
+}
+
+/// Work that has rules gets a deep stack, and the caller's other tasks move to another thread meanwhile.
+pub(super) fn with_room<T: Send>(has_rules: bool, work: impl Fn() -> T + Sync) -> T {
+    if !has_rules {
+        return work();
+    }
+    let apart = || {
+        std::thread::scope(|scope| {
+            match std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, &work) {
+                Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+                Err(error) => {
+                    std::panic::resume_unwind(Box::new(format!("no thread for the rules: {error}")))
+                }
+            }
+        })
+    };
+    match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+        Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(apart),
+        _ => apart(),
+    }
+}
+
+pub(super) fn check(value: &Value, previous: Option<&Value>, schema: &Value, report: &mut Report) {
+    if value.is_null() || !schema.is_object() || report.budget.is_spent() {
+        return;
+    }
+    let rules = items(&schema[KEYWORD]);
+    if !rules.is_empty() {
+        let engine = report.engine();
+        let Some(subject) = engine.subject(value, previous, schema) else { return };
+        for rule in rules {
+            match ValidationRule::deserialize(rule) {
+                Ok(rule) => apply(&rule, &engine, &subject, value, report),
+                Err(_) => report.invalid(value, "has a rule that cannot be read: correct the class"),
+            }
+        }
+    }
+    for (name, field) in value.as_object().into_iter().flatten() {
+        let Some(inner) = field_schema(schema, name) else { continue };
+        let previous = previous.and_then(|previous| previous.get(name));
+        report.at_member(schema, name, |report| check(field, previous, inner, report));
+    }
+    // A variable's lists have no keys, so no item is known to be an earlier one.
+    for (index, item) in items(value).iter().enumerate() {
+        report.at_key(index, |report| check(item, None, &schema["items"], report));
+    }
+}
+
+fn apply(rule: &ValidationRule, engine: &Engine, subject: &Subject, value: &Value, report: &mut Report) {
+    let source = rule.rule.trim();
+    let program = match engine.compile(source) {
+        Ok(program) if program.uses_previous && !subject.has_previous => return,
+        Ok(program) => program,
+        Err(problem) => {
+            return report.invalid(value, format!("has a rule that {problem}: correct the class"));
+        }
+    };
+    match subject.holds(&program) {
+        Ok(true) => {}
+        Ok(false) => {
+            let computed =
+                rule.message_expression.as_ref().and_then(|it| subject.text(&*engine.compile(it).ok()?));
+            let message = (computed.into_iter().chain(rule.message.clone()))
+                .find(|message| !message.trim().is_empty())
+                .unwrap_or_else(|| format!("must satisfy {source}"));
+            report.at(rule.field_path.as_deref().unwrap_or_default(), |report| {
+                report.object(rule.reason.clone().unwrap_or_default(), value, message.trim());
+            });
+        }
+        Err(problem) => {
+            report.invalid(value, format!("cannot be checked, as {problem} in the rule {source}"))
+        }
+    }
+}
