@@ -4,6 +4,7 @@
 mod admission;
 mod chart;
 mod cluster;
+mod cluster_class;
 mod conformance;
 mod control_plane;
 mod crds;

@@ -1,0 +1,89 @@
+//! ClusterClass: owns the class's templates, so that they move and go with it, and reports what is wrong with it.
+
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+
+use super::provided;
+use crate::api::cluster_class::ClusterClassSpec;
+use crate::api::conditions::Conditions;
+use crate::api::{ClusterClass, Key, MetaExt, TemplateRef, Timestamp};
+use crate::contract::Referent;
+use crate::runtime::{Controller, Hold, Manager, Plan, View};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Options {
+    /// The most ClusterClasses that are reconciled at a time.
+    #[arg(long, default_value = "10", value_name = "COUNT")]
+    clusterclass_concurrency: NonZeroU16,
+}
+
+impl Options {
+    pub fn register(&self, manager: &mut Manager) {
+        manager.add(Classes, self.clusterclass_concurrency);
+    }
+}
+
+struct Classes;
+
+struct Observed {
+    class: Arc<ClusterClass>,
+    templates: Vec<Named>,
+    now: Timestamp,
+}
+
+/// A template that the class names.
+struct Named {
+    reference: TemplateRef,
+    template: Referent<()>,
+    /// The `apiVersion` that its provider's contract label leads to, if it has one.
+    latest: Option<String>,
+}
+
+impl Controller for Classes {
+    type Object = ClusterClass;
+    const NAME: &'static str = "clusterclass";
+
+    async fn reconcile(&self, view: &View, class: &Arc<ClusterClass>) -> anyhow::Result<Plan<ClusterClass>> {
+        let mut templates = Vec::new();
+        for reference in references(&class.spec) {
+            templates.push(observe(view, class.metadata.key().sibling(&reference.name), reference).await?);
+        }
+        Ok(plan::plan(&Observed { class: class.clone(), templates, now: view.now() }))
+    }
+
+    fn conditions(class: &mut ClusterClass) -> &mut Conditions {
+        &mut class.status.conditions
+    }
+
+    /// A class belongs to no one Cluster, whatever its labels say.
+    fn cluster_name(_class: &ClusterClass) -> Option<&str> {
+        None
+    }
+}
+
+/// Each once.
+fn references(spec: &ClusterClassSpec) -> Vec<&TemplateRef> {
+    let workers = spec.workers.machine_deployments.iter().map(|it| &it.health_check.remediation.remediation);
+    let remediations = workers.chain([&spec.control_plane.health_check.remediation]);
+    let mut all: Vec<&TemplateRef> = spec.templates().into_iter().map(|(_, reference)| reference).collect();
+    all.extend(remediations.filter_map(|remediation| remediation.template_ref.as_ref()));
+    all.sort_by_key(|it| (&it.kind, &it.name, &it.api_version));
+    all.dedup();
+    all
+}
+
+async fn observe(view: &View, key: Key, reference: &TemplateRef) -> Result<Named, Hold> {
+    let (template, latest) = match provided::kind_at(view, &reference.api_version, &reference.kind).await? {
+        Ok(provider) => {
+            let latest = view.provider_kind(&provider.kind.group, &reference.kind).await?.ok();
+            (view.referent_of(provider, key).await, latest.map(|it| it.kind.api_version()))
+        }
+        Err(unusable) => (Referent::Unusable(unusable), None),
+    };
+    Ok(Named { reference: reference.clone(), template, latest })
+}

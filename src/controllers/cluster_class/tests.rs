@@ -1,0 +1,102 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::api::Kind;
+use crate::contract::Contract;
+use crate::controllers::fixtures::{decode, patched};
+use crate::runtime::{Outcome, WaitingFor};
+
+fn reference(name: &str) -> Value {
+    json!({"templateRef": {"apiVersion": "example.com/v1", "kind": "ThingTemplate", "name": name}})
+}
+
+fn named(metadata: Value) -> Named {
+    Named {
+        reference: decode(reference("a")["templateRef"].take()),
+        template: Referent::example("ThingTemplate", Contract::V1Beta2, json!({"metadata": metadata})),
+        latest: Some("example.com/v1".to_owned()),
+    }
+}
+
+fn observed(spec: Value, templates: Vec<Named>) -> Observed {
+    let metadata = json!({"name": "demo", "namespace": "default", "uid": "u", "generation": 4});
+    let class = decode(json!({"metadata": metadata, "spec": spec}));
+    Observed { class: Arc::new(class), templates, now: Timestamp::UNIX_EPOCH }
+}
+
+fn variable(name: &str, schema: Value) -> Value {
+    json!({"name": name, "required": true, "schema": {"openAPIV3Schema": schema}})
+}
+
+#[test]
+fn every_template_is_named_once_with_those_of_health_checks() {
+    let check = |name| json!({"remediation": reference(name)});
+    let spec = decode(json!({
+        "infrastructure": reference("a"),
+        "controlPlane": {"templateRef": reference("b")["templateRef"], "healthCheck": check("c")},
+        "workers": {
+            "machineDeployments": [{"bootstrap": reference("d"), "infrastructure": reference("a"), "healthCheck": check("e")}],
+            "machinePools": [{"bootstrap": reference("d"), "infrastructure": reference("f")}],
+        },
+    }));
+    let names: Vec<&str> = references(&spec).iter().map(|it| it.name.as_str()).collect();
+    assert_eq!(names, ["a", "b", "c", "d", "e", "f"]);
+}
+
+#[test]
+fn a_template_gets_one_write_and_a_converged_class_plans_nothing() {
+    let spec = json!({"variables": (["b", "a"].map(|name| variable(name, json!({"type": "string"}))))});
+    let first = plan::plan(&observed(spec, vec![named(json!({})), named(json!({}))]));
+    assert_eq!((first.writes.len(), &first.outcome), (1, &Outcome::Done));
+    let status = &first.object.status;
+    assert_eq!(status.variables.iter().map(|it| it.name.as_str()).collect::<Vec<_>>(), ["a", "b"]);
+    assert_eq!(status.observed_generation, Some(4));
+
+    let owner =
+        json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "ClusterClass", "name": "demo", "uid": "u"});
+    let templates = vec![named(json!({"ownerReferences": [owner]}))];
+    let later = Observed { class: Arc::new(first.object.clone()), templates, now: Timestamp::now() };
+    assert_eq!(plan::plan(&later), Plan::new(&first.object));
+}
+
+#[test]
+fn a_class_that_is_being_deleted_owns_nothing_more() {
+    let mut observed = observed(json!({}), vec![named(json!({}))]);
+    observed.class =
+        patched(&observed.class, &json!({"metadata": {"deletionTimestamp": "2030-01-01T00:00:00Z"}}));
+    assert_eq!(plan::plan(&observed).writes, []);
+}
+
+#[test]
+fn an_old_version_is_reported_and_a_missing_template_is_waited_for() {
+    let outdated = Named { latest: Some("example.com/v2".to_owned()), ..named(json!({})) };
+    let plan = plan::plan(&observed(json!({}), vec![outdated]));
+    let (status, r#type) = (&plan.object.status, "RefVersionsUpToDate");
+    assert!(status.conditions.is_false(r#type) && plan.outcome == Outcome::Done);
+    assert!(status.conditions.verdict(r#type).message.ends_with("its provider is at example.com/v2"));
+    let legacy = status.deprecated.v1beta1.conditions.get(r#type).unwrap();
+    assert_eq!(legacy.reason.as_deref(), Some("OutdatedRefVersions"));
+
+    let template =
+        Referent::Absent(Kind::new("example.com", "v1", "ThingTemplate", "things"), Key::new("default", "b"));
+    let plan =
+        plan::plan(&observed(json!({}), vec![Named { template, ..named(json!({})) }, named(json!({}))]));
+    assert_eq!((plan.waiting_for(), plan.writes.len()), (Some(WaitingFor::ReadableObject), 1));
+    assert_eq!(plan.object.status.conditions.verdict(r#type).message, "* ThingTemplate b does not exist");
+}
+
+#[test]
+fn an_extension_or_a_bad_definition_is_waited_on() {
+    for (spec, phrase) in [
+        (
+            json!({"patches": [{"name": "a", "external": {}}]}),
+            "spec.patches[0].external needs a Runtime Extension",
+        ),
+        (json!({"variables": [variable("a", json!({"type": "array"}))]}), "items: is required"),
+    ] {
+        let plan = plan::plan(&observed(spec, Vec::new()));
+        let verdict = plan.object.status.conditions.verdict("VariablesReady");
+        assert!(!verdict.is_true() && verdict.message.contains(phrase), "{verdict:?}");
+        assert_eq!(plan.waiting_for(), Some(WaitingFor::ValidSpec));
+    }
+}
