@@ -2,6 +2,7 @@
 
 pub mod clearance;
 pub mod cluster;
+pub mod cluster_class;
 pub mod control_plane;
 mod digest;
 pub mod disruption;

@@ -18,8 +18,8 @@ use self::selection::{Name, Selection};
 use self::unused::Unused;
 use crate::controllers::clearance::{self, Lookout};
 use crate::controllers::{
-    cluster, control_plane, health_check, kubeadm_config, machine, machine_deployment, machine_pool,
-    machine_set, preflight, topology,
+    cluster, cluster_class, control_plane, health_check, kubeadm_config, machine, machine_deployment,
+    machine_pool, machine_set, preflight, topology,
 };
 use crate::runtime::{
     Backoff, Cache, Election, Manager, Pacing, Rate, Server, Terms, parse_duration, parse_qps, termination,
@@ -87,6 +87,8 @@ pub struct Args {
     webhooks: webhooks::Options,
     #[command(flatten)]
     cluster: cluster::Options,
+    #[command(flatten)]
+    cluster_class: cluster_class::Options,
     #[command(flatten)]
     topology: topology::Options,
     #[command(flatten)]
@@ -198,6 +200,7 @@ impl Args {
         for name in chosen {
             match name {
                 Name::Cluster => self.cluster.register(&mut core, &workloads),
+                Name::ClusterClass => self.cluster_class.register(&mut core),
                 Name::Topology => self.topology.register(&mut core),
                 Name::Machine => self.machine.register(&mut core, &workloads),
                 Name::MachineSet => self.machine_set.register(&mut core, &lookout, checks.clone()),

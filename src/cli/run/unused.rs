@@ -4,7 +4,6 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 
 const WITH_VALUE: [&str; 16] = [
     "clustercache-concurrency",
-    "clusterclass-concurrency",
     "clusterresourceset-concurrency",
     "etcd-client-log-level",
     "extensionconfig-concurrency",
