@@ -1,5 +1,7 @@
 //! The admission rules, behind the real API server and beside the controllers.
 
+mod topology;
+mod variables;
 mod workers;
 
 use std::net::Ipv4Addr;
@@ -42,7 +44,7 @@ fn enforce(test: &mut Test) {
             "clientConfig": {"service": service},
             "rules": [{
                 "apiGroups": [hook.kind.group], "apiVersions": [hook.kind.version],
-                "resources": hook.resources(), "operations": Hook::OPERATIONS,
+                "resources": hook.resources(), "operations": hook.operations(),
             }],
         })
     };
@@ -110,10 +112,10 @@ fn the_hooks_default_and_refuse_and_let_the_controllers_work() {
     test.apply(&cluster);
     enforce(&mut test);
     cluster["metadata"]["name"] = "other".into();
-    cluster["spec"]["topology"] = json!({"classRef": {"name": "a"}, "version": "v1.34.3"});
+    cluster["spec"]["topology"] = json!({"classRef": {"name": "a"}, "version": "new"});
     assert_refused(
         dry_run(&test, &cluster),
-        &["spec.clusterNetwork.pods.cidrBlocks[0]: ", "spec.topology: "],
+        &["spec.clusterNetwork.pods.cidrBlocks[0]: ", "spec.topology.version: "],
     );
     assert_refused(dry_run(&test, &object("Machine", Value::Null)), &["spec: Required"]);
 
@@ -203,6 +205,8 @@ mod conformance {
     use std::collections::BTreeMap;
     use std::fs;
 
+    use capstan::api::ClusterClass;
+
     use super::*;
     use crate::conformance::corpus;
 
@@ -225,6 +229,47 @@ mod conformance {
         object(kind, spec)
     }
 
+    fn needs_extension(class: &Value) -> bool {
+        let class: ClusterClass = serde_json::from_value(class.clone()).unwrap();
+        class.spec.extension_field().is_some()
+    }
+
+    /// Each Cluster is judged against the class in its own file.
+    #[test]
+    #[ignore = "needs the corpus"]
+    fn real_topologies_are_admitted_with_their_classes() {
+        let mut test = prepare("clusterclass");
+        enforce(&mut test);
+        let objects = corpus_objects();
+        let of_kind = |kind: &'static str| objects.iter().filter(move |(_, object)| object["kind"] == kind);
+        let here = |object: &Value| {
+            let mut object = object.clone();
+            object["metadata"]["namespace"] = test.namespace.clone().into();
+            object
+        };
+        let (mut admitted, mut wrong) = (0, Vec::new());
+        for (file, cluster) in of_kind("Cluster").filter(|(_, it)| it["spec"]["topology"].is_object()) {
+            let name = &cluster["spec"]["topology"]["classRef"]["name"];
+            let mut namesakes =
+                of_kind("ClusterClass").filter(|(_, class)| class["metadata"]["name"] == *name);
+            let (_, class) = namesakes.find(|(other, _)| other == file).expect(file);
+            if needs_extension(class) {
+                continue;
+            }
+            let mut cluster = here(cluster);
+            cluster["spec"]["topology"]["classRef"] = json!({"name": name});
+            test.apply(here(class));
+            match dry_run(&test, &cluster) {
+                Ok(_) => admitted += 1,
+                Err((_, why)) => wrong.push(format!("{file}: {why}")),
+            }
+            test.delete(&format!("ClusterClass/{}", name.as_str().unwrap()));
+        }
+        println!("{admitted} Clusters");
+        assert!(wrong.is_empty() && admitted > 0, "{wrong:#?}");
+        test.finish();
+    }
+
     /// Nothing is stored, so no address in the corpus is dialled.
     #[test]
     #[ignore = "needs the corpus"]
@@ -240,7 +285,7 @@ mod conformance {
                 _ if HOOKS.iter().any(|hook| hook.kind.name == kind) => given,
                 _ => continue,
             };
-            let is_lacking = object["spec"]["topology"].is_object()
+            let is_lacking = (kind == "ClusterClass" && needs_extension(&object))
                 || object["spec"].to_string().contains(r#""format":"ignition""#);
             match dry_run(&test, &object) {
                 Ok(_) if !is_lacking => *accepted.entry(kind).or_default() += 1,
@@ -253,6 +298,7 @@ mod conformance {
         println!("{accepted:?}");
         for kind in [
             "Cluster",
+            "ClusterClass",
             "MachineDeployment",
             "MachinePool",
             "KubeadmConfig",

@@ -74,7 +74,7 @@ impl Site {
         let mut options = Options::from_arg_matches(&flags).unwrap();
         options.timing = TIMING;
         let (server, namespace) = Server::locate(Some(&self.test.manager.kubeconfig), None).await.unwrap();
-        options.start(&server, &namespace).await
+        options.start(&server, &namespace, &namespace).await
     }
 
     /// One webhook for each port, so a Cluster is admitted only if every replica answers.

@@ -85,7 +85,7 @@ pub(super) async fn register_webhooks(client: &Client, manager: SocketAddr) -> R
                 "apiGroups": [hook.kind.group],
                 "apiVersions": [hook.kind.version],
                 "resources": hook.resources(),
-                "operations": Hook::OPERATIONS,
+                "operations": hook.operations(),
             }],
         })
     };

@@ -2,16 +2,20 @@
 
 pub mod admission;
 mod certificate;
+mod reader;
 mod routes;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use serde_json::Value;
+use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::certificate::Timing;
 use self::certificate::{Keeper, Mounted, Names};
+use self::reader::Reader;
 use crate::api::Key;
 use crate::runtime::Server;
 use crate::serving::{Https, Identity, TlsVersion};
@@ -62,7 +66,13 @@ impl Options {
     }
 
     /// Returns once the port serves a certificate that the API server trusts. It waits for an API server that is down.
-    pub async fn start(&self, server: &Server, own_namespace: &str) -> anyhow::Result<Webhooks> {
+    /// `watched` is the one namespace that the manager may read, or empty for all.
+    pub async fn start(
+        &self,
+        server: &Server,
+        own_namespace: &str,
+        watched: &str,
+    ) -> anyhow::Result<Webhooks> {
         if !self.is_on() {
             return Ok(Webhooks(None));
         }
@@ -81,8 +91,9 @@ impl Options {
         let upkeep = AbortOnDropHandle::new(upkeep);
         let address = SocketAddr::new(self.webhook_host, self.webhook_port);
         let listener = listen(&address.to_string()).await?;
-        let https =
-            Https::serve(listener, identity, self.tls_min_version, routes::routes(admission::review))?;
+        let reader = Reader { server: server.clone(), namespace: watched.to_owned() };
+        let routes = routes::routes(move |path, body| admit(&reader, path, body));
+        let https = Https::serve(listener, identity, self.tls_min_version, routes)?;
         tracing::info!(%address, "serving webhooks");
         Ok(Webhooks(Some((https, upkeep))))
     }
@@ -95,6 +106,16 @@ impl Webhooks {
             https.stop().await;
         }
     }
+}
+
+/// Runs on a thread that may block, so decoding a long list of Clusters holds up nothing else.
+fn admit(reader: &Reader, path: &str, body: &[u8]) -> Option<Value> {
+    let facts = Handle::current().block_on(reader.fetch(&admission::needs(path, body)));
+    let facts = facts.map_err(|error| format!("{error:#}"));
+    if let Err(error) = &facts {
+        tracing::warn!(error, "refusing a request that cannot be checked");
+    }
+    admission::review(path, body, &facts)
 }
 
 fn parse_name(text: &str) -> Result<String, &'static str> {

@@ -1,5 +1,6 @@
 //! Hands each POST to the rules.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use axum::Router;
@@ -19,11 +20,12 @@ use crate::telemetry::METRICS;
 /// A review holds an object twice, old and new, and the API server takes up to 3 MiB for one.
 const MAX_BODY_BYTES: usize = 7 << 20;
 
-/// Answers the AdmissionReview sent to a path, unless the path is unknown.
-type Rules = fn(&str, &[u8]) -> Option<Value>;
+/// Answers the AdmissionReview sent to a path, unless the path is unknown. It may block.
+type Rules = Arc<dyn Fn(&str, &[u8]) -> Option<Value> + Send + Sync>;
 
 /// A route with a fixed path takes precedence over the hooks', and shares their limits.
-pub(super) fn routes(rules: Rules) -> Router {
+pub(super) fn routes(rules: impl Fn(&str, &[u8]) -> Option<Value> + Send + Sync + 'static) -> Router {
+    let rules: Rules = Arc::new(rules);
     Router::new()
         .route("/{hook}", post(admit).with_state(rules))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))

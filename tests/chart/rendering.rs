@@ -111,7 +111,7 @@ fn the_webhooks_are_those_that_the_manager_serves() {
                 "apiGroups": [kind.group],
                 "apiVersions": [kind.version],
                 "resources": hook.resources(),
-                "operations": Hook::OPERATIONS,
+                "operations": hook.operations(),
             }],
         });
         (name, json!([hook.is_mutating(), entry]))

@@ -10,6 +10,7 @@
   "controlplane.cluster.x-k8s.io/v1alpha1/controlplane"
 }}
 {{- $validated := concat $mutated (list
+  "cluster.x-k8s.io/v1beta2/clusterclass"
   "cluster.x-k8s.io/v1beta2/machinedrainrule"
   "controlplane.cluster.x-k8s.io/v1alpha1/controlplanetemplate"
   "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfig"
@@ -46,6 +47,7 @@ webhooks:
   {{- $group := dir (dir .) }}
   {{- $version := base (dir .) }}
   {{- $kind := base . }}
+  {{- $isClass := eq $kind "clusterclass" }}
   {{- if has $group $groups }}
   - name: {{ $set.prefix }}.{{ $kind }}.{{ $group }}
     admissionReviewVersions: [v1]
@@ -62,8 +64,8 @@ webhooks:
     rules:
       - apiGroups: [{{ $group }}]
         apiVersions: [{{ $version }}]
-        resources: [{{ $kind }}s{{ if has $kind $set.scaled }}, {{ $kind }}s/scale{{ end }}]
-        operations: [CREATE, UPDATE]
+        resources: [{{ $kind }}{{ if $isClass }}e{{ end }}s{{ if has $kind $set.scaled }}, {{ $kind }}s/scale{{ end }}]
+        operations: [CREATE, UPDATE{{ if $isClass }}, DELETE{{ end }}]
   {{- end }}
   {{- end }}
 {{- end }}

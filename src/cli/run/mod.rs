@@ -158,7 +158,7 @@ impl Args {
         let mut stop = pin!(stop.map(|()| has_started.store(false, Ordering::Relaxed)));
         let start = async {
             reach(server).await?;
-            self.webhooks.start(server, own_namespace).await
+            self.webhooks.start(server, own_namespace, &self.namespace).await
         };
         let webhooks = tokio::select! {
             started = start => started?,

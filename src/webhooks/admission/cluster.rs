@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use super::defaults::Defaults;
 use super::field::{Field, quoted};
 use super::findings::Findings;
-use super::{machine, metadata};
-use crate::api::version;
+use super::{metadata, topology};
 
 /// What a Cluster is made of. It needs one, and can lose none.
 const PARTS: [&str; 3] = ["spec.infrastructureRef", "spec.controlPlaneRef", "spec.topology"];
@@ -18,7 +17,10 @@ pub(super) fn default(cluster: &Field, _stored: &Field, defaults: &mut Defaults)
 pub(super) fn validate(cluster: &Field, found: &mut Findings) {
     metadata::validate_cluster_name(&cluster.at("metadata.name"), found);
     if !PARTS.iter().any(|part| cluster.at(part).is_set()) {
-        found.required(&cluster.at("spec"), "set infrastructureRef, controlPlaneRef or both");
+        found.required(
+            &cluster.at("spec"),
+            "set infrastructureRef, controlPlaneRef or both, or else topology",
+        );
     }
     for ranges in ["pods", "services"] {
         for block in cluster.at("spec.clusterNetwork").at(ranges).at("cidrBlocks").items() {
@@ -28,13 +30,8 @@ pub(super) fn validate(cluster: &Field, found: &mut Findings) {
             }
         }
     }
-    let topology = cluster.at("spec.topology");
-    if topology.is_set() {
-        found.forbidden(
-            &topology,
-            "Capstan does not support ClusterClass yet: remove this, and set infrastructureRef and controlPlaneRef",
-        );
-        machine::validate_version(&topology.at("version"), found);
+    if cluster.at("spec.topology").is_set() {
+        topology::validate(cluster, found);
     }
 }
 
@@ -44,14 +41,7 @@ pub(super) fn validate_change(cluster: &Field, stored: &Field, found: &mut Findi
             found.forbidden(&cluster.at(part), "cannot be removed: put it back, or delete the Cluster");
         }
     }
-    let (topology, before) = (cluster.at("spec.topology"), stored.at("spec.topology"));
-    let differs = |name| match (name, topology.child(name), before.child(name)) {
-        ("version", now, then) => now.text().map(version::parse) != then.text().map(version::parse),
-        (_, now, then) => now.value != then.value,
-    };
-    if topology.is_set() && before.is_set() && topology.names().chain(before.names()).any(differs) {
-        found.warn(&topology, "Capstan does not support ClusterClass yet, so this change has no effect");
-    }
+    topology::validate_addition(cluster, stored, found);
 }
 
 /// As Go reads one: host bits may be set, and the length has no sign.

@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 
 use super::field::Field;
 use crate::api::Kind;
+use crate::api::variable::RefusalReason;
+use crate::topology::variables::{Fault, Objection};
 
 const MAX_LISTED: usize = 20;
 
@@ -45,6 +47,33 @@ impl Findings {
         let mut hasher = DefaultHasher::new();
         (field.route(), evidence, &message).hash(&mut hasher);
         self.0.push(Finding { cause, path: field.path(), message, identity: hasher.finish() });
+    }
+
+    /// Takes in what is wrong with variables, whose paths have names in place of most positions.
+    pub(super) fn adopt(&mut self, objections: Vec<Objection>) {
+        for Objection { fault: Fault { path, message }, reason, evidence } in objections {
+            let cause = reason.map(|reason| match reason {
+                RefusalReason::FieldValueForbidden => "FieldValueForbidden",
+                RefusalReason::FieldValueRequired => "FieldValueRequired",
+                RefusalReason::FieldValueDuplicate => "FieldValueDuplicate",
+                RefusalReason::FieldValueInvalid | RefusalReason::Other(_) => "FieldValueInvalid",
+            });
+            let mut hasher = DefaultHasher::new();
+            (&path, evidence, &message).hash(&mut hasher);
+            self.0.push(Finding { cause, path, message, identity: hasher.finish() });
+        }
+    }
+
+    pub(super) fn append(&mut self, more: Self) {
+        self.0.extend(more.0);
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn lines(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(Finding::line)
     }
 
     /// Drops the faults that the stored object has too. Refusing them would block every write, down to the removal

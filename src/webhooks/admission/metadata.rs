@@ -81,7 +81,7 @@ pub(super) fn is_label_value(text: &str) -> bool {
     text.is_empty() || (text.len() <= 63 && is_word(text, char::is_ascii_alphanumeric, "-_."))
 }
 
-fn is_dns_subdomain(text: &str) -> bool {
+pub(super) fn is_dns_subdomain(text: &str) -> bool {
     let is_plain = |letter: &char| letter.is_ascii_lowercase() || letter.is_ascii_digit();
     text.len() <= 253 && text.split('.').all(|label| is_word(label, is_plain, "-"))
 }

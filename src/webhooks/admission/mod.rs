@@ -2,11 +2,15 @@
 //!
 //! Rules read raw JSON, not the types in `api`. A mutating hook sees an object before its schema is checked, and a
 //! stored object that does not decode must still be able to lose its finalizers.
+//!
+//! A rule that depends on other objects says so through [`needs`], and is given them as [`Facts`].
 
 mod cluster;
+mod cluster_class;
 mod control_plane;
 mod defaults;
 mod drain_rule;
+mod facts;
 mod field;
 mod findings;
 mod health_check;
@@ -14,10 +18,12 @@ mod kubeadm_config;
 mod machine;
 mod machine_pool;
 mod metadata;
+mod parts;
 mod replicas;
 mod schema;
 #[cfg(test)]
 mod tests;
+mod topology;
 mod workers;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -26,23 +32,29 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use self::defaults::Defaults;
+pub use self::facts::{Class, Facts, Needs, User};
 use self::field::Field;
 use self::findings::Findings;
 use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
 use crate::api::{
-    Cluster, ControlPlane, ControlPlaneTemplate, Kind, Machine, MachineDeployment, MachineDrainRule,
-    MachineHealthCheck, MachinePool, MachineSet, Resource,
+    Cluster, ClusterClass, ControlPlane, ControlPlaneTemplate, Kind, Machine, MachineDeployment,
+    MachineDrainRule, MachineHealthCheck, MachinePool, MachineSet, Resource,
 };
 
-pub static HOOKS: [Hook; 18] = [
-    Hook::mutating::<Cluster>(cluster::default),
+pub static HOOKS: [Hook; 19] = [
+    Hook::mutating::<Cluster>(cluster::default)
+        .informed(topology::needs_for_defaults, Informed::Defaults(topology::default_variables)),
     Hook::mutating::<Machine>(machine::default),
     Hook::mutating::<MachineDeployment>(workers::default_deployment),
     Hook::mutating::<MachineSet>(workers::default_set),
     Hook::mutating::<MachinePool>(machine_pool::default),
     Hook::mutating::<MachineHealthCheck>(health_check::default),
     Hook::mutating::<ControlPlane>(control_plane::default),
-    Hook::validating::<Cluster>(cluster::validate, Some(cluster::validate_change)),
+    Hook::validating::<Cluster>(cluster::validate, Some(cluster::validate_change))
+        .informed(topology::needs, Informed::Checks(topology::validate_with_class)),
+    Hook::validating::<ClusterClass>(cluster_class::validate, Some(cluster_class::validate_change))
+        .informed(cluster_class::needs, Informed::Checks(cluster_class::validate_for_users))
+        .with_deletion(),
     Hook::validating::<Machine>(machine::validate, Some(machine::validate_change)),
     Hook::validating::<MachineDeployment>(workers::validate_deployment, Some(machine::validate_change))
         .with_scale(workers::validate_count),
@@ -66,6 +78,8 @@ type Defaulter = fn(&Field, &Field, &mut Defaults);
 type Validator = fn(&Field, &mut Findings);
 /// Takes the object and the stored one.
 type ChangeValidator = fn(&Field, &Field, &mut Findings);
+/// Takes the same two, and says what to read.
+type Enquiry = fn(&Field, &Field) -> Needs;
 
 /// One entry of a webhook configuration.
 pub struct Hook {
@@ -73,6 +87,16 @@ pub struct Hook {
     rules: Rules,
     /// Judges a Scale. A write to that subresource passes no hook on the object itself.
     validate_scale: Option<Validator>,
+    informed: Option<(Enquiry, Informed)>,
+    /// The informed checks alone judge a deletion, with the object unset.
+    judges_deletion: bool,
+}
+
+/// Rules that take the object, the stored one and what was read for them.
+#[derive(Clone, Copy)]
+enum Informed {
+    Defaults(fn(&Field, &Field, &Facts, &mut Defaults)),
+    Checks(fn(&Field, &Field, &Facts, &mut Findings)),
 }
 
 enum Rules {
@@ -81,19 +105,35 @@ enum Rules {
 }
 
 impl Hook {
-    pub const OPERATIONS: [&str; 2] = ["CREATE", "UPDATE"];
+    const fn new<R: Resource>(rules: Rules) -> Self {
+        Self { kind: R::KIND, rules, validate_scale: None, informed: None, judges_deletion: false }
+    }
 
     const fn mutating<R: Resource>(default: Defaulter) -> Self {
-        Self { kind: R::KIND, rules: Rules::Mutating(default), validate_scale: None }
+        Self::new::<R>(Rules::Mutating(default))
     }
 
     const fn validating<R: Resource>(validate: Validator, validate_change: Option<ChangeValidator>) -> Self {
-        Self { kind: R::KIND, rules: Rules::Validating(validate, validate_change), validate_scale: None }
+        Self::new::<R>(Rules::Validating(validate, validate_change))
+    }
+
+    const fn informed(mut self, needs: Enquiry, rules: Informed) -> Self {
+        self.informed = Some((needs, rules));
+        self
+    }
+
+    const fn with_deletion(mut self) -> Self {
+        self.judges_deletion = true;
+        self
     }
 
     const fn with_scale(mut self, validate: Validator) -> Self {
         self.validate_scale = Some(validate);
         self
+    }
+
+    pub fn operations(&self) -> &'static [&'static str] {
+        if self.judges_deletion { &["CREATE", "UPDATE", "DELETE"] } else { &["CREATE", "UPDATE"] }
     }
 
     pub fn resources(&self) -> Vec<String> {
@@ -116,14 +156,12 @@ impl Hook {
         format!("/{verb}-{}-{version}-{}", group.replace('.', "-"), name.to_lowercase())
     }
 
-    fn answer(&self, request: &Request) -> Value {
+    fn answer(&self, request: &Request, facts: &Facts) -> Value {
         // Cluster API's own configuration, if it is still installed, also sends deletions.
-        if !Self::OPERATIONS.contains(&request.operation.as_str()) {
+        if !self.operations().contains(&request.operation.as_str()) {
             return json!({"allowed": true});
         }
-        let read =
-            |raw: Option<&RawValue>| raw.map_or(Ok(Value::Null), |raw| serde_json::from_str(raw.get()));
-        let (Ok(object), Ok(stored)) = (read(request.object), read(request.old_object)) else {
+        let Some((object, stored)) = request.objects() else {
             return bad_request("the object is nested too deeply, or holds a number that is too large");
         };
         let (object, stored) = (Field::root(&object), Field::root(&stored));
@@ -131,7 +169,14 @@ impl Hook {
         match (&self.rules, self.validate_scale.filter(|_| request.sub_resource.as_deref() == Some("scale")))
         {
             (_, Some(validate_scale)) => validate_scale(&object, &mut found),
-            (Rules::Mutating(_), None) => return patched(&self.defaults(&object, &stored).into_patch()),
+            (Rules::Mutating(_), None) => {
+                let mut defaults = self.defaults(&object, &stored);
+                if let Some((_, Informed::Defaults(default))) = self.informed {
+                    default(&object, &stored, facts, &mut defaults);
+                }
+                return patched(&defaults.into_patch());
+            }
+            (Rules::Validating(..), None) if request.operation == "DELETE" => {}
             (Rules::Validating(validate, validate_change), None) => {
                 validate(&object, &mut found);
                 if stored.is_set() {
@@ -145,7 +190,11 @@ impl Hook {
                 }
             }
         }
-        found.response(&self.kind, object.at("metadata.name").text().unwrap_or_default())
+        if let Some((_, Informed::Checks(validate))) = self.informed {
+            validate(&object, &stored, facts, &mut found);
+        }
+        let name = [&object, &stored].into_iter().find_map(|it| it.at("metadata.name").text());
+        found.response(&self.kind, name.unwrap_or_default())
     }
 
     /// What the kind's mutating hook, if it has one, does to `object`.
@@ -178,13 +227,40 @@ struct Request<'a> {
     old_object: Option<&'a RawValue>,
 }
 
-/// Answers the AdmissionReview in `body`, or gives `None` if no hook has this path.
-pub fn review(path: &str, body: &[u8]) -> Option<Value> {
+impl Request<'_> {
+    /// The object and the stored one.
+    fn objects(&self) -> Option<(Value, Value)> {
+        let read = |raw: Option<&RawValue>| {
+            raw.map_or(Some(Value::Null), |raw| serde_json::from_str(raw.get()).ok())
+        };
+        read(self.object).zip(read(self.old_object))
+    }
+}
+
+/// What must be read before [`review`] can answer.
+pub fn needs(path: &str, body: &[u8]) -> Needs {
+    let enquire = || {
+        let hook = HOOKS.iter().find(|hook| hook.informed.is_some() && hook.path() == path)?;
+        let Review { request } = serde_json::from_slice(body).ok()?;
+        let (needs, _) = hook.informed.filter(|_| hook.operations().contains(&request.operation.as_str()))?;
+        let (object, stored) = request.objects()?;
+        Some(needs(&Field::root(&object), &Field::root(&stored)))
+    };
+    enquire().unwrap_or_default()
+}
+
+/// Answers the AdmissionReview in `body`, or gives `None` if no hook has this path. In place of the facts, `facts` may
+/// say why they could not be read.
+pub fn review(path: &str, body: &[u8], facts: &Result<Facts, String>) -> Option<Value> {
     let hook = HOOKS.iter().find(|hook| hook.path() == path)?;
-    let (uid, mut response) = match serde_json::from_slice(body) {
-        Ok(Review { request }) => (request.uid.clone(), hook.answer(&request)),
+    let (uid, mut response) = match (serde_json::from_slice(body), facts) {
+        (Ok(Review { request }), Ok(facts)) => (request.uid.clone(), hook.answer(&request, facts)),
+        (Ok(Review { request }), Err(cause)) => {
+            let message = format!("this cannot be checked just now, so try again: {cause}");
+            (request.uid, failure(503, "ServiceUnavailable", &message))
+        }
         // serde's message could quote the body.
-        Err(_) => (String::new(), bad_request("the body is not an AdmissionReview with a request")),
+        (Err(_), _) => (String::new(), bad_request("the body is not an AdmissionReview with a request")),
     };
     response["uid"] = uid.into();
     Some(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
@@ -199,6 +275,10 @@ fn patched(operations: &[Value]) -> Value {
 }
 
 fn bad_request(message: &str) -> Value {
-    let status = json!({"status": "Failure", "code": 400, "reason": "BadRequest", "message": message});
+    failure(400, "BadRequest", message)
+}
+
+fn failure(code: u16, reason: &str, message: &str) -> Value {
+    let status = json!({"status": "Failure", "code": code, "reason": reason, "message": message});
     json!({"allowed": false, "status": status})
 }

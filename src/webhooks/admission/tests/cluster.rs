@@ -1,6 +1,7 @@
 use super::*;
 
-const TOPOLOGY: &str = "spec.topology: {classRef: {name: a}, version: 1.34.3}";
+const NO_CLASS: &str = "warning spec.topology.classRef: ClusterClass team/a does not exist";
+const TOPOLOGY: &str = "metadata.namespace: team, spec.topology: {classRef: {name: a}, version: 1.34.3}";
 
 #[test]
 fn a_new_cluster_needs_a_part_a_short_name_and_sound_networks() {
@@ -24,7 +25,7 @@ fn a_new_cluster_needs_a_part_a_short_name_and_sound_networks() {
                     "spec.clusterNetwork.services.cidrBlocks[1]",
                 ],
             ),
-            (TOPOLOGY, &["spec.topology: Capstan does not support ClusterClass"]),
+            (TOPOLOGY, &[NO_CLASS]),
         ],
     );
 }
@@ -38,10 +39,14 @@ fn a_cluster_keeps_its_parts_and_one_with_a_topology_stays_editable() {
             ("", "spec.controlPlaneRef.name: b", &[]),
             ("", "spec.controlPlaneRef: null", &["spec.controlPlaneRef: cannot be removed"]),
             ("", "spec.infrastructureRef: null", &["spec.infrastructureRef: cannot be removed"]),
-            ("", TOPOLOGY, &["spec.topology: Capstan does not"]),
+            (
+                "",
+                TOPOLOGY,
+                &["spec.topology: cannot be added", "spec.topology.classRef: ClusterClass team/a"],
+            ),
             (TOPOLOGY, "spec.paused: true", &[]),
-            (TOPOLOGY, "spec.topology.version: v1.35.0", &["warning spec.topology: Capstan does not"]),
-            (TOPOLOGY, "spec.topology.version: new", &["spec.topology.version", "warning spec.topology"]),
+            (TOPOLOGY, "spec.topology.version: v1.35.0", &[NO_CLASS]),
+            (TOPOLOGY, "spec.topology.version: new", &["spec.topology.version", NO_CLASS]),
             (TOPOLOGY, "spec.topology: null", &["spec.topology: cannot be removed"]),
         ],
     );

@@ -4,11 +4,13 @@
 //! the start of `path: message`, and a warning's begins with `warning `.
 
 mod cluster;
+mod cluster_class;
 mod control_plane;
 mod health_check;
 mod kubeadm_config;
 mod machine;
 mod protocol;
+mod topology;
 mod workers;
 
 use super::*;
@@ -16,12 +18,15 @@ use super::*;
 /// No answer may contain it.
 const SECRET: &str = "hunter2";
 const REFERENCE: &str = "{apiGroup: example.com, kind: Thing, name: a}";
+const HOSTS: &str = "{templateRef: {apiVersion: example.com/v1, kind: HostTemplate, name: a}}";
+const WORKER: &str = "infrastructure: HOSTS, bootstrap: {templateRef: {apiVersion: example.com/v1, kind: BootTemplate, name: a}}";
 
 fn valid(kind: &str) -> Value {
     let machine =
         "{clusterName: demo, version: v1.34.3, bootstrap: {configRef: REF}, infrastructureRef: REF}";
     let spec = match kind {
         "Cluster" => "{infrastructureRef: REF, controlPlaneRef: REF}",
+        "ClusterClass" => cluster_class::CLASS,
         "Machine" => machine,
         "MachineHealthCheck" => "{clusterName: demo, selector: {matchLabels: {role: web}}}",
         "MachineDrainRule" => "{drain: {behavior: Drain}}",
@@ -39,7 +44,8 @@ fn valid(kind: &str) -> Value {
 }
 
 fn edited(object: &Value, edit: &str) -> Value {
-    let text = format!("{{{}}}", edit.replace("REF", REFERENCE).replace("SECRET", SECRET).replace('\n', " "));
+    let text = edit.replace("WORKER", WORKER).replace("HOSTS", HOSTS);
+    let text = format!("{{{}}}", text.replace("REF", REFERENCE).replace("SECRET", SECRET).replace('\n', " "));
     let edits: serde_json::Map<String, Value> = serde_saphyr::from_str(&text).expect(edit);
     let mut object = object.clone();
     for (path, value) in edits {
@@ -56,20 +62,44 @@ fn hook(kind: &str, is_mutating: bool) -> Option<&'static Hook> {
     HOOKS.iter().find(|hook| hook.kind.name == kind && hook.is_mutating() == is_mutating)
 }
 
-fn send(hook: &Hook, object: &Value, stored: &Value) -> Value {
-    let operation = if stored.is_null() { "CREATE" } else { "UPDATE" };
+fn request(object: &Value, stored: &Value) -> Vec<u8> {
+    let operation = match (object, stored) {
+        (_, Value::Null) => "CREATE",
+        (Value::Null, _) => "DELETE",
+        _ => "UPDATE",
+    };
     let body =
         json!({"request": {"uid": "7", "operation": operation, "object": object, "oldObject": stored}});
-    let response = review(&hook.path(), body.to_string().as_bytes()).unwrap()["response"].take();
+    body.to_string().into_bytes()
+}
+
+fn no_facts() -> Result<Facts, String> {
+    Ok(Facts::default())
+}
+
+fn needed(kind: &str, object: &Value, stored: &Value) -> Needs {
+    needs(&hook(kind, false).unwrap().path(), &request(object, stored))
+}
+
+fn send(hook: &Hook, object: &Value, stored: &Value) -> Value {
+    send_given(hook, object, stored, &no_facts())
+}
+
+fn send_given(hook: &Hook, object: &Value, stored: &Value, facts: &Result<Facts, String>) -> Value {
+    let response = review(&hook.path(), &request(object, stored), facts).unwrap()["response"].take();
     assert_eq!(response["uid"], "7");
     response
 }
 
-/// Applies the patch as strictly as the API server does: the parent of what is added must exist.
 fn defaulted(kind: &str, object: &Value, stored: &Value) -> Value {
+    defaulted_given(kind, object, stored, &no_facts())
+}
+
+/// Applies the patch as strictly as the API server does: the parent of what is added must exist.
+fn defaulted_given(kind: &str, object: &Value, stored: &Value, facts: &Result<Facts, String>) -> Value {
     let mut object = object.clone();
     let Some(hook) = hook(kind, true) else { return object };
-    let response = send(hook, &object, stored);
+    let response = send_given(hook, &object, stored, facts);
     assert_eq!(response["allowed"], true);
     let Some(patch) = response["patch"].as_str() else { return object };
     assert_eq!(response["patchType"], "JSONPatch");
@@ -84,9 +114,14 @@ fn defaulted(kind: &str, object: &Value, stored: &Value) -> Value {
     object
 }
 
-/// Defaults, then validates.
 fn problems(kind: &str, object: &Value, stored: &Value) -> Vec<String> {
-    let response = send(hook(kind, false).unwrap(), &defaulted(kind, object, stored), stored);
+    problems_given(kind, object, stored, &no_facts())
+}
+
+/// Defaults, then validates.
+fn problems_given(kind: &str, object: &Value, stored: &Value, facts: &Result<Facts, String>) -> Vec<String> {
+    let object = defaulted_given(kind, object, stored, facts);
+    let response = send_given(hook(kind, false).unwrap(), &object, stored, facts);
     assert!(!response.to_string().contains(SECRET), "{response}");
     let list = |list: &Value| list.as_array().cloned().unwrap_or_default();
     let text = |text: &Value| text.as_str().unwrap().to_owned();

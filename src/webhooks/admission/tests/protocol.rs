@@ -14,7 +14,7 @@ fn hooks_have_cluster_apis_names_and_paths() {
     let hook = hook("MachinePool", true).unwrap();
     assert_eq!(hook.name(), "default.machinepool.cluster.x-k8s.io");
     assert_eq!(hook.path(), "/mutate-cluster-x-k8s-io-v1beta2-machinepool");
-    assert_eq!(review("/mutate-cluster-x-k8s-io-v1beta2-widget", b"{}"), None);
+    assert_eq!(review("/mutate-cluster-x-k8s-io-v1beta2-widget", b"{}", &no_facts()), None);
 }
 
 #[test]
@@ -37,7 +37,7 @@ fn a_refusal_is_a_kubernetes_status_of_bounded_size() {
 
 #[test]
 fn a_deletion_is_allowed_and_a_malformed_request_is_not() {
-    let answer = |body: &str| review(PATH, body.as_bytes()).unwrap()["response"].take();
+    let answer = |body: &str| review(PATH, body.as_bytes(), &no_facts()).unwrap()["response"].take();
     let deletion = r#"{"request": {"uid": "7", "operation": "DELETE", "object": null, "oldObject": {}}}"#;
     assert_eq!(answer(deletion), json!({"uid": "7", "allowed": true}));
     let nested = format!("{}{}", "[".repeat(100_000), "]".repeat(100_000));

@@ -161,7 +161,7 @@ fn a_scale_is_judged_by_its_count_alone() {
                 "uid": "7", "operation": "UPDATE", "subResource": "scale", "object": scale(count), "oldObject": scale(3),
             });
             let body = json!({"request": request}).to_string();
-            review(&hook.path(), body.as_bytes()).unwrap()["response"]["allowed"] == true
+            review(&hook.path(), body.as_bytes(), &no_facts()).unwrap()["response"]["allowed"] == true
         };
         assert_eq!([0, 10_000, 10_001].map(is_allowed), [true, true, false]);
     }

@@ -1,0 +1,80 @@
+//! What a topology asks of its class. A change to either of them is held to this.
+
+use crate::api::cluster_class::{ClusterClassSpec, DeploymentClass};
+use crate::api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
+use crate::api::version;
+use crate::webhooks::admission::field::{Field, quoted};
+use crate::webhooks::admission::findings::Findings;
+use crate::webhooks::admission::parts::defines_health_check;
+
+const AUTOSCALER: [&str; 2] = [AUTOSCALER_MIN_SIZE, AUTOSCALER_MAX_SIZE];
+
+pub(super) fn is_autoscaled(metadata: &Field) -> bool {
+    AUTOSCALER.iter().any(|key| metadata.at("annotations").key(key).is_set())
+}
+
+pub(in crate::webhooks::admission) fn validate_version(
+    topology: &Field,
+    class: &ClusterClassSpec,
+    found: &mut Findings,
+) {
+    let field = topology.at("version");
+    let Some(wanted) = field.text().and_then(version::parse) else { return };
+    let mut listed = class.kubernetes_versions.iter().map(|text| version::parse(text));
+    if !class.kubernetes_versions.is_empty() && !listed.any(|version| version.as_ref() == Some(&wanted)) {
+        // A stored version may lack its `v`, and is the same fault.
+        found.forbidden(&field, format!("v{wanted} is not among the class's kubernetesVersions"));
+    }
+}
+
+pub(in crate::webhooks::admission) fn validate_parts(
+    topology: &Field,
+    class: &ClusterClassSpec,
+    found: &mut Findings,
+) {
+    let control_plane = topology.at("controlPlane");
+    if defines_health_check(&control_plane) && class.control_plane.machine_infrastructure.is_none() {
+        let message = "has no Machines to check, as the class's control plane has no machineInfrastructure";
+        found.forbidden(&control_plane.at("healthCheck"), message);
+    }
+    validate_enabled_check(&control_plane, class.control_plane.health_check != Default::default(), found);
+    for group in topology.at("workers.machineDeployments").items() {
+        match class
+            .workers
+            .machine_deployments
+            .iter()
+            .find(|it| group.at("class").value == it.worker.class.as_str())
+        {
+            Some(class) => validate_deployment(&group, class, found),
+            None => refuse_class(&group, "machineDeployments", found),
+        }
+    }
+    for group in topology.at("workers.machinePools").items() {
+        if !class.workers.machine_pools.iter().any(|it| group.at("class").value == it.worker.class.as_str()) {
+            refuse_class(&group, "machinePools", found);
+        }
+    }
+}
+
+fn refuse_class(group: &Field, list: &str, found: &mut Findings) {
+    let name = quoted(group.at("class").text().unwrap_or_default());
+    found.invalid(&group.at("class"), format!("{name} is not among the class's workers.{list}"));
+}
+
+fn validate_deployment(group: &Field, class: &DeploymentClass, found: &mut Findings) {
+    validate_enabled_check(group, class.health_check != Default::default(), found);
+    let annotations = &class.worker.part.metadata.annotations;
+    if group.at("replicas").is_set() && AUTOSCALER.iter().any(|key| annotations.contains_key(*key)) {
+        found.forbidden(
+            &group.at("replicas"),
+            "cannot be set while the worker class has the autoscaler's annotations",
+        );
+    }
+}
+
+fn validate_enabled_check(part: &Field, class_defines_one: bool, found: &mut Findings) {
+    let enabled = part.at("healthCheck.enabled");
+    if enabled.value == true && !class_defines_one && !defines_health_check(part) {
+        found.forbidden(&enabled, "is true, but neither the Cluster nor the class defines the health check");
+    }
+}
