@@ -17,7 +17,7 @@ use crate::support::{Test, eventually, management};
 const PORT: u16 = 9443;
 
 /// Leaves it to [`enforce`] to send anything to the manager's webhooks.
-fn prepare(controllers: &str) -> Test {
+pub fn prepare(controllers: &str) -> Test {
     let mut test = Test::prepare(controllers, &[]);
     let address = Ipv4Addr::new(127, rand::random_range(128..255), rand::random(), rand::random());
     let spec = json!({"type": "ExternalName", "externalName": address});
@@ -33,7 +33,7 @@ fn prepare(controllers: &str) -> Test {
 }
 
 /// Puts every hook in force, for the test's namespace alone, and starts the manager.
-fn enforce(test: &mut Test) {
+pub fn enforce(test: &mut Test) {
     let entry = |hook: &Hook| {
         let service = json!({"namespace": "$NAMESPACE", "name": "hooks", "port": PORT, "path": hook.path()});
         json!({

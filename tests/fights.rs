@@ -169,8 +169,7 @@ fn an_object_that_is_taken_over_with_its_providers_changes_gets_no_write() {
 #[test]
 fn defaults_from_a_webhook_cause_no_write() {
     let mut test = Test::start(CONTROLLERS);
-    let _rival =
-        Rival::mutating(&test, json!([{"op": "add", "path": "/spec/ports/0/protocol", "value": "TCP"}]));
+    let _rival = Rival::defaulting(&test, "InfraCluster", "/spec");
     let infrastructure = running(&test, json!({"ports": [{"port": 1, "name": "a"}]}));
     assert_eq!(test.get(&infrastructure)["spec"]["ports"][0]["protocol"], "TCP");
     test.assert_quiet();

@@ -1,5 +1,8 @@
 //! Clusters that are built from a ClusterClass, with the scripted provider.
 
+mod conformance;
+mod rotation;
+
 use capstan::api::names::{annotation, label};
 use serde_json::{Value, json};
 

@@ -47,8 +47,9 @@ impl Rival {
         })
     }
 
-    /// Has this JSON patch applied to every InfraCluster that is written in the test's namespace.
-    pub fn mutating(test: &Test, patch: Value) -> Self {
+    /// A webhook that gives a protocol to the first of the `ports` at `spec`, in every object of `kind` that is written
+    /// in the test's namespace.
+    pub fn defaulting(test: &Test, kind: &str, spec: &'static str) -> Self {
         let (algorithm, lifetime, now) =
             (Algorithm::EcdsaP256, SignedDuration::from_hours(24), Timestamp::now());
         let ca = Authority::generate("test", algorithm, lifetime, now).unwrap();
@@ -65,8 +66,7 @@ impl Rival {
         let rival = Self::repeating(move || {
             let Ok((socket, _)) = listener.accept() else { return };
             let stream = StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), socket);
-            let patch = patch.clone();
-            thread::spawn(move || answer(stream, &patch));
+            thread::spawn(move || answer(stream, spec));
         });
         test.apply(json!({
             "apiVersion": "admissionregistration.k8s.io/v1",
@@ -78,15 +78,17 @@ impl Rival {
                 "sideEffects": "None",
                 "clientConfig": {"url": url, "caBundle": BASE64_STANDARD.encode(&ca.certificate)},
                 "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": test.namespace}},
-                "rules": [{"apiGroups": [GROUP], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"], "resources": ["infraclusters"]}],
+                "rules": [{"apiGroups": [GROUP], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"], "resources": [format!("{}s", kind.to_lowercase())]}],
             }],
         }));
-        let (path, spec) = (test.path("InfraCluster/probe"), json!({"ports": [{}]}));
-        let probe = json!({"apiVersion": format!("{GROUP}/v1"), "kind": "InfraCluster", "metadata": {"name": "probe"}, "spec": spec});
+        let path = test.path(&format!("{kind}/probe"));
+        let mut probe =
+            json!({"apiVersion": format!("{GROUP}/v1"), "kind": kind, "metadata": {"name": "probe"}});
+        spec.split('/').skip(1).fold(&mut probe, |parent, name| &mut parent[name])["ports"] = json!([{}]);
         eventually(|| {
             let path = format!("{path}?dryRun=All&fieldManager=test");
             let reply = management().request("PATCH", &path, "application/apply-patch+yaml", &probe);
-            matches!(&reply, Ok(object) if object["spec"] != spec)
+            matches!(&reply, Ok(object) if object["spec"] != probe["spec"])
                 .then_some(())
                 .ok_or(format!("the webhook: {reply:?}"))
         });
@@ -114,12 +116,15 @@ impl Drop for Rival {
     }
 }
 
-fn answer(stream: impl Read + Write, patch: &Value) -> Option<()> {
+fn answer(stream: impl Read + Write, spec: &str) -> Option<()> {
     let mut stream = BufReader::new(stream);
     let head: Vec<String> =
         (&mut stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let length = head.iter().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok())?;
     let review: Value = serde_json::from_reader((&mut stream).take(length)).ok()?;
+    let port = review["request"]["object"].pointer(&format!("{spec}/ports/0"));
+    let step = json!({"op": "add", "path": format!("{spec}/ports/0/protocol"), "value": "TCP"});
+    let patch = Value::from_iter(port.filter(|port| port["protocol"].is_null()).map(|_| step));
     let patch = BASE64_STANDARD.encode(patch.to_string());
     let response =
         json!({"uid": review["request"]["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch});

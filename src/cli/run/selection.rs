@@ -86,7 +86,7 @@ impl Selection {
         let mut chosen = Name::value_variants().to_vec();
         chosen.retain(|&name| !has(Choice::Without(name)) && (has(Choice::All) || has(Choice::With(name))));
         chosen.retain(|&name| name != Name::MachinePool || self.is_on(MACHINE_POOL));
-        chosen.retain(|&name| name != Name::Topology || self.is_on(TOPOLOGY));
+        chosen.retain(|&name| ![Name::ClusterClass, Name::Topology].contains(&name) || self.is_on(TOPOLOGY));
         anyhow::ensure!(!chosen.is_empty(), "--controllers selects none: to leave one out, write '*,-name'");
         Ok(chosen)
     }

@@ -2,7 +2,7 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-const WITH_VALUE: [&str; 16] = [
+const WITH_VALUE: [&str; 15] = [
     "clustercache-concurrency",
     "clusterresourceset-concurrency",
     "etcd-client-log-level",

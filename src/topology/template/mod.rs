@@ -15,7 +15,7 @@ mod syntax;
 mod tests;
 mod text;
 mod value;
-mod yaml;
+pub mod yaml;
 
 use serde_json::Value;
 
@@ -50,6 +50,6 @@ impl Template {
 
     /// The output, read as YAML the way Kubernetes reads it.
     pub fn value(&self, data: &Value) -> Result<Value> {
-        yaml::read(&self.render(data)?)
+        yaml::read(&self.render(data)?).map_err(|(line, cause)| format!("line {line} of its output: {cause}"))
     }
 }

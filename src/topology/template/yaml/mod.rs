@@ -1,4 +1,4 @@
-//! Reads a template's output as Kubernetes' `sigs.k8s.io/yaml` does.
+//! Reads YAML as Kubernetes' `sigs.k8s.io/yaml` does.
 
 mod dialect;
 mod scalar;
@@ -12,8 +12,8 @@ use super::Result;
 use super::limits::{Budget, check_nesting};
 use scalar::Scalar;
 
-/// The first document.
-pub fn read(text: &str) -> Result<Value> {
+/// The first document. The error is a line and a cause.
+pub fn read(text: &str) -> std::result::Result<Value, (usize, String)> {
     let options = granit_parser::options! {
         block_scalar_eof_without_line_feed: true,
         bom_inside_document_as_content: true,
@@ -27,7 +27,7 @@ pub fn read(text: &str) -> Result<Value> {
         budget: Budget::default(),
         line: 1,
     };
-    reader.document().map_err(|cause| format!("line {} of its output: {cause}", reader.line))
+    reader.document().map_err(|cause| (reader.line, cause))
 }
 
 /// The parser's own messages quote the text.

@@ -1,0 +1,69 @@
+//! When a template is replaced, with a provider whose webhook adds defaults.
+
+use super::*;
+use crate::fights::rival::Rival;
+
+const HOSTS: &str = "InfraMachineTemplate";
+
+fn set_ports(test: &Test, ports: Value) {
+    let mut class = class(test);
+    let step = json!([{"op": "add", "path": "/spec/template/spec/ports", "value": ports}]);
+    class["spec"]["patches"] = json!([worker_patch(HOSTS, step)]);
+    test.apply(class);
+}
+
+#[test]
+fn only_a_difference_that_is_left_after_defaulting_replaces_a_template() {
+    let mut test = Test::start(CONTROLLERS);
+    let _provider = Rival::defaulting(&test, HOSTS, "/spec/template/spec");
+    set_ports(&test, json!([{"port": 1}]));
+    test.apply(cluster(&["a"]));
+    bring_up(&test, 1);
+    let workers = deployment(&test, "a");
+    let first = hosts_template(&test, &workers);
+    let defaulted = json!([{"port": 1, "protocol": "TCP"}]);
+    assert_eq!(test.get(&first)["spec"]["template"]["spec"]["ports"], defaulted);
+
+    for ports in [defaulted, json!([{"port": 1}])] {
+        set_ports(&test, ports);
+        test.assert_quiet();
+        assert_eq!((hosts_template(&test, &workers), created(&test, "machines")), (first.clone(), 1));
+    }
+
+    set_ports(&test, json!([{"port": 1, "protocol": "UDP"}]));
+    test.provision_until(&workers, |_| test.try_get(&first).is_none());
+    settle_workers(&test, 1);
+    let second = test.get(&hosts_template(&test, &workers));
+    assert_eq!(second["spec"]["template"]["spec"]["ports"][0]["protocol"], "UDP");
+    assert_eq!(created(&test, "machines"), 2);
+    test.finish();
+}
+
+#[test]
+fn a_copy_that_another_manager_made_is_kept_while_it_says_the_same() {
+    let mut test = Test::start("topology");
+    let _provider = Rival::defaulting(&test, HOSTS, "/spec/template/spec");
+    set_ports(&test, json!([{"port": 1}]));
+    test.apply(cluster(&["a"]));
+    test.wait_condition(CLUSTER, RECONCILED, "True");
+    let workers = deployment(&test, "a");
+
+    test.manager.kill();
+    let own = hosts_template(&test, &workers);
+    let mut copy = test.get(&own);
+    copy["metadata"] = json!({"name": "inherited", "labels": copy["metadata"]["labels"]});
+    test.apply(copy);
+    test.patch(
+        &workers,
+        json!({"spec": {"template": {"spec": {"infrastructureRef": {"name": "inherited"}}}}}),
+    );
+    test.manager.start();
+    test.wait_gone(&own);
+    test.assert_quiet();
+    assert_eq!(hosts_template(&test, &workers), format!("{HOSTS}/inherited"));
+
+    set_ports(&test, json!([{"port": 2}]));
+    test.wait_gone(&format!("{HOSTS}/inherited"));
+    assert_eq!(test.get(&hosts_template(&test, &workers))["spec"]["template"]["spec"]["ports"][0]["port"], 2);
+    test.finish();
+}
