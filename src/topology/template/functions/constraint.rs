@@ -8,12 +8,21 @@ const SPACE: [char; 5] = [' ', '\t', '\n', '\r', '\x0c'];
 
 /// None if the constraint is invalid.
 pub fn admits(constraint: &str, version: &Version) -> Option<bool> {
+    if constraint.split("||").skip(1).any(starts_with_bare_range) {
+        return None;
+    }
     let alternatives: Vec<Vec<Bound>> = constraint.split("||").map(bounds).collect::<Option<_>>()?;
     Some(alternatives.iter().any(|bounds| {
         let takes_prereleases = bounds.iter().any(|bound| !bound.version.prerelease.is_empty());
         (takes_prereleases || version.prerelease.is_empty())
             && bounds.iter().all(|bound| bound.admits(version))
     }))
+}
+
+/// Go takes the bars of `1||2 - 3` for part of the range's first version, and then fails or means something else.
+fn starts_with_bare_range(text: &str) -> bool {
+    text.starts_with(|first: char| first.is_ascii_digit() || "xX*".contains(first))
+        && word(text).1.starts_with('-')
 }
 
 fn bounds(text: &str) -> Option<Vec<Bound>> {
