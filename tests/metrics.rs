@@ -213,6 +213,9 @@ fn prometheus_follows_a_cluster_from_health_through_faults_to_deletion() {
     test.set_node_ready(&format!("Node/{}", test.node_name("a")), true);
     prometheus.wait_for_alerts(&[]);
 
+    // The server starts to keep managedFields once an apply has declared a field.
+    let metadata = json!({"name": test.node_name("a"), "labels": {"tracked": "yes"}});
+    test.apply(json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata}));
     let rival = Rival::rewriting(&test, &format!("Node/{}", test.node_name("a")), |node| {
         node["metadata"]["annotations"]["cluster.x-k8s.io/cluster-name"] = "another".into();
     });
