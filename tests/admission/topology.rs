@@ -103,7 +103,7 @@ fn only_a_change_to_the_topology_needs_the_class_to_be_readable() {
         try_patch(test, "Cluster/demo?dryRun=All", patch)
     };
     eventually(|| match scale(&test) {
-        Err((503, message)) if message.contains("try again: reading ClusterClass") => Ok(()),
+        Err((500, message)) if message.contains("try again: reading ClusterClass") => Ok(()),
         other => Err(format!("a refusal, after {other:?}")),
     });
     let references = json!({"infrastructureRef": reference("InfraCluster/demo")});

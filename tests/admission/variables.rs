@@ -37,7 +37,7 @@ const KEYWORDS: &[(&str, &str)] = &[
         "[-1, 0, 3, 5, 6]",
     ),
     (r"{type: string, pattern: '^[\w-.]+\d$'}", "[a-b.1, é1, a٣]"),
-    (r"{type: string, pattern: '^{\<[[&&a-c]+\>\b\p{Greek}?\Q.*\E'}", "['{<[&b>a.*', '{<b>', a]"),
+    (r"{type: string, pattern: '^{\<[[&&a-c]+\>\ba\p{Greek}?\Q.*\E'}", "['{<[&b>a.*', '{<b>', a]"),
     (r"{type: string, pattern: '^[]a[:digit:]]{2}\pL$'}", "[']1é', a1, b1c]"),
 ];
 
@@ -163,7 +163,9 @@ fn variables_are_defaulted_and_judged_as_a_custom_resource_is() {
                 differences.push(format!("{schema} with {value}: {ours:?}, not {theirs:?}"));
             }
         }
-        assert!((1..values.len()).contains(&accepted), "{schema} accepts {accepted} of its values");
+        if !(1..values.len()).contains(&accepted) {
+            differences.push(format!("{schema} accepts all of its values, or none"));
+        }
     }
     assert!(differences.is_empty(), "{}", differences.join("\n"));
     test.finish();

@@ -257,7 +257,8 @@ pub fn review(path: &str, body: &[u8], facts: &Result<Facts, String>) -> Option<
         (Ok(Review { request }), Ok(facts)) => (request.uid.clone(), hook.answer(&request, facts)),
         (Ok(Review { request }), Err(cause)) => {
             let message = format!("this cannot be checked just now, so try again: {cause}");
-            (request.uid, failure(503, "ServiceUnavailable", &message))
+            // Some clients repeat a 503 for minutes, and never show its message.
+            (request.uid, failure(500, "InternalError", &message))
         }
         // serde's message could quote the body.
         (Err(_), _) => (String::new(), bad_request("the body is not an AdmissionReview with a request")),

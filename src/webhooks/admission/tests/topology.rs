@@ -225,6 +225,6 @@ fn a_cluster_moves_only_to_a_class_that_suits_its_objects() {
 fn a_failed_read_refuses_the_request_and_says_to_try_again() {
     let response =
         send_given(hook(KIND, false).unwrap(), &cluster(""), &Value::Null, &Err("no reply".to_owned()));
-    assert_eq!((&response["allowed"], &response["status"]["code"]), (&json!(false), &json!(503)));
+    assert_eq!((&response["allowed"], &response["status"]["code"]), (&json!(false), &json!(500)));
     assert_eq!(response["status"]["message"], "this cannot be checked just now, so try again: no reply");
 }
