@@ -29,7 +29,7 @@ test: ## Run the unit, integration and end-to-end tests
 
 test-long: ## Run the slow checks: upgrades, 500 Machines, packaging, and installing from a path and from git
 	cargo test --locked --lib long:: -- --ignored
-	cargo test --locked --test integration long:: -- --ignored --nocapture --test-threads=1
+	CORPUS="$(abspath $(CORPUS))" cargo test --locked --test integration long:: -- --ignored --nocapture --test-threads=1
 	tests/install.sh
 	tests/image.sh
 

@@ -59,6 +59,8 @@ pub mod annotation {
     pub const AUTOSCALER_MAX_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size";
     /// On a Cluster: the control plane's version in the present step of a topology's upgrade.
     pub const UPGRADE_STEP: &str = "topology.internal.cluster.x-k8s.io/upgrade-step";
+    /// On a provider's object: what its topology last applied.
+    pub const APPLIED: &str = "capstan.cluster.x-k8s.io/applied";
     /// On a parent: how far it has got in its sequence of Machine names.
     pub const NAME_SEED: &str = "capstan.cluster.x-k8s.io/name-seed";
     pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";

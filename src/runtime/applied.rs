@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use super::fields::{Receipt, selects};
 use super::wake::digest;
-use crate::api::names::field_manager;
+use crate::api::names::{annotation, field_manager};
 use crate::api::{ObjectMeta, TemplateMeta};
 
 #[derive(Clone, Debug)]
@@ -122,7 +122,7 @@ pub(super) fn intent_digest(intent: &Value) -> u64 {
     fields.retain(|name, _| !matches!(name.as_str(), "apiVersion" | "kind"));
     if let Some(Value::Object(mut metadata)) = fields.remove("metadata") {
         if let Some(Value::Object(annotations)) = metadata.get_mut("annotations") {
-            annotations.remove(Receipt::ANNOTATION);
+            annotations.remove(annotation::APPLIED);
         }
         metadata.retain(|name, value| {
             !matches!(name.as_str(), "name" | "namespace" | "uid") && *value != Value::Object(Map::new())

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::applied::Applied;
-use super::fields::Receipt;
 use super::wake::digest;
 use crate::api::names::{annotation, condition, label};
 use crate::api::{Key, Machine, MachineDeployment, MachineSet, ObjectMeta, Resource};
@@ -183,7 +182,7 @@ impl Entry {
         let managed_fields = remove(&mut object, "/metadata", "managedFields");
         let applied = Applied::all(&managed_fields, &object);
         remove(&mut object, "/metadata/annotations", LAST_APPLIED);
-        remove(&mut object, "/metadata/annotations", Receipt::ANNOTATION);
+        remove(&mut object, "/metadata/annotations", annotation::APPLIED);
 
         // What is inside an object that is held as metadata alone may have changed with any version.
         remove(&mut object, "/metadata", "resourceVersion");

@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::api::names::annotation;
+
 pub(super) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -21,7 +23,7 @@ pub(super) fn between(before: &Value, after: &Value) -> Vec<Field> {
     let content = |object: &Value| {
         let map = |name: &str| object["metadata"][name].as_object().cloned().unwrap_or_default();
         let mut annotations = map("annotations");
-        annotations.remove(LAST_APPLIED);
+        annotations.retain(|key, _| key != LAST_APPLIED && key != annotation::APPLIED);
         json!({"metadata": {"labels": map("labels"), "annotations": annotations}, "spec": object["spec"]})
     };
     let mut fields = Vec::new();

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::Value;
+use tokio::task::block_in_place;
 
 use super::comparison;
 use super::observe::{Change, Held, Obstacle, Pace};
@@ -159,7 +160,10 @@ impl Reader<'_> {
     ) -> Result<Unit, Obstacle> {
         let mut comparisons = Vec::new();
         loop {
-            match blueprint.build(role, version, existing, &comparisons) {
+            let build = || blueprint.build(role, version, existing, &comparisons);
+            // A template can run for long before it meets its limit, and must hold up no other cluster.
+            let built = if self.class.spec.patches.is_empty() { build() } else { block_in_place(build) };
+            match built {
                 Ok(unit) => return Ok(unit),
                 Err(Unbuilt::Invalid(message)) => return Err(message.into()),
                 Err(Unbuilt::NeedsComparison(wanted)) => {

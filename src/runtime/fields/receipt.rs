@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Path, owners};
 use crate::api::Kind;
-use crate::api::names::{field_manager, group};
+use crate::api::names::{annotation, field_manager, group};
 
 /// Keeps the annotation far below the server's limit.
 const MAX_LISTS: usize = 64;
@@ -25,8 +25,6 @@ pub struct Receipt {
 }
 
 impl Receipt {
-    pub const ANNOTATION: &str = "capstan.cluster.x-k8s.io/applied";
-
     /// Only a topology declares a provider's spec more than once.
     pub fn for_applying(manager: &str, kind: &Kind, intent: &Value) -> Option<Self> {
         if manager != field_manager::TOPOLOGY || kind.group == group::CORE {
@@ -45,11 +43,11 @@ impl Receipt {
     }
 
     pub fn on(object: &Value) -> Option<Self> {
-        serde_json::from_str(object["metadata"]["annotations"][Self::ANNOTATION].as_str()?).ok()
+        serde_json::from_str(object["metadata"]["annotations"][annotation::APPLIED].as_str()?).ok()
     }
 
     pub fn attach_to(&self, body: &mut Value) {
-        super::annotate(body, Self::ANNOTATION, &json!(self).to_string());
+        super::annotate(body, annotation::APPLIED, &json!(self).to_string());
     }
 
     /// Whether `object` has a list that was declared and is not among the fields that its applier still owns.

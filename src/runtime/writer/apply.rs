@@ -197,7 +197,7 @@ impl Update<'_> {
     }
 
     fn claims(&self, live: &Value, result: &Value, leniency: Leniency) -> Vec<Claim> {
-        let notes = [Receipt::ANNOTATION, annotation::DRY_RUN];
+        let notes = [annotation::APPLIED, annotation::DRY_RUN];
         let [live, result] = [live, result].map(|object| {
             let mut object = object.clone();
             notes
