@@ -175,6 +175,27 @@ fn for_edits_to_a_deployment_the_machines_that_it_names_are_those_that_go() {
 }
 
 #[test]
+fn a_new_default_is_foreseen_where_the_apply_drops_the_stored_one() {
+    let mut test = crate::admission::prepare(CONTROLLERS);
+    crate::admission::enforce(&mut test);
+    let (mut class, mut cluster) = (class(&test), cluster(&["a"]));
+    let note = json!({"name": "note", "required": false, "schema": {"openAPIV3Schema": {"type": "string"}}});
+    class["spec"]["variables"].as_array_mut().unwrap().push(note);
+    cluster["spec"]["topology"]["variables"] = json!([{"name": "note", "value": "a"}]);
+    let both = |class: &Value, cluster: &Value| json!({"apiVersion": "v1", "kind": "List", "items": [class, cluster]});
+    apply(&test, &both(&class, &cluster));
+    bring_up(&test, 1);
+
+    class["spec"]["variables"][0]["schema"]["openAPIV3Schema"]["default"] = "large".into();
+    check(&test, &both(&class, &cluster), 1);
+
+    cluster["spec"]["topology"]["replicaz"] = 2.into();
+    let said = r#"Cluster demo: strict decoding error: unknown field "spec.topology.replicaz""#;
+    assert_eq!(text_plan(&test, &cluster), (2, format!("error: standard input: {said}\n")));
+    test.finish();
+}
+
+#[test]
 fn it_takes_folders_and_says_what_is_wrong_with_its_input() {
     let test = Test::prepare("topology", &[]);
     test.apply(class(&test));

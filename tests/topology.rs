@@ -388,3 +388,19 @@ fn workers_upgrade_in_order_as_many_at_a_time_as_allowed_and_up_to_a_hold() {
     assert_eq!(upgraded(), names);
     test.finish();
 }
+
+#[test]
+fn a_lost_control_plane_is_not_made_again_while_the_workers_cannot_be_made() {
+    let mut test = Test::start("topology");
+    test.apply(class(&test));
+    let mut cluster = cluster(&["a"]);
+    cluster["spec"]["topology"]["workers"]["machineDeployments"][0]["metadata"] =
+        json!({"labels": {"a b": "c"}});
+    test.apply(cluster);
+    test.wait_condition(CLUSTER, RECONCILED, "ReconcileFailed");
+    test.expect_error("metadata.labels");
+    test.delete(&referent(&test, "controlPlaneRef"));
+    wait_for_message(&test, "does not exist: restore it");
+    assert_eq!(created(&test, "hostedcontrolplanes"), 1);
+    test.finish();
+}

@@ -226,9 +226,12 @@ impl Blueprint<'_> {
         let Some((current, exists)) = current.filter(|(current, _)| is_same_kind(current)) else {
             return Ok(fresh);
         };
-        // One that is missing may be yet to be restored, so no Machine is replaced for it.
-        if current.name == fresh || !exists {
-            return Ok(current.name.clone());
+        if current.name == fresh {
+            return Ok(fresh);
+        }
+        // Nothing tells whether its Machines are up to date.
+        if !exists {
+            return Err(format!("{} {} does not exist: restore it", current.kind, current.name).into());
         }
         let mut question = wanted.clone();
         question.intent["metadata"]["name"] = current.name.as_str().into();

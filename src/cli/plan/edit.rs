@@ -1,18 +1,22 @@
 //! Has the API server try each object of the files, and puts the results into the cache.
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::diff::{self, LAST_APPLIED};
 use super::input::Document;
 use super::report::{Action, Change};
+use crate::api::cluster_class::ClusterClassSpec;
 use crate::api::names::group;
+use crate::api::topology::Topology;
 use crate::api::{
     Cluster, ClusterClass, ControlPlane, Key, Kind, MachineDeployment, MachineHealthCheck, MachinePool,
     MachineSet, Resource,
 };
 use crate::controllers::provided;
-use crate::runtime::{ApiError, Cache, View, dry_run};
+use crate::runtime::{Cache, View, dry_run};
+use crate::topology::variables;
 
 pub(super) enum Method {
     ClientSide,
@@ -136,29 +140,36 @@ impl Editor<'_> {
             (Method::ClientSide, Some(_)) => server.try_patch(&kind, &key, &object).await,
             (Method::ClientSide, None) => server.try_create(&kind, &key, &object).await,
         };
-        let after = match tried {
-            Err(error) if kind == Cluster::KIND && is_judged_by_old_class(&error, &key, &object, earlier) => {
+        let new_class = edited_class(&key, &object, earlier).filter(|_| kind == Cluster::KIND);
+        let mut merged = before.clone().unwrap_or_else(|| serde_json::json!({"metadata": {"uid": "new"}}));
+        json_patch::merge(&mut merged, &object);
+        let mut after = match tried {
+            Err(error) if new_class.is_some() && error.to_string().contains("denied the request") => {
                 warnings.push(format!("Cluster {key} is refused until its class is applied, and is previewed as if it passed then"));
-                let mut merged =
-                    before.clone().unwrap_or_else(|| serde_json::json!({"metadata": {"uid": "new"}}));
-                json_patch::merge(&mut merged, &object);
-                merged
+                merged.clone()
             }
             other => other?,
         };
+        // A list of variables that is sent whole loses its stored defaults, and gets those of the class in the files.
+        let is_sent_whole = matches!(self.method, Method::ClientSide) || before.is_none();
+        if let Some(class) = new_class.filter(|_| is_sent_whole) {
+            let mut given = Topology::deserialize(&merged["spec"]["topology"])?;
+            given.version = Topology::deserialize(&after["spec"]["topology"])?.version;
+            let class = ClusterClassSpec::deserialize(&class.after["spec"])?;
+            after["spec"]["topology"] = serde_json::json!(variables::with_defaults(&class, &given));
+        }
         self.view.referent_of::<()>(provider, key.clone()).await;
         self.cache.suppose(&kind, &after)?;
         Ok(Some(Edit { kind, key, before, after }))
     }
 }
 
-/// The webhook sees the class as it is stored, not as the files have it.
-fn is_judged_by_old_class(error: &ApiError, key: &Key, cluster: &Value, earlier: &[Edit]) -> bool {
+/// The webhooks see the class as it is stored, not as the files have it.
+fn edited_class<'a>(key: &Key, cluster: &Value, earlier: &'a [Edit]) -> Option<&'a Edit> {
     let reference = &cluster["spec"]["topology"]["classRef"];
     let namespace = reference["namespace"].as_str().unwrap_or(&key.namespace);
-    let class = Key::new(namespace, reference["name"].as_str().unwrap_or_default());
-    error.to_string().contains("denied the request")
-        && earlier
-            .iter()
-            .any(|edit| edit.is(group::CORE, &ClusterClass::KIND.name, &class) && edit.change().is_some())
+    let class = Key::new(namespace, reference["name"].as_str()?);
+    earlier
+        .iter()
+        .find(|edit| edit.is(group::CORE, &ClusterClass::KIND.name, &class) && edit.change().is_some())
 }

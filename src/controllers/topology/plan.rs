@@ -5,7 +5,7 @@ use super::observe::{Change, Goal, Observed};
 use crate::api::conditions::{Severity, Stamp, Verdict};
 use crate::api::names::condition::TOPOLOGY_RECONCILED;
 use crate::api::names::{annotation, field_manager, label};
-use crate::api::{Cluster, MetaExt, ObjectMeta, UpgradeStep};
+use crate::api::{Cluster, MetaExt, ObjectMeta, ObjectRef, UpgradeStep};
 use crate::runtime::{Outcome, Plan, WaitingFor, Write};
 
 pub(super) const FAILED: &str = "ReconcileFailed";
@@ -54,11 +54,21 @@ fn pursue(cluster: &Cluster, goal: &Goal, stamp: Stamp, plan: &mut Plan<Cluster>
     if !is_named && !is_creating(cluster) {
         return report(&mut plan.object, Verdict::no(CREATING).saying("Making the cluster's objects"), stamp);
     }
+    // Left to the end of a pass, this would never happen while some other write keeps failing.
+    let exists = |reference: &ObjectRef| {
+        goal.chains
+            .iter()
+            .flatten()
+            .any(|change| change.live.is_some() && change.wanted.reference() == *reference)
+    };
+    if is_creating(cluster) && is_named && goal.references.iter().all(exists) {
+        return report(&mut plan.object, Verdict::no("ClusterCreated"), stamp);
+    }
     label(&mut plan.object.metadata);
     let spec = &mut plan.object.spec;
     (spec.infrastructure_ref, spec.control_plane_ref) = (infrastructure, control_plane);
     spec.topology = Some(goal.topology.clone());
-    // Defaults are stored before they are used, so that a later change to one in the class reaches no running Cluster.
+    // Defaults are stored before they are used, so that editing one in the class does not by itself change a Cluster.
     if *spec != cluster.spec {
         return;
     }

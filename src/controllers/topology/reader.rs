@@ -144,7 +144,12 @@ impl Reader<'_> {
         let found = self.read(kind, self.key(&reference.name)).await?;
         let is_due =
             is_creating(self.cluster) || (pace == Pace::Outcome && self.cluster.status.conditions.is_empty());
-        if found.is_none() && !is_due {
+        let progress = &self.cluster.status.initialization;
+        let has_run = match role {
+            Role::ControlPlane => progress.control_plane_initialized,
+            _ => progress.infrastructure_provisioned,
+        };
+        if found.is_none() && (!is_due || has_run == Some(true)) {
             return Err(format!("{} {} does not exist: restore it", reference.kind, reference.name).into());
         }
         Ok((Some(reference.name.clone()), found))

@@ -96,10 +96,8 @@ fn of_workers(roles: &[Role<'_>], held: &Held, machines: &[Arc<Machine>]) -> Res
             workers.running = pool.status.versions.iter().map(|count| count.version.clone()).collect();
             // Its own status lags behind a new version, and allows for the suffixes of managed services.
             let is_judged = pool.status.observed_generation == pool.metadata.generation;
-            workers.is_upgrading = match is_judged {
-                true => pool.status.conditions.is_true(condition::ROLLING_OUT),
-                false => workers.running.iter().any(|running| differs(running, workers.version.as_deref())),
-            };
+            workers.is_upgrading = (!is_judged || pool.status.conditions.is_true(condition::ROLLING_OUT))
+                && workers.running.iter().any(|running| differs(running, workers.version.as_deref()));
         } else if !is_pool
             && let Some(deployment) = only(&held.deployments, label::TOPOLOGY_DEPLOYMENT, &group.name)?
         {

@@ -56,10 +56,13 @@ impl ApiError {
     }
 
     pub(in crate::runtime) fn refusal(code: u16, status: &Value) -> Self {
-        let message = status["message"].as_str().map_or_else(
-            || format!("the server answered with status {code}"),
-            |text| text[..text.floor_char_boundary(MAX_REFUSAL_BYTES)].to_owned(),
-        );
+        // Before it names a mistyped field, the server quotes the whole object.
+        let text = status["message"].as_str();
+        let message =
+            text.map(|text| &text[text.rfind("strict decoding error: ").unwrap_or(0)..]).map_or_else(
+                || format!("the server answered with status {code}"),
+                |text| text[..text.floor_char_boundary(MAX_REFUSAL_BYTES)].to_owned(),
+            );
         Self::Refused { code, message, names_object: status["details"]["name"].is_string() }
     }
 

@@ -295,6 +295,16 @@ fn a_template_is_replaced_only_when_a_comparison_says_that_it_differs() {
     }
 }
 
+#[test]
+fn a_lost_template_is_made_again_only_if_it_said_the_same() {
+    let mut case = Case::new();
+    let before = case.apply(DEPLOYMENT);
+    case.existing.parts.get_mut(&Part::Hosts).unwrap().1 = false;
+    assert_eq!(case.build(DEPLOYMENT).unwrap(), before);
+    case = case.patch("HostTemplate", add("size", json!({"variable": "proxy"})));
+    assert_eq!(case.refusal(DEPLOYMENT), "HostTemplate demo-web-dk9sm does not exist: restore it");
+}
+
 /// Another name would cost each template a dry run, and lose its protection from a provider that edits it.
 #[test]
 fn a_templates_name_is_the_same_in_every_release() {
