@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::machine_set::workers;
 use crate::support::provider::GROUP;
 use crate::support::{CAPSTAN, Test, condition, management};
-use crate::topology::{CLUSTER, CONTROLLERS, class, cluster, referent, template_ref, worker_patch};
+use crate::topology::{CLUSTER, CONTROLLERS, bring_up, class, cluster, referent, template_ref, worker_patch};
 
 /// The exit code, and all that it printed. `input` is its standard input.
 fn run(program: impl AsRef<std::ffi::OsStr>, test: &Test, arguments: &[&str], input: &str) -> (i32, String) {
