@@ -69,7 +69,7 @@ fn documents(text: &str) -> Result<Vec<Value>> {
     if let Ok(objects) = serde_json::Deserializer::from_str(text).into_iter().collect() {
         return Ok(objects);
     }
-    let lines: Vec<&str> = text.lines().collect();
+    let lines: Vec<&str> = text.lines().flat_map(|line| line.split('\r')).collect();
     let (mut documents, mut lines_before) = (Vec::new(), 0);
     let has_text = |line: &&str| {
         line.strip_prefix("---").is_some_and(|rest| !matches!(rest.trim().chars().next(), None | Some('#')))
@@ -126,6 +126,7 @@ mod tests {
         let list = json!({"apiVersion": "v1", "kind": "List", "items": expected}).to_string();
         for saved in [
             CLEAN.replace('\n', "\r\n"),
+            format!("# none\n---\n{CLEAN}").replace('\n', "\r").trim_end().to_owned(),
             format!("\u{feff}{CLEAN}"),
             format!("---\n# none\n---\n{CLEAN}---\n"),
             list,
