@@ -124,7 +124,7 @@ fn clusters_outlive_upgrade_rollback_uninstall_and_reinstall() {
     change(&["rollback", "capstan", "1"], bundles.len());
     change(
         &["upgrade", "capstan", CHART, "--set=kubeadmBootstrap.enabled=false,controlPlane.enabled=false"],
-        13,
+        14,
     );
 
     let manager = site.run_manager(HOME);
