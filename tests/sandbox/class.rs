@@ -8,9 +8,9 @@ use serde_json::Value;
 
 use super::recording::{Recording, State};
 use super::scratch::{Scratch, succeed};
-use crate::support::{CAPSTAN, management};
+use crate::support::{CAPSTAN, eventually, management};
 
-const MACHINES: &str = "/apis/cluster.x-k8s.io/v1beta2/namespaces/default/machines";
+const MACHINES: &str = "/apis/cluster.x-k8s.io/v1beta2/namespaces/default/machines?labelSelector=cluster.x-k8s.io/cluster-name=classy";
 
 fn versions(state: &State, is_control_plane: bool) -> Vec<&str> {
     let is_chosen = |it: &&Value| {
@@ -70,7 +70,13 @@ fn one_edit_upgrades_the_control_plane_and_then_the_workers_as_the_plan_said() {
     }
     let ever: std::collections::BTreeSet<&String> = history.iter().flat_map(State::keys).collect();
     assert_eq!(ever.len(), 8, "each Machine is replaced once");
-    assert_eq!([nodes("tier=web"), nodes("tier=batch")], ["v1.34.3 v1.34.3", "v1.34.3"]);
+    // A pool's Node is deleted after its host has gone.
+    eventually(|| {
+        let found = [nodes("tier=web"), nodes("tier=batch")];
+        (found == ["v1.34.3 v1.34.3", "v1.34.3"])
+            .then_some(())
+            .ok_or(format!("new Nodes alone, not {found:?}"))
+    });
 
     scratch.manage("delete cluster classy --timeout=3m");
     let log = fs::read_to_string(scratch.dir.join("management/manager.log")).unwrap();
