@@ -64,7 +64,7 @@ fn kubeadm_file(spec: &Value, role: Role, version: &str) -> String {
         secrets: &secrets.into_iter().map(|(name, secret)| (name, Arc::new(secret))).collect(),
         certificates: &[],
     });
-    let expression = regex_lite::Regex::new(r"\{\{.*?\}\}").unwrap();
+    let expression = regex::Regex::new(r"\{\{.*?\}\}").unwrap();
     let cloud_config = expression.replace_all(&cloud_config.unwrap(), "0123").into_owned();
     // Our kubeadm still reads v1beta3, but refuses the Kubernetes versions that need it.
     written_file(&cloud_config, if role == Role::Init { INIT_PATH } else { JOIN_PATH })

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 
 use capstan::api::{SignedDuration, Timestamp};
 use capstan::pki::{self, Algorithm, Authority, Subject};
-use regex_lite::Regex;
+use regex::Regex;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -61,6 +61,9 @@ pub mod annotation {
     pub const UPGRADE_STEP: &str = "topology.internal.cluster.x-k8s.io/upgrade-step";
     /// On a provider's object: what its topology last applied.
     pub const APPLIED: &str = "capstan.cluster.x-k8s.io/applied";
+    /// On a topology's control plane or MachineDeployment: the templates that it keeps under another name than their
+    /// own spec would give them.
+    pub const KEPT_TEMPLATES: &str = "capstan.cluster.x-k8s.io/kept-templates";
     /// On a parent: how far it has got in its sequence of Machine names.
     pub const NAME_SEED: &str = "capstan.cluster.x-k8s.io/name-seed";
     pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";

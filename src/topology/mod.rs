@@ -9,6 +9,7 @@ mod health_check;
 mod names;
 mod objects;
 mod patches;
+mod regex_dialect;
 pub mod template;
 #[cfg(test)]
 mod tests;

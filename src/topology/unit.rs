@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::names::Names;
 use super::{control_plane, objects, workers};
 use crate::api::cluster_class::{DeploymentClass, PoolClass, Purpose, WorkerClass};
+use crate::api::names::annotation;
 use crate::api::topology::{DeploymentTopology, PoolTopology, Topology, WorkerGroup};
 use crate::api::{Cluster, ClusterClass, Kind, MetaExt, ObjectRef, TemplateRef};
 use crate::contract::{Provided, ProviderKind, Whole};
@@ -135,6 +136,8 @@ pub struct Existing {
     pub object: Option<Provided<Whole>>,
     /// What the main object refers to, and whether that exists.
     pub parts: BTreeMap<Part, (ObjectRef, bool)>,
+    /// The main object's record of the templates that were found to say the same as an intent.
+    pub kept: String,
 }
 
 /// An object as the topology declares it.
@@ -197,48 +200,24 @@ impl Blueprint<'_> {
     ) -> Result<Unit, Unbuilt> {
         let mut names = Names::of(self, role, existing)?;
         for _ in 0..NAMING_ROUNDS {
-            let unit = self.render(role, version, &names, existing)?;
-            let mut is_settled = true;
+            let mut unit = self.render(role, version, &names, existing)?;
+            let (mut is_settled, mut kept) = (true, Vec::new());
             for (part, wanted) in unit.parts.iter().filter(|_| role.has_templates()) {
-                let name = self.name_for(role, wanted, existing.parts.get(part), comparisons)?;
+                let fresh = Names::of_template(self, role, &wanted.intent["spec"])?;
+                let name = existing.name_for(*part, wanted, &fresh, comparisons)?;
                 is_settled &= name == wanted.name();
+                kept.extend((name != fresh).then(|| kept_as(&name, &fresh)));
                 names.parts.insert(*part, name);
             }
             if is_settled {
+                if !kept.is_empty() {
+                    unit.main.intent["metadata"]["annotations"][annotation::KEPT_TEMPLATES] =
+                        kept.join(",").into();
+                }
                 return Ok(unit);
             }
         }
         Err(format!("The patches make a template of {} depend on its own name", role.title()).into())
-    }
-
-    /// A template that Capstan made has a name that follows from its spec. While the two agree, the intent has not
-    /// changed, and whatever others do to the template is no reason to replace it.
-    fn name_for(
-        &self,
-        role: Role<'_>,
-        wanted: &Wanted,
-        current: Option<&(ObjectRef, bool)>,
-        comparisons: &[Comparison],
-    ) -> Result<String, Unbuilt> {
-        let fresh = Names::of_template(self, role, &wanted.intent["spec"])?;
-        let is_same_kind =
-            |current: &ObjectRef| current.api_group == wanted.kind.group && current.kind == wanted.kind.name;
-        let Some((current, exists)) = current.filter(|(current, _)| is_same_kind(current)) else {
-            return Ok(fresh);
-        };
-        if current.name == fresh {
-            return Ok(fresh);
-        }
-        // Nothing tells whether its Machines are up to date.
-        if !exists {
-            return Err(format!("{} {} does not exist: restore it", current.kind, current.name).into());
-        }
-        let mut question = wanted.clone();
-        question.intent["metadata"]["name"] = current.name.as_str().into();
-        match comparisons.iter().find(|answer| answer.wanted == question) {
-            Some(answer) => Ok(if answer.is_same { current.name.clone() } else { fresh }),
-            None => Err(Unbuilt::NeedsComparison(question.into())),
-        }
     }
 
     fn render(
@@ -268,4 +247,40 @@ impl Blueprint<'_> {
         let found = self.templates.iter().find(|template| template.reference == *reference);
         found.ok_or_else(|| format!("{} {} has not been read", reference.kind, reference.name))
     }
+}
+
+impl Existing {
+    /// `fresh` is the name that follows from the wanted spec. While the template has that name, or is on record as
+    /// standing for it, the intent has not changed, and whatever others do to the template is no reason to replace it.
+    fn name_for(
+        &self,
+        part: Part,
+        wanted: &Wanted,
+        fresh: &str,
+        comparisons: &[Comparison],
+    ) -> Result<String, Unbuilt> {
+        let is_same_kind =
+            |current: &ObjectRef| current.api_group == wanted.kind.group && current.kind == wanted.kind.name;
+        let Some((current, exists)) = self.parts.get(&part).filter(|(current, _)| is_same_kind(current))
+        else {
+            return Ok(fresh.to_owned());
+        };
+        if current.name == fresh || self.kept.split(',').any(|it| it == kept_as(&current.name, fresh)) {
+            return Ok(current.name.clone());
+        }
+        // Nothing tells whether its Machines are up to date.
+        if !exists {
+            return Err(format!("{} {} does not exist: restore it", current.kind, current.name).into());
+        }
+        let mut question = wanted.clone();
+        question.intent["metadata"]["name"] = current.name.as_str().into();
+        match comparisons.iter().find(|answer| answer.wanted == question) {
+            Some(answer) => Ok(if answer.is_same { current.name.clone() } else { fresh.to_owned() }),
+            None => Err(Unbuilt::NeedsComparison(question.into())),
+        }
+    }
+}
+
+fn kept_as(name: &str, fresh: &str) -> String {
+    format!("{name}={fresh}")
 }

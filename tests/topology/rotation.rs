@@ -60,10 +60,20 @@ fn a_copy_that_another_manager_made_is_kept_while_it_says_the_same() {
     test.manager.start();
     test.wait_gone(&own);
     test.assert_quiet();
-    assert_eq!(hosts_template(&test, &workers), format!("{HOSTS}/inherited"));
+    let inherited = format!("{HOSTS}/inherited");
+    assert_eq!(hosts_template(&test, &workers), inherited);
+    assert!(!test.writes().iter().any(|write| write.contains(" inherited ")), "{:#?}", test.writes());
+
+    // Nothing in the manager's memory tells this edit from an edit to the class.
+    test.manager.kill();
+    test.patch(&inherited, json!({"spec": {"template": {"spec": {"ports": [{"port": 9}]}}}}));
+    test.manager.start();
+    test.wait_field(&inherited, "/spec/template/spec/ports/0/port", 1);
+    test.assert_quiet();
+    assert_eq!(hosts_template(&test, &workers), inherited);
 
     set_ports(&test, json!([{"port": 2}]));
-    test.wait_gone(&format!("{HOSTS}/inherited"));
+    test.wait_gone(&inherited);
     assert_eq!(test.get(&hosts_template(&test, &workers))["spec"]["template"]["spec"]["ports"][0]["port"], 2);
     test.finish();
 }

@@ -141,27 +141,36 @@ impl Editor<'_> {
             (Method::ClientSide, None) => server.try_create(&kind, &key, &object).await,
         };
         let new_class = edited_class(&key, &object, earlier).filter(|_| kind == Cluster::KIND);
-        let mut merged = before.clone().unwrap_or_else(|| serde_json::json!({"metadata": {"uid": "new"}}));
-        json_patch::merge(&mut merged, &object);
+        let merged = || {
+            let mut merged =
+                before.clone().unwrap_or_else(|| serde_json::json!({"metadata": {"uid": "new"}}));
+            json_patch::merge(&mut merged, &object);
+            merged
+        };
         let mut after = match tried {
             Err(error) if new_class.is_some() && error.to_string().contains("denied the request") => {
                 warnings.push(format!("Cluster {key} is refused until its class is applied, and is previewed as if it passed then"));
-                merged.clone()
+                merged()
             }
             other => other?,
         };
         // A list of variables that is sent whole loses its stored defaults, and gets those of the class in the files.
         let is_sent_whole = matches!(self.method, Method::ClientSide) || before.is_none();
         if let Some(class) = new_class.filter(|_| is_sent_whole) {
-            let mut given = Topology::deserialize(&merged["spec"]["topology"])?;
-            given.version = Topology::deserialize(&after["spec"]["topology"])?.version;
-            let class = ClusterClassSpec::deserialize(&class.after["spec"])?;
-            after["spec"]["topology"] = serde_json::json!(variables::with_defaults(&class, &given));
+            after["spec"]["topology"] = defaulted_by(&class.after, &merged(), &after)?;
         }
         self.view.referent_of::<()>(provider, key.clone()).await;
         self.cache.suppose(&kind, &after)?;
         Ok(Some(Edit { kind, key, before, after }))
     }
+}
+
+/// The topology of the Cluster as it was `sent`, with the defaults of `class` and the version that was `admitted`.
+fn defaulted_by(class: &Value, sent: &Value, admitted: &Value) -> Result<Value> {
+    let mut given = Topology::deserialize(&sent["spec"]["topology"])?;
+    given.version = Topology::deserialize(&admitted["spec"]["topology"])?.version;
+    let class = ClusterClassSpec::deserialize(&class["spec"])?;
+    Ok(serde_json::json!(variables::with_defaults(&class, &given)))
 }
 
 /// The webhooks see the class as it is stored, not as the files have it.

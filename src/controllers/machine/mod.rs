@@ -13,7 +13,7 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-use regex_lite::Regex;
+use regex::Regex;
 
 use self::lineage::Lineage;
 use super::{metrics, provided};
@@ -46,7 +46,7 @@ pub struct Options {
 }
 
 /// An empty flag means no pattern, where an empty pattern would match every key.
-fn parse_pattern(text: &str) -> Result<Regex, regex_lite::Error> {
+fn parse_pattern(text: &str) -> Result<Regex, regex::Error> {
     Regex::new(if text.is_empty() { "^$" } else { text })
 }
 

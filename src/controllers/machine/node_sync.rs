@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use regex_lite::Regex;
+use regex::Regex;
 
 use super::Observed;
 use crate::api::MetaExt;

@@ -62,7 +62,8 @@ pub(super) fn declared(deployment: &MachineDeployment, set: &MachineSet, replica
     }
 
     let mut annotations = deployment.metadata.annotations.clone().unwrap_or_default();
-    annotations.retain(|key, _| !RECORDS.contains(&key.as_str()) && key != annotation::CONVERSION_DATA);
+    let private = [annotation::CONVERSION_DATA, annotation::KEPT_TEMPLATES];
+    annotations.retain(|key, _| !RECORDS.contains(&key.as_str()) && !private.contains(&key.as_str()));
     for key in RECORDS {
         annotations.extend(set.metadata.annotation(key).map(|value| (key.to_owned(), value.to_owned())));
     }

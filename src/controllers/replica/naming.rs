@@ -2,24 +2,27 @@
 
 use std::collections::HashSet;
 
+use serde_json::json;
+
 use crate::api::generated_name::{self, seed, suffix};
 use crate::api::names::annotation;
 use crate::api::{Key, Machine, MachineNaming, MetaExt, ObjectMeta};
 use crate::runtime::{Hold, WaitingFor};
+use crate::topology::template::{Dialect, Template};
 
 /// The naming templates of one kind of parent.
 pub(crate) struct Scheme {
     pub default_template: &'static str,
-    /// The variables that give the parent's name. Messages mention the first.
-    variables: &'static [&'static str],
+    /// The variables whose `name` is the parent's.
+    parents: &'static [&'static str],
 }
 
 pub(crate) const CONTROL_PLANE: Scheme = Scheme {
     default_template: "{{ .controlPlane.name }}-{{ .random }}",
-    variables: &[".controlPlane.name", ".kubeadmControlPlane.name"],
+    parents: &["controlPlane", "kubeadmControlPlane"],
 };
 pub(crate) const MACHINE_SET: Scheme =
-    Scheme { default_template: "{{ .machineSet.name }}-{{ .random }}", variables: &[".machineSet.name"] };
+    Scheme { default_template: "{{ .machineSet.name }}-{{ .random }}", parents: &["machineSet"] };
 
 pub(crate) struct Names {
     pub free: Vec<Key>,
@@ -70,7 +73,7 @@ impl Scheme {
         Ok(Names { free, used })
     }
 
-    /// Of Go's template language, only variables are understood. The error says what is wrong with the template.
+    /// The error says what is wrong with the template.
     pub(crate) fn render(
         &self,
         template: Option<&str>,
@@ -78,29 +81,16 @@ impl Scheme {
         parent: &str,
         seed: u64,
     ) -> Result<String, String> {
+        let template = Template::parse(template.unwrap_or(self.default_template), Dialect::Name)?;
+        let render = |random: &str| {
+            let mut data = json!({"cluster": {"name": cluster}, "random": random});
+            self.parents.iter().for_each(|key| data[key] = json!({"name": parent}));
+            template.render(&data)
+        };
         let random = suffix(seed);
-        let (mut name, mut rest, mut is_random) =
-            (String::new(), template.unwrap_or(self.default_template), false);
-        while let Some((text, tail)) = rest.split_once("{{") {
-            let (action, tail) = tail.split_once("}}").ok_or("it has a {{ that is not closed")?;
-            let (text, action) =
-                action.strip_prefix("- ").map_or((text, action), |inner| (text.trim_end(), inner));
-            let (action, tail) =
-                action.strip_suffix(" -").map_or((action, tail), |inner| (inner, tail.trim_start()));
-            is_random |= action.trim() == ".random";
-            name += text;
-            name += match action.trim() {
-                ".cluster.name" => cluster,
-                variable if self.variables.contains(&variable) => parent,
-                ".random" => &random,
-                other => {
-                    return Err(format!("{other:?} is not .cluster.name, {} or .random", self.variables[0]));
-                }
-            };
-            rest = tail;
-        }
-        name += rest;
-        if !is_random {
+        let name = render(&random)?;
+        // Else there would be too few names to go round.
+        if !name.contains(&random) || !render("random")?.contains("random") {
             return Err("it does not use {{ .random }}".to_owned());
         }
         generated_name::fit(name, &random)
@@ -121,6 +111,7 @@ mod tests {
                 "cp",
                 "c.cpcbbbb".to_owned(),
             ),
+            (Some(r#"{{ printf "%.3s" .controlPlane.name }}{{ .random }}"#), "planes", "placbbbb".to_owned()),
             (Some("a- {{- .random -}}\n -z"), "cp", "a-cbbbb-z".to_owned()),
             (Some("{{ .controlPlane.name }}{{ .random }}-tail"), &long, format!("{}cbbbb", &long[..58])),
         ] {
@@ -133,9 +124,10 @@ mod tests {
         let wide = format!("a{}{{{{ .random }}}}", "é".repeat(40));
         for (template, problem) in [
             ("fixed", "does not use {{ .random }}"),
+            ("{{ slice .random 0 1 }}", "does not use {{ .random }}"),
             ("{{ .random", "not closed"),
-            ("{{ .random | upper }}", r#"".random | upper" is not"#),
-            ("{{ .machineSet.name }}{{ .random }}", r#"".machineSet.name" is not"#),
+            ("{{ .random | upper }}", "upper"),
+            ("{{ .machineSet.name }}{{ .random }}", "machineSet"),
             ("Big-{{ .random }}", "DNS name"),
             ("{{ .random }}-", "DNS name"),
             ("../{{ .random }}", "DNS name"),

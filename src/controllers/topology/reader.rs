@@ -9,7 +9,7 @@ use tokio::task::block_in_place;
 use super::comparison;
 use super::observe::{Change, Held, Obstacle, Pace};
 use super::plan::is_creating;
-use crate::api::names::label;
+use crate::api::names::{annotation, label};
 use crate::api::{
     Cluster, ClusterClass, Key, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource, TemplateRef,
 };
@@ -80,10 +80,13 @@ impl Reader<'_> {
             let bootstrap = spec.bootstrap.config_ref.clone().map(|it| (Part::Bootstrap, it));
             [(Part::Hosts, spec.infrastructure_ref.clone())].into_iter().chain(bootstrap).collect::<Vec<_>>()
         };
+        let kept =
+            |main: &ObjectMeta| main.annotation(annotation::KEPT_TEMPLATES).unwrap_or_default().to_owned();
         let mut existing = Existing::default();
         let parts = match role {
             Role::Infrastructure | Role::ControlPlane => {
                 (existing.name, existing.object) = self.provided(role, templates, pace).await?;
+                existing.kept = existing.object.as_ref().map(|it| kept(&it.metadata)).unwrap_or_default();
                 let hosts = existing.object.as_ref().and_then(|found| hosts_of(&found.fields.0));
                 Vec::from_iter(
                     hosts.filter(|_| matches!(role, Role::ControlPlane)).map(|it| (Part::Hosts, it)),
@@ -92,6 +95,7 @@ impl Reader<'_> {
             Role::Deployment(entry, _) => {
                 let found = only(&self.held.deployments, label::TOPOLOGY_DEPLOYMENT, &entry.group.name)?;
                 existing.name = found.and_then(|it| it.metadata.name.clone());
+                existing.kept = found.map(|it| kept(&it.metadata)).unwrap_or_default();
                 found.map(|it| of_template(&it.spec.set.template.spec)).unwrap_or_default()
             }
             Role::Pool(entry, _) => {

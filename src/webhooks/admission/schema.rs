@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use regex_lite::Regex;
+use regex::Regex;
 use serde_json::Value;
 
 use super::field::Field;

@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use regex_lite::Regex;
+use regex::Regex;
 use serde_json::Value;
 
 /// One document, whose root is a mapping.

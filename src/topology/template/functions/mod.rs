@@ -12,7 +12,6 @@ mod json;
 mod lists;
 mod maths;
 mod paths;
-mod regex_dialect;
 mod regexes;
 mod semver;
 mod strings;

@@ -9,7 +9,7 @@ use regex_syntax::hir::{Hir, HirKind};
 
 use super::call::Parameter::{Int, Text};
 use super::call::{Call, Function, fixed};
-use super::regex_dialect::translate;
+use crate::topology::regex_dialect::translate;
 use crate::topology::template::Result;
 use crate::topology::template::limits::{Budget, Buffer};
 use crate::topology::template::text::is_letter_or_digit;
