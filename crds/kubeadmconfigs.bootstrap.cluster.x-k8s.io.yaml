@@ -38,7 +38,9 @@ spec:
     name: v1beta2
     schema:
       openAPIV3Schema:
-        description: Generates the cloud-init data with which a host runs kubeadm and becomes a Node.
+        description: >-
+          Generates the cloud-init or Ignition data with which a host runs kubeadm and
+          becomes a Node.
         properties:
           apiVersion:
             description: The group and version of this object.
@@ -1079,19 +1081,17 @@ spec:
                 type: array
                 x-kubernetes-list-type: atomic
               format:
-                description: >-
-                  The form of the bootstrap data. Capstan generates only cloud-config, the
-                  default.
+                description: The form of the bootstrap data. The default is cloud-config.
                 enum:
                 - cloud-config
                 - ignition
                 type: string
               ignition:
-                description: Settings for the Ignition format, which Capstan does not generate.
+                description: Settings for the Ignition format.
                 minProperties: 1
                 properties:
                   containerLinuxConfig:
-                    description: A Container Linux Config to merge into the generated one.
+                    description: A Container Linux Config to append to the generated one.
                     minProperties: 1
                     properties:
                       additionalConfig:
@@ -1100,7 +1100,7 @@ spec:
                         minLength: 1
                         type: string
                       strict:
-                        description: Whether a warning about it counts as an error.
+                        description: Whether an unknown key in it is an error.
                         type: boolean
                     type: object
                 type: object
@@ -1699,7 +1699,7 @@ spec:
                     x-kubernetes-list-type: atomic
                 type: object
               postKubeadmCommands:
-                description: Shell commands to run after kubeadm, whether it succeeds or not.
+                description: Shell commands to run after kubeadm. Under cloud-init they run even if it fails.
                 items:
                   maxLength: 10240
                   minLength: 1

@@ -1097,19 +1097,17 @@ spec:
                         type: array
                         x-kubernetes-list-type: atomic
                       format:
-                        description: >-
-                          The form of the bootstrap data. Capstan generates only cloud-config, the
-                          default.
+                        description: The form of the bootstrap data. The default is cloud-config.
                         enum:
                         - cloud-config
                         - ignition
                         type: string
                       ignition:
-                        description: Settings for the Ignition format, which Capstan does not generate.
+                        description: Settings for the Ignition format.
                         minProperties: 1
                         properties:
                           containerLinuxConfig:
-                            description: A Container Linux Config to merge into the generated one.
+                            description: A Container Linux Config to append to the generated one.
                             minProperties: 1
                             properties:
                               additionalConfig:
@@ -1118,7 +1116,7 @@ spec:
                                 minLength: 1
                                 type: string
                               strict:
-                                description: Whether a warning about it counts as an error.
+                                description: Whether an unknown key in it is an error.
                                 type: boolean
                             type: object
                         type: object
@@ -1717,7 +1715,7 @@ spec:
                             x-kubernetes-list-type: atomic
                         type: object
                       postKubeadmCommands:
-                        description: Shell commands to run after kubeadm, whether it succeeds or not.
+                        description: Shell commands to run after kubeadm. Under cloud-init they run even if it fails.
                         items:
                           maxLength: 10240
                           minLength: 1

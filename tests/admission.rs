@@ -285,8 +285,7 @@ mod conformance {
                 _ if HOOKS.iter().any(|hook| hook.kind.name == kind) => given,
                 _ => continue,
             };
-            let is_lacking = (kind == "ClusterClass" && needs_extension(&object))
-                || object["spec"].to_string().contains(r#""format":"ignition""#);
+            let is_lacking = kind == "ClusterClass" && needs_extension(&object);
             match dry_run(&test, &object) {
                 Ok(_) if !is_lacking => *accepted.entry(kind).or_default() += 1,
                 Err((422, why))

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::bootstrap::KubeadmConfigSpec;
+use capstan::api::bootstrap::{Format, KubeadmConfigSpec};
 use capstan::api::{Timestamp, names};
 use capstan::controllers::kubeadm_config::render::{self, INIT_PATH, JOIN_PATH, Role};
 use capstan::pki::{Algorithm, Authority, KeyPair};
@@ -27,6 +27,16 @@ fn written_file(cloud_config: &str, path: &str) -> String {
     file.expect(path)["content"].as_str().unwrap().to_owned()
 }
 
+/// kubeadm's file.
+fn ignition_file(data: &str) -> String {
+    let config: Value = serde_json::from_str(data).unwrap();
+    let mut files = config["storage"]["files"].as_array().unwrap().iter();
+    let url =
+        &files.find(|file| file["path"] == render::ignition::CONFIG_PATH).unwrap()["contents"]["source"];
+    let encoded = url.as_str().unwrap().strip_prefix("data:,").unwrap();
+    form_urlencoded::parse(encoded.as_bytes()).map(|(text, _)| text).collect()
+}
+
 /// Fails on unknown fields too, which kubeadm itself would only warn about at boot.
 fn kubeadm_validate(configuration: &str) -> Result<(), String> {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -36,7 +46,7 @@ fn kubeadm_validate(configuration: &str) -> Result<(), String> {
     output.status.success().then_some(()).ok_or_else(|| String::from_utf8_lossy(&output.stderr).into_owned())
 }
 
-/// kubeadm's file for a version, with what would be filled in by the controller and by jinja.
+/// kubeadm's file for a version, with what would be filled in by the controller and on the host.
 fn kubeadm_file(spec: &Value, role: Role, version: &str) -> String {
     let mut spec: KubeadmConfigSpec = serde_json::from_value(spec.clone()).unwrap();
     let discovery = &mut spec.join_configuration.discovery;
@@ -55,7 +65,7 @@ fn kubeadm_file(spec: &Value, role: Role, version: &str) -> String {
         json!({"pods": {"cidrBlocks": ["10.1.0.0/16"]}, "services": {"cidrBlocks": ["10.2.0.0/16"]}});
     let cluster =
         json!({"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 6443}, "clusterNetwork": network});
-    let cloud_config = render::cloud_config(&render::Input {
+    let data = render::data(&render::Input {
         spec: &spec,
         role,
         cluster: &serde_json::from_value(json!({"metadata": {"name": "123"}, "spec": cluster})).unwrap(),
@@ -64,11 +74,16 @@ fn kubeadm_file(spec: &Value, role: Role, version: &str) -> String {
         secrets: &secrets.into_iter().map(|(name, secret)| (name, Arc::new(secret))).collect(),
         certificates: &[],
     });
-    let expression = regex::Regex::new(r"\{\{.*?\}\}").unwrap();
-    let cloud_config = expression.replace_all(&cloud_config.unwrap(), "0123").into_owned();
+    let fill_in =
+        |pattern, text: &str| regex::Regex::new(pattern).unwrap().replace_all(text, "0123").into_owned();
+    let file = if spec.format == Some(Format::Ignition) {
+        fill_in(r"\$\{.*?\}", &ignition_file(&data.unwrap()))
+    } else {
+        let path = if role == Role::Init { INIT_PATH } else { JOIN_PATH };
+        written_file(&fill_in(r"\{\{.*?\}\}", &data.unwrap()), path)
+    };
     // Our kubeadm still reads v1beta3, but refuses the Kubernetes versions that need it.
-    written_file(&cloud_config, if role == Role::Init { INIT_PATH } else { JOIN_PATH })
-        .replace(version, "v1.34.3")
+    file.replace(version, "v1.34.3")
 }
 
 const VERSIONS: [(&str, &str); 2] = [("v1.30.9", "v1beta3"), ("v1.34.3", "v1beta4")];
@@ -229,8 +244,13 @@ fn one_machine_initializes_and_the_others_join() {
     }
     let file = json!({"path": "/late", "contentFrom": {"secret": {"name": "late", "key": "text"}}});
     add_consumer(&test, "Machine/worker", json!({}), json!({"files": [file]}));
-    add_consumer(&test, "Machine/flatcar", json!({}), json!({"format": "ignition"}));
-    test.wait_condition("KubeadmConfig/flatcar", "DataSecretAvailable", "IgnitionNotSupported");
+    add_consumer(
+        &test,
+        "Machine/flatcar",
+        json!({}),
+        json!({"format": "ignition", "bootCommands": ["true"]}),
+    );
+    wait_message(&test, "flatcar", "spec.bootCommands: cannot be used with format ignition");
     wait_message(&test, "worker", "infrastructure");
 
     test.patch_status("Cluster/demo", json!({"initialization": {"infrastructureProvisioned": true}}));
@@ -270,6 +290,14 @@ fn one_machine_initializes_and_the_others_join() {
     let stored = token_secret(&token);
     assert_eq!(stored["type"], "bootstrap.kubernetes.io/token");
     assert_eq!(format!("{}.{}", entry(&stored, "token-id"), entry(&stored, "token-secret")), token);
+
+    test.patch("KubeadmConfig/flatcar", json!({"spec": {"bootCommands": null}}));
+    test.wait_field("KubeadmConfig/flatcar", "/status/dataSecretName", "flatcar");
+    let flatcar = test.get("Secret/flatcar");
+    assert_eq!(entry(&flatcar, "format"), "ignition");
+    let join = ignition_file(&entry(&flatcar, "value"));
+    assert!(join.contains(&token_of(&test, "flatcar")));
+    assert_eq!(kubeadm_validate(&join), Ok(()));
 
     // What a restore from a backup leaves.
     test.patch("Machine/worker", json!({"spec": {"bootstrap": {"dataSecretName": "worker"}}}));
@@ -341,11 +369,6 @@ mod conformance {
         let entries = |folder| std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
         for path in entries(std::path::Path::new(&corpus).join("templates")).flat_map(entries) {
             for (spec, is_control_plane) in specs(&std::fs::read_to_string(&path).unwrap()) {
-                let typed: KubeadmConfigSpec = serde_json::from_value(spec.clone()).unwrap();
-                if spec["format"] == "ignition" {
-                    assert_eq!(render::check_format(&typed), Err(render::Error::Ignition));
-                    continue;
-                }
                 let roles: &[Role] = if is_control_plane {
                     &[Role::Init, Role::JoinControlPlane]
                 } else {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{RECONCILED, named};
 use crate::admission::{enforce, prepare};
 use crate::conformance::corpus;
-use crate::support::{Test, management};
+use crate::support::management;
 
 const CONTROLLERS: &str = "clusterclass,topology,cluster,machinedeployment,machineset,machine,machinepool,machinehealthcheck,kubeadmconfig";
 
@@ -61,15 +61,8 @@ fn every_class_that_needs_no_extension_is_reconciled_and_then_left_alone() {
         println!("{}", file.display());
         objects.retain(|it| it["kind"] != "ClusterResourceSet");
         management().install(&Vec::from_iter(crds.iter().filter_map(|crd| needed(crd, &objects))));
-        // Capstan's bootstrap provider refuses Ignition, so such a class goes with another, and without those hooks.
-        let test = if objects.iter().any(|it| it.to_string().contains("format: ignition")) {
-            println!("needs another bootstrap provider");
-            Test::start(&CONTROLLERS.replace(",kubeadmconfig", ""))
-        } else {
-            let mut test = prepare(CONTROLLERS);
-            enforce(&mut test);
-            test
-        };
+        let mut test = prepare(CONTROLLERS);
+        enforce(&mut test);
         for mut object in objects {
             object["metadata"]["namespace"] = test.namespace.as_str().into();
             if let Some(namespace) = object.pointer_mut("/spec/topology/classRef/namespace") {

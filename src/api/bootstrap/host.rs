@@ -1,4 +1,4 @@
-//! What cloud-init sets up besides kubeadm: files, accounts, time and disks.
+//! What a host sets up besides kubeadm: files, accounts, time and disks.
 
 use super::Sensitive;
 use crate::api::schema::{choice, object};

@@ -21,7 +21,7 @@ use super::{ObjectMeta, TemplateMeta};
 use crate::resource;
 
 object! {
-    /// Generates the cloud-init data with which a host runs kubeadm and becomes a Node.
+    /// Generates the cloud-init or Ignition data with which a host runs kubeadm and becomes a Node.
     pub struct KubeadmConfig {
         metadata: ObjectMeta,
         spec: KubeadmConfigSpec,
@@ -45,7 +45,7 @@ object! {
         boot_commands: Vec<String> [strings(1000, 10_240)],
         /// Shell commands to run before kubeadm.
         pre_kubeadm_commands: Vec<String> [strings(1000, 10_240)],
-        /// Shell commands to run after kubeadm, whether it succeeds or not.
+        /// Shell commands to run after kubeadm. Under cloud-init they run even if it fails.
         post_kubeadm_commands: Vec<String> [strings(1000, 10_240)],
         /// Accounts to create.
         users: Vec<User> [items(1, 100)],
@@ -56,16 +56,16 @@ object! {
         ignition: Ignition,
     }
 
-    /// Settings for the Ignition format, which Capstan does not generate.
+    /// Settings for the Ignition format.
     pub struct Ignition [non_empty] {
         container_linux_config: ContainerLinuxConfig,
     }
 
-    /// A Container Linux Config to merge into the generated one.
+    /// A Container Linux Config to append to the generated one.
     pub struct ContainerLinuxConfig [non_empty] {
         /// The config, as YAML.
         additional_config: Option<String> [len(1, 32_768)],
-        /// Whether a warning about it counts as an error.
+        /// Whether an unknown key in it is an error.
         strict: Option<bool>,
     }
 
@@ -119,7 +119,7 @@ object! {
 }
 
 choice! {
-    /// The form of the bootstrap data. Capstan generates only cloud-config, the default.
+    /// The form of the bootstrap data. The default is cloud-config.
     pub enum Format { CloudConfig = "cloud-config", Ignition = "ignition" }
 }
 

@@ -62,7 +62,7 @@ const GATES: [(&str, bool); 12] = [
     ("AllBeta", false),
     (TOPOLOGY, true),
     ("InPlaceUpdates", false),
-    ("KubeadmBootstrapFormatIgnition", false),
+    ("KubeadmBootstrapFormatIgnition", true),
     ("MachineWaitForVolumeDetachConsiderVolumeAttachments", true),
     ("PriorityQueue", false),
     ("ReconcilerRateLimiting", false),

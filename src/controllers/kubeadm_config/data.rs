@@ -5,6 +5,7 @@ use k8s_openapi::api::core::v1::Secret;
 
 use super::plan::{Obstacle, Snapshot};
 use super::token::Token;
+use crate::api::bootstrap::Format;
 use crate::api::names::{label, secret};
 use crate::api::{Cluster, Key, MetaExt, ObjectMeta, Resource};
 use crate::runtime::{Hold, Owner, WaitingFor, Write};
@@ -20,9 +21,9 @@ pub fn metadata(key: Key, cluster: &Cluster, owner: &Owner) -> ObjectMeta {
 }
 
 /// Replaces earlier bootstrap data, but never a Secret that only happens to have the name.
-pub fn store(snapshot: &Snapshot, cloud_config: String) -> Result<Option<Write>, Obstacle> {
+pub fn store(snapshot: &Snapshot, text: &str, format: &Format) -> Result<Option<Write>, Obstacle> {
     let Snapshot { config, cluster, .. } = snapshot;
-    let entries = [(secret::VALUE, cloud_config.as_str()), (FORMAT, "cloud-config")];
+    let entries = [(secret::VALUE, text), (FORMAT, format.as_str())];
     let data = Some(entries.map(|(key, value)| (key.to_owned(), ByteString(value.into()))).into());
     let Some(live) = stored(snapshot) else {
         let metadata = metadata(config.metadata.key(), cluster, &owner(snapshot));

@@ -114,7 +114,7 @@ fn store(
 ) -> Result<Option<Write>, Obstacle> {
     let control_plane_version =
         snapshot.sources.control_plane_version.clone().transpose().map_err(Obstacle::Held)?;
-    let cloud_config = render::cloud_config(&render::Input {
+    let text = render::data(&render::Input {
         spec,
         role,
         cluster: &snapshot.cluster,
@@ -123,5 +123,5 @@ fn store(
         secrets: &snapshot.sources.secrets,
         certificates,
     })?;
-    data::store(snapshot, cloud_config)
+    data::store(snapshot, &text, &render::format(spec))
 }

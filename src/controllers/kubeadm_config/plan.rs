@@ -115,7 +115,7 @@ impl Obstacle {
         match self {
             Self::Infrastructure => WaitingFor::Infrastructure,
             Self::ControlPlane(_) => WaitingFor::ControlPlane,
-            Self::Render(render::Error::Ignition | render::Error::Invalid(_)) => WaitingFor::ValidSpec,
+            Self::Render(render::Error::Invalid(_)) => WaitingFor::ValidSpec,
             Self::Certificates(_) | Self::Render(_) => WaitingFor::Secret,
             Self::Held(hold) => hold.reason,
         }

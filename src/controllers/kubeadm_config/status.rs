@@ -1,7 +1,6 @@
 //! A KubeadmConfig's status, with both condition lists.
 
 use super::plan::Obstacle;
-use super::render;
 use crate::api::bootstrap::KubeadmConfigStatus;
 use crate::api::conditions::{Reasons, Severity, Stamp, Verdict};
 use crate::api::names::condition::READY;
@@ -21,12 +20,8 @@ pub fn report(status: &mut KubeadmConfigStatus, result: &Result<&str, Obstacle>,
         }
         Err(obstacle) => {
             let saying = |reason| Verdict::no(reason).saying(obstacle.to_string());
-            let reason = match obstacle {
-                Obstacle::Render(render::Error::Ignition) => "IgnitionNotSupported",
-                _ => "NotAvailable",
-            };
             let (legacy_reason, severity) = legacy_reason(obstacle);
-            (saying(reason), saying(legacy_reason), severity)
+            (saying("NotAvailable"), saying(legacy_reason), severity)
         }
     };
 

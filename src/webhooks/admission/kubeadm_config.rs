@@ -2,10 +2,13 @@
 
 use std::collections::HashSet;
 
+use serde::Deserialize;
+
 use super::field::Field;
 use super::findings::Findings;
 use super::metadata;
-use crate::api::bootstrap::Format;
+use crate::api::bootstrap::KubeadmConfigSpec;
+use crate::controllers::kubeadm_config::render::ignition;
 
 pub(super) fn validate(config: &Field, found: &mut Findings) {
     validate_spec(&config.at("spec"), found);
@@ -40,11 +43,24 @@ pub(super) fn validate_spec(spec: &Field, found: &mut Findings) {
             found.invalid(&layout, format!("the percentages add up to {total}: bring them to 100 or less"));
         }
     }
-    let (format, ignition) = (spec.at("format"), spec.at("ignition"));
-    if format.text() == Some(Format::Ignition.as_str()) {
-        found.forbidden(&format, "Capstan does not generate Ignition: use cloud-config, and remove ignition");
-    } else if ignition.is_set() {
-        found.forbidden(&ignition, "Capstan does not generate Ignition: remove this");
+    validate_format(spec, found);
+}
+
+fn validate_format(spec: &Field, found: &mut Findings) {
+    // What does not decode is for the schema to refuse.
+    let Ok(typed) = KubeadmConfigSpec::deserialize(spec.value) else { return };
+    for fault in ignition::faults(&typed) {
+        let mut field = spec.at(fault.field);
+        if let Some((position, name)) = fault.item
+            && let Some(item) = field.items().nth(position)
+        {
+            field = name.map(|name| item.child(name)).unwrap_or(item);
+        }
+        if fault.is_warning {
+            found.warn(&field, fault.message);
+        } else {
+            found.forbidden(&field, fault.message);
+        }
     }
 }
 

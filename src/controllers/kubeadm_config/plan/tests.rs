@@ -153,6 +153,11 @@ fn outage() -> Result<Option<Secret>, Hold> {
     Err(Hold::new(WaitingFor::WorkloadCluster, "The cluster is down"))
 }
 
+fn ask_too_much_of_ignition(snapshot: &mut Snapshot) {
+    snapshot.config().spec.format = Some(Format::Ignition);
+    snapshot.config().spec.boot_commands = vec!["true".into()];
+}
+
 #[test]
 fn every_wait_has_a_reason_and_a_message_and_writes_nothing() {
     use WaitingFor as For;
@@ -162,7 +167,7 @@ fn every_wait_has_a_reason_and_a_message_and_writes_nothing() {
     };
     let cases: [Case; 16] = [
         (first, |s| s.cluster().status = Default::default(), For::Infrastructure, "infrastructure"),
-        (first, |s| s.config().spec.format = Some(Format::Ignition), For::ValidSpec, "Ignition"),
+        (first, ask_too_much_of_ignition, For::ValidSpec, "spec.bootCommands"),
         (first, |s| s.consumer.is_control_plane = false, For::ControlPlane, "to be initialized"),
         (
             first,
@@ -340,7 +345,7 @@ fn a_pool_always_has_data_with_a_valid_token() {
         (7, |_| {}, &[]),
         (8, |_| {}, REPLACED),
         (8, |s| s.consumer.awaits_nodes = true, &["patch token"]),
-        (8, |s| s.config().spec.format = Some(Format::Ignition), &["patch token"]),
+        (8, ask_too_much_of_ignition, &["patch token"]),
         (8, |s| s.consumer.is_deleting = true, &[]),
         (8, |s| s.token_secret = outage(), &[]),
         (8, |s| s.config().status.data_secret_name = Some("own".into()), &[]),

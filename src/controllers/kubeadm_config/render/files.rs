@@ -1,18 +1,47 @@
-//! cloud-init's `write_files`.
+//! The files to write on the host, each with its content filled in. Their JSON is cloud-init's `write_files`.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Error, Input, present};
+use super::{Error, Input, Role, kubeadm, yaml};
 use crate::api::bootstrap::{ContentFormat, Encoding, File};
 use crate::pki::Purpose;
 use crate::topology::template::{Dialect, Template};
 
-pub fn owned_by_root(path: &str, permissions: &str, content: &str) -> Value {
-    json!({"path": path, "owner": "root:root", "permissions": permissions, "content": content})
+pub fn owned_by_root(path: &str, permissions: &str, content: &str) -> File {
+    File {
+        path: path.to_owned(),
+        owner: Some("root:root".to_owned()),
+        permissions: Some(permissions.to_owned()),
+        content: Some(content.to_owned()),
+        ..Default::default()
+    }
 }
 
-pub fn certificates(input: &Input) -> Vec<Value> {
+/// Those that are the same in every format.
+pub fn all(input: &Input, write: yaml::Writer) -> Result<Vec<File>, Error> {
+    let mut files = certificates(input);
+    for file in &input.spec.files {
+        let (text, encoding) = content(file, input)?;
+        files.push(File {
+            content: Some(text),
+            encoding,
+            content_from: None,
+            content_format: None,
+            ..file.clone()
+        });
+    }
+    if let Some(discovery) = &input.spec.join_configuration.discovery.file
+        && let Some(kubeconfig) = &discovery.kube_config
+        && input.role != Role::Init
+    {
+        let content = write(&kubeadm::discovery_kubeconfig(kubeconfig)?);
+        files.push(owned_by_root(&discovery.kube_config_path, "0640", &content));
+    }
+    Ok(files)
+}
+
+fn certificates(input: &Input) -> Vec<File> {
     let configuration = &input.spec.cluster_configuration;
     let folder = configuration.certificates_dir.as_deref().unwrap_or("/etc/kubernetes/pki");
     let within = |name: &str| format!("{}/{name}", folder.trim_end_matches('/'));
@@ -31,21 +60,6 @@ pub fn certificates(input: &Input) -> Vec<Value> {
         files.extend(key.map(|path| owned_by_root(&path, "0600", &pair.key)));
     }
     files
-}
-
-pub fn from_spec(input: &Input) -> Result<Vec<Value>, Error> {
-    let entry = |file: &File| {
-        let (content, encoding) = content(file, input)?;
-        Ok(present(json!({
-            "path": file.path,
-            "owner": file.owner,
-            "permissions": file.permissions,
-            "append": file.append,
-            "encoding": encoding,
-            "content": content,
-        })))
-    };
-    input.spec.files.iter().map(entry).collect()
 }
 
 fn content(file: &File, input: &Input) -> Result<(String, Option<Encoding>), Error> {

@@ -5,21 +5,29 @@ use serde_json::{Map, Value, json};
 use super::{Error, Input, present};
 use crate::api::bootstrap::{Disk, DiskSetup, Filesystem, Partition, User};
 
+pub fn password<'a>(user: &'a User, input: &'a Input) -> Result<Option<&'a str>, Error> {
+    let invalid = |problem: &str| Error::Invalid(format!("User {} {problem}", user.name));
+    let hash = match (&user.passwd, &user.passwd_from) {
+        (Some(_), Some(_)) => return Err(invalid("has both passwd and passwdFrom")),
+        (None, Some(source)) => Some(
+            str::from_utf8(input.read(source)?).map_err(|_| invalid("has a password that is not text"))?,
+        ),
+        (hash, None) => hash.as_ref().map(|hash| hash.0.as_str()),
+    };
+    // A hash that was piped into its Secret ends with a line break.
+    Ok(hash.map(str::trim))
+}
+
+/// `false` is cloud-init's way to say "no rule". As a string it would make the sudoers file invalid.
+pub fn sudo_rule(user: &User) -> Option<&str> {
+    user.sudo.as_deref().filter(|rule| !rule.eq_ignore_ascii_case("false"))
+}
+
 pub fn users(input: &Input) -> Result<Vec<Value>, Error> {
     let entry = |user: &User| {
-        let invalid = |problem: &str| Error::Invalid(format!("User {} {problem}", user.name));
-        let password = match (&user.passwd, &user.passwd_from) {
-            (Some(_), Some(_)) => return Err(invalid("has both passwd and passwdFrom")),
-            (None, Some(source)) => Some(
-                str::from_utf8(input.read(source)?)
-                    .map_err(|_| invalid("has a password that is not text"))?,
-            ),
-            (hash, None) => hash.as_ref().map(|hash| hash.0.as_str()),
-        };
         Ok(present(json!({
             "name": user.name,
-            // A hash that was piped into its Secret ends with a line break.
-            "passwd": password.map(str::trim),
+            "passwd": password(user, input)?,
             "gecos": user.gecos,
             "groups": user.groups,
             "homedir": user.home_dir,
@@ -27,8 +35,7 @@ pub fn users(input: &Input) -> Result<Vec<Value>, Error> {
             "lock_passwd": user.lock_password,
             "shell": user.shell,
             "primary_group": user.primary_group,
-            // This is cloud-init's way to say "no rule". As a string it would make the sudoers file invalid.
-            "sudo": user.sudo.as_ref().filter(|rule| !rule.eq_ignore_ascii_case("false")),
+            "sudo": sudo_rule(user),
             "ssh_authorized_keys": user.ssh_authorized_keys,
         })))
     };

@@ -1,7 +1,8 @@
-//! Turns a KubeadmConfig's spec into cloud-init data. Pure, and the same input always gives the same bytes.
+//! Turns a KubeadmConfig's spec into cloud-init or Ignition data. Pure, and the same input always gives the same bytes.
 
 mod files;
 mod host;
+pub mod ignition;
 mod kubeadm;
 pub(in crate::controllers) mod yaml;
 
@@ -44,8 +45,6 @@ pub struct Input<'a> {
 /// Shown in conditions, so none quotes a Secret or a token.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
-    #[error("Capstan does not generate Ignition data; use format cloud-config and remove spec.ignition")]
-    Ignition,
     #[error("{0}")]
     Invalid(String),
     #[error("Secret {0} does not exist")]
@@ -61,40 +60,36 @@ pub fn secret_names(spec: &KubeadmConfigSpec) -> impl Iterator<Item = &str> {
     files.chain(users).flatten().map(|source| source.secret.name.as_str())
 }
 
+/// Refuses what the spec's format cannot express.
 pub fn check_format(spec: &KubeadmConfigSpec) -> Result<(), Error> {
-    let is_cloud_config = matches!(spec.format, None | Some(Format::CloudConfig));
-    if is_cloud_config && spec.ignition == Default::default() { Ok(()) } else { Err(Error::Ignition) }
+    let fault = ignition::faults(spec).into_iter().find(|fault| !fault.is_warning);
+    fault.map_or(Ok(()), |fault| Err(Error::Invalid(fault.to_string())))
 }
 
-pub fn cloud_config(input: &Input) -> Result<String, Error> {
-    let spec = input.spec;
-    check_format(spec)?;
-    let api = Api::for_version(input.version)?;
-    let (verb, path, documents) = match input.role {
-        Role::Init => (
-            "init",
-            INIT_PATH,
-            vec![kubeadm::cluster(spec, input.cluster, input.version, api), kubeadm::init(input, api)],
-        ),
-        Role::JoinControlPlane | Role::JoinWorker => ("join", JOIN_PATH, vec![kubeadm::join(input, api)?]),
-    };
+pub fn format(spec: &KubeadmConfigSpec) -> Format {
+    spec.format.clone().unwrap_or(Format::CloudConfig)
+}
 
-    let mut files = files::certificates(input);
-    files.extend(files::from_spec(input)?);
-    if let Some(discovery) = &spec.join_configuration.discovery.file
-        && let Some(kubeconfig) = &discovery.kube_config
-        && input.role != Role::Init
-    {
-        let content = yaml::document(&kubeadm::discovery_kubeconfig(kubeconfig)?);
-        files.push(files::owned_by_root(&discovery.kube_config_path, "0640", &content));
+/// In the spec's format.
+pub fn data(input: &Input) -> Result<String, Error> {
+    check_format(input.spec)?;
+    match format(input.spec) {
+        Format::CloudConfig => cloud_config(input),
+        Format::Ignition => ignition::config(input),
+        Format::Other(_) => Err(Error::Invalid("spec.format: must be cloud-config or ignition".to_owned())),
     }
-    let documents: String = documents.iter().map(|root| format!("---\n{}", yaml::document(root))).collect();
-    files.push(files::owned_by_root(path, "0640", &documents));
+}
+
+fn cloud_config(input: &Input) -> Result<String, Error> {
+    let spec = input.spec;
+    let path = if input.role == Role::Init { INIT_PATH } else { JOIN_PATH };
+    let kubeadm_file = input.kubeadm_file(yaml::document)?;
+    let mut files = files::all(input, yaml::document)?;
+    files.push(files::owned_by_root(path, "0640", &kubeadm_file));
     // Writing a file is the one way to make the sentinel's folder that works on both Linux and Windows.
     files.push(files::owned_by_root("/run/cluster-api/placeholder", "0640", "Keeps this folder in place.\n"));
 
-    let verbosity = spec.verbosity.map(|level| format!(" --v {level}")).unwrap_or_default();
-    let kubeadm = format!("kubeadm {verb} --config {path}{verbosity} && echo success > {SUCCESS_PATH}");
+    let kubeadm = format!("{} && echo success > {SUCCESS_PATH}", input.kubeadm_command(path));
     let commands = [&spec.pre_kubeadm_commands[..], &[kubeadm], &spec.post_kubeadm_commands].concat();
 
     let modules = present(json!({
@@ -120,6 +115,23 @@ pub fn cluster_configuration(
 }
 
 impl Input<'_> {
+    fn kubeadm_file(&self, write: yaml::Writer) -> Result<String, Error> {
+        let api = Api::for_version(self.version)?;
+        let documents = match self.role {
+            Role::Init => {
+                vec![kubeadm::cluster(self.spec, self.cluster, self.version, api), kubeadm::init(self, api)]
+            }
+            Role::JoinControlPlane | Role::JoinWorker => vec![kubeadm::join(self, api)?],
+        };
+        Ok(documents.iter().map(|root| format!("---\n{}", write(root))).collect())
+    }
+
+    fn kubeadm_command(&self, path: &str) -> String {
+        let verb = if self.role == Role::Init { "init" } else { "join" };
+        let verbosity = self.spec.verbosity.map(|level| format!(" --v {level}")).unwrap_or_default();
+        format!("kubeadm {verb} --config {path}{verbosity}")
+    }
+
     fn read(&self, source: &SecretSource) -> Result<&[u8], Error> {
         let (name, key) = (&source.secret.name, &source.secret.key);
         let secret = self.secrets.get(name).ok_or_else(|| Error::NoSecret(name.clone()))?;

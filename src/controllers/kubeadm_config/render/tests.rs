@@ -3,36 +3,40 @@ use serde::de::DeserializeOwned;
 
 use super::*;
 
-const NEW: &str = "v1.31.0";
+pub const NEW: &str = "v1.31.0";
 const OLD: &str = "v1.30.9";
 
-fn parse<T: DeserializeOwned>(yaml: &str) -> T {
+pub fn parse<T: DeserializeOwned>(yaml: &str) -> T {
     serde_json::from_value(serde_saphyr::from_str(yaml).unwrap()).unwrap()
 }
 
-fn render(role: Role, version: &str, spec: &str) -> Result<Value, Error> {
+pub fn render_text(role: Role, version: &str, spec: &str) -> Result<String, Error> {
     let cluster = parse(
         "{metadata: {name: c}, spec: {controlPlaneEndpoint: {host: '::1', port: 6443}, clusterNetwork: {
           serviceDomain: c.local, pods: {cidrBlocks: [10.1.0.0/16, 'fd00::/48']}}}}",
     );
     let entries: [(&str, &[u8]); 3] =
         [("text", b"$6$hash\n"), ("binary", b"\xff\x00"), ("broken", b"{{ hunter2 }}")];
-    let data = Some(entries.map(|(key, bytes)| (key.to_owned(), ByteString(bytes.to_vec()))).into());
+    let entries = Some(entries.map(|(key, bytes)| (key.to_owned(), ByteString(bytes.to_vec()))).into());
     let spec: KubeadmConfigSpec = parse(spec);
     let pair = KeyPair { certificate: "public\n".into(), key: "private\n".into() };
     let purposes = crate::pki::Settings::from(&spec.cluster_configuration).purposes();
-    let text = cloud_config(&Input {
+    data(&Input {
         spec: &spec,
         role,
         cluster: &cluster,
         version: Some(version).filter(|version| !version.is_empty()),
         control_plane_version: (role == Role::JoinWorker).then_some("1.32.1"),
-        secrets: &[("s".to_owned(), Arc::new(Secret { data, ..Default::default() }))].into(),
+        secrets: &[("s".to_owned(), Arc::new(Secret { data: entries, ..Default::default() }))].into(),
         certificates: &purposes
             .filter(|_| role != Role::JoinWorker)
             .map(|purpose| (purpose, &pair))
             .collect::<Vec<_>>(),
-    })?;
+    })
+}
+
+fn render(role: Role, version: &str, spec: &str) -> Result<Value, Error> {
+    let text = render_text(role, version, spec)?;
     assert!(text.starts_with("## template: jinja\n#cloud-config\n"));
     Ok(parse(&text))
 }
@@ -216,8 +220,8 @@ fn what_cannot_be_rendered_is_explained_without_quoting_secrets() {
         ("", "{}", "has no version"),
         ("latest", "{}", "not a Kubernetes version"),
         ("v1.21.14", "{}", "too old"),
-        (NEW, "format: ignition", "does not generate Ignition"),
-        (NEW, "ignition: {containerLinuxConfig: {strict: true}}", "does not generate Ignition"),
+        (NEW, "format: other", "spec.format: must be cloud-config or ignition"),
+        (NEW, "ignition: {containerLinuxConfig: {strict: true}}", "spec.format: must be ignition"),
         (NEW, "joinConfiguration: {controlPlane: {}}", "the owner is a worker"),
         (NEW, "files: [{path: /f, contentFrom: {secret: {name: x, key: k}}}]", "Secret x does not exist"),
         (NEW, "users: [{name: u, passwdFrom: {secret: {name: s, key: k}}}]", "Secret s has no key k"),

@@ -8,17 +8,35 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-/// One document, whose root is a mapping.
+/// Writes one document, whose root is a mapping.
+pub type Writer = fn(&Value) -> String;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reader {
+    Jinja,
+    Yaml,
+}
+
+/// For text that goes through jinja.
 pub fn document(root: &Value) -> String {
     let mut out = String::new();
-    write_members(&mut out, root, 0);
+    write_members(&mut out, root, 0, Reader::Jinja);
+    out
+}
+
+/// For text that does not, where jinja's tags are text like any other.
+pub fn literal(root: &Value) -> String {
+    let mut out = String::new();
+    write_members(&mut out, root, 0, Reader::Yaml);
     out
 }
 
 /// The first member continues the current line, so that a list item can start with `- key:`.
-fn write_members(out: &mut String, collection: &Value, indent: usize) {
+fn write_members(out: &mut String, collection: &Value, indent: usize, reader: Reader) {
     let members: Vec<(String, &Value)> = match collection {
-        Value::Object(map) => map.iter().map(|(key, value)| (format!("{}:", inline(key)), value)).collect(),
+        Value::Object(map) => {
+            map.iter().map(|(key, value)| (format!("{}:", inline(key, reader)), value)).collect()
+        }
         Value::Array(items) => items.iter().map(|item| ("-".to_owned(), item)).collect(),
         _ => Vec::new(),
     };
@@ -30,16 +48,18 @@ fn write_members(out: &mut String, collection: &Value, indent: usize) {
         let has_members = value.as_object().is_some_and(|map| !map.is_empty())
             || value.as_array().is_some_and(|items| !items.is_empty());
         match value {
-            Value::String(text) if fits_block(text) => write_block(out, text, indent + 2),
-            Value::String(text) => out.push_str(&format!(" {}\n", inline(text))),
+            Value::String(text) if reader == Reader::Jinja && fits_block(text) => {
+                write_block(out, text, indent + 2)
+            }
+            Value::String(text) => out.push_str(&format!(" {}\n", inline(text, reader))),
             _ if !has_members => out.push_str(&format!(" {value}\n")),
             _ if collection.is_array() => {
                 out.push(' ');
-                write_members(out, value, indent + 2);
+                write_members(out, value, indent + 2, reader);
             }
             _ => {
                 out.push_str(&format!("\n{}", " ".repeat(indent + 2)));
-                write_members(out, value, indent + 2);
+                write_members(out, value, indent + 2, reader);
             }
         }
     }
@@ -91,13 +111,17 @@ fn fence(text: &str) -> String {
 }
 
 /// Bare if no YAML reader could take it for anything but a string, else in double quotes.
-fn inline(text: &str) -> String {
+fn inline(text: &str, reader: Reader) -> String {
     const WORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
     let is_bare = text.starts_with(|first: char| first.is_ascii_alphabetic() || first == '/')
         && text.chars().all(|character| character.is_ascii_alphanumeric() || "/._-:=,".contains(character))
         && !text.ends_with(':')
         && !WORDS.iter().any(|word| text.eq_ignore_ascii_case(word));
-    if is_bare { text.to_owned() } else { quoted(text) }
+    match reader {
+        _ if is_bare => text.to_owned(),
+        Reader::Jinja => quoted(text),
+        Reader::Yaml => format!("\"{}\"", text.chars().map(escape).collect::<String>()),
+    }
 }
 
 /// Jinja's tags are gone before YAML sees them, so they are not escaped. What is between `raw` tags stays.
@@ -166,6 +190,7 @@ mod tests {
         #[test]
         fn any_text_reads_back_unchanged(text in "[ \t\n\n\n\r\"'\\\\#:|>&*!%a0é\u{0}\u{85}\u{2028}\u{feff}😀-]{0,12}|[ \n\ta#-]{0,8}") {
             let root = json!({"a": text, "b": [text, {"c": text, "d": [[text, 1], {}]}], "e": {&text: true}});
+            prop_assert_eq!(&serde_saphyr::from_str::<Value>(&literal(&root)).unwrap(), &root);
             prop_assert_eq!(serde_saphyr::from_str::<Value>(&document(&root)).unwrap(), root);
         }
     }

@@ -45,21 +45,28 @@ fn a_spec_has_the_same_rules_wherever_it_is() {
             (&disk(40), ""),
             (&disk(41), "diskSetup.partitions[0].diskLayout: the percentages add up to 101"),
             ("format: cloud-config", ""),
-            ("format: ignition", "format: Capstan does not generate Ignition"),
-            ("ignition: {containerLinuxConfig: {strict: true}}", "ignition: Capstan does not"),
+            ("format: ignition", ""),
+            ("format: ignition, bootCommands: [SECRET]", "bootCommands: cannot be used with format ignition"),
+            ("format: ignition, files: [{path: /a}, {path: SECRET}]", "files[1].path: must be a full path"),
+            ("format: ignition, mounts: [[SECRET, /a]]", "mounts[0]: must start with the label"),
+            (
+                "format: ignition, ignition: {containerLinuxConfig: {additionalConfig: 'etcd: {name: SECRET}'}}",
+                "ignition.containerLinuxConfig.additionalConfig: etcd is not supported",
+            ),
+            ("ignition: {containerLinuxConfig: {strict: true}}", "format: must be ignition"),
         ],
     );
 }
 
 #[test]
-fn a_stored_ignition_config_stays_editable() {
-    let ignition = "spec.format: ignition";
+fn a_stored_config_that_asks_too_much_of_ignition_stays_editable() {
+    let ignition = "spec.format: ignition, spec.bootCommands: [a]";
     assert_updates(
         "KubeadmConfig",
         &[
             (ignition, "spec.ignition.containerLinuxConfig.strict: true", &[]),
             (ignition, "spec.format: cloud-config", &[]),
-            ("", ignition, &["spec.format"]),
+            ("", ignition, &["spec.bootCommands"]),
         ],
     );
 }
