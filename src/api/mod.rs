@@ -7,8 +7,10 @@ mod common;
 pub mod conditions;
 mod control_plane;
 mod drain_rule;
+mod extension;
 pub mod generated_name;
 pub mod health_check;
+mod ipam;
 pub mod local;
 mod machine;
 mod machine_deployment;
@@ -16,6 +18,7 @@ mod machine_pool;
 mod machine_set;
 pub mod names;
 mod resource;
+mod resource_set;
 pub mod schema;
 mod selector;
 mod share;
@@ -28,7 +31,9 @@ pub use cluster_class::ClusterClass;
 pub use common::*;
 pub use control_plane::*;
 pub use drain_rule::*;
+pub use extension::*;
 pub use health_check::MachineHealthCheck;
+pub use ipam::*;
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 pub use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 pub use k8s_openapi::jiff::{SignedDuration, Timestamp};
@@ -37,6 +42,7 @@ pub use machine_deployment::*;
 pub use machine_pool::*;
 pub use machine_set::*;
 pub use resource::{Key, Kind, MetaExt, Resource};
+pub use resource_set::*;
 pub use selector::*;
 pub use share::Share;
 
@@ -51,6 +57,7 @@ pub fn crds() -> Vec<serde_json::Value> {
         machine_pool::crd(),
         health_check::crd(),
         drain_rule::crd(),
+        extension::crd(),
     ];
-    [core, control_plane::crds(), bootstrap::crds()].concat()
+    [core, resource_set::crds(), ipam::crds(), control_plane::crds(), bootstrap::crds()].concat()
 }

@@ -2,6 +2,9 @@
 
 pub mod group {
     pub const CORE: &str = "cluster.x-k8s.io";
+    pub const ADDONS: &str = "addons.cluster.x-k8s.io";
+    pub const IPAM: &str = "ipam.cluster.x-k8s.io";
+    pub const RUNTIME: &str = "runtime.cluster.x-k8s.io";
     pub const BOOTSTRAP: &str = "bootstrap.cluster.x-k8s.io";
     pub const CONTROL_PLANE: &str = "controlplane.cluster.x-k8s.io";
     pub const INFRASTRUCTURE: &str = "infrastructure.cluster.x-k8s.io";
@@ -141,6 +144,7 @@ pub mod finalizer {
     pub const MACHINE_SET: &str = "cluster.x-k8s.io/machineset";
     pub const MACHINE_DEPLOYMENT: &str = "cluster.x-k8s.io/machinedeployment";
     pub const MACHINE_POOL: &str = "machinepool.cluster.x-k8s.io";
+    pub const RESOURCE_SET: &str = "addons.cluster.x-k8s.io";
     pub const CONTROL_PLANE: &str = "capstan.cluster.x-k8s.io/control-plane";
 }
 
@@ -176,6 +180,8 @@ pub mod condition {
     pub const TOPOLOGY_RECONCILED: &str = "TopologyReconciled";
     /// Capstan's own. True while another field manager keeps undoing a field that Capstan declares.
     pub const FIELD_CONFLICT: &str = "FieldConflict";
+    pub const RESOURCES_APPLIED: &str = "ResourcesApplied";
+    pub const DISCOVERED: &str = "Discovered";
     pub const NODE_HEALTHY: &str = "NodeHealthy";
     pub const HEALTH_CHECK_SUCCEEDED: &str = "HealthCheckSucceeded";
     pub const OWNER_REMEDIATED: &str = "OwnerRemediated";
@@ -186,6 +192,8 @@ pub mod condition {
 
 pub mod secret {
     pub const TYPE: &str = "cluster.x-k8s.io/secret";
+    /// The type of one that a ClusterResourceSet may read.
+    pub const RESOURCE_SET_TYPE: &str = "addons.cluster.x-k8s.io/resource-set";
     /// The key of a kubeconfig, and of bootstrap data.
     pub const VALUE: &str = "value";
 

@@ -34,7 +34,7 @@ labels:
 
 {{/* The API groups whose CRDs and webhooks this release has, as a JSON list. */}}
 {{- define "capstan.groups" -}}
-{{- $groups := list "cluster.x-k8s.io" }}
+{{- $groups := list "cluster.x-k8s.io" "addons.cluster.x-k8s.io" "ipam.cluster.x-k8s.io" "runtime.cluster.x-k8s.io" }}
 {{- if .Values.controlPlane.enabled }}{{ $groups = append $groups "controlplane.cluster.x-k8s.io" }}{{ end }}
 {{- if .Values.kubeadmBootstrap.enabled }}{{ $groups = append $groups "bootstrap.cluster.x-k8s.io" }}{{ end }}
 {{- toJson $groups }}

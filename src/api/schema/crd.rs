@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{HasSchema, Schema};
-use crate::api::names::{group, label};
+use crate::api::names::{label, provider};
 use crate::api::{Kind, Resource};
 
 /// The priority of a column that only `kubectl get -o wide` shows.
@@ -14,20 +14,21 @@ pub struct Crd {
     schema: Schema,
     labels: Value,
     names: Value,
+    scope: &'static str,
     subresources: Value,
     columns: Vec<Value>,
 }
 
 impl Crd {
-    /// `provider` is the name that clusterctl knows the kind's provider by. A kind outside the core group is
-    /// labelled as following contract v1beta2.
+    /// `provider` is the name that clusterctl knows the kind's provider by. A kind of any but the core
+    /// provider is labelled as following contract v1beta2.
     pub fn of<K: Resource + HasSchema>(provider: &str) -> Self {
         let kind = K::KIND;
         let schema = K::schema()
             .optional("apiVersion", String::schema().describe(&["The group and version of this object."]))
             .optional("kind", String::schema().describe(&["The kind of this object."]));
         let mut labels = json!({ label::PROVIDER: provider });
-        if kind.group != group::CORE {
+        if provider != provider::CORE {
             labels[label::CONTRACT_V1BETA2] = json!(kind.version);
         }
         let names = json!({
@@ -39,7 +40,11 @@ impl Crd {
         });
         let subresources =
             if schema.properties.contains_key("status") { json!({ "status": {} }) } else { json!({}) };
-        Self { kind, schema, labels, names, subresources, columns: Vec::new() }
+        Self { kind, schema, labels, names, scope: "Namespaced", subresources, columns: Vec::new() }
+    }
+
+    pub fn cluster_scoped(self) -> Self {
+        Self { scope: "Cluster", ..self }
     }
 
     pub fn short_name(mut self, name: &str) -> Self {
@@ -127,7 +132,7 @@ impl Crd {
             "spec": {
                 "group": self.kind.group,
                 "names": self.names,
-                "scope": "Namespaced",
+                "scope": self.scope,
                 "versions": [{
                     "name": self.kind.version,
                     "served": true,
