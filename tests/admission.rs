@@ -45,6 +45,8 @@ pub fn enforce(test: &mut Test) {
             "rules": [{
                 "apiGroups": [hook.kind.group], "apiVersions": [hook.kind.version],
                 "resources": hook.resources(), "operations": hook.operations(),
+                // The selector would let through every test's ExtensionConfigs.
+                "scope": "Namespaced",
             }],
         })
     };

@@ -9,7 +9,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::admission::{Class, Facts, Needs, User};
-use crate::api::{Cluster, ClusterClass, Key, Kind, MetaExt, ObjectMeta, ObjectRef, Resource};
+use crate::api::{
+    Cluster, ClusterClass, IPAddressClaim, Key, Kind, MetaExt, ObjectMeta, ObjectRef, Resource,
+};
 use crate::runtime::Server;
 
 /// The API server waits 10 s for a hook, and the rules need some of that.
@@ -38,6 +40,11 @@ impl Reader {
                 let object = self.referent(namespace, reference).await;
                 facts.control_plane =
                     object.with_context(|| format!("reading {} {}", reference.kind, reference.name))?;
+            }
+            if let Some(key) = needs.claim.as_ref().filter(|key| self.sees(&key.namespace)) {
+                let claim = self.server.get(&IPAddressClaim::KIND, key).await;
+                let claim = claim.with_context(|| format!("reading IPAddressClaim {key}"))?;
+                facts.claim = claim.as_deref().map(decode).transpose()?;
             }
             Ok(facts)
         };

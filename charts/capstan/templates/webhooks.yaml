@@ -7,11 +7,16 @@
   "cluster.x-k8s.io/v1beta2/machineset"
   "cluster.x-k8s.io/v1beta2/machinepool"
   "cluster.x-k8s.io/v1beta2/machinehealthcheck"
+  "addons.cluster.x-k8s.io/v1beta2/clusterresourceset"
+  "runtime.cluster.x-k8s.io/v1beta2/extensionconfig"
   "controlplane.cluster.x-k8s.io/v1alpha1/controlplane"
 }}
 {{- $validated := concat $mutated (list
   "cluster.x-k8s.io/v1beta2/clusterclass"
   "cluster.x-k8s.io/v1beta2/machinedrainrule"
+  "addons.cluster.x-k8s.io/v1beta2/clusterresourcesetbinding"
+  "ipam.cluster.x-k8s.io/v1beta2/ipaddress"
+  "ipam.cluster.x-k8s.io/v1beta2/ipaddressclaim"
   "controlplane.cluster.x-k8s.io/v1alpha1/controlplanetemplate"
   "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfig"
   "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfigtemplate"
@@ -64,7 +69,7 @@ webhooks:
     rules:
       - apiGroups: [{{ $group }}]
         apiVersions: [{{ $version }}]
-        resources: [{{ $kind }}{{ if $isClass }}e{{ end }}s{{ if has $kind $set.scaled }}, {{ $kind }}s/scale{{ end }}]
+        resources: [{{ $kind }}{{ if hasSuffix "s" $kind }}e{{ end }}s{{ if has $kind $set.scaled }}, {{ $kind }}s/scale{{ end }}]
         operations: [CREATE, UPDATE{{ if $isClass }}, DELETE{{ end }}]
   {{- end }}
   {{- end }}

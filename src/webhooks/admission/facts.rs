@@ -16,6 +16,8 @@ pub struct Needs {
     pub users_of: Option<Key>,
     /// With its namespace.
     pub control_plane: Option<(String, ObjectRef)>,
+    /// An IPAddressClaim.
+    pub claim: Option<Key>,
 }
 
 #[derive(Default)]
@@ -23,6 +25,7 @@ pub struct Facts {
     pub classes: BTreeMap<Key, Class>,
     pub users: Vec<User>,
     pub control_plane: Option<Value>,
+    pub claim: Option<Value>,
 }
 
 pub enum Class {

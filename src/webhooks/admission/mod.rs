@@ -10,16 +10,19 @@ mod cluster_class;
 mod control_plane;
 mod defaults;
 mod drain_rule;
+mod extension_config;
 mod facts;
 mod field;
 mod findings;
 mod health_check;
+mod ipam;
 mod kubeadm_config;
 mod machine;
 mod machine_pool;
 mod metadata;
 mod parts;
 mod replicas;
+mod resource_set;
 mod schema;
 #[cfg(test)]
 mod tests;
@@ -37,11 +40,12 @@ use self::field::Field;
 use self::findings::Findings;
 use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
 use crate::api::{
-    Cluster, ClusterClass, ControlPlane, ControlPlaneTemplate, Kind, Machine, MachineDeployment,
-    MachineDrainRule, MachineHealthCheck, MachinePool, MachineSet, Resource,
+    Cluster, ClusterClass, ClusterResourceSet, ClusterResourceSetBinding, ControlPlane, ControlPlaneTemplate,
+    ExtensionConfig, IPAddress, IPAddressClaim, Kind, Machine, MachineDeployment, MachineDrainRule,
+    MachineHealthCheck, MachinePool, MachineSet, Resource,
 };
 
-pub static HOOKS: [Hook; 19] = [
+pub static HOOKS: [Hook; 26] = [
     Hook::mutating::<Cluster>(cluster::default)
         .informed(topology::needs_for_defaults, Informed::Defaults(topology::default_variables)),
     Hook::mutating::<Machine>(machine::default),
@@ -49,6 +53,8 @@ pub static HOOKS: [Hook; 19] = [
     Hook::mutating::<MachineSet>(workers::default_set),
     Hook::mutating::<MachinePool>(machine_pool::default),
     Hook::mutating::<MachineHealthCheck>(health_check::default),
+    Hook::mutating::<ClusterResourceSet>(resource_set::default),
+    Hook::mutating::<ExtensionConfig>(extension_config::default),
     Hook::mutating::<ControlPlane>(control_plane::default),
     Hook::validating::<Cluster>(cluster::validate, Some(cluster::validate_change))
         .informed(topology::needs, Informed::Checks(topology::validate_with_class)),
@@ -63,6 +69,12 @@ pub static HOOKS: [Hook; 19] = [
     Hook::validating::<MachineDrainRule>(drain_rule::validate, None),
     Hook::validating::<MachinePool>(machine_pool::validate, Some(machine::validate_change)),
     Hook::validating::<MachineHealthCheck>(health_check::validate, Some(machine::validate_change)),
+    Hook::validating::<ClusterResourceSet>(resource_set::validate, Some(resource_set::validate_change)),
+    Hook::validating::<ClusterResourceSetBinding>(|_, _| {}, Some(machine::validate_change)),
+    Hook::validating::<IPAddress>(ipam::validate_address, Some(ipam::validate_change))
+        .informed(ipam::needs, Informed::Checks(ipam::validate_with_claim)),
+    Hook::validating::<IPAddressClaim>(|_, _| {}, Some(ipam::validate_change)),
+    Hook::validating::<ExtensionConfig>(extension_config::validate, None),
     Hook::validating::<ControlPlane>(control_plane::validate, Some(control_plane::validate_change)),
     Hook::validating::<ControlPlaneTemplate>(
         control_plane::validate_template,

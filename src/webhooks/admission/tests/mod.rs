@@ -3,6 +3,7 @@
 //! An edit is the inside of a YAML map, from dotted paths to values; null removes a field. An expected problem is
 //! the start of `path: message`, and a warning's begins with `warning `.
 
+mod add_ons;
 mod cluster;
 mod cluster_class;
 mod control_plane;
@@ -37,6 +38,13 @@ fn valid(kind: &str) -> Value {
             "{replicas: 3, version: v1.34.3, machineTemplate: {spec: {infrastructureRef: REF}},
               bootstrap: {apiGroup: bootstrap.cluster.x-k8s.io, kind: KubeadmConfig}}"
         }
+        "ClusterResourceSet" => {
+            "{clusterSelector: {matchLabels: {cni: a}}, resources: [{kind: Secret, name: a}]}"
+        }
+        "ClusterResourceSetBinding" => "{clusterName: demo}",
+        "IPAddress" => "{claimRef: {name: demo}, poolRef: REF, address: 192.0.2.1, prefix: 24}",
+        "IPAddressClaim" => "{poolRef: REF}",
+        "ExtensionConfig" => "{clientConfig: {service: {namespace: a, name: b}}}",
         "KubeadmConfig" => "{verbosity: 1}",
         _ => "{template: {spec: {}}}",
     };

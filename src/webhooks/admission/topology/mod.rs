@@ -68,6 +68,7 @@ pub(super) fn needs(cluster: &Field, stored: &Field) -> Needs {
     Needs {
         classes: [class].into_iter().chain(former).collect(),
         users_of: None,
+        claim: None,
         control_plane: reference.map(|reference| (namespace(cluster).to_owned(), reference)),
     }
 }
