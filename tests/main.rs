@@ -21,6 +21,7 @@ mod machine_pool;
 mod machine_set;
 mod metrics;
 mod plan;
+mod resource_set;
 mod runtime;
 mod sandbox;
 mod serving;

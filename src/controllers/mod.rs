@@ -6,6 +6,7 @@ pub mod cluster_class;
 pub mod control_plane;
 mod digest;
 pub mod disruption;
+pub mod extension_config;
 #[cfg(test)]
 mod fixtures;
 pub mod health_check;
@@ -20,6 +21,7 @@ mod node_removal;
 pub mod preflight;
 pub(crate) mod provided;
 pub(crate) mod replica;
+pub mod resource_set;
 mod rollup;
 mod taints;
 pub mod topology;

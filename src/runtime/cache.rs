@@ -103,7 +103,8 @@ impl Cache {
             let declared = self.0.declared.read();
             let typed = declared.iter().find(|(known, _)| wants_json && known == kind);
             let store = Arc::new(Store::new(kind.clone(), typed.map_or(shape, |(_, typed)| *typed)));
-            let is_cluster_scoped = matches!(&*kind.plural, "customresourcedefinitions" | "nodes");
+            let is_cluster_scoped =
+                matches!(&*kind.plural, "customresourcedefinitions" | "extensionconfigs" | "nodes");
             let namespace = if is_cluster_scoped { "" } else { &self.0.namespace };
             let watch = watch::run(self.0.server.clone(), Filter::namespace(namespace), store.clone());
             let task = tokio::spawn(watch.instrument(self.0.span.clone()));

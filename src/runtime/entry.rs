@@ -10,7 +10,10 @@ use serde_json::Value;
 use super::applied::Applied;
 use super::wake::digest;
 use crate::api::names::{annotation, condition, label};
-use crate::api::{Key, Machine, MachineDeployment, MachineSet, ObjectMeta, Resource};
+use crate::api::{
+    Cluster, ClusterResourceSet, ClusterResourceSetBinding, Key, Machine, MachineDeployment, MachineSet,
+    ObjectMeta, Resource,
+};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
@@ -29,6 +32,9 @@ pub enum Index {
     Uncontrolled(Key),
     /// By `spec.providerID`.
     ProviderId(String),
+    /// The Clusters, ClusterResourceSets or Bindings of a namespace, which a selector joins. Only a change to the
+    /// outline of one wakes the reader: see `View::outline`.
+    Namespace(String),
     /// The CRD that defines a kind.
     Defines { group: String, kind: String },
 }
@@ -43,10 +49,13 @@ impl Index {
         let is_machine = object["kind"] == *Machine::KIND.name;
         let is_uncontrolled = is_machine && owners.clone().all(|owner| owner["controller"] != true);
         let set = text(&metadata["labels"][label::SET_NAME]).filter(|_| is_machine);
+        let selecting = [Cluster::KIND, ClusterResourceSet::KIND, ClusterResourceSetBinding::KIND];
+        let is_selecting = selecting.iter().any(|kind| object["kind"] == *kind.name);
         (cluster.iter().map(|name| Self::Cluster(key.sibling(name))))
             .chain(
                 cluster.iter().filter(|_| is_uncontrolled).map(|name| Self::Uncontrolled(key.sibling(name))),
             )
+            .chain(is_selecting.then(|| Self::Namespace(key.namespace.clone())))
             .chain(set.map(|name| Self::SetName(key.sibling(name))))
             .chain(owners.filter_map(|owner| text(&owner["uid"])).map(Self::Owner))
             .chain(text(&spec["providerID"]).map(Self::ProviderId))
@@ -243,7 +252,8 @@ fn outline(object: &Value) -> u64 {
     let mut conditions = status["conditions"].as_array().into_iter().flatten();
     let initialized = conditions.find(|found| found["type"] == condition::CONTROL_PLANE_INITIALIZED);
     digest(&(
-        ["uid", "generation", "deletionTimestamp", "labels", "annotations"].map(|name| &metadata[name]),
+        ["uid", "generation", "deletionTimestamp", "labels", "annotations", "finalizers"]
+            .map(|name| &metadata[name]),
         ["initialization", "failureDomains"].map(|name| &status[name]),
         initialized.map(|found| &found["status"]),
     ))

@@ -220,11 +220,15 @@ impl Store {
         contents.listeners.iter().for_each(|listener| listener(key));
         self.readers.wake(&Topic::Object(key));
         self.readers.wake(&Topic::Any);
-        if old.as_ref().map(|entry| entry.outline) != new.as_ref().map(|entry| entry.outline) {
+        let has_new_outline =
+            old.as_ref().map(|entry| entry.outline) != new.as_ref().map(|entry| entry.outline);
+        if has_new_outline {
             self.readers.wake(&Topic::Outline(key));
         }
         for index in old.iter().chain(&new).flat_map(|entry| &entry.indexes) {
-            self.readers.wake(&Topic::Index(index));
+            if has_new_outline || !matches!(index, Index::Namespace(_)) {
+                self.readers.wake(&Topic::Index(index));
+            }
         }
     }
 }

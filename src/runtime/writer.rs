@@ -1,6 +1,7 @@
 //! The one place that changes anything on an API server.
 
 mod apply;
+pub mod install;
 mod patch;
 
 use http::Method;

@@ -16,6 +16,16 @@ fleet:
       [clusters/status, machinedeployments/status, machinehealthchecks/status, machinesets/status, machinepools/status,
       machines/status, clusterclasses/status]
     verbs: [patch]
+  - apiGroups: [addons.cluster.x-k8s.io]
+    resources: [clusterresourcesets, clusterresourcesets/status]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [addons.cluster.x-k8s.io]
+    resources: [clusterresourcesetbindings]
+    verbs: [get, list, watch, create, patch, delete]
+  # The webhook compares a new IPAddress with its claim.
+  - apiGroups: [ipam.cluster.x-k8s.io]
+    resources: [ipaddressclaims]
+    verbs: [get]
   # Capstan's own kinds, and those of most providers. A provider in another group brings a ClusterRole to aggregate.
   - apiGroups: [infrastructure.cluster.x-k8s.io, bootstrap.cluster.x-k8s.io, controlplane.cluster.x-k8s.io]
     resources: ["*"]
@@ -27,10 +37,10 @@ fleet:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, list, watch, create, patch, delete]
-  # The lock that lets one Machine run `kubeadm init`.
+  # The lock that lets one Machine run `kubeadm init`, and the resources that a ClusterResourceSet owns.
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [get, list, watch, create, delete]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -40,6 +50,10 @@ definitions:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [list, watch]
+  # These have no namespace. Each is told that its extension is not called.
+  - apiGroups: [runtime.cluster.x-k8s.io]
+    resources: [extensionconfigs, extensionconfigs/status]
+    verbs: [get, list, watch, patch]
 
 # Cluster-wide, because a Lease is also held in a namespace that may appear later. The chart fills in the names.
 leases:

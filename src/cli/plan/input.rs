@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::topology::template::yaml;
+use crate::topology::template::yaml::manifests;
 
 const MAX_FILE_BYTES: u64 = 32 << 20;
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
@@ -63,52 +63,15 @@ fn load(file: &Path) -> Result<String> {
     String::from_utf8(bytes).ok().context("it is not UTF-8 text: save it as that")
 }
 
-/// kubectl cuts a file at each line that starts with `---`, whatever YAML would make of it.
-fn documents(text: &str) -> Result<Vec<Value>> {
-    let text = text.trim_start_matches('\u{feff}');
-    if let Ok(objects) = serde_json::Deserializer::from_str(text).into_iter().collect() {
-        return Ok(objects);
-    }
-    let lines: Vec<&str> = text.lines().flat_map(|line| line.split('\r')).collect();
-    let (mut documents, mut lines_before) = (Vec::new(), 0);
-    let has_text = |line: &&str| {
-        line.strip_prefix("---").is_some_and(|rest| !matches!(rest.trim().chars().next(), None | Some('#')))
-    };
-    if let Some(index) = lines.iter().position(has_text) {
-        bail!("line {}: only a comment may follow ---", index + 1);
-    }
-    for part in lines.split(|line| line.starts_with("---")) {
-        let document = yaml::read(&(part.join("\n") + "\n"));
-        documents.push(document.map_err(|(line, cause)| anyhow!("line {}: {cause}", lines_before + line))?);
-        lines_before += part.len() + 1;
-    }
-    documents.retain(|document| !document.is_null());
-    Ok(documents)
-}
-
 fn parse(text: &str) -> Result<Vec<Value>> {
     let mut objects = Vec::new();
-    for (index, document) in documents(text)?.into_iter().enumerate() {
-        let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
-        let items = match document {
-            Value::Object(mut list) if is_list => {
-                serde_json::from_value(list.remove("items").unwrap_or_default()).unwrap_or_default()
-            }
-            other => vec![other],
-        };
-        for object in items {
-            for pointer in ["/apiVersion", "/kind", "/metadata/name"] {
-                let field = pointer[1..].replace('/', ".");
-                ensure!(
-                    object.pointer(pointer).is_some_and(Value::is_string),
-                    "document {} has no {field}",
-                    index + 1
-                );
-            }
-            objects.push(object);
-        }
-    }
-    Ok(objects)
+    let read = manifests::each_document(text, |document| {
+        let found = manifests::objects_in(document)?;
+        let are_named = found.iter().all(|object| object["metadata"]["name"].is_string());
+        objects.extend(found);
+        are_named.then_some(()).ok_or_else(|| "has no metadata.name".to_owned())
+    });
+    read.map(|()| objects).map_err(anyhow::Error::msg)
 }
 
 #[cfg(test)]

@@ -18,8 +18,8 @@ use self::selection::{Name, Selection};
 use self::unused::Unused;
 use crate::controllers::clearance::{self, Lookout};
 use crate::controllers::{
-    cluster, cluster_class, control_plane, health_check, kubeadm_config, machine, machine_deployment,
-    machine_pool, machine_set, preflight, topology,
+    cluster, cluster_class, control_plane, extension_config, health_check, kubeadm_config, machine,
+    machine_deployment, machine_pool, machine_set, preflight, resource_set, topology,
 };
 use crate::runtime::{
     Backoff, Cache, Election, Manager, Pacing, Rate, Server, Terms, parse_duration, parse_qps, termination,
@@ -105,6 +105,10 @@ pub struct Args {
     health_check: health_check::Options,
     #[command(flatten)]
     clearance: clearance::Options,
+    #[command(flatten)]
+    resource_set: resource_set::Options,
+    #[command(flatten)]
+    extension_config: extension_config::Options,
     #[command(flatten)]
     control_plane: control_plane::Options,
     #[command(flatten)]
@@ -214,6 +218,8 @@ impl Args {
                     );
                 }
                 Name::MachineHealthCheck => self.health_check.register(&mut core, &lookout, grace),
+                Name::ClusterResourceSet => self.resource_set.register(&mut core, &workloads),
+                Name::ExtensionConfig => self.extension_config.register(&mut core),
                 Name::ControlPlane => {
                     let availability = self.cluster.remote_connection_grace_period;
                     let grace = control_plane::Grace { availability, machines: grace };

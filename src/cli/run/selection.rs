@@ -5,8 +5,8 @@ use clap::ValueEnum;
 #[derive(clap::Args)]
 pub(super) struct Selection {
     /// The controllers to run: `*` for all, `name` to add one, `-name` to leave one out. The names are cluster,
-    /// clusterclass, topology, machine, machineset, machinedeployment, machinepool, machinehealthcheck, controlplane
-    /// and kubeadmconfig.
+    /// clusterclass, topology, machine, machineset, machinedeployment, machinepool, machinehealthcheck,
+    /// clusterresourceset, extensionconfig, controlplane and kubeadmconfig.
     #[arg(long, value_delimiter = ',', default_value = "*", allow_hyphen_values = true, value_name = "LIST")]
     controllers: Vec<Choice>,
     /// Cluster API's feature gates, as NAME=true or NAME=false.
@@ -25,6 +25,8 @@ pub(super) enum Name {
     MachineDeployment,
     MachinePool,
     MachineHealthCheck,
+    ClusterResourceSet,
+    ExtensionConfig,
     ControlPlane,
     KubeadmConfig,
 }

@@ -2,11 +2,9 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-const WITH_VALUE: [&str; 15] = [
+const WITH_VALUE: [&str; 13] = [
     "clustercache-concurrency",
-    "clusterresourceset-concurrency",
     "etcd-client-log-level",
-    "extensionconfig-concurrency",
     "kubeadmcontrolplane-concurrency",
     "log-flush-frequency",
     "log-json-info-buffer-size",

@@ -1,6 +1,7 @@
 //! Reads YAML as Kubernetes' `sigs.k8s.io/yaml` does.
 
 mod dialect;
+pub mod manifests;
 mod scalar;
 
 use std::collections::HashMap;

@@ -1,0 +1,69 @@
+//! Decides a set's finalizer and owner references, and which Bindings go.
+
+use std::collections::HashSet;
+
+use super::{Observed, status};
+use crate::api::names::finalizer;
+use crate::api::{Cluster, ClusterResourceSet, ClusterResourceSetBinding, MetaExt, Resource, SignedDuration};
+use crate::runtime::{Owner, Plan, Write};
+
+/// How long a restored Binding waits for its Cluster.
+const TIME_TO_RESTORE: SignedDuration = SignedDuration::from_hours(1);
+
+pub(super) fn plan(observed: &Observed) -> Plan<ClusterResourceSet> {
+    let set = &*observed.stocked.set;
+    let mut plan = Plan::new(set);
+    if set.metadata.is_deleting() {
+        observed.bindings.iter().for_each(|(binding, _)| plan.write_apart(leave(set, binding)));
+        plan.object.metadata.remove_finalizer(finalizer::RESOURCE_SET);
+        return plan;
+    }
+    plan.object.metadata.add_finalizer(finalizer::RESOURCE_SET);
+    plan.sums_up(observed.targets.len());
+    own_payloads(observed, &mut plan);
+    delete_orphans(observed, &mut plan);
+    status::report(observed, &mut plan);
+    plan
+}
+
+/// What the set has installed stays in the cluster.
+fn leave(set: &ClusterResourceSet, binding: &ClusterResourceSetBinding) -> Option<Write> {
+    let (mut rest, owner) = (binding.clone(), Owner::of(set));
+    rest.spec.bindings.retain(|entry| entry.cluster_resource_set_name != set.metadata.name());
+    if rest.spec.bindings.is_empty() {
+        return Write::delete_unchanged(&ClusterResourceSetBinding::KIND, &binding.metadata);
+    }
+    rest.metadata.owner_references.iter_mut().for_each(|owners| owners.retain(|it| !owner.is_named_by(it)));
+    Write::edit(binding, &rest)
+}
+
+/// An owned payload is deleted with the set. As in Cluster API, a set that selects nothing takes none.
+fn own_payloads(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
+    if observed.targets.is_empty() {
+        return;
+    }
+    let mut seen = HashSet::new();
+    let holders = observed.stocked.payloads.iter().filter_map(|payload| payload.holder.as_ref());
+    for (kind, live) in holders.filter(|(_, live)| !live.is_deleting() && seen.insert(live.uid())) {
+        let mut wanted = live.clone();
+        Owner::of(&*observed.stocked.set).add_to(&mut wanted);
+        plan.write_apart(Write::edit_metadata(kind, live, &wanted));
+    }
+}
+
+/// A Binding that outlived its Cluster would keep the resources from the next Cluster of that name. But one that the
+/// set has never owned has been restored, and its Cluster may follow.
+fn delete_orphans(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
+    for (binding, _) in observed.bindings.iter().filter(|(_, has_cluster)| !has_cluster) {
+        let metadata = &binding.metadata;
+        let is_owned = metadata.owners().iter().any(|owner| owner.uid == observed.stocked.set.metadata.uid());
+        let deadline =
+            metadata.creation_timestamp.as_ref().and_then(|at| at.0.checked_add(TIME_TO_RESTORE).ok());
+        if let Some(deadline) = deadline.filter(|deadline| !is_owned && observed.now < *deadline) {
+            plan.wake_by(deadline);
+        } else if let Some(delete) = Write::delete(&ClusterResourceSetBinding::KIND, metadata) {
+            let cluster = metadata.key().sibling(&binding.spec.cluster_name);
+            plan.write_apart([Write::confirm_absent(&Cluster::KIND, cluster), delete]);
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! What a Binding says of a set's resources.
+
+use super::payload::Payload;
+use crate::api::{
+    BoundPayload, BoundSet, ClusterResourceSet, ClusterResourceSetBinding, MetaExt, PayloadRef,
+    ResourceSetStrategy,
+};
+
+/// The schema's limit, on a Binding's sets and on the resources of each.
+pub(super) const MAX_ITEMS: usize = 100;
+
+pub(super) fn entry<'a>(
+    binding: &'a ClusterResourceSetBinding,
+    set: &ClusterResourceSet,
+) -> Option<&'a BoundSet> {
+    binding.spec.bindings.iter().find(|entry| entry.cluster_resource_set_name == set.metadata.name())
+}
+
+pub(super) fn of<'a>(entry: &'a BoundSet, resource: &PayloadRef) -> Option<&'a BoundPayload> {
+    entry.resources.iter().find(|record| record.payload == *resource)
+}
+
+pub(super) fn overwrites(set: &ClusterResourceSet) -> bool {
+    set.spec.strategy == Some(ResourceSetStrategy::Reconcile)
+}
+
+/// Whether the cluster needs nothing more from the resource.
+pub(super) fn is_settled(set: &ClusterResourceSet, record: Option<&BoundPayload>, payload: &Payload) -> bool {
+    record.is_some_and(|record| record.applied && (!overwrites(set) || record.hash == payload.hash))
+}
