@@ -273,7 +273,7 @@ mod validator {
 
     #[test]
     #[ignore = "needs Ignition's validator"]
-    fn ignitions_validator_has_no_remarks() {
+    fn ignitions_validator_accepts_every_setting() {
         let validator = std::env::var_os("IGNITION_VALIDATE")
             .expect("set IGNITION_VALIDATE to the path of ignition-validate 0.x, which reads version 2.3");
         let remarks = |data: &str| {
@@ -285,7 +285,10 @@ mod validator {
         for role in [Role::Init, Role::JoinControlPlane, Role::JoinWorker] {
             for spec in ["format: ignition", EVERY_SETTING] {
                 let data = render_text(role, NEW, spec).unwrap();
-                assert_eq!(remarks(&data), (true, String::new()), "{role:?}");
+                let (is_valid, said) = remarks(&data);
+                // Ignition's schema has `security.tls` and its parser reads it, but its validator overlooks the key.
+                let mistaken = said.matches("Config has unrecognized key: tls\n").count();
+                assert!(is_valid && said.lines().count() == 4 * mistaken, "{role:?}: {said}");
                 assert!(!remarks(&data.replace("kubeadm.service", "kubeadm")).0);
             }
         }
