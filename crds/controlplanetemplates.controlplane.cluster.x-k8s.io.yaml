@@ -9,6 +9,7 @@ metadata:
   labels:
     cluster.x-k8s.io/provider: control-plane-capstan
     cluster.x-k8s.io/v1beta2: v1alpha1
+    clusterctl.cluster.x-k8s.io: ""
   name: controlplanetemplates.controlplane.cluster.x-k8s.io
 spec:
   group: controlplane.cluster.x-k8s.io

@@ -8,6 +8,7 @@ metadata:
     kustomize.toolkit.fluxcd.io/prune: disabled
   labels:
     cluster.x-k8s.io/provider: cluster-api
+    clusterctl.cluster.x-k8s.io: ""
   name: extensionconfigs.runtime.cluster.x-k8s.io
 spec:
   group: runtime.cluster.x-k8s.io

@@ -8,6 +8,7 @@ metadata:
     kustomize.toolkit.fluxcd.io/prune: disabled
   labels:
     cluster.x-k8s.io/provider: cluster-api
+    clusterctl.cluster.x-k8s.io: ""
   name: machinehealthchecks.cluster.x-k8s.io
 spec:
   group: cluster.x-k8s.io

@@ -13,6 +13,7 @@ const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/capstan");
 const IMAGE: &str = "--set=image.repository=example.com/capstan";
 
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+const INVENTORY: &str = "/apis/clusterctl.cluster.x-k8s.io/v1alpha3";
 const KUBEADM_CONFIGS: &str = "/apis/bootstrap.cluster.x-k8s.io/v1beta2/namespaces/default/kubeadmconfigs";
 
 fn clusters(namespace: &str) -> String {
@@ -74,6 +75,18 @@ impl Site {
         crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"].get(name).is_some()
     }
 
+    /// Waits until clusterctl's inventory has these entries and no others.
+    fn await_inventory(&self, names: &[&str]) {
+        let wanted: Vec<Value> = names.iter().map(|name| json!([HOME, name, "v1.14.0"])).collect();
+        eventually(|| {
+            let list = self.try_get(&format!("{INVENTORY}/providers"))?;
+            let entries = list["items"].as_array().unwrap().iter();
+            let found =
+                entries.map(|it| json!([it["metadata"]["namespace"], it["metadata"]["name"], it["version"]]));
+            (Vec::from_iter(found) == wanted).then_some(()).ok_or_else(|| format!("{names:?} in {list}"))
+        });
+    }
+
     fn may(&self, namespace: &str, request: &str) -> bool {
         let [verb, resource, target] = request.split(' ').collect::<Vec<_>>()[..] else {
             panic!("{request}")
@@ -100,6 +113,9 @@ fn clusters_outlive_upgrade_rollback_uninstall_and_reinstall() {
 
     let manager = site.run_manager(HOME);
     site.assert_works("default", "first");
+    site.await_inventory(&["bootstrap-kubeadm", "cluster-api"]);
+    site.delete(&format!("{INVENTORY}/namespaces/{HOME}/providers/cluster-api"));
+    site.await_inventory(&["bootstrap-kubeadm", "cluster-api"]);
     let config = json!({"apiVersion": "bootstrap.cluster.x-k8s.io/v1beta2", "kind": "KubeadmConfig", "metadata": {"name": "a"}});
     site.create(KUBEADM_CONFIGS, &config).unwrap();
     let (fleet, bundles) = (site.fleet(), site.ca_bundles());
@@ -129,6 +145,7 @@ fn clusters_outlive_upgrade_rollback_uninstall_and_reinstall() {
 
     let manager = site.run_manager(HOME);
     site.assert_works("default", "second");
+    site.await_inventory(&["cluster-api"]);
     let fleet = site.fleet();
     manager.stop();
     site.helm(HOME, &["uninstall", "capstan"]);
@@ -172,6 +189,8 @@ fn providers_add_to_the_least_rights(site: &Site) {
         "patch leases.coordination.k8s.io kube-system/kube-scheduler",
         "patch validatingwebhookconfigurations.admissionregistration.k8s.io /another",
         "create pods default/",
+        "create customresourcedefinitions.apiextensions.k8s.io /",
+        "delete providers.clusterctl.cluster.x-k8s.io capa-system/infrastructure-aws",
     ] {
         assert!(!site.may(HOME, request), "{request}");
     }

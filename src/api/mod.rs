@@ -10,6 +10,7 @@ mod drain_rule;
 mod extension;
 pub mod generated_name;
 pub mod health_check;
+pub mod inventory;
 mod ipam;
 pub mod local;
 mod machine;

@@ -35,6 +35,9 @@ pub mod label {
     /// On a Pod: `skip` or `wait-completed`.
     pub const DRAIN: &str = "cluster.x-k8s.io/drain";
     pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
+    /// Empty. `clusterctl move` takes only the kinds whose CRDs have it.
+    pub const CLUSTERCTL: &str = "clusterctl.cluster.x-k8s.io";
+    pub const CLUSTERCTL_CORE: &str = "clusterctl.cluster.x-k8s.io/core";
     pub const CONTRACT_V1BETA1: &str = "cluster.x-k8s.io/v1beta1";
     pub const CONTRACT_V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
 
@@ -126,6 +129,9 @@ pub mod annotation {
     pub const MAX_REPLICAS: &str = "machinedeployment.clusters.x-k8s.io/max-replicas";
     /// The `rollout.after` that the set was made for.
     pub const ROLLOUT_AFTER: &str = "capstan.cluster.x-k8s.io/rollout-after";
+
+    /// On an entry of clusterctl's inventory: Capstan made it.
+    pub const STAND_IN: &str = "capstan.cluster.x-k8s.io/stand-in";
 
     // On Nodes.
     pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";

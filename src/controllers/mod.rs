@@ -10,6 +10,7 @@ pub mod extension_config;
 #[cfg(test)]
 mod fixtures;
 pub mod health_check;
+pub mod inventory;
 pub mod kubeadm_config;
 mod kubeconfig;
 pub mod machine;

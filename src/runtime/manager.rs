@@ -68,6 +68,11 @@ impl Manager {
         }));
     }
 
+    /// Work that is no controller's, but that only the leader may do. It is dropped when the manager stops.
+    pub fn add_task(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+        self.loops.push(Box::pin(self.tenure.guard(task)));
+    }
+
     pub fn is_empty(&self) -> bool {
         self.loops.is_empty()
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use capstan::webhooks::admission::{HOOKS, Hook};
@@ -77,6 +78,10 @@ fn each_crd_is_whole_small_and_marked_never_to_be_deleted() {
         let annotations = &crd["metadata"]["annotations"];
         assert_eq!(annotations["helm.sh/resource-policy"], "keep");
         assert_eq!(annotations["argocd.argoproj.io/sync-options"], "Prune=false,Delete=false");
+        assert_eq!(
+            crd["metadata"]["labels"]["clusterctl.cluster.x-k8s.io"], "",
+            "or a move would leave it behind"
+        );
         let (name, size) = (&crd["metadata"]["name"], crd.to_string().len());
         assert!(rendered.contains(&&crd), "{name} differs: run `make crds`");
         assert!(size <= 230 * 1024, "{name} has {size} bytes: shorten its descriptions");
@@ -286,4 +291,27 @@ fn the_manual_lists_every_value_with_its_default() {
         (cells[1].to_owned(), serde_saphyr::from_str::<Value>(cells[3]).unwrap())
     });
     assert_eq!(rows.collect::<BTreeMap<_, _>>(), actual);
+}
+
+#[test]
+fn clusterctls_release_files_hold_the_chart_with_its_dollar_signs_escaped() {
+    let home = tempfile::Builder::new().prefix("it's a ").tempdir().unwrap();
+    let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/config/clusterctl/assemble.sh"));
+    script.args(["out", IMAGE, "--set=crds.install=false", r#"--set-json=extraArgs=["${A}"]"#]);
+    script.current_dir(&home).env("HELM", tool("helm")).env("HOME", home.path());
+    assert!(script.status().unwrap().success());
+
+    let documents = |path: &Path| -> Vec<Value> {
+        serde_saphyr::from_multiple(&fs::read_to_string(path).unwrap()).unwrap()
+    };
+    let providers = documents(&home.path().join("out/clusterctl.yaml"))[0]["providers"].take();
+    let [core, bootstrap] = [0, 1].map(|index| {
+        let path = Path::new(providers[index]["url"].as_str().unwrap());
+        let series = &documents(&path.with_file_name("metadata.yaml"))[0]["releaseSeries"][0];
+        assert!(path.parent().unwrap().ends_with(format!("v{}.{}.0", series["major"], series["minor"])));
+        documents(path)
+    });
+    assert_eq!(one(&core, "Namespace")["metadata"]["name"], "capi-system");
+    assert_eq!(arguments(&core).last().unwrap(), "$${A}");
+    assert_eq!(bootstrap, [one(&core, "Namespace").clone()]);
 }

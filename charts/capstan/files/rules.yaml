@@ -66,6 +66,20 @@ leases:
     resourceNames: []
     verbs: [get]
 
+# Cluster-wide, for --clusterctl-inventory.
+inventory:
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [providers.clusterctl.cluster.x-k8s.io]
+    verbs: [get, create, patch]
+  - apiGroups: [clusterctl.cluster.x-k8s.io]
+    resources: [providers]
+    verbs: [list, watch]
+  - apiGroups: [clusterctl.cluster.x-k8s.io]
+    resources: [providers]
+    resourceNames: [cluster-api, bootstrap-kubeadm]
+    verbs: [get, create, patch, delete]
+
 # Cluster-wide, to check who asks for /metrics.
 metrics:
   - apiGroups: [authentication.k8s.io]

@@ -47,6 +47,10 @@ spec:
             {{- if eq $issuer "cert-manager" }}
             - --webhook-cert-dir=/var/run/secrets/capstan/webhook
             {{- end }}
+            {{- /* Of several releases, only one has the webhooks. */}}
+            {{- if .Values.webhooks.enabled }}
+            - --clusterctl-inventory
+            {{- end }}
             {{- if .Values.metrics.insecure }}
             - --insecure-diagnostics
             {{- end }}

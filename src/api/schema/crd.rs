@@ -27,7 +27,7 @@ impl Crd {
         let schema = K::schema()
             .optional("apiVersion", String::schema().describe(&["The group and version of this object."]))
             .optional("kind", String::schema().describe(&["The kind of this object."]));
-        let mut labels = json!({ label::PROVIDER: provider });
+        let mut labels = json!({ label::PROVIDER: provider, label::CLUSTERCTL: "" });
         if provider != provider::CORE {
             labels[label::CONTRACT_V1BETA2] = json!(kind.version);
         }

@@ -17,6 +17,7 @@ use self::leadership::Leadership;
 use self::selection::{Name, Selection};
 use self::unused::Unused;
 use crate::controllers::clearance::{self, Lookout};
+use crate::controllers::inventory::{self, Duty};
 use crate::controllers::{
     cluster, cluster_class, control_plane, extension_config, health_check, kubeadm_config, machine,
     machine_deployment, machine_pool, machine_set, preflight, resource_set, topology,
@@ -39,6 +40,9 @@ pub struct Args {
     /// Reconcile only objects whose label cluster.x-k8s.io/watch-filter, or else their Cluster's, has this value.
     #[arg(long, default_value = "", hide_default_value = true, value_name = "VALUE")]
     watch_filter: String,
+    /// List Capstan in clusterctl's inventory, as the providers that it replaces.
+    #[arg(long)]
+    clusterctl_inventory: bool,
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
@@ -145,7 +149,10 @@ impl Args {
         terms: Option<Terms>,
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<()> {
-        let groups = self.groups(server, chosen);
+        let mut groups = self.groups(server, chosen);
+        if self.clusterctl_inventory {
+            keep_inventory(&mut groups, server, own_namespace);
+        }
         let has_started = Arc::new(AtomicBool::new(false));
         // Being Ready for its caches suits only a manager that has nothing else to be ready for.
         let is_alone = terms.is_none() && !self.webhooks.is_on();
@@ -229,6 +236,20 @@ impl Args {
             }
         }
         [core, bootstrap]
+    }
+}
+
+/// Each entry is kept under its provider's Lease, so it is left alone while upstream's manager leads.
+fn keep_inventory([core, bootstrap]: &mut [Manager; 2], server: &Server, own_namespace: &str) {
+    let keep = |duties| inventory::keep(server.clone(), own_namespace.to_owned(), duties);
+    let mut duties = vec![Duty::List(inventory::CORE)];
+    if bootstrap.is_empty() {
+        duties.push(Duty::Withdraw(inventory::KUBEADM_BOOTSTRAP));
+    } else {
+        bootstrap.add_task(keep(vec![Duty::List(inventory::KUBEADM_BOOTSTRAP)]));
+    }
+    if !core.is_empty() {
+        core.add_task(keep(duties));
     }
 }
 

@@ -1,0 +1,105 @@
+//! The writes that make the inventory true.
+
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::FIELD_MANAGER;
+use crate::api::inventory::Provider;
+use crate::api::names::{annotation, label, provider};
+use crate::api::{MetaExt, Resource};
+use crate::runtime::Write;
+
+/// The release of Cluster API that Capstan stands in for. `clusterctl move` compares it with the source's.
+const VERSION: &str = "v1.14.0";
+
+#[derive(Clone, Copy)]
+pub struct Replaced {
+    label: &'static str,
+    name: &'static str,
+    r#type: &'static str,
+}
+
+pub const CORE: Replaced = Replaced { label: provider::CORE, name: "cluster-api", r#type: "CoreProvider" };
+pub const KUBEADM_BOOTSTRAP: Replaced =
+    Replaced { label: provider::BOOTSTRAP, name: "kubeadm", r#type: "BootstrapProvider" };
+
+#[derive(Clone, Copy)]
+pub enum Duty {
+    List(Replaced),
+    /// Removes an entry that Capstan made, so that clusterctl will install upstream's provider.
+    Withdraw(Replaced),
+}
+
+pub(super) fn plan(duty: Duty, entries: &[Arc<Provider>], own_namespace: &str) -> Vec<Write> {
+    let (Duty::List(replaced) | Duty::Withdraw(replaced)) = duty;
+    // One that upstream's install left is reused where it is: clusterctl refuses a second.
+    let mut found = entries.iter().filter(|entry| entry.metadata.name() == replaced.label).peekable();
+    match duty {
+        Duty::Withdraw(_) => found
+            .filter(|entry| entry.metadata.annotation(annotation::STAND_IN).is_some())
+            .filter_map(|entry| Write::delete_unchanged(&Provider::KIND, &entry.metadata))
+            .collect(),
+        Duty::List(_) if found.peek().is_none() => vec![create(replaced, own_namespace)],
+        Duty::List(_) => found
+            .filter_map(|entry| {
+                let (provider_name, r#type) = (replaced.name.to_owned(), replaced.r#type.to_owned());
+                let metadata = entry.metadata.clone();
+                Write::edit(
+                    &**entry,
+                    &Provider { metadata, provider_name, r#type, version: VERSION.to_owned() },
+                )
+            })
+            .collect(),
+    }
+}
+
+/// An apply, since RBAC can limit that to a name.
+fn create(replaced: Replaced, namespace: &str) -> Write {
+    let entry = json!({
+        "metadata": {
+            "namespace": namespace,
+            "name": replaced.label,
+            "labels": {label::CLUSTERCTL: "", label::CLUSTERCTL_CORE: "inventory", label::PROVIDER: replaced.label},
+            "annotations": {annotation::STAND_IN: ""},
+        },
+        "providerName": replaced.name,
+        "type": replaced.r#type,
+        "version": VERSION,
+    });
+    Write::apply_new(FIELD_MANAGER, &Provider::KIND, entry)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn an_entry_is_made_once_kept_at_the_version_and_withdrawn_only_by_its_maker() {
+        let own = create(KUBEADM_BOOTSTRAP, "home").body().unwrap().clone();
+        let theirs = |version: &str| {
+            let metadata = json!({"namespace": "theirs", "name": "bootstrap-kubeadm"});
+            json!({"metadata": metadata, "providerName": "kubeadm", "type": "BootstrapProvider", "version": version})
+        };
+        let other = json!({"metadata": {"name": "control-plane-kubeadm"}, "providerName": "kubeadm", "version": "v1.13.0"});
+        let (list, withdraw) = (Duty::List(KUBEADM_BOOTSTRAP), Duty::Withdraw(KUBEADM_BOOTSTRAP));
+        for (duty, entry, expected) in [
+            (list, other, Some(("apply home/bootstrap-kubeadm", own.clone()))),
+            (list, own.clone(), None),
+            (list, theirs("v1.14.0"), None),
+            (
+                list,
+                theirs("v1.13.2"),
+                Some(("patch theirs/bootstrap-kubeadm", json!({"version": "v1.14.0"}))),
+            ),
+            (withdraw, own.clone(), Some(("delete home/bootstrap-kubeadm", Value::Null))),
+            (withdraw, theirs("v1.13.2"), None),
+        ] {
+            let writes = plan(duty, &[Arc::new(serde_json::from_value(entry.clone()).unwrap())], "home");
+            let found = writes.iter().map(|it| json!([format!("{} {}", it.verb_name(), it.key), it.body()]));
+            assert_eq!(Vec::from_iter(found), Vec::from_iter(expected.map(|it| json!(it))), "{entry}");
+        }
+    }
+}
