@@ -1,10 +1,11 @@
 CORPUS ?= ../shared/corpus
 IMG ?= capstan:dev
 DOCKER ?= docker
+UPSTREAM = CORE_MANAGER BOOTSTRAP_MANAGER CLUSTERCTL UPSTREAM_SOURCE CORPUS
 CAPSTAN = cargo run --quiet --locked --release --
 
 .DEFAULT_GOAL := help
-.PHONY: help build image up status down test test-long conformance lint crds check-crds
+.PHONY: help build image up status down test test-long conformance interop lint crds check-crds
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -36,11 +37,18 @@ test-long: ## Run the slow checks: upgrades, 500 Machines, packaging, and instal
 conformance: ## Compare with upstream's schemas and real providers' files, in CORPUS
 	CORPUS="$(abspath $(CORPUS))" cargo test --locked conformance:: -- --ignored
 
+interop: ## Run against Cluster API v1.14.0's own programs: see docs/interop.md
+	@: $(foreach name,$(UPSTREAM),$(if $(wildcard $($(name))),,$(error set $(name) to a path that exists)))
+	@# These two install Helm and Kubernetes, which the rest cannot do without a network.
+	cargo test --locked --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
+	$(foreach name,$(UPSTREAM),$(name)="$(abspath $($(name)))") cargo test --locked --test integration \
+	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' interop::$(ONLY) -- --ignored --nocapture --test-threads=1
+
 lint: ## Run rustfmt, clippy and shellcheck
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
-	shellcheck .ci/run tests/*.sh
+	shellcheck .ci/run tests/*.sh config/clusterctl/*.sh
 
 crds: ## Regenerate crds/ from src/api
 	rm -f crds/*.yaml

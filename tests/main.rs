@@ -13,6 +13,7 @@ mod drain;
 mod fights;
 mod flags;
 mod health_check;
+mod interop;
 mod kubeadm_config;
 mod leader;
 mod machine;

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, Seek, SeekFrom};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::management;
+use super::Management;
 
 pub struct Audit {
     user_field: String,
@@ -21,8 +21,8 @@ struct Reading {
 }
 
 impl Audit {
-    pub fn of(namespace: &str) -> Self {
-        let mut log = File::open(&management().audit_log).unwrap();
+    pub fn of(management: &Management, namespace: &str) -> Self {
+        let mut log = File::open(&management.audit_log).unwrap();
         log.seek(SeekFrom::End(0)).unwrap();
         Self {
             user_field: format!(r#""username":"system:serviceaccount:{namespace}:"#),

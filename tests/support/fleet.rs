@@ -108,8 +108,7 @@ impl Test {
 
     /// A rollout may delete a Machine at any moment.
     fn patch_unless_gone(&self, object: &str, patch: Value) {
-        match super::management().request("PATCH", &self.path(object), "application/merge-patch+json", &patch)
-        {
+        match self.management.request("PATCH", &self.path(object), "application/merge-patch+json", &patch) {
             Ok(_) | Err((404, _)) => {}
             Err(refusal) => panic!("patching {object}: {refusal:?}"),
         }

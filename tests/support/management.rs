@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{LazyLock, mpsc};
+use std::sync::{Arc, LazyLock, mpsc};
 
 use http_body_util::BodyExt;
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -43,8 +43,8 @@ pub(super) struct Served {
 pub type Refusal = (u16, String);
 
 /// Starts the cluster on first use.
-pub fn management() -> &'static Management {
-    static SHARED: LazyLock<Management> = LazyLock::new(Management::start);
+pub fn management() -> &'static Arc<Management> {
+    static SHARED: LazyLock<Arc<Management>> = LazyLock::new(|| Arc::new(Management::start()));
     &SHARED
 }
 

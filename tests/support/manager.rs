@@ -3,14 +3,14 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use serde_json::Value;
 
 use super::management::{CAPSTAN, signal};
 use super::watchdog::Watchdog;
-use super::{PATIENCE, eventually, management};
+use super::{PATIENCE, eventually};
 
 const HEALTH_PORT: u16 = 9440;
 pub const METRICS_PORT: u16 = 8080;
@@ -27,8 +27,8 @@ pub struct Manager {
 }
 
 impl Manager {
-    pub(super) fn new(namespace: &str, controllers: &str, extra_flags: &[&str]) -> Self {
-        let file = |extension| management().scratch.join(namespace).with_extension(extension);
+    pub(super) fn new(scratch: &Path, namespace: &str, controllers: &str, extra_flags: &[&str]) -> Self {
+        let file = |extension| scratch.join(namespace).with_extension(extension);
         let address = own_address();
         let mut flags = vec![
             format!("--namespace={namespace}"),

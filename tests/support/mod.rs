@@ -36,12 +36,13 @@ mod tests;
 mod tools;
 mod watchdog;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use self::audit::Audit;
+pub use self::audit::Audit;
 pub use self::management::{CAPSTAN, Management, management, signal};
 pub use self::manager::{METRICS_PORT, Manager, http_get};
 pub use self::objects::condition;
@@ -55,6 +56,7 @@ const POLL: Duration = Duration::from_millis(40);
 pub struct Test {
     pub namespace: String,
     pub manager: Manager,
+    pub management: Arc<Management>,
     audit: Audit,
     expected_errors: Vec<String>,
     is_finished: bool,
@@ -76,16 +78,29 @@ impl Test {
     pub fn prepare(controllers: &str, flags: &[&str]) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(1);
         let namespace = format!("test-{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let test = Self::new(management(), namespace, controllers, flags);
+        test.authorize_manager();
+        std::fs::write(&test.manager.kubeconfig, test.sign_in(rbac::ACCOUNT)).unwrap();
+        test
+    }
+
+    /// A namespace in a cluster whose managers the test runs by other means. It needs no `finish`.
+    pub fn within(management: &Arc<Management>, namespace: &str) -> Self {
+        let mut test = Self::new(management, namespace.to_owned(), "*", &[]);
+        test.is_finished = true;
+        test
+    }
+
+    fn new(management: &Arc<Management>, namespace: String, controllers: &str, flags: &[&str]) -> Self {
         let test = Self {
-            manager: Manager::new(&namespace, controllers, flags),
-            audit: Audit::of(&namespace),
+            manager: Manager::new(&management.scratch, &namespace, controllers, flags),
+            audit: Audit::of(management, &namespace),
+            management: management.clone(),
             namespace,
             expected_errors: Vec::new(),
             is_finished: false,
         };
         test.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": test.namespace}}));
-        test.authorize_manager();
-        std::fs::write(&test.manager.kubeconfig, test.sign_in(rbac::ACCOUNT)).unwrap();
         test
     }
 
@@ -99,7 +114,7 @@ impl Test {
 
     fn sign_in(&self, account: &str) -> String {
         self.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account}}));
-        management().kubeconfig_of(&self.namespace, account)
+        self.management.kubeconfig_of(&self.namespace, account)
     }
 
     /// The manager's writes so far, refused ones included, such as "patch machines/status a 200".
@@ -119,7 +134,7 @@ impl Test {
         const CALM_ROUNDS: u32 = 15;
         let (mut last, mut calm) = (None, 0);
         eventually(|| {
-            management().get("/version").unwrap();
+            self.management.get("/version").unwrap();
             self.manager.get("/healthz").expect("the manager does not answer");
             let writes = self.writes();
             let activity = Some((writes.len(), self.manager.log_size()));

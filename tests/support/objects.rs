@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::management::{Refusal, Served};
-use super::{Test, eventually, management};
+use super::{Test, eventually};
 
 impl Test {
     /// Applies JSON, or YAML documents at any indentation. `$NAMESPACE` stands for the test's.
@@ -17,8 +17,8 @@ impl Test {
         for object in serde_saphyr::from_multiple::<Value>(&manifest).unwrap() {
             let text = |pointer| object.pointer(pointer).and_then(Value::as_str).expect(pointer);
             let served =
-                Served { api_version: text("/apiVersion").into(), ..management().served(text("/kind")) };
-            management()
+                Served { api_version: text("/apiVersion").into(), ..self.management.served(text("/kind")) };
+            self.management
                 .apply(&format!("{}/{}", self.collection(&served), text("/metadata/name")), &object)?;
         }
         Ok(())
@@ -31,7 +31,7 @@ impl Test {
     }
 
     pub fn try_get(&self, object: &str) -> Option<Value> {
-        match management().get(&self.path(object)) {
+        match self.management.get(&self.path(object)) {
             Err((404, _)) => None,
             reply => Some(reply.unwrap()),
         }
@@ -39,7 +39,7 @@ impl Test {
 
     /// In order of name.
     pub fn list(&self, kind: &str) -> Vec<Value> {
-        let mut list = management().get(&self.collection(&management().served(kind))).unwrap();
+        let mut list = self.management.get(&self.collection(&self.management.served(kind))).unwrap();
         serde_json::from_value(list["items"].take()).unwrap()
     }
 
@@ -51,7 +51,7 @@ impl Test {
     #[track_caller]
     pub fn patch(&self, object: &str, patch: Value) -> Value {
         let path = format!("{}?fieldManager=manager&fieldValidation=Strict", self.path(object));
-        management().request("PATCH", &path, "application/merge-patch+json", &patch).unwrap()
+        self.management.request("PATCH", &path, "application/merge-patch+json", &patch).unwrap()
     }
 
     #[track_caller]
@@ -62,7 +62,7 @@ impl Test {
     /// Does not wait for finalizers.
     #[track_caller]
     pub fn delete(&self, object: &str) {
-        management().request("DELETE", &self.path(object), "application/json", &json!({})).unwrap();
+        self.management.request("DELETE", &self.path(object), "application/json", &json!({})).unwrap();
     }
 
     /// Waits until the object exists and satisfies `holds`, and returns it.
@@ -111,7 +111,7 @@ impl Test {
 
     pub fn path(&self, object: &str) -> String {
         let (kind, name) = object.split_once('/').expect("objects are named Kind/name");
-        format!("{}/{name}", self.collection(&management().served(kind)))
+        format!("{}/{name}", self.collection(&self.management.served(kind)))
     }
 
     fn collection(&self, served: &Served) -> String {

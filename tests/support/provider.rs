@@ -23,7 +23,7 @@ const KINDS: [&str; 10] = [
     "HostedControlPlane",
 ];
 
-pub(super) fn crds() -> Vec<Value> {
+pub fn crds() -> Vec<Value> {
     KINDS.iter().flat_map(|kind| [crd(kind), crd(&format!("Old{kind}"))]).collect()
 }
 

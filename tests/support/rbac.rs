@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::management::Management;
-use super::{Test, eventually, management, provider};
+use super::{Test, eventually, provider};
 
 pub(super) const ACCOUNT: &str = "capi-manager";
 
@@ -72,7 +72,7 @@ impl Test {
         }});
         let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
         eventually(|| {
-            let answer = management().request("POST", path, "application/json", &review).unwrap();
+            let answer = self.management.request("POST", path, "application/json", &review).unwrap();
             (answer["status"]["allowed"] == true).then_some(()).ok_or_else(|| format!("access to {resource}"))
         });
     }

@@ -1,0 +1,218 @@
+//! Upstream and Capstan are each given the corpus's classes, and must make the same objects of them. No provider runs,
+//! so nothing is provisioned and no address is dialled.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::PathBuf;
+
+use capstan::api::names::label;
+use serde_json::{Value, json};
+
+use super::site::{CRDS, Site};
+use super::{differences, items, text};
+use crate::conformance::corpus;
+use crate::support::{Test, condition};
+
+/// Files, by the namespace that each is given, that need the same version of any kind that they share.
+#[derive(Default)]
+struct Batch {
+    files: BTreeMap<String, Vec<Value>>,
+    crds: BTreeMap<String, Value>,
+}
+
+fn files_below(folder: &str) -> Vec<PathBuf> {
+    let entries = |folder: PathBuf| folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let mut files: Vec<PathBuf> = entries(corpus(folder)).flat_map(entries).collect();
+    files.sort();
+    files
+}
+
+fn is_self_contained_class(object: &Value) -> bool {
+    object["kind"] == "ClusterClass"
+        && object["spec"]["upgrade"]["external"].is_null()
+        && items(&object["spec"]["patches"]).iter().all(|patch| patch["external"].is_null())
+}
+
+/// The definition, if `objects` need it, with only the version that they use: no provider is there to convert.
+fn needed(crd: &Value, objects: &[Value]) -> Option<(String, Value)> {
+    let kind = text(&crd["spec"]["names"]["kind"]);
+    let user = objects.iter().find(|it| it["kind"] == kind || it["kind"] == format!("{kind}Template"))?;
+    let (_, version) = text(&user["apiVersion"]).split_once('/').unwrap();
+    let mut crd = crd.clone();
+    crd["spec"]["versions"].as_array_mut().unwrap().retain(|served| served["name"] == version);
+    crd["spec"]["versions"][0]["storage"] = true.into();
+    let labels = crd["metadata"]["labels"].as_object_mut().unwrap();
+    labels.retain(|name, versions| !name.contains("/v1") || text(versions).ends_with(version));
+    Some((kind.to_owned(), crd))
+}
+
+fn batches() -> Vec<Batch> {
+    let control_plane = ["", "template"].map(|it| {
+        corpus(&format!("upstream-crds/kubeadmcontrolplane{it}s.controlplane.cluster.x-k8s.io.json"))
+    });
+    let crds = files_below("provider-crds").into_iter().chain(control_plane);
+    let crds: Vec<Value> =
+        crds.map(|file| serde_json::from_slice(&fs::read(file).unwrap()).unwrap()).collect();
+
+    let mut batches: Vec<Batch> = Vec::new();
+    for file in files_below("templates") {
+        let mut objects: Vec<Value> =
+            serde_saphyr::from_multiple(&fs::read_to_string(&file).unwrap()).unwrap();
+        if !objects.iter().any(is_self_contained_class) {
+            continue;
+        }
+        objects.retain(|it| it["kind"] != "ClusterResourceSet" && it["kind"] != "ConfigMap");
+        let crds: BTreeMap<String, Value> = crds.iter().filter_map(|crd| needed(crd, &objects)).collect();
+        let fits =
+            |batch: &Batch| crds.iter().all(|(kind, crd)| batch.crds.get(kind).is_none_or(|it| it == crd));
+        if !batches.iter().any(fits) {
+            batches.push(Batch::default());
+        }
+        let batch = batches.iter_mut().find(|batch| fits(batch)).unwrap();
+        let [provider, name] = [file.parent().unwrap(), &file].map(|it| it.file_stem().unwrap().display());
+        batch.files.insert(format!("{provider}-{name}").replace('.', "-"), objects);
+        batch.crds.extend(crds);
+    }
+    batches
+}
+
+/// Every object of a custom kind.
+fn everything(site: &Site) -> Vec<Value> {
+    let mut found = Vec::new();
+    for crd in items(&site.cluster.get(CRDS).unwrap()["items"]) {
+        let (group, plural) = (text(&crd["spec"]["group"]), text(&crd["spec"]["names"]["plural"]));
+        let version = text(&crd["status"]["storedVersions"][0]);
+        let list = site.cluster.get(&format!("/apis/{group}/{version}/{plural}")).unwrap();
+        found.extend_from_slice(items(&list["items"]));
+    }
+    found
+}
+
+/// A control plane that reports its version lets the sets make their Machines. Returns what is yet to happen.
+fn advance(test: &Test) -> Vec<String> {
+    let mut unfinished = Vec::new();
+    for cluster in test.list("Cluster") {
+        let reference = &cluster["spec"]["controlPlaneRef"];
+        if let Some((kind, name)) = reference["kind"].as_str().zip(reference["name"].as_str())
+            && let Some(control_plane) = test.try_get(&format!("{kind}/{name}"))
+            && control_plane["status"]["version"].is_null()
+        {
+            // Some schemas require the rest, and the others drop what they lack.
+            let status =
+                json!({"version": control_plane["spec"]["version"], "ready": false, "initialized": false});
+            let (path, patch) = (test.path(&format!("{kind}/{name}/status")), json!({"status": status}));
+            test.management.request("PATCH", &path, "application/merge-patch+json", &patch).unwrap();
+        }
+        let reconciled = condition(&cluster, "TopologyReconciled");
+        if reconciled["status"] != "True" {
+            unfinished.push(format!("{}: {reconciled}", test.namespace));
+        }
+    }
+    for deployment in test.list("MachineDeployment") {
+        if deployment["spec"]["replicas"] != deployment["status"]["replicas"].as_i64().unwrap_or(0) {
+            unfinished.push(format!("{}: {}", test.namespace, condition(&deployment, "ScalingUp")));
+        }
+    }
+    unfinished
+}
+
+/// What the site's managers make of each file.
+fn generate(site: &Site, batch: &Batch) -> Value {
+    site.cluster.install(&Vec::from_iter(batch.crds.values().cloned()));
+    let tests: Vec<Test> = batch.files.keys().map(|namespace| site.namespace(namespace)).collect();
+    for is_cluster in [false, true] {
+        for (test, objects) in tests.iter().zip(batch.files.values()) {
+            for class in test.names("ClusterClass") {
+                test.wait_condition(&format!("ClusterClass/{class}"), "VariablesReady", "True");
+            }
+            for mut object in objects.iter().filter(|it| (it["kind"] == "Cluster") == is_cluster).cloned() {
+                for place in ["/metadata", "/spec/topology/classRef"] {
+                    object.pointer_mut(place).and_then(|it| it.as_object_mut()?.remove("namespace"));
+                }
+                test.apply(object);
+            }
+        }
+    }
+    site.writes().settle(|| tests.iter().flat_map(advance).collect());
+
+    let all = everything(site);
+    let outcome = |(namespace, file): (&String, &Vec<Value>)| {
+        let objects: Vec<&Value> =
+            all.iter().filter(|it| it["metadata"]["namespace"] == *namespace).collect();
+        (namespace.clone(), comparable(&objects, file))
+    };
+    batch.files.iter().map(outcome).collect()
+}
+
+/// Lists of objects by `Kind/name`, with what is random masked: UIDs, the ends of generated names, and sets' hashes.
+fn comparable(objects: &[&Value], file: &[Value]) -> Value {
+    let mut masks = BTreeMap::new();
+    for meta in objects.iter().map(|it| &it["metadata"]) {
+        masks.insert(text(&meta["uid"]), "UID");
+        let (_, end) = text(&meta["name"]).split_at(text(&meta["name"]).len().saturating_sub(5));
+        let is_random = end.chars().all(|it| "bcdfghjklmnpqrstvwxz2456789".contains(it));
+        if is_random && file.iter().all(|it| it["metadata"]["name"] != meta["name"]) {
+            masks.insert(end, "?????");
+        }
+        if let Some(hash) = meta["labels"][label::TEMPLATE_HASH].as_str() {
+            masks.insert(hash, "HASH");
+        }
+    }
+    let mut masks = Vec::from_iter(masks);
+    masks.sort_by_key(|(random, _)| usize::MAX - random.len());
+    let mask = |it: &Value| masks.iter().fold(it.to_string(), |it, (random, mask)| it.replace(random, mask));
+    let mut masked: Vec<String> = objects.iter().map(|it| mask(&essence(it))).collect();
+    masked.sort();
+
+    let mut found: BTreeMap<String, Vec<Value>> = BTreeMap::new();
+    for object in masked.iter().map(|it| serde_json::from_str::<Value>(it).unwrap()) {
+        found.entry(text(&object["title"]).to_owned()).or_default().push(object);
+    }
+    json!(found)
+}
+
+/// The fields that each manager applies count too: after a switch, one that is no longer applied is deleted.
+fn essence(object: &Value) -> Value {
+    let meta = &object["metadata"];
+    let title = |it: &Value, name: &Value| format!("{}/{}", text(&it["kind"]), text(name));
+    let owners = items(&meta["ownerReferences"]).iter().map(|it| (title(it, &it["name"]), it.clone()));
+    let applies = items(&meta["managedFields"]).iter().filter(|it| it["operation"] == "Apply");
+    json!({
+        "title": title(object, &meta["name"]),
+        "labels": meta["labels"],
+        "annotations": meta["annotations"],
+        "finalizers": BTreeSet::from_iter(items(&meta["finalizers"]).iter().map(text)),
+        "owners": Value::from_iter(owners),
+        "applied": Value::from_iter(applies.map(|it| (text(&it["manager"]), it["fieldsV1"].clone()))),
+        "spec": object["spec"],
+        "variables": object["status"]["variables"],
+    })
+}
+
+#[test]
+#[ignore = "needs upstream's programs and the corpus"]
+fn both_make_the_same_objects_of_every_class_that_needs_no_extension() {
+    let (mut classes, mut objects, mut found) = (0, 0, Vec::new());
+    for batch in batches() {
+        let theirs = {
+            let site = Site::start();
+            let _upstream = site.install_upstream();
+            generate(&site, &batch)
+        };
+        let site = Site::start();
+        let capstan = site.install_capstan("");
+        let ours = generate(&site, &batch);
+        for (namespace, made) in theirs.as_object().unwrap() {
+            let made_count: usize = made.as_object().unwrap().values().map(|it| items(it).len()).sum();
+            let lines = differences(namespace, made, &ours[namespace]);
+            println!("{namespace}: {made_count} objects, {} differences", lines.len());
+            lines.iter().for_each(|line| println!("  {line}"));
+            (classes, objects) = (classes + 1, objects + made_count);
+            found.extend(lines);
+        }
+        capstan.stop();
+    }
+    println!("{classes} classes, {objects} objects");
+    assert_ne!(classes, 0, "the corpus has no class");
+    assert_eq!(found.len(), 0, "each difference is printed above, with upstream's value first");
+}

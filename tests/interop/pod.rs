@@ -1,0 +1,120 @@
+//! Stands in for the kubelet and kube-proxy: runs a Deployment's manager as a process, behind its Service.
+
+use std::fs::{self, File};
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use serde_json::Value;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Runtime;
+
+use super::{items, text};
+use crate::support::{Management, Watchdog, eventually, http_get, signal};
+
+pub struct Pod {
+    process: Child,
+    log: PathBuf,
+    webhook_port: u16,
+    /// Runs the Service's proxy.
+    runtime: Runtime,
+    watchdog: Option<Watchdog>,
+}
+
+/// Nothing else in this network namespace listens below the ephemeral range.
+fn free_port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(20_000);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+impl Pod {
+    /// Runs `program` with the arguments and the ServiceAccount of the Deployment `PREFIX-controller-manager`, and
+    /// then `flags`, until it is ready.
+    pub fn run(cluster: &Management, prefix: &str, program: &Path, flags: &[String]) -> Self {
+        let namespace = format!("{prefix}-system");
+        let get = |root, object| cluster.get(&format!("{root}/namespaces/{namespace}/{object}")).unwrap();
+        let deployment = get("/apis/apps/v1", format!("deployments/{prefix}-controller-manager"));
+        let service = get("/api/v1", format!("services/{prefix}-webhook-service"));
+        let spec = &deployment["spec"]["template"]["spec"];
+
+        let (health_port, webhook_port) = (free_port(), free_port());
+        let [kubeconfig, log] =
+            ["kubeconfig", "log"].map(|kind| cluster.scratch.join(format!("{prefix}-{health_port}.{kind}")));
+        fs::write(&kubeconfig, cluster.kubeconfig_of(&namespace, text(&spec["serviceAccountName"]))).unwrap();
+        let process = Command::new(program)
+            .args(items(&spec["containers"][0]["args"]).iter().map(text))
+            .args([
+                format!("--health-addr=127.0.0.1:{health_port}"),
+                format!("--webhook-port={webhook_port}"),
+            ])
+            .args(["--diagnostics-address=0", "--logging-format=json"])
+            .args(flags)
+            .env_clear()
+            .env("KUBECONFIG", kubeconfig)
+            .stdin(Stdio::null())
+            .stderr(File::create(&log).unwrap())
+            .spawn()
+            .unwrap();
+        let watchdog = Some(Watchdog::new(&format!("kill -s KILL {} 2>/dev/null", process.id()), &[]));
+        let mut pod = Self { process, log, webhook_port, runtime: Runtime::new().unwrap(), watchdog };
+        pod.serve(&service["spec"]);
+        eventually(|| {
+            assert_eq!(pod.process.try_wait().unwrap(), None, "{} has exited", program.display());
+            http_get((Ipv4Addr::LOCALHOST, health_port), "/readyz").ok_or(format!("{prefix} to be ready"))
+        });
+        pod
+    }
+
+    fn serve(&self, service: &Value) {
+        let address = format!("{}:{}", text(&service["clusterIP"]), service["ports"][0]["port"]);
+        let listener = self.runtime.block_on(TcpListener::bind(address)).unwrap();
+        let target = (Ipv4Addr::LOCALHOST, self.webhook_port);
+        self.runtime.spawn(async move {
+            while let Ok((mut near, _)) = listener.accept().await {
+                tokio::spawn(async move {
+                    let mut far = TcpStream::connect(target).await?;
+                    near.set_nodelay(true).and(far.set_nodelay(true))?;
+                    tokio::io::copy_bidirectional(&mut near, &mut far).await
+                });
+            }
+        });
+    }
+
+    /// Sends a review straight to a path of its webhook server, and returns the reply.
+    pub fn post(&self, path: &str, review: &Value) -> Value {
+        let mut config =
+            kube::Config::new(format!("https://127.0.0.1:{}", self.webhook_port).parse().unwrap());
+        config.accept_invalid_certs = true;
+        let request = http::Request::post(path).header("content-type", "application/json");
+        let request = request.body(review.to_string().into_bytes()).unwrap();
+        self.runtime.block_on(async { kube::Client::try_from(config)?.request(request).await }).unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into_owned()
+    }
+
+    /// It must exit cleanly. Capstan must also have logged no error.
+    pub fn stop(mut self) {
+        signal("TERM", self.process.id().into());
+        let exit = eventually(|| self.process.try_wait().unwrap().ok_or("the manager to exit".to_owned()));
+        assert!(exit.success(), "{exit}");
+        let log = self.log();
+        let errors: Vec<&str> = log.lines().filter(|line| line.contains(r#""level":"ERROR""#)).collect();
+        assert!(errors.is_empty(), "{errors:#?}");
+    }
+}
+
+impl Drop for Pod {
+    fn drop(&mut self) {
+        self.process.kill().unwrap();
+        self.watchdog.take().unwrap().dismiss();
+        self.process.wait().unwrap();
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<&str> = log.lines().collect();
+            eprintln!("{} ends:\n{}", self.log.display(), lines[lines.len().saturating_sub(30)..].join("\n"));
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Providers' release files in local folders, and the clusterctl configuration that names them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use super::site::{BOOTSTRAP, IMAGE};
+use super::{cert_manager, given, items, output};
+use crate::support::{Management, provider, tool};
+
+pub const VERSION: &str = "v1.14.0";
+
+/// Upstream's release files. Returns the configuration file.
+pub fn upstream(cluster: &Management) -> PathBuf {
+    let (root, source) = (cluster.scratch.join("upstream-releases"), given("UPSTREAM_SOURCE"));
+    let metadata = fs::read_to_string(source.join("metadata.yaml")).unwrap();
+    let release = |folder: &str, label| {
+        let manifests = source.join(folder).join("config/default");
+        let components =
+            output(Command::new(cluster.bin_dir.join("kubectl")).arg("kustomize").arg(manifests));
+        publish(&root, label, &components, &metadata)
+    };
+    let providers = [
+        json!({"name": "cluster-api", "type": "CoreProvider", "url": release("core", "cluster-api")}),
+        json!({"name": "kubeadm", "type": "BootstrapProvider", "url": release("bootstrap/kubeadm", "bootstrap-kubeadm")}),
+    ];
+    configure(&root, &providers)
+}
+
+/// The same with Capstan's.
+pub fn capstan(cluster: &Management) -> PathBuf {
+    let root = cluster.scratch.join("capstan-releases");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/config/clusterctl/assemble.sh");
+    output(Command::new(script).arg(&root).arg(IMAGE).env("HELM", tool("helm")));
+    let own: Value =
+        serde_saphyr::from_str(&fs::read_to_string(root.join("clusterctl.yaml")).unwrap()).unwrap();
+    configure(&root, items(&own["providers"]))
+}
+
+/// Returns the path of the components.
+fn publish(root: &Path, label: &str, components: &str, metadata: &str) -> PathBuf {
+    let path = root.join(label).join(VERSION).join("components.yaml");
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(&path, components).unwrap();
+    fs::write(path.with_file_name("metadata.yaml"), metadata).unwrap();
+    path
+}
+
+/// Adds the scripted provider, and a local path for all that clusterctl would otherwise fetch from GitHub.
+fn configure(root: &Path, providers: &[Value]) -> PathBuf {
+    let metadata = json!({
+        "apiVersion": "clusterctl.cluster.x-k8s.io/v1alpha3",
+        "kind": "Metadata",
+        "releaseSeries": [{"major": 1, "minor": 14, "contract": "v1beta2"}],
+    });
+    let release = |label, objects: Vec<Value>| {
+        let components = String::from_iter(objects.iter().map(|it| format!("---\n{it}\n")));
+        publish(root, label, &components, &metadata.to_string())
+    };
+    let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "scripted-system"}});
+    let role = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRole",
+        "metadata": {"name": "scripted", "labels": {"cluster.x-k8s.io/aggregate-to-manager": "true"}},
+        "rules": [{"apiGroups": [provider::GROUP], "resources": ["*"], "verbs": ["*"]}],
+    });
+    // Upstream's bootstrap manager reads the control plane, and has no aggregated role.
+    let binding = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": {"name": "scripted"},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "scripted"},
+        "subjects": [{"kind": "Group", "name": format!("system:serviceaccounts:{BOOTSTRAP}-system")}],
+    });
+    let scripted =
+        release("infrastructure-scripted", [vec![namespace, role, binding], provider::crds()].concat());
+    let absent = root.join("control-plane-kubeadm").join(VERSION).join("components.yaml");
+    let others = [
+        json!({"name": "scripted", "type": "InfrastructureProvider", "url": scripted}),
+        json!({"name": "kubeadm", "type": "ControlPlaneProvider", "url": absent}),
+    ];
+    let providers = [providers, &others].concat();
+    let configuration = json!({
+        "providers": providers,
+        "cert-manager": {"url": release("cert-manager", cert_manager::crds()), "version": VERSION},
+        "CLUSTERCTL_DISABLE_VERSIONCHECK": "true",
+        "CLUSTER_TOPOLOGY": "true",
+        "EXP_MACHINE_TAINT_PROPAGATION": "true",
+        "EXP_KUBEADM_BOOTSTRAP_FORMAT_IGNITION": "true",
+    });
+    let path = root.join("interop.yaml");
+    fs::write(&path, configuration.to_string()).unwrap();
+    path
+}

@@ -1,0 +1,143 @@
+//! A management cluster that starts empty, and is given upstream by clusterctl or Capstan by Helm.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::pod::Pod;
+use super::{cert_manager, given, items, output, repository, text};
+use crate::support::{CAPSTAN, Management, Test, eventually, tool};
+
+pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+pub const IMAGE: &str = "--set=image.repository=example.com/capstan";
+pub const CORE: &str = "capi";
+pub const BOOTSTRAP: &str = "capi-kubeadm-bootstrap";
+
+pub struct Site {
+    pub cluster: Arc<Management>,
+    /// clusterctl's. At first it names upstream's release files.
+    pub configuration: PathBuf,
+}
+
+pub struct Upstream {
+    pub core: Pod,
+    pub bootstrap: Pod,
+}
+
+impl Upstream {
+    pub fn stop(self) {
+        self.bootstrap.stop();
+        self.core.stop();
+    }
+}
+
+impl Site {
+    pub fn start() -> Self {
+        // Upstream's webhook servers cannot be told where to listen, and the corpus names real hosts.
+        let routes = fs::read_to_string("/proc/net/route").unwrap();
+        assert!(
+            routes.lines().count() <= 1,
+            "run this through tests/loopback-only.sh, as `make interop` does"
+        );
+        let cluster = Arc::new(Management::bare());
+        cluster.request("DELETE", CRDS, "application/json", &json!({})).unwrap();
+        eventually(|| {
+            (cluster.get(CRDS).unwrap()["items"] == json!([])).then_some(()).ok_or("no CRDs".to_owned())
+        });
+        Self { configuration: repository::upstream(&cluster), cluster }
+    }
+
+    pub fn namespace(&self, name: &str) -> Test {
+        Test::within(&self.cluster, name)
+    }
+
+    /// `arguments` are split at spaces.
+    pub fn command(&self, program: PathBuf, arguments: &str) -> Command {
+        let mut command = Command::new(program);
+        command.args(arguments.split_whitespace()).current_dir(env!("CARGO_MANIFEST_DIR"));
+        command.env_clear().env("HOME", &self.cluster.scratch).env("KUBECONFIG", &self.cluster.kubeconfig);
+        command
+    }
+
+    #[track_caller]
+    pub fn clusterctl(&self, arguments: &str) -> String {
+        output(self.command(given("CLUSTERCTL"), arguments).arg("--config").arg(&self.configuration))
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        output(&mut self.command(self.cluster.bin_dir.join("kubectl"), arguments))
+    }
+
+    #[track_caller]
+    pub fn helm(&self, arguments: &str) -> String {
+        output(self.command(tool("helm"), arguments).arg("--namespace=capi-system"))
+    }
+
+    /// Core, kubeadm bootstrap and the scripted provider.
+    pub fn install_upstream(&self) -> Upstream {
+        self.clusterctl(
+            "init --core cluster-api --bootstrap kubeadm --control-plane - --infrastructure scripted",
+        );
+        self.run_upstream()
+    }
+
+    pub fn run_upstream(&self) -> Upstream {
+        Upstream { core: self.run_upstreams(CORE), bootstrap: self.run_upstreams(BOOTSTRAP) }
+    }
+
+    /// [`CORE`] or [`BOOTSTRAP`].
+    pub fn run_upstreams(&self, prefix: &str) -> Pod {
+        let certificate = format!("--webhook-cert-dir={}", cert_manager::issue(self, prefix).display());
+        // Outside a Pod it cannot learn the namespace of its Lease.
+        let flags = [certificate, "--leader-elect=false".to_owned()];
+        let program = given(if prefix == CORE { "CORE_MANAGER" } else { "BOOTSTRAP_MANAGER" });
+        let pod = Pod::run(&self.cluster, prefix, &program, &flags);
+        self.await_webhooks(prefix);
+        pod
+    }
+
+    /// `flags` are Helm's.
+    pub fn install_capstan(&self, flags: &str) -> Pod {
+        self.helm(&format!("install capstan charts/capstan --create-namespace {IMAGE} {flags}"));
+        self.run_capstan()
+    }
+
+    pub fn run_capstan(&self) -> Pod {
+        let pod = Pod::run(&self.cluster, CORE, CAPSTAN.as_ref(), &["--webhook-host=127.0.0.1".to_owned()]);
+        self.await_webhooks(CORE);
+        pod
+    }
+
+    /// Waits until clusterctl's inventory has these entries and no others.
+    #[track_caller]
+    pub fn await_inventory(&self, names: &[&str]) {
+        eventually(|| {
+            let list = self.cluster.get("/apis/clusterctl.cluster.x-k8s.io/v1alpha3/providers");
+            let list = list.map_err(|(_, message)| message)?;
+            let mut found =
+                Vec::from_iter(items(&list["items"]).iter().map(|it| text(&it["metadata"]["name"])));
+            found.sort_unstable();
+            (found == names).then_some(()).ok_or(format!("{names:?} in place of {found:?}"))
+        });
+    }
+
+    /// The API server takes a moment to notice a new Service or CA.
+    fn await_webhooks(&self, prefix: &str) {
+        let file =
+            json!({"path": "/a", "content": "a", "contentFrom": {"secret": {"name": "a", "key": "a"}}});
+        let (group, kind, spec) = match prefix {
+            CORE => ("cluster.x-k8s.io", "Cluster", json!({"paused": true})),
+            _ => ("bootstrap.cluster.x-k8s.io", "KubeadmConfig", json!({"files": [file]})),
+        };
+        let invalid = json!({"apiVersion": format!("{group}/v1beta2"), "kind": kind, "metadata": {"name": "a"}, "spec": spec});
+        let path = format!("/apis/{group}/v1beta2/namespaces/default/{}s?dryRun=All", kind.to_lowercase());
+        eventually(|| match self.cluster.request("POST", &path, "application/json", &invalid) {
+            Err((_, message)) if message.contains("denied the request") => Ok(()),
+            other => Err(format!("a webhook's refusal, not {other:?}")),
+        });
+    }
+}
