@@ -11,6 +11,17 @@ metadata:
     clusterctl.cluster.x-k8s.io: ""
   name: clusterresourcesetbindings.addons.cluster.x-k8s.io
 spec:
+  conversion:
+    strategy: Webhook
+    webhook:
+      clientConfig:
+        service:
+          name: capi-webhook-service
+          namespace: capi-system
+          path: /convert
+          port: 443
+      conversionReviewVersions:
+      - v1
   group: addons.cluster.x-k8s.io
   names:
     categories:
@@ -112,3 +123,70 @@ spec:
     served: true
     storage: true
     subresources: {}
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    deprecated: true
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            properties:
+              bindings:
+                items:
+                  properties:
+                    clusterResourceSetName:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    resources:
+                      items:
+                        properties:
+                          applied:
+                            type: boolean
+                          hash:
+                            maxLength: 256
+                            minLength: 1
+                            type: string
+                          kind:
+                            enum:
+                            - Secret
+                            - ConfigMap
+                            type: string
+                          lastAppliedTime:
+                            format: date-time
+                            type: string
+                          name:
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                        required:
+                        - applied
+                        - kind
+                        - name
+                        type: object
+                      maxItems: 100
+                      type: array
+                  required:
+                  - clusterResourceSetName
+                  type: object
+                maxItems: 100
+                type: array
+              clusterName:
+                maxLength: 63
+                minLength: 1
+                type: string
+            type: object
+        type: object
+    served: true
+    storage: false
+    subresources:
+      status: {}

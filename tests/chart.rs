@@ -1,7 +1,7 @@
 //! The Helm chart: its whole life on a management cluster of its own. `rendering` needs no cluster.
 
 mod rendering;
-mod site;
+pub mod site;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use self::site::{HOME, Site};
 use crate::support::eventually;
 
-const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/capstan");
+pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/capstan");
 const IMAGE: &str = "--set=image.repository=example.com/capstan";
 
-const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const INVENTORY: &str = "/apis/clusterctl.cluster.x-k8s.io/v1alpha3";
 const KUBEADM_CONFIGS: &str = "/apis/bootstrap.cluster.x-k8s.io/v1beta2/namespaces/default/kubeadmconfigs";
 
@@ -66,7 +66,10 @@ impl Site {
             let api = "/apis/admissionregistration.k8s.io/v1";
             self.get(&format!("{api}/{type}webhookconfigurations/capi-{type}-webhook-configuration"))["webhooks"].take()
         });
-        let hooks = hooks.iter().flat_map(|list| list.as_array().unwrap());
+        let crds = self.get(CRDS)["items"].take();
+        let converters =
+            crds.as_array().unwrap().iter().filter_map(|crd| crd["spec"]["conversion"].get("webhook"));
+        let hooks = hooks.iter().flat_map(|list| list.as_array().unwrap()).chain(converters);
         hooks.map(|hook| hook["clientConfig"]["caBundle"].clone()).collect()
     }
 
@@ -140,7 +143,7 @@ fn clusters_outlive_upgrade_rollback_uninstall_and_reinstall() {
     change(&["rollback", "capstan", "1"], bundles.len());
     change(
         &["upgrade", "capstan", CHART, "--set=kubeadmBootstrap.enabled=false,controlPlane.enabled=false"],
-        14,
+        bundles.len() - 5,
     );
 
     let manager = site.run_manager(HOME);
@@ -186,6 +189,7 @@ fn providers_add_to_the_least_rights(site: &Site) {
     for request in [
         "delete clusters.cluster.x-k8s.io default/a",
         "delete customresourcedefinitions.apiextensions.k8s.io /clusters.cluster.x-k8s.io",
+        "patch customresourcedefinitions.apiextensions.k8s.io /hosts.example.com",
         "patch leases.coordination.k8s.io kube-system/kube-scheduler",
         "patch validatingwebhookconfigurations.admissionregistration.k8s.io /another",
         "create pods default/",

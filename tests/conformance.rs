@@ -21,20 +21,20 @@ fn corpus_crd(path: &str) -> Value {
     serde_json::from_slice(&std::fs::read(corpus(path)).unwrap()).unwrap()
 }
 
-/// The parts of a definition that clients of `version` can tell apart.
-fn served(crd: &Value, version: &Value) -> Value {
+/// The parts of a definition that clients can tell apart.
+fn served(crd: &Value) -> Value {
     let spec = &crd["spec"];
-    let mut versions = spec["versions"].as_array().unwrap().iter();
-    let mut served = versions.find(|candidate| candidate["name"] == *version).unwrap().clone();
+    let versions = spec["versions"].as_array().unwrap().iter();
+    let mut served: Value = versions.map(|it| (it["name"].as_str().unwrap(), it.clone())).collect();
     drop_descriptions(&mut served);
     let labels = &crd["metadata"]["labels"];
     json!({
         "provider": labels["cluster.x-k8s.io/provider"],
-        "contract": labels["cluster.x-k8s.io/v1beta2"],
+        "contracts": [labels["cluster.x-k8s.io/v1beta1"], labels["cluster.x-k8s.io/v1beta2"]],
         "group": spec["group"],
         "names": spec["names"],
         "scope": spec["scope"],
-        "version": served,
+        "versions": served,
     })
 }
 
@@ -65,18 +65,19 @@ fn differences(path: &str, ours: &Value, theirs: &Value) -> Vec<String> {
 
 #[test]
 #[ignore = "needs the corpus"]
-fn upstream_kinds_have_upstream_schemas() {
-    let mut found = Vec::new();
+fn upstream_kinds_have_upstream_schemas_in_every_version() {
+    let (mut found, mut compared) = (Vec::new(), 0);
     for ours in capstan::api::crds() {
-        let version = &ours["spec"]["versions"][0]["name"];
         // Capstan's own kinds.
-        if version == "v1alpha1" {
+        if ours["spec"]["versions"][0]["name"] == "v1alpha1" {
             continue;
         }
         let name = ours["metadata"]["name"].as_str().unwrap();
         let theirs = corpus_crd(&format!("upstream-crds/{name}.json"));
-        found.extend(differences(name, &served(&ours, version), &served(&theirs, version)));
+        found.extend(differences(name, &served(&ours), &served(&theirs)));
+        compared += 1;
     }
+    assert_eq!(compared, 15);
     assert!(found.is_empty(), "{} differences:\n{}", found.len(), found.join("\n"));
 }
 

@@ -21,6 +21,7 @@ mod machine_deployment;
 mod machine_pool;
 mod machine_set;
 mod metrics;
+mod old_versions;
 mod plan;
 mod resource_set;
 mod runtime;

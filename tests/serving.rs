@@ -11,7 +11,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use capstan::api::{SignedDuration, Timestamp};
 use capstan::pki::{Algorithm, Authority, KeyPair, Subject};
-use capstan::runtime::Server;
+use capstan::runtime::{Cache, Server};
 use capstan::webhooks::{Options, Timing, Webhooks};
 use clap::{Args, FromArgMatches};
 use rustls::crypto::aws_lc_rs::default_provider;
@@ -74,7 +74,7 @@ impl Site {
         let mut options = Options::from_arg_matches(&flags).unwrap();
         options.timing = TIMING;
         let (server, namespace) = Server::locate(Some(&self.test.manager.kubeconfig), None).await.unwrap();
-        options.start(&server, &namespace, &namespace).await
+        options.start(&server, &Cache::new(server.clone(), &namespace), &namespace, &namespace).await
     }
 
     /// One webhook for each port, so a Cluster is admitted only if every replica answers.

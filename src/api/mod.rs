@@ -6,6 +6,7 @@ pub mod cluster_class;
 mod common;
 pub mod conditions;
 mod control_plane;
+pub mod conversion;
 mod drain_rule;
 mod extension;
 pub mod generated_name;
@@ -49,6 +50,11 @@ pub use share::Share;
 
 /// Every CustomResourceDefinition that the manager serves. Only the sandbox has [`local::crds`] too.
 pub fn crds() -> Vec<serde_json::Value> {
+    current_crds().into_iter().map(conversion::with_old_versions).collect()
+}
+
+/// The same with no old versions, and so with no need for a conversion webhook.
+pub fn current_crds() -> Vec<serde_json::Value> {
     let core = vec![
         cluster::crd(),
         cluster_class::crd(),

@@ -12,11 +12,14 @@ pub struct Args {
     /// Write a file for each definition into this folder, and print nothing.
     #[arg(long)]
     dir: Option<PathBuf>,
+    /// Leave out v1beta1 and v1alpha1, which need the manager's conversion webhook.
+    #[arg(long)]
+    no_old_versions: bool,
 }
 
 impl Args {
     pub fn run(self) -> anyhow::Result<()> {
-        for crd in api::crds() {
+        for crd in if self.no_old_versions { api::current_crds() } else { api::crds() } {
             let yaml = serde_saphyr::to_string(&crd)?;
             if let Some(dir) = &self.dir {
                 let name = crd["metadata"]["name"].as_str().context("a definition has no name")?;

@@ -37,6 +37,7 @@ struct Spec {
     names: Names,
     scope: String,
     versions: Vec<Version>,
+    conversion: serde_json::Value,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -76,6 +77,11 @@ impl Resource for Definition {
 }
 
 impl Definition {
+    /// Null if it has none.
+    pub fn conversion_webhook(&self) -> &serde_json::Value {
+        &self.spec.conversion["webhook"]
+    }
+
     fn in_force<'a>(
         group: &str,
         kind: &str,

@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use super::fields::{Receipt, selects};
 use super::wake::digest;
+use super::writer::managers;
 use crate::api::names::{annotation, field_manager};
 use crate::api::{ObjectMeta, TemplateMeta};
 
@@ -65,6 +66,10 @@ impl Declared {
 impl Applied {
     pub(super) fn all(managed_fields: &Value, object: &Value) -> Vec<Self> {
         let records = managed_fields.as_array().into_iter().flatten();
+        // Knowing nothing sends the next apply the way that repairs this.
+        if records.clone().any(|record| record["manager"] == managers::STAND_IN) {
+            return Vec::new();
+        }
         let receipt = Receipt::on(object);
         records
             .filter(|record| record["operation"] == "Apply" && record["subresource"].is_null())

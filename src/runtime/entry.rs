@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::applied::Applied;
 use super::wake::digest;
+use super::writer::managers;
 use crate::api::names::{annotation, condition, label};
 use crate::api::{
     Cluster, ClusterResourceSet, ClusterResourceSetBinding, Key, Machine, MachineDeployment, MachineSet,
@@ -172,7 +173,7 @@ pub(super) struct Entry {
     pub contents: OnceLock<Erased>,
     pub indexes: Vec<Index>,
     pub applied: parking_lot::Mutex<Vec<Applied>>,
-    /// Changes when anything that is held changes.
+    /// Changes when anything that is held changes, and when the field managers need repair.
     pub digest: u64,
     /// Changes when anything that an apply can declare does.
     pub content: u64,
@@ -188,6 +189,7 @@ impl Entry {
             Ok(object) => (object, None),
             Err(error) => (Value::Null, Some(error)),
         };
+        let has_lost_managers = managers::are_lost(&object);
         let managed_fields = remove(&mut object, "/metadata", "managedFields");
         let applied = Applied::all(&managed_fields, &object);
         remove(&mut object, "/metadata/annotations", LAST_APPLIED);
@@ -195,7 +197,8 @@ impl Entry {
 
         // What is inside an object that is held as metadata alone may have changed with any version.
         remove(&mut object, "/metadata", "resourceVersion");
-        let digest = if shape.is_metadata_only { identity.version() } else { digest(&object) };
+        let digest =
+            if shape.is_metadata_only { identity.version() } else { digest(&(&object, has_lost_managers)) };
         if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
             metadata.insert("resourceVersion".to_owned(), identity.resource_version.as_str().into());
         }

@@ -2,6 +2,7 @@
 
 mod apply;
 pub mod install;
+pub(super) mod managers;
 mod patch;
 
 use http::Method;

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::client::{Client, patiently, text};
+use crate::api;
 use crate::webhooks::admission::{HOOKS, Hook};
 
 const NAMESPACE: &str = "capi-system";
@@ -65,6 +66,15 @@ pub(super) async fn authorize_manager(client: &Client, server: Value) -> Result<
         "contexts": [{"name": ACCOUNT, "context": {"cluster": "sandbox", "user": ACCOUNT, "namespace": NAMESPACE}}],
         "current-context": ACCOUNT,
     }))
+}
+
+pub(super) fn crds(manager: SocketAddr) -> Vec<Value> {
+    let mut crds = api::crds();
+    let ports = crds
+        .iter_mut()
+        .filter_map(|crd| crd.pointer_mut("/spec/conversion/webhook/clientConfig/service/port"));
+    ports.for_each(|port| *port = manager.port().into());
+    crds
 }
 
 /// The manager injects the CA when it starts.

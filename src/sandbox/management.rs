@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::client::{Client, condition, text};
 use super::{KUBECONFIG, PROVIDER, Sandbox, Settings, files, network};
@@ -23,7 +23,7 @@ pub(super) struct Management<'a> {
 
 impl Management<'_> {
     /// Starts whatever is not running, and returns an administrator's client.
-    pub async fn start(&self) -> Result<Client> {
+    pub async fn start(&self, crds: Vec<Value>) -> Result<Client> {
         let admin = self.sandbox.dir.join(KUBECONFIG);
         if !admin.exists() {
             self.write_credentials(&admin)?;
@@ -34,7 +34,7 @@ impl Management<'_> {
         self.serve(API_SERVER, &self.api_server_flags(), async || client.ready().await).await?;
 
         // The garbage collector looks for new kinds only every 30 seconds, so they come first.
-        self.install_crds(&client).await?;
+        self.install_crds(&client, crds).await?;
         let has_worked =
             async || client.get("/api/v1/namespaces/default/serviceaccounts/default").await.map(drop);
         self.serve(CONTROLLER_MANAGER, &self.controller_manager_flags(), has_worked).await?;
@@ -45,9 +45,9 @@ impl Management<'_> {
         self.sandbox.process(name).serve(&self.settings.bin_dir.join(name), flags, probe).await
     }
 
-    async fn install_crds(&self, client: &Client) -> Result<()> {
+    async fn install_crds(&self, client: &Client, crds: Vec<Value>) -> Result<()> {
         let mut paths = Vec::new();
-        for crd in [api::crds(), api::local::crds()].concat() {
+        for crd in [crds, api::local::crds()].concat() {
             let name = text(&crd["metadata"]["name"]);
             let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}");
             client.apply(&path, &crd).await.with_context(|| format!("cannot install the CRD {name}"))?;
@@ -168,7 +168,7 @@ impl Management<'_> {
 }
 
 /// A line for each write, apart from the API server's own. No bodies, and so no Secrets.
-fn audit_policy() -> serde_json::Value {
+fn audit_policy() -> Value {
     json!({
         "apiVersion": "audit.k8s.io/v1",
         "kind": "Policy",

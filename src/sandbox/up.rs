@@ -11,6 +11,7 @@ use super::management::Management;
 use super::process::Process;
 use super::progress::Progress;
 use super::{KUBECONFIG, MANAGER, PROVIDER, Sandbox, Settings, binaries, example, files, install};
+use crate::api;
 
 /// How much of the sandbox to start. Each includes the one before.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,7 +54,10 @@ impl Sandbox {
 
     async fn start(&self, settings: &Settings, extent: Extent, progress: &mut Progress) -> Result<()> {
         progress.step("Starting the management cluster");
-        let client = Management { sandbox: self, settings }.start().await?;
+        // The old versions need a manager to convert them.
+        let has_manager = extent >= Extent::Controllers || self.kubeconfig_of(MANAGER).exists();
+        let crds = if has_manager { install::crds(settings.webhooks) } else { api::current_crds() };
+        let client = Management { sandbox: self, settings }.start(crds).await?;
         if extent >= Extent::Controllers {
             progress.step("Starting the manager and the Local provider");
             self.start_manager(settings, &client).await?;

@@ -2,6 +2,7 @@
 
 pub mod admission;
 mod certificate;
+mod conversion;
 mod reader;
 mod routes;
 
@@ -15,9 +16,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::certificate::Timing;
 use self::certificate::{Keeper, Mounted, Names};
+use self::conversion::Converter;
+pub use self::conversion::await_conversion;
 use self::reader::Reader;
-use crate::api::Key;
-use crate::runtime::Server;
+use crate::api::{self, Key};
+use crate::runtime::{Cache, Server};
 use crate::serving::{Https, Identity, TlsVersion};
 use crate::telemetry::listen;
 
@@ -66,10 +69,11 @@ impl Options {
     }
 
     /// Returns once the port serves a certificate that the API server trusts. It waits for an API server that is down.
-    /// `watched` is the one namespace that the manager may read, or empty for all.
+    /// `watched` is the one namespace that the manager may read, or empty for all. `cache` is for its CRDs.
     pub async fn start(
         &self,
         server: &Server,
+        cache: &Cache,
         own_namespace: &str,
         watched: &str,
     ) -> anyhow::Result<Webhooks> {
@@ -86,13 +90,17 @@ impl Options {
                 secret: Key::new(own_namespace, &self.webhook_secret),
                 configurations: self.webhook_configurations.clone(),
             };
-            tokio::spawn(Keeper::start(server, names, identity.clone(), self.timing).await.run())
+            tokio::spawn(Keeper::start(server, cache, names, identity.clone(), self.timing).await.run())
         };
         let upkeep = AbortOnDropHandle::new(upkeep);
         let address = SocketAddr::new(self.webhook_host, self.webhook_port);
         let listener = listen(&address.to_string()).await?;
         let reader = Reader { server: server.clone(), namespace: watched.to_owned() };
-        let routes = routes::routes(move |path, body| admit(&reader, path, body));
+        let converter = Converter::new(cache);
+        let routes = routes::routes(move |path, body| match path {
+            api::conversion::PATH => Some(converter.review(body)),
+            _ => admit(&reader, path, body),
+        });
         let https = Https::serve(listener, identity, self.tls_min_version, routes)?;
         tracing::info!(%address, "serving webhooks");
         Ok(Webhooks(Some((https, upkeep))))

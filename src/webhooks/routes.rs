@@ -15,19 +15,20 @@ use hyper::body::Body;
 use serde_json::{Value, json};
 
 use super::admission::HOOKS;
+use crate::api::conversion;
 use crate::telemetry::METRICS;
 
-/// A review holds an object twice, old and new, and the API server takes up to 3 MiB for one.
+/// An AdmissionReview holds an object twice, old and new, and the API server takes up to 3 MiB for one. It converts
+/// the objects of a list one at a time.
 const MAX_BODY_BYTES: usize = 7 << 20;
 
-/// Answers the AdmissionReview sent to a path, unless the path is unknown. It may block.
+/// Answers the review sent to a path, unless the path is unknown. It may block.
 type Rules = Arc<dyn Fn(&str, &[u8]) -> Option<Value> + Send + Sync>;
 
-/// A route with a fixed path takes precedence over the hooks', and shares their limits.
 pub(super) fn routes(rules: impl Fn(&str, &[u8]) -> Option<Value> + Send + Sync + 'static) -> Router {
     let rules: Rules = Arc::new(rules);
     Router::new()
-        .route("/{hook}", post(admit).with_state(rules))
+        .route("/{hook}", post(answer).with_state(rules))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(from_fn(refuse_announced_excess))
         .layer(from_fn(count))
@@ -35,7 +36,8 @@ pub(super) fn routes(rules: impl Fn(&str, &[u8]) -> Option<Value> + Send + Sync 
 
 async fn count(request: Request, next: Next) -> Response {
     // A path that a caller made up must not become a label.
-    let hook = HOOKS.iter().map(|hook| hook.path()).find(|path| path == request.uri().path());
+    let mut paths = [conversion::PATH.to_owned()].into_iter().chain(HOOKS.iter().map(|hook| hook.path()));
+    let hook = paths.find(|path| path == request.uri().path());
     let started = Instant::now();
     let reply = next.run(request).await;
     if let Some(path) = hook {
@@ -53,7 +55,7 @@ async fn refuse_announced_excess(request: Request, next: Next) -> Response {
     next.run(request).await
 }
 
-async fn admit(State(rules): State<Rules>, uri: Uri, body: Bytes) -> Response {
+async fn answer(State(rules): State<Rules>, uri: Uri, body: Bytes) -> Response {
     // On a thread of its own, a large object holds up no other request and no Lease renewal.
     let review = body.clone();
     match tokio::task::spawn_blocking(move || rules(uri.path(), &review)).await {

@@ -74,7 +74,10 @@ fn each_crd_is_whole_small_and_marked_never_to_be_deleted() {
     let objects = render(json!({"crds": {"install": true}}));
     let (rendered, declared) = (all(&objects, "CustomResourceDefinition"), capstan::api::crds());
     assert_eq!(rendered.len(), declared.len());
-    for crd in declared {
+    for mut crd in declared {
+        if let Some(namespace) = crd.pointer_mut("/spec/conversion/webhook/clientConfig/service/namespace") {
+            *namespace = "123".into();
+        }
         let annotations = &crd["metadata"]["annotations"];
         assert_eq!(annotations["helm.sh/resource-policy"], "keep");
         assert_eq!(annotations["argocd.argoproj.io/sync-options"], "Prune=false,Delete=false");
@@ -85,6 +88,19 @@ fn each_crd_is_whole_small_and_marked_never_to_be_deleted() {
         let (name, size) = (&crd["metadata"]["name"], crd.to_string().len());
         assert!(rendered.contains(&&crd), "{name} differs: run `make crds`");
         assert!(size <= 230 * 1024, "{name} has {size} bytes: shorten its descriptions");
+    }
+}
+
+#[test]
+fn old_versions_are_served_only_with_webhooks_and_get_the_same_ca() {
+    let objects = render(json!({"crds": {"install": true}, "webhooks": {"enabled": false}}));
+    let crds = all(&objects, "CustomResourceDefinition");
+    assert!(capstan::api::current_crds().iter().all(|crd| crds.contains(&crd)));
+
+    let objects = render(json!({"crds": {"install": true}, "webhooks": {"certManager": {"enabled": true}}}));
+    for crd in all(&objects, "CustomResourceDefinition") {
+        let source = crd["metadata"]["annotations"]["cert-manager.io/inject-ca-from"].as_str();
+        assert_eq!(source, crd["spec"].get("conversion").map(|_| "123/capi-serving-cert"));
     }
 }
 

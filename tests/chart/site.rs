@@ -17,7 +17,7 @@ pub struct Site(Management);
 impl Site {
     pub fn start() -> Self {
         let site = Self(Management::bare());
-        site.0.request("DELETE", CRDS, "application/json", &json!({})).unwrap();
+        site.delete(CRDS);
         eventually(|| (site.get(CRDS)["items"] == json!([])).then_some(()).ok_or("no CRDs".to_owned()));
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
         site.create("/api/v1/namespaces", &json!({"metadata": {"name": HOME, "labels": labels}})).unwrap();
@@ -39,6 +39,19 @@ impl Site {
 
     pub fn create(&self, path: &str, object: &Value) -> Result<Value, String> {
         self.0.request("POST", path, "application/json", object).map_err(|(_, message)| message)
+    }
+
+    pub fn try_get(&self, path: &str) -> Result<Value, String> {
+        self.0.get(path).map_err(|(_, message)| message)
+    }
+
+    pub fn patch(&self, path: &str, patch: &Value) -> Result<Value, String> {
+        self.0.request("PATCH", path, "application/merge-patch+json", patch).map_err(|(_, message)| message)
+    }
+
+    #[track_caller]
+    pub fn delete(&self, path: &str) {
+        self.0.request("DELETE", path, "application/json", &json!({})).unwrap();
     }
 
     #[track_caller]
@@ -117,6 +130,12 @@ pub struct Pod {
 }
 
 impl Pod {
+    pub fn wait_for_log(&self, words: &str) {
+        eventually(|| {
+            fs::read_to_string(&self.log).unwrap().contains(words).then_some(()).ok_or(words.to_owned())
+        });
+    }
+
     /// It must exit cleanly, and have been refused nothing.
     pub fn stop(mut self) {
         signal("TERM", self.process.id().into());

@@ -25,7 +25,9 @@
 //! manager's log. `objects` reads, writes and waits; `provider` plays providers and kubelets; `manager` runs the
 //! process, with the rights in `rbac`; `audit` has the writes that the API server saw.
 
+pub mod arbitrary;
 mod audit;
+mod converter;
 mod fleet;
 mod management;
 mod manager;

@@ -95,6 +95,25 @@ injection:
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [capi-mutating-webhook-configuration, capi-validating-webhook-configuration]
     verbs: [get, patch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - clusterclasses.cluster.x-k8s.io
+      - clusters.cluster.x-k8s.io
+      - machinedeployments.cluster.x-k8s.io
+      - machinedrainrules.cluster.x-k8s.io
+      - machinehealthchecks.cluster.x-k8s.io
+      - machinepools.cluster.x-k8s.io
+      - machines.cluster.x-k8s.io
+      - machinesets.cluster.x-k8s.io
+      - clusterresourcesetbindings.addons.cluster.x-k8s.io
+      - clusterresourcesets.addons.cluster.x-k8s.io
+      - kubeadmconfigs.bootstrap.cluster.x-k8s.io
+      - kubeadmconfigtemplates.bootstrap.cluster.x-k8s.io
+      - ipaddressclaims.ipam.cluster.x-k8s.io
+      - ipaddresses.ipam.cluster.x-k8s.io
+      - extensionconfigs.runtime.cluster.x-k8s.io
+    verbs: [patch]
 
 # In its own namespace, for the same. RBAC cannot limit `create` to a name.
 certificate:

@@ -140,7 +140,7 @@ impl Args {
     }
 
     /// The order matters. The API server may need our webhooks to answer a list, and sends them only to Pods that are
-    /// Ready. So the webhooks come first, then Ready, then the Leases, and the caches last.
+    /// Ready. So the webhooks come first, then Ready, then a trial of them, then the Leases, and the caches last.
     async fn serve(
         &self,
         server: &Server,
@@ -149,7 +149,9 @@ impl Args {
         terms: Option<Terms>,
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<()> {
-        let mut groups = self.groups(server, chosen);
+        let rate = Rate { per_second: self.kube_api_qps, burst: self.kube_api_burst.get() };
+        let cache = Cache::new(server.limited_to(rate), &self.namespace);
+        let mut groups = self.groups(&cache, chosen);
         if self.clusterctl_inventory {
             keep_inventory(&mut groups, server, own_namespace);
         }
@@ -169,7 +171,7 @@ impl Args {
         let mut stop = pin!(stop.map(|()| has_started.store(false, Ordering::Relaxed)));
         let start = async {
             reach(server).await?;
-            self.webhooks.start(server, own_namespace, &self.namespace).await
+            self.webhooks.start(server, &cache, own_namespace, &self.namespace).await
         };
         let webhooks = tokio::select! {
             started = start => started?,
@@ -177,6 +179,10 @@ impl Args {
         };
         has_started.store(true, Ordering::Relaxed);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
+        tokio::select! {
+            () = webhooks::await_conversion(server, &self.namespace) => {}
+            () = &mut stop => return Ok(()),
+        }
 
         let leases = [&self.leadership.core_lease, &self.leadership.kubeadm_bootstrap_lease];
         let groups = groups.into_iter().zip(leases).filter(|(manager, _)| !manager.is_empty());
@@ -194,17 +200,15 @@ impl Args {
     }
 
     /// The controllers under each of upstream's Leases: core, and kubeadm bootstrap. They share one cache.
-    fn groups(&self, server: &Server, chosen: &[Name]) -> [Manager; 2] {
-        let rate = Rate { per_second: self.kube_api_qps, burst: self.kube_api_burst.get() };
-        let cache = Cache::new(server.limited_to(rate), &self.namespace);
+    fn groups(&self, cache: &Cache, chosen: &[Name]) -> [Manager; 2] {
         let rate =
             Rate { per_second: self.clustercache_client_qps, burst: self.clustercache_client_burst.get() };
-        let workloads = Workloads::new(&cache, self.remote_probe_interval, rate);
+        let workloads = Workloads::new(cache, self.remote_probe_interval, rate);
         let backoff = Backoff { longest: self.reconcile_max_backoff, ..Pacing::default().backoff };
         let pacing = Pacing { time_limit: self.reconcile_timeout, backoff };
         let filter = Some(self.watch_filter.clone()).filter(|value| !value.is_empty());
         let [mut core, mut bootstrap] =
-            [(); 2].map(|()| Manager::new(&cache, pacing).filtered(filter.clone()));
+            [(); 2].map(|()| Manager::new(cache, pacing).filtered(filter.clone()));
         let grace = self.machine.remote_conditions_grace_period;
         let checks = self.preflight.checks(self.selection.has_preflight_checks());
         let lookout = Lookout { workloads: workloads.clone(), options: self.clearance };

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use http::Method;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{MERGE_PATCH, Request, UPDATE_MANAGER, WriteError, Written};
+use super::{MERGE_PATCH, Request, UPDATE_MANAGER, WriteError, Written, managers};
 use crate::api::names::{annotation, field_manager, group};
 use crate::runtime::applied::{Applied, Recall, intent_digest};
 use crate::runtime::conflict::{Claim, Target};
@@ -111,11 +111,16 @@ impl Update<'_> {
         }
 
         let (mut live, mut version) = (self.read_live().await?, version.to_owned());
+        if managers::are_lost(&live) {
+            let records = managers::repaired(&live, &self.rehearse(&version).await?, target.manager);
+            version = self.prepare(json!({"metadata": {"managedFields": records}}), &version).await?;
+            live = self.read_live().await?;
+        }
         let receipt = Receipt::on(&live).filter(|_| self.receipt.is_some());
         if let Some(patch) =
             receipt.and_then(|old| old.removal(target.manager, &live, &self.body, &contested))
         {
-            version = self.remove_lists(patch, &version).await?;
+            version = self.prepare(patch, &version).await?;
             live = self.read_live().await?;
         }
         if is_own_change {
@@ -213,8 +218,8 @@ impl Update<'_> {
             .collect()
     }
 
-    /// Returns the new version.
-    async fn remove_lists(&self, mut patch: Value, version: &str) -> Result<String, WriteError> {
+    /// Patches what an apply cannot change. Returns the new version.
+    async fn prepare(&self, mut patch: Value, version: &str) -> Result<String, WriteError> {
         patch["metadata"]["resourceVersion"] = version.into();
         let path =
             format!("{}?fieldManager={UPDATE_MANAGER}", object_path(&self.target.kind, &self.target.key)?);

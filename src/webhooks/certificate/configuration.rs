@@ -1,4 +1,4 @@
-//! The CA bundles in a mutating or validating webhook configuration.
+//! The CA bundles in a mutating or validating webhook configuration, or in a CRD.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::issued::{Certificate, decode, encode};
-use crate::api::{Key, Kind, ObjectMeta};
+use crate::api::{Key, Kind, ObjectMeta, Resource};
+use crate::contract::Definition;
 use crate::runtime::Write;
 
 const GROUP: &str = "admissionregistration.k8s.io";
@@ -33,6 +34,12 @@ impl Configuration {
         Ok(Self { kind, object: serde_json::from_str(json)? })
     }
 
+    pub(super) fn of_conversion(crd: &Definition) -> Self {
+        let object =
+            Object { metadata: crd.meta().clone(), webhooks: vec![crd.conversion_webhook().clone()] };
+        Self { kind: Definition::KIND, object }
+    }
+
     /// The bundle of each webhook that calls `service`.
     pub(super) fn bundles(&self, service: &Key) -> impl Iterator<Item = Vec<Certificate>> {
         self.object.webhooks.iter().filter_map(|webhook| bundle(webhook, service))
@@ -50,7 +57,13 @@ impl Configuration {
                 webhook["clientConfig"]["caBundle"] = BASE64_STANDARD.encode(encode(&wanted)).into();
             }
         }
-        let (live, wanted) = (json!({"webhooks": self.object.webhooks}), json!({"webhooks": webhooks}));
+        let [live, wanted] = [&self.object.webhooks, &webhooks].map(|webhooks| {
+            if self.kind == Definition::KIND {
+                json!({"spec": {"conversion": {"webhook": webhooks.first()}}})
+            } else {
+                json!({"webhooks": webhooks})
+            }
+        });
         Write::edit_fields(&self.kind, &self.object.metadata, &live, &wanted)
     }
 }

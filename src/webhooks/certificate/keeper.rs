@@ -1,6 +1,6 @@
-//! Reads the Secret and the webhook configurations, and takes the steps that `plan` decides.
+//! Reads the Secret, the webhook configurations and the CRDs, and takes the steps that `plan` decides.
 //!
-//! It polls, because that needs only `get` on three named objects.
+//! It polls, because that needs only `get` on three named objects. The CRDs are large, and come from the cache.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -15,9 +15,10 @@ use super::configuration::{Configuration, KINDS};
 use super::issued::{Certificate, Issued};
 use super::plan::{Snapshot, Step, next_step};
 use super::{Timing, present};
-use crate::api::{Key, Resource, Timestamp};
+use crate::api::{Key, Resource, Timestamp, conversion};
+use crate::contract::Definition;
 use crate::runtime::writer::{self, WriteError};
-use crate::runtime::{ApiError, Backoff, Cache, Server, Write};
+use crate::runtime::{ApiError, Backoff, Cache, Server, View, Write};
 use crate::serving::Identity;
 
 /// Enough to start from nothing and lose a few races. It keeps a contest with another writer from spinning.
@@ -33,6 +34,8 @@ pub(in crate::webhooks) struct Names {
 pub(in crate::webhooks) struct Keeper {
     /// For the writer. Nothing is watched.
     cache: Cache,
+    /// The manager's own, for the CRDs.
+    definitions: Cache,
     names: Names,
     timing: Timing,
     identity: Arc<Identity>,
@@ -50,9 +53,17 @@ struct Seen {
 
 impl Keeper {
     /// Returns once `identity` has a certificate that the configurations trust.
-    pub async fn start(server: &Server, names: Names, identity: Arc<Identity>, timing: Timing) -> Self {
+    pub async fn start(
+        server: &Server,
+        definitions: &Cache,
+        names: Names,
+        identity: Arc<Identity>,
+        timing: Timing,
+    ) -> Self {
         let cache = Cache::new(server.clone(), &names.secret.namespace);
-        let mut keeper = Self { cache, names, timing, identity, served: None, steady: None, failures: 0 };
+        let definitions = definitions.clone();
+        let mut keeper =
+            Self { cache, definitions, names, timing, identity, served: None, steady: None, failures: 0 };
         let backoff = Backoff { first: Duration::from_millis(200), longest: timing.poll };
         keeper.pass().await;
         while keeper.served.is_none() {
@@ -133,6 +144,14 @@ impl Keeper {
                 found.push(Configuration::parse(kind, &json)?);
             }
         }
+        let view = View::new(&self.definitions, Arc::new(|| {}));
+        for kind in conversion::kinds() {
+            let crd =
+                view.get::<Definition>(&Key::cluster_scoped(format!("{}.{}", kind.plural, kind.group))).await;
+            found.extend(
+                crd.map_err(|hold| anyhow!(hold.message))?.as_deref().map(Configuration::of_conversion),
+            );
+        }
         Ok(found)
     }
 
@@ -171,7 +190,8 @@ impl Keeper {
     }
 
     async fn send(&self, write: &Write) -> anyhow::Result<()> {
-        writer::send(&self.cache, write).await.with_context(|| write.to_string())?;
+        let cache = if write.kind == Definition::KIND { &self.definitions } else { &self.cache };
+        writer::send(cache, write).await.with_context(|| write.to_string())?;
         tracing::info!(%write, "updated the webhook certificate or its CA bundle");
         Ok(())
     }

@@ -104,7 +104,7 @@ fn arbitrary(schema: &Value, random: &mut StdRng) -> Value {
 
 #[test]
 fn any_json_gets_an_answer_and_defaulting_twice_changes_nothing() {
-    let crds = crate::api::crds();
+    let crds = crate::api::current_crds();
     let schema_of = |kind: &str| {
         let crd = crds.iter().find(|crd| crd["spec"]["names"]["kind"] == kind).unwrap();
         crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"].clone()

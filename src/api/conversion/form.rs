@@ -1,0 +1,123 @@
+//! Values that an old version writes in another way.
+
+use k8s_openapi::api::core::v1::ObjectReference;
+use serde_json::{Map, Value, json};
+
+use super::step::Context;
+use crate::api::SignedDuration;
+use crate::api::schema::HasSchema;
+
+#[derive(Clone, Copy)]
+pub(super) enum Form {
+    /// Seconds were a duration, such as `1m30s`.
+    Duration,
+    /// A group, kind and name were a Kubernetes object reference, with a version.
+    ProviderRef,
+    /// So were an API version, kind and name.
+    TemplateRef,
+    /// So was a Node's name.
+    NodeRef,
+    /// A list of named objects was a map.
+    ByName,
+    /// A list of names and values was a map.
+    Arguments,
+}
+
+impl Form {
+    pub(super) fn lower(self, current: Value, context: &Context) -> Value {
+        let text = |name: &str| current[name].as_str().unwrap_or_default();
+        let in_namespace = |mut reference: Value| {
+            if !context.namespace.is_empty() {
+                reference["namespace"] = context.namespace.into();
+            }
+            reference
+        };
+        match self {
+            Self::Duration => current.as_i64().map_or(current.clone(), |seconds| duration(seconds).into()),
+            Self::ProviderRef | Self::TemplateRef | Self::NodeRef if text("name").is_empty() => json!({}),
+            Self::ProviderRef => {
+                let version = (context.versions)(text("apiGroup"), text("kind"));
+                let api_version = format!("{}/{version}", text("apiGroup"));
+                let api_version = api_version.trim_start_matches('/');
+                in_namespace(json!({"apiVersion": api_version, "kind": text("kind"), "name": text("name")}))
+            }
+            Self::TemplateRef => in_namespace(current.clone()),
+            Self::NodeRef => json!({"apiVersion": "v1", "kind": "Node", "name": text("name")}),
+            Self::ByName => named(&current).map(|(name, rest)| (name, Value::from(rest))).collect(),
+            Self::Arguments => named(&current)
+                .map(|(name, mut rest)| (name, rest.remove("value").unwrap_or_else(|| "".into())))
+                .collect(),
+        }
+    }
+
+    pub(super) fn raise(self, old: Value) -> Result<Value, String> {
+        let keep = |names: &[&str]| -> Value {
+            names.iter().filter_map(|name| Some((*name, old.get(name)?.clone()))).collect()
+        };
+        let mut entries: Vec<(&String, &Value)> = old.as_object().into_iter().flatten().collect();
+        entries.sort_by_key(|(name, _)| *name);
+        Ok(match self {
+            Self::Duration => seconds(old.as_str().unwrap_or_default())?.into(),
+            Self::ProviderRef => {
+                let mut reference = keep(&["kind", "name"]);
+                match old["apiVersion"].as_str().unwrap_or_default().split('/').collect::<Vec<_>>()[..] {
+                    [_] => {}
+                    [group, _] => reference["apiGroup"] = group.into(),
+                    _ => return Err(format!("{} is not GROUP/VERSION", old["apiVersion"])),
+                }
+                reference
+            }
+            Self::TemplateRef => keep(&["apiVersion", "kind", "name"]),
+            Self::NodeRef => keep(&["name"]),
+            Self::ByName => {
+                let item = |(name, rest): (&String, &Value)| {
+                    let mut fields = rest.as_object().cloned().unwrap_or_default();
+                    fields.insert("name".to_owned(), name.as_str().into());
+                    Value::from(fields)
+                };
+                entries.into_iter().map(item).collect()
+            }
+            Self::Arguments => {
+                entries.into_iter().map(|(name, value)| json!({"name": name, "value": value})).collect()
+            }
+        })
+    }
+
+    pub(super) fn old_schema(self, current: &Value) -> Value {
+        let map_of = |value: Value| json!({"type": "object", "additionalProperties": value});
+        match self {
+            Self::Duration => json!(String::schema()),
+            Self::ProviderRef | Self::TemplateRef | Self::NodeRef => json!(ObjectReference::schema()),
+            Self::ByName => {
+                let mut fields = current["items"]["properties"].as_object().cloned().unwrap_or_default();
+                fields.remove("name");
+                map_of(json!({"type": "object", "properties": fields}))
+            }
+            Self::Arguments => map_of(json!(String::schema())),
+        }
+    }
+}
+
+/// The name and the other fields of each item of a list.
+fn named(list: &Value) -> impl Iterator<Item = (String, Map<String, Value>)> {
+    list.as_array().into_iter().flatten().filter_map(|item| {
+        let mut rest = item.as_object()?.clone();
+        Some((rest.remove("name")?.as_str()?.to_owned(), rest))
+    })
+}
+
+/// As Go prints one, so that a GitOps tool sees no difference from what Cluster API served.
+fn duration(seconds: i64) -> String {
+    let (sign, total) = (if seconds < 0 { "-" } else { "" }, seconds.unsigned_abs());
+    match (total / 3600, total / 60 % 60, total % 60) {
+        (0, 0, seconds) => format!("{sign}{seconds}s"),
+        (0, minutes, seconds) => format!("{sign}{minutes}m{seconds}s"),
+        (hours, minutes, seconds) => format!("{sign}{hours}h{minutes}m{seconds}s"),
+    }
+}
+
+fn seconds(text: &str) -> Result<i64, String> {
+    let parsed = if text == "0" { Ok(SignedDuration::ZERO) } else { text.parse() };
+    let duration: SignedDuration = parsed.map_err(|_| format!("{text:?} is not a duration such as 1m30s"))?;
+    Ok(duration.as_secs().clamp(i32::MIN.into(), i32::MAX.into()))
+}

@@ -1,0 +1,153 @@
+//! Answers the API server's ConversionReviews, and finds out whether they arrive.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+
+use crate::api::{Cluster, Key, Kind, Resource, conversion};
+use crate::runtime::{ApiError, Backoff, Cache, Server, View};
+
+/// For a reference to a kind that no CRD defines. Failing would break every old client's watch, in every namespace.
+const UNKNOWN_VERSION: &str = "v1beta1";
+
+#[derive(Deserialize)]
+struct Review {
+    request: Request,
+}
+
+#[derive(Deserialize)]
+struct Request {
+    uid: String,
+    #[serde(rename = "desiredAPIVersion")]
+    api_version: String,
+    objects: Vec<serde_json::Map<String, Value>>,
+}
+
+pub(super) struct Converter {
+    cache: Cache,
+    /// The latest answer for each installed kind. It stands in while the CRDs cannot be watched.
+    versions: Mutex<HashMap<(String, String), String>>,
+}
+
+impl Converter {
+    pub(super) fn new(cache: &Cache) -> Self {
+        Self { cache: cache.clone(), versions: Mutex::default() }
+    }
+
+    /// It may block.
+    pub(super) fn review(&self, body: &[u8]) -> Value {
+        answer(body, &|group, kind| self.version_of(group, kind))
+    }
+
+    fn version_of(&self, group: &str, kind: &str) -> String {
+        let view = View::new(&self.cache, Arc::new(|| {}));
+        let found = Handle::current().block_on(view.provider_kind(group, kind));
+        let (key, mut versions) = ((group.to_owned(), kind.to_owned()), self.versions.lock());
+        if let Ok(Ok(provider)) = found {
+            versions.insert(key.clone(), provider.kind.version.into_owned());
+        }
+        versions.get(&key).map_or(UNKNOWN_VERSION, String::as_str).to_owned()
+    }
+}
+
+fn answer(body: &[u8], versions: conversion::ProviderVersions) -> Value {
+    let failure = |message: String| json!({"result": {"status": "Failure", "message": message}});
+    let response = match serde_json::from_slice::<Review>(body) {
+        // serde's message could quote the object.
+        Err(_) => failure("the body is not a ConversionReview".to_owned()),
+        Ok(Review { request: Request { uid, api_version, objects } }) => {
+            let converted: Result<Vec<Value>, String> = objects
+                .into_iter()
+                .map(|object| conversion::convert(object.into(), &api_version, versions))
+                .collect();
+            let mut response = converted.map_or_else(failure, |objects| {
+                Value::from_iter([
+                    ("result", json!({"status": "Success"})),
+                    ("convertedObjects", objects.into()),
+                ])
+            });
+            response["uid"] = uid.into();
+            response
+        }
+    };
+    let mut review = json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview"});
+    review["response"] = response;
+    review
+}
+
+/// Returns once the API server can convert a Cluster, or has no need to. Until then, a write to an object that an old
+/// client has written would succeed and erase its field managers.
+pub async fn await_conversion(server: &Server, namespace: &str) {
+    let backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(2) };
+    for failures in 1_u32.. {
+        match convert_a_cluster(server, namespace).await {
+            Err(error) if error.code().is_none_or(|code| code == 429 || code >= 500) => {
+                // A new Pod takes a moment to get into its Service.
+                if failures >= 4 && failures.is_power_of_two() {
+                    tracing::warn!(%error, "waiting for the API server to reach the conversion webhook");
+                }
+            }
+            _ => return,
+        }
+        tokio::time::sleep(backoff.after(failures)).await;
+    }
+}
+
+async fn convert_a_cluster(server: &Server, namespace: &str) -> Result<(), ApiError> {
+    let scope = if namespace.is_empty() {
+        String::new()
+    } else {
+        format!("/namespaces/{}", super::reader::escape(namespace))
+    };
+    let path = format!("/apis/{}{scope}/{}?limit=1", Cluster::KIND.api_version(), Cluster::KIND.plural);
+    let list: Value = serde_json::from_str(&server.read(&path, "application/json").await?)?;
+    let metadata = &list["items"][0]["metadata"];
+    if let Some((namespace, name)) = metadata["namespace"].as_str().zip(metadata["name"].as_str()) {
+        server.get(&Kind { version: "v1beta1".into(), ..Cluster::KIND }, &Key::new(namespace, name)).await?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn respond(objects: Value) -> Value {
+        let request =
+            json!({"uid": "7", "desiredAPIVersion": "cluster.x-k8s.io/v1beta2", "objects": objects});
+        answer(json!({"request": request}).to_string().as_bytes(), &|_, _| "v1".to_owned())["response"].take()
+    }
+
+    fn machine(timeout: &str) -> Value {
+        json!({"apiVersion": "cluster.x-k8s.io/v1beta1", "kind": "Machine", "spec": {"nodeDrainTimeout": timeout}})
+    }
+
+    #[test]
+    fn objects_come_back_in_their_order() {
+        let response = respond(json!([machine("1m"), machine("2m")]));
+        assert_eq!([&response["uid"], &response["result"]["status"]], ["7", "Success"]);
+        let seconds =
+            |at: usize| &response["convertedObjects"][at]["spec"]["deletion"]["nodeDrainTimeoutSeconds"];
+        assert_eq!([seconds(0), seconds(1)], [60, 120]);
+    }
+
+    #[test]
+    fn a_failure_names_its_cause() {
+        for (objects, cause) in [
+            (json!([machine("soon")]), r#"spec.nodeDrainTimeout: "soon" is not a duration"#),
+            (json!([{"apiVersion": "v1", "kind": "Pod"}]), r#"converts no kind "Pod""#),
+            (json!([3]), "not a ConversionReview"),
+        ] {
+            let result = &respond(objects)["result"];
+            assert!(
+                result["status"] == "Failure" && result["message"].as_str().unwrap().contains(cause),
+                "{result}"
+            );
+        }
+    }
+}
