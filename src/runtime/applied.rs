@@ -10,7 +10,6 @@ use serde_json::{Map, Value};
 
 use super::fields::{Receipt, selects};
 use super::wake::digest;
-use super::writer::managers;
 use crate::api::names::{annotation, field_manager};
 use crate::api::{ObjectMeta, TemplateMeta};
 
@@ -36,22 +35,26 @@ pub(super) struct Recall {
 
 /// What one field manager last applied to an object, and still owns.
 #[derive(Clone, Debug, Default)]
-pub struct Declared(pub(super) Option<Applied>);
+pub struct Declared {
+    pub(super) applied: Option<Applied>,
+    /// The record has been erased. Any apply puts it back.
+    pub is_lost: bool,
+}
 
 impl Declared {
     /// The record that an apply of `intent` leaves.
     #[cfg(test)]
     pub fn by_applying(intent: &Value) -> Self {
-        Self(Some(Applied::of("", intent)))
+        Self { applied: Some(Applied::of("", intent)), is_lost: false }
     }
 
     pub fn equals(&self, intent: &Value) -> bool {
-        self.0.as_ref().is_some_and(|applied| applied.is(intent_digest(intent)))
+        self.applied.as_ref().is_some_and(|applied| applied.is(intent_digest(intent)))
     }
 
     /// Those labels and annotations of `metadata` whose keys were declared.
     pub fn select(&self, metadata: &ObjectMeta) -> TemplateMeta {
-        let Some(Applied { keys, .. }) = &self.0 else { return TemplateMeta::default() };
+        let Some(Applied { keys, .. }) = &self.applied else { return TemplateMeta::default() };
         let select = |map: &str, all: &Option<BTreeMap<String, String>>| {
             let declared = all.iter().flatten().filter(|(key, _)| keys.contains(&digest(&(map, key))));
             declared.map(|(key, value)| (key.clone(), value.clone())).collect()
@@ -66,10 +69,6 @@ impl Declared {
 impl Applied {
     pub(super) fn all(managed_fields: &Value, object: &Value) -> Vec<Self> {
         let records = managed_fields.as_array().into_iter().flatten();
-        // Knowing nothing sends the next apply the way that repairs this.
-        if records.clone().any(|record| record["manager"] == managers::STAND_IN) {
-            return Vec::new();
-        }
         let receipt = Receipt::on(object);
         records
             .filter(|record| record["operation"] == "Apply" && record["subresource"].is_null())

@@ -173,6 +173,7 @@ pub(super) struct Entry {
     pub contents: OnceLock<Erased>,
     pub indexes: Vec<Index>,
     pub applied: parking_lot::Mutex<Vec<Applied>>,
+    pub has_lost_managers: bool,
     /// Changes when anything that is held changes, and when the field managers need repair.
     pub digest: u64,
     /// Changes when anything that an apply can declare does.
@@ -191,7 +192,8 @@ impl Entry {
         };
         let has_lost_managers = managers::are_lost(&object);
         let managed_fields = remove(&mut object, "/metadata", "managedFields");
-        let applied = Applied::all(&managed_fields, &object);
+        // Knowing nothing sends the next apply the way that repairs them.
+        let applied = if has_lost_managers { Vec::new() } else { Applied::all(&managed_fields, &object) };
         remove(&mut object, "/metadata/annotations", LAST_APPLIED);
         remove(&mut object, "/metadata/annotations", annotation::APPLIED);
 
@@ -211,6 +213,7 @@ impl Entry {
             contents: OnceLock::new(),
             indexes: Index::all(&key, &object),
             applied: applied.into(),
+            has_lost_managers,
             digest,
             content: if identity.generation.is_some() { content(&object) } else { digest },
             outline: outline(&object),

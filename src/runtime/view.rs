@@ -165,7 +165,8 @@ impl View {
     /// What `manager` last applied to an object that this pass has read.
     pub fn declared(&self, kind: &Kind, object: &ObjectMeta, manager: &str) -> Declared {
         let entry = self.cache.peek(kind, &object.key()).filter(|entry| entry.uid == object.uid());
-        Declared(entry.and_then(|entry| entry.applied_by(manager)))
+        let is_lost = entry.as_ref().is_some_and(|entry| entry.has_lost_managers);
+        Declared { applied: entry.and_then(|entry| entry.applied_by(manager)), is_lost }
     }
 
     /// The fields of a cluster's objects that the controllers in this process are backing off from.

@@ -45,6 +45,7 @@ pub fn to_machine<R>(pattern: &Pattern, member: &Member<R>) -> Option<Write> {
     let frozen = live.is_deleting().then(|| declared.select(live));
     let wanted = frozen.as_ref().unwrap_or(&pattern.metadata);
     if has_all(live, wanted)
+        && !declared.is_lost
         && !has_dropped(live, wanted, declared)
         && settings(spec) == settings(&pattern.spec)
     {
@@ -94,7 +95,9 @@ fn to_part<R>(pattern: &Pattern, part: &Provided<R>, records: [&Declared; 2]) ->
         return Write::edit_metadata(&part.kind, live, &kept);
     }
     let body = || json!({"metadata": named(&live.key(), &wanted)});
-    (!has_all(live, &wanted)).then(|| Write::apply_to(pattern.managers.metadata, &part.kind, live, body()))
+    let [own, _] = records;
+    (own.is_lost || !has_all(live, &wanted))
+        .then(|| Write::apply_to(pattern.managers.metadata, &part.kind, live, body()))
 }
 
 fn has_all(live: &ObjectMeta, wanted: &TemplateMeta) -> bool {

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::api::names::annotation;
 
-pub(in crate::runtime) const STAND_IN: &str = "before-first-apply";
+const STAND_IN: &str = "before-first-apply";
 
 fn records(object: &Value) -> &[Value] {
     object["metadata"]["managedFields"].as_array().map_or(&[], Vec::as_slice)
