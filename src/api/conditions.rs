@@ -241,7 +241,7 @@ impl Conditions {
 }
 
 /// How bad a False condition of the old list is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
     Info,
     Warning,

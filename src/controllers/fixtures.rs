@@ -4,6 +4,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::api::conditions::{LegacyCondition, LegacyConditions, Severity, Stamp, Truth, Verdict};
+
 #[track_caller]
 pub fn decode<T: DeserializeOwned>(object: Value) -> T {
     serde_json::from_value(object).unwrap()
@@ -28,4 +30,24 @@ pub fn merge(target: &mut Value, patch: &Value) {
             _ => merge(&mut target[name], value),
         }
     }
+}
+
+/// An old condition list as text, in order of type: `Type` if True, `Type?Reason` if Unknown, and
+/// `Type:Reason/Severity` if False.
+pub fn old_list(conditions: &LegacyConditions) -> String {
+    let describe = |found: &LegacyCondition| match (found.status, &found.reason, &found.severity) {
+        (Truth::True, None, None) => found.r#type.clone(),
+        (Truth::Unknown, Some(reason), None) => format!("{}?{reason}", found.r#type),
+        (Truth::False, Some(reason), Some(severity)) => format!("{}:{reason}/{severity}", found.r#type),
+        _ => panic!("{found:?} is not in the old shape"),
+    };
+    let mut all: Vec<String> = conditions.0.iter().map(describe).collect();
+    all.sort();
+    all.join(" ")
+}
+
+/// Adds a False condition, as another manager may have left it.
+pub fn inherit(conditions: &mut LegacyConditions, r#type: &str, reason: &str) {
+    let stamp = Stamp { generation: None, now: Default::default() };
+    conditions.set(r#type, Verdict::no(reason), Severity::Info, stamp);
 }

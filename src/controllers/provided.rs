@@ -1,5 +1,7 @@
 //! What a controller does with the provider's objects that its own object refers to.
 
+use std::cmp::Reverse;
+
 use crate::api::conditions::{Severity, Truth, Verdict};
 use crate::api::names::{condition, label};
 use crate::api::{
@@ -112,13 +114,21 @@ pub fn mirror<R>(referent: &Referent<R>, r#type: &str, came_up: bool) -> Verdict
 
 /// [`mirror`] for the old condition list, which follows the provider's old Ready condition.
 pub fn legacy_mirror<R>(referent: &Referent<R>, came_up: bool, waiting_reason: &str) -> (Verdict, Severity) {
-    match referent.found().map(|provided| provided.legacy_condition(condition::READY)) {
-        Some(Some(reported)) => reported,
-        Some(None) if came_up => (Verdict::yes(condition::READY), Severity::Info),
-        _ => {
-            let message = mirror(referent, condition::READY, came_up).message;
-            (Verdict::no(waiting_reason).saying(message), Severity::Info)
+    if let Some(reported) = referent.found().and_then(|found| found.legacy_condition(condition::READY)) {
+        return reported;
+    }
+    let current = mirror(referent, condition::READY, came_up);
+    match referent {
+        Referent::Unusable(_) => (current, Severity::Info),
+        Referent::Absent(..) if came_up => {
+            (Verdict::no("Deleted").saying(current.message), Severity::Warning)
         }
+        Referent::Found(found) if found.metadata.is_deleting() => {
+            (Verdict::no(condition::DELETING), Severity::Info)
+        }
+        // A provider that keeps no old Ready condition may still report the new one.
+        _ if came_up => (current, Severity::Warning),
+        _ => (Verdict::no(waiting_reason).saying(current.message), Severity::Info),
     }
 }
 
@@ -135,22 +145,43 @@ pub fn bootstrap_ready<R>(config: Option<&Referent<R>>, has_data: bool) -> (Verd
     (verdict.clone(), (verdict, Severity::Error))
 }
 
-/// The old Ready condition repeats the first of its parts that is False.
+/// The old Ready condition repeats the first of its worst parts.
 pub fn legacy_summary(parts: impl IntoIterator<Item = (Verdict, Severity)>) -> (Verdict, Severity) {
     let troubled = parts.into_iter().filter(|(part, _)| !part.is_true());
-    let worst = troubled.min_by_key(|(part, _)| part.status != Truth::False);
+    let worst = troubled.min_by_key(|(part, severity)| (part.status != Truth::False, Reverse(*severity)));
     worst.unwrap_or((Verdict::yes(condition::READY), Severity::Info))
 }
 
-/// Failure fields are passed on for old clients. They change nothing else.
-pub fn copy_failure<R>(referent: Option<&Referent<R>>, legacy: &mut LegacyStatus) {
-    let Some(provided) = referent.and_then(Referent::found) else { return };
-    if let Some(reason) = &provided.failure_reason {
-        legacy.failure_reason = Some(reason.clone());
+/// Passes on the failure that either object reports. Capstan does not act on it, but the cluster autoscaler deletes a
+/// Machine that has one. So it is taken back once both objects are seen to report none.
+pub fn copy_failure<A, B>(
+    first: Option<&Referent<A>>,
+    second: Option<&Referent<B>>,
+    legacy: &mut LegacyStatus,
+) {
+    /// `None` if it cannot be told.
+    fn failure<R>(referent: Option<&Referent<R>>) -> Option<(Option<String>, Option<String>)> {
+        let Some(referent) = referent else { return Some((None, None)) };
+        let provided = referent.found()?;
+        let [reason, message] = [&provided.failure_reason, &provided.failure_message]
+            .map(|text| text.as_ref().filter(|text| !text.is_empty()));
+        let message =
+            message.map(|text| Verdict::no("").saying(format!("{}: {text}", provided.title())).message);
+        Some((reason.cloned(), message))
     }
-    if let Some(message) = &provided.failure_message {
-        legacy.failure_message =
-            Some(Verdict::no("").saying(format!("{}: {message}", provided.title())).message);
+    let reports = [failure(second), failure(first)];
+    let are_both_seen = reports.iter().all(Option::is_some);
+    let reported = reports.into_iter().flatten().find(|report| *report != (None, None));
+    if reported.is_some() || are_both_seen {
+        (legacy.failure_reason, legacy.failure_message) = reported.unwrap_or_default();
+    }
+}
+
+/// For infrastructure that has come up, and whose owner is not being deleted. To old clients its loss is a failure.
+pub fn report_loss<R>(infrastructure: Option<&Referent<R>>, legacy: &mut LegacyStatus) {
+    if let Some(lost @ Referent::Absent(..)) = infrastructure {
+        legacy.failure_reason.get_or_insert_with(|| "InvalidConfiguration".to_owned());
+        legacy.failure_message.get_or_insert_with(|| mirror(lost, condition::READY, true).message);
     }
 }
 

@@ -220,10 +220,10 @@ fn report_legacy(observed: &Observed, initialized: Verdict, status: &mut Cluster
         ("ControlPlaneReady", control_plane),
         (INFRASTRUCTURE_READY, Some(infrastructure)),
     ] {
-        if let Some((verdict, severity)) = part {
-            legacy.conditions.set(r#type, verdict, severity, stamp);
+        match part {
+            Some((verdict, severity)) => legacy.conditions.set(r#type, verdict, severity, stamp),
+            None => legacy.conditions.remove(r#type),
         }
     }
-    provided::copy_failure(observed.infrastructure.as_ref(), legacy);
-    provided::copy_failure(observed.control_plane.as_ref(), legacy);
+    provided::copy_failure(observed.infrastructure.as_ref(), observed.control_plane.as_ref(), legacy);
 }

@@ -1,3 +1,5 @@
+mod old_status;
+
 use serde_json::{Value, json};
 
 use super::*;

@@ -96,6 +96,8 @@ fn set_conditions(
     status.conditions.set(REMEDIATION_ALLOWED, allowed.clone(), stamp);
     status.conditions.set(REMEDIATION_HELD, held, stamp);
     status.deprecated.v1beta1.conditions.set(REMEDIATION_ALLOWED, allowed, Severity::Warning, stamp);
+    // Cluster API sets this when a request is refused, and never takes it back.
+    status.deprecated.v1beta1.conditions.remove("ExternalRemediationRequestAvailable");
     status.observed_generation = stamp.generation;
     stamp
 }

@@ -111,8 +111,13 @@ fn report_legacy(observed: &Observed, machine: &mut Machine, stamp: Stamp) {
     let legacy = &mut status.deprecated.v1beta1;
     let deleting = machine.metadata.is_deleting().then(|| (Verdict::no(DELETING), Severity::Info));
     let from_health_check = [HEALTH_CHECK_SUCCEEDED, OWNER_REMEDIATED].map(|r#type| {
+        // A health check writes both lists, so nothing keeps up what is in the old one alone.
+        if status.conditions.get(r#type).is_none() {
+            legacy.conditions.remove(r#type);
+        }
         let failed = legacy.conditions.get(r#type).filter(|found| found.status == Truth::False)?;
-        Some((Verdict::no(failed.reason.as_deref().unwrap_or(r#type)), Severity::Warning))
+        let verdict = Verdict::no(failed.reason.as_deref().unwrap_or(r#type));
+        Some((verdict.saying(failed.message.clone().unwrap_or_default()), Severity::Warning))
     });
     let parts =
         [deleting, Some(bootstrap.clone()), infrastructure.clone()].into_iter().chain(from_health_check);
@@ -126,6 +131,8 @@ fn report_legacy(observed: &Observed, machine: &mut Machine, stamp: Stamp) {
             legacy.conditions.set(r#type, verdict, severity, stamp);
         }
     }
-    provided::copy_failure(observed.bootstrap.as_ref(), legacy);
-    provided::copy_failure(observed.infrastructure.as_ref(), legacy);
+    provided::copy_failure(observed.bootstrap.as_ref(), observed.infrastructure.as_ref(), legacy);
+    if is_provisioned && !machine.metadata.is_deleting() {
+        provided::report_loss(observed.infrastructure.as_ref(), legacy);
+    }
 }

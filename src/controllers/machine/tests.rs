@@ -1,3 +1,5 @@
+mod old_status;
+
 use clap::{Args, FromArgMatches};
 use serde_json::{Value, json};
 

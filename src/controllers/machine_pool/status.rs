@@ -74,8 +74,10 @@ fn report_parts(observed: &Observed, pool: &mut MachinePool, stamp: Stamp) -> [(
     {
         legacy.conditions.set(r#type, verdict, severity, stamp);
     }
-    provided::copy_failure(observed.bootstrap.as_ref(), legacy);
-    provided::copy_failure(Some(&observed.infrastructure), legacy);
+    provided::copy_failure(observed.bootstrap.as_ref(), Some(&observed.infrastructure), legacy);
+    if is_provisioned && !pool.metadata.is_deleting() {
+        provided::report_loss(Some(&observed.infrastructure), legacy);
+    }
     parts
 }
 

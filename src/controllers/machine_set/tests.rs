@@ -4,7 +4,7 @@ use super::*;
 use crate::api::names::{annotation, label};
 use crate::api::{Key, Kind, SignedDuration, Time};
 use crate::contract::{Contract, ProviderKind};
-use crate::controllers::fixtures::{decode, patched};
+use crate::controllers::fixtures::{decode, old_list, patched};
 use crate::controllers::replica::Declarations;
 
 const GROUP: &str = "example.com";
@@ -271,4 +271,28 @@ fn a_stray_machine_goes_by_its_label_and_then_by_the_one_selector_that_matches()
     assert_eq!(claim(json!({label::SET_NAME: null}), &[]), Claim::Ours);
     assert_eq!(claim(json!({label::SET_NAME: null, label::CONTROL_PLANE: ""}), &[]), Claim::NotOurs);
     assert!(matches!(claim(json!({label::SET_NAME: null}), &siblings), Claim::Disputed(_)));
+}
+
+#[test]
+fn the_old_status_follows_the_machines() {
+    for (replicas, is_ready, ready, expected) in [
+        (2, "True", 2, "MachinesCreated MachinesReady Ready Resized"),
+        (2, "False", 1, "MachinesCreated MachinesReady:NotReady/Info Ready:NotReady/Info Resized"),
+        (1, "True", 2, "MachinesCreated MachinesReady Ready:ScalingDown/Warning Resized:ScalingDown/Warning"),
+        (
+            3,
+            "True",
+            2,
+            "MachinesCreated:ScalingUp/Info MachinesReady Ready:ScalingUp/Warning Resized:ScalingUp/Warning",
+        ),
+    ] {
+        let mut observed = Observed::of(replicas, 2);
+        observed.edit_machine(0, conditions(&[("Ready", is_ready), ("Available", is_ready)]));
+        let old = plan::plan(&observed).object.status.deprecated.v1beta1;
+        assert_eq!(old_list(&old.common.conditions), expected);
+        assert_eq!(
+            [old.fully_labeled_replicas, old.ready_replicas, old.available_replicas],
+            [2, ready, ready].map(Some)
+        );
+    }
 }

@@ -7,6 +7,7 @@ use super::world::{CHECK, CLUSTER, SETTLE, STARTUP, TIMEOUT, World};
 use crate::api::conditions::Truth;
 use crate::api::names::{annotation, label};
 use crate::api::{MetaExt, SignedDuration};
+use crate::controllers::fixtures::{inherit, old_list};
 
 #[test]
 fn a_healthy_cluster_is_counted_and_sets_no_timer() {
@@ -257,4 +258,18 @@ fn repair_is_held_and_says_so_while_the_clusters_infrastructure_is_not_ready() {
     assert_eq!(world.held().reason, "InfrastructureNotReady");
     world.say(CLUSTER, "InfrastructureReady", "True");
     assert_eq!(world.pass(0), ["a1"]);
+}
+
+#[test]
+fn old_conditions_that_another_manager_left_are_corrected_or_removed() {
+    let mut world = World::new(2);
+    let mut status = world.check().status;
+    for r#type in
+        ["RemediationAllowed", "ExternalRemediationTemplateAvailable", "ExternalRemediationRequestAvailable"]
+    {
+        inherit(&mut status.deprecated.v1beta1.conditions, r#type, "Stale");
+    }
+    world.edit(CHECK, json!({"status": status}));
+    world.pass(0);
+    assert_eq!(old_list(&world.check().status.deprecated.v1beta1.conditions), "RemediationAllowed");
 }

@@ -9,12 +9,14 @@ mod volumes;
 pub(super) use self::observe::{Evacuation, observe};
 use self::stage::{Allowance, Stage, has_node_to_remove, is_cluster_staying};
 use super::Observed;
-use crate::api::conditions::{Severity, Stamp, Verdict};
+use crate::api::conditions::{LegacyConditions, Severity, Stamp, Verdict};
 use crate::api::names::{condition, finalizer};
 use crate::api::{Cluster, Machine, MetaExt, Resource};
 use crate::controllers::{node_removal, provided};
 use crate::runtime::{Plan, WaitingFor, Write};
 use crate::workload::Cause;
+
+const TIMED_OUT: &str = "TimedOut";
 
 /// Returns the Deleting condition.
 pub(super) fn plan(observed: &Observed, plan: &mut Plan<Machine>) -> Verdict {
@@ -93,7 +95,6 @@ fn confirm_cluster_is_going(observed: &Observed) -> Vec<Write> {
 
 /// Says which hooks of the stage hold the Machine, and records the wait.
 fn hooks(observed: &Observed, stage: Stage, machine: &mut Machine) -> Option<String> {
-    let holding = stage.hooks(observed)?;
     let times = &mut machine.status.deletion;
     let (started, legacy_type) = match stage {
         Stage::PreDrainHooks => {
@@ -103,6 +104,10 @@ fn hooks(observed: &Observed, stage: Stage, machine: &mut Machine) -> Option<Str
     };
     let stamp = Stamp::new(&machine.metadata, observed.now);
     let legacy = &mut machine.status.deprecated.v1beta1.conditions;
+    let Some(holding) = stage.hooks(observed) else {
+        end_wait(legacy, legacy_type);
+        return None;
+    };
     if holding.is_empty() {
         legacy.set(legacy_type, Verdict::yes(legacy_type), Severity::Info, stamp);
         return None;
@@ -110,6 +115,14 @@ fn hooks(observed: &Observed, stage: Stage, machine: &mut Machine) -> Option<Str
     started.get_or_insert(stamp.time());
     legacy.set(legacy_type, Verdict::no("WaitingExternalHook"), Severity::Info, stamp);
     Some(format!("Waiting for these annotations to be removed: {}", holding.join(", ")))
+}
+
+/// For a stage that is over, however it ended. Cluster API leaves one that has timed out looking as if it went on.
+fn end_wait(legacy: &mut LegacyConditions, r#type: &str) {
+    if !legacy.is_true(r#type) && legacy.get(r#type).is_some_and(|it| it.reason.as_deref() != Some(TIMED_OUT))
+    {
+        legacy.remove(r#type);
+    }
 }
 
 /// What the drain and the wait for volumes are called in the old condition list, and in events.
@@ -143,16 +156,18 @@ fn evacuate(observed: &Observed, stage: Stage, plan: &mut Plan<Machine>) -> Opti
         if stage == Stage::Drain { DRAIN } else { VOLUMES };
     let stamp = Stamp::new(&observed.machine.metadata, observed.now);
     let (verdict, severity, obstacle) = match stage.allowance(observed) {
-        Allowance::Passed => return None,
+        Allowance::Passed => {
+            end_wait(&mut plan.object.status.deprecated.v1beta1.conditions, legacy_type);
+            return None;
+        }
         Allowance::Waived => {
-            let legacy = &mut plan.object.status.deprecated.v1beta1.conditions;
-            legacy.0.retain(|found| found.r#type != legacy_type);
+            plan.object.status.deprecated.v1beta1.conditions.remove(legacy_type);
             return None;
         }
         Allowance::Expired => {
             let message = format!("{task} has run out of time, and deletion goes on");
             plan.warn(failed, &message);
-            (Verdict::no("TimedOut").saying(message), Severity::Warning, None)
+            (Verdict::no(TIMED_OUT).saying(message), Severity::Warning, None)
         }
         Allowance::Until(deadline) => {
             let times = &mut plan.object.status.deletion;

@@ -3,6 +3,7 @@ use serde_json::json;
 use super::world::{World, on_delete, pace, template};
 use crate::api::conditions::Truth;
 use crate::api::{MetaExt, SignedDuration};
+use crate::controllers::fixtures::old_list;
 
 /// Four old Machines and two new ones, all available, and the rollout paused.
 fn halfway() -> World {
@@ -242,4 +243,28 @@ fn a_rollout_is_not_over_while_its_last_old_machine_drains() {
     let counts = &world.deployment.status.counts;
     assert_eq!([counts.replicas, counts.ready_replicas, counts.up_to_date_replicas], [2, 1, 1].map(Some));
     assert!(world.said("RollingOut").is_true());
+}
+
+#[test]
+fn the_old_status_follows_the_machines() {
+    type Change = fn(&mut World);
+    let short = "Available:WaitingForAvailableMachines/Warning";
+    // The counts are updated, ready, available and unavailable.
+    let cases: [(Change, [i32; 4], &str); 4] = [
+        (|_| {}, [3, 3, 3, 0], "Available"),
+        (|world| world.set_health(0, false), [3, 2, 2, 1], short),
+        (|world| world.edit(json!({"replicas": 5})), [3, 3, 3, 2], short),
+        (|world| world.edit(template("b")), [0, 3, 3, 0], "Available"),
+    ];
+    for (change, counts, available) in cases {
+        let mut world = World::running(3, pace(1, 0));
+        change(&mut world);
+        let old = world.plan().object.status.deprecated.v1beta1;
+        let found =
+            [old.updated_replicas, old.ready_replicas, old.available_replicas, old.unavailable_replicas];
+        assert_eq!(found, counts.map(Some));
+        let list = old_list(&old.conditions);
+        assert!(list.starts_with(&format!("{available} MachineSetReady")), "{list}");
+        assert!(list.ends_with(&available.replacen("Available", " Ready", 1)), "{list}");
+    }
 }

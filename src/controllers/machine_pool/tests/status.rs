@@ -1,4 +1,5 @@
 use super::*;
+use crate::controllers::fixtures::old_list;
 
 #[test]
 fn status_follows_the_hosts() {
@@ -107,4 +108,26 @@ fn a_short_outage_changes_nothing_and_vouches_for_no_new_generation() {
 
     observed.pool().metadata.generation = Some(2);
     assert_eq!(plan(&observed).object.status.observed_generation, Some(1));
+}
+
+#[test]
+fn the_old_status_follows_the_hosts() {
+    let short = "BootstrapReady InfrastructureReady Ready:WaitingForReplicasReady/Info \
+                 ReplicasReady:WaitingForReplicasReady/Info";
+    // The counts are ready, available and unavailable.
+    let cases: [(Change, [i32; 3], &str); 3] = [
+        (|_| {}, [2, 2, 0], "BootstrapReady InfrastructureReady Ready ReplicasReady"),
+        (|o| o.node(0).status.conditions[0].status = Truth::False, [1, 1, 1], short),
+        (|o| o.pool().spec.replicas = Some(3), [2, 2, 0], short),
+    ];
+    for (change, counts, expected) in cases {
+        let mut observed = Observed::running();
+        change(&mut observed);
+        observed.pool().status.deprecated.v1beta1.common.failure_reason = Some("Stale".to_owned());
+        let old = plan(&observed).object.status.deprecated.v1beta1;
+        assert_eq!([old.ready_replicas, old.available_replicas, old.unavailable_replicas], counts.map(Some));
+        assert_eq!((&*old_list(&old.common.conditions), old.common.failure_reason), (expected, None));
+    }
+    let lost = plan(&Observed { infrastructure: absent("Group"), ..Observed::running() }).object.status;
+    assert_eq!(lost.deprecated.v1beta1.common.failure_reason.as_deref(), Some("InvalidConfiguration"));
 }
