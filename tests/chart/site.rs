@@ -29,14 +29,6 @@ impl Site {
         self.0.get(path).unwrap()
     }
 
-    pub fn try_get(&self, path: &str) -> Result<Value, String> {
-        self.0.get(path).map_err(|(_, message)| message)
-    }
-
-    pub fn delete(&self, path: &str) {
-        self.0.request("DELETE", path, "application/json", &json!({})).unwrap();
-    }
-
     pub fn create(&self, path: &str, object: &Value) -> Result<Value, String> {
         self.0.request("POST", path, "application/json", object).map_err(|(_, message)| message)
     }

@@ -20,7 +20,7 @@ impl Management {
     fn start_converter(&self) -> Manager {
         let create =
             |path: &str, object: Value| self.request("POST", path, "application/json", &object).unwrap();
-        let mut manager = Manager::new(NAMESPACE, "cluster", &[]);
+        let mut manager = Manager::new(&self.scratch, NAMESPACE, "cluster", &[]);
         let (address, core) = (manager.address, format!("/api/v1/namespaces/{NAMESPACE}"));
         let metadata = json!({"name": NAMESPACE});
         create("/api/v1/namespaces", json!({"metadata": metadata}));
