@@ -12,11 +12,13 @@ mod cert_manager;
 mod checks;
 mod classes;
 mod clusterctl;
+mod conversions;
 mod fleet;
 mod pod;
 mod repository;
 mod site;
 mod take_over;
+mod verdicts;
 mod writes;
 
 use std::collections::BTreeSet;
