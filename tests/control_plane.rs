@@ -11,9 +11,7 @@ use crate::support::{Test, condition, eventually};
 const CONTROL_PLANE: &str = "ControlPlane/demo";
 const TEMPLATE: &str = "InfraMachineTemplate/small";
 
-pub fn declare(test: &Test, replicas: u32, bootstrap: Value) {
-    // Nothing listens on this port.
-    test.provide("InfraCluster/demo", json!({"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 1}}));
+pub fn declare_control_plane(test: &Test, replicas: u32, bootstrap: Value) {
     test.apply(json!({
         "apiVersion": "controlplane.cluster.x-k8s.io/v1alpha1",
         "kind": "ControlPlane",
@@ -25,6 +23,12 @@ pub fn declare(test: &Test, replicas: u32, bootstrap: Value) {
             "bootstrap": bootstrap,
         },
     }));
+}
+
+pub fn declare(test: &Test, replicas: u32, bootstrap: Value) {
+    // Nothing listens on this port.
+    test.provide("InfraCluster/demo", json!({"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 1}}));
+    declare_control_plane(test, replicas, bootstrap);
     test.apply(json!({
         "apiVersion": "cluster.x-k8s.io/v1beta2",
         "kind": "Cluster",

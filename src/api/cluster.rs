@@ -1,10 +1,12 @@
 //! Cluster.
 
 use super::conditions::Conditions;
-use super::names::{condition, group, provider};
+use super::names::{TAKEN_UP, annotation, condition, finalizer, group, provider};
 use super::schema::{Crd, choice, object};
 use super::topology::Topology;
-use super::{ApiEndpoint, Deprecated, FailureDomain, Gate, Key, ObjectMeta, ObjectRef, VersionCount};
+use super::{
+    ApiEndpoint, Deprecated, FailureDomain, Gate, Key, MetaExt, ObjectMeta, ObjectRef, VersionCount,
+};
 use crate::resource;
 
 object! {
@@ -108,6 +110,24 @@ impl Cluster {
     pub fn class_key(&self) -> Option<Key> {
         let reference = &self.spec.topology.as_ref()?.class_ref;
         Some(Key::new(reference.namespace.as_ref().or(self.metadata.namespace.as_ref())?, &reference.name))
+    }
+
+    pub fn is_taken_up(&self) -> bool {
+        self.status.conditions.get(condition::DELETING).is_some_and(|deleting| deleting.message == TAKEN_UP)
+    }
+
+    /// Another manager has had it, or it has been restored, and it has yet to pass Capstan's check.
+    pub fn is_inherited(&self) -> bool {
+        (self.metadata.has_finalizer(finalizer::CLUSTER) || self.status.phase.is_some())
+            && !self.is_taken_up()
+    }
+
+    /// Whether its Machines and its topology must be left as they are. No write is needed to make this true, so it
+    /// holds from a manager's first pass.
+    pub fn is_held(&self) -> bool {
+        self.is_inherited()
+            && !self.metadata.is_deleting()
+            && self.metadata.annotation(annotation::RELEASE_HOLD) != Some("true")
     }
 }
 

@@ -129,6 +129,18 @@ resource!(LocalClusterTemplate, group::INFRASTRUCTURE, "v1alpha1", "localcluster
 resource!(LocalMachineTemplate, group::INFRASTRUCTURE, "v1alpha1", "localmachinetemplates");
 resource!(LocalMachinePoolTemplate, group::INFRASTRUCTURE, "v1alpha1", "localmachinepooltemplates");
 
+pub const KINDS: [super::Kind; 6] = {
+    use super::Resource;
+    [
+        LocalCluster::KIND,
+        LocalMachine::KIND,
+        LocalMachinePool::KIND,
+        LocalClusterTemplate::KIND,
+        LocalMachineTemplate::KIND,
+        LocalMachinePoolTemplate::KIND,
+    ]
+};
+
 pub fn crds() -> Vec<serde_json::Value> {
     fn live<K: Resource + HasSchema>() -> Crd {
         Crd::of::<K>(PROVIDER).cluster_column().condition_column("Ready", condition::READY).paused_column()

@@ -1,5 +1,9 @@
 //! Names that Cluster API's users, providers and tools rely on.
 
+/// The message of a Cluster's Deleting condition, once Capstan has seen it born or has checked it. Cluster API's manager
+/// erases that with its first status, and so does a restore, which a condition or annotation of our own would outlast.
+pub const TAKEN_UP: &str = "Capstan manages this Cluster";
+
 pub mod group {
     pub const CORE: &str = "cluster.x-k8s.io";
     pub const ADDONS: &str = "addons.cluster.x-k8s.io";
@@ -55,6 +59,9 @@ pub mod label {
 }
 
 pub mod annotation {
+    pub const OWN_PREFIX: &str = "capstan.cluster.x-k8s.io/";
+    /// The user's leave for an inherited Cluster, or a restored parent, to go ahead.
+    pub const RELEASE_HOLD: &str = "capstan.cluster.x-k8s.io/release-hold";
     pub const PAUSED: &str = "cluster.x-k8s.io/paused";
     pub const CLONED_FROM_NAME: &str = "cluster.x-k8s.io/cloned-from-name";
     pub const CLONED_FROM_GROUP_KIND: &str = "cluster.x-k8s.io/cloned-from-groupkind";
@@ -188,6 +195,8 @@ pub mod condition {
     pub const FIELD_CONFLICT: &str = "FieldConflict";
     pub const RESOURCES_APPLIED: &str = "ResourcesApplied";
     pub const DISCOVERED: &str = "Discovered";
+    /// Capstan's own. Only a Cluster that it has inherited has this.
+    pub const TAKE_OVER_HELD: &str = "TakeOverHeld";
     pub const NODE_HEALTHY: &str = "NodeHealthy";
     pub const HEALTH_CHECK_SUCCEEDED: &str = "HealthCheckSucceeded";
     pub const OWNER_REMEDIATED: &str = "OwnerRemediated";

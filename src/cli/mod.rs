@@ -4,6 +4,7 @@ mod crds;
 mod describe;
 mod kubeconfig;
 mod plan;
+mod preflight;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
@@ -37,6 +38,8 @@ enum Command {
     Kubeconfig(kubeconfig::Args),
     /// Show what applying some files would change, and which Machines it would replace.
     Plan(plan::Args),
+    /// Show what would stop a safe take-over from Cluster API, or a return to it.
+    Preflight(preflight::Args),
     /// Run real clusters as processes on this computer.
     #[cfg(feature = "sandbox")]
     Sandbox(sandbox::Args),
@@ -70,6 +73,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
     tokio::runtime::Runtime::new()?.block_on(async {
         let done = match command {
             Command::Plan(args) => return Ok(args.run().await),
+            Command::Preflight(args) => return Ok(args.run().await),
             Command::Run(args) => args.run().await,
             Command::Crds(args) => args.run(),
             Command::Describe(args) => args.run().await,

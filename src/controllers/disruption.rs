@@ -1,7 +1,7 @@
 //! The one gate for deleting a Machine. The runtime refuses a deletion that has not come through here.
 
-use crate::api::{Machine, ObjectMeta, Resource};
-use crate::runtime::Write;
+use crate::api::{Cluster, Machine, ObjectMeta, Resource};
+use crate::runtime::{Hold, WaitingFor, Write};
 use crate::telemetry::METRICS;
 
 /// A fixed set, since these are metric labels and the reasons of events.
@@ -22,7 +22,7 @@ impl Reason {
             Self::ScaleDown => "ScaleDown",
             Self::Rollout => "Rollout",
             Self::Remediation => "Remediation",
-            Self::OwnerDeleted => "OwnerDeleted",
+            Self::OwnerDeleted => Write::OWNER_DELETED,
             Self::HostGone => "HostGone",
         }
     }
@@ -31,6 +31,14 @@ impl Reason {
 /// Starts a controller's counters at zero, so that `rate` sees its first deletion.
 pub fn announce(controller: &str, reasons: &[Reason]) {
     reasons.iter().for_each(|reason| METRICS.count_disruptions(controller, reason.as_str(), 0));
+}
+
+/// In a Cluster that is held, a Machine is deleted only with its owner, and none is made for a rollout.
+pub fn check_hold(cluster: Option<&Cluster>) -> Result<(), Hold> {
+    match cluster.is_some_and(Cluster::is_held) {
+        true => Err(Hold::new(WaitingFor::TakeOver, "The Cluster is held: see its condition TakeOverHeld")),
+        false => Ok(()),
+    }
 }
 
 /// Deletes the Machine only as it was read, since the choice rests on its owner, marks and health. Once the server has

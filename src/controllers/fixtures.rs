@@ -51,3 +51,10 @@ pub fn inherit(conditions: &mut LegacyConditions, r#type: &str, reason: &str) {
     let stamp = Stamp { generation: None, now: Default::default() };
     conditions.set(r#type, Verdict::no(reason), Severity::Info, stamp);
 }
+
+/// The patch that makes a Cluster one that was inherited, has been checked, and is held.
+pub fn held() -> Value {
+    let time = "2026-01-01T00:00:00Z";
+    let condition = json!({"type": "TakeOverHeld", "status": "True", "reason": "R", "message": "", "lastTransitionTime": time});
+    json!({"status": {"phase": "Provisioned", "conditions": [condition]}})
+}

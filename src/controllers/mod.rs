@@ -23,6 +23,8 @@ pub mod preflight;
 pub(crate) mod provided;
 pub(crate) mod replica;
 pub mod resource_set;
+mod restore;
 mod rollup;
 mod taints;
+pub mod take_over;
 pub mod topology;

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::applied::Applied;
 use super::wake::digest;
 use super::writer::managers;
-use crate::api::names::{annotation, condition, label};
+use crate::api::names::{TAKEN_UP, annotation, condition, label};
 use crate::api::{
     Cluster, ClusterResourceSet, ClusterResourceSetBinding, Key, Machine, MachineDeployment, MachineSet,
     ObjectMeta, Resource,
@@ -255,12 +255,16 @@ fn outline(object: &Value) -> u64 {
             ["template", "rollout", "remediation", "paused"].map(|name| &spec[name]),
         ));
     }
-    let mut conditions = status["conditions"].as_array().into_iter().flatten();
-    let initialized = conditions.find(|found| found["type"] == condition::CONTROL_PLANE_INITIALIZED);
+    let said = |r#type: &str, field: &str| {
+        let mut conditions = status["conditions"].as_array().into_iter().flatten();
+        conditions.find(|found| found["type"] == r#type).map(|found| &found[field])
+    };
     digest(&(
         ["uid", "generation", "deletionTimestamp", "labels", "annotations", "finalizers"]
             .map(|name| &metadata[name]),
         ["initialization", "failureDomains"].map(|name| &status[name]),
-        initialized.map(|found| &found["status"]),
+        [condition::CONTROL_PLANE_INITIALIZED, condition::TAKE_OVER_HELD]
+            .map(|r#type| said(r#type, "status")),
+        said(condition::DELETING, "message").is_some_and(|message| message == TAKEN_UP),
     ))
 }

@@ -99,6 +99,11 @@ impl<C: Controller> Pass<'_, C> {
         } else {
             self.reconcile(&live, stamp).await?
         };
+        let is_disruptive = |write: &Write| write.disruption.is_some_and(|why| why != Write::OWNER_DELETED);
+        // The planners heed the hold, but may have seen a later version of the Cluster.
+        if cluster.is_some_and(|cluster| cluster.is_held()) && plan.writes.iter().any(is_disruptive) {
+            return Err(Hold::new(WaitingFor::FreshCache, "No Machine of a held Cluster is deleted").into());
+        }
         // An object that its controller has not taken up yet is left without a status.
         let is_taken_up = !C::conditions(&mut plan.object).is_empty();
         if C::IS_PRIMARY && (paused.is_true() || is_taken_up) {

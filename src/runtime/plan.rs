@@ -43,6 +43,10 @@ pub enum WaitingFor {
     FreshCache,
     /// For the next try at a field that another manager keeps reverting.
     FieldConflict,
+    /// For an inherited Cluster to pass its check, or be released.
+    TakeOver,
+    /// For the children of a restored parent.
+    Restore,
 }
 
 impl WaitingFor {

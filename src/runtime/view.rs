@@ -150,7 +150,8 @@ impl View {
     /// Reads a parent on behalf of one of its parts. Its counters and conditions change with every Machine, and would
     /// wake all the rest each time, so only a change to its outline wakes the reader.
     ///
-    /// - Of a Cluster, that is its spec, labels, annotations, finalizers, deletion, initialization and failure domains.
+    /// - Of a Cluster, that is its spec, labels, annotations, finalizers, deletion, initialization, failure domains and
+    ///   hold.
     /// - Of a MachineDeployment or MachineSet: its template, rollout and remediation settings, revision, owners and
     ///   deletion. Not its replicas.
     pub async fn outline<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Hold> {

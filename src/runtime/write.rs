@@ -69,6 +69,9 @@ pub enum Verb {
 }
 
 impl Write {
+    /// The one [`Self::disruption`] that a Cluster's hold does not stop.
+    pub const OWNER_DELETED: &str = "OwnerDeleted";
+
     fn new(kind: &Kind, key: Key, verb: Verb) -> Self {
         Self {
             kind: kind.clone(),

@@ -31,7 +31,7 @@ fn cluster(blueprint: &Blueprint<'_>) -> Value {
     };
     // These come and go by themselves, and a patch that copied them would replace Machines each time.
     metadata.annotations.retain(|key, _| {
-        !key.starts_with("capstan.cluster.x-k8s.io/")
+        !key.starts_with(annotation::OWN_PREFIX)
             && ![annotation::UPGRADE_STEP, annotation::CONVERSION_DATA].contains(&key.as_str())
     });
     let network = &blueprint.cluster.spec.cluster_network;

@@ -7,7 +7,7 @@ use super::subject::{STALE, Subject};
 use super::tree::{Account, Node, Replicas, State};
 use crate::api::names::condition::{
     AVAILABLE, BLOCKED, BOOTSTRAP_CONFIG_READY, HEALTH_CHECK_SUCCEEDED, INFRASTRUCTURE_READY, MACHINES_READY,
-    NODE_HEALTHY, PAUSED, READY, SCALING_UP,
+    NODE_HEALTHY, PAUSED, READY, SCALING_UP, TAKE_OVER_HELD,
 };
 use crate::api::names::label;
 use crate::api::{
@@ -69,7 +69,8 @@ pub fn cluster(snapshot: &Snapshot) -> Node {
         node.obstacles =
             vec![Account::new(PAUSED, "spec.paused is set, so no controller acts on this cluster", since)];
     }
-    node.obstacles.extend(subject.unless_true("TopologyReconciled"));
+    node.obstacles
+        .extend(subject.if_true(TAKE_OVER_HELD).or_else(|| subject.unless_true("TopologyReconciled")));
     let mut node = with_children(node, infrastructure.into_iter().chain(control_plane).chain(workers));
 
     let is_expected_to_answer =

@@ -14,6 +14,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Secret;
 
 use super::disruption::{self, Reason};
+use super::take_over::{self, Direction};
 use super::{metrics, provided};
 use crate::api::conditions::Conditions;
 use crate::api::names::{label, secret};
@@ -38,11 +39,12 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager, workloads: &Workloads) {
+    pub fn register(&self, manager: &mut Manager, workloads: &Workloads, with_kubeadm_bootstrap: bool) {
         let controller = Clusters {
             workloads: workloads.clone(),
             grace: self.remote_connection_grace_period,
             first_pass: OnceLock::new(),
+            direction: Direction::TakeOver { with_kubeadm_bootstrap },
         };
         disruption::announce(Clusters::NAME, &[Reason::OwnerDeleted]);
         manager.add(controller, self.cluster_concurrency);
@@ -53,6 +55,7 @@ struct Clusters {
     workloads: Workloads,
     grace: Duration,
     first_pass: OnceLock<Timestamp>,
+    direction: Direction,
 }
 
 struct Observed {
@@ -133,7 +136,13 @@ impl Controller for Clusters {
             first_pass: *self.first_pass.get_or_init(|| view.now()),
             now: view.now(),
         };
-        Ok(plan::plan(&observed))
+        let findings = match cluster.is_held() {
+            true => take_over::check(view, &self.workloads, cluster, self.direction).await,
+            false => Vec::new(),
+        };
+        let mut plan = plan::plan(&observed);
+        take_over::report(cluster, &findings, observed.now, &mut plan);
+        Ok(plan)
     }
 
     fn measure(&self, clusters: &[Arc<Cluster>], scrape: &mut Scrape) {

@@ -1,17 +1,32 @@
 //! Which Machines are the control plane's, and what it keeps on them.
 
-use super::{Datastore, Face, Observed, blueprint, health};
+use super::{Datastore, Face, Observed, blueprint, health, secrets};
 use crate::api::names::{annotation, label};
 use crate::api::version::{self, Version};
 use crate::api::{Cluster, ControlPlane, Machine, MetaExt, ObjectMeta, Resource};
 use crate::controllers::replica::propagation;
-use crate::runtime::{Plan, Write};
+use crate::controllers::restore;
+use crate::runtime::{Hold, Plan, Write};
 
 /// A restore drops owners or leaves them with old UIDs, so names decide.
 pub(super) fn belongs(machine: &Machine, control_plane: &ControlPlane, face: &Face) -> bool {
     match machine.metadata.controller() {
         Some(controller) => face.owner.is_named_by(controller),
         None => machine.metadata.label(label::CONTROL_PLANE_NAME) == Some(&name_label(control_plane)),
+    }
+}
+
+/// With none of its Machines back, a restored control plane could take itself for a new one, and make a new CA.
+pub(super) fn awaited(observed: &Observed) -> Option<Hold> {
+    let desired = usize::try_from(observed.control_plane.desired_replicas()).unwrap_or_default();
+    let missing = desired.saturating_sub(observed.members.len());
+    if !restore::is_restored(&*observed.control_plane) {
+        None
+    } else if missing > 0 {
+        Some(restore::wait_for(&format!("{missing} of its {desired} Machines")))
+    } else {
+        // It may have been the user's own, and a new one would keep that from being restored.
+        secrets::kubeconfig(observed).is_none().then(|| restore::wait_for("its Cluster's kubeconfig Secret"))
     }
 }
 

@@ -172,7 +172,8 @@ impl Controller for ControlPlanes {
     async fn reconcile(&self, view: &View, object: &Arc<ControlPlane>) -> anyhow::Result<Plan<ControlPlane>> {
         let observed = self.observe(view, object.clone(), Face::of(object)).await?;
         // Planning may generate RSA keys, which takes long enough to hold up every other task.
-        Ok(tokio::task::spawn_blocking(move || plan::plan(&observed)).await?)
+        let plan = tokio::task::spawn_blocking(move || plan::plan(&observed)).await?;
+        Ok(super::restore::status_first(&**object, plan))
     }
 
     fn conditions(control_plane: &mut ControlPlane) -> &mut Conditions {

@@ -9,6 +9,7 @@ use super::{
 };
 use crate::api::{Cluster, ControlPlane, Machine, MetaExt, Resource, SignedDuration};
 use crate::controllers::replica::adopt_template;
+use crate::controllers::restore;
 use crate::runtime::{Hold, Plan, WaitingFor, Write};
 
 /// The workload cluster's ConfigMaps are not watched, so nothing announces the last steps of `kubeadm init`.
@@ -45,6 +46,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
         }
     }
     status::report(observed, findings, &mut plan);
+    restore::report(&*observed.control_plane, members::awaited(observed).as_ref(), observed.now, &mut plan);
     plan
 }
 
@@ -58,6 +60,10 @@ fn keep_up(
     plan.object.metadata.add_finalizer(observed.face.finalizer);
     members::adopt(observed, plan);
     secrets::adopt(observed, plan);
+    if let Some(hold) = members::awaited(observed) {
+        findings.blocker = Some(hold);
+        return;
+    }
     let pattern = blueprint::pattern_for_next(observed, cluster);
     let supply = check_ground(cluster)
         .and_then(|()| secrets::provide(observed, cluster, stock?, plan))
@@ -68,7 +74,7 @@ fn keep_up(
     let next_change = step.plan(&mut refusals, plan);
     remediation::close(observed, next_change.is_some(), plan);
     remediation::explain(observed, &mut findings.machines, &refusals, next_change.as_ref());
-    if next_change.is_none() {
+    if next_change.is_none() && !cluster.is_held() {
         findings.chores.extend(upgrade::finish(observed, plan).err());
     }
     findings.is_change_due = next_change.is_some();

@@ -11,7 +11,7 @@ use super::{ApiServer, Observed, members, placement, plan, upgrade};
 use crate::api::conditions::name_some;
 use crate::api::names::condition::{AVAILABLE, READY};
 use crate::api::{Cluster, ControlPlane, IntOrString, Machine, MetaExt, SignedDuration};
-use crate::controllers::disruption::{Reason, delete_machine};
+use crate::controllers::disruption::{Reason, check_hold, delete_machine};
 use crate::controllers::rollup;
 use crate::runtime::{Hold, Plan, WaitingFor};
 
@@ -99,6 +99,7 @@ impl Step<'_> {
         let waiting =
             || Hold::new(WaitingFor::Machines, format!("Waiting for the API server of Machine {name}"));
         let deletion = |reason: Reason| {
+            check_hold(Some(self.cluster))?;
             self.supply()?;
             let is_useless = matches!(observed.api_server, ApiServer::Silent | ApiServer::Refusing);
             is_useless.then(|| Vec::from_iter(delete_machine(&founder.metadata, reason))).ok_or_else(waiting)
@@ -126,10 +127,17 @@ impl Step<'_> {
             Departures::Parked(hold) => vec![hold],
             Departures::None => Vec::new(),
         };
+        let is_short = roster.staying.len() < roster.desired;
+        let hold = check_hold(Some(self.cluster)).err();
+        // A Machine that its user deletes is still replaced, and may be unable to leave until then.
+        let is_rolling =
+            roster.leaving.is_empty() && roster.staying.iter().any(|machine| is_outdated(machine));
+        if let Some(hold) = hold.clone().filter(|_| !is_short || is_rolling) {
+            return self.is_anything_due().then_some(Err(hold));
+        }
         let prepared = upgrade::prepare(self.observed, plan);
         let supply = self.supply().and_then(|supply| prepared.map(|()| supply));
         let supply = supply.as_deref().map_err(Hold::clone);
-        let is_short = roster.staying.len() < roster.desired;
 
         // The first that can go ahead is the change. Each of the later ones may be what an earlier one waits for.
         type Attempt<'a> = &'a mut dyn FnMut(&mut Plan<ControlPlane>) -> Option<Result<Hold, Hold>>;
@@ -154,7 +162,7 @@ impl Step<'_> {
             },
             &mut |plan| self.roll(roster, supply.clone(), plan),
         ];
-        for attempt in attempts {
+        for attempt in attempts.into_iter().take(if hold.is_some() { 1 } else { usize::MAX }) {
             match attempt(plan) {
                 Some(Ok(progress)) => return Some(Ok(progress)),
                 Some(Err(hold)) if !obstacles.contains(&hold) => obstacles.push(hold),

@@ -7,10 +7,10 @@ use super::ledger::Ledger;
 use super::owners::born;
 use super::plan::Target;
 use super::{Observed, outage};
-use crate::api::names::condition::HEALTH_CHECK_SUCCEEDED;
+use crate::api::names::condition::{HEALTH_CHECK_SUCCEEDED, TAKE_OVER_HELD};
 use crate::api::names::{annotation, label};
 use crate::api::{Machine, MachineHealthCheck, MachinePool, MetaExt, Resource};
-use crate::controllers::rollup;
+use crate::controllers::{disruption, rollup};
 use crate::runtime::Plan;
 
 const TOO_MANY: &str = "TooManyUnhealthy";
@@ -116,6 +116,8 @@ impl Gate<'_> {
         if self.is_under_way(machine) {
             return Ok(());
         }
+        disruption::check_hold(self.observed.cluster.as_deref())
+            .map_err(|hold| Obstacle { reason: TAKE_OVER_HELD, message: hold.message })?;
         if let Some(breach) = &self.threshold.breach {
             if !self.threshold.allows_one || !self.has_repairer(machine) {
                 return Err(breach.clone());

@@ -11,6 +11,7 @@ mod outage;
 mod owners;
 mod plan;
 mod status;
+mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -21,6 +22,7 @@ use std::time::Duration;
 use self::external::External;
 use self::health::Nodes;
 use self::owners::Templates;
+pub(super) use self::survey::failing;
 use super::clearance::{self, Clearance, Lookout};
 use super::{metrics, rollup};
 use crate::api::conditions::Conditions;

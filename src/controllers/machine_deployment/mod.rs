@@ -12,9 +12,11 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use self::ownership::Claim;
+pub(super) use self::ownership::claims;
 pub use self::plan::current_set;
-use super::metrics;
+pub(super) use self::sets::has_made;
 use super::preflight::Check;
+use super::{metrics, restore};
 use crate::api::conditions::Conditions;
 use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Timestamp};
 use crate::contract::{ControlPlane, Referent, Template};
@@ -109,7 +111,7 @@ impl Controller for Deployments {
         if let Some(reference) = reference.filter(|_| is_rolling) {
             observed.control_plane = Some(view.referent(&cluster.namespace, reference).await?);
         }
-        Ok(plan::plan(&observed))
+        Ok(restore::status_first(&**deployment, plan::plan(&observed)))
     }
 
     fn measure(&self, deployments: &[Arc<MachineDeployment>], scrape: &mut Scrape) {

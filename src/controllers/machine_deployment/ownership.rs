@@ -1,9 +1,10 @@
 //! Which MachineSets are a deployment's.
 
 use super::Observed;
-use crate::api::names::label;
+use crate::api::names::{annotation, label};
 use crate::api::{MachineDeployment, MachineSet, MetaExt, ObjectMeta, Resource};
-use crate::runtime::{Owner, Write};
+use crate::controllers::restore;
+use crate::runtime::{Hold, Owner, Write};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Claim {
@@ -26,6 +27,26 @@ pub(super) fn claim(deployment: &MachineDeployment, set: &ObjectMeta) -> Option<
             (!selector.is_empty() && selector.matches(set.labels.as_ref())).then_some(Claim::Selected)
         }
     }
+}
+
+pub fn claims(deployment: &MachineDeployment, set: &MachineSet) -> bool {
+    claim(deployment, &set.metadata).is_some()
+}
+
+/// A restored deployment's revision says that it had a set, and that set says how many replicas all of them had.
+pub(super) fn awaited(observed: &Observed) -> Option<Hold> {
+    let deployment = &*observed.deployment;
+    if !restore::is_restored(deployment) || deployment.revision() == 0 {
+        return None;
+    }
+    let sets = || observed.sets.iter().map(|held| &held.set);
+    let desired = deployment.spec.set.desired_replicas();
+    let expected = sets().find(|set| set.revision() >= deployment.revision()).map(|newest| {
+        let sized_for = newest.metadata.annotation(annotation::DESIRED_REPLICAS);
+        sized_for.and_then(|text| text.parse().ok()).unwrap_or(desired).min(desired)
+    });
+    let replicas: usize = sets().map(|set| set.spec.desired_replicas()).sum();
+    expected.is_none_or(|expected| replicas < expected).then(|| restore::wait_for("its MachineSets"))
 }
 
 /// Names a set that another deployment could adopt as well.

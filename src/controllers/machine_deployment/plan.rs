@@ -8,7 +8,7 @@ use crate::api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource, Time
 use crate::contract::Referent;
 use crate::controllers::machine_set::ranking;
 use crate::controllers::preflight::{self, Candidate};
-use crate::controllers::rollup;
+use crate::controllers::{disruption, restore, rollup};
 use crate::runtime::{Owner, Plan, WaitingFor, Write, intent};
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
@@ -24,6 +24,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
     };
     pass_on_time_limits(observed, &mut plan);
     status::report(observed, deleting, obstacle, &mut plan);
+    restore::report(deployment, ownership::awaited(observed).as_ref(), observed.now, &mut plan);
     plan
 }
 
@@ -80,16 +81,29 @@ fn take_up(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Option<Ve
 
     let unusable = unusable_template(observed);
     let adoptions = ownership::adoptions(observed);
+    let hold = disruption::check_hold(Some(cluster)).err();
+    let is_checked = cluster.status.conditions.is_true(condition::TAKE_OVER_HELD);
     if !adoptions.is_empty() {
         plan.writes = adoptions;
+    } else if let Some(hold) = ownership::awaited(observed) {
+        plan.wait(hold.reason, hold);
     } else if let Some(held) = observed.sets.iter().find(|held| !has_caught_up(held)) {
         let name = held.set.metadata.name();
         plan.wait(WaitingFor::FreshCache, format!("MachineSet {name} has not acted on its spec yet"));
-    } else {
+    } else if hold.is_none() || (is_checked && !is_rolling(observed)) {
         // No old Machine is given up for a new one that cannot be made.
-        step(observed, spec.paused == Some(true) || unusable.is_some(), plan);
+        step(observed, spec.paused == Some(true) || unusable.is_some() || hold.is_some(), plan);
+    } else if let Some(hold) = hold {
+        plan.wait(hold.reason, &hold);
+        return is_checked.then(|| Verdict::yes(condition::TAKE_OVER_HELD).saying(hold.message));
     }
     blocked(plan, WaitingFor::Infrastructure, "TemplateUnusable", unusable?)
+}
+
+fn is_rolling(observed: &Observed) -> bool {
+    let Some(current) = current(observed) else { return true };
+    let mut others = observed.sets.iter().enumerate().filter(|(index, _)| *index != current);
+    others.any(|(_, held)| held.set.spec.desired_replicas() > 0)
 }
 
 fn unusable_template(observed: &Observed) -> Option<String> {

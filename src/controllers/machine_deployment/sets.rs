@@ -20,7 +20,7 @@ pub(super) fn successor(observed: &Observed, revision: u64) -> MachineSet {
     let stem = name[..name.floor_char_boundary(MAX_STEM_BYTES)].trim_end_matches('.');
     let sets = || observed.sets.iter().map(|held| &held.set).chain(&observed.other_sets);
     let mut candidates = (0_u32..).map(|attempt| {
-        let (hash, suffix) = fingerprint(&format!("{}/{revision}/{attempt}", deployment.metadata.uid()));
+        let (hash, suffix) = attempted(deployment, revision, attempt);
         (format!("{stem}-{suffix}"), hash)
     });
     let is_free = |(name, _): &(String, String)| sets().all(|set| set.metadata.name() != name);
@@ -34,6 +34,18 @@ pub(super) fn successor(observed: &Observed, revision: u64) -> MachineSet {
         set.metadata.set_annotation(annotation::ROLLOUT_AFTER, &after.to_string());
     }
     set
+}
+
+/// Whether the deployment made the set in this life of its own. A set is born with its finalizer, so nothing else tells
+/// a new one from one that was restored.
+pub fn has_made(deployment: &MachineDeployment, set: &MachineSet) -> bool {
+    const MAX_NAME_CLASHES: u32 = 16;
+    let hash = set.metadata.label(label::TEMPLATE_HASH);
+    (0..MAX_NAME_CLASHES).any(|attempt| hash == Some(&attempted(deployment, set.revision(), attempt).0))
+}
+
+fn attempted(deployment: &MachineDeployment, revision: u64, attempt: u32) -> (String, String) {
+    fingerprint(&format!("{}/{revision}/{attempt}", deployment.metadata.uid()))
 }
 
 /// A value for the hash label, and the five characters that end it.
@@ -62,7 +74,7 @@ pub(super) fn declared(deployment: &MachineDeployment, set: &MachineSet, replica
     }
 
     let mut annotations = deployment.metadata.annotations.clone().unwrap_or_default();
-    let private = [annotation::CONVERSION_DATA, annotation::KEPT_TEMPLATES];
+    let private = [annotation::CONVERSION_DATA, annotation::KEPT_TEMPLATES, annotation::RELEASE_HOLD];
     annotations.retain(|key, _| !RECORDS.contains(&key.as_str()) && !private.contains(&key.as_str()));
     for key in RECORDS {
         annotations.extend(set.metadata.annotation(key).map(|value| (key.to_owned(), value.to_owned())));

@@ -8,9 +8,9 @@ use crate::api::names::{finalizer, label};
 use crate::api::version::normalized;
 use crate::api::{Bootstrap, Machine, MachinePool, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource};
 use crate::contract::{InfraMachine, Provided, Referent};
-use crate::controllers::disruption::{Reason, delete_machine};
-use crate::controllers::{provided, rollup};
-use crate::runtime::{Owner, Plan, WaitingFor, Write, intent};
+use crate::controllers::disruption::{Reason, check_hold, delete_machine};
+use crate::controllers::{provided, restore, rollup};
+use crate::runtime::{Hold, Owner, Plan, WaitingFor, Write, intent};
 
 const FIELD_MANAGER: &str = "machinepool-controller";
 /// So that a pass ends well within its time limit.
@@ -28,10 +28,31 @@ pub(super) fn of_pool(observed: &Observed) -> Vec<&Machine> {
         .collect()
 }
 
+/// Each host that a restored pool had, and that its provider still lists, had a Machine if the provider offers any.
+pub(super) fn awaited(observed: &Observed) -> Option<Hold> {
+    let earlier = &observed.pool.spec.provider_id_list;
+    if earlier.is_empty() || !restore::is_restored(&*observed.pool) {
+        return None;
+    }
+    if observed.machine_kind().is_none() {
+        let has_spoken = observed.provider().is_some_and(|provider| provider.fields.is_ready);
+        return (!has_spoken).then(|| restore::wait_for("its provider to report"));
+    }
+    let listed: BTreeSet<&str> = observed.reported_ids().collect();
+    let known: BTreeSet<&str> =
+        of_pool(observed).iter().filter_map(|it| it.spec.provider_id.as_deref()).collect();
+    let is_missing =
+        |id: &&String| !known.contains(id.as_str()) && (listed.is_empty() || listed.contains(id.as_str()));
+    let count = earlier.iter().filter(is_missing).count();
+    (count > 0).then(|| restore::wait_for(&format!("{count} of its {} Machines", earlier.len())))
+}
+
 pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut Plan<MachinePool>) {
     let Some(kind) = observed.machine_kind().filter(|_| observed.is_cluster_staying()) else { return };
     let pool = &*observed.pool;
-    let remediated = remediate(observed, plan);
+    let is_restoring = awaited(observed).is_some();
+    let may_delete = !is_restoring && check_hold(observed.cluster.as_deref()).is_ok();
+    let remediated = if may_delete { remediate(observed, plan) } else { BTreeSet::new() };
     let own = by_host(of_pool(observed), kind);
     let all = by_host(observed.cluster_machines.iter().map(AsRef::as_ref), kind);
     let names: BTreeSet<&str> =
@@ -52,7 +73,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
                     wanted(pool, host, live.metadata.name(), version.or(live.spec.version.as_deref()));
                 plan.write(Write::apply_to(FIELD_MANAGER, &Machine::KIND, &live.metadata, intent(&machine)));
             }
-            None if host.metadata.is_deleting() => {}
+            None if host.metadata.is_deleting() || is_restoring => {}
             None if all.contains_key(name) || names.contains(name) => plan.wait(
                 WaitingFor::ValidSpec,
                 format!("A Machine that is not this pool's has {} or its name", host.title()),
@@ -69,7 +90,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
             plan.wait(WaitingFor::ReadableObject, &unusable.message);
         }
     }
-    if membership.is_complete {
+    if membership.is_complete && may_delete {
         retire(observed, plan);
     }
 }

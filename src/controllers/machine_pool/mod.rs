@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use super::clearance::{Clearance, Lookout};
 use super::disruption::{self, Reason};
-use super::{metrics, provided, rollup};
+use super::{metrics, provided, restore, rollup};
 use crate::api::conditions::Conditions;
 use crate::api::names::label;
 use crate::api::{Cluster, Machine, MachinePool, MetaExt, ObjectMeta, Timestamp};
@@ -137,7 +137,7 @@ impl Controller for Pools {
         if self.remediates && machines::of_pool(&observed).into_iter().any(rollup::is_condemned) {
             observed.clearance = Some(self.lookout.clearance(view, observed.cluster.as_deref()));
         }
-        Ok(plan::plan(&observed))
+        Ok(restore::status_first(&**pool, plan::plan(&observed)))
     }
 
     fn measure(&self, pools: &[Arc<MachinePool>], scrape: &mut Scrape) {

@@ -4,7 +4,7 @@ use super::nodes::Membership;
 use super::{Observed, bootstrap, deletion, machines, nodes, status};
 use crate::api::names::{condition, finalizer, label};
 use crate::api::{MachinePool, MetaExt};
-use crate::controllers::provided;
+use crate::controllers::{provided, restore};
 use crate::runtime::{Owner, Plan, WaitingFor};
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachinePool> {
@@ -22,7 +22,13 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachinePool> {
         machines::plan(observed, &membership, &mut plan);
     }
     membership.record(observed, &mut plan.object);
+    let awaited = machines::awaited(observed);
+    if awaited.is_some() {
+        // It is the record of which hosts had Machines.
+        plan.object.spec.provider_id_list.clone_from(&pool.spec.provider_id_list);
+    }
     status::report(observed, &membership, deleting, &mut plan);
+    restore::report(pool, awaited.as_ref(), observed.now, &mut plan);
     if !pool.metadata.is_deleting() {
         wait_for_first_gap(observed, &mut plan);
     }

@@ -6,7 +6,8 @@ use super::{BATCH, MANAGERS, Observed};
 use crate::api::names::label;
 use crate::api::{Machine, MachineSet, MachineSpec, MetaExt, ObjectMeta, Resource};
 use crate::controllers::replica::Pattern;
-use crate::runtime::{Owner, Write};
+use crate::controllers::restore;
+use crate::runtime::{Hold, Owner, Write};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Claim {
@@ -49,6 +50,22 @@ pub(super) fn claim(set: &MachineSet, machine: &Machine, siblings: &[Arc<Machine
         )),
         None => Claim::Ours,
     }
+}
+
+pub fn claims(set: &MachineSet, machine: &Machine, siblings: &[Arc<MachineSet>]) -> bool {
+    claim(set, machine, siblings) == Claim::Ours
+}
+
+pub(super) fn names_another(set: &MachineSet, Machine { metadata, .. }: &Machine) -> bool {
+    metadata.controller().is_none()
+        && metadata.label(label::SET_NAME).is_some()
+        && !is_labelled(set, metadata)
+}
+
+pub(super) fn awaited(observed: &Observed) -> Option<Hold> {
+    let (count, desired) = (observed.members.len(), observed.set.spec.desired_replicas());
+    (count < desired && observed.is_restored())
+        .then(|| restore::wait_for(&format!("{} of its {desired} Machines", desired - count)))
 }
 
 /// Whether the selector is all that speaks for the Machine.

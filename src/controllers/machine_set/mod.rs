@@ -14,6 +14,7 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use self::members::Claim;
+pub(super) use self::members::claims;
 use super::clearance::{Clearance, Lookout};
 use super::disruption::{self, Reason};
 use super::preflight::{self, Candidate, Check};
@@ -21,7 +22,7 @@ use super::replica::{FieldManagers, Member, Source};
 use crate::api::conditions::Conditions;
 use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp};
 use crate::contract::{ControlPlane, Referent};
-use crate::controllers::rollup;
+use crate::controllers::{machine_deployment, restore, rollup};
 use crate::runtime::{Controller, Hold, Index, Manager, Plan, View};
 
 const MANAGERS: FieldManagers =
@@ -69,12 +70,20 @@ struct Observed {
     checks: Vec<Check>,
     /// Asked for only while a Machine is to be replaced.
     clearance: Clearance,
+    /// Whether its deployment has other sets with replicas. Read only while the Cluster is held.
+    has_busy_siblings: bool,
     now: Timestamp,
 }
 
 impl Observed {
     fn machines(&self) -> impl Iterator<Item = &Machine> {
         self.members.iter().map(|member| &*member.machine)
+    }
+
+    fn is_restored(&self) -> bool {
+        let is_new =
+            |deployment: &Arc<MachineDeployment>| machine_deployment::has_made(deployment, &self.set);
+        restore::is_restored(&*self.set) && !self.deployment.iter().any(is_new)
     }
 
     fn preflight(&self) -> Result<(), Hold> {
@@ -108,6 +117,7 @@ impl Controller for MachineSets {
             control_plane: None,
             checks: self.checks.clone(),
             clearance: Clearance::Given,
+            has_busy_siblings: false,
             now: view.now(),
         };
         if let Some(reference) = &template.bootstrap.config_ref {
@@ -125,12 +135,18 @@ impl Controller for MachineSets {
             // `maxInFlight` may be a share of the replicas, which an outline leaves out.
             observed.deployment =
                 if has_unhealthy { view.get(&key).await? } else { view.outline(&key).await? };
+            if observed.cluster.as_ref().is_some_and(|cluster| cluster.is_held()) {
+                let sets = view.find::<MachineSet>(Index::Owner(owner.uid.clone())).await?;
+                observed.has_busy_siblings = sets
+                    .iter()
+                    .any(|it| it.metadata.name != set.metadata.name && it.spec.desired_replicas() > 0);
+            }
         }
         let reference = observed.cluster.as_ref().and_then(|cluster| cluster.spec.control_plane_ref.as_ref());
         if let Some(reference) = reference.filter(|_| has_unhealthy || scale::shortfall(&observed) > 0) {
             observed.control_plane = Some(view.referent(&key.namespace, reference).await?);
         }
-        Ok(plan::plan(&observed))
+        Ok(restore::status_first(&**set, plan::plan(&observed)))
     }
 
     fn conditions(set: &mut MachineSet) -> &mut Conditions {
@@ -169,6 +185,13 @@ async fn observe_machines(view: &View, observed: &mut Observed) -> Result<(), Ho
                 observed.others.push(machine);
             }
         }
+    }
+    // The set that a Machine names may be yet to be restored. Taking it would only make one too many.
+    let is_foreign = |member: &Member<()>| members::names_another(&set, &member.machine);
+    let own = observed.members.iter().filter(|member| !is_foreign(member)).count();
+    if own >= set.spec.desired_replicas() || restore::is_restored(&*set) {
+        let foreign = observed.members.extract_if(.., |member| is_foreign(member));
+        observed.others.extend(foreign.map(|member| member.machine));
     }
     Ok(())
 }

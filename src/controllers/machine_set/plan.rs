@@ -5,6 +5,7 @@ use super::{BATCH, Observed, deletion, members, remediation, scale, status};
 use crate::api::names::{finalizer, label};
 use crate::api::{Cluster, MachineDeployment, MachineSet, MetaExt, Resource};
 use crate::controllers::replica::{Pattern, adopt_template, propagation};
+use crate::controllers::{disruption, restore};
 use crate::runtime::{Hold, Owner, Plan, WaitingFor};
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachineSet> {
@@ -23,6 +24,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineSet> {
         }
     }
     status::report(observed, &findings, &mut plan);
+    restore::report(set, members::awaited(observed).as_ref(), observed.now, &mut plan);
     plan.sums_up(observed.members.len());
     plan
 }
@@ -54,9 +56,18 @@ fn keep(observed: &Observed, cluster: &Cluster, pattern: &Pattern, plan: &mut Pl
         plan.wait(WaitingFor::Machines, "Adopting Machines");
         return findings;
     }
+    if let Some(hold) = members::awaited(observed) {
+        plan.wait(hold.reason, &hold);
+        return Findings { halt: Some(hold.message), ..findings };
+    }
     let blueprint = scale::blueprint(observed, cluster, pattern);
-    let surplus = scale::down(observed, pattern, plan);
-    findings.deferral = remediation::plan(observed, blueprint.as_ref().err(), &surplus, plan);
+    findings.deferral = match disruption::check_hold(Some(cluster)) {
+        Ok(()) => {
+            let surplus = scale::down(observed, pattern, plan);
+            remediation::plan(observed, blueprint.as_ref().err(), &surplus, plan)
+        }
+        Err(hold) => Some(hold.message),
+    };
     findings.blocker = blueprint.and_then(|blueprint| scale::up(observed, &blueprint, plan)).err();
     if let Some(hold) = findings.blocker.as_ref().filter(|_| scale::growth(observed).is_some()) {
         plan.wait(hold.reason, hold);

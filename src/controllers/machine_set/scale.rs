@@ -6,8 +6,9 @@ use super::ranking::{self, Standing};
 use super::{BATCH, Observed};
 use crate::api::conditions::name_some;
 use crate::api::names::annotation;
+use crate::api::names::condition::TAKE_OVER_HELD;
 use crate::api::{Cluster, Machine, MachineSet, MetaExt, Resource};
-use crate::controllers::disruption::{Reason, delete_machine};
+use crate::controllers::disruption::{Reason, check_hold, delete_machine};
 use crate::controllers::replica::naming::{self, Names};
 use crate::controllers::replica::{Blueprint, Part, Pattern, propagation};
 use crate::runtime::{Hold, Plan, WaitingFor};
@@ -86,6 +87,11 @@ fn may_create(observed: &Observed) -> Result<(), Hold> {
     if observed.set.metadata.annotation(annotation::DISABLE_MACHINE_CREATE) == Some("true") {
         let message = format!("Annotation {} is set", annotation::DISABLE_MACHINE_CREATE);
         return Err(Hold::new(WaitingFor::Unpause, message));
+    }
+    // A held Cluster may still grow, once it is known that no rollout is behind the count.
+    let cluster = observed.cluster.as_deref();
+    if observed.has_busy_siblings || !cluster.is_some_and(|it| it.status.conditions.is_true(TAKE_OVER_HELD)) {
+        check_hold(cluster)?;
     }
     observed.preflight()
 }

@@ -4,7 +4,7 @@ use super::*;
 use crate::api::names::{annotation, label};
 use crate::api::{Key, Kind, SignedDuration, Time};
 use crate::contract::{Contract, ProviderKind};
-use crate::controllers::fixtures::{decode, old_list, patched};
+use crate::controllers::fixtures::{decode, held, old_list, patched};
 use crate::controllers::replica::Declarations;
 
 const GROUP: &str = "example.com";
@@ -71,6 +71,7 @@ impl Observed {
             control_plane: None,
             checks: Check::ALL.to_vec(),
             clearance: Clearance::Given,
+            has_busy_siblings: false,
             now: now(),
         }
     }
@@ -295,4 +296,38 @@ fn the_old_status_follows_the_machines() {
             [2, ready, ready].map(Some)
         );
     }
+}
+
+#[test]
+fn in_a_held_cluster_a_set_deletes_nothing_and_grows_only_outside_a_rollout() {
+    let hold = |mut observed: Observed, patch: Value| {
+        observed.cluster = patched(&observed.cluster, &patch);
+        observed
+    };
+    let mut ailing = Observed::of(1, 2);
+    ailing.edit_machine(0, conditions(&[("HealthCheckSucceeded", "False"), ("OwnerRemediated", "False")]));
+    assert_eq!(hold(ailing, held()).writes(), [""; 0]);
+
+    assert_eq!(hold(Observed::of(2, 1), held()).writes(), ["apply Machine", "apply Host"]);
+    assert_eq!(hold(Observed { has_busy_siblings: true, ..Observed::of(2, 1) }, held()).writes(), [""; 0]);
+    let unchecked = json!({"status": {"phase": "Provisioned"}});
+    assert_eq!(hold(Observed::of(2, 1), unchecked).writes(), [""; 0]);
+
+    let mut leaving = hold(Observed::of(1, 1), held());
+    leaving.edit_set(deleted());
+    assert_eq!(leaving.writes(), ["OwnerDeleted m0"]);
+}
+
+#[test]
+fn a_new_set_has_a_status_before_its_finalizer_so_no_crash_makes_it_look_restored() {
+    let mut observed = Observed::of(1, 0);
+    let first = restore::status_first(&*observed.set, plan::plan(&observed));
+    assert_eq!(
+        (&first.object.metadata, first.writes.len(), first.events.len()),
+        (&observed.set.metadata, 0, 0)
+    );
+    observed.set = Arc::new(first.object);
+    let second = restore::status_first(&*observed.set, plan::plan(&observed));
+    assert_eq!((&second.object.status, second.writes.len()), (&observed.set.status, 2));
+    assert!(!restore::is_restored(&second.object));
 }

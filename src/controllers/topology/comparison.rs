@@ -9,7 +9,7 @@ use crate::runtime::{Hold, View, WaitingFor, dry_run};
 use crate::topology::{Comparison, Wanted};
 
 /// With no `live` template there is nothing to replace.
-pub(super) async fn compare(
+pub async fn compare(
     view: &View,
     wanted: Wanted,
     live: Option<&Provided<Whole>>,

@@ -13,6 +13,7 @@ mod versions;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+pub(super) use self::comparison::compare;
 pub use self::observe::{Change, Goal, Observed, Pace, observe};
 pub use self::plan::plan;
 use crate::api::conditions::{Conditions, Stamp};
@@ -44,7 +45,8 @@ impl Controller for Topologies {
         if cluster.spec.topology.is_none() {
             return Ok(Plan::new(&**cluster));
         }
-        Ok(plan(&observe(view, cluster, Pace::NextStep).await?))
+        let pace = if cluster.is_held() { Pace::Standstill } else { Pace::NextStep };
+        Ok(plan(&observe(view, cluster, pace).await?))
     }
 
     fn after_failure(cluster: &mut Cluster, error: &str, stamp: Stamp) {

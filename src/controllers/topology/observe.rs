@@ -18,6 +18,8 @@ use crate::topology::{Blueprint, Role, Wanted, variables};
 /// How far ahead to look.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pace {
+    /// For a Cluster that is held.
+    Standstill,
     NextStep,
     /// As if every upgrade that is not deferred were over.
     Outcome,
@@ -26,7 +28,7 @@ pub enum Pace {
 pub struct Observed {
     pub cluster: Arc<Cluster>,
     pub(super) held: Held,
-    /// `None` for a Cluster that is being deleted.
+    /// `None` for a Cluster that is being deleted, or at a standstill.
     pub goal: Option<Result<Goal, Obstacle>>,
     pub(super) now: Timestamp,
 }
@@ -92,7 +94,7 @@ pub async fn observe(view: &View, cluster: &Arc<Cluster>, pace: Pace) -> Result<
         health_checks: view.find(in_cluster()).await?,
     };
     let goal = match &cluster.spec.topology {
-        Some(topology) if !cluster.metadata.is_deleting() => {
+        Some(topology) if !cluster.metadata.is_deleting() && pace != Pace::Standstill => {
             Some(goal(view, cluster, topology, &held, pace).await)
         }
         _ => None,

@@ -3,9 +3,10 @@
 use super::clean_up;
 use super::observe::{Change, Goal, Observed};
 use crate::api::conditions::{Severity, Stamp, Verdict};
-use crate::api::names::condition::TOPOLOGY_RECONCILED;
+use crate::api::names::condition::{TAKE_OVER_HELD, TOPOLOGY_RECONCILED};
 use crate::api::names::{annotation, field_manager, label};
 use crate::api::{Cluster, MetaExt, ObjectMeta, ObjectRef, UpgradeStep};
+use crate::controllers::disruption;
 use crate::runtime::{Outcome, Plan, WaitingFor, Write};
 
 pub(super) const FAILED: &str = "ReconcileFailed";
@@ -30,7 +31,15 @@ pub fn plan(observed: &Observed) -> Plan<Cluster> {
     let (mut plan, stamp) = (Plan::new(cluster), Stamp::new(&cluster.metadata, observed.now));
     clean_up::releases(&observed.held).for_each(|write| plan.write_apart([write]));
     match &observed.goal {
-        None => {}
+        None => {
+            if let Err(hold) = disruption::check_hold(Some(cluster)) {
+                plan.wait(hold.reason, &hold);
+                // Most checks pass at once, and are no news.
+                if cluster.status.conditions.is_true(TAKE_OVER_HELD) {
+                    report_failure(&mut plan.object, TAKE_OVER_HELD, &hold.message, stamp);
+                }
+            }
+        }
         Some(Ok(goal)) => pursue(cluster, goal, stamp, &mut plan),
         // No event tells when a request that failed would succeed.
         Some(Err(obstacle)) if obstacle.hold.reason == WaitingFor::FreshCache => {

@@ -166,7 +166,14 @@ impl History {
         }
         match (self.random.random_range(0..24), picked) {
             (0..4, _) => self.edit(),
-            (4, _) if has_served => world.restore(self.random.random()),
+            (4, _) if has_served => {
+                world.restore(self.random.random());
+                // All is back, so one that was short of Machines has none to wait for.
+                world.patch(
+                    CONTROL_PLANE,
+                    json!({"metadata": {"annotations": {annotation::RELEASE_HOLD: "true"}}}),
+                );
+            }
             (5..8, Some(id)) if has_host && is_initialized => {
                 world.host(id).is_dead = true;
                 self.rules.released.clear();

@@ -362,3 +362,20 @@ fn an_edit_that_changes_no_host_replaces_no_machine() {
     );
     assert_eq!(changes(&world.settle()), ["add"]);
 }
+
+#[test]
+fn in_a_held_cluster_only_a_machine_that_its_user_deletes_is_replaced() {
+    let mut world = World::running(3);
+    world.patch(CLUSTER, crate::controllers::fixtures::held());
+    let disturbances: [Change; 3] =
+        [outdate, |world| world.edit_spec(json!({"replicas": 1})), |world| world.mark(&first_machine(world))];
+    for disturb in disturbances {
+        let mut world = world.clone();
+        disturb(&mut world);
+        assert_eq!(changes(&world.converge()), [""; 0]);
+    }
+    let leaving = first_machine(&world);
+    world.delete(&leaving);
+    world.converge();
+    assert!(world.ids("Machine").len() == 3 && !world.ids("Machine").contains(&leaving));
+}

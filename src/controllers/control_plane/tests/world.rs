@@ -76,7 +76,8 @@ impl World {
             },
             "bootstrap": {"spec": {"clusterConfiguration": {"encryptionAlgorithm": "ECDSA-P256"}}},
         });
-        world.add(CONTROL_PLANE, json!({"spec": spec}));
+        // Its first status comes before anything else that it does.
+        world.add(CONTROL_PLANE, json!({"spec": spec, "status": {"observedGeneration": 1}}));
         world.claim();
         world
     }

@@ -3,7 +3,7 @@ use serde_json::json;
 use super::world::{World, pace, template};
 use crate::api::names::label;
 use crate::api::{MetaExt, Time};
-use crate::controllers::fixtures::patched;
+use crate::controllers::fixtures::{held, patched};
 
 fn writes(world: &World) -> Vec<String> {
     world.plan().writes.iter().map(|write| format!("{} {}", write.verb_name(), write.kind.name)).collect()
@@ -103,4 +103,45 @@ fn a_shorter_drain_reaches_a_set_that_is_being_deleted() {
     world.pass();
     assert_eq!(world.sets[0].spec.template.spec.deletion.node_drain_timeout_seconds, Some(1));
     assert_eq!(writes(&world), [""; 0]);
+}
+
+#[test]
+fn in_a_held_cluster_a_deployment_scales_but_neither_starts_nor_continues_a_rollout() {
+    let hold = |mut world: World| {
+        world.cluster = patched(&world.cluster, &held());
+        world
+    };
+    let mut growing = hold(World::running(2, json!({})));
+    growing.edit(json!({"replicas": 3}));
+    growing.converge();
+    assert_eq!(growing.sizes(), [3]);
+
+    let mut rolling = World::running(2, pace(1, 1));
+    rolling.edit(template("b"));
+    for _ in 0..2 {
+        assert!(!writes(&rolling).is_empty());
+        assert_eq!(writes(&hold(rolling.clone())), [""; 0]);
+        rolling.pass();
+        rolling.settle();
+        (0..rolling.machines.len()).for_each(|at| rolling.set_health(at, true));
+        rolling.finish_deletions();
+        (0..rolling.sets.len()).for_each(|at| while rolling.step_set(at) {});
+    }
+}
+
+#[test]
+fn a_deployment_that_is_restored_in_mid_rollout_waits_for_both_its_sets() {
+    let mut whole = World::running(3, json!({}));
+    whole.edit(template("b"));
+    whole.settle();
+    assert_eq!(whole.sizes(), [3, 1]);
+    whole.deployment.status = Default::default();
+    for back in [0..0, 0..1, 1..2] {
+        let mut world = whole.clone();
+        world.sets = whole.sets[back].to_vec();
+        world.pass();
+        assert_eq!((writes(&world), &*world.said("ReconcileBlocked").reason), (Vec::new(), "Restoring"));
+    }
+    whole.converge();
+    assert_eq!(whole.sizes(), [3]);
 }

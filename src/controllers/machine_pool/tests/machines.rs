@@ -145,3 +145,18 @@ fn a_marked_machine_is_deleted_only_with_clearance() {
         assert_eq!(Vec::from_iter(deleted), Vec::from_iter(is_deleted.then_some(("Remediation", "a"))));
     }
 }
+
+#[test]
+fn in_a_held_cluster_no_machine_is_deleted() {
+    let mut observed = Observed::running_with_machines();
+    let machine = Arc::make_mut(&mut observed.cluster_machines[0]);
+    for r#type in ["HealthCheckSucceeded", "OwnerRemediated"] {
+        machine.status.conditions.set(r#type, Verdict::no("R"), Stamp::new(&machine.metadata, NOW));
+    }
+    observed.clearance = Some(Clearance::Given);
+    let deletes = |observed: &Observed| plan(observed).writes.iter().any(|write| write.disruption.is_some());
+    assert!(deletes(&observed));
+    observed.cluster =
+        crate::controllers::fixtures::patched(&observed.cluster, &crate::controllers::fixtures::held());
+    assert!(!deletes(&observed));
+}

@@ -1,0 +1,168 @@
+//! Findings that belong to no one Cluster: CRDs, extensions, and objects of Capstan's own kinds.
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::api::conditions::name_some;
+use crate::api::names::{group, label, provider};
+use crate::api::{
+    self, ControlPlane, ControlPlaneTemplate, ExtensionConfig, Key, Kind, MetaExt, ObjectMeta, Resource,
+};
+use crate::contract::Definition;
+use crate::controllers::take_over::{Finding, Reason};
+use crate::runtime::Server;
+
+const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+const MAX_FIELDS_LISTED: usize = 10;
+
+/// In order of key. `None` if the kind is not served.
+pub(super) async fn list(server: &Server, kind: &Kind, namespace: &str) -> Result<Option<Vec<ObjectMeta>>> {
+    #[derive(Deserialize)]
+    struct List {
+        items: Option<Vec<Item>>,
+    }
+    #[derive(Deserialize)]
+    struct Item {
+        metadata: ObjectMeta,
+    }
+    anyhow::ensure!(
+        namespace.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-'),
+        "{namespace:?} cannot be the name of a namespace"
+    );
+    let scope = if namespace.is_empty() { String::new() } else { format!("namespaces/{namespace}/") };
+    let body = match server
+        .read(&format!("/apis/{}/{scope}{}", kind.api_version(), kind.plural), METADATA_LIST)
+        .await
+    {
+        Err(error) if error.code() == Some(404) => return Ok(None),
+        other => other.with_context(|| format!("listing {}", kind.plural))?,
+    };
+    let items = serde_json::from_str::<List>(&body)?.items.into_iter().flatten();
+    let mut listed: Vec<ObjectMeta> = items.map(|item| item.metadata).collect();
+    listed.sort_by_key(MetaExt::key);
+    Ok(Some(listed))
+}
+
+pub(super) async fn own_kinds(server: &Server, namespace: &str) -> Result<Vec<Finding>> {
+    let mut found = Vec::new();
+    for kind in [ControlPlane::KIND, ControlPlaneTemplate::KIND].into_iter().chain(api::local::KINDS) {
+        let keys: Vec<String> =
+            list(server, &kind, namespace).await?.iter().flatten().map(|it| it.key().to_string()).collect();
+        if !keys.is_empty() {
+            let objects = name_some(&kind.name, &Vec::from_iter(keys.iter().map(String::as_str)));
+            found.push(Finding::new(Reason::CapstanKind, format!("Only Capstan can look after {objects}")));
+        }
+    }
+    Ok(found)
+}
+
+pub(super) async fn obstacles(server: &Server, with_kubeadm_bootstrap: bool) -> Result<Vec<Finding>> {
+    let mut ours = api::crds();
+    ours.retain(|crd| with_kubeadm_bootstrap || crd["spec"]["group"] != group::BOOTSTRAP);
+    let mut found = Vec::new();
+    for installed in list(server, &Definition::KIND, "").await?.iter().flatten() {
+        let name = installed.name();
+        if let Some(own) = ours.iter().find(|crd| crd["metadata"]["name"] == name) {
+            let key = Key::cluster_scoped(name);
+            let body =
+                server.get(&Definition::KIND, &key).await.with_context(|| format!("reading CRD {name}"))?;
+            let installed: Option<Value> = body.as_deref().map(serde_json::from_str).transpose()?;
+            let mismatches = installed.iter().flat_map(|installed| mismatches(installed, own));
+            found.extend(
+                mismatches.map(|it| Finding::new(Reason::SchemaMismatch, format!("CRD {name} {it}"))),
+            );
+        } else if installed.label(label::PROVIDER) == Some(provider::CORE) {
+            found.push(Finding::new(Reason::SchemaMismatch, format!("CRD {name} is not one of Capstan's")));
+        }
+    }
+    found.extend(list(server, &ExtensionConfig::KIND, "").await?.iter().flatten().map(|config| {
+        let message =
+            format!("ExtensionConfig {} registers an extension, and Capstan calls none", config.name());
+        Finding::new(Reason::RuntimeExtension, message)
+    }));
+    Ok(found)
+}
+
+fn versions(crd: &Value) -> impl Iterator<Item = (&str, &Value)> {
+    let all = crd["spec"]["versions"].as_array().into_iter().flatten();
+    all.filter(|version| version["served"] == true).filter_map(|it| Some((it["name"].as_str()?, it)))
+}
+
+/// What would be lost, or could not be read, if `ours` took the place of `installed`.
+fn mismatches(installed: &Value, ours: &Value) -> Vec<String> {
+    let own = |name: &str| versions(ours).find(|(own, _)| *own == name).map(|(_, version)| version);
+    let stored =
+        installed["status"]["storedVersions"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let mut found: Vec<String> = (stored.filter(|name| own(name).is_none()))
+        .map(|name| format!("may have objects stored as {name}, which Capstan cannot read: migrate them"))
+        .collect();
+    for (storage, _) in versions(ours).filter(|(_, version)| version["storage"] == true) {
+        if versions(installed).all(|(name, _)| name != storage) {
+            found.push(format!("does not serve {storage}: upgrade Cluster API first"));
+        }
+    }
+    for (name, version) in versions(installed) {
+        let Some(own) = own(name) else {
+            found.push(format!("serves {name}, and Capstan does not"));
+            continue;
+        };
+        let mut fields = Vec::new();
+        lacking(&version["schema"]["openAPIV3Schema"], &own["schema"]["openAPIV3Schema"], "", &mut fields);
+        if !fields.is_empty() {
+            let more = if fields.len() > MAX_FIELDS_LISTED { " and more" } else { "" };
+            fields.truncate(MAX_FIELDS_LISTED);
+            found.push(format!("has fields in {name} that Capstan would drop: {}{more}", fields.join(", ")));
+        }
+    }
+    found
+}
+
+fn lacking(theirs: &Value, ours: &Value, path: &str, fields: &mut Vec<String>) {
+    for (name, schema) in theirs["properties"].as_object().into_iter().flatten() {
+        let path = if path.is_empty() { name.clone() } else { format!("{path}.{name}") };
+        match ours["properties"].get(name) {
+            Some(own) => lacking(schema, own, &path, fields),
+            None if ours["x-kubernetes-preserve-unknown-fields"] == true => {}
+            None => fields.push(path),
+        }
+    }
+    for members in ["items", "additionalProperties"].into_iter().filter(|it| theirs[it].is_object()) {
+        lacking(&theirs[members], &ours[members], &format!("{path}[]"), fields);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_crd_is_told_from_ours_by_its_versions_and_fields() {
+        api::crds().iter().for_each(|crd| assert_eq!(mismatches(crd, crd), [""; 0]));
+
+        let crd = |name: &str, item: Value| {
+            let list = json!({"items": {"properties": item}});
+            let open = json!({"x-kubernetes-preserve-unknown-fields": true, "properties": item});
+            let schema = json!({"properties": {"spec": {"properties": {"list": list, "open": open}}}});
+            let version =
+                json!({"name": name, "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}});
+            json!({"spec": {"versions": [version]}, "status": {"storedVersions": [name]}})
+        };
+        let ours = crd("v2", json!({"a": {}}));
+        assert_eq!(mismatches(&crd("v2", json!({})), &ours), [""; 0]);
+        assert_eq!(
+            mismatches(&crd("v2", json!({"a": {}, "b": {"properties": {"c": {}}}})), &ours),
+            ["has fields in v2 that Capstan would drop: spec.list[].b"]
+        );
+        assert_eq!(
+            mismatches(&crd("v1", json!({})), &ours),
+            [
+                "may have objects stored as v1, which Capstan cannot read: migrate them",
+                "does not serve v2: upgrade Cluster API first",
+                "serves v1, and Capstan does not",
+            ]
+        );
+    }
+}

@@ -1,0 +1,174 @@
+//! `capstan preflight`: what would stop a safe take-over from Cluster API, or a return to it.
+//!
+//! Each Cluster gets the manager's own check, from `controllers::take_over`. `installation` has the rest.
+
+mod installation;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::StreamExt;
+use serde::Serialize;
+use tokio::sync::Notify;
+
+use super::target::Access;
+use super::text;
+use crate::api::{Cluster, Key, MetaExt, Resource};
+use crate::controllers::take_over::{self, Direction, Finding, Reason};
+use crate::runtime::{Cache, Rate, View};
+use crate::workload::Workloads;
+
+const CLUSTERS_AT_A_TIME: usize = 16;
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+const WORKLOAD_RATE: Rate = Rate { per_second: 20.0, burst: 30 };
+const TIME_TO_CONNECT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+#[command(
+    mut_arg("namespace", |flag| flag.help("Check this namespace alone [default: all]")),
+    after_help = "Exits with 0 if nothing is found, 1 if something is, and 2 on an error."
+)]
+pub struct Args {
+    /// Check a return to Cluster API, not a take-over.
+    #[arg(long)]
+    hand_back: bool,
+    /// Whether Capstan is to take KubeadmConfigs over too, as the chart's kubeadmBootstrap.enabled says.
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
+    #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
+    kubeadm_bootstrap: bool,
+    #[command(flatten)]
+    access: Access,
+    /// The output format.
+    #[arg(short, long, value_enum, default_value = "text")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+/// Its JSON form is `-o json`.
+#[derive(Serialize)]
+struct Report {
+    /// Those of the management cluster as a whole.
+    findings: Vec<Finding>,
+    clusters: Vec<Checked>,
+}
+
+#[derive(Serialize)]
+struct Checked {
+    namespace: String,
+    name: String,
+    findings: Vec<Finding>,
+}
+
+impl Args {
+    pub async fn run(self) -> ExitCode {
+        let shown = self.check().await.and_then(|report| {
+            let output = match self.output {
+                Format::Text => report.text(),
+                Format::Json => text::inert_json(&serde_json::to_string_pretty(&report)?) + "\n",
+            };
+            match io::stdout().write_all(output.as_bytes()) {
+                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+                _ => Ok(report),
+            }
+        });
+        ExitCode::from(match shown {
+            Ok(report) => u8::from(report.count() > 0),
+            Err(error) => {
+                eprintln!("error: {}", text::inert(&format!("{error:#}")));
+                2
+            }
+        })
+    }
+
+    async fn check(&self) -> anyhow::Result<Report> {
+        let (server, _) = self.access.locate().await?;
+        let namespace = self.access.namespace().unwrap_or_default();
+        let (direction, findings) = match self.hand_back {
+            true => (Direction::HandBack, installation::own_kinds(&server, namespace).await?),
+            false => (
+                Direction::TakeOver { with_kubeadm_bootstrap: self.kubeadm_bootstrap },
+                installation::obstacles(&server, self.kubeadm_bootstrap).await?,
+            ),
+        };
+        let Some(listed) = installation::list(&server, &Cluster::KIND, namespace).await? else {
+            anyhow::ensure!(!findings.is_empty(), "this cluster does not serve Cluster API's resources");
+            return Ok(Report { findings, clusters: Vec::new() });
+        };
+        // A class may be in another namespace.
+        let everywhere = format!("/apis/{}/{}?limit=1", Cluster::KIND.api_version(), Cluster::KIND.plural);
+        let scope = match server.read(&everywhere, "application/json").await {
+            Err(error) if error.code() == Some(403) => namespace,
+            other => other.map(|_| "").context("listing Clusters")?,
+        };
+        let cache = Cache::new(server, scope);
+        let workloads = Workloads::new(&cache, PROBE_INTERVAL, WORKLOAD_RATE);
+        let checks = futures::stream::iter(listed).map(async |metadata| {
+            let key = metadata.key();
+            let findings = check_cluster(&cache, &workloads, &key, direction).await;
+            Checked { namespace: key.namespace, name: key.name, findings }
+        });
+        Ok(Report { findings, clusters: checks.buffered(CLUSTERS_AT_A_TIME).collect().await })
+    }
+}
+
+/// As the manager would, it looks again when the connection to the workload cluster comes up or fails.
+async fn check_cluster(
+    cache: &Cache,
+    workloads: &Workloads,
+    key: &Key,
+    direction: Direction,
+) -> Vec<Finding> {
+    let deadline = tokio::time::Instant::now() + TIME_TO_CONNECT;
+    loop {
+        let changed = Arc::new(Notify::new());
+        let notify = changed.clone();
+        let view = View::new(cache, Arc::new(move || notify.notify_one()));
+        let findings = match view.get::<Cluster>(key).await {
+            Ok(Some(cluster)) => take_over::check(&view, workloads, &cluster, direction).await,
+            Ok(None) => Vec::new(),
+            Err(hold) => vec![Finding::new(Reason::NotChecked, hold.message)],
+        };
+        let is_connecting = findings.iter().any(|finding| finding.reason == Reason::Connecting);
+        let has_time = tokio::time::Instant::now() < deadline;
+        if !is_connecting || !has_time || tokio::time::timeout_at(deadline, changed.notified()).await.is_err()
+        {
+            return findings;
+        }
+    }
+}
+
+impl Report {
+    fn count(&self) -> usize {
+        self.findings.len() + self.clusters.iter().map(|cluster| cluster.findings.len()).sum::<usize>()
+    }
+
+    fn text(&self) -> String {
+        let clusters =
+            self.clusters.iter().map(|it| (format!("Cluster {}/{}", it.namespace, it.name), &it.findings));
+        let sections = [("Management cluster".to_owned(), &self.findings)].into_iter().chain(clusters);
+        let mut lines = Vec::new();
+        for (title, findings) in sections.filter(|(_, findings)| !findings.is_empty()) {
+            lines.push(title);
+            lines.extend(
+                findings.iter().map(|finding| format!("  {:?}: {}", finding.reason, finding.message)),
+            );
+            lines.push(String::new());
+        }
+        let counted =
+            |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        lines.push(format!(
+            "{} checked: {}.",
+            counted(self.clusters.len(), "Cluster"),
+            counted(self.count(), "finding")
+        ));
+        lines.iter().map(|line| text::inert(line) + "\n").collect()
+    }
+}

@@ -1,0 +1,40 @@
+//! A cluster's health as its checks would judge it, for a reader that is not one of them.
+
+use super::health::{Examiner, Nodes};
+use super::{is_at_work, selects};
+use crate::api::{Cluster, Machine, MachineHealthCheck, MetaExt};
+use crate::controllers::clearance::Clearance;
+use crate::controllers::rollup;
+use crate::runtime::{Hold, Index, View};
+use crate::workload::{Outage, Workloads};
+
+/// The name of each health check that some of `machines` fail, with their names.
+pub async fn failing<'a>(
+    view: &View,
+    workloads: &Workloads,
+    cluster: &Cluster,
+    mut machines: Vec<&'a Machine>,
+) -> Result<Result<Vec<(String, Vec<&'a str>)>, Outage>, Hold> {
+    let mut checks = view.find::<MachineHealthCheck>(Index::Cluster(cluster.metadata.key())).await?;
+    checks.retain(|check| is_at_work(check));
+    machines.retain(|it| !rollup::is_exempt(it) && checks.iter().any(|check| selects(check, &it.metadata)));
+    let (mut cluster, mut nodes) = (cluster.clone(), Nodes::default());
+    // A Cluster that has been moved has no status to say that it is up.
+    if machines.iter().any(|machine| machine.spec.provider_id.is_some()) {
+        match async { workloads.connect(view, &cluster)?.nodes().await }.await {
+            Ok(all) => nodes = Nodes::new(all),
+            Err(outage) => return Ok(Err(outage)),
+        }
+        cluster.status.initialization.control_plane_initialized = Some(true);
+    }
+    let examiner =
+        Examiner { cluster: &cluster, nodes: &nodes, clearance: Clearance::Given, now: view.now() };
+    let failing = checks.iter().filter_map(|check| {
+        let failed = machines.iter().copied().filter(|machine| {
+            selects(check, &machine.metadata) && examiner.examine(&check.spec.checks, machine).has_failed()
+        });
+        let names: Vec<&str> = failed.map(|machine| machine.metadata.name()).collect();
+        (!names.is_empty()).then(|| (check.metadata.name().to_owned(), names))
+    });
+    Ok(Ok(failing.collect()))
+}

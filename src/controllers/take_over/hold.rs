@@ -1,0 +1,69 @@
+//! Records the check in the Cluster's status, where [`Cluster::is_held`] finds it.
+
+use super::{Finding, Reason};
+use crate::api::conditions::{Stamp, Verdict};
+use crate::api::names::condition::{DELETING, TAKE_OVER_HELD};
+use crate::api::names::{TAKEN_UP, annotation};
+use crate::api::{Cluster, MetaExt, SignedDuration, Timestamp};
+use crate::runtime::{Hold, Outcome, Plan, WaitingFor};
+
+const MAX_LISTED: usize = 10;
+/// No event tells when a request that failed would succeed.
+const RETRY: SignedDuration = SignedDuration::from_secs(30);
+
+/// The last step of a Cluster's plan. `findings` are those of a Cluster that is held.
+pub fn report(live: &Cluster, findings: &[Finding], now: Timestamp, plan: &mut Plan<Cluster>) {
+    if live.metadata.is_deleting() {
+        return plan.object.status.conditions.remove(TAKE_OVER_HELD);
+    }
+    let stamp = Stamp::new(&live.metadata, now);
+    let verdict = if live.is_taken_up() {
+        // Left in place, it would be saved with the Cluster, and release the next restore too.
+        plan.object.metadata.remove_annotation(annotation::RELEASE_HOLD);
+        live.status.conditions.get(TAKE_OVER_HELD).map(|_| live.status.conditions.verdict(TAKE_OVER_HELD))
+    } else if !live.is_inherited() {
+        // The status goes before the finalizer, so that no crash can make a new Cluster look inherited.
+        plan.object.metadata.clone_from(&live.metadata);
+        plan.writes.clear();
+        None
+    } else if !live.is_held() {
+        Some(Verdict::no("Released"))
+    } else if findings.is_empty() {
+        Some(Verdict::no("NothingFound"))
+    } else {
+        return keep(live, findings, stamp, plan);
+    };
+    let conditions = &mut plan.object.status.conditions;
+    conditions.set(DELETING, conditions.verdict(DELETING).saying(TAKEN_UP), stamp);
+    verdict.into_iter().for_each(|verdict| conditions.set(TAKE_OVER_HELD, verdict, stamp));
+}
+
+fn keep(live: &Cluster, findings: &[Finding], stamp: Stamp, plan: &mut Plan<Cluster>) {
+    let has = |reason: Reason| findings.iter().any(|finding| finding.reason == reason);
+    if has(Reason::NotChecked) {
+        plan.wake_by(stamp.now + RETRY);
+    }
+    let last = live.status.conditions.verdict(TAKE_OVER_HELD);
+    let verdict = match findings.first().filter(|_| !has(Reason::Connecting)) {
+        // A restart must not reword the hold.
+        None if last.is_true() => last.clone(),
+        None => Verdict::unknown("Checking").saying("Connecting to the cluster, to judge its Nodes"),
+        Some(first) => {
+            let mut lines: Vec<String> =
+                findings.iter().take(MAX_LISTED).map(|finding| format!("* {}", finding.message)).collect();
+            if findings.len() > MAX_LISTED {
+                lines.push("* and more: see capstan preflight".to_owned());
+            }
+            lines.push(format!(
+                "No Machine is deleted or replaced. To go ahead, annotate the Cluster with {}=true",
+                annotation::RELEASE_HOLD
+            ));
+            Verdict::yes(format!("{:?}", first.reason)).saying(lines.join("\n"))
+        }
+    };
+    if verdict.is_true() && !last.is_true() {
+        plan.warn(TAKE_OVER_HELD, &verdict.message);
+    }
+    plan.outcome = Outcome::Waiting(Hold::new(WaitingFor::TakeOver, &verdict.message));
+    plan.object.status.conditions.set(TAKE_OVER_HELD, verdict, stamp);
+}

@@ -1,0 +1,135 @@
+//! The Machines that the planners would replace, remove or repair.
+
+use super::{Estate, Finding, Reason};
+use crate::api::conditions::name_some;
+use crate::api::names::condition::ROLLING_OUT;
+use crate::api::names::label;
+use crate::api::{ControlPlane, MachineDeployment, MachineSet, MetaExt, Resource, version};
+use crate::contract::{self, Provided, Referent};
+use crate::controllers::{control_plane, health_check, machine_deployment, machine_set, rollup};
+use crate::runtime::{Hold, View};
+use crate::workload::{Cause, Workloads};
+
+pub(super) fn of_workers(estate: &Estate) -> Vec<Finding> {
+    let deployments = estate.deployments.iter().filter(|it| !it.metadata.is_deleting());
+    let mut found: Vec<Finding> = deployments.filter_map(|it| of_deployment(estate, it)).collect();
+    for set in estate.sets.iter().filter(|set| !set.metadata.is_deleting()) {
+        let title = format!("MachineSet {}", set.metadata.name());
+        found.extend(surplus(&title, members(estate, set).len(), set.spec.desired_replicas()));
+    }
+    found
+}
+
+fn members<'a>(estate: &'a Estate, set: &MachineSet) -> Vec<&'a str> {
+    let own = estate.staying().filter(|machine| machine_set::claims(set, machine, &estate.sets));
+    own.map(|machine| machine.metadata.name()).collect()
+}
+
+fn surplus(title: &str, count: usize, desired: usize) -> Option<Finding> {
+    let message = format!("{title} would scale down from {count} to {desired} replicas");
+    (count > desired).then(|| Finding::new(Reason::ScaleDown, message))
+}
+
+fn of_deployment(estate: &Estate, deployment: &MachineDeployment) -> Option<Finding> {
+    let (title, spec) = (format!("MachineDeployment {}", deployment.metadata.name()), &deployment.spec);
+    let mut sets: Vec<&MachineSet> = estate.sets.iter().map(AsRef::as_ref).collect();
+    sets.retain(|set| machine_deployment::claims(deployment, set) && !set.metadata.is_deleting());
+    let replicas: usize = sets.iter().map(|set| set.spec.desired_replicas()).sum();
+    let current = machine_deployment::current_set(deployment, sets.iter().copied(), estate.now);
+    current.map(|index| sets.remove(index));
+    let outdated: Vec<&str> = sets.iter().flat_map(|set| members(estate, set)).collect();
+    if outdated.is_empty() || spec.paused == Some(true) || spec.is_on_delete() {
+        return surplus(&title, replicas, spec.set.desired_replicas());
+    }
+    let causes = sets.iter().flat_map(|set| deployment.outdates(set, estate.now)).collect();
+    Some(rollout(&title, &outdated, causes))
+}
+
+fn rollout(title: &str, machines: &[&str], mut causes: Vec<&str>) -> Finding {
+    causes.sort_unstable();
+    causes.dedup();
+    let reason =
+        if causes.iter().any(|it| it.ends_with("version")) { Reason::Upgrade } else { Reason::Rollout };
+    let causes = if causes.is_empty() { "they are in a second set".to_owned() } else { causes.join(", ") };
+    Finding::new(reason, format!("{title} would replace {} ({causes})", name_some("Machine", machines)))
+}
+
+/// The control plane, and the infrastructure that it stands on.
+pub(super) async fn of_providers(view: &View, estate: &Estate) -> Result<Vec<Finding>, Hold> {
+    let (key, spec) = (estate.cluster.metadata.key(), &estate.cluster.spec);
+    let mut found = Vec::new();
+    if let Some(reference) = &spec.infrastructure_ref {
+        found.extend(present(&view.referent::<()>(&key.namespace, reference).await?).err());
+    }
+    let Some(reference) = &spec.control_plane_ref else { return Ok(found) };
+    found.extend(present(&view.referent(&key.namespace, reference).await?).map_or_else(Some, in_flight));
+    if reference.api_group == ControlPlane::KIND.group
+        && reference.kind == ControlPlane::KIND.name
+        && let Some(own) = view.get::<ControlPlane>(&key.sibling(&reference.name)).await?
+    {
+        let title = format!("ControlPlane {}", reference.name);
+        let mut machines = estate.machines.clone();
+        machines.retain(|it| !it.metadata.is_deleting() && it.metadata.label(label::CONTROL_PLANE).is_some());
+        let outdated = control_plane::outdated(view, &own, &machines).await?;
+        let (names, causes): (Vec<&str>, Vec<Vec<&str>>) =
+            outdated.iter().map(|(name, causes)| (name.as_str(), causes.clone())).unzip();
+        found.extend(match names.is_empty() {
+            true => surplus(&title, machines.len(), own.desired_replicas().try_into().unwrap_or_default()),
+            false => Some(rollout(&title, &names, causes.concat())),
+        });
+    }
+    Ok(found)
+}
+
+fn present<R>(referent: &Referent<R>) -> Result<&Provided<R>, Finding> {
+    match referent {
+        Referent::Found(found) => Ok(found),
+        Referent::Absent(kind, key) => {
+            Err(Finding::new(Reason::ObjectMissing, format!("{} {} does not exist", kind.name, key.name)))
+        }
+        Referent::Unusable(cause) => Err(Finding::new(Reason::NotChecked, &cause.message)),
+    }
+}
+
+pub(super) fn in_flight(control_plane: &Provided<contract::ControlPlane>) -> Option<Finding> {
+    let (title, fields) = (control_plane.title(), &control_plane.fields);
+    let desired = fields.desired_version.as_deref().and_then(|text| version::read(text).ok());
+    let mut running = fields.versions.iter().filter_map(|count| version::read(&count.version).ok());
+    match desired.filter(|desired| running.any(|running| version::is_behind(&running, desired))) {
+        Some(desired) => Some(Finding::new(Reason::Upgrade, format!("{title} is upgrading to v{desired}"))),
+        None => (control_plane.condition(ROLLING_OUT).filter(|it| it.is_true()))
+            .map(|_| Finding::new(Reason::Rollout, format!("{title} is replacing its Machines"))),
+    }
+}
+
+/// A health check's limits are left out, since they only put a repair off.
+pub(super) async fn unhealthy(
+    view: &View,
+    workloads: &Workloads,
+    estate: &Estate,
+) -> Result<Vec<Finding>, Hold> {
+    let repair = |names: &[&str], why: &str| {
+        Finding::new(
+            Reason::Remediation,
+            format!("{} would be remediated: {why}", name_some("Machine", names)),
+        )
+    };
+    let mut marked: Vec<&str> =
+        estate.staying().filter(|it| rollup::is_condemned(it)).map(|it| it.metadata.name()).collect();
+    let mut found = Vec::new();
+    match health_check::failing(view, workloads, &estate.cluster, estate.staying().collect()).await? {
+        Ok(failing) => {
+            for (check, names) in failing {
+                marked.retain(|name| !names.contains(name));
+                found.push(repair(&names, &format!("MachineHealthCheck {check} is not met")));
+            }
+        }
+        Err(outage) => {
+            let reason =
+                if outage.cause == Cause::Connecting { Reason::Connecting } else { Reason::NotChecked };
+            found.push(Finding::new(reason, "The cluster cannot be reached, so its Nodes cannot be judged"));
+        }
+    }
+    found.extend((!marked.is_empty()).then(|| repair(&marked, "a health check has asked for it")));
+    Ok(found)
+}

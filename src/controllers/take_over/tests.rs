@@ -1,0 +1,241 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::api::conditions::{Stamp, Truth, Verdict};
+use crate::api::names::condition::{DELETING, TAKE_OVER_HELD};
+use crate::api::names::{annotation, finalizer, label};
+use crate::api::{ClusterPhase, Resource};
+use crate::contract::{Contract, Referent};
+use crate::controllers::fixtures::{decode, patched};
+use crate::runtime::{Plan, Write};
+
+const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
+
+/// A deployment `web` with one set and two Machines, as a restore leaves them: with no owners.
+fn estate() -> Estate {
+    let machine = json!({
+        "clusterName": "demo", "version": "v1.34.3", "bootstrap": {"dataSecretName": "data"},
+        "infrastructureRef": {"apiGroup": "example.com", "kind": "HostTemplate", "name": "a"},
+    });
+    let labels = json!({label::DEPLOYMENT_NAME: "web", label::SET_NAME: "set"});
+    let metadata =
+        |name: &str| json!({"name": name, "labels": labels, "creationTimestamp": "2026-01-01T00:00:00Z"});
+    let template = json!({"metadata": {"labels": labels}, "spec": machine});
+    let spec = json!({"clusterName": "demo", "replicas": 2, "selector": {"matchLabels": labels}, "template": template});
+    Estate {
+        cluster: decode(
+            json!({"metadata": {"name": "demo", "finalizers": [finalizer::CLUSTER]}, "spec": {}}),
+        ),
+        deployments: vec![decode(json!({"metadata": metadata("web"), "spec": spec}))],
+        sets: vec![decode(json!({"metadata": metadata("set"), "spec": spec}))],
+        pools: Vec::new(),
+        machines: Vec::from(
+            ["a", "b"].map(|name| decode(json!({"metadata": metadata(name), "spec": machine}))),
+        ),
+        now: NOW,
+    }
+}
+
+/// `patch` has a merge patch for any of the Cluster, the deployment, the set and Machine `a`.
+fn edited(patch: &Value) -> Estate {
+    let (mut estate, part) = (estate(), |name: &str| patch.get(name).cloned().unwrap_or(json!({})));
+    estate.cluster = patched(&estate.cluster, &part("cluster"));
+    estate.deployments[0] = patched(&estate.deployments[0], &part("deployment"));
+    estate.sets[0] = patched(&estate.sets[0], &part("set"));
+    estate.machines[0] = patched(&estate.machines[0], &part("machine"));
+    estate
+}
+
+fn annotated(key: &str, value: &str) -> Value {
+    json!({"metadata": {"annotations": {key: value}}})
+}
+
+fn said(findings: impl IntoIterator<Item = Finding>) -> String {
+    Vec::from_iter(findings.into_iter().map(|it| format!("{:?}: {}", it.reason, it.message))).join("\n")
+}
+
+#[track_caller]
+fn assert_starts(said: &str, start: &str) {
+    assert!(said.starts_with(start) && said.is_empty() == start.is_empty(), "{said:?} is not {start:?}");
+}
+
+#[test]
+fn only_what_would_cost_a_machine_or_needs_what_capstan_lacks_is_found() {
+    let template = |spec: Value| json!({"deployment": {"spec": {"template": {"spec": spec}}}});
+    let (hooks, updating) = (
+        "runtime.cluster.x-k8s.io/pending-hooks",
+        "in-place-updates.internal.cluster.x-k8s.io/update-in-progress",
+    );
+    let outdated = json!({"spec": {"failureDomain": "north"}});
+    for (patch, expected) in [
+        (json!({}), ""),
+        (template(json!({"version": "1.34.3", "minReadySeconds": 5})), ""),
+        (
+            template(json!({"version": "v1.35.0"})),
+            "Upgrade: MachineDeployment web would replace Machines a, b (version)",
+        ),
+        (
+            template(json!({"failureDomain": "north"})),
+            "Rollout: MachineDeployment web would replace Machines a, b",
+        ),
+        (json!({"deployment": {"spec": {"paused": true, "template": outdated}}}), ""),
+        (
+            json!({"deployment": {"spec": {"rollout": {"strategy": {"type": "OnDelete"}}, "template": outdated}}}),
+            "",
+        ),
+        (json!({"deployment": {"spec": {"rollout": {"after": "2026-06-01T00:00:00Z"}}}}), "Rollout: "),
+        (json!({"deployment": {"spec": {"replicas": 3}}}), ""),
+        (
+            json!({"deployment": {"spec": {"replicas": 1}}}),
+            "ScaleDown: MachineDeployment web would scale down from 2 to 1",
+        ),
+        (json!({"set": {"spec": {"replicas": 1}}}), "ScaleDown: MachineSet set "),
+        (json!({"set": {"spec": {"replicas": 1}}, "machine": {"metadata": {"deletionTimestamp": NOW}}}), ""),
+        (json!({"cluster": annotated(hooks, "")}), ""),
+        (json!({"cluster": annotated(hooks, "AfterClusterUpgrade")}), "RuntimeExtension: "),
+        (
+            json!({"machine": annotated(updating, "")}),
+            "InPlaceUpdate: An in-place update is under way in Machine a",
+        ),
+        (
+            json!({"set": {"spec": {"machineNaming": {"template": "{{ nope }}"}}}}),
+            "UnsupportedTemplate: MachineSet set",
+        ),
+    ] {
+        let estate = edited(&patch);
+        assert_starts(
+            &said([machines::of_workers(&estate), unsupported::in_objects(&estate)].concat()),
+            expected,
+        );
+    }
+}
+
+#[test]
+fn a_class_is_found_for_an_extension_or_a_function_even_in_a_patch_that_is_off() {
+    let template = json!({"templateRef": {"apiVersion": "example.com/v1", "kind": "ATemplate", "name": "a"}});
+    let patch = |text: &str| {
+        let selector = json!({"apiVersion": "example.com/v1", "kind": "ATemplate", "matchResources": {}});
+        let steps = json!([{"op": "add", "path": "/spec/a", "valueFrom": {"template": text}}]);
+        json!({"name": "p", "enabledIf": "false", "definitions": [{"selector": selector, "jsonPatches": steps}]})
+    };
+    for (patch, expected) in [
+        (patch("{{ upper .a }}"), ""),
+        (patch("{{ bcrypt .a }}"), r#"UnsupportedTemplate: ClusterClass class, patch "p": "#),
+        (json!({"name": "p", "external": {"generatePatchesExtension": "a.b"}}), "RuntimeExtension: "),
+    ] {
+        let spec = json!({"infrastructure": template, "controlPlane": template, "patches": [patch]});
+        let class = decode(json!({"metadata": {"name": "class"}, "spec": spec}));
+        assert_starts(&said(unsupported::in_class(&class)), expected);
+    }
+}
+
+#[test]
+fn a_bootstrap_spec_is_found_only_if_it_cannot_be_rendered() {
+    let file = |text: &str| json!({"files": [{"path": "/a", "content": text, "contentFormat": "Template"}]});
+    for (spec, is_found) in [
+        (json!({"format": "ignition"}), false),
+        (json!({"format": "ignition", "bootCommands": ["true"]}), true),
+        (file("{{ .controlPlane.version }}"), false),
+        (file("{{ hunter2 }}"), true),
+    ] {
+        let problem = unsupported::why_unrenderable(&decode(spec.clone()));
+        assert_eq!(problem.is_some(), is_found, "{spec}");
+        assert!(!problem.unwrap_or_default().contains("hunter2"));
+    }
+}
+
+#[test]
+fn another_providers_control_plane_is_found_while_it_upgrades_or_rolls() {
+    for (status, expected) in [
+        (json!({}), ""),
+        (json!({"version": "v1.34.3"}), ""),
+        (json!({"version": "v1.33.1"}), "Upgrade: Plane a is upgrading to v1.34.0"),
+        (json!({"conditions": [{"type": "RollingOut", "status": "True"}]}), "Rollout: "),
+    ] {
+        let found = Referent::example(
+            "Plane",
+            Contract::V1Beta2,
+            json!({"spec": {"version": "v1.34"}, "status": status}),
+        );
+        assert_starts(&said(machines::in_flight(found.found().unwrap())), expected);
+    }
+}
+
+#[test]
+fn what_only_capstan_would_finish_or_heed_blocks_a_hand_back() {
+    let reporting = |r#type: &str, reason: &str| {
+        let condition = json!({"type": r#type, "status": "True", "reason": reason, "message": "", "lastTransitionTime": NOW});
+        json!({"status": {"conditions": [condition]}})
+    };
+    let after = "2026-01-01T00:00:01Z";
+    let leaving = json!({"metadata": {"deletionTimestamp": NOW, "labels": {label::TOPOLOGY_OWNED: ""}}});
+    for (patch, expected) in [
+        (json!({"set": annotated(annotation::NAME_SEED, "2")}), ""),
+        (json!({"cluster": annotated(annotation::OUTAGE, "{}")}), "Leftover: Repairs are held back"),
+        (json!({"cluster": annotated(annotation::RELEASE_HOLD, "true")}), "Leftover: Cluster API would pass"),
+        (
+            json!({"cluster": reporting("FieldConflict", "FieldReverted")}),
+            "Leftover: Cluster API would not back off",
+        ),
+        (json!({"machine": annotated(annotation::ETCD_HOOK, "")}), "Leftover: Nothing would take the hook"),
+        (json!({"set": reporting("ReconcileBlocked", "Restoring")}), "Leftover: MachineSet set waits"),
+        (json!({"set": leaving}), "Leftover: MachineSet set is being deleted"),
+        (
+            json!({"deployment": {"spec": {"rollout": {"after": after}}}, "set": annotated(annotation::ROLLOUT_AFTER, after)}),
+            "Leftover: Cluster API would replace MachineSet set",
+        ),
+    ] {
+        assert_starts(&said(hand_back::leftovers(&edited(&patch))), expected);
+    }
+}
+
+/// A pass of the Cluster controller, whose own plan adds the finalizer, writes something and reports.
+fn pass(live: &Cluster, findings: &[Reason]) -> Plan<Cluster> {
+    let mut plan = Plan::new(live);
+    plan.object.metadata.add_finalizer(finalizer::CLUSTER);
+    plan.write(Write::confirm_absent(&Machine::KIND, live.metadata.key()));
+    report_as_upstream(&mut plan.object);
+    let findings = Vec::from_iter(findings.iter().map(|reason| Finding::new(*reason, "Trouble")));
+    report(live, &findings, NOW, &mut plan);
+    plan
+}
+
+fn report_as_upstream(cluster: &mut Cluster) {
+    cluster.status.phase = Some(ClusterPhase::Provisioned);
+    cluster.status.conditions.set(DELETING, Verdict::no("NotDeleting"), Stamp::new(&cluster.metadata, NOW));
+}
+
+#[test]
+fn a_new_cluster_is_not_held_wherever_its_manager_is_killed() {
+    let new: Cluster = decode(json!({"metadata": {"name": "demo"}, "spec": {}}));
+    let first = pass(&new, &[]);
+    assert_eq!((&first.object.metadata, first.writes.len()), (&new.metadata, 0));
+    let second = pass(&first.object, &[]);
+    assert!(second.object.metadata.has_finalizer(finalizer::CLUSTER) && second.writes.len() == 1);
+    assert_eq!(second.object.status, first.object.status);
+    assert_eq!(second.object.status.conditions.get(TAKE_OVER_HELD), None);
+    assert!(![new, first.object, second.object].iter().any(Cluster::is_held));
+}
+
+#[test]
+fn an_inherited_cluster_is_held_until_nothing_is_found_or_it_is_released_and_again_after_a_hand_back() {
+    let verdict = |cluster: &Cluster| cluster.status.conditions.verdict(TAKE_OVER_HELD);
+    let inherited = Cluster::clone(&estate().cluster);
+    let connecting = pass(&inherited, &[Reason::Connecting]).object;
+    assert!(inherited.is_held() && connecting.is_held() && verdict(&connecting).status == Truth::Unknown);
+    let held = pass(&connecting, &[Reason::Upgrade, Reason::Remediation]).object;
+    assert!(held.is_held() && verdict(&held).is_true() && verdict(&held).reason == "Upgrade");
+    assert_eq!(pass(&held, &[Reason::Upgrade, Reason::Connecting]).object, held);
+    assert!(pass(&held, &[Reason::NotChecked]).wake_at.is_some());
+    assert!(patched(&held, &annotated(annotation::RELEASE_HOLD, "false")).is_held());
+    assert!(!patched(&held, &json!({"metadata": {"deletionTimestamp": NOW}})).is_held());
+
+    let released = patched(&held, &annotated(annotation::RELEASE_HOLD, "true"));
+    for (cluster, reason) in [(held, "NothingFound"), (released, "Released")] {
+        let mut passed = pass(&pass(&cluster, &[]).object, &[]).object;
+        assert_eq!((passed.is_held(), verdict(&passed)), (false, Verdict::no(reason)));
+        assert_eq!(passed.metadata.annotation(annotation::RELEASE_HOLD), None);
+        report_as_upstream(&mut passed);
+        assert!(passed.is_held());
+    }
+}

@@ -1,0 +1,121 @@
+//! What a Cluster uses, and Capstan lacks.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::{Estate, Finding, Reason};
+use crate::api::bootstrap::{ContentFormat, KubeadmConfig, KubeadmConfigSpec, KubeadmConfigTemplate};
+use crate::api::conditions::name_some;
+use crate::api::{ClusterClass, Machine, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Resource};
+use crate::contract::{Referent, Whole};
+use crate::controllers::kubeadm_config::render;
+use crate::runtime::{Hold, View};
+use crate::topology::template::{Dialect, Template};
+
+const PENDING_HOOKS: &str = "runtime.cluster.x-k8s.io/pending-hooks";
+const IN_PLACE_PREFIX: &str = "in-place-updates.internal.cluster.x-k8s.io/";
+
+/// A patch that is switched off counts too, since any variable may switch it on.
+pub(super) fn in_class(class: &ClusterClass) -> Vec<Finding> {
+    let (title, spec) = (format!("ClusterClass {}", class.metadata.key()), &class.spec);
+    let mut found = Vec::from_iter(spec.extension_field().map(|field| {
+        Finding::new(Reason::RuntimeExtension, format!("{title} needs a Runtime Extension for {field}"))
+    }));
+    for patch in &spec.patches {
+        let steps = patch.definitions.iter().flat_map(|definition| &definition.json_patches);
+        let texts = steps.filter_map(|step| step.value_from.as_ref()?.template.as_ref());
+        let place = format!("{title}, patch {:?}", patch.name);
+        found.extend(texts.chain(&patch.enabled_if).filter_map(|text| refusal(&place, text, Dialect::Patch)));
+    }
+    let deployments = spec.workers.machine_deployments.iter().map(|it| &it.worker);
+    let workers = deployments.chain(spec.workers.machine_pools.iter().map(|it| &it.worker));
+    let namings = workers
+        .map(|it| &it.part.naming)
+        .chain([&spec.infrastructure.naming, &spec.control_plane.part.naming]);
+    let place = format!("{title}, a naming template");
+    found.extend(namings.filter_map(|naming| refusal(&place, naming.template.as_ref()?, Dialect::Name)));
+    found
+}
+
+fn refusal(place: &str, text: &str, dialect: Dialect) -> Option<Finding> {
+    let problem = Template::parse(text, dialect).err()?;
+    Some(Finding::new(Reason::UnsupportedTemplate, format!("{place}: {problem}")))
+}
+
+pub(super) fn in_objects(estate: &Estate) -> Vec<Finding> {
+    let owes_hooks = |it: &ObjectMeta| it.annotation(PENDING_HOOKS).is_some_and(|hooks| !hooks.is_empty());
+    let is_updating =
+        |it: &ObjectMeta| it.annotations.iter().flatten().any(|(key, _)| key.starts_with(IN_PLACE_PREFIX));
+    let mut found = Vec::new();
+    if owes_hooks(&estate.cluster.metadata) {
+        let message =
+            format!("The Cluster owes calls to a Runtime Extension: see annotation {PENDING_HOOKS}");
+        found.push(Finding::new(Reason::RuntimeExtension, message));
+    }
+    for (kind, objects) in [
+        (Machine::KIND, Vec::from_iter(estate.staying().map(|it| &it.metadata))),
+        (MachineSet::KIND, Vec::from_iter(estate.sets.iter().map(|it| &it.metadata))),
+    ] {
+        let names: Vec<&str> =
+            objects.into_iter().filter(|it| is_updating(it) || owes_hooks(it)).map(MetaExt::name).collect();
+        if !names.is_empty() {
+            let message = format!("An in-place update is under way in {}", name_some(&kind.name, &names));
+            found.push(Finding::new(Reason::InPlaceUpdate, message));
+        }
+    }
+    let deployments =
+        estate.deployments.iter().map(|it| (MachineDeployment::KIND, &it.metadata, &it.spec.set));
+    for (kind, metadata, spec) in
+        deployments.chain(estate.sets.iter().map(|it| (MachineSet::KIND, &it.metadata, &it.spec)))
+    {
+        let place = format!("{} {}, spec.machineNaming", kind.name, metadata.name());
+        found.extend(spec.machine_naming.template.iter().filter_map(|it| refusal(&place, it, Dialect::Name)));
+    }
+    found
+}
+
+/// A Machine's own config has been used already, but its control plane makes the next one alike.
+pub(super) async fn in_bootstrap(view: &View, estate: &Estate) -> Result<Vec<Finding>, Hold> {
+    let specs = (estate.deployments.iter().map(|it| &it.spec.set.template.spec))
+        .chain(estate.sets.iter().map(|it| &it.spec.template.spec))
+        .chain(estate.pools.iter().map(|it| &it.spec.template.spec))
+        .chain(estate.staying().map(|it| &it.spec));
+    let references: Vec<_> = specs.filter_map(|spec| spec.bootstrap.config_ref.as_ref()).collect();
+    let namespace = estate.cluster.metadata.key().namespace;
+    // Each problem is given once, with the first object that has it.
+    let mut problems: BTreeMap<String, String> = BTreeMap::new();
+    for reference in references.into_iter().filter(|it| it.api_group == KubeadmConfig::KIND.group) {
+        let pointer = match &reference.kind {
+            kind if *kind == KubeadmConfig::KIND.name => "/spec",
+            kind if *kind == KubeadmConfigTemplate::KIND.name => "/spec/template/spec",
+            _ => continue,
+        };
+        let found = match view.referent::<Whole>(&namespace, reference).await? {
+            Referent::Found(found) => found,
+            Referent::Absent(..) => continue,
+            Referent::Unusable(cause) => return Ok(vec![Finding::new(Reason::NotChecked, cause.message)]),
+        };
+        let problem =
+            found.fields.0.pointer(pointer).and_then(|spec| match KubeadmConfigSpec::deserialize(spec) {
+                Ok(spec) => why_unrenderable(&spec),
+                // serde's message could quote a secret.
+                Err(_) => Some("it does not decode".to_owned()),
+            });
+        problem.into_iter().for_each(|problem| _ = problems.entry(problem).or_insert_with(|| found.title()));
+    }
+    let finding =
+        |(problem, title)| Finding::new(Reason::UnsupportedBootstrap, format!("{title}: {problem}"));
+    Ok(problems.into_iter().map(finding).collect())
+}
+
+pub(super) fn why_unrenderable(spec: &KubeadmConfigSpec) -> Option<String> {
+    let templates = spec.files.iter().filter(|file| file.content_format == Some(ContentFormat::Template));
+    let mut refused = templates.filter(|file| {
+        let text = file.content.as_ref().filter(|_| file.encoding.is_none());
+        text.is_some_and(|text| Template::parse(text, Dialect::File).is_err())
+    });
+    // The parser's message could quote the file.
+    let of_file = refused.next().map(|file| format!("the template in file {} is refused", file.path));
+    render::check_format(spec).err().map(|error| error.to_string()).or(of_file)
+}
