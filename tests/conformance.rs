@@ -1,5 +1,9 @@
 //! Capstan against other people's schemas. `make conformance` runs these, with `CORPUS` naming the corpus.
 
+mod definitions;
+mod provider;
+mod templates;
+
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
@@ -15,6 +19,18 @@ pub fn corpus(path: &str) -> PathBuf {
     let path = PathBuf::from(root).join(path);
     assert!(path.exists(), "the corpus has no {}", path.display());
     path
+}
+
+/// Their paths within the corpus, in order.
+fn files_below(path: &str) -> Vec<String> {
+    let Ok(entries) = corpus(path).read_dir() else { return vec![path.to_owned()] };
+    let names: BTreeSet<_> = entries.map(|entry| entry.unwrap().file_name()).collect();
+    names.iter().flat_map(|name| files_below(&format!("{path}/{}", name.display()))).collect()
+}
+
+#[track_caller]
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap()
 }
 
 fn corpus_crd(path: &str) -> Value {

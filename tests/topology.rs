@@ -1,6 +1,5 @@
 //! Clusters that are built from a ClusterClass, with the scripted provider.
 
-mod conformance;
 mod rotation;
 
 use capstan::api::names::{annotation, label};

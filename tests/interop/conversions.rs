@@ -24,7 +24,16 @@ fn convert(manager: &Pod, objects: &[Value], api_version: &str) -> Vec<Value> {
     objects.chunks(10).flat_map(convert).collect()
 }
 
-/// Go writes nulls, which the API server drops, and empty objects for parts that are unset.
+/// Go writes nulls, which the API server drops, and empty values for parts that are unset. To kubeadm, no taints and
+/// an empty list of them differ.
+fn is_unset(name: &str, value: &Value) -> bool {
+    let is_number_of_status = ["observedGeneration", "prefix"].contains(&name) || name.ends_with("eplicas");
+    value.is_null()
+        || *value == json!({})
+        || (*value == json!([]) && name != "taints")
+        || (*value == 0 && is_number_of_status)
+}
+
 fn comparable(value: &Value) -> Value {
     match value {
         Value::Object(fields) => {
@@ -32,7 +41,7 @@ fn comparable(value: &Value) -> Value {
                 Some(_) if name == CONVERSION_DATA => (name.clone(), true.into()),
                 _ => (name.clone(), comparable(value)),
             });
-            fields.filter(|(_, value)| !value.is_null() && *value != json!({})).collect()
+            fields.filter(|(name, value)| !is_unset(name, value)).collect()
         }
         Value::Array(items) => items.iter().map(comparable).collect(),
         other => other.clone(),

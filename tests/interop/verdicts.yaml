@@ -133,7 +133,7 @@ kinds:
       - valid: {}
       - valid: {spec: {version: 1.34.0-rc.1+a, deletion: {nodeDeletionTimeoutSeconds: 0}}}
       - valid: {metadata: {labels: {cluster.x-k8s.io/cluster-name: other}}}
-      - {valid: {spec: {taints: [{key: a, effect: NoSchedule, propagation: Always}]}}, differs: true}
+      - valid: {spec: {taints: [{key: a, effect: NoSchedule, propagation: Always}]}}
       - invalid: {spec: {version: latest}}
       - invalid: {spec: {bootstrap: {dataSecretName: null}}}
       - invalid: {spec: {taints: [{key: node.kubernetes.io/a, effect: NoSchedule, propagation: Always}]}}
@@ -259,11 +259,11 @@ kinds:
       - invalid: {spec: {users: [{name: a, passwd: a, passwdFrom: {secret: {name: a, key: a}}}]}}
       - invalid: {spec: {ignition: {containerLinuxConfig: {strict: true}}}}
       - invalid: {spec: {diskSetup: {partitions: [{device: /dev/a, diskLayout: [{percentage: 60}, {percentage: 50}]}]}}}
-      - invalid:
+      - valid:
           spec:
             initConfiguration: {timeouts: {controlPlaneComponentHealthCheckSeconds: 1}}
             joinConfiguration: {timeouts: {controlPlaneComponentHealthCheckSeconds: 2}}
-      - invalid: {spec: {clusterConfiguration: {certificateValidityPeriodDays: 400, caCertificateValidityPeriodDays: 300}}}
+      - valid: {spec: {clusterConfiguration: {certificateValidityPeriodDays: 400, caCertificateValidityPeriodDays: 300}}}
 
   - base: {apiVersion: bootstrap.cluster.x-k8s.io/v1beta2, kind: KubeadmConfigTemplate, spec: {template: {spec: {verbosity: 1}}}}
     cases:

@@ -1,0 +1,248 @@
+//! Real providers' templates, each taken through the webhooks and on to an available Cluster.
+
+use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::definitions::Definitions;
+use super::provider::{FAILURE_DOMAIN, Provider, collection, create};
+use super::{corpus, files_below, text};
+use crate::admission::{enforce, prepare};
+use crate::support::{Test, condition, eventually, management};
+
+/// Add-ons are admitted but not applied, since the tests' own cluster stands in for each workload cluster.
+const CONTROLLERS: &str = "clusterclass,topology,cluster,machinedeployment,machineset,machine,machinepool,machinehealthcheck,kubeadmconfig";
+const AT_ONCE: usize = 5;
+
+struct Template {
+    file: String,
+    objects: Vec<Value>,
+}
+
+impl Template {
+    fn read(file: String) -> Self {
+        let objects = serde_saphyr::from_multiple(&fs::read_to_string(corpus(&file)).unwrap()).unwrap();
+        Self { file, objects }
+    }
+
+    fn class_with_extension(&self) -> Option<&Value> {
+        self.objects.iter().filter(|object| object["kind"] == "ClusterClass").find(|class| {
+            let mut patches = class["spec"]["patches"].as_array().into_iter().flatten();
+            !class["spec"]["upgrade"].is_null() || patches.any(|patch| !patch["external"].is_null())
+        })
+    }
+}
+
+/// The object, moved to the test's namespace along with what it refers to.
+fn moved(object: &Value, test: &Test) -> Value {
+    match object {
+        Value::Array(items) => items.iter().map(|item| moved(item, test)).collect(),
+        Value::Object(fields) => Value::from_iter(fields.iter().map(|(name, value)| {
+            let is_namespace = ["namespace", "classNamespace"].contains(&name.as_str()) && value == "default";
+            (name, if is_namespace { json!(test.namespace) } else { moved(value, test) })
+        })),
+        _ => object.clone(),
+    }
+}
+
+/// Creates the objects in the file's order. Returns the Cluster as it was written.
+fn submit<'a>(test: &Test, template: &'a Template) -> &'a Value {
+    for object in &template.objects {
+        let mut object = moved(object, test);
+        // KubeadmControlPlane's own webhook would add this.
+        if object["kind"] == "KubeadmControlPlane"
+            && let Some(Value::Object(strategy)) = object.pointer_mut("/spec/rollout/strategy")
+        {
+            strategy.entry("type").or_insert("RollingUpdate".into());
+        }
+        let is_shared = !test.path(&format!("{}/", text(&object["kind"]))).contains("/namespaces/");
+        match create(test, &object) {
+            Err((409, _)) if is_shared => {}
+            reply => _ = reply.unwrap(),
+        }
+    }
+    let clusters = Vec::from_iter(template.objects.iter().filter(|object| object["kind"] == "Cluster"));
+    let [cluster] = clusters[..] else { panic!("the file must have one Cluster") };
+    cluster
+}
+
+fn is_complete(cluster: &Value) -> bool {
+    let available = condition(cluster, "Available");
+    let is_full = |part: &Value| {
+        let count = |name: &str| part[name].as_u64().unwrap_or(0);
+        ["replicas", "readyReplicas", "availableReplicas", "upToDateReplicas"]
+            .into_iter()
+            .all(|name| count(name) == count("desiredReplicas"))
+    };
+    available["status"] == "True"
+        && available["observedGeneration"] == cluster["metadata"]["generation"]
+        && condition(cluster, "ControlPlaneMachinesReady")["status"] == "True"
+        && is_full(&cluster["status"]["controlPlane"])
+        && is_full(&cluster["status"]["workers"])
+}
+
+/// What the objects of the test's namespace complain of.
+fn complaints(test: &Test) -> String {
+    let kinds = ["ClusterClass", "Cluster", "MachineDeployment", "MachinePool", "Machine", "KubeadmConfig"];
+    let mut found = String::new();
+    for object in kinds.into_iter().flat_map(|kind| test.list(kind)) {
+        let conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+        for it in conditions.filter(|it| it["status"] != "True" && it["message"] != "") {
+            found += &format!(
+                "\n{} {} {}: {}",
+                object["kind"], object["metadata"]["name"], it["type"], it["message"]
+            );
+        }
+    }
+    found
+}
+
+/// Patience runs out only while the provider has nothing to do.
+fn provision(provider: &mut Provider, cluster: &str) {
+    let mut is_done = false;
+    while !is_done {
+        let mut idle_rounds = 0;
+        is_done = eventually(|| {
+            let (live, steps) = (provider.test.get(cluster), provider.done.len());
+            provider.advance(&live);
+            if provider.done.len() > steps {
+                return Ok(false);
+            } else if is_complete(&live) {
+                return Ok(true);
+            }
+            // A round takes several requests, which would crowd out the managers'.
+            thread::sleep(Duration::from_millis(300));
+            idle_rounds += 1;
+            let details = if idle_rounds > 30 { complaints(provider.test) } else { String::new() };
+            Err(format!("{cluster} to be available, with {}{details}", live["status"]["workers"]))
+        });
+    }
+}
+
+fn bring_up(template: &Template, definitions: &Definitions) {
+    let mut test = prepare(CONTROLLERS);
+    enforce(&mut test);
+    let written = submit(&test, template);
+    let name = text(&written["metadata"]["name"]);
+    let mut provider = Provider { test: &test, definitions, done: Default::default() };
+    provision(&mut provider, &format!("Cluster/{name}"));
+    test.settle();
+
+    let cluster = test.get(&format!("Cluster/{name}"));
+    assert!(is_complete(&cluster), "{}", complaints(&test));
+    assert_eq!(cluster["status"]["phase"], "Provisioned");
+    assert_eq!(cluster["status"]["failureDomains"][0]["name"], FAILURE_DOMAIN);
+    if let Some(topology) = cluster["spec"].get("topology") {
+        assert_eq!(condition(&cluster, "TopologyReconciled")["status"], "True");
+        for (kind, groups) in [("MachineDeployment", "machineDeployments"), ("MachinePool", "machinePools")] {
+            assert_eq!(
+                test.list(kind).len(),
+                topology["workers"][groups].as_array().map_or(0, Vec::len),
+                "{kind}"
+            );
+        }
+        let control_plane = provider.get(&cluster["spec"]["controlPlaneRef"]).unwrap();
+        assert_eq!(control_plane["spec"]["version"], topology["version"]);
+    }
+    if written["apiVersion"] != cluster["apiVersion"] {
+        let path = format!("{}/{name}", collection(&test, text(&written["apiVersion"]), "Cluster"));
+        let old = management().get(&path).unwrap();
+        assert_eq!(condition(&old, "Ready")["status"], "True");
+        assert_eq!(
+            [&old["status"]["infrastructureReady"], &old["status"]["controlPlaneReady"]],
+            [true, true]
+        );
+    }
+    assert_bootstrap_data(&test);
+    assert_eq!(test.list("MachineSet").len(), test.list("MachineDeployment").len(), "there was a rollout");
+    assert!(
+        !test.writes().iter().any(|write| write.starts_with("delete machines")),
+        "a Machine was replaced"
+    );
+
+    let prefix = test.node_name("");
+    let nodes = Vec::from_iter(test.names("Node").into_iter().filter(|node| node.starts_with(&prefix)));
+    test.finish();
+    // Every later manager would watch them.
+    for node in nodes {
+        management()
+            .request("DELETE", &format!("/api/v1/nodes/{node}"), "application/json", &json!({}))
+            .unwrap();
+    }
+}
+
+fn assert_bootstrap_data(test: &Test) {
+    for config in test.list("KubeadmConfig") {
+        let secret = test.get(&format!("Secret/{}", text(&config["status"]["dataSecretName"])));
+        let entry = |key: &str| {
+            String::from_utf8(BASE64_STANDARD.decode(text(&secret["data"][key])).unwrap()).unwrap()
+        };
+        assert_eq!(entry("format"), config["spec"]["format"].as_str().unwrap_or("cloud-config"));
+        assert!(entry("value").contains("kubeadm"));
+    }
+}
+
+/// Returns the files that failed.
+fn bring_up_all(templates: &[Template], definitions: &Definitions) -> Vec<String> {
+    definitions.install();
+    let (queue, failed) = (Mutex::new(templates.iter()), Mutex::new(Vec::new()));
+    let next = || queue.lock().next();
+    let work = || {
+        while let Some(template) = next() {
+            if catch_unwind(AssertUnwindSafe(|| bring_up(template, definitions))).is_err() {
+                eprintln!("That was {}", template.file);
+                failed.lock().push(template.file.clone());
+            }
+        }
+    };
+    thread::scope(|scope| (0..AT_ONCE).for_each(|_| _ = scope.spawn(work)));
+    failed.into_inner()
+}
+
+fn templates() -> impl Iterator<Item = Template> {
+    ["templates", "needs-defaulting"].into_iter().flat_map(files_below).map(Template::read)
+}
+
+#[test]
+#[ignore = "needs the corpus"]
+fn every_template_that_needs_no_extension_becomes_available_and_is_then_left_alone() {
+    management().serve_old_versions();
+    let all = Definitions::of_corpus();
+    // Templates run together if they agree on the version of each provider's kind.
+    let mut batches: Vec<(Definitions, Vec<Template>)> = Vec::new();
+    for template in templates().filter(|template| template.class_with_extension().is_none()) {
+        let needed = all.needed_by(&template.objects);
+        match batches.iter_mut().position(|(definitions, _)| definitions.merge(&needed)) {
+            Some(position) => batches[position].1.push(template),
+            None => batches.push((needed, vec![template])),
+        }
+    }
+    let count: usize = batches.iter().map(|(_, batch)| batch.len()).sum();
+    println!("{count} templates");
+    assert_ne!(count, 0, "the corpus has no template");
+    let failed = batches.iter().flat_map(|(definitions, batch)| bring_up_all(batch, definitions));
+    assert_eq!(Vec::from_iter(failed), [""; 0]);
+}
+
+#[test]
+#[ignore = "needs the corpus"]
+fn a_class_that_needs_an_extension_is_refused_for_that_alone() {
+    let mut test = prepare("clusterclass");
+    enforce(&mut test);
+    let mut refused = 0;
+    for template in templates() {
+        let Some(class) = template.class_with_extension() else { continue };
+        let (code, message) = create(&test, &moved(class, &test)).expect_err(&template.file);
+        let says_so = message.split("; ").all(|part| part.contains("does not support Runtime Extensions"));
+        assert!(code == 422 && says_so, "{}: {message}", template.file);
+        refused += 1;
+    }
+    println!("{refused} classes");
+    assert_ne!(refused, 0, "the corpus has no such class");
+    test.finish();
+}
