@@ -93,7 +93,7 @@ fn upstream_kinds_have_upstream_schemas_in_every_version() {
         found.extend(differences(name, &served(&ours), &served(&theirs)));
         compared += 1;
     }
-    assert_eq!(compared, 15);
+    assert_eq!(compared, 17);
     assert!(found.is_empty(), "{} differences:\n{}", found.len(), found.join("\n"));
 }
 

@@ -12,6 +12,8 @@ crds:
   install: true
 controlPlane:
   enabled: true
+kubeadmControlPlane:
+  enabled: true
 kubeadmBootstrap:
   enabled: true
 
@@ -20,6 +22,7 @@ watchFilter: ""
 leaderElection:
   coreLease: capi-system/controller-leader-election-capi
   kubeadmBootstrapLease: capi-kubeadm-bootstrap-system/kubeadm-bootstrap-manager-leader-election-capi
+  kubeadmControlPlaneLease: capi-kubeadm-control-plane-system/kubeadm-control-plane-manager-leader-election-capi
 extraArgs: []
 extraEnv: []
 

@@ -47,7 +47,7 @@ object! {
     pub struct ControlPlaneMachineSpec {
         /// The template that each Machine's infrastructure object is made from.
         required infrastructure_ref: ObjectRef,
-        /// Further conditions of each Machine that count towards Ready. The control plane adds up to five.
+        /// Further conditions of each Machine that count towards Ready. The control plane adds its own.
         readiness_gates: Vec<Gate> [items(1, 27), keyed(&["conditionType"])],
         deletion: MachineDeletion,
         /// Taints for the Nodes.

@@ -13,6 +13,7 @@ pub mod generated_name;
 pub mod health_check;
 pub mod inventory;
 mod ipam;
+mod kubeadm_control_plane;
 pub mod local;
 mod machine;
 mod machine_deployment;
@@ -39,6 +40,7 @@ pub use ipam::*;
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
 pub use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 pub use k8s_openapi::jiff::{SignedDuration, Timestamp};
+pub use kubeadm_control_plane::*;
 pub use machine::*;
 pub use machine_deployment::*;
 pub use machine_pool::*;
@@ -66,5 +68,13 @@ pub fn current_crds() -> Vec<serde_json::Value> {
         drain_rule::crd(),
         extension::crd(),
     ];
-    [core, resource_set::crds(), ipam::crds(), control_plane::crds(), bootstrap::crds()].concat()
+    [
+        core,
+        resource_set::crds(),
+        ipam::crds(),
+        control_plane::crds(),
+        kubeadm_control_plane::crds(),
+        bootstrap::crds(),
+    ]
+    .concat()
 }

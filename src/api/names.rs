@@ -19,6 +19,7 @@ pub mod provider {
     pub const CORE: &str = "cluster-api";
     pub const BOOTSTRAP: &str = "bootstrap-kubeadm";
     pub const CONTROL_PLANE: &str = "control-plane-capstan";
+    pub const KUBEADM_CONTROL_PLANE: &str = "control-plane-kubeadm";
 }
 
 pub mod label {
@@ -123,6 +124,7 @@ pub mod annotation {
 
     // On a control plane's Machines, and not on their parts.
     pub const ETCD_HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/capstan-etcd";
+    pub const KUBEADM_HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/kcp-cleanup";
     pub const REMEDIATION_FOR: &str = "controlplane.cluster.x-k8s.io/remediation-for";
 
     // On MachineSets.
@@ -159,6 +161,7 @@ pub mod finalizer {
     pub const MACHINE_POOL: &str = "machinepool.cluster.x-k8s.io";
     pub const RESOURCE_SET: &str = "addons.cluster.x-k8s.io";
     pub const CONTROL_PLANE: &str = "capstan.cluster.x-k8s.io/control-plane";
+    pub const KUBEADM_CONTROL_PLANE: &str = "kubeadm.controlplane.cluster.x-k8s.io";
 }
 
 pub mod field_manager {

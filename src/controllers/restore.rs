@@ -6,7 +6,10 @@
 
 use crate::api::conditions::{Conditions, Stamp, Verdict};
 use crate::api::names::{annotation, condition, finalizer};
-use crate::api::{ControlPlane, MachineDeployment, MachinePool, MachineSet, MetaExt, Resource, Timestamp};
+use crate::api::{
+    ControlPlane, KubeadmControlPlane, MachineDeployment, MachinePool, MachineSet, MetaExt, Resource,
+    Timestamp,
+};
 use crate::runtime::{Hold, Plan, WaitingFor};
 
 /// The reason of the ReconcileBlocked condition.
@@ -36,14 +39,20 @@ macro_rules! parent {
 }
 
 parent!(ControlPlane, CONTROL_PLANE);
+parent!(KubeadmControlPlane, KUBEADM_CONTROL_PLANE);
 parent!(MachineDeployment, MACHINE_DEPLOYMENT);
 parent!(MachinePool, MACHINE_POOL);
 parent!(MachineSet, MACHINE_SET);
 
 /// Whether it is yet to find its children again, and its user has not told it to go on without them.
 pub fn is_restored<K: Parent>(parent: &K) -> bool {
+    is_restored_with(parent, K::FINALIZER)
+}
+
+/// The same, for an object that stands in for one of another kind.
+pub fn is_restored_with<K: Parent>(parent: &K, finalizer: &str) -> bool {
     let metadata = parent.meta();
-    metadata.has_finalizer(K::FINALIZER)
+    metadata.has_finalizer(finalizer)
         && parent.observed_generation().is_none()
         && !metadata.is_deleting()
         && metadata.annotation(annotation::RELEASE_HOLD) != Some("true")

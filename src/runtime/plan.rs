@@ -123,6 +123,12 @@ impl<K: Clone> Plan<K> {
         }
     }
 
+    /// The same plan, for another form of the object.
+    pub fn map<T>(self, convert: impl FnOnce(K) -> T) -> Plan<T> {
+        let Self { object, writes, status_presumes_writes, events, outcome, wake_at, rest } = self;
+        Plan { object: convert(object), writes, status_presumes_writes, events, outcome, wake_at, rest }
+    }
+
     /// Adds writes. The constructors that compare give `None` when there is nothing to change.
     pub fn write(&mut self, write: impl Into<Option<Write>>) {
         self.writes.extend(write.into());

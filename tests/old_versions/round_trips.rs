@@ -25,7 +25,7 @@ fn for_every_old_version(check: impl Fn(&Pair, u64)) {
             checked += 1;
         }
     }
-    assert_eq!(checked, 17);
+    assert_eq!(checked, 19);
 }
 
 impl Pair<'_> {
@@ -74,6 +74,7 @@ fn differences(left: &Value, right: &Value) -> Vec<String> {
             Value::Array(items) => {
                 items.iter().zip(0..).for_each(|(it, at)| leaves(format!("{path}[{at}]"), it, found))
             }
+            _ if path.ends_with(".retryPeriod") && *value == "0s" => {}
             _ if *value == false || *value == 0 || *value == "" || path.ends_with(CONVERSION_DATA) => {}
             _ => _ = found.insert(path, value.clone()),
         }
@@ -114,7 +115,7 @@ fn an_old_clients_edits_win_over_the_stash() {
 }
 
 /// As docs/old-versions.md lists them.
-fn is_documented_loss(path: &str) -> bool {
+fn is_documented_loss(kind: &Value, path: &str) -> bool {
     let (parent, name) = path.rsplit_once('.').unwrap();
     let is_in = |parents: &[&str]| parents.iter().any(|end| parent.ends_with(end));
     match name {
@@ -126,6 +127,8 @@ fn is_documented_loss(path: &str) -> bool {
         | "revisionHistoryLimit"
         | "definitionFrom"
         | "useExperimentalRetryJoin" => true,
+        "ready" => kind == "KubeadmControlPlane",
+        "type" => kind == "KubeadmControlPlaneTemplate" && is_in(&[".rolloutStrategy"]),
         "rolloutAfter" => is_in(&[".topology"]),
         "clusterName" | "kubernetesVersion" => is_in(&[".clusterConfiguration"]),
         _ => is_in(&[".clusterConfiguration.networking"]),
@@ -138,7 +141,7 @@ fn an_old_manifest_loses_only_what_is_documented() {
         let original = pair.object(pair.old, seed);
         let mut lost =
             differences(&pair.convert(&pair.convert(&original, pair.current), pair.old), &original);
-        lost.retain(|path| !is_documented_loss(path));
+        lost.retain(|path| !is_documented_loss(&original["kind"], path));
         assert_eq!(lost, [""; 0], "{}", pair.name(seed));
     });
 }

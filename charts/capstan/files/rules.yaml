@@ -77,7 +77,7 @@ inventory:
     verbs: [list, watch]
   - apiGroups: [clusterctl.cluster.x-k8s.io]
     resources: [providers]
-    resourceNames: [cluster-api, bootstrap-kubeadm]
+    resourceNames: [cluster-api, bootstrap-kubeadm, control-plane-kubeadm]
     verbs: [get, create, patch, delete]
 
 # Cluster-wide, to check who asks for /metrics.
@@ -110,6 +110,8 @@ injection:
       - clusterresourcesets.addons.cluster.x-k8s.io
       - kubeadmconfigs.bootstrap.cluster.x-k8s.io
       - kubeadmconfigtemplates.bootstrap.cluster.x-k8s.io
+      - kubeadmcontrolplanes.controlplane.cluster.x-k8s.io
+      - kubeadmcontrolplanetemplates.controlplane.cluster.x-k8s.io
       - ipaddressclaims.ipam.cluster.x-k8s.io
       - ipaddresses.ipam.cluster.x-k8s.io
       - extensionconfigs.runtime.cluster.x-k8s.io

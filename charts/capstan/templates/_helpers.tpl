@@ -32,28 +32,40 @@ labels:
 {{- if .Values.webhooks.enabled }}{{ ternary "cert-manager" "capstan" .Values.webhooks.certManager.enabled }}{{ end }}
 {{- end }}
 
-{{/* The API groups whose CRDs and webhooks this release has, as a JSON list. */}}
-{{- define "capstan.groups" -}}
-{{- $groups := list "cluster.x-k8s.io" "addons.cluster.x-k8s.io" "ipam.cluster.x-k8s.io" "runtime.cluster.x-k8s.io" }}
-{{- if .Values.controlPlane.enabled }}{{ $groups = append $groups "controlplane.cluster.x-k8s.io" }}{{ end }}
-{{- if .Values.kubeadmBootstrap.enabled }}{{ $groups = append $groups "bootstrap.cluster.x-k8s.io" }}{{ end }}
-{{- toJson $groups }}
+{{/* The controllers that are switched off, as a JSON list. Each is named after its kind. */}}
+{{- define "capstan.leftOut" -}}
+{{- $names := list }}
+{{- if not .Values.controlPlane.enabled }}{{ $names = append $names "controlplane" }}{{ end }}
+{{- if not .Values.kubeadmControlPlane.enabled }}{{ $names = append $names "kubeadmcontrolplane" }}{{ end }}
+{{- if not .Values.kubeadmBootstrap.enabled }}{{ $names = append $names "kubeadmconfig" }}{{ end }}
+{{- toJson $names }}
+{{- end }}
+
+{{/* The Leases that this release holds, as a JSON list. */}}
+{{- define "capstan.leases" -}}
+{{- $given := .Values.leaderElection }}
+{{- $leases := list $given.coreLease }}
+{{- if .Values.kubeadmBootstrap.enabled }}{{ $leases = append $leases $given.kubeadmBootstrapLease }}{{ end }}
+{{- if .Values.kubeadmControlPlane.enabled }}{{ $leases = append $leases $given.kubeadmControlPlaneLease }}{{ end }}
+{{- toJson $leases }}
 {{- end }}
 
 {{/* A release with neither CRDs nor webhooks runs beside another. It needs both a part of the fleet and its own Leases. */}}
 {{- define "capstan.checkSplit" -}}
 {{- if not (or .Values.crds.install .Values.webhooks.enabled) }}
-{{- $leases := .Values.leaderElection }}
-{{- $isShared := list (eq $leases.coreLease "capi-system/controller-leader-election-capi") }}
-{{- if .Values.kubeadmBootstrap.enabled }}
-{{- $isShared = append $isShared (eq $leases.kubeadmBootstrapLease "capi-kubeadm-bootstrap-system/kubeadm-bootstrap-manager-leader-election-capi") }}
-{{- end }}
+{{- $defaults := list
+  "capi-system/controller-leader-election-capi"
+  "capi-kubeadm-bootstrap-system/kubeadm-bootstrap-manager-leader-election-capi"
+  "capi-kubeadm-control-plane-system/kubeadm-control-plane-manager-leader-election-capi"
+}}
+{{- $isShared := list }}
+{{- range include "capstan.leases" . | fromJsonArray }}{{ $isShared = append $isShared (has . $defaults) }}{{ end }}
 {{- if not (or .Values.watchNamespace .Values.watchFilter) }}
 {{- if has false $isShared }}
 {{- fail "with Leases of its own, this release would manage the whole fleet beside the first one: set watchNamespace or watchFilter" }}
 {{- end }}
 {{- else if and (has true $isShared) (ne .Release.Namespace "capi-system") }}
-{{- fail "this release would wait for the first one's Lease: set leaderElection.coreLease and leaderElection.kubeadmBootstrapLease to NAMESPACE/NAME in its own namespace" }}
+{{- fail "this release would wait for the first one's Lease: set leaderElection.coreLease, kubeadmBootstrapLease and kubeadmControlPlaneLease to NAMESPACE/NAME in its own namespace" }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -1,10 +1,9 @@
 {{- /* They are templates because Helm never upgrades a chart's crds/ folder. Their annotations keep them from deletion. */}}
 {{- if .Values.crds.install }}
-{{- range $group := include "capstan.groups" . | fromJsonArray }}
-{{- /* A file is named PLURAL.GROUP.yaml. */}}
-{{- range $path, $_ := $.Files.Glob (printf "files/crds/*.%s.yaml" $group) }}
-{{- if eq (splitn "." 2 (base $path))._1 (printf "%s.yaml" $group) }}
+{{- $leftOut := include "capstan.leftOut" . | fromJsonArray }}
+{{- range $path, $_ := $.Files.Glob "files/crds/*.yaml" }}
 {{- $crd := $.Files.Get $path | fromYaml }}
+{{- if not (has (trimSuffix "template" $crd.spec.names.singular) $leftOut) }}
 {{- if and $crd.spec.conversion $.Values.webhooks.enabled }}
 {{- $_ := set $crd.spec.conversion.webhook.clientConfig.service "namespace" $.Release.Namespace }}
 {{- $_ := set $crd.spec.conversion.webhook.clientConfig.service "port" $.Values.webhooks.servicePort }}
@@ -22,6 +21,5 @@
 {{- end }}
 {{- else }}
 {{- fail "files/crds is empty: it is a symbolic link, so use the chart in a full checkout or from `helm package`" }}
-{{- end }}
 {{- end }}
 {{- end }}

@@ -1,7 +1,6 @@
 {{- $issuer := include "capstan.issuer" . }}
 {{- $controllers := list "*" }}
-{{- if not .Values.controlPlane.enabled }}{{ $controllers = append $controllers "-controlplane" }}{{ end }}
-{{- if not .Values.kubeadmBootstrap.enabled }}{{ $controllers = append $controllers "-kubeadmconfig" }}{{ end }}
+{{- range include "capstan.leftOut" . | fromJsonArray }}{{ $controllers = append $controllers (print "-" .) }}{{ end }}
 {{- include "capstan.checkSplit" . }}
 apiVersion: apps/v1
 kind: Deployment
@@ -40,6 +39,7 @@ spec:
             - --leader-elect
             - {{ printf "--core-lease=%s" .Values.leaderElection.coreLease | toJson }}
             - {{ printf "--kubeadm-bootstrap-lease=%s" .Values.leaderElection.kubeadmBootstrapLease | toJson }}
+            - {{ printf "--kubeadm-control-plane-lease=%s" .Values.leaderElection.kubeadmControlPlaneLease | toJson }}
             - {{ printf "--controllers=%s" (join "," $controllers) | toJson }}
             - --health-addr=:9440
             - --diagnostics-address=:8443

@@ -1,8 +1,7 @@
 {{- $rules := .Files.Get "files/rules.yaml" | fromYaml }}
 {{- $issuesItself := eq (include "capstan.issuer" .) "capstan" }}
 
-{{- $leases := list .Values.leaderElection.coreLease }}
-{{- if .Values.kubeadmBootstrap.enabled }}{{ $leases = append $leases .Values.leaderElection.kubeadmBootstrapLease }}{{ end }}
+{{- $leases := include "capstan.leases" . | fromJsonArray }}
 {{- range $rule := $rules.leases }}
 {{- range $leases }}
 {{- $name := ternary (dir .) (base .) (has "namespaces" $rule.resources) }}
@@ -16,7 +15,10 @@
 {{- if $issuesItself }}{{ $system = concat $system $rules.injection }}{{ end }}
 
 {{- /* `where` is the namespace in which a role is granted; without it, all. */}}
-{{- $providers := dict "clusterRoleSelectors" (list (dict "matchLabels" (dict "cluster.x-k8s.io/aggregate-to-manager" "true"))) }}
+{{- $providers := dict "clusterRoleSelectors" (list
+  (dict "matchLabels" (dict "cluster.x-k8s.io/aggregate-to-manager" "true"))
+  (dict "matchLabels" (dict "kubeadm.controlplane.cluster.x-k8s.io/aggregate-to-manager" "true"))
+) }}
 {{- $roles := list
   (dict "name" "system" "field" "rules" "content" $system)
   (dict "name" "fleet" "field" "rules" "content" $rules.fleet "where" .Values.watchNamespace)

@@ -1,5 +1,5 @@
 {{- if .Values.webhooks.enabled }}
-{{- $groups := include "capstan.groups" . | fromJsonArray }}
+{{- $leftOut := include "capstan.leftOut" . | fromJsonArray }}
 {{- $mutated := list
   "cluster.x-k8s.io/v1beta2/cluster"
   "cluster.x-k8s.io/v1beta2/machine"
@@ -10,6 +10,7 @@
   "addons.cluster.x-k8s.io/v1beta2/clusterresourceset"
   "runtime.cluster.x-k8s.io/v1beta2/extensionconfig"
   "controlplane.cluster.x-k8s.io/v1alpha1/controlplane"
+  "controlplane.cluster.x-k8s.io/v1beta2/kubeadmcontrolplane"
 }}
 {{- $validated := concat $mutated (list
   "cluster.x-k8s.io/v1beta2/clusterclass"
@@ -18,6 +19,7 @@
   "ipam.cluster.x-k8s.io/v1beta2/ipaddress"
   "ipam.cluster.x-k8s.io/v1beta2/ipaddressclaim"
   "controlplane.cluster.x-k8s.io/v1alpha1/controlplanetemplate"
+  "controlplane.cluster.x-k8s.io/v1beta2/kubeadmcontrolplanetemplate"
   "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfig"
   "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfigtemplate"
 ) }}
@@ -34,7 +36,7 @@ spec:
       targetPort: webhook-server
 {{- range $set := list
   (dict "type" "mutating" "prefix" "default" "verb" "mutate" "kinds" $mutated "scaled" list)
-  (dict "type" "validating" "prefix" "validation" "verb" "validate" "kinds" $validated "scaled" (list "machinedeployment" "machineset"))
+  (dict "type" "validating" "prefix" "validation" "verb" "validate" "kinds" $validated "scaled" (list "machinedeployment" "machineset" "kubeadmcontrolplane"))
 }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -53,7 +55,7 @@ webhooks:
   {{- $version := base (dir .) }}
   {{- $kind := base . }}
   {{- $isClass := eq $kind "clusterclass" }}
-  {{- if has $group $groups }}
+  {{- if not (has (trimSuffix "template" $kind) $leftOut) }}
   - name: {{ $set.prefix }}.{{ $kind }}.{{ $group }}
     admissionReviewVersions: [v1]
     failurePolicy: Fail

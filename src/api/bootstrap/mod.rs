@@ -126,6 +126,19 @@ choice! {
 resource!(KubeadmConfig, group::BOOTSTRAP, "v1beta2", "kubeadmconfigs");
 resource!(KubeadmConfigTemplate, group::BOOTSTRAP, "v1beta2", "kubeadmconfigtemplates");
 
+impl KubeadmConfigSpec {
+    /// Earlier releases of Cluster API stored these defaults, which mean the same as no value.
+    pub fn without_old_defaults(mut self) -> Self {
+        self.format.take_if(|format| *format == Format::CloudConfig);
+        for run in [&mut self.init_configuration.run, &mut self.join_configuration.run] {
+            run.node_registration
+                .image_pull_policy
+                .take_if(|policy| *policy == ImagePullPolicy::IfNotPresent);
+        }
+        self
+    }
+}
+
 /// A string that `Debug` does not show.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]

@@ -108,6 +108,19 @@ impl Schema {
         self.optional(name, field)
     }
 
+    /// Constrains a field of a struct that is also used without that constraint.
+    pub fn within(mut self, name: &str, constrain: impl FnOnce(Schema) -> Schema) -> Self {
+        let field = self.properties.remove(name).map(constrain);
+        self.properties.extend(field.map(|field| (name.to_owned(), field)));
+        self
+    }
+
+    /// Leaves out an optional field of such a struct.
+    pub fn lacking(mut self, name: &str) -> Self {
+        self.properties.remove(name);
+        self
+    }
+
     fn flatten(mut self, other: Schema) -> Self {
         self.properties.extend(other.properties);
         self.required.extend(other.required);

@@ -11,8 +11,8 @@ use crate::api::cluster_class::ClusterClassSpec;
 use crate::api::names::group;
 use crate::api::topology::Topology;
 use crate::api::{
-    Cluster, ClusterClass, ControlPlane, Key, Kind, MachineDeployment, MachineHealthCheck, MachinePool,
-    MachineSet, Resource,
+    Cluster, ClusterClass, ControlPlane, Key, Kind, KubeadmControlPlane, MachineDeployment,
+    MachineHealthCheck, MachinePool, MachineSet, Resource,
 };
 use crate::controllers::provided;
 use crate::runtime::{Cache, View, dry_run};
@@ -81,7 +81,7 @@ impl Editor<'_> {
     /// A kind that is first read by its Rust type is then held once, for all readers.
     async fn open_typed_kinds(&self) -> Result<()> {
         let view = self.view;
-        let (all, _optional) = tokio::join!(
+        let (all, ..) = tokio::join!(
             async {
                 tokio::try_join!(
                     view.sync::<Cluster>(),
@@ -92,7 +92,9 @@ impl Editor<'_> {
                     view.sync::<MachineHealthCheck>(),
                 )
             },
+            // The chart can leave these out.
             view.sync::<ControlPlane>(),
+            view.sync::<KubeadmControlPlane>(),
         );
         Ok(all.map(drop)?)
     }

@@ -7,8 +7,7 @@ use anyhow::Result;
 use super::report::{Action, Change, Fate, Forecast, Rollout};
 use crate::api::names::label;
 use crate::api::{
-    Cluster, ControlPlane, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, ObjectMeta,
-    ObjectRef, Resource,
+    Cluster, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, ObjectMeta, ObjectRef, Resource,
 };
 use crate::controllers::{control_plane, machine_deployment};
 use crate::runtime::{Index, View};
@@ -89,13 +88,9 @@ impl Finder<'_> {
         cluster: &Cluster,
         reference: &ObjectRef,
     ) -> Result<Option<Rollout>> {
-        let ObjectRef { api_group, kind, name } = reference;
-        if *api_group == ControlPlane::KIND.group && *kind == ControlPlane::KIND.name {
-            let Some(found) = view.get::<ControlPlane>(&cluster.metadata.key().sibling(name)).await? else {
-                return Ok(None);
-            };
-            let outdated = control_plane::outdated(view, &found, self.machines).await?;
-            let (machines, reasons): (Vec<String>, Vec<Vec<&str>>) = outdated.into_iter().unzip();
+        let ObjectRef { kind, name, .. } = reference;
+        if let Some(forecast) = control_plane::forecast(view, cluster, self.machines).await? {
+            let (machines, reasons): (Vec<String>, Vec<Vec<&str>>) = forecast.outdated.into_iter().unzip();
             return Ok(Some(Rollout::new(kind, name, Fate::Replaced, machines, reasons.concat())));
         }
         // The contract says what a new version or template does. The rest is the provider's own affair.

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::api::conditions::name_some;
-use crate::api::names::{group, label, provider};
+use crate::api::names::{label, provider};
 use crate::api::{
     self, ControlPlane, ControlPlaneTemplate, ExtensionConfig, Key, Kind, MetaExt, ObjectMeta, Resource,
 };
@@ -57,9 +57,9 @@ pub(super) async fn own_kinds(server: &Server, namespace: &str) -> Result<Vec<Fi
     Ok(found)
 }
 
-pub(super) async fn obstacles(server: &Server, with_kubeadm_bootstrap: bool) -> Result<Vec<Finding>> {
+pub(super) async fn obstacles(server: &Server, providers_left: &[&str]) -> Result<Vec<Finding>> {
     let mut ours = api::crds();
-    ours.retain(|crd| with_kubeadm_bootstrap || crd["spec"]["group"] != group::BOOTSTRAP);
+    ours.retain(|crd| providers_left.iter().all(|left| crd["metadata"]["labels"][label::PROVIDER] != *left));
     let mut found = Vec::new();
     for installed in list(server, &Definition::KIND, "").await?.iter().flatten() {
         let name = installed.name();

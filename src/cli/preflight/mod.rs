@@ -16,6 +16,7 @@ use tokio::sync::Notify;
 
 use super::target::Access;
 use super::text;
+use crate::api::names::provider;
 use crate::api::{Cluster, Key, MetaExt, Resource};
 use crate::controllers::take_over::{self, Direction, Finding, Reason};
 use crate::runtime::{Cache, Rate, View};
@@ -39,6 +40,10 @@ pub struct Args {
     #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
     kubeadm_bootstrap: bool,
+    /// The same for KubeadmControlPlanes, and kubeadmControlPlane.enabled.
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
+    #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
+    kubeadm_control_plane: bool,
     #[command(flatten)]
     access: Access,
     /// The output format.
@@ -88,6 +93,15 @@ impl Args {
         })
     }
 
+    /// Those of Cluster API's that keep running.
+    fn providers_left(&self) -> Vec<&'static str> {
+        let taken = [
+            (provider::BOOTSTRAP, self.kubeadm_bootstrap),
+            (provider::KUBEADM_CONTROL_PLANE, self.kubeadm_control_plane),
+        ];
+        taken.into_iter().filter(|(_, is_taken)| !is_taken).map(|(name, _)| name).collect()
+    }
+
     async fn check(&self) -> anyhow::Result<Report> {
         let (server, _) = self.access.locate().await?;
         let namespace = self.access.namespace().unwrap_or_default();
@@ -95,7 +109,7 @@ impl Args {
             true => (Direction::HandBack, installation::own_kinds(&server, namespace).await?),
             false => (
                 Direction::TakeOver { with_kubeadm_bootstrap: self.kubeadm_bootstrap },
-                installation::obstacles(&server, self.kubeadm_bootstrap).await?,
+                installation::obstacles(&server, &self.providers_left()).await?,
             ),
         };
         let Some(listed) = installation::list(&server, &Cluster::KIND, namespace).await? else {

@@ -1,5 +1,6 @@
 //! The flags of leader election.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use crate::api::Key;
@@ -20,15 +21,21 @@ pub(super) struct Leadership {
     /// The time between attempts to take or renew a Lease.
     #[arg(long, default_value = "2s", value_parser = parse_duration, value_name = "DURATION")]
     leader_elect_retry_period: Duration,
-    /// The Lease of every controller but kubeadmconfig. It is held in the manager's own namespace, and in the one
-    /// named here whenever that exists.
+    /// The Lease of every controller but the two for kubeadm. It is held in the manager's own namespace, and in
+    /// the one named here whenever that exists.
     #[arg(long, value_parser = parse_lease, value_name = "NAMESPACE/NAME")]
     #[arg(default_value = "capi-system/controller-leader-election-capi")]
-    pub core_lease: Key,
+    core_lease: Key,
     /// The same for the kubeadmconfig controller.
     #[arg(long, value_parser = parse_lease, value_name = "NAMESPACE/NAME")]
     #[arg(default_value = "capi-kubeadm-bootstrap-system/kubeadm-bootstrap-manager-leader-election-capi")]
-    pub kubeadm_bootstrap_lease: Key,
+    kubeadm_bootstrap_lease: Key,
+    /// The same for the kubeadmcontrolplane controller.
+    #[arg(long, value_parser = parse_lease, value_name = "NAMESPACE/NAME")]
+    #[arg(
+        default_value = "capi-kubeadm-control-plane-system/kubeadm-control-plane-manager-leader-election-capi"
+    )]
+    kubeadm_control_plane_lease: Key,
 }
 
 fn parse_lease(text: &str) -> Result<Key, &'static str> {
@@ -41,6 +48,10 @@ fn parse_lease(text: &str) -> Result<Key, &'static str> {
 }
 
 impl Leadership {
+    pub(super) fn leases(&self) -> [&Key; 3] {
+        [&self.core_lease, &self.kubeadm_bootstrap_lease, &self.kubeadm_control_plane_lease]
+    }
+
     /// `None` without `--leader-elect`.
     pub(super) fn terms(&self) -> anyhow::Result<Option<Terms>> {
         let terms = Terms {
@@ -55,8 +66,8 @@ impl Leadership {
             "--leader-elect-retry-period, -renew-deadline and -lease-duration must rise in that order, up to 24h"
         );
         anyhow::ensure!(
-            self.core_lease.name != self.kubeadm_bootstrap_lease.name,
-            "--core-lease and --kubeadm-bootstrap-lease need different names"
+            HashSet::from(self.leases().map(|lease| &lease.name)).len() == self.leases().len(),
+            "--core-lease, --kubeadm-bootstrap-lease and --kubeadm-control-plane-lease need different names"
         );
         Ok(self.leader_elect.then_some(terms))
     }

@@ -184,7 +184,7 @@ impl Args {
             () = &mut stop => return Ok(()),
         }
 
-        let leases = [&self.leadership.core_lease, &self.leadership.kubeadm_bootstrap_lease];
+        let leases = self.leadership.leases();
         let groups = groups.into_iter().zip(leases).filter(|(manager, _)| !manager.is_empty());
         if let Some(terms) = terms {
             let mut election = Election::new(server.clone(), terms);
@@ -199,17 +199,21 @@ impl Args {
         Ok(())
     }
 
-    /// The controllers under each of upstream's Leases: core, and kubeadm bootstrap. They share one cache.
-    fn groups(&self, cache: &Cache, chosen: &[Name]) -> [Manager; 2] {
+    /// The controllers under each of upstream's Leases, in the order of [`Leadership::leases`]. They share one cache.
+    fn groups(&self, cache: &Cache, chosen: &[Name]) -> [Manager; 3] {
         let rate =
             Rate { per_second: self.clustercache_client_qps, burst: self.clustercache_client_burst.get() };
         let workloads = Workloads::new(cache, self.remote_probe_interval, rate);
         let backoff = Backoff { longest: self.reconcile_max_backoff, ..Pacing::default().backoff };
         let pacing = Pacing { time_limit: self.reconcile_timeout, backoff };
         let filter = Some(self.watch_filter.clone()).filter(|value| !value.is_empty());
-        let [mut core, mut bootstrap] =
-            [(); 2].map(|()| Manager::new(cache, pacing).filtered(filter.clone()));
+        let [mut core, mut bootstrap, mut kubeadm_control_plane] =
+            [(); 3].map(|()| Manager::new(cache, pacing).filtered(filter.clone()));
         let grace = self.machine.remote_conditions_grace_period;
+        let graces = control_plane::Grace {
+            availability: self.cluster.remote_connection_grace_period,
+            machines: grace,
+        };
         let checks = self.preflight.checks(self.selection.has_preflight_checks());
         let lookout = Lookout { workloads: workloads.clone(), options: self.clearance };
         for name in chosen {
@@ -233,26 +237,29 @@ impl Args {
                 Name::MachineHealthCheck => self.health_check.register(&mut core, &lookout, grace),
                 Name::ClusterResourceSet => self.resource_set.register(&mut core, &workloads),
                 Name::ExtensionConfig => self.extension_config.register(&mut core),
-                Name::ControlPlane => {
-                    let availability = self.cluster.remote_connection_grace_period;
-                    let grace = control_plane::Grace { availability, machines: grace };
-                    self.control_plane.register(&mut core, &lookout, grace);
+                Name::ControlPlane => self.control_plane.register(&mut core, &lookout, graces),
+                Name::KubeadmControlPlane => {
+                    self.control_plane.register_kubeadm(&mut kubeadm_control_plane, &lookout, graces);
                 }
                 Name::KubeadmConfig => self.kubeadm_config.register(&mut bootstrap, &workloads),
             }
         }
-        [core, bootstrap]
+        [core, bootstrap, kubeadm_control_plane]
     }
 }
 
 /// Each entry is kept under its provider's Lease, so it is left alone while upstream's manager leads.
-fn keep_inventory([core, bootstrap]: &mut [Manager; 2], server: &Server, own_namespace: &str) {
+fn keep_inventory([core, others @ ..]: &mut [Manager; 3], server: &Server, own_namespace: &str) {
     let keep = |duties| inventory::keep(server.clone(), own_namespace.to_owned(), duties);
     let mut duties = vec![Duty::List(inventory::CORE)];
-    if bootstrap.is_empty() {
-        duties.push(Duty::Withdraw(inventory::KUBEADM_BOOTSTRAP));
-    } else {
-        bootstrap.add_task(keep(vec![Duty::List(inventory::KUBEADM_BOOTSTRAP)]));
+    for (group, provider) in
+        others.iter_mut().zip([inventory::KUBEADM_BOOTSTRAP, inventory::KUBEADM_CONTROL_PLANE])
+    {
+        if group.is_empty() {
+            duties.push(Duty::Withdraw(provider));
+        } else {
+            group.add_task(keep(vec![Duty::List(provider)]));
+        }
     }
     if !core.is_empty() {
         core.add_task(keep(duties));

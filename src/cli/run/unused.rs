@@ -2,10 +2,9 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-const WITH_VALUE: [&str; 13] = [
+const WITH_VALUE: [&str; 12] = [
     "clustercache-concurrency",
     "etcd-client-log-level",
-    "kubeadmcontrolplane-concurrency",
     "log-flush-frequency",
     "log-json-info-buffer-size",
     "log-text-info-buffer-size",

@@ -1,11 +1,11 @@
 //! What the control plane makes its Machines from.
 
-use serde_json::Value;
+use serde_json::json;
 
 use super::bootstrap::Datastore;
-use super::{Observed, bootstrap, health, members, remediation};
+use super::{Observed, bootstrap, health, kubeadm_config, members, plan, remediation};
 use crate::api::names::annotation;
-use crate::api::{Cluster, ControlPlane, Gate, Key, MachineSpec, MetaExt, ObjectMeta, TemplateMeta};
+use crate::api::{Cluster, ControlPlane, Gate, Key, MachineSpec, MetaExt, ObjectMeta, TemplateMeta, version};
 use crate::controllers::replica::{Blueprint, Part, Pattern, naming};
 use crate::runtime::{Hold, Plan, WaitingFor};
 
@@ -19,17 +19,19 @@ pub(super) fn pattern(observed: &Observed, cluster: &str, remediation: Option<&s
         ..ObjectMeta::default()
     };
     members::set_labels(&mut metadata, control_plane, cluster);
-    if *datastore == Datastore::Stacked {
+    if *datastore == Datastore::Stacked || face.is_upstreams() {
         metadata.set_annotation(face.hook, "");
     }
     remediation.into_iter().for_each(|record| metadata.set_annotation(annotation::REMEDIATION_FOR, record));
     let given = &template.spec.readiness_gates;
-    let own = (health::types(*datastore))
+    let own = (health::role_type(observed).into_iter().chain(health::types(*datastore)))
         .filter(|r#type| given.iter().all(|gate| gate.condition_type != *r#type))
         .map(|r#type| Gate { condition_type: r#type.to_owned(), polarity: None });
     Pattern {
         managers: face.managers,
         owner: face.owner.clone(),
+        // Cluster API's first apply under the same name would take it off.
+        declares_finalizer: !face.is_upstreams(),
         metadata: TemplateMeta {
             labels: metadata.labels.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
@@ -88,6 +90,13 @@ fn blueprint<'a>(observed: &Observed, pattern: &'a Pattern) -> Result<Blueprint<
     let inline = &observed.control_plane.spec.bootstrap;
     let mut metadata = ObjectMeta::default();
     metadata.set_annotation(annotation::BOOTSTRAP_DIGEST, &bootstrap::spec_digest(inline));
-    let bootstrap = Part { kind, metadata, spec: Some(Value::Object(inline.spec.clone())) };
+    let spec = match bootstrap::kubeadm_spec(inline) {
+        Ok(Some(spec)) if observed.face.is_upstreams() => {
+            let version = version::parse(&observed.control_plane.spec.version);
+            json!(kubeadm_config::for_machine(spec, version.as_ref(), plan::is_initialized(observed)))
+        }
+        _ => json!(inline.spec),
+    };
+    let bootstrap = Part { kind, metadata, spec: Some(spec) };
     Ok(Blueprint { pattern, infrastructure, bootstrap: Some(bootstrap.without_empty_spec()) })
 }

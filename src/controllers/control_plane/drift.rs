@@ -2,20 +2,21 @@
 
 use std::sync::Arc;
 
-use super::{Face, Observed, bootstrap, members};
+use super::{Face, Observed, bootstrap, face, kubeadm_config, members};
+use crate::api::bootstrap::KubeadmConfigSpec;
 use crate::api::conditions::{Reasons, Stamp, Truth, Verdict};
 use crate::api::names::{annotation, condition};
-use crate::api::{ControlPlane, Machine, MetaExt, ObjectRef, SignedDuration, Timestamp};
+use crate::api::{Cluster, ControlPlane, Machine, MetaExt, ObjectRef, SignedDuration, Timestamp};
 use crate::contract::{Referent, Template, Whole};
 use crate::controllers::replica::Member;
 use crate::runtime::{Hold, Plan, View};
 
 /// Each member's Machine, with its UpToDate condition as it should be.
 pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Machine> {
-    let digest = bootstrap::spec_digest(&observed.control_plane.spec.bootstrap);
+    let standard = Standard::new(&observed.control_plane, &observed.face);
     let judged = observed.members.iter().map(|member| {
         let mut machine = Machine::clone(&member.machine);
-        let (aspects, next) = aspects(&observed.control_plane, member, &digest, observed.now);
+        let (aspects, next) = aspects(&standard, member, observed.now);
         next.into_iter().for_each(|deadline| plan.wake_by(deadline));
         let stamp = Stamp::new(&machine.metadata, observed.now);
         machine.status.conditions.set(
@@ -28,35 +29,63 @@ pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<M
     judged.collect()
 }
 
-/// The names of those of `machines` that the control plane would replace, each with the fields that say so.
-pub async fn outdated(
+/// What the planner would make of a control plane's Machines.
+pub struct Forecast {
+    pub desired: usize,
+    /// The names of those that it would replace, each with the fields that say so.
+    pub outdated: Vec<(String, Vec<&'static str>)>,
+}
+
+/// `None` if the Cluster's control plane is a provider's, or does not exist.
+pub async fn forecast(
     view: &View,
-    control_plane: &ControlPlane,
+    cluster: &Cluster,
     machines: &[Arc<Machine>],
-) -> Result<Vec<(String, Vec<&'static str>)>, Hold> {
-    let (face, digest) = (Face::of(control_plane), bootstrap::spec_digest(&control_plane.spec.bootstrap));
-    let mut outdated = Vec::new();
-    for machine in machines.iter().filter(|machine| members::belongs(machine, control_plane, &face)) {
+) -> Result<Option<Forecast>, Hold> {
+    let Some(reference) = &cluster.spec.control_plane_ref else { return Ok(None) };
+    let found = face::find(view, &cluster.metadata.key().namespace, reference).await?;
+    let Some((control_plane, face)) = found else { return Ok(None) };
+    let (standard, mut outdated) = (Standard::new(&control_plane, &face), Vec::new());
+    for machine in machines.iter().filter(|machine| members::belongs(machine, &control_plane, &face)) {
         let member = Member::observe(view, machine.clone(), face.managers).await?;
-        let (aspects, _) = aspects(control_plane, &member, &digest, view.now());
+        let (aspects, _) = aspects(&standard, &member, view.now());
         let fields: Vec<&str> =
             aspects.into_iter().filter(|(_, it)| it.status == Truth::False).map(|(field, _)| field).collect();
         outdated.extend((!fields.is_empty()).then(|| (machine.metadata.name().to_owned(), fields)));
     }
-    Ok(outdated)
+    Ok(Some(Forecast { desired: control_plane.desired_replicas().try_into().unwrap_or_default(), outdated }))
+}
+
+/// What each Machine is compared with.
+struct Standard<'a> {
+    control_plane: &'a ControlPlane,
+    digest: String,
+    /// A KubeadmControlPlane's.
+    kubeadm: Option<KubeadmConfigSpec>,
+}
+
+impl<'a> Standard<'a> {
+    fn new(control_plane: &'a ControlPlane, face: &Face) -> Self {
+        let inline = &control_plane.spec.bootstrap;
+        let kubeadm = face.is_upstreams().then(|| bootstrap::kubeadm_spec(inline).ok()?).flatten();
+        Self { control_plane, digest: bootstrap::spec_digest(inline), kubeadm }
+    }
 }
 
 /// Whether the Machine matches each field, and when that next changes by itself.
 fn aspects(
-    control_plane: &ControlPlane,
+    standard: &Standard,
     member: &Member,
-    digest: &str,
     now: Timestamp,
 ) -> (Vec<(&'static str, Verdict)>, Option<Timestamp>) {
+    let Standard { control_plane, digest, kubeadm } = standard;
     let mut aspects = vec![
         ("spec.version", version(control_plane, &member.machine)),
         ("spec.machineTemplate.spec.infrastructureRef", infrastructure(control_plane, member)),
-        ("spec.bootstrap", bootstrap(control_plane, member, digest)),
+        match kubeadm {
+            Some(spec) => ("spec.kubeadmConfigSpec", kubeadm_config(spec, member, digest)),
+            None => ("spec.bootstrap", bootstrap(control_plane, member, digest)),
+        },
     ];
     let (passed, ahead): (Vec<_>, Vec<_>) =
         deadlines(control_plane, &member.machine).into_iter().partition(|(_, deadline, _)| *deadline <= now);
@@ -98,6 +127,23 @@ fn bootstrap(control_plane: &ControlPlane, member: &Member, digest: &str) -> Ver
         return differs(true, "The Machine has another kind of bootstrap object");
     }
     made_from(member.bootstrap.as_ref(), annotation::BOOTSTRAP_DIGEST, digest, "another spec")
+}
+
+/// A config that Capstan made from this very spec matches, whatever a mutating webhook has done to it. Otherwise each
+/// replacement would be outdated in its turn.
+fn kubeadm_config(spec: &KubeadmConfigSpec, member: &Member, digest: &str) -> Verdict {
+    let origin = match &member.bootstrap {
+        Some(Referent::Unusable(unusable)) => {
+            return Verdict::unknown(unusable.reason).saying(&unusable.message);
+        }
+        Some(Referent::Found(config)) => config.metadata.annotation(annotation::BOOTSTRAP_DIGEST),
+        _ => None,
+    };
+    let version = members::version(&member.machine);
+    let is_other = origin != Some(digest)
+        && members::kubeadm_spec(member)
+            .is_some_and(|own| !kubeadm_config::satisfies(&own, spec, version.as_ref()));
+    differs(is_other, "The Machine was made from another spec")
 }
 
 /// A part that has no record of its origin counts as matching: no Machine is condemned without evidence.

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use super::bootstrap::Datastore;
-use super::{Inside, Observed, members};
+use super::{Inside, Observed, kubeadm_config, members, old_status};
+use crate::api::bootstrap::KubeadmConfigSpec;
 use crate::api::conditions::{Reasons, Stamp, Verdict};
 use crate::api::names::condition::DELETING;
 use crate::api::{ControlPlane, Machine, MetaExt};
+use crate::controllers::replica::Member;
 use crate::runtime::Plan;
 use crate::workload::etcd::Report;
 use crate::workload::{Cause, Component, Node, Outage, Pod};
@@ -14,6 +16,10 @@ use crate::workload::{Cause, Component, Node, Outage, Pod};
 pub(super) const ETCD_MEMBER: &str = "EtcdMemberHealthy";
 pub(super) const ETCD_POD: &str = "EtcdPodHealthy";
 pub(super) const API_SERVER: &str = "APIServerPodHealthy";
+/// Only a KubeadmControlPlane's Machines have this. It holds up nothing but their Ready condition.
+const NODE_ROLE: &str = "NodeKubeadmLabelsAndTaintsSet";
+/// The key of the label and of the taint.
+const ROLE: &str = "node-role.kubernetes.io/control-plane";
 pub(super) const COMPONENTS: [(&str, Component); 3] = [
     (API_SERVER, Component::ApiServer),
     ("ControllerManagerPodHealthy", Component::ControllerManager),
@@ -101,24 +107,54 @@ pub(super) fn judge(observed: &Observed, machines: &mut [Machine], plan: &mut Pl
     }
     let grace = observed.grace.machines;
     let (inside, report) = (cluster(observed, grace, plan), etcd(observed, grace, plan));
-    for machine in machines {
+    for (machine, parts) in machines.iter_mut().zip(&observed.members) {
         let verdicts: Vec<(&str, Option<Verdict>)> = match members::node_name(machine) {
             _ if members::is_let_go(observed, machine) => all(observed, &Verdict::no(DELETING)),
             None => all(observed, &Verdict::unknown(INSPECTION_FAILED).saying("Waiting for a Node")),
             Some(node) => (pods(observed.datastore))
                 .map(|(r#type, component)| (r#type, inside.verdict(|inside| pod(inside, component, node))))
                 .chain(report.iter().map(|seen| (ETCD_MEMBER, seen.verdict(|report| member(report, node)))))
+                .chain(role_type(observed).map(|r#type| (r#type, inside.verdict(|it| role(it, node, parts)))))
                 .collect(),
         };
         let stamp = Stamp::new(&machine.metadata, observed.now);
         for (r#type, verdict) in verdicts {
             verdict.into_iter().for_each(|verdict| machine.status.conditions.set(r#type, verdict, stamp));
         }
+        if observed.face.is_upstreams() {
+            old_status::report_components(machine, types(observed.datastore), stamp);
+        }
+    }
+}
+
+pub(super) fn role_type(observed: &Observed) -> Option<&'static str> {
+    observed.face.is_upstreams().then_some(NODE_ROLE)
+}
+
+/// kubeadm marks the Node in its last phase, so a Node without the marks is one whose join did not finish.
+fn role(inside: &Inside, node: &str, member: &Member) -> Verdict {
+    let Some(node) = inside.node(node) else {
+        return Verdict::unknown(INSPECTION_FAILED).saying("The Node does not exist");
+    };
+    let is_role = |key: &str, effect: &str| key == ROLE && effect == "NoSchedule";
+    let is_registered_with_taint = |config: KubeadmConfigSpec| {
+        let joins = kubeadm_config::joins(&config);
+        let run = if joins { config.join_configuration.run } else { config.init_configuration.run };
+        run.node_registration.taints.is_none_or(|taints| taints.iter().any(|it| is_role(&it.key, &it.effect)))
+    };
+    let lacks_taint = !node.spec.taints.iter().any(|it| is_role(&it.key, &it.effect))
+        && (member.machine.spec.taints.iter().any(|it| is_role(&it.key, it.effect.as_str()))
+            || members::kubeadm_spec(member).is_some_and(is_registered_with_taint));
+    match (node.metadata.label(ROLE), lacks_taint) {
+        (None, _) => Verdict::no("NotSet").saying(format!("The Node lacks the label {ROLE}")),
+        (_, true) => Verdict::no("NotSet").saying(format!("The Node lacks the taint {ROLE}:NoSchedule")),
+        _ => Verdict::yes("Set"),
     }
 }
 
 fn all(observed: &Observed, verdict: &Verdict) -> Vec<(&'static str, Option<Verdict>)> {
-    types(observed.datastore).map(|r#type| (r#type, Some(verdict.clone()))).collect()
+    let types = types(observed.datastore).chain(role_type(observed));
+    types.map(|r#type| (r#type, Some(verdict.clone()))).collect()
 }
 
 fn pod(inside: &Inside, component: Component, node: &str) -> Verdict {

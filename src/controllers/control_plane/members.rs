@@ -1,10 +1,13 @@
 //! Which Machines are the control plane's, and what it keeps on them.
 
+use serde::Deserialize;
+
 use super::{Datastore, Face, Observed, blueprint, health, secrets};
+use crate::api::bootstrap::KubeadmConfigSpec;
 use crate::api::names::{annotation, label};
 use crate::api::version::{self, Version};
-use crate::api::{Cluster, ControlPlane, Machine, MetaExt, ObjectMeta, Resource};
-use crate::controllers::replica::propagation;
+use crate::api::{Cluster, ControlPlane, Machine, MetaExt, ObjectMeta, ObjectRef, Resource};
+use crate::controllers::replica::{Member, propagation};
 use crate::controllers::restore;
 use crate::runtime::{Hold, Plan, Write};
 
@@ -12,15 +15,25 @@ use crate::runtime::{Hold, Plan, Write};
 pub(super) fn belongs(machine: &Machine, control_plane: &ControlPlane, face: &Face) -> bool {
     match machine.metadata.controller() {
         Some(controller) => face.owner.is_named_by(controller),
-        None => machine.metadata.label(label::CONTROL_PLANE_NAME) == Some(&name_label(control_plane)),
+        None => match machine.metadata.label(label::CONTROL_PLANE_NAME) {
+            Some(name) => name == name_label(control_plane),
+            None => face.is_upstreams() && is_made_by_hand(machine, control_plane),
+        },
     }
+}
+
+/// Putting a KubeadmControlPlane over such Machines is how a cluster that was built without one gets one.
+fn is_made_by_hand(machine: &Machine, control_plane: &ControlPlane) -> bool {
+    let is_kubeadm = |config: &ObjectRef| *config == control_plane.spec.bootstrap.reference(&config.name);
+    machine.metadata.label(label::CONTROL_PLANE).is_some()
+        && machine.spec.bootstrap.config_ref.as_ref().is_some_and(is_kubeadm)
 }
 
 /// With none of its Machines back, a restored control plane could take itself for a new one, and make a new CA.
 pub(super) fn awaited(observed: &Observed) -> Option<Hold> {
     let desired = usize::try_from(observed.control_plane.desired_replicas()).unwrap_or_default();
     let missing = desired.saturating_sub(observed.members.len());
-    if !restore::is_restored(&*observed.control_plane) {
+    if !restore::is_restored_with(&*observed.control_plane, observed.face.finalizer) {
         None
     } else if missing > 0 {
         Some(restore::wait_for(&format!("{missing} of its {desired} Machines")))
@@ -75,6 +88,12 @@ pub(super) fn node_name(machine: &Machine) -> Option<&str> {
 /// What the Machine was made to run. Its API server is of that version, whatever its kubelet is.
 pub(super) fn version(machine: &Machine) -> Option<Version> {
     version::parse(machine.spec.version.as_ref()?)
+}
+
+/// The spec of the Machine's KubeadmConfig, if that can be read.
+pub(super) fn kubeadm_spec(member: &Member) -> Option<KubeadmConfigSpec> {
+    let spec = member.bootstrap.as_ref()?.found()?.fields.0.get("spec");
+    spec.map_or_else(|| Some(KubeadmConfigSpec::default()), |spec| KubeadmConfigSpec::deserialize(spec).ok())
 }
 
 pub(super) fn has_hook(observed: &Observed, machine: &Machine) -> bool {

@@ -1,4 +1,5 @@
-//! ControlPlane: makes a cluster's certificates and kubeconfig, and keeps up the Machines that serve its API.
+//! ControlPlane and KubeadmControlPlane: makes a cluster's certificates and kubeconfig, and keeps up the Machines that
+//! serve its API.
 
 mod availability;
 mod blueprint;
@@ -7,9 +8,12 @@ mod deletion;
 mod departure;
 mod drift;
 mod expiry;
+mod face;
 mod health;
+mod kubeadm_config;
 mod members;
 mod observe;
+mod old_status;
 mod placement;
 mod plan;
 mod remediation;
@@ -22,6 +26,7 @@ mod tests;
 mod upgrade;
 
 use std::collections::BTreeMap;
+use std::marker::PhantomData;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,15 +34,19 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Secret;
 
 use self::bootstrap::Datastore;
-pub use self::drift::outdated;
+pub use self::drift::forecast;
+use self::face::{Face, Faced};
 use super::clearance::{Clearance, Lookout};
 use super::disruption::{self, Reason};
-use super::replica::{FieldManagers, Member, Source};
+use super::replica::{Member, Source};
 use crate::api::conditions::Conditions;
-use crate::api::names::{annotation, finalizer, label};
-use crate::api::{Cluster, ControlPlane, Kind, Machine, MachinePool, MetaExt, Resource, Timestamp};
+use crate::api::names::label;
+use crate::api::{
+    Cluster, ControlPlane, KubeadmControlPlane, Machine, MachinePool, MetaExt, ObjectMeta, Resource,
+    Timestamp,
+};
 use crate::contract::{ProviderKind, Unusable};
-use crate::runtime::{Controller, Hold, Manager, Owner, Plan, View, parse_duration};
+use crate::runtime::{Controller, Hold, Manager, Plan, View, parse_duration};
 use crate::workload::etcd::{Report, Timeouts};
 use crate::workload::{Cause, Node, Outage, Pod};
 
@@ -47,6 +56,9 @@ pub struct Options {
     /// The most ControlPlanes that are reconciled at a time.
     #[arg(long, default_value = "10", value_name = "COUNT")]
     controlplane_concurrency: NonZeroU16,
+    /// The most KubeadmControlPlanes that are reconciled at a time.
+    #[arg(long, default_value = "10", value_name = "COUNT")]
+    kubeadmcontrolplane_concurrency: NonZeroU16,
     /// The longest wait for a connection to an etcd member.
     #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "DURATION")]
     etcd_dial_timeout_duration: Duration,
@@ -57,12 +69,22 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, manager: &mut Manager, lookout: &Lookout, grace: Grace) {
+        manager.add(self.controller::<ControlPlane>(lookout, grace), self.controlplane_concurrency);
+    }
+
+    pub fn register_kubeadm(&self, manager: &mut Manager, lookout: &Lookout, grace: Grace) {
+        manager.add(
+            self.controller::<KubeadmControlPlane>(lookout, grace),
+            self.kubeadmcontrolplane_concurrency,
+        );
+    }
+
+    fn controller<K: Faced>(&self, lookout: &Lookout, grace: Grace) -> ControlPlanes<K> {
         let reasons = [Reason::ScaleDown, Reason::Rollout, Reason::Remediation, Reason::OwnerDeleted];
-        disruption::announce(ControlPlanes::NAME, &reasons);
+        disruption::announce(K::CONTROLLER, &reasons);
         let timeouts =
             Timeouts { dial: self.etcd_dial_timeout_duration, call: self.etcd_call_timeout_duration };
-        let controller = ControlPlanes { lookout: lookout.clone(), timeouts, grace };
-        manager.add(controller, self.controlplane_concurrency);
+        ControlPlanes(Observer { lookout: lookout.clone(), timeouts, grace }, PhantomData)
     }
 }
 
@@ -73,35 +95,12 @@ pub struct Grace {
     pub machines: Duration,
 }
 
-struct ControlPlanes {
+struct ControlPlanes<K>(Observer, PhantomData<K>);
+
+struct Observer {
     lookout: Lookout,
     timeouts: Timeouts,
     grace: Grace,
-}
-
-/// All that the planner knows of the kind that it works for, beside a ControlPlane's spec and status.
-struct Face {
-    kind: Kind,
-    owner: Owner,
-    finalizer: &'static str,
-    /// Holds a Machine's host until its etcd member is removed.
-    hook: &'static str,
-    managers: FieldManagers,
-}
-
-impl Face {
-    fn of(control_plane: &ControlPlane) -> Self {
-        Self {
-            kind: ControlPlane::KIND,
-            owner: Owner::of(control_plane).controlling(),
-            finalizer: finalizer::CONTROL_PLANE,
-            hook: annotation::ETCD_HOOK,
-            managers: FieldManagers {
-                main: "capstan-controlplane",
-                metadata: "capstan-controlplane-metadata",
-            },
-        }
-    }
 }
 
 struct Observed {
@@ -165,23 +164,27 @@ struct Inside {
     expiries: BTreeMap<String, Timestamp>,
 }
 
-impl Controller for ControlPlanes {
-    type Object = ControlPlane;
-    const NAME: &'static str = "controlplane";
+impl<K: Faced> Controller for ControlPlanes<K> {
+    type Object = K;
+    const NAME: &'static str = K::CONTROLLER;
 
-    async fn reconcile(&self, view: &View, object: &Arc<ControlPlane>) -> anyhow::Result<Plan<ControlPlane>> {
-        let observed = self.observe(view, object.clone(), Face::of(object)).await?;
+    async fn reconcile(&self, view: &View, object: &Arc<K>) -> anyhow::Result<Plan<K>> {
+        let observed = self.0.observe(view, K::for_planner(object), object.face()).await?;
         // Planning may generate RSA keys, which takes long enough to hold up every other task.
         let plan = tokio::task::spawn_blocking(move || plan::plan(&observed)).await?;
-        Ok(super::restore::status_first(&**object, plan))
+        Ok(super::restore::status_first(&**object, plan.map(|planned| object.as_planned(planned))))
     }
 
-    fn conditions(control_plane: &mut ControlPlane) -> &mut Conditions {
-        &mut control_plane.status.conditions
+    fn conditions(control_plane: &mut K) -> &mut Conditions {
+        control_plane.status_mut().0
     }
 
-    fn cluster_name(control_plane: &ControlPlane) -> Option<&str> {
-        let owner = control_plane.metadata.owner_of_kind(&Cluster::KIND);
-        owner.map(|owner| owner.name.as_str()).or_else(|| control_plane.metadata.label(label::CLUSTER_NAME))
+    fn cluster_name(control_plane: &K) -> Option<&str> {
+        cluster_name(control_plane.meta())
     }
+}
+
+fn cluster_name(control_plane: &ObjectMeta) -> Option<&str> {
+    let owner = control_plane.owner_of_kind(&Cluster::KIND);
+    owner.map(|owner| owner.name.as_str()).or_else(|| control_plane.label(label::CLUSTER_NAME))
 }

@@ -7,17 +7,17 @@ use futures::future::{join_all, try_join_all};
 use k8s_openapi::api::core::v1::ConfigMap;
 
 use super::bootstrap::Datastore;
-use super::{ApiServer, ControlPlanes, Face, Inside, Observed, expiry, members, plan, secrets, upgrade};
+use super::{ApiServer, Face, Inside, Observed, Observer, expiry, members, plan, secrets, upgrade};
 use crate::api::names::label;
 use crate::api::{Cluster, ControlPlane, Key, Machine, MetaExt, ObjectMeta, Timestamp};
 use crate::controllers::clearance::Clearance;
 use crate::controllers::replica::{Member, Source};
 use crate::pki::Purpose;
-use crate::runtime::{Controller, Hold, Index, View};
+use crate::runtime::{Hold, Index, View};
 use crate::workload::etcd::{Inquiry, Report};
 use crate::workload::{Cause, Component, Connection, Outage, SYSTEM_NAMESPACE};
 
-impl ControlPlanes {
+impl Observer {
     pub(super) async fn observe(
         &self,
         view: &View,
@@ -51,7 +51,7 @@ impl ControlPlanes {
         let mut machines =
             view.find::<Machine>(Index::Owner(control_plane.metadata.uid().to_owned())).await?;
         let (mut cluster, mut pools, mut secrets) = (None, Vec::new(), Vec::new());
-        if let Some(name) = Self::cluster_name(&control_plane) {
+        if let Some(name) = super::cluster_name(&control_plane.metadata) {
             cluster = view.cluster(&key.sibling(name)).await?;
             let is_leaving = cluster.as_ref().is_some_and(|cluster| cluster.metadata.is_deleting());
             let version = Some(&control_plane.spec.version);

@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1::Secret;
 
 use super::{Observed, bootstrap, expiry, members, plan};
+use crate::api::bootstrap::KubeadmConfig;
 use crate::api::conditions::Verdict;
 use crate::api::names::{annotation, condition, secret};
 use crate::api::{Cluster, ControlPlane, MetaExt, ObjectMeta, OwnerReference, Resource};
@@ -106,9 +107,21 @@ pub(super) fn provide(
 }
 
 fn create(observed: &Observed, mut secret: Secret) -> Write {
-    secret.metadata.set_annotation(annotation::GENERATED_BY, observed.control_plane.metadata.name());
-    observed.face.owner.add_to(&mut secret.metadata);
+    claim(observed, &mut secret.metadata);
     Write::create(&secret)
+}
+
+fn claim(observed: &Observed, secret: &mut ObjectMeta) {
+    if !observed.face.is_upstreams() {
+        secret.set_annotation(annotation::GENERATED_BY, observed.control_plane.metadata.name());
+    }
+    observed.face.owner.add_to(secret);
+}
+
+/// What makes the Secrets of a cluster that has no control plane object. Its claim passes to one that is added.
+fn is_stand_in(owner: &OwnerReference) -> bool {
+    owner.controller == Some(true)
+        && [Cluster::KIND, KubeadmConfig::KIND].iter().any(|kind| kind.is_kind_of(owner))
 }
 
 /// The Secrets that are this control plane's to renew and delete.
@@ -119,9 +132,17 @@ pub(super) fn generated(observed: &Observed) -> impl Iterator<Item = &ObjectMeta
 /// One that it made, unless something else has taken control since, or a kubeconfig that was made for the Cluster.
 fn is_ours(observed: &Observed, secret: &Secret) -> bool {
     let metadata = &secret.metadata;
-    let is_made_here = metadata.annotation(annotation::GENERATED_BY)
-        == Some(observed.control_plane.metadata.name())
-        && metadata.controller().is_none_or(|controller| observed.face.owner.is_named_by(controller));
+    let is_made_here = match metadata.controller() {
+        // Cluster API tells its own Secrets from its users' by their type alone.
+        controller if observed.face.is_upstreams() => {
+            controller.is_some_and(|it| observed.face.owner.is_named_by(it))
+                || (secret.type_.as_deref() == Some(secret::TYPE) && controller.is_none_or(is_stand_in))
+        }
+        controller => {
+            metadata.annotation(annotation::GENERATED_BY) == Some(observed.control_plane.metadata.name())
+                && controller.is_none_or(|it| observed.face.owner.is_named_by(it))
+        }
+    };
     is_made_here || observed.cluster.as_ref().is_some_and(|cluster| kubeconfig::is_made_for(cluster, secret))
 }
 
@@ -132,11 +153,8 @@ pub(super) fn adopt(observed: &Observed, plan: &mut Plan<ControlPlane>) {
 
 fn adoption(observed: &Observed, secret: &Secret) -> Option<Write> {
     let mut wanted = secret.metadata.clone();
-    let is_clusters_claim =
-        |owner: &OwnerReference| Cluster::KIND.is_kind_of(owner) && owner.controller == Some(true);
-    wanted.owner_references.iter_mut().for_each(|owners| owners.retain(|owner| !is_clusters_claim(owner)));
-    wanted.set_annotation(annotation::GENERATED_BY, observed.control_plane.metadata.name());
-    observed.face.owner.add_to(&mut wanted);
+    wanted.owner_references.iter_mut().for_each(|owners| owners.retain(|owner| !is_stand_in(owner)));
+    claim(observed, &mut wanted);
     Write::edit_metadata(&Secret::KIND, &secret.metadata, &wanted)
 }
 

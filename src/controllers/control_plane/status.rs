@@ -1,7 +1,7 @@
 //! A ControlPlane's counters and conditions.
 
 use super::bootstrap::Datastore;
-use super::{Observed, availability, drift, expiry, health, members, plan, remediation};
+use super::{Observed, availability, drift, expiry, health, members, old_status, plan, remediation};
 use crate::api::conditions::{Condition, Reasons, Severity, Stamp, Verdict};
 use crate::api::names::condition::{
     AVAILABLE, DELETING, MACHINES_READY, MACHINES_UP_TO_DATE, READY, REMEDIATING, ROLLING_OUT, SCALING_DOWN,
@@ -12,10 +12,10 @@ use crate::api::{ControlPlane, ControlPlaneStatus, Machine, MetaExt, VersionCoun
 use crate::controllers::rollup;
 use crate::runtime::{Hold, Plan, WaitingFor};
 
-const INITIALIZED: &str = "Initialized";
-const CERTIFICATES_AVAILABLE: &str = "CertificatesAvailable";
-const ETCD_HEALTHY: &str = "EtcdClusterHealthy";
-const COMPONENTS_HEALTHY: &str = "ControlPlaneComponentsHealthy";
+pub(super) const INITIALIZED: &str = "Initialized";
+pub(super) const CERTIFICATES_AVAILABLE: &str = "CertificatesAvailable";
+pub(super) const ETCD_HEALTHY: &str = "EtcdClusterHealthy";
+pub(super) const COMPONENTS_HEALTHY: &str = "ControlPlaneComponentsHealthy";
 /// The name of the Machines' bullet in a message.
 const MACHINES: &str = "Machines";
 
@@ -94,8 +94,12 @@ pub(super) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<Co
             None => status.conditions.remove(r#type),
         }
     }
-    // The Cluster's old ControlPlaneReady condition mirrors this one.
-    status.deprecated.v1beta1.conditions.set(READY, available.clone(), Severity::Info, stamp);
+    if observed.face.is_upstreams() {
+        old_status::report(status, &machines, blocker, stamp);
+    } else {
+        // The Cluster's old ControlPlaneReady condition mirrors this one.
+        status.deprecated.v1beta1.conditions.set(READY, available.clone(), Severity::Info, stamp);
+    }
     status.certificates_expiry = expiry::status(observed);
     status.last_remediation = remediation::latest(observed).or(status.last_remediation.take());
     status.observed_generation = stamp.generation;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::sync::Notify;
 
-pub use self::plan::{CORE, Duty, KUBEADM_BOOTSTRAP};
+pub use self::plan::{CORE, Duty, KUBEADM_BOOTSTRAP, KUBEADM_CONTROL_PLANE};
 use crate::api::Resource;
 use crate::api::inventory::{self, Provider};
 use crate::contract::Definition;

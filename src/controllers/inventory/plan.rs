@@ -23,6 +23,8 @@ pub struct Replaced {
 pub const CORE: Replaced = Replaced { label: provider::CORE, name: "cluster-api", r#type: "CoreProvider" };
 pub const KUBEADM_BOOTSTRAP: Replaced =
     Replaced { label: provider::BOOTSTRAP, name: "kubeadm", r#type: "BootstrapProvider" };
+pub const KUBEADM_CONTROL_PLANE: Replaced =
+    Replaced { label: provider::KUBEADM_CONTROL_PLANE, name: "kubeadm", r#type: "ControlPlaneProvider" };
 
 #[derive(Clone, Copy)]
 pub enum Duty {

@@ -101,7 +101,13 @@ pub(super) fn pattern(set: &MachineSet) -> Pattern {
         metadata.labels.insert(label::DEPLOYMENT_NAME.to_owned(), deployment.to_owned());
     }
     let spec = MachineSpec { cluster_name: set.spec.cluster_name.clone(), ..set.spec.template.spec.clone() };
-    Pattern { managers: MANAGERS, owner: Owner::of(set).controlling(), metadata, spec }
+    Pattern {
+        managers: MANAGERS,
+        owner: Owner::of(set).controlling(),
+        declares_finalizer: true,
+        metadata,
+        spec,
+    }
 }
 
 pub(super) fn adoptions(observed: &Observed) -> Vec<Write> {

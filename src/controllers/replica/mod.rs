@@ -13,7 +13,8 @@ use crate::api::{Key, Kind, Machine, MachineSpec, MetaExt, ObjectMeta, Resource,
 use crate::contract::{Referent, Role, Whole};
 use crate::runtime::{Declared, Hold, Owner, View};
 
-const MACHINE_ONLY: [&str; 2] = [annotation::ETCD_HOOK, annotation::REMEDIATION_FOR];
+const MACHINE_ONLY: [&str; 3] =
+    [annotation::ETCD_HOOK, annotation::KUBEADM_HOOK, annotation::REMEDIATION_FOR];
 
 #[derive(Clone, Copy)]
 pub(super) struct FieldManagers {
@@ -27,6 +28,8 @@ pub(super) struct FieldManagers {
 pub(super) struct Pattern {
     pub managers: FieldManagers,
     pub owner: Owner,
+    /// If not, the Machine's own controller adds it, before the Machine can have a host.
+    pub declares_finalizer: bool,
     /// With the labels that mark a Machine as this parent's.
     pub metadata: TemplateMeta,
     /// Its references are not used.
@@ -36,7 +39,9 @@ pub(super) struct Pattern {
 impl Pattern {
     fn machine(&self, key: &Key, metadata: &TemplateMeta, spec: MachineSpec) -> Machine {
         let mut metadata = named(key, metadata);
-        metadata.add_finalizer(finalizer::MACHINE);
+        if self.declares_finalizer {
+            metadata.add_finalizer(finalizer::MACHINE);
+        }
         self.owner.add_to(&mut metadata);
         Machine { metadata, spec: MachineSpec { provider_id: None, ..spec }, ..Machine::default() }
     }

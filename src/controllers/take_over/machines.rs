@@ -4,7 +4,7 @@ use super::{Estate, Finding, Reason};
 use crate::api::conditions::name_some;
 use crate::api::names::condition::ROLLING_OUT;
 use crate::api::names::label;
-use crate::api::{ControlPlane, MachineDeployment, MachineSet, MetaExt, Resource, version};
+use crate::api::{MachineDeployment, MachineSet, MetaExt, version};
 use crate::contract::{self, Provided, Referent};
 use crate::controllers::{control_plane, health_check, machine_deployment, machine_set, rollup};
 use crate::runtime::{Hold, View};
@@ -63,18 +63,14 @@ pub(super) async fn of_providers(view: &View, estate: &Estate) -> Result<Vec<Fin
     }
     let Some(reference) = &spec.control_plane_ref else { return Ok(found) };
     found.extend(present(&view.referent(&key.namespace, reference).await?).map_or_else(Some, in_flight));
-    if reference.api_group == ControlPlane::KIND.group
-        && reference.kind == ControlPlane::KIND.name
-        && let Some(own) = view.get::<ControlPlane>(&key.sibling(&reference.name)).await?
-    {
-        let title = format!("ControlPlane {}", reference.name);
-        let mut machines = estate.machines.clone();
-        machines.retain(|it| !it.metadata.is_deleting() && it.metadata.label(label::CONTROL_PLANE).is_some());
-        let outdated = control_plane::outdated(view, &own, &machines).await?;
+    let mut machines = estate.machines.clone();
+    machines.retain(|it| !it.metadata.is_deleting() && it.metadata.label(label::CONTROL_PLANE).is_some());
+    if let Some(forecast) = control_plane::forecast(view, &estate.cluster, &machines).await? {
+        let title = format!("{} {}", reference.kind, reference.name);
         let (names, causes): (Vec<&str>, Vec<Vec<&str>>) =
-            outdated.iter().map(|(name, causes)| (name.as_str(), causes.clone())).unzip();
+            forecast.outdated.iter().map(|(name, causes)| (name.as_str(), causes.clone())).unzip();
         found.extend(match names.is_empty() {
-            true => surplus(&title, machines.len(), own.desired_replicas().try_into().unwrap_or_default()),
+            true => surplus(&title, machines.len(), forecast.desired),
             false => Some(rollout(&title, &names, causes.concat())),
         });
     }

@@ -1,4 +1,4 @@
-//! ControlPlane and its template.
+//! ControlPlane and its template, and the rules that KubeadmControlPlane shares with them.
 
 use std::sync::LazyLock;
 
@@ -16,11 +16,37 @@ use crate::api::version::{self, Version};
 use crate::api::{ControlPlane, ControlPlaneStrategyType, Resource};
 use crate::controllers::replica::naming;
 
-const CLUSTER_CONFIGURATION: &str = "bootstrap.spec.clusterConfiguration";
+pub(super) const FIXED_TEMPLATE: &str = "cannot be changed: create a template with another name";
 const DEFAULT_CERTIFICATE_DAYS: i64 = 365;
 const DEFAULT_CA_DAYS: i64 = 3650;
 
 static KUBEADM_SCHEMA: LazyLock<Value> = LazyLock::new(|| json!(KubeadmConfigSpec::schema()));
+
+/// The spec of one of the four kinds.
+pub(super) struct Spec<'a> {
+    pub root: Field<'a>,
+    /// What each Machine's bootstrap object gets.
+    pub inline: Field<'a>,
+}
+
+impl<'a> Spec<'a> {
+    pub(super) fn of(object: &Field<'a>) -> Self {
+        let kind = object.at("kind").text().unwrap_or_default();
+        let root = object.at(if kind.ends_with("Template") { "spec.template.spec" } else { "spec" });
+        Self {
+            inline: root.at(if kind.starts_with("Kubeadm") { "kubeadmConfigSpec" } else { "bootstrap.spec" }),
+            root,
+        }
+    }
+
+    fn at(&self, path: &'a str) -> Field<'a> {
+        self.root.at(path)
+    }
+
+    fn cluster_configuration(&self) -> Field<'a> {
+        self.inline.at("clusterConfiguration")
+    }
+}
 
 pub(super) fn default(control_plane: &Field, _stored: &Field, defaults: &mut Defaults) {
     defaults.prefix_version(&control_plane.at("spec.version"));
@@ -32,7 +58,7 @@ pub(super) fn default(control_plane: &Field, _stored: &Field, defaults: &mut Def
 }
 
 pub(super) fn validate(control_plane: &Field, found: &mut Findings) {
-    let spec = control_plane.at("spec");
+    let spec = Spec::of(control_plane);
     validate_replicas(&spec, found);
     machine::validate_version(&spec.at("version"), found);
     validate_settings(&spec, found);
@@ -40,32 +66,32 @@ pub(super) fn validate(control_plane: &Field, found: &mut Findings) {
 
 pub(super) fn validate_template(template: &Field, found: &mut Findings) {
     metadata::validate(&template.at("spec.template.metadata"), found);
-    validate_settings(&template.at("spec.template.spec"), found);
+    validate_settings(&Spec::of(template), found);
 }
 
 pub(super) fn validate_template_change(template: &Field, stored: &Field, found: &mut Findings) {
     let spec = template.at("spec.template.spec");
     if spec.value != stored.at("spec.template.spec").value {
-        found.forbidden(&spec, "cannot be changed: create a template with another name");
+        found.forbidden(&spec, FIXED_TEMPLATE);
     }
 }
 
-fn is_kubeadm(spec: &Field) -> bool {
+fn is_kubeadm(spec: &Spec) -> bool {
     let is = |path, default: &str| spec.at(path).text().is_none_or(|given| given == default);
     is("bootstrap.apiGroup", &KubeadmConfig::KIND.group) && is("bootstrap.kind", &KubeadmConfig::KIND.name)
 }
 
-fn has_external_etcd(spec: &Field) -> bool {
-    spec.at(CLUSTER_CONFIGURATION).at("etcd.external").is_set()
+fn has_external_etcd(spec: &Spec) -> bool {
+    spec.cluster_configuration().at("etcd.external").is_set()
 }
 
-fn max_surge<'a>(spec: &Field<'a>) -> (Field<'a>, Option<i64>) {
+fn max_surge<'a>(spec: &Spec<'a>) -> (Field<'a>, Option<i64>) {
     let field = spec.at("rollout.strategy.rollingUpdate.maxSurge");
     let count = field.integer().or_else(|| field.text()?.parse().ok());
     (field, count)
 }
 
-fn validate_replicas(spec: &Field, found: &mut Findings) {
+pub(super) fn validate_replicas(spec: &Spec, found: &mut Findings) {
     let replicas = spec.at("replicas");
     let count = replicas.integer().unwrap_or(1);
     if count < 1 {
@@ -83,27 +109,27 @@ fn validate_replicas(spec: &Field, found: &mut Findings) {
 }
 
 /// What a ControlPlane and its template have in common.
-fn validate_settings(spec: &Field, found: &mut Findings) {
+fn validate_settings(spec: &Spec, found: &mut Findings) {
     metadata::validate(&spec.at("machineTemplate.metadata"), found);
     machine::validate_taints(&spec.at("machineTemplate.spec.taints"), Role::ControlPlane, found);
     let (field, surge) = max_surge(spec);
     if field.is_set() && !matches!(surge, Some(0 | 1)) {
         found.invalid(&field, "must be 0 or 1, as Machines are replaced one at a time");
     }
-    machine::validate_naming(spec, &naming::CONTROL_PLANE, found);
+    machine::validate_naming(&spec.root, &naming::CONTROL_PLANE, found);
     if is_kubeadm(spec) {
         validate_kubeadm(spec, found);
     }
 }
 
-fn validate_kubeadm(spec: &Field, found: &mut Findings) {
-    let inline = spec.at("bootstrap.spec");
+fn validate_kubeadm(spec: &Spec, found: &mut Findings) {
+    let inline = &spec.inline;
     // An empty one is left out of the KubeadmConfig.
     if inline.names().next().is_some() {
-        schema::validate(&inline, &KUBEADM_SCHEMA, found);
-        kubeadm_config::validate_spec(&inline, found);
+        schema::validate(inline, &KUBEADM_SCHEMA, found);
+        kubeadm_config::validate_spec(inline, found);
     }
-    let configuration = spec.at(CLUSTER_CONFIGURATION);
+    let configuration = spec.cluster_configuration();
     kubeadm_config::at_most_one(&configuration.at("etcd"), ["local", "external"], found);
     for tag in [configuration.at("etcd.local.imageTag"), configuration.at("dns.imageTag")] {
         let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
@@ -132,13 +158,15 @@ pub(super) fn validate_change(control_plane: &Field, stored: &Field, found: &mut
     let machines = stored.at("status.replicas").integer();
     // A restore brings back the finalizer, but not the status.
     let is_restored = machines.is_none()
-        && stored.at("metadata.finalizers").items().any(|held| held.value == finalizer::CONTROL_PLANE);
+        && stored.at("metadata.finalizers").items().any(|held| {
+            held.value == finalizer::CONTROL_PLANE || held.value == finalizer::KUBEADM_CONTROL_PLANE
+        });
     let has_served = is_restored || stored.at("status.initialization.controlPlaneInitialized").value == true;
     if has_served {
         validate_version_change(&control_plane.at("spec.version"), stored, found);
     }
     if has_served || machines.is_some_and(|count| count > 0) {
-        validate_fixed_fields(&control_plane.at("spec"), &stored.at("spec"), found);
+        validate_fixed_fields(&Spec::of(control_plane), &Spec::of(stored), found);
     }
 }
 
@@ -159,24 +187,25 @@ fn validate_version_change(field: &Field, stored: &Field, found: &mut Findings) 
 }
 
 /// The first Machine builds these into the cluster.
-fn validate_fixed_fields(spec: &Field, stored: &Field, found: &mut Findings) {
+fn validate_fixed_fields(spec: &Spec, stored: &Spec, found: &mut Findings) {
     const REMEDY: &str = "once the cluster has a Machine: undo the edit, or create a new cluster";
-    let mut keep = |parent, names: &[&'static str]| {
+    let mut keep = |parent: Field, before: Field, names: &[&'static str]| {
         for name in names {
-            let field = spec.at(parent).at(name);
-            if field.value != stored.at(parent).at(name).value {
+            let field = parent.at(name);
+            if field.value != before.at(name).value {
                 found.forbidden(&field, format!("cannot be changed {REMEDY}"));
             }
         }
     };
-    keep("bootstrap", &["apiGroup", "kind"]);
+    keep(spec.at("bootstrap"), stored.at("bootstrap"), &["apiGroup", "kind"]);
     if is_kubeadm(spec) && is_kubeadm(stored) {
         keep(
-            CLUSTER_CONFIGURATION,
+            spec.cluster_configuration(),
+            stored.cluster_configuration(),
             &["controlPlaneEndpoint", "certificatesDir", "caCertificateValidityPeriodDays"],
         );
         if has_external_etcd(spec) != has_external_etcd(stored) {
-            let external = spec.at(CLUSTER_CONFIGURATION).at("etcd.external");
+            let external = spec.cluster_configuration().at("etcd.external");
             found.forbidden(&external, format!("cannot be added or removed {REMEDY}"));
         }
     }

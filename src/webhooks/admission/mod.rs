@@ -17,6 +17,7 @@ mod findings;
 mod health_check;
 mod ipam;
 mod kubeadm_config;
+mod kubeadm_control_plane;
 mod machine;
 mod machine_pool;
 mod metadata;
@@ -41,11 +42,11 @@ use self::findings::Findings;
 use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
 use crate::api::{
     Cluster, ClusterClass, ClusterResourceSet, ClusterResourceSetBinding, ControlPlane, ControlPlaneTemplate,
-    ExtensionConfig, IPAddress, IPAddressClaim, Kind, Machine, MachineDeployment, MachineDrainRule,
-    MachineHealthCheck, MachinePool, MachineSet, Resource,
+    ExtensionConfig, IPAddress, IPAddressClaim, Kind, KubeadmControlPlane, KubeadmControlPlaneTemplate,
+    Machine, MachineDeployment, MachineDrainRule, MachineHealthCheck, MachinePool, MachineSet, Resource,
 };
 
-pub static HOOKS: [Hook; 26] = [
+pub static HOOKS: [Hook; 29] = [
     Hook::mutating::<Cluster>(cluster::default)
         .informed(topology::needs_for_defaults, Informed::Defaults(topology::default_variables)),
     Hook::mutating::<Machine>(machine::default),
@@ -56,6 +57,7 @@ pub static HOOKS: [Hook; 26] = [
     Hook::mutating::<ClusterResourceSet>(resource_set::default),
     Hook::mutating::<ExtensionConfig>(extension_config::default),
     Hook::mutating::<ControlPlane>(control_plane::default),
+    Hook::mutating::<KubeadmControlPlane>(kubeadm_control_plane::default),
     Hook::validating::<Cluster>(cluster::validate, Some(cluster::validate_change))
         .informed(topology::needs, Informed::Checks(topology::validate_with_class)),
     Hook::validating::<ClusterClass>(cluster_class::validate, Some(cluster_class::validate_change))
@@ -79,6 +81,16 @@ pub static HOOKS: [Hook; 26] = [
     Hook::validating::<ControlPlaneTemplate>(
         control_plane::validate_template,
         Some(control_plane::validate_template_change),
+    ),
+    Hook::validating::<KubeadmControlPlane>(
+        kubeadm_control_plane::validate,
+        Some(control_plane::validate_change),
+    )
+    .with_scale(|_, _| {})
+    .informed(kubeadm_control_plane::needs, Informed::Checks(kubeadm_control_plane::validate_scale)),
+    Hook::validating::<KubeadmControlPlaneTemplate>(
+        kubeadm_control_plane::validate_template,
+        Some(kubeadm_control_plane::validate_template_change),
     ),
     Hook::validating::<KubeadmConfig>(kubeadm_config::validate, None),
     Hook::validating::<KubeadmConfigTemplate>(kubeadm_config::validate_template, None),

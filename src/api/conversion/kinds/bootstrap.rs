@@ -37,7 +37,7 @@ const CONTROL_PLANE_TIMEOUT: &str = "clusterConfiguration.apiServer.timeoutForCo
 const INIT_TIMEOUT: &str = "initConfiguration.timeouts.controlPlaneComponentHealthCheckSeconds";
 const JOIN_TIMEOUT: &str = "joinConfiguration.timeouts.controlPlaneComponentHealthCheckSeconds";
 
-const SPEC: &[Step] = &[
+pub(super) const SPEC: &[Step] = &[
     Special { down: |_| {}, up: share_timeout },
     Moved(INIT_TIMEOUT, CONTROL_PLANE_TIMEOUT),
     Recast(CONTROL_PLANE_TIMEOUT, Duration),

@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::{AGE, CHECKS, CONDITIONS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, integer, v1beta1};
+use super::{
+    AGE, CHECKS, CONDITIONS, COUNTERS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, integer, v1beta1,
+};
 use crate::api::conversion::OldVersion;
 use crate::api::conversion::form::Form::{NodeRef, ProviderRef};
 use crate::api::conversion::step::Step::{self, *};
@@ -37,17 +39,7 @@ const GROUP: &[Step] = &[
     Moved("spec.template.spec.minReadySeconds", "spec.minReadySeconds"),
     CONDITIONS,
     Always("status.replicas", Number),
-    Within(
-        "status",
-        &[
-            Strict("versions"),
-            Moved("readyReplicas", "v1beta2.readyReplicas"),
-            Moved("availableReplicas", "v1beta2.availableReplicas"),
-            Moved("upToDateReplicas", "v1beta2.upToDateReplicas"),
-            Moved("deprecated.v1beta1.readyReplicas", "readyReplicas"),
-            Moved("deprecated.v1beta1.availableReplicas", "availableReplicas"),
-        ],
-    ),
+    Within("status", &[COUNTERS]),
 ];
 
 pub(super) const MACHINE: OldVersion = v1beta1(

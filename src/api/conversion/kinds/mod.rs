@@ -2,6 +2,7 @@
 
 mod bootstrap;
 mod cluster;
+mod control_plane;
 mod machines;
 mod others;
 
@@ -12,7 +13,7 @@ use super::form::Form::{Duration, TemplateRef};
 use super::step::Step::{self, Each, Moved, Optional, Recast, Strict, Within};
 use crate::api::Kind;
 
-pub(super) static OLD_VERSIONS: [OldVersion; 17] = [
+pub(super) static OLD_VERSIONS: [OldVersion; 19] = [
     cluster::CLUSTER,
     cluster::CLUSTER_CLASS,
     machines::MACHINE,
@@ -30,6 +31,8 @@ pub(super) static OLD_VERSIONS: [OldVersion; 17] = [
     others::EXTENSION,
     bootstrap::CONFIG,
     bootstrap::CONFIG_TEMPLATE,
+    control_plane::CONTROL_PLANE,
+    control_plane::TEMPLATE,
 ];
 
 const fn v1beta1(kind: Kind, columns: &'static [[&'static str; 3]], steps: &'static [Step]) -> OldVersion {
@@ -66,6 +69,19 @@ const FAILURE: Step = Within(
     &[
         Moved("deprecated.v1beta1.failureReason", "failureReason"),
         Moved("deprecated.v1beta1.failureMessage", "failureMessage"),
+    ],
+);
+
+/// In the status of whatever counts Machines.
+const COUNTERS: Step = Within(
+    "",
+    &[
+        Strict("versions"),
+        Moved("readyReplicas", "v1beta2.readyReplicas"),
+        Moved("availableReplicas", "v1beta2.availableReplicas"),
+        Moved("upToDateReplicas", "v1beta2.upToDateReplicas"),
+        Moved("deprecated.v1beta1.readyReplicas", "readyReplicas"),
+        Moved("deprecated.v1beta1.availableReplicas", "availableReplicas"),
     ],
 );
 

@@ -1,6 +1,7 @@
 //! The planner, run against a model.
 
 mod building;
+mod kubeadm_kind;
 mod lifecycle;
 mod membership;
 mod property;

@@ -1,4 +1,5 @@
-//! Random histories of failures, edits and crashes. The safety rules are checked at every write.
+//! Random histories of failures, edits and crashes. The safety rules are checked at every write. Odd seeds are
+//! of a KubeadmControlPlane.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +12,7 @@ use super::lifecycle::MISTYPED;
 use super::name;
 use super::world::{CLUSTER, CONTROL_PLANE, TEMPLATE, World};
 use crate::api::names::annotation;
-use crate::api::{ControlPlane, Machine, MetaExt, SignedDuration};
+use crate::api::{ControlPlane, KubeadmControlPlane, Machine, MetaExt, Resource, SignedDuration};
 use crate::runtime::{Verb, Write};
 use crate::workload::{Cause, Component, Outage};
 
@@ -74,9 +75,7 @@ impl Rules {
                 let is_in_use = machine.is_some_and(|it| it["metadata"]["deletionTimestamp"].is_null());
                 assert!(!is_in_use, "{write} is of a Machine that stays");
             }
-            Verb::Patch { body, .. }
-                if body["metadata"]["annotations"].get(annotation::ETCD_HOOK).is_some() =>
-            {
+            Verb::Patch { body, .. } if body["metadata"]["annotations"].get(world.hook()).is_some() => {
                 self.released.insert(id);
             }
             Verb::Patch { is_status: true, body, .. } if id == CONTROL_PLANE => {
@@ -193,7 +192,7 @@ impl History {
                     && world.site.members.iter().all(|it| !it.is_learner)
                 {
                     world.delete(id);
-                    world.patch(id, json!({"metadata": {"annotations": {annotation::ETCD_HOOK: null}}}));
+                    world.patch(id, json!({"metadata": {"annotations": {world.hook(): null}}}));
                     self.pass(0.0);
                     self.pass(0.0);
                     self.pass(0.0);
@@ -263,7 +262,11 @@ fn live_through(seed: u64) -> BTreeMap<String, usize> {
     println!("seed {seed}");
     let mut random = StdRng::seed_from_u64(seed);
     let replicas = [1, 3, 3, 5][random.random_range(0..4)];
-    let mut world = if random.random_bool(0.8) { World::running(replicas) } else { World::new(replicas) };
+    let kind = if seed.is_multiple_of(2) { ControlPlane::KIND } else { KubeadmControlPlane::KIND };
+    let mut world = World::of_kind(kind, replicas);
+    if random.random_bool(0.8) {
+        world.converge();
+    }
     (world.site.has_late_nodes, world.site.skips_learning) = (random.random(), random.random());
     let mut history = History { world, random, rules: Rules::default() };
     for _ in 0..history.random.random_range(0..80) {

@@ -12,6 +12,7 @@ use crate::runtime::{Verb, Write};
 use crate::workload::etcd::report::{self, Health, Member, Report};
 use crate::workload::{Cause, Component, Outage};
 
+const ROLE: &str = "node-role.kubernetes.io/control-plane";
 pub const KUBEADM_CONFIG: &str = "ConfigMap/kubeadm-config";
 
 #[derive(Clone, Default)]
@@ -41,6 +42,7 @@ pub struct Host {
     pub is_dead: bool,
     pub has_node: bool,
     pub has_asked_to_join: bool,
+    pub is_untainted: bool,
     pub broken: Option<Component>,
 }
 
@@ -153,9 +155,13 @@ impl Site {
         }
         for (name, host) in self.hosts.iter().filter(|(_, host)| host.has_node) {
             let ready = json!({"type": "Ready", "status": if host.is_dead { "Unknown" } else { "True" }});
-            inside.nodes.push(Arc::new(decode(
-                json!({"metadata": {"name": name}, "spec": {"providerID": format!("Machine/{name}")}, "status": {"conditions": [ready]}}),
-            )));
+            let taints =
+                Vec::from_iter((!host.is_untainted).then(|| json!({"key": ROLE, "effect": "NoSchedule"})));
+            inside.nodes.push(Arc::new(decode(json!({
+                "metadata": {"name": name, "labels": {ROLE: ""}},
+                "spec": {"providerID": format!("Machine/{name}"), "taints": taints},
+                "status": {"conditions": [ready]},
+            }))));
             let has_state =
                 observed.datastore == Datastore::External || self.seat(name).is_some_and(|it| !it.is_learner);
             for component in

@@ -7,10 +7,13 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
-use super::super::{ApiServer, Datastore, Face, Grace, Inside, Observed, members, plan};
+use super::super::{ApiServer, Datastore, Face, Faced, Grace, Inside, Observed, members, plan};
 use super::site::Site;
 use crate::api::conditions::{Stamp, Verdict};
-use crate::api::{ControlPlane, Key, Kind, Machine, ObjectRef, Resource, Time, Timestamp};
+use crate::api::names::{annotation, finalizer};
+use crate::api::{
+    ControlPlane, Key, Kind, KubeadmControlPlane, Machine, ObjectRef, Resource, Time, Timestamp,
+};
 use crate::contract::{Contract, ProviderKind, Referent, Role, Unusable};
 use crate::controllers::clearance::Clearance;
 use crate::controllers::fixtures::merge;
@@ -31,6 +34,8 @@ pub struct World {
     pub clearance: Clearance,
     pub now: Timestamp,
     pub site: Site,
+    /// The kind that [`CONTROL_PLANE`] stands for. It is kept in the form that the planner sees.
+    kind: Kind,
     /// What was last applied to each Machine.
     applied: BTreeMap<String, Value>,
     serial: u64,
@@ -39,7 +44,12 @@ pub struct World {
 impl World {
     /// A Cluster whose infrastructure is ready, with a ControlPlane that has made nothing yet.
     pub fn new(replicas: i32) -> Self {
+        Self::of_kind(ControlPlane::KIND, replicas)
+    }
+
+    pub fn of_kind(kind: Kind, replicas: i32) -> Self {
         let mut world = Self {
+            kind,
             objects: BTreeMap::new(),
             uninstalled: Vec::new(),
             api_server: ApiServer::Silent,
@@ -52,7 +62,7 @@ impl World {
         let cluster = json!({
             "spec": {
                 "controlPlaneEndpoint": {"host": "127.0.0.1", "port": 6443},
-                "controlPlaneRef": {"apiGroup": ControlPlane::KIND.group, "kind": "ControlPlane", "name": "cp"},
+                "controlPlaneRef": {"apiGroup": world.kind.group, "kind": world.kind.name, "name": "cp"},
             },
             "status": {
                 "initialization": {"infrastructureProvisioned": true},
@@ -258,7 +268,7 @@ impl World {
                 let owner = &mut body["metadata"]["ownerReferences"][0];
                 let named =
                     format!("{}/{}", owner["kind"].as_str().unwrap(), owner["name"].as_str().unwrap());
-                let live = &self.objects[&named]["metadata"];
+                let live = &self.objects[named.trim_start_matches("Kubeadm")]["metadata"];
                 assert!(owner["uid"] == "" || owner["uid"] == live["uid"], "{id} has a stale owner");
                 assert!(
                     live["deletionTimestamp"].is_null(),
@@ -267,6 +277,8 @@ impl World {
                 owner["uid"] = live["uid"].clone();
                 if write.kind == Machine::KIND {
                     self.applied.insert(id.clone(), body.clone());
+                    // Its own controller sees to this before there is a host.
+                    body["metadata"]["finalizers"] = json!([finalizer::MACHINE]);
                 }
                 self.add(&id, body);
             }
@@ -331,9 +343,20 @@ impl World {
         self.get::<ControlPlane>(CONTROL_PLANE).status.conditions.verdict(r#type)
     }
 
+    fn face(&self) -> Face {
+        match self.kind == ControlPlane::KIND {
+            true => self.get::<ControlPlane>(CONTROL_PLANE).face(),
+            false => self.get::<KubeadmControlPlane>(CONTROL_PLANE).face(),
+        }
+    }
+
+    pub fn hook(&self) -> &'static str {
+        if self.kind == ControlPlane::KIND { annotation::ETCD_HOOK } else { annotation::KUBEADM_HOOK }
+    }
+
     fn observe(&self) -> Observed {
         let control_plane = self.get::<ControlPlane>(CONTROL_PLANE);
-        let face = Face::of(&control_plane);
+        let face = self.face();
         let (ours, other_machines): (Vec<_>, Vec<_>) = (self.all::<Machine>().into_iter())
             .partition(|machine| members::belongs(machine, &control_plane, &face));
         let members = ours.into_iter().map(|machine| Member {

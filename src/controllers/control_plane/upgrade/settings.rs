@@ -7,6 +7,7 @@ use super::{KUBEADM_CONFIG, Stored, Target, edit, find};
 use crate::api::bootstrap::KubeadmConfigSpec;
 use crate::api::version::Version;
 use crate::api::{Cluster, Key, Kind, Resource};
+use crate::controllers::control_plane::kubeadm_config::{LOCAL_KUBELET_GATE, has_local_kubelet_gate};
 use crate::controllers::kubeadm_config::render;
 use crate::runtime::{Hold, WaitingFor, Write};
 use crate::workload::SYSTEM_NAMESPACE;
@@ -36,9 +37,8 @@ pub(super) fn configuration(
 ) -> Result<Value, Hold> {
     let mut rendered = render::cluster_configuration(spec, cluster, text)
         .map_err(|error| Hold::new(WaitingFor::ValidSpec, error.to_string()))?;
-    // Without it a new kubelet talks to the old API servers, which is against the skew policy. Later it is built in.
-    if (31..=35).contains(&version.minor) {
-        let gate = &mut rendered["featureGates"]["ControlPlaneKubeletLocalMode"];
+    if has_local_kubelet_gate(version) {
+        let gate = &mut rendered["featureGates"][LOCAL_KUBELET_GATE];
         *gate = json!(gate.as_bool().unwrap_or(true));
     }
     let managed = DECLARED.into_iter().chain([IMAGE_REPOSITORY]);

@@ -1,0 +1,111 @@
+//! The two kinds that the planner works for. It sees either as a ControlPlane.
+
+use std::sync::Arc;
+
+use crate::api::names::{annotation, finalizer};
+use crate::api::{
+    CertificateExpiries, ControlPlane, ControlPlaneStatus, Key, Kind, KubeadmControlPlane, ObjectRef,
+    Resource,
+};
+use crate::controllers::replica::FieldManagers;
+use crate::controllers::restore::Parent;
+use crate::runtime::{Hold, Owner, View};
+
+/// All that the planner knows of the kind that it works for, beside a ControlPlane's spec and status.
+pub(super) struct Face {
+    pub kind: Kind,
+    pub owner: Owner,
+    pub finalizer: &'static str,
+    /// Holds a Machine's host until its etcd member is removed.
+    pub hook: &'static str,
+    pub managers: FieldManagers,
+}
+
+impl Face {
+    /// Cluster API's manager may have made the objects, or may get them back, so they must be as it makes them.
+    pub(super) fn is_upstreams(&self) -> bool {
+        self.kind == KubeadmControlPlane::KIND
+    }
+}
+
+pub(super) trait Faced: Parent {
+    const CONTROLLER: &'static str;
+
+    fn face(&self) -> Face;
+    fn for_planner(this: &Arc<Self>) -> Arc<ControlPlane>;
+    /// With the metadata and status of `planned`. The planner changes no spec.
+    fn as_planned(&self, planned: ControlPlane) -> Self;
+}
+
+impl Faced for ControlPlane {
+    const CONTROLLER: &'static str = "controlplane";
+
+    fn face(&self) -> Face {
+        Face {
+            kind: Self::KIND,
+            owner: Owner::of(self).controlling(),
+            finalizer: finalizer::CONTROL_PLANE,
+            hook: annotation::ETCD_HOOK,
+            managers: FieldManagers {
+                main: "capstan-controlplane",
+                metadata: "capstan-controlplane-metadata",
+            },
+        }
+    }
+
+    fn for_planner(this: &Arc<Self>) -> Arc<ControlPlane> {
+        this.clone()
+    }
+
+    fn as_planned(&self, planned: ControlPlane) -> Self {
+        planned
+    }
+}
+
+impl Faced for KubeadmControlPlane {
+    const CONTROLLER: &'static str = "kubeadmcontrolplane";
+
+    fn face(&self) -> Face {
+        Face {
+            kind: Self::KIND,
+            owner: Owner::of(self).controlling(),
+            finalizer: finalizer::KUBEADM_CONTROL_PLANE,
+            hook: annotation::KUBEADM_HOOK,
+            managers: FieldManagers {
+                main: "capi-kubeadmcontrolplane",
+                metadata: "capi-kubeadmcontrolplane-metadata",
+            },
+        }
+    }
+
+    fn for_planner(this: &Arc<Self>) -> Arc<ControlPlane> {
+        Arc::new(ControlPlane::from(&**this))
+    }
+
+    fn as_planned(&self, planned: ControlPlane) -> Self {
+        // The schema has no place for the dates, so every pass would send them again.
+        let status =
+            ControlPlaneStatus { certificates_expiry: CertificateExpiries::default(), ..planned.status };
+        Self { metadata: planned.metadata, spec: self.spec.clone(), status }
+    }
+}
+
+/// `None` unless the reference is to an object of one of the two kinds.
+pub(super) async fn find(
+    view: &View,
+    namespace: &str,
+    reference: &ObjectRef,
+) -> Result<Option<(Arc<ControlPlane>, Face)>, Hold> {
+    async fn of_kind<K: Faced>(view: &View, key: &Key) -> Result<Option<(Arc<ControlPlane>, Face)>, Hold> {
+        Ok(view.get::<K>(key).await?.map(|found| (K::for_planner(&found), found.face())))
+    }
+    let is = |kind: Kind| reference.api_group == kind.group && reference.kind == kind.name;
+    let key = Key::new(namespace, &reference.name);
+    if is(ControlPlane::KIND) {
+        of_kind::<ControlPlane>(view, &key).await
+    } else if is(KubeadmControlPlane::KIND) {
+        of_kind::<KubeadmControlPlane>(view, &key).await
+    } else {
+        Ok(None)
+    }
+}

@@ -1,0 +1,128 @@
+//! The KubeadmConfigs of a KubeadmControlPlane. Cluster API compares each with the spec field by field, and records
+//! nothing else, so a fleet changes hands without a rollout only if both sides make and read them alike.
+
+use crate::api::bootstrap::{JoinControlPlane, KubeadmConfigSpec};
+use crate::api::version::Version;
+
+/// Without it a new kubelet talks to the old API servers, which is against the skew policy.
+pub(super) const LOCAL_KUBELET_GATE: &str = "ControlPlaneKubeletLocalMode";
+
+/// Later it is built in.
+pub(super) fn has_local_kubelet_gate(version: &Version) -> bool {
+    (31..=35).contains(&version.minor)
+}
+
+/// What one Machine is given: the settings of `kubeadm join` or those of `kubeadm init`, never both.
+pub(super) fn for_machine(
+    mut spec: KubeadmConfigSpec,
+    version: Option<&Version>,
+    joins: bool,
+) -> KubeadmConfigSpec {
+    if joins {
+        spec.init_configuration = Default::default();
+        spec.join_configuration.control_plane.get_or_insert_default();
+    } else {
+        spec.join_configuration = Default::default();
+    }
+    if version.is_some_and(has_local_kubelet_gate) {
+        spec.cluster_configuration.feature_gates.entry(LOCAL_KUBELET_GATE.to_owned()).or_insert(true);
+    }
+    spec
+}
+
+pub(super) fn joins(config: &KubeadmConfigSpec) -> bool {
+    config.join_configuration.control_plane.is_some()
+}
+
+/// Whether the host that was given `config` is set up as `spec` asks. The founder also is if it has all that a joining
+/// host would get, so an edit to `initConfiguration` alone need not replace it.
+pub(super) fn satisfies(
+    config: &KubeadmConfigSpec,
+    spec: &KubeadmConfigSpec,
+    version: Option<&Version>,
+) -> bool {
+    let essence = |spec: &KubeadmConfigSpec, joins: bool| essence(for_machine(spec.clone(), version, joins));
+    if joins(config) {
+        return essence(config, true) == essence(spec, true);
+    }
+    let mut joined = config.clone();
+    let (init, join) = (&config.init_configuration, &mut joined.join_configuration);
+    join.run = init.run.clone();
+    join.control_plane = Some(JoinControlPlane { local_api_endpoint: init.local_api_endpoint.clone() });
+    join.ca_cert_path.clone_from(&spec.join_configuration.ca_cert_path);
+    essence(config, false) == essence(spec, false) || essence(&joined, true) == essence(spec, true)
+}
+
+/// Leaves out what the bootstrap provider writes back, what is not on the host, and what conversion copies about.
+fn essence(spec: KubeadmConfigSpec) -> KubeadmConfigSpec {
+    let mut spec = spec.without_old_defaults();
+    spec.join_configuration.discovery = Default::default();
+    spec.cluster_configuration.control_plane_endpoint = None;
+    spec.cluster_configuration.dns = Default::default();
+    for run in [&mut spec.init_configuration.run, &mut spec.join_configuration.run] {
+        run.timeouts.control_plane_component_health_check_seconds = None;
+    }
+    spec
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::controllers::fixtures::{decode, patched};
+
+    fn spec() -> KubeadmConfigSpec {
+        let node =
+            |name: &str| json!({"nodeRegistration": {"kubeletExtraArgs": [{"name": name, "value": ""}]}});
+        decode(json!({"verbosity": 1, "initConfiguration": node("init"), "joinConfiguration": node("join")}))
+    }
+
+    #[test]
+    fn a_machine_gets_the_settings_of_one_command_and_the_gate_of_its_version() {
+        let made =
+            |minor: u64, joins: bool| json!(for_machine(spec(), Some(&Version::new(1, minor, 0)), joins));
+        assert_eq!(made(30, false), json!({"verbosity": 1, "initConfiguration": spec().init_configuration}));
+        let joining = made(36, true);
+        assert_eq!(joining["joinConfiguration"]["controlPlane"], json!({}));
+        assert_eq!([&joining["initConfiguration"], &joining["clusterConfiguration"]], [&Value::Null; 2]);
+        assert_eq!(
+            made(31, true)["clusterConfiguration"],
+            json!({"featureGates": {LOCAL_KUBELET_GATE: true}})
+        );
+    }
+
+    #[test]
+    fn only_an_edit_that_would_change_the_host_outdates_it() {
+        let version = Some(&Version::new(1, 34, 3));
+        let like =
+            |name: &str| json!({"nodeRegistration": {"kubeletExtraArgs": [{"name": name, "value": ""}]}});
+        let timeout = json!({"timeouts": {"controlPlaneComponentHealthCheckSeconds": 9}});
+        for (edit, founder, joiner) in [
+            (json!({}), true, true),
+            (json!({"format": "cloud-config"}), true, true),
+            (
+                json!({"joinConfiguration": {"nodeRegistration": {"imagePullPolicy": "IfNotPresent"}}}),
+                true,
+                true,
+            ),
+            (json!({"clusterConfiguration": {"dns": {"imageTag": "v1.12.0"}}}), true, true),
+            (json!({"clusterConfiguration": {"featureGates": {LOCAL_KUBELET_GATE: true}}}), true, true),
+            (json!({"initConfiguration": timeout, "joinConfiguration": timeout}), true, true),
+            (json!({"initConfiguration": like("other")}), false, true),
+            (json!({"joinConfiguration": like("other")}), true, false),
+            (json!({"initConfiguration": null, "joinConfiguration": like("init")}), true, false),
+            (json!({"joinConfiguration": {"nodeRegistration": {"taints": []}}}), true, false),
+            (json!({"clusterConfiguration": {"featureGates": {LOCAL_KUBELET_GATE: false}}}), false, false),
+            (json!({"verbosity": 2}), false, false),
+        ] {
+            let written_back = json!({"clusterConfiguration": {"controlPlaneEndpoint": "a:1"}});
+            let found = [false, true].map(|joins| {
+                let mut config = patched(&for_machine(spec(), version, joins), &written_back);
+                config.join_configuration.discovery = decode(json!({"bootstrapToken": {"token": "a"}}));
+                satisfies(&config, &patched(&spec(), &edit), version)
+            });
+            assert_eq!(found, [founder, joiner], "{edit}");
+        }
+    }
+}

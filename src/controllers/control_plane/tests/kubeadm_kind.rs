@@ -1,0 +1,151 @@
+//! Where a KubeadmControlPlane differs from a ControlPlane.
+
+use serde_json::{Value, json};
+
+use super::world::{CONTROL_PLANE, World};
+use super::{changes, first_machine, use_external_etcd};
+use crate::api::names::{annotation, finalizer, label, secret};
+use crate::api::{ControlPlane, KubeadmControlPlane, Machine, MetaExt, Resource};
+use crate::controllers::fixtures::old_list;
+
+fn running(replicas: i32) -> World {
+    let mut world = World::of_kind(KubeadmControlPlane::KIND, replicas);
+    world.converge();
+    world
+}
+
+/// As Cluster API leaves them: with no record of their origin.
+fn forget_digests(world: &mut World) {
+    for id in world.ids("KubeadmConfig") {
+        world.patch(&id, json!({"metadata": {"annotations": {annotation::BOOTSTRAP_DIGEST: null}}}));
+    }
+}
+
+fn controller(world: &World, id: &str) -> Value {
+    let mut owners = world.objects[id]["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+    owners.find(|owner| owner["controller"] == true).map_or(Value::Null, |owner| owner["kind"].clone())
+}
+
+#[test]
+fn its_objects_have_the_names_and_shapes_that_cluster_api_expects() {
+    let world = running(3);
+    world.assert_finished(3);
+    assert!(
+        world.get::<ControlPlane>(CONTROL_PLANE).metadata.has_finalizer(finalizer::KUBEADM_CONTROL_PLANE)
+    );
+    let mut joiners = 0;
+    for id in world.ids("Machine") {
+        let (machine, config) = (world.get::<Machine>(&id), &world.objects[&World::parts(&id)[1]]);
+        assert_eq!(Vec::from_iter(machine.metadata.annotations.unwrap().keys()), [annotation::KUBEADM_HOOK]);
+        assert_eq!(machine.spec.readiness_gates[0].condition_type, "NodeKubeadmLabelsAndTaintsSet");
+        assert!(config["metadata"]["annotations"][annotation::KUBEADM_HOOK].is_null());
+        assert!(
+            old_list(&machine.status.deprecated.v1beta1.conditions).starts_with("APIServerPodHealthy Con")
+        );
+        joiners += usize::from(config["spec"]["joinConfiguration"]["controlPlane"].is_object());
+    }
+    assert_eq!(joiners, 2);
+    for id in world.ids("Secret") {
+        assert_eq!(controller(&world, &id), "KubeadmControlPlane");
+        assert!(world.objects[&id]["metadata"]["annotations"].is_null());
+    }
+}
+
+#[test]
+fn inherited_machines_are_judged_by_their_configs() {
+    let mut world = running(3);
+    forget_digests(&mut world);
+    assert_eq!(world.converge(), [""; 0]);
+
+    world.edit_spec(json!({"bootstrap": {"spec": {"joinConfiguration": {"skipPhases": ["a"]}}}}));
+    let log = world.converge();
+    assert_eq!(changes(&log).iter().filter(|verb| **verb == "add").count(), 2, "the founder never joined");
+    world.assert_finished(3);
+}
+
+#[test]
+fn a_webhook_that_alters_each_new_config_causes_no_rollout() {
+    let mut world = running(1);
+    world.patch(&World::parts(&first_machine(&world))[1], json!({"spec": {"preKubeadmCommands": ["added"]}}));
+    assert_eq!(world.converge(), [""; 0]);
+}
+
+#[test]
+fn machines_and_secrets_that_were_made_without_it_are_adopted_but_a_users_secret_is_not() {
+    let mut world = running(1);
+    let machine = first_machine(&world);
+    forget_digests(&mut world);
+    world.patch(
+        &machine,
+        json!({"metadata": {"ownerReferences": null, "labels": {label::CONTROL_PLANE_NAME: null}}}),
+    );
+    let config = json!({
+        "apiVersion": "bootstrap.cluster.x-k8s.io/v1beta2", "kind": "KubeadmConfig", "name": "a", "uid": "a", "controller": true,
+    });
+    world.patch("Secret/demo-ca", json!({"metadata": {"ownerReferences": [config]}, "type": secret::TYPE}));
+    world.patch("Secret/demo-sa", json!({"metadata": {"ownerReferences": null}, "type": "Opaque"}));
+
+    assert_eq!(changes(&world.converge()), [""; 0]);
+    world.assert_finished(1);
+    let controllers = [&machine, "Secret/demo-ca", "Secret/demo-sa"].map(|id| controller(&world, id));
+    assert_eq!(json!(controllers), json!(["KubeadmControlPlane", "KubeadmControlPlane", null]));
+    assert_eq!(world.objects["Secret/demo-ca"]["metadata"]["ownerReferences"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn with_an_external_etcd_the_hook_is_set_and_released_all_the_same() {
+    let mut world = World::of_kind(KubeadmControlPlane::KIND, 2);
+    use_external_etcd(&mut world);
+    for id in ["Secret/demo-etcd", "Secret/demo-apiserver-etcd-client"] {
+        super::supply(&mut world, id, "Secret/demo-etcd");
+    }
+    world.converge();
+    assert!(
+        world.all::<Machine>().iter().all(|it| it.metadata.annotation(annotation::KUBEADM_HOOK).is_some())
+    );
+    world.edit_spec(json!({"replicas": 1}));
+    world.converge();
+    world.assert_finished(1);
+}
+
+#[test]
+fn a_node_needs_kubeadms_taint_only_if_its_config_asks_for_that() {
+    let mut world = running(1);
+    let machine = first_machine(&world);
+    let verdict = |world: &mut World| {
+        world.converge();
+        world.get::<Machine>(&machine).status.conditions.verdict("NodeKubeadmLabelsAndTaintsSet").reason
+    };
+    assert_eq!(verdict(&mut world), "Set");
+    world.host(&machine).is_untainted = true;
+    assert_eq!(verdict(&mut world), "NotSet");
+    let no_taints = json!({"spec": {"initConfiguration": {"nodeRegistration": {"taints": []}}}});
+    world.patch(&World::parts(&machine)[1], no_taints);
+    assert_eq!(verdict(&mut world), "Set");
+}
+
+#[test]
+fn the_old_status_is_ready_before_any_node_is() {
+    let mut world = running(1);
+    let machine = first_machine(&world);
+    let old = |world: &mut World| world.plan().object.status.deprecated.v1beta1;
+    assert!(old_list(&old(&mut world).conditions).contains("Ready:NotReady/Info Resized"));
+
+    let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": "2026-01-01T00:00:00Z"});
+    world.patch(&machine, json!({"status": {"deprecated": {"v1beta1": {"conditions": [ready]}}}}));
+    assert_eq!(old(&mut world).ready_replicas, Some(1));
+    world.set_node(&machine, crate::api::conditions::Verdict::no("NodeNotReady"));
+    let status = old(&mut world);
+    assert_eq!(
+        old_list(&status.conditions),
+        "Available CertificatesAvailable ControlPlaneComponentsHealthy EtcdClusterHealthy MachinesCreated \
+         MachinesReady MachinesSpecUpToDate Ready Resized"
+    );
+    assert_eq!(
+        [status.updated_replicas, status.ready_replicas, status.unavailable_replicas],
+        [1, 0, 1].map(Some)
+    );
+
+    world.edit_spec(json!({"version": "v1.35.0"}));
+    assert!(old_list(&old(&mut world).conditions).contains("Ready:RollingUpdateInProgress/Warning"));
+}

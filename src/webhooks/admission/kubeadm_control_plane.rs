@@ -1,0 +1,97 @@
+//! What KubeadmControlPlane and its template add to a ControlPlane's rules.
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::control_plane::{self, FIXED_TEMPLATE, Spec};
+use super::defaults::Defaults;
+use super::facts::{Facts, Needs};
+use super::field::Field;
+use super::findings::Findings;
+use super::metadata::is_dns_subdomain;
+use crate::api::{
+    ControlPlaneStrategy, ControlPlaneStrategyType, IntOrString, KubeadmControlPlane, ObjectRef,
+    PartialKubeadmControlPlaneSpec, Resource,
+};
+
+const HEALTH_TIMEOUT: &str = "timeouts.controlPlaneComponentHealthCheckSeconds";
+
+pub(super) fn default(control_plane: &Field, _stored: &Field, defaults: &mut Defaults) {
+    defaults.prefix_version(&control_plane.at("spec.version"));
+    for (path, value) in [
+        ("spec.replicas", json!(1)),
+        ("spec.rollout.strategy.type", json!(ControlPlaneStrategyType::RollingUpdate)),
+        ("spec.rollout.strategy.rollingUpdate.maxSurge", json!(1)),
+    ] {
+        if !control_plane.at(path).is_set() {
+            defaults.set(&control_plane.at(path), value);
+        }
+    }
+}
+
+pub(super) fn validate(control_plane: &Field, found: &mut Findings) {
+    control_plane::validate(control_plane, found);
+    validate_inline(&Spec::of(control_plane).inline, found);
+}
+
+pub(super) fn validate_template(template: &Field, found: &mut Findings) {
+    control_plane::validate_template(template, found);
+    validate_inline(&Spec::of(template).inline, found);
+}
+
+/// What Cluster API's manager could not work with, if the object were handed back.
+fn validate_inline(inline: &Field, found: &mut Findings) {
+    let [init, join] =
+        ["initConfiguration", "joinConfiguration"].map(|run| inline.at(run).at(HEALTH_TIMEOUT));
+    if init.value != join.value {
+        found.invalid(&join, "must equal that of initConfiguration, since v1beta1 has one field for both");
+    }
+    let tag = inline.at("clusterConfiguration.dns.imageTag");
+    if tag.text().is_some_and(|tag| !starts_with_version(tag)) {
+        found.invalid(&tag, "must start with CoreDNS's version, such as v1.12.0");
+    }
+}
+
+fn starts_with_version(tag: &str) -> bool {
+    let numbers: Vec<&str> = tag.strip_prefix('v').unwrap_or(tag).splitn(3, '.').collect();
+    matches!(numbers[..], [major, minor, rest] if major.parse::<u64>().is_ok()
+        && minor.parse::<u64>().is_ok()
+        && rest.starts_with(|first: char| first.is_ascii_digit()))
+}
+
+/// A manifest need not repeat the defaults that v1beta1 stored with it.
+pub(super) fn validate_template_change(template: &Field, stored: &Field, found: &mut Findings) {
+    let meaning = |template: &Field| {
+        let mut spec =
+            PartialKubeadmControlPlaneSpec::deserialize(Spec::of(template).root.value).unwrap_or_default();
+        let settings = &mut spec.settings;
+        settings.kubeadm_config_spec =
+            std::mem::take(&mut settings.kubeadm_config_spec).without_old_defaults();
+        let is_default =
+            |it: &mut ControlPlaneStrategy| it.rolling_update.max_surge == Some(IntOrString::Int(1));
+        settings.rollout.strategy.take_if(is_default);
+        spec
+    };
+    if meaning(template) != meaning(stored) {
+        found.forbidden(&Spec::of(template).root, FIXED_TEMPLATE);
+    }
+}
+
+/// A Scale has only the count, and upstream's schema has no rule that would see the rest.
+pub(super) fn needs(scale: &Field, stored: &Field) -> Needs {
+    let name = |path| scale.at(path).text().filter(|name| is_dns_subdomain(name)).map(str::to_owned);
+    let is_scaling = scale.at("kind").value == "Scale"
+        && scale.at("spec.replicas").value != stored.at("spec.replicas").value;
+    let (api_group, kind) = (KubeadmControlPlane::KIND.group.into(), KubeadmControlPlane::KIND.name.into());
+    let reference =
+        name("metadata.name").filter(|_| is_scaling).map(|name| ObjectRef { api_group, kind, name });
+    Needs { control_plane: name("metadata.namespace").zip(reference), ..Needs::default() }
+}
+
+pub(super) fn validate_scale(scale: &Field, _stored: &Field, facts: &Facts, found: &mut Findings) {
+    if let Some(mut scaled) = facts.control_plane.clone() {
+        let count = scale.at("spec.replicas").integer().unwrap_or_default();
+        json_patch::merge(&mut scaled, &json!({"spec": {"replicas": count}}));
+        control_plane::validate_replicas(&Spec::of(&Field::root(&scaled)), found);
+    }
+}
