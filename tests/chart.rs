@@ -116,9 +116,9 @@ fn clusters_outlive_upgrade_rollback_uninstall_and_reinstall() {
 
     let manager = site.run_manager(HOME);
     site.assert_works("default", "first");
-    site.await_inventory(&["bootstrap-kubeadm", "cluster-api"]);
+    site.await_inventory(&["bootstrap-kubeadm", "cluster-api", "control-plane-kubeadm"]);
     site.delete(&format!("{INVENTORY}/namespaces/{HOME}/providers/cluster-api"));
-    site.await_inventory(&["bootstrap-kubeadm", "cluster-api"]);
+    site.await_inventory(&["bootstrap-kubeadm", "cluster-api", "control-plane-kubeadm"]);
     let config = json!({"apiVersion": "bootstrap.cluster.x-k8s.io/v1beta2", "kind": "KubeadmConfig", "metadata": {"name": "a"}});
     site.create(KUBEADM_CONFIGS, &config).unwrap();
     let (fleet, bundles) = (site.fleet(), site.ca_bundles());
@@ -142,8 +142,13 @@ fn clusters_outlive_upgrade_rollback_uninstall_and_reinstall() {
     change(&["upgrade", "capstan", CHART, "--set=crds.install=false"], bundles.len());
     change(&["rollback", "capstan", "1"], bundles.len());
     change(
-        &["upgrade", "capstan", CHART, "--set=kubeadmBootstrap.enabled=false,controlPlane.enabled=false"],
-        bundles.len() - 5,
+        &[
+            "upgrade",
+            "capstan",
+            CHART,
+            "--set=kubeadmBootstrap.enabled=false,controlPlane.enabled=false,kubeadmControlPlane.enabled=false",
+        ],
+        bundles.len() - 8,
     );
 
     let manager = site.run_manager(HOME);
@@ -161,6 +166,10 @@ fn clusters_outlive_upgrade_rollback_uninstall_and_reinstall() {
     site.assert_works("default", "third");
     a_second_release_takes_another_namespace(&site);
     manager.stop();
+
+    site.helm(HOME, &["upgrade", "capstan", CHART, "--set=webhooks.enabled=false"]);
+    assert!(site.get("/apis/cluster.x-k8s.io/v1beta2/clusters")["items"].as_array().unwrap().len() >= 4);
+    assert_eq!(site.get(&format!("{CRDS}/clusters.cluster.x-k8s.io"))["spec"]["versions"][1], Value::Null);
 }
 
 fn the_release_fits_its_secret(site: &Site) {
@@ -205,6 +214,7 @@ fn a_second_release_takes_another_namespace(site: &Site) {
     let values = [
         "--set=watchNamespace=team-b,crds.install=false,webhooks.enabled=false",
         "--set=leaderElection.coreLease=capstan-b/core,leaderElection.kubeadmBootstrapLease=capstan-b/bootstrap",
+        "--set=leaderElection.kubeadmControlPlaneLease=capstan-b/control-plane",
     ];
     site.helm("capstan-b", &[&["install", "capstan", CHART, "--create-namespace"], &values[..]].concat());
     let manager = site.run_manager("capstan-b");

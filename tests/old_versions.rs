@@ -190,6 +190,7 @@ fn lost_field_managers_are_put_back_and_nothing_rolls() {
                 assert!(applied["metadata"]["managedFields"].to_string().contains("before-first-apply"));
             }
         }
+        let damaged = fleet();
         test.manager.signal("CONT");
         for (object, _) in &before {
             test.wait(object, |found| {
@@ -200,9 +201,7 @@ fn lost_field_managers_are_put_back_and_nothing_rolls() {
             });
         }
         test.settle();
-        let names = |fleet: &[(String, Value)]| Vec::from_iter(fleet.iter().map(|(name, _)| name.clone()));
-        assert_eq!(names(&fleet()), names(&before));
-        assert!(is_then_applied || fleet() == before);
+        assert_eq!(fleet(), damaged);
     }
 
     // Only a field's one manager can remove it.

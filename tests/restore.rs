@@ -26,6 +26,7 @@ const STAGES: [&[&str]; 4] = [
         "InfraCluster",
         "HostedControlPlane",
         "ControlPlane",
+        "MachineHealthCheck",
     ],
     &["MachineDeployment", "MachinePool", "InfraMachinePool", "InfraMachine"],
     &["MachineSet", "BootstrapConfig", "KubeadmConfig"],
@@ -139,7 +140,7 @@ fn topology() -> Vec<Value> {
     save(test)
 }
 
-/// A ControlPlane, a pool with Machines, and two deployments and two lone sets whose selectors overlap.
+/// A ControlPlane, a pool with Machines, a health check, and two deployments and two lone sets whose selectors overlap.
 fn plain() -> Vec<Value> {
     let test = Test::start("*");
     provide_template(&test);
@@ -173,6 +174,8 @@ fn plain() -> Vec<Value> {
     test.provision_chosen_until(is_worker, CLUSTER, |cluster| {
         cluster["status"]["workers"]["availableReplicas"] == 7
     });
+    test.apply(crate::health_check::health_check(json!({})));
+    test.wait_condition("MachineHealthCheck/check", "RemediationAllowed", "True");
     save(test)
 }
 

@@ -131,3 +131,14 @@ fn preflight_exits_with_2_when_it_cannot_look() {
     assert_eq!(output.status.code(), Some(2));
     assert!(String::from_utf8(output.stderr).unwrap().starts_with("error: reading absent"));
 }
+
+#[test]
+fn preflight_checks_a_class_that_no_cluster_uses() {
+    let test = Test::start("cluster");
+    let mut idle = class(&test);
+    idle["spec"]["patches"][0]["enabledIf"] = "{{ novel }}".into();
+    test.apply(idle);
+    let (code, said) = preflight(&test, &[]);
+    assert!(code == 1 && said.contains("UnsupportedTemplate: ClusterClass"), "{said}");
+    test.finish();
+}

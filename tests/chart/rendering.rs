@@ -141,17 +141,19 @@ fn the_webhooks_are_those_that_the_manager_serves() {
 }
 
 #[test]
-fn a_controller_that_is_off_leaves_its_group_to_others() {
-    for (value, group, flag) in [
-        ("controlPlane", "controlplane.cluster.x-k8s.io", "--controllers=*,-controlplane"),
-        ("kubeadmBootstrap", "bootstrap.cluster.x-k8s.io", "--controllers=*,-kubeadmconfig"),
+fn a_controller_that_is_off_leaves_its_kinds_to_others() {
+    for (value, kind) in [
+        ("controlPlane", "ControlPlane"),
+        ("kubeadmControlPlane", "KubeadmControlPlane"),
+        ("kubeadmBootstrap", "KubeadmConfig"),
     ] {
         let objects = render(json!({value: {"enabled": false}, "crds": {"install": true}}));
-        assert!(arguments(&objects).contains(&flag.into()));
-        let kept = capstan::api::crds().iter().filter(|crd| crd["spec"]["group"] != group).count();
+        assert!(arguments(&objects).contains(&format!("--controllers=*,-{}", kind.to_lowercase()).into()));
+        let is_kept = |name: &str| name.trim_end_matches("Template") != kind;
         let crds = all(&objects, "CustomResourceDefinition");
-        assert!(crds.len() == kept && crds.iter().all(|crd| crd["spec"]["group"] != group));
-        let others = HOOKS.iter().filter(|hook| hook.kind.group != group);
+        assert_eq!(crds.len(), capstan::api::crds().len() - 2);
+        assert!(crds.iter().all(|crd| is_kept(crd["spec"]["names"]["kind"].as_str().unwrap())));
+        let others = HOOKS.iter().filter(|hook| is_kept(&hook.kind.name));
         assert!(
             hooks(&objects).into_keys().eq(std::collections::BTreeSet::from_iter(others.map(Hook::name)))
         );
@@ -240,15 +242,16 @@ fn a_bad_value_is_refused_by_name() {
 
 #[test]
 fn a_second_release_needs_a_part_of_the_fleet_and_its_own_leases() {
-    let (core, both) =
-        (json!({"coreLease": "b/a"}), json!({"coreLease": "b/a", "kubeadmBootstrapLease": "b/b"}));
+    let (core, off) = (json!({"coreLease": "b/a"}), json!({"enabled": false}));
+    let every =
+        json!({"coreLease": "b/a", "kubeadmBootstrapLease": "b/b", "kubeadmControlPlaneLease": "b/c"});
     for (mut values, complaint) in [
         (json!({"watchNamespace": "b"}), Some("set leaderElection")),
         (json!({"watchFilter": "b", "leaderElection": core}), Some("set leaderElection")),
         (json!({"leaderElection": core}), Some("set watchNamespace")),
-        (json!({"watchFilter": "b", "leaderElection": both}), None),
+        (json!({"watchFilter": "b", "leaderElection": every}), None),
         (
-            json!({"watchNamespace": "b", "leaderElection": core, "kubeadmBootstrap": {"enabled": false}}),
+            json!({"watchNamespace": "b", "leaderElection": core, "kubeadmBootstrap": off, "kubeadmControlPlane": off}),
             None,
         ),
         (json!({"watchNamespace": "b", "crds": {"install": true}}), None),

@@ -64,7 +64,16 @@ fn assert_fits(path: &str, value: &Value, schema: &Value) {
     }
 }
 
-/// The paths at which two objects differ, where false, 0 and empty values count as no value.
+/// Whether false or 0 means the same there as no value. In a spec it mostly does not: think of `replicas`.
+fn is_zero_unset(path: &str) -> bool {
+    let names = "append controlPlane exclusiveMaximum exclusiveMinimum infrastructureCluster insecureSkipTLSVerify \
+        layout minReadySeconds paused port provideClusterInfo readOnly strict uniqueItems unsafeSkipCAVerification \
+        x-kubernetes-int-or-string x-kubernetes-preserve-unknown-fields apiServerPort bindPort \
+        certificatesExpiryDays certificateValidityPeriodDays caCertificateValidityPeriodDays";
+    path.starts_with(".status.") || names.split(' ').any(|name| path.ends_with(&format!(".{name}")))
+}
+
+/// The paths at which two objects differ, where empty values count as no value.
 fn differences(left: &Value, right: &Value) -> Vec<String> {
     fn leaves(path: String, value: &Value, found: &mut BTreeMap<String, Value>) {
         match value {
@@ -75,7 +84,8 @@ fn differences(left: &Value, right: &Value) -> Vec<String> {
                 items.iter().zip(0..).for_each(|(it, at)| leaves(format!("{path}[{at}]"), it, found))
             }
             _ if path.ends_with(".retryPeriod") && *value == "0s" => {}
-            _ if *value == false || *value == 0 || *value == "" || path.ends_with(CONVERSION_DATA) => {}
+            _ if (*value == false || *value == 0) && is_zero_unset(&path) => {}
+            _ if *value == "" || path.ends_with(CONVERSION_DATA) => {}
             _ => _ = found.insert(path, value.clone()),
         }
     }

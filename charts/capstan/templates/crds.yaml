@@ -4,17 +4,17 @@
 {{- range $path, $_ := $.Files.Glob "files/crds/*.yaml" }}
 {{- $crd := $.Files.Get $path | fromYaml }}
 {{- if not (has (trimSuffix "template" $crd.spec.names.singular) $leftOut) }}
-{{- if and $crd.spec.conversion $.Values.webhooks.enabled }}
+{{- if $crd.spec.conversion }}
 {{- $_ := set $crd.spec.conversion.webhook.clientConfig.service "namespace" $.Release.Namespace }}
 {{- $_ := set $crd.spec.conversion.webhook.clientConfig.service "port" $.Values.webhooks.servicePort }}
-{{- if $.Values.webhooks.certManager.enabled }}
+{{- if eq (include "capstan.issuer" $) "cert-manager" }}
 {{- $_ := set $crd.metadata.annotations "cert-manager.io/inject-ca-from" (printf "%s/capi-serving-cert" $.Release.Namespace) }}
 {{- end }}
-{{- else if $crd.spec.conversion }}
-{{- /* Nothing would convert the old versions, which follow the current one. */}}
+{{- if not $.Values.webhooks.enabled }}
+{{- /* Nothing would convert the old versions. The idle webhook stays: Helm could not remove a caBundle that it holds. */}}
 {{- $_ := set $crd.spec "versions" (list (first $crd.spec.versions)) }}
-{{- $_ := unset $crd.spec "conversion" }}
 {{- $_ := unset $crd.metadata.labels "cluster.x-k8s.io/v1beta1" }}
+{{- end }}
 {{- end }}
 ---
 {{ toJson $crd }}

@@ -116,8 +116,22 @@ fn duration(seconds: i64) -> String {
     }
 }
 
+/// Go allows a fraction on every unit, and the units in any order, so each term is read by itself.
 fn seconds(text: &str) -> Result<i64, String> {
-    let parsed = if text == "0" { Ok(SignedDuration::ZERO) } else { text.parse() };
-    let duration: SignedDuration = parsed.map_err(|_| format!("{text:?} is not a duration such as 1m30s"))?;
-    Ok(duration.as_secs().clamp(i32::MIN.into(), i32::MAX.into()))
+    let refusal = || format!("{text:?} is not a duration such as 1m30s");
+    let (mut rest, mut total) = (text.strip_prefix(['-', '+']).unwrap_or(text), SignedDuration::ZERO);
+    let is_numeric = |letter: char| letter.is_ascii_digit() || letter == '.';
+    if rest == "0" {
+        return Ok(0);
+    }
+    loop {
+        let unit = rest.find(|letter: char| !is_numeric(letter)).filter(|at| *at > 0).ok_or_else(refusal)?;
+        let (term, later) = rest.split_at(rest[unit..].find(is_numeric).map_or(rest.len(), |at| unit + at));
+        total = total.saturating_add(format!("0{term}").parse().map_err(|_| refusal())?);
+        rest = later;
+        if rest.is_empty() {
+            let seconds = total.as_secs().min(i32::MAX.into());
+            return Ok(if text.starts_with('-') { -seconds } else { seconds });
+        }
+    }
 }

@@ -11,6 +11,8 @@ use crate::api::names::annotation::CONVERSION_DATA;
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 /// No string that an old version lacks is longer.
 const LONG_STRING_BYTES: usize = 256;
+/// Finding the items that have moved takes the square of this. Only a list in a variable can be longer.
+const MAX_SEARCHED_ITEMS: usize = 2000;
 
 pub(super) fn content(object: &Value) -> Value {
     let fields = object.as_object().into_iter().flatten().filter(|(name, _)| *name != "metadata");
@@ -44,14 +46,15 @@ fn blank_long_strings(value: &mut Value) {
     }
 }
 
-/// A copy that does not parse is passed over: refusing it would fail every list that the object is in.
+/// A copy that is too large or does not parse is passed over: refusing it would fail every list that the object is in.
 pub(super) fn detach(object: &mut Value) -> Option<Value> {
     let annotations = tree::get_mut(object, "metadata.annotations")?.as_object_mut()?;
     let json = annotations.remove(CONVERSION_DATA)?;
     if annotations.is_empty() {
         object["metadata"].as_object_mut()?.remove("annotations");
     }
-    serde_json::from_str::<Map<String, Value>>(json.as_str()?).ok().map(Value::from)
+    let json = json.as_str().filter(|json| json.len() <= MAX_ANNOTATION_BYTES)?;
+    serde_json::from_str::<Map<String, Value>>(json).ok().map(Value::from)
 }
 
 /// Takes from `stashed` every part that the old client has left as it was given. `unedited` is what a round trip with
@@ -89,8 +92,10 @@ fn restore_value(value: &mut Value, unedited: &Value, stashed: &Value) {
             }
         }
         (Value::Array(items), Value::Array(unedited), Value::Array(stashed)) => {
+            let searched =
+                if items.len().max(unedited.len()) <= MAX_SEARCHED_ITEMS { &unedited[..] } else { &[] };
             for (index, item) in items.iter_mut().enumerate() {
-                let index = unedited.iter().position(|before| before == item).unwrap_or(index);
+                let index = searched.iter().position(|before| before == item).unwrap_or(index);
                 // A list that the old version has as a map comes back in another order.
                 if let Some((before, stashed)) = unedited.get(index).zip(stashed.get(index))
                     && before["name"] == stashed["name"]

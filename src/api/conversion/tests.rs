@@ -79,7 +79,17 @@ fn empty_values_that_the_current_schema_refuses_are_dropped_and_those_that_mean_
 
 #[test]
 fn durations_become_whole_seconds() {
-    for (text, seconds) in [("0", 0), ("90s", 90), ("1.5h", 5400), ("1999ms", 1), ("999999h", i32::MAX)] {
+    for (text, seconds) in [
+        ("0", 0),
+        ("90s", 90),
+        ("1.5h", 5400),
+        ("1.5h30m", 7200),
+        (".5m", 30),
+        ("1s1m", 61),
+        ("-1m", -60),
+        ("1999ms", 1),
+        ("999999h", i32::MAX),
+    ] {
         let current = format!("spec: {{checks: {{nodeStartupTimeoutSeconds: {seconds}}}}}");
         assert_raised("MachineHealthCheck", &format!("spec: {{nodeStartupTimeout: '{text}'}}"), &current);
     }
@@ -137,4 +147,15 @@ fn the_oldest_claims_name_their_cluster_in_a_label() {
     let oldest = to("v1alpha1", &claim);
     assert_eq!(oldest["metadata"]["labels"], json!({"cluster.x-k8s.io/cluster-name": "a"}));
     assert_eq!(to("v1beta1", &oldest), claim);
+}
+
+#[test]
+fn an_annotation_over_the_size_limit_is_passed_over() {
+    let raised = |padding: usize| {
+        let stash = json!({"spec": {"minReadySeconds": 7, "version": "v".repeat(padding)}});
+        let mut machine = object("v1beta1", "Machine", "spec: {clusterName: a}");
+        machine["metadata"]["annotations"] = json!({CONVERSION_DATA: stash.to_string()});
+        to("v1beta2", &machine)["spec"]["minReadySeconds"].take()
+    };
+    assert_eq!([raised(1), raised(256 << 10)], [json!(7), Value::Null]);
 }

@@ -105,7 +105,7 @@ impl Args {
     async fn check(&self) -> anyhow::Result<Report> {
         let (server, _) = self.access.locate().await?;
         let namespace = self.access.namespace().unwrap_or_default();
-        let (direction, findings) = match self.hand_back {
+        let (direction, mut findings) = match self.hand_back {
             true => (Direction::HandBack, installation::own_kinds(&server, namespace).await?),
             false => (
                 Direction::TakeOver { with_kubeadm_bootstrap: self.kubeadm_bootstrap },
@@ -123,6 +123,10 @@ impl Args {
             other => other.map(|_| "").context("listing Clusters")?,
         };
         let cache = Cache::new(server, scope);
+        if !self.hand_back {
+            let idle = take_over::check_idle_classes(&View::new(&cache, Arc::new(|| {})), namespace).await;
+            findings.extend(idle.unwrap_or_else(|hold| vec![Finding::new(Reason::NotChecked, hold.message)]));
+        }
         let workloads = Workloads::new(&cache, PROBE_INTERVAL, WORKLOAD_RATE);
         let checks = futures::stream::iter(listed).map(async |metadata| {
             let key = metadata.key();

@@ -90,7 +90,7 @@ fn take_up(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Option<Ve
     } else if let Some(held) = observed.sets.iter().find(|held| !has_caught_up(held)) {
         let name = held.set.metadata.name();
         plan.wait(WaitingFor::FreshCache, format!("MachineSet {name} has not acted on its spec yet"));
-    } else if hold.is_none() || (is_checked && !is_rolling(observed)) {
+    } else if hold.is_none() || (is_checked && !is_rolling(observed) && !is_shrinking(observed)) {
         // No old Machine is given up for a new one that cannot be made.
         step(observed, spec.paused == Some(true) || unusable.is_some() || hold.is_some(), plan);
     } else if let Some(hold) = hold {
@@ -104,6 +104,12 @@ fn is_rolling(observed: &Observed) -> bool {
     let Some(current) = current(observed) else { return true };
     let mut others = observed.sets.iter().enumerate().filter(|(index, _)| *index != current);
     others.any(|(_, held)| held.set.spec.desired_replicas() > 0)
+}
+
+/// A set that was lowered under a hold would keep its Machines, and so could not be raised again.
+fn is_shrinking(observed: &Observed) -> bool {
+    let replicas: usize = observed.sets.iter().map(|held| held.set.spec.desired_replicas()).sum();
+    replicas > observed.deployment.spec.set.desired_replicas()
 }
 
 fn unusable_template(observed: &Observed) -> Option<String> {

@@ -6,7 +6,7 @@ use crate::api::names::condition::ROLLING_OUT;
 use crate::api::names::label;
 use crate::api::{MachineDeployment, MachineSet, MetaExt, version};
 use crate::contract::{self, Provided, Referent};
-use crate::controllers::{control_plane, health_check, machine_deployment, machine_set, rollup};
+use crate::controllers::{control_plane, health_check, machine_deployment, machine_set, restore, rollup};
 use crate::runtime::{Hold, View};
 use crate::workload::{Cause, Workloads};
 
@@ -15,7 +15,13 @@ pub(super) fn of_workers(estate: &Estate) -> Vec<Finding> {
     let mut found: Vec<Finding> = deployments.filter_map(|it| of_deployment(estate, it)).collect();
     for set in estate.sets.iter().filter(|set| !set.metadata.is_deleting()) {
         let title = format!("MachineSet {}", set.metadata.name());
-        found.extend(surplus(&title, members(estate, set).len(), set.spec.desired_replicas()));
+        let (count, desired) = (members(estate, set).len(), set.spec.desired_replicas());
+        found.extend(surplus(&title, count, desired));
+        // Cluster API also leaves a set so, if no pass over it has ever succeeded.
+        if count < desired && restore::is_restored(&**set) {
+            let hold = restore::wait_for(&format!("{} of its {desired} Machines", desired - count));
+            found.push(Finding::new(Reason::ObjectMissing, format!("{title}: {hold}")));
+        }
     }
     found
 }

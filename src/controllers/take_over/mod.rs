@@ -9,12 +9,15 @@ mod tests;
 mod topology;
 mod unsupported;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::Serialize;
 
 pub(super) use self::hold::report;
-use crate::api::{Cluster, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Timestamp};
+use crate::api::{
+    Cluster, ClusterClass, Key, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Timestamp,
+};
 use crate::runtime::{Hold, Index, View};
 use crate::workload::Workloads;
 
@@ -93,6 +96,17 @@ pub async fn check(
     found
 }
 
+/// Of the classes that no Cluster uses, and so no Cluster's check covers. An empty `namespace` is all.
+pub async fn check_idle_classes(view: &View, namespace: &str) -> Result<Vec<Finding>, Hold> {
+    let used: HashSet<Key> = view.all::<Cluster>().await?.iter().filter_map(|it| it.class_key()).collect();
+    let mut classes = view.all::<ClusterClass>().await?;
+    classes.retain(|class| {
+        let key = class.metadata.key();
+        !used.contains(&key) && (namespace.is_empty() || key.namespace == namespace)
+    });
+    Ok(classes.iter().flat_map(|class| unsupported::in_class(class)).collect())
+}
+
 async fn gather(
     view: &View,
     workloads: &Workloads,
@@ -114,8 +128,8 @@ async fn gather(
         None => None,
     };
     let of_class = class.as_deref().map(unsupported::in_class).unwrap_or_default();
-    // Capstan cannot say what such a class would make.
-    if of_class.is_empty() {
+    // Capstan cannot say what such a class would make. For a hand-back, that is reported by the attempt.
+    if of_class.is_empty() || direction == Direction::HandBack {
         found.extend(topology::changes(view, cluster, direction).await?);
     }
     match direction {

@@ -239,3 +239,18 @@ fn an_inherited_cluster_is_held_until_nothing_is_found_or_it_is_released_and_aga
         assert!(passed.is_held());
     }
 }
+
+#[test]
+fn a_set_that_would_wait_for_machines_as_if_restored_is_a_finding() {
+    let short = |set: Value| {
+        let mut estate = edited(&json!({"set": set}));
+        estate.machines.pop();
+        said(machines::of_workers(&estate))
+    };
+    let metadata = json!({"finalizers": [finalizer::MACHINE_SET]});
+    assert_starts(
+        &short(json!({"metadata": metadata})),
+        "ObjectMissing: MachineSet set: This was restored, and waits for 1",
+    );
+    assert_starts(&short(json!({"metadata": metadata, "status": {"observedGeneration": 1}})), "");
+}

@@ -115,6 +115,8 @@ fn in_a_held_cluster_a_deployment_scales_but_neither_starts_nor_continues_a_roll
     growing.edit(json!({"replicas": 3}));
     growing.converge();
     assert_eq!(growing.sizes(), [3]);
+    growing.edit(json!({"replicas": 1}));
+    assert_eq!(writes(&growing), [""; 0], "a scale-down must be possible to take back");
 
     let mut rolling = World::running(2, pace(1, 1));
     rolling.edit(template("b"));

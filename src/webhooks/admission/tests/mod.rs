@@ -9,6 +9,7 @@ mod cluster_class;
 mod control_plane;
 mod health_check;
 mod kubeadm_config;
+mod kubeadm_control_plane;
 mod machine;
 mod protocol;
 mod topology;
@@ -38,6 +39,7 @@ fn valid(kind: &str) -> Value {
             "{replicas: 3, version: v1.34.3, machineTemplate: {spec: {infrastructureRef: REF}},
               bootstrap: {apiGroup: bootstrap.cluster.x-k8s.io, kind: KubeadmConfig}}"
         }
+        "KubeadmControlPlane" => "{version: v1.34.3, machineTemplate: {spec: {infrastructureRef: REF}}}",
         "ClusterResourceSet" => {
             "{clusterSelector: {matchLabels: {cni: a}}, resources: [{kind: Secret, name: a}]}"
         }
@@ -48,7 +50,7 @@ fn valid(kind: &str) -> Value {
         "KubeadmConfig" => "{verbosity: 1}",
         _ => "{template: {spec: {}}}",
     };
-    edited(&json!({"metadata": {"name": "demo"}}), &format!("spec: {spec}"))
+    edited(&json!({"kind": kind, "metadata": {"name": "demo"}}), &format!("spec: {spec}"))
 }
 
 fn edited(object: &Value, edit: &str) -> Value {
