@@ -12,6 +12,7 @@ mod cert_manager;
 mod checks;
 mod classes;
 mod clusterctl;
+mod control_plane;
 mod conversions;
 mod fleet;
 mod pod;

@@ -15,6 +15,7 @@ mod flags;
 mod health_check;
 mod interop;
 mod kubeadm_config;
+mod kubeadm_control_plane;
 mod leader;
 mod machine;
 mod machine_deployment;

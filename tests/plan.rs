@@ -37,7 +37,7 @@ fn apply(test: &Test, manifest: &Value) {
     assert_eq!(code, 0, "{said}");
 }
 
-fn text_plan(test: &Test, manifest: &Value) -> (i32, String) {
+pub fn text_plan(test: &Test, manifest: &Value) -> (i32, String) {
     run(CAPSTAN, test, &["plan", "-f", "-"], &manifest.to_string())
 }
 

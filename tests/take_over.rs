@@ -24,7 +24,7 @@ fn preflight(test: &Test, arguments: &[&str]) -> (i32, String) {
 }
 
 /// Of the one Cluster. Other tests share the management cluster's own findings.
-fn findings(test: &Test) -> Vec<Value> {
+pub fn findings(test: &Test) -> Vec<Value> {
     let (_, said) = preflight(test, &["-o", "json"]);
     let mut report: Value = serde_json::from_str(&said).expect(&said);
     assert!(!report["findings"].to_string().contains("SchemaMismatch"), "{said}");
@@ -32,7 +32,7 @@ fn findings(test: &Test) -> Vec<Value> {
 }
 
 /// Stops the manager, and writes the Deleting condition as Cluster API's does.
-fn hand_back(test: &mut Test) {
+pub fn hand_back(test: &mut Test) {
     test.settle();
     test.manager.kill();
     let mut conditions = test.get(CLUSTER)["status"]["conditions"].take();

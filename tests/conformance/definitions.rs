@@ -18,12 +18,8 @@ use crate::support::{eventually, management};
 pub struct Definitions(BTreeMap<String, Value>);
 
 impl Definitions {
-    /// KubeadmControlPlane is a provider like any other.
     pub fn of_corpus() -> Self {
-        let control_plane = ["", "template"]
-            .map(|it| format!("upstream-crds/kubeadmcontrolplane{it}s.controlplane.cluster.x-k8s.io.json"));
-        let crds =
-            files_below("provider-crds").into_iter().chain(control_plane).map(|file| corpus_crd(&file));
+        let crds = files_below("provider-crds").into_iter().map(|file| corpus_crd(&file));
         Self(crds.map(|crd| (text(&crd["spec"]["names"]["kind"]).to_owned(), crd)).collect())
     }
 

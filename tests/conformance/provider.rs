@@ -4,22 +4,25 @@
 use std::collections::HashSet;
 
 use capstan::api::names::{label, taint};
-use capstan::api::{Key, Timestamp};
+use capstan::api::{Key, MetaExt, Timestamp};
 use capstan::pki::{Algorithm, Certificates, Settings};
 use serde_json::{Value, json};
 
 use super::definitions::Definitions;
 use super::text;
 use crate::support::provider::reported;
-use crate::support::{Test, management};
+use crate::support::{Kubelets, Test, management};
 
 pub const FAILURE_DOMAIN: &str = "zone-a";
+/// The one control plane that is Capstan's to run.
+pub const KUBEADM: &str = "KubeadmControlPlane";
 
 pub struct Provider<'a> {
     pub test: &'a Test,
     pub definitions: &'a Definitions,
     /// The steps that have been taken.
     pub done: HashSet<String>,
+    pub kubelets: Option<Kubelets>,
 }
 
 /// Where an object of any served version is created.
@@ -50,9 +53,13 @@ impl Provider<'_> {
     /// Takes every step that is due.
     pub fn advance(&mut self, cluster: &Value) {
         let machines = self.test.list("Machine");
-        self.once("infrastructure", |provider| provider.infrastructure(cluster));
         self.once("secrets", |provider| provider.secrets(cluster));
-        self.once("control plane", |provider| provider.control_plane(cluster, &machines));
+        if self.done.contains("secrets") {
+            self.once("infrastructure", |provider| provider.infrastructure(cluster));
+        }
+        if cluster["spec"]["controlPlaneRef"]["kind"] != KUBEADM {
+            self.once("control plane", |provider| provider.control_plane(cluster, &machines));
+        }
         for machine in &machines {
             let step = format!("Machine/{}", name(machine));
             self.once(&format!("{step} data"), |provider| provider.bootstrap(machine, &machine["spec"]));
@@ -91,12 +98,18 @@ impl Provider<'_> {
     /// can ever be made for an address in a template.
     fn secrets(&self, cluster: &Value) -> Option<()> {
         self.owned(&cluster["spec"]["controlPlaneRef"], cluster)?;
-        self.test.connect_workload(name(cluster));
+        let is_capstans = cluster["spec"]["controlPlaneRef"]["kind"] == KUBEADM;
+        let mut kubeconfig: Value = serde_json::from_str(&self.test.kubeconfig("workload")).unwrap();
+        // Capstan founds no cluster that answers already.
+        if is_capstans {
+            kubeconfig["clusters"][0]["cluster"]["server"] = "https://127.0.0.1:1".into();
+        }
+        self.test.write_kubeconfig(name(cluster), &kubeconfig.to_string());
         let key = Key { namespace: self.test.namespace.clone(), name: name(cluster).to_owned() };
         let settings = Settings { algorithm: Algorithm::EcdsaP256, ..Default::default() };
-        for secret in
-            Certificates::read(&key, settings, []).unwrap().generate_missing(Timestamp::now()).unwrap()
-        {
+        let secrets =
+            Certificates::read(&key, settings, []).unwrap().generate_missing(Timestamp::now()).unwrap();
+        for secret in secrets.iter().filter(|it| !is_capstans || it.metadata.name().ends_with("-ca")) {
             self.test.apply(json!(secret));
         }
         Some(())
@@ -145,7 +158,6 @@ impl Provider<'_> {
         self.report(object, r#type, status);
     }
 
-    /// A control plane that embeds a kubeadm spec leaves the bootstrap data to Capstan, in its own API version.
     fn add_member(&self, cluster: &Value, control_plane: &Value, member: &str) -> Option<()> {
         let template = self.get(&machine_template(control_plane)?["infrastructureRef"])?;
         let mut metadata = json!({
@@ -163,13 +175,7 @@ impl Provider<'_> {
         let kind = text(&template["kind"]).strip_suffix("Template").unwrap();
         let host =
             make(text(&template["apiVersion"]), kind, &metadata, &template["spec"]["template"]["spec"]);
-        let bootstrap = match control_plane["spec"].get("kubeadmConfigSpec") {
-            Some(spec) => {
-                let api_version = text(&control_plane["apiVersion"]).replace("controlplane.", "bootstrap.");
-                json!({"configRef": make(&api_version, "KubeadmConfig", &metadata, spec)})
-            }
-            None => json!({"dataSecretName": member}),
-        };
+        let bootstrap = json!({"dataSecretName": member});
         metadata["ownerReferences"] = json!([{
             "apiVersion": control_plane["apiVersion"], "kind": control_plane["kind"], "name": name(control_plane),
             "uid": control_plane["metadata"]["uid"], "controller": true,
@@ -199,11 +205,20 @@ impl Provider<'_> {
         Some(())
     }
 
-    fn host(&self, machine: &Value) -> Option<()> {
+    fn host(&mut self, machine: &Value) -> Option<()> {
         let spec = &machine["spec"];
         spec["bootstrap"]["dataSecretName"].as_str()?;
         let object = self.owned(&spec["infrastructureRef"], machine)?;
-        self.patch(&object, "", json!({"spec": {"providerID": self.boot(name(machine), spec)}}));
+        let id = if machine["metadata"]["ownerReferences"][0]["kind"] == KUBEADM {
+            let kubelets = self.kubelets.get_or_insert_with(|| {
+                self.test.connect_workload(text(&spec["clusterName"]));
+                Kubelets::start(self.test, text(&spec["clusterName"]))
+            });
+            kubelets.join(self.test, name(machine), text(&spec["version"]))
+        } else {
+            self.boot(name(machine), spec)
+        };
+        self.patch(&object, "", json!({"spec": {"providerID": id}}));
         self.report(&object, "Ready", self.provisioned(&object));
         Some(())
     }
@@ -284,7 +299,10 @@ impl Provider<'_> {
     }
 
     fn path(&self, kind: &str, name: &str) -> String {
-        format!("{}/{name}", collection(self.test, &self.definitions.api_version(kind), kind))
+        match self.definitions.has(kind) {
+            true => format!("{}/{name}", collection(self.test, &self.definitions.api_version(kind), kind)),
+            false => self.test.path(&format!("{kind}/{name}")),
+        }
     }
 }
 

@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::definitions::Definitions;
-use super::provider::{FAILURE_DOMAIN, Provider, collection, create};
+use super::provider::{FAILURE_DOMAIN, KUBEADM, Provider, collection, create};
 use super::{corpus, files_below, text};
 use crate::admission::{enforce, prepare};
 use crate::support::{Test, condition, eventually, management};
 
 /// Add-ons are admitted but not applied, since the tests' own cluster stands in for each workload cluster.
-const CONTROLLERS: &str = "clusterclass,topology,cluster,machinedeployment,machineset,machine,machinepool,machinehealthcheck,kubeadmconfig";
+const CONTROLLERS: &str = "*,-clusterresourceset,-extensionconfig";
 const AT_ONCE: usize = 5;
 
 struct Template {
@@ -53,13 +53,7 @@ fn moved(object: &Value, test: &Test) -> Value {
 /// Creates the objects in the file's order. Returns the Cluster as it was written.
 fn submit<'a>(test: &Test, template: &'a Template) -> &'a Value {
     for object in &template.objects {
-        let mut object = moved(object, test);
-        // KubeadmControlPlane's own webhook would add this.
-        if object["kind"] == "KubeadmControlPlane"
-            && let Some(Value::Object(strategy)) = object.pointer_mut("/spec/rollout/strategy")
-        {
-            strategy.entry("type").or_insert("RollingUpdate".into());
-        }
+        let object = moved(object, test);
         let is_shared = !test.path(&format!("{}/", text(&object["kind"]))).contains("/namespaces/");
         match create(test, &object) {
             Err((409, _)) if is_shared => {}
@@ -88,7 +82,8 @@ fn is_complete(cluster: &Value) -> bool {
 
 /// What the objects of the test's namespace complain of.
 fn complaints(test: &Test) -> String {
-    let kinds = ["ClusterClass", "Cluster", "MachineDeployment", "MachinePool", "Machine", "KubeadmConfig"];
+    let kinds =
+        ["ClusterClass", "Cluster", KUBEADM, "MachineDeployment", "MachinePool", "Machine", "KubeadmConfig"];
     let mut found = String::new();
     for object in kinds.into_iter().flat_map(|kind| test.list(kind)) {
         let conditions = object["status"]["conditions"].as_array().into_iter().flatten();
@@ -129,7 +124,7 @@ fn bring_up(template: &Template, definitions: &Definitions) {
     enforce(&mut test);
     let written = submit(&test, template);
     let name = text(&written["metadata"]["name"]);
-    let mut provider = Provider { test: &test, definitions, done: Default::default() };
+    let mut provider = Provider { test: &test, definitions, done: Default::default(), kubelets: None };
     provision(&mut provider, &format!("Cluster/{name}"));
     test.settle();
 
@@ -137,6 +132,11 @@ fn bring_up(template: &Template, definitions: &Definitions) {
     assert!(is_complete(&cluster), "{}", complaints(&test));
     assert_eq!(cluster["status"]["phase"], "Provisioned");
     assert_eq!(cluster["status"]["failureDomains"][0]["name"], FAILURE_DOMAIN);
+    if cluster["spec"]["controlPlaneRef"]["kind"] == KUBEADM {
+        let control_plane = provider.get(&cluster["spec"]["controlPlaneRef"]).unwrap();
+        assert_eq!(condition(&control_plane, "Ready")["status"], "True", "{}", complaints(&test));
+        assert_eq!(control_plane["spec"]["replicas"], provider.kubelets.as_ref().unwrap().members().len());
+    }
     if let Some(topology) = cluster["spec"].get("topology") {
         assert_eq!(condition(&cluster, "TopologyReconciled")["status"], "True");
         for (kind, groups) in [("MachineDeployment", "machineDeployments"), ("MachinePool", "machinePools")] {
@@ -165,15 +165,9 @@ fn bring_up(template: &Template, definitions: &Definitions) {
         "a Machine was replaced"
     );
 
-    let prefix = test.node_name("");
-    let nodes = Vec::from_iter(test.names("Node").into_iter().filter(|node| node.starts_with(&prefix)));
+    let (_kubelets, nodes) = (provider.kubelets, Test::within(management(), &test.namespace));
     test.finish();
-    // Every later manager would watch them.
-    for node in nodes {
-        management()
-            .request("DELETE", &format!("/api/v1/nodes/{node}"), "application/json", &json!({}))
-            .unwrap();
-    }
+    nodes.remove_nodes();
 }
 
 fn assert_bootstrap_data(test: &Test) {
@@ -232,6 +226,7 @@ fn every_template_that_needs_no_extension_becomes_available_and_is_then_left_alo
 #[test]
 #[ignore = "needs the corpus"]
 fn a_class_that_needs_an_extension_is_refused_for_that_alone() {
+    management().serve_old_versions();
     let mut test = prepare("clusterclass");
     enforce(&mut test);
     let mut refused = 0;

@@ -1,7 +1,7 @@
 //! Upstream's kubeadm bootstrap manager as a provider under Capstan.
 
 use super::fleet::Fleet;
-use super::site::{BOOTSTRAP, Site};
+use super::site::{BOOTSTRAP, REPLACED, Site};
 use super::text;
 use crate::support::Audit;
 
@@ -10,9 +10,9 @@ use crate::support::Audit;
 fn upstreams_provider_bootstraps_every_machine_and_pool() {
     let site = Site::start();
     let capstan = site.install_capstan("--set=kubeadmBootstrap.enabled=false");
-    site.await_inventory(&["cluster-api"]);
+    site.await_inventory(&REPLACED[1..]);
     site.clusterctl("init --bootstrap kubeadm --infrastructure scripted");
-    site.await_inventory(&["bootstrap-kubeadm", "cluster-api", "infrastructure-scripted"]);
+    site.await_inventory(&[&REPLACED[..], &["infrastructure-scripted"]].concat());
     let provider = site.run_upstreams(BOOTSTRAP);
     let audit = Audit::of(&site.cluster, &format!("{BOOTSTRAP}-system"));
 

@@ -47,10 +47,7 @@ fn needed(crd: &Value, objects: &[Value]) -> Option<(String, Value)> {
 }
 
 fn batches() -> Vec<Batch> {
-    let control_plane = ["", "template"].map(|it| {
-        corpus(&format!("upstream-crds/kubeadmcontrolplane{it}s.controlplane.cluster.x-k8s.io.json"))
-    });
-    let crds = files_below("provider-crds").into_iter().chain(control_plane);
+    let crds = files_below("provider-crds").into_iter();
     let crds: Vec<Value> =
         crds.map(|file| serde_json::from_slice(&fs::read(file).unwrap()).unwrap()).collect();
 
@@ -96,6 +93,7 @@ fn advance(test: &Test) -> Vec<String> {
         if let Some((kind, name)) = reference["kind"].as_str().zip(reference["name"].as_str())
             && let Some(control_plane) = test.try_get(&format!("{kind}/{name}"))
             && control_plane["status"]["version"].is_null()
+            && kind != "KubeadmControlPlane"
         {
             // Some schemas require the rest, and the others drop what they lack.
             let status =

@@ -7,10 +7,10 @@ use serde_json::Value;
 
 use super::checks::changes;
 use super::fleet::{Census, Fleet, NAMESPACE};
-use super::site::{CRDS, Site};
+use super::site::{CRDS, REPLACED, Site};
 use super::{differences, items, repository, text};
 
-const WITH_SCRIPTED: [&str; 3] = ["bootstrap-kubeadm", "cluster-api", "infrastructure-scripted"];
+const WITH_SCRIPTED: [&str; 4] = [REPLACED[0], REPLACED[1], REPLACED[2], "infrastructure-scripted"];
 
 /// The resource version of each object that Helm installed.
 fn installed(site: &Site) -> String {
@@ -42,7 +42,7 @@ fn it_adds_a_provider_to_capstan_moves_a_fleet_there_reads_it_and_moves_it_back(
     // Its configuration names upstream's files for the core provider, as the default one does.
     let target = Site::start();
     let capstan = target.install_capstan("");
-    target.await_inventory(&WITH_SCRIPTED[..2]);
+    target.await_inventory(&REPLACED);
     let before = installed(&target);
     target.clusterctl("init --infrastructure scripted");
     target.await_inventory(&WITH_SCRIPTED);
@@ -84,7 +84,7 @@ fn it_adds_a_provider_to_capstan_moves_a_fleet_there_reads_it_and_moves_it_back(
 fn it_installs_and_upgrades_capstan_from_our_release_files() {
     let mut site = Site::start();
     site.configuration = repository::capstan(&site.cluster);
-    site.clusterctl("init --control-plane - --infrastructure scripted");
+    site.clusterctl("init --infrastructure scripted");
     let schemas = |crd: &Value| {
         Value::from_iter(items(&crd["spec"]["versions"]).iter().map(|version| version["schema"].clone()))
     };

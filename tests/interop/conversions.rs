@@ -53,14 +53,16 @@ fn comparable(value: &Value) -> Value {
 fn both_convert_alike_and_read_each_others_annotation() {
     let (theirs, ours) = (Site::start(), Site::start());
     let upstream = theirs.install_upstream();
-    let capstan = ours.install_capstan("--set=webhooks.servicePort=444");
-    ours.await_inventory(&["bootstrap-kubeadm", "cluster-api"]);
-    ours.clusterctl("init --infrastructure scripted");
+    let capstan = ours.install_capstan_and_provider("--set=webhooks.servicePort=444");
 
     let (mut found, mut count) = (BTreeMap::<String, String>::new(), 0);
     for crd in capstan::api::crds() {
         let (group, kind) = (text(&crd["spec"]["group"]), text(&crd["spec"]["names"]["kind"]));
-        let peer = if group.starts_with("bootstrap") { &upstream.bootstrap } else { &upstream.core };
+        let peer = match group.split('.').next() {
+            Some("bootstrap") => &upstream.bootstrap,
+            Some("controlplane") => &upstream.control_plane,
+            _ => &upstream.core,
+        };
         let (current, old) = items(&crd["spec"]["versions"]).split_first().unwrap();
         for old in old {
             let random =

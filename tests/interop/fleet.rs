@@ -16,11 +16,12 @@ use crate::support::{Test, condition};
 pub const NAMESPACE: &str = "fleet";
 const VERSION: &str = "v1.34.3";
 
-const KINDS: [&str; 16] = [
+const KINDS: [&str; 17] = [
     "ClusterClass",
     "Cluster",
     "InfraCluster",
     "HostedControlPlane",
+    "KubeadmControlPlane",
     "MachineDeployment",
     "MachineSet",
     "MachinePool",
@@ -37,7 +38,7 @@ const KINDS: [&str; 16] = [
 
 pub struct Fleet {
     pub test: Test,
-    hosts: Test,
+    pub hosts: Test,
     pub writes: Writes,
 }
 
@@ -113,6 +114,7 @@ impl Fleet {
             ("Cluster", &["InfrastructureReady", "RemoteConnectionProbe", "WorkersAvailable"][..], &[][..]),
             ("Machine", &["Available"], &[]),
             ("MachineDeployment", &["Available"], &["replicas", "availableReplicas", "upToDateReplicas"]),
+            ("KubeadmControlPlane", &["Available"], &["replicas", "availableReplicas", "upToDateReplicas"]),
             ("MachineSet", &[], &["replicas", "availableReplicas"]),
             ("MachinePool", &[], &["replicas", "availableReplicas"]),
             ("MachineHealthCheck", &["RemediationAllowed"], &[]),
@@ -178,9 +180,13 @@ impl Fleet {
         };
         for host in test.list("InfraMachine") {
             let mut live = machines.iter().filter(|it| it["metadata"]["deletionTimestamp"].is_null());
-            if live.any(|machine| is_served_by(&machine["spec"], &host)) {
-                report(&host, json!({"providerID": boot(name(&host))}), provisioned.clone());
-            }
+            let Some(machine) = live.find(|machine| is_served_by(&machine["spec"], &host)) else { continue };
+            let is_member = machine["metadata"]["labels"][label::CONTROL_PLANE_NAME].is_string();
+            let id = match is_member && !nodes.contains(&test.node_name(name(&host))) {
+                true => self.run_kubeadm(machine),
+                false => boot(name(&host)),
+            };
+            report(&host, json!({"providerID": id}), provisioned.clone());
         }
         for group in test.list("InfraMachinePool") {
             if let Some(pool) =

@@ -25,6 +25,7 @@ pub fn upstream(cluster: &Management) -> PathBuf {
     let providers = [
         json!({"name": "cluster-api", "type": "CoreProvider", "url": release("core", "cluster-api")}),
         json!({"name": "kubeadm", "type": "BootstrapProvider", "url": release("bootstrap/kubeadm", "bootstrap-kubeadm")}),
+        json!({"name": "kubeadm", "type": "ControlPlaneProvider", "url": release("controlplane/kubeadm", "control-plane-kubeadm")}),
     ];
     configure(&root, &providers)
 }
@@ -63,7 +64,10 @@ fn configure(root: &Path, providers: &[Value]) -> PathBuf {
     let role = json!({
         "apiVersion": "rbac.authorization.k8s.io/v1",
         "kind": "ClusterRole",
-        "metadata": {"name": "scripted", "labels": {"cluster.x-k8s.io/aggregate-to-manager": "true"}},
+        "metadata": {"name": "scripted", "labels": {
+            "cluster.x-k8s.io/aggregate-to-manager": "true",
+            "kubeadm.controlplane.cluster.x-k8s.io/aggregate-to-manager": "true",
+        }},
         "rules": [{"apiGroups": [provider::GROUP], "resources": ["*"], "verbs": ["*"]}],
     });
     // Upstream's bootstrap manager reads the control plane, and has no aggregated role.
@@ -76,12 +80,9 @@ fn configure(root: &Path, providers: &[Value]) -> PathBuf {
     });
     let scripted =
         release("infrastructure-scripted", [vec![namespace, role, binding], provider::crds()].concat());
-    let absent = root.join("control-plane-kubeadm").join(VERSION).join("components.yaml");
-    let others = [
-        json!({"name": "scripted", "type": "InfrastructureProvider", "url": scripted}),
-        json!({"name": "kubeadm", "type": "ControlPlaneProvider", "url": absent}),
-    ];
-    let providers = [providers, &others].concat();
+    let providers =
+        [providers, &[json!({"name": "scripted", "type": "InfrastructureProvider", "url": scripted})]]
+            .concat();
     let configuration = json!({
         "providers": providers,
         "cert-manager": {"url": release("cert-manager", cert_manager::crds()), "version": VERSION},

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 
+use super::cert_manager::INJECT;
 use super::pod::Pod;
 use super::{cert_manager, given, items, output, repository, text};
 use crate::support::{CAPSTAN, Management, Test, eventually, tool};
@@ -15,6 +16,11 @@ pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 pub const IMAGE: &str = "--set=image.repository=example.com/capstan";
 pub const CORE: &str = "capi";
 pub const BOOTSTRAP: &str = "capi-kubeadm-bootstrap";
+pub const CONTROL_PLANE: &str = "capi-kubeadm-control-plane";
+/// In clusterctl's inventory.
+pub const REPLACED: [&str; 3] = ["bootstrap-kubeadm", "cluster-api", "control-plane-kubeadm"];
+/// For `clusterctl init` and `delete`.
+pub const ALL_THREE: &str = "--core cluster-api --bootstrap kubeadm --control-plane kubeadm";
 
 pub struct Site {
     pub cluster: Arc<Management>,
@@ -25,10 +31,12 @@ pub struct Site {
 pub struct Upstream {
     pub core: Pod,
     pub bootstrap: Pod,
+    pub control_plane: Pod,
 }
 
 impl Upstream {
     pub fn stop(self) {
+        self.control_plane.stop();
         self.bootstrap.stop();
         self.core.stop();
     }
@@ -77,24 +85,28 @@ impl Site {
         output(self.command(tool("helm"), arguments).arg("--namespace=capi-system"))
     }
 
-    /// Core, kubeadm bootstrap and the scripted provider.
+    /// With the scripted provider.
     pub fn install_upstream(&self) -> Upstream {
-        self.clusterctl(
-            "init --core cluster-api --bootstrap kubeadm --control-plane - --infrastructure scripted",
-        );
+        self.clusterctl(&format!("init {ALL_THREE} --infrastructure scripted"));
         self.run_upstream()
     }
 
     pub fn run_upstream(&self) -> Upstream {
-        Upstream { core: self.run_upstreams(CORE), bootstrap: self.run_upstreams(BOOTSTRAP) }
+        let [core, bootstrap, control_plane] =
+            [CORE, BOOTSTRAP, CONTROL_PLANE].map(|it| self.run_upstreams(it));
+        Upstream { core, bootstrap, control_plane }
     }
 
-    /// [`CORE`] or [`BOOTSTRAP`].
+    /// [`CORE`], [`BOOTSTRAP`] or [`CONTROL_PLANE`].
     pub fn run_upstreams(&self, prefix: &str) -> Pod {
         let certificate = format!("--webhook-cert-dir={}", cert_manager::issue(self, prefix).display());
         // Outside a Pod it cannot learn the namespace of its Lease.
         let flags = [certificate, "--leader-elect=false".to_owned()];
-        let program = given(if prefix == CORE { "CORE_MANAGER" } else { "BOOTSTRAP_MANAGER" });
+        let program = given(match prefix {
+            CORE => "CORE_MANAGER",
+            BOOTSTRAP => "BOOTSTRAP_MANAGER",
+            _ => "CONTROL_PLANE_MANAGER",
+        });
         let pod = Pod::run(&self.cluster, prefix, &program, &flags);
         self.await_webhooks(prefix);
         pod
@@ -104,6 +116,38 @@ impl Site {
     pub fn install_capstan(&self, flags: &str) -> Pod {
         self.helm(&format!("install capstan charts/capstan --create-namespace {IMAGE} {flags}"));
         self.run_capstan()
+    }
+
+    /// By the steps in docs/take-over.md.
+    pub fn take_over(&self, upstream: Upstream) -> Pod {
+        self.assert_preflight_passes("");
+        upstream.stop();
+        self.clusterctl(&format!("delete {ALL_THREE}"));
+        self.kubectl(&format!("annotate crd --selector clusterctl.cluster.x-k8s.io {INJECT}-"));
+        let capstan = self.install_capstan("--take-ownership --force-conflicts");
+        self.kubectl("wait clusters --all --all-namespaces --for=condition=TakeOverHeld=false");
+        capstan
+    }
+
+    pub fn hand_back(&self, capstan: Pod) -> Upstream {
+        self.assert_preflight_passes("--hand-back");
+        capstan.stop();
+        self.helm("uninstall capstan");
+        self.clusterctl(&format!("delete {ALL_THREE}"));
+        self.install_upstream()
+    }
+
+    fn assert_preflight_passes(&self, flags: &str) {
+        let said = output(&mut self.command(CAPSTAN.into(), &format!("preflight {flags}")));
+        assert!(said.ends_with(" checked: 0 findings.\n") && !said.starts_with('0'), "{said}");
+    }
+
+    /// With the scripted provider.
+    pub fn install_capstan_and_provider(&self, flags: &str) -> Pod {
+        let capstan = self.install_capstan(flags);
+        self.await_inventory(&REPLACED);
+        self.clusterctl("init --infrastructure scripted");
+        capstan
     }
 
     pub fn run_capstan(&self) -> Pod {
@@ -131,7 +175,11 @@ impl Site {
             json!({"path": "/a", "content": "a", "contentFrom": {"secret": {"name": "a", "key": "a"}}});
         let (group, kind, spec) = match prefix {
             CORE => ("cluster.x-k8s.io", "Cluster", json!({"paused": true})),
-            _ => ("bootstrap.cluster.x-k8s.io", "KubeadmConfig", json!({"files": [file]})),
+            BOOTSTRAP => ("bootstrap.cluster.x-k8s.io", "KubeadmConfig", json!({"files": [file]})),
+            _ => {
+                let spec = json!({"template": {"spec": {"kubeadmConfigSpec": {"files": [file]}}}});
+                ("controlplane.cluster.x-k8s.io", "KubeadmControlPlaneTemplate", spec)
+            }
         };
         let invalid = json!({"apiVersion": format!("{group}/v1beta2"), "kind": kind, "metadata": {"name": "a"}, "spec": spec});
         let path = format!("/apis/{group}/v1beta2/namespaces/default/{}s?dryRun=All", kind.to_lowercase());

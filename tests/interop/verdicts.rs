@@ -91,9 +91,7 @@ fn both_accept_refuse_and_default_alike() {
     };
     let ours = {
         let site = Site::start();
-        let _capstan = site.install_capstan("");
-        site.await_inventory(&["bootstrap-kubeadm", "cluster-api"]);
-        site.clusterctl("init --infrastructure scripted");
+        let _capstan = site.install_capstan_and_provider("");
         judge(&site, &table)
     };
 

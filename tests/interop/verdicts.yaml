@@ -272,6 +272,48 @@ kinds:
       - invalid: {spec: {template: {spec: {files: [{path: /a, content: a}, {path: /a, content: b}]}}}}
       - {from: {}, valid: {spec: {template: {spec: {verbosity: 2}}}}}
 
+  - base:
+      apiVersion: controlplane.cluster.x-k8s.io/v1beta2
+      kind: KubeadmControlPlane
+      spec:
+        version: v1.34.3
+        machineTemplate: {spec: {infrastructureRef: {apiGroup: test.cluster.x-k8s.io, kind: InfraMachineTemplate, name: base}}}
+    cases:
+      - valid: {}
+      - valid: {spec: {version: 1.34.3, replicas: 3, rollout: {strategy: {rollingUpdate: {maxSurge: 0}}}}}
+      - valid: {spec: {machineNaming: {template: "{{ .kubeadmControlPlane.name }}-{{ .random }}"}}}
+      - valid:
+          spec:
+            replicas: 2
+            kubeadmConfigSpec: {clusterConfiguration: {etcd: {external: &external {endpoints: [a], caFile: a, certFile: a, keyFile: a}}}}
+      - valid: {spec: {kubeadmConfigSpec: {clusterConfiguration: {dns: {imageTag: v1.12.0_vendor.1}}}}}
+      - invalid: {spec: {replicas: 2}}
+      - invalid: {spec: {replicas: 0}}
+      - invalid: {spec: {version: latest}}
+      - invalid: {spec: {rollout: {strategy: {rollingUpdate: {maxSurge: 0}}}}}
+      - invalid: {spec: {replicas: 3, rollout: {strategy: {rollingUpdate: {maxSurge: 2}}}}}
+      - invalid: {spec: {machineNaming: {template: "{{ .cluster.name }}"}}}
+      - invalid: {spec: {machineTemplate: {metadata: {labels: {"a b": c}}}}}
+      - invalid: {spec: {kubeadmConfigSpec: {clusterConfiguration: {dns: {imageTag: latest}}}}}
+      - invalid: {spec: {kubeadmConfigSpec: {clusterConfiguration: {etcd: {local: {dataDir: /a}, external: *external}}}}}
+      - invalid: {spec: {kubeadmConfigSpec: {initConfiguration: {timeouts: {controlPlaneComponentHealthCheckSeconds: 1}}}}}
+      - invalid: {spec: {kubeadmConfigSpec: {clusterConfiguration: {certificateValidityPeriodDays: 400, caCertificateValidityPeriodDays: 300}}}}
+      - invalid: {spec: {rollout: {before: {certificatesExpiryDays: 30}}, kubeadmConfigSpec: {clusterConfiguration: {certificateValidityPeriodDays: 30}}}}
+      - {invalid: {spec: {rollout: {before: {certificatesExpiryDays: 365}}}}, differs: true}
+      - {from: {}, valid: {spec: {version: v1.35.0, kubeadmConfigSpec: {verbosity: 2}}}}
+      - {from: {}, valid: {spec: {version: v1.36.0}}, differs: true}
+      - {from: {}, valid: {spec: {kubeadmConfigSpec: {clusterConfiguration: {certificatesDir: /a}}}}, differs: true}
+
+  - base:
+      apiVersion: controlplane.cluster.x-k8s.io/v1beta2
+      kind: KubeadmControlPlaneTemplate
+      spec: {template: {spec: {kubeadmConfigSpec: {verbosity: 1}}}}
+    cases:
+      - valid: {}
+      - invalid: {spec: {template: {spec: {rollout: {strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 2}}}}}}}
+      - {from: {}, valid: {spec: {template: {spec: {kubeadmConfigSpec: {format: cloud-config}}}}}}
+      - {from: {}, invalid: {spec: {template: {spec: {kubeadmConfigSpec: {verbosity: 2}}}}}}
+
   # Through the conversion webhook.
   - base:
       apiVersion: cluster.x-k8s.io/v1beta1

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::site::{BOOTSTRAP, CORE, Site};
+use super::site::{BOOTSTRAP, CONTROL_PLANE, CORE, Site};
 use crate::support::Audit;
 
 /// Upstream makes one pass over an object in a second, and retries some only after 30.
@@ -14,7 +14,7 @@ const CALM: Duration = Duration::from_secs(17);
 
 pub struct Writes {
     /// Each with the number of its writes that `all` has.
-    audits: [(Audit, Mutex<usize>); 2],
+    audits: [(Audit, Mutex<usize>); 3],
     all: Mutex<Vec<String>>,
 }
 
@@ -22,7 +22,7 @@ impl Site {
     /// From now on.
     pub fn writes(&self) -> Writes {
         let audit = |prefix| (Audit::of(&self.cluster, &format!("{prefix}-system")), Mutex::new(0));
-        Writes { audits: [CORE, BOOTSTRAP].map(audit), all: Mutex::default() }
+        Writes { audits: [CORE, BOOTSTRAP, CONTROL_PLANE].map(audit), all: Mutex::default() }
     }
 }
 

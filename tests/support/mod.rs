@@ -29,6 +29,7 @@ pub mod arbitrary;
 mod audit;
 mod converter;
 mod fleet;
+mod kubeadm;
 mod management;
 mod manager;
 mod objects;
@@ -45,6 +46,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 pub use self::audit::Audit;
+pub use self::kubeadm::Kubelets;
 pub use self::management::{CAPSTAN, Management, management, signal};
 pub use self::manager::{METRICS_PORT, Manager, http_get};
 pub use self::objects::condition;

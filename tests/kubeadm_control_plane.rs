@@ -1,0 +1,105 @@
+//! KubeadmControlPlane, with its webhooks, on scripted hosts.
+
+use capstan::api::names::{annotation, finalizer};
+use serde_json::{Value, json};
+
+use crate::admission::{enforce, prepare};
+use crate::control_plane::{next_machine, provide_template};
+use crate::plan::text_plan;
+use crate::support::provider::reference;
+use crate::support::{Kubelets, Test, management};
+use crate::take_over::{findings, hand_back};
+
+const CONTROL_PLANE: &str = "KubeadmControlPlane/demo";
+
+fn manifest(replicas: u32, verbosity: u32) -> Value {
+    json!({
+        "apiVersion": "controlplane.cluster.x-k8s.io/v1beta2",
+        "kind": "KubeadmControlPlane",
+        "metadata": {"name": "demo"},
+        "spec": {
+            "replicas": replicas,
+            "version": "v1.34.3",
+            "machineTemplate": {"spec": {"infrastructureRef": reference("InfraMachineTemplate/small")}},
+            "kubeadmConfigSpec": {"verbosity": verbosity, "clusterConfiguration": {"encryptionAlgorithm": "ECDSA-P256"}},
+        },
+    })
+}
+
+fn boot(test: &Test, kubelets: &Kubelets, name: &str) {
+    test.wait(&format!("Machine/{name}"), |machine| {
+        machine["spec"]["bootstrap"]["dataSecretName"].is_string()
+    });
+    let host = format!("InfraMachine/{name}");
+    test.patch(&host, json!({"spec": {"providerID": kubelets.join(test, name, "v1.34.3")}}));
+    test.provision(&host);
+    test.wait_field(&format!("Machine/{name}"), "/spec/providerID", test.provider_id(name));
+}
+
+fn bring_up(test: &Test) -> Kubelets {
+    provide_template(test);
+    // Nothing listens on this port.
+    test.provide("InfraCluster/demo", json!({"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 1}}));
+    test.provision("InfraCluster/demo");
+    test.apply(manifest(3, 1));
+    let control_plane =
+        json!({"apiGroup": "controlplane.cluster.x-k8s.io", "kind": "KubeadmControlPlane", "name": "demo"});
+    let spec = json!({"infrastructureRef": reference("InfraCluster/demo"), "controlPlaneRef": control_plane});
+    test.apply(json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": "demo"}, "spec": spec}));
+    let founder = next_machine(test);
+    let kubelets = Kubelets::start(test, "demo");
+    boot(test, &kubelets, &founder);
+    test.connect_workload("demo");
+    (0..2).for_each(|_| boot(test, &kubelets, &next_machine(test)));
+    test.wait_condition(CONTROL_PLANE, "Ready", "True");
+    kubelets
+}
+
+#[test]
+fn it_is_built_inherited_previewed_scaled_and_deleted() {
+    let mut test = prepare("cluster,machine,kubeadmconfig,kubeadmcontrolplane");
+    enforce(&mut test);
+    let kubelets = bring_up(&test);
+    let stored = test.get(CONTROL_PLANE);
+    assert_eq!(stored["metadata"]["finalizers"], json!([finalizer::KUBEADM_CONTROL_PLANE]));
+    assert_eq!(stored["spec"]["rollout"]["strategy"]["rollingUpdate"]["maxSurge"], 1);
+    for machine in test.list("Machine") {
+        let managers = machine["metadata"]["managedFields"].as_array().unwrap();
+        let applied = managers.iter().find(|it| it["manager"] == "capi-kubeadmcontrolplane").unwrap();
+        assert!(applied["fieldsV1"]["f:metadata"]["f:finalizers"].is_null(), "Cluster API would remove it");
+        assert_eq!(machine["metadata"]["finalizers"], json!([finalizer::MACHINE]));
+    }
+    test.assert_quiet();
+
+    // As Cluster API would have left it.
+    let machines = test.names("Machine");
+    for name in &machines {
+        let unrecorded = json!({"metadata": {"annotations": {annotation::BOOTSTRAP_DIGEST: null}}});
+        test.patch(&format!("KubeadmConfig/{name}"), unrecorded);
+    }
+    hand_back(&mut test);
+    assert_eq!(findings(&test), Vec::<Value>::new());
+    test.manager.start();
+    test.wait_condition("Cluster/demo", "TakeOverHeld", "NothingFound");
+    let (code, said) = text_plan(&test, &manifest(3, 2));
+    assert!(code == 1 && said.contains("3 Machines") && said.contains("spec.kubeadmConfigSpec"), "{said}");
+    assert_eq!(test.names("Machine"), machines);
+
+    let scale = |replicas: u32| {
+        let (path, patch) =
+            (test.path(&format!("{CONTROL_PLANE}/scale")), json!({"spec": {"replicas": replicas}}));
+        management().request("PATCH", &path, "application/merge-patch+json", &patch)
+    };
+    assert!(scale(2).unwrap_err().1.contains("an even number of etcd members"));
+    assert!(scale(0).unwrap_err().1.contains("must be 1 or more"));
+    scale(1).unwrap();
+    let kept = test.wait_count("Machine", 1).remove(0);
+    test.wait_condition(CONTROL_PLANE, "Ready", "True");
+    assert_eq!(json!(kubelets.members()), json!([kept["status"]["nodeRef"]["name"]]));
+
+    test.delete("Cluster/demo");
+    test.wait_gone("Cluster/demo");
+    assert!(test.try_get("Secret/demo-ca").is_none());
+    test.remove_nodes();
+    test.finish();
+}
