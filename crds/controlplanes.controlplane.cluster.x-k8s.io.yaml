@@ -196,7 +196,7 @@ spec:
                       readinessGates:
                         description: >-
                           Further conditions of each Machine that count towards Ready. The control plane
-                          adds up to five.
+                          adds its own.
                         items:
                           description: A further condition that must be good for a summary condition to be True.
                           properties:
