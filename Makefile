@@ -1,11 +1,12 @@
 CORPUS ?= ../shared/corpus
+NODES ?= target/nodes
 IMG ?= capstan:dev
 DOCKER ?= docker
 UPSTREAM = CORE_MANAGER BOOTSTRAP_MANAGER CONTROL_PLANE_MANAGER CLUSTERCTL UPSTREAM_SOURCE CORPUS
 CAPSTAN = cargo run --quiet --locked --release --
 
 .DEFAULT_GOAL := help
-.PHONY: help build image up status down test test-long conformance interop lint crds check-crds
+.PHONY: help build image up status down test test-long test-nodes conformance interop lint crds check-crds
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -34,6 +35,12 @@ test-long: ## Run the slow checks: upgrades, 500 Machines, packaging, and instal
 	tests/install.sh
 	tests/image.sh
 
+test-nodes: ## Run clusters of real kubelets and containerd, as root: see docs/real-nodes.md
+	NODES="$(abspath $(NODES))" cargo test --locked --test integration nodes::the_disks -- --ignored
+	cargo test --locked --test integration \
+	  --config 'target."cfg(unix)".runner=["tests/nodes/isolate.sh", "$(abspath $(NODES))"]' \
+	  nodes::$(ONLY) -- --ignored --skip nodes::the_disks --nocapture --test-threads=1
+
 conformance: ## Compare with upstream's schemas and real providers' files, in CORPUS
 	CORPUS="$(abspath $(CORPUS))" cargo test --locked conformance:: -- --ignored
 
@@ -48,7 +55,7 @@ lint: ## Run rustfmt, clippy and shellcheck
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
-	shellcheck .ci/run tests/*.sh config/clusterctl/*.sh
+	shellcheck .ci/run tests/*.sh tests/nodes/*.sh $(addprefix tests/nodes/machine/,init systemctl etcd) config/clusterctl/*.sh
 
 crds: ## Regenerate crds/ from src/api
 	rm -f crds/*.yaml

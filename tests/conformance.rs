@@ -28,6 +28,17 @@ fn files_below(path: &str) -> Vec<String> {
     names.iter().flat_map(|name| files_below(&format!("{path}/{}", name.display()))).collect()
 }
 
+/// Adds what a provider's own mutating webhook would, where the corpus's classes patch below it.
+pub fn with_providers_defaults(object: Value) -> Value {
+    if object["kind"] != "AWSClusterTemplate" {
+        return object;
+    }
+    let spec = json!({"bastion": {"enabled": false}, "network": {"vpc": {}}});
+    let mut defaulted = json!({"spec": {"template": {"spec": spec}}});
+    json_patch::merge(&mut defaulted, &object);
+    defaulted
+}
+
 #[track_caller]
 fn text(value: &Value) -> &str {
     value.as_str().unwrap()

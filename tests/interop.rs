@@ -24,24 +24,16 @@ mod writes;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::process::Command;
 
 use serde_json::Value;
+
+use crate::support::output;
 
 /// The path in one of `make interop`'s variables.
 fn given(variable: &str) -> PathBuf {
     let path = PathBuf::from(std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}")));
     assert!(path.exists(), "{variable} is {}, which does not exist", path.display());
     path
-}
-
-/// The standard output of a command that must succeed.
-#[track_caller]
-fn output(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert!(output.status.success(), "{command:?} failed:\n{out}{err}");
-    out
 }
 
 #[track_caller]

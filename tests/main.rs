@@ -22,6 +22,7 @@ mod machine_deployment;
 mod machine_pool;
 mod machine_set;
 mod metrics;
+mod nodes;
 mod old_versions;
 mod plan;
 mod resource_set;

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::definitions::Definitions;
 use super::provider::{FAILURE_DOMAIN, KUBEADM, Provider, collection, create};
-use super::{corpus, files_below, text};
+use super::{corpus, files_below, text, with_providers_defaults};
 use crate::admission::{enforce, prepare};
 use crate::support::{Test, condition, eventually, management};
 
@@ -53,7 +53,7 @@ fn moved(object: &Value, test: &Test) -> Value {
 /// Creates the objects in the file's order. Returns the Cluster as it was written.
 fn submit<'a>(test: &Test, template: &'a Template) -> &'a Value {
     for object in &template.objects {
-        let object = moved(object, test);
+        let object = with_providers_defaults(moved(object, test));
         let is_shared = !test.path(&format!("{}/", text(&object["kind"]))).contains("/namespaces/");
         match create(test, &object) {
             Err((409, _)) if is_shared => {}

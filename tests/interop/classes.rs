@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::site::{CRDS, Site};
 use super::{differences, items, text};
-use crate::conformance::corpus;
+use crate::conformance::{corpus, with_providers_defaults};
 use crate::support::{Test, condition};
 
 /// Files, by the namespace that each is given, that need the same version of any kind that they share.
@@ -127,7 +127,7 @@ fn generate(site: &Site, batch: &Batch) -> Value {
                 for place in ["/metadata", "/spec/topology/classRef"] {
                     object.pointer_mut(place).and_then(|it| it.as_object_mut()?.remove("namespace"));
                 }
-                test.apply(object);
+                test.apply(with_providers_defaults(object));
             }
         }
     }

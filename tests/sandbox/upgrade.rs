@@ -3,78 +3,20 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
 
 use super::recording::{Recording, State, list, revision};
 use super::scratch::{Scratch, succeed};
 use crate::support::provider::reported;
-use crate::support::{condition, management, signal};
+use crate::support::{Client, condition, management, signal};
 
 const OLD: &str = "v1.33.4";
 const NEW: &str = "v1.34.3";
 const MACHINES: &str =
     "/apis/cluster.x-k8s.io/v1beta2/namespaces/default/machines?labelSelector=cluster.x-k8s.io/control-plane";
 const CONTROL_PLANES: &str = "/apis/controlplane.cluster.x-k8s.io/v1alpha1/namespaces/default/controlplanes?fieldSelector=metadata.name%3Ddemo";
-
-/// Creates one ConfigMap after another through the cluster's endpoint.
-struct Writer {
-    stop: Arc<AtomicBool>,
-    thread: JoinHandle<Written>,
-}
-
-#[derive(Default)]
-struct Written {
-    acknowledged: BTreeSet<String>,
-    failures: usize,
-    longest_gap: Duration,
-}
-
-impl Writer {
-    fn start(kubeconfig: &Path) -> Self {
-        let (stop, kubeconfig) =
-            (Arc::new(AtomicBool::new(false)), Kubeconfig::read_from(kubeconfig).unwrap());
-        let is_stopped = stop.clone();
-        let write = async move {
-            let config = kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
-                .await
-                .unwrap();
-            let connect =
-                || kube::Api::<ConfigMap>::namespaced(config.clone().try_into().unwrap(), "default");
-            let (mut maps, mut written, mut last) = (connect(), Written::default(), Instant::now());
-            for name in (0..)
-                .map(|count| format!("write-{count}"))
-                .take_while(|_| !is_stopped.load(Ordering::Relaxed))
-            {
-                let map = serde_json::from_value(json!({"metadata": {"name": name}})).unwrap();
-                match tokio::time::timeout(Duration::from_secs(5), maps.create(&Default::default(), &map))
-                    .await
-                {
-                    Ok(Ok(_)) => {
-                        written.longest_gap =
-                            written.longest_gap.max(std::mem::replace(&mut last, Instant::now()).elapsed());
-                        written.acknowledged.insert(name);
-                    }
-                    _ => (maps, written.failures) = (connect(), written.failures + 1),
-                }
-            }
-            written
-        };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        Self { stop, thread: std::thread::spawn(move || runtime.block_on(write)) }
-    }
-
-    fn finish(self) -> Written {
-        self.stop.store(true, Ordering::Relaxed);
-        self.thread.join().unwrap()
-    }
-}
 
 /// The example without its workers, at the older version.
 fn found(replicas: usize) -> (Scratch, PathBuf) {
@@ -167,27 +109,20 @@ fn upgrade(scratch: &Scratch, workload: &Path, surge: usize, wait: impl FnOnce(&
         Recording::start(scratch, &management, MACHINES),
         Recording::start(scratch, &management, CONTROL_PLANES),
     );
-    let (old, began, writer) = (recorded.first.clone(), Instant::now(), Writer::start(workload));
+    let (old, began, writer) = (recorded.first.clone(), Instant::now(), Client::start(workload));
     let strategy = json!({"rollingUpdate": {"maxSurge": surge}});
     let dns = json!({"spec": {"clusterConfiguration": {"dns": {"imageTag": "v1.12.1"}}}});
     edit(scratch, json!({"version": NEW, "rollout": {"strategy": strategy}, "bootstrap": dns}));
     wait(scratch);
     let (left, took, written) = (machines(scratch), began.elapsed(), writer.finish());
-    println!(
-        "maxSurge {surge}: {took:.0?}, {} writes acknowledged, {} failed, longest gap {:.1?}",
-        written.acknowledged.len(),
-        written.failures,
-        written.longest_gap
-    );
+    println!("maxSurge {surge}: {took:.0?}, {written}");
     assert!(
         left.len() == old.len() && left.values().all(|machine| machine["spec"]["version"] == NEW),
         "{left:#?}"
     );
 
-    let stored = scratch.kubectl(workload, "get configmaps -o=jsonpath={.items[*].metadata.name}");
-    let stored: BTreeSet<String> = stored.split(' ').map(str::to_owned).collect();
-    assert!(written.acknowledged.len() > 100, "the client hardly wrote");
-    assert_eq!(written.acknowledged.difference(&stored).collect::<Vec<_>>(), [""; 0], "writes were lost");
+    written
+        .assert_all_among(&scratch.kubectl(workload, "get configmaps -o=jsonpath={.items[*].metadata.name}"));
 
     let (history, statuses) = (recorded.history(), statuses.history());
     assert_eq!(history.iter().map(State::len).max(), Some(old.len() + surge), "the most Machines");

@@ -27,6 +27,7 @@
 
 pub mod arbitrary;
 mod audit;
+mod client;
 mod converter;
 mod fleet;
 mod kubeadm;
@@ -46,11 +47,12 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 pub use self::audit::Audit;
+pub use self::client::Client;
 pub use self::kubeadm::Kubelets;
 pub use self::management::{CAPSTAN, Management, management, signal};
 pub use self::manager::{METRICS_PORT, Manager, http_get};
 pub use self::objects::condition;
-pub use self::tools::tool;
+pub use self::tools::{output, tool};
 pub use self::watchdog::Watchdog;
 
 /// Generous, because it only ever delays a test that fails.

@@ -6,8 +6,11 @@ use std::path::PathBuf;
 use std::process::Command;
 
 /// Program, package and version.
-const PINNED: [(&str, &str, &str); 2] =
-    [("helm", "kubernetes-helm", "4.2.0"), ("prometheus", "prometheus", "2.34.0")];
+const PINNED: [(&str, &str, &str); 3] = [
+    ("kubernetes", "kubernetes-server", "1.33.4"),
+    ("helm", "kubernetes-helm", "4.2.0"),
+    ("prometheus", "prometheus", "2.34.0"),
+];
 
 /// The path of a program in [`PINNED`].
 pub fn tool(program: &str) -> PathBuf {
@@ -39,4 +42,13 @@ pub fn tool(program: &str) -> PathBuf {
         fs::write(complete, "").unwrap();
     }
     prefix.join("bin").join(program)
+}
+
+/// The standard output of a command that must succeed.
+#[track_caller]
+pub fn output(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{command:?} failed:\n{out}{err}");
+    out
 }
