@@ -76,8 +76,9 @@ impl Maker<'_> {
     }
 
     fn text(&mut self, name: &str, schema: &Value) -> String {
-        let is_duration =
-            ["timeout", "ttl", "timeoutForControlPlane"].contains(&name) || name.ends_with("Timeout");
+        let is_duration = ["timeout", "ttl", "timeoutForControlPlane"].contains(&name)
+            || name.ends_with("Timeout")
+            || name.ends_with("Period");
         match (name, schema["format"].as_str()) {
             (_, Some("date-time")) => format!("2026-01-{:02}T10:00:00Z", self.random.random_range(1..=28)),
             (_, Some("byte")) => "Y2E=".to_owned(),

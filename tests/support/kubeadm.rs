@@ -12,6 +12,7 @@ use futures::{SinkExt, StreamExt, TryStreamExt};
 use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
@@ -143,8 +144,16 @@ fn acceptor(ca: &Value) -> TlsAcceptor {
     let own = authority.issue(subject, Algorithm::EcdsaP256, year, Timestamp::now()).unwrap();
     let chain = vec![CertificateDer::from_pem_slice(own.certificate.as_bytes()).unwrap()];
     let key = PrivateKeyDer::from_pem_slice(own.key.as_bytes()).unwrap();
-    Arc::new(rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap())
-        .into()
+    let config = rustls::ServerConfig::builder_with_provider(default_provider().into());
+    Arc::new(
+        config
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(chain, key)
+            .unwrap(),
+    )
+    .into()
 }
 
 #[expect(clippy::result_large_err, reason = "the library fixes the callback's type")]

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 use super::bootstrap::{Bootstrap, Role};
@@ -12,7 +12,7 @@ use super::etcd::{self, Membership};
 use super::join::Invitation;
 use super::kubeadm::{ADMIN_KUBECONFIG, Flags, Kubeadm};
 use super::{Host, SERVING, Sockets, Spec, kubelet};
-use crate::sandbox::client::{Client, cluster_of, text};
+use crate::sandbox::client::{Client, cluster_of, items, text};
 use crate::sandbox::process::Process;
 use crate::sandbox::{binaries, files};
 
@@ -67,7 +67,7 @@ impl<'a> ControlPlane<'a> {
             let publish = self.kubeadm.publish(cluster, &admin);
             self.once("published", "Publishing the cluster's configuration", publish).await?;
         }
-        self.mark_node(&admin).await
+        self.once("marked", "Marking the Node", self.mark_node(&admin)).await
     }
 
     pub fn process(&self, component: Component) -> Process {
@@ -122,11 +122,23 @@ impl<'a> ControlPlane<'a> {
             "node.kubernetes.io/exclude-from-external-load-balancers": "",
         });
         let path = format!("/api/v1/nodes/{}", self.node);
-        admin
-            .patch(&path, &json!({"metadata": {"labels": labels}}))
-            .await
-            .map(drop)
-            .context("cannot label the Node")
+        loop {
+            let node = admin.get(&path).await.context("cannot read the Node")?;
+            let mut taints = kubelet::configured_taints(self.kubeadm.bootstrap);
+            let is_given = |own: &Value| {
+                taints.iter().any(|it| it["key"] == own["key"] && it["effect"] == own["effect"])
+            };
+            let others: Vec<Value> =
+                items(&node["spec"]["taints"]).filter(|own| !is_given(own)).cloned().collect();
+            taints.extend(others);
+            let version = &node["metadata"]["resourceVersion"];
+            let patch = json!({"metadata": {"labels": labels, "resourceVersion": version}, "spec": {"taints": taints}});
+            match admin.patch(&path, &patch).await {
+                // The node lifecycle controller edits the taints too.
+                Err(_) if admin.get(&path).await?["metadata"]["resourceVersion"] != *version => {}
+                result => return result.map(drop).context("cannot mark the Node"),
+            }
+        }
     }
 
     async fn kubelet_at(&self, server: &str) -> Result<Client> {

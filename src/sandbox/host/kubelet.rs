@@ -64,7 +64,7 @@ impl<'a> Kubelet<'a> {
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}", self.name);
         self.client.apply(&path, &lease).await.context("cannot renew the Node's Lease")?;
         if condition(&node, "Ready")["status"] != "True" {
-            let status = json!({"status": status(self.spec)});
+            let status = json!({"status": status(self.spec, self.name)});
             self.client
                 .patch(&format!("{}/status", self.path()), &status)
                 .await
@@ -90,18 +90,23 @@ fn node(spec: &Spec, bootstrap: &Bootstrap) -> Value {
     labels.extend(spec.failure_domain.as_deref().map(|zone| ("topology.kubernetes.io/zone", zone)));
     labels.extend(listed(bootstrap, "node-labels").map(|label| label.split_once('=').unwrap_or((label, ""))));
 
-    let mut taints: Vec<Value> = match &bootstrap.node["nodeRegistration"]["taints"] {
-        Value::Null if bootstrap.role != Role::Worker => {
-            vec![taint("node-role.kubernetes.io/control-plane:NoSchedule")]
-        }
-        given => items(given).cloned().collect(),
-    };
+    let mut taints = if bootstrap.role == Role::Worker { configured_taints(bootstrap) } else { Vec::new() };
     taints.extend(listed(bootstrap, "register-with-taints").map(taint));
     json!({
         "metadata": {"name": name, "labels": labels},
         "spec": {"providerID": spec.provider_id, "taints": taints},
-        "status": status(spec),
+        "status": status(spec, name),
     })
+}
+
+/// A worker registers with these. A control-plane Node gets them later, from kubeadm, along with its role.
+pub(super) fn configured_taints(bootstrap: &Bootstrap) -> Vec<Value> {
+    match &bootstrap.node["nodeRegistration"]["taints"] {
+        Value::Null if bootstrap.role != Role::Worker => {
+            vec![taint("node-role.kubernetes.io/control-plane:NoSchedule")]
+        }
+        given => items(given).cloned().collect(),
+    }
 }
 
 /// The items of a kubelet flag that takes a list.
@@ -121,7 +126,7 @@ fn taint(text: &str) -> Value {
     json!({"key": key, "value": value, "effect": effect})
 }
 
-fn status(spec: &Spec) -> Value {
+fn status(spec: &Spec, name: &str) -> Value {
     let now = Time(Timestamp::now());
     let conditions = [
         ("Ready", "True", "KubeletReady"),
@@ -138,7 +143,7 @@ fn status(spec: &Spec) -> Value {
     let room = json!({"cpu": "2", "memory": "4Gi", "pods": "110"});
     json!({
         "conditions": conditions,
-        "addresses": [{"type": "InternalIP", "address": spec.sockets.address()}],
+        "addresses": [{"type": "InternalIP", "address": spec.sockets.address()}, {"type": "Hostname", "address": name}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": spec.sockets.kubelet.port()}},
         "capacity": room,
         "allocatable": room,
@@ -199,12 +204,17 @@ mod tests {
             node["spec"]["taints"],
             json!([{"key": "a", "effect": "NoSchedule"}, {"key": "b", "value": "c", "effect": "NoExecute"}])
         );
+        assert_eq!(node["status"]["addresses"][1], json!({"type": "Hostname", "address": "m"}));
         assert_eq!(node["status"]["nodeInfo"]["kubeletVersion"], "v1.33.0");
     }
 
     #[test]
-    fn a_control_plane_node_is_tainted_unless_its_list_is_empty() {
-        let taints = |registration| registered(Role::ControlPlane, registration)["spec"]["taints"].take();
+    fn a_control_plane_node_is_tainted_after_it_registers_unless_its_list_is_empty() {
+        assert_eq!(registered(Role::ControlPlane, json!({}))["spec"]["taints"], json!([]));
+        let taints = |registration: Value| {
+            let node = json!({"nodeRegistration": registration});
+            json!(configured_taints(&Bootstrap { files: BTreeMap::new(), node, role: Role::ControlPlane }))
+        };
         assert_eq!(taints(json!({}))[0]["key"], "node-role.kubernetes.io/control-plane");
         assert_eq!(taints(json!({"taints": []})), json!([]));
     }

@@ -161,3 +161,16 @@ fn an_upgrade_that_could_not_work_does_not_start() {
         assert_says(&world, "RollingOut", Truth::True, words);
     }
 }
+
+#[test]
+fn kubeadms_record_of_skipped_add_ons_outlasts_an_upgrade() {
+    let mut world = World::running(1);
+    let stored = &mut world.site.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"];
+    *stored =
+        format!("{}dns: {{disabled: true}}\nproxy: {{disabled: true}}\n", stored.as_str().unwrap()).into();
+    world.edit_spec(json!({"version": "v1.35.0"}));
+    world.converge();
+    let after = world.site.configuration();
+    assert_eq!(after["kubernetesVersion"], "v1.35.0");
+    assert_eq!([&after["dns"], &after["proxy"]], [&json!({"disabled": true}); 2]);
+}

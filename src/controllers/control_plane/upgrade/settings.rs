@@ -84,7 +84,11 @@ pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Hol
     let kept =
         before.as_object().into_iter().flatten().filter(|(name, _)| !DECLARED.contains(&name.as_str()));
     let fields = kept.chain(target.configuration.as_object().into_iter().flatten());
-    let after: Value = fields.map(|(name, value)| (name.as_str(), value.clone())).collect();
+    let mut after: Value = fields.map(|(name, value)| (name.as_str(), value.clone())).collect();
+    // kubeadm's record that `init` skipped CoreDNS. No spec can say that, and without it every join pulls the image.
+    if let Some(disabled) = before.pointer("/dns/disabled") {
+        after["dns"]["disabled"] = disabled.clone();
+    }
     if after != before {
         let mut wanted = live.clone();
         wanted["data"][ENTRY] = render::yaml::document(&after).into();
