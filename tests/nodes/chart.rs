@@ -34,7 +34,7 @@ fn create_cluster(demo: &Demo, pod_range: &str) -> Result<(), String> {
         "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": "inner"},
         "spec": {
             "clusterNetwork": {"pods": {"cidrBlocks": [pod_range]}},
-            "infrastructureRef": {"apiGroup": "infrastructure.cluster.x-k8s.io", "kind": "AbsentCluster", "name": "a"},
+            "controlPlaneRef": {"apiGroup": "controlplane.cluster.x-k8s.io", "kind": "KubeadmControlPlane", "name": "a"},
         },
     });
     let file = management().scratch.join("inner.json");
@@ -58,9 +58,9 @@ fn the_managers_pods_serve_their_webhooks_and_metrics_and_reconcile_a_cluster() 
 
     demo.wait("a refusal", || create_cluster(&demo, "not a range").unwrap_err().contains("cidrBlocks"));
     create_cluster(&demo, "10.1.0.0/16").unwrap();
-    demo.kubectl("wait cluster/inner --for=condition=InfrastructureReady=unknown --timeout=2m");
+    demo.kubectl("wait cluster/inner --for=condition=ControlPlaneInitialized=false --timeout=2m");
     let old = demo.kubectl(
-        "get clusters.v1beta1.cluster.x-k8s.io inner -o=jsonpath={.spec.infrastructureRef.namespace}",
+        "get clusters.v1beta1.cluster.x-k8s.io inner -o=jsonpath={.spec.controlPlaneRef.namespace}",
     );
     assert_eq!(old, "default");
 
