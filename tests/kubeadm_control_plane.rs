@@ -8,7 +8,7 @@ use crate::control_plane::{next_machine, provide_template};
 use crate::plan::text_plan;
 use crate::support::provider::reference;
 use crate::support::{Kubelets, Test, management};
-use crate::take_over::{findings, hand_back};
+use crate::take_over::{findings, hand_back, preflight};
 
 const CONTROL_PLANE: &str = "KubeadmControlPlane/demo";
 
@@ -71,15 +71,35 @@ fn it_is_built_inherited_previewed_scaled_and_deleted() {
     }
     test.assert_quiet();
 
-    // As Cluster API would have left it.
+    // As a mutating webhook might have done. Only Cluster API would replace the Machine for it.
     let machines = test.names("Machine");
+    let (config, altered) = (format!("KubeadmConfig/{}", machines[0]), json!({"spec": {"verbosity": 7}}));
+    test.patch(&config, altered);
+    let (code, said) = preflight(&test, &["--hand-back"]);
+    assert!(
+        code == 1 && said.contains(&format!("demo would replace Machine {} (spec.kube", machines[0])),
+        "{said}"
+    );
+    assert_eq!(findings(&test), Vec::<Value>::new());
+    test.patch(&config, json!({"spec": {"verbosity": 1}}));
+
+    // As Cluster API would have left it.
     for name in &machines {
         let unrecorded = json!({"metadata": {"annotations": {annotation::BOOTSTRAP_DIGEST: null}}});
         test.patch(&format!("KubeadmConfig/{name}"), unrecorded);
     }
     hand_back(&mut test);
     assert_eq!(findings(&test), Vec::<Value>::new());
+    let key = test.get("Secret/demo-proxy")["data"].take();
+    test.patch("Secret/demo-proxy", json!({"data": {"tls.key": null}}));
     test.manager.start();
+    test.wait_condition("Cluster/demo", "TakeOverHeld", "UnusableCertificate");
+    test.apply(manifest(3, 2));
+    test.wait_condition(CONTROL_PLANE, "RollingOut", "True");
+    test.patch("Secret/demo-proxy", json!({"data": key}));
+    test.wait_condition("Cluster/demo", "TakeOverHeld", "Rollout");
+    test.settle();
+    test.apply(manifest(3, 1));
     test.wait_condition("Cluster/demo", "TakeOverHeld", "NothingFound");
     let (code, said) = text_plan(&test, &manifest(3, 2));
     assert!(code == 1 && said.contains("3 Machines") && said.contains("spec.kubeadmConfigSpec"), "{said}");

@@ -12,7 +12,7 @@ use crate::topology::{CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment
 const HELD: &str = "TakeOverHeld";
 
 /// The exit code, and all that it printed.
-fn preflight(test: &Test, arguments: &[&str]) -> (i32, String) {
+pub fn preflight(test: &Test, arguments: &[&str]) -> (i32, String) {
     let kubeconfig = management().scratch.join(format!("{}-preflight", test.namespace));
     std::fs::write(&kubeconfig, test.kubeconfig("preflight")).unwrap();
     let before = test.writes();

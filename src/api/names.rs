@@ -125,6 +125,7 @@ pub mod annotation {
     // On a control plane's Machines, and not on their parts.
     pub const ETCD_HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/capstan-etcd";
     pub const KUBEADM_HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/kcp-cleanup";
+    pub const ETCD_HOOKS: [&str; 2] = [ETCD_HOOK, KUBEADM_HOOK];
     pub const REMEDIATION_FOR: &str = "controlplane.cluster.x-k8s.io/remediation-for";
 
     // On MachineSets.

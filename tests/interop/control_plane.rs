@@ -44,7 +44,7 @@ impl Fleet {
             json!({"metadata": {"annotations": {annotation::CERTIFICATES_EXPIRY: "2099-01-01T00:00:00Z"}}});
         self.test.patch(&format!("KubeadmConfig/{name}"), expiry);
         if self.test.names("Machine") == [name] {
-            let configuration = "apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration\n";
+            let configuration = "apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration\nscheduler: {extraArgs: [{name: edited, value: a}]}\n";
             for (name, data) in [
                 ("kubeadm-config", json!({"ClusterConfiguration": configuration})),
                 ("kubelet-config", json!({"kubelet": ""})),
@@ -86,6 +86,7 @@ fn one_that_upstream_founded_is_taken_over_rolled_and_handed_back() {
 
     let capstan = fleet.assert_harmless("take-over", || site.take_over(upstream));
     assert_eq!(fleet.turnover(replicas(3)), [0, 1]);
+    assert!(site.kubectl("-n kube-system get configmap/kubeadm-config -o yaml").contains("edited"));
     assert_eq!(fleet.turnover(json!({"variables": [{"name": "verbosity", "value": 2}]})), [3, 3]);
 
     let upstream = fleet.assert_harmless("hand-back", || site.hand_back(capstan));

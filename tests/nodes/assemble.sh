@@ -6,6 +6,11 @@ here=$(cd "$(dirname "$0")" && pwd)
 folder=$(realpath --canonicalize-missing "$1") version=$2 binaries=$3
 system=$folder/system disk=$folder/$version
 
+# Both this and isolate.sh remove things below the folder, as root.
+mkdir -p "$folder"
+[[ -e $folder/.capstan-nodes || -z $(ls -A "$folder") ]] || { echo "$folder is not empty: name another" >&2 && exit 1; }
+touch "$folder/.capstan-nodes"
+
 download_system() {
   local apt=$folder/apt mirror options
   rm -rf "$apt" "$system"
@@ -13,7 +18,9 @@ download_system() {
   mirror=$(apt-get --print-uris update | sed -n "s|^'\(.*/debian\)/dists/.*|\1|p" | sed -n 1p)
   echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${mirror:?this needs a Debian host} trixie main" >"$apt/sources"
   touch "$apt/status"
-  options=(-qq -o "Dir::Etc::SourceList=$apt/sources" -o Dir::Etc::SourceParts=- -o "Dir::State=$apt"
+  # The host's hooks would update its own package lists and caches.
+  printf '#clear APT::Update::%s;\n' Pre-Invoke Post-Invoke Post-Invoke-Success >"$apt/no-hooks"
+  options=(-qq -c "$apt/no-hooks" -o "Dir::Etc::SourceList=$apt/sources" -o Dir::Etc::SourceParts=- -o "Dir::State=$apt"
     -o "Dir::State::Status=$apt/status" -o "Dir::Cache=$apt" -o "Dir::Log=$apt" -o APT::Sandbox::User=root)
   apt-get "${options[@]}" update
   apt-get "${options[@]}" install --download-only --no-install-recommends \

@@ -59,9 +59,8 @@ fn the_managers_pods_serve_their_webhooks_and_metrics_and_reconcile_a_cluster() 
     demo.wait("a refusal", || create_cluster(&demo, "not a range").unwrap_err().contains("cidrBlocks"));
     create_cluster(&demo, "10.1.0.0/16").unwrap();
     demo.kubectl("wait cluster/inner --for=condition=ControlPlaneInitialized=false --timeout=2m");
-    let old = demo.kubectl(
-        "get clusters.v1beta1.cluster.x-k8s.io inner -o=jsonpath={.spec.controlPlaneRef.namespace}",
-    );
+    let old = demo
+        .kubectl("get clusters.v1beta1.cluster.x-k8s.io inner -o=jsonpath={.spec.controlPlaneRef.namespace}");
     assert_eq!(old, "default");
 
     demo.kubectl("create clusterrole scraper --verb=get --non-resource-url=/metrics");

@@ -5,6 +5,7 @@ set -euo pipefail
 
 if (($$ != 1)); then
   ((EUID == 0)) || { echo "real nodes need root, to map a range of user IDs" >&2 && exit 1; }
+  [[ -e $1/.capstan-nodes ]] || { echo "assemble.sh did not make '$1'" >&2 && exit 1; }
   trap 'rm -rf "$1/run"' EXIT
   rm -rf "$1/run"
   mkdir -p "$1/run"

@@ -89,7 +89,9 @@ impl Finder<'_> {
         reference: &ObjectRef,
     ) -> Result<Option<Rollout>> {
         let ObjectRef { kind, name, .. } = reference;
-        if let Some(forecast) = control_plane::forecast(view, cluster, self.machines).await? {
+        if let Some(forecast) =
+            control_plane::forecast(view, cluster, self.machines, control_plane::Keeper::Capstan).await?
+        {
             let (machines, reasons): (Vec<String>, Vec<Vec<&str>>) = forecast.outdated.into_iter().unzip();
             return Ok(Some(Rollout::new(kind, name, Fate::Replaced, machines, reasons.concat())));
         }

@@ -1,15 +1,13 @@
 //! Whether each Machine is what the spec would make today.
 
-use std::sync::Arc;
-
-use super::{Face, Observed, bootstrap, face, kubeadm_config, members};
+use super::{Face, Observed, bootstrap, kubeadm_config, members};
 use crate::api::bootstrap::KubeadmConfigSpec;
 use crate::api::conditions::{Reasons, Stamp, Truth, Verdict};
 use crate::api::names::{annotation, condition};
-use crate::api::{Cluster, ControlPlane, Machine, MetaExt, ObjectRef, SignedDuration, Timestamp};
+use crate::api::{ControlPlane, Machine, MetaExt, ObjectRef, SignedDuration, Timestamp};
 use crate::contract::{Referent, Template, Whole};
 use crate::controllers::replica::Member;
-use crate::runtime::{Hold, Plan, View};
+use crate::runtime::Plan;
 
 /// Each member's Machine, with its UpToDate condition as it should be.
 pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Machine> {
@@ -29,61 +27,36 @@ pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<M
     judged.collect()
 }
 
-/// What the planner would make of a control plane's Machines.
-pub struct Forecast {
-    pub desired: usize,
-    /// The names of those that it would replace, each with the fields that say so.
-    pub outdated: Vec<(String, Vec<&'static str>)>,
-}
-
-/// `None` if the Cluster's control plane is a provider's, or does not exist.
-pub async fn forecast(
-    view: &View,
-    cluster: &Cluster,
-    machines: &[Arc<Machine>],
-) -> Result<Option<Forecast>, Hold> {
-    let Some(reference) = &cluster.spec.control_plane_ref else { return Ok(None) };
-    let found = face::find(view, &cluster.metadata.key().namespace, reference).await?;
-    let Some((control_plane, face)) = found else { return Ok(None) };
-    let (standard, mut outdated) = (Standard::new(&control_plane, &face), Vec::new());
-    for machine in machines.iter().filter(|machine| members::belongs(machine, &control_plane, &face)) {
-        let member = Member::observe(view, machine.clone(), face.managers).await?;
-        let (aspects, _) = aspects(&standard, &member, view.now());
-        let fields: Vec<&str> =
-            aspects.into_iter().filter(|(_, it)| it.status == Truth::False).map(|(field, _)| field).collect();
-        outdated.extend((!fields.is_empty()).then(|| (machine.metadata.name().to_owned(), fields)));
-    }
-    Ok(Some(Forecast { desired: control_plane.desired_replicas().try_into().unwrap_or_default(), outdated }))
-}
-
 /// What each Machine is compared with.
-struct Standard<'a> {
+pub(super) struct Standard<'a> {
     control_plane: &'a ControlPlane,
     digest: String,
     /// A KubeadmControlPlane's.
     kubeadm: Option<KubeadmConfigSpec>,
+    /// Leaves out the allowances that Cluster API does not make.
+    pub is_strict: bool,
 }
 
 impl<'a> Standard<'a> {
-    fn new(control_plane: &'a ControlPlane, face: &Face) -> Self {
+    pub(super) fn new(control_plane: &'a ControlPlane, face: &Face) -> Self {
         let inline = &control_plane.spec.bootstrap;
         let kubeadm = face.is_upstreams().then(|| bootstrap::kubeadm_spec(inline).ok()?).flatten();
-        Self { control_plane, digest: bootstrap::spec_digest(inline), kubeadm }
+        Self { control_plane, digest: bootstrap::spec_digest(inline), kubeadm, is_strict: false }
     }
 }
 
 /// Whether the Machine matches each field, and when that next changes by itself.
-fn aspects(
+pub(super) fn aspects(
     standard: &Standard,
     member: &Member,
     now: Timestamp,
 ) -> (Vec<(&'static str, Verdict)>, Option<Timestamp>) {
-    let Standard { control_plane, digest, kubeadm } = standard;
+    let Standard { control_plane, digest, kubeadm, is_strict } = standard;
     let mut aspects = vec![
         ("spec.version", version(control_plane, &member.machine)),
         ("spec.machineTemplate.spec.infrastructureRef", infrastructure(control_plane, member)),
         match kubeadm {
-            Some(spec) => ("spec.kubeadmConfigSpec", kubeadm_config(spec, member, digest)),
+            Some(spec) => ("spec.kubeadmConfigSpec", kubeadm_config(spec, member, digest, *is_strict)),
             None => ("spec.bootstrap", bootstrap(control_plane, member, digest)),
         },
     ];
@@ -131,7 +104,7 @@ fn bootstrap(control_plane: &ControlPlane, member: &Member, digest: &str) -> Ver
 
 /// A config that Capstan made from this very spec matches, whatever a mutating webhook has done to it. Otherwise each
 /// replacement would be outdated in its turn.
-fn kubeadm_config(spec: &KubeadmConfigSpec, member: &Member, digest: &str) -> Verdict {
+fn kubeadm_config(spec: &KubeadmConfigSpec, member: &Member, digest: &str, is_strict: bool) -> Verdict {
     let origin = match &member.bootstrap {
         Some(Referent::Unusable(unusable)) => {
             return Verdict::unknown(unusable.reason).saying(&unusable.message);
@@ -140,9 +113,12 @@ fn kubeadm_config(spec: &KubeadmConfigSpec, member: &Member, digest: &str) -> Ve
         _ => None,
     };
     let version = members::version(&member.machine);
-    let is_other = origin != Some(digest)
-        && members::kubeadm_spec(member)
-            .is_some_and(|own| !kubeadm_config::satisfies(&own, spec, version.as_ref()));
+    let is_lacking = |own: KubeadmConfigSpec| {
+        !kubeadm_config::satisfies(&own, spec, version.as_ref())
+            || (is_strict && kubeadm_config::lacks_gate(&own, version.as_ref()))
+    };
+    let is_other =
+        (is_strict || origin != Some(digest)) && members::kubeadm_spec(member).is_some_and(is_lacking);
     differs(is_other, "The Machine was made from another spec")
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::api::names::{annotation, finalizer};
 use crate::api::{
-    CertificateExpiries, ControlPlane, ControlPlaneStatus, Key, Kind, KubeadmControlPlane, ObjectRef,
+    CertificateExpiries, Cluster, ControlPlane, ControlPlaneStatus, Key, Kind, KubeadmControlPlane, MetaExt,
     Resource,
 };
 use crate::controllers::replica::FieldManagers;
@@ -90,17 +90,14 @@ impl Faced for KubeadmControlPlane {
     }
 }
 
-/// `None` unless the reference is to an object of one of the two kinds.
-pub(super) async fn find(
-    view: &View,
-    namespace: &str,
-    reference: &ObjectRef,
-) -> Result<Option<(Arc<ControlPlane>, Face)>, Hold> {
+/// The Cluster's control plane, if it is of one of the two kinds.
+pub(super) async fn find(view: &View, cluster: &Cluster) -> Result<Option<(Arc<ControlPlane>, Face)>, Hold> {
     async fn of_kind<K: Faced>(view: &View, key: &Key) -> Result<Option<(Arc<ControlPlane>, Face)>, Hold> {
         Ok(view.get::<K>(key).await?.map(|found| (K::for_planner(&found), found.face())))
     }
+    let Some(reference) = &cluster.spec.control_plane_ref else { return Ok(None) };
     let is = |kind: Kind| reference.api_group == kind.group && reference.kind == kind.name;
-    let key = Key::new(namespace, &reference.name);
+    let key = cluster.metadata.key().sibling(&reference.name);
     if is(ControlPlane::KIND) {
         of_kind::<ControlPlane>(view, &key).await
     } else if is(KubeadmControlPlane::KIND) {

@@ -30,6 +30,12 @@ pub(super) fn for_machine(
     spec
 }
 
+/// Cluster API replaces a Machine for that alone.
+pub(super) fn lacks_gate(config: &KubeadmConfigSpec, version: Option<&Version>) -> bool {
+    version.is_some_and(has_local_kubelet_gate)
+        && !config.cluster_configuration.feature_gates.contains_key(LOCAL_KUBELET_GATE)
+}
+
 pub(super) fn joins(config: &KubeadmConfigSpec) -> bool {
     config.join_configuration.control_plane.is_some()
 }

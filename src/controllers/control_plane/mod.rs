@@ -9,6 +9,7 @@ mod departure;
 mod drift;
 mod expiry;
 mod face;
+mod forecast;
 mod health;
 mod kubeadm_config;
 mod members;
@@ -34,8 +35,8 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Secret;
 
 use self::bootstrap::Datastore;
-pub use self::drift::forecast;
 use self::face::{Face, Faced};
+pub use self::forecast::{Keeper, certificate_flaw, forecast};
 use super::clearance::{Clearance, Lookout};
 use super::disruption::{self, Reason};
 use super::replica::{Member, Source};

@@ -135,7 +135,7 @@ impl Step<'_> {
         if let Some(hold) = hold.clone().filter(|_| !is_short || is_rolling) {
             return self.is_anything_due().then_some(Err(hold));
         }
-        let prepared = upgrade::prepare(self.observed, plan);
+        let prepared = upgrade::prepare(self.observed, self.machines.iter().any(is_outdated), plan);
         let supply = self.supply().and_then(|supply| prepared.map(|()| supply));
         let supply = supply.as_deref().map_err(Hold::clone);
 

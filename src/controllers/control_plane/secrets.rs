@@ -1,15 +1,19 @@
 //! The cluster's certificate authorities, service-account keys and kubeconfig.
 
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::Secret;
 
 use super::{Observed, bootstrap, expiry, members, plan};
 use crate::api::bootstrap::KubeadmConfig;
 use crate::api::conditions::Verdict;
 use crate::api::names::{annotation, condition, secret};
-use crate::api::{Cluster, ControlPlane, MetaExt, ObjectMeta, OwnerReference, Resource};
+use crate::api::{Cluster, ControlPlane, Key, MetaExt, ObjectMeta, OwnerReference, Resource, Timestamp};
 use crate::controllers::kubeconfig;
 use crate::pki::{self, Certificates, KeyPair, Purpose, SecretError, Settings};
-use crate::runtime::{Hold, Plan, WaitingFor, Write};
+use crate::runtime::{Hold, Plan, View, WaitingFor, Write};
+
+const HAS_MACHINES: &str = "the cluster has control-plane Machines";
 
 /// Every Secret that a control plane may need.
 pub(super) fn names(cluster: &str) -> Vec<String> {
@@ -29,8 +33,36 @@ pub(super) fn inspect(observed: &Observed) -> Result<Stock, Hold> {
     let cluster = observed.cluster.as_ref();
     let cluster =
         cluster.ok_or_else(|| Hold::new(WaitingFor::Cluster, "There is no Cluster"))?.metadata.key();
-    let secrets = observed.secrets.iter().map(AsRef::as_ref);
-    let certificates = Certificates::read(&cluster, settings, secrets).map_err(held)?;
+    examine(&cluster, settings, &observed.secrets, observed.now, |purpose| {
+        why_not_generate(observed, purpose, &cluster.name)
+    })
+}
+
+/// Why a control plane that has Machines could make no more.
+pub(super) async fn flaw(
+    view: &View,
+    cluster: &Cluster,
+    control_plane: &ControlPlane,
+) -> Result<Option<String>, Hold> {
+    let (key, mut secrets) = (cluster.metadata.key(), Vec::new());
+    for name in names(&key.name) {
+        let found = view.contents(&key.sibling(name)).await;
+        secrets.extend(found.map_err(|error| held(format!("{error:#}")))?);
+    }
+    let examined = bootstrap::certificate_settings(&control_plane.spec.bootstrap)
+        .and_then(|settings| examine(&key, settings, &secrets, view.now(), |_| Some(HAS_MACHINES)));
+    Ok(examined.err().map(|hold| hold.message))
+}
+
+fn examine(
+    cluster: &Key,
+    settings: Settings,
+    secrets: &[Arc<Secret>],
+    now: Timestamp,
+    why_not_generate: impl Fn(Purpose) -> Option<&'static str>,
+) -> Result<Stock, Hold> {
+    let certificates =
+        Certificates::read(cluster, settings, secrets.iter().map(AsRef::as_ref)).map_err(held)?;
     let mut is_complete = true;
     for purpose in settings.purposes() {
         let name = purpose.secret_name(&cluster.name);
@@ -41,14 +73,14 @@ pub(super) fn inspect(observed: &Observed) -> Result<Stock, Hold> {
             Ok(pair) => {
                 certificates.authority(purpose).map_err(held)?;
                 let validity = pki::validity(&pair.certificate);
-                if let Some(expired) = validity.ok().filter(|validity| validity.not_after <= observed.now) {
+                if let Some(expired) = validity.ok().filter(|validity| validity.not_after <= now) {
                     return Err(held(format!("The CA in Secret {name} expired at {}", expired.not_after)));
                 }
             }
             Err(missing) if is_external => {
                 return Err(held(format!("{missing}. With an external etcd, you have to supply it")));
             }
-            Err(missing) => match why_not_generate(observed, purpose, &cluster.name) {
+            Err(missing) => match why_not_generate(purpose) {
                 Some(why) => {
                     return Err(held(format!("{missing}. Restore it: none is generated once {why}")));
                 }
@@ -64,7 +96,7 @@ fn why_not_generate(observed: &Observed, purpose: Purpose, cluster: &str) -> Opt
     if plan::is_initialized(observed) {
         Some("the cluster is initialized")
     } else if !observed.members.is_empty() || !members::strangers(observed).is_empty() {
-        Some("the cluster has control-plane Machines")
+        Some(HAS_MACHINES)
     } else if purpose == Purpose::ClusterCa && find(observed, &secret::kubeconfig(cluster)).is_some() {
         Some("the cluster has a kubeconfig Secret")
     } else {

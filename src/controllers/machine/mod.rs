@@ -142,7 +142,8 @@ impl Controller for Machines {
                 provided::exclusive(view, &*cluster, cluster.spec.control_plane_ref.as_ref()).await?;
             let machines = view.survey::<Machine>(Index::Cluster(cluster.metadata.key())).await?;
             let is_held = |other: &ObjectMeta| {
-                other.name != machine.metadata.name && other.annotation(annotation::ETCD_HOOK).is_some()
+                other.name != machine.metadata.name
+                    && annotation::ETCD_HOOKS.iter().any(|hook| other.annotation(hook).is_some())
             };
             observed.has_control_plane_machine = (machines.metadata()).any(|other| {
                 other.label(label::CONTROL_PLANE).is_some() && (!other.is_deleting() || is_held(other))

@@ -1,12 +1,13 @@
 //! The Machines that the planners would replace, remove or repair.
 
-use super::{Estate, Finding, Reason};
+use super::{Direction, Estate, Finding, Reason};
 use crate::api::conditions::name_some;
 use crate::api::names::condition::ROLLING_OUT;
 use crate::api::names::label;
 use crate::api::{MachineDeployment, MachineSet, MetaExt, version};
 use crate::contract::{self, Provided, Referent};
-use crate::controllers::{control_plane, health_check, machine_deployment, machine_set, restore, rollup};
+use crate::controllers::control_plane::{self, Keeper};
+use crate::controllers::{health_check, machine_deployment, machine_set, restore, rollup};
 use crate::runtime::{Hold, View};
 use crate::workload::{Cause, Workloads};
 
@@ -61,7 +62,11 @@ fn rollout(title: &str, machines: &[&str], mut causes: Vec<&str>) -> Finding {
 }
 
 /// The control plane, and the infrastructure that it stands on.
-pub(super) async fn of_providers(view: &View, estate: &Estate) -> Result<Vec<Finding>, Hold> {
+pub(super) async fn of_providers(
+    view: &View,
+    estate: &Estate,
+    direction: Direction,
+) -> Result<Vec<Finding>, Hold> {
     let (key, spec) = (estate.cluster.metadata.key(), &estate.cluster.spec);
     let mut found = Vec::new();
     if let Some(reference) = &spec.infrastructure_ref {
@@ -71,7 +76,12 @@ pub(super) async fn of_providers(view: &View, estate: &Estate) -> Result<Vec<Fin
     found.extend(present(&view.referent(&key.namespace, reference).await?).map_or_else(Some, in_flight));
     let mut machines = estate.machines.clone();
     machines.retain(|it| !it.metadata.is_deleting() && it.metadata.label(label::CONTROL_PLANE).is_some());
-    if let Some(forecast) = control_plane::forecast(view, &estate.cluster, &machines).await? {
+    let keeper = if direction == Direction::HandBack { Keeper::ClusterApi } else { Keeper::Capstan };
+    if keeper == Keeper::Capstan && !machines.is_empty() {
+        let flaw = control_plane::certificate_flaw(view, &estate.cluster).await?;
+        found.extend(flaw.map(|flaw| Finding::new(Reason::UnusableCertificate, flaw)));
+    }
+    if let Some(forecast) = control_plane::forecast(view, &estate.cluster, &machines, keeper).await? {
         let title = format!("{} {}", reference.kind, reference.name);
         let (names, causes): (Vec<&str>, Vec<Vec<&str>>) =
             forecast.outdated.iter().map(|(name, causes)| (name.as_str(), causes.clone())).unzip();

@@ -31,6 +31,7 @@ pub enum Reason {
     UnsupportedTemplate,
     UnsupportedBootstrap,
     ObjectMissing,
+    UnusableCertificate,
     Upgrade,
     TopologyChange,
     Rollout,
@@ -145,7 +146,7 @@ async fn gather(
         }
     }
     found.extend(machines::of_workers(&estate));
-    found.extend(machines::of_providers(view, &estate).await?);
+    found.extend(machines::of_providers(view, &estate, direction).await?);
     found.extend(machines::unhealthy(view, workloads, &estate).await?);
     Ok(())
 }

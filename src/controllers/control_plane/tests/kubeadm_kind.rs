@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::site::KUBEADM_CONFIG;
 use super::world::{CONTROL_PLANE, World};
 use super::{changes, first_machine, use_external_etcd};
 use crate::api::names::{annotation, finalizer, label, secret};
@@ -148,4 +149,31 @@ fn the_old_status_is_ready_before_any_node_is() {
 
     world.edit_spec(json!({"version": "v1.35.0"}));
     assert!(old_list(&old(&mut world).conditions).contains("Ready:RollingUpdateInProgress/Warning"));
+}
+
+#[test]
+fn an_inherited_kubeadm_config_is_left_alone_until_a_rollout_and_then_follows_only_a_spec_that_has_settings()
+{
+    let mut world = running(1);
+    world.patch(CONTROL_PLANE, json!({"metadata": {"annotations": {annotation::PREPARED_FOR: null}}}));
+    let stored = &mut world.site.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"];
+    *stored = format!("{}apiServer: {{certSANs: [edited]}}\n", stored.as_str().unwrap()).into();
+    let edited = world.site.configuration();
+    world.edit_spec(json!({"replicas": 3}));
+    world.converge();
+    world.assert_finished(3);
+    assert_eq!(world.site.configuration(), edited);
+
+    world.edit_spec(json!({"version": "v1.35.0", "bootstrap": {"spec": {"clusterConfiguration": null}}}));
+    world.converge();
+    let mut expected = edited;
+    expected["kubernetesVersion"] = "v1.35.0".into();
+    expected["featureGates"] = json!({"ControlPlaneKubeletLocalMode": true});
+    assert_eq!(world.site.configuration(), expected);
+
+    world.edit_spec(
+        json!({"bootstrap": {"spec": {"clusterConfiguration": {"imageRepository": "a.example"}}}}),
+    );
+    world.converge();
+    assert!(world.site.configuration().get("apiServer").is_none());
 }

@@ -67,6 +67,8 @@ fn an_image_keeps_what_the_spec_does_not_set() {
             json!({"imageRepository": "registry.k8s.io"}),
             "registry.k8s.io/coredns/coredns:1",
         ),
+        ("a.example/coredns:1", json!({"imageRepository": "k8s.gcr.io/"}), "k8s.gcr.io/coredns/coredns:1"),
+        ("a:1/coredns:v1.12.0-b", json!({"dns": {"imageTag": "v1.9.3"}}), "a:1/coredns:v1.12.0-b"),
         (
             "coredns",
             json!({"imageRepository": "b.example", "dns": {"imageRepository": "c.example"}}),

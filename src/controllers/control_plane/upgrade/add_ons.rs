@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{Stored, edit, find};
 use crate::api::bootstrap::ClusterConfiguration;
 use crate::api::names::annotation;
-use crate::api::{Key, Kind, MetaExt, ObjectMeta};
+use crate::api::{Key, Kind, MetaExt, ObjectMeta, version};
 use crate::runtime::Write;
 use crate::workload::SYSTEM_NAMESPACE;
 
@@ -15,7 +15,8 @@ const ADD_ONS: [(Kind, &str); 2] = [
     (Kind::new("apps", "v1", "DaemonSet", "daemonsets"), "kube-proxy"),
     (Kind::new("apps", "v1", "Deployment", "deployments"), "coredns"),
 ];
-const DEFAULT_REPOSITORY: &str = "registry.k8s.io";
+/// Kubernetes' own, where CoreDNS has a folder.
+const DEFAULT_REPOSITORIES: [&str; 2] = ["registry.k8s.io", "k8s.gcr.io"];
 
 /// In the order of [`ADD_ONS`].
 #[derive(Serialize)]
@@ -38,12 +39,15 @@ impl Images {
         version: &str,
         control_plane: &ObjectMeta,
     ) -> Self {
-        let (shared, dns) = (&configuration.image_repository, &configuration.dns);
+        let trimmed = |given: &Option<String>| Some(given.as_ref()?.trim_end_matches('/').to_owned());
+        let (shared, dns) = (trimmed(&configuration.image_repository), &configuration.dns);
         // A tag cannot hold the plus sign of a version's build.
         let proxy = Image { repository: shared.clone(), tag: Some(version.replace('+', "_")) };
-        let repository = (dns.image_repository.as_deref().or(shared.as_deref())).map(|given| match given {
-            DEFAULT_REPOSITORY => format!("{given}/coredns"),
-            _ => given.to_owned(),
+        let repository = trimmed(&dns.image_repository).or(shared).map(|given| {
+            match DEFAULT_REPOSITORIES.contains(&&*given) {
+                true => format!("{given}/coredns"),
+                false => given,
+            }
         });
         let dns = Image { repository, tag: dns.image_tag.clone() };
         Self([(annotation::SKIP_KUBE_PROXY, proxy), (annotation::SKIP_COREDNS, dns)].map(|(skip, image)| {
@@ -59,7 +63,12 @@ impl Images {
             let containers =
                 wanted.pointer_mut("/spec/template/spec/containers").and_then(Value::as_array_mut)?;
             let container = containers.iter_mut().find(|container| container["name"] == *name)?;
-            container["image"] = image.applied_to(container["image"].as_str()?).into();
+            let current = container["image"].as_str()?;
+            // Its Corefile may have settings that the older release refuses, and then no name would resolve.
+            if *name == "coredns" && image.is_older_than(current) {
+                return None;
+            }
+            container["image"] = image.applied_to(current).into();
             edit(kind, live, &wanted)
         };
         ADD_ONS.iter().zip(&self.0).filter_map(write).collect()
@@ -67,6 +76,12 @@ impl Images {
 }
 
 impl Image {
+    fn is_older_than(&self, current: &str) -> bool {
+        let release = |tag: &str| version::parse(tag.split(['-', '_', '@']).next()?);
+        let running = current.rsplit('/').next().and_then(|last| release(last.split_once(':')?.1));
+        self.tag.as_deref().and_then(release).zip(running).is_some_and(|(wanted, running)| wanted < running)
+    }
+
     /// A digest would override a new tag, so it stays only beside the old one.
     fn applied_to(&self, current: &str) -> String {
         let (named, digest) = current.split_at(current.find('@').unwrap_or(current.len()));

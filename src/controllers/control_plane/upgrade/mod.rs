@@ -1,7 +1,7 @@
 //! What `kubeadm upgrade` would do to the cluster itself: some of it before a new Machine joins, and some after the last.
 //!
 //! A routine pass reads none of these objects. An annotation for each task holds a digest of what it was last done for.
-//! That is removed before the task starts again, so that one cut short is redone even if the spec is changed back.
+//! That is emptied before the task starts again, so that one cut short is redone even if the spec is changed back.
 
 mod access;
 mod add_ons;
@@ -41,6 +41,8 @@ struct Target {
     version: Version,
     /// kubeadm's ClusterConfiguration.
     configuration: Value,
+    /// A KubeadmControlPlane that has no `clusterConfiguration` leaves the stored one to whoever built the cluster.
+    is_version_only: bool,
     add_ons: add_ons::Images,
 }
 
@@ -82,10 +84,10 @@ impl Task {
         let updating = Hold::new(WaitingFor::WorkloadCluster, format!("Updating {what}"));
         match own.annotation(key) {
             Some(done) if done == digest => return Ok(()),
-            Some(_) => plan.object.metadata.remove_annotation(key),
+            Some(done) if !done.is_empty() => plan.object.metadata.set_annotation(key, ""),
             // A new finalizer is written before all else, and annotations go with it.
-            None if !own.has_finalizer(observed.face.finalizer) || !self.is_timely(observed) => {}
-            None => {
+            _ if !own.has_finalizer(observed.face.finalizer) || !self.is_timely(observed) => {}
+            _ => {
                 let inside = observed.inside.as_ref().map_err(|outage| Hold::from(outage.clone()))?;
                 let stored = inside.stored.as_ref().ok_or_else(|| updating.clone())?.as_ref();
                 let writes = stored.map_err(Hold::clone).and_then(|stored| match self {
@@ -116,6 +118,7 @@ fn target(observed: &Observed) -> Result<Option<Target>, Hold> {
     let version = wanted_version(observed)?;
     Ok(Some(Target {
         configuration: settings::configuration(&inline, cluster, &spec.version, &version)?,
+        is_version_only: observed.face.is_upstreams() && inline.cluster_configuration == Default::default(),
         add_ons: add_ons::Images::of(&inline.cluster_configuration, &spec.version, metadata),
         version,
     }))
@@ -128,7 +131,7 @@ fn wanted_version(observed: &Observed) -> Result<Version, Hold> {
 
 pub(super) fn wanted_reads(observed: &Observed) -> Vec<(Kind, Key)> {
     let is_due = |task: Task| {
-        observed.control_plane.metadata.annotation(task.annotation()).is_none()
+        observed.control_plane.metadata.annotation(task.annotation()).is_none_or(str::is_empty)
             && task.is_timely(observed)
             && plan::is_initialized(observed)
             && !observed.control_plane.metadata.is_deleting()
@@ -153,10 +156,17 @@ pub(super) fn record_founding(observed: &Observed, plan: &mut Plan<ControlPlane>
 }
 
 /// Succeeds once a Machine of the present spec could join.
-pub(super) fn prepare(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Result<(), Hold> {
+pub(super) fn prepare(
+    observed: &Observed,
+    is_rolling: bool,
+    plan: &mut Plan<ControlPlane>,
+) -> Result<(), Hold> {
     check_skew(observed)
         .map_err(|problem| Hold::new(WaitingFor::ValidSpec, format!("spec.version: {problem}")))?;
-    Task::Preparation.run(observed, plan)
+    // Cluster API has prepared it for the Machines that there are, and its users may have edited it since.
+    let is_inherited = observed.face.is_upstreams()
+        && observed.control_plane.metadata.annotation(annotation::PREPARED_FOR).is_none();
+    if is_inherited && !is_rolling { Ok(()) } else { Task::Preparation.run(observed, plan) }
 }
 
 /// Succeeds once the add-ons are as the spec says.

@@ -81,18 +81,33 @@ pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Hol
     let before = before
         .filter(Value::is_object)
         .ok_or_else(|| refuse(KUBEADM_CONFIG, "has no readable ClusterConfiguration"))?;
-    let kept =
-        before.as_object().into_iter().flatten().filter(|(name, _)| !DECLARED.contains(&name.as_str()));
-    let fields = kept.chain(target.configuration.as_object().into_iter().flatten());
-    let mut after: Value = fields.map(|(name, value)| (name.as_str(), value.clone())).collect();
-    // kubeadm's record that `init` skipped CoreDNS. No spec can say that, and without it every join pulls the image.
-    if let Some(disabled) = before.pointer("/dns/disabled") {
-        after["dns"]["disabled"] = disabled.clone();
-    }
+    let after = updated(&before, target);
     if after != before {
         let mut wanted = live.clone();
         wanted["data"][ENTRY] = render::yaml::document(&after).into();
         writes.extend(edit(&ConfigMap::KIND, live, &wanted));
     }
     Ok(writes)
+}
+
+fn updated(before: &Value, target: &Target) -> Value {
+    let wanted = &target.configuration;
+    if target.is_version_only {
+        let mut after = before.clone();
+        let gate = has_local_kubelet_gate(&target.version).then_some(true);
+        json_patch::merge(&mut after, &json!({"kubernetesVersion": wanted["kubernetesVersion"]}));
+        if gate.is_some() || before["featureGates"].get(LOCAL_KUBELET_GATE).is_some() {
+            json_patch::merge(&mut after, &json!({"featureGates": {LOCAL_KUBELET_GATE: gate}}));
+        }
+        return after;
+    }
+    let kept =
+        before.as_object().into_iter().flatten().filter(|(name, _)| !DECLARED.contains(&name.as_str()));
+    let fields = kept.chain(wanted.as_object().into_iter().flatten());
+    let mut after: Value = fields.map(|(name, value)| (name.as_str(), value.clone())).collect();
+    // kubeadm's record that `init` skipped CoreDNS. No spec can say that, and without it every join pulls the image.
+    if let Some(disabled) = before.pointer("/dns/disabled") {
+        after["dns"]["disabled"] = disabled.clone();
+    }
+    after
 }
