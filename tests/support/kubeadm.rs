@@ -156,7 +156,6 @@ fn acceptor(ca: &Value) -> TlsAcceptor {
     .into()
 }
 
-#[expect(clippy::result_large_err, reason = "the library fixes the callback's type")]
 async fn forward(client: TcpStream, tls: Certificates, etcd: Arc<Mutex<Etcd>>) -> anyhow::Result<()> {
     let (Certificates([cluster_tls, etcd_tls]), mut asked) = (tls, http::Uri::default());
     client.set_nodelay(true)?;
@@ -208,8 +207,7 @@ async fn serve_member(
         let status = if reply.is_some() { 200 } else { 503 };
         Ok::<_, Infallible>(http::Response::builder().status(status).body(json!(reply).to_string()).unwrap())
     };
-    let (stream, service) =
-        (TokioIo::new(tls.accept(stream).await?), hyper::service::service_fn(|it| answer(it)));
+    let (stream, service) = (TokioIo::new(tls.accept(stream).await?), hyper::service::service_fn(answer));
     Ok(hyper::server::conn::http1::Builder::new().serve_connection(stream, service).await?)
 }
 

@@ -130,10 +130,11 @@ impl Courier {
             false => Key::cluster_scoped(&manifest.key.name),
         };
         let body = serde_json::from_str(&manifest.json).map_err(ApiError::from)?;
-        Ok(match overwrites {
+        match overwrites {
             true => install::overwrite(&self.server, &kind, &key, &body).await?,
             false => install::create_if_absent(&self.server, &kind, &key, &body).await?,
-        })
+        }
+        Ok(())
     }
 
     async fn discover(&self, manifest: &Manifest) -> Result<(Kind, bool), Setback> {

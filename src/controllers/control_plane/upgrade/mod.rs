@@ -148,8 +148,12 @@ pub(super) fn wanted_reads(observed: &Observed) -> Vec<(Kind, Key)> {
 
 /// `kubeadm init` does both tasks.
 pub(super) fn record_founding(observed: &Observed, plan: &mut Plan<ControlPlane>) {
+    record(observed, &[Task::Preparation, Task::AddOns], plan);
+}
+
+fn record(observed: &Observed, tasks: &[Task], plan: &mut Plan<ControlPlane>) {
     if let Ok(Some(target)) = target(observed) {
-        for task in [Task::Preparation, Task::AddOns] {
+        for task in tasks {
             plan.object.metadata.set_annotation(task.annotation(), &task.digest(&target));
         }
     }
@@ -166,7 +170,11 @@ pub(super) fn prepare(
     // Cluster API has prepared it for the Machines that there are, and its users may have edited it since.
     let is_inherited = observed.face.is_upstreams()
         && observed.control_plane.metadata.annotation(annotation::PREPARED_FOR).is_none();
-    if is_inherited && !is_rolling { Ok(()) } else { Task::Preparation.run(observed, plan) }
+    if is_inherited && !is_rolling {
+        record(observed, &[Task::Preparation], plan);
+        return Ok(());
+    }
+    Task::Preparation.run(observed, plan)
 }
 
 /// Succeeds once the add-ons are as the spec says.

@@ -84,7 +84,7 @@ fn a_failure_stands_for_as_long_as_its_cause_may() {
     host_says(&mut failed, json!({"failureReason": "CreateError", "failureMessage": "no quota"}));
     step(&mut failed);
     let first = Some(("CreateError", "Host a: no quota"));
-    let cases: [(bool, Change, Option<(&str, &str)>); 6] = [
+    let cases: [(bool, Change, Option<_>); 6] = [
         (true, |o| host_says(o, json!({})), None),
         (
             true,
