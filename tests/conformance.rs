@@ -33,7 +33,8 @@ pub fn with_providers_defaults(object: Value) -> Value {
     if object["kind"] != "AWSClusterTemplate" {
         return object;
     }
-    let spec = json!({"bastion": {"enabled": false}, "network": {"vpc": {}}});
+    let identity = json!({"kind": "AWSClusterControllerIdentity", "name": "default"});
+    let spec = json!({"bastion": {"enabled": false}, "network": {"vpc": {}}, "identityRef": identity});
     let mut defaulted = json!({"spec": {"template": {"spec": spec}}});
     json_patch::merge(&mut defaulted, &object);
     defaulted

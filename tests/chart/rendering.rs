@@ -94,8 +94,10 @@ fn each_crd_is_whole_small_and_marked_never_to_be_deleted() {
 #[test]
 fn old_versions_are_served_only_with_webhooks_and_get_the_same_ca() {
     let objects = render(json!({"crds": {"install": true}, "webhooks": {"enabled": false}}));
-    let crds = all(&objects, "CustomResourceDefinition");
-    assert!(capstan::api::current_crds().iter().all(|crd| crds.contains(&crd)));
+    let mut crds: Vec<Value> = all(&objects, "CustomResourceDefinition").into_iter().cloned().collect();
+    // With one version it is never called.
+    crds.iter_mut().for_each(|crd| _ = crd["spec"].as_object_mut().unwrap().remove("conversion"));
+    assert!(capstan::api::current_crds().iter().all(|crd| crds.contains(crd)));
 
     let objects = render(json!({"crds": {"install": true}, "webhooks": {"certManager": {"enabled": true}}}));
     for crd in all(&objects, "CustomResourceDefinition") {

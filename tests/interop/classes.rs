@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 
-use capstan::api::names::label;
+use capstan::api::names::{annotation, label};
 use serde_json::{Value, json};
 
 use super::site::{CRDS, Site};
@@ -93,8 +93,11 @@ fn advance(test: &Test) -> Vec<String> {
         if let Some((kind, name)) = reference["kind"].as_str().zip(reference["name"].as_str())
             && let Some(control_plane) = test.try_get(&format!("{kind}/{name}"))
             && control_plane["status"]["version"].is_null()
-            && kind != "KubeadmControlPlane"
+            && (kind != "KubeadmControlPlane" || control_plane["metadata"]["finalizers"].is_array())
         {
+            // Or its controller would take the version out again.
+            let paused = json!({"metadata": {"annotations": {annotation::PAUSED: ""}}});
+            test.patch(&format!("{kind}/{name}"), paused);
             // Some schemas require the rest, and the others drop what they lack.
             let status =
                 json!({"version": control_plane["spec"]["version"], "ready": false, "initialized": false});
@@ -124,8 +127,12 @@ fn generate(site: &Site, batch: &Batch) -> Value {
                 test.wait_condition(&format!("ClusterClass/{class}"), "VariablesReady", "True");
             }
             for mut object in objects.iter().filter(|it| (it["kind"] == "Cluster") == is_cluster).cloned() {
-                for place in ["/metadata", "/spec/topology/classRef"] {
-                    object.pointer_mut(place).and_then(|it| it.as_object_mut()?.remove("namespace"));
+                for (place, field) in [
+                    ("/metadata", "namespace"),
+                    ("/spec/topology/classRef", "namespace"),
+                    ("/spec/topology", "classNamespace"),
+                ] {
+                    object.pointer_mut(place).and_then(|it| it.as_object_mut()?.remove(field));
                 }
                 test.apply(with_providers_defaults(object));
             }

@@ -61,8 +61,9 @@ fn it_adds_a_provider_to_capstan_moves_a_fleet_there_reads_it_and_moves_it_back(
             members.retain(|it| text(&it["metadata"]["name"]).starts_with(cluster));
             assert!(!members.is_empty(), "{cluster} has no {kind}");
             for member in members {
-                let title = format!("{kind}/{} ", text(&member["metadata"]["name"]));
-                assert!(tree.lines().any(|line| line.contains(&title) && line.contains("True")), "{title}");
+                let title = format!("{kind} {NAMESPACE}/{} ", text(&member["metadata"]["name"]));
+                let is_shown = |line: &str| line.replace(',', " ").contains(&title) && line.contains("True");
+                assert!(tree.lines().any(is_shown), "{title}");
             }
         }
         let secret = there.test.get(&format!("Secret/{cluster}-kubeconfig"));
