@@ -116,9 +116,9 @@ fn a_pool_follows_its_provider_up_and_down() {
     test.provide(config, json!({}));
     test.provide(group, json!({}));
     apply_pool(&test, "pool", 2, reference(config), reference(group));
-    test.wait_field(pool, "/status/phase", "Pending");
-    assert_eq!(owners(&test.get(group)), ["pool*"]);
-    assert_eq!(owners(&test.get(pool)), ["demo"]);
+    test.wait(group, |group| owners(group) == ["pool*"]);
+    test.wait(pool, |pool| owners(pool) == ["demo"]);
+    assert_eq!(test.get(pool)["status"]["phase"], "Pending");
 
     test.provision(config);
     test.patch_status(group, json!({"conditions": [reported("Ready", "False", "Booting", "1 of 2 booted")]}));

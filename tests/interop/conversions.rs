@@ -32,6 +32,8 @@ fn is_unset(name: &str, value: &Value) -> bool {
         || *value == json!({})
         || (*value == json!([]) && name != "taints")
         || (*value == 0 && is_number_of_status)
+        || (*value == "0" && name == "divisor")
+        || (*value == false && name == "controlPlane")
 }
 
 fn comparable(value: &Value) -> Value {

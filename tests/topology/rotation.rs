@@ -51,7 +51,10 @@ fn a_copy_that_another_manager_made_is_kept_while_it_says_the_same() {
     test.manager.kill();
     let own = hosts_template(&test, &workers);
     let mut copy = test.get(&own);
-    copy["metadata"] = json!({"name": "inherited", "labels": copy["metadata"]["labels"]});
+    let old = copy["metadata"].take();
+    copy["metadata"] = json!({"name": "inherited", "labels": old["labels"],
+        "annotations": old["annotations"], "ownerReferences": old["ownerReferences"]});
+    copy["metadata"]["annotations"].as_object_mut().unwrap().remove(annotation::APPLIED).unwrap();
     test.apply(copy);
     test.patch(
         &workers,
