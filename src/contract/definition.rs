@@ -94,11 +94,11 @@ impl Definition {
         }
     }
 
-    /// Also gives the label that declares it, and that label's value.
-    fn contract(&self) -> Option<(Contract, &'static str, &str)> {
+    /// Newest first, each with the label that declares it and that label's value.
+    fn contracts(&self) -> impl Iterator<Item = (Contract, &'static str, &str)> {
         let labels =
             [(Contract::V1Beta2, label::CONTRACT_V1BETA2), (Contract::V1Beta1, label::CONTRACT_V1BETA1)];
-        labels.into_iter().find_map(|(contract, key)| {
+        labels.into_iter().filter_map(|(contract, key)| {
             Some((contract, key, self.metadata.label(key).filter(|versions| !versions.is_empty())?))
         })
     }
@@ -165,7 +165,7 @@ impl ProviderKind {
         definitions: impl Iterator<Item = &'a Definition>,
     ) -> Result<Self, Unusable> {
         let definition = Definition::in_force(group, kind, definitions)?;
-        let Some((contract, key, versions)) = definition.contract() else {
+        let Some((contract, key, versions)) = definition.contracts().next() else {
             let (new, old) = (label::CONTRACT_V1BETA2, label::CONTRACT_V1BETA1);
             return Err(definition.unsupported(&format!("has neither label {new} nor {old}")));
         };
@@ -187,7 +187,9 @@ impl ProviderKind {
         if !definition.serves(version) {
             return Err(definition.unsupported(&format!("does not serve {version}")));
         }
-        let contract = definition.contract().map_or(Contract::V1Beta2, |(contract, ..)| contract);
+        let own = definition.contracts().find(|(.., versions)| versions.split('_').any(|it| it == version));
+        let contract =
+            own.or(definition.contracts().next()).map_or(Contract::V1Beta2, |(contract, ..)| contract);
         Ok(Self { kind: definition.kind_at(version), contract })
     }
 }
@@ -209,9 +211,9 @@ mod tests {
 
     use super::*;
 
-    fn resolve(labels: Value, established: &str) -> Result<(Contract, String), &'static str> {
+    fn definition(labels: Value, established: &str) -> Definition {
         let served = ["v1alpha9", "v1beta1", "v1beta2", "v1beta10", "v1"];
-        let definition: Definition = serde_json::from_value(json!({
+        serde_json::from_value(json!({
             "metadata": {"name": "geese.example.com", "labels": labels},
             "spec": {
                 "group": "example.com", "scope": "Namespaced", "names": {"kind": "Goose", "plural": "geese"},
@@ -219,8 +221,12 @@ mod tests {
             },
             "status": {"conditions": [{"type": "Established", "status": established}]},
         }))
-        .unwrap();
-        let found = ProviderKind::resolve("example.com", "Goose", [&definition].into_iter());
+        .unwrap()
+    }
+
+    fn resolve(labels: Value, established: &str) -> Result<(Contract, String), &'static str> {
+        let found =
+            ProviderKind::resolve("example.com", "Goose", [&definition(labels, established)].into_iter());
         found.map(|found| (found.contract, found.kind.version.to_string())).map_err(|error| error.reason)
     }
 
@@ -236,6 +242,21 @@ mod tests {
         ] {
             assert_eq!(resolve(labels, "True"), Ok((contract, version.to_owned())));
         }
+    }
+
+    #[test]
+    fn a_named_version_has_the_contract_that_lists_it_or_else_the_newest() {
+        let both = definition(
+            json!({label::CONTRACT_V1BETA1: "v1alpha9_v1beta1", label::CONTRACT_V1BETA2: "v1beta2"}),
+            "True",
+        );
+        let at = |version| {
+            ProviderKind::resolve_at("example.com", version, "Goose", [&both].into_iter()).unwrap().contract
+        };
+        assert_eq!(
+            ["v1beta1", "v1beta2", "v1"].map(at),
+            [Contract::V1Beta1, Contract::V1Beta2, Contract::V1Beta2]
+        );
     }
 
     #[test]

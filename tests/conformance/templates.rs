@@ -202,6 +202,12 @@ fn templates() -> impl Iterator<Item = Template> {
     ["templates", "needs-defaulting"].into_iter().flat_map(files_below).map(Template::read)
 }
 
+/// `TEMPLATES` lists parts of file names. With none, all are chosen.
+fn is_chosen(template: &Template) -> bool {
+    let chosen = std::env::var("TEMPLATES").unwrap_or_default();
+    chosen.is_empty() || chosen.split_whitespace().any(|part| template.file.contains(part))
+}
+
 #[test]
 #[ignore = "needs the corpus"]
 fn every_template_that_needs_no_extension_becomes_available_and_is_then_left_alone() {
@@ -209,7 +215,7 @@ fn every_template_that_needs_no_extension_becomes_available_and_is_then_left_alo
     let all = Definitions::of_corpus();
     // Templates run together if they agree on the version of each provider's kind.
     let mut batches: Vec<(Definitions, Vec<Template>)> = Vec::new();
-    for template in templates().filter(|template| template.class_with_extension().is_none()) {
+    for template in templates().filter(|it| is_chosen(it) && it.class_with_extension().is_none()) {
         let needed = all.needed_by(&template.objects);
         match batches.iter_mut().position(|(definitions, _)| definitions.merge(&needed)) {
             Some(position) => batches[position].1.push(template),

@@ -55,7 +55,9 @@ fn a_copy_that_another_manager_made_is_kept_while_it_says_the_same() {
     copy["metadata"] = json!({"name": "inherited", "labels": old["labels"],
         "annotations": old["annotations"], "ownerReferences": old["ownerReferences"]});
     copy["metadata"]["annotations"].as_object_mut().unwrap().remove(annotation::APPLIED).unwrap();
-    test.apply(copy);
+    let inherited = format!("{HOSTS}/inherited");
+    let path = format!("{}?fieldManager=capi-topology", test.path(&inherited));
+    test.management.request("PATCH", &path, "application/apply-patch+yaml", &copy).unwrap();
     test.patch(
         &workers,
         json!({"spec": {"template": {"spec": {"infrastructureRef": {"name": "inherited"}}}}}),
@@ -63,7 +65,6 @@ fn a_copy_that_another_manager_made_is_kept_while_it_says_the_same() {
     test.manager.start();
     test.wait_gone(&own);
     test.assert_quiet();
-    let inherited = format!("{HOSTS}/inherited");
     assert_eq!(hosts_template(&test, &workers), inherited);
     assert!(!test.writes().iter().any(|write| write.contains(" inherited ")), "{:#?}", test.writes());
 
