@@ -1,12 +1,16 @@
 CORPUS ?= ../shared/corpus
 NODES ?= target/nodes
+MANAGER ?= target/release/capstan
+CLUSTERS ?= 100
+WORKERS ?= 10
+REST ?= 300
 IMG ?= capstan:dev
 DOCKER ?= docker
 UPSTREAM = CORE_MANAGER BOOTSTRAP_MANAGER CONTROL_PLANE_MANAGER CLUSTERCTL UPSTREAM_SOURCE CORPUS
 CAPSTAN = cargo run --quiet --locked --release --
 
 .DEFAULT_GOAL := help
-.PHONY: help build image up status down test test-long test-nodes conformance interop lint crds check-crds
+.PHONY: help build image up status down test test-long test-nodes conformance interop bench lint crds check-crds
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -29,7 +33,7 @@ down: ## Stop the sandbox and remove its data
 test: ## Run the unit, integration and end-to-end tests
 	cargo test --locked
 
-test-long: ## Run the slow checks: upgrades, 500 Machines, packaging, and installing from a path and from git
+test-long: conformance ## Run the slow checks: every template, upgrades, 500 Machines, packaging, and installing from a path and from git
 	cargo test --locked --lib long:: -- --ignored
 	CORPUS="$(abspath $(CORPUS))" cargo test --locked --test integration long:: -- --ignored --nocapture --test-threads=1
 	tests/install.sh
@@ -42,7 +46,7 @@ test-nodes: ## Run clusters of real kubelets and containerd, as root: see docs/r
 	  nodes::$(ONLY) -- --ignored --skip nodes::the_disks --nocapture --test-threads=1
 
 conformance: ## Compare with upstream's schemas and real providers' files, in CORPUS
-	CORPUS="$(abspath $(CORPUS))" cargo test --locked conformance:: -- --ignored
+	CORPUS="$(abspath $(CORPUS))" TEMPLATES="$(TEMPLATES)" cargo test --locked conformance:: -- --ignored
 
 interop: ## Run against Cluster API v1.14.0's own programs: see docs/interop.md
 	@: $(foreach name,$(UPSTREAM),$(if $(wildcard $($(name))),,$(error set $(name) to a path that exists)))
@@ -50,6 +54,13 @@ interop: ## Run against Cluster API v1.14.0's own programs: see docs/interop.md
 	cargo test --locked --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
 	$(foreach name,$(UPSTREAM),$(name)="$(abspath $($(name)))") cargo test --locked --test integration \
 	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' interop::$(ONLY) -- --ignored --nocapture --test-threads=1
+
+bench: ## Measure MANAGER over the life of CLUSTERS clusters: see docs/performance.md
+	cargo test --locked --release --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
+	MANAGER="$(abspath $(MANAGER))" CLUSTERS=$(CLUSTERS) WORKERS=$(WORKERS) REST=$(REST) \
+	  $(foreach name,CLUSTERCTL UPSTREAM_SOURCE,$(name)="$(abspath $($(name)))") \
+	  cargo test --locked --release --test integration \
+	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' bench:: -- --ignored --nocapture
 
 lint: ## Run rustfmt, clippy and shellcheck
 	cargo fmt --check

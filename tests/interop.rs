@@ -8,16 +8,16 @@
 //! ```
 
 mod bootstrap;
-mod cert_manager;
+pub mod cert_manager;
 mod checks;
 mod classes;
 mod clusterctl;
 mod control_plane;
 mod conversions;
 mod fleet;
-mod pod;
+pub mod pod;
 mod repository;
-mod site;
+pub mod site;
 mod take_over;
 mod verdicts;
 mod writes;

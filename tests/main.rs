@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "test helpers fail by panicking")]
 
 mod admission;
+mod bench;
 mod chart;
 mod cluster;
 mod cluster_class;
@@ -30,6 +31,7 @@ mod restore;
 mod runtime;
 mod sandbox;
 mod serving;
+mod simulator;
 mod support;
 mod take_over;
 mod topology;

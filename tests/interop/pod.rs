@@ -91,6 +91,10 @@ impl Pod {
         self.runtime.block_on(async { kube::Client::try_from(config)?.request(request).await }).unwrap()
     }
 
+    pub fn id(&self) -> u32 {
+        self.process.id()
+    }
+
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into_owned()
     }

@@ -44,6 +44,12 @@ impl Upstream {
 
 impl Site {
     pub fn start() -> Self {
+        let site = Self::empty();
+        Self { configuration: repository::upstream(&site.cluster), ..site }
+    }
+
+    /// Without clusterctl, and so with no need for upstream's files.
+    pub fn empty() -> Self {
         // Upstream's webhook servers cannot be told where to listen, and the corpus names real hosts.
         let routes = fs::read_to_string("/proc/net/route").unwrap();
         assert!(
@@ -55,7 +61,7 @@ impl Site {
         eventually(|| {
             (cluster.get(CRDS).unwrap()["items"] == json!([])).then_some(()).ok_or("no CRDs".to_owned())
         });
-        Self { configuration: repository::upstream(&cluster), cluster }
+        Self { configuration: PathBuf::new(), cluster }
     }
 
     pub fn namespace(&self, name: &str) -> Test {
@@ -170,7 +176,7 @@ impl Site {
     }
 
     /// The API server takes a moment to notice a new Service or CA.
-    fn await_webhooks(&self, prefix: &str) {
+    pub fn await_webhooks(&self, prefix: &str) {
         let file =
             json!({"path": "/a", "content": "a", "contentFrom": {"secret": {"name": "a", "key": "a"}}});
         let (group, kind, spec) = match prefix {

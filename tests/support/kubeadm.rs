@@ -6,15 +6,11 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority, KeyPair, Subject};
+use capstan::pki::KeyPair;
 use futures::{SinkExt, StreamExt, TryStreamExt};
 use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use rustls::crypto::aws_lc_rs::default_provider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::{TcpListener, TcpStream};
@@ -138,22 +134,7 @@ fn acceptor(ca: &Value) -> TlsAcceptor {
     let [certificate, key] = ["tls.crt", "tls.key"].map(|name| {
         String::from_utf8(BASE64_STANDARD.decode(ca["data"][name].as_str().unwrap()).unwrap()).unwrap()
     });
-    let subject = Subject::Server { name: "server", hosts: &["localhost", "kubernetes"] };
-    let authority = Authority::load(&KeyPair { certificate, key }).unwrap();
-    let year = SignedDuration::from_hours(365 * 24);
-    let own = authority.issue(subject, Algorithm::EcdsaP256, year, Timestamp::now()).unwrap();
-    let chain = vec![CertificateDer::from_pem_slice(own.certificate.as_bytes()).unwrap()];
-    let key = PrivateKeyDer::from_pem_slice(own.key.as_bytes()).unwrap();
-    let config = rustls::ServerConfig::builder_with_provider(default_provider().into());
-    Arc::new(
-        config
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(chain, key)
-            .unwrap(),
-    )
-    .into()
+    super::acceptor(&KeyPair { certificate, key }, &["localhost", "kubernetes"])
 }
 
 async fn forward(client: TcpStream, tls: Certificates, etcd: Arc<Mutex<Etcd>>) -> anyhow::Result<()> {

@@ -22,7 +22,7 @@ pub struct Management {
     pub kubeconfig: PathBuf,
     /// Holds kubectl and kubeadm.
     pub bin_dir: PathBuf,
-    pub(super) audit_log: PathBuf,
+    pub audit_log: PathBuf,
     /// The address and CA, as a kubeconfig has them.
     pub(super) server: Value,
     client: kube::Client,

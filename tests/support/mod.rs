@@ -37,6 +37,7 @@ mod objects;
 pub mod provider;
 mod rbac;
 mod tests;
+mod tls;
 mod tools;
 mod watchdog;
 
@@ -52,6 +53,7 @@ pub use self::kubeadm::Kubelets;
 pub use self::management::{CAPSTAN, Management, management, signal};
 pub use self::manager::{METRICS_PORT, Manager, http_get};
 pub use self::objects::condition;
+pub use self::tls::acceptor;
 pub use self::tools::{output, tool};
 pub use self::watchdog::Watchdog;
 

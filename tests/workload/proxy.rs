@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority, Subject};
+use capstan::pki::{Algorithm, Authority};
 use parking_lot::Mutex;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -20,7 +20,7 @@ use tokio::task::JoinHandle;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tokio_util::sync::CancellationToken;
 
-use crate::support::{Test, eventually};
+use crate::support::{Test, acceptor, eventually};
 
 const PORT: u16 = 6443;
 
@@ -81,9 +81,10 @@ impl Proxy {
         // An address of its own keeps the port free while it refuses.
         let host =
             Ipv4Addr::new(127, rand::random_range(64..128), rand::random(), rand::random_range(1..255));
-        let (acceptor, authority) = acceptor(&host.to_string());
+        let day = SignedDuration::from_hours(24);
+        let ca = Authority::generate("proxy", Algorithm::EcdsaP256, day, Timestamp::now()).unwrap();
         let shared = Shared {
-            acceptor,
+            acceptor: acceptor(&ca, &[&host.to_string()]),
             connector: connector(
                 &BASE64_STANDARD.decode(real["certificate-authority-data"].as_str().unwrap()).unwrap(),
             ),
@@ -92,7 +93,7 @@ impl Proxy {
         };
         let proxy = Self {
             address: (host, PORT).into(),
-            authority,
+            authority: ca.certificate,
             shared: Arc::new(shared),
             listener: Mutex::default(),
             runtime: tokio::runtime::Builder::new_multi_thread()
@@ -247,20 +248,6 @@ impl Shared {
 }
 
 /// Also gives the certificate of its authority.
-fn acceptor(host: &str) -> (TlsAcceptor, String) {
-    let (algorithm, lifetime, now) = (Algorithm::EcdsaP256, SignedDuration::from_hours(24), Timestamp::now());
-    let authority = Authority::generate("proxy", algorithm, lifetime, now).unwrap();
-    let subject = Subject::Server { name: host, hosts: &[host] };
-    let pair = Authority::load(&authority).unwrap().issue(subject, algorithm, lifetime, now).unwrap();
-    let chain = vec![CertificateDer::from_pem_slice(pair.certificate.as_bytes()).unwrap()];
-    let config = ServerConfig::builder_with_provider(default_provider().into())
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_no_client_auth()
-        .with_single_cert(chain, PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).unwrap());
-    (Arc::new(config.unwrap()).into(), authority.certificate)
-}
-
 fn connector(authority: &[u8]) -> TlsConnector {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(authority).unwrap()).unwrap();

@@ -1,0 +1,197 @@
+//! What the user does to the fleet, and how it is known to be done.
+
+use std::collections::HashMap;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+
+use crate::simulator::{self, Change};
+use crate::support::provider::{self, GROUP};
+use crate::support::{Management, Test, Watchdog, condition};
+
+const CORE: &str = "/apis/cluster.x-k8s.io/v1beta2/namespaces/fleet";
+/// With no change to any Cluster or host for this long, the manager is stuck.
+const PATIENCE: Duration = Duration::from_mins(10);
+
+pub struct Fleet {
+    test: Test,
+    clusters: usize,
+    workers: usize,
+    client: kube::Client,
+    seen: Arc<Mutex<Seen>>,
+    runtime: Runtime,
+    simulator: (Child, Option<Watchdog>),
+}
+
+#[derive(Default)]
+struct Seen {
+    /// How many workers each has, once it is Available with all of them up to date and available.
+    clusters: HashMap<String, Option<u64>>,
+    /// The size of each.
+    hosts: HashMap<String, Value>,
+    changes: u64,
+}
+
+fn finished_workers(cluster: &Value) -> Option<u64> {
+    let (workers, available) = (&cluster["status"]["workers"], condition(cluster, "Available"));
+    let counters = ["replicas", "availableReplicas", "upToDateReplicas"];
+    let is_finished = available["status"] == "True"
+        && available["observedGeneration"] == cluster["metadata"]["generation"]
+        && counters.iter().all(|counter| workers[counter] == workers["desiredReplicas"]);
+    workers["desiredReplicas"].as_u64().filter(|_| is_finished)
+}
+
+fn note<T>(objects: &mut HashMap<String, T>, change: Change, read: impl Fn(&Value) -> T) {
+    let name = |object: &Value| object["metadata"]["name"].as_str().unwrap().to_owned();
+    match change {
+        Change::Stored(object) => objects.insert(name(&object), read(&object)),
+        Change::Deleted(object) => objects.remove(&name(&object)),
+    };
+}
+
+impl Fleet {
+    /// Installs and starts the provider, and applies the class.
+    pub fn prepare(management: &Arc<Management>, clusters: usize, workers: usize) -> Self {
+        management.install(&provider::crds());
+        let test = Test::within(management, "fleet");
+        test.apply(include_str!("class.yaml"));
+        test.wait_condition("ClusterClass/standard", "VariablesReady", "True");
+        let process = Command::new(std::env::current_exe().unwrap())
+            .args(["simulator::process", "--exact", "--ignored", "--nocapture"])
+            .env("SIMULATOR_KUBECONFIG", &management.kubeconfig)
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
+        let watchdog = Watchdog::new(&format!("kill -s KILL {}", process.id()), &[]);
+
+        let (runtime, seen) = (Runtime::new().unwrap(), Arc::<Mutex<Seen>>::default());
+        let client = runtime.block_on(simulator::connect(&management.kubeconfig));
+        let (watcher, shared) = (client.clone(), seen.clone());
+        runtime.spawn(async move {
+            let changed = || {
+                let mut seen = shared.lock();
+                seen.changes += 1;
+                seen
+            };
+            let (clusters, hosts) = (format!("{CORE}/clusters"), format!("/apis/{GROUP}/v1/inframachines"));
+            tokio::join!(
+                simulator::follow(&watcher, &clusters, |change| note(
+                    &mut changed().clusters,
+                    change,
+                    finished_workers
+                )),
+                simulator::follow(&watcher, &hosts, |change| {
+                    note(&mut changed().hosts, change, |host| host["spec"]["size"].clone())
+                }),
+            );
+        });
+        Self { test, clusters, workers, client, seen, runtime, simulator: (process, Some(watchdog)) }
+    }
+
+    /// Of patches to objects as large as a Machine, from 16 clients, with no webhook and no watcher.
+    pub fn write_rate(&self) -> f64 {
+        const WRITES: usize = 2000;
+        let fields: Value =
+            (0..40).map(|number| (format!("field{number}"), "a value of some length")).collect();
+        (0..16).for_each(|number| self.test.provide(&format!("InfraMachinePool/{number}"), fields.clone()));
+        let start = Instant::now();
+        self.send_all((0..WRITES).map(|count| {
+            (
+                "PATCH",
+                self.test.path(&format!("InfraMachinePool/{}", count % 16)),
+                json!({"spec": {"count": count}}),
+            )
+        }));
+        WRITES as f64 / start.elapsed().as_secs_f64()
+    }
+
+    pub fn create(&self) {
+        let workers =
+            json!({"machineDeployments": [{"class": "worker", "name": "main", "replicas": self.workers}]});
+        let spec =
+            json!({"topology": {"classRef": {"name": "standard"}, "version": "v1.34.3", "workers": workers}});
+        self.send_all(self.names().map(|name| {
+            let cluster =
+                json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": name}, "spec": spec});
+            ("POST", format!("{CORE}/clusters"), cluster)
+        }));
+        self.wait_for_hosts("small", self.clusters * self.workers);
+    }
+
+    pub fn roll(&self) {
+        let path = "/spec/workers/machineDeployments/0/infrastructure/templateRef/name";
+        let patch = json!([{"op": "replace", "path": path, "value": "large"}]);
+        let class = self.test.path("ClusterClass/standard");
+        self.test.management.request("PATCH", &class, "application/json-patch+json", &patch).unwrap();
+        self.wait_for_hosts("large", self.clusters * self.workers);
+    }
+
+    /// Adds a worker to the Cluster that is listed last. Returns the time until its host is asked for.
+    pub fn edit_one(&self) -> Duration {
+        let (start, hosts) = (Instant::now(), self.clusters * self.workers + 1);
+        let path = "/spec/topology/workers/machineDeployments/0/replicas";
+        let patch = json!([{"op": "replace", "path": path, "value": self.workers + 1}]);
+        let cluster = self.test.path(&format!("Cluster/{}", self.names().last().unwrap()));
+        self.test.management.request("PATCH", &cluster, "application/json-patch+json", &patch).unwrap();
+        self.wait(|seen| seen.hosts.len() == hosts);
+        let took = start.elapsed();
+        self.wait_for_hosts("large", hosts);
+        took
+    }
+
+    pub fn delete(&self) {
+        self.send_all(self.names().map(|name| ("DELETE", format!("{CORE}/clusters/{name}"), json!({}))));
+        self.wait(|seen| seen.clusters.is_empty() && seen.hosts.is_empty());
+    }
+
+    fn names(&self) -> impl Iterator<Item = String> {
+        (0..self.clusters).map(|number| format!("cluster-{number:04}"))
+    }
+
+    fn send_all(&self, requests: impl Iterator<Item = (&'static str, String, Value)>) {
+        self.runtime.block_on(futures::stream::iter(requests).for_each_concurrent(
+            16,
+            async |(method, path, body)| {
+                simulator::send(&self.client, method, &path, &body).await.unwrap();
+            },
+        ));
+    }
+
+    fn wait_for_hosts(&self, size: &str, count: usize) {
+        self.wait(|seen| {
+            seen.clusters.values().copied().sum::<Option<u64>>() == Some(count as u64)
+                && seen.hosts.len() == count
+                && seen.hosts.values().all(|own| own == size)
+        });
+    }
+
+    fn wait(&self, is_reached: impl Fn(&Seen) -> bool) {
+        let mut last = (0, Instant::now());
+        while !is_reached(&self.seen.lock()) {
+            let changes = self.seen.lock().changes;
+            if changes != last.0 {
+                last = (changes, Instant::now());
+            }
+            assert!(
+                last.1.elapsed() < PATIENCE,
+                "nothing moves: {:#}",
+                self.test.list("Cluster")[0]["status"]
+            );
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    }
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        let (process, watchdog) = &mut self.simulator;
+        process.kill().unwrap();
+        watchdog.take().unwrap().dismiss();
+        process.wait().unwrap();
+    }
+}

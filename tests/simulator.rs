@@ -1,0 +1,40 @@
+//! A provider that can keep up with thousands of Machines. Its control planes are hosted, and it serves each workload
+//! cluster's API itself. Its kinds are those of `support::provider`.
+
+mod follower;
+mod provider;
+mod server;
+mod workload;
+
+use std::path::Path;
+
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::Value;
+
+pub use self::follower::{Change, follow};
+
+pub async fn connect(kubeconfig: &Path) -> kube::Client {
+    let given = Kubeconfig::read_from(kubeconfig).unwrap();
+    kube::Config::from_custom_kubeconfig(given, &KubeConfigOptions::default())
+        .await
+        .unwrap()
+        .try_into()
+        .unwrap()
+}
+
+/// A body is JSON, or for PATCH a merge patch.
+pub async fn send(client: &kube::Client, method: &str, path: &str, body: &Value) -> kube::Result<Value> {
+    let r#type = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+    let request = http::Request::builder().method(method).uri(path).header("content-type", r#type);
+    client.request(request.body(body.to_string().into_bytes()).unwrap()).await
+}
+
+/// Not a test: the benchmark starts the test binary again, to have the provider in a process of its own.
+#[test]
+#[ignore = "started by the benchmark"]
+fn process() {
+    let kubeconfig = std::env::var_os("SIMULATOR_KUBECONFIG").expect("only the benchmark runs this");
+    tokio::runtime::Runtime::new()
+        .unwrap()
+        .block_on(async { provider::run(connect(kubeconfig.as_ref()).await).await });
+}

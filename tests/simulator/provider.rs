@@ -1,0 +1,188 @@
+//! The provider's controllers. They take no time, so that all of a run's time is the manager's and the API server's.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use capstan::api::names::{label, secret};
+use futures::future::join_all;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::server::Server;
+use super::{Change, follow, send};
+use crate::support::provider::{GROUP, reported};
+
+const WORKERS: usize = 16;
+const KINDS: [&str; 4] = ["InfraCluster", "HostedControlPlane", "BootstrapConfig", "InfraMachine"];
+
+/// Kind, namespace and name.
+type Key = (&'static str, String, String);
+
+struct Provider {
+    client: kube::Client,
+    server: Server,
+    objects: Mutex<HashMap<Key, Arc<Value>>>,
+    /// The hosts whose Machines have their bootstrap data.
+    bootable: Mutex<HashSet<Key>>,
+    /// An object always goes to the same worker, so it has one pass at a time.
+    queues: Vec<UnboundedSender<Key>>,
+    hasher: RandomState,
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn key(kind: &'static str, object: &Value, name: &Value) -> Key {
+    (kind, text(&object["metadata"]["namespace"]).to_owned(), text(name).to_owned())
+}
+
+fn cluster_of(object: &Value) -> String {
+    let metadata = &object["metadata"];
+    format!("{}.{}", text(&metadata["namespace"]), text(&metadata["labels"][label::CLUSTER_NAME]))
+}
+
+pub async fn run(client: kube::Client) {
+    let (queues, receivers): (Vec<_>, Vec<_>) = (0..WORKERS).map(|_| unbounded_channel()).unzip();
+    let (server, hasher) = (Server::start().await, RandomState::new());
+    let provider = Arc::new(Provider {
+        client,
+        server,
+        objects: Mutex::default(),
+        bootable: Mutex::default(),
+        queues,
+        hasher,
+    });
+    receivers.into_iter().for_each(|receiver| drop(tokio::spawn(provider.clone().work(receiver))));
+    let own = KINDS.map(async |kind| {
+        let collection = format!("/apis/{GROUP}/v1/{}s", kind.to_lowercase());
+        follow(&provider.client, &collection, |change| provider.take(kind, change)).await
+    });
+    let machines = follow(&provider.client, "/apis/cluster.x-k8s.io/v1beta2/machines", |change| {
+        if let Change::Stored(machine) = change
+            && machine["spec"]["bootstrap"]["dataSecretName"].is_string()
+            && machine["spec"]["providerID"].is_null()
+        {
+            let host = key("InfraMachine", &machine, &machine["spec"]["infrastructureRef"]["name"]);
+            provider.bootable.lock().insert(host.clone());
+            provider.wake(host);
+        }
+    });
+    tokio::select! { _ = join_all(own) => {}, _ = machines => {} }
+}
+
+impl Provider {
+    fn take(&self, kind: &'static str, change: Change) {
+        match change {
+            Change::Stored(object) => self.wake(self.store(kind, object)),
+            Change::Deleted(stub) => {
+                let key = key(kind, &stub, &stub["metadata"]["name"]);
+                self.bootable.lock().remove(&key);
+                let last = self.objects.lock().remove(&key);
+                last.filter(|_| kind == "HostedControlPlane")
+                    .inspect(|it| self.server.remove(&cluster_of(it)));
+            }
+        }
+    }
+
+    /// The reply to a write can overtake the watch.
+    fn store(&self, kind: &'static str, object: Value) -> Key {
+        let version = |object: &Value| text(&object["metadata"]["resourceVersion"]).parse::<u64>().unwrap();
+        let (key, mut objects) = (key(kind, &object, &object["metadata"]["name"]), self.objects.lock());
+        if objects.get(&key).is_none_or(|known| version(known) < version(&object)) {
+            objects.insert(key.clone(), Arc::new(object));
+        }
+        key
+    }
+
+    fn wake(&self, key: Key) {
+        self.queues[self.hasher.hash_one(&key) as usize % WORKERS].send(key).unwrap();
+    }
+
+    async fn work(self: Arc<Self>, mut queue: UnboundedReceiver<Key>) {
+        while let Some(key) = queue.recv().await {
+            let Some(object) = self.objects.lock().get(&key).cloned() else { continue };
+            match self.reconcile(&key, &object).await {
+                Err(kube::Error::Api(status)) if status.code == 404 => {}
+                Err(error) => {
+                    eprintln!("reconciling {key:?}: {error}");
+                    tokio::time::sleep(Duration::from_millis(200)).await;
+                    self.wake(key);
+                }
+                Ok(()) => {}
+            }
+        }
+    }
+
+    async fn reconcile(&self, key: &Key, object: &Value) -> kube::Result<()> {
+        let (metadata, is_new) = (&object["metadata"], object["status"].is_null());
+        let mut owners = metadata["ownerReferences"].as_array().into_iter().flatten();
+        let is_owned = owners.any(|owner| owner["kind"] == "Machine" || owner["kind"] == "Cluster");
+        let provisioned = json!({"initialization": {"provisioned": true}, "conditions": [reported("Ready", "True", "Ready", "")]});
+        match key.0 {
+            "InfraMachine" if metadata["deletionTimestamp"].is_string() => {
+                self.server.cluster(&cluster_of(object)).inspect(|cluster| cluster.power_off(&key.2));
+                if metadata["finalizers"].is_array() {
+                    self.patch(key, "", json!({"metadata": {"finalizers": null}})).await?;
+                    self.objects.lock().remove(key);
+                }
+                Ok(())
+            }
+            _ if !is_owned || !is_new => Ok(()),
+            "InfraCluster" => {
+                self.patch(key, "", json!({"spec": {"controlPlaneEndpoint": self.server.endpoint()}}))
+                    .await?;
+                self.patch(key, "/status", json!({"status": provisioned})).await
+            }
+            "HostedControlPlane" => self.host_control_plane(key, object).await,
+            "BootstrapConfig" => {
+                let status = json!({"initialization": {"dataSecretCreated": true}, "dataSecretName": key.2});
+                self.patch(key, "/status", json!({"status": status})).await
+            }
+            _ if self.bootable.lock().contains(key) => {
+                let (id, finalizer) = (format!("simulated://{}", key.2), format!("{GROUP}/host"));
+                let claim = json!({"metadata": {"finalizers": [finalizer]}, "spec": {"providerID": id}});
+                self.patch(key, "", claim).await?;
+                self.patch(key, "/status", json!({"status": provisioned})).await?;
+                self.server.add(&cluster_of(object)).boot(&key.2, &id);
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn host_control_plane(&self, key: &Key, object: &Value) -> kube::Result<()> {
+        let (metadata, cluster) = (&object["metadata"], cluster_of(object));
+        let name = text(&metadata["labels"][label::CLUSTER_NAME]);
+        self.server.add(&cluster);
+        let owner = json!({"apiVersion": format!("{GROUP}/v1"), "kind": key.0, "name": key.2, "uid": metadata["uid"]});
+        let kubeconfig = json!({
+            "metadata": {"name": secret::kubeconfig(name), "labels": {label::CLUSTER_NAME: name}, "ownerReferences": [owner]},
+            "type": secret::TYPE,
+            "stringData": {secret::VALUE: self.server.kubeconfig(&cluster)},
+        });
+        match send(&self.client, "POST", &format!("/api/v1/namespaces/{}/secrets", key.1), &kubeconfig).await
+        {
+            Err(kube::Error::Api(status)) if status.code == 409 => {}
+            other => _ = other?,
+        }
+        let status = json!({
+            "initialization": {"controlPlaneInitialized": true},
+            "externalManagedControlPlane": true,
+            "version": object["spec"]["version"],
+            "conditions": [reported("Available", "True", "Available", "")],
+        });
+        self.patch(key, "/status", json!({"status": status})).await
+    }
+
+    async fn patch(&self, (kind, namespace, name): &Key, part: &str, patch: Value) -> kube::Result<()> {
+        let path = format!("/apis/{GROUP}/v1/namespaces/{namespace}/{}s/{name}{part}", kind.to_lowercase());
+        let mut reply = send(&self.client, "PATCH", &path, &patch).await?;
+        reply["metadata"]["managedFields"].take();
+        self.store(kind, reply);
+        Ok(())
+    }
+}

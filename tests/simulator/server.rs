@@ -1,0 +1,253 @@
+//! Every workload cluster's API, over TLS and HTTP/1.1 on one loopback port. The token says which cluster is meant.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan::api::{SignedDuration, Timestamp};
+use capstan::pki::{Algorithm, Authority};
+use futures::stream::{self, BoxStream, StreamExt};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Bytes, Frame, Incoming};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+
+use super::workload::{Workload, render};
+use crate::support::acceptor;
+
+/// API version, collection, kind, and whether it has namespaces. All but Nodes and Pods are always empty.
+const SERVED: [(&str, &str, &str, bool); 8] = [
+    ("v1", "nodes", "Node", false),
+    ("v1", "pods", "Pod", true),
+    ("v1", "namespaces", "Namespace", false),
+    ("v1", "persistentvolumes", "PersistentVolume", false),
+    ("v1", "persistentvolumeclaims", "PersistentVolumeClaim", true),
+    ("apps/v1", "daemonsets", "DaemonSet", true),
+    ("policy/v1", "poddisruptionbudgets", "PodDisruptionBudget", true),
+    ("storage.k8s.io/v1", "volumeattachments", "VolumeAttachment", false),
+];
+const HEARTBEAT: Duration = Duration::from_mins(5);
+
+type Clusters = Arc<Mutex<HashMap<String, Arc<Workload>>>>;
+type Reply = http::Response<StreamBody<BoxStream<'static, Result<Frame<Bytes>, Infallible>>>>;
+
+pub struct Server {
+    port: u16,
+    authority: String,
+    clusters: Clusters,
+}
+
+impl Server {
+    pub async fn start() -> Self {
+        let year = SignedDuration::from_hours(365 * 24);
+        let ca = Authority::generate("simulator", Algorithm::EcdsaP256, year, Timestamp::now()).unwrap();
+        let (tls, clusters) = (acceptor(&ca, &["127.0.0.1"]), Clusters::default());
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let (port, shared) = (listener.local_addr().unwrap().port(), clusters.clone());
+        tokio::spawn(async move {
+            loop {
+                let (tls, clusters, (client, _)) =
+                    (tls.clone(), shared.clone(), listener.accept().await.unwrap());
+                tokio::spawn(async move {
+                    client.set_nodelay(true)?;
+                    let service = hyper::service::service_fn(|request| serve(request, &clusters));
+                    let stream = TokioIo::new(tls.accept(client).await?);
+                    anyhow::Ok(
+                        hyper::server::conn::http1::Builder::new().serve_connection(stream, service).await?,
+                    )
+                });
+            }
+        });
+        Self { port, authority: ca.certificate, clusters }
+    }
+
+    pub fn endpoint(&self) -> Value {
+        json!({"host": "127.0.0.1", "port": self.port})
+    }
+
+    pub fn kubeconfig(&self, cluster: &str) -> String {
+        let (server, ca) =
+            (format!("https://127.0.0.1:{}", self.port), BASE64_STANDARD.encode(&self.authority));
+        let kubeconfig = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "a",
+            "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+            "clusters": [{"name": "a", "cluster": {"server": server, "certificate-authority-data": ca}}],
+            "users": [{"name": "a", "user": {"token": cluster}}],
+        });
+        kubeconfig.to_string()
+    }
+
+    /// Or finds it, if it is there.
+    pub fn add(&self, cluster: &str) -> Arc<Workload> {
+        let start = || {
+            let workload = Arc::new(Workload::new());
+            let alive = Arc::downgrade(&workload);
+            tokio::spawn(async move {
+                tokio::time::sleep(HEARTBEAT.mul_f64(rand::random())).await;
+                while alive.upgrade().inspect(|workload| workload.heartbeat()).is_some() {
+                    tokio::time::sleep(HEARTBEAT).await;
+                }
+            });
+            workload
+        };
+        self.clusters.lock().entry(cluster.to_owned()).or_insert_with(start).clone()
+    }
+
+    pub fn cluster(&self, cluster: &str) -> Option<Arc<Workload>> {
+        self.clusters.lock().get(cluster).cloned()
+    }
+
+    pub fn remove(&self, cluster: &str) {
+        self.clusters.lock().remove(cluster);
+    }
+}
+
+async fn serve(request: http::Request<Incoming>, clusters: &Clusters) -> hyper::Result<Reply> {
+    let (head, body) = request.into_parts();
+    let body = body.collect().await?.to_bytes();
+    let token =
+        head.headers.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    let workload = token.and_then(|cluster| clusters.lock().get(cluster).cloned());
+    Ok(workload.ok_or(503).and_then(|workload| answer(workload, &head, &body)).unwrap_or_else(|code| {
+        let reason = http::StatusCode::from_u16(code).unwrap().canonical_reason().unwrap().replace(' ', "");
+        reply(code, &json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code, "reason": reason}))
+    }))
+}
+
+fn reply(code: u16, body: &Value) -> Reply {
+    streamed(code, stream::iter([render(body)]).boxed())
+}
+
+fn streamed(code: u16, parts: BoxStream<'static, String>) -> Reply {
+    let body = StreamBody::new(parts.map(|part| Ok(Frame::data(part.into()))).boxed());
+    http::Response::builder().status(code).header("content-type", "application/json").body(body).unwrap()
+}
+
+/// The error is a status code.
+fn answer(workload: Arc<Workload>, head: &http::request::Parts, body: &[u8]) -> Result<Reply, u16> {
+    let (api_version, steps) = match head.uri.path().split('/').skip(1).collect::<Vec<_>>()[..] {
+        ["api", "v1", ref rest @ ..] => ("v1".to_owned(), rest.to_vec()),
+        ["apis", group, version, ref rest @ ..] => (format!("{group}/{version}"), rest.to_vec()),
+        [root] => return Ok(reply(200, &describe_root(root))),
+        _ => return Err(404),
+    };
+    let (collection, rest) = match steps[..] {
+        [] => return Ok(reply(200, &describe_version(&api_version))),
+        ["namespaces", _, collection, ref rest @ ..] | [collection, ref rest @ ..] => (collection, rest),
+    };
+    let &(_, collection, kind, _) =
+        SERVED.iter().find(|it| it.0 == api_version && it.1 == collection).ok_or(404_u16)?;
+    let success = json!({"apiVersion": "v1", "kind": "Status", "status": "Success"});
+    let found = match (head.method.as_str(), rest) {
+        ("GET", []) => return Ok(Query::new(workload, collection, &api_version, kind, head).answer()),
+        ("GET", [name]) => workload.get(collection, name),
+        ("PATCH", [name]) => {
+            Some(workload.patch(collection, name, &serde_json::from_slice(body).or(Err(400_u16))?)?)
+        }
+        ("DELETE", [name]) | ("POST", [name, "eviction"]) => {
+            workload.delete(collection, name).map(|_| success)
+        }
+        _ => return Err(405),
+    };
+    Ok(reply(200, &found.ok_or(404_u16)?))
+}
+
+/// Any other is a health endpoint.
+fn describe_root(root: &str) -> Value {
+    let group = |(api_version, ..): &(&str, _, _, _)| {
+        let (name, version) = api_version.split_once('/')?;
+        let version = json!({"groupVersion": api_version, "version": version});
+        Some(json!({"name": name, "versions": [version], "preferredVersion": version}))
+    };
+    match root {
+        "api" => json!({"kind": "APIVersions", "versions": ["v1"]}),
+        "apis" => {
+            json!({"kind": "APIGroupList", "groups": Value::from_iter(SERVED.iter().filter_map(group))})
+        }
+        _ => json!({}),
+    }
+}
+
+fn describe_version(api_version: &str) -> Value {
+    let resources = SERVED.iter().filter(|it| it.0 == api_version).map(|(_, name, kind, is_namespaced)| {
+        json!({"name": name, "kind": kind, "namespaced": is_namespaced, "verbs": ["get", "list", "watch", "patch", "delete"]})
+    });
+    json!({"kind": "APIResourceList", "groupVersion": api_version, "resources": Value::from_iter(resources)})
+}
+
+/// A list or a watch.
+struct Query {
+    workload: Arc<Workload>,
+    collection: &'static str,
+    /// An object of the kind, with nothing in it.
+    blank: Value,
+    options: HashMap<String, String>,
+}
+
+impl Query {
+    fn new(
+        workload: Arc<Workload>,
+        collection: &'static str,
+        api_version: &str,
+        kind: &str,
+        head: &http::request::Parts,
+    ) -> Self {
+        let options =
+            form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
+        Self { workload, collection, blank: json!({"apiVersion": api_version, "kind": kind}), options }
+    }
+
+    fn option(&self, name: &str) -> Option<&str> {
+        self.options.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// No object here has a label that a manager selects by.
+    fn selects(&self, object: &Value) -> bool {
+        let node = self.option("fieldSelector").and_then(|fields| fields.strip_prefix("spec.nodeName="));
+        self.option("labelSelector").is_none() && node.is_none_or(|node| object["spec"]["nodeName"] == node)
+    }
+
+    fn answer(self) -> Reply {
+        let list = || self.workload.list(self.collection, |object| self.selects(object));
+        if self.option("watch").is_none() {
+            let ((items, version), mut list) = (list(), self.blank.clone());
+            let kind = format!("{}List", self.blank["kind"].as_str().unwrap());
+            json_patch::merge(
+                &mut list,
+                &json!({"kind": kind, "metadata": {"resourceVersion": version.to_string()}}),
+            );
+            list["items"] = items.into();
+            return reply(200, &list);
+        }
+        let given = self.option("resourceVersion").and_then(|text| text.parse().ok());
+        let (first, version) = match given.filter(|_| self.option("sendInitialEvents").is_none()) {
+            Some(version) => (Vec::new(), version),
+            None => {
+                let ((items, version), mut end) = (list(), self.blank.clone());
+                end["metadata"] = json!({"resourceVersion": version.to_string(), "annotations": {"k8s.io/initial-events-end": "true"}});
+                let added = items.into_iter().map(|object| json!({"type": "ADDED", "object": object}));
+                (added.chain([json!({"type": "BOOKMARK", "object": end})]).collect(), version)
+            }
+        };
+        let term =
+            Duration::from_secs(self.option("timeoutSeconds").map_or(1800, |text| text.parse().unwrap()));
+        let later = stream::unfold((self, Some(version)), async |(query, version)| {
+            let version = version?;
+            drop(query.workload.version.subscribe().wait_for(|now| *now > version).await);
+            let Some((mut events, version)) = query.workload.events_since(version, query.collection) else {
+                let gone = json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": 410, "reason": "Expired"});
+                return Some((vec![json!({"type": "ERROR", "object": gone})], (query, None)));
+            };
+            events.retain(|event| query.selects(&event["object"]));
+            Some((events, (query, Some(version))))
+        });
+        let events =
+            stream::iter(first).chain(later.flat_map(stream::iter)).take_until(tokio::time::sleep(term));
+        streamed(200, events.map(|event| render(&event) + "\n").boxed())
+    }
+}
