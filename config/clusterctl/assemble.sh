@@ -8,9 +8,9 @@ chart=$("${HELM:-helm}" template capstan "$here/../../charts/capstan" --namespac
 
 mkdir -p "$1"
 folder=$(realpath "$1")
-core=cluster-api/v1.14.0
-bootstrap=bootstrap-kubeadm/v1.14.0
-control_plane=control-plane-kubeadm/v1.14.0
+core="cluster-api/v1.14.0"
+bootstrap="bootstrap-kubeadm/v1.14.0"
+control_plane="control-plane-kubeadm/v1.14.0"
 for release in "$core" "$bootstrap" "$control_plane"; do
   mkdir -p "$folder/$release"
   cp "$here/metadata.yaml" "$folder/$release/"
