@@ -1,5 +1,7 @@
 //! Random rollouts, with the two controllers' steps in any order and a crash after any write.
 
+use std::ops::Range;
+
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -189,9 +191,8 @@ impl History {
     }
 }
 
-#[test]
-fn the_machines_stay_within_max_surge_and_max_unavailable_through_any_series_of_templates() {
-    for seed in 0..150 {
+fn edit_templates(seeds: Range<u64>) {
+    for seed in seeds {
         let mut history = History::new(seed);
         let (floor, ceiling) = history.bounds();
         for step in 0..300 {
@@ -208,9 +209,8 @@ fn the_machines_stay_within_max_surge_and_max_unavailable_through_any_series_of_
     }
 }
 
-#[test]
-fn no_write_breaks_a_bound_amid_edits_and_failures_and_the_rollout_converges() {
-    for seed in 0..250 {
+fn disturb_rollouts(seeds: Range<u64>) {
+    for seed in seeds {
         let mut history = History::new(seed);
         for _ in 0..history.random.random_range(0..300) {
             if history.random.random_bool(0.08) {
@@ -219,5 +219,24 @@ fn no_write_breaks_a_bound_amid_edits_and_failures_and_the_rollout_converges() {
             history.work();
         }
         history.assert_converges();
+    }
+}
+
+#[test]
+fn the_machines_stay_within_max_surge_and_max_unavailable_through_any_series_of_templates() {
+    edit_templates(0..50);
+}
+
+#[test]
+fn no_write_breaks_a_bound_amid_edits_and_failures_and_the_rollout_converges() {
+    disturb_rollouts(0..80);
+}
+
+mod long {
+    #[test]
+    #[ignore = "slow: part of make test-long"]
+    fn the_bounds_hold_in_many_more_histories() {
+        super::edit_templates(50..300);
+        super::disturb_rollouts(80..500);
     }
 }
