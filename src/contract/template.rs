@@ -9,7 +9,7 @@ use crate::api::{MetaExt, ObjectMeta};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Template {
     metadata: ObjectMeta,
-    spec: Map<String, Value>,
+    spec: Option<Map<String, Value>>,
 }
 
 impl Role for Template {
@@ -32,13 +32,13 @@ impl Template {
 
 impl Provided<Template> {
     /// The metadata and spec of a new object. The caller adds its owner and further labels.
-    pub fn instance(&self, name: &str) -> (ObjectMeta, Value) {
+    pub fn instance(&self, name: &str) -> (ObjectMeta, Option<Value>) {
         let mut metadata = self.fields.metadata.clone();
         metadata.name = Some(name.to_owned());
         metadata.namespace.clone_from(&self.metadata.namespace);
         metadata.set_annotation(annotation::CLONED_FROM_NAME, self.metadata.name());
         let group_kind = format!("{}.{}", self.kind.name, self.kind.group);
         metadata.set_annotation(annotation::CLONED_FROM_GROUP_KIND, &group_kind);
-        (metadata, self.fields.spec.clone().into())
+        (metadata, self.fields.spec.clone().map(Value::Object))
     }
 }

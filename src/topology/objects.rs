@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::unit::{Blueprint, Role, Wanted};
 use super::{builtins, patches};
+use crate::api::bootstrap::KubeadmConfig;
 use crate::api::names::{annotation, label};
 use crate::api::{Cluster, Kind, MetaExt, OwnerReference, Resource, TemplateMeta, TemplateRef};
 
@@ -42,7 +43,7 @@ impl<'a> Maker<'a> {
         let is_controlled = self.role.workers().is_none();
         let mut wanted = wanted(self.blueprint.cluster, &kind.kind, name, &metadata, is_controlled);
         // A KubeadmConfig may have no spec, but not an empty one.
-        if !spec.is_null() && (spec != json!({}) || !is_bootstrap(self.role, reference)) {
+        if !spec.is_null() && (spec != json!({}) || kind.kind.name != KubeadmConfig::KIND.name) {
             wanted.intent["spec"] = spec;
         }
         Ok(wanted)
@@ -63,8 +64,10 @@ impl<'a> Maker<'a> {
                 set(&mut spec, path, patched.take());
             }
         }
-        let metadata =
+        let mut metadata =
             merged(&marks(self.blueprint, self.role, reference), &metadata_at(&document["metadata"])?);
+        // Read at an old version, the template has a stash that describes itself and not its copy.
+        metadata.annotations.remove(annotation::CONVERSION_DATA);
         let mut wanted = wanted(self.blueprint.cluster, &template.kind, name, &metadata, false);
         if !spec.is_null() {
             wanted.intent["spec"] = spec;
@@ -76,10 +79,6 @@ impl<'a> Maker<'a> {
         let all = &self.blueprint.class.spec.patches;
         patches::apply(all, self.role.purpose(), reference, &self.variables, document)
     }
-}
-
-fn is_bootstrap(role: Role<'_>, reference: &TemplateRef) -> bool {
-    role.workers().is_some_and(|(_, class)| class.bootstrap.template_ref == *reference)
 }
 
 /// What [`Maker::instance`] starts from, before the patches.

@@ -158,6 +158,10 @@ fn comparable(objects: &[&Value], file: &[Value]) -> Value {
         let is_random = end.chars().all(|it| "bcdfghjklmnpqrstvwxz2456789".contains(it));
         if is_random && file.iter().all(|it| it["metadata"]["name"] != meta["name"]) {
             masks.insert(end, "?????");
+            // A name at the limit also has part of its parent's random end.
+            if let Some(both) = text(&meta["name"]).get(53..63).filter(|both| both.rfind('-') == Some(0)) {
+                masks.insert(both, "-?????????");
+            }
         }
         if let Some(hash) = meta["labels"][label::TEMPLATE_HASH].as_str() {
             masks.insert(hash, "HASH");
@@ -194,6 +198,31 @@ fn essence(object: &Value) -> Value {
     })
 }
 
+/// The differences that docs/interop.md lists.
+fn is_deliberate(line: &str) -> bool {
+    const OLD_EMPTIES: [&str; 8] =
+        ["apiServer", "discovery", "dns", "etcd", "localAPIEndpoint", "metadata", "networking", "scheduler"];
+    let (path, values) = line.split_once(": ").unwrap();
+    let ends = |ends: &[&str]| ends.iter().any(|end| path.ends_with(end));
+    let (is_only_ours, is_only_theirs) = (values.starts_with("null, "), values.ends_with(", null"));
+    let is_part = !path.contains(".Machine/");
+    let is_kubeadms_spec = path.contains(".Kubeadm") && path.contains(".capi-topology.f:spec");
+    let finalizer = |kind: &str| {
+        format!(
+            r#"["cluster.x-k8s.io/{kind}","{kind}.topology.cluster.x-k8s.io"], ["cluster.x-k8s.io/{kind}"]"#
+        )
+    };
+    (is_only_ours && ends(&[annotation::APPLIED, annotation::NAME_SEED]))
+        || path.contains(".capi-topology.f:metadata.f:ownerReferences")
+        || (is_only_theirs && path.contains(".owners.Secret/") && ends(&["-shim"]))
+        || (is_only_ours && is_part && ends(&[".capi-machineset", ".capi-machineset.f:metadata"]))
+        || (is_only_theirs
+            && ends(&[".capi-machineset-metadata", r#"machineset.topology.cluster.x-k8s.io""#]))
+        || ["machinedeployment", "machineset"].iter().any(|kind| values == finalizer(kind))
+        || (is_kubeadms_spec && values == "{}, null" && ends(&OLD_EMPTIES))
+        || (is_kubeadms_spec && values == r#"{"f:template":{"f:metadata":{},"f:spec":{}}}, null"#)
+}
+
 #[test]
 #[ignore = "needs upstream's programs and the corpus"]
 fn both_make_the_same_objects_of_every_class_that_needs_no_extension() {
@@ -209,7 +238,8 @@ fn both_make_the_same_objects_of_every_class_that_needs_no_extension() {
         let ours = generate(&site, &batch);
         for (namespace, made) in theirs.as_object().unwrap() {
             let made_count: usize = made.as_object().unwrap().values().map(|it| items(it).len()).sum();
-            let lines = differences(namespace, made, &ours[namespace]);
+            let mut lines = differences(namespace, made, &ours[namespace]);
+            lines.retain(|line| !is_deliberate(line));
             println!("{namespace}: {made_count} objects, {} differences", lines.len());
             lines.iter().for_each(|line| println!("  {line}"));
             (classes, objects) = (classes + 1, objects + made_count);

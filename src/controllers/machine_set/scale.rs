@@ -10,7 +10,7 @@ use crate::api::names::condition::TAKE_OVER_HELD;
 use crate::api::{Cluster, Machine, MachineSet, MetaExt, Resource};
 use crate::controllers::disruption::{Reason, check_hold, delete_machine};
 use crate::controllers::replica::naming::{self, Names};
-use crate::controllers::replica::{Blueprint, Part, Pattern, propagation};
+use crate::controllers::replica::{Blueprint, Pattern, propagation};
 use crate::runtime::{Hold, Plan, WaitingFor};
 
 pub(super) fn desired(observed: &Observed) -> usize {
@@ -56,7 +56,7 @@ pub(super) fn blueprint<'a>(
         return Err(Hold::new(WaitingFor::ValidSpec, message));
     }
     names(observed)?;
-    Ok(Blueprint { pattern, infrastructure, bootstrap: bootstrap.map(Part::without_empty_spec) })
+    Ok(Blueprint { pattern, infrastructure, bootstrap })
 }
 
 /// The writes are one chain, so a template whose copies the provider refuses costs one unfinished Machine, and no more.

@@ -6,6 +6,7 @@
 use serde_json::{Value, json};
 
 use super::{Member, Pattern, named};
+use crate::api::bootstrap::KubeadmConfig;
 use crate::api::names::annotation;
 use crate::api::{
     Bootstrap, Cluster, Key, Kind, Machine, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource,
@@ -61,7 +62,10 @@ impl Source {
             return Err(Hold::new(WaitingFor::ValidSpec, format!("{} is not a template", template.title())));
         }
         let (metadata, spec) = template.instance("");
-        Ok(Part { kind, metadata, spec: Some(spec) })
+        // Any other kind keeps an empty spec, without which its schema's defaults would not apply.
+        let is_kubeadms = kind.name == KubeadmConfig::KIND.name;
+        let part = Part { kind, metadata, spec };
+        Ok(if is_kubeadms { part.without_empty_spec() } else { part })
     }
 }
 
@@ -155,5 +159,24 @@ impl Blueprint<'_> {
             body["spec"] = spec.clone();
         }
         Write::apply_new(self.pattern.managers.main, &part.kind, body)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::contract::Contract;
+
+    #[test]
+    fn a_part_has_an_empty_spec_if_its_template_has_one_unless_it_is_a_kubeadm_config() {
+        let made = |kind: &'static str, template: Value| {
+            let (contract, kind) = (Contract::V1Beta2, Kind::new("example.com", "v1", kind, ""));
+            let template = Referent::example("Template", contract, json!({"spec": {"template": template}}));
+            let source = Source { template, instance_kind: Ok(ProviderKind { kind, contract }) };
+            source.part(WaitingFor::Bootstrap).ok().unwrap().spec
+        };
+        assert_eq!(made("Config", json!({"spec": {}})), Some(json!({})));
+        assert_eq!(made("Config", json!({})), None);
+        assert_eq!(made("KubeadmConfig", json!({"spec": {}})), None);
     }
 }

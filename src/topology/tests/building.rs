@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::api::names::annotation;
 use crate::api::{Cluster, ClusterClass, Kind, TemplateRef};
 use crate::contract::{Contract, ProviderKind, Referent, Template};
 use crate::topology::{Blueprint, ClassTemplate, Comparison, Existing, Part, Role, Unbuilt, Unit};
@@ -216,6 +217,24 @@ fn no_patch_overrides_what_the_topology_sets_under_either_contract() {
         case.spec(CONTROL_PLANE)["machineTemplate"],
         json!({"metadata": {"labels": labels}, "infrastructureRef": reference, "nodeDrainTimeout": "0s", "nodeDeletionTimeout": "1h1m30s"})
     );
+}
+
+#[test]
+fn a_copy_gets_its_templates_annotations_but_not_the_stash_of_a_conversion() {
+    let mut case = Case::new();
+    case.template["metadata"] = json!({"annotations": {annotation::CONVERSION_DATA: "{}", "note": "kept"}});
+    let copy = case.build(DEPLOYMENT).unwrap().parts[&Part::Hosts].intent["metadata"]["annotations"].clone();
+    assert_eq!([&copy["note"], &copy[annotation::CONVERSION_DATA]], [&json!("kept"), &Value::Null]);
+}
+
+#[test]
+fn only_a_kubeadm_config_loses_an_empty_spec() {
+    let mut case = Case::new();
+    case.template = json!({"spec": {"template": {"spec": {}}}});
+    for (kind, spec) in [("ConfigTemplate", json!({})), ("KubeadmConfigTemplate", Value::Null)] {
+        case.class["spec"]["workers"]["machinePools"][0]["bootstrap"]["templateRef"]["kind"] = kind.into();
+        assert_eq!(case.build(POOL).unwrap().parts[&Part::Bootstrap].intent["spec"], spec, "{kind}");
+    }
 }
 
 #[test]
