@@ -215,6 +215,7 @@ fn is_deliberate(line: &str) -> bool {
     (is_only_ours && ends(&[annotation::APPLIED, annotation::NAME_SEED]))
         || path.contains(".capi-topology.f:metadata.f:ownerReferences")
         || (is_only_theirs && path.contains(".owners.Secret/") && ends(&["-shim"]))
+        || (is_only_theirs && path.contains(".applied.") && ends(&[annotation::CONVERSION_DATA]))
         || (is_only_ours && is_part && ends(&[".capi-machineset", ".capi-machineset.f:metadata"]))
         || (is_only_theirs
             && ends(&[".capi-machineset-metadata", r#"machineset.topology.cluster.x-k8s.io""#]))
