@@ -157,16 +157,17 @@ fn each_pass_has_its_own_id_and_sigterm_ends_the_manager_cleanly() {
     test.connect_workload("demo");
     apply_cluster(&test, "demo", json!({"paused": false}));
     test.wait_condition("Cluster/demo", "RemoteConnectionProbe", "True");
+    test.patch("Cluster/demo", json!({"spec": {"paused": true}}));
+    test.wait_condition("Cluster/demo", "Paused", "True");
     assert!(test.manager.terminate().success());
 
     let log = test.manager.log();
     assert_eq!(log.last().unwrap()["message"], "stopped");
-    let id_of =
-        |write: &str| log.iter().find(|line| line["write"] == write).unwrap()["span"]["reconcileID"].clone();
     let connected = log.iter().find(|line| line["message"] == "connected").unwrap();
     assert!(connected["span"]["reconcileID"].is_null(), "a cached client logs under a pass's ID");
-    let last_pass = log.iter().rev().find(|line| line["span"]["reconcileID"].is_string()).unwrap();
-    assert_ne!(id_of("patch Cluster demo"), last_pass["span"]["reconcileID"]);
+    let statuses = log.iter().filter(|line| line["write"] == "patch-status Cluster demo");
+    let ids = Vec::from_iter(statuses.map(|line| line["span"]["reconcileID"].as_str().unwrap()));
+    assert_ne!(ids.first(), ids.last());
     test.manager.start();
     test.finish();
 }
