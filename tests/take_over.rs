@@ -15,6 +15,7 @@ const HELD: &str = "TakeOverHeld";
 pub fn preflight(test: &Test, arguments: &[&str]) -> (i32, String) {
     let kubeconfig = management().scratch.join(format!("{}-preflight", test.namespace));
     std::fs::write(&kubeconfig, test.kubeconfig("preflight")).unwrap();
+    test.settle_if_running();
     let before = test.writes();
     let mut command = Command::new(CAPSTAN);
     command.args(["preflight", "-n", &test.namespace, "--kubeconfig"]).arg(kubeconfig).args(arguments);

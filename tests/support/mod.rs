@@ -135,6 +135,12 @@ impl Test {
         self.expected_errors.push(text.to_owned());
     }
 
+    pub fn settle_if_running(&self) {
+        if self.manager.get("/healthz").is_some() {
+            self.settle();
+        }
+    }
+
     /// Waits until the manager has stopped writing and making passes. Call it before asserting that something has
     /// not happened.
     pub fn settle(&self) {

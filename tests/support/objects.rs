@@ -62,6 +62,23 @@ impl Test {
     /// Does not wait for finalizers.
     #[track_caller]
     pub fn delete(&self, object: &str) {
+        // A first status comes before the finalizer, so a test that has seen the one has yet to wait for the other.
+        const STATUS_FIRST: [&str; 6] = [
+            "Cluster",
+            "ControlPlane",
+            "KubeadmControlPlane",
+            "MachineDeployment",
+            "MachinePool",
+            "MachineSet",
+        ];
+        let is_between = |live: Value| {
+            STATUS_FIRST.iter().any(|kind| live["kind"] == *kind)
+                && live["status"]["observedGeneration"].is_number()
+                && live["metadata"]["finalizers"].is_null()
+        };
+        if self.try_get(object).is_some_and(is_between) {
+            self.settle_if_running();
+        }
         self.management.request("DELETE", &self.path(object), "application/json", &json!({})).unwrap();
     }
 
