@@ -4,13 +4,15 @@ MANAGER ?= target/release/capstan
 CLUSTERS ?= 100
 WORKERS ?= 10
 REST ?= 300
+FIRST_SEED ?= 0
+SEEDS ?= 200
 IMG ?= capstan:dev
 DOCKER ?= docker
 UPSTREAM = CORE_MANAGER BOOTSTRAP_MANAGER CONTROL_PLANE_MANAGER CLUSTERCTL UPSTREAM_SOURCE CORPUS
 CAPSTAN = cargo run --quiet --locked --release --
 
 .DEFAULT_GOAL := help
-.PHONY: help build image up status down test test-long test-nodes conformance interop bench lint crds check-crds
+.PHONY: help build image up status down test test-long test-nodes conformance interop bench chaos lint crds check-crds
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -61,6 +63,10 @@ bench: ## Measure MANAGER over the life of CLUSTERS clusters: see docs/performan
 	  $(foreach name,CLUSTERCTL UPSTREAM_SOURCE,$(name)="$(abspath $($(name)))") \
 	  cargo test --locked --release --test integration \
 	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' bench:: -- --ignored --nocapture
+
+chaos: ## Take SEEDS fleets through their lives under faults: see docs/reliability.md
+	FIRST_SEED=$(FIRST_SEED) SEEDS=$(SEEDS) \
+	  cargo test --locked --release --test integration chaos::many_seeds -- --ignored --nocapture
 
 lint: ## Run rustfmt, clippy and shellcheck
 	cargo fmt --check

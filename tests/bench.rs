@@ -4,19 +4,13 @@ mod fleet;
 mod meter;
 mod subject;
 
-use std::fmt::Display;
-use std::str::FromStr;
 use std::thread::sleep;
 use std::time::Duration;
 
 use self::fleet::Fleet;
 use self::meter::Meter;
 use self::subject::Subject;
-
-fn setting<T: FromStr<Err: Display>>(variable: &str) -> T {
-    let text = std::env::var(variable).unwrap_or_else(|_| panic!("set {variable}, as `make bench` does"));
-    text.parse().unwrap_or_else(|error| panic!("{variable}: {error}"))
-}
+use crate::support::setting;
 
 #[test]
 #[ignore = "a benchmark"]

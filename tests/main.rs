@@ -3,6 +3,7 @@
 
 mod admission;
 mod bench;
+mod chaos;
 mod chart;
 mod cluster;
 mod cluster_class;

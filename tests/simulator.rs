@@ -12,6 +12,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::Value;
 
 pub use self::follower::{Change, follow};
+pub use self::provider::Provider;
 
 pub async fn connect(kubeconfig: &Path) -> kube::Client {
     let given = Kubeconfig::read_from(kubeconfig).unwrap();
@@ -34,7 +35,8 @@ pub async fn send(client: &kube::Client, method: &str, path: &str, body: &Value)
 #[ignore = "started by the benchmark"]
 fn process() {
     let kubeconfig = std::env::var_os("SIMULATOR_KUBECONFIG").expect("only the benchmark runs this");
-    tokio::runtime::Runtime::new()
-        .unwrap()
-        .block_on(async { provider::run(connect(kubeconfig.as_ref()).await).await });
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let _provider = Provider::start(connect(kubeconfig.as_ref()).await).await;
+        std::future::pending::<()>().await
+    });
 }

@@ -142,8 +142,9 @@ impl Cache {
     }
 
     pub(super) fn learn(&self, kind: &Kind, json: &str) -> Result<(), ApiError> {
-        for store in self.stores(|held| held == kind) {
-            let (key, entry) = Entry::decode(&store.shape, json)?;
+        let identity = Identity::of(json)?;
+        for store in self.stores(|held| held == kind).iter().filter(|store| !store.has(&identity)) {
+            let (key, entry) = Entry::decode_known(&store.shape, &identity, json);
             store.learned(&key, entry);
         }
         Ok(())

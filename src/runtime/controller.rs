@@ -141,7 +141,10 @@ impl<C: Controller> Loop<C> {
         METRICS.add_source(&meter);
         self.cache.board().start_measuring();
         let queue = self.queue.clone();
-        self.store.listen(Box::new(move |key| queue.wake(key)));
+        self.store.listen(Box::new(move |key, entry| match entry {
+            Some(entry) if entry.is_edited => queue.wake_urgently(key),
+            _ => queue.wake(key),
+        }));
         tokio::join!(self.dispatch(concurrency, passes, tenure), self.sweep());
     }
 
@@ -198,6 +201,7 @@ impl<C: Controller> Loop<C> {
             Outcome::Waiting(hold) if hold.reason.is_inside_workload() && view.has_met_outage() => {
                 tracing::debug!(cause = hold.message, "waiting for the connection");
             }
+            Outcome::Waiting(_) if view.has_met_gap() => tracing::debug!("waiting for a watch"),
             _ => self.report(key, &entry.uid, ending.outcome, &mut memory).await,
         }
 

@@ -168,6 +168,8 @@ pub(super) struct Entry {
     pub version: u64,
     pub generation: Option<i64>,
     pub is_deleting: bool,
+    /// Its status is of an earlier spec, or it has none.
+    pub is_edited: bool,
     pub held: Result<Erased, Arc<Undecodable>>,
     /// The whole of an object whose metadata alone is watched, once someone has fetched this version.
     pub contents: OnceLock<Erased>,
@@ -184,7 +186,10 @@ pub(super) struct Entry {
 
 impl Entry {
     pub(super) fn decode(shape: &Shape, json: &str) -> serde_json::Result<(Key, Self)> {
-        let identity = Identity::of(json)?;
+        Ok(Self::decode_known(shape, &Identity::of(json)?, json))
+    }
+
+    pub(super) fn decode_known(shape: &Shape, identity: &Identity, json: &str) -> (Key, Self) {
         let key = identity.key();
         let (mut object, unparsed) = match (shape.parse)(json) {
             Ok(object) => (object, None),
@@ -209,7 +214,8 @@ impl Entry {
             version: identity.version(),
             generation: identity.generation,
             is_deleting: identity.deletion_timestamp.is_some(),
-            uid: identity.uid,
+            is_edited: identity.generation != object["status"]["observedGeneration"].as_i64(),
+            uid: identity.uid.clone(),
             contents: OnceLock::new(),
             indexes: Index::all(&key, &object),
             applied: applied.into(),
@@ -224,7 +230,7 @@ impl Entry {
                 Arc::new(Undecodable { metadata, cause: error.to_string() })
             }),
         };
-        Ok((key, entry))
+        (key, entry)
     }
 
     pub(super) fn applied_by(&self, manager: &str) -> Option<Applied> {

@@ -62,7 +62,7 @@ impl Watches {
         same.unwrap_or_else(|| {
             let store = Arc::new(Store::new(kind.clone(), shape));
             let readers = store.readers.clone();
-            store.listen(Box::new(move |_| readers.wake_all()));
+            store.listen(Box::new(move |_, _| readers.wake_all()));
             let watch = watch::run(server.clone(), filter.clone(), store.clone());
             let task = AbortOnDropHandle::new(tokio::spawn(watch.instrument(span.clone())));
             let filtered = Arc::new(Filtered { store, filter: filter.clone(), _watch: task });

@@ -63,6 +63,9 @@ pub(super) struct Pass<'a, C> {
 impl<C: Controller> Pass<'_, C> {
     pub(super) async fn run(mut self, key: &Key) -> Ending {
         match self.plan(key).await {
+            _ if self.view.has_met_gap() => {
+                Ending::at_once(Outcome::Waiting(Hold::new(WaitingFor::ApiServer, "A watch is interrupted")))
+            }
             Ok(Some((live, plan))) => self.carry_out(&live, plan).await,
             Ok(None) => Ending::at_once(Outcome::Done),
             Err(error) => Ending::cut_short(error.into()),

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::server::ApiError;
 use super::write::Write;
 use crate::api::Timestamp;
 
@@ -39,6 +40,8 @@ pub enum WaitingFor {
     ValidSpec,
     /// A provider's CRD, a working watch, or an object that decodes.
     ReadableObject,
+    /// For the management cluster to end an outage, or to stop throttling.
+    ApiServer,
     /// The plan was made from something that has changed since.
     FreshCache,
     /// For the next try at a field that another manager keeps reverting.
@@ -74,6 +77,9 @@ impl From<anyhow::Error> for Outcome {
     fn from(error: anyhow::Error) -> Self {
         match error.downcast_ref::<Hold>() {
             Some(hold) => Self::Waiting(Hold::new(hold.reason, format!("{error:#}"))),
+            None if error.downcast_ref().and_then(ApiError::code) == Some(429) => {
+                Self::Waiting(Hold::new(WaitingFor::ApiServer, format!("{error:#}")))
+            }
             None => Self::Failed(format!("{error:#}")),
         }
     }

@@ -1,6 +1,8 @@
 //! The objects that are due a pass: each at most once, and never two passes over one object at a time.
+//!
+//! Those whose spec has changed have a line of their own, so an edit does not wait for a fleet's worth of routine passes.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -20,26 +22,46 @@ struct State {
     controller: &'static str,
     /// An object that is not here is idle.
     slots: HashMap<Key, Slot>,
-    /// Each with the time since when.
-    ready: VecDeque<(Key, Instant)>,
+    /// In order of ticket, each with the time since when.
+    ready: BTreeMap<Place, (Key, Instant)>,
+    tickets: u64,
+    /// The lines take turns, so neither starves the other.
+    last_served: Line,
     running: HashMap<Key, Instant>,
     timers: BTreeSet<(Instant, Key)>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Line {
+    Urgent,
+    #[default]
+    Routine,
+}
+
+type Place = (Line, u64);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Slot {
-    Ready,
+    Ready(Place),
     Running,
     /// Woken in the middle of its pass, which may have missed the change.
-    RunningAndWoken,
+    RunningAndWoken(Line),
     SleepingUntil(Instant),
 }
 
 impl State {
-    fn make_ready(&mut self, key: &Key) {
-        self.slots.insert(key.clone(), Slot::Ready);
-        self.ready.push_back((key.clone(), Instant::now()));
+    fn make_ready(&mut self, key: &Key, line: Line) {
+        self.tickets += 1;
+        self.slots.insert(key.clone(), Slot::Ready((line, self.tickets)));
+        self.ready.insert((line, self.tickets), (key.clone(), Instant::now()));
         METRICS.count_queued(self.controller);
+    }
+
+    fn take_ready(&mut self) -> Option<(Key, Instant)> {
+        let due = if self.last_served == Line::Urgent { Line::Routine } else { Line::Urgent };
+        let place: Place = *self.ready.range((due, 0)..).chain(&self.ready).next()?.0;
+        self.last_served = place.0;
+        self.ready.remove(&place)
     }
 }
 
@@ -49,15 +71,29 @@ impl Queue {
     }
 
     pub(super) fn wake(&self, key: &Key) {
+        self.line_up(key, Line::Routine);
+    }
+
+    pub(super) fn wake_urgently(&self, key: &Key) {
+        self.line_up(key, Line::Urgent);
+    }
+
+    fn line_up(&self, key: &Key, line: Line) {
         let mut state = self.state.lock();
         match state.slots.get(key).copied() {
-            Some(Slot::Ready | Slot::RunningAndWoken) => return,
-            Some(Slot::Running) => _ = state.slots.insert(key.clone(), Slot::RunningAndWoken),
+            Some(Slot::Ready((held, _)) | Slot::RunningAndWoken(held)) if held <= line => return,
+            Some(Slot::Ready(place)) => {
+                state.ready.remove(&place);
+                state.make_ready(key, line);
+            }
+            Some(Slot::Running | Slot::RunningAndWoken(_)) => {
+                state.slots.insert(key.clone(), Slot::RunningAndWoken(line));
+            }
             Some(Slot::SleepingUntil(deadline)) => {
                 state.timers.remove(&(deadline, key.clone()));
-                state.make_ready(key);
+                state.make_ready(key, line);
             }
-            None => state.make_ready(key),
+            None => state.make_ready(key, line),
         }
         self.changed.notify_one();
     }
@@ -69,10 +105,10 @@ impl Queue {
                 let mut state = self.state.lock();
                 while state.timers.first().is_some_and(|(deadline, _)| *deadline <= Instant::now()) {
                     if let Some((_, key)) = state.timers.pop_first() {
-                        state.make_ready(&key);
+                        state.make_ready(&key, Line::Routine);
                     }
                 }
-                if let Some((key, since)) = state.ready.pop_front() {
+                if let Some((key, since)) = state.take_ready() {
                     METRICS.time_queued(state.controller, since.elapsed());
                     state.running.insert(key.clone(), Instant::now());
                     state.slots.insert(key.clone(), Slot::Running);
@@ -92,8 +128,8 @@ impl Queue {
         if let Some(since) = state.running.remove(key) {
             METRICS.time_work(state.controller, since.elapsed());
         }
-        if state.slots.remove(key) == Some(Slot::RunningAndWoken) {
-            state.make_ready(key);
+        if let Some(Slot::RunningAndWoken(line)) = state.slots.remove(key) {
+            state.make_ready(key, line);
         } else if let Some(deadline) = wake_at {
             state.slots.insert(key.clone(), Slot::SleepingUntil(deadline));
             state.timers.insert((deadline, key.clone()));
@@ -146,6 +182,19 @@ mod tests {
         queue.finish(&key, None);
         assert_eq!(next(&queue).await, None);
         assert!(queue.state.lock().slots.is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn edits_go_ahead_of_a_backlog_without_starving_it() {
+        let (queue, key) = (Queue::default(), |name| Key::new("", name));
+        ["a", "b", "c", "d", "e"].into_iter().for_each(|name| queue.wake(&key(name)));
+        ["e", "d"].into_iter().for_each(|name| queue.wake_urgently(&key(name)));
+        queue.wake(&key("e"));
+        let mut order = String::new();
+        while let Some(name) = next(&queue).await {
+            order += &name;
+        }
+        assert_eq!(order, "eadbc");
     }
 
     #[tokio::test(start_paused = true)]

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 
-use super::entry::{Entry, Index, Shape};
+use super::entry::{Entry, Identity, Index, Shape};
 use super::wake::Readers;
 use crate::api::{Key, Kind, Timestamp};
 
@@ -25,10 +25,13 @@ pub(super) enum Topic<'a> {
 pub(super) enum Health {
     Starting,
     Synced,
+    /// The trouble may be the whole API server's, or be over in a moment. It says nothing about any object.
+    Interrupted(String),
     Failing(String),
 }
 
-type Listener = Box<dyn Fn(&Key) + Send + Sync>;
+/// The entry is `None` for an object that is gone.
+type Listener = Box<dyn Fn(&Key, Option<&Entry>) + Send + Sync>;
 
 pub(super) struct Store {
     pub kind: Kind,
@@ -83,12 +86,11 @@ impl Store {
         *self.health.borrow() == Health::Starting
     }
 
-    /// Waits for the first list, and says why the contents cannot be trusted, if so.
-    pub(super) async fn failure(&self) -> Option<String> {
-        match &*self.health.subscribe().wait_for(|health| *health != Health::Starting).await.ok()? {
-            Health::Failing(cause) => Some(cause.clone()),
-            _ => None,
-        }
+    /// Waits until the first list has been tried.
+    pub(super) async fn health(&self) -> Health {
+        let mut health = self.health.subscribe();
+        let known = health.wait_for(|health| *health != Health::Starting).await;
+        known.map_or(Health::Starting, |health| health.clone())
     }
 
     /// Returns whether this is news.
@@ -106,12 +108,17 @@ impl Store {
     /// Calls `listener` for every object now, and for each one that changes from now on.
     pub(super) fn listen(&self, listener: Listener) {
         let mut contents = self.contents.write();
-        contents.entries.keys().for_each(&listener);
+        contents.entries.iter().for_each(|(key, entry)| listener(key, Some(entry)));
         contents.listeners.push(listener);
     }
 
     pub(super) fn get(&self, key: &Key) -> Option<Arc<Entry>> {
         self.contents.read().entries.get(key).cloned()
+    }
+
+    /// Each of our writes comes twice, as a reply and as an event. Only the first need be decoded.
+    pub(super) fn has(&self, object: &Identity) -> bool {
+        self.get(&object.key()).is_some_and(|held| held.version >= object.version())
     }
 
     pub(super) fn all(&self) -> Vec<Arc<Entry>> {
@@ -217,7 +224,7 @@ impl Store {
             contents.indexes.entry(index.clone()).or_default().insert(key.clone());
         }
 
-        contents.listeners.iter().for_each(|listener| listener(key));
+        contents.listeners.iter().for_each(|listener| listener(key, new.as_deref()));
         self.readers.wake(&Topic::Object(key));
         self.readers.wake(&Topic::Any);
         let has_new_outline =
@@ -312,7 +319,7 @@ mod tests {
         store.watched_change(&key(), entry("u", 2));
         let heard = Arc::new(parking_lot::Mutex::new(0));
         let counter = heard.clone();
-        store.listen(Box::new(move |_| *counter.lock() += 1));
+        store.listen(Box::new(move |_, _| *counter.lock() += 1));
         store.listed(9, Vec::new());
         assert_eq!((held(&store), *heard.lock()), (None, 2));
         assert!(store.contents.read().indexes.is_empty());

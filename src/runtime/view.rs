@@ -16,7 +16,7 @@ use super::filtered::Filter;
 use super::plan::{Hold, WaitingFor};
 use super::remote::Remote;
 use super::server::Server;
-use super::store::{Store, Topic};
+use super::store::{Health, Store, Topic};
 use super::wake::{Readers, Reads, Waker};
 use super::{watch, worker};
 use crate::api::{Cluster, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp};
@@ -30,6 +30,7 @@ pub struct View {
     pub(super) callee: Mutex<Option<Arc<dyn Callee>>>,
     /// Shared with the pass's view of its workload cluster.
     has_met_outage: Arc<AtomicBool>,
+    has_met_gap: AtomicBool,
     now: Timestamp,
 }
 
@@ -43,6 +44,7 @@ impl View {
             workload: Mutex::default(),
             callee: Mutex::default(),
             has_met_outage: Arc::default(),
+            has_met_gap: AtomicBool::new(false),
             now: Timestamp::now(),
         }
     }
@@ -56,6 +58,7 @@ impl View {
             workload: Mutex::default(),
             callee: Mutex::default(),
             has_met_outage: self.has_met_outage.clone(),
+            has_met_gap: AtomicBool::new(false),
             now: self.now,
         }
     }
@@ -73,6 +76,11 @@ impl View {
     pub(super) fn has_met_outage(&self) -> bool {
         let is_cut_off = |cache: &Cache| cache.server().remote().is_some_and(Remote::is_cut_off);
         self.has_met_outage.load(Ordering::Relaxed) || self.workload.lock().as_ref().is_some_and(is_cut_off)
+    }
+
+    /// Whether it has read a kind whose watch is interrupted. What is planned from it is then thrown away.
+    pub(super) fn has_met_gap(&self) -> bool {
+        self.has_met_gap.load(Ordering::Relaxed)
     }
 
     /// For [`super::dry_run`].
@@ -282,7 +290,14 @@ impl View {
         if self.cache.server().remote().is_some() && store.is_starting() {
             worker::step_aside();
         }
-        let Some(cause) = store.failure().await else { return Ok(()) };
+        let cause = match store.health().await {
+            Health::Starting | Health::Synced => return Ok(()),
+            Health::Interrupted(cause) => {
+                self.has_met_gap.store(true, Ordering::Relaxed);
+                cause
+            }
+            Health::Failing(cause) => cause,
+        };
         // The reader may know better, as when the kind's CRD has just been installed.
         store.retry.notify_waiters();
         Err(Hold::new(WaitingFor::ReadableObject, format!("{} cannot be watched: {cause}", store.kind.name)))

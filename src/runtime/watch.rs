@@ -18,6 +18,8 @@ use super::store::{Health, Store};
 use crate::api::{Key, Kind};
 
 const BACKOFF: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
+/// An API server that has just turned ready may still refuse a kind while it fills its cache.
+const TIME_TO_RECOVER: Duration = Duration::from_secs(10);
 const WATCH_SECONDS: u64 = 290;
 /// The server sends a bookmark about once a minute, so a longer silence may be a dead connection.
 const LONGEST_SILENCE: Duration = Duration::from_secs(100);
@@ -77,6 +79,7 @@ pub(super) async fn run(server: Server, filter: Filter, store: Arc<Store>) {
 async fn keep_current(server: &Server, filter: &Filter, store: &Store) {
     let mut needs_list = true;
     let mut failures = 0;
+    let mut recovering_since: Option<Instant> = None;
     loop {
         let started = Instant::now();
         let result = if needs_list {
@@ -91,10 +94,8 @@ async fn keep_current(server: &Server, filter: &Filter, store: &Store) {
         };
         needs_list = result.is_err();
         // An expired version is routine, and the list that follows takes a moment.
-        if let Some(error) = result.err().filter(|error| error.code() != Some(410))
-            && store.set_health(Health::Failing(error.to_string()))
-        {
-            tracing::warn!(kind = %store.kind.name, %error, "cannot watch");
+        if let Some(error) = result.err().filter(|error| error.code() != Some(410)) {
+            diagnose(server, store, &error, &mut recovering_since).await;
         }
         // Only a watch that lasted proves health: one that ends at once must not spin.
         if started.elapsed() > BACKOFF.longest {
@@ -104,6 +105,26 @@ async fn keep_current(server: &Server, filter: &Filter, store: &Store) {
         failures += 1;
         tokio::time::sleep(BACKOFF.first).await;
         _ = tokio::time::timeout(BACKOFF.after(failures), store.retry.notified()).await;
+    }
+}
+
+/// After an outage the kinds come back one by one. Calling the last of them failing would put that into the status of
+/// every object in the fleet, and take it out again a moment later.
+async fn diagnose(server: &Server, store: &Store, error: &ApiError, recovering_since: &mut Option<Instant>) {
+    let was_synced = store.is_synced();
+    if was_synced {
+        *recovering_since = None;
+        store.set_health(Health::Interrupted(error.to_string()));
+    }
+    if server.probe("/readyz").await.is_err_and(|error| error.may_be_outage()) {
+        *recovering_since = Some(Instant::now());
+    } else if error.may_be_outage() {
+        recovering_since.get_or_insert_with(Instant::now);
+    }
+    let may_recover = recovering_since.is_some_and(|since| since.elapsed() < TIME_TO_RECOVER);
+    let health = if may_recover { Health::Interrupted } else { Health::Failing };
+    if store.set_health(health(error.to_string())) || was_synced {
+        tracing::warn!(kind = %store.kind.name, %error, "cannot watch");
     }
 }
 
@@ -166,10 +187,13 @@ fn take_in(store: &Store, line: &str) -> Result<(), ApiError> {
     let event: Event<'_> = serde_json::from_str(line)?;
     let json = event.object.get();
     match event.r#type {
-        "ADDED" | "MODIFIED" => {
-            let (key, entry) = Entry::decode(&store.shape, json)?;
-            store.watched_change(&key, entry);
-        }
+        "ADDED" | "MODIFIED" => match Identity::of(json)? {
+            known if store.has(&known) => store.bookmarked(known.version()),
+            new => {
+                let (key, entry) = Entry::decode_known(&store.shape, &new, json);
+                store.watched_change(&key, entry);
+            }
+        },
         "DELETED" => {
             let gone = Identity::of(json)?;
             store.watched_deletion(&gone.key(), &gone.uid, gone.version());

@@ -108,6 +108,9 @@ impl Write {
 
     /// Sends the difference in all but the status.
     pub fn edit<K: Resource>(live: &K, wanted: &K) -> Option<Self> {
+        if live == wanted {
+            return None;
+        }
         Self::patch(
             &K::KIND,
             live.meta(),
@@ -119,12 +122,18 @@ impl Write {
     /// Sends the difference in the status. Lists go whole, so the version guard is what keeps the conditions of
     /// other controllers safe.
     pub fn edit_status<K: Resource>(live: &K, wanted: &K) -> Option<Self> {
+        if live == wanted {
+            return None;
+        }
         let status = |object: &K| json!({"status": json!(object)["status"].take()});
         Self::patch(&K::KIND, live.meta(), true, difference(&status(live), &status(wanted)))
     }
 
     /// Sends the difference in the labels, annotations, finalizers and owners of an object of any kind.
     pub fn edit_metadata(kind: &Kind, live: &ObjectMeta, wanted: &ObjectMeta) -> Option<Self> {
+        if live == wanted {
+            return None;
+        }
         let object = |metadata: &ObjectMeta| editable(json!({"metadata": metadata}));
         Self::patch(kind, live, false, difference(&object(live), &object(wanted)))
     }

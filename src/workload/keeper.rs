@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, pending};
 use k8s_openapi::api::core::v1::Secret;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 
 use super::credentials::{Adoption, Keyring, MALFORMED, kubeconfig_in};
 use super::kubeconfig::{self, Access, REQUEST_TIME_LIMIT};
@@ -32,6 +32,7 @@ pub(super) struct Keeper {
     link: Arc<Link>,
     probe_interval: Duration,
     rate: Rate,
+    secret_readers: Arc<Semaphore>,
     client: Option<Client>,
 }
 
@@ -51,8 +52,17 @@ enum Change {
 
 impl Keeper {
     pub(super) fn new(shared: &Workloads, cluster: Key, uid: &str, link: Arc<Link>) -> Self {
-        let Workloads { management, probe_interval, rate, .. } = shared.clone();
-        Self { management, cluster, uid: uid.to_owned(), link, probe_interval, rate, client: None }
+        let Workloads { management, probe_interval, rate, secret_readers, .. } = shared.clone();
+        Self {
+            management,
+            cluster,
+            uid: uid.to_owned(),
+            link,
+            probe_interval,
+            rate,
+            secret_readers,
+            client: None,
+        }
     }
 
     /// Returns when the Cluster is gone. Neither that nor a new kubeconfig waits for a probe that hangs.
@@ -128,7 +138,7 @@ impl Keeper {
             Some(client) => Some((client, client.keyring.in_use.lock().await)),
             None => None,
         };
-        let found = view.contents::<Secret>(&key).await?;
+        let found = self.secret(view, &key).await?;
         let kubeconfig = found.as_deref().map(kubeconfig_in);
         let validity = kubeconfig.clone().and_then(|bytes| pki::kubeconfig_validity(bytes.ok()?));
         self.link.readings.lock().kubeconfig_expiry = validity.map(|validity| validity.not_after);
@@ -155,6 +165,11 @@ impl Keeper {
         }))
     }
 
+    async fn secret(&self, view: &View, key: &Key) -> anyhow::Result<Option<Arc<Secret>>> {
+        let _turn = self.secret_readers.acquire().await;
+        view.contents(key).await
+    }
+
     async fn new_client(&self, secret: &Key, kubeconfig: &[u8]) -> Result<Client, String> {
         let Access { config, endpoint } = kubeconfig::read(kubeconfig).await?;
         let keyring = Arc::new(Keyring::new(&self.management, secret.clone(), kubeconfig, endpoint));
@@ -167,7 +182,7 @@ impl Keeper {
 
     async fn note_authority_expiry(&self, view: &View) -> anyhow::Result<()> {
         let key = self.cluster.sibling(Purpose::ClusterCa.secret_name(&self.cluster.name));
-        let found = view.contents::<Secret>(&key).await?;
+        let found = self.secret(view, &key).await?;
         let validity =
             found.and_then(|found| pki::validity(&Purpose::ClusterCa.read(&found).ok()?.certificate).ok());
         self.link.readings.lock().authority_expiry = validity.map(|validity| validity.not_after);

@@ -21,6 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tracing::Instrument;
 
 pub use self::component::{Component, SYSTEM_NAMESPACE};
@@ -32,11 +33,16 @@ pub use self::storage::{PersistentVolume, VolumeAttachment};
 use crate::api::{Cluster, Key, Kind, MetaExt, Resource, Timestamp};
 use crate::runtime::{Cache, Hold, Index, Rate, Server, View, WaitingFor};
 
+/// At a start every cluster wants its Secrets. Asked for all at once, they would take a socket each, and book the rate
+/// limit for seconds ahead of a user's edit.
+const MAX_SECRET_READERS: usize = 8;
+
 #[derive(Clone)]
 pub struct Workloads {
     management: Cache,
     probe_interval: Duration,
     rate: Rate,
+    secret_readers: Arc<Semaphore>,
     /// By the Cluster's UID.
     links: Arc<Mutex<HashMap<String, Arc<Link>>>>,
 }
@@ -44,7 +50,8 @@ pub struct Workloads {
 impl Workloads {
     /// Each cluster gets `rate` to itself.
     pub fn new(management: &Cache, probe_interval: Duration, rate: Rate) -> Self {
-        Self { management: management.clone(), probe_interval, rate, links: Arc::default() }
+        let secret_readers = Arc::new(Semaphore::new(MAX_SECRET_READERS));
+        Self { management: management.clone(), probe_interval, rate, secret_readers, links: Arc::default() }
     }
 
     /// Returns at once. The pass is woken when the cluster comes up or goes down, and its plan's workload writes go

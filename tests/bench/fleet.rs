@@ -12,7 +12,7 @@ use tokio::runtime::Runtime;
 
 use crate::simulator::{self, Change};
 use crate::support::provider::{self, GROUP};
-use crate::support::{Management, Test, Watchdog, condition};
+use crate::support::{Management, Test, Watchdog, finished_workers};
 
 const CORE: &str = "/apis/cluster.x-k8s.io/v1beta2/namespaces/fleet";
 /// With no change to any Cluster or host for this long, the manager is stuck.
@@ -30,20 +30,11 @@ pub struct Fleet {
 
 #[derive(Default)]
 struct Seen {
-    /// How many workers each has, once it is Available with all of them up to date and available.
+    /// With their [`finished_workers`].
     clusters: HashMap<String, Option<u64>>,
     /// The size of each.
     hosts: HashMap<String, Value>,
     changes: u64,
-}
-
-fn finished_workers(cluster: &Value) -> Option<u64> {
-    let (workers, available) = (&cluster["status"]["workers"], condition(cluster, "Available"));
-    let counters = ["replicas", "availableReplicas", "upToDateReplicas"];
-    let is_finished = available["status"] == "True"
-        && available["observedGeneration"] == cluster["metadata"]["generation"]
-        && counters.iter().all(|counter| workers[counter] == workers["desiredReplicas"]);
-    workers["desiredReplicas"].as_u64().filter(|_| is_finished)
 }
 
 fn note<T>(objects: &mut HashMap<String, T>, change: Change, read: impl Fn(&Value) -> T) {
@@ -51,6 +42,7 @@ fn note<T>(objects: &mut HashMap<String, T>, change: Change, read: impl Fn(&Valu
     match change {
         Change::Stored(object) => objects.insert(name(&object), read(&object)),
         Change::Deleted(object) => objects.remove(&name(&object)),
+        Change::Listed => None,
     };
 }
 

@@ -1,10 +1,7 @@
 //! What the manager costs: CPU and memory from the kernel, and writes from the API server's audit log.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::fs;
 use std::sync::{Arc, Weak};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -13,12 +10,12 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::subject::Subject;
+use crate::support::audit::{self, Tail};
 
 /// A phase's late writes are its own. Cluster API makes some 15 s after their cause.
 const CALM: Duration = Duration::from_secs(20);
 /// The unit of /proc's times, on every Linux architecture that Kubernetes supports.
 const TICKS_PER_SECOND: f64 = 100.0;
-const ACCOUNT: &str = r#""username":"system:serviceaccount:capi-system:"#;
 
 #[derive(Default)]
 struct Tally {
@@ -51,9 +48,9 @@ fn mebibytes(process: u32, field: &str) -> f64 {
 
 impl Meter {
     pub fn new(subject: &Subject) -> Self {
-        let (tally, log) = (Arc::<Mutex<Tally>>::default(), subject.site.cluster.audit_log.clone());
-        let (shared, start) = (Arc::downgrade(&tally), log.metadata().unwrap().len());
-        std::thread::spawn(move || count(&log, start, &shared));
+        let tally = Arc::<Mutex<Tally>>::default();
+        let (shared, tail) = (Arc::downgrade(&tally), Tail::of(&subject.site.cluster));
+        std::thread::spawn(move || count(tail, &shared));
         println!(
             "{:17}{:>8}{:>8}{:>9}{:>9}{:>9}",
             "phase", "time/s", "CPU/s", "RSS/MiB", "writes", "dry runs"
@@ -98,35 +95,20 @@ impl Meter {
     }
 }
 
-/// Follows the log through its rotations.
-fn count(path: &PathBuf, start: u64, tally: &Weak<Mutex<Tally>>) {
-    let (mut log, mut line) = (BufReader::new(File::open(path).unwrap()), String::new());
-    log.seek_relative(start.try_into().unwrap()).unwrap();
+fn count(mut tail: Tail, tally: &Weak<Mutex<Tally>>) {
     while let Some(tally) = tally.upgrade() {
-        let is_rotated =
-            path.metadata().is_ok_and(|now| now.ino() != log.get_ref().metadata().unwrap().ino());
-        while log.read_line(&mut line).unwrap() > 0 && line.ends_with('\n') {
-            if line.contains(ACCOUNT) {
-                tally.lock().add(&serde_json::from_str(&line).unwrap());
-            }
-            line.clear();
-        }
-        if is_rotated {
-            log = BufReader::new(File::open(path).unwrap());
-        }
+        tail.events(&audit::accounts_of("capi-system")).iter().for_each(|event| tally.lock().add(event));
         sleep(Duration::from_millis(200));
     }
 }
 
 impl Tally {
     fn add(&mut self, event: &Value) {
-        let part = |name: &str| event["objectRef"][name].as_str().unwrap_or_default();
-        if event["requestURI"].as_str().unwrap().contains("dryRun=") {
+        if audit::is_dry_run(event) {
             self.dry_runs += 1;
         } else {
             let (verb, code) = (event["verb"].as_str().unwrap(), &event["responseStatus"]["code"]);
-            let resource = format!("{}/{}", part("resource"), part("subresource"));
-            *self.writes.entry(format!("{verb} {} {code}", resource.trim_end_matches('/'))).or_default() += 1;
+            *self.writes.entry(format!("{verb} {} {code}", audit::resource(event))).or_default() += 1;
         }
         self.last = Some(Instant::now());
     }

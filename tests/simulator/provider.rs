@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use capstan::api::names::{label, secret};
-use futures::future::join_all;
+use capstan::pki::Purpose;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -21,9 +21,9 @@ const KINDS: [&str; 4] = ["InfraCluster", "HostedControlPlane", "BootstrapConfig
 /// Kind, namespace and name.
 type Key = (&'static str, String, String);
 
-struct Provider {
+pub struct Provider {
     client: kube::Client,
-    server: Server,
+    pub server: Server,
     objects: Mutex<HashMap<Key, Arc<Value>>>,
     /// The hosts whose Machines have their bootstrap data.
     bootable: Mutex<HashSet<Key>>,
@@ -45,36 +45,45 @@ fn cluster_of(object: &Value) -> String {
     format!("{}.{}", text(&metadata["namespace"]), text(&metadata["labels"][label::CLUSTER_NAME]))
 }
 
-pub async fn run(client: kube::Client) {
-    let (queues, receivers): (Vec<_>, Vec<_>) = (0..WORKERS).map(|_| unbounded_channel()).unzip();
-    let (server, hasher) = (Server::start().await, RandomState::new());
-    let provider = Arc::new(Provider {
-        client,
-        server,
-        objects: Mutex::default(),
-        bootable: Mutex::default(),
-        queues,
-        hasher,
-    });
-    receivers.into_iter().for_each(|receiver| drop(tokio::spawn(provider.clone().work(receiver))));
-    let own = KINDS.map(async |kind| {
-        let collection = format!("/apis/{GROUP}/v1/{}s", kind.to_lowercase());
-        follow(&provider.client, &collection, |change| provider.take(kind, change)).await
-    });
-    let machines = follow(&provider.client, "/apis/cluster.x-k8s.io/v1beta2/machines", |change| {
-        if let Change::Stored(machine) = change
-            && machine["spec"]["bootstrap"]["dataSecretName"].is_string()
-            && machine["spec"]["providerID"].is_null()
-        {
-            let host = key("InfraMachine", &machine, &machine["spec"]["infrastructureRef"]["name"]);
-            provider.bootable.lock().insert(host.clone());
-            provider.wake(host);
-        }
-    });
-    tokio::select! { _ = join_all(own) => {}, _ = machines => {} }
-}
-
 impl Provider {
+    /// It runs until the runtime ends.
+    pub async fn start(client: kube::Client) -> Arc<Self> {
+        let (queues, receivers): (Vec<_>, Vec<_>) = (0..WORKERS).map(|_| unbounded_channel()).unzip();
+        let (server, hasher) = (Server::start().await, RandomState::new());
+        let provider = Arc::new(Self {
+            client,
+            server,
+            objects: Mutex::default(),
+            bootable: Mutex::default(),
+            queues,
+            hasher,
+        });
+        receivers.into_iter().for_each(|receiver| drop(tokio::spawn(provider.clone().work(receiver))));
+        for kind in KINDS {
+            let (provider, collection) =
+                (provider.clone(), format!("/apis/{GROUP}/v1/{}s", kind.to_lowercase()));
+            tokio::spawn(async move {
+                follow(&provider.client, &collection, |change| provider.take(kind, change)).await
+            });
+        }
+        tokio::spawn(provider.clone().follow_machines());
+        provider
+    }
+
+    async fn follow_machines(self: Arc<Self>) {
+        follow(&self.client, "/apis/cluster.x-k8s.io/v1beta2/machines", |change| {
+            if let Change::Stored(machine) = change
+                && machine["spec"]["bootstrap"]["dataSecretName"].is_string()
+                && machine["spec"]["providerID"].is_null()
+            {
+                let host = key("InfraMachine", &machine, &machine["spec"]["infrastructureRef"]["name"]);
+                self.bootable.lock().insert(host.clone());
+                self.wake(host);
+            }
+        })
+        .await
+    }
+
     fn take(&self, kind: &'static str, change: Change) {
         match change {
             Change::Stored(object) => self.wake(self.store(kind, object)),
@@ -85,6 +94,7 @@ impl Provider {
                 last.filter(|_| kind == "HostedControlPlane")
                     .inspect(|it| self.server.remove(&cluster_of(it)));
             }
+            Change::Listed => {}
         }
     }
 
@@ -105,14 +115,9 @@ impl Provider {
     async fn work(self: Arc<Self>, mut queue: UnboundedReceiver<Key>) {
         while let Some(key) = queue.recv().await {
             let Some(object) = self.objects.lock().get(&key).cloned() else { continue };
-            match self.reconcile(&key, &object).await {
-                Err(kube::Error::Api(status)) if status.code == 404 => {}
-                Err(error) => {
-                    eprintln!("reconciling {key:?}: {error}");
-                    tokio::time::sleep(Duration::from_millis(200)).await;
-                    self.wake(key);
-                }
-                Ok(()) => {}
+            if self.reconcile(&key, &object).await.is_err() {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+                self.wake(key);
             }
         }
     }
@@ -146,9 +151,8 @@ impl Provider {
                 let (id, finalizer) = (format!("simulated://{}", key.2), format!("{GROUP}/host"));
                 let claim = json!({"metadata": {"finalizers": [finalizer]}, "spec": {"providerID": id}});
                 self.patch(key, "", claim).await?;
-                self.patch(key, "/status", json!({"status": provisioned})).await?;
                 self.server.add(&cluster_of(object)).boot(&key.2, &id);
-                Ok(())
+                self.patch(key, "/status", json!({"status": provisioned})).await
             }
             _ => Ok(()),
         }
@@ -159,15 +163,18 @@ impl Provider {
         let name = text(&metadata["labels"][label::CLUSTER_NAME]);
         self.server.add(&cluster);
         let owner = json!({"apiVersion": format!("{GROUP}/v1"), "kind": key.0, "name": key.2, "uid": metadata["uid"]});
-        let kubeconfig = json!({
-            "metadata": {"name": secret::kubeconfig(name), "labels": {label::CLUSTER_NAME: name}, "ownerReferences": [owner]},
-            "type": secret::TYPE,
-            "stringData": {secret::VALUE: self.server.kubeconfig(&cluster)},
-        });
-        match send(&self.client, "POST", &format!("/api/v1/namespaces/{}/secrets", key.1), &kubeconfig).await
-        {
-            Err(kube::Error::Api(status)) if status.code == 409 => {}
-            other => _ = other?,
+        for (secret, data) in [
+            (secret::kubeconfig(name), json!({secret::VALUE: self.server.kubeconfig(&cluster)})),
+            (Purpose::ClusterCa.secret_name(name), json!({"tls.crt": self.server.authority})),
+        ] {
+            let metadata =
+                json!({"name": secret, "labels": {label::CLUSTER_NAME: name}, "ownerReferences": [owner]});
+            let secret = json!({"metadata": metadata, "type": secret::TYPE, "stringData": data});
+            match send(&self.client, "POST", &format!("/api/v1/namespaces/{}/secrets", key.1), &secret).await
+            {
+                Err(kube::Error::Api(status)) if status.code == 409 => {}
+                other => _ = other?,
+            }
         }
         let status = json!({
             "initialization": {"controlPlaneInitialized": true},

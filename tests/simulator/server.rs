@@ -1,7 +1,6 @@
 //! Every workload cluster's API, over TLS and HTTP/1.1 on one loopback port. The token says which cluster is meant.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,10 +19,11 @@ use tokio::net::TcpListener;
 use super::workload::{Workload, render};
 use crate::support::acceptor;
 
-/// API version, collection, kind, and whether it has namespaces. All but Nodes and Pods are always empty.
-const SERVED: [(&str, &str, &str, bool); 8] = [
+/// API version, collection, kind, and whether it has namespaces. All but the first three are always empty.
+const SERVED: [(&str, &str, &str, bool); 9] = [
     ("v1", "nodes", "Node", false),
     ("v1", "pods", "Pod", true),
+    ("v1", "secrets", "Secret", true),
     ("v1", "namespaces", "Namespace", false),
     ("v1", "persistentvolumes", "PersistentVolume", false),
     ("v1", "persistentvolumeclaims", "PersistentVolumeClaim", true),
@@ -34,11 +34,11 @@ const SERVED: [(&str, &str, &str, bool); 8] = [
 const HEARTBEAT: Duration = Duration::from_mins(5);
 
 type Clusters = Arc<Mutex<HashMap<String, Arc<Workload>>>>;
-type Reply = http::Response<StreamBody<BoxStream<'static, Result<Frame<Bytes>, Infallible>>>>;
+type Reply = http::Response<StreamBody<BoxStream<'static, std::io::Result<Frame<Bytes>>>>>;
 
 pub struct Server {
     port: u16,
-    authority: String,
+    pub authority: String,
     clusters: Clusters,
 }
 
@@ -107,24 +107,26 @@ impl Server {
     }
 }
 
-async fn serve(request: http::Request<Incoming>, clusters: &Clusters) -> hyper::Result<Reply> {
+async fn serve(request: http::Request<Incoming>, clusters: &Clusters) -> anyhow::Result<Reply> {
     let (head, body) = request.into_parts();
     let body = body.collect().await?.to_bytes();
     let token =
         head.headers.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
     let workload = token.and_then(|cluster| clusters.lock().get(cluster).cloned());
+    anyhow::ensure!(!workload.as_ref().is_some_and(|workload| *workload.is_cut_off.borrow()), "cut off");
     Ok(workload.ok_or(503).and_then(|workload| answer(workload, &head, &body)).unwrap_or_else(|code| {
         let reason = http::StatusCode::from_u16(code).unwrap().canonical_reason().unwrap().replace(' ', "");
-        reply(code, &json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code, "reason": reason}))
+        let details = json!({"name": head.uri.path().rsplit('/').next()});
+        reply(code, &json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code, "reason": reason, "details": details}))
     }))
 }
 
 fn reply(code: u16, body: &Value) -> Reply {
-    streamed(code, stream::iter([render(body)]).boxed())
+    streamed(code, stream::iter([Ok(render(body))]).boxed())
 }
 
-fn streamed(code: u16, parts: BoxStream<'static, String>) -> Reply {
-    let body = StreamBody::new(parts.map(|part| Ok(Frame::data(part.into()))).boxed());
+fn streamed(code: u16, parts: BoxStream<'static, std::io::Result<String>>) -> Reply {
+    let body = StreamBody::new(parts.map(|part| Ok(Frame::data(part?.into()))).boxed());
     http::Response::builder().status(code).header("content-type", "application/json").body(body).unwrap()
 }
 
@@ -145,6 +147,7 @@ fn answer(workload: Arc<Workload>, head: &http::request::Parts, body: &[u8]) -> 
     let success = json!({"apiVersion": "v1", "kind": "Status", "status": "Success"});
     let found = match (head.method.as_str(), rest) {
         ("GET", []) => return Ok(Query::new(workload, collection, &api_version, kind, head).answer()),
+        ("POST", []) => Some(workload.create(collection, serde_json::from_slice(body).or(Err(400_u16))?)?),
         ("GET", [name]) => workload.get(collection, name),
         ("PATCH", [name]) => {
             Some(workload.patch(collection, name, &serde_json::from_slice(body).or(Err(400_u16))?)?)
@@ -236,6 +239,7 @@ impl Query {
         };
         let term =
             Duration::from_secs(self.option("timeoutSeconds").map_or(1800, |text| text.parse().unwrap()));
+        let mut is_cut_off = self.workload.is_cut_off.subscribe();
         let later = stream::unfold((self, Some(version)), async |(query, version)| {
             let version = version?;
             drop(query.workload.version.subscribe().wait_for(|now| *now > version).await);
@@ -246,8 +250,12 @@ impl Query {
             events.retain(|event| query.selects(&event["object"]));
             Some((events, (query, Some(version))))
         });
-        let events =
-            stream::iter(first).chain(later.flat_map(stream::iter)).take_until(tokio::time::sleep(term));
-        streamed(200, events.map(|event| render(&event) + "\n").boxed())
+        let events = stream::iter(first).chain(later.flat_map(stream::iter));
+        let end = stream::once(async move {
+            let cut = tokio::time::timeout(term, is_cut_off.wait_for(|is_cut_off| *is_cut_off)).await;
+            cut.is_ok().then(|| Err(std::io::ErrorKind::ConnectionReset.into()))
+        });
+        let parts = stream::select(events.map(|event| Some(Ok(render(&event) + "\n"))), end);
+        streamed(200, parts.scan((), |(), part| std::future::ready(part)).boxed())
     }
 }

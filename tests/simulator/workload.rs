@@ -1,4 +1,4 @@
-//! One workload cluster's Nodes and Pods, with the events of their changes.
+//! One workload cluster's Nodes, Pods and Secrets, with the events of their changes.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::LazyLock;
@@ -31,6 +31,8 @@ pub fn render(value: &Value) -> String {
 pub struct Workload {
     state: Mutex<State>,
     pub version: watch::Sender<u64>,
+    /// Breaks every request and watch.
+    pub is_cut_off: watch::Sender<bool>,
 }
 
 #[derive(Default)]
@@ -43,7 +45,11 @@ struct State {
 
 impl Workload {
     pub fn new() -> Self {
-        Self { state: Mutex::default(), version: watch::Sender::new(1) }
+        Self {
+            state: Mutex::default(),
+            version: watch::Sender::new(1),
+            is_cut_off: watch::Sender::new(false),
+        }
     }
 
     /// Registers the host's Node, with one Pod for a drain to evict.
@@ -90,6 +96,12 @@ impl Workload {
         self.delete("pods", name);
     }
 
+    /// For good, unless the Node is gone by now.
+    pub fn break_down(&self, name: &str) {
+        let conditions = [reported("Ready", "False", "KubeletNotReady", "the runtime is down")];
+        _ = self.patch("nodes", name, &json!({"status": {"conditions": conditions}}));
+    }
+
     /// A kubelet reports every five minutes, even with nothing new to say.
     pub fn heartbeat(&self) {
         let mut state = self.state.lock();
@@ -121,6 +133,17 @@ impl Workload {
         let events = later.filter(|(_, own, _)| *own == collection).map(|(.., event)| event.clone());
         let is_whole = state.events.front().is_none_or(|(oldest, ..)| *oldest <= version + 1);
         is_whole.then(|| (events.collect(), *self.version.borrow()))
+    }
+
+    /// The error is a status code.
+    pub fn create(&self, collection: &'static str, mut object: Value) -> Result<Value, u16> {
+        let (name, mut state) =
+            (object["metadata"]["name"].as_str().ok_or(422_u16)?.to_owned(), self.state.lock());
+        object["metadata"]["uid"] = name.as_str().into();
+        if state.objects.contains_key(&(collection, name)) {
+            return Err(409);
+        }
+        Ok(self.record(&mut state, "ADDED", collection, object))
     }
 
     /// The error is a status code. A Node's taints are replaced whole, so a strategic patch is a merge patch here.

@@ -49,11 +49,14 @@ pub fn management() -> &'static Arc<Management> {
 }
 
 impl Management {
-    fn start() -> Self {
+    /// With the scripted provider's kinds, and the roles of tests' managers.
+    pub fn start() -> Self {
         let management = Self::bare();
         management.install(&provider::crds());
         management.install_roles();
-        management.restart_garbage_collector();
+        // Left alone, its garbage collector would notice the provider's kinds only after 30 seconds.
+        management.kill("kube-controller-manager");
+        management.revive();
         management
     }
 
@@ -115,11 +118,15 @@ impl Management {
         }
     }
 
-    /// Left alone, it would notice the scripted provider's kinds only after 30 seconds.
-    fn restart_garbage_collector(&self) {
-        let id = || sandbox_status(&self.scratch)["processes"]["management/kube-controller-manager"].as_u64();
+    /// `kill -9`. Returns once the process is gone.
+    pub fn kill(&self, component: &str) {
+        let id = || sandbox_status(&self.scratch)["processes"][format!("management/{component}")].as_u64();
         signal("KILL", id().unwrap());
         eventually(|| id().map_or(Ok(()), |id| Err(format!("process {id} to end"))));
+    }
+
+    /// Starts what was killed, and returns once it is ready.
+    pub fn revive(&self) {
         sandbox(&self.scratch, &["up", "--bare"]);
     }
 

@@ -26,7 +26,7 @@
 //! process, with the rights in `rbac`; `audit` has the writes that the API server saw.
 
 pub mod arbitrary;
-mod audit;
+pub mod audit;
 mod client;
 mod converter;
 mod fleet;
@@ -41,6 +41,8 @@ mod tls;
 mod tools;
 mod watchdog;
 
+use std::fmt::Display;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
@@ -52,7 +54,7 @@ pub use self::client::Client;
 pub use self::kubeadm::Kubelets;
 pub use self::management::{CAPSTAN, Management, management, signal};
 pub use self::manager::{METRICS_PORT, Manager, http_get};
-pub use self::objects::condition;
+pub use self::objects::{condition, finished_workers};
 pub use self::tls::acceptor;
 pub use self::tools::{output, tool};
 pub use self::watchdog::Watchdog;
@@ -86,7 +88,19 @@ impl Test {
     pub fn prepare(controllers: &str, flags: &[&str]) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(1);
         let namespace = format!("test-{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        let test = Self::new(management(), namespace, controllers, flags);
+        let mut test = Self::prepare_in(management(), namespace, controllers, flags);
+        test.is_finished = false;
+        test
+    }
+
+    /// [`Self::prepare`], in a cluster of the test's own. It needs no `finish`.
+    pub fn prepare_in(
+        management: &Arc<Management>,
+        namespace: String,
+        controllers: &str,
+        flags: &[&str],
+    ) -> Self {
+        let test = Self::new(management, namespace, controllers, flags);
         test.authorize_manager();
         std::fs::write(&test.manager.kubeconfig, test.sign_in(rbac::ACCOUNT)).unwrap();
         test
@@ -94,9 +108,7 @@ impl Test {
 
     /// A namespace in a cluster whose managers the test runs by other means. It needs no `finish`.
     pub fn within(management: &Arc<Management>, namespace: &str) -> Self {
-        let mut test = Self::new(management, namespace.to_owned(), "*", &[]);
-        test.is_finished = true;
-        test
+        Self::new(management, namespace.to_owned(), "*", &[])
     }
 
     fn new(management: &Arc<Management>, namespace: String, controllers: &str, flags: &[&str]) -> Self {
@@ -106,7 +118,7 @@ impl Test {
             management: management.clone(),
             namespace,
             expected_errors: Vec::new(),
-            is_finished: false,
+            is_finished: true,
         };
         test.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": test.namespace}}));
         test
@@ -196,6 +208,12 @@ impl Drop for Test {
             assert!(self.is_finished, "the test did not call finish()");
         }
     }
+}
+
+/// A variable that the Makefile passes on.
+pub fn setting<T: FromStr<Err: Display>>(variable: &str) -> T {
+    let text = std::env::var(variable).unwrap_or_else(|_| panic!("set {variable}, as the Makefile does"));
+    text.parse().unwrap_or_else(|error| panic!("{variable}: {error}"))
 }
 
 /// Polls until `attempt` succeeds. Its error says what is being waited for.

@@ -145,6 +145,16 @@ pub fn condition<'a>(object: &'a Value, r#type: &str) -> &'a Value {
     conditions.find(|condition| condition["type"] == r#type).unwrap_or(&Value::Null)
 }
 
+/// How many workers a Cluster has, once it is Available with all of them up to date and available.
+pub fn finished_workers(cluster: &Value) -> Option<u64> {
+    let (workers, available) = (&cluster["status"]["workers"], condition(cluster, "Available"));
+    let counters = ["replicas", "availableReplicas", "upToDateReplicas"];
+    let is_finished = available["status"] == "True"
+        && available["observedGeneration"] == cluster["metadata"]["generation"]
+        && counters.iter().all(|counter| workers[counter] == workers["desiredReplicas"]);
+    workers["desiredReplicas"].as_u64().filter(|_| is_finished)
+}
+
 fn shown(mut object: Value) -> String {
     object["metadata"].as_object_mut().unwrap().remove("managedFields");
     format!("{object:#}")

@@ -1,0 +1,191 @@
+//! Holds each change to a cluster's Machines against what its user has asked for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use capstan::api::names::label;
+use serde_json::Value;
+
+use crate::support::condition;
+
+#[derive(Default)]
+pub struct Judge {
+    surge: usize,
+    unavailable: usize,
+    replicas: usize,
+    machines: BTreeMap<String, Known>,
+    leave: Leave,
+    pub breaches: Vec<String>,
+}
+
+struct Known {
+    set: String,
+    is_deleting: bool,
+    /// It has been Available. Its status may lose sight of it later, while it still does its work.
+    has_served: bool,
+}
+
+/// What the user's edits allow, from one state of rest to the next.
+#[derive(Default)]
+struct Leave {
+    /// The least and the most replicas that have been asked for.
+    replicas: (usize, usize),
+    additions: usize,
+    removals: usize,
+    outdated_sets: BTreeSet<String>,
+    broken: BTreeSet<String>,
+    is_cluster_deleted: bool,
+    created: usize,
+    new_sets: BTreeSet<String>,
+}
+
+impl Judge {
+    pub fn new(surge: usize, unavailable: usize) -> Self {
+        Self { surge, unavailable, ..Self::default() }
+    }
+
+    pub fn replicas(&self) -> usize {
+        self.replicas
+    }
+
+    pub fn machines(&self) -> Vec<String> {
+        self.machines.keys().cloned().collect()
+    }
+
+    /// Like the next three, this is called before the edit is made.
+    pub fn allow_scaling(&mut self, replicas: usize) {
+        let leave = &mut self.leave;
+        leave.additions += replicas.saturating_sub(self.replicas);
+        leave.removals += self.replicas.saturating_sub(replicas);
+        leave.replicas = (leave.replicas.0.min(replicas), leave.replicas.1.max(replicas));
+        self.replicas = replicas;
+    }
+
+    pub fn allow_rollout(&mut self) {
+        self.leave.outdated_sets.extend(self.machines.values().map(|known| known.set.clone()));
+    }
+
+    pub fn allow_repair(&mut self, machine: &str) {
+        self.leave.broken.insert(machine.to_owned());
+    }
+
+    pub fn allow_deletion(&mut self) {
+        self.leave.is_cluster_deleted = true;
+    }
+
+    /// Whether all that was asked for is done.
+    pub fn is_done(&self) -> bool {
+        let is_final = |(name, known): (&String, &Known)| {
+            self.serves(name, known) && !self.leave.outdated_sets.contains(&known.set)
+        };
+        self.machines.len() == self.replicas && self.machines.iter().all(is_final)
+    }
+
+    /// Withdraws all leave.
+    pub fn rest(&mut self) {
+        self.leave = Leave { replicas: (self.replicas, self.replicas), ..Leave::default() };
+    }
+
+    pub fn stored(&mut self, machine: &Value) {
+        let metadata = &machine["metadata"];
+        let name = metadata["name"].as_str().unwrap();
+        if !self.machines.contains_key(name) {
+            self.created(name, metadata["labels"][label::SET_NAME].as_str().unwrap());
+        }
+        if metadata["deletionTimestamp"].is_string() {
+            self.condemned(name);
+        }
+        self.machines.get_mut(name).unwrap().has_served |=
+            condition(machine, "Available")["status"] == "True";
+    }
+
+    pub fn deleted(&mut self, name: &str) {
+        self.condemned(name);
+        self.machines.remove(name);
+    }
+
+    fn serves(&self, name: &str, known: &Known) -> bool {
+        known.has_served && !known.is_deleting && !self.leave.broken.contains(name)
+    }
+
+    fn created(&mut self, name: &str, set: &str) {
+        self.machines
+            .insert(name.to_owned(), Known { set: set.to_owned(), is_deleting: false, has_served: false });
+        let leave = &mut self.leave;
+        leave.created += 1;
+        if !leave.outdated_sets.contains(set) {
+            leave.new_sets.insert(set.to_owned());
+        }
+        let (replaced, surge) =
+            if leave.outdated_sets.is_empty() { (0, 0) } else { (leave.replicas.1, self.surge) };
+        for (count, limit, what) in [
+            (leave.created, leave.additions + leave.broken.len() + replaced, "Machines were made"),
+            (self.machines.len(), leave.replicas.1 + surge, "Machines exist"),
+            (leave.new_sets.len(), 1, "sets make Machines of one template"),
+        ] {
+            if count > limit {
+                self.breaches.push(format!("with {name}, {count} {what}, and {limit} may"));
+            }
+        }
+    }
+
+    fn condemned(&mut self, name: &str) {
+        let known = self.machines.get_mut(name).unwrap();
+        let (was_deleting, leave) = (std::mem::replace(&mut known.is_deleting, true), &mut self.leave);
+        if was_deleting || leave.is_cluster_deleted || leave.broken.contains(name) {
+            return;
+        }
+        if !leave.outdated_sets.contains(&known.set) {
+            match leave.removals.checked_sub(1) {
+                Some(left) => leave.removals = left,
+                None => self.breaches.push(format!("{name} was deleted without a cause")),
+            }
+        }
+        // A host can break just after the decision to delete another, so broken ones are not held against that.
+        let floor = leave.replicas.0.saturating_sub(self.unavailable + leave.broken.len());
+        let has_served = known.has_served;
+        let serving = self.machines.iter().filter(|(name, known)| self.serves(name, known)).count();
+        if has_served && serving < floor {
+            self.breaches.push(format!("without {name}, {serving} Machines serve, and {floor} must"));
+        }
+    }
+}
+
+#[test]
+fn the_judge_finds_each_kind_of_breach() {
+    // A Machine's first letter is its set. "+" makes one, "=" makes it Available, and "-" deletes it.
+    for (is_rolling, history, breach) in [
+        (true, "+n1 =n1 -o1 +n2 =n2 -o2", None),
+        (false, "-o1", Some("o1 was deleted without a cause")),
+        (false, "+o3", Some("1 Machines were made, and 0 may")),
+        (true, "+n1 +n2", Some("4 Machines exist, and 3 may")),
+        (true, "+n1 -o1", Some("1 Machines serve, and 2 must")),
+        (true, "+n1 =n1 -o1 +m1", Some("2 sets make Machines")),
+    ] {
+        let mut judge = Judge::new(1, 0);
+        let play = |judge: &mut Judge, history: &str| {
+            for (sign, name) in history.split(' ').map(|step| step.split_at(1)) {
+                let conditions = [
+                    serde_json::json!({"type": "Available", "status": if sign == "=" { "True" } else { "False" }}),
+                ];
+                let metadata = serde_json::json!({"name": name, "labels": {label::SET_NAME: name[..1]}});
+                match sign {
+                    "-" => judge.deleted(name),
+                    _ => judge.stored(
+                        &serde_json::json!({"metadata": metadata, "status": {"conditions": conditions}}),
+                    ),
+                }
+            }
+        };
+        judge.allow_scaling(2);
+        play(&mut judge, "=o1 =o2");
+        judge.rest();
+        if is_rolling {
+            judge.allow_rollout();
+        }
+        play(&mut judge, history);
+        match breach {
+            Some(words) => assert!(judge.breaches[0].contains(words), "{history}: {:?}", judge.breaches),
+            None => assert!(judge.breaches.is_empty() && judge.is_done(), "{:?}", judge.breaches),
+        }
+    }
+}

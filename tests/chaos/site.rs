@@ -1,0 +1,47 @@
+//! What all seeds share: the management cluster, and the provider.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use parking_lot::RwLock;
+use tokio::runtime::Handle;
+
+use crate::simulator::{self, Provider};
+use crate::support::Management;
+
+pub struct Site {
+    pub provider: Arc<Provider>,
+    pub runtime: Handle,
+    pub management: Arc<Management>,
+    /// An administrator's.
+    pub client: kube::Client,
+    restarts: AtomicU32,
+    is_up: RwLock<()>,
+}
+
+impl Site {
+    pub fn start(runtime: Handle) -> Self {
+        let management = Arc::new(Management::start());
+        let client = runtime.block_on(simulator::connect(&management.kubeconfig));
+        let provider = runtime.block_on(Provider::start(client.clone()));
+        Self { provider, runtime, management, client, restarts: AtomicU32::new(0), is_up: RwLock::new(()) }
+    }
+
+    /// The user's own requests are not under test, so no restart overlaps them.
+    pub fn while_up<T>(&self, requests: impl FnOnce() -> T) -> T {
+        let _up = self.is_up.read();
+        requests()
+    }
+
+    pub fn restart_api_server(&self) {
+        let _down = self.is_up.write();
+        self.management.kill("kube-apiserver");
+        self.restarts.fetch_add(1, Ordering::Relaxed);
+        self.management.revive();
+    }
+
+    /// Counted while the server is down.
+    pub fn restarts(&self) -> u32 {
+        self.restarts.load(Ordering::Relaxed)
+    }
+}
