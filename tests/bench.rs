@@ -12,16 +12,21 @@ use self::meter::Meter;
 use self::subject::Subject;
 use crate::support::setting;
 
+/// The fewest writes that a phase takes, for each cluster and for each worker: see docs/performance.md.
+const FLOOR: [(&str, usize, usize); 3] = [("create", 13, 7), ("roll", 14, 14), ("delete", 7, 4)];
+
 #[test]
 #[ignore = "a benchmark"]
 fn a_fleet_is_created_rests_is_rolled_and_is_deleted() {
     let (clusters, workers) = (setting("CLUSTERS"), setting("WORKERS"));
     let mut subject = Subject::install(setting("MANAGER"));
     let fleet = Fleet::prepare(&subject.site.cluster, clusters, workers);
-    println!(
-        "\n{clusters} clusters of {workers} workers. The API server takes {:.0} writes a second.",
-        fleet.write_rate()
-    );
+    let rate = fleet.write_rate();
+    println!("\n{clusters} clusters of {workers} workers. The API server takes {rate:.0} writes a second.");
+    for (phase, per_cluster, per_worker) in FLOOR {
+        let writes = clusters * (per_cluster + workers * per_worker);
+        println!("The floor of {phase} is {writes} writes, or {:.0} s.", writes as f64 / rate);
+    }
     let mut meter = Meter::new(&subject);
 
     fleet.create();
@@ -33,17 +38,20 @@ fn a_fleet_is_created_rests_is_rolled_and_is_deleted() {
     subject.restart();
     meter.end_phase("restart", &subject);
 
-    fleet.roll();
-    meter.end_phase("roll", &subject);
+    let rolls: bool = setting("ROLL");
+    if rolls {
+        fleet.roll();
+        meter.end_phase("roll", &subject);
+    }
 
     meter.retire_process(&subject);
     subject.restart();
-    let reaction = fleet.edit_one();
+    let [deployment, host] = fleet.edit_one(if rolls { "large" } else { "small" });
     meter.end_phase("restart and edit", &subject);
+    println!("The edit reached its MachineDeployment in {deployment:.1?}, and the provider in {host:.1?}.");
 
     fleet.delete();
     meter.end_phase("delete", &subject);
     meter.sum_up(&subject);
-    println!("An edit just after a restart was acted on in {reaction:.1?}.");
     subject.stop();
 }

@@ -28,6 +28,7 @@ mod share;
 pub mod topology;
 pub mod variable;
 pub mod version;
+pub(crate) mod wire;
 
 pub use cluster::*;
 pub use cluster_class::ClusterClass;

@@ -23,9 +23,10 @@ use super::events::{self, Subject};
 use super::filtered::Filtered;
 use super::pass::{Ending, Pass, Unsettled};
 use super::plan::{Event, Hold, Outcome, Plan, WaitingFor};
-use super::queue::Queue;
-use super::store::Store;
+use super::queue::{Line, Queue};
+use super::store::{Change, Store};
 use super::tenure::Tenure;
+use super::turns::{Pool, Pools};
 use super::view::View;
 use super::wake::Reads;
 use super::worker;
@@ -41,6 +42,13 @@ pub trait Controller: Send + Sync + 'static {
 
     /// False for a kind's second controller, which leaves `Paused` and `ReconcileBlocked` to the first.
     const IS_PRIMARY: bool = true;
+
+    /// True for a kind with an object for each Machine. Its passes do not wait behind those of parents.
+    const IS_NUMEROUS: bool = false;
+
+    /// True if its passes read no more of Cluster API's kinds than their gist, which is then all that wakes them: see
+    /// `digests::gist`.
+    const READS_GIST: bool = false;
 
     /// Observes through `view`, then calls a pure planner. Not called while the object or its Cluster is paused.
     fn reconcile(
@@ -135,23 +143,42 @@ impl<C: Controller> Loop<C> {
     }
 
     /// Starts passes on `passes` until this future is dropped.
-    pub(super) async fn run(self: Arc<Self>, concurrency: usize, passes: TaskTracker, tenure: Tenure) {
+    pub(super) async fn run(
+        self: Arc<Self>,
+        concurrency: usize,
+        pools: Arc<Pools>,
+        passes: TaskTracker,
+        tenure: Tenure,
+    ) {
         let meter = Arc::new(Meter { of: self.clone(), concurrency });
         METRICS.add_controller(C::NAME);
         METRICS.add_source(&meter);
         self.cache.board().start_measuring();
         let queue = self.queue.clone();
-        self.store.listen(Box::new(move |key, entry| match entry {
-            Some(entry) if entry.is_edited => queue.wake_urgently(key),
+        self.store.listen(Box::new(move |key, change| match change {
+            Change { has_new_gist: false, .. } if C::READS_GIST => {}
+            Change { is_edited: true, .. } => queue.wake_urgently(key),
             _ => queue.wake(key),
         }));
-        tokio::join!(self.dispatch(concurrency, passes, tenure), self.sweep());
+        let workers = Arc::new(Semaphore::new(concurrency));
+        let dispatch =
+            |line: Line| self.dispatch(line, &workers, pools.of(line, C::IS_NUMEROUS), &passes, &tenure);
+        tokio::join!(dispatch(Line::Urgent), dispatch(Line::Routine), self.sweep());
     }
 
-    async fn dispatch(self: &Arc<Self>, concurrency: usize, passes: TaskTracker, tenure: Tenure) {
-        let workers = Arc::new(Semaphore::new(concurrency));
-        while let Ok(slot) = workers.clone().acquire_owned().await {
-            let key = self.queue.next().await;
+    async fn dispatch(
+        self: &Arc<Self>,
+        line: Line,
+        workers: &Arc<Semaphore>,
+        pool: &Pool,
+        passes: &TaskTracker,
+        tenure: &Tenure,
+    ) {
+        loop {
+            let since = self.queue.waiting_since(line).await;
+            let Ok(slot) = workers.clone().acquire_owned().await else { return };
+            let turn = pool.turn(C::NAME, since).await;
+            let Some(key) = self.queue.take(line) else { continue };
             let span = tracing::info_span!(
                 parent: None,
                 "reconcile",
@@ -164,7 +191,7 @@ impl<C: Controller> Loop<C> {
                 let wake_at = this.visit(&key).await;
                 this.queue.finish(&key, wake_at);
             };
-            passes.spawn(tenure.guard(worker::occupy(slot, pass.instrument(span))));
+            passes.spawn(tenure.guard(worker::occupy(slot, turn, pass.instrument(span))));
         }
     }
 
@@ -185,7 +212,7 @@ impl<C: Controller> Loop<C> {
         }
 
         let (queue, woken) = (self.queue.clone(), key.clone());
-        let view = View::new(&self.cache, Arc::new(move || queue.wake(&woken)));
+        let view = View::new(&self.cache, Arc::new(move || queue.wake(&woken))).reading_gist(C::READS_GIST);
         let started = Instant::now();
         let ending = match &entry.held {
             Ok(_) => self.contained_pass(key, &view, &memory).await,

@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::applied::Applied;
+use super::digests::{content, gist, outline};
 use super::wake::digest;
 use super::writer::managers;
-use crate::api::names::{TAKEN_UP, annotation, condition, label};
+use crate::api::names::{annotation, label};
 use crate::api::{
-    Cluster, ClusterResourceSet, ClusterResourceSetBinding, Key, Machine, MachineDeployment, MachineSet,
-    ObjectMeta, Resource,
+    Cluster, ClusterResourceSet, ClusterResourceSetBinding, Key, Machine, ObjectMeta, Resource,
 };
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
@@ -90,7 +90,7 @@ impl Shape {
             is_metadata_only: false,
             to_json: Some(|held| serde_json::to_value(held.downcast_ref::<T>()?).ok()),
             page_size: 500,
-            parse: |json| serde_json::from_str(json),
+            parse: crate::api::wire::with_applied_fields,
             hold: |object| Ok(Arc::new(serde_json::from_value::<T>(object)?)),
         }
     }
@@ -182,6 +182,8 @@ pub(super) struct Entry {
     pub content: u64,
     /// Changes when the outline does: see `View::outline`.
     pub outline: u64,
+    /// Changes when the gist does, and when the field managers need repair.
+    pub gist: u64,
 }
 
 impl Entry {
@@ -223,6 +225,7 @@ impl Entry {
             digest,
             content: if identity.generation.is_some() { content(&object) } else { digest },
             outline: outline(&object),
+            gist: gist(&object).map_or(digest, |gist| gist ^ u64::from(has_lost_managers)),
             held: unparsed.map_or_else(|| (shape.hold)(object), Err).map_err(|error| {
                 let named = || ObjectMeta { name: Some(key.name.clone()), ..ObjectMeta::default() };
                 let metadata =
@@ -245,32 +248,4 @@ fn remove(object: &mut Value, parent: &str, name: &str) -> Value {
         .and_then(Value::as_object_mut)
         .and_then(|map| map.remove(name))
         .unwrap_or_default()
-}
-
-fn content(object: &Value) -> u64 {
-    let names = ["uid", "generation", "labels", "annotations", "ownerReferences", "finalizers"];
-    digest(&names.map(|name| &object["metadata"][name]))
-}
-
-fn outline(object: &Value) -> u64 {
-    let (metadata, spec, status) = (&object["metadata"], &object["spec"], &object["status"]);
-    if [MachineDeployment::KIND.name, MachineSet::KIND.name].iter().any(|kind| object["kind"] == **kind) {
-        return digest(&(
-            ["uid", "deletionTimestamp", "ownerReferences"].map(|name| &metadata[name]),
-            [annotation::REVISION, annotation::ROLLOUT_AFTER].map(|name| &metadata["annotations"][name]),
-            ["template", "rollout", "remediation", "paused"].map(|name| &spec[name]),
-        ));
-    }
-    let said = |r#type: &str, field: &str| {
-        let mut conditions = status["conditions"].as_array().into_iter().flatten();
-        conditions.find(|found| found["type"] == r#type).map(|found| &found[field])
-    };
-    digest(&(
-        ["uid", "generation", "deletionTimestamp", "labels", "annotations", "finalizers"]
-            .map(|name| &metadata[name]),
-        ["initialization", "failureDomains"].map(|name| &status[name]),
-        [condition::CONTROL_PLANE_INITIALIZED, condition::TAKE_OVER_HELD]
-            .map(|r#type| said(r#type, "status")),
-        said(condition::DELETING, "message").is_some_and(|message| message == TAKEN_UP),
-    ))
 }

@@ -12,6 +12,7 @@ use super::cache::Cache;
 use super::conflict;
 use super::controller::{Controller, Loop, Pacing};
 use super::tenure::Tenure;
+use super::turns::Pools;
 use super::view::shape_of;
 use crate::api::{Kind, Resource};
 
@@ -26,6 +27,7 @@ pub struct Manager {
     watch_filter: Option<String>,
     kinds: Vec<Kind>,
     loops: Vec<BoxFuture<'static, ()>>,
+    pools: Arc<Pools>,
     passes: TaskTracker,
 }
 
@@ -39,6 +41,7 @@ impl Manager {
             watch_filter: None,
             kinds: Vec::new(),
             loops: Vec::new(),
+            pools: Arc::default(),
             passes: TaskTracker::new(),
         }
     }
@@ -61,10 +64,11 @@ impl Manager {
         self.kinds.push(kind.clone());
         let (cache, pacing, filter) = (self.cache.clone(), self.pacing, self.watch_filter.clone());
         let (passes, tenure, field_backoff) = (self.passes.clone(), self.tenure.clone(), self.field_backoff);
+        let pools = self.pools.clone();
         self.loops.push(Box::pin(async move {
             let store = cache.store(&kind, shape);
             let reconcile = Arc::new(Loop::new(controller, cache, store, pacing, field_backoff, filter));
-            reconcile.run(concurrency.get().into(), passes, tenure).await;
+            reconcile.run(concurrency.get().into(), pools, passes, tenure).await;
         }));
     }
 

@@ -14,7 +14,8 @@ use crate::telemetry::{METRICS, Scrape, queue_labels};
 #[derive(Default)]
 pub(super) struct Queue {
     state: Mutex<State>,
-    changed: Notify,
+    /// For each line.
+    changed: [Notify; 2],
 }
 
 #[derive(Default)]
@@ -25,16 +26,13 @@ struct State {
     /// In order of ticket, each with the time since when.
     ready: BTreeMap<Place, (Key, Instant)>,
     tickets: u64,
-    /// The lines take turns, so neither starves the other.
-    last_served: Line,
     running: HashMap<Key, Instant>,
     timers: BTreeSet<(Instant, Key)>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Line {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Line {
     Urgent,
-    #[default]
     Routine,
 }
 
@@ -57,17 +55,14 @@ impl State {
         METRICS.count_queued(self.controller);
     }
 
-    fn take_ready(&mut self) -> Option<(Key, Instant)> {
-        let due = if self.last_served == Line::Urgent { Line::Routine } else { Line::Urgent };
-        let place: Place = *self.ready.range((due, 0)..).chain(&self.ready).next()?.0;
-        self.last_served = place.0;
-        self.ready.remove(&place)
+    fn head(&self, line: Line) -> Option<(Place, Instant)> {
+        self.ready.range((line, 0)..=(line, u64::MAX)).next().map(|(place, (_, since))| (*place, *since))
     }
 }
 
 impl Queue {
     pub(super) fn new(controller: &'static str) -> Self {
-        Self { state: Mutex::new(State { controller, ..State::default() }), changed: Notify::new() }
+        Self { state: Mutex::new(State { controller, ..State::default() }), changed: Default::default() }
     }
 
     pub(super) fn wake(&self, key: &Key) {
@@ -95,32 +90,44 @@ impl Queue {
             }
             None => state.make_ready(key, line),
         }
-        self.changed.notify_one();
+        self.changed[line as usize].notify_one();
     }
 
-    /// The caller must [`Self::finish`] the key. There is one caller at a time.
-    pub(super) async fn next(&self) -> Key {
+    /// Waits until the line is not empty, and says since when its head has waited. Each line has one caller.
+    pub(super) async fn waiting_since(&self, line: Line) -> Instant {
         loop {
             let deadline = {
                 let mut state = self.state.lock();
-                while state.timers.first().is_some_and(|(deadline, _)| *deadline <= Instant::now()) {
+                let keeps_time = line == Line::Routine;
+                while keeps_time
+                    && state.timers.first().is_some_and(|(deadline, _)| *deadline <= Instant::now())
+                {
                     if let Some((_, key)) = state.timers.pop_first() {
-                        state.make_ready(&key, Line::Routine);
+                        state.make_ready(&key, line);
                     }
                 }
-                if let Some((key, since)) = state.take_ready() {
-                    METRICS.time_queued(state.controller, since.elapsed());
-                    state.running.insert(key.clone(), Instant::now());
-                    state.slots.insert(key.clone(), Slot::Running);
-                    return key;
+                if let Some((_, since)) = state.head(line) {
+                    return since;
                 }
-                state.timers.first().map(|(deadline, _)| *deadline)
+                state.timers.first().filter(|_| keeps_time).map(|(deadline, _)| *deadline)
             };
+            let changed = self.changed[line as usize].notified();
             match deadline {
-                Some(deadline) => _ = tokio::time::timeout_at(deadline, self.changed.notified()).await,
-                None => self.changed.notified().await,
+                Some(deadline) => _ = tokio::time::timeout_at(deadline, changed).await,
+                None => changed.await,
             }
         }
+    }
+
+    /// The caller must [`Self::finish`] the key.
+    pub(super) fn take(&self, line: Line) -> Option<Key> {
+        let mut state = self.state.lock();
+        let (place, since) = state.head(line)?;
+        let (key, _) = state.ready.remove(&place)?;
+        METRICS.time_queued(state.controller, since.elapsed());
+        state.running.insert(key.clone(), Instant::now());
+        state.slots.insert(key.clone(), Slot::Running);
+        Some(key)
     }
 
     pub(super) fn finish(&self, key: &Key, wake_at: Option<Instant>) {
@@ -130,11 +137,12 @@ impl Queue {
         }
         if let Some(Slot::RunningAndWoken(line)) = state.slots.remove(key) {
             state.make_ready(key, line);
+            self.changed[line as usize].notify_one();
         } else if let Some(deadline) = wake_at {
             state.slots.insert(key.clone(), Slot::SleepingUntil(deadline));
             state.timers.insert((deadline, key.clone()));
+            self.changed[Line::Routine as usize].notify_one();
         }
-        self.changed.notify_one();
     }
 
     pub(super) fn measure(&self, scrape: &mut Scrape) {
@@ -165,7 +173,8 @@ mod tests {
     const HOUR: Duration = Duration::from_secs(3600);
 
     async fn next(queue: &Queue) -> Option<String> {
-        tokio::time::timeout(HOUR, queue.next()).await.ok().map(|key| key.name)
+        tokio::time::timeout(HOUR, queue.waiting_since(Line::Routine)).await.ok()?;
+        queue.take(Line::Routine).map(|key| key.name)
     }
 
     #[tokio::test(start_paused = true)]
@@ -185,16 +194,13 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn edits_go_ahead_of_a_backlog_without_starving_it() {
+    async fn an_edit_moves_its_object_out_of_the_backlog() {
         let (queue, key) = (Queue::default(), |name| Key::new("", name));
         ["a", "b", "c", "d", "e"].into_iter().for_each(|name| queue.wake(&key(name)));
         ["e", "d"].into_iter().for_each(|name| queue.wake_urgently(&key(name)));
         queue.wake(&key("e"));
-        let mut order = String::new();
-        while let Some(name) = next(&queue).await {
-            order += &name;
-        }
-        assert_eq!(order, "eadbc");
+        let order = |line| String::from_iter(std::iter::from_fn(|| queue.take(line)).map(|key| key.name));
+        assert_eq!([Line::Urgent, Line::Routine].map(order), ["ed", "abc"]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -30,13 +30,21 @@ pub(super) enum Health {
     Failing(String),
 }
 
-/// The entry is `None` for an object that is gone.
-type Listener = Box<dyn Fn(&Key, Option<&Entry>) + Send + Sync>;
+#[derive(Clone, Copy)]
+pub(super) struct Change {
+    /// See [`Entry::is_edited`].
+    pub is_edited: bool,
+    pub has_new_gist: bool,
+}
+
+type Listener = Box<dyn Fn(&Key, Change) + Send + Sync>;
 
 pub(super) struct Store {
     pub kind: Kind,
     pub shape: Shape,
     pub readers: Arc<Readers>,
+    /// Woken only by a change to an object's gist.
+    pub gist_readers: Arc<Readers>,
     /// Cuts the watch's back-off short.
     pub retry: Notify,
     /// Asks the watch for a fresh list. It answers once the store is no longer taken to be synced.
@@ -65,6 +73,7 @@ impl Store {
             kind,
             shape,
             readers: Arc::default(),
+            gist_readers: Arc::default(),
             retry: Notify::new(),
             restart: Notify::new(),
             restarted: Notify::new(),
@@ -101,6 +110,7 @@ impl Store {
         drop(since);
         if is_news {
             self.readers.wake_all();
+            self.gist_readers.wake_all();
         }
         is_news
     }
@@ -108,7 +118,9 @@ impl Store {
     /// Calls `listener` for every object now, and for each one that changes from now on.
     pub(super) fn listen(&self, listener: Listener) {
         let mut contents = self.contents.write();
-        contents.entries.iter().for_each(|(key, entry)| listener(key, Some(entry)));
+        for (key, entry) in &contents.entries {
+            listener(key, Change { is_edited: entry.is_edited, has_new_gist: true });
+        }
         contents.listeners.push(listener);
     }
 
@@ -224,17 +236,20 @@ impl Store {
             contents.indexes.entry(index.clone()).or_default().insert(key.clone());
         }
 
-        contents.listeners.iter().for_each(|listener| listener(key, new.as_deref()));
-        self.readers.wake(&Topic::Object(key));
-        self.readers.wake(&Topic::Any);
-        let has_new_outline =
-            old.as_ref().map(|entry| entry.outline) != new.as_ref().map(|entry| entry.outline);
-        if has_new_outline {
-            self.readers.wake(&Topic::Outline(key));
-        }
-        for index in old.iter().chain(&new).flat_map(|entry| &entry.indexes) {
-            if has_new_outline || !matches!(index, Index::Namespace(_)) {
-                self.readers.wake(&Topic::Index(index));
+        let differs = |digest: fn(&Entry) -> u64| old.as_deref().map(digest) != new.as_deref().map(digest);
+        let (has_new_outline, has_new_gist) = (differs(|entry| entry.outline), differs(|entry| entry.gist));
+        let change = Change { is_edited: new.as_ref().is_some_and(|entry| entry.is_edited), has_new_gist };
+        contents.listeners.iter().for_each(|listener| listener(key, change));
+        for readers in [&self.readers].into_iter().chain(has_new_gist.then_some(&self.gist_readers)) {
+            readers.wake(&Topic::Object(key));
+            readers.wake(&Topic::Any);
+            if has_new_outline {
+                readers.wake(&Topic::Outline(key));
+            }
+            for index in old.iter().chain(&new).flat_map(|entry| &entry.indexes) {
+                if has_new_outline || !matches!(index, Index::Namespace(_)) {
+                    readers.wake(&Topic::Index(index));
+                }
             }
         }
     }

@@ -31,6 +31,7 @@ pub struct View {
     /// Shared with the pass's view of its workload cluster.
     has_met_outage: Arc<AtomicBool>,
     has_met_gap: AtomicBool,
+    reads_gist: bool,
     now: Timestamp,
 }
 
@@ -45,8 +46,13 @@ impl View {
             callee: Mutex::default(),
             has_met_outage: Arc::default(),
             has_met_gap: AtomicBool::new(false),
+            reads_gist: false,
             now: Timestamp::now(),
         }
+    }
+
+    pub(super) fn reading_gist(self, reads_gist: bool) -> Self {
+        Self { reads_gist, ..self }
     }
 
     /// A view of a workload cluster for the same pass. The plan's workload writes go there too.
@@ -59,6 +65,7 @@ impl View {
             callee: Mutex::default(),
             has_met_outage: self.has_met_outage.clone(),
             has_met_gap: AtomicBool::new(false),
+            reads_gist: false,
             now: self.now,
         }
     }
@@ -281,7 +288,7 @@ impl View {
 
     async fn open(&self, kind: &Kind, shape: Shape, topic: Topic<'_>) -> Result<Arc<Store>, Hold> {
         let store = self.cache.store(kind, shape);
-        self.reads.subscribe(&store.readers, &topic);
+        self.reads.subscribe(if self.reads_gist { &store.gist_readers } else { &store.readers }, &topic);
         self.await_sync(&store).await?;
         Ok(store)
     }

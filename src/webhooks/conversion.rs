@@ -6,26 +6,31 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
-use crate::api::{Cluster, Key, Kind, Resource, conversion};
+use crate::api::{Cluster, Key, Kind, Resource, conversion, wire};
 use crate::runtime::{ApiError, Backoff, Cache, Server, View};
 
 /// For a reference to a kind that no CRD defines. Failing would break every old client's watch, in every namespace.
 const UNKNOWN_VERSION: &str = "v1beta1";
+/// serde's message could quote the object.
+const MALFORMED: &str = "the body is not a ConversionReview";
 
 #[derive(Deserialize)]
-struct Review {
-    request: Request,
+struct Review<'a> {
+    #[serde(borrow)]
+    request: Request<'a>,
 }
 
 #[derive(Deserialize)]
-struct Request {
+struct Request<'a> {
     uid: String,
     #[serde(rename = "desiredAPIVersion")]
     api_version: String,
-    objects: Vec<serde_json::Map<String, Value>>,
+    #[serde(borrow)]
+    objects: Vec<&'a RawValue>,
 }
 
 pub(super) struct Converter {
@@ -58,12 +63,13 @@ impl Converter {
 fn answer(body: &[u8], versions: conversion::ProviderVersions) -> Value {
     let failure = |message: String| json!({"result": {"status": "Failure", "message": message}});
     let response = match serde_json::from_slice::<Review>(body) {
-        // serde's message could quote the object.
-        Err(_) => failure("the body is not a ConversionReview".to_owned()),
+        Err(_) => failure(MALFORMED.to_owned()),
         Ok(Review { request: Request { uid, api_version, objects } }) => {
+            // Of the metadata in a reply, the API server takes only the labels and annotations.
+            let read = |object: &RawValue| wire::without_managed_fields(object.get()).or(Err(MALFORMED));
             let converted: Result<Vec<Value>, String> = objects
                 .into_iter()
-                .map(|object| conversion::convert(object.into(), &api_version, versions))
+                .map(|object| conversion::convert(read(object)?, &api_version, versions))
                 .collect();
             let mut response = converted.map_or_else(failure, |objects| {
                 Value::from_iter([

@@ -5,6 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use capstan::api::names::label;
 use futures::StreamExt;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -123,16 +124,22 @@ impl Fleet {
         self.wait_for_hosts("large", self.clusters * self.workers);
     }
 
-    /// Adds a worker to the Cluster that is listed last. Returns the time until its host is asked for.
-    pub fn edit_one(&self) -> Duration {
+    /// Adds a worker to the Cluster that is listed last. Returns the times until its MachineDeployment has the new
+    /// count, and until its host is asked for.
+    pub fn edit_one(&self, size: &str) -> [Duration; 2] {
+        let host = self.seen.lock().hosts.keys().max().cloned().unwrap();
+        let labels = self.test.get(&format!("InfraMachine/{host}"))["metadata"]["labels"].take();
+        let deployment = format!("MachineDeployment/{}", labels[label::DEPLOYMENT_NAME].as_str().unwrap());
         let (start, hosts) = (Instant::now(), self.clusters * self.workers + 1);
         let path = "/spec/topology/workers/machineDeployments/0/replicas";
         let patch = json!([{"op": "replace", "path": path, "value": self.workers + 1}]);
         let cluster = self.test.path(&format!("Cluster/{}", self.names().last().unwrap()));
         self.test.management.request("PATCH", &cluster, "application/json-patch+json", &patch).unwrap();
+        self.wait(|_| self.test.get(&deployment)["spec"]["replicas"] == self.workers + 1);
+        let reached = start.elapsed();
         self.wait(|seen| seen.hosts.len() == hosts);
-        let took = start.elapsed();
-        self.wait_for_hosts("large", hosts);
+        let took = [reached, start.elapsed()];
+        self.wait_for_hosts(size, hosts);
         took
     }
 

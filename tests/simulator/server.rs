@@ -19,7 +19,7 @@ use tokio::net::TcpListener;
 use super::workload::{Workload, render};
 use crate::support::acceptor;
 
-/// API version, collection, kind, and whether it has namespaces. All but the first three are always empty.
+/// API version, collection, kind, and whether it has namespaces. All but the first four are always empty.
 const SERVED: [(&str, &str, &str, bool); 9] = [
     ("v1", "nodes", "Node", false),
     ("v1", "pods", "Pod", true),

@@ -45,11 +45,14 @@ struct State {
 
 impl Workload {
     pub fn new() -> Self {
-        Self {
+        let workload = Self {
             state: Mutex::default(),
             version: watch::Sender::new(1),
             is_cut_off: watch::Sender::new(false),
-        }
+        };
+        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "default"}});
+        workload.create("namespaces", namespace).unwrap();
+        workload
     }
 
     /// Registers the host's Node, with one Pod for a drain to evict.

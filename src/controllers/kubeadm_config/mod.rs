@@ -60,6 +60,7 @@ struct KubeadmConfigs {
 impl Controller for KubeadmConfigs {
     type Object = KubeadmConfig;
     const NAME: &'static str = "kubeadmconfig";
+    const IS_NUMEROUS: bool = true;
 
     async fn reconcile(
         &self,

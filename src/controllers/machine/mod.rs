@@ -106,6 +106,7 @@ impl Observed {
 impl Controller for Machines {
     type Object = Machine;
     const NAME: &'static str = "machine";
+    const IS_NUMEROUS: bool = true;
 
     async fn reconcile(&self, view: &View, machine: &Arc<Machine>) -> anyhow::Result<Plan<Machine>> {
         let spec = &machine.spec;

@@ -40,6 +40,7 @@ impl Controller for Topologies {
     type Object = Cluster;
     const NAME: &'static str = "topology";
     const IS_PRIMARY: bool = false;
+    const READS_GIST: bool = true;
 
     async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> anyhow::Result<Plan<Cluster>> {
         if cluster.spec.topology.is_none() {

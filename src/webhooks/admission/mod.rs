@@ -44,6 +44,7 @@ use crate::api::{
     Cluster, ClusterClass, ClusterResourceSet, ClusterResourceSetBinding, ControlPlane, ControlPlaneTemplate,
     ExtensionConfig, IPAddress, IPAddressClaim, Kind, KubeadmControlPlane, KubeadmControlPlaneTemplate,
     Machine, MachineDeployment, MachineDrainRule, MachineHealthCheck, MachinePool, MachineSet, Resource,
+    wire,
 };
 
 pub static HOOKS: [Hook; 29] = [
@@ -255,7 +256,7 @@ impl Request<'_> {
     /// The object and the stored one.
     fn objects(&self) -> Option<(Value, Value)> {
         let read = |raw: Option<&RawValue>| {
-            raw.map_or(Some(Value::Null), |raw| serde_json::from_str(raw.get()).ok())
+            raw.map_or(Some(Value::Null), |raw| wire::without_managed_fields(raw.get()).ok())
         };
         read(self.object).zip(read(self.old_object))
     }

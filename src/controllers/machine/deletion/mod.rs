@@ -180,7 +180,9 @@ fn evacuate(observed: &Observed, stage: Stage, plan: &mut Plan<Machine>) -> Opti
                 deadline.into_iter().for_each(|deadline| plan.wake_by(deadline));
                 Verdict::no(legacy_reason).saying(obstacle)
             } else {
-                if let Some(node) = observed.node() {
+                // An event is a write, and most Nodes have no volume to wait for.
+                let has_waited = stage == Stage::Drain || Stage::reached(&observed.machine) == Some(stage);
+                if let Some(node) = observed.node().filter(|_| has_waited) {
                     plan.note(succeeded, format!("{task} is over for Node {}", node.metadata.name()));
                 }
                 Verdict::yes(legacy_type)

@@ -1,0 +1,64 @@
+//! Reads an object's JSON, and passes over the `managedFields` that are not needed. They are most of its bytes.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Result, Value, from_str};
+
+pub fn without_managed_fields(json: &str) -> Result<Value> {
+    read(json, |_| Ok(None))
+}
+
+/// Only the records of applies keep their `fieldsV1`.
+pub fn with_applied_fields(json: &str) -> Result<Value> {
+    #[derive(Deserialize)]
+    struct Record {
+        operation: Option<String>,
+    }
+    let record = |json: &RawValue| match from_str::<Record>(json.get())?.operation.as_deref() {
+        Some("Apply") => from_str(json.get()),
+        _ => map_fields(json.get(), |name, field| (name != "fieldsV1").then(|| from_str(field)).transpose()),
+    };
+    read(json, |records| {
+        from_str::<Vec<&RawValue>>(records)?.into_iter().map(record).collect::<Result<_>>().map(Some)
+    })
+}
+
+fn read(json: &str, managed_fields: impl Fn(&str) -> Result<Option<Value>>) -> Result<Value> {
+    let of_metadata = |name: &str, field: &str| match name {
+        "managedFields" if field.starts_with('[') => managed_fields(field),
+        _ => from_str(field).map(Some),
+    };
+    map_fields(json, |name, field| match name {
+        "metadata" if field.starts_with('{') => map_fields(field, of_metadata).map(Some),
+        _ => from_str(field).map(Some),
+    })
+}
+
+fn map_fields(json: &str, read: impl Fn(&str, &str) -> Result<Option<Value>>) -> Result<Value> {
+    let fields: BTreeMap<String, &RawValue> = from_str(json)?;
+    let kept = |(name, field): (String, &RawValue)| {
+        Some(read(&name, field.get()).transpose()?.map(|value| (name, value)))
+    };
+    fields.into_iter().filter_map(kept).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn nothing_but_managed_fields_is_left_out() {
+        let records = ["Apply", "Update"]
+            .map(|it| json!({"manager": "a", "operation": it, "fieldsV1": {"f:spec": {}}}));
+        let object =
+            |metadata| json!({"metadata": metadata, "spec": {"managedFields": [1], "metadata": null}});
+        let json = format!("{:#}", object(json!({"name": "a", "managedFields": records})));
+        assert_eq!(without_managed_fields(&json).unwrap(), object(json!({"name": "a"})));
+        let kept = json!([records[0], {"manager": "a", "operation": "Update"}]);
+        assert_eq!(with_applied_fields(&json).unwrap(), object(json!({"name": "a", "managedFields": kept})));
+    }
+}
