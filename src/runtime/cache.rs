@@ -6,6 +6,7 @@ use parking_lot::RwLock;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
+use super::census::Census;
 use super::conflict::Board;
 use super::entry::{Entry, Identity, Shape};
 use super::evictions::Evictions;
@@ -29,6 +30,7 @@ struct Shared {
     declared: RwLock<Vec<(Kind, Shape)>>,
     filtered: Watches,
     evictions: Evictions,
+    census: Census,
     board: Arc<Board>,
 }
 
@@ -45,6 +47,7 @@ impl Cache {
             declared,
             filtered,
             evictions,
+            census: Census::default(),
             board: Arc::default(),
         }))
     }
@@ -119,6 +122,10 @@ impl Cache {
 
     pub(super) fn evictions(&self) -> &Evictions {
         &self.0.evictions
+    }
+
+    pub(super) fn census(&self) -> &Census {
+        &self.0.census
     }
 
     pub(super) fn board(&self) -> &Arc<Board> {

@@ -6,6 +6,7 @@ mod applied;
 mod backoff;
 mod cache;
 mod callee;
+mod census;
 mod conflict;
 mod controller;
 mod digests;

@@ -26,14 +26,14 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(100);
 /// What one list of a workload cluster may take. Kubernetes supports 5,000 Nodes, which are 10 pages.
 const MAX_REMOTE_PAGES: usize = 1_000;
 const MAX_REMOTE_LIST_BYTES: usize = 512 << 20;
-const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+pub(super) const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 
 #[derive(Deserialize)]
-pub(super) struct Page<'a> {
+struct Page<'a> {
     metadata: PageMetadata,
     #[serde(borrow)]
-    pub items: Option<Vec<&'a RawValue>>,
+    items: Option<Vec<&'a RawValue>>,
 }
 
 impl Page<'_> {

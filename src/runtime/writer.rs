@@ -14,8 +14,7 @@ use super::cache::Cache;
 use super::conflict::{self, Disputes, Target};
 use super::entry::Identity;
 use super::plan::{Hold, WaitingFor};
-use super::server::{ApiError, JSON, collection_path, escape, object_path};
-use super::watch::Page;
+use super::server::{ApiError, JSON, collection_path, object_path};
 use super::write::{Verb, Write};
 use crate::api::{Key, OwnerReference};
 use crate::telemetry::METRICS;
@@ -151,14 +150,9 @@ impl Request<'_> {
                 Some(_) => Err(WriteError::Stale("it exists".to_owned())),
             },
             Verb::ConfirmNone { label, value, besides } => {
-                let selector = escape(&format!("{label}={value}"));
-                let path = format!("{}?labelSelector={selector}", collection_path(kind, &key.namespace));
-                let body = self.cache.server().read(&path, JSON).await?;
-                let page: Page<'_> = serde_json::from_str(&body).map_err(ApiError::from)?;
-                let items = page.items.into_iter().flatten();
-                let is_known =
-                    |json: &str| Identity::of(json).is_ok_and(|found| besides.contains(&found.uid));
-                match items.filter(|item| !is_known(item.get())).count() {
+                let found =
+                    self.cache.census().labelled(self.cache.server(), kind, &key.namespace, label, value);
+                match found.await?.iter().filter(|uid| !besides.contains(uid)).count() {
                     0 => Ok(Written::Skipped),
                     count => Err(WriteError::Stale(format!("{count} exist"))),
                 }
