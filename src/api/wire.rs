@@ -31,12 +31,15 @@ fn read(json: &str, managed_fields: impl Fn(&str) -> Result<Option<Value>>) -> R
         _ => from_str(field).map(Some),
     };
     map_fields(json, |name, field| match name {
-        "metadata" if field.starts_with('{') => map_fields(field, of_metadata).map(Some),
+        "metadata" => map_fields(field, of_metadata).map(Some),
         _ => from_str(field).map(Some),
     })
 }
 
 fn map_fields(json: &str, read: impl Fn(&str, &str) -> Result<Option<Value>>) -> Result<Value> {
+    if !json.trim_start().starts_with('{') {
+        return from_str(json);
+    }
     let fields: BTreeMap<String, &RawValue> = from_str(json)?;
     let kept = |(name, field): (String, &RawValue)| {
         Some(read(&name, field.get()).transpose()?.map(|value| (name, value)))

@@ -66,7 +66,9 @@ fn answer(body: &[u8], versions: conversion::ProviderVersions) -> Value {
         Err(_) => failure(MALFORMED.to_owned()),
         Ok(Review { request: Request { uid, api_version, objects } }) => {
             // Of the metadata in a reply, the API server takes only the labels and annotations.
-            let read = |object: &RawValue| wire::without_managed_fields(object.get()).or(Err(MALFORMED));
+            let read = |object: &RawValue| {
+                wire::without_managed_fields(object.get()).ok().filter(Value::is_object).ok_or(MALFORMED)
+            };
             let converted: Result<Vec<Value>, String> = objects
                 .into_iter()
                 .map(|object| conversion::convert(read(object)?, &api_version, versions))
