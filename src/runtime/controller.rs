@@ -94,7 +94,7 @@ impl Default for Pacing {
 /// What one pass over an object leaves for the next. Losing it in a restart is harmless.
 #[derive(Default)]
 struct Memory {
-    reads: Option<Arc<Reads>>,
+    reads: [Option<Arc<Reads>>; 2],
     /// Held through the next pass, so that those which it reads again stay open.
     watches: Vec<Arc<Filtered>>,
     unsettled: Unsettled,
@@ -197,7 +197,7 @@ impl<C: Controller> Loop<C> {
 
     async fn visit(&self, key: &Key) -> Option<Instant> {
         let mut memory = self.memories.lock().remove(key).unwrap_or_default();
-        memory.reads = None;
+        memory.reads = [None, None];
         let Some(entry) = self.store.get(key) else {
             self.standings.lock().remove(key);
             return None;
@@ -237,7 +237,8 @@ impl<C: Controller> Loop<C> {
         let retry = ending.needs_retry.then(|| self.pacing.backoff.after(memory.setbacks));
         let deadline =
             ending.wake_at.map(|time| Timestamp::now().duration_until(time).try_into().unwrap_or_default());
-        memory.reads = Some(view.reads.clone());
+        // A write can lose a race to any change, and that change should start the next try.
+        memory.reads = [Some(view.reads.clone()), view.whole_reads.clone().filter(|_| ending.needs_retry)];
         memory.watches.clone_from(&view.reads.watches.lock());
         self.memories.lock().insert(key.clone(), memory);
         // A deadline that has passed must not turn a failing pass into a busy loop.

@@ -31,7 +31,8 @@ pub struct View {
     /// Shared with the pass's view of its workload cluster.
     has_met_outage: Arc<AtomicBool>,
     has_met_gap: AtomicBool,
-    reads_gist: bool,
+    /// For a reader of gists, whose `reads` leave out the rest: its subscriptions to every change.
+    pub(super) whole_reads: Option<Arc<Reads>>,
     now: Timestamp,
 }
 
@@ -46,13 +47,13 @@ impl View {
             callee: Mutex::default(),
             has_met_outage: Arc::default(),
             has_met_gap: AtomicBool::new(false),
-            reads_gist: false,
+            whole_reads: None,
             now: Timestamp::now(),
         }
     }
 
     pub(super) fn reading_gist(self, reads_gist: bool) -> Self {
-        Self { reads_gist, ..self }
+        Self { whole_reads: reads_gist.then(|| Arc::new(self.reads.twin())), ..self }
     }
 
     /// A view of a workload cluster for the same pass. The plan's workload writes go there too.
@@ -65,7 +66,7 @@ impl View {
             callee: Mutex::default(),
             has_met_outage: self.has_met_outage.clone(),
             has_met_gap: AtomicBool::new(false),
-            reads_gist: false,
+            whole_reads: None,
             now: self.now,
         }
     }
@@ -288,7 +289,10 @@ impl View {
 
     async fn open(&self, kind: &Kind, shape: Shape, topic: Topic<'_>) -> Result<Arc<Store>, Hold> {
         let store = self.cache.store(kind, shape);
-        self.reads.subscribe(if self.reads_gist { &store.gist_readers } else { &store.readers }, &topic);
+        if self.whole_reads.is_some() {
+            self.reads.subscribe(&store.gist_readers, &topic);
+        }
+        self.whole_reads.as_ref().unwrap_or(&self.reads).subscribe(&store.readers, &topic);
         self.await_sync(&store).await?;
         Ok(store)
     }

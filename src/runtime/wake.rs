@@ -51,6 +51,11 @@ impl Reads {
         }
     }
 
+    /// With the same waker, and no subscriptions.
+    pub(super) fn twin(&self) -> Self {
+        Self::new(self.waker.clone())
+    }
+
     /// Call this before reading, or a change between the two would be missed.
     pub(super) fn subscribe(&self, readers: &Arc<Readers>, topic: &impl Hash) {
         let topic = digest(topic);
