@@ -13,6 +13,8 @@ pub struct Judge {
     unavailable: usize,
     replicas: usize,
     machines: BTreeMap<String, Known>,
+    /// All that have ever made a Machine.
+    sets: BTreeSet<String>,
     leave: Leave,
     pub breaches: Vec<String>,
 }
@@ -35,7 +37,8 @@ struct Leave {
     broken: BTreeSet<String>,
     is_cluster_deleted: bool,
     created: usize,
-    new_sets: BTreeSet<String>,
+    /// Those that have made one of them.
+    sets: BTreeSet<String>,
 }
 
 impl Judge {
@@ -61,7 +64,7 @@ impl Judge {
     }
 
     pub fn allow_rollout(&mut self) {
-        self.leave.outdated_sets.extend(self.machines.values().map(|known| known.set.clone()));
+        self.leave.outdated_sets.clone_from(&self.sets);
     }
 
     pub fn allow_repair(&mut self, machine: &str) {
@@ -112,15 +115,14 @@ impl Judge {
             .insert(name.to_owned(), Known { set: set.to_owned(), is_deleting: false, has_served: false });
         let leave = &mut self.leave;
         leave.created += 1;
-        if !leave.outdated_sets.contains(set) {
-            leave.new_sets.insert(set.to_owned());
-        }
+        leave.sets.insert(set.to_owned());
+        self.sets.insert(set.to_owned());
         let (replaced, surge) =
             if leave.outdated_sets.is_empty() { (0, 0) } else { (leave.replicas.1, self.surge) };
         for (count, limit, what) in [
             (leave.created, leave.additions + leave.broken.len() + replaced, "Machines were made"),
             (self.machines.len(), leave.replicas.1 + surge, "Machines exist"),
-            (leave.new_sets.len(), 1, "sets make Machines of one template"),
+            (leave.sets.difference(&leave.outdated_sets).count(), 1, "sets make Machines of one template"),
         ] {
             if count > limit {
                 self.breaches.push(format!("with {name}, {count} {what}, and {limit} may"));
@@ -188,4 +190,14 @@ fn the_judge_finds_each_kind_of_breach() {
             None => assert!(judge.breaches.is_empty() && judge.is_done(), "{:?}", judge.breaches),
         }
     }
+}
+
+#[test]
+fn a_set_that_has_just_grown_may_be_rolled() {
+    let mut judge = Judge::new(1, 0);
+    judge.allow_scaling(1);
+    judge.created("o1", "o");
+    judge.allow_rollout();
+    judge.created("n1", "n");
+    assert_eq!(judge.breaches, [""; 0]);
 }
