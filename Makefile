@@ -60,7 +60,7 @@ interop: ## Run against Cluster API v1.14.0's own programs: see docs/interop.md
 
 bench: ## Measure MANAGER over the life of CLUSTERS clusters: see docs/performance.md
 	cargo test --locked --release --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
-	MANAGER="$(abspath $(MANAGER))" CLUSTERS=$(CLUSTERS) WORKERS=$(WORKERS) REST=$(REST) ROLL=$(ROLL) \
+	MANAGER="$(abspath $(MANAGER))" FLAGS="$(FLAGS)" CLUSTERS=$(CLUSTERS) WORKERS=$(WORKERS) REST=$(REST) ROLL=$(ROLL) \
 	  $(foreach name,CLUSTERCTL UPSTREAM_SOURCE,$(name)="$(abspath $($(name)))") \
 	  cargo test --locked --release --test integration \
 	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' bench:: -- --ignored --nocapture

@@ -46,6 +46,8 @@ spec:
         templateRef: {apiVersion: test.cluster.x-k8s.io/v1, kind: BootstrapConfigTemplate, name: base}
       infrastructure:
         templateRef: {apiVersion: test.cluster.x-k8s.io/v1, kind: InfraMachineTemplate, name: small}
+      rollout:
+        strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}}
       healthCheck:
         checks:
           # A whole fleet is made at once here, which can take longer than the default allows one host.

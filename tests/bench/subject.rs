@@ -6,6 +6,7 @@ use std::process::Command;
 use crate::interop::cert_manager;
 use crate::interop::pod::Pod;
 use crate::interop::site::{CORE, IMAGE, Site};
+use crate::support::setting;
 
 /// The same for both, and too high to bind.
 const LIMITS: [&str; 5] = [
@@ -38,7 +39,9 @@ impl Subject {
             let flag = format!("--webhook-cert-dir={}", cert_manager::issue(&site, CORE).display());
             (site, flag)
         };
-        let flags = LIMITS.into_iter().map(str::to_owned).chain([flag]).collect();
+        let further: String = setting("FLAGS");
+        let flags =
+            LIMITS.into_iter().chain(further.split_whitespace()).map(str::to_owned).chain([flag]).collect();
         let mut subject = Self { pod: None, site, program, flags };
         subject.restart();
         subject
