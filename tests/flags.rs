@@ -41,6 +41,14 @@ fn a_bad_flag_or_kubeconfig_gets_one_line_that_names_it() {
 }
 
 #[test]
+fn a_switch_can_be_turned_off_after_the_chart_has_set_it() {
+    for switch in ["--clusterctl-inventory", "--insecure-diagnostics", "--leader-elect"] {
+        let said = refusal(&[switch, &format!("{switch}=false")]);
+        assert!(said.contains("found no usable kubeconfig"), "{switch}: {said}");
+    }
+}
+
+#[test]
 fn upstreams_arguments_start_it_and_those_without_effect_are_named() {
     let gates = "--feature-gates=MachinePool=false,ClusterTopology=false,RuntimeSDK=true,";
     let flags = [

@@ -64,7 +64,7 @@ pub async fn serve_health(
     let ready = move || {
         std::future::ready(match is_ready() {
             true => (StatusCode::OK, "ok\n"),
-            false => (StatusCode::SERVICE_UNAVAILABLE, "the caches are not synced\n"),
+            false => (StatusCode::SERVICE_UNAVAILABLE, "this replica is starting or stopping\n"),
         })
     };
     address.serve(Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready))).await

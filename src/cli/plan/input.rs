@@ -99,6 +99,15 @@ mod tests {
     }
 
     #[test]
+    fn a_file_is_read_up_to_the_size_limit_and_refused_past_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(32 << 20).unwrap();
+        assert_eq!(load(file.path()).unwrap().len(), 32 << 20);
+        file.as_file().set_len((32 << 20) + 1).unwrap();
+        assert_eq!(load(file.path()).unwrap_err().to_string(), "it is over 32 MiB");
+    }
+
+    #[test]
     fn what_is_no_object_is_named_by_its_place() {
         let error = parse(&format!("{CLEAN}---\nkind: B\n")).unwrap_err();
         assert_eq!(error.to_string(), "document 2 has no apiVersion");

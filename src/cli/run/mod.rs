@@ -41,7 +41,8 @@ pub struct Args {
     #[arg(long, default_value = "", hide_default_value = true, value_name = "VALUE")]
     watch_filter: String,
     /// List Capstan in clusterctl's inventory, as the providers that it replaces.
-    #[arg(long)]
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
     clusterctl_inventory: bool,
     #[command(flatten)]
     selection: Selection,

@@ -26,8 +26,7 @@ pub(super) fn validate(metadata: &Field, found: &mut Findings) {
     }
 }
 
-/// The syntax of its keys and values.
-/// Its operators too.
+/// [`validate_selector`], and its operators too.
 pub(super) fn validate_whole_selector(selector: &Field, found: &mut Findings) {
     validate_selector(selector, found);
     if let Some(problem) = LabelSelector::deserialize(selector.value).ok().and_then(|read| read.problem()) {
@@ -35,6 +34,7 @@ pub(super) fn validate_whole_selector(selector: &Field, found: &mut Findings) {
     }
 }
 
+/// The syntax of its keys and values.
 pub(super) fn validate_selector(selector: &Field, found: &mut Findings) {
     validate_labels(&selector.at("matchLabels"), found);
     for requirement in selector.at("matchExpressions").items() {
