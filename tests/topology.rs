@@ -403,3 +403,25 @@ fn a_lost_control_plane_is_not_made_again_while_the_workers_cannot_be_made() {
     assert_eq!(created(&test, "hostedcontrolplanes"), 1);
     test.finish();
 }
+
+#[test]
+fn a_control_plane_that_is_lost_in_the_middle_of_a_pass_is_not_made_again() {
+    let test = Test::start("topology");
+    let mut class = class(&test);
+    // Rendering this takes a while, and comes after the pass has first seen the control plane.
+    let slow = r#"{{ if eq .size "large" }}{{ range until 200000 }}{{ end }}{{ end }}true"#;
+    let step = json!({"op": "add", "path": "/spec/template/spec/slow", "valueFrom": {"template": slow}});
+    let mut patch = worker_patch("InfraClusterTemplate", json!([step, step, step, step]));
+    patch["definitions"][0]["selector"]["matchResources"] = json!({"infrastructureCluster": true});
+    class["spec"]["patches"] = json!([patch]);
+    test.apply(class);
+    test.apply(cluster(&[]));
+    test.wait_condition(CLUSTER, RECONCILED, "ReconcileSucceeded");
+    let control_plane = referent(&test, "controlPlaneRef");
+    edit_topology(&test, json!({"variables": [{"name": "size", "value": "large"}]}));
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    test.delete(&control_plane);
+    wait_for_message(&test, "does not exist: restore it");
+    assert_eq!(created(&test, "hostedcontrolplanes"), 1);
+    test.finish();
+}

@@ -114,7 +114,7 @@ async fn goal(
         faults.iter().take(5).map(ToString::to_string).collect::<Vec<String>>().join("; ")
     })?;
     let roles = Role::all(&class, &topology)?;
-    let reader = Reader { view, cluster, class: &class, held };
+    let reader = Reader { view, cluster, class: &class, held, sightings: Default::default() };
     let templates = reader.templates(&roles).await?;
     let mut existing = Vec::new();
     for role in &roles {

@@ -1,8 +1,9 @@
 //! Reads a class's templates, and sets each object that a unit should have beside the one that it has.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::task::block_in_place;
 
@@ -11,7 +12,7 @@ use super::observe::{Change, Held, Obstacle, Pace};
 use super::plan::is_creating;
 use crate::api::names::{annotation, label};
 use crate::api::{
-    Cluster, ClusterClass, Key, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource, TemplateRef,
+    Cluster, ClusterClass, Key, Kind, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource, TemplateRef,
 };
 use crate::contract::{self, Provided, ProviderKind, Referent, Whole};
 use crate::controllers::provided;
@@ -23,7 +24,12 @@ pub(super) struct Reader<'a> {
     pub cluster: &'a Cluster,
     pub class: &'a ClusterClass,
     pub held: &'a Held,
+    pub sightings: Mutex<Sightings>,
 }
+
+/// Each object as the pass first saw it. One that went between two reads would pass the checks for a lost object at
+/// the first, and be made again after the second.
+type Sightings = HashMap<(Kind, Key), Option<Provided<Whole>>>;
 
 impl Reader<'_> {
     pub(super) async fn templates(&self, roles: &[Role<'_>]) -> Result<Vec<ClassTemplate>, Obstacle> {
@@ -63,11 +69,17 @@ impl Reader<'_> {
     }
 
     async fn read(&self, provider: ProviderKind, key: Key) -> Result<Option<Provided<Whole>>, Obstacle> {
-        match self.view.referent_of(provider, key).await {
-            Referent::Found(found) => Ok(Some(*found)),
-            Referent::Absent(..) => Ok(None),
-            Referent::Unusable(unusable) => Err(unusable.into()),
+        let object = (provider.kind.clone(), key.clone());
+        if let Some(seen) = self.sightings.lock().get(&object) {
+            return Ok(seen.clone());
         }
+        let seen = match self.view.referent_of(provider, key).await {
+            Referent::Found(found) => Some(*found),
+            Referent::Absent(..) => None,
+            Referent::Unusable(unusable) => return Err(unusable.into()),
+        };
+        self.sightings.lock().insert(object, seen.clone());
+        Ok(seen)
     }
 
     pub(super) async fn existing(
