@@ -167,21 +167,26 @@ fn mutual_tls(authority: &Path, identity: &Path) -> Arc<rustls::ClientConfig> {
     Arc::new(config.with_client_auth_cert(vec![certificate], key).unwrap())
 }
 
-#[test]
-fn control_plane_hosts_behave_as_servers_do() {
-    management();
-    let scratch = Scratch::new();
-    succeed(&mut scratch.sandbox("up --no-example"));
-    let bare = Bare::found(&scratch, "v1.33.4");
-    has_what_kubeadm_init_leaves(&bare);
-    the_kubelet_needs_a_client_certificate(&bare);
-    runs_the_version_that_is_asked_for(&bare);
-    bare.add("c", "v1.34.3");
-    bare.wait_for_host("c", "Ready");
-    a_component_is_restarted_and_a_killed_host_is_not(&bare);
-    a_removed_member_stays_out(&bare);
-    a_cold_start_boots_every_host(&bare);
-    a_machine_that_is_being_deleted_gets_no_new_connection(&bare);
+mod long {
+    use super::*;
+
+    #[test]
+    #[ignore = "slow: part of make test-long"]
+    fn control_plane_hosts_behave_as_servers_do() {
+        management();
+        let scratch = Scratch::new();
+        succeed(&mut scratch.sandbox("up --no-example"));
+        let bare = Bare::found(&scratch, "v1.33.4");
+        has_what_kubeadm_init_leaves(&bare);
+        the_kubelet_needs_a_client_certificate(&bare);
+        runs_the_version_that_is_asked_for(&bare);
+        bare.add("c", "v1.34.3");
+        bare.wait_for_host("c", "Ready");
+        a_component_is_restarted_and_a_killed_host_is_not(&bare);
+        a_removed_member_stays_out(&bare);
+        a_cold_start_boots_every_host(&bare);
+        a_machine_that_is_being_deleted_gets_no_new_connection(&bare);
+    }
 }
 
 fn has_what_kubeadm_init_leaves(bare: &Bare) {

@@ -177,18 +177,19 @@ pub fn a_dead_member_is_replaced_once_it_is_marked(scratch: &Scratch) {
     assert_eq!(control_plane(scratch)["status"]["lastRemediation"]["machine"], *dead);
 }
 
-#[test]
-fn a_mistyped_version_is_corrected_and_one_member_hands_over_to_the_next() {
-    let (scratch, workload) = found(1);
-    edit(&scratch, json!({"version": "v1.34.33"}));
-    wait_long(&scratch, |found| found["status"]["replicas"] == 2);
-    edit(&scratch, json!({"version": OLD}));
-    wait_until_ready(&scratch);
-    upgrade(&scratch, &workload, 1, wait_until_ready);
-}
-
 mod long {
     use super::*;
+
+    #[test]
+    #[ignore = "slow: part of make test-long"]
+    fn a_mistyped_version_is_corrected_and_one_member_hands_over_to_the_next() {
+        let (scratch, workload) = found(1);
+        edit(&scratch, json!({"version": "v1.34.33"}));
+        wait_long(&scratch, |found| found["status"]["replicas"] == 2);
+        edit(&scratch, json!({"version": OLD}));
+        wait_until_ready(&scratch);
+        upgrade(&scratch, &workload, 1, wait_until_ready);
+    }
 
     #[test]
     #[ignore = "slow: part of make test-long"]
