@@ -102,6 +102,12 @@ impl<C: Controller> Pass<'_, C> {
         } else {
             self.reconcile(&live, stamp).await?
         };
+        // The controller may have seen a Cluster that came too late for the check of its pause.
+        if let (None, Some(name)) = (&cluster, C::cluster_name(&live))
+            && self.view.cluster(&key.sibling(name)).await?.is_some()
+        {
+            return Err(Hold::new(WaitingFor::FreshCache, "The Cluster has just appeared").into());
+        }
         let is_disruptive = |write: &Write| write.disruption.is_some_and(|why| why != Write::OWNER_DELETED);
         // The planners heed the hold, but may have seen a later version of the Cluster.
         if cluster.is_some_and(|cluster| cluster.is_held()) && plan.writes.iter().any(is_disruptive) {

@@ -4,7 +4,9 @@ use super::{Direction, Estate, Finding, Reason};
 use crate::api::conditions::name_some;
 use crate::api::names::condition::ROLLING_OUT;
 use crate::api::names::label;
-use crate::api::{MachineDeployment, MachineSet, MetaExt, version};
+use crate::api::{
+    ControlPlane, KubeadmControlPlane, MachineDeployment, MachineSet, MetaExt, ObjectRef, Resource, version,
+};
 use crate::contract::{self, Provided, Referent};
 use crate::controllers::control_plane::{self, Keeper};
 use crate::controllers::{health_check, machine_deployment, machine_set, restore, rollup};
@@ -89,16 +91,26 @@ pub(super) async fn of_providers(
             true => surplus(&title, machines.len(), forecast.desired),
             false => Some(rollout(&title, &names, causes.concat())),
         });
+    } else if has_forecast(reference) {
+        // It may have gone since it was first read, and no finding would end the hold for good.
+        found.push(missing(&reference.kind, &reference.name));
     }
     Ok(found)
+}
+
+fn has_forecast(control_plane: &ObjectRef) -> bool {
+    let own = [ControlPlane::KIND, KubeadmControlPlane::KIND];
+    own.iter().any(|kind| control_plane.api_group == kind.group && control_plane.kind == kind.name)
+}
+
+fn missing(kind: &str, name: &str) -> Finding {
+    Finding::new(Reason::ObjectMissing, format!("{kind} {name} does not exist"))
 }
 
 fn present<R>(referent: &Referent<R>) -> Result<&Provided<R>, Finding> {
     match referent {
         Referent::Found(found) => Ok(found),
-        Referent::Absent(kind, key) => {
-            Err(Finding::new(Reason::ObjectMissing, format!("{} {} does not exist", kind.name, key.name)))
-        }
+        Referent::Absent(kind, key) => Err(missing(&kind.name, &key.name)),
         Referent::Unusable(cause) => Err(Finding::new(Reason::NotChecked, &cause.message)),
     }
 }

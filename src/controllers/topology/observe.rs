@@ -8,7 +8,7 @@ use super::{clean_up, versions};
 use crate::api::topology::Topology;
 use crate::api::{
     Cluster, ClusterClass, Key, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MachineSet,
-    MetaExt, ObjectMeta, ObjectRef, Timestamp,
+    MetaExt, ObjectMeta, ObjectRef, Resource, Timestamp,
 };
 use crate::contract::{Provided, Unusable, Whole};
 use crate::runtime::{Hold, Index, View, WaitingFor};
@@ -39,6 +39,14 @@ pub(super) struct Held {
     pub sets: Vec<Arc<MachineSet>>,
     pub pools: Vec<Arc<MachinePool>>,
     pub health_checks: Vec<Arc<MachineHealthCheck>>,
+}
+
+impl Held {
+    fn has_group(&self, wanted: &Wanted) -> bool {
+        let deployments = self.deployments.iter().map(|it| (MachineDeployment::KIND, it.metadata.name()));
+        let pools = self.pools.iter().map(|it| (MachinePool::KIND, it.metadata.name()));
+        deployments.chain(pools).any(|(kind, name)| kind == wanted.kind && name == wanted.name())
+    }
 }
 
 pub struct Goal {
@@ -99,6 +107,13 @@ pub async fn observe(view: &View, cluster: &Arc<Cluster>, pace: Pace) -> Result<
         }
         _ => None,
     };
+    // A group that is missing may have to wait for an upgrade, and this one was given its version while it existed.
+    let mut changes = goal.iter().flatten().flat_map(|goal| goal.chains.iter().flatten());
+    if pace == Pace::NextStep
+        && let Some(gone) = changes.find(|change| change.live.is_none() && held.has_group(&change.wanted))
+    {
+        return Err(Hold::new(WaitingFor::FreshCache, format!("{} has just gone", gone.wanted.name())));
+    }
     Ok(Observed { cluster: cluster.clone(), held, goal, now: view.now() })
 }
 
