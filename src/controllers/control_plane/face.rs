@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::api::names::{annotation, finalizer};
 use crate::api::{
     CertificateExpiries, Cluster, ControlPlane, ControlPlaneStatus, Key, Kind, KubeadmControlPlane, MetaExt,
-    Resource,
+    ObjectRef, Resource,
 };
 use crate::controllers::replica::FieldManagers;
 use crate::controllers::restore::Parent;
@@ -96,13 +96,21 @@ pub(super) async fn find(view: &View, cluster: &Cluster) -> Result<Option<(Arc<C
         Ok(view.get::<K>(key).await?.map(|found| (K::for_planner(&found), found.face())))
     }
     let Some(reference) = &cluster.spec.control_plane_ref else { return Ok(None) };
-    let is = |kind: Kind| reference.api_group == kind.group && reference.kind == kind.name;
     let key = cluster.metadata.key().sibling(&reference.name);
-    if is(ControlPlane::KIND) {
+    if is::<ControlPlane>(reference) {
         of_kind::<ControlPlane>(view, &key).await
-    } else if is(KubeadmControlPlane::KIND) {
+    } else if is::<KubeadmControlPlane>(reference) {
         of_kind::<KubeadmControlPlane>(view, &key).await
     } else {
         Ok(None)
     }
+}
+
+/// Whether it is of a kind that the planner works for, and not a provider's.
+pub fn has_face(reference: &ObjectRef) -> bool {
+    is::<ControlPlane>(reference) || is::<KubeadmControlPlane>(reference)
+}
+
+fn is<K: Faced>(reference: &ObjectRef) -> bool {
+    reference.api_group == K::KIND.group && reference.kind == K::KIND.name
 }

@@ -35,6 +35,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Secret;
 
 use self::bootstrap::Datastore;
+pub(super) use self::face::has_face;
 use self::face::{Face, Faced};
 pub use self::forecast::{Keeper, certificate_flaw, forecast};
 use super::clearance::{Clearance, Lookout};

@@ -4,9 +4,7 @@ use super::{Direction, Estate, Finding, Reason};
 use crate::api::conditions::name_some;
 use crate::api::names::condition::ROLLING_OUT;
 use crate::api::names::label;
-use crate::api::{
-    ControlPlane, KubeadmControlPlane, MachineDeployment, MachineSet, MetaExt, ObjectRef, Resource, version,
-};
+use crate::api::{MachineDeployment, MachineSet, MetaExt, version};
 use crate::contract::{self, Provided, Referent};
 use crate::controllers::control_plane::{self, Keeper};
 use crate::controllers::{health_check, machine_deployment, machine_set, restore, rollup};
@@ -91,16 +89,11 @@ pub(super) async fn of_providers(
             true => surplus(&title, machines.len(), forecast.desired),
             false => Some(rollout(&title, &names, causes.concat())),
         });
-    } else if has_forecast(reference) {
+    } else if control_plane::has_face(reference) {
         // It may have gone since it was first read, and no finding would end the hold for good.
         found.push(missing(&reference.kind, &reference.name));
     }
     Ok(found)
-}
-
-fn has_forecast(control_plane: &ObjectRef) -> bool {
-    let own = [ControlPlane::KIND, KubeadmControlPlane::KIND];
-    own.iter().any(|kind| control_plane.api_group == kind.group && control_plane.kind == kind.name)
 }
 
 fn missing(kind: &str, name: &str) -> Finding {
