@@ -9,6 +9,7 @@ use super::checks::changes;
 use super::fleet::{Census, Fleet, NAMESPACE};
 use super::site::{CRDS, REPLACED, Site};
 use super::{differences, items, repository, text};
+use crate::support::eventually;
 
 const WITH_SCRIPTED: [&str; 4] = [REPLACED[0], REPLACED[1], REPLACED[2], "infrastructure-scripted"];
 
@@ -51,6 +52,12 @@ fn it_adds_a_provider_to_capstan_moves_a_fleet_there_reads_it_and_moves_it_back(
     let source = Site::start();
     let upstream = source.install_upstream();
     let (here, there) = (Fleet::build(&source), Fleet::at(&target, &source));
+    // clusterctl leaves behind what names a deleted owner, and the garbage collector takes 30 s to notice a new kind.
+    eventually(|| {
+        let has_shim = |object: &Value| object["metadata"]["ownerReferences"].to_string().contains("-shim");
+        let lagging = here.census().into_iter().find(|(_, object)| has_shim(object));
+        lagging.map_or(Ok(()), |(title, _)| Err(format!("{title} to lose its temporary owner")))
+    });
     assert_moves((&source, &here), (&target, &there));
 
     for cluster in ["plain", "classy"] {

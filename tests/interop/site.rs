@@ -129,7 +129,10 @@ impl Site {
         self.assert_preflight_passes("");
         upstream.stop();
         self.clusterctl(&format!("delete {ALL_THREE}"));
-        self.kubectl(&format!("annotate crd --selector clusterctl.cluster.x-k8s.io {INJECT}-"));
+        let all_three =
+            "cluster.x-k8s.io/provider in (cluster-api, bootstrap-kubeadm, control-plane-kubeadm)";
+        let annotate = format!("annotate crd {INJECT}- --selector");
+        output(self.command(self.cluster.bin_dir.join("kubectl"), &annotate).arg(all_three));
         let capstan = self.install_capstan("--take-ownership --force-conflicts");
         self.kubectl("wait clusters --all --all-namespaces --for=condition=TakeOverHeld=false");
         capstan
