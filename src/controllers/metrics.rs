@@ -6,8 +6,8 @@ use std::sync::Arc;
 use crate::api::conditions::{Conditions, Truth};
 use crate::api::names::condition;
 use crate::api::{
-    Cluster, Machine, MachineDeployment, MachineHealthCheck, MachinePhase, MachinePool, MachineSpec, MetaExt,
-    ObjectMeta, ObjectRef, Time,
+    Cluster, Key, Machine, MachineDeployment, MachineHealthCheck, MachinePhase, MachinePool, MachineSpec,
+    MetaExt, ObjectMeta, ObjectRef, Time, Timestamp,
 };
 use crate::telemetry::{Label, Scrape};
 
@@ -68,7 +68,8 @@ pub(super) fn cluster(cluster: &Cluster, scrape: &mut Scrape) {
     object.conditions(&status.conditions);
 
     let samples = scrape.gauge("capstan_cluster_replicas", "A cluster's replicas, by role and state");
-    let [namespace, name] = cluster_labels(&cluster.metadata, cluster.metadata.name());
+    let key = cluster.metadata.key();
+    let [namespace, name] = cluster_labels(&key);
     for (role, counts) in [("control_plane", &status.control_plane), ("worker", &status.workers)] {
         for (state, count) in [
             ("desired", counts.desired_replicas),
@@ -130,29 +131,33 @@ pub(super) fn health_check(check: &MachineHealthCheck, scrape: &mut Scrape) {
 }
 
 /// Counts only: a series for each Machine would outweigh all the rest.
-pub(super) fn machines(machines: &[Arc<Machine>], scrape: &mut Scrape) {
-    let mut counts = BTreeMap::new();
+pub(super) fn machines(machines: impl Iterator<Item = Arc<Machine>>, scrape: &mut Scrape) {
+    #[derive(Default)]
+    struct Tally {
+        phases: BTreeMap<String, usize>,
+        first_expiry: Option<Timestamp>,
+    }
+    let mut clusters: BTreeMap<Key, Tally> = BTreeMap::new();
     for machine in machines {
+        let tally = clusters.entry(machine.metadata.key().sibling(&machine.spec.cluster_name)).or_default();
         let phase = machine.status.phase.as_ref().filter(|phase| !matches!(phase, MachinePhase::Other(_)));
-        let [namespace, name] = cluster_labels(&machine.metadata, &machine.spec.cluster_name);
-        *counts
-            .entry([namespace, name, ("phase", phase.map_or("Unknown", MachinePhase::as_str))])
-            .or_default() += 1;
+        *tally.phases.entry(phase.map_or("Unknown", MachinePhase::as_str).to_owned()).or_default() += 1;
+        let expiry = machine.status.certificates_expiry_date.as_ref().map(|Time(expiry)| *expiry);
+        tally.first_expiry = tally.first_expiry.into_iter().chain(expiry).min();
     }
     let samples = scrape.gauge("capstan_cluster_machines", "A cluster's Machines, by phase");
-    counts.into_iter().for_each(|(labels, count)| samples.add_count(&labels, count));
-
-    let mut expiries = BTreeMap::new();
-    for machine in machines {
-        if let Some(Time(expiry)) = machine.status.certificates_expiry_date {
-            let first = expiries
-                .entry(cluster_labels(&machine.metadata, &machine.spec.cluster_name))
-                .or_insert(expiry);
-            *first = expiry.min(*first);
-        }
+    for (cluster, tally) in &clusters {
+        let [namespace, name] = cluster_labels(cluster);
+        tally
+            .phases
+            .iter()
+            .for_each(|(phase, count)| samples.add_count(&[namespace, name, ("phase", phase)], *count));
     }
-    for ([namespace, name], expiry) in expiries {
-        scrape.certificate_expiries().add_time(&[namespace, name, ("certificate", "machines")], expiry);
+    for (cluster, tally) in &clusters {
+        let [namespace, name] = cluster_labels(cluster);
+        if let Some(expiry) = tally.first_expiry {
+            scrape.certificate_expiries().add_time(&[namespace, name, ("certificate", "machines")], expiry);
+        }
     }
 }
 
@@ -160,8 +165,8 @@ fn namespace(metadata: &ObjectMeta) -> &str {
     metadata.namespace.as_deref().unwrap_or_default()
 }
 
-fn cluster_labels<'a>(member: &'a ObjectMeta, cluster: &'a str) -> [Label<'a>; 2] {
-    [("cluster_namespace", namespace(member)), ("cluster_name", cluster)]
+fn cluster_labels(cluster: &Key) -> [Label<'_>; 2] {
+    [("cluster_namespace", &cluster.namespace), ("cluster_name", &cluster.name)]
 }
 
 /// To Prometheus, an empty label is no label.

@@ -91,7 +91,7 @@ impl Cache {
         // A kind that has a Rust type is not watched a second time for those who read it as JSON.
         let wants_json = shape.id == Shape::untyped().id;
         let find = |stores: &[(Arc<Store>, AbortOnDropHandle<()>)]| {
-            let serves = |held: &Shape| held.id == shape.id || (wants_json && held.to_json.is_some());
+            let serves = |held: &Shape| held.id == shape.id || (wants_json && held.is_whole);
             stores
                 .iter()
                 .map(|(store, _)| store)

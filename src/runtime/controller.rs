@@ -71,8 +71,8 @@ pub trait Controller: Send + Sync + 'static {
     /// Says in the object, as it was read, that a write has failed. Only for a plan whose status presumes its writes.
     fn after_failure(_object: &mut Self::Object, _error: &str, _stamp: Stamp) {}
 
-    /// Adds the state of the controller's objects to a scrape.
-    fn measure(&self, _objects: &[Arc<Self::Object>], _scrape: &mut Scrape) {}
+    /// Adds the state of the controller's objects to a scrape. Each is decoded as it is taken, so keep none.
+    fn measure(&self, _objects: impl Iterator<Item = Arc<Self::Object>>, _scrape: &mut Scrape) {}
 }
 
 #[derive(Clone, Copy, Debug)]

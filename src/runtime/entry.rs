@@ -1,6 +1,6 @@
 //! What the cache keeps of one object, and how a kind's JSON is cut down to it.
 
-use std::any::{Any, TypeId};
+use std::any::TypeId;
 use std::sync::{Arc, OnceLock};
 
 use serde::de::DeserializeOwned;
@@ -9,72 +9,25 @@ use serde_json::Value;
 
 use super::applied::Applied;
 use super::digests::{content, gist, outline};
+use super::index::Index;
+use super::packed::{Erased, Packed};
 use super::wake::digest;
 use super::writer::managers;
-use crate::api::names::{annotation, label};
-use crate::api::{
-    Cluster, ClusterResourceSet, ClusterResourceSetBinding, Key, Machine, ObjectMeta, Resource,
-};
+use crate::api::names::annotation;
+use crate::api::{Key, ObjectMeta};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-
-pub(super) type Erased = Arc<dyn Any + Send + Sync>;
-
-/// A way to find objects of a kind without scanning it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Index {
-    /// By `spec.clusterName`, or else the cluster-name label.
-    Cluster(Key),
-    /// By the UID of any owner.
-    Owner(String),
-    /// Machines, by the set-name label.
-    SetName(Key),
-    /// The Machines of a cluster that have no controller.
-    Uncontrolled(Key),
-    /// By `spec.providerID`.
-    ProviderId(String),
-    /// The Clusters, ClusterResourceSets or Bindings of a namespace, which a selector joins. Only a change to the
-    /// outline of one wakes the reader: see `View::outline`.
-    Namespace(String),
-    /// The CRD that defines a kind.
-    Defines { group: String, kind: String },
-}
-
-impl Index {
-    fn all(key: &Key, object: &Value) -> Vec<Self> {
-        let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(str::to_owned);
-        let (metadata, spec) = (&object["metadata"], &object["spec"]);
-        let cluster = text(&spec["clusterName"]).or_else(|| text(&metadata["labels"][label::CLUSTER_NAME]));
-        let owners = metadata["ownerReferences"].as_array().into_iter().flatten();
-        let defined = text(&spec["group"]).zip(text(&spec["names"]["kind"]));
-        let is_machine = object["kind"] == *Machine::KIND.name;
-        let is_uncontrolled = is_machine && owners.clone().all(|owner| owner["controller"] != true);
-        let set = text(&metadata["labels"][label::SET_NAME]).filter(|_| is_machine);
-        let selecting = [Cluster::KIND, ClusterResourceSet::KIND, ClusterResourceSetBinding::KIND];
-        let is_selecting = selecting.iter().any(|kind| object["kind"] == *kind.name);
-        (cluster.iter().map(|name| Self::Cluster(key.sibling(name))))
-            .chain(
-                cluster.iter().filter(|_| is_uncontrolled).map(|name| Self::Uncontrolled(key.sibling(name))),
-            )
-            .chain(is_selecting.then(|| Self::Namespace(key.namespace.clone())))
-            .chain(set.map(|name| Self::SetName(key.sibling(name))))
-            .chain(owners.filter_map(|owner| text(&owner["uid"])).map(Self::Owner))
-            .chain(text(&spec["providerID"]).map(Self::ProviderId))
-            .chain(defined.map(|(group, kind)| Self::Defines { group, kind }))
-            .collect()
-    }
-}
 
 /// How the objects of one kind are fetched and held.
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub id: TypeId,
     pub is_metadata_only: bool,
-    /// Gives the whole object back, for shapes that hold all of it.
-    pub to_json: Option<fn(&Erased) -> Option<Value>>,
+    pub is_whole: bool,
     pub page_size: u32,
     parse: fn(&str) -> serde_json::Result<Value>,
-    hold: fn(Value) -> serde_json::Result<Erased>,
+    /// Says why the object does not decode.
+    check: fn(&Packed) -> Result<(), String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,17 +41,17 @@ impl Shape {
         Self {
             id: TypeId::of::<T>(),
             is_metadata_only: false,
-            to_json: Some(|held| serde_json::to_value(held.downcast_ref::<T>()?).ok()),
+            is_whole: true,
             page_size: 500,
             parse: crate::api::wire::with_applied_fields,
-            hold: |object| Ok(Arc::new(serde_json::from_value::<T>(object)?)),
+            check: |packed| packed.decoded::<T>().map(drop),
         }
     }
 
     /// Only the fields that `T` has. A change to any other wakes nobody.
     pub(super) fn lean<T: Serialize + DeserializeOwned + Send + Sync + 'static>() -> Self {
         Self {
-            to_json: None,
+            is_whole: false,
             parse: |json| serde_json::to_value(serde_json::from_str::<T>(json)?),
             ..Self::typed::<T>()
         }
@@ -108,13 +61,14 @@ impl Shape {
         Self { is_metadata_only: true, ..Self::lean::<MetadataOnly>() }
     }
 
-    /// The whole object as JSON text, which is several times smaller than a parsed tree.
+    /// The whole object, as JSON.
     pub(super) fn untyped() -> Self {
-        Self {
-            to_json: Some(|held| serde_json::from_str(held.downcast_ref::<Box<str>>()?).ok()),
-            hold: |object| Ok(Arc::new(object.to_string().into_boxed_str())),
-            ..Self::typed::<Box<str>>()
-        }
+        Self { check: |_| Ok(()), ..Self::typed::<Value>() }
+    }
+
+    fn hold(&self, object: &Value) -> Result<Packed, String> {
+        let packed = Packed::new(object);
+        (self.check)(&packed).map(|()| packed)
     }
 }
 
@@ -170,11 +124,11 @@ pub(super) struct Entry {
     pub is_deleting: bool,
     /// Its status is of an earlier spec, or it has none.
     pub is_edited: bool,
-    pub held: Result<Erased, Arc<Undecodable>>,
+    pub held: Result<Packed, Arc<Undecodable>>,
     /// The whole of an object whose metadata alone is watched, once someone has fetched this version.
     pub contents: OnceLock<Erased>,
-    pub indexes: Vec<Index>,
-    pub applied: parking_lot::Mutex<Vec<Applied>>,
+    pub indexes: Box<[Arc<Index>]>,
+    pub applied: parking_lot::Mutex<Box<[Applied]>>,
     pub has_lost_managers: bool,
     /// Changes when anything that is held changes, and when the field managers need repair.
     pub digest: u64,
@@ -195,7 +149,7 @@ impl Entry {
         let key = identity.key();
         let (mut object, unparsed) = match (shape.parse)(json) {
             Ok(object) => (object, None),
-            Err(error) => (Value::Null, Some(error)),
+            Err(error) => (Value::Null, Some(error.to_string())),
         };
         let has_lost_managers = managers::are_lost(&object);
         let managed_fields = remove(&mut object, "/metadata", "managedFields");
@@ -220,20 +174,25 @@ impl Entry {
             uid: identity.uid.clone(),
             contents: OnceLock::new(),
             indexes: Index::all(&key, &object),
-            applied: applied.into(),
+            applied: applied.into_boxed_slice().into(),
             has_lost_managers,
             digest,
             content: if identity.generation.is_some() { content(&object) } else { digest },
             outline: outline(&object),
             gist: gist(&object).map_or(digest, |gist| gist ^ u64::from(has_lost_managers)),
-            held: unparsed.map_or_else(|| (shape.hold)(object), Err).map_err(|error| {
+            held: unparsed.map_or_else(|| shape.hold(&object), Err).map_err(|cause| {
                 let named = || ObjectMeta { name: Some(key.name.clone()), ..ObjectMeta::default() };
                 let metadata =
                     serde_json::from_str::<MetadataOnly>(json).map_or_else(|_| named(), |only| only.metadata);
-                Arc::new(Undecodable { metadata, cause: error.to_string() })
+                Arc::new(Undecodable { metadata, cause })
             }),
         };
         (key, entry)
+    }
+
+    /// `None` if it does not decode.
+    pub(super) fn typed<T: DeserializeOwned + Send + Sync + 'static>(&self) -> Option<Arc<T>> {
+        self.held.as_ref().ok()?.decoded().ok()
     }
 
     pub(super) fn applied_by(&self, manager: &str) -> Option<Applied> {

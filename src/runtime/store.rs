@@ -3,13 +3,14 @@
 //! Two sources feed a store: its watch, and the replies to our own writes. The replies arrive first, which is how a
 //! controller sees its own writes without waiting. Resource versions keep either from undoing the other.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 
-use super::entry::{Entry, Identity, Index, Shape};
+use super::entry::{Entry, Identity, Shape};
+use super::index::{Index, Register};
 use super::wake::Readers;
 use crate::api::{Key, Kind, Timestamp};
 
@@ -58,8 +59,8 @@ pub(super) struct Store {
 
 #[derive(Default)]
 struct Contents {
-    entries: HashMap<Key, Arc<Entry>>,
-    indexes: HashMap<Index, BTreeSet<Key>>,
+    entries: HashMap<Arc<Key>, Arc<Entry>>,
+    indexes: Register,
     /// The watch has told us of everything up to this version.
     version: u64,
     /// UIDs that we know to be deleted while the watch is still catching up.
@@ -140,7 +141,7 @@ impl Store {
     /// In order of name.
     pub(super) fn find(&self, index: &Index) -> Vec<(Key, Arc<Entry>)> {
         let contents = self.contents.read();
-        let keys = contents.indexes.get(index).into_iter().flatten();
+        let keys = contents.indexes.keys(index);
         keys.filter_map(|key| Some((key.clone(), contents.entries.get(key)?.clone()))).collect()
     }
 
@@ -156,8 +157,8 @@ impl Store {
         let vanished = contents
             .entries
             .iter()
-            .filter(|(key, entry)| !listed.contains(key) && (was_restored || entry.version <= version));
-        for key in vanished.map(|(key, _)| key.clone()).collect::<Vec<Key>>() {
+            .filter(|(key, entry)| !listed.contains(&***key) && (was_restored || entry.version <= version));
+        for key in vanished.map(|(key, _)| key.clone()).collect::<Vec<Arc<Key>>>() {
             self.set(&mut contents, &key, None);
         }
         let uids: HashSet<&str> = objects.iter().map(|(_, entry)| entry.uid.as_str()).collect();
@@ -209,11 +210,7 @@ impl Store {
     }
 
     fn set(&self, contents: &mut Contents, key: &Key, new: Option<Entry>) {
-        let new = new.map(Arc::new);
-        let old = match &new {
-            Some(entry) => contents.entries.insert(key.clone(), entry.clone()),
-            None => contents.entries.remove(key),
-        };
+        let (old, new) = contents.replace(key, new);
         if let (Some(old), Some(new)) = (&old, &new) {
             let before = old.applied.lock();
             for now in new.applied.lock().iter_mut() {
@@ -227,14 +224,6 @@ impl Store {
                 return;
             }
         }
-        for index in old.iter().flat_map(|entry| &entry.indexes) {
-            if contents.indexes.get_mut(index).is_some_and(|keys| keys.remove(key) && keys.is_empty()) {
-                contents.indexes.remove(index);
-            }
-        }
-        for index in new.iter().flat_map(|entry| &entry.indexes) {
-            contents.indexes.entry(index.clone()).or_default().insert(key.clone());
-        }
 
         let differs = |digest: fn(&Entry) -> u64| old.as_deref().map(digest) != new.as_deref().map(digest);
         let (has_new_outline, has_new_gist) = (differs(|entry| entry.outline), differs(|entry| entry.gist));
@@ -247,7 +236,7 @@ impl Store {
                 readers.wake(&Topic::Outline(key));
             }
             for index in old.iter().chain(&new).flat_map(|entry| &entry.indexes) {
-                if has_new_outline || !matches!(index, Index::Namespace(_)) {
+                if has_new_outline || !matches!(**index, Index::Namespace(_)) {
                     readers.wake(&Topic::Index(index));
                 }
             }
@@ -256,6 +245,21 @@ impl Store {
 }
 
 impl Contents {
+    /// Returns what was held, and what is now.
+    fn replace(&mut self, key: &Key, new: Option<Entry>) -> (Option<Arc<Entry>>, Option<Arc<Entry>>) {
+        let (key, old) = match self.entries.remove_entry(key) {
+            Some((key, old)) => (key, Some(old)),
+            None => (Arc::new(key.clone()), None),
+        };
+        old.iter().flat_map(|old| &old.indexes).for_each(|index| self.indexes.remove(index, &key));
+        let new = new.map(|mut new| {
+            new.indexes.iter_mut().for_each(|index| self.indexes.add(index, &key));
+            Arc::new(new)
+        });
+        self.entries.extend(new.clone().map(|new| (key, new)));
+        (old, new)
+    }
+
     fn is_newer(&self, key: &Key, entry: &Entry) -> bool {
         !self.tombstones.contains(&entry.uid)
             && self.entries.get(key).is_none_or(|held| held.version < entry.version)

@@ -5,14 +5,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 
 use super::applied::Declared;
 use super::cache::Cache;
 use super::callee::Callee;
 use super::conflict::FieldConflict;
-use super::entry::{Entry, Index, MetadataOnly, Shape, Undecodable};
+use super::entry::{Entry, MetadataOnly, Shape, Undecodable};
 use super::evictions::Attempt;
 use super::filtered::Filter;
+use super::index::Index;
+use super::packed::Packed;
 use super::plan::{Hold, WaitingFor};
 use super::remote::Remote;
 use super::server::Server;
@@ -265,7 +268,7 @@ impl View {
     pub async fn referent_of<R: Role>(&self, provider: ProviderKind, key: Key) -> Referent<R> {
         match self.open(&provider.kind, Shape::untyped(), Topic::Object(&key)).await {
             Ok(store) => match store.get(&key) {
-                Some(entry) => read_role(&provider, &store, &key, &entry),
+                Some(entry) => read_role(&provider, &key, &entry),
                 None => Referent::Absent(provider.kind, key),
             },
             Err(hold) => Referent::Unusable(Unusable::unreadable(hold.message)),
@@ -279,7 +282,7 @@ impl View {
         index: Index,
     ) -> Result<Vec<Referent<R>>, Hold> {
         let store = self.open(&provider.kind, Shape::untyped(), Topic::Index(&index)).await?;
-        Ok(store.find(&index).iter().map(|(key, entry)| read_role(provider, &store, key, entry)).collect())
+        Ok(store.find(&index).iter().map(|(key, entry)| read_role(provider, key, entry)).collect())
     }
 
     /// Says why `K` cannot be read, once its first list has been tried.
@@ -364,15 +367,13 @@ fn undecodable(kind: &Kind, broken: &Undecodable) -> Hold {
     Hold::new(WaitingFor::ReadableObject, message)
 }
 
-fn held<T: Send + Sync + 'static>(kind: &Kind, entry: &Entry) -> Result<Arc<T>, Hold> {
-    let held = entry.held.clone().map_err(|broken| undecodable(kind, &broken))?;
-    held.downcast().map_err(|_| Hold::new(WaitingFor::ReadableObject, "the cache holds another type"))
+fn held<T: DeserializeOwned + Send + Sync + 'static>(kind: &Kind, entry: &Entry) -> Result<Arc<T>, Hold> {
+    let packed = entry.held.as_ref().map_err(|broken| undecodable(kind, broken))?;
+    packed.decoded().map_err(|cause| Hold::new(WaitingFor::ReadableObject, cause))
 }
 
-fn read_role<R: Role>(provider: &ProviderKind, store: &Store, key: &Key, entry: &Entry) -> Referent<R> {
-    let object = entry.held.as_ref().map_err(|broken| broken.cause.clone()).and_then(|held| {
-        store.shape.to_json.and_then(|to_json| to_json(held)).ok_or_else(|| "it is not JSON".to_owned())
-    });
+fn read_role<R: Role>(provider: &ProviderKind, key: &Key, entry: &Entry) -> Referent<R> {
+    let object = entry.held.as_ref().map_err(|broken| broken.cause.clone()).and_then(Packed::read);
     match object.and_then(|object| provider.read(&object)) {
         Ok(provided) => Referent::Found(Box::new(provided)),
         Err(cause) => Referent::Unusable(Unusable::unreadable(format!(

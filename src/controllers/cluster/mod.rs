@@ -145,10 +145,10 @@ impl Controller for Clusters {
         Ok(plan)
     }
 
-    fn measure(&self, clusters: &[Arc<Cluster>], scrape: &mut Scrape) {
+    fn measure(&self, clusters: impl Iterator<Item = Arc<Cluster>>, scrape: &mut Scrape) {
         for cluster in clusters {
-            metrics::cluster(cluster, scrape);
-            self.workloads.measure(cluster, scrape);
+            metrics::cluster(&cluster, scrape);
+            self.workloads.measure(&cluster, scrape);
         }
     }
 

@@ -156,8 +156,8 @@ impl Controller for HealthChecks {
         Ok(plan::plan(&observed))
     }
 
-    fn measure(&self, checks: &[Arc<MachineHealthCheck>], scrape: &mut Scrape) {
-        checks.iter().for_each(|check| metrics::health_check(check, scrape));
+    fn measure(&self, checks: impl Iterator<Item = Arc<MachineHealthCheck>>, scrape: &mut Scrape) {
+        checks.for_each(|check| metrics::health_check(&check, scrape));
     }
 
     fn conditions(check: &mut MachineHealthCheck) -> &mut Conditions {

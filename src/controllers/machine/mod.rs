@@ -158,7 +158,7 @@ impl Controller for Machines {
         deletion::withdraw_readiness(machine, stamp);
     }
 
-    fn measure(&self, machines: &[Arc<Machine>], scrape: &mut Scrape) {
+    fn measure(&self, machines: impl Iterator<Item = Arc<Machine>>, scrape: &mut Scrape) {
         metrics::machines(machines, scrape);
     }
 

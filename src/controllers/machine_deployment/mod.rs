@@ -114,8 +114,8 @@ impl Controller for Deployments {
         Ok(restore::status_first(&**deployment, plan::plan(&observed)))
     }
 
-    fn measure(&self, deployments: &[Arc<MachineDeployment>], scrape: &mut Scrape) {
-        deployments.iter().for_each(|deployment| metrics::deployment(deployment, scrape));
+    fn measure(&self, deployments: impl Iterator<Item = Arc<MachineDeployment>>, scrape: &mut Scrape) {
+        deployments.for_each(|deployment| metrics::deployment(&deployment, scrape));
     }
 
     fn conditions(deployment: &mut MachineDeployment) -> &mut Conditions {

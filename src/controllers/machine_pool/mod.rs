@@ -140,8 +140,8 @@ impl Controller for Pools {
         Ok(restore::status_first(&**pool, plan::plan(&observed)))
     }
 
-    fn measure(&self, pools: &[Arc<MachinePool>], scrape: &mut Scrape) {
-        pools.iter().for_each(|pool| metrics::pool(pool, scrape));
+    fn measure(&self, pools: impl Iterator<Item = Arc<MachinePool>>, scrape: &mut Scrape) {
+        pools.for_each(|pool| metrics::pool(&pool, scrape));
     }
 
     fn conditions(pool: &mut MachinePool) -> &mut Conditions {

@@ -26,8 +26,8 @@ impl<C: Controller> Loop<C> {
         let deadline = disputes.review(self.field_backoff, |target| self.is_gone(target));
         let (conflicts, news) = (disputes.conflicts(), disputes.take_news());
         if conflicts != memory.posting.as_ref().map_or(&[][..], |posting| &posting.conflicts) {
-            let object = entry.held.as_ref().ok().and_then(|held| held.downcast_ref::<C::Object>());
-            let cluster = key.sibling(object.and_then(C::cluster_name).unwrap_or_default());
+            let object = entry.typed::<C::Object>();
+            let cluster = key.sibling(object.as_deref().and_then(C::cluster_name).unwrap_or_default());
             memory.posting =
                 (!conflicts.is_empty()).then(|| Box::new(self.cache.board().post(cluster, conflicts)));
         }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::{Controller, Loop};
 use crate::api::{Cluster, MetaExt, Resource};
-use crate::runtime::entry::Entry;
 use crate::runtime::pass::is_selected;
 use crate::runtime::plan::WaitingFor;
 use crate::telemetry::{Scrape, Source};
@@ -51,9 +50,8 @@ impl<C: Controller> Source for Meter<C> {
             .add(&[controller], is_synced);
         // What a broken watch left behind may be long out of date.
         if is_synced {
-            let objects = self.of.store.all().into_iter().filter_map(typed::<C::Object>);
-            let objects: Vec<_> = objects.filter(|object| self.is_ours(object)).collect();
-            self.of.controller.measure(&objects, scrape);
+            let objects = self.of.store.all().into_iter().filter_map(|entry| entry.typed::<C::Object>());
+            self.of.controller.measure(objects.filter(|object| self.is_ours(object)), scrape);
         }
     }
 }
@@ -62,11 +60,7 @@ impl<C: Controller> Meter<C> {
     fn is_ours(&self, object: &C::Object) -> bool {
         let Some(filter) = &self.of.watch_filter else { return true };
         let key = C::cluster_name(object).map(|name| object.meta().key().sibling(name));
-        let cluster = key.and_then(|key| self.of.cache.peek(&Cluster::KIND, &key)).and_then(typed::<Cluster>);
+        let cluster = key.and_then(|key| self.of.cache.peek(&Cluster::KIND, &key)?.typed::<Cluster>());
         is_selected(filter, object.meta(), cluster.as_deref())
     }
-}
-
-fn typed<K: Resource>(entry: Arc<Entry>) -> Option<Arc<K>> {
-    entry.held.clone().ok()?.downcast().ok()
 }

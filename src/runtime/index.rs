@@ -1,0 +1,88 @@
+//! Ways to find objects of a kind without scanning it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use crate::api::names::label;
+use crate::api::{Cluster, ClusterResourceSet, ClusterResourceSetBinding, Key, Machine, Resource};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Index {
+    /// By `spec.clusterName`, or else the cluster-name label.
+    Cluster(Key),
+    /// By the UID of any owner.
+    Owner(String),
+    /// Machines, by the set-name label.
+    SetName(Key),
+    /// The Machines of a cluster that have no controller.
+    Uncontrolled(Key),
+    /// By `spec.providerID`.
+    ProviderId(String),
+    /// The Clusters, ClusterResourceSets or Bindings of a namespace, which a selector joins. Only a change to the
+    /// outline of one wakes the reader: see `View::outline`.
+    Namespace(String),
+    /// The CRD that defines a kind.
+    Defines { group: String, kind: String },
+}
+
+impl Index {
+    pub(super) fn all(key: &Key, object: &Value) -> Box<[Arc<Self>]> {
+        let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(str::to_owned);
+        let (metadata, spec) = (&object["metadata"], &object["spec"]);
+        let cluster = text(&spec["clusterName"]).or_else(|| text(&metadata["labels"][label::CLUSTER_NAME]));
+        let owners = metadata["ownerReferences"].as_array().into_iter().flatten();
+        let defined = text(&spec["group"]).zip(text(&spec["names"]["kind"]));
+        let is_machine = object["kind"] == *Machine::KIND.name;
+        let is_uncontrolled = is_machine && owners.clone().all(|owner| owner["controller"] != true);
+        let set = text(&metadata["labels"][label::SET_NAME]).filter(|_| is_machine);
+        let selecting = [Cluster::KIND, ClusterResourceSet::KIND, ClusterResourceSetBinding::KIND];
+        let is_selecting = selecting.iter().any(|kind| object["kind"] == *kind.name);
+        (cluster.iter().map(|name| Self::Cluster(key.sibling(name))))
+            .chain(
+                cluster.iter().filter(|_| is_uncontrolled).map(|name| Self::Uncontrolled(key.sibling(name))),
+            )
+            .chain(is_selecting.then(|| Self::Namespace(key.namespace.clone())))
+            .chain(set.map(|name| Self::SetName(key.sibling(name))))
+            .chain(owners.filter_map(|owner| text(&owner["uid"])).map(Self::Owner))
+            .chain(text(&spec["providerID"]).map(Self::ProviderId))
+            .chain(defined.map(|(group, kind)| Self::Defines { group, kind }))
+            .map(Arc::new)
+            .collect()
+    }
+}
+
+/// Which keys are under which index. One ordered set, since most indexes have one key, and a set each would dwarf it.
+#[derive(Default)]
+pub(super) struct Register(BTreeSet<(Arc<Index>, Arc<Key>)>);
+
+impl Register {
+    /// In order.
+    pub(super) fn keys(&self, index: &Index) -> impl Iterator<Item = &Key> {
+        self.under(Arc::new(index.clone())).map(|(_, key)| &**key)
+    }
+
+    /// Swaps `index` for an equal one that is held already, so that the two share their text.
+    pub(super) fn add(&mut self, index: &mut Arc<Index>, key: &Arc<Key>) {
+        if let Some((held, _)) = self.under(index.clone()).next() {
+            index.clone_from(held);
+        }
+        self.0.insert((index.clone(), key.clone()));
+    }
+
+    pub(super) fn remove(&mut self, index: &Arc<Index>, key: &Arc<Key>) {
+        self.0.remove(&(index.clone(), key.clone()));
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn under(&self, index: Arc<Index>) -> impl Iterator<Item = &(Arc<Index>, Arc<Key>)> {
+        self.0
+            .range((index.clone(), Arc::new(Key::new("", "")))..)
+            .take_while(move |(held, _)| *held == index)
+    }
+}

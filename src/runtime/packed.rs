@@ -1,0 +1,112 @@
+//! Holds an object as compressed JSON, which is several times smaller than the decoded object.
+//!
+//! The objects that were decoded last keep a decoded copy too, as a change tends to be read by several passes.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// For the whole process. Copies that a pass holds come on top.
+const KEPT_COPIES: usize = 512;
+
+pub(super) type Erased = Arc<dyn Any + Send + Sync>;
+type Slot = Mutex<Option<Erased>>;
+
+static COPIES: Copies = Copies::new(KEPT_COPIES);
+
+pub(super) struct Packed {
+    bytes: Box<[u8]>,
+    copy: Arc<Slot>,
+}
+
+impl Packed {
+    pub(super) fn new(object: &Value) -> Self {
+        let bytes = lz4_flex::block::compress_prepend_size(object.to_string().as_bytes());
+        // Shrinking the vector in place would keep its slack.
+        Self { bytes: bytes.as_slice().into(), copy: Arc::default() }
+    }
+
+    /// Keeps no copy.
+    pub(super) fn read<T: DeserializeOwned>(&self) -> Result<T, String> {
+        let json =
+            lz4_flex::block::decompress_size_prepended(&self.bytes).map_err(|error| error.to_string())?;
+        serde_json::from_slice(&json).map_err(|error| {
+            // The place is in text that no user has seen, and it moves with every edit.
+            error.to_string().replace(&format!(" at line {} column {}", error.line(), error.column()), "")
+        })
+    }
+
+    pub(super) fn decoded<T: DeserializeOwned + Send + Sync + 'static>(&self) -> Result<Arc<T>, String> {
+        self.decoded_among(&COPIES)
+    }
+
+    fn decoded_among<T: DeserializeOwned + Send + Sync + 'static>(
+        &self,
+        copies: &Copies,
+    ) -> Result<Arc<T>, String> {
+        if let Some(copy) = self.copy.lock().clone().and_then(|copy| copy.downcast().ok()) {
+            return Ok(copy);
+        }
+        let copy = Arc::new(self.read::<T>()?);
+        if self.copy.lock().replace(copy.clone()).is_none() {
+            copies.add(&self.copy);
+        }
+        Ok(copy)
+    }
+}
+
+struct Copies {
+    limit: usize,
+    /// The oldest is first.
+    slots: Mutex<VecDeque<Weak<Slot>>>,
+}
+
+impl Copies {
+    const fn new(limit: usize) -> Self {
+        Self { limit, slots: Mutex::new(VecDeque::new()) }
+    }
+
+    /// A copy that is in use stays, so the passes over a large cluster share theirs. Looking at two for each one added
+    /// brings the count down again afterwards.
+    fn add(&self, slot: &Arc<Slot>) {
+        let mut slots = self.slots.lock();
+        slots.push_back(Arc::downgrade(slot));
+        for _ in 0..slots.len().saturating_sub(self.limit).min(2) {
+            let Some(oldest) = slots.pop_front().and_then(|slot| slot.upgrade()) else { continue };
+            if oldest.lock().take_if(|copy| Arc::strong_count(copy) == 1).is_none() {
+                slots.push_back(Arc::downgrade(&oldest));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn copies_are_shared_while_in_use_and_then_shrink_to_the_limit() {
+        let (copies, objects) = (Copies::new(4), Vec::from_iter((0..40).map(|it| Packed::new(&json!(it)))));
+        let read = |number: usize| objects[number].decoded_among::<usize>(&copies).unwrap();
+        let kept = || Vec::from_iter((0..40).filter(|&number| objects[number].copy.lock().is_some()));
+
+        let in_use = Vec::from_iter((0..10).map(read));
+        assert!((0..10).all(|number| Arc::ptr_eq(&read(number), &in_use[number])));
+        drop(in_use);
+        (10..40).for_each(|number| drop(read(number)));
+        assert_eq!(kept(), [36, 37, 38, 39]);
+        assert_eq!(*read(7), 7);
+    }
+
+    #[test]
+    fn an_error_names_no_place() {
+        let error = Packed::new(&json!(true)).decoded::<usize>().unwrap_err();
+        assert_eq!(error, "invalid type: boolean `true`, expected usize");
+    }
+}
