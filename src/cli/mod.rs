@@ -3,6 +3,7 @@
 mod crds;
 mod describe;
 mod kubeconfig;
+mod output;
 mod plan;
 mod preflight;
 mod run;

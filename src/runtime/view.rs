@@ -205,15 +205,6 @@ impl View {
             .transpose()
     }
 
-    pub async fn find_metadata<K: Bulky>(&self, index: Index) -> Result<Vec<ObjectMeta>, Hold> {
-        let store = self.open(&K::KIND, Shape::metadata(), Topic::Index(&index)).await?;
-        let found = store.find(&index);
-        found
-            .iter()
-            .map(|(_, entry)| Ok(held::<MetadataOnly>(&store.kind, entry)?.metadata.clone()))
-            .collect()
-    }
-
     /// A whole Secret or ConfigMap, labelled or not. Each version is fetched once, and then kept.
     pub async fn contents<K: Bulky>(&self, key: &Key) -> anyhow::Result<Option<Arc<K>>> {
         let store = self.open(&K::KIND, Shape::metadata(), Topic::Object(key)).await?;

@@ -19,8 +19,9 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 use self::gather::Gatherer;
-use self::screen::{Format, Screen};
+use self::screen::Screen;
 use self::tree::Report;
+use super::output::Format;
 use super::target::{self, Target};
 use super::text;
 use crate::api::MetaExt;

@@ -5,16 +5,11 @@ use std::io::{self, IsTerminal, Write};
 use super::render::{Layout, Page};
 use super::tree::Report;
 use crate::api::{Key, Timestamp};
+use crate::cli::output::Format;
 use crate::cli::text;
 
 /// Where messages wrap when the output is not a terminal.
 const COLUMNS: usize = 100;
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
-}
 
 pub struct Screen {
     format: Format,

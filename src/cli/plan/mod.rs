@@ -11,7 +11,6 @@ mod render;
 mod report;
 mod rollouts;
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -20,6 +19,7 @@ use futures::StreamExt;
 
 use self::edit::{Editor, Method};
 use self::report::Report;
+use super::output::{FAILED, Format};
 use super::target::Access;
 use super::text;
 use crate::api::{Cluster, Resource};
@@ -49,33 +49,11 @@ pub struct Args {
     output: Format,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
-
 impl Args {
     pub async fn run(self) -> ExitCode {
-        let format = self.output;
-        let shown = self.plan().await.and_then(|report| {
-            let output = match format {
-                Format::Text => render::text(&report),
-                Format::Json => text::inert_json(&serde_json::to_string_pretty(&report)?) + "\n",
-            };
-            match io::stdout().write_all(output.as_bytes()) {
-                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-                _ => Ok(report),
-            }
-        });
-        ExitCode::from(match shown {
-            Ok(report) if report.totals.errors > 0 => 2,
-            Ok(report) => u8::from(report.has_changes()),
-            Err(error) => {
-                eprintln!("error: {}", text::inert(&format!("{error:#}")));
-                2
-            }
-        })
+        let code =
+            |report: &Report| if report.totals.errors > 0 { FAILED } else { report.has_changes().into() };
+        self.output.deliver(self.plan().await, render::text, code)
     }
 
     async fn plan(self) -> anyhow::Result<Report> {

@@ -4,7 +4,6 @@
 
 mod installation;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +13,7 @@ use futures::StreamExt;
 use serde::Serialize;
 use tokio::sync::Notify;
 
+use super::output::Format;
 use super::target::Access;
 use super::text;
 use crate::api::names::provider;
@@ -51,12 +51,6 @@ pub struct Args {
     output: Format,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
-
 /// Its JSON form is `-o json`.
 #[derive(Serialize)]
 struct Report {
@@ -74,23 +68,7 @@ struct Checked {
 
 impl Args {
     pub async fn run(self) -> ExitCode {
-        let shown = self.check().await.and_then(|report| {
-            let output = match self.output {
-                Format::Text => report.text(),
-                Format::Json => text::inert_json(&serde_json::to_string_pretty(&report)?) + "\n",
-            };
-            match io::stdout().write_all(output.as_bytes()) {
-                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-                _ => Ok(report),
-            }
-        });
-        ExitCode::from(match shown {
-            Ok(report) => u8::from(report.count() > 0),
-            Err(error) => {
-                eprintln!("error: {}", text::inert(&format!("{error:#}")));
-                2
-            }
-        })
+        self.output.deliver(self.check().await, Report::text, |report| (report.count() > 0).into())
     }
 
     /// Those of Cluster API's that keep running.
