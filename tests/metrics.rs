@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::net::Ipv4Addr;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
 use capstan::api::{SignedDuration, Timestamp};
 use capstan::pki::{self, Algorithm, Authority, Subject};
@@ -18,7 +18,7 @@ use crate::machine::hosted_cluster;
 use crate::machine_pool::{apply_pool, list, wait_for_size};
 use crate::machine_set::workers;
 use crate::support::provider::{reference, reported};
-use crate::support::{METRICS_PORT, Test, Watchdog, eventually, http_get, management, tool};
+use crate::support::{METRICS_PORT, Process, Test, eventually, http_get, management, tool};
 
 const ALERTS: &str = include_str!("../config/alerts.yaml");
 const DASHBOARD: &str = include_str!("../config/dashboard.json");
@@ -27,8 +27,7 @@ const DAY: SignedDuration = SignedDuration::from_hours(24);
 
 struct Prometheus {
     address: Ipv4Addr,
-    process: Child,
-    watchdog: Option<Watchdog>,
+    _process: Process,
     _dir: TempDir,
 }
 
@@ -51,14 +50,12 @@ impl Prometheus {
             &*Regex::new(" for: .*").unwrap().replace_all(&hasty, " for: 0s"),
         )
         .unwrap();
-        let process = Command::new(tool("prometheus"))
-            .args(["--log.level=error", &format!("--web.listen-address={address}:{PROMETHEUS_PORT}")])
-            .current_dir(&dir)
-            .stdin(Stdio::null())
-            .spawn()
-            .unwrap();
-        let watchdog = Some(Watchdog::new(&format!("kill -s KILL {} 2>/dev/null", process.id()), &[]));
-        Self { address, process, watchdog, _dir: dir }
+        let process = Process::spawn(
+            Command::new(tool("prometheus"))
+                .args(["--log.level=error", &format!("--web.listen-address={address}:{PROMETHEUS_PORT}")])
+                .current_dir(&dir),
+        );
+        Self { address, _process: process, _dir: dir }
     }
 
     fn get(&self, path: &str) -> Value {
@@ -86,14 +83,6 @@ impl Prometheus {
             let names: BTreeSet<String> = names.collect();
             names.iter().eq(expected).then_some(()).ok_or(format!("alerts {expected:?}, not {names:?}"))
         });
-    }
-}
-
-impl Drop for Prometheus {
-    fn drop(&mut self) {
-        self.process.kill().unwrap();
-        self.watchdog.take().unwrap().dismiss();
-        self.process.wait().unwrap();
     }
 }
 

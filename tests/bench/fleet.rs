@@ -1,7 +1,7 @@
 //! What the user does to the fleet, and how it is known to be done.
 
 use std::collections::HashMap;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,20 +13,21 @@ use tokio::runtime::Runtime;
 
 use crate::simulator::{self, Change};
 use crate::support::provider::{self, GROUP};
-use crate::support::{Management, Test, Watchdog, finished_workers};
+use crate::support::{Management, Process, Test, finished_workers};
 
 const CORE: &str = "/apis/cluster.x-k8s.io/v1beta2/namespaces/fleet";
 /// With no change to any Cluster or host for this long, the manager is stuck.
 const PATIENCE: Duration = Duration::from_mins(10);
 
 pub struct Fleet {
+    /// First, so that it ends before its cluster does.
+    _simulator: Process,
     test: Test,
     clusters: usize,
     workers: usize,
     client: kube::Client,
     seen: Arc<Mutex<Seen>>,
     runtime: Runtime,
-    simulator: (Child, Option<Watchdog>),
 }
 
 #[derive(Default)]
@@ -54,13 +55,12 @@ impl Fleet {
         let test = Test::within(management, "fleet");
         test.apply(include_str!("class.yaml"));
         test.wait_condition("ClusterClass/standard", "VariablesReady", "True");
-        let process = Command::new(std::env::current_exe().unwrap())
-            .args(["simulator::process", "--exact", "--ignored", "--nocapture"])
-            .env("SIMULATOR_KUBECONFIG", &management.kubeconfig)
-            .stdout(Stdio::null())
-            .spawn()
-            .unwrap();
-        let watchdog = Watchdog::new(&format!("kill -s KILL {}", process.id()), &[]);
+        let process = Process::spawn(
+            Command::new(std::env::current_exe().unwrap())
+                .args(["simulator::process", "--exact", "--ignored", "--nocapture"])
+                .env("SIMULATOR_KUBECONFIG", &management.kubeconfig)
+                .stdout(Stdio::null()),
+        );
 
         let (runtime, seen) = (Runtime::new().unwrap(), Arc::<Mutex<Seen>>::default());
         let client = runtime.block_on(simulator::connect(&management.kubeconfig));
@@ -83,7 +83,7 @@ impl Fleet {
                 }),
             );
         });
-        Self { test, clusters, workers, client, seen, runtime, simulator: (process, Some(watchdog)) }
+        Self { _simulator: process, test, clusters, workers, client, seen, runtime }
     }
 
     /// Of patches to objects as large as a Machine, from 16 clients, with no webhook and no watcher.
@@ -183,14 +183,5 @@ impl Fleet {
             );
             std::thread::sleep(Duration::from_millis(100));
         }
-    }
-}
-
-impl Drop for Fleet {
-    fn drop(&mut self) {
-        let (process, watchdog) = &mut self.simulator;
-        process.kill().unwrap();
-        watchdog.take().unwrap().dismiss();
-        process.wait().unwrap();
     }
 }

@@ -3,12 +3,12 @@
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
 use serde_json::{Value, json};
 
 use super::{CHART, CRDS, IMAGE};
-use crate::support::{CAPSTAN, Management, Watchdog, eventually, http_get, signal, tool};
+use crate::support::{CAPSTAN, Management, Process, eventually, http_get, tool};
 
 pub const HOME: &str = "capi-system";
 
@@ -91,23 +91,21 @@ impl Site {
         let container = &spec["containers"][0];
         let arguments =
             container["args"].as_array().unwrap().iter().map(|argument| argument.as_str().unwrap());
-        let process = Command::new(CAPSTAN)
-            .args(arguments.map(|argument| argument.replace("=:", &format!("={address}:"))))
-            .arg(format!("--webhook-host={address}"))
-            .env("KUBECONFIG", kubeconfig)
-            .stdin(Stdio::null())
-            .stderr(File::create(&log).unwrap())
-            .spawn()
-            .unwrap();
-        let watchdog = Watchdog::new(&format!("kill -s KILL {} 2>/dev/null", process.id()), &[]);
-        let mut pod = Pod { process, log, watchdog: Some(watchdog) };
+        let process = Process::spawn(
+            Command::new(CAPSTAN)
+                .args(arguments.map(|argument| argument.replace("=:", &format!("={address}:"))))
+                .arg(format!("--webhook-host={address}"))
+                .env("KUBECONFIG", kubeconfig)
+                .stderr(File::create(&log).unwrap()),
+        );
+        let mut pod = Pod { process, log };
 
         for probe in ["livenessProbe", "readinessProbe"].map(|name| &container[name]["httpGet"]) {
             let port =
                 container["ports"].as_array().unwrap().iter().find(|port| port["name"] == probe["port"]);
             let port = port.unwrap()["containerPort"].as_u64().unwrap().try_into().unwrap();
             eventually(|| {
-                assert_eq!(pod.process.try_wait().unwrap(), None, "the manager has exited");
+                pod.process.assert_running();
                 http_get((address, port), probe["path"].as_str().unwrap()).ok_or_else(|| probe.to_string())
             });
         }
@@ -116,9 +114,8 @@ impl Site {
 }
 
 pub struct Pod {
-    process: Child,
+    process: Process,
     log: PathBuf,
-    watchdog: Option<Watchdog>,
 }
 
 impl Pod {
@@ -130,8 +127,7 @@ impl Pod {
 
     /// It must exit cleanly, and have been refused nothing.
     pub fn stop(mut self) {
-        signal("TERM", self.process.id().into());
-        let exit = eventually(|| self.process.try_wait().unwrap().ok_or("the manager to exit".to_owned()));
+        let exit = self.process.terminate();
         let log = fs::read_to_string(&self.log).unwrap();
         assert!(exit.success() && !log.contains("ERROR") && !log.contains("forbidden"));
     }
@@ -139,9 +135,6 @@ impl Pod {
 
 impl Drop for Pod {
     fn drop(&mut self) {
-        self.process.kill().unwrap();
-        self.watchdog.take().unwrap().dismiss();
-        self.process.wait().unwrap();
         if std::thread::panicking() {
             eprintln!("The manager's log:\n{}", fs::read_to_string(&self.log).unwrap_or_default());
         }

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use serde_json::Value;
@@ -11,15 +11,14 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
 
 use super::{items, text};
-use crate::support::{Management, Watchdog, eventually, http_get, signal};
+use crate::support::{Management, Process, eventually, http_get};
 
 pub struct Pod {
-    process: Child,
+    process: Process,
     log: PathBuf,
     webhook_port: u16,
     /// Runs the Service's proxy.
     runtime: Runtime,
-    watchdog: Option<Watchdog>,
 }
 
 /// Nothing else in this network namespace listens below the ephemeral range.
@@ -42,25 +41,23 @@ impl Pod {
         let [kubeconfig, log] =
             ["kubeconfig", "log"].map(|kind| cluster.scratch.join(format!("{prefix}-{health_port}.{kind}")));
         fs::write(&kubeconfig, cluster.kubeconfig_of(&namespace, text(&spec["serviceAccountName"]))).unwrap();
-        let process = Command::new(program)
-            .args(items(&spec["containers"][0]["args"]).iter().map(text))
-            .args([
-                format!("--health-addr=127.0.0.1:{health_port}"),
-                format!("--webhook-port={webhook_port}"),
-            ])
-            .args(["--diagnostics-address=0", "--logging-format=json"])
-            .args(flags)
-            .env_clear()
-            .env("KUBECONFIG", kubeconfig)
-            .stdin(Stdio::null())
-            .stderr(File::create(&log).unwrap())
-            .spawn()
-            .unwrap();
-        let watchdog = Some(Watchdog::new(&format!("kill -s KILL {} 2>/dev/null", process.id()), &[]));
-        let mut pod = Self { process, log, webhook_port, runtime: Runtime::new().unwrap(), watchdog };
+        let process = Process::spawn(
+            Command::new(program)
+                .args(items(&spec["containers"][0]["args"]).iter().map(text))
+                .args([
+                    format!("--health-addr=127.0.0.1:{health_port}"),
+                    format!("--webhook-port={webhook_port}"),
+                ])
+                .args(["--diagnostics-address=0", "--logging-format=json"])
+                .args(flags)
+                .env_clear()
+                .env("KUBECONFIG", kubeconfig)
+                .stderr(File::create(&log).unwrap()),
+        );
+        let mut pod = Self { process, log, webhook_port, runtime: Runtime::new().unwrap() };
         pod.serve(&service["spec"]);
         eventually(|| {
-            assert_eq!(pod.process.try_wait().unwrap(), None, "{} has exited", program.display());
+            pod.process.assert_running();
             http_get((Ipv4Addr::LOCALHOST, health_port), "/readyz").ok_or(format!("{prefix} to be ready"))
         });
         pod
@@ -101,8 +98,7 @@ impl Pod {
 
     /// It must exit cleanly. Capstan must also have logged no error.
     pub fn stop(mut self) {
-        signal("TERM", self.process.id().into());
-        let exit = eventually(|| self.process.try_wait().unwrap().ok_or("the manager to exit".to_owned()));
+        let exit = self.process.terminate();
         assert!(exit.success(), "{exit}");
         let log = self.log();
         let errors: Vec<&str> = log.lines().filter(|line| line.contains(r#""level":"ERROR""#)).collect();
@@ -112,9 +108,6 @@ impl Pod {
 
 impl Drop for Pod {
     fn drop(&mut self) {
-        self.process.kill().unwrap();
-        self.watchdog.take().unwrap().dismiss();
-        self.process.wait().unwrap();
         if std::thread::panicking() {
             let log = self.log();
             let lines: Vec<&str> = log.lines().collect();

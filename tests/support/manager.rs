@@ -4,13 +4,12 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 
 use serde_json::Value;
 
 use super::management::{CAPSTAN, signal};
-use super::watchdog::Watchdog;
-use super::{PATIENCE, eventually};
+use super::{PATIENCE, Process, eventually};
 
 const HEALTH_PORT: u16 = 9440;
 pub const METRICS_PORT: u16 = 8080;
@@ -23,7 +22,7 @@ pub struct Manager {
     log: PathBuf,
     /// A loopback address of its own, so its ports stay free across restarts.
     pub address: Ipv4Addr,
-    process: Option<(Child, Watchdog)>,
+    process: Option<Process>,
 }
 
 impl Manager {
@@ -58,28 +57,21 @@ impl Manager {
         let log = File::options().create(true).append(true).open(&self.log).unwrap();
         let mut command = Command::new(CAPSTAN);
         command.arg("run").arg("--kubeconfig").arg(&self.kubeconfig).args(&self.flags);
-        let process = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn().unwrap();
-        let watchdog = Watchdog::new(&format!("kill -s KILL {} 2>/dev/null", process.id()), &[]);
-        self.process = Some((process, watchdog));
+        self.process = Some(Process::spawn(command.stdout(Stdio::null()).stderr(log)));
     }
 
     /// Returns once it is ready.
     pub fn start(&mut self) {
         self.spawn();
         eventually(|| {
-            let exit = self.process.as_mut().and_then(|(process, _)| process.try_wait().unwrap());
-            assert_eq!(exit, None, "the manager has exited");
+            self.process.as_mut().unwrap().assert_running();
             self.get("/readyz").ok_or_else(|| "the manager to be ready".to_owned())
         });
     }
 
     /// `kill -9`.
     pub fn kill(&mut self) {
-        if let Some((mut process, watchdog)) = self.process.take() {
-            process.kill().unwrap();
-            watchdog.dismiss();
-            process.wait().unwrap();
-        }
+        self.process = None;
     }
 
     pub fn restart(&mut self) {
@@ -94,14 +86,11 @@ impl Manager {
     }
 
     pub fn signal(&self, name: &str) {
-        signal(name, self.process.as_ref().expect("the manager is not running").0.id().into());
+        signal(name, self.process.as_ref().expect("the manager is not running").id().into());
     }
 
     pub fn wait_for_exit(&mut self) -> ExitStatus {
-        let (process, _) = self.process.as_mut().expect("the manager is not running");
-        let exit = eventually(|| process.try_wait().unwrap().ok_or_else(|| "the manager to exit".to_owned()));
-        self.kill();
-        exit
+        self.process.take().expect("the manager is not running").wait_for_exit()
     }
 
     pub(super) fn was_started(&self) -> bool {
@@ -151,12 +140,6 @@ pub fn http_get(address: (Ipv4Addr, u16), path: &str) -> Option<String> {
     stream.read_to_string(&mut reply).ok()?;
     let (head, body) = reply.split_once("\r\n\r\n")?;
     (head.split(' ').nth(1) == Some("200")).then(|| body.to_owned())
-}
-
-impl Drop for Manager {
-    fn drop(&mut self) {
-        self.kill();
-    }
 }
 
 fn own_address() -> Ipv4Addr {
