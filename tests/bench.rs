@@ -46,9 +46,9 @@ fn a_fleet_is_created_rests_is_rolled_and_is_deleted() {
 
     meter.retire_process(&subject);
     subject.restart();
-    let [deployment, host] = fleet.edit_one(if rolls { "large" } else { "small" });
+    let took = fleet.edit_two(if rolls { "large" } else { "small" });
     meter.end_phase("restart and edit", &subject);
-    println!("The edit reached its MachineDeployment in {deployment:.1?}, and the provider in {host:.1?}.");
+    println!("The edits reached their MachineDeployments in {took:.1?}.");
 
     fleet.delete();
     meter.end_phase("delete", &subject);

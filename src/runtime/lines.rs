@@ -10,6 +10,8 @@ const MAX_LINE_BYTES: usize = 16 << 20;
 
 pub(super) struct Lines {
     body: Body,
+    /// Counts towards the streams of its connection.
+    _client: Box<dyn Send>,
     /// What has arrived of the next line, and after it.
     buffer: Vec<u8>,
     /// The buffer has no line break before this.
@@ -17,8 +19,8 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    pub(super) fn new(body: Body) -> Self {
-        Self { body, buffer: Vec::new(), searched: 0 }
+    pub(super) fn new(body: Body, client: impl Send + 'static) -> Self {
+        Self { body, _client: Box::new(client), buffer: Vec::new(), searched: 0 }
     }
 
     /// `None` means that the server has ended the reply in good order.
@@ -50,16 +52,16 @@ mod tests {
 
     #[tokio::test]
     async fn only_whole_lines_count() {
-        let mut lines = Lines::new(b"a\nb\n".to_vec().into());
+        let mut lines = Lines::new(b"a\nb\n".to_vec().into(), ());
         for expected in [Some("a\n"), Some("b\n"), None] {
             assert_eq!(lines.next().await.unwrap().as_deref(), expected);
         }
-        assert!(matches!(Lines::new(b"a".to_vec().into()).next().await, Err(ApiError::Transport(_))));
+        assert!(matches!(Lines::new(b"a".to_vec().into(), ()).next().await, Err(ApiError::Transport(_))));
     }
 
     #[tokio::test]
     async fn an_endless_line_is_refused() {
-        let mut lines = Lines::new(vec![b'a'; MAX_LINE_BYTES + 1].into());
+        let mut lines = Lines::new(vec![b'a'; MAX_LINE_BYTES + 1].into(), ());
         assert!(matches!(lines.next().await, Err(ApiError::TooLarge)));
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::server::{ApiError, Server};
 use super::worker;
 
-/// Each takes a socket. It also keeps the queue out of the rate limiter, which cannot take a turn back.
+/// Over HTTP/1.1 each takes a socket. It also keeps the queue out of the rate limiter, which cannot take a turn back.
 const MAX_REQUESTS_IN_FLIGHT: usize = 16;
 
 /// Where a server's credentials come from.
@@ -48,9 +48,8 @@ impl Remote {
         self.doubt.notified().await;
     }
 
-    /// Returns whether this is a change.
-    pub(super) fn set_cut_off(&self, is_cut_off: bool) -> bool {
-        self.is_cut_off.send_if_modified(|held| std::mem::replace(held, is_cut_off) != is_cut_off)
+    pub(super) fn set_cut_off(&self, is_cut_off: bool) {
+        self.is_cut_off.send_if_modified(|held| std::mem::replace(held, is_cut_off) != is_cut_off);
     }
 
     pub(super) fn is_cut_off(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Requests to one API server: URLs, credentials, and time and size limits.
 
+mod dialer;
 mod error;
 
 use std::path::Path;
@@ -7,17 +8,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
-use http::{HeaderValue, Method};
+use http::Method;
+use http::header::{ACCEPT, CONTENT_TYPE};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use k8s_openapi::api::core::v1::Pod;
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
-use parking_lot::RwLock;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::io::DuplexStream;
 use tokio::time::Instant;
 
+use self::dialer::{Client, Dialer, Protocol};
 pub use self::error::ApiError;
 use super::lines::Lines;
 use super::rate::{Limiter, Rate};
@@ -48,18 +50,10 @@ impl Drop for Forwarding {
 
 #[derive(Clone)]
 pub struct Server {
-    dialer: Arc<RwLock<Dialer>>,
+    dialer: Arc<Mutex<Dialer>>,
     time_limit: Duration,
     limiter: Option<Arc<Limiter>>,
     remote: Option<Arc<Remote>>,
-}
-
-/// A pool of connections, and what it was made from.
-struct Dialer {
-    client: kube::Client,
-    config: kube::Config,
-    /// Counts the changes to `config`.
-    edition: u64,
 }
 
 impl Server {
@@ -84,13 +78,18 @@ impl Server {
     }
 
     pub fn new(config: kube::Config, time_limit: Duration) -> Result<Self, ApiError> {
-        let dialer = Dialer { client: build_client(config.clone())?, config, edition: 0 };
-        Ok(Self { dialer: Arc::new(RwLock::new(dialer)), time_limit, limiter: None, remote: None })
+        let dialer = Arc::new(Mutex::new(Dialer::new(config, Protocol::Http1)?));
+        Ok(Self { dialer, time_limit, limiter: None, remote: None })
     }
 
-    /// The same server, as that of a workload cluster.
-    pub fn with_remote(self, remote: Arc<Remote>) -> Self {
-        Self { remote: Some(remote), ..self }
+    /// Its caller must probe it, and [`Self::cut_off`] when a probe fails.
+    pub fn of_workload(
+        config: kube::Config,
+        time_limit: Duration,
+        remote: Arc<Remote>,
+    ) -> Result<Self, ApiError> {
+        let dialer = Arc::new(Mutex::new(Dialer::new(config, Protocol::Http2)?));
+        Ok(Self { dialer, time_limit, limiter: None, remote: Some(remote) })
     }
 
     pub(super) fn remote(&self) -> Option<&Remote> {
@@ -104,27 +103,22 @@ impl Server {
 
     /// Later requests use `config`. Open watches carry on.
     pub fn reconfigure(&self, config: kube::Config) -> Result<(), ApiError> {
-        let client = build_client(config.clone())?;
-        let mut dialer = self.dialer.write();
-        *dialer = Dialer { client, config, edition: dialer.edition + 1 };
-        Ok(())
+        self.dialer.lock().reconfigure(config)
     }
 
     /// Ends a workload cluster's requests and watches, and fails new ones until [`super::Cache::resume`].
     pub fn cut_off(&self) {
-        if self.remote().is_some_and(|remote| remote.set_cut_off(true)) {
-            // Idle connections may be dead too, and each would cost a probe its whole time limit.
-            let mut dialer = self.dialer.write();
-            if let Ok(client) = build_client(dialer.config.clone()) {
-                dialer.client = client;
-            }
+        if let Some(remote) = self.remote() {
+            remote.set_cut_off(true);
+            // The connection may be dead, or lead to the one sick server behind a load balancer.
+            self.dialer.lock().hang_up();
         }
     }
 
     /// A read that waits for no turn, and is sent even while the server is cut off.
     pub async fn probe(&self, path: &str) -> Result<(), ApiError> {
         let request = get_request(path, JSON)?;
-        self.signed_in(|client| self.round_trip(client, request.clone())).await.map(drop)
+        self.signed_in(Dialer::client, |client| self.round_trip(client, request.clone())).await.map(drop)
     }
 
     /// Reads one object. `None` means that the kind is served and the object does not exist.
@@ -165,8 +159,8 @@ impl Server {
     /// A connection to a port of a Pod. It works for as long as the second value lives.
     pub async fn port_forward(&self, pod: &Key, port: u16) -> Result<(DuplexStream, Forwarding), ApiError> {
         worker::step_aside();
-        let open = |client: kube::Client| async move {
-            match kube::Api::<Pod>::namespaced(client, &pod.namespace)
+        let open = |client: Client| async move {
+            match kube::Api::<Pod>::namespaced(Arc::unwrap_or_clone(client), &pod.namespace)
                 .portforward(&escape(&pod.name), &[port])
                 .await
             {
@@ -177,7 +171,7 @@ impl Server {
                 Err(error) => Err(ApiError::transport(&error)),
             }
         };
-        let mut forwarding = self.signed_in(open).await?;
+        let mut forwarding = self.signed_in(Dialer::client_for_upgrade, open).await?;
         let stream =
             forwarding.0.take_stream(port).ok_or_else(|| ApiError::Transport("no stream".to_owned()))?;
         Ok((stream, forwarding))
@@ -185,8 +179,12 @@ impl Server {
 
     pub(super) async fn watch(&self, path: &str, accept: &'static str) -> Result<Lines, ApiError> {
         let request = get_request(path, accept)?;
+        let open = |client: Client| async {
+            let body = send(&client, request.clone()).await?;
+            Ok(Lines::new(body, client))
+        };
         // One limit for both tries, because the watch's store is trusted meanwhile.
-        self.in_time(self.signed_in(|client| send(client, request.clone()))).await.map(Lines::new)
+        self.in_time(self.signed_in(Dialer::client, open)).await
     }
 
     async fn exchange(&self, request: Request) -> Result<String, ApiError> {
@@ -194,7 +192,7 @@ impl Server {
             if let Some(limiter) = &self.limiter {
                 limiter.turn().await;
             }
-            self.signed_in(|client| self.round_trip(client, request.clone())).await
+            self.signed_in(Dialer::client, |client| self.round_trip(client, request.clone())).await
         };
         match &self.remote {
             // On the heap, so that the future of every request does not hold room for it twice.
@@ -206,31 +204,31 @@ impl Server {
     /// Tries once more after a 401, if there are newer credentials. The server has not acted on the first try.
     async fn signed_in<T, Attempt: Future<Output = Result<T, ApiError>>>(
         &self,
-        attempt: impl Fn(kube::Client) -> Attempt,
+        dial: fn(&mut Dialer) -> Result<Client, ApiError>,
+        attempt: impl Fn(Client) -> Attempt,
     ) -> Result<T, ApiError> {
-        let (client, edition) = self.client();
+        let dial = || {
+            let mut dialer = self.dialer.lock();
+            dial(&mut dialer).map(|client| (client, dialer.edition))
+        };
+        let (client, edition) = dial()?;
         let (refusal, remote) = match (attempt(client).await, &self.remote) {
             (Err(error), Some(remote)) if error.code() == Some(401) => (error, remote),
             (result, _) => return result,
         };
         // Credentials that came in meanwhile may have been overtaken too, so the source is asked in any case.
         _ = tokio::time::timeout(self.time_limit, remote.credentials.renew(self, Instant::now())).await;
-        match self.client() {
+        match dial()? {
             (client, newest) if newest != edition => attempt(client).await,
             _ => Err(refusal),
         }
     }
 
-    fn client(&self) -> (kube::Client, u64) {
-        let dialer = self.dialer.read();
-        (dialer.client.clone(), dialer.edition)
-    }
-
-    async fn round_trip(&self, client: kube::Client, request: Request) -> Result<String, ApiError> {
+    async fn round_trip(&self, client: Client, request: Request) -> Result<String, ApiError> {
         if request.method() != Method::GET && Tenure::forbids_writes() {
             return Err(ApiError::Deposed);
         }
-        let body = self.in_time(async { collect(send(client, request).await?).await }).await?;
+        let body = self.in_time(async { collect(send(&client, request).await?).await }).await?;
         String::from_utf8(body).map_err(|error| ApiError::transport(&error))
     }
 
@@ -258,7 +256,7 @@ impl Drop for Tally {
 }
 
 /// Gives the body of a successful reply.
-async fn send(client: kube::Client, request: Request) -> Result<Body, ApiError> {
+async fn send(client: &kube::Client, request: Request) -> Result<Body, ApiError> {
     let mut tally = Tally { method: request.method().clone(), code: None };
     let reply = client.send(request.map(Into::into)).await.map_err(|error| ApiError::transport(&error))?;
     let status = reply.status();
@@ -291,15 +289,6 @@ fn without_contents(error: KubeconfigError) -> anyhow::Error {
         }
         other => anyhow::anyhow!("{other}"),
     }
-}
-
-fn build_client(mut config: kube::Config) -> Result<kube::Client, ApiError> {
-    // kube would repeat any verb for minutes. Retrying is the reconcile loop's decision.
-    config.default_retry = false;
-    config
-        .headers
-        .push((USER_AGENT, HeaderValue::from_static(concat!("capstan/", env!("CARGO_PKG_VERSION")))));
-    kube::Client::try_from(config).map_err(|error| ApiError::transport(&error))
 }
 
 /// Escapes text for a path segment or a query value.

@@ -176,8 +176,9 @@ impl Keeper {
         let watch_term =
             (self.probe_interval.saturating_mul(5) / 2).clamp(SHORTEST_WATCH_TERM, LONGEST_WATCH_TERM);
         let remote = Arc::new(Remote::new(keyring.clone(), watch_term));
-        let server = Server::new(config, REQUEST_TIME_LIMIT).map_err(|_| MALFORMED)?;
-        Ok(Client { server: server.limited_to(self.rate).with_remote(remote.clone()), remote, keyring })
+        let server =
+            Server::of_workload(config, REQUEST_TIME_LIMIT, remote.clone()).map_err(|_| MALFORMED)?;
+        Ok(Client { server: server.limited_to(self.rate), remote, keyring })
     }
 
     async fn note_authority_expiry(&self, view: &View) -> anyhow::Result<()> {

@@ -5,7 +5,6 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use capstan::api::names::label;
 use futures::StreamExt;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -36,6 +35,8 @@ struct Seen {
     clusters: HashMap<String, Option<u64>>,
     /// The size of each.
     hosts: HashMap<String, Value>,
+    /// The replicas asked for, by cluster.
+    deployments: HashMap<String, Value>,
     changes: u64,
 }
 
@@ -72,7 +73,14 @@ impl Fleet {
                 seen
             };
             let (clusters, hosts) = (format!("{CORE}/clusters"), format!("/apis/{GROUP}/v1/inframachines"));
+            let deployments = format!("{CORE}/machinedeployments");
             tokio::join!(
+                simulator::follow(&watcher, &deployments, |change| {
+                    if let Change::Stored(Value::Object(found)) = change {
+                        let cluster = found["spec"]["clusterName"].as_str().unwrap().to_owned();
+                        shared.lock().deployments.insert(cluster, found["spec"]["replicas"].clone());
+                    }
+                }),
                 simulator::follow(&watcher, &clusters, |change| note(
                     &mut changed().clusters,
                     change,
@@ -124,22 +132,19 @@ impl Fleet {
         self.wait_for_hosts("large", self.clusters * self.workers);
     }
 
-    /// Adds a worker to the Cluster that is listed last. Returns the times until its MachineDeployment has the new
-    /// count, and until its host is asked for.
-    pub fn edit_one(&self, size: &str) -> [Duration; 2] {
-        let host = self.seen.lock().hosts.keys().max().cloned().unwrap();
-        let labels = self.test.get(&format!("InfraMachine/{host}"))["metadata"]["labels"].take();
-        let deployment = format!("MachineDeployment/{}", labels[label::DEPLOYMENT_NAME].as_str().unwrap());
-        let (start, hosts) = (Instant::now(), self.clusters * self.workers + 1);
-        let path = "/spec/topology/workers/machineDeployments/0/replicas";
-        let patch = json!([{"op": "replace", "path": path, "value": self.workers + 1}]);
-        let cluster = self.test.path(&format!("Cluster/{}", self.names().last().unwrap()));
-        self.test.management.request("PATCH", &cluster, "application/json-patch+json", &patch).unwrap();
-        self.wait(|_| self.test.get(&deployment)["spec"]["replicas"] == self.workers + 1);
-        let reached = start.elapsed();
-        self.wait(|seen| seen.hosts.len() == hosts);
-        let took = [reached, start.elapsed()];
-        self.wait_for_hosts(size, hosts);
+    /// Adds a worker to the Cluster that is listed last, and then to the one before. Returns the time until each one's
+    /// MachineDeployment has the new count.
+    pub fn edit_two(&self, size: &str) -> Vec<Duration> {
+        let edit = |name: String| {
+            let path = "/spec/topology/workers/machineDeployments/0/replicas";
+            let patch = json!([{"op": "replace", "path": path, "value": self.workers + 1}]);
+            let (cluster, start) = (self.test.path(&format!("Cluster/{name}")), Instant::now());
+            self.test.management.request("PATCH", &cluster, "application/json-patch+json", &patch).unwrap();
+            self.wait(|seen| seen.deployments[&name] == self.workers + 1);
+            start.elapsed()
+        };
+        let took = Vec::from_iter(self.names().rev().take(2).map(edit));
+        self.wait_for_hosts(size, self.clusters * self.workers + took.len());
         took
     }
 
@@ -148,7 +153,7 @@ impl Fleet {
         self.wait(|seen| seen.clusters.is_empty() && seen.hosts.is_empty());
     }
 
-    fn names(&self) -> impl Iterator<Item = String> {
+    fn names(&self) -> impl DoubleEndedIterator<Item = String> {
         (0..self.clusters).map(|number| format!("cluster-{number:04}"))
     }
 
@@ -181,7 +186,7 @@ impl Fleet {
                 "nothing moves: {:#}",
                 self.test.list("Cluster")[0]["status"]
             );
-            std::thread::sleep(Duration::from_millis(100));
+            std::thread::sleep(Duration::from_millis(50));
         }
     }
 }

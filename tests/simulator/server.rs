@@ -1,4 +1,4 @@
-//! Every workload cluster's API, over TLS and HTTP/1.1 on one loopback port. The token says which cluster is meant.
+//! Every workload cluster's API, over TLS and HTTP/2 on one loopback port. The token says which cluster is meant.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -11,13 +11,13 @@ use capstan::pki::{Algorithm, Authority};
 use futures::stream::{self, BoxStream, StreamExt};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Bytes, Frame, Incoming};
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use super::workload::{Workload, render};
-use crate::support::acceptor;
+use crate::support::http2_acceptor;
 
 /// API version, collection, kind, and whether it has namespaces. All but the first four are always empty.
 const SERVED: [(&str, &str, &str, bool); 9] = [
@@ -31,6 +31,8 @@ const SERVED: [(&str, &str, &str, bool); 9] = [
     ("policy/v1", "poddisruptionbudgets", "PodDisruptionBudget", true),
     ("storage.k8s.io/v1", "volumeattachments", "VolumeAttachment", false),
 ];
+/// For each connection, as kube-apiserver allows.
+const STREAMS: u32 = 100;
 const HEARTBEAT: Duration = Duration::from_mins(5);
 
 type Clusters = Arc<Mutex<HashMap<String, Arc<Workload>>>>;
@@ -46,7 +48,7 @@ impl Server {
     pub async fn start() -> Self {
         let year = SignedDuration::from_hours(365 * 24);
         let ca = Authority::generate("simulator", Algorithm::EcdsaP256, year, Timestamp::now()).unwrap();
-        let (tls, clusters) = (acceptor(&ca, &["127.0.0.1"]), Clusters::default());
+        let (tls, clusters) = (http2_acceptor(&ca, &["127.0.0.1"]), Clusters::default());
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
         let (port, shared) = (listener.local_addr().unwrap().port(), clusters.clone());
         tokio::spawn(async move {
@@ -55,10 +57,11 @@ impl Server {
                     (tls.clone(), shared.clone(), listener.accept().await.unwrap());
                 tokio::spawn(async move {
                     client.set_nodelay(true)?;
-                    let service = hyper::service::service_fn(|request| serve(request, &clusters));
+                    let service = hyper::service::service_fn(|request| serve(request, clusters.clone()));
                     let stream = TokioIo::new(tls.accept(client).await?);
+                    let mut server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
                     anyhow::Ok(
-                        hyper::server::conn::http1::Builder::new().serve_connection(stream, service).await?,
+                        server.max_concurrent_streams(STREAMS).serve_connection(stream, service).await?,
                     )
                 });
             }
@@ -107,7 +110,7 @@ impl Server {
     }
 }
 
-async fn serve(request: http::Request<Incoming>, clusters: &Clusters) -> anyhow::Result<Reply> {
+async fn serve(request: http::Request<Incoming>, clusters: Clusters) -> anyhow::Result<Reply> {
     let (head, body) = request.into_parts();
     let body = body.collect().await?.to_bytes();
     let token =

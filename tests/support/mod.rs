@@ -57,7 +57,7 @@ pub use self::management::{CAPSTAN, Management, management, signal};
 pub use self::manager::{METRICS_PORT, Manager, http_get};
 pub use self::objects::{condition, finished_workers};
 pub use self::process::Process;
-pub use self::tls::acceptor;
+pub use self::tls::{acceptor, http2_acceptor};
 pub use self::tools::{output, tool};
 pub use self::watchdog::Watchdog;
 

@@ -25,3 +25,9 @@ pub fn acceptor(authority: &KeyPair, hosts: &[&str]) -> TlsAcceptor {
         .with_single_cert(chain, PrivateKeyDer::from_pem_slice(own.key.as_bytes()).unwrap());
     Arc::new(config.unwrap()).into()
 }
+
+pub fn http2_acceptor(authority: &KeyPair, hosts: &[&str]) -> TlsAcceptor {
+    let mut config = ServerConfig::clone(acceptor(authority, hosts).config());
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    Arc::new(config).into()
+}

@@ -21,7 +21,6 @@ use self::edit::{Editor, Method};
 use self::report::Report;
 use super::output::{FAILED, Format};
 use super::target::Access;
-use super::text;
 use crate::api::{Cluster, Resource};
 use crate::runtime::{Cache, View};
 

@@ -239,7 +239,7 @@ fn the_first_of_the_machines_certificates_to_expire_is_a_metric() {
         json!({"status": {"certificatesExpiryDate": "2027-06-01T00:00:00Z"}}),
     );
     let mut scrape = Scrape::default();
-    metrics::machines(&world.all(), &mut scrape);
+    metrics::machines(world.all().into_iter(), &mut scrape);
     let text = scrape.into_text();
     let series: Vec<&str> =
         text.lines().filter(|line| line.starts_with("capstan_cluster_certificate_")).collect();
