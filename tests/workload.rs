@@ -1,6 +1,7 @@
 mod connection;
 mod credentials;
 mod fleet;
+mod multiplexing;
 mod outages;
 mod proxy;
 
