@@ -42,7 +42,7 @@ impl Shape {
             id: TypeId::of::<T>(),
             is_metadata_only: false,
             is_whole: true,
-            page_size: 500,
+            page_size: 250,
             parse: crate::api::wire::with_applied_fields,
             check: |packed| packed.decoded::<T>().map(drop),
         }
@@ -67,7 +67,7 @@ impl Shape {
     }
 
     fn hold(&self, object: &Value) -> Result<Packed, String> {
-        let packed = Packed::new(object);
+        let packed = Packed::new(object, digest(&(self.id, &object["kind"])));
         (self.check)(&packed).map(|()| packed)
     }
 }

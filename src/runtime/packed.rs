@@ -3,7 +3,7 @@
 //! The objects that were decoded last keep a decoded copy too, as a change tends to be read by several passes.
 
 use std::any::Any;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -12,6 +12,9 @@ use serde_json::Value;
 
 /// For the whole process. Copies that a pass holds come on top.
 const KEPT_COPIES: usize = 512;
+/// Objects change over their lives, so the model is renewed. Each lasts as long as any object that was packed by it.
+const USES_OF_A_MODEL: usize = 256;
+const MAX_MODEL_BYTES: usize = 8 << 10;
 
 pub(super) type Erased = Arc<dyn Any + Send + Sync>;
 type Slot = Mutex<Option<Erased>>;
@@ -20,20 +23,25 @@ static COPIES: Copies = Copies::new(KEPT_COPIES);
 
 pub(super) struct Packed {
     bytes: Box<[u8]>,
+    /// The compression's dictionary: the JSON of an earlier object of the same family.
+    model: Arc<[u8]>,
     copy: Arc<Slot>,
 }
 
 impl Packed {
-    pub(super) fn new(object: &Value) -> Self {
-        let bytes = lz4_flex::block::compress_prepend_size(object.to_string().as_bytes());
+    /// The objects of one `family` should be alike.
+    pub(super) fn new(object: &Value, family: u64) -> Self {
+        let json = object.to_string().into_bytes();
+        let model = model_for(family, &json);
+        let bytes = lz4_flex::block::compress_prepend_size_with_dict(&json, &model);
         // Shrinking the vector in place would keep its slack.
-        Self { bytes: bytes.as_slice().into(), copy: Arc::default() }
+        Self { bytes: bytes.as_slice().into(), model, copy: Arc::default() }
     }
 
     /// Keeps no copy.
     pub(super) fn read<T: DeserializeOwned>(&self) -> Result<T, String> {
-        let json =
-            lz4_flex::block::decompress_size_prepended(&self.bytes).map_err(|error| error.to_string())?;
+        let json = lz4_flex::block::decompress_size_prepended_with_dict(&self.bytes, &self.model)
+            .map_err(|error| error.to_string())?;
         serde_json::from_slice(&json).map_err(|error| {
             // The place is in text that no user has seen, and it moves with every edit.
             error.to_string().replace(&format!(" at line {} column {}", error.line(), error.column()), "")
@@ -57,6 +65,22 @@ impl Packed {
         }
         Ok(copy)
     }
+}
+
+fn model_for(family: u64, json: &[u8]) -> Arc<[u8]> {
+    #[derive(Default)]
+    struct Model {
+        json: Arc<[u8]>,
+        uses: usize,
+    }
+    static MODELS: Mutex<BTreeMap<u64, Model>> = Mutex::new(BTreeMap::new());
+    let mut models = MODELS.lock();
+    let model = models.entry(family).or_default();
+    if model.uses == 0 {
+        model.json = json[..json.len().min(MAX_MODEL_BYTES)].into();
+    }
+    model.uses = (model.uses + 1) % USES_OF_A_MODEL;
+    model.json.clone()
 }
 
 struct Copies {
@@ -92,7 +116,8 @@ mod tests {
 
     #[test]
     fn copies_are_shared_while_in_use_and_then_shrink_to_the_limit() {
-        let (copies, objects) = (Copies::new(4), Vec::from_iter((0..40).map(|it| Packed::new(&json!(it)))));
+        let (copies, objects) =
+            (Copies::new(4), Vec::from_iter((0..40).map(|it| Packed::new(&json!(it), 0))));
         let read = |number: usize| objects[number].decoded_among::<usize>(&copies).unwrap();
         let kept = || Vec::from_iter((0..40).filter(|&number| objects[number].copy.lock().is_some()));
 
@@ -105,8 +130,20 @@ mod tests {
     }
 
     #[test]
+    fn objects_are_packed_by_what_they_share_and_outlast_their_model() {
+        let shared = String::from_iter((0..300).map(|_| rand::random_range('a'..='z')));
+        let object =
+            |number: usize| json!({"number": number, "shared": shared, "long": "a".repeat(number * 20)});
+        let packed = Vec::from_iter((0..3 * USES_OF_A_MODEL).map(|number| Packed::new(&object(number), 1)));
+        for (number, packed) in packed.iter().enumerate() {
+            assert_eq!(packed.read(), Ok(object(number)));
+            assert!(packed.bytes.len() < shared.len(), "{number}");
+        }
+    }
+
+    #[test]
     fn an_error_names_no_place() {
-        let error = Packed::new(&json!(true)).decoded::<usize>().unwrap_err();
+        let error = Packed::new(&json!(true), 0).decoded::<usize>().unwrap_err();
         assert_eq!(error, "invalid type: boolean `true`, expected usize");
     }
 }

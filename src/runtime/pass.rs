@@ -27,7 +27,7 @@ use crate::telemetry::METRICS;
 const UNREADABLE: &str = "ObjectUnreadable";
 
 /// The write whose fate is unknown, because its reply was lost or its pass was cut short.
-pub(super) type Unsettled = Mutex<Option<(Kind, Key)>>;
+pub(super) type Unsettled = Mutex<Option<Box<(Kind, Key)>>>;
 
 pub(super) struct Ending {
     pub outcome: Outcome,
@@ -74,7 +74,7 @@ impl<C: Controller> Pass<'_, C> {
 
     async fn plan(&self, key: &Key) -> anyhow::Result<Option<(Arc<C::Object>, Plan<C::Object>)>> {
         // Without this, a create that did go through could be planned again under another name.
-        let unsettled = self.unsettled.lock().clone();
+        let unsettled = self.unsettled.lock().as_deref().cloned();
         if let Some((kind, key)) = unsettled {
             match self.cache.refresh(&kind, &key).await {
                 Err(error) if error.code() != Some(404) => {
@@ -255,7 +255,7 @@ impl<C: Controller> Pass<'_, C> {
         } else if matches!(write.verb, Verb::ConfirmAbsent | Verb::ConfirmNone { .. }) {
             writer::send(self.cache, &write).await
         } else {
-            *self.unsettled.lock() = Some((write.kind.clone(), write.key.clone()));
+            *self.unsettled.lock() = Some(Box::new((write.kind.clone(), write.key.clone())));
             let result = writer::send_minding(self.cache, &write, self.disputes, self.field_backoff).await;
             if !matches!(&result, Err(WriteError::Api(error)) if error.is_inconclusive()) {
                 *self.unsettled.lock() = None;

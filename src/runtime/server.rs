@@ -207,6 +207,8 @@ impl Server {
         dial: fn(&mut Dialer) -> Result<Client, ApiError>,
         attempt: impl Fn(Client) -> Attempt,
     ) -> Result<T, ApiError> {
+        // On the heap, so that each cluster's tasks hold no room for a request while they sleep.
+        let attempt = |client: Client| Box::pin(attempt(client));
         let dial = || {
             let mut dialer = self.dialer.lock();
             dial(&mut dialer).map(|client| (client, dialer.edition))

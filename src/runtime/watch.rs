@@ -23,7 +23,7 @@ const TIME_TO_RECOVER: Duration = Duration::from_secs(10);
 const WATCH_SECONDS: u64 = 290;
 /// The server sends a bookmark about once a minute, so a longer silence may be a dead connection.
 const LONGEST_SILENCE: Duration = Duration::from_secs(100);
-/// What one list of a workload cluster may take. Kubernetes supports 5,000 Nodes, which are 10 pages.
+/// What one list of a workload cluster may take. Kubernetes supports 5,000 Nodes, which are 20 pages.
 const MAX_REMOTE_PAGES: usize = 1_000;
 const MAX_REMOTE_LIST_BYTES: usize = 512 << 20;
 pub(super) const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";

@@ -106,7 +106,8 @@ impl Keeper {
                 Ok(_) => return Change::ClusterGone,
                 Err(_) => {}
             }
-            let is_read = match self.follow_kubeconfig(&view).await {
+            // On the heap, so that the task holds no room for it while it sleeps.
+            let is_read = match Box::pin(self.follow_kubeconfig(&view)).await {
                 Ok(Some(Change::Unusable(outage))) if self.client.is_none() => {
                     self.link.go_down(outage, Duration::ZERO);
                     true
@@ -120,7 +121,7 @@ impl Keeper {
                     false
                 }
             };
-            if self.note_authority_expiry(&view).await.is_ok() && is_read {
+            if Box::pin(self.note_authority_expiry(&view)).await.is_ok() && is_read {
                 failures = 0;
                 changed.notified().await;
             } else {

@@ -1,10 +1,12 @@
 //! Decides whether one endpoint is up: it answers a probe, and its Nodes are being watched.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use super::link::{self, Link};
 use super::{Cause, Node, Outage};
@@ -18,6 +20,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 /// After a longer outage the cache is built anew: the cluster may have been restored from a backup, and its versions
 /// would then mean something else.
 const LONGEST_RESUMABLE_OUTAGE: Duration = Duration::from_secs(60);
+
+static FIRST_BEAT: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 pub(super) struct Prober {
     link: Arc<Link>,
@@ -71,7 +75,8 @@ impl Prober {
         });
         cache.resume();
         // Clusters that were first probed together drift apart.
-        let next_probe = pause(&self.remote, self.interval.mul_f64(rand::random_range(0.9..=1.1)));
+        let wait = self.interval.mul_f64(rand::random_range(0.85..=1.05));
+        let next_probe = pause(&self.remote, until_beat(FIRST_BEAT.elapsed(), wait, self.interval / 10));
         let mut next_probe = std::pin::pin!(next_probe);
         loop {
             let synced = view.sync::<Node>().await;
@@ -96,11 +101,20 @@ impl Drop for Prober {
     }
 }
 
+/// Lengthens a wait to end on a beat. To wake the process costs more than a probe does, so a fleet's go in batches.
+fn until_beat(now: Duration, wait: Duration, beat: Duration) -> Duration {
+    let past = (now.as_nanos() + wait.as_nanos()).checked_rem(beat.as_nanos()).unwrap_or_default();
+    wait.saturating_add(beat - Duration::from_nanos_u128(past))
+}
+
 /// A failed request or new credentials cut it short.
 async fn pause(remote: &Remote, length: Duration) {
+    let earliest = Instant::now() + SHORTEST_PAUSE;
     let doubted = async {
-        tokio::time::sleep(SHORTEST_PAUSE).await;
         remote.doubted().await;
+        tokio::time::sleep_until(earliest).await;
+        // The probe answers those that came meanwhile too.
+        remote.doubted().now_or_never();
     };
     _ = tokio::time::timeout(length, doubted).await;
 }
@@ -113,4 +127,17 @@ fn unreachable(error: &ApiError) -> Outage {
     };
     let cause = if error.code().is_some() { Cause::Refusing } else { Cause::Unreachable };
     link::outage(cause, format!("{headline}: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn probes_that_are_due_within_a_beat_go_together_and_none_early() {
+        let ms = Duration::from_millis;
+        for (now, wait, end) in [(0, 9001, 10_000), (300, 9500, 10_000), (300, 9800, 11_000)] {
+            assert_eq!(ms(now) + until_beat(ms(now), ms(wait), ms(1000)), ms(end));
+        }
+    }
 }
