@@ -133,7 +133,7 @@ mod tests {
     fn objects_are_packed_by_what_they_share_and_outlast_their_model() {
         let shared = String::from_iter((0..300).map(|_| rand::random_range('a'..='z')));
         let object =
-            |number: usize| json!({"number": number, "shared": shared, "long": "a".repeat(number * 20)});
+            |number: usize| json!({"number": number, "shared": shared, "tail": "a".repeat(number * 20)});
         let packed = Vec::from_iter((0..3 * USES_OF_A_MODEL).map(|number| Packed::new(&object(number), 1)));
         for (number, packed) in packed.iter().enumerate() {
             assert_eq!(packed.read(), Ok(object(number)));
