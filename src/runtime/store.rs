@@ -251,11 +251,18 @@ impl Contents {
             Some((key, old)) => (key, Some(old)),
             None => (Arc::new(key.clone()), None),
         };
-        old.iter().flat_map(|old| &old.indexes).for_each(|index| self.indexes.remove(index, &key));
-        let new = new.map(|mut new| {
-            new.indexes.iter_mut().for_each(|index| self.indexes.add(index, &key));
-            Arc::new(new)
-        });
+        let new = match (&old, new) {
+            (Some(old), Some(new)) if old.indexes == new.indexes => {
+                Some(Arc::new(Entry { indexes: old.indexes.clone(), ..new }))
+            }
+            (_, new) => {
+                old.iter().flat_map(|old| &old.indexes).for_each(|index| self.indexes.remove(index, &key));
+                new.map(|mut new| {
+                    new.indexes.iter_mut().for_each(|index| self.indexes.add(index, &key));
+                    Arc::new(new)
+                })
+            }
+        };
         self.entries.extend(new.clone().map(|new| (key, new)));
         (old, new)
     }
