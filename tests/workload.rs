@@ -4,6 +4,7 @@ mod fleet;
 mod multiplexing;
 mod outages;
 mod proxy;
+mod reader;
 
 use std::net::TcpListener;
 use std::process::Command;

@@ -1,87 +1,60 @@
 //! What a pass may rely on, tested on `Workloads` itself.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use capstan::api::{Cluster, MetaExt, SignedDuration, Timestamp};
+use capstan::api::{MetaExt, SignedDuration, Timestamp};
 use capstan::pki::{Algorithm, Authority};
-use capstan::runtime::{Cache, Rate, Server, View};
 use capstan::workload::etcd::{Inquiry, Timeouts};
-use capstan::workload::{Connection, Outage, Workloads};
+use capstan::workload::{Connection, Outage};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
-use tokio::runtime::Runtime;
 
 use super::proxy::{Fault, Proxy};
+use super::reader::Reader;
 use super::{NODE_WATCH, PROBE};
-use crate::cluster::apply_cluster;
 use crate::support::{Test, eventually};
 
-/// Cluster `demo` behind a proxy, with no manager.
+/// Cluster `demo` behind a proxy.
 struct Bench {
     test: Test,
     proxy: Proxy,
     to_management: Proxy,
-    cluster: Cluster,
-    cache: Cache,
-    workloads: Workloads,
-    runtime: Runtime,
+    reader: Reader,
 }
 
 impl Bench {
     fn start() -> Self {
         let test = Test::prepare("cluster", &[]);
         let (to_management, proxy) = (Proxy::for_manager(&test), Proxy::start(&test));
-        test.write_kubeconfig("demo", &proxy.route(&test.kubeconfig("first")));
-        apply_cluster(&test, "demo", json!({"paused": false}));
-        let cluster = serde_json::from_value(test.get("Cluster/demo")).unwrap();
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let (server, _) = runtime.block_on(Server::locate(Some(&test.manager.kubeconfig), None)).unwrap();
-        let cache = Cache::new(server, &test.namespace);
-        let workloads =
-            Workloads::new(&cache, Duration::from_millis(200), Rate { per_second: 20.0, burst: 30 });
-        Self { test, proxy, to_management, cluster, cache, workloads, runtime }
-    }
-
-    fn view(&self) -> View {
-        View::new(&self.cache, Arc::new(|| {}))
-    }
-
-    fn connect(&self) -> Result<Connection, Outage> {
-        let _context = self.runtime.enter();
-        self.workloads.connect(&self.view(), &self.cluster)
-    }
-
-    fn await_connection(&self) -> Connection {
-        eventually(|| self.connect().map_err(|outage| outage.message))
+        let reader = Reader::start(&test, &proxy.route(&test.kubeconfig("first")));
+        Self { test, proxy, to_management, reader }
     }
 
     fn is_ready(&self, connection: &Connection, host: &str) -> Result<bool, Outage> {
-        Ok(self.runtime.block_on(connection.node(&self.test.node_name(host)))?.unwrap().is_ready())
+        Ok(self.reader.runtime.block_on(connection.node(&self.test.node_name(host)))?.unwrap().is_ready())
     }
 }
 
 #[test]
 fn a_connection_gives_only_nodes_that_were_watched_without_a_gap() {
     let bench = Bench::start();
-    let Bench { test, proxy, .. } = &bench;
+    let Bench { test, proxy, reader, .. } = &bench;
     let node = test.add_node("a");
-    let first = bench.await_connection();
+    let first = reader.await_connection();
 
     test.write_kubeconfig("demo", &proxy.route(&test.kubeconfig("successor")));
     proxy.await_requests(1, &[NODE_WATCH]);
     proxy.await_requests(2, &[PROBE]);
-    assert_eq!(bench.connect().unwrap().since(), first.since());
+    assert_eq!(reader.connect().unwrap().since(), first.since());
     assert_eq!(bench.is_ready(&first, "a"), Ok(true));
 
     proxy.fail_requests(Fault::Answer(500), &[PROBE]);
-    eventually(|| bench.connect().err().ok_or("an outage".to_owned()));
+    eventually(|| reader.connect().err().ok_or("an outage".to_owned()));
     assert!(bench.is_ready(&first, "a").is_err());
     test.set_node_ready(&node, false);
     let healed_at = Timestamp::now();
     proxy.heal();
-    let second = bench.await_connection();
+    let second = reader.await_connection();
     assert_eq!(bench.is_ready(&second, "a"), Ok(false));
     assert!(second.since() > healed_at);
     assert!(bench.is_ready(&first, "a").is_err());
@@ -91,11 +64,12 @@ fn a_connection_gives_only_nodes_that_were_watched_without_a_gap() {
 #[test]
 fn a_deleted_cluster_takes_its_etcd_monitor_with_it_even_in_mid_dial() {
     let bench = Bench::start();
-    let tasks = || bench.runtime.metrics().num_alive_tasks();
+    let reader = &bench.reader;
+    let tasks = || reader.runtime.metrics().num_alive_tasks();
     let close_idle_connections = || bench.to_management.close(|request| !request.contains("watch=true"));
     // These two watches are shared, and outlast any Cluster.
-    bench.runtime.block_on(async {
-        let (view, key) = (bench.view(), bench.cluster.metadata.key());
+    reader.runtime.block_on(async {
+        let (view, key) = (reader.view(), reader.cluster.metadata.key());
         view.cluster(&key).await.unwrap();
         view.metadata::<Secret>(&key).await.unwrap();
     });
@@ -103,14 +77,14 @@ fn a_deleted_cluster_takes_its_etcd_monitor_with_it_even_in_mid_dial() {
     eventually(|| (bench.to_management.connections(&[]) == 2).then_some(()).ok_or("two watches".to_owned()));
     let tasks_at_start = tasks();
 
-    bench.await_connection();
+    reader.await_connection();
     let (lifetime, limit) = (SignedDuration::from_hours(1), Duration::from_secs(600));
     let authority = Authority::generate("etcd", Algorithm::EcdsaP256, lifetime, Timestamp::now()).unwrap();
     let inquiry = Inquiry { authority, nodes: vec!["a".to_owned()], ready: Vec::new(), is_urgent: false };
     bench.proxy.fail_requests(Fault::Drop, &["/portforward"]);
-    bench.runtime.block_on(async {
+    reader.runtime.block_on(async {
         let timeouts = Timeouts { dial: limit, call: limit };
-        bench.workloads.etcd(&bench.view(), &bench.cluster, inquiry, timeouts).unwrap_err();
+        reader.workloads.etcd(&reader.view(), &reader.cluster, inquiry, timeouts).unwrap_err();
     });
     eventually(|| (bench.proxy.connections(&["/portforward"]) == 1).then_some(()).ok_or("a dial".to_owned()));
 
@@ -128,8 +102,8 @@ fn a_deleted_cluster_takes_its_etcd_monitor_with_it_even_in_mid_dial() {
 #[test]
 fn a_port_forward_that_is_refused_is_repeated_with_the_new_token() {
     let bench = Bench::start();
-    let Bench { test, proxy, .. } = &bench;
-    let connection = bench.await_connection();
+    let Bench { test, proxy, reader, .. } = &bench;
+    let connection = reader.await_connection();
     assert_eq!(bench.to_management.silence(&["/secrets?watch=true"]), 1);
     let successor = test.kubeconfig("successor");
     test.write_kubeconfig("demo", &proxy.route(&successor));
@@ -137,7 +111,7 @@ fn a_port_forward_that_is_refused_is_repeated_with_the_new_token() {
 
     let pod =
         serde_json::from_value(json!({"metadata": {"namespace": test.namespace, "name": "absent"}})).unwrap();
-    bench.runtime.block_on(connection.certificate_expiry(&pod, "")).unwrap_err();
+    reader.runtime.block_on(connection.certificate_expiry(&pod, "")).unwrap_err();
     let with_successor = proxy.requests(&["/portforward", &super::token(&successor)]);
     assert_eq!((proxy.requests(&["/portforward"]), with_successor), (2, 1));
     bench.test.finish();

@@ -2,38 +2,41 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use capstan::api::Cluster;
-use capstan::runtime::{Cache, Filter, Rate, Server, View};
-use capstan::workload::{Connection, Outage, Pod, Workloads};
+use capstan::runtime::Filter;
+use capstan::workload::{Connection, Pod};
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
 use tokio_util::sync::CancellationToken;
 
-use crate::cluster::apply_cluster;
+use super::reader::Reader;
 use crate::support::{Test, eventually};
 
-/// For each open connection, what silences it.
-type Open = Mutex<Vec<CancellationToken>>;
+#[derive(Default)]
+struct Connections {
+    /// For each, what silences it.
+    open: Mutex<Vec<CancellationToken>>,
+    accepted: AtomicUsize,
+}
 
-/// Cluster `demo` behind the relay, with no manager.
+/// Cluster `demo` behind the relay.
 struct Relayed {
     test: Test,
-    open: Arc<Open>,
-    cluster: Cluster,
-    cache: Cache,
-    workloads: Workloads,
-    runtime: Runtime,
+    kubeconfig: Value,
+    connections: Arc<Connections>,
+    reader: Reader,
+    _relay: Runtime,
 }
 
 impl Relayed {
     /// With `as_proxy`, the kubeconfig names the relay as its `proxy-url`, and else as its server.
     fn start(as_proxy: bool) -> Self {
-        let (test, runtime, open) = (Test::prepare("cluster", &[]), Runtime::new().unwrap(), Arc::default());
+        let (test, runtime, connections) =
+            (Test::prepare("cluster", &[]), Runtime::new().unwrap(), Arc::default());
         let mut kubeconfig: Value = serde_json::from_str(&test.kubeconfig("workload")).unwrap();
         let endpoint = &mut kubeconfig["clusters"][0]["cluster"];
         let real: SocketAddr =
@@ -47,24 +50,9 @@ impl Relayed {
             endpoint["server"] = format!("https://{own}").into();
             endpoint["tls-server-name"] = real.ip().to_string().into();
         }
-        runtime.spawn(accept(listener, real, as_proxy, Arc::clone(&open)));
-        test.write_kubeconfig("demo", &kubeconfig.to_string());
-        apply_cluster(&test, "demo", json!({"paused": false}));
-
-        let cluster = serde_json::from_value(test.get("Cluster/demo")).unwrap();
-        let (server, _) = runtime.block_on(Server::locate(Some(&test.manager.kubeconfig), None)).unwrap();
-        let (cache, rate) = (Cache::new(server, &test.namespace), Rate { per_second: 200.0, burst: 200 });
-        let workloads = Workloads::new(&cache, Duration::from_millis(200), rate);
-        Self { test, open, cluster, cache, workloads, runtime }
-    }
-
-    fn connect(&self) -> Result<Connection, Outage> {
-        let _context = self.runtime.enter();
-        self.workloads.connect(&View::new(&self.cache, Arc::new(|| {})), &self.cluster)
-    }
-
-    fn await_connection(&self) -> Connection {
-        eventually(|| self.connect().map_err(|outage| outage.message))
+        runtime.spawn(accept(listener, real, as_proxy, Arc::clone(&connections)));
+        let reader = Reader::start(&test, &kubeconfig.to_string());
+        Self { test, kubeconfig, connections, reader, _relay: runtime }
     }
 
     /// They last as long as `connection`.
@@ -72,12 +60,25 @@ impl Relayed {
         for node in 0..nodes {
             let filter =
                 Filter { fields: format!("spec.nodeName={node}"), ..Filter::namespace(&self.test.namespace) };
-            self.runtime.block_on(connection.view().select::<Pod>(&filter)).unwrap();
+            self.reader.runtime.block_on(connection.view().select::<Pod>(&filter)).unwrap();
         }
     }
 
     fn await_open(&self, count: usize) {
-        eventually(|| (self.open.lock().len() == count).then_some(()).ok_or(format!("{count} connections")));
+        eventually(|| {
+            (self.connections.open.lock().len() == count).then_some(()).ok_or(format!("{count} connections"))
+        });
+    }
+
+    fn silence(&self) {
+        self.connections.open.lock().iter().for_each(CancellationToken::cancel);
+    }
+
+    fn await_end_of_the_silenced(&self) {
+        eventually(|| {
+            let is_closed = !self.connections.open.lock().iter().any(CancellationToken::is_cancelled);
+            is_closed.then_some(()).ok_or("the dead connections to close".to_owned())
+        });
     }
 
     fn finish(self) {
@@ -87,13 +88,14 @@ impl Relayed {
     }
 }
 
-async fn accept(listener: TcpListener, real: SocketAddr, as_proxy: bool, open: Arc<Open>) {
+async fn accept(listener: TcpListener, real: SocketAddr, as_proxy: bool, connections: Arc<Connections>) {
     while let Ok((near, _)) = listener.accept().await {
-        let (open, silence) = (open.clone(), CancellationToken::new());
-        open.lock().push(silence.clone());
+        let (connections, silence) = (connections.clone(), CancellationToken::new());
+        connections.accepted.fetch_add(1, Ordering::Relaxed);
+        connections.open.lock().push(silence.clone());
         tokio::spawn(async move {
             _ = relay(near, real, as_proxy, &silence).await;
-            open.lock().retain(|other| *other != silence);
+            connections.open.lock().retain(|other| *other != silence);
         });
     }
 }
@@ -123,12 +125,12 @@ async fn relay(
 #[test]
 fn watches_share_a_connection_and_take_another_before_the_server_would_refuse_more() {
     let relayed = Relayed::start(false);
-    let connection = relayed.await_connection();
+    let connection = relayed.reader.await_connection();
     relayed.watch_pods(&connection, 40);
     relayed.await_open(1);
     relayed.watch_pods(&connection, 110);
     relayed.await_open(2);
-    assert_eq!(relayed.connect().unwrap().since(), connection.since());
+    assert_eq!(relayed.reader.connect().unwrap().since(), connection.since());
     drop(connection);
     relayed.finish();
 }
@@ -136,25 +138,36 @@ fn watches_share_a_connection_and_take_another_before_the_server_would_refuse_mo
 #[test]
 fn a_dead_connection_is_closed_and_what_it_missed_arrives_on_the_next() {
     let relayed = Relayed::start(false);
-    let first = relayed.await_connection();
-    relayed.open.lock().iter().for_each(CancellationToken::cancel);
+    let first = relayed.reader.await_connection();
+    relayed.silence();
     relayed.test.add_node("a");
     let second = eventually(|| {
-        relayed.connect().ok().filter(|it| it.since() != first.since()).ok_or("another".to_owned())
+        relayed.reader.connect().ok().filter(|it| it.since() != first.since()).ok_or("another".to_owned())
     });
-    assert!(relayed.runtime.block_on(second.node(&relayed.test.node_name("a"))).unwrap().is_some());
-    eventually(|| {
-        let is_closed = !relayed.open.lock().iter().any(CancellationToken::is_cancelled);
-        is_closed.then_some(()).ok_or("the dead connection to close".to_owned())
-    });
+    assert!(relayed.reader.runtime.block_on(second.node(&relayed.test.node_name("a"))).unwrap().is_some());
+    relayed.await_end_of_the_silenced();
     drop((first, second));
+    relayed.finish();
+}
+
+/// A connection that died during an outage would otherwise outlast it.
+#[test]
+fn each_probe_of_a_cluster_that_is_down_takes_a_new_connection() {
+    let mut relayed = Relayed::start(false);
+    drop(relayed.reader.await_connection());
+    relayed.kubeconfig["users"][0]["user"]["token"] = "refused".into();
+    relayed.test.write_kubeconfig("demo", &relayed.kubeconfig.to_string());
+    eventually(|| relayed.reader.connect().err().ok_or("an outage".to_owned()));
+    let accepted = || relayed.connections.accepted.load(Ordering::Relaxed);
+    let wanted = accepted() + 4;
+    eventually(|| (accepted() >= wanted).then_some(()).ok_or("four more connections".to_owned()));
     relayed.finish();
 }
 
 #[test]
 fn a_kubeconfigs_proxy_carries_the_connection() {
     let relayed = Relayed::start(true);
-    drop(relayed.await_connection());
-    assert!(!relayed.open.lock().is_empty());
+    drop(relayed.reader.await_connection());
+    assert!(!relayed.connections.open.lock().is_empty());
     relayed.finish();
 }

@@ -1,0 +1,47 @@
+//! Reads Cluster `demo` through `Workloads` as a pass would, with no manager.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use capstan::api::Cluster;
+use capstan::runtime::{Cache, Rate, Server, View};
+use capstan::workload::{Connection, Outage, Workloads};
+use serde_json::json;
+use tokio::runtime::Runtime;
+
+use crate::cluster::apply_cluster;
+use crate::support::{Test, eventually};
+
+pub struct Reader {
+    pub cluster: Cluster,
+    pub workloads: Workloads,
+    cache: Cache,
+    pub runtime: Runtime,
+}
+
+impl Reader {
+    pub fn start(test: &Test, kubeconfig: &str) -> Self {
+        test.write_kubeconfig("demo", kubeconfig);
+        apply_cluster(test, "demo", json!({"paused": false}));
+        let cluster = serde_json::from_value(test.get("Cluster/demo")).unwrap();
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let (server, _) = runtime.block_on(Server::locate(Some(&test.manager.kubeconfig), None)).unwrap();
+        let (cache, rate) = (Cache::new(server, &test.namespace), Rate { per_second: 200.0, burst: 200 });
+        let workloads = Workloads::new(&cache, Duration::from_millis(200), rate);
+        Self { cluster, workloads, cache, runtime }
+    }
+
+    pub fn view(&self) -> View {
+        View::new(&self.cache, Arc::new(|| {}))
+    }
+
+    pub fn connect(&self) -> Result<Connection, Outage> {
+        let _context = self.runtime.enter();
+        self.workloads.connect(&self.view(), &self.cluster)
+    }
+
+    pub fn await_connection(&self) -> Connection {
+        eventually(|| self.connect().map_err(|outage| outage.message))
+    }
+}
