@@ -214,27 +214,44 @@ impl Query {
 
     /// No object here has a label that a manager selects by.
     fn selects(&self, object: &Value) -> bool {
-        let node = self.option("fieldSelector").and_then(|fields| fields.strip_prefix("spec.nodeName="));
-        self.option("labelSelector").is_none() && node.is_none_or(|node| object["spec"]["nodeName"] == node)
+        let has_field = |term: &str| {
+            let (path, value) = term.split_once('=').unwrap();
+            path.split('.').fold(object, |parent, name| &parent[name]) == value
+        };
+        self.option("labelSelector").is_none()
+            && self.option("fieldSelector").is_none_or(|terms| terms.split(',').all(has_field))
+    }
+
+    /// Each page has the version of the first, so that a watch from there misses nothing.
+    fn page(&self) -> Value {
+        let (first_version, after) = self.option("continue").and_then(|token| token.split_once('/')).unzip();
+        let is_later = |object: &Value| object["metadata"]["name"].as_str() > after;
+        let (mut items, version) =
+            self.workload.list(self.collection, |object| is_later(object) && self.selects(object));
+        let version = first_version.map_or_else(|| version.to_string(), str::to_owned);
+        let mut page = self.blank.clone();
+        page["kind"] = format!("{}List", self.blank["kind"].as_str().unwrap()).into();
+        page["metadata"] = json!({"resourceVersion": version});
+        let limit: usize = self.option("limit").map_or(0, |text| text.parse().unwrap());
+        if (1..items.len()).contains(&limit) {
+            items.truncate(limit);
+            let last = items[limit - 1]["metadata"]["name"].as_str().unwrap();
+            page["metadata"]["continue"] = format!("{version}/{last}").into();
+        }
+        page["items"] = items.into();
+        page
     }
 
     fn answer(self) -> Reply {
-        let list = || self.workload.list(self.collection, |object| self.selects(object));
         if self.option("watch").is_none() {
-            let ((items, version), mut list) = (list(), self.blank.clone());
-            let kind = format!("{}List", self.blank["kind"].as_str().unwrap());
-            json_patch::merge(
-                &mut list,
-                &json!({"kind": kind, "metadata": {"resourceVersion": version.to_string()}}),
-            );
-            list["items"] = items.into();
-            return reply(200, &list);
+            return reply(200, &self.page());
         }
         let given = self.option("resourceVersion").and_then(|text| text.parse().ok());
         let (first, version) = match given.filter(|_| self.option("sendInitialEvents").is_none()) {
             Some(version) => (Vec::new(), version),
             None => {
-                let ((items, version), mut end) = (list(), self.blank.clone());
+                let (items, version) = self.workload.list(self.collection, |object| self.selects(object));
+                let mut end = self.blank.clone();
                 end["metadata"] = json!({"resourceVersion": version.to_string(), "annotations": {"k8s.io/initial-events-end": "true"}});
                 let added = items.into_iter().map(|object| json!({"type": "ADDED", "object": object}));
                 (added.chain([json!({"type": "BOOKMARK", "object": end})]).collect(), version)
@@ -261,4 +278,22 @@ impl Query {
         let parts = stream::select(events.map(|event| Some(Ok(render(&event) + "\n"))), end);
         streamed(200, parts.scan((), |(), part| std::future::ready(part)).boxed())
     }
+}
+
+#[test]
+fn a_list_heeds_its_selector_and_comes_in_pages() {
+    let workload = Arc::new(Workload::new());
+    ["a", "b", "c"].into_iter().for_each(|name| workload.boot(name, name));
+    let list = |query: &str| {
+        let (head, ()) = http::Request::get(format!("/api/v1/nodes?{query}")).body(()).unwrap().into_parts();
+        let page = Query::new(workload.clone(), "nodes", "v1", "Node", &head).page();
+        let names =
+            page["items"].as_array().unwrap().iter().map(|node| node["metadata"]["name"].as_str().unwrap());
+        (String::from_iter(names), page["metadata"]["continue"].as_str().map(str::to_owned))
+    };
+    assert_eq!(list("limit=1&fieldSelector=metadata.name%3Dabsent"), (String::new(), None));
+    assert_eq!(list("fieldSelector=metadata.name%3Db"), ("b".to_owned(), None));
+    let (names, token) = list("limit=2&continue=");
+    assert_eq!(names, "ab");
+    assert_eq!(list(&format!("limit=2&continue={}", token.unwrap())), ("c".to_owned(), None));
 }
