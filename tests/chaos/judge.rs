@@ -88,7 +88,7 @@ impl Judge {
         self.leave = Leave { replicas: (self.replicas, self.replicas), ..Leave::default() };
     }
 
-    pub fn stored(&mut self, machine: &Value) {
+    pub fn stored(&mut self, machine: &Value, has_booted: bool) {
         let metadata = &machine["metadata"];
         let name = metadata["name"].as_str().unwrap();
         if !self.machines.contains_key(name) {
@@ -97,8 +97,11 @@ impl Judge {
         if metadata["deletionTimestamp"].is_string() {
             self.condemned(name);
         }
-        self.machines.get_mut(name).unwrap().has_served |=
-            condition(machine, "Available")["status"] == "True";
+        let is_available = condition(machine, "Available")["status"] == "True";
+        if is_available && !has_booted {
+            self.breaches.push(format!("{name} is Available, and its host has not booted"));
+        }
+        self.machines.get_mut(name).unwrap().has_served |= is_available;
     }
 
     pub fn deleted(&mut self, name: &str) {
@@ -154,11 +157,13 @@ impl Judge {
 
 #[test]
 fn the_judge_finds_each_kind_of_breach() {
-    // A Machine's first letter is its set. "+" makes one, "=" makes it Available, and "-" deletes it.
+    // A Machine's first letter is its set. "+" makes one, "=" boots it and makes it Available, "~" only makes it
+    // Available, and "-" deletes it.
     for (is_rolling, history, breach) in [
         (true, "+n1 =n1 -o1 +n2 =n2 -o2", None),
         (false, "-o1", Some("o1 was deleted without a cause")),
         (false, "+o3", Some("1 Machines were made, and 0 may")),
+        (true, "+n1 ~n1", Some("its host has not booted")),
         (true, "+n1 +n2", Some("4 Machines exist, and 3 may")),
         (true, "+n1 -o1", Some("1 Machines serve, and 2 must")),
         (true, "+n1 =n1 -o1 +m1", Some("2 sets make Machines")),
@@ -167,13 +172,14 @@ fn the_judge_finds_each_kind_of_breach() {
         let play = |judge: &mut Judge, history: &str| {
             for (sign, name) in history.split(' ').map(|step| step.split_at(1)) {
                 let conditions = [
-                    serde_json::json!({"type": "Available", "status": if sign == "=" { "True" } else { "False" }}),
+                    serde_json::json!({"type": "Available", "status": if sign == "+" { "False" } else { "True" }}),
                 ];
                 let metadata = serde_json::json!({"name": name, "labels": {label::SET_NAME: name[..1]}});
                 match sign {
                     "-" => judge.deleted(name),
                     _ => judge.stored(
                         &serde_json::json!({"metadata": metadata, "status": {"conditions": conditions}}),
+                        sign == "=",
                     ),
                 }
             }

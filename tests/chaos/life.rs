@@ -193,7 +193,8 @@ impl Life {
                 .then_some(())
                 .ok_or_else(|| format!("an end to writes, after {:?}", writes.last()))
         });
-        self.proxy.close_for(Duration::from_secs(1));
+        // Long enough for each watch to try again, and fail.
+        self.proxy.close_for(CALM);
         self.wait_until_ready();
         self.site.while_up(|| self.proxy.manager.lock().restart());
         self.wait_until_ready();
@@ -252,8 +253,13 @@ async fn witness(site: Arc<Site>, proxy: Arc<Proxy>, judges: Arc<Mutex<[Judge; 2
     let name = |machine: &Value| machine["metadata"]["name"].as_str().unwrap().to_owned();
     let cluster = |machine: &Value| CLUSTERS.iter().position(|it| name(machine).starts_with(it)).unwrap();
     let machines = format!("/apis/cluster.x-k8s.io/v1beta2/namespaces/{namespace}/machines");
+    // A workload cluster goes only after its Machines, which this watch may hear of later.
+    let has_booted = |machine: &Value| {
+        let workload = site.provider.server.cluster(&format!("{namespace}.{}", CLUSTERS[cluster(machine)]));
+        workload.is_none_or(|workload| workload.has_ever_booted(&name(machine)))
+    };
     simulator::follow(&site.client, &machines, |change| match change {
-        Change::Stored(machine) => judges.lock()[cluster(&machine)].stored(&machine),
+        Change::Stored(machine) => judges.lock()[cluster(&machine)].stored(&machine, has_booted(&machine)),
         Change::Deleted(machine) => judges.lock()[cluster(&machine)].deleted(&name(&machine)),
         Change::Listed => proxy.restarts_seen.store(site.restarts(), Ordering::Relaxed),
     })

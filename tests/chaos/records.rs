@@ -76,3 +76,31 @@ pub fn expected(scripted: usize, kubeadm: usize) -> BTreeMap<&'static str, usize
         (kind, count)
     }))
 }
+
+#[test]
+fn the_records_show_a_second_creation_and_an_orphan() {
+    let event = |user: &str, verb: &str, resource: &str, code: u16| {
+        serde_json::json!({
+            "verb": verb, "requestURI": "/", "user": {"username": user},
+            "objectRef": {"resource": resource, "name": "a"}, "responseStatus": {"code": code},
+        })
+    };
+    let harmless = [
+        event("capstan", "create", "machines", 201),
+        event("capstan", "create", "machines", 409),
+        event("capstan", "create", "inframachines", 201),
+        event("capstan", "delete", "machines", 200),
+        event("kube-controller-manager", "delete", "machines", 404),
+        event("kube-controller-manager", "delete", "secrets", 200),
+    ];
+    assert_eq!(breaches(&harmless), [""; 0]);
+    for (last, breach) in [
+        (event("capstan", "patch", "machines", 201), "machines a was created twice"),
+        (
+            event("kube-controller-manager", "delete", "inframachines", 200),
+            "inframachines a was orphaned, and left to the garbage collector",
+        ),
+    ] {
+        assert_eq!(breaches(&[&harmless[..], &[last]].concat()), [breach]);
+    }
+}

@@ -1,6 +1,6 @@
 //! One workload cluster's Nodes, Pods and Secrets, with the events of their changes.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::LazyLock;
 
 use capstan::api::names::taint;
@@ -41,6 +41,7 @@ struct State {
     objects: BTreeMap<(&'static str, String), Value>,
     /// With its version and collection.
     events: VecDeque<(u64, &'static str, Value)>,
+    booted: BTreeSet<String>,
 }
 
 impl Workload {
@@ -88,10 +89,15 @@ impl Workload {
         let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "a", "uid": "a", "controller": true});
         json_patch::merge(&mut pod["metadata"], &json!({"namespace": "default", "ownerReferences": [owner]}));
         let mut state = self.state.lock();
+        state.booted.insert(name.to_owned());
         if !state.objects.contains_key(&("nodes", name.to_owned())) {
             self.record(&mut state, "ADDED", "nodes", node);
             self.record(&mut state, "ADDED", "pods", pod);
         }
+    }
+
+    pub fn has_ever_booted(&self, name: &str) -> bool {
+        self.state.lock().booted.contains(name)
     }
 
     /// Its Node stays, for the manager to delete.
