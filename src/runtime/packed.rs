@@ -17,7 +17,13 @@ const USES_OF_A_MODEL: usize = 256;
 const MAX_MODEL_BYTES: usize = 8 << 10;
 
 pub(super) type Erased = Arc<dyn Any + Send + Sync>;
-type Slot = Mutex<Option<Erased>>;
+type Slot = Mutex<Option<Decoded>>;
+
+struct Decoded {
+    object: Erased,
+    /// Since the sweep last came by.
+    was_read: bool,
+}
 
 static COPIES: Copies = Copies::new(KEPT_COPIES);
 
@@ -56,11 +62,14 @@ impl Packed {
         &self,
         copies: &Copies,
     ) -> Result<Arc<T>, String> {
-        if let Some(copy) = self.copy.lock().clone().and_then(|copy| copy.downcast().ok()) {
+        if let Some(kept) = &mut *self.copy.lock()
+            && let Ok(copy) = kept.object.clone().downcast()
+        {
+            kept.was_read = true;
             return Ok(copy);
         }
         let copy = Arc::new(self.read::<T>()?);
-        if self.copy.lock().replace(copy.clone()).is_none() {
+        if self.copy.lock().replace(Decoded { object: copy.clone(), was_read: false }).is_none() {
             copies.add(&self.copy);
         }
         Ok(copy)
@@ -94,14 +103,17 @@ impl Copies {
         Self { limit, slots: Mutex::new(VecDeque::new()) }
     }
 
-    /// A copy that is in use stays, so the passes over a large cluster share theirs. Looking at two for each one added
-    /// brings the count down again afterwards.
+    /// A copy that is in use or has been read again stays. Otherwise a scan of a large cluster would push out the copies
+    /// that it has yet to reach. Looking at three for each one added brings the count down again afterwards.
     fn add(&self, slot: &Arc<Slot>) {
         let mut slots = self.slots.lock();
         slots.push_back(Arc::downgrade(slot));
-        for _ in 0..slots.len().saturating_sub(self.limit).min(2) {
+        for _ in 0..slots.len().saturating_sub(self.limit).min(3) {
             let Some(oldest) = slots.pop_front().and_then(|slot| slot.upgrade()) else { continue };
-            if oldest.lock().take_if(|copy| Arc::strong_count(copy) == 1).is_none() {
+            let is_idle = |copy: &mut Decoded| {
+                !std::mem::take(&mut copy.was_read) && Arc::strong_count(&copy.object) == 1
+            };
+            if oldest.lock().take_if(is_idle).is_none() {
                 slots.push_back(Arc::downgrade(&oldest));
             }
         }
@@ -127,6 +139,20 @@ mod tests {
         (10..40).for_each(|number| drop(read(number)));
         assert_eq!(kept(), [36, 37, 38, 39]);
         assert_eq!(*read(7), 7);
+    }
+
+    #[test]
+    fn repeated_scans_of_more_than_the_limit_keep_their_copies_when_one_object_changes() {
+        let (copies, pack) = (Copies::new(4), |number: usize| Packed::new(&json!(number), 0));
+        let scan = |objects: &[Packed]| {
+            Vec::from_iter(objects.iter().map(|it| it.decoded_among::<usize>(&copies).unwrap()))
+        };
+        let mut objects = Vec::from_iter((0..40).map(pack));
+        drop(scan(&objects));
+        let before = Vec::from_iter(scan(&objects).iter().map(Arc::downgrade));
+        objects[0] = pack(40);
+        drop(scan(&objects));
+        assert_eq!(before.iter().filter(|copy| copy.upgrade().is_some()).count(), 39);
     }
 
     #[test]
