@@ -18,6 +18,8 @@ pub enum Index {
     SetName(Key),
     /// The Machines of a cluster that have no controller.
     Uncontrolled(Key),
+    /// The Machines of a cluster that have the control-plane label.
+    ControlPlane(Key),
     /// By `spec.providerID`.
     ProviderId(String),
     /// The Clusters, ClusterResourceSets or Bindings of a namespace, which a selector joins. Only a change to the
@@ -36,13 +38,14 @@ impl Index {
         let defined = text(&spec["group"]).zip(text(&spec["names"]["kind"]));
         let is_machine = object["kind"] == *Machine::KIND.name;
         let is_uncontrolled = is_machine && owners.clone().all(|owner| owner["controller"] != true);
+        let is_of_control_plane = is_machine && metadata["labels"][label::CONTROL_PLANE].is_string();
         let set = text(&metadata["labels"][label::SET_NAME]).filter(|_| is_machine);
         let selecting = [Cluster::KIND, ClusterResourceSet::KIND, ClusterResourceSetBinding::KIND];
         let is_selecting = selecting.iter().any(|kind| object["kind"] == *kind.name);
-        (cluster.iter().map(|name| Self::Cluster(key.sibling(name))))
-            .chain(
-                cluster.iter().filter(|_| is_uncontrolled).map(|name| Self::Uncontrolled(key.sibling(name))),
-            )
+        let cluster_if = |applies: bool| cluster.as_ref().filter(|_| applies).map(|name| key.sibling(name));
+        (cluster_if(true).map(Self::Cluster).into_iter())
+            .chain(cluster_if(is_uncontrolled).map(Self::Uncontrolled))
+            .chain(cluster_if(is_of_control_plane).map(Self::ControlPlane))
             .chain(is_selecting.then(|| Self::Namespace(key.namespace.clone())))
             .chain(set.map(|name| Self::SetName(key.sibling(name))))
             .chain(owners.filter_map(|owner| text(&owner["uid"])).map(Self::Owner))
@@ -84,5 +87,26 @@ impl Register {
         self.0
             .range((index.clone(), Arc::new(Key::new("", "")))..)
             .take_while(move |(held, _)| *held == index)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_labelled_machine_is_of_the_control_plane() {
+        let (key, wanted) = (Key::new("a", "b"), Arc::new(Index::ControlPlane(Key::new("a", "demo"))));
+        for (kind, labels, expected) in [
+            ("Machine", json!({label::CONTROL_PLANE: ""}), true),
+            ("Machine", json!({}), false),
+            ("KubeadmConfig", json!({label::CONTROL_PLANE: ""}), false),
+        ] {
+            let object =
+                json!({"kind": kind, "metadata": {"labels": labels}, "spec": {"clusterName": "demo"}});
+            assert_eq!(Index::all(&key, &object).contains(&wanted), expected, "{object}");
+        }
     }
 }

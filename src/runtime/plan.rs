@@ -166,7 +166,7 @@ impl<K: Clone> Plan<K> {
     }
 
     /// For a parent, which every change to one of its Machines wakes. It then takes in many changes with one pass and
-    /// one status write, so that its cost does not grow with the square of its size.
+    /// one status write. The rest has a cap, since it makes the status late: a large parent gets a pass a second.
     pub fn sums_up(&mut self, machines: usize) {
         const PER_MACHINE: Duration = Duration::from_millis(10);
         const MAX_MACHINES: usize = 100;

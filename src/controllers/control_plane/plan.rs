@@ -17,6 +17,7 @@ const INIT_RECHECK: SignedDuration = SignedDuration::from_secs(5);
 
 pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
     let mut plan = Plan::new(&*observed.control_plane);
+    plan.sums_up(observed.other_machines.len());
     let stock = secrets::inspect(observed);
     let mut findings = Findings {
         certificates: secrets::verdict(observed, &stock, &mut plan),

@@ -18,7 +18,7 @@ use regex::Regex;
 use self::lineage::Lineage;
 use super::{metrics, provided};
 use crate::api::conditions::{Conditions, Stamp};
-use crate::api::names::{annotation, label};
+use crate::api::names::annotation;
 use crate::api::{Cluster, Machine, MetaExt, ObjectMeta, Timestamp};
 use crate::contract::{BootstrapConfig, ControlPlane, InfraMachine, Provided, Referent};
 use crate::runtime::{Controller, Hold, Index, Manager, Plan, View, parse_duration};
@@ -141,14 +141,13 @@ impl Controller for Machines {
         {
             observed.control_plane =
                 provided::exclusive(view, &*cluster, cluster.spec.control_plane_ref.as_ref()).await?;
-            let machines = view.survey::<Machine>(Index::Cluster(cluster.metadata.key())).await?;
+            let machines = view.survey::<Machine>(Index::ControlPlane(cluster.metadata.key())).await?;
             let is_held = |other: &ObjectMeta| {
                 other.name != machine.metadata.name
                     && annotation::ETCD_HOOKS.iter().any(|hook| other.annotation(hook).is_some())
             };
-            observed.has_control_plane_machine = (machines.metadata()).any(|other| {
-                other.label(label::CONTROL_PLANE).is_some() && (!other.is_deleting() || is_held(other))
-            });
+            observed.has_control_plane_machine =
+                machines.metadata().any(|other| !other.is_deleting() || is_held(other));
         }
         observed.evacuation = deletion::observe(view, &self.workloads, &observed).await;
         Ok(plan::plan(&observed))

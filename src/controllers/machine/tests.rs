@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::api::conditions::Truth;
+use crate::api::names::label;
 use crate::api::{Key, Kind, MachinePhase, SignedDuration, Time};
 use crate::contract::Contract;
 use crate::runtime::WaitingFor;

@@ -10,6 +10,7 @@ use crate::runtime::{Owner, Plan, WaitingFor};
 pub(super) fn plan(observed: &Observed) -> Plan<MachinePool> {
     let pool = &*observed.pool;
     let mut plan = Plan::new(pool);
+    plan.sums_up(observed.cluster_machines.len().max(pool.spec.provider_id_list.len()));
     let membership = Membership::of(observed);
     let mut deleting = None;
     if pool.metadata.is_deleting() {

@@ -26,6 +26,8 @@ pub(super) fn plan(observed: &Observed, node: &Node, plan: &mut Plan<Machine>) -
     let Some(storage) = &evacuation.storage else {
         return Some(evacuation.wait_for_reading(observed.now, plan));
     };
+    // A change to any of the cluster's volumes wakes every Machine that waits for one.
+    plan.sums_up(storage.volumes.len());
     let mut in_use: HashSet<Key> = HashSet::new();
     if let Some(occupants) = &evacuation.occupants {
         let left = occupants.pods.iter().filter(|pod| occupants.treatment(observed, pod) == Treatment::Leave);
