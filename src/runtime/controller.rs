@@ -115,7 +115,8 @@ pub(super) struct Loop<C> {
     field_backoff: Backoff,
     watch_filter: Option<String>,
     queue: Arc<Queue>,
-    memories: Mutex<HashMap<Key, Memory>>,
+    /// Boxed, since a table that is taken from and added to all the time may be mostly empty.
+    memories: Mutex<HashMap<Key, Box<Memory>>>,
     /// Apart from the memories, which are taken out during a pass.
     standings: Mutex<HashMap<Key, Standing>>,
 }

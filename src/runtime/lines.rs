@@ -1,9 +1,8 @@
 //! Splits a watch's reply into lines of bounded length.
 
 use http_body_util::BodyExt;
-use kube::client::Body;
 
-use super::server::ApiError;
+use super::server::{ApiError, Body};
 
 /// Ten times the largest object that etcd takes by default.
 const MAX_LINE_BYTES: usize = 16 << 20;
@@ -37,7 +36,7 @@ impl Lines {
                 let line = String::from_utf8(std::mem::replace(&mut self.buffer, rest));
                 return line.map(Some).map_err(|error| ApiError::transport(&error));
             }
-            match self.body.frame().await.transpose().map_err(|error| ApiError::transport(&error))? {
+            match self.body.frame().await.transpose()? {
                 Some(frame) => self.buffer.extend_from_slice(&frame.into_data().unwrap_or_default()),
                 None if self.buffer.is_empty() => return Ok(None),
                 None => return Err(ApiError::Transport("the watch ended within an event".to_owned())),
@@ -50,18 +49,23 @@ impl Lines {
 mod tests {
     use super::*;
 
+    fn lines_of(bytes: &[u8]) -> Lines {
+        let body = http_body_util::Full::from(bytes.to_vec());
+        Lines::new(body.map_err(|never| match never {}).boxed_unsync(), ())
+    }
+
     #[tokio::test]
     async fn only_whole_lines_count() {
-        let mut lines = Lines::new(b"a\nb\n".to_vec().into(), ());
+        let mut lines = lines_of(b"a\nb\n");
         for expected in [Some("a\n"), Some("b\n"), None] {
             assert_eq!(lines.next().await.unwrap().as_deref(), expected);
         }
-        assert!(matches!(Lines::new(b"a".to_vec().into(), ()).next().await, Err(ApiError::Transport(_))));
+        assert!(matches!(lines_of(b"a").next().await, Err(ApiError::Transport(_))));
     }
 
     #[tokio::test]
     async fn an_endless_line_is_refused() {
-        let mut lines = Lines::new(vec![b'a'; MAX_LINE_BYTES + 1].into(), ());
+        let mut lines = lines_of(&vec![b'a'; MAX_LINE_BYTES + 1]);
         assert!(matches!(lines.next().await, Err(ApiError::TooLarge)));
     }
 }

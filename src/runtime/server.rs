@@ -12,14 +12,15 @@ use http::Method;
 use http::header::{ACCEPT, CONTENT_TYPE};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use k8s_openapi::api::core::v1::Pod;
-use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::io::DuplexStream;
 use tokio::time::Instant;
+use tower::ServiceExt;
 
-use self::dialer::{Client, Dialer, Protocol};
+pub(super) use self::dialer::Body;
+use self::dialer::{Client, Dialer, Protocol, Service};
 pub use self::error::ApiError;
 use super::lines::Lines;
 use super::rate::{Limiter, Rate};
@@ -160,9 +161,8 @@ impl Server {
     pub async fn port_forward(&self, pod: &Key, port: u16) -> Result<(DuplexStream, Forwarding), ApiError> {
         worker::step_aside();
         let open = |client: Client| async move {
-            match kube::Api::<Pod>::namespaced(Arc::unwrap_or_clone(client), &pod.namespace)
-                .portforward(&escape(&pod.name), &[port])
-                .await
+            let client = kube::Client::new(Arc::unwrap_or_clone(client), &pod.namespace);
+            match kube::Api::<Pod>::default_namespaced(client).portforward(&escape(&pod.name), &[port]).await
             {
                 Ok(forwarder) => Ok(Forwarding(forwarder)),
                 Err(kube::Error::Api(status)) => {
@@ -258,9 +258,9 @@ impl Drop for Tally {
 }
 
 /// Gives the body of a successful reply.
-async fn send(client: &kube::Client, request: Request) -> Result<Body, ApiError> {
+async fn send(service: &Service, request: Request) -> Result<Body, ApiError> {
     let mut tally = Tally { method: request.method().clone(), code: None };
-    let reply = client.send(request.map(Into::into)).await.map_err(|error| ApiError::transport(&error))?;
+    let reply = service.clone().oneshot(request.map(Into::into)).await?;
     let status = reply.status();
     tally.code = Some(status.as_u16());
     if status.is_success() {

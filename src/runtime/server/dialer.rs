@@ -1,19 +1,23 @@
 //! The connections to one API server.
 //!
 //! kube's own client speaks only HTTP/1.1, where each watch takes a connection, and lets the buffer of each grow to
-//! 400 KiB. In a fleet those were most of the manager's memory.
+//! 400 KiB. It also has a task and a queue of its own. In a fleet those would be most of the manager's memory.
 
 use std::sync::Arc;
 
 use http::HeaderValue;
 use http::header::USER_AGENT;
+use http_body_util::BodyExt;
+use http_body_util::combinators::UnsyncBoxBody;
+use hyper::body::Bytes;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::ConfigExt;
 use rustls::client::Resumption;
-use tower::{BoxError, ServiceBuilder};
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use super::ApiError;
 
@@ -21,8 +25,12 @@ use super::ApiError;
 const MAX_STREAMS: usize = 64;
 const MAX_HTTP1_BUFFER_BYTES: usize = 32 << 10;
 
+pub(in crate::runtime) type Body = UnsyncBoxBody<Bytes, ApiError>;
+type Request = http::Request<kube::client::Body>;
+pub(super) type Service = BoxCloneSyncService<Request, http::Response<Body>, ApiError>;
+
 /// Keep it until the reply has ended: its clones are what counts a connection's streams.
-pub(super) type Client = Arc<kube::Client>;
+pub(super) type Client = Arc<Service>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Protocol {
@@ -78,13 +86,21 @@ impl Dialer {
 
 fn build(config: &kube::Config, protocol: Protocol) -> Result<Client, ApiError> {
     let client = match config.proxy_url {
-        Some(_) => kube::Client::try_from(config.clone()).map_err(BoxError::from),
+        Some(_) => build_proxied(config),
         None => build_direct(config, protocol),
     };
-    client.map(Arc::new).map_err(|error| ApiError::transport(&*error))
+    client.map(Arc::new).map_err(failure)
 }
 
-fn build_direct(config: &kube::Config, protocol: Protocol) -> Result<kube::Client, BoxError> {
+fn build_proxied(config: &kube::Config) -> Result<Service, BoxError> {
+    let client = kube::Client::try_from(config.clone())?;
+    Ok(Service::new(tower::service_fn(move |request: Request| {
+        let client = client.clone();
+        async move { client.send(request).await.map(erase).map_err(failure) }
+    })))
+}
+
+fn build_direct(config: &kube::Config, protocol: Protocol) -> Result<Service, BoxError> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -111,5 +127,15 @@ fn build_direct(config: &kube::Config, protocol: Protocol) -> Result<kube::Clien
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
         .service(pool);
-    Ok(kube::Client::new(service, &config.default_namespace))
+    Ok(Service::new(service.map_response(erase).map_err(failure)))
+}
+
+fn erase(
+    reply: http::Response<impl hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static>,
+) -> http::Response<Body> {
+    reply.map(|body| body.map_err(failure).boxed_unsync())
+}
+
+fn failure(error: impl Into<BoxError>) -> ApiError {
+    ApiError::transport(&*error.into())
 }
