@@ -27,7 +27,7 @@ fn a_fleet_is_created_rests_is_rolled_and_is_deleted() {
         let writes = clusters * (per_cluster + workers * per_worker);
         println!("The floor of {phase} is {writes} writes, or {:.0} s.", writes as f64 / rate);
     }
-    let mut meter = Meter::new(&subject);
+    let mut meter = Meter::new(&subject, clusters);
 
     fleet.create();
     meter.end_phase("create", &subject);

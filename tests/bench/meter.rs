@@ -13,7 +13,9 @@ use super::subject::Subject;
 use crate::support::audit::{self, Tail};
 
 /// A phase's late writes are its own. Cluster API makes some 15 s after their cause.
-const CALM: Duration = Duration::from_secs(20);
+const LEAST_CALM: Duration = Duration::from_secs(20);
+/// A large fleet takes longer than that to list, and the API server to convert its last changes.
+const CALM_PER_CLUSTER: Duration = Duration::from_millis(150);
 /// The unit of /proc's times, on every Linux architecture that Kubernetes supports.
 const TICKS_PER_SECOND: f64 = 100.0;
 
@@ -27,6 +29,7 @@ struct Tally {
 
 pub struct Meter {
     tally: Arc<Mutex<Tally>>,
+    calm: Duration,
     began: Instant,
     /// The manager's CPU seconds at the start of the phase, and those of its earlier processes.
     cpu: (f64, f64),
@@ -47,7 +50,7 @@ fn mebibytes(process: u32, field: &str) -> f64 {
 }
 
 impl Meter {
-    pub fn new(subject: &Subject) -> Self {
+    pub fn new(subject: &Subject, clusters: usize) -> Self {
         let tally = Arc::<Mutex<Tally>>::default();
         let (shared, tail) = (Arc::downgrade(&tally), Tail::of(&subject.site.cluster));
         std::thread::spawn(move || count(tail, &shared));
@@ -57,6 +60,7 @@ impl Meter {
         );
         Self {
             tally,
+            calm: LEAST_CALM.max(CALM_PER_CLUSTER.mul_f64(clusters as f64)),
             began: Instant::now(),
             cpu: (cpu_seconds(subject.process()), 0.0),
             peak_mib: 0.0,
@@ -73,7 +77,7 @@ impl Meter {
     /// Its time ends here. Its costs run on until the manager has stopped writing.
     pub fn end_phase(&mut self, name: &str, subject: &Subject) {
         let (took, ended) = (self.began.elapsed().as_secs_f64(), Instant::now());
-        while self.tally.lock().last.map_or(ended, |last| last.max(ended)).elapsed() < CALM {
+        while self.tally.lock().last.map_or(ended, |last| last.max(ended)).elapsed() < self.calm {
             sleep(Duration::from_millis(200));
         }
         let Tally { writes, dry_runs, .. } = std::mem::take(&mut *self.tally.lock());
