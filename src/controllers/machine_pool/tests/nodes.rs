@@ -17,7 +17,8 @@ fn one_pass_takes_a_pool_up_and_the_next_plans_nothing() {
 
     observed.now = ago(-3600);
     observed.list(true, &["a", "b", "a", ""], 2);
-    assert_eq!(plan(&observed), Plan::new(&*observed.pool));
+    let rest = std::time::Duration::from_millis(20);
+    assert_eq!(plan(&observed), Plan { rest, ..Plan::new(&*observed.pool) });
 }
 
 #[test]
