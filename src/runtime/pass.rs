@@ -248,6 +248,9 @@ impl<C: Controller> Pass<'_, C> {
         }
         let deletes_machine = write.kind == Machine::KIND && matches!(write.verb, Verb::Delete { .. });
         anyhow::ensure!(!deletes_machine || write.disruption.is_some(), "{write} gives no reason");
+        if !write.is_for_workload {
+            worker::step_back_in().await;
+        }
         let result = if write.is_for_workload {
             let workload = self.view.workload.lock().clone();
             let workload = workload.context("the pass has no workload connection")?;

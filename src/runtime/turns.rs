@@ -18,7 +18,32 @@ use super::queue::Line;
 const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 /// Ends when it is dropped.
-pub(super) type Turn = AbortOnDropHandle<()>;
+pub(super) struct Turn {
+    turns: Arc<Semaphore>,
+    permit: Option<AbortOnDropHandle<()>>,
+}
+
+impl Turn {
+    async fn take(turns: Arc<Semaphore>) -> Self {
+        let permit = turns.clone().acquire_owned().await;
+        // A task of its own, since the pass may block its thread.
+        let lapse = tokio::spawn(async move {
+            tokio::time::sleep(LONGEST_TURN).await;
+            drop(permit);
+        });
+        Self { turns, permit: Some(AbortOnDropHandle::new(lapse)) }
+    }
+
+    pub(super) fn give_up(&mut self) {
+        self.permit = None;
+    }
+
+    /// Another from the same pool, if this one was given up. It needs no bid, so passes that have begun go ahead of
+    /// most that have not, and cannot pile up.
+    pub(super) fn regain(&self) -> Option<impl Future<Output = Self> + use<>> {
+        self.permit.is_none().then(|| Self::take(self.turns.clone()))
+    }
+}
 
 /// Each has turns of its own, so none starves another.
 pub(super) struct Pools {
@@ -49,7 +74,7 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    fn new(turns: usize) -> Self {
+    pub(super) fn new(turns: usize) -> Self {
         Self { turns: Arc::new(Semaphore::new(turns)), bids: watch::Sender::default() }
     }
 
@@ -59,13 +84,9 @@ impl Pool {
         self.bids.send_modify(|bids| _ = bids.insert((since, controller)));
         loop {
             _ = self.bids.subscribe().wait_for(is_first).await;
-            let permit = self.turns.clone().acquire_owned().await;
+            let turn = Turn::take(self.turns.clone()).await;
             if self.bids.send_if_modified(|bids| is_first(bids) && bids.pop_first().is_some()) {
-                // A task of its own, since the pass may block its thread.
-                return AbortOnDropHandle::new(tokio::spawn(async move {
-                    tokio::time::sleep(LONGEST_TURN).await;
-                    drop(permit);
-                }));
+                return turn;
             }
         }
     }
