@@ -165,12 +165,12 @@ impl<K: Clone> Plan<K> {
         self.wake_at = Some(self.wake_at.map_or(deadline, |earlier| earlier.min(deadline)));
     }
 
-    /// For a parent, which every change to one of its Machines wakes. It then takes in many changes with one pass and
-    /// one status write. The rest has a cap, since it makes the status late: a large parent gets a pass a second.
-    pub fn sums_up(&mut self, machines: usize) {
-        const PER_MACHINE: Duration = Duration::from_millis(10);
-        const MAX_MACHINES: usize = 100;
-        self.rest = PER_MACHINE * u32::try_from(machines.min(MAX_MACHINES)).unwrap_or_default();
+    /// For an object that a change to any of `sources` others wakes, as its Machines wake a parent. It then takes in
+    /// many changes with one pass. The rest has a cap, since it makes the status late.
+    pub fn sums_up(&mut self, sources: usize) {
+        const PER_SOURCE: Duration = Duration::from_millis(10);
+        const MAX_SOURCES: usize = 100;
+        self.rest = PER_SOURCE * u32::try_from(sources.min(MAX_SOURCES)).unwrap_or_default();
     }
 
     pub fn note(&mut self, reason: &'static str, note: impl Into<String>) {

@@ -312,6 +312,14 @@ fn a_restore_adopts_what_was_made_here_and_nothing_else() {
 }
 
 #[test]
+fn a_control_plane_rests_longer_the_more_workers_can_wake_it() {
+    let mut world = World::running(1);
+    assert_eq!(world.plan().rest.as_millis(), 0);
+    (0..5).for_each(|number| add_stranger(&mut world, &format!("worker-{number}"), json!({})));
+    assert_eq!(world.plan().rest.as_millis(), 50);
+}
+
+#[test]
 fn deletion_waits_for_the_workers_of_a_leaving_cluster_and_spares_the_users_ca() {
     let mut world = World::new(2);
     supply(&mut world, CA, CA);

@@ -62,3 +62,22 @@ pub(super) fn plan(observed: &Observed, node: &Node, plan: &mut Plan<Machine>) -
     let bullets: String = bullets.collect();
     (!bullets.is_empty()).then(|| format!("Still attached to Node {}:{bullets}", node.metadata.name()))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::controllers::machine::tests::deleting;
+
+    #[test]
+    fn a_wait_among_many_volumes_rests_between_passes_but_never_for_over_a_second() {
+        for (volumes, millis) in [(0, 0), (30, 300), (5000, 1000)] {
+            let mut observed = deleting();
+            observed.evacuation.storage.as_mut().unwrap().volumes = vec![Arc::default(); volumes];
+            let mut planned = Plan::new(&*observed.machine);
+            plan(&observed, observed.node().unwrap(), &mut planned);
+            assert_eq!(planned.rest, Duration::from_millis(millis));
+        }
+    }
+}
