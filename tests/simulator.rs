@@ -13,6 +13,7 @@ use serde_json::Value;
 
 pub use self::follower::{Change, follow};
 pub use self::provider::Provider;
+pub use self::workload::Workload;
 
 pub async fn connect(kubeconfig: &Path) -> kube::Client {
     let given = Kubeconfig::read_from(kubeconfig).unwrap();

@@ -132,8 +132,7 @@ impl Life {
             Step::Scale => judge.allow_scaling(*[1, 4].choose(&mut self.dice).unwrap()),
             Step::Roll => judge.allow_rollout(),
             Step::Break => {
-                let workload =
-                    self.site.provider.server.cluster(&format!("{}.{name}", self.test.namespace)).unwrap();
+                let workload = self.site.workload(&self.test.namespace, name).unwrap();
                 let mut booted = judge.machines();
                 booted.retain(|machine| workload.get("pods", machine).is_some());
                 if let Some(machine) = booted.choose(&mut self.dice) {
@@ -202,8 +201,7 @@ impl Life {
     }
 
     fn are_clusters_in_sight(&self) -> bool {
-        let workloads = CLUSTERS
-            .map(|name| self.site.provider.server.cluster(&format!("{}.{name}", self.test.namespace)));
+        let workloads = CLUSTERS.map(|name| self.site.workload(&self.test.namespace, name));
         workloads.iter().flatten().all(|workload| !*workload.is_cut_off.borrow())
     }
 
@@ -255,7 +253,7 @@ async fn witness(site: Arc<Site>, proxy: Arc<Proxy>, judges: Arc<Mutex<[Judge; 2
     let machines = format!("/apis/cluster.x-k8s.io/v1beta2/namespaces/{namespace}/machines");
     // A workload cluster goes only after its Machines, which this watch may hear of later.
     let has_booted = |machine: &Value| {
-        let workload = site.provider.server.cluster(&format!("{namespace}.{}", CLUSTERS[cluster(machine)]));
+        let workload = site.workload(&namespace, CLUSTERS[cluster(machine)]);
         workload.is_none_or(|workload| workload.has_ever_booted(&name(machine)))
     };
     simulator::follow(&site.client, &machines, |change| match change {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use parking_lot::RwLock;
 use tokio::runtime::Handle;
 
-use crate::simulator::{self, Provider};
+use crate::simulator::{self, Provider, Workload};
 use crate::support::Management;
 
 pub struct Site {
@@ -25,6 +25,10 @@ impl Site {
         let client = runtime.block_on(simulator::connect(&management.kubeconfig));
         let provider = runtime.block_on(Provider::start(client.clone()));
         Self { provider, runtime, management, client, restarts: AtomicU32::new(0), is_up: RwLock::new(()) }
+    }
+
+    pub fn workload(&self, namespace: &str, cluster: &str) -> Option<Arc<Workload>> {
+        self.provider.server.cluster(&format!("{namespace}.{cluster}"))
     }
 
     /// The user's own requests are not under test, so no restart overlaps them.
