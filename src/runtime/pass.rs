@@ -165,7 +165,12 @@ impl<C: Controller> Pass<'_, C> {
             _ => Cow::Borrowed(&plan.object),
         };
         if own.is_status_due {
-            reported = self.send(Write::edit_status(&own.current, &status)).await.map(drop);
+            let write = Write::edit_status(&own.current, &status);
+            // No other write waits, since it may rest on a safety check that would grow stale.
+            if write.is_some() {
+                worker::step_back_in().await;
+            }
+            reported = self.send(write).await.map(drop);
         }
         let outcome = match (wrote, reported) {
             (Ok(()), Ok(())) => {
@@ -248,9 +253,6 @@ impl<C: Controller> Pass<'_, C> {
         }
         let deletes_machine = write.kind == Machine::KIND && matches!(write.verb, Verb::Delete { .. });
         anyhow::ensure!(!deletes_machine || write.disruption.is_some(), "{write} gives no reason");
-        if !write.is_for_workload {
-            worker::step_back_in().await;
-        }
         let result = if write.is_for_workload {
             let workload = self.view.workload.lock().clone();
             let workload = workload.context("the pass has no workload connection")?;

@@ -39,7 +39,7 @@ impl Turn {
     }
 
     /// Another from the same pool, if this one was given up. It needs no bid, so passes that have begun go ahead of
-    /// most that have not, and cannot pile up.
+    /// most that have not.
     pub(super) fn regain(&self) -> Option<impl Future<Output = Self> + use<>> {
         self.permit.is_none().then(|| Self::take(self.turns.clone()))
     }

@@ -33,8 +33,7 @@ pub(super) fn step_aside() {
     });
 }
 
-/// Comes before a write to the management cluster. Without it, the thousands of passes that can step aside would all
-/// write at once.
+/// Without it, the thousands of passes that can step aside would all write their status at once.
 pub(super) async fn step_back_in() {
     if let Ok(Some(turn)) = PLACE.try_with(|place| place.lock().turn.regain()) {
         let turn = turn.await;
