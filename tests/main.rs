@@ -19,6 +19,7 @@ mod interop;
 mod kubeadm_config;
 mod kubeadm_control_plane;
 mod leader;
+mod limits;
 mod machine;
 mod machine_deployment;
 mod machine_pool;

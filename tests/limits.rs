@@ -1,0 +1,1 @@
+//! What one tenant's objects may cost the manager.
