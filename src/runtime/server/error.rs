@@ -55,7 +55,7 @@ impl ApiError {
         matches!(self, Self::Refused { code: 401 | 429 | 500.., .. } | Self::TimedOut(_) | Self::Transport(_))
     }
 
-    pub(in crate::runtime) fn refusal(code: u16, status: &Value) -> Self {
+    pub fn refusal(code: u16, status: &Value) -> Self {
         // Before it names a mistyped field, the server quotes the whole object.
         let text = status["message"].as_str();
         let message =
