@@ -67,9 +67,8 @@ pub(super) fn needs(cluster: &Field, stored: &Field) -> Needs {
     let reference = reference.filter(|_| upgrade::is_judged(cluster, stored));
     Needs {
         classes: [class].into_iter().chain(former).collect(),
-        users_of: None,
-        claim: None,
         control_plane: reference.map(|reference| (namespace(cluster).to_owned(), reference)),
+        ..Needs::default()
     }
 }
 
