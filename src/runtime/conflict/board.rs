@@ -38,6 +38,11 @@ impl FieldConflict {
         }
     }
 
+    /// The name of the object that has the field.
+    pub fn object_name(&self) -> &str {
+        &self.name
+    }
+
     /// For a condition or an event. It has no times or counts, so it stays the same while the fights last.
     pub fn summary(conflicts: &[Self]) -> String {
         let lines = conflicts.iter().take(MAX_LINES).map(|conflict| format!("* {conflict}"));
