@@ -98,8 +98,7 @@ fn a_flaw_is_named_by_its_place_and_never_quoted() {
 
 #[test]
 fn a_refusal_is_repeated_only_if_it_cannot_quote_a_secret() {
-    let refusal =
-        Setback::Api(ApiError::Refused { code: 422, message: format!("bad\n{SECRET}"), names_object: true });
+    let refusal = Setback::Api(ApiError::refusal(422, &json!({"message": format!("bad\n{SECRET}")})));
     let withheld = "the cluster answered 422 Unprocessable Entity, in words that may quote a Secret";
     for (payload, expected) in [
         (config_map("a", json!({"a": MANIFEST})), format!("Namespace a: bad {SECRET}")),
