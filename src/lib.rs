@@ -9,6 +9,7 @@ pub mod api;
 pub mod cli;
 pub mod contract;
 pub mod controllers;
+pub mod limits;
 pub mod pki;
 pub mod runtime;
 #[cfg(feature = "sandbox")]
