@@ -119,7 +119,10 @@ fn errors_give_the_line_and_the_cause() {
     ] {
         assert_eq!(render(text, &json!({})).unwrap_err(), error);
     }
-    assert_eq!(read_yaml("a: 1\nb: c: d").unwrap_err(), "line 2 of its output: invalid YAML");
+    assert_eq!(
+        read_yaml("a: 1\nb: c: d").unwrap_err(),
+        "line 2 of its output: invalid YAML at column 5: mapping values are not allowed in this context"
+    );
 }
 
 #[test]

@@ -68,8 +68,14 @@ fn what_others_need_comes_first_and_the_rest_keeps_its_order() {
 fn a_flaw_is_named_by_its_place_and_never_quoted() {
     let aliases = format!("{MANIFEST}a: &a {}\nb: [{}]\n---\n", "x".repeat(1000), "*a,".repeat(900));
     for (text, expected) in [
-        (format!("{MANIFEST}---\n{SECRET}: {SECRET}: {SECRET}"), "key a.yaml: line 5: invalid YAML"),
-        (format!("{MANIFEST}a: *{SECRET}"), "key a.yaml: line 4: invalid YAML"),
+        (
+            format!("{MANIFEST}---\n{SECRET}: {SECRET}: {SECRET}"),
+            "key a.yaml: line 5: invalid YAML at column",
+        ),
+        (
+            format!("{MANIFEST}a: *{SECRET}"),
+            "key a.yaml: line 4: invalid YAML at column 4: while parsing node, found unknown anchor",
+        ),
         (format!("{MANIFEST}a: !!int {SECRET}"), "key a.yaml: line 4: a value does not fit its tag"),
         (format!("[{{\"{SECRET}\": "), "invalid YAML"),
         (SECRET.to_owned(), "key a.yaml: document 1 has no apiVersion"),
@@ -83,7 +89,7 @@ fn a_flaw_is_named_by_its_place_and_never_quoted() {
         (aliases.repeat(50), "document 10 passes the limit of 8 MiB for one resource"),
     ] {
         let flaw = in_secret(secret::RESOURCE_SET_TYPE, text).manifests.err().expect(expected).to_string();
-        assert!(flaw.ends_with(expected) && !flaw.contains(SECRET), "{flaw}");
+        assert!(flaw.contains(expected) && !flaw.contains(SECRET), "{flaw}");
     }
 
     let binary = json!({"data": {"a": MANIFEST}, "binaryData": {"b.yaml": "//5hAA=="}});

@@ -33,7 +33,7 @@ fn a_bad_resource_is_reported_by_name_while_some_cluster_needs_it() {
             "ApplyOnce",
             &["broken", "a"],
             &["a"],
-            "False NotApplied (ApplyFailed/Warning) * ConfigMap broken cannot be read: key a: line 1: invalid YAML".to_owned(),
+            "False NotApplied (ApplyFailed/Warning) * ConfigMap broken cannot be read: key a: line 1: invalid YAML at column 5: mapping values are not allowed in this context".to_owned(),
         ),
         (
             "ApplyOnce",

@@ -4,7 +4,7 @@ use serde_saphyr::granit_parser::{Event, ScalarStyle, Span, StructureStyle};
 
 use crate::topology::template::Result;
 
-const TAB: &str = "a tab is used as indentation";
+pub const TAB: &str = "a tab is used as indentation";
 
 pub struct Checker<'a> {
     text: &'a str,
@@ -74,6 +74,15 @@ impl<'a> Checker<'a> {
             _ => {}
         }
         Ok(())
+    }
+
+    /// The line and column, from 1, of the first tab that is used as indentation in the text that is yet to pass.
+    pub fn next_tab(&self) -> Option<(usize, usize)> {
+        let lines_passed = self.text.get(..self.checked)?.matches('\n').count();
+        self.text.split('\n').enumerate().skip(lines_passed).find_map(|(index, line)| {
+            let content = line.trim_start_matches([' ', '-', '?']);
+            content.starts_with('\t').then_some((index + 1, line.len() - content.len() + 1))
+        })
     }
 
     fn check_block(&self, content: &str, span: Span) -> Result<()> {

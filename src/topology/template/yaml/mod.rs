@@ -7,7 +7,7 @@ mod scalar;
 use std::collections::HashMap;
 
 use serde_json::{Map, Value};
-use serde_saphyr::granit_parser::{self, Event, Parser, Span, StrInput, StructureStyle};
+use serde_saphyr::granit_parser::{self, ErrorKind, Event, Marker, Parser, Span, StrInput, StructureStyle};
 
 use super::Result;
 use super::limits::{Budget, check_nesting};
@@ -31,7 +31,6 @@ pub fn read(text: &str) -> std::result::Result<Value, (usize, String)> {
     reader.document().map_err(|cause| (reader.line, cause))
 }
 
-/// The parser's own messages quote the text.
 const INVALID: &str = "invalid YAML";
 /// Each byte of a copied string is one step more.
 const STEPS_PER_COPY: usize = 10;
@@ -63,13 +62,20 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn next(&mut self) -> Result<Event<'a>> {
-        let (event, span): (Event, Span) = self.events.next_event().ok_or(INVALID)?.map_err(|error| {
-            self.line = error.marker().line();
-            INVALID
-        })?;
+        let parsed = self.events.next_event().ok_or(INVALID)?;
+        let (event, span): (Event, Span) =
+            parsed.map_err(|error| self.invalid_at(*error.marker(), &cause_of(error.kind())))?;
         self.line = span.start.line();
-        self.dialect.check(&event, span)?;
+        self.dialect.check(&event, span).map_err(|cause| self.invalid_at(span.start, &cause))?;
         if matches!(event, Event::Anchor(..)) { self.next() } else { Ok(event) }
+    }
+
+    fn invalid_at(&mut self, marker: Marker, cause: &str) -> String {
+        // A tab is reported at the value before it or after it, which may be on another line.
+        let tab = if cause == dialect::TAB { self.dialect.next_tab() } else { None };
+        let (line, column) = tab.unwrap_or((marker.line(), marker.col() + 1));
+        self.line = line;
+        format!("{INVALID} at column {column}: {cause}")
     }
 
     fn document(&mut self) -> Result<Value> {
@@ -175,6 +181,21 @@ impl<'a> Reader<'a> {
                 source => merge(&mut fields, source)?,
             }
         }
+    }
+}
+
+/// It never quotes the text, which may be a Secret's.
+fn cause_of(error: &ErrorKind) -> String {
+    match error {
+        ErrorKind::TabNotAllowed
+        | ErrorKind::TabInBlockIndentation
+        | ErrorKind::TabAtBlockScalarStart
+        | ErrorKind::TabInIndentation
+        | ErrorKind::TabInPlainScalar => dialect::TAB.to_owned(),
+        ErrorKind::UnexpectedCharacter { .. } => {
+            "a value that starts with this character needs quotes".to_owned()
+        }
+        other => other.to_string(),
     }
 }
 
