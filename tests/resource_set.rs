@@ -154,7 +154,11 @@ fn an_extension_is_told_that_it_is_not_called_and_keeps_its_handlers() {
     let config = format!("ExtensionConfig/{}", test.namespace);
     test.apply(json!({
         "apiVersion": "runtime.cluster.x-k8s.io/v1beta2", "kind": "ExtensionConfig", "metadata": {"name": "$NAMESPACE"},
-        "spec": {"clientConfig": {"url": "https://127.0.0.1:1"}},
+        "spec": {
+            "clientConfig": {"url": "https://127.0.0.1:1"},
+            // Its hook would otherwise hold up the deletions of other tests.
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "$NAMESPACE"}},
+        },
     }));
     let hook =
         json!({"apiVersion": "hooks.runtime.cluster.x-k8s.io/v1alpha1", "hook": "BeforeClusterDelete"});

@@ -33,6 +33,13 @@ impl Reader {
                 let class = self.class(key).await.with_context(|| format!("reading ClusterClass {key}"))?;
                 facts.classes.insert(key.clone(), class);
             }
+            if let Some(key) = &needs.control_plane_template_of
+                && let Some((kind, name)) = facts.classes.get(key).and_then(Class::own_control_plane_template)
+            {
+                let template = self.server.get(&kind, &key.sibling(name)).await;
+                let template = template.with_context(|| format!("reading {} {name}", kind.name))?;
+                facts.control_plane_template = template.as_deref().map(decode).transpose()?;
+            }
             if let Some(class) = &needs.users_of {
                 facts.users = self.users(class).await.context("listing Clusters")?;
             }
@@ -76,8 +83,9 @@ impl Reader {
         loop {
             let page: Page =
                 self.read(&format!("{path}?limit={PAGE_SIZE}&continue={}", escape(&token))).await?;
-            let clusters =
-                page.items.into_iter().map(|it| User { key: it.metadata.key(), topology: it.spec.topology });
+            // A Cluster that is being deleted needs nothing more of its class.
+            let staying = page.items.into_iter().filter(|it| !it.metadata.is_deleting());
+            let clusters = staying.map(|it| User { key: it.metadata.key(), topology: it.spec.topology });
             users.extend(clusters.filter(|cluster| cluster.class().as_ref() == Some(class)));
             token = page.metadata.r#continue;
             if token.is_empty() {

@@ -75,6 +75,14 @@ pub struct Obstacle {
     pub hold: Hold,
 }
 
+impl Obstacle {
+    pub(super) const TEMPLATE_MISSING: &str = "TemplateMissing";
+
+    pub(super) fn missing_template(message: String) -> Self {
+        Self { reason: Self::TEMPLATE_MISSING, hold: Hold::new(WaitingFor::ValidSpec, message) }
+    }
+}
+
 impl From<String> for Obstacle {
     fn from(message: String) -> Self {
         Hold::new(WaitingFor::ValidSpec, message).into()

@@ -58,7 +58,9 @@ impl Reader<'_> {
         let provider = provided::kind_at(self.view, api_version, kind).await??;
         let key = self.class.metadata.key().sibling(name);
         let object = self.read(provider, key.clone()).await?;
-        let object = object.ok_or_else(|| format!("{kind} {key}, which the class names, does not exist"))?;
+        let object = object.ok_or_else(|| {
+            Obstacle::missing_template(format!("{kind} {key}, which the class names, does not exist"))
+        })?;
         let instance = match is_instantiated {
             true => Some(
                 provided::kind_at(self.view, api_version, contract::Template::instance_kind(kind)).await??,

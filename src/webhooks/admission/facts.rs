@@ -6,7 +6,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::api::cluster_class::ClusterClassSpec;
-use crate::api::{Key, ObjectRef};
+use crate::api::names::annotation;
+use crate::api::{
+    ControlPlaneTemplate, Key, Kind, KubeadmControlPlaneTemplate, MetaExt, ObjectMeta, ObjectRef, Resource,
+};
 
 /// Most requests need nothing.
 #[derive(Debug, Default, PartialEq)]
@@ -16,6 +19,8 @@ pub struct Needs {
     pub users_of: Option<Key>,
     /// With its namespace.
     pub control_plane: Option<(String, ObjectRef)>,
+    /// A class whose control plane's template matters, if that is of one of Capstan's kinds.
+    pub control_plane_template_of: Option<Key>,
     /// An IPAddressClaim.
     pub claim: Option<Key>,
 }
@@ -25,11 +30,14 @@ pub struct Facts {
     pub classes: BTreeMap<Key, Class>,
     pub users: Vec<User>,
     pub control_plane: Option<Value>,
+    pub control_plane_template: Option<Value>,
     pub claim: Option<Value>,
 }
 
 pub enum Class {
     Found(Box<ClusterClassSpec>),
+    /// It has the paused annotation.
+    Paused(Box<ClusterClassSpec>),
     Missing,
     /// In a namespace that the manager does not watch.
     OutOfSight,
@@ -46,7 +54,7 @@ impl Facts {
     /// The error completes a sentence about the class.
     pub(super) fn class(&self, key: &Key) -> Result<&ClusterClassSpec, &'static str> {
         match self.classes.get(key) {
-            Some(Class::Found(spec)) => Ok(spec),
+            Some(Class::Found(spec) | Class::Paused(spec)) => Ok(spec),
             Some(Class::Missing) | None => Err("does not exist"),
             Some(Class::OutOfSight) => Err("is outside the namespace that the manager watches"),
             Some(Class::Undecodable) => Err("cannot be read"),
@@ -57,10 +65,26 @@ impl Facts {
 impl Class {
     pub fn read(json: &str) -> Self {
         #[derive(Deserialize)]
-        struct SpecOnly {
+        struct WithoutStatus {
+            #[serde(default)]
+            metadata: ObjectMeta,
             spec: Box<ClusterClassSpec>,
         }
-        serde_json::from_str(json).map_or(Self::Undecodable, |SpecOnly { spec }| Self::Found(spec))
+        match serde_json::from_str::<WithoutStatus>(json) {
+            Ok(class) if class.metadata.annotation(annotation::PAUSED).is_some() => Self::Paused(class.spec),
+            Ok(class) => Self::Found(class.spec),
+            Err(_) => Self::Undecodable,
+        }
+    }
+
+    /// The kind and name of its control plane's template, if that is of one of Capstan's kinds.
+    pub fn own_control_plane_template(&self) -> Option<(Kind, &str)> {
+        let (Self::Found(spec) | Self::Paused(spec)) = self else { return None };
+        let reference = &spec.control_plane.template_ref;
+        let kind = [ControlPlaneTemplate::KIND, KubeadmControlPlaneTemplate::KIND]
+            .into_iter()
+            .find(|kind| kind.group == reference.group() && kind.name == reference.kind)?;
+        Some((kind, &reference.name))
     }
 }
 
