@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::{Identity, TlsVersion};
+use crate::telemetry::critical;
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 /// From the end of the head to the start of the reply. The API server gives up after as long, by default.
@@ -42,7 +43,8 @@ impl Https {
         routes: Router,
     ) -> anyhow::Result<Self> {
         let (stopping, tasks) = (CancellationToken::new(), TaskTracker::new());
-        tasks.spawn(accept(listener, identity.acceptor(oldest)?, routes, stopping.clone(), tasks.clone()));
+        let accepting = accept(listener, identity.acceptor(oldest)?, routes, stopping.clone(), tasks.clone());
+        tasks.spawn(critical("HTTPS listener", accepting));
         Ok(Self { stopping, tasks })
     }
 

@@ -22,7 +22,7 @@ use self::reader::Reader;
 use crate::api::{self, Key};
 use crate::runtime::{Cache, Server};
 use crate::serving::{Https, Identity, TlsVersion};
-use crate::telemetry::listen;
+use crate::telemetry::{critical, listen};
 
 #[derive(clap::Args)]
 #[group(id = "webhooks")]
@@ -83,14 +83,16 @@ impl Options {
         let identity = Arc::new(Identity::default());
         let upkeep = if let Some(dir) = &self.webhook_cert_dir {
             let (certificate, key) = (dir.join(&self.webhook_cert_name), dir.join(&self.webhook_key_name));
-            tokio::spawn(Mounted::load(certificate, key, identity.clone()).await?.run(self.timing.poll))
+            let mounted = Mounted::load(certificate, key, identity.clone()).await?;
+            tokio::spawn(critical("webhook certificate", mounted.run(self.timing.poll)))
         } else {
             let names = Names {
                 service: Key::new(own_namespace, &self.webhook_service),
                 secret: Key::new(own_namespace, &self.webhook_secret),
                 configurations: self.webhook_configurations.clone(),
             };
-            tokio::spawn(Keeper::start(server, cache, names, identity.clone(), self.timing).await.run())
+            let keeper = Keeper::start(server, cache, names, identity.clone(), self.timing).await;
+            tokio::spawn(critical("webhook certificate", keeper.run()))
         };
         let upkeep = AbortOnDropHandle::new(upkeep);
         let address = SocketAddr::new(self.webhook_host, self.webhook_port);
