@@ -26,7 +26,7 @@ pub const MAX_BYTES: usize = 48 << 20;
 const SMALL_STEPS: usize = 250_000;
 const SMALL_BYTES: usize = 2 << 20;
 /// Most objects weigh less. They are not counted, since it is the size of the fleet that decides how many are read.
-const ORDINARY_OBJECT_BYTES: usize = 64 << 10;
+pub const ORDINARY_OBJECT_BYTES: usize = 64 << 10;
 /// Many times what a step takes, so that an object which is reconciled again and again keeps no core busy.
 const PAUSE_PER_STEP: Duration = Duration::from_nanos(500);
 
