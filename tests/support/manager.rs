@@ -85,8 +85,12 @@ impl Manager {
         self.wait_for_exit()
     }
 
+    pub fn id(&self) -> u32 {
+        self.process.as_ref().expect("the manager is not running").id()
+    }
+
     pub fn signal(&self, name: &str) {
-        signal(name, self.process.as_ref().expect("the manager is not running").id().into());
+        signal(name, self.id().into());
     }
 
     pub fn wait_for_exit(&mut self) -> ExitStatus {
