@@ -30,7 +30,7 @@ fn pod(test: &Test, name: &str) -> Value {
     })
 }
 
-fn run_pod(test: &Test, name: &str, edit: impl FnOnce(&mut Value)) {
+pub fn run_pod(test: &Test, name: &str, edit: impl FnOnce(&mut Value)) {
     let mut pod = pod(test, name);
     edit(&mut pod);
     test.apply(pod);
@@ -52,7 +52,7 @@ fn finish_deleting(test: &Test, pod: &str) {
     management().request("DELETE", &test.path(pod), "application/json", &at_once).unwrap();
 }
 
-fn budget(test: &Test, name: &str, app: &str, allowed: i32) {
+pub fn budget(test: &Test, name: &str, app: &str, allowed: i32) {
     test.apply(json!({
         "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": name},
         "spec": {"minAvailable": 2, "selector": {"matchLabels": {"app": app}}},
@@ -357,6 +357,8 @@ fn a_node_that_takes_over_the_name_is_not_cordoned_drained_or_deleted() {
     test.delete(MACHINE);
     wait_message(&test, PRE_DRAIN);
     test.delete(&node);
+    running_machine(&test, "successor");
+    test.delete(&format!("Node/{}", test.node_name("successor")));
     let spec = json!({"providerID": test.provider_id("successor")});
     test.apply(
         json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": test.node_name("a")}, "spec": spec}),
@@ -366,6 +368,22 @@ fn a_node_that_takes_over_the_name_is_not_cordoned_drained_or_deleted() {
     test.wait_gone(MACHINE);
     assert_eq!(test.get(&node)["spec"]["unschedulable"], Value::Null);
     assert_eq!(test.names("Pod"), ["theirs"]);
+    test.finish();
+}
+
+#[test]
+fn a_node_that_registers_again_without_its_provider_id_is_drained() {
+    let (test, node) = start(&[]);
+    test.delete(&node);
+    test.apply(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": test.node_name("a")}}));
+    run_pod(&test, "guarded", |_| {});
+    budget(&test, "quorum", "guarded", 0);
+    test.delete(MACHINE);
+    wait_message(&test, "PodDisruptionBudget quorum allows no further disruption");
+    assert_eq!(test.get(&node)["spec"]["unschedulable"], true);
+    budget(&test, "quorum", "guarded", 1);
+    test.wait_gone(MACHINE);
+    assert_eq!((test.try_get("Pod/guarded"), test.try_get(&node)), (None, None));
     test.finish();
 }
 

@@ -89,16 +89,24 @@ fn a_machine_lives_its_whole_life_under_either_contract() {
 }
 
 #[test]
-fn a_node_that_only_has_the_name_of_a_machines_node_survives_it() {
+fn a_node_that_may_be_a_new_machines_stops_the_old_ones_deletion_and_survives_it() {
     let test = Test::start("machine");
     hosted_cluster(&test);
     let node = running_machine(&test, "a");
     test.delete(&node);
+    test.provide("InfraMachine/b", json!({"providerID": test.provider_id("b")}));
+    test.provision("InfraMachine/b");
+    apply_machine(&test, "b", json!({"dataSecretName": "data"}), "InfraMachine/b");
+    test.wait_field("Machine/b", "/status/phase", "Provisioned");
     test.apply(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": test.node_name("a")}}));
-    test.wait_condition("Machine/a", "NodeHealthy", "NodeDeleted");
+    test.wait_condition("Machine/a", "NodeHealthy", "InspectionFailed");
     test.delete("Machine/a");
+    let deleting = test.wait_condition("Machine/a", "Deleting", "DrainingNode");
+    assert!(deleting["message"].as_str().unwrap().contains("may belong to Machine b"), "{deleting}");
+
+    test.patch(&node, json!({"spec": {"providerID": test.provider_id("b")}}));
     test.wait_gone("Machine/a");
-    assert!(test.try_get(&node).is_some());
+    assert_eq!(test.get(&node)["spec"]["unschedulable"], Value::Null);
     test.finish();
 }
 

@@ -6,6 +6,7 @@ use capstan::api::names::annotation;
 use serde_json::{Value, json};
 
 use crate::health_check::health_check;
+use crate::machine::{hosted_cluster, running_machine};
 use crate::support::{CAPSTAN, Test, condition, management};
 use crate::topology::{CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment, named, settle_workers};
 
@@ -123,6 +124,32 @@ fn an_inherited_cluster_is_left_as_it_is_until_it_passes_the_check_or_is_release
     test.delete(CLUSTER);
     test.wait_gone(CLUSTER);
     assert_eq!(test.names("Machine"), [""; 0]);
+    test.finish();
+}
+
+#[test]
+fn labels_that_a_missing_flag_would_take_off_the_nodes_stay_and_hold_the_cluster() {
+    const FLAG: &str = "--additional-sync-machine-labels=^team$";
+    let mut test = Test::start_with("cluster,machine", &[FLAG]);
+    hosted_cluster(&test);
+    let node = running_machine(&test, "a");
+    test.patch("Machine/a", json!({"metadata": {"labels": {"team": "shop"}}}));
+    test.wait_field(&node, "/metadata/labels/team", "shop");
+
+    hand_back(&mut test);
+    test.manager.flags.retain(|flag| flag != FLAG);
+    test.manager.start();
+    let held = test.wait_condition(CLUSTER, HELD, "NodeMetadata");
+    assert!(held["message"].as_str().unwrap().contains("label team"), "{held}");
+    test.settle();
+    assert_eq!(test.get(&node)["metadata"]["labels"]["team"], "shop");
+    assert_eq!(findings(&test)[0]["reason"], "NodeMetadata");
+    assert!(!preflight(&test, &[FLAG]).1.contains("NodeMetadata"));
+
+    test.manager.flags.push(FLAG.to_owned());
+    test.manager.restart();
+    test.wait_condition(CLUSTER, HELD, "NothingFound");
+    assert_eq!(test.get(&node)["metadata"]["labels"]["team"], "shop");
     test.finish();
 }
 

@@ -9,6 +9,7 @@ pub mod disruption;
 pub mod extension_config;
 #[cfg(test)]
 mod fixtures;
+mod foreground;
 pub mod health_check;
 pub mod inventory;
 pub mod kubeadm_config;

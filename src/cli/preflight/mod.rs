@@ -18,6 +18,7 @@ use super::target::Access;
 use super::text;
 use crate::api::names::provider;
 use crate::api::{Cluster, Key, MetaExt, Resource};
+use crate::controllers::machine::SyncPatterns;
 use crate::controllers::take_over::{self, Direction, Finding, Reason};
 use crate::runtime::{Cache, Rate, View};
 use crate::workload::Workloads;
@@ -44,6 +45,8 @@ pub struct Args {
     #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
     kubeadm_control_plane: bool,
+    #[command(flatten)]
+    sync_patterns: SyncPatterns,
     #[command(flatten)]
     access: Access,
     /// The output format.
@@ -108,7 +111,7 @@ impl Args {
         let workloads = Workloads::new(&cache, PROBE_INTERVAL, WORKLOAD_RATE);
         let checks = futures::stream::iter(listed).map(async |metadata| {
             let key = metadata.key();
-            let findings = check_cluster(&cache, &workloads, &key, direction).await;
+            let findings = check_cluster(&cache, &workloads, &key, direction, &self.sync_patterns).await;
             Checked { namespace: key.namespace, name: key.name, findings }
         });
         Ok(Report { findings, clusters: checks.buffered(CLUSTERS_AT_A_TIME).collect().await })
@@ -121,6 +124,7 @@ async fn check_cluster(
     workloads: &Workloads,
     key: &Key,
     direction: Direction,
+    sync_patterns: &SyncPatterns,
 ) -> Vec<Finding> {
     let deadline = tokio::time::Instant::now() + TIME_TO_CONNECT;
     loop {
@@ -128,7 +132,7 @@ async fn check_cluster(
         let notify = changed.clone();
         let view = View::new(cache, Arc::new(move || notify.notify_one()));
         let findings = match view.get::<Cluster>(key).await {
-            Ok(Some(cluster)) => take_over::check(&view, workloads, &cluster, direction).await,
+            Ok(Some(cluster)) => take_over::check(&view, workloads, &cluster, direction, sync_patterns).await,
             Ok(None) => Vec::new(),
             Err(hold) => vec![Finding::new(Reason::NotChecked, hold.message)],
         };

@@ -219,9 +219,12 @@ impl Args {
         let lookout = Lookout { workloads: workloads.clone(), options: self.clearance };
         for name in chosen {
             match name {
-                Name::Cluster => {
-                    self.cluster.register(&mut core, &workloads, chosen.contains(&Name::KubeadmConfig))
-                }
+                Name::Cluster => self.cluster.register(
+                    &mut core,
+                    &workloads,
+                    chosen.contains(&Name::KubeadmConfig),
+                    &self.machine.sync_patterns,
+                ),
                 Name::ClusterClass => self.cluster_class.register(&mut core),
                 Name::Topology => self.topology.register(&mut core),
                 Name::Machine => self.machine.register(&mut core, &workloads),

@@ -1,6 +1,7 @@
 //! Cluster: ties an infrastructure cluster to a control plane, sums up their state, and takes them down in order.
 
 mod deletion;
+mod keys;
 mod plan;
 mod replicas;
 mod status;
@@ -13,13 +14,16 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Secret;
 
+pub use self::keys::key_secrets;
 use super::disruption::{self, Reason};
+use super::machine::SyncPatterns;
 use super::take_over::{self, Direction};
 use super::{metrics, provided};
 use crate::api::conditions::Conditions;
 use crate::api::names::{label, secret};
 use crate::api::{
-    Cluster, ClusterClass, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Timestamp,
+    Cluster, ClusterClass, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, ObjectMeta,
+    Timestamp,
 };
 use crate::contract::{ControlPlane, InfraCluster, Referent};
 use crate::pki::Purpose;
@@ -39,12 +43,19 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager, workloads: &Workloads, with_kubeadm_bootstrap: bool) {
+    pub fn register(
+        &self,
+        manager: &mut Manager,
+        workloads: &Workloads,
+        with_kubeadm_bootstrap: bool,
+        sync_patterns: &SyncPatterns,
+    ) {
         let controller = Clusters {
             workloads: workloads.clone(),
             grace: self.remote_connection_grace_period,
             first_pass: OnceLock::new(),
             direction: Direction::TakeOver { with_kubeadm_bootstrap },
+            sync_patterns: sync_patterns.clone(),
         };
         disruption::announce(Clusters::NAME, &[Reason::OwnerDeleted]);
         manager.add(controller, self.cluster_concurrency);
@@ -56,6 +67,7 @@ struct Clusters {
     grace: Duration,
     first_pass: OnceLock<Timestamp>,
     direction: Direction,
+    sync_patterns: SyncPatterns,
 }
 
 struct Observed {
@@ -73,6 +85,8 @@ struct Observed {
     kubeconfig: Option<Arc<Secret>>,
     /// The cluster's CA.
     kubeconfig_signer: Option<Arc<Secret>>,
+    /// The Secrets with keys that could lose their owners before the Cluster is gone.
+    keys_at_risk: Vec<ObjectMeta>,
     outage: Option<Outage>,
     grace: Duration,
     conflicts: Vec<FieldConflict>,
@@ -110,6 +124,7 @@ impl Controller for Clusters {
             kubeconfig_signer =
                 view.contents(&key.sibling(Purpose::ClusterCa.secret_name(&key.name))).await?;
         }
+        let control_plane = provided::exclusive(view, &**cluster, spec.control_plane_ref.as_ref()).await?;
         let observed = Observed {
             cluster: cluster.clone(),
             class: match cluster.class_key().filter(|_| spec.availability_gates.is_empty()) {
@@ -117,7 +132,8 @@ impl Controller for Clusters {
                 None => Ok(None),
             },
             infrastructure: provided::exclusive(view, &**cluster, spec.infrastructure_ref.as_ref()).await?,
-            control_plane: provided::exclusive(view, &**cluster, spec.control_plane_ref.as_ref()).await?,
+            keys_at_risk: keys::at_risk(view, cluster, control_plane.as_ref()).await?,
+            control_plane,
             machines: {
                 // An undecodable Machine counts as one of which nothing is known, so it is neither ready nor gone.
                 let survey = view.survey::<Machine>(Index::Cluster(key.clone())).await?;
@@ -137,7 +153,9 @@ impl Controller for Clusters {
             now: view.now(),
         };
         let findings = match cluster.is_held() {
-            true => take_over::check(view, &self.workloads, cluster, self.direction).await,
+            true => {
+                take_over::check(view, &self.workloads, cluster, self.direction, &self.sync_patterns).await
+            }
             false => Vec::new(),
         };
         let mut plan = plan::plan(&observed);

@@ -1,21 +1,23 @@
 //! Brings a Cluster up.
 
-use super::{Observed, deletion, status};
+use super::{Observed, deletion, keys, status};
 use crate::api::names::{condition, finalizer};
 use crate::api::{Cluster, MetaExt, ObjectMeta};
 use crate::contract::Referent;
-use crate::controllers::{kubeconfig, provided};
+use crate::controllers::{foreground, kubeconfig, provided};
 use crate::pki::Algorithm;
 use crate::runtime::{Owner, Plan, WaitingFor, Write};
 
 pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
     let mut plan = Plan::new(&*observed.cluster);
     follow_providers(observed, &mut plan);
+    adopt_providers(observed, &mut plan);
+    plan.writes.extend(observed.keys_at_risk.iter().filter_map(|key| keys::adopt(&observed.cluster, key)));
     let deleting = if observed.cluster.metadata.is_deleting() {
+        foreground::release_from_collector(&mut plan.object.metadata);
         Some(deletion::plan(observed, &mut plan))
     } else {
         plan.object.metadata.add_finalizer(finalizer::CLUSTER);
-        adopt_providers(observed, &mut plan);
         keep_kubeconfig(observed, &mut plan);
         None
     };
@@ -65,18 +67,27 @@ fn follow_providers(observed: &Observed, plan: &mut Plan<Cluster>) {
     }
 }
 
-/// Providers start work on an object once a Cluster owns it.
+/// Providers start work on an object once a Cluster owns it, so a Cluster that is being deleted adopts only those that
+/// have a finalizer for the provider to take off, as after a restore.
 fn adopt_providers(observed: &Observed, plan: &mut Plan<Cluster>) {
     let cluster = &*observed.cluster;
+    let is_due = |part: &ObjectMeta| {
+        !cluster.metadata.is_deleting() || part.finalizers.iter().flatten().next().is_some()
+    };
     let own = |metadata: &mut ObjectMeta| {
         let controls = cluster.spec.topology.is_some() && metadata.controller().is_none();
         if controls { Owner::of(cluster).controlling() } else { Owner::of(cluster) }.add_to(metadata);
     };
-    if let Some(found) = observed.infrastructure.as_ref().and_then(Referent::found) {
+    let infrastructure = observed.infrastructure.as_ref().and_then(Referent::found);
+    if let Some(found) = infrastructure.filter(|found| is_due(&found.metadata)) {
         plan.write(provided::adopt(found, cluster.metadata.name(), own));
     }
-    if let Some(found) = observed.control_plane.as_ref().and_then(Referent::found) {
-        plan.write(provided::adopt(found, cluster.metadata.name(), own));
+    let control_plane = observed.control_plane.as_ref().and_then(Referent::found);
+    if let Some(found) = control_plane.filter(|found| is_due(&found.metadata)) {
+        plan.write(provided::adopt(found, cluster.metadata.name(), |metadata| {
+            own(metadata);
+            foreground::release_from_collector(metadata);
+        }));
     }
 }
 

@@ -85,6 +85,7 @@ fn running() -> Observed {
         pools: Vec::new(),
         kubeconfig: None,
         kubeconfig_signer: None,
+        keys_at_risk: Vec::new(),
         outage: None,
         grace: Duration::from_secs(50),
         conflicts: Vec::new(),
@@ -387,4 +388,15 @@ fn a_control_plane_that_cannot_be_read_holds_the_infrastructure_up() {
     observed.control_plane = Some(Referent::Unusable(Unusable::unreadable("no CRD".to_owned())));
     assert_eq!(writes(&observed), [""; 0]);
     assert_eq!(said(&observed, "Deleting").1, "WaitingForControlPlaneDeletion");
+}
+
+#[test]
+fn a_part_that_has_a_finalizer_and_no_owner_is_adopted_before_it_is_deleted() {
+    let restored = json!({"metadata": {"finalizers": ["example.com/teardown"]}});
+    let control_plane = Some(Referent::example("Plane", Contract::V1Beta2, restored));
+    let mut observed = Observed { control_plane, ..running() };
+    edit(&mut observed).metadata.deletion_timestamp = Some(Time(now()));
+    let mut writes = writes(&observed);
+    writes.retain(|write| !write.starts_with("confirm"));
+    assert_eq!(writes, ["patch Plane a", "delete Plane a"]);
 }

@@ -2,6 +2,7 @@
 
 mod deletion;
 mod lineage;
+mod node_identity;
 mod node_status;
 mod node_sync;
 mod plan;
@@ -13,13 +14,14 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-use regex::Regex;
-
+pub use self::deletion::needs_drain;
 use self::lineage::Lineage;
+use self::node_identity::Identity;
+pub use self::node_sync::SyncPatterns;
 use super::{metrics, provided};
 use crate::api::conditions::{Conditions, Stamp};
-use crate::api::names::annotation;
-use crate::api::{Cluster, Machine, MetaExt, ObjectMeta, Timestamp};
+use crate::api::names::{annotation, label};
+use crate::api::{Cluster, Machine, MachinePool, MetaExt, ObjectMeta, Timestamp};
 use crate::contract::{BootstrapConfig, ControlPlane, InfraMachine, Provided, Referent};
 use crate::runtime::{Controller, Hold, Index, Manager, Plan, View, parse_duration};
 use crate::telemetry::Scrape;
@@ -37,17 +39,8 @@ pub struct Options {
     /// How long a MachineSet's new Machine may go without a status, so that its first steps share one write.
     #[arg(long, default_value = "5s", value_parser = parse_duration, value_name = "DURATION")]
     machine_first_status_delay: Duration,
-    /// Regular expressions for further Machine labels to copy to the Node.
-    #[arg(long, value_delimiter = ',', value_parser = parse_pattern, value_name = "LIST")]
-    additional_sync_machine_labels: Vec<Regex>,
-    /// Regular expressions for further Machine annotations to copy to the Node.
-    #[arg(long, value_delimiter = ',', value_parser = parse_pattern, value_name = "LIST")]
-    additional_sync_machine_annotations: Vec<Regex>,
-}
-
-/// An empty flag means no pattern, where an empty pattern would match every key.
-fn parse_pattern(text: &str) -> Result<Regex, regex::Error> {
-    Regex::new(if text.is_empty() { "^$" } else { text })
+    #[command(flatten)]
+    pub sync_patterns: SyncPatterns,
 }
 
 impl Options {
@@ -68,21 +61,25 @@ struct Observed {
     lineage: Lineage,
     bootstrap: Option<Referent<BootstrapConfig>>,
     infrastructure: Option<Referent<InfraMachine>>,
-    /// The Nodes that have the Machine's provider ID.
+    /// The Nodes that have the Machine's provider ID, or else the one of the recorded name, if it is this Machine's.
     nodes: Result<Vec<Arc<Node>>, Outage>,
+    /// Why it cannot be told whether the Node of the recorded name is this Machine's.
+    doubt_about_name: Option<String>,
     /// The other Machines of the cluster that have this one's provider ID, as when a host is used again.
     namesakes: Vec<Arc<Machine>>,
-    /// This and the next are read only for a Machine that is leaving a cluster which is not.
+    /// This and the next two are read only for a Machine that is leaving a cluster which is not.
     control_plane: Option<Referent<ControlPlane>>,
     /// Counts those that are not being deleted, and others that their control plane holds until they are replaced.
     has_control_plane_machine: bool,
+    /// Whether the control plane is being deleted, and has no worker Machine or pool left to serve.
+    is_control_plane_finished: bool,
     evacuation: deletion::Evacuation,
     options: Arc<Options>,
     now: Timestamp,
 }
 
 impl Observed {
-    /// Names are reused, so only the provider ID makes a Node this Machine's. The name breaks a tie.
+    /// The recorded name breaks a tie between Nodes that have the same provider ID.
     fn node(&self) -> Option<&Node> {
         let known = self.machine.status.node_ref.as_ref().map(|reference| reference.name.as_str());
         let node = match self.nodes.as_deref().ok()? {
@@ -90,6 +87,15 @@ impl Observed {
             several => several.iter().find(|node| Some(node.metadata.name()) == known)?,
         };
         self.rival(node).is_none().then_some(node)
+    }
+
+    /// Why a Node may be this Machine's, although [`Self::node`] gives none.
+    fn doubt(&self) -> Option<String> {
+        let nodes = self.nodes.as_deref().ok()?;
+        if nodes.len() > 1 && self.node().is_none() && nodes.iter().all(|node| self.rival(node).is_none()) {
+            return Some(format!("Several Nodes have provider ID {}", nodes[0].spec.provider_id));
+        }
+        self.doubt_about_name.clone()
     }
 
     /// The Machine that has a better claim to the Node than this one: it is staying, and either this one is not,
@@ -125,9 +131,11 @@ impl Controller for Machines {
             bootstrap: provided::exclusive(view, &**machine, spec.bootstrap.config_ref.as_ref()).await?,
             infrastructure: Some(infrastructure),
             nodes: Ok(Vec::new()),
+            doubt_about_name: None,
             namesakes: Vec::new(),
             control_plane: None,
             has_control_plane_machine: false,
+            is_control_plane_finished: false,
             evacuation: deletion::Evacuation::default(),
             options: self.options.clone(),
             now: view.now(),
@@ -135,6 +143,9 @@ impl Controller for Machines {
         if let Some((cluster, id)) = cluster.as_ref().zip(provider_id) {
             observed.nodes = async { self.workloads.connect(view, cluster)?.nodes_with(&id).await }.await;
             observed.namesakes = namesakes(view, machine, id).await?;
+            if observed.nodes.as_ref().is_ok_and(Vec::is_empty) {
+                self.find_node_by_name(view, cluster, &mut observed).await?;
+            }
         }
         if let Some(cluster) =
             cluster.filter(|cluster| machine.metadata.is_deleting() && !cluster.metadata.is_deleting())
@@ -148,6 +159,9 @@ impl Controller for Machines {
             };
             observed.has_control_plane_machine =
                 machines.metadata().any(|other| !other.is_deleting() || is_held(other));
+            let control_plane = observed.control_plane.as_ref().and_then(Referent::found);
+            observed.is_control_plane_finished = control_plane.is_some_and(|it| it.metadata.is_deleting())
+                && !has_workers(view, &cluster).await?;
         }
         observed.evacuation = deletion::observe(view, &self.workloads, &observed).await;
         Ok(plan::plan(&observed))
@@ -168,6 +182,41 @@ impl Controller for Machines {
     fn cluster_name(machine: &Machine) -> Option<&str> {
         Some(&machine.spec.cluster_name)
     }
+}
+
+impl Machines {
+    async fn find_node_by_name(
+        &self,
+        view: &View,
+        cluster: &Cluster,
+        observed: &mut Observed,
+    ) -> Result<(), Hold> {
+        let Some(recorded) = &observed.machine.status.node_ref else { return Ok(()) };
+        let node = match async { self.workloads.connect(view, cluster)?.node(&recorded.name).await }.await {
+            Ok(Some(node)) => node,
+            Ok(None) => return Ok(()),
+            Err(outage) => {
+                observed.nodes = Err(outage);
+                return Ok(());
+            }
+        };
+        let in_cluster = || Index::Cluster(cluster.metadata.key());
+        let (machines, pools) = (view.find(in_cluster()).await?, view.find(in_cluster()).await?);
+        match node_identity::identify(&observed.machine, &node, &machines, &pools) {
+            Identity::Own => observed.nodes = Ok(vec![node]),
+            Identity::Anothers => {}
+            Identity::InDoubt(why) => observed.doubt_about_name = Some(why),
+        }
+        Ok(())
+    }
+}
+
+async fn has_workers(view: &View, cluster: &Cluster) -> Result<bool, Hold> {
+    let in_cluster = || Index::Cluster(cluster.metadata.key());
+    let machines = view.survey::<Machine>(in_cluster()).await?;
+    let pools = view.survey::<MachinePool>(in_cluster()).await?;
+    Ok(machines.metadata().any(|machine| machine.label(label::CONTROL_PLANE).is_none())
+        || pools.metadata().next().is_some())
 }
 
 async fn namesakes(view: &View, machine: &Machine, id: String) -> Result<Vec<Arc<Machine>>, Hold> {

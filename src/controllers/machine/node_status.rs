@@ -8,7 +8,8 @@ use crate::runtime::Plan;
 use crate::workload::{Cause, Node, Outage};
 
 pub(super) const NODE_READY: &str = "NodeReady";
-const READY: Reasons = Reasons { yes: "NodeReady", no: "NodeNotReady", unknown: "NodeReadyUnknown" };
+pub(super) const READY: Reasons =
+    Reasons { yes: "NodeReady", no: "NodeNotReady", unknown: "NodeReadyUnknown" };
 const HEALTHY: Reasons = Reasons { yes: "NodeHealthy", no: "NodeNotHealthy", unknown: "NodeHealthyUnknown" };
 const PRESSURES: [&str; 3] = ["MemoryPressure", "DiskPressure", "PIDPressure"];
 
@@ -35,14 +36,18 @@ pub(super) fn verdicts(observed: &Observed, plan: &mut Plan<Machine>) -> [Verdic
             unknown(format!("Waiting for {} to report a provider ID", machine.spec.infrastructure_ref.kind))
         }
         (Err(outage), ..) => return during_outage(observed, outage, plan),
-        (Ok(nodes), known, Some(id)) => match (nodes.as_slice(), known) {
-            ([], Some(known)) => Verdict::no("NodeDeleted").saying(format!("Node {} is gone", known.name)),
-            ([], None) => unknown(format!("Waiting for a Node with provider ID {id}")),
-            (nodes, _) => match nodes.iter().find_map(|node| observed.rival(node)) {
-                Some(rival) => unknown(format!("The Node with provider ID {id} belongs to Machine {rival}")),
-                None => unknown(format!("Several Nodes have provider ID {id}")),
-            },
-        },
+        (Ok(nodes), known, Some(id)) => {
+            match (observed.doubt(), nodes.iter().find_map(|node| observed.rival(node)), known) {
+                (Some(doubt), ..) => unknown(doubt),
+                (_, Some(rival), _) => {
+                    unknown(format!("The Node with provider ID {id} belongs to Machine {rival}"))
+                }
+                (.., Some(known)) => {
+                    Verdict::no("NodeDeleted").saying(format!("Node {} is gone", known.name))
+                }
+                (.., None) => unknown(format!("Waiting for a Node with provider ID {id}")),
+            }
+        }
     };
     [verdict.clone(), verdict]
 }

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use regex::Regex;
 
 use super::Observed;
-use crate::api::MetaExt;
 use crate::api::names::{annotation, label};
+use crate::api::{Machine, MetaExt};
 use crate::contract::Referent;
 use crate::controllers::taints;
 use crate::runtime::Write;
@@ -18,17 +18,68 @@ const NODE_DOMAIN: &str = "node.cluster.x-k8s.io";
 
 type Pairs = BTreeMap<String, String>;
 
+/// The keys that are copied besides those of Cluster API's own domains.
+#[derive(Clone, clap::Args)]
+#[group(skip)]
+pub struct SyncPatterns {
+    /// Regular expressions for further Machine labels to copy to the Node.
+    #[arg(long, value_delimiter = ',', value_parser = parse_pattern, value_name = "LIST")]
+    additional_sync_machine_labels: Vec<Regex>,
+    /// Regular expressions for further Machine annotations to copy to the Node.
+    #[arg(long, value_delimiter = ',', value_parser = parse_pattern, value_name = "LIST")]
+    additional_sync_machine_annotations: Vec<Regex>,
+}
+
+/// An empty flag means no pattern, where an empty pattern would match every key.
+fn parse_pattern(text: &str) -> Result<Regex, regex::Error> {
+    Regex::new(if text.is_empty() { "^$" } else { text })
+}
+
+impl SyncPatterns {
+    fn labels(&self, machine: &Machine) -> Pairs {
+        select(&machine.metadata.labels, &self.additional_sync_machine_labels, |prefix| {
+            prefix == "node-role.kubernetes.io"
+                || is_within(prefix, "node-restriction.kubernetes.io")
+                || is_within(prefix, NODE_DOMAIN)
+        })
+    }
+
+    fn annotations(&self, machine: &Machine) -> Pairs {
+        let patterns = &self.additional_sync_machine_annotations;
+        select(&machine.metadata.annotations, patterns, |prefix| is_within(prefix, NODE_DOMAIN))
+    }
+
+    /// The keys that were copied to the Node and that the Machine still has, but that these patterns do not match.
+    /// Each comes after the word "label" or "annotation".
+    pub fn no_longer_synced<'a>(&self, machine: &Machine, node: &'a Node) -> Vec<(&'static str, &'a str)> {
+        let (labels, annotations) = (self.labels(machine), self.annotations(machine));
+        let mut lost = Vec::new();
+        for key in listed(node, annotation::LABELS_FROM_MACHINE) {
+            if machine.metadata.label(key).is_some() && !labels.contains_key(key) {
+                lost.push(("label", key));
+            }
+        }
+        for key in listed(node, annotation::ANNOTATIONS_FROM_MACHINE) {
+            if machine.metadata.annotation(key).is_some() && !annotations.contains_key(key) {
+                lost.push(("annotation", key));
+            }
+        }
+        lost
+    }
+}
+
+/// The keys in one of the Node's two lists of what was copied.
+fn listed<'a>(node: &'a Node, list: &str) -> Vec<&'a str> {
+    node.metadata.annotation(list).unwrap_or_default().split(',').collect()
+}
+
 pub(super) fn plan(observed: &Observed, live: &Node) -> Option<Write> {
     Write::edit(live, &synced(observed, live)).map(Write::in_workload)
 }
 
 pub(super) fn synced(observed: &Observed, live: &Node) -> Node {
-    let (machine, options) = (&*observed.machine, &observed.options);
-    let mut labels = select(&machine.metadata.labels, &options.additional_sync_machine_labels, |prefix| {
-        prefix == "node-role.kubernetes.io"
-            || is_within(prefix, "node-restriction.kubernetes.io")
-            || is_within(prefix, NODE_DOMAIN)
-    });
+    let (machine, patterns) = (&*observed.machine, &observed.options.sync_patterns);
+    let mut labels = patterns.labels(machine);
     let is_interruptible = match observed.infrastructure.as_ref().and_then(Referent::found) {
         Some(found) => found.fields.is_interruptible,
         None => live.metadata.label(label::INTERRUPTIBLE).is_some(),
@@ -36,15 +87,18 @@ pub(super) fn synced(observed: &Observed, live: &Node) -> Node {
     if is_interruptible {
         labels.insert(label::INTERRUPTIBLE.to_owned(), String::new());
     }
-    let patterns = &options.additional_sync_machine_annotations;
-    let annotations =
-        select(&machine.metadata.annotations, patterns, |prefix| is_within(prefix, NODE_DOMAIN));
 
+    // The manager that had a held Cluster before may have been given other patterns.
+    let is_held = observed.cluster.as_ref().is_some_and(|cluster| cluster.is_held());
     let mut node = live.clone();
-    let listed = |key| live.metadata.annotation(key).unwrap_or_default();
-    let labels = replace(&mut node.metadata.labels, listed(annotation::LABELS_FROM_MACHINE), labels);
-    let annotations =
-        replace(&mut node.metadata.annotations, listed(annotation::ANNOTATIONS_FROM_MACHINE), annotations);
+    let labels =
+        replace(&mut node.metadata.labels, &listed(live, annotation::LABELS_FROM_MACHINE), labels, is_held);
+    let annotations = replace(
+        &mut node.metadata.annotations,
+        &listed(live, annotation::ANNOTATIONS_FROM_MACHINE),
+        patterns.annotations(machine),
+        is_held,
+    );
     observed.lineage.taint(&mut node);
     taints::sync(&machine.spec.taints, &mut node);
 
@@ -81,10 +135,14 @@ fn select(all: &Option<Pairs>, patterns: &[Regex], is_synced_prefix: impl Fn(&st
         .collect()
 }
 
-/// Swaps the pairs in the comma-separated `listed` for `wanted`, and returns the new list.
-fn replace(target: &mut Option<Pairs>, listed: &str, wanted: Pairs) -> String {
+/// Swaps the pairs whose keys are `listed` for `wanted`, and returns the new list.
+fn replace(target: &mut Option<Pairs>, listed: &[&str], mut wanted: Pairs, keeps_listed: bool) -> String {
     let target = target.get_or_insert_default();
-    target.retain(|key, _| !listed.split(',').any(|stale| stale == key));
+    for key in listed {
+        if let Some((key, value)) = target.remove_entry(*key).filter(|_| keeps_listed) {
+            wanted.entry(key).or_insert(value);
+        }
+    }
     let list = wanted.keys().map(String::as_str).collect::<Vec<&str>>().join(",");
     target.extend(wanted);
     list

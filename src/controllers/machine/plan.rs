@@ -6,7 +6,7 @@ use crate::api::{
     Machine, MachineSet, MetaExt, NodeRef, ObjectMeta, OwnerReference, Resource, Time, Timestamp,
 };
 use crate::contract::Referent;
-use crate::controllers::provided;
+use crate::controllers::{foreground, provided};
 use crate::runtime::{Owner, Plan, WaitingFor};
 
 /// The labels by which a parent finds its Machines again after a restore.
@@ -21,6 +21,9 @@ pub(super) fn plan(observed: &Observed) -> Plan<Machine> {
     follow_node(observed, &mut plan);
     let mut deleting = None;
     if machine.metadata.is_deleting() {
+        foreground::release_from_collector(&mut plan.object.metadata);
+        // A provider takes its finalizer off only an object that a Machine owns, and after a restore none does.
+        adopt_parts(observed, &mut plan, |part| part.finalizers.iter().flatten().next().is_some());
         deleting = Some(deletion::plan(observed, &mut plan));
     } else {
         take_up(observed, &mut plan);
@@ -67,15 +70,23 @@ fn take_up(observed: &Observed, plan: &mut Plan<Machine>) {
 
     // Providers start work on an object once a Machine owns it, so under a Cluster on its way out they get none.
     if !cluster.metadata.is_deleting() {
-        let own = |metadata: &mut ObjectMeta| take_control(machine, metadata);
-        if let Some(found) = observed.bootstrap.as_ref().and_then(Referent::found) {
-            plan.write(provided::adopt(found, cluster_name, own));
-        }
-        if let Some(found) = observed.infrastructure.as_ref().and_then(Referent::found) {
-            plan.write(provided::adopt(found, cluster_name, own));
-        }
+        adopt_parts(observed, plan, |_| true);
     }
     plan.write(observed.node().and_then(|node| node_sync::plan(observed, node)));
+}
+
+fn adopt_parts(observed: &Observed, plan: &mut Plan<Machine>, is_due: fn(&ObjectMeta) -> bool) {
+    let (machine, cluster_name) = (&*observed.machine, &observed.machine.spec.cluster_name);
+    let own = |metadata: &mut ObjectMeta| take_control(machine, metadata);
+    if let Some(found) =
+        observed.bootstrap.as_ref().and_then(Referent::found).filter(|it| is_due(&it.metadata))
+    {
+        plan.write(provided::adopt(found, cluster_name, own));
+    }
+    let infrastructure = observed.infrastructure.as_ref().and_then(Referent::found);
+    if let Some(found) = infrastructure.filter(|it| is_due(&it.metadata)) {
+        plan.write(provided::adopt(found, cluster_name, own));
+    }
 }
 
 /// A MachineSet or control plane owns a new part only until its Machine does.

@@ -64,9 +64,11 @@ fn running() -> Observed {
         bootstrap: Some(Referent::example("Config", Contract::V1Beta1, bootstrap)),
         infrastructure: Some(Referent::example("Host", Contract::V1Beta1, host)),
         nodes: Ok(vec![node("n", "")]),
+        doubt_about_name: None,
         namesakes: Vec::new(),
         control_plane: None,
         has_control_plane_machine: true,
+        is_control_plane_finished: false,
         evacuation: deletion::Evacuation::of_empty_node(),
         options: Arc::new(Options::from_arg_matches(&flags).unwrap()),
         now: now(),
@@ -242,14 +244,73 @@ fn deletion_goes_in_order_and_never_back() {
 }
 
 #[test]
-fn a_foreground_deletion_gets_one_warning() {
+fn a_foreground_deletion_becomes_a_background_one() {
     let mut observed = deleting();
     edit(&mut observed).metadata.add_finalizer("foregroundDeletion");
-    for count in [1, 0] {
-        let events = plan::plan(&observed).events;
-        assert_eq!(events.iter().filter(|event| event.reason == "ForegroundDeletion").count(), count);
-        step(&mut observed);
+    step(&mut observed);
+    assert_eq!(json!(observed.machine.metadata.finalizers), json!(["machine.cluster.x-k8s.io"]));
+}
+
+#[test]
+fn a_pre_drain_hook_that_is_added_during_the_drain_stops_it() {
+    let mut observed = deleting();
+    edit_node(&mut observed).spec.unschedulable = false;
+    assert_eq!(step(&mut observed), ["patch Node n"]);
+    edit(&mut observed).metadata.set_annotation(PRE_DRAIN, "");
+    for _ in 0..2 {
+        assert_eq!(step(&mut observed), [""; 0]);
+        assert_eq!(said(&observed, "Deleting").1, "WaitingForPreDrainHook");
     }
+    edit(&mut observed).metadata.remove_annotation(PRE_DRAIN);
+    assert_eq!(step(&mut observed), ["patch Node n"]);
+}
+
+#[test]
+fn a_part_that_has_a_finalizer_and_no_owner_is_adopted_before_it_is_deleted() {
+    let restored = json!({"metadata": {"finalizers": ["example.com/teardown"]}});
+    let host = Some(Referent::example("Host", Contract::V1Beta2, restored));
+    let mut observed = Observed { infrastructure: host, ..deleting() };
+    assert_eq!(step(&mut observed), ["patch Host a", "delete Host a"]);
+}
+
+#[test]
+fn a_machine_that_never_had_a_node_waits_for_an_unreachable_cluster_only_through_the_grace_period() {
+    let initialized = json!({"spec": {}, "status": {"initialization": {"controlPlaneInitialized": true}}});
+    let restored = json!({"metadata": {"finalizers": ["cluster.cluster.x-k8s.io"]}, "spec": {}});
+    for (cluster, cause, minutes, is_deleted) in [
+        (&json!({"spec": {}}), Cause::Unreachable, 0, true),
+        (&initialized, Cause::Unreachable, 4, false),
+        (&initialized, Cause::Unreachable, 5, true),
+        (&initialized, Cause::Connecting, 60, false),
+        // A restore loses the record of the Node.
+        (&restored, Cause::Unreachable, 60, false),
+    ] {
+        let cluster = Some(object("demo", cluster.clone()));
+        let mut observed = Observed { cluster, nodes: outage(cause), ..deleting() };
+        edit(&mut observed).status.node_ref = None;
+        let wake_at = plan::plan(&observed).wake_at;
+        observed.now += SignedDuration::from_mins(minutes);
+        assert_eq!(step(&mut observed) == ["delete Host a"], is_deleted, "{cause:?} after {minutes} min");
+        if minutes == 5 {
+            assert_eq!(wake_at, Some(observed.now));
+        }
+    }
+}
+
+#[test]
+fn several_nodes_with_the_provider_id_stop_the_deletion() {
+    let mut observed = Observed { nodes: Ok(vec![node("a", ""), node("b", "")]), ..deleting() };
+    assert_eq!(step(&mut observed), [""; 0]);
+    assert!(observed.machine.status.conditions.verdict("Deleting").message.starts_with("Several Nodes"));
+}
+
+#[test]
+fn a_worker_is_drained_while_its_deleted_control_plane_still_serves() {
+    let deleted = json!({"metadata": {"deletionTimestamp": now()}});
+    let control_plane = Some(Referent::example("Plane", Contract::V1Beta2, deleted));
+    let mut observed = Observed { control_plane, ..deleting() };
+    edit_node(&mut observed).spec.unschedulable = false;
+    assert_eq!(step(&mut observed), ["patch Node n"]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::contract::{self, Provided, Referent};
 use crate::controllers::control_plane::{self, Keeper};
 use crate::controllers::{health_check, machine_deployment, machine_set, restore, rollup};
 use crate::runtime::{Hold, View};
-use crate::workload::{Cause, Workloads};
+use crate::workload::Workloads;
 
 pub(super) fn of_workers(estate: &Estate) -> Vec<Finding> {
     let deployments = estate.deployments.iter().filter(|it| !it.metadata.is_deleting());
@@ -141,11 +141,7 @@ pub(super) async fn unhealthy(
                 found.push(repair(&names, &format!("MachineHealthCheck {check} is not met")));
             }
         }
-        Err(outage) => {
-            let reason =
-                if outage.cause == Cause::Connecting { Reason::Connecting } else { Reason::NotChecked };
-            found.push(Finding::new(reason, "The cluster cannot be reached, so its Nodes cannot be judged"));
-        }
+        Err(outage) => found.push(Finding::unreachable(&outage)),
     }
     found.extend((!marked.is_empty()).then(|| repair(&marked, "a health check has asked for it")));
     Ok(found)

@@ -4,6 +4,7 @@
 mod hand_back;
 mod hold;
 mod machines;
+mod nodes;
 #[cfg(test)]
 mod tests;
 mod topology;
@@ -18,8 +19,9 @@ pub(super) use self::hold::report;
 use crate::api::{
     Cluster, ClusterClass, Key, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Timestamp,
 };
+use crate::controllers::machine::SyncPatterns;
 use crate::runtime::{Hold, Index, View};
-use crate::workload::Workloads;
+use crate::workload::{Cause, Outage, Workloads};
 
 /// In order of weight. Users see these names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -37,6 +39,7 @@ pub enum Reason {
     Rollout,
     ScaleDown,
     Remediation,
+    NodeMetadata,
     /// Work or state that only Capstan would finish or heed.
     Leftover,
     NotChecked,
@@ -53,6 +56,11 @@ pub struct Finding {
 impl Finding {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self { reason, message: message.into() }
+    }
+
+    fn unreachable(outage: &Outage) -> Self {
+        let reason = if outage.cause == Cause::Connecting { Reason::Connecting } else { Reason::NotChecked };
+        Self::new(reason, "The cluster cannot be reached, so its Nodes cannot be judged")
     }
 }
 
@@ -87,9 +95,10 @@ pub async fn check(
     workloads: &Workloads,
     cluster: &Arc<Cluster>,
     direction: Direction,
+    sync_patterns: &SyncPatterns,
 ) -> Vec<Finding> {
     let mut found = Vec::new();
-    if let Err(hold) = gather(view, workloads, cluster, direction, &mut found).await {
+    if let Err(hold) = gather(view, workloads, cluster, direction, sync_patterns, &mut found).await {
         found.push(Finding::new(Reason::NotChecked, hold.message));
     }
     found.sort();
@@ -113,6 +122,7 @@ async fn gather(
     workloads: &Workloads,
     cluster: &Arc<Cluster>,
     direction: Direction,
+    sync_patterns: &SyncPatterns,
     found: &mut Vec<Finding>,
 ) -> Result<(), Hold> {
     let in_cluster = || Index::Cluster(cluster.metadata.key());
@@ -136,6 +146,7 @@ async fn gather(
     match direction {
         Direction::TakeOver { with_kubeadm_bootstrap } => {
             found.extend(of_class.into_iter().chain(unsupported::in_objects(&estate)));
+            found.extend(nodes::lost_metadata(view, workloads, &estate, sync_patterns).await);
             if with_kubeadm_bootstrap {
                 found.extend(unsupported::in_bootstrap(view, &estate).await?);
             }

@@ -7,7 +7,8 @@ mod stage;
 mod volumes;
 
 pub(super) use self::observe::{Evacuation, observe};
-use self::stage::{Allowance, Stage, has_node_to_remove, is_cluster_staying};
+pub use self::stage::needs_drain;
+use self::stage::{Allowance, Stage, has_node_to_remove, is_cluster_staying, unseen_node_deadline};
 use super::Observed;
 use crate::api::conditions::{LegacyConditions, Severity, Stamp, Verdict};
 use crate::api::names::{condition, finalizer};
@@ -31,13 +32,8 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<Machine>) -> Verdict {
         return Verdict::yes(condition::DELETING);
     }
     plan.status_presumes_writes = presumes;
-    if reached.is_none()
-        && machine.metadata.has_finalizer("foregroundDeletion")
-        && has_node_to_remove(observed)
-    {
-        let message =
-            "In a foreground deletion, Kubernetes deletes the host without waiting for hooks or the drain";
-        plan.warn("ForegroundDeletion", message);
+    if let Some(deadline) = unseen_node_deadline(observed).filter(|deadline| observed.now < *deadline) {
+        plan.wake_by(deadline);
     }
 
     let blocker = Stage::ALL.into_iter().find_map(|stage| {
@@ -202,6 +198,7 @@ fn obstacle(observed: &Observed, stage: Stage, plan: &mut Plan<Machine>) -> Opti
             Some(recorded.message)
         }
         Err(_) => Some(observe::NO_CONNECTION.to_owned()),
+        Ok(_) if observed.node().is_none() => observed.doubt(),
         Ok(_) if stage == Stage::Drain => drain::plan(observed, observed.node()?, plan),
         Ok(_) => volumes::plan(observed, observed.node()?, plan),
     }

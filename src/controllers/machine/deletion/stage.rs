@@ -1,10 +1,11 @@
 //! The stages of a deletion, and which of them apply. Observing and planning both go by this.
 
-use crate::api::conditions::Stamp;
-use crate::api::names::{annotation, condition};
+use crate::api::conditions::{Stamp, Truth};
+use crate::api::names::{annotation, condition, finalizer};
 use crate::api::{Machine, MetaExt, SignedDuration, Timestamp};
 use crate::contract::Referent;
-use crate::controllers::machine::Observed;
+use crate::controllers::machine::{Observed, node_status};
+use crate::workload::Cause;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Stage {
@@ -72,7 +73,9 @@ impl Stage {
     }
 
     fn is_passed(self, machine: &Machine) -> bool {
-        Self::reached(machine) > Some(self)
+        // A hook that is added during the drain stops further evictions.
+        let last_to_heed_it = if self == Self::PreDrainHooks { Self::Drain } else { self };
+        Self::reached(machine) > Some(last_to_heed_it)
     }
 
     /// For the two stages of hooks: the annotations that hold it, or `None` if it is passed or does not apply.
@@ -123,20 +126,47 @@ fn is_host_going(observed: &Observed) -> bool {
     }
 }
 
+/// Whether destroying the host now would take a working Node out undrained, as far as the Machine's status shows.
+pub fn needs_drain(machine: &Machine) -> bool {
+    let ready = machine.status.conditions.verdict(node_status::NODE_READY);
+    let is_node_down = ready.status == Truth::False || ready.reason == node_status::READY.unknown;
+    machine.metadata.has_finalizer(finalizer::MACHINE)
+        && machine.status.node_ref.is_some()
+        && !is_node_down
+        && machine.metadata.annotation(annotation::EXCLUDE_DRAIN).is_none()
+        && Stage::reached(machine) < Some(Stage::Infrastructure)
+}
+
 pub(super) fn has_node_to_remove(observed: &Observed) -> bool {
-    // While the cluster cannot be read, a Node may have joined unseen.
-    let may_have_node =
-        observed.machine.status.node_ref.is_some() || observed.node().is_some() || observed.nodes.is_err();
+    let may_have_node = observed.machine.status.node_ref.is_some()
+        || observed.node().is_some()
+        || observed.doubt().is_some()
+        || (observed.nodes.is_err() && unseen_node_deadline(observed).is_none_or(|end| observed.now < end));
     may_have_node && is_cluster_staying(observed)
+}
+
+/// While the cluster cannot be read, a Node may have joined unseen. This is when a Machine that has no Node on record
+/// stops waiting for that. The wait has no end in a held Cluster, since a restore loses the record.
+pub(super) fn unseen_node_deadline(observed: &Observed) -> Option<Timestamp> {
+    let outage = observed.nodes.as_ref().err().filter(|outage| outage.cause != Cause::Connecting)?;
+    let cluster = observed.cluster.as_ref()?;
+    if observed.machine.status.node_ref.is_some() || cluster.is_held() {
+        return None;
+    }
+    if cluster.status.initialization.control_plane_initialized != Some(true) {
+        return Some(outage.since);
+    }
+    outage.since.checked_add(observed.options.remote_conditions_grace_period).ok()
 }
 
 /// Whether there will still be a cluster for the Node to leave. In doubt there will, so that hooks are heeded.
 pub(super) fn is_cluster_staying(observed: &Observed) -> bool {
     observed.cluster.as_ref().is_some_and(|cluster| !cluster.metadata.is_deleting())
         && match &observed.control_plane {
-            Some(Referent::Found(found)) => {
-                !found.metadata.is_deleting()
-                    && (found.fields.is_hosted || observed.has_control_plane_machine)
+            Some(Referent::Found(found)) if found.fields.is_hosted => !found.metadata.is_deleting(),
+            // One that is being deleted keeps its Machines until the workers are gone.
+            Some(Referent::Found(_)) => {
+                observed.has_control_plane_machine && !observed.is_control_plane_finished
             }
             Some(Referent::Unusable(_)) => true,
             Some(Referent::Absent(..)) | None => observed.has_control_plane_machine,
