@@ -10,6 +10,7 @@ mod cluster_class;
 mod conformance;
 mod control_plane;
 mod crds;
+mod deletion;
 mod describe;
 mod drain;
 mod fights;

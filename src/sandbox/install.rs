@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::client::{Client, patiently, text};
 use crate::api;
 use crate::webhooks::admission::{HOOKS, Hook};
+use crate::webhooks::guard;
 
 const NAMESPACE: &str = "capi-system";
 const ACCOUNT: &str = "capi-manager";
@@ -100,8 +101,13 @@ pub(super) async fn register_webhooks(client: &Client, manager: SocketAddr) -> R
         })
     };
     for (r#type, is_mutating) in [("Mutating", true), ("Validating", false)] {
-        let hooks: Vec<Value> =
+        let mut hooks: Vec<Value> =
             HOOKS.iter().filter(|hook| hook.is_mutating() == is_mutating).map(entry).collect();
+        if !is_mutating {
+            hooks.extend(guard::webhooks(
+                &json!({"name": SERVICE, "namespace": NAMESPACE, "port": manager.port()}),
+            )?);
+        }
         let (version, lower) = ("admissionregistration.k8s.io/v1", r#type.to_lowercase());
         let path = format!("/apis/{version}/{lower}webhookconfigurations/capi-{lower}-webhook-configuration");
         let kind = format!("{type}WebhookConfiguration");

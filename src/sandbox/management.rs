@@ -153,6 +153,8 @@ impl Management<'_> {
         vec![
             format!("--kubeconfig={}", self.sandbox.kubeconfig_of(CONTROLLER_MANAGER).display()),
             format!("--controllers={}", controllers.map(|name| format!("{name}-controller")).join(",")),
+            // As in kubeadm's clusters. The webhooks know the garbage collector by its ServiceAccount.
+            "--use-service-account-credentials".to_owned(),
             "--leader-elect=false".to_owned(),
             "--secure-port=0".to_owned(),
         ]

@@ -3,6 +3,7 @@
 pub mod admission;
 mod certificate;
 mod conversion;
+pub mod guard;
 mod reader;
 mod routes;
 
@@ -99,8 +100,10 @@ impl Options {
         let listener = listen(&address.to_string()).await?;
         let reader = Reader { server: server.clone(), namespace: watched.to_owned() };
         let converter = Converter::new(cache);
+        let guard = guard::Guard::new(server.clone());
         let routes = routes::routes(move |path, body| match path {
             api::conversion::PATH => Some(converter.review(body)),
+            guard::PATH => Some(Handle::current().block_on(guard.review(body))),
             _ => admit(&reader, path, body),
         });
         let https = Https::serve(listener, identity, self.tls_min_version, routes)?;

@@ -139,7 +139,13 @@ fn the_webhooks_are_those_that_the_manager_serves() {
         });
         (name, json!([hook.is_mutating(), entry]))
     });
-    assert_eq!(hooks(&render(json!({}))), served.collect());
+    assert_eq!(hooks(&render(json!({}))), served.chain(guards()).collect());
+}
+
+fn guards() -> impl Iterator<Item = (String, Value)> {
+    let service = json!({"name": "capi-webhook-service", "namespace": "123", "port": 443});
+    let entries = capstan::webhooks::guard::webhooks(&service).unwrap().into_iter();
+    entries.map(|entry| (entry["name"].as_str().unwrap().to_owned(), json!([false, entry])))
 }
 
 #[test]
@@ -156,9 +162,8 @@ fn a_controller_that_is_off_leaves_its_kinds_to_others() {
         assert_eq!(crds.len(), capstan::api::crds().len() - 2);
         assert!(crds.iter().all(|crd| is_kept(crd["spec"]["names"]["kind"].as_str().unwrap())));
         let others = HOOKS.iter().filter(|hook| is_kept(&hook.kind.name));
-        assert!(
-            hooks(&objects).into_keys().eq(std::collections::BTreeSet::from_iter(others.map(Hook::name)))
-        );
+        let names = others.map(Hook::name).chain(guards().map(|(name, _)| name));
+        assert!(hooks(&objects).into_keys().eq(std::collections::BTreeSet::from_iter(names)));
     }
 }
 

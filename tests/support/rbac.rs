@@ -17,7 +17,7 @@ impl Management {
         let rules: BTreeMap<String, Vec<Value>> = serde_saphyr::from_str(RULES).unwrap();
         // Tests share the cluster, so each names its own Leases and webhook configurations. `chart` checks the names.
         let mut system =
-            ["definitions", "leases", "metrics", "injection"].map(|part| &rules[part][..]).concat();
+            ["definitions", "guard", "leases", "metrics", "injection"].map(|part| &rules[part][..]).concat();
         system.iter_mut().for_each(|rule| rule["resourceNames"] = json!([]));
         let aggregated = json!({"cluster.x-k8s.io/aggregate-to-manager": "true"});
         let provided = json!([{

@@ -54,6 +54,19 @@ definitions:
   - apiGroups: [runtime.cluster.x-k8s.io]
     resources: [extensionconfigs, extensionconfigs/status]
     verbs: [get, list, watch, patch]
+  # An ExtensionConfig selects Clusters by their namespaces' labels.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+
+# Cluster-wide, because one release keeps deletions in order for all: see guard.yaml.
+guard:
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [clusters, machines]
+    verbs: [get, list]
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machinedeployments, machinepools, machinesets]
+    verbs: [get]
 
 # Cluster-wide, because a Lease is also held in a namespace that may appear later. The chart fills in the names.
 leases:

@@ -10,7 +10,7 @@
 {{- end }}
 
 {{- $system := concat $rules.definitions $rules.leases }}
-{{- if .Values.webhooks.enabled }}{{ $system = concat $system $rules.inventory }}{{ end }}
+{{- if .Values.webhooks.enabled }}{{ $system = concat $system $rules.inventory $rules.guard }}{{ end }}
 {{- if not .Values.metrics.insecure }}{{ $system = concat $system $rules.metrics }}{{ end }}
 {{- if $issuesItself }}{{ $system = concat $system $rules.injection }}{{ end }}
 

@@ -75,5 +75,12 @@ webhooks:
         operations: [CREATE, UPDATE{{ if $isClass }}, DELETE{{ end }}]
   {{- end }}
   {{- end }}
+  {{- if eq $set.type "validating" }}
+  {{- $service := dict "name" "capi-webhook-service" "namespace" $.Release.Namespace "port" $.Values.webhooks.servicePort "path" "/guard" }}
+  {{- $shared := dict "admissionReviewVersions" (list "v1") "sideEffects" "None" "clientConfig" (dict "service" $service) }}
+  {{- range $.Files.Get "files/guard.yaml" | fromYamlArray }}
+  - {{ merge . $shared | toJson }}
+  {{- end }}
+  {{- end }}
 {{- end }}
 {{- end }}
