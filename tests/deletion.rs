@@ -1,5 +1,7 @@
 //! Every way in which a deletion can arrive, against the real garbage collector and namespace controller.
 
+mod long;
+
 use std::process::Command;
 
 use capstan::api::names::{annotation, label};

@@ -6,7 +6,7 @@ mod healing;
 mod hosts;
 mod recording;
 mod rollout;
-mod scratch;
+pub mod scratch;
 mod upgrade;
 
 use std::fs;

@@ -94,6 +94,11 @@ impl Scratch {
         lines.filter(is_ours).map(|line| line.replace('\0', " ")).collect()
     }
 
+    pub fn manager_errors(&self) -> Vec<String> {
+        let log = fs::read_to_string(self.dir.join("management/manager.log")).unwrap();
+        log.lines().filter(|line| line.contains(r#""level":"ERROR""#)).map(str::to_owned).collect()
+    }
+
     pub fn script(&self, path: &str, body: &str) -> PathBuf {
         let path = self.root.join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -102,6 +107,10 @@ impl Scratch {
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
         path
     }
+}
+
+pub fn sample(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("config/samples").join(name)
 }
 
 #[track_caller]
