@@ -18,7 +18,6 @@ type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
 /// A Cluster that was stored with a topology over the limit keeps only its class and version. So it still decodes, its
 /// Machines are still repaired, and it can be deleted. Any other object is returned as it is.
-#[allow(dead_code)]
 pub fn without_large_topology(json: &str) -> Cow<'_, str> {
     let shorten = || {
         let topology = field(json, &["spec", "topology"])?;
@@ -39,7 +38,6 @@ pub fn without_large_topology(json: &str) -> Cow<'_, str> {
 }
 
 /// For a topology that [`without_large_topology`] has cut down. Completes a sentence about it.
-#[allow(dead_code)]
 pub fn excess_of(topology: &Topology) -> Option<&str> {
     topology.variables.iter().find(|variable| variable.name == TOO_LARGE)?.value.as_str()
 }

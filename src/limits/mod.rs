@@ -119,6 +119,12 @@ impl Budget {
         self.0.used.lock().exceeded
     }
 
+    /// The steps so far, and the bytes that are held.
+    pub fn used(&self) -> (usize, usize) {
+        let used = self.0.used.lock();
+        (used.steps, used.bytes)
+    }
+
     /// The least time until an object whose spec has not changed is reconciled again.
     pub fn requeue_delay(&self) -> Duration {
         let steps = self.0.used.lock().steps.min(MAX_STEPS);
@@ -191,6 +197,12 @@ pub fn advance(before: usize, after: usize, bytes_per_step: usize) -> Result<(),
     report(Cost { steps, held_bytes: 0, temporary_bytes: after.saturating_mul(bytes_per_step) })
 }
 
+/// For a temporary copy of a value of this [`weight`].
+pub fn spend_on_copy(weight: usize) -> Result<(), Exceeded> {
+    const BYTES_PER_STEP: usize = 128;
+    report(Cost { steps: 1 + weight / BYTES_PER_STEP, held_bytes: 0, temporary_bytes: weight })
+}
+
 /// For memory that is freed again before the operation's next piece of work.
 pub fn require(bytes: usize) -> Result<(), Exceeded> {
     report(Cost { temporary_bytes: bytes, ..Cost::default() })
@@ -220,14 +232,15 @@ pub fn check() -> Result<(), Exceeded> {
 }
 
 /// Gives `work` limits of its own, so that its verdict does not depend on what the operation has done before. It must
-/// keep little memory, since a slot that it takes is given back.
+/// keep little memory, since a slot that it takes is given back. Meeting those limits is part of its result, but
+/// running out of time is an error.
 pub fn separately<T>(work: impl FnOnce() -> T) -> Result<T, Exceeded> {
     let Some(budget) = Budget::current() else { return Ok(work()) };
     check()?;
     let (had_slot, before) = (budget.has_slot(), std::mem::take(&mut *budget.0.used.lock()));
     let result = blocking(work);
-    let exceeded = budget.exceeded();
-    *budget.0.used.lock() = Used { exceeded: exceeded.filter(|it| *it == Exceeded::Time), ..before };
+    let exceeded = budget.exceeded().filter(|exceeded| *exceeded == Exceeded::Time);
+    *budget.0.used.lock() = Used { exceeded, ..before };
     if !had_slot && let Ok(mut slot) = budget.0.slot.try_lock() {
         *slot = None;
     }

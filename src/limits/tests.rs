@@ -24,7 +24,7 @@ async fn a_limit_holds_for_the_sum_and_stays_met() {
         assert_eq!(hold(MAX_BYTES - 10).await, Ok(()));
         assert_eq!([require(10), require(10)], [Ok(()); 2]);
         assert_eq!(separately(|| require(MAX_BYTES)), Ok(Ok(())));
-        assert_eq!(separately(|| _ = spend(MAX_STEPS + 1)), Err(Exceeded::Steps));
+        assert_eq!(separately(|| spend(MAX_STEPS + 1)), Ok(Err(Exceeded::Steps)));
         assert_eq!([check(), require(11), spend(1)], [Ok(()), Err(Exceeded::Memory), Err(Exceeded::Memory)]);
         assert_eq!(hold_object(ORDINARY_OBJECT_BYTES).await, Ok(()));
     };

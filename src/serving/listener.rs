@@ -1,5 +1,6 @@
 //! Accepts connections, and gives each a task and time limits of its own.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::Notify;
+use tokio::task::AbortHandle;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -28,6 +30,9 @@ const REQUEST_LIMIT: Duration = Duration::from_secs(10);
 /// server drops an idle connection after 90 s. It must go first, as it does not repeat a POST that meets our close.
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
 const MAX_HEAD_BYTES: usize = 64 << 10;
+/// By default an API server has at most 600 requests in flight. Past this the oldest connection is closed: to accept
+/// no more would let idle clients lock the API server out.
+const MAX_CONNECTIONS: usize = 1024;
 
 /// A listener, which runs until it is stopped.
 pub struct Https {
@@ -63,12 +68,30 @@ async fn accept(
     stopping: CancellationToken,
     tasks: TaskTracker,
 ) {
+    let mut connections = Connections::default();
     // axum's `accept` waits out errors, such as a lack of file descriptors.
     while let Some((stream, _)) =
         stopping.run_until_cancelled(axum::serve::Listener::accept(&mut listener)).await
     {
         _ = stream.set_nodelay(true);
-        tasks.spawn(shake_hands(stream, tls.clone(), routes.clone(), stopping.clone()));
+        let task = tasks.spawn(shake_hands(stream, tls.clone(), routes.clone(), stopping.clone()));
+        connections.add(task.abort_handle());
+    }
+}
+
+/// Their tasks, oldest first.
+#[derive(Default)]
+struct Connections(VecDeque<AbortHandle>);
+
+impl Connections {
+    fn add(&mut self, task: AbortHandle) {
+        self.0.retain(|task| !task.is_finished());
+        self.0.push_back(task);
+        if self.0.len() > MAX_CONNECTIONS
+            && let Some(oldest) = self.0.pop_front()
+        {
+            oldest.abort();
+        }
     }
 }
 
@@ -147,6 +170,16 @@ mod tests {
             let (connected, _) = tokio::join!(old_client.connect("a".try_into().unwrap(), client), accept);
             assert_eq!(connected.is_ok(), is_accepted, "{oldest:?}");
         }
+    }
+
+    #[tokio::test]
+    async fn the_oldest_connection_makes_room_for_one_past_the_limit() {
+        let mut connections = Connections::default();
+        let mut tasks =
+            Vec::from_iter((0..=MAX_CONNECTIONS).map(|_| tokio::spawn(std::future::pending::<()>())));
+        tasks.iter().for_each(|task| connections.add(task.abort_handle()));
+        assert!(tasks.remove(0).await.unwrap_err().is_cancelled());
+        assert!(!tasks.iter().any(|task| task.is_finished()));
     }
 
     #[tokio::test]

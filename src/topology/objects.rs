@@ -7,6 +7,7 @@ use super::{builtins, patches};
 use crate::api::bootstrap::KubeadmConfig;
 use crate::api::names::{annotation, label};
 use crate::api::{Cluster, Kind, MetaExt, OwnerReference, Resource, TemplateMeta, TemplateRef};
+use crate::limits::{self, weight};
 
 pub(super) struct Maker<'a> {
     blueprint: &'a Blueprint<'a>,
@@ -76,6 +77,7 @@ impl<'a> Maker<'a> {
     }
 
     fn patch(&self, reference: &TemplateRef, document: &mut Value) -> Result<(), String> {
+        limits::spend_on_copy(weight::of_value(&self.variables))?;
         let all = &self.blueprint.class.spec.patches;
         patches::apply(all, self.role.purpose(), reference, &self.variables, document)
     }

@@ -5,9 +5,7 @@ use serde_json::{Value, json};
 use super::template::{Dialect, Template};
 use crate::api::TemplateRef;
 use crate::api::cluster_class::{JsonPatch, Patch, PatchOperation, PatchValue, Purpose};
-
-/// No object may be larger, so patches that go past it are stopped early.
-const MAX_ADDED_BYTES: usize = 3 << 20;
+use crate::limits::{self, weight};
 
 /// No error quotes a value, which may be secret.
 pub(super) fn apply(
@@ -17,8 +15,19 @@ pub(super) fn apply(
     variables: &Value,
     document: &mut Value,
 ) -> Result<(), String> {
-    let mut added = 0;
+    // What a patch removes or replaces is not taken off, so this also limits the work.
+    let mut total = weight::of_value(document);
+    if total > weight::MAX_SPEC_BYTES {
+        return Err(format!(
+            "{} {} {}",
+            reference.kind,
+            reference.name,
+            weight::excess(total, weight::MAX_SPEC_BYTES)
+        ));
+    }
+    limits::spend_on_copy(total)?;
     for patch in patches {
+        limits::spend(patch.definitions.len())?;
         let selected =
             patch.definitions.iter().filter(|definition| definition.selector.selects(purpose, reference));
         let steps: Vec<&JsonPatch> = selected.flat_map(|definition| &definition.json_patches).collect();
@@ -34,13 +43,13 @@ pub(super) fn apply(
             continue;
         }
         for step in steps {
-            added += apply_step(step, variables, document).map_err(|problem| failed(&step.path, problem))?;
-            if added > MAX_ADDED_BYTES {
-                return Err(failed(
-                    &step.path,
-                    format!("the patches add more than {} MiB", MAX_ADDED_BYTES >> 20),
-                ));
+            total += apply_step(step, variables, document).map_err(|problem| failed(&step.path, problem))?;
+            if total > weight::MAX_SPEC_BYTES {
+                let problem =
+                    format!("the patched template {}", weight::excess(total, weight::MAX_SPEC_BYTES));
+                return Err(failed(&step.path, problem));
             }
+            limits::require(total)?;
         }
     }
     Ok(())
@@ -54,7 +63,7 @@ fn evaluate(text: &str, variables: &Value) -> Result<Value, String> {
     Template::parse(text, Dialect::Patch)?.value(variables)
 }
 
-/// Returns the size of the value.
+/// Returns the weight that it adds.
 fn apply_step(step: &JsonPatch, variables: &Value, document: &mut Value) -> Result<usize, String> {
     let value = match (&step.value, &step.value_from) {
         _ if step.op == PatchOperation::Remove => Value::Null,
@@ -69,7 +78,8 @@ fn apply_step(step: &JsonPatch, variables: &Value, document: &mut Value) -> Resu
             );
         }
     };
-    let size = value.to_string().len();
+    let size = weight::ENTRY + weight::of_text(&step.path) + weight::of_value(&value);
+    limits::spend_on_copy(weight::MAP + size)?;
     let operation = serde_json::from_value(json!({"op": step.op, "path": step.path, "value": value}));
     let operation: json_patch::PatchOperation =
         operation.map_err(|_| "it is not a JSON pointer".to_owned())?;

@@ -11,6 +11,7 @@ use crate::api::names::annotation;
 use crate::api::topology::{DeploymentTopology, PoolTopology, Topology, WorkerGroup};
 use crate::api::{Cluster, ClusterClass, Kind, MetaExt, ObjectRef, TemplateRef};
 use crate::contract::{Provided, ProviderKind, Whole};
+use crate::limits::weight;
 
 /// One round to learn what each template is, one for a template that names the other, and one to see no change.
 const NAMING_ROUNDS: usize = 4;
@@ -166,6 +167,14 @@ pub struct Unit {
     pub parts: BTreeMap<Part, Wanted>,
     pub main: Wanted,
     pub health_check: Option<Wanted>,
+}
+
+impl Unit {
+    /// The bytes that its objects take in memory.
+    pub fn weight(&self) -> usize {
+        let objects = self.parts.values().chain([&self.main]).chain(&self.health_check);
+        objects.map(|wanted| weight::of_value(&wanted.intent)).sum()
+    }
 }
 
 /// Whether the template of this name says the same as the intent, once its provider has defaulted both.

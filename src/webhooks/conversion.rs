@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
-use crate::api::{Cluster, Key, Kind, Resource, conversion, wire};
+use crate::api::{Cluster, Key, Kind, Resource, conversion};
 use crate::runtime::{ApiError, Backoff, Cache, Server, View};
 
 /// For a reference to a kind that no CRD defines. Failing would break every old client's watch, in every namespace.
@@ -45,7 +45,7 @@ impl Converter {
     }
 
     /// It may block.
-    pub(super) fn review(&self, body: &[u8]) -> Value {
+    pub(super) fn review(&self, body: &str) -> String {
         answer(body, &|group, kind| self.version_of(group, kind))
     }
 
@@ -60,32 +60,22 @@ impl Converter {
     }
 }
 
-fn answer(body: &[u8], versions: conversion::ProviderVersions) -> Value {
-    let failure = |message: String| json!({"result": {"status": "Failure", "message": message}});
-    let response = match serde_json::from_slice::<Review>(body) {
-        Err(_) => failure(MALFORMED.to_owned()),
+fn answer(body: &str, versions: conversion::ProviderVersions) -> String {
+    let failure = |message: &str| json!({"status": "Failure", "message": message});
+    let (uid, result, objects) = match serde_json::from_str::<Review>(body) {
+        Err(_) => (String::new(), failure(MALFORMED), Vec::new()),
         Ok(Review { request: Request { uid, api_version, objects } }) => {
-            // Of the metadata in a reply, the API server takes only the labels and annotations.
-            let read = |object: &RawValue| {
-                wire::without_managed_fields(object.get()).ok().filter(Value::is_object).ok_or(MALFORMED)
-            };
-            let converted: Result<Vec<Value>, String> = objects
-                .into_iter()
-                .map(|object| conversion::convert(read(object)?, &api_version, versions))
-                .collect();
-            let mut response = converted.map_or_else(failure, |objects| {
-                Value::from_iter([
-                    ("result", json!({"status": "Success"})),
-                    ("convertedObjects", objects.into()),
-                ])
-            });
-            response["uid"] = uid.into();
-            response
+            let convert = |object: &&RawValue| conversion::convert_json(object.get(), &api_version, versions);
+            match objects.iter().map(convert).collect::<Result<Vec<String>, String>>() {
+                Ok(objects) => (uid, json!({"status": "Success"}), objects),
+                Err(message) => (uid, failure(&message), Vec::new()),
+            }
         }
     };
-    let mut review = json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview"});
-    review["response"] = response;
-    review
+    // The objects stay text, which is far smaller than their parsed form.
+    let (uid, objects) = (Value::from(uid), objects.join(","));
+    let response = format!(r#"{{"uid":{uid},"result":{result},"convertedObjects":[{objects}]}}"#);
+    format!(r#"{{"apiVersion":"apiextensions.k8s.io/v1","kind":"ConversionReview","response":{response}}}"#)
 }
 
 /// Returns once the API server can convert a Cluster, or has no need to. Until then, a write to an object that an old
@@ -128,7 +118,8 @@ mod tests {
     fn respond(objects: Value) -> Value {
         let request =
             json!({"uid": "7", "desiredAPIVersion": "cluster.x-k8s.io/v1beta2", "objects": objects});
-        answer(json!({"request": request}).to_string().as_bytes(), &|_, _| "v1".to_owned())["response"].take()
+        let reply = answer(&json!({"request": request}).to_string(), &|_, _| "v1".to_owned());
+        serde_json::from_str::<Value>(&reply).unwrap()["response"].take()
     }
 
     fn machine(timeout: &str) -> Value {
@@ -149,7 +140,7 @@ mod tests {
         for (objects, cause) in [
             (json!([machine("soon")]), r#"spec.nodeDrainTimeout: "soon" is not a duration"#),
             (json!([{"apiVersion": "v1", "kind": "Pod"}]), r#"converts no kind "Pod""#),
-            (json!([3]), "not a ConversionReview"),
+            (json!([3]), "is not an object"),
         ] {
             let result = &respond(objects)["result"];
             assert!(

@@ -4,8 +4,10 @@ pub mod admission;
 mod certificate;
 mod conversion;
 pub mod guard;
+mod queue;
 mod reader;
 mod routes;
+mod size;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -21,6 +23,7 @@ use self::conversion::Converter;
 pub use self::conversion::await_conversion;
 use self::reader::Reader;
 use crate::api::{self, Key};
+use crate::limits::{self, weight};
 use crate::runtime::{Cache, Server};
 use crate::serving::{Https, Identity, TlsVersion};
 use crate::telemetry::{critical, listen};
@@ -103,8 +106,8 @@ impl Options {
         let guard = guard::Guard::new(server.clone());
         let routes = routes::routes(move |path, body| match path {
             api::conversion::PATH => Some(converter.review(body)),
-            guard::PATH => Some(Handle::current().block_on(guard.review(body))),
-            _ => admit(&reader, path, body),
+            guard::PATH => Some(Handle::current().block_on(guard.review(body.as_bytes())).to_string()),
+            _ => admit(&reader, path, body).map(|reply| reply.to_string()),
         });
         let https = Https::serve(listener, identity, self.tls_min_version, routes)?;
         tracing::info!(%address, "serving webhooks");
@@ -122,13 +125,29 @@ impl Webhooks {
 }
 
 /// Runs on a thread that may block, so decoding a long list of Clusters holds up nothing else.
-fn admit(reader: &Reader, path: &str, body: &[u8]) -> Option<Value> {
-    let facts = Handle::current().block_on(reader.fetch(&admission::needs(path, body)));
+fn admit(reader: &Reader, path: &str, review: &str) -> Option<Value> {
+    /// The rules parse the object and the stored one, and default a copy of each.
+    const COPIES: usize = 3;
+    admission::HOOKS.iter().find(|hook| hook.path() == path)?;
+    let shortened = match size::check(review) {
+        Ok(shortened) => shortened,
+        Err(message) => return Some(size::refusal(review, 413, &message)),
+    };
+    let (runtime, body) = (Handle::current(), shortened.as_bytes());
+    if let Err(exceeded) = runtime.block_on(limits::hold(COPIES * weight::of_json(&shortened))) {
+        return Some(size::answer_past_limit(review, exceeded, false));
+    }
+    let facts = runtime.block_on(reader.fetch(&admission::needs(path, body)));
     let facts = facts.map_err(|error| format!("{error:#}"));
     if let Err(error) = &facts {
         tracing::warn!(error, "refusing a request that cannot be checked");
     }
-    admission::review(path, body, &facts)
+    let reply = admission::review(path, body, &facts);
+    // Whatever the rules made of it, they were cut short.
+    match limits::check() {
+        Ok(()) => reply,
+        Err(exceeded) => Some(size::answer_past_limit(review, exceeded, true)),
+    }
 }
 
 fn parse_name(text: &str) -> Result<String, &'static str> {

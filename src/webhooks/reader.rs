@@ -6,12 +6,12 @@ use std::time::Duration;
 use anyhow::Context;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
 use super::admission::{Class, Facts, Needs, User};
-use crate::api::{
-    Cluster, ClusterClass, IPAddressClaim, Key, Kind, MetaExt, ObjectMeta, ObjectRef, Resource,
-};
+use crate::api::{Cluster, ClusterClass, IPAddressClaim, Key, Kind, ObjectRef, Resource, wire};
+use crate::limits::{self, weight};
 use crate::runtime::Server;
 
 /// The API server waits 10 s for a hook, and the rules need some of that.
@@ -38,7 +38,7 @@ impl Reader {
             {
                 let template = self.server.get(&kind, &key.sibling(name)).await;
                 let template = template.with_context(|| format!("reading {} {name}", kind.name))?;
-                facts.control_plane_template = template.as_deref().map(decode).transpose()?;
+                facts.control_plane_template = decode_object(template).await?;
             }
             if let Some(class) = &needs.users_of {
                 facts.users = self.users(class).await.context("listing Clusters")?;
@@ -51,7 +51,7 @@ impl Reader {
             if let Some(key) = needs.claim.as_ref().filter(|key| self.sees(&key.namespace)) {
                 let claim = self.server.get(&IPAddressClaim::KIND, key).await;
                 let claim = claim.with_context(|| format!("reading IPAddressClaim {key}"))?;
-                facts.claim = claim.as_deref().map(decode).transpose()?;
+                facts.claim = decode_object(claim).await?;
             }
             Ok(facts)
         };
@@ -67,8 +67,19 @@ impl Reader {
         if !self.sees(&key.namespace) {
             return Ok(Class::OutOfSight);
         }
-        let body = self.server.get(&ClusterClass::KIND, key).await?;
-        Ok(body.map_or(Class::Missing, |body| Class::read(&body)))
+        let Some(mut body) = self.server.get(&ClusterClass::KIND, key).await? else {
+            return Ok(Class::Missing);
+        };
+        for unused in [&["metadata", "managedFields"][..], &["status"]] {
+            body = wire::with_field(&body, unused, None).unwrap_or(body);
+        }
+        let weight = weight::of_json(&body);
+        if weight > weight::MAX_OBJECT_BYTES {
+            return Ok(Class::Undecodable);
+        }
+        // The rules copy its schemas.
+        limits::hold(2 * weight).await?;
+        Ok(Class::read(&body))
     }
 
     /// The API server cannot select by class, so this keeps the few that matter from each page.
@@ -81,12 +92,17 @@ impl Reader {
         let path = format!("/apis/{}{scope}/{}", Cluster::KIND.api_version(), Cluster::KIND.plural);
         let (mut users, mut token) = (Vec::new(), String::new());
         loop {
-            let page: Page =
-                self.read(&format!("{path}?limit={PAGE_SIZE}&continue={}", escape(&token))).await?;
-            // A Cluster that is being deleted needs nothing more of its class.
-            let staying = page.items.into_iter().filter(|it| !it.metadata.is_deleting());
-            let clusters = staying.map(|it| User { key: it.metadata.key(), topology: it.spec.topology });
-            users.extend(clusters.filter(|cluster| cluster.class().as_ref() == Some(class)));
+            let body = self
+                .server
+                .read(&format!("{path}?limit={PAGE_SIZE}&continue={}", escape(&token)), JSON)
+                .await?;
+            let page: Page = serde_json::from_str(&body).ok().context("the reply cannot be read")?;
+            for cluster in &page.items {
+                if let Some(user) = cluster.as_user_of(class) {
+                    limits::hold(weight::of_value(&user.topology)).await?;
+                    users.push(user);
+                }
+            }
             token = page.metadata.r#continue;
             if token.is_empty() {
                 return Ok(users);
@@ -115,7 +131,7 @@ impl Reader {
                 plural: plural.to_owned().into(),
             };
             let body = self.server.get(&kind, &Key::new(namespace, &reference.name)).await?;
-            return body.as_deref().map(decode).transpose();
+            return decode_object(body).await;
         }
         Ok(None)
     }
@@ -132,6 +148,12 @@ fn decode<T: DeserializeOwned>(body: &str) -> anyhow::Result<T> {
     serde_json::from_str(body).ok().context("the reply cannot be read")
 }
 
+async fn decode_object(body: Option<String>) -> anyhow::Result<Option<Value>> {
+    let Some(body) = body else { return Ok(None) };
+    limits::hold(weight::of_json(&body)).await?;
+    wire::without_managed_fields(&body).ok().map(Some).context("the reply cannot be read")
+}
+
 fn listed(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
@@ -141,9 +163,10 @@ pub(super) fn escape(text: &str) -> String {
 }
 
 #[derive(Deserialize)]
-struct Page {
+struct Page<'a> {
     metadata: PageMeta,
-    items: Vec<Listed>,
+    #[serde(borrow)]
+    items: Vec<Listed<'a>>,
 }
 
 #[derive(Deserialize)]
@@ -152,15 +175,46 @@ struct PageMeta {
     r#continue: String,
 }
 
+/// Any tenant's Cluster is in the list, so no more of it is parsed than is needed.
 #[derive(Deserialize)]
-struct Listed {
-    metadata: ObjectMeta,
-    #[serde(default)]
-    spec: ListedSpec,
+struct Listed<'a> {
+    metadata: ListedMeta,
+    #[serde(default, borrow)]
+    spec: ListedSpec<'a>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ListedMeta {
+    namespace: String,
+    name: String,
+    deletion_timestamp: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
-struct ListedSpec {
-    #[serde(default)]
-    topology: Value,
+struct ListedSpec<'a> {
+    #[serde(borrow)]
+    topology: Option<&'a RawValue>,
+}
+
+impl Listed<'_> {
+    /// A Cluster that is being deleted needs nothing more of its class.
+    fn as_user_of(&self, class: &Key) -> Option<User> {
+        let topology = self.spec.topology.filter(|_| self.metadata.deletion_timestamp.is_none())?.get();
+        let reference: Value = serde_json::from_str(wire::field(topology, &["classRef"])?).ok()?;
+        let key = Key::new(&self.metadata.namespace, &self.metadata.name);
+        let mut user = User { key, topology: json!({"classRef": reference}) };
+        if user.class().as_ref() != Some(class) {
+            return None;
+        }
+        // Nothing is built from a topology that is too large or does not parse, so no edit of the class can break it.
+        if weight::of_json(topology) <= weight::MAX_SPEC_BYTES
+            && let Ok(Value::Object(mut fields)) = serde_json::from_str(topology)
+        {
+            // No rule judges a class by its Clusters' values.
+            fields.remove("variables");
+            user.topology = fields.into();
+        }
+        Some(user)
+    }
 }

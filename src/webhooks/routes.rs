@@ -1,21 +1,24 @@
 //! Hands each POST to the rules.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Instant;
 
 use axum::Router;
 use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
 use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
+use http::StatusCode;
 use http::header::CONTENT_TYPE;
-use http::{StatusCode, Uri};
 use hyper::body::Body;
-use serde_json::{Value, json};
+use serde::Deserialize;
+use tokio::time::Instant;
 
 use super::admission::HOOKS;
+use super::{guard, queue, size};
 use crate::api::conversion;
+use crate::limits;
 use crate::telemetry::METRICS;
 
 /// An AdmissionReview holds an object twice, old and new, and the API server takes up to 3 MiB for one. It converts
@@ -23,9 +26,9 @@ use crate::telemetry::METRICS;
 const MAX_BODY_BYTES: usize = 7 << 20;
 
 /// Answers the review sent to a path, unless the path is unknown. It may block.
-type Rules = Arc<dyn Fn(&str, &[u8]) -> Option<Value> + Send + Sync>;
+type Rules = Arc<dyn Fn(&str, &str) -> Option<String> + Send + Sync>;
 
-pub(super) fn routes(rules: impl Fn(&str, &[u8]) -> Option<Value> + Send + Sync + 'static) -> Router {
+pub(super) fn routes(rules: impl Fn(&str, &str) -> Option<String> + Send + Sync + 'static) -> Router {
     let rules: Rules = Arc::new(rules);
     Router::new()
         .route("/{hook}", post(answer).with_state(rules))
@@ -36,7 +39,10 @@ pub(super) fn routes(rules: impl Fn(&str, &[u8]) -> Option<Value> + Send + Sync 
 
 async fn count(request: Request, next: Next) -> Response {
     // A path that a caller made up must not become a label.
-    let mut paths = [conversion::PATH.to_owned()].into_iter().chain(HOOKS.iter().map(|hook| hook.path()));
+    let mut paths = [conversion::PATH, guard::PATH]
+        .map(str::to_owned)
+        .into_iter()
+        .chain(HOOKS.iter().map(|hook| hook.path()));
     let hook = paths.find(|path| path == request.uri().path());
     let started = Instant::now();
     let reply = next.run(request).await;
@@ -55,29 +61,76 @@ async fn refuse_announced_excess(request: Request, next: Next) -> Response {
     next.run(request).await
 }
 
-async fn answer(State(rules): State<Rules>, uri: Uri, body: Bytes) -> Response {
-    // On a thread of its own, a large object holds up no other request and no Lease renewal.
-    let review = body.clone();
-    match tokio::task::spawn_blocking(move || rules(uri.path(), &review)).await {
-        Ok(Some(reply)) => json_reply(&reply),
+async fn answer(State(rules): State<Rules>, request: Request) -> Response {
+    let (arrival, path) = (Instant::now(), request.uri().path().to_owned());
+    let announced = request.body().size_hint().exact().and_then(|length| usize::try_from(length).ok());
+    let room = queue::room_for_body(announced.unwrap_or(MAX_BODY_BYTES)).await;
+    let review = match Bytes::from_request(request, &()).await.map(|body| String::from_utf8(body.into())) {
+        Ok(Ok(review)) => review,
+        Ok(Err(_)) => return (StatusCode::BAD_REQUEST, "the body is not UTF-8\n").into_response(),
+        Err(rejection) => return rejection.into_response(),
+    };
+    let namespace =
+        if room.is_some() { limits::blocking(|| namespace_of(&review)) } else { namespace_of(&review) };
+
+    // A conversion that fails breaks a list or a watch for every namespace, so it waits however long the queue is.
+    let (queue, share) = if path == conversion::PATH {
+        (&*queue::CONVERSIONS, None)
+    } else if let Some(share) = queue::share_of(&namespace, review.len()) {
+        (&*queue::ADMISSIONS, Some(share))
+    } else {
+        let limit = queue::MAX_BODY_BYTES_PER_NAMESPACE >> 20;
+        let message = format!(
+            "the requests of this namespace that are waiting exceed the limit of {limit} MiB: try again"
+        );
+        return json_reply(size::refusal(&review, 429, &message).to_string());
+    };
+    let (slot, budget) = queue.enter(&namespace, arrival).await;
+
+    // On a thread of its own, a large object holds up no other request and no Lease renewal. The thread keeps the
+    // permits, since it goes on when the client hangs up.
+    let work = move || {
+        let _permits = (room, share, slot);
+        catch_unwind(AssertUnwindSafe(|| budget.sync_scope(|| rules(&path, &review)))).unwrap_or_else(|_| {
+            let message = "a fault in Capstan stopped this check: see the manager's log";
+            Some(size::refusal(&review, 500, message).to_string())
+        })
+    };
+    match tokio::task::spawn_blocking(work).await {
+        Ok(Some(reply)) => json_reply(reply),
         Ok(None) => (StatusCode::NOT_FOUND, "no webhook has this path\n").into_response(),
-        Err(_) => json_reply(&refusal_after_panic(&body)),
+        Err(_) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
     }
 }
 
-fn json_reply(reply: &Value) -> Response {
-    ([(CONTENT_TYPE, "application/json")], reply.to_string()).into_response()
+fn json_reply(reply: String) -> Response {
+    ([(CONTENT_TYPE, "application/json")], reply).into_response()
 }
 
-fn refusal_after_panic(body: &[u8]) -> Value {
-    let review: Value = serde_json::from_slice(body).unwrap_or_default();
-    let status =
-        json!({"code": 500, "message": "a fault in Capstan stopped this check: see the manager's log"});
-    json!({
-        "apiVersion": "admission.k8s.io/v1",
-        "kind": "AdmissionReview",
-        "response": {"uid": review["request"]["uid"], "allowed": false, "status": status},
-    })
+/// Of an AdmissionReview, or of the first object of a ConversionReview. It is empty if there is none.
+fn namespace_of(review: &str) -> String {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Review {
+        request: Inner,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Inner {
+        namespace: String,
+        objects: Vec<Object>,
+    }
+    #[derive(Deserialize)]
+    struct Object {
+        metadata: Metadata,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Metadata {
+        namespace: String,
+    }
+    let Review { request } = serde_json::from_str(review).unwrap_or_default();
+    request.objects.into_iter().next().map_or(request.namespace, |object| object.metadata.namespace)
 }
 
 #[cfg(test)]
@@ -85,12 +138,19 @@ mod tests {
     use axum::body::{Body, to_bytes};
     use hyper::service::Service;
     use hyper_util::service::TowerToHyperService;
+    use serde_json::{Value, json};
 
     use super::*;
 
+    static GATE: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+
     async fn send(method: &str, path: &str, body: Body) -> (u16, Value) {
         let routes = TowerToHyperService::new(routes(|path, body| match path {
-            "/length" => Some(body.len().into()),
+            "/length" => Some(body.len().to_string()),
+            "/slow" => {
+                drop(GATE.lock());
+                Some("{}".to_owned())
+            }
             "/faulty" => panic!("a fault"),
             _ => None,
         }));
@@ -109,6 +169,20 @@ mod tests {
         assert_eq!(send("POST", "/length", Body::from_stream(endless)).await.0, 413);
         assert_eq!(send("POST", "/other", Body::empty()).await.0, 404);
         assert_eq!(send("GET", "/length", Body::empty()).await.0, 405);
+    }
+
+    #[test]
+    fn a_namespace_with_a_backlog_is_refused_and_holds_up_no_other() {
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let review = |namespace: &str| Body::from(json!({"request": {"namespace": namespace}}).to_string());
+        let closed = GATE.lock();
+        let flood = Vec::from_iter((0..257).map(|_| runtime.spawn(send("POST", "/slow", review("busy")))));
+        let (first, _, rest) = runtime.block_on(futures::future::select_all(flood));
+        assert_eq!(first.unwrap().1["response"]["status"]["code"], 429);
+        assert_eq!(runtime.block_on(send("POST", "/length", review("other"))).0, 200);
+        drop(closed);
+        let replies = runtime.block_on(futures::future::try_join_all(rest)).unwrap();
+        assert!(replies.iter().all(|reply| *reply == (200, json!({}))));
     }
 
     #[tokio::test]

@@ -11,6 +11,7 @@ mod stash;
 mod step;
 #[cfg(test)]
 mod tests;
+mod text;
 mod tree;
 
 use serde_json::Value;
@@ -19,7 +20,9 @@ pub(super) use self::definition::with_old_versions;
 use self::kinds::OLD_VERSIONS;
 use self::outline::Outline;
 use self::step::{Context, Direction, Step};
+pub use self::text::convert_json;
 use super::Kind;
+use crate::limits::weight;
 
 /// Where the API server sends objects to be converted.
 pub const PATH: &str = "/convert";
@@ -79,7 +82,8 @@ impl OldVersion {
     }
 
     fn lower(&self, object: &mut Value, context: &Context) -> Result<(), String> {
-        let current: Option<Value> = self.has_stash.then(|| stash::content(object));
+        let has_stash = self.has_stash && weight::of_value(object) <= weight::MAX_OBJECT_BYTES;
+        let current: Option<Value> = has_stash.then(|| stash::content(object));
         self.take_steps(Direction::Down, object, context)?;
         if let Some(current) = current {
             stash::attach(current, object);

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 
 use super::tree;
 use crate::api::names::annotation::CONVERSION_DATA;
+use crate::limits::{self, weight};
 
 /// What the API server allows for all of an object's annotations. It fails a conversion that gives more.
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
@@ -48,13 +49,22 @@ fn blank_long_strings(value: &mut Value) {
 
 /// A copy that is too large or does not parse is passed over: refusing it would fail every list that the object is in.
 pub(super) fn detach(object: &mut Value) -> Option<Value> {
+    /// Restoring from it takes a round trip.
+    const COPIES: usize = 3;
+    let json = remove(object)?;
+    let json = json.as_str().filter(|json| json.len() <= MAX_ANNOTATION_BYTES)?;
+    let weight = Some(weight::of_json(json)).filter(|weight| *weight <= weight::MAX_OBJECT_BYTES)?;
+    limits::require(COPIES * weight).ok()?;
+    serde_json::from_str::<Map<String, Value>>(json).ok().map(Value::from)
+}
+
+pub(super) fn remove(object: &mut Value) -> Option<Value> {
     let annotations = tree::get_mut(object, "metadata.annotations")?.as_object_mut()?;
     let json = annotations.remove(CONVERSION_DATA)?;
     if annotations.is_empty() {
         object["metadata"].as_object_mut()?.remove("annotations");
     }
-    let json = json.as_str().filter(|json| json.len() <= MAX_ANNOTATION_BYTES)?;
-    serde_json::from_str::<Map<String, Value>>(json).ok().map(Value::from)
+    Some(json)
 }
 
 /// Takes from `stashed` every part that the old client has left as it was given. `unedited` is what a round trip with

@@ -64,6 +64,7 @@ impl Controller for Bindings {
             });
             match workloads.connect(view, cluster) {
                 Ok(connection) => view.calls_go_to(Arc::new(Courier {
+                    management: view.server().clone(),
                     server: connection.view().server().clone(),
                     ledger: ledger.clone(),
                     binding: uid.to_owned(),
@@ -103,6 +104,11 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
         return plan;
     }
     if observed.sets.is_empty() || live.is_some_and(|live| live.metadata.is_deleting()) {
+        return plan;
+    }
+    // A restored Cluster's Binding may be yet to come. Without it, what was to be applied once would be applied again.
+    if live.is_none() && observed.cluster.is_held() {
+        plan.wait(WaitingFor::TakeOver, "The Cluster is held, and has no ClusterResourceSetBinding");
         return plan;
     }
 
@@ -172,7 +178,7 @@ impl Item<'_> {
             return false;
         }
         let was_applied = record.is_some_and(|record| record.applied);
-        if payload.manifests.is_err() {
+        if payload.size.is_err() {
             self.record(entry, false, None);
             return false;
         }

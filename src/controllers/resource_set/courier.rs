@@ -1,7 +1,7 @@
 //! Takes a resource's objects to a workload cluster, one at a time, and notes each answer in the ledger.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use futures::future::BoxFuture;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
@@ -10,14 +10,18 @@ use serde_json::{Value, json};
 
 use super::ledger::{Attempt, Ledger, Slot};
 use super::payload::{DEFINITION, Manifest};
-use super::{Stocked, record};
-use crate::api::{Key, Kind, SignedDuration, Timestamp};
+use super::{Stocked, record, shelf};
+use crate::api::{Key, Kind, MetaExt, SignedDuration, Timestamp};
+use crate::limits::Slots;
 use crate::runtime::writer::install;
 use crate::runtime::{ApiError, Callee, Hold, Server, WaitingFor, Write};
 
 /// How long after a CRD is sent an unknown kind is waited for, to keep the order, and not yet reported.
 const TIME_TO_SERVE: SignedDuration = SignedDuration::from_secs(5);
 const MAX_REFUSAL_BYTES: usize = 500;
+
+/// In bytes, for the resources that are being installed. Any number of passes can be waiting for workload clusters.
+static MEMORY: LazyLock<Slots> = LazyLock::new(|| Slots::new(48 << 20, 16 << 20));
 
 /// `set` and `resource` are positions in the courier's sets. `holder` and `name` are for the log.
 pub(super) fn order(holder: &Kind, name: &str, set: usize, resource: usize) -> Write {
@@ -26,6 +30,7 @@ pub(super) fn order(holder: &Kind, name: &str, set: usize, resource: usize) -> W
 
 /// Lasts for one pass.
 pub(super) struct Courier {
+    pub management: Server,
     pub server: Server,
     pub ledger: Arc<Ledger>,
     /// Its UID.
@@ -55,10 +60,20 @@ impl Courier {
             let Stocked { set, payloads } = self.sets.get(set)?;
             let payload = payloads.get(resource)?;
             let slot = Slot::new(set, set.spec.resources.get(resource)?);
-            Some((slot, &payload.hash, payload.manifests.as_ref().ok()?, record::overwrites(set)))
+            let size = *payload.size.as_ref().ok()?;
+            Some((slot, payload.holder.as_ref()?, &payload.hash, size, record::overwrites(set)))
         };
-        let (slot, hash, manifests, overwrites) =
-            ordered().ok_or_else(|| Hold::new(WaitingFor::FreshCache, "the pass has not read it"))?;
+        let stale = |cause: String| Hold::new(WaitingFor::FreshCache, cause);
+        let (slot, (kind, holder), hash, size, overwrites) =
+            ordered().ok_or_else(|| stale("the pass has not read it".to_owned()))?;
+        let key = holder.key();
+        let _memory = MEMORY.take(&key.namespace, size).await;
+        let contents =
+            shelf::fetch(&self.management, kind, &key).await.map_err(|error| stale(format!("{error:#}")))?;
+        let manifests =
+            contents.filter(|contents| contents.hash == *hash).and_then(|contents| contents.manifests.ok());
+        let manifests =
+            manifests.ok_or_else(|| stale(format!("{} {} has just changed", kind.name, key.name)))?;
         let mut attempt = self.resume(&slot, hash, manifests.len());
         let reported = attempt.refusal();
         self.save(&slot, &mut attempt, false);

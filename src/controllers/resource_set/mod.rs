@@ -84,6 +84,8 @@ struct Target {
 enum Access {
     Open,
     Paused,
+    /// And it has no Binding.
+    Held,
     Unreachable,
 }
 
@@ -117,7 +119,7 @@ impl Controller for Sets {
             let binding = by_name.remove(cluster.metadata.name()).cloned();
             Target {
                 name: cluster.metadata.name().to_owned(),
-                access: self.access(view, cluster),
+                access: self.access(view, cluster, binding.is_some()),
                 attempts: binding.as_ref().map(|it| ledger.of(it.metadata.uid())).unwrap_or_default(),
                 binding,
             }
@@ -149,9 +151,12 @@ impl Controller for Sets {
 }
 
 impl Sets {
-    fn access(&self, view: &View, cluster: &Cluster) -> Access {
+    fn access(&self, view: &View, cluster: &Cluster, has_binding: bool) -> Access {
         if cluster.spec.paused == Some(true) || cluster.metadata.annotation(annotation::PAUSED).is_some() {
             return Access::Paused;
+        }
+        if cluster.is_held() && !has_binding {
+            return Access::Held;
         }
         self.0.workloads.connect(view, cluster).map_or(Access::Unreachable, |_| Access::Open)
     }

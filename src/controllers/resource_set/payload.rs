@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::api::names::secret::RESOURCE_SET_TYPE;
 use crate::api::{Key, Kind, ObjectMeta, Resource};
+use crate::limits::{self, weight};
 use crate::topology::template::yaml::manifests;
 
 const MAX_OBJECTS: usize = 2_000;
@@ -31,9 +32,17 @@ const FIRST: [&str; 10] = [
 const SERVER_FIELDS: [&str; 6] =
     ["resourceVersion", "uid", "creationTimestamp", "generation", "managedFields", "selfLink"];
 
+/// A resource of a set, without its objects. Those are in memory only while they are being installed.
 pub(super) struct Payload {
     /// The object that holds it, unless that is missing or is none of a set's business.
     pub holder: Option<(Kind, ObjectMeta)>,
+    pub hash: Option<String>,
+    /// The bytes of memory that it takes to install the objects.
+    pub size: Result<usize, Flaw>,
+}
+
+pub(super) struct Contents {
+    /// `None` if it is none of a set's business.
     pub hash: Option<String>,
     pub manifests: Result<Vec<Manifest>, Flaw>,
 }
@@ -63,20 +72,34 @@ pub(super) struct Manifest {
 }
 
 impl Payload {
-    pub(super) fn flawed(flaw: Flaw) -> Self {
-        Self { holder: None, hash: None, manifests: Err(flaw) }
+    pub(super) fn missing() -> Self {
+        Self { holder: None, hash: None, size: Err(Flaw::Missing) }
+    }
+
+    pub(super) fn new(holder: (Kind, ObjectMeta), hash: Option<String>, size: Result<usize, Flaw>) -> Self {
+        Self { holder: hash.is_some().then_some(holder), hash, size }
+    }
+}
+
+impl Contents {
+    /// All objects are held as text. The one that is being sent is parsed and copied, and so is the one that it replaces.
+    pub(super) fn size(&self) -> Result<usize, Flaw> {
+        let manifests = self.manifests.as_ref().map_err(Flaw::clone)?;
+        let largest =
+            manifests.iter().map(|manifest| weight::of_json(&manifest.json)).max().unwrap_or_default();
+        Ok(manifests.iter().map(|manifest| manifest.json.len()).sum::<usize>() + 3 * largest)
     }
 
     pub(super) fn in_secret(secret: &Secret) -> Self {
         if secret.type_.as_deref() != Some(RESOURCE_SET_TYPE) {
-            return Self::flawed(Flaw::WrongType);
+            return Self { hash: None, manifests: Err(Flaw::WrongType) };
         }
-        Self::new(secret, secret.data.iter().flatten().map(|(key, value)| (&**key, &*value.0)).collect())
+        Self::new::<Secret>(secret.data.iter().flatten().map(|(key, value)| (&**key, &*value.0)).collect())
     }
 
     pub(super) fn in_config_map(map: &ConfigMap) -> Self {
         let values = map.data.iter().flatten().map(|(key, value)| (&**key, value.as_bytes()));
-        let mut payload = Self::new(map, values.collect());
+        let mut payload = Self::new::<ConfigMap>(values.collect());
         // kubectl puts a file there that was saved as UTF-16.
         let is_manifest = |key: &&String| [".yaml", ".yml", ".json"].iter().any(|end| key.ends_with(end));
         if let Some(key) = map.binary_data.iter().flatten().map(|(key, _)| key).find(is_manifest) {
@@ -86,9 +109,8 @@ impl Payload {
     }
 
     /// `values` are in order of key.
-    fn new<K: Resource>(holder: &K, values: Vec<(&str, &[u8])>) -> Self {
+    fn new<K: Resource>(values: Vec<(&str, &[u8])>) -> Self {
         Self {
-            holder: Some((K::KIND, holder.meta().clone())),
             hash: Some(hash(&values)),
             manifests: read(&values, K::KIND == Secret::KIND).map_err(Flaw::Unreadable),
         }
@@ -111,16 +133,18 @@ fn read(values: &[(&str, &[u8])], is_in_secret: bool) -> Result<Vec<Manifest>, S
         let text = str::from_utf8(value).map_err(|_| format!("key {key} is not text: save it as UTF-8"))?;
         let before = all.len();
         let read = manifests::each_document(text, |document| {
-            bytes += document.to_string().len();
-            if bytes > MAX_BYTES {
-                return Err(format!("passes the limit of {} MiB for one resource", MAX_BYTES >> 20));
-            }
             for object in manifests::objects_in(document)? {
                 if all.len() == MAX_OBJECTS {
                     return Err(format!("passes the limit of {MAX_OBJECTS} objects for one resource"));
                 }
                 let place = format!("object {} of key {key}", all.len() - before + 1);
-                all.push(Manifest::new(object, place, is_in_secret)?);
+                let manifest = Manifest::new(object, place, is_in_secret)?;
+                bytes += manifest.json.len();
+                if bytes > MAX_BYTES {
+                    return Err(format!("passes the limit of {} MiB for one resource", MAX_BYTES >> 20));
+                }
+                limits::require(bytes)?;
+                all.push(manifest);
             }
             Ok(())
         });

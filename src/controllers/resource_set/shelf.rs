@@ -1,54 +1,89 @@
-//! Reads each version of a Secret or ConfigMap once, however many Clusters and passes need it.
+//! Checks each version of a Secret or ConfigMap once, however many Clusters and passes need it.
 
-use std::any::Any;
-use std::sync::{Arc, Weak};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use anyhow::Context;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use parking_lot::Mutex;
 
 use super::Stocked;
-use super::payload::{Flaw, Payload};
-use crate::api::{ClusterResourceSet, MetaExt, PayloadKind};
-use crate::runtime::View;
+use super::payload::{Contents, Flaw, Payload};
+use crate::api::{ClusterResourceSet, Key, Kind, MetaExt, ObjectMeta, PayloadKind, Resource};
+use crate::limits;
+use crate::runtime::{Hold, Server, View, WaitingFor};
 
-type Holder = Weak<dyn Any + Send + Sync>;
+/// Each takes a few hundred bytes. Those of deleted objects stay until the map is full.
+const MAX_VERDICTS: usize = 20_000;
 
-/// A payload is kept for as long as the cache keeps the version that it was read from.
+/// By the UID of the Secret or ConfigMap.
 #[derive(Default)]
-pub(super) struct Shelf(Mutex<Vec<(Holder, Arc<Payload>)>>);
+pub(super) struct Shelf(Mutex<HashMap<String, Verdict>>);
+
+#[derive(Clone)]
+struct Verdict {
+    resource_version: Option<String>,
+    hash: Option<String>,
+    size: Result<usize, Flaw>,
+}
 
 impl Shelf {
     pub(super) async fn stock(&self, view: &View, set: &Arc<ClusterResourceSet>) -> anyhow::Result<Stocked> {
         let mut payloads = Vec::new();
         for resource in &set.spec.resources {
             let key = set.metadata.key().sibling(&resource.name);
-            payloads.push(match &resource.kind {
-                PayloadKind::Secret => self.read(view.contents(&key).await?, Payload::in_secret).await?,
+            let holder = match &resource.kind {
+                PayloadKind::Secret => view.metadata::<Secret>(&key).await?.map(|it| (Secret::KIND, it)),
                 PayloadKind::ConfigMap => {
-                    self.read(view.contents(&key).await?, Payload::in_config_map).await?
+                    view.metadata::<ConfigMap>(&key).await?.map(|it| (ConfigMap::KIND, it))
                 }
-                PayloadKind::Other(_) => Arc::new(Payload::flawed(Flaw::Missing)),
-            });
+                PayloadKind::Other(_) => None,
+            };
+            payloads.push(Arc::new(match holder {
+                Some((kind, metadata)) => self.check(view.server(), kind, metadata).await?,
+                None => Payload::missing(),
+            }));
         }
         Ok(Stocked { set: set.clone(), payloads })
     }
 
-    async fn read<K: Send + Sync + 'static>(
-        &self,
-        holder: Option<Arc<K>>,
-        parse: fn(&K) -> Payload,
-    ) -> anyhow::Result<Arc<Payload>> {
-        let Some(holder) = holder else { return Ok(Arc::new(Payload::flawed(Flaw::Missing))) };
-        let version: Holder = Arc::<K>::downgrade(&holder);
-        if let Some((_, payload)) = self.0.lock().iter().find(|(known, _)| known.ptr_eq(&version)) {
-            return Ok(payload.clone());
+    async fn check(&self, server: &Server, kind: Kind, metadata: ObjectMeta) -> anyhow::Result<Payload> {
+        let known = self.0.lock().get(metadata.uid()).cloned();
+        if let Some(known) = known.filter(|known| known.resource_version == metadata.resource_version) {
+            return Ok(Payload::new((kind, metadata), known.hash, known.size));
         }
-        // On a thread of its own, a megabyte of YAML holds up no other pass and no Lease renewal.
-        let parsed = tokio::task::spawn_blocking(move || Arc::new(parse(&holder))).await;
-        let payload = parsed.ok().context("reading a resource's manifests panicked")?;
-        let mut shelved = self.0.lock();
-        shelved.retain(|(known, _)| known.strong_count() > 0);
-        shelved.push((version, payload.clone()));
-        Ok(payload)
+        // If the contents are newer than the metadata, the watch brings their version and this runs again.
+        let Some(contents) = fetch(server, &kind, &metadata.key()).await? else {
+            return Ok(Payload::missing());
+        };
+        let verdict = Verdict {
+            resource_version: metadata.resource_version.clone(),
+            size: contents.size(),
+            hash: contents.hash,
+        };
+        let mut verdicts = self.0.lock();
+        if verdicts.len() >= MAX_VERDICTS {
+            verdicts.clear();
+        }
+        verdicts.insert(metadata.uid().to_owned(), verdict.clone());
+        Ok(Payload::new((kind, metadata), verdict.hash, verdict.size))
     }
+}
+
+/// Reads a Secret or ConfigMap from the management cluster, and parses its manifests.
+pub(super) async fn fetch(server: &Server, kind: &Kind, key: &Key) -> anyhow::Result<Option<Contents>> {
+    let reading = || format!("reading {} {key}", kind.name);
+    let Some(json) = server.get(kind, key).await.with_context(reading)? else { return Ok(None) };
+    let parse = || {
+        if *kind == Secret::KIND {
+            serde_json::from_str(&json).map(|secret| Contents::in_secret(&secret))
+        } else {
+            serde_json::from_str(&json).map(|map| Contents::in_config_map(&map))
+        }
+    };
+    let parsed = limits::separately(parse)
+        .map_err(|exceeded| Hold::new(WaitingFor::FreshCache, exceeded))
+        .with_context(reading)?;
+    // serde's message would quote the object.
+    parsed.ok().map(Some).context("it does not decode").with_context(reading)
 }

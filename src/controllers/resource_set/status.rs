@@ -76,7 +76,7 @@ fn troubles(observed: &Observed) -> Vec<(Trouble, String)> {
     for (resource, payload) in set.spec.resources.iter().zip(payloads) {
         let lacking: Vec<&Target> =
             observed.targets.iter().filter(|it| it.lacks(set, resource, payload)).collect();
-        if let Err(flaw) = &payload.manifests {
+        if let Err(flaw) = &payload.size {
             let trouble = match flaw {
                 Flaw::Missing => Trouble::Missing,
                 Flaw::WrongType => Trouble::WrongType,
@@ -120,6 +120,7 @@ impl Target {
         match self.access {
             _ if has_no_room => (Trouble::Invalid, "the Binding has no room for another set"),
             Access::Paused => (Trouble::Pending, "paused"),
+            Access::Held => (Trouble::Pending, "held, and without a ClusterResourceSetBinding"),
             Access::Unreachable => (Trouble::Pending, "waiting for a connection"),
             Access::Open => (Trouble::Pending, "resources are being applied"),
         }

@@ -1,6 +1,7 @@
 //! Works out what a topology's objects should be.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::plan::{CLASS_MISSING, FAILED};
 use super::reader::Reader;
@@ -8,9 +9,10 @@ use super::{clean_up, versions};
 use crate::api::topology::Topology;
 use crate::api::{
     Cluster, ClusterClass, Key, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MachineSet,
-    MetaExt, ObjectMeta, ObjectRef, Resource, Timestamp,
+    MetaExt, ObjectMeta, ObjectRef, Resource, Timestamp, wire,
 };
 use crate::contract::{Provided, Unusable, Whole};
+use crate::limits::{self, Budget, Exceeded};
 use crate::runtime::{Hold, Index, View, WaitingFor};
 use crate::topology::upgrade::Course;
 use crate::topology::{Blueprint, Role, Wanted, variables};
@@ -89,6 +91,12 @@ impl From<String> for Obstacle {
     }
 }
 
+impl From<Exceeded> for Obstacle {
+    fn from(exceeded: Exceeded) -> Self {
+        format!("The topology cannot be built: {exceeded}").into()
+    }
+}
+
 impl From<Hold> for Obstacle {
     fn from(hold: Hold) -> Self {
         Self { reason: FAILED, hold }
@@ -111,7 +119,10 @@ pub async fn observe(view: &View, cluster: &Arc<Cluster>, pace: Pace) -> Result<
     };
     let goal = match &cluster.spec.topology {
         Some(topology) if !cluster.metadata.is_deleting() && pace != Pace::Standstill => {
-            Some(goal(view, cluster, topology, &held, pace).await)
+            // `capstan plan` runs outside a reconcile, and must refuse what the manager would.
+            let budget = Budget::current()
+                .unwrap_or_else(|| Budget::for_reconcile(&cluster.metadata.key().namespace, Duration::MAX));
+            Some(budget.scope(goal(view, cluster, topology, &held, pace)).await)
         }
         _ => None,
     };
@@ -132,6 +143,9 @@ async fn goal(
     held: &Held,
     pace: Pace,
 ) -> Result<Goal, Obstacle> {
+    if let Some(excess) = wire::excess_of(given) {
+        return Err(format!("spec.topology {excess}: make it smaller").into());
+    }
     let class = class(view, cluster).await?;
     let topology = variables::resolve(&class.spec, given, None).map_err(|faults| {
         faults.iter().take(5).map(ToString::to_string).collect::<Vec<String>>().join("; ")
@@ -174,6 +188,7 @@ async fn goal(
     let surplus =
         clean_up::surplus(view, cluster, &class, &topology, held, (&existing, &chains), &health_checks)
             .await?;
+    limits::check()?;
     let mut references = references.into_iter();
     let references = [(); 2].map(|()| references.next().unwrap_or_default());
     Ok(Goal { topology, references, chains, surplus, course })

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::task::block_in_place;
 
 use super::comparison;
 use super::observe::{Change, Held, Obstacle, Pace};
@@ -16,6 +15,7 @@ use crate::api::{
 };
 use crate::contract::{self, Provided, ProviderKind, Referent, Whole};
 use crate::controllers::provided;
+use crate::limits::{self, weight};
 use crate::runtime::View;
 use crate::topology::{Blueprint, ClassTemplate, Existing, Part, Role, Unbuilt, Unit, Wanted};
 
@@ -75,11 +75,12 @@ impl Reader<'_> {
         if let Some(seen) = self.sightings.lock().get(&object) {
             return Ok(seen.clone());
         }
-        let seen = match self.view.referent_of(provider, key).await {
+        let seen = match self.view.referent_of::<Whole>(provider, key).await {
             Referent::Found(found) => Some(*found),
             Referent::Absent(..) => None,
             Referent::Unusable(unusable) => return Err(unusable.into()),
         };
+        limits::hold(seen.as_ref().map_or(0, |seen| weight::of_value(&seen.fields.0))).await?;
         self.sightings.lock().insert(object, seen.clone());
         Ok(seen)
     }
@@ -185,9 +186,12 @@ impl Reader<'_> {
         loop {
             let build = || blueprint.build(role, version, existing, &comparisons);
             // A template can run for long before it meets its limit, and must hold up no other cluster.
-            let built = if self.class.spec.patches.is_empty() { build() } else { block_in_place(build) };
+            let built = if self.class.spec.patches.is_empty() { build() } else { limits::blocking(build) };
             match built {
-                Ok(unit) => return Ok(unit),
+                Ok(unit) => {
+                    limits::hold(unit.weight()).await?;
+                    return Ok(unit);
+                }
                 Err(Unbuilt::Invalid(message)) => return Err(message.into()),
                 Err(Unbuilt::NeedsComparison(wanted)) => {
                     let live = self.change((*wanted).clone()).await?.live.filter(|_| !is_held);

@@ -2,7 +2,8 @@
 
 use std::cell::Cell;
 
-use super::Result;
+use super::{Dialect, Result};
+use crate::limits;
 
 /// For the template, its output and every string between. No Secret holds more.
 pub const MAX_BYTES: usize = 1 << 20;
@@ -12,21 +13,38 @@ pub const MAX_NESTING: usize = 100;
 pub const MAX_RUN_DEPTH: usize = 200;
 pub const MAX_VARIABLES: usize = 1000;
 pub const MAX_STEPS: usize = 1_000_000;
+/// A naming template runs for every Machine, and gives a few bytes.
+const MAX_NAMING_STEPS: usize = 10_000;
 /// The size of a list item, so that steps bound memory as well as time.
 const BYTES_PER_STEP: usize = 32;
 
-#[derive(Default)]
+/// What it spends also counts for the whole reconcile or request.
 pub struct Budget {
     spent: Cell<usize>,
+    limit: usize,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self::for_dialect(Dialect::Patch)
+    }
 }
 
 impl Budget {
-    pub fn spend(&self, steps: usize) -> Result<()> {
-        self.spent.set(self.spent.get().saturating_add(steps));
-        if self.spent.get() > MAX_STEPS {
-            return Err(format!("exceeds the limit of {MAX_STEPS} steps"));
+    pub fn for_dialect(dialect: Dialect) -> Self {
+        Self {
+            spent: Cell::new(0),
+            limit: if dialect == Dialect::Name { MAX_NAMING_STEPS } else { MAX_STEPS },
         }
-        Ok(())
+    }
+
+    pub fn spend(&self, steps: usize) -> Result<()> {
+        let before = self.spent.get();
+        self.spent.set(before.saturating_add(steps));
+        if self.spent.get() > self.limit {
+            return Err(format!("exceeds the limit of {} steps", self.limit));
+        }
+        Ok(limits::advance(before, self.spent.get(), BYTES_PER_STEP)?)
     }
 
     pub fn spend_bytes(&self, bytes: usize) -> Result<()> {

@@ -19,6 +19,8 @@ pub mod yaml;
 
 use serde_json::Value;
 
+use crate::limits::{spend_on_copy, weight};
+
 /// The error is a cause. Whoever knows the line adds it.
 type Result<T> = std::result::Result<T, String>;
 
@@ -44,12 +46,14 @@ impl Template {
 
     /// Every number in `data` reaches the template as a `float64`.
     pub fn render(&self, data: &Value) -> Result<String> {
+        spend_on_copy(weight::of_value(data))?;
         let output = run::render(&self.definitions, self.dialect, value::Value::from_json(data)?)?;
         String::from_utf8(output).map_err(|_| "its output is not UTF-8".to_owned())
     }
 
     /// The output, read as YAML the way Kubernetes reads it.
     pub fn value(&self, data: &Value) -> Result<Value> {
-        yaml::read(&self.render(data)?).map_err(|(line, cause)| format!("line {line} of its output: {cause}"))
+        yaml::read_at_most(&self.render(data)?, weight::MAX_SPEC_BYTES)
+            .map_err(|(line, cause)| format!("line {line} of its output: {cause}"))
     }
 }

@@ -241,3 +241,13 @@ fn deep_yaml_and_multiplying_aliases_are_refused() {
     assert!(read_yaml(&levels(1, 150)).unwrap_err().contains("100 levels"));
     assert!(read_yaml(&levels(9, 30)).unwrap_err().contains("aliases exceed"));
 }
+
+#[test]
+fn what_takes_much_memory_for_its_length_is_refused() {
+    let maps = Template::parse(r#"[{{ repeat 60000 "{a: 1}," }}]"#, Dialect::Patch).unwrap();
+    assert!(maps.value(&json!({})).unwrap_err().contains("the limit of 4 MiB in memory"));
+    assert_refused(&"{{1}}".repeat(40_000), "100000 tokens");
+    assert_refused(r#"{{ range 20 }}{{ regexMatch (print `\pL{10}` .) "" }}{{ end }}"#, "1000000 steps");
+    let name = Template::parse("{{ range 20000 }}{{ end }}a", Dialect::Name).unwrap();
+    assert!(name.render(&json!({})).unwrap_err().contains("10000 steps"));
+}

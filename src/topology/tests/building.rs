@@ -1,10 +1,13 @@
 //! The objects of each unit.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use crate::api::names::annotation;
 use crate::api::{Cluster, ClusterClass, Kind, TemplateRef};
 use crate::contract::{Contract, ProviderKind, Referent, Template};
+use crate::limits::{self, Budget};
 use crate::topology::{Blueprint, ClassTemplate, Comparison, Existing, Part, Role, Unbuilt, Unit};
 
 const INFRASTRUCTURE: usize = 0;
@@ -328,4 +331,33 @@ fn a_lost_template_is_made_again_only_if_it_said_the_same() {
 #[test]
 fn a_templates_name_is_the_same_in_every_release() {
     assert_eq!(Case::new().build(DEPLOYMENT).unwrap().parts[&Part::Hosts].name(), "demo-web-dk9sm");
+}
+
+#[test]
+fn patches_together_cannot_make_a_template_large() {
+    let maps = json!({"template": r#"[{{ repeat 2000 "{a: 1}," }}]"#});
+    let case = Case::new()
+        .patch("HostTemplate", ["a", "b", "c"].map(|field| add(field, maps.clone())[0].take()).into());
+    assert!(case.refusal(DEPLOYMENT).ends_with("takes 5 MiB in memory, and the limit is 4 MiB"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn rendering_ends_at_the_limits_of_its_reconcile() {
+    let loops = json!({"template": "{{ range until 100 }}{{ range until 100 }}{{ end }}{{ end }}1"});
+    let case = Case::new().patch("HostTemplate", vec![add("a", loops)[0].take(); 3].into());
+    let new_budget = || Budget::for_reconcile("default", Duration::from_secs(60));
+
+    let budget = new_budget();
+    budget.sync_scope(|| case.build(DEPLOYMENT)).unwrap();
+    tokio::time::sleep(Duration::from_secs(60)).await;
+    let before = budget.used().0;
+    assert!(budget.sync_scope(|| case.refusal(DEPLOYMENT)).contains("cancelled at the time limit"));
+    assert!(budget.used().0 - before < 1000);
+    drop(budget);
+
+    let budget = new_budget();
+    budget.scope(limits::hold(limits::MAX_BYTES / 2)).await.unwrap();
+    budget.sync_scope(|| limits::spend(limits::MAX_STEPS - 50_000)).unwrap();
+    let refusal = budget.sync_scope(|| case.refusal(DEPLOYMENT));
+    assert!(refusal.starts_with("Patch \"p\" fails") && refusal.contains("20000000 steps"), "{refusal}");
 }

@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::Value;
 
+use crate::limits;
+
 pub(super) const MAX_STEPS: u64 = 2_000_000;
 const BYTES_PER_STEP: usize = 16;
 
@@ -17,7 +19,13 @@ impl Budget {
     #[must_use]
     pub(super) fn affords(&self, steps: u64) -> bool {
         // The cap keeps the sum from wrapping.
-        self.spent.fetch_add(steps.min(MAX_STEPS + 1), Ordering::Relaxed);
+        let steps = steps.min(MAX_STEPS + 1);
+        let before = self.spent.fetch_add(steps, Ordering::Relaxed);
+        let after = before + steps;
+        // The steps also count for the whole reconcile or request.
+        if after <= MAX_STEPS && limits::advance(before as usize, after as usize, BYTES_PER_STEP).is_err() {
+            self.spent.store(MAX_STEPS + 1, Ordering::Relaxed);
+        }
         !self.is_spent()
     }
 

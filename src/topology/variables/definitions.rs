@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::keywords::{self, INT_OR_STRING, PRESERVE_UNKNOWN, UnknownFields};
 use super::report::{Objection, Report};
-use super::{MAX_DEPTH, cel, check_value, defaults, field_schema, items, pattern, rules};
+use super::{MAX_DEPTH, cel, check_value, defaults, field_schema, items, rules};
 use crate::api::schema::HasSchema;
 use crate::api::variable::{RefusalReason, ValidationRule, ValueSchema, VariableDefinition};
 
@@ -32,6 +32,7 @@ pub fn check_definitions(definitions: &[VariableDefinition]) -> Vec<Objection> {
     let schemas: Vec<Value> = definitions.iter().map(|it| json!(it.terms.schema.open_api)).collect();
     rules::with_room(schemas.iter().any(rules::are_in), || {
         let (mut report, mut seen) = (Report::default(), HashSet::new());
+        report.pay_for_copies(&schemas);
         for (VariableDefinition { name, .. }, schema) in definitions.iter().zip(&schemas) {
             report.at("spec.variables", |report| {
                 report.at_key(name, |report| {
@@ -71,7 +72,9 @@ fn check_schema(schema: &Value, place: Place, report: &mut Report) {
         } else {
             check_structure(schema, report);
         }
-        if let Some(Err(problem)) = schema["pattern"].as_str().map(pattern::compile) {
+        let pattern =
+            schema["pattern"].as_str().map(|source| report.patterns.compile(source, &report.budget));
+        if let Some(Err(problem)) = pattern {
             let message = format!("is not a regular expression: {problem}");
             report.at(".pattern", |report| report.invalid(&schema["pattern"], message));
         }
@@ -180,13 +183,12 @@ fn check_rule(given: &Value, schema: &Value, place: Place, report: &mut Report) 
     for (field, source) in
         [("rule", Some(&rule.rule)), ("messageExpression", rule.message_expression.as_ref())]
     {
-        // Parsing is slow, and a class can hold thousands of rules.
-        let Some(source) = source.filter(|it| report.budget.affords(it.len() as u64 * 10)) else { continue };
+        let Some(source) = source else { continue };
         let verdict = engine.compile(source.trim()).and_then(|program| {
             if program.uses_previous && place.is_in_list {
                 return Err("uses oldSelf within a list, whose items have no earlier selves".to_owned());
             }
-            cel::inspect(&program, schema)
+            cel::inspect(&engine, &program, schema)
         });
         if let Err(problem) = verdict {
             report.at_field(field, |report| report.invalid(&given[field], problem));

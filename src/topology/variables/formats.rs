@@ -5,7 +5,10 @@ use std::net::{IpAddr, Ipv6Addr};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use k8s_openapi::jiff::civil::Date;
 
-use super::pattern;
+use regex::Regex;
+
+use super::memo::{Compiled, Memo};
+use crate::topology::regex_dialect::translate;
 
 const DNS_LABEL: &str = "[a-z0-9]([-a-z0-9]*[a-z0-9])?";
 
@@ -45,8 +48,17 @@ pub(super) fn allows(format: &str, text: &str) -> bool {
     }
 }
 
+/// For the patterns in this file, which are few and small.
+fn compile(source: &str) -> Compiled<Regex> {
+    static COMPILED: Memo<Regex> = Memo::new();
+    COMPILED.get(source, || {
+        let translated = translate(source).ok_or("Go's syntax does not allow it")?;
+        Ok((Regex::new(&translated).map_err(|error| error.to_string())?, 0))
+    })
+}
+
 fn matches(source: &str, text: &str) -> bool {
-    pattern::compile(&format!("^(?:{source})$")).is_ok_and(|pattern| pattern.is_match(text))
+    compile(&format!("^(?:{source})$")).is_ok_and(|pattern| pattern.is_match(text))
 }
 
 /// Kubernetes still takes leading zeros in an IPv4 address.
@@ -114,7 +126,7 @@ pub(super) fn duration_seconds(text: &str) -> Option<f64> {
         (&["d"], "day", 86_400.0),
         (&["w", "wk"], "week", 604_800.0),
     ];
-    let term = pattern::compile(r"(\d*\.?\d+)\s*([A-Za-zµμ]+)").ok()?;
+    let term = compile(r"(\d*\.?\d+)\s*([A-Za-zµμ]+)").ok()?;
     let terms = term.captures_iter(text).filter_map(|found| {
         let (_, [amount, unit]) = found.extract();
         let unit = unit.to_lowercase();

@@ -125,8 +125,9 @@ fn check_text(value: &Value, text: &str, schema: &Value, report: &mut Report) {
     }
     check_size(value, text.chars().count(), schema, ["minLength", "maxLength"], "length", report);
     if let Some(source) = schema["pattern"].as_str() {
-        match pattern::compile(source) {
-            Ok(pattern) if pattern.is_match(text) => {}
+        match report.patterns.compile(source, &report.budget) {
+            Ok(regex) if !report.budget.affords(pattern::steps_to_search(&regex, text.len())) => return,
+            Ok(regex) if regex.is_match(text) => {}
             Ok(_) => report.invalid(value, format!("must match {source}")),
             Err(_) => report.invalid(value, "has a pattern that does not compile: correct the class"),
         }

@@ -5,27 +5,43 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-const MAX_ENTRIES: usize = 256;
+const MAX_BYTES: usize = 8 << 20;
+/// For the map, and for an error's message.
+const BYTES_PER_ENTRY: usize = 512;
 
-type Compiled<T> = Result<Arc<T>, String>;
+pub(super) type Compiled<T> = Result<Arc<T>, String>;
 
-pub(super) struct Memo<T>(Mutex<BTreeMap<String, Compiled<T>>>);
+pub(super) struct Memo<T>(Mutex<Entries<T>>);
+
+struct Entries<T> {
+    by_text: BTreeMap<String, Compiled<T>>,
+    bytes: usize,
+}
 
 impl<T> Memo<T> {
     pub(super) const fn new() -> Self {
-        Self(Mutex::new(BTreeMap::new()))
+        Self(Mutex::new(Entries { by_text: BTreeMap::new(), bytes: 0 }))
     }
 
-    pub(super) fn get(&self, text: &str, compile: impl FnOnce() -> Result<T, String>) -> Compiled<T> {
-        if let Some(known) = self.0.lock().get(text) {
+    /// `compile` also gives the bytes that its result takes in memory.
+    pub(super) fn get(
+        &self,
+        text: &str,
+        compile: impl FnOnce() -> Result<(T, usize), String>,
+    ) -> Compiled<T> {
+        if let Some(known) = self.0.lock().by_text.get(text) {
             return known.clone();
         }
-        let compiled = compile().map(Arc::new);
-        let mut entries = self.0.lock();
-        if entries.len() >= MAX_ENTRIES {
-            entries.clear();
+        let (compiled, bytes) = match compile() {
+            Ok((compiled, bytes)) => (Ok(Arc::new(compiled)), bytes),
+            Err(problem) => (Err(problem), 0),
+        };
+        let (mut entries, bytes) = (self.0.lock(), BYTES_PER_ENTRY + text.len() + bytes);
+        if entries.bytes + bytes > MAX_BYTES {
+            *entries = Entries { by_text: BTreeMap::new(), bytes: 0 };
         }
-        entries.insert(text.to_owned(), compiled.clone());
+        entries.bytes += bytes;
+        entries.by_text.insert(text.to_owned(), compiled.clone());
         compiled
     }
 }

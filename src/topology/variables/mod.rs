@@ -122,6 +122,7 @@ impl<'a> Schemas<'a> {
     }
 
     fn fill(&self, topology: &mut Topology, report: &mut Report) {
+        report.pay_for_copies(self.0.values());
         let given: HashSet<&str> = topology.variables.iter().map(|it| it.name.as_str()).collect();
         let lacking =
             self.0.iter().filter(|(name, schema)| !given.contains(*name) && !schema["default"].is_null());

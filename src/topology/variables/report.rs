@@ -8,7 +8,9 @@ use serde_json::Value;
 use super::Fault;
 use super::budget::{self, Budget, MAX_STEPS};
 use super::cel::Engine;
+use super::pattern::Patterns;
 use crate::api::variable::RefusalReason;
+use crate::limits::{self, weight};
 
 const MAX_OBJECTIONS: usize = 100;
 const MAX_NAME_BYTES: usize = 256;
@@ -26,6 +28,7 @@ pub struct Objection {
 #[derive(Default)]
 pub(super) struct Report {
     pub budget: Arc<Budget>,
+    pub patterns: Arc<Patterns>,
     engine: Option<Arc<Engine>>,
     path: String,
     objections: Vec<Objection>,
@@ -42,7 +45,14 @@ impl Report {
     }
 
     pub(super) fn engine(&mut self) -> Arc<Engine> {
-        self.engine.get_or_insert_with(|| Arc::new(Engine::new(&self.budget))).clone()
+        self.engine.get_or_insert_with(|| Arc::new(Engine::new(&self.budget, &self.patterns))).clone()
+    }
+
+    /// The schemas are copied for each operation. Only the whole operation's limits are concerned with that.
+    pub(super) fn pay_for_copies<'a>(&self, schemas: impl IntoIterator<Item = &'a Value>) {
+        if limits::spend_on_copy(schemas.into_iter().map(weight::of_value).sum()).is_err() {
+            _ = self.budget.affords(u64::MAX);
+        }
     }
 
     /// Walks on with `step` added to the path.
@@ -113,9 +123,12 @@ impl Report {
     /// Blames `value` if the budget has just run out. Every walk ends with this, or its rest would pass unchecked.
     pub(super) fn mind_budget(&mut self, value: &Value) {
         if self.budget.is_spent() && !std::mem::replace(&mut self.has_reported_budget, true) {
-            let message = format!(
-                "checking the variables takes over {MAX_STEPS} steps: use smaller values or simpler rules"
-            );
+            let message = match limits::check() {
+                Err(exceeded) => format!("cannot be checked: {exceeded}"),
+                Ok(()) => format!(
+                    "checking the variables takes over {MAX_STEPS} steps: use smaller values or simpler rules"
+                ),
+            };
             self.keep(Some(RefusalReason::FieldValueInvalid), value, &message);
         }
     }

@@ -2,12 +2,12 @@
 
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::runtime::{Handle, RuntimeFlavor};
 
 use super::cel::{Engine, Subject};
 use super::report::Report;
 use super::{field_schema, items};
 use crate::api::variable::ValidationRule;
+use crate::limits::{self, Budget};
 
 pub(super) const KEYWORD: &str = "x-kubernetes-validations";
 
@@ -28,20 +28,21 @@ pub(super) fn with_room<T: Send>(has_rules: bool, work: impl Fn() -> T + Sync) -
     if !has_rules {
         return work();
     }
-    let apart = || {
+    let budget = Budget::current();
+    let within_budget = || match &budget {
+        Some(budget) => budget.sync_scope(&work),
+        None => work(),
+    };
+    limits::blocking(|| {
         std::thread::scope(|scope| {
-            match std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, &work) {
+            match std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, within_budget) {
                 Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
                 Err(error) => {
                     std::panic::resume_unwind(Box::new(format!("no thread for the rules: {error}")))
                 }
             }
         })
-    };
-    match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
-        Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(apart),
-        _ => apart(),
-    }
+    })
 }
 
 pub(super) fn check(value: &Value, previous: Option<&Value>, schema: &Value, report: &mut Report) {

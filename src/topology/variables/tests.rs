@@ -291,3 +291,25 @@ fn the_deepest_rules_are_refused_and_overflow_no_stack() {
         assert_starts(&definition_faults(&class), &[".RULES[0].rule: is n"], &rule[..10]);
     }
 }
+
+#[test]
+fn large_patterns_are_paid_for_wherever_they_are() {
+    let pattern = |number: usize| format!(r"\pL{{60}}{number}");
+    let keyword = |number| (format!("p{number}"), json!({"type": "string", "pattern": pattern(number)}));
+    let rule = |number| json!({"rule": format!("self.matches(r'{}')", pattern(number))});
+    for schema in [
+        json!({"type": "object", "properties": Value::from_iter((0..100).map(keyword))}),
+        json!({"type": "string", rules::KEYWORD: Value::from_iter((0..100).map(rule))}),
+    ] {
+        let faults = definition_faults(&class_of(schema)).concat();
+        assert!(faults.contains("takes over 2000000 steps"), "{faults}");
+    }
+}
+
+#[test]
+fn defaults_are_paid_for_by_their_memory() {
+    let item = json!({"type": "object", "properties": {"a": {"type": "integer", "default": 1}}});
+    let class = class_of(json!({"type": "array", "items": item}));
+    let found = faults(&class, &holding(vec![json!({}); 50_000].into()), None);
+    assert_starts(&found, &[": checking the variables takes over"], "empty objects");
+}

@@ -3,8 +3,9 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
-use super::{Error, Input, Role, kubeadm, yaml};
+use super::{Error, Input, MAX_SOURCE_BYTES, Role, check_size, kubeadm, yaml};
 use crate::api::bootstrap::{ContentFormat, Encoding, File};
+use crate::limits;
 use crate::pki::Purpose;
 use crate::topology::template::{Dialect, Template};
 
@@ -21,8 +22,12 @@ pub fn owned_by_root(path: &str, permissions: &str, content: &str) -> File {
 /// Those that are the same in every format.
 pub fn all(input: &Input, write: yaml::Writer) -> Result<Vec<File>, Error> {
     let mut files = certificates(input);
+    let mut total = 0;
     for file in &input.spec.files {
         let (text, encoding) = content(file, input)?;
+        // Each template can give a megabyte, so this does not wait for the check of the whole data.
+        total += text.len();
+        check_size(total, MAX_SOURCE_BYTES)?;
         files.push(File {
             content: Some(text),
             encoding,
@@ -81,7 +86,9 @@ fn content(file: &File, input: &Input) -> Result<(String, Option<Encoding>), Err
         };
     };
     let mut text = if is_template {
-        expand(text, input.control_plane_version).map_err(|cause| match file.content_from {
+        let expanded = limits::blocking(|| expand(text, input.control_plane_version));
+        limits::check().map_err(|exceeded| invalid(&format!("cannot be rendered: {exceeded}")))?;
+        expanded.map_err(|cause| match file.content_from {
             Some(_) => {
                 invalid("has a template that fails; the cause is not shown, as it could quote the Secret")
             }

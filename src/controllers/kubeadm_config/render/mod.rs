@@ -14,12 +14,19 @@ use serde_json::{Value, json};
 
 use crate::api::Cluster;
 use crate::api::bootstrap::{Format, KubeadmConfigSpec, SecretSource};
+use crate::limits;
 use crate::pki::{KeyPair, Purpose};
 use kubeadm::Api;
 
 pub const INIT_PATH: &str = "/run/kubeadm/kubeadm.yaml";
 pub const JOIN_PATH: &str = "/run/kubeadm/kubeadm-join-config.yaml";
 const SUCCESS_PATH: &str = "/run/cluster-api/bootstrap-success.complete";
+/// The data is stored in a Secret, which holds no more.
+const MAX_DATA_BYTES: usize = 1 << 20;
+/// For all that is taken from Secrets. A template, or base 64 for Ignition, can be longer than what it gives.
+const MAX_SOURCE_BYTES: usize = 4 << 20;
+/// Text is copied several times on its way into the data, and escapes make it longer.
+const COPIES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -55,9 +62,13 @@ pub enum Error {
 
 /// The Secrets that the spec takes files and passwords from.
 pub fn secret_names(spec: &KubeadmConfigSpec) -> impl Iterator<Item = &str> {
+    secret_sources(spec).map(|source| source.secret.name.as_str())
+}
+
+fn secret_sources(spec: &KubeadmConfigSpec) -> impl Iterator<Item = &SecretSource> {
     let files = spec.files.iter().map(|file| &file.content_from);
     let users = spec.users.iter().map(|user| &user.passwd_from);
-    files.chain(users).flatten().map(|source| source.secret.name.as_str())
+    files.chain(users).flatten()
 }
 
 /// Refuses what the spec's format cannot express.
@@ -73,11 +84,34 @@ pub fn format(spec: &KubeadmConfigSpec) -> Format {
 /// In the spec's format.
 pub fn data(input: &Input) -> Result<String, Error> {
     check_format(input.spec)?;
-    match format(input.spec) {
-        Format::CloudConfig => cloud_config(input),
-        Format::Ignition => ignition::config(input),
-        Format::Other(_) => Err(Error::Invalid("spec.format: must be cloud-config or ignition".to_owned())),
+    let sources = secret_sources(input.spec).filter_map(|source| input.read(source).ok());
+    let source_bytes: usize = sources.map(<[u8]>::len).sum();
+    if source_bytes > MAX_SOURCE_BYTES {
+        let limit = MAX_SOURCE_BYTES >> 20;
+        return Err(Error::Invalid(format!(
+            "The files and passwords from Secrets exceed the limit of {limit} MiB"
+        )));
     }
+    limits::require(source_bytes * COPIES).map_err(|exceeded| Error::Invalid(exceeded.into()))?;
+    let text = match format(input.spec) {
+        Format::CloudConfig => cloud_config(input)?,
+        Format::Ignition => ignition::config(input)?,
+        Format::Other(_) => {
+            return Err(Error::Invalid("spec.format: must be cloud-config or ignition".to_owned()));
+        }
+    };
+    check_size(text.len(), MAX_DATA_BYTES)?;
+    Ok(text)
+}
+
+fn check_size(bytes: usize, limit: usize) -> Result<(), Error> {
+    if bytes > limit {
+        let limit = MAX_DATA_BYTES >> 20;
+        return Err(Error::Invalid(format!(
+            "The bootstrap data exceeds the limit of {limit} MiB for a Secret"
+        )));
+    }
+    Ok(())
 }
 
 fn cloud_config(input: &Input) -> Result<String, Error> {

@@ -248,3 +248,16 @@ fn what_cannot_be_rendered_is_explained_without_quoting_secrets() {
         assert!(message.contains(expected) && !message.contains("hunter2"), "{spec}: {message}");
     }
 }
+
+#[test]
+fn data_that_no_secret_could_hold_is_refused() {
+    let file = |number: usize| {
+        let content = r#"{{ printf "%900000d" 1 }}"#;
+        json!({"path": format!("/{number}"), "contentFormat": "Template", "content": content})
+    };
+    for (count, fits) in [(1, true), (2, false), (200, false)] {
+        let spec = json!({"files": Value::from_iter((0..count).map(file))}).to_string();
+        let refusal = Error::Invalid("The bootstrap data exceeds the limit of 1 MiB for a Secret".to_owned());
+        assert_eq!(render_text(Role::Init, "v1.34.0", &spec).err(), (!fits).then_some(refusal));
+    }
+}

@@ -153,3 +153,14 @@ fn a_binding_goes_when_its_cluster_is_deleted() {
     let plan = plan(&Observed { cluster, ..observed(stocked("cni", "ApplyOnce", &["a"]), vec![]) });
     assert_eq!(writes(&plan), ["delete ClusterResourceSetBinding demo"]);
 }
+
+#[test]
+fn a_held_cluster_gets_nothing_until_it_has_a_binding() {
+    let restored = Arc::new(patched(&cluster(), &json!({"metadata": {"finalizers": [finalizer::CLUSTER]}})));
+    let mut observed =
+        Observed { cluster: restored, ..observed(stocked("cni", "ApplyOnce", &["a"]), vec![]) };
+    assert_eq!(writes(&plan(&observed)), [INSTALL]);
+    observed.binding = None;
+    let plan = plan(&observed);
+    assert_eq!((writes(&plan), plan.waiting_for()), (vec![], Some(WaitingFor::TakeOver)));
+}

@@ -6,10 +6,10 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::{Value, json};
 
 use super::ledger::{Attempt, Slot};
-use super::payload::Flaw;
+use super::payload::{Contents, Flaw};
 use super::*;
 use crate::api::names::{finalizer, secret};
-use crate::api::{PayloadKind, PayloadRef, SignedDuration};
+use crate::api::{PayloadKind, PayloadRef, Resource, SignedDuration};
 use crate::controllers::fixtures::{decode, patched};
 
 const MANIFEST: &str = "apiVersion: v1\nkind: Namespace\nmetadata: {name: a}\n";
@@ -24,13 +24,13 @@ fn metadata(name: &str) -> Value {
     json!({"namespace": "home", "name": name, "uid": format!("{name}-uid"), "resourceVersion": "7", "generation": 1})
 }
 
-fn config_map(name: &str, data: Value) -> Payload {
-    Payload::in_config_map(&decode::<ConfigMap>(json!({"metadata": metadata(name), "data": data})))
+fn config_map(name: &str, data: Value) -> Contents {
+    Contents::in_config_map(&decode::<ConfigMap>(json!({"metadata": metadata(name), "data": data})))
 }
 
-fn in_secret(r#type: &str, text: impl AsRef<[u8]>) -> Payload {
+fn in_secret(r#type: &str, text: impl AsRef<[u8]>) -> Contents {
     let data = json!({"a.yaml": data_encoding::BASE64.encode(text.as_ref())});
-    Payload::in_secret(&decode::<Secret>(json!({"metadata": metadata("a"), "type": r#type, "data": data})))
+    Contents::in_secret(&decode::<Secret>(json!({"metadata": metadata("a"), "type": r#type, "data": data})))
 }
 
 fn hash() -> Option<String> {
@@ -43,11 +43,14 @@ fn stocked(name: &str, strategy: &str, resources: &[&str]) -> Stocked {
     let spec = json!({"clusterSelector": {"matchLabels": {"cni": "a"}}, "strategy": strategy, "resources": references});
     let mut set: ClusterResourceSet = decode(json!({"metadata": metadata(name), "spec": spec}));
     set.metadata.add_finalizer(finalizer::RESOURCE_SET);
-    let payloads = resources.iter().map(|name| match *name {
-        "missing" => Payload::flawed(Flaw::Missing),
-        "opaque" => in_secret("Opaque", MANIFEST),
-        "broken" => config_map(name, json!({"a": "a: b: c"})),
-        _ => config_map(name, json!({"a": MANIFEST})),
+    let payloads = resources.iter().map(|name| {
+        let contents = match *name {
+            "missing" => return Payload::missing(),
+            "opaque" => in_secret("Opaque", MANIFEST),
+            "broken" => config_map(name, json!({"a": "a: b: c"})),
+            _ => config_map(name, json!({"a": MANIFEST})),
+        };
+        Payload::new((ConfigMap::KIND, decode(metadata(name))), contents.hash.clone(), contents.size())
     });
     Stocked { set: Arc::new(set), payloads: payloads.map(Arc::new).collect() }
 }

@@ -4,7 +4,7 @@ use super::super::courier::{Setback, explain};
 use super::*;
 use crate::runtime::ApiError;
 
-fn objects(payload: &Payload) -> Vec<Value> {
+fn objects(payload: &Contents) -> Vec<Value> {
     let manifests = payload.manifests.as_ref().map_err(Flaw::to_string).unwrap();
     manifests.iter().map(|manifest| serde_json::from_str(&manifest.json).unwrap()).collect()
 }
@@ -86,6 +86,9 @@ fn a_flaw_is_named_by_its_place_and_never_quoted() {
             format!("{MANIFEST}---\n").repeat(2001),
             "document 2001 passes the limit of 2000 objects for one resource",
         ),
+        (format!("{MANIFEST}a: [{}]", "{a: 1},".repeat(140_000)), "exceeds the limit of 16 MiB in memory"),
+        (format!("[{}1]", r#"{"a":1},"#.repeat(100_000)), "in memory, and the limit is 16 MiB"),
+        (format!("{{kind: AList, apiVersion: {}, items: [{{}}]}}", "a".repeat(1000)), "is too long"),
         (aliases.repeat(50), "document 10 passes the limit of 8 MiB for one resource"),
     ] {
         let flaw = in_secret(secret::RESOURCE_SET_TYPE, text).manifests.err().expect(expected).to_string();
@@ -95,7 +98,7 @@ fn a_flaw_is_named_by_its_place_and_never_quoted() {
     let binary = json!({"data": {"a": MANIFEST}, "binaryData": {"b.yaml": "//5hAA=="}});
     for (payload, expected) in [
         (in_secret(secret::RESOURCE_SET_TYPE, b"\xff\xfea\0"), "key a.yaml is not text: save it as UTF-8"),
-        (Payload::in_config_map(&decode(binary)), "key b.yaml is binaryData: save it as UTF-8"),
+        (Contents::in_config_map(&decode(binary)), "key b.yaml is binaryData: save it as UTF-8"),
         (config_map("a", Value::Null), "it has no data"),
     ] {
         assert_eq!(payload.manifests.err(), Some(Flaw::Unreadable(expected.to_owned())));

@@ -8,10 +8,15 @@ use crate::topology::template::value::{Bytes, IntType, Map, MapOf, Value};
 use crate::topology::template::{Result, format};
 
 /// What the calls of one rendering share.
-#[derive(Default)]
 pub struct Context {
     pub budget: Budget,
     patterns: Patterns,
+}
+
+impl Context {
+    pub fn new(budget: Budget) -> Self {
+        Self { budget, patterns: Patterns::default() }
+    }
 }
 
 /// Go converts nothing: neither a `float64` from the data nor an `int64` from `add` is an `int`.

@@ -24,6 +24,9 @@ const MAX_REPEAT: u32 = 1000;
 const STEPS_TO_COMPILE: usize = 10_000;
 /// Three bytes can name a Unicode class of hundreds of ranges.
 const STEPS_PER_PATTERN_BYTE: usize = 50;
+/// [`STEPS_TO_COMPILE`] pays for the memory of a pattern up to this size.
+const SMALL_COMPILED_BYTES: usize = 64 << 10;
+const STEPS_FOR_LARGE_PATTERN: usize = 90_000;
 /// Not worded as "invalid": a few things that Go takes, such as a repeated group name, end here too.
 const REFUSED: &str = "the regular expression is invalid or not supported";
 
@@ -81,13 +84,17 @@ impl Pattern {
         let mut parser = regex_syntax::ParserBuilder::new().nest_limit(MAX_PATTERN_NESTING).build();
         let tree =
             parser.parse(&translated).ok().filter(|tree| repeats(tree) <= MAX_REPEAT).ok_or(REFUSED)?;
-        let regex = RegexBuilder::new(&translated)
-            .size_limit(MAX_COMPILED_BYTES)
-            .dfa_size_limit(MAX_COMPILED_BYTES / 4)
-            .build()
-            .map_err(|_| {
-                format!("the regular expression exceeds the limit of {MAX_COMPILED_BYTES} bytes compiled")
-            })?;
+        let build =
+            |limit: usize| RegexBuilder::new(&translated).size_limit(limit).dfa_size_limit(limit / 4).build();
+        let regex = match build(SMALL_COMPILED_BYTES) {
+            Ok(regex) => regex,
+            Err(_) => {
+                budget.spend(STEPS_FOR_LARGE_PATTERN)?;
+                build(MAX_COMPILED_BYTES).map_err(|_| {
+                    format!("the regular expression exceeds the limit of {MAX_COMPILED_BYTES} bytes compiled")
+                })?
+            }
+        };
         let weight = weight(&tree).saturating_mul(1 + regex.captures_len() / 8);
         Ok(Self { regex, weight, longest_match: tree.properties().maximum_len() })
     }

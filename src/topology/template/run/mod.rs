@@ -5,7 +5,7 @@ mod pipelines;
 use std::mem::replace;
 
 use super::functions::Context;
-use super::limits::{Buffer, MAX_RUN_DEPTH};
+use super::limits::{Budget, Buffer, MAX_RUN_DEPTH};
 use super::syntax::{Definitions, MAIN, Node, Pipeline, Variable};
 use super::value::Value;
 use super::{Dialect, Result, format};
@@ -14,7 +14,7 @@ pub fn render(definitions: &Definitions, dialect: Dialect, data: Value) -> Resul
     let mut run = Run {
         definitions,
         dialect,
-        context: Context::default(),
+        context: Context::new(Budget::for_dialect(dialect)),
         output: Buffer::default(),
         variables: Vec::new(),
         line: 1,

@@ -2,10 +2,16 @@
 
 use std::fmt;
 
+use crate::limits;
 use crate::topology::template::Result;
 use crate::topology::template::text::is_letter_or_digit;
 
 const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
+/// Only a bootstrap file's template, which may come from a Secret, is long enough to have more.
+const MAX_TOKENS: usize = 100_000;
+/// With its part of the tree.
+const BYTES_PER_TOKEN: usize = 256;
+const STEPS_PER_TOKEN: usize = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Token<'a> {
@@ -46,6 +52,8 @@ pub fn tokens(text: &str) -> Result<Vec<(Token<'_>, usize)>> {
     while !lexer.rest.is_empty() {
         lexer.text_and_action().map_err(|cause| format!("line {}: {cause}", lexer.line))?;
     }
+    limits::spend(lexer.tokens.len() * STEPS_PER_TOKEN + text.len() / 32)?;
+    limits::require(lexer.tokens.len() * BYTES_PER_TOKEN)?;
     Ok(lexer.tokens)
 }
 
@@ -85,6 +93,9 @@ impl<'a> Lexer<'a> {
         }
         self.tokens.push((Token::Open, self.line));
         loop {
+            if self.tokens.len() >= MAX_TOKENS {
+                return Err(format!("the template exceeds the limit of {MAX_TOKENS} tokens"));
+            }
             let line = self.line;
             let token = if self.close() { Token::Close } else { self.token()? };
             self.tokens.push((token, line));

@@ -11,10 +11,16 @@ use serde_saphyr::granit_parser::{self, ErrorKind, Event, Marker, Parser, Span, 
 
 use super::Result;
 use super::limits::{Budget, check_nesting};
+use crate::limits::{self, weight};
 use scalar::Scalar;
 
 /// The first document. The error is a line and a cause.
 pub fn read(text: &str) -> std::result::Result<Value, (usize, String)> {
+    read_at_most(text, weight::MAX_OBJECT_BYTES)
+}
+
+/// [`read`], for a document that may take `max_bytes` in memory.
+pub fn read_at_most(text: &str, max_bytes: usize) -> std::result::Result<Value, (usize, String)> {
     let options = granit_parser::options! {
         block_scalar_eof_without_line_feed: true,
         bom_inside_document_as_content: true,
@@ -27,6 +33,8 @@ pub fn read(text: &str) -> std::result::Result<Value, (usize, String)> {
         anchors: HashMap::new(),
         budget: Budget::default(),
         line: 1,
+        weight: 0,
+        max_bytes,
     };
     reader.document().map_err(|cause| (reader.line, cause))
 }
@@ -34,6 +42,8 @@ pub fn read(text: &str) -> std::result::Result<Value, (usize, String)> {
 const INVALID: &str = "invalid YAML";
 /// Each byte of a copied string is one step more.
 const STEPS_PER_COPY: usize = 10;
+/// Parsing takes about a step for this much of the result.
+const BYTES_PER_STEP: usize = 32;
 
 #[derive(Clone)]
 enum Node {
@@ -43,6 +53,14 @@ enum Node {
 }
 
 impl Node {
+    fn weight(&self) -> usize {
+        match self {
+            Self::Scalar(Scalar::String(text)) => weight::ENTRY + weight::of_text(text),
+            Self::Scalar(_) => weight::ENTRY,
+            Self::Collection(json) => weight::ENTRY + weight::of_value(json),
+        }
+    }
+
     fn into_json(self) -> Result<Value> {
         match self {
             Self::Scalar(scalar) => scalar.into_json(),
@@ -58,6 +76,9 @@ struct Reader<'a> {
     /// Pays for the copies that anchors and aliases make.
     budget: Budget,
     line: usize,
+    /// Of all that has been read or copied so far.
+    weight: usize,
+    max_bytes: usize,
 }
 
 impl<'a> Reader<'a> {
@@ -109,27 +130,49 @@ impl<'a> Reader<'a> {
         check_nesting(depth)?;
         let anchor = event.anchor_id();
         let node = match event {
-            Event::Scalar(text, style, _, tag) => Node::Scalar(Scalar::read(&text, style, tag.as_deref())?),
-            Event::SequenceStart(..) => Node::Collection(self.sequence(depth)?),
-            Event::MappingStart(..) => Node::Collection(self.mapping(depth)?),
+            Event::Scalar(text, style, _, tag) => {
+                self.grow(weight::ENTRY + weight::of_text(&text))?;
+                Node::Scalar(Scalar::read(&text, style, tag.as_deref())?)
+            }
+            Event::SequenceStart(..) => {
+                self.grow(weight::LIST)?;
+                Node::Collection(self.sequence(depth)?)
+            }
+            Event::MappingStart(..) => {
+                self.grow(weight::MAP)?;
+                Node::Collection(self.mapping(depth)?)
+            }
             Event::Alias(anchor) => {
-                return self.copy(self.anchors.get(&anchor).ok_or("an anchor contains itself")?, depth);
+                let original = self.anchors.get(&anchor).ok_or("an anchor contains itself")?;
+                self.pay_for_copy(original, depth)?;
+                self.grow(original.weight())?;
+                return self.anchors.get(&anchor).cloned().ok_or_else(|| INVALID.into());
             }
             _ => return Err(INVALID.into()),
         };
         if let Some(anchor) = anchor {
-            self.anchors.insert(anchor, self.copy(&node, depth)?);
+            self.pay_for_copy(&node, depth)?;
+            self.grow(node.weight())?;
+            self.anchors.insert(anchor, node.clone());
         }
         Ok(node)
     }
 
-    fn copy(&self, node: &Node, depth: usize) -> Result<Node> {
-        match node {
-            Node::Scalar(Scalar::String(text)) => self.pay(text.len(), depth)?,
-            Node::Scalar(_) => self.pay(0, depth)?,
-            Node::Collection(json) => self.pay_for_all(json, depth)?,
+    fn grow(&mut self, bytes: usize) -> Result<()> {
+        let before = self.weight;
+        self.weight += bytes;
+        if self.weight > self.max_bytes {
+            return Err(format!("the document exceeds the limit of {} MiB in memory", self.max_bytes >> 20));
         }
-        Ok(node.clone())
+        Ok(limits::advance(before / BYTES_PER_STEP, self.weight / BYTES_PER_STEP, BYTES_PER_STEP)?)
+    }
+
+    fn pay_for_copy(&self, node: &Node, depth: usize) -> Result<()> {
+        match node {
+            Node::Scalar(Scalar::String(text)) => self.pay(text.len(), depth),
+            Node::Scalar(_) => self.pay(0, depth),
+            Node::Collection(json) => self.pay_for_all(json, depth),
+        }
     }
 
     fn pay(&self, bytes: usize, depth: usize) -> Result<()> {

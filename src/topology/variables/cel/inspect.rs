@@ -6,23 +6,30 @@ use serde_json::Value;
 
 use super::library::TYPES;
 use super::syntax::operands;
-use super::{OLD_SELF, Program, SELF};
+use super::{Engine, OLD_SELF, Program, SELF};
+use crate::topology::variables::field_schema;
 use crate::topology::variables::keywords::PRESERVE_UNKNOWN;
-use crate::topology::variables::{field_schema, pattern};
 
 /// Cluster API's estimate is higher for every loop, so a class that it has accepted passes.
 const MAX_ROUNDS: u64 = 10_000_000;
 const ASSUMED_LENGTH: u64 = 100_000;
 
 /// The error completes a sentence about the expression.
-pub(in crate::topology::variables) fn inspect(program: &Program, schema: &Value) -> Result<(), String> {
+pub(in crate::topology::variables) fn inspect(
+    engine: &Engine,
+    program: &Program,
+    schema: &Value,
+) -> Result<(), String> {
     let types = TYPES.into_iter().map(|name| (name.to_owned(), None));
     let values = [SELF, OLD_SELF].map(|name| (name.to_owned(), Some(schema)));
-    Scope(types.chain(values).collect()).visit(&mut program.plain.clone(), 1).map(drop)
+    Scope { engine, variables: types.chain(values).collect() }.visit(&mut program.plain.clone(), 1).map(drop)
 }
 
-/// The variables, innermost last, each with its schema if that is known.
-struct Scope<'a>(Vec<(String, Option<&'a Value>)>);
+struct Scope<'a> {
+    engine: &'a Engine,
+    /// Innermost last, each with its schema if that is known.
+    variables: Vec<(String, Option<&'a Value>)>,
+}
 
 impl<'a> Scope<'a> {
     /// Gives the schema of the result, if that is a part of the value. `rounds` is how often this place may run.
@@ -33,7 +40,7 @@ impl<'a> Scope<'a> {
         let inner = operands(&mut place.expr).into_iter().map(|operand| self.visit(operand, rounds));
         let first: Option<&Value> = inner.collect::<Result<Vec<_>, _>>()?.first().copied().flatten();
         match &place.expr {
-            Expr::Ident(name) => match self.0.iter().rfind(|(known, _)| known == name) {
+            Expr::Ident(name) => match self.variables.iter().rfind(|(known, _)| known == name) {
                 Some((_, schema)) => Ok(*schema),
                 None => Err(format!("uses {name}, which is not defined: the value is called self")),
             },
@@ -48,7 +55,7 @@ impl<'a> Scope<'a> {
                     Ok(first.and_then(|it| it.get("items").or(it.get("additionalProperties"))))
                 }
                 ("matches" | "find" | "findAll", Some(Expr::Literal(LiteralValue::String(source)))) => {
-                    let compiled = pattern::compile(source.inner());
+                    let compiled = self.engine.patterns.compile(source.inner(), &self.engine.budget);
                     compiled
                         .map(|_| None)
                         .map_err(|problem| format!("has a bad regular expression: {problem}"))
@@ -75,12 +82,12 @@ impl<'a> Scope<'a> {
             ));
         }
         let start = self.visit(&mut it.accu_init, rounds)?;
-        self.0.push((it.accu_var.clone(), start));
-        self.0.push((it.iter_var.clone(), range.and_then(|schema| schema.get("items"))));
+        self.variables.push((it.accu_var.clone(), start));
+        self.variables.push((it.iter_var.clone(), range.and_then(|schema| schema.get("items"))));
         self.visit(&mut it.loop_step, inner_rounds)?;
-        self.0.pop();
+        self.variables.pop();
         self.visit(&mut it.result, rounds)?;
-        self.0.pop();
+        self.variables.pop();
         Ok(())
     }
 }

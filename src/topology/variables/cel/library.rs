@@ -1,27 +1,23 @@
 //! The functions that a rule can call: kube-cel's, and those that it lacks or that differ from Kubernetes'.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use kube_cel::KubeCelExt;
 use kube_cel::cel::extractors::{Arguments, This};
 use kube_cel::cel::{Context, ExecutionError, ResolveResult, Value};
-use parking_lot::Mutex;
-use regex::Regex;
+use regex_automata::meta::Regex;
 
 use super::meter::pay;
-use crate::topology::variables::budget::{self, Budget};
-use crate::topology::variables::pattern;
+use crate::topology::variables::budget::Budget;
+use crate::topology::variables::pattern::{self, Patterns};
 
 /// What `type(x)` is compared with.
 pub(super) const TYPES: [&str; 9] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "uint"];
 
-const STEPS_PER_PATTERN: u64 = 5000;
-
 type Text = Arc<String>;
 
-pub(super) fn context(budget: &Arc<Budget>) -> Context<'static> {
+pub(super) fn context(budget: &Arc<Budget>, patterns: &Arc<Patterns>) -> Context<'static> {
     let mut context = Context::default().with_all();
     for name in TYPES {
         context.add_variable_from_value(name, type_named(name));
@@ -31,14 +27,18 @@ pub(super) fn context(budget: &Arc<Budget>) -> Context<'static> {
     context.add_function("bool", to_bool);
     context.add_function("size", size);
 
-    let patterns = Arc::new(Patterns { budget: budget.clone(), paid_for: Mutex::default() });
+    let patterns = Arc::new(Searches { budget: budget.clone(), patterns: patterns.clone() });
     let shared = patterns.clone();
     context.add_function("matches", move |This(text): This<Text>, source: Text| -> ResolveResult {
-        Ok(shared.prepare(&source, &text)?.is_match(&text).into())
+        Ok(shared.prepare(&source, &text)?.is_match(text.as_str()).into())
     });
     let shared = patterns.clone();
     context.add_function("find", move |This(text): This<Text>, source: Text| -> ResolveResult {
-        Ok(shared.prepare(&source, &text)?.find(&text).map_or("", |found| found.as_str()).into())
+        Ok(shared
+            .prepare(&source, &text)?
+            .find(text.as_str())
+            .map_or("", |found| &text[found.range()])
+            .into())
     });
     context.add_function("findAll", move |This(text): This<Text>, Arguments(rest): Arguments| {
         patterns.find_all(&text, &rest)
@@ -46,18 +46,17 @@ pub(super) fn context(budget: &Arc<Budget>) -> Context<'static> {
     context
 }
 
-struct Patterns {
+struct Searches {
     budget: Arc<Budget>,
-    paid_for: Mutex<HashSet<Text>>,
+    patterns: Arc<Patterns>,
 }
 
-impl Patterns {
+impl Searches {
     fn prepare(&self, source: &Text, text: &str) -> Result<Arc<Regex>, ExecutionError> {
-        if self.paid_for.lock().insert(source.clone()) {
-            pay(&self.budget, STEPS_PER_PATTERN + source.len() as u64)?;
-        }
-        pay(&self.budget, budget::of_bytes(text.len()).saturating_mul(source.len() as u64))?;
-        pattern::compile(source).map_err(|problem| ExecutionError::function_error("matches", problem))
+        let compiled = self.patterns.compile(source, &self.budget);
+        let regex = compiled.map_err(|problem| ExecutionError::function_error("matches", problem))?;
+        pay(&self.budget, pattern::steps_to_search(&regex, text.len()))?;
+        Ok(regex)
     }
 
     fn find_all(&self, text: &str, arguments: &[Value]) -> ResolveResult {
@@ -69,10 +68,11 @@ impl Patterns {
             _ => return Err(ExecutionError::NoSuchOverload),
         };
         let mut all: Vec<Value> = Vec::new();
-        for found in self.prepare(source, text)?.find_iter(text).take(limit) {
+        let regex = self.prepare(source, text)?;
+        for found in regex.find_iter(text).take(limit) {
             // Each search may read to the end.
-            pay(&self.budget, budget::of_bytes(text.len() - found.start()))?;
-            all.push(found.as_str().into());
+            pay(&self.budget, pattern::steps_to_search(&regex, text.len() - found.start()))?;
+            all.push(text[found.range()].into());
         }
         Ok(Value::List(all.into()))
     }

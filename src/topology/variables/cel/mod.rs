@@ -8,18 +8,26 @@ mod meter;
 mod syntax;
 mod values;
 
+use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use kube_cel::cel::{Context, ExecutionError, IdedExpr, Value as Cel};
+use parking_lot::Mutex;
 use serde_json::Value;
 
 pub(super) use self::inspect::inspect;
 use super::budget::{self, Budget};
-use super::memo::Memo;
+use super::memo::{Compiled, Memo};
+use super::pattern::Patterns;
 
 const SELF: &str = "self";
 const OLD_SELF: &str = "oldSelf";
+
+/// Parsing is slow, and a class can hold thousands of rules.
+const STEPS_PER_SOURCE_BYTE: u64 = 10;
+/// Of both trees of a program, for the densest source.
+const BYTES_PER_SOURCE_BYTE: usize = 200;
 
 pub(super) struct Program {
     plain: IdedExpr,
@@ -30,23 +38,35 @@ pub(super) struct Program {
 pub(super) struct Engine {
     context: Context<'static>,
     budget: Arc<Budget>,
+    patterns: Arc<Patterns>,
+    /// Each is paid for once, whether or not it was compiled before.
+    programs: Mutex<HashMap<String, Compiled<Program>>>,
 }
 
 impl Engine {
-    pub(super) fn new(budget: &Arc<Budget>) -> Self {
-        let mut context = library::context(budget);
+    pub(super) fn new(budget: &Arc<Budget>, patterns: &Arc<Patterns>) -> Self {
+        let mut context = library::context(budget, patterns);
         meter::install(&mut context, budget);
-        Self { context, budget: budget.clone() }
+        Self { context, budget: budget.clone(), patterns: patterns.clone(), programs: Mutex::default() }
     }
 
     /// The error completes a sentence about the expression.
-    pub(super) fn compile(&self, source: &str) -> Result<Arc<Program>, String> {
+    pub(super) fn compile(&self, source: &str) -> Compiled<Program> {
         static COMPILED: Memo<Program> = Memo::new();
-        COMPILED.get(source, || {
+        let pay = |steps| self.budget.affords(steps).then_some(()).ok_or("has no steps left to compile");
+        pay(budget::of_bytes(source.len()))?;
+        if let Some(known) = self.programs.lock().get(source) {
+            return known.clone();
+        }
+        pay(source.len() as u64 * STEPS_PER_SOURCE_BYTE)?;
+        let compiled = COMPILED.get(source, || {
             let plain = syntax::parse(source, &self.context)?;
             let uses_previous = plain.references().has_variable(OLD_SELF);
-            Ok(Program { metered: meter::instrument(plain.clone()), plain, uses_previous })
-        })
+            let program = Program { metered: meter::instrument(plain.clone()), plain, uses_previous };
+            Ok((program, source.len() * BYTES_PER_SOURCE_BYTE))
+        });
+        self.programs.lock().insert(source.to_owned(), compiled.clone());
+        compiled
     }
 
     /// `None` if the budget is spent.

@@ -1,0 +1,143 @@
+//! Converts an object from JSON text to JSON text, whatever its variables hold.
+//!
+//! A failure would break a list or a watch for every namespace. So in an object that is too large or too deep to parse,
+//! the values and schemas of variables and patches stay text, and the rest is converted around them.
+
+use std::collections::BTreeMap;
+
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, from_str};
+
+use super::{ProviderVersions, convert, stash};
+use crate::api::wire;
+use crate::limits::{self, weight};
+
+/// The fields within `variables` and `patches` that the schema does not describe.
+const FREE_FORM: [&str; 11] = [
+    "value",
+    "default",
+    "example",
+    "enum",
+    "properties",
+    "additionalProperties",
+    "items",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "not",
+];
+/// No schema describes anything as deep.
+const MAX_DEPTH: usize = 32;
+/// The object, and the copies that its stash takes.
+const COPIES: usize = 3;
+/// serde's message could quote the object.
+const MALFORMED: &str = "the input is not an object of a known shape";
+
+/// Leaves out `managedFields`. Of the metadata in a reply, the API server takes only the labels and annotations.
+pub fn convert_json(json: &str, api_version: &str, versions: ProviderVersions) -> Result<String, String> {
+    let weight = weight::of_json(json);
+    limits::require((COPIES * weight).min(limits::MAX_BYTES))?;
+    let is_parsable = weight <= weight::MAX_OBJECT_BYTES;
+    let whole = if is_parsable { wire::without_managed_fields(json).ok() } else { None };
+    let mut unparsed = Unparsed::default();
+    let object = match whole {
+        Some(object) => object,
+        None => {
+            unparsed.prefix = prefix_absent_from(json);
+            unparsed.read(json, false, 0).ok_or(MALFORMED)?
+        }
+    };
+    if !object.is_object() {
+        return Err(MALFORMED.to_owned());
+    }
+    let mut converted = convert(object, api_version, versions)?;
+    limits::check()?;
+    if unparsed.texts.is_empty() {
+        return Ok(converted.to_string());
+    }
+    // It would hold the placeholders.
+    stash::remove(&mut converted);
+    unparsed.put_back(&converted.to_string()).ok_or_else(|| MALFORMED.to_owned())
+}
+
+/// No user can write the digest of an object into that object.
+fn prefix_absent_from(json: &str) -> String {
+    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, json.as_bytes());
+    data_encoding::HEXLOWER.encode(digest.as_ref())
+}
+
+/// Each text is replaced by a placeholder: a string of the prefix and its position.
+#[derive(Default)]
+struct Unparsed<'a> {
+    prefix: String,
+    texts: Vec<&'a str>,
+}
+
+impl<'a> Unparsed<'a> {
+    fn read(&mut self, json: &'a str, may_be_free_form: bool, depth: usize) -> Option<Value> {
+        if depth > MAX_DEPTH {
+            return None;
+        }
+        if json.starts_with('[') {
+            let items: Vec<&RawValue> = from_str(json).ok()?;
+            return items
+                .into_iter()
+                .map(|item| self.read(item.get(), may_be_free_form, depth + 1))
+                .collect();
+        }
+        if !json.starts_with('{') {
+            return from_str(json).ok();
+        }
+        let mut object = Map::new();
+        for (name, field) in from_str::<BTreeMap<String, &RawValue>>(json).ok()? {
+            let (text, name) = (field.get(), name.as_str());
+            let value = if name == "managedFields" && depth == 1 {
+                continue;
+            } else if may_be_free_form && FREE_FORM.contains(&name) && text.starts_with(['{', '[']) {
+                self.texts.push(text);
+                format!("{}{}", self.prefix, self.texts.len() - 1).into()
+            } else {
+                self.read(text, may_be_free_form || name == "variables" || name == "patches", depth + 1)?
+            };
+            object.insert(name.to_owned(), value);
+        }
+        Some(object.into())
+    }
+
+    fn put_back(&self, json: &str) -> Option<String> {
+        let start = format!("\"{}", self.prefix);
+        let mut parts = json.split(&start);
+        let mut whole = parts.next()?.to_owned();
+        for part in parts {
+            let (position, rest) = part.split_once('"')?;
+            whole += self.texts.get(position.parse::<usize>().ok()?)?;
+            whole += rest;
+        }
+        Some(whole)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_variable_that_is_too_large_or_too_deep_to_parse_is_kept_in_both_directions() {
+        let large = format!("[{}1]", r#"{"a":1},"#.repeat(30_000));
+        let deep = format!("{}{}", "[".repeat(5000), "]".repeat(5000));
+        for value in [large, deep] {
+            let topology =
+                format!(r#"{{"classRef":{{"name":"c"}},"variables":[{{"name":"a","value":{value}}}]}}"#);
+            let current = format!(
+                r#"{{"apiVersion":"cluster.x-k8s.io/v1beta2","kind":"Cluster","metadata":{{"name":"a"}},"spec":{{"topology":{topology}}}}}"#
+            );
+            let convert = |json: &str, version: &str| {
+                convert_json(json, &format!("cluster.x-k8s.io/{version}"), &|_, _| "v1".to_owned()).unwrap()
+            };
+            let old = convert(&current, "v1beta1");
+            assert_eq!(wire::field(&old, &["spec", "topology", "class"]), Some(r#""c""#));
+            assert!(old.contains(&value) && !old.contains("conversion-data"));
+            assert!(wire::field(&convert(&old, "v1beta2"), &["spec", "topology"]) == Some(&topology));
+        }
+    }
+}

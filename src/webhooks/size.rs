@@ -1,0 +1,142 @@
+//! Keeps an object that is too large from the admission rules, which parse it and copy it several times.
+//!
+//! One that was stored before this limit, or while the webhooks were off, can still be edited outside its large part.
+
+use std::borrow::Cow;
+
+use serde_json::{Value, json};
+
+use crate::api::wire::{self, field, with_field};
+use crate::limits::Exceeded;
+use crate::limits::weight::{self, MAX_SPEC_BYTES};
+
+const OBJECT: [&str; 2] = ["request", "object"];
+const OLD_OBJECT: [&str; 2] = ["request", "oldObject"];
+/// What the rules can do without, in a stored class that is too large.
+const LARGE_PARTS_OF_A_CLASS: [[&str; 2]; 2] = [["spec", "variables"], ["spec", "patches"]];
+
+/// The AdmissionReview that the rules are to see, or why the request is refused.
+pub(super) fn check(review: &str) -> Result<Cow<'_, str>, String> {
+    if weight::of_json(review) <= MAX_SPEC_BYTES {
+        return Ok(review.into());
+    }
+    if let Some(object) = field(review, &OBJECT) {
+        let path: &[&str] = if is_of_kind(object, "Cluster") { &["spec", "topology"] } else { &["spec"] };
+        let weight = field(object, path).map_or(0, weight::of_json);
+        if weight > MAX_SPEC_BYTES && !is_unchanged(review, path) {
+            let excess = weight::excess(weight, MAX_SPEC_BYTES);
+            return Err(format!("{} {excess}: make it smaller", path.join(".")));
+        }
+    }
+    let mut shortened = review.to_owned();
+    for path in [OBJECT, OLD_OBJECT] {
+        let Some(object) = field(review, &path) else { continue };
+        shortened = with_field(&shortened, &path, Some(&shorten(object))).unwrap_or(shortened);
+    }
+    Ok(shortened.into())
+}
+
+fn shorten(object: &str) -> String {
+    let without = |object: String, path: &[&str]| with_field(&object, path, None).unwrap_or(object);
+    let mut object =
+        without(wire::without_large_topology(object).into_owned(), &["metadata", "managedFields"]);
+    if is_of_kind(&object, "ClusterClass") {
+        // It repeats the definitions of the variables.
+        object = without(object, &["status", "variables"]);
+        if field(&object, &["spec"]).is_some_and(|spec| weight::of_json(spec) > MAX_SPEC_BYTES) {
+            for path in LARGE_PARTS_OF_A_CLASS {
+                object = without(object, &path);
+            }
+        }
+    }
+    object
+}
+
+/// The answer to a request whose check has met a limit. `has_begun` is whether the objects could be parsed.
+pub(super) fn answer_past_limit(review: &str, exceeded: Exceeded, has_begun: bool) -> Value {
+    if exceeded == Exceeded::Time {
+        return refusal(review, 500, &format!("this cannot be checked just now, so try again: {exceeded}"));
+    }
+    // Otherwise a stored object could never be deleted, or lose its finalizers.
+    let is_deletion = field(review, &["request", "operation"]) == Some(r#""DELETE""#);
+    if (is_deletion && !has_begun) || (!is_deletion && is_unchanged(review, &["spec"])) {
+        return reply(review, json!({"allowed": true, "warnings": [format!("not checked: {exceeded}")]}));
+    }
+    refusal(review, 413, &format!("this cannot be checked: {exceeded}"))
+}
+
+pub(super) fn refusal(review: &str, code: u16, message: &str) -> Value {
+    reply(
+        review,
+        json!({"allowed": false, "status": {"status": "Failure", "code": code, "message": message}}),
+    )
+}
+
+fn reply(review: &str, mut response: Value) -> Value {
+    let uid = field(review, &["request", "uid"]).and_then(|uid| serde_json::from_str::<String>(uid).ok());
+    response["uid"] = uid.into();
+    json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+}
+
+fn is_of_kind(object: &str, kind: &str) -> bool {
+    field(object, &["kind"]).is_some_and(|quoted| quoted.trim_matches('"') == kind)
+}
+
+/// The API server writes equal values as equal text.
+fn is_unchanged(review: &str, path: &[&str]) -> bool {
+    let part = |object: [&str; 2]| field(field(review, &object)?, path);
+    part(OBJECT).is_some_and(|new| Some(new) == part(OLD_OBJECT))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn object(kind: &str, items: usize) -> Value {
+        let variables = json!([{"name": "a", "value": vec![json!({"a": 1}); items]}]);
+        let spec = match kind {
+            "Cluster" => json!({"topology": {"version": "v1.34.0", "variables": variables}}),
+            _ => json!({"variables": variables}),
+        };
+        json!({"kind": kind, "metadata": {"name": "a"}, "spec": spec})
+    }
+
+    fn review(operation: &str, object: &Value, old: &Value) -> String {
+        json!({"request": {"uid": "u", "operation": operation, "object": object, "oldObject": old}})
+            .to_string()
+    }
+
+    #[test]
+    fn a_large_part_may_stay_shrink_or_go_but_not_come_or_change() {
+        for kind in ["Cluster", "ClusterClass"] {
+            let [small, large, larger] = [1, 10_000, 10_001].map(|items| object(kind, items));
+            for refused in [review("CREATE", &large, &Value::Null), review("UPDATE", &larger, &large)] {
+                assert!(check(&refused).unwrap_err().contains("8 MiB in memory, and the limit is 4 MiB"));
+            }
+            for (operation, new) in [("UPDATE", &large), ("UPDATE", &small), ("DELETE", &Value::Null)] {
+                let passed = check(&review(operation, new, &large)).unwrap().into_owned();
+                assert!(passed.len() < 1000 && passed.contains(r#""uid":"u""#), "{kind} {operation}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_limit_refuses_only_a_change_to_the_spec_or_a_deletion_that_rules_may_forbid() {
+        let (one, other) = (object("Machine", 1), object("Machine", 2));
+        for (review, exceeded, has_begun, is_allowed) in [
+            (review("UPDATE", &one, &one), Exceeded::Steps, true, true),
+            (review("UPDATE", &one, &one), Exceeded::Time, true, false),
+            (review("UPDATE", &one, &other), Exceeded::Memory, false, false),
+            (review("CREATE", &one, &Value::Null), Exceeded::Steps, true, false),
+            (review("DELETE", &Value::Null, &one), Exceeded::Memory, false, true),
+            (review("DELETE", &Value::Null, &one), Exceeded::Memory, true, false),
+        ] {
+            let response = &answer_past_limit(&review, exceeded, has_begun)["response"];
+            assert_eq!(
+                (&response["uid"], &response["allowed"]),
+                (&json!("u"), &json!(is_allowed)),
+                "{review}"
+            );
+        }
+    }
+}
