@@ -1,9 +1,15 @@
+mod memory;
+mod namespaces;
+mod refusals;
+mod tasks;
+mod watches;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use capstan::api::conditions::{Conditions, Stamp, Verdict};
-use capstan::api::{MetaExt, ObjectMeta};
+use capstan::api::{MetaExt, ObjectMeta, Resource};
 use capstan::runtime::{
     Backoff, Cache, Controller, Hold, Manager, Pacing, Plan, Server, View, WaitingFor, Write,
 };
@@ -30,6 +36,32 @@ struct Status {
 }
 
 capstan::resource!(InfraMachine, GROUP, "v1", "inframachines");
+
+/// A cache in the test's own process, with the manager's credentials.
+struct Reader {
+    cache: Cache,
+    runtime: tokio::runtime::Runtime,
+}
+
+impl Reader {
+    fn of(test: &Test) -> Self {
+        Self::watching(test, &test.namespace)
+    }
+
+    fn watching(test: &Test, namespace: &str) -> Self {
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let (server, _) = runtime.block_on(Server::locate(Some(&test.manager.kubeconfig), None)).unwrap();
+        Self { cache: Cache::new(server, namespace), runtime }
+    }
+
+    fn view(&self) -> View {
+        View::new(&self.cache, Arc::new(|| {}))
+    }
+
+    fn sync<K: Resource>(&self) -> Result<(), String> {
+        self.runtime.block_on(self.view().sync::<K>()).map_err(|hold| hold.message)
+    }
+}
 
 /// Behaves as the object's name says, and counts its passes.
 struct Moody(Arc<Mutex<HashMap<String, u32>>>);

@@ -3,7 +3,7 @@ mod credentials;
 mod fleet;
 mod multiplexing;
 mod outages;
-mod proxy;
+pub mod proxy;
 mod reader;
 
 use std::net::TcpListener;

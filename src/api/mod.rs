@@ -9,7 +9,6 @@ mod control_plane;
 pub mod conversion;
 mod drain_rule;
 mod extension;
-pub mod footprint;
 pub mod generated_name;
 pub mod health_check;
 pub mod inventory;

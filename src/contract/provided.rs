@@ -77,6 +77,9 @@ pub struct Provided<R> {
     pub fields: R,
     pub failure_reason: Option<String>,
     pub failure_message: Option<String>,
+    /// The same two fields, for people to read. Under contract v1beta2 a provider may keep them among its deprecated
+    /// fields, where no controller is to act on them.
+    pub failure: Option<Verdict>,
     /// Whether the status describes an earlier spec.
     pub is_status_behind: bool,
     conditions: Vec<Reported>,
@@ -98,12 +101,20 @@ impl ProviderKind {
             fields: R::read(fields)?,
             failure_reason: fields.at("status.failureReason")?,
             failure_message: fields.at("status.failureMessage")?,
+            failure: failure_at(fields, "status").or_else(|| failure_at(fields, "status.deprecated.v1beta1")),
             is_status_behind: observed.is_some() && observed < metadata.generation,
             conditions: conditions("status.v1beta2.conditions")?,
             legacy_conditions: conditions("status.deprecated.v1beta1.conditions")?,
             metadata,
         })
     }
+}
+
+fn failure_at(fields: Fields<'_>, parent: &str) -> Option<Verdict> {
+    let [reason, message] = ["failureReason", "failureMessage"]
+        .map(|name| fields.at::<Option<String>>(&format!("{parent}.{name}")).unwrap_or_default());
+    (reason.is_some() || message.is_some())
+        .then(|| Verdict::no(reason.as_deref().unwrap_or("Failed")).saying(message.unwrap_or_default()))
 }
 
 impl<R> Provided<R> {

@@ -98,9 +98,11 @@ pub fn own<K: Resource>(user: &K, part: &mut ObjectMeta) {
 pub fn mirror<R>(referent: &Referent<R>, r#type: &str, came_up: bool) -> Verdict {
     match referent {
         Referent::Found(provided) => match provided.condition(r#type) {
-            Some(verdict) => verdict,
+            Some(verdict) if verdict.is_true() || !verdict.message.is_empty() => verdict,
+            Some(verdict) => verdict.saying(failure_of(provided).unwrap_or_default()),
             None if came_up => Verdict::yes(r#type),
-            None => Verdict::no(format!("Not{type}")).saying(format!("Waiting for {}", provided.title())),
+            None => Verdict::no(format!("Not{type}"))
+                .saying(failure_of(provided).unwrap_or_else(|| format!("Waiting for {}", provided.title()))),
         },
         Referent::Absent(kind, key) if came_up => {
             Verdict::no("ObjectDeleted").saying(format!("{} {} has been deleted", kind.name, key.name))
@@ -110,6 +112,12 @@ pub fn mirror<R>(referent: &Referent<R>, r#type: &str, came_up: bool) -> Verdict
         }
         Referent::Unusable(Unusable { reason, message }) => Verdict::unknown(*reason).saying(message),
     }
+}
+
+/// Some providers give their cause only as a failure.
+fn failure_of<R>(provided: &Provided<R>) -> Option<String> {
+    let Verdict { reason, message, .. } = provided.failure.as_ref()?;
+    Some(format!("{} has failed: {}", provided.title(), if message.is_empty() { reason } else { message }))
 }
 
 /// [`mirror`] for the old condition list, which follows the provider's old Ready condition.

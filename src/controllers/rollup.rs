@@ -6,6 +6,9 @@ use crate::api::conditions::{Reasons, Verdict, name_some};
 use crate::api::names::{annotation, condition, label};
 use crate::api::{Gate, Machine, MachineSetSpec, MetaExt, Polarity, VersionCount, WorkerCounts};
 
+/// The message with which a health check hands a Machine to its owner.
+pub const REMEDIATION_REQUESTED: &str = "Waiting for its owner to replace it";
+
 /// How many have the condition True. A Machine is not ready, available or up to date from the moment that it is
 /// deleted, even if its own status has not caught up.
 pub fn count(machines: &[&Machine], r#type: &str) -> i32 {
@@ -63,13 +66,35 @@ pub fn is_exempt(machine: &Machine) -> bool {
         .any(|key| machine.metadata.annotation(key).is_some())
 }
 
+/// Why the owner of a condemned Machine has not replaced it, or how far it has got, if it has said so.
+fn owners_answer(machine: &Machine) -> Option<Verdict> {
+    // An owner may keep the reason and change only the message. The second is what upstream's health check leaves.
+    const REQUESTS: [&str; 2] = [REMEDIATION_REQUESTED, "Waiting for remediation"];
+    let said = machine.status.conditions.verdict(condition::OWNER_REMEDIATED);
+    let is_request = REQUESTS.contains(&said.message.as_str())
+        || (said.message.is_empty() && said.reason == "WaitingForRemediation");
+    (!is_request && !machine.metadata.is_deleting()).then_some(said)
+}
+
 pub fn remediating(machines: &[&Machine]) -> Verdict {
-    let condemned = machines.iter().filter(|machine| is_condemned(machine));
-    let names: Vec<&str> = condemned.map(|machine| machine.metadata.name()).collect();
-    if names.is_empty() {
+    let (mut unanswered, mut answered) = (Vec::new(), Vec::new());
+    for machine in machines.iter().filter(|machine| is_condemned(machine)) {
+        match owners_answer(machine) {
+            Some(answer) => answered.push((machine.metadata.name(), answer)),
+            None => unanswered.push(machine.metadata.name()),
+        }
+    }
+    let mut lines: Vec<String> = Vec::new();
+    if !unanswered.is_empty() {
+        lines.push(format!("Replacing {}", name_some("Machine", &unanswered)));
+    }
+    if !answered.is_empty() {
+        lines.push(Verdict::all_objects(Reasons::READY, "Machine", answered).message);
+    }
+    if lines.is_empty() {
         Verdict::no("NotRemediating")
     } else {
-        Verdict::yes(condition::REMEDIATING).saying(format!("Replacing {}", name_some("Machine", &names)))
+        Verdict::yes(condition::REMEDIATING).saying(lines.join("\n"))
     }
 }
 
@@ -108,4 +133,33 @@ pub fn gates<'a>(
             (gate.condition_type.as_str(), if is_negative { verdict.negated() } else { verdict })
         })
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn condemned(name: &str, reason: &str, message: &str) -> Machine {
+        let mut machine = Machine::default();
+        machine.metadata.name = Some(name.to_owned());
+        let conditions = [condition::HEALTH_CHECK_SUCCEEDED, condition::OWNER_REMEDIATED].map(|r#type| {
+            let time = "2026-01-01T00:00:00Z";
+            json!({"type": r#type, "status": "False", "reason": reason, "message": message, "lastTransitionTime": time})
+        });
+        machine.status.conditions = serde_json::from_value(json!(conditions)).unwrap();
+        machine
+    }
+
+    #[test]
+    fn a_machine_that_its_owner_has_answered_for_is_reported_in_the_owners_words() {
+        let waiting = condemned("a", "WaitingForRemediation", "Waiting for its owner to replace it");
+        let refused = condemned("b", "WaitingForRemediation", "It would lose quorum");
+        assert_eq!(remediating(&[&waiting]).message, "Replacing Machine a");
+        assert_eq!(remediating(&[&refused]).message, "* Machine b: It would lose quorum");
+        let both = remediating(&[&waiting, &refused]);
+        assert!(both.is_true());
+        assert_eq!(both.message, "Replacing Machine a\n* Machine b: It would lose quorum");
+    }
 }

@@ -94,6 +94,10 @@ impl Applied {
         }
     }
 
+    pub(super) fn stored_bytes(&self) -> usize {
+        size_of::<Self>() + size_of_val(&*self.keys)
+    }
+
     /// Takes over what was known of an earlier version. A field that a provider has dropped or taken over is not part
     /// of `owned`, so any change to the content may be a change to it.
     pub(super) fn inherit(&mut self, earlier: &Self, has_same_content: bool) {

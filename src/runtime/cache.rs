@@ -13,8 +13,10 @@ use super::evictions::Evictions;
 use super::filtered::{Filter, Filtered, Watches};
 use super::server::{ApiError, Server};
 use super::store::{Health, Store};
+use super::terminating::Terminating;
 use super::watch;
 use crate::api::{Key, Kind, OwnerReference, Timestamp};
+use crate::telemetry::critical;
 
 /// Dropping the last clone ends the watches.
 #[derive(Clone)]
@@ -32,6 +34,9 @@ struct Shared {
     evictions: Evictions,
     census: Census,
     board: Arc<Board>,
+    terminating: Terminating,
+    /// A watch answers two requests for a relist that come together only once, so they are made one at a time.
+    relisting: tokio::sync::Mutex<()>,
 }
 
 impl Cache {
@@ -49,6 +54,8 @@ impl Cache {
             evictions,
             census: Census::default(),
             board: Arc::default(),
+            terminating: Terminating::default(),
+            relisting: tokio::sync::Mutex::default(),
         }))
     }
 
@@ -81,6 +88,7 @@ impl Cache {
 
     /// Lists every watched kind afresh. Reads wait until that is done.
     pub(super) async fn relist(&self) {
+        let _relisting = self.0.relisting.lock().await;
         for store in self.stores(|_| true) {
             store.restart.notify_one();
             store.restarted.notified().await;
@@ -110,7 +118,7 @@ impl Cache {
                 matches!(&*kind.plural, "customresourcedefinitions" | "extensionconfigs" | "nodes");
             let namespace = if is_cluster_scoped { "" } else { &self.0.namespace };
             let watch = watch::run(self.0.server.clone(), Filter::namespace(namespace), store.clone());
-            let task = tokio::spawn(watch.instrument(self.0.span.clone()));
+            let task = tokio::spawn(critical("watch", watch).instrument(self.0.span.clone()));
             stores.push((store.clone(), AbortOnDropHandle::new(task)));
             store
         })
@@ -126,6 +134,10 @@ impl Cache {
 
     pub(super) fn census(&self) -> &Census {
         &self.0.census
+    }
+
+    pub(super) fn terminating(&self) -> &Terminating {
+        &self.0.terminating
     }
 
     pub(super) fn board(&self) -> &Arc<Board> {
@@ -176,5 +188,22 @@ impl Cache {
         };
         self.learn(kind, &json)?;
         Ok(Some((Identity::of(&json)?, json)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::api::{Machine, Resource};
+
+    #[tokio::test]
+    async fn two_groups_that_relist_at_once_both_go_on() {
+        let config = kube::Config::new("http://127.0.0.1:1".parse().unwrap());
+        let cache = Cache::new(Server::new(config, Duration::from_secs(1)).unwrap(), "");
+        cache.store(&Machine::KIND, Shape::untyped());
+        let both = futures::future::join(cache.relist(), cache.relist());
+        tokio::time::timeout(Duration::from_secs(20), both).await.unwrap();
     }
 }

@@ -8,12 +8,17 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use tokio::sync::OnceCell;
 
 use super::entry::MetadataOnly;
+use super::pages::Pages;
 use super::server::{ApiError, Server, collection_path, escape};
 use super::watch::METADATA_LIST;
 use crate::api::{Kind, MetaExt, ObjectMeta};
+
+/// Few objects match, so one page is nearly always enough.
+const PAGE_SIZE: u32 = 1_000;
 
 #[derive(Default)]
 pub(super) struct Census {
@@ -45,8 +50,9 @@ impl Census {
         value: &str,
     ) -> Result<Vec<String>, ApiError> {
         #[derive(Deserialize)]
-        struct List {
-            items: Option<Vec<MetadataOnly>>,
+        struct List<'a> {
+            #[serde(borrow)]
+            items: Option<Vec<&'a RawValue>>,
         }
         // No label has such a value, and it would spoil the others' selector.
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
@@ -56,10 +62,19 @@ impl Census {
         }
         let path = collection_path(kind, namespace);
         let list = |values: Vec<String>| async {
-            let selector = escape(&format!("{label} in ({})", { values }.join(",")));
-            let body = server.read(&format!("{path}?labelSelector={selector}"), METADATA_LIST).await?;
-            let items = serde_json::from_str::<List>(&body)?.items.unwrap_or_default();
-            Ok(items.into_iter().map(|item| item.metadata).collect())
+            let selector =
+                format!("&labelSelector={}", escape(&format!("{label} in ({})", { values }.join(","))));
+            let mut pages = Pages::new(server, &path, &selector, METADATA_LIST, PAGE_SIZE);
+            let mut found: Vec<ObjectMeta> = Vec::new();
+            while let Some(page) = pages.next().await? {
+                for item in serde_json::from_str::<List<'_>>(&page)?.items.unwrap_or_default() {
+                    let ObjectMeta { uid, mut labels, .. } =
+                        serde_json::from_str::<MetadataOnly>(item.get())?.metadata;
+                    labels.iter_mut().for_each(|labels| labels.retain(|key, _| key == label));
+                    found.push(ObjectMeta { uid, labels, ..ObjectMeta::default() });
+                }
+            }
+            Ok(found)
         };
         self.desk(&path, label).ask(label, value, list).await
     }

@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
@@ -19,6 +18,7 @@ use self::meter::{Meter, Standing};
 use super::backoff::Backoff;
 use super::cache::Cache;
 use super::conflict::{Disputes, Posting};
+use super::dispatch::Dispatcher;
 use super::events::{self, Subject};
 use super::filtered::Filtered;
 use super::pass::{Ending, Pass, Unsettled};
@@ -33,7 +33,8 @@ use super::worker;
 use crate::api::conditions::{Conditions, Stamp};
 use crate::api::names::label;
 use crate::api::{Key, MetaExt, Resource, Timestamp};
-use crate::telemetry::{METRICS, Scrape, gist};
+use crate::limits::{Budget, Exceeded};
+use crate::telemetry::{METRICS, Scrape, critical, gist};
 
 pub trait Controller: Send + Sync + 'static {
     type Object: Resource;
@@ -129,7 +130,9 @@ impl<C: Controller> Loop<C> {
         pacing: Pacing,
         field_backoff: Backoff,
         watch_filter: Option<String>,
+        pools: &Pools,
     ) -> Self {
+        let rounds = [Line::Urgent, Line::Routine].map(|line| pools.of(line, C::IS_NUMEROUS).rounds.clone());
         Self {
             controller,
             cache,
@@ -137,7 +140,7 @@ impl<C: Controller> Loop<C> {
             pacing,
             field_backoff,
             watch_filter,
-            queue: Arc::new(Queue::new(C::NAME)),
+            queue: Arc::new(Queue::new(C::NAME, rounds)),
             standings: Mutex::default(),
             memories: Mutex::default(),
         }
@@ -161,25 +164,22 @@ impl<C: Controller> Loop<C> {
             Change { is_edited: true, .. } => queue.wake_urgently(key),
             _ => queue.wake(key),
         }));
-        let workers = Arc::new(Semaphore::new(concurrency));
+        let dispatcher = Dispatcher::new(self.queue.clone(), concurrency);
         let dispatch =
-            |line: Line| self.dispatch(line, &workers, pools.of(line, C::IS_NUMEROUS), &passes, &tenure);
+            |line: Line| self.dispatch(line, &dispatcher, pools.of(line, C::IS_NUMEROUS), &passes, &tenure);
         tokio::join!(dispatch(Line::Urgent), dispatch(Line::Routine), self.sweep());
     }
 
     async fn dispatch(
         self: &Arc<Self>,
         line: Line,
-        workers: &Arc<Semaphore>,
+        dispatcher: &Dispatcher,
         pool: &Pool,
         passes: &TaskTracker,
         tenure: &Tenure,
     ) {
         loop {
-            let since = self.queue.waiting_since(line).await;
-            let Ok(slot) = workers.clone().acquire_owned().await else { return };
-            let turn = pool.turn(C::NAME, since).await;
-            let Some(key) = self.queue.take(line) else { continue };
+            let (key, slot, turn) = dispatcher.next(line, pool).await;
             let span = tracing::info_span!(
                 parent: None,
                 "reconcile",
@@ -192,7 +192,9 @@ impl<C: Controller> Loop<C> {
                 let wake_at = this.visit(&key).await;
                 this.queue.finish(&key, wake_at);
             };
-            passes.spawn(tenure.guard(worker::occupy(slot, turn, pass.instrument(span))));
+            // A panic in a controller fails its object alone. One out here would leave the object running for ever.
+            let pass = critical("reconcile loop", pass).instrument(span);
+            passes.spawn(tenure.guard(worker::occupy(Box::new(slot), turn, pass)));
         }
     }
 
@@ -259,17 +261,23 @@ impl<C: Controller> Loop<C> {
             watch_filter: self.watch_filter.as_deref(),
             has_written: false,
             disrupted: BTreeMap::new(),
+            retry_after: Duration::ZERO,
         };
         let limit = self.pacing.time_limit;
-        match tokio::time::timeout(limit, AssertUnwindSafe(pass.run(key)).catch_unwind()).await {
+        let budget = Budget::for_reconcile(&key.namespace, limit);
+        let contained = AssertUnwindSafe(budget.scope(pass.run(key))).catch_unwind();
+        let mut ending = match tokio::time::timeout(limit, contained).await {
             Ok(Ok(ending)) => ending,
             Ok(Err(_)) => Ending::cut_short(Outcome::Failed("the pass panicked".to_owned())),
-            Err(_) if worker::has_stepped_aside() => {
+            Err(_) if worker::time_in_workload() > limit / 2 => {
                 let message = format!("The workload cluster kept the pass waiting for {limit:?}");
                 Ending::cut_short(Outcome::Waiting(Hold::new(WaitingFor::WorkloadCluster, message)))
             }
             Err(_) => Ending::cut_short(Outcome::Failed(format!("the pass took longer than {limit:?}"))),
-        }
+        };
+        ending.needs_retry |= budget.exceeded() == Some(Exceeded::Time);
+        ending.rest = ending.rest.max(budget.requeue_delay());
+        ending
     }
 
     fn count(&self, key: &Key, ending: &Ending, took: Duration) {
@@ -320,10 +328,16 @@ impl<C: Controller> Loop<C> {
                 tracing::info!(reason = ?hold.reason, cause = hold.message, "waiting");
             }
             Outcome::Failed(error) if is_news || memory.setbacks.is_power_of_two() => {
-                tracing::error!(error, attempt = memory.setbacks.max(1), "failed");
                 let subject = Subject { controller: C::NAME, kind: &C::Object::KIND, key, uid };
                 let event = Event { is_warning: true, reason: "ReconcileFailed", note: error.clone() };
+                // The event goes first, because its refusal is what shows that the namespace is being deleted. What
+                // the object needs then vanishes in any order, and the object is about to follow.
                 events::publish(&self.cache, &subject, &event).await;
+                if self.cache.terminating().contains(&key.namespace) {
+                    tracing::info!(cause = error, "waiting for the namespace to be deleted");
+                } else {
+                    tracing::error!(error, attempt = memory.setbacks.max(1), "failed");
+                }
             }
             _ => {}
         }

@@ -14,7 +14,7 @@ use super::server::Server;
 use super::tenure::Tenure;
 use super::writer::WriteError;
 use crate::api::Key;
-use crate::telemetry::METRICS;
+use crate::telemetry::{METRICS, critical};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
@@ -96,13 +96,13 @@ impl Election {
             let is_first = running.is_empty();
             for manager in won {
                 let stop = stopping.clone().cancelled_owned();
-                running.spawn(async move {
+                running.spawn(critical("controllers", async move {
                     // What another group has cached may predate the last leader's final writes.
                     if !is_first {
                         manager.cache.relist().await;
                     }
                     manager.run(stop).await;
-                });
+                }));
             }
             tokio::time::sleep(self.terms.retry_period).await;
         }

@@ -1,22 +1,35 @@
 //! What the cache keeps of one object, and how a kind's JSON is cut down to it.
 
 use std::any::TypeId;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::abridge;
 use super::applied::Applied;
 use super::digests::{content, gist, outline};
 use super::index::Index;
 use super::packed::{Erased, Packed};
+use super::quota::{Charge, Quota};
+use super::redact;
 use super::wake::digest;
 use super::writer::managers;
 use crate::api::names::annotation;
-use crate::api::{Key, ObjectMeta};
+use crate::api::{Key, ObjectMeta, wire};
+use crate::limits::{self, weight};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+/// Decoding an object takes several times its weight for a moment, so those above this are decoded one at a time.
+const LARGE_WEIGHT: usize = 2 << 20;
+/// About what an index takes, with its place in the store's register.
+const INDEX_BYTES: usize = 200;
+
+/// For compressed objects. Few take more than 64 KiB, and only what they take beyond that is counted.
+static STORED: LazyLock<Quota> = LazyLock::new(|| Quota::new(64 << 10, 48 << 20, 96 << 20));
+/// For the contents of Secrets and ConfigMaps. A kubeconfig or a certificate authority is too small to count.
+static CONTENTS: LazyLock<Quota> = LazyLock::new(|| Quota::new(16 << 10, 8 << 20, 16 << 20));
 
 /// How the objects of one kind are fetched and held.
 #[derive(Clone, Copy)]
@@ -43,7 +56,7 @@ impl Shape {
             is_metadata_only: false,
             is_whole: true,
             page_size: 250,
-            parse: crate::api::wire::with_applied_fields,
+            parse: wire::with_applied_fields,
             check: |packed| packed.decoded::<T>().map(drop),
         }
     }
@@ -66,9 +79,11 @@ impl Shape {
         Self { check: |_| Ok(()), ..Self::typed::<Value>() }
     }
 
-    fn hold(&self, object: &Value) -> Result<Packed, String> {
-        let packed = Packed::new(object, digest(&(self.id, &object["kind"])));
-        (self.check)(&packed).map(|()| packed)
+    fn parse_within_limit(&self, json: &str, weight: usize) -> Result<Value, String> {
+        if self.is_whole && weight > weight::MAX_OBJECT_BYTES {
+            return Err(format!("it {}", weight::excess(weight, weight::MAX_OBJECT_BYTES)));
+        }
+        (self.parse)(json).map_err(|error| redact::without_values(&error.to_string()))
     }
 }
 
@@ -117,6 +132,12 @@ pub struct Undecodable {
     pub cause: String,
 }
 
+pub(super) struct Contents {
+    pub object: Erased,
+    pub weight: usize,
+    _charge: Option<Box<Charge>>,
+}
+
 pub(super) struct Entry {
     pub uid: String,
     pub version: u64,
@@ -126,7 +147,9 @@ pub(super) struct Entry {
     pub is_edited: bool,
     pub held: Result<Packed, Arc<Undecodable>>,
     /// The whole of an object whose metadata alone is watched, once someone has fetched this version.
-    pub contents: OnceLock<Erased>,
+    pub contents: OnceLock<Box<Contents>>,
+    /// Counts a large object towards [`STORED`].
+    pub _charge: Option<Box<Charge>>,
     pub indexes: Box<[Arc<Index>]>,
     pub applied: parking_lot::Mutex<Box<[Applied]>>,
     pub has_lost_managers: bool,
@@ -146,48 +169,112 @@ impl Entry {
     }
 
     pub(super) fn decode_known(shape: &Shape, identity: &Identity, json: &str) -> (Key, Self) {
-        let key = identity.key();
-        let (mut object, unparsed) = match (shape.parse)(json) {
-            Ok(object) => (object, None),
-            Err(error) => (Value::Null, Some(error.to_string())),
+        static DECODING_LARGE: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let json = &*wire::without_large_topology(json);
+        let weight = weight::of_json(json);
+        let decode = || {
+            let entry =
+                shape.parse_within_limit(json, weight).and_then(|object| Self::of(shape, identity, object));
+            (identity.key(), entry.unwrap_or_else(|cause| Self::undecodable(identity, json, cause)))
         };
+        if weight <= LARGE_WEIGHT {
+            return decode();
+        }
+        limits::blocking(|| {
+            let _alone = DECODING_LARGE.lock();
+            decode()
+        })
+    }
+
+    fn of(shape: &Shape, identity: &Identity, mut object: Value) -> Result<Self, String> {
         let has_lost_managers = managers::are_lost(&object);
         let managed_fields = remove(&mut object, "/metadata", "managedFields");
         // Knowing nothing sends the next apply the way that repairs them.
         let applied = if has_lost_managers { Vec::new() } else { Applied::all(&managed_fields, &object) };
         remove(&mut object, "/metadata/annotations", LAST_APPLIED);
         remove(&mut object, "/metadata/annotations", annotation::APPLIED);
+        if shape.is_metadata_only {
+            abridge::drop_foreign_labels_and_annotations(&mut object);
+        }
 
         // What is inside an object that is held as metadata alone may have changed with any version.
         remove(&mut object, "/metadata", "resourceVersion");
-        let digest =
+        let whole =
             if shape.is_metadata_only { identity.version() } else { digest(&(&object, has_lost_managers)) };
         if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
             metadata.insert("resourceVersion".to_owned(), identity.resource_version.as_str().into());
         }
 
-        let entry = Self {
+        let packed = Packed::new(&object, digest(&(shape.id, &object["kind"])));
+        let indexes = Index::all(&identity.key(), &object);
+        let keys: usize = applied.iter().map(Applied::stored_bytes).sum();
+        let bytes = packed.stored_bytes() + indexes.len() * INDEX_BYTES + keys;
+        let charge = STORED.charge(&identity.namespace, &identity.uid, bytes).map_err(|limit| {
+            format!("it would take the cache past its limit for large objects, which is {limit}")
+        })?;
+        (shape.check)(&packed)?;
+        Ok(Self {
             version: identity.version(),
             generation: identity.generation,
             is_deleting: identity.deletion_timestamp.is_some(),
             is_edited: identity.generation != object["status"]["observedGeneration"].as_i64(),
             uid: identity.uid.clone(),
             contents: OnceLock::new(),
-            indexes: Index::all(&key, &object),
+            _charge: charge,
+            indexes,
             applied: applied.into_boxed_slice().into(),
             has_lost_managers,
-            digest,
-            content: if identity.generation.is_some() { content(&object) } else { digest },
+            digest: whole,
+            content: if identity.generation.is_some() { content(&object) } else { whole },
             outline: outline(&object),
-            gist: gist(&object).map_or(digest, |gist| gist ^ u64::from(has_lost_managers)),
-            held: unparsed.map_or_else(|| shape.hold(&object), Err).map_err(|cause| {
-                let named = || ObjectMeta { name: Some(key.name.clone()), ..ObjectMeta::default() };
-                let metadata =
-                    serde_json::from_str::<MetadataOnly>(json).map_or_else(|_| named(), |only| only.metadata);
-                Arc::new(Undecodable { metadata, cause })
-            }),
+            gist: gist(&object).map_or(whole, |gist| gist ^ u64::from(has_lost_managers)),
+            held: Ok(packed),
+        })
+    }
+
+    /// Nothing is known of what has changed, so each version wakes all of its readers.
+    fn undecodable(identity: &Identity, json: &str, cause: String) -> Self {
+        let (skeleton, version) = (abridge::skeleton(json), identity.version());
+        let metadata = ObjectMeta::deserialize(&skeleton["metadata"])
+            .unwrap_or_else(|_| ObjectMeta { name: Some(identity.name.clone()), ..ObjectMeta::default() });
+        Self {
+            version,
+            generation: identity.generation,
+            is_deleting: identity.deletion_timestamp.is_some(),
+            is_edited: false,
+            uid: identity.uid.clone(),
+            contents: OnceLock::new(),
+            _charge: None,
+            indexes: Index::all(&identity.key(), &skeleton),
+            applied: parking_lot::Mutex::default(),
+            has_lost_managers: false,
+            digest: version,
+            content: version,
+            outline: version,
+            gist: version,
+            held: Err(Arc::new(Undecodable { metadata, cause })),
+        }
+    }
+
+    /// The memory that a decoded copy takes.
+    pub(super) fn weight(&self) -> usize {
+        self.held.as_ref().map_or(0, |packed| packed.weight)
+    }
+
+    /// About what the entry itself takes.
+    pub(super) fn stored_bytes(&self) -> usize {
+        let held = match &self.held {
+            Ok(packed) => packed.stored_bytes(),
+            Err(broken) => weight::of_value(&serde_json::json!(broken.metadata)),
         };
-        (key, entry)
+        size_of::<Self>() + held + self.indexes.len() * INDEX_BYTES
+    }
+
+    /// Contents that would take the cache past its limit are not kept, and so are fetched for each reader.
+    pub(super) fn keep_contents(&self, namespace: &str, object: Erased, weight: usize) {
+        if let Ok(charge) = CONTENTS.charge(namespace, &self.uid, weight) {
+            _ = self.contents.set(Box::new(Contents { object, weight, _charge: charge }));
+        }
     }
 
     /// `None` if it does not decode.
@@ -207,4 +294,52 @@ fn remove(object: &mut Value, parent: &str, name: &str) -> Value {
         .and_then(Value::as_object_mut)
         .and_then(|map| map.remove(name))
         .unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::names::label;
+
+    fn decode(namespace: &str, uid: usize, mut object: Value) -> Entry {
+        json_patch::merge(
+            &mut object,
+            &json!({"metadata": {"namespace": namespace, "name": "a", "uid": uid.to_string()}}),
+        );
+        Entry::decode(&Shape::untyped(), &object.to_string()).unwrap().1
+    }
+
+    #[test]
+    fn an_object_that_is_too_large_keeps_little_and_is_still_found_by_its_cluster_and_its_controller() {
+        let mut labels = BTreeMap::from_iter((0..500).map(|number| (format!("a{number}"), "")));
+        labels.insert(label::CLUSTER_NAME.to_owned(), "demo");
+        let owners = Vec::from_iter((0..500).map(|number| {
+            json!({"apiVersion": "v1", "kind": "A", "name": "a", "uid": number.to_string(), "controller": number == 499})
+        }));
+        let metadata =
+            json!({"labels": labels, "annotations": {"a": "a".repeat(200_000)}, "ownerReferences": owners});
+        let entry = decode("large", 0, json!({"metadata": metadata, "spec": vec![json!({"a": 1}); 30_000]}));
+
+        assert!(entry.held.as_ref().err().unwrap().cause.ends_with("the limit is 16 MiB"));
+        assert!(entry.stored_bytes() < 100_000);
+        for index in [Index::Cluster(Key::new("large", "demo")), Index::Owner("499".to_owned())] {
+            assert!(entry.indexes.contains(&Arc::new(index)));
+        }
+    }
+
+    #[test]
+    fn contents_past_the_limit_of_their_namespace_are_not_kept() {
+        let keep = |namespace: &str, uid: usize| {
+            let entry = decode(namespace, uid, json!({}));
+            entry.keep_contents(namespace, Arc::new(()), 1 << 20);
+            entry
+        };
+        let entries = Vec::from_iter((0..20).map(|uid| keep("full", uid)));
+        assert_eq!(entries.iter().filter(|entry| entry.contents.get().is_some()).count(), 8);
+        assert!(keep("other", 0).contents.get().is_some());
+    }
 }

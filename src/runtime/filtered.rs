@@ -11,6 +11,7 @@ use super::server::{Server, escape};
 use super::store::Store;
 use super::watch;
 use crate::api::Kind;
+use crate::telemetry::critical;
 
 /// Which objects of a kind the server is to send. The default is all of them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -64,7 +65,8 @@ impl Watches {
             let readers = store.readers.clone();
             store.listen(Box::new(move |_, _| readers.wake_all()));
             let watch = watch::run(server.clone(), filter.clone(), store.clone());
-            let task = AbortOnDropHandle::new(tokio::spawn(watch.instrument(span.clone())));
+            let task =
+                AbortOnDropHandle::new(tokio::spawn(critical("watch", watch).instrument(span.clone())));
             let filtered = Arc::new(Filtered { store, filter: filter.clone(), _watch: task });
             open.push(Arc::downgrade(&filtered));
             filtered

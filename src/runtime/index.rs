@@ -8,6 +8,9 @@ use serde_json::Value;
 use crate::api::names::label;
 use crate::api::{Cluster, ClusterResourceSet, ClusterResourceSetBinding, Key, Machine, Resource};
 
+/// No name or provider ID that a Machine can hold is as long. An index is kept uncompressed.
+const MAX_TEXT_BYTES: usize = 1024;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Index {
     /// By `spec.clusterName`, or else the cluster-name label.
@@ -31,7 +34,9 @@ pub enum Index {
 
 impl Index {
     pub(super) fn all(key: &Key, object: &Value) -> Box<[Arc<Self>]> {
-        let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(str::to_owned);
+        let text = |value: &Value| {
+            value.as_str().filter(|text| (1..=MAX_TEXT_BYTES).contains(&text.len())).map(str::to_owned)
+        };
         let (metadata, spec) = (&object["metadata"], &object["spec"]);
         let cluster = text(&spec["clusterName"]).or_else(|| text(&metadata["labels"][label::CLUSTER_NAME]));
         let owners = metadata["ownerReferences"].as_array().into_iter().flatten();

@@ -67,7 +67,8 @@ impl Manager {
         let pools = self.pools.clone();
         self.loops.push(Box::pin(async move {
             let store = cache.store(&kind, shape);
-            let reconcile = Arc::new(Loop::new(controller, cache, store, pacing, field_backoff, filter));
+            let reconcile =
+                Arc::new(Loop::new(controller, cache, store, pacing, field_backoff, filter, &pools));
             reconcile.run(concurrency.get().into(), pools, passes, tenure).await;
         }));
     }

@@ -2,6 +2,7 @@
 //!
 //! A [`Controller`] reads through a [`View`] and returns a [`Plan`] of [`Write`]s. Start with those four.
 
+mod abridge;
 mod applied;
 mod backoff;
 mod cache;
@@ -10,6 +11,7 @@ mod census;
 mod conflict;
 mod controller;
 mod digests;
+mod dispatch;
 mod dry_run;
 mod election;
 mod entry;
@@ -23,15 +25,20 @@ mod lines;
 mod manager;
 mod owner;
 mod packed;
+mod pages;
 mod pass;
 mod plan;
 mod queue;
+mod quota;
 mod rate;
+mod redact;
 mod remote;
+mod rounds;
 mod server;
 mod store;
 mod supposition;
 mod tenure;
+mod terminating;
 mod turns;
 mod view;
 mod wake;
@@ -53,6 +60,7 @@ pub use filtered::Filter;
 pub use index::Index;
 pub use manager::{Manager, termination};
 pub use owner::Owner;
+pub use pages::Pages;
 pub use plan::{Event, Hold, Outcome, Plan, WaitingFor};
 pub use rate::{Rate, parse_qps};
 pub use remote::{Credentials, Remote};

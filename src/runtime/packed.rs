@@ -10,8 +10,13 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::redact;
+use crate::limits::weight;
+
 /// For the whole process. Copies that a pass holds come on top.
-const KEPT_COPIES: usize = 512;
+const KEPT_BYTES: usize = 32 << 20;
+/// A smaller copy counts as this much, which keeps at most 512.
+const LEAST_COPY_BYTES: usize = KEPT_BYTES / 512;
 /// Objects change over their lives, so the model is renewed. Each lasts as long as any object that was packed by it.
 const USES_OF_A_MODEL: usize = 256;
 const MAX_MODEL_BYTES: usize = 8 << 10;
@@ -25,13 +30,15 @@ struct Decoded {
     was_read: bool,
 }
 
-static COPIES: Copies = Copies::new(KEPT_COPIES);
+static COPIES: Copies = Copies::new(KEPT_BYTES);
 
 pub(super) struct Packed {
     bytes: Box<[u8]>,
     /// The compression's dictionary: the JSON of an earlier object of the same family.
     model: Arc<[u8]>,
     copy: Arc<Slot>,
+    /// The memory that the object takes when it is decoded.
+    pub weight: usize,
 }
 
 impl Packed {
@@ -41,7 +48,11 @@ impl Packed {
         let model = model_for(family, &json);
         let bytes = lz4_flex::block::compress_prepend_size_with_dict(&json, &model);
         // Shrinking the vector in place would keep its slack.
-        Self { bytes: bytes.as_slice().into(), model, copy: Arc::default() }
+        Self { bytes: bytes.as_slice().into(), model, copy: Arc::default(), weight: weight::of_value(object) }
+    }
+
+    pub(super) fn stored_bytes(&self) -> usize {
+        self.bytes.len()
     }
 
     /// Keeps no copy.
@@ -50,7 +61,8 @@ impl Packed {
             .map_err(|error| error.to_string())?;
         serde_json::from_slice(&json).map_err(|error| {
             // The place is in text that no user has seen, and it moves with every edit.
-            error.to_string().replace(&format!(" at line {} column {}", error.line(), error.column()), "")
+            let place = format!(" at line {} column {}", error.line(), error.column());
+            redact::without_values(&error.to_string().replace(&place, ""))
         })
     }
 
@@ -70,7 +82,7 @@ impl Packed {
         }
         let copy = Arc::new(self.read::<T>()?);
         if self.copy.lock().replace(Decoded { object: copy.clone(), was_read: false }).is_none() {
-            copies.add(&self.copy);
+            copies.add(&self.copy, self.weight.max(LEAST_COPY_BYTES));
         }
         Ok(copy)
     }
@@ -93,28 +105,39 @@ fn model_for(family: u64, json: &[u8]) -> Arc<[u8]> {
 }
 
 struct Copies {
-    limit: usize,
-    /// The oldest is first.
-    slots: Mutex<VecDeque<Weak<Slot>>>,
+    max_bytes: usize,
+    kept: Mutex<Kept>,
+}
+
+struct Kept {
+    /// Each with its weight. The oldest is first.
+    slots: VecDeque<(Weak<Slot>, usize)>,
+    bytes: usize,
 }
 
 impl Copies {
-    const fn new(limit: usize) -> Self {
-        Self { limit, slots: Mutex::new(VecDeque::new()) }
+    const fn new(max_bytes: usize) -> Self {
+        Self { max_bytes, kept: Mutex::new(Kept { slots: VecDeque::new(), bytes: 0 }) }
     }
 
     /// A copy that is in use or has been read again stays. Otherwise a scan of a large cluster would push out the copies
-    /// that it has yet to reach. Looking at three for each one added brings the count down again afterwards.
-    fn add(&self, slot: &Arc<Slot>) {
-        let mut slots = self.slots.lock();
-        slots.push_back(Arc::downgrade(slot));
-        for _ in 0..slots.len().saturating_sub(self.limit).min(3) {
-            let Some(oldest) = slots.pop_front().and_then(|slot| slot.upgrade()) else { continue };
+    /// that it has yet to reach. Looking at three times the weight that was added brings the total down again afterwards.
+    fn add(&self, slot: &Arc<Slot>, weight: usize) {
+        let mut kept = self.kept.lock();
+        kept.slots.push_back((Arc::downgrade(slot), weight));
+        kept.bytes += weight;
+        let mut to_look_at = kept.bytes.saturating_sub(self.max_bytes).min(3 * weight);
+        while to_look_at > 0
+            && let Some((oldest, its_weight)) = kept.slots.pop_front()
+        {
+            to_look_at = to_look_at.saturating_sub(its_weight);
             let is_idle = |copy: &mut Decoded| {
                 !std::mem::take(&mut copy.was_read) && Arc::strong_count(&copy.object) == 1
             };
-            if oldest.lock().take_if(is_idle).is_none() {
-                slots.push_back(Arc::downgrade(&oldest));
+            if oldest.upgrade().is_some_and(|slot| slot.lock().take_if(is_idle).is_none()) {
+                kept.slots.push_back((oldest, its_weight));
+            } else {
+                kept.bytes -= its_weight;
             }
         }
     }
@@ -129,7 +152,7 @@ mod tests {
     #[test]
     fn copies_are_shared_while_in_use_and_then_shrink_to_the_limit() {
         let (copies, objects) =
-            (Copies::new(4), Vec::from_iter((0..40).map(|it| Packed::new(&json!(it), 0))));
+            (Copies::new(4 * LEAST_COPY_BYTES), Vec::from_iter((0..40).map(|it| Packed::new(&json!(it), 0))));
         let read = |number: usize| objects[number].decoded_among::<usize>(&copies).unwrap();
         let kept = || Vec::from_iter((0..40).filter(|&number| objects[number].copy.lock().is_some()));
 
@@ -142,8 +165,17 @@ mod tests {
     }
 
     #[test]
+    fn fewer_copies_are_kept_of_objects_that_take_more_memory() {
+        let (copies, object) = (Copies::new(KEPT_BYTES), Value::from(vec![json!({"a": 1}); 10_000]));
+        let objects = Vec::from_iter((0..12).map(|_| Packed::new(&object, 2)));
+        objects.iter().for_each(|packed| drop(packed.decoded_among::<Value>(&copies)));
+        assert_eq!(objects.iter().filter(|packed| packed.copy.lock().is_some()).count(), 4);
+    }
+
+    #[test]
     fn repeated_scans_of_more_than_the_limit_keep_their_copies_when_one_object_changes() {
-        let (copies, pack) = (Copies::new(4), |number: usize| Packed::new(&json!(number), 0));
+        let (copies, pack) =
+            (Copies::new(4 * LEAST_COPY_BYTES), |number: usize| Packed::new(&json!(number), 0));
         let scan = |objects: &[Packed]| {
             Vec::from_iter(objects.iter().map(|it| it.decoded_among::<usize>(&copies).unwrap()))
         };
@@ -168,7 +200,9 @@ mod tests {
     }
 
     #[test]
-    fn an_error_names_no_place() {
+    fn an_error_names_no_place_and_quotes_no_text() {
+        let error = Packed::new(&json!("hunter2"), 0).decoded::<usize>().unwrap_err();
+        assert_eq!(error, "invalid type: string [redacted], expected usize");
         let error = Packed::new(&json!(true), 0).decoded::<usize>().unwrap_err();
         assert_eq!(error, "invalid type: boolean `true`, expected usize");
     }

@@ -15,6 +15,7 @@ use super::conflict::Disputes;
 use super::controller::Controller;
 use super::events::{self, Subject};
 use super::plan::{Event, Hold, Outcome, Plan, WaitingFor};
+use super::server::ApiError;
 use super::view::View;
 use super::worker;
 use super::write::{Verb, Write};
@@ -58,18 +59,31 @@ pub(super) struct Pass<'a, C> {
     pub has_written: bool,
     /// The names of the Machines that the pass has deleted, by reason.
     pub disrupted: BTreeMap<&'static str, Vec<String>>,
+    /// The longest wait that a server has asked for. The next pass keeps to it. This one does not wait, since that
+    /// would part a write from its safety check.
+    pub retry_after: Duration,
 }
 
 impl<C: Controller> Pass<'_, C> {
     pub(super) async fn run(mut self, key: &Key) -> Ending {
-        match self.plan(key).await {
+        let ending = match self.plan(key).await {
             _ if self.view.has_met_gap() => {
                 Ending::at_once(Outcome::Waiting(Hold::new(WaitingFor::ApiServer, "A watch is interrupted")))
             }
             Ok(Some((live, plan))) => self.carry_out(&live, plan).await,
             Ok(None) => Ending::at_once(Outcome::Done),
-            Err(error) => Ending::cut_short(error.into()),
-        }
+            Err(error) => {
+                if let Some(refusal) = error.downcast_ref() {
+                    self.note_retry_after(refusal);
+                }
+                Ending::cut_short(error.into())
+            }
+        };
+        Ending { rest: ending.rest.max(self.retry_after), ..ending }
+    }
+
+    fn note_retry_after(&mut self, error: &ApiError) {
+        self.retry_after = self.retry_after.max(error.retry_after().unwrap_or_default());
     }
 
     async fn plan(&self, key: &Key) -> anyhow::Result<Option<(Arc<C::Object>, Plan<C::Object>)>> {
@@ -85,7 +99,7 @@ impl<C: Controller> Pass<'_, C> {
             }
         }
 
-        let Some(live) = self.view.get::<C::Object>(key).await? else { return Ok(None) };
+        let Some(live) = self.view.reconciled::<C::Object>(key).await? else { return Ok(None) };
         let stamp = Stamp::new(live.meta(), self.view.now());
         let cluster = match C::cluster_name(&live) {
             Some(name) => self.view.cluster(&key.sibling(name)).await?,
@@ -222,6 +236,9 @@ impl<C: Controller> Pass<'_, C> {
     async fn send_chain(&mut self, chain: &[Write]) -> anyhow::Result<()> {
         for write in chain {
             match self.send(Some(write.clone())).await {
+                Err(error) if write.is_best_effort && is_routine(&error) => {
+                    tracing::debug!(cause = format!("{error:#}"), "skipped a write");
+                }
                 Err(error) if write.is_best_effort => tracing::warn!(error = format!("{error:#}"), "gave up"),
                 result => _ = result?,
             }
@@ -267,6 +284,9 @@ impl<C: Controller> Pass<'_, C> {
             }
             result
         };
+        if let Err(WriteError::Api(error)) = &result {
+            self.note_retry_after(error);
+        }
         let written = result.map_err(|error| error.into_pass_error(&write))?;
         if matches!(write.verb, Verb::Apply { .. }) {
             METRICS.count_apply(C::NAME, &write.kind.name, written == Written::Skipped);
@@ -281,8 +301,9 @@ impl<C: Controller> Pass<'_, C> {
 
     async fn call(&mut self, write: &Write, action: &'static str, body: &Value) -> anyhow::Result<Written> {
         let callee = self.view.callee.lock().clone().context("the pass has nothing to call")?;
-        worker::step_aside();
+        let waiting = worker::wait_for_workload();
         let result = callee.call(action, body).await;
+        drop(waiting);
         // One that names nothing only reads.
         if !write.key.name.is_empty() {
             METRICS.count_write(action, &write.kind.name, if result.is_ok() { "sent" } else { "failed" });
@@ -314,6 +335,12 @@ impl<C: Controller> Pass<'_, C> {
             events::publish(self.cache, &subject, event).await;
         }
     }
+}
+
+/// Whether a write only lost a race, or was held back in a field conflict.
+fn is_routine(error: &anyhow::Error) -> bool {
+    let reason = error.downcast_ref::<Hold>().map(|hold| hold.reason);
+    matches!(reason, Some(WaitingFor::FreshCache | WaitingFor::FieldConflict))
 }
 
 pub(super) fn is_selected(watch_filter: &str, metadata: &ObjectMeta, cluster: Option<&Cluster>) -> bool {

@@ -80,6 +80,9 @@ impl From<anyhow::Error> for Outcome {
             None if error.downcast_ref().and_then(ApiError::code) == Some(429) => {
                 Self::Waiting(Hold::new(WaitingFor::ApiServer, format!("{error:#}")))
             }
+            None if error.downcast_ref().is_some_and(ApiError::is_namespace_terminating) => {
+                Self::Waiting(Hold::new(WaitingFor::Deletion, format!("{error:#}")))
+            }
             None => Self::Failed(format!("{error:#}")),
         }
     }

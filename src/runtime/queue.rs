@@ -1,6 +1,7 @@
 //! The objects that are due a pass: each at most once, and never two passes over one object at a time.
 //!
 //! Those whose spec has changed have a line of their own, so an edit does not wait for a fleet's worth of routine passes.
+//! Within a line, namespaces take turns.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -8,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::rounds::{Position, Rounds, Ticket};
 use crate::api::Key;
 use crate::telemetry::{METRICS, Scrape, queue_labels};
 
@@ -23,9 +25,14 @@ struct State {
     controller: &'static str,
     /// An object that is not here is idle.
     slots: HashMap<Key, Slot>,
-    /// In order of ticket, each with the time since when.
-    ready: BTreeMap<Place, (Key, Instant)>,
-    tickets: u64,
+    /// For each line.
+    rounds: [Rounds; 2],
+    /// For each line.
+    ready: [BTreeMap<Position, Waiting>; 2],
+    /// The positions in `ready` of each namespace that has any.
+    namespaces: [HashMap<String, BTreeSet<Position>>; 2],
+    /// How many workers each namespace holds, if any.
+    workers: HashMap<String, usize>,
     running: HashMap<Key, Instant>,
     timers: BTreeSet<(Instant, Key)>,
 }
@@ -36,7 +43,20 @@ pub(super) enum Line {
     Routine,
 }
 
-type Place = (Line, u64);
+/// Whose objects a free worker may take.
+#[derive(Clone, Copy)]
+pub(super) enum Eligible {
+    All,
+    NamespacesWithoutWorker,
+}
+
+type Place = (Line, Position);
+
+struct Waiting {
+    key: Key,
+    since: Instant,
+    _ticket: Ticket,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Slot {
@@ -49,20 +69,45 @@ enum Slot {
 
 impl State {
     fn make_ready(&mut self, key: &Key, line: Line) {
-        self.tickets += 1;
-        self.slots.insert(key.clone(), Slot::Ready((line, self.tickets)));
-        self.ready.insert((line, self.tickets), (key.clone(), Instant::now()));
+        let ticket = self.rounds[line as usize].join(&key.namespace);
+        let position = ticket.position;
+        self.slots.insert(key.clone(), Slot::Ready((line, position)));
+        self.ready[line as usize]
+            .insert(position, Waiting { key: key.clone(), since: Instant::now(), _ticket: ticket });
+        self.namespaces[line as usize].entry(key.namespace.clone()).or_default().insert(position);
         METRICS.count_queued(self.controller);
     }
 
-    fn head(&self, line: Line) -> Option<(Place, Instant)> {
-        self.ready.range((line, 0)..=(line, u64::MAX)).next().map(|(place, (_, since))| (*place, *since))
+    fn remove_ready(&mut self, (line, position): Place) -> Option<Waiting> {
+        let waiting = self.ready[line as usize].remove(&position)?;
+        let namespaces = &mut self.namespaces[line as usize];
+        let positions = namespaces.get_mut(&waiting.key.namespace)?;
+        positions.remove(&position);
+        if positions.is_empty() {
+            namespaces.remove(&waiting.key.namespace);
+        }
+        Some(waiting)
+    }
+
+    fn head(&self, line: Line, eligible: Eligible) -> Option<Position> {
+        match eligible {
+            Eligible::All => self.ready[line as usize].keys().next().copied(),
+            Eligible::NamespacesWithoutWorker => self.namespaces[line as usize]
+                .iter()
+                .filter(|(namespace, _)| !self.workers.contains_key(*namespace))
+                .filter_map(|(_, positions)| positions.first().copied())
+                .min(),
+        }
     }
 }
 
 impl Queue {
-    pub(super) fn new(controller: &'static str) -> Self {
-        Self { state: Mutex::new(State { controller, ..State::default() }), changed: Default::default() }
+    /// `rounds` has those of the urgent line, and then those of the routine one.
+    pub(super) fn new(controller: &'static str, rounds: [Rounds; 2]) -> Self {
+        Self {
+            state: Mutex::new(State { controller, rounds, ..State::default() }),
+            changed: Default::default(),
+        }
     }
 
     pub(super) fn wake(&self, key: &Key) {
@@ -78,8 +123,9 @@ impl Queue {
         match state.slots.get(key).copied() {
             Some(Slot::Ready((held, _)) | Slot::RunningAndWoken(held)) if held <= line => return,
             Some(Slot::Ready(place)) => {
-                state.ready.remove(&place);
+                state.remove_ready(place);
                 state.make_ready(key, line);
+                self.changed[place.0 as usize].notify_one();
             }
             Some(Slot::Running | Slot::RunningAndWoken(_)) => {
                 state.slots.insert(key.clone(), Slot::RunningAndWoken(line));
@@ -93,8 +139,13 @@ impl Queue {
         self.changed[line as usize].notify_one();
     }
 
-    /// Waits until the line is not empty, and says since when its head has waited. Each line has one caller.
-    pub(super) async fn waiting_since(&self, line: Line) -> Instant {
+    /// The position of the first eligible object.
+    pub(super) fn head(&self, line: Line, eligible: Eligible) -> Option<Position> {
+        self.state.lock().head(line, eligible)
+    }
+
+    /// Waits until [`Self::head`] is not `known`. Each line has one caller at a time.
+    pub(super) async fn head_changed(&self, line: Line, eligible: Eligible, known: Option<Position>) {
         loop {
             let deadline = {
                 let mut state = self.state.lock();
@@ -106,8 +157,8 @@ impl Queue {
                         state.make_ready(&key, line);
                     }
                 }
-                if let Some((_, since)) = state.head(line) {
-                    return since;
+                if state.head(line, eligible) != known {
+                    return;
                 }
                 state.timers.first().filter(|_| keeps_time).map(|(deadline, _)| *deadline)
             };
@@ -119,15 +170,26 @@ impl Queue {
         }
     }
 
-    /// The caller must [`Self::finish`] the key.
-    pub(super) fn take(&self, line: Line) -> Option<Key> {
+    /// The caller must [`Self::finish`] the key, and [`Self::release_worker`] no later than that.
+    pub(super) fn take(&self, line: Line, eligible: Eligible) -> Option<Key> {
         let mut state = self.state.lock();
-        let (place, since) = state.head(line)?;
-        let (key, _) = state.ready.remove(&place)?;
+        let position = state.head(line, eligible)?;
+        let Waiting { key, since, .. } = state.remove_ready((line, position))?;
+        *state.workers.entry(key.namespace.clone()).or_default() += 1;
         METRICS.time_queued(state.controller, since.elapsed());
         state.running.insert(key.clone(), Instant::now());
         state.slots.insert(key.clone(), Slot::Running);
         Some(key)
+    }
+
+    pub(super) fn release_worker(&self, namespace: &str) {
+        let mut state = self.state.lock();
+        let Some(count) = state.workers.get_mut(namespace) else { return };
+        *count -= 1;
+        if *count == 0 {
+            state.workers.remove(namespace);
+            self.changed.iter().for_each(Notify::notify_one);
+        }
     }
 
     pub(super) fn finish(&self, key: &Key, wake_at: Option<Instant>) {
@@ -151,7 +213,7 @@ impl Queue {
         let ages = || state.running.values().map(|since| since.elapsed().as_secs_f64());
         scrape
             .gauge("workqueue_depth", "Objects that wait for a worker")
-            .add_count(&labels, state.ready.len());
+            .add_count(&labels, state.ready.iter().map(BTreeMap::len).sum::<usize>());
         scrape
             .gauge("workqueue_unfinished_work_seconds", "The ages of the passes under way, summed")
             .add(&labels, ages().fold(0.0, |sum, age| sum + age));
@@ -173,8 +235,8 @@ mod tests {
     const HOUR: Duration = Duration::from_secs(3600);
 
     async fn next(queue: &Queue) -> Option<String> {
-        tokio::time::timeout(HOUR, queue.waiting_since(Line::Routine)).await.ok()?;
-        queue.take(Line::Routine).map(|key| key.name)
+        tokio::time::timeout(HOUR, queue.head_changed(Line::Routine, Eligible::All, None)).await.ok()?;
+        queue.take(Line::Routine, Eligible::All).map(|key| key.name)
     }
 
     #[tokio::test(start_paused = true)]
@@ -199,8 +261,22 @@ mod tests {
         ["a", "b", "c", "d", "e"].into_iter().for_each(|name| queue.wake(&key(name)));
         ["e", "d"].into_iter().for_each(|name| queue.wake_urgently(&key(name)));
         queue.wake(&key("e"));
-        let order = |line| String::from_iter(std::iter::from_fn(|| queue.take(line)).map(|key| key.name));
+        let order = |line| {
+            String::from_iter(std::iter::from_fn(|| queue.take(line, Eligible::All)).map(|key| key.name))
+        };
         assert_eq!([Line::Urgent, Line::Routine].map(order), ["ed", "abc"]);
+    }
+
+    #[tokio::test]
+    async fn a_spare_worker_is_only_for_a_namespace_that_has_none() {
+        let queue = Queue::default();
+        for (namespace, name) in [("a", "1"), ("a", "2"), ("b", "3"), ("b", "4")] {
+            queue.wake(&Key::new(namespace, name));
+        }
+        let take = || queue.take(Line::Routine, Eligible::NamespacesWithoutWorker).map(|key| key.name);
+        assert_eq!(String::from_iter(std::iter::from_fn(take)), "13");
+        queue.release_worker("b");
+        assert_eq!(String::from_iter(std::iter::from_fn(take)), "4");
     }
 
     #[tokio::test(start_paused = true)]

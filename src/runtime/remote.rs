@@ -78,7 +78,7 @@ impl Remote {
         &self,
         request: impl Future<Output = Result<T, ApiError>>,
     ) -> Result<T, ApiError> {
-        worker::step_aside();
+        let _waiting = worker::wait_for_workload();
         let in_turn = async {
             let _lane = self.lanes.acquire().await;
             request.await

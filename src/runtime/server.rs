@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use http::Method;
-use http::header::{ACCEPT, CONTENT_TYPE};
+use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use k8s_openapi::api::core::v1::Pod;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
@@ -27,11 +27,17 @@ use super::rate::{Limiter, Rate};
 use super::remote::Remote;
 use super::tenure::Tenure;
 use super::worker;
+use crate::api::names::group;
 use crate::api::{Key, Kind};
+use crate::limits::weight;
 use crate::telemetry::METRICS;
 
 pub(super) const JSON: &str = "application/json";
 const MAX_REPLY_BYTES: usize = 128 << 20;
+/// A workload cluster's server may be in a tenant's hands, and has many requests in flight.
+const MAX_WORKLOAD_REPLY_BYTES: usize = 4 << 20;
+/// A refusal may quote the object more than once.
+const MAX_REFUSAL_BYTES: usize = 8 << 20;
 
 /// A question that is sent as a create, and stores nothing.
 #[derive(Clone, Copy)]
@@ -119,7 +125,8 @@ impl Server {
     /// A read that waits for no turn, and is sent even while the server is cut off.
     pub async fn probe(&self, path: &str) -> Result<(), ApiError> {
         let request = get_request(path, JSON)?;
-        self.signed_in(Dialer::client, |client| self.round_trip(client, request.clone())).await.map(drop)
+        let attempt = |client| self.round_trip(client, request.clone(), MAX_REPLY_BYTES);
+        self.signed_in(Dialer::client, attempt).await.map(drop)
     }
 
     /// Reads one object. `None` means that the kind is served and the object does not exist.
@@ -132,7 +139,17 @@ impl Server {
     }
 
     pub async fn read(&self, path: &str, accept: &'static str) -> Result<String, ApiError> {
-        self.exchange(get_request(path, accept)?).await
+        self.read_at_most(path, accept, MAX_REPLY_BYTES).await
+    }
+
+    /// Fails with [`ApiError::TooLarge`] as soon as the reply is longer. For a list, use [`super::Pages`].
+    pub async fn read_at_most(
+        &self,
+        path: &str,
+        accept: &'static str,
+        max_bytes: usize,
+    ) -> Result<String, ApiError> {
+        self.exchange(get_request(path, accept)?, max_bytes).await
     }
 
     /// Returns the status, which holds the answer.
@@ -142,7 +159,8 @@ impl Server {
             Review::Access => "/apis/authorization.k8s.io/v1/subjectaccessreviews",
         };
         let body = serde_json::json!({"spec": spec}).to_string().into_bytes();
-        let reply = self.exchange(http::Request::post(path).header(CONTENT_TYPE, JSON).body(body)?).await?;
+        let request = http::Request::post(path).header(CONTENT_TYPE, JSON).body(body)?;
+        let reply = self.exchange(request, MAX_REPLY_BYTES).await?;
         Ok(serde_json::from_str::<Value>(&reply)?["status"].clone())
     }
 
@@ -154,12 +172,17 @@ impl Server {
         body: &Value,
     ) -> Result<String, ApiError> {
         let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type);
-        self.exchange(request.body(body.to_string().into_bytes())?).await
+        let reply = self.exchange(request.body(body.to_string().into_bytes())?, MAX_REPLY_BYTES).await;
+        // No patch puts a variable into the core kinds, and their webhooks have versions and names to give.
+        if path.starts_with(&format!("/apis/{}/", group::CORE)) {
+            return reply;
+        }
+        reply.map_err(|error| error.without_text_of(body))
     }
 
     /// A connection to a port of a Pod. It works for as long as the second value lives.
     pub async fn port_forward(&self, pod: &Key, port: u16) -> Result<(DuplexStream, Forwarding), ApiError> {
-        worker::step_aside();
+        let _waiting = worker::wait_for_workload();
         let open = |client: Client| async move {
             let client = kube::Client::new(Arc::unwrap_or_clone(client), &pod.namespace);
             match kube::Api::<Pod>::default_namespaced(client).portforward(&escape(&pod.name), &[port]).await
@@ -187,12 +210,12 @@ impl Server {
         self.in_time(self.signed_in(Dialer::client, open)).await
     }
 
-    async fn exchange(&self, request: Request) -> Result<String, ApiError> {
+    async fn exchange(&self, request: Request, max_bytes: usize) -> Result<String, ApiError> {
         let paced = async {
             if let Some(limiter) = &self.limiter {
-                limiter.turn().await;
+                limiter.turn(namespace_in(request.uri().path())).await;
             }
-            self.signed_in(Dialer::client, |client| self.round_trip(client, request.clone())).await
+            self.signed_in(Dialer::client, |client| self.round_trip(client, request.clone(), max_bytes)).await
         };
         match &self.remote {
             // On the heap, so that the future of every request does not hold room for it twice.
@@ -226,11 +249,18 @@ impl Server {
         }
     }
 
-    async fn round_trip(&self, client: Client, request: Request) -> Result<String, ApiError> {
+    async fn round_trip(
+        &self,
+        client: Client,
+        request: Request,
+        max_bytes: usize,
+    ) -> Result<String, ApiError> {
         if request.method() != Method::GET && Tenure::forbids_writes() {
             return Err(ApiError::Deposed);
         }
-        let body = self.in_time(async { collect(send(&client, request).await?).await }).await?;
+        let max_bytes =
+            if self.remote.is_some() { max_bytes.min(MAX_WORKLOAD_REPLY_BYTES) } else { max_bytes };
+        let body = self.in_time(async { collect(send(&client, request).await?, max_bytes).await }).await?;
         String::from_utf8(body).map_err(|error| ApiError::transport(&error))
     }
 
@@ -266,12 +296,19 @@ async fn send(service: &Service, request: Request) -> Result<Body, ApiError> {
     if status.is_success() {
         return Ok(reply.into_body());
     }
-    let body = collect(reply.into_body()).await?;
-    Err(ApiError::refusal(status.as_u16(), &serde_json::from_slice(&body).unwrap_or_default()))
+    let delay: Option<u64> =
+        reply.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    let body = match collect(reply.into_body(), MAX_REFUSAL_BYTES).await {
+        Err(ApiError::TooLarge) => String::new(),
+        body => String::from_utf8(body?).unwrap_or_default(),
+    };
+    // A refusal has a cause for each invalid item of a list. If they are too many to decode, the code has to do.
+    let body = if weight::of_json(&body) <= weight::MAX_OBJECT_BYTES { body.as_str() } else { "" };
+    Err(ApiError::refusal_with_delay(status.as_u16(), &serde_json::from_str(body).unwrap_or_default(), delay))
 }
 
-async fn collect(body: Body) -> Result<Vec<u8>, ApiError> {
-    match Limited::new(body, MAX_REPLY_BYTES).collect().await {
+async fn collect(body: Body, max_bytes: usize) -> Result<Vec<u8>, ApiError> {
+    match Limited::new(body, max_bytes).collect().await {
         Ok(collected) => Ok(collected.to_bytes().into()),
         Err(error) if error.is::<LengthLimitError>() => Err(ApiError::TooLarge),
         Err(error) => Err(ApiError::transport(&*error)),
@@ -306,6 +343,11 @@ pub(super) fn collection_path(kind: &Kind, namespace: &str) -> String {
     format!("/{root}/{}{scope}/{}", kind.api_version(), kind.plural)
 }
 
+/// Empty if the request is not for one namespace.
+fn namespace_in(path: &str) -> &str {
+    path.split('/').skip_while(|segment| *segment != "namespaces").nth(1).unwrap_or_default()
+}
+
 pub(super) fn object_path(kind: &Kind, key: &Key) -> Result<String, ApiError> {
     // Each of these would address the whole collection, or something outside it.
     if matches!(key.name.as_str(), "" | "." | "..") || key.name.contains('/') {
@@ -336,7 +378,7 @@ mod tests {
         let config = kube::Config::new("http://127.0.0.1:1".parse().unwrap());
         let rate = Rate { per_second: 0.1, burst: 1 };
         let server = Server::new(config, Duration::from_secs(1)).unwrap().limited_to(rate);
-        server.limiter.as_ref().unwrap().turn().await;
+        server.limiter.as_ref().unwrap().turn("").await;
         let tenure = Tenure::default();
         tenure.set_end(tokio::time::Instant::now() + Duration::from_secs(9));
         let result = tenure.guard(server.write(Method::POST, "/", JSON, &Value::Null)).await;

@@ -61,6 +61,7 @@ pub(super) struct Store {
 struct Contents {
     entries: HashMap<Arc<Key>, Arc<Entry>>,
     indexes: Register,
+    stored_bytes: usize,
     /// The watch has told us of everything up to this version.
     version: u64,
     /// UIDs that we know to be deleted while the watch is still catching up.
@@ -147,6 +148,10 @@ impl Store {
 
     pub(super) fn version(&self) -> u64 {
         self.contents.read().version
+    }
+
+    pub(super) fn stored_bytes(&self) -> usize {
+        self.contents.read().stored_bytes
     }
 
     pub(super) fn listed(&self, version: u64, objects: Vec<(Key, Entry)>) {
@@ -263,6 +268,8 @@ impl Contents {
                 })
             }
         };
+        self.stored_bytes += new.as_deref().map_or(0, Entry::stored_bytes);
+        self.stored_bytes -= old.as_deref().map_or(0, Entry::stored_bytes);
         self.entries.extend(new.clone().map(|new| (key, new)));
         (old, new)
     }
@@ -348,7 +355,7 @@ mod tests {
         store.listen(Box::new(move |_, _| *counter.lock() += 1));
         store.listed(9, Vec::new());
         assert_eq!((held(&store), *heard.lock()), (None, 2));
-        assert!(store.contents.read().indexes.is_empty());
+        assert!(store.contents.read().indexes.is_empty() && store.stored_bytes() == 0);
     }
 
     #[test]

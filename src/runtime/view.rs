@@ -1,5 +1,6 @@
 //! What a pass reads through. Every read is remembered, and a change to what was read starts another pass.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -22,8 +23,9 @@ use super::server::Server;
 use super::store::{Health, Store, Topic};
 use super::wake::{Readers, Reads, Waker};
 use super::{watch, worker};
-use crate::api::{Cluster, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp};
+use crate::api::{Cluster, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp, wire};
 use crate::contract::{Definition, ProviderKind, Referent, Role, Unusable};
+use crate::limits::{self, Exceeded, weight};
 
 pub struct View {
     cache: Cache,
@@ -36,6 +38,8 @@ pub struct View {
     has_met_gap: AtomicBool,
     /// For a reader of gists, whose `reads` leave out the rest: its subscriptions to every change.
     pub(super) whole_reads: Option<Arc<Reads>>,
+    /// The UIDs of the large objects that have been counted towards the limit on memory. Reading one again shares its copy.
+    counted: Mutex<HashSet<String>>,
     now: Timestamp,
 }
 
@@ -51,6 +55,7 @@ impl View {
             has_met_outage: Arc::default(),
             has_met_gap: AtomicBool::new(false),
             whole_reads: None,
+            counted: Mutex::default(),
             now: Timestamp::now(),
         }
     }
@@ -70,6 +75,7 @@ impl View {
             has_met_outage: self.has_met_outage.clone(),
             has_met_gap: AtomicBool::new(false),
             whole_reads: None,
+            counted: Mutex::default(),
             now: self.now,
         }
     }
@@ -112,7 +118,14 @@ impl View {
     /// For a Secret or ConfigMap use [`Self::contents`] or [`Self::metadata`].
     pub async fn get<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Hold> {
         let store = self.open(&K::KIND, shape_of::<K>(), Topic::Object(key)).await?;
-        store.get(key).map(|entry| held(&store.kind, &entry)).transpose()
+        self.decode_one(&store, key).await
+    }
+
+    /// [`Self::get`] for the object of a reconcile, which is copied for its plan and for its writes.
+    pub(super) async fn reconciled<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Hold> {
+        let weight = self.cache.peek(&K::KIND, key).map_or(0, |entry| entry.weight());
+        limits::hold_object(weight).await.map_err(|exceeded| too_much(&K::KIND, exceeded))?;
+        self.get(key).await
     }
 
     /// In order of name.
@@ -123,7 +136,7 @@ impl View {
     /// In order of key. For a workload cluster: no pass scans a kind of the management cluster.
     pub async fn all<K: Resource>(&self) -> Result<Vec<Arc<K>>, Hold> {
         let store = self.open(&K::KIND, shape_of::<K>(), Topic::Any).await?;
-        in_order(store.all().iter().map(AsRef::as_ref))
+        self.in_order(store.all().iter().map(AsRef::as_ref).collect()).await
     }
 
     /// [`Self::find`], for a reader that can carry on when some of the objects do not decode.
@@ -132,7 +145,7 @@ impl View {
         let mut survey = Survey { objects: Vec::new(), undecodable: Vec::new() };
         for (_, entry) in store.find(&index) {
             match &entry.held {
-                Ok(_) => survey.objects.push(held(&store.kind, &entry)?),
+                Ok(_) => survey.objects.push(self.decode(&store.kind, &entry).await?),
                 Err(broken) => survey.undecodable.push(broken.clone()),
             }
         }
@@ -147,7 +160,7 @@ impl View {
         self.reads.watches.lock().push(watch);
         self.follow(&store.readers);
         self.await_sync(&store).await?;
-        in_order(store.all().iter().map(AsRef::as_ref))
+        self.in_order(store.all().iter().map(AsRef::as_ref).collect()).await
     }
 
     /// [`Self::select`], but it asks the server, and subscribes to nothing. Not for routine passes.
@@ -156,7 +169,7 @@ impl View {
         let (_, objects) = listed.map_err(|cause| {
             Hold::new(WaitingFor::ReadableObject, format!("{} cannot be listed: {cause}", K::KIND.name))
         })?;
-        in_order(objects.iter().map(|(_, entry)| entry))
+        self.in_order(objects.iter().map(|(_, entry)| entry).collect()).await
     }
 
     /// This process's latest try to evict a Pod.
@@ -175,7 +188,7 @@ impl View {
     ///   deletion. Not its replicas.
     pub async fn outline<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Hold> {
         let store = self.open(&K::KIND, shape_of::<K>(), Topic::Outline(key)).await?;
-        store.get(key).map(|entry| held(&store.kind, &entry)).transpose()
+        self.decode_one(&store, key).await
     }
 
     pub async fn cluster(&self, key: &Key) -> Result<Option<Arc<Cluster>>, Hold> {
@@ -196,39 +209,48 @@ impl View {
         board.of(cluster)
     }
 
-    /// The metadata of a Secret or ConfigMap, labelled or not.
+    /// The metadata of a Secret or ConfigMap, labelled or not. Of its labels and annotations it has only Cluster API's.
     pub async fn metadata<K: Bulky>(&self, key: &Key) -> Result<Option<ObjectMeta>, Hold> {
         let store = self.open(&K::KIND, Shape::metadata(), Topic::Object(key)).await?;
-        store
-            .get(key)
-            .map(|entry| Ok(held::<MetadataOnly>(&store.kind, &entry)?.metadata.clone()))
-            .transpose()
+        Ok(self.decode_one::<MetadataOnly>(&store, key).await?.map(|only| only.metadata.clone()))
     }
 
-    /// A whole Secret or ConfigMap, labelled or not. Each version is fetched once, and then kept.
+    /// A whole Secret or ConfigMap, labelled or not. Each version is fetched once, and kept if there is room.
     pub async fn contents<K: Bulky>(&self, key: &Key) -> anyhow::Result<Option<Arc<K>>> {
         let store = self.open(&K::KIND, Shape::metadata(), Topic::Object(key)).await?;
         let Some(entry) = store.get(key) else { return Ok(None) };
-        if let Some(kept) = entry.contents.get().and_then(|kept| kept.clone().downcast::<K>().ok()) {
-            return Ok(Some(kept));
+        if let Some(kept) = entry.contents.get()
+            && let Ok(object) = kept.object.clone().downcast::<K>()
+        {
+            self.count(&K::KIND, &entry.uid, kept.weight).await?;
+            return Ok(Some(object));
         }
-        let Some(object) = self.live::<K>(key).await?.map(Arc::new) else { return Ok(None) };
+        let Some((object, weight)) = self.fetch::<K>(key).await? else { return Ok(None) };
+        let object = Arc::new(object);
         if object.meta().resource_version == Some(entry.version.to_string()) {
-            _ = entry.contents.set(object.clone());
+            entry.keep_contents(&key.namespace, object.clone(), weight);
         }
         Ok(Some(object))
     }
 
     /// Asks the server, and subscribes to nothing. Not for routine passes.
     pub async fn live<K: Resource>(&self, key: &Key) -> anyhow::Result<Option<K>> {
+        Ok(self.fetch(key).await?.map(|(object, _)| object))
+    }
+
+    /// Gives the object's weight too.
+    async fn fetch<K: Resource>(&self, key: &Key) -> anyhow::Result<Option<(K, usize)>> {
         let reading = || format!("reading {} {key}", K::KIND.name);
         let found = anyhow::Context::with_context(self.cache.refresh(&K::KIND, key).await, reading)?;
-        let Some((_, json)) = found else { return Ok(None) };
+        let Some((_, whole)) = found else { return Ok(None) };
+        let json = wire::without_large_topology(&whole);
+        let json = wire::with_field(&json, &["metadata", "managedFields"], None).unwrap_or_default();
+        let weight = weight::of_json(&json);
+        limits::hold_object(weight).await.map_err(|exceeded| too_much(&K::KIND, exceeded))?;
         // serde's message would quote the object, which may be a Secret.
-        let mut object: K =
+        let object: K =
             serde_json::from_str(&json).map_err(|_| anyhow::anyhow!("{}: it does not decode", reading()))?;
-        object.meta_mut().managed_fields = None;
-        Ok(Some(object))
+        Ok(Some((object, weight)))
     }
 
     /// The API version and contract that a provider's CRD offers for a kind.
@@ -259,7 +281,7 @@ impl View {
     pub async fn referent_of<R: Role>(&self, provider: ProviderKind, key: Key) -> Referent<R> {
         match self.open(&provider.kind, Shape::untyped(), Topic::Object(&key)).await {
             Ok(store) => match store.get(&key) {
-                Some(entry) => read_role(&provider, &key, &entry),
+                Some(entry) => read_role(&provider, &key, &entry).await,
                 None => Referent::Absent(provider.kind, key),
             },
             Err(hold) => Referent::Unusable(Unusable::unreadable(hold.message)),
@@ -273,7 +295,11 @@ impl View {
         index: Index,
     ) -> Result<Vec<Referent<R>>, Hold> {
         let store = self.open(&provider.kind, Shape::untyped(), Topic::Index(&index)).await?;
-        Ok(store.find(&index).iter().map(|(key, entry)| read_role(provider, key, entry)).collect())
+        let mut referents: Vec<Referent<R>> = Vec::new();
+        for (key, entry) in store.find(&index) {
+            referents.push(read_role(provider, &key, &entry).await);
+        }
+        Ok(referents)
     }
 
     /// Says why `K` cannot be read, once its first list has been tried.
@@ -292,9 +318,8 @@ impl View {
     }
 
     async fn await_sync(&self, store: &Store) -> Result<(), Hold> {
-        if self.cache.server().remote().is_some() && store.is_starting() {
-            worker::step_aside();
-        }
+        let has_to_wait = self.cache.server().remote().is_some() && store.is_starting();
+        let _waiting = has_to_wait.then(worker::wait_for_workload);
         let cause = match store.health().await {
             Health::Starting | Health::Synced => return Ok(()),
             Health::Interrupted(cause) => {
@@ -304,16 +329,43 @@ impl View {
             Health::Failing(cause) => cause,
         };
         // The reader may know better, as when the kind's CRD has just been installed.
-        store.retry.notify_waiters();
+        store.retry.notify_one();
         Err(Hold::new(WaitingFor::ReadableObject, format!("{} cannot be watched: {cause}", store.kind.name)))
+    }
+
+    async fn decode_one<T: Decodable>(&self, store: &Store, key: &Key) -> Result<Option<Arc<T>>, Hold> {
+        let Some(entry) = store.get(key) else { return Ok(None) };
+        self.decode(&store.kind, &entry).await.map(Some)
+    }
+
+    async fn in_order<K: Resource>(&self, entries: Vec<&Entry>) -> Result<Vec<Arc<K>>, Hold> {
+        let mut objects: Vec<Arc<K>> = Vec::new();
+        for entry in entries {
+            objects.push(self.decode(&K::KIND, entry).await?);
+        }
+        objects.sort_by_cached_key(|object| object.meta().key());
+        Ok(objects)
+    }
+
+    async fn decode<T: Decodable>(&self, kind: &Kind, entry: &Entry) -> Result<Arc<T>, Hold> {
+        let packed = entry.held.as_ref().map_err(|broken| undecodable(kind, broken))?;
+        self.count(kind, &entry.uid, packed.weight).await?;
+        packed.decoded().map_err(|cause| Hold::new(WaitingFor::ReadableObject, cause))
+    }
+
+    /// Counts a shared copy towards the reconcile's limit on memory. It may wait until other reconciles have ended.
+    async fn count(&self, kind: &Kind, uid: &str, weight: usize) -> Result<(), Hold> {
+        if weight <= limits::ORDINARY_OBJECT_BYTES || self.counted.lock().contains(uid) {
+            return Ok(());
+        }
+        limits::hold_object(weight).await.map_err(|exceeded| too_much(kind, exceeded))?;
+        self.counted.lock().insert(uid.to_owned());
+        Ok(())
     }
 }
 
-fn in_order<'a, K: Resource>(entries: impl Iterator<Item = &'a Entry>) -> Result<Vec<Arc<K>>, Hold> {
-    let mut objects = entries.map(|entry| held::<K>(&K::KIND, entry)).collect::<Result<Vec<_>, _>>()?;
-    objects.sort_by_cached_key(|object| object.meta().key());
-    Ok(objects)
-}
+trait Decodable: DeserializeOwned + Send + Sync + 'static {}
+impl<T: DeserializeOwned + Send + Sync + 'static> Decodable for T {}
 
 /// Kinds that exist in bulk for others' purposes. Only their metadata is watched.
 pub trait Bulky: Resource {}
@@ -358,13 +410,16 @@ fn undecodable(kind: &Kind, broken: &Undecodable) -> Hold {
     Hold::new(WaitingFor::ReadableObject, message)
 }
 
-fn held<T: DeserializeOwned + Send + Sync + 'static>(kind: &Kind, entry: &Entry) -> Result<Arc<T>, Hold> {
-    let packed = entry.held.as_ref().map_err(|broken| undecodable(kind, broken))?;
-    packed.decoded().map_err(|cause| Hold::new(WaitingFor::ReadableObject, cause))
+fn too_much(kind: &Kind, exceeded: Exceeded) -> Hold {
+    Hold::new(WaitingFor::ReadableObject, format!("{} cannot be read: {exceeded}", kind.name))
 }
 
-fn read_role<R: Role>(provider: &ProviderKind, key: &Key, entry: &Entry) -> Referent<R> {
-    let object = entry.held.as_ref().map_err(|broken| broken.cause.clone()).and_then(Packed::read);
+async fn read_role<R: Role>(provider: &ProviderKind, key: &Key, entry: &Entry) -> Referent<R> {
+    // Each read makes a copy of its own, so each is counted.
+    let object = match limits::hold_object(entry.weight()).await {
+        Ok(()) => entry.held.as_ref().map_err(|broken| broken.cause.clone()).and_then(Packed::read),
+        Err(exceeded) => Err(exceeded.to_string()),
+    };
     match object.and_then(|object| provider.read(&object)) {
         Ok(provided) => Referent::Found(Box::new(provided)),
         Err(cause) => Referent::Unusable(Unusable::unreadable(format!(

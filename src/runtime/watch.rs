@@ -2,6 +2,7 @@
 
 mod resuming;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,19 +14,26 @@ use super::backoff::Backoff;
 use super::entry::{Entry, Identity, Shape};
 use super::filtered::Filter;
 use super::lines::Lines;
-use super::server::{ApiError, JSON, Server, collection_path, escape};
+use super::pages::Pages;
+use super::server::{ApiError, JSON, Server, collection_path};
 use super::store::{Health, Store};
 use crate::api::{Key, Kind};
 
 const BACKOFF: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
 /// An API server that has just turned ready may still refuse a kind while it fills its cache.
 const TIME_TO_RECOVER: Duration = Duration::from_secs(10);
-const WATCH_SECONDS: u64 = 290;
-/// The server sends a bookmark about once a minute, so a longer silence may be a dead connection.
-const LONGEST_SILENCE: Duration = Duration::from_secs(100);
+const WATCH_SECONDS: u64 = 55;
+/// The server would have ended the watch by then, so its connection is dead.
+const LONGEST_SILENCE: Duration = Duration::from_secs(WATCH_SECONDS + 5);
+/// A watch that ends sooner, with no event, has not shown that events get through.
+const SHORTEST_WATCH: Duration = Duration::from_millis(500);
+/// How long a store still counts as synced while its watch is being renewed.
+const LONGEST_RENEWAL: Duration = Duration::from_secs(3);
 /// What one list of a workload cluster may take. Kubernetes supports 5,000 Nodes, which are 20 pages.
 const MAX_REMOTE_PAGES: usize = 1_000;
 const MAX_REMOTE_LIST_BYTES: usize = 512 << 20;
+/// What the cache may keep of one watch of a workload cluster.
+const MAX_REMOTE_STORED_BYTES: usize = 32 << 20;
 pub(super) const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 
@@ -46,7 +54,6 @@ impl Page<'_> {
 #[serde(default, rename_all = "camelCase")]
 struct PageMetadata {
     resource_version: String,
-    r#continue: String,
 }
 
 #[derive(Deserialize)]
@@ -76,36 +83,84 @@ pub(super) async fn run(server: Server, filter: Filter, store: Arc<Store>) {
     }
 }
 
+/// How a watch that the server had accepted came to its end.
+enum End {
+    /// It can be renewed from where it was.
+    Normal,
+    /// See [`SHORTEST_WATCH`].
+    AtOnce,
+}
+
 async fn keep_current(server: &Server, filter: &Filter, store: &Store) {
     let mut needs_list = true;
-    let mut failures = 0;
+    let mut failures = 0_u32;
+    // Whether the last watch was accepted and then failed. That the next is accepted then proves nothing.
+    let mut is_doubted = false;
     let mut recovering_since: Option<Instant> = None;
     loop {
-        let started = Instant::now();
-        let result = if needs_list {
-            let listed = list(server, &store.kind, &store.shape, filter).await;
-            listed.map(|(version, objects)| store.listed(version, objects))
-        } else {
-            Ok(())
+        if store.is_synced() {
+            recovering_since = None;
+        }
+        let opened = tokio::select! {
+            opened = renew(server, filter, store, &mut needs_list) => opened,
+            never = report_slow_renewal(store) => match never {},
         };
-        let result = match result {
-            Ok(()) => follow(server, filter, store).await,
+        let (opened_at, was_accepted) = (Instant::now(), opened.is_ok());
+        let ended = match opened {
+            Ok(lines) => follow(lines, store, is_doubted).await,
             Err(error) => Err(error),
         };
-        needs_list = result.is_err();
-        // An expired version is routine, and the list that follows takes a moment.
-        if let Some(error) = result.err().filter(|error| error.code() != Some(410)) {
-            diagnose(server, store, &error, &mut recovering_since).await;
-        }
-        // Only a watch that lasted proves health: one that ends at once must not spin.
-        if started.elapsed() > BACKOFF.longest {
+        if matches!(ended, Ok(End::Normal)) || opened_at.elapsed() > BACKOFF.longest {
             failures = 0;
-            continue;
         }
-        failures += 1;
-        tokio::time::sleep(BACKOFF.first).await;
-        _ = tokio::time::timeout(BACKOFF.after(failures), store.retry.notified()).await;
+        let error = match ended {
+            Ok(End::Normal) => {
+                is_doubted = false;
+                // A server that sends one event and ends the watch, every time, must not make this spin.
+                tokio::time::sleep_until(opened_at + SHORTEST_WATCH).await;
+                continue;
+            }
+            // Once is chance, and so is one expired version.
+            Ok(End::AtOnce) if failures == 0 => None,
+            Ok(End::AtOnce) => Some(ApiError::Transport("the watch ended at once".to_owned())),
+            Err(error) => {
+                needs_list |= !error.is_throttling();
+                (failures > 0 || error.code() != Some(410)).then_some(error)
+            }
+        };
+        failures = failures.saturating_add(1);
+        is_doubted = was_accepted;
+        if let Some(error) = error {
+            diagnose(server, store, &error, &mut recovering_since).await;
+            tokio::time::sleep(error.retry_after().unwrap_or(BACKOFF.first)).await;
+            _ = tokio::time::timeout(BACKOFF.after(failures), store.retry.notified()).await;
+        }
     }
+}
+
+async fn renew(
+    server: &Server,
+    filter: &Filter,
+    store: &Store,
+    needs_list: &mut bool,
+) -> Result<Lines, ApiError> {
+    if *needs_list {
+        let (version, objects) = list(server, &store.kind, &store.shape, filter).await?;
+        store.listed(version, objects);
+        *needs_list = false;
+    }
+    open(server, filter, store, WATCH_SECONDS).await
+}
+
+/// Most renewals take a moment, and to report those would wake every reader twice.
+async fn report_slow_renewal(store: &Store) -> Infallible {
+    tokio::time::sleep(LONGEST_RENEWAL).await;
+    if store.is_synced() {
+        let cause = format!("the watch has not been renewed within {} s", LONGEST_RENEWAL.as_secs());
+        tracing::warn!(kind = %store.kind.name, error = cause, "cannot watch");
+        store.set_health(Health::Interrupted(cause));
+    }
+    std::future::pending().await
 }
 
 /// After an outage the kinds come back one by one. Calling the last of them failing would put that into the status of
@@ -118,7 +173,7 @@ async fn diagnose(server: &Server, store: &Store, error: &ApiError, recovering_s
     }
     if server.probe("/readyz").await.is_err_and(|error| error.may_be_outage()) {
         *recovering_since = Some(Instant::now());
-    } else if error.may_be_outage() {
+    } else if error.may_be_outage() || error.code() == Some(410) {
         recovering_since.get_or_insert_with(Instant::now);
     }
     let may_recover = recovering_since.is_some_and(|since| since.elapsed() < TIME_TO_RECOVER);
@@ -137,37 +192,45 @@ pub(super) async fn list(
 ) -> Result<(u64, Vec<(Key, Entry)>), ApiError> {
     let (path, selectors) = (collection_path(kind, &filter.namespace), filter.parameters());
     let accept = if shape.is_metadata_only { METADATA_LIST } else { JSON };
-    let mut objects = Vec::new();
-    let mut token = String::new();
-    let (mut pages, mut bytes) = (0, 0);
-    loop {
-        let query = format!("{path}?limit={}&continue={}{selectors}", shape.page_size, escape(&token));
-        let body = server.read(&query, accept).await?;
-        (pages, bytes) = (pages + 1, bytes + body.len());
-        if server.remote().is_some() && (pages > MAX_REMOTE_PAGES || bytes > MAX_REMOTE_LIST_BYTES) {
+    let mut pages = Pages::new(server, &path, &selectors, accept, shape.page_size);
+    let (mut version, mut objects) = (0, Vec::new());
+    let (mut count, mut bytes, mut stored_bytes) = (0, 0, 0);
+    while let Some(body) = pages.next().await? {
+        (count, bytes) = (count + 1, bytes + body.len());
+        let page: Page<'_> = serde_json::from_str(&body)?;
+        version = page.version();
+        for item in page.items.iter().flatten() {
+            let (key, entry) = Entry::decode(shape, item.get())?;
+            stored_bytes += entry.stored_bytes();
+            objects.push((key, entry));
+            if server.remote().is_some() && stored_bytes > MAX_REMOTE_STORED_BYTES {
+                return Err(ApiError::TooLarge);
+            }
+        }
+        if server.remote().is_some() && (count > MAX_REMOTE_PAGES || bytes > MAX_REMOTE_LIST_BYTES) {
             return Err(ApiError::TooLarge);
         }
-        let page: Page<'_> = serde_json::from_str(&body)?;
-        for item in page.items.iter().flatten() {
-            objects.push(Entry::decode(shape, item.get())?);
-        }
-        if page.metadata.r#continue.is_empty() {
-            tracing::debug!(kind = %kind.name, count = objects.len(), "listed");
-            return Ok((page.version(), objects));
-        }
-        token = page.metadata.r#continue;
     }
+    tracing::debug!(kind = %kind.name, count = objects.len(), "listed");
+    Ok((version, objects))
 }
 
-/// Returns when the watch ends in a way that it can resume from.
-async fn follow(server: &Server, filter: &Filter, store: &Store) -> Result<(), ApiError> {
-    let mut lines = open(server, filter, store, WATCH_SECONDS).await?;
+async fn follow(mut lines: Lines, store: &Store, is_doubted: bool) -> Result<End, ApiError> {
+    if !is_doubted {
+        store.set_health(Health::Synced);
+    }
+    match tokio::time::timeout(SHORTEST_WATCH, lines.next()).await {
+        Ok(Ok(Some(line))) => take_in(store, &line)?,
+        Ok(Err(ApiError::TooLarge)) => return Err(ApiError::TooLarge),
+        Ok(_) => return Ok(End::AtOnce),
+        Err(_still_open) => {}
+    }
     store.set_health(Health::Synced);
     loop {
         match tokio::time::timeout(LONGEST_SILENCE, lines.next()).await {
             Ok(Ok(Some(line))) => take_in(store, &line)?,
             Ok(Err(ApiError::TooLarge)) => return Err(ApiError::TooLarge),
-            _ => return Ok(()),
+            _ => return Ok(End::Normal),
         }
     }
 }

@@ -33,6 +33,8 @@ pub enum WriteError {
     /// A patch that the rest of the plan may depend on is held back.
     #[error("another field manager keeps undoing it")]
     Contested,
+    #[error("its namespace is being deleted")]
+    NamespaceTerminating,
     #[error(transparent)]
     Api(ApiError),
 }
@@ -41,6 +43,8 @@ impl From<ApiError> for WriteError {
     fn from(error: ApiError) -> Self {
         if error.code() == Some(409) || matches!(error, ApiError::Deposed) || error.is_object_gone() {
             Self::Stale(error.to_string())
+        } else if error.is_namespace_terminating() {
+            Self::NamespaceTerminating
         } else {
             Self::Api(error)
         }
@@ -54,6 +58,7 @@ impl WriteError {
                 Hold::new(WaitingFor::FreshCache, self.to_string()).into()
             }
             Self::Contested => Hold::new(WaitingFor::FieldConflict, self.to_string()).into(),
+            Self::NamespaceTerminating => Hold::new(WaitingFor::Deletion, self.to_string()).into(),
             // Another cluster's outage is not the manager's fault.
             Self::Api(error) if write.is_for_workload && !matches!(error.code(), Some(400 | 422)) => {
                 Hold::new(WaitingFor::WorkloadCluster, error.to_string()).into()
@@ -92,7 +97,14 @@ pub(super) async fn send_minding(
     disputes: &Mutex<Disputes>,
     backoff: Backoff,
 ) -> Result<Written, WriteError> {
+    let creates = matches!(write.verb, Verb::Create { .. } | Verb::Apply { uid: None, .. });
+    if creates && cache.terminating().contains(&write.key.namespace) {
+        return Err(WriteError::NamespaceTerminating);
+    }
     let result = Request { cache, write, disputes, backoff }.send().await;
+    if matches!(result, Err(WriteError::NamespaceTerminating)) {
+        cache.terminating().add(&write.key.namespace);
+    }
     let label = label(&result);
     if !matches!(write.verb, Verb::ConfirmAbsent | Verb::ConfirmNone { .. }) {
         METRICS.count_write(write.verb_name(), &write.kind.name, label);

@@ -10,7 +10,7 @@ use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use tokio::net::TcpListener;
 
-use super::METRICS;
+use super::{METRICS, critical};
 
 /// `host:port`, `:port` for every interface, or `0` for off.
 #[derive(Clone, Debug)]
@@ -38,7 +38,7 @@ impl ListenAddress {
 
     async fn serve(&self, routes: Router) -> anyhow::Result<()> {
         if let Some(listener) = self.bind().await? {
-            tokio::spawn(async move { axum::serve(listener, routes).await });
+            tokio::spawn(critical("HTTP listener", async move { axum::serve(listener, routes).await }));
         }
         Ok(())
     }

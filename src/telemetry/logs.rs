@@ -9,6 +9,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
+use super::critical;
 use super::repeats::Repeats;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -20,7 +21,7 @@ pub enum LogFormat {
 /// `verbosity` is on Kubernetes' scale, where 4 means debug. Debug logs leave nothing out.
 pub fn start_logging(format: LogFormat, verbosity: u8) {
     let repeats = Repeats::default();
-    tokio::spawn(repeats.clone().summarize_for_ever());
+    tokio::spawn(critical("log summaries", repeats.clone().summarize_for_ever()));
     subscriber(format, verbosity >= 4, repeats, io::stderr().is_terminal(), io::stderr).init();
     // A panic's message may quote data, a Secret's included, so only its place is logged.
     std::panic::set_hook(Box::new(|panic| {

@@ -32,6 +32,7 @@ pub use self::pod::{DaemonSet, Namespace, Pod, PodDisruptionBudget};
 pub use self::storage::{PersistentVolume, VolumeAttachment};
 use crate::api::{Cluster, Key, Kind, MetaExt, Resource, Timestamp};
 use crate::runtime::{Cache, Hold, Index, Rate, Server, View, WaitingFor};
+use crate::telemetry::critical;
 
 /// At a start every cluster wants its Secrets. Asked for all at once, they would take a socket each, and book the rate
 /// limit for seconds ahead of a user's edit.
@@ -78,7 +79,7 @@ impl Workloads {
             keeper.run().await;
             links.lock().remove(&uid);
         };
-        tokio::spawn(task.instrument(span));
+        tokio::spawn(critical("workload connection", task).instrument(span));
         link
     }
 }

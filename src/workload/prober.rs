@@ -40,11 +40,20 @@ impl Prober {
 
     pub(super) async fn run(mut self) -> Infallible {
         let backoff = Backoff { first: SHORTEST_PAUSE, longest: self.interval };
-        let mut failures = 0_u32;
+        let (mut failures, mut has_passed) = (0_u32, false);
         loop {
-            let outage = match self.probe().await {
-                Ok(()) => self.rest_while_watching().await.err(),
-                Err(outage) => Some(outage),
+            let answer = self.probe().await;
+            let had_passed = std::mem::replace(&mut has_passed, answer.is_ok());
+            let asked_delay = answer.as_ref().err().and_then(ApiError::retry_after).unwrap_or_default();
+            let outage = match answer {
+                Ok(()) => self.rest_while_watching(self.until_next_probe(), Duration::ZERO).await.err(),
+                // One failure is no outage while the Nodes are still being watched. The next probe decides. It takes
+                // the same connection, since that is the one that the watch depends on.
+                Err(error) if had_passed && self.link.access().is_ok() => {
+                    tracing::debug!(%error, "a probe failed");
+                    self.rest_while_watching(backoff.after(1), asked_delay).await.err()
+                }
+                Err(error) => Some(unreachable(&error)),
             };
             let Some(outage) = outage else {
                 failures = 0;
@@ -56,28 +65,31 @@ impl Prober {
                 self.cache = None;
             }
             self.server.cut_off();
-            pause(&self.remote, backoff.after(failures)).await;
+            pause(&self.remote, backoff.after(failures), asked_delay).await;
         }
     }
 
-    async fn probe(&self) -> Result<(), Outage> {
+    async fn probe(&self) -> Result<(), ApiError> {
         let answer = self.server.probe(PROBE).await;
         self.link.readings.lock().count_probe(answer.is_ok());
-        answer.map_err(|error| unreachable(&error))
+        answer
     }
 
-    /// Keeps the link in step with the Node watch until the next probe is due.
-    async fn rest_while_watching(&mut self) -> Result<(), Outage> {
+    fn until_next_probe(&self) -> Duration {
+        // Clusters that were first probed together drift apart.
+        let wait = self.interval.mul_f64(rand::random_range(0.85..=1.05));
+        until_beat(FIRST_BEAT.elapsed(), wait, self.interval / 10)
+    }
+
+    /// Keeps the link in step with the Node watch during a [`pause`].
+    async fn rest_while_watching(&mut self, length: Duration, asked_delay: Duration) -> Result<(), Outage> {
         let (cache, view) = self.cache.get_or_insert_with(|| {
             let (cache, changed) = (Cache::new(self.server.clone(), ""), self.watch_changed.clone());
             let view = View::new(&cache, Arc::new(move || changed.notify_one()));
             (cache, view)
         });
         cache.resume();
-        // Clusters that were first probed together drift apart.
-        let wait = self.interval.mul_f64(rand::random_range(0.85..=1.05));
-        let next_probe = pause(&self.remote, until_beat(FIRST_BEAT.elapsed(), wait, self.interval / 10));
-        let mut next_probe = std::pin::pin!(next_probe);
+        let mut next_probe = std::pin::pin!(pause(&self.remote, length, asked_delay));
         loop {
             let synced = view.sync::<Node>().await;
             synced.map_err(|hold| link::outage(Cause::Unreachable, hold.message))?;
@@ -107,26 +119,36 @@ fn until_beat(now: Duration, wait: Duration, beat: Duration) -> Duration {
     wait.saturating_add(beat - Duration::from_nanos_u128(past))
 }
 
-/// A failed request or new credentials cut it short.
-async fn pause(remote: &Remote, length: Duration) {
-    let earliest = Instant::now() + SHORTEST_PAUSE;
+/// A failed request or new credentials cut it short, but never below the delay that the server has asked for.
+async fn pause(remote: &Remote, length: Duration, asked_delay: Duration) {
+    let earliest = Instant::now() + SHORTEST_PAUSE.max(asked_delay);
     let doubted = async {
         remote.doubted().await;
         tokio::time::sleep_until(earliest).await;
         // The probe answers those that came meanwhile too.
         remote.doubted().now_or_never();
     };
-    _ = tokio::time::timeout(length, doubted).await;
+    _ = tokio::time::timeout(length.max(asked_delay), doubted).await;
 }
 
 fn unreachable(error: &ApiError) -> Outage {
     let headline = match error.code() {
         Some(401 | 403) => "The cluster refuses the kubeconfig's credentials",
         Some(_) => "The cluster answers with an error",
+        // An outage keeps its first words until its headline changes, and a new cluster starts by refusing connections.
+        None if is_tls_failure(error) => "The TLS handshake with the cluster fails",
         None => "The cluster does not answer",
     };
     let cause = if error.code().is_some() { Cause::Refusing } else { Cause::Unreachable };
     link::outage(cause, format!("{headline}: {error}"))
+}
+
+/// By rustls's words, since its error has been through several layers that keep only those.
+fn is_tls_failure(error: &ApiError) -> bool {
+    let text = error.to_string();
+    ["invalid peer certificate", "received fatal alert", "received corrupt message"]
+        .iter()
+        .any(|it| text.contains(it))
 }
 
 #[cfg(test)]

@@ -62,6 +62,16 @@ fn a_connection_gives_only_nodes_that_were_watched_without_a_gap() {
 }
 
 #[test]
+fn one_failed_probe_is_no_outage() {
+    let bench = Bench::start();
+    let first = bench.reader.await_connection();
+    bench.proxy.fail_one_request(Fault::Answer(500), &[PROBE]);
+    bench.proxy.await_requests(3, &[PROBE]);
+    assert_eq!(bench.reader.await_connection().since(), first.since());
+    bench.test.finish();
+}
+
+#[test]
 fn a_deleted_cluster_takes_its_etcd_monitor_with_it_even_in_mid_dial() {
     let bench = Bench::start();
     let reader = &bench.reader;

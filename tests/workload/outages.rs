@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::proxy::{Fault, Proxy};
 use super::{
-    FAST_PROBES, NODE_WATCH, PROBE, await_log, connect_demo, count_in_log, finish_with_default_timers,
-    metric, node_lists,
+    FAST_PROBES, NODE_WATCH, PROBE, await_log, connect_demo, count_in_log, edited_kubeconfig,
+    finish_with_default_timers, metric, node_lists,
 };
 use crate::cluster::apply_cluster;
 use crate::machine::running_machine;
@@ -183,6 +183,47 @@ fn a_pass_that_a_cluster_keeps_past_its_time_limit_waits_and_does_not_fail() {
     proxy.heal();
     test.wait_field(&node, "/metadata/labels/node-role.kubernetes.io~1new", "");
     test.finish();
+}
+
+#[test]
+fn a_time_out_in_the_management_cluster_is_not_blamed_on_a_workload_cluster_that_answered() {
+    let mut test = Test::prepare("cluster,machine", &["--reconcile-timeout=4s"]);
+    let to_management = Proxy::for_manager(&test);
+    test.manager.start();
+    connect_demo(&test, &test.kubeconfig("workload"));
+    running_machine(&test, "a");
+    test.settle();
+
+    to_management.fail_one_request(Fault::Drop, &["PATCH ", "/machines/a/status"]);
+    let labels = json!({"node-role.kubernetes.io/new": ""});
+    test.patch("Machine/a", json!({"metadata": {"labels": labels}, "spec": {"minReadySeconds": 1}}));
+    test.wait_field(
+        "Machine/a",
+        "/status/observedGeneration",
+        test.get("Machine/a")["metadata"]["generation"].take(),
+    );
+    test.expect_error("took longer than");
+    test.finish();
+}
+
+#[test]
+fn a_wrong_certificate_is_reported_although_the_cluster_first_refused_connections() {
+    let test = Test::start_with("cluster", &[FAST_PROBES]);
+    let proxy = Proxy::start(&test);
+    proxy.fail(Fault::Refuse);
+    let routed: Value = serde_json::from_str(&proxy.route(&test.kubeconfig("workload"))).unwrap();
+    let server = "/clusters/0/cluster/server";
+    test.write_kubeconfig("demo", &edited_kubeconfig(&test, server, routed.pointer(server).unwrap().clone()));
+    apply_cluster(&test, "demo", json!({"paused": false}));
+    await_log(&test, "cannot connect", 1);
+
+    proxy.heal();
+    test.wait("Cluster/demo", |cluster| {
+        condition(cluster, "RemoteConnectionProbe")["message"]
+            .to_string()
+            .contains("invalid peer certificate")
+    });
+    finish_with_default_timers(test);
 }
 
 #[test]

@@ -34,6 +34,8 @@ pub enum Fault {
     Drop,
     /// Answers requests with this status. Open watches carry on.
     Answer(u16),
+    /// Answers requests with 429, and a `Retry-After` of this many seconds.
+    Throttle(u32),
     /// Answers requests with success and this body.
     Pretend(&'static str),
 }
@@ -57,6 +59,8 @@ struct Shared {
 struct State {
     /// With the words that a request's head must have for it to apply.
     fault: Option<(Fault, Vec<String>)>,
+    /// The same, for one request alone.
+    single_fault: Option<(Fault, Vec<String>)>,
     /// The head of each request so far.
     requests: Vec<String>,
     connections: Vec<Arc<Connection>>,
@@ -134,13 +138,19 @@ impl Proxy {
             }
             Fault::HangInHandshake => self.close(|_| true),
             Fault::Drop => _ = self.silence(&[]),
-            Fault::Answer(_) | Fault::Pretend(_) => {}
+            Fault::Answer(_) | Fault::Throttle(_) | Fault::Pretend(_) => {}
         }
     }
 
     /// From now on, the requests whose head has all of `words` meet `fault`.
     pub fn fail_requests(&self, fault: Fault, words: &[&str]) {
         self.shared.state.lock().fault = Some((fault, words.iter().map(ToString::to_string).collect()));
+    }
+
+    /// The next request whose head has all of `words` meets `fault`.
+    pub fn fail_one_request(&self, fault: Fault, words: &[&str]) {
+        self.shared.state.lock().single_fault =
+            Some((fault, words.iter().map(ToString::to_string).collect()));
     }
 
     /// [`Fault::Drop`], for those connections alone that are open now and whose latest request has all of `words`.
@@ -220,6 +230,10 @@ impl Shared {
                             let reply = format!("HTTP/1.1 {code} Fault\r\nconnection: close\r\ncontent-length: 0\r\n\r\n");
                             return client.write_all(reply.as_bytes()).await.and(client.shutdown().await);
                         }
+                        Some(Fault::Throttle(seconds)) => {
+                            let reply = format!("HTTP/1.1 429 Fault\r\nretry-after: {seconds}\r\ncontent-length: 0\r\n\r\n");
+                            client.write_all(reply.as_bytes()).await.and(client.flush().await)?;
+                        }
                         Some(Fault::Pretend(body)) => {
                             let reply = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
                             client.write_all(reply.as_bytes()).await.and(client.flush().await)?;
@@ -243,6 +257,9 @@ impl Shared {
         let mut state = self.state.lock();
         *connection.latest_request.lock() = head.to_owned();
         state.requests.push(head.to_owned());
+        if let Some((fault, _)) = state.single_fault.take_if(|(_, words)| has_all(head, words)) {
+            return Some(fault);
+        }
         state.fault.as_ref().filter(|(_, words)| has_all(head, words)).map(|(fault, _)| *fault)
     }
 }

@@ -7,7 +7,7 @@ use super::subject::{STALE, Subject};
 use super::tree::{Account, Node, Replicas, State};
 use crate::api::names::condition::{
     AVAILABLE, BLOCKED, BOOTSTRAP_CONFIG_READY, HEALTH_CHECK_SUCCEEDED, INFRASTRUCTURE_READY, MACHINES_READY,
-    NODE_HEALTHY, PAUSED, READY, SCALING_UP, TAKE_OVER_HELD,
+    NODE_HEALTHY, OWNER_REMEDIATED, PAUSED, READY, SCALING_UP, TAKE_OVER_HELD,
 };
 use crate::api::names::label;
 use crate::api::{
@@ -73,8 +73,9 @@ pub fn cluster(snapshot: &Snapshot) -> Node {
         .extend(subject.if_true(TAKE_OVER_HELD).or_else(|| subject.unless_true("TopologyReconciled")));
     let mut node = with_children(node, infrastructure.into_iter().chain(control_plane).chain(workers));
 
-    let is_expected_to_answer =
-        status.initialization.control_plane_initialized == Some(true) && !metadata.is_deleting();
+    let is_expected_to_answer = !metadata.is_deleting()
+        && (status.initialization.control_plane_initialized == Some(true)
+            || has_control_plane_host(snapshot));
     if let Some(outage) = subject.unless_true("RemoteConnectionProbe").filter(|_| is_expected_to_answer) {
         node.obstacles.push(outage);
         node.is_explained = true;
@@ -85,6 +86,14 @@ pub fn cluster(snapshot: &Snapshot) -> Node {
         forget_staleness(&mut node);
     }
     node
+}
+
+/// From then on, the reason why a new cluster cannot be read may be why it does not come up.
+fn has_control_plane_host(snapshot: &Snapshot) -> bool {
+    snapshot.machines.objects.iter().any(|(machine, _)| {
+        machine.metadata.label(label::CONTROL_PLANE).is_some()
+            && machine.status.initialization.infrastructure_provisioned == Some(true)
+    })
 }
 
 /// The tree of a watched Cluster that cannot be read just now.
@@ -173,6 +182,7 @@ fn machine(machine: &Machine, parts: Option<&Parts<InfraMachine>>) -> Node {
             .unless_true(HEALTH_CHECK_SUCCEEDED)
             .filter(|said| has_failed && said.message != node.account.message),
     );
+    node.obstacles.extend(subject.unless_true(OWNER_REMEDIATED).filter(|_| has_failed));
     let running = status.node_info.as_ref().map(|info| info.kubelet_version.clone());
     node.version = running.filter(|version| !version.is_empty()).or_else(|| machine.spec.version.clone());
     with_children(node, parts.into_iter().flat_map(|parts| parts_of(parts, |found| found.is_provisioned)))
@@ -229,10 +239,10 @@ fn provided<R>(part: &Part<R>, summaries: &[&str], came_up: fn(&R) -> bool) -> N
     let subject = Subject::provided(found, came_up(&found.fields));
     let mut node = subject.node(summaries, &[]);
     // A failure is final, and says more than the condition that goes with it.
-    if node.state != State::Deleting && (found.failure_reason.is_some() || found.failure_message.is_some()) {
+    if let Some(failure) = found.failure.as_ref().filter(|_| node.state != State::Deleting) {
         let since = node.account.since.filter(|_| node.state != State::Ready);
-        let reason = found.failure_reason.as_deref().unwrap_or("Failed");
-        node.account = Account::new(reason, found.failure_message.clone().unwrap_or_default(), since);
+        node.account = Account::new(&failure.reason, &failure.message, since);
+        node.has_failed = true;
         node.state = State::NotReady;
     }
     node

@@ -71,7 +71,10 @@ impl Gatherer {
         }
         let (found, mut machines) = self.list::<Machine, _>(view).await;
         for machine in found {
-            let is_well = machine.status.conditions.is_true(READY) && !machine.metadata.is_deleting();
+            let legacy = &machine.status.deprecated.v1beta1;
+            let has_failed = legacy.failure_reason.is_some() || legacy.failure_message.is_some();
+            let is_well =
+                machine.status.conditions.is_true(READY) && !machine.metadata.is_deleting() && !has_failed;
             let parts = if is_well { None } else { Some(self.parts(view, &machine.spec).await) };
             machines.objects.push((machine, parts));
         }

@@ -295,3 +295,55 @@ fn the_json_keeps_its_shape() {
     snapshot.trouble(0, said("Ready", "False", "Broken", "It broke"));
     insta::assert_snapshot!(serde_json::to_string_pretty(&report(&snapshot)).unwrap());
 }
+
+fn blocking(snapshot: &Snapshot) -> String {
+    json!(report(snapshot).blocking).to_string()
+}
+
+#[test]
+fn an_owners_refusal_to_remediate_is_given_in_its_words() {
+    let mut snapshot = Snapshot::healthy(1);
+    snapshot.trouble(0, said("Ready", "False", "Stopped", "The host is off"));
+    Arc::make_mut(&mut snapshot.machines.objects[0].0).status.conditions = decode(json!([
+        said("Ready", "False", "NotReady", "* a copy"),
+        said("HealthCheckSucceeded", "False", "UnhealthyNode", "Ready is False"),
+        said("OwnerRemediated", "False", "CannotBeRemediated", "It would lose quorum"),
+    ]));
+    assert!(blocking(&snapshot).contains("It would lose quorum"), "{}", blocking(&snapshot));
+}
+
+#[test]
+fn a_new_cluster_that_cannot_be_read_says_why_once_a_control_plane_host_is_up() {
+    const CAUSE: &str = "The TLS handshake with the cluster fails: invalid peer certificate: UnknownIssuer";
+    for has_host in [false, true] {
+        let mut snapshot = Snapshot::healthy(0);
+        snapshot.control_plane =
+            Some(saying("ControlPlane", "demo", said("Available", "False", "NotAvailable", "")));
+        let status = &mut snapshot.edit_cluster().status;
+        status.initialization.control_plane_initialized = None;
+        status.conditions = decode(json!([said("RemoteConnectionProbe", "False", "ProbeFailed", CAUSE)]));
+        let first = Arc::make_mut(&mut snapshot.machines.objects[0].0);
+        first.status.initialization.infrastructure_provisioned = Some(has_host);
+        assert_eq!(blocking(&snapshot).contains(CAUSE), has_host, "{}", blocking(&snapshot));
+    }
+}
+
+#[test]
+fn a_providers_failure_is_never_put_down_to_another_object() {
+    let failure = json!({"failureMessage": "The quota is used up"});
+    for status in [failure.clone(), json!({"deprecated": {"v1beta1": failure}})] {
+        let failed = json!({"status": status});
+        let mut with_failed_parent = Snapshot::healthy(0);
+        with_failed_parent.trouble(0, said("Ready", "False", "Booting", ""));
+        with_failed_parent.control_plane = Some(part("ControlPlane", "demo", failed.clone()));
+
+        let mut with_early_worker = Snapshot::healthy(1);
+        with_early_worker.trouble(0, said("Ready", "False", "Booting", ""));
+        with_early_worker.edit_cluster().status.initialization.control_plane_initialized = None;
+        with_early_worker.pools.objects[0].1.infrastructure = part("HostGroup", "workers", failed);
+
+        for snapshot in [with_failed_parent, with_early_worker] {
+            assert!(blocking(&snapshot).contains("The quota is used up"), "{}", blocking(&snapshot));
+        }
+    }
+}

@@ -68,6 +68,9 @@ pub struct Node {
     /// Whether its state only follows from another object's.
     #[serde(skip)]
     pub is_explained: bool,
+    /// Its provider reports a failure, which no other object explains.
+    #[serde(skip)]
+    pub has_failed: bool,
     /// What holds it up whatever its state, such as a pause.
     #[serde(skip)]
     pub obstacles: Vec<Account>,
@@ -116,7 +119,8 @@ impl Node {
     }
 
     fn collect_causes<'a>(&'a self, causes: &mut Vec<(&'a Self, &'a Account)>) {
-        let own = (self.state != State::Ready && !self.is_explained).then_some(&self.account);
+        let own =
+            (self.has_failed || (self.state != State::Ready && !self.is_explained)).then_some(&self.account);
         causes.extend(self.obstacles.iter().chain(own).map(|account| (self, account)));
         self.children.iter().for_each(|child| child.collect_causes(causes));
     }

@@ -131,7 +131,8 @@ impl Args {
         for flag in self.unused.0.iter().cloned().chain(self.selection.unheeded_gates()) {
             tracing::warn!("{flag} has no effect in Capstan");
         }
-        if let Err(error) = self.serve(&server, &own_namespace, &chosen, terms, stop).await {
+        let serving = self.serve(&server, &own_namespace, &chosen, terms, stop);
+        if let Err(error) = telemetry::critical("manager", serving).await {
             tracing::error!(error = format!("{error:#}"), "exiting");
             // At once: a manager that has lost its Lease has nothing to finish.
             std::process::exit(1);
@@ -274,15 +275,12 @@ fn keep_inventory([core, others @ ..]: &mut [Manager; 3], server: &Server, own_n
 async fn reach(server: &Server) -> anyhow::Result<()> {
     let backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(5) };
     for failures in 1_u32.. {
-        match server.read("/version", "application/json").await {
-            Ok(_) => break,
-            Err(error) if error.code() == Some(401) => {
-                anyhow::bail!("the API server refuses the kubeconfig's credentials")
-            }
-            Err(error) if failures.is_power_of_two() => tracing::warn!(%error, "waiting for the API server"),
-            Err(_) => {}
+        let Err(error) = server.read("/version", "application/json").await else { break };
+        anyhow::ensure!(error.code() != Some(401), "the API server refuses the kubeconfig's credentials");
+        if failures.is_power_of_two() {
+            tracing::warn!(%error, "waiting for the API server");
         }
-        tokio::time::sleep(backoff.after(failures)).await;
+        tokio::time::sleep(backoff.after(failures).max(error.retry_after().unwrap_or_default())).await;
     }
     Ok(())
 }

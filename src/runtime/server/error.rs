@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-const MAX_REFUSAL_BYTES: usize = 2_000;
+use crate::runtime::redact;
+
+/// A server that asks for a longer wait is asked again after this one.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
@@ -14,6 +17,9 @@ pub enum ApiError {
         message: String,
         /// Tells "no such object" from "no such kind", which are both 404.
         names_object: bool,
+        /// How long the server asks to be left alone.
+        retry_after: Option<Duration>,
+        is_namespace_terminating: bool,
     },
     #[error("{0:?} is not a valid name")]
     BadName(String),
@@ -41,6 +47,23 @@ impl ApiError {
         matches!(self, Self::Refused { code: 404, names_object: true, .. })
     }
 
+    /// Whether a create was refused because its namespace is being deleted.
+    pub fn is_namespace_terminating(&self) -> bool {
+        matches!(self, Self::Refused { is_namespace_terminating: true, .. })
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self {
+            Self::Refused { retry_after, .. } => *retry_after,
+            _ => None,
+        }
+    }
+
+    /// Whether the server only wants the same request later.
+    pub(in crate::runtime) fn is_throttling(&self) -> bool {
+        self.code() == Some(429) || self.retry_after().is_some()
+    }
+
     /// Whether a write that ended this way may have been stored all the same.
     pub(in crate::runtime) fn is_inconclusive(&self) -> bool {
         match self {
@@ -55,15 +78,36 @@ impl ApiError {
         matches!(self, Self::Refused { code: 401 | 429 | 500.., .. } | Self::TimedOut(_) | Self::Transport(_))
     }
 
+    /// `status` is the Status object in the reply.
     pub fn refusal(code: u16, status: &Value) -> Self {
-        // Before it names a mistyped field, the server quotes the whole object.
-        let text = status["message"].as_str();
-        let message =
-            text.map(|text| &text[text.rfind("strict decoding error: ").unwrap_or(0)..]).map_or_else(
-                || format!("the server answered with status {code}"),
-                |text| text[..text.floor_char_boundary(MAX_REFUSAL_BYTES)].to_owned(),
-            );
-        Self::Refused { code, message, names_object: status["details"]["name"].is_string() }
+        Self::refusal_with_delay(code, status, None)
+    }
+
+    /// `seconds` is from the Retry-After header, which a proxy may send with no Status.
+    pub(super) fn refusal_with_delay(code: u16, status: &Value, seconds: Option<u64>) -> Self {
+        let message = match status["message"].as_str() {
+            // Before it names a mistyped field, the server quotes the whole object.
+            Some(text) => redact::without_values(&text[text.rfind("strict decoding error: ").unwrap_or(0)..]),
+            None => format!("the server answered with status {code}"),
+        };
+        let details = &status["details"];
+        let seconds =
+            seconds.or_else(|| details["retryAfterSeconds"].as_u64()).filter(|seconds| *seconds > 0);
+        let mut causes = details["causes"].as_array().into_iter().flatten();
+        Self::Refused {
+            code,
+            message,
+            names_object: details["name"].is_string(),
+            retry_after: seconds.map(|seconds| Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER)),
+            is_namespace_terminating: causes.any(|cause| cause["reason"] == "NamespaceTerminating"),
+        }
+    }
+
+    pub(super) fn without_text_of(mut self, object: &Value) -> Self {
+        if let Self::Refused { message, .. } = &mut self {
+            *message = redact::without_text_of(object, message);
+        }
+        self
     }
 
     /// Keeps the innermost cause: the layers around it only repeat that a request failed.

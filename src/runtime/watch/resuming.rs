@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{BACKOFF, METADATA_LIST, Page, list, open, take_in};
+use super::{BACKOFF, MAX_REMOTE_STORED_BYTES, METADATA_LIST, Page, list, open, take_in};
 use crate::runtime::filtered::Filter;
 use crate::runtime::lines::Lines;
 use crate::runtime::remote::Remote;
@@ -56,11 +56,13 @@ impl Watch<'_> {
             // Whoever probes the cluster reports an outage, and whoever reads the store reports the rest.
             tracing::debug!(kind = %self.store.kind.name, %error, "watch interrupted");
             self.failures = self.failures.saturating_add(1);
+            let asked_delay = error.retry_after().unwrap_or_default();
             if self.failures == 1 {
                 self.store.set_health(Health::Starting);
+                tokio::time::sleep(asked_delay).await;
             } else {
                 self.store.set_health(Health::Failing(error.to_string()));
-                tokio::time::sleep(BACKOFF.after(self.failures - 1)).await;
+                tokio::time::sleep(BACKOFF.after(self.failures - 1).max(asked_delay)).await;
             }
         }
     }
@@ -116,6 +118,7 @@ impl Watch<'_> {
         let line =
             tokio::time::timeout_at(stint.due_at.max(Instant::now()) + SLACK, stint.lines.next()).await;
         let taken = match line.map_err(|_| broken("the watch has gone silent"))? {
+            Ok(Some(_)) if self.store.stored_bytes() > MAX_REMOTE_STORED_BYTES => Err(ApiError::TooLarge),
             Ok(Some(line)) => take_in(self.store, &line),
             Ok(None) if stint.asked_at.elapsed() < SHORTEST_TERM / 2 => {
                 Err(broken("the watch ended at once"))?

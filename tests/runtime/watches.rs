@@ -1,0 +1,91 @@
+//! Watches and lists of the management cluster, behind a proxy that ends or throttles them.
+
+use std::time::{Duration, Instant};
+
+use capstan::contract::Definition;
+use serde_json::json;
+
+use super::{InfraMachine, Reader};
+use crate::cluster::apply_cluster;
+use crate::support::{Test, eventually};
+use crate::workload::proxy::{Fault, Proxy};
+
+const WATCH: &str = "/inframachines?watch=true";
+const LIST: &str = "/inframachines?limit=";
+
+fn start() -> (Test, Proxy, Reader) {
+    let test = Test::prepare("", &[]);
+    let proxy = Proxy::for_manager(&test);
+    let reader = Reader::of(&test);
+    (test, proxy, reader)
+}
+
+#[test]
+fn a_watch_that_a_proxy_keeps_ending_is_renewed_without_back_off() {
+    let (test, proxy, reader) = start();
+    reader.sync::<InfraMachine>().unwrap();
+    for ended in 1..=6 {
+        std::thread::sleep(Duration::from_millis(700));
+        proxy.close(|request| request.contains(WATCH));
+        let closed_at = Instant::now();
+        eventually(|| (proxy.requests(&[WATCH]) > ended).then_some(()).ok_or("a renewal".to_owned()));
+        // A back-off would have reached 13 s by the last round.
+        assert!(closed_at.elapsed() < Duration::from_secs(10), "round {ended}");
+    }
+    assert_eq!(proxy.requests(&[LIST]), 1);
+    test.finish();
+}
+
+#[test]
+fn a_cache_whose_watch_cannot_be_renewed_says_so_until_it_can() {
+    for (fault, cause) in [(Fault::Pretend(""), "ended at once"), (Fault::Drop, "not been renewed")] {
+        let (test, proxy, reader) = start();
+        reader.sync::<InfraMachine>().unwrap();
+        proxy.fail_requests(fault, &[WATCH]);
+        proxy.close(|request| request.contains(WATCH));
+        eventually(|| match reader.sync::<InfraMachine>() {
+            Err(message) if message.contains(cause) => Ok(()),
+            other => Err(format!("{cause:?}, not {other:?}")),
+        });
+        proxy.heal();
+        proxy.close(|request| request.contains(WATCH));
+        eventually(|| reader.sync::<InfraMachine>());
+        test.finish();
+    }
+}
+
+#[test]
+fn a_throttled_list_waits_as_told_and_goes_on_from_its_page() {
+    let (test, proxy, reader) = start();
+    // CRDs come ten to a page, and a token is JSON in base64.
+    proxy.fail_one_request(Fault::Throttle(2), &["/customresourcedefinitions?", "continue=ey"]);
+    let started = Instant::now();
+    eventually(|| reader.sync::<Definition>());
+    assert_eq!(proxy.requests(&["/customresourcedefinitions?limit=10&continue= "]), 1);
+    assert!(started.elapsed() >= Duration::from_secs(2));
+    test.finish();
+}
+
+#[test]
+fn a_throttled_watch_waits_as_told_and_costs_no_list() {
+    let (test, proxy, reader) = start();
+    proxy.fail_one_request(Fault::Throttle(2), &[WATCH]);
+    let started = Instant::now();
+    eventually(|| reader.sync::<InfraMachine>());
+    assert_eq!(proxy.requests(&[LIST]), 1);
+    assert!(started.elapsed() >= Duration::from_secs(2));
+    test.finish();
+}
+
+#[test]
+fn a_throttled_write_is_not_repeated_sooner_than_the_server_asks() {
+    let mut test = Test::prepare("cluster", &[]);
+    let proxy = Proxy::for_manager(&test);
+    test.manager.start();
+    proxy.fail_one_request(Fault::Throttle(3), &["PATCH ", "/clusters/demo/status"]);
+    let started = Instant::now();
+    apply_cluster(&test, "demo", json!({"paused": true}));
+    test.wait_condition("Cluster/demo", "Paused", "True");
+    assert!(started.elapsed() >= Duration::from_secs(3));
+    test.finish();
+}
