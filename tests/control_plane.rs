@@ -208,6 +208,7 @@ fn a_users_unlabelled_ca_is_used_once_it_is_sound_and_is_never_touched() {
 
     test.delete(CONTROL_PLANE);
     test.wait_gone(CONTROL_PLANE);
+    test.delete("Cluster/demo");
     test.wait_count("Secret", 1);
     assert_eq!(test.get("Secret/demo-ca"), supplied);
     test.finish();
@@ -243,5 +244,40 @@ fn a_kubeconfig_that_was_made_for_the_cluster_is_adopted_and_renewed_at_half_lif
     let renewed: k8s_openapi::ByteString = serde_json::from_value(secret["data"]["value"].clone()).unwrap();
     assert_eq!(pki::kubeconfig_server(&renewed.0).unwrap(), server);
     assert_eq!(secret["metadata"]["ownerReferences"][1]["kind"], "ControlPlane");
+    test.finish();
+}
+
+#[test]
+fn a_deleted_control_plane_waits_for_a_worker_and_its_keys_go_with_the_cluster() {
+    let test = Test::start("cluster,machine,controlplane");
+    provide_template(&test);
+    declare(&test, 1, json!({"apiGroup": GROUP, "kind": "BootstrapConfig"}));
+    test.provision("InfraCluster/demo");
+    let name = next_machine(&test);
+    boot(&test, &name);
+    test.connect_workload("demo");
+    test.add_node(&name);
+    test.wait_condition(CONTROL_PLANE, "Ready", "True");
+    test.provide("InfraMachine/worker", json!({}));
+    let spec = json!({
+        "clusterName": "demo",
+        "bootstrap": {"dataSecretName": "data"},
+        "infrastructureRef": reference("InfraMachine/worker"),
+    });
+    test.apply(json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Machine", "metadata": {"name": "worker"}, "spec": spec}));
+    test.wait("Machine/worker", |worker| worker["metadata"]["finalizers"].is_array());
+    let secrets = test.names("Secret");
+
+    test.delete(CONTROL_PLANE);
+    wait_for_message(&test, "Deleting", "Machine worker");
+    test.settle();
+    assert!(test.get(&format!("Machine/{name}"))["metadata"]["deletionTimestamp"].is_null());
+
+    test.delete("Machine/worker");
+    test.wait_gone(CONTROL_PLANE);
+    test.settle();
+    assert_eq!((test.names("Machine").len(), test.names("Secret")), (0, secrets));
+    test.delete("Cluster/demo");
+    test.wait_count("Secret", 0);
     test.finish();
 }

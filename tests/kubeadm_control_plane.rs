@@ -1,5 +1,7 @@
 //! KubeadmControlPlane, with its webhooks, on scripted hosts.
 
+mod real_etcd;
+
 use capstan::api::names::{annotation, finalizer};
 use serde_json::{Value, json};
 
@@ -36,16 +38,20 @@ fn boot(test: &Test, kubelets: &Kubelets, name: &str) {
     test.wait_field(&format!("Machine/{name}"), "/spec/providerID", test.provider_id(name));
 }
 
-fn bring_up(test: &Test) -> Kubelets {
+fn declare(test: &Test, replicas: u32) {
     provide_template(test);
     // Nothing listens on this port.
     test.provide("InfraCluster/demo", json!({"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 1}}));
     test.provision("InfraCluster/demo");
-    test.apply(manifest(3, 1));
+    test.apply(manifest(replicas, 1));
     let control_plane =
         json!({"apiGroup": "controlplane.cluster.x-k8s.io", "kind": "KubeadmControlPlane", "name": "demo"});
     let spec = json!({"infrastructureRef": reference("InfraCluster/demo"), "controlPlaneRef": control_plane});
     test.apply(json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": "demo"}, "spec": spec}));
+}
+
+fn bring_up(test: &Test) -> Kubelets {
+    declare(test, 3);
     let founder = next_machine(test);
     let kubelets = Kubelets::start(test, "demo");
     boot(test, &kubelets, &founder);

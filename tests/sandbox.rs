@@ -1,5 +1,6 @@
 //! The sandbox, used as a person would: through `capstan` and kubectl.
 
+mod authority;
 mod class;
 mod example;
 mod healing;

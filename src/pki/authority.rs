@@ -9,7 +9,7 @@ use rcgen::{
 use time::OffsetDateTime;
 use x509_parser::extensions::ParsedExtension;
 
-use super::keys::{chain, parse};
+use super::keys::{certificate_pem, chain, parse};
 use super::{Algorithm, Error, KeyPair};
 use crate::api::{SignedDuration, Timestamp};
 
@@ -95,9 +95,7 @@ impl Authority {
             }
         }
         let key = algorithm.generate()?;
-        let certificate = pem::Pem::new("CERTIFICATE", self.sign(params, &key)?);
-        let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-        Ok(KeyPair { certificate: pem::encode_config(&certificate, unix), key: key.serialize_pem() })
+        Ok(KeyPair { certificate: certificate_pem(self.sign(params, &key)?), key: key.serialize_pem() })
     }
 
     /// Verifiers match issuer to subject byte for byte, and rcgen cannot write a name that repeats an attribute, as

@@ -37,7 +37,7 @@ impl Purpose {
         format!("{cluster}-{suffix}")
     }
 
-    /// The Secret's content, whose key may be empty.
+    /// The Secret's content, with the key's certificate first. The key may be empty.
     pub fn read(self, secret: &Secret) -> Result<KeyPair, SecretError> {
         let entry =
             |name| secret.data.as_ref().and_then(|data| data.get(name)).map_or(&[][..], |bytes| &bytes.0);
@@ -50,7 +50,7 @@ impl Purpose {
             chain(&pair.certificate).and_then(|chain| chain.iter().try_for_each(|der| parse(der).map(drop)))
         };
         checked
-            .map(|()| pair)
+            .map(|()| pair.with_own_certificate_first())
             .map_err(|cause| SecretError::Unusable(secret.metadata.name().to_owned(), cause))
     }
 }
@@ -90,7 +90,7 @@ impl Settings {
     }
 
     /// Whether only the user can supply the Secret.
-    fn is_external(self, purpose: Purpose) -> bool {
+    pub fn is_external(self, purpose: Purpose) -> bool {
         self.has_external_etcd && matches!(purpose, Purpose::EtcdCa | Purpose::EtcdClient)
     }
 }
@@ -235,6 +235,18 @@ mod tests {
             generate(QUICK, &supplied),
             Err(SecretError::Unusable("c-etcd".into(), Error::NoPrivateKey))
         );
+    }
+
+    #[test]
+    fn the_keys_certificate_is_read_first_and_the_rest_of_a_bundle_is_kept() {
+        let mut secrets = generate(QUICK, &[]).unwrap();
+        let [own, second, third] = [0, 1, 2].map(|index| Purpose::ClusterCa.read(&secrets[index]).unwrap());
+        assert_eq!(own.first_of_bundle(), None);
+        let bundle = [&second, &third, &own].map(|pair| pair.certificate.as_str()).concat();
+        secrets[0].data.as_mut().unwrap().insert(CERTIFICATE.into(), ByteString(bundle.into()));
+        let read = Purpose::ClusterCa.read(&secrets[0]).unwrap();
+        assert_eq!(read.certificate, [&own, &second, &third].map(|pair| pair.certificate.as_str()).concat());
+        assert_eq!(read.first_of_bundle(), Some(own.certificate));
     }
 
     #[test]

@@ -3,8 +3,10 @@
 use std::fmt;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use rcgen::RsaKeySize;
+use rcgen::{PublicKeyData, RsaKeySize};
 use x509_parser::certificate::X509Certificate;
+use x509_parser::prelude::FromDer;
+use x509_parser::x509::SubjectPublicKeyInfo;
 
 use super::Error;
 use crate::api::Timestamp;
@@ -53,6 +55,47 @@ impl KeyPair {
         Ok(Self { certificate: key.public_key_pem(), key: key.serialize_pem() })
     }
 
+    /// kubeadm takes the first certificate of a file for the key's. The others keep their order.
+    pub(super) fn with_own_certificate_first(mut self) -> Self {
+        let mut certificates = blocks(&self.certificate, &["CERTIFICATE"]);
+        if certificates.len() < 2 {
+            return self;
+        }
+        let Some(own) = self.key_fingerprint() else { return self };
+        let position =
+            certificates.iter().position(|der| certificate_fingerprint(der).as_ref() == Some(&own));
+        if let Some(position @ 1..) = position {
+            certificates[..=position].rotate_right(1);
+            self.certificate = certificates.into_iter().map(certificate_pem).collect();
+        }
+        self
+    }
+
+    /// The first certificate alone, if there are several.
+    pub fn first_of_bundle(&self) -> Option<String> {
+        let mut certificates = blocks(&self.certificate, &["CERTIFICATE"]);
+        (certificates.len() > 1).then(|| certificate_pem(certificates.swap_remove(0)))
+    }
+
+    /// A short digest of the private key's public half.
+    pub fn key_fingerprint(&self) -> Option<String> {
+        Some(fingerprint(self.signing_key().ok()?.der_bytes()))
+    }
+
+    /// The same digest for each certificate and public key in `certificate`.
+    pub fn public_fingerprints(&self) -> Vec<String> {
+        let of_key = |der: &[u8]| {
+            Some(fingerprint(&SubjectPublicKeyInfo::from_der(der).ok()?.1.subject_public_key.data))
+        };
+        let mut all = Vec::new();
+        all.extend(
+            blocks(&self.certificate, &["CERTIFICATE"]).iter().filter_map(|der| certificate_fingerprint(der)),
+        );
+        all.extend(blocks(&self.certificate, &["PUBLIC KEY"]).iter().filter_map(|der| of_key(der)));
+        all.extend(blocks(&self.certificate, &["RSA PUBLIC KEY"]).iter().map(|der| fingerprint(der)));
+        all
+    }
+
     pub(super) fn signing_key(&self) -> Result<rcgen::KeyPair, Error> {
         let keys = blocks(&self.key, &["PRIVATE KEY", "RSA PRIVATE KEY", "EC PRIVATE KEY"]);
         let key = keys.first().ok_or(Error::NoPrivateKey)?;
@@ -99,6 +142,19 @@ pub fn public_key_hashes(pem: &str) -> Result<Vec<String>, Error> {
         Ok(format!("sha256:{hex}"))
     };
     chain(pem)?.iter().map(hash).collect()
+}
+
+fn fingerprint(public_key: &[u8]) -> String {
+    digest(&SHA256, public_key).as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn certificate_fingerprint(der: &[u8]) -> Option<String> {
+    Some(fingerprint(&parse(der).ok()?.public_key().subject_public_key.data))
+}
+
+pub(super) fn certificate_pem(der: Vec<u8>) -> String {
+    let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new("CERTIFICATE", der), unix)
 }
 
 /// The DER of every certificate in `pem`: at least one.

@@ -1,6 +1,7 @@
 //! What kubeadm and the kubelets would show of a control plane, for tests that cannot afford real hosts: Nodes, mirror
-//! Pods, and a port-forward that ends in a scripted etcd. Only the sandbox and `make test-nodes` judge etcd's safety.
+//! Pods, and a port-forward that ends in a scripted etcd, or in a real one that the test runs.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -94,6 +95,10 @@ struct Etcd {
     /// A member's ID is its position, from 1.
     members: Vec<Option<String>>,
     leader: usize,
+    /// The client addresses of real members, by Node. These take the place of the scripted ones.
+    real: BTreeMap<String, SocketAddr>,
+    /// The Nodes whose kubelet forwards no port to etcd.
+    stopped: BTreeSet<String>,
 }
 
 /// The first is for the kubelet and the API server, and the second for etcd.
@@ -125,6 +130,15 @@ impl Kubelets {
         test.add_control_plane_node(host, version, Some(self.address))
     }
 
+    /// `member` is the address at which a real member serves clients, without TLS.
+    pub fn forward_to(&self, node: &str, member: SocketAddr) {
+        self.etcd.lock().real.insert(node.to_owned(), member);
+    }
+
+    pub fn stop(&self, node: &str) {
+        self.etcd.lock().stopped.insert(node.to_owned());
+    }
+
     pub fn members(&self) -> Vec<String> {
         self.etcd.lock().members.iter().flatten().cloned().collect()
     }
@@ -154,8 +168,10 @@ async fn forward(client: TcpStream, tls: Certificates, etcd: Arc<Mutex<Etcd>>) -
     }
 
     let (near, far) = tokio::io::duplex(1 << 16);
-    match asked.path().split_once("/etcd-") {
-        Some((_, node)) => drop(tokio::spawn(serve_member(far, etcd_tls, etcd, node.to_owned()))),
+    let node = asked.path().split_once("/etcd-").map(|(_, node)| node);
+    let is_stopped = || node.is_some_and(|node| etcd.lock().stopped.contains(node));
+    match node {
+        Some(node) => drop(tokio::spawn(serve_member(far, etcd_tls, etcd.clone(), node.to_owned()))),
         None => drop(tokio::spawn(async move { cluster_tls.accept(far).await?.read_u8().await })),
     }
     let (mut from_server, mut to_server) = tokio::io::split(near);
@@ -163,6 +179,7 @@ async fn forward(client: TcpStream, tls: Certificates, etcd: Arc<Mutex<Etcd>>) -
     loop {
         tokio::select! {
             received = from_client.try_next() => match received? {
+                _ if is_stopped() => return Ok(()),
                 Some(Message::Binary(bytes)) => to_server.write_all(&bytes[1..]).await?,
                 Some(Message::Close(_)) | None => return Ok(()),
                 Some(_) => {}
@@ -181,6 +198,12 @@ async fn serve_member(
     etcd: Arc<Mutex<Etcd>>,
     node: String,
 ) -> anyhow::Result<()> {
+    let real = etcd.lock().real.get(&node).copied();
+    if let Some(member) = real {
+        tokio::io::copy_bidirectional(&mut tls.accept(stream).await?, &mut TcpStream::connect(member).await?)
+            .await?;
+        return Ok(());
+    }
     let answer = async |request: http::Request<hyper::body::Incoming>| {
         let (head, body) = request.into_parts();
         let body: Value = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap();

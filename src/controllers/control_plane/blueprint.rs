@@ -2,7 +2,6 @@
 
 use serde_json::json;
 
-use super::bootstrap::Datastore;
 use super::{Observed, bootstrap, health, kubeadm_config, members, plan, remediation};
 use crate::api::names::annotation;
 use crate::api::{Cluster, ControlPlane, Gate, Key, MachineSpec, MetaExt, ObjectMeta, TemplateMeta, version};
@@ -19,7 +18,7 @@ pub(super) fn pattern(observed: &Observed, cluster: &str, remediation: Option<&s
         ..ObjectMeta::default()
     };
     members::set_labels(&mut metadata, control_plane, cluster);
-    if *datastore == Datastore::Stacked || face.is_upstreams() {
+    if datastore.is_kubeadm() {
         metadata.set_annotation(face.hook, "");
     }
     remediation.into_iter().for_each(|record| metadata.set_annotation(annotation::REMEDIATION_FOR, record));

@@ -1,19 +1,22 @@
-//! Takes a control plane down: its Machines once no worker needs them, then the Secrets that it generated.
+//! Takes a control plane down. Its Machines go once no worker needs them, and its Secrets only with the Cluster.
 
 use k8s_openapi::api::core::v1::Secret;
 
-use super::{Observed, departure, members, secrets};
+use super::departure::{self, Departures};
+use super::roster::Roster;
+use super::{Observed, members, plan, secrets};
 use crate::api::conditions::{Verdict, name_some};
 use crate::api::names::label;
-use crate::api::{ControlPlane, MachinePool, MetaExt, ObjectMeta, Resource};
+use crate::api::{Cluster, ControlPlane, Machine, MachinePool, MetaExt, ObjectMeta, Resource};
 use crate::controllers::disruption::{Reason, delete_machine};
-use crate::runtime::{Plan, WaitingFor, Write};
+use crate::runtime::{Hold, Plan, WaitingFor, Write};
 
-/// Returns the Deleting condition.
-pub(super) fn plan(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Verdict {
-    match next_stage(observed, plan) {
-        Some((reason, remaining)) => {
-            let message = format!("Waiting for {remaining} to be deleted");
+const WAITING_FOR_MACHINES: &str = "WaitingForMachineDeletion";
+
+/// `judged` are its Machines, with fresh conditions. Returns the Deleting condition.
+pub(super) fn plan(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) -> Verdict {
+    match next_stage(observed, judged, plan) {
+        Some((reason, message)) => {
             plan.wait(WaitingFor::Deletion, &message);
             Verdict::yes(reason).saying(message)
         }
@@ -25,56 +28,131 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Verdic
     }
 }
 
-fn next_stage(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Option<(&'static str, String)> {
-    let own = &observed.control_plane.metadata;
-    let namespace = own.key().namespace;
-    let leaving_cluster = observed.cluster.as_ref().filter(|cluster| cluster.metadata.is_deleting());
-    if let Some(workers) = leaving_cluster.and_then(|_| workers(observed)) {
-        return Some(("WaitingForWorkersDeletion", workers));
+fn next_stage(
+    observed: &Observed,
+    judged: &[Machine],
+    plan: &mut Plan<ControlPlane>,
+) -> Option<(&'static str, String)> {
+    let live_cluster = observed.cluster.as_deref().filter(|cluster| !cluster.metadata.is_deleting());
+    if let Some(cluster) = live_cluster {
+        plan.writes.extend(secrets::hand_over(observed, cluster));
     }
-    // With `--cascade=orphan`, the garbage collector strips the owner references and then drops its finalizer.
-    // The cache may have seen only the second, so each delete is of the object as it was seen.
-    let is_doomed = |metadata: &&ObjectMeta| {
-        let is_owned = metadata.owners().iter().any(|owner| owner.uid == own.uid());
-        leaving_cluster.is_some() || (is_owned && !own.has_finalizer("orphan"))
-    };
+    let machines = observed.machines().map(|machine| &machine.metadata);
+    let doomed: Vec<&ObjectMeta> = machines.filter(|machine| goes_too(observed, machine)).collect();
+
+    if let Some(workers) = workers(observed).filter(|_| !doomed.is_empty()) {
+        if let Some(cluster) = live_cluster {
+            keep_serving(observed, cluster, judged, plan);
+        }
+        return Some(("WaitingForWorkersDeletion", format!("Waiting for {workers} to be deleted")));
+    }
+    // The Machines are orphaned and the cluster runs on, so no host may be released with its member still in etcd.
+    if doomed.is_empty()
+        && live_cluster.is_some()
+        && let Some(hold) = finish_departures(observed, judged, plan)
+    {
+        return Some((WAITING_FOR_MACHINES, hold.message));
+    }
 
     // etcd goes as a whole, or else has nobody left to look after it.
-    let is_beyond_us = |metadata: &ObjectMeta| metadata.is_deleting() || !is_doomed(&metadata);
-    let released = observed.machines().filter(|machine| is_beyond_us(&machine.metadata));
-    plan.writes.extend(released.filter_map(|machine| departure::release(observed, machine)));
-
-    let machines = observed.members.iter().map(|member| &member.machine.metadata);
-    let doomed: Vec<&ObjectMeta> = machines.filter(is_doomed).collect();
-    if !doomed.is_empty() {
-        let deletes: Vec<Write> =
-            doomed.iter().filter_map(|machine| delete_machine(machine, Reason::OwnerDeleted)).collect();
-        if let Some(cluster) = leaving_cluster.filter(|_| !deletes.is_empty()) {
-            let name = cluster.metadata.name();
-            plan.write(Write::confirm_none(&MachinePool::KIND, &namespace, label::CLUSTER_NAME, name));
-        }
-        plan.writes.extend(deletes);
-        let names: Vec<&str> = doomed.into_iter().map(MetaExt::name).collect();
-        return Some(("WaitingForMachineDeletion", name_some("Machine", &names)));
+    let released =
+        observed.machines().filter(|it| it.metadata.is_deleting() || !goes_too(observed, &it.metadata));
+    let mut writes: Vec<Write> =
+        released.filter_map(|machine| departure::release(observed, machine)).collect();
+    writes.extend(doomed.iter().filter_map(|machine| delete_machine(machine, Reason::OwnerDeleted)));
+    if !doomed.is_empty() && !writes.is_empty() {
+        plan.writes.extend(confirm_no_workers(observed));
     }
-    if observed.members.is_empty() && own.has_finalizer(observed.face.finalizer) {
+    plan.writes.extend(writes);
+    if !doomed.is_empty() {
+        let names: Vec<&str> = doomed.into_iter().map(MetaExt::name).collect();
+        return Some((
+            WAITING_FOR_MACHINES,
+            format!("Waiting for {} to be deleted", name_some("Machine", &names)),
+        ));
+    }
+
+    let own = &observed.control_plane.metadata;
+    if own.has_finalizer(observed.face.finalizer) {
         plan.write(members::confirm_no_more(observed));
-        // The garbage collector would get to them, but a new cluster of the same name could get there first.
-        let doomed = secrets::generated(observed).filter(is_doomed);
-        plan.writes.extend(doomed.filter_map(|secret| Write::delete_unchanged(&Secret::KIND, secret)));
+        if let Some(name) = super::cluster_name(own).filter(|_| observed.cluster.is_none()) {
+            plan.write(Write::confirm_absent(&Cluster::KIND, own.key().sibling(name)));
+        }
+        if live_cluster.is_none() && observed.members.is_empty() {
+            // The garbage collector would get to them, but a new cluster of the same name could get there first.
+            let doomed = secrets::generated(observed).filter(|secret| goes_too(observed, secret));
+            plan.writes.extend(doomed.filter_map(|secret| Write::delete_unchanged(&Secret::KIND, secret)));
+        }
     }
     None
 }
 
-/// Workers are drained and removed through the API server, so it has to outlast them.
+/// With `--cascade=orphan`, the garbage collector strips the owner references and then drops its finalizer. The cache
+/// may have seen only the second, so each delete is of the object as it was seen.
+fn goes_too(observed: &Observed, dependent: &ObjectMeta) -> bool {
+    let own = &observed.control_plane.metadata;
+    let is_owned = dependent.owners().iter().any(|owner| owner.uid == own.uid());
+    observed.cluster.as_ref().is_some_and(|cluster| cluster.metadata.is_deleting())
+        || (is_owned && !own.has_finalizer("orphan"))
+}
+
+/// The wait for workers can last for good, as when the control plane was deleted by mistake. An owner that is being
+/// deleted can have no new Machine, so none is remediated or rolled.
+fn keep_serving(observed: &Observed, cluster: &Cluster, judged: &[Machine], plan: &mut Plan<ControlPlane>) {
+    // Handing the kubeconfig over changes the version that would guard its renewal.
+    if plan.writes.is_empty() {
+        // CertificatesAvailable reports a CA that cannot sign.
+        _ = secrets::keep_kubeconfig(observed, cluster, plan);
+    }
+    finish_departures(observed, judged, plan);
+    plan::report_on_machines(observed, judged, plan);
+}
+
+/// Takes Machines that someone else has deleted out of etcd, by the usual rules. Returns what that waits for.
+fn finish_departures(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) -> Option<Hold> {
+    let roster = match Roster::new(observed, judged) {
+        Ok(roster) => roster,
+        Err(outage) => {
+            let is_held =
+                |machine: &Machine| machine.metadata.is_deleting() && members::has_hook(observed, machine);
+            return (plan::is_initialized(observed) && judged.iter().any(is_held)).then_some(outage);
+        }
+    };
+    if roster.leaving.is_empty() && !roster.has_placeholder() {
+        return None;
+    }
+    match departure::plan(&roster, plan) {
+        Departures::UnderWay(hold) | Departures::Parked(hold) => Some(hold),
+        Departures::None => None,
+    }
+}
+
+/// Workers need the API server, also to be drained. A group that wants Machines may have none for a moment, while it
+/// replaces its last one.
 fn workers(observed: &Observed) -> Option<String> {
     let pools: Vec<&str> = observed.pools.iter().map(|pool| pool.metadata.name()).collect();
     let machines = observed.other_machines.iter().map(|machine| &machine.metadata);
-    let machines: Vec<&str> = machines
-        .filter(|metadata| metadata.label(label::CONTROL_PLANE).is_none())
-        .map(MetaExt::name)
-        .collect();
-    let first =
-        [("MachinePool", pools), ("Machine", machines)].into_iter().find(|(_, names)| !names.is_empty());
-    first.map(|(kind, names)| name_some(kind, &names))
+    let machines = machines.filter(|metadata| metadata.label(label::CONTROL_PLANE).is_none());
+    let deployments =
+        observed.deployments.iter().filter(|deployment| deployment.spec.set.replicas != Some(0));
+    let sets = observed.sets.iter().filter(|set| set.spec.replicas != Some(0));
+    let by_kind = [
+        ("MachinePool", pools),
+        ("Machine", machines.map(MetaExt::name).collect()),
+        ("MachineDeployment", deployments.map(|deployment| deployment.metadata.name()).collect()),
+        ("MachineSet", sets.map(|set| set.metadata.name()).collect()),
+    ];
+    let (kind, names) = by_kind.into_iter().find(|(_, names)| !names.is_empty())?;
+    Some(name_some(kind, &names))
+}
+
+/// Live reads that stop the plan if the cluster has a worker that the cache has yet to show.
+fn confirm_no_workers(observed: &Observed) -> Vec<Write> {
+    let own = &observed.control_plane.metadata;
+    let Some(cluster) = super::cluster_name(own) else { return Vec::new() };
+    let (namespace, seen) = (own.key().namespace, members::seen_uids(observed));
+    vec![
+        Write::confirm_none(&MachinePool::KIND, &namespace, label::CLUSTER_NAME, cluster),
+        Write::confirm_none_besides(&Machine::KIND, &namespace, label::CLUSTER_NAME, cluster, seen),
+    ]
 }

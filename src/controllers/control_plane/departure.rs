@@ -1,15 +1,12 @@
 //! Takes members out of etcd: those whose Machines are drained, and those that have no Machine.
 
-use super::roster::{Roster, majority};
-use super::{Observed, members};
+use super::roster::Roster;
+use super::{Datastore, Observed, health, late_join, members};
 use crate::api::conditions::name_some;
 use crate::api::names::{annotation, condition};
-use crate::api::{ControlPlane, Machine, MetaExt, Resource, SignedDuration};
+use crate::api::{ControlPlane, Machine, MetaExt, Resource};
 use crate::runtime::{Hold, Plan, WaitingFor, Write};
 use crate::workload::etcd::Member;
-
-/// How long a host that is joining is given to finish, once its Machine is deleted.
-const JOIN_WINDOW: SignedDuration = SignedDuration::from_mins(10);
 
 pub(super) enum Departures {
     None,
@@ -20,6 +17,9 @@ pub(super) enum Departures {
 }
 
 pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Departures {
+    if let Some(hold) = disarm(roster, plan).or_else(|| late_join::plan(roster, plan)) {
+        return Departures::UnderWay(hold);
+    }
     // Each removal of a member that is not to be counted on makes the next one safer.
     let mut leaving = roster.leaving.clone();
     leaving.sort_by_key(|machine| !roster.is_ailing(machine));
@@ -28,17 +28,25 @@ pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Depart
         let (name, is_let_go) = (machine.metadata.name(), members::is_let_go(roster.observed, machine));
         let is_due = is_let_go || is_at_last_hook(roster.observed, machine);
         match roster.member_of(machine) {
-            Some(member) if is_due => match roster.check_removal(member) {
-                Ok(()) => return Departures::UnderWay(remove(roster, member, Some(machine), plan)),
-                Err(hold) => parked.push(hold),
-            },
+            // No Pod can be evicted while etcd refuses writes, so a corrupt member cannot wait for the drain.
+            Some(member) if is_due || roster.is_surely_corrupt(member) => {
+                match roster.check_removal(member) {
+                    Ok(()) => {
+                        // A host whose join is cut short may ask again, so its release has to pass `check_release`.
+                        let has_joined = !member.is_learner && !member.name.is_empty();
+                        let released = (is_due && has_joined).then_some(machine);
+                        return Departures::UnderWay(remove(roster, member, released, plan));
+                    }
+                    Err(hold) => parked.push(hold),
+                }
+            }
             None if is_due && !is_let_go => match check_release(roster, machine, plan) {
                 Ok(()) => {
                     plan.writes
                         .extend(roster.confirmation().into_iter().chain(release(roster.observed, machine)));
                     return Departures::UnderWay(wait_for(&[name]));
                 }
-                Err(hold) => return Departures::UnderWay(hold),
+                Err(hold) => parked.push(hold),
             },
             _ => awaited.push(name),
         }
@@ -65,10 +73,18 @@ fn is_at_last_hook(observed: &Observed, machine: &Machine) -> bool {
             .any(|key| key.starts_with(annotation::PRE_TERMINATE_HOOK_PREFIX) && key != observed.face.hook)
 }
 
+/// etcd goes on refusing writes after a corrupt member is removed, until its alarm is disarmed.
+fn disarm(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option<Hold> {
+    let report = roster.etcd?;
+    plan.writes.extend([report.confirmation(), report.disarming()?]);
+    plan.note("EtcdAlarmDisarmed", "Disarmed the alarm CORRUPT of an etcd member that has been removed");
+    Some(Hold::new(WaitingFor::Etcd, "Disarming the alarm CORRUPT of an etcd member that has been removed"))
+}
+
 fn remove(
     roster: &Roster<'_>,
     member: &Member,
-    machine: Option<&Machine>,
+    released: Option<&Machine>,
     plan: &mut Plan<ControlPlane>,
 ) -> Hold {
     let title = member.title();
@@ -78,35 +94,31 @@ fn remove(
         return Hold::new(WaitingFor::Etcd, format!("Moving etcd's leadership off member {title}"));
     }
     plan.write(member.removal());
-    plan.write(machine.and_then(|machine| release(roster.observed, machine)));
+    plan.write(released.and_then(|machine| release(roster.observed, machine)));
     plan.note("EtcdMemberRemoved", format!("Removed etcd member {title}"));
     Hold::new(WaitingFor::Etcd, format!("Removing etcd member {title}"))
 }
 
-/// For a Machine that has no member. Its host could still become a voter before it is destroyed. After the release,
-/// the guard against that is to watch etcd closely, and remove the member while it is a learner.
+/// For a Machine that has no member.
 fn check_release(roster: &Roster<'_>, machine: &Machine, plan: &mut Plan<ControlPlane>) -> Result<(), Hold> {
-    if roster.etcd.is_none() {
-        return Ok(());
+    if roster.observed.datastore == Datastore::External {
+        return check_successor(roster, machine);
     }
     if machine.status.node_ref.is_none() {
         roster.check_strays()?;
     }
-    let (voters, healthy) = roster.tally(None);
-    let is_risk = healthy < majority(voters + 1)
-        && machine.spec.provider_id.is_some()
-        && !members::has_served(roster.observed, machine);
-    let deleted = machine.metadata.deletion_timestamp.as_ref();
-    match deleted.map(|deleted| deleted.0 + JOIN_WINDOW).filter(|end| is_risk && roster.observed.now < *end) {
-        Some(end) => {
-            plan.wake_by(end);
-            let name = machine.metadata.name();
-            let message =
-                format!("Machine {name} may still join etcd, and is kept until it has, or until {end}");
-            Err(Hold::new(WaitingFor::Etcd, message))
-        }
-        None => Ok(()),
+    late_join::check_release(roster, machine, plan)
+}
+
+/// An external etcd keeps the cluster's state, but a new host can join only through an API server. A Machine whose own
+/// is not healthy may leave that to one that is still held, so that failed replacements do not pile up.
+fn check_successor(roster: &Roster<'_>, machine: &Machine) -> Result<(), Hold> {
+    let serves = |machine: &&Machine| machine.status.conditions.is_true(health::API_SERVER);
+    if roster.staying.iter().any(serves) || (!serves(&machine) && roster.leaving.iter().any(serves)) {
+        return Ok(());
     }
+    let (name, sign) = (machine.metadata.name(), health::API_SERVER);
+    Err(Hold::new(WaitingFor::Machines, format!("Machine {name} is kept until one that stays has {sign}")))
 }
 
 /// Leaves a stray that could belong to a Machine which is joining.

@@ -9,7 +9,7 @@ use crate::api::version::{self, Version};
 use crate::api::{Cluster, ControlPlane, Machine, MetaExt, ObjectMeta, ObjectRef, Resource};
 use crate::controllers::replica::{Member, propagation};
 use crate::controllers::restore;
-use crate::runtime::{Hold, Plan, Write};
+use crate::runtime::{Hold, Write};
 
 /// A restore drops owners or leaves them with old UIDs, so names decide.
 pub(super) fn belongs(machine: &Machine, control_plane: &ControlPlane, face: &Face) -> bool {
@@ -61,8 +61,8 @@ pub(super) fn set_labels(metadata: &mut ObjectMeta, control_plane: &ControlPlane
     metadata.set_label(label::CONTROL_PLANE_NAME, &name_label(control_plane));
 }
 
-pub(super) fn adopt(observed: &Observed, plan: &mut Plan<ControlPlane>) {
-    plan.writes.extend(observed.members.iter().filter_map(|member| adoption(observed, &member.machine)));
+pub(super) fn adoptions(observed: &Observed) -> impl Iterator<Item = Write> {
+    observed.machines().filter_map(|machine| adoption(observed, machine))
 }
 
 fn adoption(observed: &Observed, machine: &Machine) -> Option<Write> {
@@ -105,10 +105,14 @@ pub(super) fn is_let_go(observed: &Observed, machine: &Machine) -> bool {
     machine.metadata.is_deleting() && !has_hook(observed, machine)
 }
 
+/// The Machine with its infrastructure and bootstrap objects.
+pub(super) fn with_parts<'a>(observed: &'a Observed, machine: &Machine) -> Option<&'a Member> {
+    observed.members.iter().find(|member| member.machine.metadata.name == machine.metadata.name)
+}
+
 /// Its certificate's date has been read, so its API server has answered. This record outlasts a restore.
 pub(super) fn has_served(observed: &Observed, machine: &Machine) -> bool {
-    let member = observed.members.iter().find(|member| member.machine.metadata.name == machine.metadata.name);
-    let config = member.and_then(|member| member.bootstrap.as_ref()?.found());
+    let config = with_parts(observed, machine).and_then(|member| member.bootstrap.as_ref()?.found());
     let given = &observed.control_plane.spec.machine_template.metadata.annotations;
     config.is_some_and(|config| config.metadata.annotation(annotation::CERTIFICATES_EXPIRY).is_some())
         && !given.contains_key(annotation::CERTIFICATES_EXPIRY)
@@ -128,7 +132,17 @@ pub(super) fn has_run(observed: &Observed, machine: &Machine) -> bool {
 pub(super) fn confirm_no_more(observed: &Observed) -> Write {
     let (namespace, name) =
         (observed.control_plane.metadata.key().namespace, name_label(&observed.control_plane));
+    Write::confirm_none_besides(
+        &Machine::KIND,
+        &namespace,
+        label::CONTROL_PLANE_NAME,
+        &name,
+        seen_uids(observed),
+    )
+}
+
+/// Of all the cluster's Machines that the pass has seen.
+pub(super) fn seen_uids(observed: &Observed) -> Vec<String> {
     let seen = observed.machines().chain(observed.other_machines.iter().map(AsRef::as_ref));
-    let seen = seen.map(|machine| machine.metadata.uid().to_owned()).collect();
-    Write::confirm_none_besides(&Machine::KIND, &namespace, label::CONTROL_PLANE_NAME, &name, seen)
+    seen.map(|machine| machine.metadata.uid().to_owned()).collect()
 }

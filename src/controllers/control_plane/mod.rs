@@ -12,6 +12,7 @@ mod face;
 mod forecast;
 mod health;
 mod kubeadm_config;
+mod late_join;
 mod members;
 mod observe;
 mod old_status;
@@ -24,6 +25,7 @@ mod secrets;
 mod status;
 #[cfg(test)]
 mod tests;
+mod trusted_keys;
 mod upgrade;
 
 use std::collections::BTreeMap;
@@ -44,8 +46,8 @@ use super::replica::{Member, Source};
 use crate::api::conditions::Conditions;
 use crate::api::names::label;
 use crate::api::{
-    Cluster, ControlPlane, KubeadmControlPlane, Machine, MachinePool, MetaExt, ObjectMeta, Resource,
-    Timestamp,
+    Cluster, ControlPlane, KubeadmControlPlane, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt,
+    ObjectMeta, Resource, Timestamp,
 };
 use crate::contract::{ProviderKind, Unusable};
 use crate::runtime::{Controller, Hold, Manager, Plan, View, parse_duration};
@@ -114,8 +116,11 @@ struct Observed {
     members: Vec<Member>,
     /// The rest of the cluster's Machines.
     other_machines: Vec<Arc<Machine>>,
-    /// Read only while the Cluster is being deleted, or a Machine has another version than the spec.
+    /// Read only while the control plane is being deleted, or a Machine has another version than the spec.
     pools: Vec<Arc<MachinePool>>,
+    /// These two are read only while the control plane is being deleted.
+    deployments: Vec<Arc<MachineDeployment>>,
+    sets: Vec<Arc<MachineSet>>,
     infrastructure: Source,
     bootstrap_kind: Result<ProviderKind, Unusable>,
     /// Those of `secrets::names` that exist.
@@ -164,6 +169,9 @@ struct Inside {
     stored: Option<Result<upgrade::Stored, Hold>>,
     /// By Machine, for those that `expiry::unread` lists and whose API server answered.
     expiries: BTreeMap<String, Timestamp>,
+    /// By Machine, for those that `late_join::unrevoked` lists, unless the read failed: the token's Secret, if there is
+    /// one to delete.
+    tokens: BTreeMap<String, Option<ObjectMeta>>,
 }
 
 impl<K: Faced> Controller for ControlPlanes<K> {

@@ -4,13 +4,16 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::future::{join_all, try_join_all};
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
 use super::bootstrap::Datastore;
-use super::{ApiServer, Face, Inside, Observed, Observer, expiry, members, plan, secrets, upgrade};
+use super::{
+    ApiServer, Face, Inside, Observed, Observer, expiry, late_join, members, plan, secrets, upgrade,
+};
 use crate::api::names::label;
 use crate::api::{Cluster, ControlPlane, Key, Machine, MetaExt, ObjectMeta, Timestamp};
 use crate::controllers::clearance::Clearance;
+use crate::controllers::kubeadm_config::token;
 use crate::controllers::replica::{Member, Source};
 use crate::pki::Purpose;
 use crate::runtime::{Hold, Index, View};
@@ -51,9 +54,14 @@ impl Observer {
         let mut machines =
             view.find::<Machine>(Index::Owner(control_plane.metadata.uid().to_owned())).await?;
         let (mut cluster, mut pools, mut secrets) = (None, Vec::new(), Vec::new());
+        let (mut deployments, mut sets) = (Vec::new(), Vec::new());
         if let Some(name) = super::cluster_name(&control_plane.metadata) {
             cluster = view.cluster(&key.sibling(name)).await?;
-            let is_leaving = cluster.as_ref().is_some_and(|cluster| cluster.metadata.is_deleting());
+            let is_leaving = control_plane.metadata.is_deleting();
+            if is_leaving {
+                deployments = view.find(Index::Cluster(key.sibling(name))).await?;
+                sets = view.find(Index::Cluster(key.sibling(name))).await?;
+            }
             let version = Some(&control_plane.spec.version);
             if is_leaving || machines.iter().any(|machine| machine.spec.version.as_ref() != version) {
                 pools = view.find(Index::Cluster(key.sibling(name))).await?;
@@ -86,6 +94,8 @@ impl Observer {
             members,
             other_machines,
             pools,
+            deployments,
+            sets,
             secrets,
             api_server: ApiServer::Unknown,
             inside: Err(lasting_outage("There is no Cluster")),
@@ -111,6 +121,17 @@ impl Observer {
         for name in observed.machines().filter_map(members::node_name).chain(members).collect::<BTreeSet<_>>()
         {
             inside.nodes.extend(connection.node(name).await?);
+        }
+        for (machine, key) in late_join::unrevoked(observed) {
+            let read = match key {
+                Some(key) => connection.live::<Secret>(&key).await,
+                None => Ok(None),
+            };
+            if let Ok(secret) = read {
+                inside
+                    .tokens
+                    .insert(machine.to_owned(), secret.filter(token::is_generated).map(|it| it.metadata));
+            }
         }
         let reads = upgrade::wanted_reads(observed);
         if !reads.is_empty() {

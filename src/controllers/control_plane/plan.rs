@@ -30,7 +30,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
     health::judge(observed, &mut findings.machines, &mut plan);
 
     if observed.control_plane.metadata.is_deleting() {
-        findings.deleting = Some(deletion::plan(observed, &mut plan));
+        findings.deleting = Some(deletion::plan(observed, &findings.machines, &mut plan));
     } else {
         match owning_cluster(observed) {
             Ok(cluster) => keep_up(observed, cluster, stock, &mut findings, &mut plan),
@@ -59,15 +59,15 @@ fn keep_up(
     plan: &mut Plan<ControlPlane>,
 ) {
     plan.object.metadata.add_finalizer(observed.face.finalizer);
-    members::adopt(observed, plan);
-    secrets::adopt(observed, plan);
+    let adoptions = members::adoptions(observed).chain(secrets::adoptions(observed)).map(|write| vec![write]);
     if let Some(hold) = members::awaited(observed) {
+        adoptions.for_each(|chain| plan.write_apart(chain));
         findings.blocker = Some(hold);
         return;
     }
     let pattern = blueprint::pattern_for_next(observed, cluster);
     let supply = check_ground(cluster)
-        .and_then(|()| secrets::provide(observed, cluster, stock?, plan))
+        .and_then(|()| secrets::provide(observed, cluster, stock, plan))
         .and_then(|()| Supply::gather(observed, &pattern, plan));
 
     let mut refusals = Refusals::new();
@@ -88,13 +88,17 @@ fn keep_up(
         findings.chores.push(Hold::new(WaitingFor::Machines, "Updating Machines in place"));
     }
     if plan.object.metadata == observed.control_plane.metadata {
-        let chains = updates.into_iter().chain(expiry::record(observed, plan));
+        let chains = adoptions.chain(updates).chain(expiry::record(observed, plan));
         chains.for_each(|chain| write_if_untouched(chain, plan));
     }
-    for (live, judged) in observed.machines().zip(&findings.machines) {
-        write_if_untouched(Vec::from_iter(Write::edit_status::<Machine>(live, judged)), plan);
-    }
+    report_on_machines(observed, &findings.machines, plan);
     write_if_untouched(Vec::from_iter(adopt_template(&observed.infrastructure, cluster)), plan);
+}
+
+pub(super) fn report_on_machines(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) {
+    for (live, judged) in observed.machines().zip(judged) {
+        write_if_untouched(Vec::from_iter(Write::edit_status(live, judged)), plan);
+    }
 }
 
 /// A write to an object changes the version that would guard a second. The next pass makes that one.

@@ -10,6 +10,7 @@ use crate::api::{ControlPlane, Machine, MetaExt};
 use crate::controllers::disruption::{Reason, delete_machine};
 use crate::controllers::rollup;
 use crate::runtime::{Hold, Plan, WaitingFor, Write};
+use crate::workload::etcd::report::CORRUPT;
 use crate::workload::etcd::{Member, Report};
 
 pub(super) struct Roster<'a> {
@@ -118,8 +119,15 @@ impl<'a> Roster<'a> {
         !self.is_ailing(machine) && health::of(machine, health::types(self.observed.datastore)).is_true()
     }
 
-    fn check_alarms(&self) -> Result<(), Hold> {
-        match self.etcd.and_then(|report| report.alarms.first()) {
+    pub(super) fn is_surely_corrupt(&self, member: &Member) -> bool {
+        self.etcd.is_some_and(|report| report.is_surely_corrupt(member))
+    }
+
+    /// An alarm stops every change, except the removal of a member that is its cause.
+    fn check_alarms(&self, removed: Option<&Member>) -> Result<(), Hold> {
+        let is_cure = removed.is_some_and(|member| self.is_surely_corrupt(member));
+        let mut alarms = self.etcd.into_iter().flat_map(|report| &report.alarms);
+        match alarms.find(|alarm| !(is_cure && *alarm == CORRUPT)) {
             Some(alarm) => {
                 Err(for_etcd(format!("etcd has raised the alarm {alarm}: cure it, then disarm it")))
             }
@@ -139,17 +147,23 @@ impl<'a> Roster<'a> {
     }
 
     /// Whether all is well enough for a change that could wait. A Machine that is to be replaced needs only its vital
-    /// sign, since its replacement may be the cure for the rest.
+    /// sign, since its replacement may be the cure for the rest. While Machines are missing, it is enough that each
+    /// component is healthy on one.
     pub(super) fn check_soundness(&self, except: Option<&Machine>) -> Result<(), Hold> {
-        self.check_alarms()?;
+        self.check_alarms(None)?;
         self.check_strays()?;
+        let is_covered = |r#type: &str| {
+            self.staying.len() < self.desired
+                && self.machines().any(|machine| machine.status.conditions.is_true(r#type))
+        };
         let is_other = |machine: &&Machine| except.is_none_or(|it| it.metadata.name != machine.metadata.name);
         for machine in self.staying.iter().copied().filter(is_other) {
             let name = machine.metadata.name();
             let is_kept = !drift::is_outdated(machine) && !rollup::is_condemned(machine);
             let mut needed = self.vital_sign().into_iter().chain(health::types(self.observed.datastore));
             let is_wanting = |r#type: &&str| {
-                (is_kept || self.vital_sign() == Some(r#type)) && !machine.status.conditions.is_true(r#type)
+                let is_needed = self.vital_sign() == Some(r#type) || (is_kept && !is_covered(r#type));
+                is_needed && !machine.status.conditions.is_true(r#type)
             };
             if machine.status.node_ref.is_none() {
                 return Err(Hold::new(WaitingFor::Node, format!("Waiting for a Node on Machine {name}")));
@@ -166,7 +180,7 @@ impl<'a> Roster<'a> {
 
     /// The quorum test, on the membership that would result.
     pub(super) fn check_removal(&self, member: &Member) -> Result<(), Hold> {
-        self.check_alarms()?;
+        self.check_alarms(Some(member))?;
         if member.is_learner {
             return Ok(());
         }
@@ -179,7 +193,7 @@ impl<'a> Roster<'a> {
         }
         // A joining member may come to vote, and then fail. The second of all has to be trusted in any case.
         let joining = self.staying.iter().filter(|machine| self.member_of(machine).is_none()).count();
-        let voters = voters + if is_loss && voters > 1 { joining } else { 0 };
+        let voters = voters + if is_loss && voters > 1 { joining } else { 0 } + self.possible_late_voters();
         if healthy < majority(voters) {
             let result = format!("{healthy} of {voters} members would be healthy");
             return Err(for_etcd(format!("Removing etcd member {title} would cost quorum: {result}")));
@@ -227,7 +241,7 @@ impl<'a> Roster<'a> {
         if rest.iter().all(|other| other.status.node_ref.is_none()) {
             return refuse(format!("Machine {name} is the only one that serves the cluster"));
         }
-        self.check_alarms()?;
+        self.check_alarms(self.member_of(machine))?;
         self.check_strays()?;
         if datastore.is_kubeadm() && machine.status.node_ref.is_some() {
             self.check_api_server(machine)?;
@@ -253,7 +267,7 @@ impl<'a> Roster<'a> {
         };
         if let Some(r#type) = health::types(datastore).find(is_last) {
             refuse(format!("Machine {name} is the only one with {type}"))
-        } else if datastore == Datastore::Stacked && !members::has_hook(self.observed, machine) {
+        } else if datastore.is_kubeadm() && !members::has_hook(self.observed, machine) {
             refuse(format!("Machine {name} has yet to get its hook"))
         } else {
             Ok(())
@@ -280,9 +294,10 @@ impl<'a> Roster<'a> {
         Ok(Hold::new(WaitingFor::Deletion, format!("Deleting Machine {}", machine.metadata.name())))
     }
 
-    /// Moves leadership off a member, to the one that should last longest.
+    /// Moves leadership off a member, to the one that should last longest. Only the leader takes that call, so one that
+    /// cannot be reached, as when its kubelet is down, goes without. The others then hold an election.
     pub(super) fn handover(&self, member: &Member) -> Option<Write> {
-        self.etcd.filter(|report| report.leader == Some(member.id))?;
+        self.etcd.filter(|report| report.leader == Some(member.id) && member.is_healthy_voter())?;
         let heirs = self.members().filter(|other| other.id != member.id && self.is_dependable(other));
         let prospects = |heir: &&Member| {
             self.machine_of(heir).map(|machine| {

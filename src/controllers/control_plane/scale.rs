@@ -180,10 +180,10 @@ impl Step<'_> {
         plan: &mut Plan<ControlPlane>,
     ) -> Result<Hold, Hold> {
         roster.check_soundness(None)?;
-        // A Machine that is being deleted is here only if its member has been refused leave.
-        if let Some(machine) =
-            roster.leaving.iter().find(|machine| members::is_let_go(self.observed, machine))
-        {
+        // One that is held for quorum's sake waits for this join, but no other Machine that is being deleted does.
+        let mut released =
+            roster.leaving.iter().copied().filter(|machine| members::is_let_go(self.observed, machine));
+        if let Some(machine) = released.next().or_else(|| roster.late_joiners().next()) {
             return Err(departure::wait_for(&[machine.metadata.name()]));
         }
         plan.write(roster.confirmation());

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Secret;
 
-use super::{Observed, bootstrap, expiry, members, plan};
+use super::{Observed, bootstrap, expiry, members, plan, trusted_keys};
 use crate::api::bootstrap::KubeadmConfig;
 use crate::api::conditions::Verdict;
 use crate::api::names::{annotation, condition, secret};
 use crate::api::{Cluster, ControlPlane, Key, MetaExt, ObjectMeta, OwnerReference, Resource, Timestamp};
 use crate::controllers::kubeconfig;
 use crate::pki::{self, Certificates, KeyPair, Purpose, SecretError, Settings};
-use crate::runtime::{Hold, Plan, View, WaitingFor, Write};
+use crate::runtime::{Hold, Owner, Plan, View, WaitingFor, Write};
 
 const HAS_MACHINES: &str = "the cluster has control-plane Machines";
 
@@ -33,7 +33,7 @@ pub(super) fn inspect(observed: &Observed) -> Result<Stock, Hold> {
     let cluster = observed.cluster.as_ref();
     let cluster =
         cluster.ok_or_else(|| Hold::new(WaitingFor::Cluster, "There is no Cluster"))?.metadata.key();
-    examine(&cluster, settings, &observed.secrets, observed.now, |purpose| {
+    examine(&observed.control_plane, &cluster, settings, &observed.secrets, observed.now, |purpose| {
         why_not_generate(observed, purpose, &cluster.name)
     })
 }
@@ -49,12 +49,14 @@ pub(super) async fn flaw(
         let found = view.contents(&key.sibling(name)).await;
         secrets.extend(found.map_err(|error| held(format!("{error:#}")))?);
     }
-    let examined = bootstrap::certificate_settings(&control_plane.spec.bootstrap)
-        .and_then(|settings| examine(&key, settings, &secrets, view.now(), |_| Some(HAS_MACHINES)));
+    let examined = bootstrap::certificate_settings(&control_plane.spec.bootstrap).and_then(|settings| {
+        examine(control_plane, &key, settings, &secrets, view.now(), |_| Some(HAS_MACHINES))
+    });
     Ok(examined.err().map(|hold| hold.message))
 }
 
 fn examine(
+    control_plane: &ControlPlane,
     cluster: &Key,
     settings: Settings,
     secrets: &[Arc<Secret>],
@@ -66,15 +68,16 @@ fn examine(
     let mut is_complete = true;
     for purpose in settings.purposes() {
         let name = purpose.secret_name(&cluster.name);
-        let is_external =
-            settings.has_external_etcd && matches!(purpose, Purpose::EtcdCa | Purpose::EtcdClient);
+        let is_external = settings.is_external(purpose);
         match certificates.get(purpose) {
-            Ok(_) if is_external || purpose == Purpose::ServiceAccount => {}
+            Ok(_) if is_external => {}
             Ok(pair) => {
-                certificates.authority(purpose).map_err(held)?;
-                let validity = pki::validity(&pair.certificate);
-                if let Some(expired) = validity.ok().filter(|validity| validity.not_after <= now) {
-                    return Err(held(format!("The CA in Secret {name} expired at {}", expired.not_after)));
+                if purpose != Purpose::ServiceAccount {
+                    certificates.authority(purpose).map_err(held)?;
+                    check_expiry(&name, pair, now)?;
+                }
+                if why_not_generate(purpose).is_some() {
+                    trusted_keys::check(&control_plane.metadata, &name, pair)?;
                 }
             }
             Err(missing) if is_external => {
@@ -89,6 +92,15 @@ fn examine(
         }
     }
     Ok(Stock { certificates, settings, is_complete })
+}
+
+fn check_expiry(secret: &str, pair: &KeyPair, now: Timestamp) -> Result<(), Hold> {
+    match pki::validity(&pair.certificate) {
+        Ok(validity) if validity.not_after <= now => {
+            Err(held(format!("The CA in Secret {secret} expired at {}", validity.not_after)))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Whatever trusts the old certificate would be cut off by a new one. After a restore no status says so.
@@ -108,30 +120,65 @@ fn why_not_generate(observed: &Observed, purpose: Purpose, cluster: &str) -> Opt
 pub(super) fn provide(
     observed: &Observed,
     cluster: &Cluster,
-    stock: Stock,
+    stock: Result<Stock, Hold>,
     plan: &mut Plan<ControlPlane>,
 ) -> Result<(), Hold> {
-    let key = cluster.metadata.key();
-    if !stock.is_complete {
-        let generated = stock.certificates.generate_missing(observed.now).map_err(held)?;
+    let Stock { certificates, settings, is_complete } = match stock {
+        Ok(stock) => stock,
+        // The manager must not lose its way into a running cluster because of some other Secret.
+        Err(flaw) if plan::is_initialized(observed) => {
+            _ = keep_kubeconfig(observed, cluster, plan);
+            return Err(flaw);
+        }
+        Err(flaw) => return Err(flaw),
+    };
+    if !is_complete {
+        let generated = certificates.generate_missing(observed.now).map_err(held)?;
         plan.write(members::confirm_no_more(observed));
         generated.into_iter().for_each(|secret| plan.write(create(observed, secret)));
         // Someone else's create may win, so the keys are used only once they are read back.
         return Err(held("Generating the cluster's certificates"));
     }
-    let name = Purpose::ClusterCa.secret_name(&key.name);
+    if !cluster.is_held() {
+        let own = certificates
+            .all()
+            .map_err(held)?
+            .into_iter()
+            .filter(|(purpose, _)| !settings.is_external(*purpose));
+        let named = own.map(|(purpose, pair)| (purpose.secret_name(cluster.metadata.name()), pair));
+        trusted_keys::record(&mut plan.object.metadata, named);
+    }
+    keep_kubeconfig(observed, cluster, plan)
+}
+
+/// Makes the kubeconfig or renews it, for which only the cluster's CA is needed.
+pub(super) fn keep_kubeconfig(
+    observed: &Observed,
+    cluster: &Cluster,
+    plan: &mut Plan<ControlPlane>,
+) -> Result<(), Hold> {
+    let (control_plane, now) = (&observed.control_plane, observed.now);
+    let name = Purpose::ClusterCa.secret_name(cluster.metadata.name());
     let signer = find(observed, &name).ok_or_else(|| held(SecretError::Missing(name.clone())))?;
-    let (algorithm, failed) = (stock.settings.algorithm, |error: anyhow::Error| {
-        held(format!("No kubeconfig can be made: {error:#}"))
-    });
+    let pair = Purpose::ClusterCa.read(signer).map_err(held)?;
+    check_expiry(&name, &pair, now)?;
+    if why_not_generate(observed, Purpose::ClusterCa, cluster.metadata.name()).is_some() {
+        trusted_keys::check(&control_plane.metadata, &name, &pair)?;
+    }
+    let algorithm =
+        bootstrap::certificate_settings(&control_plane.spec.bootstrap).unwrap_or_default().algorithm;
+    let failed = |error: anyhow::Error| held(format!("No kubeconfig can be made: {error:#}"));
     match kubeconfig(observed) {
+        None if control_plane.metadata.is_deleting() => {
+            let made = kubeconfig::secret(cluster, signer, algorithm, &Owner::of(cluster), now);
+            plan.write(made.map_err(failed)?.as_ref().map(Write::create));
+        }
         None => {
-            let made = kubeconfig::secret(cluster, signer, algorithm, &observed.face.owner, observed.now);
+            let made = kubeconfig::secret(cluster, signer, algorithm, &observed.face.owner, now);
             plan.write(made.map_err(failed)?.map(|secret| create(observed, secret)));
         }
-        // An adoption changes the version that would guard the renewal.
-        Some(live) if is_ours(observed, live) && adoption(observed, live).is_none() => {
-            kubeconfig::renew(live, cluster, signer, algorithm, observed.now, plan).map_err(failed)?;
+        Some(live) if is_ours(observed, live) => {
+            kubeconfig::renew(live, cluster, signer, algorithm, now, plan).map_err(failed)?;
         }
         Some(_) => {}
     }
@@ -178,9 +225,9 @@ fn is_ours(observed: &Observed, secret: &Secret) -> bool {
     is_made_here || observed.cluster.as_ref().is_some_and(|cluster| kubeconfig::is_made_for(cluster, secret))
 }
 
-pub(super) fn adopt(observed: &Observed, plan: &mut Plan<ControlPlane>) {
+pub(super) fn adoptions(observed: &Observed) -> impl Iterator<Item = Write> {
     let ours = observed.secrets.iter().filter(|secret| is_ours(observed, secret));
-    plan.writes.extend(ours.filter_map(|secret| adoption(observed, secret)));
+    ours.filter_map(|secret| adoption(observed, secret))
 }
 
 fn adoption(observed: &Observed, secret: &Secret) -> Option<Write> {
@@ -188,6 +235,26 @@ fn adoption(observed: &Observed, secret: &Secret) -> Option<Write> {
     wanted.owner_references.iter_mut().for_each(|owners| owners.retain(|owner| !is_stand_in(owner)));
     claim(observed, &mut wanted);
     Write::edit_metadata(&Secret::KIND, &secret.metadata, &wanted)
+}
+
+/// Makes the Cluster the owner of the Secrets that would otherwise go with the control plane, or never go at all.
+///
+/// This waits for the control plane's deletion, since Cluster API expects it to be their only owner until then.
+pub(super) fn hand_over(observed: &Observed, cluster: &Cluster) -> Vec<Write> {
+    let mut writes = Vec::new();
+    for secret in &observed.secrets {
+        let (live, mut wanted) = (&secret.metadata, secret.metadata.clone());
+        wanted
+            .owner_references
+            .get_or_insert_default()
+            .retain(|owner| !observed.face.owner.is_named_by(owner));
+        let was_owned = wanted.owners().len() < live.owners().len();
+        if was_owned || (live.owners().is_empty() && is_ours(observed, secret)) {
+            Owner::of(cluster).add_to(&mut wanted);
+            writes.extend(Write::edit_metadata(&Secret::KIND, live, &wanted));
+        }
+    }
+    writes
 }
 
 /// CertificatesAvailable.

@@ -6,8 +6,9 @@ mod generate;
 mod lock;
 mod plan;
 pub mod render;
+pub mod signer;
 mod status;
-mod token;
+pub mod token;
 
 use std::num::NonZeroU16;
 use std::sync::Arc;

@@ -3,6 +3,7 @@
 //! etcd announces no change in its members' health, so a task for each cluster probes it. A pass reads the latest
 //! report and never waits for etcd, until it acts: then it has the report confirmed first.
 
+mod latest;
 mod probe;
 pub mod report;
 mod session;
@@ -10,7 +11,7 @@ mod session;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -18,6 +19,7 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
+use self::latest::Latest;
 use self::probe::Prober;
 pub use self::report::{Member, Report};
 use super::link::Link;
@@ -25,6 +27,7 @@ use super::{Cause, Outage, Workloads};
 use crate::api::{Cluster, MetaExt, Timestamp};
 use crate::pki::KeyPair;
 use crate::runtime::{Backoff, Callee, Hold, Readers, View, WaitingFor, may_write};
+use crate::telemetry::critical;
 
 /// One change tends to follow another, so probes start this far apart after each, and then slow down.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -52,7 +55,7 @@ pub(super) struct Monitor {
     link: Weak<Link>,
     inquiry: Mutex<Inquiry>,
     prober: tokio::sync::Mutex<Prober>,
-    latest: Mutex<Result<Arc<Report>, Outage>>,
+    latest: Mutex<Latest>,
     /// The report that a pass has last had confirmed, and when.
     confirmed: Mutex<Option<(Value, Instant)>>,
     readers: Arc<Readers>,
@@ -74,28 +77,26 @@ impl Workloads {
                 link: Arc::downgrade(&link),
                 inquiry: Mutex::new(inquiry.clone()),
                 prober: Prober::new(timeouts).into(),
-                latest: Mutex::new(Err(not_probed())),
+                latest: Mutex::new(Latest::unprobed(Timestamp::now())),
                 confirmed: Mutex::default(),
                 readers: Arc::default(),
                 hurry: Notify::new(),
             });
             let span = tracing::info_span!(parent: None, "etcd", cluster = %cluster.metadata.key());
-            let task = tokio::spawn(keep_probing(monitor.clone(), self.probe_interval).instrument(span));
+            let task = tokio::spawn(
+                critical("etcd monitor", keep_probing(monitor.clone(), self.probe_interval)).instrument(span),
+            );
             (monitor, AbortOnDropHandle::new(task))
         });
         view.follow(&monitor.readers);
         view.calls_go_to(monitor.clone());
-        let latest = monitor.latest.lock().clone();
+        let latest = monitor.latest.lock().result.clone();
         let is_unprobed = latest.as_ref().is_err_and(|outage| outage.cause == Cause::Connecting);
         if std::mem::replace(&mut *monitor.inquiry.lock(), inquiry.clone()) != inquiry || is_unprobed {
             monitor.hurry.notify_one();
         }
         latest
     }
-}
-
-fn not_probed() -> Outage {
-    Outage { cause: Cause::Connecting, message: "Connecting to etcd".to_owned(), since: Timestamp::now() }
 }
 
 /// Ends with the Cluster.
@@ -119,25 +120,17 @@ impl Monitor {
     async fn refresh(&self, prober: &mut Prober) -> bool {
         let server = self.link.upgrade().and_then(|link| Some(link.access().ok()?.0.server().clone()));
         let Inquiry { authority, nodes, .. } = self.inquiry.lock().clone();
-        let found = match server {
-            Some(server) => prober.probe(&server, &authority, &nodes).await.map(Arc::new).map_err(|error| {
-                Outage { cause: Cause::Unreachable, message: format!("{error:#}"), since: Timestamp::now() }
-            }),
+        let probed = match server {
+            Some(server) => Some(prober.probe(&server, &authority, &nodes).await),
             None => {
                 prober.hang_up();
-                Err(not_probed())
+                None
             }
         };
         let mut latest = self.latest.lock();
-        // Trouble is told in varying words. Repeating them all would rewrite every status each time.
-        let is_news = match (&*latest, &found) {
-            (Ok(known), Ok(found)) => json!(**known) != json!(**found),
-            (Err(known), Err(found)) => known.cause != found.cause,
-            _ => true,
-        };
+        let is_news = latest.update(probed, Timestamp::now());
         if is_news {
-            tracing::debug!(report = ?found, "changed");
-            *latest = found;
+            tracing::debug!(report = ?latest.result, "changed");
             drop(latest);
             self.readers.wake_all();
         }
@@ -155,11 +148,16 @@ impl Monitor {
         if action == report::MOVE_LEADER {
             let leader =
                 voters.find(|member| Some(member.id) == report.leader).context("there is no leader")?;
-            prober.session(leader)?.move_leader(id).await
-        } else {
-            // A member that removes itself may stop before it has answered.
-            let other = voters.find(|member| member.id != id).context("no other member is healthy")?;
-            prober.session(other)?.remove(id).await
+            return prober.session(leader)?.move_leader(id).await;
+        }
+        // A member that removes itself may stop before it has answered.
+        let other = voters.find(|member| member.id != id).context("no other member is healthy")?;
+        let session = prober.session(other)?;
+        match action {
+            report::REMOVE => session.remove(id).await,
+            report::ADD_PLACEHOLDER => session.add_learner(report::PLACEHOLDER_URL).await,
+            report::DISARM => session.disarm(id, report::CORRUPT).await,
+            _ => bail!("{action} is not a call to etcd"),
         }
     }
 }
@@ -172,7 +170,7 @@ impl Callee for Monitor {
                 self.refresh(&mut prober).await;
                 *self.confirmed.lock() = Some((body.clone(), Instant::now()));
             }
-            let report = self.latest.lock().clone()?;
+            let report = self.latest.lock().result.clone()?;
             if self.confirmed.lock().as_ref().is_none_or(|(confirmed, _)| *confirmed != json!(*report)) {
                 return Err(Hold::new(WaitingFor::FreshCache, "etcd has changed"));
             } else if action == report::CONFIRM {

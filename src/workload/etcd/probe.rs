@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::future::join_all;
 
 use super::Timeouts;
-use super::report::{Health, Member, Report};
+use super::report::{CORRUPT, Health, Member, PLACEHOLDER_URL, Report};
 use super::session::{Listed, Session, Status};
 use crate::api::{SignedDuration, Timestamp};
 use crate::pki::{Algorithm, Authority, KeyPair, Subject};
@@ -46,7 +46,8 @@ impl Prober {
         self.sessions.get_mut(&member.name).with_context(|| format!("{} cannot be reached", member.title()))
     }
 
-    /// Starts from `nodes`, and goes on to the members that they list.
+    /// Starts from `nodes`, and goes on to the members that they list. An error's outermost message names the kind of
+    /// failure, in words that do not vary.
     pub(super) async fn probe(
         &mut self,
         server: &Server,
@@ -141,7 +142,7 @@ fn witness(answers: &Answers) -> Result<&Answer> {
         |answer: &&Answer| (answer.stall.is_none(), answer.status.leader == answer.status.header.member_id);
     let Some(best) = answered.max_by_key(standing) else {
         match answers.iter().find_map(|(node, answer)| Some((node, answer.as_ref().err()?))) {
-            Some((node, cause)) => bail!("No etcd member answers. {node}: {cause}"),
+            Some((node, cause)) => return Err(anyhow!("{node}: {cause}").context("No etcd member answers")),
             None => bail!("No etcd member is known, as no Machine has a Node with one"),
         }
     };
@@ -156,13 +157,21 @@ fn witness(answers: &Answers) -> Result<&Answer> {
 fn report(answers: &Answers) -> Result<Report> {
     let witness = witness(answers)?;
     if let Some(stall) = &witness.stall {
-        bail!("No etcd member that answers is in touch with a quorum: {stall}");
+        return Err(anyhow!("{stall}").context("No etcd member that answers is in touch with a quorum"));
     }
+    // The call that lists alarms goes through the raft log, and so writes to every member's disk. The status has them too.
+    let errors = answers.values().flatten().flat_map(|answer| &answer.status.errors);
+    let raised: BTreeSet<(&str, u64)> = errors.filter_map(|error| alarm(error)).collect();
+    let corrupt: Vec<u64> = raised.iter().filter(|(name, _)| *name == CORRUPT).map(|(_, id)| *id).collect();
+    let mut alarms: Vec<String> = raised.iter().map(|(name, _)| (*name).to_owned()).collect();
+    alarms.dedup();
+
     let member = |listed: &Listed| {
         let (health, detail) = match answers.get(&listed.name) {
             Some(Ok(answer)) if answer.status.header.member_id != listed.id => {
                 (Health::Unreachable, "another member answers in its place".to_owned())
             }
+            Some(Ok(_)) if corrupt.contains(&listed.id) => (Health::Corrupt, String::new()),
             Some(Ok(Answer { stall: None, .. })) => (Health::Serving, String::new()),
             Some(Ok(Answer { stall: Some(why), .. })) => (Health::Stalled, why.clone()),
             Some(Err(why)) => (Health::Unreachable, why.clone()),
@@ -170,17 +179,23 @@ fn report(answers: &Answers) -> Result<Report> {
         };
         Member { id: listed.id, name: listed.name.clone(), is_learner: listed.is_learner, health, detail }
     };
-    let mut members: Vec<Member> = witness.members.iter().map(member).collect();
+    let (placeholders, real): (Vec<&Listed>, Vec<&Listed>) =
+        witness.members.iter().partition(|listed| listed.is_learner && listed.peer_urls == [PLACEHOLDER_URL]);
+    let mut members: Vec<Member> = real.into_iter().map(member).collect();
     members.sort_by_key(|member| member.id);
-    // The call that lists alarms goes through the raft log, and so writes to every member's disk. The status has them too.
-    let errors = answers.values().flatten().flat_map(|answer| &answer.status.errors);
-    let alarms: BTreeSet<&str> =
-        errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim())).collect();
     Ok(Report {
         members,
+        placeholder: placeholders.first().map(|listed| listed.id),
         leader: Some(witness.status.leader).filter(|id| *id != 0),
-        alarms: alarms.into_iter().map(str::to_owned).collect(),
+        alarms,
+        corrupt,
     })
+}
+
+/// Reads the name and the member's ID from `memberID:2 alarm:NOSPACE`. An ID of 0 is left out.
+fn alarm(error: &str) -> Option<(&str, u64)> {
+    let field = |name: &str| error.split_once(name)?.1.split_whitespace().next();
+    Some((field("alarm:")?, field("memberID:").and_then(|id| id.parse().ok()).unwrap_or(0)))
 }
 
 #[cfg(test)]
@@ -193,7 +208,7 @@ mod tests {
         let mut status: Status = serde_json::from_value(status).unwrap();
         status.header.member_id = id;
         let members =
-            listed.iter().map(|&(id, name)| Listed { id, name: name.to_owned(), is_learner: false });
+            listed.iter().map(|&(id, name)| Listed { id, name: name.to_owned(), ..Listed::default() });
         Ok(Answer { status, stall: stall.map(str::to_owned), members: members.collect() })
     }
 
@@ -212,6 +227,17 @@ mod tests {
         let healths: Vec<Health> = report.members.iter().map(|member| member.health).collect();
         assert_eq!(healths, [Health::Serving, Health::Stalled, Health::Unreachable, Health::Unreachable]);
         assert_eq!((report.leader, report.alarms), (Some(1), vec!["NOSPACE".to_owned()]));
+    }
+
+    #[test]
+    fn corruption_is_traced_to_a_member_where_etcd_names_one() {
+        let errors =
+            json!({"leader": "1", "errors": ["memberID:2 alarm:CORRUPT ", "alarm:CORRUPT ", "no leader"]});
+        let listed = [(1, "a"), (2, "b")];
+        let answers = listed.map(|(id, name)| (name.to_owned(), answer(id, errors.clone(), None, &listed)));
+        let report = report(&answers.into()).unwrap();
+        assert_eq!([report.members[0].health, report.members[1].health], [Health::Serving, Health::Corrupt]);
+        assert_eq!((report.alarms, report.corrupt), (vec![CORRUPT.to_owned()], vec![0, 2]));
     }
 
     #[test]

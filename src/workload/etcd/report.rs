@@ -11,15 +11,25 @@ const MEMBER: Kind = Kind::new("", "v3", "EtcdMember", "members");
 pub const CONFIRM: &str = "confirm";
 pub const MOVE_LEADER: &str = "move-leader";
 pub const REMOVE: &str = "remove";
+pub const ADD_PLACEHOLDER: &str = "add-placeholder";
+pub const DISARM: &str = "disarm";
+pub const CORRUPT: &str = "CORRUPT";
+/// Marks the learner that has no host. Each member dials this on its own host, where nothing listens.
+pub(super) const PLACEHOLDER_URL: &str = "https://127.0.0.1:1";
+const PLACEHOLDER: &str = "placeholder";
 
 /// From an etcd that has quorum.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Report {
-    /// In order of ID.
+    /// In order of ID, and without the placeholder.
     pub members: Vec<Member>,
+    /// The ID of the learner that Capstan has added to keep any other out.
+    pub placeholder: Option<u64>,
     pub leader: Option<u64>,
     /// Such as NOSPACE. etcd refuses writes while it has one.
     pub alarms: Vec<String>,
+    /// The IDs that the alarm CORRUPT names: 0 if etcd cannot tell. An alarm outlasts its member's removal.
+    pub corrupt: Vec<u64>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -40,6 +50,8 @@ pub enum Health {
     Serving,
     /// It answers, but not such a read.
     Stalled,
+    /// It answers, but the alarm CORRUPT names it.
+    Corrupt,
     Unreachable,
 }
 
@@ -60,6 +72,7 @@ impl Member {
             _ if self.is_learner => "is still a learner".to_owned(),
             Health::Serving => return None,
             Health::Stalled => format!("has not caught up with a quorum: {}", self.detail),
+            Health::Corrupt => format!("has the alarm {CORRUPT}"),
             Health::Unreachable => format!("cannot be reached: {}", self.detail),
         };
         Some(format!("etcd member {} {what}", self.title()))
@@ -77,6 +90,28 @@ impl Member {
 impl Report {
     pub fn member_on(&self, node: &str) -> Option<&Member> {
         self.members.iter().find(|member| member.name == node)
+    }
+
+    /// Whether removing the member removes the corruption. etcd finds that by comparing hashes, so it is certain only
+    /// if most voters agree. A corrupt leader blames all the others.
+    pub fn is_surely_corrupt(&self, member: &Member) -> bool {
+        let voters = self.members.iter().filter(|member| !member.is_learner).count();
+        self.corrupt.contains(&member.id) && !self.corrupt.contains(&0) && 2 * self.corrupt.len() < voters
+    }
+
+    /// Disarms the alarm CORRUPT of a member that has been removed.
+    pub fn disarming(&self) -> Option<Write> {
+        let is_gone = |id: &&u64| **id != 0 && self.members.iter().all(|member| member.id != **id);
+        let id = self.corrupt.iter().find(is_gone)?;
+        Some(Write::call(&MEMBER, &format!("{id:x}"), DISARM, json!(id)))
+    }
+
+    pub fn placeholder_addition() -> Write {
+        Write::call(&MEMBER, PLACEHOLDER, ADD_PLACEHOLDER, json!(null))
+    }
+
+    pub fn placeholder_removal(&self) -> Option<Write> {
+        Some(Write::call(&MEMBER, PLACEHOLDER, REMOVE, json!(self.placeholder?)))
     }
 
     /// Asks every member again, and stops the plan unless they say the same. It goes before whatever rests on this.

@@ -54,6 +54,8 @@ pub(super) struct Listed {
     pub id: u64,
     pub name: String,
     pub is_learner: bool,
+    #[serde(rename = "peerURLs")]
+    pub peer_urls: Vec<String>,
 }
 
 fn id<'de, D: Deserializer<'de>>(text: D) -> Result<u64, D::Error> {
@@ -93,6 +95,17 @@ impl Session {
 
     pub(super) async fn remove(&mut self, id: u64) -> Result<()> {
         self.call::<Value>("cluster/member/remove", json!({"ID": id.to_string()})).await.map(drop)
+    }
+
+    pub(super) async fn add_learner(&mut self, peer_url: &str) -> Result<()> {
+        self.call::<Value>("cluster/member/add", json!({"peerURLs": [peer_url], "isLearner": true}))
+            .await
+            .map(drop)
+    }
+
+    pub(super) async fn disarm(&mut self, id: u64, alarm: &str) -> Result<()> {
+        let request = json!({"action": "DEACTIVATE", "memberID": id.to_string(), "alarm": alarm});
+        self.call::<Value>("maintenance/alarm", request).await.map(drop)
     }
 
     async fn call<T: DeserializeOwned>(&mut self, path: &str, body: Value) -> Result<T> {

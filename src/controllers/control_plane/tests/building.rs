@@ -1,27 +1,18 @@
-//! What is made, when, and what is taken down.
+//! What is made, and when.
 
 use serde_json::{Value, json};
 
 use super::super::ApiServer;
 use super::world::{CLUSTER, CONTROL_PLANE, TEMPLATE, World};
-use super::{Change, assert_says, first_machine, supply, use_external_etcd};
+use super::{CA, Change, add_stranger, assert_says, first_machine, supply, use_external_etcd};
 use crate::api::conditions::Truth;
 use crate::api::names::{annotation, finalizer, label};
 use crate::api::{Machine, SignedDuration};
 use crate::runtime::WaitingFor;
 use crate::workload::Component;
 
-const CA: &str = "Secret/demo-ca";
-
 fn creations(log: Vec<String>) -> Vec<String> {
     log.into_iter().filter(|write| write.starts_with("create") || write.starts_with("apply")).collect()
-}
-
-fn add_stranger(world: &mut World, name: &str, labels: Value) {
-    world.add(
-        &format!("Machine/{name}"),
-        json!({"metadata": {"labels": labels}, "spec": {"clusterName": "demo"}}),
-    );
 }
 
 #[test]
@@ -170,8 +161,8 @@ fn machines_spread_over_the_domains_that_take_a_control_plane() {
 fn a_machine_joins_only_a_sound_control_plane() {
     let cases: [(Change, &str); 7] = [
         (
-            |w| w.host(&first_machine(w)).broken = Some(Component::ApiServer),
-            "APIServerPodHealthy on Machine cp-",
+            |w| w.site.hosts.values_mut().for_each(|host| host.broken = Some(Component::Scheduler)),
+            "SchedulerPodHealthy on Machine cp-",
         ),
         (|w| w.host(&first_machine(w)).is_dead = true, "No etcd member answers"),
         (|w| w.delete(&first_machine(w)), "to be deleted"),
@@ -317,46 +308,6 @@ fn a_control_plane_rests_longer_the_more_workers_can_wake_it() {
     assert_eq!(world.plan().rest.as_millis(), 0);
     (0..5).for_each(|number| add_stranger(&mut world, &format!("worker-{number}"), json!({})));
     assert_eq!(world.plan().rest.as_millis(), 50);
-}
-
-#[test]
-fn deletion_waits_for_the_workers_of_a_leaving_cluster_and_spares_the_users_ca() {
-    let mut world = World::new(2);
-    supply(&mut world, CA, CA);
-    world.converge();
-    world.add("MachinePool/pool", json!({}));
-    add_stranger(&mut world, "worker", json!({}));
-    world.patch(CLUSTER, json!({"metadata": {"deletionTimestamp": world.now.to_string()}}));
-    world.delete(CONTROL_PLANE);
-    for id in ["MachinePool/pool", "Machine/worker"] {
-        assert_eq!(world.settle(), [""; 0]);
-        assert_says(&world, "Deleting", Truth::True, &id.replace('/', " "));
-        world.remove(id);
-    }
-    let deletes = world.ids("Machine").into_iter().map(|id| format!("delete {}", id.replace('/', " ")));
-    let expected: Vec<String> = ["confirm-none MachinePool".to_owned()].into_iter().chain(deletes).collect();
-    let releases = world.ids("Machine").into_iter().map(|id| format!("patch {}", id.replace('/', " ")));
-    assert_eq!(world.settle(), expected.into_iter().chain(releases).collect::<Vec<_>>());
-    assert_says(&world, "Available", Truth::False, "Deleting");
-
-    world.ids("Machine").iter().for_each(|id| world.advance(id));
-    assert_eq!(world.settle()[0], "confirm-none Machine");
-    assert_eq!(world.objects.keys().collect::<Vec<_>>(), [CLUSTER, TEMPLATE, CA]);
-}
-
-#[test]
-fn an_orphaning_deletion_deletes_nothing() {
-    let before_the_collector: Change = |world| {
-        world.patch(CONTROL_PLANE, json!({"metadata": {"finalizers": [finalizer::CONTROL_PLANE, "orphan"]}}));
-    };
-    for change in [before_the_collector, |world| world.restore(false)] {
-        let mut world = World::running(1);
-        change(&mut world);
-        world.delete(CONTROL_PLANE);
-        let id = first_machine(&world);
-        assert_eq!(world.settle(), [&format!("patch {}", id.replace('/', " ")), "patch ControlPlane cp"]);
-        assert!(world.objects[&id]["metadata"]["annotations"][annotation::ETCD_HOOK].is_null());
-    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::site::KUBEADM_CONFIG;
 use super::world::{CONTROL_PLANE, World};
-use super::{changes, first_machine, use_external_etcd};
+use super::{changes, first_machine, supply_external_etcd};
 use crate::api::names::{annotation, finalizer, label, secret};
 use crate::api::{ControlPlane, KubeadmControlPlane, Machine, MetaExt, Resource};
 use crate::controllers::fixtures::old_list;
@@ -96,10 +96,7 @@ fn machines_and_secrets_that_were_made_without_it_are_adopted_but_a_users_secret
 #[test]
 fn with_an_external_etcd_the_hook_is_set_and_released_all_the_same() {
     let mut world = World::of_kind(KubeadmControlPlane::KIND, 2);
-    use_external_etcd(&mut world);
-    for id in ["Secret/demo-etcd", "Secret/demo-apiserver-etcd-client"] {
-        super::supply(&mut world, id, "Secret/demo-etcd");
-    }
+    supply_external_etcd(&mut world);
     world.converge();
     assert!(
         world.all::<Machine>().iter().all(|it| it.metadata.annotation(annotation::KUBEADM_HOOK).is_some())
@@ -176,4 +173,37 @@ fn an_inherited_kubeadm_config_is_left_alone_until_a_rollout_and_then_follows_on
     );
     world.converge();
     assert!(world.site.configuration().get("apiServer").is_none());
+}
+
+#[test]
+fn settings_that_the_spec_leaves_to_the_cluster_are_kept_in_the_format_that_each_kubeadm_reads() {
+    let mut world = World::of_kind(KubeadmControlPlane::KIND, 1);
+    world.edit_spec(json!({"version": "v1.30.9", "bootstrap": {"spec": {"clusterConfiguration": null}}}));
+    world.converge();
+    let mut old = json!({
+        "apiVersion": "kubeadm.k8s.io/v1beta3", "kind": "ClusterConfiguration", "kubernetesVersion": "v1.30.9",
+        "apiServer": {"certSANs": ["a"], "extraArgs": {"b": "2", "a": "1"}, "timeoutForControlPlane": "4m0s"},
+        "etcd": {"local": {"extraArgs": {"c": "3"}}},
+        "scheduler": {},
+    });
+    world.site.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"] =
+        old.to_string().into();
+    world.edit_spec(json!({"version": "v1.31.0"}));
+    world.settle();
+    let flag = |name: &str, value: &str| json!({"name": name, "value": value});
+    let new = json!({
+        "apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "kubernetesVersion": "v1.31.0",
+        "apiServer": {"certSANs": ["a"], "extraArgs": [flag("a", "1"), flag("b", "2")]},
+        "etcd": {"local": {"extraArgs": [flag("c", "3")]}},
+        "featureGates": {"ControlPlaneKubeletLocalMode": true},
+        "scheduler": {},
+    });
+    assert_eq!(world.site.configuration(), new);
+
+    // No Machine of the new version has joined, so it can still be taken back.
+    world.edit_spec(json!({"version": "v1.30.9"}));
+    world.settle();
+    old["apiServer"].as_object_mut().unwrap().remove("timeoutForControlPlane");
+    old["featureGates"] = json!({});
+    assert_eq!(world.site.configuration(), old);
 }

@@ -8,10 +8,12 @@ use super::site::Host;
 use super::world::World;
 use crate::api::conditions::Verdict;
 use crate::api::names::annotation;
-use crate::api::{Machine, MetaExt};
+use crate::api::{Machine, MetaExt, SignedDuration};
 
 /// No host boots this version.
 pub const MISTYPED: &str = "v1.35.99";
+/// A kubeadm that adds no learner is taken to give up this long after it has used its token. Nothing can stop it.
+const JOIN_TIMEOUT: SignedDuration = SignedDuration::from_mins(9);
 
 impl World {
     /// Takes a Machine as far as it can go without the planner.
@@ -29,22 +31,37 @@ impl World {
             (self.get::<Machine>(id).spec.version.unwrap(), self.datastore() == Datastore::Stacked);
         let site = &mut self.site;
         let seat = site.members.iter().position(|seat| seat.host == name(id));
+        let is_founder = site.objects.is_empty();
+        if !is_founder
+            && host.token_used_at.is_none()
+            && (site.revoked.contains(name(id)) || !site.is_serving())
+        {
+            return;
+        }
         let mut next = host.clone();
-        if site.objects.is_empty() {
+        let token_used_at = *next.token_used_at.get_or_insert(self.now);
+        if is_founder {
             site.initialize(&version);
             site.add_member(name(id), true, false);
+            site.has_external_etcd = !is_stacked;
             (next.has_node, next.has_asked_to_join) = (true, true);
         } else if !host.has_node && (!site.has_late_nodes || !is_stacked) {
             next.has_node = true;
         } else if !is_stacked {
+        } else if host.join_delay > 0 {
+            next.join_delay -= 1;
         } else if !host.has_asked_to_join {
-            if site.members.iter().all(|seat| site.is_up(seat) && !seat.is_learner) {
-                site.add_member(name(id), false, !site.skips_learning || site.members.len() == 1);
+            if site.skips_learning && self.now > token_used_at + JOIN_TIMEOUT {
+                next.has_asked_to_join = true;
+            } else if site.admits_member(!site.skips_learning) {
+                site.add_member(name(id), false, !site.skips_learning);
                 next.has_asked_to_join = true;
             }
-        } else if let Some(seat) = seat.filter(|_| site.has_quorum()).map(|index| &mut site.members[index]) {
-            next.has_node |= seat.has_started && !seat.is_learner;
-            seat.is_learner &= !seat.has_started;
+        } else if let Some(index) = seat {
+            let has_quorum = site.has_quorum();
+            let seat = &mut site.members[index];
+            next.has_node |= has_quorum && seat.has_started && !seat.is_learner;
+            seat.is_learner &= !(has_quorum && seat.has_started);
             seat.has_started = true;
         }
         site.hosts.insert(name(id).to_owned(), next);
@@ -73,6 +90,7 @@ impl World {
         } else {
             self.objects.retain(|other, _| other != id && !parts.contains(other));
             self.site.hosts.remove(name(id));
+            self.site.revoked.remove(name(id));
         }
     }
 
@@ -81,8 +99,13 @@ impl World {
             && parts.len() == 2
             && machine.spec.version.as_deref() != Some(MISTYPED)
         {
-            self.patch(id, json!({"spec": {"providerID": id, "bootstrap": {"dataSecretName": "data"}}}));
-            self.site.hosts.insert(name(id).to_owned(), Host::default());
+            let new = Host { join_delay: self.site.join_delay, ..Host::default() };
+            let has_node = self.site.hosts.entry(name(id).to_owned()).or_insert(new).has_node;
+            let provider_id = (has_node || !self.site.has_late_provider_ids).then_some(id);
+            self.patch(
+                id,
+                json!({"spec": {"providerID": provider_id, "bootstrap": {"dataSecretName": "data"}}}),
+            );
         }
         let Some(host) = self.site.hosts.get(name(id)).filter(|host| host.has_node).cloned() else { return };
         let config = self.objects.get(&Self::parts(id)[1]);
@@ -91,8 +114,11 @@ impl World {
         self.patch(id, json!({"status": {"nodeRef": {"name": name(id)}, "certificatesExpiryDate": expiry}}));
 
         let conditions = &machine.status.conditions;
-        let node =
-            if host.is_dead { Verdict::unknown("NodeReadyUnknown") } else { Verdict::yes("NodeReady") };
+        let node = if host.is_dead || host.is_kubelet_down {
+            Verdict::unknown("NodeReadyUnknown")
+        } else {
+            Verdict::yes("NodeReady")
+        };
         let is_ready = node.is_true()
             && conditions.get("HealthCheckSucceeded").is_none()
             && machine.spec.readiness_gates.iter().all(|gate| conditions.is_true(&gate.condition_type));
@@ -153,6 +179,7 @@ impl World {
                 self.site.members.iter().map(|seat| format!("Machine/{}", seat.host)).collect();
             hosts.sort();
             assert_eq!(hosts, self.ids("Machine"));
+            assert_eq!(self.site.placeholder, None);
         }
     }
 }

@@ -5,10 +5,10 @@ use serde_json::json;
 use super::lifecycle::MISTYPED;
 use super::rollouts::{outdate, set_surge};
 use super::world::{CLUSTER, World};
-use super::{assert_says, changes, first_machine, name};
-use crate::api::SignedDuration;
+use super::{assert_says, changes, first_machine, name, supply_external_etcd};
 use crate::api::conditions::{Truth, Verdict};
 use crate::api::names::annotation;
+use crate::api::{ControlPlane, KubeadmControlPlane, Resource, SignedDuration};
 use crate::workload::Component;
 
 #[test]
@@ -154,23 +154,6 @@ fn a_member_with_no_machine_is_removed_unless_it_is_healthy() {
 }
 
 #[test]
-fn a_host_that_may_yet_become_the_second_voter_is_not_destroyed() {
-    let mut world = World::running(1);
-    outdate(&mut world);
-    world.settle();
-    let id = world.unborn().remove(0);
-    world.step_machine(&id);
-    world.host(&id).is_dead = true;
-    world.now += SignedDuration::from_hours(1);
-    world.delete(&id);
-    world.converge();
-    assert_says(&world, "RollingOut", Truth::True, "may still join etcd");
-    world.now = world.plan().wake_at.unwrap();
-    world.converge();
-    world.assert_finished(1);
-}
-
-#[test]
 fn a_hook_does_not_outlast_the_cluster() {
     let mut world = World::running(1);
     world.remove(CLUSTER);
@@ -227,17 +210,70 @@ fn the_last_api_server_stays_whatever_its_own_conditions_say() {
 }
 
 #[test]
-fn a_host_that_joins_after_its_release_loses_its_member_while_that_is_a_learner() {
-    let mut world = World::running(1);
-    outdate(&mut world);
+fn a_leader_whose_kubelet_is_down_is_replaced_without_a_handover() {
+    let mut world = World::running(3);
+    let id = world.leading();
+    world.host(&id).is_kubelet_down = true;
+    world.mark(&id);
+    assert_eq!(changes(&world.converge()), ["delete", "remove", "add"]);
+    world.assert_finished(3);
+}
+
+#[test]
+fn a_lost_member_is_replaced_while_another_machines_scheduler_fails() {
+    let mut world = World::running(3);
+    let [dead, broken] = world.following().try_into().unwrap();
+    world.host(&broken).broken = Some(Component::Scheduler);
+    world.host(&dead).is_dead = true;
+    world.mark(&dead);
+    assert_eq!(changes(&world.converge()), ["delete", "remove", "add"]);
+    assert_eq!(world.site.members.len(), 3);
+}
+
+#[test]
+fn a_corrupt_member_leaves_before_its_drain_and_its_alarm_is_then_disarmed() {
+    let mut world = World::running(3);
+    let id = world.leading();
+    world.site.corrupt.push(world.site.seat(name(&id)).unwrap().id);
+    world.mark(&id);
+    assert_eq!(changes(&world.settle())[..1], ["delete"]);
+    // No Pod can be evicted while etcd refuses writes.
+    world.set_condition(&id, "Deleting", Verdict::yes("DrainingNode"));
     world.settle();
-    // Its provider gives the ID only at the end.
-    let id = world.unborn().remove(0);
-    world.site.hosts.insert(name(&id).to_owned(), Default::default());
-    world.site.has_late_nodes = true;
-    world.delete(&id);
-    world.step_machine(&id);
-    assert_eq!(world.settle(), ["confirm EtcdMember".to_owned(), format!("patch Machine {}", name(&id))]);
-    world.step_host(&id);
-    assert_eq!((changes(&world.settle()), world.site.members.len()), (vec!["remove"], 1));
+    assert_eq!((world.site.members.len(), world.site.corrupt.len()), (2, 0));
+    assert!(world.objects[&id]["metadata"]["annotations"][annotation::ETCD_HOOK].is_string());
+    world.converge();
+    world.assert_finished(3);
+}
+
+#[test]
+fn corruption_that_may_be_another_members_stops_every_change() {
+    // etcd names member 0 when it cannot tell which is corrupt.
+    for (replicas, corrupt) in [(3, vec![0]), (3, vec![0, 2]), (3, vec![2, 3]), (2, vec![2]), (3, vec![3])] {
+        let mut world = World::running(replicas);
+        let id = format!("Machine/{}", world.site.members[1].host);
+        world.site.corrupt.clone_from(&corrupt);
+        world.mark(&id);
+        assert_eq!(changes(&world.converge()), [""; 0], "{corrupt:?}");
+        assert_says(&world, "Remediating", Truth::True, "CORRUPT");
+        assert_eq!(world.site.corrupt, corrupt);
+    }
+}
+
+#[test]
+fn with_an_external_etcd_deleting_every_machine_at_once_leaves_an_api_server_to_join() {
+    for kind in [ControlPlane::KIND, KubeadmControlPlane::KIND] {
+        let mut world = World::of_kind(kind, 3);
+        supply_external_etcd(&mut world);
+        world.converge();
+        let old = world.ids("Machine");
+        old.iter().for_each(|id| world.delete(id));
+        old.iter().for_each(|id| world.advance(id));
+        world.settle();
+        old.iter().for_each(|id| world.advance(id));
+        assert!(world.site.is_serving());
+        world.converge();
+        world.assert_finished(3);
+        assert!(old.iter().all(|id| !world.objects.contains_key(id)));
+    }
 }

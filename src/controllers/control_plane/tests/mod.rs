@@ -1,7 +1,10 @@
 //! The planner, run against a model.
 
 mod building;
+mod certificates;
+mod deletion;
 mod kubeadm_kind;
+mod late_joins;
 mod lifecycle;
 mod membership;
 mod property;
@@ -12,10 +15,12 @@ mod site;
 mod upgrades;
 mod world;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::world::World;
 use crate::api::conditions::Truth;
+
+const CA: &str = "Secret/demo-ca";
 
 /// A named row of a table changes the world with this.
 type Change = fn(&mut World);
@@ -37,12 +42,13 @@ fn name(id: &str) -> &str {
     id.strip_prefix("Machine/").unwrap()
 }
 
-/// The verbs of the writes that change which Machines and members there are.
+/// The verbs of the writes that change which Machines there are, and which of them have members.
 fn changes(log: &[String]) -> Vec<&str> {
     let is_change = |write: &&String| {
         ["apply Host", "delete Machine", "move-leader", "remove"].iter().any(|start| write.starts_with(start))
     };
-    let verbs = log.iter().filter(is_change).map(|write| write.split(' ').next().unwrap());
+    let log = log.iter().filter(|write| !write.ends_with("placeholder"));
+    let verbs = log.filter(is_change).map(|write| write.split(' ').next().unwrap());
     verbs.map(|verb| if verb == "apply" { "add" } else { verb }).collect()
 }
 
@@ -57,4 +63,27 @@ fn use_external_etcd(world: &mut World) {
 /// A Secret as a user makes it: no label, annotation or owner.
 fn supply(world: &mut World, id: &str, like: &str) {
     world.add(id, json!({"data": World::running(1).objects[like]["data"]}));
+}
+
+fn add_stranger(world: &mut World, name: &str, labels: Value) {
+    world.add(
+        &format!("Machine/{name}"),
+        json!({"metadata": {"labels": labels}, "spec": {"clusterName": "demo"}}),
+    );
+}
+
+/// Makes the cluster's etcd external, and supplies its Secrets.
+fn supply_external_etcd(world: &mut World) {
+    use_external_etcd(world);
+    let data = World::running(1).objects["Secret/demo-etcd"]["data"].clone();
+    for id in ["Secret/demo-etcd", "Secret/demo-apiserver-etcd-client"] {
+        world.add(id, json!({"data": data}));
+    }
+}
+
+/// kubeadm then adds each member as a voter.
+fn turn_learners_off(world: &mut World) {
+    let gates = json!({"featureGates": {"EtcdLearnerMode": false}});
+    world.edit_spec(json!({"bootstrap": {"spec": {"clusterConfiguration": gates}}}));
+    world.site.skips_learning = true;
 }

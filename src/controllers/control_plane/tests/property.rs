@@ -7,10 +7,10 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
 
-use super::super::ApiServer;
+use super::super::{ApiServer, Datastore};
 use super::lifecycle::MISTYPED;
-use super::name;
-use super::world::{CLUSTER, CONTROL_PLANE, TEMPLATE, World};
+use super::world::{CLUSTER, CONTROL_PLANE, World};
+use super::{name, supply_external_etcd, turn_learners_off};
 use crate::api::names::annotation;
 use crate::api::{ControlPlane, KubeadmControlPlane, Machine, MetaExt, Resource, SignedDuration};
 use crate::runtime::{Verb, Write};
@@ -38,6 +38,22 @@ fn spec(world: &World) -> (usize, usize, String) {
     (control_plane.desired_replicas() as usize, usize::from(surge != 0), control_plane.spec.version)
 }
 
+fn revive(world: &mut World) {
+    for host in world.site.hosts.values_mut() {
+        (host.is_dead, host.is_kubelet_down) = (false, false);
+    }
+}
+
+/// Whether so much is down that the manager must not act: it cannot reach most voters, or see any API server.
+fn needs_operator(world: &World) -> bool {
+    let site = &world.site;
+    if site.has_external_etcd {
+        return !site.hosts.values().any(|host| host.has_node && !host.is_dead && !host.is_kubelet_down);
+    }
+    let voters = || site.members.iter().filter(|seat| !seat.is_learner);
+    2 * voters().filter(|seat| site.is_reachable(seat)).count() <= voters().count()
+}
+
 impl Rules {
     fn check(&mut self, world: &World, write: &Write) {
         let (id, site) = (format!("{}/{}", write.kind.name, write.key.name), &world.site);
@@ -47,6 +63,9 @@ impl Rules {
             after.members.retain(|seat| seat.host != host);
             after.has_quorum()
         };
+        // Leadership can be moved only by a call to the leader.
+        let lacks_handover =
+            |host: &str| site.leader().is_some_and(|seat| seat.host == host && site.is_reachable(seat));
         *self.seen.entry(write.disruption.unwrap_or(write.verb_name()).to_owned()).or_default() += 1;
         match &write.verb {
             _ if write.is_for_workload || write.disruption == Some("OwnerDeleted") => {}
@@ -62,15 +81,19 @@ impl Rules {
                     assert!(self.made.insert(id), "made twice: {write}");
                 }
             }
-            Verb::Delete { .. } if write.kind.name == "Machine" && is_founded => {
+            Verb::Delete { .. } if write.kind.name == "Machine" && is_founded && !site.has_external_etcd => {
                 assert!(survives_without(&write.key.name), "{write} leaves no quorum");
-                assert!(site.leader().unwrap().host != write.key.name, "{write} is of the leader");
+                assert!(!lacks_handover(&write.key.name), "{write} is of the leader");
             }
             Verb::Delete { .. } if write.kind.name == "Secret" => assert!(world.ids("Machine").is_empty()),
+            Verb::Call { action: "remove", body } if *body == json!(site.placeholder) => {}
             Verb::Call { action: "remove", body } => {
                 let seat = site.members.iter().find(|seat| *body == seat.id).unwrap();
                 assert!(survives_without(&seat.host), "{write} costs quorum");
-                assert!(site.leader().unwrap().id != seat.id, "{write} is of the leader");
+                assert!(!lacks_handover(&seat.host), "{write} is of the leader");
+                if site.leader().is_some_and(|leader| leader.id == seat.id) {
+                    self.seen.entry("remove-leader".to_owned()).or_insert(1);
+                }
                 let machine = world.objects.get(&format!("Machine/{}", seat.host));
                 let is_in_use = machine.is_some_and(|it| it["metadata"]["deletionTimestamp"].is_null());
                 assert!(!is_in_use, "{write} is of a Machine that stays");
@@ -96,15 +119,23 @@ impl Rules {
 
     fn check_birth(world: &World) {
         let ((desired, surge, version), site) = (spec(world), &world.site);
-        assert!(world.ids("Machine").len() < desired + surge, "more Machines than maxSurge allows");
-        assert_eq!(world.ids("Secret").len(), 5, "a Machine before its certificates");
-        if !site.objects.is_empty() {
-            assert!(
-                site.members.iter().all(|seat| site.is_up(seat) && !seat.is_learner),
-                "etcd is not whole"
-            );
+        // With an external etcd, deleted Machines are held until a replacement serves, so that has to be made.
+        let machines = world.all::<Machine>();
+        let counted = machines.iter().filter(|it| {
+            !(site.has_external_etcd
+                && it.metadata.is_deleting()
+                && it.metadata.annotation(world.hook()).is_some())
+        });
+        assert!(counted.count() < desired + surge, "more Machines than maxSurge allows");
+        let secrets = if world.datastore() == Datastore::External { 6 } else { 5 };
+        assert_eq!(world.ids("Secret").len(), secrets, "a Machine before its certificates");
+        if site.objects.is_empty() {
+            return;
+        }
+        assert_eq!(site.configuration()["kubernetesVersion"], version, "the cluster is not prepared");
+        if !site.has_external_etcd {
+            assert!(site.admits_member(true), "etcd is not whole");
             assert_eq!(site.members.len(), world.ids("Machine").len(), "two Machines are joining");
-            assert_eq!(site.configuration()["kubernetesVersion"], version, "the cluster is not prepared");
         }
     }
 }
@@ -125,11 +156,15 @@ impl History {
 
     /// The host of a released Machine is destroyed on Capstan's word, so that must not cost quorum either.
     fn step(&mut self, id: &str) {
-        self.world.step_host(id);
-        let had_quorum = self.world.site.has_quorum();
+        // A host does not wait for the manager, and may get through a whole join between two passes.
+        self.world.site.join_delay = self.random.random_range(0..8_u32).saturating_sub(3);
+        for _ in 0..[1, 1, 1, 5][self.random.random_range(0..4)] {
+            self.world.step_host(id);
+        }
+        let was_serving = self.world.site.is_serving();
         self.world.step_machine(id);
         assert!(
-            !had_quorum || self.world.site.has_quorum() || !self.rules.released.contains(id),
+            !was_serving || self.world.site.is_serving() || !self.rules.released.contains(id),
             "{id} was needed"
         );
     }
@@ -177,7 +212,7 @@ impl History {
                 world.host(id).is_dead = true;
                 self.rules.released.clear();
             }
-            (8..10, _) => world.site.hosts.values_mut().for_each(|host| host.is_dead = false),
+            (8..10, _) => revive(world),
             (10, Some(id)) if has_host => world.host(id).broken = Some(Component::Scheduler),
             (11..14, Some(id)) if is_initialized => world.mark(id),
             (14..16, Some(id)) if is_settled && is_initialized => world.delete(id),
@@ -212,6 +247,14 @@ impl History {
                 self.world.objects.insert(id, secret);
             }
             (19..21, _) => world.now += SignedDuration::from_secs(61),
+            (21, _) if is_initialized && !world.site.has_external_etcd && world.site.has_quorum() => {
+                let leader = world.leading();
+                world.host(&leader).is_kubelet_down = true;
+            }
+            (22, Some(id)) if has_host && is_initialized => world.host(id).is_kubelet_down = true,
+            (23, _) if is_initialized && self.random.random_bool(0.3) => {
+                machines.iter().for_each(|id| world.delete(id))
+            }
             _ => {}
         }
     }
@@ -221,12 +264,12 @@ impl History {
         for _ in 0..400 {
             let world = &mut self.world;
             world.site.stale_report = None;
-            if !world.site.has_quorum() {
-                world.site.hosts.values_mut().for_each(|host| host.is_dead = false);
+            if needs_operator(world) {
+                revive(world);
             }
             for (name, host) in world.site.hosts.clone() {
                 let is_cast_out = host.has_asked_to_join && world.site.seat(&name).is_none();
-                if host.is_dead || host.broken.is_some() || is_cast_out {
+                if host.is_dead || host.is_kubelet_down || host.broken.is_some() || is_cast_out {
                     world.mark(&format!("Machine/{name}"));
                 }
             }
@@ -261,13 +304,19 @@ impl History {
 fn live_through(seed: u64) -> BTreeMap<String, usize> {
     println!("seed {seed}");
     let mut random = StdRng::seed_from_u64(seed);
-    let replicas = [1, 3, 3, 5][random.random_range(0..4)];
+    let replicas = [1, 1, 3, 3, 5][random.random_range(0..5)];
     let kind = if seed.is_multiple_of(2) { ControlPlane::KIND } else { KubeadmControlPlane::KIND };
     let mut world = World::of_kind(kind, replicas);
+    match random.random_range(0..5) {
+        0 => supply_external_etcd(&mut world),
+        1 => turn_learners_off(&mut world),
+        _ => {}
+    }
+    let supplied: Vec<String> = world.objects.keys().filter(|id| *id != CONTROL_PLANE).cloned().collect();
     if random.random_bool(0.8) {
         world.converge();
     }
-    (world.site.has_late_nodes, world.site.skips_learning) = (random.random(), random.random());
+    (world.site.has_late_nodes, world.site.has_late_provider_ids) = (random.random(), random.random());
     let mut history = History { world, random, rules: Rules::default() };
     for _ in 0..history.random.random_range(0..80) {
         history.pass(0.1);
@@ -287,7 +336,8 @@ fn live_through(seed: u64) -> BTreeMap<String, usize> {
             history.world.edit_spec(json!({"version": "v1.35.1"}));
         }
         history.converge(|world| {
-            world.condition("Ready").is_true() && world.condition("EtcdClusterHealthy").is_true()
+            world.condition("Ready").is_true()
+                && (world.site.has_external_etcd || world.condition("EtcdClusterHealthy").is_true())
         });
         let (world, (desired, _, version)) = (&history.world, spec(&history.world));
         world.assert_finished(desired);
@@ -298,13 +348,15 @@ fn live_through(seed: u64) -> BTreeMap<String, usize> {
     world.patch(CLUSTER, json!({"metadata": {"deletionTimestamp": world.now.to_string()}}));
     world.delete(CONTROL_PLANE);
     world.converge();
-    assert_eq!(world.objects.keys().collect::<Vec<_>>(), [CLUSTER, TEMPLATE]);
+    assert_eq!(world.objects.keys().cloned().collect::<Vec<_>>(), supplied);
     seen
 }
 
 fn live_through_all(seeds: std::ops::Range<u64>) {
     let seen: BTreeSet<String> = seeds.flat_map(|seed| live_through(seed).into_keys()).collect();
-    for kind in ["Rollout", "ScaleDown", "Remediation", "move-leader", "remove"] {
+    for kind in
+        ["Rollout", "ScaleDown", "Remediation", "move-leader", "remove", "remove-leader", "add-placeholder"]
+    {
         assert!(seen.contains(kind), "no history has {kind}");
     }
 }
@@ -315,9 +367,13 @@ fn no_action_costs_quorum_and_every_history_converges() {
 }
 
 mod long {
+    /// `HISTORIES` sets how many, and `FIRST_HISTORY` the first seed.
     #[test]
     #[ignore = "slow: part of make test-long"]
     fn no_action_costs_quorum_in_many_more_histories() {
-        super::live_through_all(24..300);
+        let setting =
+            |name: &str, default: u64| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+        let first = setting("FIRST_HISTORY", 24);
+        super::live_through_all(first..first + setting("HISTORIES", 3000));
     }
 }

@@ -1,11 +1,11 @@
 //! A model of the workload cluster: its hosts, its etcd, and the objects that kubeadm leaves in it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::super::{Datastore, Inside, Observed, expiry, members, upgrade};
+use super::super::{Datastore, Inside, Observed, expiry, late_join, members, upgrade};
 use crate::api::{MetaExt, SignedDuration, Timestamp};
 use crate::controllers::fixtures::{decode, merge};
 use crate::runtime::{Verb, Write};
@@ -22,6 +22,13 @@ pub struct Site {
     pub members: Vec<Seat>,
     pub leader: u64,
     pub alarms: Vec<String>,
+    /// The members that the alarm CORRUPT names. It outlasts their removal.
+    pub corrupt: Vec<u64>,
+    /// The ID of the learner that has no host.
+    pub placeholder: Option<u64>,
+    pub has_external_etcd: bool,
+    /// The hosts whose bootstrap token has been deleted.
+    pub revoked: BTreeSet<String>,
     /// By `Kind/name`.
     pub objects: BTreeMap<String, Value>,
     pub outage: Option<Outage>,
@@ -29,6 +36,10 @@ pub struct Site {
     pub stale_report: Option<Report>,
     /// Whether a Node is known only after its member has joined, as when an add-on sets its provider ID.
     pub has_late_nodes: bool,
+    /// Whether a Machine gets its provider ID only once its host has a Node.
+    pub has_late_provider_ids: bool,
+    /// The `join_delay` of the hosts that are made from here on.
+    pub join_delay: u32,
     /// Whether a member votes from the moment that it is added, as before Kubernetes 1.29.
     pub skips_learning: bool,
     /// Whether the API servers listen where no port-forward reaches them.
@@ -40,7 +51,13 @@ pub struct Site {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
     pub is_dead: bool,
+    /// Its containers run on, but no port-forward reaches them.
+    pub is_kubelet_down: bool,
     pub has_node: bool,
+    /// When it read the cluster's settings, which is the last step that needs its token.
+    pub token_used_at: Option<Timestamp>,
+    /// How many steps it idles before it asks to join etcd.
+    pub join_delay: u32,
     pub has_asked_to_join: bool,
     pub is_untainted: bool,
     pub broken: Option<Component>,
@@ -68,6 +85,24 @@ impl Site {
         2 * voters().filter(|seat| self.is_up(seat)).count() > voters().count()
     }
 
+    /// Whether some API server answers.
+    pub fn is_serving(&self) -> bool {
+        match self.has_external_etcd {
+            true => self.hosts.values().any(|host| host.has_node && !host.is_dead),
+            false => self.has_quorum(),
+        }
+    }
+
+    pub fn is_reachable(&self, seat: &Seat) -> bool {
+        self.is_up(seat) && !self.hosts[&seat.host].is_kubelet_down
+    }
+
+    /// etcd adds a member only while every voter is up, and no learner beside another.
+    pub fn admits_member(&self, is_learner: bool) -> bool {
+        self.members.iter().all(|seat| self.is_up(seat) && !seat.is_learner)
+            && !(is_learner && self.placeholder.is_some())
+    }
+
     /// A dead leader's place is taken at once.
     pub fn leader(&self) -> Option<&Seat> {
         let able = self.members.iter().filter(|seat| self.is_up(seat) && !seat.is_learner);
@@ -84,18 +119,23 @@ impl Site {
             id: seat.id,
             name: if seat.has_started { seat.host.clone() } else { String::new() },
             is_learner: seat.is_learner,
-            health: match (self.is_up(seat), seat.is_learner) {
+            health: match (self.is_reachable(seat), seat.is_learner) {
                 (false, _) => Health::Unreachable,
+                (true, _) if self.corrupt.contains(&seat.id) => Health::Corrupt,
                 (true, true) => Health::Stalled,
                 (true, false) => Health::Serving,
             },
             detail: "no connection in time".to_owned(),
         };
-        let (members, alarms) = (self.members.iter().map(member).collect(), self.alarms.clone());
-        Some(Report { members, leader: Some(self.leader()?.id), alarms })
+        self.members.iter().find(|seat| self.is_reachable(seat) && !seat.is_learner)?;
+        let members = self.members.iter().map(member).collect();
+        let corrupt = (!self.corrupt.is_empty()).then(|| "CORRUPT".to_owned());
+        let alarms = corrupt.into_iter().chain(self.alarms.clone()).collect();
+        let (placeholder, corrupt) = (self.placeholder, self.corrupt.clone());
+        Some(Report { members, placeholder, leader: Some(self.leader()?.id), alarms, corrupt })
     }
 
-    /// Nothing is refused for safety's sake, so that only the planner stands between a change and a loss of quorum.
+    /// No removal is refused for safety's sake, so that only the planner stands between one and a loss of quorum.
     pub fn call(&mut self, action: &str, body: &Value) -> bool {
         let Some(report) = self.report() else { return false };
         match action {
@@ -103,8 +143,17 @@ impl Site {
                 self.stale_report = None;
                 return json!(report) == *body;
             }
+            report::MOVE_LEADER if !self.is_reachable(self.leader().unwrap()) => return false,
             report::MOVE_LEADER => self.leader = body.as_u64().unwrap(),
-            _ => self.members.retain(|seat| seat.id != body.as_u64().unwrap()),
+            report::ADD_PLACEHOLDER if !self.admits_member(true) => return false,
+            report::ADD_PLACEHOLDER => {
+                self.last_id += 1;
+                self.placeholder = Some(self.last_id);
+            }
+            report::DISARM => self.corrupt.retain(|id| body != id),
+            report::REMOVE if *body == json!(self.placeholder) => self.placeholder = None,
+            report::REMOVE => self.members.retain(|seat| *body != seat.id),
+            _ => panic!("unexpected: {action}"),
         }
         true
     }
@@ -113,6 +162,7 @@ impl Site {
         match &write.verb {
             Verb::Create { body } => assert!(self.objects.insert(id.to_owned(), body.clone()).is_none()),
             Verb::Patch { body, .. } => merge(self.objects.get_mut(id).unwrap(), body),
+            Verb::Delete { .. } => assert!(self.revoked.insert(write.key.name.clone())),
             _ => panic!("unexpected: {write}"),
         }
     }
@@ -153,8 +203,16 @@ impl Site {
         if !observed.datastore.is_kubeadm() {
             return Ok(inside);
         }
+        if self.has_external_etcd && !self.is_serving() {
+            let since = self.quorum_lost_at.unwrap_or_default();
+            return Err(Outage {
+                cause: Cause::Unreachable,
+                message: "No API server answers".to_owned(),
+                since,
+            });
+        }
         for (name, host) in self.hosts.iter().filter(|(_, host)| host.has_node) {
-            let ready = json!({"type": "Ready", "status": if host.is_dead { "Unknown" } else { "True" }});
+            let ready = json!({"type": "Ready", "status": if host.is_dead || host.is_kubelet_down { "Unknown" } else { "True" }});
             let taints =
                 Vec::from_iter((!host.is_untainted).then(|| json!({"key": ROLE, "effect": "NoSchedule"})));
             inside.nodes.push(Arc::new(decode(json!({
@@ -185,6 +243,10 @@ impl Site {
                 message: "No etcd member answers".to_owned(),
                 since: self.quorum_lost_at.unwrap_or_default(),
             }));
+        }
+        for (name, _) in late_join::unrevoked(observed) {
+            let secret = (!self.revoked.contains(name)).then(|| decode(json!({"name": name})));
+            inside.tokens.insert(name.to_owned(), secret);
         }
         let reads = upgrade::wanted_reads(observed);
         let found = reads.iter().filter_map(|(kind, key)| {

@@ -68,7 +68,8 @@ fn an_image_keeps_what_the_spec_does_not_set() {
             "registry.k8s.io/coredns/coredns:1",
         ),
         ("a.example/coredns:1", json!({"imageRepository": "k8s.gcr.io/"}), "k8s.gcr.io/coredns/coredns:1"),
-        ("a:1/coredns:v1.12.0-b", json!({"dns": {"imageTag": "v1.9.3"}}), "a:1/coredns:v1.12.0-b"),
+        ("a:1/coredns:v1.21.1-b", json!({"dns": {"imageTag": "v1.12.1"}}), "a:1/coredns:v1.12.1"),
+        ("a.example/coredns:1.7.0", json!({"imageRepository": "b.example"}), "b.example/coredns:1.7.0"),
         (
             "coredns",
             json!({"imageRepository": "b.example", "dns": {"imageRepository": "c.example"}}),
@@ -175,4 +176,26 @@ fn kubeadms_record_of_skipped_add_ons_outlasts_an_upgrade() {
     let after = world.site.configuration();
     assert_eq!(after["kubernetesVersion"], "v1.35.0");
     assert_eq!([&after["dns"], &after["proxy"]], [&json!({"disabled": true}); 2]);
+}
+
+#[test]
+fn a_move_of_coredns_that_needs_a_corefile_migration_is_refused_and_kube_proxy_still_follows() {
+    for (current, tag) in [("a.example/coredns:1.7.0", "v1.12.1"), ("a.example/coredns:v1.12.1", "v1.2.1")] {
+        let mut world = World::running(1);
+        let run = |world: &mut World, image: &str| {
+            world.site.objects.get_mut(DNS).unwrap()["spec"]["template"]["spec"]["containers"][1]["image"] =
+                image.into();
+        };
+        run(&mut world, current);
+        world.edit_spec(json!({"version": "v1.35.0"}));
+        configure(&mut world, json!({"dns": {"imageTag": tag}}));
+        world.converge();
+        assert_eq!(world.site.image(DNS), current);
+        assert!(world.site.image(PROXY).ends_with(":v1.35.0"));
+        assert_says(&world, "Ready", Truth::False, "Corefile");
+
+        run(&mut world, &format!("a.example/coredns:{tag}"));
+        world.converge();
+        world.assert_finished(1);
+    }
 }

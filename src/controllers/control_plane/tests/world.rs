@@ -378,6 +378,8 @@ impl World {
             members: members.collect(),
             other_machines,
             pools: self.all(),
+            deployments: self.all(),
+            sets: self.all(),
             infrastructure: Source {
                 template: self.referent(template),
                 instance_kind: self.provider(&instance),

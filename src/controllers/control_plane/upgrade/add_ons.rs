@@ -6,8 +6,9 @@ use serde_json::Value;
 use super::{Stored, edit, find};
 use crate::api::bootstrap::ClusterConfiguration;
 use crate::api::names::annotation;
-use crate::api::{Key, Kind, MetaExt, ObjectMeta, version};
-use crate::runtime::Write;
+use crate::api::version::{self, Version};
+use crate::api::{Key, Kind, MetaExt, ObjectMeta};
+use crate::runtime::{Hold, WaitingFor, Write};
 use crate::workload::SYSTEM_NAMESPACE;
 
 /// Each has a container of its own name.
@@ -17,6 +18,9 @@ const ADD_ONS: [(Kind, &str); 2] = [
 ];
 /// Kubernetes' own, where CoreDNS has a folder.
 const DEFAULT_REPOSITORIES: [&str; 2] = ["registry.k8s.io", "k8s.gcr.io"];
+
+/// No release since this one has removed a setting of kubeadm's Corefile.
+const OLDEST_COREDNS_WITHOUT_MIGRATION: Version = Version::new(1, 8, 0);
 
 /// In the order of [`ADD_ONS`].
 #[derive(Serialize)]
@@ -55,31 +59,46 @@ impl Images {
         }))
     }
 
-    /// An add-on that the cluster lacks was left out on purpose.
-    pub(super) fn writes(&self, stored: &Stored) -> Vec<Write> {
-        let write = |((kind, name), image): (&(Kind, &str), &Image)| {
-            let live = find(stored, kind, name)?;
+    /// An add-on that the cluster lacks was left out on purpose. If CoreDNS's image is refused, `writes` still has
+    /// kube-proxy's.
+    pub(super) fn update(&self, stored: &Stored, writes: &mut Vec<Write>) -> Result<(), Hold> {
+        for ((kind, name), image) in ADD_ONS.iter().zip(&self.0) {
+            let Some(live) = find(stored, kind, name) else { continue };
             let mut wanted = live.clone();
             let containers =
-                wanted.pointer_mut("/spec/template/spec/containers").and_then(Value::as_array_mut)?;
-            let container = containers.iter_mut().find(|container| container["name"] == *name)?;
-            let current = container["image"].as_str()?;
-            // Its Corefile may have settings that the older release refuses, and then no name would resolve.
-            if *name == "coredns" && image.is_older_than(current) {
-                return None;
+                wanted.pointer_mut("/spec/template/spec/containers").and_then(Value::as_array_mut);
+            let Some(container) = containers.into_iter().flatten().find(|it| it["name"] == *name) else {
+                continue;
+            };
+            let Some(current) = container["image"].as_str() else { continue };
+            if *name == "coredns" {
+                image.check_corefile(current)?;
             }
             container["image"] = image.applied_to(current).into();
-            edit(kind, live, &wanted)
-        };
-        ADD_ONS.iter().zip(&self.0).filter_map(write).collect()
+            writes.extend(edit(kind, live, &wanted));
+        }
+        Ok(())
     }
 }
 
 impl Image {
-    fn is_older_than(&self, current: &str) -> bool {
+    /// CoreDNS does not start with a setting that it does not know, and then no name resolves.
+    fn check_corefile(&self, current: &str) -> Result<(), Hold> {
         let release = |tag: &str| version::parse(tag.split(['-', '_', '@']).next()?);
         let running = current.rsplit('/').next().and_then(|last| release(last.split_once(':')?.1));
-        self.tag.as_deref().and_then(release).zip(running).is_some_and(|(wanted, running)| wanted < running)
+        let Some((running, wanted)) = running.zip(self.tag.as_deref().and_then(release)) else {
+            return Ok(());
+        };
+        let oldest = OLDEST_COREDNS_WITHOUT_MIGRATION;
+        if running == wanted || (running >= oldest && wanted >= oldest) {
+            return Ok(());
+        }
+        let message = format!(
+            "dns.imageTag: CoreDNS stays at {running} and does not move to {wanted}, because Capstan does not migrate \
+             the Corefile to or from a release before {oldest}. Correct the tag, or edit the Corefile and the \
+             Deployment's image yourself"
+        );
+        Err(Hold::new(WaitingFor::ValidSpec, message))
     }
 
     /// A digest would override a new tag, so it stays only beside the old one.

@@ -12,12 +12,13 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Observed, bootstrap, members, plan};
+use super::{Observed, bootstrap, members, plan, secrets};
 use crate::api::names::annotation;
 use crate::api::version::{self, Version};
 use crate::api::{ControlPlane, Key, Kind, MetaExt, SignedDuration};
 use crate::controllers::digest::digest_of;
 use crate::controllers::rollup;
+use crate::pki::Purpose;
 use crate::runtime::{Hold, Plan, WaitingFor, Write};
 
 pub(super) const KUBEADM_CONFIG: &str = "kubeadm-config";
@@ -43,6 +44,8 @@ struct Target {
     configuration: Value,
     /// A KubeadmControlPlane that has no `clusterConfiguration` leaves the stored one to whoever built the cluster.
     is_version_only: bool,
+    /// Whether the cluster's CA comes with other certificates.
+    has_ca_bundle: bool,
     add_ons: add_ons::Images,
 }
 
@@ -90,18 +93,20 @@ impl Task {
             _ => {
                 let inside = observed.inside.as_ref().map_err(|outage| Hold::from(outage.clone()))?;
                 let stored = inside.stored.as_ref().ok_or_else(|| updating.clone())?.as_ref();
-                let writes = stored.map_err(Hold::clone).and_then(|stored| match self {
+                let mut writes = Vec::new();
+                let outcome = stored.map_err(Hold::clone).and_then(|stored| match self {
                     Self::Preparation => {
-                        Ok([settings::writes(&target, stored)?, access::writes(&target.version, stored)]
-                            .concat())
+                        writes.extend(settings::writes(&target, stored)?);
+                        writes.extend(access::writes(&target.version, stored));
+                        Ok(())
                     }
-                    Self::AddOns => Ok(target.add_ons.writes(stored)),
+                    Self::AddOns => target.add_ons.update(stored, &mut writes),
                 });
-                let writes = writes.inspect_err(|_| plan.wake_by(observed.now + RECHECK))?;
                 if !writes.is_empty() {
                     plan.note("ClusterUpdated", format!("Updated {what}"));
                 }
                 plan.writes.extend(writes.into_iter().map(Write::in_workload));
+                outcome.inspect_err(|_| plan.wake_by(observed.now + RECHECK))?;
                 plan.object.metadata.set_annotation(key, &digest);
             }
         }
@@ -116,8 +121,12 @@ fn target(observed: &Observed) -> Result<Option<Target>, Hold> {
         return Ok(None);
     };
     let version = wanted_version(observed)?;
+    let authority = secrets::pair(observed, Purpose::ClusterCa);
+    let authority = authority.map_err(|error| Hold::new(WaitingFor::Secret, error.to_string()))?;
+    let has_ca_bundle = authority.first_of_bundle().is_some();
     Ok(Some(Target {
-        configuration: settings::configuration(&inline, cluster, &spec.version, &version)?,
+        configuration: settings::configuration(&inline, cluster, &spec.version, &version, has_ca_bundle)?,
+        has_ca_bundle,
         is_version_only: observed.face.is_upstreams() && inline.cluster_configuration == Default::default(),
         add_ons: add_ons::Images::of(&inline.cluster_configuration, &spec.version, metadata),
         version,

@@ -8,7 +8,7 @@ use crate::api::bootstrap::KubeadmConfigSpec;
 use crate::api::version::Version;
 use crate::api::{Cluster, Key, Kind, Resource};
 use crate::controllers::control_plane::kubeadm_config::{LOCAL_KUBELET_GATE, has_local_kubelet_gate};
-use crate::controllers::kubeadm_config::render;
+use crate::controllers::kubeadm_config::{render, signer};
 use crate::runtime::{Hold, WaitingFor, Write};
 use crate::workload::SYSTEM_NAMESPACE;
 
@@ -34,6 +34,7 @@ pub(super) fn configuration(
     cluster: &Cluster,
     text: &str,
     version: &Version,
+    has_ca_bundle: bool,
 ) -> Result<Value, Hold> {
     let mut rendered = render::cluster_configuration(spec, cluster, text)
         .map_err(|error| Hold::new(WaitingFor::ValidSpec, error.to_string()))?;
@@ -41,6 +42,7 @@ pub(super) fn configuration(
         let gate = &mut rendered["featureGates"][LOCAL_KUBELET_GATE];
         *gate = json!(gate.as_bool().unwrap_or(true));
     }
+    signer::set_flag(&mut rendered, has_ca_bundle);
     let managed = DECLARED.into_iter().chain([IMAGE_REPOSITORY]);
     Ok(managed.filter_map(|name| Some((name, rendered.get(name)?.clone()))).collect())
 }
@@ -93,7 +95,8 @@ pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Hol
 fn updated(before: &Value, target: &Target) -> Value {
     let wanted = &target.configuration;
     if target.is_version_only {
-        let mut after = before.clone();
+        let mut after = converted(before.clone(), &wanted["apiVersion"]);
+        signer::set_flag(&mut after, target.has_ca_bundle);
         let gate = has_local_kubelet_gate(&target.version).then_some(true);
         json_patch::merge(&mut after, &json!({"kubernetesVersion": wanted["kubernetesVersion"]}));
         if gate.is_some() || before["featureGates"].get(LOCAL_KUBELET_GATE).is_some() {
@@ -110,4 +113,36 @@ fn updated(before: &Value, target: &Target) -> Value {
         after["dns"]["disabled"] = disabled.clone();
     }
     after
+}
+
+/// Each release of kubeadm reads only its own formats of ClusterConfiguration. The way back is for a version that is
+/// taken back before any Machine has joined with it.
+fn converted(mut configuration: Value, api_version: &Value) -> Value {
+    if configuration["apiVersion"] == *api_version {
+        return configuration;
+    }
+    configuration["apiVersion"] = api_version.clone();
+    let lists_flags = api_version != "kubeadm.k8s.io/v1beta3";
+    // v1beta3 dropped the first two, and v1beta4 the third.
+    for (parent, field) in
+        [("", "useHyperKubeImage"), ("/dns", "type"), ("/apiServer", "timeoutForControlPlane")]
+    {
+        if let Some(Value::Object(fields)) = configuration.pointer_mut(parent) {
+            fields.remove(field);
+        }
+    }
+    for component in ["apiServer", "controllerManager", "scheduler", "etcd/local"] {
+        let Some(flags) = configuration.pointer_mut(&format!("/{component}/extraArgs")) else { continue };
+        flags.sort_all_objects();
+        *flags = match flags.take() {
+            Value::Object(map) if lists_flags => {
+                map.into_iter().map(|(name, value)| json!({"name": name, "value": value})).collect()
+            }
+            Value::Array(list) if !lists_flags => {
+                list.iter().filter_map(|flag| Some((flag["name"].as_str()?, flag["value"].clone()))).collect()
+            }
+            unchanged => unchanged,
+        };
+    }
+    configuration
 }

@@ -395,3 +395,26 @@ fn after_a_restore_status_and_owner_come_back_and_the_data_stays() {
     assert_eq!(snapshot.data_metadata.as_ref().unwrap().controller().unwrap().uid, "restored");
     assert_eq!(snapshot.data(), data);
 }
+
+#[test]
+fn a_ca_that_comes_with_other_certificates_gives_the_signer_a_file_of_its_own() {
+    let mut snapshot = with_certificates();
+    let [own, other] = ["c-ca", "c-proxy"]
+        .map(|name| snapshot.sources.secrets[name].data.as_ref().unwrap()["tls.crt"].0.clone());
+    let secret = Arc::make_mut(snapshot.sources.secrets.get_mut("c-ca").unwrap());
+    secret.data.as_mut().unwrap().get_mut("tls.crt").unwrap().0 = [&other[..], &own].concat();
+    let data: Value = serde_saphyr::from_str(&snapshot.settled().data()).unwrap();
+    let file = |path: &str| {
+        let mut files = data["write_files"].as_array().unwrap().iter();
+        files.find(|file| file["path"] == path).unwrap()["content"].as_str().unwrap()
+    };
+    let signer = "/etc/kubernetes/pki/capstan-ca-signer.crt";
+    assert_eq!(file("/etc/kubernetes/pki/ca.crt").as_bytes(), [&own[..], &other].concat());
+    assert_eq!(file(signer).as_bytes(), own);
+    let documents: Vec<Value> = serde_saphyr::from_multiple(file(render::INIT_PATH)).unwrap();
+    assert_eq!(
+        documents[0]["controllerManager"]["extraArgs"],
+        json!([{"name": "cluster-signing-cert-file", "value": signer}])
+    );
+    assert!(!with_certificates().settled().data().contains("signer"));
+}

@@ -1,0 +1,40 @@
+//! Notices a certificate Secret whose key has been swapped for one that the cluster's hosts do not trust.
+//!
+//! An annotation on the control plane lists the public keys that each Secret held when all were last usable. A Secret's
+//! private key must be among them. So a CA can be rotated by first adding the new certificate to the bundle.
+
+use crate::api::{MetaExt, ObjectMeta};
+use crate::pki::KeyPair;
+use crate::runtime::{Hold, WaitingFor};
+
+/// Entries of the form `SECRET:FINGERPRINT`, with commas between them.
+const ANNOTATION: &str = "capstan.cluster.x-k8s.io/trusted-keys";
+/// A bundle can be as large as a Secret, and an annotation cannot.
+const MAX_PER_SECRET: usize = 32;
+
+pub(super) fn check(control_plane: &ObjectMeta, secret: &str, pair: &KeyPair) -> Result<(), Hold> {
+    let entries = control_plane.annotation(ANNOTATION).unwrap_or_default().split(',');
+    let trusted: Vec<&str> =
+        entries.filter_map(|entry| entry.strip_prefix(secret)?.strip_prefix(':')).collect();
+    if trusted.is_empty() || pair.key_fingerprint().is_none_or(|own| trusted.contains(&own.as_str())) {
+        return Ok(());
+    }
+    let message = format!(
+        "Secret {secret} holds a key that the cluster does not trust. Restore the previous one or, if every host \
+         has been given the new one, remove the annotation {ANNOTATION}"
+    );
+    Err(Hold::new(WaitingFor::Secret, message))
+}
+
+/// `pairs` have passed [`check`], and come with the names of their Secrets.
+pub(super) fn record<'a>(control_plane: &mut ObjectMeta, pairs: impl Iterator<Item = (String, &'a KeyPair)>) {
+    let mut entries = Vec::new();
+    for (secret, pair) in pairs {
+        let mut fingerprints = Vec::from_iter(pair.key_fingerprint());
+        fingerprints.extend(pair.public_fingerprints().into_iter().take(MAX_PER_SECRET));
+        entries.extend(fingerprints.iter().map(|fingerprint| format!("{secret}:{fingerprint}")));
+    }
+    entries.sort();
+    entries.dedup();
+    control_plane.set_annotation(ANNOTATION, &entries.join(","));
+}
