@@ -219,7 +219,7 @@ fn a_pools_unhealthy_machine_is_deleted_with_its_host_unless_that_is_turned_off(
 }
 
 #[test]
-fn an_external_request_is_made_from_its_template_and_withdrawn_on_recovery() {
+fn an_external_request_is_withdrawn_on_recovery_and_its_provider_can_have_the_machine_replaced() {
     let test = Test::start(CONTROLLERS);
     let reference = json!({"apiVersion": format!("{GROUP}/v1"), "kind": "RebootTemplate", "name": "hard"});
     let names = running(&test, 1, json!({"remediation": {"templateRef": reference}}));
@@ -243,6 +243,26 @@ fn an_external_request_is_made_from_its_template_and_withdrawn_on_recovery() {
     test.wait_gone(&request);
     test.wait_condition(&machine, "Ready", "True");
     assert_eq!(deletions(&test), 0);
+
+    test.set_node_ready(&node(&test, &names[0]), false);
+    test.wait(&request, |_| true);
+    let selecting = |role: &str| json!({"spec": {"selector": {"matchLabels": {"role": role}}}});
+    test.patch(CHECK, selecting("other"));
+    test.wait_gone(&request);
+    test.patch(CHECK, selecting("worker"));
+
+    // The provider gives up while the health check is paused, and says so only once.
+    test.wait_condition(&machine, "ExternallyRemediated", "WaitingForRemediation");
+    test.patch(CHECK, json!({"metadata": {"annotations": {annotation::PAUSED: ""}}}));
+    test.wait_condition(CHECK, "Paused", "True");
+    let mark = reported("OwnerRemediated", "False", "WaitingForRemediation", "The reboot has not helped");
+    let patch = json!([{"op": "add", "path": "/status/conditions/-", "value": mark}]);
+    let status = format!("{}/status", test.path(&machine));
+    management().request("PATCH", &status, "application/json-patch+json", &patch).unwrap();
+    test.settle();
+    assert_eq!(deletions(&test), 0);
+    test.patch(CHECK, json!({"metadata": {"annotations": {annotation::PAUSED: null}}}));
+    test.wait_gone(&machine);
     test.finish();
 }
 
@@ -272,5 +292,77 @@ fn a_worker_that_waits_for_its_control_plane_is_not_timed_out_by_that_wait() {
     test.settle();
     heal(&test, 1);
     assert_eq!((test.names("Machine"), deletions(&test)), (vec![name], 0));
+    test.finish();
+}
+
+/// A Machine that is marked, and that its set may not delete yet. Returns its name.
+fn marked_and_waiting(test: &Test) -> String {
+    let name = running(test, 1, json!({})).remove(0);
+    test.patch(DEPLOYMENT, json!({"spec": {"remediation": {"maxInFlight": 0}}}));
+    test.settle();
+    test.set_node_ready(&node(test, &name), false);
+    test.wait_condition(&format!("Machine/{name}"), "OwnerRemediated", "False");
+    name
+}
+
+fn wait_for_no_verdict(test: &Test, machine: &str) {
+    test.wait(machine, |found| {
+        let status = found["status"].to_string();
+        !status.contains("HealthCheckSucceeded") && !status.contains("OwnerRemediated")
+    });
+}
+
+#[test]
+fn pausing_or_deleting_a_health_check_ends_its_verdicts_and_marks() {
+    let mut test = Test::start(CONTROLLERS);
+    let name = marked_and_waiting(&test);
+    let machine = format!("Machine/{name}");
+    let pause = |value: Value| json!({"metadata": {"annotations": {annotation::PAUSED: value}}});
+    test.patch(CHECK, pause(json!("")));
+    wait_for_no_verdict(&test, &machine);
+    test.patch(CHECK, pause(Value::Null));
+    test.wait_condition(&machine, "OwnerRemediated", "False");
+
+    // The set sees the mark before it is removed.
+    test.manager.kill();
+    test.delete(CHECK);
+    test.patch(DEPLOYMENT, json!({"spec": {"remediation": null}}));
+    test.manager.flags.push("--controllers=-machinehealthcheck".to_owned());
+    test.manager.start();
+    let set = format!("MachineSet/{}", test.names("MachineSet")[0]);
+    test.wait(&set, |set| {
+        condition(set, "Remediating")["message"].to_string().contains("MachineHealthCheck")
+    });
+
+    test.manager.flags.pop();
+    test.manager.restart();
+    test.set_node_ready(&node(&test, &name), true);
+    wait_for_no_verdict(&test, &machine);
+    test.wait_condition(&machine, "Ready", "True");
+    assert_eq!(deletions(&test), 0);
+    test.finish();
+}
+
+#[test]
+fn a_machine_that_recovers_while_its_cluster_is_paused_is_kept() {
+    let mut test = Test::start(CONTROLLERS);
+    let name = marked_and_waiting(&test);
+    test.patch("Cluster/demo", json!({"spec": {"paused": true}}));
+    test.wait_condition(CHECK, "Paused", "True");
+    test.set_node_ready(&node(&test, &name), true);
+
+    // The set resumes ahead of the health check.
+    test.manager.kill();
+    test.patch(DEPLOYMENT, json!({"spec": {"remediation": null}}));
+    test.patch("Cluster/demo", json!({"spec": {"paused": false}}));
+    test.manager.flags.push("--controllers=-machinehealthcheck".to_owned());
+    test.manager.start();
+    test.wait_condition(&format!("Machine/{name}"), "NodeReady", "True");
+    test.settle();
+    assert_eq!(deletions(&test), 0);
+
+    test.manager.flags.pop();
+    test.manager.restart();
+    test.wait_condition(&format!("Machine/{name}"), "HealthCheckSucceeded", "True");
     test.finish();
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::machine::hosted_cluster;
 use crate::machine_set::workers;
-use crate::support::{Test, condition, eventually};
+use crate::support::{Test, condition, eventually, management};
 
 const DEPLOYMENT: &str = "MachineDeployment/workers";
 
@@ -180,5 +180,45 @@ fn settings_reach_the_nodes_with_no_rollout_and_deleting_the_deployment_removes_
         (test.names("MachineSet"), test.names("Machine"), test.try_get(&node)),
         (vec![], vec![], None)
     );
+    test.finish();
+}
+
+fn delete_with(test: &Test, object: &str, policy: &str) {
+    let options = json!({"propagationPolicy": policy});
+    management().request("DELETE", &test.path(object), "application/json", &options).unwrap();
+}
+
+#[test]
+fn an_orphaning_deletion_keeps_the_machines_and_a_whole_manifest_waits_for_their_hooks() {
+    let test = start(2, json!({"maxSurge": 1}));
+    let (machines, set) = (test.names("Machine"), format!("MachineSet/{}", test.names("MachineSet")[0]));
+    let hook = format!("{}/test", annotation::PRE_DRAIN_HOOK_PREFIX);
+    let mut deployment = workers("MachineDeployment", 2, &test.get(DEPLOYMENT)["spec"]["template"]);
+    deployment["spec"]["template"]["metadata"]["annotations"] = json!({&hook: ""});
+    delete_with(&test, DEPLOYMENT, "Orphan");
+    test.wait_gone(DEPLOYMENT);
+    assert_eq!(test.get(&set)["metadata"]["deletionTimestamp"], Value::Null);
+
+    test.apply(deployment);
+    wait_until_done(&test, 2);
+    let machines: Vec<String> = machines.iter().map(|name| format!("Machine/{name}")).collect();
+    for machine in &machines {
+        test.wait(machine, |found| found["metadata"]["annotations"][&hook].is_string());
+    }
+
+    for object in ["InfraMachineTemplate/small", "BootstrapConfigTemplate/small", DEPLOYMENT] {
+        test.delete(object);
+    }
+    for machine in &machines {
+        test.wait_condition(machine, "Deleting", "WaitingForPreDrainHook");
+    }
+    assert_eq!(test.names("InfraMachine").len(), 2);
+    for machine in &machines {
+        test.patch(machine, json!({"metadata": {"annotations": {&hook: null}}}));
+    }
+    test.wait_gone(DEPLOYMENT);
+    for kind in ["MachineSet", "Machine", "InfraMachine", "BootstrapConfig"] {
+        assert_eq!(test.names(kind), [""; 0]);
+    }
     test.finish();
 }

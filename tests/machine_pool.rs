@@ -296,7 +296,7 @@ fn deleting_a_pool_finishes_when_its_cluster_is_unreachable_or_gone() {
 }
 
 #[test]
-fn deleting_a_pool_finishes_when_its_machines_cannot_be_drained() {
+fn a_deleted_pool_keeps_hosts_that_cannot_be_drained_until_its_user_sets_a_time_limit() {
     let flags = ["--remote-connection-grace-period=100ms", "--remote-conditions-grace-period=200ms"];
     let mut test = Test::start_with("cluster,machinepool,machine", &flags);
     hosted_cluster(&test);
@@ -306,6 +306,14 @@ fn deleting_a_pool_finishes_when_its_machines_cannot_be_drained() {
     // Some providers keep their pool until its Machines are gone.
     hold_hosts(&test, true);
     test.delete(POOL);
+    test.wait_condition(POOL, "Deleting", "True");
+    test.settle();
+    for object in [HOSTS, "InfraMachine/a", "InfraMachine/b"] {
+        assert_eq!(test.get(object)["metadata"]["deletionTimestamp"], Value::Null, "{object}");
+    }
+
+    let limits = json!({"nodeDrainTimeoutSeconds": 1, "nodeVolumeDetachTimeoutSeconds": 1});
+    test.patch(POOL, json!({"spec": {"template": {"spec": {"deletion": limits}}}}));
     test.wait_count("Machine", 0);
     hold_hosts(&test, false);
     test.wait_gone(POOL);

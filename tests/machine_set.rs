@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use capstan::api::names::{annotation, label};
 use serde_json::{Value, json};
 
-use crate::support::provider::{reference, reported};
+use crate::fights::rival::Rival;
+use crate::health_check::health_check;
+use crate::support::provider::reference;
 use crate::support::{Test, eventually, management};
 
 const SET: &str = "MachineSet/workers";
@@ -305,9 +307,64 @@ fn machines_that_cluster_api_made_are_taken_over_without_a_write_and_adopted_aft
     test.finish();
 }
 
+/// Has the API server refuse the label on the Machines of the test's namespace.
+fn refuse_label(test: &Test, machine: &str, key: &str) {
+    test.apply(format!(
+        "
+        apiVersion: admissionregistration.k8s.io/v1
+        kind: ValidatingAdmissionPolicy
+        metadata: {{name: $NAMESPACE-label}}
+        spec:
+          matchConstraints:
+            namespaceSelector: {{matchLabels: {{kubernetes.io/metadata.name: $NAMESPACE}}}}
+            resourceRules:
+              - {{apiGroups: [cluster.x-k8s.io], apiVersions: ['*'], operations: [UPDATE], resources: [machines]}}
+          validations:
+            - expression: \"!('{key}' in object.metadata.labels)\"
+        ---
+        apiVersion: admissionregistration.k8s.io/v1
+        kind: ValidatingAdmissionPolicyBinding
+        metadata: {{name: $NAMESPACE-label}}
+        spec: {{policyName: $NAMESPACE-label, validationActions: [Deny]}}
+        "
+    ));
+    let (path, patch) =
+        (format!("{}?dryRun=All", test.path(machine)), json!({"metadata": {"labels": {key: ""}}}));
+    eventually(|| match management().request("PATCH", &path, "application/merge-patch+json", &patch) {
+        Err((422, _)) => Ok(()),
+        reply => Err(format!("a refusal, not {reply:?}")),
+    });
+}
+
+#[test]
+fn a_label_that_is_contested_or_refused_does_not_block_a_scale_down() {
+    let (test, mut template) = start("machine,machineset");
+    template["metadata"]["labels"]["team"] = "red".into();
+    test.apply(workers("MachineSet", 3, &template));
+    test.wait_count("InfraMachine", 3);
+    let revert = |name: &String| {
+        Rival::rewriting(&test, &format!("Machine/{name}"), |machine| {
+            machine["metadata"]["labels"]["team"] = "blue".into();
+        })
+    };
+    let rivals: Vec<Rival> = test.names("Machine").iter().map(revert).collect();
+    eventually(|| {
+        let count = test.list("Event").iter().filter(|event| event["reason"] == "FieldConflict").count();
+        (count > 0).then_some(()).ok_or("a conflict".to_owned())
+    });
+    test.patch(&format!("{SET}/scale"), json!({"spec": {"replicas": 1}}));
+    test.wait_count("Machine", 1);
+    drop(rivals);
+
+    refuse_label(&test, &format!("Machine/{}", test.names("Machine")[0]), "refused");
+    test.patch(SET, json!({"spec": {"replicas": 0, "template": {"metadata": {"labels": {"refused": ""}}}}}));
+    test.wait_count("Machine", 0);
+    test.finish();
+}
+
 #[test]
 fn a_deployments_machine_is_remediated_and_later_marked_as_outdated() {
-    let (test, template) = start("machine,machineset");
+    let (test, template) = start("machine,machineset,machinehealthcheck");
     let revised = |kind: &str| {
         let mut object = workers(kind, 1, &template);
         object["metadata"]["annotations"] = json!({annotation::REVISION: "1"});
@@ -322,9 +379,8 @@ fn a_deployments_machine_is_remediated_and_later_marked_as_outdated() {
     test.apply(set);
     test.provision_until(SET, |set| set["status"]["readyReplicas"] == 1);
     let first = format!("Machine/{}", test.names("Machine")[0]);
-    let failed =
-        ["HealthCheckSucceeded", "OwnerRemediated"].map(|r#type| reported(r#type, "False", "Unhealthy", ""));
-    test.patch_status(&first, json!({"conditions": failed}));
+    test.apply(health_check(json!({})));
+    test.patch(&first, json!({"metadata": {"annotations": {annotation::REMEDIATE_MACHINE: ""}}}));
     test.wait_gone(&first);
     test.wait_count("Machine", 1);
     test.wait_condition(SET, "Remediating", "False");

@@ -4,9 +4,10 @@
 
 use std::time::Duration;
 
+use super::{health_check, rollup};
 use crate::api::names::condition;
-use crate::api::{Cluster, Timestamp};
-use crate::runtime::{Hold, Plan, View, WaitingFor, parse_duration};
+use crate::api::{Cluster, Machine, MachineHealthCheck, MetaExt, Timestamp};
+use crate::runtime::{Hold, Index, Plan, View, WaitingFor, parse_duration};
 use crate::workload::{Connection, Workloads};
 
 #[derive(Clone, Copy, clap::Args)]
@@ -33,6 +34,8 @@ pub enum Clearance {
     Unreachable,
     /// Nodes have until then to report in.
     From(Timestamp),
+    /// A Machine has a mark that no health check is keeping up to date. It is about to be confirmed or removed.
+    Unchecked,
 }
 
 impl Lookout {
@@ -55,9 +58,24 @@ impl Lookout {
 }
 
 impl Clearance {
+    /// Withholds the clearance while one of an owner's Machines has a mark that may be out of date.
+    pub async fn for_marks(self, view: &View, mut machines: Vec<&Machine>) -> Result<Self, Hold> {
+        machines.retain(|machine| rollup::is_condemned(machine) && !machine.metadata.is_deleting());
+        let Some(first) = machines.first() else { return Ok(self) };
+        let cluster = first.metadata.key().sibling(&first.spec.cluster_name);
+        let checks = view.survey::<MachineHealthCheck>(Index::Cluster(cluster)).await?.objects;
+        let is_checked =
+            |machine: &&Machine| checks.iter().any(|check| health_check::is_checking(check, machine));
+        Ok(if machines.iter().all(is_checked) { self } else { Self::Unchecked })
+    }
+
     pub fn check<K: Clone>(self, plan: &mut Plan<K>) -> Result<(), Hold> {
         let message = match self {
             Self::Given => return Ok(()),
+            Self::Unchecked => {
+                let message = "Nothing is remediated until a working MachineHealthCheck confirms every mark";
+                return Err(Hold::new(WaitingFor::Machines, message));
+            }
             Self::Unreachable => "Nothing is remediated while the cluster cannot be reached",
             Self::From(end) => {
                 plan.wake_by(end);

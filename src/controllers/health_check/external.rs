@@ -1,6 +1,6 @@
 //! Repair by another controller, which acts on a request that is named after the Machine.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
@@ -23,7 +23,11 @@ impl External {
         let source = Source::observe_at(view, &observed.check.metadata.key().namespace, reference).await?;
         let mut external = Self { template: source.part(WaitingFor::ValidSpec), requests: BTreeMap::new() };
         let Ok(kind) = source.instance_kind else { return Ok(Some(external)) };
-        for key in observed.selected().map(|machine| machine.metadata.key()).collect::<Vec<_>>() {
+        // A Machine that has just left the selector may have a request to withdraw.
+        let mut names: BTreeSet<&str> = observed.check.status.targets.iter().map(String::as_str).collect();
+        names.extend(observed.selected().map(|machine| machine.metadata.name()));
+        for name in names {
+            let key = observed.check.metadata.key().sibling(name);
             match view.referent_of::<()>(kind.clone(), key.clone()).await {
                 Referent::Found(request) => _ = external.requests.insert(key.name, *request),
                 Referent::Absent(..) => {}

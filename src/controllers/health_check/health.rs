@@ -1,6 +1,6 @@
 //! Whether one Machine passes one health check.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::api::names::condition::{
     BOOTSTRAP_CONFIG_READY, CONTROL_PLANE_INITIALIZED, HEALTH_CHECK_SUCCEEDED, INFRASTRUCTURE_READY,
 };
 use crate::api::names::{annotation, label};
-use crate::api::{Cluster, Machine, MetaExt, SignedDuration, Timestamp};
+use crate::api::{Cluster, Machine, MachinePool, MetaExt, Resource, SignedDuration, Timestamp};
 use crate::controllers::clearance::{self, Clearance, later};
 use crate::workload::Node;
 
@@ -22,10 +22,13 @@ pub(super) struct Nodes {
     pub all: Vec<Arc<Node>>,
     by_name: HashMap<String, Arc<Node>>,
     by_provider_id: HashMap<String, Arc<Node>>,
+    /// The provider IDs of the cluster's Machines.
+    machine_ids: HashSet<String>,
 }
 
 impl Nodes {
-    pub(super) fn new(mut all: Vec<Arc<Node>>) -> Self {
+    /// `machines` are all of the cluster's.
+    pub(super) fn new<'a>(mut all: Vec<Arc<Node>>, machines: impl Iterator<Item = &'a Machine>) -> Self {
         // A host that has registered again under a new name has two Nodes for a while. The last one wins.
         all.sort_by_key(|node| (node.is_ready(), !node.is_unreachable()));
         let index = |key: fn(&Node) -> &str| -> HashMap<String, Arc<Node>> {
@@ -34,15 +37,25 @@ impl Nodes {
         Self {
             by_name: index(|node| node.metadata.name()),
             by_provider_id: index(|node| &node.spec.provider_id),
+            machine_ids: machines.filter_map(|machine| machine.spec.provider_id.clone()).collect(),
             all,
         }
     }
 
-    /// A Node that registers again may get its provider ID a little later.
+    /// A Node that registers again may come back with no provider ID, or with one that is spelled another way. So the
+    /// recorded name counts too, unless another host is known to have taken it.
     pub(super) fn of(&self, machine: &Machine) -> Option<&Node> {
         let by_id = machine.spec.provider_id.as_ref().and_then(|id| self.by_provider_id.get(id));
-        let by_name = || self.namesake(machine).filter(|node| node.spec.provider_id.is_empty());
+        let by_name = || self.namesake(machine).filter(|node| !self.is_another_hosts(node, machine));
         by_id.map(AsRef::as_ref).or_else(by_name)
+    }
+
+    /// For a Node that lacks the Machine's provider ID. A pool's host need not have a Machine.
+    fn is_another_hosts(&self, node: &Node, machine: &Machine) -> bool {
+        let is_a_pools = node.metadata.annotation(annotation::OWNER_KIND) == Some(&MachinePool::KIND.name)
+            && node.metadata.annotation(annotation::MACHINE) != Some(machine.metadata.name());
+        let id = &node.spec.provider_id;
+        !id.is_empty() && (is_a_pools || self.machine_ids.contains(id))
     }
 
     /// It may be another host's.

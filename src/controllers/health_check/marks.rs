@@ -16,9 +16,11 @@ use crate::workload::Node;
 
 const EXTERNALLY_REMEDIATED: &str = "ExternallyRemediated";
 const WAITING: &str = "WaitingForRemediation";
+/// The message of a health check's own mark, which tells it from a provider's.
+const OWN_MARK: &str = "Waiting for its owner to replace it";
 
 /// The most Machines that a pass writes to, so that it ends well within its time limit. Its writes start the next.
-const BATCH: usize = 50;
+pub(super) const BATCH: usize = 50;
 
 pub(super) fn update(
     observed: &Observed,
@@ -37,8 +39,11 @@ pub(super) fn update(
     changes.retain(|(_, chains)| chains.iter().any(|chain| !chain.is_empty()));
     // An owner may act on a mark at any moment, so taking one back comes first.
     changes.sort_by_key(|(target, _)| !rollup::is_condemned(target.machine));
+    // Owners wait for this check's status after a pause or an edit, so that must not be stored ahead of these writes.
+    let marked = changes.iter().filter(|(target, _)| rollup::is_condemned(target.machine)).count();
+    plan.status_presumes_writes |= marked > 0;
     let mut started: Vec<&str> = Vec::new();
-    for (Target { machine, decision, .. }, chains) in changes.into_iter().take(BATCH) {
+    for (Target { machine, decision, .. }, chains) in changes.into_iter().take(BATCH.max(marked)) {
         chains.into_iter().for_each(|chain| plan.write_apart(chain));
         let has_request = observed.external.as_ref().is_some_and(|it| it.request_for(machine).is_some());
         if *decision == Decision::Repair && !has_request && !rollup::is_condemned(machine) {
@@ -59,12 +64,15 @@ fn chains(observed: &Observed, nodes: &Nodes, target: &Target<'_>) -> Vec<Vec<Wr
     let mut machine = Marked { machine: live.clone(), stamp: Stamp::new(&live.metadata, observed.now) };
     let opinions = opinions(observed, target);
     let is_well = opinions.iter().all(|(_, health)| **health == Health::Healthy);
+    let keeps_providers_mark =
+        !is_well && has_providers_mark(live) && has_external_remediation(observed, live);
     if opinions.first().is_some_and(|(check, _)| check.metadata.name == observed.check.metadata.name) {
         machine.report(observed, target, is_well);
         let wants_owner = |(check, health): &(&MachineHealthCheck, &Health)| {
             health.has_failed() && check.spec.remediation.template_ref.is_none()
         };
-        if !opinions.iter().any(wants_owner) || !rollup::is_condemned(live) {
+        let keeps_own_mark = opinions.iter().any(wants_owner) && rollup::is_condemned(live);
+        if !keeps_providers_mark && !keeps_own_mark {
             machine.clear(OWNER_REMEDIATED);
         }
         if is_well {
@@ -74,8 +82,9 @@ fn chains(observed: &Observed, nodes: &Nodes, target: &Target<'_>) -> Vec<Vec<Wr
 
     let mut request = None;
     match (&target.decision, &observed.external) {
+        (_, None) if keeps_providers_mark => {}
         (Decision::Repair, None) if !rollup::is_condemned(live) && machine.has_failed() => {
-            machine.set(OWNER_REMEDIATED, Verdict::no(WAITING).saying("Waiting for its owner to replace it"));
+            machine.set(OWNER_REMEDIATED, Verdict::no(WAITING).saying(OWN_MARK));
         }
         (Decision::Repair, Some(external)) => match external.request_for(live) {
             Some(found) => {
@@ -98,6 +107,22 @@ fn chains(observed: &Observed, nodes: &Nodes, target: &Target<'_>) -> Vec<Vec<Wr
         known.map(|node| Write::confirm_absent(&Node::KIND, Key::cluster_scoped(&node.name)).in_workload());
     let writes = [Write::edit_status(live, &machine.machine), request].into_iter().flatten();
     writes.map(|write| proof.clone().into_iter().chain([write]).collect()).collect()
+}
+
+/// A provider that gives up on a remediation request sets OwnerRemediated once, so that mark must not be lost while the
+/// Machine may still need it. Owners act on it only while HealthCheckSucceeded is False too.
+fn has_providers_mark(machine: &Machine) -> bool {
+    let status = &machine.status;
+    // A control plane rewrites the message, but not in the v1beta1 list.
+    let old_mark = status.deprecated.v1beta1.conditions.get(OWNER_REMEDIATED);
+    status.conditions.is_false(OWNER_REMEDIATED)
+        && status.conditions.verdict(OWNER_REMEDIATED).message != OWN_MARK
+        && old_mark.is_none_or(|mark| mark.message.as_deref() != Some(OWN_MARK))
+}
+
+fn has_external_remediation(observed: &Observed, machine: &Machine) -> bool {
+    let mut checks = observed.siblings.iter().chain([&observed.check]);
+    checks.any(|check| check.spec.remediation.template_ref.is_some() && selects(check, &machine.metadata))
 }
 
 /// Only the first writes the verdict, so health checks that share a Machine cannot fight. It is one with the worst.
@@ -145,10 +170,28 @@ pub(super) fn cast_doubt(observed: &Observed, unknown: &Verdict, plan: &mut Plan
     let writes = judged.filter_map(|live| {
         let mut machine = Marked { machine: live.clone(), stamp: Stamp::new(&live.metadata, observed.now) };
         machine.set(HEALTH_CHECK_SUCCEEDED, unknown.clone());
-        machine.clear(OWNER_REMEDIATED);
+        if !(has_providers_mark(live) && has_external_remediation(observed, live)) {
+            machine.clear(OWNER_REMEDIATED);
+        }
         Write::edit_status(live, &machine.machine)
     });
     writes.take(BATCH).for_each(|write| plan.write_apart([write]));
+}
+
+/// For a Machine that no working health check selects. A provider's mark stays for a check that resumes, since the
+/// request stays too. It leaves the v1beta1 list, where it would keep the Machine from being Ready.
+pub(super) fn erase(live: &Machine) -> Option<Write> {
+    if live.metadata.is_deleting() || live.metadata.annotation(annotation::PAUSED).is_some() {
+        return None;
+    }
+    let mut machine = live.clone();
+    for r#type in [HEALTH_CHECK_SUCCEEDED, OWNER_REMEDIATED, EXTERNALLY_REMEDIATED] {
+        machine.status.deprecated.v1beta1.conditions.remove(r#type);
+        if r#type != OWNER_REMEDIATED || !has_providers_mark(live) {
+            machine.status.conditions.remove(r#type);
+        }
+    }
+    Write::edit_status(live, &machine)
 }
 
 /// A Machine whose two condition lists are edited together.

@@ -2,6 +2,7 @@
 //!
 //! It deletes no Machine. It marks one for its owner to replace, or makes a request for another controller.
 
+mod cleanup;
 mod external;
 mod gate;
 mod health;
@@ -26,7 +27,7 @@ pub(super) use self::survey::failing;
 use super::clearance::{self, Clearance, Lookout};
 use super::{metrics, rollup};
 use crate::api::conditions::Conditions;
-use crate::api::names::annotation;
+use crate::api::names::{annotation, condition};
 use crate::api::{Cluster, Machine, MachineHealthCheck, MetaExt, ObjectMeta, Timestamp};
 use crate::runtime::{Controller, Index, Manager, Plan, View, parse_duration};
 use crate::telemetry::Scrape;
@@ -66,6 +67,7 @@ impl Options {
     pub fn register(&self, manager: &mut Manager, lookout: &Lookout, grace_period: Duration) {
         let policy = Policy { options: *self, grace_period };
         manager.add(HealthChecks { lookout: lookout.clone(), policy }, self.machinehealthcheck_concurrency);
+        manager.add(cleanup::Cleanup, self.machinehealthcheck_concurrency);
     }
 }
 
@@ -116,6 +118,17 @@ fn is_at_work(check: &MachineHealthCheck) -> bool {
     !check.metadata.is_deleting()
         && check.metadata.annotation(annotation::PAUSED).is_none()
         && check.spec.problem().is_none()
+}
+
+/// Whether the check is keeping the Machine's verdict up to date. After an edit, or a pause of its Cluster, its status
+/// shows when it has looked at its Machines again.
+pub(super) fn is_checking(check: &MachineHealthCheck, machine: &Machine) -> bool {
+    let status = &check.status;
+    is_at_work(check)
+        && selects(check, &machine.metadata)
+        && status.observed_generation == check.metadata.generation
+        && !status.conditions.is_true(condition::PAUSED)
+        && !status.conditions.is_true(condition::BLOCKED)
 }
 
 impl Controller for HealthChecks {
@@ -183,5 +196,5 @@ async fn nodes(connection: &Connection, cluster: &Cluster, observed: &Observed) 
     if outage::Record::of(cluster).is_some() || nodes.iter().any(|node| node.is_unreachable()) {
         nodes = connection.nodes().await?;
     }
-    Ok(Nodes::new(nodes))
+    Ok(Nodes::new(nodes, observed.machines.iter().map(AsRef::as_ref)))
 }

@@ -8,21 +8,22 @@ use crate::controllers::rollup;
 use crate::runtime::{Hold, Index, View};
 use crate::workload::{Outage, Workloads};
 
-/// The name of each health check that some of `machines` fail, with their names.
+/// The name of each health check that some of the Machines fail, with their names.
 pub async fn failing<'a>(
     view: &View,
     workloads: &Workloads,
     cluster: &Cluster,
-    mut machines: Vec<&'a Machine>,
+    all_machines: Vec<&'a Machine>,
 ) -> Result<Result<Vec<(String, Vec<&'a str>)>, Outage>, Hold> {
     let mut checks = view.find::<MachineHealthCheck>(Index::Cluster(cluster.metadata.key())).await?;
     checks.retain(|check| is_at_work(check));
+    let mut machines = all_machines.clone();
     machines.retain(|it| !rollup::is_exempt(it) && checks.iter().any(|check| selects(check, &it.metadata)));
     let (mut cluster, mut nodes) = (cluster.clone(), Nodes::default());
     // A Cluster that has been moved has no status to say that it is up.
     if machines.iter().any(|machine| machine.spec.provider_id.is_some()) {
         match async { workloads.connect(view, &cluster)?.nodes().await }.await {
-            Ok(all) => nodes = Nodes::new(all),
+            Ok(all) => nodes = Nodes::new(all, all_machines.iter().copied()),
             Err(outage) => return Ok(Err(outage)),
         }
         cluster.status.initialization.control_plane_initialized = Some(true);

@@ -16,7 +16,7 @@ pub(super) use self::ownership::claims;
 pub use self::plan::current_set;
 pub(super) use self::sets::has_made;
 use super::preflight::Check;
-use super::{metrics, restore};
+use super::{metrics, replica, restore};
 use crate::api::conditions::Conditions;
 use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Timestamp};
 use crate::contract::{ControlPlane, Referent, Template};
@@ -98,6 +98,10 @@ impl Controller for Deployments {
             }
             let machines = view.find(Index::Owner(set.metadata.uid().to_owned())).await?;
             observed.sets.push(Held { set, machines });
+        }
+        // One that is being deleted claims only the sets that it controls.
+        if observed.sets.iter().any(|held| held.set.metadata.controller().is_none()) {
+            replica::confirm_not_deleted(view, &**deployment).await?;
         }
         observed.sets.sort_by_key(|held| (held.set.revision(), held.set.metadata.creation_timestamp.clone()));
 

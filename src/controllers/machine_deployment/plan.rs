@@ -80,12 +80,12 @@ fn take_up(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Option<Ve
     }
 
     let unusable = unusable_template(observed);
-    let adoptions = ownership::adoptions(observed);
+    for adoption in ownership::adoptions(observed) {
+        plan.write_apart([adoption]);
+    }
     let hold = disruption::check_hold(Some(cluster)).err();
     let is_checked = cluster.status.conditions.is_true(condition::TAKE_OVER_HELD);
-    if !adoptions.is_empty() {
-        plan.writes = adoptions;
-    } else if let Some(hold) = ownership::awaited(observed) {
+    if let Some(hold) = ownership::awaited(observed) {
         plan.wait(hold.reason, hold);
     } else if let Some(held) = observed.sets.iter().find(|held| !has_caught_up(held)) {
         let name = held.set.metadata.name();
@@ -187,19 +187,24 @@ fn step(observed: &Observed, is_held: bool, plan: &mut Plan<MachineDeployment>) 
         leeway.unavailable = 0;
     }
     let mut sizes = sizing::sizes(&groups, course, desired, leeway);
+    let (mut resizing, mut retirements) = (Vec::new(), Vec::new());
     if groups.iter().map(|group| group.replicas).eq(sizes.iter().copied()) {
-        sizes =
-            pass_over_marks(observed, &groups, |groups| sizing::sizes(groups, course, desired, leeway), plan);
+        let size = |groups: &[Group]| sizing::sizes(groups, course, desired, leeway);
+        sizes = pass_over_marks(observed, &groups, size, &mut resizing);
     }
     // Those that shrink come first. A set that grows may need their room, and a marked Machine must not be forgotten.
+    // Old sets that keep their size come last, where a write that is refused holds up no resizing.
     let mut order: Vec<usize> =
         (0..sets.len()).filter(|&index| !sets[index].metadata.is_deleting()).collect();
-    order.sort_by_key(|&index| sizes[index] >= groups[index].replicas);
+    order.sort_by_key(|&index| {
+        let (size, before) = (sizes[index], groups[index].replicas);
+        (size >= before, size == before && Some(index) != current)
+    });
     for index in order {
         let (set, group) = (&sets[index], &groups[index]);
         let is_old = !is_held && Some(index) != current;
         if is_old && group.replicas == 0 && group.members.is_empty() {
-            plan.writes.extend(retirement(set));
+            retirements.push(retirement(set));
             continue;
         }
         let mut wanted = sets::declared(deployment, set, sizes[index]);
@@ -211,17 +216,21 @@ fn step(observed: &Observed, is_held: bool, plan: &mut Plan<MachineDeployment>) 
             wanted.metadata.set_annotation(key, &value);
         }
         if index < observed.sets.len() {
-            plan.write(Write::apply_to(
+            resizing.push(Write::apply_to(
                 sets::FIELD_MANAGER,
                 &MachineSet::KIND,
                 &set.metadata,
                 intent(&wanted),
             ));
         } else {
-            plan.write(confirm_no_other_set(observed));
-            plan.write(Write::apply_new(sets::FIELD_MANAGER, &MachineSet::KIND, intent(&wanted)));
+            resizing.push(confirm_no_other_set(observed));
+            resizing.push(Write::apply_new(sets::FIELD_MANAGER, &MachineSet::KIND, intent(&wanted)));
             plan.note("SuccessfulCreate", format!("Created MachineSet {}", set.metadata.name()));
         }
+    }
+    plan.write_apart(resizing);
+    for retirement in retirements {
+        plan.write_apart(retirement);
     }
 }
 
@@ -231,7 +240,7 @@ fn pass_over_marks(
     observed: &Observed,
     groups: &[Group],
     size: impl Fn(&[Group]) -> Vec<usize>,
-    plan: &mut Plan<MachineDeployment>,
+    writes: &mut Vec<Write>,
 ) -> Vec<usize> {
     let mut reordered = groups.to_vec();
     let is_settled = |group: &Group| group.members.len() == group.replicas;
@@ -250,7 +259,7 @@ fn pass_over_marks(
                 .get_or_insert_default()
                 .entry(annotation::DELETE_MACHINE.to_owned())
                 .or_default();
-            plan.write(Write::edit_metadata(&Machine::KIND, metadata, &marked));
+            writes.extend(Write::edit_metadata(&Machine::KIND, metadata, &marked));
         }
     }
     sizes
@@ -302,13 +311,26 @@ fn delete(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Verdict {
     // `kubectl delete --cascade=orphan` leaves the sets to the garbage collector, which only takes their owner off.
     if observed.sets.is_empty() || own.has_finalizer("orphan") {
         if own.has_finalizer(finalizer::MACHINE_DEPLOYMENT) {
+            let sets = observed.sets.iter().map(|held| &held.set).chain(&observed.other_sets);
+            let left = sets.filter(|set| {
+                set.metadata.label(label::DEPLOYMENT_NAME) == Some(own.name()) && !set.metadata.is_deleting()
+            });
+            let left: Vec<&str> = left.map(|set| set.metadata.name()).collect();
+            if !left.is_empty() {
+                plan.warn(
+                    "Orphaned",
+                    format!("Left {} running with no owner", name_some("MachineSet", &left)),
+                );
+            }
             plan.write(confirm_no_other_set(observed));
             plan.object.metadata.remove_finalizer(finalizer::MACHINE_DEPLOYMENT);
         }
         return Verdict::yes(condition::DELETING).saying("Deletion completed");
     }
     let sets = observed.sets.iter().map(|held| &held.set.metadata);
-    plan.writes.extend(sets.clone().filter_map(|set| Write::delete_unchanged(&MachineSet::KIND, set)));
+    for set in sets.clone() {
+        plan.write_apart(Write::delete_unchanged(&MachineSet::KIND, set));
+    }
     let names: Vec<&str> = sets.map(MetaExt::name).collect();
     let message = format!("Waiting for {} to be deleted", name_some("MachineSet", &names));
     plan.wait(WaitingFor::Deletion, &message);

@@ -52,5 +52,7 @@ pub(super) fn release(observed: &Observed, plan: &mut Plan<MachinePool>) -> Opti
             return None;
         }
     }
+    // A provider may do nothing about the deletion of an object that has no owner.
+    plan.write(adopt(observed));
     provided::remove(plan, observed.bootstrap.as_ref())
 }

@@ -1,14 +1,18 @@
-//! Takes a pool down: its infrastructure and Machines, then its Nodes, then its bootstrap object.
+//! Takes a pool down: its Machines, then its infrastructure, then its Nodes, then its bootstrap object.
 
 use super::nodes::{Membership, is_anothers};
+use super::plan::adopt_infrastructure;
 use super::{Observed, bootstrap, machines};
 use crate::api::conditions::{Verdict, name_some};
-use crate::api::names::{annotation, finalizer};
+use crate::api::names::{annotation, condition, finalizer};
 use crate::api::{Cluster, Machine, MachinePool, MetaExt, Resource};
 use crate::controllers::disruption::{Reason, delete_machine};
 use crate::controllers::{node_removal, provided};
 use crate::runtime::{Plan, WaitingFor, Write};
-use crate::workload::Cause;
+
+/// The reasons of a Machine's Deleting condition once its drain and its hooks are over.
+const PAST_HOOKS: [&str; 3] =
+    ["WaitingForInfrastructureDeletion", "WaitingForBootstrapDeletion", "DeletingNode"];
 
 /// Returns the Deleting condition.
 pub(super) fn plan(
@@ -16,6 +20,9 @@ pub(super) fn plan(
     membership: &Membership<'_>,
     plan: &mut Plan<MachinePool>,
 ) -> Verdict {
+    // The garbage collector may not delete the pool's parts, and its retries can be many minutes apart. The pool's own
+    // finalizer keeps it until they are gone.
+    plan.object.metadata.remove_finalizer("foregroundDeletion");
     let blocker = remove_hosts(observed, plan).or_else(|| remove_remains(observed, membership, plan));
     if let Some(verdict) = blocker {
         plan.wait(WaitingFor::Deletion, &verdict.message);
@@ -26,15 +33,24 @@ pub(super) fn plan(
     Verdict::yes("Deleting")
 }
 
-/// Both at once: while the provider's pool stands, it would replace the host of each Machine that went.
+/// A provider may destroy all hosts as soon as its pool is deleted, so that waits for the drains. It does not wait for
+/// the Machines to be gone, since the provider may keep their hosts for as long as its pool stands.
 fn remove_hosts(observed: &Observed, plan: &mut Plan<MachinePool>) -> Option<Verdict> {
-    let infrastructure = provided::remove(plan, Some(&observed.infrastructure));
     let machines = machines::of_pool(observed);
     for machine in &machines {
-        plan.write(delete_machine(&machine.metadata, Reason::OwnerDeleted));
+        plan.write_apart(delete_machine(&machine.metadata, Reason::OwnerDeleted));
     }
     waive_drains(observed, &machines, plan);
-    if let Some(message) = infrastructure {
+
+    let undrained = machines.iter().filter(|machine| !is_past_hooks(machine));
+    let undrained: Vec<&str> = undrained.map(|machine| machine.metadata.name()).collect();
+    if !undrained.is_empty() && observed.provider().is_some_and(|found| !found.metadata.is_deleting()) {
+        let message = format!("Waiting for the drain and the hooks of {}", name_some("Machine", &undrained));
+        return Some(Verdict::yes("DrainingMachines").saying(message));
+    }
+    // A provider may do nothing about the deletion of an object that has no owner, as after a restore.
+    plan.write(adopt_infrastructure(observed));
+    if let Some(message) = provided::remove(plan, Some(&observed.infrastructure)) {
         return Some(Verdict::yes("WaitingForInfrastructureDeletion").saying(message));
     }
     let names: Vec<&str> = machines.iter().map(|machine| machine.metadata.name()).collect();
@@ -42,9 +58,16 @@ fn remove_hosts(observed: &Observed, plan: &mut Plan<MachinePool>) -> Option<Ver
     (!names.is_empty()).then(|| Verdict::yes("WaitingForMachinesDeletion").saying(message))
 }
 
-/// The pool waits for its Machines, and so may its provider. They must not wait for ever on a drain that cannot end,
-/// or that has no host left to protect.
+fn is_past_hooks(machine: &Machine) -> bool {
+    let reason = machine.status.conditions.verdict(condition::DELETING).reason;
+    // Only the finalizer of another controller holds a Machine that has lost its own.
+    let is_finished = !machine.metadata.has_finalizer(finalizer::MACHINE);
+    machine.metadata.is_deleting() && (is_finished || PAST_HOOKS.contains(&reason.as_str()))
+}
+
+/// Once the provider's pool is gone, a drain has no host left to protect, and might never end.
 fn waive_drains(observed: &Observed, machines: &[&Machine], plan: &mut Plan<MachinePool>) {
+    let Some(proof) = provided::confirm_gone(Some(&observed.infrastructure)) else { return };
     let waive = |machine: &&Machine| {
         let mut wanted = machine.metadata.clone();
         wanted.set_annotation(annotation::EXCLUDE_DRAIN, "");
@@ -54,21 +77,9 @@ fn waive_drains(observed: &Observed, machines: &[&Machine], plan: &mut Plan<Mach
     // The others are being deleted in this pass, which changes their versions.
     let waivers: Vec<Write> =
         machines.iter().filter(|machine| machine.metadata.is_deleting()).filter_map(waive).collect();
-    if waivers.is_empty() {
-        return;
+    if !waivers.is_empty() {
+        plan.write_apart([proof].into_iter().chain(waivers));
     }
-    if let Some(check) = provided::confirm_gone(Some(&observed.infrastructure)) {
-        plan.write(Some(check));
-    } else {
-        let Some(outage) = observed.nodes.as_ref().err().filter(|outage| outage.cause != Cause::Connecting)
-        else {
-            return;
-        };
-        if let Some(end) = outage.grace_ends(observed.grace_period, observed.now) {
-            return plan.wake_by(end);
-        }
-    }
-    plan.writes.extend(waivers);
 }
 
 fn remove_remains(

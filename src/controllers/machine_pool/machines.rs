@@ -9,12 +9,10 @@ use crate::api::version::normalized;
 use crate::api::{Bootstrap, Machine, MachinePool, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource};
 use crate::contract::{InfraMachine, Provided, Referent};
 use crate::controllers::disruption::{Reason, check_hold, delete_machine};
-use crate::controllers::{provided, restore, rollup};
+use crate::controllers::{provided, restore};
 use crate::runtime::{Hold, Owner, Plan, WaitingFor, Write, intent};
 
 const FIELD_MANAGER: &str = "machinepool-controller";
-/// So that a pass ends well within its time limit.
-const MOST_REMEDIATED_IN_A_PASS: usize = 50;
 
 /// Those that the pool controls, and those with its label that nothing controls, as after a restore.
 pub(super) fn of_pool(observed: &Observed) -> Vec<&Machine> {
@@ -51,8 +49,8 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
     let Some(kind) = observed.machine_kind().filter(|_| observed.is_cluster_staying()) else { return };
     let pool = &*observed.pool;
     let is_restoring = awaited(observed).is_some();
-    let may_delete = !is_restoring && check_hold(observed.cluster.as_deref()).is_ok();
-    let remediated = if may_delete { remediate(observed, plan) } else { BTreeSet::new() };
+    let deletions = plan.writes.iter().filter(|write| write.disruption.is_some());
+    let remediated: BTreeSet<String> = deletions.map(|write| write.key.name.clone()).collect();
     let own = by_host(of_pool(observed), kind);
     let all = by_host(observed.cluster_machines.iter().map(AsRef::as_ref), kind);
     let names: BTreeSet<&str> =
@@ -71,7 +69,12 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
             Some(live) => {
                 let machine =
                     wanted(pool, host, live.metadata.name(), version.or(live.spec.version.as_deref()));
-                plan.write(Write::apply_to(FIELD_MANAGER, &Machine::KIND, &live.metadata, intent(&machine)));
+                plan.write_apart([Write::apply_to(
+                    FIELD_MANAGER,
+                    &Machine::KIND,
+                    &live.metadata,
+                    intent(&machine),
+                )]);
             }
             None if host.metadata.is_deleting() || is_restoring => {}
             None if all.contains_key(name) || names.contains(name) => plan.wait(
@@ -80,7 +83,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
             ),
             None => {
                 let machine = wanted(pool, host, name, version);
-                plan.write(Write::apply_new(FIELD_MANAGER, &Machine::KIND, intent(&machine)));
+                plan.write_apart([Write::apply_new(FIELD_MANAGER, &Machine::KIND, intent(&machine))]);
             }
         }
     }
@@ -90,25 +93,30 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
             plan.wait(WaitingFor::ReadableObject, &unusable.message);
         }
     }
-    if membership.is_complete && may_delete {
+    if membership.is_complete && may_delete(observed) {
         retire(observed, plan);
     }
 }
 
-/// Deletes the Machines that a health check has marked, and gives their names. The provider then replaces the hosts.
-fn remediate<'a>(observed: &'a Observed, plan: &mut Plan<MachinePool>) -> BTreeSet<&'a str> {
-    let mut due = of_pool(observed);
-    due.retain(|it| {
-        rollup::is_condemned(it) && !it.metadata.is_deleting() && !has_lost_its_host(observed, it)
-    });
-    let Some(clearance) = observed.clearance.filter(|_| !due.is_empty()) else { return BTreeSet::new() };
-    if let Err(hold) = clearance.check(plan) {
-        plan.wait(hold.reason, &hold);
-        return BTreeSet::new();
+pub(super) fn may_delete(observed: &Observed) -> bool {
+    observed.machine_kind().is_some()
+        && observed.is_cluster_staying()
+        && awaited(observed).is_none()
+        && check_hold(observed.cluster.as_deref()).is_ok()
+}
+
+/// A time limit is how a user ends a drain that holds a deletion up. Nothing else reaches a Machine on its way out.
+pub(super) fn pass_on_time_limits(observed: &Observed, plan: &mut Plan<MachinePool>) {
+    let given = &observed.pool.spec.template.spec.deletion;
+    for live in of_pool(observed).into_iter().filter(|machine| machine.metadata.is_deleting()) {
+        let mut wanted = live.clone();
+        let limits = &mut wanted.spec.deletion;
+        limits.node_drain_timeout_seconds =
+            given.node_drain_timeout_seconds.or(limits.node_drain_timeout_seconds);
+        limits.node_volume_detach_timeout_seconds =
+            given.node_volume_detach_timeout_seconds.or(limits.node_volume_detach_timeout_seconds);
+        plan.write_apart(Write::edit(live, &wanted));
     }
-    due.truncate(MOST_REMEDIATED_IN_A_PASS);
-    due.iter().for_each(|machine| plan.write(delete_machine(&machine.metadata, Reason::Remediation)));
-    due.into_iter().map(|machine| machine.metadata.name()).collect()
 }
 
 /// By the name of their infrastructure object, which older releases of upstream did not give to the Machine.
@@ -165,9 +173,8 @@ pub(super) fn has_lost_its_host(observed: &Observed, machine: &Machine) -> bool 
 fn retire(observed: &Observed, plan: &mut Plan<MachinePool>) {
     for machine in of_pool(observed) {
         if has_lost_its_host(observed, machine) && !machine.metadata.is_deleting() {
-            let name = machine.metadata.name();
-            plan.write(provided::confirm_gone(observed.unlisted_hosts.get(name)));
-            plan.write(delete_machine(&machine.metadata, Reason::HostGone));
+            let proof = provided::confirm_gone(observed.unlisted_hosts.get(machine.metadata.name()));
+            plan.write_apart(proof.into_iter().chain(delete_machine(&machine.metadata, Reason::HostGone)));
         }
     }
 }

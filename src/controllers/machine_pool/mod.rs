@@ -6,6 +6,7 @@ mod hosts;
 mod machines;
 mod nodes;
 mod plan;
+mod remediation;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -128,6 +129,8 @@ impl Controller for Pools {
         if let Some(kind) = observed.machine_kind() {
             observed.infra_machines =
                 infra_machines(view, &template.infrastructure_ref.api_group, kind, in_cluster()).await?;
+        }
+        if observed.machine_kind().is_some() || pool.metadata.is_deleting() {
             // After a restore, the pool's own have no owner yet.
             let matters = |machine: &ObjectMeta| machine.label(label::POOL_NAME).is_some();
             observed.cluster_machines = view.survey(in_cluster()).await?.requiring(matters)?;
@@ -135,7 +138,8 @@ impl Controller for Pools {
         }
         observed.nodes = self.nodes(view, &observed).await;
         if self.remediates && machines::of_pool(&observed).into_iter().any(rollup::is_condemned) {
-            observed.clearance = Some(self.lookout.clearance(view, observed.cluster.as_deref()));
+            let clearance = self.lookout.clearance(view, observed.cluster.as_deref());
+            observed.clearance = Some(clearance.for_marks(view, machines::of_pool(&observed)).await?);
         }
         Ok(restore::status_first(&**pool, plan::plan(&observed)))
     }

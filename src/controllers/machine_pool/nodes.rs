@@ -86,9 +86,11 @@ pub(super) fn is_anothers(node: &Node, pool: &MachinePool) -> bool {
 
 pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut Plan<MachinePool>) {
     for node in &membership.nodes {
-        plan.write(open(&observed.pool, node));
+        plan.write_apart(open(&observed.pool, node));
     }
-    if !membership.is_complete {
+    // A provider whose look-up of its hosts has come to nothing reports no IDs and no replicas alike.
+    let is_empty_unasked = membership.reported_ids.is_empty() && observed.pool.spec.replicas != Some(0);
+    if !membership.is_complete || is_empty_unasked {
         return;
     }
     // A Machine on its way out removes its own Node, and only once it is safe to.
@@ -99,7 +101,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
     for node in
         membership.former_nodes.iter().filter(|node| !leaving.contains(node.spec.provider_id.as_str()))
     {
-        plan.write(Write::delete(&Node::KIND, &node.metadata).map(Write::in_workload));
+        plan.write_apart(Write::delete(&Node::KIND, &node.metadata).map(Write::in_workload));
     }
 }
 

@@ -1,39 +1,51 @@
 //! Keeps a pool in step with its provider.
 
 use super::nodes::Membership;
-use super::{Observed, bootstrap, deletion, machines, nodes, status};
+use super::{Observed, bootstrap, deletion, machines, nodes, remediation, status};
 use crate::api::names::{condition, finalizer, label};
 use crate::api::{MachinePool, MetaExt};
 use crate::controllers::{provided, restore};
-use crate::runtime::{Owner, Plan, WaitingFor};
+use crate::runtime::{Owner, Plan, Verb, WaitingFor, Write};
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachinePool> {
     let pool = &*observed.pool;
     let mut plan = Plan::new(pool);
     plan.sums_up(observed.cluster_machines.len().max(pool.spec.provider_id_list.len()));
     let membership = Membership::of(observed);
-    let mut deleting = None;
+    let (mut deleting, mut deferral) = (None, None);
     if pool.metadata.is_deleting() {
         deleting = Some(deletion::plan(observed, &membership, &mut plan));
     } else {
         take_up(observed, &mut plan);
         bootstrap::follow(observed, &mut plan.object);
-        // Nodes come first, so that a template that no Machine can be made from does not keep them closed.
         nodes::plan(observed, &membership, &mut plan);
+        deferral = remediation::plan(observed, &mut plan);
         machines::plan(observed, &membership, &mut plan);
     }
+    machines::pass_on_time_limits(observed, &mut plan);
     membership.record(observed, &mut plan.object);
     let awaited = machines::awaited(observed);
     if awaited.is_some() {
         // It is the record of which hosts had Machines.
         plan.object.spec.provider_id_list.clone_from(&pool.spec.provider_id_list);
     }
-    status::report(observed, &membership, deleting, &mut plan);
+    status::report(observed, &membership, deleting, deferral, &mut plan);
     restore::report(pool, awaited.as_ref(), observed.now, &mut plan);
     if !pool.metadata.is_deleting() {
         wait_for_first_gap(observed, &mut plan);
+        if plan.object.spec != pool.spec {
+            let_edits_fail(&mut plan);
+        }
     }
     plan
+}
+
+/// The provider reads the bootstrap data's name from the pool's spec, which is stored only if no write has failed. One
+/// Node or Machine that cannot be edited must not prevent that. The change to the spec starts the pass that tries again.
+fn let_edits_fail(plan: &mut Plan<MachinePool>) {
+    for write in &mut plan.writes {
+        write.is_best_effort = matches!(write.verb, Verb::Apply { .. } | Verb::Patch { .. });
+    }
 }
 
 fn take_up(observed: &Observed, plan: &mut Plan<MachinePool>) {
@@ -54,13 +66,14 @@ fn take_up(observed: &Observed, plan: &mut Plan<MachinePool>) {
     Owner::of(&**cluster).add_to(metadata);
     // Providers start work on an object once a pool owns it, so under a Cluster on its way out they get none.
     if observed.is_cluster_staying() {
-        plan.write(bootstrap::adopt(observed));
-        plan.write(
-            observed
-                .provider()
-                .and_then(|found| provided::adopt(found, cluster_name, |part| provided::own(pool, part))),
-        );
+        plan.write_apart(bootstrap::adopt(observed));
+        plan.write_apart(adopt_infrastructure(observed));
     }
+}
+
+pub(super) fn adopt_infrastructure(observed: &Observed) -> Option<Write> {
+    let pool = &*observed.pool;
+    provided::adopt(observed.provider()?, &pool.spec.cluster_name, |part| provided::own(pool, part))
 }
 
 fn wait_for_first_gap(observed: &Observed, plan: &mut Plan<MachinePool>) {

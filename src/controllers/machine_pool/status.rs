@@ -15,10 +15,12 @@ use crate::runtime::Plan;
 
 const REPLICAS_READY: &str = "ReplicasReady";
 
+/// `deferral` says why an unhealthy Machine is not deleted yet.
 pub(super) fn report(
     observed: &Observed,
     membership: &Membership<'_>,
     deleting: Option<Verdict>,
+    deferral: Option<String>,
     plan: &mut Plan<MachinePool>,
 ) {
     let stamp = Stamp::new(&observed.pool.metadata, observed.now);
@@ -32,7 +34,12 @@ pub(super) fn report(
     }
 
     let status = &mut pool.status;
-    status.conditions.set(REMEDIATING, rollup::remediating(&machines::of_pool(observed)), stamp);
+    let mut remediating = rollup::remediating(&machines::of_pool(observed));
+    if let Some(cause) = deferral {
+        let message = format!("{}. {cause}", remediating.message);
+        remediating = remediating.saying(message);
+    }
+    status.conditions.set(REMEDIATING, remediating, stamp);
     let legacy = &mut status.deprecated.v1beta1.common.conditions;
     let mut legacy_parts = Vec::from(parts);
     if !legacy.is_true(REPLICAS_READY) {
@@ -155,7 +162,7 @@ fn report_hosts(observed: &Observed, hosts: &Hosts<'_>, pool: &mut MachinePool, 
     pool.status.phase = Some(phase(pool, replicas, ready));
 }
 
-fn is_scaled_externally(pool: &MachinePool) -> bool {
+pub(super) fn is_scaled_externally(pool: &MachinePool) -> bool {
     pool.metadata.annotation(annotation::REPLICAS_MANAGED_BY).is_some_and(|manager| manager != "false")
 }
 

@@ -12,10 +12,19 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<MachineSet>) -> Verdict 
     let own = &observed.set.metadata;
     // With `--cascade=orphan`, the garbage collector strips the owner references and then drops its finalizer.
     // The cache may have seen only the second, which is why each delete is of the Machine as it was seen.
+    // A Machine that has no owner may also be one that a restore left so. Nothing tells the two apart, so it stays.
     let (doomed, spared): (Vec<&Machine>, Vec<&Machine>) = (observed.machines())
         .partition(|machine| machine.metadata.controller().is_some() && !own.has_finalizer("orphan"));
     if doomed.is_empty() {
         if own.has_finalizer(finalizer::MACHINE_SET) {
+            let running = spared.iter().filter(|machine| !machine.metadata.is_deleting());
+            let running: Vec<&str> = running.map(|machine| machine.metadata.name()).collect();
+            if !running.is_empty() {
+                plan.warn(
+                    "Orphaned",
+                    format!("Left {} running with no owner", name_some("Machine", &running)),
+                );
+            }
             let seen = spared.into_iter().chain(observed.others.iter().map(AsRef::as_ref));
             let seen = seen.map(|machine| machine.metadata.uid().to_owned()).collect();
             let (namespace, name) = (own.key().namespace, members::name_label(&observed.set));

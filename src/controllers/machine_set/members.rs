@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{BATCH, MANAGERS, Observed};
+use super::{MANAGERS, Observed};
 use crate::api::names::label;
 use crate::api::{Machine, MachineSet, MachineSpec, MetaExt, ObjectMeta, Resource};
 use crate::controllers::replica::Pattern;
@@ -110,21 +110,22 @@ pub(super) fn pattern(set: &MachineSet) -> Pattern {
     }
 }
 
-pub(super) fn adoptions(observed: &Observed) -> Vec<Write> {
+/// A chain of writes for each Machine.
+pub(super) fn adoptions(observed: &Observed) -> Vec<Vec<Write>> {
     let set = &*observed.set;
     let strays =
         observed.machines().filter(|machine| !machine.metadata.is_deleting() && !is_controlled(set, machine));
-    let mut writes = Vec::new();
-    for Machine { metadata: live, .. } in strays.take(BATCH) {
-        if let Some(former) =
-            live.label(label::SET_NAME).filter(|_| live.controller().is_none() && !is_labelled(set, live))
-        {
+    let mut chains = Vec::new();
+    for machine in strays {
+        let (live, mut writes) = (&machine.metadata, Vec::new());
+        if let Some(former) = live.label(label::SET_NAME).filter(|_| names_another(set, machine)) {
             writes.push(Write::confirm_absent(&MachineSet::KIND, live.key().sibling(former)));
         }
         let mut wanted = live.clone();
         wanted.set_label(label::SET_NAME, &name_label(set));
         Owner::of(set).controlling().add_to(&mut wanted);
         writes.extend(Write::edit_metadata(&Machine::KIND, live, &wanted));
+        chains.push(writes);
     }
-    writes
+    chains
 }

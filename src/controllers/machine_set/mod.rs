@@ -10,6 +10,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ pub(super) use self::members::claims;
 use super::clearance::{Clearance, Lookout};
 use super::disruption::{self, Reason};
 use super::preflight::{self, Candidate, Check};
-use super::replica::{FieldManagers, Member, Source};
+use super::replica::{self, FieldManagers, Member, Source};
 use crate::api::conditions::Conditions;
 use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp};
 use crate::contract::{ControlPlane, Referent};
@@ -63,6 +64,8 @@ struct Observed {
     others: Vec<Arc<Machine>>,
     /// Why the set's Machines cannot be counted.
     dispute: Option<String>,
+    /// The names of the cluster's objects that have a field which another writer keeps reverting.
+    contested: BTreeSet<String>,
     infrastructure: Source,
     bootstrap: Option<Source>,
     /// Read only while a Machine is to be added or replaced.
@@ -105,6 +108,7 @@ impl Controller for MachineSets {
 
     async fn reconcile(&self, view: &View, set: &Arc<MachineSet>) -> anyhow::Result<Plan<MachineSet>> {
         let (key, template) = (set.metadata.key(), &set.spec.template.spec);
+        let conflicts = view.conflicts(&key.sibling(&set.spec.cluster_name));
         let mut observed = Observed {
             set: set.clone(),
             cluster: view.cluster(&key.sibling(&set.spec.cluster_name)).await?,
@@ -112,6 +116,7 @@ impl Controller for MachineSets {
             members: Vec::new(),
             others: Vec::new(),
             dispute: None,
+            contested: conflicts.iter().map(|conflict| conflict.object_name().to_owned()).collect(),
             infrastructure: Source::observe(view, &key.namespace, &template.infrastructure_ref).await?,
             bootstrap: None,
             control_plane: None,
@@ -125,10 +130,14 @@ impl Controller for MachineSets {
         }
         observe_machines(view, &mut observed).await?;
         observe_taken_names(view, &mut observed).await?;
+        if !set.metadata.is_deleting() && observed.machines().any(|it| it.metadata.controller().is_none()) {
+            replica::confirm_not_deleted(view, &**set).await?;
+        }
 
         let has_unhealthy = observed.machines().any(rollup::is_condemned);
         if has_unhealthy {
-            observed.clearance = self.lookout.clearance(view, observed.cluster.as_deref());
+            let clearance = self.lookout.clearance(view, observed.cluster.as_deref());
+            observed.clearance = clearance.for_marks(view, observed.machines().collect()).await?;
         }
         if let Some(owner) = set.metadata.owner_of_kind(&MachineDeployment::KIND) {
             let key = key.sibling(&owner.name);

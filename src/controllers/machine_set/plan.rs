@@ -6,7 +6,7 @@ use crate::api::names::{finalizer, label};
 use crate::api::{Cluster, MachineDeployment, MachineSet, MetaExt, Resource};
 use crate::controllers::replica::{Pattern, adopt_template, propagation};
 use crate::controllers::{disruption, restore};
-use crate::runtime::{Hold, Owner, Plan, WaitingFor};
+use crate::runtime::{Hold, Owner, Plan, WaitingFor, Write};
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachineSet> {
     let set = &*observed.set;
@@ -51,8 +51,9 @@ fn take_up<'a>(observed: &'a Observed, plan: &mut Plan<MachineSet>) -> Result<&'
 /// A write that is refused holds up only its own step: a full quota must not stop a scale-down, or the reverse.
 fn keep(observed: &Observed, cluster: &Cluster, pattern: &Pattern, plan: &mut Plan<MachineSet>) -> Findings {
     let mut findings = Findings::default();
-    plan.writes = members::adoptions(observed);
-    if !plan.writes.is_empty() {
+    write_batch(observed, members::adoptions(observed), plan);
+    // A Machine that is labelled for another set does not count until the API server has said that that set is gone.
+    if observed.machines().any(|machine| members::names_another(&observed.set, machine)) {
         plan.wait(WaitingFor::Machines, "Adopting Machines");
         return findings;
     }
@@ -90,7 +91,16 @@ fn propagate(observed: &Observed, pattern: &Pattern, plan: &mut Plan<MachineSet>
             && !scale::is_written(plan, &member.machine)
     });
     let edits = members.map(|member| propagation::plan(pattern, member)).filter(|writes| !writes.is_empty());
-    for writes in edits.take(BATCH).collect::<Vec<_>>() {
-        plan.write_apart(writes);
+    write_batch(observed, edits.collect(), plan);
+}
+
+/// A contested edit is planned in every pass, so those do not count towards the batch: they would keep the other
+/// Machines waiting for ever.
+fn write_batch(observed: &Observed, chains: Vec<Vec<Write>>, plan: &mut Plan<MachineSet>) {
+    let (contested, others): (Vec<Vec<Write>>, Vec<Vec<Write>>) = chains
+        .into_iter()
+        .partition(|chain| chain.iter().any(|write| observed.contested.contains(&write.key.name)));
+    for chain in others.into_iter().take(BATCH).chain(contested) {
+        plan.write_apart(chain);
     }
 }

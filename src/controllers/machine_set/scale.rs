@@ -119,9 +119,9 @@ pub(super) fn down<'a>(
         let is_rollout = is_rolling && ranking::standing(machine) != Standing::Marked;
         let reason = if is_rollout { Reason::Rollout } else { Reason::ScaleDown };
         // A hook that came with the same edit as the new count has to be on the Machine before it goes.
-        let edit =
-            members.get(machine.metadata.name()).and_then(|member| propagation::to_machine(pattern, member));
-        plan.write_apart(edit.or_else(|| delete_machine(&machine.metadata, reason)));
+        let member = members.get(machine.metadata.name());
+        let edit = member.and_then(|member| propagation::before_deletion(pattern, member));
+        plan.write_apart(edit.into_iter().chain(delete_machine(&machine.metadata, reason)));
     }
     surplus.into_iter().map(|machine| machine.metadata.name()).collect()
 }

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::names::{annotation, label};
+use crate::api::names::{annotation, finalizer, label};
 use crate::api::{Key, Kind, SignedDuration, Time};
 use crate::contract::{Contract, ProviderKind};
 use crate::controllers::fixtures::{decode, held, old_list, patched};
@@ -63,6 +63,7 @@ impl Observed {
             deployment: None,
             others: Vec::new(),
             dispute: None,
+            contested: BTreeSet::new(),
             infrastructure: Source {
                 template: Referent::example("HostTemplate", Contract::V1Beta2, template),
                 instance_kind: Ok(host),
@@ -330,4 +331,48 @@ fn a_new_set_has_a_status_before_its_finalizer_so_no_crash_makes_it_look_restore
     let second = restore::status_first(&*observed.set, plan::plan(&observed));
     assert_eq!((&second.object.status, second.writes.len()), (&observed.set.status, 2));
     assert!(!restore::is_restored(&second.object));
+}
+
+#[test]
+fn a_surplus_machine_gets_the_latest_metadata_first_but_only_a_hook_must_be_stored() {
+    let hook = format!("{}/backup", annotation::PRE_DRAIN_HOOK_PREFIX);
+    for (key, is_best_effort) in [("team", true), (&hook, false)] {
+        let mut observed = Observed::of(0, 1);
+        observed.edit_set(json!({"spec": {"template": {"metadata": {"annotations": {key: "a"}}}}}));
+        assert_eq!(observed.writes(), ["apply Machine", "ScaleDown m0"]);
+        let writes = plan::plan(&observed).writes;
+        assert_eq!((writes[0].is_best_effort, writes[1].starts_chain), (is_best_effort, false), "{key}");
+    }
+}
+
+#[test]
+fn an_adoption_that_does_not_last_holds_up_no_scaling() {
+    for (replicas, expected) in [(1, &["ScaleDown m1"][..]), (3, &["apply Machine", "apply Host"])] {
+        let mut observed = Observed::of(replicas, 2);
+        observed.edit_set(json!({"spec": {"deletion": {"order": "Newest"}}}));
+        observed.edit_machine(0, json!({"metadata": {"ownerReferences": null}}));
+        assert_eq!(observed.writes(), [&["patch Machine"], expected].concat());
+        assert!(plan::plan(&observed).writes[1].starts_chain);
+    }
+}
+
+#[test]
+fn a_deleted_set_names_the_machines_that_it_leaves_running() {
+    let mut observed = Observed::of(1, 1);
+    observed.edit_set(json!({"metadata": {"finalizers": [finalizer::MACHINE_SET]}}));
+    observed.edit_set(deleted());
+    observed.edit_machine(0, json!({"metadata": {"ownerReferences": null}}));
+    assert_eq!(observed.writes(), ["confirm-none Machine"]);
+    assert!(plan::plan(&observed).events.iter().any(|event| event.note.contains("Machine m0")));
+}
+
+#[test]
+fn contested_machines_do_not_keep_an_edit_from_the_others() {
+    let mut observed = Observed::of(BATCH + 1, BATCH as i64 + 1);
+    observed.edit_set(json!({"spec": {"template": {"metadata": {"labels": {"team": "red"}}}}}));
+    let reaches_the_last =
+        |observed: &Observed| plan::plan(observed).writes.iter().any(|it| it.key.name == format!("m{BATCH}"));
+    assert!(!reaches_the_last(&observed));
+    observed.contested = (0..BATCH).map(|index| format!("m{index}")).collect();
+    assert!(reaches_the_last(&observed));
 }

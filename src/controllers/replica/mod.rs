@@ -11,7 +11,7 @@ use super::provided;
 use crate::api::names::{annotation, finalizer};
 use crate::api::{Key, Kind, Machine, MachineSpec, MetaExt, ObjectMeta, Resource, TemplateMeta};
 use crate::contract::{Referent, Role, Whole};
-use crate::runtime::{Declared, Hold, Owner, View};
+use crate::runtime::{Declared, Hold, Owner, View, WaitingFor};
 
 const MACHINE_ONLY: [&str; 3] =
     [annotation::ETCD_HOOK, annotation::KUBEADM_HOOK, annotation::REMEDIATION_FOR];
@@ -63,6 +63,19 @@ fn named(key: &Key, metadata: &TemplateMeta) -> ObjectMeta {
         labels: Some(metadata.labels.clone()).filter(|labels| !labels.is_empty()),
         annotations: Some(metadata.annotations.clone()).filter(|annotations| !annotations.is_empty()),
         ..ObjectMeta::default()
+    }
+}
+
+/// Asks the API server whether a parent that is about to adopt children is being deleted. With `--cascade=orphan` the
+/// cache can show the children without their owner before it shows the deletion, and adopting them again would have
+/// them deleted. Call this after reading the children.
+pub(super) async fn confirm_not_deleted<K: Resource>(view: &View, parent: &K) -> anyhow::Result<()> {
+    match view.live::<K>(&parent.meta().key()).await? {
+        Some(live) if live.meta().uid() == parent.meta().uid() && !live.meta().is_deleting() => Ok(()),
+        _ => {
+            Err(Hold::new(WaitingFor::FreshCache, format!("The {} has just been deleted", K::KIND.name))
+                .into())
+        }
     }
 }
 

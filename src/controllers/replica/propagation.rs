@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use super::{Member, Pattern, named};
-use crate::api::names::finalizer;
+use crate::api::names::{annotation, finalizer};
 use crate::api::{
     Bootstrap, Machine, MachineDeletion, MachineSpec, MetaExt, ObjectMeta, Resource, TemplateMeta,
 };
 use crate::contract::{Provided, Referent, Unusable};
 use crate::runtime::{Declared, Write, intent};
 
-/// In this order, since the Machine's record of what was declared also serves its parts. Empty if all is in place.
+/// One chain of writes, which is empty if all is in place.
 pub fn plan<R>(pattern: &Pattern, member: &Member<R>) -> Vec<Write> {
     let mut writes = Vec::new();
     if !member.machine.metadata.is_deleting() {
@@ -35,8 +35,28 @@ pub fn plan<R>(pattern: &Pattern, member: &Member<R>) -> Vec<Write> {
             }
         }
     }
-    writes.extend(to_machine(pattern, member));
+    if let Some(write) = to_machine(pattern, member) {
+        // The Machine's record of what was declared also serves its parts, so a key leaves it last. Otherwise it goes
+        // first, where a provider that refuses a change to its object cannot hold it up.
+        match has_dropped(&member.machine.metadata, &pattern.metadata, &member.declared.machine) {
+            true => writes.push(write),
+            false => writes.insert(0, write),
+        }
+    }
     writes
+}
+
+/// For a Machine that is about to be deleted, and then gets no more metadata. Put this in one chain before the
+/// deletion: if it changes the Machine, the deletion loses its race and is planned again. If the writer holds it back
+/// as contested, the deletion goes ahead. So it does if the edit is refused, unless the Machine would lack a hook.
+pub fn before_deletion<R>(pattern: &Pattern, member: &Member<R>) -> Option<Write> {
+    let hooks = [annotation::PRE_DRAIN_HOOK_PREFIX, annotation::PRE_TERMINATE_HOOK_PREFIX];
+    let lacks_hook = pattern.metadata.annotations.keys().any(|key| {
+        hooks.iter().any(|prefix| key.starts_with(prefix))
+            && member.machine.metadata.annotation(key).is_none()
+    });
+    let edit = to_machine(pattern, member)?;
+    Some(if lacks_hook { edit } else { edit.best_effort() })
 }
 
 pub fn to_machine<R>(pattern: &Pattern, member: &Member<R>) -> Option<Write> {

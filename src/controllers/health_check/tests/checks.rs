@@ -66,12 +66,22 @@ fn a_vanished_node_fails_at_once_after_a_live_read() {
 }
 
 #[test]
-fn a_node_is_known_by_its_provider_id() {
-    for (id, marked) in [(json!("another"), &["a1"][..]), (Value::Null, &[])] {
+fn the_node_of_the_recorded_name_is_the_machines_unless_it_is_known_to_be_another_hosts() {
+    let of_a_pool = json!({annotation::OWNER_KIND: "MachinePool"});
+    for (id, annotations, marked) in [
+        (Value::Null, Value::Null, &[][..]),
+        (json!("A1"), Value::Null, &[]),
+        (json!("a2"), Value::Null, &["a1"]),
+        (json!("pool-host"), of_a_pool, &["a1"]),
+    ] {
         let mut world = World::new(2);
-        world.edit("Node/a1", json!({"spec": {"providerID": id}}));
-        assert_eq!(world.pass(0), marked);
+        world.edit("Node/a1", json!({"metadata": {"annotations": annotations}, "spec": {"providerID": id}}));
+        assert_eq!(world.pass(0), marked, "{id}");
     }
+}
+
+#[test]
+fn a_node_is_known_by_its_provider_id() {
     let mut world = World::new(2);
     world.node("a1", "Unknown");
     world.put("Node/renamed", json!({"spec": {"providerID": "a1"}}));

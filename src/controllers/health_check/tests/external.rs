@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::NONE;
-use super::world::{CHECK, OUTAGE_SETTLE, TIMEOUT, World};
+use super::world::{CHECK, OUTAGE_SETTLE, SETTLE, TIMEOUT, World};
 use crate::api::names::label;
 
 fn said(world: &World, name: &str) -> String {
@@ -91,4 +91,47 @@ fn a_request_that_was_made_before_an_outage_showed_is_not_said_to_be_held() {
     }
     assert_eq!(world.names("Reboot"), ["a1", "a2"]);
     assert!(world.held().message.starts_with("* Machines a3, a4: "));
+}
+
+/// A Machine whose reboot has not helped, so that its provider has asked the owner to replace it.
+fn given_up() -> World {
+    let mut world = rebooting(2);
+    world.node("a1", "Unknown");
+    world.pass(TIMEOUT);
+    world.say("Machine/a1", "OwnerRemediated", "False");
+    world
+}
+
+#[test]
+fn a_providers_mark_stands_until_the_machine_is_healthy() {
+    let mut world = given_up();
+    assert_eq!(world.pass(TIMEOUT), ["a1"]);
+    world.node("a1", "True");
+    world.pass(0);
+    assert!(world.machine("a1").status.conditions.get("OwnerRemediated").is_none());
+}
+
+#[test]
+fn a_providers_mark_counts_again_after_a_time_without_a_verdict() {
+    let mut ailing = given_up();
+    ailing.node("a1", "False");
+    assert_eq!(ailing.pass(TIMEOUT - 1), NONE);
+    assert_eq!(ailing.pass(1), ["a1"]);
+
+    let mut unreachable = given_up();
+    unreachable.connected_since = Err(unreachable.now);
+    assert_eq!(unreachable.pass(3600), NONE);
+    unreachable.connected_since = Ok(unreachable.now);
+    assert_eq!(unreachable.pass(SETTLE), ["a1"]);
+}
+
+#[test]
+fn a_check_that_changes_to_reboots_takes_its_own_mark_back() {
+    let mut world = World::new(2);
+    world.node("a1", "False");
+    assert_eq!(world.pass(TIMEOUT), ["a1"]);
+    // A control plane puts its own words into the mark.
+    world.say("Machine/a1", "OwnerRemediated", "False");
+    world.use_reboots(CHECK);
+    assert_eq!((world.pass(0), world.names("Reboot")), (vec![], vec!["a1".into()]));
 }

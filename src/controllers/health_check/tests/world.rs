@@ -268,11 +268,13 @@ impl World {
         };
         let mut siblings = self.all::<MachineHealthCheck>("MachineHealthCheck");
         siblings.retain(|other| other.metadata.name != check.metadata.name && is_at_work(other));
+        let machines: Vec<Arc<Machine>> = self.all("Machine");
+        let nodes = Nodes::new(self.all("Node"), machines.iter().map(AsRef::as_ref));
         Observed {
             cluster: self.all("Cluster").pop(),
             siblings,
-            machines: self.all("Machine"),
-            nodes: (self.connected_since.map(|_| Nodes::new(self.all("Node")))).map_err(|since| Outage {
+            machines,
+            nodes: (self.connected_since.map(|_| nodes)).map_err(|since| Outage {
                 cause: Cause::Unreachable,
                 message: "No answer".into(),
                 since,

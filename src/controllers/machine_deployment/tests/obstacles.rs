@@ -58,7 +58,7 @@ fn after_a_restore_sets_are_adopted_by_name_and_nothing_is_made_or_deleted() {
         neighbours.spec.replicas = Some(0);
         world.sets.push(neighbours.clone());
 
-        assert_eq!(writes(&world), ["patch MachineSet"]);
+        assert_eq!(writes(&world)[0], "patch MachineSet");
         world.converge();
         assert_eq!(world.sets[0].metadata.controller().unwrap().uid, "restored");
         assert_eq!((&world.sets[1..], &world.machines), (&[neighbours][..], &machines));
@@ -146,4 +146,24 @@ fn a_deployment_that_is_restored_in_mid_rollout_waits_for_both_its_sets() {
     }
     whole.converge();
     assert_eq!(whole.sizes(), [3]);
+}
+
+#[test]
+fn neither_an_adoption_nor_the_deletion_of_an_empty_set_holds_up_scaling() {
+    let mut world = World::running(2, json!({}));
+    let mut empty = world.sets[0].clone();
+    (empty.metadata.name, empty.spec.replicas) = (Some("empty".to_owned()), Some(0));
+    empty.metadata.set_annotation("machinedeployment.clusters.x-k8s.io/revision", "0");
+    world.sets.insert(0, empty);
+    world.edit(json!({"replicas": 3}));
+    let chains = |world: &World| {
+        let writes = world.plan().writes;
+        let chains = writes.chunk_by(|_, next| !next.starts_chain);
+        Vec::from_iter(chains.map(|chain| Vec::from_iter(chain.iter().map(|write| write.verb_name()))))
+    };
+    assert_eq!(chains(&world), [vec!["apply"], vec!["confirm-none", "delete"]]);
+
+    world.sets.remove(0);
+    world.sets[0].metadata.owner_references = None;
+    assert_eq!(chains(&world), [["patch"], ["apply"]]);
 }

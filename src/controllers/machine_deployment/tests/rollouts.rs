@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::world::{World, on_delete, pace, template};
+use super::world::{World, is_available, on_delete, pace, template};
 use crate::api::conditions::Truth;
 use crate::api::{MetaExt, SignedDuration};
 use crate::controllers::fixtures::old_list;
@@ -266,5 +266,25 @@ fn the_old_status_follows_the_machines() {
         let list = old_list(&old.conditions);
         assert!(list.starts_with(&format!("{available} MachineSetReady")), "{list}");
         assert!(list.ends_with(&available.replacen("Available", " Ready", 1)), "{list}");
+    }
+}
+
+#[test]
+fn removing_a_new_machine_that_is_not_available_keeps_max_unavailable_of_the_lower_count() {
+    for replicas in 2..6 {
+        for (surge, unavailable) in [(1, 0), (2, 0), (0, 1), (1, 1)] {
+            let mut world = World::running(replicas, pace(surge, unavailable));
+            world.edit(template("b"));
+            world.settle();
+            world.finish_deletions();
+            world.settle();
+            let booting = world.made_from("b")[0];
+            world.mark(booting);
+            world.edit(json!({"replicas": replicas - 1}));
+            world.settle();
+            assert!(deleting(&world).contains(&booting));
+            let available = world.machines.iter().filter(|machine| is_available(machine)).count();
+            assert_eq!(available, replicas - 1 - unavailable, "{replicas} at {surge}, {unavailable}");
+        }
     }
 }

@@ -40,8 +40,8 @@ fn deletion_goes_in_order_and_ends_without_the_cluster() {
                 *o = Observed::running_with_machines();
                 delete(&mut o.pool().metadata)
             },
-            &["delete Group a", "delete Machine a", "delete Machine b"],
-            Some("WaitingForInfrastructureDeletion"),
+            &["delete Machine a", "delete Machine b"],
+            Some("DrainingMachines"),
         ),
         (
             "Machines remain",
@@ -113,29 +113,71 @@ fn deletion_goes_in_order_and_ends_without_the_cluster() {
     }
 }
 
-#[test]
-fn drains_are_waived_once_the_hosts_are_gone_or_the_cluster_stays_unreachable() {
-    let draining = || {
-        let mut observed = Observed::running_with_machines();
-        delete(&mut observed.pool().metadata);
-        delete(&mut observed.group().metadata);
-        observed.cluster_machines.iter_mut().for_each(|machine| delete(&mut Arc::make_mut(machine).metadata));
-        observed
-    };
-    let cases: [(&str, Change, &[&str]); 5] = [
-        ("reachable", |_| {}, &[]),
-        ("briefly unreachable", |o| o.cut_off(Cause::Unreachable, 299), &[]),
-        ("not tried since a restart", |o| o.cut_off(Cause::Connecting, 300), &[]),
-        ("unreachable", |o| o.cut_off(Cause::Unreachable, 300), &["patch Machine a", "patch Machine b"]),
-        (
-            "hosts gone",
-            |o| o.infrastructure = absent("Group"),
-            &["confirm-absent Group a", "patch Machine a", "patch Machine b"],
-        ),
-    ];
-    for (name, change, expected) in cases {
-        let mut observed = draining();
-        change(&mut observed);
-        assert_eq!(writes(&plan(&observed)), expected, "{name}");
+/// A deleted pool whose Machines are being deleted, and give these reasons for it.
+fn leaving(reasons: [&str; 2]) -> Observed {
+    let mut observed = Observed::running_with_machines();
+    delete(&mut observed.pool().metadata);
+    for (machine, reason) in observed.cluster_machines.iter_mut().map(Arc::make_mut).zip(reasons) {
+        delete(&mut machine.metadata);
+        machine.status.conditions.set("Deleting", Verdict::yes(reason), Stamp::new(&machine.metadata, NOW));
     }
+    observed
+}
+
+#[test]
+fn the_providers_pool_is_deleted_only_when_every_machine_is_past_its_drain_and_hooks() {
+    for (reason, expected) in [
+        ("WaitingForPreDrainHook", &[][..]),
+        ("DrainingNode", &[]),
+        ("WaitingForVolumeDetach", &[]),
+        ("WaitingForPreTerminateHook", &[]),
+        ("WaitingForInfrastructureDeletion", &["delete Group a"]),
+    ] {
+        assert_eq!(writes(&plan(&leaving(["DeletingNode", reason]))), expected, "{reason}");
+    }
+}
+
+#[test]
+fn drains_are_waived_only_once_the_hosts_are_gone() {
+    let mut observed = leaving(["DrainingNode"; 2]);
+    observed.cut_off(Cause::Unreachable, 9999);
+    assert_eq!(writes(&plan(&observed)), [""; 0]);
+    observed.infrastructure = absent("Group");
+    assert_eq!(writes(&plan(&observed)), ["confirm-absent Group a", "patch Machine a", "patch Machine b"]);
+}
+
+#[test]
+fn a_time_limit_for_the_drain_reaches_machines_that_are_being_deleted() {
+    for is_pool_deleted in [true, false] {
+        let mut observed = leaving(["DrainingNode"; 2]);
+        observed.pool().metadata.deletion_timestamp.take_if(|_| !is_pool_deleted);
+        observed.pool().spec.template.spec.deletion.node_drain_timeout_seconds = Some(5);
+        let bodies: Vec<Value> = plan(&observed).writes.iter().filter_map(|it| it.body().cloned()).collect();
+        assert_eq!(bodies, vec![json!({"spec": {"deletion": {"nodeDrainTimeoutSeconds": 5}}}); 2]);
+    }
+}
+
+#[test]
+fn a_providers_object_that_has_no_owner_is_adopted_and_then_deleted() {
+    let mut observed = Observed::fresh();
+    observed.pool().metadata.add_finalizer(finalizer::MACHINE_POOL);
+    delete(&mut observed.pool().metadata);
+    observed.nodes = Ok(Vec::new());
+    assert_eq!(writes(&observed.step()), ["patch Group a", "delete Group a"]);
+    assert_eq!(observed.group().metadata.controller().unwrap().uid, "pool");
+
+    // Its provider does nothing about a deletion until there is an owner.
+    delete(&mut observed.group().metadata);
+    observed.group().metadata.owner_references = None;
+    assert_eq!(writes(&observed.step()), ["patch Group a"]);
+
+    observed.infrastructure = absent("Group");
+    assert_eq!(writes(&observed.step()), ["confirm-absent Group a", "patch Config a", "delete Config a"]);
+}
+
+#[test]
+fn a_foreground_deletion_does_not_wait_for_the_garbage_collector() {
+    let mut observed = leaving(["DrainingNode"; 2]);
+    observed.pool().metadata.add_finalizer("foregroundDeletion");
+    assert_eq!(json!(plan(&observed).object.metadata.finalizers), json!([finalizer::MACHINE_POOL]));
 }

@@ -160,3 +160,50 @@ fn in_a_held_cluster_no_machine_is_deleted() {
         crate::controllers::fixtures::patched(&observed.cluster, &crate::controllers::fixtures::held());
     assert!(!deletes(&observed));
 }
+
+const MAX_IN_FLIGHT: &str = "capstan.cluster.x-k8s.io/remediation-max-in-flight";
+
+/// Both Machines are marked.
+fn unhealthy() -> Observed {
+    let mut observed = Observed::running_with_machines();
+    for machine in observed.cluster_machines.iter_mut().map(Arc::make_mut) {
+        for r#type in ["HealthCheckSucceeded", "OwnerRemediated"] {
+            machine.status.conditions.set(r#type, Verdict::no("R"), Stamp::new(&machine.metadata, NOW));
+        }
+    }
+    observed.clearance = Some(Clearance::Given);
+    observed
+}
+
+fn remediated(observed: &Observed) -> Vec<String> {
+    let deletions = plan(observed).writes.into_iter().filter(|write| write.disruption == Some("Remediation"));
+    deletions.map(|write| write.key.name).collect()
+}
+
+#[test]
+fn the_next_unhealthy_machine_waits_until_the_last_ones_replacement_has_a_node() {
+    let mut observed = unhealthy();
+    assert_eq!(remediated(&observed), ["a"]);
+    delete(&mut Arc::make_mut(&mut observed.cluster_machines[0]).metadata);
+    assert_eq!(remediated(&observed), [""; 0]);
+    assert!(verdict(&plan(&observed), "Remediating").message.contains(MAX_IN_FLIGHT));
+
+    observed.cluster_machines.remove(0);
+    observed.infra_machines[0] = host("c");
+    assert_eq!(remediated(&observed), [""; 0]);
+    observed.step();
+    assert_eq!(remediated(&observed), [""; 0]);
+    Arc::make_mut(&mut observed.cluster_machines[1]).status.node_ref = Some(NodeRef { name: "c".into() });
+    assert_eq!(remediated(&observed), ["b"]);
+}
+
+#[test]
+fn an_annotation_says_how_many_machines_are_remediated_at_a_time() {
+    for (value, count) in [("2", 2), ("100%", 2), ("10%", 1), ("0", 0), ("many", 0), ("-1", 0)] {
+        let mut observed = unhealthy();
+        observed.pool().metadata.set_annotation(MAX_IN_FLIGHT, value);
+        assert_eq!(remediated(&observed).len(), count, "{value}");
+        let message = verdict(&plan(&observed), "Remediating").message;
+        assert_eq!(message.contains(MAX_IN_FLIGHT), count < 2, "{value}: {message}");
+    }
+}

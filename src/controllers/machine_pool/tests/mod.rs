@@ -12,7 +12,7 @@ use super::plan::plan;
 use super::*;
 use crate::api::conditions::{Stamp, Truth, Verdict};
 use crate::api::names::{annotation, finalizer, label, taint};
-use crate::api::{Key, Kind, MachinePoolPhase as Phase, ObjectMeta, SignedDuration, Time};
+use crate::api::{Key, Kind, MachinePoolPhase as Phase, NodeRef, ObjectMeta, SignedDuration, Time};
 use crate::contract::{Contract, Role, Unusable};
 use crate::runtime::{Outcome, Owner, Verb, WaitingFor};
 use crate::workload::Cause;
@@ -117,6 +117,7 @@ impl Observed {
         observed.step();
         for machine in observed.cluster_machines.iter_mut().map(Arc::make_mut) {
             machine.spec.provider_id = machine.metadata.name.clone();
+            machine.status.node_ref = Some(NodeRef { name: machine.metadata.name().to_owned() });
             for r#type in ["Ready", "Available", "UpToDate"] {
                 machine.status.conditions.set(
                     r#type,

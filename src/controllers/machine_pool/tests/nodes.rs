@@ -23,9 +23,18 @@ fn one_pass_takes_a_pool_up_and_the_next_plans_nothing() {
 
 #[test]
 fn only_a_ready_pools_list_retires_nodes() {
-    let cases: [(&str, Change, &[&str], &[&str]); 11] = [
+    let cases: [(&str, Change, &[&str], &[&str]); 12] = [
         ("ready", |o| o.list(true, &["a"], 1), &["a"], &["delete Node b"]),
-        ("scaled to zero", |o| o.list(true, &[], 0), &[], &["delete Node a", "delete Node b"]),
+        (
+            "scaled to zero",
+            |o| {
+                o.list(true, &[], 0);
+                o.pool().spec.replicas = Some(0)
+            },
+            &[],
+            &["delete Node a", "delete Node b"],
+        ),
+        ("empty, while the spec wants more", |o| o.list(true, &[], 0), &[], &[]),
         ("unready", |o| o.list(false, &["a", "c"], 2), &["a", "b", "c"], &[]),
         ("empty by mistake", |o| o.list(true, &[], 2), &["a", "b"], &[]),
         ("no infrastructure", |o| o.infrastructure = absent("Group"), &["a", "b"], &[]),
@@ -112,4 +121,27 @@ fn a_missing_count_becomes_one_or_keeps_the_running_size() {
         observed.pool().spec.replicas = None;
         assert_eq!(plan(&observed).object.spec.replicas, Some(expected));
     }
+}
+
+#[test]
+fn a_node_that_an_empty_list_spared_goes_once_a_list_of_other_hosts_lacks_it() {
+    let mut observed = Observed::running();
+    observed.list(true, &[], 0);
+    assert_eq!(writes(&observed.step()), [""; 0]);
+    observed.list(true, &["a"], 1);
+    assert_eq!(writes(&observed.step()), ["delete Node b"]);
+}
+
+#[test]
+fn no_write_waits_for_that_of_another_object() {
+    let mut observed = Observed::fresh();
+    observed.group().fields.machine_kind = Some("Host".into());
+    observed.infra_machines = vec![host("a"), host("b")];
+    let first = plan(&observed).writes;
+    assert_eq!(first.len(), 6);
+    assert!(first.iter().all(|write| write.starts_chain), "{first:?}");
+    // The pool's own spec is stored only if no write has failed, and here it gains the list of hosts.
+    assert!(first.iter().all(|write| write.is_best_effort), "{first:?}");
+    observed.pool = Arc::new(plan(&observed).object);
+    assert!(plan(&observed).writes.iter().all(|write| !write.is_best_effort));
 }

@@ -1,0 +1,54 @@
+//! Removes the conditions of health checks from the Machines that no working check selects.
+//!
+//! A check that is deleted or paused is not reconciled, so it cannot do this itself, and a finalizer would not cover a
+//! pause. This controller reconciles the Cluster instead, and needs no connection to it.
+
+use std::sync::Arc;
+
+use super::{is_at_work, marks, selects};
+use crate::api::conditions::Conditions;
+use crate::api::{Cluster, Machine, MachineHealthCheck, MetaExt};
+use crate::runtime::{Controller, Index, Plan, View};
+
+pub(super) struct Cleanup;
+
+impl Controller for Cleanup {
+    type Object = Cluster;
+    const NAME: &'static str = "machinehealthcheckcleanup";
+    const IS_PRIMARY: bool = false;
+
+    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> anyhow::Result<Plan<Cluster>> {
+        if cluster.metadata.is_deleting() {
+            return Ok(Plan::new(&**cluster));
+        }
+        let in_cluster = Index::Cluster(cluster.metadata.key());
+        let machines = view.survey::<Machine>(in_cluster.clone()).await?.objects;
+        // A check that does not decode is not working either.
+        let checks = view.survey::<MachineHealthCheck>(in_cluster).await?.objects;
+        Ok(plan(cluster, checks, &machines))
+    }
+
+    fn conditions(cluster: &mut Cluster) -> &mut Conditions {
+        &mut cluster.status.conditions
+    }
+
+    fn cluster_name(cluster: &Cluster) -> Option<&str> {
+        Some(cluster.metadata.name())
+    }
+}
+
+fn plan(
+    cluster: &Cluster,
+    mut checks: Vec<Arc<MachineHealthCheck>>,
+    machines: &[Arc<Machine>],
+) -> Plan<Cluster> {
+    let mut plan = Plan::new(cluster);
+    plan.sums_up(machines.len());
+    checks.retain(|check| is_at_work(check));
+    let unchecked =
+        machines.iter().filter(|machine| !checks.iter().any(|check| selects(check, &machine.metadata)));
+    for write in unchecked.filter_map(|machine| marks::erase(machine)).take(marks::BATCH) {
+        plan.write_apart([write]);
+    }
+    plan
+}
