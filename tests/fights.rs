@@ -8,9 +8,12 @@ use serde_json::{Value, json};
 
 use self::rival::{RIVAL, Rival, drop_empties};
 use crate::support::{Test, condition, eventually, management};
-use crate::topology::{CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment, named, referent};
+use crate::topology::{
+    CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment, named, referent, template_ref,
+};
 
 const CONFLICT: &str = "FieldConflict";
+const RECONCILED: &str = "TopologyReconciled";
 const INFRASTRUCTURE: &str = "InfraClusterTemplate/base";
 
 /// Merges `spec` into what a template of the class describes.
@@ -55,6 +58,16 @@ fn fleet(test: &Test, hosts: &str) -> [Vec<String>; 4] {
     [hosts, "BootstrapConfigTemplate", "MachineSet", "Machine"].map(|kind| test.names(kind))
 }
 
+#[track_caller]
+fn assert_drift(test: &Test, object: &str, field: &str) {
+    let message = test.wait_condition(CLUSTER, RECONCILED, "DriftAccepted")["message"].to_string();
+    assert!(
+        message.contains(&format!("* {}: {field} is not as declared", object.replace('/', " "))),
+        "{message}"
+    );
+    assert_eq!(condition(&test.get(CLUSTER), CONFLICT)["status"], "False");
+}
+
 fn default_protocols(object: &mut Value) {
     for port in object["spec"].get_mut("ports").and_then(Value::as_array_mut).into_iter().flatten() {
         port["protocol"] = "TCP".into();
@@ -62,20 +75,22 @@ fn default_protocols(object: &mut Value) {
 }
 
 #[test]
-fn a_provider_that_drops_empty_values_causes_no_write_and_a_list_can_still_be_cleared() {
+fn a_provider_that_drops_empty_values_causes_one_write_and_a_list_can_still_be_cleared() {
     let mut test = Test::start(CONTROLLERS);
     let spec = json!({"args": [], "selector": {}, "hosts": ["a"], "disks": [{"name": "a", "flags": []}]});
     let infrastructure = running(&test, spec);
     let (before, written) = (fleet(&test, "InfraMachineTemplate"), writes_to(&test, &infrastructure));
     let _rival =
         Rival::rewriting(&test, &infrastructure, |object| drop_empties(&mut object["spec"], &["selector"]));
+    // An empty object can be a switch, so it is put back once. An empty list is the same as none.
+    assert_drift(&test, &infrastructure, "spec.selector");
     test.wait_field(
         &infrastructure,
         "/spec",
         json!({"from": "base", "hosts": ["a"], "disks": [{"name": "a"}]}),
     );
     test.assert_quiet();
-    assert_eq!(writes_to(&test, &infrastructure), written);
+    assert_eq!(writes_to(&test, &infrastructure), written + 1);
 
     // The answer to the dry run is remembered.
     let asked = dry_runs(&test);
@@ -91,7 +106,6 @@ fn a_provider_that_drops_empty_values_causes_no_write_and_a_list_can_still_be_cl
     test.patch(&infrastructure, json!({"spec": {"args": ["--insecure"]}}));
     test.wait_field(&infrastructure, "/spec/args", Value::Null);
 
-    // An empty object can be a switch.
     test.manager.kill();
     edit_template(&test, INFRASTRUCTURE, json!({"addOn": {}}));
     test.manager.start();
@@ -101,14 +115,14 @@ fn a_provider_that_drops_empty_values_causes_no_write_and_a_list_can_still_be_cl
 }
 
 #[test]
-fn defaults_inside_an_atomic_list_cause_no_write_and_its_keys_can_still_be_removed() {
+fn defaults_inside_an_atomic_list_cause_one_write_and_its_keys_can_still_be_removed() {
     let mut test = Test::start(CONTROLLERS);
     let infrastructure = running(&test, json!({"ports": [{"port": 1, "name": "a", "tls": true}]}));
     let written = writes_to(&test, &infrastructure);
     let _rival = Rival::rewriting(&test, &infrastructure, default_protocols);
-    test.wait_field(&infrastructure, "/spec/ports/0/protocol", "TCP");
+    assert_drift(&test, &infrastructure, "spec.ports[*].protocol");
     test.assert_quiet();
-    assert_eq!(writes_to(&test, &infrastructure), written);
+    assert_eq!(writes_to(&test, &infrastructure), written + 1);
 
     edit_template(&test, INFRASTRUCTURE, json!({"ports": [{"port": 1, "name": "a"}]}));
     test.wait_field(&infrastructure, "/spec/ports", json!([{"port": 1, "name": "a", "protocol": "TCP"}]));
@@ -133,6 +147,32 @@ fn defaults_inside_an_atomic_list_cause_no_write_and_its_keys_can_still_be_remov
     edit_template(&test, INFRASTRUCTURE, json!({"ports": null}));
     test.manager.start();
     test.wait_field(&infrastructure, "/spec", json!({"from": "base"}));
+    test.finish();
+}
+
+#[test]
+fn drift_is_put_back_once_unless_that_could_replace_machines() {
+    let test = Test::start("cluster,topology");
+    let mut class = class(&test);
+    class["spec"]["controlPlane"]["machineInfrastructure"] = template_ref("InfraMachineTemplate");
+    let declared = json!({"addOn": {}, "ports": [{"port": 1}]});
+    for template in [INFRASTRUCTURE, "HostedControlPlaneTemplate/base"] {
+        edit_template(&test, template, declared.clone());
+    }
+    test.apply(class);
+    test.apply(cluster(&[]));
+    bring_up(&test, 0);
+    let [infrastructure, control_plane] =
+        ["infrastructureRef", "controlPlaneRef"].map(|it| referent(&test, it));
+    let edit = json!({"spec": {"addOn": null, "ports": [{"port": 1, "open": true}]}});
+    test.patch(&infrastructure, edit.clone());
+    test.wait_field(&infrastructure, "/spec", json!({"from": "base", "addOn": {}, "ports": [{"port": 1}]}));
+
+    test.patch(&control_plane, edit);
+    assert_drift(&test, &control_plane, "spec.ports[*].open");
+    assert_eq!(test.get(&control_plane)["spec"]["ports"][0]["open"], true);
+    test.patch(&control_plane, json!({"spec": declared}));
+    test.wait_condition(CLUSTER, RECONCILED, "ReconcileSucceeded");
     test.finish();
 }
 
@@ -163,6 +203,7 @@ fn an_object_that_is_taken_over_with_its_providers_changes_gets_no_write() {
     test.manager.start();
     test.settle();
     assert_eq!((writes_to(&test, &infrastructure), dry_runs(&test).len()), (1, 1));
+    assert_drift(&test, &infrastructure, "spec.ports[*].protocol");
     test.finish();
 }
 
@@ -227,7 +268,8 @@ fn a_provider_that_overwrites_a_field_is_named_and_the_rest_of_the_object_is_kep
     let edited = test.wait_field(&infrastructure, "/spec", expected);
     test.settle();
     assert_eq!(conflict_events(&test).len(), 1);
-    assert_eq!(condition(&test.get(CLUSTER), "TopologyReconciled")["status"], "True");
+    let reconciled = test.wait_condition(CLUSTER, RECONCILED, "False");
+    assert_eq!([&reconciled["reason"], &reconciled["message"]], [CONFLICT, &message]);
     assert!(edited["metadata"]["managedFields"].to_string().contains(RIVAL));
 
     let (written, since) =

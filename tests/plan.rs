@@ -10,7 +10,11 @@ use serde_json::{Value, json};
 use crate::machine_set::workers;
 use crate::support::provider::GROUP;
 use crate::support::{CAPSTAN, Test, condition, management};
-use crate::topology::{CLUSTER, CONTROLLERS, bring_up, class, cluster, referent, template_ref, worker_patch};
+use crate::topology::{
+    CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment, referent, template_ref, worker_patch,
+};
+
+const SERVER_SIDE: &[&str] = &["--server-side"];
 
 /// The exit code, and all that it printed. `input` is its standard input.
 fn run(program: impl AsRef<std::ffi::OsStr>, test: &Test, arguments: &[&str], input: &str) -> (i32, String) {
@@ -31,10 +35,37 @@ fn run(program: impl AsRef<std::ffi::OsStr>, test: &Test, arguments: &[&str], in
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
+pub fn kubectl(test: &Test, arguments: &[&str], input: &str) -> (i32, String) {
+    run(management().bin_dir.join("kubectl"), test, arguments, input)
+}
+
 fn apply(test: &Test, manifest: &Value) {
-    let (code, said) =
-        run(management().bin_dir.join("kubectl"), test, &["apply", "-f", "-"], &manifest.to_string());
+    apply_with(test, &[], manifest);
+}
+
+fn apply_with(test: &Test, flags: &[&str], manifest: &Value) {
+    let force: &[&str] = if flags.is_empty() { &[] } else { &["--force-conflicts"] };
+    let (code, said) = kubectl(test, &[&["apply", "-f", "-"], flags, force].concat(), &manifest.to_string());
     assert_eq!(code, 0, "{said}");
+}
+
+fn list(items: &[&Value]) -> Value {
+    json!({"apiVersion": "v1", "kind": "List", "items": items})
+}
+
+/// How many Machines the plan has as replaced, deleted and outdated.
+#[track_caller]
+fn totals(test: &Test, manifest: &Value) -> Value {
+    let (code, said) = run(CAPSTAN, test, &["plan", "-f", "-", "-o", "json"], &manifest.to_string());
+    assert_eq!(code, 1, "{said}");
+    let plan: Value = serde_json::from_str(&said).unwrap();
+    json!(["replaced", "deleted", "outdated"].map(|fate| &plan["totals"][fate]))
+}
+
+#[track_caller]
+fn assert_unforeseen(test: &Test, manifest: &Value, cause: &str) {
+    let (code, said) = text_plan(test, manifest);
+    assert!(code == 2 && said.contains(cause) && !said.contains("Total"), "{said}");
 }
 
 pub fn text_plan(test: &Test, manifest: &Value) -> (i32, String) {
@@ -56,9 +87,17 @@ fn converge(test: &Test) {
 /// Plans, applies, and checks that exactly the Machines that the plan named are gone. Returns the plan.
 #[track_caller]
 fn check(test: &Test, manifest: &Value, count: usize) -> Value {
+    check_with(test, &[], manifest, count)
+}
+
+#[track_caller]
+fn check_with(test: &Test, flags: &[&str], manifest: &Value, count: usize) -> Value {
+    let plan_with = |more: &[&str]| {
+        run(CAPSTAN, test, &[&["plan", "-f", "-"], flags, more].concat(), &manifest.to_string())
+    };
     let machines = || BTreeSet::from_iter(test.names("Machine"));
     let (before, writes) = (machines(), test.writes().len());
-    let (code, said) = run(CAPSTAN, test, &["plan", "-f", "-", "-o", "json"], &manifest.to_string());
+    let (code, said) = plan_with(&["-o", "json"]);
     assert_eq!((code, test.writes().len()), (1, writes), "{said}");
     let plan: Value = serde_json::from_str(&said).unwrap();
     let rollouts = plan["clusters"]
@@ -71,10 +110,10 @@ fn check(test: &Test, manifest: &Value, count: usize) -> Value {
         going.flat_map(|it| serde_json::from_value::<Vec<String>>(it["machines"].clone()).unwrap()).collect();
     assert_eq!(named.len(), count, "{plan:#}");
 
-    apply(test, manifest);
+    apply_with(test, flags, manifest);
     converge(test);
     assert_eq!(&before - &machines(), named, "{plan:#}");
-    assert_eq!(text_plan(test, manifest), (0, "No changes.\n".to_owned()));
+    assert_eq!(plan_with(&[]), (0, "No changes.\n".to_owned()));
     plan
 }
 
@@ -139,6 +178,16 @@ fn for_edits_to_a_topology_the_machines_that_it_names_are_those_that_go() {
     hosts["spec"] = json!({"template": {"spec": {"from": "elsewhere"}}});
     check(&test, &hosts, 3);
 
+    // A pause keeps what it would replace.
+    let mut paused = class.clone();
+    paused["metadata"]["annotations"] = json!({annotation::PAUSED: ""});
+    paused["spec"]["workers"]["machineDeployments"][0]["failureDomain"] = "north".into();
+    assert_eq!(totals(&test, &paused), json!([0, 0, 2]));
+    let mut own = test.get(&deployment(&test, "a"));
+    own["spec"]["replicas"] = 0.into();
+    own["metadata"] = json!({"name": own["metadata"]["name"]});
+    assert_unforeseen(&test, &own, "the files and the topology both change its spec");
+
     cluster["spec"]["topology"]["version"] = "v1.34.0".into();
     group(&mut cluster, 1)["metadata"] = json!({"annotations": {annotation::DEFER_UPGRADE: ""}});
     let plan = check(&test, &cluster, 2);
@@ -171,6 +220,28 @@ fn for_edits_to_a_deployment_the_machines_that_it_names_are_those_that_go() {
     assert_eq!(check(&test, &deployment, 0)["totals"]["outdated"], 2);
     deployment["spec"]["paused"] = false.into();
     check(&test, &deployment, 2);
+
+    let edited = |edit: Value| {
+        let mut edited = deployment.clone();
+        json_patch::merge(&mut edited, &edit);
+        edited
+    };
+    let moved = json!({"spec": {"failureDomain": "south"}});
+    let paused = json!({"annotations": {annotation::PAUSED: ""}});
+    let found = [
+        json!({"spec": {"replicas": 1, "template": moved}}),
+        json!({"spec": {"rollout": {"after": "2999-01-01T00:00:00Z"}}}),
+        json!({"metadata": paused, "spec": {"template": moved}}),
+    ]
+    .map(|edit| totals(&test, &edited(edit)));
+    assert_eq!(json!(found), json!([[1, 1, 0], [2, 0, 0], [0, 0, 2]]));
+    let mistyped = json!({"spec": {"template": {"spec": {"infrastructureRef": {"name": "typo"}}}}});
+    assert_unforeseen(&test, &edited(mistyped), "InfraMachineTemplate typo, which does not exist");
+
+    // The first server-side apply takes over what the others declared, and removes what it lacks.
+    apply(&test, &edited(json!({"spec": {"template": moved}})));
+    converge(&test);
+    check_with(&test, SERVER_SIDE, &deployment, 2);
     test.finish();
 }
 
@@ -182,16 +253,79 @@ fn a_new_default_is_foreseen_where_the_apply_drops_the_stored_one() {
     let note = json!({"name": "note", "required": false, "schema": {"openAPIV3Schema": {"type": "string"}}});
     class["spec"]["variables"].as_array_mut().unwrap().push(note);
     cluster["spec"]["topology"]["variables"] = json!([{"name": "note", "value": "a"}]);
-    let both = |class: &Value, cluster: &Value| json!({"apiVersion": "v1", "kind": "List", "items": [class, cluster]});
-    apply(&test, &both(&class, &cluster));
+    apply(&test, &list(&[&class, &cluster]));
     bring_up(&test, 1);
 
     class["spec"]["variables"][0]["schema"]["openAPIV3Schema"]["default"] = "large".into();
-    check(&test, &both(&class, &cluster), 1);
+    check(&test, &list(&[&class, &cluster]), 1);
 
     cluster["spec"]["topology"]["replicaz"] = 2.into();
     let said = r#"Cluster demo: strict decoding error: unknown field "spec.topology.replicaz""#;
     assert_eq!(text_plan(&test, &cluster), (2, format!("error: standard input: {said}\n")));
+    test.finish();
+}
+
+#[test]
+fn a_server_side_apply_is_foreseen_with_the_defaults_that_it_keeps_and_those_of_the_new_class() {
+    let mut test = crate::admission::prepare(CONTROLLERS);
+    crate::admission::enforce(&mut test);
+    let (mut class, mut cluster) = (class(&test), cluster(&["a"]));
+    let note = json!({"name": "note", "required": false, "schema": {"openAPIV3Schema": {"type": "string"}}});
+    class["spec"]["variables"].as_array_mut().unwrap().push(note);
+    cluster["spec"]["topology"]["variables"] = json!([{"name": "note", "value": "a"}]);
+    apply_with(&test, SERVER_SIDE, &list(&[&class, &cluster]));
+    bring_up(&test, 1);
+    let default = "/spec/variables/0/schema/openAPIV3Schema/default";
+
+    // The stored default stays, so a class with another changes nothing.
+    class["metadata"]["name"] = "next".into();
+    *class.pointer_mut(default).unwrap() = "large".into();
+    cluster["spec"]["topology"]["classRef"]["name"] = "next".into();
+    check_with(&test, SERVER_SIDE, &list(&[&class, &cluster]), 0);
+
+    // With the last declared variable goes the whole list, and the default comes from the class in the files.
+    *class.pointer_mut(default).unwrap() = "small".into();
+    cluster["spec"]["topology"].as_object_mut().unwrap().remove("variables");
+    check_with(&test, SERVER_SIDE, &list(&[&class, &cluster]), 0);
+
+    // What the webhook will refuse gets no count.
+    class["metadata"]["name"] = "last".into();
+    cluster["spec"]["topology"]["classRef"]["name"] = "last".into();
+    cluster["spec"]["topology"]["version"] = "v1.32.0".into();
+    assert_unforeseen(&test, &list(&[&class, &cluster]), "cannot go back");
+    test.finish();
+}
+
+#[test]
+fn machines_that_a_smaller_pool_or_set_loses_are_counted() {
+    let test = Test::start("machine,machineset,machinepool");
+    test.running_cluster("demo");
+    let mut set = workers("MachineSet", 2, &test.worker_template("demo", "small"));
+    apply(&test, &set);
+    test.wait_count("Machine", 2);
+    set["spec"]["replicas"] = 1.into();
+    assert_eq!(totals(&test, &set), json!([0, 1, 0]));
+
+    crate::machine_pool::pool_with_machines(&test);
+    let mut pool = test.get("MachinePool/pool");
+    (pool["metadata"], pool["spec"]["replicas"]) = (json!({"name": "pool"}), 0.into());
+    assert_eq!(totals(&test, &pool), json!([0, 2, 0]));
+    test.finish();
+}
+
+#[test]
+fn a_class_gets_no_count_from_someone_who_cannot_see_all_of_its_clusters() {
+    let test = Test::prepare("topology", &[]);
+    let mut class = class(&test);
+    test.apply(&class);
+    class["spec"]["workers"]["machineDeployments"][0]["failureDomain"] = "north".into();
+    let flag = format!("--kubeconfig={}", test.manager.kubeconfig.display());
+    let plan = |more: &[&str]| {
+        run(CAPSTAN, &test, &[&["plan", "-f", "-", &flag], more].concat(), &class.to_string())
+    };
+    let (code, said) = plan(&[]);
+    assert!(code == 2 && said.contains("pass --namespace-only"), "{said}");
+    assert_eq!(plan(&["--namespace-only"]).0, 1);
     test.finish();
 }
 
@@ -235,4 +369,25 @@ fn it_takes_folders_and_says_what_is_wrong_with_its_input() {
         assert!(code == 2 && said.contains(says), "{input}: {said}");
     }
     test.finish();
+}
+
+mod conformance {
+    use super::*;
+
+    #[test]
+    #[ignore = "serves the old API versions"]
+    fn a_manifest_in_an_old_version_is_counted_too() {
+        management().serve_old_versions();
+        let test = Test::start("machine,machineset,machinedeployment");
+        test.running_cluster("demo");
+        test.apply(workers("MachineDeployment", 1, &test.worker_template("demo", "small")));
+        test.provision_until("MachineDeployment/workers", |it| it["status"]["readyReplicas"] == 1);
+        let path = test.path("MachineDeployment/workers").replace("v1beta2", "v1beta1");
+        let mut old = management().get(&path).unwrap();
+        old.as_object_mut().unwrap().remove("status");
+        old["metadata"] = json!({"name": "workers"});
+        old["spec"]["template"]["spec"]["failureDomain"] = "south".into();
+        check(&test, &old, 1);
+        test.finish();
+    }
 }

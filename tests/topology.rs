@@ -1,6 +1,8 @@
 //! Clusters that are built from a ClusterClass, with the scripted provider.
 
+mod class_changes;
 mod rotation;
+mod upgrades;
 
 use capstan::api::names::{annotation, label};
 use serde_json::{Value, json};

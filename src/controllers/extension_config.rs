@@ -45,12 +45,12 @@ impl Controller for Extensions {
     }
 }
 
-/// `status.handlers` stays, as the only record of what the extension did for the fleet.
+/// `status.handlers` stays, as the only record of which hooks the extension has.
 fn plan(config: &ExtensionConfig, now: Timestamp) -> Plan<ExtensionConfig> {
     let mut plan = Plan::new(config);
     let (status, stamp) = (&mut plan.object.status, Stamp::new(&config.metadata, now));
     let verdict = Verdict::no("ExtensionsNotSupported")
-        .saying("Capstan calls no Runtime Extension: none of this one's hooks or patches runs");
+        .saying("Capstan calls no Runtime Extension. A deletion or an upgrade that this one may gate waits to be released");
     status.deprecated.v1beta1.conditions.set(DISCOVERED, verdict.clone(), Severity::Warning, stamp);
     status.conditions.set(DISCOVERED, verdict, stamp);
     plan

@@ -6,7 +6,10 @@ use http::Method;
 use serde_json::Value;
 
 use super::cache::Cache;
+use super::dry_run;
+use super::fields::{self, Leniency, Receipt};
 use super::server::{ApiError, JSON, Server, collection_path, object_path};
+use crate::api::names::field_manager;
 use crate::api::{Key, Kind};
 
 impl Cache {
@@ -24,6 +27,25 @@ impl Server {
     pub async fn try_create(&self, kind: &Kind, key: &Key, object: &Value) -> Result<Value, ApiError> {
         let path = format!("{}?{TRIAL}", collection_path(kind, &key.namespace));
         Ok(serde_json::from_str(&self.write(Method::POST, &path, JSON, object).await?)?)
+    }
+
+    /// What the object would be once the topology controller has declared `intent`. As in the writer, a provider's
+    /// defaults are no reason for a write, and a list that the provider has taken over can still be removed.
+    pub async fn try_as_topology(&self, kind: &Kind, key: &Key, intent: Value) -> Result<Value, ApiError> {
+        let manager = field_manager::TOPOLOGY;
+        let mut result = dry_run(self, manager, kind, key, intent.clone()).await?;
+        let Some(new) = Receipt::for_applying(manager, kind, &intent) else { return Ok(result) };
+        let Some(live) = self.get(kind, key).await? else { return Ok(result) };
+        let live: Value = serde_json::from_str(&live)?;
+        let Some(old) = Receipt::on(&live) else { return Ok(result) };
+        if let Some(removal) = old.removal(manager, &live, &intent, &[]) {
+            json_patch::merge(&mut result, &removal);
+            return Ok(result);
+        }
+        let (found, wanted) = (fields::without_notes(&live), fields::without_notes(&result));
+        let is_skipped = old.digest == new.digest
+            && fields::differences(&found, &wanted, manager, Leniency::EmptiesAndDefaults).is_empty();
+        Ok(if is_skipped { live } else { result })
     }
 
     /// What a merge patch would store.

@@ -2,6 +2,10 @@
 //!
 //! A unit that is due a new version gets no other change until then, so one edit replaces its Machines once.
 
+use std::collections::HashSet;
+
+use crate::api::names::annotation;
+use crate::api::topology::{Topology, WorkerGroup};
 use crate::api::version::{self, MAX_KUBELET_LAG, Version, is_behind};
 
 pub struct Situation<'a> {
@@ -15,6 +19,8 @@ pub struct Situation<'a> {
     pub concurrency: usize,
     /// An annotation that keeps an upgrade from starting.
     pub hook: Option<&'a str>,
+    /// Why no unit may get another version: a reason for the TopologyReconciled condition, and a sentence.
+    pub hold: Option<(&'static str, String)>,
     /// Whether the user has turned the checks on versions off.
     pub is_unchecked: bool,
 }
@@ -24,6 +30,8 @@ pub struct ControlPlane {
     pub version: String,
     /// None while it is being provisioned.
     pub running: Vec<String>,
+    /// A sentence, unless its replicas are all up to date and ready.
+    pub shortfall: Option<String>,
 }
 
 #[derive(Clone)]
@@ -53,6 +61,27 @@ pub struct Course {
 }
 
 pub const UPGRADING: &str = "ClusterUpgrading";
+pub const HOOK_BLOCKING: &str = "LifecycleHookBlocking";
+
+/// The names of the deployments, and of the pools, whose upgrade an annotation defers.
+pub fn deferred_groups(topology: &Topology) -> (HashSet<&str>, HashSet<&str>) {
+    fn among<'a>(groups: impl Iterator<Item = &'a WorkerGroup>) -> HashSet<&'a str> {
+        let (mut deferred, mut is_sequence_held) = (HashSet::new(), false);
+        for group in groups {
+            let annotations = &group.part.metadata.annotations;
+            is_sequence_held |= annotations.contains_key(annotation::HOLD_UPGRADE_SEQUENCE);
+            if is_sequence_held || annotations.contains_key(annotation::DEFER_UPGRADE) {
+                deferred.insert(group.name.as_str());
+            }
+        }
+        deferred
+    }
+    let workers = &topology.workers;
+    (
+        among(workers.machine_deployments.iter().map(|entry| &entry.group)),
+        among(workers.machine_pools.iter().map(|entry| &entry.group)),
+    )
+}
 
 /// The versions after `from`, up to `target`: the latest that is offered of each minor release between them.
 pub fn path(offered: &[String], from: &str, target: &str) -> Result<Vec<String>, String> {
@@ -73,6 +102,26 @@ pub fn path(offered: &[String], from: &str, target: &str) -> Result<Vec<String>,
 }
 
 impl Situation<'_> {
+    /// Whether a unit that exists is yet to be given the target.
+    pub fn is_upgrade_due(&self) -> bool {
+        self.is_control_plane_due() || self.has_group_due(self.target)
+    }
+
+    /// A deferred group that would fall too far behind for the control plane to reach the target.
+    pub fn deferred_group_in_the_way(&self) -> Option<&Workers> {
+        let target = version::read(self.target).ok().filter(|_| self.is_control_plane_due())?;
+        self.workers.iter().find(|group| group.is_deferred && would_lag(group, &target))
+    }
+
+    fn is_control_plane_due(&self) -> bool {
+        self.control_plane.as_ref().is_some_and(|it| !is_same(&it.version, self.target))
+    }
+
+    fn has_group_due(&self, version: &str) -> bool {
+        let is_due = |group: &Workers| group.version.as_ref().is_some_and(|own| !is_same(own, version));
+        self.workers.iter().any(|group| !group.is_deferred && is_due(group))
+    }
+
     pub fn course(&self) -> Result<Course, String> {
         let mut course = Course::default();
         let Some(control_plane) = &self.control_plane else {
@@ -148,12 +197,14 @@ impl Situation<'_> {
         let is_untried = running.iter().all(|version| is_behind(version, current));
         let is_new_minor = next.minor > current.minor;
         let upgrading = self.workers.iter().find(|group| group.is_upgrading).filter(|_| is_new_minor);
-        if is_untried && !is_new_minor {
+        if let Some((reason, cause)) = &self.hold {
+            Some((reason, format!("for now. {cause}")))
+        } else if is_untried && !is_new_minor {
             None
         } else if is_rolling || running.is_empty() {
             Some((UPGRADING, "until it runs its present version".to_owned()))
         } else if let Some(hook) = self.hook {
-            Some(("LifecycleHookBlocking", format!("for annotation {hook} to be removed")))
+            Some((HOOK_BLOCKING, format!("for annotation {hook} to be removed")))
         } else {
             let group = upgrading.or_else(|| self.workers.iter().find(|group| would_lag(group, next)))?;
             Some((UPGRADING, format!("for {} to be upgraded", group.title)))
@@ -166,14 +217,21 @@ impl Situation<'_> {
             [version].into_iter().chain(course.control_plane_plan.iter().map(String::as_str)).collect();
         let is_last = stops.len() == 1;
         let mut plan = self.workers_plan(&stops)?;
-        let is_workers_turn = is_there && plan.first().is_some_and(|stop| stop == version);
+        let is_workers_stop = is_there && plan.first().is_some_and(|stop| stop == version);
+        let delay = self.workers_delay().filter(|_| is_workers_stop && self.has_group_due(version));
+        if let Some((reason, cause)) = &delay {
+            course.notes.push((reason, format!("The workers' upgrade to {version} waits for now. {cause}")));
+        }
+        let is_workers_turn = is_workers_stop && delay.is_none();
+        // A control plane may need workers to become ready, so only a hold keeps a new group back.
+        let takes_new_groups = is_there && is_last && (delay.is_none() || self.hold.is_none());
         let mut busy = [false, true]
             .map(|is_pool| self.workers.iter().filter(|it| it.is_pool == is_pool && it.is_upgrading).count());
         let (mut pending, mut deferred) = (Vec::new(), Vec::new());
         for group in &self.workers {
             let (title, busy) = (&group.title, &mut busy[usize::from(group.is_pool)]);
             let given = match group.version.as_deref() {
-                None if is_there && is_last => Some(version),
+                None if takes_new_groups => Some(version),
                 None => {
                     pending.push((
                         UPGRADING,
@@ -223,6 +281,16 @@ impl Situation<'_> {
         Ok(())
     }
 
+    /// What keeps the workers from following a control plane that has no member of an older version.
+    fn workers_delay(&self) -> Option<(&'static str, String)> {
+        let control_plane = self.control_plane.as_ref()?;
+        let cause = match control_plane.running.is_empty() {
+            true => Some("The control plane reports no version".to_owned()),
+            false => control_plane.shortfall.clone(),
+        };
+        self.hold.clone().or(cause.map(|cause| (UPGRADING, cause)))
+    }
+
     /// Workers stop only where the next step would leave them too far behind, and at the end.
     fn workers_plan(&self, stops: &[&str]) -> Result<Vec<String>, String> {
         let versions = self.workers.iter().filter_map(|group| group.version.as_deref());
@@ -243,7 +311,7 @@ impl Situation<'_> {
     }
 }
 
-fn is_same(one: &str, other: &str) -> bool {
+pub fn is_same(one: &str, other: &str) -> bool {
     version::read(one) == version::read(other)
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::rival::{RIVAL, Rival, drop_empties};
-use super::{CONFLICT, conflict_events, edit_template, fleet, writes_to};
+use super::{CONFLICT, assert_drift, conflict_events, edit_template, fleet, writes_to};
 use crate::conformance::corpus;
 use crate::support::{Test, condition, management};
 use crate::topology::{CLASS, CLUSTER, CONTROLLERS, class, cluster, referent};
@@ -122,21 +122,22 @@ mod conformance {
 
     #[test]
     #[ignore = "needs the corpus"]
-    fn kamajis_round_trip_causes_no_write_and_a_list_can_still_be_cleared() {
+    fn kamajis_round_trip_causes_one_write_and_a_list_can_still_be_cleared() {
         let mut site = Site::new();
         let _kamaji = site.kamaji();
+        assert_drift(&site.test, &site.control_plane, "spec.deployment.nodeSelector");
         site.test.assert_quiet();
         let (test, control_plane) = (&site.test, &site.control_plane);
         assert_eq!(
             test.get(control_plane)["spec"]["network"]["additionalServicePorts"][0]["protocol"],
             "TCP"
         );
-        assert_eq!(writes_to(test, control_plane), 1);
+        assert_eq!(writes_to(test, control_plane), 2);
 
         edit_template(test, "KamajiControlPlaneTemplate/base", json!({"network": {"certSANs": []}}));
         test.wait_field(control_plane, "/spec/network/certSANs", Value::Null);
         test.settle();
-        assert_eq!(writes_to(test, control_plane), 2);
+        assert_eq!(writes_to(test, control_plane), 3);
         assert_eq!(condition(&test.get(CLUSTER), CONFLICT)["status"], "False");
         site.finish();
     }

@@ -18,14 +18,16 @@ pub(super) struct Field {
     pub after: Value,
 }
 
-/// Of the spec, labels and annotations.
+/// The spec, labels and annotations.
+pub(super) fn content(object: &Value) -> Value {
+    let map = |name: &str| object["metadata"][name].as_object().cloned().unwrap_or_default();
+    let mut annotations = map("annotations");
+    annotations.retain(|key, _| key != LAST_APPLIED && key != annotation::APPLIED);
+    json!({"metadata": {"labels": map("labels"), "annotations": annotations}, "spec": object["spec"]})
+}
+
+/// Of their [`content`].
 pub(super) fn between(before: &Value, after: &Value) -> Vec<Field> {
-    let content = |object: &Value| {
-        let map = |name: &str| object["metadata"][name].as_object().cloned().unwrap_or_default();
-        let mut annotations = map("annotations");
-        annotations.retain(|key, _| key != LAST_APPLIED && key != annotation::APPLIED);
-        json!({"metadata": {"labels": map("labels"), "annotations": annotations}, "spec": object["spec"]})
-    };
     let mut fields = Vec::new();
     walk("", &content(before), &content(after), &mut fields);
     fields

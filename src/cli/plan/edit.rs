@@ -1,22 +1,21 @@
 //! Has the API server try each object of the files, and puts the results into the cache.
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::diff::{self, LAST_APPLIED};
 use super::input::Document;
 use super::report::{Action, Change};
-use crate::api::cluster_class::ClusterClassSpec;
+use super::{admission, server_side};
 use crate::api::names::group;
-use crate::api::topology::Topology;
+use crate::api::schema::HasSchema;
 use crate::api::{
     Cluster, ClusterClass, ControlPlane, Key, Kind, KubeadmControlPlane, MachineDeployment,
-    MachineHealthCheck, MachinePool, MachineSet, Resource,
+    MachineHealthCheck, MachinePool, MachineSet, Resource, conversion,
 };
+use crate::contract::{Contract, ProviderKind};
 use crate::controllers::provided;
-use crate::runtime::{Cache, View, dry_run};
-use crate::topology::variables;
+use crate::runtime::{ApiError, Cache, View, dry_run};
 
 pub(super) enum Method {
     ClientSide,
@@ -68,8 +67,7 @@ impl Editor<'_> {
                 object.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned()
             };
             let title = format!("{} {}", text("/kind"), text("/metadata/name"));
-            let edit =
-                self.try_out(object, &edits, warnings).await.with_context(|| format!("{source}: {title}"))?;
+            let edit = self.try_out(object, &edits).await.with_context(|| format!("{source}: {title}"))?;
             match edit {
                 Some(edit) => edits.push(edit),
                 None => warnings.push(format!("{title} is not previewed: no CRD defines it in a namespace")),
@@ -99,12 +97,7 @@ impl Editor<'_> {
         Ok(all.map(drop)?)
     }
 
-    async fn try_out(
-        &self,
-        mut object: Value,
-        earlier: &[Edit],
-        warnings: &mut Vec<String>,
-    ) -> Result<Option<Edit>> {
+    async fn try_out(&self, mut object: Value, earlier: &[Edit]) -> Result<Option<Edit>> {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let api_version = text(&object["apiVersion"]);
         let provider = match provided::kind_at(self.view, &api_version, &text(&object["kind"])).await? {
@@ -127,60 +120,113 @@ impl Editor<'_> {
         let server = self.view.server();
         let before: Option<Value> =
             server.get(&kind, &key).await?.as_deref().map(serde_json::from_str).transpose()?;
-        if let (Method::ClientSide, Some(before)) = (&self.method, &before) {
+        let mut edit = Edit { kind, key, before, after: Value::Null };
+        if let (Method::ClientSide, Some(before)) = (&self.method, &edit.before) {
             let last = before["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
             let mut last: Value = serde_json::from_str(last).unwrap_or_default();
             // kubectl always sends annotations, since it has one of its own.
             if object["metadata"]["annotations"].is_null() {
-                object["metadata"]["annotations"] = serde_json::json!({});
+                object["metadata"]["annotations"] = json!({});
             }
             last.as_object_mut().map(|fields| fields.remove("status"));
             diff::mark_removals(&last, &mut object);
         }
-        let tried = match (&self.method, &before) {
-            (Method::ServerSide(manager), _) => dry_run(server, manager, &kind, &key, object.clone()).await,
-            (Method::ClientSide, Some(_)) => server.try_patch(&kind, &key, &object).await,
-            (Method::ClientSide, None) => server.try_create(&kind, &key, &object).await,
-        };
-        let new_class = edited_class(&key, &object, earlier).filter(|_| kind == Cluster::KIND);
-        let merged = || {
-            let mut merged =
-                before.clone().unwrap_or_else(|| serde_json::json!({"metadata": {"uid": "new"}}));
-            json_patch::merge(&mut merged, &object);
-            merged
-        };
-        let mut after = match tried {
-            Err(error) if new_class.is_some() && error.to_string().contains("denied the request") => {
-                warnings.push(format!("Cluster {key} is refused until its class is applied, and is previewed as if it passed then"));
-                merged()
+        let tried = self.dry_run(&edit, &object).await;
+        if edit.is(group::CORE, &Cluster::KIND.name, &edit.key) && !earlier.is_empty() {
+            let stored = edit.before.clone().map(|it| at_version_of(&Cluster::KIND, it)).transpose()?;
+            let sent = at_version_of(&Cluster::KIND, self.as_sent(&edit, &object))?;
+            if has_edited_class(&edit.key, &sent, earlier) {
+                edit.after = self.under_edited_class(&edit, tried, sent, stored.as_ref()).await?;
+                edit = Edit { kind: Cluster::KIND, before: stored, ..edit };
+                self.cache.suppose(&edit.kind, &edit.after)?;
+                return Ok(Some(edit));
             }
-            other => other?,
-        };
-        // A list of variables that is sent whole loses its stored defaults, and gets those of the class in the files.
-        let is_sent_whole = matches!(self.method, Method::ClientSide) || before.is_none();
-        if let Some(class) = new_class.filter(|_| is_sent_whole) {
-            after["spec"]["topology"] = defaulted_by(&class.after, &merged(), &after)?;
         }
-        self.view.referent_of::<()>(provider, key.clone()).await;
-        self.cache.suppose(&kind, &after)?;
-        Ok(Some(Edit { kind, key, before, after }))
+        edit.after = tried?;
+        self.put_in_cache(provider, &edit).await?;
+        Ok(Some(edit))
+    }
+
+    async fn dry_run(&self, edit: &Edit, object: &Value) -> Result<Value, ApiError> {
+        let (Edit { kind, key, before, .. }, server) = (edit, self.view.server());
+        match (&self.method, before) {
+            (Method::ClientSide, Some(_)) => server.try_patch(kind, key, object).await,
+            (Method::ClientSide, None) => server.try_create(kind, key, object).await,
+            (Method::ServerSide(manager), _) => {
+                let applied = dry_run(server, manager, kind, key, object.clone()).await?;
+                let migrated = server_side::after_migration(&applied, object);
+                let Some(before) = before.as_ref().filter(|_| migrated != applied) else {
+                    return Ok(applied);
+                };
+                // The server puts the defaults back for what was removed.
+                let mut patch = diff::content(&migrated);
+                diff::mark_removals(&diff::content(before), &mut patch);
+                server.try_patch(kind, key, &patch).await
+            }
+        }
+    }
+
+    /// A Cluster as it will reach the webhooks.
+    fn as_sent(&self, edit: &Edit, object: &Value) -> Value {
+        let mut sent = edit.before.clone().unwrap_or_else(|| json!({"metadata": {"uid": "new"}}));
+        match &self.method {
+            Method::ServerSide(manager) => {
+                server_side::applied(&sent, object, manager, &json!(Cluster::schema()))
+            }
+            Method::ClientSide => {
+                json_patch::merge(&mut sent, object);
+                sent
+            }
+        }
+    }
+
+    /// The dry run was defaulted and judged by the class as it is stored, so it holds for all but the topology.
+    async fn under_edited_class(
+        &self,
+        edit: &Edit,
+        tried: Result<Value, ApiError>,
+        sent: Value,
+        stored: Option<&Value>,
+    ) -> Result<Value> {
+        let tried = match tried {
+            Err(error) if admission::has_refused(&error) => None,
+            other => Some(at_version_of(&Cluster::KIND, other?)?),
+        };
+        ensure!(
+            edit.kind == Cluster::KIND || matches!(self.method, Method::ClientSide) || stored.is_none(),
+            "its class changes too, so give it as {}",
+            Cluster::KIND.api_version()
+        );
+        let mut admitted = admission::admit(self.view, sent, stored).await?;
+        let Some(mut after) = tried else { return Ok(admitted) };
+        after["spec"]["topology"] = admitted["spec"]["topology"].take();
+        Ok(after)
+    }
+
+    /// The controllers read Capstan's kinds at their current version, whichever the file has.
+    async fn put_in_cache(&self, provider: ProviderKind, edit: &Edit) -> Result<()> {
+        let is_current = |kind: &Kind| edit.is(&kind.group, &kind.name, &edit.key) && *kind != edit.kind;
+        if let Some(kind) = conversion::kinds().into_iter().find(is_current) {
+            let current = ProviderKind { kind: kind.clone(), contract: Contract::V1Beta2 };
+            self.view.referent_of::<()>(current, edit.key.clone()).await;
+            self.cache.suppose(&kind, &at_version_of(&kind, edit.after.clone())?)?;
+        }
+        self.view.referent_of::<()>(provider, edit.key.clone()).await;
+        Ok(self.cache.suppose(&edit.kind, &edit.after)?)
     }
 }
 
-/// The topology of the Cluster as it was `sent`, with the defaults of `class` and the version that was `admitted`.
-fn defaulted_by(class: &Value, sent: &Value, admitted: &Value) -> Result<Value> {
-    let mut given = Topology::deserialize(&sent["spec"]["topology"])?;
-    given.version = Topology::deserialize(&admitted["spec"]["topology"])?.version;
-    let class = ClusterClassSpec::deserialize(&class["spec"])?;
-    Ok(serde_json::json!(variables::with_defaults(&class, &given)))
+/// `kind` is a current version, whose references name no version of a provider's API.
+fn at_version_of(kind: &Kind, object: Value) -> Result<Value> {
+    conversion::convert(object, &kind.api_version(), &|_, _| String::new()).map_err(anyhow::Error::msg)
 }
 
-/// The webhooks see the class as it is stored, not as the files have it.
-fn edited_class<'a>(key: &Key, cluster: &Value, earlier: &'a [Edit]) -> Option<&'a Edit> {
+/// Whether earlier objects of the files change the Cluster's class, or make it.
+fn has_edited_class(key: &Key, cluster: &Value, earlier: &[Edit]) -> bool {
     let reference = &cluster["spec"]["topology"]["classRef"];
     let namespace = reference["namespace"].as_str().unwrap_or(&key.namespace);
-    let class = Key::new(namespace, reference["name"].as_str()?);
+    let class = Key::new(namespace, reference["name"].as_str().unwrap_or_default());
     earlier
         .iter()
-        .find(|edit| edit.is(group::CORE, &ClusterClass::KIND.name, &class) && edit.change().is_some())
+        .any(|edit| edit.is(group::CORE, &ClusterClass::KIND.name, &class) && edit.change().is_some())
 }

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::diff;
 use super::edit::Edit;
-use super::report::{Action, Change, Forecast};
+use super::report::{Action, Change, Fate, Forecast, Rollout};
 use super::rollouts::{self, Rounds};
-use crate::api::names::{annotation, field_manager, group, label};
-use crate::api::{Cluster, ClusterClass, MetaExt, Resource};
+use crate::api::names::{annotation, condition, field_manager, group, label};
+use crate::api::{
+    Cluster, ClusterClass, Key, Kind, Machine, MachineHealthCheck, MachineSet, MetaExt, Resource,
+};
 use crate::controllers::topology::{self, Pace};
 use crate::runtime::{Cache, View, dry_run};
 
@@ -40,9 +42,38 @@ pub(super) async fn affected(view: &View, edits: &[Edit]) -> Result<Vec<Arc<Clus
                 is_affected = true;
             }
         }
+        // A rollout that has been waiting for a template begins once that is made.
+        let namespace = cluster.metadata.key().namespace;
+        let is_new_template = |edit: &Edit| {
+            edit.before.is_none() && edit.kind.name.ends_with("Template") && edit.key.namespace == namespace
+        };
+        if !is_affected && changed.iter().any(|edit| is_new_template(edit)) {
+            is_affected = rollouts::templates(view, &cluster).await?.iter().any(|template| {
+                let key = Key::new(&namespace, &template.name);
+                changed.iter().any(|edit| edit.is(&template.api_group, &template.kind, &key))
+            });
+        }
         clusters.extend(is_affected.then_some(cluster));
     }
     Ok(clusters)
+}
+
+/// A class that exists and changes, by itself or through a template. Clusters of any namespace may use it.
+pub(super) async fn shared_class(view: &View, edits: &[Edit]) -> Result<Option<Key>> {
+    let changed: Vec<&Edit> =
+        edits.iter().filter(|edit| edit.before.is_some() && edit.change().is_some()).collect();
+    let is_changed =
+        |group: &str, kind: &str, key: &Key| changed.iter().any(|edit| edit.is(group, kind, key));
+    for class in view.all::<ClusterClass>().await? {
+        let key = class.metadata.key();
+        let mut templates = class.spec.templates().into_iter();
+        if is_changed(group::CORE, &ClusterClass::KIND.name, &key)
+            || templates.any(|(_, it)| is_changed(it.group(), &it.kind, &key.sibling(&it.name)))
+        {
+            return Ok(Some(key));
+        }
+    }
+    Ok(None)
 }
 
 fn belongs(edit: &Edit, cluster: &Cluster) -> bool {
@@ -58,25 +89,94 @@ fn belongs(edit: &Edit, cluster: &Cluster) -> bool {
 pub(super) async fn of(cache: &Cache, view: &View, cluster: Arc<Cluster>, edits: &[Edit]) -> Forecast {
     let key = cluster.metadata.key();
     let mut forecast = Forecast { namespace: key.namespace, name: key.name, ..Forecast::default() };
-    if cluster.spec.paused == Some(true) || cluster.metadata.annotation(annotation::PAUSED).is_some() {
-        forecast.notes.push("It is paused, so none of this happens until that ends".to_owned());
+    match foresee(cache, view, &cluster, edits, &mut forecast).await {
+        Ok(rollouts) => forecast.rollouts = rollouts,
+        Err(error) => forecast.error = Some(format!("{error:#}")),
     }
-    let own = || edits.iter().filter(|edit| belongs(edit, &cluster));
-    for edit in own().filter(|edit| edit.kind.name.ends_with("Template") && edit.before.is_some()) {
-        if edit.change().is_some() && edit.after["metadata"]["labels"][label::TOPOLOGY_OWNED].is_null() {
-            let title = format!("{} {}", edit.kind.name, edit.key.name);
-            forecast
-                .notes
-                .push(format!("{title} is edited in place, which reaches only Machines that are made later"));
-        }
-    }
-    let foreseen = async {
-        let rounds = follow_topology(cache, view, &cluster, edits, &mut forecast).await?;
-        let changes: Vec<Change> = own().filter_map(Edit::change).chain(forecast.changes.clone()).collect();
-        rollouts::find(view, &cluster, &changes, rounds, &mut forecast).await
-    };
-    forecast.error = foreseen.await.err().map(|error| format!("{error:#}"));
     forecast
+}
+
+async fn foresee(
+    cache: &Cache,
+    view: &View,
+    cluster: &Arc<Cluster>,
+    edits: &[Edit],
+    forecast: &mut Forecast,
+) -> Result<Vec<Rollout>> {
+    let mut changes = Vec::new();
+    for edit in edits.iter().filter(|edit| belongs(edit, cluster)) {
+        let Some(change) = edit.change() else { continue };
+        forecast.notes.extend(remark(edit)?);
+        changes.push(change);
+    }
+    let pause = pause(view, cluster).await;
+    // Whatever the topology would do, these go during the pause.
+    let mut unpaused = Vec::new();
+    if let Some(Pause { is_whole: false, .. }) = &pause {
+        unpaused = rollouts::find(view, cluster, edits, &changes, Rounds::default()).await?;
+    }
+    let rounds = follow_topology(cache, view, cluster, edits, forecast).await?;
+    changes.extend(forecast.changes.iter().cloned());
+    let mut rollouts = rollouts::find(view, cluster, edits, &changes, rounds).await?;
+
+    let is_check =
+        |change: &Change| change.kind == MachineHealthCheck::KIND.name && change.action != Action::Delete;
+    if changes.iter().any(is_check) && cluster.status.initialization.control_plane_initialized == Some(true) {
+        forecast
+            .notes
+            .push("A health check changes, and Machines that fail it are remediated besides".to_owned());
+    }
+    let is_contested =
+        cluster.status.conditions.verdict(condition::TOPOLOGY_RECONCILED).reason == condition::FIELD_CONFLICT;
+    ensure!(
+        !is_contested || rollouts.is_empty(),
+        "a field of the topology is contested, and only the manager knows whether it will write it: end the conflict first"
+    );
+    let Some(pause) = pause else { return Ok(rollouts) };
+    forecast.notes.push(format!("{}, so this waits until that ends", pause.cause));
+    rollouts.retain(|later| unpaused.iter().all(|now| (&now.kind, &now.name) != (&later.kind, &later.name)));
+    rollouts.iter_mut().for_each(|rollout| rollout.fate = Fate::Outdated);
+    Ok(unpaused.into_iter().chain(rollouts).collect())
+}
+
+/// What a reader may not expect of an edit to one of a Cluster's objects. It fails if the effect cannot be counted.
+fn remark(edit: &Edit) -> Result<Option<String>> {
+    if edit.before.is_none() {
+        return Ok(None);
+    }
+    let (title, metadata) = (format!("{} {}", edit.kind.name, edit.key.name), &edit.after["metadata"]);
+    let is = |kind: Kind| edit.is(&kind.group, &kind.name, &edit.key);
+    let has_controller =
+        metadata["ownerReferences"].as_array().into_iter().flatten().any(|it| it["controller"] == true);
+    ensure!(
+        !(has_controller && (is(Machine::KIND) || is(MachineSet::KIND))),
+        "{title} is edited, and what its owner then does is not previewed: edit the owner"
+    );
+    let is_in_place =
+        edit.kind.name.ends_with("Template") && metadata["labels"][label::TOPOLOGY_OWNED].is_null();
+    Ok(is_in_place
+        .then(|| format!("{title} is edited in place, which reaches only Machines that are made later")))
+}
+
+struct Pause {
+    cause: String,
+    /// False if only the topology stands still, and its control plane and workers carry on.
+    is_whole: bool,
+}
+
+async fn pause(view: &View, cluster: &Cluster) -> Option<Pause> {
+    if cluster.spec.paused == Some(true) {
+        return Some(Pause { cause: "It is paused".to_owned(), is_whole: true });
+    }
+    if cluster.status.conditions.is_true(condition::TAKE_OVER_HELD) && cluster.is_held() {
+        return Some(Pause { cause: "It is held after a take-over".to_owned(), is_whole: true });
+    }
+    cluster.spec.topology.as_ref()?;
+    let cause = match cluster.metadata.annotation(annotation::PAUSED) {
+        Some(_) => "Its topology is paused".to_owned(),
+        None => topology::class_pause(view, cluster).await?,
+    };
+    Some(Pause { cause, is_whole: false })
 }
 
 async fn follow_topology(
@@ -92,9 +192,10 @@ async fn follow_topology(
     let goal = goal.map_err(|obstacle| obstacle.hold)?;
     for change in goal.chains.iter().flatten() {
         let (kind, key) = (&change.wanted.kind, cluster.metadata.key().sibling(change.wanted.name()));
-        let is_edited = edits.iter().any(|edit| edit.is(&kind.group, &kind.name, &key));
+        let edit =
+            edits.iter().find(|edit| edit.is(&kind.group, &kind.name, &key) && edit.change().is_some());
         let Some(after) =
-            outcome(view, change, is_edited).await.with_context(|| format!("{} {}", kind.name, key.name))?
+            outcome(view, change, &key, edit).await.with_context(|| format!("{} {}", kind.name, key.name))?
         else {
             continue;
         };
@@ -110,7 +211,7 @@ async fn follow_topology(
             });
         } else if let Some(before) = live {
             let update = Change::update(kind, &key, before, &after);
-            if is_edited && update.is_some() {
+            if edit.is_some() && update.is_some() {
                 forecast.notes.push(format!(
                     "The topology sets fields of {} {}, and takes them back",
                     kind.name, key.name
@@ -133,31 +234,41 @@ async fn follow_topology(
 }
 
 /// The object after the topology's apply. `None` if it is known to stay as it is.
-async fn outcome(view: &View, change: &topology::Change, is_edited: bool) -> Result<Option<Value>> {
+async fn outcome(
+    view: &View,
+    change: &topology::Change,
+    key: &Key,
+    edit: Option<&Edit>,
+) -> Result<Option<Value>> {
     let (kind, mut intent) = (&change.wanted.kind, change.wanted.intent.clone());
-    let key = crate::api::Key::new(
-        intent["metadata"]["namespace"].as_str().unwrap_or_default(),
-        change.wanted.name(),
-    );
-    let mut version = None;
-    if let Some(live) = &change.live {
-        // The server has not got the edit, so it cannot say what would become of it.
-        if is_edited {
-            let mut merged = live.fields.0.clone();
-            json_patch::merge(&mut merged, &intent);
-            return Ok(Some(merged));
-        }
-        if view.declared(kind, &live.metadata, field_manager::TOPOLOGY).equals(&intent) {
-            return Ok(None);
-        }
-        // A control plane refuses to be given the last version of a chain at once.
-        if let Some((wanted, own)) =
-            intent.pointer_mut("/spec/version").zip(live.fields.0.pointer("/spec/version"))
-        {
-            version = Some(std::mem::replace(wanted, own.clone()));
-        }
+    let Some(live) = &change.live else {
+        return Ok(Some(dry_run(view.server(), field_manager::TOPOLOGY, kind, key, intent).await?));
+    };
+    if edit.is_none() && view.declared(kind, &live.metadata, field_manager::TOPOLOGY).equals(&intent) {
+        return Ok(None);
     }
-    let mut after = dry_run(view.server(), field_manager::TOPOLOGY, kind, &key, intent).await?;
+    // A control plane refuses to be given the last version of a chain at once.
+    let mut version = None;
+    if let Some((wanted, own)) =
+        intent.pointer_mut("/spec/version").zip(live.fields.0.pointer("/spec/version"))
+    {
+        version = Some(std::mem::replace(wanted, own.clone()));
+    }
+    let mut after = view.server().try_as_topology(kind, key, intent).await?;
     version.into_iter().for_each(|version| after["spec"]["version"] = version);
-    Ok(Some(after))
+    let Some(edit) = edit else { return Ok(Some(after)) };
+
+    // The server has not got the edit, so it cannot say what the two writes leave. Machines can go between them, too.
+    let mut merged = live.fields.0.clone();
+    json_patch::merge(&mut merged, &change.wanted.intent);
+    let changes_spec = |before: &Value, after: &Value| {
+        diff::between(before, after).iter().any(|it| it.path.starts_with("spec"))
+    };
+    let is_in_race = changes_spec(&live.fields.0, &merged)
+        || edit.before.as_ref().is_some_and(|it| changes_spec(it, &after));
+    ensure!(
+        !is_in_race || kind.name.ends_with("Template"),
+        "the files and the topology both change its spec, and the result depends on their timing: edit the Cluster or its class"
+    );
+    Ok(Some(merged))
 }

@@ -112,7 +112,19 @@ mod tests {
         let error = parse(&format!("{CLEAN}---\nkind: B\n")).unwrap_err();
         assert_eq!(error.to_string(), "document 2 has no apiVersion");
         for (rest, message) in [
-            ("---\na: b: c\n", "line 11: invalid YAML"),
+            (
+                "---\na: b: c\n",
+                "line 11: invalid YAML at column 5: mapping values are not allowed in this context",
+            ),
+            ("---\na:\n\tb: c\n", "line 12: invalid YAML at column 1: a tab is used as indentation"),
+            ("---\na: b\n\tc: d\n", "line 12: invalid YAML at column 1: a tab is used as indentation"),
+            ("---\na: []\n  \t\n\nc: d\n", "line 12: invalid YAML at column 3: a tab is used as indentation"),
+            ("---\na: |\n\tb\n", "line 12: invalid YAML at column 1: a tab is used as indentation"),
+            ("---\na: \"b\n", "line 11: invalid YAML at column 4: unclosed quote"),
+            (
+                "---\na: @b\n",
+                "line 11: invalid YAML at column 4: a value that starts with this character needs quotes",
+            ),
             ("--- a: b\n", "line 10: only a comment may follow ---"),
         ] {
             assert_eq!(parse(&format!("{CLEAN}{rest}")).unwrap_err().to_string(), message);

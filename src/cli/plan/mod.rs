@@ -1,8 +1,10 @@
 //! `capstan plan`: what applying some files would change, and which Machines it would replace.
 //!
-//! `input` reads the files, and `edit` has the API server try them. The results are put into a cache of this command's
-//! own, over which `forecast` runs the controllers' code. `report` holds the findings, and `render` prints them.
+//! `input` reads the files, and `edit` has the API server try them. `server_side` and `admission` do what a dry run
+//! cannot. The results are put into a cache of this command's own, over which `forecast` runs the controllers' code.
+//! `report` holds the findings, and `render` prints them.
 
+mod admission;
 mod diff;
 mod edit;
 mod forecast;
@@ -10,18 +12,20 @@ mod input;
 mod render;
 mod report;
 mod rollouts;
+mod server_side;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use anyhow::bail;
 use futures::StreamExt;
 
 use self::edit::{Editor, Method};
 use self::report::Report;
 use super::output::{FAILED, Format};
 use super::target::Access;
-use crate::api::{Cluster, Resource};
+use crate::api::{Cluster, MetaExt, Resource};
 use crate::runtime::{Cache, View};
 
 const CLUSTERS_AT_A_TIME: usize = 8;
@@ -41,6 +45,9 @@ pub struct Args {
     /// The field manager of that apply.
     #[arg(long, default_value = "kubectl", value_name = "NAME")]
     field_manager: String,
+    /// Count only the Clusters of the namespace, though a class may have others.
+    #[arg(long)]
+    namespace_only: bool,
     #[command(flatten)]
     access: Access,
     /// The output format.
@@ -77,7 +84,19 @@ impl Args {
         let editor = Editor { cache: &cache, view: &view, method, namespace: &namespace, demanded, scope };
         let edits = editor.suppose(documents, &mut warnings).await?;
 
-        let forecasts = futures::stream::iter(forecast::affected(&view, &edits).await?);
+        if !scope.is_empty()
+            && !self.namespace_only
+            && let Some(class) = forecast::shared_class(&view, &edits).await?
+        {
+            bail!(
+                "Clusters in any namespace may use ClusterClass {class}, and you may list only those in {namespace}: \
+                 to count them alone, pass --namespace-only"
+            );
+        }
+
+        let mut affected = forecast::affected(&view, &edits).await?;
+        affected.retain(|cluster| !self.namespace_only || cluster.metadata.key().namespace == namespace);
+        let forecasts = futures::stream::iter(affected);
         let forecasts = forecasts
             .map(|cluster| forecast::of(&cache, &view, cluster, &edits))
             .buffered(CLUSTERS_AT_A_TIME);

@@ -101,15 +101,17 @@ fn total(report: &Report) -> String {
     if !report.has_changes() {
         return "No changes.".to_owned();
     }
-    let mut parts = vec![format!("{} replaced", counted(totals.replaced, "Machine"))];
+    let Some(replaced) = totals.replaced else {
+        return format!("No total: {} could not be foreseen.", counted(totals.errors, "cluster"));
+    };
+    let mut parts = vec![format!("{} replaced", counted(replaced, "Machine"))];
     let others = [
         (totals.deleted, Fate::Deleted),
         (totals.outdated, Fate::Outdated),
         (totals.up_to_provider, Fate::UpToProvider),
     ];
-    parts.extend(
-        others.iter().filter(|(count, _)| *count > 0).map(|(count, fate)| format!("{count} {}", verb(*fate))),
-    );
-    parts.extend((totals.errors > 0).then(|| format!("{} not foreseen", counted(totals.errors, "cluster"))));
+    for (count, fate) in others {
+        parts.extend(count.filter(|count| *count > 0).map(|count| format!("{count} {}", verb(fate))));
+    }
     format!("Total, in {}: {}.", counted(totals.clusters, "cluster"), parts.join("; "))
 }

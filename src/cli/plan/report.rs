@@ -68,19 +68,20 @@ pub(super) struct Rollout {
 pub(super) enum Fate {
     Replaced,
     Deleted,
-    /// They no longer match, and their deployment is paused or OnDelete.
+    /// They would go, but a pause, a hold or the strategy OnDelete keeps them.
     Outdated,
     UpToProvider,
 }
 
+/// The counts of Machines are `None` if any Cluster's forecast has failed.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Totals {
     pub clusters: usize,
-    pub replaced: usize,
-    pub deleted: usize,
-    pub outdated: usize,
-    pub up_to_provider: usize,
+    pub replaced: Option<usize>,
+    pub deleted: Option<usize>,
+    pub outdated: Option<usize>,
+    pub up_to_provider: Option<usize>,
     pub errors: usize,
 }
 
@@ -90,15 +91,18 @@ impl Report {
             !(it.changes.is_empty() && it.rollouts.is_empty() && it.notes.is_empty() && it.error.is_none())
         });
         let rollouts = || clusters.iter().flat_map(|cluster| &cluster.rollouts);
-        let count =
-            |fate: Fate| rollouts().filter(|rollout| rollout.fate == fate).map(|rollout| rollout.count).sum();
+        let errors = clusters.iter().filter(|cluster| cluster.error.is_some()).count();
+        let count = |fate: Fate| {
+            (errors == 0)
+                .then(|| rollouts().filter(|rollout| rollout.fate == fate).map(|rollout| rollout.count).sum())
+        };
         let totals = Totals {
             clusters: clusters.len(),
             replaced: count(Fate::Replaced),
             deleted: count(Fate::Deleted),
             outdated: count(Fate::Outdated),
             up_to_provider: count(Fate::UpToProvider),
-            errors: clusters.iter().filter(|cluster| cluster.error.is_some()).count(),
+            errors,
         };
         Self { changes, clusters, totals, warnings }
     }

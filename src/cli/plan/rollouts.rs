@@ -2,13 +2,18 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use serde::Deserialize;
+use serde_json::Value;
 
-use super::report::{Action, Change, Fate, Forecast, Rollout};
-use crate::api::names::label;
+use super::edit::Edit;
+use super::report::{Action, Change, Fate, Rollout};
+use crate::api::names::{annotation, label};
 use crate::api::{
-    Cluster, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, ObjectMeta, ObjectRef, Resource,
+    Cluster, Machine, MachineDeployment, MachinePool, MachineSet, MachineSpec, MetaExt, ObjectMeta,
+    ObjectRef, Resource, Time,
 };
+use crate::contract::{Referent, Whole};
 use crate::controllers::{control_plane, machine_deployment};
 use crate::runtime::{Index, View};
 
@@ -19,39 +24,66 @@ pub(super) struct Rounds {
     pub workers: Vec<String>,
 }
 
+/// `changes` are those to the Cluster's own objects, by the files and by its topology.
 pub(super) async fn find(
     view: &View,
     cluster: &Cluster,
+    edits: &[Edit],
     changes: &[Change],
     rounds: Rounds,
-    forecast: &mut Forecast,
-) -> Result<()> {
+) -> Result<Vec<Rollout>> {
     let in_cluster = || Index::Cluster(cluster.metadata.key());
     let mut machines: Vec<Arc<Machine>> = view.find(in_cluster()).await?;
     machines.retain(|machine| !machine.metadata.is_deleting());
-    let finder = Finder { machines: &machines, changes };
+    let finder = Finder { view, cluster, machines: &machines, edits, changes };
     let mut found = Vec::new();
     if let Some(reference) = &cluster.spec.control_plane_ref {
         found.extend(
-            finder.control_plane(view, cluster, reference).await?.map(|it| it.through(&rounds.control_plane)),
+            finder.control_plane(reference).await?.into_iter().map(|it| it.through(&rounds.control_plane)),
         );
     }
     let sets: Vec<Arc<MachineSet>> = view.find(in_cluster()).await?;
     for deployment in view.find::<MachineDeployment>(in_cluster()).await? {
         found.extend(
-            finder.deployment(&deployment, &sets, view).into_iter().map(|it| it.through(&rounds.workers)),
+            finder.deployment(&deployment, &sets).await?.into_iter().map(|it| it.through(&rounds.workers)),
         );
+    }
+    for set in sets.iter().filter(|set| set.metadata.controller().is_none()) {
+        found.extend(finder.lone_set(set));
     }
     for pool in view.find::<MachinePool>(in_cluster()).await? {
         found.extend(finder.pool(&pool));
     }
     found.retain(|rollout| rollout.count > 0);
-    forecast.rollouts = found;
-    Ok(())
+    Ok(found)
+}
+
+/// Those that the Cluster's control plane and deployments make Machines from.
+pub(super) async fn templates(view: &View, cluster: &Cluster) -> Result<Vec<ObjectRef>> {
+    let mut all = Vec::new();
+    if let Some(reference) = &cluster.spec.control_plane_ref {
+        let control_plane = view.referent::<Whole>(&cluster.metadata.key().namespace, reference).await?;
+        all.extend(control_plane.found().and_then(|found| machine_template(&found.fields.0)));
+    }
+    for deployment in view.find::<MachineDeployment>(Index::Cluster(cluster.metadata.key())).await? {
+        all.extend(references(&deployment.spec.set.template.spec).cloned());
+    }
+    Ok(all)
+}
+
+fn machine_template(control_plane: &Value) -> Option<ObjectRef> {
+    ObjectRef::deserialize(&control_plane["spec"]["machineTemplate"]["spec"]["infrastructureRef"]).ok()
+}
+
+fn references(spec: &MachineSpec) -> impl Iterator<Item = &ObjectRef> {
+    spec.bootstrap.config_ref.iter().chain([&spec.infrastructure_ref])
 }
 
 struct Finder<'a> {
+    view: &'a View,
+    cluster: &'a Cluster,
     machines: &'a [Arc<Machine>],
+    edits: &'a [Edit],
     changes: &'a [Change],
 }
 
@@ -78,39 +110,82 @@ impl Finder<'_> {
         fields.map(|field| field.path.clone()).filter(|path| path.starts_with("spec")).collect()
     }
 
+    /// The new `spec.replicas`, if that changes.
+    fn new_size(&self, kind: &str, name: &str) -> Option<usize> {
+        let fields = self.changes_to(kind, name).flat_map(|change| &change.fields);
+        fields.filter(|field| field.path == "spec.replicas").last()?.after.as_u64()?.try_into().ok()
+    }
+
     fn is_deleted<K: Resource>(&self, object: &K) -> bool {
         self.changes_to(&K::KIND.name, object.meta().name()).any(|change| change.action == Action::Delete)
     }
 
-    async fn control_plane(
-        &self,
-        view: &View,
-        cluster: &Cluster,
-        reference: &ObjectRef,
-    ) -> Result<Option<Rollout>> {
-        let ObjectRef { kind, name, .. } = reference;
-        if let Some(forecast) =
-            control_plane::forecast(view, cluster, self.machines, control_plane::Keeper::Capstan).await?
+    /// No Machine is replaced while the template of its replacement is missing.
+    async fn require(&self, rollout: &Rollout, template: &ObjectRef) -> Result<()> {
+        let (key, ObjectRef { api_group, kind, name }) =
+            (self.cluster.metadata.key().sibling(&template.name), template);
+        let is_made = self.changes_to(kind, name).next().is_some()
+            || self.edits.iter().any(|it| it.is(api_group, kind, &key));
+        if rollout.count > 0
+            && !is_made
+            && let Referent::Absent(..) = self.view.referent::<()>(&key.namespace, template).await?
         {
-            let (machines, reasons): (Vec<String>, Vec<Vec<&str>>) = forecast.outdated.into_iter().unzip();
-            return Ok(Some(Rollout::new(kind, name, Fate::Replaced, machines, reasons.concat())));
+            bail!("{} {} names {kind} {name}, which does not exist", rollout.kind, rollout.name);
         }
-        // The contract says what a new version or template does. The rest is the provider's own affair.
-        let mut fields = self.changed_fields(kind, name);
-        fields.retain(|path| path != "spec.replicas");
-        let is_sure =
-            fields.iter().any(|path| path == "spec.version" || path.ends_with("infrastructureRef.name"));
-        let machines = self.names(|machine| machine.label(label::CONTROL_PLANE).is_some());
-        let fate = if is_sure { Fate::Replaced } else { Fate::UpToProvider };
-        Ok((!fields.is_empty()).then(|| Rollout::new(kind, name, fate, machines, fields)))
+        Ok(())
     }
 
-    fn deployment(
+    /// The Machines that there are today will be older than a time that is yet to come.
+    fn scheduled(&self, kind: &str, name: &str, after: Option<&Time>) -> Option<String> {
+        let is_new = self.changed_fields(kind, name).iter().any(|path| path.starts_with("spec.rollout"));
+        after
+            .filter(|after| is_new && after.0 > self.view.now())
+            .map(|after| format!("rollout.after, at {}", after.0))
+    }
+
+    async fn control_plane(&self, reference: &ObjectRef) -> Result<Vec<Rollout>> {
+        let ObjectRef { kind, name, .. } = reference;
+        let found =
+            match self.view.referent::<Whole>(&self.cluster.metadata.key().namespace, reference).await? {
+                Referent::Found(found) => found,
+                Referent::Absent(..) => return Ok(Vec::new()),
+                Referent::Unusable(unusable) => bail!("{}", unusable.message),
+            };
+        let machines = self.names(|machine| machine.label(label::CONTROL_PLANE).is_some());
+        let surplus = self.new_size(kind, name).map_or(0, |size| machines.len().saturating_sub(size));
+        let keeper = control_plane::Keeper::Capstan;
+        let rollout = match control_plane::forecast(self.view, self.cluster, self.machines, keeper).await? {
+            Some(forecast) => {
+                let (outdated, reasons): (Vec<String>, Vec<Vec<&str>>) =
+                    forecast.outdated.into_iter().unzip();
+                let after = Time::deserialize(&found.fields.0["spec"]["rollout"]["after"]).ok();
+                let scheduled = self.scheduled(kind, name, after.as_ref());
+                let going = if scheduled.is_some() { machines } else { outdated };
+                let reasons = reasons.concat().into_iter().chain(scheduled.as_deref());
+                Rollout::new(kind, name, Fate::Replaced, going, reasons)
+            }
+            // The contract says what a new version or template does. The rest is the provider's own affair.
+            None => {
+                let mut fields = self.changed_fields(kind, name);
+                fields.retain(|path| path != "spec.replicas");
+                let is_sure = fields
+                    .iter()
+                    .any(|path| path == "spec.version" || path.ends_with("infrastructureRef.name"));
+                let fate = if is_sure { Fate::Replaced } else { Fate::UpToProvider };
+                Rollout::new(kind, name, fate, if fields.is_empty() { Vec::new() } else { machines }, fields)
+            }
+        };
+        if let Some(template) = machine_template(&found.fields.0) {
+            self.require(&rollout, &template).await?;
+        }
+        Ok(with_scale_down(rollout, surplus, &found.metadata))
+    }
+
+    async fn deployment(
         &self,
         deployment: &MachineDeployment,
         sets: &[Arc<MachineSet>],
-        view: &View,
-    ) -> Vec<Rollout> {
+    ) -> Result<Vec<Rollout>> {
         let (kind, name, spec) = (MachineDeployment::KIND.name, deployment.metadata.name(), &deployment.spec);
         let is_own = |set: &&MachineSet| {
             set.metadata.controller().is_some_and(|it| it.uid == deployment.metadata.uid())
@@ -120,37 +195,47 @@ impl Finder<'_> {
             sets.iter().flat_map(|set| self.controlled_by(&set.metadata)).collect::<Vec<String>>()
         };
         if self.is_deleted(deployment) {
-            return vec![Rollout::new(
-                &kind,
-                name,
-                Fate::Deleted,
-                machines_of(&sets),
-                ["it leaves the topology"],
-            )];
+            let rollout =
+                Rollout::new(&kind, name, Fate::Deleted, machines_of(&sets), ["it leaves the topology"]);
+            return Ok(with_scale_down(rollout, 0, &deployment.metadata));
         }
-        let mut old = sets.clone();
-        machine_deployment::current_set(deployment, sets.iter().copied(), view.now())
-            .map(|index| old.remove(index));
-        let reasons = old.iter().flat_map(|set| deployment.outdates(set, view.now()));
+        let (mut old, now) = (sets.clone(), self.view.now());
+        let scheduled = self.scheduled(&kind, name, spec.rollout.after.as_ref());
+        if scheduled.is_none()
+            && let Some(current) = machine_deployment::current_set(deployment, sets.iter().copied(), now)
+        {
+            old.remove(current);
+        }
+        let reasons =
+            old.iter().flat_map(|set| deployment.outdates(set, now)).map(str::to_owned).chain(scheduled);
         let is_held = spec.paused == Some(true) || spec.is_on_delete();
         let fate = if is_held { Fate::Outdated } else { Fate::Replaced };
         let rollout = Rollout::new(&kind, name, fate, machines_of(&old), reasons);
-        let count = machines_of(&sets).len();
+        for template in references(&spec.set.template.spec) {
+            self.require(&rollout, template).await?;
+        }
+        // In a rollout that is under way, the Machines above the count are its surge.
+        let is_surge = rollout.count > 0 && !is_held && self.new_size(&kind, name).is_none();
         let surplus =
-            if rollout.count == 0 || is_held { count.saturating_sub(spec.set.desired_replicas()) } else { 0 };
-        vec![
-            rollout,
-            Rollout { count: surplus, ..Rollout::new(&kind, name, Fate::Deleted, Vec::new(), ["replicas"]) },
-        ]
+            if is_surge { 0 } else { machines_of(&sets).len().saturating_sub(spec.set.desired_replicas()) };
+        Ok(with_scale_down(rollout, surplus, &deployment.metadata))
     }
 
-    fn pool(&self, pool: &MachinePool) -> Option<Rollout> {
+    /// A set replaces no Machine.
+    fn lone_set(&self, set: &MachineSet) -> Vec<Rollout> {
+        let surplus = self.controlled_by(&set.metadata).len().saturating_sub(set.spec.desired_replicas());
+        let none =
+            Rollout::new(&MachineSet::KIND.name, set.metadata.name(), Fate::Replaced, Vec::new(), [""; 0]);
+        with_scale_down(none, surplus, &set.metadata)
+    }
+
+    fn pool(&self, pool: &MachinePool) -> Vec<Rollout> {
         let (kind, name, template) = (MachinePool::KIND.name, pool.metadata.name(), &pool.spec.template.spec);
         let mut fields = self.changed_fields(&kind, name);
         fields.retain(|path| {
             ["version", "infrastructureRef", "bootstrap", "failureDomain"].iter().any(|it| path.contains(it))
         });
-        for part in template.bootstrap.config_ref.iter().chain([&template.infrastructure_ref]) {
+        for part in references(template) {
             fields.extend(
                 self.changed_fields(&part.kind, &part.name)
                     .iter()
@@ -158,12 +243,35 @@ impl Finder<'_> {
             );
         }
         let machines = self.controlled_by(&pool.metadata);
-        let rollout = match self.is_deleted(pool) {
-            true => Rollout::new(&kind, name, Fate::Deleted, machines, ["it leaves the topology"]),
-            false if fields.is_empty() => return None,
-            false => Rollout::new(&kind, name, Fate::UpToProvider, machines, fields),
-        };
         // A pool may have hosts and no Machines.
-        Some(Rollout { count: rollout.count.max(pool.spec.provider_id_list.len()), ..rollout })
+        let hosts = machines.len().max(pool.spec.provider_id_list.len());
+        if self.is_deleted(pool) {
+            let rollout = Rollout::new(&kind, name, Fate::Deleted, machines, ["it leaves the topology"]);
+            return with_scale_down(Rollout { count: hosts, ..rollout }, 0, &pool.metadata);
+        }
+        let count = if fields.is_empty() { 0 } else { hosts };
+        let is_autoscaled =
+            pool.metadata.annotation(annotation::REPLICAS_MANAGED_BY).is_some_and(|it| it != "false");
+        let surplus = self
+            .new_size(&kind, name)
+            .filter(|_| !is_autoscaled)
+            .map_or(0, |size| hosts.saturating_sub(size));
+        let rollout = Rollout { count, ..Rollout::new(&kind, name, Fate::UpToProvider, machines, fields) };
+        with_scale_down(rollout, surplus, &pool.metadata)
     }
+}
+
+/// The `surplus` Machines go first and get no replacement. Which they are is decided later. Nothing goes while their
+/// `owner` has the paused annotation.
+fn with_scale_down(mut rollout: Rollout, surplus: usize, owner: &ObjectMeta) -> Vec<Rollout> {
+    let deletion = Rollout::new(&rollout.kind, &rollout.name, Fate::Deleted, Vec::new(), ["replicas"]);
+    if surplus > 0 {
+        rollout.count = rollout.count.saturating_sub(surplus);
+        rollout.machines.clear();
+    }
+    let mut both = vec![rollout, Rollout { count: surplus, ..deletion }];
+    if owner.annotation(annotation::PAUSED).is_some() {
+        both.iter_mut().for_each(|rollout| rollout.fate = Fate::Outdated);
+    }
+    both
 }

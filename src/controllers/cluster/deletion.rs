@@ -10,6 +10,10 @@ use crate::runtime::{Plan, WaitingFor, Write};
 
 /// Returns the Deleting condition.
 pub(super) fn plan(observed: &Observed, plan: &mut Plan<Cluster>) -> Verdict {
+    if let Some(message) = &observed.deletion_hook {
+        plan.wait(WaitingFor::Hook, message);
+        return Verdict::yes("WaitingForBeforeDeleteHook").saying(message);
+    }
     let mut cleared: Vec<Write> = Vec::new();
     let blocker = next_stage(observed, plan, &mut cleared);
     if blocker.is_none() {

@@ -90,6 +90,8 @@ struct Observed {
     outage: Option<Outage>,
     grace: Duration,
     conflicts: Vec<FieldConflict>,
+    /// Why its deletion may not begin.
+    deletion_hook: Option<String>,
     /// When this process took over. It knows of no conflict from before.
     first_pass: Timestamp,
     now: Timestamp,
@@ -149,6 +151,7 @@ impl Controller for Clusters {
             outage: self.workloads.connect(view, cluster).err(),
             grace: self.grace,
             conflicts: view.conflicts(&key),
+            deletion_hook: super::topology::deletion_hook(view, cluster).await,
             first_pass: *self.first_pass.get_or_init(|| view.now()),
             now: view.now(),
         };

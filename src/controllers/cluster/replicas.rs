@@ -1,13 +1,18 @@
 //! The groups of machines that a Cluster counts: its control plane, its groups of workers, and Machines that stand alone.
 
+use std::collections::HashSet;
+
 use super::Observed;
 use crate::api::conditions::{Conditions, Reasons, Truth, Verdict};
 use crate::api::names::{condition, label};
+use crate::api::topology::Topology;
 use crate::api::{
-    Machine, MachinePool, MachineSet, MachineSetSpec, MetaExt, ReplicaSummary, Resource, WorkerCounts,
+    Machine, MachinePool, MachineSet, MachineSetSpec, MachineSpec, MetaExt, ObjectMeta, ReplicaSummary,
+    Resource, WorkerCounts, version,
 };
 use crate::contract::Referent;
 use crate::controllers::rollup;
+use crate::topology::upgrade;
 
 pub(super) fn control_plane(observed: &Observed) -> ReplicaSummary {
     match &observed.control_plane {
@@ -112,8 +117,9 @@ pub(super) fn any_group_is(observed: &Observed, activity: &str) -> Verdict {
     let pools = (observed.pools.iter()).map(|found| {
         Claim::of(&**found, &found.status.conditions, found.status.observed_generation, activity)
     });
-    let groups =
-        control_plane.into_iter().chain(deployments).chain(sets).chain(pools).filter_map(Claim::denial);
+    let topology = topology_claim(observed).filter(|_| activity == condition::ROLLING_OUT);
+    let groups = topology.into_iter().chain(control_plane).chain(deployments).chain(sets).chain(pools);
+    let groups = groups.filter_map(Claim::denial);
     let merged = Verdict::all(Reasons::READY, groups).negated();
     let reason = match merged.status {
         Truth::True => activity.to_owned(),
@@ -121,6 +127,46 @@ pub(super) fn any_group_is(observed: &Observed, activity: &str) -> Verdict {
         Truth::Unknown => format!("{activity}Unknown"),
     };
     Verdict { reason, ..merged }
+}
+
+/// Between two steps of an upgrade no group is rolling out, and the topology is.
+fn topology_claim(observed: &Observed) -> Option<Claim> {
+    let cluster = &*observed.cluster;
+    let topology = cluster.spec.topology.as_ref().filter(|_| !cluster.metadata.is_deleting())?;
+    let reconciled = cluster.status.conditions.get(condition::TOPOLOGY_RECONCILED)?;
+    let is_upgrading = reconciled.reason == upgrade::UPGRADING || has_version_to_reach(observed, topology);
+    Some(Claim {
+        title: "Topology".to_owned(),
+        reported: Some(match is_upgrading {
+            true => Verdict::yes("").saying(format!("Upgrading to {}", topology.version)),
+            false => Verdict::no(""),
+        }),
+        is_behind: reconciled.observed_generation < cluster.metadata.generation && !cluster.is_held(),
+    })
+}
+
+/// This shows from the edit on, before the topology controller has seen it. A deferred group is not waited for.
+fn has_version_to_reach(observed: &Observed, topology: &Topology) -> bool {
+    let is_off_target =
+        |own: Option<&String>| own.is_some_and(|own| !upgrade::is_same(own, &topology.version));
+    let is_behind = |running: &str| match (version::read(running), version::read(&topology.version)) {
+        (Ok(running), Ok(target)) => version::is_behind(&running, &target),
+        _ => false,
+    };
+    let is_due = |group: &ObjectMeta, key: &str, deferred: &HashSet<&str>, spec: &MachineSpec| {
+        group.label(key).is_some_and(|name| !deferred.contains(name)) && is_off_target(spec.version.as_ref())
+    };
+    let (deferred_deployments, deferred_pools) = upgrade::deferred_groups(topology);
+    let control_plane = observed.control_plane.as_ref().and_then(Referent::found).map(|found| &found.fields);
+    control_plane.is_some_and(|it| {
+        is_off_target(it.desired_version.as_ref())
+            || it.versions.iter().any(|count| is_behind(&count.version))
+    }) || observed.deployments.iter().any(|it| {
+        is_due(&it.metadata, label::TOPOLOGY_DEPLOYMENT, &deferred_deployments, &it.spec.set.template.spec)
+    }) || observed
+        .pools
+        .iter()
+        .any(|it| is_due(&it.metadata, label::TOPOLOGY_POOL, &deferred_pools, &it.spec.template.spec))
 }
 
 /// What one group says of an activity.

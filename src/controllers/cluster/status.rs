@@ -6,7 +6,7 @@ use crate::api::names::condition::{
     self, AVAILABLE, CONTROL_PLANE_INITIALIZED, FIELD_CONFLICT, INFRASTRUCTURE_READY, READY,
     TOPOLOGY_RECONCILED,
 };
-use crate::api::{Cluster, ClusterPhase, ClusterStatus, Machine, MetaExt, ReplicaSummary, SignedDuration};
+use crate::api::{Cluster, ClusterPhase, ClusterStatus, Machine, MetaExt, ReplicaSummary};
 use crate::controllers::{provided, rollup};
 use crate::runtime::{FieldConflict, Plan};
 use crate::workload::Cause;
@@ -16,8 +16,6 @@ pub(super) const WORKERS_AVAILABLE: &str = "WorkersAvailable";
 pub(super) const REMOTE_CONNECTION_PROBE: &str = "RemoteConnectionProbe";
 /// Tells an outage from a cluster that has yet to come up, also after a restart.
 const LOST: &str = "The connection was lost. ";
-/// How long a new process has to run into a fight again, before its predecessor's report is taken back.
-const TIME_TO_REDISCOVER: SignedDuration = SignedDuration::from_secs(15);
 
 pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut Plan<Cluster>) {
     let stamp = Stamp::new(&observed.cluster.metadata, observed.now);
@@ -75,7 +73,8 @@ pub(super) fn report(observed: &Observed, deleting: Option<Verdict>, plan: &mut 
     report_legacy(observed, initialized, status, stamp);
 }
 
-/// The condition is also False in the course of an upgrade, which leaves a cluster available.
+/// The condition is also False during an upgrade, a pause of the class or the loss of a template. None of those stops a
+/// cluster from serving.
 fn topology_fault(conditions: &Conditions) -> Option<Verdict> {
     let verdict = conditions.verdict(TOPOLOGY_RECONCILED);
     let is_fault = matches!(verdict.reason.as_str(), "ReconcileFailed" | "ClusterClassNotReconciled");
@@ -163,14 +162,17 @@ fn announce_connection(observed: &Observed, probe: &Verdict, plan: &mut Plan<Clu
 }
 
 fn field_conflict(observed: &Observed, plan: &mut Plan<Cluster>) -> Verdict {
-    if !observed.conflicts.is_empty() {
-        return Verdict::yes("FieldReverted").saying(FieldConflict::summary(&observed.conflicts));
+    let contested: Vec<FieldConflict> =
+        observed.conflicts.iter().filter(|it| !it.is_drift()).cloned().collect();
+    if !contested.is_empty() {
+        return Verdict::yes("FieldReverted").saying(FieldConflict::summary(&contested));
     }
     let conditions = &observed.cluster.status.conditions;
-    let is_inherited =
-        conditions.get(FIELD_CONFLICT).is_some_and(|last| last.last_transition_time.0 < observed.first_pass);
-    let deadline = observed.first_pass + TIME_TO_REDISCOVER;
-    if is_inherited && conditions.is_true(FIELD_CONFLICT) && observed.now < deadline {
+    if let Some(deadline) =
+        FieldConflict::rediscovered_by(conditions.get(FIELD_CONFLICT), observed.first_pass)
+        && conditions.is_true(FIELD_CONFLICT)
+        && observed.now < deadline
+    {
         plan.wake_by(deadline);
         return conditions.verdict(FIELD_CONFLICT);
     }

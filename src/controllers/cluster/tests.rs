@@ -89,6 +89,7 @@ fn running() -> Observed {
         outage: None,
         grace: Duration::from_secs(50),
         conflicts: Vec::new(),
+        deletion_hook: None,
         first_pass: now(),
         now: now(),
     };

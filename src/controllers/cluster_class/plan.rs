@@ -14,6 +14,8 @@ use crate::topology::variables;
 const VARIABLES_READY: &str = "VariablesReady";
 const LEGACY_VARIABLES_READY: &str = "VariablesReconciled";
 const REF_VERSIONS_UP_TO_DATE: &str = "RefVersionsUpToDate";
+const TEMPLATES_AVAILABLE: &str = "TemplatesAvailable";
+const TEMPLATE_MISSING: &str = "TemplateMissing";
 
 pub(super) fn plan(observed: &Observed) -> Plan<ClusterClass> {
     let class = &*observed.class;
@@ -30,6 +32,8 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterClass> {
         plan.wait(WaitingFor::ReadableObject, &versions.message);
     }
 
+    let templates = templates_available(observed, &mut plan);
+
     let (status, stamp) = (&mut plan.object.status, Stamp::new(&class.metadata, observed.now));
     status.observed_generation = class.metadata.generation;
     status.variables = definitions(&class.spec);
@@ -39,7 +43,27 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterClass> {
     legacy.set(REF_VERSIONS_UP_TO_DATE, Verdict { reason, ..versions.clone() }, Severity::Warning, stamp);
     status.conditions.set(VARIABLES_READY, variables, stamp);
     status.conditions.set(REF_VERSIONS_UP_TO_DATE, versions, stamp);
+    status.conditions.set(TEMPLATES_AVAILABLE, templates, stamp);
     plan
+}
+
+/// Each loss gets one event. A new class's templates may simply come later in its manifest, which is no news.
+fn templates_available(observed: &Observed, plan: &mut Plan<ClusterClass>) -> Verdict {
+    let Some(message) = lacking(&observed.templates) else { return Verdict::yes(TEMPLATES_AVAILABLE) };
+    if let Some(last) = observed.class.status.conditions.get(TEMPLATES_AVAILABLE) {
+        for line in message.lines().filter(|line| last.message.lines().all(|known| known != *line)) {
+            plan.warn(TEMPLATE_MISSING, line.trim_start_matches("* "));
+        }
+    }
+    Verdict::no(TEMPLATE_MISSING).saying(message)
+}
+
+fn lacking(templates: &[Named]) -> Option<String> {
+    bullets(templates.iter().filter_map(|named| match &named.template {
+        Referent::Found(_) => None,
+        Referent::Absent(kind, key) => Some(format!("{} {} does not exist", kind.name, key.name)),
+        Referent::Unusable(unusable) => Some(unusable.message.clone()),
+    }))
 }
 
 /// Classes can share a template, so none controls it.
@@ -72,7 +96,9 @@ fn variables_ready(spec: &ClusterClassSpec) -> Verdict {
     if let Some(field) = spec.extension_field() {
         return failed.saying(format!("{field} needs a Runtime Extension, which Capstan does not support"));
     }
-    let faults = variables::check_definitions(&spec.variables).into_iter().filter(|it| it.reason.is_some());
+    let faults = crate::limits::blocking(|| variables::check_definitions(&spec.variables))
+        .into_iter()
+        .filter(|it| it.reason.is_some());
     match bullets(faults.map(|objection| objection.fault.to_string())) {
         Some(message) => failed.saying(message),
         None => Verdict::yes(VARIABLES_READY),
@@ -80,12 +106,7 @@ fn variables_ready(spec: &ClusterClassSpec) -> Verdict {
 }
 
 fn versions_up_to_date(templates: &[Named]) -> Verdict {
-    let lacking = templates.iter().filter_map(|named| match &named.template {
-        Referent::Found(_) => None,
-        Referent::Absent(kind, key) => Some(format!("{} {} does not exist", kind.name, key.name)),
-        Referent::Unusable(unusable) => Some(unusable.message.clone()),
-    });
-    if let Some(message) = bullets(lacking) {
+    if let Some(message) = lacking(templates) {
         return Verdict::unknown("WaitingForTemplates").saying(message);
     }
     let outdated = templates.iter().filter_map(|named| {

@@ -1,16 +1,20 @@
 //! A topology's writes, and the Cluster's TopologyReconciled condition.
 
 use super::clean_up;
-use super::observe::{Change, Goal, Observed};
+use super::conflicts::Conflicts;
+use super::observe::{Change, Goal, Observed, Obstacle};
 use crate::api::conditions::{Severity, Stamp, Verdict};
 use crate::api::names::condition::{TAKE_OVER_HELD, TOPOLOGY_RECONCILED};
 use crate::api::names::{annotation, field_manager, label};
-use crate::api::{Cluster, MetaExt, ObjectMeta, ObjectRef, UpgradeStep};
+use crate::api::{Cluster, MetaExt, ObjectMeta, ObjectRef, Timestamp, UpgradeStep};
 use crate::controllers::disruption;
-use crate::runtime::{Outcome, Plan, WaitingFor, Write};
+use crate::runtime::{FieldConflict, Hold, Outcome, Plan, WaitingFor, Write};
 
 pub(super) const FAILED: &str = "ReconcileFailed";
 pub(super) const CLASS_MISSING: &str = "ClusterClassNotReconciled";
+pub(super) const CLASS_PAUSED: &str = "ClusterClassPaused";
+pub(super) const UNREADABLE: &str = "ObjectUnreadable";
+pub(super) const SUCCEEDED: &str = "ReconcileSucceeded";
 const CREATING: &str = "ClusterCreating";
 const MAX_NOTES: usize = 10;
 const MAX_STEPS: usize = 32;
@@ -26,7 +30,7 @@ pub(super) fn label(cluster: &mut ObjectMeta) {
     cluster.set_label(label::TOPOLOGY_OWNED, "");
 }
 
-pub fn plan(observed: &Observed) -> Plan<Cluster> {
+pub(super) fn plan(observed: &Observed, conflicts: &Conflicts) -> Plan<Cluster> {
     let cluster = &*observed.cluster;
     let (mut plan, stamp) = (Plan::new(cluster), Stamp::new(&cluster.metadata, observed.now));
     clean_up::releases(&observed.held).for_each(|write| plan.write_apart([write]));
@@ -40,13 +44,14 @@ pub fn plan(observed: &Observed) -> Plan<Cluster> {
                 }
             }
         }
-        Some(Ok(goal)) => pursue(cluster, goal, stamp, &mut plan),
+        Some(Ok(goal)) => pursue(cluster, goal, conflicts, stamp, &mut plan),
         // No event tells when a request that failed would succeed.
         Some(Err(obstacle)) if obstacle.hold.reason == WaitingFor::FreshCache => {
             report_failure(&mut plan.object, obstacle.reason, &obstacle.hold.message, stamp);
             plan.outcome = Outcome::Failed(obstacle.hold.message.clone());
         }
         Some(Err(obstacle)) => {
+            announce_missing_template(cluster, obstacle, &mut plan);
             report_failure(&mut plan.object, obstacle.reason, &obstacle.hold.message, stamp);
             plan.wait(obstacle.hold.reason, &obstacle.hold);
         }
@@ -55,9 +60,26 @@ pub fn plan(observed: &Observed) -> Plan<Cluster> {
     plan
 }
 
+/// For a Cluster whose own objects cannot all be read.
+pub(super) fn while_unreadable(cluster: &Cluster, hold: Hold, now: Timestamp) -> Plan<Cluster> {
+    let mut plan = Plan::new(cluster);
+    report_failure(&mut plan.object, UNREADABLE, &hold.message, Stamp::new(&cluster.metadata, now));
+    plan.wait(hold.reason, hold);
+    plan
+}
+
+/// A new Cluster's templates may simply come later in its manifest, which is no news.
+fn announce_missing_template(cluster: &Cluster, obstacle: &Obstacle, plan: &mut Plan<Cluster>) {
+    let is_built = cluster.spec.infrastructure_ref.is_some() && !is_creating(cluster);
+    let is_known = cluster.status.conditions.verdict(TOPOLOGY_RECONCILED).message == obstacle.hold.message;
+    if obstacle.reason == Obstacle::TEMPLATE_MISSING && is_built && !is_known {
+        plan.warn(Obstacle::TEMPLATE_MISSING, &obstacle.hold.message);
+    }
+}
+
 /// The Cluster names its infrastructure and control plane before they are made, so that they have an owner that
 /// knows of them from their birth, and no crash can orphan them.
-fn pursue(cluster: &Cluster, goal: &Goal, stamp: Stamp, plan: &mut Plan<Cluster>) {
+fn pursue(cluster: &Cluster, goal: &Goal, conflicts: &Conflicts, stamp: Stamp, plan: &mut Plan<Cluster>) {
     let [infrastructure, control_plane] = goal.references.clone().map(Some);
     let is_named = cluster.spec.infrastructure_ref.is_some() && cluster.spec.control_plane_ref.is_some();
     if !is_named && !is_creating(cluster) {
@@ -105,13 +127,16 @@ fn pursue(cluster: &Cluster, goal: &Goal, stamp: Stamp, plan: &mut Plan<Cluster>
         plan.write_apart(Write::delete_unchanged(kind, metadata));
     }
     report_upgrade(goal, &mut plan.object);
-    let lines: Vec<String> = notes.iter().take(MAX_NOTES).map(|(_, line)| format!("* {line}")).collect();
+    let mut lines: Vec<String> = notes.iter().take(MAX_NOTES).map(|(_, line)| format!("* {line}")).collect();
     let verdict = match notes.first() {
         Some((reason, line)) => {
             plan.wait(WaitingFor::Machines, line);
+            if !conflicts.contested.is_empty() {
+                lines.push(FieldConflict::summary(&conflicts.contested));
+            }
             Verdict::no(*reason).saying(lines.join("\n"))
         }
-        None => Verdict::yes("ReconcileSucceeded"),
+        None => conflicts.verdict(stamp.now, plan),
     };
     report(&mut plan.object, verdict, stamp);
 }
@@ -149,6 +174,7 @@ pub(super) fn report_failure(cluster: &mut Cluster, reason: &str, message: &str,
 fn report(cluster: &mut Cluster, verdict: Verdict, stamp: Stamp) {
     let (severity, reason) = match verdict.reason.as_str() {
         FAILED => (Severity::Error, "TopologyReconcileFailed".to_owned()),
+        Obstacle::TEMPLATE_MISSING => (Severity::Warning, verdict.reason.clone()),
         other => (Severity::Info, other.to_owned()),
     };
     let legacy = &mut cluster.status.deprecated.v1beta1.conditions;

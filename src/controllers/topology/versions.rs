@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use super::hooks;
 use super::observe::{Held, Obstacle, Pace};
+use super::plan::UNREADABLE;
 use super::reader::only;
 use crate::api::names::{annotation, condition, label};
 use crate::api::topology::Topology;
-use crate::api::{Cluster, ClusterClass, Machine, MetaExt, version};
+use crate::api::{Cluster, ClusterClass, Machine, MachinePool, MetaExt, version};
 use crate::contract::{self, Provided, ProviderKind, Whole};
 use crate::runtime::{Index, View};
-use crate::topology::upgrade::{ControlPlane, Course, Situation, Workers};
+use crate::topology::upgrade::{self, ControlPlane, Course, Situation, Workers};
 use crate::topology::{Existing, Role};
 
 const HOOK_PREFIX: &str = "before-upgrade.hook.cluster.cluster.x-k8s.io/";
@@ -23,7 +25,11 @@ pub(super) async fn course(
     (roles, existing): (&[Role<'_>], &[Existing]),
     pace: Pace,
 ) -> Result<Course, Obstacle> {
-    let machines: Vec<Arc<Machine>> = view.survey(Index::Cluster(cluster.metadata.key())).await?.objects;
+    let survey = view.survey::<Machine>(Index::Cluster(cluster.metadata.key())).await?;
+    let machines = &survey.objects;
+    let undecodable = (survey.undecodable.first()).map(|broken| {
+        format!("Machine {} does not decode, so its version is not known", broken.metadata.name())
+    });
     let control_plane = existing.get(1).and_then(|it| it.object.as_ref());
     let concurrency = match cluster.metadata.annotation(annotation::UPGRADE_CONCURRENCY) {
         Some(text) => (text.parse().ok().filter(|count| *count > 0)).ok_or_else(|| {
@@ -32,17 +38,33 @@ pub(super) async fn course(
         None => 1,
     };
     let mut annotations = cluster.metadata.annotations.iter().flatten().map(|(key, _)| key.as_str());
-    let situation = Situation {
+    let mut situation = Situation {
         target: &topology.version,
         offered: &class.spec.kubernetes_versions,
-        control_plane: control_plane.map(|found| of_control_plane(found, &machines)).transpose()?,
-        workers: of_workers(roles, held, &machines)?,
+        control_plane: control_plane.map(|found| of_control_plane(found, machines)).transpose()?,
+        workers: of_workers(roles, topology, held, machines)?,
         concurrency,
         hook: annotations.find(|key| key.starts_with(HOOK_PREFIX)),
+        hold: undecodable.clone().map(|cause| (UNREADABLE, cause)),
         is_unchecked: cluster.metadata.annotation(annotation::SKIP_VERSION_CHECK) == Some("true"),
     };
+    if situation.hold.is_none() && situation.is_upgrade_due() {
+        let cause = hooks::upgrade_hook(view, cluster, &topology.version).await;
+        situation.hold = cause.map(|cause| (upgrade::HOOK_BLOCKING, cause));
+    }
     let mut course = situation.course()?;
+    if course.notes.is_empty() {
+        course.notes.extend(undecodable.map(|cause| (UNREADABLE, cause)));
+    }
     if pace == Pace::Outcome {
+        if let Some(group) = situation.deferred_group_in_the_way() {
+            let target = &topology.version;
+            return Err(format!(
+                "The upgrade to {target} stops on the way, while {} is deferred",
+                group.title
+            )
+            .into());
+        }
         let whole = |given: Option<String>, own: Option<&String>, plan: &mut Vec<String>| {
             if let Some(step) =
                 given.filter(|given| own.is_some_and(|own| own != given) && plan.first() != Some(given))
@@ -69,20 +91,42 @@ fn of_control_plane(found: &Provided<Whole>, machines: &[Arc<Machine>]) -> Resul
     let members = machines
         .iter()
         .filter(|it| it.metadata.label(label::CONTROL_PLANE).is_some() && it.status.node_ref.is_some());
+    let shortfall = shortfall(&fields);
     let reported = fields.versions.into_iter().map(|count| count.version);
     Ok(ControlPlane {
         version: fields.desired_version.ok_or_else(|| format!("{} has no spec.version", found.title()))?,
         running: reported.chain(members.filter_map(|machine| machine.spec.version.clone())).collect(),
+        shortfall,
     })
 }
 
-fn of_workers(roles: &[Role<'_>], held: &Held, machines: &[Arc<Machine>]) -> Result<Vec<Workers>, String> {
-    let (mut all, mut is_sequence_held) = (Vec::new(), [false; 2]);
+/// With `maxSurge: 0`, the last old member is gone before its replacement is there. Hosted control planes may count no
+/// replicas, and the contract's old version leaves out a counter that is 0.
+fn shortfall(fields: &contract::ControlPlane) -> Option<String> {
+    let (desired, replicas) = fields.desired_replicas.zip(fields.replicas)?;
+    let ready = fields.ready_replicas.or(fields.available_replicas);
+    for (count, state) in
+        [(fields.up_to_date_replicas, "up to date"), (ready, "ready"), (Some(replicas), "there")]
+    {
+        if let Some(count) = count.filter(|count| *count < desired) {
+            return Some(format!("{count} of the control plane's {desired} replicas are {state}"));
+        }
+    }
+    (replicas > desired).then(|| format!("The control plane has {replicas} replicas, and wants {desired}"))
+}
+
+fn of_workers(
+    roles: &[Role<'_>],
+    topology: &Topology,
+    held: &Held,
+    machines: &[Arc<Machine>],
+) -> Result<Vec<Workers>, String> {
+    let mut all = Vec::new();
+    let (deferred_deployments, deferred_pools) = upgrade::deferred_groups(topology);
     for (role, (group, _)) in roles.iter().filter_map(|role| Some((role, role.workers()?))) {
-        let (is_pool, annotations) = (matches!(role, Role::Pool(..)), &group.part.metadata.annotations);
-        let is_held = &mut is_sequence_held[usize::from(is_pool)];
-        *is_held |= annotations.contains_key(annotation::HOLD_UPGRADE_SEQUENCE);
-        let is_deferred = *is_held || annotations.contains_key(annotation::DEFER_UPGRADE);
+        let is_pool = matches!(role, Role::Pool(..));
+        let deferred = if is_pool { &deferred_pools } else { &deferred_deployments };
+        let is_deferred = deferred.contains(group.name.as_str());
         let mut workers = Workers {
             title: role.title(),
             is_pool,
@@ -98,6 +142,9 @@ fn of_workers(roles: &[Role<'_>], held: &Held, machines: &[Arc<Machine>]) -> Res
             let is_judged = pool.status.observed_generation == pool.metadata.generation;
             workers.is_upgrading = (!is_judged || pool.status.conditions.is_true(condition::ROLLING_OUT))
                 && workers.running.iter().any(|running| differs(running, workers.version.as_deref()));
+            // A pool that is ahead of another has had its turn. That is not over while no host's version is known.
+            let is_unknown = workers.running.is_empty() && pool.status.replicas > Some(0);
+            workers.is_upgrading |= is_unknown && held.pools.iter().any(|other| is_older(other, pool));
         } else if !is_pool
             && let Some(deployment) = only(&held.deployments, label::TOPOLOGY_DEPLOYMENT, &group.name)?
         {
@@ -112,6 +159,11 @@ fn of_workers(roles: &[Role<'_>], held: &Held, machines: &[Arc<Machine>]) -> Res
         all.push(workers);
     }
     Ok(all)
+}
+
+fn is_older(pool: &MachinePool, other: &MachinePool) -> bool {
+    let of = |pool: &MachinePool| pool.spec.template.spec.version.as_deref().and_then(version::parse);
+    of(pool).zip(of(other)).is_some_and(|(own, others)| version::is_behind(&own, &others))
 }
 
 fn differs(running: &str, wanted: Option<&str>) -> bool {

@@ -7,7 +7,8 @@ use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 
-use crate::api::Key;
+use crate::api::conditions::Condition;
+use crate::api::{Key, SignedDuration, Timestamp};
 use crate::runtime::wake::Readers;
 use crate::telemetry::{METRICS, Scrape, Source};
 
@@ -16,8 +17,10 @@ const MAX_MANAGER_BYTES: usize = 64;
 /// A fight over a label can involve every Node of a cluster.
 const MAX_SERIES_PER_CLUSTER: usize = 20;
 const MAX_LINES: usize = 5;
+/// How long a new process has to run into a fight again, before its predecessor's report is taken back.
+const TIME_TO_REDISCOVER: SignedDuration = SignedDuration::from_secs(15);
 
-/// A field that someone keeps reverting. Its text is of bounded length, and has no values.
+/// A field that someone keeps reverting, or that has drifted. Its text is of bounded length, and has no values.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FieldConflict {
     kind: String,
@@ -25,6 +28,8 @@ pub struct FieldConflict {
     field: String,
     manager: Option<String>,
     is_retried: bool,
+    pub(super) is_of_topology: bool,
+    is_drift: bool,
 }
 
 impl FieldConflict {
@@ -35,7 +40,28 @@ impl FieldConflict {
             field: bounded(field, MAX_FIELD_BYTES),
             manager: manager.map(|manager| bounded(manager, MAX_MANAGER_BYTES)),
             is_retried,
+            is_of_topology: false,
+            is_drift: false,
         }
+    }
+
+    pub(super) fn drift(kind: &str, name: &str, field: &str) -> Self {
+        Self { is_of_topology: true, is_drift: true, ..Self::new(kind, name, field, None, false) }
+    }
+
+    /// Whether it is a topology that declares the field.
+    pub fn is_of_topology(&self) -> bool {
+        self.is_of_topology
+    }
+
+    /// Whether the difference is taken for a provider's doing, and so is not fought over.
+    pub fn is_drift(&self) -> bool {
+        self.is_drift
+    }
+
+    /// Until when a report stands by itself, if it is from before this process took over at `first_pass`.
+    pub fn rediscovered_by(report: Option<&Condition>, first_pass: Timestamp) -> Option<Timestamp> {
+        report.filter(|it| it.last_transition_time.0 < first_pass).map(|_| first_pass + TIME_TO_REDISCOVER)
     }
 
     /// The name of the object that has the field.
@@ -53,7 +79,13 @@ impl FieldConflict {
 
 impl fmt::Display for FieldConflict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, name, field, manager, is_retried } = self;
+        let Self { kind, name, field, manager, is_retried, is_drift, .. } = self;
+        if *is_drift {
+            return write!(
+                f,
+                "{kind} {name}: {field} is not as declared, and is taken for its provider's doing"
+            );
+        }
         match manager {
             Some(manager) => write!(f, "{kind} {name}: field manager {manager:?} keeps reverting {field}")?,
             None => write!(f, "{kind} {name}: an unknown field manager keeps reverting {field}")?,
@@ -115,7 +147,8 @@ impl Source for Board {
         let clusters: Vec<Key> = self.posted.lock().keys().cloned().collect();
         for cluster in clusters {
             let conflicts = self.of(&cluster);
-            let series = conflicts.iter().take(MAX_SERIES_PER_CLUSTER).map(|conflict| {
+            let contested = conflicts.iter().filter(|conflict| !conflict.is_drift);
+            let series = contested.take(MAX_SERIES_PER_CLUSTER).map(|conflict| {
                 [
                     ("cluster_namespace", cluster.namespace.as_str()),
                     ("cluster_name", &cluster.name),

@@ -31,7 +31,7 @@ pub struct Claim {
     /// Whether the field is known to have had this value, so that the write answers a revert.
     pub(super) restores: bool,
     /// Whether each change to the field may delete Machines.
-    pub(super) replaces_machines: bool,
+    pub replaces_machines: bool,
 }
 
 impl Claim {

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::FieldConflict;
 use super::claim::{self, Claim, Target};
+use crate::api::names::field_manager;
 use crate::runtime::backoff::Backoff;
 use crate::runtime::fields::{Path, owners};
 
@@ -22,6 +23,8 @@ const MEMORY_OF_REPLACEMENTS: Duration = Duration::from_secs(2 * 3600);
 pub struct Disputes {
     strikes: Vec<Strike>,
     conflicts: Vec<Conflict>,
+    /// The fields of each object that differ from the intent, and are left so.
+    drift: Vec<(Target, Vec<String>)>,
 }
 
 /// Every patch leaves some of these for a while, so they hold no text.
@@ -123,6 +126,14 @@ impl Disputes {
         }
     }
 
+    /// Takes the place of what was known of the target's drift.
+    pub fn set_drift(&mut self, target: &Target, fields: Vec<String>) {
+        self.drift.retain(|(known, _)| known != target);
+        if !fields.is_empty() {
+            self.drift.push((target.clone(), fields));
+        }
+    }
+
     /// Notes that, on this basis, the write would change nothing but the fields that are held.
     pub fn settle(&mut self, target: &Target, basis: u64) {
         self.of(target)
@@ -152,6 +163,7 @@ impl Disputes {
     /// Call this after each pass. Returns when the next is due, for a retry or to end a conflict.
     pub fn review(&mut self, backoff: Backoff, is_gone: impl Fn(&Target) -> bool) -> Option<Instant> {
         self.conflicts.retain(|conflict| conflict.was_held || !is_gone(&conflict.target));
+        self.drift.retain(|(target, _)| !is_gone(target));
         self.forget_expired();
         let deadlines = self.conflicts.iter_mut().filter_map(|conflict| {
             match (std::mem::take(&mut conflict.was_held), conflict.state) {
@@ -183,7 +195,11 @@ impl Disputes {
     }
 
     pub fn conflicts(&self) -> Vec<FieldConflict> {
-        self.conflicts.iter().map(Conflict::report).collect()
+        let mut all: Vec<FieldConflict> = self.conflicts.iter().map(Conflict::report).collect();
+        for (Target { kind, key, .. }, fields) in &self.drift {
+            all.extend(fields.iter().map(|field| FieldConflict::drift(&kind.name, &key.name, field)));
+        }
+        all
     }
 
     /// The conflicts that have begun since the last call.
@@ -236,7 +252,9 @@ impl Conflict {
     fn report(&self) -> FieldConflict {
         let Target { kind, key, .. } = &self.target;
         let (field, is_retried) = (self.claim.path.to_string(), self.state != State::HeldForGood);
-        FieldConflict::new(&kind.name, &key.name, &field, self.rival.as_deref(), is_retried)
+        let mut report = FieldConflict::new(&kind.name, &key.name, &field, self.rival.as_deref(), is_retried);
+        report.is_of_topology = self.target.manager == field_manager::TOPOLOGY;
+        report
     }
 }
 

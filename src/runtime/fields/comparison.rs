@@ -88,7 +88,7 @@ fn covers(found: &Value, wanted: &Value, allows_surplus: bool) -> bool {
     }
 }
 
-fn is_empty(value: &Value) -> bool {
+pub(super) fn is_empty(value: &Value) -> bool {
     match value {
         Value::Null => true,
         Value::Array(items) => items.is_empty(),

@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::drift::MAX_DRIFTED_FIELDS;
 use super::{Path, owners};
 use crate::api::Kind;
 use crate::api::names::{annotation, field_manager, group};
@@ -22,6 +23,9 @@ pub struct Receipt {
     /// Where the spec has lists of objects.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     lists: Vec<Vec<String>>,
+    /// The fields that have drifted and were put back. None is put back twice, even by another process.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub restored: Vec<String>,
 }
 
 impl Receipt {
@@ -39,11 +43,21 @@ impl Receipt {
             digest: BASE64_URL_SAFE_NO_PAD
                 .encode(&digest(&SHA256, spec.to_string().as_bytes()).as_ref()[..12]),
             lists: lists.filter_map(names).collect(),
+            restored: Vec::new(),
         })
     }
 
     pub fn on(object: &Value) -> Option<Self> {
         serde_json::from_str(object["metadata"]["annotations"][annotation::APPLIED].as_str()?).ok()
+    }
+
+    /// Records that a field is put back. False if it has been before, or the record is full.
+    pub fn restore(&mut self, field: &str) -> bool {
+        let is_first = self.restored.len() < MAX_DRIFTED_FIELDS && self.restored.iter().all(|it| it != field);
+        if is_first {
+            self.restored.push(field.to_owned());
+        }
+        is_first
     }
 
     pub fn attach_to(&self, body: &mut Value) {
@@ -77,7 +91,7 @@ impl Receipt {
             // Every parent is an object in `live`, so no path here leads through another.
             *names.iter().fold(&mut patch["spec"], |parent, name| &mut parent[name]) = Value::Null;
         }
-        Self { digest: self.digest.clone(), lists }.attach_to(&mut patch);
+        Self { lists, ..self.clone() }.attach_to(&mut patch);
         (!stranded.is_empty()).then_some(patch)
     }
 }

@@ -1,5 +1,6 @@
 //! Server-side apply: sends only what would change something, and leaves contested fields alone.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use http::Method;
@@ -11,7 +12,7 @@ use crate::runtime::applied::{Applied, Recall, intent_digest};
 use crate::runtime::conflict::{Claim, Target};
 use crate::runtime::dry_run::dry_run;
 use crate::runtime::entry::Entry;
-use crate::runtime::fields::{self, Leniency, Path, Receipt};
+use crate::runtime::fields::{self, Difference, Leniency, Path, Receipt};
 use crate::runtime::server::{ApiError, object_path};
 use crate::runtime::wake::digest;
 use crate::runtime::write::Write;
@@ -87,8 +88,8 @@ impl Request<'_> {
 }
 
 impl Update<'_> {
-    async fn send(self, version: &str, held: Option<Arc<Entry>>) -> Result<Written, WriteError> {
-        let Self { request, target, intent, .. } = &self;
+    async fn send(mut self, version: &str, held: Option<Arc<Entry>>) -> Result<Written, WriteError> {
+        let (request, target, intent) = (self.request, &self.target, &self.intent);
         let applied: Option<Applied> = held.as_ref().and_then(|held| held.applied_by(target.manager));
         let in_force = Recall { intent: *intent, is_in_force: true };
         let contested: Vec<Path> = request.disputes.lock().contested(target);
@@ -97,6 +98,9 @@ impl Update<'_> {
             && applied.is(*intent)
         {
             request.remember(target.manager, &held.version.to_string(), in_force);
+            if applied.owns_all() {
+                request.disputes.lock().set_drift(target, Vec::new());
+            }
             return Ok(Written::Skipped);
         }
         if held.is_some_and(|held| request.disputes.lock().hold_again(target, self.basis(&held))) {
@@ -106,6 +110,9 @@ impl Update<'_> {
         // If the last intent is still in force, the difference is ours, and needs no dry run.
         let last: Option<Recall> = applied.as_ref().and_then(|applied| applied.last);
         let is_own_change = contested.is_empty() && applied.as_ref().is_some_and(Applied::is_undisturbed);
+        if is_own_change {
+            request.disputes.lock().set_drift(target, Vec::new());
+        }
         if is_own_change && (self.receipt.is_none() || applied.is_some_and(|applied| applied.owns_all())) {
             return request.force(target.manager, version, self.body, in_force).await;
         }
@@ -117,6 +124,10 @@ impl Update<'_> {
             live = self.read_live().await?;
         }
         let receipt = Receipt::on(&live).filter(|_| self.receipt.is_some());
+        if let (Some(old), Some(new)) = (&receipt, &mut self.receipt) {
+            new.restored.clone_from(&old.restored);
+            new.attach_to(&mut self.body);
+        }
         if let Some(patch) =
             receipt.and_then(|old| old.removal(target.manager, &live, &self.body, &contested))
         {
@@ -138,11 +149,25 @@ impl Update<'_> {
     ) -> Result<Written, WriteError> {
         let (request, manager) = (self.request, self.target.manager);
         let live_version: &str = live["metadata"]["resourceVersion"].as_str().unwrap_or_default();
-        let claims = self.claims(live, &self.rehearse(live_version).await?, self.leniency(live, last));
+        let (found, wanted) =
+            (fields::without_notes(live), fields::without_notes(&self.rehearse(live_version).await?));
+        let leniency = self.leniency(live, last);
+        let differences = fields::differences(&found, &wanted, manager, leniency).into_iter();
+        let restores = leniency != Leniency::Nothing;
+        let mut claims: Vec<Claim> =
+            differences.map(|it| Claim::in_apply(&self.target, it, &self.body, restores)).collect();
+        let mut drift = BTreeMap::new();
+        if leniency == Leniency::EmptiesAndDefaults && self.receipt.is_some() {
+            drift = fields::drift(&found, &wanted, manager);
+            claims.extend(self.claims_against(&drift, live).await?);
+        }
         let (to_write, to_hold) = {
             let mut disputes = request.disputes.lock();
             let ruling = disputes.judge(&self.target, claims, request.backoff);
             disputes.blame(&self.target, live);
+            // Any write undoes the drift too.
+            let left = if ruling.0.is_empty() { drift.into_keys().collect() } else { Vec::new() };
+            disputes.set_drift(&self.target, left);
             ruling
         };
         let recall = Recall { intent: self.intent, is_in_force: to_hold.is_empty() };
@@ -201,21 +226,37 @@ impl Update<'_> {
         }
     }
 
-    fn claims(&self, live: &Value, result: &Value, leniency: Leniency) -> Vec<Claim> {
-        let notes = [annotation::APPLIED, annotation::DRY_RUN];
-        let [live, result] = [live, result].map(|object| {
-            let mut object = object.clone();
-            notes
-                .iter()
-                .for_each(|key| Path::of(&["metadata", "annotations", key]).put(&mut object, Value::Null));
-            object
-        });
-        let differences = fields::differences(&live, &result, self.target.manager, leniency);
-        let restores = leniency != Leniency::Nothing;
-        differences
-            .into_iter()
-            .map(|found| Claim::in_apply(&self.target, found, &self.body, restores))
-            .collect()
+    /// Drift is put back once, and the receipt records that. If it returns, it is the provider's.
+    async fn claims_against(
+        &mut self,
+        drift: &BTreeMap<String, Path>,
+        live: &Value,
+    ) -> Result<Vec<Claim>, ApiError> {
+        // An object that has no receipt was inherited as it is.
+        let Some(mut receipt) = self.receipt.clone().filter(|_| Receipt::on(live).is_some()) else {
+            return Ok(Vec::new());
+        };
+        let mut claims: Vec<Claim> = Vec::new();
+        for (field, path) in drift {
+            let difference = Difference { path: path.clone(), is_in_ownership: false };
+            let claim = Claim::in_apply(&self.target, difference, &self.body, true);
+            // Taking a provider's new default away, even for a moment, could replace Machines across a fleet.
+            if !claim.replaces_machines && receipt.restore(field) && claims.iter().all(|it| it.path != *path)
+            {
+                claims.push(claim);
+            }
+        }
+        if claims.is_empty() {
+            return Ok(claims);
+        }
+        // Unlike the first dry run, this one does not tell a provider's webhook to allow a change to what is immutable.
+        let Target { kind, key, manager, .. } = &self.target;
+        match dry_run(self.request.cache.server(), manager, kind, key, self.body.clone()).await {
+            Ok(_) => receipt.attach_to(&mut self.body),
+            Err(error) if matches!(error.code(), Some(400 | 403 | 422)) => claims.clear(),
+            Err(error) => return Err(error),
+        }
+        Ok(claims)
     }
 
     /// Patches what an apply cannot change. Returns the new version.

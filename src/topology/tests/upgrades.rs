@@ -26,10 +26,15 @@ fn at<'a>(version: &str, target: &'a str, groups: &[&str], offered: &'a [String]
     Situation {
         target,
         offered,
-        control_plane: Some(ControlPlane { version: version.to_owned(), running: vec![version.to_owned()] }),
+        control_plane: Some(ControlPlane {
+            version: version.to_owned(),
+            running: vec![version.to_owned()],
+            shortfall: None,
+        }),
         workers: groups.iter().map(|name| group(name, Some(version))).collect(),
         concurrency: 1,
         hook: None,
+        hold: None,
         is_unchecked: false,
     }
 }
@@ -111,7 +116,9 @@ fn a_deferred_group_is_left_out_and_holds_the_control_plane_only_at_the_skew_lim
     situation.workers[0].is_deferred = true;
     assert_eq!(run(&mut situation), ["cp v1.31.0", "b v1.31.0"]);
     assert_eq!(reason(&situation), "MachineDeploymentsUpgradeDeferred");
+    assert!(situation.deferred_group_in_the_way().is_none());
     situation.target = "v1.34.0";
+    assert_eq!(situation.deferred_group_in_the_way().unwrap().title, "a");
     assert_eq!(run(&mut situation), ["cp v1.32.1", "cp v1.33.1", "b v1.33.1"]);
     situation.workers[0].is_deferred = false;
     assert_eq!(run(&mut situation), ["a v1.33.1", "cp v1.34.0", "a v1.34.0", "b v1.34.0"]);
@@ -124,6 +131,34 @@ fn a_new_group_is_never_ahead_of_a_control_plane_that_is_held() {
     assert_eq!((run(&mut situation), reason(&situation)), (vec![], "LifecycleHookBlocking"));
     situation.hook = None;
     assert_eq!(run(&mut situation), ["cp v1.34.0", "a v1.34.0, new v1.34.0"]);
+}
+
+#[test]
+fn a_hold_stops_every_step_and_a_new_group_with_it() {
+    let hold = Some(("Held", "Something is unknown".to_owned()));
+    let mut situation = Situation { hold: hold.clone(), ..at("v1.33.0", "v1.34.0", &["a"], &[]) };
+    situation.workers.push(group("new", None));
+    assert_eq!((run(&mut situation), reason(&situation)), (vec![], "Held"));
+    situation.hold = None;
+    assert_eq!(hand_out(&mut situation), ["cp v1.34.0"]);
+    situation.control_plane.as_mut().unwrap().running = vec!["v1.34.0".into()];
+    situation.hold = hold;
+    assert_eq!((run(&mut situation), reason(&situation)), (vec![], "Held"));
+    situation.hold = None;
+    assert_eq!(run(&mut situation), ["a v1.34.0, new v1.34.0"]);
+}
+
+#[test]
+fn workers_follow_only_a_control_plane_that_is_known_to_be_whole_but_a_new_group_is_made() {
+    for (running, shortfall) in [(vec![], None), (vec!["v1.34.0".to_owned()], Some("Short".to_owned()))] {
+        let mut situation = at("v1.33.0", "v1.34.0", &["a"], &[]);
+        situation.workers.push(group("new", None));
+        situation.control_plane = Some(ControlPlane { version: "v1.34.0".into(), running, shortfall });
+        assert_eq!(hand_out(&mut situation), ["new v1.34.0"]);
+        assert_eq!(situation.course().unwrap().workers_plan, ["v1.34.0"]);
+        situation.control_plane = at("v1.34.0", "", &[], &[]).control_plane;
+        assert_eq!(hand_out(&mut situation), ["a v1.34.0"]);
+    }
 }
 
 #[test]

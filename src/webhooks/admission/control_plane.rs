@@ -17,6 +17,8 @@ use crate::api::{ControlPlane, ControlPlaneStrategyType, Resource};
 use crate::controllers::replica::naming;
 
 pub(super) const FIXED_TEMPLATE: &str = "cannot be changed: create a template with another name";
+pub(super) const NO_REPLICAS: &str = "must be 1 or more: to remove the control plane, delete its Cluster";
+pub(super) const MAYBE_EVEN_MEMBERS: &str = "if etcd runs on these Machines, choose an odd number";
 const DEFAULT_CERTIFICATE_DAYS: i64 = 365;
 const DEFAULT_CA_DAYS: i64 = 3650;
 
@@ -76,16 +78,16 @@ pub(super) fn validate_template_change(template: &Field, stored: &Field, found: 
     }
 }
 
-fn is_kubeadm(spec: &Spec) -> bool {
+pub(super) fn is_kubeadm(spec: &Spec) -> bool {
     let is = |path, default: &str| spec.at(path).text().is_none_or(|given| given == default);
     is("bootstrap.apiGroup", &KubeadmConfig::KIND.group) && is("bootstrap.kind", &KubeadmConfig::KIND.name)
 }
 
-fn has_external_etcd(spec: &Spec) -> bool {
+pub(super) fn has_external_etcd(spec: &Spec) -> bool {
     spec.cluster_configuration().at("etcd.external").is_set()
 }
 
-fn max_surge<'a>(spec: &Spec<'a>) -> (Field<'a>, Option<i64>) {
+pub(super) fn max_surge<'a>(spec: &Spec<'a>) -> (Field<'a>, Option<i64>) {
     let field = spec.at("rollout.strategy.rollingUpdate.maxSurge");
     let count = field.integer().or_else(|| field.text()?.parse().ok());
     (field, count)
@@ -95,9 +97,9 @@ pub(super) fn validate_replicas(spec: &Spec, found: &mut Findings) {
     let replicas = spec.at("replicas");
     let count = replicas.integer().unwrap_or(1);
     if count < 1 {
-        found.invalid(&replicas, "must be 1 or more: to remove the control plane, delete its Cluster");
+        found.invalid(&replicas, NO_REPLICAS);
     } else if count % 2 == 0 && !is_kubeadm(spec) {
-        found.warn(&replicas, "if etcd runs on these Machines, choose an odd number");
+        found.warn(&replicas, MAYBE_EVEN_MEMBERS);
     } else if count % 2 == 0 && !has_external_etcd(spec) {
         found.invalid(&replicas, ControlPlane::EVEN_REPLICAS);
     }

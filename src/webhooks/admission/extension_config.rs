@@ -34,7 +34,9 @@ pub(super) fn validate(config: &Field, found: &mut Findings) {
     }
     validate_service(&service, found);
     metadata::validate_whole_selector(&config.at("spec.namespaceSelector"), found);
-    found.warn(&config.at("kind"), "Capstan keeps an ExtensionConfig, but calls no Runtime Extension");
+    let warning = "Capstan keeps an ExtensionConfig, but calls no Runtime Extension. Deletions and upgrades of \
+                   topologies in the namespaces that it selects will wait to be released";
+    found.warn(&config.at("kind"), warning);
 }
 
 fn validate_service(service: &Field, found: &mut Findings) {

@@ -11,6 +11,10 @@ use crate::api::health_check::{HealthChecks, RemediationTrigger};
 use crate::api::names::label;
 
 const MIN_NODE_STARTUP_SECONDS: i64 = 30;
+/// The conditions that a kubelet or a cloud provider sets. Other programs can give theirs any status.
+const NODE_CONDITIONS: [&str; 5] =
+    ["Ready", "MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable"];
+const STATUSES: [&str; 3] = ["True", "False", "Unknown"];
 
 pub(super) fn default(check: &Field, _stored: &Field, defaults: &mut Defaults) {
     machine::default_cluster_label(check, defaults);
@@ -42,10 +46,37 @@ pub(super) fn validate_settings(parent: &Field, found: &mut Findings) {
     if startup.integer().is_some_and(|seconds| (1..MIN_NODE_STARTUP_SECONDS).contains(&seconds)) {
         found.invalid(&startup, format!("must be at least {MIN_NODE_STARTUP_SECONDS}, or 0 for no limit"));
     }
+    for condition in parent.at("checks.unhealthyNodeConditions").items() {
+        validate_node_condition(&condition, found);
+    }
     let trigger = parent.at("remediation.triggerIf");
     if let Ok(Err((field, problem))) =
         RemediationTrigger::deserialize(trigger.value).map(|read| read.bounds(0))
     {
         found.invalid(&trigger.at(field), problem);
+    }
+}
+
+/// Types and statuses are compared exactly, so a check that misspells one would never find anything.
+fn validate_node_condition(condition: &Field, found: &mut Findings) {
+    let (type_field, status_field) = (condition.at("type"), condition.at("status"));
+    let (Some(r#type), Some(status)) = (type_field.text(), status_field.text()) else { return };
+    let standard = NODE_CONDITIONS.into_iter().find(|known| known.eq_ignore_ascii_case(r#type));
+    if let Some(known) = standard.filter(|known| *known != r#type) {
+        found.warn(&type_field, format!("matches no condition of the kubelet's: write {known}"));
+    }
+    let remedy = "write \"True\", \"False\" or \"Unknown\"";
+    match (standard == Some(r#type), STATUSES.contains(&status)) {
+        (true, false) => found.invalid(&status_field, format!("is no status that {type} can have: {remedy}")),
+        (false, false) => {
+            found.warn(&status_field, format!("is not a usual status, and may never match: {remedy}"))
+        }
+        (true, true) if status == if r#type == "Ready" { "True" } else { "False" } => {
+            found.warn(
+                &status_field,
+                "is the status of a healthy Node, so healthy Machines would be remediated",
+            );
+        }
+        _ => {}
     }
 }

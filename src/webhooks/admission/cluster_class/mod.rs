@@ -2,6 +2,7 @@
 
 pub(super) mod compatibility;
 mod patches;
+mod references;
 mod users;
 
 use serde::Deserialize;
@@ -18,7 +19,7 @@ use crate::topology::variables;
 
 pub(super) fn validate(class: &Field, found: &mut Findings) {
     let spec = class.at("spec");
-    validate_references(&spec, found);
+    references::validate(&spec, found);
     parts::validate(&spec, "class", found);
     let control_plane = spec.at("controlPlane");
     if parts::defines_health_check(&control_plane) && !control_plane.at("machineInfrastructure").is_set() {
@@ -47,19 +48,6 @@ pub(super) fn validate_change(class: &Field, stored: &Field, found: &mut Finding
             &field,
             format!("{problem}, as a Cluster's objects cannot change their kinds: create another class"),
         );
-    }
-}
-
-fn validate_references(spec: &Field, found: &mut Findings) {
-    let workers = parts::WORKER_LISTS.iter().flat_map(|list| spec.at(list).items());
-    let users = compatibility::FIXED.iter().map(|path| spec.at(path));
-    for user in users.chain(workers.flat_map(|class| [class.at("bootstrap"), class.at("infrastructure")])) {
-        let kind = user.at("templateRef.kind");
-        if let Some(text) = kind.text().filter(|text| text.strip_suffix("Template").is_none_or(str::is_empty))
-        {
-            found
-                .invalid(&kind, format!("{} is no template: use a kind that ends in Template", quoted(text)));
-        }
     }
 }
 

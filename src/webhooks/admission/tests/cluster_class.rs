@@ -27,6 +27,14 @@ fn a_class_needs_templates_and_settings_that_its_objects_can_have() {
                 "spec.infrastructure.templateRef.kind: Net",
                 &["spec.infrastructure.templateRef.kind: \"Net\" is no"],
             ),
+            (
+                "spec.infrastructure.templateRef: {apiVersion: bootstrap.cluster.x-k8s.io/v1beta2, kind: KubeadmConfigTemplate}",
+                &["spec.infrastructure.templateRef.kind: \"KubeadmConfigTemplate\" makes a bootstrap config"],
+            ),
+            (
+                "spec.infrastructure.templateRef.kind: NetMachineTemplate",
+                &["warning spec.infrastructure.templateRef.kind: \"NetMachineTemplate\" seems to make"],
+            ),
             ("spec.controlPlane.templateRef.kind: Template", &["spec.controlPlane.templateRef.kind"]),
             (
                 "spec.workers.machinePools: [{class: a, WORKER}, {class: a, WORKER}]",

@@ -24,6 +24,20 @@ fn a_health_check_that_could_not_work_as_meant_is_refused() {
                 "spec.checks.nodeStartupTimeoutSeconds: 29",
                 &["spec.checks.nodeStartupTimeoutSeconds: must be at least 30"],
             ),
+            ("spec.checks.unhealthyNodeConditions: [{type: Ready, status: Unknown}, {type: Own, status: 'True'}]", &[]),
+            (
+                "spec.checks.unhealthyNodeConditions: [{type: Ready, status: unknown}]",
+                &["spec.checks.unhealthyNodeConditions[0].status: is no status that Ready can have"],
+            ),
+            (
+                "spec.checks.unhealthyNodeConditions: [{type: Own, status: unknown}, {type: ready, status: 'False'},
+                 {type: Ready, status: 'True'}]",
+                &[
+                    "warning spec.checks.unhealthyNodeConditions[0].status: is not a usual status",
+                    "warning spec.checks.unhealthyNodeConditions[1].type: matches no condition",
+                    "warning spec.checks.unhealthyNodeConditions[2].status: is the status of a healthy Node",
+                ],
+            ),
             ("spec.selector: {}", &["spec.selector: must not be empty"]),
             ("spec.selector.matchExpressions: [{key: a, operator: In}]", &["spec.selector: is not valid"]),
             ("spec.selector.matchLabels: {cluster.x-k8s.io/cluster-name: demo}", &[]),

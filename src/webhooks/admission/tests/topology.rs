@@ -30,6 +30,24 @@ fn a_topology_must_fit_its_class() {
     let hosted = "spec.controlPlane.machineInfrastructure: null";
     let rows: &[(&str, &str, &[&str])] = &[
         ("", &web("replicas: 1"), &[]),
+        ("", &web("replicas: -2"), &[&at("replicas")]),
+        (
+            "",
+            "spec.topology.controlPlane.replicas: -1",
+            &["spec.topology.controlPlane.replicas: must not be"],
+        ),
+        (
+            "",
+            "spec.topology.workers.machinePools: [{class: batch, name: a, replicas: -2}]",
+            &["spec.topology.workers.machinePools[0].replicas: must not be negative"],
+        ),
+        (
+            "",
+            "spec.topology.controlPlane.replicas: 2",
+            &["warning spec.topology.controlPlane.replicas: if etcd"],
+        ),
+        (hosted, "spec.topology.controlPlane.replicas: 2", &[]),
+        (hosted, "spec.topology.controlPlane.replicas: 0", &[]),
         ("", "metadata.annotations: {before-upgrade.hook.cluster.cluster.x-k8s.io/backup: ''}", &[]),
         (
             "",
@@ -227,4 +245,45 @@ fn a_failed_read_refuses_the_request_and_says_to_try_again() {
         send_given(hook(KIND, false).unwrap(), &cluster(""), &Value::Null, &Err("no reply".to_owned()));
     assert_eq!((&response["allowed"], &response["status"]["code"]), (&json!(false), &json!(500)));
     assert_eq!(response["status"]["message"], "this cannot be checked just now, so try again: no reply");
+}
+
+#[test]
+fn the_control_planes_count_must_suit_the_classs_template() {
+    const KUBEADM: &str =
+        "apiVersion: controlplane.cluster.x-k8s.io/v1beta2, kind: KubeadmControlPlaneTemplate";
+    const AT: &str = "spec.topology.controlPlane.replicas";
+    let patch = |path: &str| {
+        let selector = format!("{{{KUBEADM}, matchResources: {{controlPlane: true}}}}");
+        let step = format!(
+            "{{op: add, path: /spec/template/spec/kubeadmConfigSpec/{path}, valueFrom: {{variable: size}}}}"
+        );
+        format!("spec.patches: [{{name: a, definitions: [{{selector: {selector}, jsonPatches: [{step}]}}]}}]")
+    };
+    let external = "spec.template.spec.kubeadmConfigSpec.clusterConfiguration.etcd.external: {}";
+    let no_surge = "spec.template.spec.rollout.strategy.rollingUpdate.maxSurge: 0";
+    for (count, template, patches, expected) in [
+        (3, no_surge, "", None),
+        (2, "", "", Some(format!("{AT}: an even number"))),
+        (2, "", &patch("clusterConfiguration/etcd/local/imageTag"), Some(format!("{AT}: an even number"))),
+        (2, "", &patch("clusterConfiguration/etcd"), Some(format!("warning {AT}: if etcd"))),
+        (2, external, "", None),
+        (0, "", "", Some(format!("{AT}: must be 1 or more"))),
+        (1, no_surge, "", Some(format!("{AT}: must be 3 or more"))),
+    ] {
+        let class = format!("spec.controlPlane.templateRef: {{{KUBEADM}, name: a}}, {patches}");
+        let mut facts = facts(&[("team/a", &class)], None);
+        facts.as_mut().unwrap().control_plane_template =
+            Some(edited(&valid("KubeadmControlPlaneTemplate"), template));
+        let object = cluster(&format!("{AT}: {count}"));
+        let found = problems_given(KIND, &object, &cluster(&format!("{AT}: 5")), &facts);
+        assert_problems(&found, expected.as_deref().as_slice(), &format!("{count}, {template}, {patches}"));
+        let elsewhere = edited(&object, &web("replicas: 1"));
+        assert_problems(&problems_given(KIND, &elsewhere, &object, &facts), &[], "a count that is stored");
+    }
+}
+
+#[test]
+fn a_paused_class_gives_no_defaults() {
+    let facts = facts(&[("team/a", "metadata.annotations: {cluster.x-k8s.io/paused: ''}")], None);
+    assert_eq!(defaulted_given(KIND, &cluster(""), &Value::Null, &facts), cluster(""));
 }

@@ -4,6 +4,7 @@
 //! references and finalizers, costs a read or depends on what has become of the class.
 
 pub(super) mod fit;
+mod replicas;
 mod upgrade;
 
 use serde::Deserialize;
@@ -11,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::cluster_class::compatibility;
 use super::defaults::Defaults;
-use super::facts::{Facts, Needs, class_key};
+use super::facts::{Class, Facts, Needs, class_key};
 use super::field::Field;
 use super::findings::Findings;
 use super::{machine, metadata, parts};
@@ -29,6 +30,7 @@ pub(super) fn validate(cluster: &Field, found: &mut Findings) {
     let topology = cluster.at(TOPOLOGY);
     machine::validate_version(&topology.at("version"), found);
     parts::validate(&topology, "name", found);
+    replicas::validate(cluster, found);
     for group in parts::WORKER_LISTS.iter().flat_map(|list| topology.at(list).items()) {
         metadata::validate_name(&group.at("name"), "worker group", found);
     }
@@ -65,7 +67,10 @@ pub(super) fn needs(cluster: &Field, stored: &Field) -> Needs {
     let former = class_of(stored).filter(|former| *former != class);
     let reference = ObjectRef::deserialize(stored.at("spec.controlPlaneRef").value).ok();
     let reference = reference.filter(|_| upgrade::is_judged(cluster, stored));
+    let needs_template =
+        is_count_new(cluster, stored) && replicas::depends_on_template(&cluster.at(replicas::CONTROL_PLANE));
     Needs {
+        control_plane_template_of: needs_template.then(|| class.clone()),
         classes: [class].into_iter().chain(former).collect(),
         control_plane: reference.map(|reference| (namespace(cluster).to_owned(), reference)),
         ..Needs::default()
@@ -75,8 +80,11 @@ pub(super) fn needs(cluster: &Field, stored: &Field) -> Needs {
 /// Faults are left to validation, which gives them together with all others.
 pub(super) fn default_variables(cluster: &Field, stored: &Field, facts: &Facts, defaults: &mut Defaults) {
     let topology = cluster.at(TOPOLOGY);
-    let class = class_to_consult(cluster, stored).and_then(|key| facts.class(&key).ok());
-    let (Some(class), Ok(given)) = (class, Topology::deserialize(topology.value)) else { return };
+    let class = class_to_consult(cluster, stored).and_then(|key| facts.classes.get(&key));
+    // A paused class's defaults may be half edited. The topology controller stores them after the pause.
+    let (Some(Class::Found(class)), Ok(given)) = (class, Topology::deserialize(topology.value)) else {
+        return;
+    };
     let (before, after) = (json!(given), json!(variables::with_defaults(class, &given)));
     let (before, after) = (Field::root(&before), Field::root(&after));
     for list in ["variables", "controlPlane.variables.overrides"] {
@@ -115,6 +123,15 @@ pub(super) fn validate_with_class(cluster: &Field, stored: &Field, facts: &Facts
                 faults.forgive(&faults_under(class, stored, stored));
             }
             found.append(faults);
+            if is_count_new(cluster, stored) {
+                let template = facts.control_plane_template.as_ref();
+                replicas::validate_control_plane(
+                    &cluster.at(replicas::CONTROL_PLANE),
+                    class,
+                    template,
+                    found,
+                );
+            }
             if is_rebased {
                 validate_rebase(&reference, class, stored, facts, found);
             }
@@ -188,6 +205,12 @@ fn validate_rebase(
             );
         }
     }
+}
+
+/// Whether the control plane's count is yet to be judged against this class.
+fn is_count_new(cluster: &Field, stored: &Field) -> bool {
+    cluster.at(replicas::CONTROL_PLANE).value != stored.at(replicas::CONTROL_PLANE).value
+        || class_of(cluster) != class_of(stored)
 }
 
 fn is_built(cluster: &Field) -> bool {

@@ -1,0 +1,67 @@
+//! Runs Capstan's webhooks on a Cluster here, for when the API server's would see another class than the apply will.
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::api::{Cluster, ClusterClass, ObjectRef, Resource};
+use crate::contract::Whole;
+use crate::runtime::{ApiError, View};
+use crate::webhooks::admission::{self, Class, Facts, HOOKS, Hook, Needs};
+
+fn hooks() -> impl Iterator<Item = &'static Hook> {
+    HOOKS.iter().filter(|hook| hook.kind == Cluster::KIND)
+}
+
+/// Whether it was one of these webhooks that refused, and not a schema or someone else's policy.
+pub(super) fn has_refused(error: &ApiError) -> bool {
+    hooks().any(|hook| error.to_string().contains(&format!("{:?} denied the request", hook.name())))
+}
+
+/// The Cluster with its defaults, unless it is refused. `view` has the classes as the files leave them.
+pub(super) async fn admit(view: &View, mut cluster: Value, stored: Option<&Value>) -> Result<Value> {
+    let (mutating, validating): (Vec<&Hook>, Vec<&Hook>) = hooks().partition(|hook| hook.is_mutating());
+    for hook in mutating.into_iter().chain(validating) {
+        let operation = if stored.is_some() { "UPDATE" } else { "CREATE" };
+        let request =
+            json!({"request": {"uid": "", "operation": operation, "object": cluster, "oldObject": stored}});
+        let (path, body) = (hook.path(), request.to_string().into_bytes());
+        let facts = facts(view, admission::needs(&path, &body)).await?;
+        let review = admission::review(&path, &body, &Ok(facts)).context("there is no such webhook")?;
+        let response = &review["response"];
+        ensure!(
+            response["allowed"] == true,
+            "{}",
+            response["status"]["message"].as_str().unwrap_or_default()
+        );
+        if let Some(patch) = response["patch"].as_str() {
+            let patch: json_patch::Patch = serde_json::from_slice(&BASE64_STANDARD.decode(patch)?)?;
+            json_patch::patch(&mut cluster, &patch)?;
+        }
+    }
+    Ok(cluster)
+}
+
+async fn facts(view: &View, needs: Needs) -> Result<Facts> {
+    let read = async |namespace: &str, reference: &ObjectRef| -> Result<Option<Value>> {
+        Ok(view.referent::<Whole>(namespace, reference).await?.found().map(|found| found.fields.0.clone()))
+    };
+    let mut facts = Facts::default();
+    for key in needs.classes {
+        let class = view.get::<ClusterClass>(&key).await?;
+        facts
+            .classes
+            .insert(key, class.map_or(Class::Missing, |class| Class::read(&json!(*class).to_string())));
+    }
+    if let Some((namespace, reference)) = &needs.control_plane {
+        facts.control_plane = read(namespace, reference).await?;
+    }
+    if let Some(key) = &needs.control_plane_template_of
+        && let Some((kind, name)) = facts.classes.get(key).and_then(Class::own_control_plane_template)
+    {
+        let reference =
+            ObjectRef { api_group: kind.group.into(), kind: kind.name.into(), name: name.to_owned() };
+        facts.control_plane_template = read(&key.namespace, &reference).await?;
+    }
+    Ok(facts)
+}

@@ -1,0 +1,105 @@
+//! The lifecycle hooks of Runtime Extensions. Capstan calls none, so what a hook would gate waits for the user.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::api::conditions::name_some;
+use crate::api::{Cluster, ExtensionConfig, MetaExt, ObjectMeta, Resource, version};
+use crate::contract::Definition;
+use crate::resource;
+use crate::runtime::{Filter, Hold, Index, View};
+
+/// Cluster API sets it once every BeforeClusterDelete hook has passed.
+const OK_TO_DELETE: &str = "runtime.cluster.x-k8s.io/ok-to-delete";
+/// Its value is a version, so that it releases one upgrade and not the next.
+pub(super) const OK_TO_UPGRADE: &str = "capstan.cluster.x-k8s.io/ok-to-upgrade";
+
+const DELETION_HOOKS: [&str; 1] = ["BeforeClusterDelete"];
+/// Each hook that follows a step gates the next step, or the next upgrade.
+const UPGRADE_HOOKS: [&str; 6] = [
+    "BeforeClusterUpgrade",
+    "BeforeControlPlaneUpgrade",
+    "AfterControlPlaneUpgrade",
+    "BeforeWorkersUpgrade",
+    "AfterWorkersUpgrade",
+    "AfterClusterUpgrade",
+];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Namespace {
+    metadata: ObjectMeta,
+}
+
+resource!(Namespace, "", "v1", "namespaces");
+
+/// Why the Cluster's deletion may not begin, and how to release it. Only a Cluster with a topology has hooks.
+pub async fn deletion_hook(view: &View, cluster: &Cluster) -> Option<String> {
+    let is_released = cluster.metadata.annotation(OK_TO_DELETE).is_some();
+    if !cluster.metadata.is_deleting() || cluster.spec.topology.is_none() || is_released {
+        return None;
+    }
+    let cause = uncalled(view, cluster, &DELETION_HOOKS).await?;
+    Some(format!("{cause}. To delete the Cluster without it, set the annotation {OK_TO_DELETE}"))
+}
+
+/// Why no part of the Cluster may move towards `target`, and how to release it.
+pub(super) async fn upgrade_hook(view: &View, cluster: &Cluster, target: &str) -> Option<String> {
+    let released = cluster.metadata.annotation(OK_TO_UPGRADE).and_then(version::parse);
+    if released.is_some() && released == version::parse(target) {
+        return None;
+    }
+    let cause = uncalled(view, cluster, &UPGRADE_HOOKS).await?;
+    Some(format!("{cause}. To upgrade without it, set the annotation {OK_TO_UPGRADE}={target}"))
+}
+
+/// Names the extensions that Cluster API would ask first. What cannot be read may be one of them.
+async fn uncalled(view: &View, cluster: &Cluster, hooks: &[&str]) -> Option<String> {
+    let configs = match applying_to(view, cluster, hooks).await {
+        Ok(configs) => configs,
+        Err(hold) => return Some(format!("A Runtime Extension may have a lifecycle hook, as {hold}")),
+    };
+    let names: Vec<&str> = configs.iter().map(|config| config.metadata.name()).collect();
+    let hook = configs.iter().find_map(|config| first_handled(config, hooks));
+    let configs = name_some("ExtensionConfig", &names);
+    match hook {
+        _ if names.is_empty() => None,
+        Some(hook) => Some(format!("Capstan cannot call the hook {hook} of {configs}")),
+        None => Some(format!("Capstan cannot call {configs}, which may have a lifecycle hook")),
+    }
+}
+
+async fn applying_to(
+    view: &View,
+    cluster: &Cluster,
+    hooks: &[&str],
+) -> Result<Vec<Arc<ExtensionConfig>>, Hold> {
+    let kind = ExtensionConfig::KIND;
+    let defines = Index::Defines { group: kind.group.into_owned(), kind: kind.name.into_owned() };
+    if view.find::<Definition>(defines).await?.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut applying = Vec::new();
+    for config in view.all::<ExtensionConfig>().await? {
+        // Capstan discovers no handlers, so a config that lists none may have any.
+        let may_handle = config.status.handlers.is_empty() || first_handled(&config, hooks).is_some();
+        if may_handle && !config.metadata.is_deleting() && selects(view, &config, cluster).await? {
+            applying.push(config);
+        }
+    }
+    Ok(applying)
+}
+
+fn first_handled<'a>(config: &'a ExtensionConfig, hooks: &[&str]) -> Option<&'a str> {
+    let mut handled = config.status.handlers.iter().map(|handler| handler.request_hook.hook.as_str());
+    handled.find(|hook| hooks.contains(hook))
+}
+
+async fn selects(view: &View, config: &ExtensionConfig, cluster: &Cluster) -> Result<bool, Hold> {
+    let Some(selector) = config.spec.namespace_selector.as_ref().filter(|it| !it.is_empty()) else {
+        return Ok(true);
+    };
+    let fields = format!("metadata.name={}", cluster.metadata.key().namespace);
+    let found = view.select::<Namespace>(&Filter { fields, ..Filter::default() }).await?;
+    Ok(found.iter().all(|namespace| selector.matches(namespace.metadata.labels.as_ref())))
+}

@@ -1,0 +1,140 @@
+//! What an upgrade or a deletion waits for, and what the Cluster says meanwhile.
+
+use super::*;
+
+const TARGET: &str = "v1.34.3";
+
+fn version_of(test: &Test, group: &str) -> Value {
+    test.get(&deployment(test, group))["spec"]["template"]["spec"]["version"].take()
+}
+
+/// An ExtensionConfig for the Clusters of one namespace. With no `hook`, it has never been discovered.
+fn register(test: &Test, name: &str, namespace: &str, hook: Option<&str>) -> String {
+    let name = format!("{}-{name}", test.namespace);
+    let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": namespace}});
+    test.apply(json!({
+        "apiVersion": "runtime.cluster.x-k8s.io/v1beta2", "kind": "ExtensionConfig", "metadata": {"name": name},
+        "spec": {"clientConfig": {"url": "https://127.0.0.1:1"}, "namespaceSelector": selector},
+    }));
+    let config = format!("ExtensionConfig/{name}");
+    if let Some(hook) = hook {
+        let hook = json!({"apiVersion": "hooks.runtime.cluster.x-k8s.io/v1alpha1", "hook": hook});
+        test.patch_status(&config, json!({"handlers": [{"name": "a", "requestHook": hook}]}));
+    }
+    config
+}
+
+#[test]
+fn workers_wait_for_a_whole_control_plane_and_for_a_machine_that_does_not_decode() {
+    let mut test = Test::start(CONTROLLERS);
+    test.apply(class(&test));
+    let mut cluster = cluster(&["a", "b"]);
+    cluster["spec"]["topology"]["controlPlane"] = json!({"replicas": 3});
+    test.apply(cluster);
+    bring_up(&test, 2);
+    let control_plane = referent(&test, "controlPlaneRef");
+    let mut machines = test.list("Machine").into_iter();
+    let old = machines.find(|it| it["metadata"]["labels"][label::TOPOLOGY_DEPLOYMENT] == "a").unwrap();
+    let old = format!("Machine/{}", old["metadata"]["name"].as_str().unwrap());
+
+    // With maxSurge 0, the last old member goes before its replacement comes.
+    edit_topology(&test, json!({"version": TARGET}));
+    test.wait_field(&control_plane, "/spec/version", TARGET);
+    for (replicas, ready) in [(2, 2), (3, 2)] {
+        let status = json!({"version": TARGET, "replicas": replicas, "upToDateReplicas": replicas, "readyReplicas": ready});
+        test.patch_status(&control_plane, status);
+        test.settle();
+        assert_eq!(version_of(&test, "a"), "v1.33.0");
+    }
+    wait_for_message(&test, "2 of the control plane's 3 replicas are ready");
+    test.patch_status(&control_plane, json!({"readyReplicas": 3}));
+    wait_for_message(&test, "MachineDeployment a is upgrading");
+
+    // The API server accepts this time, but it is past the end of ours.
+    test.patch_status(&old, json!({"lastUpdated": "9999-12-31T23:59:59Z"}));
+    test.expect_error("does not decode");
+    test.manager.restart();
+    test.settle();
+    assert_eq!(version_of(&test, "b"), "v1.33.0");
+    wait_for_message(&test, "does not decode");
+    test.patch_status(&old, json!({"lastUpdated": null}));
+    settle_workers(&test, 2);
+    assert_eq!(version_of(&test, "b"), TARGET);
+    test.finish();
+}
+
+#[test]
+fn rolling_out_is_true_from_the_edit_of_the_version_to_the_end_of_the_upgrade() {
+    let test = Test::start(CONTROLLERS);
+    test.apply(class(&test));
+    test.apply(cluster(&["a", "b"]));
+    bring_up(&test, 2);
+    test.settle();
+    let start = test.get(CLUSTER)["metadata"]["resourceVersion"].take();
+    edit_topology(&test, json!({"version": TARGET}));
+    let control_plane = referent(&test, "controlPlaneRef");
+    test.wait_field(&control_plane, "/spec/version", TARGET);
+    test.settle();
+    test.patch_status(&control_plane, json!({"version": TARGET}));
+    settle_workers(&test, 2);
+
+    // A watch from before the edit gives every version that the Cluster has had since.
+    let path = test.path(CLUSTER).replace("/demo", "?watch=1&timeoutSeconds=1&resourceVersion=");
+    let (_, history) = crate::plan::kubectl(&test, &["get", "--raw", &(path + start.as_str().unwrap())], "");
+    let mut said = Vec::new();
+    for event in serde_json::Deserializer::from_str(&history).into_iter::<Value>() {
+        let cluster = event.unwrap()["object"].take();
+        let rolling = condition(&cluster, "RollingOut");
+        if rolling["observedGeneration"] == cluster["metadata"]["generation"] {
+            said.push(rolling["status"].clone());
+        }
+    }
+    said.dedup();
+    assert_eq!(said, ["True", "False"]);
+    test.finish();
+}
+
+#[test]
+fn what_an_extensions_hook_would_gate_waits_until_it_is_released() {
+    let test = Test::start("cluster,topology");
+    test.apply(class(&test));
+    test.apply(cluster(&[]));
+    bring_up(&test, 0);
+    let control_plane = referent(&test, "controlPlaneRef");
+    let others = [
+        register(&test, "elsewhere", "another-namespace", None),
+        register(&test, "patches", &test.namespace, Some("GeneratePatches")),
+        register(&test, "backup", &test.namespace, Some("BeforeClusterDelete")),
+    ];
+    let undiscovered = register(&test, "new", &test.namespace, None);
+    let upgrade = register(&test, "upgrade", &test.namespace, Some("BeforeWorkersUpgrade"));
+
+    let release = |version: &str| {
+        test.patch(
+            CLUSTER,
+            json!({"metadata": {"annotations": {"capstan.cluster.x-k8s.io/ok-to-upgrade": version}}}),
+        )
+    };
+    release("v1.33.0");
+    edit_topology(&test, json!({"version": TARGET}));
+    test.settle();
+    assert_eq!(test.get(&control_plane)["spec"]["version"], "v1.33.0");
+    test.wait_condition(CLUSTER, RECONCILED, "LifecycleHookBlocking");
+    wait_for_message(
+        &test,
+        &format!("BeforeWorkersUpgrade of ExtensionConfigs {0}-new, {0}-upgrade. ", test.namespace),
+    );
+    release(TARGET);
+    test.wait_field(&control_plane, "/spec/version", TARGET);
+    [&undiscovered, &upgrade].iter().for_each(|config| test.delete(config));
+
+    test.delete(CLUSTER);
+    let waiting = test.wait_condition(CLUSTER, "Deleting", "WaitingForBeforeDeleteHook");
+    assert!(waiting["message"].to_string().contains("-backup. To delete the Cluster"), "{waiting}");
+    test.settle();
+    assert!(test.get(&control_plane)["metadata"]["deletionTimestamp"].is_null());
+    test.patch(CLUSTER, json!({"metadata": {"annotations": {"runtime.cluster.x-k8s.io/ok-to-delete": ""}}}));
+    test.wait_gone(CLUSTER);
+    others.iter().for_each(|config| test.delete(config));
+    test.finish();
+}
