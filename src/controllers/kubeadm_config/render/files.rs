@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::{Error, Input, MAX_SOURCE_BYTES, Role, check_size, kubeadm, yaml};
 use crate::api::bootstrap::{ContentFormat, Encoding, File};
+use crate::controllers::kubeadm_config::signer;
 use crate::limits;
 use crate::pki::Purpose;
 use crate::topology::template::{Dialect, Template};
@@ -64,6 +65,8 @@ fn certificates(input: &Input) -> Vec<File> {
         files.push(owned_by_root(&certificate, "0640", &pair.certificate));
         files.extend(key.map(|path| owned_by_root(&path, "0600", &pair.key)));
     }
+    files
+        .extend(input.signer().map(|certificate| owned_by_root(&within(signer::FILE), "0640", &certificate)));
     files
 }
 

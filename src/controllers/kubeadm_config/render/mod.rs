@@ -12,6 +12,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
+use super::signer;
 use crate::api::Cluster;
 use crate::api::bootstrap::{Format, KubeadmConfigSpec, SecretSource};
 use crate::limits;
@@ -153,11 +154,19 @@ impl Input<'_> {
         let api = Api::for_version(self.version)?;
         let documents = match self.role {
             Role::Init => {
-                vec![kubeadm::cluster(self.spec, self.cluster, self.version, api), kubeadm::init(self, api)]
+                let mut cluster = kubeadm::cluster(self.spec, self.cluster, self.version, api);
+                signer::set_flag(&mut cluster, self.signer().is_some());
+                vec![cluster, kubeadm::init(self, api)]
             }
             Role::JoinControlPlane | Role::JoinWorker => vec![kubeadm::join(self, api)?],
         };
         Ok(documents.iter().map(|root| format!("---\n{}", write(root))).collect())
+    }
+
+    /// The certificate of the cluster's CA alone, if the host is given it in a bundle.
+    fn signer(&self) -> Option<String> {
+        let (_, authority) = self.certificates.iter().find(|(purpose, _)| *purpose == Purpose::ClusterCa)?;
+        authority.first_of_bundle()
     }
 
     fn kubeadm_command(&self, path: &str) -> String {
