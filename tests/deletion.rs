@@ -293,3 +293,28 @@ fn requests_that_would_destroy_hosts_against_their_senders_intent_are_refused() 
     test.wait_gone("InfraMachine/restored");
     test.finish();
 }
+
+#[test]
+fn a_resource_set_leaves_the_users_secrets_and_config_maps_however_it_is_deleted() {
+    use crate::resource_set::{apply_cluster, apply_payload, apply_set};
+
+    let mut test = crate::admission::prepare("clusterresourceset");
+    let namespace = test.namespace.clone();
+    guard(&mut test, &namespace);
+    apply_cluster(&test, "demo");
+    let (set, resources) = ("ClusterResourceSet/add-ons", ["ConfigMap/listed", "Secret/no-longer-listed"]);
+    resources.iter().for_each(|resource| apply_payload(&test, resource, &[]));
+    for policy in ["Background", "Foreground"] {
+        apply_set(&test, "ApplyOnce", &resources);
+        for resource in resources {
+            test.wait(resource, |found| found["metadata"]["ownerReferences"].is_array());
+        }
+        apply_set(&test, "ApplyOnce", &resources[..1]);
+        delete_with(&test, set, policy).unwrap();
+        test.wait_gone(set);
+        for resource in resources {
+            assert_eq!(test.get(resource)["metadata"]["ownerReferences"], Value::Null, "{policy}");
+        }
+    }
+    test.finish();
+}

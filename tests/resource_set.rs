@@ -10,14 +10,14 @@ const BINDING: &str = "ClusterResourceSetBinding/demo";
 const APPLIED: &str = "ResourcesApplied";
 const SECRET: &str = "hunter2";
 
-fn apply_cluster(test: &Test, name: &str) {
+pub fn apply_cluster(test: &Test, name: &str) {
     test.apply(json!({
         "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster",
         "metadata": {"name": name, "labels": {"add-ons": "yes"}}, "spec": {"paused": false},
     }));
 }
 
-fn apply_set(test: &Test, strategy: &str, resources: &[&str]) {
+pub fn apply_set(test: &Test, strategy: &str, resources: &[&str]) {
     let resources = resources.iter().filter_map(|resource| resource.split_once('/'));
     test.apply(json!({
         "apiVersion": "addons.cluster.x-k8s.io/v1beta2", "kind": "ClusterResourceSet", "metadata": {"name": "add-ons"},
@@ -29,7 +29,7 @@ fn apply_set(test: &Test, strategy: &str, resources: &[&str]) {
     }));
 }
 
-fn apply_payload(test: &Test, resource: &str, objects: &[Value]) {
+pub fn apply_payload(test: &Test, resource: &str, objects: &[Value]) {
     let (kind, name) = resource.split_once('/').unwrap();
     let text: String = objects.iter().map(|object| format!("---\r\n{object}\r\n")).collect();
     let mut holder = json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}});

@@ -215,6 +215,16 @@ impl View {
         Ok(self.decode_one::<MetadataOnly>(&store, key).await?.map(|only| only.metadata.clone()))
     }
 
+    /// [`Self::metadata`], for all that have the index.
+    pub async fn find_metadata<K: Bulky>(&self, index: Index) -> Result<Vec<ObjectMeta>, Hold> {
+        let store = self.open(&K::KIND, Shape::metadata(), Topic::Index(&index)).await?;
+        let mut found: Vec<ObjectMeta> = Vec::new();
+        for (_, entry) in store.find(&index) {
+            found.push(self.decode::<MetadataOnly>(&store.kind, &entry).await?.metadata.clone());
+        }
+        Ok(found)
+    }
+
     /// A whole Secret or ConfigMap, labelled or not. Each version is fetched once, and kept if there is room.
     pub async fn contents<K: Bulky>(&self, key: &Key) -> anyhow::Result<Option<Arc<K>>> {
         let store = self.open(&K::KIND, Shape::metadata(), Topic::Object(key)).await?;

@@ -26,6 +26,22 @@
         : oldObject.metadata.?ownerReferences.orValue([]).exists(o,
           o.apiVersion.startsWith('cluster.x-k8s.io/') && o.kind in ['Machine', 'MachinePool'])
 
+# A resource set's Secrets and ConfigMaps, which need no label, in a foreground deletion of the set.
+- name: resources.guard.capstan.cluster.x-k8s.io
+  failurePolicy: Fail
+  rules:
+    - {apiGroups: [""], apiVersions: [v1], resources: [configmaps, secrets], operations: [DELETE], scope: Namespaced}
+  matchConditions:
+    - name: is-the-garbage-collector
+      expression: >-
+        request.userInfo.username in [
+          'system:serviceaccount:kube-system:generic-garbage-collector', 'system:kube-controller-manager'
+        ]
+    - name: belongs-to-a-set
+      expression: >-
+        oldObject.metadata.?ownerReferences.orValue([]).exists(o,
+        o.apiVersion.startsWith('addons.cluster.x-k8s.io/') && o.kind == 'ClusterResourceSet')
+
 # All else in a namespace that is being deleted, such as a provider's credentials and the manager's own RoleBindings.
 # This matches every namespace, so it must not stop their deletion while the manager is down. Pods are left out because
 # Kubernetes deletes nothing else until they are gone.

@@ -67,6 +67,9 @@ guard:
   - apiGroups: [cluster.x-k8s.io]
     resources: [machinedeployments, machinepools, machinesets]
     verbs: [get]
+  - apiGroups: [addons.cluster.x-k8s.io]
+    resources: [clusterresourcesets]
+    verbs: [get]
 
 # Cluster-wide, because a Lease is also held in a namespace that may appear later. The chart fills in the names.
 leases:

@@ -19,13 +19,17 @@ use std::collections::{BTreeMap, HashSet};
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+
 use self::ledger::{Attempts, Ledger};
 use self::payload::Payload;
 use self::shelf::Shelf;
 use crate::api::conditions::Conditions;
 use crate::api::names::annotation;
-use crate::api::{Cluster, ClusterResourceSet, ClusterResourceSetBinding, MetaExt, ObjectMeta, Timestamp};
-use crate::runtime::{Controller, Index, Manager, Plan, View};
+use crate::api::{
+    Cluster, ClusterResourceSet, ClusterResourceSetBinding, Kind, MetaExt, ObjectMeta, Resource, Timestamp,
+};
+use crate::runtime::{Controller, Hold, Index, Manager, Plan, View};
 use crate::workload::Workloads;
 
 #[derive(clap::Args)]
@@ -69,6 +73,8 @@ struct Observed {
     targets: Vec<Target>,
     /// Those that have an entry for the set, each with whether its Cluster exists.
     bindings: Vec<(Arc<ClusterResourceSetBinding>, bool)>,
+    /// The Secrets and ConfigMaps that a set which is being deleted owns, whether or not it still lists them.
+    owned: Vec<(Kind, ObjectMeta)>,
     now: Timestamp,
 }
 
@@ -134,6 +140,7 @@ impl Controller for Sets {
                 true => Stocked { set: set.clone(), payloads: Vec::new() },
                 false => shelf.stock(view, set).await?,
             },
+            owned: if is_deleting { owned_by(view, set).await? } else { Vec::new() },
             targets,
             now: view.now(),
         };
@@ -148,6 +155,13 @@ impl Controller for Sets {
     fn cluster_name(_set: &ClusterResourceSet) -> Option<&str> {
         None
     }
+}
+
+async fn owned_by(view: &View, set: &ClusterResourceSet) -> Result<Vec<(Kind, ObjectMeta)>, Hold> {
+    let index = Index::Owner(set.metadata.uid().to_owned());
+    let secrets = view.find_metadata::<Secret>(index.clone()).await?.into_iter().map(|it| (Secret::KIND, it));
+    let maps = view.find_metadata::<ConfigMap>(index).await?.into_iter().map(|it| (ConfigMap::KIND, it));
+    Ok(secrets.chain(maps).collect())
 }
 
 impl Sets {

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::{Observed, status};
 use crate::api::names::finalizer;
 use crate::api::{Cluster, ClusterResourceSet, ClusterResourceSetBinding, MetaExt, Resource, SignedDuration};
+use crate::controllers::foreground::release_from_collector;
 use crate::runtime::{Owner, Plan, Write};
 
 /// How long a restored Binding waits for its Cluster.
@@ -15,6 +16,8 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterResourceSet> {
     let mut plan = Plan::new(set);
     if set.metadata.is_deleting() {
         observed.bindings.iter().for_each(|(binding, _)| plan.write_apart(leave(set, binding)));
+        release_payloads(observed, &mut plan);
+        release_from_collector(&mut plan.object.metadata);
         plan.object.metadata.remove_finalizer(finalizer::RESOURCE_SET);
         return plan;
     }
@@ -37,7 +40,17 @@ fn leave(set: &ClusterResourceSet, binding: &ClusterResourceSetBinding) -> Optio
     Write::edit(binding, &rest)
 }
 
-/// An owned payload is deleted with the set. As in Cluster API, a set that selects nothing takes none.
+/// The user made these, and may have no other copy. The garbage collector would delete them with the set.
+fn release_payloads(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
+    let owner = Owner::of(&*observed.stocked.set);
+    for (kind, live) in &observed.owned {
+        let mut wanted = live.clone();
+        wanted.owner_references.get_or_insert_default().retain(|it| !owner.is_named_by(it));
+        plan.write_apart(Write::edit_metadata(kind, live, &wanted));
+    }
+}
+
+/// `clusterctl move` finds a payload by this reference. As in Cluster API, a set that selects nothing takes none.
 fn own_payloads(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
     if observed.targets.is_empty() {
         return;

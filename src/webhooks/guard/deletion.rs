@@ -6,7 +6,8 @@ use k8s_openapi::api::core::v1::Secret;
 use super::{Lookup, Request};
 use crate::api::names::{annotation, finalizer, label};
 use crate::api::{
-    Cluster, Key, Kind, Machine, MachinePool, MetaExt, ObjectMeta, ObjectRef, OwnerReference, Resource,
+    Cluster, ClusterResourceSet, Key, Kind, Machine, MachinePool, MetaExt, ObjectMeta, ObjectRef,
+    OwnerReference, Resource,
 };
 use crate::controllers::{cluster, machine};
 
@@ -61,13 +62,19 @@ async fn by_garbage_collector(
     object: &ObjectMeta,
 ) -> anyhow::Result<Option<String>> {
     let key = |name: &str| Key::new(&request.namespace, name);
+    // A set does not delete its Secrets and ConfigMaps, but lets go of them.
+    let set = (ClusterResourceSet::KIND, finalizer::RESOURCE_SET);
     for owner in object.owners() {
-        let Some((kind, finalizer)) = ORDERED.iter().find(|(kind, _)| kind.is_kind_of(owner)) else {
+        let Some((kind, finalizer)) = ORDERED.iter().chain([&set]).find(|(kind, _)| kind.is_kind_of(owner))
+        else {
             continue;
         };
         let found = lookup.metadata(kind, &key(&owner.name)).await?;
         if found.is_some_and(|found| found.uid() == owner.uid && found.has_finalizer(finalizer)) {
-            return Ok(Some(format!("{} {} deletes its parts in order", kind.name, owner.name)));
+            return Ok(Some(format!(
+                "{} {} is still being deleted, and sees to its own dependents",
+                kind.name, owner.name
+            )));
         }
     }
 

@@ -9,7 +9,13 @@ fn observed(stocked: Stocked, records: Vec<Value>) -> Observed {
     let binding = bound(&[("cni", records)]);
     let (name, attempts) = ("demo".to_owned(), Attempts::default());
     let target = Target { name, access: Access::Open, binding: Some(binding.clone()), attempts };
-    Observed { stocked, targets: vec![target], bindings: vec![(binding, true)], now: now() }
+    Observed {
+        stocked,
+        targets: vec![target],
+        bindings: vec![(binding, true)],
+        owned: Vec::new(),
+        now: now(),
+    }
 }
 
 /// The status and reason, the old list's reason and severity, and the message.
@@ -108,6 +114,7 @@ fn a_binding_goes_after_its_cluster_unless_it_has_just_been_restored() {
         let created = now() - SignedDuration::from_mins(age);
         let edit = json!({"metadata": {"ownerReferences": owners, "creationTimestamp": created}});
         let plan = plan(&Observed {
+            owned: Vec::new(),
             stocked: stocked("cni", "ApplyOnce", &["a"]),
             targets: Vec::new(),
             bindings: vec![(patched(&bound(&[("cni", vec![])]), &edit), false)],
