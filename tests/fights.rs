@@ -217,8 +217,10 @@ fn defaults_from_a_webhook_cause_no_write() {
     assert_eq!(writes_to(&test, &infrastructure), 1);
     edit_template(&test, INFRASTRUCTURE, json!({"ports": [{"port": 1}]}));
     test.wait_field(&infrastructure, "/spec/ports", json!([{"port": 1, "protocol": "TCP"}]));
-    test.delete(&format!("MutatingWebhookConfiguration/{}-rival", test.namespace));
+    // Without the webhook, its default would count as drift.
+    let webhook = test.path(&format!("MutatingWebhookConfiguration/{}-rival", test.namespace));
     test.finish();
+    management().request("DELETE", &webhook, "application/json", &json!({})).unwrap();
 }
 
 #[test]
@@ -337,8 +339,8 @@ fn a_fight_over_a_template_rotates_nothing() {
 }
 
 #[test]
-fn a_contested_field_of_a_machine_template_is_not_retried() {
-    let test = Test::start("cluster,topology");
+fn a_contested_field_of_a_machine_template_is_not_retried_even_by_the_next_process() {
+    let mut test = Test::start("cluster,topology");
     test.apply(class(&test));
     let mut cluster = cluster(&["a"]);
     cluster["spec"]["topology"]["workers"]["machineDeployments"][0]["failureDomain"] = "north".into();
@@ -349,6 +351,11 @@ fn a_contested_field_of_a_machine_template_is_not_retried() {
     });
     let message = test.wait_condition(CLUSTER, CONFLICT, "True")["message"].to_string();
     assert!(message.contains("spec.template.spec.failureDomain. It is left as it is"), "{message}");
+    test.settle();
+    let written = writes_to(&test, &deployment);
+    test.manager.restart();
+    eventually(|| series(&test, "capstan_field_conflict{").pop().ok_or("the conflict".to_owned()));
+    assert_eq!(writes_to(&test, &deployment), written);
     drop(rival);
 
     // A conflict that begins later, and is retried, shows that the first one's turn has passed.
@@ -366,5 +373,6 @@ fn a_contested_field_of_a_machine_template_is_not_retried() {
     cluster["spec"]["topology"]["workers"]["machineDeployments"][0]["failureDomain"] = "west".into();
     test.apply(&cluster);
     test.wait_field(&deployment, "/spec/template/spec/failureDomain", "west");
+    test.wait(CLUSTER, |cluster| !cluster["metadata"]["annotations"].to_string().contains("-conflicts"));
     test.finish();
 }

@@ -63,6 +63,11 @@ pub mod annotation {
     pub const OWN_PREFIX: &str = "capstan.cluster.x-k8s.io/";
     /// The user's leave for an inherited Cluster, or a restored parent, to go ahead.
     pub const RELEASE_HOLD: &str = "capstan.cluster.x-k8s.io/release-hold";
+
+    /// Has the contested fields that a controller never writes again. Several controllers reconcile a Cluster.
+    pub fn conflicts_of(controller: &str) -> String {
+        format!("capstan.cluster.x-k8s.io/{controller}-conflicts")
+    }
     pub const PAUSED: &str = "cluster.x-k8s.io/paused";
     pub const CLONED_FROM_NAME: &str = "cluster.x-k8s.io/cloned-from-name";
     pub const CLONED_FROM_GROUP_KIND: &str = "cluster.x-k8s.io/cloned-from-groupkind";

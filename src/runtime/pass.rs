@@ -207,6 +207,8 @@ impl<C: Controller> Pass<'_, C> {
         plan: &Plan<C::Object>,
     ) -> anyhow::Result<()> {
         let held = own.current.meta();
+        let conflicts_key = annotation::conflicts_of(C::NAME);
+        self.disputes.lock().load(held.annotation(&conflicts_key).unwrap_or_default());
         let mut guarded = own.current.clone();
         for finalizer in plan.object.meta().finalizers.iter().flatten() {
             guarded.meta_mut().add_finalizer(finalizer);
@@ -227,10 +229,14 @@ impl<C: Controller> Pass<'_, C> {
             }
         }
         // A lost race must not hide a refusal.
-        if let Some(error) = setbacks.into_iter().min_by_key(anyhow::Error::is::<Hold>) {
-            return Err(error);
+        let setback = setbacks.into_iter().min_by_key(anyhow::Error::is::<Hold>);
+        let mut wanted = if setback.is_some() { own.current.clone() } else { plan.object.clone() };
+        match self.disputes.lock().annotation() {
+            Some(conflicts) => wanted.meta_mut().set_annotation(&conflicts_key, &conflicts),
+            None => wanted.meta_mut().remove_annotation(&conflicts_key),
         }
-        self.edit_own(own, plan.object.clone()).await
+        let edited = self.edit_own(own, wanted).await;
+        setback.map_or(edited, Err)
     }
 
     async fn send_chain(&mut self, chain: &[Write]) -> anyhow::Result<()> {

@@ -3,6 +3,7 @@
 use super::Observed;
 use crate::api::names::{annotation, finalizer, label};
 use crate::api::{MachineDeployment, MachineSet, MachineSpec, MetaExt, ObjectMeta, generated_name};
+use crate::runtime::Controller;
 use crate::runtime::Owner;
 
 pub(super) const FIELD_MANAGER: &str = "capi-machinedeployment";
@@ -74,7 +75,9 @@ pub(super) fn declared(deployment: &MachineDeployment, set: &MachineSet, replica
     }
 
     let mut annotations = deployment.metadata.annotations.clone().unwrap_or_default();
-    let private = [annotation::CONVERSION_DATA, annotation::KEPT_TEMPLATES, annotation::RELEASE_HOLD];
+    let conflicts = annotation::conflicts_of(super::Deployments::NAME);
+    let private =
+        [annotation::CONVERSION_DATA, annotation::KEPT_TEMPLATES, annotation::RELEASE_HOLD, &conflicts];
     annotations.retain(|key, _| !RECORDS.contains(&key.as_str()) && !private.contains(&key.as_str()));
     for key in RECORDS {
         annotations.extend(set.metadata.annotation(key).map(|value| (key.to_owned(), value.to_owned())));

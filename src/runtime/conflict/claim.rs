@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::record::Entry;
 use crate::api::names::label;
 use crate::api::{Key, Kind};
 use crate::runtime::fields::{Difference, Path};
@@ -32,22 +33,33 @@ pub struct Claim {
     pub(super) restores: bool,
     /// Whether each change to the field may delete Machines.
     pub replaces_machines: bool,
+    /// How a conflict over such a field is stored.
+    pub(super) entry: Option<Entry>,
 }
 
 impl Claim {
     pub fn in_apply(target: &Target, difference: Difference, intent: &Value, restores: bool) -> Self {
+        let replaces_machines = !difference.is_in_ownership && replaces_machines(&difference.path, intent);
         Self {
             id: digest(&(&target.uid, target.manager, &difference)),
             wanted: wanted(&difference.path, intent),
             restores,
-            replaces_machines: !difference.is_in_ownership && replaces_machines(&difference.path, intent),
+            replaces_machines,
+            entry: replaces_machines.then(|| Entry::new(target, &difference.path, intent)),
             path: difference.path,
         }
     }
 
     pub fn in_patch(target: &Target, path: Path, patch: &Value) -> Self {
         let id = digest(&(&target.uid, target.manager, &path));
-        Self { id, wanted: wanted(&path, patch), restores: false, replaces_machines: false, path }
+        Self {
+            id,
+            wanted: wanted(&path, patch),
+            restores: false,
+            replaces_machines: false,
+            entry: None,
+            path,
+        }
     }
 }
 

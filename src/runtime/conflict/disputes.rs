@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::FieldConflict;
 use super::claim::{self, Claim, Target};
+use super::record::Record;
 use crate::api::names::field_manager;
 use crate::runtime::backoff::Backoff;
 use crate::runtime::fields::{Path, owners};
@@ -25,6 +26,7 @@ pub struct Disputes {
     conflicts: Vec<Conflict>,
     /// The fields of each object that differ from the intent, and are left so.
     drift: Vec<(Target, Vec<String>)>,
+    stored: Record,
 }
 
 /// Every patch leaves some of these for a while, so they hold no text.
@@ -64,6 +66,20 @@ fn calm(backoff: Backoff) -> Duration {
 }
 
 impl Disputes {
+    /// Takes in the conflicts that an earlier process has stored. Call this before a pass writes.
+    pub fn load(&mut self, annotation: &str) {
+        self.stored.load(annotation, MEMORY_OF_REPLACEMENTS);
+    }
+
+    /// What to store for the next process, if anything.
+    pub fn annotation(&mut self) -> Option<String> {
+        let held = self.conflicts.iter().filter(|conflict| conflict.state == State::HeldForGood);
+        for entry in held.filter_map(|conflict| conflict.claim.entry.as_ref()) {
+            self.stored.keep(entry, MEMORY_OF_REPLACEMENTS);
+        }
+        self.stored.to_annotation()
+    }
+
     pub fn contested(&mut self, target: &Target) -> Vec<Path> {
         self.of(target).map(|conflict| conflict.claim.path.clone()).collect()
     }
@@ -71,7 +87,11 @@ impl Disputes {
     /// Ends the conflicts over fields for which `intent` wants something else now, or nothing.
     pub fn follow(&mut self, target: &Target, intent: &Value) {
         self.conflicts.retain(|Conflict { target: its, claim, .. }| {
-            its != target || claim.wanted == claim::wanted(&claim.path, intent)
+            let stays = its != target || claim.wanted == claim::wanted(&claim.path, intent);
+            if let Some(entry) = claim.entry.as_ref().filter(|_| !stays) {
+                self.stored.end(entry);
+            }
+            stays
         });
     }
 
@@ -89,7 +109,9 @@ impl Disputes {
         self.of(target).for_each(|conflict| conflict.basis = None);
         claims.into_iter().partition(|claim| {
             self.conflicts.retain(|known| known.claim.id != claim.id || known.claim.wanted == claim.wanted);
-            if self.reverts_counting(claim) >= REVERTS_FOR_CONFLICT {
+            let is_inherited = claim.entry.as_ref().is_some_and(|entry| self.stored.contains(entry))
+                && self.conflicts.iter().all(|known| known.claim.id != claim.id);
+            if is_inherited || self.reverts_counting(claim) >= REVERTS_FOR_CONFLICT {
                 self.strikes.retain(|strike| strike.id != claim.id);
                 self.conflicts.push(Conflict::new(target, claim));
             }
@@ -114,6 +136,7 @@ impl Disputes {
     pub fn record(&mut self, written: &[Claim], backoff: Backoff) {
         let now = Instant::now();
         for claim in written {
+            claim.entry.iter().for_each(|entry| self.stored.end(entry));
             if let Some(conflict) = self.conflicts.iter_mut().find(|known| known.claim.id == claim.id) {
                 (conflict.state, conflict.ends) = (State::Retried, Some(now + calm(backoff)));
                 conflict.was_held = false;

@@ -6,6 +6,7 @@
 mod board;
 mod claim;
 mod disputes;
+mod record;
 #[cfg(test)]
 mod tests;
 

@@ -70,7 +70,7 @@ fn a_set_that_two_selectors_match_is_left_alone() {
     let mut world = World::running(2, json!({}));
     let stray = json!({"metadata": {"ownerReferences": null, "labels": {label::DEPLOYMENT_NAME: null}}});
     world.sets[0] = patched(&world.sets[0], &stray);
-    assert_eq!(writes(&world), ["patch MachineSet"]);
+    assert_eq!(writes(&world), ["patch MachineSet", "apply MachineSet"]);
 
     world.rivals.push(patched(&world.deployment, &json!({"metadata": {"name": "rival"}})));
     assert_eq!(writes(&world), [""; 0]);

@@ -1,0 +1,71 @@
+//! The contested fields that could replace Machines, kept in an annotation of the reconciled object. Without it, each
+//! new process would fight over them again, and each round costs Machines.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::Target;
+use crate::runtime::fields::Path;
+
+const MAX_ENTRIES: usize = 256;
+
+/// `FIELD:VALUE`, as two digests that are the same in every release and after a move.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Entry(String);
+
+impl Entry {
+    pub(super) fn new(target: &Target, path: &Path, intent: &Value) -> Self {
+        let short = |mut value: Value| {
+            value.sort_all_objects();
+            data_encoding::HEXLOWER.encode(&digest(&SHA256, value.to_string().as_bytes()).as_ref()[..6])
+        };
+        let field = json!([target.kind.name, target.key.name, path.to_string()]);
+        Self(format!("{}:{}", short(field), short(path.get(intent).clone())))
+    }
+
+    fn field(&self) -> Option<&str> {
+        self.0.split(':').next()
+    }
+}
+
+/// Each entry with the time at which it lapses.
+#[derive(Default)]
+pub(super) struct Record(BTreeMap<Entry, Instant>);
+
+impl Record {
+    /// A lapsed entry is remembered until the annotation has lost it, so that it is not taken for a new one.
+    pub(super) fn load(&mut self, annotation: &str, lifetime: Duration) {
+        let stored = annotation.split(',').filter(|text| !text.is_empty()).take(MAX_ENTRIES);
+        let (stored, now): (Vec<Entry>, Instant) =
+            (stored.map(|text| Entry(text.to_owned())).collect(), Instant::now());
+        self.0.retain(|entry, lapses| now < *lapses || stored.contains(entry));
+        for entry in stored {
+            self.0.entry(entry).or_insert(now + lifetime);
+        }
+    }
+
+    pub(super) fn contains(&self, entry: &Entry) -> bool {
+        self.0.get(entry).is_some_and(|lapses| Instant::now() < *lapses)
+    }
+
+    pub(super) fn keep(&mut self, entry: &Entry, lifetime: Duration) {
+        self.0.insert(entry.clone(), Instant::now() + lifetime);
+    }
+
+    /// Ends the entry of this field, whatever its value.
+    pub(super) fn end(&mut self, entry: &Entry) {
+        for (_, lapses) in self.0.iter_mut().filter(|(known, _)| known.field() == entry.field()) {
+            *lapses = Instant::now();
+        }
+    }
+
+    pub(super) fn to_annotation(&self) -> Option<String> {
+        let kept = self.0.keys().filter(|entry| self.contains(entry)).take(MAX_ENTRIES);
+        let kept: Vec<&str> = kept.map(|entry| entry.0.as_str()).collect();
+        (!kept.is_empty()).then(|| kept.join(","))
+    }
+}
