@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 
 use super::recording::{Recording, State, list, revision};
 use super::scratch::{Scratch, succeed};
-use crate::support::provider::reported;
 use crate::support::{Client, condition, management, signal};
 
 const OLD: &str = "v1.33.4";
@@ -75,10 +74,17 @@ fn is_ready(control_plane: &Value) -> bool {
 }
 
 /// As a health check does.
+/// A health check that has no conditions to check marks only the Machines that ask for it.
 fn mark(scratch: &Scratch, machine: &str) {
-    let add = |r#type| json!({"op": "add", "path": "/status/conditions/-", "value": reported(r#type, "False", "Marked", "")});
-    let patch = json!([add("HealthCheckSucceeded"), add("OwnerRemediated")]);
-    scratch.manage(&format!("patch machine/{machine} --subresource=status --type=json --patch={patch}"));
+    let selector = json!({"matchLabels": {"cluster.x-k8s.io/control-plane": ""}});
+    let check = json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachineHealthCheck", "metadata": {"name": "on-request"},
+        "spec": {"clusterName": "demo", "selector": selector},
+    });
+    let file = scratch.root.join("health-check.json");
+    fs::write(&file, check.to_string()).unwrap();
+    succeed(scratch.kubectl_command(&scratch.dir.join("kubeconfig"), "apply -f").arg(file));
+    scratch.manage(&format!("annotate machine/{machine} cluster.x-k8s.io/remediate-machine="));
 }
 
 /// Kills the manager whenever a Machine is seen to have reached another stage. Returns how often that was.

@@ -35,6 +35,7 @@ impl Observer {
         } else {
             observed.api_server = api_server(&connection, observed.datastore).await;
         }
+        observed.clearance = observed.clearance.for_marks(view, observed.machines().collect()).await?;
         observed.inside = match connection {
             Ok(connection) if observed.datastore.is_kubeadm() && !observed.members.is_empty() => {
                 self.inside(view, &cluster, &connection, &observed).await

@@ -86,6 +86,10 @@ impl Health {
     }
 }
 
+fn is_provisioned(machine: &Machine) -> bool {
+    machine.status.initialization.infrastructure_provisioned == Some(true)
+}
+
 pub(super) struct Examiner<'a> {
     pub cluster: &'a Cluster,
     pub nodes: &'a Nodes,
@@ -107,7 +111,11 @@ impl Examiner<'_> {
             return Health::Failed(Verdict::no(REQUESTED).saying(message));
         }
         let node = self.nodes.of(machine);
-        let mut symptoms: Vec<Symptom> = machine_symptoms(checks, machine).collect();
+        // A restore drops the status, and the Machine's conditions then tell only that its parts are yet to come back.
+        let is_being_restored =
+            node.is_some() && machine.status.node_ref.is_none() && !is_provisioned(machine);
+        let mut symptoms: Vec<Symptom> =
+            machine_symptoms(checks, machine).filter(|_| !is_being_restored).collect();
         match node {
             Some(node) => symptoms.extend(node_symptoms(checks, node)),
             None => symptoms.extend(self.absence(checks, machine)),

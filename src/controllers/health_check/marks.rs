@@ -17,7 +17,7 @@ use crate::workload::Node;
 const EXTERNALLY_REMEDIATED: &str = "ExternallyRemediated";
 const WAITING: &str = "WaitingForRemediation";
 /// The message of a health check's own mark, which tells it from a provider's.
-const OWN_MARK: &str = "Waiting for its owner to replace it";
+const OWN_MARK: &str = rollup::REMEDIATION_REQUESTED;
 
 /// The most Machines that a pass writes to, so that it ends well within its time limit. Its writes start the next.
 pub(super) const BATCH: usize = 50;

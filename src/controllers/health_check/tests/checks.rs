@@ -54,6 +54,18 @@ fn a_machine_condition_fails_even_with_no_node() {
 }
 
 #[test]
+fn a_restored_machine_is_judged_by_its_node_alone_until_its_parts_are_back() {
+    let mut world = World::new(2);
+    let rule = json!({"type": "InfrastructureReady", "status": "False", "timeoutSeconds": 20});
+    world.edit(CHECK, json!({"spec": {"checks": {"unhealthyMachineConditions": [rule]}}}));
+    world.edit_machine("a1", json!({"status": null}));
+    world.say("Machine/a1", "InfrastructureReady", "False");
+    assert_eq!(world.pass(3600), NONE);
+    world.edit_machine("a1", json!({"status": {"initialization": {"infrastructureProvisioned": true}}}));
+    assert_eq!(world.pass(0), ["a1"]);
+}
+
+#[test]
 fn a_vanished_node_fails_at_once_after_a_live_read() {
     let mut world = World::new(2);
     world.objects.remove("Node/a1");
