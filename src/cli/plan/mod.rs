@@ -25,8 +25,8 @@ use self::edit::{Editor, Method};
 use self::report::Report;
 use super::output::{FAILED, Format};
 use super::target::Access;
-use crate::api::{Cluster, MetaExt, Resource};
-use crate::runtime::{Cache, View};
+use crate::api::{Cluster, MachineDeployment, MetaExt, Resource};
+use crate::runtime::{Cache, Server, View};
 
 const CLUSTERS_AT_A_TIME: usize = 8;
 
@@ -67,15 +67,11 @@ impl Args {
         let demanded = self.access.namespace().map(str::to_owned);
         let (server, namespace) = self.access.locate().await?;
         let mut warnings = Vec::new();
-        let everywhere = format!("/apis/{}/{}?limit=1", Cluster::KIND.api_version(), Cluster::KIND.plural);
-        let scope = match server.read(&everywhere, "application/json").await {
-            Ok(_) => "",
-            Err(error) if error.code() == Some(403) => {
-                warnings
-                    .push(format!("You may not list every Cluster, so only those in {namespace} are shown"));
-                &namespace
-            }
-            Err(error) => return Err(anyhow::Error::new(error).context("listing Clusters")),
+        let scope = if may_list_everywhere(&server).await? {
+            ""
+        } else {
+            warnings.push(format!("You may not list every Cluster, so only those in {namespace} are shown"));
+            &namespace
         };
         let cache = Cache::new(server, scope);
         let view = View::new(&cache, Arc::new(|| {}));
@@ -103,4 +99,17 @@ impl Args {
         let clusters = forecasts.collect().await;
         Ok(Report::new(edits.iter().filter_map(edit::Edit::change).collect(), clusters, warnings))
     }
+}
+
+/// Someone may see every Cluster and yet not its parts.
+async fn may_list_everywhere(server: &Server) -> anyhow::Result<bool> {
+    for kind in [Cluster::KIND, MachineDeployment::KIND] {
+        let path = format!("/apis/{}/{}?limit=1", kind.api_version(), kind.plural);
+        match server.read(&path, "application/json").await {
+            Ok(_) => {}
+            Err(error) if error.code() == Some(403) => return Ok(false),
+            Err(error) => return Err(anyhow::Error::new(error).context(format!("listing {}s", kind.name))),
+        }
+    }
+    Ok(true)
 }
