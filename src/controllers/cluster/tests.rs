@@ -308,6 +308,9 @@ fn only_a_failed_or_unreported_topology_counts_against_availability() {
 #[test]
 fn what_the_topology_reports_stays_until_there_is_no_topology() {
     let mut observed = managed("ClusterUpgrading");
+    observed.cluster = Arc::new(plan::plan(&observed).object);
+    assert_eq!(said(&observed, "RollingOut").0, Truth::True);
+    assert_eq!(observed.cluster.status.conditions.verdict("TopologyReconciled").reason, "ClusterUpgrading");
     let status = &mut edit(&mut observed).status;
     status.workers.upgrade_plan = serde_json::from_value(json!([{"version": "v1.35.0"}])).unwrap();
     status.control_plane.upgrade_plan.clone_from(&status.workers.upgrade_plan);
@@ -323,7 +326,7 @@ fn what_the_topology_reports_stays_until_there_is_no_topology() {
 fn the_gates_of_a_class_serve_a_cluster_that_has_none() {
     let gates = |r#type: &str| serde_json::from_value(json!([{"conditionType": r#type}])).unwrap();
     let mut class = ClusterClass::default();
-    class.spec.availability_gates = gates("RollingOut");
+    class.spec.availability_gates = gates("ScalingUp");
     let mut observed = Observed { class: Ok(Some(Arc::new(class))), ..managed("ClusterUpgrading") };
     assert_eq!(said(&observed, "Available").0, Truth::False);
     edit(&mut observed).spec.availability_gates = gates("InfrastructureReady");

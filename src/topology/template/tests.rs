@@ -239,7 +239,8 @@ fn deep_yaml_and_multiplying_aliases_are_refused() {
         format!("- &a0 a\n{}", (0..count).map(level).collect::<String>())
     };
     assert!(read_yaml(&levels(1, 150)).unwrap_err().contains("100 levels"));
-    assert!(read_yaml(&levels(9, 30)).unwrap_err().contains("aliases exceed"));
+    assert!(read_yaml(&levels(9, 30)).unwrap_err().contains("exceeds the limit of 4 MiB in memory"));
+    assert!(super::yaml::read(&levels(9, 30)).unwrap_err().1.contains("aliases exceed"));
 }
 
 #[test]

@@ -55,7 +55,6 @@ impl Latest {
         if let (Err(known), Err(outage)) = (&self.result, &mut found.result)
             && known.cause == outage.cause
         {
-            return false; // OLD
             outage.since = known.since;
         }
         *self = found;

@@ -202,7 +202,7 @@ fn settings_that_the_spec_leaves_to_the_cluster_are_kept_in_the_format_that_each
 
     // No Machine of the new version has joined, so it can still be taken back.
     world.edit_spec(json!({"version": "v1.30.9"}));
-    world.settle();
+    world.converge();
     old["apiServer"].as_object_mut().unwrap().remove("timeoutForControlPlane");
     old["featureGates"] = json!({});
     assert_eq!(world.site.configuration(), old);

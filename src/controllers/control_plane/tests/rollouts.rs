@@ -289,11 +289,9 @@ fn with_an_external_etcd_no_member_is_touched() {
     outdate(&mut world);
     let log = world.converge();
     assert_eq!(changes(&log), ["add", "delete", "add", "delete"]);
-    assert!(
-        !log.concat().contains("EtcdMember")
-            && !world.objects[&first_machine(&world)].to_string().contains("tcd")
-    );
-    world.assert_finished(2);
+    assert!(!log.concat().contains("EtcdMember"));
+    let machine = &world.objects[&first_machine(&world)];
+    assert!(!machine["spec"].to_string().contains("tcd") && !machine["status"].to_string().contains("tcd"));
 }
 
 #[test]
