@@ -7,13 +7,14 @@ REST ?= 300
 ROLL ?= true
 FIRST_SEED ?= 0
 SEEDS ?= 200
+FUZZ_SECONDS ?= 180
 IMG ?= capstan:dev
 DOCKER ?= docker
 UPSTREAM = CORE_MANAGER BOOTSTRAP_MANAGER CONTROL_PLANE_MANAGER CLUSTERCTL UPSTREAM_SOURCE CORPUS
 CAPSTAN = cargo run --quiet --locked --release --
 
 .DEFAULT_GOAL := help
-.PHONY: help build image up status down test test-long test-nodes conformance interop bench chaos lint crds check-crds
+.PHONY: help build image up status down test test-long test-nodes conformance interop bench chaos fuzz lint crds check-crds
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -69,11 +70,15 @@ chaos: ## Take SEEDS fleets through their lives under faults: see docs/reliabili
 	FIRST_SEED=$(FIRST_SEED) SEEDS=$(SEEDS) \
 	  cargo test --locked --release --test integration chaos::many_seeds -- --ignored --nocapture
 
+fuzz: ## Fuzz the parsers, each for FUZZ_SECONDS: see docs/reliability.md
+	fuzz/run.sh $(FUZZ_SECONDS)
+
 lint: ## Run rustfmt, clippy and shellcheck
 	cargo fmt --check
+	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
-	shellcheck .ci/run tests/*.sh tests/nodes/*.sh $(addprefix tests/nodes/machine/,init systemctl etcd) config/clusterctl/*.sh
+	shellcheck .ci/run fuzz/run.sh tests/*.sh tests/nodes/*.sh $(addprefix tests/nodes/machine/,init systemctl etcd) config/clusterctl/*.sh
 
 crds: ## Regenerate crds/ from src/api
 	rm -f crds/*.yaml
