@@ -252,8 +252,16 @@ fn deleting_a_whole_manifest_ends_and_one_of_a_single_machine_waits_for_its_drai
     budget(&test, "quorum", "guarded", 1);
     test.wait_gone("InfraMachine/b");
 
+    let hook = format!("{}/backup", annotation::PRE_TERMINATE_HOOK_PREFIX);
+    test.patch("Machine/a", json!({"metadata": {"annotations": {annotation::EXCLUDE_DRAIN: "", &hook: ""}}}));
+    let errors = delete_manifest(&["InfraMachine/a", "InfraCluster/demo"]);
+    assert!(errors.contains(&format!("before its hook {hook}")), "{errors}");
+    assert!(errors.contains("Cluster demo runs on it"), "{errors}");
+    assert_untouched(&test, &["InfraMachine/a", "InfraCluster/demo"]);
+    test.patch("Machine/a", json!({"metadata": {"annotations": {&hook: null}}}));
+
     let parts = ["HostedControlPlane/demo", "InfraCluster/demo", "InfraMachine/a"];
-    assert_eq!(delete_manifest(&[parts[0], parts[1], "Cluster/demo", parts[2], "Machine/a"]), "");
+    assert_eq!(delete_manifest(&[parts[0], "Cluster/demo", parts[1], parts[2], "Machine/a"]), "");
     parts.iter().for_each(|part| set_finalizers(&test, part, &[]));
     test.wait_gone("Cluster/demo");
     test.wait_gone("Secret/demo-ca");

@@ -2,7 +2,7 @@
 # each entry's client configuration. The API server evaluates `matchConditions` itself, so an outage of the manager
 # affects no other request.
 
-# A cluster's parts, when Kubernetes' own controllers delete them, and a Machine's or a pool's, when anyone but
+# A cluster's parts, when Kubernetes' own controllers delete them, and those that stand for hosts, when anyone but
 # Capstan does.
 - name: parts.guard.capstan.cluster.x-k8s.io
   failurePolicy: Fail
@@ -24,9 +24,10 @@
         ? request.kind.kind in ['Machine', 'Secret']
           || oldObject.metadata.?ownerReferences.orValue([]).exists(o, o.apiVersion.startsWith('cluster.x-k8s.io/'))
         : oldObject.metadata.?ownerReferences.orValue([]).exists(o,
-          o.apiVersion.startsWith('cluster.x-k8s.io/') && o.kind in ['Machine', 'MachinePool'])
+          o.apiVersion.startsWith('cluster.x-k8s.io/') && (o.kind in ['Machine', 'MachinePool']
+          || o.kind == 'Cluster' && !(request.kind.group in ['', 'cluster.x-k8s.io'])))
 
-# A resource set's Secrets and ConfigMaps, which need no label, in a foreground deletion of the set.
+# Secrets and ConfigMaps need no label to belong to a resource set or a Cluster, as a provider's credentials may.
 - name: resources.guard.capstan.cluster.x-k8s.io
   failurePolicy: Fail
   rules:
@@ -37,10 +38,10 @@
         request.userInfo.username in [
           'system:serviceaccount:kube-system:generic-garbage-collector', 'system:kube-controller-manager'
         ]
-    - name: belongs-to-a-set
+    - name: belongs-to-a-set-or-a-cluster
       expression: >-
         oldObject.metadata.?ownerReferences.orValue([]).exists(o,
-        o.apiVersion.startsWith('addons.cluster.x-k8s.io/') && o.kind == 'ClusterResourceSet')
+        o.apiVersion.contains('cluster.x-k8s.io/') && o.kind in ['Cluster', 'ClusterResourceSet'])
 
 # All else in a namespace that is being deleted, such as a provider's credentials and the manager's own RoleBindings.
 # This matches every namespace, so it must not stop their deletion while the manager is down. Pods are left out because

@@ -26,7 +26,10 @@ pub(super) async fn at_risk(
 ) -> Result<Vec<ObjectMeta>, Hold> {
     let may_lose_owner = match control_plane {
         Some(Referent::Found(found)) => found.metadata.is_deleting(),
-        Some(Referent::Absent(..)) => cluster.status.initialization.control_plane_initialized == Some(true),
+        Some(Referent::Absent(..)) => {
+            cluster.metadata.is_deleting()
+                || cluster.status.initialization.control_plane_initialized == Some(true)
+        }
         Some(Referent::Unusable(_)) => false,
         // Cluster API gives the keys of such a cluster to its first Machine's KubeadmConfig.
         None => cluster.spec.topology.is_none(),

@@ -14,7 +14,7 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::deletion::needs_drain;
+pub use self::deletion::{needs_drain, pending_hook};
 use self::lineage::Lineage;
 use self::node_identity::Identity;
 pub use self::node_sync::SyncPatterns;

@@ -1,5 +1,7 @@
 //! Takes a pool down: its Machines, then its infrastructure, then its Nodes, then its bootstrap object.
 
+use std::collections::HashSet;
+
 use super::nodes::{Membership, is_anothers};
 use super::plan::adopt_infrastructure;
 use super::{Observed, bootstrap, machines};
@@ -7,6 +9,7 @@ use crate::api::conditions::{Verdict, name_some};
 use crate::api::names::{annotation, condition, finalizer};
 use crate::api::{Cluster, Machine, MachinePool, MetaExt, Resource};
 use crate::controllers::disruption::{Reason, delete_machine};
+use crate::controllers::foreground::release_from_collector;
 use crate::controllers::{node_removal, provided};
 use crate::runtime::{Plan, WaitingFor, Write};
 
@@ -20,10 +23,9 @@ pub(super) fn plan(
     membership: &Membership<'_>,
     plan: &mut Plan<MachinePool>,
 ) -> Verdict {
-    // The garbage collector may not delete the pool's parts, and its retries can be many minutes apart. The pool's own
-    // finalizer keeps it until they are gone.
-    plan.object.metadata.remove_finalizer("foregroundDeletion");
-    let blocker = remove_hosts(observed, plan).or_else(|| remove_remains(observed, membership, plan));
+    release_from_collector(&mut plan.object.metadata);
+    let blocker =
+        remove_hosts(observed, membership, plan).or_else(|| remove_remains(observed, membership, plan));
     if let Some(verdict) = blocker {
         plan.wait(WaitingFor::Deletion, &verdict.message);
         return verdict;
@@ -35,7 +37,11 @@ pub(super) fn plan(
 
 /// A provider may destroy all hosts as soon as its pool is deleted, so that waits for the drains. It does not wait for
 /// the Machines to be gone, since the provider may keep their hosts for as long as its pool stands.
-fn remove_hosts(observed: &Observed, plan: &mut Plan<MachinePool>) -> Option<Verdict> {
+fn remove_hosts(
+    observed: &Observed,
+    membership: &Membership<'_>,
+    plan: &mut Plan<MachinePool>,
+) -> Option<Verdict> {
     let machines = machines::of_pool(observed);
     for machine in &machines {
         plan.write_apart(delete_machine(&machine.metadata, Reason::OwnerDeleted));
@@ -45,6 +51,7 @@ fn remove_hosts(observed: &Observed, plan: &mut Plan<MachinePool>) -> Option<Ver
     let undrained = machines.iter().filter(|machine| !is_past_hooks(machine));
     let undrained: Vec<&str> = undrained.map(|machine| machine.metadata.name()).collect();
     if !undrained.is_empty() && observed.provider().is_some_and(|found| !found.metadata.is_deleting()) {
+        cordon_replacements(observed, membership, &machines, plan);
         let message = format!("Waiting for the drain and the hooks of {}", name_some("Machine", &undrained));
         return Some(Verdict::yes("DrainingMachines").saying(message));
     }
@@ -56,6 +63,24 @@ fn remove_hosts(observed: &Observed, plan: &mut Plan<MachinePool>) -> Option<Ver
     let names: Vec<&str> = machines.iter().map(|machine| machine.metadata.name()).collect();
     let message = format!("Waiting for {} to be deleted", name_some("Machine", &names));
     (!names.is_empty()).then(|| Verdict::yes("WaitingForMachinesDeletion").saying(message))
+}
+
+/// The provider may replace the hosts that have gone. Those get no Machine and so no drain, and must take no evicted Pod.
+fn cordon_replacements(
+    observed: &Observed,
+    membership: &Membership<'_>,
+    machines: &[&Machine],
+    plan: &mut Plan<MachinePool>,
+) {
+    let known: HashSet<&str> =
+        machines.iter().filter_map(|machine| machine.spec.provider_id.as_deref()).collect();
+    for &live in &membership.nodes {
+        if !known.contains(live.spec.provider_id.as_str()) && !is_anothers(live, &observed.pool) {
+            let mut cordoned = live.clone();
+            cordoned.spec.unschedulable = true;
+            plan.write_apart(Write::edit(live, &cordoned).map(Write::in_workload));
+        }
+    }
 }
 
 fn is_past_hooks(machine: &Machine) -> bool {

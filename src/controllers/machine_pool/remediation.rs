@@ -67,11 +67,10 @@ fn in_flight(observed: &Observed) -> usize {
     being_deleted.max(desired(observed).saturating_sub(present))
 }
 
+/// A provider's count falls with each host that it cannot replace, so it can raise the size but never lower it.
 fn desired(observed: &Observed) -> usize {
     let reported = observed.provider().and_then(|provider| provider.fields.replicas);
-    let count = match reported {
-        Some(count) if status::is_scaled_externally(&observed.pool) => count,
-        _ => observed.pool.desired_replicas(),
-    };
+    let reported = reported.filter(|_| status::is_scaled_externally(&observed.pool));
+    let count = observed.pool.desired_replicas().max(reported.unwrap_or_default());
     count.try_into().unwrap_or_default()
 }

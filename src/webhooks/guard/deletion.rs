@@ -6,8 +6,8 @@ use k8s_openapi::api::core::v1::Secret;
 use super::{Lookup, Request};
 use crate::api::names::{annotation, finalizer, label};
 use crate::api::{
-    Cluster, ClusterResourceSet, Key, Kind, Machine, MachinePool, MetaExt, ObjectMeta, ObjectRef,
-    OwnerReference, Resource,
+    Cluster, ClusterResourceSet, ControlPlane, Key, Kind, KubeadmControlPlane, Machine, MachinePool, MetaExt,
+    ObjectMeta, ObjectRef, OwnerReference, Resource,
 };
 use crate::controllers::{cluster, machine};
 
@@ -37,7 +37,11 @@ pub(super) async fn objection(
         GARBAGE_COLLECTOR | CONTROLLER_MANAGER => by_garbage_collector(lookup, request, object).await,
         _ => match with_orphan_policy(request, object) {
             Some(objection) => Ok(Some(objection)),
-            None => of_undrained_host(lookup, request, object).await,
+            None if object.is_deleting() || object.annotation(DELETE_FOR_MOVE).is_some() => Ok(None),
+            None => match of_running_clusters_infrastructure(lookup, request, object).await? {
+                Some(objection) => Ok(Some(objection)),
+                None => of_undrained_host(lookup, request, object).await,
+            },
         },
     }
 }
@@ -106,48 +110,88 @@ fn with_orphan_policy(request: &Request, object: &ObjectMeta) -> Option<String> 
     })
 }
 
+fn names(reference: &ObjectRef, request: &Request, object: &ObjectMeta) -> bool {
+    reference.api_group == request.kind.group
+        && reference.kind == request.kind.kind
+        && reference.name == object.name()
+}
+
+/// Its provider removes the network and the load balancer, and some remove every host with them.
+async fn of_running_clusters_infrastructure(
+    lookup: &Lookup,
+    request: &Request,
+    object: &ObjectMeta,
+) -> anyhow::Result<Option<String>> {
+    let Some(owner) = object.owner_of_kind(&Cluster::KIND) else { return Ok(None) };
+    let cluster = lookup.cluster(&Key::new(&request.namespace, &owner.name)).await?;
+    let is_needed = cluster.is_some_and(|cluster| {
+        !cluster.metadata.is_deleting()
+            && cluster.metadata.has_finalizer(finalizer::CLUSTER)
+            && cluster.status.initialization.control_plane_initialized == Some(true)
+            && cluster.spec.infrastructure_ref.as_ref().is_some_and(|it| names(it, request, object))
+    });
+    Ok(is_needed.then(|| {
+        format!(
+            "Cluster {} runs on it. Deleting the Cluster deletes this object too, after the hosts",
+            owner.name
+        )
+    }))
+}
+
 /// A manifest that has a Machine or a MachinePool has its infrastructure too, and whoever prunes the one prunes both.
 async fn of_undrained_host(
     lookup: &Lookup,
     request: &Request,
     object: &ObjectMeta,
 ) -> anyhow::Result<Option<String>> {
-    if object.is_deleting() || object.annotation(DELETE_FOR_MOVE).is_some() {
-        return Ok(None);
-    }
     let Some((owner, machine)) = undrained_machine(lookup, request, object).await? else { return Ok(None) };
     let cluster = Key::new(&request.namespace, &machine.spec.cluster_name);
     let cluster = lookup.metadata(&Cluster::KIND, &cluster).await?;
-    Ok(cluster.filter(|cluster| !cluster.is_deleting()).map(|_| {
-        format!(
-            "this would destroy the host of Machine {} before its Node is drained. Deleting {} {} deletes this \
-             object too. To go without the drain, annotate the Machine with {}",
-            machine.metadata.name(),
-            owner.kind,
-            owner.name,
+    if cluster.is_none_or(|cluster| cluster.is_deleting()) {
+        return Ok(None);
+    }
+    let (name, remedy) =
+        (machine.metadata.name(), format!("Deleting {} {} deletes this object too", owner.kind, owner.name));
+    Ok(Some(match machine::pending_hook(&machine) {
+        Some(hook) => {
+            format!("this would destroy the host of Machine {name} before its hook {hook}. {remedy}")
+        }
+        None => format!(
+            "this would destroy the host of Machine {name} before its Node is drained. {remedy}. To go without the \
+             drain, annotate the Machine with {}",
             annotation::EXCLUDE_DRAIN
-        )
+        ),
     }))
 }
 
-/// The owner whose infrastructure `object` is, and a Machine on that infrastructure whose Node is yet to be drained.
+fn is_unready_to_go(machine: &Machine) -> bool {
+    machine::needs_drain(machine) || machine::pending_hook(machine).is_some()
+}
+
+/// Some control-plane providers remove a member themselves, and delete its host before its Machine.
+fn is_left_to_provider(machine: &Machine, request: &Request) -> bool {
+    let own_kinds = [ControlPlane::KIND, KubeadmControlPlane::KIND];
+    let is_foreign = |owner: &OwnerReference| own_kinds.iter().all(|kind| !kind.is_kind_of(owner));
+    machine.metadata.label(label::CONTROL_PLANE).is_some()
+        && machine.metadata.controller().is_some_and(is_foreign)
+        && request.user_info.username.starts_with("system:serviceaccount:")
+}
+
+/// The owner whose infrastructure `object` is, and a Machine on that infrastructure that is yet to pass its drain or its hooks.
 async fn undrained_machine<'a>(
     lookup: &Lookup,
     request: &Request,
     object: &'a ObjectMeta,
 ) -> anyhow::Result<Option<(&'a OwnerReference, Machine)>> {
     let key = |owner: &OwnerReference| Key::new(&request.namespace, &owner.name);
-    let is_this = |reference: &ObjectRef| {
-        reference.api_group == request.kind.group
-            && reference.kind == request.kind.kind
-            && reference.name == object.name()
-    };
+    let is_this = |reference: &ObjectRef| names(reference, request, object);
     if let Some(owner) = object.owner_of_kind(&Machine::KIND) {
         let machine = lookup.get::<Machine>(&Machine::KIND, &key(owner)).await?.filter(|machine| {
             // A pool's provider removes single hosts as it sees fit.
             machine.metadata.owner_of_kind(&MachinePool::KIND).is_none()
                 && is_this(&machine.spec.infrastructure_ref)
-                && machine::needs_drain(machine)
+                && is_unready_to_go(machine)
+                && !is_left_to_provider(machine, request)
         });
         return Ok(machine.map(|machine| (owner, machine)));
     }
@@ -156,5 +200,5 @@ async fn undrained_machine<'a>(
     if !pool.is_some_and(|pool| is_this(&pool.spec.template.spec.infrastructure_ref)) {
         return Ok(None);
     }
-    Ok(lookup.machine_of_pool(&key(owner), machine::needs_drain).await?.map(|machine| (owner, machine)))
+    Ok(lookup.machine_of_pool(&key(owner), is_unready_to_go).await?.map(|machine| (owner, machine)))
 }

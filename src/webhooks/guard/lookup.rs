@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::Object;
 use crate::api::names::label;
-use crate::api::{Cluster, Key, Kind, Machine, MetaExt, ObjectMeta, OwnerReference, Resource, Time};
+use crate::api::{Cluster, Key, Kind, Machine, MetaExt, ObjectMeta, OwnerReference, Resource, Time, wire};
 use crate::runtime::Server;
 
 const JSON: &str = "application/json";
@@ -48,6 +48,17 @@ impl Lookup {
 
     pub(super) async fn metadata(&self, kind: &Kind, key: &Key) -> anyhow::Result<Option<ObjectMeta>> {
         Ok(self.get::<Object>(kind, key).await?.map(|object| object.metadata))
+    }
+
+    /// Without its topology, which can be large.
+    pub(super) async fn cluster(&self, key: &Key) -> anyhow::Result<Option<Cluster>> {
+        let json =
+            self.server.get(&Cluster::KIND, key).await.with_context(|| format!("reading Cluster {key}"))?;
+        let Some(mut json) = json else { return Ok(None) };
+        for unused in [["metadata", "managedFields"], ["spec", "topology"]] {
+            json = wire::with_field(&json, &unused, None).unwrap_or(json);
+        }
+        decode(&json).map(Some)
     }
 
     /// The name of any Cluster in a namespace that is being deleted.

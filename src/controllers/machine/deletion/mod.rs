@@ -7,8 +7,8 @@ mod stage;
 mod volumes;
 
 pub(super) use self::observe::{Evacuation, observe};
-pub use self::stage::needs_drain;
 use self::stage::{Allowance, Stage, has_node_to_remove, is_cluster_staying, unseen_node_deadline};
+pub use self::stage::{needs_drain, pending_hook};
 use super::Observed;
 use crate::api::conditions::{LegacyConditions, Severity, Stamp, Verdict};
 use crate::api::names::{condition, finalizer};

@@ -137,6 +137,16 @@ pub fn needs_drain(machine: &Machine) -> bool {
         && Stage::reached(machine) < Some(Stage::Infrastructure)
 }
 
+/// A hook that destroying the host now would skip, such as the one that takes its member out of etcd.
+pub fn pending_hook(machine: &Machine) -> Option<&str> {
+    let prefixes = [annotation::PRE_DRAIN_HOOK_PREFIX, annotation::PRE_TERMINATE_HOOK_PREFIX];
+    let is_ahead = machine.metadata.has_finalizer(finalizer::MACHINE)
+        && machine.spec.provider_id.is_some()
+        && Stage::reached(machine) < Some(Stage::Infrastructure);
+    let mut keys = machine.metadata.annotations.iter().flatten().map(|(key, _)| key.as_str());
+    keys.find(|key| is_ahead && prefixes.iter().any(|prefix| key.starts_with(prefix)))
+}
+
 pub(super) fn has_node_to_remove(observed: &Observed) -> bool {
     let may_have_node = observed.machine.status.node_ref.is_some()
         || observed.node().is_some()

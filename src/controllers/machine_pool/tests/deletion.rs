@@ -138,6 +138,15 @@ fn the_providers_pool_is_deleted_only_when_every_machine_is_past_its_drain_and_h
 }
 
 #[test]
+fn a_node_that_has_no_machine_takes_no_pod_that_the_others_lose() {
+    let mut observed = leaving(["DrainingNode"; 2]);
+    observed.cluster_machines.remove(1);
+    let plan = plan(&observed);
+    assert_eq!(writes(&plan), ["patch Node b"]);
+    assert_eq!(plan.writes[0].body(), Some(&json!({"spec": {"unschedulable": true}})));
+}
+
+#[test]
 fn drains_are_waived_only_once_the_hosts_are_gone() {
     let mut observed = leaving(["DrainingNode"; 2]);
     observed.cut_off(Cause::Unreachable, 9999);

@@ -198,6 +198,17 @@ fn the_next_unhealthy_machine_waits_until_the_last_ones_replacement_has_a_node()
 }
 
 #[test]
+fn an_externally_scaled_pool_whose_provider_replaces_nothing_gives_up_one_machine() {
+    let mut observed = unhealthy();
+    observed.pool().metadata.set_annotation(annotation::REPLICAS_MANAGED_BY, "autoscaler");
+    assert_eq!(remediated(&observed), ["a"]);
+    observed.cluster_machines.remove(0);
+    observed.infra_machines.remove(0);
+    observed.list(true, &["b"], 1);
+    assert_eq!(remediated(&observed), [""; 0]);
+}
+
+#[test]
 fn an_annotation_says_how_many_machines_are_remediated_at_a_time() {
     for (value, count) in [("2", 2), ("100%", 2), ("10%", 1), ("0", 0), ("many", 0), ("-1", 0)] {
         let mut observed = unhealthy();
