@@ -183,6 +183,10 @@ fn for_edits_to_a_topology_the_machines_that_it_names_are_those_that_go() {
     paused["metadata"]["annotations"] = json!({annotation::PAUSED: ""});
     paused["spec"]["workers"]["machineDeployments"][0]["failureDomain"] = "north".into();
     assert_eq!(totals(&test, &paused), json!([0, 0, 2]));
+    // It has to come first, since the manager acts on each object as it is applied.
+    hosts["spec"]["template"]["spec"]["from"] = "afar".into();
+    assert_eq!(totals(&test, &list(&[&paused, &hosts])), json!([0, 0, 3]));
+    assert_unforeseen(&test, &list(&[&hosts, &paused]), "once InfraMachineTemplate base is applied");
     let mut own = test.get(&deployment(&test, "a"));
     own["spec"]["replicas"] = 0.into();
     own["metadata"] = json!({"name": own["metadata"]["name"]});

@@ -17,6 +17,7 @@ use crate::contract::{Contract, ProviderKind};
 use crate::controllers::provided;
 use crate::runtime::{ApiError, Cache, View, dry_run};
 
+#[derive(Clone)]
 pub(super) enum Method {
     ClientSide,
     ServerSide(String),
@@ -27,6 +28,8 @@ pub(super) struct Edit {
     pub key: Key,
     pub before: Option<Value>,
     pub after: Value,
+    /// How many documents come before it.
+    pub position: usize,
 }
 
 impl Edit {
@@ -57,19 +60,20 @@ pub(super) struct Editor<'a> {
 impl Editor<'_> {
     pub(super) async fn suppose(
         &self,
-        documents: Vec<Document>,
+        documents: &[Document],
         warnings: &mut Vec<String>,
     ) -> Result<Vec<Edit>> {
         self.open_typed_kinds().await?;
         let mut edits: Vec<Edit> = Vec::new();
-        for Document { source, object } in documents {
+        for (position, Document { source, object }) in documents.iter().enumerate() {
             let text = |pointer: &str| {
                 object.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned()
             };
             let title = format!("{} {}", text("/kind"), text("/metadata/name"));
-            let edit = self.try_out(object, &edits).await.with_context(|| format!("{source}: {title}"))?;
+            let edit =
+                self.try_out(object.clone(), &edits).await.with_context(|| format!("{source}: {title}"))?;
             match edit {
-                Some(edit) => edits.push(edit),
+                Some(edit) => edits.push(Edit { position, ..edit }),
                 None => warnings.push(format!("{title} is not previewed: no CRD defines it in a namespace")),
             }
         }
@@ -120,7 +124,7 @@ impl Editor<'_> {
         let server = self.view.server();
         let before: Option<Value> =
             server.get(&kind, &key).await?.as_deref().map(serde_json::from_str).transpose()?;
-        let mut edit = Edit { kind, key, before, after: Value::Null };
+        let mut edit = Edit { kind, key, before, after: Value::Null, position: 0 };
         if let (Method::ClientSide, Some(before)) = (&self.method, &edit.before) {
             let last = before["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
             let mut last: Value = serde_json::from_str(last).unwrap_or_default();

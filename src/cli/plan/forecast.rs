@@ -126,8 +126,11 @@ async fn foresee(
             .notes
             .push("A health check changes, and Machines that fail it are remediated besides".to_owned());
     }
-    let is_contested =
-        cluster.status.conditions.verdict(condition::TOPOLOGY_RECONCILED).reason == condition::FIELD_CONFLICT;
+    // The topology may give another reason first, such as an upgrade.
+    let conditions = &cluster.status.conditions;
+    let is_contested = conditions.is_false(condition::TOPOLOGY_RECONCILED)
+        && (conditions.is_true(condition::FIELD_CONFLICT)
+            || conditions.verdict(condition::TOPOLOGY_RECONCILED).reason == condition::FIELD_CONFLICT);
     ensure!(
         !is_contested || rollouts.is_empty(),
         "a field of the topology is contested, and only the manager knows whether it will write it: end the conflict first"

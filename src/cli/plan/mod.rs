@@ -2,7 +2,7 @@
 //!
 //! `input` reads the files, and `edit` has the API server try them. `server_side` and `admission` do what a dry run
 //! cannot. The results are put into a cache of this command's own, over which `forecast` runs the controllers' code.
-//! `report` holds the findings, and `render` prints them.
+//! `sequence` does that for the states on the way too. `report` holds the findings, and `render` prints them.
 
 mod admission;
 mod diff;
@@ -12,6 +12,7 @@ mod input;
 mod render;
 mod report;
 mod rollouts;
+mod sequence;
 mod server_side;
 
 use std::path::PathBuf;
@@ -20,9 +21,11 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use futures::StreamExt;
+use serde_json::Value;
 
-use self::edit::{Editor, Method};
-use self::report::Report;
+use self::edit::{Edit, Editor, Method};
+use self::input::Document;
+use self::report::{Forecast, Report};
 use super::output::{FAILED, Format};
 use super::target::Access;
 use crate::api::{Cluster, MachineDeployment, MetaExt, Resource};
@@ -73,15 +76,48 @@ impl Args {
             warnings.push(format!("You may not list every Cluster, so only those in {namespace} are shown"));
             &namespace
         };
-        let cache = Cache::new(server, scope);
-        let view = View::new(&cache, Arc::new(|| {}));
         let method =
             if self.server_side { Method::ServerSide(self.field_manager) } else { Method::ClientSide };
-        let editor = Editor { cache: &cache, view: &view, method, namespace: &namespace, demanded, scope };
-        let edits = editor.suppose(documents, &mut warnings).await?;
+        let namespace_only = self.namespace_only;
+        let preview = Preview { server, method, namespace: &namespace, demanded, scope, namespace_only };
+        let (edits, mut clusters) = preview.of(&documents, &mut warnings).await?;
+        for stop in sequence::stops(&edits) {
+            // A state that is refused or cannot be built starts nothing.
+            let Ok((_, on_the_way)) = preview.of(&documents[..stop], &mut Vec::new()).await else { continue };
+            let last = &documents[stop - 1].object;
+            let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+            let title = format!("{} {}", text(&last["kind"]), text(&last["metadata"]["name"]));
+            sequence::compare(&on_the_way, &title, &mut clusters);
+        }
+        Ok(Report::new(edits.iter().filter_map(Edit::change).collect(), clusters, warnings))
+    }
+}
+
+struct Preview<'a> {
+    server: Server,
+    method: Method,
+    namespace: &'a str,
+    demanded: Option<String>,
+    scope: &'a str,
+    namespace_only: bool,
+}
+
+impl Preview<'_> {
+    /// What follows from the state that `documents` leave.
+    async fn of(
+        &self,
+        documents: &[Document],
+        warnings: &mut Vec<String>,
+    ) -> anyhow::Result<(Vec<Edit>, Vec<Forecast>)> {
+        let Self { namespace, scope, namespace_only, .. } = *self;
+        let cache = Cache::new(self.server.clone(), scope);
+        let view = View::new(&cache, Arc::new(|| {}));
+        let (method, demanded) = (self.method.clone(), self.demanded.clone());
+        let editor = Editor { cache: &cache, view: &view, method, namespace, demanded, scope };
+        let edits = editor.suppose(documents, warnings).await?;
 
         if !scope.is_empty()
-            && !self.namespace_only
+            && !namespace_only
             && let Some(class) = forecast::shared_class(&view, &edits).await?
         {
             bail!(
@@ -91,13 +127,12 @@ impl Args {
         }
 
         let mut affected = forecast::affected(&view, &edits).await?;
-        affected.retain(|cluster| !self.namespace_only || cluster.metadata.key().namespace == namespace);
-        let forecasts = futures::stream::iter(affected);
-        let forecasts = forecasts
+        affected.retain(|cluster| !namespace_only || cluster.metadata.key().namespace == namespace);
+        let forecasts = futures::stream::iter(affected)
             .map(|cluster| forecast::of(&cache, &view, cluster, &edits))
             .buffered(CLUSTERS_AT_A_TIME);
         let clusters = forecasts.collect().await;
-        Ok(Report::new(edits.iter().filter_map(edit::Edit::change).collect(), clusters, warnings))
+        Ok((edits, clusters))
     }
 }
 
