@@ -197,12 +197,15 @@ impl Situation<'_> {
         let is_untried = running.iter().all(|version| is_behind(version, current));
         let is_new_minor = next.minor > current.minor;
         let upgrading = self.workers.iter().find(|group| group.is_upgrading).filter(|_| is_new_minor);
+        let shortfall = self.control_plane.as_ref().and_then(|it| it.shortfall.as_ref());
         if let Some((reason, cause)) = &self.hold {
             Some((reason, format!("for now. {cause}")))
         } else if is_untried && !is_new_minor {
             None
         } else if is_rolling || running.is_empty() {
             Some((UPGRADING, "until it runs its present version".to_owned()))
+        } else if let Some(shortfall) = shortfall.filter(|_| is_new_minor) {
+            Some((UPGRADING, format!("for now. {shortfall}")))
         } else if let Some(hook) = self.hook {
             Some((HOOK_BLOCKING, format!("for annotation {hook} to be removed")))
         } else {

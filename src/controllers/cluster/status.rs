@@ -2,6 +2,7 @@
 
 use super::{Observed, replicas};
 use crate::api::conditions::{Conditions, Reasons, Severity, Stamp, Verdict};
+use crate::api::names::annotation;
 use crate::api::names::condition::{
     self, AVAILABLE, CONTROL_PLANE_INITIALIZED, FIELD_CONFLICT, INFRASTRUCTURE_READY, READY,
     TOPOLOGY_RECONCILED,
@@ -85,7 +86,11 @@ fn gates<'a>(observed: &'a Observed, conditions: &Conditions) -> Vec<(&'a str, V
     let own = &observed.cluster.spec.availability_gates;
     match &observed.class {
         Ok(Some(class)) if own.is_empty() => {
-            rollup::gates(&class.spec.availability_gates, conditions, &[AVAILABLE])
+            // A paused class may have gained a gate together with the patch that is to satisfy it.
+            let is_paused = class.metadata.annotation(annotation::PAUSED).is_some();
+            let mut gates = rollup::gates(&class.spec.availability_gates, conditions, &[AVAILABLE]);
+            gates.retain(|(r#type, _)| !is_paused || conditions.get(r#type).is_some());
+            gates
         }
         Err(hold) => vec![("ClusterClass", Verdict::unknown("ObjectUnreadable").saying(&hold.message))],
         Ok(_) => rollup::gates(own, conditions, &[AVAILABLE]),

@@ -332,6 +332,16 @@ fn the_gates_of_a_class_serve_a_cluster_that_has_none() {
     edit(&mut observed).spec.availability_gates = gates("InfrastructureReady");
     assert_eq!(said(&observed, "Available").0, Truth::True);
 
+    for (is_paused, expected) in [(false, Truth::Unknown), (true, Truth::True)] {
+        let mut class = ClusterClass::default();
+        class.spec.availability_gates = gates("AddOnsReady");
+        if is_paused {
+            class.metadata.set_annotation("cluster.x-k8s.io/paused", "");
+        }
+        let observed = Observed { class: Ok(Some(Arc::new(class))), ..managed("ClusterUpgrading") };
+        assert_eq!(said(&observed, "Available").0, expected);
+    }
+
     let class = Err(Hold::new(WaitingFor::ReadableObject, "it does not decode"));
     assert_eq!(said(&Observed { class, ..managed("ClusterUpgrading") }, "Available").0, Truth::Unknown);
 }

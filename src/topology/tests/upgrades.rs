@@ -162,6 +162,15 @@ fn workers_follow_only_a_control_plane_that_is_known_to_be_whole_but_a_new_group
 }
 
 #[test]
+fn a_control_plane_that_is_short_of_members_takes_a_patch_release_but_no_new_minor() {
+    for (target, expected) in [("v1.33.1", &["cp v1.33.1"][..]), ("v1.34.0", &[])] {
+        let mut situation = at("v1.33.0", target, &[], &[]);
+        situation.control_plane.as_mut().unwrap().shortfall = Some("Short".to_owned());
+        assert_eq!(hand_out(&mut situation), expected);
+    }
+}
+
+#[test]
 fn a_unit_that_waits_for_its_version_gets_no_other_change() {
     let mut situation = at("v1.33.0", "v1.34.0", &["a"], &[]);
     hand_out(&mut situation);

@@ -37,17 +37,27 @@ pub(super) fn validate(check: &Field, found: &mut Findings) {
     if selected.is_set() && selected.value != cluster.value {
         found.invalid(&selected, "differs from spec.clusterName: make them the same");
     }
-    validate_settings(&check.at("spec"), found);
+    // A class or a Cluster has been judged when it was stored. To refuse what is made from it would stop its topology.
+    let is_from_topology = check.at("metadata.labels").key(label::TOPOLOGY_OWNED).is_set();
+    if is_from_topology {
+        validate_thresholds(&check.at("spec"), found);
+    } else {
+        validate_settings(&check.at("spec"), found);
+    }
 }
 
 /// `parent` has the fields `checks` and `remediation`.
 pub(super) fn validate_settings(parent: &Field, found: &mut Findings) {
+    validate_thresholds(parent, found);
+    for condition in parent.at("checks.unhealthyNodeConditions").items() {
+        validate_node_condition(&condition, found);
+    }
+}
+
+fn validate_thresholds(parent: &Field, found: &mut Findings) {
     let startup = parent.at("checks.nodeStartupTimeoutSeconds");
     if startup.integer().is_some_and(|seconds| (1..MIN_NODE_STARTUP_SECONDS).contains(&seconds)) {
         found.invalid(&startup, format!("must be at least {MIN_NODE_STARTUP_SECONDS}, or 0 for no limit"));
-    }
-    for condition in parent.at("checks.unhealthyNodeConditions").items() {
-        validate_node_condition(&condition, found);
     }
     let trigger = parent.at("remediation.triggerIf");
     if let Ok(Err((field, problem))) =

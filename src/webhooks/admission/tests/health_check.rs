@@ -38,6 +38,11 @@ fn a_health_check_that_could_not_work_as_meant_is_refused() {
                     "warning spec.checks.unhealthyNodeConditions[2].status: is the status of a healthy Node",
                 ],
             ),
+            (
+                "spec.checks.unhealthyNodeConditions: [{type: Ready, status: unknown}],
+                 metadata.labels: {topology.cluster.x-k8s.io/owned: ''}",
+                &[],
+            ),
             ("spec.selector: {}", &["spec.selector: must not be empty"]),
             ("spec.selector.matchExpressions: [{key: a, operator: In}]", &["spec.selector: is not valid"]),
             ("spec.selector.matchLabels: {cluster.x-k8s.io/cluster-name: demo}", &[]),
