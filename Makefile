@@ -38,7 +38,7 @@ test: ## Run the unit, integration and end-to-end tests
 	cargo test --locked
 
 test-long: conformance ## Run the slow checks: every template, upgrades, 500 Machines, packaging, and installing from a path and from git
-	cargo test --locked --lib long:: -- --ignored
+	cargo test --locked --release --lib long:: -- --ignored
 	CORPUS="$(abspath $(CORPUS))" cargo test --locked --test integration long:: -- --ignored --nocapture --test-threads=1
 	tests/install.sh
 	tests/image.sh

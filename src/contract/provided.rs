@@ -10,6 +10,9 @@ use crate::api::{Key, Kind, MetaExt, ObjectMeta, Timestamp};
 
 /// The fields that one kind of reader needs from a provider's object.
 pub trait Role: Sized + Send {
+    /// Whether it keeps all of the object, and not just a few fields.
+    const IS_WHOLE: bool = false;
+
     fn read(fields: Fields<'_>) -> Result<Self, String>;
 }
 

@@ -14,6 +14,8 @@ const PROVISIONED: &str = "status.initialization.provisioned";
 pub struct Whole(pub Value);
 
 impl Role for Whole {
+    const IS_WHOLE: bool = true;
+
     fn read(fields: Fields<'_>) -> Result<Self, String> {
         Ok(Self(fields.object.clone()))
     }

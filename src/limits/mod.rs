@@ -32,6 +32,9 @@ const PAUSE_PER_STEP: Duration = Duration::from_nanos(500);
 
 static LARGE_RECONCILES: LazyLock<Slots> = LazyLock::new(|| Slots::new(2, 1));
 
+/// In bytes, for large operations that have given up their slot to wait for something else.
+static WAITING: LazyLock<Slots> = LazyLock::new(|| Slots::new(64 << 20, 32 << 20));
+
 tokio::task_local! {
     static CURRENT: Budget;
 }
@@ -64,6 +67,7 @@ struct State {
     runtime: Handle,
     used: Mutex<Used>,
     slot: tokio::sync::Mutex<Option<Slot>>,
+    waiting: Mutex<Option<Slot>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -93,6 +97,7 @@ impl Budget {
             runtime: Handle::current(),
             used: Mutex::default(),
             slot: tokio::sync::Mutex::default(),
+            waiting: Mutex::default(),
         }))
     }
 
@@ -162,6 +167,7 @@ impl Budget {
             let mut slot = self.0.slot.lock().await;
             if slot.is_none() {
                 *slot = Some(self.0.slots.take(&self.0.namespace, 1).await);
+                *self.0.waiting.lock() = None;
             }
         };
         if timeout_at(self.0.deadline, take).await.is_err() {
@@ -224,6 +230,24 @@ pub async fn hold_object(weight: usize) -> Result<(), Exceeded> {
         return Ok(());
     }
     hold(weight - ORDINARY_OBJECT_BYTES).await
+}
+
+/// [`hold_object`], for one that is dropped again before the next is decoded.
+pub fn visit_object(weight: usize) -> Result<(), Exceeded> {
+    if weight <= ORDINARY_OBJECT_BYTES { Ok(()) } else { require(weight) }
+}
+
+/// For an operation that is about to wait, as for a workload cluster. It lets another have its slot meanwhile, if there
+/// is room to count the memory that it holds.
+pub fn pause() {
+    let Some(budget) = Budget::current() else { return };
+    if let Ok(mut slot) = budget.0.slot.try_lock()
+        && slot.is_some()
+        && let Some(room) = WAITING.try_take(&budget.0.namespace, budget.used().1)
+    {
+        *budget.0.waiting.lock() = Some(room);
+        *slot = None;
+    }
 }
 
 /// Whether the operation has met a limit.

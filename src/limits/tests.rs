@@ -64,3 +64,13 @@ async fn only_much_work_delays_the_next_reconcile() {
     budget.sync_scope(|| spend(2_000_000)).unwrap();
     assert_eq!(budget.requeue_delay(), Duration::from_secs(1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_large_operation_that_waits_lets_the_next_have_its_slot() {
+    let slots = slots();
+    let [first, second] = [(); 2].map(|()| Budget::new(slots, "waits", Instant::now() + MINUTE));
+    first.scope(hold(2 * SMALL_BYTES)).await.unwrap();
+    first.sync_scope(pause);
+    assert_eq!(second.scope(hold(2 * SMALL_BYTES)).await, Ok(()));
+    assert_eq!(first.scope(hold(1)).await, Err(Exceeded::Time));
+}

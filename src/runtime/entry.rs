@@ -130,6 +130,20 @@ impl Identity {
 pub struct Undecodable {
     pub metadata: ObjectMeta,
     pub cause: String,
+    /// The bytes that it would take, if it is only the cache's quota that has no room for it.
+    awaited_room: Option<usize>,
+}
+
+/// Why an object is not held.
+struct Refusal {
+    cause: String,
+    awaited_room: Option<usize>,
+}
+
+impl From<String> for Refusal {
+    fn from(cause: String) -> Self {
+        Self { cause, awaited_room: None }
+    }
 }
 
 pub(super) struct Contents {
@@ -173,8 +187,8 @@ impl Entry {
         let json = &*wire::without_large_topology(json);
         let weight = weight::of_json(json);
         let decode = || {
-            let entry =
-                shape.parse_within_limit(json, weight).and_then(|object| Self::of(shape, identity, object));
+            let object = shape.parse_within_limit(json, weight).map_err(Refusal::from);
+            let entry = object.and_then(|object| Self::of(shape, identity, object));
             (identity.key(), entry.unwrap_or_else(|cause| Self::undecodable(identity, json, cause)))
         };
         if weight <= LARGE_WEIGHT {
@@ -186,7 +200,7 @@ impl Entry {
         })
     }
 
-    fn of(shape: &Shape, identity: &Identity, mut object: Value) -> Result<Self, String> {
+    fn of(shape: &Shape, identity: &Identity, mut object: Value) -> Result<Self, Refusal> {
         let has_lost_managers = managers::are_lost(&object);
         let managed_fields = remove(&mut object, "/metadata", "managedFields");
         // Knowing nothing sends the next apply the way that repairs them.
@@ -209,8 +223,11 @@ impl Entry {
         let indexes = Index::all(&identity.key(), &object);
         let keys: usize = applied.iter().map(Applied::stored_bytes).sum();
         let bytes = packed.stored_bytes() + indexes.len() * INDEX_BYTES + keys;
-        let charge = STORED.charge(&identity.namespace, &identity.uid, bytes).map_err(|limit| {
-            format!("it would take the cache past its limit for large objects, which is {limit}")
+        // The kinds that are cut down are Secrets' metadata, CRDs, and a workload cluster's, which has a limit of its own.
+        let bytes = if shape.is_whole { bytes } else { 0 };
+        let charge = STORED.charge(&identity.namespace, &identity.uid, bytes).map_err(|limit| Refusal {
+            cause: format!("it would take the cache past its limit for large objects, which is {limit}"),
+            awaited_room: Some(bytes),
         })?;
         (shape.check)(&packed)?;
         Ok(Self {
@@ -233,7 +250,8 @@ impl Entry {
     }
 
     /// Nothing is known of what has changed, so each version wakes all of its readers.
-    fn undecodable(identity: &Identity, json: &str, cause: String) -> Self {
+    fn undecodable(identity: &Identity, json: &str, refusal: Refusal) -> Self {
+        let Refusal { cause, awaited_room } = refusal;
         let (skeleton, version) = (abridge::skeleton(json), identity.version());
         let metadata = ObjectMeta::deserialize(&skeleton["metadata"])
             .unwrap_or_else(|_| ObjectMeta { name: Some(identity.name.clone()), ..ObjectMeta::default() });
@@ -252,8 +270,18 @@ impl Entry {
             content: version,
             outline: version,
             gist: version,
-            held: Err(Arc::new(Undecodable { metadata, cause })),
+            held: Err(Arc::new(Undecodable { metadata, cause, awaited_room })),
         }
+    }
+
+    /// Whether the quota has refused it. The same version may then be read again.
+    pub(super) fn awaits_room(&self) -> bool {
+        self.held.as_ref().is_err_and(|broken| broken.awaited_room.is_some())
+    }
+
+    pub(super) fn would_fit_now(&self, namespace: &str) -> bool {
+        let bytes = self.held.as_ref().err().and_then(|broken| broken.awaited_room);
+        bytes.is_some_and(|bytes| STORED.charge(namespace, &self.uid, bytes).is_ok())
     }
 
     /// The memory that a decoded copy takes.
@@ -329,6 +357,16 @@ mod tests {
         for index in [Index::Cluster(Key::new("large", "demo")), Index::Owner("499".to_owned())] {
             assert!(entry.indexes.contains(&Arc::new(index)));
         }
+    }
+
+    #[test]
+    fn an_object_that_the_quota_refused_is_known_to_fit_once_another_has_gone() {
+        let filler = STORED.charge("crowded", "filler", 48 << 20).unwrap();
+        let noise = Vec::from_iter((0..20_000).map(|_| rand::random::<u64>()));
+        let entry = decode("crowded", 0, json!({"spec": noise}));
+        assert!(entry.awaits_room() && !entry.would_fit_now("crowded"));
+        drop(filler);
+        assert!(entry.would_fit_now("crowded"));
     }
 
     #[test]

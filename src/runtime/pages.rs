@@ -37,6 +37,13 @@ impl<'a> Pages<'a> {
         Self { server, path, selectors, accept, max_items, items: max_items, token: Some(String::new()) }
     }
 
+    /// A page of large objects can outlast a request's time limit, so each list that has failed makes the next one start
+    /// with a smaller page. Small pages soon grow again.
+    pub fn after_failures(mut self, failures: u32) -> Self {
+        self.items = self.max_items.div_ceil(4_u32.saturating_pow(failures));
+        self
+    }
+
     /// The JSON of the next page.
     pub async fn next(&mut self) -> Result<Option<String>, ApiError> {
         #[derive(Deserialize)]

@@ -102,7 +102,14 @@ impl<C: Controller> Pass<'_, C> {
         let Some(live) = self.view.reconciled::<C::Object>(key).await? else { return Ok(None) };
         let stamp = Stamp::new(live.meta(), self.view.now());
         let cluster = match C::cluster_name(&live) {
-            Some(name) => self.view.cluster(&key.sibling(name)).await?,
+            Some(name) => match self.view.cluster(&key.sibling(name)).await {
+                Ok(cluster) => cluster,
+                // Under a watch filter, only the Cluster says whether the object is this manager's.
+                Err(hold) if C::IS_PRIMARY && self.watch_filter.is_none() => {
+                    return Ok(Some((live.clone(), Self::blocked(&live, hold.into(), stamp)?)));
+                }
+                Err(hold) => return Err(hold.into()),
+            },
             None => None,
         };
         if self.watch_filter.is_some_and(|filter| !is_selected(filter, live.meta(), cluster.as_deref())) {
@@ -149,6 +156,10 @@ impl<C: Controller> Pass<'_, C> {
             }
             Err(error) => error,
         };
+        Self::blocked(live, error, stamp)
+    }
+
+    fn blocked(live: &Arc<C::Object>, error: anyhow::Error, stamp: Stamp) -> anyhow::Result<Plan<C::Object>> {
         let hold = error.downcast_ref::<Hold>().filter(|hold| hold.reason == WaitingFor::ReadableObject);
         let Some(hold) = hold else { return Err(error) };
         let mut plan = Plan::new(&**live);

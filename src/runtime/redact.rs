@@ -73,7 +73,8 @@ pub(super) fn without_text_of(object: &Value, message: &str) -> String {
     let may_be_secret = |text: &&str| text.len() >= SHORTEST_SECRET && *text != name;
 
     // A message may have escaped these characters, so the text between them is what is looked for.
-    let pieces = texts.iter().flat_map(|text| text.split(|it: char| it.is_control() || "\"\\".contains(it)));
+    let pieces =
+        texts.iter().flat_map(|text| text.split(|it: char| it.is_control() || "\"\\&<>".contains(it)));
     // A message may also quote only part of a value, such as the argument of a flag.
     let quotations = message.split(['"', '\'']).filter(may_be_secret);
     let quotations = quotations.filter(|quoted| texts.iter().any(|text| text.contains(quoted)));
@@ -85,6 +86,14 @@ pub(super) fn without_text_of(object: &Value, message: &str) -> String {
             if stands_alone(&message[..start], &message[end..]) {
                 is_hidden[start..end].fill(true);
             }
+        }
+        // A long message has been cut, perhaps in the middle of the text.
+        if message.len() >= MAX_MESSAGE_BYTES
+            && let Some(first) = secret.get(..secret.ceil_char_boundary(SHORTEST_SECRET))
+            && let Some((start, _)) =
+                message.match_indices(first).find(|(start, _)| secret.starts_with(&message[*start..]))
+        {
+            is_hidden[start..].fill(true);
         }
     }
     let mut result = String::new();
@@ -101,7 +110,8 @@ pub(super) fn without_text_of(object: &Value, message: &str) -> String {
 /// Whether the text between these is neither part of a longer word nor of a field's path.
 fn stands_alone(before: &str, after: &str) -> bool {
     let follows_word = before.ends_with(|it: char| it.is_alphanumeric() || it == '.');
-    let follows_escape = ["\\n", "\\r", "\\t"].iter().any(|escape| before.ends_with(escape));
+    let follows_escape =
+        ["\\n", "\\r", "\\t", "\\u0026", "\\u003c", "\\u003e"].iter().any(|escape| before.ends_with(escape));
     (!follows_word || follows_escape) && !after.starts_with(char::is_alphanumeric)
 }
 
@@ -137,6 +147,17 @@ mod tests {
         {
             assert_eq!(without_values(kept), kept);
         }
+    }
+
+    #[test]
+    fn text_that_is_escaped_or_cut_off_is_hidden_too() {
+        let object = json!({"spec": {"a": "open&sesame", "b": "correct horse battery"}});
+        assert_eq!(
+            without_text_of(&object, r#"{"a":"open\u0026sesame"}"#),
+            r#"{"a":"[redacted]\u0026[redacted]"}"#
+        );
+        let long = without_values(&format!("{} correct horse battery", "x".repeat(MAX_MESSAGE_BYTES - 12)));
+        assert!(without_text_of(&object, &long).ends_with("x [redacted]"));
     }
 
     #[test]

@@ -150,6 +150,11 @@ impl Store {
         self.contents.read().version
     }
 
+    /// Whether a new list would bring in an object that the cache's quota has refused.
+    pub(super) fn has_room_again(&self) -> bool {
+        self.contents.read().entries.iter().any(|(key, entry)| entry.would_fit_now(&key.namespace))
+    }
+
     pub(super) fn stored_bytes(&self) -> usize {
         self.contents.read().stored_bytes
     }
@@ -275,8 +280,10 @@ impl Contents {
     }
 
     fn is_newer(&self, key: &Key, entry: &Entry) -> bool {
-        !self.tombstones.contains(&entry.uid)
-            && self.entries.get(key).is_none_or(|held| held.version < entry.version)
+        let is_older = |held: &Arc<Entry>| {
+            held.version < entry.version || (held.version == entry.version && held.awaits_room())
+        };
+        !self.tombstones.contains(&entry.uid) && self.entries.get(key).is_none_or(is_older)
     }
 }
 

@@ -152,6 +152,31 @@ impl View {
         Ok(survey)
     }
 
+    /// Shows `visit` each object that has the index and decodes, and keeps none. So however many there are, they do not
+    /// add up towards the reconcile's limit on memory. Returns those that do not decode.
+    pub async fn visit<K: Resource>(
+        &self,
+        index: Index,
+        mut visit: impl FnMut(&K),
+    ) -> Result<Vec<Arc<Undecodable>>, Hold> {
+        let store = self.open(&K::KIND, shape_of::<K>(), Topic::Index(&index)).await?;
+        let mut undecodable: Vec<Arc<Undecodable>> = Vec::new();
+        for (_, entry) in store.find(&index) {
+            match &entry.held {
+                Ok(packed) => {
+                    limits::visit_object(packed.weight).map_err(|exceeded| too_much(&K::KIND, exceeded))?;
+                    visit(
+                        &*packed
+                            .decoded::<K>()
+                            .map_err(|cause| Hold::new(WaitingFor::ReadableObject, cause))?,
+                    );
+                }
+                Err(broken) => undecodable.push(broken.clone()),
+            }
+        }
+        Ok(undecodable)
+    }
+
     /// The objects that pass a filter, in order of key, cut down to the fields that `K` has. Their watch ends when no
     /// object's latest pass has asked for them. It may lag behind the reader's own writes.
     pub async fn select<K: Resource>(&self, filter: &Filter) -> Result<Vec<Arc<K>>, Hold> {
@@ -165,7 +190,7 @@ impl View {
 
     /// [`Self::select`], but it asks the server, and subscribes to nothing. Not for routine passes.
     pub async fn select_live<K: Resource>(&self, filter: &Filter) -> Result<Vec<Arc<K>>, Hold> {
-        let listed = watch::list(self.cache.server(), &K::KIND, &Shape::lean::<K>(), filter).await;
+        let listed = watch::list(self.cache.server(), &K::KIND, &Shape::lean::<K>(), filter, 0).await;
         let (_, objects) = listed.map_err(|cause| {
             Hold::new(WaitingFor::ReadableObject, format!("{} cannot be listed: {cause}", K::KIND.name))
         })?;
@@ -425,8 +450,13 @@ fn too_much(kind: &Kind, exceeded: Exceeded) -> Hold {
 }
 
 async fn read_role<R: Role>(provider: &ProviderKind, key: &Key, entry: &Entry) -> Referent<R> {
-    // Each read makes a copy of its own, so each is counted.
-    let object = match limits::hold_object(entry.weight()).await {
+    // Each read makes a copy of its own, so each is counted for as long as it is kept.
+    let counted = if R::IS_WHOLE {
+        limits::hold_object(entry.weight()).await
+    } else {
+        limits::visit_object(entry.weight())
+    };
+    let object = match counted {
         Ok(()) => entry.held.as_ref().map_err(|broken| broken.cause.clone()).and_then(Packed::read),
         Err(exceeded) => Err(exceeded.to_string()),
     };

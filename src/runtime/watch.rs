@@ -102,7 +102,7 @@ async fn keep_current(server: &Server, filter: &Filter, store: &Store) {
             recovering_since = None;
         }
         let opened = tokio::select! {
-            opened = renew(server, filter, store, &mut needs_list) => opened,
+            opened = renew(server, filter, store, &mut needs_list, failures) => opened,
             never = report_slow_renewal(store) => match never {},
         };
         let (opened_at, was_accepted) = (Instant::now(), opened.is_ok());
@@ -116,6 +116,7 @@ async fn keep_current(server: &Server, filter: &Filter, store: &Store) {
         let error = match ended {
             Ok(End::Normal) => {
                 is_doubted = false;
+                needs_list = store.has_room_again();
                 // A server that sends one event and ends the watch, every time, must not make this spin.
                 tokio::time::sleep_until(opened_at + SHORTEST_WATCH).await;
                 continue;
@@ -143,9 +144,10 @@ async fn renew(
     filter: &Filter,
     store: &Store,
     needs_list: &mut bool,
+    failures: u32,
 ) -> Result<Lines, ApiError> {
     if *needs_list {
-        let (version, objects) = list(server, &store.kind, &store.shape, filter).await?;
+        let (version, objects) = list(server, &store.kind, &store.shape, filter, failures).await?;
         store.listed(version, objects);
         *needs_list = false;
     }
@@ -189,10 +191,11 @@ pub(super) async fn list(
     kind: &Kind,
     shape: &Shape,
     filter: &Filter,
+    failures: u32,
 ) -> Result<(u64, Vec<(Key, Entry)>), ApiError> {
     let (path, selectors) = (collection_path(kind, &filter.namespace), filter.parameters());
     let accept = if shape.is_metadata_only { METADATA_LIST } else { JSON };
-    let mut pages = Pages::new(server, &path, &selectors, accept, shape.page_size);
+    let mut pages = Pages::new(server, &path, &selectors, accept, shape.page_size).after_failures(failures);
     let (mut version, mut objects) = (0, Vec::new());
     let (mut count, mut bytes, mut stored_bytes) = (0, 0, 0);
     while let Some(body) = pages.next().await? {

@@ -33,6 +33,7 @@ pub(super) struct WorkloadWait(());
 /// pass.
 #[must_use]
 pub(super) fn wait_for_workload() -> WorkloadWait {
+    crate::limits::pause();
     _ = PLACE.try_with(|place| {
         let mut place = place.lock();
         place.slot = None;

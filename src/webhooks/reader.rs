@@ -9,14 +9,14 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::admission::{Class, Facts, Needs, User};
+use super::admission::{self, Class, Facts, Needs, User};
 use crate::api::{Cluster, ClusterClass, IPAddressClaim, Key, Kind, ObjectRef, Resource, wire};
 use crate::limits::{self, weight};
-use crate::runtime::Server;
+use crate::runtime::{Pages, Server};
 
 /// The API server waits 10 s for a hook, and the rules need some of that.
 const TIME_LIMIT: Duration = Duration::from_secs(6);
-const PAGE_SIZE: usize = 250;
+const PAGE_SIZE: u32 = 250;
 
 #[derive(Clone)]
 pub(super) struct Reader {
@@ -90,24 +90,15 @@ impl Reader {
             format!("/namespaces/{}", escape(&self.namespace))
         };
         let path = format!("/apis/{}{scope}/{}", Cluster::KIND.api_version(), Cluster::KIND.plural);
-        let (mut users, mut token) = (Vec::new(), String::new());
-        loop {
-            let body = self
-                .server
-                .read(&format!("{path}?limit={PAGE_SIZE}&continue={}", escape(&token)), JSON)
-                .await?;
+        let (mut users, mut pages) = (Vec::new(), Pages::new(&self.server, &path, "", JSON, PAGE_SIZE));
+        while let Some(body) = pages.next().await? {
             let page: Page = serde_json::from_str(&body).ok().context("the reply cannot be read")?;
-            for cluster in &page.items {
-                if let Some(user) = cluster.as_user_of(class) {
-                    limits::hold(weight::of_value(&user.topology)).await?;
-                    users.push(user);
-                }
-            }
-            token = page.metadata.r#continue;
-            if token.is_empty() {
-                return Ok(users);
+            for user in page.items.iter().filter_map(|cluster| cluster.as_user_of(class)) {
+                limits::hold(weight::of_text(&user.topology)).await?;
+                users.push(user);
             }
         }
+        Ok(users)
     }
 
     /// Discovery gives the kind's URL. The fields that the rules read are in the same place at every version.
@@ -164,15 +155,8 @@ pub(super) fn escape(text: &str) -> String {
 
 #[derive(Deserialize)]
 struct Page<'a> {
-    metadata: PageMeta,
     #[serde(borrow)]
     items: Vec<Listed<'a>>,
-}
-
-#[derive(Deserialize)]
-struct PageMeta {
-    #[serde(default)]
-    r#continue: String,
 }
 
 /// Any tenant's Cluster is in the list, so no more of it is parsed than is needed.
@@ -203,18 +187,29 @@ impl Listed<'_> {
         let topology = self.spec.topology.filter(|_| self.metadata.deletion_timestamp.is_none())?.get();
         let reference: Value = serde_json::from_str(wire::field(topology, &["classRef"])?).ok()?;
         let key = Key::new(&self.metadata.namespace, &self.metadata.name);
-        let mut user = User { key, topology: json!({"classRef": reference}) };
-        if user.class().as_ref() != Some(class) {
+        let mut kept = json!({"classRef": reference});
+        if admission::class_key(&key.namespace, &kept).as_ref() != Some(class) {
             return None;
         }
         // Nothing is built from a topology that is too large or does not parse, so no edit of the class can break it.
         if weight::of_json(topology) <= weight::MAX_SPEC_BYTES
-            && let Ok(Value::Object(mut fields)) = serde_json::from_str(topology)
+            && let Ok(whole) = serde_json::from_str(topology)
         {
-            // No rule judges a class by its Clusters' values.
-            fields.remove("variables");
-            user.topology = fields.into();
+            kept = whole;
+            remove_variables(&mut kept);
         }
-        Some(user)
+        Some(User { key, topology: kept.to_string() })
+    }
+}
+
+/// No rule judges a class by its Clusters' values, or by their overrides.
+fn remove_variables(part: &mut Value) {
+    match part {
+        Value::Object(fields) => {
+            fields.remove("variables");
+            fields.values_mut().for_each(remove_variables);
+        }
+        Value::Array(items) => items.iter_mut().for_each(remove_variables),
+        _ => {}
     }
 }

@@ -40,6 +40,10 @@ fn shorten(object: &str) -> String {
     let without = |object: String, path: &[&str]| with_field(&object, path, None).unwrap_or(object);
     let mut object =
         without(wire::without_large_topology(object).into_owned(), &["metadata", "managedFields"]);
+    if is_of_kind(&object, "MachinePool") {
+        // It has an entry for each of up to 10,000 Nodes.
+        object = without(object, &["status", "nodeRefs"]);
+    }
     if is_of_kind(&object, "ClusterClass") {
         // It repeats the definitions of the variables.
         object = without(object, &["status", "variables"]);
@@ -118,6 +122,13 @@ mod tests {
                 assert!(passed.len() < 1000 && passed.contains(r#""uid":"u""#), "{kind} {operation}");
             }
         }
+    }
+
+    #[test]
+    fn the_largest_pool_can_be_checked() {
+        let node = json!({"apiVersion": "v1", "kind": "Node", "name": "a", "uid": "b"});
+        let pool = json!({"kind": "MachinePool", "spec": {}, "status": {"nodeRefs": vec![node; 10_000]}});
+        assert!(check(&review("UPDATE", &pool, &pool)).unwrap().len() < 1000);
     }
 
     #[test]

@@ -4,7 +4,7 @@ mod conformance {
     use std::fs;
     use std::time::Duration;
 
-    use capstan::api::{Cluster, ClusterClass, Kind, TemplateRef};
+    use capstan::api::{Cluster, ClusterClass, Kind, TemplateRef, conversion};
     use capstan::contract::{Contract, ProviderKind, Template};
     use capstan::limits::{self, Budget, weight};
     use capstan::topology::{Blueprint, ClassTemplate, Existing, Role, variables};
@@ -51,9 +51,10 @@ mod conformance {
             let objects: Vec<Value> =
                 serde_saphyr::from_multiple(&fs::read_to_string(&file).unwrap()).unwrap();
             let current = |kind: &'static str| {
-                objects
-                    .iter()
-                    .filter(move |it| it["kind"] == kind && it["apiVersion"] == "cluster.x-k8s.io/v1beta2")
+                let of_kind = objects.iter().filter(move |it| it["kind"] == kind);
+                of_kind.filter_map(|it| {
+                    conversion::convert(it.clone(), "cluster.x-k8s.io/v1beta2", &|_, _| String::new()).ok()
+                })
             };
             for json in current("ClusterClass") {
                 spec = spec.max(weight::of_value(&json["spec"]));

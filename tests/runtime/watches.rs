@@ -67,6 +67,14 @@ fn a_throttled_list_waits_as_told_and_goes_on_from_its_page() {
 }
 
 #[test]
+fn a_list_that_the_server_cannot_finish_in_time_is_asked_for_in_smaller_pages() {
+    let (test, proxy, reader) = start();
+    proxy.fail_requests(Fault::Answer(504), &["/inframachines?limit=250&"]);
+    eventually(|| reader.sync::<InfraMachine>());
+    test.finish();
+}
+
+#[test]
 fn a_throttled_watch_waits_as_told_and_costs_no_list() {
     let (test, proxy, reader) = start();
     proxy.fail_one_request(Fault::Throttle(2), &[WATCH]);

@@ -12,7 +12,7 @@ use super::ledger::{Attempt, Ledger, Slot};
 use super::payload::{DEFINITION, Manifest};
 use super::{Stocked, record, shelf};
 use crate::api::{Key, Kind, MetaExt, SignedDuration, Timestamp};
-use crate::limits::Slots;
+use crate::limits::{self, Slots, weight};
 use crate::runtime::writer::install;
 use crate::runtime::{ApiError, Callee, Hold, Server, WaitingFor, Write};
 
@@ -21,7 +21,9 @@ const TIME_TO_SERVE: SignedDuration = SignedDuration::from_secs(5);
 const MAX_REFUSAL_BYTES: usize = 500;
 
 /// In bytes, for the resources that are being installed. Any number of passes can be waiting for workload clusters.
-static MEMORY: LazyLock<Slots> = LazyLock::new(|| Slots::new(48 << 20, 16 << 20));
+static TEXTS: LazyLock<Slots> = LazyLock::new(|| Slots::new(48 << 20, 16 << 20));
+/// In bytes, for the objects that are being sent. Each is parsed and copied, and so is the one that it replaces.
+static OBJECTS: LazyLock<Slots> = LazyLock::new(|| Slots::new(48 << 20, 16 << 20));
 
 /// `set` and `resource` are positions in the courier's sets. `holder` and `name` are for the log.
 pub(super) fn order(holder: &Kind, name: &str, set: usize, resource: usize) -> Write {
@@ -67,7 +69,8 @@ impl Courier {
         let (slot, (kind, holder), hash, size, overwrites) =
             ordered().ok_or_else(|| stale("the pass has not read it".to_owned()))?;
         let key = holder.key();
-        let _memory = MEMORY.take(&key.namespace, size).await;
+        limits::pause();
+        let _texts = TEXTS.take(&key.namespace, size).await;
         let contents =
             shelf::fetch(&self.management, kind, &key).await.map_err(|error| stale(format!("{error:#}")))?;
         let manifests =
@@ -81,7 +84,7 @@ impl Courier {
             let manifest = manifests.get(position);
             attempt.refusals.remove(&position);
             if let Some(manifest) = manifest
-                && let Err(setback) = self.send(manifest, overwrites).await
+                && let Err(setback) = self.send(&key.namespace, manifest, overwrites).await
             {
                 self.unless_worth_waiting(&setback)?;
                 attempt.refusals.insert(position, explain(manifest, &setback));
@@ -137,13 +140,14 @@ impl Courier {
         Err(Hold::new(WaitingFor::WorkloadCluster, message))
     }
 
-    async fn send(&self, manifest: &Manifest, overwrites: bool) -> Result<(), Setback> {
+    async fn send(&self, tenant: &str, manifest: &Manifest, overwrites: bool) -> Result<(), Setback> {
         let (kind, is_namespaced) = self.discover(manifest).await?;
         let key = match is_namespaced {
             true if manifest.key.namespace.is_empty() => return Err(Setback::NoNamespace),
             true => manifest.key.clone(),
             false => Key::cluster_scoped(&manifest.key.name),
         };
+        let _objects = OBJECTS.take(tenant, 3 * weight::of_json(&manifest.json)).await;
         let body = serde_json::from_str(&manifest.json).map_err(ApiError::from)?;
         match overwrites {
             true => install::overwrite(&self.server, &kind, &key, &body).await?,

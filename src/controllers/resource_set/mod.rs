@@ -113,26 +113,29 @@ impl Controller for Sets {
         let Shared { shelf, ledger, .. } = &*self.0;
         let (namespace, is_deleting) =
             (Index::Namespace(set.metadata.key().namespace), set.metadata.is_deleting());
-        let clusters = view.survey::<Cluster>(namespace.clone()).await?;
         let is_owned = |binding: &ObjectMeta| binding.owners().iter().any(|it| it.uid == set.metadata.uid());
-        let bindings = view.survey::<ClusterResourceSetBinding>(namespace).await?;
+        let bindings = view.survey::<ClusterResourceSetBinding>(namespace.clone()).await?;
         let bindings = bindings.requiring(|binding| is_deleting && is_owned(binding))?;
         let mut by_name: BTreeMap<&str, _> = bindings.iter().map(|it| (it.metadata.name(), it)).collect();
 
         view.follow(&ledger.readers);
-        let selected = clusters.objects.iter().filter(|it| !is_deleting && selects(set, &it.metadata));
-        let targets = selected.map(|cluster| {
+        let (mut targets, mut existing) = (Vec::new(), HashSet::new());
+        let visit = |cluster: &Cluster| {
+            existing.insert(cluster.metadata.name().to_owned());
+            if is_deleting || !selects(set, &cluster.metadata) {
+                return;
+            }
             let binding = by_name.remove(cluster.metadata.name()).cloned();
-            Target {
+            targets.push(Target {
                 name: cluster.metadata.name().to_owned(),
                 access: self.access(view, cluster, binding.is_some()),
                 attempts: binding.as_ref().map(|it| ledger.of(it.metadata.uid())).unwrap_or_default(),
                 binding,
-            }
-        });
-        let targets: Vec<Target> = targets.collect();
+            });
+        };
+        let undecodable = view.visit(namespace, visit).await?;
+        existing.extend(undecodable.iter().map(|broken| broken.metadata.name().to_owned()));
 
-        let existing: HashSet<&str> = clusters.metadata().map(MetaExt::name).collect();
         let bound = bindings.iter().filter(|binding| record::entry(binding, set).is_some());
         let observed = Observed {
             bindings: bound.map(|it| (it.clone(), existing.contains(&*it.spec.cluster_name))).collect(),

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::api::names::secret::RESOURCE_SET_TYPE;
 use crate::api::{Key, Kind, ObjectMeta, Resource};
-use crate::limits::{self, weight};
+use crate::limits;
 use crate::topology::template::yaml::manifests;
 
 const MAX_OBJECTS: usize = 2_000;
@@ -37,7 +37,7 @@ pub(super) struct Payload {
     /// The object that holds it, unless that is missing or is none of a set's business.
     pub holder: Option<(Kind, ObjectMeta)>,
     pub hash: Option<String>,
-    /// The bytes of memory that it takes to install the objects.
+    /// The bytes of the objects' JSON.
     pub size: Result<usize, Flaw>,
 }
 
@@ -82,12 +82,9 @@ impl Payload {
 }
 
 impl Contents {
-    /// All objects are held as text. The one that is being sent is parsed and copied, and so is the one that it replaces.
     pub(super) fn size(&self) -> Result<usize, Flaw> {
         let manifests = self.manifests.as_ref().map_err(Flaw::clone)?;
-        let largest =
-            manifests.iter().map(|manifest| weight::of_json(&manifest.json)).max().unwrap_or_default();
-        Ok(manifests.iter().map(|manifest| manifest.json.len()).sum::<usize>() + 3 * largest)
+        Ok(manifests.iter().map(|manifest| manifest.json.len()).sum())
     }
 
     pub(super) fn in_secret(secret: &Secret) -> Self {

@@ -73,7 +73,7 @@ impl Watch<'_> {
         }
         if !self.can_resume {
             let (version, objects) =
-                list(self.server, &self.store.kind, &self.store.shape, self.filter).await?;
+                list(self.server, &self.store.kind, &self.store.shape, self.filter, self.failures).await?;
             self.store.listed(version, objects);
             self.can_resume = true;
         }

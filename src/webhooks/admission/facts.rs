@@ -47,7 +47,8 @@ pub enum Class {
 /// A Cluster that is built from a class.
 pub struct User {
     pub key: Key,
-    pub topology: Value,
+    /// As JSON text, which is a tenth of the size. A class may have thousands of Clusters.
+    pub topology: String,
 }
 
 impl Facts {
@@ -88,14 +89,8 @@ impl Class {
     }
 }
 
-impl User {
-    pub fn class(&self) -> Option<Key> {
-        class_key(&self.key.namespace, &self.topology)
-    }
-}
-
 /// A name that the schema is yet to refuse must not reach a URL.
-pub(super) fn class_key(namespace: &str, topology: &Value) -> Option<Key> {
+pub fn class_key(namespace: &str, topology: &Value) -> Option<Key> {
     let reference = &topology["classRef"];
     let key = Key::new(reference["namespace"].as_str().unwrap_or(namespace), reference["name"].as_str()?);
     let is_name = super::metadata::is_dns_subdomain;

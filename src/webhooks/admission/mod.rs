@@ -36,7 +36,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use self::defaults::Defaults;
-pub use self::facts::{Class, Facts, Needs, User};
+pub use self::facts::{Class, Facts, Needs, User, class_key};
 use self::field::Field;
 use self::findings::Findings;
 use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};

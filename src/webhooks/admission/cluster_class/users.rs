@@ -1,7 +1,7 @@
 //! What a class owes to the Clusters that are built from it.
 
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::api::cluster_class::ClusterClassSpec;
 use crate::api::conditions::name_some;
@@ -56,7 +56,8 @@ pub(in crate::webhooks::admission) fn validate_for_users(
 }
 
 fn misfits(user: &User, class: &ClusterClassSpec) -> Findings {
-    let (cluster, mut found) = (json!({"spec": {"topology": user.topology}}), Findings::default());
+    let topology: Value = serde_json::from_str(&user.topology).unwrap_or_default();
+    let (cluster, mut found) = (json!({"spec": {"topology": topology}}), Findings::default());
     let topology = Field::root(&cluster).at("spec.topology");
     fit::validate_version(&topology, class, &mut found);
     fit::validate_parts(&topology, class, &mut found);

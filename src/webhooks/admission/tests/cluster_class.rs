@@ -215,7 +215,7 @@ fn a_class_keeps_what_its_clusters_use() {
          workers.machineDeployments: [{class: web, name: a, replicas: 1}, {class: long-gone, name: b}]",
     );
     let facts = || Facts {
-        users: vec![User { key: Key::new("team", "a"), topology: topology.clone() }],
+        users: vec![User { key: Key::new("team", "a"), topology: topology.to_string() }],
         ..Facts::default()
     };
     let harm = |rest: &str| {
