@@ -107,8 +107,11 @@ pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option
 fn keep_placeholder(roster: &Roster<'_>, report: &Report, plan: &mut Plan<ControlPlane>) -> Option<Hold> {
     let observed = roster.observed;
     if let Some(removal) = report.placeholder_removal() {
-        let needs_it =
-            |machine: &&Machine| roster.member_of(machine).is_none() || may_be_joining(observed, machine);
+        // A member that is only paired with a Machine may turn out to be another host's.
+        let needs_it = |machine: &&Machine| {
+            roster.named_member(machine).is_none()
+                && (roster.member_of(machine).is_none() || may_be_joining(observed, machine))
+        };
         if roster.leaving.iter().any(needs_it) {
             return None;
         }

@@ -186,6 +186,9 @@ impl Step<'_> {
         if let Some(machine) = released.next().or_else(|| roster.late_joiners().next()) {
             return Err(departure::wait_for(&[machine.metadata.name()]));
         }
+        if roster.has_placeholder() {
+            return Err(Hold::new(WaitingFor::Etcd, "Waiting for the placeholder learner to leave etcd"));
+        }
         plan.write(roster.confirmation());
         Ok(supply.create(placement::emptiest_domain(self.cluster, &roster.staying), plan))
     }

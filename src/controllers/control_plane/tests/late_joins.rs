@@ -6,6 +6,7 @@ use super::world::World;
 use super::{assert_says, name, turn_learners_off};
 use crate::api::SignedDuration;
 use crate::api::conditions::Truth;
+use crate::api::names::annotation;
 
 /// Edits a single replica's spec twice. Returns the first edit's Machine, which is then being deleted. Its host has
 /// used its token, and has no provider ID yet.
@@ -59,6 +60,21 @@ fn the_token_is_deleted_and_the_placeholder_stays_until_the_machine_is_gone() {
     assert_eq!(world.settle(), [""; 0]);
     assert!(world.site.placeholder.is_some());
     assert_says(&world, "EtcdClusterHealthy", Truth::True, "");
+    world.step_machine(&id);
+    world.settle();
+    assert_eq!((world.site.placeholder, world.unborn().len()), (None, 1));
+}
+
+#[test]
+fn the_placeholder_makes_way_for_the_replacement_of_a_sole_member_that_is_deleted_too() {
+    let mut world = World::new(1);
+    let id = abandon_a_joining_host(&mut world);
+    world.settle();
+    let sole = world.leading();
+    let config = sole.replace("Machine", "KubeadmConfig");
+    world.delete(&sole);
+    world.patch(&config, json!({"metadata": {"annotations": {annotation::CERTIFICATES_EXPIRY: null}}}));
+    world.step_machine(&sole);
     world.step_machine(&id);
     world.settle();
     assert_eq!((world.site.placeholder, world.unborn().len()), (None, 1));

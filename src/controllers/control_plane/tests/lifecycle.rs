@@ -91,6 +91,11 @@ impl World {
             self.objects.retain(|other, _| other != id && !parts.contains(other));
             self.site.hosts.remove(name(id));
             self.site.revoked.remove(name(id));
+            // A first host can come up just after its Machine is deleted. The next one then starts afresh.
+            if self.site.hosts.is_empty() && !self.is_initialized() {
+                self.site.objects.clear();
+                self.site.members.clear();
+            }
         }
     }
 
@@ -128,6 +133,11 @@ impl World {
         {
             self.set_condition(id, r#type, verdict.clone());
         }
+    }
+
+    pub fn is_initialized(&self) -> bool {
+        let control_plane = self.objects.get(super::world::CONTROL_PLANE);
+        control_plane.is_some_and(|it| it["status"]["initialization"].is_object())
     }
 
     pub fn host(&mut self, id: &str) -> &mut Host {

@@ -161,7 +161,8 @@ impl History {
         for _ in 0..[1, 1, 1, 5][self.random.random_range(0..4)] {
             self.world.step_host(id);
         }
-        let was_serving = self.world.site.is_serving();
+        // A cluster that was never reported as initialized has no user yet.
+        let was_serving = self.world.site.is_serving() && self.world.is_initialized();
         self.world.step_machine(id);
         assert!(
             !was_serving || self.world.site.is_serving() || !self.rules.released.contains(id),
@@ -189,7 +190,7 @@ impl History {
         let picked = machines.get(self.random.random_range(0..machines.len().max(1)));
         let world = &mut self.world;
         let has_host = picked.is_some_and(|id| world.site.hosts.contains_key(name(id)));
-        let is_initialized = world.objects[CONTROL_PLANE]["status"]["initialization"].is_object();
+        let is_initialized = world.is_initialized();
         // What takes a founder away before its cluster is known to be running starts another cluster.
         let is_settled = is_initialized || world.site.hosts.is_empty();
         let has_served = world.ids("KubeadmConfig").iter().any(|id| {
