@@ -90,7 +90,10 @@ fn inventory(scratch: &Scratch) -> Vec<Value> {
                  kubeadmconfigs,kubeadmconfigtemplates,localmachines,localmachinetemplates";
     let entry = |object: &Value| {
         let metadata = &object["metadata"];
-        json!([object["kind"], metadata["name"], metadata["uid"], metadata["generation"]])
+        // A pool's token is replaced every few minutes, under any build.
+        let mut spec = object["spec"].clone();
+        spec.pointer_mut("/joinConfiguration/discovery/bootstrapToken/token").map(Value::take);
+        json!([object["kind"], metadata["name"], metadata["uid"], spec])
     };
     let mut entries = Vec::from_iter(get(scratch, kinds)["items"].as_array().unwrap().iter().map(entry));
     for cluster in ["demo", "classy", "kubeadm"] {
