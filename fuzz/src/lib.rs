@@ -1,4 +1,6 @@
 //! The parsers, compiled from the main package's source without the rest of the manager.
+// Only the manager uses some of what they hold.
+#![allow(dead_code)]
 
 #[path = "../../src/api/mod.rs"]
 pub mod api;

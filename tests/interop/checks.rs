@@ -76,7 +76,12 @@ pub fn changes(before: &Census, after: &Census) -> Vec<String> {
         };
         census.iter().map(|(title, object)| (title, of(object))).collect()
     };
-    differences("", &essence(before), &essence(after))
+    let mut lines = differences("", &essence(before), &essence(after));
+    // Cluster API would lose these with the first Machine, so Capstan makes the Cluster an owner too.
+    for key in ["ca", "etcd", "proxy", "sa"] {
+        lines.retain(|line| *line != format!(".Secret/plain-{key}.owners.Cluster/plain: null, false"));
+    }
+    lines
 }
 
 fn count(census: &Census, kind: &str) -> usize {
