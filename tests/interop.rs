@@ -16,7 +16,7 @@ mod control_plane;
 mod conversions;
 mod fleet;
 pub mod pod;
-mod repository;
+pub mod repository;
 pub mod site;
 mod take_over;
 mod verdicts;
@@ -29,19 +29,19 @@ use serde_json::Value;
 
 use crate::support::output;
 
-/// The path in one of `make interop`'s variables.
-fn given(variable: &str) -> PathBuf {
+/// The path in one of the Makefile's variables.
+pub fn given(variable: &str) -> PathBuf {
     let path = PathBuf::from(std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}")));
     assert!(path.exists(), "{variable} is {}, which does not exist", path.display());
     path
 }
 
 #[track_caller]
-fn text(value: &Value) -> &str {
+pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_else(|| panic!("{value} is not text"))
 }
 
-fn items(list: &Value) -> &[Value] {
+pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 

@@ -29,6 +29,7 @@ mod metrics;
 mod nodes;
 mod old_versions;
 mod plan;
+mod providers;
 mod released;
 mod resource_set;
 mod restore;

@@ -22,11 +22,16 @@ pub fn crds() -> Vec<Value> {
 /// Fulfils the Certificate `PREFIX-serving-cert`, and injects its CA where annotations ask. Returns the folder that a
 /// Pod would mount.
 pub fn issue(site: &Site, prefix: &str) -> PathBuf {
-    let home = site.namespace(&format!("{prefix}-system"));
-    let wanted = home.get(&format!("Certificate/{prefix}-serving-cert"))["spec"].take();
+    issue_in(site, &format!("{prefix}-system"), &format!("{prefix}-serving-cert"))
+}
+
+/// The same for any Certificate.
+pub fn issue_in(site: &Site, namespace: &str, name: &str) -> PathBuf {
+    let home = site.namespace(namespace);
+    let wanted = home.get(&format!("Certificate/{name}"))["spec"].take();
     let hosts: Vec<&str> = items(&wanted["dnsNames"]).iter().map(text).collect();
     let (algorithm, day, now) = (Algorithm::EcdsaP256, SignedDuration::from_hours(24), Timestamp::now());
-    let ca = Authority::load(&Authority::generate(prefix, algorithm, day, now).unwrap()).unwrap();
+    let ca = Authority::load(&Authority::generate(name, algorithm, day, now).unwrap()).unwrap();
     let pair = ca.issue(Subject::Server { name: "webhook", hosts: &hosts }, algorithm, day, now).unwrap();
 
     let files = json!({"ca.crt": ca.bundle(), "tls.crt": pair.certificate, "tls.key": pair.key});
@@ -34,12 +39,12 @@ pub fn issue(site: &Site, prefix: &str) -> PathBuf {
         "apiVersion": "v1", "kind": "Secret", "metadata": {"name": wanted["secretName"]},
         "type": "kubernetes.io/tls", "stringData": files,
     }));
-    let folder = site.cluster.scratch.join(prefix);
+    let folder = site.cluster.scratch.join(namespace).join(name);
     fs::create_dir_all(&folder).unwrap();
     for (name, content) in files.as_object().unwrap() {
         fs::write(folder.join(name), text(content)).unwrap();
     }
-    inject(site, &format!("{prefix}-system/{prefix}-serving-cert"), &BASE64_STANDARD.encode(ca.bundle()));
+    inject(site, &format!("{namespace}/{name}"), &BASE64_STANDARD.encode(ca.bundle()));
     folder
 }
 

@@ -21,44 +21,62 @@ pub struct Pod {
     runtime: Runtime,
 }
 
+/// Where a manager listens. They start as free ports, and can be changed to suit a program that has no flag for one.
+pub struct Ports {
+    pub health: u16,
+    pub webhook: u16,
+}
+
 /// Nothing else in this network namespace listens below the ephemeral range.
-fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(20_000);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 impl Pod {
     /// Runs `program` with the arguments and the ServiceAccount of the Deployment `PREFIX-controller-manager`, and
-    /// then `flags`, until it is ready.
+    /// then `flags`, until it is ready. It must have the flags of Cluster API's managers.
     pub fn run(cluster: &Management, prefix: &str, program: &Path, flags: &[String]) -> Self {
         let namespace = format!("{prefix}-system");
-        let get = |root, object| cluster.get(&format!("{root}/namespaces/{namespace}/{object}")).unwrap();
-        let deployment = get("/apis/apps/v1", format!("deployments/{prefix}-controller-manager"));
-        let service = get("/api/v1", format!("services/{prefix}-webhook-service"));
-        let spec = &deployment["spec"]["template"]["spec"];
+        Self::run_as(cluster, &namespace, &format!("{prefix}-controller-manager"), program, |it, ports| {
+            it.arg(format!("--health-addr=127.0.0.1:{}", ports.health));
+            it.arg(format!("--webhook-port={}", ports.webhook));
+            it.args(["--diagnostics-address=0", "--logging-format=json"]).args(flags);
+        })
+    }
 
-        let (health_port, webhook_port) = (free_port(), free_port());
-        let [kubeconfig, log] =
-            ["kubeconfig", "log"].map(|kind| cluster.scratch.join(format!("{prefix}-{health_port}.{kind}")));
-        fs::write(&kubeconfig, cluster.kubeconfig_of(&namespace, text(&spec["serviceAccountName"]))).unwrap();
-        let process = Process::spawn(
-            Command::new(program)
-                .args(items(&spec["containers"][0]["args"]).iter().map(text))
-                .args([
-                    format!("--health-addr=127.0.0.1:{health_port}"),
-                    format!("--webhook-port={webhook_port}"),
-                ])
-                .args(["--diagnostics-address=0", "--logging-format=json"])
-                .args(flags)
-                .env_clear()
-                .env("KUBECONFIG", kubeconfig)
-                .stderr(File::create(&log).unwrap()),
-        );
+    /// The same for any Deployment. `configure` adds flags and variables, and must make the program use the ports.
+    pub fn run_as(
+        cluster: &Management,
+        namespace: &str,
+        deployment: &str,
+        program: &Path,
+        configure: impl FnOnce(&mut Command, &mut Ports),
+    ) -> Self {
+        let get = |root, object| cluster.get(&format!("{root}/namespaces/{namespace}/{object}")).unwrap();
+        let spec =
+            get("/apis/apps/v1", format!("deployments/{deployment}"))["spec"]["template"]["spec"].take();
+        let services = get("/api/v1", "services".to_owned());
+        let webhooks =
+            items(&services["items"]).iter().find(|it| text(&it["metadata"]["name"]).contains("webhook"));
+
+        let mut ports = Ports { health: free_port(), webhook: free_port() };
+        let [kubeconfig, log] = ["kubeconfig", "log"]
+            .map(|kind| cluster.scratch.join(format!("{deployment}-{}.{kind}", ports.health)));
+        fs::write(&kubeconfig, cluster.kubeconfig_of(namespace, text(&spec["serviceAccountName"]))).unwrap();
+        let mut command = Command::new(program);
+        command.args(items(&spec["containers"][0]["args"]).iter().map(text));
+        command.env_clear().env("KUBECONFIG", kubeconfig).stderr(File::create(&log).unwrap());
+        configure(&mut command, &mut ports);
+        let (process, webhook_port) = (Process::spawn(&mut command), ports.webhook);
         let mut pod = Self { process, log, webhook_port, runtime: Runtime::new().unwrap() };
-        pod.serve(&service["spec"]);
+        if let Some(service) = webhooks {
+            pod.serve(&service["spec"]);
+        }
         eventually(|| {
             pod.process.assert_running();
-            http_get((Ipv4Addr::LOCALHOST, health_port), "/readyz").ok_or(format!("{prefix} to be ready"))
+            http_get((Ipv4Addr::LOCALHOST, ports.health), "/readyz")
+                .ok_or(format!("{deployment} to be ready"))
         });
         pod
     }
@@ -100,9 +118,13 @@ impl Pod {
     pub fn stop(mut self) {
         let exit = self.process.terminate();
         assert!(exit.success(), "{exit}");
-        let log = self.log();
-        let errors: Vec<&str> = log.lines().filter(|line| line.contains(r#""level":"ERROR""#)).collect();
+        let errors = self.errors();
         assert!(errors.is_empty(), "{errors:#?}");
+    }
+
+    /// Capstan's ERROR lines.
+    pub fn errors(&self) -> Vec<String> {
+        self.log().lines().filter(|line| line.contains(r#""level":"ERROR""#)).map(str::to_owned).collect()
     }
 }
 

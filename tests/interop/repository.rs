@@ -40,6 +40,33 @@ pub fn capstan(cluster: &Management) -> PathBuf {
     configure(&root, items(&own["providers"]))
 }
 
+/// Adds a provider to a configuration, as the release [`VERSION`]. `label` is its name in clusterctl's inventory, such
+/// as `infrastructure-docker`. Returns the release's folder, where clusterctl also looks for templates.
+pub fn add(configuration: &Path, label: &str, components: &str, contract: &str) -> PathBuf {
+    let types = [
+        ("infrastructure-", "InfrastructureProvider"),
+        ("bootstrap-", "BootstrapProvider"),
+        ("control-plane-", "ControlPlaneProvider"),
+        ("ipam-", "IPAMProvider"),
+    ];
+    let (name, r#type) =
+        types.iter().find_map(|(prefix, it)| Some((label.strip_prefix(prefix)?, it))).unwrap();
+    let url = publish(configuration.parent().unwrap(), label, components, &metadata(contract));
+    let mut settings: Value = serde_json::from_slice(&fs::read(configuration).unwrap()).unwrap();
+    settings["providers"].as_array_mut().unwrap().push(json!({"name": name, "type": r#type, "url": url}));
+    fs::write(configuration, settings.to_string()).unwrap();
+    url.parent().unwrap().to_owned()
+}
+
+fn metadata(contract: &str) -> String {
+    let metadata = json!({
+        "apiVersion": "clusterctl.cluster.x-k8s.io/v1alpha3",
+        "kind": "Metadata",
+        "releaseSeries": [{"major": 1, "minor": 14, "contract": contract}],
+    });
+    metadata.to_string()
+}
+
 /// Returns the path of the components.
 fn publish(root: &Path, label: &str, components: &str, metadata: &str) -> PathBuf {
     let path = root.join(label).join(VERSION).join("components.yaml");
@@ -51,14 +78,9 @@ fn publish(root: &Path, label: &str, components: &str, metadata: &str) -> PathBu
 
 /// Adds the scripted provider, and a local path for all that clusterctl would otherwise fetch from GitHub.
 fn configure(root: &Path, providers: &[Value]) -> PathBuf {
-    let metadata = json!({
-        "apiVersion": "clusterctl.cluster.x-k8s.io/v1alpha3",
-        "kind": "Metadata",
-        "releaseSeries": [{"major": 1, "minor": 14, "contract": "v1beta2"}],
-    });
     let release = |label, objects: Vec<Value>| {
         let components = String::from_iter(objects.iter().map(|it| format!("---\n{it}\n")));
-        publish(root, label, &components, &metadata.to_string())
+        publish(root, label, &components, &metadata("v1beta2"))
     };
     let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "scripted-system"}});
     let role = json!({

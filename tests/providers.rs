@@ -1,0 +1,65 @@
+//! Capstan with real providers' controllers. `make providers` runs these, one at a time: see docs/providers.md.
+//!
+//! ```text
+//! let site = Site::start();
+//! let capstan = start_capstan(&site);
+//! Release::build(&site, "infrastructure-example", &given("EXAMPLE_SOURCE").join("config/default")).install(&site, &[]);
+//! let provider = controller::run(&site, "capex-system", &given("EXAMPLE_MANAGER"), |command, ports, certificates| {
+//!     command.arg(format!("--health-addr=127.0.0.1:{}", ports.health));
+//! });
+//! let test = site.namespace("demo");           // reads, writes and waits, as in other tests
+//! assert_at_rest(&site, &capstan);
+//! capstan.stop();                              // fails on an ERROR line
+//! ```
+
+mod autoscaler;
+mod aws;
+pub mod controller;
+mod kubevirt;
+mod openstack;
+mod rke2;
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use crate::interop::pod::Pod;
+use crate::interop::site::{REPLACED, Site};
+use crate::support::Audit;
+
+/// Installs the chart, and waits until clusterctl would take Capstan for all three of Cluster API's managers.
+pub fn start_capstan(site: &Site) -> Pod {
+    let capstan = site.install_capstan("");
+    site.await_inventory(&REPLACED);
+    capstan
+}
+
+/// Capstan must stop writing within a minute, and then stay silent for longer than a probe's period. Renewals of its
+/// Leases do not count.
+#[track_caller]
+pub fn assert_at_rest(site: &Site, capstan: &Pod) {
+    const SILENCE: Duration = Duration::from_secs(30);
+    let (audit, start) = (Audit::of(&site.cluster, "capi-system"), Instant::now());
+    let (mut count, mut since) = (0, start);
+    while since.elapsed() < SILENCE {
+        sleep(Duration::from_secs(1));
+        let writes = Vec::from_iter(audit.writes().into_iter().filter(|it| !it.contains(" leases ")));
+        if writes.len() > count {
+            assert!(start.elapsed() < Duration::from_secs(60), "Capstan keeps writing: {writes:#?}");
+            (count, since) = (writes.len(), Instant::now());
+        }
+    }
+    assert_eq!(capstan.errors(), Vec::<String>::new());
+}
+
+/// Like `eventually`, with time for real controllers, which requeue after up to a minute.
+#[track_caller]
+pub fn patiently<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(300);
+    loop {
+        match attempt() {
+            Ok(value) => return value,
+            Err(awaited) => assert!(Instant::now() < deadline, "timed out waiting for {awaited}"),
+        }
+        sleep(Duration::from_millis(500));
+    }
+}
