@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::machine::{hosted_cluster, running_machine};
 use crate::support::provider::reported;
 use crate::support::{Test, condition, eventually, management};
+use crate::workload::proxy::{Fault, Proxy};
 
 const MACHINE: &str = "Machine/a";
 const PRE_DRAIN: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io/test";
@@ -141,8 +142,10 @@ fn a_budget_holds_its_own_pod_and_no_worker_until_it_gives_way() {
     budget(&test, "quorum", "guarded", 0);
     test.delete(MACHINE);
     test.wait_gone("Pod/plain");
-    let machine =
-        wait_message(&test, "Pod $/guarded: PodDisruptionBudget quorum allows no further disruption");
+    let machine = wait_message(
+        &test,
+        "Pod $/guarded: cannot evict pod as it would violate the pod's disruption budget. The disruption budget quorum needs",
+    );
     assert_eq!(condition(&machine, "Deleting")["reason"], "DrainingNode");
     assert_eq!(legacy(&machine, "DrainingSucceeded")["reason"], "Draining");
     assert!(machine["status"]["deletion"]["nodeDrainStartTime"].is_string());
@@ -162,7 +165,7 @@ fn a_budget_holds_its_own_pod_and_no_worker_until_it_gives_way() {
     assert_eq!(count_writes(&test, "patch machines/status a"), before.1);
 
     budget(&test, "quorum", "guarded", 1);
-    wait_message(&test, "Pod $/guarded: terminating");
+    wait_message(&test, "Pod $/guarded: deletionTimestamp set, but still not removed from the Node");
     assert_eq!(test.get("PodDisruptionBudget/quorum")["status"]["disruptionsAllowed"], 0);
     assert_eq!(test.get("InfraMachine/a")["metadata"]["deletionTimestamp"], Value::Null);
     finish_deleting(&test, "Pod/guarded");
@@ -216,13 +219,16 @@ fn rules_order_skip_and_await_pods_and_daemons_and_mirrors_stay() {
     rule(&test, "d", json!({"behavior": "Drain", "order": 1}), of_app("late"));
     rule(&test, "e", json!({"behavior": "WaitCompleted"}), of_app("job"));
     test.delete(MACHINE);
-    wait_message(&test, "Pod $/early: terminating");
+    wait_message(&test, "Pod $/early: deletionTimestamp set, but still not removed from the Node");
     test.settle();
     assert_eq!(count_writes(&test, "create pods/eviction"), 1);
 
     finish_deleting(&test, "Pod/early");
     test.wait_gone("Pod/plain");
-    wait_message(&test, "Pod $/job: left to complete\n* Pod $/late: to be evicted later");
+    wait_message(
+        &test,
+        "Pod $/job: waiting for completion\nAfter above Pods have been removed from the Node, the following Pods will be evicted: $/late",
+    );
     test.patch_status("Pod/job", json!({"phase": "Succeeded"}));
     test.wait_gone(MACHINE);
     assert_eq!(test.names("Pod"), ["daemon", "job", "labelled", "mirror", "skipped"]);
@@ -268,7 +274,7 @@ fn a_pod_of_a_terminating_namespace_is_waited_for() {
     test.delete(&format!("Namespace/{doomed}"));
     test.delete(MACHINE);
     // The eviction is forbidden until the namespace controller gets to the Pod.
-    wait_message(&test, "$-doomed/last: terminating");
+    wait_message(&test, "$-doomed/last: deletionTimestamp set, but still not removed from the Node");
     let at_once = json!({"gracePeriodSeconds": 0});
     management().request("DELETE", &format!("{pods}/last"), "application/json", &at_once).unwrap();
     test.wait_gone(MACHINE);
@@ -302,7 +308,10 @@ fn an_evicted_pods_volume_holds_deletion_and_a_daemons_does_not() {
     let (logs, data) = (attach(&test, "logs"), attach(&test, "data"));
     test.patch_status(&node, json!({"volumesAttached": [logs, data]}));
     test.delete(MACHINE);
-    let expected = format!("Still attached to Node {0}-a:\n* PersistentVolumeClaim {0}/data", test.namespace);
+    let expected = format!(
+        "Waiting for Node volumes to be detached from {0}-a:\n* PersistentVolumeClaim {0}/data",
+        test.namespace
+    );
     assert_eq!(test.wait_condition(MACHINE, "Deleting", "WaitingForVolumeDetach")["message"], expected);
 
     test.patch_status(&node, json!({"volumesAttached": [logs]}));
@@ -330,6 +339,23 @@ fn a_finished_drain_does_not_start_again_when_the_cluster_stops_answering() {
     test.manager.start();
     test.wait_gone(MACHINE);
     assert_eq!(test.try_get("InfraMachine/a"), None);
+    test.finish();
+}
+
+#[test]
+fn a_404_from_a_proxy_is_not_taken_for_an_eviction() {
+    let (test, _) = start(&["--remote-probe-interval=200ms"]);
+    let proxy = Proxy::start(&test);
+    test.write_kubeconfig("demo", &proxy.route(&test.kubeconfig("workload")));
+    proxy.await_requests(1, &["/nodes?watch=true"]);
+    proxy.fail_requests(Fault::Answer(404), &["/eviction"]);
+    run_pod(&test, "web", |_| {});
+    test.delete(MACHINE);
+    wait_message(&test, "Pod $/web: eviction refused");
+    proxy.await_requests(2, &["/eviction"]);
+    assert!(test.get("InfraMachine/a")["metadata"]["deletionTimestamp"].is_null());
+    proxy.heal();
+    test.wait_gone(MACHINE);
     test.finish();
 }
 
@@ -379,7 +405,7 @@ fn a_node_that_registers_again_without_its_provider_id_is_drained() {
     run_pod(&test, "guarded", |_| {});
     budget(&test, "quorum", "guarded", 0);
     test.delete(MACHINE);
-    wait_message(&test, "PodDisruptionBudget quorum allows no further disruption");
+    wait_message(&test, "The disruption budget quorum needs");
     assert_eq!(test.get(&node)["spec"]["unschedulable"], true);
     budget(&test, "quorum", "guarded", 1);
     test.wait_gone(MACHINE);

@@ -50,10 +50,11 @@ fn declare(test: &Test, replicas: u32) {
     test.apply(json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": "demo"}, "spec": spec}));
 }
 
-fn bring_up(test: &Test) -> Kubelets {
+fn bring_up(test: &Test, configure: fn(&Kubelets)) -> Kubelets {
     declare(test, 3);
     let founder = next_machine(test);
     let kubelets = Kubelets::start(test, "demo");
+    configure(&kubelets);
     boot(test, &kubelets, &founder);
     test.connect_workload("demo");
     (0..2).for_each(|_| boot(test, &kubelets, &next_machine(test)));
@@ -65,7 +66,7 @@ fn bring_up(test: &Test) -> Kubelets {
 fn it_is_built_inherited_previewed_scaled_and_deleted() {
     let mut test = prepare("cluster,machine,kubeadmconfig,kubeadmcontrolplane");
     enforce(&mut test);
-    let kubelets = bring_up(&test);
+    let kubelets = bring_up(&test, |_| {});
     let stored = test.get(CONTROL_PLANE);
     assert_eq!(stored["metadata"]["finalizers"], json!([finalizer::KUBEADM_CONTROL_PLANE]));
     assert_eq!(stored["spec"]["rollout"]["strategy"]["rollingUpdate"]["maxSurge"], 1);
@@ -126,6 +127,21 @@ fn it_is_built_inherited_previewed_scaled_and_deleted() {
     test.delete("Cluster/demo");
     test.wait_gone("Cluster/demo");
     assert!(test.try_get("Secret/demo-ca").is_none());
+    test.remove_nodes();
+    test.finish();
+}
+
+#[test]
+fn it_is_scaled_down_where_kubelets_speak_only_spdy_and_etcd_serves_no_read() {
+    let test = Test::start("cluster,machine,kubeadmconfig,kubeadmcontrolplane");
+    let kubelets = bring_up(&test, Kubelets::imitate_dev_provider);
+    test.apply(manifest(1, 1));
+    let kept = test.wait_count("Machine", 1).remove(0);
+    test.wait_condition(CONTROL_PLANE, "Ready", "True");
+    assert_eq!(json!(kubelets.members()), json!([kept["status"]["nodeRef"]["name"]]));
+
+    test.delete("Cluster/demo");
+    test.wait_gone("Cluster/demo");
     test.remove_nodes();
     test.finish();
 }

@@ -13,6 +13,7 @@ mod crds;
 mod deletion;
 mod describe;
 mod drain;
+mod e2e;
 mod fights;
 mod flags;
 mod health_check;

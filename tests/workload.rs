@@ -19,7 +19,7 @@ use crate::support::{Test, condition, eventually, management};
 /// It also shortens a watch's term, to 4 s.
 const FAST_PROBES: &str = "--remote-probe-interval=200ms";
 // Words by which the proxy knows a request.
-const PROBE: &str = "capstan-probe";
+const PROBE: &str = "nodes?limit=1&timeout=";
 const NODE_WATCH: &str = "/nodes?watch=true";
 
 pub fn edited_kubeconfig(test: &Test, pointer: &str, value: Value) -> String {

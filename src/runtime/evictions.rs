@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::server::ApiError;
 use super::wake::Readers;
 use crate::api::{SignedDuration, Timestamp};
 
@@ -22,6 +23,7 @@ pub struct Attempt {
     /// What the planner gave to [`super::Write::evict`].
     pub basis: Option<String>,
     pub refusal: Option<String>,
+    pub refusal_code: Option<u16>,
 }
 
 #[derive(Default)]
@@ -36,12 +38,13 @@ impl Evictions {
         self.attempts.lock().get(uid).cloned()
     }
 
-    pub(super) fn record(&self, uid: &str, basis: Option<String>, refusal: Option<String>) {
+    pub(super) fn record(&self, uid: &str, basis: Option<String>, error: Option<&ApiError>) {
+        let (refusal, refusal_code) = (error.map(ToString::to_string), error.and_then(ApiError::code));
         let at = Timestamp::now();
         let mut attempts = self.attempts.lock();
         attempts.retain(|_, attempt| at.duration_since(attempt.at) < KEPT_FOR);
         let count = attempts.get(uid).map_or(1, |before| before.count.saturating_add(1));
-        attempts.insert(uid.to_owned(), Attempt { at, count, basis, refusal });
+        attempts.insert(uid.to_owned(), Attempt { at, count, basis, refusal, refusal_code });
         drop(attempts);
         self.readers.wake(&uid);
     }

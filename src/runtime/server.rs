@@ -2,37 +2,37 @@
 
 mod dialer;
 mod error;
+mod port_forward;
+mod spdy;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use http::Method;
 use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER};
+use http::{Method, StatusCode};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use k8s_openapi::api::core::v1::Pod;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::io::DuplexStream;
 use tokio::time::Instant;
 use tower::ServiceExt;
 
 pub(super) use self::dialer::Body;
 use self::dialer::{Client, Dialer, Protocol, Service};
 pub use self::error::ApiError;
-use super::lines::Lines;
+pub use self::port_forward::Forwarding;
+use super::json_stream::JsonStream;
 use super::rate::{Limiter, Rate};
 use super::remote::Remote;
 use super::tenure::Tenure;
-use super::worker;
 use crate::api::names::group;
 use crate::api::{Key, Kind};
 use crate::limits::weight;
 use crate::telemetry::METRICS;
 
-pub(super) const JSON: &str = "application/json";
+pub const JSON: &str = "application/json";
 const MAX_REPLY_BYTES: usize = 128 << 20;
 /// A workload cluster's server may be in a tenant's hands, and has many requests in flight.
 const MAX_WORKLOAD_REPLY_BYTES: usize = 4 << 20;
@@ -44,15 +44,6 @@ const MAX_REFUSAL_BYTES: usize = 8 << 20;
 pub enum Review {
     Token,
     Access,
-}
-
-/// Ends a port-forward when it is dropped, which kube's own handle does not.
-pub struct Forwarding(kube::api::Portforwarder);
-
-impl Drop for Forwarding {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
 }
 
 #[derive(Clone)]
@@ -123,8 +114,8 @@ impl Server {
     }
 
     /// A read that waits for no turn, and is sent even while the server is cut off.
-    pub async fn probe(&self, path: &str) -> Result<(), ApiError> {
-        let request = get_request(path, JSON)?;
+    pub async fn probe(&self, path: &str, accept: &'static str) -> Result<(), ApiError> {
+        let request = get_request(path, accept)?;
         let attempt = |client| self.round_trip(client, request.clone(), MAX_REPLY_BYTES);
         self.signed_in(Dialer::client, attempt).await.map(drop)
     }
@@ -180,31 +171,11 @@ impl Server {
         reply.map_err(|error| error.without_text_of(body))
     }
 
-    /// A connection to a port of a Pod. It works for as long as the second value lives.
-    pub async fn port_forward(&self, pod: &Key, port: u16) -> Result<(DuplexStream, Forwarding), ApiError> {
-        let _waiting = worker::wait_for_workload();
-        let open = |client: Client| async move {
-            let client = kube::Client::new(Arc::unwrap_or_clone(client), &pod.namespace);
-            match kube::Api::<Pod>::default_namespaced(client).portforward(&escape(&pod.name), &[port]).await
-            {
-                Ok(forwarder) => Ok(Forwarding(forwarder)),
-                Err(kube::Error::Api(status)) => {
-                    Err(ApiError::refusal(status.code, &serde_json::json!({"message": status.message})))
-                }
-                Err(error) => Err(ApiError::transport(&error)),
-            }
-        };
-        let mut forwarding = self.signed_in(Dialer::client_for_upgrade, open).await?;
-        let stream =
-            forwarding.0.take_stream(port).ok_or_else(|| ApiError::Transport("no stream".to_owned()))?;
-        Ok((stream, forwarding))
-    }
-
-    pub(super) async fn watch(&self, path: &str, accept: &'static str) -> Result<Lines, ApiError> {
+    pub(super) async fn watch(&self, path: &str, accept: &'static str) -> Result<JsonStream, ApiError> {
         let request = get_request(path, accept)?;
         let open = |client: Client| async {
-            let body = send(&client, request.clone()).await?;
-            Ok(Lines::new(body, client))
+            let body = send(&client, request.clone()).await?.into_body();
+            Ok(JsonStream::new(body, client))
         };
         // One limit for both tries, because the watch's store is trusted meanwhile.
         self.in_time(self.signed_in(Dialer::client, open)).await
@@ -260,7 +231,9 @@ impl Server {
         }
         let max_bytes =
             if self.remote.is_some() { max_bytes.min(MAX_WORKLOAD_REPLY_BYTES) } else { max_bytes };
-        let body = self.in_time(async { collect(send(&client, request).await?, max_bytes).await }).await?;
+        let body = self
+            .in_time(async { collect(send(&client, request).await?.into_body(), max_bytes).await })
+            .await?;
         String::from_utf8(body).map_err(|error| ApiError::transport(&error))
     }
 
@@ -287,14 +260,14 @@ impl Drop for Tally {
     }
 }
 
-/// Gives the body of a successful reply.
-async fn send(service: &Service, request: Request) -> Result<Body, ApiError> {
+/// A refusal becomes an error.
+async fn send(service: &Service, request: Request) -> Result<http::Response<Body>, ApiError> {
     let mut tally = Tally { method: request.method().clone(), code: None };
     let reply = service.clone().oneshot(request.map(Into::into)).await?;
     let status = reply.status();
     tally.code = Some(status.as_u16());
-    if status.is_success() {
-        return Ok(reply.into_body());
+    if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
+        return Ok(reply);
     }
     let delay: Option<u64> =
         reply.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());

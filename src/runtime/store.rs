@@ -214,7 +214,10 @@ impl Store {
     pub(super) fn learned_gone(&self, key: &Key, uid: &str) {
         let mut contents = self.contents.write();
         if contents.entries.get(key).is_some_and(|held| held.uid == uid) {
-            contents.tombstones.insert(uid.to_owned());
+            // Where objects have no UID, a tombstone would hide them all.
+            if !uid.is_empty() {
+                contents.tombstones.insert(uid.to_owned());
+            }
             self.set(&mut contents, key, None);
         }
     }

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::backoff::Backoff;
 use super::entry::{Entry, Identity, Shape};
 use super::filtered::Filter;
-use super::lines::Lines;
+use super::json_stream::JsonStream;
 use super::pages::Pages;
 use super::server::{ApiError, JSON, Server, collection_path};
 use super::store::{Health, Store};
@@ -34,7 +34,7 @@ const MAX_REMOTE_PAGES: usize = 1_000;
 const MAX_REMOTE_LIST_BYTES: usize = 512 << 20;
 /// What the cache may keep of one watch of a workload cluster.
 const MAX_REMOTE_STORED_BYTES: usize = 32 << 20;
-pub(super) const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+pub const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 
 #[derive(Deserialize)]
@@ -107,7 +107,7 @@ async fn keep_current(server: &Server, filter: &Filter, store: &Store) {
         };
         let (opened_at, was_accepted) = (Instant::now(), opened.is_ok());
         let ended = match opened {
-            Ok(lines) => follow(lines, store, is_doubted).await,
+            Ok(events) => follow(events, store, is_doubted).await,
             Err(error) => Err(error),
         };
         if matches!(ended, Ok(End::Normal)) || opened_at.elapsed() > BACKOFF.longest {
@@ -145,7 +145,7 @@ async fn renew(
     store: &Store,
     needs_list: &mut bool,
     failures: u32,
-) -> Result<Lines, ApiError> {
+) -> Result<JsonStream, ApiError> {
     if *needs_list {
         let (version, objects) = list(server, &store.kind, &store.shape, filter, failures).await?;
         store.listed(version, objects);
@@ -173,7 +173,7 @@ async fn diagnose(server: &Server, store: &Store, error: &ApiError, recovering_s
         *recovering_since = None;
         store.set_health(Health::Interrupted(error.to_string()));
     }
-    if server.probe("/readyz").await.is_err_and(|error| error.may_be_outage()) {
+    if server.probe("/readyz", JSON).await.is_err_and(|error| error.may_be_outage()) {
         *recovering_since = Some(Instant::now());
     } else if error.may_be_outage() || error.code() == Some(410) {
         recovering_since.get_or_insert_with(Instant::now);
@@ -218,20 +218,20 @@ pub(super) async fn list(
     Ok((version, objects))
 }
 
-async fn follow(mut lines: Lines, store: &Store, is_doubted: bool) -> Result<End, ApiError> {
+async fn follow(mut events: JsonStream, store: &Store, is_doubted: bool) -> Result<End, ApiError> {
     if !is_doubted {
         store.set_health(Health::Synced);
     }
-    match tokio::time::timeout(SHORTEST_WATCH, lines.next()).await {
-        Ok(Ok(Some(line))) => take_in(store, &line)?,
+    match tokio::time::timeout(SHORTEST_WATCH, events.next()).await {
+        Ok(Ok(Some(event))) => take_in(store, &event)?,
         Ok(Err(ApiError::TooLarge)) => return Err(ApiError::TooLarge),
         Ok(_) => return Ok(End::AtOnce),
         Err(_still_open) => {}
     }
     store.set_health(Health::Synced);
     loop {
-        match tokio::time::timeout(LONGEST_SILENCE, lines.next()).await {
-            Ok(Ok(Some(line))) => take_in(store, &line)?,
+        match tokio::time::timeout(LONGEST_SILENCE, events.next()).await {
+            Ok(Ok(Some(event))) => take_in(store, &event)?,
             Ok(Err(ApiError::TooLarge)) => return Err(ApiError::TooLarge),
             _ => return Ok(End::Normal),
         }
@@ -239,7 +239,7 @@ async fn follow(mut lines: Lines, store: &Store, is_doubted: bool) -> Result<End
 }
 
 /// Watches from the store's version. The server ends the reply after `seconds`.
-async fn open(server: &Server, filter: &Filter, store: &Store, seconds: u64) -> Result<Lines, ApiError> {
+async fn open(server: &Server, filter: &Filter, store: &Store, seconds: u64) -> Result<JsonStream, ApiError> {
     let (path, selectors) = (collection_path(&store.kind, &filter.namespace), filter.parameters());
     let accept = if store.shape.is_metadata_only { METADATA } else { JSON };
     let query = format!(
@@ -249,8 +249,8 @@ async fn open(server: &Server, filter: &Filter, store: &Store, seconds: u64) -> 
     server.watch(&query, accept).await
 }
 
-fn take_in(store: &Store, line: &str) -> Result<(), ApiError> {
-    let event: Event<'_> = serde_json::from_str(line)?;
+fn take_in(store: &Store, event: &str) -> Result<(), ApiError> {
+    let event: Event<'_> = serde_json::from_str(event)?;
     let json = event.object.get();
     match event.r#type {
         "ADDED" | "MODIFIED" => match Identity::of(json)? {
@@ -265,11 +265,13 @@ fn take_in(store: &Store, line: &str) -> Result<(), ApiError> {
             store.watched_deletion(&gone.key(), &gone.uid, gone.version());
         }
         "BOOKMARK" => store.bookmarked(Identity::of(json)?.version()),
-        _ => {
+        "ERROR" => {
             let status: serde_json::Value = serde_json::from_str(json)?;
             let code = status["code"].as_u64().and_then(|code| u16::try_from(code).ok());
             return Err(ApiError::refusal(code.unwrap_or(500), &status));
         }
+        // Any other type changes no object.
+        _ => {}
     }
     Ok(())
 }

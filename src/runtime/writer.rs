@@ -214,7 +214,7 @@ impl Request<'_> {
         let path = format!("{}/eviction", object_path(kind, key)?);
         let reply = self.cache.server().write(Method::POST, &path, JSON, &eviction).await;
         let refusal = reply.as_ref().err().filter(|error| !error.is_object_gone());
-        self.cache.evictions().record(uid, basis, refusal.map(ToString::to_string));
+        self.cache.evictions().record(uid, basis, refusal);
         match reply {
             Ok(_) => Ok(Written::Evicted),
             Err(error) if error.is_object_gone() => Ok(Written::Skipped),

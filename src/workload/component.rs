@@ -52,7 +52,7 @@ impl Connection {
     pub async fn certificate_expiry(&self, api_server: &Pod, authorities: &str) -> anyhow::Result<Timestamp> {
         let port =
             api_server.metadata.annotation(ENDPOINT).and_then(|text| text.rsplit_once(':')?.1.parse().ok());
-        let (stream, _forwarding) = Trust::new(authorities, "kubernetes", None)?
+        let (stream, _forwarding) = Trust::new(authorities, None)?
             .connect(&self.server, &api_server.metadata.key(), port.unwrap_or(6443), HANDSHAKE_LIMIT)
             .await?;
         let own =

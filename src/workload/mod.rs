@@ -20,6 +20,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tracing::Instrument;
@@ -31,7 +32,7 @@ pub use self::node::{Node, NodeCondition};
 pub use self::pod::{DaemonSet, Namespace, Pod, PodDisruptionBudget};
 pub use self::storage::{PersistentVolume, VolumeAttachment};
 use crate::api::{Cluster, Key, Kind, MetaExt, Resource, Timestamp};
-use crate::runtime::{Cache, Hold, Index, Rate, Server, View, WaitingFor};
+use crate::runtime::{Cache, Hold, Index, JSON, Rate, Server, View, WaitingFor};
 use crate::telemetry::critical;
 
 /// At a start every cluster wants its Secrets. Asked for all at once, they would take a socket each, and book the rate
@@ -151,6 +152,20 @@ impl Connection {
             .live(key)
             .await
             .map_err(|error| Hold::new(WaitingFor::WorkloadCluster, format!("{error:#}")))
+    }
+
+    /// False only if discovery lists Pods without their eviction subresource, which kube-apiserver always has.
+    pub async fn serves_evictions(&self) -> Result<bool, Hold> {
+        let listed =
+            async { Ok(serde_json::from_str::<APIResourceList>(&self.server.read("/api/v1", JSON).await?)?) };
+        let listed = listed.await.map_err(|error: anyhow::Error| {
+            Hold::new(
+                WaitingFor::WorkloadCluster,
+                format!("The cluster's API resources cannot be read: {error}"),
+            )
+        })?;
+        let has = |name: &str| listed.resources.iter().any(|resource| resource.name == name);
+        Ok(has("pods/eviction") || !has("pods"))
     }
 
     /// [`Self::live`], for an object of any kind.

@@ -15,8 +15,9 @@ pub struct Pod {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
+    pub node_name: String,
     volumes: Vec<Volume>,
 }
 

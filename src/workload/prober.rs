@@ -11,10 +11,11 @@ use tokio::time::Instant;
 use super::link::{self, Link};
 use super::{Cause, Node, Outage};
 use crate::api::Resource;
-use crate::runtime::{ApiError, Backoff, Cache, Remote, Server, View};
+use crate::runtime::{ApiError, Backoff, Cache, METADATA_LIST, Remote, Server, View};
 
-/// An empty list, for which the API server needs its etcd. It answers `/version` even without.
-const PROBE: &str = "/api/v1/nodes?limit=1&fieldSelector=metadata.name%3Dcapstan-probe";
+/// A short list, for which the API server needs its etcd. It answers `/version` even without. Not every server takes a
+/// field selector, and a label selector would make it read all Nodes.
+const PROBE: &str = "/api/v1/nodes?limit=1&timeout=30s";
 /// The least time between two probes, however many requests fail.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 /// After a longer outage the cache is built anew: the cluster may have been restored from a backup, and its versions
@@ -70,7 +71,7 @@ impl Prober {
     }
 
     async fn probe(&self) -> Result<(), ApiError> {
-        let answer = self.server.probe(PROBE).await;
+        let answer = self.server.probe(PROBE, METADATA_LIST).await;
         self.link.readings.lock().count_probe(answer.is_ok());
         answer
     }

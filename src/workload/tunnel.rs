@@ -4,10 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tokio::io::DuplexStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -20,23 +23,20 @@ use crate::runtime::{Forwarding, Server};
 #[derive(Clone)]
 pub(super) struct Trust {
     config: Arc<ClientConfig>,
-    /// A name that kubeadm puts in every certificate of that component.
-    server_name: &'static str,
 }
 
 impl Trust {
     /// `authorities` is PEM. The parser's errors are dropped, because they can quote the input.
-    pub(super) fn new(
-        authorities: &str,
-        server_name: &'static str,
-        client: Option<&KeyPair>,
-    ) -> Result<Self> {
+    pub(super) fn new(authorities: &str, client: Option<&KeyPair>) -> Result<Self> {
         let chain = |pem: &str| CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect::<Vec<_>>();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(chain(authorities));
-        let config = ClientConfig::builder_with_provider(default_provider().into())
+        let provider = default_provider();
+        let verifier = AnyName { roots, algorithms: provider.signature_verification_algorithms };
+        let config = ClientConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots);
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
         let config = match client {
             Some(pair) => {
                 let key =
@@ -45,7 +45,12 @@ impl Trust {
             }
             None => config.with_no_client_auth(),
         };
-        Ok(Self { config: Arc::new(config), server_name })
+        Ok(Self { config: Arc::new(config) })
+    }
+
+    pub(super) fn requiring_http2(mut self) -> Self {
+        Arc::make_mut(&mut self.config).alpn_protocols = vec![b"h2".to_vec()];
+        self
     }
 
     /// The stream works for as long as the second value lives.
@@ -58,10 +63,87 @@ impl Trust {
     ) -> Result<(TlsStream<DuplexStream>, Forwarding)> {
         let connect = async {
             let (stream, forwarding) = server.port_forward(pod, port).await.context("port-forward failed")?;
-            let handshake = TlsConnector::from(self.config.clone())
-                .connect(ServerName::try_from(self.server_name)?, stream);
+            // A server that stands for several Pods picks its certificate by this name. A long Node name can make it invalid.
+            let name =
+                ServerName::try_from(pod.name.clone()).or_else(|_| ServerName::try_from("localhost"))?;
+            let handshake = TlsConnector::from(self.config.clone()).connect(name, stream);
             Ok((handshake.await.context("the TLS handshake failed")?, forwarding))
         };
         tokio::time::timeout(time_limit, connect).await.ok().context("no connection in time")?
+    }
+}
+
+/// Accepts any server certificate that the cluster's CA has signed. It is the port-forward that picks the Pod, and no
+/// one name is in the certificates of every distribution.
+#[derive(Debug)]
+struct AnyName {
+    roots: RootCertStore,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for AnyName {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        _name: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        verify_server_cert_signed_by_trust_anchor(
+            &own.try_into()?,
+            &self.roots,
+            intermediates,
+            now,
+            self.algorithms.all,
+        )?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::{SignedDuration, Timestamp};
+    use crate::pki::{Algorithm, Authority, Subject};
+
+    #[test]
+    fn a_certificate_needs_the_clusters_signature_and_no_particular_name() {
+        let (algorithm, day, now) = (Algorithm::EcdsaP256, SignedDuration::from_hours(24), Timestamp::now());
+        let [ours, theirs] = ["a", "b"].map(|name| Authority::generate(name, algorithm, day, now).unwrap());
+        let der = |pair: &KeyPair| CertificateDer::from_pem_slice(pair.certificate.as_bytes()).unwrap();
+        let mut roots = RootCertStore::empty();
+        roots.add(der(&ours)).unwrap();
+        let verifier = AnyName { roots, algorithms: default_provider().signature_verification_algorithms };
+        let accepts = |authority: &KeyPair, subject| {
+            let pair = Authority::load(authority).unwrap().issue(subject, algorithm, day, now).unwrap();
+            let name = ServerName::try_from("etcd-a").unwrap();
+            verifier.verify_server_cert(&der(&pair), &[], &name, &[], UnixTime::now()).is_ok()
+        };
+        assert!(accepts(&ours, Subject::Server { name: "other", hosts: &["other"] }));
+        assert!(!accepts(&theirs, Subject::Server { name: "etcd-a", hosts: &["etcd-a"] }));
+        assert!(!accepts(&ours, Subject::Client { name: "etcd-a", group: None }));
     }
 }

@@ -74,7 +74,7 @@ fn foreground_deletions_wait_for_a_budget_and_a_deleted_control_plane_keeps_serv
     }
     eventually(|| {
         let is_blocked = |machine: &&Value| {
-            condition(machine, "Deleting")["message"].to_string().contains("allows no further disruption")
+            condition(machine, "Deleting")["message"].to_string().contains("can spare none")
         };
         let blocked = items(&scratch, "machines").iter().filter(is_blocked).count();
         (blocked == 20).then_some(()).ok_or(format!("20 blocked drains, not {blocked}"))

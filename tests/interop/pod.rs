@@ -27,9 +27,9 @@ pub struct Ports {
     pub webhook: u16,
 }
 
-/// Nothing else in this network namespace listens below the ephemeral range.
+/// Nothing else in this network namespace listens between the Dev provider's ports and the ephemeral range.
 pub fn free_port() -> u16 {
-    static NEXT: AtomicU16 = AtomicU16::new(20_000);
+    static NEXT: AtomicU16 = AtomicU16::new(25_000);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 

@@ -1,11 +1,15 @@
 //! Changes of membership on a real etcd. The test plays kubeadm and the infrastructure provider.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan::api::{SignedDuration, Timestamp};
+use capstan::pki::{Algorithm, Authority, KeyPair, Subject};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -13,7 +17,10 @@ use super::{CONTROL_PLANE, boot, declare, manifest};
 use crate::control_plane::next_machine;
 use crate::support::{Kubelets, Process, Test, eventually};
 
-const CLIENT_PORT: u16 = 2379;
+/// The test uses the JSON gateway here, without TLS.
+const CLIENT_PORT: u16 = 2381;
+/// Capstan uses this one.
+const TLS_CLIENT_PORT: u16 = 2379;
 const PEER_PORT: u16 = 2380;
 
 struct Member {
@@ -32,6 +39,29 @@ fn peer_url(address: Ipv4Addr) -> String {
     format!("http://{address}:{PEER_PORT}")
 }
 
+/// As kubeadm sets them, with a new certificate in `folder`.
+fn tls_flags(test: &Test, folder: &Path) -> Vec<String> {
+    let secret = test.get("Secret/demo-etcd");
+    let [certificate, key] = ["tls.crt", "tls.key"].map(|name| {
+        String::from_utf8(BASE64_STANDARD.decode(secret["data"][name].as_str().unwrap()).unwrap()).unwrap()
+    });
+    let authority = KeyPair { certificate, key };
+    let subject = Subject::Server { name: "etcd", hosts: &["localhost"] };
+    let day = SignedDuration::from_hours(24);
+    let own = Authority::load(&authority)
+        .unwrap()
+        .issue(subject, Algorithm::EcdsaP256, day, Timestamp::now())
+        .unwrap();
+    let mut flags = vec!["--client-cert-auth".to_owned()];
+    for (flag, content) in
+        [("trusted-ca", authority.certificate), ("cert", own.certificate), ("key", own.key)]
+    {
+        fs::write(folder.join(flag), content).unwrap();
+        flags.push(format!("--{flag}-file={}", folder.join(flag).display()));
+    }
+    flags
+}
+
 impl Member {
     /// Founds the cluster, or joins it through `voter` as kubeadm does: first as a learner.
     fn start(test: &Test, kubelets: &Kubelets, machine: &str, voter: Option<&Self>) -> Self {
@@ -45,7 +75,7 @@ impl Member {
                     .map(|name| format!("{name}={}", other["peerURLs"][0].as_str().unwrap())),
             );
         }
-        let client_url = format!("http://{address}:{CLIENT_PORT}");
+        let client_url = format!("http://{address}:{CLIENT_PORT},https://{address}:{TLS_CLIENT_PORT}");
         let mut etcd = Command::new(test.management.bin_dir.join("etcd"));
         etcd.args(["--name", &node, "--initial-cluster", &peers.join(",")])
             .args(["--initial-cluster-state", if added.is_some() { "existing" } else { "new" }])
@@ -56,6 +86,7 @@ impl Member {
                 "--initial-advertise-peer-urls",
                 &peer_url(address),
             ])
+            .args(tls_flags(test, data.path()))
             .arg("--data-dir")
             .arg(data.path().join("data"))
             .stderr(File::create(data.path().join("log")).unwrap());
@@ -65,17 +96,26 @@ impl Member {
             eventually(|| voter.call("cluster/member/promote", json!({"ID": reply["member"]["ID"]})));
         }
         eventually(|| member.put());
-        kubelets.forward_to(&node, SocketAddr::from((address, CLIENT_PORT)));
+        kubelets.forward_to(&node, SocketAddr::from((address, TLS_CLIENT_PORT)));
         boot(test, kubelets, machine);
         member
     }
 
     fn call(&self, path: &str, body: Value) -> Result<Value, String> {
+        self.call_with("", path, body)
+    }
+
+    /// Each of the `headers` ends with its line break.
+    fn call_with(&self, headers: &str, path: &str, body: Value) -> Result<Value, String> {
         let (body, mut reply) = (body.to_string(), String::new());
         let mut exchange = || {
             let mut stream = TcpStream::connect((self.address, CLIENT_PORT))?;
             stream.set_read_timeout(Some(Duration::from_secs(20)))?;
-            write!(stream, "POST /v3/{path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
+            write!(
+                stream,
+                "POST /v3/{path} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n{body}",
+                body.len()
+            )?;
             stream.read_to_string(&mut reply)
         };
         exchange().map_err(|error| error.to_string())?;
@@ -147,6 +187,35 @@ fn a_host_that_is_being_destroyed_cannot_join_even_while_the_manager_is_down() {
     test.patch(&host, json!({"metadata": {"finalizers": null}}));
     test.wait_gone(&machine);
     eventually(|| (first.member_count() == 1).then_some(()).ok_or("the placeholder's removal".to_owned()));
+    test.wait_condition(CONTROL_PLANE, "Ready", "True");
+    finish(test);
+}
+
+#[test]
+fn with_auth_on_members_are_probed_and_they_change_once_capstans_user_has_the_role_root() {
+    let (mut test, _kubelets, first) = found(3);
+    let late = next_machine(&test);
+    let machine = format!("Machine/{late}");
+    test.wait(&machine, |machine| machine["spec"]["bootstrap"]["dataSecretName"].is_string());
+    first.call("auth/user/add", json!({"name": "root", "password": "a"})).unwrap();
+    first.call("auth/role/add", json!({"name": "root"})).unwrap();
+    first.call("auth/user/grant", json!({"user": "root", "role": "root"})).unwrap();
+    first.call("auth/enable", json!({})).unwrap();
+    test.manager.restart();
+
+    test.apply(manifest(1, 1));
+    test.wait(CONTROL_PLANE, |it| it["status"]["conditions"].to_string().contains("user name not found"));
+    test.wait_condition(&format!("Machine/{}", first.machine), "EtcdMemberHealthy", "True");
+
+    let token =
+        first.call("auth/authenticate", json!({"name": "root", "password": "a"})).unwrap()["token"].take();
+    let as_root = format!("Authorization: {}\r\n", token.as_str().unwrap());
+    let user = "cluster-api.x-k8s.io";
+    first
+        .call_with(&as_root, "auth/user/add", json!({"name": user, "options": {"no_password": true}}))
+        .unwrap();
+    first.call_with(&as_root, "auth/user/grant", json!({"user": user, "role": "root"})).unwrap();
+    test.wait_gone(&machine);
     test.wait_condition(CONTROL_PLANE, "Ready", "True");
     finish(test);
 }

@@ -1,16 +1,12 @@
 //! What kubeadm and the kubelets would show of a control plane, for tests that cannot afford real hosts: Nodes, mirror
 //! Pods, and a port-forward that ends in a scripted etcd, or in a real one that the test runs.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use capstan::pki::KeyPair;
 use futures::{SinkExt, StreamExt, TryStreamExt};
-use http_body_util::BodyExt;
-use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
@@ -20,8 +16,9 @@ use tokio_rustls::TlsAcceptor;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::handshake::server::{Request, Response};
 
-use super::Test;
+use super::etcd::{self, Etcd};
 use super::provider::reported;
+use super::{Test, spdy};
 
 const ROLE: &str = "node-role.kubernetes.io/control-plane";
 const COMPONENTS: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
@@ -90,17 +87,6 @@ pub struct Kubelets {
     _runtime: Runtime,
 }
 
-#[derive(Default)]
-struct Etcd {
-    /// A member's ID is its position, from 1.
-    members: Vec<Option<String>>,
-    leader: usize,
-    /// The client addresses of real members, by Node. These take the place of the scripted ones.
-    real: BTreeMap<String, SocketAddr>,
-    /// The Nodes whose kubelet forwards no port to etcd.
-    stopped: BTreeSet<String>,
-}
-
 /// The first is for the kubelet and the API server, and the second for etcd.
 #[derive(Clone)]
 struct Certificates([TlsAcceptor; 2]);
@@ -108,8 +94,9 @@ struct Certificates([TlsAcceptor; 2]);
 impl Kubelets {
     /// Needs the cluster's CA Secrets.
     pub fn start(test: &Test, cluster: &str) -> Self {
+        let [ca, etcd_ca] = ["ca", "etcd"].map(|ca| test.get(&format!("Secret/{cluster}-{ca}")));
         let certificates =
-            Certificates(["ca", "etcd"].map(|ca| acceptor(&test.get(&format!("Secret/{cluster}-{ca}")))));
+            Certificates([acceptor(&ca, super::acceptor), acceptor(&etcd_ca, super::http2_acceptor)]);
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
@@ -130,7 +117,12 @@ impl Kubelets {
         test.add_control_plane_node(host, version, Some(self.address))
     }
 
-    /// `member` is the address at which a real member serves clients, without TLS.
+    /// From now on the kubelets speak only SPDY, and etcd is as small as that of Cluster API's Dev provider.
+    pub fn imitate_dev_provider(&self) {
+        self.etcd.lock().is_imitation = true;
+    }
+
+    /// `member` is the address at which a real member serves clients over TLS.
     pub fn forward_to(&self, node: &str, member: SocketAddr) {
         self.etcd.lock().real.insert(node.to_owned(), member);
     }
@@ -144,23 +136,26 @@ impl Kubelets {
     }
 }
 
-fn acceptor(ca: &Value) -> TlsAcceptor {
+fn acceptor(ca: &Value, accept: fn(&KeyPair, &[&str]) -> TlsAcceptor) -> TlsAcceptor {
     let [certificate, key] = ["tls.crt", "tls.key"].map(|name| {
         String::from_utf8(BASE64_STANDARD.decode(ca["data"][name].as_str().unwrap()).unwrap()).unwrap()
     });
-    super::acceptor(&KeyPair { certificate, key }, &["localhost", "kubernetes"])
+    accept(&KeyPair { certificate, key }, &["localhost"])
 }
 
 async fn forward(client: TcpStream, tls: Certificates, etcd: Arc<Mutex<Etcd>>) -> anyhow::Result<()> {
-    let (Certificates([cluster_tls, etcd_tls]), mut asked) = (tls, http::Uri::default());
     client.set_nodelay(true)?;
+    let client = tls.0[0].accept(client).await?;
+    if etcd.lock().is_imitation {
+        return spdy::forward(client, move |path, _, far| serve_pod(path, far, &tls, &etcd)).await;
+    }
+    let mut asked = http::Uri::default();
     let greet = |request: &Request, mut response: Response| {
         asked = request.uri().clone();
         response.headers_mut().insert("sec-websocket-protocol", "v4.channel.k8s.io".parse().unwrap());
         Ok(response)
     };
-    let (mut to_client, mut from_client) =
-        tokio_tungstenite::accept_hdr_async(cluster_tls.accept(client).await?, greet).await?.split();
+    let (mut to_client, mut from_client) = tokio_tungstenite::accept_hdr_async(client, greet).await?.split();
     let port: u16 = asked.query().unwrap().trim_start_matches("port=").parse()?;
     let message = |channel: u8, content: &[u8]| Message::binary([&[channel], content].concat());
     for channel in [0, 1] {
@@ -170,10 +165,7 @@ async fn forward(client: TcpStream, tls: Certificates, etcd: Arc<Mutex<Etcd>>) -
     let (near, far) = tokio::io::duplex(1 << 16);
     let node = asked.path().split_once("/etcd-").map(|(_, node)| node);
     let is_stopped = || node.is_some_and(|node| etcd.lock().stopped.contains(node));
-    match node {
-        Some(node) => drop(tokio::spawn(serve_member(far, etcd_tls, etcd.clone(), node.to_owned()))),
-        None => drop(tokio::spawn(async move { cluster_tls.accept(far).await?.read_u8().await })),
-    }
+    serve_pod(asked.path(), far, &tls, &etcd);
     let (mut from_server, mut to_server) = tokio::io::split(near);
     let mut buffer = vec![0; 1 << 16];
     loop {
@@ -192,44 +184,11 @@ async fn forward(client: TcpStream, tls: Certificates, etcd: Arc<Mutex<Etcd>>) -
     }
 }
 
-async fn serve_member(
-    stream: DuplexStream,
-    tls: TlsAcceptor,
-    etcd: Arc<Mutex<Etcd>>,
-    node: String,
-) -> anyhow::Result<()> {
-    let real = etcd.lock().real.get(&node).copied();
-    if let Some(member) = real {
-        tokio::io::copy_bidirectional(&mut tls.accept(stream).await?, &mut TcpStream::connect(member).await?)
-            .await?;
-        return Ok(());
-    }
-    let answer = async |request: http::Request<hyper::body::Incoming>| {
-        let (head, body) = request.into_parts();
-        let body: Value = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap();
-        let reply = etcd.lock().answer(&node, head.uri.path(), &body);
-        let status = if reply.is_some() { 200 } else { 503 };
-        Ok::<_, Infallible>(http::Response::builder().status(status).body(json!(reply).to_string()).unwrap())
-    };
-    let (stream, service) = (TokioIo::new(tls.accept(stream).await?), hyper::service::service_fn(answer));
-    Ok(hyper::server::conn::http1::Builder::new().serve_connection(stream, service).await?)
-}
-
-impl Etcd {
-    /// `None` from a member that has been removed.
-    fn answer(&mut self, node: &str, path: &str, body: &Value) -> Option<Value> {
-        let own = self.members.iter().position(|member| member.as_deref() == Some(node))? + 1;
-        let id = |field: &str| body[field].as_str().unwrap().parse::<usize>().unwrap();
-        match path {
-            "/v3/cluster/member/remove" => self.members[id("ID") - 1] = None,
-            "/v3/maintenance/transfer-leadership" => self.leader = id("targetID"),
-            _ => {}
-        }
-        let listed = |(name, id): (&Option<String>, usize)| {
-            Some(json!({"ID": id.to_string(), "name": name.as_ref()?}))
-        };
-        let members: Value = self.members.iter().zip(1..).filter_map(listed).collect();
-        let header = json!({"cluster_id": "1", "member_id": own.to_string()});
-        Some(json!({"header": header, "leader": self.leader.to_string(), "members": members}))
+/// The API server's Pod only shows its certificate.
+fn serve_pod(path: &str, stream: DuplexStream, tls: &Certificates, etcd: &Arc<Mutex<Etcd>>) {
+    let Certificates([cluster_tls, etcd_tls]) = tls.clone();
+    match path.split_once("/etcd-") {
+        Some((_, node)) => drop(tokio::spawn(etcd::serve(stream, etcd_tls, etcd.clone(), node.to_owned()))),
+        None => drop(tokio::spawn(async move { cluster_tls.accept(stream).await?.read_u8().await })),
     }
 }

@@ -32,6 +32,11 @@ impl Process {
         self.wait_for_exit()
     }
 
+    /// For a program that has time limits of its own.
+    pub fn wait_without_limit(&mut self) -> ExitStatus {
+        self.child.wait().unwrap()
+    }
+
     pub fn wait_for_exit(&mut self) -> ExitStatus {
         eventually(|| self.child.try_wait().unwrap().ok_or_else(|| "the process to exit".to_owned()))
     }

@@ -120,7 +120,8 @@ fn keep_placeholder(roster: &Roster<'_>, report: &Report, plan: &mut Plan<Contro
     }
     let name = roster.late_joiners().find(|machine| needs_learner_slot(observed, machine))?.metadata.name();
     // etcd adds no member while a voter is down. And a Machine that stays may need the slot for its own join.
-    let is_free = report.members.iter().all(Member::is_healthy_voter)
+    let is_free = !report.lacks_learners
+        && report.members.iter().all(Member::is_healthy_voter)
         && roster.staying.iter().all(|machine| roster.member_of(machine).is_some());
     if !is_free {
         return None;

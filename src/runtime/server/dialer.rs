@@ -78,7 +78,7 @@ impl Dialer {
         Ok(client)
     }
 
-    /// HTTP/2 has no upgrade to a WebSocket.
+    /// HTTP/2 has no upgrade to another protocol.
     pub(super) fn client_for_upgrade(&mut self) -> Result<Client, ApiError> {
         build(&self.config, Protocol::Http1)
     }

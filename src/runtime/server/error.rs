@@ -85,6 +85,8 @@ impl ApiError {
 
     /// `seconds` is from the Retry-After header, which a proxy may send with no Status.
     pub(super) fn refusal_with_delay(code: u16, status: &Value, seconds: Option<u64>) -> Self {
+        // A server written in Go may send its whole error value, which has the Status in this field.
+        let status = status.get("ErrStatus").unwrap_or(status);
         let message = match status["message"].as_str() {
             // Before it names a mistyped field, the server quotes the whole object.
             Some(text) => redact::without_values(&text[text.rfind("strict decoding error: ").unwrap_or(0)..]),

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{BACKOFF, MAX_REMOTE_STORED_BYTES, METADATA_LIST, Page, list, open, take_in};
 use crate::runtime::filtered::Filter;
-use crate::runtime::lines::Lines;
+use crate::runtime::json_stream::JsonStream;
 use crate::runtime::remote::Remote;
 use crate::runtime::server::{ApiError, Server, collection_path};
 use crate::runtime::store::{Health, Store};
@@ -43,7 +43,7 @@ struct Watch<'a> {
 
 /// One watch request.
 struct Stint {
-    lines: Lines,
+    events: JsonStream,
     asked_at: Instant,
     due_at: Instant,
 }
@@ -109,17 +109,17 @@ impl Watch<'_> {
         let (asked_at, seconds) = (Instant::now(), term.max(SHORTEST_TERM).as_secs());
         let opened = open(self.server, self.filter, self.store, seconds).await;
         self.can_resume &= !opened.as_ref().is_err_and(|error| error.code() == Some(410));
-        Ok(Stint { lines: opened?, asked_at, due_at: Instant::now() + Duration::from_secs(seconds) })
+        Ok(Stint { events: opened?, asked_at, due_at: Instant::now() + Duration::from_secs(seconds) })
     }
 
     /// Takes in one event. Returns false when the server has ended the request in good order.
     async fn advance(&mut self, stint: &mut Stint) -> Result<bool, ApiError> {
         let broken = |why: &str| ApiError::Transport(why.to_owned());
-        let line =
-            tokio::time::timeout_at(stint.due_at.max(Instant::now()) + SLACK, stint.lines.next()).await;
-        let taken = match line.map_err(|_| broken("the watch has gone silent"))? {
+        let event =
+            tokio::time::timeout_at(stint.due_at.max(Instant::now()) + SLACK, stint.events.next()).await;
+        let taken = match event.map_err(|_| broken("the watch has gone silent"))? {
             Ok(Some(_)) if self.store.stored_bytes() > MAX_REMOTE_STORED_BYTES => Err(ApiError::TooLarge),
-            Ok(Some(line)) => take_in(self.store, &line),
+            Ok(Some(event)) => take_in(self.store, &event),
             Ok(None) if stint.asked_at.elapsed() < SHORTEST_TERM / 2 => {
                 Err(broken("the watch ended at once"))?
             }

@@ -17,7 +17,8 @@ impl Request<'_> {
         known_owners: &[String],
         mut body: Value,
     ) -> Result<Written, WriteError> {
-        if uid.is_empty() || version.is_empty() {
+        // The version is the guard. A workload cluster's server may give its objects no UID.
+        if version.is_empty() || (uid.is_empty() && !self.write.is_for_workload) {
             return Err(WriteError::Stale("the object was not read from the server".to_owned()));
         }
         self.resolve_owners(&mut body, known_owners, false).await?;

@@ -4,6 +4,7 @@
 //! report and never waits for etcd, until it acts: then it has the report confirmed first.
 
 mod latest;
+pub mod messages;
 mod probe;
 pub mod report;
 mod session;
@@ -137,13 +138,7 @@ impl Monitor {
         is_news
     }
 
-    async fn change(
-        &self,
-        prober: &mut Prober,
-        report: &Report,
-        action: &str,
-        id: u64,
-    ) -> anyhow::Result<()> {
+    async fn change(&self, prober: &Prober, report: &Report, action: &str, id: u64) -> anyhow::Result<()> {
         let mut voters = report.members.iter().filter(|member| member.is_healthy_voter());
         if action == report::MOVE_LEADER {
             let leader =
@@ -156,7 +151,7 @@ impl Monitor {
         match action {
             report::REMOVE => session.remove(id).await,
             report::ADD_PLACEHOLDER => session.add_learner(report::PLACEHOLDER_URL).await,
-            report::DISARM => session.disarm(id, report::CORRUPT).await,
+            report::DISARM => session.disarm_corrupt_alarm(id).await,
             _ => bail!("{action} is not a call to etcd"),
         }
     }
@@ -177,7 +172,7 @@ impl Callee for Monitor {
                 return Ok(());
             }
             may_write()?;
-            let changed = self.change(&mut prober, &report, action, body.as_u64().unwrap_or_default()).await;
+            let changed = self.change(&prober, &report, action, body.as_u64().unwrap_or_default()).await;
             self.refresh(&mut prober).await;
             self.hurry.notify_one();
             changed.map_err(|error| Hold::new(WaitingFor::Etcd, format!("{error:#}")))

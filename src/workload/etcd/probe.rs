@@ -6,8 +6,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::future::join_all;
 
 use super::Timeouts;
+use super::messages::{Member as Listed, StatusResponse};
 use super::report::{CORRUPT, Health, Member, PLACEHOLDER_URL, Report};
-use super::session::{Listed, Session, Status};
+use super::session::Session;
+use crate::api::version::{self, Version};
 use crate::api::{SignedDuration, Timestamp};
 use crate::pki::{Algorithm, Authority, KeyPair, Subject};
 use crate::runtime::Server;
@@ -15,6 +17,7 @@ use crate::workload::tunnel::Trust;
 
 /// etcd recommends seven at most. A longer list must not cost a connection for each entry.
 const MAX_MEMBERS: usize = 32;
+const FIRST_VERSION_WITH_LEARNERS: Version = Version::new(3, 4, 0);
 const CLIENT_LIFETIME: SignedDuration = SignedDuration::from_hours(48);
 
 pub(super) struct Prober {
@@ -26,10 +29,20 @@ pub(super) struct Prober {
 }
 
 struct Answer {
-    status: Status,
+    status: StatusResponse,
     /// Why it does not serve reads.
     stall: Option<String>,
     members: Vec<Listed>,
+}
+
+impl Answer {
+    fn member_id(&self) -> Option<u64> {
+        self.status.header.as_ref().map(|header| header.member_id)
+    }
+
+    fn cluster_id(&self) -> Option<u64> {
+        self.status.header.as_ref().map(|header| header.cluster_id)
+    }
 }
 
 impl Prober {
@@ -42,8 +55,8 @@ impl Prober {
     }
 
     /// The connection that the last probe used.
-    pub(super) fn session(&mut self, member: &Member) -> Result<&mut Session> {
-        self.sessions.get_mut(&member.name).with_context(|| format!("{} cannot be reached", member.title()))
+    pub(super) fn session(&self, member: &Member) -> Result<&Session> {
+        self.sessions.get(&member.name).with_context(|| format!("{} cannot be reached", member.title()))
     }
 
     /// Starts from `nodes`, and goes on to the members that they list. An error's outermost message names the kind of
@@ -73,7 +86,7 @@ impl Prober {
         let subject = Subject::Client { name: "cluster-api.x-k8s.io", group: None };
         let client =
             Authority::load(authority)?.issue(subject, Algorithm::EcdsaP256, CLIENT_LIFETIME, now)?;
-        let trust = Trust::new(&authority.certificate, "localhost", Some(&client))?;
+        let trust = Trust::new(&authority.certificate, Some(&client))?.requiring_http2();
         self.trust = Some((trust.clone(), authority.clone(), now + CLIENT_LIFETIME / 2));
         Ok(trust)
     }
@@ -108,45 +121,42 @@ async fn ask_member(
     kept: Option<Session>,
     timeouts: Timeouts,
 ) -> Result<(Answer, Option<Session>)> {
-    if let Some(mut session) = kept
-        && let Ok(answer @ Answer { stall: None, .. }) = interview(&mut session).await
+    if let Some(session) = kept
+        && let Ok(answer @ Answer { stall: None, .. }) = interview(&session).await
     {
         return Ok((answer, Some(session)));
     }
-    let mut session = Session::open(server, trust, node, timeouts).await?;
-    let answer = interview(&mut session).await?;
+    let session = Session::open(server, trust, node, timeouts).await?;
+    let answer = interview(&session).await?;
     let is_usable = answer.stall.is_none();
     Ok((answer, is_usable.then_some(session)))
 }
 
-async fn interview(session: &mut Session) -> Result<Answer> {
+async fn interview(session: &Session) -> Result<Answer> {
     let status = session.status().await?;
     if status.is_learner {
         return Ok(Answer { status, stall: Some("it is a learner".to_owned()), members: Vec::new() });
     }
-    // A read that times out spends the connection, so the member's own list is taken first.
-    let members = session.members().await?;
-    match session.read().await {
-        Ok(()) => Ok(Answer { status, stall: None, members: session.members().await? }),
-        Err(_) if status.leader == 0 => {
-            Ok(Answer { status, stall: Some("it has no leader".to_owned()), members })
-        }
-        Err(error) => Ok(Answer { status, stall: Some(format!("{error:#}")), members }),
-    }
+    let stall = match session.check_quorum().await {
+        Ok(()) => None,
+        Err(_) if status.leader == 0 => Some("it has no leader".to_owned()),
+        Err(error) => Some(format!("{error:#}")),
+    };
+    Ok(Answer { status, stall, members: session.members().await? })
 }
 
 /// The answer to believe: the leader's, or else that of a member which is in touch with one.
 fn witness(answers: &Answers) -> Result<&Answer> {
     let answered = answers.values().flatten().filter(|answer| !answer.members.is_empty());
     let standing =
-        |answer: &&Answer| (answer.stall.is_none(), answer.status.leader == answer.status.header.member_id);
+        |answer: &&Answer| (answer.stall.is_none(), Some(answer.status.leader) == answer.member_id());
     let Some(best) = answered.max_by_key(standing) else {
         match answers.iter().find_map(|(node, answer)| Some((node, answer.as_ref().err()?))) {
             Some((node, cause)) => return Err(anyhow!("{node}: {cause}").context("No etcd member answers")),
             None => bail!("No etcd member is known, as no Machine has a Node with one"),
         }
     };
-    let is_same_cluster = |answer: &Answer| answer.status.header.cluster_id == best.status.header.cluster_id;
+    let is_same_cluster = |answer: &Answer| answer.cluster_id() == best.cluster_id();
     ensure!(
         answers.values().flatten().all(is_same_cluster),
         "The Machines belong to different etcd clusters"
@@ -168,7 +178,7 @@ fn report(answers: &Answers) -> Result<Report> {
 
     let member = |listed: &Listed| {
         let (health, detail) = match answers.get(&listed.name) {
-            Some(Ok(answer)) if answer.status.header.member_id != listed.id => {
+            Some(Ok(answer)) if answer.member_id().is_some_and(|id| id != listed.id) => {
                 (Health::Unreachable, "another member answers in its place".to_owned())
             }
             Some(Ok(_)) if corrupt.contains(&listed.id) => (Health::Corrupt, String::new()),
@@ -189,6 +199,8 @@ fn report(answers: &Answers) -> Result<Report> {
         leader: Some(witness.status.leader).filter(|id| *id != 0),
         alarms,
         corrupt,
+        lacks_learners: version::parse(&witness.status.version)
+            .is_none_or(|it| it < FIRST_VERSION_WITH_LEARNERS),
     })
 }
 
@@ -200,13 +212,21 @@ fn alarm(error: &str) -> Option<(&str, u64)> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
-
     use super::*;
+    use crate::workload::etcd::messages::ResponseHeader;
 
-    fn answer(id: u64, status: Value, stall: Option<&str>, listed: &[(u64, &str)]) -> Result<Answer, String> {
-        let mut status: Status = serde_json::from_value(status).unwrap();
-        status.header.member_id = id;
+    fn status(leader: u64, errors: &[&str]) -> StatusResponse {
+        let errors = errors.iter().map(|error| error.to_string()).collect();
+        StatusResponse { leader, errors, version: "3.5.21".to_owned(), ..StatusResponse::default() }
+    }
+
+    fn answer(
+        id: u64,
+        mut status: StatusResponse,
+        stall: Option<&str>,
+        listed: &[(u64, &str)],
+    ) -> Result<Answer, String> {
+        status.header.get_or_insert_default().member_id = id;
         let members =
             listed.iter().map(|&(id, name)| Listed { id, name: name.to_owned(), ..Listed::default() });
         Ok(Answer { status, stall: stall.map(str::to_owned), members: members.collect() })
@@ -214,13 +234,10 @@ mod tests {
 
     #[test]
     fn a_member_that_is_cut_off_is_not_believed_and_an_impostor_is_not_healthy() {
-        let (current, led) = ([(1, "a"), (2, "b"), (3, "c"), (4, "")], json!({"leader": "1"}));
+        let (current, led) = ([(1, "a"), (2, "b"), (3, "c"), (4, "")], status(1, &[]));
         let answers = Answers::from([
-            (
-                "a".into(),
-                answer(1, json!({"leader": "1", "errors": ["memberID:2 alarm:NOSPACE "]}), None, &current),
-            ),
-            ("b".into(), answer(2, json!({"leader": "2"}), Some("no reply in time"), &[(2, "b"), (9, "z")])),
+            ("a".into(), answer(1, status(1, &["memberID:2 alarm:NOSPACE "]), None, &current)),
+            ("b".into(), answer(2, status(2, &[]), Some("no reply in time"), &[(2, "b"), (9, "z")])),
             ("c".into(), answer(7, led, None, &current)),
         ]);
         let report = report(&answers).unwrap();
@@ -231,8 +248,7 @@ mod tests {
 
     #[test]
     fn corruption_is_traced_to_a_member_where_etcd_names_one() {
-        let errors =
-            json!({"leader": "1", "errors": ["memberID:2 alarm:CORRUPT ", "alarm:CORRUPT ", "no leader"]});
+        let errors = status(1, &["memberID:2 alarm:CORRUPT ", "alarm:CORRUPT ", "no leader"]);
         let listed = [(1, "a"), (2, "b")];
         let answers = listed.map(|(id, name)| (name.to_owned(), answer(id, errors.clone(), None, &listed)));
         let report = report(&answers.into()).unwrap();
@@ -241,9 +257,20 @@ mod tests {
     }
 
     #[test]
+    fn an_imitation_that_gives_no_header_or_version_is_healthy_and_is_asked_for_no_learner() {
+        let mut imitation = answer(1, status(1, &[]), None, &[(1, "a")]).unwrap();
+        let real = answer(1, imitation.status.clone(), None, &[(1, "a")]);
+        assert!(!report(&[("a".into(), real)].into()).unwrap().lacks_learners);
+        imitation.status = StatusResponse { leader: 1, ..StatusResponse::default() };
+        let report = report(&[("a".into(), Ok(imitation))].into()).unwrap();
+        assert!(report.members[0].is_healthy_voter() && report.lacks_learners);
+    }
+
+    #[test]
     fn members_of_two_clusters_give_no_report() {
         let founder = |id: u64, name| {
-            answer(id, json!({"header": {"cluster_id": id.to_string()}}), None, &[(id, name)])
+            let header = Some(ResponseHeader { cluster_id: id, member_id: id });
+            answer(id, StatusResponse { header, ..status(id, &[]) }, None, &[(id, name)])
         };
         let answers = Answers::from([("a".into(), founder(1, "a")), ("b".into(), founder(2, "b"))]);
         assert!(report(&answers).unwrap_err().to_string().contains("different etcd clusters"));

@@ -30,6 +30,8 @@ pub struct Report {
     pub alarms: Vec<String>,
     /// The IDs that the alarm CORRUPT names: 0 if etcd cannot tell. An alarm outlasts its member's removal.
     pub corrupt: Vec<u64>,
+    /// True of etcd before 3.4, and of imitations that give no version.
+    pub lacks_learners: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -1,129 +1,113 @@
-//! One connection to one member, and the calls of etcd's JSON gateway.
+//! One gRPC connection to one member.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use http::header::{CONTENT_TYPE, HOST};
-use http_body_util::{BodyExt, Limited};
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer};
-use serde_json::{Value, json};
+use anyhow::{Result, anyhow};
+use http::Uri;
+use http::uri::PathAndQuery;
+use hyper::client::conn::http2::{self, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use prost::Message;
 use tokio_util::task::AbortOnDropHandle;
+use tonic::client::Grpc;
+use tonic::{Code, Status};
+use tonic_prost::ProstCodec;
 
 use super::Timeouts;
+use super::messages::{
+    self, AlarmRequest, Member, MemberAddRequest, MemberListResponse, MemberRequest, RangeRequest,
+    StatusResponse,
+};
 use crate::runtime::{Forwarding, Server};
 use crate::workload::Component;
 use crate::workload::tunnel::Trust;
 
 const PORT: u16 = 2379;
-const MAX_REPLY_BYTES: usize = 1 << 20;
+/// An empty member takes two bytes to send and 64 to hold. A real reply has a few hundred bytes for each.
+const MAX_REPLY_BYTES: usize = 64 << 10;
 const MAX_REFUSAL_BYTES: usize = 300;
 
 pub(super) struct Session {
-    sender: SendRequest<String>,
+    sender: SendRequest<tonic::body::Body>,
+    origin: Uri,
     time_limit: Duration,
     _upkeep: (AbortOnDropHandle<hyper::Result<()>>, Forwarding),
 }
 
-/// The gateway leaves out what is zero or empty, and writes 64-bit numbers as text.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Status {
-    pub header: Header,
-    #[serde(deserialize_with = "id")]
-    pub leader: u64,
-    pub is_learner: bool,
-    pub errors: Vec<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Header {
-    #[serde(deserialize_with = "id")]
-    pub cluster_id: u64,
-    #[serde(deserialize_with = "id")]
-    pub member_id: u64,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Listed {
-    #[serde(rename = "ID", deserialize_with = "id")]
-    pub id: u64,
-    pub name: String,
-    pub is_learner: bool,
-    #[serde(rename = "peerURLs")]
-    pub peer_urls: Vec<String>,
-}
-
-fn id<'de, D: Deserializer<'de>>(text: D) -> Result<u64, D::Error> {
-    String::deserialize(text)?.parse().map_err(serde::de::Error::custom)
-}
-
 impl Session {
     pub(super) async fn open(server: &Server, trust: &Trust, node: &str, timeouts: Timeouts) -> Result<Self> {
-        let (stream, forwarding) =
-            trust.connect(server, &Component::Etcd.pod(node), PORT, timeouts.dial).await?;
-        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+        let pod = Component::Etcd.pod(node);
+        let (stream, forwarding) = trust.connect(server, &pod, PORT, timeouts.dial).await?;
+        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+            .initial_connection_window_size(MAX_REPLY_BYTES as u32)
+            .handshake(TokioIo::new(stream))
+            .await?;
         let upkeep = (AbortOnDropHandle::new(tokio::spawn(connection)), forwarding);
-        Ok(Self { sender, time_limit: timeouts.call, _upkeep: upkeep })
+        let origin: Uri = format!("https://{}", pod.name).parse()?;
+        Ok(Self { sender, origin, time_limit: timeouts.call, _upkeep: upkeep })
     }
 
-    pub(super) async fn status(&mut self) -> Result<Status> {
-        self.call("maintenance/status", json!({})).await
+    pub(super) async fn status(&self) -> Result<StatusResponse> {
+        self.call(messages::STATUS, ()).await.map_err(describe)
     }
 
-    /// A linearizable read, of a key that does not exist.
-    pub(super) async fn read(&mut self) -> Result<()> {
-        self.call::<Value>("kv/range", json!({"key": "aGVhbHRo"})).await.map(drop)
+    /// Succeeds if the member has caught up with a quorum. That takes a linearizable read, of a key that does not exist.
+    pub(super) async fn check_quorum(&self) -> Result<()> {
+        match self.call(messages::RANGE, RangeRequest { key: b"health".to_vec() }).await {
+            // etcd checks the user's rights only after it has caught up.
+            Err(status) if status.code() == Code::PermissionDenied => Ok(()),
+            // An imitation may keep no keys. In etcd this call takes a quorum too, but it writes to every member's disk.
+            Err(status) if status.code() == Code::Unimplemented => {
+                self.call(messages::ALARM, AlarmRequest::default()).await.map_err(describe)
+            }
+            result => result.map_err(describe),
+        }
     }
 
-    /// The list is the member's own, so it is current only after [`Self::read`].
-    pub(super) async fn members(&mut self) -> Result<Vec<Listed>> {
-        let mut reply: Value = self.call("cluster/member/list", json!({})).await?;
-        Ok(serde_json::from_value(reply["members"].take())?)
+    /// The list is the member's own, so it is current only after [`Self::check_quorum`].
+    pub(super) async fn members(&self) -> Result<Vec<Member>> {
+        let reply: MemberListResponse = self.call(messages::MEMBER_LIST, ()).await.map_err(describe)?;
+        Ok(reply.members)
     }
 
     /// Only the leader takes this.
-    pub(super) async fn move_leader(&mut self, to: u64) -> Result<()> {
-        self.call::<Value>("maintenance/transfer-leadership", json!({"targetID": to.to_string()}))
-            .await
-            .map(drop)
+    pub(super) async fn move_leader(&self, id: u64) -> Result<()> {
+        self.call(messages::MOVE_LEADER, MemberRequest { id }).await.map_err(describe)
     }
 
-    pub(super) async fn remove(&mut self, id: u64) -> Result<()> {
-        self.call::<Value>("cluster/member/remove", json!({"ID": id.to_string()})).await.map(drop)
+    pub(super) async fn remove(&self, id: u64) -> Result<()> {
+        self.call(messages::MEMBER_REMOVE, MemberRequest { id }).await.map_err(describe)
     }
 
-    pub(super) async fn add_learner(&mut self, peer_url: &str) -> Result<()> {
-        self.call::<Value>("cluster/member/add", json!({"peerURLs": [peer_url], "isLearner": true}))
-            .await
-            .map(drop)
+    pub(super) async fn add_learner(&self, peer_url: &str) -> Result<()> {
+        let request = MemberAddRequest { peer_urls: vec![peer_url.to_owned()], is_learner: true };
+        self.call(messages::MEMBER_ADD, request).await.map_err(describe)
     }
 
-    pub(super) async fn disarm(&mut self, id: u64, alarm: &str) -> Result<()> {
-        let request = json!({"action": "DEACTIVATE", "memberID": id.to_string(), "alarm": alarm});
-        self.call::<Value>("maintenance/alarm", request).await.map(drop)
+    pub(super) async fn disarm_corrupt_alarm(&self, member_id: u64) -> Result<()> {
+        let (action, alarm) = (messages::ALARM_ACTION_DEACTIVATE, messages::ALARM_TYPE_CORRUPT);
+        self.call(messages::ALARM, AlarmRequest { action, member_id, alarm }).await.map_err(describe)
     }
 
-    async fn call<T: DeserializeOwned>(&mut self, path: &str, body: Value) -> Result<T> {
-        let request = http::Request::post(format!("/v3/{path}")).header(HOST, "localhost");
-        let request = request.header(CONTENT_TYPE, "application/json").body(body.to_string())?;
-        let exchange = async {
-            self.sender.ready().await?;
-            let (head, body) = self.sender.send_request(request).await?.into_parts();
-            let body =
-                Limited::new(body, MAX_REPLY_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
-            let body = body.to_bytes();
-            if !head.status.is_success() {
-                let refusal: Value = serde_json::from_slice(&body).unwrap_or_default();
-                let message = refusal["message"].as_str().unwrap_or(head.status.as_str());
-                bail!("{}", &message[..message.floor_char_boundary(MAX_REFUSAL_BYTES)]);
-            }
-            serde_json::from_slice(&body).context("the reply is not etcd's")
-        };
-        tokio::time::timeout(self.time_limit, exchange).await.ok().context("no reply in time")?
+    async fn call<Reply: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        request: impl Message + 'static,
+    ) -> Result<Reply, Status> {
+        let mut sender = self.sender.clone();
+        let service = tower::service_fn(move |request| sender.send_request(request));
+        let mut client =
+            Grpc::with_origin(service, self.origin.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
+        let path = PathAndQuery::from_static(method);
+        let exchange = client.unary(tonic::Request::new(request), path, ProstCodec::default());
+        match tokio::time::timeout(self.time_limit, exchange).await {
+            Ok(reply) => Ok(reply?.into_inner()),
+            Err(_) => Err(Status::deadline_exceeded("no reply in time")),
+        }
     }
+}
+
+fn describe(status: Status) -> anyhow::Error {
+    let message = if status.message().is_empty() { status.code().description() } else { status.message() };
+    anyhow!("{}", &message[..message.floor_char_boundary(MAX_REFUSAL_BYTES)])
 }

@@ -132,7 +132,14 @@ impl Site {
         let corrupt = (!self.corrupt.is_empty()).then(|| "CORRUPT".to_owned());
         let alarms = corrupt.into_iter().chain(self.alarms.clone()).collect();
         let (placeholder, corrupt) = (self.placeholder, self.corrupt.clone());
-        Some(Report { members, placeholder, leader: Some(self.leader()?.id), alarms, corrupt })
+        Some(Report {
+            members,
+            placeholder,
+            leader: Some(self.leader()?.id),
+            alarms,
+            corrupt,
+            ..Report::default()
+        })
     }
 
     /// No removal is refused for safety's sake, so that only the planner stands between one and a loss of quorum.

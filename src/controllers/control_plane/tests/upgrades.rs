@@ -166,6 +166,17 @@ fn an_upgrade_that_could_not_work_does_not_start() {
 }
 
 #[test]
+fn a_cluster_whose_provider_only_imitates_kubeadm_is_upgraded() {
+    let mut world = World::running(1);
+    world.site.objects.remove("ConfigMap/kubelet-config");
+    world.site.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"] = json!({"ClusterConfiguration": ""});
+    world.edit_spec(json!({"version": "v1.35.0"}));
+    assert_eq!(changes(&world.converge()), ["add", "move-leader", "delete", "remove"]);
+    let stored = world.site.objects[KUBEADM_CONFIG]["data"]["ClusterConfiguration"].to_string();
+    assert!(stored.contains("v1.35.0"), "{stored}");
+}
+
+#[test]
 fn kubeadms_record_of_skipped_add_ons_outlasts_an_upgrade() {
     let mut world = World::running(1);
     let stored = &mut world.site.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"];

@@ -70,16 +70,19 @@ pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Hol
     let get = |name: &str| find(stored, &ConfigMap::KIND, name).ok_or_else(|| refuse(name, "does not exist"));
     let mut writes = Vec::new();
 
+    let live = get(KUBEADM_CONFIG)?;
+    let text: Option<&str> = live["data"][ENTRY].as_str();
+    // kubeadm never leaves it empty. Providers that only imitate kubeadm do, and have no kubelet settings either.
+    let is_blank = text == Some("");
     let [current, previous] = kubelet_configs(&target.version);
-    if get(&current).is_err() {
+    if !is_blank && get(&current).is_err() {
         let metadata = json!({"namespace": SYSTEM_NAMESPACE, "name": current});
         let copy = json!({"metadata": metadata, "data": get(&previous)?["data"]});
         writes.push(Write::create_untyped(&ConfigMap::KIND, copy));
     }
 
-    let live = get(KUBEADM_CONFIG)?;
     let before: Option<Value> =
-        live["data"][ENTRY].as_str().and_then(|text| serde_saphyr::from_str(text).ok());
+        if is_blank { Some(json!({})) } else { text.and_then(|text| serde_saphyr::from_str(text).ok()) };
     let before = before
         .filter(Value::is_object)
         .ok_or_else(|| refuse(KUBEADM_CONFIG, "has no readable ClusterConfiguration"))?;

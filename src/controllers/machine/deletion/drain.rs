@@ -22,6 +22,15 @@ const UNREACHABLE_GRACE_SECONDS: i64 = 1;
 /// How long a Pod of an unreachable Node is given to go.
 const UNREACHABLE_PATIENCE: SignedDuration = SignedDuration::from_secs(2);
 
+// Infrastructure providers test with Cluster API's end-to-end suite, which looks for these phrases in the condition.
+const TERMINATING: &str = "deletionTimestamp set, but still not removed from the Node";
+const COMPLETING: &str = "waiting for completion";
+const EVICTED_LATER: &str =
+    "After above Pods have been removed from the Node, the following Pods will be evicted";
+/// The Eviction API's own words.
+const BUDGET_EXHAUSTED: &str = "cannot evict pod as it would violate the pod's disruption budget";
+const MAX_NAMED_PODS: usize = 3;
+
 /// Until the Node is drained, returns what is in the way.
 pub(super) fn plan(observed: &Observed, node: &Node, plan: &mut Plan<Machine>) -> Option<String> {
     let name = node.metadata.name();
@@ -41,7 +50,16 @@ pub(super) fn plan(observed: &Observed, node: &Node, plan: &mut Plan<Machine>) -
     plan.writes.extend(progress.writes.into_iter().map(Write::in_workload));
     progress.deadlines.into_iter().for_each(|deadline| plan.wake_by(deadline));
     let pods = progress.remaining.iter().map(|(pod, standing)| (pod.as_str(), standing.clone()));
-    Some(format!("Draining Node {name}:\n{}", Verdict::all_objects(Reasons::READY, "Pod", pods).message))
+    let mut message =
+        format!("Draining Node {name}:\n{}", Verdict::all_objects(Reasons::READY, "Pod", pods).message);
+    if !progress.later.is_empty() {
+        let mut later = progress.later;
+        later.sort();
+        let named: Vec<&str> = later.iter().take(MAX_NAMED_PODS).map(|(_, pod)| pod.as_str()).collect();
+        let rest = if later.len() > named.len() { " and more" } else { "" };
+        message.push_str(&format!("\n{EVICTED_LATER}: {}{rest}", named.join(", ")));
+    }
+    Some(message)
 }
 
 #[derive(Default)]
@@ -50,6 +68,8 @@ pub(super) struct Progress {
     deadlines: Vec<Timestamp>,
     /// The Pods that the drain waits for. Those that are stuck are False, which lists them first.
     remaining: Vec<(String, Verdict)>,
+    /// Those that wait for the remaining ones to go, each with its order.
+    later: Vec<(Option<i32>, String)>,
 }
 
 impl Progress {
@@ -91,10 +111,10 @@ pub(super) fn assess(observed: &Observed, node: &Node, occupants: &Occupants) ->
     for (pod, treatment) in awaited {
         match treatment {
             Treatment::Undecided(why) => progress.stuck(pod, why),
-            _ if pod.metadata.is_deleting() => progress.pending(pod, "terminating"),
-            Treatment::AwaitCompletion => progress.pending(pod, "left to complete"),
+            _ if pod.metadata.is_deleting() => progress.pending(pod, TERMINATING),
+            Treatment::AwaitCompletion => progress.pending(pod, COMPLETING),
             _ if Some(order(&treatment)) == current => evictable.push(pod),
-            _ => progress.pending(pod, "to be evicted later"),
+            _ => progress.later.push((order(&treatment), pod.metadata.key().to_string())),
         }
     }
     evict(observed.now, node, occupants, evictable, &mut progress);
@@ -180,7 +200,11 @@ impl Budgets<'_> {
             }
             let spent = self.spent.entry(metadata.key()).or_default();
             if *spent >= status.disruptions_allowed {
-                return Err(format!("{names} allows no further disruption"));
+                return Err(format!(
+                    "{BUDGET_EXHAUSTED}. The disruption budget {} needs {} healthy pods and can spare none",
+                    metadata.name(),
+                    status.desired_healthy
+                ));
             }
             *spent += 1;
         }

@@ -102,7 +102,9 @@ impl Reader<'_> {
     }
 
     /// The Pods, and what decides their treatment.
-    async fn occupants(&self, pods: Vec<Arc<Pod>>) -> Result<Occupants, Hold> {
+    async fn occupants(&self, mut pods: Vec<Arc<Pod>>) -> Result<Occupants, Hold> {
+        // Some servers apply a selector to a list, and not to the events of a watch.
+        pods.retain(|pod| pod.spec.node_name == self.node.metadata.name());
         let workload = self.connection.view();
         let mut occupants = Occupants { pods, ..Occupants::default() };
         if !occupants.pods.is_empty() {
@@ -128,6 +130,11 @@ impl Reader<'_> {
         }
         let uids = occupants.pods.iter().map(|pod| pod.metadata.uid());
         occupants.attempts = uids.filter_map(|uid| Some((uid.to_owned(), workload.eviction(uid)?))).collect();
+        let was_not_found = occupants.attempts.values().any(|attempt| attempt.refusal_code == Some(404));
+        if was_not_found && !self.connection.serves_evictions().await? {
+            // No drain is possible there. A proxy answers 404 too, so that alone is no proof.
+            occupants.pods.clear();
+        }
         Ok(occupants)
     }
 

@@ -60,7 +60,9 @@ pub(super) fn plan(observed: &Observed, node: &Node, plan: &mut Plan<Machine>) -
         format!("\n* {}", name_some(same_kind[0].0, &names))
     });
     let bullets: String = bullets.collect();
-    (!bullets.is_empty()).then(|| format!("Still attached to Node {}:{bullets}", node.metadata.name()))
+    // Cluster API's end-to-end suite looks for this phrase.
+    (!bullets.is_empty())
+        .then(|| format!("Waiting for Node volumes to be detached from {}:{bullets}", node.metadata.name()))
 }
 
 #[cfg(test)]

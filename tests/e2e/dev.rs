@@ -1,0 +1,184 @@
+//! The specs that need only Cluster API's Dev provider, with its in-memory backend.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::sync::LazyLock;
+
+use capstan::api::{SignedDuration, Timestamp};
+use capstan::pki::{Algorithm, Authority};
+use serde_json::{Value, json};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::suite::{Suite, closed_docker_host};
+use super::templates;
+use crate::interop::given;
+use crate::interop::pod::Pod;
+use crate::interop::site::Site;
+use crate::providers::controller::{self, Release};
+use crate::providers::start_capstan;
+use crate::support::{acceptor, spdy};
+
+const NAMESPACE: &str = "capd-system";
+const TEMPLATES: [&str; 8] = [
+    "cluster-template",
+    "cluster-template-ignition",
+    "cluster-template-kcp-md-taints",
+    "cluster-template-kcp-scale-in",
+    "cluster-template-topology",
+    "cluster-template-topology-kcp-only",
+    "clusterclass-quick-start",
+    "clusterclass-quick-start-kcp-only",
+];
+
+struct Shared {
+    suite: Suite,
+    capstan: Pod,
+    _provider: Pod,
+}
+
+fn start() -> Shared {
+    let site = Site::start();
+    let capstan = start_capstan(&site);
+    let manifests = given("UPSTREAM_SOURCE").join("test/infrastructure/docker/config/default");
+    let release = Release::build(&site, "infrastructure-docker", &manifests);
+    release.install(&site, &[]);
+    let provider =
+        controller::run(&site, NAMESPACE, &given("DEV_MANAGER"), |command, ports, certificates| {
+            command.arg(format!("--health-addr=127.0.0.1:{}", ports.health));
+            command
+                .arg(format!("--webhook-port={}", ports.webhook))
+                .arg("--webhook-cert-dir")
+                .arg(certificates);
+            command.args(["--leader-elect=false", "--diagnostics-address=0"]);
+            command.env("POD_IP", "127.0.0.1").env("DOCKER_HOST", closed_docker_host());
+        });
+    publish_templates(&site, &release.folder);
+    let suite = Suite::prepare(site, "docker", json!({}));
+    forward_ports_of_provider(&suite);
+    Shared { suite, capstan, _provider: provider }
+}
+
+/// The suite's templates are for the Docker backend. The in-memory one has no pools.
+fn publish_templates(site: &Site, folder: &Path) {
+    for name in TEMPLATES {
+        let mut objects = templates::read(site, name);
+        objects.retain(|object| object["kind"] != "DevMachinePoolTemplate");
+        for object in &mut objects {
+            for workers in ["/spec/workers", "/spec/topology/workers"] {
+                object
+                    .pointer_mut(workers)
+                    .and_then(Value::as_object_mut)
+                    .map(|it| it.remove("machinePools"));
+            }
+            for backend in ["/spec/backend", "/spec/template/spec/backend"] {
+                object.pointer_mut(backend).into_iter().for_each(|it| *it = json!({"inMemory": {}}));
+            }
+            if object["kind"] == "DevCluster" {
+                // The provider panics if there is no annotation.
+                object["metadata"]["annotations"] = json!({"example.com/any": ""});
+            } else if object["kind"] == "ClusterClass" {
+                templates::remove_from_patches(object, |selector, operation| {
+                    selector["matchResources"]["machinePoolClass"].is_object()
+                        || operation["path"].as_str().unwrap().contains("/backend/docker")
+                });
+            }
+        }
+        templates::write(folder, name, &objects);
+    }
+}
+
+/// The suite reaches an in-memory cluster by a port-forward to the provider's Pod, so this plays that Pod's kubelet.
+fn forward_ports_of_provider(suite: &Suite) {
+    let day = SignedDuration::from_hours(24);
+    let authority = Authority::generate("kubelet", Algorithm::EcdsaP256, day, Timestamp::now()).unwrap();
+    let tls = acceptor(&authority, &["localhost"]);
+    let listener = suite.runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
+    let kubelet: SocketAddr = listener.local_addr().unwrap();
+    suite.runtime.spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            client.set_nodelay(true).unwrap();
+            let handshake = tls.accept(client);
+            tokio::spawn(async move {
+                spdy::forward(handshake.await?, |_, port, mut near| {
+                    tokio::spawn(async move {
+                        let mut far = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
+                        tokio::io::copy_bidirectional(&mut near, &mut far).await
+                    });
+                })
+                .await
+            });
+        }
+    });
+
+    let home = suite.site.namespace(NAMESPACE);
+    home.apply(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "management"}}));
+    let addresses = json!([{"type": "InternalIP", "address": kubelet.ip()}]);
+    let status =
+        json!({"addresses": addresses, "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.port()}}});
+    home.patch_status("Node/management", status);
+    home.apply(json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": "manager", "labels": {"control-plane": "controller-manager"}},
+        "spec": {"nodeName": "management", "containers": [{"name": "manager", "image": "none"}]},
+    }));
+}
+
+fn run(title: &str) {
+    static SHARED: LazyLock<Shared> = LazyLock::new(start);
+    SHARED.suite.run(title, || SHARED.capstan.log());
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn quick_start() {
+    run("quick-start Should");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn quick_start_with_a_class() {
+    run("quick-start with ClusterClass [PR-Blocking]");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn quick_start_with_a_class_that_has_no_workers() {
+    run("quick-start with ClusterClass without any worker definitions");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn quick_start_with_ignition() {
+    run("quick-start with Ignition");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn cluster_deletion() {
+    run("When performing cluster deletion");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn machine_deployment_scale() {
+    run("MachineDeployment scale out/in");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn rollout_with_taints() {
+    run("rolling upgrades and in-place taint propagation");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn upgrade_with_a_class() {
+    run("When upgrading a workload cluster using ClusterClass [ClusterClass]");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn upgrade_of_three_control_plane_machines_without_surge() {
+    run("HA control plane using scale-in rollout");
+}
