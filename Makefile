@@ -8,16 +8,27 @@ ROLL ?= true
 FIRST_SEED ?= 0
 SEEDS ?= 200
 FUZZ_SECONDS ?= 180
+SPECS_AT_ONCE ?= 2
 IMG ?= capstan:dev
 DOCKER ?= docker
 UPSTREAM = CORE_MANAGER BOOTSTRAP_MANAGER CONTROL_PLANE_MANAGER CLUSTERCTL UPSTREAM_SOURCE CORPUS
+E2E = E2E_SUITE DEV_MANAGER CLUSTERCTL UPSTREAM_SOURCE
 CAPSTAN = cargo run --quiet --locked --release --
 
+# Starts a command that runs integration tests with only loopback, and gives them the paths in the variables $(1).
+define with_paths
+@: $(foreach name,$(1),$(if $(wildcard $($(name))),,$(error set $(name) to a path that exists)))
+@# These two install Helm and Kubernetes, which the rest cannot do without a network.
+cargo test --locked --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
+$(foreach name,$(1),$(name)="$(abspath $($(name)))") cargo test --locked --test integration \
+  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"'
+endef
+
 .DEFAULT_GOAL := help
-.PHONY: help build image up status down test test-long test-nodes conformance interop bench chaos fuzz lint crds check-crds
+.PHONY: help build image up status down test test-long test-nodes conformance interop e2e providers bench chaos fuzz lint crds check-crds
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 build: ## Build target/release/capstan
 	cargo build --locked --release
@@ -53,11 +64,10 @@ conformance: ## Compare with upstream's schemas and real providers' files, in CO
 	CORPUS="$(abspath $(CORPUS))" TEMPLATES="$(TEMPLATES)" cargo test --locked conformance:: -- --ignored
 
 interop: ## Run against Cluster API v1.14.0's own programs: see docs/interop.md
-	@: $(foreach name,$(UPSTREAM),$(if $(wildcard $($(name))),,$(error set $(name) to a path that exists)))
-	@# These two install Helm and Kubernetes, which the rest cannot do without a network.
-	cargo test --locked --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
-	$(foreach name,$(UPSTREAM),$(name)="$(abspath $($(name)))") cargo test --locked --test integration \
-	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' interop::$(ONLY) -- --ignored --nocapture --test-threads=1
+	$(call with_paths,$(UPSTREAM)) interop::$(ONLY) -- --ignored --nocapture --test-threads=1
+
+e2e: ## Run Cluster API v1.14.0's end-to-end suite against Capstan: see docs/e2e.md
+	$(call with_paths,$(E2E)) e2e::$(ONLY) -- --ignored --test-threads=$(SPECS_AT_ONCE)
 
 bench: ## Measure MANAGER over the life of CLUSTERS clusters: see docs/performance.md
 	cargo test --locked --release --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is

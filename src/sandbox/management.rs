@@ -131,6 +131,8 @@ impl Management<'_> {
             "--endpoint-reconciler-type=none".to_owned(),
             "--service-cluster-ip-range=127.20.0.0/16".to_owned(),
             "--authorization-mode=RBAC".to_owned(),
+            // As in kubeadm's clusters. Some providers' Deployments are refused without it.
+            "--allow-privileged".to_owned(),
             format!("--etcd-servers=https://{etcd}"),
             self.file_flag("etcd-cafile", "pki/etcd-ca.crt"),
             self.file_flag("etcd-certfile", "pki/etcd-client.crt"),
