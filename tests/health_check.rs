@@ -238,6 +238,10 @@ fn an_external_request_is_withdrawn_on_recovery_and_its_provider_can_have_the_ma
     assert_eq!(made["spec"], json!({"force": true}));
     assert_eq!(made["metadata"]["annotations"][annotation::CLONED_FROM_NAME], "hard");
     assert_eq!(made["metadata"]["ownerReferences"][0]["uid"], test.get(&machine)["metadata"]["uid"]);
+    let mut owners = made["metadata"]["ownerReferences"].clone();
+    owners[0]["apiVersion"] = "cluster.x-k8s.io/v1beta1".into();
+    test.patch(&request, json!({"metadata": {"ownerReferences": owners}}));
+    test.wait_field(&request, "/metadata/ownerReferences", made["metadata"]["ownerReferences"].clone());
 
     test.set_node_ready(&node(&test, &names[0]), true);
     test.wait_gone(&request);

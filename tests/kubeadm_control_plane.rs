@@ -50,13 +50,13 @@ fn declare(test: &Test, replicas: u32) {
     test.apply(json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": "demo"}, "spec": spec}));
 }
 
-fn bring_up(test: &Test) -> Kubelets {
-    declare(test, 3);
+pub fn bring_up(test: &Test, replicas: u32) -> Kubelets {
+    declare(test, replicas);
     let founder = next_machine(test);
     let kubelets = Kubelets::start(test, "demo");
     boot(test, &kubelets, &founder);
     test.connect_workload("demo");
-    (0..2).for_each(|_| boot(test, &kubelets, &next_machine(test)));
+    (1..replicas).for_each(|_| boot(test, &kubelets, &next_machine(test)));
     test.wait_condition(CONTROL_PLANE, "Ready", "True");
     kubelets
 }
@@ -65,7 +65,7 @@ fn bring_up(test: &Test) -> Kubelets {
 fn it_is_built_inherited_previewed_scaled_and_deleted() {
     let mut test = prepare("cluster,machine,kubeadmconfig,kubeadmcontrolplane");
     enforce(&mut test);
-    let kubelets = bring_up(&test);
+    let kubelets = bring_up(&test, 3);
     let stored = test.get(CONTROL_PLANE);
     assert_eq!(stored["metadata"]["finalizers"], json!([finalizer::KUBEADM_CONTROL_PLANE]));
     assert_eq!(stored["spec"]["rollout"]["strategy"]["rollingUpdate"]["maxSurge"], 1);

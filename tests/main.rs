@@ -28,6 +28,7 @@ mod machine_set;
 mod metrics;
 mod nodes;
 mod old_versions;
+mod owners;
 mod plan;
 mod providers;
 mod released;

@@ -161,7 +161,7 @@ fn a_topology_is_built_follows_its_variables_and_class_and_cleans_up() {
     );
     test.wait_field(&referent(&test, "infrastructureRef"), "/spec", json!({"region": "north"}));
 
-    test.patch(&b, json!({"spec": {"replicas": 0}, "metadata": {"finalizers": ["cluster.x-k8s.io/machinedeployment", "machinedeployment.topology.cluster.x-k8s.io"]}}));
+    test.patch(&b, json!({"spec": {"replicas": 0}}));
     test.wait_field(&b, "/spec/replicas", 1);
     edit_topology(&test, json!({"workers": null}));
     [&a, &b].iter().for_each(|it| test.wait_gone(it));

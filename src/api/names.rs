@@ -164,6 +164,10 @@ pub mod finalizer {
     pub const MACHINE: &str = "machine.cluster.x-k8s.io";
     pub const MACHINE_SET: &str = "cluster.x-k8s.io/machineset";
     pub const MACHINE_DEPLOYMENT: &str = "cluster.x-k8s.io/machinedeployment";
+    /// Cluster API cleans a topology's templates up by these two. Capstan finds unused templates without them, and sets
+    /// them so that the objects are as Cluster API's tools expect. Each comes and goes with the kind's own finalizer.
+    pub const TOPOLOGY_SET: &str = "machineset.topology.cluster.x-k8s.io";
+    pub const TOPOLOGY_DEPLOYMENT: &str = "machinedeployment.topology.cluster.x-k8s.io";
     pub const MACHINE_POOL: &str = "machinepool.cluster.x-k8s.io";
     pub const RESOURCE_SET: &str = "addons.cluster.x-k8s.io";
     pub const CONTROL_PLANE: &str = "capstan.cluster.x-k8s.io/control-plane";

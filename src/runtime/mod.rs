@@ -59,7 +59,7 @@ pub use evictions::Attempt;
 pub use filtered::Filter;
 pub use index::Index;
 pub use manager::{Manager, termination};
-pub use owner::Owner;
+pub use owner::{Owner, update_owner_versions};
 pub use pages::Pages;
 pub use plan::{Event, Hold, Outcome, Plan, WaitingFor};
 pub use rate::{Rate, parse_qps};

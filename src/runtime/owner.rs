@@ -1,6 +1,29 @@
 //! Owner references, which can be made only from objects that exist.
 
-use crate::api::{Kind, MetaExt, ObjectMeta, OwnerReference, Resource};
+use super::index::Index;
+use super::view::View;
+use crate::api::bootstrap::KubeadmConfig;
+use crate::api::{
+    Cluster, ClusterClass, ClusterResourceSet, ControlPlane, Kind, KubeadmControlPlane, Machine,
+    MachineDeployment, MachineHealthCheck, MachinePool, MachineSet, MetaExt, ObjectMeta, OwnerReference,
+    Resource,
+};
+use crate::contract::{Definition, ProviderKind};
+
+/// Those of Capstan's kinds that own other objects.
+static OWNING_KINDS: [Kind; 11] = [
+    Cluster::KIND,
+    ClusterClass::KIND,
+    ClusterResourceSet::KIND,
+    ControlPlane::KIND,
+    KubeadmConfig::KIND,
+    KubeadmControlPlane::KIND,
+    Machine::KIND,
+    MachineDeployment::KIND,
+    MachineHealthCheck::KIND,
+    MachinePool::KIND,
+    MachineSet::KIND,
+];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Owner(OwnerReference);
@@ -39,8 +62,9 @@ impl Owner {
         reference.kind == self.0.kind && reference.name == self.0.name && group(reference) == group(&self.0)
     }
 
-    /// Adds this owner, or corrects the reference to it. Other owners stay.
+    /// Adds this owner, or corrects the reference to it. Other owners stay, and get their present API version.
     pub fn add_to(&self, metadata: &mut ObjectMeta) {
+        update_owner_versions(metadata);
         let owners = metadata.owner_references.get_or_insert_default();
         match owners.iter_mut().find(|reference| self.is_named_by(reference)) {
             // Someone else's stronger claim for the same owner stands, or the two writers would fight.
@@ -49,6 +73,36 @@ impl Owner {
             }
             Some(existing) => *existing = self.0.clone(),
             None => owners.push(self.0.clone()),
+        }
+    }
+}
+
+fn owning_kind(reference: &OwnerReference) -> Option<&'static Kind> {
+    OWNING_KINDS.iter().find(|kind| kind.is_kind_of(reference))
+}
+
+/// Brings each reference to one of Capstan's kinds to that kind's present API version. The garbage collector cannot
+/// resolve a reference whose version is no longer served, and then never deletes the object.
+pub fn update_owner_versions(metadata: &mut ObjectMeta) {
+    for reference in metadata.owner_references.iter_mut().flatten() {
+        if let Some(kind) = owning_kind(reference) {
+            reference.api_version = kind.api_version();
+        }
+    }
+}
+
+/// The same for references to providers' kinds. The provider may prefer any version that it serves, and would write
+/// that back, so only a version that is gone is replaced.
+pub(super) async fn update_provider_versions(view: &View, metadata: &mut ObjectMeta) {
+    for reference in metadata.owner_references.iter_mut().flatten().filter(|it| owning_kind(it).is_none()) {
+        let Some((group, version)) = reference.api_version.split_once('/') else { continue };
+        let index = Index::Defines { group: group.to_owned(), kind: reference.kind.clone() };
+        let Ok(definitions) = view.find::<Definition>(index).await else { continue };
+        let definitions = || definitions.iter().map(AsRef::as_ref);
+        if ProviderKind::resolve_at(group, version, &reference.kind, definitions()).is_err()
+            && let Ok(present) = ProviderKind::resolve(group, &reference.kind, definitions())
+        {
+            reference.api_version = present.kind.api_version();
         }
     }
 }

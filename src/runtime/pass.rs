@@ -14,6 +14,7 @@ use super::cache::Cache;
 use super::conflict::Disputes;
 use super::controller::Controller;
 use super::events::{self, Subject};
+use super::owner::{update_owner_versions, update_provider_versions};
 use super::plan::{Event, Hold, Outcome, Plan, WaitingFor};
 use super::server::ApiError;
 use super::view::View;
@@ -151,6 +152,10 @@ impl<C: Controller> Pass<'_, C> {
                 let conditions = C::conditions(&mut plan.object);
                 if conditions.verdict(condition::BLOCKED).reason == UNREADABLE {
                     conditions.remove(condition::BLOCKED);
+                }
+                if !live.meta().is_deleting() {
+                    update_owner_versions(plan.object.meta_mut());
+                    update_provider_versions(self.view, plan.object.meta_mut()).await;
                 }
                 return Ok(plan);
             }

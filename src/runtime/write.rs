@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde_json::{Map, Value, json};
 
+use super::owner::update_owner_versions;
 use crate::api::{Key, Kind, MetaExt, ObjectMeta, Resource};
 
 /// The server ignores the version when an apply creates, and no object that exists has this one.
@@ -136,6 +137,13 @@ impl Write {
         }
         let object = |metadata: &ObjectMeta| editable(json!({"metadata": metadata}));
         Self::patch(kind, live, false, difference(&object(live), &object(wanted)))
+    }
+
+    /// Brings the owners that an object has to their present API versions, and adds none.
+    pub fn update_owner_versions(kind: &Kind, live: &ObjectMeta) -> Option<Self> {
+        let mut wanted = live.clone();
+        update_owner_versions(&mut wanted);
+        Self::edit_metadata(kind, live, &wanted).filter(|_| !live.is_deleting())
     }
 
     /// Sends the difference in some fields of an object of any kind.

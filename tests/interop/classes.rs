@@ -207,19 +207,12 @@ fn is_deliberate(line: &str) -> bool {
     let (is_only_ours, is_only_theirs) = (values.starts_with("null, "), values.ends_with(", null"));
     let is_part = !path.contains(".Machine/");
     let is_kubeadms_spec = path.contains(".Kubeadm") && path.contains(".capi-topology.f:spec");
-    let finalizer = |kind: &str| {
-        format!(
-            r#"["cluster.x-k8s.io/{kind}","{kind}.topology.cluster.x-k8s.io"], ["cluster.x-k8s.io/{kind}"]"#
-        )
-    };
     (is_only_ours && ends(&[annotation::APPLIED, annotation::NAME_SEED]))
         || path.contains(".capi-topology.f:metadata.f:ownerReferences")
         || (is_only_theirs && path.contains(".owners.Secret/") && ends(&["-shim"]))
         || (is_only_theirs && path.contains(".applied.") && ends(&[annotation::CONVERSION_DATA]))
         || (is_only_ours && is_part && ends(&[".capi-machineset", ".capi-machineset.f:metadata"]))
-        || (is_only_theirs
-            && ends(&[".capi-machineset-metadata", r#"machineset.topology.cluster.x-k8s.io""#]))
-        || ["machinedeployment", "machineset"].iter().any(|kind| values == finalizer(kind))
+        || (is_only_theirs && ends(&[".capi-machineset-metadata"]))
         || (is_kubeadms_spec && values == "{}, null" && ends(&OLD_EMPTIES))
         || (is_kubeadms_spec && values == r#"{"f:template":{"f:metadata":{},"f:spec":{}}}, null"#)
 }

@@ -100,6 +100,11 @@ fn chains(observed: &Observed, nodes: &Nodes, target: &Target<'_>) -> Vec<Vec<Wr
         _ => {}
     }
 
+    let request = request.or_else(|| {
+        let found = observed.external.as_ref()?.request_for(live)?;
+        Write::update_owner_versions(&found.kind, &found.metadata)
+    });
+
     // A cache miss is not proof.
     let is_vanished = matches!(&target.health, Health::Failed(verdict) if verdict.reason == NODE_DELETED);
     let known = live.status.node_ref.as_ref().filter(|_| is_vanished && nodes.namesake(live).is_none());

@@ -8,7 +8,7 @@ use super::token::Token;
 use crate::api::bootstrap::Format;
 use crate::api::names::{label, secret};
 use crate::api::{Cluster, Key, MetaExt, ObjectMeta, Resource};
-use crate::runtime::{Hold, Owner, WaitingFor, Write};
+use crate::runtime::{Hold, Owner, WaitingFor, Write, update_owner_versions};
 
 const FORMAT: &str = "format";
 
@@ -42,7 +42,7 @@ pub fn store(snapshot: &Snapshot, text: &str, format: &Format) -> Result<Option<
     }
 }
 
-/// Repairs the owner, which a restore drops or leaves with the old UID.
+/// Repairs the owner, which a restore drops or leaves with the old UID, and an upgrade with an old version.
 pub fn adopt(snapshot: &Snapshot) -> Option<Write> {
     let live = snapshot.data_metadata.as_ref()?;
     Write::edit_metadata(&Secret::KIND, live, &adopted(snapshot, live)?)
@@ -65,7 +65,9 @@ fn owner(snapshot: &Snapshot) -> Owner {
 fn adopted(snapshot: &Snapshot, live: &ObjectMeta) -> Option<ObjectMeta> {
     let (owner, mut wanted) = (owner(snapshot), live.clone());
     match live.controller() {
-        Some(controller) if controller.uid == snapshot.config.metadata.uid() => {}
+        Some(controller) if controller.uid == snapshot.config.metadata.uid() => {
+            update_owner_versions(&mut wanted);
+        }
         Some(controller) if owner.is_named_by(controller) => owner.add_to(&mut wanted),
         None if live.label(label::CLUSTER_NAME) == Some(snapshot.cluster.metadata.name()) => {
             owner.add_to(&mut wanted);

@@ -52,6 +52,10 @@ pub fn release(snapshot: &Snapshot) -> Option<Write> {
     Write::delete(&ConfigMap::KIND, &lock.metadata)
 }
 
+pub fn update_owner(snapshot: &Snapshot) -> Option<Write> {
+    Write::update_owner_versions(&ConfigMap::KIND, snapshot.lock_metadata.as_ref()?)
+}
+
 pub fn held_by(cluster: &Cluster, machine: &str) -> ConfigMap {
     let data = [(ENTRY.to_owned(), json!({"machineName": machine}).to_string())].into();
     let metadata = super::data::metadata(key(cluster), cluster, &Owner::of(cluster));

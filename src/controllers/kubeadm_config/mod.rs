@@ -13,7 +13,7 @@ pub mod token;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
 use self::consumer::Consumer;
 use self::plan::{Snapshot, Sources};
@@ -86,6 +86,10 @@ impl Controller for KubeadmConfigs {
         }
 
         let mut snapshot = Snapshot {
+            lock_metadata: match consumer.is_control_plane {
+                true => view.metadata::<ConfigMap>(&lock::key(&cluster)).await?,
+                false => None,
+            },
             config: config.clone(),
             consumer,
             cluster,

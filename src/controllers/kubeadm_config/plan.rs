@@ -21,6 +21,8 @@ pub struct Snapshot {
     pub cluster: Arc<Cluster>,
     /// Of the Secret that is named after the config.
     pub data_metadata: Option<ObjectMeta>,
+    /// Of the init lock, which stays until a second Machine joins. Read only for a control-plane Machine.
+    pub lock_metadata: Option<ObjectMeta>,
     /// Read only if [`Self::may_generate`].
     pub sources: Sources,
     /// The Secret of the spec's token, or why the cluster cannot be asked. Read only if [`Self::manages_token`].
@@ -135,6 +137,7 @@ pub fn plan(snapshot: &Snapshot) -> Plan<KubeadmConfig> {
             if published == name && !has_rewritten {
                 plan.write(data::adopt(snapshot));
             }
+            plan.write_apart(lock::update_owner(snapshot));
             Ok(published)
         }
     };

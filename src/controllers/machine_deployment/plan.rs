@@ -54,6 +54,9 @@ fn take_up(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Option<Ve
     };
     let name = &spec.set.cluster_name;
     plan.object.metadata.add_finalizer(finalizer::MACHINE_DEPLOYMENT);
+    if plan.object.metadata.label(label::TOPOLOGY_OWNED).is_some() {
+        plan.object.metadata.add_finalizer(finalizer::TOPOLOGY_DEPLOYMENT);
+    }
     plan.object.metadata.set_label(label::CLUSTER_NAME, name);
     let Some(cluster) = &observed.cluster else {
         return blocked(
@@ -325,6 +328,7 @@ fn delete(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Verdict {
             plan.write(confirm_no_other_set(observed));
             plan.object.metadata.remove_finalizer(finalizer::MACHINE_DEPLOYMENT);
         }
+        plan.object.metadata.remove_finalizer(finalizer::TOPOLOGY_DEPLOYMENT);
         return Verdict::yes(condition::DELETING).saying("Deletion completed");
     }
     let sets = observed.sets.iter().map(|held| &held.set.metadata);

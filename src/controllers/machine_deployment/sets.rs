@@ -1,8 +1,9 @@
 //! What a deployment declares about each of its MachineSets.
 
 use super::Observed;
-use crate::api::names::{annotation, finalizer, label};
+use crate::api::names::{annotation, label};
 use crate::api::{MachineDeployment, MachineSet, MachineSpec, MetaExt, ObjectMeta, generated_name};
+use crate::controllers::machine_set;
 use crate::runtime::Controller;
 use crate::runtime::Owner;
 
@@ -91,7 +92,7 @@ pub(super) fn declared(deployment: &MachineDeployment, set: &MachineSet, replica
     };
     metadata.set_label(label::CLUSTER_NAME, &spec.cluster_name);
     metadata.set_label(label::DEPLOYMENT_NAME, deployment.metadata.name());
-    metadata.add_finalizer(finalizer::MACHINE_SET);
+    machine_set::add_finalizers(&mut metadata);
     Owner::of(deployment).controlling().add_to(&mut metadata);
     MachineSet { metadata, spec, ..MachineSet::default() }
 }

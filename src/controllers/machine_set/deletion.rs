@@ -32,6 +32,7 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<MachineSet>) -> Verdict 
             plan.object.metadata.remove_finalizer(finalizer::MACHINE_SET);
             plan.status_presumes_writes = true;
         }
+        plan.object.metadata.remove_finalizer(finalizer::TOPOLOGY_SET);
         return Verdict::yes("DeletionCompleted");
     }
     let deletes = doomed.iter().filter_map(|machine| delete_machine(&machine.metadata, Reason::OwnerDeleted));

@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 use self::members::Claim;
 pub(super) use self::members::claims;
+pub(super) use self::plan::add_finalizers;
 use super::clearance::{Clearance, Lookout};
 use super::disruption::{self, Reason};
 use super::preflight::{self, Candidate, Check};

@@ -3,7 +3,7 @@
 use super::status::Findings;
 use super::{BATCH, Observed, deletion, members, remediation, scale, status};
 use crate::api::names::{finalizer, label};
-use crate::api::{Cluster, MachineDeployment, MachineSet, MetaExt, Resource};
+use crate::api::{Cluster, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Resource};
 use crate::controllers::replica::{Pattern, adopt_template, propagation};
 use crate::controllers::{disruption, restore};
 use crate::runtime::{Hold, Owner, Plan, WaitingFor, Write};
@@ -29,10 +29,17 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineSet> {
     plan
 }
 
+pub fn add_finalizers(set: &mut ObjectMeta) {
+    set.add_finalizer(finalizer::MACHINE_SET);
+    if set.label(label::TOPOLOGY_OWNED).is_some() {
+        set.add_finalizer(finalizer::TOPOLOGY_SET);
+    }
+}
+
 /// An error means that no Machine may be touched.
 fn take_up<'a>(observed: &'a Observed, plan: &mut Plan<MachineSet>) -> Result<&'a Cluster, Hold> {
     let (spec, metadata) = (&observed.set.spec, &mut plan.object.metadata);
-    metadata.add_finalizer(finalizer::MACHINE_SET);
+    add_finalizers(metadata);
     metadata.set_label(label::CLUSTER_NAME, &spec.cluster_name);
     let Some(cluster) = &observed.cluster else {
         return Err(Hold::new(WaitingFor::Cluster, format!("Cluster {} does not exist", spec.cluster_name)));

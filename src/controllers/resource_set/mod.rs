@@ -73,7 +73,7 @@ struct Observed {
     targets: Vec<Target>,
     /// Those that have an entry for the set, each with whether its Cluster exists.
     bindings: Vec<(Arc<ClusterResourceSetBinding>, bool)>,
-    /// The Secrets and ConfigMaps that a set which is being deleted owns, whether or not it still lists them.
+    /// The Secrets and ConfigMaps that the set owns, whether or not it still lists them.
     owned: Vec<(Kind, ObjectMeta)>,
     now: Timestamp,
 }
@@ -143,7 +143,7 @@ impl Controller for Sets {
                 true => Stocked { set: set.clone(), payloads: Vec::new() },
                 false => shelf.stock(view, set).await?,
             },
-            owned: if is_deleting { owned_by(view, set).await? } else { Vec::new() },
+            owned: owned_by(view, set).await?,
             targets,
             now: view.now(),
         };

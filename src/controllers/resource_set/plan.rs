@@ -25,6 +25,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterResourceSet> {
     plan.sums_up(observed.targets.len());
     own_payloads(observed, &mut plan);
     delete_orphans(observed, &mut plan);
+    update_former_dependents(observed, &mut plan);
     status::report(observed, &mut plan);
     plan
 }
@@ -61,6 +62,19 @@ fn own_payloads(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
         let mut wanted = live.clone();
         Owner::of(&*observed.stocked.set).add_to(&mut wanted);
         plan.write_apart(Write::edit_metadata(kind, live, &wanted));
+    }
+}
+
+/// The set still owns the payloads that it no longer lists, and the Bindings of Clusters that it no longer selects.
+fn update_former_dependents(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
+    let selected: HashSet<&str> = observed.targets.iter().map(|target| target.name.as_str()).collect();
+    let bindings = (observed.bindings.iter())
+        .filter(|(binding, has_cluster)| *has_cluster && !selected.contains(binding.metadata.name()))
+        .map(|(binding, _)| (ClusterResourceSetBinding::KIND, &binding.metadata));
+    for (kind, live) in observed.owned.iter().map(|(kind, live)| (kind.clone(), live)).chain(bindings) {
+        let is_unwritten =
+            |write: &Write| plan.writes.iter().all(|it| it.kind != kind || it.key != write.key);
+        plan.write_apart(Write::update_owner_versions(&kind, live).filter(is_unwritten));
     }
 }
 

@@ -6,17 +6,13 @@ use crate::api::cluster_class::Purpose;
 use crate::api::names::{annotation, label};
 use crate::api::topology::Topology;
 use crate::api::{
-    Cluster, ClusterClass, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MachineSet, MetaExt,
-    ObjectMeta, ObjectRef, Resource,
+    Cluster, ClusterClass, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MetaExt, ObjectMeta,
+    ObjectRef, Resource,
 };
 use crate::contract::Referent;
 use crate::controllers::provided;
-use crate::runtime::{Hold, Index, View, Write};
+use crate::runtime::{Hold, Index, View};
 use crate::topology::Existing;
-
-/// Cluster API cleans templates up by these. Capstan needs none, but must let go of those that it inherits.
-const INHERITED_FINALIZERS: [&str; 2] =
-    ["machinedeployment.topology.cluster.x-k8s.io", "machineset.topology.cluster.x-k8s.io"];
 
 pub(super) async fn surplus(
     view: &View,
@@ -87,14 +83,4 @@ async fn copies(
         copies.extend(own.map(|it| (it.kind.clone(), it.metadata.clone())));
     }
     Ok(copies)
-}
-
-pub(super) fn releases(held: &Held) -> impl Iterator<Item = Write> {
-    let deployments = held.deployments.iter().map(|it| (MachineDeployment::KIND, &it.metadata));
-    let sets = held.sets.iter().map(|it| (MachineSet::KIND, &it.metadata));
-    deployments.chain(sets).filter(|(_, live)| live.is_deleting()).filter_map(|(kind, live)| {
-        let mut wanted = live.clone();
-        INHERITED_FINALIZERS.iter().for_each(|finalizer| wanted.remove_finalizer(finalizer));
-        Write::edit_metadata(&kind, live, &wanted)
-    })
 }

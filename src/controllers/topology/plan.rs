@@ -1,6 +1,5 @@
 //! A topology's writes, and the Cluster's TopologyReconciled condition.
 
-use super::clean_up;
 use super::conflicts::Conflicts;
 use super::observe::{Change, Goal, Observed, Obstacle};
 use crate::api::conditions::{Severity, Stamp, Verdict};
@@ -33,7 +32,6 @@ pub(super) fn label(cluster: &mut ObjectMeta) {
 pub(super) fn plan(observed: &Observed, conflicts: &Conflicts) -> Plan<Cluster> {
     let cluster = &*observed.cluster;
     let (mut plan, stamp) = (Plan::new(cluster), Stamp::new(&cluster.metadata, observed.now));
-    clean_up::releases(&observed.held).for_each(|write| plan.write_apart([write]));
     match &observed.goal {
         None => {
             if let Err(hold) = disruption::check_hold(Some(cluster)) {

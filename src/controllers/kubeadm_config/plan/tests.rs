@@ -39,6 +39,7 @@ fn first() -> Snapshot {
             "status": {"initialization": {"infrastructureProvisioned": true}},
         })),
         data_metadata: None,
+        lock_metadata: None,
         sources: Sources::default(),
         token_secret: Ok(None),
         spare_token: Token::random(),
