@@ -1,6 +1,7 @@
 //! What a provider's CRD says: the contract that a kind follows, and the API version to read it at.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
@@ -50,11 +51,17 @@ struct Names {
 struct Version {
     name: String,
     served: bool,
+    #[serde(default)]
+    storage: bool,
+    #[serde(default)]
+    subresources: serde_json::Value,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Status {
     conditions: Option<Vec<Condition>>,
+    stored_versions: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,6 +87,35 @@ impl Definition {
     /// Null if it has none.
     pub fn conversion_webhook(&self) -> &serde_json::Value {
         &self.spec.conversion["webhook"]
+    }
+
+    pub fn storage_version(&self) -> Option<&str> {
+        self.spec.versions.iter().find(|version| version.storage).map(|version| version.name.as_str())
+    }
+
+    /// The versions in which etcd may hold objects.
+    pub fn stored_versions(&self) -> &[String] {
+        self.status.stored_versions.as_deref().unwrap_or_default()
+    }
+
+    pub fn storing_only(&self, version: &str) -> Self {
+        let status = Status { stored_versions: Some(vec![version.to_owned()]), ..self.status.clone() };
+        Self { status, ..self.clone() }
+    }
+
+    pub fn has_status(&self, name: &str) -> bool {
+        self.spec.versions.iter().any(|it| it.name == name && it.subresources["status"].is_object())
+    }
+
+    /// Those of `api_versions` that it no longer has, and if `with_unserved`, those that it has and does not serve.
+    pub fn obsolete(&self, api_versions: &[String], with_unserved: bool) -> Vec<String> {
+        let is_obsolete = |api_version: &&String| {
+            let name = api_version.strip_prefix(&self.spec.group).and_then(|rest| rest.strip_prefix('/'));
+            let stands =
+                |version: &Version| name == Some(&version.name) && (version.served || !with_unserved);
+            !self.spec.versions.iter().any(stands)
+        };
+        BTreeSet::from_iter(api_versions.iter().filter(is_obsolete).cloned()).into_iter().collect()
     }
 
     fn in_force<'a>(
@@ -124,7 +160,7 @@ impl Definition {
         }
     }
 
-    fn is_established(&self) -> bool {
+    pub fn is_established(&self) -> bool {
         let mut conditions = self.status.conditions.iter().flatten();
         conditions.any(|condition| condition.r#type == "Established" && condition.status == "True")
     }

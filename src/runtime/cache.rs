@@ -1,8 +1,10 @@
-//! The stores of one API server. A kind is watched from the moment something reads it.
+//! The stores of one API server. A kind is watched from the moment something reads it, and until it is
+//! neither served nor read.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
+use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
@@ -118,6 +120,9 @@ impl Cache {
                 matches!(&*kind.plural, "customresourcedefinitions" | "extensionconfigs" | "nodes");
             let namespace = if is_cluster_scoped { "" } else { &self.0.namespace };
             let watch = watch::run(self.0.server.clone(), Filter::namespace(namespace), store.clone());
+            let close =
+                close_when_gone(Arc::downgrade(&self.0), Arc::downgrade(&store), store.not_served.clone());
+            let watch = async { _ = tokio::join!(watch, close) };
             let task = tokio::spawn(critical("watch", watch).instrument(self.0.span.clone()));
             stores.push((store.clone(), AbortOnDropHandle::new(task)));
             store
@@ -188,6 +193,26 @@ impl Cache {
         };
         self.learn(kind, &json)?;
         Ok(Some((Identity::of(&json)?, json)))
+    }
+}
+
+/// Ends the watch of a version that its provider has removed, once the readers have moved on. A later read opens it again.
+async fn close_when_gone(cache: Weak<Shared>, store: Weak<Store>, not_served: Arc<Notify>) {
+    /// The cache's list and the watch. Any other holder is a controller, or a reader that is about to subscribe.
+    const OWN_HOLDERS: usize = 2;
+    loop {
+        not_served.notified().await;
+        let Some(cache) = cache.upgrade() else { continue };
+        cache.stores.write().retain(|(held, _)| {
+            let is_unused = Arc::as_ptr(held) == store.as_ptr()
+                && Arc::strong_count(held) == OWN_HOLDERS
+                && held.readers.is_empty()
+                && held.gist_readers.is_empty();
+            if is_unused {
+                tracing::info!(kind = %held.kind.name, version = %held.kind.version, "closed the watch of a version that is not served");
+            }
+            !is_unused
+        });
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the cache keeps of one object, and how a kind's JSON is cut down to it.
 
 use std::any::TypeId;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use serde::de::DeserializeOwned;
@@ -13,9 +14,9 @@ use super::digests::{content, gist, outline};
 use super::index::Index;
 use super::packed::{Erased, Packed};
 use super::quota::{Charge, Quota};
-use super::redact;
 use super::wake::digest;
 use super::writer::managers;
+use super::{records, redact};
 use crate::api::names::annotation;
 use crate::api::{Key, ObjectMeta, wire};
 use crate::limits::{self, weight};
@@ -167,6 +168,10 @@ pub(super) struct Entry {
     pub indexes: Box<[Arc<Index>]>,
     pub applied: parking_lot::Mutex<Box<[Applied]>>,
     pub has_lost_managers: bool,
+    /// The API versions that its `managedFields` name, besides its own.
+    pub other_versions: Box<[String]>,
+    /// Whether the server has refused to take those that are obsolete out of this version of the object.
+    pub is_beyond_repair: AtomicBool,
     /// Changes when anything that is held changes, and when the field managers need repair.
     pub digest: u64,
     /// Changes when anything that an apply can declare does.
@@ -241,6 +246,8 @@ impl Entry {
             indexes,
             applied: applied.into_boxed_slice().into(),
             has_lost_managers,
+            other_versions: records::other_versions(&managed_fields, &object),
+            is_beyond_repair: AtomicBool::new(false),
             digest: whole,
             content: if identity.generation.is_some() { content(&object) } else { whole },
             outline: outline(&object),
@@ -266,6 +273,8 @@ impl Entry {
             indexes: Index::all(&identity.key(), &skeleton),
             applied: parking_lot::Mutex::default(),
             has_lost_managers: false,
+            other_versions: Box::default(),
+            is_beyond_repair: AtomicBool::new(false),
             digest: version,
             content: version,
             outline: version,

@@ -16,6 +16,7 @@ use super::controller::Controller;
 use super::events::{self, Subject};
 use super::owner::{update_owner_versions, update_provider_versions};
 use super::plan::{Event, Hold, Outcome, Plan, WaitingFor};
+use super::records;
 use super::server::ApiError;
 use super::view::View;
 use super::worker;
@@ -67,7 +68,13 @@ pub(super) struct Pass<'a, C> {
 
 impl<C: Controller> Pass<'_, C> {
     pub(super) async fn run(mut self, key: &Key) -> Ending {
-        let ending = match self.plan(key).await {
+        let planned = self.plan(key).await;
+        if !matches!(planned, Ok(None))
+            && let Some(ending) = self.repair_records().await
+        {
+            return ending;
+        }
+        let ending = match planned {
             _ if self.view.has_met_gap() => {
                 Ending::at_once(Outcome::Waiting(Hold::new(WaitingFor::ApiServer, "A watch is interrupted")))
             }
@@ -81,6 +88,17 @@ impl<C: Controller> Pass<'_, C> {
             }
         };
         Ending { rest: ending.rest.max(self.retry_after), ..ending }
+    }
+
+    /// `Some` if the plan has to be dropped: its dry runs may have failed, and its writes would lose their races.
+    async fn repair_records(&self) -> Option<Ending> {
+        let repairing = || Outcome::Waiting(Hold::new(WaitingFor::FreshCache, "Repairing managedFields"));
+        // On the heap, so that no pass holds room for it.
+        match Box::pin(records::repair_what_was_read(self.view, self.cache)).await {
+            Ok(false) => None,
+            Ok(true) => Some(Ending { wake_at: Some(self.view.now()), ..Ending::at_once(repairing()) }),
+            Err(_) => Some(Ending::cut_short(repairing())),
+        }
     }
 
     fn note_retry_after(&mut self, error: &ApiError) {

@@ -51,6 +51,8 @@ pub(super) struct Store {
     /// Asks the watch for a fresh list. It answers once the store is no longer taken to be synced.
     pub restart: Notify,
     pub restarted: Notify,
+    /// Told each time that the watch finds the kind not to be served at this version.
+    pub not_served: Arc<Notify>,
     health: watch::Sender<Health>,
     /// When the health last turned to `Synced`, if it still is.
     synced_since: Mutex<Option<Timestamp>>,
@@ -79,6 +81,7 @@ impl Store {
             retry: Notify::new(),
             restart: Notify::new(),
             restarted: Notify::new(),
+            not_served: Arc::default(),
             health: watch::Sender::new(Health::Starting),
             synced_since: Mutex::default(),
             contents: RwLock::default(),

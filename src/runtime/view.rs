@@ -18,6 +18,7 @@ use super::filtered::Filter;
 use super::index::Index;
 use super::packed::Packed;
 use super::plan::{Hold, WaitingFor};
+use super::records::Suspects;
 use super::remote::Remote;
 use super::server::Server;
 use super::store::{Health, Store, Topic};
@@ -40,6 +41,7 @@ pub struct View {
     pub(super) whole_reads: Option<Arc<Reads>>,
     /// The UIDs of the large objects that have been counted towards the limit on memory. Reading one again shares its copy.
     counted: Mutex<HashSet<String>>,
+    pub(super) suspects: Suspects,
     now: Timestamp,
 }
 
@@ -56,6 +58,7 @@ impl View {
             has_met_gap: AtomicBool::new(false),
             whole_reads: None,
             counted: Mutex::default(),
+            suspects: Suspects::default(),
             now: Timestamp::now(),
         }
     }
@@ -76,6 +79,7 @@ impl View {
             has_met_gap: AtomicBool::new(false),
             whole_reads: None,
             counted: Mutex::default(),
+            suspects: Suspects::default(),
             now: self.now,
         }
     }
@@ -143,7 +147,8 @@ impl View {
     pub async fn survey<K: Resource>(&self, index: Index) -> Result<Survey<K>, Hold> {
         let store = self.open(&K::KIND, shape_of::<K>(), Topic::Index(&index)).await?;
         let mut survey = Survey { objects: Vec::new(), undecodable: Vec::new() };
-        for (_, entry) in store.find(&index) {
+        for (key, entry) in store.find(&index) {
+            self.suspects.note(&store.kind, &key, &entry);
             match &entry.held {
                 Ok(_) => survey.objects.push(self.decode(&store.kind, &entry).await?),
                 Err(broken) => survey.undecodable.push(broken.clone()),
@@ -316,7 +321,10 @@ impl View {
     pub async fn referent_of<R: Role>(&self, provider: ProviderKind, key: Key) -> Referent<R> {
         match self.open(&provider.kind, Shape::untyped(), Topic::Object(&key)).await {
             Ok(store) => match store.get(&key) {
-                Some(entry) => read_role(&provider, &key, &entry).await,
+                Some(entry) => {
+                    self.suspects.note(&provider.kind, &key, &entry);
+                    read_role(&provider, &key, &entry).await
+                }
                 None => Referent::Absent(provider.kind, key),
             },
             Err(hold) => Referent::Unusable(Unusable::unreadable(hold.message)),
@@ -332,6 +340,7 @@ impl View {
         let store = self.open(&provider.kind, Shape::untyped(), Topic::Index(&index)).await?;
         let mut referents: Vec<Referent<R>> = Vec::new();
         for (key, entry) in store.find(&index) {
+            self.suspects.note(&provider.kind, &key, &entry);
             referents.push(read_role(provider, &key, &entry).await);
         }
         Ok(referents)
@@ -370,6 +379,7 @@ impl View {
 
     async fn decode_one<T: Decodable>(&self, store: &Store, key: &Key) -> Result<Option<Arc<T>>, Hold> {
         let Some(entry) = store.get(key) else { return Ok(None) };
+        self.suspects.note(&store.kind, key, &entry);
         self.decode(&store.kind, &entry).await.map(Some)
     }
 

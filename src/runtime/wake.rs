@@ -27,6 +27,10 @@ impl Readers {
         self.0.lock().range((topic, 0)..=(topic, u64::MAX)).for_each(|(_, waker)| waker());
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
     pub fn wake_all(&self) {
         self.0.lock().values().for_each(|waker| waker());
     }

@@ -34,7 +34,7 @@ const MAX_REMOTE_PAGES: usize = 1_000;
 const MAX_REMOTE_LIST_BYTES: usize = 512 << 20;
 /// What the cache may keep of one watch of a workload cluster.
 const MAX_REMOTE_STORED_BYTES: usize = 32 << 20;
-pub(super) const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+pub const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 
 #[derive(Deserialize)]
@@ -132,6 +132,9 @@ async fn keep_current(server: &Server, filter: &Filter, store: &Store) {
         failures = failures.saturating_add(1);
         is_doubted = was_accepted;
         if let Some(error) = error {
+            if error.code() == Some(404) {
+                store.not_served.notify_one();
+            }
             diagnose(server, store, &error, &mut recovering_since).await;
             tokio::time::sleep(error.retry_after().unwrap_or(BACKOFF.first)).await;
             _ = tokio::time::timeout(BACKOFF.after(failures), store.retry.notified()).await;

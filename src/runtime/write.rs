@@ -151,6 +151,13 @@ impl Write {
         Self::patch(kind, metadata, false, difference(live, wanted))
     }
 
+    /// Changes nothing, but has the server store the object in its kind's present storage version.
+    pub fn store_anew(kind: &Kind, live: &ObjectMeta, is_status: bool) -> Self {
+        let (uid, version) = (live.uid().to_owned(), live.resource_version.clone().unwrap_or_default());
+        let body = json!({"metadata": {"uid": uid}});
+        Self::new(kind, live.key(), Verb::Patch { is_status, uid, version, known_owners: Vec::new(), body })
+    }
+
     fn patch(kind: &Kind, live: &ObjectMeta, is_status: bool, body: Option<Value>) -> Option<Self> {
         let verb = Verb::Patch {
             is_status,
