@@ -220,6 +220,12 @@ fn a_second_release_takes_another_namespace(site: &Site) {
     let manager = site.run_manager("capstan-b");
     site.assert_works("team-b", "theirs");
     assert!(!site.may("capstan-b", "get secrets default/a") && !site.may(HOME, "get secrets team-b/a"));
+    assert!(
+        !site.may(
+            "capstan-b",
+            "patch customresourcedefinitions.apiextensions.k8s.io /clusters.cluster.x-k8s.io"
+        )
+    );
     manager.stop();
     site.helm("capstan-b", &["uninstall", "capstan"]);
     site.assert_works("default", "fourth");

@@ -29,6 +29,8 @@ fn a_bad_flag_or_kubeconfig_gets_one_line_that_names_it() {
         ("--controllers=machines", "no controller has this name"),
         ("--controllers=-machine", "'*,-name'"),
         ("--feature-gates=Teleport=true", "no feature gate has this name"),
+        ("--skip-crd-migration-phases=Cleanup", "--skip-crd-migration-phases"),
+        ("--skip-crd-migration-phases=", "found no usable kubeconfig"),
         ("--health-addr=9440", "host:port"),
         ("--core-lease=capi", "NAMESPACE/NAME"),
         ("--leader-elect-renew-deadline=20s", "must rise in that order"),

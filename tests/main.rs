@@ -26,6 +26,7 @@ mod machine_deployment;
 mod machine_pool;
 mod machine_set;
 mod metrics;
+mod migration;
 mod nodes;
 mod old_versions;
 mod owners;

@@ -154,6 +154,8 @@ pub mod annotation {
     pub const MACHINE: &str = "cluster.x-k8s.io/machine";
     pub const OWNER_KIND: &str = "cluster.x-k8s.io/owner-kind";
     pub const OWNER_NAME: &str = "cluster.x-k8s.io/owner-name";
+    /// On a CRD: its generation when its objects were last migrated.
+    pub const MIGRATED_GENERATION: &str = "crd-migration.cluster.x-k8s.io/observed-generation";
     pub const LABELS_FROM_MACHINE: &str = "cluster.x-k8s.io/labels-from-machine";
     pub const ANNOTATIONS_FROM_MACHINE: &str = "cluster.x-k8s.io/annotations-from-machine";
     pub const TAINTS_FROM_MACHINE: &str = "cluster.x-k8s.io/taints-from-machine";

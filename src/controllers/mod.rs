@@ -19,6 +19,7 @@ pub mod machine_deployment;
 pub mod machine_pool;
 pub mod machine_set;
 mod metrics;
+pub mod migration;
 mod node_removal;
 pub mod preflight;
 pub(crate) mod provided;

@@ -23,6 +23,7 @@ struct Rules {
     fleet: Value,
     definitions: Value,
     injection: Value,
+    migration: Value,
     certificate: Value,
 }
 
@@ -43,6 +44,7 @@ pub(super) async fn authorize_manager(client: &Client, server: Value) -> Result<
         ("providers", &everywhere, "aggregationRule", providers),
         ("definitions", &everywhere, "rules", rules.definitions),
         ("injection", &everywhere, "rules", rules.injection),
+        ("migration", &everywhere, "rules", rules.migration),
         ("fleet", &everywhere, "rules", rules.fleet),
     ] {
         let (name, version) = (format!("capstan-sandbox-{name}"), format!("{RBAC}/v1"));

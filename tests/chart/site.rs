@@ -12,7 +12,7 @@ use crate::support::{CAPSTAN, Management, Process, eventually, http_get, tool};
 
 pub const HOME: &str = "capi-system";
 
-pub struct Site(Management);
+pub struct Site(pub Management);
 
 impl Site {
     pub fn start() -> Self {
@@ -77,6 +77,10 @@ impl Site {
     /// Runs the Deployment's arguments as its ServiceAccount, until it is ready. Where a Pod would listen on every
     /// address, this listens on its Service's, which is on loopback.
     pub fn run_manager(&self, namespace: &str) -> Pod {
+        self.run_manager_with(namespace, &[])
+    }
+
+    pub fn run_manager_with(&self, namespace: &str, flags: &[&str]) -> Pod {
         let service = |name| self.0.get(&format!("/api/v1/namespaces/{namespace}/services/{name}"));
         let service =
             service("capi-webhook-service").or_else(|_| service("capi-controller-manager-metrics-service"));
@@ -95,6 +99,7 @@ impl Site {
             Command::new(CAPSTAN)
                 .args(arguments.map(|argument| argument.replace("=:", &format!("={address}:"))))
                 .arg(format!("--webhook-host={address}"))
+                .args(flags)
                 .env("KUBECONFIG", kubeconfig)
                 .stderr(File::create(&log).unwrap()),
         );

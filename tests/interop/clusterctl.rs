@@ -3,6 +3,7 @@
 use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan::api::names::annotation::MIGRATED_GENERATION;
 use serde_json::Value;
 
 use super::checks::changes;
@@ -15,6 +16,12 @@ const WITH_SCRIPTED: [&str; 4] = [REPLACED[0], REPLACED[1], REPLACED[2], "infras
 
 /// The resource version of each object that Helm installed.
 fn installed(site: &Site) -> String {
+    for kind in capstan::api::conversion::kinds() {
+        let crd = format!("crd/{}.{}", kind.plural, kind.group);
+        let generation = site.kubectl(&format!("get {crd} -o jsonpath={{.metadata.generation}}"));
+        let recorded = MIGRATED_GENERATION.replace('.', "\\.");
+        site.kubectl(&format!("wait {crd} --for=jsonpath={{.metadata.annotations.{recorded}}}={generation}"));
+    }
     let kinds = "crd,deployment,service,serviceaccount,clusterrolebinding,mutatingwebhookconfiguration,validatingwebhookconfiguration";
     let columns = "custom-columns=:kind,:metadata.name,:metadata.resourceVersion";
     site.kubectl(&format!("get {kinds} -A -l cluster.x-k8s.io/provider=cluster-api -o {columns}"))

@@ -125,6 +125,21 @@ impl Management {
         eventually(|| id().map_or(Ok(()), |id| Err(format!("process {id} to end"))));
     }
 
+    /// The custom resources that etcd holds under a key prefix, read with the API server's own certificate.
+    pub fn stored_under(&self, prefix: &str) -> Vec<Value> {
+        let id = sandbox_status(&self.scratch)["processes"]["management/kube-apiserver"].take();
+        let arguments = std::fs::read_to_string(format!("/proc/{id}/cmdline")).unwrap();
+        let mut etcdctl = Command::new(self.bin_dir.join("etcdctl"));
+        for (theirs, ours) in
+            [("servers", "endpoints"), ("cafile", "cacert"), ("certfile", "cert"), ("keyfile", "key")]
+        {
+            let value = arguments.split('\0').find_map(|it| it.strip_prefix(&format!("--etcd-{theirs}=")));
+            etcdctl.arg(format!("--{ours}={}", value.unwrap()));
+        }
+        let values = super::output(etcdctl.args(["get", "--prefix", "--print-value-only", prefix]));
+        serde_json::Deserializer::from_str(&values).into_iter().map(Result::unwrap).collect()
+    }
+
     /// Starts what was killed, and returns once it is ready.
     pub fn revive(&self) {
         sandbox(&self.scratch, &["up", "--bare"]);

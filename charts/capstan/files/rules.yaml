@@ -113,7 +113,7 @@ injection:
     verbs: [get, patch]
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames:
+    resourceNames: &converted
       - clusterclasses.cluster.x-k8s.io
       - clusters.cluster.x-k8s.io
       - machinedeployments.cluster.x-k8s.io
@@ -133,7 +133,24 @@ injection:
       - extensionconfigs.runtime.cluster.x-k8s.io
     verbs: [patch]
 
-# In its own namespace, for the same. RBAC cannot limit `create` to a name.
+# Cluster-wide, unless it watches one namespace: to migrate the objects that are stored in an old API version, and to
+# record that in their CRDs. `fleet` covers the other kinds.
+migration:
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions, customresourcedefinitions/status]
+    resourceNames: *converted
+    verbs: [patch]
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machinedrainrules]
+    verbs: [get, patch]
+  - apiGroups: [ipam.cluster.x-k8s.io]
+    resources: [ipaddresses, ipaddressclaims]
+    verbs: [get, list, patch]
+  - apiGroups: [ipam.cluster.x-k8s.io]
+    resources: [ipaddressclaims/status]
+    verbs: [patch]
+
+# In its own namespace, if it issues its own serving certificate. RBAC cannot limit `create` to a name.
 certificate:
   - apiGroups: [""]
     resources: [secrets]

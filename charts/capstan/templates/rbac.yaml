@@ -12,6 +12,7 @@
 {{- $system := concat $rules.definitions $rules.leases }}
 {{- if .Values.webhooks.enabled }}{{ $system = concat $system $rules.inventory $rules.guard }}{{ end }}
 {{- if not .Values.metrics.insecure }}{{ $system = concat $system $rules.metrics }}{{ end }}
+{{- if not .Values.watchNamespace }}{{ $system = concat $system $rules.migration }}{{ end }}
 {{- if $issuesItself }}{{ $system = concat $system $rules.injection }}{{ end }}
 
 {{- /* `where` is the namespace in which a role is granted; without it, all. */}}

@@ -20,7 +20,7 @@ use crate::controllers::clearance::{self, Lookout};
 use crate::controllers::inventory::{self, Duty};
 use crate::controllers::{
     cluster, cluster_class, control_plane, extension_config, health_check, kubeadm_config, machine,
-    machine_deployment, machine_pool, machine_set, preflight, resource_set, topology,
+    machine_deployment, machine_pool, machine_set, migration, preflight, resource_set, topology,
 };
 use crate::runtime::{
     Backoff, Cache, Election, Manager, Pacing, Rate, Server, Terms, parse_duration, parse_qps, termination,
@@ -119,6 +119,8 @@ pub struct Args {
     #[command(flatten)]
     kubeadm_config: kubeadm_config::Options,
     #[command(flatten)]
+    migration: migration::Options,
+    #[command(flatten)]
     unused: Unused,
 }
 
@@ -154,6 +156,7 @@ impl Args {
         let rate = Rate { per_second: self.kube_api_qps, burst: self.kube_api_burst.get() };
         let cache = Cache::new(server.limited_to(rate), &self.namespace);
         let mut groups = self.groups(&cache, chosen);
+        self.migration.register(&mut groups, &cache, server, &self.namespace);
         if self.clusterctl_inventory {
             keep_inventory(&mut groups, server, own_namespace);
         }

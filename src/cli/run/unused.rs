@@ -2,7 +2,7 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-const WITH_VALUE: [&str; 12] = [
+const WITH_VALUE: [&str; 11] = [
     "clustercache-concurrency",
     "etcd-client-log-level",
     "log-flush-frequency",
@@ -11,7 +11,6 @@ const WITH_VALUE: [&str; 12] = [
     "profiler-address",
     "runtime-extension-client-cert-file",
     "runtime-extension-client-key-file",
-    "skip-crd-migration-phases",
     "sync-period",
     "tls-cipher-suites",
     "vmodule",
