@@ -50,14 +50,18 @@ fn declare(test: &Test, replicas: u32) {
     test.apply(json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": "demo"}, "spec": spec}));
 }
 
-fn bring_up(test: &Test, configure: fn(&Kubelets)) -> Kubelets {
-    declare(test, 3);
+pub fn bring_up(test: &Test, replicas: u32) -> Kubelets {
+    bring_up_with(test, replicas, |_| {})
+}
+
+fn bring_up_with(test: &Test, replicas: u32, configure: fn(&Kubelets)) -> Kubelets {
+    declare(test, replicas);
     let founder = next_machine(test);
     let kubelets = Kubelets::start(test, "demo");
     configure(&kubelets);
     boot(test, &kubelets, &founder);
     test.connect_workload("demo");
-    (0..2).for_each(|_| boot(test, &kubelets, &next_machine(test)));
+    (1..replicas).for_each(|_| boot(test, &kubelets, &next_machine(test)));
     test.wait_condition(CONTROL_PLANE, "Ready", "True");
     kubelets
 }
@@ -66,7 +70,7 @@ fn bring_up(test: &Test, configure: fn(&Kubelets)) -> Kubelets {
 fn it_is_built_inherited_previewed_scaled_and_deleted() {
     let mut test = prepare("cluster,machine,kubeadmconfig,kubeadmcontrolplane");
     enforce(&mut test);
-    let kubelets = bring_up(&test, |_| {});
+    let kubelets = bring_up(&test, 3);
     let stored = test.get(CONTROL_PLANE);
     assert_eq!(stored["metadata"]["finalizers"], json!([finalizer::KUBEADM_CONTROL_PLANE]));
     assert_eq!(stored["spec"]["rollout"]["strategy"]["rollingUpdate"]["maxSurge"], 1);
@@ -134,7 +138,7 @@ fn it_is_built_inherited_previewed_scaled_and_deleted() {
 #[test]
 fn it_is_scaled_down_where_kubelets_speak_only_spdy_and_etcd_serves_no_read() {
     let test = Test::start("cluster,machine,kubeadmconfig,kubeadmcontrolplane");
-    let kubelets = bring_up(&test, Kubelets::imitate_dev_provider);
+    let kubelets = bring_up_with(&test, 3, Kubelets::imitate_dev_provider);
     test.apply(manifest(1, 1));
     let kept = test.wait_count("Machine", 1).remove(0);
     test.wait_condition(CONTROL_PLANE, "Ready", "True");

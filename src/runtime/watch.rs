@@ -132,6 +132,9 @@ async fn keep_current(server: &Server, filter: &Filter, store: &Store) {
         failures = failures.saturating_add(1);
         is_doubted = was_accepted;
         if let Some(error) = error {
+            if error.code() == Some(404) {
+                store.not_served.notify_one();
+            }
             diagnose(server, store, &error, &mut recovering_since).await;
             tokio::time::sleep(error.retry_after().unwrap_or(BACKOFF.first)).await;
             _ = tokio::time::timeout(BACKOFF.after(failures), store.retry.notified()).await;

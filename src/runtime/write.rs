@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde_json::{Map, Value, json};
 
+use super::owner::update_owner_versions;
 use crate::api::{Key, Kind, MetaExt, ObjectMeta, Resource};
 
 /// The server ignores the version when an apply creates, and no object that exists has this one.
@@ -138,9 +139,23 @@ impl Write {
         Self::patch(kind, live, false, difference(&object(live), &object(wanted)))
     }
 
+    /// Brings the owners that an object has to their present API versions, and adds none.
+    pub fn update_owner_versions(kind: &Kind, live: &ObjectMeta) -> Option<Self> {
+        let mut wanted = live.clone();
+        update_owner_versions(&mut wanted);
+        Self::edit_metadata(kind, live, &wanted).filter(|_| !live.is_deleting())
+    }
+
     /// Sends the difference in some fields of an object of any kind.
     pub fn edit_fields(kind: &Kind, metadata: &ObjectMeta, live: &Value, wanted: &Value) -> Option<Self> {
         Self::patch(kind, metadata, false, difference(live, wanted))
+    }
+
+    /// Changes nothing, but has the server store the object in its kind's present storage version.
+    pub fn store_anew(kind: &Kind, live: &ObjectMeta, is_status: bool) -> Self {
+        let (uid, version) = (live.uid().to_owned(), live.resource_version.clone().unwrap_or_default());
+        let body = json!({"metadata": {"uid": uid}});
+        Self::new(kind, live.key(), Verb::Patch { is_status, uid, version, known_owners: Vec::new(), body })
     }
 
     fn patch(kind: &Kind, live: &ObjectMeta, is_status: bool, body: Option<Value>) -> Option<Self> {
