@@ -11,9 +11,9 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::suite::{Suite, closed_docker_host};
 use super::templates;
-use crate::interop::given;
 use crate::interop::pod::Pod;
 use crate::interop::site::Site;
+use crate::interop::{given, text};
 use crate::providers::controller::{self, Release};
 use crate::providers::start_capstan;
 use crate::support::{acceptor, spdy};
@@ -53,7 +53,9 @@ fn start() -> Shared {
             command.env("POD_IP", "127.0.0.1").env("DOCKER_HOST", closed_docker_host());
         });
     publish_templates(&site, &release.folder);
-    let suite = Suite::prepare(site, "docker", json!({}));
+    // The backend runs neither image, so a wait for them would never end. The Local provider's upgrades have both.
+    let variables = json!({"ETCD_VERSION_UPGRADE_TO": null, "COREDNS_VERSION_UPGRADE_TO": null});
+    let suite = Suite::prepare(site, "docker", variables);
     forward_ports_of_provider(&suite);
     Shared { suite, capstan, _provider: provider }
 }
@@ -62,7 +64,9 @@ fn start() -> Shared {
 fn publish_templates(site: &Site, folder: &Path) {
     for name in TEMPLATES {
         let mut objects = templates::read(site, name);
-        objects.retain(|object| object["kind"] != "DevMachinePoolTemplate");
+        objects.retain(|object| {
+            object["kind"] != "DevMachinePoolTemplate" && !text(&object["metadata"]["name"]).contains("-mp-")
+        });
         for object in &mut objects {
             for workers in ["/spec/workers", "/spec/topology/workers"] {
                 object
