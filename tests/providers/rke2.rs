@@ -180,24 +180,23 @@ fn assert_hold_shows(site: &Site, capstan: &Pod, test: &Test, group: &Group, mac
     assert!(items(&report["blocking"]).iter().any(blames_the_drain), "{report:#}");
 }
 
-/// Each sign of a rollout, once it has appeared, is in every status that is written until the last old Machine is gone.
+/// Checks every status of the Cluster, from the first that knows of an outdated Machine until the last such is gone.
 fn assert_never_looked_finished(group: &Group, clusters: &[Value], machines: &[Value]) {
-    let old = Vec::from_iter(machines.iter().filter(|it| group.has(it) && it["spec"]["version"] == OLD));
-    let end = old.iter().map(|it| revision(it)).max().unwrap();
-    // The rollout of the control plane may have come and gone before that of the workers began.
-    let is_outdated = |it: &&Value| condition(it, &format!("{}UpToDate", group.prefix))["status"] == "False";
-    let during = clusters.iter().skip_while(|it| !is_outdated(it)).take_while(|it| revision(it) < end);
+    let old = machines.iter().filter(|it| group.has(it) && it["spec"]["version"] == OLD);
+    let end = old.map(revision).max().unwrap();
+    let is_false =
+        |it: &Value, suffix: &str| condition(it, &format!("{}{suffix}", group.prefix))["status"] == "False";
+    let during =
+        clusters.iter().skip_while(|it| !is_false(it, "UpToDate")).take_while(|it| revision(it) < end);
     let during = Vec::from_iter(during);
-    let signs: [(&str, &dyn Fn(&Value) -> bool); 3] = [
-        ("an outdated Machine", &|it| is_outdated(&it)),
-        ("RollingOut", &|it| condition(it, "RollingOut")["status"] != "False"),
-        ("a counter that is short", &|it| !group.is_complete(it)),
-    ];
-    for (sign, shows) in signs {
-        let first = during.iter().position(|it| shows(it)).unwrap_or_else(|| panic!("{sign} never showed"));
-        if let Some(cluster) = during[first..].iter().find(|it| !shows(it)) {
-            panic!("{} had an old Machine, and this lacks {sign}: {:#}", group.kind, cluster["status"]);
-        }
+    assert!(during.iter().any(|it| is_false(it, "Ready")), "the watch missed the drains of {}", group.kind);
+    for cluster in during {
+        let is_short = |counter: &str| cluster["status"][group.counters][counter] != group.hosts.len();
+        let is_truthful = is_false(cluster, "UpToDate")
+            && is_short("upToDateReplicas")
+            && condition(cluster, "RollingOut")["status"] != "False"
+            && (!is_false(cluster, "Ready") || is_short("readyReplicas"));
+        assert!(is_truthful, "{} had an old Machine at {:#}", group.kind, cluster["status"]);
     }
 }
 

@@ -15,8 +15,9 @@ use crate::controllers::rollup;
 use crate::topology::upgrade;
 
 pub(super) fn control_plane(observed: &Observed) -> ReplicaSummary {
-    match &observed.control_plane {
-        None => of_machines(&observed.machines_by_role().0),
+    let (machines, _) = observed.machines_by_role();
+    let reported = match &observed.control_plane {
+        None => of_machines(&machines),
         Some(Referent::Found(found)) => ReplicaSummary {
             desired_replicas: found.fields.desired_replicas,
             replicas: found.fields.replicas,
@@ -27,11 +28,13 @@ pub(super) fn control_plane(observed: &Observed) -> ReplicaSummary {
             upgrade_plan: Vec::new(),
         },
         Some(_) => ReplicaSummary::default(),
-    }
+    };
+    checked_against(&machines, reported)
 }
 
 pub(super) fn workers(observed: &Observed) -> ReplicaSummary {
-    let (_, mut alone) = observed.machines_by_role();
+    let (_, machines) = observed.machines_by_role();
+    let mut alone = machines.clone();
     alone.retain(|machine| {
         machine.metadata.label(label::POOL_NAME).is_none()
             && [MachinePool::KIND, MachineSet::KIND]
@@ -46,7 +49,7 @@ pub(super) fn workers(observed: &Observed) -> ReplicaSummary {
     let sum = |counter: fn(&ReplicaSummary) -> Option<i32>| {
         groups.iter().filter_map(counter).reduce(i32::saturating_add)
     };
-    ReplicaSummary {
+    let reported = ReplicaSummary {
         desired_replicas: sum(|group| group.desired_replicas),
         replicas: sum(|group| group.replicas),
         up_to_date_replicas: sum(|group| group.up_to_date_replicas),
@@ -54,7 +57,26 @@ pub(super) fn workers(observed: &Observed) -> ReplicaSummary {
         available_replicas: sum(|group| group.available_replicas),
         versions: rollup::sum_versions(groups.iter().flat_map(|group| group.versions.clone())),
         upgrade_plan: Vec::new(),
+    };
+    checked_against(&machines, reported)
+}
+
+/// A group's counters lag behind its Machines, and a provider's may include one that is being deleted. Replicas that
+/// have no Machine, or whose Machine does not say, are taken at the group's word.
+fn checked_against(machines: &[&Machine], mut summary: ReplicaSummary) -> ReplicaSummary {
+    let total = machines.len().max(summary.replicas.and_then(|it| it.try_into().ok()).unwrap_or_default());
+    for (counter, r#type) in [
+        (&mut summary.ready_replicas, condition::READY),
+        (&mut summary.available_replicas, condition::AVAILABLE),
+        (&mut summary.up_to_date_replicas, condition::UP_TO_DATE),
+    ] {
+        let is_not = |it: &Machine| it.metadata.is_deleting() || it.status.conditions.is_false(r#type);
+        let excluded = machines.iter().filter(|machine| is_not(machine)).count();
+        if excluded > 0 {
+            *counter = counter.map(|count| count.min((total - excluded).try_into().unwrap_or(i32::MAX)));
+        }
     }
+    summary
 }
 
 fn of_set(spec: &MachineSetSpec, counts: &WorkerCounts) -> ReplicaSummary {
@@ -187,13 +209,11 @@ impl Claim {
         }
     }
 
-    /// True if the group is not at it.
+    /// True if the group is not at it. A provider may report a condition only from the first time that it is True.
     fn denial(self) -> Option<(String, Verdict)> {
-        let verdict = match self.reported? {
-            verdict if self.is_behind && !verdict.is_true() => {
-                Verdict::unknown("").saying("Its latest spec has not been acted on yet")
-            }
-            verdict => verdict.negated(),
+        let verdict = match self.is_behind && !self.reported.as_ref().is_some_and(Verdict::is_true) {
+            true => Verdict::unknown("").saying("Its latest spec has not been acted on yet"),
+            false => self.reported?.negated(),
         };
         Some((self.title, verdict))
     }

@@ -220,6 +220,48 @@ fn a_pool_with_an_outdated_status_cannot_vouch_that_nothing_is_scaling() {
 }
 
 #[test]
+fn nor_can_a_control_plane_that_has_never_reported_a_rollout() {
+    for (observed_generation, expected) in [(2, Truth::False), (1, Truth::Unknown)] {
+        let plane =
+            json!({"metadata": {"generation": 2}, "status": {"observedGeneration": observed_generation}});
+        let control_plane = Some(Referent::example("Plane", Contract::V1Beta2, plane));
+        assert_eq!(said(&Observed { control_plane, ..running() }, "RollingOut").0, expected);
+    }
+}
+
+#[test]
+fn a_groups_counters_are_not_believed_over_its_machines() {
+    let counted = json!({"replicas": 3, "readyReplicas": 3, "availableReplicas": 3, "upToDateReplicas": 3});
+    for (is_deleting, conditions, expected) in [
+        (false, json!([]), [3, 3, 3, 3]),
+        (true, json!([]), [3, 2, 2, 2]),
+        (true, json!([reported("Ready", "True")]), [3, 2, 2, 2]),
+        (false, json!([reported("UpToDate", "False")]), [3, 3, 3, 2]),
+        (false, json!([reported("Ready", "Unknown"), reported("Available", "False")]), [3, 3, 2, 3]),
+    ] {
+        let mut machines =
+            vec![machine("plane", json!({label::CONTROL_PLANE: ""})), machine("worker", json!({}))];
+        for machine in machines.iter_mut().map(Arc::make_mut) {
+            machine.metadata.deletion_timestamp = is_deleting.then(|| Time(now()));
+            machine.status.conditions = serde_json::from_value(conditions.clone()).unwrap();
+        }
+        Arc::make_mut(&mut machines[1]).metadata.owner_references =
+            serde_json::from_value(controlled_by("MachineSet", "web-1")["ownerReferences"].take()).unwrap();
+        let observed = Observed {
+            control_plane: Some(Referent::example("Plane", Contract::V1Beta2, json!({"status": counted}))),
+            deployments: vec![group("web", json!({}), counted.clone())],
+            machines,
+            ..running()
+        };
+        let status = plan::plan(&observed).object.status;
+        for it in [status.control_plane, status.workers] {
+            let counters = [it.replicas, it.ready_replicas, it.available_replicas, it.up_to_date_replicas];
+            assert_eq!(counters, expected.map(Some), "{is_deleting} {conditions}");
+        }
+    }
+}
+
+#[test]
 fn a_pools_machines_are_counted_once() {
     let observed = Observed {
         pools: vec![pool(json!({"replicas": 2}))],
