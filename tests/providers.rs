@@ -28,7 +28,9 @@ use crate::support::Audit;
 
 /// Installs the chart, and waits until clusterctl would take Capstan for all three of Cluster API's managers.
 pub fn start_capstan(site: &Site) -> Pod {
-    let capstan = site.install_capstan("");
+    // Several managers and API servers on a few cores can keep a renewal waiting for longer than the default allows.
+    let flags = "--set=extraArgs={--leader-elect-lease-duration=60s,--leader-elect-renew-deadline=50s}";
+    let capstan = site.install_capstan(flags);
     site.await_inventory(&REPLACED);
     capstan
 }

@@ -54,7 +54,7 @@ fn an_upgrade_with_no_surge_does_not_look_finished_while_an_old_machine_drains()
 
 #[test]
 #[ignore = "needs the managers of RKE2 and Metal3"]
-fn nor_does_that_of_a_topology() {
+fn a_topologys_upgrade_does_not_look_finished_either_and_its_workers_wait() {
     live_through("topology.yaml", |test, _| {
         test.patch("Cluster/demo", json!({"spec": {"topology": {"version": NEW}}}));
     });
