@@ -228,6 +228,13 @@ resource!(ControlPlaneTemplate, group::CONTROL_PLANE, "v1alpha1", "controlplanet
 const DEFAULT_BOOTSTRAP_KIND: &str = "KubeadmConfig";
 
 impl ControlPlane {
+    /// Reads a `maxSurge` that is given as text. Cluster API takes whatever is not a number for 0, and its own test class
+    /// counts on that for `0"`. Here only a lone zero may have other characters after it: `25%` does not mean 0.
+    pub fn surge_in(text: &str) -> Option<i64> {
+        let is_zero = text.strip_prefix('0').is_some_and(|rest| !rest.contains(char::is_numeric));
+        if is_zero { Some(0) } else { text.parse().ok() }
+    }
+
     pub const EVEN_REPLICAS: &str = "an even number of etcd members adds risk and no tolerance: choose an odd number, or an external etcd";
     pub const TOO_FEW_TO_REMOVE_FIRST: &str =
         "a maxSurge of 0 removes a Machine before it adds one: have 3 replicas or more, or a maxSurge of 1";

@@ -235,7 +235,7 @@ impl Step<'_> {
 fn has_surge(control_plane: &ControlPlane) -> bool {
     match control_plane.spec.rollout.strategy.as_ref().and_then(|it| it.rolling_update.max_surge.as_ref()) {
         Some(IntOrString::Int(count)) => *count != 0,
-        Some(IntOrString::String(text)) => text.parse() != Ok(0),
+        Some(IntOrString::String(text)) => ControlPlane::surge_in(text) != Some(0),
         None => true,
     }
 }

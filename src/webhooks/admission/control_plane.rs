@@ -89,7 +89,7 @@ pub(super) fn has_external_etcd(spec: &Spec) -> bool {
 
 pub(super) fn max_surge<'a>(spec: &Spec<'a>) -> (Field<'a>, Option<i64>) {
     let field = spec.at("rollout.strategy.rollingUpdate.maxSurge");
-    let count = field.integer().or_else(|| field.text()?.parse().ok());
+    let count = field.integer().or_else(|| ControlPlane::surge_in(field.text()?));
     (field, count)
 }
 
