@@ -19,6 +19,7 @@ mod kubevirt;
 mod openstack;
 mod rke2;
 
+use std::collections::BTreeSet;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -62,4 +63,17 @@ pub fn patiently<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
         }
         sleep(Duration::from_millis(500));
     }
+}
+
+/// The Secrets and the objects of Cluster API and its providers in a namespace, each as `Kind/name`.
+pub fn objects_in(site: &Site, namespace: &str) -> BTreeSet<String> {
+    // Helm has filled the usual cache before the kinds were installed.
+    let cache = site.cluster.scratch.join("discovery");
+    let columns = "KIND:.kind,NAME:.metadata.name,NAMESPACE:.metadata.namespace";
+    let table = site.kubectl(&format!(
+        "get cluster-api,secrets --namespace={namespace} --cache-dir={} --output=custom-columns={columns}",
+        cache.display()
+    ));
+    let rows = table.lines().map(|row| Vec::from_iter(row.split_whitespace()));
+    rows.filter(|row| row[2] == namespace).map(|row| format!("{}/{}", row[0], row[1])).collect()
 }
