@@ -1,4 +1,4 @@
-//! The state of each host, from its Machine where the pool has Machines, and otherwise from its Node.
+//! The state of each host, from its Machine if it has one, and otherwise from its Node.
 
 use std::collections::BTreeMap;
 
@@ -34,42 +34,56 @@ pub(super) fn survey<'a>(
 ) -> Option<Hosts<'a>> {
     let pool = &*observed.pool;
     let machines = machines::of_pool(observed);
-    if observed.machine_kind().is_some() || !machines.is_empty() {
-        let all = machines.into_iter().map(|machine| of_machine(pool, machine)).collect();
-        return Some(Hosts { noun: "Machine", all });
+    let (taken, unidentified) = machines::provider_ids(observed);
+    let ids: Vec<&str> = membership.ids.iter().copied().filter(|id| !taken.contains(id)).collect();
+    let has_only_machines =
+        ids.len() <= unidentified && (observed.machine_kind().is_some() || !machines.is_empty());
+    let mut others = if has_only_machines { Vec::new() } else { by_nodes(observed, membership, &ids, plan)? };
+    if unidentified > 0 {
+        // Any of these may be the host of a Machine that has no ID yet. Leaving out the best claims the least.
+        others.sort_by_key(|host| (host.is_available, host.ready.is_true()));
+        others.truncate(others.len().saturating_sub(unidentified));
     }
-    let all = match &observed.nodes {
-        Ok(_) => {
-            // A host that has registered again under a new name has two Nodes for a while.
-            let mut nodes = membership.nodes.clone();
-            nodes.sort_by_key(|node| node.is_ready());
-            let nodes: BTreeMap<&str, &Node> =
-                nodes.into_iter().map(|node| (node.spec.provider_id.as_str(), node)).collect();
-            let host = |id: &&'a str| match nodes.get(id) {
-                Some(node) => Some(of_node(observed, node, plan)),
-                None if membership.reported_ids.contains(id) => {
-                    Some(unseen(id, "NodeDoesNotExist", "Waiting for it to join"))
-                }
-                None => None,
-            };
-            membership.ids.iter().filter_map(host).collect()
-        }
-        Err(outage) => {
-            let is_worth_keeping = !pool.status.node_refs.is_empty() || outage.cause == Cause::Connecting;
-            if let Some(end) =
-                outage.grace_ends(observed.grace_period, observed.now).filter(|_| is_worth_keeping)
-            {
-                plan.wake_by(end);
-                return None;
-            }
-            membership
-                .ids
-                .iter()
-                .map(|id| unseen(id, "ConnectionDown", "The cluster cannot be reached"))
-                .collect()
-        }
+    let noun = match (machines.is_empty(), others.is_empty()) {
+        (true, _) => "Node",
+        (false, true) => "Machine",
+        (false, false) => "Host",
     };
-    Some(Hosts { noun: "Node", all })
+    let all = machines.into_iter().map(|machine| of_machine(pool, machine)).chain(others).collect();
+    Some(Hosts { noun, all })
+}
+
+fn by_nodes<'a>(
+    observed: &Observed,
+    membership: &Membership<'a>,
+    ids: &[&'a str],
+    plan: &mut Plan<MachinePool>,
+) -> Option<Vec<Host<'a>>> {
+    if let Err(outage) = &observed.nodes {
+        let is_worth_keeping =
+            !observed.pool.status.node_refs.is_empty() || outage.cause == Cause::Connecting;
+        if let Some(end) = outage.grace_ends(observed.grace_period, observed.now).filter(|_| is_worth_keeping)
+        {
+            plan.wake_by(end);
+            return None;
+        }
+        return Some(
+            ids.iter().map(|id| unseen(id, "ConnectionDown", "The cluster cannot be reached")).collect(),
+        );
+    }
+    // A host that has registered again under a new name has two Nodes for a while.
+    let mut nodes = membership.nodes.clone();
+    nodes.sort_by_key(|node| node.is_ready());
+    let nodes: BTreeMap<&str, &Node> =
+        nodes.into_iter().map(|node| (node.spec.provider_id.as_str(), node)).collect();
+    let host = |id: &&'a str| match nodes.get(id) {
+        Some(node) => Some(of_node(observed, node, plan)),
+        None if membership.reported_ids.contains(id) => {
+            Some(unseen(id, "NodeDoesNotExist", "Waiting for it to join"))
+        }
+        None => None,
+    };
+    Some(ids.iter().filter_map(host).collect())
 }
 
 fn unseen<'a>(name: &'a str, reason: &str, message: &str) -> Host<'a> {

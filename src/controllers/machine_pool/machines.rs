@@ -26,6 +26,25 @@ pub(super) fn of_pool(observed: &Observed) -> Vec<&Machine> {
         .collect()
 }
 
+/// The provider's objects for the pool's hosts.
+fn host_objects(observed: &Observed) -> impl Iterator<Item = &Provided<InfraMachine>> {
+    let pool_name = label::value_for(observed.pool.metadata.name());
+    let hosts = observed.infra_machines.iter().filter_map(Referent::found);
+    hosts.filter(move |host| host.metadata.label(label::POOL_NAME) == Some(&pool_name))
+}
+
+/// The IDs of the hosts that have a Machine or are about to, and how many more of those have no known ID.
+pub(super) fn provider_ids(observed: &Observed) -> (BTreeSet<&str>, usize) {
+    let mut ids: BTreeMap<&str, Option<&str>> = host_objects(observed)
+        .map(|host| (host.metadata.name(), host.fields.provider_id.as_deref()))
+        .collect();
+    for Machine { spec, .. } in of_pool(observed) {
+        let id = ids.entry(&spec.infrastructure_ref.name).or_default();
+        *id = spec.provider_id.as_deref().or(*id);
+    }
+    (ids.values().flatten().copied().collect(), ids.values().filter(|id| id.is_none()).count())
+}
+
 /// Each host that a restored pool had, and that its provider still lists, had a Machine if the provider offers any.
 pub(super) fn awaited(observed: &Observed) -> Option<Hold> {
     let earlier = &observed.pool.spec.provider_id_list;
@@ -59,9 +78,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
         .filter_map(|node| Some((node.spec.provider_id.as_str(), node.kubelet_version()?)))
         .collect();
 
-    let pool_name = label::value_for(pool.metadata.name());
-    let hosts = observed.infra_machines.iter().filter_map(Referent::found);
-    for host in hosts.filter(|host| host.metadata.label(label::POOL_NAME) == Some(&pool_name)) {
+    for host in host_objects(observed) {
         let name = host.metadata.name();
         let version = host.fields.provider_id.as_deref().and_then(|id| versions.get(id).copied());
         match own.get(name) {

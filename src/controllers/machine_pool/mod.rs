@@ -88,8 +88,10 @@ impl Observed {
         listed.map(String::as_str).filter(|id| (1..=512).contains(&id.len()))
     }
 
+    /// Some providers name the pool's own kind. A Machine for such an object would delete the whole pool with itself.
     fn machine_kind(&self) -> Option<&str> {
-        self.provider()?.fields.machine_kind.as_deref()
+        let provider = self.provider()?;
+        provider.fields.machine_kind.as_deref().filter(|kind| *kind != provider.kind.name)
     }
 
     fn is_cluster_staying(&self) -> bool {

@@ -131,3 +131,54 @@ fn the_old_status_follows_the_hosts() {
     let lost = plan(&Observed { infrastructure: absent("Group"), ..Observed::running() }).object.status;
     assert_eq!(lost.deprecated.v1beta1.common.failure_reason.as_deref(), Some("InvalidConfiguration"));
 }
+
+#[test]
+fn a_listed_host_with_no_machine_counts_by_its_node() {
+    for kind in ["Group", "Host"] {
+        let mut observed = Observed::fresh();
+        observed.group().fields.machine_kind = Some(kind.into());
+        let plan = observed.step();
+        assert_eq!(counts(&plan), [2, 2, 2, 2], "{kind}");
+        assert!(verdict(&plan, "Available").is_true(), "{kind}");
+    }
+
+    let mut observed = Observed::running_with_machines();
+    observed.list(true, &["a", "b", "c"], 3);
+    observed.nodes.as_mut().unwrap().push(node("c"));
+    assert_eq!(counts(&observed.step()), [3, 3, 3, 3]);
+    observed.node(2).status.conditions[0].status = Truth::False;
+    let plan = observed.step();
+    assert_eq!(counts(&plan), [3, 2, 2, 3]);
+    assert!(
+        verdict(&plan, "MachinesReady").message.contains("Host c"),
+        "{:?}",
+        verdict(&plan, "MachinesReady")
+    );
+}
+
+#[test]
+fn a_host_whose_machine_is_on_its_way_is_counted_once_and_is_not_ready_before_it() {
+    for has_id in [true, false] {
+        let mut observed = Observed::running_with_machines();
+        observed.list(true, &["a", "b", "c"], 3);
+        observed.nodes.as_mut().unwrap().push(node("c"));
+        observed.infra_machines.push(host("c"));
+        provided(&mut observed.infra_machines[2]).fields.provider_id.take_if(|_| !has_id);
+        // The first pass makes the Machine, which has no provider ID yet.
+        for _ in 0..2 {
+            assert_eq!(counts(&observed.step())[..3], [3, 2, 2], "{has_id}");
+        }
+    }
+}
+
+#[test]
+fn a_provider_that_names_its_own_kind_gets_no_machine_and_none_is_awaited_after_a_move() {
+    let mut observed = Observed::running();
+    observed.group().fields.machine_kind = Some("Group".into());
+    let labelled = json!({"metadata": {"name": "a", "labels": {label::POOL_NAME: "pool"}}});
+    observed.infra_machines = vec![Referent::example("Group", Contract::V1Beta1, labelled)];
+    assert_eq!(writes(&plan(&observed)), [""; 0]);
+    observed.pool().status = Default::default();
+    assert!(crate::controllers::restore::is_restored(&*observed.pool));
+    assert!(super::super::machines::awaited(&observed).is_none());
+}
