@@ -2,7 +2,7 @@
 
 use crate::api::bootstrap::KubeadmConfigTemplate;
 use crate::api::names::annotation;
-use crate::api::version::{self, MAX_KUBELET_LAG, Version, read};
+use crate::api::version::{self, MAX_KUBELET_LAG, read};
 use crate::api::{Cluster, MachineSpec, MetaExt, ObjectMeta, Resource};
 use crate::contract::{ControlPlane, Provided, Referent};
 use crate::runtime::{Hold, WaitingFor};
@@ -102,7 +102,7 @@ fn run(
         let step = cluster.and_then(|cluster| cluster.metadata.annotation(annotation::UPGRADE_STEP));
         return match topology.filter(|topology| topology.version != *desired && step != Some(desired)) {
             Some(topology) => Err(format!("{title} is yet to be upgraded to {}", topology.version)),
-            None => stability(control_plane, &read(desired)?),
+            None => stability(control_plane, desired),
         };
     }
     let Some(own) = &template.version else { return Ok(()) };
@@ -128,13 +128,13 @@ fn run(
     Err(format!("{own} cannot join {title} at {desired}: {rule}"))
 }
 
-fn stability(control_plane: &Provided<ControlPlane>, desired: &Version) -> Result<(), String> {
+fn stability(control_plane: &Provided<ControlPlane>, desired: &str) -> Result<(), String> {
     let (title, running) = (control_plane.title(), &control_plane.fields.versions);
     if running.is_empty() {
         return Err(format!("{title} is being provisioned"));
     }
     for count in running {
-        if version::is_behind(&read(&count.version)?, desired) {
+        if version::lags(&count.version, desired)? {
             return Err(format!("{title} is being upgraded"));
         }
     }

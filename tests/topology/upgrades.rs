@@ -138,3 +138,22 @@ fn what_an_extensions_hook_would_gate_waits_until_it_is_released() {
     others.iter().for_each(|config| test.delete(config));
     test.finish();
 }
+
+#[test]
+fn a_vendors_spelling_holds_nothing_up_and_a_new_suffix_in_the_spec_replaces_machines() {
+    let test = Test::start(CONTROLLERS);
+    test.apply(class(&test));
+    test.apply(cluster(&["a"]));
+    bring_up(&test, 1);
+    let control_plane = referent(&test, "controlPlaneRef");
+    for version in [TARGET, "v1.34.3+acme.2"] {
+        let old = format!("Machine/{}", test.names("Machine")[0]);
+        edit_topology(&test, json!({"version": version}));
+        test.wait_field(&control_plane, "/spec/version", version);
+        test.patch_status(&control_plane, json!({"version": "v1.34.3-cloud.7"}));
+        test.provision_until(CLUSTER, |_| test.try_get(&old).is_none());
+        settle_workers(&test, 1);
+        assert_eq!(version_of(&test, "a"), version);
+    }
+    test.finish();
+}

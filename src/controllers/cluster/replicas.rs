@@ -149,10 +149,7 @@ fn topology_claim(observed: &Observed) -> Option<Claim> {
 fn has_version_to_reach(observed: &Observed, topology: &Topology) -> bool {
     let is_off_target =
         |own: Option<&String>| own.is_some_and(|own| !upgrade::is_same(own, &topology.version));
-    let is_behind = |running: &str| match (version::read(running), version::read(&topology.version)) {
-        (Ok(running), Ok(target)) => version::is_behind(&running, &target),
-        _ => false,
-    };
+    let is_behind = |running: &str| version::lags(running, &topology.version) == Ok(true);
     let is_due = |group: &ObjectMeta, key: &str, deferred: &HashSet<&str>, spec: &MachineSpec| {
         group.label(key).is_some_and(|name| !deferred.contains(name)) && is_off_target(spec.version.as_ref())
     };

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Taint;
 
 use crate::api::conditions::{Reasons, Stamp, Verdict};
 use crate::api::names::{condition, label, taint};
-use crate::api::{Key, Machine, MachineDeployment, MachineSet, MetaExt, Resource};
+use crate::api::{Key, Machine, MachineDeployment, MachineSet, MetaExt, Resource, version};
 use crate::runtime::{Plan, View};
 use crate::workload::Node;
 
@@ -89,9 +89,41 @@ fn up_to_date(machine: &Machine, causes: &[&str]) -> Verdict {
         _ if !causes.is_empty() => {
             outdated.saying(format!("The MachineDeployment has changed: {}", causes.join(", ")))
         }
-        Some((running, wanted)) if running != wanted => {
+        Some((running, wanted)) if !version::is_spelling_of(running, wanted) => {
             outdated.saying(format!("The kubelet is {running}, not {wanted}"))
         }
         _ => Verdict::yes(Reasons::UP_TO_DATE.yes),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::controllers::fixtures::decode;
+
+    #[test]
+    fn a_kubelet_is_up_to_date_however_its_vendor_spells_the_version() {
+        for (spec, kubelet, expected) in [
+            ("v1.34.3", "v1.34.3", true),
+            ("v1.34.3", "v1.34.3+acme", true),
+            ("v1.34.3", "v1.34.3-eks-0a1b2c3", true),
+            ("v1.34.3+acme.1", "v1.34.3", true),
+            ("v1.34.3+k0s.0", "v1.34.3+k0s", true),
+            ("v1.35.0-rc.1", "v1.35.0-rc.1+acme", true),
+            ("v1.35.0-rc.1", "v1.35.0-rc.1-acme.2", true),
+            ("v1.34.3", "v1.34.2+acme", false),
+            ("v1.34.3", "v1.34.4", false),
+            ("v1.34.3+rke2r2", "v1.34.3+rke2r1", false),
+            ("v1.34.3-gke.200", "v1.34.3-gke.100", false),
+            ("v1.35.0", "v1.35.0-rc.1", false),
+            ("v1.35.0-rc.2", "v1.35.0-rc.1+acme", false),
+            ("v1.34.3", "unknown", false),
+        ] {
+            let status = json!({"nodeInfo": {"kubeletVersion": kubelet}});
+            let machine = decode(json!({"spec": {"version": spec}, "status": status}));
+            assert_eq!(up_to_date(&machine, &[]).is_true(), expected, "{spec} and {kubelet}");
+        }
     }
 }

@@ -110,9 +110,10 @@ fn present<R>(referent: &Referent<R>) -> Result<&Provided<R>, Finding> {
 
 pub(super) fn in_flight(control_plane: &Provided<contract::ControlPlane>) -> Option<Finding> {
     let (title, fields) = (control_plane.title(), &control_plane.fields);
-    let desired = fields.desired_version.as_deref().and_then(|text| version::read(text).ok());
-    let mut running = fields.versions.iter().filter_map(|count| version::read(&count.version).ok());
-    match desired.filter(|desired| running.any(|running| version::is_behind(&running, desired))) {
+    let is_ahead = |desired: &&str| {
+        fields.versions.iter().any(|count| version::lags(&count.version, desired) == Ok(true))
+    };
+    match fields.desired_version.as_deref().filter(is_ahead).and_then(|text| version::read(text).ok()) {
         Some(desired) => Some(Finding::new(Reason::Upgrade, format!("{title} is upgrading to v{desired}"))),
         None => (control_plane.condition(ROLLING_OUT).filter(|it| it.is_true()))
             .map(|_| Finding::new(Reason::Rollout, format!("{title} is replacing its Machines"))),

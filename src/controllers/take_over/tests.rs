@@ -149,6 +149,7 @@ fn another_providers_control_plane_is_found_while_it_upgrades_or_rolls() {
     for (status, expected) in [
         (json!({}), ""),
         (json!({"version": "v1.34.3"}), ""),
+        (json!({"version": "v1.34.0-acme.1"}), ""),
         (json!({"version": "v1.33.1"}), "Upgrade: Plane a is upgrading to v1.34.0"),
         (json!({"conditions": [{"type": "RollingOut", "status": "True"}]}), "Rollout: "),
     ] {

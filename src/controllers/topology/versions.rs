@@ -92,12 +92,12 @@ fn of_control_plane(found: &Provided<Whole>, machines: &[Arc<Machine>]) -> Resul
         .iter()
         .filter(|it| it.metadata.label(label::CONTROL_PLANE).is_some() && it.status.node_ref.is_some());
     let shortfall = shortfall(&fields);
-    let reported = fields.versions.into_iter().map(|count| count.version);
-    Ok(ControlPlane {
-        version: fields.desired_version.ok_or_else(|| format!("{} has no spec.version", found.title()))?,
-        running: reported.chain(members.filter_map(|machine| machine.spec.version.clone())).collect(),
-        shortfall,
-    })
+    let version = fields.desired_version.ok_or_else(|| format!("{} has no spec.version", found.title()))?;
+    let reported = fields.versions.into_iter().map(|count| {
+        if version::is_spelling_of(&count.version, &version) { version.clone() } else { count.version }
+    });
+    let running = reported.chain(members.filter_map(|machine| machine.spec.version.clone())).collect();
+    Ok(ControlPlane { version, running, shortfall })
 }
 
 /// With `maxSurge: 0`, the last old member is gone before its replacement is there. Hosted control planes may count no
@@ -141,7 +141,7 @@ fn of_workers(
             // Its own status lags behind a new version, and allows for the suffixes of managed services.
             let is_judged = pool.status.observed_generation == pool.metadata.generation;
             workers.is_upgrading = (!is_judged || pool.status.conditions.is_true(condition::ROLLING_OUT))
-                && workers.running.iter().any(|running| differs(running, workers.version.as_deref()));
+                && has_other(&workers, version::is_spelling_of);
             // A pool that is ahead of another has had its turn. That is not over while no host's version is known.
             let is_unknown = workers.running.is_empty() && pool.status.replicas > Some(0);
             workers.is_upgrading |= is_unknown && held.pools.iter().any(|other| is_older(other, pool));
@@ -153,8 +153,7 @@ fn of_workers(
                 .iter()
                 .filter(|it| it.metadata.label(label::DEPLOYMENT_NAME) == Some(deployment.metadata.name()));
             workers.running = own.filter_map(|machine| machine.spec.version.clone()).collect();
-            workers.is_upgrading =
-                workers.running.iter().any(|running| differs(running, workers.version.as_deref()));
+            workers.is_upgrading = has_other(&workers, upgrade::is_same);
         }
         all.push(workers);
     }
@@ -166,7 +165,9 @@ fn is_older(pool: &MachinePool, other: &MachinePool) -> bool {
     of(pool).zip(of(other)).is_some_and(|(own, others)| version::is_behind(&own, &others))
 }
 
-fn differs(running: &str, wanted: Option<&str>) -> bool {
-    let release = |text: &str| version::read(text).ok().map(|it| (it.major, it.minor, it.patch, it.build));
-    wanted.is_some_and(|wanted| release(running) != release(wanted))
+fn has_other(workers: &Workers, is_same: fn(&str, &str) -> bool) -> bool {
+    workers
+        .version
+        .as_ref()
+        .is_some_and(|wanted| workers.running.iter().any(|running| !is_same(running, wanted)))
 }
