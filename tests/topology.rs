@@ -1,6 +1,7 @@
 //! Clusters that are built from a ClusterClass, with the scripted provider.
 
 mod class_changes;
+mod empty_lists;
 mod rotation;
 mod upgrades;
 

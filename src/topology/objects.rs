@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::unit::{Blueprint, Role, Wanted};
 use super::{builtins, patches};
 use crate::api::bootstrap::KubeadmConfig;
+use crate::api::conversion::drop_refused_empties;
 use crate::api::names::{annotation, label};
 use crate::api::{Cluster, Kind, MetaExt, OwnerReference, Resource, TemplateMeta, TemplateRef};
 use crate::limits::{self, weight};
@@ -47,6 +48,7 @@ impl<'a> Maker<'a> {
         if !spec.is_null() && (spec != json!({}) || kind.kind.name != KubeadmConfig::KIND.name) {
             wanted.intent["spec"] = spec;
         }
+        drop_refused_empties(&wanted.kind, &mut wanted.intent);
         Ok(wanted)
     }
 
@@ -73,6 +75,7 @@ impl<'a> Maker<'a> {
         if !spec.is_null() {
             wanted.intent["spec"] = spec;
         }
+        drop_refused_empties(&wanted.kind, &mut wanted.intent);
         Ok(wanted)
     }
 

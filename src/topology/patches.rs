@@ -78,7 +78,8 @@ fn apply_step(step: &JsonPatch, variables: &Value, document: &mut Value) -> Resu
             );
         }
     };
-    let size = weight::ENTRY + weight::of_text(&step.path) + weight::of_value(&value);
+    let made = supply_list(step, &value, document);
+    let size = made + weight::ENTRY + weight::of_text(&step.path) + weight::of_value(&value);
     limits::spend_on_copy(weight::MAP + size)?;
     let operation = serde_json::from_value(json!({"op": step.op, "path": step.path, "value": value}));
     let operation: json_patch::PatchOperation =
@@ -90,6 +91,36 @@ fn apply_step(step: &JsonPatch, variables: &Value, document: &mut Value) -> Resu
         }
         Err(_) => Err("the template has no such field".to_owned()),
     }
+}
+
+/// Makes the list that a step adds to or replaces, if the template lacks it. A template cannot be relied on to hold an
+/// empty one: schemas refuse it, and conversion drops it along with the objects that held nothing else. Returns the
+/// weight that it adds.
+fn supply_list(step: &JsonPatch, value: &Value, document: &mut Value) -> usize {
+    let list = match step.op {
+        PatchOperation::Add => step.path.strip_suffix("/-").or_else(|| step.path.strip_suffix("/0")),
+        PatchOperation::Replace if value.is_array() => Some(step.path.as_str()),
+        _ => None,
+    };
+    // With no such list kubeadm sets its default taint, and with an empty one it does not.
+    let Some(list) = list.filter(|list| !list.ends_with("/nodeRegistration/taints")) else { return 0 };
+    let (mut parent, mut names) = (list, Vec::new());
+    while document.pointer(parent).is_none() {
+        match parent.rsplit_once('/') {
+            Some((rest, name)) if name != "-" && name.parse::<usize>().is_err() => {
+                names.push(name.replace("~1", "/").replace("~0", "~"));
+                parent = rest;
+            }
+            _ => return 0,
+        }
+    }
+    let (Some(Value::Object(fields)), Some(outermost)) = (document.pointer_mut(parent), names.pop()) else {
+        return 0;
+    };
+    let made = names.into_iter().fold(json!([]), |inner, name| json!({name: inner}));
+    let size = weight::ENTRY + weight::of_value(&made);
+    fields.insert(outermost, made);
+    size
 }
 
 /// Follows a path such as `proxy.hosts[0].name`.

@@ -47,6 +47,12 @@ pub fn kinds() -> Vec<Kind> {
     kinds
 }
 
+/// Leaves out the empty lists and objects that the old versions accept and the current one refuses. No stored object has
+/// any, so this changes none. It does nothing to an old version, or to a provider's kind.
+pub fn drop_refused_empties(kind: &Kind, object: &mut Value) {
+    Outline::of(kind).drop_refused_empties(object);
+}
+
 /// Takes any part of an object, as the API server may send one with no spec.
 pub fn convert(mut object: Value, api_version: &str, versions: ProviderVersions) -> Result<Value, String> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();

@@ -1,8 +1,8 @@
-//! The little that conversion needs of a current schema.
+//! The little of a current schema that it takes to convert an object, or to leave out its empty fields.
 
 use std::sync::LazyLock;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::api::Kind;
 
@@ -11,6 +11,8 @@ pub(super) struct Outline {
     shape: Shape,
     /// Whether an empty value is just the old versions' way of leaving the field out.
     drops_empty: bool,
+    /// Whether the field may be left out, but may not be an empty list or object.
+    refuses_empty: bool,
 }
 
 #[derive(Default)]
@@ -28,15 +30,17 @@ enum Shape {
 
 impl Outline {
     pub(super) fn of(kind: &Kind) -> &'static Self {
-        static ALL: LazyLock<Vec<(Value, Outline)>> = LazyLock::new(|| {
+        static ALL: LazyLock<Vec<([Value; 3], Outline)>> = LazyLock::new(|| {
             let outline = |crd: &Value| {
-                let schema = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
-                (crd["spec"]["names"]["kind"].clone(), Outline::from(schema, true))
+                let (spec, version) = (&crd["spec"], &crd["spec"]["versions"][0]);
+                let name = [&spec["group"], &version["name"], &spec["names"]["kind"]].map(Value::clone);
+                (name, Outline::from(&version["schema"]["openAPIV3Schema"], true))
             };
             crate::api::current_crds().iter().map(outline).collect()
         });
-        static NONE: Outline = Outline { shape: Shape::Opaque, drops_empty: false };
-        ALL.iter().find(|(name, _)| *name == *kind.name).map_or(&NONE, |(_, outline)| outline)
+        static NONE: Outline = Outline { shape: Shape::Opaque, drops_empty: false, refuses_empty: false };
+        let wanted = [&*kind.group, &*kind.version, &*kind.name];
+        ALL.iter().find(|(name, _)| *name == wanted).map_or(&NONE, |(_, outline)| outline)
     }
 
     fn from(schema: &Value, is_required: bool) -> Self {
@@ -60,7 +64,25 @@ impl Outline {
             _ if has("additionalProperties") => (Shape::Map(inner("additionalProperties")), true),
             _ => (Shape::Opaque, false),
         };
-        Self { shape, drops_empty }
+        let has_minimum =
+            ["minItems", "minProperties"].iter().any(|keyword| schema[keyword].as_u64() > Some(0));
+        Self { shape, drops_empty, refuses_empty: has_minimum && !is_required }
+    }
+
+    pub(super) fn drop_refused_empties(&self, value: &mut Value) {
+        match (&self.shape, value) {
+            (Shape::List(item), Value::Array(items)) => {
+                items.iter_mut().for_each(|value| item.drop_refused_empties(value));
+            }
+            (Shape::Fields(known), Value::Object(fields)) => fields.retain(|name, value| {
+                let Some((_, outline)) = known.iter().find(|(known, _)| known == name) else { return true };
+                outline.drop_refused_empties(value);
+                let is_empty = value.as_array().is_some_and(Vec::is_empty)
+                    || value.as_object().is_some_and(Map::is_empty);
+                !(is_empty && outline.refuses_empty)
+            }),
+            _ => {}
+        }
     }
 
     /// Removes the empty fields that the old versions allow, and the current one refuses or never writes.

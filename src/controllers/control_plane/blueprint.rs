@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::{Observed, bootstrap, health, kubeadm_config, members, plan, remediation};
+use crate::api::conversion;
 use crate::api::names::annotation;
 use crate::api::{Cluster, ControlPlane, Gate, Key, MachineSpec, MetaExt, ObjectMeta, TemplateMeta, version};
 use crate::controllers::replica::{Blueprint, Part, Pattern, naming};
@@ -94,7 +95,12 @@ fn blueprint<'a>(observed: &Observed, pattern: &'a Pattern) -> Result<Blueprint<
             let version = version::parse(&observed.control_plane.spec.version);
             json!(kubeadm_config::for_machine(spec, version.as_ref(), plan::is_initialized(observed)))
         }
-        _ => json!(inline.spec),
+        _ => {
+            // No schema has seen an inline spec.
+            let mut object = json!({"spec": inline.spec});
+            conversion::drop_refused_empties(&kind, &mut object);
+            object.get_mut("spec").map_or(json!({}), serde_json::Value::take)
+        }
     };
     let bootstrap = Part { kind, metadata, spec: Some(spec) };
     Ok(Blueprint { pattern, infrastructure, bootstrap: Some(bootstrap.without_empty_spec()) })

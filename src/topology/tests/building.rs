@@ -361,3 +361,29 @@ async fn rendering_ends_at_the_limits_of_its_reconcile() {
     let refusal = budget.sync_scope(|| case.refusal(DEPLOYMENT));
     assert!(refusal.starts_with("Patch \"p\" fails") && refusal.contains("20000000 steps"), "{refusal}");
 }
+
+#[test]
+fn a_patch_takes_an_absent_list_for_an_empty_one() {
+    let step = |op: &str, field: &str, value: Value| {
+        let step = json!({"op": op, "path": format!("/spec/template/spec/{field}"), "value": value});
+        Case::new().patch("HostTemplate", json!([step]))
+    };
+    for (case, expected) in [
+        (step("add", "new/-", json!(1)), json!({"list": ["a"], "new": [1]})),
+        (step("add", "new/0", json!(1)), json!({"list": ["a"], "new": [1]})),
+        (step("add", "a~1b/new/-", json!(1)), json!({"list": ["a"], "a/b": {"new": [1]}})),
+        (step("replace", "new", json!([1])), json!({"list": ["a"], "new": [1]})),
+        (step("add", "new", json!([])), json!({"list": ["a"], "new": []})),
+    ] {
+        assert_eq!(case.hosts(DEPLOYMENT), expected);
+    }
+    for case in [
+        step("replace", "new", json!(1)),
+        step("add", "list/3/new/-", json!(1)),
+        step("add", "list/0/new/-", json!(1)),
+        step("add", "new/0/inner/-", json!(1)),
+        step("add", "nodeRegistration/taints/-", json!({})),
+    ] {
+        assert!(case.refusal(DEPLOYMENT).contains("the template has no such"));
+    }
+}
