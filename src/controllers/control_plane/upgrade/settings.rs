@@ -86,7 +86,7 @@ pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Hol
     let after = updated(&before, target);
     if after != before {
         let mut wanted = live.clone();
-        wanted["data"][ENTRY] = render::yaml::document(&after).into();
+        wanted["data"][ENTRY] = render::yaml::literal(&after).into();
         writes.extend(edit(&ConfigMap::KIND, live, &wanted));
     }
     Ok(writes)

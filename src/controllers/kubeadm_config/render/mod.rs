@@ -137,7 +137,7 @@ fn cloud_config(input: &Input) -> Result<String, Error> {
         "fs_setup": host::filesystems(&spec.disk_setup),
         "mounts": spec.mounts,
     }));
-    Ok(format!("## template: jinja\n#cloud-config\n{}", yaml::document(&modules)))
+    Ok(format!("## template: jinja\n#cloud-config\n{}", yaml::cloud_config(&modules)))
 }
 
 /// kubeadm's ClusterConfiguration, in the format of that version.

@@ -261,3 +261,30 @@ fn data_that_no_secret_could_hold_is_refused() {
         assert_eq!(render_text(Role::Init, "v1.34.0", &spec).err(), (!fits).then_some(refusal));
     }
 }
+
+#[test]
+fn kubeadms_file_is_laid_out_as_commands_that_edit_its_lines_expect() {
+    let spec = r#"
+clusterConfiguration:
+  controlPlaneEndpoint: 10.0.0.1:6443
+  apiServer: {certSANs: [127.0.0.1], extraArgs: [{name: v, value: '4'}]}
+initConfiguration:
+  nodeRegistration: {name: "{{ ds['id'] }}"}
+"#;
+    let config = render(Role::Init, NEW, spec).unwrap();
+    let text = file(&config, INIT_PATH)["content"].as_str().unwrap();
+    for lines in [
+        "\napiServer:\n  certSANs:\n  - 127.0.0.1\n  extraArgs:\n  - name: v\n    value: \"4\"\n",
+        "\ncontrolPlaneEndpoint: 10.0.0.1:6443\n",
+        "\nnodeRegistration:\n  name: '{{ ds['id'] }}'\n",
+    ] {
+        assert!(text.contains(lines), "{lines} is not in\n{text}");
+    }
+    let edited =
+        text.replace("{{ ds['id'] }}", "host").replace("extraArgs:", "extraArgs:\n  - name: a\n    value: b");
+    let documents: Vec<Value> = serde_saphyr::from_multiple(&edited).unwrap();
+    assert_eq!(
+        documents[0]["apiServer"]["extraArgs"],
+        json!([{"name": "a", "value": "b"}, {"name": "v", "value": "4"}])
+    );
+}

@@ -2,6 +2,8 @@
 //!
 //! A general YAML writer fails both steps: it leaves `on` or `1:30` bare, and it escapes the quotes inside a jinja
 //! expression. Here, text with jinja becomes a literal block, where neither it nor its result needs escaping.
+//!
+//! The files inside it are laid out as Cluster API lays them out, because users' commands edit them line by line.
 
 use std::sync::LazyLock;
 
@@ -12,30 +14,37 @@ use serde_json::Value;
 pub type Writer = fn(&Value) -> String;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Reader {
-    Jinja,
-    Yaml,
+enum Style {
+    CloudConfig,
+    JinjaFile,
+    File,
 }
 
-/// For text that goes through jinja.
+pub fn cloud_config(root: &Value) -> String {
+    write(root, Style::CloudConfig)
+}
+
+/// For a file inside the cloud-config, which goes through jinja with it.
 pub fn document(root: &Value) -> String {
-    let mut out = String::new();
-    write_members(&mut out, root, 0, Reader::Jinja);
-    out
+    write(root, Style::JinjaFile)
 }
 
-/// For text that does not, where jinja's tags are text like any other.
+/// For a file that does not, where jinja's tags are text like any other.
 pub fn literal(root: &Value) -> String {
+    write(root, Style::File)
+}
+
+fn write(root: &Value, style: Style) -> String {
     let mut out = String::new();
-    write_members(&mut out, root, 0, Reader::Yaml);
+    write_members(&mut out, root, 0, style);
     out
 }
 
 /// The first member continues the current line, so that a list item can start with `- key:`.
-fn write_members(out: &mut String, collection: &Value, indent: usize, reader: Reader) {
+fn write_members(out: &mut String, collection: &Value, indent: usize, style: Style) {
     let members: Vec<(String, &Value)> = match collection {
         Value::Object(map) => {
-            map.iter().map(|(key, value)| (format!("{}:", inline(key, reader)), value)).collect()
+            map.iter().map(|(key, value)| (format!("{}:", inline(key, style)), value)).collect()
         }
         Value::Array(items) => items.iter().map(|item| ("-".to_owned(), item)).collect(),
         _ => Vec::new(),
@@ -48,18 +57,25 @@ fn write_members(out: &mut String, collection: &Value, indent: usize, reader: Re
         let has_members = value.as_object().is_some_and(|map| !map.is_empty())
             || value.as_array().is_some_and(|items| !items.is_empty());
         match value {
-            Value::String(text) if reader == Reader::Jinja && fits_block(text) => {
+            Value::String(text)
+                if style == Style::JinjaFile && has_jinja(text) && text.chars().all(is_printable) =>
+            {
+                out.push_str(&format!(" '{}'\n", escape_around_tags(text, |part| part.replace('\'', "''"))));
+            }
+            Value::String(text) if style != Style::File && fits_block(text) => {
                 write_block(out, text, indent + 2)
             }
-            Value::String(text) => out.push_str(&format!(" {}\n", inline(text, reader))),
+            Value::String(text) => out.push_str(&format!(" {}\n", inline(text, style))),
             _ if !has_members => out.push_str(&format!(" {value}\n")),
             _ if collection.is_array() => {
                 out.push(' ');
-                write_members(out, value, indent + 2, reader);
+                write_members(out, value, indent + 2, style);
             }
             _ => {
-                out.push_str(&format!("\n{}", " ".repeat(indent + 2)));
-                write_members(out, value, indent + 2, reader);
+                let indent =
+                    if value.is_array() && style != Style::CloudConfig { indent } else { indent + 2 };
+                out.push_str(&format!("\n{}", " ".repeat(indent)));
+                write_members(out, value, indent, style);
             }
         }
     }
@@ -111,35 +127,44 @@ fn fence(text: &str) -> String {
 }
 
 /// Bare if no YAML reader could take it for anything but a string, else in double quotes.
-fn inline(text: &str, reader: Reader) -> String {
+fn inline(text: &str, style: Style) -> String {
     const WORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
-    let is_bare = text.starts_with(|first: char| first.is_ascii_alphabetic() || first == '/')
-        && text.chars().all(|character| character.is_ascii_alphanumeric() || "/._-:=,".contains(character))
+    // Such as an address, a duration or a token. No number or date has two dots, or any of those other letters.
+    let only_starts_like_a_number = text.starts_with(|first: char| first.is_ascii_digit())
+        && (text.matches('.').count() > 1
+            || text.contains(|letter: char| {
+                letter.is_ascii_alphabetic() && !"abcdefoptxz".contains(letter.to_ascii_lowercase())
+            }));
+    let is_bare = (only_starts_like_a_number
+        || text.starts_with(|first: char| first.is_ascii_alphabetic() || first == '/'))
+        && text
+            .chars()
+            .all(|character| character.is_ascii_alphanumeric() || "/._-:=,<%+@".contains(character))
         && !text.ends_with(':')
         && !WORDS.iter().any(|word| text.eq_ignore_ascii_case(word));
-    match reader {
+    let escaped = |part: &str| part.chars().map(escape).collect::<String>();
+    match style {
         _ if is_bare => text.to_owned(),
-        Reader::Jinja => quoted(text),
-        Reader::Yaml => format!("\"{}\"", text.chars().map(escape).collect::<String>()),
+        Style::File => format!("\"{}\"", escaped(text)),
+        _ => format!("\"{}\"", escape_around_tags(text, escaped)),
     }
 }
 
 /// Jinja's tags are gone before YAML sees them, so they are not escaped. What is between `raw` tags stays.
-fn quoted(text: &str) -> String {
+fn escape_around_tags(text: &str, escaped: impl Fn(&str) -> String) -> String {
     #[expect(clippy::expect_used, reason = "the pattern is a constant")]
     static TAG: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(?s)(\{%-?\s*raw\s*-?%\}.*?\{%-?\s*endraw\s*-?%\})|\{\{.*?\}\}|\{%.*?%\}")
             .expect("valid")
     });
-    let mut out = String::from('"');
+    let mut out = String::new();
     let mut done = 0;
     for tag in TAG.captures_iter(text).filter(|tag| tag.get(1).is_none()).filter_map(|tag| tag.get(0)) {
-        out.extend(text[done..tag.start()].chars().map(escape));
+        out.push_str(&escaped(&text[done..tag.start()]));
         out.push_str(tag.as_str());
         done = tag.end();
     }
-    out.extend(text[done..].chars().map(escape));
-    out + "\""
+    out + &escaped(&text[done..])
 }
 
 fn escape(character: char) -> String {
@@ -159,17 +184,49 @@ mod tests {
     use super::*;
 
     fn written(text: &str) -> String {
-        document(&json!({"k": text})).strip_prefix("k: ").unwrap().to_owned()
+        cloud_config(&json!({"k": text})).strip_prefix("k: ").unwrap().to_owned()
     }
 
     #[test]
     fn strings_that_yaml_1_1_would_convert_are_quoted() {
-        for text in
-            ["on", "No", "y", "0644", "1:30", "~", "null", "1e3", "0x1f", "2026-01-01", "=", "<<", "a:", ""]
-        {
+        for text in [
+            "on",
+            "No",
+            "y",
+            "0644",
+            "1:30",
+            "~",
+            "null",
+            "1e3",
+            "0x1f",
+            "2026-01-01",
+            "2026-01-01T00:00:00.5Z",
+            "1_000",
+            "1.5",
+            "0o17",
+            "0b1",
+            "1:30.5",
+            "=",
+            "<<",
+            "a:",
+            "",
+        ] {
             assert_eq!(written(text), format!("\"{text}\"\n"));
         }
-        assert_eq!(written("/etc/a.conf"), "/etc/a.conf\n");
+        for text in ["/etc/a.conf", "10.0.0.0/16", "90s", "0a1b2c.0123456789klmnop", "memory.available<5%"] {
+            assert_eq!(written(text), format!("{text}\n"));
+        }
+    }
+
+    #[test]
+    fn in_a_file_a_line_with_jinja_stays_one_line() {
+        for (text, expected) in [
+            (r#"{{- ds["a"] | d('\t') -}}"#, r#"'{{- ds["a"] | d('\t') -}}'"#),
+            ("aws:///'{{ a }}' {% if b %}\\{% endif %}", "'aws:///''{{ a }}'' {% if b %}\\{% endif %}'"),
+            ("{% raw %}{{ 'a' }}{% endraw %}", "'{% raw %}{{ ''a'' }}{% endraw %}'"),
+        ] {
+            assert_eq!(document(&json!({"k": text})), format!("k: {expected}\n"));
+        }
     }
 
     #[test]
@@ -188,9 +245,10 @@ mod tests {
 
     proptest! {
         #[test]
-        fn any_text_reads_back_unchanged(text in "[ \t\n\n\n\r\"'\\\\#:|>&*!%a0é\u{0}\u{85}\u{2028}\u{feff}😀-]{0,12}|[ \n\ta#-]{0,8}") {
+        fn any_text_reads_back_unchanged(text in "[ \t\n\n\n\r\"'\\\\#:|>&*!%a0é\u{0}\u{85}\u{2028}\u{feff}😀-]{0,12}|[ \n\ta#-]{0,8}|[0-9][0-9.:_+%,<aesx-]{0,6}") {
             let root = json!({"a": text, "b": [text, {"c": text, "d": [[text, 1], {}]}], "e": {&text: true}});
             prop_assert_eq!(&serde_saphyr::from_str::<Value>(&literal(&root)).unwrap(), &root);
+            prop_assert_eq!(&serde_saphyr::from_str::<Value>(&cloud_config(&root)).unwrap(), &root);
             prop_assert_eq!(serde_saphyr::from_str::<Value>(&document(&root)).unwrap(), root);
         }
     }
