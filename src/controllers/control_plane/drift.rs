@@ -116,6 +116,7 @@ fn kubeadm_config(spec: &KubeadmConfigSpec, member: &Member, digest: &str, is_st
     let is_lacking = |own: KubeadmConfigSpec| {
         !kubeadm_config::satisfies(&own, spec, version.as_ref())
             || (is_strict && kubeadm_config::lacks_gate(&own, version.as_ref()))
+            || (is_strict && kubeadm_config::fails_as_founder(&own, spec, version.as_ref()))
     };
     let is_other =
         (is_strict || origin != Some(digest)) && members::kubeadm_spec(member).is_some_and(is_lacking);

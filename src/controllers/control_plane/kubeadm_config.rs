@@ -36,8 +36,21 @@ pub(super) fn lacks_gate(config: &KubeadmConfigSpec, version: Option<&Version>) 
         && !config.cluster_configuration.feature_gates.contains_key(LOCAL_KUBELET_GATE)
 }
 
+/// Cluster API v1.11 set `joinConfiguration.controlPlane` in a later write, which it did not repeat if it failed. Such a
+/// config still has the settings of `kubeadm join` alone.
 pub(super) fn joins(config: &KubeadmConfigSpec) -> bool {
-    config.join_configuration.control_plane.is_some()
+    let own = essence(config.clone());
+    own.join_configuration.control_plane.is_some()
+        || (own.init_configuration == Default::default() && own.join_configuration != Default::default())
+}
+
+/// Cluster API v1.14.0 knows a joined Machine by that field alone, and replaces one that fails as the founder.
+pub(super) fn fails_as_founder(
+    config: &KubeadmConfigSpec,
+    spec: &KubeadmConfigSpec,
+    version: Option<&Version>,
+) -> bool {
+    config.join_configuration.control_plane.is_none() && !satisfies_as(false, config, spec, version)
 }
 
 /// Whether the host that was given `config` is set up as `spec` asks. The founder also is if it has all that a joining
@@ -47,8 +60,17 @@ pub(super) fn satisfies(
     spec: &KubeadmConfigSpec,
     version: Option<&Version>,
 ) -> bool {
+    satisfies_as(joins(config), config, spec, version)
+}
+
+fn satisfies_as(
+    joins: bool,
+    config: &KubeadmConfigSpec,
+    spec: &KubeadmConfigSpec,
+    version: Option<&Version>,
+) -> bool {
     let essence = |spec: &KubeadmConfigSpec, joins: bool| essence(for_machine(spec.clone(), version, joins));
-    if joins(config) {
+    if joins {
         return essence(config, true) == essence(spec, true);
     }
     let mut joined = config.clone();
@@ -129,6 +151,23 @@ mod tests {
                 satisfies(&config, &patched(&spec(), &edit), version)
             });
             assert_eq!(found, [founder, joiner], "{edit}");
+        }
+    }
+
+    #[test]
+    fn a_joined_machine_is_known_without_its_control_plane_field() {
+        let version = Some(&Version::new(1, 34, 3));
+        // Conversion from v1beta1 gives both commands this time limit.
+        let timeout = json!({"timeouts": {"controlPlaneComponentHealthCheckSeconds": 9}});
+        for converted in [json!({}), json!({"initConfiguration": timeout, "joinConfiguration": timeout})] {
+            let founder = patched(&for_machine(spec(), version, false), &converted);
+            let mut joiner = patched(&for_machine(spec(), version, true), &converted);
+            joiner.join_configuration.control_plane = None;
+            assert_eq!([joins(&founder), joins(&joiner)], [false, true], "{converted}");
+            assert!(satisfies(&founder, &spec(), version) && satisfies(&joiner, &spec(), version));
+            assert_eq!([&founder, &joiner].map(|it| fails_as_founder(it, &spec(), version)), [false, true]);
+            let edit = json!({"initConfiguration": null, "joinConfiguration": {"skipPhases": ["preflight"]}});
+            assert!(!satisfies(&joiner, &patched(&spec(), &edit), version));
         }
     }
 }
