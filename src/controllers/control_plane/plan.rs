@@ -92,7 +92,7 @@ fn keep_up(
         chains.for_each(|chain| write_if_untouched(chain, plan));
     }
     report_on_machines(observed, &findings.machines, plan);
-    write_if_untouched(Vec::from_iter(adopt_template(&observed.infrastructure, cluster)), plan);
+    write_if_untouched(Vec::from_iter(adopt_template(&observed.infrastructure.template, cluster)), plan);
 }
 
 pub(super) fn report_on_machines(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) {

@@ -8,8 +8,8 @@ use crate::api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource, Time
 use crate::contract::Referent;
 use crate::controllers::machine_set::ranking;
 use crate::controllers::preflight::{self, Candidate};
-use crate::controllers::{disruption, restore, rollup};
-use crate::runtime::{Owner, Plan, WaitingFor, Write, intent};
+use crate::controllers::{disruption, replica, restore, rollup};
+use crate::runtime::{Owner, Plan, Verb, WaitingFor, Write, intent};
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
     let deployment = &*observed.deployment;
@@ -23,6 +23,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
         false => (None, take_up(observed, &mut plan)),
     };
     pass_on_time_limits(observed, &mut plan);
+    adopt_templates(observed, &mut plan);
     status::report(observed, deleting, obstacle, &mut plan);
     restore::report(deployment, ownership::awaited(observed).as_ref(), observed.now, &mut plan);
     plan
@@ -98,6 +99,20 @@ fn take_up(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Option<Ve
         return is_checked.then(|| Verdict::yes(condition::TAKE_OVER_HELD).saying(hold.message));
     }
     blocked(plan, WaitingFor::Infrastructure, "TemplateUnusable", unusable?)
+}
+
+/// A set gives its own templates to the Cluster. Those of a deployment that is paused or blocked have no set, and
+/// `clusterctl move` would leave them behind.
+fn adopt_templates(observed: &Observed, plan: &mut Plan<MachineDeployment>) {
+    let makes_set = plan.writes.iter().any(|write| matches!(write.verb, Verb::Apply { uid: None, .. }));
+    if makes_set || current(observed).is_some() || observed.deployment.metadata.is_deleting() {
+        return;
+    }
+    if let Some(cluster) = observed.cluster.as_ref().filter(|cluster| !cluster.metadata.is_deleting()) {
+        for template in &observed.templates {
+            plan.write_apart(replica::adopt_template(template, cluster));
+        }
+    }
 }
 
 fn is_rolling(observed: &Observed) -> bool {

@@ -76,7 +76,7 @@ fn keep(observed: &Observed, cluster: &Cluster, pattern: &Pattern, plan: &mut Pl
     propagate(observed, pattern, plan);
     if !cluster.metadata.is_deleting() {
         for source in [&observed.infrastructure].into_iter().chain(&observed.bootstrap) {
-            plan.write_apart(adopt_template(source, cluster));
+            plan.write_apart(adopt_template(&source.template, cluster));
         }
     }
     findings

@@ -70,8 +70,8 @@ impl Source {
 }
 
 /// A template goes with the last Cluster that uses it. It gets no cluster label, since Clusters may share it.
-pub fn adopt_template(source: &Source, cluster: &Cluster) -> Option<Write> {
-    let template = source.template.found().filter(|found| found.kind.name.ends_with("Template"))?;
+pub fn adopt_template(template: &Referent<Template>, cluster: &Cluster) -> Option<Write> {
+    let template = template.found().filter(|found| found.kind.name.ends_with("Template"))?;
     let mut wanted = template.metadata.clone();
     Owner::of(cluster).add_to(&mut wanted);
     Write::edit_metadata(&template.kind, &template.metadata, &wanted)

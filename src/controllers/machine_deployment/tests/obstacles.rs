@@ -4,6 +4,7 @@ use super::world::{World, pace, template};
 use crate::api::names::label;
 use crate::api::{MetaExt, Time};
 use crate::controllers::fixtures::{held, patched};
+use crate::runtime::Verb;
 
 fn writes(world: &World) -> Vec<String> {
     world.plan().writes.iter().map(|write| format!("{} {}", write.verb_name(), write.kind.name)).collect()
@@ -166,4 +167,24 @@ fn neither_an_adoption_nor_the_deletion_of_an_empty_set_holds_up_scaling() {
     world.sets.remove(0);
     world.sets[0].metadata.owner_references = None;
     assert_eq!(chains(&world), [["patch"], ["apply"]]);
+}
+
+#[test]
+fn a_template_that_no_set_is_made_from_goes_to_the_cluster() {
+    for (spec, expected) in [(json!({"paused": true}), true), (pace(0, "0%"), true), (json!({}), false)] {
+        let mut world = World::running(2, json!({}));
+        world.edit(spec.clone());
+        world.edit(template("b"));
+        world.is_template_owned = false;
+        let plan = world.plan();
+        let adoption = plan.writes.iter().find(|write| write.kind.name == "HostTemplate");
+        assert_eq!(adoption.is_some(), expected, "{spec}");
+        if let Some(adoption) = adoption {
+            let Verb::Patch { body, .. } = &adoption.verb else { panic!("{adoption}") };
+            let owner = &body["metadata"]["ownerReferences"][0];
+            assert_eq!([&owner["kind"], &owner["uid"]], ["Cluster", "demo"]);
+        }
+        world.is_template_owned = true;
+        assert!(!writes(&world).contains(&"patch HostTemplate".to_owned()));
+    }
 }

@@ -36,6 +36,7 @@ pub struct World {
     pub sets: Vec<MachineSet>,
     pub machines: Vec<Machine>,
     pub has_template: bool,
+    pub is_template_owned: bool,
     pub control_plane_version: Option<&'static str>,
     pub now: Timestamp,
     passes: BTreeMap<String, VecDeque<Action>>,
@@ -78,6 +79,7 @@ impl World {
             sets: Vec::new(),
             machines: Vec::new(),
             has_template: true,
+            is_template_owned: true,
             control_plane_version: None,
             now: Timestamp::from_second(1_800_000_000).unwrap(),
             passes: BTreeMap::new(),
@@ -148,8 +150,13 @@ impl World {
         };
         let mut sets: Vec<Held> = own.into_iter().map(hold).collect();
         sets.sort_by_key(|held| held.set.revision());
+        let mut metadata = ObjectMeta { name: Some("b".to_owned()), ..ObjectMeta::default() };
+        if let Some(cluster) = self.cluster.as_ref().filter(|_| self.is_template_owned) {
+            Owner::of(cluster).add_to(&mut metadata);
+        }
+        let template = json!({"metadata": metadata, "spec": {"template": {}}});
         let template = match self.has_template {
-            true => Referent::example("HostTemplate", Contract::V1Beta2, json!({"spec": {"template": {}}})),
+            true => Referent::example("HostTemplate", Contract::V1Beta2, template),
             false => {
                 Referent::Absent(Kind::new("example.com", "v1", "HostTemplate", ""), Key::new("default", "b"))
             }
