@@ -1,6 +1,8 @@
 mod connection;
 mod credentials;
 mod fleet;
+mod forward_proxies;
+mod home;
 mod multiplexing;
 mod outages;
 pub mod proxy;

@@ -64,7 +64,7 @@ pub use pages::Pages;
 pub use plan::{Event, Hold, Outcome, Plan, WaitingFor};
 pub use rate::{Rate, parse_qps};
 pub use remote::{Credentials, Remote};
-pub use server::{ApiError, Forwarding, Review, Server};
+pub use server::{ApiError, Forwarding, Review, Server, config as client_config};
 pub use view::View;
 pub use wake::Readers;
 pub use write::{Verb, Write, intent};

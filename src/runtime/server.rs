@@ -1,7 +1,9 @@
 //! Requests to one API server: URLs, credentials, and time and size limits.
 
+pub mod config;
 mod dialer;
 mod error;
+mod proxy;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,7 +14,6 @@ use http::Method;
 use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use k8s_openapi::api::core::v1::Pod;
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::io::DuplexStream;
@@ -66,18 +67,11 @@ pub struct Server {
 impl Server {
     /// Finds the server as kubectl does, or else from inside a Pod. Also returns the context's namespace.
     pub async fn locate(kubeconfig: Option<&Path>, context: Option<&str>) -> anyhow::Result<(Self, String)> {
-        let options = KubeConfigOptions { context: context.map(str::to_owned), ..Default::default() };
+        let found = config::read(kubeconfig).and_then(|file| config::of_context(&file, context));
         let config = match (kubeconfig, context) {
-            (Some(path), _) => match Kubeconfig::read_from(path) {
-                Ok(file) => kube::Config::from_custom_kubeconfig(file, &options).await,
-                Err(error) => Err(error),
-            }
-            .map_err(without_contents)
-            .with_context(|| format!("reading {}", path.display()))?,
-            (None, Some(_)) => kube::Config::from_kubeconfig(&options).await.map_err(without_contents)?,
-            (None, None) => kube::Config::infer()
-                .await
-                .ok()
+            (Some(path), _) => found.with_context(|| format!("reading {}", path.display()))?,
+            (None, Some(_)) => found?,
+            (None, None) => (found.ok().or_else(|| kube::Config::incluster().ok()))
                 .context("found no usable kubeconfig: pass --kubeconfig, or set KUBECONFIG")?,
         };
         let namespace = config.default_namespace.clone();
@@ -312,21 +306,6 @@ async fn collect(body: Body, max_bytes: usize) -> Result<Vec<u8>, ApiError> {
         Ok(collected) => Ok(collected.to_bytes().into()),
         Err(error) if error.is::<LengthLimitError>() => Err(ApiError::TooLarge),
         Err(error) => Err(ApiError::transport(&*error)),
-    }
-}
-
-/// The parser's own message quotes the file, which holds credentials.
-fn without_contents(error: KubeconfigError) -> anyhow::Error {
-    match error {
-        KubeconfigError::ReadConfig(cause, _) => cause.into(),
-        KubeconfigError::Parse(cause) => match cause.location() {
-            Some(place) => anyhow::anyhow!("line {} is not valid in a kubeconfig", place.line()),
-            None => anyhow::anyhow!("it is not a valid kubeconfig"),
-        },
-        KubeconfigError::LoadCertificateAuthority(_) | KubeconfigError::ParseCertificates(_) => {
-            anyhow::anyhow!("the kubeconfig's certificate authority cannot be read")
-        }
-        other => anyhow::anyhow!("{other}"),
     }
 }
 

@@ -9,11 +9,12 @@ use futures::{AsyncBufReadExt, Stream, StreamExt};
 use http::header::CONTENT_TYPE;
 use http::{Method, Request};
 use kube::Config;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::Kubeconfig;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::process::POLL;
+use crate::runtime::client_config;
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 const WATCH_SECONDS: u32 = 600;
@@ -56,7 +57,7 @@ impl Client {
     }
 
     async fn of(kubeconfig: Kubeconfig) -> Result<Self> {
-        Self::new(Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?)
+        Self::new(client_config::of_context(&kubeconfig, None)?)
     }
 
     /// Succeeds if the server says that it is ready.

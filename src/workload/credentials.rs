@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::Secret;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
+use super::Home;
 use super::kubeconfig::{self, Access};
 use crate::api::Key;
 use crate::api::names::secret;
@@ -18,12 +19,14 @@ pub(super) struct Keyring {
     management: Cache,
     secret: Key,
     endpoint: serde_json::Value,
+    /// Where requests go in place of the endpoint.
+    pub home: Option<Arc<Home>>,
     /// Locked from reading the Secret to using it, so that an older version cannot replace a newer one.
     pub in_use: Mutex<InUse>,
 }
 
 pub(super) struct InUse {
-    kubeconfig: Vec<u8>,
+    pub kubeconfig: Vec<u8>,
     /// When the latest live read that was answered began.
     reread_at: Option<Instant>,
 }
@@ -40,13 +43,21 @@ impl Keyring {
         secret: Key,
         kubeconfig: &[u8],
         endpoint: serde_json::Value,
+        home: Option<Arc<Home>>,
     ) -> Self {
         let in_use = Mutex::new(InUse { kubeconfig: kubeconfig.to_vec(), reread_at: None });
-        Self { management: management.clone(), secret, endpoint, in_use }
+        Self { management: management.clone(), secret, endpoint, home, in_use }
+    }
+
+    pub(super) fn route(&self, config: kube::Config) -> kube::Config {
+        match &self.home {
+            Some(home) => home.redirect(config),
+            None => config,
+        }
     }
 
     /// New credentials are used from the next request on. Those for another endpoint are never sent to this one.
-    pub(super) async fn adopt(
+    pub(super) fn adopt(
         &self,
         in_use: &mut InUse,
         server: &Server,
@@ -55,11 +66,11 @@ impl Keyring {
         if in_use.kubeconfig == kubeconfig {
             return Ok(Adoption::Unchanged);
         }
-        let Access { config, endpoint } = kubeconfig::read(kubeconfig).await?;
+        let Access { config, endpoint } = kubeconfig::read(kubeconfig)?;
         if endpoint != self.endpoint {
             return Ok(Adoption::OtherEndpoint);
         }
-        server.reconfigure(config).map_err(|_| MALFORMED)?;
+        server.reconfigure(self.route(config)).map_err(|_| MALFORMED)?;
         in_use.kubeconfig = kubeconfig.to_vec();
         tracing::debug!("using new credentials");
         Ok(Adoption::NewCredentials)
@@ -79,7 +90,7 @@ impl Credentials for Keyring {
             let Ok(found) = view.live::<Secret>(&self.secret).await else { return };
             // The read has updated the cache, so the keeper is woken to report whatever cannot be used here.
             if let Some(Ok(kubeconfig)) = found.as_ref().map(kubeconfig_in) {
-                _ = self.adopt(&mut in_use, server, kubeconfig).await;
+                _ = self.adopt(&mut in_use, server, kubeconfig);
             }
             in_use.reread_at = Some(started);
         })

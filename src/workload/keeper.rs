@@ -14,7 +14,7 @@ use super::credentials::{Adoption, Keyring, MALFORMED, kubeconfig_in};
 use super::kubeconfig::{self, Access, REQUEST_TIME_LIMIT};
 use super::link::{self, Link};
 use super::prober::Prober;
-use super::{Cause, Outage, Workloads};
+use super::{Cause, Home, Outage, Workloads};
 use crate::api::names::secret;
 use crate::api::{Key, MetaExt};
 use crate::pki::{self, Purpose};
@@ -33,6 +33,7 @@ pub(super) struct Keeper {
     probe_interval: Duration,
     rate: Rate,
     secret_readers: Arc<Semaphore>,
+    home: Option<Arc<Home>>,
     client: Option<Client>,
 }
 
@@ -52,7 +53,7 @@ enum Change {
 
 impl Keeper {
     pub(super) fn new(shared: &Workloads, cluster: Key, uid: &str, link: Arc<Link>) -> Self {
-        let Workloads { management, probe_interval, rate, secret_readers, .. } = shared.clone();
+        let Workloads { management, probe_interval, rate, secret_readers, home, .. } = shared.clone();
         Self {
             management,
             cluster,
@@ -61,6 +62,7 @@ impl Keeper {
             probe_interval,
             rate,
             secret_readers,
+            home,
             client: None,
         }
     }
@@ -71,12 +73,18 @@ impl Keeper {
         loop {
             let change = tokio::select! {
                 change = self.next_change() => change,
+                client = self.find_at_home() => Change::NewEndpoint(client),
                 never = &mut probing => match never {},
             };
             match change {
                 Change::ClusterGone => return self.link.readers.wake_all(),
                 Change::NewEndpoint(client) => {
-                    if self.client.replace(client.clone()).is_some() {
+                    let is_replacement = self.client.replace(client.clone()).is_some();
+                    if client.keyring.home.is_some() {
+                        tracing::info!(
+                            "the manager runs in this cluster, and connects to its in-cluster address"
+                        );
+                    } else if is_replacement {
                         tracing::info!("the kubeconfig names another endpoint or authority");
                     }
                     self.link.go_down(link::connecting(), Duration::ZERO);
@@ -134,7 +142,7 @@ impl Keeper {
 
     /// Fails only if the Secret cannot be read.
     async fn follow_kubeconfig(&self, view: &View) -> anyhow::Result<Option<Change>> {
-        let key = self.cluster.sibling(secret::kubeconfig(&self.cluster.name));
+        let key = self.kubeconfig_key();
         let mut current = match &self.client {
             Some(client) => Some((client, client.keyring.in_use.lock().await)),
             None => None,
@@ -147,10 +155,10 @@ impl Keeper {
         let Some(kubeconfig) = kubeconfig else {
             return Ok(unusable(Cause::NoKubeconfig, format!("Secret {} does not exist", key.name)));
         };
-        let followed = async {
+        let follow = || {
             let kubeconfig = kubeconfig?;
             if let Some((Client { server, remote, keyring }, in_use)) = &mut current {
-                match keyring.adopt(in_use, server, kubeconfig).await? {
+                match keyring.adopt(in_use, server, kubeconfig)? {
                     Adoption::Unchanged => return Ok(None),
                     Adoption::NewCredentials => {
                         remote.doubt();
@@ -159,9 +167,9 @@ impl Keeper {
                     Adoption::OtherEndpoint => {}
                 }
             }
-            self.new_client(&key, kubeconfig).await.map(|client| Some(Change::NewEndpoint(client)))
+            self.new_client(kubeconfig, None).map(|client| Some(Change::NewEndpoint(client)))
         };
-        Ok(followed.await.unwrap_or_else(|why| {
+        Ok(follow().unwrap_or_else(|why| {
             unusable(Cause::KubeconfigRefused, format!("Secret {} is refused: {why}", key.name))
         }))
     }
@@ -171,9 +179,48 @@ impl Keeper {
         view.contents(key).await
     }
 
-    async fn new_client(&self, secret: &Key, kubeconfig: &[u8]) -> Result<Client, String> {
-        let Access { config, endpoint } = kubeconfig::read(kubeconfig).await?;
-        let keyring = Arc::new(Keyring::new(&self.management, secret.clone(), kubeconfig, endpoint));
+    /// Returns only if this is the cluster that the manager runs in. It looks once, and again while the cluster is down,
+    /// since a restore may bring the Machines that tell later.
+    async fn find_at_home(&self) -> Client {
+        let away = self.client.as_ref().filter(|client| client.keyring.home.is_none());
+        let Some((home, client)) = self.home.as_ref().zip(away) else { return pending().await };
+        loop {
+            // On the heap, so that the task holds no room for it while it sleeps.
+            match Box::pin(self.look_at_home(home, &client.keyring)).await {
+                Ok(Some(client)) => return client,
+                Ok(None) => return pending().await,
+                Err(cause) => tracing::debug!(cause, "not known to be the cluster that the manager runs in"),
+            }
+            tokio::time::sleep(self.probe_interval).await;
+            while self.link.access().is_ok() {
+                tokio::time::sleep(self.probe_interval).await;
+            }
+        }
+    }
+
+    /// `None` if the kubeconfig alone rules it out.
+    async fn look_at_home(&self, home: &Arc<Home>, keyring: &Keyring) -> Result<Option<Client>, String> {
+        let kubeconfig = keyring.in_use.lock().await.kubeconfig.clone();
+        let config = kubeconfig::read(&kubeconfig)?.config;
+        if !home.may_be(&config) {
+            return Ok(None);
+        }
+        let view = View::new(&self.management, Arc::new(|| {}));
+        match home.is(&view, &self.cluster, config).await.map_err(|error| format!("{error:#}"))? {
+            true => self.new_client(&kubeconfig, Some(home.clone())).map(Some),
+            false => Err("none of its hosts is a Node there".to_owned()),
+        }
+    }
+
+    fn kubeconfig_key(&self) -> Key {
+        self.cluster.sibling(secret::kubeconfig(&self.cluster.name))
+    }
+
+    fn new_client(&self, kubeconfig: &[u8], home: Option<Arc<Home>>) -> Result<Client, String> {
+        let Access { config, endpoint } = kubeconfig::read(kubeconfig)?;
+        let keyring =
+            Arc::new(Keyring::new(&self.management, self.kubeconfig_key(), kubeconfig, endpoint, home));
+        let config = keyring.route(config);
         let watch_term =
             (self.probe_interval.saturating_mul(5) / 2).clamp(SHORTEST_WATCH_TERM, LONGEST_WATCH_TERM);
         let remote = Arc::new(Remote::new(keyring.clone(), watch_term));

@@ -5,8 +5,9 @@
 
 use std::time::Duration;
 
-use kube::config::{AuthInfo, Cluster, Context, KubeConfigOptions, Kubeconfig};
-use kube::config::{NamedAuthInfo, NamedCluster, NamedContext};
+use kube::config::{AuthInfo, Cluster, Kubeconfig};
+
+use crate::runtime::client_config;
 
 pub(super) const REQUEST_TIME_LIMIT: Duration = Duration::from_secs(10);
 
@@ -16,7 +17,7 @@ pub(super) struct Access {
     pub endpoint: serde_json::Value,
 }
 
-pub(super) async fn read(bytes: &[u8]) -> Result<Access, String> {
+pub(super) fn read(bytes: &[u8]) -> Result<Access, String> {
     let text = String::from_utf8_lossy(bytes);
     let file = Kubeconfig::from_yaml(&text).map_err(|_| "it is not a valid kubeconfig")?;
     let (cluster, user) = select(&file)?;
@@ -43,8 +44,7 @@ pub(super) async fn read(bytes: &[u8]) -> Result<Access, String> {
         ..AuthInfo::default()
     };
     let endpoint = serde_json::json!(cluster);
-    let config =
-        kube::Config::from_custom_kubeconfig(assemble(cluster, user), &KubeConfigOptions::default()).await;
+    let config = client_config::of(&cluster, user);
     let mut config = config.map_err(|_| "its server, proxy or certificate authority is malformed")?;
     // hyper lets a handshake go on after its request has taken another connection.
     config.connect_timeout = Some(REQUEST_TIME_LIMIT);
@@ -77,18 +77,6 @@ fn forbidden(cluster: &Cluster, user: &AuthInfo) -> [(&'static str, bool); 7] {
     ]
 }
 
-fn assemble(cluster: Cluster, user: AuthInfo) -> Kubeconfig {
-    let name = || "workload".to_owned();
-    let context = Context { cluster: name(), user: Some(name()), ..Context::default() };
-    Kubeconfig {
-        clusters: vec![NamedCluster { name: name(), cluster: Some(cluster), ..Default::default() }],
-        auth_infos: vec![NamedAuthInfo { name: name(), auth_info: Some(user), ..Default::default() }],
-        contexts: vec![NamedContext { name: name(), context: Some(context), ..Default::default() }],
-        current_context: Some(name()),
-        ..Kubeconfig::default()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -102,12 +90,12 @@ mod tests {
         )
     }
 
-    async fn refusal(text: &str) -> String {
-        read(text.as_bytes()).await.err().expect("accepted")
+    fn refusal(text: &str) -> String {
+        read(text.as_bytes()).err().expect("accepted")
     }
 
-    #[tokio::test]
-    async fn whatever_would_run_or_read_something_local_is_refused_by_name() {
+    #[test]
+    fn whatever_would_run_or_read_something_local_is_refused_by_name() {
         for (cluster, user, named) in [
             ("", "exec: {command: 'true', apiVersion: client.authentication.k8s.io/v1}", "exec plugin"),
             ("", "auth-provider: {name: gcp}", "auth-provider"),
@@ -117,27 +105,27 @@ mod tests {
             ("certificate-authority: ca.crt", "token: a", "certificate-authority"),
             ("", "token: a, as: someone", "impersonation"),
         ] {
-            let message = refusal(&kubeconfig(cluster, user)).await;
+            let message = refusal(&kubeconfig(cluster, user));
             assert!(message.contains(named), "{message}");
         }
     }
 
-    #[tokio::test]
-    async fn a_broken_file_is_not_quoted() {
-        assert_eq!(refusal("users: [{token: hunter2").await, "it is not a valid kubeconfig");
-        assert_eq!(refusal("").await, "it has no current context");
+    #[test]
+    fn a_broken_file_is_not_quoted() {
+        assert_eq!(refusal("users: [{token: hunter2"), "it is not a valid kubeconfig");
+        assert_eq!(refusal(""), "it has no current context");
     }
 
-    #[tokio::test]
-    async fn the_way_a_file_was_saved_changes_nothing() {
+    #[test]
+    fn the_way_a_file_was_saved_changes_nothing() {
         let clean = kubeconfig("proxy-url: 'http://127.0.0.1:2', tls-server-name: api", "token: a");
-        let expected = read(clean.as_bytes()).await.unwrap();
+        let expected = read(clean.as_bytes()).unwrap();
         assert_eq!(expected.config.proxy_url.unwrap().port_u16(), Some(2));
         assert_eq!(expected.config.tls_server_name.as_deref(), Some("api"));
         for saved in
             [clean.replace('\n', "\r\n"), format!("\u{feff}{clean}"), format!("---\n---\n{clean}---\n")]
         {
-            assert_eq!(read(saved.as_bytes()).await.unwrap().endpoint, expected.endpoint, "{saved:?}");
+            assert_eq!(read(saved.as_bytes()).unwrap().endpoint, expected.endpoint, "{saved:?}");
         }
     }
 }

@@ -6,6 +6,7 @@
 mod component;
 mod credentials;
 pub mod etcd;
+mod home;
 mod keeper;
 mod kubeconfig;
 mod link;
@@ -25,6 +26,7 @@ use tokio::sync::Semaphore;
 use tracing::Instrument;
 
 pub use self::component::{Component, SYSTEM_NAMESPACE};
+pub use self::home::Home;
 use self::keeper::Keeper;
 use self::link::Link;
 pub use self::node::{Node, NodeCondition};
@@ -44,6 +46,7 @@ pub struct Workloads {
     probe_interval: Duration,
     rate: Rate,
     secret_readers: Arc<Semaphore>,
+    home: Option<Arc<Home>>,
     /// By the Cluster's UID.
     links: Arc<Mutex<HashMap<String, Arc<Link>>>>,
 }
@@ -52,7 +55,12 @@ impl Workloads {
     /// Each cluster gets `rate` to itself.
     pub fn new(management: &Cache, probe_interval: Duration, rate: Rate) -> Self {
         let secret_readers = Arc::new(Semaphore::new(MAX_SECRET_READERS));
-        Self { management: management.clone(), probe_interval, rate, secret_readers, links: Arc::default() }
+        let management = management.clone();
+        Self { management, probe_interval, rate, secret_readers, home: None, links: Arc::default() }
+    }
+
+    pub fn running_in(self, home: Option<Home>) -> Self {
+        Self { home: home.map(Arc::new), ..self }
     }
 
     /// Returns at once. The pass is woken when the cluster comes up or goes down, and its plan's workload writes go

@@ -19,6 +19,8 @@ pub struct Manager {
     pub kubeconfig: PathBuf,
     /// Used from the next start on.
     pub flags: Vec<String>,
+    /// Likewise.
+    pub environment: Vec<(&'static str, String)>,
     log: PathBuf,
     /// A loopback address of its own, so its ports stay free across restarts.
     pub address: Ipv4Addr,
@@ -40,7 +42,14 @@ impl Manager {
         flags.push("--remediation-settle-time=1ms".to_owned());
         let fixed = ["--insecure-diagnostics", "--webhook-port=0", "--logging-format=json", "--v=4"];
         flags.extend(fixed.iter().chain(extra_flags).map(|flag| flag.to_string()));
-        Self { kubeconfig: file("kubeconfig"), flags, log: file("log"), address, process: None }
+        Self {
+            kubeconfig: file("kubeconfig"),
+            flags,
+            environment: Vec::new(),
+            log: file("log"),
+            address,
+            process: None,
+        }
     }
 
     /// Another process with the same account and flags, not yet started.
@@ -49,7 +58,15 @@ impl Manager {
         let flags =
             self.flags.iter().map(|flag| flag.replace(&self.address.to_string(), &address.to_string()));
         let log = self.log.with_extension(format!("{name}.log"));
-        Self { kubeconfig: self.kubeconfig.clone(), flags: flags.collect(), log, address, process: None }
+        let environment = self.environment.clone();
+        Self {
+            kubeconfig: self.kubeconfig.clone(),
+            flags: flags.collect(),
+            environment,
+            log,
+            address,
+            process: None,
+        }
     }
 
     pub fn spawn(&mut self) {
@@ -57,6 +74,7 @@ impl Manager {
         let log = File::options().create(true).append(true).open(&self.log).unwrap();
         let mut command = Command::new(CAPSTAN);
         command.arg("run").arg("--kubeconfig").arg(&self.kubeconfig).args(&self.flags);
+        command.envs(self.environment.clone());
         self.process = Some(Process::spawn(command.stdout(Stdio::null()).stderr(log)));
     }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use capstan::api::Cluster;
-use capstan::runtime::{Cache, Rate, Server, View};
-use capstan::workload::{Connection, Outage, Workloads};
+use capstan::runtime::{Cache, Rate, Server, View, client_config};
+use capstan::workload::{Connection, Home, Outage, Workloads};
 use serde_json::json;
 use tokio::runtime::Runtime;
 
@@ -30,6 +30,15 @@ impl Reader {
         let (cache, rate) = (Cache::new(server, &test.namespace), Rate { per_second: 200.0, burst: 200 });
         let workloads = Workloads::new(&cache, Duration::from_millis(200), rate);
         Self { cluster, workloads, cache, runtime }
+    }
+
+    /// As if in a Pod of the management cluster. Call it before the first connection.
+    pub fn at_home(mut self, test: &Test) -> Self {
+        let file = client_config::read(Some(&test.manager.kubeconfig)).unwrap();
+        let config = client_config::of_context(&file, None).unwrap();
+        let home = Home { address: config.cluster_url, authorities: config.root_cert.unwrap() };
+        self.workloads = self.workloads.running_in(Some(home));
+        self
     }
 
     pub fn view(&self) -> View {

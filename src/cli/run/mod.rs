@@ -26,7 +26,7 @@ use crate::runtime::{
     Backoff, Cache, Election, Manager, Pacing, Rate, Server, Terms, parse_duration, parse_qps, termination,
 };
 use crate::telemetry::{self, ListenAddress, LogFormat};
-use crate::workload::Workloads;
+use crate::workload::{Home, Workloads};
 use crate::{serving, webhooks};
 
 #[derive(clap::Args)]
@@ -205,7 +205,7 @@ impl Args {
     fn groups(&self, cache: &Cache, chosen: &[Name]) -> [Manager; 3] {
         let rate =
             Rate { per_second: self.clustercache_client_qps, burst: self.clustercache_client_burst.get() };
-        let workloads = Workloads::new(cache, self.remote_probe_interval, rate);
+        let workloads = Workloads::new(cache, self.remote_probe_interval, rate).running_in(Home::of_pod());
         let backoff = Backoff { longest: self.reconcile_max_backoff, ..Pacing::default().backoff };
         let pacing = Pacing { time_limit: self.reconcile_timeout, backoff };
         let filter = Some(self.watch_filter.clone()).filter(|value| !value.is_empty());
