@@ -142,6 +142,16 @@ fn a_machine_is_born_complete_and_before_its_parts() {
 }
 
 #[test]
+fn an_empty_list_that_a_kubeadm_config_may_not_have_is_left_out() {
+    let mut world = World::new(1);
+    let untainted = json!({"nodeRegistration": {"taints": []}});
+    world.edit_spec(json!({"bootstrap": {"spec": {"files": [], "joinConfiguration": untainted}}}));
+    world.settle();
+    let spec = &world.objects[&World::parts(&first_machine(&world))[1]]["spec"];
+    assert_eq!((spec.get("files"), &spec["joinConfiguration"]), (None, &untainted));
+}
+
+#[test]
 fn machines_spread_over_the_domains_that_take_a_control_plane() {
     let domains = |world: &World| {
         let machines = world.all::<Machine>();

@@ -403,8 +403,9 @@ impl World {
             return ProviderKind::resolve(&reference.api_group, &reference.kind, [].into_iter());
         }
         let (group, name) = (reference.api_group.clone().into(), reference.kind.clone().into());
+        let version = if reference.kind == "KubeadmConfig" { "v1beta2" } else { "v1" };
         Ok(ProviderKind {
-            kind: Kind { group, name, ..Kind::new("", "v1", "", "") },
+            kind: Kind { group, name, ..Kind::new("", version, "", "") },
             contract: Contract::V1Beta2,
         })
     }
