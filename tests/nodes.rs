@@ -1,21 +1,25 @@
 //! Clusters of real nodes: containerd, the kubelet and kubeadm act on Capstan's bootstrap data. `make test-nodes` runs
 //! these, one at a time: see docs/real-nodes.md.
 
+mod api;
 mod balancer;
 mod chart;
 mod cloud_config;
 mod machine;
 mod provider;
+mod self_hosted;
 mod upgrade;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
+use self::api::Api;
 use self::provider::Provider;
 use crate::admission::{enforce, prepare};
 use crate::support::{Test, condition, management, output, tool};
@@ -30,6 +34,8 @@ const PATIENCE: Duration = Duration::from_mins(15);
 /// The Cluster `demo`, with the deployment `workers`.
 struct Demo {
     test: Test,
+    /// Of the cluster that has its objects.
+    api: Arc<Api>,
     provider: Provider,
     /// As `Kind/name`.
     control_plane: String,
@@ -44,7 +50,8 @@ impl Demo {
         );
         let mut test = prepare("*");
         enforce(&mut test);
-        let provider = Provider::start(&test);
+        let api = Arc::new(Api::new(&management().kubeconfig, &test.namespace));
+        let provider = Provider::start(api.clone());
         let manifest = include_str!("nodes/cluster.yaml").replace("$VERSION", version).replace("$KIND", kind);
         for mut object in serde_saphyr::from_multiple::<Value>(&manifest).unwrap() {
             if object["kind"] == "ControlPlane" {
@@ -57,7 +64,7 @@ impl Demo {
             }
             test.apply(object);
         }
-        let demo = Self { test, provider, control_plane: format!("{kind}/demo") };
+        let demo = Self { test, api, provider, control_plane: format!("{kind}/demo") };
         demo.converge("one member and one worker", |_| {});
         let secret = demo.test.get("Secret/demo-kubeconfig");
         fs::write(
@@ -71,8 +78,8 @@ impl Demo {
     /// Waits until the control plane and the workers are as their specs say. `watch` sees the control plane meanwhile.
     fn converge(&self, goal: &str, mut watch: impl FnMut(&Value)) {
         self.wait(goal, || {
-            let [control_plane, workers] =
-                [&self.control_plane, "MachineDeployment/workers"].map(|it| self.test.get(it));
+            let found = [&self.control_plane, "MachineDeployment/workers"].map(|it| self.api.get(it));
+            let [Some(control_plane), Some(workers)] = found else { return false };
             watch(&control_plane);
             let holds = |object: &Value, r#type: &str| {
                 let found = condition(object, r#type);
@@ -89,7 +96,7 @@ impl Demo {
     fn wait(&self, goal: &str, mut is_reached: impl FnMut() -> bool) {
         let (start, mut said) = (Instant::now(), Value::Null);
         while !is_reached() {
-            let control_plane = self.test.try_get(&self.control_plane).unwrap_or_default();
+            let control_plane = self.api.get(&self.control_plane).unwrap_or_default();
             let messages =
                 ["Available", "ScalingUp", "RollingOut"].map(|it| &condition(&control_plane, it)["message"]);
             if std::mem::replace(&mut said, json!(messages)) != said {

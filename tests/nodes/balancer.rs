@@ -1,7 +1,8 @@
-//! The control plane's endpoint: a TCP proxy to the API servers that say they are ready.
+//! The control plane's endpoint: a TCP proxy to the API servers that say they are ready. Like many load balancers,
+//! it cannot be reached from the cluster's own Pods.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use tokio::runtime::Runtime;
 use tokio::time::{sleep, timeout};
 
 const PORT: u16 = 6443;
+const POD_RANGE: [u8; 2] = [10, 244];
 const PERIOD: Duration = Duration::from_millis(500);
 const PROBE_LIMIT: Duration = Duration::from_secs(3);
 
@@ -29,8 +31,10 @@ impl Balancer {
         let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::new(10, 77, 0, 1), PORT))).unwrap();
         let shared = servers.clone();
         runtime.spawn(async move {
-            while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(forward(client, shared.clone()));
+            while let Ok((client, peer)) = listener.accept().await {
+                if !matches!(peer.ip(), IpAddr::V4(address) if address.octets().starts_with(&POD_RANGE)) {
+                    tokio::spawn(forward(client, shared.clone()));
+                }
             }
         });
         Self { servers, runtime }

@@ -10,10 +10,10 @@ use super::machine::EXTRA_IMAGE;
 use super::{Demo, NEW, SCRIPTS};
 use crate::support::{CAPSTAN, management, output, tool};
 
-const REPOSITORY: &str = "example.com/capstan";
+pub const REPOSITORY: &str = "example.com/capstan";
 
 /// What the Dockerfile makes of this build's binary.
-fn add_image() {
+pub fn add_image() {
     let dockerfile = include_str!("../../Dockerfile").replace("\\\n", "");
     let last = |word: &str| dockerfile.lines().rev().find_map(|line| line.strip_prefix(word)).unwrap();
     let context = tempfile::tempdir().unwrap();

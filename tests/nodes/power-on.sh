@@ -4,6 +4,11 @@ set -euo pipefail
 disk=$1 name=$2 number=$3
 # The machine's root is this user of the host, so a kubelet cannot change the host's kernel settings or cgroups.
 first_id=100000
+# There is no registry, and kube-proxy stays at the old version until an upgrade of the control plane has ended.
+for image in /mnt/v*/images/kube-proxy.tar; do
+  version=${image#/mnt/}
+  [[ $image -ef $disk/images/kube-proxy.tar ]] || ln "$image" "$disk/images/kube-proxy-${version%%/*}.tar"
+done
 find "$disk" \( -type d -o -links 1 \) -exec chown --no-dereference $first_id:$first_id {} +
 
 unshare --user --net sleep 30 &

@@ -10,9 +10,9 @@ use capstan::api::names::label;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use super::api::Api;
 use super::balancer::Balancer;
 use super::machine::Machine;
-use crate::support::{Test, management};
 
 /// By the name of the InfraMachine.
 type Machines = Mutex<BTreeMap<String, Machine>>;
@@ -20,21 +20,31 @@ type Machines = Mutex<BTreeMap<String, Machine>>;
 /// Its machines end with it.
 pub struct Provider {
     machines: Arc<Machines>,
+    /// Locked for the length of a round.
+    api: Arc<Mutex<Arc<Api>>>,
     thread: JoinHandle<()>,
 }
 
 impl Provider {
-    pub fn start(test: &Test) -> Self {
-        let (machines, test) = (Arc::default(), Test::within(management(), &test.namespace));
+    pub fn start(api: Arc<Api>) -> Self {
+        let (machines, api) = (Arc::default(), Arc::new(Mutex::new(api)));
+        let followed = api.clone();
         let (shared, balancer): (Weak<Machines>, _) = (Arc::downgrade(&machines), Balancer::start());
         let thread = thread::spawn(move || {
             while let Some(machines) = shared.upgrade() {
-                reconcile(&test, &balancer, &mut machines.lock());
+                reconcile(&followed.lock(), &balancer, &mut machines.lock());
                 drop(machines);
                 thread::sleep(Duration::from_millis(300));
             }
         });
-        Self { machines, thread }
+        Self { machines, api, thread }
+    }
+
+    /// It stands still while its objects are moved, as a real one does for a paused Cluster.
+    pub fn follow(&self, target: Arc<Api>, move_objects: impl FnOnce()) {
+        let mut api = self.api.lock();
+        move_objects();
+        *api = target;
     }
 
     pub fn assert_well(&self) {
@@ -48,36 +58,40 @@ impl Provider {
     }
 }
 
-fn reconcile(test: &Test, balancer: &Balancer, machines: &mut BTreeMap<String, Machine>) {
-    if test.try_get("InfraCluster/demo").is_some_and(|it| it["status"].is_null()) {
-        test.provision("InfraCluster/demo");
+/// It stops at a request that fails, and the next round carries on from there.
+fn reconcile(api: &Api, balancer: &Balancer, machines: &mut BTreeMap<String, Machine>) -> Option<()> {
+    let provisioned = json!({"status": {"initialization": {"provisioned": true}}});
+    if api.get("InfraCluster/demo").is_some_and(|it| it["status"].is_null()) {
+        api.patch("InfraCluster/demo/status", provisioned.clone())?;
     }
-    for host in test.list("InfraMachine") {
+    for host in api.list("InfraMachine")? {
         let name = host["metadata"]["name"].as_str().unwrap();
         let object = format!("InfraMachine/{name}");
         if host["metadata"]["deletionTimestamp"].is_string() {
             machines.remove(name).into_iter().for_each(|machine| balancer.remove(machine.address));
-            test.patch(&object, json!({"metadata": {"finalizers": null}}));
-        } else if !machines.contains_key(name)
-            && let Some((owner, data)) = bootstrap_data(test, &host)
-        {
-            test.patch(&object, json!({"metadata": {"finalizers": ["test.cluster.x-k8s.io/machine"]}}));
+            api.patch(&object, json!({"metadata": {"finalizers": null}}))?;
+        } else if machines.contains_key(name) {
+            // A move drops the status.
+            if host["status"].is_null() {
+                api.patch(&object, json!({"spec": {"providerID": format!("nodes://{name}")}}))?;
+                api.patch(&format!("{object}/status"), provisioned.clone())?;
+            }
+        } else if let Some((owner, data)) = bootstrap_data(api, &host) {
+            api.patch(&object, json!({"metadata": {"finalizers": ["test.cluster.x-k8s.io/machine"]}}))?;
             let machine = Machine::boot(name, owner["spec"]["version"].as_str().unwrap(), &data);
             if owner["metadata"]["labels"][label::CONTROL_PLANE].is_string() {
                 balancer.add(machine.address);
             }
             machines.insert(name.to_owned(), machine);
-            test.patch(&object, json!({"spec": {"providerID": format!("nodes://{name}")}}));
-            test.provision(&object);
         }
     }
+    Some(())
 }
 
 /// With the Machine that it is for.
-fn bootstrap_data(test: &Test, host: &Value) -> Option<(Value, String)> {
-    let owner =
-        test.try_get(&format!("Machine/{}", host["metadata"]["ownerReferences"][0]["name"].as_str()?))?;
-    let secret = test.get(&format!("Secret/{}", owner["spec"]["bootstrap"]["dataSecretName"].as_str()?));
+fn bootstrap_data(api: &Api, host: &Value) -> Option<(Value, String)> {
+    let owner = api.get(&format!("Machine/{}", host["metadata"]["ownerReferences"][0]["name"].as_str()?))?;
+    let secret = api.get(&format!("Secret/{}", owner["spec"]["bootstrap"]["dataSecretName"].as_str()?))?;
     let data = BASE64_STANDARD.decode(secret["data"]["value"].as_str()?).unwrap();
     Some((owner, String::from_utf8(data).unwrap()))
 }
