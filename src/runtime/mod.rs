@@ -65,7 +65,7 @@ pub use pages::Pages;
 pub use plan::{Event, Hold, Outcome, Plan, WaitingFor};
 pub use rate::{Rate, parse_qps};
 pub use remote::{Credentials, Remote};
-pub use server::{ApiError, Forwarding, JSON, Review, Server};
+pub use server::{ApiError, Forwarding, JSON, Review, Server, config as client_config};
 pub use view::View;
 pub use wake::Readers;
 pub use watch::METADATA_LIST;
