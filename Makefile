@@ -69,6 +69,9 @@ interop: ## Run against Cluster API v1.14.0's own programs: see docs/interop.md
 e2e: ## Run Cluster API v1.14.0's end-to-end suite against Capstan: see docs/e2e.md
 	$(call with_paths,$(E2E)) e2e::$(ONLY) -- --ignored --test-threads=$(SPECS_AT_ONCE)
 
+providers: ## Run real providers' controllers against Capstan: see docs/providers.md
+	$(call with_paths,CLUSTERCTL UPSTREAM_SOURCE) providers::$(ONLY) -- --ignored --test-threads=1
+
 bench: ## Measure MANAGER over the life of CLUSTERS clusters: see docs/performance.md
 	cargo test --locked --release --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
 	MANAGER="$(abspath $(MANAGER))" FLAGS="$(FLAGS)" CLUSTERS=$(CLUSTERS) WORKERS=$(WORKERS) REST=$(REST) ROLL=$(ROLL) \

@@ -1,5 +1,6 @@
 //! The specs that need only Cluster API's Dev provider, with its in-memory backend.
 
+use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::sync::LazyLock;
@@ -16,12 +17,13 @@ use crate::interop::site::Site;
 use crate::interop::{given, text};
 use crate::providers::controller::{self, Release};
 use crate::providers::start_capstan;
-use crate::support::{acceptor, spdy};
+use crate::support::{CAPSTAN, acceptor, output, spdy};
 
 const NAMESPACE: &str = "capd-system";
-const TEMPLATES: [&str; 8] = [
+const TEMPLATES: [&str; 9] = [
     "cluster-template",
     "cluster-template-ignition",
+    "cluster-template-ipv6",
     "cluster-template-kcp-md-taints",
     "cluster-template-kcp-scale-in",
     "cluster-template-topology",
@@ -36,11 +38,13 @@ struct Shared {
     _provider: Pod,
 }
 
+static SHARED: LazyLock<Shared> = LazyLock::new(start);
+
 fn start() -> Shared {
     let site = Site::start();
     let capstan = start_capstan(&site);
-    let manifests = given("UPSTREAM_SOURCE").join("test/infrastructure/docker/config/default");
-    let release = Release::build(&site, "infrastructure-docker", &manifests);
+    let source = given("UPSTREAM_SOURCE").join("test/infrastructure/docker");
+    let release = Release::build(&site, "infrastructure-docker", &source.join("config/default"));
     release.install(&site, &[]);
     let provider =
         controller::run(&site, NAMESPACE, &given("DEV_MANAGER"), |command, ports, certificates| {
@@ -53,6 +57,9 @@ fn start() -> Shared {
             command.env("POD_IP", "127.0.0.1").env("DOCKER_HOST", closed_docker_host());
         });
     publish_templates(&site, &release.folder);
+    for name in ["cluster-template-in-memory.yaml", "clusterclass-in-memory.yaml"] {
+        fs::copy(source.join("templates").join(name), release.folder.join(name)).unwrap();
+    }
     // The backend runs neither image, so a wait for them would never end. The Local provider's upgrades have both.
     let variables = json!({"ETCD_VERSION_UPGRADE_TO": null, "COREDNS_VERSION_UPGRADE_TO": null});
     let suite = Suite::prepare(site, "docker", variables);
@@ -129,7 +136,6 @@ fn forward_ports_of_provider(suite: &Suite) {
 }
 
 fn run(title: &str) {
-    static SHARED: LazyLock<Shared> = LazyLock::new(start);
     SHARED.suite.run(title, || SHARED.capstan.log());
 }
 
@@ -155,6 +161,12 @@ fn quick_start_with_a_class_that_has_no_workers() {
 #[ignore = "run by `make e2e`"]
 fn quick_start_with_ignition() {
     run("quick-start with Ignition");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn quick_start_with_ipv6() {
+    run("quick-start with IPv6");
 }
 
 #[test]
@@ -185,4 +197,25 @@ fn upgrade_with_a_class() {
 #[ignore = "run by `make e2e`"]
 fn upgrade_of_three_control_plane_machines_without_surge() {
     run("HA control plane using scale-in rollout");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn the_example_in_the_manual() {
+    let site = &SHARED.suite.site;
+    let (_, steps) = include_str!("../../docs/providers.md").split_once("\n4. ").unwrap();
+    let blocks = steps.split("```sh").skip(1).take(2).map(|block| block.split_once("```").unwrap().0);
+    let programs = r#"
+        set -o errexit -o pipefail
+        clusterctl() { "$CLUSTERCTL" --config "$CLUSTERCTL_CONFIG" "$@"; }
+        capstan() { "$CAPSTAN" "$@"; }
+    "#;
+    let mut shell = site.command("/bin/bash".into(), "-c");
+    shell.arg(String::from_iter([programs].into_iter().chain(blocks))).env("PATH", &site.cluster.bin_dir);
+    shell.env("CLUSTERCTL", given("CLUSTERCTL")).env("CLUSTERCTL_CONFIG", &site.configuration).env("CAPSTAN", CAPSTAN);
+    let said = output(&mut shell);
+    let upgraded = said.lines().filter(|line| line.starts_with("first-") && line.ends_with("v1.35.0"));
+    assert_eq!(upgraded.count(), 5, "{said}");
+    assert_eq!(site.namespace("default").names("Machine"), Vec::<String>::new());
+    assert_eq!(SHARED.capstan.errors(), Vec::<String>::new());
 }

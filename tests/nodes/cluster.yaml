@@ -20,6 +20,10 @@ spec:
   kubeadmConfigSpec:
     clusterConfiguration:
       encryptionAlgorithm: ECDSA-P256
+      etcd:
+        local:
+          # As etcd recommends. Its client port then serves only gRPC.
+          extraArgs: [{name: listen-client-http-urls, value: "https://127.0.0.1:2382"}]
     initConfiguration:
       # There is no image of it.
       skipPhases: [addon/coredns]
