@@ -1,7 +1,7 @@
 //! What the cache keeps of one object, and how a kind's JSON is cut down to it.
 
 use std::any::TypeId;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicI64;
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use serde::de::DeserializeOwned;
@@ -170,8 +170,8 @@ pub(super) struct Entry {
     pub has_lost_managers: bool,
     /// The API versions that its `managedFields` name, besides its own.
     pub other_versions: Box<[String]>,
-    /// Whether the server has refused to take those that are obsolete out of this version of the object.
-    pub is_beyond_repair: AtomicBool,
+    /// If taking the obsolete ones out has failed: when to try again, in seconds since the Unix epoch.
+    pub next_repair: AtomicI64,
     /// Changes when anything that is held changes, and when the field managers need repair.
     pub digest: u64,
     /// Changes when anything that an apply can declare does.
@@ -247,7 +247,7 @@ impl Entry {
             applied: applied.into_boxed_slice().into(),
             has_lost_managers,
             other_versions: records::other_versions(&managed_fields, &object),
-            is_beyond_repair: AtomicBool::new(false),
+            next_repair: AtomicI64::new(0),
             digest: whole,
             content: if identity.generation.is_some() { content(&object) } else { whole },
             outline: outline(&object),
@@ -274,7 +274,7 @@ impl Entry {
             applied: parking_lot::Mutex::default(),
             has_lost_managers: false,
             other_versions: Box::default(),
-            is_beyond_repair: AtomicBool::new(false),
+            next_repair: AtomicI64::new(0),
             digest: version,
             content: version,
             outline: version,

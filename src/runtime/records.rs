@@ -18,11 +18,13 @@ use super::server::ApiError;
 use super::view::View;
 use super::write::Write;
 use super::writer::{self, WriteError};
-use crate::api::{Key, Kind, ObjectMeta, conversion};
+use crate::api::{Key, Kind, ObjectMeta, Timestamp, conversion};
 use crate::contract::Definition;
 
 /// The most objects that one pass repairs, so that it ends well within its time limit.
 const BATCH: usize = 50;
+/// Far longer than a request may take, so that repairs which time out leave room for the reconciles themselves.
+const RETRY_SECONDS: i64 = 120;
 
 /// The API versions that an object's records name, besides the one that it was read at.
 pub(super) fn other_versions(records: &Value, object: &Value) -> Box<[String]> {
@@ -86,15 +88,19 @@ pub(super) struct Suspects(Mutex<HashMap<Kind, HashMap<Key, Arc<Entry>>>>);
 
 impl Suspects {
     pub(super) fn note(&self, kind: &Kind, key: &Key, entry: &Arc<Entry>) {
-        if !entry.other_versions.is_empty() && !entry.is_beyond_repair.load(Ordering::Relaxed) {
+        if !entry.other_versions.is_empty()
+            && entry.next_repair.load(Ordering::Relaxed) <= Timestamp::now().as_second()
+        {
             self.0.lock().entry(kind.clone()).or_default().insert(key.clone(), entry.clone());
         }
     }
 }
 
-/// Repairs what a pass has read, and says whether it has to plan again. If a repair is refused, the pass goes on.
+/// Repairs what a pass has read, and says whether it has to plan again. It has after any try, since the plan's checks are
+/// old by then. After a failure, the passes go on for a while without a repair.
 pub(super) async fn repair_what_was_read(view: &View, cache: &Cache) -> Result<bool, WriteError> {
-    let (suspects, mut count) = (std::mem::take(&mut *view.suspects.0.lock()), 0);
+    let suspects = std::mem::take(&mut *view.suspects.0.lock());
+    let mut due: Vec<(Kind, Key, Vec<String>)> = Vec::new();
     for (kind, entries) in suspects {
         let index = Index::Defines { group: kind.group.to_string(), kind: kind.name.to_string() };
         let definitions = view.find::<Definition>(index).await.unwrap_or_default();
@@ -103,31 +109,29 @@ pub(super) async fn repair_what_was_read(view: &View, cache: &Cache) -> Result<b
         let is_own = conversion::kinds().contains(&kind);
         for (key, entry) in entries {
             let obsolete = definition.obsolete(&entry.other_versions, !is_own);
-            if obsolete.is_empty() || count == BATCH {
-                continue;
-            }
-            let (error, is_final) = match repair(cache, &kind, &key, &obsolete).await {
-                Err(stale @ WriteError::Stale(_)) => return Err(stale),
-                Err(WriteError::Api(error)) => {
-                    (error.to_string(), matches!(error.code(), Some(400 | 403 | 422)))
-                }
-                Err(error) => (error.to_string(), false),
-                Ok(()) if cache.peek(&kind, &key).is_some_and(|now| names_any(&now, &obsolete)) => {
-                    ("the API server has kept the old records".to_owned(), true)
-                }
-                Ok(()) => {
-                    count += 1;
-                    continue;
-                }
-            };
-            tracing::warn!(kind = %kind.name, name = key.name, error, "cannot repair managedFields");
-            if !is_final {
-                return Ok(count > 0);
-            }
-            cache.peek(&kind, &key).inspect(|now| now.is_beyond_repair.store(true, Ordering::Relaxed));
+            due.extend((!obsolete.is_empty()).then(|| (kind.clone(), key, obsolete)));
         }
     }
-    Ok(count > 0)
+    for (position, (kind, key, obsolete)) in due.iter().enumerate().take(BATCH) {
+        let (error, is_only_this) = match repair(cache, kind, key, obsolete).await {
+            Err(stale @ WriteError::Stale(_)) => return Err(stale),
+            Err(WriteError::Api(error)) => (error.to_string(), matches!(error.code(), Some(400 | 403 | 422))),
+            Err(error) => (error.to_string(), false),
+            Ok(()) if cache.peek(kind, key).is_some_and(|now| names_any(&now, obsolete)) => {
+                ("the API server has kept the old records".to_owned(), true)
+            }
+            Ok(()) => continue,
+        };
+        tracing::warn!(kind = %kind.name, name = key.name, error, "cannot repair managedFields");
+        let postponed = if is_only_this { &due[position..=position] } else { &due[position..] };
+        for entry in postponed.iter().filter_map(|(kind, key, _)| cache.peek(kind, key)) {
+            entry.next_repair.store(Timestamp::now().as_second() + RETRY_SECONDS, Ordering::Relaxed);
+        }
+        if !is_only_this {
+            break;
+        }
+    }
+    Ok(!due.is_empty())
 }
 
 fn names_any(entry: &Entry, versions: &[String]) -> bool {

@@ -18,4 +18,5 @@ pub mod upgrade;
 pub mod variables;
 mod workers;
 
+pub use patches::MissingLists;
 pub use unit::{Blueprint, ClassTemplate, Comparison, Existing, Part, Role, Unbuilt, Unit, Wanted};

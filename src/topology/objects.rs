@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::unit::{Blueprint, Role, Wanted};
 use super::{builtins, patches};
-use crate::api::bootstrap::KubeadmConfig;
+use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
 use crate::api::conversion::drop_refused_empties;
 use crate::api::names::{annotation, label};
 use crate::api::{Cluster, Kind, MetaExt, OwnerReference, Resource, TemplateMeta, TemplateRef};
@@ -76,13 +76,24 @@ impl<'a> Maker<'a> {
             wanted.intent["spec"] = spec;
         }
         drop_refused_empties(&wanted.kind, &mut wanted.intent);
+        // Its schema requires `template` in a spec, and refuses an empty one.
+        if template.kind == KubeadmConfigTemplate::KIND && wanted.intent["spec"] == json!({"template": {}}) {
+            wanted.intent.as_object_mut().map(|fields| fields.remove("spec"));
+        }
         Ok(wanted)
     }
 
     fn patch(&self, reference: &TemplateRef, document: &mut Value) -> Result<(), String> {
         limits::spend_on_copy(weight::of_value(&self.variables))?;
         let all = &self.blueprint.class.spec.patches;
-        patches::apply(all, self.role.purpose(), reference, &self.variables, document)
+        patches::apply(
+            all,
+            self.role.purpose(),
+            reference,
+            &self.variables,
+            self.blueprint.missing_lists,
+            document,
+        )
     }
 }
 

@@ -7,12 +7,21 @@ use crate::api::TemplateRef;
 use crate::api::cluster_class::{JsonPatch, Patch, PatchOperation, PatchValue, Purpose};
 use crate::limits::{self, weight};
 
+/// What becomes of a step that adds to or replaces a list that the template lacks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MissingLists {
+    AreMade,
+    /// As in Cluster API.
+    Fail,
+}
+
 /// No error quotes a value, which may be secret.
 pub(super) fn apply(
     patches: &[Patch],
     purpose: Purpose<'_>,
     reference: &TemplateRef,
     variables: &Value,
+    missing_lists: MissingLists,
     document: &mut Value,
 ) -> Result<(), String> {
     // What a patch removes or replaces is not taken off, so this also limits the work.
@@ -43,7 +52,8 @@ pub(super) fn apply(
             continue;
         }
         for step in steps {
-            total += apply_step(step, variables, document).map_err(|problem| failed(&step.path, problem))?;
+            total += apply_step(step, variables, missing_lists, document)
+                .map_err(|problem| failed(&step.path, problem))?;
             if total > weight::MAX_SPEC_BYTES {
                 let problem =
                     format!("the patched template {}", weight::excess(total, weight::MAX_SPEC_BYTES));
@@ -64,7 +74,12 @@ fn evaluate(text: &str, variables: &Value) -> Result<Value, String> {
 }
 
 /// Returns the weight that it adds.
-fn apply_step(step: &JsonPatch, variables: &Value, document: &mut Value) -> Result<usize, String> {
+fn apply_step(
+    step: &JsonPatch,
+    variables: &Value,
+    missing_lists: MissingLists,
+    document: &mut Value,
+) -> Result<usize, String> {
     let value = match (&step.value, &step.value_from) {
         _ if step.op == PatchOperation::Remove => Value::Null,
         (Some(value), None) => value.clone(),
@@ -78,7 +93,7 @@ fn apply_step(step: &JsonPatch, variables: &Value, document: &mut Value) -> Resu
             );
         }
     };
-    let made = supply_list(step, &value, document);
+    let made = if missing_lists == MissingLists::AreMade { supply_list(step, &value, document) } else { 0 };
     let size = made + weight::ENTRY + weight::of_text(&step.path) + weight::of_value(&value);
     limits::spend_on_copy(weight::MAP + size)?;
     let operation = serde_json::from_value(json!({"op": step.op, "path": step.path, "value": value}));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use super::MissingLists;
 use super::names::Names;
 use super::{control_plane, objects, workers};
 use crate::api::cluster_class::{DeploymentClass, PoolClass, Purpose, WorkerClass};
@@ -24,6 +25,7 @@ pub struct Blueprint<'a> {
     pub class: &'a ClusterClass,
     /// Those that the units need.
     pub templates: &'a [ClassTemplate],
+    pub missing_lists: MissingLists,
 }
 
 pub struct ClassTemplate {

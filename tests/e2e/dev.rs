@@ -212,7 +212,10 @@ fn the_example_in_the_manual() {
     "#;
     let mut shell = site.command("/bin/bash".into(), "-c");
     shell.arg(String::from_iter([programs].into_iter().chain(blocks))).env("PATH", &site.cluster.bin_dir);
-    shell.env("CLUSTERCTL", given("CLUSTERCTL")).env("CLUSTERCTL_CONFIG", &site.configuration).env("CAPSTAN", CAPSTAN);
+    shell
+        .env("CLUSTERCTL", given("CLUSTERCTL"))
+        .env("CLUSTERCTL_CONFIG", &site.configuration)
+        .env("CAPSTAN", CAPSTAN);
     let said = output(&mut shell);
     let upgraded = said.lines().filter(|line| line.starts_with("first-") && line.ends_with("v1.35.0"));
     assert_eq!(upgraded.count(), 5, "{said}");

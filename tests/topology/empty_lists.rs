@@ -1,6 +1,7 @@
 //! Patches that make an empty list for later ones to add to, which kubeadm's schemas do not accept.
 
 use super::*;
+use crate::take_over::preflight;
 
 #[test]
 fn an_empty_list_from_a_patch_is_left_out_unless_it_has_a_meaning() {
@@ -23,7 +24,7 @@ fn an_empty_list_from_a_patch_is_left_out_unless_it_has_a_meaning() {
     class["spec"]["patches"] = json!([patch]);
     class["spec"]["workers"]["machineDeployments"][0]["bootstrap"]["templateRef"] =
         json!({"apiVersion": API_VERSION, "kind": KIND, "name": "base"});
-    test.apply(class);
+    test.apply(class.clone());
     test.apply(cluster(&["a"]));
 
     let workers = test.get(&deployment(&test, "a"));
@@ -34,5 +35,15 @@ fn an_empty_list_from_a_patch_is_left_out_unless_it_has_a_meaning() {
         "joinConfiguration": {"nodeRegistration": {"taints": []}},
     });
     assert_eq!(copy["spec"]["template"]["spec"], expected);
+    let (code, said) = preflight(&test, &["--hand-back"]);
+    assert!(code == 1 && said.contains("/spec/template/spec/postKubeadmCommands/-"), "{said}");
+
+    // Nothing is left of the template.
+    let steps = json!([{"op": "remove", "path": "/spec/template/spec/verbosity"}, add("files", json!([]))]);
+    class["spec"]["patches"][0]["definitions"][0]["jsonPatches"] = steps;
+    test.apply(class);
+    let config = |workers: &Value| named(&workers["spec"]["template"]["spec"]["bootstrap"]["configRef"]);
+    let rotated = test.wait(&deployment(&test, "a"), |now| config(now) != config(&workers));
+    assert_eq!(test.get(&config(&rotated))["spec"], Value::Null);
     test.finish();
 }

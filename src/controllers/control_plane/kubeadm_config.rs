@@ -60,7 +60,9 @@ pub(super) fn satisfies(
     spec: &KubeadmConfigSpec,
     version: Option<&Version>,
 ) -> bool {
+    // Without that field, settings alone cannot tell for sure. Cluster API then judges it as the founder.
     satisfies_as(joins(config), config, spec, version)
+        || (config.join_configuration.control_plane.is_none() && satisfies_as(false, config, spec, version))
 }
 
 fn satisfies_as(
@@ -166,8 +168,18 @@ mod tests {
             assert_eq!([joins(&founder), joins(&joiner)], [false, true], "{converted}");
             assert!(satisfies(&founder, &spec(), version) && satisfies(&joiner, &spec(), version));
             assert_eq!([&founder, &joiner].map(|it| fails_as_founder(it, &spec(), version)), [false, true]);
-            let edit = json!({"initConfiguration": null, "joinConfiguration": {"skipPhases": ["preflight"]}});
+            let edit = json!({"joinConfiguration": {"skipPhases": ["preflight"]}});
             assert!(!satisfies(&joiner, &patched(&spec(), &edit), version));
         }
+    }
+
+    #[test]
+    fn a_machine_that_cluster_api_keeps_as_the_founder_is_kept() {
+        let version = Some(&Version::new(1, 34, 3));
+        let mut config = for_machine(spec(), version, true);
+        config.join_configuration.control_plane = None;
+        let edit = json!({"initConfiguration": null, "joinConfiguration": {"skipPhases": ["preflight"]}});
+        let edited = patched(&spec(), &edit);
+        assert!(!fails_as_founder(&config, &edited, version) && satisfies(&config, &edited, version));
     }
 }

@@ -7,13 +7,16 @@ use crate::api::names::label::{TOPOLOGY_DEPLOYMENT, TOPOLOGY_POOL};
 use crate::api::{Cluster, MachineDeployment, MachineHealthCheck, MachinePool, MetaExt, Resource};
 use crate::controllers::topology::{self, Change, Pace};
 use crate::runtime::{Hold, View, WaitingFor};
+use crate::topology::MissingLists;
 
 pub(super) async fn changes(
     view: &View,
     cluster: &Arc<Cluster>,
     direction: Direction,
 ) -> Result<Vec<Finding>, Hold> {
-    let goal = match topology::observe(view, cluster, Pace::NextStep).await?.goal {
+    let missing_lists =
+        if direction == Direction::HandBack { MissingLists::Fail } else { MissingLists::AreMade };
+    let goal = match topology::observe_with(view, cluster, Pace::NextStep, missing_lists).await?.goal {
         None => return Ok(Vec::new()),
         Some(Ok(goal)) => goal,
         Some(Err(obstacle)) => {

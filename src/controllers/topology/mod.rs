@@ -19,7 +19,7 @@ pub(super) use self::comparison::compare;
 use self::conflicts::Conflicts;
 pub use self::hooks::deletion_hook;
 use self::observe::Obstacle;
-pub use self::observe::{Change, Goal, Observed, Pace, observe};
+pub use self::observe::{Change, Goal, Observed, Pace, observe, observe_with};
 use crate::api::conditions::{Conditions, Stamp};
 use crate::api::names::annotation;
 use crate::api::{Cluster, ClusterClass, MetaExt, Timestamp};

@@ -15,7 +15,7 @@ use crate::contract::{Provided, Unusable, Whole};
 use crate::limits::{self, Budget, Exceeded};
 use crate::runtime::{Hold, Index, View, WaitingFor};
 use crate::topology::upgrade::Course;
-use crate::topology::{Blueprint, Role, Wanted, variables};
+use crate::topology::{Blueprint, MissingLists, Role, Wanted, variables};
 
 /// How far ahead to look.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -110,6 +110,15 @@ impl From<Unusable> for Obstacle {
 }
 
 pub async fn observe(view: &View, cluster: &Arc<Cluster>, pace: Pace) -> Result<Observed, Hold> {
+    observe_with(view, cluster, pace, MissingLists::AreMade).await
+}
+
+pub async fn observe_with(
+    view: &View,
+    cluster: &Arc<Cluster>,
+    pace: Pace,
+    missing_lists: MissingLists,
+) -> Result<Observed, Hold> {
     let in_cluster = || Index::Cluster(cluster.metadata.key());
     let held = Held {
         deployments: view.find(in_cluster()).await?,
@@ -122,7 +131,7 @@ pub async fn observe(view: &View, cluster: &Arc<Cluster>, pace: Pace) -> Result<
             // `capstan plan` runs outside a reconcile, and must refuse what the manager would.
             let budget = Budget::current()
                 .unwrap_or_else(|| Budget::for_reconcile(&cluster.metadata.key().namespace, Duration::MAX));
-            Some(budget.scope(goal(view, cluster, topology, &held, pace)).await)
+            Some(budget.scope(goal(view, cluster, topology, &held, pace, missing_lists)).await)
         }
         _ => None,
     };
@@ -142,6 +151,7 @@ async fn goal(
     given: &Topology,
     held: &Held,
     pace: Pace,
+    missing_lists: MissingLists,
 ) -> Result<Goal, Obstacle> {
     if let Some(excess) = wire::excess_of(given) {
         return Err(format!("spec.topology {excess}: make it smaller").into());
@@ -161,8 +171,13 @@ async fn goal(
 
     let mut labelled = cluster.clone();
     super::plan::label(&mut labelled.metadata);
-    let blueprint =
-        Blueprint { cluster: &labelled, topology: &topology, class: &class, templates: &templates };
+    let blueprint = Blueprint {
+        cluster: &labelled,
+        topology: &topology,
+        class: &class,
+        templates: &templates,
+        missing_lists,
+    };
     let versions = [Some(topology.version.clone()), course.control_plane.clone()]
         .into_iter()
         .chain(course.workers.clone());

@@ -78,7 +78,13 @@ impl Case {
         };
         let templates: Vec<ClassTemplate> = class.spec.templates().into_iter().map(read).collect();
         let topology = cluster.spec.topology.as_ref().unwrap();
-        let blueprint = Blueprint { cluster: &cluster, topology, class: &class, templates: &templates };
+        let blueprint = Blueprint {
+            cluster: &cluster,
+            topology,
+            class: &class,
+            templates: &templates,
+            missing_lists: crate::topology::MissingLists::AreMade,
+        };
         blueprint.build(
             Role::all(&class, topology).unwrap()[unit],
             "v1.33.0",
