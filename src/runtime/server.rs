@@ -6,6 +6,7 @@ mod error;
 mod port_forward;
 mod proxy;
 mod spdy;
+mod websocket;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -168,7 +169,7 @@ impl Server {
     pub(super) async fn watch(&self, path: &str, accept: &'static str) -> Result<JsonStream, ApiError> {
         let request = get_request(path, accept)?;
         let open = |client: Client| async {
-            let body = send(&client, request.clone()).await?.into_body();
+            let body = send(&client, request.clone(), self.max_refusal_bytes()).await?.into_body();
             Ok(JsonStream::new(body, client))
         };
         // One limit for both tries, because the watch's store is trusted meanwhile.
@@ -226,9 +227,15 @@ impl Server {
         let max_bytes =
             if self.remote.is_some() { max_bytes.min(MAX_WORKLOAD_REPLY_BYTES) } else { max_bytes };
         let body = self
-            .in_time(async { collect(send(&client, request).await?.into_body(), max_bytes).await })
+            .in_time(async {
+                collect(send(&client, request, self.max_refusal_bytes()).await?.into_body(), max_bytes).await
+            })
             .await?;
         String::from_utf8(body).map_err(|error| ApiError::transport(&error))
+    }
+
+    fn max_refusal_bytes(&self) -> usize {
+        if self.remote.is_some() { MAX_WORKLOAD_REPLY_BYTES } else { MAX_REFUSAL_BYTES }
     }
 
     async fn in_time<T>(&self, work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
@@ -255,7 +262,11 @@ impl Drop for Tally {
 }
 
 /// A refusal becomes an error.
-async fn send(service: &Service, request: Request) -> Result<http::Response<Body>, ApiError> {
+async fn send(
+    service: &Service,
+    request: Request,
+    max_refusal_bytes: usize,
+) -> Result<http::Response<Body>, ApiError> {
     let mut tally = Tally { method: request.method().clone(), code: None };
     let reply = service.clone().oneshot(request.map(Into::into)).await?;
     let status = reply.status();
@@ -265,7 +276,7 @@ async fn send(service: &Service, request: Request) -> Result<http::Response<Body
     }
     let delay: Option<u64> =
         reply.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-    let body = match collect(reply.into_body(), MAX_REFUSAL_BYTES).await {
+    let body = match collect(reply.into_body(), max_refusal_bytes).await {
         Err(ApiError::TooLarge) => String::new(),
         body => String::from_utf8(body?).unwrap_or_default(),
     };

@@ -34,8 +34,10 @@ const MAX_REMOTE_PAGES: usize = 1_000;
 const MAX_REMOTE_LIST_BYTES: usize = 512 << 20;
 /// What the cache may keep of one watch of a workload cluster.
 const MAX_REMOTE_STORED_BYTES: usize = 32 << 20;
-pub const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
-const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+/// A server that does not know this form may send whole objects.
+pub const METADATA_LIST: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 
 #[derive(Deserialize)]
 struct Page<'a> {

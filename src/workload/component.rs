@@ -52,8 +52,10 @@ impl Connection {
     pub async fn certificate_expiry(&self, api_server: &Pod, authorities: &str) -> anyhow::Result<Timestamp> {
         let port =
             api_server.metadata.annotation(ENDPOINT).and_then(|text| text.rsplit_once(':')?.1.parse().ok());
+        // With a name that matched a `--tls-sni-cert-key`, it would not show kubeadm's certificate.
+        let name = "kubernetes".try_into()?;
         let (stream, _forwarding) = Trust::new(authorities, None)?
-            .connect(&self.server, &api_server.metadata.key(), port.unwrap_or(6443), HANDSHAKE_LIMIT)
+            .connect(&self.server, &api_server.metadata.key(), port.unwrap_or(6443), name, HANDSHAKE_LIMIT)
             .await?;
         let own =
             stream.get_ref().1.peer_certificates().and_then(<[_]>::first).context("it has no certificate")?;

@@ -14,7 +14,8 @@ use crate::api::Resource;
 use crate::runtime::{ApiError, Backoff, Cache, METADATA_LIST, Remote, Server, View};
 
 /// A short list, for which the API server needs its etcd. It answers `/version` even without. Not every server takes a
-/// field selector, and a label selector would make it read all Nodes.
+/// field selector, and a label selector would make it read all Nodes. The timeout has the server drop a probe that a proxy
+/// keeps open after we have given up.
 const PROBE: &str = "/api/v1/nodes?limit=1&timeout=30s";
 /// The least time between two probes, however many requests fail.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);

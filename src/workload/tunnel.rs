@@ -53,19 +53,17 @@ impl Trust {
         self
     }
 
-    /// The stream works for as long as the second value lives.
+    /// `name` only tells the server which certificate to show. The stream works for as long as the second value lives.
     pub(super) async fn connect(
         &self,
         server: &Server,
         pod: &Key,
         port: u16,
+        name: ServerName<'static>,
         time_limit: Duration,
     ) -> Result<(TlsStream<DuplexStream>, Forwarding)> {
         let connect = async {
             let (stream, forwarding) = server.port_forward(pod, port).await.context("port-forward failed")?;
-            // A server that stands for several Pods picks its certificate by this name. A long Node name can make it invalid.
-            let name =
-                ServerName::try_from(pod.name.clone()).or_else(|_| ServerName::try_from("localhost"))?;
             let handshake = TlsConnector::from(self.config.clone()).connect(name, stream);
             Ok((handshake.await.context("the TLS handshake failed")?, forwarding))
         };

@@ -1,80 +1,73 @@
 //! Connections to a Pod's port: over WebSocket, or over SPDY if that is refused, as kubectl does.
 
-use std::sync::Arc;
-
-use http::header::{CONNECTION, UPGRADE};
+use http::header::{CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL, SEC_WEBSOCKET_VERSION, UPGRADE};
+use http::request::Builder;
+use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
-use k8s_openapi::api::core::v1::Pod;
-use kube::client::UpgradeConnectionError;
 use tokio::io::DuplexStream;
-use tokio::task::JoinHandle;
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::dialer::{Client, Dialer};
-use super::{ApiError, Server, escape, object_path, send, spdy};
+use super::{ApiError, Server, object_path, send, spdy, websocket};
 use crate::api::{Key, Kind};
 use crate::runtime::worker;
 
 const POD: Kind = Kind::new("", "v1", "Pod", "pods");
 const BUFFER_BYTES: usize = 32 << 10;
+/// Such a refusal quotes no object, and all members of an etcd are dialled at once.
+const MAX_REFUSAL_BYTES: usize = 64 << 10;
 
-/// Ends a port-forward when it is dropped, which neither handle does.
-pub enum Forwarding {
-    WebSocket(kube::api::Portforwarder),
-    Spdy(JoinHandle<std::io::Result<()>>),
-}
-
-impl Drop for Forwarding {
-    fn drop(&mut self) {
-        match self {
-            Self::WebSocket(forwarder) => forwarder.abort(),
-            Self::Spdy(task) => task.abort(),
-        }
-    }
-}
-
-type Forwarded = Result<(DuplexStream, Forwarding), ApiError>;
+/// Ends a port-forward when it is dropped.
+pub type Forwarding = AbortOnDropHandle<()>;
 
 impl Server {
     /// The stream works for as long as the second value lives.
-    pub async fn port_forward(&self, pod: &Key, port: u16) -> Forwarded {
+    pub async fn port_forward(&self, pod: &Key, port: u16) -> Result<(DuplexStream, Forwarding), ApiError> {
         let _waiting = worker::wait_for_workload();
-        let dial = Dialer::client_for_upgrade;
-        match self.signed_in(dial, |client| over_websocket(client, pod, port)).await {
-            // If SPDY fails too, the cause is seldom the protocol, so the first error is the one to report.
+        let path = format!("{}/portforward", object_path(&POD, pod)?);
+        let (stream, relayed) = tokio::io::duplex(BUFFER_BYTES);
+        let request = http::Request::get(format!("{path}?ports={port}"))
+            .header(UPGRADE, "websocket")
+            .header(SEC_WEBSOCKET_VERSION, "13")
+            .header(SEC_WEBSOCKET_KEY, generate_key())
+            .header(SEC_WEBSOCKET_PROTOCOL, websocket::PROTOCOL);
+        // Whoever reads the stream sees a relay's end, however it came about.
+        let task = match self.upgrade(request).await {
+            Ok(connection) => tokio::spawn(async { _ = websocket::relay(connection, relayed).await }),
             Err(refusal) if refusal.code().is_some_and(|code| code != 401) => {
-                self.signed_in(dial, |client| over_spdy(client, pod, port)).await.map_err(|_| refusal)
+                let connection = self.open_spdy(&path, port).await.map_err(|error| both(refusal, &error))?;
+                tokio::spawn(async { _ = spdy::relay(connection, relayed).await })
             }
-            result => result,
-        }
+            Err(error) => return Err(error),
+        };
+        Ok((stream, AbortOnDropHandle::new(task)))
+    }
+
+    async fn open_spdy(&self, path: &str, port: u16) -> Result<TokioIo<Upgraded>, ApiError> {
+        let request = http::Request::post(path)
+            .header(UPGRADE, "SPDY/3.1")
+            .header("X-Stream-Protocol-Version", "portforward.k8s.io");
+        let mut connection = self.upgrade(request).await?;
+        spdy::open(&mut connection, port).await.map_err(|error| ApiError::transport(&error))?;
+        Ok(connection)
+    }
+
+    async fn upgrade(&self, request: Builder) -> Result<TokioIo<Upgraded>, ApiError> {
+        let request = request.header(CONNECTION, "Upgrade").body(Vec::new())?;
+        let attempt = |client: Client| {
+            let request = request.clone();
+            async move { send(&client, request, MAX_REFUSAL_BYTES).await }
+        };
+        let reply = self.signed_in(Dialer::client_for_upgrade, attempt).await?;
+        hyper::upgrade::on(reply).await.map(TokioIo::new).map_err(|error| ApiError::transport(&error))
     }
 }
 
-async fn over_websocket(client: Client, pod: &Key, port: u16) -> Forwarded {
-    let client = kube::Client::new(Arc::unwrap_or_clone(client), &pod.namespace);
-    let opened = kube::Api::<Pod>::default_namespaced(client).portforward(&escape(&pod.name), &[port]).await;
-    let mut forwarder = opened.map_err(|error| match error {
-        kube::Error::Api(status) => {
-            ApiError::refusal(status.code, &serde_json::json!({"message": status.message}))
-        }
-        kube::Error::UpgradeConnection(UpgradeConnectionError::ProtocolSwitch(code)) => {
-            ApiError::refusal(code.as_u16(), &serde_json::Value::Null)
-        }
-        other => ApiError::transport(&other),
-    })?;
-    let stream = forwarder.take_stream(port);
-    let forwarding = Forwarding::WebSocket(forwarder);
-    Ok((stream.ok_or_else(|| ApiError::Transport("no stream".to_owned()))?, forwarding))
-}
-
-async fn over_spdy(client: Client, pod: &Key, port: u16) -> Forwarded {
-    let request = http::Request::post(format!("{}/portforward", object_path(&POD, pod)?))
-        .header(CONNECTION, "Upgrade")
-        .header(UPGRADE, "SPDY/3.1")
-        .header("X-Stream-Protocol-Version", "portforward.k8s.io")
-        .body(Vec::new())?;
-    let upgraded = hyper::upgrade::on(send(&client, request).await?).await;
-    let mut connection = TokioIo::new(upgraded.map_err(|error| ApiError::transport(&error))?);
-    spdy::open(&mut connection, port).await.map_err(|error| ApiError::transport(&error))?;
-    let (stream, relayed) = tokio::io::duplex(BUFFER_BYTES);
-    Ok((stream, Forwarding::Spdy(tokio::spawn(spdy::relay(connection, relayed)))))
+/// Either may be the one that names the cause.
+fn both(over_websocket: ApiError, over_spdy: &ApiError) -> ApiError {
+    if over_websocket.to_string() == over_spdy.to_string() {
+        return over_websocket;
+    }
+    ApiError::Transport(format!("{over_websocket}, and over SPDY: {over_spdy}"))
 }

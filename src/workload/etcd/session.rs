@@ -8,6 +8,7 @@ use http::uri::PathAndQuery;
 use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
+use rustls::pki_types::ServerName;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::client::Grpc;
 use tonic::{Code, Status};
@@ -23,7 +24,8 @@ use crate::workload::Component;
 use crate::workload::tunnel::Trust;
 
 const PORT: u16 = 2379;
-/// An empty member takes two bytes to send and 64 to hold. A real reply has a few hundred bytes for each.
+/// A real reply has a few hundred bytes for each member. This is low, since one made of empty members takes 32 times its
+/// size once it is decoded.
 const MAX_REPLY_BYTES: usize = 64 << 10;
 const MAX_REFUSAL_BYTES: usize = 300;
 
@@ -37,7 +39,9 @@ pub(super) struct Session {
 impl Session {
     pub(super) async fn open(server: &Server, trust: &Trust, node: &str, timeouts: Timeouts) -> Result<Self> {
         let pod = Component::Etcd.pod(node);
-        let (stream, forwarding) = trust.connect(server, &pod, PORT, timeouts.dial).await?;
+        // A server that stands for several members picks its certificate by this name. A long Node name makes it invalid.
+        let name = ServerName::try_from(pod.name.clone()).or_else(|_| ServerName::try_from("localhost"))?;
+        let (stream, forwarding) = trust.connect(server, &pod, PORT, name, timeouts.dial).await?;
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
             .initial_connection_window_size(MAX_REPLY_BYTES as u32)
             .handshake(TokioIo::new(stream))

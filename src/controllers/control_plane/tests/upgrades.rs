@@ -170,10 +170,12 @@ fn a_cluster_whose_provider_only_imitates_kubeadm_is_upgraded() {
     let mut world = World::running(1);
     world.site.objects.remove("ConfigMap/kubelet-config");
     world.site.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"] = json!({"ClusterConfiguration": ""});
-    world.edit_spec(json!({"version": "v1.35.0"}));
-    assert_eq!(changes(&world.converge()), ["add", "move-leader", "delete", "remove"]);
-    let stored = world.site.objects[KUBEADM_CONFIG]["data"]["ClusterConfiguration"].to_string();
-    assert!(stored.contains("v1.35.0"), "{stored}");
+    for version in ["v1.35.0", "v1.36.0"] {
+        world.edit_spec(json!({"version": version}));
+        assert_eq!(changes(&world.converge()), ["add", "move-leader", "delete", "remove"]);
+        let stored = world.site.objects[KUBEADM_CONFIG]["data"]["ClusterConfiguration"].to_string();
+        assert!(stored.contains(version), "{stored}");
+    }
 }
 
 #[test]

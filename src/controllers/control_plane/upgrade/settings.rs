@@ -71,21 +71,24 @@ pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Hol
     let mut writes = Vec::new();
 
     let live = get(KUBEADM_CONFIG)?;
-    let text: Option<&str> = live["data"][ENTRY].as_str();
-    // kubeadm never leaves it empty. Providers that only imitate kubeadm do, and have no kubelet settings either.
-    let is_blank = text == Some("");
+    let before: Option<Value> = match live["data"][ENTRY].as_str() {
+        Some("") => Some(json!({})),
+        text => text.and_then(|text| serde_saphyr::from_str(text).ok()),
+    };
+    let before = before
+        .filter(Value::is_object)
+        .ok_or_else(|| refuse(KUBEADM_CONFIG, "has no readable ClusterConfiguration"))?;
+
+    // kubeadm always stores these, and Capstan never does. Providers that only imitate kubeadm leave the entry empty,
+    // and have no kubelet settings either.
+    let is_from_kubeadm = ["clusterName", "networking"].iter().any(|field| before.get(field).is_some());
     let [current, previous] = kubelet_configs(&target.version);
-    if !is_blank && get(&current).is_err() {
+    if is_from_kubeadm && get(&current).is_err() {
         let metadata = json!({"namespace": SYSTEM_NAMESPACE, "name": current});
         let copy = json!({"metadata": metadata, "data": get(&previous)?["data"]});
         writes.push(Write::create_untyped(&ConfigMap::KIND, copy));
     }
 
-    let before: Option<Value> =
-        if is_blank { Some(json!({})) } else { text.and_then(|text| serde_saphyr::from_str(text).ok()) };
-    let before = before
-        .filter(Value::is_object)
-        .ok_or_else(|| refuse(KUBEADM_CONFIG, "has no readable ClusterConfiguration"))?;
     let after = updated(&before, target);
     if after != before {
         let mut wanted = live.clone();

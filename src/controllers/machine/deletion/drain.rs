@@ -45,6 +45,12 @@ pub(super) fn plan(observed: &Observed, node: &Node, plan: &mut Plan<Machine>) -
     };
     let progress = assess(observed, node, occupants);
     if progress.is_over() {
+        if occupants.cannot_be_evicted {
+            plan.note(
+                "DrainSkipped",
+                format!("Node {name} is not drained, as its cluster serves no Eviction API"),
+            );
+        }
         return None;
     }
     plan.writes.extend(progress.writes.into_iter().map(Write::in_workload));
@@ -88,6 +94,9 @@ impl Progress {
 
 pub(super) fn assess(observed: &Observed, node: &Node, occupants: &Occupants) -> Progress {
     let mut progress = Progress::default();
+    if occupants.cannot_be_evicted {
+        return progress;
+    }
     let mut awaited: Vec<(&Pod, Treatment)> = Vec::new();
     for pod in &occupants.pods {
         let treatment = occupants.treatment(observed, pod);

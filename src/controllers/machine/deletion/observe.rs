@@ -133,7 +133,7 @@ impl Reader<'_> {
         let was_not_found = occupants.attempts.values().any(|attempt| attempt.refusal_code == Some(404));
         if was_not_found && !self.connection.serves_evictions().await? {
             // No drain is possible there. A proxy answers 404 too, so that alone is no proof.
-            occupants.pods.clear();
+            occupants.cannot_be_evicted = true;
         }
         Ok(occupants)
     }

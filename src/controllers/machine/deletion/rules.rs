@@ -19,6 +19,8 @@ pub(super) struct Occupants {
     pub daemon_sets: Vec<Arc<DaemonSet>>,
     pub namespaces: Vec<Arc<Namespace>>,
     pub budgets: Vec<Arc<PodDisruptionBudget>>,
+    /// The cluster serves no Eviction API.
+    pub cannot_be_evicted: bool,
     /// By the Pod's UID.
     pub attempts: HashMap<String, Attempt>,
 }
