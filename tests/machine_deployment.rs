@@ -151,8 +151,12 @@ fn a_spec_that_cannot_be_carried_out_is_named_in_a_condition_and_touches_no_mach
     test.wait(DEPLOYMENT, |found| condition(found, "ReconcileBlocked").is_null());
     test.settle();
     assert_eq!(test.names("Machine"), machines);
-    let writes = test.writes().split_off(before);
-    assert!(writes.iter().all(|write| write.contains("/status ")), "{writes:#?}");
+    let mut writes = test.writes().split_off(before);
+    writes.retain(|write| !write.contains("/status "));
+    // No set was made from it, and it must still move with the Cluster.
+    assert_eq!(writes, ["patch inframachinetemplates large 200"]);
+    let owner = &test.get("InfraMachineTemplate/large")["metadata"]["ownerReferences"][0];
+    assert_eq!(owner["uid"], test.get("Cluster/demo")["metadata"]["uid"]);
     test.finish();
 }
 
