@@ -127,15 +127,20 @@ impl Site {
     /// By the steps in docs/take-over.md.
     pub fn take_over(&self, upstream: Upstream) -> Pod {
         self.assert_preflight_passes("");
+        let capstan = self.replace(upstream);
+        self.kubectl("wait clusters --all --all-namespaces --for=condition=TakeOverHeld=false");
+        capstan
+    }
+
+    /// The steps between the two checks.
+    pub fn replace(&self, upstream: Upstream) -> Pod {
         upstream.stop();
         self.clusterctl(&format!("delete {ALL_THREE}"));
         let all_three =
             "cluster.x-k8s.io/provider in (cluster-api, bootstrap-kubeadm, control-plane-kubeadm)";
         let annotate = format!("annotate crd {INJECT}- --selector");
         output(self.command(self.cluster.bin_dir.join("kubectl"), &annotate).arg(all_three));
-        let capstan = self.install_capstan("--take-ownership --force-conflicts");
-        self.kubectl("wait clusters --all --all-namespaces --for=condition=TakeOverHeld=false");
-        capstan
+        self.install_capstan("--take-ownership --force-conflicts")
     }
 
     pub fn hand_back(&self, capstan: Pod) -> Upstream {

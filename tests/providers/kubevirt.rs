@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use self::kamaji::Kamaji;
 use super::controller::{self, Release};
-use super::{assert_at_rest, patiently, start_capstan};
+use super::{assert_at_rest, patiently};
 use crate::interop::pod::Pod;
 use crate::interop::site::Site;
 use crate::interop::{given, text};
@@ -22,19 +22,19 @@ use crate::support::{Audit, Test, eventually, finished_workers};
 const CLUSTER: &str = "Cluster/demo";
 const CLASS: &str = "ClusterClass/demo";
 
-/// Capstan and the KubeVirt provider, for one Cluster.
-struct Stage {
+/// Capstan or upstream's managers, and the KubeVirt provider, for one Cluster.
+struct Stage<Managers = Pod> {
     test: Test,
-    capstan: Pod,
+    managers: Managers,
     audit: Audit,
     _provider: Pod,
     site: Site,
 }
 
-impl Stage {
-    fn start() -> Self {
+impl<Managers> Stage<Managers> {
+    fn start(install: impl FnOnce(&Site) -> Managers) -> Self {
         let site = Site::start();
-        let capstan = start_capstan(&site);
+        let managers = install(&site);
         let manifests = given("KUBEVIRT_SOURCE").join("config/default");
         Release::build(&site, "infrastructure-kubevirt", &manifests).install(&site, &[]);
         // Kamaji's class puts its VMs in this namespace.
@@ -51,7 +51,7 @@ impl Stage {
         eventually(|| {
             test.try_apply(include_str!("kubevirt/templates.yaml")).map_err(|(_, message)| message)
         });
-        Self { test, capstan, audit: Audit::of(&site.cluster, "capi-system"), _provider: provider, site }
+        Self { test, managers, audit: Audit::of(&site.cluster, "capi-system"), _provider: provider, site }
     }
 
     /// The Cluster's `infrastructureRef` or `controlPlaneRef`, as `Kind/name`, once that object exists.
@@ -89,22 +89,10 @@ impl Stage {
         test.names("Machine")
     }
 
-    /// Capstan's writes to objects of a kind so far, refused ones included.
+    /// The core manager's writes to objects of a kind so far, refused ones included.
     fn writes_to(&self, kind: &str) -> Vec<String> {
         let resource = format!(" {}s ", kind.to_lowercase());
         self.audit.writes().into_iter().filter(|write| write.contains(&resource)).collect()
-    }
-
-    /// Capstan must come to rest, and then write nothing in the namespace when it is started again.
-    fn restart_at_rest(mut self) -> Self {
-        assert_at_rest(&self.site, &self.capstan);
-        self.capstan.stop();
-        let audit = Audit::of(&self.site.cluster, "capi-system");
-        self.capstan = self.site.run_capstan();
-        assert_at_rest(&self.site, &self.capstan);
-        let writes = Vec::from_iter(audit.writes().into_iter().filter(|write| !write.contains(" leases ")));
-        assert_eq!(writes, [""; 0]);
-        self
     }
 
     /// Every object in the namespace, apart from Events.
@@ -113,20 +101,6 @@ impl Stage {
         let resources = Vec::from_iter(resources.lines().filter(|resource| !resource.starts_with("events")));
         let get = format!("get {} --namespace={} --output=name", resources.join(","), self.test.namespace);
         self.site.kubectl(&get).lines().map(str::to_owned).collect()
-    }
-
-    /// Deletes the Cluster. Only `kept` may remain, and Capstan must have logged no error.
-    fn finish(self, kept: &BTreeSet<String>) {
-        self.test.delete(CLUSTER);
-        patiently(|| {
-            self.test.try_get(CLUSTER).map_or(Ok(()), |it| Err(format!("the end of {:#}", it["status"])))
-        });
-        assert_eq!(self.test.names("VirtualMachine"), [""; 0]);
-        patiently(|| {
-            let odd = Vec::from_iter(self.inventory().symmetric_difference(kept).cloned());
-            odd.is_empty().then_some(()).ok_or(format!("only the class to remain, which differs by {odd:#?}"))
-        });
-        self.capstan.stop();
     }
 
     /// Points the class's only kind of worker at another KubevirtMachineTemplate.
@@ -142,6 +116,34 @@ impl Stage {
         let deployment = workers["machineDeployments"][0].as_object_mut().unwrap();
         deployment.extend(fields.as_object().unwrap().clone());
         self.test.patch(CLUSTER, json!({"spec": {"topology": {"workers": workers}}}));
+    }
+}
+
+impl Stage {
+    /// Capstan must come to rest, and then write nothing when it is started again.
+    fn restart_at_rest(mut self) -> Self {
+        assert_at_rest(&self.site, &self.managers);
+        self.managers.stop();
+        let audit = Audit::of(&self.site.cluster, "capi-system");
+        self.managers = self.site.run_capstan();
+        assert_at_rest(&self.site, &self.managers);
+        let writes = Vec::from_iter(audit.writes().into_iter().filter(|write| !write.contains(" leases ")));
+        assert_eq!(writes, [""; 0]);
+        self
+    }
+
+    /// Deletes the Cluster. Only `kept` may remain, and Capstan must have logged no error.
+    fn finish(self, kept: &BTreeSet<String>) {
+        self.test.delete(CLUSTER);
+        patiently(|| {
+            self.test.try_get(CLUSTER).map_or(Ok(()), |it| Err(format!("the end of {:#}", it["status"])))
+        });
+        assert_eq!(self.test.names("VirtualMachine"), [""; 0]);
+        patiently(|| {
+            let odd = Vec::from_iter(self.inventory().symmetric_difference(kept).cloned());
+            odd.is_empty().then_some(()).ok_or(format!("only the class to remain, which differs by {odd:#?}"))
+        });
+        self.managers.stop();
     }
 }
 

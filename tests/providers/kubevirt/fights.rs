@@ -7,10 +7,13 @@ use serde_json::{Value, json};
 
 use super::kamaji::Kamaji;
 use super::{CLUSTER, Stage};
-use crate::providers::patiently;
+use crate::interop::items;
+use crate::interop::site::{BOOTSTRAP, Site};
+use crate::providers::{patiently, start_capstan};
 use crate::support::condition;
 
 const CONFLICT: &str = "FieldConflict";
+const CONTESTED: [&str; 2] = ["KamajiControlPlane", "KubevirtCluster"];
 const EMPTY_LISTS: [&str; 7] = [
     "/apiServer/extraArgs",
     "/apiServer/extraVolumeMounts",
@@ -24,7 +27,7 @@ const EMPTY_LISTS: [&str; 7] = [
 #[test]
 #[ignore = "needs the KubeVirt and Kamaji providers"]
 fn dropped_lists_cost_no_write_and_an_overwritten_key_secret_is_reported() {
-    let stage = Stage::start();
+    let stage = Stage::start(start_capstan);
     let (kamaji, test) = (Kamaji::start(&stage.site), &stage.test);
     let (class, cluster) = include_str!("fights.yaml").rsplit_once("---").unwrap();
     test.apply(class);
@@ -57,7 +60,7 @@ fn dropped_lists_cost_no_write_and_an_overwritten_key_secret_is_reported() {
     let scaled = stage.await_workers(&kamaji, 2, &[]);
     assert!(scaled.contains(&machines[0]), "{machines:?} became {scaled:?}");
     sleep(Duration::from_secs(120).saturating_sub(start.elapsed()));
-    let writes = ["KamajiControlPlane", "KubevirtCluster"].map(|kind| stage.writes_to(kind));
+    let writes = CONTESTED.map(|kind| stage.writes_to(kind));
     println!("Writes in {:.0?}, creation included: {writes:#?}", start.elapsed());
     assert!(writes[0].len() == 1 && writes[1].len() <= 10, "{writes:#?}");
     assert_eq!(test.list("Event").iter().filter(|event| event["reason"] == CONFLICT).count(), 1);
@@ -83,4 +86,56 @@ fn dropped_lists_cost_no_write_and_an_overwritten_key_secret_is_reported() {
         assert_eq!(vm["spec"]["template"]["spec"]["domain"]["cpu"]["cores"], 8);
     }
     stage.restart_at_rest().finish(&kept);
+}
+
+#[test]
+#[ignore = "needs the KubeVirt and Kamaji providers, and upstream's managers"]
+fn a_take_over_calms_both_fights_and_replaces_no_machine() {
+    let stage = Stage::start(Site::install_upstream);
+    let kamaji = Kamaji::start(&stage.site);
+    // Upstream's bootstrap manager reads the control plane, and this release of the provider grants it no right to.
+    stage.site.kubectl("create role reader --verb=get,list,watch --resource=kamajicontrolplanes");
+    stage.site.kubectl(&format!(
+        "create rolebinding reader --role=reader --group=system:serviceaccounts:{BOOTSTRAP}-system"
+    ));
+    let (class, cluster) = include_str!("fights.yaml").rsplit_once("---").unwrap();
+    stage.test.apply(class);
+    let kept = stage.inventory();
+    stage.test.apply(cluster);
+    let machines = stage.await_workers(&kamaji, 1, &[]);
+    let upstreams = writes_in_a_minute(&stage);
+    assert!(upstreams.iter().all(|&count| count > 10), "upstream's managers do not fight: {upstreams:?}");
+
+    let Stage { test, managers, audit, _provider, site } = stage;
+    let stage = Stage { managers: site.replace(managers), test, audit, _provider, site };
+    // The provider has had the last word, and Capstan asks before it changes an inherited object.
+    let held = stage.test.wait_condition(CLUSTER, "TakeOverHeld", "TopologyChange")["message"].to_string();
+    assert!(held.contains("KubevirtCluster") && !held.contains("KamajiControlPlane"), "{held}");
+    let control_plane = stage.referent("controlPlaneRef");
+    let (inherited, written) = (stage.test.get(&control_plane), stage.writes_to(CONTESTED[0]).len());
+    stage.site.kubectl("annotate cluster demo capstan.cluster.x-k8s.io/release-hold=true");
+    stage.test.wait_condition(CLUSTER, CONFLICT, "True");
+    let capstans = writes_in_a_minute(&stage);
+    println!("Writes in a minute to {CONTESTED:?}: {upstreams:?} by upstream, {capstans:?} by Capstan");
+    assert!(capstans[0] == 0 && capstans[1] <= 3, "{capstans:?}");
+
+    // Capstan applies the owner reference, which upstream patches in. Taking that field up costs one write.
+    let live = stage.test.get(&control_plane);
+    assert_eq!([&inherited, &live].map(applies_its_owner), [false, true], "{inherited:#}\n{live:#}");
+    assert_eq!(stage.writes_to(CONTESTED[0]).len(), written + 1);
+    assert_eq!(live["spec"], inherited["spec"]);
+    assert_eq!(stage.await_workers(&kamaji, 1, &[]), machines);
+    stage.finish(&kept);
+}
+
+fn writes_in_a_minute<Managers>(stage: &Stage<Managers>) -> [usize; 2] {
+    let before = CONTESTED.map(|kind| (kind, stage.writes_to(kind).len()));
+    sleep(Duration::from_secs(60));
+    before.map(|(kind, count)| stage.writes_to(kind).len() - count)
+}
+
+fn applies_its_owner(object: &Value) -> bool {
+    items(&object["metadata"]["managedFields"]).iter().any(|record| {
+        record["operation"] == "Apply" && record["fieldsV1"]["f:metadata"]["f:ownerReferences"].is_object()
+    })
 }

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::{CLUSTER, Stage};
 use crate::interop::text;
+use crate::providers::start_capstan;
 
 const KIND: &str = "MachineHealthCheck";
 
@@ -26,7 +27,7 @@ fn await_checks(Stage { test, .. }: &Stage, seconds: u32) -> Vec<Value> {
 #[test]
 #[ignore = "needs the KubeVirt provider"]
 fn the_health_checks_of_a_class_are_created_left_alone_and_updated_with_a_valid_owner() {
-    let stage = Stage::start();
+    let stage = Stage::start(start_capstan);
     let (class, cluster) = include_str!("health_checks.yaml").rsplit_once("---").unwrap();
     stage.test.apply(class);
     let kept = stage.inventory();

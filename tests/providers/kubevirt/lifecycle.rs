@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::kamaji::Kamaji;
 use super::{CLUSTER, Stage};
 use crate::interop::{given, text};
-use crate::providers::patiently;
+use crate::providers::{patiently, start_capstan};
 use crate::support::{condition, output};
 
 const VARIABLES: [(&str, &str); 6] = [
@@ -34,7 +34,7 @@ fn manifests(stage: &Stage) -> (Vec<Value>, Vec<Value>) {
 #[test]
 #[ignore = "needs the KubeVirt and Kamaji providers"]
 fn a_cluster_of_kamajis_class_is_created_upgraded_repaired_and_deleted() {
-    let stage = Stage::start();
+    let stage = Stage::start(start_capstan);
     let (kamaji, test) = (Kamaji::start(&stage.site), &stage.test);
     let (cluster, class) = manifests(&stage);
     class.iter().for_each(|object| test.apply(object));
@@ -58,7 +58,7 @@ fn a_cluster_of_kamajis_class_is_created_upgraded_repaired_and_deleted() {
     for machine in test.list("Machine") {
         assert_eq!(machine["status"]["nodeInfo"]["kubeletVersion"], VERSION);
     }
-    assert_eq!(test.names("MachineSet").len(), 2);
+    assert_eq!(stage.writes_to("Machine").iter().filter(|write| write.ends_with(" 201")).count(), 6);
     test.wait_condition(CLUSTER, "TopologyReconciled", "ReconcileSucceeded");
 
     let unready = json!([{"type": "Ready", "status": "False", "timeoutSeconds": 1}]);
