@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::kamaji::Kamaji;
 use super::{CLUSTER, Stage};
+use crate::interop::items;
 use crate::interop::site::{BOOTSTRAP, Site};
 use crate::providers::{patiently, start_capstan};
 use crate::support::condition;
@@ -106,11 +107,23 @@ fn a_take_over_calms_both_fights_and_replaces_no_machine() {
     assert!(upstreams.iter().all(|&count| count > 10), "upstream's managers do not fight: {upstreams:?}");
 
     let Stage { test, managers, audit, _provider, site } = stage;
-    let stage = Stage { managers: site.take_over(managers), test, audit, _provider, site };
+    let stage = Stage { managers: site.replace(managers), test, audit, _provider, site };
+    // The provider has had the last word, and Capstan asks before it changes an inherited object.
+    let held = stage.test.wait_condition(CLUSTER, "TakeOverHeld", "TopologyChange")["message"].to_string();
+    assert!(held.contains("KubevirtCluster") && !held.contains("KamajiControlPlane"), "{held}");
+    let control_plane = stage.referent("controlPlaneRef");
+    let (inherited, written) = (stage.test.get(&control_plane), stage.writes_to(CONTESTED[0]).len());
+    stage.site.kubectl("annotate cluster demo capstan.cluster.x-k8s.io/release-hold=true");
+    stage.test.wait_condition(CLUSTER, CONFLICT, "True");
     let capstans = writes_in_a_minute(&stage);
     println!("Writes in a minute to {CONTESTED:?}: {upstreams:?} by upstream, {capstans:?} by Capstan");
-    assert!(capstans[0] == 0 && capstans[1] <= 6, "{capstans:?}");
-    stage.test.wait_condition(CLUSTER, CONFLICT, "True");
+    assert!(capstans[0] == 0 && capstans[1] <= 3, "{capstans:?}");
+
+    // Capstan applies the owner reference, which upstream patches in. Taking that field up costs one write.
+    let live = stage.test.get(&control_plane);
+    assert_eq!([&inherited, &live].map(applies_its_owner), [false, true], "{inherited:#}\n{live:#}");
+    assert_eq!(stage.writes_to(CONTESTED[0]).len(), written + 1);
+    assert_eq!(live["spec"], inherited["spec"]);
     assert_eq!(stage.await_workers(&kamaji, 1, &[]), machines);
     stage.finish(&kept);
 }
@@ -119,4 +132,10 @@ fn writes_in_a_minute<Managers>(stage: &Stage<Managers>) -> [usize; 2] {
     let before = CONTESTED.map(|kind| (kind, stage.writes_to(kind).len()));
     sleep(Duration::from_secs(60));
     before.map(|(kind, count)| stage.writes_to(kind).len() - count)
+}
+
+fn applies_its_owner(object: &Value) -> bool {
+    items(&object["metadata"]["managedFields"]).iter().any(|record| {
+        record["operation"] == "Apply" && record["fieldsV1"]["f:metadata"]["f:ownerReferences"].is_object()
+    })
 }
