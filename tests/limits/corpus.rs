@@ -7,7 +7,7 @@ mod conformance {
     use capstan::api::{Cluster, ClusterClass, Kind, TemplateRef, conversion};
     use capstan::contract::{Contract, ProviderKind, Template};
     use capstan::limits::{self, Budget, weight};
-    use capstan::topology::{Blueprint, ClassTemplate, Existing, Role, variables};
+    use capstan::topology::{Blueprint, ClassTemplate, Existing, MissingLists, Role, variables};
     use serde_json::Value;
 
     use crate::conformance::corpus;
@@ -31,7 +31,13 @@ mod conformance {
         let budget = Budget::for_reconcile("corpus", Duration::MAX);
         let bytes = budget.sync_scope(|| {
             let topology = variables::resolve(&class.spec, cluster.spec.topology.as_ref()?, None).ok()?;
-            let blueprint = Blueprint { cluster, topology: &topology, class, templates: &templates };
+            let blueprint = Blueprint {
+                cluster,
+                topology: &topology,
+                class,
+                templates: &templates,
+                missing_lists: MissingLists::AreMade,
+            };
             let build = |role| blueprint.build(role, &topology.version, &Existing::default(), &[]).ok();
             let units = Role::all(class, &topology).ok()?.into_iter().map(|role| Some(build(role)?.weight()));
             units.sum::<Option<usize>>()
