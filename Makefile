@@ -56,7 +56,7 @@ test-long: conformance ## Run the slow checks: every template, upgrades, 500 Mac
 
 test-nodes: ## Run clusters of real kubelets and containerd, as root: see docs/real-nodes.md
 	NODES="$(abspath $(NODES))" cargo test --locked --test integration nodes::the_disks -- --ignored
-	cargo test --locked --test integration \
+	CLUSTERCTL="$(abspath $(CLUSTERCTL))" cargo test --locked --test integration \
 	  --config 'target."cfg(unix)".runner=["tests/nodes/isolate.sh", "$(abspath $(NODES))"]' \
 	  nodes::$(ONLY) -- --ignored --skip nodes::the_disks --nocapture --test-threads=1
 
