@@ -22,7 +22,8 @@ static KINDS: LazyLock<Vec<Kind>> = LazyLock::new(|| {
         let spec = &crd["spec"];
         let mut versions = spec["versions"].as_array().unwrap().clone();
         versions.sort_by_key(|version| version["storage"] != true);
-        let mut kind = Kind { name: spec["names"]["kind"].clone(), api_versions: Vec::new(), paths: Vec::new() };
+        let mut kind =
+            Kind { name: spec["names"]["kind"].clone(), api_versions: Vec::new(), paths: Vec::new() };
         for version in &versions {
             let (group, name) = (spec["group"].as_str().unwrap(), version["name"].as_str().unwrap());
             kind.api_versions.push(format!("{group}/{name}"));
@@ -67,8 +68,22 @@ fn edit<'a>(object: &mut Value, kind: &Kind, edits: impl Iterator<Item = &'a [u8
     for edit in edits {
         let Some((position, text)) = edit.split_first_chunk() else { continue };
         let value = match text {
-            [choice] => json!([null, true, false, 0, -1, i64::MIN, u64::MAX, 0.5, "", "a/b", "1h1s", [], {}, [{}, {}]])
-                [usize::from(*choice) % 14]
+            [choice] => json!([
+                null,
+                true,
+                false,
+                0,
+                -1,
+                i64::MIN,
+                u64::MAX,
+                0.5,
+                "",
+                "a/b",
+                "1h1s",
+                [],
+                {},
+                [{}, {}]
+            ])[usize::from(*choice) % 14]
                 .take(),
             _ => serde_json::from_slice(text).unwrap_or_else(|_| String::from_utf8_lossy(text).into()),
         };

@@ -76,6 +76,9 @@ impl Suite {
             .arg(&self.site.configuration);
         command.arg("-e2e.artifacts-folder").arg(&artifacts).current_dir(upstream_file(""));
         command.env("PATH", &self.site.cluster.bin_dir).env("DOCKER_HOST", closed_docker_host());
+        // The suite leaves workload clusters' kubeconfigs in its temporary folder.
+        let temporary = tempfile::tempdir().unwrap();
+        command.env("TMPDIR", temporary.path());
         self.releases.point_at(&mut command);
         let logged_before = manager_log().len();
         let exit = Process::spawn(command.stdout(log.try_clone().unwrap()).stderr(log)).wait_without_limit();
