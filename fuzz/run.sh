@@ -17,6 +17,8 @@ seed() {
 seed template "$recorded/templates.jsonl"
 seed yaml "$recorded/yaml.jsonl"
 
+# `cargo install --git` refuses a repository that has a second Cargo.toml with binaries, so this one is not committed.
+cp Cargo.toml.in Cargo.toml
 # The same versions as in the manager.
 cp ../Cargo.lock .
 # The parsers have no unsafe code, so they need no sanitizer, and so no nightly compiler.
