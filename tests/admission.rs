@@ -6,8 +6,8 @@ mod workers;
 
 use std::net::Ipv4Addr;
 
-use capstan::api::names::label;
-use capstan::webhooks::admission::{HOOKS, Hook};
+use capstan_api::names::label;
+use capstan_webhooks::admission::{HOOKS, Hook};
 use serde_json::{Value, json};
 
 use crate::machine_pool::{apply_pool, list};
@@ -207,7 +207,7 @@ mod conformance {
     use std::collections::BTreeMap;
     use std::fs;
 
-    use capstan::api::ClusterClass;
+    use capstan_api::ClusterClass;
 
     use super::*;
     use crate::conformance::corpus;

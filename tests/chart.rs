@@ -109,7 +109,7 @@ impl Site {
 fn clusters_outlive_upgrade_rollback_uninstall_and_reinstall() {
     let site = Site::start();
     site.helm(HOME, &["install", "capstan", CHART]);
-    assert_eq!(site.get(CRDS)["items"].as_array().unwrap().len(), capstan::api::crds().len());
+    assert_eq!(site.get(CRDS)["items"].as_array().unwrap().len(), capstan_api::crds().len());
     the_release_fits_its_secret(&site);
     the_pod_is_restricted(&site);
     providers_add_to_the_least_rights(&site);

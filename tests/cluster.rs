@@ -1,5 +1,5 @@
-use capstan::api::Timestamp;
-use capstan::pki::{Certificates, Settings};
+use capstan_api::Timestamp;
+use capstan_api::pki::{Certificates, Settings};
 use serde_json::{Value, json};
 
 use crate::support::provider::{crd, reference, reported};
@@ -111,7 +111,7 @@ fn a_cluster_neither_uses_nor_deletes_anothers_infrastructure() {
 fn without_a_control_plane_provider_the_kubeconfig_is_made_from_the_ca() {
     let test = Test::start("cluster");
     apply_cluster(&test, "demo", json!({"controlPlaneEndpoint": {"host": "::1", "port": 1}}));
-    let cluster = capstan::api::Key::new(&test.namespace, "demo");
+    let cluster = capstan_api::Key::new(&test.namespace, "demo");
     let secrets =
         Certificates::read(&cluster, Settings::default(), []).unwrap().generate_missing(Timestamp::now());
     test.apply(json!(secrets.unwrap()[0]));

@@ -1,6 +1,6 @@
 //! The ClusterClass controller.
 
-use capstan::api::names::label;
+use capstan_api::names::label;
 use serde_json::{Value, json};
 
 use crate::support::provider::{GROUP, crd};

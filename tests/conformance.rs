@@ -7,7 +7,7 @@ mod templates;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use capstan::api::names::{annotation, label};
+use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
 use crate::machine_pool::{apply_pool, list, owners, wait_for_size};
@@ -95,7 +95,7 @@ fn differences(path: &str, ours: &Value, theirs: &Value) -> Vec<String> {
 #[ignore = "needs the corpus"]
 fn upstream_kinds_have_upstream_schemas_in_every_version() {
     let (mut found, mut compared) = (Vec::new(), 0);
-    for ours in capstan::api::crds() {
+    for ours in capstan_api::crds() {
         // Capstan's own kinds.
         if ours["spec"]["versions"][0]["name"] == "v1alpha1" {
             continue;

@@ -1,8 +1,8 @@
 //! The ControlPlane controller, beside the controllers that it works with.
 
-use capstan::api::names::{annotation, finalizer, label};
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{self, Algorithm, Authority};
+use capstan_api::names::{annotation, finalizer, label};
+use capstan_api::pki::{self, Algorithm, Authority};
+use capstan_api::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::support::provider::{GROUP, reference};

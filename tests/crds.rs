@@ -21,7 +21,7 @@ fn fields<'a>(path: &str, schema: &'a Value) -> Vec<(String, &'a Value)> {
 #[test]
 fn every_field_has_a_description_that_helm_leaves_alone() {
     let mut undescribed = Vec::new();
-    for crd in [capstan::api::crds(), capstan::api::local::crds()].concat() {
+    for crd in [capstan_api::crds(), capstan_api::local::crds()].concat() {
         let kind = crd["spec"]["names"]["kind"].as_str().unwrap();
         let root = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
         for (path, field) in fields(kind, root).into_iter().chain([(kind.to_owned(), root)]) {
@@ -40,7 +40,7 @@ fn the_printed_yaml_reads_back_as_the_definitions() {
     let output = Command::new(env!("CARGO_BIN_EXE_capstan")).arg("crds").output().unwrap();
     assert!(output.status.success());
     let printed: Vec<Value> = serde_saphyr::from_multiple(str::from_utf8(&output.stdout).unwrap()).unwrap();
-    assert!(printed == capstan::api::crds());
+    assert!(printed == capstan_api::crds());
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn kubectl_applies_the_folder_as_it_is() {
         .output()
         .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    assert_eq!(String::from_utf8_lossy(&output.stdout).lines().count(), capstan::api::crds().len());
+    assert_eq!(String::from_utf8_lossy(&output.stdout).lines().count(), capstan_api::crds().len());
 }
 
 #[test]

@@ -4,7 +4,7 @@ mod long;
 
 use std::process::Command;
 
-use capstan::api::names::{annotation, label};
+use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
 use crate::cluster::apply_cluster;
@@ -19,7 +19,7 @@ const PROVIDER_FINALIZER: &str = "test.cluster.x-k8s.io/teardown";
 /// Starts the manager, with the guard's webhooks in force for `namespace`.
 fn guard(test: &mut Test, namespace: &str) {
     let service = json!({"namespace": "$NAMESPACE", "name": "hooks", "port": 9443});
-    let mut webhooks = capstan::webhooks::guard::webhooks(&service).unwrap();
+    let mut webhooks = capstan_sandbox::guard_webhooks(&service).unwrap();
     for webhook in &mut webhooks {
         webhook["namespaceSelector"] = json!({"matchLabels": {"kubernetes.io/metadata.name": namespace}});
     }

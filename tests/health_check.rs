@@ -1,7 +1,7 @@
 //! MachineHealthChecks, with the owners that act on their marks. Outages need a cluster of their own: see `sandbox`.
 
-use capstan::api::names::{annotation, label};
-use capstan::api::{SignedDuration, Time, Timestamp};
+use capstan_api::names::{annotation, label};
+use capstan_api::{SignedDuration, Time, Timestamp};
 use serde_json::{Value, json};
 
 use crate::control_plane::{declare, next_machine, provide_template};

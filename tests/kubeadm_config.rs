@@ -5,10 +5,10 @@ use std::process::Command;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::bootstrap::{Format, KubeadmConfigSpec};
-use capstan::api::{Timestamp, names};
-use capstan::controllers::kubeadm_config::render::{self, INIT_PATH, JOIN_PATH, Role};
-use capstan::pki::{Algorithm, Authority, KeyPair};
+use capstan_api::bootstrap::{Format, KubeadmConfigSpec};
+use capstan_api::pki::{Algorithm, Authority, KeyPair};
+use capstan_api::{Timestamp, names};
+use capstan_bootstrap::{self, INIT_PATH, JOIN_PATH, Role};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
@@ -31,8 +31,8 @@ fn written_file(cloud_config: &str, path: &str) -> String {
 fn ignition_file(data: &str) -> String {
     let config: Value = serde_json::from_str(data).unwrap();
     let mut files = config["storage"]["files"].as_array().unwrap().iter();
-    let url =
-        &files.find(|file| file["path"] == render::ignition::CONFIG_PATH).unwrap()["contents"]["source"];
+    let url = &files.find(|file| file["path"] == capstan_bootstrap::ignition::CONFIG_PATH).unwrap()["contents"]
+        ["source"];
     let encoded = url.as_str().unwrap().strip_prefix("data:,").unwrap();
     form_urlencoded::parse(encoded.as_bytes()).map(|(text, _)| text).collect()
 }
@@ -65,7 +65,7 @@ fn kubeadm_file(spec: &Value, role: Role, version: &str) -> String {
         json!({"pods": {"cidrBlocks": ["10.1.0.0/16"]}, "services": {"cidrBlocks": ["10.2.0.0/16"]}});
     let cluster =
         json!({"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 6443}, "clusterNetwork": network});
-    let data = render::data(&render::Input {
+    let data = capstan_bootstrap::data(&capstan_bootstrap::Input {
         spec: &spec,
         role,
         cluster: &serde_json::from_value(json!({"metadata": {"name": "123"}, "spec": cluster})).unwrap(),
@@ -170,7 +170,7 @@ fn add_cluster(test: &Test) {
 
 /// A CA as a user would supply it: with no label and no type.
 fn add_own_ca(test: &Test) -> KeyPair {
-    let day = capstan::api::SignedDuration::from_hours(24);
+    let day = capstan_api::SignedDuration::from_hours(24);
     let ca = Authority::generate("own", Algorithm::EcdsaP256, day, Timestamp::now()).unwrap();
     let data = json!({"tls.crt": ca.certificate.replace('\n', "\r\n"), "tls.key": ca.key});
     test.apply(

@@ -2,7 +2,7 @@
 
 mod real_etcd;
 
-use capstan::api::names::{annotation, finalizer};
+use capstan_api::names::{annotation, finalizer};
 use serde_json::{Value, json};
 
 use crate::admission::{enforce, prepare};

@@ -1,6 +1,6 @@
 //! Leader election, between two managers and against a Lease that upstream holds.
 
-use capstan::api::Timestamp;
+use capstan_api::Timestamp;
 use serde_json::{Value, json};
 
 use crate::cluster::apply_cluster;

@@ -1,6 +1,6 @@
 //! MachinePools, with the scripted provider.
 
-use capstan::api::names::{annotation, label};
+use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
 use crate::machine::hosted_cluster;

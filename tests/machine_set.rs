@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use capstan::api::names::{annotation, label};
+use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
 use crate::fights::rival::Rival;

@@ -5,8 +5,8 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::process::Command;
 
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{self, Algorithm, Authority, Subject};
+use capstan_api::pki::{self, Algorithm, Authority, Subject};
+use capstan_api::{SignedDuration, Timestamp};
 use regex::Regex;
 use serde_json::{Value, json};
 use tempfile::TempDir;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use capstan::api::names::annotation::MIGRATED_GENERATION;
+use capstan_api::names::annotation::MIGRATED_GENERATION;
 use serde_json::{Value, json};
 
 use crate::chart::site::{HOME, Site};

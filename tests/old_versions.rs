@@ -2,7 +2,7 @@
 
 mod round_trips;
 
-use capstan::api::names::annotation::CONVERSION_DATA;
+use capstan_api::names::annotation::CONVERSION_DATA;
 use serde_json::{Value, json};
 
 use crate::chart::site::{HOME, Site};

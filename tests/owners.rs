@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use capstan::api::names::label;
+use capstan_api::names::label;
 use serde_json::{Value, json};
 
 use crate::health_check::health_check;

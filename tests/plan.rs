@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use capstan::api::names::{annotation, label};
+use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
 use crate::machine_set::workers;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use capstan::api::{SignedDuration, Timestamp};
+use capstan_api::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::sandbox::scratch::{Scratch, succeed};

@@ -1,6 +1,6 @@
 //! ClusterResourceSets and ExtensionConfigs. The management cluster stands in for the workload clusters.
 
-use capstan::api::names::{annotation, secret};
+use capstan_api::names::{annotation, secret};
 use serde_json::{Value, json};
 
 use crate::support::{Test, condition, provider};

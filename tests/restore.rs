@@ -1,6 +1,6 @@
 //! A fleet's objects are made anew in another namespace, in any order, under a running manager.
 
-use capstan::api::names::{annotation, label};
+use capstan_api::names::{annotation, label};
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
@@ -196,7 +196,7 @@ fn a_set_whose_machines_are_lost_says_so_and_goes_on_once_it_is_released() {
     let test = Test::start("machineset");
     test.running_cluster("demo");
     let mut set = workers("MachineSet", 2, &test.worker_template("demo", "small"));
-    set["metadata"]["finalizers"] = json!([capstan::api::names::finalizer::MACHINE_SET]);
+    set["metadata"]["finalizers"] = json!([capstan_api::names::finalizer::MACHINE_SET]);
     test.apply(set);
     let blocked = test.wait_condition("MachineSet/workers", "ReconcileBlocked", "Restoring");
     assert!(blocked["message"].as_str().unwrap().contains("2 of its 2 Machines"), "{blocked}");

@@ -8,10 +8,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use capstan::api::conditions::{Conditions, Stamp, Verdict};
-use capstan::api::{MetaExt, ObjectMeta, Resource};
-use capstan::runtime::{
-    Backoff, Cache, Controller, Hold, Manager, Pacing, Plan, Server, View, WaitingFor, Write,
+use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
+use capstan_api::{MetaExt, ObjectMeta, Resource};
+use capstan_controllers::shared::{Controller, ControllerGroup};
+use capstan_runtime::{
+    ApiClient, Backoff, Cache, Manager, Plan, ReconcileError, ReconcileOptions, View, Wait, WaitingFor, Write,
 };
 use k8s_openapi::api::core::v1::ConfigMap;
 use parking_lot::Mutex;
@@ -35,7 +36,7 @@ struct Status {
     conditions: Conditions,
 }
 
-capstan::resource!(InfraMachine, GROUP, "v1", "inframachines");
+capstan_api::resource!(InfraMachine, GROUP, "v1", "inframachines");
 
 /// A cache in the test's own process, with the manager's credentials.
 struct Reader {
@@ -50,7 +51,7 @@ impl Reader {
 
     fn watching(test: &Test, namespace: &str) -> Self {
         let runtime = tokio::runtime::Runtime::new().unwrap();
-        let (server, _) = runtime.block_on(Server::locate(Some(&test.manager.kubeconfig), None)).unwrap();
+        let (server, _) = runtime.block_on(ApiClient::locate(Some(&test.manager.kubeconfig), None)).unwrap();
         Self { cache: Cache::new(server, namespace), runtime }
     }
 
@@ -59,7 +60,7 @@ impl Reader {
     }
 
     fn sync<K: Resource>(&self) -> Result<(), String> {
-        self.runtime.block_on(self.view().sync::<K>()).map_err(|hold| hold.message)
+        self.runtime.block_on(self.view().sync::<K>()).map_err(|wait| wait.message)
     }
 }
 
@@ -70,19 +71,23 @@ impl Controller for Moody {
     type Object = InfraMachine;
     const NAME: &'static str = "moody";
 
-    async fn reconcile(&self, view: &View, object: &Arc<InfraMachine>) -> anyhow::Result<Plan<InfraMachine>> {
+    async fn reconcile(
+        &self,
+        view: &View,
+        object: &Arc<InfraMachine>,
+    ) -> Result<Plan<InfraMachine>, ReconcileError> {
         let name = object.metadata.name();
         *self.0.lock().entry(name.to_owned()).or_default() += 1;
         let mut plan = Plan::new(&**object);
         plan.object.status.conditions.set(
             "Seen",
-            Verdict::yes("Seen"),
-            Stamp::new(&object.metadata, view.now()),
+            ConditionState::yes("Seen"),
+            ObservedAt::new(&object.metadata, view.now()),
         );
         match name {
             "panics" => panic!("on purpose"),
             "hangs" => std::future::pending().await,
-            "blind" => anyhow::bail!(Hold::new(WaitingFor::ReadableObject, "Widget cannot be watched")),
+            "blind" => return Err(Wait::new(WaitingFor::ReadableObject, "Widget cannot be watched").into()),
             "miswrites" => {
                 let metadata = ObjectMeta { name: Some("Not_A_Name".to_owned()), ..object.metadata.clone() };
                 plan.write(Write::create(&ConfigMap { metadata, ..ConfigMap::default() }));
@@ -109,12 +114,14 @@ fn a_panic_a_hang_or_a_refused_write_affects_that_object_alone() {
     let passes = Arc::default();
     let runtime = tokio::runtime::Runtime::new().unwrap();
     runtime.block_on(async {
-        let (server, _) = Server::locate(Some(&test.manager.kubeconfig), None).await.unwrap();
+        let (server, _) = ApiClient::locate(Some(&test.manager.kubeconfig), None).await.unwrap();
         let backoff = Backoff { first: Duration::from_millis(10), longest: Duration::from_millis(200) };
-        let pacing = Pacing { time_limit: Duration::from_secs(2), backoff };
-        let mut manager = Manager::new(&Cache::new(server, &test.namespace), pacing);
-        manager.add(Moody(Arc::clone(&passes)), 2.try_into().unwrap());
-        tokio::spawn(manager.run(std::future::pending()));
+        let pacing =
+            ReconcileOptions { time_limit: Duration::from_secs(2), backoff, ..ReconcileOptions::default() };
+        let mut controllers =
+            ControllerGroup::new(Manager::new(&Cache::new(server, &test.namespace), pacing));
+        controllers.add(Moody(Arc::clone(&passes)), 2.try_into().unwrap());
+        tokio::spawn(controllers.manager.run(std::future::pending()));
     });
 
     test.wait_condition("InfraMachine/works", "Seen", "True");

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority, KeyPair, Subject};
-use capstan::runtime::{Cache, Server};
-use capstan::webhooks::{Options, Timing, Webhooks};
+use capstan_api::pki::{Algorithm, Authority, KeyPair, Subject};
+use capstan_api::{SignedDuration, Timestamp};
+use capstan_runtime::{ApiClient, Cache};
+use capstan_webhooks::{Options, Timing, Webhooks};
 use clap::{Args, FromArgMatches};
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::CertificateDer;
@@ -73,7 +73,7 @@ impl Site {
         let flags = command.get_matches_from([&self.flags(port), extra_flags].concat());
         let mut options = Options::from_arg_matches(&flags).unwrap();
         options.timing = TIMING;
-        let (server, namespace) = Server::locate(Some(&self.test.manager.kubeconfig), None).await.unwrap();
+        let (server, namespace) = ApiClient::locate(Some(&self.test.manager.kubeconfig), None).await.unwrap();
         options.start(&server, &Cache::new(server.clone(), &namespace), &namespace, &namespace).await
     }
 
@@ -358,7 +358,7 @@ fn metrics_need_a_token_whose_owner_may_get_them() {
     let scrape = |token: Option<&str>| {
         let mut config = kube::Config::new(format!("https://{}:8443", site.address).parse().unwrap());
         (config.accept_invalid_certs, config.auth_info.token) = (true, token.map(Into::into));
-        let read = async { Server::new(config, Duration::from_secs(45))?.read("/metrics", "*/*").await };
+        let read = async { ApiClient::new(config, Duration::from_secs(45))?.read("/metrics", "*/*").await };
         site.runtime.block_on(read).map_err(|error| error.code().ok_or_else(|| error.to_string()))
     };
     assert_eq!(scrape(None), Err(Ok(401)));

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use capstan::api::names::annotation;
+use capstan_api::names::annotation;
 use serde_json::{Value, json};
 
 use crate::health_check::health_check;

@@ -6,7 +6,7 @@ mod removed_version;
 mod rotation;
 mod upgrades;
 
-use capstan::api::names::{annotation, label};
+use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
 use crate::support::provider::GROUP;

@@ -1,9 +1,9 @@
 use std::sync::Arc;
 
-use capstan::api::conditions::{Stamp, Verdict};
-use capstan::api::{Cluster, Key, Machine, MetaExt, Resource, Timestamp};
-use capstan::runtime::writer::{self, WriteError, Written};
-use capstan::runtime::{Cache, Owner, Server, View, Write, intent};
+use capstan_api::conditions::{ConditionState, ObservedAt};
+use capstan_api::{Cluster, Key, Machine, MetaExt, Owner, Resource, Timestamp};
+use capstan_runtime::writer::{self, WriteError, Written};
+use capstan_runtime::{ApiClient, Cache, LeaseFence, Precondition, View, Write, intent};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
@@ -31,7 +31,7 @@ impl Bench {
     fn over(test: Test) -> Self {
         // On one thread the watches run only during a call, so the cache can be made to lag.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let (server, _) = runtime.block_on(Server::locate(Some(&test.manager.kubeconfig), None)).unwrap();
+        let (server, _) = runtime.block_on(ApiClient::locate(Some(&test.manager.kubeconfig), None)).unwrap();
         let bench = Self { cache: Cache::new(server, &test.namespace), test, runtime };
         bench.cached::<Machine>("a");
         bench.cached::<Cluster>("demo");
@@ -56,7 +56,11 @@ impl Bench {
     }
 
     fn send(&self, write: impl Into<Option<Write>>) -> Result<Written, WriteError> {
-        self.runtime.block_on(writer::send(&self.cache, &write.into().expect("nothing to write")))
+        self.runtime.block_on(writer::send(
+            &self.cache,
+            &LeaseFence::always_open(),
+            &write.into().expect("nothing to write"),
+        ))
     }
 
     fn machine(&self, owner: &Owner, labels: Value) -> Value {
@@ -162,7 +166,10 @@ fn an_owner_is_resolved_before_a_create_and_before_an_update() {
     bench.test.patch("Cluster/demo", json!({"metadata": {"finalizers": ["example.com/hold"]}}));
     bench.test.delete("Cluster/demo");
     bench.current::<Cluster>("demo");
-    bench.send(Write::confirm_absent(&Machine::KIND, live.metadata.key())).unwrap();
+    bench
+        .runtime
+        .block_on(Precondition::absent(&Machine::KIND, live.metadata.key()).check(&bench.cache))
+        .unwrap();
     assert!(create(&by_name).unwrap_err().to_string().contains("is being deleted"));
     bench.test.finish();
 }
@@ -174,7 +181,7 @@ fn a_write_meant_for_one_object_neither_recreates_it_nor_touches_its_namesake() 
     let mut labelled = (*first).clone();
     labelled.metadata.set_label("late", "1");
     // This one watches nothing but the owner, so the server alone stands guard.
-    let blind = Cache::new(bench.cache.server().clone(), &bench.test.namespace);
+    let blind = Cache::new(bench.cache.client().clone(), &bench.test.namespace);
     bench.runtime.block_on(View::new(&blind, Arc::new(|| ())).sync::<Cluster>()).unwrap();
     let late_writes = [
         Write::apply_to(
@@ -186,8 +193,12 @@ fn a_write_meant_for_one_object_neither_recreates_it_nor_touches_its_namesake() 
         Write::edit(&*first, &labelled).unwrap(),
         Write::delete(&Machine::KIND, &first.metadata).unwrap(),
     ];
-    let is_stale =
-        |write| matches!(bench.runtime.block_on(writer::send(&blind, write)), Err(WriteError::Stale(_)));
+    let is_stale = |write| {
+        matches!(
+            bench.runtime.block_on(writer::send(&blind, &LeaseFence::always_open(), write)),
+            Err(WriteError::Stale(_))
+        )
+    };
 
     bench.remove_machine();
     assert!(late_writes[..2].iter().all(is_stale));
@@ -201,7 +212,7 @@ fn a_write_meant_for_one_object_neither_recreates_it_nor_touches_its_namesake() 
     let second_create =
         Write::apply_new(MANAGER, &Machine::KIND, bench.machine(&owner, json!({"late": "1"})));
     assert!(matches!(
-        bench.runtime.block_on(writer::send(&blind, &second_create)),
+        bench.runtime.block_on(writer::send(&blind, &LeaseFence::always_open(), &second_create)),
         Err(WriteError::Stale(_))
     ));
     assert_eq!(bench.test.get("Machine/a"), namesake);
@@ -218,8 +229,8 @@ fn patches_remove_what_another_manager_wrote_and_never_overwrite_its_newer_condi
         let mut wanted = live.clone();
         wanted.status.conditions.set(
             "Ours",
-            Verdict::yes("Fine"),
-            Stamp::new(&live.metadata, Timestamp::now()),
+            ConditionState::yes("Fine"),
+            ObservedAt::new(&live.metadata, Timestamp::now()),
         );
         bench.send(Write::edit_status(live, &wanted))
     };
@@ -256,9 +267,10 @@ fn key_material_is_never_overwritten() {
     bench.test.apply(secret("theirs"));
     let theirs = bench.test.get("Secret/demo-ca");
     let key = Key::new(&bench.test.namespace, "demo-ca");
-    for write in
-        [Write::confirm_absent(&Secret::KIND, key), Write::create_untyped(&Secret::KIND, secret("ours"))]
-    {
+    let create = Write::create_untyped(&Secret::KIND, secret("ours"));
+    let delete =
+        Write::delete(&Secret::KIND, &serde_json::from_value(theirs["metadata"].clone()).unwrap()).unwrap();
+    for write in [delete.requiring([Precondition::absent(&Secret::KIND, key)]), create] {
         assert!(matches!(bench.send(write), Err(WriteError::Stale(_))));
     }
     assert_eq!(bench.test.get("Secret/demo-ca"), theirs);

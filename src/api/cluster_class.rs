@@ -2,234 +2,395 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::conditions::Conditions;
-use super::health_check::{ConditionsDeprecated, HealthChecks, HealthRemediation};
-use super::names::{group, provider};
-use super::schema::{Crd, choice, object};
-use super::topology::{DeploymentDeletion, DeploymentRemediation, DeploymentStrategy};
-use super::variable::{VariableDefinition, VariableStatus};
-use super::{Gate, MachineDeletion, MachineTaint, ObjectMeta, TemplateMeta, TemplateRef};
-use crate::resource;
+use crate::conditions::Conditions;
+use crate::crd::Crd;
+use crate::health_check::{ConditionsDeprecated, HealthChecks, HealthRemediation};
+use crate::names::{group, provider};
+use crate::schema::{self, is_default};
+use crate::topology::{DeploymentDeletion, DeploymentRemediation, DeploymentStrategy};
+use crate::variable::{VariableDefinition, VariableStatus};
+use crate::{Gate, MachineDeletion, MachineTaint, ObjectMeta, TemplateMeta, TemplateRef, resource};
 
-object! {
-    /// A pattern for Clusters. A change to it reaches every Cluster whose `spec.topology` names it.
-    pub struct ClusterClass {
-        metadata: ObjectMeta,
-        required spec: ClusterClassSpec,
-        status: ClusterClassStatus,
-    }
-
-    /// What the class's Clusters are made of.
-    pub struct ClusterClassSpec {
-        /// Further conditions that count towards Available, for a Cluster that names none itself.
-        availability_gates: Vec<Gate> [items(1, 32), keyed(&["conditionType"])],
-        required infrastructure: InfrastructureClass,
-        required control_plane: ControlPlaneClass,
-        workers: WorkersClass,
-        /// What each Cluster can or must set, for the patches to use.
-        variables: Vec<VariableDefinition> [items(1, 1000)],
-        /// Changes to the templates, made for each Cluster in this order.
-        patches: Vec<Patch> [items(1, 1000)],
-        upgrade: ClassUpgrade,
-        /// The versions that a Cluster may have, oldest first. With these, an upgrade may skip minor releases: the
-        /// control plane passes through the latest of each.
-        kubernetes_versions: Vec<String> [items(1, 100), each(|version| version.len(1, 256))],
-    }
-
-    /// How an object is named.
-    pub struct ClassNaming [non_empty] {
-        /// A Go template over `.cluster.name` and `.random`, and for workers `.machineDeployment.topologyName` or
-        /// `.machinePool.topologyName`. A name over 63 characters is cut short, and ends in 5 random ones.
-        template: Option<String> [len(1, 1024)],
-    }
-
-    /// Names a template.
-    pub struct TemplateUse {
-        required template_ref: TemplateRef,
-    }
-
-    /// What all of a cluster's Machines share, such as a network.
-    pub struct InfrastructureClass {
-        required template_ref: TemplateRef,
-        naming: ClassNaming,
-    }
-
-    /// What the control plane and each kind of worker can set.
-    pub struct ClassPart {
-        metadata: TemplateMeta,
-        naming: ClassNaming,
-        /// Taints for the Nodes.
-        taints: Vec<MachineTaint> [items(1, 64), keyed(&["key", "effect"])],
-    }
-
-    /// The control plane.
-    pub struct ControlPlaneClass {
-        ..part: ClassPart,
-        required template_ref: TemplateRef,
-        /// The template of the control plane's hosts. A hosted control plane has none.
-        machine_infrastructure: Option<TemplateUse>,
-        health_check: ControlPlaneClassHealthCheck,
-        deletion: MachineDeletion,
-        /// Further conditions of each Machine that count towards Ready.
-        readiness_gates: Vec<Gate> [items(1, 32), keyed(&["conditionType"])],
-    }
-
-    /// The health check of the control plane's Machines.
-    pub struct ControlPlaneClassHealthCheck [non_empty] {
-        checks: HealthChecks,
-        remediation: HealthRemediation,
-    }
-
-    /// The kinds of worker that a Cluster can have.
-    pub struct WorkersClass [non_empty] {
-        /// Patterns for MachineDeployments.
-        machine_deployments: Vec<DeploymentClass> [items(1, 100), keyed(&["class"])],
-        /// Patterns for MachinePools.
-        machine_pools: Vec<PoolClass> [items(1, 100), keyed(&["class"])],
-    }
-
-    /// What both kinds of worker class can set.
-    pub struct WorkerClass {
-        ..part: ClassPart,
-        /// The name by which a Cluster asks for it.
-        required class: String [len(1, 256)],
-        /// The template of the bootstrap configuration.
-        required bootstrap: TemplateUse,
-        /// The template of the hosts.
-        required infrastructure: TemplateUse,
-        /// How long a Machine must be Ready to count as Available.
-        min_ready_seconds: Option<i32> [min(0)],
-    }
-
-    pub struct DeploymentClass {
-        ..worker: WorkerClass,
-        health_check: DeploymentClassHealthCheck,
-        /// The failure domain to place the Machines in.
-        failure_domain: Option<String> [len(1, 256)],
-        deletion: DeploymentDeletion,
-        /// Further conditions of each Machine that count towards Ready.
-        readiness_gates: Vec<Gate> [items(1, 32), keyed(&["conditionType"])],
-        rollout: DeploymentClassRollout,
-    }
-
-    /// The health check of each deployment's Machines.
-    pub struct DeploymentClassHealthCheck [non_empty] {
-        checks: HealthChecks,
-        remediation: DeploymentRemediation,
-    }
-
-    /// How Machines are replaced.
-    pub struct DeploymentClassRollout [non_empty] {
-        strategy: Option<DeploymentStrategy>,
-    }
-
-    pub struct PoolClass {
-        ..worker: WorkerClass,
-        /// The failure domains to spread the pool over.
-        failure_domains: Vec<String> [max_items(100), each(|name| name.len(1, 256))],
-        deletion: MachineDeletion,
-    }
-
-    /// How upgrades are planned.
-    pub struct ClassUpgrade [non_empty] {
-        external: ExternalUpgrade,
-    }
-
-    /// Needs a Runtime Extension, so Capstan refuses it.
-    pub struct ExternalUpgrade [non_empty] {
-        /// The extension that gives the steps of an upgrade.
-        generate_upgrade_plan_extension: Option<String> [len(1, 512)],
-    }
-
-    pub struct Patch {
-        /// Tells it from the class's other patches.
-        required name: String [len(1, 256)],
-        /// What it is for.
-        description: Option<String> [len(1, 1024)],
-        /// A Go template. If it is set, the patch is made only where it gives `true`.
-        enabled_if: Option<String> [len(1, 256)],
-        /// The changes, in order.
-        definitions: Vec<PatchDefinition> [max_items(100)],
-        external: Option<ExternalPatch>,
-    }
-
-    pub struct PatchDefinition {
-        required selector: PatchSelector,
-        /// The changes to each template that is selected, in order.
-        required json_patches: Vec<JsonPatch> [items(1, 100)],
-    }
-
-    /// Picks templates. All three fields must match.
-    pub struct PatchSelector {
-        /// The group and version, as the class's reference to the template has them.
-        required api_version: String [group_and_version],
-        /// The template's kind.
-        required kind: String [kind_name],
-        required match_resources: PatchUses,
-    }
-
-    /// What the template is used for. Any one of these is enough.
-    pub struct PatchUses [non_empty] {
-        /// The control plane, or its hosts.
-        control_plane: Option<bool>,
-        /// The infrastructure cluster.
-        infrastructure_cluster: Option<bool>,
-        /// A MachineDeployment of one of these classes.
-        machine_deployment_class: Option<ClassNames>,
-        /// A MachinePool of one of these classes.
-        machine_pool_class: Option<ClassNames>,
-    }
-
-    pub struct ClassNames {
-        /// Each may start or end with `*`, which stands for any text.
-        names: Vec<String> [max_items(100), each(|name| name.len(1, 256))],
-    }
-
-    pub struct JsonPatch {
-        required op: PatchOperation,
-        /// A JSON pointer that starts with `/spec/`. Of a list, only the positions `0` and `-` can be added at.
-        required path: String [len(1, 512)],
-        /// The value, as it stands.
-        value: Option<Value>,
-        value_from: Option<PatchValue>,
-    }
-
-    /// Where the value comes from. Set one field.
-    pub struct PatchValue {
-        /// A variable or a part of one, such as `proxy.hosts[0]` or `builtin.cluster.name`.
-        variable: Option<String> [len(1, 256)],
-        /// A Go template over the variables, whose output is read as YAML.
-        template: Option<String> [len(1, 10_240)],
-    }
-
-    /// Needs a Runtime Extension, so Capstan refuses it.
-    pub struct ExternalPatch {
-        /// The extension that gives the patches.
-        generate_patches_extension: Option<String> [len(1, 512)],
-        /// The extension that judges the result.
-        validate_topology_extension: Option<String> [len(1, 512)],
-        /// The extension that defines variables.
-        discover_variables_extension: Option<String> [len(1, 512)],
-        /// Passed to the extensions.
-        settings: BTreeMap<String, String>,
-    }
-
-    /// The class as it was last seen.
-    pub struct ClusterClassStatus [non_empty] {
-        conditions: Conditions,
-        /// The variables that a Cluster can set.
-        variables: Vec<VariableStatus> [max_items(1000)],
-        /// The generation that this status describes.
-        observed_generation: Option<i64> [min(1)],
-        deprecated: ConditionsDeprecated,
-    }
+/// A pattern for Clusters. A change to it reaches every Cluster whose `spec.topology` names it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterClass {
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "schema::ObjectMeta")]
+    pub metadata: ObjectMeta,
+    pub spec: ClusterClassSpec,
+    #[serde(skip_serializing_if = "is_default")]
+    pub status: ClusterClassStatus,
 }
 
-choice! {
-    /// As in JSON Patch.
-    pub enum PatchOperation { Add = "add", Replace = "replace", Remove = "remove" }
+/// What the class's Clusters are made of.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClusterClassSpec {
+    /// Further conditions that count towards Available, for a Cluster that names none itself.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 32), transform = schema::list_map_keys(&["conditionType"]))]
+    pub availability_gates: Vec<Gate>,
+    pub infrastructure: InfrastructureClass,
+    pub control_plane: ControlPlaneClass,
+    #[serde(skip_serializing_if = "is_default")]
+    pub workers: WorkersClass,
+    /// What each Cluster can or must set, for the patches to use.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 1000))]
+    pub variables: Vec<VariableDefinition>,
+    /// Changes to the templates, made for each Cluster in this order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 1000))]
+    pub patches: Vec<Patch>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub upgrade: ClassUpgrade,
+    /// The versions that a Cluster may have, oldest first. With these, an upgrade may skip minor releases: the
+    /// control plane passes through the latest of each.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 100), inner(length(min = 1, max = 256)))]
+    pub kubernetes_versions: Vec<String>,
+}
+
+/// How an object is named.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ClassNaming {
+    /// A Go template over `.cluster.name` and `.random`, and for workers `.machineDeployment.topologyName` or
+    /// `.machinePool.topologyName`. A name over 63 characters is cut short, and ends in 5 random ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 1024))]
+    pub template: Option<String>,
+}
+
+/// Names a template.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TemplateUse {
+    pub template_ref: TemplateRef,
+}
+
+/// What all of a cluster's Machines share, such as a network.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct InfrastructureClass {
+    pub template_ref: TemplateRef,
+    #[serde(skip_serializing_if = "is_default")]
+    pub naming: ClassNaming,
+}
+
+/// What the control plane and each kind of worker can set.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClassPart {
+    #[serde(skip_serializing_if = "is_default")]
+    pub metadata: TemplateMeta,
+    #[serde(skip_serializing_if = "is_default")]
+    pub naming: ClassNaming,
+    /// Taints for the Nodes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 64), transform = schema::list_map_keys(&["key", "effect"]))]
+    pub taints: Vec<MachineTaint>,
+}
+
+/// The control plane.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ControlPlaneClass {
+    #[serde(flatten)]
+    pub part: ClassPart,
+    pub template_ref: TemplateRef,
+    /// The template of the control plane's hosts. A hosted control plane has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine_infrastructure: Option<TemplateUse>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub health_check: ControlPlaneClassHealthCheck,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deletion: MachineDeletion,
+    /// Further conditions of each Machine that count towards Ready.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 32), transform = schema::list_map_keys(&["conditionType"]))]
+    pub readiness_gates: Vec<Gate>,
+}
+
+/// The health check of the control plane's Machines.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ControlPlaneClassHealthCheck {
+    #[serde(skip_serializing_if = "is_default")]
+    pub checks: HealthChecks,
+    #[serde(skip_serializing_if = "is_default")]
+    pub remediation: HealthRemediation,
+}
+
+/// The kinds of worker that a Cluster can have.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct WorkersClass {
+    /// Patterns for MachineDeployments.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 100), transform = schema::list_map_keys(&["class"]))]
+    pub machine_deployments: Vec<DeploymentClass>,
+    /// Patterns for MachinePools.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 100), transform = schema::list_map_keys(&["class"]))]
+    pub machine_pools: Vec<PoolClass>,
+}
+
+/// What both kinds of worker class can set.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct WorkerClass {
+    #[serde(flatten)]
+    pub part: ClassPart,
+    /// The name by which a Cluster asks for it.
+    #[schemars(length(min = 1, max = 256))]
+    pub class: String,
+    /// The template of the bootstrap configuration.
+    pub bootstrap: TemplateUse,
+    /// The template of the hosts.
+    pub infrastructure: TemplateUse,
+    /// How long a Machine must be Ready to count as Available.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub min_ready_seconds: Option<i32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DeploymentClass {
+    #[serde(flatten)]
+    pub worker: WorkerClass,
+    #[serde(skip_serializing_if = "is_default")]
+    pub health_check: DeploymentClassHealthCheck,
+    /// The failure domain to place the Machines in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 256))]
+    pub failure_domain: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deletion: DeploymentDeletion,
+    /// Further conditions of each Machine that count towards Ready.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 32), transform = schema::list_map_keys(&["conditionType"]))]
+    pub readiness_gates: Vec<Gate>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub rollout: DeploymentClassRollout,
+}
+
+/// The health check of each deployment's Machines.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct DeploymentClassHealthCheck {
+    #[serde(skip_serializing_if = "is_default")]
+    pub checks: HealthChecks,
+    #[serde(skip_serializing_if = "is_default")]
+    pub remediation: DeploymentRemediation,
+}
+
+/// How Machines are replaced.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct DeploymentClassRollout {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub strategy: Option<DeploymentStrategy>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PoolClass {
+    #[serde(flatten)]
+    pub worker: WorkerClass,
+    /// The failure domains to spread the pool over.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100), inner(length(min = 1, max = 256)))]
+    pub failure_domains: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deletion: MachineDeletion,
+}
+
+/// How upgrades are planned.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ClassUpgrade {
+    #[serde(skip_serializing_if = "is_default")]
+    pub external: ExternalUpgrade,
+}
+
+/// Needs a Runtime Extension, so Capstan refuses it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ExternalUpgrade {
+    /// The extension that gives the steps of an upgrade.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 512))]
+    pub generate_upgrade_plan_extension: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Patch {
+    /// Tells it from the class's other patches.
+    #[schemars(length(min = 1, max = 256))]
+    pub name: String,
+    /// What it is for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 1024))]
+    pub description: Option<String>,
+    /// A Go template. If it is set, the patch is made only where it gives `true`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 256))]
+    pub enabled_if: Option<String>,
+    /// The changes, in order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100))]
+    pub definitions: Vec<PatchDefinition>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub external: Option<ExternalPatch>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PatchDefinition {
+    pub selector: PatchSelector,
+    /// The changes to each template that is selected, in order.
+    #[schemars(length(min = 1, max = 100))]
+    pub json_patches: Vec<JsonPatch>,
+}
+
+/// Picks templates. All three fields must match.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PatchSelector {
+    /// The group and version, as the class's reference to the template has them.
+    #[schemars(transform = schema::group_and_version)]
+    pub api_version: String,
+    /// The template's kind.
+    #[schemars(transform = schema::kind_name)]
+    pub kind: String,
+    pub match_resources: PatchUses,
+}
+
+/// What the template is used for. Any one of these is enough.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct PatchUses {
+    /// The control plane, or its hosts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub control_plane: Option<bool>,
+    /// The infrastructure cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub infrastructure_cluster: Option<bool>,
+    /// A MachineDeployment of one of these classes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine_deployment_class: Option<ClassNames>,
+    /// A MachinePool of one of these classes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine_pool_class: Option<ClassNames>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClassNames {
+    /// Each may start or end with `*`, which stands for any text.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100), inner(length(min = 1, max = 256)))]
+    pub names: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct JsonPatch {
+    pub op: PatchOperation,
+    /// A JSON pointer that starts with `/spec/`. Of a list, only the positions `0` and `-` can be added at.
+    #[schemars(length(min = 1, max = 512))]
+    pub path: String,
+    /// The value, as it stands.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value_from: Option<PatchValue>,
+}
+
+/// Where the value comes from. Set one field.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PatchValue {
+    /// A variable or a part of one, such as `proxy.hosts[0]` or `builtin.cluster.name`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 256))]
+    pub variable: Option<String>,
+    /// A Go template over the variables, whose output is read as YAML.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 10_240))]
+    pub template: Option<String>,
+}
+
+/// Needs a Runtime Extension, so Capstan refuses it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ExternalPatch {
+    /// The extension that gives the patches.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 512))]
+    pub generate_patches_extension: Option<String>,
+    /// The extension that judges the result.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 512))]
+    pub validate_topology_extension: Option<String>,
+    /// The extension that defines variables.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 512))]
+    pub discover_variables_extension: Option<String>,
+    /// Passed to the extensions.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub settings: BTreeMap<String, String>,
+}
+
+/// The class as it was last seen.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ClusterClassStatus {
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Conditions,
+    /// The variables that a Cluster can set.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000))]
+    pub variables: Vec<VariableStatus>,
+    /// The generation that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub observed_generation: Option<i64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deprecated: ConditionsDeprecated,
+}
+
+/// As in JSON Patch.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum PatchOperation {
+    #[default]
+    #[serde(rename = "add")]
+    Add,
+    #[serde(rename = "replace")]
+    Replace,
+    #[serde(rename = "remove")]
+    Remove,
+    /// A value from a newer version of the schema, kept so that the object can still be read.
+    #[serde(untagged)]
+    #[schemars(skip)]
+    Other(String),
 }
 
 resource!(ClusterClass, group::CORE, "v1beta2", "clusterclasses");

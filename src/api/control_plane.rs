@@ -1,225 +1,385 @@
 //! ControlPlane and its template. Fields are named as KubeadmControlPlane's are.
 
+use schemars::{JsonSchema, Schema};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::conditions::{Conditions, LegacyConditions};
-use super::names::{condition, group, provider};
-use super::schema::{Crd, HasSchema, Schema, choice, object};
-use super::{
-    Gate, IntOrString, MachineDeletion, MachineTaint, ObjectMeta, ObjectRef, TemplateMeta, Time, VersionCount,
+use crate::conditions::{Conditions, LegacyConditions};
+use crate::crd::Crd;
+use crate::names::{condition, group, provider};
+use crate::schema::{self, is_default};
+use crate::{
+    Gate, IntOrString, MachineDeletion, MachineTaint, ObjectMeta, ObjectRef, TemplateMeta, Time,
+    VersionCount, resource,
 };
-use crate::resource;
 
-object! {
-    /// A control plane that runs on Machines, with any bootstrap provider.
-    pub struct ControlPlane {
-        metadata: ObjectMeta,
-        required spec: ControlPlaneSpec,
-        status: ControlPlaneStatus,
-    }
-
-    /// The control plane as it should be.
-    pub struct ControlPlaneSpec [with("x-kubernetes-validations", scaling_rules())] {
-        /// How many Machines there should be. With etcd on these Machines, choose an odd number.
-        replicas: Option<i32> [min(1), defaults_to(1)],
-        /// The Kubernetes version to run, such as v1.34.3.
-        required version: String [
-            len(1, 256),
-            rule(
-                r"self.matches(r'^v(0|[1-9][0-9]*)(\.(0|[1-9][0-9]*)){2}(-[0-9A-Za-z.-]+)?(\+[0-9A-Za-z.-]+)?$')",
-                "must be a semantic version that starts with v, such as v1.34.3",
-            ),
-        ],
-        required machine_template: ControlPlaneMachineTemplate,
-        bootstrap: InlineBootstrap [defaults_to(json!({}))],
-        rollout: ControlPlaneRollout,
-        remediation: ControlPlaneRemediation,
-        machine_naming: MachineNaming,
-    }
-
-    /// What the Machines are made from.
-    pub struct ControlPlaneMachineTemplate {
-        metadata: TemplateMeta,
-        required spec: ControlPlaneMachineSpec,
-    }
-
-    /// Settings for each Machine.
-    pub struct ControlPlaneMachineSpec {
-        /// The template that each Machine's infrastructure object is made from.
-        required infrastructure_ref: ObjectRef,
-        /// Further conditions of each Machine that count towards Ready. The control plane adds its own.
-        readiness_gates: Vec<Gate> [items(1, 27), keyed(&["conditionType"])],
-        deletion: MachineDeletion,
-        /// Taints for the Nodes.
-        taints: Vec<MachineTaint> [items(1, 64), keyed(&["key", "effect"])],
-    }
-
-    /// What each Machine's bootstrap object is made from.
-    pub struct InlineBootstrap {
-        /// The API group of the bootstrap object.
-        api_group: Option<String> [dns_subdomain, defaults_to(group::BOOTSTRAP)],
-        /// The kind of the bootstrap object.
-        kind: Option<String> [kind_name, defaults_to(DEFAULT_BOOTSTRAP_KIND)],
-        /// The spec of the bootstrap object, as its kind defines it.
-        spec: Map<String, Value> [optional("clusterConfiguration", way_to_external_etcd())],
-    }
-
-    /// When and how Machines are replaced.
-    pub struct ControlPlaneRollout [non_empty] {
-        before: RolloutBefore,
-        /// Once this time has passed, Machines older than it are replaced.
-        after: Option<Time>,
-        strategy: Option<ControlPlaneStrategy>,
-    }
-
-    /// Replaces Machines ahead of a deadline.
-    pub struct RolloutBefore [non_empty] {
-        /// Replaces a Machine whose certificates expire within this many days.
-        certificates_expiry_days: Option<i32> [min(7)],
-    }
-
-    /// How old Machines give way to new ones.
-    pub struct ControlPlaneStrategy [non_empty] {
-        required r#type: ControlPlaneStrategyType,
-        rolling_update: ControlPlaneRollingUpdate,
-    }
-
-    /// The pace of a rolling update.
-    pub struct ControlPlaneRollingUpdate [non_empty] {
-        /// 1, the default, adds a Machine before removing one. 0 removes first.
-        max_surge: Option<IntOrString>,
-    }
-
-    /// Limits on replacing unhealthy Machines.
-    pub struct ControlPlaneRemediation [non_empty] {
-        /// How many times a replacement that fails in turn is replaced. Unset means no limit.
-        max_retry: Option<i32>,
-        /// How long to wait before such a retry.
-        retry_period_seconds: Option<i32> [min(0)],
-        /// How long a replacement must last for its failure to count as new. The default is an hour.
-        min_healthy_period_seconds: Option<i32> [min(0)],
-    }
-
-    /// How Machines are named.
-    pub struct MachineNaming [non_empty] {
-        /// A Go template for the name. It must use `.random`.
-        template: Option<String> [len(1, 256)],
-    }
-
-    /// The control plane as it was last seen.
-    pub struct ControlPlaneStatus [non_empty] {
-        conditions: Conditions,
-        initialization: ControlPlaneInitialization,
-        /// The label selector of the Machines, as text.
-        selector: Option<String> [len(1, 4096)],
-        /// How many Machines there are.
-        replicas: Option<i32>,
-        /// How many Machines are Ready.
-        ready_replicas: Option<i32>,
-        /// How many Machines are Available.
-        available_replicas: Option<i32>,
-        /// How many Machines match the spec.
-        up_to_date_replicas: Option<i32>,
-        /// The lowest Kubernetes version in use.
-        version: Option<String> [len(1, 256)],
-        /// The Kubernetes versions in use.
-        versions: Vec<VersionCount> [items(1, 100), keyed(&["version"])],
-        /// The generation that this status describes.
-        observed_generation: Option<i64> [min(1)],
-        last_remediation: Option<LastRemediation>,
-        certificates_expiry: CertificateExpiries,
-        deprecated: ControlPlaneDeprecated,
-    }
-
-    /// Milestones of the control plane's creation. Once true, each stays true.
-    pub struct ControlPlaneInitialization [non_empty] {
-        /// The API server has begun to take requests.
-        control_plane_initialized: Option<bool>,
-    }
-
-    /// When certificates run out.
-    pub struct CertificateExpiries [non_empty] {
-        /// The first of the certificate authorities.
-        authorities: Option<Time>,
-        /// The client certificate in the kubeconfig Secret.
-        kubeconfig: Option<Time>,
-        /// The first of the Machines' certificates.
-        machines: Option<Time>,
-    }
-
-    /// The latest replacement of an unhealthy Machine.
-    pub struct LastRemediation {
-        /// The Machine that was replaced.
-        required machine: String [len(1, 253)],
-        /// When that happened.
-        required time: Option<Time>,
-        /// How many replacements in a row had failed before it.
-        required retry_count: i32 [min(0)],
-    }
-
-    /// Status that is kept for clients of older API versions.
-    pub struct ControlPlaneDeprecated {
-        v1beta1: ControlPlaneLegacyStatus,
-    }
-
-    /// Status that only contract v1beta1 has.
-    pub struct ControlPlaneLegacyStatus {
-        conditions: LegacyConditions,
-        /// A provider's code for a failure that it cannot recover from.
-        failure_reason: Option<String>,
-        /// A provider's account of that failure.
-        failure_message: Option<String> [len(1, 10_240)],
-        /// How many Machines match the spec.
-        updated_replicas: Option<i32>,
-        /// How many Machines have a Ready Node.
-        ready_replicas: Option<i32>,
-        /// How many Machines lack a Ready Node.
-        unavailable_replicas: Option<i32>,
-    }
-
-    /// What a ClusterClass makes ControlPlanes from.
-    pub struct ControlPlaneTemplate {
-        metadata: ObjectMeta,
-        required spec: ControlPlaneTemplateSpec,
-    }
-
-    /// Holds the template.
-    pub struct ControlPlaneTemplateSpec {
-        required template: ControlPlaneTemplateBody,
-    }
-
-    /// The ControlPlane to make.
-    pub struct ControlPlaneTemplateBody {
-        metadata: TemplateMeta,
-        spec: ControlPlaneTemplateSettings,
-    }
-
-    /// A ControlPlane's spec, less the count, version and infrastructure, which come from the Cluster and its class.
-    pub struct ControlPlaneTemplateSettings {
-        machine_template: PartialMachineTemplate,
-        bootstrap: InlineBootstrap,
-        rollout: ControlPlaneRollout,
-        remediation: ControlPlaneRemediation,
-        machine_naming: MachineNaming,
-    }
-
-    /// What the Machines are made from.
-    pub struct PartialMachineTemplate [non_empty] {
-        metadata: TemplateMeta,
-        spec: PartialMachineSpec,
-    }
-
-    /// Settings for each Machine.
-    pub struct PartialMachineSpec [non_empty] {
-        deletion: MachineDeletion,
-        /// Taints for the Nodes.
-        taints: Vec<MachineTaint> [items(1, 64), keyed(&["key", "effect"])],
-    }
+/// A control plane that runs on Machines, with any bootstrap provider.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ControlPlane {
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "schema::ObjectMeta")]
+    pub metadata: ObjectMeta,
+    pub spec: ControlPlaneSpec,
+    #[serde(skip_serializing_if = "is_default")]
+    pub status: ControlPlaneStatus,
 }
 
-choice! {
-    /// RollingUpdate replaces one Machine at a time.
-    pub enum ControlPlaneStrategyType { RollingUpdate }
+/// The control plane as it should be.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = scaling_rules()))]
+pub struct ControlPlaneSpec {
+    /// How many Machines there should be. With etcd on these Machines, choose an odd number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1), extend("default" = 1))]
+    pub replicas: Option<i32>,
+    /// The Kubernetes version to run, such as v1.34.3.
+    #[schemars(length(min = 1, max = 256))]
+    #[schemars(transform = schema::cel_rule(
+            r"self.matches(r'^v(0|[1-9][0-9]*)(\.(0|[1-9][0-9]*)){2}(-[0-9A-Za-z.-]+)?(\+[0-9A-Za-z.-]+)?$')",
+            "must be a semantic version that starts with v, such as v1.34.3",
+        ))]
+    pub version: String,
+    pub machine_template: ControlPlaneMachineTemplate,
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(extend("default" = {}))]
+    pub bootstrap: InlineBootstrap,
+    #[serde(skip_serializing_if = "is_default")]
+    pub rollout: ControlPlaneRollout,
+    #[serde(skip_serializing_if = "is_default")]
+    pub remediation: ControlPlaneRemediation,
+    #[serde(skip_serializing_if = "is_default")]
+    pub machine_naming: MachineNaming,
+}
+
+/// What the Machines are made from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ControlPlaneMachineTemplate {
+    #[serde(skip_serializing_if = "is_default")]
+    pub metadata: TemplateMeta,
+    pub spec: ControlPlaneMachineSpec,
+}
+
+/// Settings for each Machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ControlPlaneMachineSpec {
+    /// The template that each Machine's infrastructure object is made from.
+    pub infrastructure_ref: ObjectRef,
+    /// Further conditions of each Machine that count towards Ready. The control plane adds its own.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 27), transform = schema::list_map_keys(&["conditionType"]))]
+    pub readiness_gates: Vec<Gate>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deletion: MachineDeletion,
+    /// Taints for the Nodes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 64), transform = schema::list_map_keys(&["key", "effect"]))]
+    pub taints: Vec<MachineTaint>,
+}
+
+/// What each Machine's bootstrap object is made from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct InlineBootstrap {
+    /// The API group of the bootstrap object.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = schema::dns_subdomain, extend("default" = group::BOOTSTRAP))]
+    pub api_group: Option<String>,
+    /// The kind of the bootstrap object.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = schema::kind_name, extend("default" = DEFAULT_BOOTSTRAP_KIND))]
+    pub kind: Option<String>,
+    /// The spec of the bootstrap object, as its kind defines it.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(transform = declare_external_etcd)]
+    pub spec: Map<String, Value>,
+}
+
+/// When and how Machines are replaced.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ControlPlaneRollout {
+    #[serde(skip_serializing_if = "is_default")]
+    pub before: RolloutBefore,
+    /// Once this time has passed, Machines older than it are replaced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "schema::Time")]
+    pub after: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub strategy: Option<ControlPlaneStrategy>,
+}
+
+/// Replaces Machines ahead of a deadline.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct RolloutBefore {
+    /// Replaces a Machine whose certificates expire within this many days.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 7))]
+    pub certificates_expiry_days: Option<i32>,
+}
+
+/// How old Machines give way to new ones.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ControlPlaneStrategy {
+    pub r#type: ControlPlaneStrategyType,
+    #[serde(skip_serializing_if = "is_default")]
+    pub rolling_update: ControlPlaneRollingUpdate,
+}
+
+/// The pace of a rolling update.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ControlPlaneRollingUpdate {
+    /// 1, the default, adds a Machine before removing one. 0 removes first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "schema::IntOrString")]
+    pub max_surge: Option<IntOrString>,
+}
+
+/// Limits on replacing unhealthy Machines.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ControlPlaneRemediation {
+    /// How many times a replacement that fails in turn is replaced. Unset means no limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_retry: Option<i32>,
+    /// How long to wait before such a retry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub retry_period_seconds: Option<i32>,
+    /// How long a replacement must last for its failure to count as new. The default is an hour.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub min_healthy_period_seconds: Option<i32>,
+}
+
+/// How Machines are named.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct MachineNaming {
+    /// A Go template for the name. It must use `.random`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 256))]
+    pub template: Option<String>,
+}
+
+/// The control plane as it was last seen.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ControlPlaneStatus {
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Conditions,
+    #[serde(skip_serializing_if = "is_default")]
+    pub initialization: ControlPlaneInitialization,
+    /// The label selector of the Machines, as text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 4096))]
+    pub selector: Option<String>,
+    /// How many Machines there are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<i32>,
+    /// How many Machines are Ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_replicas: Option<i32>,
+    /// How many Machines are Available.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub available_replicas: Option<i32>,
+    /// How many Machines match the spec.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub up_to_date_replicas: Option<i32>,
+    /// The lowest Kubernetes version in use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 256))]
+    pub version: Option<String>,
+    /// The Kubernetes versions in use.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 100), transform = schema::list_map_keys(&["version"]))]
+    pub versions: Vec<VersionCount>,
+    /// The generation that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub observed_generation: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_remediation: Option<LastRemediation>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub certificates_expiry: CertificateExpiries,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deprecated: ControlPlaneDeprecated,
+}
+
+/// Milestones of the control plane's creation. Once true, each stays true.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ControlPlaneInitialization {
+    /// The API server has begun to take requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub control_plane_initialized: Option<bool>,
+}
+
+/// When certificates run out.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct CertificateExpiries {
+    /// The first of the certificate authorities.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "schema::Time")]
+    pub authorities: Option<Time>,
+    /// The client certificate in the kubeconfig Secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "schema::Time")]
+    pub kubeconfig: Option<Time>,
+    /// The first of the Machines' certificates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "schema::Time")]
+    pub machines: Option<Time>,
+}
+
+/// The latest replacement of an unhealthy Machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LastRemediation {
+    /// The Machine that was replaced.
+    #[schemars(length(min = 1, max = 253))]
+    pub machine: String,
+    /// When that happened.
+    #[schemars(with = "schema::Time")]
+    pub time: Option<Time>,
+    /// How many replacements in a row had failed before it.
+    #[schemars(range(min = 0))]
+    pub retry_count: i32,
+}
+
+/// Status that is kept for clients of older API versions.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ControlPlaneDeprecated {
+    #[serde(skip_serializing_if = "is_default")]
+    pub v1beta1: ControlPlaneLegacyStatus,
+}
+
+/// Status that only contract v1beta1 has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ControlPlaneLegacyStatus {
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: LegacyConditions,
+    /// A provider's code for a failure that it cannot recover from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure_reason: Option<String>,
+    /// A provider's account of that failure.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 10_240))]
+    pub failure_message: Option<String>,
+    /// How many Machines match the spec.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub updated_replicas: Option<i32>,
+    /// How many Machines have a Ready Node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_replicas: Option<i32>,
+    /// How many Machines lack a Ready Node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unavailable_replicas: Option<i32>,
+}
+
+/// What a ClusterClass makes ControlPlanes from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ControlPlaneTemplate {
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "schema::ObjectMeta")]
+    pub metadata: ObjectMeta,
+    pub spec: ControlPlaneTemplateSpec,
+}
+
+/// Holds the template.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ControlPlaneTemplateSpec {
+    pub template: ControlPlaneTemplateBody,
+}
+
+/// The ControlPlane to make.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ControlPlaneTemplateBody {
+    #[serde(skip_serializing_if = "is_default")]
+    pub metadata: TemplateMeta,
+    #[serde(skip_serializing_if = "is_default")]
+    pub spec: ControlPlaneTemplateSettings,
+}
+
+/// A ControlPlane's spec, less the count, version and infrastructure, which come from the Cluster and its class.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ControlPlaneTemplateSettings {
+    #[serde(skip_serializing_if = "is_default")]
+    pub machine_template: PartialMachineTemplate,
+    #[serde(skip_serializing_if = "is_default")]
+    pub bootstrap: InlineBootstrap,
+    #[serde(skip_serializing_if = "is_default")]
+    pub rollout: ControlPlaneRollout,
+    #[serde(skip_serializing_if = "is_default")]
+    pub remediation: ControlPlaneRemediation,
+    #[serde(skip_serializing_if = "is_default")]
+    pub machine_naming: MachineNaming,
+}
+
+/// What the Machines are made from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct PartialMachineTemplate {
+    #[serde(skip_serializing_if = "is_default")]
+    pub metadata: TemplateMeta,
+    #[serde(skip_serializing_if = "is_default")]
+    pub spec: PartialMachineSpec,
+}
+
+/// Settings for each Machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct PartialMachineSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub deletion: MachineDeletion,
+    /// Taints for the Nodes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 64), transform = schema::list_map_keys(&["key", "effect"]))]
+    pub taints: Vec<MachineTaint>,
+}
+
+/// RollingUpdate replaces one Machine at a time.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ControlPlaneStrategyType {
+    #[default]
+    RollingUpdate,
+    /// A value from a newer version of the schema, kept so that the object can still be read.
+    #[serde(untagged)]
+    #[schemars(skip)]
+    Other(String),
+}
+
+impl ControlPlaneStrategyType {
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::RollingUpdate => "RollingUpdate",
+            Self::Other(name) => name,
+        }
+    }
 }
 
 resource!(ControlPlane, group::CONTROL_PLANE, "v1alpha1", "controlplanes");
@@ -276,11 +436,14 @@ fn scaling_rules() -> Value {
 }
 
 /// A CEL rule can read only the fields that the schema names.
-fn way_to_external_etcd() -> Schema {
-    let open = |description| Map::<String, Value>::schema().describe(&[description]);
-    let external = open("An etcd that you run yourself. It allows an even number of replicas.");
-    let etcd = open("Where the cluster's state is kept.").optional("external", external);
-    open("For a KubeadmConfig, the control plane's settings.").optional("etcd", etcd)
+fn declare_external_etcd(spec: &mut Schema) {
+    let open_object = |description: &str| json!({"type": "object", "description": description, "additionalProperties": true});
+    let mut etcd = open_object("Where the cluster's state is kept.");
+    etcd["properties"]["external"] =
+        open_object("An etcd that you run yourself. It allows an even number of replicas.");
+    let mut configuration = open_object("For a KubeadmConfig, the control plane's settings.");
+    configuration["properties"]["etcd"] = etcd;
+    spec.insert("properties".to_owned(), json!({"clusterConfiguration": configuration}));
 }
 
 pub(super) fn crds() -> Vec<Value> {

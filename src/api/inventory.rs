@@ -3,9 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::names::label;
-use super::{ObjectMeta, Resource};
-use crate::resource;
+use crate::names::label;
+use crate::{ObjectMeta, Resource, resource};
 
 /// One entry. Its name is the value of the provider label.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

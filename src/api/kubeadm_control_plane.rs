@@ -1,67 +1,100 @@
 //! KubeadmControlPlane and its template. They differ from ControlPlane in having `kubeadmConfigSpec` for `bootstrap`.
 
+use schemars::{JsonSchema, Schema};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::bootstrap::KubeadmConfigSpec;
-use super::names::{condition, group, provider};
-use super::schema::{Crd, object};
-use super::{
+use crate::bootstrap::KubeadmConfigSpec;
+use crate::crd::Crd;
+use crate::names::{condition, group, provider};
+use crate::schema::{self, is_default};
+use crate::{
     ControlPlane, ControlPlaneMachineTemplate, ControlPlaneRemediation, ControlPlaneRollout,
     ControlPlaneSpec, ControlPlaneStatus, InlineBootstrap, MachineNaming, ObjectMeta, PartialMachineTemplate,
-    TemplateMeta,
+    TemplateMeta, resource,
 };
-use crate::resource;
 
-object! {
-    /// A control plane that kubeadm sets up on Machines.
-    pub struct KubeadmControlPlane {
-        metadata: ObjectMeta,
-        required spec: KubeadmControlPlaneSpec,
-        status: ControlPlaneStatus [lacking("certificatesExpiry")],
-    }
+/// A control plane that kubeadm sets up on Machines.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeadmControlPlane {
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "schema::ObjectMeta")]
+    pub metadata: ObjectMeta,
+    pub spec: KubeadmControlPlaneSpec,
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(transform = without_certificates_expiry)]
+    pub status: ControlPlaneStatus,
+}
 
-    /// The control plane as it should be.
-    pub struct KubeadmControlPlaneSpec {
-        /// How many Machines there should be. With etcd on these Machines, choose an odd number.
-        replicas: Option<i32>,
-        /// The Kubernetes version to run, such as v1.34.3.
-        required version: String [len(1, 256)],
-        required machine_template: ControlPlaneMachineTemplate [
-            within("spec", |spec| spec.within("readinessGates", |gates| gates.max_items(32))),
-        ],
-        ..settings: KubeadmControlPlaneSettings,
-    }
+/// The control plane as it should be.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeadmControlPlaneSpec {
+    /// How many Machines there should be. With etcd on these Machines, choose an odd number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<i32>,
+    /// The Kubernetes version to run, such as v1.34.3.
+    #[schemars(length(min = 1, max = 256))]
+    pub version: String,
+    #[schemars(transform = allow_32_readiness_gates)]
+    pub machine_template: ControlPlaneMachineTemplate,
+    #[serde(flatten)]
+    pub settings: KubeadmControlPlaneSettings,
+}
 
-    /// What a control plane and its template have in common.
-    pub struct KubeadmControlPlaneSettings {
-        kubeadm_config_spec: KubeadmConfigSpec,
-        rollout: ControlPlaneRollout,
-        remediation: ControlPlaneRemediation,
-        machine_naming: MachineNaming,
-    }
+/// What a control plane and its template have in common.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeadmControlPlaneSettings {
+    #[serde(skip_serializing_if = "is_default")]
+    pub kubeadm_config_spec: KubeadmConfigSpec,
+    #[serde(skip_serializing_if = "is_default")]
+    pub rollout: ControlPlaneRollout,
+    #[serde(skip_serializing_if = "is_default")]
+    pub remediation: ControlPlaneRemediation,
+    #[serde(skip_serializing_if = "is_default")]
+    pub machine_naming: MachineNaming,
+}
 
-    /// What a ClusterClass makes KubeadmControlPlanes from.
-    pub struct KubeadmControlPlaneTemplate {
-        metadata: ObjectMeta,
-        spec: KubeadmControlPlaneTemplateSpec,
-    }
+/// What a ClusterClass makes KubeadmControlPlanes from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeadmControlPlaneTemplate {
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "schema::ObjectMeta")]
+    pub metadata: ObjectMeta,
+    #[serde(skip_serializing_if = "is_default")]
+    pub spec: KubeadmControlPlaneTemplateSpec,
+}
 
-    /// Holds the template.
-    pub struct KubeadmControlPlaneTemplateSpec {
-        required template: KubeadmControlPlaneTemplateBody,
-    }
+/// Holds the template.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeadmControlPlaneTemplateSpec {
+    pub template: KubeadmControlPlaneTemplateBody,
+}
 
-    /// The KubeadmControlPlane to make.
-    pub struct KubeadmControlPlaneTemplateBody [non_empty] {
-        metadata: TemplateMeta,
-        spec: PartialKubeadmControlPlaneSpec,
-    }
+/// The KubeadmControlPlane to make.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct KubeadmControlPlaneTemplateBody {
+    #[serde(skip_serializing_if = "is_default")]
+    pub metadata: TemplateMeta,
+    #[serde(skip_serializing_if = "is_default")]
+    pub spec: PartialKubeadmControlPlaneSpec,
+}
 
-    /// A spec without the count, version and infrastructure, which come from the Cluster and its class.
-    pub struct PartialKubeadmControlPlaneSpec [non_empty] {
-        machine_template: PartialMachineTemplate,
-        ..settings: KubeadmControlPlaneSettings,
-    }
+/// A spec without the count, version and infrastructure, which come from the Cluster and its class.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct PartialKubeadmControlPlaneSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub machine_template: PartialMachineTemplate,
+    #[serde(flatten)]
+    pub settings: KubeadmControlPlaneSettings,
 }
 
 resource!(KubeadmControlPlane, group::CONTROL_PLANE, "v1beta2", "kubeadmcontrolplanes");
@@ -86,6 +119,20 @@ impl From<&KubeadmControlPlane> for ControlPlane {
             machine_naming,
         };
         Self { metadata, spec, status }
+    }
+}
+
+/// The two control-plane kinds share their status, but Cluster API's schema lacks this field.
+fn without_certificates_expiry(status: &mut Schema) {
+    if let Some(Value::Object(fields)) = status.get_mut("properties") {
+        fields.remove("certificatesExpiry");
+    }
+}
+
+/// Cluster API's schema allows more gates than that of Capstan's ControlPlane does.
+fn allow_32_readiness_gates(template: &mut Schema) {
+    if let Some(limit) = template.pointer_mut("/properties/spec/properties/readinessGates/maxItems") {
+        *limit = 32.into();
     }
 }
 

@@ -1,77 +1,142 @@
 //! MachineDeployment.
 
-use super::conditions::{Conditions, LegacyConditions};
-use super::names::{annotation, condition, group, provider};
-use super::schema::{Crd, choice, object};
-use super::topology::{DeploymentRollout, DeploymentStrategyType};
-use super::{
-    IntOrString, MachineSet, MachineSetSpec, MetaExt, ObjectMeta, Share, Timestamp, WorkerCounts,
-    machine_set, version,
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::conditions::{Conditions, LegacyConditions};
+use crate::crd::Crd;
+use crate::names::{annotation, condition, group, label, provider};
+use crate::schema::{self, is_default};
+use crate::topology::{DeploymentRollout, DeploymentStrategyType};
+use crate::{
+    IntOrPercent, IntOrString, MachineSet, MachineSetSpec, MetaExt, ObjectMeta, Timestamp, Update,
+    WorkerCounts, caching, machine_set, resource,
 };
-use crate::resource;
 
-object! {
-    /// Keeps a number of like Machines, and replaces them when their template changes.
-    pub struct MachineDeployment {
-        metadata: ObjectMeta,
-        required spec: MachineDeploymentSpec,
-        status: MachineDeploymentStatus,
-    }
+/// Keeps a number of like Machines, and replaces them when their template changes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineDeployment {
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "schema::ObjectMeta")]
+    pub metadata: ObjectMeta,
+    pub spec: MachineDeploymentSpec,
+    #[serde(skip_serializing_if = "is_default")]
+    pub status: MachineDeploymentStatus,
+}
 
-    /// The deployment as it should be.
-    pub struct MachineDeploymentSpec {
-        ..set: MachineSetSpec,
-        rollout: DeploymentRollout,
-        remediation: MachineDeploymentRemediation,
-        /// Halts rollouts. Scaling goes on.
-        paused: Option<bool>,
-    }
+/// The deployment as it should be.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineDeploymentSpec {
+    #[serde(flatten)]
+    pub set: MachineSetSpec,
+    #[serde(skip_serializing_if = "is_default")]
+    pub rollout: DeploymentRollout,
+    #[serde(skip_serializing_if = "is_default")]
+    pub remediation: MachineDeploymentRemediation,
+    /// Halts rollouts. Scaling goes on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paused: Option<bool>,
+}
 
-    /// How unhealthy Machines are replaced.
-    pub struct MachineDeploymentRemediation [non_empty] {
-        /// How many Machines of a set may be replaced at once, as a number or a percentage. The default is all.
-        max_in_flight: Option<IntOrString>,
-    }
+/// How unhealthy Machines are replaced.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct MachineDeploymentRemediation {
+    /// How many Machines of a set may be replaced at once, as a number or a percentage. The default is all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "schema::IntOrString")]
+    pub max_in_flight: Option<IntOrString>,
+}
 
-    /// The deployment as it was last seen.
-    pub struct MachineDeploymentStatus [non_empty] {
-        conditions: Conditions,
-        ..counts: WorkerCounts,
-        phase: Option<MachineDeploymentPhase>,
-        /// The generation that this status describes.
-        observed_generation: Option<i64> [min(1)],
-        deprecated: MachineDeploymentDeprecated,
-    }
+/// The deployment as it was last seen.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct MachineDeploymentStatus {
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Conditions,
+    #[serde(flatten)]
+    pub counts: WorkerCounts,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub phase: Option<MachineDeploymentPhase>,
+    /// The generation that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub observed_generation: Option<i64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deprecated: MachineDeploymentDeprecated,
+}
 
-    /// Status that is kept for clients of older API versions.
-    pub struct MachineDeploymentDeprecated {
-        v1beta1: MachineDeploymentLegacyStatus,
-    }
+/// Status that is kept for clients of older API versions.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineDeploymentDeprecated {
+    #[serde(skip_serializing_if = "is_default")]
+    pub v1beta1: MachineDeploymentLegacyStatus,
+}
 
-    /// Status that only v1beta1 has.
-    pub struct MachineDeploymentLegacyStatus {
-        conditions: LegacyConditions,
-        /// How many Machines are in the current set.
-        updated_replicas: Option<i32>,
-        /// How many Machines are Ready.
-        ready_replicas: Option<i32>,
-        /// How many Machines are available.
-        available_replicas: Option<i32>,
-        /// How many more Machines would have to be available.
-        unavailable_replicas: Option<i32>,
+/// Status that only v1beta1 has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineDeploymentLegacyStatus {
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: LegacyConditions,
+    /// How many Machines are in the current set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub updated_replicas: Option<i32>,
+    /// How many Machines are Ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_replicas: Option<i32>,
+    /// How many Machines are available.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub available_replicas: Option<i32>,
+    /// How many more Machines would have to be available.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unavailable_replicas: Option<i32>,
+}
+
+/// Where the deployment is in its life, in one word. Programs should read the conditions.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum MachineDeploymentPhase {
+    #[default]
+    ScalingUp,
+    ScalingDown,
+    Running,
+    Failed,
+    Unknown,
+    /// A value from a newer version of the schema, kept so that the object can still be read.
+    #[serde(untagged)]
+    #[schemars(skip)]
+    Other(String),
+}
+
+impl MachineDeploymentPhase {
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::ScalingUp => "ScalingUp",
+            Self::ScalingDown => "ScalingDown",
+            Self::Running => "Running",
+            Self::Failed => "Failed",
+            Self::Unknown => "Unknown",
+            Self::Other(name) => name,
+        }
     }
 }
 
-choice! {
-    /// Where the deployment is in its life, in one word. Programs should read the conditions.
-    pub enum MachineDeploymentPhase { ScalingUp, ScalingDown, Running, Failed, Unknown }
-}
-
-resource!(MachineDeployment, group::CORE, "v1beta2", "machinedeployments");
+resource!(
+    MachineDeployment,
+    group::CORE,
+    "v1beta2",
+    "machinedeployments",
+    caching = caching::MACHINE_DEPLOYMENT
+);
 
 /// How far a rollout may stray from the desired count, in Machines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Leeway {
+pub struct RollingUpdateBounds {
     pub surge: usize,
     pub unavailable: usize,
 }
@@ -82,16 +147,16 @@ impl MachineDeploymentSpec {
     }
 
     /// The error is as for [`MachineSetSpec::problem`].
-    pub fn leeway(&self) -> Result<Leeway, (&'static str, String)> {
+    pub fn rolling_update_bounds(&self) -> Result<RollingUpdateBounds, (&'static str, String)> {
         const SURGE: &str = "spec.rollout.strategy.rollingUpdate.maxSurge";
         const UNAVAILABLE: &str = "spec.rollout.strategy.rollingUpdate.maxUnavailable";
         if self.is_on_delete() {
-            return Ok(Leeway::default());
+            return Ok(RollingUpdateBounds::default());
         }
         let pace =
             self.rollout.strategy.as_ref().map(|found| found.rolling_update.clone()).unwrap_or_default();
         let read = |path: &'static str, value: Option<IntOrString>, default: i32| {
-            Share::parse(&value.unwrap_or(IntOrString::Int(default)))
+            IntOrPercent::parse(&value.unwrap_or(IntOrString::Int(default)))
                 .map_err(|error| (path, error.to_owned()))
         };
         let (surge, unavailable) =
@@ -104,14 +169,18 @@ impl MachineDeploymentSpec {
         let (surge, unavailable) = (surge.rounded_up(desired), unavailable.rounded_down(desired));
         // A percentage can round down to nothing, and a rollout needs room for one.
         let unavailable = if surge == 0 { unavailable.max(1) } else { unavailable };
-        Ok(Leeway { surge: if desired == 0 { 0 } else { surge }, unavailable: unavailable.min(desired) })
+        Ok(RollingUpdateBounds {
+            surge: if desired == 0 { 0 } else { surge },
+            unavailable: unavailable.min(desired),
+        })
     }
 
     /// As [`MachineSetSpec::problem`].
     pub fn problem(&self) -> Option<(&'static str, String)> {
-        let in_flight = self.remediation.max_in_flight.as_ref().and_then(|value| Share::parse(value).err());
+        let in_flight =
+            self.remediation.max_in_flight.as_ref().and_then(|value| IntOrPercent::parse(value).err());
         (self.set.problem())
-            .or_else(|| self.leeway().err())
+            .or_else(|| self.rolling_update_bounds().err())
             .or_else(|| Some(("spec.remediation.maxInFlight", in_flight?.to_owned())))
     }
 }
@@ -127,24 +196,18 @@ impl MachineDeployment {
         self.spec.rollout.after.as_ref().map(|after| after.0).filter(|after| *after <= now)
     }
 
-    /// Why the set's Machines have to be replaced. Empty if they are up to date.
-    pub fn outdates(&self, set: &MachineSet, now: Timestamp) -> Vec<&'static str> {
-        let (wanted, held) = (&self.spec.set.template.spec, &set.spec.template.spec);
-        let meaning =
-            |text: &Option<String>| text.as_ref().map(|text| version::normalized(text).ok_or(text.clone()));
+    /// What it takes to bring the Machines of one of its sets up to date.
+    pub fn update_for(&self, set: &MachineSet, now: Timestamp) -> Update {
         // The API server's clock may be behind ours, so a set also records the time that it was made for.
         let predates = |after: Timestamp| {
             set.metadata.creation_timestamp.as_ref().is_some_and(|created| created.0 < after)
                 && set.metadata.annotation(annotation::ROLLOUT_AFTER) != Some(&after.to_string())
         };
-        let causes = [
-            (meaning(&wanted.version) != meaning(&held.version), "version"),
-            (wanted.bootstrap != held.bootstrap, "bootstrap"),
-            (wanted.infrastructure_ref != held.infrastructure_ref, "infrastructureRef"),
-            (wanted.failure_domain != held.failure_domain, "failureDomain"),
-            (self.rollout_due(now).is_some_and(predates), "rollout.after"),
-        ];
-        causes.into_iter().filter_map(|(applies, cause)| applies.then_some(cause)).collect()
+        let mut current = set.spec.template.clone();
+        // Only a set's template has this label.
+        current.metadata.labels.remove(label::TEMPLATE_HASH);
+        let update = Update::between(&current, &self.spec.set.template);
+        if self.rollout_due(now).is_some_and(predates) { update.replacing("rollout.after") } else { update }
     }
 }
 

@@ -1,82 +1,128 @@
 //! MachineSet, and what a MachineDeployment has in common with it.
 
-use super::conditions::Conditions;
-use super::names::{annotation, group, provider};
-use super::schema::{Crd, object};
-use super::topology::DeletionOrder;
-use super::{LabelSelector, LegacyStatus, MachineNaming, MachineTemplate, MetaExt, ObjectMeta, VersionCount};
-use crate::resource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
-object! {
-    /// Keeps a number of like Machines. It does not replace them when its template changes: a MachineDeployment does.
-    pub struct MachineSet {
-        metadata: ObjectMeta,
-        required spec: MachineSetSpec,
-        status: MachineSetStatus,
-    }
+use crate::conditions::Conditions;
+use crate::crd::Crd;
+use crate::names::{annotation, group, provider};
+use crate::schema::{self, is_default};
+use crate::topology::DeletionOrder;
+use crate::{
+    LabelSelector, LegacyStatus, MachineNaming, MachineTemplate, MetaExt, ObjectMeta, VersionCount, caching,
+    resource,
+};
 
-    /// The set as it should be.
-    pub struct MachineSetSpec {
-        /// The Cluster, in the same namespace, that the Machines belong to.
-        required cluster_name: String [len(1, 63)],
-        /// How many Machines there should be. If left out it is 1, or with both of the autoscaler's size
-        /// annotations the present count, kept within them.
-        replicas: Option<i32>,
-        /// Picks the Machines to adopt. It must match the template's labels.
-        required selector: LabelSelector,
-        /// What new Machines are made from. Its references name templates, which are copied for each Machine.
-        required template: MachineTemplate,
-        machine_naming: MachineNaming,
-        deletion: MachineSetDeletion,
-    }
-
-    /// How a scale-down picks Machines.
-    pub struct MachineSetDeletion [non_empty] {
-        order: Option<DeletionOrder>,
-    }
-
-    pub struct WorkerCounts {
-        /// The selector as a string, for the scale subresource.
-        selector: Option<String> [len(1, 4096)],
-        /// How many Machines there are, with those that are being deleted.
-        replicas: Option<i32>,
-        /// How many Machines are Ready.
-        ready_replicas: Option<i32>,
-        /// How many Machines have been Ready for minReadySeconds.
-        available_replicas: Option<i32>,
-        /// How many Machines match their MachineDeployment's template.
-        up_to_date_replicas: Option<i32>,
-        /// The Kubernetes versions in use.
-        versions: Vec<VersionCount> [items(1, 100), keyed(&["version"])],
-    }
-
-    /// The set as it was last seen.
-    pub struct MachineSetStatus [non_empty] {
-        conditions: Conditions,
-        ..counts: WorkerCounts,
-        /// The generation that this status describes.
-        observed_generation: Option<i64> [min(1)],
-        deprecated: MachineSetDeprecated,
-    }
-
-    /// Status that is kept for clients of older API versions.
-    pub struct MachineSetDeprecated {
-        v1beta1: MachineSetLegacyStatus,
-    }
-
-    /// Status that only v1beta1 has.
-    pub struct MachineSetLegacyStatus {
-        ..common: LegacyStatus,
-        /// How many Machines have all of the template's labels.
-        fully_labeled_replicas: Option<i32>,
-        /// How many Nodes are Ready.
-        ready_replicas: Option<i32>,
-        /// How many Nodes have been Ready for minReadySeconds.
-        available_replicas: Option<i32>,
-    }
+/// Keeps a number of like Machines. It does not replace them when its template changes: a MachineDeployment does.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineSet {
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "schema::ObjectMeta")]
+    pub metadata: ObjectMeta,
+    pub spec: MachineSetSpec,
+    #[serde(skip_serializing_if = "is_default")]
+    pub status: MachineSetStatus,
 }
 
-resource!(MachineSet, group::CORE, "v1beta2", "machinesets");
+/// The set as it should be.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineSetSpec {
+    /// The Cluster, in the same namespace, that the Machines belong to.
+    #[schemars(length(min = 1, max = 63))]
+    pub cluster_name: String,
+    /// How many Machines there should be. If left out it is 1, or with both of the autoscaler's size
+    /// annotations the present count, kept within them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<i32>,
+    /// Picks the Machines to adopt. It must match the template's labels.
+    pub selector: LabelSelector,
+    /// What new Machines are made from. Its references name templates, which are copied for each Machine.
+    pub template: MachineTemplate,
+    #[serde(skip_serializing_if = "is_default")]
+    pub machine_naming: MachineNaming,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deletion: MachineSetDeletion,
+}
+
+/// How a scale-down picks Machines.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct MachineSetDeletion {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order: Option<DeletionOrder>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct WorkerCounts {
+    /// The selector as a string, for the scale subresource.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 4096))]
+    pub selector: Option<String>,
+    /// How many Machines there are, with those that are being deleted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<i32>,
+    /// How many Machines are Ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_replicas: Option<i32>,
+    /// How many Machines have been Ready for minReadySeconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub available_replicas: Option<i32>,
+    /// How many Machines match their MachineDeployment's template.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub up_to_date_replicas: Option<i32>,
+    /// The Kubernetes versions in use.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 100), transform = schema::list_map_keys(&["version"]))]
+    pub versions: Vec<VersionCount>,
+}
+
+/// The set as it was last seen.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct MachineSetStatus {
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Conditions,
+    #[serde(flatten)]
+    pub counts: WorkerCounts,
+    /// The generation that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub observed_generation: Option<i64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deprecated: MachineSetDeprecated,
+}
+
+/// Status that is kept for clients of older API versions.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineSetDeprecated {
+    #[serde(skip_serializing_if = "is_default")]
+    pub v1beta1: MachineSetLegacyStatus,
+}
+
+/// Status that only v1beta1 has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineSetLegacyStatus {
+    #[serde(flatten)]
+    pub common: LegacyStatus,
+    /// How many Machines have all of the template's labels.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fully_labeled_replicas: Option<i32>,
+    /// How many Nodes are Ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_replicas: Option<i32>,
+    /// How many Nodes have been Ready for minReadySeconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub available_replicas: Option<i32>,
+}
+
+resource!(MachineSet, group::CORE, "v1beta2", "machinesets", caching = caching::MACHINE_SET);
 
 impl MachineSet {
     /// Orders a MachineDeployment's sets. 0 if the set has none.

@@ -3,25 +3,32 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::schema::object;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
-object! {
-    /// Picks objects by their labels. All of its parts must hold, so an empty one picks everything.
-    pub struct LabelSelector [atomic] {
-        /// Labels that must have exactly these values.
-        match_labels: BTreeMap<String, String>,
-        /// Further requirements.
-        match_expressions: Vec<LabelRequirement>,
-    }
+/// Picks objects by their labels. All of its parts must hold, so an empty one picks everything.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-map-type" = "atomic"))]
+pub struct LabelSelector {
+    /// Labels that must have exactly these values.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub match_labels: BTreeMap<String, String>,
+    /// Further requirements.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub match_expressions: Vec<LabelRequirement>,
+}
 
-    pub struct LabelRequirement {
-        /// The label's key.
-        required key: String,
-        /// In, NotIn, Exists or DoesNotExist.
-        required operator: String,
-        /// At least one for In and NotIn, and none for the other operators.
-        values: Vec<String>,
-    }
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LabelRequirement {
+    /// The label's key.
+    pub key: String,
+    /// In, NotIn, Exists or DoesNotExist.
+    pub operator: String,
+    /// At least one for In and NotIn, and none for the other operators.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<String>,
 }
 
 impl LabelSelector {

@@ -5,8 +5,6 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
-use crate::api;
-
 #[derive(clap::Args)]
 pub struct Args {
     /// Write a file for each definition into this folder, and print nothing.
@@ -19,7 +17,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<()> {
-        for crd in if self.no_old_versions { api::current_crds() } else { api::crds() } {
+        for crd in if self.no_old_versions { capstan_api::current_crds() } else { capstan_api::crds() } {
             let yaml = serde_saphyr::to_string(&crd)?;
             if let Some(dir) = &self.dir {
                 let name = crd["metadata"]["name"].as_str().context("a definition has no name")?;

@@ -3,11 +3,11 @@
 use std::io::Write;
 
 use anyhow::Context;
+use capstan_api::names::secret;
+use capstan_api::{Cluster, Resource};
 use k8s_openapi::api::core::v1::Secret;
 
-use super::target::{self, Target};
-use crate::api::names::secret;
-use crate::api::{Cluster, Resource};
+use crate::cli::target::{self, Target};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use super::text;
+use crate::cli::text;
 
 pub const FAILED: u8 = 2;
 

@@ -4,10 +4,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-
-use crate::api::Key;
-use crate::sandbox::{Extent, Host, Sandbox, Site, Status};
-use crate::telemetry::{self, LogFormat};
+use capstan_api::Key;
+use capstan_runtime::telemetry::{self, LogFormat};
+use capstan_sandbox::{Extent, Host, Sandbox, Site, Status};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::api::Key;
-use crate::runtime::Server;
+use capstan_api::Key;
+use capstan_runtime::ApiClient;
 
 #[derive(clap::Args)]
 pub struct Target {
@@ -27,7 +27,7 @@ pub struct Access {
 }
 
 impl Target {
-    pub async fn locate(self) -> anyhow::Result<(Server, Key)> {
+    pub async fn locate(self) -> anyhow::Result<(ApiClient, Key)> {
         let (server, namespace) = self.access.locate().await?;
         Ok((server, Key::new(namespace, self.cluster)))
     }
@@ -39,8 +39,9 @@ impl Access {
     }
 
     /// Also gives the namespace to work in.
-    pub async fn locate(&self) -> anyhow::Result<(Server, String)> {
-        let (server, default) = Server::locate(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
+    pub async fn locate(&self) -> anyhow::Result<(ApiClient, String)> {
+        let (server, default) =
+            ApiClient::locate(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
         Ok((server, self.namespace().map_or(default, str::to_owned)))
     }
 }

@@ -1,8 +1,7 @@
 //! Makes text from objects safe to print, and fits it to a width in terminal cells.
 
+use capstan_api::Timestamp;
 use console::measure_text_width as width;
-
-use crate::api::Timestamp;
 
 /// Characters that a terminal acts on, or that reorder the text around them.
 fn is_active(letter: char) -> bool {

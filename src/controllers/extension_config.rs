@@ -3,10 +3,12 @@
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
-use crate::api::conditions::{Conditions, Severity, Stamp, Verdict};
-use crate::api::names::condition::DISCOVERED;
-use crate::api::{ExtensionConfig, Timestamp};
-use crate::runtime::{Controller, Manager, Plan, View};
+use capstan_api::conditions::{ConditionState, Conditions, ObservedAt, Severity};
+use capstan_api::names::condition::DISCOVERED;
+use capstan_api::{ExtensionConfig, Timestamp};
+use capstan_runtime::{Plan, ReconcileError, View};
+
+use crate::shared::{Controller, ControllerGroup};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -17,8 +19,8 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager) {
-        manager.add(Extensions, self.extensionconfig_concurrency);
+    pub fn register(&self, controllers: &mut ControllerGroup) {
+        controllers.add(Extensions, self.extensionconfig_concurrency);
     }
 }
 
@@ -32,7 +34,7 @@ impl Controller for Extensions {
         &self,
         view: &View,
         config: &Arc<ExtensionConfig>,
-    ) -> anyhow::Result<Plan<ExtensionConfig>> {
+    ) -> Result<Plan<ExtensionConfig>, ReconcileError> {
         Ok(plan(config, view.now()))
     }
 
@@ -48,10 +50,10 @@ impl Controller for Extensions {
 /// `status.handlers` stays, as the only record of which hooks the extension has.
 fn plan(config: &ExtensionConfig, now: Timestamp) -> Plan<ExtensionConfig> {
     let mut plan = Plan::new(config);
-    let (status, stamp) = (&mut plan.object.status, Stamp::new(&config.metadata, now));
-    let verdict = Verdict::no("ExtensionsNotSupported")
-        .saying("Capstan calls no Runtime Extension. A deletion or an upgrade that this one may gate waits to be released");
-    status.deprecated.v1beta1.conditions.set(DISCOVERED, verdict.clone(), Severity::Warning, stamp);
-    status.conditions.set(DISCOVERED, verdict, stamp);
+    let (status, observed_at) = (&mut plan.object.status, ObservedAt::new(&config.metadata, now));
+    let verdict = ConditionState::no("ExtensionsNotSupported")
+        .with_message("Capstan calls no Runtime Extension. A deletion or an upgrade that this one may gate waits to be released");
+    status.deprecated.v1beta1.conditions.set(DISCOVERED, verdict.clone(), Severity::Warning, observed_at);
+    status.conditions.set(DISCOVERED, verdict, observed_at);
     plan
 }

@@ -1,10 +1,12 @@
 //! What the planners' tests share.
 
+use capstan_api::conditions::{
+    ConditionState, ConditionStatus, LegacyCondition, LegacyConditions, ObservedAt, Severity,
+};
+use capstan_runtime::{Plan, Precondition, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-
-use crate::api::conditions::{LegacyCondition, LegacyConditions, Severity, Stamp, Truth, Verdict};
 
 #[track_caller]
 pub fn decode<T: DeserializeOwned>(object: Value) -> T {
@@ -36,9 +38,11 @@ pub fn merge(target: &mut Value, patch: &Value) {
 /// `Type:Reason/Severity` if False.
 pub fn old_list(conditions: &LegacyConditions) -> String {
     let describe = |found: &LegacyCondition| match (found.status, &found.reason, &found.severity) {
-        (Truth::True, None, None) => found.r#type.clone(),
-        (Truth::Unknown, Some(reason), None) => format!("{}?{reason}", found.r#type),
-        (Truth::False, Some(reason), Some(severity)) => format!("{}:{reason}/{severity}", found.r#type),
+        (ConditionStatus::True, None, None) => found.r#type.clone(),
+        (ConditionStatus::Unknown, Some(reason), None) => format!("{}?{reason}", found.r#type),
+        (ConditionStatus::False, Some(reason), Some(severity)) => {
+            format!("{}:{reason}/{severity}", found.r#type)
+        }
         _ => panic!("{found:?} is not in the old shape"),
     };
     let mut all: Vec<String> = conditions.0.iter().map(describe).collect();
@@ -48,8 +52,8 @@ pub fn old_list(conditions: &LegacyConditions) -> String {
 
 /// Adds a False condition, as another manager may have left it.
 pub fn inherit(conditions: &mut LegacyConditions, r#type: &str, reason: &str) {
-    let stamp = Stamp { generation: None, now: Default::default() };
-    conditions.set(r#type, Verdict::no(reason), Severity::Info, stamp);
+    let observed_at = ObservedAt { generation: None, now: Default::default() };
+    conditions.set(r#type, ConditionState::no(reason), Severity::Info, observed_at);
 }
 
 /// The patch that makes a Cluster one that was inherited, has been checked, and is held.
@@ -57,4 +61,41 @@ pub fn held() -> Value {
     let time = "2026-01-01T00:00:00Z";
     let condition = json!({"type": "TakeOverHeld", "status": "True", "reason": "R", "message": "", "lastTransitionTime": time});
     json!({"status": {"phase": "Provisioned", "conditions": [condition]}})
+}
+
+/// One thing that carrying out a plan does.
+#[derive(Clone, Copy)]
+pub enum Step<'a> {
+    Check(&'a Precondition),
+    Write(&'a Write),
+}
+
+/// The plan's preconditions and writes, in the order in which they are carried out.
+pub fn steps<K: Clone>(plan: &Plan<K>) -> Vec<Step<'_>> {
+    let mut steps = Vec::from_iter(plan.preconditions.iter().map(Step::Check));
+    for write in plan.writes() {
+        steps.extend(write.preconditions.iter().map(Step::Check).chain([Step::Write(write)]));
+    }
+    steps
+}
+
+impl std::fmt::Display for Step<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Check(precondition) => precondition.fmt(f),
+            Self::Write(write) => write.fmt(f),
+        }
+    }
+}
+
+/// [`steps`] as text, such as "confirm-absent Host a" and "apply Host a".
+pub fn described<K: Clone>(plan: &Plan<K>) -> Vec<String> {
+    steps(plan).iter().map(ToString::to_string).collect()
+}
+
+impl Step<'_> {
+    /// The verb and the kind, such as "apply Host".
+    pub fn without_name(self) -> String {
+        Vec::from_iter(self.to_string().split(' ').take(2)).join(" ")
+    }
 }

@@ -21,12 +21,12 @@ fn json_weighs_the_same_as_text_and_as_a_value() {
 async fn a_limit_holds_for_the_sum_and_stays_met() {
     let budget = Budget::new(slots(), "a", Instant::now() + MINUTE);
     let operation = async {
-        assert_eq!(hold(MAX_BYTES - 10).await, Ok(()));
+        assert_eq!(reserve(MAX_BYTES - 10).await, Ok(()));
         assert_eq!([require(10), require(10)], [Ok(()); 2]);
         assert_eq!(separately(|| require(MAX_BYTES)), Ok(Ok(())));
         assert_eq!(separately(|| spend(MAX_STEPS + 1)), Ok(Err(Exceeded::Steps)));
         assert_eq!([check(), require(11), spend(1)], [Ok(()), Err(Exceeded::Memory), Err(Exceeded::Memory)]);
-        assert_eq!(hold_object(ORDINARY_OBJECT_BYTES).await, Ok(()));
+        assert_eq!(reserve_object(ORDINARY_OBJECT_BYTES).await, Ok(()));
     };
     budget.scope(operation).await;
     assert_eq!(spend(usize::MAX), Ok(()));
@@ -36,7 +36,7 @@ async fn a_limit_holds_for_the_sum_and_stays_met() {
 async fn one_namespace_cannot_take_every_slot_and_small_operations_need_none() {
     let slots = slots();
     let budget = |namespace| Budget::new(slots, namespace, Instant::now() + MINUTE);
-    let grow = |budget: &Budget, bytes| budget.scope(hold(bytes)).now_or_never();
+    let grow = |budget: &Budget, bytes| budget.scope(reserve(bytes)).now_or_never();
     let [first, second, other, third] = ["a", "a", "b", "c"].map(budget);
     assert_eq!(grow(&first, MAX_BYTES), Some(Ok(())));
     assert_eq!(grow(&second, SMALL_BYTES + 1), None);
@@ -45,7 +45,7 @@ async fn one_namespace_cannot_take_every_slot_and_small_operations_need_none() {
     assert_eq!(grow(&third, 1), None);
     drop(first);
     assert_eq!(grow(&second, 1), Some(Ok(())));
-    assert_eq!(third.scope(hold(1)).await, Err(Exceeded::Time));
+    assert_eq!(third.scope(reserve(1)).await, Err(Exceeded::Time));
 }
 
 #[tokio::test(start_paused = true)]
@@ -69,8 +69,8 @@ async fn only_much_work_delays_the_next_reconcile() {
 async fn a_large_operation_that_waits_lets_the_next_have_its_slot() {
     let slots = slots();
     let [first, second] = [(); 2].map(|()| Budget::new(slots, "waits", Instant::now() + MINUTE));
-    first.scope(hold(2 * SMALL_BYTES)).await.unwrap();
+    first.scope(reserve(2 * SMALL_BYTES)).await.unwrap();
     first.sync_scope(pause);
-    assert_eq!(second.scope(hold(2 * SMALL_BYTES)).await, Ok(()));
-    assert_eq!(first.scope(hold(1)).await, Err(Exceeded::Time));
+    assert_eq!(second.scope(reserve(2 * SMALL_BYTES)).await, Ok(()));
+    assert_eq!(first.scope(reserve(1)).await, Err(Exceeded::Time));
 }

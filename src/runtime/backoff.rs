@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::api::SignedDuration;
+use capstan_meta::SignedDuration;
 
 /// Reads a flag such as `90s`, `1m30s` or `250ms`.
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {

@@ -7,12 +7,12 @@ use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 
-use super::Site;
+use crate::Site;
 
 const HEALTH_PERIOD: Duration = Duration::from_millis(250);
 
 impl Site {
-    pub(crate) async fn balance(self) -> Result<()> {
+    pub async fn balance(self) -> Result<()> {
         let endpoint = self.endpoint()?;
         let listener =
             TcpListener::bind(endpoint).await.with_context(|| format!("cannot listen on {endpoint}"))?;

@@ -6,8 +6,8 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
-use super::progress::Progress;
-use super::{files, user_dir};
+use crate::progress::Progress;
+use crate::{files, user_dir};
 
 /// Of the management cluster, and of a Machine that names none.
 pub(super) const KUBERNETES_VERSION: &str = "1.34.3";

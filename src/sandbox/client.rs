@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan_runtime::client_config;
 use futures::{AsyncBufReadExt, Stream, StreamExt};
 use http::header::CONTENT_TYPE;
 use http::{Method, Request};
@@ -13,8 +14,7 @@ use kube::config::Kubeconfig;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::process::POLL;
-use crate::runtime::client_config;
+use crate::process::POLL;
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 const WATCH_SECONDS: u32 = 600;

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use capstan_api::Key;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::client::{Client, condition, items, text};
-use super::host::{Host, Report};
-use super::progress::Progress;
-use super::{MANAGER, PROVIDER, Sandbox};
-use crate::api::Key;
+use crate::client::{Client, condition, items, text};
+use crate::host::{Host, Report};
+use crate::progress::Progress;
+use crate::{MANAGER, PROVIDER, Sandbox};
 
-const MANIFEST: &str = include_str!("../../config/samples/demo.yaml");
+const MANIFEST: &str = include_str!("embedded/demo.yaml");
 const TIME_LIMIT: Duration = Duration::from_mins(5);
 
 const CORE: &str = "/apis/cluster.x-k8s.io/v1beta2/namespaces/default";
@@ -90,7 +90,7 @@ fn obstacle(cluster: &Value, machines: &Value) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sandbox::binaries::KUBERNETES_VERSION;
+    use crate::binaries::KUBERNETES_VERSION;
 
     #[test]
     fn the_example_asks_for_the_installed_version() {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::process::POLL;
+use crate::process::POLL;
 
 /// Creates a folder, with its parents, for this user alone.
 pub(super) fn create_dir(dir: &Path) -> Result<()> {

@@ -3,13 +3,12 @@
 use std::net::SocketAddr;
 
 use anyhow::Result;
+use capstan_webhooks::admission::{HOOKS, Hook};
+use capstan_webhooks::guard;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::client::{Client, patiently, text};
-use crate::api;
-use crate::webhooks::admission::{HOOKS, Hook};
-use crate::webhooks::guard;
+use crate::client::{Client, patiently, text};
 
 const NAMESPACE: &str = "capi-system";
 const ACCOUNT: &str = "capi-manager";
@@ -34,7 +33,7 @@ pub(super) async fn authorize_manager(client: &Client, server: Value) -> Result<
     let account = format!("{core}/serviceaccounts/{ACCOUNT}");
     declare(client, &account, json!({"apiVersion": "v1", "kind": "ServiceAccount"})).await?;
 
-    let rules: Rules = serde_saphyr::from_str(include_str!("../../charts/capstan/files/rules.yaml"))?;
+    let rules: Rules = serde_saphyr::from_str(include_str!("embedded/rules.yaml"))?;
     let providers =
         json!({"clusterRoleSelectors": [{"matchLabels": {"cluster.x-k8s.io/aggregate-to-manager": "true"}}]});
     let (own, everywhere) =
@@ -72,7 +71,7 @@ pub(super) async fn authorize_manager(client: &Client, server: Value) -> Result<
 }
 
 pub(super) fn crds(manager: SocketAddr) -> Vec<Value> {
-    let mut crds = api::crds();
+    let mut crds = capstan_api::crds();
     let ports = crds
         .iter_mut()
         .filter_map(|crd| crd.pointer_mut("/spec/conversion/webhook/clientConfig/service/port"));
@@ -106,7 +105,7 @@ pub(super) async fn register_webhooks(client: &Client, manager: SocketAddr) -> R
         let mut hooks: Vec<Value> =
             HOOKS.iter().filter(|hook| hook.is_mutating() == is_mutating).map(entry).collect();
         if !is_mutating {
-            hooks.extend(guard::webhooks(
+            hooks.extend(guard_webhooks(
                 &json!({"name": SERVICE, "namespace": NAMESPACE, "port": manager.port()}),
             )?);
         }
@@ -134,4 +133,16 @@ pub(super) async fn wait_for_webhooks(client: &Client) -> Result<()> {
 async fn declare(client: &Client, path: &str, mut object: Value) -> Result<()> {
     object["metadata"]["name"] = path.rsplit('/').next().into();
     client.apply(path, &object).await.map(drop)
+}
+
+/// The deletion guard's entries for a ValidatingWebhookConfiguration, which reach the manager through `service`.
+pub fn guard_webhooks(service: &Value) -> anyhow::Result<Vec<Value>> {
+    let mut entries: Vec<Value> = serde_saphyr::from_str(include_str!("embedded/guard.yaml"))?;
+    for entry in &mut entries {
+        entry["admissionReviewVersions"] = json!(["v1"]);
+        entry["sideEffects"] = "None".into();
+        entry["clientConfig"]["service"] = service.clone();
+        entry["clientConfig"]["service"]["path"] = guard::PATH.into();
+    }
+    Ok(entries)
 }

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use capstan_api::pki::{self, Algorithm, Authority, KeyPair, Subject};
+use capstan_api::{self, SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::client::{Client, condition, text};
-use super::{KUBECONFIG, PROVIDER, Sandbox, Settings, files, network};
-use crate::api::{self, SignedDuration, Timestamp};
-use crate::pki::{self, Algorithm, Authority, KeyPair, Subject};
+use crate::client::{Client, condition, text};
+use crate::{KUBECONFIG, PROVIDER, Sandbox, Settings, files, network};
 
 pub(super) const AUDIT_LOG: &str = "audit.log";
 
@@ -47,7 +47,7 @@ impl Management<'_> {
 
     async fn install_crds(&self, client: &Client, crds: Vec<Value>) -> Result<()> {
         let mut paths = Vec::new();
-        for crd in [crds, api::local::crds()].concat() {
+        for crd in [crds, capstan_api::local::crds()].concat() {
             let name = text(&crd["metadata"]["name"]);
             let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}");
             client.apply(&path, &crd).await.with_context(|| format!("cannot install the CRD {name}"))?;

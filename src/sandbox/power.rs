@@ -1,17 +1,17 @@
 //! `capstan sandbox power-off` and `power-on`.
 
 use anyhow::{Context, Result};
+use capstan_api::Key;
 
-use super::{Host, Sandbox};
-use crate::api::Key;
+use crate::{Host, Sandbox};
 
 impl Sandbox {
-    pub(crate) async fn power_off(&self, machine: &Key) -> Result<()> {
+    pub async fn power_off(&self, machine: &Key) -> Result<()> {
         self.host_of(machine)?.power_off().await
     }
 
     /// Returns at once. The LocalMachine tells how the boot goes.
-    pub(crate) fn power_on(&self, machine: &Key) -> Result<()> {
+    pub fn power_on(&self, machine: &Key) -> Result<()> {
         self.host_of(machine)?.power_on(&std::env::current_exe()?)
     }
 

@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 
-use super::files;
+use crate::files;
 
 pub(super) const POLL: Duration = Duration::from_millis(100);
 

@@ -5,18 +5,18 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use capstan_api::Key;
 use rand::seq::SliceRandom;
 
-use super::host::{Host, Sockets};
-use super::process::Process;
-use super::{CLUSTERS, Sandbox, files, network};
-use crate::api::Key;
+use crate::host::{Host, Sockets};
+use crate::process::Process;
+use crate::{CLUSTERS, Sandbox, files, network};
 
 const ENDPOINT: &str = "endpoint.json";
 const MACHINES: &str = "machines";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Site {
+pub struct Site {
     dir: PathBuf,
 }
 
@@ -36,7 +36,7 @@ impl Sandbox {
 }
 
 impl Site {
-    pub(crate) fn at(dir: &Path) -> Self {
+    pub fn at(dir: &Path) -> Self {
         Self { dir: dir.to_owned() }
     }
 

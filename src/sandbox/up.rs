@@ -6,23 +6,22 @@ use anyhow::{Result, anyhow};
 use kube::Config;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::client::{Client, cluster_of};
-use super::management::Management;
-use super::process::Process;
-use super::progress::Progress;
-use super::{KUBECONFIG, MANAGER, PROVIDER, Sandbox, Settings, binaries, example, files, install};
-use crate::api;
+use crate::client::{Client, cluster_of};
+use crate::management::Management;
+use crate::process::Process;
+use crate::progress::Progress;
+use crate::{KUBECONFIG, MANAGER, PROVIDER, Sandbox, Settings, binaries, example, files, install};
 
 /// How much of the sandbox to start. Each includes the one before.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Extent {
+pub enum Extent {
     ManagementCluster,
     Controllers,
     Example,
 }
 
 impl Sandbox {
-    pub(crate) async fn up(&self, extent: Extent) -> Result<()> {
+    pub async fn up(&self, extent: Extent) -> Result<()> {
         let mut interrupted = Box::pin(interruption()?);
         let mut progress = Progress::default();
         let prepare = async {
@@ -56,7 +55,7 @@ impl Sandbox {
         progress.step("Starting the management cluster");
         // The old versions need a manager to convert them.
         let has_manager = extent >= Extent::Controllers || self.kubeconfig_of(MANAGER).exists();
-        let crds = if has_manager { install::crds(settings.webhooks) } else { api::current_crds() };
+        let crds = if has_manager { install::crds(settings.webhooks) } else { capstan_api::current_crds() };
         let client = Management { sandbox: self, settings }.start(crds).await?;
         if extent >= Extent::Controllers {
             progress.step("Starting the manager and the Local provider");

@@ -4,11 +4,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
+use capstan_runtime::{ApiClient, ApiError, Review};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until, timeout};
-
-use crate::runtime::{ApiError, Review, Server};
 
 const ALLOWED_FOR: Duration = Duration::from_secs(60);
 const REFUSED_FOR: Duration = Duration::from_secs(5);
@@ -21,7 +20,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(8);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum ConditionState {
     Allowed,
     Unauthenticated,
     Forbidden,
@@ -29,7 +28,7 @@ pub(super) enum Verdict {
 }
 
 pub(super) struct Gate {
-    server: Server,
+    server: ApiClient,
     memory: Mutex<Memory>,
     /// Held during a review, so a token that arrives many times at once is reviewed once.
     turn: tokio::sync::Mutex<Turn>,
@@ -43,20 +42,20 @@ struct Turn {
 }
 
 impl Gate {
-    pub(super) fn new(server: Server) -> Self {
+    pub(super) fn new(server: ApiClient) -> Self {
         let turn = || Turn { next_review: Instant::now(), next_warning: Instant::now() };
         Self { server, memory: Mutex::default(), turn: turn().into(), familiar_turn: turn().into() }
     }
 
-    pub(super) async fn judge(&self, token: &str) -> Verdict {
+    pub(super) async fn judge(&self, token: &str) -> ConditionState {
         let remembered = self.memory.lock().recall(token);
         match remembered {
             Some(verdict) => verdict,
-            None => timeout(TIME_LIMIT, self.judge_in_turn(token)).await.unwrap_or(Verdict::Unknown),
+            None => timeout(TIME_LIMIT, self.judge_in_turn(token)).await.unwrap_or(ConditionState::Unknown),
         }
     }
 
-    async fn judge_in_turn(&self, token: &str) -> Verdict {
+    async fn judge_in_turn(&self, token: &str) -> ConditionState {
         let queue = if self.memory.lock().is_familiar(token) { &self.familiar_turn } else { &self.turn };
         let mut turn = queue.lock().await;
         if let Some(verdict) = self.memory.lock().recall(token) {
@@ -71,16 +70,16 @@ impl Gate {
                 let error = error.to_string().replace(token, "***");
                 tracing::warn!(error, "cannot check access to /metrics");
             }
-            Verdict::Unknown
+            ConditionState::Unknown
         });
         self.memory.lock().remember(token, verdict);
         verdict
     }
 
-    async fn ask(&self, token: &str) -> Result<Verdict, ApiError> {
+    async fn ask(&self, token: &str) -> Result<ConditionState, ApiError> {
         let status = self.server.review(Review::Token, json!({"token": token})).await?;
         if status["authenticated"] != true {
-            return Ok(Verdict::Unauthenticated);
+            return Ok(ConditionState::Unauthenticated);
         }
         let user: &Value = &status["user"];
         let question = json!({
@@ -91,31 +90,31 @@ impl Gate {
             "nonResourceAttributes": {"verb": "get", "path": "/metrics"},
         });
         let status = self.server.review(Review::Access, question).await?;
-        Ok(if status["allowed"] == true { Verdict::Allowed } else { Verdict::Forbidden })
+        Ok(if status["allowed"] == true { ConditionState::Allowed } else { ConditionState::Forbidden })
     }
 }
 
 /// Verdicts and when they lapse, by the token's hash.
 #[derive(Default)]
-struct Memory(HashMap<Vec<u8>, (Verdict, Instant)>);
+struct Memory(HashMap<Vec<u8>, (ConditionState, Instant)>);
 
 impl Memory {
-    fn recall(&self, token: &str) -> Option<Verdict> {
+    fn recall(&self, token: &str) -> Option<ConditionState> {
         self.0.get(&hash(token)).filter(|(_, until)| Instant::now() < *until).map(|(verdict, _)| *verdict)
     }
 
     fn is_familiar(&self, token: &str) -> bool {
-        self.0.get(&hash(token)).is_some_and(|(verdict, _)| *verdict == Verdict::Allowed)
+        self.0.get(&hash(token)).is_some_and(|(verdict, _)| *verdict == ConditionState::Allowed)
     }
 
-    fn remember(&mut self, token: &str, verdict: Verdict) {
+    fn remember(&mut self, token: &str, verdict: ConditionState) {
         let now = Instant::now();
         self.0.remove(&hash(token));
         self.0.retain(|_, (verdict, until)| {
-            now < *until || (*verdict == Verdict::Allowed && now < *until + FAMILIAR_FOR)
+            now < *until || (*verdict == ConditionState::Allowed && now < *until + FAMILIAR_FOR)
         });
         if self.0.len() < MAX_REMEMBERED {
-            let time = if verdict == Verdict::Allowed { ALLOWED_FOR } else { REFUSED_FOR };
+            let time = if verdict == ConditionState::Allowed { ALLOWED_FOR } else { REFUSED_FOR };
             self.0.insert(hash(token), (verdict, now + time));
         }
     }
@@ -132,17 +131,17 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn verdicts_lapse_and_a_flood_of_tokens_pushes_none_out() {
         let mut memory = Memory::default();
-        memory.remember("good", Verdict::Allowed);
-        memory.remember("bad", Verdict::Forbidden);
-        (0..1000).for_each(|number| memory.remember(&number.to_string(), Verdict::Unauthenticated));
+        memory.remember("good", ConditionState::Allowed);
+        memory.remember("bad", ConditionState::Forbidden);
+        (0..1000).for_each(|number| memory.remember(&number.to_string(), ConditionState::Unauthenticated));
         assert_eq!(memory.0.len(), MAX_REMEMBERED);
         let recall = || (memory.recall("good"), memory.recall("bad"));
-        assert_eq!(recall(), (Some(Verdict::Allowed), Some(Verdict::Forbidden)));
+        assert_eq!(recall(), (Some(ConditionState::Allowed), Some(ConditionState::Forbidden)));
         tokio::time::advance(REFUSED_FOR).await;
-        assert_eq!(recall(), (Some(Verdict::Allowed), None));
+        assert_eq!(recall(), (Some(ConditionState::Allowed), None));
         tokio::time::advance(ALLOWED_FOR).await;
         assert_eq!(recall(), (None, None));
-        memory.remember("another", Verdict::Unauthenticated);
+        memory.remember("another", ConditionState::Unauthenticated);
         assert!(memory.is_familiar("good") && !memory.is_familiar("bad"));
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::response::IntoResponse;
+use capstan_runtime::telemetry::critical;
 use http::StatusCode;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -20,8 +21,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::{Identity, TlsVersion};
-use crate::telemetry::critical;
+use crate::{Identity, TlsVersion};
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 /// From the end of the head to the start of the reply. The API server gives up after as long, by default.
@@ -132,14 +132,14 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, routes: Router, s
 #[cfg(test)]
 mod tests {
     use axum::routing::post;
+    use capstan_api::pki::{Algorithm, Authority, Subject};
+    use capstan_api::{SignedDuration, Timestamp};
     use rustls::crypto::aws_lc_rs::default_provider;
     use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
     use tokio::time::Instant;
     use tokio_rustls::TlsConnector;
 
     use super::*;
-    use crate::api::{SignedDuration, Timestamp};
-    use crate::pki::{Algorithm, Authority, Subject};
 
     #[tokio::test(start_paused = true)]
     async fn a_stalled_handshake_is_dropped() {

@@ -5,22 +5,22 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
+use capstan_api::pki::{Algorithm, Authority, Subject};
+use capstan_api::{SignedDuration, Timestamp};
+use capstan_runtime::ApiClient;
+use capstan_runtime::telemetry::{ListenAddress, metrics_routes};
 use http::StatusCode;
 use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 
-use super::access::{Gate, Verdict};
-use super::{Https, Identity, TlsVersion};
-use crate::api::{SignedDuration, Timestamp};
-use crate::pki::{Algorithm, Authority, Subject};
-use crate::runtime::Server;
-use crate::telemetry::{ListenAddress, metrics_routes};
+use crate::access::{ConditionState, Gate};
+use crate::{Https, Identity, TlsVersion};
 
 /// Longer than any process runs.
 const LIFETIME: SignedDuration = SignedDuration::from_hours(10 * 365 * 24);
 
 pub async fn serve_metrics(
     address: &ListenAddress,
-    server: &Server,
+    server: &ApiClient,
     oldest: TlsVersion,
 ) -> anyhow::Result<()> {
     let Some(listener) = address.bind().await? else { return Ok(()) };
@@ -38,18 +38,18 @@ async fn guard(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> R
     let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
     let verdict = match header.and_then(bearer_token) {
         Some(token) => gate.judge(token).await,
-        None => Verdict::Unauthenticated,
+        None => ConditionState::Unauthenticated,
     };
     match verdict {
-        Verdict::Allowed => next.run(request).await,
-        Verdict::Unauthenticated => {
+        ConditionState::Allowed => next.run(request).await,
+        ConditionState::Unauthenticated => {
             (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], "send a valid bearer token\n")
                 .into_response()
         }
-        Verdict::Forbidden => {
+        ConditionState::Forbidden => {
             (StatusCode::FORBIDDEN, "this needs get on the non-resource URL /metrics\n").into_response()
         }
-        Verdict::Unknown => {
+        ConditionState::Unknown => {
             (StatusCode::SERVICE_UNAVAILABLE, "access could not be checked\n").into_response()
         }
     }

@@ -1,10 +1,10 @@
 //! What patches can read: the Cluster's variables, a unit's overrides, and `builtin`.
 
+use capstan_api::names::annotation;
+use capstan_api::{MetaExt, TemplateMeta};
 use serde_json::{Map, Value, json};
 
-use super::unit::{Blueprint, Role};
-use crate::api::names::annotation;
-use crate::api::{MetaExt, TemplateMeta};
+use crate::unit::{Blueprint, Role};
 
 /// `own` is the unit's entry in `builtin`.
 pub(super) fn variables(blueprint: &Blueprint<'_>, role: Role<'_>, own: Value) -> Value {

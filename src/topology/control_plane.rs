@@ -2,21 +2,21 @@
 
 use std::collections::BTreeMap;
 
+use capstan_api::MachineDeletion;
+use capstan_api::contract::{Contract, ExternalObject, Whole};
+use capstan_api::names::label;
 use serde_json::{Value, json};
 
-use super::names::Names;
-use super::objects::{self, Maker, merged};
-use super::unit::{Blueprint, Part, Role, Unit, Wanted};
-use super::{health_check, workers};
-use crate::api::MachineDeletion;
-use crate::api::names::label;
-use crate::contract::{Contract, Provided, Whole};
+use crate::names::Names;
+use crate::objects::{self, Maker, merged};
+use crate::unit::{Blueprint, Part, Role, Unit, Wanted};
+use crate::{health_check, workers};
 
 pub(super) fn render(
     blueprint: &Blueprint<'_>,
     version: &str,
     names: &Names,
-    live: Option<&Provided<Whole>>,
+    live: Option<&ExternalObject<Whole>>,
 ) -> Result<Unit, String> {
     let (class, entry) = (&blueprint.class.spec.control_plane, &blueprint.topology.control_plane);
     let role = Role::ControlPlane;
@@ -102,7 +102,7 @@ fn go_duration(seconds: i32) -> String {
     }
 }
 
-fn reference(hosts: &Wanted, contract: Contract, live: Option<&Provided<Whole>>) -> Value {
+fn reference(hosts: &Wanted, contract: Contract, live: Option<&ExternalObject<Whole>>) -> Value {
     if contract == Contract::V1Beta2 {
         return json!(hosts.reference());
     }

@@ -1,12 +1,12 @@
 //! The MachineHealthCheck of a control plane or a deployment.
 
+use capstan_api::health_check::{HealthChecks, HealthRemediation, MachineHealthCheckSpec};
+use capstan_api::names::label;
+use capstan_api::{LabelSelector, MachineHealthCheck, MetaExt, Resource};
 use serde_json::json;
 
-use super::objects;
-use super::unit::{Blueprint, Role, Wanted};
-use crate::api::health_check::{HealthChecks, HealthRemediation, MachineHealthCheckSpec};
-use crate::api::names::label;
-use crate::api::{LabelSelector, MachineHealthCheck, MetaExt, Resource};
+use crate::objects;
+use crate::unit::{Blueprint, Role, Wanted};
 
 pub(super) struct Settings(HealthChecks, HealthRemediation);
 

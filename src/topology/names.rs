@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use capstan_api::generated_name::{fit, seed, suffix};
+use capstan_api::{MetaExt, contract};
+use capstan_gotemplate::{Dialect, Template};
 use serde_json::{Value, json};
 
-use super::template::{Dialect, Template};
-use super::unit::{Blueprint, Existing, Part, Role};
-use crate::api::MetaExt;
-use crate::api::generated_name::{fit, seed, suffix};
-use crate::contract;
+use crate::unit::{Blueprint, Existing, Part, Role};
 
 pub(super) struct Names {
     pub main: String,

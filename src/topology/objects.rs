@@ -1,14 +1,14 @@
 //! Makes a Cluster's own objects from a class's templates.
 
+use capstan_api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
+use capstan_api::conversion::drop_refused_empties;
+use capstan_api::names::{annotation, label};
+use capstan_api::{Cluster, Kind, MetaExt, OwnerReference, Resource, TemplateMeta, TemplateRef};
+use capstan_limits::weight;
 use serde_json::{Value, json};
 
-use super::unit::{Blueprint, Role, Wanted};
-use super::{builtins, patches};
-use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
-use crate::api::conversion::drop_refused_empties;
-use crate::api::names::{annotation, label};
-use crate::api::{Cluster, Kind, MetaExt, OwnerReference, Resource, TemplateMeta, TemplateRef};
-use crate::limits::{self, weight};
+use crate::unit::{Blueprint, Role, Wanted};
+use crate::{builtins, patches};
 
 pub(super) struct Maker<'a> {
     blueprint: &'a Blueprint<'a>,
@@ -84,7 +84,7 @@ impl<'a> Maker<'a> {
     }
 
     fn patch(&self, reference: &TemplateRef, document: &mut Value) -> Result<(), String> {
-        limits::spend_on_copy(weight::of_value(&self.variables))?;
+        capstan_limits::spend_on_copy(weight::of_value(&self.variables))?;
         let all = &self.blueprint.class.spec.patches;
         patches::apply(
             all,

@@ -1,11 +1,10 @@
 //! Applies a class's inline patches to one template.
 
+use capstan_api::TemplateRef;
+use capstan_api::cluster_class::{JsonPatch, Patch, PatchOperation, PatchValue, Purpose};
+use capstan_gotemplate::{Dialect, Template};
+use capstan_limits::weight;
 use serde_json::{Value, json};
-
-use super::template::{Dialect, Template};
-use crate::api::TemplateRef;
-use crate::api::cluster_class::{JsonPatch, Patch, PatchOperation, PatchValue, Purpose};
-use crate::limits::{self, weight};
 
 /// What becomes of a step that adds to or replaces a list that the template lacks.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,9 +33,9 @@ pub(super) fn apply(
             weight::excess(total, weight::MAX_SPEC_BYTES)
         ));
     }
-    limits::spend_on_copy(total)?;
+    capstan_limits::spend_on_copy(total)?;
     for patch in patches {
-        limits::spend(patch.definitions.len())?;
+        capstan_limits::spend(patch.definitions.len())?;
         let selected =
             patch.definitions.iter().filter(|definition| definition.selector.selects(purpose, reference));
         let steps: Vec<&JsonPatch> = selected.flat_map(|definition| &definition.json_patches).collect();
@@ -59,7 +58,7 @@ pub(super) fn apply(
                     format!("the patched template {}", weight::excess(total, weight::MAX_SPEC_BYTES));
                 return Err(failed(&step.path, problem));
             }
-            limits::require(total)?;
+            capstan_limits::require(total)?;
         }
     }
     Ok(())
@@ -95,7 +94,7 @@ fn apply_step(
     };
     let made = if missing_lists == MissingLists::AreMade { supply_list(step, &value, document) } else { 0 };
     let size = made + weight::ENTRY + weight::of_text(&step.path) + weight::of_value(&value);
-    limits::spend_on_copy(weight::MAP + size)?;
+    capstan_limits::spend_on_copy(weight::MAP + size)?;
     let operation = serde_json::from_value(json!({"op": step.op, "path": step.path, "value": value}));
     let operation: json_patch::PatchOperation =
         operation.map_err(|_| "it is not a JSON pointer".to_owned())?;

@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use capstan_api::cluster_class::{DeploymentClass, PoolClass, Purpose, WorkerClass};
+use capstan_api::contract::{ExternalObject, ProviderKind, Whole};
+use capstan_api::names::annotation;
+use capstan_api::topology::{DeploymentTopology, PoolTopology, Topology, WorkerGroup};
+use capstan_api::{Cluster, ClusterClass, Kind, MetaExt, ObjectRef, TemplateRef};
+use capstan_limits::weight;
 use serde_json::Value;
 
-use super::MissingLists;
-use super::names::Names;
-use super::{control_plane, objects, workers};
-use crate::api::cluster_class::{DeploymentClass, PoolClass, Purpose, WorkerClass};
-use crate::api::names::annotation;
-use crate::api::topology::{DeploymentTopology, PoolTopology, Topology, WorkerGroup};
-use crate::api::{Cluster, ClusterClass, Kind, MetaExt, ObjectRef, TemplateRef};
-use crate::contract::{Provided, ProviderKind, Whole};
-use crate::limits::weight;
+use crate::names::Names;
+use crate::{MissingLists, control_plane, objects, workers};
 
 /// One round to learn what each template is, one for a template that names the other, and one to see no change.
 const NAMING_ROUNDS: usize = 4;
@@ -30,7 +29,7 @@ pub struct Blueprint<'a> {
 
 pub struct ClassTemplate {
     pub reference: TemplateRef,
-    pub object: Provided<Whole>,
+    pub object: ExternalObject<Whole>,
     /// The kind that is made from it, if it is not copied as a template.
     pub instance: Option<ProviderKind>,
 }
@@ -136,7 +135,7 @@ impl<'a> Role<'a> {
 pub struct Existing {
     pub name: Option<String>,
     /// A provider's main object.
-    pub object: Option<Provided<Whole>>,
+    pub object: Option<ExternalObject<Whole>>,
     /// What the main object refers to, and whether that exists.
     pub parts: BTreeMap<Part, (ObjectRef, bool)>,
     /// The main object's record of the templates that were found to say the same as an intent.

@@ -4,9 +4,9 @@
 
 use std::collections::HashSet;
 
-use crate::api::names::annotation;
-use crate::api::topology::{Topology, WorkerGroup};
-use crate::api::version::{self, MAX_KUBELET_LAG, Version, is_behind};
+use capstan_api::names::annotation;
+use capstan_api::topology::{Topology, WorkerGroup};
+use capstan_api::version::{self, MAX_KUBELET_LAG, Version, is_behind};
 
 pub struct Situation<'a> {
     pub target: &'a str,

@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
-
-use super::health_check::Settings;
-use super::names::Names;
-use super::objects::{self, Maker, merged};
-use super::unit::{Blueprint, Part, Role, Unit, Wanted};
-use crate::api::cluster_class::{DeploymentClass, PoolClass, WorkerClass};
-use crate::api::names::{annotation, label};
-use crate::api::topology::{DeploymentRollout, DeploymentTopology, PoolTopology, WorkerGroup};
-use crate::api::{
+use capstan_api::cluster_class::{DeploymentClass, PoolClass, WorkerClass};
+use capstan_api::names::{annotation, label};
+use capstan_api::topology::{DeploymentRollout, DeploymentTopology, PoolTopology, WorkerGroup};
+use capstan_api::{
     Bootstrap, LabelSelector, MachineDeletion, MachineDeployment, MachineDeploymentRemediation,
     MachineDeploymentSpec, MachinePool, MachinePoolSpec, MachineSetDeletion, MachineSetSpec, MachineSpec,
     MachineTemplate, MetaExt, Resource, TemplateMeta,
 };
+use serde_json::json;
+
+use crate::health_check::Settings;
+use crate::names::Names;
+use crate::objects::{self, Maker, merged};
+use crate::unit::{Blueprint, Part, Role, Unit, Wanted};
 
 pub(super) fn deployment(
     blueprint: &Blueprint<'_>,

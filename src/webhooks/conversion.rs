@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use capstan_api::contract::ProviderKind;
+use capstan_api::{Cluster, CustomResourceDefinition, Key, Kind, Resource, conversion};
+use capstan_runtime::{ApiClient, ApiError, Backoff, Cache, Filter, View, list_request};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
-
-use crate::api::{Cluster, Key, Kind, Resource, conversion};
-use crate::runtime::{ApiError, Backoff, Cache, Server, View};
 
 /// For a reference to a kind that no CRD defines. Failing would break every old client's watch, in every namespace.
 const UNKNOWN_VERSION: &str = "v1beta1";
@@ -51,7 +51,11 @@ impl Converter {
 
     fn version_of(&self, group: &str, kind: &str) -> String {
         let view = View::new(&self.cache, Arc::new(|| {}));
-        let found = Handle::current().block_on(view.provider_kind(group, kind));
+        let definitions =
+            view.find::<CustomResourceDefinition>(CustomResourceDefinition::of_kind(group, kind));
+        let found = Handle::current()
+            .block_on(definitions)
+            .map(|all| ProviderKind::resolve(group, kind, all.iter().map(AsRef::as_ref)));
         let (key, mut versions) = ((group.to_owned(), kind.to_owned()), self.versions.lock());
         if let Ok(Ok(provider)) = found {
             versions.insert(key.clone(), provider.kind.version.into_owned());
@@ -80,7 +84,7 @@ fn answer(body: &str, versions: conversion::ProviderVersions) -> String {
 
 /// Returns once the API server can convert a Cluster, or has no need to. Until then, a write to an object that an old
 /// client has written would succeed and erase its field managers.
-pub async fn await_conversion(server: &Server, namespace: &str) {
+pub async fn await_conversion(server: &ApiClient, namespace: &str) {
     let backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(2) };
     for failures in 1_u32.. {
         match convert_a_cluster(server, namespace).await {
@@ -96,13 +100,8 @@ pub async fn await_conversion(server: &Server, namespace: &str) {
     }
 }
 
-async fn convert_a_cluster(server: &Server, namespace: &str) -> Result<(), ApiError> {
-    let scope = if namespace.is_empty() {
-        String::new()
-    } else {
-        format!("/namespaces/{}", super::reader::escape(namespace))
-    };
-    let path = format!("/apis/{}{scope}/{}?limit=1", Cluster::KIND.api_version(), Cluster::KIND.plural);
+async fn convert_a_cluster(server: &ApiClient, namespace: &str) -> Result<(), ApiError> {
+    let path = list_request(&Cluster::KIND, &Filter::namespace(namespace), 1, "")?;
     let list: Value = serde_json::from_str(&server.read(&path, "application/json").await?)?;
     let metadata = &list["items"][0]["metadata"];
     if let Some((namespace, name)) = metadata["namespace"].as_str().zip(metadata["name"].as_str()) {

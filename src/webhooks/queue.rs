@@ -4,10 +4,9 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use capstan_limits::{Budget, Slot, Slots};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
-
-use crate::limits::{Budget, Slot, Slots};
 
 /// The API server gives up after 10 s. Before that, a refusal can still say why.
 const TIME_LIMIT: Duration = Duration::from_secs(9);

@@ -4,15 +4,14 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use capstan_api::{Cluster, ClusterClass, IPAddressClaim, Key, ObjectRef, Resource, raw_json};
+use capstan_limits::weight;
+use capstan_runtime::{ApiClient, Filter, JSON, Pages};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::admission::{self, Class, Facts, Needs, User};
-use crate::api::{Cluster, ClusterClass, IPAddressClaim, Key, Kind, ObjectRef, Resource, wire};
-use crate::limits::{self, weight};
-use crate::runtime::{Pages, Server};
+use crate::admission::{self, Class, Facts, Needs, User};
 
 /// The API server waits 10 s for a hook, and the rules need some of that.
 const TIME_LIMIT: Duration = Duration::from_secs(6);
@@ -20,7 +19,7 @@ const PAGE_SIZE: u32 = 250;
 
 #[derive(Clone)]
 pub(super) struct Reader {
-    pub server: Server,
+    pub server: ApiClient,
     /// The only one that the manager may read, or empty for all.
     pub namespace: String,
 }
@@ -44,7 +43,7 @@ impl Reader {
                 facts.users = self.users(class).await.context("listing Clusters")?;
             }
             if let Some((namespace, reference)) = needs.control_plane.as_ref().filter(|it| self.sees(&it.0)) {
-                let object = self.referent(namespace, reference).await;
+                let object = self.external(namespace, reference).await;
                 facts.control_plane =
                     object.with_context(|| format!("reading {} {}", reference.kind, reference.name))?;
             }
@@ -71,30 +70,25 @@ impl Reader {
             return Ok(Class::Missing);
         };
         for unused in [&["metadata", "managedFields"][..], &["status"]] {
-            body = wire::with_field(&body, unused, None).unwrap_or(body);
+            body = raw_json::with_field(&body, unused, None).unwrap_or(body);
         }
         let weight = weight::of_json(&body);
         if weight > weight::MAX_OBJECT_BYTES {
             return Ok(Class::Undecodable);
         }
         // The rules copy its schemas.
-        limits::hold(2 * weight).await?;
+        capstan_limits::reserve(2 * weight).await?;
         Ok(Class::read(&body))
     }
 
     /// The API server cannot select by class, so this keeps the few that matter from each page.
     async fn users(&self, class: &Key) -> anyhow::Result<Vec<User>> {
-        let scope = if self.namespace.is_empty() {
-            String::new()
-        } else {
-            format!("/namespaces/{}", escape(&self.namespace))
-        };
-        let path = format!("/apis/{}{scope}/{}", Cluster::KIND.api_version(), Cluster::KIND.plural);
-        let (mut users, mut pages) = (Vec::new(), Pages::new(&self.server, &path, "", JSON, PAGE_SIZE));
+        let (kind, filter) = (Cluster::KIND, Filter::namespace(&self.namespace));
+        let (mut users, mut pages) = (Vec::new(), Pages::new(&self.server, &kind, &filter, JSON, PAGE_SIZE));
         while let Some(body) = pages.next().await? {
             let page: Page = serde_json::from_str(&body).ok().context("the reply cannot be read")?;
             for user in page.items.iter().filter_map(|cluster| cluster.as_user_of(class)) {
-                limits::hold(weight::of_text(&user.topology)).await?;
+                capstan_limits::reserve(weight::of_text(&user.topology)).await?;
                 users.push(user);
             }
         }
@@ -102,55 +96,18 @@ impl Reader {
     }
 
     /// Discovery gives the kind's URL. The fields that the rules read are in the same place at every version.
-    async fn referent(&self, namespace: &str, reference: &ObjectRef) -> anyhow::Result<Option<Value>> {
-        let root = format!("/apis/{}", escape(&reference.api_group));
-        let group: Value = match self.server.read(&root, JSON).await {
-            Err(error) if error.code() == Some(404) => return Ok(None),
-            reply => decode(&reply?)?,
+    async fn external(&self, namespace: &str, reference: &ObjectRef) -> anyhow::Result<Option<Value>> {
+        let Some(kind) = self.server.discover(&reference.api_group, &reference.kind).await? else {
+            return Ok(None);
         };
-        for version in listed(&group["versions"]).filter_map(|it| it["version"].as_str()) {
-            let served: Value = self.read(&format!("{root}/{}", escape(version))).await?;
-            let names = listed(&served["resources"]).filter(|it| it["kind"] == reference.kind.as_str());
-            let Some(plural) = names.filter_map(|it| it["name"].as_str()).find(|name| !name.contains('/'))
-            else {
-                continue;
-            };
-            let kind = Kind {
-                group: reference.api_group.clone().into(),
-                version: version.to_owned().into(),
-                name: reference.kind.clone().into(),
-                plural: plural.to_owned().into(),
-            };
-            let body = self.server.get(&kind, &Key::new(namespace, &reference.name)).await?;
-            return decode_object(body).await;
-        }
-        Ok(None)
+        decode_object(self.server.get(&kind, &Key::new(namespace, &reference.name)).await?).await
     }
-
-    async fn read<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
-        decode(&self.server.read(path, JSON).await?)
-    }
-}
-
-const JSON: &str = "application/json";
-
-/// serde's message could quote the body.
-fn decode<T: DeserializeOwned>(body: &str) -> anyhow::Result<T> {
-    serde_json::from_str(body).ok().context("the reply cannot be read")
 }
 
 async fn decode_object(body: Option<String>) -> anyhow::Result<Option<Value>> {
     let Some(body) = body else { return Ok(None) };
-    limits::hold(weight::of_json(&body)).await?;
-    wire::without_managed_fields(&body).ok().map(Some).context("the reply cannot be read")
-}
-
-fn listed(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-pub(super) fn escape(text: &str) -> String {
-    form_urlencoded::byte_serialize(text.as_bytes()).collect()
+    capstan_limits::reserve(weight::of_json(&body)).await?;
+    raw_json::without_managed_fields(&body).ok().map(Some).context("the reply cannot be read")
 }
 
 #[derive(Deserialize)]
@@ -185,7 +142,7 @@ impl Listed<'_> {
     /// A Cluster that is being deleted needs nothing more of its class.
     fn as_user_of(&self, class: &Key) -> Option<User> {
         let topology = self.spec.topology.filter(|_| self.metadata.deletion_timestamp.is_none())?.get();
-        let reference: Value = serde_json::from_str(wire::field(topology, &["classRef"])?).ok()?;
+        let reference: Value = serde_json::from_str(raw_json::field(topology, &["classRef"])?).ok()?;
         let key = Key::new(&self.metadata.namespace, &self.metadata.name);
         let mut kept = json!({"classRef": reference});
         if admission::class_key(&key.namespace, &kept).as_ref() != Some(class) {

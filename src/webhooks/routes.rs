@@ -9,17 +9,16 @@ use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
 use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
+use capstan_api::conversion;
+use capstan_runtime::telemetry::METRICS;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use hyper::body::Body;
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use super::admission::HOOKS;
-use super::{guard, queue, size};
-use crate::api::conversion;
-use crate::limits;
-use crate::telemetry::METRICS;
+use crate::admission::HOOKS;
+use crate::{guard, queue, size};
 
 /// An AdmissionReview holds an object twice, old and new, and the API server takes up to 3 MiB for one. It converts
 /// the objects of a list one at a time.
@@ -70,8 +69,11 @@ async fn answer(State(rules): State<Rules>, request: Request) -> Response {
         Ok(Err(_)) => return (StatusCode::BAD_REQUEST, "the body is not UTF-8\n").into_response(),
         Err(rejection) => return rejection.into_response(),
     };
-    let namespace =
-        if room.is_some() { limits::blocking(|| namespace_of(&review)) } else { namespace_of(&review) };
+    let namespace = if room.is_some() {
+        capstan_limits::blocking(|| namespace_of(&review))
+    } else {
+        namespace_of(&review)
+    };
 
     // A conversion that fails breaks a list or a watch for every namespace, so it waits however long the queue is.
     let (queue, share) = if path == conversion::PATH {

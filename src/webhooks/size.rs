@@ -4,11 +4,11 @@
 
 use std::borrow::Cow;
 
+use capstan_api::large_topology;
+use capstan_api::raw_json::{field, with_field};
+use capstan_limits::Exceeded;
+use capstan_limits::weight::{self, MAX_SPEC_BYTES};
 use serde_json::{Value, json};
-
-use crate::api::wire::{self, field, with_field};
-use crate::limits::Exceeded;
-use crate::limits::weight::{self, MAX_SPEC_BYTES};
 
 const OBJECT: [&str; 2] = ["request", "object"];
 const OLD_OBJECT: [&str; 2] = ["request", "oldObject"];
@@ -39,7 +39,7 @@ pub(super) fn check(review: &str) -> Result<Cow<'_, str>, String> {
 fn shorten(object: &str) -> String {
     let without = |object: String, path: &[&str]| with_field(&object, path, None).unwrap_or(object);
     let mut object =
-        without(wire::without_large_topology(object).into_owned(), &["metadata", "managedFields"]);
+        without(large_topology::without_large_topology(object).into_owned(), &["metadata", "managedFields"]);
     if is_of_kind(&object, "MachinePool") {
         // It has an entry for each of up to 10,000 Nodes.
         object = without(object, &["status", "nodeRefs"]);

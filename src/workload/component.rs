@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use capstan_api::{Key, MetaExt, Timestamp, pki};
+use capstan_runtime::Filter;
 
-use super::tunnel::Trust;
-use super::{Connection, Outage, Pod};
-use crate::api::{Key, MetaExt, Timestamp};
-use crate::pki;
-use crate::runtime::Filter;
+use crate::tunnel::Trust;
+use crate::{Connection, Outage, Pod};
 
 pub const SYSTEM_NAMESPACE: &str = "kube-system";
 const ENDPOINT: &str = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint";
@@ -45,7 +44,7 @@ impl Connection {
         let mut lost_at = self.link.pods_lost_at.lock();
         let since = lost_at.unwrap_or(self.view.now());
         *lost_at = pods.is_err().then_some(since);
-        pods.map_err(|hold| Outage { since, ..self.outage(hold) })
+        pods.map_err(|wait| Outage { since, ..self.outage(wait) })
     }
 
     /// When the certificate that an API server presents runs out. `authorities` is the cluster's CA, as PEM.

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
+use capstan_api::Key;
+use capstan_api::names::secret;
+use capstan_runtime::{ApiClient, Cache, Credentials, View};
 use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Secret;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::Home;
-use super::kubeconfig::{self, Access};
-use crate::api::Key;
-use crate::api::names::secret;
-use crate::runtime::{Cache, Credentials, Server, View};
+use crate::Home;
+use crate::kubeconfig::{self, Access};
 
 pub(super) const MALFORMED: &str = "its certificates, key or token are malformed";
 
@@ -60,7 +60,7 @@ impl Keyring {
     pub(super) fn adopt(
         &self,
         in_use: &mut InUse,
-        server: &Server,
+        server: &ApiClient,
         kubeconfig: &[u8],
     ) -> Result<Adoption, String> {
         if in_use.kubeconfig == kubeconfig {
@@ -79,7 +79,7 @@ impl Keyring {
 
 impl Credentials for Keyring {
     /// The Secret is read live, because a revocation can overtake the watch event of its successor.
-    fn renew<'a>(&'a self, server: &'a Server, refused_at: Instant) -> BoxFuture<'a, ()> {
+    fn renew<'a>(&'a self, server: &'a ApiClient, refused_at: Instant) -> BoxFuture<'a, ()> {
         Box::pin(async move {
             let mut in_use = self.in_use.lock().await;
             // Requests that were refused together share one read.

@@ -7,13 +7,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use capstan_api::{Index, Key, Machine, MachinePool, Resource};
+use capstan_runtime::{ApiClient, Filter, JSON, Pages, View};
 use http::Uri;
 use serde::Deserialize;
 
-use super::Node;
-use super::kubeconfig::REQUEST_TIME_LIMIT;
-use crate::api::{Key, Machine, MachinePool};
-use crate::runtime::{Index, Pages, Server, View};
+use crate::Node;
+use crate::kubeconfig::REQUEST_TIME_LIMIT;
 
 const NODES_PER_PAGE: u32 = 50;
 
@@ -53,8 +53,8 @@ impl Home {
         struct List {
             items: Vec<Node>,
         }
-        let machines = view.find::<Machine>(Index::Cluster(cluster.clone())).await?;
-        let pools = view.find::<MachinePool>(Index::Cluster(cluster.clone())).await?;
+        let machines = view.find::<Machine>(Index::cluster(cluster.clone())).await?;
+        let pools = view.find::<MachinePool>(Index::cluster(cluster.clone())).await?;
         let ids: BTreeSet<&String> = (machines.iter().flat_map(|machine| &machine.spec.provider_id))
             .chain(pools.iter().flat_map(|pool| &pool.spec.provider_id_list))
             .filter(|id| !id.is_empty())
@@ -62,8 +62,9 @@ impl Home {
         if ids.is_empty() {
             return Ok(false);
         }
-        let server = Server::new(self.redirect(config), REQUEST_TIME_LIMIT)?;
-        let mut pages = Pages::new(&server, "/api/v1/nodes", "", "application/json", NODES_PER_PAGE);
+        let server = ApiClient::new(self.redirect(config), REQUEST_TIME_LIMIT)?;
+        let (kind, all) = (Node::KIND, Filter::default());
+        let mut pages = Pages::new(&server, &kind, &all, JSON, NODES_PER_PAGE);
         while let Some(page) = pages.next().await? {
             if serde_json::from_str::<List>(&page)?
                 .items

@@ -5,20 +5,20 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use capstan_api::names::secret;
+use capstan_api::pki::{self, Purpose};
+use capstan_api::{Cluster, Key, MetaExt};
+use capstan_runtime::{ApiClient, Backoff, Cache, Rate, ReconcileError, View, WorkloadTransport};
 use futures::FutureExt;
 use futures::future::{BoxFuture, pending};
 use k8s_openapi::api::core::v1::Secret;
 use tokio::sync::{Notify, Semaphore};
 
-use super::credentials::{Adoption, Keyring, MALFORMED, kubeconfig_in};
-use super::kubeconfig::{self, Access, REQUEST_TIME_LIMIT};
-use super::link::{self, Link};
-use super::prober::Prober;
-use super::{Cause, Home, Outage, Workloads};
-use crate::api::names::secret;
-use crate::api::{Key, MetaExt};
-use crate::pki::{self, Purpose};
-use crate::runtime::{Backoff, Cache, Rate, Remote, Server, View};
+use crate::credentials::{Adoption, Keyring, MALFORMED, kubeconfig_in};
+use crate::kubeconfig::{self, Access, REQUEST_TIME_LIMIT};
+use crate::link::{self, Link};
+use crate::prober::Prober;
+use crate::{Cause, Home, Outage, WorkloadClusters};
 
 /// The API server sends a watch a bookmark two seconds before its end, which keeps its version fresh.
 const SHORTEST_WATCH_TERM: Duration = Duration::from_secs(4);
@@ -39,8 +39,8 @@ pub(super) struct Keeper {
 
 #[derive(Clone)]
 struct Client {
-    server: Server,
-    remote: Arc<Remote>,
+    server: ApiClient,
+    remote: Arc<WorkloadTransport>,
     keyring: Arc<Keyring>,
 }
 
@@ -52,8 +52,8 @@ enum Change {
 }
 
 impl Keeper {
-    pub(super) fn new(shared: &Workloads, cluster: Key, uid: &str, link: Arc<Link>) -> Self {
-        let Workloads { management, probe_interval, rate, secret_readers, home, .. } = shared.clone();
+    pub(super) fn new(shared: &WorkloadClusters, cluster: Key, uid: &str, link: Arc<Link>) -> Self {
+        let WorkloadClusters { management, probe_interval, rate, secret_readers, home, .. } = shared.clone();
         Self {
             management,
             cluster,
@@ -77,7 +77,7 @@ impl Keeper {
                 never = &mut probing => match never {},
             };
             match change {
-                Change::ClusterGone => return self.link.readers.wake_all(),
+                Change::ClusterGone => return self.link.readers.notify_all(),
                 Change::NewEndpoint(client) => {
                     let is_replacement = self.client.replace(client.clone()).is_some();
                     if client.keyring.home.is_some() {
@@ -107,7 +107,7 @@ impl Keeper {
             let changed = Arc::new(Notify::new());
             let notify = changed.clone();
             let view = View::new(&self.management, Arc::new(move || notify.notify_one()));
-            match view.cluster(&self.cluster).await {
+            match view.get_parent::<Cluster>(&self.cluster).await {
                 Ok(Some(found)) if found.metadata.uid() == self.uid => {
                     self.link.set_leaving(found.metadata.is_deleting());
                 }
@@ -174,7 +174,7 @@ impl Keeper {
         }))
     }
 
-    async fn secret(&self, view: &View, key: &Key) -> anyhow::Result<Option<Arc<Secret>>> {
+    async fn secret(&self, view: &View, key: &Key) -> Result<Option<Arc<Secret>>, ReconcileError> {
         let _turn = self.secret_readers.acquire().await;
         view.contents(key).await
     }
@@ -223,9 +223,9 @@ impl Keeper {
         let config = keyring.route(config);
         let watch_term =
             (self.probe_interval.saturating_mul(5) / 2).clamp(SHORTEST_WATCH_TERM, LONGEST_WATCH_TERM);
-        let remote = Arc::new(Remote::new(keyring.clone(), watch_term));
+        let remote = Arc::new(WorkloadTransport::new(keyring.clone(), watch_term));
         let server =
-            Server::of_workload(config, REQUEST_TIME_LIMIT, remote.clone()).map_err(|_| MALFORMED)?;
+            ApiClient::of_workload(config, REQUEST_TIME_LIMIT, remote.clone()).map_err(|_| MALFORMED)?;
         Ok(Client { server: server.limited_to(self.rate), remote, keyring })
     }
 

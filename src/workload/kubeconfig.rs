@@ -5,9 +5,8 @@
 
 use std::time::Duration;
 
+use capstan_runtime::client_config;
 use kube::config::{AuthInfo, Cluster, Kubeconfig};
-
-use crate::runtime::client_config;
 
 pub(super) const REQUEST_TIME_LIMIT: Duration = Duration::from_secs(10);
 

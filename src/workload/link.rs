@@ -3,18 +3,18 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use capstan_api::{Resource, Timestamp};
+use capstan_runtime::{Cache, Subscribers};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::etcd::Monitor;
-use super::metrics::Readings;
-use super::{Cause, Node, Outage};
-use crate::api::{Resource, Timestamp};
-use crate::runtime::{Cache, Readers};
+use crate::etcd::Monitor;
+use crate::metrics::Readings;
+use crate::{Cause, Node, Outage};
 
 pub(super) struct Link {
     state: Mutex<State>,
-    pub readers: Arc<Readers>,
+    pub readers: Arc<Subscribers>,
     pub readings: Mutex<Readings>,
     /// From when a control plane first asks.
     pub etcd: OnceLock<(Arc<Monitor>, AbortOnDropHandle<()>)>,
@@ -76,7 +76,7 @@ impl Link {
         }
         state.access = Ok((cache.clone(), since));
         drop(state);
-        self.readers.wake_all();
+        self.readers.notify_all();
     }
 
     /// Readers learn of it at once, and the log when it has lasted for `patience`. Returns how long it has lasted.
@@ -102,7 +102,7 @@ impl Link {
         if is_news {
             state.access = Err(outage);
             drop(state);
-            self.readers.wake_all();
+            self.readers.notify_all();
         }
         lasted
     }

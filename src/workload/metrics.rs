@@ -1,8 +1,9 @@
 //! What a cluster's keeper has seen, as metrics.
 
-use super::Workloads;
-use crate::api::{Cluster, MetaExt, Timestamp};
-use crate::telemetry::Scrape;
+use capstan_api::{Cluster, MetaExt, Timestamp};
+use capstan_runtime::telemetry::Scrape;
+
+use crate::WorkloadClusters;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Readings {
@@ -21,7 +22,7 @@ impl Readings {
     }
 }
 
-impl Workloads {
+impl WorkloadClusters {
     /// Adds nothing for a cluster that no pass has asked for.
     pub fn measure(&self, cluster: &Cluster, scrape: &mut Scrape) {
         let Some(link) = self.links.lock().get(cluster.metadata.uid()).cloned() else { return };

@@ -1,10 +1,9 @@
 //! The parts of a Node that Capstan uses. Heartbeats and image lists are left out, so they wake nobody.
 
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::{Caching, Index, ObjectMeta, Time};
 use k8s_openapi::api::core::v1::{NodeSystemInfo, Taint};
 use serde::{Deserialize, Serialize};
-
-use crate::api::conditions::Truth;
-use crate::api::{ObjectMeta, Time};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -14,7 +13,18 @@ pub struct Node {
     pub status: NodeStatus,
 }
 
-crate::resource!(Node, "", "v1", "nodes");
+capstan_api::resource!(
+    Node,
+    "",
+    "v1",
+    "nodes",
+    scope = ClusterResourceScope,
+    caching = Caching {
+        indexes: Index::by_provider_id,
+        indexed_spec_fields: &["providerID"],
+        ..Caching::KNOWN_FIELDS
+    }
+);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -45,7 +55,7 @@ pub struct AttachedVolume {
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeCondition {
     pub r#type: String,
-    pub status: Truth,
+    pub status: ConditionStatus,
     pub reason: String,
     pub message: String,
     pub last_transition_time: Option<Time>,
@@ -57,12 +67,12 @@ impl Node {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.condition("Ready").is_some_and(|condition| condition.status == Truth::True)
+        self.condition("Ready").is_some_and(|condition| condition.status == ConditionStatus::True)
     }
 
     /// Its kubelet has stopped reporting, so it will confirm neither the end of a Pod nor an unmount.
     pub fn is_unreachable(&self) -> bool {
-        self.condition("Ready").is_some_and(|condition| condition.status == Truth::Unknown)
+        self.condition("Ready").is_some_and(|condition| condition.status == ConditionStatus::Unknown)
     }
 
     pub fn kubelet_version(&self) -> Option<&str> {

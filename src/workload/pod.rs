@@ -1,10 +1,8 @@
 //! The parts of a Pod that Capstan uses, and of the kinds that decide how one is drained.
 
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::{Key, LabelSelector, MetaExt, ObjectMeta, resource};
 use serde::{Deserialize, Serialize};
-
-use crate::api::conditions::Truth;
-use crate::api::{Key, LabelSelector, MetaExt, ObjectMeta};
-use crate::resource;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -68,12 +66,15 @@ struct Waiting {
 #[serde(default)]
 struct PodCondition {
     r#type: String,
-    status: Truth,
+    status: ConditionStatus,
 }
 
 impl Pod {
     pub fn is_ready(&self) -> bool {
-        self.status.conditions.iter().any(|found| found.r#type == "Ready" && found.status == Truth::True)
+        self.status
+            .conditions
+            .iter()
+            .any(|found| found.r#type == "Ready" && found.status == ConditionStatus::True)
     }
 
     /// Such as CrashLoopBackOff.
@@ -139,4 +140,4 @@ pub struct Namespace {
 resource!(Pod, "", "v1", "pods");
 resource!(PodDisruptionBudget, "policy", "v1", "poddisruptionbudgets");
 resource!(DaemonSet, "apps", "v1", "daemonsets");
-resource!(Namespace, "", "v1", "namespaces");
+resource!(Namespace, "", "v1", "namespaces", scope = ClusterResourceScope);

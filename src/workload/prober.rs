@@ -4,14 +4,14 @@ use std::convert::Infallible;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use capstan_api::Resource;
+use capstan_runtime::{ApiClient, ApiError, Backoff, Cache, METADATA_LIST, View, WorkloadTransport};
 use futures::FutureExt;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::link::{self, Link};
-use super::{Cause, Node, Outage};
-use crate::api::Resource;
-use crate::runtime::{ApiError, Backoff, Cache, METADATA_LIST, Remote, Server, View};
+use crate::link::{self, Link};
+use crate::{Cause, Node, Outage};
 
 /// A short list, for which the API server needs its etcd. It answers `/version` even without. Not every server takes a
 /// field selector, and a label selector would make it read all Nodes. The timeout has the server drop a probe that a proxy
@@ -27,8 +27,8 @@ static FIRST_BEAT: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 pub(super) struct Prober {
     link: Arc<Link>,
-    server: Server,
-    remote: Arc<Remote>,
+    server: ApiClient,
+    remote: Arc<WorkloadTransport>,
     interval: Duration,
     /// With the view through which changes to the Node watch's health are heard.
     cache: Option<(Cache, View)>,
@@ -36,7 +36,12 @@ pub(super) struct Prober {
 }
 
 impl Prober {
-    pub(super) fn new(link: Arc<Link>, server: Server, remote: Arc<Remote>, interval: Duration) -> Self {
+    pub(super) fn new(
+        link: Arc<Link>,
+        server: ApiClient,
+        remote: Arc<WorkloadTransport>,
+        interval: Duration,
+    ) -> Self {
         Self { link, server, remote, interval, cache: None, watch_changed: Arc::default() }
     }
 
@@ -66,7 +71,7 @@ impl Prober {
             if self.link.go_down(outage, self.interval) > LONGEST_RESUMABLE_OUTAGE {
                 self.cache = None;
             }
-            self.server.cut_off();
+            self.server.disconnect();
             pause(&self.remote, backoff.after(failures), asked_delay).await;
         }
     }
@@ -94,7 +99,7 @@ impl Prober {
         let mut next_probe = std::pin::pin!(pause(&self.remote, length, asked_delay));
         loop {
             let synced = view.sync::<Node>().await;
-            synced.map_err(|hold| link::outage(Cause::Unreachable, hold.message))?;
+            synced.map_err(|wait| link::outage(Cause::Unreachable, wait.message))?;
             self.link.go_up(cache, cache.synced_since(&Node::KIND).ok_or_else(link::interruption)?);
             tokio::select! {
                 biased;
@@ -111,7 +116,7 @@ impl Prober {
 /// Passes may still hold the server, and must not go on using an endpoint that is no longer the cluster's.
 impl Drop for Prober {
     fn drop(&mut self) {
-        self.server.cut_off();
+        self.server.disconnect();
     }
 }
 
@@ -122,7 +127,7 @@ fn until_beat(now: Duration, wait: Duration, beat: Duration) -> Duration {
 }
 
 /// A failed request or new credentials cut it short, but never below the delay that the server has asked for.
-async fn pause(remote: &Remote, length: Duration, asked_delay: Duration) {
+async fn pause(remote: &WorkloadTransport, length: Duration, asked_delay: Duration) {
     let earliest = Instant::now() + SHORTEST_PAUSE.max(asked_delay);
     let doubted = async {
         remote.doubted().await;

@@ -1,9 +1,7 @@
 //! What it takes to tell whose volumes are attached to a Node.
 
+use capstan_api::{Key, ObjectMeta, resource};
 use serde::{Deserialize, Serialize};
-
-use crate::api::{Key, ObjectMeta};
-use crate::resource;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -82,5 +80,5 @@ impl PersistentVolume {
     }
 }
 
-resource!(VolumeAttachment, "storage.k8s.io", "v1", "volumeattachments");
-resource!(PersistentVolume, "", "v1", "persistentvolumes");
+resource!(VolumeAttachment, "storage.k8s.io", "v1", "volumeattachments", scope = ClusterResourceScope);
+resource!(PersistentVolume, "", "v1", "persistentvolumes", scope = ClusterResourceScope);

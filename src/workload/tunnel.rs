@@ -4,6 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use capstan_api::Key;
+use capstan_api::pki::KeyPair;
+use capstan_runtime::{ApiClient, Forwarding};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::aws_lc_rs::default_provider;
@@ -14,10 +17,6 @@ use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme
 use tokio::io::DuplexStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
-
-use crate::api::Key;
-use crate::pki::KeyPair;
-use crate::runtime::{Forwarding, Server};
 
 /// Whom to trust at the other end, and who we are.
 #[derive(Clone)]
@@ -56,7 +55,7 @@ impl Trust {
     /// `name` only tells the server which certificate to show. The stream works for as long as the second value lives.
     pub(super) async fn connect(
         &self,
-        server: &Server,
+        server: &ApiClient,
         pod: &Key,
         port: u16,
         name: ServerName<'static>,
@@ -123,9 +122,10 @@ impl ServerCertVerifier for AnyName {
 
 #[cfg(test)]
 mod tests {
+    use capstan_api::pki::{Algorithm, Authority, Subject};
+    use capstan_api::{SignedDuration, Timestamp};
+
     use super::*;
-    use crate::api::{SignedDuration, Timestamp};
-    use crate::pki::{Algorithm, Authority, Subject};
 
     #[test]
     fn a_certificate_needs_the_clusters_signature_and_no_particular_name() {

@@ -1,6 +1,6 @@
 //! Variables against their model: the API server, given the same schema in a CRD.
 
-use capstan::topology::variables::{check_definitions, resolve};
+use capstan_topology::variables::{check_definitions, resolve};
 
 use super::*;
 use crate::support::provider::{GROUP, crd};
@@ -141,7 +141,7 @@ fn variables_are_defaulted_and_judged_as_a_custom_resource_is() {
     let mut differences: Vec<String> = Vec::new();
     for (index, (schema, values)) in cases.iter().enumerate() {
         let name = format!("v{index}");
-        let class: capstan::api::cluster_class::ClusterClassSpec = serde_json::from_value(
+        let class: capstan_api::cluster_class::ClusterClassSpec = serde_json::from_value(
             json!({"variables": [{"name": name, "schema": {"openAPIV3Schema": schema}}]}),
         )
         .unwrap();

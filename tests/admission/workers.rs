@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use capstan::api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
+use capstan_api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
 
 use super::*;
 

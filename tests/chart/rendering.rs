@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use capstan::webhooks::admission::{HOOKS, Hook};
+use capstan_webhooks::admission::{HOOKS, Hook};
 use serde_json::{Value, json};
 
 use super::{CHART, IMAGE};
@@ -72,7 +72,7 @@ fn the_chart_has_the_crates_version() {
 #[test]
 fn each_crd_is_whole_small_and_marked_never_to_be_deleted() {
     let objects = render(json!({"crds": {"install": true}}));
-    let (rendered, declared) = (all(&objects, "CustomResourceDefinition"), capstan::api::crds());
+    let (rendered, declared) = (all(&objects, "CustomResourceDefinition"), capstan_api::crds());
     assert_eq!(rendered.len(), declared.len());
     for mut crd in declared {
         if let Some(namespace) = crd.pointer_mut("/spec/conversion/webhook/clientConfig/service/namespace") {
@@ -97,7 +97,7 @@ fn old_versions_are_served_only_with_webhooks_and_get_the_same_ca() {
     let mut crds: Vec<Value> = all(&objects, "CustomResourceDefinition").into_iter().cloned().collect();
     // With one version it is never called.
     crds.iter_mut().for_each(|crd| _ = crd["spec"].as_object_mut().unwrap().remove("conversion"));
-    assert!(capstan::api::current_crds().iter().all(|crd| crds.contains(crd)));
+    assert!(capstan_api::current_crds().iter().all(|crd| crds.contains(crd)));
 
     let objects = render(json!({"crds": {"install": true}, "webhooks": {"certManager": {"enabled": true}}}));
     for crd in all(&objects, "CustomResourceDefinition") {
@@ -144,7 +144,7 @@ fn the_webhooks_are_those_that_the_manager_serves() {
 
 fn guards() -> impl Iterator<Item = (String, Value)> {
     let service = json!({"name": "capi-webhook-service", "namespace": "123", "port": 443});
-    let entries = capstan::webhooks::guard::webhooks(&service).unwrap().into_iter();
+    let entries = capstan_sandbox::guard_webhooks(&service).unwrap().into_iter();
     entries.map(|entry| (entry["name"].as_str().unwrap().to_owned(), json!([false, entry])))
 }
 
@@ -159,7 +159,7 @@ fn a_controller_that_is_off_leaves_its_kinds_to_others() {
         assert!(arguments(&objects).contains(&format!("--controllers=*,-{}", kind.to_lowercase()).into()));
         let is_kept = |name: &str| name.trim_end_matches("Template") != kind;
         let crds = all(&objects, "CustomResourceDefinition");
-        assert_eq!(crds.len(), capstan::api::crds().len() - 2);
+        assert_eq!(crds.len(), capstan_api::crds().len() - 2);
         assert!(crds.iter().all(|crd| is_kept(crd["spec"]["names"]["kind"].as_str().unwrap())));
         let others = HOOKS.iter().filter(|hook| is_kept(&hook.kind.name));
         let names = others.map(Hook::name).chain(guards().map(|(name, _)| name));

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::names::label;
+use capstan_api::names::label;
 use serde_json::Value;
 
 use super::{corpus_crd, files_below, text};

@@ -3,9 +3,9 @@
 
 use std::collections::HashSet;
 
-use capstan::api::names::{label, taint};
-use capstan::api::{Key, MetaExt, Timestamp};
-use capstan::pki::{Algorithm, Certificates, Settings};
+use capstan_api::names::{label, taint};
+use capstan_api::pki::{Algorithm, Certificates, Settings};
+use capstan_api::{Key, MetaExt, Timestamp};
 use serde_json::{Value, json};
 
 use super::definitions::Definitions;

@@ -1,9 +1,8 @@
 //! Real providers' templates, each taken through the webhooks and on to an available Cluster.
 
-use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use capstan::api::names::annotation::PAUSED;
+use capstan_api::names::annotation::PAUSED;
 use serde_json::{Value, json};
 
 use super::suite::Suite;

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use capstan::api::conditions::{Conditions, Stamp, Verdict};
-use capstan::api::{Cluster, Key, MetaExt, ObjectMeta};
-use capstan::runtime::{
-    Backoff, Cache, Controller, FieldConflict, Manager, Pacing, Plan, Server, View, Write,
+use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
+use capstan_api::{Cluster, Key, MetaExt, ObjectMeta};
+use capstan_controllers::shared::{Controller, ControllerGroup};
+use capstan_runtime::{
+    ApiClient, Backoff, Cache, FieldConflict, Manager, Plan, ReconcileError, ReconcileOptions, View, Write,
 };
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
@@ -26,14 +27,14 @@ impl Controller for Keeper {
     type Object = Cluster;
     const NAME: &'static str = "keeper";
 
-    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> anyhow::Result<Plan<Cluster>> {
+    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> Result<Plan<Cluster>, ReconcileError> {
         let mut plan = Plan::new(&**cluster);
         plan.object.metadata.set_label("kept", "ours");
         plan.object.metadata.add_finalizer("example.com/guard");
         plan.object.status.conditions.set(
             "Kept",
-            Verdict::yes("Kept"),
-            Stamp::new(&cluster.metadata, view.now()),
+            ConditionState::yes("Kept"),
+            ObservedAt::new(&cluster.metadata, view.now()),
         );
         if let Some(wish) = cluster.metadata.annotation("wish") {
             plan.object.metadata.set_label("wish", wish);
@@ -69,12 +70,15 @@ impl Bench {
     fn new(first_wait: Duration) -> Self {
         let (test, runtime) = (Test::prepare("", &[]), Runtime::new().unwrap());
         apply_cluster(&test, "demo", json!({"paused": false}));
-        let (server, _) = runtime.block_on(Server::locate(Some(&test.manager.kubeconfig), None)).unwrap();
+        let (server, _) = runtime.block_on(ApiClient::locate(Some(&test.manager.kubeconfig), None)).unwrap();
         let cache = Cache::new(server, &test.namespace);
         let backoff = Backoff { first: first_wait, longest: first_wait * 2 };
-        let mut manager = Manager::new(&cache, Pacing::default()).with_field_backoff(backoff);
-        manager.add(Keeper, 1.try_into().unwrap());
-        runtime.spawn(manager.run(std::future::pending()));
+        let mut controllers = ControllerGroup::new(Manager::new(
+            &cache,
+            ReconcileOptions { field_backoff: backoff, ..ReconcileOptions::default() },
+        ));
+        controllers.add(Keeper, 1.try_into().unwrap());
+        runtime.spawn(controllers.manager.run(std::future::pending()));
         test.wait_condition(CLUSTER, "Kept", "True");
         Self { test, cache, runtime }
     }

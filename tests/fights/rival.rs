@@ -8,8 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority, Subject};
+use capstan_api::pki::{Algorithm, Authority, Subject};
+use capstan_api::{SignedDuration, Timestamp};
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};

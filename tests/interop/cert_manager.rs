@@ -4,8 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority, Subject};
+use capstan_api::pki::{Algorithm, Authority, Subject};
+use capstan_api::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::site::{CRDS, Site};

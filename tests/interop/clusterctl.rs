@@ -3,7 +3,7 @@
 use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::names::annotation::MIGRATED_GENERATION;
+use capstan_api::names::annotation::MIGRATED_GENERATION;
 use serde_json::Value;
 
 use super::checks::changes;
@@ -16,7 +16,7 @@ const WITH_SCRIPTED: [&str; 4] = [REPLACED[0], REPLACED[1], REPLACED[2], "infras
 
 /// The resource version of each object that Helm installed.
 fn installed(site: &Site) -> String {
-    for kind in capstan::api::conversion::kinds() {
+    for kind in capstan_api::conversion::kinds() {
         let crd = format!("crd/{}.{}", kind.plural, kind.group);
         let generation = site.kubectl(&format!("get {crd} -o jsonpath={{.metadata.generation}}"));
         let recorded = MIGRATED_GENERATION.replace('.', "\\.");

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use capstan::api::names::annotation;
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority};
+use capstan_api::names::annotation;
+use capstan_api::pki::{Algorithm, Authority};
+use capstan_api::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::fleet::Fleet;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use capstan::api::names::annotation::CONVERSION_DATA;
+use capstan_api::names::annotation::CONVERSION_DATA;
 use serde_json::{Value, json};
 
 use super::pod::Pod;
@@ -58,7 +58,7 @@ fn both_convert_alike_and_read_each_others_annotation() {
     let capstan = ours.install_capstan_and_provider("--set=webhooks.servicePort=444");
 
     let (mut found, mut count) = (BTreeMap::<String, String>::new(), 0);
-    for crd in capstan::api::crds() {
+    for crd in capstan_api::crds() {
         let (group, kind) = (text(&crd["spec"]["group"]), text(&crd["spec"]["names"]["kind"]));
         let peer = match group.split('.').next() {
             Some("bootstrap") => &upstream.bootstrap,

@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use capstan::api::names::{label, secret};
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority};
+use capstan_api::names::{label, secret};
+use capstan_api::pki::{Algorithm, Authority};
+use capstan_api::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::site::Site;

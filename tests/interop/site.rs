@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::cert_manager::INJECT;
+use super::cert_manager::{self, INJECT};
 use super::pod::Pod;
-use super::{cert_manager, given, items, output, repository, text};
+use super::{given, items, output, repository, text};
 use crate::support::{CAPSTAN, Management, Test, eventually, tool};
 
 pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";

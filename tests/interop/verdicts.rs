@@ -33,7 +33,7 @@ struct Case {
 }
 
 /// What would be stored, or the refusal.
-type Verdict = Result<Value, String>;
+type ConditionState = Result<Value, String>;
 
 fn patched(base: &Value, patch: &Value) -> Value {
     let mut object = base.clone();
@@ -51,7 +51,7 @@ fn collection(object: &Value) -> String {
     )
 }
 
-fn judge(site: &Site, table: &Table) -> Vec<Verdict> {
+fn judge(site: &Site, table: &Table) -> Vec<ConditionState> {
     let send = |method, path: &str, object: &Value| {
         let r#type = if method == "POST" { "application/json" } else { "application/merge-patch+json" };
         let stored = site.cluster.request(method, path, r#type, object).map_err(|(_, message)| message)?;

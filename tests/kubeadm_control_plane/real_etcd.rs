@@ -8,8 +8,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority, KeyPair, Subject};
+use capstan_api::pki::{Algorithm, Authority, KeyPair, Subject};
+use capstan_api::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -4,10 +4,10 @@ mod conformance {
     use std::fs;
     use std::time::Duration;
 
-    use capstan::api::{Cluster, ClusterClass, Kind, TemplateRef, conversion};
-    use capstan::contract::{Contract, ProviderKind, Template};
-    use capstan::limits::{self, Budget, weight};
-    use capstan::topology::{Blueprint, ClassTemplate, Existing, MissingLists, Role, variables};
+    use capstan_api::contract::{Contract, ProviderKind, Template};
+    use capstan_api::{Cluster, ClusterClass, Kind, TemplateRef, conversion};
+    use capstan_limits::{Budget, weight};
+    use capstan_topology::{Blueprint, ClassTemplate, Existing, MissingLists, Role, variables};
     use serde_json::Value;
 
     use crate::conformance::corpus;
@@ -78,7 +78,7 @@ mod conformance {
         println!("{built} topologies: at most {steps} steps and {} KiB", bytes >> 10);
         println!("classes: a spec of at most {} KiB, and {checks} steps to check its variables", spec >> 10);
         assert!(built >= 20);
-        assert!(10 * spec < weight::MAX_SPEC_BYTES && 100 * steps.max(checks) < limits::MAX_STEPS);
-        assert!(50 * bytes < limits::MAX_BYTES);
+        assert!(10 * spec < weight::MAX_SPEC_BYTES && 100 * steps.max(checks) < capstan_limits::MAX_STEPS);
+        assert!(50 * bytes < capstan_limits::MAX_BYTES);
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use capstan::api::names::label;
+use capstan_api::names::label;
 use serde_json::{Value, json};
 
 use super::{MemoryCap, RECONCILED, create, inputs, wait_for_message};

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use capstan::runtime::client_config;
+use capstan_runtime::client_config;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 

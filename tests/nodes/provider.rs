@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::names::label;
+use capstan_api::names::label;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 

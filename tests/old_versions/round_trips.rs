@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use capstan::api::conversion;
-use capstan::api::names::annotation::CONVERSION_DATA;
+use capstan_api::conversion;
+use capstan_api::names::annotation::CONVERSION_DATA;
 use serde_json::Value;
 
 use crate::support::arbitrary;
@@ -18,7 +18,7 @@ struct Pair<'a> {
 
 fn for_every_old_version(check: impl Fn(&Pair, u64)) {
     let mut checked = 0;
-    for crd in capstan::api::crds() {
+    for crd in capstan_api::crds() {
         let (current, old) = crd["spec"]["versions"].as_array().unwrap().split_first().unwrap();
         for old in old {
             (0..SEEDS).for_each(|seed| check(&Pair { crd: &crd, current, old }, seed));

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use capstan::api::names::annotation;
+use capstan_api::names::annotation;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::names::label;
-use capstan::api::{Key, MetaExt};
-use capstan::limits::Budget;
-use capstan::runtime::Index;
+use capstan_api::names::label;
+use capstan_api::{Index, Key, MetaExt};
+use capstan_limits::Budget;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
@@ -66,7 +65,7 @@ fn an_object_that_is_too_large_to_decode_names_the_limit_and_is_read_once_it_shr
     create(&test, "InfraMachine/large", json!({"spec": {"items": small_objects(30_000)}}));
     let (reader, key) = (Reader::of(&test), Key::new(&test.namespace, "large"));
     let read =
-        || reader.runtime.block_on(reader.view().get::<InfraMachine>(&key)).map_err(|hold| hold.message);
+        || reader.runtime.block_on(reader.view().get::<InfraMachine>(&key)).map_err(|wait| wait.message);
     let refusal = read().unwrap_err();
     assert!(refusal.contains("16 MiB"), "{refusal}");
     test.patch("InfraMachine/large", json!({"spec": {"items": null}}));
@@ -80,7 +79,7 @@ fn one_reconcile_cannot_read_more_large_objects_than_its_limit() {
     for number in 0..4 {
         create(&test, &format!("InfraMachine/{number}"), json!({"spec": {"items": small_objects(20_000)}}));
     }
-    let (reader, all) = (Reader::of(&test), Index::Cluster(Key::new(&test.namespace, "demo")));
+    let (reader, all) = (Reader::of(&test), Index::cluster(Key::new(&test.namespace, "demo")));
     let reconcile = async {
         let budget = Budget::for_reconcile(&test.namespace, Duration::from_secs(60));
         budget.scope(reader.view().find::<InfraMachine>(all)).await

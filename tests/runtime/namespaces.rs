@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use capstan::api::conditions::Conditions;
-use capstan::api::{MetaExt, ObjectMeta};
-use capstan::runtime::{Controller, Manager, Pacing, Plan, View};
+use capstan_api::conditions::Conditions;
+use capstan_api::{MetaExt, ObjectMeta};
+use capstan_controllers::shared::{Controller, ControllerGroup};
+use capstan_runtime::{Manager, Plan, ReconcileError, ReconcileOptions, View};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -23,7 +24,7 @@ struct Chore {
     status: Status,
 }
 
-capstan::resource!(Chore, GROUP, "v1", "chores");
+capstan_api::resource!(Chore, GROUP, "v1", "chores");
 
 /// Records the objects whose reconcile has started. None ever ends.
 struct Stuck(Arc<Mutex<Vec<String>>>);
@@ -32,7 +33,7 @@ impl Controller for Stuck {
     type Object = Chore;
     const NAME: &'static str = "stuck";
 
-    async fn reconcile(&self, _: &View, chore: &Arc<Chore>) -> anyhow::Result<Plan<Chore>> {
+    async fn reconcile(&self, _: &View, chore: &Arc<Chore>) -> Result<Plan<Chore>, ReconcileError> {
         self.0.lock().push(chore.metadata.name().to_owned());
         std::future::pending().await
     }
@@ -53,10 +54,10 @@ fn a_namespace_with_a_backlog_that_hangs_takes_neither_every_worker_nor_every_tu
     // With few workers those run out, and with many the turns do.
     for workers in [2, 500] {
         let (reader, started) = (Reader::watching(&busy, ""), Arc::new(Mutex::new(Vec::new())));
-        let pacing = Pacing { time_limit: Duration::from_secs(600), ..Pacing::default() };
-        let mut manager = Manager::new(&reader.cache, pacing);
-        manager.add(Stuck(started.clone()), workers.try_into().unwrap());
-        reader.runtime.spawn(manager.run(std::future::pending()));
+        let pacing = ReconcileOptions { time_limit: Duration::from_secs(600), ..ReconcileOptions::default() };
+        let mut controllers = ControllerGroup::new(Manager::new(&reader.cache, pacing));
+        controllers.add(Stuck(started.clone()), workers.try_into().unwrap());
+        reader.runtime.spawn(controllers.manager.run(std::future::pending()));
         eventually(|| (started.lock().len() >= 2).then_some(()).ok_or("the backlog".to_owned()));
 
         other.provide("Chore/other", json!({}));

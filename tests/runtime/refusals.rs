@@ -1,7 +1,7 @@
 //! A refusal names the field and the cause. It never quotes the value, which may be a secret from a variable.
 
-use capstan::api::{Key, Kind};
-use capstan::runtime::{Write, dry_run, writer};
+use capstan_api::{Key, Kind};
+use capstan_runtime::{LeaseFence, Write, dry_run, writer};
 use serde_json::json;
 
 use super::Reader;
@@ -40,8 +40,11 @@ fn a_refusal_gives_the_field_and_the_cause_without_the_value() {
         let body =
             json!({"metadata": {"namespace": key.namespace, "name": key.name}, "spec": {field: value}});
         let write = Write::apply_new("test", &STRICT, body.clone());
-        let applied = runtime.block_on(writer::send(&cache, &write)).unwrap_err().to_string();
-        let tried = runtime.block_on(dry_run(cache.server(), "test", &STRICT, &key, body)).unwrap_err();
+        let applied = runtime
+            .block_on(writer::send(&cache, &LeaseFence::always_open(), &write))
+            .unwrap_err()
+            .to_string();
+        let tried = runtime.block_on(dry_run(cache.client(), "test", &STRICT, &key, body)).unwrap_err();
         for message in [applied, tried.to_string()] {
             assert!(message.contains(&format!("spec.{field}")) && message.contains(cause), "{message}");
             assert!(!message.contains("hunter2") && !message.contains("737"), "{message}");

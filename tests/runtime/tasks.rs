@@ -5,8 +5,8 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use capstan::api::{Key, ObjectMeta};
-use capstan::runtime::{Cache, Election, Manager, Pacing, Server, Terms, View};
+use capstan_api::{Key, ObjectMeta};
+use capstan_runtime::{ApiClient, Cache, LeaderElection, LeaseTiming, Manager, ReconcileOptions, View};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
 
@@ -28,19 +28,20 @@ impl<'de> Deserialize<'de> for InfraMachine {
     }
 }
 
-capstan::resource!(InfraMachine, GROUP, "v1", "inframachines");
+capstan_api::resource!(InfraMachine, GROUP, "v1", "inframachines");
 
 async fn lead(task: String, kubeconfig: &Path) {
-    let (server, namespace) = Server::locate(Some(kubeconfig), None).await.unwrap();
+    let (server, namespace) = ApiClient::locate(Some(kubeconfig), None).await.unwrap();
     let cache = Cache::new(server.clone(), &namespace);
-    let mut manager = Manager::new(&cache, Pacing::default());
+    let mut manager = Manager::new(&cache, ReconcileOptions::default());
     let lease = Key::new(&namespace, &task);
-    manager.add_task(async move {
+    manager.add_job("test", |_fence| async move {
         assert_eq!(task, "watch", "on purpose");
         _ = View::new(&cache, Arc::new(|| {})).sync::<InfraMachine>().await;
     });
     let [lease_duration, renew_deadline, retry_period] = [60, 50, 1].map(Duration::from_secs);
-    let mut election = Election::new(server, Terms { lease_duration, renew_deadline, retry_period });
+    let mut election =
+        LeaderElection::new(server, LeaseTiming { lease_duration, renew_deadline, retry_period });
     election.add(manager, &namespace, &lease);
     election.run(std::future::pending()).await.unwrap();
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use capstan::contract::Definition;
+use capstan_api::CustomResourceDefinition;
 use serde_json::json;
 
 use super::{InfraMachine, Reader};
@@ -60,8 +60,8 @@ fn a_throttled_list_waits_as_told_and_goes_on_from_its_page() {
     // CRDs come ten to a page, and a token is JSON in base64.
     proxy.fail_one_request(Fault::Throttle(2), &["/customresourcedefinitions?", "continue=ey"]);
     let started = Instant::now();
-    eventually(|| reader.sync::<Definition>());
-    assert_eq!(proxy.requests(&["/customresourcedefinitions?limit=10&continue= "]), 1);
+    eventually(|| reader.sync::<CustomResourceDefinition>());
+    assert_eq!(proxy.requests(&["/customresourcedefinitions?limit=10 "]), 1);
     assert!(started.elapsed() >= Duration::from_secs(2));
     test.finish();
 }
@@ -69,7 +69,7 @@ fn a_throttled_list_waits_as_told_and_goes_on_from_its_page() {
 #[test]
 fn a_list_that_the_server_cannot_finish_in_time_is_asked_for_in_smaller_pages() {
     let (test, proxy, reader) = start();
-    proxy.fail_requests(Fault::Answer(504), &["/inframachines?limit=250&"]);
+    proxy.fail_requests(Fault::Answer(504), &["/inframachines?limit=250 "]);
     eventually(|| reader.sync::<InfraMachine>());
     test.finish();
 }

@@ -65,7 +65,7 @@ pub fn keeps_to_the_budget_and_the_surge(scratch: &Scratch, workload: &Path) {
     // Ten Pods were on five Nodes, so some drain had to wait between two of them.
     let names_the_budget = |machine: &Value| {
         let message = condition(machine, "Deleting")["message"].as_str().unwrap_or_default();
-        message.contains("PodDisruptionBudget web allows no")
+        message.contains("The disruption budget web needs")
             && evicted.iter().any(|pod| message.contains(*pod))
     };
     assert!(!ever(&machines, names_the_budget).is_empty(), "no drain was held by the budget");

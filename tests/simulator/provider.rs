@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use capstan::api::names::{label, secret};
-use capstan::pki::Purpose;
+use capstan_api::names::{label, secret};
+use capstan_api::pki::Purpose;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};

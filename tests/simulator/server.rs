@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority};
+use capstan_api::pki::{Algorithm, Authority};
+use capstan_api::{SignedDuration, Timestamp};
 use futures::stream::{self, BoxStream, StreamExt};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Bytes, Frame, Incoming};

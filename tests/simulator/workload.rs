@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::LazyLock;
 
-use capstan::api::names::taint;
-use capstan::api::{Time, Timestamp};
+use capstan_api::names::taint;
+use capstan_api::{Time, Timestamp};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;

@@ -34,7 +34,7 @@ impl Management {
         });
         create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", binding);
 
-        let mut crds = capstan::api::crds();
+        let mut crds = capstan_api::crds();
         for service in
             crds.iter_mut().filter_map(|crd| crd.pointer_mut("/spec/conversion/webhook/clientConfig/service"))
         {
@@ -46,7 +46,7 @@ impl Management {
         manager.flags.retain(|flag| !flag.starts_with("--webhook-port"));
         manager.flags.extend([format!("--webhook-host={address}"), format!("--webhook-service={NAMESPACE}")]);
         manager.start();
-        for kind in capstan::api::conversion::kinds() {
+        for kind in capstan_api::conversion::kinds() {
             let crd = crds.iter().find(|crd| crd["spec"]["names"]["kind"] == *kind.name).unwrap();
             let old = format!("{}/{}", kind.group, crd["spec"]["versions"][1]["name"].as_str().unwrap());
             eventually(|| self.get(&format!("/apis/{old}/{}?limit=1", kind.plural)).map_err(|(_, why)| why));

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use capstan::workload::etcd::messages::{
+use capstan_workload::etcd::messages::{
     self, Member, MemberListResponse, MemberRequest, ResponseHeader, StatusResponse,
 };
 use http_body_util::{BodyExt, Full};

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::pki::KeyPair;
+use capstan_api::pki::KeyPair;
 use futures::{SinkExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};

@@ -3,8 +3,8 @@
 //! Its kinds are in [`KINDS`], with open schemas, at `test.cluster.x-k8s.io/v1`. They follow contract v1beta2, and
 //! each has a twin with the prefix `Old`, such as `OldInfraMachine`, that follows v1beta1.
 
-use capstan::api::names::{label, secret, taint};
-use capstan::api::{Time, Timestamp};
+use capstan_api::names::{label, secret, taint};
+use capstan_api::{Time, Timestamp};
 use serde_json::{Value, json};
 
 use super::Test;

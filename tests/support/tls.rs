@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority, KeyPair, Subject};
+use capstan_api::pki::{Algorithm, Authority, KeyPair, Subject};
+use capstan_api::{SignedDuration, Timestamp};
 use rustls::ServerConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;

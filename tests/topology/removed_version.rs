@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use capstan::api::names::label;
+use capstan_api::names::label;
 use serde_json::{Value, json};
 
 use super::{

@@ -1,11 +1,12 @@
-//! What a pass may rely on, tested on `Workloads` itself.
+//! What a pass may rely on, tested on `WorkloadClusters` itself.
 
 use std::time::Duration;
 
-use capstan::api::{MetaExt, SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority};
-use capstan::workload::etcd::{Inquiry, Timeouts};
-use capstan::workload::{Connection, Outage};
+use capstan_api::pki::{Algorithm, Authority};
+use capstan_api::{MetaExt, SignedDuration, Timestamp};
+use capstan_controllers::shared::ClusterApiView;
+use capstan_workload::etcd::{Inquiry, Timeouts};
+use capstan_workload::{Connection, Outage};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 

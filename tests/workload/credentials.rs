@@ -1,8 +1,8 @@
 //! Tokens and client certificates that change under a live connection.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority, KeyPair, Subject};
+use capstan_api::pki::{Algorithm, Authority, KeyPair, Subject};
+use capstan_api::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::proxy::{Fault, Proxy};

@@ -3,8 +3,8 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use capstan::api::names::label;
-use capstan::workload::Cause;
+use capstan_api::names::label;
+use capstan_workload::Cause;
 use serde_json::{Value, json};
 
 use super::reader::Reader;

@@ -4,8 +4,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use capstan::runtime::Filter;
-use capstan::workload::{Connection, Pod};
+use capstan_runtime::Filter;
+use capstan_workload::{Connection, Pod};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -162,7 +162,8 @@ fn a_cluster_whose_versions_have_gone_backwards_is_listed_again() {
 fn a_list_without_an_end_is_given_up() {
     let test = Test::start_with("cluster", &["--clustercache-client-qps=100000"]);
     let proxy = Proxy::start(&test);
-    proxy.fail_requests(Fault::Pretend(r#"{"metadata": {"continue": "more"}}"#), &["/nodes?limit=250"]);
+    // Each list that fails is followed by one with smaller pages, so no page size may get through.
+    proxy.fail_requests(Fault::Pretend(r#"{"metadata": {"continue": "more"}}"#), &["/nodes?limit="]);
     test.write_kubeconfig("demo", &proxy.route(&test.kubeconfig("workload")));
     apply_cluster(&test, "demo", json!({"paused": false}));
     test.wait("Cluster/demo", |cluster| {

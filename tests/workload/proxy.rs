@@ -5,8 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority};
+use capstan_api::pki::{Algorithm, Authority};
+use capstan_api::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
@@ -254,6 +254,8 @@ impl Shared {
     fn inspect(&self, bytes: &[u8], connection: &Connection) -> Option<Fault> {
         let text = String::from_utf8_lossy(bytes);
         let head = text.split_once("\r\n\r\n").filter(|(head, _)| head.contains(" HTTP/1.1\r\n"))?.0;
+        // kube starts every query with an empty parameter.
+        let head = &*head.replacen("?&", "?", 1);
         let mut state = self.state.lock();
         *connection.latest_request.lock() = head.to_owned();
         state.requests.push(head.to_owned());

@@ -1,11 +1,11 @@
-//! Reads Cluster `demo` through `Workloads` as a pass would, with no manager.
+//! Reads Cluster `demo` through `WorkloadClusters` as a pass would, with no manager.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use capstan::api::Cluster;
-use capstan::runtime::{Cache, Rate, Server, View, client_config};
-use capstan::workload::{Connection, Home, Outage, Workloads};
+use capstan_api::Cluster;
+use capstan_runtime::{ApiClient, Cache, Rate, View, client_config};
+use capstan_workload::{Connection, Home, Outage, WorkloadClusters};
 use serde_json::json;
 use tokio::runtime::Runtime;
 
@@ -14,7 +14,7 @@ use crate::support::{Test, eventually};
 
 pub struct Reader {
     pub cluster: Cluster,
-    pub workloads: Workloads,
+    pub workloads: WorkloadClusters,
     cache: Cache,
     pub runtime: Runtime,
 }
@@ -26,9 +26,9 @@ impl Reader {
         let cluster = serde_json::from_value(test.get("Cluster/demo")).unwrap();
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let (server, _) = runtime.block_on(Server::locate(Some(&test.manager.kubeconfig), None)).unwrap();
+        let (server, _) = runtime.block_on(ApiClient::locate(Some(&test.manager.kubeconfig), None)).unwrap();
         let (cache, rate) = (Cache::new(server, &test.namespace), Rate { per_second: 200.0, burst: 200 });
-        let workloads = Workloads::new(&cache, Duration::from_millis(200), rate);
+        let workloads = WorkloadClusters::new(&cache, Duration::from_millis(200), rate);
         Self { cluster, workloads, cache, runtime }
     }
 

@@ -7,120 +7,210 @@ mod node;
 
 use std::fmt;
 
+use schemars::{JsonSchema, Schema, json_schema};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-pub use cluster::*;
-pub use discovery::*;
-pub use host::*;
-pub use node::*;
+pub use self::cluster::*;
+pub use self::discovery::*;
+pub use self::host::*;
+pub use self::node::*;
+use crate::conditions::{Conditions, LegacyConditions};
+use crate::crd::Crd;
+use crate::names::{group, provider};
+use crate::schema::{self, is_default};
+use crate::{ObjectMeta, TemplateMeta, resource};
 
-use super::conditions::{Conditions, LegacyConditions};
-use super::names::{group, provider};
-use super::schema::{Crd, HasSchema, Schema, choice, object};
-use super::{ObjectMeta, TemplateMeta};
-use crate::resource;
-
-object! {
-    /// Generates the cloud-init or Ignition data with which a host runs kubeadm and becomes a Node.
-    pub struct KubeadmConfig {
-        metadata: ObjectMeta,
-        spec: KubeadmConfigSpec,
-        status: KubeadmConfigStatus,
-    }
-
-    /// What the host does when it first boots.
-    pub struct KubeadmConfigSpec [non_empty] {
-        cluster_configuration: ClusterConfiguration,
-        init_configuration: InitConfiguration,
-        join_configuration: JoinConfiguration,
-        /// Files to write before any kubeadm command runs.
-        files: Vec<File> [items(1, 200)],
-        disk_setup: DiskSetup,
-        /// Entries for /etc/fstab, each a list of its fields.
-        mounts: Vec<Vec<String>> [
-            items(1, 100),
-            each(|mount| mount.strings(100, 512).without("x-kubernetes-list-type")),
-        ],
-        /// Shell commands to run early in every boot.
-        boot_commands: Vec<String> [strings(1000, 10_240)],
-        /// Shell commands to run before kubeadm.
-        pre_kubeadm_commands: Vec<String> [strings(1000, 10_240)],
-        /// Shell commands to run after kubeadm. Under cloud-init they run even if it fails.
-        post_kubeadm_commands: Vec<String> [strings(1000, 10_240)],
-        /// Accounts to create.
-        users: Vec<User> [items(1, 100)],
-        ntp: Ntp,
-        format: Option<Format>,
-        /// The log level of kubeadm.
-        verbosity: Option<i32>,
-        ignition: Ignition,
-    }
-
-    /// Settings for the Ignition format.
-    pub struct Ignition [non_empty] {
-        container_linux_config: ContainerLinuxConfig,
-    }
-
-    /// A Container Linux Config to append to the generated one.
-    pub struct ContainerLinuxConfig [non_empty] {
-        /// The config, as YAML.
-        additional_config: Option<String> [len(1, 32_768)],
-        /// Whether an unknown key in it is an error.
-        strict: Option<bool>,
-    }
-
-    /// The KubeadmConfig as it was last seen.
-    pub struct KubeadmConfigStatus [non_empty] {
-        conditions: Conditions,
-        initialization: KubeadmConfigInitialization,
-        /// The Secret that holds the bootstrap data.
-        data_secret_name: Option<String> [len(1, 253)],
-        /// The generation that this status describes.
-        observed_generation: Option<i64> [min(1)],
-        deprecated: KubeadmConfigDeprecated,
-    }
-
-    /// Milestones of creation. Once true, each stays true.
-    pub struct KubeadmConfigInitialization [non_empty] {
-        /// The bootstrap data is in its Secret.
-        data_secret_created: Option<bool>,
-    }
-
-    /// Status that is kept for clients of older API versions.
-    pub struct KubeadmConfigDeprecated {
-        v1beta1: KubeadmConfigLegacyStatus,
-    }
-
-    /// Status that only v1beta1 has.
-    pub struct KubeadmConfigLegacyStatus {
-        conditions: LegacyConditions,
-        /// A code for a failure that cannot be recovered from.
-        failure_reason: Option<String> [len(1, 256)],
-        /// An account of that failure.
-        failure_message: Option<String> [len(1, 10_240)],
-    }
-
-    /// What KubeadmConfigs are made from, one for each Machine.
-    pub struct KubeadmConfigTemplate {
-        metadata: ObjectMeta,
-        spec: KubeadmConfigTemplateSpec,
-    }
-
-    /// The template's content.
-    pub struct KubeadmConfigTemplateSpec {
-        required template: KubeadmConfigTemplateBody,
-    }
-
-    /// What each KubeadmConfig starts as.
-    pub struct KubeadmConfigTemplateBody [non_empty] {
-        metadata: TemplateMeta,
-        spec: KubeadmConfigSpec,
-    }
+/// Generates the cloud-init or Ignition data with which a host runs kubeadm and becomes a Node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeadmConfig {
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "schema::ObjectMeta")]
+    pub metadata: ObjectMeta,
+    #[serde(skip_serializing_if = "is_default")]
+    pub spec: KubeadmConfigSpec,
+    #[serde(skip_serializing_if = "is_default")]
+    pub status: KubeadmConfigStatus,
 }
 
-choice! {
-    /// The form of the bootstrap data. The default is cloud-config.
-    pub enum Format { CloudConfig = "cloud-config", Ignition = "ignition" }
+/// What the host does when it first boots.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct KubeadmConfigSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub cluster_configuration: ClusterConfiguration,
+    #[serde(skip_serializing_if = "is_default")]
+    pub init_configuration: InitConfiguration,
+    #[serde(skip_serializing_if = "is_default")]
+    pub join_configuration: JoinConfiguration,
+    /// Files to write before any kubeadm command runs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 200))]
+    pub files: Vec<File>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub disk_setup: DiskSetup,
+    /// Entries for /etc/fstab, each a list of its fields.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 100), transform = mount_fields)]
+    pub mounts: Vec<Vec<String>>,
+    /// Shell commands to run early in every boot.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 1000), inner(length(min = 1, max = 10_240)))]
+    pub boot_commands: Vec<String>,
+    /// Shell commands to run before kubeadm.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 1000), inner(length(min = 1, max = 10_240)))]
+    pub pre_kubeadm_commands: Vec<String>,
+    /// Shell commands to run after kubeadm. Under cloud-init they run even if it fails.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 1000), inner(length(min = 1, max = 10_240)))]
+    pub post_kubeadm_commands: Vec<String>,
+    /// Accounts to create.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 100))]
+    pub users: Vec<User>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub ntp: Ntp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub format: Option<Format>,
+    /// The log level of kubeadm.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verbosity: Option<i32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub ignition: Ignition,
+}
+
+/// Settings for the Ignition format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct Ignition {
+    #[serde(skip_serializing_if = "is_default")]
+    pub container_linux_config: ContainerLinuxConfig,
+}
+
+/// A Container Linux Config to append to the generated one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct ContainerLinuxConfig {
+    /// The config, as YAML.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 32_768))]
+    pub additional_config: Option<String>,
+    /// Whether an unknown key in it is an error.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub strict: Option<bool>,
+}
+
+/// The KubeadmConfig as it was last seen.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct KubeadmConfigStatus {
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Conditions,
+    #[serde(skip_serializing_if = "is_default")]
+    pub initialization: KubeadmConfigInitialization,
+    /// The Secret that holds the bootstrap data.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub data_secret_name: Option<String>,
+    /// The generation that this status describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub observed_generation: Option<i64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deprecated: KubeadmConfigDeprecated,
+}
+
+/// Milestones of creation. Once true, each stays true.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct KubeadmConfigInitialization {
+    /// The bootstrap data is in its Secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_secret_created: Option<bool>,
+}
+
+/// Status that is kept for clients of older API versions.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeadmConfigDeprecated {
+    #[serde(skip_serializing_if = "is_default")]
+    pub v1beta1: KubeadmConfigLegacyStatus,
+}
+
+/// Status that only v1beta1 has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeadmConfigLegacyStatus {
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: LegacyConditions,
+    /// A code for a failure that cannot be recovered from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 256))]
+    pub failure_reason: Option<String>,
+    /// An account of that failure.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 10_240))]
+    pub failure_message: Option<String>,
+}
+
+/// What KubeadmConfigs are made from, one for each Machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeadmConfigTemplate {
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "schema::ObjectMeta")]
+    pub metadata: ObjectMeta,
+    #[serde(skip_serializing_if = "is_default")]
+    pub spec: KubeadmConfigTemplateSpec,
+}
+
+/// The template's content.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct KubeadmConfigTemplateSpec {
+    pub template: KubeadmConfigTemplateBody,
+}
+
+/// What each KubeadmConfig starts as.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub struct KubeadmConfigTemplateBody {
+    #[serde(skip_serializing_if = "is_default")]
+    pub metadata: TemplateMeta,
+    #[serde(skip_serializing_if = "is_default")]
+    pub spec: KubeadmConfigSpec,
+}
+
+/// The form of the bootstrap data. The default is cloud-config.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Format {
+    #[default]
+    #[serde(rename = "cloud-config")]
+    CloudConfig,
+    #[serde(rename = "ignition")]
+    Ignition,
+    /// A value from a newer version of the schema, kept so that the object can still be read.
+    #[serde(untagged)]
+    #[schemars(skip)]
+    Other(String),
+}
+
+impl Format {
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::CloudConfig => "cloud-config",
+            Self::Ignition => "ignition",
+            Self::Other(name) => name,
+        }
+    }
 }
 
 resource!(KubeadmConfig, group::BOOTSTRAP, "v1beta2", "kubeadmconfigs");
@@ -140,8 +230,9 @@ impl KubeadmConfigSpec {
 }
 
 /// A string that `Debug` does not show.
-#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
+#[schemars(description = "")]
 pub struct Sensitive(pub String);
 
 impl fmt::Debug for Sensitive {
@@ -150,23 +241,21 @@ impl fmt::Debug for Sensitive {
     }
 }
 
-impl HasSchema for Sensitive {
-    fn schema() -> Schema {
-        String::schema()
+/// Constrains a list of command-line flags to have each flag at most once. `field` is for the message.
+fn unique_flags(field: &'static str) -> impl Fn(&mut Schema) {
+    move |flags| {
+        let rule = "self.all(x, self.exists_one(y, x.name == y.name))";
+        schema::cel_rule(rule, format!("{field} name must be unique"))(flags);
+        schema::list_map_keys(&["name", "value"])(flags);
     }
 }
 
-impl Schema {
-    /// A list of strings, where neither the list nor a string may be empty.
-    fn strings(self, max_items: u32, max_len: u32) -> Self {
-        self.items(1, max_items).each(|item| item.len(1, max_len))
-    }
-
-    /// Command-line flags, each at most once. `field` is for the message.
-    fn flags(self, field: &str) -> Self {
-        let unique = "self.all(x, self.exists_one(y, x.name == y.name))";
-        self.items(1, 100).keyed(&["name", "value"]).rule(unique, &format!("{field} name must be unique"))
-    }
+/// Constrains each entry of `mounts`, which is itself a list of strings.
+fn mount_fields(mounts: &mut Schema) {
+    let text = json!({"type": "string", "minLength": 1, "maxLength": 512});
+    let mut entry = json_schema!({"type": "array", "minItems": 1, "maxItems": 100, "items": text});
+    schema::no_list_type(&mut entry);
+    mounts.insert("items".to_owned(), entry.into());
 }
 
 pub(super) fn crds() -> Vec<serde_json::Value> {

@@ -4,14 +4,14 @@ use serde_json::{Map, Value, json};
 
 use super::step::Step;
 use super::{OLD_VERSIONS, OldVersion, PATH};
-use crate::api::names::label;
-use crate::api::{ClusterResourceSetBinding, IPAddress, Resource};
+use crate::names::label;
+use crate::{ClusterResourceSetBinding, IPAddress, Resource};
 
 /// Marks a schema for [`loosen`], which removes the mark.
 const STRICT: &str = "strict";
 
 /// Adds them after the current version, with the webhook that converts them.
-pub(in crate::api) fn with_old_versions(mut crd: Value) -> Value {
+pub(crate) fn with_old_versions(mut crd: Value) -> Value {
     let current = crd["spec"]["versions"][0].clone();
     let old = OLD_VERSIONS.iter().filter(|old| crd["spec"]["names"]["kind"] == *old.kind.name);
     let old: Vec<Value> = old.map(|old| old.entry(&current)).collect();

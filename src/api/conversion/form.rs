@@ -1,11 +1,9 @@
 //! Values that an old version writes in another way.
 
-use k8s_openapi::api::core::v1::ObjectReference;
 use serde_json::{Map, Value, json};
 
 use super::step::Context;
-use crate::api::SignedDuration;
-use crate::api::schema::HasSchema;
+use crate::{SignedDuration, schema};
 
 #[derive(Clone, Copy)]
 pub(super) enum Form {
@@ -86,14 +84,14 @@ impl Form {
     pub(super) fn old_schema(self, current: &Value) -> Value {
         let map_of = |value: Value| json!({"type": "object", "additionalProperties": value});
         match self {
-            Self::Duration => json!(String::schema()),
-            Self::ProviderRef | Self::TemplateRef | Self::NodeRef => json!(ObjectReference::schema()),
+            Self::Duration => schema::of::<String>(),
+            Self::ProviderRef | Self::TemplateRef | Self::NodeRef => schema::of::<schema::ObjectReference>(),
             Self::ByName => {
                 let mut fields = current["items"]["properties"].as_object().cloned().unwrap_or_default();
                 fields.remove("name");
                 map_of(json!({"type": "object", "properties": fields}))
             }
-            Self::Arguments => map_of(json!(String::schema())),
+            Self::Arguments => map_of(schema::of::<String>()),
         }
     }
 }

@@ -14,6 +14,7 @@ mod tests;
 mod text;
 mod tree;
 
+use capstan_limits::weight;
 use serde_json::Value;
 
 pub(super) use self::definition::with_old_versions;
@@ -21,8 +22,7 @@ use self::kinds::OLD_VERSIONS;
 use self::outline::Outline;
 use self::step::{Context, Direction, Step};
 pub use self::text::convert_json;
-use super::Kind;
-use crate::limits::weight;
+use crate::Kind;
 
 /// Where the API server sends objects to be converted.
 pub const PATH: &str = "/convert";

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use serde_json::{Map, Value};
 
-use crate::api::Kind;
+use crate::Kind;
 
 #[derive(Default)]
 pub(super) struct Outline {
@@ -36,7 +36,7 @@ impl Outline {
                 let name = [&spec["group"], &version["name"], &spec["names"]["kind"]].map(Value::clone);
                 (name, Outline::from(&version["schema"]["openAPIV3Schema"], true))
             };
-            crate::api::current_crds().iter().map(outline).collect()
+            crate::current_crds().iter().map(outline).collect()
         });
         static NONE: Outline = Outline { shape: Shape::Opaque, drops_empty: false, refuses_empty: false };
         let wanted = [&*kind.group, &*kind.version, &*kind.name];

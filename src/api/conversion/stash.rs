@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use capstan_limits::weight;
 use serde_json::{Map, Value};
 
 use super::tree;
-use crate::api::names::annotation::CONVERSION_DATA;
-use crate::limits::{self, weight};
+use crate::names::annotation::CONVERSION_DATA;
 
 /// What the API server allows for all of an object's annotations. It fails a conversion that gives more.
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
@@ -54,7 +54,7 @@ pub(super) fn detach(object: &mut Value) -> Option<Value> {
     let json = remove(object)?;
     let json = json.as_str().filter(|json| json.len() <= MAX_ANNOTATION_BYTES)?;
     let weight = Some(weight::of_json(json)).filter(|weight| *weight <= weight::MAX_OBJECT_BYTES)?;
-    limits::require(COPIES * weight).ok()?;
+    capstan_limits::require(COPIES * weight).ok()?;
     serde_json::from_str::<Map<String, Value>>(json).ok().map(Value::from)
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::convert;
-use crate::api::names::annotation::CONVERSION_DATA;
+use crate::names::annotation::CONVERSION_DATA;
 
 fn object(version: &str, kind: &str, yaml: &str) -> Value {
     let group = match kind {

@@ -5,12 +5,12 @@
 
 use std::collections::BTreeMap;
 
+use capstan_limits::weight;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, from_str};
 
 use super::{ProviderVersions, convert, stash};
-use crate::api::wire;
-use crate::limits::{self, weight};
+use crate::raw_json;
 
 /// The fields within `variables` and `patches` that the schema does not describe.
 const FREE_FORM: [&str; 11] = [
@@ -36,9 +36,9 @@ const MALFORMED: &str = "the input is not an object of a known shape";
 /// Leaves out `managedFields`. Of the metadata in a reply, the API server takes only the labels and annotations.
 pub fn convert_json(json: &str, api_version: &str, versions: ProviderVersions) -> Result<String, String> {
     let weight = weight::of_json(json);
-    limits::require((COPIES * weight).min(limits::MAX_BYTES))?;
+    capstan_limits::require((COPIES * weight).min(capstan_limits::MAX_BYTES))?;
     let is_parsable = weight <= weight::MAX_OBJECT_BYTES;
-    let whole = if is_parsable { wire::without_managed_fields(json).ok() } else { None };
+    let whole = if is_parsable { raw_json::without_managed_fields(json).ok() } else { None };
     let mut unparsed = Unparsed::default();
     let object = match whole {
         Some(object) => object,
@@ -51,7 +51,7 @@ pub fn convert_json(json: &str, api_version: &str, versions: ProviderVersions) -
         return Err(MALFORMED.to_owned());
     }
     let mut converted = convert(object, api_version, versions)?;
-    limits::check()?;
+    capstan_limits::check()?;
     if unparsed.texts.is_empty() {
         return Ok(converted.to_string());
     }
@@ -135,9 +135,9 @@ mod tests {
                 convert_json(json, &format!("cluster.x-k8s.io/{version}"), &|_, _| "v1".to_owned()).unwrap()
             };
             let old = convert(&current, "v1beta1");
-            assert_eq!(wire::field(&old, &["spec", "topology", "class"]), Some(r#""c""#));
+            assert_eq!(raw_json::field(&old, &["spec", "topology", "class"]), Some(r#""c""#));
             assert!(old.contains(&value) && !old.contains("conversion-data"));
-            assert!(wire::field(&convert(&old, "v1beta2"), &["spec", "topology"]) == Some(&topology));
+            assert!(raw_json::field(&convert(&old, "v1beta2"), &["spec", "topology"]) == Some(&topology));
         }
     }
 }

@@ -2,19 +2,20 @@
 //!
 //! A kind that holds Machines needs a listing in `gather`, and a function like [`pool`] here.
 
-use super::gather::{Listing, Part, Parts, Snapshot};
-use super::subject::{STALE, Subject};
-use super::tree::{Account, Node, Replicas, State};
-use crate::api::names::condition::{
+use capstan_api::contract::{self, ExternalLookup, InfraMachine, InfraMachinePool, Unusable};
+use capstan_api::names::condition::{
     AVAILABLE, BLOCKED, BOOTSTRAP_CONFIG_READY, HEALTH_CHECK_SUCCEEDED, INFRASTRUCTURE_READY, MACHINES_READY,
     NODE_HEALTHY, OWNER_REMEDIATED, PAUSED, READY, SCALING_UP, TAKE_OVER_HELD,
 };
-use crate::api::names::label;
-use crate::api::{
+use capstan_api::names::label;
+use capstan_api::{
     Cluster, Key, Machine, MachineDeployment, MachinePool, MachineSet, MachineSetSpec, MetaExt, ObjectMeta,
     Resource, WorkerCounts,
 };
-use crate::contract::{self, InfraMachine, InfraMachinePool, Referent, Unusable};
+
+use super::gather::{Listing, Part, Parts, Snapshot};
+use super::subject::{STALE, Subject};
+use super::tree::{Account, Node, Replicas, State};
 
 /// The Machines that no group has taken yet.
 struct Unplaced<'a>(Vec<(&'a ObjectMeta, Node)>);
@@ -225,8 +226,8 @@ fn forget_staleness(node: &mut Node) {
 fn provided<R>(part: &Part<R>, summaries: &[&str], came_up: fn(&R) -> bool) -> Node {
     let (kind, name) = (&part.reference.kind, &part.reference.name);
     let found = match &part.referent {
-        Referent::Found(found) => found,
-        Referent::Absent(..) => {
+        ExternalLookup::Found(found) => found,
+        ExternalLookup::Absent(..) => {
             return Node::new(
                 kind,
                 name,
@@ -234,7 +235,7 @@ fn provided<R>(part: &Part<R>, summaries: &[&str], came_up: fn(&R) -> bool) -> N
                 Account::new("NotFound", "It does not exist", None),
             );
         }
-        Referent::Unusable(cause) => return unusable(kind, name, cause),
+        ExternalLookup::Unusable(cause) => return unusable(kind, name, cause),
     };
     let subject = Subject::provided(found, came_up(&found.fields));
     let mut node = subject.node(summaries, &[]);

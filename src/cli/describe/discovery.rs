@@ -2,20 +2,17 @@
 
 use std::collections::HashMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList};
-use serde::de::DeserializeOwned;
-
-use crate::api::Kind;
-use crate::contract::Unusable;
-use crate::runtime::{ApiError, Server};
+use capstan_api::Kind;
+use capstan_api::contract::Unusable;
+use capstan_runtime::ApiClient;
 
 pub struct Discovery {
-    server: Server,
+    server: ApiClient,
     answers: HashMap<(String, String), Result<Kind, Unusable>>,
 }
 
 impl Discovery {
-    pub fn new(server: Server) -> Self {
+    pub fn new(server: ApiClient) -> Self {
         Self { server, answers: HashMap::new() }
     }
 
@@ -28,7 +25,7 @@ impl Discovery {
         if let Some(answer) = self.answers.get(&question) {
             return answer.clone();
         }
-        let answer = match self.search(group, name).await {
+        let answer = match self.server.discover(group, name).await {
             Ok(Some(kind)) => Ok(kind),
             Err(error) if error.code() != Some(404) => {
                 Err(Unusable::unreadable(format!("{name} cannot be looked up: {error}")))
@@ -37,27 +34,5 @@ impl Discovery {
         };
         self.answers.insert(question, answer.clone());
         answer
-    }
-
-    /// The server lists a group's versions in order of preference.
-    async fn search(&self, group: &str, name: &str) -> Result<Option<Kind>, ApiError> {
-        for version in self.read::<APIGroup>(group).await?.versions {
-            let resources = self.read::<APIResourceList>(&version.group_version).await?.resources;
-            if let Some(found) =
-                resources.into_iter().find(|found| found.kind == name && !found.name.contains('/'))
-            {
-                return Ok(Some(Kind {
-                    group: group.to_owned().into(),
-                    version: version.version.into(),
-                    name: found.kind.into(),
-                    plural: found.name.into(),
-                }));
-            }
-        }
-        Ok(None)
-    }
-
-    async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
-        Ok(serde_json::from_str(&self.server.read(&format!("/apis/{path}"), "application/json").await?)?)
     }
 }

@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
+use capstan_api::contract::{
+    BootstrapConfig, Contract, ControlPlane, ExternalLookup, InfraCluster, InfraMachine, InfraMachinePool,
+    ProviderKind, Role, Unusable, Whole,
+};
+use capstan_api::names::condition::READY;
+use capstan_api::{
+    Cluster, Index, Key, Machine, MachineDeployment, MachinePool, MachineSet, MachineSpec, MetaExt,
+    ObjectMeta, ObjectRef, Resource,
+};
+use capstan_controllers::shared::ClusterApiView;
+use capstan_runtime::{ApiClient, View, Wait};
+
 use super::discovery::Discovery;
-use crate::api::names::condition::READY;
-use crate::api::{
-    Cluster, Key, Machine, MachineDeployment, MachinePool, MachineSet, MachineSpec, MetaExt, ObjectMeta,
-    ObjectRef, Resource,
-};
-use crate::contract::{
-    BootstrapConfig, Contract, ControlPlane, InfraCluster, InfraMachine, InfraMachinePool, ProviderKind,
-    Referent, Role, Unusable, Whole,
-};
-use crate::runtime::{Hold, Index, Server, View};
 
 pub struct Snapshot {
     pub cluster: Arc<Cluster>,
@@ -28,7 +30,7 @@ pub struct Snapshot {
 /// A provider's object.
 pub struct Part<R> {
     pub reference: ObjectRef,
-    pub referent: Referent<R>,
+    pub referent: ExternalLookup<R>,
 }
 
 pub struct Parts<Infrastructure> {
@@ -49,7 +51,7 @@ pub struct Gatherer {
 }
 
 impl Gatherer {
-    pub fn new(server: Server, key: Key) -> Self {
+    pub fn new(server: ApiClient, key: Key) -> Self {
         Self { key, discovery: Discovery::new(server) }
     }
 
@@ -59,7 +61,7 @@ impl Gatherer {
         let cluster = match view.get::<Cluster>(&self.key).await {
             Ok(Some(cluster)) => cluster,
             Ok(None) => return Ok(None),
-            Err(hold) => anyhow::bail!(self.explain::<Cluster>(hold).await.message),
+            Err(wait) => anyhow::bail!(self.explain::<Cluster>(wait).await.message),
         };
         let infrastructure = self.optional_part(view, cluster.spec.infrastructure_ref.as_ref()).await;
         let control_plane = self.optional_part(view, cluster.spec.control_plane_ref.as_ref()).await;
@@ -89,7 +91,7 @@ impl Gatherer {
 
     /// The objects that decode, and a listing of the rest.
     async fn list<K: Resource, P>(&mut self, view: &View) -> (Vec<Arc<K>>, Listing<K, P>) {
-        let (found, unusable) = match view.survey::<K>(Index::Cluster(self.key.clone())).await {
+        let (found, unusable) = match view.find_partial::<K>(Index::cluster(self.key.clone())).await {
             Ok(survey) => {
                 let undecodable = survey.undecodable.iter().map(|broken| {
                     let message = format!("It does not decode: {}", broken.cause);
@@ -97,20 +99,20 @@ impl Gatherer {
                 });
                 (survey.objects, undecodable.collect())
             }
-            Err(hold) => (Vec::new(), vec![(ObjectMeta::default(), self.explain::<K>(hold).await)]),
+            Err(wait) => (Vec::new(), vec![(ObjectMeta::default(), self.explain::<K>(wait).await)]),
         };
         (found, Listing { objects: Vec::new(), unusable })
     }
 
     /// A list of a kind that is not installed fails with a bare 404.
-    async fn explain<K: Resource>(&mut self, hold: Hold) -> Unusable {
+    async fn explain<K: Resource>(&mut self, wait: Wait) -> Unusable {
         let (group, name) = (K::KIND.group, K::KIND.name);
         match self.discovery.kind(&group, &name).await {
             Err(missing) if missing.reason != Unusable::UNREADABLE => Unusable {
                 message: format!("No CRD defines {name}.{group}: is this a management cluster?"),
                 ..missing
             },
-            _ => Unusable::unreadable(hold.message),
+            _ => Unusable::unreadable(wait.message),
         }
     }
 
@@ -130,9 +132,9 @@ impl Gatherer {
     }
 
     async fn part<R: Role>(&mut self, view: &View, reference: &ObjectRef) -> Part<R> {
-        let referent = match view.referent(&self.key.namespace, reference).await {
+        let referent = match view.external(&self.key.namespace, reference).await {
             Ok(referent) => referent,
-            Err(_) => self.without_crds(view, reference).await.unwrap_or_else(Referent::Unusable),
+            Err(_) => self.without_crds(view, reference).await.unwrap_or_else(ExternalLookup::Unusable),
         };
         Part { reference: reference.clone(), referent }
     }
@@ -142,17 +144,17 @@ impl Gatherer {
         &mut self,
         view: &View,
         reference: &ObjectRef,
-    ) -> Result<Referent<R>, Unusable> {
+    ) -> Result<ExternalLookup<R>, Unusable> {
         let kind = self.discovery.kind(&reference.api_group, &reference.kind).await?;
         let provider = ProviderKind { kind, contract: Contract::V1Beta2 };
-        match view.referent_of::<Whole>(provider.clone(), self.key.sibling(&reference.name)).await {
-            Referent::Found(found) => {
+        match view.external_of_kind::<Whole>(provider.clone(), self.key.sibling(&reference.name)).await {
+            ExternalLookup::Found(found) => {
                 let Whole(object) = &found.fields;
                 let read = ProviderKind { contract: Contract::guess(object), ..provider }.read(object);
-                Ok(Referent::Found(Box::new(read.map_err(Unusable::unreadable)?)))
+                Ok(ExternalLookup::Found(Box::new(read.map_err(Unusable::unreadable)?)))
             }
-            Referent::Absent(kind, key) => Ok(Referent::Absent(kind, key)),
-            Referent::Unusable(unusable) => Err(unusable),
+            ExternalLookup::Absent(kind, key) => Ok(ExternalLookup::Absent(kind, key)),
+            ExternalLookup::Unusable(unusable) => Err(unusable),
         }
     }
 }

@@ -16,16 +16,16 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use capstan_api::MetaExt;
+use capstan_runtime::{Cache, View};
 use tokio::sync::Notify;
 
 use self::gather::Gatherer;
 use self::screen::Screen;
 use self::tree::Report;
-use super::output::Format;
-use super::target::{self, Target};
-use super::text;
-use crate::api::MetaExt;
-use crate::runtime::{Cache, View};
+use crate::cli::output::Format;
+use crate::cli::target::{self, Target};
+use crate::cli::text;
 
 /// One change usually brings several more, on other kinds. This makes them one frame.
 const SETTLE: Duration = Duration::from_millis(200);

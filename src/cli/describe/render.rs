@@ -1,9 +1,9 @@
 //! Lays a report out as lines of text. No I/O.
 
+use capstan_api::{Machine, Resource, Timestamp};
 use console::{Style, measure_text_width as width};
 
 use super::tree::{Blocker, Node, Report, State, group};
-use crate::api::{Machine, Resource, Timestamp};
 use crate::cli::text::{age, clip, inert, wrap};
 
 /// Up to this many Machines in the same trouble have a row each.

@@ -2,9 +2,10 @@
 
 use std::io::{self, IsTerminal, Write};
 
+use capstan_api::{Key, Timestamp};
+
 use super::render::{Layout, Page};
 use super::tree::Report;
-use crate::api::{Key, Timestamp};
 use crate::cli::output::Format;
 use crate::cli::text;
 

@@ -1,15 +1,16 @@
 //! What one object says of itself, whether it is Capstan's or a provider's.
 
+use capstan_api::conditions::{ConditionStatus, Conditions};
+use capstan_api::contract::ExternalObject;
+use capstan_api::names::annotation;
+use capstan_api::names::condition::{BLOCKED, DELETING, PAUSED, ROLLING_OUT, SCALING_DOWN, SCALING_UP};
+use capstan_api::{MetaExt, ObjectMeta, Resource, Time};
+
 use super::tree::{Account, Node, State};
-use crate::api::conditions::{Conditions, Truth};
-use crate::api::names::annotation;
-use crate::api::names::condition::{BLOCKED, DELETING, PAUSED, ROLLING_OUT, SCALING_DOWN, SCALING_UP};
-use crate::api::{MetaExt, ObjectMeta, Resource, Time};
-use crate::contract::Provided;
 
 pub const STALE: &str = "StatusBehind";
 
-type Lookup<'a> = Box<dyn Fn(&str) -> Option<(Truth, Account)> + 'a>;
+type Lookup<'a> = Box<dyn Fn(&str) -> Option<(ConditionStatus, Account)> + 'a>;
 
 pub struct Subject<'a> {
     kind: String,
@@ -32,7 +33,7 @@ impl<'a> Subject<'a> {
         Self { kind: K::KIND.name.into(), metadata, condition, is_stale, came_up: None }
     }
 
-    pub fn provided<R>(found: &'a Provided<R>, came_up: bool) -> Self {
+    pub fn provided<R>(found: &'a ExternalObject<R>, came_up: bool) -> Self {
         let condition = Box::new(|r#type: &str| {
             let verdict = found.condition(r#type)?;
             let since = found.transition_time(r#type).map(Time);
@@ -43,11 +44,13 @@ impl<'a> Subject<'a> {
     }
 
     pub fn if_true(&self, r#type: &str) -> Option<Account> {
-        (self.condition)(r#type).and_then(|(status, account)| (status == Truth::True).then_some(account))
+        (self.condition)(r#type)
+            .and_then(|(status, account)| (status == ConditionStatus::True).then_some(account))
     }
 
     pub fn unless_true(&self, r#type: &str) -> Option<Account> {
-        (self.condition)(r#type).and_then(|(status, account)| (status != Truth::True).then_some(account))
+        (self.condition)(r#type)
+            .and_then(|(status, account)| (status != ConditionStatus::True).then_some(account))
     }
 
     /// The first of `summaries` that the object has gives its state. The first of `details` that is not True says why.
@@ -82,9 +85,9 @@ impl<'a> Subject<'a> {
         }
         let created = self.metadata.creation_timestamp.clone();
         let since = match (summaries.iter().find_map(|r#type| (self.condition)(r#type)), self.came_up) {
-            (Some((Truth::True, account)), _) => account.since,
+            (Some((ConditionStatus::True, account)), _) => account.since,
             (Some((status, account)), _) => {
-                let state = if status == Truth::False { State::NotReady } else { State::Unknown };
+                let state = if status == ConditionStatus::False { State::NotReady } else { State::Unknown };
                 return (state, first_fault(details).unwrap_or(account));
             }
             (None, Some(true)) => None,

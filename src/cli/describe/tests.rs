@@ -1,5 +1,8 @@
 use std::sync::Arc;
 
+use capstan_api::contract::{Contract, ExternalLookup, Role, Unusable};
+use capstan_api::names::{annotation, label};
+use capstan_api::{Cluster, Key, ObjectMeta, Resource};
 use console::measure_text_width as width;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -8,9 +11,6 @@ use super::gather::{Listing, Part, Parts, Snapshot};
 use super::render::Layout;
 use super::tree::Report;
 use super::{diagnose, text};
-use crate::api::names::{annotation, label};
-use crate::api::{Cluster, Key, ObjectMeta, Resource};
-use crate::contract::{Contract, Referent, Role, Unusable};
 
 const EARLIER: &str = "2026-01-01T11:56:40Z";
 
@@ -46,18 +46,18 @@ fn part<R: Role>(kind: &'static str, name: &str, mut object: Value) -> Part<R> {
     object["metadata"]["name"] = name.into();
     Part {
         reference: decode(reference(kind, name)),
-        referent: Referent::example(kind, Contract::V1Beta2, object),
+        referent: ExternalLookup::example(kind, Contract::V1Beta2, object),
     }
 }
 
-fn saying<R: Role>(kind: &'static str, name: &str, condition: Value) -> Part<R> {
+fn with_message<R: Role>(kind: &'static str, name: &str, condition: Value) -> Part<R> {
     part(kind, name, json!({"status": {"conditions": [condition]}}))
 }
 
 fn parts<R: Role>(kind: &'static str, name: &str, bootstrap: Value, infrastructure: Value) -> Parts<R> {
     Parts {
-        bootstrap: Some(saying("KubeadmConfig", name, bootstrap)),
-        infrastructure: saying(kind, name, infrastructure),
+        bootstrap: Some(with_message("KubeadmConfig", name, bootstrap)),
+        infrastructure: with_message(kind, name, infrastructure),
     }
 }
 
@@ -98,7 +98,7 @@ impl Snapshot {
         let pool_parts = parts("HostGroup", "workers", good("Ready"), good("Ready"));
         Self {
             cluster: decode(cluster),
-            infrastructure: Some(saying("Network", "demo", good("Ready"))),
+            infrastructure: Some(with_message("Network", "demo", good("Ready"))),
             control_plane: Some(part("ControlPlane", "demo", control_plane)),
             deployments: Listing { objects: Vec::new(), unusable: Vec::new() },
             sets: Listing { objects: Vec::new(), unusable: Vec::new() },
@@ -166,8 +166,8 @@ fn later_stages_that_wait_for_the_infrastructure_are_not_causes() {
     snapshot.machines.objects.clear();
     snapshot.edit_cluster().status = decode(json!({"conditions": [waiting("Available")]}));
     snapshot.infrastructure =
-        Some(saying("Network", "demo", said("Ready", "False", "VpcFailed", "No VPC is left")));
-    snapshot.control_plane = Some(saying("ControlPlane", "demo", waiting("Available")));
+        Some(with_message("Network", "demo", said("Ready", "False", "VpcFailed", "No VPC is left")));
+    snapshot.control_plane = Some(with_message("ControlPlane", "demo", waiting("Available")));
     snapshot.pools.objects[0].1 = parts("HostGroup", "workers", waiting("Ready"), waiting("Ready"));
     insta::assert_snapshot!(shown(&snapshot));
 
@@ -226,8 +226,9 @@ fn what_is_missing_unreadable_paused_or_stale_is_said() {
     let mut snapshot = Snapshot::healthy(2);
     snapshot.edit_cluster().metadata.generation = Some(2);
     snapshot.infrastructure.as_mut().unwrap().referent =
-        Referent::Unusable(Unusable::not_installed("example.com", "Network"));
-    snapshot.control_plane.as_mut().unwrap().referent = Referent::Absent(Cluster::KIND, Key::new("", ""));
+        ExternalLookup::Unusable(Unusable::not_installed("example.com", "Network"));
+    snapshot.control_plane.as_mut().unwrap().referent =
+        ExternalLookup::Absent(Cluster::KIND, Key::new("", ""));
     snapshot.pools = Listing {
         objects: Vec::new(),
         unusable: vec![(ObjectMeta::default(), Unusable::unreadable("Forbidden".into()))],
@@ -318,7 +319,7 @@ fn a_new_cluster_that_cannot_be_read_says_why_once_a_control_plane_host_is_up() 
     for has_host in [false, true] {
         let mut snapshot = Snapshot::healthy(0);
         snapshot.control_plane =
-            Some(saying("ControlPlane", "demo", said("Available", "False", "NotAvailable", "")));
+            Some(with_message("ControlPlane", "demo", said("Available", "False", "NotAvailable", "")));
         let status = &mut snapshot.edit_cluster().status;
         status.initialization.control_plane_initialized = None;
         status.conditions = decode(json!([said("RemoteConnectionProbe", "False", "ProbeFailed", CAUSE)]));

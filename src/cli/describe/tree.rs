@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Not;
 
+use capstan_api::{Key, Time};
 use serde::Serialize;
-
-use crate::api::{Key, Time};
 
 #[derive(Serialize)]
 pub struct Report {

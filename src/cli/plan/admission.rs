@@ -2,12 +2,12 @@
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan_api::contract::Whole;
+use capstan_api::{Cluster, ClusterClass, ObjectRef, Resource};
+use capstan_controllers::shared::ClusterApiView;
+use capstan_runtime::{ApiError, View};
+use capstan_webhooks::admission::{self, Class, Facts, HOOKS, Hook, Needs};
 use serde_json::{Value, json};
-
-use crate::api::{Cluster, ClusterClass, ObjectRef, Resource};
-use crate::contract::Whole;
-use crate::runtime::{ApiError, View};
-use crate::webhooks::admission::{self, Class, Facts, HOOKS, Hook, Needs};
 
 fn hooks() -> impl Iterator<Item = &'static Hook> {
     HOOKS.iter().filter(|hook| hook.kind == Cluster::KIND)
@@ -44,7 +44,7 @@ pub(super) async fn admit(view: &View, mut cluster: Value, stored: Option<&Value
 
 async fn facts(view: &View, needs: Needs) -> Result<Facts> {
     let read = async |namespace: &str, reference: &ObjectRef| -> Result<Option<Value>> {
-        Ok(view.referent::<Whole>(namespace, reference).await?.found().map(|found| found.fields.0.clone()))
+        Ok(view.external::<Whole>(namespace, reference).await?.found().map(|found| found.fields.0.clone()))
     };
     let mut facts = Facts::default();
     for key in needs.classes {

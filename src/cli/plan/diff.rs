@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use capstan_api::names::annotation;
 use serde::Serialize;
 use serde_json::{Value, json};
-
-use crate::api::names::annotation;
 
 pub(super) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 

@@ -1,21 +1,20 @@
 //! Has the API server try each object of the files, and puts the results into the cache.
 
 use anyhow::{Context, Result, bail, ensure};
+use capstan_api::contract::{Contract, ProviderKind};
+use capstan_api::names::group;
+use capstan_api::{
+    Cluster, ClusterClass, ControlPlane, Key, Kind, KubeadmControlPlane, MachineDeployment,
+    MachineHealthCheck, MachinePool, MachineSet, Resource, conversion,
+};
+use capstan_controllers::shared::{ClusterApiView, external};
+use capstan_runtime::{ApiError, Cache, View, dry_run};
 use serde_json::{Value, json};
 
 use super::diff::{self, LAST_APPLIED};
 use super::input::Document;
 use super::report::{Action, Change};
 use super::{admission, server_side};
-use crate::api::names::group;
-use crate::api::schema::HasSchema;
-use crate::api::{
-    Cluster, ClusterClass, ControlPlane, Key, Kind, KubeadmControlPlane, MachineDeployment,
-    MachineHealthCheck, MachinePool, MachineSet, Resource, conversion,
-};
-use crate::contract::{Contract, ProviderKind};
-use crate::controllers::provided;
-use crate::runtime::{ApiError, Cache, View, dry_run};
 
 #[derive(Clone)]
 pub(super) enum Method {
@@ -58,7 +57,7 @@ pub(super) struct Editor<'a> {
 }
 
 impl Editor<'_> {
-    pub(super) async fn suppose(
+    pub(super) async fn overlay(
         &self,
         documents: &[Document],
         warnings: &mut Vec<String>,
@@ -104,7 +103,7 @@ impl Editor<'_> {
     async fn try_out(&self, mut object: Value, earlier: &[Edit]) -> Result<Option<Edit>> {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let api_version = text(&object["apiVersion"]);
-        let provider = match provided::kind_at(self.view, &api_version, &text(&object["kind"])).await? {
+        let provider = match external::kind_at(self.view, &api_version, &text(&object["kind"])).await? {
             Ok(provider) => provider,
             Err(unusable) if api_version.contains(group::CORE) => bail!("{}", unusable.message),
             Err(_) => return Ok(None),
@@ -121,7 +120,7 @@ impl Editor<'_> {
         ensure!(!earlier.iter().any(|edit| edit.is(&kind.group, &kind.name, &key)), "it is given twice");
         object["metadata"]["namespace"] = key.namespace.as_str().into();
 
-        let server = self.view.server();
+        let server = self.view.client();
         let before: Option<Value> =
             server.get(&kind, &key).await?.as_deref().map(serde_json::from_str).transpose()?;
         let mut edit = Edit { kind, key, before, after: Value::Null, position: 0 };
@@ -142,7 +141,7 @@ impl Editor<'_> {
             if has_edited_class(&edit.key, &sent, earlier) {
                 edit.after = self.under_edited_class(&edit, tried, sent, stored.as_ref()).await?;
                 edit = Edit { kind: Cluster::KIND, before: stored, ..edit };
-                self.cache.suppose(&edit.kind, &edit.after)?;
+                self.cache.overlay(&edit.kind, &edit.after)?;
                 return Ok(Some(edit));
             }
         }
@@ -152,7 +151,7 @@ impl Editor<'_> {
     }
 
     async fn dry_run(&self, edit: &Edit, object: &Value) -> Result<Value, ApiError> {
-        let (Edit { kind, key, before, .. }, server) = (edit, self.view.server());
+        let (Edit { kind, key, before, .. }, server) = (edit, self.view.client());
         match (&self.method, before) {
             (Method::ClientSide, Some(_)) => server.try_patch(kind, key, object).await,
             (Method::ClientSide, None) => server.try_create(kind, key, object).await,
@@ -175,7 +174,7 @@ impl Editor<'_> {
         let mut sent = edit.before.clone().unwrap_or_else(|| json!({"metadata": {"uid": "new"}}));
         match &self.method {
             Method::ServerSide(manager) => {
-                server_side::applied(&sent, object, manager, &json!(Cluster::schema()))
+                server_side::applied(&sent, object, manager, &capstan_api::schema::of::<Cluster>())
             }
             Method::ClientSide => {
                 json_patch::merge(&mut sent, object);
@@ -212,11 +211,11 @@ impl Editor<'_> {
         let is_current = |kind: &Kind| edit.is(&kind.group, &kind.name, &edit.key) && *kind != edit.kind;
         if let Some(kind) = conversion::kinds().into_iter().find(is_current) {
             let current = ProviderKind { kind: kind.clone(), contract: Contract::V1Beta2 };
-            self.view.referent_of::<()>(current, edit.key.clone()).await;
-            self.cache.suppose(&kind, &at_version_of(&kind, edit.after.clone())?)?;
+            self.view.external_of_kind::<()>(current, edit.key.clone()).await;
+            self.cache.overlay(&kind, &at_version_of(&kind, edit.after.clone())?)?;
         }
-        self.view.referent_of::<()>(provider, edit.key.clone()).await;
-        Ok(self.cache.suppose(&edit.kind, &edit.after)?)
+        self.view.external_of_kind::<()>(provider, edit.key.clone()).await;
+        Ok(self.cache.overlay(&edit.kind, &edit.after)?)
     }
 }
 

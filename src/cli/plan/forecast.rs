@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use capstan_api::names::{annotation, condition, field_manager, group, label};
+use capstan_api::{
+    Cluster, ClusterClass, Key, Kind, Machine, MachineHealthCheck, MachineSet, MetaExt, Resource,
+};
+use capstan_controllers::topology::{self, Pace};
+use capstan_runtime::{Cache, View, dry_run};
 use serde_json::Value;
 
 use super::diff;
 use super::edit::Edit;
 use super::report::{Action, Change, Fate, Forecast, Rollout};
 use super::rollouts::{self, Rounds};
-use crate::api::names::{annotation, condition, field_manager, group, label};
-use crate::api::{
-    Cluster, ClusterClass, Key, Kind, Machine, MachineHealthCheck, MachineSet, MetaExt, Resource,
-};
-use crate::controllers::topology::{self, Pace};
-use crate::runtime::{Cache, View, dry_run};
 
 pub(super) async fn affected(view: &View, edits: &[Edit]) -> Result<Vec<Arc<Cluster>>> {
     let changed: Vec<&Edit> = edits.iter().filter(|edit| edit.change().is_some()).collect();
@@ -130,7 +130,7 @@ async fn foresee(
     let conditions = &cluster.status.conditions;
     let is_contested = conditions.is_false(condition::TOPOLOGY_RECONCILED)
         && (conditions.is_true(condition::FIELD_CONFLICT)
-            || conditions.verdict(condition::TOPOLOGY_RECONCILED).reason == condition::FIELD_CONFLICT);
+            || conditions.state(condition::TOPOLOGY_RECONCILED).reason == condition::FIELD_CONFLICT);
     ensure!(
         !is_contested || rollouts.is_empty(),
         "a field of the topology is contested, and only the manager knows whether it will write it: end the conflict first"
@@ -171,7 +171,7 @@ async fn pause(view: &View, cluster: &Cluster) -> Option<Pause> {
     if cluster.spec.paused == Some(true) {
         return Some(Pause { cause: "It is paused".to_owned(), is_whole: true });
     }
-    if cluster.status.conditions.is_true(condition::TAKE_OVER_HELD) && cluster.is_held() {
+    if cluster.status.conditions.is_true(condition::TAKE_OVER_HELD) && cluster.is_take_over_held() {
         return Some(Pause { cause: "It is held after a take-over".to_owned(), is_whole: true });
     }
     cluster.spec.topology.as_ref()?;
@@ -192,7 +192,7 @@ async fn follow_topology(
     let Some(goal) = topology::observe(view, cluster, Pace::Outcome).await?.goal else {
         return Ok(Rounds::default());
     };
-    let goal = goal.map_err(|obstacle| obstacle.hold)?;
+    let goal = goal.map_err(|obstacle| obstacle.wait)?;
     for change in goal.chains.iter().flatten() {
         let (kind, key) = (&change.wanted.kind, cluster.metadata.key().sibling(change.wanted.name()));
         let edit =
@@ -204,7 +204,7 @@ async fn follow_topology(
         };
         let live = change.live.as_ref().map(|live| &live.fields.0);
         if let Some(old) = &change.replaces {
-            let before = view.server().get(kind, &key.sibling(old)).await?;
+            let before = view.client().get(kind, &key.sibling(old)).await?;
             let before: Value = before.as_deref().map(serde_json::from_str).transpose()?.unwrap_or_default();
             let fields = diff::between(&before, &after);
             forecast.changes.push(Change {
@@ -224,14 +224,14 @@ async fn follow_topology(
         } else {
             forecast.changes.push(Change::new(Action::Create, kind, &key));
         }
-        cache.suppose(kind, &after)?;
+        cache.overlay(kind, &after)?;
     }
     let leaving = goal.surplus.iter().filter(|(_, metadata)| !metadata.is_deleting());
     forecast
         .changes
         .extend(leaving.map(|(kind, metadata)| Change::new(Action::Delete, kind, &metadata.key())));
     let waits =
-        goal.course.notes.into_iter().filter(|(reason, _)| *reason != crate::topology::upgrade::UPGRADING);
+        goal.course.notes.into_iter().filter(|(reason, _)| *reason != capstan_topology::upgrade::UPGRADING);
     forecast.notes.extend(waits.map(|(_, line)| line));
     Ok(Rounds { control_plane: goal.course.control_plane_plan, workers: goal.course.workers_plan })
 }
@@ -245,7 +245,7 @@ async fn outcome(
 ) -> Result<Option<Value>> {
     let (kind, mut intent) = (&change.wanted.kind, change.wanted.intent.clone());
     let Some(live) = &change.live else {
-        return Ok(Some(dry_run(view.server(), field_manager::TOPOLOGY, kind, key, intent).await?));
+        return Ok(Some(dry_run(view.client(), field_manager::TOPOLOGY, kind, key, intent).await?));
     };
     if edit.is_none() && view.declared(kind, &live.metadata, field_manager::TOPOLOGY).equals(&intent) {
         return Ok(None);
@@ -257,7 +257,7 @@ async fn outcome(
     {
         version = Some(std::mem::replace(wanted, own.clone()));
     }
-    let mut after = view.server().try_as_topology(kind, key, intent).await?;
+    let mut after = view.client().try_as_topology(kind, key, intent).await?;
     version.into_iter().for_each(|version| after["spec"]["version"] = version);
     let Some(edit) = edit else { return Ok(Some(after)) };
 

@@ -5,9 +5,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use capstan_gotemplate::yaml::manifests;
 use serde_json::Value;
-
-use crate::topology::template::yaml::manifests;
 
 const MAX_FILE_BYTES: u64 = 32 << 20;
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];

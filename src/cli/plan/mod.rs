@@ -20,16 +20,16 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::bail;
+use capstan_api::{Cluster, MachineDeployment, MetaExt, Resource};
+use capstan_runtime::{ApiClient, Cache, Filter, View, list_request};
 use futures::StreamExt;
 use serde_json::Value;
 
 use self::edit::{Edit, Editor, Method};
 use self::input::Document;
 use self::report::{Forecast, Report};
-use super::output::{FAILED, Format};
-use super::target::Access;
-use crate::api::{Cluster, MachineDeployment, MetaExt, Resource};
-use crate::runtime::{Cache, Server, View};
+use crate::cli::output::{FAILED, Format};
+use crate::cli::target::Access;
 
 const CLUSTERS_AT_A_TIME: usize = 8;
 
@@ -94,7 +94,7 @@ impl Args {
 }
 
 struct Preview<'a> {
-    server: Server,
+    server: ApiClient,
     method: Method,
     namespace: &'a str,
     demanded: Option<String>,
@@ -114,7 +114,7 @@ impl Preview<'_> {
         let view = View::new(&cache, Arc::new(|| {}));
         let (method, demanded) = (self.method.clone(), self.demanded.clone());
         let editor = Editor { cache: &cache, view: &view, method, namespace, demanded, scope };
-        let edits = editor.suppose(documents, warnings).await?;
+        let edits = editor.overlay(documents, warnings).await?;
 
         if !scope.is_empty()
             && !namespace_only
@@ -137,9 +137,9 @@ impl Preview<'_> {
 }
 
 /// Someone may see every Cluster and yet not its parts.
-async fn may_list_everywhere(server: &Server) -> anyhow::Result<bool> {
+async fn may_list_everywhere(server: &ApiClient) -> anyhow::Result<bool> {
     for kind in [Cluster::KIND, MachineDeployment::KIND] {
-        let path = format!("/apis/{}/{}?limit=1", kind.api_version(), kind.plural);
+        let path = list_request(&kind, &Filter::default(), 1, "")?;
         match server.read(&path, "application/json").await {
             Ok(_) => {}
             Err(error) if error.code() == Some(403) => return Ok(false),

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use capstan_api::{Key, Kind};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::diff::{self, Field};
-use crate::api::{Key, Kind};
 
 #[derive(Serialize)]
 pub(super) struct Report {

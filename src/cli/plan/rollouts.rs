@@ -3,19 +3,20 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use capstan_api::contract::{ExternalLookup, Whole};
+use capstan_api::names::{annotation, label};
+use capstan_api::{
+    Cluster, Index, Machine, MachineDeployment, MachinePool, MachineSet, MachineSpec, MetaExt, ObjectMeta,
+    ObjectRef, Resource, Time,
+};
+use capstan_controllers::shared::ClusterApiView;
+use capstan_controllers::{control_plane, machine_deployment};
+use capstan_runtime::View;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::edit::Edit;
 use super::report::{Action, Change, Fate, Rollout};
-use crate::api::names::{annotation, label};
-use crate::api::{
-    Cluster, Machine, MachineDeployment, MachinePool, MachineSet, MachineSpec, MetaExt, ObjectMeta,
-    ObjectRef, Resource, Time,
-};
-use crate::contract::{Referent, Whole};
-use crate::controllers::{control_plane, machine_deployment};
-use crate::runtime::{Index, View};
 
 /// The versions that an upgrade passes through. Each replaces the Machines again.
 #[derive(Default)]
@@ -32,7 +33,7 @@ pub(super) async fn find(
     changes: &[Change],
     rounds: Rounds,
 ) -> Result<Vec<Rollout>> {
-    let in_cluster = || Index::Cluster(cluster.metadata.key());
+    let in_cluster = || Index::cluster(cluster.metadata.key());
     let mut machines: Vec<Arc<Machine>> = view.find(in_cluster()).await?;
     machines.retain(|machine| !machine.metadata.is_deleting());
     let finder = Finder { view, cluster, machines: &machines, edits, changes };
@@ -62,10 +63,10 @@ pub(super) async fn find(
 pub(super) async fn templates(view: &View, cluster: &Cluster) -> Result<Vec<ObjectRef>> {
     let mut all = Vec::new();
     if let Some(reference) = &cluster.spec.control_plane_ref {
-        let control_plane = view.referent::<Whole>(&cluster.metadata.key().namespace, reference).await?;
+        let control_plane = view.external::<Whole>(&cluster.metadata.key().namespace, reference).await?;
         all.extend(control_plane.found().and_then(|found| machine_template(&found.fields.0)));
     }
-    for deployment in view.find::<MachineDeployment>(Index::Cluster(cluster.metadata.key())).await? {
+    for deployment in view.find::<MachineDeployment>(Index::cluster(cluster.metadata.key())).await? {
         all.extend(references(&deployment.spec.set.template.spec).cloned());
     }
     Ok(all)
@@ -128,7 +129,7 @@ impl Finder<'_> {
             || self.edits.iter().any(|it| it.is(api_group, kind, &key));
         if rollout.count > 0
             && !is_made
-            && let Referent::Absent(..) = self.view.referent::<()>(&key.namespace, template).await?
+            && let ExternalLookup::Absent(..) = self.view.external::<()>(&key.namespace, template).await?
         {
             bail!("{} {} names {kind} {name}, which does not exist", rollout.kind, rollout.name);
         }
@@ -146,10 +147,10 @@ impl Finder<'_> {
     async fn control_plane(&self, reference: &ObjectRef) -> Result<Vec<Rollout>> {
         let ObjectRef { kind, name, .. } = reference;
         let found =
-            match self.view.referent::<Whole>(&self.cluster.metadata.key().namespace, reference).await? {
-                Referent::Found(found) => found,
-                Referent::Absent(..) => return Ok(Vec::new()),
-                Referent::Unusable(unusable) => bail!("{}", unusable.message),
+            match self.view.external::<Whole>(&self.cluster.metadata.key().namespace, reference).await? {
+                ExternalLookup::Found(found) => found,
+                ExternalLookup::Absent(..) => return Ok(Vec::new()),
+                ExternalLookup::Unusable(unusable) => bail!("{}", unusable.message),
             };
         let machines = self.names(|machine| machine.label(label::CONTROL_PLANE).is_some());
         let surplus = self.new_size(kind, name).map_or(0, |size| machines.len().saturating_sub(size));
@@ -206,8 +207,11 @@ impl Finder<'_> {
         {
             old.remove(current);
         }
-        let reasons =
-            old.iter().flat_map(|set| deployment.outdates(set, now)).map(str::to_owned).chain(scheduled);
+        let reasons = old
+            .iter()
+            .flat_map(|set| deployment.update_for(set, now).replaced_fields().to_vec())
+            .map(str::to_owned)
+            .chain(scheduled);
         let is_held = spec.paused == Some(true) || spec.is_on_delete();
         let fate = if is_held { Fate::Outdated } else { Fate::Replaced };
         let rollout = Rollout::new(&kind, name, fate, machines_of(&old), reasons);

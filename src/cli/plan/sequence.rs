@@ -3,9 +3,10 @@
 
 use std::collections::BTreeSet;
 
+use capstan_api::{ClusterClass, Resource};
+
 use super::edit::Edit;
 use super::report::{Fate, Forecast, Rollout};
-use crate::api::{ClusterClass, Resource};
 
 /// The numbers of documents after which the state is worth a forecast of its own. Only a class or a template reaches a
 /// Cluster that another document changes too, so these are the states just before and just after the edit of one.

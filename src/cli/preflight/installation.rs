@@ -1,23 +1,26 @@
 //! Findings that belong to no one Cluster: CRDs, extensions, and objects of Capstan's own kinds.
 
 use anyhow::{Context, Result};
+use capstan_api::conditions::name_some;
+use capstan_api::names::{label, provider};
+use capstan_api::{
+    self, ControlPlane, ControlPlaneTemplate, CustomResourceDefinition, ExtensionConfig, Key, Kind, MetaExt,
+    ObjectMeta, Resource,
+};
+use capstan_controllers::take_over::{Finding, Reason};
+use capstan_runtime::ApiClient;
 use serde::Deserialize;
 use serde_json::Value;
-
-use crate::api::conditions::name_some;
-use crate::api::names::{label, provider};
-use crate::api::{
-    self, ControlPlane, ControlPlaneTemplate, ExtensionConfig, Key, Kind, MetaExt, ObjectMeta, Resource,
-};
-use crate::contract::Definition;
-use crate::controllers::take_over::{Finding, Reason};
-use crate::runtime::Server;
 
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 const MAX_FIELDS_LISTED: usize = 10;
 
 /// In order of key. `None` if the kind is not served.
-pub(super) async fn list(server: &Server, kind: &Kind, namespace: &str) -> Result<Option<Vec<ObjectMeta>>> {
+pub(super) async fn list(
+    server: &ApiClient,
+    kind: &Kind,
+    namespace: &str,
+) -> Result<Option<Vec<ObjectMeta>>> {
     #[derive(Deserialize)]
     struct List {
         items: Option<Vec<Item>>,
@@ -44,9 +47,10 @@ pub(super) async fn list(server: &Server, kind: &Kind, namespace: &str) -> Resul
     Ok(Some(listed))
 }
 
-pub(super) async fn own_kinds(server: &Server, namespace: &str) -> Result<Vec<Finding>> {
+pub(super) async fn own_kinds(server: &ApiClient, namespace: &str) -> Result<Vec<Finding>> {
     let mut found = Vec::new();
-    for kind in [ControlPlane::KIND, ControlPlaneTemplate::KIND].into_iter().chain(api::local::KINDS) {
+    for kind in [ControlPlane::KIND, ControlPlaneTemplate::KIND].into_iter().chain(capstan_api::local::KINDS)
+    {
         let keys: Vec<String> =
             list(server, &kind, namespace).await?.iter().flatten().map(|it| it.key().to_string()).collect();
         if !keys.is_empty() {
@@ -57,16 +61,18 @@ pub(super) async fn own_kinds(server: &Server, namespace: &str) -> Result<Vec<Fi
     Ok(found)
 }
 
-pub(super) async fn obstacles(server: &Server, providers_left: &[&str]) -> Result<Vec<Finding>> {
-    let mut ours = api::crds();
+pub(super) async fn obstacles(server: &ApiClient, providers_left: &[&str]) -> Result<Vec<Finding>> {
+    let mut ours = capstan_api::crds();
     ours.retain(|crd| providers_left.iter().all(|left| crd["metadata"]["labels"][label::PROVIDER] != *left));
     let mut found = Vec::new();
-    for installed in list(server, &Definition::KIND, "").await?.iter().flatten() {
+    for installed in list(server, &CustomResourceDefinition::KIND, "").await?.iter().flatten() {
         let name = installed.name();
         if let Some(own) = ours.iter().find(|crd| crd["metadata"]["name"] == name) {
             let key = Key::cluster_scoped(name);
-            let body =
-                server.get(&Definition::KIND, &key).await.with_context(|| format!("reading CRD {name}"))?;
+            let body = server
+                .get(&CustomResourceDefinition::KIND, &key)
+                .await
+                .with_context(|| format!("reading CRD {name}"))?;
             let installed: Option<Value> = body.as_deref().map(serde_json::from_str).transpose()?;
             let mismatches = installed.iter().flat_map(|installed| mismatches(installed, own));
             found.extend(
@@ -140,7 +146,7 @@ mod tests {
 
     #[test]
     fn a_crd_is_told_from_ours_by_its_versions_and_fields() {
-        api::crds().iter().for_each(|crd| assert_eq!(mismatches(crd, crd), [""; 0]));
+        capstan_api::crds().iter().for_each(|crd| assert_eq!(mismatches(crd, crd), [""; 0]));
 
         let crd = |name: &str, item: Value| {
             let list = json!({"items": {"properties": item}});

@@ -9,19 +9,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use capstan_api::names::provider;
+use capstan_api::{Cluster, Key, MetaExt, Resource};
+use capstan_controllers::machine::SyncPatterns;
+use capstan_controllers::take_over::{self, Direction, Finding, Reason};
+use capstan_runtime::{Cache, Filter, Rate, View, list_request};
+use capstan_workload::WorkloadClusters;
 use futures::StreamExt;
 use serde::Serialize;
 use tokio::sync::Notify;
 
-use super::output::Format;
-use super::target::Access;
-use super::text;
-use crate::api::names::provider;
-use crate::api::{Cluster, Key, MetaExt, Resource};
-use crate::controllers::machine::SyncPatterns;
-use crate::controllers::take_over::{self, Direction, Finding, Reason};
-use crate::runtime::{Cache, Rate, View};
-use crate::workload::Workloads;
+use crate::cli::output::Format;
+use crate::cli::target::Access;
+use crate::cli::text;
 
 const CLUSTERS_AT_A_TIME: usize = 16;
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
@@ -98,7 +98,7 @@ impl Args {
             return Ok(Report { findings, clusters: Vec::new() });
         };
         // A class may be in another namespace.
-        let everywhere = format!("/apis/{}/{}?limit=1", Cluster::KIND.api_version(), Cluster::KIND.plural);
+        let everywhere = list_request(&Cluster::KIND, &Filter::default(), 1, "")?;
         let scope = match server.read(&everywhere, "application/json").await {
             Err(error) if error.code() == Some(403) => namespace,
             other => other.map(|_| "").context("listing Clusters")?,
@@ -106,9 +106,9 @@ impl Args {
         let cache = Cache::new(server, scope);
         if !self.hand_back {
             let idle = take_over::check_idle_classes(&View::new(&cache, Arc::new(|| {})), namespace).await;
-            findings.extend(idle.unwrap_or_else(|hold| vec![Finding::new(Reason::NotChecked, hold.message)]));
+            findings.extend(idle.unwrap_or_else(|wait| vec![Finding::new(Reason::NotChecked, wait.message)]));
         }
-        let workloads = Workloads::new(&cache, PROBE_INTERVAL, WORKLOAD_RATE);
+        let workloads = WorkloadClusters::new(&cache, PROBE_INTERVAL, WORKLOAD_RATE);
         let checks = futures::stream::iter(listed).map(async |metadata| {
             let key = metadata.key();
             let findings = check_cluster(&cache, &workloads, &key, direction, &self.sync_patterns).await;
@@ -121,7 +121,7 @@ impl Args {
 /// As the manager would, it looks again when the connection to the workload cluster comes up or fails.
 async fn check_cluster(
     cache: &Cache,
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     key: &Key,
     direction: Direction,
     sync_patterns: &SyncPatterns,
@@ -134,7 +134,7 @@ async fn check_cluster(
         let findings = match view.get::<Cluster>(key).await {
             Ok(Some(cluster)) => take_over::check(&view, workloads, &cluster, direction, sync_patterns).await,
             Ok(None) => Vec::new(),
-            Err(hold) => vec![Finding::new(Reason::NotChecked, hold.message)],
+            Err(wait) => vec![Finding::new(Reason::NotChecked, wait.message)],
         };
         let is_connecting = findings.iter().any(|finding| finding.reason == Reason::Connecting);
         let has_time = tokio::time::Instant::now() < deadline;

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use crate::api::Key;
-use crate::runtime::{Terms, parse_duration};
+use capstan_api::Key;
+use capstan_runtime::{LeaseTiming, parse_duration};
 
 #[derive(clap::Args)]
 pub(super) struct Leadership {
@@ -53,8 +53,8 @@ impl Leadership {
     }
 
     /// `None` without `--leader-elect`.
-    pub(super) fn terms(&self) -> anyhow::Result<Option<Terms>> {
-        let terms = Terms {
+    pub(super) fn terms(&self) -> anyhow::Result<Option<LeaseTiming>> {
+        let terms = LeaseTiming {
             lease_duration: self.leader_elect_lease_duration,
             renew_deadline: self.leader_elect_renew_deadline,
             retry_period: self.leader_elect_retry_period,

@@ -11,23 +11,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use capstan_controllers::inventory::{self, Duty};
+use capstan_controllers::shared::remediation::{self, RemediationGuard};
+use capstan_controllers::shared::{ControllerGroup, preflight};
+use capstan_controllers::{
+    cluster, cluster_class, control_plane, extension_config, health_check, kubeadm_config, machine,
+    machine_deployment, machine_pool, machine_set, migration, resource_set, topology,
+};
+use capstan_runtime::telemetry::{self, ListenAddress, LogFormat};
+use capstan_runtime::{
+    ApiClient, Backoff, Cache, LeaderElection, LeaseTiming, Manager, Rate, ReconcileOptions, parse_duration,
+    parse_qps, termination,
+};
+use capstan_workload::{Home, WorkloadClusters};
 use futures::FutureExt;
 
 use self::leadership::Leadership;
 use self::selection::{Name, Selection};
 use self::unused::Unused;
-use crate::controllers::clearance::{self, Lookout};
-use crate::controllers::inventory::{self, Duty};
-use crate::controllers::{
-    cluster, cluster_class, control_plane, extension_config, health_check, kubeadm_config, machine,
-    machine_deployment, machine_pool, machine_set, migration, preflight, resource_set, topology,
-};
-use crate::runtime::{
-    Backoff, Cache, Election, Manager, Pacing, Rate, Server, Terms, parse_duration, parse_qps, termination,
-};
-use crate::telemetry::{self, ListenAddress, LogFormat};
-use crate::workload::{Home, Workloads};
-use crate::{serving, webhooks};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -89,7 +90,7 @@ pub struct Args {
     remote_probe_interval: Duration,
 
     #[command(flatten)]
-    webhooks: webhooks::Options,
+    webhooks: capstan_webhooks::Options,
     #[command(flatten)]
     cluster: cluster::Options,
     #[command(flatten)]
@@ -109,7 +110,7 @@ pub struct Args {
     #[command(flatten)]
     health_check: health_check::Options,
     #[command(flatten)]
-    clearance: clearance::Options,
+    remediation_readiness: remediation::Options,
     #[command(flatten)]
     resource_set: resource_set::Options,
     #[command(flatten)]
@@ -128,7 +129,7 @@ impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
         let (chosen, terms) = (self.selection.chosen()?, self.leadership.terms()?);
         let stop = termination()?;
-        let (server, own_namespace) = Server::locate(self.kubeconfig.as_deref(), None).await?;
+        let (server, own_namespace) = ApiClient::locate(self.kubeconfig.as_deref(), None).await?;
         telemetry::start_logging(self.logging_format, self.verbosity);
         for flag in self.unused.0.iter().cloned().chain(self.selection.unheeded_gates()) {
             tracing::warn!("{flag} has no effect in Capstan");
@@ -147,10 +148,10 @@ impl Args {
     /// Ready. So the webhooks come first, then Ready, then a trial of them, then the Leases, and the caches last.
     async fn serve(
         &self,
-        server: &Server,
+        server: &ApiClient,
         own_namespace: &str,
         chosen: &[Name],
-        terms: Option<Terms>,
+        terms: Option<LeaseTiming>,
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<()> {
         let rate = Rate { per_second: self.kube_api_qps, burst: self.kube_api_burst.get() };
@@ -163,14 +164,16 @@ impl Args {
         let has_started = Arc::new(AtomicBool::new(false));
         // Being Ready for its caches suits only a manager that has nothing else to be ready for.
         let is_alone = terms.is_none() && !self.webhooks.is_on();
-        let synced: Vec<_> = groups.iter().filter(|_| is_alone).map(Manager::readiness).collect();
+        let synced: Vec<_> =
+            groups.iter().filter(|_| is_alone).map(|group| group.manager.readiness()).collect();
         let started = has_started.clone();
         let is_ready = move || started.load(Ordering::Relaxed) && synced.iter().all(|is_synced| is_synced());
         telemetry::serve_health(&self.health_addr, is_ready).await?;
         if self.insecure_diagnostics {
             telemetry::serve_metrics(&self.diagnostics_address).await?;
         } else {
-            serving::serve_metrics(&self.diagnostics_address, server, self.webhooks.tls_min_version).await?;
+            capstan_serving::serve_metrics(&self.diagnostics_address, server, self.webhooks.tls_min_version)
+                .await?;
         }
 
         let mut stop = pin!(stop.map(|()| has_started.store(false, Ordering::Relaxed)));
@@ -185,14 +188,18 @@ impl Args {
         has_started.store(true, Ordering::Relaxed);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
         tokio::select! {
-            () = webhooks::await_conversion(server, &self.namespace) => {}
+            () = capstan_webhooks::await_conversion(server, &self.namespace) => {}
             () = &mut stop => return Ok(()),
         }
 
         let leases = self.leadership.leases();
-        let groups = groups.into_iter().zip(leases).filter(|(manager, _)| !manager.is_empty());
+        let groups = groups
+            .into_iter()
+            .map(|group| group.manager)
+            .zip(leases)
+            .filter(|(manager, _)| !manager.is_empty());
         if let Some(terms) = terms {
-            let mut election = Election::new(server.clone(), terms);
+            let mut election = LeaderElection::new(server.clone(), terms);
             groups.for_each(|(manager, lease)| election.add(manager, own_namespace, lease));
             election.run(stop).await?;
         } else {
@@ -205,22 +212,27 @@ impl Args {
     }
 
     /// The controllers under each of upstream's Leases, in the order of [`Leadership::leases`]. They share one cache.
-    fn groups(&self, cache: &Cache, chosen: &[Name]) -> [Manager; 3] {
+    fn groups(&self, cache: &Cache, chosen: &[Name]) -> [ControllerGroup; 3] {
         let rate =
             Rate { per_second: self.clustercache_client_qps, burst: self.clustercache_client_burst.get() };
-        let workloads = Workloads::new(cache, self.remote_probe_interval, rate).running_in(Home::of_pod());
-        let backoff = Backoff { longest: self.reconcile_max_backoff, ..Pacing::default().backoff };
-        let pacing = Pacing { time_limit: self.reconcile_timeout, backoff };
+        let workloads =
+            WorkloadClusters::new(cache, self.remote_probe_interval, rate).running_in(Home::of_pod());
+        let backoff = Backoff { longest: self.reconcile_max_backoff, ..ReconcileOptions::default().backoff };
+        let options =
+            ReconcileOptions { time_limit: self.reconcile_timeout, backoff, ..ReconcileOptions::default() };
         let filter = Some(self.watch_filter.clone()).filter(|value| !value.is_empty());
-        let [mut core, mut bootstrap, mut kubeadm_control_plane] =
-            [(); 3].map(|()| Manager::new(cache, pacing).filtered(filter.clone()));
+        let [mut core, mut bootstrap, mut kubeadm_control_plane] = [(); 3].map(|()| ControllerGroup {
+            manager: Manager::new(cache, options),
+            watch_filter: filter.clone(),
+        });
         let grace = self.machine.remote_conditions_grace_period;
         let graces = control_plane::Grace {
             availability: self.cluster.remote_connection_grace_period,
             machines: grace,
         };
         let checks = self.preflight.checks(self.selection.has_preflight_checks());
-        let lookout = Lookout { workloads: workloads.clone(), options: self.clearance };
+        let remediation_guard =
+            RemediationGuard { workloads: workloads.clone(), options: self.remediation_readiness };
         for name in chosen {
             match name {
                 Name::Cluster => self.cluster.register(
@@ -232,22 +244,26 @@ impl Args {
                 Name::ClusterClass => self.cluster_class.register(&mut core),
                 Name::Topology => self.topology.register(&mut core),
                 Name::Machine => self.machine.register(&mut core, &workloads),
-                Name::MachineSet => self.machine_set.register(&mut core, &lookout, checks.clone()),
+                Name::MachineSet => self.machine_set.register(&mut core, &remediation_guard, checks.clone()),
                 Name::MachineDeployment => self.machine_deployment.register(&mut core, checks.clone()),
                 Name::MachinePool => {
                     self.machine_pool.register(
                         &mut core,
-                        &lookout,
+                        &remediation_guard,
                         grace,
                         self.health_check.remediate_pool_machines,
                     );
                 }
-                Name::MachineHealthCheck => self.health_check.register(&mut core, &lookout, grace),
+                Name::MachineHealthCheck => self.health_check.register(&mut core, &remediation_guard, grace),
                 Name::ClusterResourceSet => self.resource_set.register(&mut core, &workloads),
                 Name::ExtensionConfig => self.extension_config.register(&mut core),
-                Name::ControlPlane => self.control_plane.register(&mut core, &lookout, graces),
+                Name::ControlPlane => self.control_plane.register(&mut core, &remediation_guard, graces),
                 Name::KubeadmControlPlane => {
-                    self.control_plane.register_kubeadm(&mut kubeadm_control_plane, &lookout, graces);
+                    self.control_plane.register_kubeadm(
+                        &mut kubeadm_control_plane,
+                        &remediation_guard,
+                        graces,
+                    );
                 }
                 Name::KubeadmConfig => self.kubeadm_config.register(&mut bootstrap, &workloads),
             }
@@ -257,25 +273,28 @@ impl Args {
 }
 
 /// Each entry is kept under its provider's Lease, so it is left alone while upstream's manager leads.
-fn keep_inventory([core, others @ ..]: &mut [Manager; 3], server: &Server, own_namespace: &str) {
-    let keep = |duties| inventory::keep(server.clone(), own_namespace.to_owned(), duties);
+fn keep_inventory([core, others @ ..]: &mut [ControllerGroup; 3], server: &ApiClient, own_namespace: &str) {
+    let keep = |group: &mut ControllerGroup, duties: Vec<Duty>| {
+        let job = |fence| inventory::keep(server.clone(), fence, own_namespace.to_owned(), duties);
+        group.manager.add_job("clusterctl inventory", job);
+    };
     let mut duties = vec![Duty::List(inventory::CORE)];
     for (group, provider) in
         others.iter_mut().zip([inventory::KUBEADM_BOOTSTRAP, inventory::KUBEADM_CONTROL_PLANE])
     {
-        if group.is_empty() {
+        if group.manager.is_empty() {
             duties.push(Duty::Withdraw(provider));
         } else {
-            group.add_task(keep(vec![Duty::List(provider)]));
+            keep(group, vec![Duty::List(provider)]);
         }
     }
-    if !core.is_empty() {
-        core.add_task(keep(duties));
+    if !core.manager.is_empty() {
+        keep(core, duties);
     }
 }
 
 /// Waits for an API server that is down. One that refuses our credentials is not going to change its mind.
-async fn reach(server: &Server) -> anyhow::Result<()> {
+async fn reach(server: &ApiClient) -> anyhow::Result<()> {
     let backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(5) };
     for failures in 1_u32.. {
         let Err(error) = server.read("/version", "application/json").await else { break };

@@ -1,44 +1,45 @@
 //! Takes a Cluster down: workers, then the control plane, then the infrastructure that both stand on.
 
+use capstan_api::conditions::{ConditionState, name_some};
+use capstan_api::names::{finalizer, label};
+use capstan_api::{Cluster, Kind, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Resource};
+use capstan_runtime::{Plan, Precondition, WaitingFor, Write};
+
 use super::Observed;
-use crate::api::conditions::{Verdict, name_some};
-use crate::api::names::{finalizer, label};
-use crate::api::{Cluster, Kind, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Resource};
-use crate::controllers::disruption::{Reason, delete_machine};
-use crate::controllers::provided;
-use crate::runtime::{Plan, WaitingFor, Write};
+use crate::shared::{disruption, external};
 
 /// Returns the Deleting condition.
-pub(super) fn plan(observed: &Observed, plan: &mut Plan<Cluster>) -> Verdict {
+pub(super) fn plan(observed: &Observed, plan: &mut Plan<Cluster>) -> ConditionState {
     if let Some(message) = &observed.deletion_hook {
         plan.wait(WaitingFor::Hook, message);
-        return Verdict::yes("WaitingForBeforeDeleteHook").saying(message);
+        return ConditionState::yes("WaitingForBeforeDeleteHook").with_message(message);
     }
-    let mut cleared: Vec<Write> = Vec::new();
+    let mut cleared: Vec<Precondition> = Vec::new();
     let blocker = next_stage(observed, plan, &mut cleared);
     if blocker.is_none() {
         plan.object.metadata.remove_finalizer(finalizer::CLUSTER);
     }
     // The cache says that the earlier stages are over. Before acting on that, ask the server.
-    if !plan.writes.is_empty() || plan.object.metadata != observed.cluster.metadata {
-        plan.writes.splice(0..0, cleared);
+    if plan.has_writes() || plan.object.metadata != observed.cluster.metadata {
+        plan.require(cleared);
     }
     match blocker {
         Some((reason, message)) => {
             plan.wait(WaitingFor::Deletion, &message);
-            Verdict::yes(reason).saying(message)
+            ConditionState::yes(reason).with_message(message)
         }
-        None => Verdict::yes("DeletionCompleted"),
+        None => ConditionState::yes("DeletionCompleted"),
     }
 }
 
 fn next_stage(
     observed: &Observed,
     plan: &mut Plan<Cluster>,
-    cleared: &mut Vec<Write>,
+    cleared: &mut Vec<Precondition>,
 ) -> Option<(&'static str, String)> {
     let key = observed.cluster.metadata.key();
-    let none_left = |kind: &Kind| Write::confirm_none(kind, &key.namespace, label::CLUSTER_NAME, &key.name);
+    let none_left =
+        |kind: &Kind| Precondition::none_labelled(kind, &key.namespace, label::CLUSTER_NAME, &key.name);
     let (control_plane_machines, workers) = observed.machines_by_role();
 
     let groups = [
@@ -56,19 +57,19 @@ fn next_stage(
     }
     cleared.extend([MachineDeployment::KIND, MachineSet::KIND, MachinePool::KIND].iter().map(none_left));
 
-    if let Some(message) = provided::remove(plan, observed.control_plane.as_ref()) {
+    if let Some(message) = external::remove(plan, observed.control_plane.as_ref()) {
         return Some(("WaitingForControlPlaneDeletion", message));
     }
-    cleared.extend(provided::confirm_gone(observed.control_plane.as_ref()));
+    cleared.extend(external::confirm_gone(observed.control_plane.as_ref()));
     if let Some(message) = delete_all(plan, finalizer::MACHINE, control_plane_machines.into_iter()) {
         return Some(("WaitingForControlPlaneDeletion", message));
     }
     cleared.push(none_left(&Machine::KIND));
 
-    if let Some(message) = provided::remove(plan, observed.infrastructure.as_ref()) {
+    if let Some(message) = external::remove(plan, observed.infrastructure.as_ref()) {
         return Some(("WaitingForInfrastructureDeletion", message));
     }
-    cleared.extend(provided::confirm_gone(observed.infrastructure.as_ref()));
+    cleared.extend(external::confirm_gone(observed.infrastructure.as_ref()));
     None
 }
 
@@ -87,7 +88,7 @@ fn delete_all<'a, K: Resource>(
         }
         plan.write(Write::edit_metadata(&K::KIND, object.meta(), &guarded).or_else(|| {
             match K::KIND == Machine::KIND {
-                true => delete_machine(object.meta(), Reason::OwnerDeleted),
+                true => disruption::delete_with_owner(object.meta()),
                 false => Write::delete(&K::KIND, object.meta()),
             }
         }));

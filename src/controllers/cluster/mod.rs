@@ -12,24 +12,22 @@ use std::num::NonZeroU16;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Secret;
-
-pub use self::keys::key_secrets;
-use super::disruption::{self, Reason};
-use super::machine::SyncPatterns;
-use super::take_over::{self, Direction};
-use super::{metrics, provided};
-use crate::api::conditions::Conditions;
-use crate::api::names::{label, secret};
-use crate::api::{
-    Cluster, ClusterClass, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, ObjectMeta,
+use capstan_api::conditions::Conditions;
+use capstan_api::contract::{ControlPlane, ExternalLookup, InfraCluster};
+use capstan_api::names::{label, secret};
+use capstan_api::pki::Purpose;
+use capstan_api::{
+    Cluster, ClusterClass, Index, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, ObjectMeta,
     Timestamp,
 };
-use crate::contract::{ControlPlane, InfraCluster, Referent};
-use crate::pki::Purpose;
-use crate::runtime::{Controller, FieldConflict, Hold, Index, Manager, Plan, View, parse_duration};
-use crate::telemetry::Scrape;
-use crate::workload::{Outage, Workloads};
+use capstan_runtime::telemetry::Scrape;
+use capstan_runtime::{FieldConflict, Plan, ReconcileError, View, Wait, parse_duration};
+use capstan_workload::{Outage, WorkloadClusters};
+use k8s_openapi::api::core::v1::Secret;
+
+use crate::machine::SyncPatterns;
+use crate::shared::{Controller, ControllerGroup, disruption, external, metrics};
+use crate::take_over::{self, Direction};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -45,8 +43,8 @@ pub struct Options {
 impl Options {
     pub fn register(
         &self,
-        manager: &mut Manager,
-        workloads: &Workloads,
+        controllers: &mut ControllerGroup,
+        workloads: &WorkloadClusters,
         with_kubeadm_bootstrap: bool,
         sync_patterns: &SyncPatterns,
     ) {
@@ -57,13 +55,13 @@ impl Options {
             direction: Direction::TakeOver { with_kubeadm_bootstrap },
             sync_patterns: sync_patterns.clone(),
         };
-        disruption::announce(Clusters::NAME, &[Reason::OwnerDeleted]);
-        manager.add(controller, self.cluster_concurrency);
+        disruption::register_metrics(Clusters::NAME, &[disruption::OWNER_DELETED]);
+        controllers.add(controller, self.cluster_concurrency);
     }
 }
 
 struct Clusters {
-    workloads: Workloads,
+    workloads: WorkloadClusters,
     grace: Duration,
     first_pass: OnceLock<Timestamp>,
     direction: Direction,
@@ -73,10 +71,10 @@ struct Clusters {
 struct Observed {
     cluster: Arc<Cluster>,
     /// Read only for its gates. A class that cannot be read must not hold up the rest, least of all a deletion.
-    class: Result<Option<Arc<ClusterClass>>, Hold>,
+    class: Result<Option<Arc<ClusterClass>>, Wait>,
     /// `None` when the Cluster refers to none.
-    infrastructure: Option<Referent<InfraCluster>>,
-    control_plane: Option<Referent<ControlPlane>>,
+    infrastructure: Option<ExternalLookup<InfraCluster>>,
+    control_plane: Option<ExternalLookup<ControlPlane>>,
     machines: Vec<Arc<Machine>>,
     deployments: Vec<Arc<MachineDeployment>>,
     sets: Vec<Arc<MachineSet>>,
@@ -118,7 +116,7 @@ impl Controller for Clusters {
     type Object = Cluster;
     const NAME: &'static str = "cluster";
 
-    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> anyhow::Result<Plan<Cluster>> {
+    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> Result<Plan<Cluster>, ReconcileError> {
         let (key, spec) = (cluster.metadata.key(), &cluster.spec);
         let (mut kubeconfig, mut kubeconfig_signer) = (None, None);
         if spec.control_plane_ref.is_none() {
@@ -126,36 +124,36 @@ impl Controller for Clusters {
             kubeconfig_signer =
                 view.contents(&key.sibling(Purpose::ClusterCa.secret_name(&key.name))).await?;
         }
-        let control_plane = provided::exclusive(view, &**cluster, spec.control_plane_ref.as_ref()).await?;
+        let control_plane = external::exclusive(view, &**cluster, spec.control_plane_ref.as_ref()).await?;
         let observed = Observed {
             cluster: cluster.clone(),
             class: match cluster.class_key().filter(|_| spec.availability_gates.is_empty()) {
-                Some(class) => view.outline(&class).await,
+                Some(class) => view.get_parent(&class).await,
                 None => Ok(None),
             },
-            infrastructure: provided::exclusive(view, &**cluster, spec.infrastructure_ref.as_ref()).await?,
+            infrastructure: external::exclusive(view, &**cluster, spec.infrastructure_ref.as_ref()).await?,
             keys_at_risk: keys::at_risk(view, cluster, control_plane.as_ref()).await?,
             control_plane,
             machines: {
                 // An undecodable Machine counts as one of which nothing is known, so it is neither ready nor gone.
-                let survey = view.survey::<Machine>(Index::Cluster(key.clone())).await?;
+                let survey = view.find_partial::<Machine>(Index::cluster(key.clone())).await?;
                 let unknown = survey.undecodable.iter().map(|broken| broken.metadata.clone());
                 let unknown = unknown.map(|metadata| Arc::new(Machine { metadata, ..Machine::default() }));
                 survey.objects.into_iter().chain(unknown).collect()
             },
-            deployments: view.find(Index::Cluster(key.clone())).await?,
-            sets: view.find(Index::Cluster(key.clone())).await?,
-            pools: view.find(Index::Cluster(key.clone())).await?,
+            deployments: view.find(Index::cluster(key.clone())).await?,
+            sets: view.find(Index::cluster(key.clone())).await?,
+            pools: view.find(Index::cluster(key.clone())).await?,
             kubeconfig,
             kubeconfig_signer,
             outage: self.workloads.connect(view, cluster).err(),
             grace: self.grace,
             conflicts: view.conflicts(&key),
-            deletion_hook: super::topology::deletion_hook(view, cluster).await,
+            deletion_hook: crate::topology::deletion_hook(view, cluster).await,
             first_pass: *self.first_pass.get_or_init(|| view.now()),
             now: view.now(),
         };
-        let findings = match cluster.is_held() {
+        let findings = match cluster.is_take_over_held() {
             true => {
                 take_over::check(view, &self.workloads, cluster, self.direction, &self.sync_patterns).await
             }

@@ -1,18 +1,19 @@
 //! Brings a Cluster up.
 
+use capstan_api::contract::ExternalLookup;
+use capstan_api::names::{condition, finalizer};
+use capstan_api::pki::Algorithm;
+use capstan_api::{Cluster, MetaExt, ObjectMeta, Owner};
+use capstan_runtime::{Plan, WaitingFor, Write};
+
 use super::{Observed, deletion, keys, status};
-use crate::api::names::{condition, finalizer};
-use crate::api::{Cluster, MetaExt, ObjectMeta};
-use crate::contract::Referent;
-use crate::controllers::{foreground, kubeconfig, provided};
-use crate::pki::Algorithm;
-use crate::runtime::{Owner, Plan, WaitingFor, Write};
+use crate::shared::{external, foreground, kubeconfig};
 
 pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
     let mut plan = Plan::new(&*observed.cluster);
     follow_providers(observed, &mut plan);
     adopt_providers(observed, &mut plan);
-    plan.writes.extend(observed.keys_at_risk.iter().filter_map(|key| keys::adopt(&observed.cluster, key)));
+    plan.write_all(observed.keys_at_risk.iter().filter_map(|key| keys::adopt(&observed.cluster, key)));
     let deleting = if observed.cluster.metadata.is_deleting() {
         foreground::release_from_collector(&mut plan.object.metadata);
         Some(deletion::plan(observed, &mut plan))
@@ -22,7 +23,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
         None
     };
     status::report(observed, deleting, &mut plan);
-    plan.sums_up(observed.machines.len());
+    plan.debounce_for(observed.machines.len());
     if !observed.cluster.metadata.is_deleting() {
         wait_for_first_gap(&mut plan);
     }
@@ -32,9 +33,10 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
 /// Copies what the providers report. Initialization is a latch: providers may take their own flags back.
 fn follow_providers(observed: &Observed, plan: &mut Plan<Cluster>) {
     let infrastructure =
-        observed.infrastructure.as_ref().and_then(Referent::found).map(|found| &found.fields);
+        observed.infrastructure.as_ref().and_then(ExternalLookup::found).map(|found| &found.fields);
     let infrastructure = infrastructure.filter(|fields| fields.is_provisioned);
-    let control_plane = observed.control_plane.as_ref().and_then(Referent::found).map(|found| &found.fields);
+    let control_plane =
+        observed.control_plane.as_ref().and_then(ExternalLookup::found).map(|found| &found.fields);
     let control_plane = control_plane.filter(|fields| fields.is_initialized);
     // A topology's references are filled in later, so their absence means nothing.
     let is_complete = plan.object.spec.topology.is_none();
@@ -60,10 +62,10 @@ fn follow_providers(observed: &Observed, plan: &mut Plan<Cluster>) {
     let is_newly_initialized =
         is_initialized && latches.control_plane_initialized.replace(true) != Some(true);
     if is_newly_provisioned && reports_now {
-        plan.note("InfrastructureReady", "The infrastructure is provisioned");
+        plan.normal_event("InfrastructureReady", "The infrastructure is provisioned");
     }
     if is_newly_initialized && reports_now {
-        plan.note("ControlPlaneReady", "The control plane is initialized");
+        plan.normal_event("ControlPlaneReady", "The control plane is initialized");
     }
 }
 
@@ -78,13 +80,13 @@ fn adopt_providers(observed: &Observed, plan: &mut Plan<Cluster>) {
         let controls = cluster.spec.topology.is_some() && metadata.controller().is_none();
         if controls { Owner::of(cluster).controlling() } else { Owner::of(cluster) }.add_to(metadata);
     };
-    let infrastructure = observed.infrastructure.as_ref().and_then(Referent::found);
+    let infrastructure = observed.infrastructure.as_ref().and_then(ExternalLookup::found);
     if let Some(found) = infrastructure.filter(|found| is_due(&found.metadata)) {
-        plan.write(provided::adopt(found, cluster.metadata.name(), own));
+        plan.write(external::adopt(found, cluster.metadata.name(), own));
     }
-    let control_plane = observed.control_plane.as_ref().and_then(Referent::found);
+    let control_plane = observed.control_plane.as_ref().and_then(ExternalLookup::found);
     if let Some(found) = control_plane.filter(|found| is_due(&found.metadata)) {
-        plan.write(provided::adopt(found, cluster.metadata.name(), |metadata| {
+        plan.write(external::adopt(found, cluster.metadata.name(), |metadata| {
             own(metadata);
             foreground::release_from_collector(metadata);
         }));
@@ -117,6 +119,6 @@ fn wait_for_first_gap(plan: &mut Plan<Cluster>) {
     let conditions = &plan.object.status.conditions;
     let gap = steps.into_iter().find(|(step, _)| conditions.get(step).is_some() && !conditions.is_true(step));
     if let Some((step, reason)) = gap {
-        plan.wait(reason, conditions.verdict(step).message);
+        plan.wait(reason, conditions.state(step).message);
     }
 }

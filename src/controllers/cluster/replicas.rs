@@ -2,29 +2,30 @@
 
 use std::collections::HashSet;
 
-use super::Observed;
-use crate::api::conditions::{Conditions, Reasons, Truth, Verdict};
-use crate::api::names::{condition, label};
-use crate::api::topology::Topology;
-use crate::api::{
+use capstan_api::conditions::{ConditionState, ConditionStatus, Conditions, Reasons};
+use capstan_api::contract::ExternalLookup;
+use capstan_api::names::{condition, label};
+use capstan_api::topology::Topology;
+use capstan_api::{
     Machine, MachinePool, MachineSet, MachineSetSpec, MachineSpec, MetaExt, ObjectMeta, ReplicaSummary,
     Resource, WorkerCounts, version,
 };
-use crate::contract::Referent;
-use crate::controllers::rollup;
-use crate::topology::upgrade;
+use capstan_topology::upgrade;
+
+use super::Observed;
+use crate::shared::machine_summary;
 
 pub(super) fn control_plane(observed: &Observed) -> ReplicaSummary {
     let (machines, _) = observed.machines_by_role();
     let reported = match &observed.control_plane {
         None => of_machines(&machines),
-        Some(Referent::Found(found)) => ReplicaSummary {
+        Some(ExternalLookup::Found(found)) => ReplicaSummary {
             desired_replicas: found.fields.desired_replicas,
             replicas: found.fields.replicas,
             up_to_date_replicas: found.fields.up_to_date_replicas,
             ready_replicas: found.fields.ready_replicas,
             available_replicas: found.fields.available_replicas,
-            versions: rollup::sum_versions(found.fields.versions.clone()),
+            versions: machine_summary::sum_versions(found.fields.versions.clone()),
             upgrade_plan: Vec::new(),
         },
         Some(_) => ReplicaSummary::default(),
@@ -55,7 +56,7 @@ pub(super) fn workers(observed: &Observed) -> ReplicaSummary {
         up_to_date_replicas: sum(|group| group.up_to_date_replicas),
         ready_replicas: sum(|group| group.ready_replicas),
         available_replicas: sum(|group| group.available_replicas),
-        versions: rollup::sum_versions(groups.iter().flat_map(|group| group.versions.clone())),
+        versions: machine_summary::sum_versions(groups.iter().flat_map(|group| group.versions.clone())),
         upgrade_plan: Vec::new(),
     };
     checked_against(&machines, reported)
@@ -111,11 +112,11 @@ fn of_machines(machines: &[&Machine]) -> ReplicaSummary {
     ReplicaSummary {
         desired_replicas: staying.count().try_into().ok(),
         replicas: machines.len().try_into().ok(),
-        up_to_date_replicas: Some(rollup::count(machines, condition::UP_TO_DATE)),
-        ready_replicas: Some(rollup::count(machines, condition::READY)),
-        available_replicas: Some(rollup::count(machines, condition::AVAILABLE)),
-        versions: rollup::sum_versions(
-            machines.iter().filter_map(|machine| rollup::running_version(machine)),
+        up_to_date_replicas: Some(machine_summary::count(machines, condition::UP_TO_DATE)),
+        ready_replicas: Some(machine_summary::count(machines, condition::READY)),
+        available_replicas: Some(machine_summary::count(machines, condition::AVAILABLE)),
+        versions: machine_summary::sum_versions(
+            machines.iter().filter_map(|machine| machine_summary::running_version(machine)),
         ),
         upgrade_plan: Vec::new(),
     }
@@ -123,8 +124,8 @@ fn of_machines(machines: &[&Machine]) -> ReplicaSummary {
 
 /// RollingOut, ScalingUp or ScalingDown: True if any group says so. A group whose status describes an earlier spec
 /// cannot vouch that it is not.
-pub(super) fn any_group_is(observed: &Observed, activity: &str) -> Verdict {
-    let control_plane = observed.control_plane.as_ref().and_then(Referent::found);
+pub(super) fn any_group_is(observed: &Observed, activity: &str) -> ConditionState {
+    let control_plane = observed.control_plane.as_ref().and_then(ExternalLookup::found);
     let control_plane = control_plane.map(|found| Claim {
         title: found.title(),
         reported: found.condition(activity),
@@ -142,13 +143,13 @@ pub(super) fn any_group_is(observed: &Observed, activity: &str) -> Verdict {
     let topology = topology_claim(observed).filter(|_| activity == condition::ROLLING_OUT);
     let groups = topology.into_iter().chain(control_plane).chain(deployments).chain(sets).chain(pools);
     let groups = groups.filter_map(Claim::denial);
-    let merged = Verdict::all(Reasons::READY, groups).negated();
+    let merged = ConditionState::all(Reasons::READY, groups).negated();
     let reason = match merged.status {
-        Truth::True => activity.to_owned(),
-        Truth::False => format!("Not{activity}"),
-        Truth::Unknown => format!("{activity}Unknown"),
+        ConditionStatus::True => activity.to_owned(),
+        ConditionStatus::False => format!("Not{activity}"),
+        ConditionStatus::Unknown => format!("{activity}Unknown"),
     };
-    Verdict { reason, ..merged }
+    ConditionState { reason, ..merged }
 }
 
 /// Between two steps of an upgrade no group is rolling out, and the topology is.
@@ -160,10 +161,11 @@ fn topology_claim(observed: &Observed) -> Option<Claim> {
     Some(Claim {
         title: "Topology".to_owned(),
         reported: Some(match is_upgrading {
-            true => Verdict::yes("").saying(format!("Upgrading to {}", topology.version)),
-            false => Verdict::no(""),
+            true => ConditionState::yes("").with_message(format!("Upgrading to {}", topology.version)),
+            false => ConditionState::no(""),
         }),
-        is_behind: reconciled.observed_generation < cluster.metadata.generation && !cluster.is_held(),
+        is_behind: reconciled.observed_generation < cluster.metadata.generation
+            && !cluster.is_take_over_held(),
     })
 }
 
@@ -176,7 +178,8 @@ fn has_version_to_reach(observed: &Observed, topology: &Topology) -> bool {
         group.label(key).is_some_and(|name| !deferred.contains(name)) && is_off_target(spec.version.as_ref())
     };
     let (deferred_deployments, deferred_pools) = upgrade::deferred_groups(topology);
-    let control_plane = observed.control_plane.as_ref().and_then(Referent::found).map(|found| &found.fields);
+    let control_plane =
+        observed.control_plane.as_ref().and_then(ExternalLookup::found).map(|found| &found.fields);
     control_plane.is_some_and(|it| {
         is_off_target(it.desired_version.as_ref())
             || it.versions.iter().any(|count| is_behind(&count.version))
@@ -191,7 +194,7 @@ fn has_version_to_reach(observed: &Observed, topology: &Topology) -> bool {
 /// What one group says of an activity.
 struct Claim {
     title: String,
-    reported: Option<Verdict>,
+    reported: Option<ConditionState>,
     is_behind: bool,
 }
 
@@ -201,15 +204,15 @@ impl Claim {
         let is_reported = conditions.get(activity).is_some() || observed.is_none();
         Self {
             title: format!("{} {}", K::KIND.name, group.meta().name()),
-            reported: is_reported.then(|| conditions.verdict(activity)),
+            reported: is_reported.then(|| conditions.state(activity)),
             is_behind: observed < group.meta().generation,
         }
     }
 
     /// True if the group is not at it. A provider may report a condition only from the first time that it is True.
-    fn denial(self) -> Option<(String, Verdict)> {
-        let verdict = match self.is_behind && !self.reported.as_ref().is_some_and(Verdict::is_true) {
-            true => Verdict::unknown("").saying("Its latest spec has not been acted on yet"),
+    fn denial(self) -> Option<(String, ConditionState)> {
+        let verdict = match self.is_behind && !self.reported.as_ref().is_some_and(ConditionState::is_true) {
+            true => ConditionState::unknown("").with_message("Its latest spec has not been acted on yet"),
             false => self.reported?.negated(),
         };
         Some((self.title, verdict))

@@ -1,13 +1,13 @@
 mod old_status;
 
+use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt, Severity};
+use capstan_api::contract::{Contract, Unusable};
+use capstan_api::{ClusterPhase, Key, Kind, SignedDuration, Time};
+use capstan_runtime::{Outcome, WaitingFor};
+use capstan_workload::Cause;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::conditions::{Severity, Stamp, Truth, Verdict};
-use crate::api::{ClusterPhase, Key, Kind, SignedDuration, Time};
-use crate::contract::{Contract, Unusable};
-use crate::runtime::{Outcome, WaitingFor};
-use crate::workload::Cause;
 
 fn now() -> Timestamp {
     "2026-01-01T00:00:00Z".parse().unwrap()
@@ -58,8 +58,8 @@ fn reported(r#type: &str, status: &str) -> Value {
     json!({"type": r#type, "status": status, "reason": "R", "message": "", "lastTransitionTime": now()})
 }
 
-fn absent<R>(kind: &'static str) -> Option<Referent<R>> {
-    Some(Referent::Absent(Kind::new("example.com", "v1", kind, "examples"), Key::new("default", "a")))
+fn absent<R>(kind: &'static str) -> Option<ExternalLookup<R>> {
+    Some(ExternalLookup::Absent(Kind::new("example.com", "v1", kind, "examples"), Key::new("default", "a")))
 }
 
 /// A Cluster whose providers are up and owned, and whose status is written.
@@ -77,8 +77,8 @@ fn running() -> Observed {
     let mut observed = Observed {
         cluster: object("demo", json!({"spec": spec})),
         class: Ok(None),
-        infrastructure: Some(Referent::example("Infra", Contract::V1Beta1, infrastructure)),
-        control_plane: Some(Referent::example("Plane", Contract::V1Beta1, control_plane)),
+        infrastructure: Some(ExternalLookup::example("Infra", Contract::V1Beta1, infrastructure)),
+        control_plane: Some(ExternalLookup::example("Plane", Contract::V1Beta1, control_plane)),
         machines: Vec::new(),
         deployments: Vec::new(),
         sets: Vec::new(),
@@ -101,13 +101,13 @@ fn edit(observed: &mut Observed) -> &mut Cluster {
     Arc::make_mut(&mut observed.cluster)
 }
 
-fn said(observed: &Observed, r#type: &str) -> (Truth, String) {
-    let verdict = plan::plan(observed).object.status.conditions.verdict(r#type);
+fn said(observed: &Observed, r#type: &str) -> (ConditionStatus, String) {
+    let verdict = plan::plan(observed).object.status.conditions.state(r#type);
     (verdict.status, verdict.reason)
 }
 
 fn writes(observed: &Observed) -> Vec<String> {
-    plan::plan(observed).writes.iter().map(ToString::to_string).collect()
+    crate::fixtures::described(&plan::plan(observed))
 }
 
 #[test]
@@ -131,9 +131,9 @@ fn an_endpoint_that_the_user_set_stays() {
 fn initialization_outlasts_the_providers_objects() {
     let observed = Observed { infrastructure: absent("Infra"), control_plane: absent("Plane"), ..running() };
     assert_eq!(plan::plan(&observed).object.status.initialization, observed.cluster.status.initialization);
-    assert_eq!(said(&observed, "ControlPlaneInitialized").0, Truth::True);
-    assert_eq!(said(&observed, "InfrastructureReady"), (Truth::False, "ObjectDeleted".to_owned()));
-    assert_eq!(said(&observed, "Available").0, Truth::False);
+    assert_eq!(said(&observed, "ControlPlaneInitialized").0, ConditionStatus::True);
+    assert_eq!(said(&observed, "InfrastructureReady"), (ConditionStatus::False, "ObjectDeleted".to_owned()));
+    assert_eq!(said(&observed, "Available").0, ConditionStatus::False);
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn the_probe_keeps_its_last_word_through_the_grace_period() {
         observed.now += SignedDuration::from_secs(seconds);
         assert_eq!(said(&observed, "RemoteConnectionProbe").1, expected);
         let deadline = (expected == "ProbeSucceeded").then(|| now() + SignedDuration::from_secs(50));
-        assert_eq!(plan::plan(&observed).wake_at, deadline);
+        assert_eq!(plan::plan(&observed).requeue_at, deadline);
     }
 }
 
@@ -180,23 +180,23 @@ fn a_conflict_leaves_a_cluster_available_and_outlasts_a_restart_for_a_while() {
     let conditions = &observed.cluster.status.conditions;
     assert!(conditions.is_true("FieldConflict") && conditions.is_true("Available"));
     observed.conflicts.clear();
-    assert_eq!(said(&observed, "FieldConflict").0, Truth::False);
+    assert_eq!(said(&observed, "FieldConflict").0, ConditionStatus::False);
 
     observed.now += SignedDuration::from_hours(1);
     observed.first_pass = observed.now;
     let plan = plan::plan(&observed);
     assert_eq!(plan.object, *observed.cluster);
-    observed.now = plan.wake_at.unwrap();
-    assert_eq!(said(&observed, "FieldConflict").0, Truth::False);
+    observed.now = plan.requeue_at.unwrap();
+    assert_eq!(said(&observed, "FieldConflict").0, ConditionStatus::False);
 }
 
 #[test]
 fn gates_decide_availability_and_cannot_feed_on_it() {
     for (gate, status, expected) in [
-        (json!({"conditionType": "Extra"}), "False", Truth::False),
-        (json!({"conditionType": "Extra", "polarity": "Negative"}), "False", Truth::True),
-        (json!({"conditionType": "Missing"}), "True", Truth::Unknown),
-        (json!({"conditionType": "Available", "polarity": "Negative"}), "True", Truth::True),
+        (json!({"conditionType": "Extra"}), "False", ConditionStatus::False),
+        (json!({"conditionType": "Extra", "polarity": "Negative"}), "False", ConditionStatus::True),
+        (json!({"conditionType": "Missing"}), "True", ConditionStatus::Unknown),
+        (json!({"conditionType": "Available", "polarity": "Negative"}), "True", ConditionStatus::True),
     ] {
         let mut observed = running();
         edit(&mut observed).spec.availability_gates = vec![serde_json::from_value(gate).unwrap()];
@@ -211,9 +211,11 @@ fn gates_decide_availability_and_cannot_feed_on_it() {
 
 #[test]
 fn a_pool_with_an_outdated_status_cannot_vouch_that_nothing_is_scaling() {
-    for (status, generation, expected) in
-        [("False", 1, Truth::False), ("False", 0, Truth::Unknown), ("True", 0, Truth::True)]
-    {
+    for (status, generation, expected) in [
+        ("False", 1, ConditionStatus::False),
+        ("False", 0, ConditionStatus::Unknown),
+        ("True", 0, ConditionStatus::True),
+    ] {
         let status = json!({"observedGeneration": generation, "conditions": [reported("ScalingUp", status)]});
         assert_eq!(said(&Observed { pools: vec![pool(status)], ..running() }, "ScalingUp").0, expected);
     }
@@ -221,10 +223,10 @@ fn a_pool_with_an_outdated_status_cannot_vouch_that_nothing_is_scaling() {
 
 #[test]
 fn nor_can_a_control_plane_that_has_never_reported_a_rollout() {
-    for (observed_generation, expected) in [(2, Truth::False), (1, Truth::Unknown)] {
+    for (observed_generation, expected) in [(2, ConditionStatus::False), (1, ConditionStatus::Unknown)] {
         let plane =
             json!({"metadata": {"generation": 2}, "status": {"observedGeneration": observed_generation}});
-        let control_plane = Some(Referent::example("Plane", Contract::V1Beta2, plane));
+        let control_plane = Some(ExternalLookup::example("Plane", Contract::V1Beta2, plane));
         assert_eq!(said(&Observed { control_plane, ..running() }, "RollingOut").0, expected);
     }
 }
@@ -248,7 +250,11 @@ fn a_groups_counters_are_not_believed_over_its_machines() {
         Arc::make_mut(&mut machines[1]).metadata.owner_references =
             serde_json::from_value(controlled_by("MachineSet", "web-1")["ownerReferences"].take()).unwrap();
         let observed = Observed {
-            control_plane: Some(Referent::example("Plane", Contract::V1Beta2, json!({"status": counted}))),
+            control_plane: Some(ExternalLookup::example(
+                "Plane",
+                Contract::V1Beta2,
+                json!({"status": counted}),
+            )),
             deployments: vec![group("web", json!({}), counted.clone())],
             machines,
             ..running()
@@ -292,14 +298,14 @@ fn deployments_and_lone_sets_are_counted_once_and_deployments_decide_availabilit
     };
     let workers = plan::plan(&observed).object.status.workers;
     assert_eq!((workers.desired_replicas, workers.replicas), (Some(6), Some(5)));
-    assert_eq!([said(&observed, "Available").0, said(&observed, "RollingOut").0], [Truth::True; 2]);
+    assert_eq!([said(&observed, "Available").0, said(&observed, "RollingOut").0], [ConditionStatus::True; 2]);
     // The lone set has not reported yet.
-    assert_eq!(said(&observed, "ScalingUp").0, Truth::Unknown);
+    assert_eq!(said(&observed, "ScalingUp").0, ConditionStatus::Unknown);
 
     observed.deployments = vec![group("web", json!({}), status("False"))];
     observed.pools = vec![pool(json!({}))];
-    let available = plan::plan(&observed).object.status.conditions.verdict("WorkersAvailable");
-    assert_eq!(available.status, Truth::False);
+    let available = plan::plan(&observed).object.status.conditions.state("WorkersAvailable");
+    assert_eq!(available.status, ConditionStatus::False);
     assert!(
         available.message.starts_with("* MachineDeployment web: R\n* MachinePool pool: "),
         "{available:?}"
@@ -312,13 +318,13 @@ fn managed(reason: &str) -> Observed {
     let topology = json!({"classRef": {"name": "class"}, "version": "v1.34.3"});
     let cluster = edit(&mut observed);
     cluster.spec.topology = Some(serde_json::from_value(topology).unwrap());
-    let stamp = Stamp::new(&cluster.metadata, now());
-    cluster.status.conditions.set("TopologyReconciled", Verdict::no(reason), stamp);
+    let observed_at = ObservedAt::new(&cluster.metadata, now());
+    cluster.status.conditions.set("TopologyReconciled", ConditionState::no(reason), observed_at);
     cluster.status.deprecated.v1beta1.conditions.set(
         "TopologyReconciled",
-        Verdict::no(reason),
+        ConditionState::no(reason),
         Severity::Info,
-        stamp,
+        observed_at,
     );
     observed
 }
@@ -336,23 +342,23 @@ fn a_topology_without_references_yet_is_neither_provisioned_nor_reported_on() {
 #[test]
 fn only_a_failed_or_unreported_topology_counts_against_availability() {
     for (reason, expected) in [
-        ("ReconcileFailed", Truth::False),
-        ("ClusterClassNotReconciled", Truth::False),
-        ("ClusterUpgrading", Truth::True),
+        ("ReconcileFailed", ConditionStatus::False),
+        ("ClusterClassNotReconciled", ConditionStatus::False),
+        ("ClusterUpgrading", ConditionStatus::True),
     ] {
         assert_eq!(said(&managed(reason), "Available").0, expected, "{reason}");
     }
     let mut observed = managed("ClusterUpgrading");
     edit(&mut observed).status.conditions.remove("TopologyReconciled");
-    assert_eq!(said(&observed, "Available").0, Truth::Unknown);
+    assert_eq!(said(&observed, "Available").0, ConditionStatus::Unknown);
 }
 
 #[test]
 fn what_the_topology_reports_stays_until_there_is_no_topology() {
     let mut observed = managed("ClusterUpgrading");
     observed.cluster = Arc::new(plan::plan(&observed).object);
-    assert_eq!(said(&observed, "RollingOut").0, Truth::True);
-    assert_eq!(observed.cluster.status.conditions.verdict("TopologyReconciled").reason, "ClusterUpgrading");
+    assert_eq!(said(&observed, "RollingOut").0, ConditionStatus::True);
+    assert_eq!(observed.cluster.status.conditions.state("TopologyReconciled").reason, "ClusterUpgrading");
     let status = &mut edit(&mut observed).status;
     status.workers.upgrade_plan = serde_json::from_value(json!([{"version": "v1.35.0"}])).unwrap();
     status.control_plane.upgrade_plan.clone_from(&status.workers.upgrade_plan);
@@ -370,11 +376,11 @@ fn the_gates_of_a_class_serve_a_cluster_that_has_none() {
     let mut class = ClusterClass::default();
     class.spec.availability_gates = gates("ScalingUp");
     let mut observed = Observed { class: Ok(Some(Arc::new(class))), ..managed("ClusterUpgrading") };
-    assert_eq!(said(&observed, "Available").0, Truth::False);
+    assert_eq!(said(&observed, "Available").0, ConditionStatus::False);
     edit(&mut observed).spec.availability_gates = gates("InfrastructureReady");
-    assert_eq!(said(&observed, "Available").0, Truth::True);
+    assert_eq!(said(&observed, "Available").0, ConditionStatus::True);
 
-    for (is_paused, expected) in [(false, Truth::Unknown), (true, Truth::True)] {
+    for (is_paused, expected) in [(false, ConditionStatus::Unknown), (true, ConditionStatus::True)] {
         let mut class = ClusterClass::default();
         class.spec.availability_gates = gates("AddOnsReady");
         if is_paused {
@@ -384,8 +390,11 @@ fn the_gates_of_a_class_serve_a_cluster_that_has_none() {
         assert_eq!(said(&observed, "Available").0, expected);
     }
 
-    let class = Err(Hold::new(WaitingFor::ReadableObject, "it does not decode"));
-    assert_eq!(said(&Observed { class, ..managed("ClusterUpgrading") }, "Available").0, Truth::Unknown);
+    let class = Err(Wait::new(WaitingFor::ReadableObject, "it does not decode"));
+    assert_eq!(
+        said(&Observed { class, ..managed("ClusterUpgrading") }, "Available").0,
+        ConditionStatus::Unknown
+    );
 }
 
 #[test]
@@ -441,7 +450,7 @@ fn deletion_goes_in_order_and_confirms_each_stage_before_the_next() {
 fn a_control_plane_that_cannot_be_read_holds_the_infrastructure_up() {
     let mut observed = running();
     edit(&mut observed).metadata.deletion_timestamp = Some(Time(now()));
-    observed.control_plane = Some(Referent::Unusable(Unusable::unreadable("no CRD".to_owned())));
+    observed.control_plane = Some(ExternalLookup::Unusable(Unusable::unreadable("no CRD".to_owned())));
     assert_eq!(writes(&observed), [""; 0]);
     assert_eq!(said(&observed, "Deleting").1, "WaitingForControlPlaneDeletion");
 }
@@ -449,7 +458,7 @@ fn a_control_plane_that_cannot_be_read_holds_the_infrastructure_up() {
 #[test]
 fn a_part_that_has_a_finalizer_and_no_owner_is_adopted_before_it_is_deleted() {
     let restored = json!({"metadata": {"finalizers": ["example.com/teardown"]}});
-    let control_plane = Some(Referent::example("Plane", Contract::V1Beta2, restored));
+    let control_plane = Some(ExternalLookup::example("Plane", Contract::V1Beta2, restored));
     let mut observed = Observed { control_plane, ..running() };
     edit(&mut observed).metadata.deletion_timestamp = Some(Time(now()));
     let mut writes = writes(&observed);

@@ -7,12 +7,13 @@ mod tests;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
-use super::provided;
-use crate::api::cluster_class::ClusterClassSpec;
-use crate::api::conditions::Conditions;
-use crate::api::{ClusterClass, Key, MetaExt, TemplateRef, Timestamp};
-use crate::contract::Referent;
-use crate::runtime::{Controller, Hold, Manager, Plan, View};
+use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::conditions::Conditions;
+use capstan_api::contract::ExternalLookup;
+use capstan_api::{ClusterClass, Key, MetaExt, TemplateRef, Timestamp};
+use capstan_runtime::{Plan, ReconcileError, View, Wait};
+
+use crate::shared::{ClusterApiView, Controller, ControllerGroup, external};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -23,8 +24,8 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager) {
-        manager.add(Classes, self.clusterclass_concurrency);
+    pub fn register(&self, controllers: &mut ControllerGroup) {
+        controllers.add(Classes, self.clusterclass_concurrency);
     }
 }
 
@@ -39,7 +40,7 @@ struct Observed {
 /// A template that the class names.
 struct Named {
     reference: TemplateRef,
-    template: Referent<()>,
+    template: ExternalLookup<()>,
     /// The `apiVersion` that its provider's contract label leads to, if it has one.
     latest: Option<String>,
 }
@@ -48,7 +49,11 @@ impl Controller for Classes {
     type Object = ClusterClass;
     const NAME: &'static str = "clusterclass";
 
-    async fn reconcile(&self, view: &View, class: &Arc<ClusterClass>) -> anyhow::Result<Plan<ClusterClass>> {
+    async fn reconcile(
+        &self,
+        view: &View,
+        class: &Arc<ClusterClass>,
+    ) -> Result<Plan<ClusterClass>, ReconcileError> {
         let mut templates = Vec::new();
         for reference in references(&class.spec) {
             templates.push(observe(view, class.metadata.key().sibling(&reference.name), reference).await?);
@@ -77,13 +82,13 @@ fn references(spec: &ClusterClassSpec) -> Vec<&TemplateRef> {
     all
 }
 
-async fn observe(view: &View, key: Key, reference: &TemplateRef) -> Result<Named, Hold> {
-    let (template, latest) = match provided::kind_at(view, &reference.api_version, &reference.kind).await? {
+async fn observe(view: &View, key: Key, reference: &TemplateRef) -> Result<Named, Wait> {
+    let (template, latest) = match external::kind_at(view, &reference.api_version, &reference.kind).await? {
         Ok(provider) => {
             let latest = view.provider_kind(&provider.kind.group, &reference.kind).await?.ok();
-            (view.referent_of(provider, key).await, latest.map(|it| it.kind.api_version()))
+            (view.external_of_kind(provider, key).await, latest.map(|it| it.kind.api_version()))
         }
-        Err(unusable) => (Referent::Unusable(unusable), None),
+        Err(unusable) => (ExternalLookup::Unusable(unusable), None),
     };
     Ok(Named { reference: reference.clone(), template, latest })
 }

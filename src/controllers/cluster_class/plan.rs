@@ -2,14 +2,15 @@
 
 use std::collections::HashSet;
 
+use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::conditions::{ConditionState, ObservedAt, Severity};
+use capstan_api::contract::ExternalLookup;
+use capstan_api::variable::{VariableSource, VariableStatus};
+use capstan_api::{ClusterClass, MetaExt, Owner, TemplateRef};
+use capstan_runtime::{Plan, WaitingFor, Write};
+use capstan_topology::variables;
+
 use super::{Named, Observed};
-use crate::api::cluster_class::ClusterClassSpec;
-use crate::api::conditions::{Severity, Stamp, Verdict};
-use crate::api::variable::{VariableSource, VariableStatus};
-use crate::api::{ClusterClass, MetaExt, TemplateRef};
-use crate::contract::Referent;
-use crate::runtime::{Owner, Plan, WaitingFor, Write};
-use crate::topology::variables;
 
 const VARIABLES_READY: &str = "VariablesReady";
 const LEGACY_VARIABLES_READY: &str = "VariablesReconciled";
@@ -34,35 +35,40 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterClass> {
 
     let templates = templates_available(observed, &mut plan);
 
-    let (status, stamp) = (&mut plan.object.status, Stamp::new(&class.metadata, observed.now));
+    let (status, observed_at) = (&mut plan.object.status, ObservedAt::new(&class.metadata, observed.now));
     status.observed_generation = class.metadata.generation;
     status.variables = definitions(&class.spec);
     let legacy = &mut status.deprecated.v1beta1.conditions;
-    legacy.set(LEGACY_VARIABLES_READY, variables.clone(), Severity::Error, stamp);
+    legacy.set(LEGACY_VARIABLES_READY, variables.clone(), Severity::Error, observed_at);
     let reason = versions.reason.replace("RefVersionsNotUpToDate", "OutdatedRefVersions");
-    legacy.set(REF_VERSIONS_UP_TO_DATE, Verdict { reason, ..versions.clone() }, Severity::Warning, stamp);
-    status.conditions.set(VARIABLES_READY, variables, stamp);
-    status.conditions.set(REF_VERSIONS_UP_TO_DATE, versions, stamp);
-    status.conditions.set(TEMPLATES_AVAILABLE, templates, stamp);
+    legacy.set(
+        REF_VERSIONS_UP_TO_DATE,
+        ConditionState { reason, ..versions.clone() },
+        Severity::Warning,
+        observed_at,
+    );
+    status.conditions.set(VARIABLES_READY, variables, observed_at);
+    status.conditions.set(REF_VERSIONS_UP_TO_DATE, versions, observed_at);
+    status.conditions.set(TEMPLATES_AVAILABLE, templates, observed_at);
     plan
 }
 
 /// Each loss gets one event. A new class's templates may simply come later in its manifest, which is no news.
-fn templates_available(observed: &Observed, plan: &mut Plan<ClusterClass>) -> Verdict {
-    let Some(message) = lacking(&observed.templates) else { return Verdict::yes(TEMPLATES_AVAILABLE) };
+fn templates_available(observed: &Observed, plan: &mut Plan<ClusterClass>) -> ConditionState {
+    let Some(message) = lacking(&observed.templates) else { return ConditionState::yes(TEMPLATES_AVAILABLE) };
     if let Some(last) = observed.class.status.conditions.get(TEMPLATES_AVAILABLE) {
         for line in message.lines().filter(|line| last.message.lines().all(|known| known != *line)) {
-            plan.warn(TEMPLATE_MISSING, line.trim_start_matches("* "));
+            plan.warning_event(TEMPLATE_MISSING, line.trim_start_matches("* "));
         }
     }
-    Verdict::no(TEMPLATE_MISSING).saying(message)
+    ConditionState::no(TEMPLATE_MISSING).with_message(message)
 }
 
 fn lacking(templates: &[Named]) -> Option<String> {
     bullets(templates.iter().filter_map(|named| match &named.template {
-        Referent::Found(_) => None,
-        Referent::Absent(kind, key) => Some(format!("{} {} does not exist", kind.name, key.name)),
-        Referent::Unusable(unusable) => Some(unusable.message.clone()),
+        ExternalLookup::Found(_) => None,
+        ExternalLookup::Absent(kind, key) => Some(format!("{} {} does not exist", kind.name, key.name)),
+        ExternalLookup::Unusable(unusable) => Some(unusable.message.clone()),
     }))
 }
 
@@ -74,7 +80,7 @@ fn own_templates(observed: &Observed, plan: &mut Plan<ClusterClass>) {
     for template in found.filter(|it| !it.metadata.is_deleting() && seen.insert(it.metadata.uid())) {
         let mut wanted = template.metadata.clone();
         Owner::of(&*observed.class).add_to(&mut wanted);
-        plan.write_apart(Write::edit_metadata(&template.kind, &template.metadata, &wanted));
+        plan.write_independently(Write::edit_metadata(&template.kind, &template.metadata, &wanted));
     }
 }
 
@@ -91,23 +97,24 @@ fn definitions(spec: &ClusterClassSpec) -> Vec<VariableStatus> {
 }
 
 /// Admission refuses all of this, but a class can be older than the webhooks.
-fn variables_ready(spec: &ClusterClassSpec) -> Verdict {
-    let failed = Verdict::no("VariableDiscoveryFailed");
+fn variables_ready(spec: &ClusterClassSpec) -> ConditionState {
+    let failed = ConditionState::no("VariableDiscoveryFailed");
     if let Some(field) = spec.extension_field() {
-        return failed.saying(format!("{field} needs a Runtime Extension, which Capstan does not support"));
+        return failed
+            .with_message(format!("{field} needs a Runtime Extension, which Capstan does not support"));
     }
-    let faults = crate::limits::blocking(|| variables::check_definitions(&spec.variables))
+    let faults = capstan_limits::blocking(|| variables::check_definitions(&spec.variables))
         .into_iter()
         .filter(|it| it.reason.is_some());
     match bullets(faults.map(|objection| objection.fault.to_string())) {
-        Some(message) => failed.saying(message),
-        None => Verdict::yes(VARIABLES_READY),
+        Some(message) => failed.with_message(message),
+        None => ConditionState::yes(VARIABLES_READY),
     }
 }
 
-fn versions_up_to_date(templates: &[Named]) -> Verdict {
+fn versions_up_to_date(templates: &[Named]) -> ConditionState {
     if let Some(message) = lacking(templates) {
-        return Verdict::unknown("WaitingForTemplates").saying(message);
+        return ConditionState::unknown("WaitingForTemplates").with_message(message);
     }
     let outdated = templates.iter().filter_map(|named| {
         let TemplateRef { api_version, kind, name } = &named.reference;
@@ -115,8 +122,8 @@ fn versions_up_to_date(templates: &[Named]) -> Verdict {
         Some(format!("{kind} {name} is named at {api_version}, and its provider is at {latest}"))
     });
     match bullets(outdated) {
-        Some(message) => Verdict::no("RefVersionsNotUpToDate").saying(message),
-        None => Verdict::yes(REF_VERSIONS_UP_TO_DATE),
+        Some(message) => ConditionState::no("RefVersionsNotUpToDate").with_message(message),
+        None => ConditionState::yes(REF_VERSIONS_UP_TO_DATE),
     }
 }
 

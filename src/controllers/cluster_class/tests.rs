@@ -1,10 +1,10 @@
+use capstan_api::Kind;
+use capstan_api::contract::Contract;
+use capstan_runtime::{Outcome, WaitingFor};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::Kind;
-use crate::contract::Contract;
-use crate::controllers::fixtures::{decode, patched};
-use crate::runtime::{Outcome, WaitingFor};
+use crate::fixtures::{decode, patched};
 
 fn reference(name: &str) -> Value {
     json!({"templateRef": {"apiVersion": "example.com/v1", "kind": "ThingTemplate", "name": name}})
@@ -13,7 +13,7 @@ fn reference(name: &str) -> Value {
 fn named(metadata: Value) -> Named {
     Named {
         reference: decode(reference("a")["templateRef"].take()),
-        template: Referent::example("ThingTemplate", Contract::V1Beta2, json!({"metadata": metadata})),
+        template: ExternalLookup::example("ThingTemplate", Contract::V1Beta2, json!({"metadata": metadata})),
         latest: Some("example.com/v1".to_owned()),
     }
 }
@@ -47,7 +47,7 @@ fn every_template_is_named_once_with_those_of_health_checks() {
 fn a_template_gets_one_write_and_a_converged_class_plans_nothing() {
     let spec = json!({"variables": (["b", "a"].map(|name| variable(name, json!({"type": "string"}))))});
     let first = plan::plan(&observed(spec, vec![named(json!({})), named(json!({}))]));
-    assert_eq!((first.writes.len(), &first.outcome), (1, &Outcome::Done));
+    assert_eq!((first.writes().count(), &first.outcome), (1, &Outcome::Done));
     let status = &first.object.status;
     assert_eq!(status.variables.iter().map(|it| it.name.as_str()).collect::<Vec<_>>(), ["a", "b"]);
     assert_eq!(status.observed_generation, Some(4));
@@ -64,7 +64,7 @@ fn a_class_that_is_being_deleted_owns_nothing_more() {
     let mut observed = observed(json!({}), vec![named(json!({}))]);
     observed.class =
         patched(&observed.class, &json!({"metadata": {"deletionTimestamp": "2030-01-01T00:00:00Z"}}));
-    assert_eq!(plan::plan(&observed).writes, []);
+    assert_eq!(plan::plan(&observed).chains.concat(), []);
 }
 
 #[test]
@@ -73,16 +73,18 @@ fn an_old_version_is_reported_and_a_missing_template_is_waited_for() {
     let plan = plan::plan(&observed(json!({}), vec![outdated]));
     let (status, r#type) = (&plan.object.status, "RefVersionsUpToDate");
     assert!(status.conditions.is_false(r#type) && plan.outcome == Outcome::Done);
-    assert!(status.conditions.verdict(r#type).message.ends_with("its provider is at example.com/v2"));
+    assert!(status.conditions.state(r#type).message.ends_with("its provider is at example.com/v2"));
     let legacy = status.deprecated.v1beta1.conditions.get(r#type).unwrap();
     assert_eq!(legacy.reason.as_deref(), Some("OutdatedRefVersions"));
 
-    let template =
-        Referent::Absent(Kind::new("example.com", "v1", "ThingTemplate", "things"), Key::new("default", "b"));
+    let template = ExternalLookup::Absent(
+        Kind::new("example.com", "v1", "ThingTemplate", "things"),
+        Key::new("default", "b"),
+    );
     let plan =
         plan::plan(&observed(json!({}), vec![Named { template, ..named(json!({})) }, named(json!({}))]));
-    assert_eq!((plan.waiting_for(), plan.writes.len()), (Some(WaitingFor::ReadableObject), 1));
-    assert_eq!(plan.object.status.conditions.verdict(r#type).message, "* ThingTemplate b does not exist");
+    assert_eq!((plan.waiting_for(), plan.writes().count()), (Some(WaitingFor::ReadableObject), 1));
+    assert_eq!(plan.object.status.conditions.state(r#type).message, "* ThingTemplate b does not exist");
 }
 
 #[test]
@@ -95,7 +97,7 @@ fn an_extension_or_a_bad_definition_is_waited_on() {
         (json!({"variables": [variable("a", json!({"type": "array"}))]}), "items: is required"),
     ] {
         let plan = plan::plan(&observed(spec, Vec::new()));
-        let verdict = plan.object.status.conditions.verdict("VariablesReady");
+        let verdict = plan.object.status.conditions.state("VariablesReady");
         assert!(!verdict.is_true() && verdict.message.contains(phrase), "{verdict:?}");
         assert_eq!(plan.waiting_for(), Some(WaitingFor::ValidSpec));
     }

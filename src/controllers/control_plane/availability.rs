@@ -1,22 +1,23 @@
 //! Whether the control plane is serving with quorum, and how its etcd is.
 
+use capstan_api::conditions::{ConditionState, Reasons};
+use capstan_api::names::condition::AVAILABLE;
+use capstan_api::{ControlPlane, Machine, MetaExt};
+use capstan_runtime::Plan;
+use capstan_workload::Outage;
+
 use super::Observed;
 use super::bootstrap::Datastore;
 use super::health::{self, HEALTHY, Sight};
 use super::roster::{Roster, majority};
-use crate::api::conditions::{Reasons, Verdict};
-use crate::api::names::condition::AVAILABLE;
-use crate::api::{ControlPlane, Machine, MetaExt};
-use crate::runtime::Plan;
-use crate::workload::Outage;
 
 /// What the Machines add to the Available condition. `None` while what was last known stands.
 pub(super) fn serving(
     observed: &Observed,
     machines: &[&Machine],
     plan: &mut Plan<ControlPlane>,
-) -> Option<Verdict> {
-    let unavailable = |message: String| Some(Verdict::no(Reasons::AVAILABLE.no).saying(message));
+) -> Option<ConditionState> {
+    let unavailable = |message: String| Some(ConditionState::no(Reasons::AVAILABLE.no).with_message(message));
     if machines.iter().all(|machine| machine.status.node_ref.is_none()) {
         return unavailable("None has a Node".to_owned());
     }
@@ -39,24 +40,24 @@ pub(super) fn serving(
         |r#type: &&str| !machines.iter().any(|machine| machine.status.conditions.is_true(r#type));
     match health::COMPONENTS.map(|(r#type, _)| r#type).into_iter().find(is_missing) {
         Some(r#type) => unavailable(format!("None has {type}")),
-        None => Some(Verdict::yes(AVAILABLE)),
+        None => Some(ConditionState::yes(AVAILABLE)),
     }
 }
 
 /// etcd is reached through an API server, which needs etcd. So a loss of quorum can only be suspected.
-fn out_of_sight(what: &str, outage: &Outage) -> Verdict {
+fn out_of_sight(what: &str, outage: &Outage) -> ConditionState {
     let message =
         format!("{what} cannot be reached, and lost quorum is a possible cause. {}", outage.message);
-    Verdict::unknown(Reasons::AVAILABLE.unknown).saying(message)
+    ConditionState::unknown(Reasons::AVAILABLE.unknown).with_message(message)
 }
 
 /// A Node that says it is not Ready, as it does until a network plugin is installed, is alive and has written that
 /// through the API server.
-fn by_kubelets(machines: &[&Machine]) -> Verdict {
+fn by_kubelets(machines: &[&Machine]) -> ConditionState {
     let joined: Vec<&&Machine> =
         machines.iter().filter(|machine| machine.status.node_ref.is_some()).collect();
     let is_alive = |machine: &&&&Machine| {
-        let node = machine.status.conditions.verdict("NodeReady");
+        let node = machine.status.conditions.state("NodeReady");
         !machine.metadata.is_deleting() && (node.is_true() || node.reason == "NodeNotReady")
     };
     let (alive, staying) = (
@@ -64,10 +65,10 @@ fn by_kubelets(machines: &[&Machine]) -> Verdict {
         joined.iter().filter(|machine| !machine.metadata.is_deleting()).count(),
     );
     if alive >= majority(staying) {
-        return Verdict::yes(AVAILABLE);
+        return ConditionState::yes(AVAILABLE);
     }
     let message = format!("{alive} of {staying} Nodes are reporting, so quorum may be lost");
-    Verdict::no(Reasons::AVAILABLE.no).saying(message)
+    ConditionState::no(Reasons::AVAILABLE.no).with_message(message)
 }
 
 /// The EtcdClusterHealthy condition. `None` while what was last known stands.
@@ -75,7 +76,7 @@ pub(super) fn etcd(
     observed: &Observed,
     judged: &[Machine],
     plan: &mut Plan<ControlPlane>,
-) -> Option<Verdict> {
+) -> Option<ConditionState> {
     let machines: Vec<&Machine> = judged.iter().collect();
     let of_machines = health::sum(&machines, &[health::ETCD_POD, health::ETCD_MEMBER]);
     let Ok(roster) = Roster::new(observed, judged) else {
@@ -88,6 +89,7 @@ pub(super) fn etcd(
         .flat_map(|report| &report.alarms)
         .map(|alarm| (alarm.clone(), "etcd has this alarm"));
     let strays = roster.strays().map(|stray| (format!("etcd member {}", stray.title()), "It has no Machine"));
-    let faults = alarms.chain(strays).map(|(name, fault)| (name, Verdict::no(HEALTHY.no).saying(fault)));
-    Some(Verdict::all(HEALTHY, faults).and(of_machines))
+    let faults =
+        alarms.chain(strays).map(|(name, fault)| (name, ConditionState::no(HEALTHY.no).with_message(fault)));
+    Some(ConditionState::all(HEALTHY, faults).and(of_machines))
 }

@@ -1,13 +1,15 @@
 //! What the control plane makes its Machines from.
 
+use capstan_api::names::annotation;
+use capstan_api::{
+    Cluster, ControlPlane, Gate, Key, MachineSpec, MetaExt, ObjectMeta, TemplateMeta, conversion, version,
+};
+use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
+use capstan_topology::machine_names;
 use serde_json::json;
 
 use super::{Observed, bootstrap, health, kubeadm_config, members, plan, remediation};
-use crate::api::conversion;
-use crate::api::names::annotation;
-use crate::api::{Cluster, ControlPlane, Gate, Key, MachineSpec, MetaExt, ObjectMeta, TemplateMeta, version};
-use crate::controllers::replica::{Blueprint, Part, Pattern, naming};
-use crate::runtime::{Hold, Plan, WaitingFor};
+use crate::shared::replica::{Blueprint, Part, Pattern, naming};
 
 /// `remediation` is the record of the Machine that this one replaces.
 pub(super) fn pattern(observed: &Observed, cluster: &str, remediation: Option<&str>) -> Pattern {
@@ -63,30 +65,42 @@ impl<'a> Supply<'a> {
         observed: &Observed,
         pattern: &'a Pattern,
         plan: &mut Plan<ControlPlane>,
-    ) -> Result<Self, Hold> {
+    ) -> Result<Self, Wait> {
         let ControlPlane { metadata, spec, .. } = &*observed.control_plane;
         let blueprint = blueprint(observed, pattern)?;
         let machines = observed.machines().chain(observed.other_machines.iter().map(AsRef::as_ref));
         let cluster = &pattern.spec.cluster_name;
-        let mut names = naming::CONTROL_PLANE.next(&spec.machine_naming, cluster, metadata, machines, 1)?;
+        let mut names = naming::next(
+            &machine_names::CONTROL_PLANE,
+            &spec.machine_naming,
+            cluster,
+            metadata,
+            machines,
+            1,
+        )?;
         names.record(&mut plan.object.metadata);
         for member in &observed.members {
-            plan.writes.extend(blueprint.complete(member)?);
+            plan.write_all(blueprint.complete(member)?);
         }
         Ok(Self { blueprint, key: names.free.swap_remove(0) })
     }
 
-    pub(super) fn create(&self, failure_domain: Option<&str>, plan: &mut Plan<ControlPlane>) -> Hold {
-        plan.writes.extend(self.blueprint.create(&self.key, failure_domain));
-        plan.note("SuccessfulCreate", format!("Created Machine {}", self.key.name));
-        Hold::new(WaitingFor::Node, format!("Waiting for a Node on Machine {}", self.key.name))
+    pub(super) fn create(
+        &self,
+        failure_domain: Option<&str>,
+        precondition: Option<Precondition>,
+        plan: &mut Plan<ControlPlane>,
+    ) -> Wait {
+        plan.write_all(Write::all_requiring(precondition, self.blueprint.create(&self.key, failure_domain)));
+        plan.normal_event("SuccessfulCreate", format!("Created Machine {}", self.key.name));
+        Wait::new(WaitingFor::Node, format!("Waiting for a Node on Machine {}", self.key.name))
     }
 }
 
-fn blueprint<'a>(observed: &Observed, pattern: &'a Pattern) -> Result<Blueprint<'a>, Hold> {
+fn blueprint<'a>(observed: &Observed, pattern: &'a Pattern) -> Result<Blueprint<'a>, Wait> {
     let infrastructure = observed.infrastructure.part(WaitingFor::Infrastructure)?;
     let kind = observed.bootstrap_kind.as_ref();
-    let kind = kind.map_err(|cause| Hold::new(WaitingFor::ReadableObject, &cause.message))?.kind.clone();
+    let kind = kind.map_err(|cause| Wait::new(WaitingFor::ReadableObject, &cause.message))?.kind.clone();
     let inline = &observed.control_plane.spec.bootstrap;
     let mut metadata = ObjectMeta::default();
     metadata.set_annotation(annotation::BOOTSTRAP_DIGEST, &bootstrap::spec_digest(inline));

@@ -1,13 +1,13 @@
 //! What the control plane needs to know of `spec.bootstrap`. Only a KubeadmConfig's spec is looked into.
 
+use capstan_api::bootstrap::{KubeadmConfig, KubeadmConfigSpec};
+use capstan_api::pki::Settings;
+use capstan_api::{InlineBootstrap, Resource};
+use capstan_runtime::{Wait, WaitingFor};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigSpec};
-use crate::api::{InlineBootstrap, Resource};
-use crate::controllers::digest::digest_of;
-use crate::pki::Settings;
-use crate::runtime::{Hold, WaitingFor};
+use crate::shared::digest::digest_of;
 
 /// Where the cluster's state is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,16 +41,16 @@ impl Datastore {
     }
 }
 
-pub(super) fn certificate_settings(bootstrap: &InlineBootstrap) -> Result<Settings, Hold> {
+pub(super) fn certificate_settings(bootstrap: &InlineBootstrap) -> Result<Settings, Wait> {
     Ok(kubeadm_spec(bootstrap)?.map(|spec| Settings::from(&spec.cluster_configuration)).unwrap_or_default())
 }
 
 /// The API server does not check an inline spec, and certificates made from a mistyped one would be there to stay.
-pub(super) fn kubeadm_spec(bootstrap: &InlineBootstrap) -> Result<Option<KubeadmConfigSpec>, Hold> {
+pub(super) fn kubeadm_spec(bootstrap: &InlineBootstrap) -> Result<Option<KubeadmConfigSpec>, Wait> {
     if !Datastore::of(bootstrap).is_kubeadm() {
         return Ok(None);
     }
-    let invalid = |problem: &str| Hold::new(WaitingFor::ValidSpec, format!("spec.bootstrap.spec{problem}"));
+    let invalid = |problem: &str| Wait::new(WaitingFor::ValidSpec, format!("spec.bootstrap.spec{problem}"));
     let given = json!(bootstrap.spec);
     // serde's message would quote the value, which may be a password.
     let spec = KubeadmConfigSpec::deserialize(&given)

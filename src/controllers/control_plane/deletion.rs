@@ -1,29 +1,29 @@
 //! Takes a control plane down. Its Machines go once no worker needs them, and its Secrets only with the Cluster.
 
+use capstan_api::conditions::{ConditionState, name_some};
+use capstan_api::names::label;
+use capstan_api::{Cluster, ControlPlane, Machine, MachinePool, MetaExt, ObjectMeta, Resource};
+use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
 use k8s_openapi::api::core::v1::Secret;
 
 use super::departure::{self, Departures};
 use super::roster::Roster;
 use super::{Observed, members, plan, secrets};
-use crate::api::conditions::{Verdict, name_some};
-use crate::api::names::label;
-use crate::api::{Cluster, ControlPlane, Machine, MachinePool, MetaExt, ObjectMeta, Resource};
-use crate::controllers::disruption::{Reason, delete_machine};
-use crate::runtime::{Hold, Plan, WaitingFor, Write};
+use crate::shared::disruption;
 
 const WAITING_FOR_MACHINES: &str = "WaitingForMachineDeletion";
 
 /// `judged` are its Machines, with fresh conditions. Returns the Deleting condition.
-pub(super) fn plan(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) -> Verdict {
+pub(super) fn plan(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) -> ConditionState {
     match next_stage(observed, judged, plan) {
         Some((reason, message)) => {
             plan.wait(WaitingFor::Deletion, &message);
-            Verdict::yes(reason).saying(message)
+            ConditionState::yes(reason).with_message(message)
         }
         None => {
             plan.object.metadata.remove_finalizer(observed.face.finalizer);
-            plan.status_presumes_writes = true;
-            Verdict::yes("DeletionCompleted")
+            plan.status_depends_on_writes = true;
+            ConditionState::yes("DeletionCompleted")
         }
     }
 }
@@ -35,7 +35,7 @@ fn next_stage(
 ) -> Option<(&'static str, String)> {
     let live_cluster = observed.cluster.as_deref().filter(|cluster| !cluster.metadata.is_deleting());
     if let Some(cluster) = live_cluster {
-        plan.writes.extend(secrets::hand_over(observed, cluster));
+        plan.write_all(secrets::hand_over(observed, cluster));
     }
     let machines = observed.machines().map(|machine| &machine.metadata);
     let doomed: Vec<&ObjectMeta> = machines.filter(|machine| goes_too(observed, machine)).collect();
@@ -49,9 +49,9 @@ fn next_stage(
     // The Machines are orphaned and the cluster runs on, so no host may be released with its member still in etcd.
     if doomed.is_empty()
         && live_cluster.is_some()
-        && let Some(hold) = finish_departures(observed, judged, plan)
+        && let Some(wait) = finish_departures(observed, judged, plan)
     {
-        return Some((WAITING_FOR_MACHINES, hold.message));
+        return Some((WAITING_FOR_MACHINES, wait.message));
     }
 
     // etcd goes as a whole, or else has nobody left to look after it.
@@ -59,11 +59,9 @@ fn next_stage(
         observed.machines().filter(|it| it.metadata.is_deleting() || !goes_too(observed, &it.metadata));
     let mut writes: Vec<Write> =
         released.filter_map(|machine| departure::release(observed, machine)).collect();
-    writes.extend(doomed.iter().filter_map(|machine| delete_machine(machine, Reason::OwnerDeleted)));
-    if !doomed.is_empty() && !writes.is_empty() {
-        plan.writes.extend(confirm_no_workers(observed));
-    }
-    plan.writes.extend(writes);
+    writes.extend(doomed.iter().filter_map(|machine| disruption::delete_with_owner(machine)));
+    let no_workers = if doomed.is_empty() { Vec::new() } else { confirm_no_workers(observed) };
+    plan.write_all(Write::all_requiring(no_workers, writes));
     if !doomed.is_empty() {
         let names: Vec<&str> = doomed.into_iter().map(MetaExt::name).collect();
         return Some((
@@ -74,14 +72,14 @@ fn next_stage(
 
     let own = &observed.control_plane.metadata;
     if own.has_finalizer(observed.face.finalizer) {
-        plan.write(members::confirm_no_more(observed));
+        plan.require([members::confirm_no_more(observed)]);
         if let Some(name) = super::cluster_name(own).filter(|_| observed.cluster.is_none()) {
-            plan.write(Write::confirm_absent(&Cluster::KIND, own.key().sibling(name)));
+            plan.require([Precondition::absent(&Cluster::KIND, own.key().sibling(name))]);
         }
         if live_cluster.is_none() && observed.members.is_empty() {
             // The garbage collector would get to them, but a new cluster of the same name could get there first.
             let doomed = secrets::generated(observed).filter(|secret| goes_too(observed, secret));
-            plan.writes.extend(doomed.filter_map(|secret| Write::delete_unchanged(&Secret::KIND, secret)));
+            plan.write_all(doomed.filter_map(|secret| Write::delete_unchanged(&Secret::KIND, secret)));
         }
     }
     None
@@ -100,7 +98,7 @@ fn goes_too(observed: &Observed, dependent: &ObjectMeta) -> bool {
 /// deleted can have no new Machine, so none is remediated or rolled.
 fn keep_serving(observed: &Observed, cluster: &Cluster, judged: &[Machine], plan: &mut Plan<ControlPlane>) {
     // Handing the kubeconfig over changes the version that would guard its renewal.
-    if plan.writes.is_empty() {
+    if !plan.has_writes() {
         // CertificatesAvailable reports a CA that cannot sign.
         _ = secrets::keep_kubeconfig(observed, cluster, plan);
     }
@@ -109,7 +107,7 @@ fn keep_serving(observed: &Observed, cluster: &Cluster, judged: &[Machine], plan
 }
 
 /// Takes Machines that someone else has deleted out of etcd, by the usual rules. Returns what that waits for.
-fn finish_departures(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) -> Option<Hold> {
+fn finish_departures(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) -> Option<Wait> {
     let roster = match Roster::new(observed, judged) {
         Ok(roster) => roster,
         Err(outage) => {
@@ -122,7 +120,7 @@ fn finish_departures(observed: &Observed, judged: &[Machine], plan: &mut Plan<Co
         return None;
     }
     match departure::plan(&roster, plan) {
-        Departures::UnderWay(hold) | Departures::Parked(hold) => Some(hold),
+        Departures::UnderWay(wait) | Departures::Parked(wait) => Some(wait),
         Departures::None => None,
     }
 }
@@ -146,13 +144,13 @@ fn workers(observed: &Observed) -> Option<String> {
     Some(name_some(kind, &names))
 }
 
-/// Live reads that stop the plan if the cluster has a worker that the cache has yet to show.
-fn confirm_no_workers(observed: &Observed) -> Vec<Write> {
+/// These fail if the cluster has a worker that the cache has yet to show.
+fn confirm_no_workers(observed: &Observed) -> Vec<Precondition> {
     let own = &observed.control_plane.metadata;
     let Some(cluster) = super::cluster_name(own) else { return Vec::new() };
     let (namespace, seen) = (own.key().namespace, members::seen_uids(observed));
     vec![
-        Write::confirm_none(&MachinePool::KIND, &namespace, label::CLUSTER_NAME, cluster),
-        Write::confirm_none_besides(&Machine::KIND, &namespace, label::CLUSTER_NAME, cluster, seen),
+        Precondition::none_labelled(&MachinePool::KIND, &namespace, label::CLUSTER_NAME, cluster),
+        Precondition::none_labelled_besides(&Machine::KIND, &namespace, label::CLUSTER_NAME, cluster, seen),
     ]
 }

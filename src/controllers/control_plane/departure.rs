@@ -1,24 +1,25 @@
 //! Takes members out of etcd: those whose Machines are drained, and those that have no Machine.
 
+use capstan_api::conditions::name_some;
+use capstan_api::names::{annotation, condition};
+use capstan_api::{ControlPlane, Machine, MetaExt, Resource};
+use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
+use capstan_workload::etcd::Member;
+
 use super::roster::Roster;
 use super::{Datastore, Observed, health, late_join, members};
-use crate::api::conditions::name_some;
-use crate::api::names::{annotation, condition};
-use crate::api::{ControlPlane, Machine, MetaExt, Resource};
-use crate::runtime::{Hold, Plan, WaitingFor, Write};
-use crate::workload::etcd::Member;
 
 pub(super) enum Departures {
     None,
     /// Nothing else may change meanwhile.
-    UnderWay(Hold),
+    UnderWay(Wait),
     /// Every Machine that is being deleted is held by its hook, and can go only after some other change.
-    Parked(Hold),
+    Parked(Wait),
 }
 
 pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Departures {
-    if let Some(hold) = disarm(roster, plan).or_else(|| late_join::plan(roster, plan)) {
-        return Departures::UnderWay(hold);
+    if let Some(wait) = disarm(roster, plan).or_else(|| late_join::plan(roster, plan)) {
+        return Departures::UnderWay(wait);
     }
     // Each removal of a member that is not to be counted on makes the next one safer.
     let mut leaving = roster.leaving.clone();
@@ -35,18 +36,20 @@ pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Depart
                         // A host whose join is cut short may ask again, so its release has to pass `check_release`.
                         let has_joined = !member.is_learner && !member.name.is_empty();
                         let released = (is_due && has_joined).then_some(machine);
-                        return Departures::UnderWay(remove(roster, member, released, plan));
+                        return Departures::UnderWay(remove(roster, member, None, released, plan));
                     }
-                    Err(hold) => parked.push(hold),
+                    Err(wait) => parked.push(wait),
                 }
             }
             None if is_due && !is_let_go => match check_release(roster, machine, plan) {
                 Ok(()) => {
-                    plan.writes
-                        .extend(roster.confirmation().into_iter().chain(release(roster.observed, machine)));
+                    plan.write_all(Write::all_requiring(
+                        roster.confirmation(),
+                        release(roster.observed, machine),
+                    ));
                     return Departures::UnderWay(wait_for(&[name]));
                 }
-                Err(hold) => parked.push(hold),
+                Err(wait) => parked.push(wait),
             },
             _ => awaited.push(name),
         }
@@ -54,53 +57,57 @@ pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Depart
     if !awaited.is_empty() {
         return Departures::UnderWay(wait_for(&awaited));
     }
-    if let Some(hold) = sweep(roster, plan) {
-        return Departures::UnderWay(hold);
+    if let Some(wait) = sweep(roster, plan) {
+        return Departures::UnderWay(wait);
     }
     parked.into_iter().next().map_or(Departures::None, Departures::Parked)
 }
 
-pub(super) fn wait_for(machines: &[&str]) -> Hold {
-    Hold::new(WaitingFor::Deletion, format!("Waiting for {} to be deleted", name_some("Machine", machines)))
+pub(super) fn wait_for(machines: &[&str]) -> Wait {
+    Wait::new(WaitingFor::Deletion, format!("Waiting for {} to be deleted", name_some("Machine", machines)))
 }
 
 /// From Kubernetes 1.31 a kubelet may depend on its own host's API server, and that on its etcd member. Other hooks
 /// may need the kubelet, so they go first.
 fn is_at_last_hook(observed: &Observed, machine: &Machine) -> bool {
     let mut keys = machine.metadata.annotations.iter().flatten().map(|(key, _)| key);
-    machine.status.conditions.verdict(condition::DELETING).reason == "WaitingForPreTerminateHook"
+    machine.status.conditions.state(condition::DELETING).reason == "WaitingForPreTerminateHook"
         && !keys
             .any(|key| key.starts_with(annotation::PRE_TERMINATE_HOOK_PREFIX) && key != observed.face.hook)
 }
 
 /// etcd goes on refusing writes after a corrupt member is removed, until its alarm is disarmed.
-fn disarm(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option<Hold> {
+fn disarm(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
     let report = roster.etcd?;
-    plan.writes.extend([report.confirmation(), report.disarming()?]);
-    plan.note("EtcdAlarmDisarmed", "Disarmed the alarm CORRUPT of an etcd member that has been removed");
-    Some(Hold::new(WaitingFor::Etcd, "Disarming the alarm CORRUPT of an etcd member that has been removed"))
+    plan.write(report.disarming()?.requiring([report.confirmation()]));
+    plan.normal_event(
+        "EtcdAlarmDisarmed",
+        "Disarmed the alarm CORRUPT of an etcd member that has been removed",
+    );
+    Some(Wait::new(WaitingFor::Etcd, "Disarming the alarm CORRUPT of an etcd member that has been removed"))
 }
 
 fn remove(
     roster: &Roster<'_>,
     member: &Member,
+    precondition: Option<Precondition>,
     released: Option<&Machine>,
     plan: &mut Plan<ControlPlane>,
-) -> Hold {
+) -> Wait {
     let title = member.title();
-    plan.write(roster.confirmation());
+    let preconditions = precondition.into_iter().chain(roster.confirmation());
     if let Some(handover) = roster.handover(member) {
-        plan.write(handover);
-        return Hold::new(WaitingFor::Etcd, format!("Moving etcd's leadership off member {title}"));
+        plan.write(handover.requiring(preconditions));
+        return Wait::new(WaitingFor::Etcd, format!("Moving etcd's leadership off member {title}"));
     }
-    plan.write(member.removal());
+    plan.write(member.removal().requiring(preconditions));
     plan.write(released.and_then(|machine| release(roster.observed, machine)));
-    plan.note("EtcdMemberRemoved", format!("Removed etcd member {title}"));
-    Hold::new(WaitingFor::Etcd, format!("Removing etcd member {title}"))
+    plan.normal_event("EtcdMemberRemoved", format!("Removed etcd member {title}"));
+    Wait::new(WaitingFor::Etcd, format!("Removing etcd member {title}"))
 }
 
 /// For a Machine that has no member.
-fn check_release(roster: &Roster<'_>, machine: &Machine, plan: &mut Plan<ControlPlane>) -> Result<(), Hold> {
+fn check_release(roster: &Roster<'_>, machine: &Machine, plan: &mut Plan<ControlPlane>) -> Result<(), Wait> {
     if roster.observed.datastore == Datastore::External {
         return check_successor(roster, machine);
     }
@@ -112,17 +119,17 @@ fn check_release(roster: &Roster<'_>, machine: &Machine, plan: &mut Plan<Control
 
 /// An external etcd keeps the cluster's state, but a new host can join only through an API server. A Machine whose own
 /// is not healthy may leave that to one that is still held, so that failed replacements do not pile up.
-fn check_successor(roster: &Roster<'_>, machine: &Machine) -> Result<(), Hold> {
+fn check_successor(roster: &Roster<'_>, machine: &Machine) -> Result<(), Wait> {
     let serves = |machine: &&Machine| machine.status.conditions.is_true(health::API_SERVER);
     if roster.staying.iter().any(serves) || (!serves(&machine) && roster.leaving.iter().any(serves)) {
         return Ok(());
     }
     let (name, sign) = (machine.metadata.name(), health::API_SERVER);
-    Err(Hold::new(WaitingFor::Machines, format!("Machine {name} is kept until one that stays has {sign}")))
+    Err(Wait::new(WaitingFor::Machines, format!("Machine {name} is kept until one that stays has {sign}")))
 }
 
 /// Leaves a stray that could belong to a Machine which is joining.
-fn sweep(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option<Hold> {
+fn sweep(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
     let observed = roster.observed;
     let could_own = |machine: &Machine, stray: &Member| {
         roster.named_member(machine).is_none() && (machine.status.node_ref.is_none() || stray.name.is_empty())
@@ -133,8 +140,7 @@ fn sweep(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option<Hold> {
             && roster.check_removal(stray).is_ok()
     };
     let stray = roster.strays().find(is_removable).filter(|_| members::strangers(observed).is_empty())?;
-    plan.write(members::confirm_no_more(observed));
-    Some(remove(roster, stray, None, plan))
+    Some(remove(roster, stray, Some(members::confirm_no_more(observed)), None, plan))
 }
 
 pub(super) fn release(observed: &Observed, machine: &Machine) -> Option<Write> {

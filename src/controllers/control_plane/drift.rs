@@ -1,13 +1,14 @@
 //! Whether each Machine is what the spec would make today.
 
+use capstan_api::bootstrap::KubeadmConfigSpec;
+use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt, Reasons};
+use capstan_api::contract::{ExternalLookup, Template, Whole};
+use capstan_api::names::{annotation, condition};
+use capstan_api::{ControlPlane, Machine, MetaExt, ObjectRef, SignedDuration, Timestamp, Update};
+use capstan_runtime::Plan;
+
 use super::{Face, Observed, bootstrap, kubeadm_config, members};
-use crate::api::bootstrap::KubeadmConfigSpec;
-use crate::api::conditions::{Reasons, Stamp, Truth, Verdict};
-use crate::api::names::{annotation, condition};
-use crate::api::{ControlPlane, Machine, MetaExt, ObjectRef, SignedDuration, Timestamp};
-use crate::contract::{Referent, Template, Whole};
-use crate::controllers::replica::Member;
-use crate::runtime::Plan;
+use crate::shared::replica::Member;
 
 /// Each member's Machine, with its UpToDate condition as it should be.
 pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Machine> {
@@ -15,12 +16,12 @@ pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<M
     let judged = observed.members.iter().map(|member| {
         let mut machine = Machine::clone(&member.machine);
         let (aspects, next) = aspects(&standard, member, observed.now);
-        next.into_iter().for_each(|deadline| plan.wake_by(deadline));
-        let stamp = Stamp::new(&machine.metadata, observed.now);
+        next.into_iter().for_each(|deadline| plan.requeue_at(deadline));
+        let observed_at = ObservedAt::new(&machine.metadata, observed.now);
         machine.status.conditions.set(
             condition::UP_TO_DATE,
-            Verdict::all(Reasons::UP_TO_DATE, aspects),
-            stamp,
+            ConditionState::all(Reasons::UP_TO_DATE, aspects),
+            observed_at,
         );
         machine
     });
@@ -45,12 +46,19 @@ impl<'a> Standard<'a> {
     }
 }
 
+/// Whether the Machine has to be replaced. What can change in place is left to `replica::propagation`.
+pub(super) fn update_for(standard: &Standard, member: &Member, now: Timestamp) -> Update {
+    let (aspects, _) = aspects(standard, member, now);
+    let differing = aspects.into_iter().filter(|(_, state)| state.status == ConditionStatus::False);
+    Update::of(differing.map(|(field, _)| field).collect(), Vec::new())
+}
+
 /// Whether the Machine matches each field, and when that next changes by itself.
-pub(super) fn aspects(
+fn aspects(
     standard: &Standard,
     member: &Member,
     now: Timestamp,
-) -> (Vec<(&'static str, Verdict)>, Option<Timestamp>) {
+) -> (Vec<(&'static str, ConditionState)>, Option<Timestamp>) {
     let Standard { control_plane, digest, kubeadm, is_strict } = standard;
     let mut aspects = vec![
         ("spec.version", version(control_plane, &member.machine)),
@@ -68,19 +76,19 @@ pub(super) fn aspects(
 
 /// For a Machine from [`judge`].
 pub(super) fn is_outdated(machine: &Machine) -> bool {
-    machine.status.conditions.verdict(condition::UP_TO_DATE).status == Truth::False
+    machine.status.conditions.state(condition::UP_TO_DATE).status == ConditionStatus::False
 }
 
-fn differs(is_different: bool, message: impl Into<String>) -> Verdict {
-    if is_different { Verdict::no("").saying(message) } else { Verdict::yes("") }
+fn differs(is_different: bool, message: impl Into<String>) -> ConditionState {
+    if is_different { ConditionState::no("").with_message(message) } else { ConditionState::yes("") }
 }
 
-fn version(control_plane: &ControlPlane, machine: &Machine) -> Verdict {
+fn version(control_plane: &ControlPlane, machine: &Machine) -> ConditionState {
     let (wanted, own) = (&control_plane.spec.version, machine.spec.version.as_deref().unwrap_or("none"));
     differs(own != wanted, format!("The Machine has {own}, not {wanted}"))
 }
 
-fn infrastructure(control_plane: &ControlPlane, member: &Member) -> Verdict {
+fn infrastructure(control_plane: &ControlPlane, member: &Member) -> ConditionState {
     let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
     let own = &member.machine.spec.infrastructure_ref;
     if own.api_group != template.api_group || own.kind != Template::instance_kind(&template.kind) {
@@ -94,7 +102,7 @@ fn infrastructure(control_plane: &ControlPlane, member: &Member) -> Verdict {
     )
 }
 
-fn bootstrap(control_plane: &ControlPlane, member: &Member, digest: &str) -> Verdict {
+fn bootstrap(control_plane: &ControlPlane, member: &Member, digest: &str) -> ConditionState {
     let is_right_kind = |own: &ObjectRef| *own == control_plane.spec.bootstrap.reference(&own.name);
     if !member.machine.spec.bootstrap.config_ref.as_ref().is_some_and(is_right_kind) {
         return differs(true, "The Machine has another kind of bootstrap object");
@@ -104,12 +112,17 @@ fn bootstrap(control_plane: &ControlPlane, member: &Member, digest: &str) -> Ver
 
 /// A config that Capstan made from this very spec matches, whatever a mutating webhook has done to it. Otherwise each
 /// replacement would be outdated in its turn.
-fn kubeadm_config(spec: &KubeadmConfigSpec, member: &Member, digest: &str, is_strict: bool) -> Verdict {
+fn kubeadm_config(
+    spec: &KubeadmConfigSpec,
+    member: &Member,
+    digest: &str,
+    is_strict: bool,
+) -> ConditionState {
     let origin = match &member.bootstrap {
-        Some(Referent::Unusable(unusable)) => {
-            return Verdict::unknown(unusable.reason).saying(&unusable.message);
+        Some(ExternalLookup::Unusable(unusable)) => {
+            return ConditionState::unknown(unusable.reason).with_message(&unusable.message);
         }
-        Some(Referent::Found(config)) => config.metadata.annotation(annotation::BOOTSTRAP_DIGEST),
+        Some(ExternalLookup::Found(config)) => config.metadata.annotation(annotation::BOOTSTRAP_DIGEST),
         _ => None,
     };
     let version = members::version(&member.machine);
@@ -124,11 +137,11 @@ fn kubeadm_config(spec: &KubeadmConfigSpec, member: &Member, digest: &str, is_st
 }
 
 /// A part that has no record of its origin counts as matching: no Machine is condemned without evidence.
-fn made_from(part: Option<&Referent<Whole>>, key: &str, wanted: &str, other: &str) -> Verdict {
-    if let Some(Referent::Unusable(unusable)) = part {
-        return Verdict::unknown(unusable.reason).saying(&unusable.message);
+fn made_from(part: Option<&ExternalLookup<Whole>>, key: &str, wanted: &str, other: &str) -> ConditionState {
+    if let Some(ExternalLookup::Unusable(unusable)) = part {
+        return ConditionState::unknown(unusable.reason).with_message(&unusable.message);
     }
-    let origin = part.and_then(Referent::found).and_then(|found| found.metadata.annotation(key));
+    let origin = part.and_then(ExternalLookup::found).and_then(|found| found.metadata.annotation(key));
     differs(origin.is_some_and(|origin| origin != wanted), format!("The Machine was made from {other}"))
 }
 

@@ -1,14 +1,15 @@
 //! When the certificates run out. A Machine's date is read from its API server, and kept on its bootstrap object.
 
+use capstan_api::conditions::{ConditionStatus, name_some};
+use capstan_api::contract::ExternalLookup;
+use capstan_api::names::annotation;
+use capstan_api::pki::{self, Purpose};
+use capstan_api::{CertificateExpiries, ControlPlane, Machine, MetaExt, SignedDuration, Time};
+use capstan_runtime::{Plan, Write};
+use capstan_workload::{Component, Pod};
+
 use super::{Inside, Observed, health, members, secrets};
-use crate::api::conditions::{Truth, name_some};
-use crate::api::names::annotation;
-use crate::api::{CertificateExpiries, ControlPlane, Machine, MetaExt, SignedDuration, Time};
-use crate::contract::Referent;
-use crate::controllers::kubeconfig;
-use crate::pki::{self, Purpose};
-use crate::runtime::{Plan, Write};
-use crate::workload::{Component, Pod};
+use crate::shared::kubeconfig;
 
 /// Nothing announces that a handshake which failed would now work.
 const RETRY: SignedDuration = SignedDuration::from_secs(60);
@@ -29,11 +30,11 @@ pub(super) fn unread<'a>(
 pub(super) fn record(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Vec<Write>> {
     let Ok(inside) = &observed.inside else { return Vec::new() };
     if unread(observed, inside).count() > inside.expiries.len() {
-        plan.wake_by(observed.now + RETRY);
+        plan.requeue_at(observed.now + RETRY);
     }
     let writes = observed.members.iter().filter_map(|member| {
         let expiry = inside.expiries.get(member.machine.metadata.name())?;
-        let config = member.bootstrap.as_ref().and_then(Referent::found)?;
+        let config = member.bootstrap.as_ref().and_then(ExternalLookup::found)?;
         let mut wanted = config.metadata.clone();
         wanted.set_annotation(annotation::CERTIFICATES_EXPIRY, &expiry.to_string());
         Write::edit_metadata(&config.kind, &config.metadata, &wanted)
@@ -44,7 +45,8 @@ pub(super) fn record(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<
 /// Names the Machines whose API server has long been healthy, and whose date is still not known.
 pub(super) fn warning(observed: &Observed) -> Option<String> {
     let is_overdue = |machine: &&Machine| {
-        let healthy = machine.status.conditions.get(health::API_SERVER).filter(|it| it.status == Truth::True);
+        let healthy =
+            machine.status.conditions.get(health::API_SERVER).filter(|it| it.status == ConditionStatus::True);
         machine.status.certificates_expiry_date.is_none()
             && healthy.is_some_and(|since| since.last_transition_time.0 + RETRY <= observed.now)
     };

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use crate::api::names::{annotation, finalizer};
-use crate::api::{
+use capstan_api::names::{annotation, finalizer};
+use capstan_api::{
     CertificateExpiries, Cluster, ControlPlane, ControlPlaneStatus, Key, Kind, KubeadmControlPlane, MetaExt,
-    ObjectRef, Resource,
+    ObjectRef, Owner, Resource,
 };
-use crate::controllers::replica::FieldManagers;
-use crate::controllers::restore::Parent;
-use crate::runtime::{Hold, Owner, View};
+use capstan_runtime::{View, Wait};
+
+use crate::shared::replica::FieldManagers;
+use crate::shared::restore::Parent;
 
 /// All that the planner knows of the kind that it works for, beside a ControlPlane's spec and status.
 pub(super) struct Face {
@@ -91,8 +92,8 @@ impl Faced for KubeadmControlPlane {
 }
 
 /// The Cluster's control plane, if it is of one of the two kinds.
-pub(super) async fn find(view: &View, cluster: &Cluster) -> Result<Option<(Arc<ControlPlane>, Face)>, Hold> {
-    async fn of_kind<K: Faced>(view: &View, key: &Key) -> Result<Option<(Arc<ControlPlane>, Face)>, Hold> {
+pub(super) async fn find(view: &View, cluster: &Cluster) -> Result<Option<(Arc<ControlPlane>, Face)>, Wait> {
+    async fn of_kind<K: Faced>(view: &View, key: &Key) -> Result<Option<(Arc<ControlPlane>, Face)>, Wait> {
         Ok(view.get::<K>(key).await?.map(|found| (K::for_planner(&found), found.face())))
     }
     let Some(reference) = &cluster.spec.control_plane_ref else { return Ok(None) };

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::drift::{Standard, aspects};
+use capstan_api::{Cluster, Machine, MetaExt, Update};
+use capstan_runtime::{View, Wait};
+
+use super::drift::{Standard, update_for};
 use super::{face, members, secrets};
-use crate::api::conditions::Truth;
-use crate::api::{Cluster, Machine, MetaExt};
-use crate::controllers::replica::Member;
-use crate::runtime::{Hold, View};
+use crate::shared::replica::Member;
 
 pub struct Forecast {
     pub desired: usize,
@@ -28,22 +28,21 @@ pub async fn forecast(
     cluster: &Cluster,
     machines: &[Arc<Machine>],
     keeper: Keeper,
-) -> Result<Option<Forecast>, Hold> {
+) -> Result<Option<Forecast>, Wait> {
     let Some((control_plane, face)) = face::find(view, cluster).await? else { return Ok(None) };
     let (mut standard, mut outdated) = (Standard::new(&control_plane, &face), Vec::new());
     standard.is_strict = keeper == Keeper::ClusterApi;
     for machine in machines.iter().filter(|machine| members::belongs(machine, &control_plane, &face)) {
         let member = Member::observe(view, machine.clone(), face.managers).await?;
-        let (aspects, _) = aspects(&standard, &member, view.now());
-        let fields: Vec<&str> =
-            aspects.into_iter().filter(|(_, it)| it.status == Truth::False).map(|(field, _)| field).collect();
-        outdated.extend((!fields.is_empty()).then(|| (machine.metadata.name().to_owned(), fields)));
+        if let Update::Replace(fields) = update_for(&standard, &member, view.now()) {
+            outdated.push((machine.metadata.name().to_owned(), fields));
+        }
     }
     Ok(Some(Forecast { desired: control_plane.desired_replicas().try_into().unwrap_or_default(), outdated }))
 }
 
 /// What in the certificates of a Cluster that has control-plane Machines would keep Capstan from making another.
-pub async fn certificate_flaw(view: &View, cluster: &Cluster) -> Result<Option<String>, Hold> {
+pub async fn certificate_flaw(view: &View, cluster: &Cluster) -> Result<Option<String>, Wait> {
     match face::find(view, cluster).await? {
         Some((control_plane, _)) => secrets::flaw(view, cluster, &control_plane).await,
         None => Ok(None),

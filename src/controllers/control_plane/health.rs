@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
+use capstan_api::bootstrap::KubeadmConfigSpec;
+use capstan_api::conditions::{ConditionState, ObservedAt, Reasons};
+use capstan_api::names::condition::DELETING;
+use capstan_api::{ControlPlane, Machine, MetaExt};
+use capstan_runtime::Plan;
+use capstan_workload::etcd::Report;
+use capstan_workload::{Cause, Component, Node, Outage, Pod};
+
 use super::bootstrap::Datastore;
 use super::{Inside, Observed, kubeadm_config, members, old_status};
-use crate::api::bootstrap::KubeadmConfigSpec;
-use crate::api::conditions::{Reasons, Stamp, Verdict};
-use crate::api::names::condition::DELETING;
-use crate::api::{ControlPlane, Machine, MetaExt};
-use crate::controllers::replica::Member;
-use crate::runtime::Plan;
-use crate::workload::etcd::Report;
-use crate::workload::{Cause, Component, Node, Outage, Pod};
+use crate::shared::replica::Member;
 
 pub(super) const ETCD_MEMBER: &str = "EtcdMemberHealthy";
 pub(super) const ETCD_POD: &str = "EtcdPodHealthy";
@@ -62,16 +63,18 @@ pub(super) enum Sight<'a, T> {
 impl<'a, T> Sight<'a, T> {
     fn out(outage: &'a Outage, grace: Duration, observed: &Observed, plan: &mut Plan<ControlPlane>) -> Self {
         let Some(end) = outage.grace_ends(grace, observed.now) else { return Self::Lost(outage) };
-        plan.wake_by(end);
+        plan.requeue_at(end);
         Self::Blink
     }
 
     /// `None` keeps the condition as it is.
-    fn verdict(&self, judge: impl FnOnce(&T) -> Verdict) -> Option<Verdict> {
+    fn state(&self, judge: impl FnOnce(&T) -> ConditionState) -> Option<ConditionState> {
         match self {
             Self::Clear(seen) => Some(judge(seen)),
             Self::Blink => None,
-            Self::Lost(outage) => Some(Verdict::unknown("ConnectionDown").saying(&outage.message)),
+            Self::Lost(outage) => {
+                Some(ConditionState::unknown("ConnectionDown").with_message(&outage.message))
+            }
         }
     }
 }
@@ -108,21 +111,25 @@ pub(super) fn judge(observed: &Observed, machines: &mut [Machine], plan: &mut Pl
     let grace = observed.grace.machines;
     let (inside, report) = (cluster(observed, grace, plan), etcd(observed, grace, plan));
     for (machine, parts) in machines.iter_mut().zip(&observed.members) {
-        let verdicts: Vec<(&str, Option<Verdict>)> = match members::node_name(machine) {
-            _ if members::is_let_go(observed, machine) => all(observed, &Verdict::no(DELETING)),
-            None => all(observed, &Verdict::unknown(INSPECTION_FAILED).saying("Waiting for a Node")),
+        let verdicts: Vec<(&str, Option<ConditionState>)> = match members::node_name(machine) {
+            _ if members::is_let_go(observed, machine) => all(observed, &ConditionState::no(DELETING)),
+            None => {
+                all(observed, &ConditionState::unknown(INSPECTION_FAILED).with_message("Waiting for a Node"))
+            }
             Some(node) => (pods(observed.datastore))
-                .map(|(r#type, component)| (r#type, inside.verdict(|inside| pod(inside, component, node))))
-                .chain(report.iter().map(|seen| (ETCD_MEMBER, seen.verdict(|report| member(report, node)))))
-                .chain(role_type(observed).map(|r#type| (r#type, inside.verdict(|it| role(it, node, parts)))))
+                .map(|(r#type, component)| (r#type, inside.state(|inside| pod(inside, component, node))))
+                .chain(report.iter().map(|seen| (ETCD_MEMBER, seen.state(|report| member(report, node)))))
+                .chain(role_type(observed).map(|r#type| (r#type, inside.state(|it| role(it, node, parts)))))
                 .collect(),
         };
-        let stamp = Stamp::new(&machine.metadata, observed.now);
+        let observed_at = ObservedAt::new(&machine.metadata, observed.now);
         for (r#type, verdict) in verdicts {
-            verdict.into_iter().for_each(|verdict| machine.status.conditions.set(r#type, verdict, stamp));
+            verdict
+                .into_iter()
+                .for_each(|verdict| machine.status.conditions.set(r#type, verdict, observed_at));
         }
         if observed.face.is_upstreams() {
-            old_status::report_components(machine, types(observed.datastore), stamp);
+            old_status::report_components(machine, types(observed.datastore), observed_at);
         }
     }
 }
@@ -132,9 +139,9 @@ pub(super) fn role_type(observed: &Observed) -> Option<&'static str> {
 }
 
 /// kubeadm marks the Node in its last phase, so a Node without the marks is one whose join did not finish.
-fn role(inside: &Inside, node: &str, member: &Member) -> Verdict {
+fn role(inside: &Inside, node: &str, member: &Member) -> ConditionState {
     let Some(node) = inside.node(node) else {
-        return Verdict::unknown(INSPECTION_FAILED).saying("The Node does not exist");
+        return ConditionState::unknown(INSPECTION_FAILED).with_message("The Node does not exist");
     };
     let is_role = |key: &str, effect: &str| key == ROLE && effect == "NoSchedule";
     let is_registered_with_taint = |config: KubeadmConfigSpec| {
@@ -146,59 +153,65 @@ fn role(inside: &Inside, node: &str, member: &Member) -> Verdict {
         && (member.machine.spec.taints.iter().any(|it| is_role(&it.key, it.effect.as_str()))
             || members::kubeadm_spec(member).is_some_and(is_registered_with_taint));
     match (node.metadata.label(ROLE), lacks_taint) {
-        (None, _) => Verdict::no("NotSet").saying(format!("The Node lacks the label {ROLE}")),
-        (_, true) => Verdict::no("NotSet").saying(format!("The Node lacks the taint {ROLE}:NoSchedule")),
-        _ => Verdict::yes("Set"),
+        (None, _) => ConditionState::no("NotSet").with_message(format!("The Node lacks the label {ROLE}")),
+        (_, true) => {
+            ConditionState::no("NotSet").with_message(format!("The Node lacks the taint {ROLE}:NoSchedule"))
+        }
+        _ => ConditionState::yes("Set"),
     }
 }
 
-fn all(observed: &Observed, verdict: &Verdict) -> Vec<(&'static str, Option<Verdict>)> {
+fn all(observed: &Observed, verdict: &ConditionState) -> Vec<(&'static str, Option<ConditionState>)> {
     let types = types(observed.datastore).chain(role_type(observed));
     types.map(|r#type| (r#type, Some(verdict.clone()))).collect()
 }
 
-fn pod(inside: &Inside, component: Component, node: &str) -> Verdict {
+fn pod(inside: &Inside, component: Component, node: &str) -> ConditionState {
     // Only a kubelet that reports keeps its Pods' statuses true.
     match inside.node(node) {
-        None => return Verdict::unknown(INSPECTION_FAILED).saying("The Node does not exist"),
+        None => return ConditionState::unknown(INSPECTION_FAILED).with_message("The Node does not exist"),
         Some(found) if found.is_unreachable() => {
-            return Verdict::unknown(INSPECTION_FAILED).saying("The Node is unreachable");
+            return ConditionState::unknown(INSPECTION_FAILED).with_message("The Node is unreachable");
         }
         Some(_) => {}
     }
     let Some(pod) = inside.pod(component, node) else {
-        return Verdict::no("DoesNotExist").saying("The Pod does not exist");
+        return ConditionState::no("DoesNotExist").with_message("The Pod does not exist");
     };
     match pod.waiting_reason() {
-        _ if pod.is_ready() => Verdict::yes("Running"),
-        _ if pod.is_finished() => Verdict::no("Failed").saying("The Pod has ended"),
+        _ if pod.is_ready() => ConditionState::yes("Running"),
+        _ if pod.is_finished() => ConditionState::no("Failed").with_message("The Pod has ended"),
         None | Some("ContainerCreating" | "PodInitializing") => {
-            Verdict::no("Provisioning").saying("The Pod is not Ready")
+            ConditionState::no("Provisioning").with_message("The Pod is not Ready")
         }
-        Some(reason) => Verdict::no("Failed").saying(format!("The Pod cannot run: {reason}")),
+        Some(reason) => ConditionState::no("Failed").with_message(format!("The Pod cannot run: {reason}")),
     }
 }
 
-fn member(report: &Report, node: &str) -> Verdict {
+fn member(report: &Report, node: &str) -> ConditionState {
     let trouble = match report.member_on(node) {
         Some(member) => member.trouble(),
         None => Some(format!("etcd has no member {node}")),
     };
-    trouble.map_or_else(|| Verdict::yes(HEALTHY.yes), |trouble| Verdict::no(HEALTHY.no).saying(trouble))
+    trouble.map_or_else(
+        || ConditionState::yes(HEALTHY.yes),
+        |trouble| ConditionState::no(HEALTHY.no).with_message(trouble),
+    )
 }
 
 /// Some conditions of every Machine that is not on its way out, as one.
-pub(super) fn sum(machines: &[&Machine], types: &[&str]) -> Verdict {
+pub(super) fn sum(machines: &[&Machine], types: &[&str]) -> ConditionState {
     let staying = machines.iter().filter(|machine| !machine.metadata.is_deleting());
     let verdicts = staying.map(|machine| (machine.metadata.name(), of(machine, types.iter().copied())));
-    Verdict::all_objects(HEALTHY, "Machine", verdicts)
+    ConditionState::all_objects(HEALTHY, "Machine", verdicts)
 }
 
-pub(super) fn of<'a>(machine: &Machine, types: impl Iterator<Item = &'a str>) -> Verdict {
+pub(super) fn of<'a>(machine: &Machine, types: impl Iterator<Item = &'a str>) -> ConditionState {
     match machine.status.node_ref {
-        Some(_) => {
-            Verdict::all(HEALTHY, types.map(|r#type| (r#type, machine.status.conditions.verdict(r#type))))
-        }
-        None => Verdict::unknown(HEALTHY.unknown).saying("Waiting for a Node"),
+        Some(_) => ConditionState::all(
+            HEALTHY,
+            types.map(|r#type| (r#type, machine.status.conditions.state(r#type))),
+        ),
+        None => ConditionState::unknown(HEALTHY.unknown).with_message("Waiting for a Node"),
     }
 }

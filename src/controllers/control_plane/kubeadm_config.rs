@@ -1,8 +1,8 @@
 //! The KubeadmConfigs of a KubeadmControlPlane. Cluster API compares each with the spec field by field, and records
 //! nothing else, so a fleet changes hands without a rollout only if both sides make and read them alike.
 
-use crate::api::bootstrap::{JoinControlPlane, KubeadmConfigSpec};
-use crate::api::version::Version;
+use capstan_api::bootstrap::{JoinControlPlane, KubeadmConfigSpec};
+use capstan_api::version::Version;
 
 /// Without it a new kubelet talks to the old API servers, which is against the skew policy.
 pub(super) const LOCAL_KUBELET_GATE: &str = "ControlPlaneKubeletLocalMode";
@@ -100,7 +100,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::controllers::fixtures::{decode, patched};
+    use crate::fixtures::{decode, patched};
 
     fn spec() -> KubeadmConfigSpec {
         let node =

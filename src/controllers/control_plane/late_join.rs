@@ -5,16 +5,16 @@
 //! that slot until the Machine is gone. Being in etcd, it works while the manager is down. Where it would not stop the
 //! host, the Machine is held until a join that had begun when its token was deleted must have ended.
 
+use capstan_api::bootstrap::KubeadmConfigSpec;
+use capstan_api::contract::ExternalLookup;
+use capstan_api::{ControlPlane, Key, Machine, MetaExt, Resource, SignedDuration, Timestamp};
+use capstan_runtime::{Plan, Wait, WaitingFor, Write};
+use capstan_workload::etcd::{Member, Report};
 use k8s_openapi::api::core::v1::Secret;
 
 use super::roster::{Roster, majority};
 use super::{Datastore, Observed, bootstrap, members};
-use crate::api::bootstrap::KubeadmConfigSpec;
-use crate::api::{ControlPlane, Key, Machine, MetaExt, Resource, SignedDuration, Timestamp};
-use crate::contract::Referent;
-use crate::controllers::kubeadm_config::token::Token;
-use crate::runtime::{Hold, Plan, WaitingFor, Write};
-use crate::workload::etcd::{Member, Report};
+use crate::kubeadm_config::token::Token;
 
 /// On a Machine: when its bootstrap token was deleted, or found not to be Capstan's to delete.
 const TOKEN_REVOKED_AT: &str = "capstan.cluster.x-k8s.io/token-revoked-at";
@@ -41,7 +41,7 @@ pub(super) fn may_be_joining(observed: &Observed, machine: &Machine) -> bool {
     }
     // The record that a host has served goes with its bootstrap object, so a released Machine needs other evidence.
     let host = members::with_parts(observed, machine).and_then(|parts| parts.infrastructure.as_ref());
-    !matches!(host, Some(Referent::Absent(..)))
+    !matches!(host, Some(ExternalLookup::Absent(..)))
         && (machine.status.node_ref.is_none() || revoked_at(machine).is_some())
 }
 
@@ -99,12 +99,12 @@ impl<'a> Roster<'a> {
 }
 
 /// Takes the next step, if one is due, and returns what that is.
-pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option<Hold> {
+pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
     let report = roster.etcd?;
     keep_placeholder(roster, report, plan).or_else(|| revoke_token(roster, report, plan))
 }
 
-fn keep_placeholder(roster: &Roster<'_>, report: &Report, plan: &mut Plan<ControlPlane>) -> Option<Hold> {
+fn keep_placeholder(roster: &Roster<'_>, report: &Report, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
     let observed = roster.observed;
     if let Some(removal) = report.placeholder_removal() {
         // A member that is only paired with a Machine may turn out to be another host's.
@@ -115,8 +115,8 @@ fn keep_placeholder(roster: &Roster<'_>, report: &Report, plan: &mut Plan<Contro
         if roster.leaving.iter().any(needs_it) {
             return None;
         }
-        plan.writes.extend([members::confirm_no_more(observed), report.confirmation(), removal]);
-        return Some(Hold::new(WaitingFor::Etcd, "Removing the placeholder learner from etcd"));
+        plan.write(removal.requiring([members::confirm_no_more(observed), report.confirmation()]));
+        return Some(Wait::new(WaitingFor::Etcd, "Removing the placeholder learner from etcd"));
     }
     let name = roster.late_joiners().find(|machine| needs_learner_slot(observed, machine))?.metadata.name();
     // etcd adds no member while a voter is down. And a Machine that stays may need the slot for its own join.
@@ -126,19 +126,19 @@ fn keep_placeholder(roster: &Roster<'_>, report: &Report, plan: &mut Plan<Contro
     if !is_free {
         return None;
     }
-    plan.writes.extend([report.confirmation(), Report::placeholder_addition()]);
+    plan.write(Report::placeholder_addition().requiring([report.confirmation()]));
     let message = format!("Adding a placeholder learner to etcd, so that Machine {name} cannot join");
-    plan.note("EtcdPlaceholderAdded", &message);
-    Some(Hold::new(WaitingFor::Etcd, message))
+    plan.normal_event("EtcdPlaceholderAdded", &message);
+    Some(Wait::new(WaitingFor::Etcd, message))
 }
 
-fn revoke_token(roster: &Roster<'_>, report: &Report, plan: &mut Plan<ControlPlane>) -> Option<Hold> {
+fn revoke_token(roster: &Roster<'_>, report: &Report, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
     let observed = roster.observed;
     // etcd refuses writes while it has an alarm, and the cure for that must not wait for this.
     let machine = roster.late_joiners().find(|it| revoked_at(it).is_none() && report.alarms.is_empty())?;
     let name = machine.metadata.name();
     let Some(token) = observed.inside.as_ref().ok()?.tokens.get(name) else {
-        plan.wake_by(observed.now + RETRY);
+        plan.requeue_at(observed.now + RETRY);
         return None;
     };
     let mut wanted = machine.metadata.clone();
@@ -147,7 +147,7 @@ fn revoke_token(roster: &Roster<'_>, report: &Report, plan: &mut Plan<ControlPla
         token.as_ref().and_then(|secret| Write::delete(&Secret::KIND, secret)).map(Write::in_workload),
     );
     plan.write(Write::edit_metadata(&Machine::KIND, &machine.metadata, &wanted));
-    Some(Hold::new(WaitingFor::WorkloadCluster, format!("Deleting the bootstrap token of Machine {name}")))
+    Some(Wait::new(WaitingFor::WorkloadCluster, format!("Deleting the bootstrap token of Machine {name}")))
 }
 
 /// For a Machine that has no member: whether quorum would survive if its host joined now, and was then destroyed.
@@ -155,7 +155,7 @@ pub(super) fn check_release(
     roster: &Roster<'_>,
     machine: &Machine,
     plan: &mut Plan<ControlPlane>,
-) -> Result<(), Hold> {
+) -> Result<(), Wait> {
     let ((voters, healthy), late) = (roster.tally(None), roster.possible_late_voters());
     if !may_be_joining(roster.observed, machine) || late == 0 || healthy >= majority(voters + late) {
         return Ok(());
@@ -163,12 +163,12 @@ pub(super) fn check_release(
     let until = match revoked_at(machine).and_then(|revoked| revoked.checked_add(JOIN_WINDOW).ok()) {
         Some(end) if end <= roster.observed.now => return Ok(()),
         Some(end) => {
-            plan.wake_by(end);
+            plan.requeue_at(end);
             end.to_string()
         }
         None => "its bootstrap token can be deleted".to_owned(),
     };
     let name = machine.metadata.name();
     let message = format!("Machine {name} may still join etcd, and is kept until it has, or until {until}");
-    Err(Hold::new(WaitingFor::Etcd, message))
+    Err(Wait::new(WaitingFor::Etcd, message))
 }

@@ -1,15 +1,15 @@
 //! Which Machines are the control plane's, and what it keeps on them.
 
+use capstan_api::bootstrap::KubeadmConfigSpec;
+use capstan_api::names::{annotation, label};
+use capstan_api::version::{self, Version};
+use capstan_api::{Cluster, ControlPlane, Machine, MetaExt, ObjectMeta, ObjectRef, Resource};
+use capstan_runtime::{Precondition, Wait, Write};
 use serde::Deserialize;
 
 use super::{Datastore, Face, Observed, blueprint, health, secrets};
-use crate::api::bootstrap::KubeadmConfigSpec;
-use crate::api::names::{annotation, label};
-use crate::api::version::{self, Version};
-use crate::api::{Cluster, ControlPlane, Machine, MetaExt, ObjectMeta, ObjectRef, Resource};
-use crate::controllers::replica::{Member, propagation};
-use crate::controllers::restore;
-use crate::runtime::{Hold, Write};
+use crate::shared::replica::{Member, propagation};
+use crate::shared::restore;
 
 /// A restore drops owners or leaves them with old UIDs, so names decide.
 pub(super) fn belongs(machine: &Machine, control_plane: &ControlPlane, face: &Face) -> bool {
@@ -30,7 +30,7 @@ fn is_made_by_hand(machine: &Machine, control_plane: &ControlPlane) -> bool {
 }
 
 /// With none of its Machines back, a restored control plane could take itself for a new one, and make a new CA.
-pub(super) fn awaited(observed: &Observed) -> Option<Hold> {
+pub(super) fn awaited(observed: &Observed) -> Option<Wait> {
     let desired = usize::try_from(observed.control_plane.desired_replicas()).unwrap_or_default();
     let missing = desired.saturating_sub(observed.members.len());
     if !restore::is_restored_with(&*observed.control_plane, observed.face.finalizer) {
@@ -127,12 +127,12 @@ pub(super) fn has_run(observed: &Observed, machine: &Machine) -> bool {
             || machine.status.conditions.is_true(health::ETCD_MEMBER))
 }
 
-/// A live read that stops the plan if the control plane has a Machine that the pass has not seen. One of another kind
+/// Fails if the control plane has a Machine that the pass has not seen. One of another kind
 /// can have the same name, and so its Machines the same label.
-pub(super) fn confirm_no_more(observed: &Observed) -> Write {
+pub(super) fn confirm_no_more(observed: &Observed) -> Precondition {
     let (namespace, name) =
         (observed.control_plane.metadata.key().namespace, name_label(&observed.control_plane));
-    Write::confirm_none_besides(
+    Precondition::none_labelled_besides(
         &Machine::KIND,
         &namespace,
         label::CONTROL_PLANE_NAME,

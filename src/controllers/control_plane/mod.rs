@@ -34,25 +34,25 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
+use capstan_api::conditions::Conditions;
+use capstan_api::contract::{ProviderKind, Unusable};
+use capstan_api::names::label;
+use capstan_api::{
+    Cluster, ControlPlane, KubeadmControlPlane, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt,
+    ObjectMeta, Resource, Timestamp,
+};
+use capstan_runtime::{Plan, ReconcileError, View, Wait, parse_duration};
+use capstan_workload::etcd::{Report, Timeouts};
+use capstan_workload::{Cause, Node, Outage, Pod};
 use k8s_openapi::api::core::v1::Secret;
 
 use self::bootstrap::Datastore;
 pub(super) use self::face::has_face;
 use self::face::{Face, Faced};
 pub use self::forecast::{Keeper, certificate_flaw, forecast};
-use super::clearance::{Clearance, Lookout};
-use super::disruption::{self, Reason};
-use super::replica::{Member, Source};
-use crate::api::conditions::Conditions;
-use crate::api::names::label;
-use crate::api::{
-    Cluster, ControlPlane, KubeadmControlPlane, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt,
-    ObjectMeta, Resource, Timestamp,
-};
-use crate::contract::{ProviderKind, Unusable};
-use crate::runtime::{Controller, Hold, Manager, Plan, View, parse_duration};
-use crate::workload::etcd::{Report, Timeouts};
-use crate::workload::{Cause, Node, Outage, Pod};
+use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
+use crate::shared::replica::{Member, Source};
+use crate::shared::{Controller, ControllerGroup, disruption};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -72,23 +72,35 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager, lookout: &Lookout, grace: Grace) {
-        manager.add(self.controller::<ControlPlane>(lookout, grace), self.controlplane_concurrency);
+    pub fn register(
+        &self,
+        controllers: &mut ControllerGroup,
+        remediation_guard: &RemediationGuard,
+        grace: Grace,
+    ) {
+        controllers
+            .add(self.controller::<ControlPlane>(remediation_guard, grace), self.controlplane_concurrency);
     }
 
-    pub fn register_kubeadm(&self, manager: &mut Manager, lookout: &Lookout, grace: Grace) {
-        manager.add(
-            self.controller::<KubeadmControlPlane>(lookout, grace),
+    pub fn register_kubeadm(
+        &self,
+        controllers: &mut ControllerGroup,
+        remediation_guard: &RemediationGuard,
+        grace: Grace,
+    ) {
+        controllers.add(
+            self.controller::<KubeadmControlPlane>(remediation_guard, grace),
             self.kubeadmcontrolplane_concurrency,
         );
     }
 
-    fn controller<K: Faced>(&self, lookout: &Lookout, grace: Grace) -> ControlPlanes<K> {
-        let reasons = [Reason::ScaleDown, Reason::Rollout, Reason::Remediation, Reason::OwnerDeleted];
-        disruption::announce(K::CONTROLLER, &reasons);
+    fn controller<K: Faced>(&self, remediation_guard: &RemediationGuard, grace: Grace) -> ControlPlanes<K> {
+        let reasons =
+            [disruption::SCALE_DOWN, disruption::ROLLOUT, disruption::REMEDIATION, disruption::OWNER_DELETED];
+        disruption::register_metrics(K::CONTROLLER, &reasons);
         let timeouts =
             Timeouts { dial: self.etcd_dial_timeout_duration, call: self.etcd_call_timeout_duration };
-        ControlPlanes(Observer { lookout: lookout.clone(), timeouts, grace }, PhantomData)
+        ControlPlanes(Observer { remediation_guard: remediation_guard.clone(), timeouts, grace }, PhantomData)
     }
 }
 
@@ -102,7 +114,7 @@ pub struct Grace {
 struct ControlPlanes<K>(Observer, PhantomData<K>);
 
 struct Observer {
-    lookout: Lookout,
+    remediation_guard: RemediationGuard,
     timeouts: Timeouts,
     grace: Grace,
 }
@@ -127,7 +139,7 @@ struct Observed {
     secrets: Vec<Arc<Secret>>,
     api_server: ApiServer,
     inside: Result<Inside, Outage>,
-    clearance: Clearance,
+    remediation_readiness: RemediationReadiness,
     grace: Grace,
     now: Timestamp,
 }
@@ -166,7 +178,7 @@ struct Inside {
     /// Only for a stacked etcd.
     etcd: Option<Result<Arc<Report>, Outage>>,
     /// The objects that `upgrade::wanted_reads` lists, when it lists any.
-    stored: Option<Result<upgrade::Stored, Hold>>,
+    stored: Option<Result<upgrade::Stored, Wait>>,
     /// By Machine, for those that `expiry::unread` lists and whose API server answered.
     expiries: BTreeMap<String, Timestamp>,
     /// By Machine, for those that `late_join::unrevoked` lists, unless the read failed: the token's Secret, if there is
@@ -178,11 +190,13 @@ impl<K: Faced> Controller for ControlPlanes<K> {
     type Object = K;
     const NAME: &'static str = K::CONTROLLER;
 
-    async fn reconcile(&self, view: &View, object: &Arc<K>) -> anyhow::Result<Plan<K>> {
+    async fn reconcile(&self, view: &View, object: &Arc<K>) -> Result<Plan<K>, ReconcileError> {
         let observed = self.0.observe(view, K::for_planner(object), object.face()).await?;
         // Planning may generate RSA keys, which takes long enough to hold up every other task.
-        let plan = tokio::task::spawn_blocking(move || plan::plan(&observed)).await?;
-        Ok(super::restore::status_first(&**object, plan.map(|planned| object.as_planned(planned))))
+        let plan = tokio::task::spawn_blocking(move || plan::plan(&observed))
+            .await
+            .map_err(|error| ReconcileError::Failed(error.to_string()))?;
+        Ok(crate::shared::restore::status_first(&**object, plan.map(|planned| object.as_planned(planned))))
     }
 
     fn conditions(control_plane: &mut K) -> &mut Conditions {

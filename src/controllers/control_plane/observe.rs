@@ -3,6 +3,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use capstan_api::names::label;
+use capstan_api::pki::Purpose;
+use capstan_api::{Cluster, ControlPlane, Index, Key, Machine, MetaExt, ObjectMeta, Timestamp};
+use capstan_runtime::{ReconcileError, View, Wait};
+use capstan_workload::etcd::{Inquiry, Report};
+use capstan_workload::{Cause, Component, Connection, Outage, SYSTEM_NAMESPACE};
 use futures::future::{join_all, try_join_all};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
@@ -10,15 +16,10 @@ use super::bootstrap::Datastore;
 use super::{
     ApiServer, Face, Inside, Observed, Observer, expiry, late_join, members, plan, secrets, upgrade,
 };
-use crate::api::names::label;
-use crate::api::{Cluster, ControlPlane, Key, Machine, MetaExt, ObjectMeta, Timestamp};
-use crate::controllers::clearance::Clearance;
-use crate::controllers::kubeadm_config::token;
-use crate::controllers::replica::{Member, Source};
-use crate::pki::Purpose;
-use crate::runtime::{Hold, Index, View};
-use crate::workload::etcd::{Inquiry, Report};
-use crate::workload::{Cause, Component, Connection, Outage, SYSTEM_NAMESPACE};
+use crate::kubeadm_config::token;
+use crate::shared::ClusterApiView;
+use crate::shared::remediation::RemediationReadiness;
+use crate::shared::replica::{Member, Source};
 
 impl Observer {
     pub(super) async fn observe(
@@ -26,16 +27,18 @@ impl Observer {
         view: &View,
         control_plane: Arc<ControlPlane>,
         face: Face,
-    ) -> anyhow::Result<Observed> {
+    ) -> Result<Observed, ReconcileError> {
         let mut observed = self.management(view, control_plane, face).await?;
         let Some(cluster) = observed.cluster.clone() else { return Ok(observed) };
-        let connection = self.lookout.workloads.connect(view, &cluster);
+        let connection = self.remediation_guard.workloads.connect(view, &cluster);
         if plan::is_initialized(&observed) {
-            observed.clearance = self.lookout.over(connection.as_ref().ok(), observed.now);
+            observed.remediation_readiness =
+                self.remediation_guard.over(connection.as_ref().ok(), observed.now);
         } else {
             observed.api_server = api_server(&connection, observed.datastore).await;
         }
-        observed.clearance = observed.clearance.for_marks(view, observed.machines().collect()).await?;
+        observed.remediation_readiness =
+            observed.remediation_readiness.for_marks(view, observed.machines().collect()).await?;
         observed.inside = match connection {
             Ok(connection) if observed.datastore.is_kubeadm() && !observed.members.is_empty() => {
                 self.inside(view, &cluster, &connection, &observed).await
@@ -50,25 +53,25 @@ impl Observer {
         view: &View,
         control_plane: Arc<ControlPlane>,
         face: Face,
-    ) -> anyhow::Result<Observed> {
+    ) -> Result<Observed, ReconcileError> {
         let key = control_plane.metadata.key();
         let mut machines =
-            view.find::<Machine>(Index::Owner(control_plane.metadata.uid().to_owned())).await?;
+            view.find::<Machine>(Index::owner(control_plane.metadata.uid().to_owned())).await?;
         let (mut cluster, mut pools, mut secrets) = (None, Vec::new(), Vec::new());
         let (mut deployments, mut sets) = (Vec::new(), Vec::new());
         if let Some(name) = super::cluster_name(&control_plane.metadata) {
             cluster = view.cluster(&key.sibling(name)).await?;
             let is_leaving = control_plane.metadata.is_deleting();
             if is_leaving {
-                deployments = view.find(Index::Cluster(key.sibling(name))).await?;
-                sets = view.find(Index::Cluster(key.sibling(name))).await?;
+                deployments = view.find(Index::cluster(key.sibling(name))).await?;
+                sets = view.find(Index::cluster(key.sibling(name))).await?;
             }
             let version = Some(&control_plane.spec.version);
             if is_leaving || machines.iter().any(|machine| machine.spec.version.as_ref() != version) {
-                pools = view.find(Index::Cluster(key.sibling(name))).await?;
+                pools = view.find(Index::cluster(key.sibling(name))).await?;
             }
             let matters = |machine: &ObjectMeta| is_leaving || machine.label(label::CONTROL_PLANE).is_some();
-            machines.extend(view.survey(Index::Cluster(key.sibling(name))).await?.requiring(matters)?);
+            machines.extend(view.find_partial(Index::cluster(key.sibling(name))).await?.requiring(matters)?);
             for secret in secrets::names(name) {
                 secrets.extend(view.contents(&key.sibling(secret)).await?);
             }
@@ -100,7 +103,7 @@ impl Observer {
             secrets,
             api_server: ApiServer::Unknown,
             inside: Err(lasting_outage("There is no Cluster")),
-            clearance: Clearance::Given,
+            remediation_readiness: RemediationReadiness::Given,
             grace: self.grace,
             now: view.now(),
         })
@@ -137,7 +140,7 @@ impl Observer {
         let reads = upgrade::wanted_reads(observed);
         if !reads.is_empty() {
             let fetches = reads.into_iter().map(|(kind, key)| async move {
-                Ok::<_, Hold>(
+                Ok::<_, Wait>(
                     connection.fetch(&kind, &key).await?.map(|found| ((kind.name, key.name), found)),
                 )
             });
@@ -177,7 +180,7 @@ impl Observer {
         let ready = nodes.iter().filter(is_ready).cloned().collect();
         let is_urgent =
             (observed.machines()).any(|it| it.metadata.is_deleting() && !members::has_served(observed, it));
-        self.lookout.workloads.etcd(
+        self.remediation_guard.workloads.etcd(
             view,
             cluster,
             Inquiry { authority, nodes, ready, is_urgent },

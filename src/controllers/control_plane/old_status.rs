@@ -1,25 +1,28 @@
 //! What v1beta1 clients read of a KubeadmControlPlane and of its Machines.
 
+use capstan_api::conditions::{ConditionState, ConditionStatus, Conditions, ObservedAt, Severity, name_some};
+use capstan_api::names::condition::{
+    AVAILABLE, MACHINES_READY, READY, ROLLING_OUT, SCALING_DOWN, SCALING_UP,
+};
+use capstan_api::{ControlPlaneStatus, Machine, MetaExt};
+use capstan_runtime::{Wait, WaitingFor};
+
 use super::health;
 use super::status::{CERTIFICATES_AVAILABLE, COMPONENTS_HEALTHY, ETCD_HEALTHY, INITIALIZED};
-use crate::api::conditions::{Conditions, Severity, Stamp, Truth, Verdict, name_some};
-use crate::api::names::condition::{AVAILABLE, MACHINES_READY, READY, ROLLING_OUT, SCALING_DOWN, SCALING_UP};
-use crate::api::{ControlPlaneStatus, Machine, MetaExt};
-use crate::controllers::{provided, rollup};
-use crate::runtime::{Hold, WaitingFor};
+use crate::shared::{external, machine_summary};
 
 /// Follows the current conditions and counters, so it comes after them.
 pub(super) fn report(
     status: &mut ControlPlaneStatus,
     machines: &[&Machine],
-    blocker: Option<&Hold>,
-    stamp: Stamp,
+    blocker: Option<&Wait>,
+    observed_at: ObservedAt,
 ) {
-    let said = |r#type: &str| status.conditions.verdict(r#type);
-    let scaling = [SCALING_UP, SCALING_DOWN].map(said).into_iter().find(Verdict::is_true);
-    let created = match blocker.filter(|hold| hold.reason == WaitingFor::ReadableObject) {
-        Some(hold) => Verdict::no("MachineGenerationFailed").saying(&hold.message),
-        None => Verdict::yes(""),
+    let said = |r#type: &str| status.conditions.state(r#type);
+    let scaling = [SCALING_UP, SCALING_DOWN].map(said).into_iter().find(ConditionState::is_true);
+    let created = match blocker.filter(|wait| wait.reason == WaitingFor::ReadableObject) {
+        Some(wait) => ConditionState::no("MachineGenerationFailed").with_message(&wait.message),
+        None => ConditionState::yes(""),
     };
     let parts = [
         ("MachinesCreated", (created, Severity::Error)),
@@ -27,7 +30,10 @@ pub(super) fn report(
             "MachinesSpecUpToDate",
             (named(said(ROLLING_OUT).negated(), "RollingUpdateInProgress"), Severity::Warning),
         ),
-        ("Resized", (scaling.map_or_else(|| Verdict::yes(""), Verdict::negated), Severity::Warning)),
+        (
+            "Resized",
+            (scaling.map_or_else(|| ConditionState::yes(""), ConditionState::negated), Severity::Warning),
+        ),
         (MACHINES_READY, (machines_ready(machines), Severity::Info)),
         (AVAILABLE, (named(said(INITIALIZED), "WaitingForKubeadmInit"), Severity::Info)),
         (
@@ -35,62 +41,69 @@ pub(super) fn report(
             (named(said(CERTIFICATES_AVAILABLE), "CertificatesGenerationFailed"), Severity::Warning),
         ),
     ];
-    let ready = provided::legacy_summary(parts.iter().map(|(_, part)| part.clone()));
+    let ready = external::legacy_summary(parts.iter().map(|(_, part)| part.clone()));
 
     let old = &mut status.deprecated.v1beta1;
     for (r#type, (verdict, severity)) in [(READY, ready)].into_iter().chain(parts) {
-        old.conditions.set(r#type, verdict, severity, stamp);
+        old.conditions.set(r#type, verdict, severity, observed_at);
     }
     for (r#type, stem) in [(COMPONENTS_HEALTHY, "ControlPlaneComponents"), (ETCD_HEALTHY, "EtcdCluster")] {
-        let state =
-            if status.conditions.verdict(r#type).status == Truth::False { "Unhealthy" } else { "Unknown" };
+        let state = if status.conditions.state(r#type).status == ConditionStatus::False {
+            "Unhealthy"
+        } else {
+            "Unknown"
+        };
         match present(&status.conditions, r#type) {
-            Some(now) => {
-                old.conditions.set(r#type, named(now, &format!("{stem}{state}")), Severity::Error, stamp)
-            }
+            Some(now) => old.conditions.set(
+                r#type,
+                named(now, &format!("{stem}{state}")),
+                Severity::Error,
+                observed_at,
+            ),
             None => old.conditions.remove(r#type),
         }
     }
-    let with_ready_node = rollup::count(machines, "NodeReady");
+    let with_ready_node = machine_summary::count(machines, "NodeReady");
     old.updated_replicas = status.up_to_date_replicas;
     old.ready_replicas = Some(with_ready_node);
     old.unavailable_replicas = status.replicas.map(|all| all - with_ready_node);
 }
 
 /// The old Ready needs no ready Node. Old tools wait for it before they install a network plugin.
-fn machines_ready(machines: &[&Machine]) -> Verdict {
+fn machines_ready(machines: &[&Machine]) -> ConditionState {
     let others =
         machines.iter().filter(|machine| !machine.status.deprecated.v1beta1.conditions.is_true(READY));
     match others.map(|machine| machine.metadata.name()).collect::<Vec<&str>>()[..] {
-        [] => Verdict::yes(""),
-        ref names => Verdict::no("NotReady").saying(format!("Waiting for {}", name_some("Machine", names))),
+        [] => ConditionState::yes(""),
+        ref names => ConditionState::no("NotReady")
+            .with_message(format!("Waiting for {}", name_some("Machine", names))),
     }
 }
 
 pub(super) fn report_components(
     machine: &mut Machine,
     types: impl Iterator<Item = &'static str>,
-    stamp: Stamp,
+    observed_at: ObservedAt,
 ) {
     for r#type in types {
         let Some(now) = present(&machine.status.conditions, r#type) else { continue };
         let (reason, severity) = match (r#type == health::ETCD_MEMBER, now.status, now.reason.as_str()) {
             (_, _, "Deleting") => ("Deleting", Severity::Info),
-            (true, Truth::Unknown, _) => ("MemberInspectionFailed", Severity::Info),
+            (true, ConditionStatus::Unknown, _) => ("MemberInspectionFailed", Severity::Info),
             (true, ..) => ("EtcdMemberUnhealthy", Severity::Error),
-            (_, Truth::Unknown, _) => ("PodInspectionFailed", Severity::Info),
+            (_, ConditionStatus::Unknown, _) => ("PodInspectionFailed", Severity::Info),
             (_, _, "Provisioning") => ("PodProvisioning", Severity::Info),
             (_, _, "DoesNotExist") => ("PodMissing", Severity::Error),
             _ => ("PodFailed", Severity::Error),
         };
-        machine.status.deprecated.v1beta1.conditions.set(r#type, named(now, reason), severity, stamp);
+        machine.status.deprecated.v1beta1.conditions.set(r#type, named(now, reason), severity, observed_at);
     }
 }
 
-fn present(conditions: &Conditions, r#type: &str) -> Option<Verdict> {
-    conditions.get(r#type).map(|_| conditions.verdict(r#type))
+fn present(conditions: &Conditions, r#type: &str) -> Option<ConditionState> {
+    conditions.get(r#type).map(|_| conditions.state(r#type))
 }
 
-fn named(verdict: Verdict, reason: &str) -> Verdict {
-    Verdict { reason: reason.to_owned(), ..verdict }
+fn named(verdict: ConditionState, reason: &str) -> ConditionState {
+    ConditionState { reason: reason.to_owned(), ..verdict }
 }

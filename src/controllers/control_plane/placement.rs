@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 
+use capstan_api::names::annotation;
+use capstan_api::{Cluster, Machine, MetaExt};
+
 use super::drift::is_outdated;
 use super::roster::Roster;
-use crate::api::names::annotation;
-use crate::api::{Cluster, Machine, MetaExt};
 
 fn domains(cluster: &Cluster) -> impl Iterator<Item = &str> {
     let all = cluster.status.failure_domains.iter();

@@ -1,23 +1,22 @@
 //! The order in which a pass looks after a control plane.
 
+use capstan_api::{Cluster, ControlPlane, Machine, MetaExt, Resource, SignedDuration};
+use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
+
 use super::blueprint::{self, Supply};
 use super::remediation::{self, Refusals};
 use super::scale::Step;
-use super::status::Findings;
-use super::{
-    ApiServer, Observed, deletion, departure, drift, expiry, health, members, secrets, status, upgrade,
-};
-use crate::api::{Cluster, ControlPlane, Machine, MetaExt, Resource, SignedDuration};
-use crate::controllers::replica::adopt_template;
-use crate::controllers::restore;
-use crate::runtime::{Hold, Plan, WaitingFor, Write};
+use super::status::{self, Findings};
+use super::{ApiServer, Observed, deletion, departure, drift, expiry, health, members, secrets, upgrade};
+use crate::shared::replica::adopt_template;
+use crate::shared::restore;
 
 /// The workload cluster's ConfigMaps are not watched, so nothing announces the last steps of `kubeadm init`.
 const INIT_RECHECK: SignedDuration = SignedDuration::from_secs(5);
 
 pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
     let mut plan = Plan::new(&*observed.control_plane);
-    plan.sums_up(observed.other_machines.len());
+    plan.debounce_for(observed.other_machines.len());
     let stock = secrets::inspect(observed);
     let mut findings = Findings {
         certificates: secrets::verdict(observed, &stock, &mut plan),
@@ -34,16 +33,16 @@ pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
     } else {
         match owning_cluster(observed) {
             Ok(cluster) => keep_up(observed, cluster, stock, &mut findings, &mut plan),
-            Err(hold) => {
-                findings.blocker = Some(hold);
+            Err(wait) => {
+                findings.blocker = Some(wait);
                 release_if_clusterless(observed, &mut plan);
             }
         }
-        if let Some(hold) = findings.blocker.iter().chain(&findings.chores).next() {
-            plan.wait(hold.reason, hold);
+        if let Some(wait) = findings.blocker.iter().chain(&findings.chores).next() {
+            plan.wait(wait.reason, wait);
         }
         if observed.api_server == ApiServer::Starting && !is_initialized(observed) {
-            plan.wake_by(observed.now + INIT_RECHECK);
+            plan.requeue_at(observed.now + INIT_RECHECK);
         }
     }
     status::report(observed, findings, &mut plan);
@@ -54,15 +53,15 @@ pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
 fn keep_up(
     observed: &Observed,
     cluster: &Cluster,
-    stock: Result<secrets::Stock, Hold>,
+    stock: Result<secrets::Stock, Wait>,
     findings: &mut Findings,
     plan: &mut Plan<ControlPlane>,
 ) {
     plan.object.metadata.add_finalizer(observed.face.finalizer);
     let adoptions = members::adoptions(observed).chain(secrets::adoptions(observed)).map(|write| vec![write]);
-    if let Some(hold) = members::awaited(observed) {
-        adoptions.for_each(|chain| plan.write_apart(chain));
-        findings.blocker = Some(hold);
+    if let Some(wait) = members::awaited(observed) {
+        adoptions.for_each(|chain| plan.write_independently(chain));
+        findings.blocker = Some(wait);
         return;
     }
     let pattern = blueprint::pattern_for_next(observed, cluster);
@@ -75,17 +74,17 @@ fn keep_up(
     let next_change = step.plan(&mut refusals, plan);
     remediation::close(observed, next_change.is_some(), plan);
     remediation::explain(observed, &mut findings.machines, &refusals, next_change.as_ref());
-    if next_change.is_none() && !cluster.is_held() {
+    if next_change.is_none() && !cluster.is_take_over_held() {
         findings.chores.extend(upgrade::finish(observed, plan).err());
     }
     findings.is_change_due = next_change.is_some();
-    findings.blocker = next_change.or(supply.err());
+    findings.blocker = next_change.map(|wait| with_etcd_failure(observed, wait)).or(supply.err());
 
     // These writes can lose a race with other controllers, so they come after all that makes progress. A failed one
     // would hold back the control plane's own annotations, so they give way to those too.
     let updates = members::updates(observed, cluster);
     if !updates.is_empty() {
-        findings.chores.push(Hold::new(WaitingFor::Machines, "Updating Machines in place"));
+        findings.chores.push(Wait::new(WaitingFor::Machines, "Updating Machines in place"));
     }
     if plan.object.metadata == observed.control_plane.metadata {
         let chains = adoptions.chain(updates).chain(expiry::record(observed, plan));
@@ -93,6 +92,17 @@ fn keep_up(
     }
     report_on_machines(observed, &findings.machines, plan);
     write_if_untouched(Vec::from_iter(adopt_template(&observed.infrastructure.template, cluster)), plan);
+}
+
+/// A change that etcd refuses is planned again and again, so the status has to say why it gets nowhere.
+fn with_etcd_failure(observed: &Observed, wait: Wait) -> Wait {
+    let report = observed.inside.as_ref().ok().and_then(|inside| inside.etcd.as_ref()?.as_ref().ok());
+    match report.and_then(|report| report.failed_change.as_ref()) {
+        Some(cause) if wait.reason == WaitingFor::Etcd => {
+            Wait::new(wait.reason, format!("{wait}. The last attempt failed: {cause}"))
+        }
+        _ => wait,
+    }
 }
 
 pub(super) fn report_on_machines(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) {
@@ -103,18 +113,17 @@ pub(super) fn report_on_machines(observed: &Observed, judged: &[Machine], plan: 
 
 /// A write to an object changes the version that would guard a second. The next pass makes that one.
 fn write_if_untouched(chain: Vec<Write>, plan: &mut Plan<ControlPlane>) {
-    let is_touched =
-        |write: &Write| plan.writes.iter().any(|it| it.kind == write.kind && it.key == write.key);
+    let is_touched = |write: &Write| plan.writes().any(|it| it.kind == write.kind && it.key == write.key);
     if !chain.iter().any(is_touched) {
-        plan.write_apart(chain);
+        plan.write_independently(chain);
     }
 }
 
-fn check_ground(cluster: &Cluster) -> Result<(), Hold> {
+fn check_ground(cluster: &Cluster) -> Result<(), Wait> {
     if cluster.status.initialization.infrastructure_provisioned != Some(true) {
-        Err(Hold::new(WaitingFor::Infrastructure, "Waiting for the Cluster's infrastructure"))
+        Err(Wait::new(WaitingFor::Infrastructure, "Waiting for the Cluster's infrastructure"))
     } else if !cluster.spec.control_plane_endpoint.is_complete() {
-        Err(Hold::new(WaitingFor::Infrastructure, "Waiting for the Cluster's controlPlaneEndpoint"))
+        Err(Wait::new(WaitingFor::Infrastructure, "Waiting for the Cluster's controlPlaneEndpoint"))
     } else {
         Ok(())
     }
@@ -125,22 +134,22 @@ fn release_if_clusterless(observed: &Observed, plan: &mut Plan<ControlPlane>) {
     for machine in observed.machines().filter(|it| observed.cluster.is_none() && it.metadata.is_deleting()) {
         let cluster = machine.metadata.key().sibling(&machine.spec.cluster_name);
         if let Some(release) = departure::release(observed, machine) {
-            plan.write_apart([Write::confirm_absent(&Cluster::KIND, cluster), release]);
+            plan.write_independently([release.requiring([Precondition::absent(&Cluster::KIND, cluster)])]);
         }
     }
 }
 
 /// The Cluster to make things for.
-fn owning_cluster(observed: &Observed) -> Result<&Cluster, Hold> {
+fn owning_cluster(observed: &Observed) -> Result<&Cluster, Wait> {
     let (metadata, kind) = (&observed.control_plane.metadata, &observed.face.kind);
     let Some(owner) = metadata.owner_of_kind(&Cluster::KIND) else {
-        return Err(Hold::new(
+        return Err(Wait::new(
             WaitingFor::Owner,
             "Waiting for a Cluster to name this in spec.controlPlaneRef",
         ));
     };
     let held =
-        |problem: &str| Err(Hold::new(WaitingFor::Cluster, format!("Cluster {} {problem}", owner.name)));
+        |problem: &str| Err(Wait::new(WaitingFor::Cluster, format!("Cluster {} {problem}", owner.name)));
     let Some(cluster) = &observed.cluster else { return held("does not exist") };
     let is_in_use = cluster.spec.control_plane_ref.as_ref().is_some_and(|reference| {
         reference.api_group == kind.group && reference.kind == kind.name && reference.name == metadata.name()

@@ -4,20 +4,20 @@
 
 use std::collections::BTreeMap;
 
+use capstan_api::conditions::{ConditionState, ObservedAt};
+use capstan_api::names::{annotation, condition};
+use capstan_api::{ControlPlane, LastRemediation, Machine, MetaExt, ObjectMeta, SignedDuration, Time};
+use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 use serde::{Deserialize, Serialize};
 
 use super::{Observed, drift};
-use crate::api::conditions::{Stamp, Verdict};
-use crate::api::names::{annotation, condition};
-use crate::api::{ControlPlane, LastRemediation, Machine, MetaExt, ObjectMeta, SignedDuration, Time};
-use crate::controllers::rollup;
-use crate::runtime::{Hold, Plan, WaitingFor, Write};
+use crate::shared::machine_summary;
 
 const DEFAULT_MIN_HEALTHY_SECONDS: i32 = 3600;
 const DEFERRED: &str = "RemediationDeferred";
 
 /// The OwnerRemediated conditions of the Machines that have to wait, by name.
-pub(super) type Refusals = BTreeMap<String, Verdict>;
+pub(super) type Refusals = BTreeMap<String, ConditionState>;
 
 /// The value of both annotations.
 #[derive(Serialize, Deserialize)]
@@ -38,35 +38,36 @@ impl Record {
 pub(super) fn plan(
     observed: &Observed,
     marked: &[&Machine],
-    deletion: impl Fn(&Machine) -> Result<Vec<Write>, Hold>,
+    deletion: impl Fn(&Machine) -> Result<Vec<Write>, Wait>,
     refusals: &mut Refusals,
     plan: &mut Plan<ControlPlane>,
-) -> Option<Result<Hold, Hold>> {
+) -> Option<Result<Wait, Wait>> {
     let mut first_refusal = None;
     for machine in marked {
         let name = machine.metadata.name();
         let permitted = retry_count(observed, machine, plan).and_then(|count| {
-            let writes = deletion(machine).and_then(|writes| observed.clearance.check(plan).map(|()| writes));
-            Ok((count, writes.map_err(|hold| (DEFERRED, hold))?))
+            let writes = deletion(machine)
+                .and_then(|writes| observed.remediation_readiness.check(plan).map(|()| writes));
+            Ok((count, writes.map_err(|wait| (DEFERRED, wait))?))
         });
         match permitted {
             Ok((retry_count, writes)) => {
                 // The record is stored first, and the next pass deletes.
                 if in_progress(observed).is_some_and(|record| record.machine == name) {
-                    plan.writes.extend(writes);
+                    plan.write_all(writes);
                 } else {
-                    let timestamp = Stamp::new(&machine.metadata, observed.now).time();
+                    let timestamp = ObservedAt::new(&machine.metadata, observed.now).time();
                     let record =
                         serde_json::json!(Record { machine: name.to_owned(), timestamp, retry_count });
                     plan.object
                         .metadata
                         .set_annotation(annotation::REMEDIATION_IN_PROGRESS, &record.to_string());
                 }
-                return Some(Ok(Hold::new(WaitingFor::Deletion, format!("Deleting Machine {name}"))));
+                return Some(Ok(Wait::new(WaitingFor::Deletion, format!("Deleting Machine {name}"))));
             }
-            Err((reason, hold)) => {
-                refusals.insert(name.to_owned(), Verdict::no(reason).saying(&hold.message));
-                first_refusal.get_or_insert(hold);
+            Err((reason, wait)) => {
+                refusals.insert(name.to_owned(), ConditionState::no(reason).with_message(&wait.message));
+                first_refusal.get_or_insert(wait);
             }
         }
     }
@@ -82,7 +83,7 @@ fn retry_count(
     observed: &Observed,
     machine: &Machine,
     plan: &mut Plan<ControlPlane>,
-) -> Result<i32, (&'static str, Hold)> {
+) -> Result<i32, (&'static str, Wait)> {
     let last = Record::on(&machine.metadata, annotation::REMEDIATION_FOR);
     let Some(last) = last.filter(|_| !drift::is_outdated(machine)) else { return Ok(0) };
     let (limits, name) = (&observed.control_plane.spec.remediation, machine.metadata.name());
@@ -101,11 +102,11 @@ fn retry_count(
     } else {
         return Ok(last.retry_count.saturating_add(1));
     };
-    plan.wake_by(until);
+    plan.requeue_at(until);
     let message = format!(
         "Machine {name} is itself a replacement, and spec.remediation.{field} keeps it until {until}"
     );
-    Err((reason, Hold::new(WaitingFor::Machines, message)))
+    Err((reason, Wait::new(WaitingFor::Machines, message)))
 }
 
 /// The annotation for a Machine that is made now, if it takes the place of a remediated one.
@@ -127,7 +128,7 @@ pub(super) fn close(observed: &Observed, is_change_due: bool, plan: &mut Plan<Co
     let subject = in_progress(observed)
         .and_then(|record| observed.machines().find(|machine| machine.metadata.name() == record.machine));
     let is_open = match subject {
-        Some(machine) => rollup::is_condemned(machine) || machine.metadata.is_deleting(),
+        Some(machine) => machine_summary::needs_remediation(machine) || machine.metadata.is_deleting(),
         None => is_change_due && inheritance(observed).is_some(),
     };
     if !is_open && plan.object.metadata.annotation(KEY) == observed.control_plane.metadata.annotation(KEY) {
@@ -140,19 +141,21 @@ pub(super) fn explain(
     observed: &Observed,
     machines: &mut [Machine],
     refusals: &Refusals,
-    blocker: Option<&Hold>,
+    blocker: Option<&Wait>,
 ) {
-    for machine in machines.iter_mut().filter(|machine| rollup::is_condemned(machine)) {
+    for machine in machines.iter_mut().filter(|machine| machine_summary::needs_remediation(machine)) {
         let verdict = match (refusals.get(machine.metadata.name()), blocker) {
             _ if machine.metadata.is_deleting() => {
-                Verdict::no("MachineDeleting").saying("It is being deleted")
+                ConditionState::no("MachineDeleting").with_message("It is being deleted")
             }
             (Some(refusal), _) => refusal.clone(),
-            (None, Some(hold)) if !observed.is_connecting() => Verdict::no(DEFERRED).saying(&hold.message),
+            (None, Some(wait)) if !observed.is_connecting() => {
+                ConditionState::no(DEFERRED).with_message(&wait.message)
+            }
             (None, _) => continue,
         };
-        let stamp = Stamp::new(&machine.metadata, observed.now);
-        machine.status.conditions.set(condition::OWNER_REMEDIATED, verdict, stamp);
+        let observed_at = ObservedAt::new(&machine.metadata, observed.now);
+        machine.status.conditions.set(condition::OWNER_REMEDIATED, verdict, observed_at);
     }
 }
 
@@ -170,16 +173,17 @@ pub(super) fn latest(observed: &Observed) -> Option<LastRemediation> {
 }
 
 /// The Remediating condition.
-pub(super) fn verdict(observed: &Observed, machines: &[&Machine], blocker: Option<&Hold>) -> Verdict {
-    let marked = machines.iter().filter(|machine| rollup::is_condemned(machine)).map(|machine| {
-        let detail = machine.status.conditions.verdict(condition::OWNER_REMEDIATED).message;
-        format!("* Machine {}: {detail}", machine.metadata.name())
-    });
+pub(super) fn verdict(observed: &Observed, machines: &[&Machine], blocker: Option<&Wait>) -> ConditionState {
+    let marked =
+        machines.iter().filter(|machine| machine_summary::needs_remediation(machine)).map(|machine| {
+            let detail = machine.status.conditions.state(condition::OWNER_REMEDIATED).message;
+            format!("* Machine {}: {detail}", machine.metadata.name())
+        });
     let owed = blocker.zip(inheritance(observed).and(in_progress(observed)));
-    let owed = owed.map(|(hold, record)| format!("* The replacement of Machine {}: {hold}", record.machine));
+    let owed = owed.map(|(wait, record)| format!("* The replacement of Machine {}: {wait}", record.machine));
     let lines: Vec<String> = marked.chain(owed).collect();
     match lines.is_empty() {
-        true => Verdict::no("NotRemediating"),
-        false => Verdict::yes(condition::REMEDIATING).saying(lines.join("\n")),
+        true => ConditionState::no("NotRemediating"),
+        false => ConditionState::yes(condition::REMEDIATING).with_message(lines.join("\n")),
     }
 }

@@ -2,16 +2,17 @@
 //!
 //! A roster exists only while the cluster and its etcd can be seen. So nothing here rests on what was last known.
 
+use capstan_api::conditions::name_some;
+use capstan_api::names::{annotation, condition};
+use capstan_api::{ControlPlane, Machine, MetaExt};
+use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
+use capstan_workload::etcd::report::CORRUPT;
+use capstan_workload::etcd::{Member, Report};
+
 use super::bootstrap::Datastore;
 use super::{Observed, drift, health, members};
-use crate::api::conditions::name_some;
-use crate::api::names::{annotation, condition};
-use crate::api::{ControlPlane, Machine, MetaExt};
-use crate::controllers::disruption::{Reason, delete_machine};
-use crate::controllers::rollup;
-use crate::runtime::{Hold, Plan, WaitingFor, Write};
-use crate::workload::etcd::report::CORRUPT;
-use crate::workload::etcd::{Member, Report};
+use crate::shared::disruption::{self, Cause};
+use crate::shared::machine_summary;
 
 pub(super) struct Roster<'a> {
     pub observed: &'a Observed,
@@ -26,13 +27,13 @@ pub(super) fn majority(voters: usize) -> usize {
     voters / 2 + 1
 }
 
-fn for_etcd(message: impl Into<String>) -> Hold {
-    Hold::new(WaitingFor::Etcd, message)
+fn for_etcd(message: impl Into<String>) -> Wait {
+    Wait::new(WaitingFor::Etcd, message)
 }
 
 impl<'a> Roster<'a> {
-    pub(super) fn new(observed: &'a Observed, judged: &'a [Machine]) -> Result<Self, Hold> {
-        let inside = observed.inside.as_ref().map_err(|outage| Hold::from(outage.clone()))?;
+    pub(super) fn new(observed: &'a Observed, judged: &'a [Machine]) -> Result<Self, Wait> {
+        let inside = observed.inside.as_ref().map_err(|outage| Wait::from(outage.clone()))?;
         let etcd = inside.etcd.as_ref().map(Result::as_deref).transpose();
         let (leaving, staying) = judged.iter().partition(|machine| machine.metadata.is_deleting());
         Ok(Self {
@@ -124,7 +125,7 @@ impl<'a> Roster<'a> {
     }
 
     /// An alarm stops every change, except the removal of a member that is its cause.
-    fn check_alarms(&self, removed: Option<&Member>) -> Result<(), Hold> {
+    fn check_alarms(&self, removed: Option<&Member>) -> Result<(), Wait> {
         let is_cure = removed.is_some_and(|member| self.is_surely_corrupt(member));
         let mut alarms = self.etcd.into_iter().flat_map(|report| &report.alarms);
         match alarms.find(|alarm| !(is_cure && *alarm == CORRUPT)) {
@@ -136,7 +137,7 @@ impl<'a> Roster<'a> {
     }
 
     /// A healthy stray may be the member of a Machine that a restore has yet to bring back.
-    pub(super) fn check_strays(&self) -> Result<(), Hold> {
+    pub(super) fn check_strays(&self) -> Result<(), Wait> {
         match self.strays().find(|member| member.is_healthy_voter()) {
             Some(stray) => Err(for_etcd(format!(
                 "etcd member {} is healthy, and has no Machine: restore its Machine, or stop its host",
@@ -149,7 +150,7 @@ impl<'a> Roster<'a> {
     /// Whether all is well enough for a change that could wait. A Machine that is to be replaced needs only its vital
     /// sign, since its replacement may be the cure for the rest. While Machines are missing, it is enough that each
     /// component is healthy on one.
-    pub(super) fn check_soundness(&self, except: Option<&Machine>) -> Result<(), Hold> {
+    pub(super) fn check_soundness(&self, except: Option<&Machine>) -> Result<(), Wait> {
         self.check_alarms(None)?;
         self.check_strays()?;
         let is_covered = |r#type: &str| {
@@ -159,18 +160,18 @@ impl<'a> Roster<'a> {
         let is_other = |machine: &&Machine| except.is_none_or(|it| it.metadata.name != machine.metadata.name);
         for machine in self.staying.iter().copied().filter(is_other) {
             let name = machine.metadata.name();
-            let is_kept = !drift::is_outdated(machine) && !rollup::is_condemned(machine);
+            let is_kept = !drift::is_outdated(machine) && !machine_summary::needs_remediation(machine);
             let mut needed = self.vital_sign().into_iter().chain(health::types(self.observed.datastore));
             let is_wanting = |r#type: &&str| {
                 let is_needed = self.vital_sign() == Some(r#type) || (is_kept && !is_covered(r#type));
                 is_needed && !machine.status.conditions.is_true(r#type)
             };
             if machine.status.node_ref.is_none() {
-                return Err(Hold::new(WaitingFor::Node, format!("Waiting for a Node on Machine {name}")));
+                return Err(Wait::new(WaitingFor::Node, format!("Waiting for a Node on Machine {name}")));
             } else if let Some(wanting) = needed.find(is_wanting) {
-                let detail = machine.status.conditions.verdict(wanting).message;
+                let detail = machine.status.conditions.state(wanting).message;
                 let message = format!("Waiting for {wanting} on Machine {name}: {detail}");
-                return Err(Hold::new(WaitingFor::Machines, message.trim_end_matches([':', ' '])));
+                return Err(Wait::new(WaitingFor::Machines, message.trim_end_matches([':', ' '])));
             }
         }
         let excepted = except.and_then(|machine| self.member_of(machine)).map(|member| member.id);
@@ -179,7 +180,7 @@ impl<'a> Roster<'a> {
     }
 
     /// The quorum test, on the membership that would result.
-    pub(super) fn check_removal(&self, member: &Member) -> Result<(), Hold> {
+    pub(super) fn check_removal(&self, member: &Member) -> Result<(), Wait> {
         self.check_alarms(Some(member))?;
         if member.is_learner {
             return Ok(());
@@ -207,17 +208,17 @@ impl<'a> Roster<'a> {
     }
 
     /// A Machine may be serving even if its conditions do not say so, as when only its kubelet has stopped.
-    fn check_api_server(&self, machine: &Machine) -> Result<(), Hold> {
+    fn check_api_server(&self, machine: &Machine) -> Result<(), Wait> {
         let (name, sign) = (machine.metadata.name(), health::API_SERVER);
         if self.machines().any(|other| other.metadata.name() != name && other.status.conditions.is_true(sign))
         {
             return Ok(());
         }
-        Err(Hold::new(WaitingFor::Machines, format!("Machine {name} has to stay until another has {sign}")))
+        Err(Wait::new(WaitingFor::Machines, format!("Machine {name} has to stay until another has {sign}")))
     }
 
     /// Nothing says where another bootstrap provider keeps the cluster's state, or how a host gives up its vote.
-    pub(super) fn check_way_out(&self) -> Result<(), Hold> {
+    pub(super) fn check_way_out(&self) -> Result<(), Wait> {
         let ControlPlane { metadata, spec, .. } = &*self.observed.control_plane;
         if self.observed.datastore.is_kubeadm() || metadata.annotation(annotation::UNMANAGED_ETCD).is_some() {
             return Ok(());
@@ -227,13 +228,13 @@ impl<'a> Roster<'a> {
             "Capstan cannot remove the etcd members of a {kind}. If the Machines have none, or each leaves etcd by \
              itself, set the annotation {key}"
         );
-        Err(Hold::new(WaitingFor::ValidSpec, message))
+        Err(Wait::new(WaitingFor::ValidSpec, message))
     }
 
     /// Whether the control plane can do without a Machine.
-    fn check_loss(&self, machine: &Machine) -> Result<(), Hold> {
+    fn check_loss(&self, machine: &Machine) -> Result<(), Wait> {
         let (name, datastore) = (machine.metadata.name(), self.observed.datastore);
-        let refuse = |message: String| Err(Hold::new(WaitingFor::Machines, message));
+        let refuse = |message: String| Err(Wait::new(WaitingFor::Machines, message));
         let others: Vec<&&Machine> =
             self.staying.iter().filter(|other| other.metadata.name() != name).collect();
         // One that is held by its hook still serves.
@@ -275,23 +276,24 @@ impl<'a> Roster<'a> {
     }
 
     /// The writes that delete a Machine, if the control plane can do without it.
-    pub(super) fn retirement(&self, machine: &Machine, reason: Reason) -> Result<Vec<Write>, Hold> {
+    pub(super) fn retirement(&self, machine: &Machine, cause: Cause) -> Result<Vec<Write>, Wait> {
+        let permit = disruption::request(self.observed.cluster.as_deref(), cause)?;
         self.check_loss(machine)?;
         let handover = self.member_of(machine).and_then(|member| self.handover(member));
-        Ok([self.confirmation(), handover, delete_machine(&machine.metadata, reason)]
-            .into_iter()
-            .flatten()
-            .collect())
+        Ok(Write::all_requiring(
+            self.confirmation(),
+            handover.into_iter().chain(permit.delete_machine(&machine.metadata)),
+        ))
     }
 
     pub(super) fn retire(
         &self,
         machine: &Machine,
-        reason: Reason,
+        cause: Cause,
         plan: &mut Plan<ControlPlane>,
-    ) -> Result<Hold, Hold> {
-        plan.writes.extend(self.retirement(machine, reason)?);
-        Ok(Hold::new(WaitingFor::Deletion, format!("Deleting Machine {}", machine.metadata.name())))
+    ) -> Result<Wait, Wait> {
+        plan.write_all(self.retirement(machine, cause)?);
+        Ok(Wait::new(WaitingFor::Deletion, format!("Deleting Machine {}", machine.metadata.name())))
     }
 
     /// Moves leadership off a member, to the one that should last longest. Only the leader takes that call, so one that
@@ -301,7 +303,7 @@ impl<'a> Roster<'a> {
         let heirs = self.members().filter(|other| other.id != member.id && self.is_dependable(other));
         let prospects = |heir: &&Member| {
             self.machine_of(heir).map(|machine| {
-                let is_kept = self.is_healthy(machine) && !rollup::is_condemned(machine);
+                let is_kept = self.is_healthy(machine) && !machine_summary::needs_remediation(machine);
                 let metadata = &machine.metadata;
                 (!metadata.is_deleting(), is_kept, !drift::is_outdated(machine), &metadata.creation_timestamp)
             })
@@ -309,7 +311,7 @@ impl<'a> Roster<'a> {
         heirs.max_by_key(prospects).map(Member::promotion_to_leader)
     }
 
-    pub(super) fn confirmation(&self) -> Option<Write> {
+    pub(super) fn confirmation(&self) -> Option<Precondition> {
         self.etcd.map(Report::confirmation)
     }
 }

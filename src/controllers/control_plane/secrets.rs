@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
+use capstan_api::bootstrap::KubeadmConfig;
+use capstan_api::conditions::ConditionState;
+use capstan_api::names::{annotation, condition, secret};
+use capstan_api::pki::{self, Certificates, KeyPair, Purpose, SecretError, Settings};
+use capstan_api::{
+    Cluster, ControlPlane, Key, MetaExt, ObjectMeta, Owner, OwnerReference, Resource, Timestamp,
+};
+use capstan_runtime::{Plan, View, Wait, WaitingFor, Write};
 use k8s_openapi::api::core::v1::Secret;
 
 use super::{Observed, bootstrap, expiry, members, plan, trusted_keys};
-use crate::api::bootstrap::KubeadmConfig;
-use crate::api::conditions::Verdict;
-use crate::api::names::{annotation, condition, secret};
-use crate::api::{Cluster, ControlPlane, Key, MetaExt, ObjectMeta, OwnerReference, Resource, Timestamp};
-use crate::controllers::kubeconfig;
-use crate::pki::{self, Certificates, KeyPair, Purpose, SecretError, Settings};
-use crate::runtime::{Hold, Owner, Plan, View, WaitingFor, Write};
+use crate::shared::kubeconfig;
 
 const HAS_MACHINES: &str = "the cluster has control-plane Machines";
 
@@ -28,11 +30,11 @@ pub(super) struct Stock {
     is_complete: bool,
 }
 
-pub(super) fn inspect(observed: &Observed) -> Result<Stock, Hold> {
+pub(super) fn inspect(observed: &Observed) -> Result<Stock, Wait> {
     let settings = bootstrap::certificate_settings(&observed.control_plane.spec.bootstrap)?;
     let cluster = observed.cluster.as_ref();
     let cluster =
-        cluster.ok_or_else(|| Hold::new(WaitingFor::Cluster, "There is no Cluster"))?.metadata.key();
+        cluster.ok_or_else(|| Wait::new(WaitingFor::Cluster, "There is no Cluster"))?.metadata.key();
     examine(&observed.control_plane, &cluster, settings, &observed.secrets, observed.now, |purpose| {
         why_not_generate(observed, purpose, &cluster.name)
     })
@@ -43,7 +45,7 @@ pub(super) async fn flaw(
     view: &View,
     cluster: &Cluster,
     control_plane: &ControlPlane,
-) -> Result<Option<String>, Hold> {
+) -> Result<Option<String>, Wait> {
     let (key, mut secrets) = (cluster.metadata.key(), Vec::new());
     for name in names(&key.name) {
         let found = view.contents(&key.sibling(name)).await;
@@ -52,7 +54,7 @@ pub(super) async fn flaw(
     let examined = bootstrap::certificate_settings(&control_plane.spec.bootstrap).and_then(|settings| {
         examine(control_plane, &key, settings, &secrets, view.now(), |_| Some(HAS_MACHINES))
     });
-    Ok(examined.err().map(|hold| hold.message))
+    Ok(examined.err().map(|wait| wait.message))
 }
 
 fn examine(
@@ -62,7 +64,7 @@ fn examine(
     secrets: &[Arc<Secret>],
     now: Timestamp,
     why_not_generate: impl Fn(Purpose) -> Option<&'static str>,
-) -> Result<Stock, Hold> {
+) -> Result<Stock, Wait> {
     let certificates =
         Certificates::read(cluster, settings, secrets.iter().map(AsRef::as_ref)).map_err(held)?;
     let mut is_complete = true;
@@ -94,7 +96,7 @@ fn examine(
     Ok(Stock { certificates, settings, is_complete })
 }
 
-fn check_expiry(secret: &str, pair: &KeyPair, now: Timestamp) -> Result<(), Hold> {
+fn check_expiry(secret: &str, pair: &KeyPair, now: Timestamp) -> Result<(), Wait> {
     match pki::validity(&pair.certificate) {
         Ok(validity) if validity.not_after <= now => {
             Err(held(format!("The CA in Secret {secret} expired at {}", validity.not_after)))
@@ -120,9 +122,9 @@ fn why_not_generate(observed: &Observed, purpose: Purpose, cluster: &str) -> Opt
 pub(super) fn provide(
     observed: &Observed,
     cluster: &Cluster,
-    stock: Result<Stock, Hold>,
+    stock: Result<Stock, Wait>,
     plan: &mut Plan<ControlPlane>,
-) -> Result<(), Hold> {
+) -> Result<(), Wait> {
     let Stock { certificates, settings, is_complete } = match stock {
         Ok(stock) => stock,
         // The manager must not lose its way into a running cluster because of some other Secret.
@@ -134,12 +136,12 @@ pub(super) fn provide(
     };
     if !is_complete {
         let generated = certificates.generate_missing(observed.now).map_err(held)?;
-        plan.write(members::confirm_no_more(observed));
-        generated.into_iter().for_each(|secret| plan.write(create(observed, secret)));
+        let creates = generated.into_iter().map(|secret| create(observed, secret));
+        plan.write_all(Write::all_requiring([members::confirm_no_more(observed)], creates));
         // Someone else's create may win, so the keys are used only once they are read back.
         return Err(held("Generating the cluster's certificates"));
     }
-    if !cluster.is_held() {
+    if !cluster.is_take_over_held() {
         let own = certificates
             .all()
             .map_err(held)?
@@ -156,7 +158,7 @@ pub(super) fn keep_kubeconfig(
     observed: &Observed,
     cluster: &Cluster,
     plan: &mut Plan<ControlPlane>,
-) -> Result<(), Hold> {
+) -> Result<(), Wait> {
     let (control_plane, now) = (&observed.control_plane, observed.now);
     let name = Purpose::ClusterCa.secret_name(cluster.metadata.name());
     let signer = find(observed, &name).ok_or_else(|| held(SecretError::Missing(name.clone())))?;
@@ -260,16 +262,18 @@ pub(super) fn hand_over(observed: &Observed, cluster: &Cluster) -> Vec<Write> {
 /// CertificatesAvailable.
 pub(super) fn verdict(
     observed: &Observed,
-    stock: &Result<Stock, Hold>,
+    stock: &Result<Stock, Wait>,
     plan: &mut Plan<ControlPlane>,
-) -> Verdict {
+) -> ConditionState {
     match stock {
         Ok(Stock { is_complete: true, .. }) => {
             let warnings = expiry_warning(observed, plan).into_iter().chain(expiry::warning(observed));
-            Verdict::yes(condition::AVAILABLE).saying(warnings.collect::<Vec<_>>().join(". "))
+            ConditionState::yes(condition::AVAILABLE).with_message(warnings.collect::<Vec<_>>().join(". "))
         }
-        Ok(_) => Verdict::no("NotAvailable").saying("The certificates have not been generated yet"),
-        Err(hold) => Verdict::no("NotAvailable").saying(&hold.message),
+        Ok(_) => {
+            ConditionState::no("NotAvailable").with_message("The certificates have not been generated yet")
+        }
+        Err(wait) => ConditionState::no("NotAvailable").with_message(&wait.message),
     }
 }
 
@@ -295,6 +299,6 @@ fn find<'a>(observed: &'a Observed, name: &str) -> Option<&'a Secret> {
     observed.secrets.iter().map(AsRef::as_ref).find(|secret: &&Secret| secret.metadata.name() == name)
 }
 
-fn held(problem: impl ToString) -> Hold {
-    Hold::new(WaitingFor::Secret, problem.to_string())
+fn held(problem: impl ToString) -> Wait {
+    Wait::new(WaitingFor::Secret, problem.to_string())
 }

@@ -3,16 +3,16 @@
 //! An annotation on the control plane lists the public keys that each Secret held when all were last usable. A Secret's
 //! private key must be among them. So a CA can be rotated by first adding the new certificate to the bundle.
 
-use crate::api::{MetaExt, ObjectMeta};
-use crate::pki::KeyPair;
-use crate::runtime::{Hold, WaitingFor};
+use capstan_api::pki::KeyPair;
+use capstan_api::{MetaExt, ObjectMeta};
+use capstan_runtime::{Wait, WaitingFor};
 
 /// Entries of the form `SECRET:FINGERPRINT`, with commas between them.
 const ANNOTATION: &str = "capstan.cluster.x-k8s.io/trusted-keys";
 /// A bundle can be as large as a Secret, and an annotation cannot.
 const MAX_PER_SECRET: usize = 32;
 
-pub(super) fn check(control_plane: &ObjectMeta, secret: &str, pair: &KeyPair) -> Result<(), Hold> {
+pub(super) fn check(control_plane: &ObjectMeta, secret: &str, pair: &KeyPair) -> Result<(), Wait> {
     let entries = control_plane.annotation(ANNOTATION).unwrap_or_default().split(',');
     let trusted: Vec<&str> =
         entries.filter_map(|entry| entry.strip_prefix(secret)?.strip_prefix(':')).collect();
@@ -23,7 +23,7 @@ pub(super) fn check(control_plane: &ObjectMeta, secret: &str, pair: &KeyPair) ->
         "Secret {secret} holds a key that the cluster does not trust. Restore the previous one or, if every host \
          has been given the new one, remove the annotation {ANNOTATION}"
     );
-    Err(Hold::new(WaitingFor::Secret, message))
+    Err(Wait::new(WaitingFor::Secret, message))
 }
 
 /// `pairs` have passed [`check`], and come with the names of their Secrets.

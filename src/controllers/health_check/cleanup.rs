@@ -5,10 +5,12 @@
 
 use std::sync::Arc;
 
+use capstan_api::conditions::Conditions;
+use capstan_api::{Cluster, Index, Machine, MachineHealthCheck, MetaExt};
+use capstan_runtime::{Plan, ReconcileError, View};
+
 use super::{is_at_work, marks, selects};
-use crate::api::conditions::Conditions;
-use crate::api::{Cluster, Machine, MachineHealthCheck, MetaExt};
-use crate::runtime::{Controller, Index, Plan, View};
+use crate::shared::Controller;
 
 pub(super) struct Cleanup;
 
@@ -17,14 +19,14 @@ impl Controller for Cleanup {
     const NAME: &'static str = "machinehealthcheckcleanup";
     const IS_PRIMARY: bool = false;
 
-    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> anyhow::Result<Plan<Cluster>> {
+    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> Result<Plan<Cluster>, ReconcileError> {
         if cluster.metadata.is_deleting() {
             return Ok(Plan::new(&**cluster));
         }
-        let in_cluster = Index::Cluster(cluster.metadata.key());
-        let machines = view.survey::<Machine>(in_cluster.clone()).await?.objects;
+        let in_cluster = Index::cluster(cluster.metadata.key());
+        let machines = view.find_partial::<Machine>(in_cluster.clone()).await?.objects;
         // A check that does not decode is not working either.
-        let checks = view.survey::<MachineHealthCheck>(in_cluster).await?.objects;
+        let checks = view.find_partial::<MachineHealthCheck>(in_cluster).await?.objects;
         Ok(plan(cluster, checks, &machines))
     }
 
@@ -43,12 +45,12 @@ fn plan(
     machines: &[Arc<Machine>],
 ) -> Plan<Cluster> {
     let mut plan = Plan::new(cluster);
-    plan.sums_up(machines.len());
+    plan.debounce_for(machines.len());
     checks.retain(|check| is_at_work(check));
     let unchecked =
         machines.iter().filter(|machine| !checks.iter().any(|check| selects(check, &machine.metadata)));
     for write in unchecked.filter_map(|machine| marks::erase(machine)).take(marks::BATCH) {
-        plan.write_apart([write]);
+        plan.write_independently([write]);
     }
     plan
 }

@@ -2,23 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use capstan_api::contract::{ExternalLookup, ExternalObject};
+use capstan_api::names::label;
+use capstan_api::{Machine, MetaExt, Owner};
+use capstan_runtime::{View, Wait, WaitingFor, Write};
 use serde_json::json;
 
 use super::Observed;
-use crate::api::names::label;
-use crate::api::{Machine, MetaExt};
-use crate::contract::{Provided, Referent};
-use crate::controllers::replica::{Part, Source};
-use crate::runtime::{Hold, Owner, View, WaitingFor, Write};
+use crate::shared::ClusterApiView;
+use crate::shared::replica::{Part, Source};
 
 pub(super) struct External {
-    pub template: Result<Part, Hold>,
+    pub template: Result<Part, Wait>,
     /// By name.
-    pub requests: BTreeMap<String, Provided<()>>,
+    pub requests: BTreeMap<String, ExternalObject<()>>,
 }
 
 impl External {
-    pub(super) async fn observe(view: &View, observed: &Observed) -> Result<Option<Self>, Hold> {
+    pub(super) async fn observe(view: &View, observed: &Observed) -> Result<Option<Self>, Wait> {
         let Some(reference) = &observed.check.spec.remediation.template_ref else { return Ok(None) };
         let source = Source::observe_at(view, &observed.check.metadata.key().namespace, reference).await?;
         let mut external = Self { template: source.part(WaitingFor::ValidSpec), requests: BTreeMap::new() };
@@ -28,18 +29,18 @@ impl External {
         names.extend(observed.selected().map(|machine| machine.metadata.name()));
         for name in names {
             let key = observed.check.metadata.key().sibling(name);
-            match view.referent_of::<()>(kind.clone(), key.clone()).await {
-                Referent::Found(request) => _ = external.requests.insert(key.name, *request),
-                Referent::Absent(..) => {}
-                Referent::Unusable(cause) => {
-                    external.template = Err(Hold::new(WaitingFor::ReadableObject, cause.message))
+            match view.external_of_kind::<()>(kind.clone(), key.clone()).await {
+                ExternalLookup::Found(request) => _ = external.requests.insert(key.name, *request),
+                ExternalLookup::Absent(..) => {}
+                ExternalLookup::Unusable(cause) => {
+                    external.template = Err(Wait::new(WaitingFor::ReadableObject, cause.message))
                 }
             }
         }
         Ok(Some(external))
     }
 
-    pub(super) fn request_for(&self, machine: &Machine) -> Option<&Provided<()>> {
+    pub(super) fn request_for(&self, machine: &Machine) -> Option<&ExternalObject<()>> {
         self.requests.get(machine.metadata.name())
     }
 

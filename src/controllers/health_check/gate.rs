@@ -2,16 +2,18 @@
 
 use std::cmp::Reverse;
 
+use capstan_api::names::condition::{HEALTH_CHECK_SUCCEEDED, TAKE_OVER_HELD};
+use capstan_api::names::{annotation, label};
+use capstan_api::{Machine, MachineHealthCheck, MachinePool, MetaExt, Resource};
+use capstan_runtime::Plan;
+
 use super::health::{has_infrastructure, is_requested};
 use super::ledger::Ledger;
 use super::owners::born;
 use super::plan::Target;
 use super::{Observed, outage};
-use crate::api::names::condition::{HEALTH_CHECK_SUCCEEDED, TAKE_OVER_HELD};
-use crate::api::names::{annotation, label};
-use crate::api::{Machine, MachineHealthCheck, MachinePool, MetaExt, Resource};
-use crate::controllers::{disruption, rollup};
-use crate::runtime::Plan;
+use crate::shared::disruption::{self, Cause};
+use crate::shared::machine_summary;
 
 const TOO_MANY: &str = "TooManyUnhealthy";
 const RECONNECTED: &str = "Reconnected";
@@ -23,7 +25,7 @@ pub(super) enum Decision {
     /// Nothing is to be done, or not before what this pass writes is stored.
     Leave,
     Repair,
-    Hold(Obstacle),
+    Wait(Obstacle),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,7 +65,7 @@ impl Threshold {
 pub(super) struct Gate<'a> {
     pub observed: &'a Observed,
     pub threshold: &'a Threshold,
-    pub outage: outage::Hold<'a>,
+    pub outage: outage::OutageBreaker<'a>,
     /// As it is to be stored.
     pub ledger: Ledger,
 }
@@ -87,20 +89,20 @@ impl Gate<'_> {
             let machine = target.machine;
             let permission = self.permission(machine, busy_with, plan);
             if permission.is_ok() && self.outage.wants_as_probe(machine) && self.suits_as_probe(machine) {
-                _ = self.outage.choose_probe(machine).map_err(|time| plan.wake_by(time));
+                _ = self.outage.choose_probe(machine).map_err(|time| plan.requeue_at(time));
             }
             // A mark can be taken back. Another controller's work cannot.
             let is_irrevocable = self.observed.external.is_some() && self.is_under_way(machine);
             let is_covered = self.outage.covers(machine) && !is_requested(machine) && !is_irrevocable;
             target.decision = match (permission, self.outage.message().filter(|_| is_covered)) {
                 _ if machine.metadata.is_deleting() || self.is_left_to_provider(machine) => Decision::Leave,
-                (Err(obstacle), _) if obstacle.reason != RECONNECTED => Decision::Hold(obstacle),
-                (_, Some(message)) => Decision::Hold(Obstacle { reason: OUTAGE, message }),
-                (Err(obstacle), None) => Decision::Hold(obstacle),
+                (Err(obstacle), _) if obstacle.reason != RECONNECTED => Decision::Wait(obstacle),
+                (_, Some(message)) => Decision::Wait(Obstacle { reason: OUTAGE, message }),
+                (Err(obstacle), None) => Decision::Wait(obstacle),
                 (Ok(()), None) if self.outage.is_changing_probe() => Decision::Leave,
                 (Ok(()), None) => self.start(machine, &stored, plan),
             };
-            if self.has_repairer(machine) && !matches!(target.decision, Decision::Hold(_)) {
+            if self.has_repairer(machine) && !matches!(target.decision, Decision::Wait(_)) {
                 busy_with = busy_with.or(Some(machine.metadata.name()));
             }
         }
@@ -116,8 +118,9 @@ impl Gate<'_> {
         if self.is_under_way(machine) {
             return Ok(());
         }
-        disruption::check_hold(self.observed.cluster.as_deref())
-            .map_err(|hold| Obstacle { reason: TAKE_OVER_HELD, message: hold.message })?;
+        disruption::request(self.observed.cluster.as_deref(), Cause::remediation_of(machine))
+            .map(drop)
+            .map_err(|wait| Obstacle { reason: TAKE_OVER_HELD, message: wait.message })?;
         if let Some(breach) = &self.threshold.breach {
             if !self.threshold.allows_one || !self.has_repairer(machine) {
                 return Err(breach.clone());
@@ -133,19 +136,19 @@ impl Gate<'_> {
             let message = "The Cluster's infrastructure is not ready, which may be the cause".to_owned();
             return Err(Obstacle { reason: "InfrastructureNotReady", message });
         }
-        if let Some(Err(hold)) = self.observed.external.as_ref().map(|external| &external.template) {
-            return Err(Obstacle { reason: NO_TEMPLATE, message: hold.message.clone() });
+        if let Some(Err(wait)) = self.observed.external.as_ref().map(|external| &external.template) {
+            return Err(Obstacle { reason: NO_TEMPLATE, message: wait.message.clone() });
         }
         if let Some(wait) = self
             .ledger
             .wait(self.observed, machine)
             .filter(|_| is_reported(machine) && !is_requested(machine))
         {
-            plan.wake_by(wait.until);
+            plan.requeue_at(wait.until);
             return Err(Obstacle { reason: "BackingOff", message: wait.message });
         }
-        (self.observed.clearance.check(plan))
-            .map_err(|hold| Obstacle { reason: RECONNECTED, message: hold.message })
+        (self.observed.remediation_readiness.check(plan))
+            .map_err(|wait| Obstacle { reason: RECONNECTED, message: wait.message })
     }
 
     fn start(&mut self, machine: &Machine, stored: &Ledger, plan: &mut Plan<MachineHealthCheck>) -> Decision {
@@ -160,7 +163,7 @@ impl Gate<'_> {
             return Decision::Repair;
         }
         if !self.ledger.allows(machine) {
-            _ = self.ledger.enter(self.observed, machine).map_err(|time| plan.wake_by(time));
+            _ = self.ledger.enter(self.observed, machine).map_err(|time| plan.requeue_at(time));
         }
         Decision::Leave
     }
@@ -168,7 +171,7 @@ impl Gate<'_> {
     fn is_under_way(&self, machine: &Machine) -> bool {
         match &self.observed.external {
             Some(external) => external.request_for(machine).is_some(),
-            None => rollup::is_condemned(machine),
+            None => machine_summary::needs_remediation(machine),
         }
     }
 
@@ -191,7 +194,7 @@ impl Gate<'_> {
             self.outage.covers(worker)
                 && worker.metadata.controller().is_some()
                 && worker.status.conditions.get(HEALTH_CHECK_SUCCEEDED).is_some()
-                && !rollup::is_exempt(worker)
+                && !machine_summary::is_exempt(worker)
         };
         let is_last_resort = || {
             (self.observed.external.is_some() || control_plane.len() > 1) && !workers.iter().any(is_candidate)

@@ -4,15 +4,16 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::api::conditions::{Conditions, Truth, Verdict};
-use crate::api::health_check::HealthChecks;
-use crate::api::names::condition::{
+use capstan_api::conditions::{ConditionState, ConditionStatus, Conditions};
+use capstan_api::health_check::HealthChecks;
+use capstan_api::names::condition::{
     BOOTSTRAP_CONFIG_READY, CONTROL_PLANE_INITIALIZED, HEALTH_CHECK_SUCCEEDED, INFRASTRUCTURE_READY,
 };
-use crate::api::names::{annotation, label};
-use crate::api::{Cluster, Machine, MachinePool, MetaExt, Resource, SignedDuration, Timestamp};
-use crate::controllers::clearance::{self, Clearance, later};
-use crate::workload::Node;
+use capstan_api::names::{annotation, label};
+use capstan_api::{Cluster, Machine, MachinePool, MetaExt, Resource, SignedDuration, Timestamp};
+use capstan_workload::Node;
+
+use crate::shared::remediation::{self, RemediationReadiness, later};
 
 pub(super) const NODE_DELETED: &str = "NodeDeleted";
 pub(super) const REQUESTED: &str = "HasRemediateAnnotation";
@@ -77,7 +78,7 @@ pub(super) enum Health {
     /// It is starting, or ailing for less long than is tolerated. If nothing changes, it fails at this time.
     Undecided(Option<Timestamp>),
     /// The HealthCheckSucceeded condition.
-    Failed(Verdict),
+    Failed(ConditionState),
 }
 
 impl Health {
@@ -93,7 +94,7 @@ fn is_provisioned(machine: &Machine) -> bool {
 pub(super) struct Examiner<'a> {
     pub cluster: &'a Cluster,
     pub nodes: &'a Nodes,
-    pub clearance: Clearance,
+    pub remediation_readiness: RemediationReadiness,
     pub now: Timestamp,
 }
 
@@ -108,7 +109,7 @@ impl Examiner<'_> {
     pub(super) fn examine(&self, checks: &HealthChecks, machine: &Machine) -> Health {
         if is_requested(machine) {
             let message = format!("Annotation {} is set", annotation::REMEDIATE_MACHINE);
-            return Health::Failed(Verdict::no(REQUESTED).saying(message));
+            return Health::Failed(ConditionState::no(REQUESTED).with_message(message));
         }
         let node = self.nodes.of(machine);
         // A restore drops the status, and the Machine's conditions then tell only that its parts are yet to come back.
@@ -127,27 +128,31 @@ impl Examiner<'_> {
         if !self.is_answerable(machine) {
             return Health::Undecided(None);
         }
-        let earliest = match self.clearance {
-            Clearance::From(end) if !machine.status.conditions.is_false(HEALTH_CHECK_SUCCEEDED) => end,
+        let earliest = match self.remediation_readiness {
+            RemediationReadiness::From(end)
+                if !machine.status.conditions.is_false(HEALTH_CHECK_SUCCEEDED) =>
+            {
+                end
+            }
             _ => Timestamp::MIN,
         };
         let next = symptoms.iter().map(|symptom| symptom.due.max(earliest)).min();
         symptoms.retain(|symptom| symptom.due.max(earliest) <= self.now);
         let Some(first) = symptoms.first() else { return Health::Undecided(next) };
         let descriptions: Vec<&str> = symptoms.iter().map(|symptom| symptom.description.as_str()).collect();
-        Health::Failed(Verdict::no(first.reason).saying(descriptions.join(". ")))
+        Health::Failed(ConditionState::no(first.reason).with_message(descriptions.join(". ")))
     }
 
     /// A Machine is not to blame for a control plane that is missing, unless it is to be that control plane.
     fn is_answerable(&self, machine: &Machine) -> bool {
-        clearance::is_initialized(self.cluster) || machine.metadata.label(label::CONTROL_PLANE).is_some()
+        remediation::is_initialized(self.cluster) || machine.metadata.label(label::CONTROL_PLANE).is_some()
     }
 
     fn absence(&self, checks: &HealthChecks, machine: &Machine) -> Option<Symptom> {
         if let Some(known) = &machine.status.node_ref {
             let description = format!("Node {} is gone", known.name);
             // Until then no Node is looked at.
-            let was_sought = clearance::is_initialized(self.cluster);
+            let was_sought = remediation::is_initialized(self.cluster);
             return was_sought.then_some(Symptom { reason: NODE_DELETED, description, due: Timestamp::MIN });
         }
         let seconds =
@@ -162,7 +167,7 @@ impl Examiner<'_> {
     fn could_start_at(&self, machine: &Machine) -> Option<Timestamp> {
         machine.spec.bootstrap.data_secret_name.as_ref()?;
         let true_since = |conditions: &Conditions, r#type: &str| {
-            let found = conditions.get(r#type).filter(|found| found.status == Truth::True)?;
+            let found = conditions.get(r#type).filter(|found| found.status == ConditionStatus::True)?;
             Some(found.last_transition_time.0)
         };
         let (cluster, own) = (&self.cluster.status.conditions, &machine.status.conditions);
@@ -185,7 +190,7 @@ impl Examiner<'_> {
 
 pub(super) fn has_infrastructure(cluster: &Cluster) -> bool {
     match cluster.status.conditions.get(INFRASTRUCTURE_READY) {
-        Some(ready) => ready.status == Truth::True,
+        Some(ready) => ready.status == ConditionStatus::True,
         None => cluster.status.initialization.infrastructure_provisioned == Some(true),
     }
 }

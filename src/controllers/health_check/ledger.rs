@@ -4,17 +4,17 @@
 
 use std::time::Duration;
 
+use capstan_api::conditions::ObservedAt;
+use capstan_api::names::annotation;
+use capstan_api::names::condition::HEALTH_CHECK_SUCCEEDED;
+use capstan_api::{Machine, MachineHealthCheck, MetaExt, ObjectMeta, ObjectRef, Time, Timestamp};
+use capstan_runtime::Plan;
 use serde::{Deserialize, Serialize};
 
 use super::health::Nodes;
 use super::owners::{born, last_birth, owner_of};
 use super::{Observed, Options};
-use crate::api::conditions::Stamp;
-use crate::api::names::annotation;
-use crate::api::names::condition::HEALTH_CHECK_SUCCEEDED;
-use crate::api::{Machine, MachineHealthCheck, MetaExt, ObjectMeta, ObjectRef, Time, Timestamp};
-use crate::controllers::clearance::later;
-use crate::runtime::Plan;
+use crate::shared::remediation::later;
 
 /// After a scale-down, none comes.
 const LONGEST_WAIT_FOR_REPLACEMENT: Duration = Duration::from_hours(1);
@@ -86,7 +86,7 @@ impl Ledger {
                 .collect();
             let given_up_at = later(entry.time.0, LONGEST_WAIT_FOR_REPLACEMENT);
             if concerned.is_empty() && observed.now < given_up_at {
-                plan.wake_by(given_up_at);
+                plan.requeue_at(given_up_at);
             }
             observed.templates.of(&entry.owner).is_none_or(|template| template == entry.template)
                 && (!concerned.is_empty() || observed.now < given_up_at)
@@ -134,7 +134,7 @@ impl Ledger {
     pub(super) fn enter(&mut self, observed: &Observed, machine: &Machine) -> Result<(), Timestamp> {
         let (owner, name) = (owner_of(machine), machine.metadata.name().to_owned());
         let uid = machine.metadata.uid().to_owned();
-        let time = Stamp::new(&machine.metadata, observed.now).time();
+        let time = ObservedAt::new(&machine.metadata, observed.now).time();
         match self.0.iter_mut().find(|entry| entry.owner == owner) {
             Some(entry) => {
                 entry.failed_replacements = entry.failed_replacements.saturating_add(1);

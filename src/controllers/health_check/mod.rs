@@ -20,18 +20,19 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
+use capstan_api::conditions::Conditions;
+use capstan_api::names::{annotation, condition};
+use capstan_api::{Cluster, Index, Machine, MachineHealthCheck, MetaExt, ObjectMeta, Timestamp};
+use capstan_runtime::telemetry::Scrape;
+use capstan_runtime::{Plan, ReconcileError, View, parse_duration};
+use capstan_workload::{Connection, Outage};
+
 use self::external::External;
 use self::health::Nodes;
 use self::owners::Templates;
 pub(super) use self::survey::failing;
-use super::clearance::{self, Clearance, Lookout};
-use super::{metrics, rollup};
-use crate::api::conditions::Conditions;
-use crate::api::names::{annotation, condition};
-use crate::api::{Cluster, Machine, MachineHealthCheck, MetaExt, ObjectMeta, Timestamp};
-use crate::runtime::{Controller, Index, Manager, Plan, View, parse_duration};
-use crate::telemetry::Scrape;
-use crate::workload::{Connection, Outage};
+use crate::shared::remediation::{self, RemediationGuard, RemediationReadiness};
+use crate::shared::{Controller, ControllerGroup, machine_summary, metrics};
 
 #[derive(Clone, Copy, clap::Args)]
 #[group(skip)]
@@ -64,10 +65,18 @@ pub struct Options {
 
 impl Options {
     /// For as long as `grace_period`, the health checks of an unreachable cluster keep their last known status.
-    pub fn register(&self, manager: &mut Manager, lookout: &Lookout, grace_period: Duration) {
+    pub fn register(
+        &self,
+        controllers: &mut ControllerGroup,
+        remediation_guard: &RemediationGuard,
+        grace_period: Duration,
+    ) {
         let policy = Policy { options: *self, grace_period };
-        manager.add(HealthChecks { lookout: lookout.clone(), policy }, self.machinehealthcheck_concurrency);
-        manager.add(cleanup::Cleanup, self.machinehealthcheck_concurrency);
+        controllers.add(
+            HealthChecks { remediation_guard: remediation_guard.clone(), policy },
+            self.machinehealthcheck_concurrency,
+        );
+        controllers.add(cleanup::Cleanup, self.machinehealthcheck_concurrency);
     }
 }
 
@@ -78,7 +87,7 @@ struct Policy {
 }
 
 struct HealthChecks {
-    lookout: Lookout,
+    remediation_guard: RemediationGuard,
     policy: Policy,
 }
 
@@ -91,7 +100,7 @@ struct Observed {
     machines: Vec<Arc<Machine>>,
     /// Those of the selected Machines, or all if there may be an outage. None until the control plane is initialized.
     nodes: Result<Nodes, Outage>,
-    clearance: Clearance,
+    remediation_readiness: RemediationReadiness,
     templates: Templates,
     external: Option<External>,
     policy: Policy,
@@ -106,7 +115,7 @@ impl Observed {
     }
 
     fn targets(&self) -> impl Iterator<Item = &Machine> {
-        self.selected().filter(|machine| !rollup::is_exempt(machine))
+        self.selected().filter(|machine| !machine_summary::is_exempt(machine))
     }
 }
 
@@ -139,10 +148,10 @@ impl Controller for HealthChecks {
         &self,
         view: &View,
         check: &Arc<MachineHealthCheck>,
-    ) -> anyhow::Result<Plan<MachineHealthCheck>> {
+    ) -> Result<Plan<MachineHealthCheck>, ReconcileError> {
         let cluster = check.metadata.key().sibling(&check.spec.cluster_name);
-        let in_cluster = || Index::Cluster(cluster.clone());
-        let mut siblings = view.survey::<MachineHealthCheck>(in_cluster()).await?.objects;
+        let in_cluster = || Index::cluster(cluster.clone());
+        let mut siblings = view.find_partial::<MachineHealthCheck>(in_cluster()).await?.objects;
         siblings.retain(|other| other.metadata.name != check.metadata.name && is_at_work(other));
         let mut observed = Observed {
             check: check.clone(),
@@ -150,18 +159,20 @@ impl Controller for HealthChecks {
             cluster: view.get(&cluster).await?,
             siblings,
             // Before the Nodes, so that no Machine names a Node that is newer than the list.
-            machines: view.survey(in_cluster()).await?.requiring(|machine| selects(check, machine))?,
+            machines: view.find_partial(in_cluster()).await?.requiring(|machine| selects(check, machine))?,
             nodes: Ok(Nodes::default()),
-            clearance: Clearance::Given,
+            remediation_readiness: RemediationReadiness::Given,
             templates: Templates::default(),
             external: None,
             policy: self.policy,
             now: view.now(),
         };
-        if let Some(cluster) = observed.cluster.as_ref().filter(|cluster| clearance::is_initialized(cluster))
+        if let Some(cluster) =
+            observed.cluster.as_ref().filter(|cluster| remediation::is_initialized(cluster))
         {
-            let connection = self.lookout.workloads.connect(view, cluster);
-            observed.clearance = self.lookout.over(connection.as_ref().ok(), observed.now);
+            let connection = self.remediation_guard.workloads.connect(view, cluster);
+            observed.remediation_readiness =
+                self.remediation_guard.over(connection.as_ref().ok(), observed.now);
             observed.nodes = async { nodes(&connection?, cluster, &observed).await }.await;
         }
         observed.templates = Templates::observe(view, &observed).await?;

@@ -6,19 +6,19 @@
 
 use std::time::Duration;
 
+use capstan_api::conditions::ObservedAt;
+use capstan_api::names::annotation;
+use capstan_api::names::condition::READY;
+use capstan_api::{Cluster, Machine, MachineHealthCheck, MetaExt, ObjectRef, Resource, Time, Timestamp};
+use capstan_runtime::{Plan, Write};
+use capstan_workload::Node;
 use serde::{Deserialize, Serialize};
 
 use super::Observed;
 use super::health::{Nodes, is_requested};
 use super::owners::{born, last_birth, owner_of};
-use crate::api::conditions::Stamp;
-use crate::api::names::annotation;
-use crate::api::names::condition::READY;
-use crate::api::{Cluster, Machine, MachineHealthCheck, MetaExt, ObjectRef, Resource, Time, Timestamp};
-use crate::controllers::clearance::{Clearance, later};
-use crate::controllers::rollup;
-use crate::runtime::{Plan, Write};
-use crate::workload::Node;
+use crate::shared::machine_summary;
+use crate::shared::remediation::{RemediationReadiness, later};
 
 const FEWEST_NODES: usize = 3;
 /// Nodes are lost together if it happens within this time.
@@ -80,7 +80,7 @@ impl Probe {
     }
 }
 
-pub(super) struct Hold<'a> {
+pub(super) struct OutageBreaker<'a> {
     observed: &'a Observed,
     cluster: &'a Cluster,
     nodes: &'a Nodes,
@@ -89,7 +89,7 @@ pub(super) struct Hold<'a> {
     next: Option<Record>,
 }
 
-impl<'a> Hold<'a> {
+impl<'a> OutageBreaker<'a> {
     pub(super) fn assess(
         observed: &'a Observed,
         cluster: &'a Cluster,
@@ -145,13 +145,14 @@ impl<'a> Hold<'a> {
         });
         let back = self.changes(false).filter(|time| *time >= record.lost_at.0).count();
         // Time in which the cluster was not seen proves nothing.
-        let is_over = (is_proven || back * 2 >= record.lost_nodes) && observed.clearance == Clearance::Given;
-        let now = Stamp::new(&self.cluster.metadata, observed.now).time();
+        let is_over = (is_proven || back * 2 >= record.lost_nodes)
+            && observed.remediation_readiness == RemediationReadiness::Given;
+        let now = ObservedAt::new(&self.cluster.metadata, observed.now).time();
         let phase = match record.phase {
             _ if !is_over => Phase::Holding,
             Phase::SettlingSince(since) if self.settled_at(&since) <= observed.now => Phase::ReleasedAt(now),
             Phase::SettlingSince(since) => {
-                plan.wake_by(self.settled_at(&since));
+                plan.requeue_at(self.settled_at(&since));
                 Phase::SettlingSince(since)
             }
             _ => Phase::SettlingSince(now),
@@ -168,7 +169,7 @@ impl<'a> Hold<'a> {
             .find(|machine| probe.is(machine) && !probe.is_replaced_by(machine))
         {
             Some(machine) if machine.metadata.is_deleting() => false,
-            Some(machine) => rollup::is_exempt(machine) || self.nodes.is_in_service(machine),
+            Some(machine) => machine_summary::is_exempt(machine) || self.nodes.is_in_service(machine),
             None => self.observed.templates.of(&probe.owner).is_none(),
         }
     }

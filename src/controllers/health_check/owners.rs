@@ -1,18 +1,19 @@
 //! Who replaces a Machine, and from what.
 
+use capstan_api::contract::{ExternalLookup, Whole};
+use capstan_api::names::condition::HEALTH_CHECK_SUCCEEDED;
+use capstan_api::names::{group, label};
+use capstan_api::{
+    Key, Machine, MachineDeployment, MachinePool, MachineSet, MachineSpec, MetaExt, ObjectRef, Resource,
+    Timestamp,
+};
+use capstan_runtime::{View, Wait};
 use serde_json::json;
 
 use super::ledger::Ledger;
 use super::{Observed, outage};
-use crate::api::names::condition::HEALTH_CHECK_SUCCEEDED;
-use crate::api::names::{group, label};
-use crate::api::{
-    Key, Machine, MachineDeployment, MachinePool, MachineSet, MachineSpec, MetaExt, ObjectRef, Resource,
-    Timestamp,
-};
-use crate::contract::{Referent, Whole};
-use crate::controllers::digest::digest_of;
-use crate::runtime::{Hold, View};
+use crate::shared::ClusterApiView;
+use crate::shared::digest::digest_of;
 
 /// A deployment stands for all its sets. A Machine that nothing controls stands for itself.
 pub(super) fn owner_of(machine: &Machine) -> ObjectRef {
@@ -49,7 +50,7 @@ pub(super) fn last_birth(observed: &Observed, owner: &ObjectRef) -> Result<Times
 pub(super) struct Templates(pub Vec<(ObjectRef, String)>);
 
 impl Templates {
-    pub(super) async fn observe(view: &View, observed: &Observed) -> Result<Self, Hold> {
+    pub(super) async fn observe(view: &View, observed: &Observed) -> Result<Self, Wait> {
         let failed = observed.targets().filter(|it| it.status.conditions.is_false(HEALTH_CHECK_SUCCEEDED));
         let owners = (failed.map(owner_of)).chain(Ledger::of(&observed.check).owners()).chain(
             observed.cluster.as_deref().and_then(outage::Record::of).and_then(outage::Record::probed_owner),
@@ -69,26 +70,26 @@ impl Templates {
     }
 }
 
-async fn read(view: &View, key: &Key, owner: &ObjectRef) -> Result<Option<String>, Hold> {
+async fn read(view: &View, key: &Key, owner: &ObjectRef) -> Result<Option<String>, Wait> {
     Ok(match (owner.api_group.as_str(), owner.kind.as_str()) {
         (group::CORE, "MachineDeployment") => {
-            view.outline::<MachineDeployment>(key).await?.map(|it| digest(&it.spec.set.template.spec))
+            view.get_parent::<MachineDeployment>(key).await?.map(|it| digest(&it.spec.set.template.spec))
         }
         (group::CORE, "MachineSet") => {
-            view.outline::<MachineSet>(key).await?.map(|it| digest(&it.spec.template.spec))
+            view.get_parent::<MachineSet>(key).await?.map(|it| digest(&it.spec.template.spec))
         }
         (group::CORE, "MachinePool") => {
             view.get::<MachinePool>(key).await?.map(|it| digest(&it.spec.template.spec))
         }
         (group::CORE, "Machine") => view.get::<Machine>(key).await?.map(|_| String::new()),
-        _ => match view.referent::<Whole>(&key.namespace, owner).await? {
-            Referent::Found(mut control_plane) => {
+        _ => match view.external::<Whole>(&key.namespace, owner).await? {
+            ExternalLookup::Found(mut control_plane) => {
                 let mut spec = control_plane.fields.0["spec"].take();
                 spec.as_object_mut().map(|fields| fields.remove("replicas"));
                 Some(digest_of(spec))
             }
-            Referent::Absent(..) => None,
-            Referent::Unusable(_) => Some(String::new()),
+            ExternalLookup::Absent(..) => None,
+            ExternalLookup::Unusable(_) => Some(String::new()),
         },
     })
 }

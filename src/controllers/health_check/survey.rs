@@ -1,24 +1,27 @@
 //! A cluster's health as its checks would judge it, for a reader that is not one of them.
 
+use capstan_api::{Cluster, Index, Machine, MachineHealthCheck, MetaExt};
+use capstan_runtime::{View, Wait};
+use capstan_workload::{Outage, WorkloadClusters};
+
 use super::health::{Examiner, Nodes};
 use super::{is_at_work, selects};
-use crate::api::{Cluster, Machine, MachineHealthCheck, MetaExt};
-use crate::controllers::clearance::Clearance;
-use crate::controllers::rollup;
-use crate::runtime::{Hold, Index, View};
-use crate::workload::{Outage, Workloads};
+use crate::shared::machine_summary;
+use crate::shared::remediation::RemediationReadiness;
 
 /// The name of each health check that some of the Machines fail, with their names.
 pub async fn failing<'a>(
     view: &View,
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     cluster: &Cluster,
     all_machines: Vec<&'a Machine>,
-) -> Result<Result<Vec<(String, Vec<&'a str>)>, Outage>, Hold> {
-    let mut checks = view.find::<MachineHealthCheck>(Index::Cluster(cluster.metadata.key())).await?;
+) -> Result<Result<Vec<(String, Vec<&'a str>)>, Outage>, Wait> {
+    let mut checks = view.find::<MachineHealthCheck>(Index::cluster(cluster.metadata.key())).await?;
     checks.retain(|check| is_at_work(check));
     let mut machines = all_machines.clone();
-    machines.retain(|it| !rollup::is_exempt(it) && checks.iter().any(|check| selects(check, &it.metadata)));
+    machines.retain(|it| {
+        !machine_summary::is_exempt(it) && checks.iter().any(|check| selects(check, &it.metadata))
+    });
     let (mut cluster, mut nodes) = (cluster.clone(), Nodes::default());
     // A Cluster that has been moved has no status to say that it is up.
     if machines.iter().any(|machine| machine.spec.provider_id.is_some()) {
@@ -28,8 +31,12 @@ pub async fn failing<'a>(
         }
         cluster.status.initialization.control_plane_initialized = Some(true);
     }
-    let examiner =
-        Examiner { cluster: &cluster, nodes: &nodes, clearance: Clearance::Given, now: view.now() };
+    let examiner = Examiner {
+        cluster: &cluster,
+        nodes: &nodes,
+        remediation_readiness: RemediationReadiness::Given,
+        now: view.now(),
+    };
     let failing = checks.iter().filter_map(|check| {
         let failed = machines.iter().copied().filter(|machine| {
             selects(check, &machine.metadata) && examiner.examine(&check.spec.checks, machine).has_failed()

@@ -7,14 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use capstan_api::inventory::{self, Provider};
+use capstan_api::{CustomResourceDefinition, Resource};
+use capstan_runtime::writer::{self, WriteError};
+use capstan_runtime::{ApiClient, Backoff, Cache, LeaseFence, View, Write};
 use tokio::sync::Notify;
 
 pub use self::plan::{CORE, Duty, KUBEADM_BOOTSTRAP, KUBEADM_CONTROL_PLANE};
-use crate::api::Resource;
-use crate::api::inventory::{self, Provider};
-use crate::contract::Definition;
-use crate::runtime::writer::{self, WriteError};
-use crate::runtime::{Backoff, Cache, Server, View, Write};
 
 const FIELD_MANAGER: &str = "capstan";
 const BACKOFF: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(60) };
@@ -24,7 +23,7 @@ const REST: Duration = Duration::from_secs(1);
 const FAILURES_TO_LOG: u32 = 4;
 
 /// Never ends. A new entry goes in `own_namespace`.
-pub async fn keep(server: Server, own_namespace: String, duties: Vec<Duty>) {
+pub async fn keep(server: ApiClient, fence: LeaseFence, own_namespace: String, duties: Vec<Duty>) {
     // An entry may be in any namespace, whichever the controllers watch.
     let cache = Cache::new(server, "");
     let mut failures = 0_u32;
@@ -32,7 +31,7 @@ pub async fn keep(server: Server, own_namespace: String, duties: Vec<Duty>) {
         let changed = Arc::new(Notify::new());
         let waker = changed.clone();
         let view = View::new(&cache, Arc::new(move || waker.notify_one()));
-        match pass(&cache, &view, &own_namespace, &duties).await {
+        match pass(&cache, &fence, &view, &own_namespace, &duties).await {
             Ok(()) => {
                 failures = 0;
                 tokio::join!(changed.notified(), tokio::time::sleep(REST));
@@ -48,23 +47,29 @@ pub async fn keep(server: Server, own_namespace: String, duties: Vec<Duty>) {
     }
 }
 
-async fn pass(cache: &Cache, view: &View, own_namespace: &str, duties: &[Duty]) -> anyhow::Result<()> {
-    define_kind(cache).await?;
+async fn pass(
+    cache: &Cache,
+    fence: &LeaseFence,
+    view: &View,
+    own_namespace: &str,
+    duties: &[Duty],
+) -> anyhow::Result<()> {
+    define_kind(cache, fence).await?;
     let entries = view.all::<Provider>().await?;
     for write in duties.iter().flat_map(|duty| plan::plan(*duty, &entries, own_namespace)) {
-        writer::send(cache, &write).await.with_context(|| write.to_string())?;
+        writer::send(cache, fence, &write).await.with_context(|| write.to_string())?;
     }
     Ok(())
 }
 
 /// Waiting for clusterctl to do it would be too late: `init` reads the inventory as soon as it has.
-async fn define_kind(cache: &Cache) -> anyhow::Result<()> {
-    let write = Write::apply_new(FIELD_MANAGER, &Definition::KIND, inventory::crd());
-    let found = cache.server().get(&Definition::KIND, &write.key).await;
+async fn define_kind(cache: &Cache, fence: &LeaseFence) -> anyhow::Result<()> {
+    let write = Write::apply_new(FIELD_MANAGER, &CustomResourceDefinition::KIND, inventory::crd());
+    let found = cache.client().get(&CustomResourceDefinition::KIND, &write.key).await;
     if found.context("reading its CRD")?.is_some() {
         return Ok(());
     }
-    match writer::send(cache, &write).await {
+    match writer::send(cache, fence, &write).await {
         Ok(_) | Err(WriteError::Stale(_)) => Ok(()),
         Err(error) => Err(error).with_context(|| write.to_string()),
     }

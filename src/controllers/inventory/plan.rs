@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use capstan_api::inventory::Provider;
+use capstan_api::names::{annotation, label, provider};
+use capstan_api::{MetaExt, Resource};
+use capstan_runtime::Write;
 use serde_json::json;
 
 use super::FIELD_MANAGER;
-use crate::api::inventory::Provider;
-use crate::api::names::{annotation, label, provider};
-use crate::api::{MetaExt, Resource};
-use crate::runtime::Write;
 
 /// The release of Cluster API that Capstan stands in for. `clusterctl move` compares it with the source's.
 const VERSION: &str = "v1.14.0";

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::api::bootstrap::KubeadmConfig;
-use crate::api::names::label;
-use crate::api::{Machine, MachinePool, MetaExt, Resource};
-use crate::runtime::{Hold, View};
+use capstan_api::bootstrap::KubeadmConfig;
+use capstan_api::names::label;
+use capstan_api::{Machine, MachinePool, MetaExt, Resource};
+use capstan_runtime::{View, Wait};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Consumer {
@@ -23,7 +23,7 @@ pub struct Consumer {
 
 impl Consumer {
     /// Owners are looked up by name, as their UIDs are stale after a restore.
-    pub async fn observe(view: &View, config: &KubeadmConfig) -> Result<Option<Self>, Hold> {
+    pub async fn observe(view: &View, config: &KubeadmConfig) -> Result<Option<Self>, Wait> {
         let key = config.metadata.key();
         if let Some(owner) = config.metadata.owner_of_kind(&Machine::KIND) {
             return Ok(view.get(&key.sibling(&owner.name)).await?.as_deref().map(Self::of_machine));
@@ -103,7 +103,7 @@ mod tests {
         assert_eq!((shared.name.as_str(), shared.awaits_nodes), ("b", true));
 
         let mut leaving = pool("b", "k", 0);
-        leaving.metadata.deletion_timestamp = Some(crate::api::Time(Default::default()));
+        leaving.metadata.deletion_timestamp = Some(capstan_api::Time(Default::default()));
         let shared = consumer([pool("a", "k", 1), leaving]).unwrap();
         assert_eq!((shared.name.as_str(), shared.awaits_nodes, shared.is_deleting), ("a", false, false));
     }

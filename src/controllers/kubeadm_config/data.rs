@@ -1,14 +1,14 @@
 //! The Secret that holds the bootstrap data. It is named after its KubeadmConfig.
 
+use capstan_api::bootstrap::Format;
+use capstan_api::names::{label, secret};
+use capstan_api::{Cluster, Key, MetaExt, ObjectMeta, Owner, Resource, update_owner_versions};
+use capstan_runtime::{Wait, WaitingFor, Write};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 
 use super::plan::{Obstacle, Snapshot};
 use super::token::Token;
-use crate::api::bootstrap::Format;
-use crate::api::names::{label, secret};
-use crate::api::{Cluster, Key, MetaExt, ObjectMeta, Resource};
-use crate::runtime::{Hold, Owner, WaitingFor, Write, update_owner_versions};
 
 const FORMAT: &str = "format";
 
@@ -37,7 +37,7 @@ pub fn store(snapshot: &Snapshot, text: &str, format: &Format) -> Result<Option<
         None => {
             let name = config.metadata.name();
             let message = format!("Secret {name} exists and is not this KubeadmConfig's; rename one of them");
-            Err(Obstacle::Held(Hold::new(WaitingFor::Secret, message)))
+            Err(Obstacle::Held(Wait::new(WaitingFor::Secret, message)))
         }
     }
 }

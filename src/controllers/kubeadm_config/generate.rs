@@ -3,14 +3,14 @@
 //! Nothing is added to the plan until the data has rendered, so a faulty spec takes no lock and makes no token.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan_api::bootstrap::{Discovery, KubeadmConfig, KubeadmConfigSpec};
+use capstan_api::pki::{self, Certificates, KeyPair, Purpose, SecretError, Settings};
+use capstan_api::{MetaExt, Owner};
+use capstan_bootstrap::{self, Role};
+use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 
 use super::plan::{Obstacle, Snapshot};
-use super::render::{self, Role};
 use super::{data, lock};
-use crate::api::MetaExt;
-use crate::api::bootstrap::{Discovery, KubeadmConfig, KubeadmConfigSpec};
-use crate::pki::{self, Certificates, KeyPair, Purpose, SecretError, Settings};
-use crate::runtime::{Hold, Owner, Plan, WaitingFor, Write};
 
 pub fn init(snapshot: &Snapshot, plan: &mut Plan<KubeadmConfig>) -> Result<(), Obstacle> {
     let take_lock = lock::acquire(snapshot)?;
@@ -24,9 +24,9 @@ pub fn init(snapshot: &Snapshot, plan: &mut Plan<KubeadmConfig>) -> Result<(), O
     }
     // New keys are used in the next pass, once it is certain whose were stored.
     let store = store(snapshot, &snapshot.config.spec, Role::Init, &certificates.all()?)?;
-    plan.writes.extend(take_lock);
+    plan.write_all(take_lock);
     plan.write(store);
-    plan.status_presumes_writes = true;
+    plan.status_depends_on_writes = true;
     Ok(())
 }
 
@@ -56,9 +56,9 @@ pub fn join(snapshot: &Snapshot, needs_token: bool, plan: &mut Plan<KubeadmConfi
         plan.write(Write::create(&snapshot.spare_token.secret(expiry)).in_workload());
     }
     plan.write(store);
-    plan.status_presumes_writes = true;
+    plan.status_depends_on_writes = true;
     plan.object.spec = spec;
-    plan.wake_by(snapshot.lifetime.extend_at(expiry));
+    plan.requeue_at(snapshot.lifetime.extend_at(expiry));
     Ok(())
 }
 
@@ -72,7 +72,7 @@ fn complete(
     let endpoint = || {
         let message = "Waiting for the Cluster's spec.controlPlaneEndpoint";
         let address = snapshot.cluster.spec.control_plane_endpoint.address();
-        address.ok_or_else(|| Obstacle::Held(Hold::new(WaitingFor::Cluster, message)))
+        address.ok_or_else(|| Obstacle::Held(Wait::new(WaitingFor::Cluster, message)))
     };
     match &mut discovery.file {
         None => {
@@ -114,7 +114,7 @@ fn store(
 ) -> Result<Option<Write>, Obstacle> {
     let control_plane_version =
         snapshot.sources.control_plane_version.clone().transpose().map_err(Obstacle::Held)?;
-    let text = render::data(&render::Input {
+    let text = capstan_bootstrap::data(&capstan_bootstrap::Input {
         spec,
         role,
         cluster: &snapshot.cluster,
@@ -123,5 +123,5 @@ fn store(
         secrets: &snapshot.sources.secrets,
         certificates,
     })?;
-    data::store(snapshot, &text, &render::format(spec))
+    data::store(snapshot, &text, &capstan_bootstrap::format(spec))
 }

@@ -1,12 +1,13 @@
 //! The init lock, which lets exactly one Machine of a cluster run `kubeadm init`. It has upstream's form.
 
+use capstan_api::names::label;
+use capstan_api::{Cluster, Key, Machine, MetaExt, Owner, Resource};
+use capstan_runtime::{Precondition, Write};
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 
 use super::plan::{Obstacle, Snapshot};
-use crate::api::names::label;
-use crate::api::{Cluster, Key, Machine, MetaExt, Resource};
-use crate::runtime::{Owner, Write};
+use crate::shared::owners;
 
 const ENTRY: &str = "lock-information";
 
@@ -41,8 +42,8 @@ pub fn acquire(snapshot: &Snapshot) -> Result<Vec<Write>, Obstacle> {
         Some(holder) if holder == consumer.name => Ok(Vec::new()),
         Some(holder) if others().any(|machine| machine.metadata.name() == holder) => Err(behind(&holder)),
         Some(gone) => {
-            let confirm = Write::confirm_absent(&Machine::KIND, key(cluster).sibling(gone));
-            Ok([Some(confirm), release(snapshot), Some(take)].into_iter().flatten().collect())
+            let confirm = Precondition::absent(&Machine::KIND, key(cluster).sibling(gone));
+            Ok(Write::all_requiring([confirm], release(snapshot).into_iter().chain([take])))
         }
     }
 }
@@ -53,7 +54,7 @@ pub fn release(snapshot: &Snapshot) -> Option<Write> {
 }
 
 pub fn update_owner(snapshot: &Snapshot) -> Option<Write> {
-    Write::update_owner_versions(&ConfigMap::KIND, snapshot.lock_metadata.as_ref()?)
+    owners::version_update(&ConfigMap::KIND, snapshot.lock_metadata.as_ref()?)
 }
 
 pub fn held_by(cluster: &Cluster, machine: &str) -> ConfigMap {

@@ -5,26 +5,25 @@ mod data;
 mod generate;
 mod lock;
 mod plan;
-pub mod render;
-pub mod signer;
 mod status;
 pub mod token;
 
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use capstan_api::bootstrap::{ContentFormat, KubeadmConfig};
+use capstan_api::conditions::Conditions;
+use capstan_api::contract::{self, ExternalLookup};
+use capstan_api::pki::{Purpose, Settings};
+use capstan_api::{Cluster, Index, MetaExt, SignedDuration};
+use capstan_runtime::{Plan, ReconcileError, View, Wait, WaitingFor};
+use capstan_workload::WorkloadClusters;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
 use self::consumer::Consumer;
 use self::plan::{Snapshot, Sources};
 use self::token::{Lifetime, Token};
-use crate::api::bootstrap::{ContentFormat, KubeadmConfig};
-use crate::api::conditions::Conditions;
-use crate::api::{Cluster, MetaExt, SignedDuration};
-use crate::contract::{self, Referent};
-use crate::pki::{Purpose, Settings};
-use crate::runtime::{Controller, Hold, Index, Manager, Plan, View, WaitingFor};
-use crate::workload::Workloads;
+use crate::shared::{ClusterApiView, Controller, ControllerGroup};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -46,28 +45,28 @@ fn token_lifetime(text: &str) -> anyhow::Result<SignedDuration> {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager, workloads: &Workloads) {
+    pub fn register(&self, controllers: &mut ControllerGroup, workloads: &WorkloadClusters) {
         let controller =
             KubeadmConfigs { workloads: workloads.clone(), lifetime: Lifetime(self.bootstrap_token_ttl) };
-        manager.add(controller, self.kubeadmconfig_concurrency);
+        controllers.add(controller, self.kubeadmconfig_concurrency);
     }
 }
 
 struct KubeadmConfigs {
-    workloads: Workloads,
+    workloads: WorkloadClusters,
     lifetime: Lifetime,
 }
 
 impl Controller for KubeadmConfigs {
     type Object = KubeadmConfig;
     const NAME: &'static str = "kubeadmconfig";
-    const IS_NUMEROUS: bool = true;
+    const HAS_OBJECT_PER_MACHINE: bool = true;
 
     async fn reconcile(
         &self,
         view: &View,
         config: &Arc<KubeadmConfig>,
-    ) -> anyhow::Result<Plan<KubeadmConfig>> {
+    ) -> Result<Plan<KubeadmConfig>, ReconcileError> {
         let idle = |reason, message: &str| {
             let mut plan = Plan::new(&**config);
             plan.wait(reason, message);
@@ -120,7 +119,7 @@ impl Controller for KubeadmConfigs {
     }
 }
 
-async fn sources(view: &View, snapshot: &Snapshot) -> anyhow::Result<Sources> {
+async fn sources(view: &View, snapshot: &Snapshot) -> Result<Sources, ReconcileError> {
     let Snapshot { config, consumer, cluster, .. } = snapshot;
     let key = config.metadata.key();
     let mut sources = Sources { lock: view.contents(&lock::key(cluster)).await?, ..Sources::default() };
@@ -130,7 +129,7 @@ async fn sources(view: &View, snapshot: &Snapshot) -> anyhow::Result<Sources> {
         .filter(|&purpose| consumer.is_control_plane || purpose == Purpose::ClusterCa)
         .map(|purpose| purpose.secret_name(&consumer.cluster_name));
     let names: Vec<String> = certificates
-        .chain(render::secret_names(&config.spec).map(str::to_owned))
+        .chain(capstan_bootstrap::secret_names(&config.spec).map(str::to_owned))
         .chain([key.name.clone()])
         .collect();
     for name in names {
@@ -142,22 +141,24 @@ async fn sources(view: &View, snapshot: &Snapshot) -> anyhow::Result<Sources> {
         sources.control_plane_version = control_plane_version(view, cluster).await.transpose();
     }
     if consumer.is_control_plane && !snapshot.is_cluster_initialized() {
-        sources.machines = view.find(Index::Cluster(cluster.metadata.key())).await?;
+        sources.machines = view.find(Index::cluster(cluster.metadata.key())).await?;
     }
     Ok(sources)
 }
 
-async fn control_plane_version(view: &View, cluster: &Cluster) -> Result<Option<String>, Hold> {
+async fn control_plane_version(view: &View, cluster: &Cluster) -> Result<Option<String>, Wait> {
     let Some(reference) = &cluster.spec.control_plane_ref else { return Ok(None) };
     let unread = |cause: &str| {
-        Hold::new(
+        Wait::new(
             WaitingFor::ControlPlane,
             format!("A file's template needs the control plane's version: {cause}"),
         )
     };
-    match view.referent::<contract::ControlPlane>(&cluster.metadata.key().namespace, reference).await? {
-        Referent::Found(control_plane) => Ok(control_plane.fields.desired_version),
-        Referent::Absent(..) => Err(unread(&format!("{} {} does not exist", reference.kind, reference.name))),
-        Referent::Unusable(unusable) => Err(unread(&unusable.message)),
+    match view.external::<contract::ControlPlane>(&cluster.metadata.key().namespace, reference).await? {
+        ExternalLookup::Found(control_plane) => Ok(control_plane.fields.desired_version),
+        ExternalLookup::Absent(..) => {
+            Err(unread(&format!("{} {} does not exist", reference.kind, reference.name)))
+        }
+        ExternalLookup::Unusable(unusable) => Err(unread(&unusable.message)),
     }
 }

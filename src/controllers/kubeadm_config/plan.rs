@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use capstan_api::bootstrap::{Discovery, KubeadmConfig};
+use capstan_api::conditions::ObservedAt;
+use capstan_api::names::condition;
+use capstan_api::pki::SecretError;
+use capstan_api::{Cluster, Machine, MetaExt, ObjectMeta, Timestamp};
+use capstan_runtime::{Plan, Wait, WaitingFor};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
 use super::consumer::Consumer;
 use super::token::{self, Lifetime, Token};
-use super::{data, generate, lock, render, status};
-use crate::api::bootstrap::{Discovery, KubeadmConfig};
-use crate::api::conditions::Stamp;
-use crate::api::names::condition;
-use crate::api::{Cluster, Machine, MetaExt, ObjectMeta, Timestamp};
-use crate::pki::SecretError;
-use crate::runtime::{Hold, Plan, WaitingFor};
+use super::{data, generate, lock, status};
 
 pub struct Snapshot {
     pub config: Arc<KubeadmConfig>,
@@ -26,7 +26,7 @@ pub struct Snapshot {
     /// Read only if [`Self::may_generate`].
     pub sources: Sources,
     /// The Secret of the spec's token, or why the cluster cannot be asked. Read only if [`Self::manages_token`].
-    pub token_secret: Result<Option<Secret>, Hold>,
+    pub token_secret: Result<Option<Secret>, Wait>,
     /// For the plan to use if it needs a new one.
     pub spare_token: Token,
     pub lifetime: Lifetime,
@@ -39,7 +39,7 @@ pub struct Sources {
     /// Certificates, the sources of files and passwords, and the data Secret itself, by name.
     pub secrets: BTreeMap<String, Arc<Secret>>,
     /// Read only if a file is a template.
-    pub control_plane_version: Option<Result<String, Hold>>,
+    pub control_plane_version: Option<Result<String, Wait>>,
     pub lock: Option<Arc<ConfigMap>>,
     /// The Cluster's Machines. Read only by a candidate for `kubeadm init`.
     pub machines: Vec<Arc<Machine>>,
@@ -107,9 +107,9 @@ pub enum Obstacle {
     #[error(transparent)]
     Certificates(#[from] SecretError),
     #[error(transparent)]
-    Render(#[from] render::Error),
+    Render(#[from] capstan_bootstrap::Error),
     #[error(transparent)]
-    Held(Hold),
+    Held(Wait),
 }
 
 impl Obstacle {
@@ -117,9 +117,9 @@ impl Obstacle {
         match self {
             Self::Infrastructure => WaitingFor::Infrastructure,
             Self::ControlPlane(_) => WaitingFor::ControlPlane,
-            Self::Render(render::Error::Invalid(_)) => WaitingFor::ValidSpec,
+            Self::Render(capstan_bootstrap::Error::Invalid(_)) => WaitingFor::ValidSpec,
             Self::Certificates(_) | Self::Render(_) => WaitingFor::Secret,
-            Self::Held(hold) => hold.reason,
+            Self::Held(wait) => wait.reason,
         }
     }
 }
@@ -137,19 +137,23 @@ pub fn plan(snapshot: &Snapshot) -> Plan<KubeadmConfig> {
             if published == name && !has_rewritten {
                 plan.write(data::adopt(snapshot));
             }
-            plan.write_apart(lock::update_owner(snapshot));
+            plan.write_independently(lock::update_owner(snapshot));
             Ok(published)
         }
     };
     if let Err(obstacle) = &result {
         plan.wait(obstacle.waiting_for(), obstacle);
     }
-    status::report(&mut plan.object.status, &result, Stamp::new(&snapshot.config.metadata, snapshot.now));
+    status::report(
+        &mut plan.object.status,
+        &result,
+        ObservedAt::new(&snapshot.config.metadata, snapshot.now),
+    );
     plan
 }
 
 fn first_data(snapshot: &Snapshot, plan: &mut Plan<KubeadmConfig>) -> Result<(), Obstacle> {
-    render::check_format(&snapshot.config.spec)?;
+    capstan_bootstrap::check_format(&snapshot.config.spec)?;
     if snapshot.cluster.status.initialization.infrastructure_provisioned != Some(true) {
         return Err(Obstacle::Infrastructure);
     }
@@ -184,9 +188,9 @@ fn keep_token_valid(snapshot: &Snapshot, plan: &mut Plan<KubeadmConfig>) -> bool
             // Where new data cannot be made, the old data's token is extended below, so that the pool can still grow.
             let Err(obstacle) = generate::join(snapshot, needs_token, plan) else { return true };
             plan.wait(obstacle.waiting_for(), &obstacle);
-            plan.warn("DataNotRenewed", obstacle.to_string());
+            plan.warning_event("DataNotRenewed", obstacle.to_string());
         } else if let Some(due) = replace_at {
-            plan.wake_by(due);
+            plan.requeue_at(due);
             return false;
         }
     }
@@ -198,12 +202,12 @@ fn keep_token_valid(snapshot: &Snapshot, plan: &mut Plan<KubeadmConfig>) -> bool
         }
         (Some(_), None) => {}
         (Some(_), Some(expiry)) if *now < lifetime.extend_at(expiry) => {
-            plan.wake_by(lifetime.extend_at(expiry))
+            plan.requeue_at(lifetime.extend_at(expiry))
         }
         (Some(live), Some(_)) => {
             let expiry = lifetime.expiry(*now);
             plan.write(token::extend(live, expiry));
-            plan.wake_by(lifetime.extend_at(expiry));
+            plan.requeue_at(lifetime.extend_at(expiry));
         }
     }
     false

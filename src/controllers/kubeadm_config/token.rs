@@ -1,12 +1,11 @@
 //! Bootstrap tokens, and their Secrets in the workload cluster.
 
+use capstan_api::bootstrap::Sensitive;
+use capstan_api::{Key, ObjectMeta, SignedDuration, Timestamp};
+use capstan_runtime::Write;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use rand::RngExt;
-
-use crate::api::bootstrap::Sensitive;
-use crate::api::{Key, ObjectMeta, SignedDuration, Timestamp};
-use crate::runtime::Write;
 
 const EXPIRATION: &str = "expiration";
 const DESCRIPTION: &str = "Created by Capstan, for machines to join with";

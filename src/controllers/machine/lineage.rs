@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
+use capstan_api::conditions::{ConditionState, ObservedAt, Reasons};
+use capstan_api::names::{condition, label, taint};
+use capstan_api::{Key, Machine, MachineDeployment, MachineSet, MetaExt, Resource, version};
+use capstan_runtime::{Plan, View};
+use capstan_workload::Node;
 use k8s_openapi::api::core::v1::Taint;
-
-use crate::api::conditions::{Reasons, Stamp, Verdict};
-use crate::api::names::{condition, label, taint};
-use crate::api::{Key, Machine, MachineDeployment, MachineSet, MetaExt, Resource, version};
-use crate::runtime::{Plan, View};
-use crate::workload::Node;
 
 #[derive(Clone)]
 pub(super) enum Lineage {
@@ -42,21 +41,24 @@ impl Lineage {
     }
 
     /// Sets the UpToDate condition.
-    pub(super) fn report(&self, plan: &mut Plan<Machine>, stamp: Stamp) {
+    pub(super) fn report(&self, plan: &mut Plan<Machine>, observed_at: ObservedAt) {
         let verdict = match self {
             Self::Other => return,
             Self::Alone => return plan.object.status.conditions.remove(condition::UP_TO_DATE),
-            Self::Unknown(cause) => Verdict::unknown(Reasons::UP_TO_DATE.unknown).saying(cause),
+            Self::Unknown(cause) => ConditionState::unknown(Reasons::UP_TO_DATE.unknown).with_message(cause),
             Self::Deployed(set, deployment) => {
                 if let Some(after) =
-                    deployment.spec.rollout.after.as_ref().filter(|after| after.0 > stamp.now)
+                    deployment.spec.rollout.after.as_ref().filter(|after| after.0 > observed_at.now)
                 {
-                    plan.wake_by(after.0);
+                    plan.requeue_at(after.0);
                 }
-                up_to_date(&plan.object, &deployment.outdates(set, stamp.now))
+                up_to_date(
+                    &plan.object,
+                    &deployment.update_for(set, observed_at.now).replaced_fields().to_vec(),
+                )
             }
         };
-        plan.object.status.conditions.set(condition::UP_TO_DATE, verdict, stamp);
+        plan.object.status.conditions.set(condition::UP_TO_DATE, verdict, observed_at);
     }
 
     /// Steers Pods away from a Node that a rollout will replace, so that they are not evicted twice.
@@ -77,22 +79,22 @@ impl Lineage {
 }
 
 async fn parent<K: Resource>(view: &View, key: Key) -> Result<Arc<K>, String> {
-    let found = view.outline(&key).await.map_err(|hold| hold.message)?;
+    let found = view.get_parent(&key).await.map_err(|wait| wait.message)?;
     found.ok_or_else(|| format!("{} {} does not exist", K::KIND.name, key.name))
 }
 
-fn up_to_date(machine: &Machine, causes: &[&str]) -> Verdict {
-    let outdated = Verdict::no(Reasons::UP_TO_DATE.no);
+fn up_to_date(machine: &Machine, causes: &[&str]) -> ConditionState {
+    let outdated = ConditionState::no(Reasons::UP_TO_DATE.no);
     let running =
         machine.status.node_info.as_ref().map(|info| &info.kubelet_version).filter(|text| !text.is_empty());
     match running.zip(machine.spec.version.as_ref()) {
         _ if !causes.is_empty() => {
-            outdated.saying(format!("The MachineDeployment has changed: {}", causes.join(", ")))
+            outdated.with_message(format!("The MachineDeployment has changed: {}", causes.join(", ")))
         }
         Some((running, wanted)) if !version::is_spelling_of(running, wanted) => {
-            outdated.saying(format!("The kubelet is {running}, not {wanted}"))
+            outdated.with_message(format!("The kubelet is {running}, not {wanted}"))
         }
-        _ => Verdict::yes(Reasons::UP_TO_DATE.yes),
+        _ => ConditionState::yes(Reasons::UP_TO_DATE.yes),
     }
 }
 
@@ -101,7 +103,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::controllers::fixtures::decode;
+    use crate::fixtures::decode;
 
     #[test]
     fn a_kubelet_is_up_to_date_however_its_vendor_spells_the_version() {

@@ -14,18 +14,18 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::deletion::{needs_drain, pending_hook};
+use capstan_api::conditions::{Conditions, ObservedAt};
+use capstan_api::contract::{BootstrapConfig, ControlPlane, ExternalLookup, ExternalObject, InfraMachine};
+use capstan_api::names::{annotation, label};
+use capstan_api::{Cluster, Index, Machine, MachinePool, MetaExt, ObjectMeta, Timestamp, caching};
+use capstan_runtime::telemetry::Scrape;
+use capstan_runtime::{Plan, ReconcileError, View, Wait, parse_duration};
+use capstan_workload::{Node, Outage, WorkloadClusters};
+
 use self::lineage::Lineage;
 use self::node_identity::Identity;
 pub use self::node_sync::SyncPatterns;
-use super::{metrics, provided};
-use crate::api::conditions::{Conditions, Stamp};
-use crate::api::names::{annotation, label};
-use crate::api::{Cluster, Machine, MachinePool, MetaExt, ObjectMeta, Timestamp};
-use crate::contract::{BootstrapConfig, ControlPlane, InfraMachine, Provided, Referent};
-use crate::runtime::{Controller, Hold, Index, Manager, Plan, View, parse_duration};
-use crate::telemetry::Scrape;
-use crate::workload::{Node, Outage, Workloads};
+use crate::shared::{ClusterApiView, Controller, ControllerGroup, external, metrics};
 
 #[derive(Clone, clap::Args)]
 #[group(skip)]
@@ -44,14 +44,14 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager, workloads: &Workloads) {
+    pub fn register(&self, controllers: &mut ControllerGroup, workloads: &WorkloadClusters) {
         let controller = Machines { workloads: workloads.clone(), options: Arc::new(self.clone()) };
-        manager.add(controller, self.machine_concurrency);
+        controllers.add(controller, self.machine_concurrency);
     }
 }
 
 struct Machines {
-    workloads: Workloads,
+    workloads: WorkloadClusters,
     options: Arc<Options>,
 }
 
@@ -59,8 +59,8 @@ struct Observed {
     machine: Arc<Machine>,
     cluster: Option<Arc<Cluster>>,
     lineage: Lineage,
-    bootstrap: Option<Referent<BootstrapConfig>>,
-    infrastructure: Option<Referent<InfraMachine>>,
+    bootstrap: Option<ExternalLookup<BootstrapConfig>>,
+    infrastructure: Option<ExternalLookup<InfraMachine>>,
     /// The Nodes that have the Machine's provider ID, or else the one of the recorded name, if it is this Machine's.
     nodes: Result<Vec<Arc<Node>>, Outage>,
     /// Why it cannot be told whether the Node of the recorded name is this Machine's.
@@ -68,7 +68,7 @@ struct Observed {
     /// The other Machines of the cluster that have this one's provider ID, as when a host is used again.
     namesakes: Vec<Arc<Machine>>,
     /// This and the next two are read only for a Machine that is leaving a cluster which is not.
-    control_plane: Option<Referent<ControlPlane>>,
+    control_plane: Option<ExternalLookup<ControlPlane>>,
     /// Counts those that are not being deleted, and others that their control plane holds until they are replaced.
     has_control_plane_machine: bool,
     /// Whether the control plane is being deleted, and has no worker Machine or pool left to serve.
@@ -112,15 +112,15 @@ impl Observed {
 impl Controller for Machines {
     type Object = Machine;
     const NAME: &'static str = "machine";
-    const IS_NUMEROUS: bool = true;
+    const HAS_OBJECT_PER_MACHINE: bool = true;
 
-    async fn reconcile(&self, view: &View, machine: &Arc<Machine>) -> anyhow::Result<Plan<Machine>> {
+    async fn reconcile(&self, view: &View, machine: &Arc<Machine>) -> Result<Plan<Machine>, ReconcileError> {
         let spec = &machine.spec;
         let cluster = view.cluster(&machine.metadata.key().sibling(&spec.cluster_name)).await?;
-        let infrastructure = provided::exclusive_one(view, &**machine, &spec.infrastructure_ref).await?;
+        let infrastructure = external::exclusive_one(view, &**machine, &spec.infrastructure_ref).await?;
         // A Machine that is deleted early may have a Node before it has copied the ID.
         let provider_id = spec.provider_id.clone().or_else(|| {
-            let found: &Provided<InfraMachine> =
+            let found: &ExternalObject<InfraMachine> =
                 infrastructure.found().filter(|_| machine.metadata.is_deleting())?;
             found.fields.provider_id.clone()
         });
@@ -128,7 +128,7 @@ impl Controller for Machines {
             machine: machine.clone(),
             cluster: cluster.clone(),
             lineage: Lineage::observe(view, machine).await,
-            bootstrap: provided::exclusive(view, &**machine, spec.bootstrap.config_ref.as_ref()).await?,
+            bootstrap: external::exclusive(view, &**machine, spec.bootstrap.config_ref.as_ref()).await?,
             infrastructure: Some(infrastructure),
             nodes: Ok(Vec::new()),
             doubt_about_name: None,
@@ -151,15 +151,16 @@ impl Controller for Machines {
             cluster.filter(|cluster| machine.metadata.is_deleting() && !cluster.metadata.is_deleting())
         {
             observed.control_plane =
-                provided::exclusive(view, &*cluster, cluster.spec.control_plane_ref.as_ref()).await?;
-            let machines = view.survey::<Machine>(Index::ControlPlane(cluster.metadata.key())).await?;
+                external::exclusive(view, &*cluster, cluster.spec.control_plane_ref.as_ref()).await?;
+            let machines =
+                view.find_partial::<Machine>(caching::control_plane_machines(cluster.metadata.key())).await?;
             let is_held = |other: &ObjectMeta| {
                 other.name != machine.metadata.name
                     && annotation::ETCD_HOOKS.iter().any(|hook| other.annotation(hook).is_some())
             };
             observed.has_control_plane_machine =
                 machines.metadata().any(|other| !other.is_deleting() || is_held(other));
-            let control_plane = observed.control_plane.as_ref().and_then(Referent::found);
+            let control_plane = observed.control_plane.as_ref().and_then(ExternalLookup::found);
             observed.is_control_plane_finished = control_plane.is_some_and(|it| it.metadata.is_deleting())
                 && !has_workers(view, &cluster).await?;
         }
@@ -167,8 +168,8 @@ impl Controller for Machines {
         Ok(plan::plan(&observed))
     }
 
-    fn while_blocked(machine: &mut Machine, stamp: Stamp) {
-        deletion::withdraw_readiness(machine, stamp);
+    fn while_blocked(machine: &mut Machine, observed_at: ObservedAt) {
+        deletion::withdraw_readiness(machine, observed_at);
     }
 
     fn measure(&self, machines: impl Iterator<Item = Arc<Machine>>, scrape: &mut Scrape) {
@@ -190,7 +191,7 @@ impl Machines {
         view: &View,
         cluster: &Cluster,
         observed: &mut Observed,
-    ) -> Result<(), Hold> {
+    ) -> Result<(), Wait> {
         let Some(recorded) = &observed.machine.status.node_ref else { return Ok(()) };
         let node = match async { self.workloads.connect(view, cluster)?.node(&recorded.name).await }.await {
             Ok(Some(node)) => node,
@@ -200,7 +201,7 @@ impl Machines {
                 return Ok(());
             }
         };
-        let in_cluster = || Index::Cluster(cluster.metadata.key());
+        let in_cluster = || Index::cluster(cluster.metadata.key());
         let (machines, pools) = (view.find(in_cluster()).await?, view.find(in_cluster()).await?);
         match node_identity::identify(&observed.machine, &node, &machines, &pools) {
             Identity::Own => observed.nodes = Ok(vec![node]),
@@ -211,16 +212,16 @@ impl Machines {
     }
 }
 
-async fn has_workers(view: &View, cluster: &Cluster) -> Result<bool, Hold> {
-    let in_cluster = || Index::Cluster(cluster.metadata.key());
-    let machines = view.survey::<Machine>(in_cluster()).await?;
-    let pools = view.survey::<MachinePool>(in_cluster()).await?;
+async fn has_workers(view: &View, cluster: &Cluster) -> Result<bool, Wait> {
+    let in_cluster = || Index::cluster(cluster.metadata.key());
+    let machines = view.find_partial::<Machine>(in_cluster()).await?;
+    let pools = view.find_partial::<MachinePool>(in_cluster()).await?;
     Ok(machines.metadata().any(|machine| machine.label(label::CONTROL_PLANE).is_none())
         || pools.metadata().next().is_some())
 }
 
-async fn namesakes(view: &View, machine: &Machine, id: String) -> Result<Vec<Arc<Machine>>, Hold> {
-    let mut found = view.find::<Machine>(Index::ProviderId(id)).await?;
+async fn namesakes(view: &View, machine: &Machine, id: String) -> Result<Vec<Arc<Machine>>, Wait> {
+    let mut found = view.find::<Machine>(Index::provider_id(id)).await?;
     found.retain(|other| {
         other.metadata.namespace == machine.metadata.namespace
             && other.spec.cluster_name == machine.spec.cluster_name

@@ -4,12 +4,11 @@
 
 use std::sync::Arc;
 
+use capstan_api::conditions::name_some;
+use capstan_api::names::annotation;
+use capstan_api::{Machine, MachinePool, MetaExt, Resource};
+use capstan_workload::Node;
 use k8s_openapi::api::core::v1::NodeSystemInfo;
-
-use crate::api::conditions::name_some;
-use crate::api::names::annotation;
-use crate::api::{Machine, MachinePool, MetaExt, Resource};
-use crate::workload::Node;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Identity {
@@ -92,7 +91,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::controllers::machine::tests::object;
+    use crate::machine::tests::object;
 
     fn machine(name: &str, id: Option<&str>, status: Value) -> Arc<Machine> {
         let spec = json!({

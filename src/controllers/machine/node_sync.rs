@@ -4,15 +4,15 @@
 
 use std::collections::BTreeMap;
 
+use capstan_api::contract::ExternalLookup;
+use capstan_api::names::{annotation, label};
+use capstan_api::{Machine, MetaExt};
+use capstan_runtime::Write;
+use capstan_workload::Node;
 use regex::Regex;
 
 use super::Observed;
-use crate::api::names::{annotation, label};
-use crate::api::{Machine, MetaExt};
-use crate::contract::Referent;
-use crate::controllers::taints;
-use crate::runtime::Write;
-use crate::workload::Node;
+use crate::shared::taints;
 
 const NODE_DOMAIN: &str = "node.cluster.x-k8s.io";
 
@@ -80,7 +80,7 @@ pub(super) fn plan(observed: &Observed, live: &Node) -> Option<Write> {
 pub(super) fn synced(observed: &Observed, live: &Node) -> Node {
     let (machine, patterns) = (&*observed.machine, &observed.options.sync_patterns);
     let mut labels = patterns.labels(machine);
-    let is_interruptible = match observed.infrastructure.as_ref().and_then(Referent::found) {
+    let is_interruptible = match observed.infrastructure.as_ref().and_then(ExternalLookup::found) {
         Some(found) => found.fields.is_interruptible,
         None => live.metadata.label(label::INTERRUPTIBLE).is_some(),
     };
@@ -89,7 +89,7 @@ pub(super) fn synced(observed: &Observed, live: &Node) -> Node {
     }
 
     // The manager that had a held Cluster before may have been given other patterns.
-    let is_held = observed.cluster.as_ref().is_some_and(|cluster| cluster.is_held());
+    let is_held = observed.cluster.as_ref().is_some_and(|cluster| cluster.is_take_over_held());
     let mut node = live.clone();
     let labels =
         replace(&mut node.metadata.labels, &listed(live, annotation::LABELS_FROM_MACHINE), labels, is_held);

@@ -1,13 +1,14 @@
 //! Brings a Machine up.
 
-use super::{Observed, deletion, node_sync, status};
-use crate::api::names::{annotation, condition, finalizer, group, label};
-use crate::api::{
-    Machine, MachineSet, MetaExt, NodeRef, ObjectMeta, OwnerReference, Resource, Time, Timestamp,
+use capstan_api::contract::ExternalLookup;
+use capstan_api::names::{annotation, condition, finalizer, group, label};
+use capstan_api::{
+    Machine, MachineSet, MetaExt, NodeRef, ObjectMeta, Owner, OwnerReference, Resource, Time, Timestamp,
 };
-use crate::contract::Referent;
-use crate::controllers::{foreground, provided};
-use crate::runtime::{Owner, Plan, WaitingFor};
+use capstan_runtime::{Plan, WaitingFor};
+
+use super::{Observed, deletion, node_sync, status};
+use crate::shared::{external, foreground};
 
 /// The labels by which a parent finds its Machines again after a restore.
 const PARENT_LABELS: [&str; 4] =
@@ -47,7 +48,7 @@ fn defer_first_status(observed: &Observed, plan: &mut Plan<Machine>) {
         && (born..due).contains(&observed.now)
     {
         plan.object.status.clone_from(status);
-        plan.wake_by(due);
+        plan.requeue_at(due);
     }
 }
 
@@ -79,13 +80,13 @@ fn adopt_parts(observed: &Observed, plan: &mut Plan<Machine>, is_due: fn(&Object
     let (machine, cluster_name) = (&*observed.machine, &observed.machine.spec.cluster_name);
     let own = |metadata: &mut ObjectMeta| take_control(machine, metadata);
     if let Some(found) =
-        observed.bootstrap.as_ref().and_then(Referent::found).filter(|it| is_due(&it.metadata))
+        observed.bootstrap.as_ref().and_then(ExternalLookup::found).filter(|it| is_due(&it.metadata))
     {
-        plan.write(provided::adopt(found, cluster_name, own));
+        plan.write(external::adopt(found, cluster_name, own));
     }
-    let infrastructure = observed.infrastructure.as_ref().and_then(Referent::found);
+    let infrastructure = observed.infrastructure.as_ref().and_then(ExternalLookup::found);
     if let Some(found) = infrastructure.filter(|it| is_due(&it.metadata)) {
-        plan.write(provided::adopt(found, cluster_name, own));
+        plan.write(external::adopt(found, cluster_name, own));
     }
 }
 
@@ -96,11 +97,11 @@ fn take_control(machine: &Machine, part: &mut ObjectMeta) {
         owner_group == group::CONTROL_PLANE || (owner_group == group::CORE && owner.kind == "MachineSet")
     };
     part.owner_references.get_or_insert_default().retain(|owner| !is_stand_in(owner));
-    provided::own(machine, part);
+    external::own(machine, part);
 }
 
 fn follow_bootstrap(observed: &Observed, plan: &mut Plan<Machine>) {
-    let found = observed.bootstrap.as_ref().and_then(Referent::found);
+    let found = observed.bootstrap.as_ref().and_then(ExternalLookup::found);
     let Machine { metadata, spec, status } = &mut plan.object;
     if spec.bootstrap.data_secret_name.is_none() {
         spec.bootstrap.data_secret_name = found.and_then(|found| found.fields.data_secret_name.clone());
@@ -125,7 +126,7 @@ fn follow_bootstrap(observed: &Observed, plan: &mut Plan<Machine>) {
 }
 
 fn follow_infrastructure(observed: &Observed, machine: &mut Machine) {
-    let Some(found) = observed.infrastructure.as_ref().and_then(Referent::found) else { return };
+    let Some(found) = observed.infrastructure.as_ref().and_then(ExternalLookup::found) else { return };
     let (fields, latch) = (&found.fields, &mut machine.status.initialization.infrastructure_provisioned);
     let Some(provider_id) = &fields.provider_id else { return };
     if fields.is_provisioned {
@@ -150,7 +151,7 @@ fn follow_node(observed: &Observed, plan: &mut Plan<Machine>) {
     let is_new = plan.object.status.node_ref.replace(NodeRef { name: name.to_owned() }).is_none();
     // A set's Machines are many, and an event is a write.
     if is_new && !is_of_a_set(&plan.object.metadata) {
-        plan.note("SuccessfulSetNodeRef", format!("Node {name} has joined"));
+        plan.normal_event("SuccessfulSetNodeRef", format!("Node {name} has joined"));
     }
 }
 
@@ -163,6 +164,6 @@ fn wait_for_first_gap(plan: &mut Plan<Machine>) {
     let conditions = &plan.object.status.conditions;
     let gap = steps.into_iter().find(|(step, _)| !conditions.is_true(step));
     if let Some((step, reason)) = gap.filter(|_| !plan.object.metadata.is_deleting()) {
-        plan.wait(reason, conditions.verdict(step).message);
+        plan.wait(reason, conditions.state(step).message);
     }
 }

@@ -1,15 +1,15 @@
 mod old_status;
 
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::contract::Contract;
+use capstan_api::names::label;
+use capstan_api::{Key, Kind, MachinePhase, SignedDuration, Time};
+use capstan_runtime::WaitingFor;
+use capstan_workload::Cause;
 use clap::{Args, FromArgMatches};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::conditions::Truth;
-use crate::api::names::label;
-use crate::api::{Key, Kind, MachinePhase, SignedDuration, Time};
-use crate::contract::Contract;
-use crate::runtime::WaitingFor;
-use crate::workload::Cause;
 
 const PRE_DRAIN: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io/a";
 const PRE_TERMINATE: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/a";
@@ -33,8 +33,8 @@ fn node(name: &str, troubled: &str) -> Arc<Node> {
     object(name, json!({"spec": {"providerID": "id"}, "status": {"conditions": conditions}}))
 }
 
-pub(super) fn absent<R>(kind: &'static str) -> Option<Referent<R>> {
-    Some(Referent::Absent(Kind::new("example.com", "v1", kind, "examples"), Key::new("default", "a")))
+pub(super) fn absent<R>(kind: &'static str) -> Option<ExternalLookup<R>> {
+    Some(ExternalLookup::Absent(Kind::new("example.com", "v1", kind, "examples"), Key::new("default", "a")))
 }
 
 pub(super) fn outage(cause: Cause) -> Result<Vec<Arc<Node>>, Outage> {
@@ -61,8 +61,8 @@ fn running() -> Observed {
         machine: object("m", json!({"metadata": {"namespace": "default"}, "spec": spec})),
         cluster: Some(object("demo", json!({"spec": {}}))),
         lineage: Lineage::Other,
-        bootstrap: Some(Referent::example("Config", Contract::V1Beta1, bootstrap)),
-        infrastructure: Some(Referent::example("Host", Contract::V1Beta1, host)),
+        bootstrap: Some(ExternalLookup::example("Config", Contract::V1Beta1, bootstrap)),
+        infrastructure: Some(ExternalLookup::example("Host", Contract::V1Beta1, host)),
         nodes: Ok(vec![node("n", "")]),
         doubt_about_name: None,
         namesakes: Vec::new(),
@@ -91,8 +91,9 @@ pub(super) fn step(observed: &mut Observed) -> Vec<String> {
     if let Some(synced) = observed.node().map(|node| node_sync::synced(observed, node)) {
         observed.nodes = Ok(vec![Arc::new(synced)]);
     }
+    let described = crate::fixtures::described(&plan);
     observed.machine = Arc::new(plan.object);
-    plan.writes.iter().map(ToString::to_string).collect()
+    described
 }
 
 pub(super) fn edit(observed: &mut Observed) -> &mut Machine {
@@ -103,8 +104,8 @@ pub(super) fn edit_node(observed: &mut Observed) -> &mut Node {
     Arc::make_mut(&mut observed.nodes.as_mut().unwrap()[0])
 }
 
-pub(super) fn said(observed: &Observed, r#type: &str) -> (Truth, String) {
-    let verdict = plan::plan(observed).object.status.conditions.verdict(r#type);
+pub(super) fn said(observed: &Observed, r#type: &str) -> (ConditionStatus, String) {
+    let verdict = plan::plan(observed).object.status.conditions.state(r#type);
     (verdict.status, verdict.reason)
 }
 
@@ -129,7 +130,7 @@ fn node_conditions_follow_the_node() {
     ] {
         let observed = Observed { nodes: Ok(nodes), ..running() };
         assert_eq!([said(&observed, "NodeReady").1, said(&observed, "NodeHealthy").1], [ready, healthy]);
-        assert_eq!(said(&observed, "Ready").0 == Truth::True, healthy == "NodeHealthy");
+        assert_eq!(said(&observed, "Ready").0 == ConditionStatus::True, healthy == "NodeHealthy");
     }
 }
 
@@ -138,9 +139,9 @@ fn an_outage_changes_nothing_until_the_grace_period_ends() {
     let mut observed = Observed { nodes: outage(Cause::Unreachable), ..running() };
     let plan = plan::plan(&observed);
     assert_eq!(plan.object, *observed.machine);
-    observed.now = plan.wake_at.unwrap();
+    observed.now = plan.requeue_at.unwrap();
     assert_eq!(observed.now, now() + SignedDuration::from_mins(5));
-    assert_eq!(said(&observed, "NodeHealthy"), (Truth::Unknown, "ConnectionDown".to_owned()));
+    assert_eq!(said(&observed, "NodeHealthy"), (ConditionStatus::Unknown, "ConnectionDown".to_owned()));
 }
 
 #[test]
@@ -148,10 +149,10 @@ fn available_waits_for_min_ready_seconds() {
     let mut observed = running();
     edit(&mut observed).spec.min_ready_seconds = Some(30);
     assert_eq!(said(&observed, "Available").1, "WaitingForMinReadySeconds");
-    observed.now = plan::plan(&observed).wake_at.unwrap();
+    observed.now = plan::plan(&observed).requeue_at.unwrap();
     assert_eq!(
         (observed.now, said(&observed, "Available").0),
-        (now() + SignedDuration::from_secs(30), Truth::True)
+        (now() + SignedDuration::from_secs(30), ConditionStatus::True)
     );
 }
 
@@ -209,10 +210,12 @@ fn a_part_passes_from_its_creator_to_the_machine() {
         json!({"apiVersion": "cluster.x-k8s.io/v1beta1", "kind": "MachineSet", "name": "s", "uid": "s"});
     let stranger = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "c", "uid": "c"});
     let host = json!({"metadata": {"ownerReferences": [creator, stranger]}});
-    let observed =
-        Observed { infrastructure: Some(Referent::example("Host", Contract::V1Beta2, host)), ..running() };
+    let observed = Observed {
+        infrastructure: Some(ExternalLookup::example("Host", Contract::V1Beta2, host)),
+        ..running()
+    };
     let plan = plan::plan(&observed);
-    let owners = &plan.writes[0].body().unwrap()["metadata"]["ownerReferences"];
+    let owners = &plan.chains[0][0].body().unwrap()["metadata"]["ownerReferences"];
     assert_eq!(
         (&owners[0], &owners[1]["uid"], &owners[1]["controller"]),
         (&stranger, &json!("m"), &json!(true))
@@ -225,7 +228,7 @@ fn deletion_goes_in_order_and_never_back() {
     edit(&mut observed).metadata.set_annotation(PRE_DRAIN, "");
     edit(&mut observed).metadata.set_annotation(PRE_TERMINATE, "");
     assert_eq!(plan::plan(&observed).waiting_for(), Some(WaitingFor::Hook));
-    assert_eq!(said(&observed, "Ready").0, Truth::False);
+    assert_eq!(said(&observed, "Ready").0, ConditionStatus::False);
     assert_eq!(said(&observed, "Deleting").1, "WaitingForPreDrainHook");
 
     edit(&mut observed).metadata.annotations.as_mut().unwrap().remove(PRE_DRAIN);
@@ -268,7 +271,7 @@ fn a_pre_drain_hook_that_is_added_during_the_drain_stops_it() {
 #[test]
 fn a_part_that_has_a_finalizer_and_no_owner_is_adopted_before_it_is_deleted() {
     let restored = json!({"metadata": {"finalizers": ["example.com/teardown"]}});
-    let host = Some(Referent::example("Host", Contract::V1Beta2, restored));
+    let host = Some(ExternalLookup::example("Host", Contract::V1Beta2, restored));
     let mut observed = Observed { infrastructure: host, ..deleting() };
     assert_eq!(step(&mut observed), ["patch Host a", "delete Host a"]);
 }
@@ -288,11 +291,11 @@ fn a_machine_that_never_had_a_node_waits_for_an_unreachable_cluster_only_through
         let cluster = Some(object("demo", cluster.clone()));
         let mut observed = Observed { cluster, nodes: outage(cause), ..deleting() };
         edit(&mut observed).status.node_ref = None;
-        let wake_at = plan::plan(&observed).wake_at;
+        let requeue_at = plan::plan(&observed).requeue_at;
         observed.now += SignedDuration::from_mins(minutes);
         assert_eq!(step(&mut observed) == ["delete Host a"], is_deleted, "{cause:?} after {minutes} min");
         if minutes == 5 {
-            assert_eq!(wake_at, Some(observed.now));
+            assert_eq!(requeue_at, Some(observed.now));
         }
     }
 }
@@ -301,13 +304,13 @@ fn a_machine_that_never_had_a_node_waits_for_an_unreachable_cluster_only_through
 fn several_nodes_with_the_provider_id_stop_the_deletion() {
     let mut observed = Observed { nodes: Ok(vec![node("a", ""), node("b", "")]), ..deleting() };
     assert_eq!(step(&mut observed), [""; 0]);
-    assert!(observed.machine.status.conditions.verdict("Deleting").message.starts_with("Several Nodes"));
+    assert!(observed.machine.status.conditions.state("Deleting").message.starts_with("Several Nodes"));
 }
 
 #[test]
 fn a_worker_is_drained_while_its_deleted_control_plane_still_serves() {
     let deleted = json!({"metadata": {"deletionTimestamp": now()}});
-    let control_plane = Some(Referent::example("Plane", Contract::V1Beta2, deleted));
+    let control_plane = Some(ExternalLookup::example("Plane", Contract::V1Beta2, deleted));
     let mut observed = Observed { control_plane, ..deleting() };
     edit_node(&mut observed).spec.unschedulable = false;
     assert_eq!(step(&mut observed), ["patch Node n"]);
@@ -352,7 +355,8 @@ fn an_unreachable_cluster_holds_deletion_only_until_the_timeout() {
 
 #[test]
 fn a_control_plane_that_cannot_be_read_does_not_waive_a_hook() {
-    let unreadable = Referent::Unusable(crate::contract::Unusable::unreadable("no CRD".to_owned()));
+    let unreadable =
+        ExternalLookup::Unusable(capstan_api::contract::Unusable::unreadable("no CRD".to_owned()));
     let mut observed =
         Observed { control_plane: Some(unreadable), has_control_plane_machine: false, ..deleting() };
     edit(&mut observed).metadata.set_annotation(PRE_DRAIN, "");

@@ -11,17 +11,18 @@ mod tests;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use capstan_api::conditions::Conditions;
+use capstan_api::contract::{ControlPlane, ExternalLookup, Template};
+use capstan_api::{Cluster, Index, Machine, MachineDeployment, MachineSet, MetaExt, Timestamp};
+use capstan_runtime::telemetry::Scrape;
+use capstan_runtime::{Plan, ReconcileError, View};
+
 use self::ownership::Claim;
 pub(super) use self::ownership::claims;
 pub use self::plan::current_set;
 pub(super) use self::sets::has_made;
-use super::preflight::Check;
-use super::{metrics, replica, restore};
-use crate::api::conditions::Conditions;
-use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Timestamp};
-use crate::contract::{ControlPlane, Referent, Template};
-use crate::runtime::{Controller, Index, Manager, Plan, View};
-use crate::telemetry::Scrape;
+use crate::shared::preflight::Check;
+use crate::shared::{ClusterApiView, Controller, ControllerGroup, metrics, replica, restore};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -32,8 +33,8 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager, checks: Vec<Check>) {
-        manager.add(Deployments { checks }, self.machinedeployment_concurrency);
+    pub fn register(&self, controllers: &mut ControllerGroup, checks: Vec<Check>) {
+        controllers.add(Deployments { checks }, self.machinedeployment_concurrency);
     }
 }
 
@@ -51,9 +52,9 @@ struct Observed {
     /// The cluster's other deployments. Read only if a set is claimed by its labels alone.
     rivals: Vec<Arc<MachineDeployment>>,
     /// The infrastructure's, then the bootstrap's.
-    templates: Vec<Referent<Template>>,
+    templates: Vec<ExternalLookup<Template>>,
     /// Read only during a rollout.
-    control_plane: Option<Referent<ControlPlane>>,
+    control_plane: Option<ExternalLookup<ControlPlane>>,
     checks: Vec<Check>,
     now: Timestamp,
 }
@@ -72,7 +73,7 @@ impl Controller for Deployments {
         &self,
         view: &View,
         deployment: &Arc<MachineDeployment>,
-    ) -> anyhow::Result<Plan<MachineDeployment>> {
+    ) -> Result<Plan<MachineDeployment>, ReconcileError> {
         let cluster = deployment.metadata.key().sibling(&deployment.spec.set.cluster_name);
         let mut observed = Observed {
             deployment: deployment.clone(),
@@ -85,8 +86,8 @@ impl Controller for Deployments {
             checks: self.checks.clone(),
             now: view.now(),
         };
-        let of_cluster = Index::Cluster(cluster.clone());
-        let sets = view.survey::<MachineSet>(of_cluster.clone()).await?;
+        let of_cluster = Index::cluster(cluster.clone());
+        let sets = view.find_partial::<MachineSet>(of_cluster.clone()).await?;
         for set in sets.requiring(|set| ownership::claim(deployment, set).is_some())? {
             let Some(claim) = ownership::claim(deployment, &set.metadata) else {
                 observed.other_sets.push(set);
@@ -96,7 +97,7 @@ impl Controller for Deployments {
                 observed.rivals = view.find(of_cluster.clone()).await?;
                 observed.rivals.retain(|rival| rival.metadata.name != deployment.metadata.name);
             }
-            let machines = view.find(Index::Owner(set.metadata.uid().to_owned())).await?;
+            let machines = view.find(Index::owner(set.metadata.uid().to_owned())).await?;
             observed.sets.push(Held { set, machines });
         }
         // One that is being deleted claims only the sets that it controls.
@@ -107,13 +108,15 @@ impl Controller for Deployments {
 
         let template = &deployment.spec.set.template.spec;
         for reference in [&template.infrastructure_ref].into_iter().chain(&template.bootstrap.config_ref) {
-            observed.templates.push(view.referent(&cluster.namespace, reference).await?);
+            observed.templates.push(view.external(&cluster.namespace, reference).await?);
         }
-        let is_rolling =
-            observed.sets.iter().any(|held| !deployment.outdates(&held.set, observed.now).is_empty());
+        let is_rolling = observed
+            .sets
+            .iter()
+            .any(|held| deployment.update_for(&held.set, observed.now).needs_replacement());
         let reference = observed.cluster.as_ref().and_then(|cluster| cluster.spec.control_plane_ref.as_ref());
         if let Some(reference) = reference.filter(|_| is_rolling) {
-            observed.control_plane = Some(view.referent(&cluster.namespace, reference).await?);
+            observed.control_plane = Some(view.external(&cluster.namespace, reference).await?);
         }
         Ok(restore::status_first(&**deployment, plan::plan(&observed)))
     }

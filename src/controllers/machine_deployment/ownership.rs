@@ -1,10 +1,11 @@
 //! Which MachineSets are a deployment's.
 
+use capstan_api::names::{annotation, label};
+use capstan_api::{MachineDeployment, MachineSet, MetaExt, ObjectMeta, Owner, Resource};
+use capstan_runtime::{Wait, Write};
+
 use super::Observed;
-use crate::api::names::{annotation, label};
-use crate::api::{MachineDeployment, MachineSet, MetaExt, ObjectMeta, Resource};
-use crate::controllers::restore;
-use crate::runtime::{Hold, Owner, Write};
+use crate::shared::restore;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Claim {
@@ -34,7 +35,7 @@ pub fn claims(deployment: &MachineDeployment, set: &MachineSet) -> bool {
 }
 
 /// A restored deployment's revision says that it had a set, and that set says how many replicas all of them had.
-pub(super) fn awaited(observed: &Observed) -> Option<Hold> {
+pub(super) fn awaited(observed: &Observed) -> Option<Wait> {
     let deployment = &*observed.deployment;
     if !restore::is_restored(deployment) || deployment.revision() == 0 {
         return None;

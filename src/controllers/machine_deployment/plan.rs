@@ -1,22 +1,26 @@
 //! Takes one step of a rollout, or deletes the deployment's sets.
 
+use std::collections::BTreeSet;
+
+use capstan_api::conditions::{ConditionState, name_some};
+use capstan_api::contract::ExternalLookup;
+use capstan_api::names::{annotation, condition, finalizer, label};
+use capstan_api::{Machine, MachineDeployment, MachineSet, MetaExt, Owner, Resource, Timestamp};
+use capstan_runtime::{Plan, Precondition, Verb, WaitingFor, Write, intent};
+
 use super::sizing::{self, Course, Group, Member};
 use super::{Held, Observed, ownership, sets, status};
-use crate::api::conditions::{Verdict, name_some};
-use crate::api::names::{annotation, condition, finalizer, label};
-use crate::api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp};
-use crate::contract::Referent;
-use crate::controllers::machine_set::ranking;
-use crate::controllers::preflight::{self, Candidate};
-use crate::controllers::{disruption, replica, restore, rollup};
-use crate::runtime::{Owner, Plan, Verb, WaitingFor, Write, intent};
+use crate::machine_set::ranking;
+use crate::shared::disruption::{self, Cause, Permit};
+use crate::shared::preflight::{self, Candidate};
+use crate::shared::{machine_summary, replica, restore};
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
     let deployment = &*observed.deployment;
     let mut plan = Plan::new(deployment);
-    plan.sums_up(observed.sets.iter().map(|held| held.machines.len()).sum());
+    plan.debounce_for(observed.sets.iter().map(|held| held.machines.len()).sum());
     if let Some(after) = deployment.spec.rollout.after.as_ref().filter(|after| after.0 > observed.now) {
-        plan.wake_by(after.0);
+        plan.requeue_at(after.0);
     }
     let (deleting, obstacle) = match deployment.metadata.is_deleting() {
         true => (Some(delete(observed, &mut plan)), None),
@@ -40,18 +44,18 @@ pub fn current_set<'a>(
     sets: impl Iterator<Item = &'a MachineSet>,
     now: Timestamp,
 ) -> Option<usize> {
-    let matching = sets
-        .enumerate()
-        .filter(|(_, set)| !set.metadata.is_deleting() && deployment.outdates(set, now).is_empty());
+    let matching = sets.enumerate().filter(|(_, set)| {
+        !set.metadata.is_deleting() && !deployment.update_for(set, now).needs_replacement()
+    });
     matching.max_by_key(|(_, set)| set.spec.desired_replicas()).map(|(index, _)| index)
 }
 
 /// Returns what keeps the deployment from doing as its spec says.
-fn take_up(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Option<Verdict> {
+fn take_up(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Option<ConditionState> {
     let spec = &observed.deployment.spec;
     let blocked = |plan: &mut Plan<MachineDeployment>, wait: WaitingFor, reason: &str, message: String| {
         plan.wait(wait, &message);
-        Some(Verdict::yes(reason).saying(message))
+        Some(ConditionState::yes(reason).with_message(message))
     };
     let name = &spec.set.cluster_name;
     plan.object.metadata.add_finalizer(finalizer::MACHINE_DEPLOYMENT);
@@ -85,21 +89,32 @@ fn take_up(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Option<Ve
 
     let unusable = unusable_template(observed);
     for adoption in ownership::adoptions(observed) {
-        plan.write_apart([adoption]);
+        plan.write_independently([adoption]);
     }
-    let hold = disruption::check_hold(Some(cluster)).err();
     let is_checked = cluster.status.conditions.is_true(condition::TAKE_OVER_HELD);
-    if let Some(hold) = ownership::awaited(observed) {
-        plan.wait(hold.reason, hold);
+    // No old Machine is given up for a new one that cannot be made.
+    let is_paused = spec.paused == Some(true) || unusable.is_some();
+    let hold = disruption::check_take_over_hold(Some(cluster));
+    // A held Cluster may still grow, once its check has run.
+    let permit = match cause_of_disruption(observed) {
+        Some(cause) => disruption::request(Some(cluster), cause).map(Some),
+        None if is_checked => Ok(None),
+        None => hold.clone().map(|()| None),
+    };
+    if let Some(wait) = ownership::awaited(observed) {
+        plan.wait(wait.reason, wait);
     } else if let Some(held) = observed.sets.iter().find(|held| !has_caught_up(held)) {
         let name = held.set.metadata.name();
         plan.wait(WaitingFor::FreshCache, format!("MachineSet {name} has not acted on its spec yet"));
-    } else if hold.is_none() || (is_checked && !is_rolling(observed) && !is_shrinking(observed)) {
-        // No old Machine is given up for a new one that cannot be made.
-        step(observed, spec.paused == Some(true) || unusable.is_some() || hold.is_some(), plan);
-    } else if let Some(hold) = hold {
-        plan.wait(hold.reason, &hold);
-        return is_checked.then(|| Verdict::yes(condition::TAKE_OVER_HELD).saying(hold.message));
+    } else {
+        match permit {
+            Ok(permit) => step(observed, is_paused || hold.is_err(), permit.as_ref(), plan),
+            Err(wait) => {
+                plan.wait(wait.reason, &wait);
+                return is_checked
+                    .then(|| ConditionState::yes(condition::TAKE_OVER_HELD).with_message(wait.message));
+            }
+        }
     }
     blocked(plan, WaitingFor::Infrastructure, "TemplateUnusable", unusable?)
 }
@@ -107,35 +122,40 @@ fn take_up(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Option<Ve
 /// A set gives its own templates to the Cluster. Those of a deployment that is paused or blocked have no set, and
 /// `clusterctl move` would leave them behind.
 fn adopt_templates(observed: &Observed, plan: &mut Plan<MachineDeployment>) {
-    let makes_set = plan.writes.iter().any(|write| matches!(write.verb, Verb::Apply { uid: None, .. }));
+    let makes_set = plan.writes().any(|write| matches!(write.verb, Verb::Apply { uid: None, .. }));
     if makes_set || current(observed).is_some() || observed.deployment.metadata.is_deleting() {
         return;
     }
     if let Some(cluster) = observed.cluster.as_ref().filter(|cluster| !cluster.metadata.is_deleting()) {
         for template in &observed.templates {
-            plan.write_apart(replica::adopt_template(template, cluster));
+            plan.write_independently(replica::adopt_template(template, cluster));
         }
     }
 }
 
-fn is_rolling(observed: &Observed) -> bool {
-    let Some(current) = current(observed) else { return true };
-    let mut others = observed.sets.iter().enumerate().filter(|(index, _)| *index != current);
-    others.any(|(_, held)| held.set.spec.desired_replicas() > 0)
-}
-
-/// A set that was lowered under a hold would keep its Machines, and so could not be raised again.
-fn is_shrinking(observed: &Observed) -> bool {
-    let replicas: usize = observed.sets.iter().map(|held| held.set.spec.desired_replicas()).sum();
-    replicas > observed.deployment.spec.set.desired_replicas()
+/// Why the next step may remove Machines, if it may. The deployment asks the gate before it resizes any set, because a
+/// set that was lowered and then refused would keep its Machines, and so could not be raised again.
+fn cause_of_disruption(observed: &Observed) -> Option<Cause> {
+    let current = current(observed);
+    let sets = || observed.sets.iter().map(|held| &*held.set);
+    let others = sets().enumerate().filter(|(index, _)| Some(*index) != current).map(|(_, set)| set);
+    let outdated: Vec<&MachineSet> = others.filter(|set| set.spec.desired_replicas() > 0).collect();
+    if current.is_none() || !outdated.is_empty() {
+        let updates = outdated.iter().map(|set| observed.deployment.update_for(set, observed.now));
+        let fields: BTreeSet<&'static str> =
+            updates.flat_map(|update| update.replaced_fields().to_vec()).collect();
+        return Some(Cause::Rollout(fields.into_iter().collect()));
+    }
+    let replicas: usize = sets().map(|set| set.spec.desired_replicas()).sum();
+    (replicas > observed.deployment.spec.set.desired_replicas()).then_some(Cause::ScaleDown)
 }
 
 fn unusable_template(observed: &Observed) -> Option<String> {
     observed.templates.iter().find_map(|template| match template {
-        Referent::Found(found) if found.kind.name.ends_with("Template") => None,
-        Referent::Found(found) => Some(format!("{} is not a template", found.title())),
-        Referent::Absent(kind, key) => Some(format!("{} {} does not exist", kind.name, key.name)),
-        Referent::Unusable(unusable) => Some(unusable.message.clone()),
+        ExternalLookup::Found(found) if found.kind.name.ends_with("Template") => None,
+        ExternalLookup::Found(found) => Some(format!("{} is not a template", found.title())),
+        ExternalLookup::Absent(kind, key) => Some(format!("{} {} does not exist", kind.name, key.name)),
+        ExternalLookup::Unusable(unusable) => Some(unusable.message.clone()),
     })
 }
 
@@ -144,12 +164,16 @@ pub(super) fn failing_preflight(observed: &Observed) -> Option<String> {
     let candidate = Candidate {
         spec: &observed.deployment.spec.set.template.spec,
         parent: &observed.deployment.metadata,
-        bootstrap_template: observed.templates.get(1).and_then(Referent::found).map(|found| &found.metadata),
+        bootstrap_template: observed
+            .templates
+            .get(1)
+            .and_then(ExternalLookup::found)
+            .map(|found| &found.metadata),
         cluster: observed.cluster.as_deref(),
         control_plane: observed.control_plane.as_ref(),
         checks: &observed.checks,
     };
-    preflight::check(&candidate).err().map(|hold| hold.message)
+    preflight::check(&candidate).err().map(|wait| wait.message)
 }
 
 /// A shorter limit is how a user ends a drain that holds a deletion up.
@@ -157,7 +181,7 @@ fn pass_on_time_limits(observed: &Observed, plan: &mut Plan<MachineDeployment>) 
     for Held { set, .. } in observed.sets.iter().filter(|held| held.set.metadata.is_deleting()) {
         let mut wanted = MachineSet::clone(set);
         wanted.spec.template.spec.deletion.clone_from(&observed.deployment.spec.set.template.spec.deletion);
-        plan.write_apart(Write::edit(&**set, &wanted));
+        plan.write_independently(Write::edit(&**set, &wanted));
     }
 }
 
@@ -172,7 +196,8 @@ fn has_caught_up(Held { set, .. }: &Held) -> bool {
     seen == set.metadata.generation || set.metadata.is_deleting()
 }
 
-fn step(observed: &Observed, is_held: bool, plan: &mut Plan<MachineDeployment>) {
+/// `permit` is the gate's consent to a rollout or a scale-down, if one is due.
+fn step(observed: &Observed, is_held: bool, permit: Option<&Permit>, plan: &mut Plan<MachineDeployment>) {
     let deployment = &*observed.deployment;
     let mut sets: Vec<MachineSet> = observed.sets.iter().map(|held| (*held.set).clone()).collect();
     let mut groups: Vec<Group> = observed.sets.iter().map(group).collect();
@@ -189,7 +214,7 @@ fn step(observed: &Observed, is_held: bool, plan: &mut Plan<MachineDeployment>) 
     }
     let Some(newest) = current.or(groups.iter().rposition(|group| group.can_grow)) else { return };
     let course = match (is_held, deployment.spec.is_on_delete()) {
-        (true, _) => Course::Hold(newest),
+        (true, _) => Course::Wait(newest),
         (false, true) => Course::OnDelete(newest),
         (false, false) => Course::Roll(newest),
     };
@@ -200,14 +225,14 @@ fn step(observed: &Observed, is_held: bool, plan: &mut Plan<MachineDeployment>) 
     }
 
     let desired = deployment.spec.set.desired_replicas();
-    let mut leeway = deployment.spec.leeway().unwrap_or_default();
+    let mut bounds = deployment.spec.rolling_update_bounds().unwrap_or_default();
     if failing_preflight(observed).is_some() {
-        leeway.unavailable = 0;
+        bounds.unavailable = 0;
     }
-    let mut sizes = sizing::sizes(&groups, course, desired, leeway);
+    let mut sizes = sizing::sizes(&groups, course, desired, bounds);
     let (mut resizing, mut retirements) = (Vec::new(), Vec::new());
     if groups.iter().map(|group| group.replicas).eq(sizes.iter().copied()) {
-        let size = |groups: &[Group]| sizing::sizes(groups, course, desired, leeway);
+        let size = |groups: &[Group]| sizing::sizes(groups, course, desired, bounds);
         sizes = pass_over_marks(observed, &groups, size, &mut resizing);
     }
     // Those that shrink come first. A set that grows may need their room, and a marked Machine must not be forgotten.
@@ -228,27 +253,27 @@ fn step(observed: &Observed, is_held: bool, plan: &mut Plan<MachineDeployment>) 
         let mut wanted = sets::declared(deployment, set, sizes[index]);
         for (key, value) in [
             (annotation::DESIRED_REPLICAS, desired.to_string()),
-            (annotation::MAX_REPLICAS, (desired + leeway.surge).to_string()),
+            (annotation::MAX_REPLICAS, (desired + bounds.surge).to_string()),
             (annotation::DISABLE_MACHINE_CREATE, (is_old && deployment.spec.is_on_delete()).to_string()),
         ] {
             wanted.metadata.set_annotation(key, &value);
         }
         if index < observed.sets.len() {
-            resizing.push(Write::apply_to(
-                sets::FIELD_MANAGER,
-                &MachineSet::KIND,
-                &set.metadata,
-                intent(&wanted),
-            ));
+            let resize =
+                Write::apply_to(sets::FIELD_MANAGER, &MachineSet::KIND, &set.metadata, intent(&wanted));
+            resizing.push(match permit {
+                Some(permit) if sizes[index] < group.replicas => permit.authorize(resize),
+                _ => resize,
+            });
         } else {
-            resizing.push(confirm_no_other_set(observed));
-            resizing.push(Write::apply_new(sets::FIELD_MANAGER, &MachineSet::KIND, intent(&wanted)));
-            plan.note("SuccessfulCreate", format!("Created MachineSet {}", set.metadata.name()));
+            let create = Write::apply_new(sets::FIELD_MANAGER, &MachineSet::KIND, intent(&wanted));
+            resizing.push(create.requiring([confirm_no_other_set(observed)]));
+            plan.normal_event("SuccessfulCreate", format!("Created MachineSet {}", set.metadata.name()));
         }
     }
-    plan.write_apart(resizing);
+    plan.write_independently(resizing);
     for retirement in retirements {
-        plan.write_apart(retirement);
+        plan.write_independently(retirement);
     }
 }
 
@@ -291,7 +316,7 @@ fn member(machine: &Machine) -> Member {
     Member {
         is_deleting: machine.metadata.is_deleting(),
         is_marked: machine.metadata.annotation(annotation::DELETE_MACHINE).is_some(),
-        is_available: rollup::verdict(machine, condition::AVAILABLE).is_true(),
+        is_available: machine_summary::verdict(machine, condition::AVAILABLE).is_true(),
     }
 }
 
@@ -308,23 +333,33 @@ fn group(held: &Held) -> Group {
 }
 
 /// Deleting a set deletes its Machines, so the server is asked whether it really has none.
-fn retirement(set: &MachineSet) -> impl Iterator<Item = Write> {
+fn retirement(set: &MachineSet) -> Vec<Write> {
     let key = set.metadata.key();
-    let is_empty =
-        Write::confirm_none(&Machine::KIND, &key.namespace, label::SET_NAME, &label::value_for(&key.name));
-    [is_empty].into_iter().chain(Write::delete_unchanged(&MachineSet::KIND, &set.metadata))
+    let is_empty = Precondition::none_labelled(
+        &Machine::KIND,
+        &key.namespace,
+        label::SET_NAME,
+        &label::value_for(&key.name),
+    );
+    Write::all_requiring([is_empty], Write::delete_unchanged(&MachineSet::KIND, &set.metadata))
 }
 
-/// A live read that stops the plan if the deployment has a set that the cache lacks.
-fn confirm_no_other_set(observed: &Observed) -> Write {
+/// Fails if the deployment has a set that the cache lacks.
+fn confirm_no_other_set(observed: &Observed) -> Precondition {
     let key = observed.deployment.metadata.key();
     let sets = observed.sets.iter().map(|held| &held.set).chain(&observed.other_sets);
     let known = sets.map(|set| set.metadata.uid().to_owned()).collect();
-    Write::confirm_none_besides(&MachineSet::KIND, &key.namespace, label::DEPLOYMENT_NAME, &key.name, known)
+    Precondition::none_labelled_besides(
+        &MachineSet::KIND,
+        &key.namespace,
+        label::DEPLOYMENT_NAME,
+        &key.name,
+        known,
+    )
 }
 
 /// Returns the Deleting condition.
-fn delete(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Verdict {
+fn delete(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> ConditionState {
     let own = &observed.deployment.metadata;
     // `kubectl delete --cascade=orphan` leaves the sets to the garbage collector, which only takes their owner off.
     if observed.sets.is_empty() || own.has_finalizer("orphan") {
@@ -335,23 +370,23 @@ fn delete(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> Verdict {
             });
             let left: Vec<&str> = left.map(|set| set.metadata.name()).collect();
             if !left.is_empty() {
-                plan.warn(
+                plan.warning_event(
                     "Orphaned",
                     format!("Left {} running with no owner", name_some("MachineSet", &left)),
                 );
             }
-            plan.write(confirm_no_other_set(observed));
+            plan.require([confirm_no_other_set(observed)]);
             plan.object.metadata.remove_finalizer(finalizer::MACHINE_DEPLOYMENT);
         }
         plan.object.metadata.remove_finalizer(finalizer::TOPOLOGY_DEPLOYMENT);
-        return Verdict::yes(condition::DELETING).saying("Deletion completed");
+        return ConditionState::yes(condition::DELETING).with_message("Deletion completed");
     }
     let sets = observed.sets.iter().map(|held| &held.set.metadata);
     for set in sets.clone() {
-        plan.write_apart(Write::delete_unchanged(&MachineSet::KIND, set));
+        plan.write_independently(Write::delete_unchanged(&MachineSet::KIND, set));
     }
     let names: Vec<&str> = sets.map(MetaExt::name).collect();
     let message = format!("Waiting for {} to be deleted", name_some("MachineSet", &names));
     plan.wait(WaitingFor::Deletion, &message);
-    Verdict::yes(condition::DELETING).saying(message)
+    ConditionState::yes(condition::DELETING).with_message(message)
 }

@@ -1,11 +1,11 @@
 //! What a deployment declares about each of its MachineSets.
 
+use capstan_api::names::{annotation, label};
+use capstan_api::{MachineDeployment, MachineSet, MachineSpec, MetaExt, ObjectMeta, Owner, generated_name};
+
 use super::Observed;
-use crate::api::names::{annotation, label};
-use crate::api::{MachineDeployment, MachineSet, MachineSpec, MetaExt, ObjectMeta, generated_name};
-use crate::controllers::machine_set;
-use crate::runtime::Controller;
-use crate::runtime::Owner;
+use crate::machine_set;
+use crate::shared::Controller;
 
 pub(super) const FIELD_MANAGER: &str = "capi-machinedeployment";
 

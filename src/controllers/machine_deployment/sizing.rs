@@ -9,7 +9,7 @@
 
 use std::cmp::Ordering;
 
-use crate::api::Leeway;
+use capstan_api::RollingUpdateBounds;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Member {
@@ -36,22 +36,27 @@ pub(super) enum Course {
     /// They do so only as Machines are deleted.
     OnDelete(usize),
     /// They stay where they are. With none anywhere, new ones go to this group.
-    Hold(usize),
+    Wait(usize),
 }
 
 /// `groups` has the oldest first.
-pub(super) fn sizes(groups: &[Group], course: Course, desired: usize, leeway: Leeway) -> Vec<usize> {
-    let mut sizer = Sizer::new(groups, desired, leeway);
+pub(super) fn sizes(
+    groups: &[Group],
+    course: Course,
+    desired: usize,
+    bounds: RollingUpdateBounds,
+) -> Vec<usize> {
+    let mut sizer = Sizer::new(groups, desired, bounds);
     let before = groups.iter().filter_map(|group| group.sized_for).max().unwrap_or(desired);
     sizer.remove_marked(before.saturating_sub(desired));
     let added = desired.saturating_sub(before);
     match course {
         Course::Roll(current) => {
             sizer.cap(current);
-            sizer.shed(desired + leeway.surge, None);
+            sizer.shed(desired + bounds.surge, None);
             // Until the new set has any replicas, more of the old kind would only be replaced again.
             if sizer.sizes[current] > 0 {
-                sizer.spread(added, desired + leeway.surge);
+                sizer.spread(added, desired + bounds.surge);
             }
             sizer.retire_all_but(current);
             sizer.fill(current);
@@ -66,9 +71,9 @@ pub(super) fn sizes(groups: &[Group], course: Course, desired: usize, leeway: Le
             sizer.shed(desired, Some(current));
             sizer.fill(current);
         }
-        Course::Hold(fallback) => {
+        Course::Wait(fallback) => {
             let is_mixed = sizer.sizes.iter().filter(|size| **size > 0).count() > 1;
-            let ceiling = if is_mixed { desired + leeway.surge } else { desired };
+            let ceiling = if is_mixed { desired + bounds.surge } else { desired };
             sizer.shed(ceiling, None);
             if groups.iter().all(|group| group.replicas == 0) {
                 sizer.fill(fallback);
@@ -83,18 +88,18 @@ struct Sizer<'a> {
     groups: &'a [Group],
     sizes: Vec<usize>,
     desired: usize,
-    leeway: Leeway,
+    bounds: RollingUpdateBounds,
     /// For each group, the available Machines that it keeps at its size.
     available: Vec<usize>,
 }
 
 impl<'a> Sizer<'a> {
-    fn new(groups: &'a [Group], desired: usize, leeway: Leeway) -> Self {
+    fn new(groups: &'a [Group], desired: usize, bounds: RollingUpdateBounds) -> Self {
         let kept = |group: &Group| {
             group.members.iter().rev().take(group.replicas).filter(|member| member.is_available).count()
         };
         let sizes = groups.iter().map(|group| group.replicas).collect();
-        Self { groups, sizes, desired, leeway, available: groups.iter().map(kept).collect() }
+        Self { groups, sizes, desired, bounds, available: groups.iter().map(kept).collect() }
     }
 
     fn total(&self) -> usize {
@@ -102,7 +107,7 @@ impl<'a> Sizer<'a> {
     }
 
     fn floor(&self) -> usize {
-        self.desired.saturating_sub(self.leeway.unavailable)
+        self.desired.saturating_sub(self.bounds.unavailable)
     }
 
     fn all_but(&self, current: usize) -> Vec<usize> {
@@ -140,7 +145,7 @@ impl<'a> Sizer<'a> {
         group.can_grow
             && size < self.desired
             && !has_yet_to_shrink
-            && room_taken + usize::from(needs_room) <= self.desired + self.leeway.surge
+            && room_taken + usize::from(needs_room) <= self.desired + self.bounds.surge
     }
 
     /// The autoscaler marks a Machine and then lowers the count by one. That decrement belongs to the Machine's set.

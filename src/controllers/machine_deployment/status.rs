@@ -2,24 +2,25 @@
 
 use std::cmp::Ordering;
 
-use super::{Held, Observed, plan};
-use crate::api::conditions::{Reasons, Severity, Stamp, Truth, Verdict};
-use crate::api::names::condition::{
+use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt, Reasons, Severity};
+use capstan_api::names::condition::{
     AVAILABLE, BLOCKED, DELETING, MACHINES_READY, MACHINES_UP_TO_DATE, READY, REMEDIATING, ROLLING_OUT,
     SCALING_DOWN, SCALING_UP, UP_TO_DATE,
 };
-use crate::api::{Machine, MachineDeployment, MachineDeploymentPhase, MetaExt};
-use crate::controllers::rollup;
-use crate::runtime::{Plan, WaitingFor};
+use capstan_api::{Machine, MachineDeployment, MachineDeploymentPhase, MetaExt};
+use capstan_runtime::{Plan, WaitingFor};
+
+use super::{Held, Observed, plan};
+use crate::shared::machine_summary;
 
 pub(super) fn report(
     observed: &Observed,
-    deleting: Option<Verdict>,
-    obstacle: Option<Verdict>,
+    deleting: Option<ConditionState>,
+    obstacle: Option<ConditionState>,
     plan: &mut Plan<MachineDeployment>,
 ) {
     let deployment = &*observed.deployment;
-    let stamp = Stamp::new(&deployment.metadata, observed.now);
+    let observed_at = ObservedAt::new(&deployment.metadata, observed.now);
     let machines: Vec<&Machine> =
         observed.sets.iter().flat_map(|held| &held.machines).map(AsRef::as_ref).collect();
     let desired = if deleting.is_some() { 0 } else { deployment.spec.set.desired_replicas() };
@@ -27,10 +28,10 @@ pub(super) fn report(
     let up_to_date = up_to_date(observed);
 
     let status = &mut plan.object.status;
-    status.counts = rollup::worker_counts(&machines, &deployment.spec.set);
+    status.counts = machine_summary::worker_counts(&machines, &deployment.spec.set);
     status.counts.up_to_date_replicas =
         up_to_date.iter().filter(|(_, verdict)| verdict.is_true()).count().try_into().ok();
-    status.observed_generation = stamp.generation;
+    status.observed_generation = observed_at.generation;
     status.phase = Some(match machines.len().cmp(&desired) {
         Ordering::Less => MachineDeploymentPhase::ScalingUp,
         Ordering::Equal => MachineDeploymentPhase::Running,
@@ -42,7 +43,7 @@ pub(super) fn report(
     };
     let scaling = |activity: &str, direction: &str, applies: bool| match applies {
         true => with_cause(activity, format!("Scaling {direction} to {desired} replicas"), cause(activity)),
-        false => Verdict::no(format!("Not{activity}")),
+        false => ConditionState::no(format!("Not{activity}")),
     };
     let activities = [
         (
@@ -53,25 +54,25 @@ pub(super) fn report(
         (SCALING_DOWN, scaling(SCALING_DOWN, "down", machines.len() > desired)),
     ];
     let available = available(deployment, &machines);
-    let machines_ready = rollup::all(&machines, READY, Reasons::READY);
+    let machines_ready = machine_summary::all(&machines, READY, Reasons::READY);
     let machines_up_to_date = match machines.is_empty() {
-        true => Verdict::yes("NoReplicas"),
-        false => Verdict::all_objects(Reasons::UP_TO_DATE, "Machine", up_to_date),
+        true => ConditionState::yes("NoReplicas"),
+        false => ConditionState::all_objects(Reasons::UP_TO_DATE, "Machine", up_to_date),
     };
     for (r#type, verdict) in activities.iter().cloned().chain([
         (AVAILABLE, available.clone()),
         (MACHINES_READY, machines_ready.clone()),
         (MACHINES_UP_TO_DATE, machines_up_to_date),
         (REMEDIATING, remediating(observed, &machines)),
-        (DELETING, deleting.unwrap_or_else(|| Verdict::no("NotDeleting"))),
+        (DELETING, deleting.unwrap_or_else(|| ConditionState::no("NotDeleting"))),
     ]) {
-        status.conditions.set(r#type, verdict, stamp);
+        status.conditions.set(r#type, verdict, observed_at);
     }
     match obstacle {
-        Some(obstacle) => status.conditions.set(BLOCKED, obstacle, stamp),
+        Some(obstacle) => status.conditions.set(BLOCKED, obstacle, observed_at),
         None => status.conditions.remove(BLOCKED),
     }
-    report_legacy(current, available, &mut plan.object, stamp);
+    report_legacy(current, available, &mut plan.object, observed_at);
 
     if let Some((activity, _)) = activities.iter().find(|(_, verdict)| verdict.is_true()) {
         plan.wait(WaitingFor::Machines, activity);
@@ -81,49 +82,53 @@ pub(super) fn report(
 }
 
 /// Just after an edit a Machine still says that it is up to date, so its set's template has the first word.
-fn up_to_date(observed: &Observed) -> Vec<(&str, Verdict)> {
-    let mut verdicts: Vec<(&str, Verdict)> = Vec::new();
+fn up_to_date(observed: &Observed) -> Vec<(&str, ConditionState)> {
+    let mut verdicts: Vec<(&str, ConditionState)> = Vec::new();
     for Held { set, machines } in &observed.sets {
-        let causes = observed.deployment.outdates(set, observed.now);
-        let outdated = Verdict::no("NotUpToDate").saying(format!("Outdated by {}", causes.join(", ")));
+        let causes = observed.deployment.update_for(set, observed.now).replaced_fields().to_vec();
+        let outdated =
+            ConditionState::no("NotUpToDate").with_message(format!("Outdated by {}", causes.join(", ")));
         verdicts.extend(machines.iter().map(|machine| {
-            let verdict =
-                if causes.is_empty() { rollup::verdict(machine, UP_TO_DATE) } else { outdated.clone() };
+            let verdict = if causes.is_empty() {
+                machine_summary::verdict(machine, UP_TO_DATE)
+            } else {
+                outdated.clone()
+            };
             (machine.metadata.name(), verdict)
         }));
     }
     verdicts
 }
 
-fn available(deployment: &MachineDeployment, machines: &[&Machine]) -> Verdict {
+fn available(deployment: &MachineDeployment, machines: &[&Machine]) -> ConditionState {
     if deployment.metadata.is_deleting() {
-        return Verdict::no("NotAvailable").saying("The deployment is being deleted");
+        return ConditionState::no("NotAvailable").with_message("The deployment is being deleted");
     }
     let spec = &deployment.spec;
-    let required = spec.set.desired_replicas() - spec.leeway().unwrap_or_default().unavailable;
-    match usize::try_from(rollup::count(machines, AVAILABLE)).unwrap_or_default() {
-        count if count >= required => Verdict::yes(AVAILABLE),
-        count => Verdict::no("NotAvailable")
-            .saying(format!("{count} of the {required} Machines required are available")),
+    let required = spec.set.desired_replicas() - spec.rolling_update_bounds().unwrap_or_default().unavailable;
+    match usize::try_from(machine_summary::count(machines, AVAILABLE)).unwrap_or_default() {
+        count if count >= required => ConditionState::yes(AVAILABLE),
+        count => ConditionState::no("NotAvailable")
+            .with_message(format!("{count} of the {required} Machines required are available")),
     }
 }
 
 /// True until the last old Machine is gone.
-fn rolling_out(observed: &Observed, current: Option<&Held>, cause: Option<String>) -> Verdict {
+fn rolling_out(observed: &Observed, current: Option<&Held>, cause: Option<String>) -> ConditionState {
     let deployment = &*observed.deployment;
     let is_current =
         |held: &Held| current.is_some_and(|current| current.set.metadata.uid == held.set.metadata.uid);
     let old: Vec<&Held> = observed.sets.iter().filter(|held| !is_current(held)).collect();
     let count: usize = old.iter().map(|held| held.machines.len().max(held.set.spec.desired_replicas())).sum();
     if count == 0 || deployment.metadata.is_deleting() {
-        return Verdict::no("NotRollingOut");
+        return ConditionState::no("NotRollingOut");
     }
     let mut machines = old.iter().flat_map(|held| &held.machines);
     let draining = machines.find(|machine| machine.status.conditions.is_true(DELETING)).map(|machine| {
         format!(
             "Machine {} is being deleted ({})",
             machine.metadata.name(),
-            machine.status.conditions.verdict(DELETING).reason
+            machine.status.conditions.state(DELETING).reason
         )
     });
     let cause = match (deployment.spec.paused == Some(true), deployment.spec.is_on_delete()) {
@@ -137,22 +142,22 @@ fn rolling_out(observed: &Observed, current: Option<&Held>, cause: Option<String
 }
 
 /// The set knows whether it has to wait.
-fn remediating(observed: &Observed, machines: &[&Machine]) -> Verdict {
-    match (rollup::remediating(machines), sets_say(observed, REMEDIATING)) {
-        (verdict, Some(account)) if verdict.is_true() => verdict.saying(account),
+fn remediating(observed: &Observed, machines: &[&Machine]) -> ConditionState {
+    match (machine_summary::remediating(machines), sets_say(observed, REMEDIATING)) {
+        (verdict, Some(account)) if verdict.is_true() => verdict.with_message(account),
         (verdict, _) => verdict,
     }
 }
 
-fn with_cause(reason: &str, message: String, cause: Option<String>) -> Verdict {
-    Verdict::yes(reason)
-        .saying(cause.map_or_else(|| message.clone(), |cause| format!("{message}\n* {cause}")))
+fn with_cause(reason: &str, message: String, cause: Option<String>) -> ConditionState {
+    ConditionState::yes(reason)
+        .with_message(cause.map_or_else(|| message.clone(), |cause| format!("{message}\n* {cause}")))
 }
 
 /// What the newest set that is at it has to say, such as a preflight check that fails.
 fn sets_say(observed: &Observed, activity: &str) -> Option<String> {
     observed.sets.iter().rev().find_map(|Held { set, .. }| {
-        let verdict = set.status.conditions.verdict(activity);
+        let verdict = set.status.conditions.state(activity);
         (verdict.is_true() && !verdict.message.is_empty())
             .then(|| format!("MachineSet {}: {}", set.metadata.name(), verdict.message.replace('\n', "\n  ")))
     })
@@ -160,9 +165,9 @@ fn sets_say(observed: &Observed, activity: &str) -> Option<String> {
 
 fn report_legacy(
     current: Option<&Held>,
-    available: Verdict,
+    available: ConditionState,
     deployment: &mut MachineDeployment,
-    stamp: Stamp,
+    observed_at: ObservedAt,
 ) {
     let counts = &deployment.status.counts;
     let legacy = &mut deployment.status.deprecated.v1beta1;
@@ -171,13 +176,13 @@ fn report_legacy(
     (legacy.ready_replicas, legacy.available_replicas) = (counts.ready_replicas, counts.available_replicas);
     legacy.unavailable_replicas = Some(desired - counts.available_replicas.unwrap_or_default());
 
-    let available = Verdict { reason: "WaitingForAvailableMachines".to_owned(), ..available };
-    legacy.conditions.set(READY, available.clone(), Severity::Warning, stamp);
-    legacy.conditions.set(AVAILABLE, available, Severity::Warning, stamp);
+    let available = ConditionState { reason: "WaitingForAvailableMachines".to_owned(), ..available };
+    legacy.conditions.set(READY, available.clone(), Severity::Warning, observed_at);
+    legacy.conditions.set(AVAILABLE, available, Severity::Warning, observed_at);
     let set_ready = current.and_then(|held| held.set.status.deprecated.v1beta1.common.conditions.get(READY));
     let set_ready = match set_ready {
-        Some(ready) if ready.status == Truth::True => Verdict::yes(READY),
-        _ => Verdict::no("WaitingForMachineSet"),
+        Some(ready) if ready.status == ConditionStatus::True => ConditionState::yes(READY),
+        _ => ConditionState::no("WaitingForMachineSet"),
     };
-    legacy.conditions.set("MachineSetReady", set_ready, Severity::Info, stamp);
+    legacy.conditions.set("MachineSetReady", set_ready, Severity::Info, observed_at);
 }

@@ -1,13 +1,14 @@
 //! The bootstrap object, which several pools may share: all own it, one controls it, and the last deletes it.
 
-use super::Observed;
-use crate::api::names::label;
-use crate::api::{MachinePool, MetaExt, OwnerReference, Resource};
-use crate::contract::{BootstrapConfig, Provided};
-use crate::controllers::provided;
-use crate::runtime::{Owner, Plan, Write};
+use capstan_api::contract::{BootstrapConfig, ExternalObject};
+use capstan_api::names::label;
+use capstan_api::{MachinePool, MetaExt, Owner, OwnerReference, Resource};
+use capstan_runtime::{Plan, Write};
 
-fn found(observed: &Observed) -> Option<&Provided<BootstrapConfig>> {
+use super::Observed;
+use crate::shared::external;
+
+fn found(observed: &Observed) -> Option<&ExternalObject<BootstrapConfig>> {
     observed.bootstrap.as_ref()?.found()
 }
 
@@ -16,7 +17,7 @@ pub(super) fn adopt(observed: &Observed) -> Option<Write> {
     // The label is the controller's to set, or pools of two clusters would overwrite each other for ever.
     let is_anothers = found.metadata.controller().is_some_and(|other| !Owner::of(pool).is_named_by(other));
     let cluster = found.metadata.label(label::CLUSTER_NAME).filter(|_| is_anothers);
-    provided::adopt(found, cluster.unwrap_or(&pool.spec.cluster_name), |part| provided::own(pool, part))
+    external::adopt(found, cluster.unwrap_or(&pool.spec.cluster_name), |part| external::own(pool, part))
 }
 
 /// Unlike a Machine, a pool follows the provider to a new Secret: hosts that it starts later need the new data.
@@ -41,7 +42,7 @@ pub(super) fn release(observed: &Observed, plan: &mut Plan<MachinePool>) -> Opti
         let config = |pool: &MachinePool| pool.spec.template.spec.bootstrap.config_ref.clone();
         for other in &observed.cluster_pools {
             if !other.metadata.is_deleting() && config(other) == config(pool) {
-                provided::own(&**other, &mut wanted);
+                external::own(&**other, &mut wanted);
             }
         }
         // The edit is guarded by the object's version, so of two pools that leave at once, one sees that it is last.
@@ -54,5 +55,5 @@ pub(super) fn release(observed: &Observed, plan: &mut Plan<MachinePool>) -> Opti
     }
     // A provider may do nothing about the deletion of an object that has no owner.
     plan.write(adopt(observed));
-    provided::remove(plan, observed.bootstrap.as_ref())
+    external::remove(plan, observed.bootstrap.as_ref())
 }

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use capstan_api::conditions::{ConditionState, ConditionStatus};
+use capstan_api::names::condition::{AVAILABLE, READY, UP_TO_DATE};
+use capstan_api::{Machine, MachinePool, MetaExt, SignedDuration};
+use capstan_runtime::Plan;
+use capstan_workload::{Cause, Node};
+
 use super::nodes::Membership;
 use super::{Observed, machines};
-use crate::api::conditions::{Truth, Verdict};
-use crate::api::names::condition::{AVAILABLE, READY, UP_TO_DATE};
-use crate::api::{Machine, MachinePool, MetaExt, SignedDuration};
-use crate::controllers::rollup;
-use crate::runtime::Plan;
-use crate::workload::{Cause, Node};
+use crate::shared::machine_summary;
 
 pub(super) struct Hosts<'a> {
     /// What messages call one.
@@ -19,9 +20,9 @@ pub(super) struct Hosts<'a> {
 
 pub(super) struct Host<'a> {
     pub name: &'a str,
-    pub ready: Verdict,
+    pub ready: ConditionState,
     pub is_available: bool,
-    pub up_to_date: Verdict,
+    pub up_to_date: ConditionState,
     pub is_leaving: bool,
     pub version: Option<&'a str>,
 }
@@ -64,7 +65,7 @@ fn by_nodes<'a>(
             !observed.pool.status.node_refs.is_empty() || outage.cause == Cause::Connecting;
         if let Some(end) = outage.grace_ends(observed.grace_period, observed.now).filter(|_| is_worth_keeping)
         {
-            plan.wake_by(end);
+            plan.requeue_at(end);
             return None;
         }
         return Some(
@@ -87,7 +88,7 @@ fn by_nodes<'a>(
 }
 
 fn unseen<'a>(name: &'a str, reason: &str, message: &str) -> Host<'a> {
-    let verdict = Verdict::unknown(reason).saying(message);
+    let verdict = ConditionState::unknown(reason).with_message(message);
     Host {
         name,
         ready: verdict.clone(),
@@ -101,11 +102,11 @@ fn unseen<'a>(name: &'a str, reason: &str, message: &str) -> Host<'a> {
 fn of_machine<'a>(pool: &MachinePool, machine: &'a Machine) -> Host<'a> {
     let info = machine.status.node_info.as_ref();
     let version = info.map(|info| info.kubelet_version.as_str()).filter(|version| !version.is_empty());
-    let reported = rollup::verdict(machine, UP_TO_DATE);
+    let reported = machine_summary::verdict(machine, UP_TO_DATE);
     Host {
         name: machine.metadata.name(),
-        ready: rollup::verdict(machine, READY),
-        is_available: rollup::verdict(machine, AVAILABLE).is_true(),
+        ready: machine_summary::verdict(machine, READY),
+        is_available: machine_summary::verdict(machine, AVAILABLE).is_true(),
         up_to_date: if reported.is_true() { up_to_date(pool, version) } else { reported },
         is_leaving: machine.metadata.is_deleting(),
         version,
@@ -115,10 +116,13 @@ fn of_machine<'a>(pool: &MachinePool, machine: &'a Machine) -> Host<'a> {
 fn of_node<'a>(observed: &Observed, node: &'a Node, plan: &mut Plan<MachinePool>) -> Host<'a> {
     let condition = node.condition(READY);
     let ready = match condition {
-        _ if node.metadata.is_deleting() => Verdict::no("Deleting").saying("It is being deleted"),
-        Some(found) if found.status == Truth::True => Verdict::yes(READY),
-        Some(found) => Verdict { status: found.status, ..Verdict::no("NotReady") }.saying(&found.message),
-        None => Verdict::unknown("NotYetReported").saying("Its kubelet has not reported yet"),
+        _ if node.metadata.is_deleting() => {
+            ConditionState::no("Deleting").with_message("It is being deleted")
+        }
+        Some(found) if found.status == ConditionStatus::True => ConditionState::yes(READY),
+        Some(found) => ConditionState { status: found.status, ..ConditionState::no("NotReady") }
+            .with_message(&found.message),
+        None => ConditionState::unknown("NotYetReported").with_message("Its kubelet has not reported yet"),
     };
     let seconds = observed.pool.spec.template.spec.min_ready_seconds.filter(|seconds| *seconds > 0);
     let since = condition.and_then(|found| found.last_transition_time.as_ref());
@@ -126,7 +130,7 @@ fn of_node<'a>(observed: &Observed, node: &'a Node, plan: &mut Plan<MachinePool>
         .and_then(|(since, seconds)| since.0.checked_add(SignedDuration::from_secs(seconds.into())).ok())
         .filter(|due| ready.is_true() && observed.now < *due);
     if let Some(due) = due {
-        plan.wake_by(due);
+        plan.requeue_at(due);
     }
     let version = node.kubelet_version();
     Host {
@@ -141,17 +145,17 @@ fn of_node<'a>(observed: &Observed, node: &'a Node, plan: &mut Plan<MachinePool>
 
 /// The version is all that the contract shows of a host's make-up. Managed services choose the patch release and add
 /// a suffix, so a later patch of the same minor release counts.
-fn up_to_date(pool: &MachinePool, running: Option<&str>) -> Verdict {
+fn up_to_date(pool: &MachinePool, running: Option<&str>) -> ConditionState {
     let Some((wanted, running)) = pool.spec.template.spec.version.as_deref().zip(running) else {
-        return Verdict::yes(UP_TO_DATE);
+        return ConditionState::yes(UP_TO_DATE);
     };
     match release(wanted).zip(release(running)) {
         Some(((minor, patch), (running_minor, running_patch)))
             if minor != running_minor || running_patch < patch =>
         {
-            Verdict::no("NotUpToDate").saying(format!("Version {running}, not {wanted}"))
+            ConditionState::no("NotUpToDate").with_message(format!("Version {running}, not {wanted}"))
         }
-        _ => Verdict::yes(UP_TO_DATE),
+        _ => ConditionState::yes(UP_TO_DATE),
     }
 }
 

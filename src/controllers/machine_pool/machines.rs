@@ -2,15 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use capstan_api::contract::{ExternalLookup, ExternalObject, InfraMachine};
+use capstan_api::names::{finalizer, label};
+use capstan_api::version::normalized;
+use capstan_api::{
+    Bootstrap, Machine, MachinePool, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Owner, Resource,
+};
+use capstan_runtime::{Plan, Wait, WaitingFor, Write, intent};
+
 use super::Observed;
 use super::nodes::Membership;
-use crate::api::names::{finalizer, label};
-use crate::api::version::normalized;
-use crate::api::{Bootstrap, Machine, MachinePool, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource};
-use crate::contract::{InfraMachine, Provided, Referent};
-use crate::controllers::disruption::{Reason, check_hold, delete_machine};
-use crate::controllers::{provided, restore};
-use crate::runtime::{Hold, Owner, Plan, WaitingFor, Write, intent};
+use crate::shared::disruption::{self, Cause};
+use crate::shared::{external, restore};
 
 const FIELD_MANAGER: &str = "machinepool-controller";
 
@@ -27,9 +30,9 @@ pub(super) fn of_pool(observed: &Observed) -> Vec<&Machine> {
 }
 
 /// The provider's objects for the pool's hosts.
-fn host_objects(observed: &Observed) -> impl Iterator<Item = &Provided<InfraMachine>> {
+fn host_objects(observed: &Observed) -> impl Iterator<Item = &ExternalObject<InfraMachine>> {
     let pool_name = label::value_for(observed.pool.metadata.name());
-    let hosts = observed.infra_machines.iter().filter_map(Referent::found);
+    let hosts = observed.infra_machines.iter().filter_map(ExternalLookup::found);
     hosts.filter(move |host| host.metadata.label(label::POOL_NAME) == Some(&pool_name))
 }
 
@@ -46,7 +49,7 @@ pub(super) fn provider_ids(observed: &Observed) -> (BTreeSet<&str>, usize) {
 }
 
 /// Each host that a restored pool had, and that its provider still lists, had a Machine if the provider offers any.
-pub(super) fn awaited(observed: &Observed) -> Option<Hold> {
+pub(super) fn awaited(observed: &Observed) -> Option<Wait> {
     let earlier = &observed.pool.spec.provider_id_list;
     if earlier.is_empty() || !restore::is_restored(&*observed.pool) {
         return None;
@@ -68,7 +71,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
     let Some(kind) = observed.machine_kind().filter(|_| observed.is_cluster_staying()) else { return };
     let pool = &*observed.pool;
     let is_restoring = awaited(observed).is_some();
-    let deletions = plan.writes.iter().filter(|write| write.disruption.is_some());
+    let deletions = plan.writes().filter(|write| write.reason.is_some());
     let remediated: BTreeSet<String> = deletions.map(|write| write.key.name.clone()).collect();
     let own = by_host(of_pool(observed), kind);
     let all = by_host(observed.cluster_machines.iter().map(AsRef::as_ref), kind);
@@ -86,7 +89,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
             Some(live) => {
                 let machine =
                     wanted(pool, host, live.metadata.name(), version.or(live.spec.version.as_deref()));
-                plan.write_apart([Write::apply_to(
+                plan.write_independently([Write::apply_to(
                     FIELD_MANAGER,
                     &Machine::KIND,
                     &live.metadata,
@@ -100,13 +103,13 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
             ),
             None => {
                 let machine = wanted(pool, host, name, version);
-                plan.write_apart([Write::apply_new(FIELD_MANAGER, &Machine::KIND, intent(&machine))]);
+                plan.write_independently([Write::apply_new(FIELD_MANAGER, &Machine::KIND, intent(&machine))]);
             }
         }
     }
 
     for host in &observed.infra_machines {
-        if let Referent::Unusable(unusable) = host {
+        if let ExternalLookup::Unusable(unusable) = host {
             plan.wait(WaitingFor::ReadableObject, &unusable.message);
         }
     }
@@ -116,10 +119,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
 }
 
 pub(super) fn may_delete(observed: &Observed) -> bool {
-    observed.machine_kind().is_some()
-        && observed.is_cluster_staying()
-        && awaited(observed).is_none()
-        && check_hold(observed.cluster.as_deref()).is_ok()
+    observed.machine_kind().is_some() && observed.is_cluster_staying() && awaited(observed).is_none()
 }
 
 /// A time limit is how a user ends a drain that holds a deletion up. Nothing else reaches a Machine on its way out.
@@ -132,7 +132,7 @@ pub(super) fn pass_on_time_limits(observed: &Observed, plan: &mut Plan<MachinePo
             given.node_drain_timeout_seconds.or(limits.node_drain_timeout_seconds);
         limits.node_volume_detach_timeout_seconds =
             given.node_volume_detach_timeout_seconds.or(limits.node_volume_detach_timeout_seconds);
-        plan.write_apart(Write::edit(live, &wanted));
+        plan.write_independently(Write::edit(live, &wanted));
     }
 }
 
@@ -145,7 +145,12 @@ fn by_host<'a>(
     machines.map(|machine| (machine.spec.infrastructure_ref.name.as_str(), machine)).collect()
 }
 
-fn wanted(pool: &MachinePool, host: &Provided<InfraMachine>, name: &str, version: Option<&str>) -> Machine {
+fn wanted(
+    pool: &MachinePool,
+    host: &ExternalObject<InfraMachine>,
+    name: &str,
+    version: Option<&str>,
+) -> Machine {
     let template = &pool.spec.template;
     let mut metadata = ObjectMeta {
         name: Some(name.to_owned()),
@@ -181,17 +186,18 @@ fn wanted(pool: &MachinePool, host: &Provided<InfraMachine>, name: &str, version
 /// unlisted is not enough: the provider must have deleted the host's object too.
 pub(super) fn has_lost_its_host(observed: &Observed, machine: &Machine) -> bool {
     match observed.unlisted_hosts.get(machine.metadata.name()) {
-        Some(Referent::Found(host)) => host.metadata.is_deleting(),
-        Some(Referent::Absent(..)) => true,
-        Some(Referent::Unusable(_)) | None => false,
+        Some(ExternalLookup::Found(host)) => host.metadata.is_deleting(),
+        Some(ExternalLookup::Absent(..)) => true,
+        Some(ExternalLookup::Unusable(_)) | None => false,
     }
 }
 
 fn retire(observed: &Observed, plan: &mut Plan<MachinePool>) {
+    let Ok(permit) = disruption::request(observed.cluster.as_deref(), Cause::HostGone) else { return };
     for machine in of_pool(observed) {
         if has_lost_its_host(observed, machine) && !machine.metadata.is_deleting() {
-            let proof = provided::confirm_gone(observed.unlisted_hosts.get(machine.metadata.name()));
-            plan.write_apart(proof.into_iter().chain(delete_machine(&machine.metadata, Reason::HostGone)));
+            let proof = external::confirm_gone(observed.unlisted_hosts.get(machine.metadata.name()));
+            plan.write_independently(Write::all_requiring(proof, permit.delete_machine(&machine.metadata)));
         }
     }
 }

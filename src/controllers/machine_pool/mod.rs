@@ -16,16 +16,20 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::clearance::{Clearance, Lookout};
-use super::disruption::{self, Reason};
-use super::{metrics, provided, restore, rollup};
-use crate::api::conditions::Conditions;
-use crate::api::names::label;
-use crate::api::{Cluster, Machine, MachinePool, MetaExt, ObjectMeta, Timestamp};
-use crate::contract::{BootstrapConfig, InfraMachine, InfraMachinePool, Provided, Referent};
-use crate::runtime::{Controller, Hold, Index, Manager, Plan, View};
-use crate::telemetry::Scrape;
-use crate::workload::{Node, Outage};
+use capstan_api::conditions::Conditions;
+use capstan_api::contract::{
+    BootstrapConfig, ExternalLookup, ExternalObject, InfraMachine, InfraMachinePool,
+};
+use capstan_api::names::label;
+use capstan_api::{Cluster, Index, Machine, MachinePool, MetaExt, ObjectMeta, Timestamp};
+use capstan_runtime::telemetry::Scrape;
+use capstan_runtime::{Plan, ReconcileError, View, Wait};
+use capstan_workload::{Node, Outage};
+
+use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
+use crate::shared::{
+    ClusterApiView, Controller, ControllerGroup, disruption, external, machine_summary, metrics, restore,
+};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -39,19 +43,24 @@ impl Options {
     /// For as long as `grace_period`, the pools of an unreachable cluster keep their last known status.
     pub fn register(
         &self,
-        manager: &mut Manager,
-        lookout: &Lookout,
+        controllers: &mut ControllerGroup,
+        remediation_guard: &RemediationGuard,
         grace_period: Duration,
         remediates: bool,
     ) {
-        disruption::announce(Pools::NAME, &[Reason::HostGone, Reason::Remediation, Reason::OwnerDeleted]);
-        manager
-            .add(Pools { lookout: lookout.clone(), grace_period, remediates }, self.machinepool_concurrency);
+        disruption::register_metrics(
+            Pools::NAME,
+            &[disruption::HOST_GONE, disruption::REMEDIATION, disruption::OWNER_DELETED],
+        );
+        controllers.add(
+            Pools { remediation_guard: remediation_guard.clone(), grace_period, remediates },
+            self.machinepool_concurrency,
+        );
     }
 }
 
 struct Pools {
-    lookout: Lookout,
+    remediation_guard: RemediationGuard,
     grace_period: Duration,
     remediates: bool,
 }
@@ -59,26 +68,26 @@ struct Pools {
 struct Observed {
     pool: Arc<MachinePool>,
     cluster: Option<Arc<Cluster>>,
-    bootstrap: Option<Referent<BootstrapConfig>>,
-    infrastructure: Referent<InfraMachinePool>,
+    bootstrap: Option<ExternalLookup<BootstrapConfig>>,
+    infrastructure: ExternalLookup<InfraMachinePool>,
     /// The cluster's objects of the kind that the provider names for the pool's hosts, if it names one.
-    infra_machines: Vec<Referent<InfraMachine>>,
+    infra_machines: Vec<ExternalLookup<InfraMachine>>,
     /// The cluster's Machines, if any of them can be this pool's.
     cluster_machines: Vec<Arc<Machine>>,
     /// By Machine name: the infrastructure of the pool's Machines whose IDs the provider does not list.
-    unlisted_hosts: BTreeMap<String, Referent<InfraMachine>>,
+    unlisted_hosts: BTreeMap<String, ExternalLookup<InfraMachine>>,
     /// For a pool being deleted: the cluster's pools.
     cluster_pools: Vec<Arc<MachinePool>>,
     /// In order of name: the Nodes that the provider, the pool's spec or its status points at.
     nodes: Result<Vec<Arc<Node>>, Outage>,
     /// `None` if no Machine is to be deleted for ill health.
-    clearance: Option<Clearance>,
+    remediation_readiness: Option<RemediationReadiness>,
     grace_period: Duration,
     now: Timestamp,
 }
 
 impl Observed {
-    fn provider(&self) -> Option<&Provided<InfraMachinePool>> {
+    fn provider(&self) -> Option<&ExternalObject<InfraMachinePool>> {
         self.infrastructure.found()
     }
 
@@ -103,20 +112,24 @@ impl Controller for Pools {
     type Object = MachinePool;
     const NAME: &'static str = "machinepool";
 
-    async fn reconcile(&self, view: &View, pool: &Arc<MachinePool>) -> anyhow::Result<Plan<MachinePool>> {
+    async fn reconcile(
+        &self,
+        view: &View,
+        pool: &Arc<MachinePool>,
+    ) -> Result<Plan<MachinePool>, ReconcileError> {
         let template = &pool.spec.template.spec;
         let cluster = pool.metadata.key().sibling(&pool.spec.cluster_name);
-        let in_cluster = || Index::Cluster(cluster.clone());
+        let in_cluster = || Index::cluster(cluster.clone());
         let mut observed = Observed {
             pool: pool.clone(),
             cluster: view.cluster(&cluster).await?,
             bootstrap: match &template.bootstrap.config_ref {
-                Some(reference) => Some(view.referent(&cluster.namespace, reference).await?),
+                Some(reference) => Some(view.external(&cluster.namespace, reference).await?),
                 None => None,
             },
-            infrastructure: provided::exclusive_one(view, &**pool, &template.infrastructure_ref).await?,
+            infrastructure: external::exclusive_one(view, &**pool, &template.infrastructure_ref).await?,
             infra_machines: Vec::new(),
-            cluster_machines: view.find(Index::Owner(pool.metadata.uid().to_owned())).await?,
+            cluster_machines: view.find(Index::owner(pool.metadata.uid().to_owned())).await?,
             unlisted_hosts: BTreeMap::new(),
             cluster_pools: if pool.metadata.is_deleting() {
                 view.find(in_cluster()).await?
@@ -124,7 +137,7 @@ impl Controller for Pools {
                 Vec::new()
             },
             nodes: Ok(Vec::new()),
-            clearance: None,
+            remediation_readiness: None,
             grace_period: self.grace_period,
             now: view.now(),
         };
@@ -135,13 +148,16 @@ impl Controller for Pools {
         if observed.machine_kind().is_some() || pool.metadata.is_deleting() {
             // After a restore, the pool's own have no owner yet.
             let matters = |machine: &ObjectMeta| machine.label(label::POOL_NAME).is_some();
-            observed.cluster_machines = view.survey(in_cluster()).await?.requiring(matters)?;
+            observed.cluster_machines = view.find_partial(in_cluster()).await?.requiring(matters)?;
             observed.unlisted_hosts = unlisted_hosts(view, &observed).await?;
         }
         observed.nodes = self.nodes(view, &observed).await;
-        if self.remediates && machines::of_pool(&observed).into_iter().any(rollup::is_condemned) {
-            let clearance = self.lookout.clearance(view, observed.cluster.as_deref());
-            observed.clearance = Some(clearance.for_marks(view, machines::of_pool(&observed)).await?);
+        if self.remediates && machines::of_pool(&observed).into_iter().any(machine_summary::needs_remediation)
+        {
+            let remediation_readiness =
+                self.remediation_guard.remediation_readiness(view, observed.cluster.as_deref());
+            observed.remediation_readiness =
+                Some(remediation_readiness.for_marks(view, machines::of_pool(&observed)).await?);
         }
         Ok(restore::status_first(&**pool, plan::plan(&observed)))
     }
@@ -168,7 +184,7 @@ impl Pools {
         let Some(cluster) = observed.cluster.as_ref().filter(|_| may_have_nodes) else {
             return Ok(Vec::new());
         };
-        let connection = self.lookout.workloads.connect(view, cluster)?;
+        let connection = self.remediation_guard.workloads.connect(view, cluster)?;
         let mut nodes = BTreeMap::new();
         for id in ids {
             nodes
@@ -186,23 +202,23 @@ async fn infra_machines(
     group: &str,
     kind: &str,
     index: Index,
-) -> Result<Vec<Referent<InfraMachine>>, Hold> {
+) -> Result<Vec<ExternalLookup<InfraMachine>>, Wait> {
     match view.provider_kind(group, kind).await? {
-        Ok(provider) => view.find_referents(&provider, index).await,
-        Err(unusable) => Ok(vec![Referent::Unusable(unusable)]),
+        Ok(provider) => view.find_external(&provider, index).await,
+        Err(unusable) => Ok(vec![ExternalLookup::Unusable(unusable)]),
     }
 }
 
 async fn unlisted_hosts(
     view: &View,
     observed: &Observed,
-) -> Result<BTreeMap<String, Referent<InfraMachine>>, Hold> {
+) -> Result<BTreeMap<String, ExternalLookup<InfraMachine>>, Wait> {
     let listed: BTreeSet<&str> = observed.reported_ids().collect();
     let mut hosts = BTreeMap::new();
     for Machine { metadata, spec, .. } in machines::of_pool(observed) {
         if !spec.provider_id.as_deref().is_some_and(|id| listed.contains(id)) {
             let key = metadata.key();
-            hosts.insert(key.name, view.referent(&key.namespace, &spec.infrastructure_ref).await?);
+            hosts.insert(key.name, view.external(&key.namespace, &spec.infrastructure_ref).await?);
         }
     }
     Ok(hosts)

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use capstan_api::names::{annotation, taint};
+use capstan_api::{MachinePool, MetaExt, Resource};
+use capstan_runtime::{Plan, Write};
+use capstan_workload::Node;
 use k8s_openapi::api::core::v1::ObjectReference;
 
 use super::{Observed, machines};
-use crate::api::names::{annotation, taint};
-use crate::api::{MachinePool, MetaExt, Resource};
-use crate::controllers::taints;
-use crate::runtime::{Plan, Write};
-use crate::workload::Node;
+use crate::shared::taints;
 
 /// The most IDs, and the most Nodes, that a pool's schema accepts.
 const MAX_LISTED: usize = 10_000;
@@ -86,7 +86,7 @@ pub(super) fn is_anothers(node: &Node, pool: &MachinePool) -> bool {
 
 pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut Plan<MachinePool>) {
     for node in &membership.nodes {
-        plan.write_apart(open(&observed.pool, node));
+        plan.write_independently(open(&observed.pool, node));
     }
     // A provider whose look-up of its hosts has come to nothing reports no IDs and no replicas alike.
     let is_empty_unasked = membership.reported_ids.is_empty() && observed.pool.spec.replicas != Some(0);
@@ -101,7 +101,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
     for node in
         membership.former_nodes.iter().filter(|node| !leaving.contains(node.spec.provider_id.as_str()))
     {
-        plan.write_apart(Write::delete(&Node::KIND, &node.metadata).map(Write::in_workload));
+        plan.write_independently(Write::delete(&Node::KIND, &node.metadata).map(Write::in_workload));
     }
 }
 

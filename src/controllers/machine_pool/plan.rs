@@ -1,16 +1,17 @@
 //! Keeps a pool in step with its provider.
 
-use super::nodes::Membership;
-use super::{Observed, bootstrap, deletion, machines, nodes, remediation, status};
-use crate::api::names::{condition, finalizer, label};
-use crate::api::{MachinePool, MetaExt};
-use crate::controllers::{provided, restore};
-use crate::runtime::{Owner, Plan, Verb, WaitingFor, Write};
+use capstan_api::names::{condition, finalizer, label};
+use capstan_api::{MachinePool, MetaExt, Owner};
+use capstan_runtime::{Plan, Verb, WaitingFor, Write};
+
+use super::nodes::{self, Membership};
+use super::{Observed, bootstrap, deletion, machines, remediation, status};
+use crate::shared::{external, restore};
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachinePool> {
     let pool = &*observed.pool;
     let mut plan = Plan::new(pool);
-    plan.sums_up(observed.cluster_machines.len().max(pool.spec.provider_id_list.len()));
+    plan.debounce_for(observed.cluster_machines.len().max(pool.spec.provider_id_list.len()));
     let membership = Membership::of(observed);
     let (mut deleting, mut deferral) = (None, None);
     if pool.metadata.is_deleting() {
@@ -43,7 +44,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachinePool> {
 /// The provider reads the bootstrap data's name from the pool's spec, which is stored only if no write has failed. One
 /// Node or Machine that cannot be edited must not prevent that. The change to the spec starts the pass that tries again.
 fn let_edits_fail(plan: &mut Plan<MachinePool>) {
-    for write in &mut plan.writes {
+    for write in plan.chains.iter_mut().flatten() {
         write.is_best_effort = matches!(write.verb, Verb::Apply { .. } | Verb::Patch { .. });
     }
 }
@@ -66,14 +67,14 @@ fn take_up(observed: &Observed, plan: &mut Plan<MachinePool>) {
     Owner::of(&**cluster).add_to(metadata);
     // Providers start work on an object once a pool owns it, so under a Cluster on its way out they get none.
     if observed.is_cluster_staying() {
-        plan.write_apart(bootstrap::adopt(observed));
-        plan.write_apart(adopt_infrastructure(observed));
+        plan.write_independently(bootstrap::adopt(observed));
+        plan.write_independently(adopt_infrastructure(observed));
     }
 }
 
 pub(super) fn adopt_infrastructure(observed: &Observed) -> Option<Write> {
     let pool = &*observed.pool;
-    provided::adopt(observed.provider()?, &pool.spec.cluster_name, |part| provided::own(pool, part))
+    external::adopt(observed.provider()?, &pool.spec.cluster_name, |part| external::own(pool, part))
 }
 
 fn wait_for_first_gap(observed: &Observed, plan: &mut Plan<MachinePool>) {
@@ -88,7 +89,7 @@ fn wait_for_first_gap(observed: &Observed, plan: &mut Plan<MachinePool>) {
         (None | Some((_, WaitingFor::Node)), Err(outage)) => {
             plan.wait(WaitingFor::WorkloadCluster, &outage.message)
         }
-        (Some((step, reason)), _) => plan.wait(reason, conditions.verdict(step).message),
+        (Some((step, reason)), _) => plan.wait(reason, conditions.state(step).message),
         (None, Ok(_)) => {}
     }
 }

@@ -1,17 +1,18 @@
 //! A pool's counters, conditions and phase.
 
-use super::hosts::{self, Host, Hosts};
-use super::nodes::Membership;
-use super::{Observed, machines};
-use crate::api::conditions::{Reasons, Severity, Stamp, Truth, Verdict};
-use crate::api::names::annotation;
-use crate::api::names::condition::{
+use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt, Reasons, Severity};
+use capstan_api::names::annotation;
+use capstan_api::names::condition::{
     AVAILABLE, BOOTSTRAP_CONFIG_READY, DELETING, INFRASTRUCTURE_READY, MACHINES_READY, MACHINES_UP_TO_DATE,
     READY, REMEDIATING, ROLLING_OUT, SCALING_DOWN, SCALING_UP,
 };
-use crate::api::{MachinePool, MachinePoolPhase, MetaExt, VersionCount};
-use crate::controllers::{provided, rollup};
-use crate::runtime::Plan;
+use capstan_api::{MachinePool, MachinePoolPhase, MetaExt, VersionCount};
+use capstan_runtime::Plan;
+
+use super::hosts::{self, Host, Hosts};
+use super::nodes::Membership;
+use super::{Observed, machines};
+use crate::shared::{external, machine_summary};
 
 const REPLICAS_READY: &str = "ReplicasReady";
 
@@ -19,76 +20,88 @@ const REPLICAS_READY: &str = "ReplicasReady";
 pub(super) fn report(
     observed: &Observed,
     membership: &Membership<'_>,
-    deleting: Option<Verdict>,
+    deleting: Option<ConditionState>,
     deferral: Option<String>,
     plan: &mut Plan<MachinePool>,
 ) {
-    let stamp = Stamp::new(&observed.pool.metadata, observed.now);
+    let observed_at = ObservedAt::new(&observed.pool.metadata, observed.now);
     let hosts = hosts::survey(observed, membership, plan);
     let pool = &mut plan.object;
-    let parts = report_parts(observed, pool, stamp);
+    let parts = report_parts(observed, pool, observed_at);
     // Without a survey, what was last known stands, and so does the generation that it was known for.
     if let Some(hosts) = hosts {
-        report_hosts(observed, &hosts, pool, stamp);
-        pool.status.observed_generation = stamp.generation;
+        report_hosts(observed, &hosts, pool, observed_at);
+        pool.status.observed_generation = observed_at.generation;
     }
 
     let status = &mut pool.status;
-    let mut remediating = rollup::remediating(&machines::of_pool(observed));
+    let mut remediating = machine_summary::remediating(&machines::of_pool(observed));
     if let Some(cause) = deferral {
         let message = format!("{}. {cause}", remediating.message);
-        remediating = remediating.saying(message);
+        remediating = remediating.with_message(message);
     }
-    status.conditions.set(REMEDIATING, remediating, stamp);
+    status.conditions.set(REMEDIATING, remediating, observed_at);
     let legacy = &mut status.deprecated.v1beta1.common.conditions;
     let mut legacy_parts = Vec::from(parts);
     if !legacy.is_true(REPLICAS_READY) {
-        legacy_parts.push((Verdict::no("WaitingForReplicasReady"), Severity::Info));
+        legacy_parts.push((ConditionState::no("WaitingForReplicasReady"), Severity::Info));
     }
     if deleting.is_some() {
         status.phase = Some(MachinePoolPhase::Deleting);
-        status.conditions.set(AVAILABLE, Verdict::no(DELETING).saying("The pool is being deleted"), stamp);
-        legacy_parts.insert(0, (Verdict::no(DELETING), Severity::Info));
+        status.conditions.set(
+            AVAILABLE,
+            ConditionState::no(DELETING).with_message("The pool is being deleted"),
+            observed_at,
+        );
+        legacy_parts.insert(0, (ConditionState::no(DELETING), Severity::Info));
     }
-    status.conditions.set(DELETING, deleting.unwrap_or_else(|| Verdict::no("NotDeleting")), stamp);
-    let (ready, severity) = provided::legacy_summary(legacy_parts);
-    legacy.set(READY, ready, severity, stamp);
+    status.conditions.set(
+        DELETING,
+        deleting.unwrap_or_else(|| ConditionState::no("NotDeleting")),
+        observed_at,
+    );
+    let (ready, severity) = external::legacy_summary(legacy_parts);
+    legacy.set(READY, ready, severity, observed_at);
 }
 
 /// Reports on the bootstrap and infrastructure objects, and returns their entries in the old condition list.
-fn report_parts(observed: &Observed, pool: &mut MachinePool, stamp: Stamp) -> [(Verdict, Severity); 2] {
+fn report_parts(
+    observed: &Observed,
+    pool: &mut MachinePool,
+    observed_at: ObservedAt,
+) -> [(ConditionState, Severity); 2] {
     let status = &mut pool.status;
     if let Some(provider) = observed.provider() {
         status.initialization.infrastructure_provisioned = Some(provider.fields.is_ready);
     }
     let has_data = status.initialization.bootstrap_data_secret_created == Some(true);
     let is_provisioned = status.initialization.infrastructure_provisioned == Some(true);
-    let (bootstrap, legacy_bootstrap) = provided::bootstrap_ready(observed.bootstrap.as_ref(), has_data);
-    status.conditions.set(BOOTSTRAP_CONFIG_READY, bootstrap, stamp);
+    let (bootstrap, legacy_bootstrap) = external::bootstrap_ready(observed.bootstrap.as_ref(), has_data);
+    status.conditions.set(BOOTSTRAP_CONFIG_READY, bootstrap, observed_at);
     status.conditions.set(
         INFRASTRUCTURE_READY,
-        provided::mirror(&observed.infrastructure, READY, is_provisioned),
-        stamp,
+        external::mirror(&observed.infrastructure, READY, is_provisioned),
+        observed_at,
     );
 
     let legacy = &mut status.deprecated.v1beta1.common;
     let parts = [
         legacy_bootstrap,
-        provided::legacy_mirror(&observed.infrastructure, is_provisioned, "WaitingForInfrastructure"),
+        external::legacy_mirror(&observed.infrastructure, is_provisioned, "WaitingForInfrastructure"),
     ];
     for (r#type, (verdict, severity)) in
         ["BootstrapReady", INFRASTRUCTURE_READY].into_iter().zip(parts.clone())
     {
-        legacy.conditions.set(r#type, verdict, severity, stamp);
+        legacy.conditions.set(r#type, verdict, severity, observed_at);
     }
-    provided::copy_failure(observed.bootstrap.as_ref(), Some(&observed.infrastructure), legacy);
+    external::copy_failure(observed.bootstrap.as_ref(), Some(&observed.infrastructure), legacy);
     if is_provisioned && !pool.metadata.is_deleting() {
-        provided::report_loss(Some(&observed.infrastructure), legacy);
+        external::report_loss(Some(&observed.infrastructure), legacy);
     }
     parts
 }
 
-fn report_hosts(observed: &Observed, hosts: &Hosts<'_>, pool: &mut MachinePool, stamp: Stamp) {
+fn report_hosts(observed: &Observed, hosts: &Hosts<'_>, pool: &mut MachinePool, observed_at: ObservedAt) {
     let count = |holds: fn(&Host<'_>) -> bool| {
         i32::try_from(hosts.all.iter().filter(|host| holds(host)).count()).unwrap_or(i32::MAX)
     };
@@ -102,30 +115,30 @@ fn report_hosts(observed: &Observed, hosts: &Hosts<'_>, pool: &mut MachinePool, 
         true => reported.unwrap_or(replicas),
         false => pool.desired_replicas(),
     };
-    let over_all = |reasons: Reasons, verdict: fn(&Host<'_>) -> Verdict| {
-        let merged = Verdict::all_objects(
+    let over_all = |reasons: Reasons, verdict: fn(&Host<'_>) -> ConditionState| {
+        let merged = ConditionState::all_objects(
             reasons,
             hosts.noun,
             hosts.all.iter().map(|host| (host.name, verdict(host))),
         );
         match merged.is_true() {
-            true if replicas == 0 => Verdict::yes("NoReplicas"),
-            true if known < replicas => Verdict::unknown(reasons.unknown)
-                .saying(format!("The provider has named {known} of {replicas} hosts")),
+            true if replicas == 0 => ConditionState::yes("NoReplicas"),
+            true if known < replicas => ConditionState::unknown(reasons.unknown)
+                .with_message(format!("The provider has named {known} of {replicas} hosts")),
             _ => merged,
         }
     };
     let machines_ready = over_all(Reasons::READY, |host| host.ready.clone());
     let up_to_date = over_all(Reasons::UP_TO_DATE, |host| host.up_to_date.clone());
-    let outdated = count(|host| host.up_to_date.status == Truth::False && !host.is_leaving);
+    let outdated = count(|host| host.up_to_date.status == ConditionStatus::False && !host.is_leaving);
     let change = |is_under_way: bool, r#type: &str, message: String| match is_under_way {
-        true => Verdict::yes(r#type).saying(message),
-        false => Verdict::no(format!("Not{type}")),
+        true => ConditionState::yes(r#type).with_message(message),
+        false => ConditionState::no(format!("Not{type}")),
     };
     let scaling = format!("Scaling from {replicas} to {target} replicas");
     if !pool.metadata.is_deleting() {
         let verdict = availability(observed, pool, available, target);
-        pool.status.conditions.set(AVAILABLE, verdict, stamp);
+        pool.status.conditions.set(AVAILABLE, verdict, observed_at);
     }
 
     let status = &mut pool.status;
@@ -139,14 +152,14 @@ fn report_hosts(observed: &Observed, hosts: &Hosts<'_>, pool: &mut MachinePool, 
         (MACHINES_READY, machines_ready),
         (MACHINES_UP_TO_DATE, up_to_date),
     ] {
-        status.conditions.set(r#type, verdict, stamp);
+        status.conditions.set(r#type, verdict, observed_at);
     }
     status.replicas = Some(replicas);
     status.ready_replicas = Some(ready);
     status.available_replicas = Some(available);
     status.up_to_date_replicas = Some(count(|host| host.up_to_date.is_true()));
     let versions = hosts.all.iter().filter_map(|host| host.version);
-    status.versions = rollup::sum_versions(
+    status.versions = machine_summary::sum_versions(
         versions.map(|version| VersionCount { version: version.to_owned(), replicas: Some(1) }),
     );
 
@@ -155,10 +168,10 @@ fn report_hosts(observed: &Observed, hosts: &Hosts<'_>, pool: &mut MachinePool, 
     legacy.available_replicas = Some(available);
     legacy.unavailable_replicas = Some(replicas - available);
     let replicas_ready = match ready == replicas && ready == target {
-        true => Verdict::yes(REPLICAS_READY),
-        false => Verdict::no("WaitingForReplicasReady"),
+        true => ConditionState::yes(REPLICAS_READY),
+        false => ConditionState::no("WaitingForReplicasReady"),
     };
-    legacy.common.conditions.set(REPLICAS_READY, replicas_ready, Severity::Info, stamp);
+    legacy.common.conditions.set(REPLICAS_READY, replicas_ready, Severity::Info, observed_at);
     pool.status.phase = Some(phase(pool, replicas, ready));
 }
 
@@ -167,19 +180,18 @@ pub(super) fn is_scaled_externally(pool: &MachinePool) -> bool {
 }
 
 /// A provider may call its pool unready for the whole of an update, while every host serves. That is still available.
-fn availability(observed: &Observed, pool: &MachinePool, available: i32, target: i32) -> Verdict {
-    let no = |message: String| Verdict::no(Reasons::AVAILABLE.no).saying(message);
+fn availability(observed: &Observed, pool: &MachinePool, available: i32, target: i32) -> ConditionState {
+    let no = |message: String| ConditionState::no(Reasons::AVAILABLE.no).with_message(message);
     let conditions = &pool.status.conditions;
     if observed.cluster.is_none() {
         no(format!("Cluster {} does not exist", pool.spec.cluster_name))
     } else if available == 0 && !conditions.is_true(INFRASTRUCTURE_READY) {
-        let parts =
-            [BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY].map(|part| (part, conditions.verdict(part)));
-        no(Verdict::all(Reasons::AVAILABLE, parts).message)
+        let parts = [BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY].map(|part| (part, conditions.state(part)));
+        no(ConditionState::all(Reasons::AVAILABLE, parts).message)
     } else if available >= target {
-        Verdict::yes(AVAILABLE)
+        ConditionState::yes(AVAILABLE)
     } else if observed.nodes.is_err() && available == 0 {
-        Verdict::unknown(Reasons::AVAILABLE.unknown).saying("The cluster cannot be reached")
+        ConditionState::unknown(Reasons::AVAILABLE.unknown).with_message("The cluster cannot be reached")
     } else {
         no(format!("{available} of {target} replicas are available"))
     }

@@ -1,14 +1,15 @@
 //! Takes a set down: its Machines first, unless they are to be orphaned.
 
+use capstan_api::conditions::{ConditionState, name_some};
+use capstan_api::names::{condition, finalizer, label};
+use capstan_api::{Machine, MachineSet, MetaExt, Resource};
+use capstan_runtime::{Plan, Precondition, WaitingFor};
+
 use super::{BATCH, Observed, members};
-use crate::api::conditions::{Verdict, name_some};
-use crate::api::names::{condition, finalizer, label};
-use crate::api::{Machine, MachineSet, MetaExt, Resource};
-use crate::controllers::disruption::{Reason, delete_machine};
-use crate::runtime::{Plan, WaitingFor, Write};
+use crate::shared::disruption;
 
 /// Returns the Deleting condition.
-pub(super) fn plan(observed: &Observed, plan: &mut Plan<MachineSet>) -> Verdict {
+pub(super) fn plan(observed: &Observed, plan: &mut Plan<MachineSet>) -> ConditionState {
     let own = &observed.set.metadata;
     // With `--cascade=orphan`, the garbage collector strips the owner references and then drops its finalizer.
     // The cache may have seen only the second, which is why each delete is of the Machine as it was seen.
@@ -20,7 +21,7 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<MachineSet>) -> Verdict 
             let running = spared.iter().filter(|machine| !machine.metadata.is_deleting());
             let running: Vec<&str> = running.map(|machine| machine.metadata.name()).collect();
             if !running.is_empty() {
-                plan.warn(
+                plan.warning_event(
                     "Orphaned",
                     format!("Left {} running with no owner", name_some("Machine", &running)),
                 );
@@ -28,17 +29,23 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<MachineSet>) -> Verdict 
             let seen = spared.into_iter().chain(observed.others.iter().map(AsRef::as_ref));
             let seen = seen.map(|machine| machine.metadata.uid().to_owned()).collect();
             let (namespace, name) = (own.key().namespace, members::name_label(&observed.set));
-            plan.write(Write::confirm_none_besides(&Machine::KIND, &namespace, label::SET_NAME, &name, seen));
+            plan.require([Precondition::none_labelled_besides(
+                &Machine::KIND,
+                &namespace,
+                label::SET_NAME,
+                &name,
+                seen,
+            )]);
             plan.object.metadata.remove_finalizer(finalizer::MACHINE_SET);
-            plan.status_presumes_writes = true;
+            plan.status_depends_on_writes = true;
         }
         plan.object.metadata.remove_finalizer(finalizer::TOPOLOGY_SET);
-        return Verdict::yes("DeletionCompleted");
+        return ConditionState::yes("DeletionCompleted");
     }
-    let deletes = doomed.iter().filter_map(|machine| delete_machine(&machine.metadata, Reason::OwnerDeleted));
-    deletes.take(BATCH).for_each(|delete| plan.write_apart([delete]));
+    let deletes = doomed.iter().filter_map(|machine| disruption::delete_with_owner(&machine.metadata));
+    deletes.take(BATCH).for_each(|delete| plan.write_independently([delete]));
     let names: Vec<&str> = doomed.iter().map(|machine| machine.metadata.name()).collect();
     let message = format!("Waiting for {} to be deleted", name_some("Machine", &names));
     plan.wait(WaitingFor::Deletion, &message);
-    Verdict::yes(condition::DELETING).saying(message)
+    ConditionState::yes(condition::DELETING).with_message(message)
 }

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use capstan_api::names::label;
+use capstan_api::{Machine, MachineSet, MachineSpec, MetaExt, ObjectMeta, Owner, Resource};
+use capstan_runtime::{Precondition, Wait, Write};
+
 use super::{MANAGERS, Observed};
-use crate::api::names::label;
-use crate::api::{Machine, MachineSet, MachineSpec, MetaExt, ObjectMeta, Resource};
-use crate::controllers::replica::Pattern;
-use crate::controllers::restore;
-use crate::runtime::{Hold, Owner, Write};
+use crate::shared::replica::Pattern;
+use crate::shared::restore;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Claim {
@@ -62,7 +63,7 @@ pub(super) fn names_another(set: &MachineSet, Machine { metadata, .. }: &Machine
         && !is_labelled(set, metadata)
 }
 
-pub(super) fn awaited(observed: &Observed) -> Option<Hold> {
+pub(super) fn awaited(observed: &Observed) -> Option<Wait> {
     let (count, desired) = (observed.members.len(), observed.set.spec.desired_replicas());
     (count < desired && observed.is_restored())
         .then(|| restore::wait_for(&format!("{} of its {desired} Machines", desired - count)))
@@ -117,15 +118,15 @@ pub(super) fn adoptions(observed: &Observed) -> Vec<Vec<Write>> {
         observed.machines().filter(|machine| !machine.metadata.is_deleting() && !is_controlled(set, machine));
     let mut chains = Vec::new();
     for machine in strays {
-        let (live, mut writes) = (&machine.metadata, Vec::new());
-        if let Some(former) = live.label(label::SET_NAME).filter(|_| names_another(set, machine)) {
-            writes.push(Write::confirm_absent(&MachineSet::KIND, live.key().sibling(former)));
-        }
+        let live = &machine.metadata;
+        let former = live.label(label::SET_NAME).filter(|_| names_another(set, machine));
+        let former_is_gone =
+            former.map(|name| Precondition::absent(&MachineSet::KIND, live.key().sibling(name)));
         let mut wanted = live.clone();
         wanted.set_label(label::SET_NAME, &name_label(set));
         Owner::of(set).controlling().add_to(&mut wanted);
-        writes.extend(Write::edit_metadata(&Machine::KIND, live, &wanted));
-        chains.push(writes);
+        chains
+            .push(Write::all_requiring(former_is_gone, Write::edit_metadata(&Machine::KIND, live, &wanted)));
     }
     chains
 }

@@ -14,18 +14,21 @@ use std::collections::BTreeSet;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use capstan_api::conditions::Conditions;
+use capstan_api::contract::{ControlPlane, ExternalLookup};
+use capstan_api::{
+    Cluster, Index, Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp, caching,
+};
+use capstan_runtime::{Plan, ReconcileError, View, Wait};
+
 use self::members::Claim;
 pub(super) use self::members::claims;
 pub(super) use self::plan::add_finalizers;
-use super::clearance::{Clearance, Lookout};
-use super::disruption::{self, Reason};
-use super::preflight::{self, Candidate, Check};
-use super::replica::{self, FieldManagers, Member, Source};
-use crate::api::conditions::Conditions;
-use crate::api::{Cluster, Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp};
-use crate::contract::{ControlPlane, Referent};
-use crate::controllers::{machine_deployment, restore, rollup};
-use crate::runtime::{Controller, Hold, Index, Manager, Plan, View};
+use crate::machine_deployment;
+use crate::shared::preflight::{self, Candidate, Check};
+use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
+use crate::shared::replica::{self, FieldManagers, Member, Source};
+use crate::shared::{ClusterApiView, Controller, ControllerGroup, disruption, machine_summary, restore};
 
 const MANAGERS: FieldManagers =
     FieldManagers { main: "capi-machineset", metadata: "capi-machineset-metadata" };
@@ -43,15 +46,24 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager, lookout: &Lookout, checks: Vec<Check>) {
-        let reasons = [Reason::ScaleDown, Reason::Rollout, Reason::Remediation, Reason::OwnerDeleted];
-        disruption::announce(MachineSets::NAME, &reasons);
-        manager.add(MachineSets { lookout: lookout.clone(), checks }, self.machineset_concurrency);
+    pub fn register(
+        &self,
+        controllers: &mut ControllerGroup,
+        remediation_guard: &RemediationGuard,
+        checks: Vec<Check>,
+    ) {
+        let reasons =
+            [disruption::SCALE_DOWN, disruption::ROLLOUT, disruption::REMEDIATION, disruption::OWNER_DELETED];
+        disruption::register_metrics(MachineSets::NAME, &reasons);
+        controllers.add(
+            MachineSets { remediation_guard: remediation_guard.clone(), checks },
+            self.machineset_concurrency,
+        );
     }
 }
 
 struct MachineSets {
-    lookout: Lookout,
+    remediation_guard: RemediationGuard,
     checks: Vec<Check>,
 }
 
@@ -70,10 +82,10 @@ struct Observed {
     infrastructure: Source,
     bootstrap: Option<Source>,
     /// Read only while a Machine is to be added or replaced.
-    control_plane: Option<Referent<ControlPlane>>,
+    control_plane: Option<ExternalLookup<ControlPlane>>,
     checks: Vec<Check>,
     /// Asked for only while a Machine is to be replaced.
-    clearance: Clearance,
+    remediation_readiness: RemediationReadiness,
     /// Whether its deployment has other sets with replicas. Read only while the Cluster is held.
     has_busy_siblings: bool,
     now: Timestamp,
@@ -90,7 +102,7 @@ impl Observed {
         restore::is_restored(&*self.set) && !self.deployment.iter().any(is_new)
     }
 
-    fn preflight(&self) -> Result<(), Hold> {
+    fn preflight(&self) -> Result<(), Wait> {
         let bootstrap = self.bootstrap.as_ref().and_then(|source| source.template.found());
         preflight::check(&Candidate {
             spec: &self.set.spec.template.spec,
@@ -107,7 +119,11 @@ impl Controller for MachineSets {
     type Object = MachineSet;
     const NAME: &'static str = "machineset";
 
-    async fn reconcile(&self, view: &View, set: &Arc<MachineSet>) -> anyhow::Result<Plan<MachineSet>> {
+    async fn reconcile(
+        &self,
+        view: &View,
+        set: &Arc<MachineSet>,
+    ) -> Result<Plan<MachineSet>, ReconcileError> {
         let (key, template) = (set.metadata.key(), &set.spec.template.spec);
         let conflicts = view.conflicts(&key.sibling(&set.spec.cluster_name));
         let mut observed = Observed {
@@ -122,7 +138,7 @@ impl Controller for MachineSets {
             bootstrap: None,
             control_plane: None,
             checks: self.checks.clone(),
-            clearance: Clearance::Given,
+            remediation_readiness: RemediationReadiness::Given,
             has_busy_siblings: false,
             now: view.now(),
         };
@@ -135,18 +151,20 @@ impl Controller for MachineSets {
             replica::confirm_not_deleted(view, &**set).await?;
         }
 
-        let has_unhealthy = observed.machines().any(rollup::is_condemned);
+        let has_unhealthy = observed.machines().any(machine_summary::needs_remediation);
         if has_unhealthy {
-            let clearance = self.lookout.clearance(view, observed.cluster.as_deref());
-            observed.clearance = clearance.for_marks(view, observed.machines().collect()).await?;
+            let remediation_readiness =
+                self.remediation_guard.remediation_readiness(view, observed.cluster.as_deref());
+            observed.remediation_readiness =
+                remediation_readiness.for_marks(view, observed.machines().collect()).await?;
         }
         if let Some(owner) = set.metadata.owner_of_kind(&MachineDeployment::KIND) {
             let key = key.sibling(&owner.name);
             // `maxInFlight` may be a share of the replicas, which an outline leaves out.
             observed.deployment =
-                if has_unhealthy { view.get(&key).await? } else { view.outline(&key).await? };
-            if observed.cluster.as_ref().is_some_and(|cluster| cluster.is_held()) {
-                let sets = view.find::<MachineSet>(Index::Owner(owner.uid.clone())).await?;
+                if has_unhealthy { view.get(&key).await? } else { view.get_parent(&key).await? };
+            if observed.cluster.as_ref().is_some_and(|cluster| cluster.is_take_over_held()) {
+                let sets = view.find::<MachineSet>(Index::owner(owner.uid.clone())).await?;
                 observed.has_busy_siblings = sets
                     .iter()
                     .any(|it| it.metadata.name != set.metadata.name && it.spec.desired_replicas() > 0);
@@ -154,7 +172,7 @@ impl Controller for MachineSets {
         }
         let reference = observed.cluster.as_ref().and_then(|cluster| cluster.spec.control_plane_ref.as_ref());
         if let Some(reference) = reference.filter(|_| has_unhealthy || scale::shortfall(&observed) > 0) {
-            observed.control_plane = Some(view.referent(&key.namespace, reference).await?);
+            observed.control_plane = Some(view.external(&key.namespace, reference).await?);
         }
         Ok(restore::status_first(&**set, plan::plan(&observed)))
     }
@@ -169,23 +187,24 @@ impl Controller for MachineSets {
 }
 
 /// Other sets' Machines are not read, so they neither wake this one nor slow it down.
-async fn observe_machines(view: &View, observed: &mut Observed) -> Result<(), Hold> {
+async fn observe_machines(view: &View, observed: &mut Observed) -> Result<(), Wait> {
     let set = observed.set.clone();
     let (key, mut machines) = (set.metadata.key(), Vec::new());
     let cluster = key.sibling(&set.spec.cluster_name);
-    for index in
-        [Index::Owner(set.metadata.uid().to_owned()), Index::SetName(key.sibling(members::name_label(&set)))]
-    {
+    for index in [
+        Index::owner(set.metadata.uid().to_owned()),
+        caching::machines_with_set_label(key.sibling(members::name_label(&set))),
+    ] {
         machines.extend(view.find::<Machine>(index).await?);
     }
-    let orphans = view.survey::<Machine>(Index::Uncontrolled(cluster.clone())).await?;
+    let orphans = view.find_partial::<Machine>(caching::orphaned_machines(cluster.clone())).await?;
     machines.extend(orphans.requiring(|orphan| members::selects(&set, orphan))?);
     machines.sort_by(|a, b| a.metadata.name.cmp(&b.metadata.name));
     machines.dedup_by(|a, b| a.metadata.name == b.metadata.name);
 
     let is_open = |machine: &Arc<Machine>| members::depends_on_siblings(&set, machine);
     let siblings =
-        if machines.iter().any(is_open) { view.find(Index::Cluster(cluster)).await? } else { Vec::new() };
+        if machines.iter().any(is_open) { view.find(Index::cluster(cluster)).await? } else { Vec::new() };
     for machine in machines {
         match members::claim(&set, &machine, &siblings) {
             Claim::Ours => observed.members.push(Member::observe(view, machine, MANAGERS).await?),
@@ -207,7 +226,7 @@ async fn observe_machines(view: &View, observed: &mut Observed) -> Result<(), Ho
 }
 
 /// Sets that share a naming template can come upon the same name.
-async fn observe_taken_names(view: &View, observed: &mut Observed) -> Result<(), Hold> {
+async fn observe_taken_names(view: &View, observed: &mut Observed) -> Result<(), Wait> {
     loop {
         let known = observed.others.len();
         for key in scale::names(observed).map(|names| names.free).unwrap_or_default() {

@@ -1,12 +1,13 @@
 //! The order of a set's work.
 
-use super::status::Findings;
-use super::{BATCH, Observed, deletion, members, remediation, scale, status};
-use crate::api::names::{finalizer, label};
-use crate::api::{Cluster, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Resource};
-use crate::controllers::replica::{Pattern, adopt_template, propagation};
-use crate::controllers::{disruption, restore};
-use crate::runtime::{Hold, Owner, Plan, WaitingFor, Write};
+use capstan_api::names::{finalizer, label};
+use capstan_api::{Cluster, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Owner, Resource};
+use capstan_runtime::{Plan, Wait, WaitingFor, Write};
+
+use super::status::{self, Findings};
+use super::{BATCH, Observed, deletion, members, remediation, scale};
+use crate::shared::replica::{Pattern, adopt_template, propagation};
+use crate::shared::restore;
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachineSet> {
     let set = &*observed.set;
@@ -17,15 +18,15 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineSet> {
     } else {
         match take_up(observed, &mut plan) {
             Ok(cluster) => findings = keep(observed, cluster, &pattern, &mut plan),
-            Err(hold) => {
-                plan.wait(hold.reason, &hold);
-                findings.halt = Some(hold.message);
+            Err(wait) => {
+                plan.wait(wait.reason, &wait);
+                findings.halt = Some(wait.message);
             }
         }
     }
     status::report(observed, &findings, &mut plan);
     restore::report(set, members::awaited(observed).as_ref(), observed.now, &mut plan);
-    plan.sums_up(observed.members.len());
+    plan.debounce_for(observed.members.len());
     plan
 }
 
@@ -37,12 +38,12 @@ pub fn add_finalizers(set: &mut ObjectMeta) {
 }
 
 /// An error means that no Machine may be touched.
-fn take_up<'a>(observed: &'a Observed, plan: &mut Plan<MachineSet>) -> Result<&'a Cluster, Hold> {
+fn take_up<'a>(observed: &'a Observed, plan: &mut Plan<MachineSet>) -> Result<&'a Cluster, Wait> {
     let (spec, metadata) = (&observed.set.spec, &mut plan.object.metadata);
     add_finalizers(metadata);
     metadata.set_label(label::CLUSTER_NAME, &spec.cluster_name);
     let Some(cluster) = &observed.cluster else {
-        return Err(Hold::new(WaitingFor::Cluster, format!("Cluster {} does not exist", spec.cluster_name)));
+        return Err(Wait::new(WaitingFor::Cluster, format!("Cluster {} does not exist", spec.cluster_name)));
     };
     if metadata.owner_of_kind(&MachineDeployment::KIND).is_none()
         && metadata.label(label::DEPLOYMENT_NAME).is_none()
@@ -50,9 +51,9 @@ fn take_up<'a>(observed: &'a Observed, plan: &mut Plan<MachineSet>) -> Result<&'
         Owner::of(&**cluster).add_to(metadata);
     }
     if let Some((field, problem)) = spec.problem() {
-        return Err(Hold::new(WaitingFor::ValidSpec, format!("{field} {problem}")));
+        return Err(Wait::new(WaitingFor::ValidSpec, format!("{field} {problem}")));
     }
-    observed.dispute.as_ref().map_or(Ok(cluster), |cause| Err(Hold::new(WaitingFor::Machines, cause)))
+    observed.dispute.as_ref().map_or(Ok(cluster), |cause| Err(Wait::new(WaitingFor::Machines, cause)))
 }
 
 /// A write that is refused holds up only its own step: a full quota must not stop a scale-down, or the reverse.
@@ -64,26 +65,23 @@ fn keep(observed: &Observed, cluster: &Cluster, pattern: &Pattern, plan: &mut Pl
         plan.wait(WaitingFor::Machines, "Adopting Machines");
         return findings;
     }
-    if let Some(hold) = members::awaited(observed) {
-        plan.wait(hold.reason, &hold);
-        return Findings { halt: Some(hold.message), ..findings };
+    if let Some(wait) = members::awaited(observed) {
+        plan.wait(wait.reason, &wait);
+        return Findings { halt: Some(wait.message), ..findings };
     }
     let blueprint = scale::blueprint(observed, cluster, pattern);
-    findings.deferral = match disruption::check_hold(Some(cluster)) {
-        Ok(()) => {
-            let surplus = scale::down(observed, pattern, plan);
-            remediation::plan(observed, blueprint.as_ref().err(), &surplus, plan)
-        }
-        Err(hold) => Some(hold.message),
+    findings.deferral = match scale::down(observed, pattern, plan) {
+        Ok(surplus) => remediation::plan(observed, blueprint.as_ref().err(), &surplus, plan),
+        Err(wait) => Some(wait.message),
     };
     findings.blocker = blueprint.and_then(|blueprint| scale::up(observed, &blueprint, plan)).err();
-    if let Some(hold) = findings.blocker.as_ref().filter(|_| scale::growth(observed).is_some()) {
-        plan.wait(hold.reason, hold);
+    if let Some(wait) = findings.blocker.as_ref().filter(|_| scale::growth(observed).is_some()) {
+        plan.wait(wait.reason, wait);
     }
     propagate(observed, pattern, plan);
     if !cluster.metadata.is_deleting() {
         for source in [&observed.infrastructure].into_iter().chain(&observed.bootstrap) {
-            plan.write_apart(adopt_template(&source.template, cluster));
+            plan.write_independently(adopt_template(&source.template, cluster));
         }
     }
     findings
@@ -108,6 +106,6 @@ fn write_batch(observed: &Observed, chains: Vec<Vec<Write>>, plan: &mut Plan<Mac
         .into_iter()
         .partition(|chain| chain.iter().any(|write| observed.contested.contains(&write.key.name)));
     for chain in others.into_iter().take(BATCH).chain(contested) {
-        plan.write_apart(chain);
+        plan.write_independently(chain);
     }
 }

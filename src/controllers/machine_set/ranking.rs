@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use crate::api::names::{annotation, condition};
-use crate::api::topology::DeletionOrder;
-use crate::api::{Machine, MachineSet, MetaExt, Timestamp};
+use capstan_api::names::{annotation, condition};
+use capstan_api::topology::DeletionOrder;
+use capstan_api::{Machine, MachineSet, MetaExt, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {

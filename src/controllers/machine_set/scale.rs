@@ -2,16 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use capstan_api::conditions::name_some;
+use capstan_api::names::annotation;
+use capstan_api::names::condition::TAKE_OVER_HELD;
+use capstan_api::{Cluster, Machine, MachineSet, MetaExt, Resource, Update};
+use capstan_runtime::{Plan, Wait, WaitingFor};
+use capstan_topology::machine_names;
+
 use super::ranking::{self, Standing};
 use super::{BATCH, Observed};
-use crate::api::conditions::name_some;
-use crate::api::names::annotation;
-use crate::api::names::condition::TAKE_OVER_HELD;
-use crate::api::{Cluster, Machine, MachineSet, MetaExt, Resource};
-use crate::controllers::disruption::{Reason, check_hold, delete_machine};
-use crate::controllers::replica::naming::{self, Names};
-use crate::controllers::replica::{Blueprint, Pattern, propagation};
-use crate::runtime::{Hold, Plan, WaitingFor};
+use crate::shared::disruption::{self, Cause};
+use crate::shared::replica::naming::{self, Names};
+use crate::shared::replica::{Blueprint, Pattern, propagation};
 
 pub(super) fn desired(observed: &Observed) -> usize {
     if observed.set.metadata.is_deleting() { 0 } else { observed.set.spec.desired_replicas() }
@@ -32,28 +34,35 @@ pub(super) fn growth(observed: &Observed) -> Option<String> {
     Some(format!("Completing Machine {}", unfinished.machine.metadata.name()))
 }
 
-pub(super) fn names(observed: &Observed) -> Result<Names, Hold> {
+pub(super) fn names(observed: &Observed) -> Result<Names, Wait> {
     let MachineSet { metadata, spec, .. } = &*observed.set;
     let machines = observed.machines().chain(observed.others.iter().map(AsRef::as_ref));
     let count = shortfall(observed).min(BATCH);
-    naming::MACHINE_SET.next(&spec.machine_naming, &spec.cluster_name, metadata, machines, count)
+    naming::next(
+        &machine_names::MACHINE_SET,
+        &spec.machine_naming,
+        &spec.cluster_name,
+        metadata,
+        machines,
+        count,
+    )
 }
 
 pub(super) fn blueprint<'a>(
     observed: &Observed,
     cluster: &Cluster,
     pattern: &'a Pattern,
-) -> Result<Blueprint<'a>, Hold> {
+) -> Result<Blueprint<'a>, Wait> {
     if cluster.metadata.is_deleting() {
         let message = format!("Cluster {} is being deleted", cluster.metadata.name());
-        return Err(Hold::new(WaitingFor::Cluster, message));
+        return Err(Wait::new(WaitingFor::Cluster, message));
     }
     let infrastructure = observed.infrastructure.part(WaitingFor::Infrastructure)?;
     let bootstrap =
         observed.bootstrap.as_ref().map(|source| source.part(WaitingFor::Bootstrap)).transpose()?;
     if bootstrap.is_none() && pattern.spec.bootstrap.data_secret_name.is_none() {
         let message = "spec.template.spec.bootstrap has neither configRef nor dataSecretName";
-        return Err(Hold::new(WaitingFor::ValidSpec, message));
+        return Err(Wait::new(WaitingFor::ValidSpec, message));
     }
     names(observed)?;
     Ok(Blueprint { pattern, infrastructure, bootstrap })
@@ -64,7 +73,7 @@ pub(super) fn up(
     observed: &Observed,
     blueprint: &Blueprint<'_>,
     plan: &mut Plan<MachineSet>,
-) -> Result<(), Hold> {
+) -> Result<(), Wait> {
     let names = names(observed)?;
     names.record(&mut plan.object.metadata);
     let unfinished = (observed.members.iter())
@@ -77,21 +86,23 @@ pub(super) fn up(
         let failure_domain = blueprint.pattern.spec.failure_domain.as_deref();
         writes.extend(names.free.iter().flat_map(|key| blueprint.create(key, failure_domain)));
         let names: Vec<&str> = names.free.iter().map(|key| key.name.as_str()).collect();
-        plan.note("SuccessfulCreate", format!("Created {}", name_some("Machine", &names)));
+        plan.normal_event("SuccessfulCreate", format!("Created {}", name_some("Machine", &names)));
     }
-    plan.write_apart(writes);
+    plan.write_independently(writes);
     permitted
 }
 
-fn may_create(observed: &Observed) -> Result<(), Hold> {
+fn may_create(observed: &Observed) -> Result<(), Wait> {
     if observed.set.metadata.annotation(annotation::DISABLE_MACHINE_CREATE) == Some("true") {
         let message = format!("Annotation {} is set", annotation::DISABLE_MACHINE_CREATE);
-        return Err(Hold::new(WaitingFor::Unpause, message));
+        return Err(Wait::new(WaitingFor::Unpause, message));
     }
-    // A held Cluster may still grow, once it is known that no rollout is behind the count.
     let cluster = observed.cluster.as_deref();
-    if observed.has_busy_siblings || !cluster.is_some_and(|it| it.status.conditions.is_true(TAKE_OVER_HELD)) {
-        check_hold(cluster)?;
+    // A held Cluster may still grow, once its check has shown that no rollout is behind the count.
+    if observed.has_busy_siblings {
+        disruption::request(cluster, Cause::Rollout(Vec::new())).map(drop)?;
+    } else if !cluster.is_some_and(|it| it.status.conditions.is_true(TAKE_OVER_HELD)) {
+        disruption::check_take_over_hold(cluster)?;
     }
     observed.preflight()
 }
@@ -101,32 +112,37 @@ pub(super) fn down<'a>(
     observed: &'a Observed,
     pattern: &Pattern,
     plan: &mut Plan<MachineSet>,
-) -> BTreeSet<&'a str> {
+) -> Result<BTreeSet<&'a str>, Wait> {
     let excess = observed.members.len().saturating_sub(desired(observed));
     if excess == 0 {
-        return BTreeSet::new();
+        return Ok(BTreeSet::new());
     }
     let mut surplus = ranking::ranked(&observed.set, observed.machines());
     surplus.truncate(excess);
-    let is_rolling = observed.deployment.as_ref().is_some_and(|deployment| {
-        let is_held = deployment.spec.paused == Some(true) || deployment.spec.is_on_delete();
-        !is_held && !deployment.outdates(&observed.set, observed.now).is_empty()
-    });
+    let rolling =
+        observed.deployment.as_ref().filter(|it| it.spec.paused != Some(true) && !it.spec.is_on_delete());
+    let update =
+        rolling.map_or(Update::Unchanged, |deployment| deployment.update_for(&observed.set, observed.now));
     let members: BTreeMap<&str, _> =
         observed.members.iter().map(|member| (member.machine.metadata.name(), member)).collect();
     let staying = surplus.iter().filter(|machine| !machine.metadata.is_deleting());
     for machine in staying.take(BATCH) {
-        let is_rollout = is_rolling && ranking::standing(machine) != Standing::Marked;
-        let reason = if is_rollout { Reason::Rollout } else { Reason::ScaleDown };
+        let cause = match &update {
+            Update::Replace(fields) if ranking::standing(machine) != Standing::Marked => {
+                Cause::Rollout(fields.clone())
+            }
+            _ => Cause::ScaleDown,
+        };
+        let permit = disruption::request(observed.cluster.as_deref(), cause)?;
         // A hook that came with the same edit as the new count has to be on the Machine before it goes.
         let member = members.get(machine.metadata.name());
         let edit = member.and_then(|member| propagation::before_deletion(pattern, member));
-        plan.write_apart(edit.into_iter().chain(delete_machine(&machine.metadata, reason)));
+        plan.write_independently(edit.into_iter().chain(permit.delete_machine(&machine.metadata)));
     }
-    surplus.into_iter().map(|machine| machine.metadata.name()).collect()
+    Ok(surplus.into_iter().map(|machine| machine.metadata.name()).collect())
 }
 
 /// A write changes the version that would guard a second one.
 pub(super) fn is_written(plan: &Plan<MachineSet>, machine: &Machine) -> bool {
-    plan.writes.iter().any(|write| write.key.name == machine.metadata.name() && write.kind == Machine::KIND)
+    plan.writes_to(&Machine::KIND, machine.metadata.name())
 }

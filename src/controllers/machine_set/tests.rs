@@ -1,11 +1,12 @@
+use capstan_api::contract::{Contract, ProviderKind};
+use capstan_api::names::{annotation, finalizer, label};
+use capstan_api::{Key, Kind, SignedDuration, Time};
+use capstan_runtime::Write;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::names::{annotation, finalizer, label};
-use crate::api::{Key, Kind, SignedDuration, Time};
-use crate::contract::{Contract, ProviderKind};
-use crate::controllers::fixtures::{decode, held, old_list, patched};
-use crate::controllers::replica::Declarations;
+use crate::fixtures::{Step, decode, held, old_list, patched, steps};
+use crate::shared::replica::Declarations;
 
 const GROUP: &str = "example.com";
 
@@ -65,13 +66,13 @@ impl Observed {
             dispute: None,
             contested: BTreeSet::new(),
             infrastructure: Source {
-                template: Referent::example("HostTemplate", Contract::V1Beta2, template),
+                template: ExternalLookup::example("HostTemplate", Contract::V1Beta2, template),
                 instance_kind: Ok(host),
             },
             bootstrap: None,
             control_plane: None,
             checks: Check::ALL.to_vec(),
-            clearance: Clearance::Given,
+            remediation_readiness: RemediationReadiness::Given,
             has_busy_siblings: false,
             now: now(),
         }
@@ -94,15 +95,15 @@ impl Observed {
 
     /// Deletions have their reason, and what is made goes without its name.
     fn writes(&self) -> Vec<String> {
-        let describe = |write: &crate::runtime::Write| match write.disruption {
-            Some(reason) => format!("{reason} {}", write.key.name),
-            None => format!("{} {}", write.verb_name(), write.kind.name),
+        let describe = |step: Step| match step {
+            Step::Write(Write { reason: Some(reason), key, .. }) => format!("{} {}", reason.code, key.name),
+            _ => step.without_name(),
         };
-        plan::plan(self).writes.iter().map(describe).collect()
+        steps(&plan::plan(self)).into_iter().map(describe).collect()
     }
 
     fn message(&self, r#type: &str) -> String {
-        plan::plan(self).object.status.conditions.verdict(r#type).message
+        plan::plan(self).object.status.conditions.state(r#type).message
     }
 }
 
@@ -145,7 +146,7 @@ fn a_machine_is_not_replaced_until_it_is_gone() {
 fn a_machine_that_a_crash_left_without_its_host_is_completed_unless_it_once_had_one() {
     let mut observed = Observed::of(1, 1);
     let host = observed.infrastructure.instance_kind.clone().unwrap().kind;
-    observed.members[0].infrastructure = Some(Referent::Absent(host, Key::new("default", "m0")));
+    observed.members[0].infrastructure = Some(ExternalLookup::Absent(host, Key::new("default", "m0")));
     assert_eq!(observed.writes(), ["confirm-absent Host", "apply Host"]);
     observed.edit_machine(0, json!({"spec": {"providerID": "id"}}));
     assert_eq!(observed.writes(), [""; 0]);
@@ -204,7 +205,7 @@ fn preflight_checks_hold_back_a_machine_that_could_not_join() {
     ] {
         let mut observed = Observed::of(1, 0);
         let control_plane = json!({"spec": {"version": desired}, "status": {"version": running}});
-        observed.control_plane = Some(Referent::example("Plane", Contract::V1Beta2, control_plane));
+        observed.control_plane = Some(ExternalLookup::example("Plane", Contract::V1Beta2, control_plane));
         let config =
             json!({"apiGroup": "bootstrap.cluster.x-k8s.io", "kind": "KubeadmConfigTemplate", "name": "a"});
         observed.edit_set(json!({
@@ -237,17 +238,18 @@ fn condemned_machines_are_deleted_within_max_in_flight_and_only_if_they_can_be_r
     assert!(observed.message("Remediating").contains("allows 2 at a time"));
 
     let later = now() + SignedDuration::from_secs(60);
-    for (clearance, says) in
-        [(Clearance::Unreachable, "cannot be reached"), (Clearance::From(later), "report in")]
-    {
-        observed.clearance = clearance;
+    for (remediation_readiness, says) in [
+        (RemediationReadiness::Unreachable, "cannot be reached"),
+        (RemediationReadiness::From(later), "report in"),
+    ] {
+        observed.remediation_readiness = remediation_readiness;
         assert_eq!(observed.writes(), [""; 0]);
         assert!(observed.message("Remediating").contains(says));
     }
-    assert_eq!(plan::plan(&observed).wake_at, Some(later));
+    assert_eq!(plan::plan(&observed).requeue_at, Some(later));
 
     observed.infrastructure.template =
-        Referent::Absent(Kind::new(GROUP, "v1", "HostTemplate", ""), Key::new("", "a"));
+        ExternalLookup::Absent(Kind::new(GROUP, "v1", "HostTemplate", ""), Key::new("", "a"));
     assert_eq!(observed.writes(), [""; 0]);
     assert!(observed.message("Remediating").contains("HostTemplate a does not exist"));
 
@@ -324,12 +326,12 @@ fn a_new_set_has_a_status_before_its_finalizer_so_no_crash_makes_it_look_restore
     let mut observed = Observed::of(1, 0);
     let first = restore::status_first(&*observed.set, plan::plan(&observed));
     assert_eq!(
-        (&first.object.metadata, first.writes.len(), first.events.len()),
+        (&first.object.metadata, first.writes().count(), first.events.len()),
         (&observed.set.metadata, 0, 0)
     );
     observed.set = Arc::new(first.object);
     let second = restore::status_first(&*observed.set, plan::plan(&observed));
-    assert_eq!((&second.object.status, second.writes.len()), (&observed.set.status, 2));
+    assert_eq!((&second.object.status, second.writes().count()), (&observed.set.status, 2));
     assert!(!restore::is_restored(&second.object));
 }
 
@@ -340,8 +342,8 @@ fn a_surplus_machine_gets_the_latest_metadata_first_but_only_a_hook_must_be_stor
         let mut observed = Observed::of(0, 1);
         observed.edit_set(json!({"spec": {"template": {"metadata": {"annotations": {key: "a"}}}}}));
         assert_eq!(observed.writes(), ["apply Machine", "ScaleDown m0"]);
-        let writes = plan::plan(&observed).writes;
-        assert_eq!((writes[0].is_best_effort, writes[1].starts_chain), (is_best_effort, false), "{key}");
+        let chain = plan::plan(&observed).chains.remove(0);
+        assert_eq!((chain[0].is_best_effort, chain.len()), (is_best_effort, 2), "{key}");
     }
 }
 
@@ -352,7 +354,7 @@ fn an_adoption_that_does_not_last_holds_up_no_scaling() {
         observed.edit_set(json!({"spec": {"deletion": {"order": "Newest"}}}));
         observed.edit_machine(0, json!({"metadata": {"ownerReferences": null}}));
         assert_eq!(observed.writes(), [&["patch Machine"], expected].concat());
-        assert!(plan::plan(&observed).writes[1].starts_chain);
+        assert_eq!(plan::plan(&observed).chains[0].len(), 1);
     }
 }
 
@@ -363,7 +365,7 @@ fn a_deleted_set_names_the_machines_that_it_leaves_running() {
     observed.edit_set(deleted());
     observed.edit_machine(0, json!({"metadata": {"ownerReferences": null}}));
     assert_eq!(observed.writes(), ["confirm-none Machine"]);
-    assert!(plan::plan(&observed).events.iter().any(|event| event.note.contains("Machine m0")));
+    assert!(plan::plan(&observed).events.iter().any(|event| event.message.contains("Machine m0")));
 }
 
 #[test]
@@ -371,7 +373,7 @@ fn contested_machines_do_not_keep_an_edit_from_the_others() {
     let mut observed = Observed::of(BATCH + 1, BATCH as i64 + 1);
     observed.edit_set(json!({"spec": {"template": {"metadata": {"labels": {"team": "red"}}}}}));
     let reaches_the_last =
-        |observed: &Observed| plan::plan(observed).writes.iter().any(|it| it.key.name == format!("m{BATCH}"));
+        |observed: &Observed| plan::plan(observed).writes().any(|it| it.key.name == format!("m{BATCH}"));
     assert!(!reaches_the_last(&observed));
     observed.contested = (0..BATCH).map(|index| format!("m{index}")).collect();
     assert!(reaches_the_last(&observed));

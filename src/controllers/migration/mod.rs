@@ -8,15 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use capstan_api::names::group;
+use capstan_api::{CustomResourceDefinition, Kind, MetaExt, conversion};
+use capstan_runtime::writer::{self, WriteError};
+use capstan_runtime::{ApiClient, Backoff, Cache, LeaseFence, Rate, View};
 use tokio::sync::Notify;
 
 use self::plan::{Phase, Work};
 use self::sweep::Sweep;
-use crate::api::names::group;
-use crate::api::{Kind, MetaExt, Resource, conversion};
-use crate::contract::Definition;
-use crate::runtime::writer::{self, WriteError};
-use crate::runtime::{Backoff, Cache, Index, Manager, Rate, Server, View};
+use crate::shared::ControllerGroup;
 
 /// Apart from the controllers' limit, so that a large fleet's migration does not hold them up.
 const RATE: Rate = Rate { per_second: 20.0, burst: 20 };
@@ -36,30 +36,41 @@ pub struct Options {
 
 impl Options {
     /// Each CRD is migrated under the Lease of its provider, so it is left alone while upstream's manager leads.
-    pub fn register(&self, groups: &mut [Manager; 3], cache: &Cache, server: &Server, namespace: &str) {
+    pub fn register(
+        &self,
+        groups: &mut [ControllerGroup; 3],
+        cache: &Cache,
+        server: &ApiClient,
+        namespace: &str,
+    ) {
         let provider_of = |kind: &Kind| match &*kind.group {
             group::BOOTSTRAP => 1,
             group::CONTROL_PLANE => 2,
             _ => 0,
         };
-        let migrator = Migrator {
-            definitions: cache.clone(),
-            objects: Cache::new(server.limited_to(RATE), ""),
-            skipped: self.skip_crd_migration_phases.clone(),
-            sees_all: namespace.is_empty(),
-        };
-        for (provider, group) in groups.iter_mut().enumerate().filter(|(_, group)| !group.is_empty()) {
+        let objects = Cache::new(server.limited_to(RATE), "");
+        for (provider, group) in groups.iter_mut().enumerate().filter(|(_, group)| !group.manager.is_empty())
+        {
             let kinds = conversion::kinds().into_iter().filter(|kind| provider_of(kind) == provider);
-            group.add_task(migrator.clone().run(kinds.map(Sweep::new).collect()));
+            group.manager.add_job("CRD migration", |fence| {
+                let migrator = Migrator {
+                    definitions: cache.clone(),
+                    objects: objects.clone(),
+                    fence,
+                    skipped: self.skip_crd_migration_phases.clone(),
+                    sees_all: namespace.is_empty(),
+                };
+                migrator.run(kinds.map(Sweep::new).collect())
+            });
         }
     }
 }
 
-#[derive(Clone)]
 struct Migrator {
     definitions: Cache,
     /// It watches nothing.
     objects: Cache,
+    fence: LeaseFence,
     skipped: Vec<Phase>,
     sees_all: bool,
 }
@@ -97,7 +108,7 @@ impl Migrator {
             if self.sees_all {
                 due.push((sweep, definition, work));
             } else if is_new && work.rewrites {
-                let crd = definition.meta().name();
+                let crd = definition.metadata.name();
                 tracing::warn!(
                     crd,
                     "objects may be stored in an old version, and --namespace prevents their migration"
@@ -111,7 +122,7 @@ impl Migrator {
         for (sweep, definition, work) in due {
             if let Err(error) = self.migrate(view, sweep, &definition, work).await {
                 tracing::warn!(
-                    crd = definition.meta().name(),
+                    crd = definition.metadata.name(),
                     error = format!("{error:#}"),
                     "cannot migrate"
                 );
@@ -125,14 +136,14 @@ impl Migrator {
         &self,
         view: &View,
         sweep: &mut Sweep,
-        before: &Definition,
+        before: &CustomResourceDefinition,
         work: Work,
     ) -> anyhow::Result<()> {
-        sweep.run(&self.objects, before, work).await?;
+        sweep.run(&self.objects, &self.fence, before, work).await?;
         let Some(now) = definition(view, &sweep.kind).await else { return Ok(()) };
         // The change that it makes, or that it loses a race to, starts the next pass.
         let Some(write) = plan::record(before, &now, &sweep.kind, work) else { return Ok(()) };
-        match writer::send(&self.objects, &write).await {
+        match writer::send(&self.objects, &self.fence, &write).await {
             Ok(_) | Err(WriteError::Stale(_)) => Ok(()),
             Err(error) => Err(error).with_context(|| write.to_string()),
         }
@@ -140,7 +151,11 @@ impl Migrator {
 }
 
 /// A watch that fails says so itself, and its recovery starts another pass.
-async fn definition(view: &View, kind: &Kind) -> Option<Arc<Definition>> {
-    let index = Index::Defines { group: kind.group.to_string(), kind: kind.name.to_string() };
-    view.find::<Definition>(index).await.ok()?.into_iter().find(|definition| definition.is_established())
+async fn definition(view: &View, kind: &Kind) -> Option<Arc<CustomResourceDefinition>> {
+    let index = CustomResourceDefinition::of_kind(&kind.group, &kind.name);
+    view.find::<CustomResourceDefinition>(index)
+        .await
+        .ok()?
+        .into_iter()
+        .find(|definition| definition.is_established())
 }

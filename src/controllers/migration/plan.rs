@@ -1,9 +1,8 @@
 //! What a CRD needs, and what is recorded in it afterwards.
 
-use crate::api::names::annotation;
-use crate::api::{Kind, MetaExt, Resource};
-use crate::contract::Definition;
-use crate::runtime::Write;
+use capstan_api::names::annotation;
+use capstan_api::{CustomResourceDefinition, Kind, MetaExt, Resource};
+use capstan_runtime::Write;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "verbatim")]
@@ -25,54 +24,59 @@ pub(super) struct Work {
 
 impl Work {
     /// `None` if there is none. A CRD that stores another version than Capstan's is not Capstan's to migrate.
-    pub(super) fn of(definition: &Definition, kind: &Kind, skipped: &[Phase]) -> Option<Self> {
-        if definition.storage_version() != Some(&kind.version) || definition.meta().is_deleting() {
+    pub(super) fn of(definition: &CustomResourceDefinition, kind: &Kind, skipped: &[Phase]) -> Option<Self> {
+        if definition.storage_version() != Some(&kind.version) || definition.metadata.is_deleting() {
             return None;
         }
         let runs = |phase| !skipped.contains(&phase) && !skipped.contains(&Phase::All);
         let is_recorded =
-            definition.meta().annotation(annotation::MIGRATED_GENERATION) == Some(&generation(definition));
+            definition.metadata.annotation(annotation::MIGRATED_GENERATION) == Some(&generation(definition));
         let rewrites = runs(Phase::StorageVersionMigration) && !stores_only(definition, kind);
         let cleans = runs(Phase::CleanupManagedFields) && !is_recorded;
         (rewrites || cleans).then_some(Self { rewrites, cleans })
     }
 }
 
-fn generation(definition: &Definition) -> String {
-    definition.meta().generation.unwrap_or_default().to_string()
+fn generation(definition: &CustomResourceDefinition) -> String {
+    definition.metadata.generation.unwrap_or_default().to_string()
 }
 
-fn stores_only(definition: &Definition, kind: &Kind) -> bool {
+fn stores_only(definition: &CustomResourceDefinition, kind: &Kind) -> bool {
     definition.stored_versions() == [&*kind.version]
 }
 
 /// The next write to the CRD, once `work` has been done for its state `before`. Cluster API skips both of its phases
 /// for a CRD that has the annotation, so that is set only when nothing is left.
-pub(super) fn record(before: &Definition, now: &Definition, kind: &Kind, work: Work) -> Option<Write> {
-    if (now.meta().uid(), now.meta().generation) != (before.meta().uid(), before.meta().generation) {
+pub(super) fn record(
+    before: &CustomResourceDefinition,
+    now: &CustomResourceDefinition,
+    kind: &Kind,
+    work: Work,
+) -> Option<Write> {
+    if (now.metadata.uid(), now.metadata.generation) != (before.metadata.uid(), before.metadata.generation) {
         return None;
     }
     if !stores_only(now, kind) {
         return Write::edit_status(now, &now.storing_only(&kind.version)).filter(|_| work.rewrites);
     }
-    let mut wanted = now.meta().clone();
+    let mut wanted = now.metadata.clone();
     wanted.set_annotation(annotation::MIGRATED_GENERATION, &generation(now));
-    Write::edit_metadata(&Definition::KIND, now.meta(), &wanted).filter(|_| work.cleans)
+    Write::edit_metadata(&CustomResourceDefinition::KIND, &now.metadata, &wanted).filter(|_| work.cleans)
 }
 
 #[cfg(test)]
 mod tests {
+    use capstan_api::Machine;
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::api::Machine;
 
     const BOTH: Work = Work { rewrites: true, cleans: true };
     const CLEANING: Work = Work { rewrites: false, cleans: true };
     const REWRITING: Work = Work { rewrites: true, cleans: false };
 
     /// At generation 2, with objects in both versions.
-    fn definition(edit: Value) -> Definition {
+    fn definition(edit: Value) -> CustomResourceDefinition {
         let mut crd = json!({
             "metadata": {"name": "machines.cluster.x-k8s.io", "uid": "a", "generation": 2},
             "spec": {"versions": [{"name": "v1beta2", "served": true, "storage": true}]},

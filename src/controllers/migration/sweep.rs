@@ -3,13 +3,12 @@
 use std::collections::HashSet;
 
 use anyhow::Context;
+use capstan_api::{CustomResourceDefinition, Kind, MetaExt, ObjectMeta};
+use capstan_runtime::writer::{self, WriteError};
+use capstan_runtime::{Cache, Filter, LeaseFence, METADATA_LIST, Pages, Write, managed_fields};
 use serde::Deserialize;
 
 use super::plan::Work;
-use crate::api::{Kind, MetaExt, ObjectMeta, Resource};
-use crate::contract::Definition;
-use crate::runtime::writer::{self, WriteError};
-use crate::runtime::{Cache, METADATA_LIST, Pages, Write, records};
 
 const PAGE_SIZE: u32 = 250;
 
@@ -56,8 +55,8 @@ impl Sweep {
     }
 
     /// Starts afresh if the CRD has changed, and says whether it has.
-    pub(super) fn turn_to(&mut self, definition: &Definition) -> bool {
-        let basis = Some((definition.meta().uid().to_owned(), definition.meta().generation));
+    pub(super) fn turn_to(&mut self, definition: &CustomResourceDefinition) -> bool {
+        let basis = Some((definition.metadata.uid().to_owned(), definition.metadata.generation));
         let is_new = self.basis != basis;
         if is_new {
             *self = Self { basis, ..Self::new(self.kind.clone()) };
@@ -68,21 +67,22 @@ impl Sweep {
     pub(super) async fn run(
         &mut self,
         cache: &Cache,
-        definition: &Definition,
+        fence: &LeaseFence,
+        definition: &CustomResourceDefinition,
         work: Work,
     ) -> anyhow::Result<()> {
         if self.finished.is_some_and(|done| done.rewrites >= work.rewrites && done.cleans >= work.cleans) {
             return Ok(());
         }
         let due = self.list(cache, definition, work).await.context("listing its objects")?;
-        let (crd, count) = (definition.meta().name(), due.len());
+        let (crd, count) = (definition.metadata.name(), due.len());
         if count > 0 {
             tracing::info!(crd, objects = count, "migrating");
         }
         let (mut failures, mut first) = (0, None);
         for (listed, obsolete) in due {
             let object = listed.into_metadata();
-            match self.migrate(cache, definition, &object, &obsolete).await {
+            match self.migrate(cache, fence, definition, &object, &obsolete).await {
                 Ok(()) => _ = self.done.insert(object.uid().to_owned()),
                 Err(error) => {
                     failures += 1;
@@ -105,12 +105,12 @@ impl Sweep {
     async fn list(
         &self,
         cache: &Cache,
-        definition: &Definition,
+        definition: &CustomResourceDefinition,
         work: Work,
     ) -> anyhow::Result<Vec<(Listed, Vec<String>)>> {
-        let path = format!("/apis/{}/{}", self.kind.api_version(), self.kind.plural);
+        let all = Filter::default();
         let (mut pages, mut due) =
-            (Pages::new(cache.server(), &path, "", METADATA_LIST, PAGE_SIZE), Vec::new());
+            (Pages::new(cache.client(), &self.kind, &all, METADATA_LIST, PAGE_SIZE), Vec::new());
         while let Some(page) = pages.next().await? {
             for Item { mut metadata } in serde_json::from_str::<Page>(&page)?.items.into_iter().flatten() {
                 let named = std::mem::take(&mut metadata.managed_fields).into_iter().map(|it| it.api_version);
@@ -128,12 +128,14 @@ impl Sweep {
     async fn migrate(
         &self,
         cache: &Cache,
-        definition: &Definition,
+        fence: &LeaseFence,
+        definition: &CustomResourceDefinition,
         object: &ObjectMeta,
         obsolete: &[String],
     ) -> Result<(), WriteError> {
         if !obsolete.is_empty() {
-            let repair = async || records::repair(cache, &self.kind, &object.key(), obsolete).await;
+            let repair =
+                async || managed_fields::repair(cache, fence, &self.kind, &object.key(), obsolete).await;
             return match repair().await {
                 Err(WriteError::Stale(_)) => repair().await,
                 result => result,
@@ -141,12 +143,12 @@ impl Sweep {
         }
         // No webhook sees a write to the status, so none can refuse it or add a default to the spec.
         let write = Write::store_anew(&self.kind, object, definition.has_status(&self.kind.version));
-        let stale = match writer::send(cache, &write).await {
+        let stale = match writer::send(cache, fence, &write).await {
             Err(stale @ WriteError::Stale(_)) => stale,
             result => return result.map(drop),
         };
         // Someone else's write does as well. But the write may also have been withheld, for want of a Lease.
-        let live = cache.server().get(&self.kind, &object.key()).await?;
+        let live = cache.client().get(&self.kind, &object.key()).await?;
         let is_as_listed = |json: String| match serde_json::from_str::<Item>(&json) {
             Ok(live) => Some(live.metadata.resource_version) == object.resource_version,
             Err(_) => true,

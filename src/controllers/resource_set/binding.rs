@@ -2,18 +2,20 @@
 
 use std::sync::Arc;
 
-use super::courier::{self, Courier};
+use capstan_api::conditions::{Conditions, ObservedAt};
+use capstan_api::names::{annotation, finalizer};
+use capstan_api::{
+    BoundPayload, BoundSet, Cluster, ClusterResourceSet, ClusterResourceSetBinding, Index, MetaExt, Owner,
+    PayloadRef, Resource, Timestamp,
+};
+use capstan_runtime::{Plan, ReconcileError, View, WaitingFor, Write};
+
+use super::courier::{Courier, Install};
 use super::ledger::{Attempts, Slot};
 use super::payload::Payload;
 use super::record::{self, MAX_ITEMS};
 use super::{Shared, Stocked, selects};
-use crate::api::conditions::{Conditions, Stamp};
-use crate::api::names::{annotation, finalizer};
-use crate::api::{
-    BoundPayload, BoundSet, Cluster, ClusterResourceSet, ClusterResourceSetBinding, MetaExt, PayloadRef,
-    Resource, Timestamp,
-};
-use crate::runtime::{Controller, Index, Owner, Plan, View, WaitingFor, Write};
+use crate::shared::Controller;
 
 pub(super) struct Bindings(pub Arc<Shared>);
 
@@ -41,7 +43,7 @@ impl Controller for Bindings {
     const NAME: &'static str = "clusterresourcesetbinding";
     const IS_PRIMARY: bool = false;
 
-    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> anyhow::Result<Plan<Cluster>> {
+    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> Result<Plan<Cluster>, ReconcileError> {
         let (Shared { workloads, shelf, ledger }, key) = (&*self.0, cluster.metadata.key());
         let binding = view.get::<ClusterResourceSetBinding>(&key).await?;
         let mut observed = Observed {
@@ -52,7 +54,7 @@ impl Controller for Bindings {
             outage: None,
             now: view.now(),
         };
-        let neighbours = view.survey::<ClusterResourceSet>(Index::Namespace(key.namespace)).await?;
+        let neighbours = view.find_partial::<ClusterResourceSet>(Index::namespace(key.namespace)).await?;
         for set in neighbours.objects.iter().filter(|set| acts_on(set, cluster)) {
             observed.sets.push(shelf.stock(view, set).await?);
         }
@@ -63,9 +65,9 @@ impl Controller for Bindings {
                 attempts.clone()
             });
             match workloads.connect(view, cluster) {
-                Ok(connection) => view.calls_go_to(Arc::new(Courier {
-                    management: view.server().clone(),
-                    server: connection.view().server().clone(),
+                Ok(connection) => view.set_executor(Arc::new(Courier {
+                    management: view.client().clone(),
+                    server: connection.view().client().clone(),
                     ledger: ledger.clone(),
                     binding: uid.to_owned(),
                     sets: observed.sets.clone(),
@@ -107,7 +109,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
         return plan;
     }
     // A restored Cluster's Binding may be yet to come. Without it, what was to be applied once would be applied again.
-    if live.is_none() && observed.cluster.is_held() {
+    if live.is_none() && observed.cluster.is_take_over_held() {
         plan.wait(WaitingFor::TakeOver, "The Cluster is held, and has no ClusterResourceSetBinding");
         return plan;
     }
@@ -125,7 +127,11 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
             let is_repeat = set.spec.resources[..index].contains(resource);
             let Some((holder, _)) = payload.holder.as_ref().filter(|_| !is_repeat) else { continue };
             if (Item { observed, set, resource, payload }).advance(entry, &mut plan) {
-                orders.push(courier::order(holder, &resource.name, position, index));
+                orders.push(Write::external(
+                    holder,
+                    &resource.name,
+                    Install { set: position, resource: index },
+                ));
             }
         }
     }
@@ -136,9 +142,9 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
     };
     plan.write(Write::edit(live, &binding));
     if !orders.is_empty() {
-        plan.writes.extend(orders);
+        plan.write_all(orders);
         // The next pass records the answers.
-        plan.wake_by(observed.now);
+        plan.requeue_at(observed.now);
     }
     plan
 }
@@ -192,7 +198,7 @@ impl Item<'_> {
                 let message = format!("ClusterResourceSet {}: {resource}: {refusal}", set.metadata.name());
                 plan.wait(WaitingFor::WorkloadCluster, message);
                 if observed.now < next_round {
-                    plan.wake_by(next_round);
+                    plan.requeue_at(next_round);
                     return false;
                 }
             }
@@ -210,7 +216,7 @@ impl Item<'_> {
 
     /// The time moves only with the rest, so that a retry which ends the same way writes nothing.
     fn record(&self, entry: &mut BoundSet, applied: bool, hash: Option<String>) {
-        let time = Stamp { generation: None, now: self.observed.now }.time();
+        let time = ObservedAt { generation: None, now: self.observed.now }.time();
         let new =
             BoundPayload { payload: self.resource.clone(), applied, hash, last_applied_time: Some(time) };
         match entry.resources.iter_mut().find(|old| old.payload == new.payload) {

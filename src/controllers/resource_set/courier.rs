@@ -3,18 +3,16 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
+use capstan_api::{Key, Kind, MetaExt, SignedDuration, Timestamp};
+use capstan_limits::{Slots, weight};
+use capstan_runtime::writer::install;
+use capstan_runtime::{Action, ApiClient, ApiError, Executor, LeaseFence, ServedKind, Wait, WaitingFor};
 use futures::future::BoxFuture;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
 
 use super::ledger::{Attempt, Ledger, Slot};
 use super::payload::{DEFINITION, Manifest};
 use super::{Stocked, record, shelf};
-use crate::api::{Key, Kind, MetaExt, SignedDuration, Timestamp};
-use crate::limits::{self, Slots, weight};
-use crate::runtime::writer::install;
-use crate::runtime::{ApiError, Callee, Hold, Server, WaitingFor, Write};
 
 /// How long after a CRD is sent an unknown kind is waited for, to keep the order, and not yet reported.
 const TIME_TO_SERVE: SignedDuration = SignedDuration::from_secs(5);
@@ -25,15 +23,27 @@ static TEXTS: LazyLock<Slots> = LazyLock::new(|| Slots::new(48 << 20, 16 << 20))
 /// In bytes, for the objects that are being sent. Each is parsed and copied, and so is the one that it replaces.
 static OBJECTS: LazyLock<Slots> = LazyLock::new(|| Slots::new(48 << 20, 16 << 20));
 
-/// `set` and `resource` are positions in the courier's sets. `holder` and `name` are for the log.
-pub(super) fn order(holder: &Kind, name: &str, set: usize, resource: usize) -> Write {
-    Write::call(holder, name, "install", json!([set, resource]))
+/// Installs the objects of one resource of one ClusterResourceSet. Both are positions in the executor's `sets`, so that
+/// no plan or log holds a manifest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Install {
+    pub set: usize,
+    pub resource: usize,
+}
+
+impl Action for Install {
+    /// Progress has to survive a reconcile that is cancelled, so it goes into the ledger object by object.
+    type Output = ();
+
+    fn verb(&self) -> &'static str {
+        "install"
+    }
 }
 
 /// Lasts for one pass.
 pub(super) struct Courier {
-    pub management: Server,
-    pub server: Server,
+    pub management: ApiClient,
+    pub server: ApiClient,
     pub ledger: Arc<Ledger>,
     /// Its UID.
     pub binding: String,
@@ -48,28 +58,27 @@ pub(super) enum Setback {
     Api(ApiError),
 }
 
-impl Callee for Courier {
-    fn call<'a>(&'a self, _action: &'static str, body: &'a Value) -> BoxFuture<'a, Result<(), Hold>> {
-        Box::pin(self.deliver(body))
+impl Executor<Install> for Courier {
+    fn execute<'a>(&'a self, install: &'a Install, fence: &'a LeaseFence) -> BoxFuture<'a, Result<(), Wait>> {
+        Box::pin(self.deliver(*install, fence))
     }
 }
 
 impl Courier {
     /// A refusal stops nothing: the next pass finds it in the ledger.
-    async fn deliver(&self, order: &Value) -> Result<(), Hold> {
+    async fn deliver(&self, Install { set, resource }: Install, fence: &LeaseFence) -> Result<(), Wait> {
         let ordered = || {
-            let (set, resource): (usize, usize) = serde::Deserialize::deserialize(order).ok()?;
             let Stocked { set, payloads } = self.sets.get(set)?;
             let payload = payloads.get(resource)?;
             let slot = Slot::new(set, set.spec.resources.get(resource)?);
             let size = *payload.size.as_ref().ok()?;
             Some((slot, payload.holder.as_ref()?, &payload.hash, size, record::overwrites(set)))
         };
-        let stale = |cause: String| Hold::new(WaitingFor::FreshCache, cause);
+        let stale = |cause: String| Wait::new(WaitingFor::FreshCache, cause);
         let (slot, (kind, holder), hash, size, overwrites) =
             ordered().ok_or_else(|| stale("the pass has not read it".to_owned()))?;
         let key = holder.key();
-        limits::pause();
+        capstan_limits::pause();
         let _texts = TEXTS.take(&key.namespace, size).await;
         let contents =
             shelf::fetch(&self.management, kind, &key).await.map_err(|error| stale(format!("{error:#}")))?;
@@ -84,7 +93,7 @@ impl Courier {
             let manifest = manifests.get(position);
             attempt.refusals.remove(&position);
             if let Some(manifest) = manifest
-                && let Err(setback) = self.send(&key.namespace, manifest, overwrites).await
+                && let Err(setback) = self.send(fence, &key.namespace, manifest, overwrites).await
             {
                 self.unless_worth_waiting(&setback)?;
                 attempt.refusals.insert(position, explain(manifest, &setback));
@@ -92,7 +101,7 @@ impl Courier {
             self.save(&slot, &mut attempt, manifest.is_some_and(|it| it.kind == DEFINITION));
         }
         if attempt.refusal() != reported {
-            self.ledger.readers.wake_all();
+            self.ledger.readers.notify_all();
         }
         Ok(())
     }
@@ -123,24 +132,30 @@ impl Courier {
 
     /// Ends the pass if the trouble is not the object's own. A time-out may be: a webhook that cannot start before a
     /// later resource has installed the Pod network causes one.
-    fn unless_worth_waiting(&self, setback: &Setback) -> Result<(), Hold> {
+    fn unless_worth_waiting(&self, setback: &Setback) -> Result<(), Wait> {
         let is_recent = |sent: Timestamp| Timestamp::now().duration_since(sent) < TIME_TO_SERVE;
         let message = match setback {
             Setback::NotServed if self.ledger.of(&self.binding).defined_at.is_some_and(is_recent) => {
                 "The cluster does not serve a new kind yet"
             }
-            Setback::Api(ApiError::Deposed) => {
-                return Err(Hold::new(WaitingFor::FreshCache, ApiError::Deposed.to_string()));
+            Setback::Api(ApiError::NotLeader) => {
+                return Err(Wait::new(WaitingFor::FreshCache, ApiError::NotLeader.to_string()));
             }
-            Setback::Api(ApiError::CutOff | ApiError::Transport(_)) => "The cluster cannot be reached",
+            Setback::Api(ApiError::Disconnected | ApiError::Transport(_)) => "The cluster cannot be reached",
             Setback::Api(ApiError::Refused { code: 401, .. }) => "The cluster refuses the credentials",
             Setback::Api(ApiError::Refused { code: 429, .. }) => "The cluster has too many requests",
             _ => return Ok(()),
         };
-        Err(Hold::new(WaitingFor::WorkloadCluster, message))
+        Err(Wait::new(WaitingFor::WorkloadCluster, message))
     }
 
-    async fn send(&self, tenant: &str, manifest: &Manifest, overwrites: bool) -> Result<(), Setback> {
+    async fn send(
+        &self,
+        fence: &LeaseFence,
+        tenant: &str,
+        manifest: &Manifest,
+        overwrites: bool,
+    ) -> Result<(), Setback> {
         let (kind, is_namespaced) = self.discover(manifest).await?;
         let key = match is_namespaced {
             true if manifest.key.namespace.is_empty() => return Err(Setback::NoNamespace),
@@ -150,8 +165,8 @@ impl Courier {
         let _objects = OBJECTS.take(tenant, 3 * weight::of_json(&manifest.json)).await;
         let body = serde_json::from_str(&manifest.json).map_err(ApiError::from)?;
         match overwrites {
-            true => install::overwrite(&self.server, &kind, &key, &body).await?,
-            false => install::create_if_absent(&self.server, &kind, &key, &body).await?,
+            true => install::overwrite(&self.server, fence, &kind, &key, &body).await?,
+            false => install::create_if_absent(&self.server, fence, &kind, &key, &body).await?,
         }
         Ok(())
     }
@@ -161,19 +176,10 @@ impl Courier {
         if let Some(answer) = self.served.lock().get(&question) {
             return Ok(answer.clone());
         }
-        let (group, version) = manifest.api_version.split_once('/').unwrap_or(("", &manifest.api_version));
-        let path = format!("/{}/{}", if group.is_empty() { "api" } else { "apis" }, manifest.api_version);
-        let reply = self.server.read(&path, "application/json").await?;
-        let list: APIResourceList = serde_json::from_str(&reply).map_err(|_| Setback::NotServed)?;
+        let listed = self.server.served_kinds(&manifest.api_version).await?;
         let mut served = self.served.lock();
-        for resource in list.resources.into_iter().filter(|resource| !resource.name.contains('/')) {
-            let kind = Kind {
-                group: group.to_owned().into(),
-                version: version.to_owned().into(),
-                name: resource.kind.clone().into(),
-                plural: resource.name.into(),
-            };
-            served.insert((manifest.api_version.clone(), resource.kind), (kind, resource.namespaced));
+        for ServedKind { kind, is_namespaced } in listed {
+            served.insert((manifest.api_version.clone(), kind.name.to_string()), (kind, is_namespaced));
         }
         served.get(&question).cloned().ok_or(Setback::NotServed)
     }

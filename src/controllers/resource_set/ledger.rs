@@ -5,10 +5,9 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
+use capstan_api::{ClusterResourceSet, MetaExt, PayloadRef, SignedDuration, Timestamp};
+use capstan_runtime::Subscribers;
 use parking_lot::Mutex;
-
-use crate::api::{ClusterResourceSet, MetaExt, PayloadRef, SignedDuration, Timestamp};
-use crate::runtime::Readers;
 
 const FIRST_DELAY: SignedDuration = SignedDuration::from_secs(1);
 const LONGEST_DELAY: SignedDuration = SignedDuration::from_mins(2);
@@ -76,7 +75,7 @@ pub(super) struct Ledger {
     /// By the UID of the Binding, so that deleting one starts afresh.
     clusters: Mutex<HashMap<String, Attempts>>,
     /// Woken when the refusals change.
-    pub readers: Arc<Readers>,
+    pub readers: Arc<Subscribers>,
 }
 
 impl Ledger {

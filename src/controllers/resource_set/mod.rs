@@ -19,18 +19,20 @@ use std::collections::{BTreeMap, HashSet};
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use capstan_api::conditions::Conditions;
+use capstan_api::names::annotation;
+use capstan_api::{
+    Cluster, ClusterResourceSet, ClusterResourceSetBinding, Index, Kind, MetaExt, ObjectMeta, Resource,
+    Timestamp,
+};
+use capstan_runtime::{Plan, ReconcileError, View, Wait};
+use capstan_workload::WorkloadClusters;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
 use self::ledger::{Attempts, Ledger};
 use self::payload::Payload;
 use self::shelf::Shelf;
-use crate::api::conditions::Conditions;
-use crate::api::names::annotation;
-use crate::api::{
-    Cluster, ClusterResourceSet, ClusterResourceSetBinding, Kind, MetaExt, ObjectMeta, Resource, Timestamp,
-};
-use crate::runtime::{Controller, Hold, Index, Manager, Plan, View};
-use crate::workload::Workloads;
+use crate::shared::{Controller, ControllerGroup};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -41,19 +43,19 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager, workloads: &Workloads) {
+    pub fn register(&self, controllers: &mut ControllerGroup, workloads: &WorkloadClusters) {
         let shared = Arc::new(Shared {
             workloads: workloads.clone(),
             shelf: Shelf::default(),
             ledger: Arc::default(),
         });
-        manager.add(Sets(shared.clone()), self.clusterresourceset_concurrency);
-        manager.add(binding::Bindings(shared), self.clusterresourceset_concurrency);
+        controllers.add(Sets(shared.clone()), self.clusterresourceset_concurrency);
+        controllers.add(binding::Bindings(shared), self.clusterresourceset_concurrency);
     }
 }
 
 struct Shared {
-    workloads: Workloads,
+    workloads: WorkloadClusters,
     shelf: Shelf,
     ledger: Arc<Ledger>,
 }
@@ -109,16 +111,16 @@ impl Controller for Sets {
         &self,
         view: &View,
         set: &Arc<ClusterResourceSet>,
-    ) -> anyhow::Result<Plan<ClusterResourceSet>> {
+    ) -> Result<Plan<ClusterResourceSet>, ReconcileError> {
         let Shared { shelf, ledger, .. } = &*self.0;
         let (namespace, is_deleting) =
-            (Index::Namespace(set.metadata.key().namespace), set.metadata.is_deleting());
+            (Index::namespace(set.metadata.key().namespace), set.metadata.is_deleting());
         let is_owned = |binding: &ObjectMeta| binding.owners().iter().any(|it| it.uid == set.metadata.uid());
-        let bindings = view.survey::<ClusterResourceSetBinding>(namespace.clone()).await?;
+        let bindings = view.find_partial::<ClusterResourceSetBinding>(namespace.clone()).await?;
         let bindings = bindings.requiring(|binding| is_deleting && is_owned(binding))?;
         let mut by_name: BTreeMap<&str, _> = bindings.iter().map(|it| (it.metadata.name(), it)).collect();
 
-        view.follow(&ledger.readers);
+        view.subscribe(&ledger.readers);
         let (mut targets, mut existing) = (Vec::new(), HashSet::new());
         let visit = |cluster: &Cluster| {
             existing.insert(cluster.metadata.name().to_owned());
@@ -160,8 +162,8 @@ impl Controller for Sets {
     }
 }
 
-async fn owned_by(view: &View, set: &ClusterResourceSet) -> Result<Vec<(Kind, ObjectMeta)>, Hold> {
-    let index = Index::Owner(set.metadata.uid().to_owned());
+async fn owned_by(view: &View, set: &ClusterResourceSet) -> Result<Vec<(Kind, ObjectMeta)>, Wait> {
+    let index = Index::owner(set.metadata.uid().to_owned());
     let secrets = view.find_metadata::<Secret>(index.clone()).await?.into_iter().map(|it| (Secret::KIND, it));
     let maps = view.find_metadata::<ConfigMap>(index).await?.into_iter().map(|it| (ConfigMap::KIND, it));
     Ok(secrets.chain(maps).collect())
@@ -172,7 +174,7 @@ impl Sets {
         if cluster.spec.paused == Some(true) || cluster.metadata.annotation(annotation::PAUSED).is_some() {
             return Access::Paused;
         }
-        if cluster.is_held() && !has_binding {
+        if cluster.is_take_over_held() && !has_binding {
             return Access::Held;
         }
         self.0.workloads.connect(view, cluster).map_or(Access::Unreachable, |_| Access::Open)

@@ -1,13 +1,11 @@
 //! What one Secret or ConfigMap holds: its digest, and its objects in the order of their creation. No I/O.
 
 use aws_lc_rs::digest::{Context, SHA256};
+use capstan_api::names::secret::RESOURCE_SET_TYPE;
+use capstan_api::{Key, Kind, ObjectMeta, Resource};
+use capstan_gotemplate::yaml::manifests;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::Value;
-
-use crate::api::names::secret::RESOURCE_SET_TYPE;
-use crate::api::{Key, Kind, ObjectMeta, Resource};
-use crate::limits;
-use crate::topology::template::yaml::manifests;
 
 const MAX_OBJECTS: usize = 2_000;
 /// As JSON. The source has 1 MiB at most, but YAML aliases multiply that.
@@ -140,7 +138,7 @@ fn read(values: &[(&str, &[u8])], is_in_secret: bool) -> Result<Vec<Manifest>, S
                 if bytes > MAX_BYTES {
                     return Err(format!("passes the limit of {} MiB for one resource", MAX_BYTES >> 20));
                 }
-                limits::require(bytes)?;
+                capstan_limits::require(bytes)?;
                 all.push(manifest);
             }
             Ok(())

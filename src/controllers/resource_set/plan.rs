@@ -2,11 +2,15 @@
 
 use std::collections::HashSet;
 
+use capstan_api::names::finalizer;
+use capstan_api::{
+    Cluster, ClusterResourceSet, ClusterResourceSetBinding, MetaExt, Owner, Resource, SignedDuration,
+};
+use capstan_runtime::{Plan, Precondition, Write};
+
 use super::{Observed, status};
-use crate::api::names::finalizer;
-use crate::api::{Cluster, ClusterResourceSet, ClusterResourceSetBinding, MetaExt, Resource, SignedDuration};
-use crate::controllers::foreground::release_from_collector;
-use crate::runtime::{Owner, Plan, Write};
+use crate::shared::foreground::release_from_collector;
+use crate::shared::owners;
 
 /// How long a restored Binding waits for its Cluster.
 const TIME_TO_RESTORE: SignedDuration = SignedDuration::from_hours(1);
@@ -15,14 +19,14 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterResourceSet> {
     let set = &*observed.stocked.set;
     let mut plan = Plan::new(set);
     if set.metadata.is_deleting() {
-        observed.bindings.iter().for_each(|(binding, _)| plan.write_apart(leave(set, binding)));
+        observed.bindings.iter().for_each(|(binding, _)| plan.write_independently(leave(set, binding)));
         release_payloads(observed, &mut plan);
         release_from_collector(&mut plan.object.metadata);
         plan.object.metadata.remove_finalizer(finalizer::RESOURCE_SET);
         return plan;
     }
     plan.object.metadata.add_finalizer(finalizer::RESOURCE_SET);
-    plan.sums_up(observed.targets.len());
+    plan.debounce_for(observed.targets.len());
     own_payloads(observed, &mut plan);
     delete_orphans(observed, &mut plan);
     update_former_dependents(observed, &mut plan);
@@ -47,7 +51,7 @@ fn release_payloads(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
     for (kind, live) in &observed.owned {
         let mut wanted = live.clone();
         wanted.owner_references.get_or_insert_default().retain(|it| !owner.is_named_by(it));
-        plan.write_apart(Write::edit_metadata(kind, live, &wanted));
+        plan.write_independently(Write::edit_metadata(kind, live, &wanted));
     }
 }
 
@@ -61,7 +65,7 @@ fn own_payloads(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
     for (kind, live) in holders.filter(|(_, live)| !live.is_deleting() && seen.insert(live.uid())) {
         let mut wanted = live.clone();
         Owner::of(&*observed.stocked.set).add_to(&mut wanted);
-        plan.write_apart(Write::edit_metadata(kind, live, &wanted));
+        plan.write_independently(Write::edit_metadata(kind, live, &wanted));
     }
 }
 
@@ -72,9 +76,8 @@ fn update_former_dependents(observed: &Observed, plan: &mut Plan<ClusterResource
         .filter(|(binding, has_cluster)| *has_cluster && !selected.contains(binding.metadata.name()))
         .map(|(binding, _)| (ClusterResourceSetBinding::KIND, &binding.metadata));
     for (kind, live) in observed.owned.iter().map(|(kind, live)| (kind.clone(), live)).chain(bindings) {
-        let is_unwritten =
-            |write: &Write| plan.writes.iter().all(|it| it.kind != kind || it.key != write.key);
-        plan.write_apart(Write::update_owner_versions(&kind, live).filter(is_unwritten));
+        let is_unwritten = |write: &Write| plan.writes().all(|it| it.kind != kind || it.key != write.key);
+        plan.write_independently(owners::version_update(&kind, live).filter(is_unwritten));
     }
 }
 
@@ -87,10 +90,10 @@ fn delete_orphans(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
         let deadline =
             metadata.creation_timestamp.as_ref().and_then(|at| at.0.checked_add(TIME_TO_RESTORE).ok());
         if let Some(deadline) = deadline.filter(|deadline| !is_owned && observed.now < *deadline) {
-            plan.wake_by(deadline);
+            plan.requeue_at(deadline);
         } else if let Some(delete) = Write::delete(&ClusterResourceSetBinding::KIND, metadata) {
             let cluster = metadata.key().sibling(&binding.spec.cluster_name);
-            plan.write_apart([Write::confirm_absent(&Cluster::KIND, cluster), delete]);
+            plan.write_independently([delete.requiring([Precondition::absent(&Cluster::KIND, cluster)])]);
         }
     }
 }

@@ -1,10 +1,11 @@
 //! What a Binding says of a set's resources.
 
-use super::payload::Payload;
-use crate::api::{
+use capstan_api::{
     BoundPayload, BoundSet, ClusterResourceSet, ClusterResourceSetBinding, MetaExt, PayloadRef,
     ResourceSetStrategy,
 };
+
+use super::payload::Payload;
 
 /// The schema's limit, on a Binding's sets and on the resources of each.
 pub(super) const MAX_ITEMS: usize = 100;

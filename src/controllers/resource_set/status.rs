@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use capstan_api::conditions::{ConditionState, ObservedAt, Severity, name_some};
+use capstan_api::names::condition::RESOURCES_APPLIED;
+use capstan_api::{ClusterResourceSet, PayloadRef};
+use capstan_runtime::{Plan, WaitingFor};
+
 use super::ledger::Slot;
 use super::payload::{Flaw, Payload};
 use super::record::{self, MAX_ITEMS};
 use super::{Access, Observed, Stocked, Target};
-use crate::api::conditions::{Severity, Stamp, Verdict, name_some};
-use crate::api::names::condition::RESOURCES_APPLIED;
-use crate::api::{ClusterResourceSet, PayloadRef};
-use crate::runtime::{Plan, WaitingFor};
 
 /// Clusters can refuse one resource in as many ways as there are clusters.
 const MAX_REFUSALS_PER_RESOURCE: usize = 3;
@@ -42,24 +43,25 @@ pub(super) fn report(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
     troubles.sort_by_key(|(trouble, _)| *trouble);
     let (verdict, legacy_reason, severity) = match troubles.first() {
         None if observed.targets.is_empty() => {
-            let none =
-                Verdict::unknown("NoClusterSelected").saying("No Cluster matches spec.clusterSelector");
+            let none = ConditionState::unknown("NoClusterSelected")
+                .with_message("No Cluster matches spec.clusterSelector");
             (none, "NoClusterSelected", Severity::Info)
         }
-        None => (Verdict::yes("Applied"), "Applied", Severity::Info),
+        None => (ConditionState::yes("Applied"), "Applied", Severity::Info),
         Some((trouble, first)) => {
             let (reason, legacy_reason, awaited) = trouble.terms();
             plan.wait(awaited, first);
             let lines: Vec<String> = troubles.iter().map(|(_, line)| format!("* {line}")).collect();
             let severity = if *trouble == Trouble::Pending { Severity::Info } else { Severity::Warning };
-            (Verdict::no(reason).saying(lines.join("\n")), legacy_reason, severity)
+            (ConditionState::no(reason).with_message(lines.join("\n")), legacy_reason, severity)
         }
     };
-    let (status, stamp) = (&mut plan.object.status, Stamp::new(&plan.object.metadata, observed.now));
-    status.observed_generation = stamp.generation;
-    let legacy = Verdict { reason: legacy_reason.to_owned(), ..verdict.clone() };
-    status.deprecated.v1beta1.conditions.set(RESOURCES_APPLIED, legacy, severity, stamp);
-    status.conditions.set(RESOURCES_APPLIED, verdict, stamp);
+    let (status, observed_at) =
+        (&mut plan.object.status, ObservedAt::new(&plan.object.metadata, observed.now));
+    status.observed_generation = observed_at.generation;
+    let legacy = ConditionState { reason: legacy_reason.to_owned(), ..verdict.clone() };
+    status.deprecated.v1beta1.conditions.set(RESOURCES_APPLIED, legacy, severity, observed_at);
+    status.conditions.set(RESOURCES_APPLIED, verdict, observed_at);
 }
 
 fn troubles(observed: &Observed) -> Vec<(Trouble, String)> {

@@ -1,14 +1,16 @@
 //! What Capstan has begun or recorded, and Cluster API would not finish or heed.
 
+use capstan_api::conditions::{Conditions, name_some};
+use capstan_api::contract::ExternalLookup;
+use capstan_api::names::condition::{BLOCKED, FIELD_CONFLICT};
+use capstan_api::names::{annotation, label};
+use capstan_api::{Machine, MetaExt, ObjectMeta};
+use capstan_runtime::{View, Wait};
+
 use super::{Estate, Finding, Reason};
-use crate::api::conditions::{Conditions, name_some};
-use crate::api::names::condition::{BLOCKED, FIELD_CONFLICT};
-use crate::api::names::{annotation, label};
-use crate::api::{Machine, MetaExt, ObjectMeta};
-use crate::contract::Referent;
-use crate::controllers::machine_deployment;
-use crate::controllers::restore::RESTORING;
-use crate::runtime::{Hold, View};
+use crate::machine_deployment;
+use crate::shared::ClusterApiView;
+use crate::shared::restore::RESTORING;
 
 pub(super) fn leftovers(estate: &Estate) -> Vec<Finding> {
     let (cluster, mut messages) = (&estate.cluster, Vec::new());
@@ -37,7 +39,7 @@ pub(super) fn leftovers(estate: &Estate) -> Vec<Finding> {
             .collect();
     for (kind, metadata, conditions) in groups {
         let name = metadata.name();
-        if conditions.verdict(BLOCKED).reason == RESTORING {
+        if conditions.state(BLOCKED).reason == RESTORING {
             messages
                 .push(format!("{kind} {name} waits for the rest of a restore, and Cluster API would not"));
         } else if metadata.is_deleting() && metadata.label(label::TOPOLOGY_OWNED).is_some() {
@@ -50,7 +52,7 @@ pub(super) fn leftovers(estate: &Estate) -> Vec<Finding> {
         let Some(after) = deployment.rollout_due(estate.now) else { continue };
         let early = estate.sets.iter().filter(|set| {
             machine_deployment::claims(deployment, set)
-                && deployment.outdates(set, estate.now).is_empty()
+                && !deployment.update_for(set, estate.now).needs_replacement()
                 && set.metadata.creation_timestamp.as_ref().is_some_and(|created| created.0 < after)
         });
         messages.extend(early.map(|set| {
@@ -64,14 +66,14 @@ pub(super) fn leftovers(estate: &Estate) -> Vec<Finding> {
 }
 
 /// Capstan makes a Machine before its parts, and Cluster API the other way round.
-pub(super) async fn unfinished(view: &View, estate: &Estate) -> Result<Vec<Finding>, Hold> {
+pub(super) async fn unfinished(view: &View, estate: &Estate) -> Result<Vec<Finding>, Wait> {
     let starting =
         estate.staying().filter(|it| it.spec.provider_id.is_none() && it.metadata.controller().is_some());
     let mut found = Vec::new();
     for Machine { metadata, spec, .. } in starting.collect::<Vec<_>>() {
         for part in [Some(&spec.infrastructure_ref), spec.bootstrap.config_ref.as_ref()].into_iter().flatten()
         {
-            if let Referent::Absent(..) = view.referent::<()>(&metadata.key().namespace, part).await? {
+            if let ExternalLookup::Absent(..) = view.external::<()>(&metadata.key().namespace, part).await? {
                 let (name, kind) = (metadata.name(), &part.kind);
                 let message = format!("Machine {name} lacks its {kind}, which Cluster API would not make");
                 found.push(Finding::new(Reason::Leftover, message));

@@ -1,11 +1,12 @@
 //! Records the check in the Cluster's status, where [`Cluster::is_held`] finds it.
 
+use capstan_api::conditions::{ConditionState, ObservedAt};
+use capstan_api::names::condition::{DELETING, TAKE_OVER_HELD};
+use capstan_api::names::{TAKE_OVER_MARK, annotation};
+use capstan_api::{Cluster, MetaExt, SignedDuration, Timestamp};
+use capstan_runtime::{Outcome, Plan, Wait, WaitingFor};
+
 use super::{Finding, Reason};
-use crate::api::conditions::{Stamp, Verdict};
-use crate::api::names::condition::{DELETING, TAKE_OVER_HELD};
-use crate::api::names::{TAKEN_UP, annotation};
-use crate::api::{Cluster, MetaExt, SignedDuration, Timestamp};
-use crate::runtime::{Hold, Outcome, Plan, WaitingFor};
 
 const MAX_LISTED: usize = 10;
 /// No event tells when a request that failed would succeed.
@@ -16,38 +17,40 @@ pub fn report(live: &Cluster, findings: &[Finding], now: Timestamp, plan: &mut P
     if live.metadata.is_deleting() {
         return plan.object.status.conditions.remove(TAKE_OVER_HELD);
     }
-    let stamp = Stamp::new(&live.metadata, now);
-    let verdict = if live.is_taken_up() {
+    let observed_at = ObservedAt::new(&live.metadata, now);
+    let verdict = if live.has_take_over_mark() {
         // Left in place, it would be saved with the Cluster, and release the next restore too.
         plan.object.metadata.remove_annotation(annotation::RELEASE_HOLD);
-        live.status.conditions.get(TAKE_OVER_HELD).map(|_| live.status.conditions.verdict(TAKE_OVER_HELD))
+        live.status.conditions.get(TAKE_OVER_HELD).map(|_| live.status.conditions.state(TAKE_OVER_HELD))
     } else if !live.is_inherited() {
         // The status goes before the finalizer, so that no crash can make a new Cluster look inherited.
         plan.object.metadata.clone_from(&live.metadata);
-        plan.writes.clear();
+        plan.clear_writes();
         None
-    } else if !live.is_held() {
-        Some(Verdict::no("Released"))
+    } else if !live.is_take_over_held() {
+        Some(ConditionState::no("Released"))
     } else if findings.is_empty() {
-        Some(Verdict::no("NothingFound"))
+        Some(ConditionState::no("NothingFound"))
     } else {
-        return keep(live, findings, stamp, plan);
+        return keep(live, findings, observed_at, plan);
     };
     let conditions = &mut plan.object.status.conditions;
-    conditions.set(DELETING, conditions.verdict(DELETING).saying(TAKEN_UP), stamp);
-    verdict.into_iter().for_each(|verdict| conditions.set(TAKE_OVER_HELD, verdict, stamp));
+    conditions.set(DELETING, conditions.state(DELETING).with_message(TAKE_OVER_MARK), observed_at);
+    verdict.into_iter().for_each(|verdict| conditions.set(TAKE_OVER_HELD, verdict, observed_at));
 }
 
-fn keep(live: &Cluster, findings: &[Finding], stamp: Stamp, plan: &mut Plan<Cluster>) {
+fn keep(live: &Cluster, findings: &[Finding], observed_at: ObservedAt, plan: &mut Plan<Cluster>) {
     let has = |reason: Reason| findings.iter().any(|finding| finding.reason == reason);
     if has(Reason::NotChecked) {
-        plan.wake_by(stamp.now + RETRY);
+        plan.requeue_at(observed_at.now + RETRY);
     }
-    let last = live.status.conditions.verdict(TAKE_OVER_HELD);
+    let last = live.status.conditions.state(TAKE_OVER_HELD);
     let verdict = match findings.first().filter(|_| !has(Reason::Connecting)) {
         // A restart must not reword the hold.
         None if last.is_true() => last.clone(),
-        None => Verdict::unknown("Checking").saying("Connecting to the cluster, to judge its Nodes"),
+        None => {
+            ConditionState::unknown("Checking").with_message("Connecting to the cluster, to judge its Nodes")
+        }
         Some(first) => {
             let mut lines: Vec<String> =
                 findings.iter().take(MAX_LISTED).map(|finding| format!("* {}", finding.message)).collect();
@@ -58,12 +61,12 @@ fn keep(live: &Cluster, findings: &[Finding], stamp: Stamp, plan: &mut Plan<Clus
                 "No Machine is deleted or replaced. To go ahead, annotate the Cluster with {}=true",
                 annotation::RELEASE_HOLD
             ));
-            Verdict::yes(format!("{:?}", first.reason)).saying(lines.join("\n"))
+            ConditionState::yes(format!("{:?}", first.reason)).with_message(lines.join("\n"))
         }
     };
     if verdict.is_true() && !last.is_true() {
-        plan.warn(TAKE_OVER_HELD, &verdict.message);
+        plan.warning_event(TAKE_OVER_HELD, &verdict.message);
     }
-    plan.outcome = Outcome::Waiting(Hold::new(WaitingFor::TakeOver, &verdict.message));
-    plan.object.status.conditions.set(TAKE_OVER_HELD, verdict, stamp);
+    plan.outcome = Outcome::Waiting(Wait::new(WaitingFor::TakeOver, &verdict.message));
+    plan.object.status.conditions.set(TAKE_OVER_HELD, verdict, observed_at);
 }

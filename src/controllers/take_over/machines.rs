@@ -1,15 +1,17 @@
 //! The Machines that the planners would replace, remove or repair.
 
+use capstan_api::conditions::name_some;
+use capstan_api::contract::{self, ExternalLookup, ExternalObject};
+use capstan_api::names::condition::ROLLING_OUT;
+use capstan_api::names::label;
+use capstan_api::{MachineDeployment, MachineSet, MetaExt, version};
+use capstan_runtime::{View, Wait};
+use capstan_workload::WorkloadClusters;
+
 use super::{Direction, Estate, Finding, Reason};
-use crate::api::conditions::name_some;
-use crate::api::names::condition::ROLLING_OUT;
-use crate::api::names::label;
-use crate::api::{MachineDeployment, MachineSet, MetaExt, version};
-use crate::contract::{self, Provided, Referent};
-use crate::controllers::control_plane::{self, Keeper};
-use crate::controllers::{health_check, machine_deployment, machine_set, restore, rollup};
-use crate::runtime::{Hold, View};
-use crate::workload::Workloads;
+use crate::control_plane::{self, Keeper};
+use crate::shared::{ClusterApiView, machine_summary, restore};
+use crate::{health_check, machine_deployment, machine_set};
 
 pub(super) fn of_workers(estate: &Estate) -> Vec<Finding> {
     let deployments = estate.deployments.iter().filter(|it| !it.metadata.is_deleting());
@@ -20,8 +22,8 @@ pub(super) fn of_workers(estate: &Estate) -> Vec<Finding> {
         found.extend(surplus(&title, count, desired));
         // Cluster API also leaves a set so, if no pass over it has ever succeeded.
         if count < desired && restore::is_restored(&**set) {
-            let hold = restore::wait_for(&format!("{} of its {desired} Machines", desired - count));
-            found.push(Finding::new(Reason::ObjectMissing, format!("{title}: {hold}")));
+            let wait = restore::wait_for(&format!("{} of its {desired} Machines", desired - count));
+            found.push(Finding::new(Reason::ObjectMissing, format!("{title}: {wait}")));
         }
     }
     found
@@ -48,7 +50,10 @@ fn of_deployment(estate: &Estate, deployment: &MachineDeployment) -> Option<Find
     if outdated.is_empty() || spec.paused == Some(true) || spec.is_on_delete() {
         return surplus(&title, replicas, spec.set.desired_replicas());
     }
-    let causes = sets.iter().flat_map(|set| deployment.outdates(set, estate.now)).collect();
+    let causes = sets
+        .iter()
+        .flat_map(|set| deployment.update_for(set, estate.now).replaced_fields().to_vec())
+        .collect();
     Some(rollout(&title, &outdated, causes))
 }
 
@@ -66,14 +71,14 @@ pub(super) async fn of_providers(
     view: &View,
     estate: &Estate,
     direction: Direction,
-) -> Result<Vec<Finding>, Hold> {
+) -> Result<Vec<Finding>, Wait> {
     let (key, spec) = (estate.cluster.metadata.key(), &estate.cluster.spec);
     let mut found = Vec::new();
     if let Some(reference) = &spec.infrastructure_ref {
-        found.extend(present(&view.referent::<()>(&key.namespace, reference).await?).err());
+        found.extend(present(&view.external::<()>(&key.namespace, reference).await?).err());
     }
     let Some(reference) = &spec.control_plane_ref else { return Ok(found) };
-    found.extend(present(&view.referent(&key.namespace, reference).await?).map_or_else(Some, in_flight));
+    found.extend(present(&view.external(&key.namespace, reference).await?).map_or_else(Some, in_flight));
     let mut machines = estate.machines.clone();
     machines.retain(|it| !it.metadata.is_deleting() && it.metadata.label(label::CONTROL_PLANE).is_some());
     let keeper = if direction == Direction::HandBack { Keeper::ClusterApi } else { Keeper::Capstan };
@@ -100,15 +105,15 @@ fn missing(kind: &str, name: &str) -> Finding {
     Finding::new(Reason::ObjectMissing, format!("{kind} {name} does not exist"))
 }
 
-fn present<R>(referent: &Referent<R>) -> Result<&Provided<R>, Finding> {
+fn present<R>(referent: &ExternalLookup<R>) -> Result<&ExternalObject<R>, Finding> {
     match referent {
-        Referent::Found(found) => Ok(found),
-        Referent::Absent(kind, key) => Err(missing(&kind.name, &key.name)),
-        Referent::Unusable(cause) => Err(Finding::new(Reason::NotChecked, &cause.message)),
+        ExternalLookup::Found(found) => Ok(found),
+        ExternalLookup::Absent(kind, key) => Err(missing(&kind.name, &key.name)),
+        ExternalLookup::Unusable(cause) => Err(Finding::new(Reason::NotChecked, &cause.message)),
     }
 }
 
-pub(super) fn in_flight(control_plane: &Provided<contract::ControlPlane>) -> Option<Finding> {
+pub(super) fn in_flight(control_plane: &ExternalObject<contract::ControlPlane>) -> Option<Finding> {
     let (title, fields) = (control_plane.title(), &control_plane.fields);
     let is_ahead = |desired: &&str| {
         fields.versions.iter().any(|count| version::lags(&count.version, desired) == Ok(true))
@@ -123,17 +128,20 @@ pub(super) fn in_flight(control_plane: &Provided<contract::ControlPlane>) -> Opt
 /// A health check's limits are left out, since they only put a repair off.
 pub(super) async fn unhealthy(
     view: &View,
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     estate: &Estate,
-) -> Result<Vec<Finding>, Hold> {
+) -> Result<Vec<Finding>, Wait> {
     let repair = |names: &[&str], why: &str| {
         Finding::new(
             Reason::Remediation,
             format!("{} would be remediated: {why}", name_some("Machine", names)),
         )
     };
-    let mut marked: Vec<&str> =
-        estate.staying().filter(|it| rollup::is_condemned(it)).map(|it| it.metadata.name()).collect();
+    let mut marked: Vec<&str> = estate
+        .staying()
+        .filter(|it| machine_summary::needs_remediation(it))
+        .map(|it| it.metadata.name())
+        .collect();
     let mut found = Vec::new();
     match health_check::failing(view, workloads, &estate.cluster, estate.staying().collect()).await? {
         Ok(failing) => {

@@ -13,15 +13,16 @@ mod unsupported;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use capstan_api::{
+    Cluster, ClusterClass, Index, Key, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt,
+    Timestamp,
+};
+use capstan_runtime::{View, Wait};
+use capstan_workload::{Cause, Outage, WorkloadClusters};
 use serde::Serialize;
 
 pub(super) use self::hold::report;
-use crate::api::{
-    Cluster, ClusterClass, Key, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Timestamp,
-};
-use crate::controllers::machine::SyncPatterns;
-use crate::runtime::{Hold, Index, View};
-use crate::workload::{Cause, Outage, Workloads};
+use crate::machine::SyncPatterns;
 
 /// In order of weight. Users see these names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -92,14 +93,14 @@ impl Estate {
 /// The weightiest comes first. Not knowing is a finding too.
 pub async fn check(
     view: &View,
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     cluster: &Arc<Cluster>,
     direction: Direction,
     sync_patterns: &SyncPatterns,
 ) -> Vec<Finding> {
     let mut found = Vec::new();
-    if let Err(hold) = gather(view, workloads, cluster, direction, sync_patterns, &mut found).await {
-        found.push(Finding::new(Reason::NotChecked, hold.message));
+    if let Err(wait) = gather(view, workloads, cluster, direction, sync_patterns, &mut found).await {
+        found.push(Finding::new(Reason::NotChecked, wait.message));
     }
     found.sort();
     found.dedup();
@@ -107,7 +108,7 @@ pub async fn check(
 }
 
 /// Of the classes that no Cluster uses, and so no Cluster's check covers. An empty `namespace` is all.
-pub async fn check_idle_classes(view: &View, namespace: &str) -> Result<Vec<Finding>, Hold> {
+pub async fn check_idle_classes(view: &View, namespace: &str) -> Result<Vec<Finding>, Wait> {
     let used: HashSet<Key> = view.all::<Cluster>().await?.iter().filter_map(|it| it.class_key()).collect();
     let mut classes = view.all::<ClusterClass>().await?;
     classes.retain(|class| {
@@ -119,13 +120,13 @@ pub async fn check_idle_classes(view: &View, namespace: &str) -> Result<Vec<Find
 
 async fn gather(
     view: &View,
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     cluster: &Arc<Cluster>,
     direction: Direction,
     sync_patterns: &SyncPatterns,
     found: &mut Vec<Finding>,
-) -> Result<(), Hold> {
-    let in_cluster = || Index::Cluster(cluster.metadata.key());
+) -> Result<(), Wait> {
+    let in_cluster = || Index::cluster(cluster.metadata.key());
     let estate = Estate {
         cluster: cluster.clone(),
         deployments: view.find(in_cluster()).await?,

@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use capstan_api::{Machine, MetaExt};
+use capstan_runtime::View;
+use capstan_workload::WorkloadClusters;
+
 use super::{Estate, Finding, Reason};
-use crate::api::{Machine, MetaExt};
-use crate::controllers::machine::SyncPatterns;
-use crate::runtime::View;
-use crate::workload::Workloads;
+use crate::machine::SyncPatterns;
 
 pub(super) async fn lost_metadata(
     view: &View,
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     estate: &Estate,
     patterns: &SyncPatterns,
 ) -> Vec<Finding> {

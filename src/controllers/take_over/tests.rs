@@ -1,13 +1,13 @@
+use capstan_api::ClusterPhase;
+use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt};
+use capstan_api::contract::{Contract, ExternalLookup};
+use capstan_api::names::condition::{DELETING, TAKE_OVER_HELD};
+use capstan_api::names::{annotation, finalizer, label};
+use capstan_runtime::{Plan, Write};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::conditions::{Stamp, Truth, Verdict};
-use crate::api::names::condition::{DELETING, TAKE_OVER_HELD};
-use crate::api::names::{annotation, finalizer, label};
-use crate::api::{ClusterPhase, Resource};
-use crate::contract::{Contract, Referent};
-use crate::controllers::fixtures::{decode, patched};
-use crate::runtime::{Plan, Write};
+use crate::fixtures::{decode, patched};
 
 const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
@@ -153,7 +153,7 @@ fn another_providers_control_plane_is_found_while_it_upgrades_or_rolls() {
         (json!({"version": "v1.33.1"}), "Upgrade: Plane a is upgrading to v1.34.0"),
         (json!({"conditions": [{"type": "RollingOut", "status": "True"}]}), "Rollout: "),
     ] {
-        let found = Referent::example(
+        let found = ExternalLookup::example(
             "Plane",
             Contract::V1Beta2,
             json!({"spec": {"version": "v1.34"}, "status": status}),
@@ -194,7 +194,7 @@ fn what_only_capstan_would_finish_or_heed_blocks_a_hand_back() {
 fn pass(live: &Cluster, findings: &[Reason]) -> Plan<Cluster> {
     let mut plan = Plan::new(live);
     plan.object.metadata.add_finalizer(finalizer::CLUSTER);
-    plan.write(Write::confirm_absent(&Machine::KIND, live.metadata.key()));
+    plan.write(Write::create(&Machine::default()));
     report_as_upstream(&mut plan.object);
     let findings = Vec::from_iter(findings.iter().map(|reason| Finding::new(*reason, "Trouble")));
     report(live, &findings, NOW, &mut plan);
@@ -203,41 +203,49 @@ fn pass(live: &Cluster, findings: &[Reason]) -> Plan<Cluster> {
 
 fn report_as_upstream(cluster: &mut Cluster) {
     cluster.status.phase = Some(ClusterPhase::Provisioned);
-    cluster.status.conditions.set(DELETING, Verdict::no("NotDeleting"), Stamp::new(&cluster.metadata, NOW));
+    cluster.status.conditions.set(
+        DELETING,
+        ConditionState::no("NotDeleting"),
+        ObservedAt::new(&cluster.metadata, NOW),
+    );
 }
 
 #[test]
 fn a_new_cluster_is_not_held_wherever_its_manager_is_killed() {
     let new: Cluster = decode(json!({"metadata": {"name": "demo"}, "spec": {}}));
     let first = pass(&new, &[]);
-    assert_eq!((&first.object.metadata, first.writes.len()), (&new.metadata, 0));
+    assert_eq!((&first.object.metadata, first.writes().count()), (&new.metadata, 0));
     let second = pass(&first.object, &[]);
-    assert!(second.object.metadata.has_finalizer(finalizer::CLUSTER) && second.writes.len() == 1);
+    assert!(second.object.metadata.has_finalizer(finalizer::CLUSTER) && second.writes().count() == 1);
     assert_eq!(second.object.status, first.object.status);
     assert_eq!(second.object.status.conditions.get(TAKE_OVER_HELD), None);
-    assert!(![new, first.object, second.object].iter().any(Cluster::is_held));
+    assert!(![new, first.object, second.object].iter().any(Cluster::is_take_over_held));
 }
 
 #[test]
 fn an_inherited_cluster_is_held_until_nothing_is_found_or_it_is_released_and_again_after_a_hand_back() {
-    let verdict = |cluster: &Cluster| cluster.status.conditions.verdict(TAKE_OVER_HELD);
+    let verdict = |cluster: &Cluster| cluster.status.conditions.state(TAKE_OVER_HELD);
     let inherited = Cluster::clone(&estate().cluster);
     let connecting = pass(&inherited, &[Reason::Connecting]).object;
-    assert!(inherited.is_held() && connecting.is_held() && verdict(&connecting).status == Truth::Unknown);
+    assert!(
+        inherited.is_take_over_held()
+            && connecting.is_take_over_held()
+            && verdict(&connecting).status == ConditionStatus::Unknown
+    );
     let held = pass(&connecting, &[Reason::Upgrade, Reason::Remediation]).object;
-    assert!(held.is_held() && verdict(&held).is_true() && verdict(&held).reason == "Upgrade");
+    assert!(held.is_take_over_held() && verdict(&held).is_true() && verdict(&held).reason == "Upgrade");
     assert_eq!(pass(&held, &[Reason::Upgrade, Reason::Connecting]).object, held);
-    assert!(pass(&held, &[Reason::NotChecked]).wake_at.is_some());
-    assert!(patched(&held, &annotated(annotation::RELEASE_HOLD, "false")).is_held());
-    assert!(!patched(&held, &json!({"metadata": {"deletionTimestamp": NOW}})).is_held());
+    assert!(pass(&held, &[Reason::NotChecked]).requeue_at.is_some());
+    assert!(patched(&held, &annotated(annotation::RELEASE_HOLD, "false")).is_take_over_held());
+    assert!(!patched(&held, &json!({"metadata": {"deletionTimestamp": NOW}})).is_take_over_held());
 
     let released = patched(&held, &annotated(annotation::RELEASE_HOLD, "true"));
     for (cluster, reason) in [(held, "NothingFound"), (released, "Released")] {
         let mut passed = pass(&pass(&cluster, &[]).object, &[]).object;
-        assert_eq!((passed.is_held(), verdict(&passed)), (false, Verdict::no(reason)));
+        assert_eq!((passed.is_take_over_held(), verdict(&passed)), (false, ConditionState::no(reason)));
         assert_eq!(passed.metadata.annotation(annotation::RELEASE_HOLD), None);
         report_as_upstream(&mut passed);
-        assert!(passed.is_held());
+        assert!(passed.is_take_over_held());
     }
 }
 

@@ -2,29 +2,30 @@
 
 use std::sync::Arc;
 
+use capstan_api::names::label::{TOPOLOGY_DEPLOYMENT, TOPOLOGY_POOL};
+use capstan_api::{Cluster, MachineDeployment, MachineHealthCheck, MachinePool, MetaExt, Resource};
+use capstan_runtime::{View, Wait, WaitingFor};
+use capstan_topology::MissingLists;
+
 use super::{Direction, Finding, Reason};
-use crate::api::names::label::{TOPOLOGY_DEPLOYMENT, TOPOLOGY_POOL};
-use crate::api::{Cluster, MachineDeployment, MachineHealthCheck, MachinePool, MetaExt, Resource};
-use crate::controllers::topology::{self, Change, Pace};
-use crate::runtime::{Hold, View, WaitingFor};
-use crate::topology::MissingLists;
+use crate::topology::{self, Change, Pace};
 
 pub(super) async fn changes(
     view: &View,
     cluster: &Arc<Cluster>,
     direction: Direction,
-) -> Result<Vec<Finding>, Hold> {
+) -> Result<Vec<Finding>, Wait> {
     let missing_lists =
         if direction == Direction::HandBack { MissingLists::Fail } else { MissingLists::AreMade };
     let goal = match topology::observe_with(view, cluster, Pace::NextStep, missing_lists).await?.goal {
         None => return Ok(Vec::new()),
         Some(Ok(goal)) => goal,
         Some(Err(obstacle)) => {
-            let is_final = obstacle.hold.reason == WaitingFor::ValidSpec;
+            let is_final = obstacle.wait.reason == WaitingFor::ValidSpec;
             let reason = if is_final { Reason::TopologyChange } else { Reason::NotChecked };
             return Ok(vec![Finding::new(
                 reason,
-                format!("The topology cannot be built: {}", obstacle.hold),
+                format!("The topology cannot be built: {}", obstacle.wait),
             )]);
         }
     };
@@ -62,7 +63,7 @@ fn missing(Change { wanted, .. }: &Change) -> Finding {
     Finding::new(Reason::ObjectMissing, message)
 }
 
-async fn judge(view: &View, change: &Change, direction: Direction) -> Result<Option<Finding>, Hold> {
+async fn judge(view: &View, change: &Change, direction: Direction) -> Result<Option<Finding>, Wait> {
     let (wanted, kind) = (&change.wanted, &change.wanted.kind.name);
     let changed = |message: String| Ok(Some(Finding::new(Reason::TopologyChange, message)));
     if wanted.kind == MachineHealthCheck::KIND {

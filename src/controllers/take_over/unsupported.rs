@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use capstan_api::bootstrap::{ContentFormat, KubeadmConfig, KubeadmConfigSpec, KubeadmConfigTemplate};
+use capstan_api::conditions::name_some;
+use capstan_api::contract::{ExternalLookup, Whole};
+use capstan_api::{ClusterClass, Machine, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Resource};
+use capstan_gotemplate::{Dialect, Template};
+use capstan_runtime::{View, Wait};
 use serde::Deserialize;
 
 use super::{Estate, Finding, Reason};
-use crate::api::bootstrap::{ContentFormat, KubeadmConfig, KubeadmConfigSpec, KubeadmConfigTemplate};
-use crate::api::conditions::name_some;
-use crate::api::{ClusterClass, Machine, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Resource};
-use crate::contract::{Referent, Whole};
-use crate::controllers::kubeadm_config::render;
-use crate::runtime::{Hold, View};
-use crate::topology::template::{Dialect, Template};
+use crate::shared::ClusterApiView;
 
 const PENDING_HOOKS: &str = "runtime.cluster.x-k8s.io/pending-hooks";
 const IN_PLACE_PREFIX: &str = "in-place-updates.internal.cluster.x-k8s.io/";
@@ -76,7 +76,7 @@ pub(super) fn in_objects(estate: &Estate) -> Vec<Finding> {
 }
 
 /// A Machine's own config has been used already, but its control plane makes the next one alike.
-pub(super) async fn in_bootstrap(view: &View, estate: &Estate) -> Result<Vec<Finding>, Hold> {
+pub(super) async fn in_bootstrap(view: &View, estate: &Estate) -> Result<Vec<Finding>, Wait> {
     let specs = (estate.deployments.iter().map(|it| &it.spec.set.template.spec))
         .chain(estate.sets.iter().map(|it| &it.spec.template.spec))
         .chain(estate.pools.iter().map(|it| &it.spec.template.spec))
@@ -91,10 +91,12 @@ pub(super) async fn in_bootstrap(view: &View, estate: &Estate) -> Result<Vec<Fin
             kind if *kind == KubeadmConfigTemplate::KIND.name => "/spec/template/spec",
             _ => continue,
         };
-        let found = match view.referent::<Whole>(&namespace, reference).await? {
-            Referent::Found(found) => found,
-            Referent::Absent(..) => continue,
-            Referent::Unusable(cause) => return Ok(vec![Finding::new(Reason::NotChecked, cause.message)]),
+        let found = match view.external::<Whole>(&namespace, reference).await? {
+            ExternalLookup::Found(found) => found,
+            ExternalLookup::Absent(..) => continue,
+            ExternalLookup::Unusable(cause) => {
+                return Ok(vec![Finding::new(Reason::NotChecked, cause.message)]);
+            }
         };
         let problem =
             found.fields.0.pointer(pointer).and_then(|spec| match KubeadmConfigSpec::deserialize(spec) {
@@ -117,5 +119,5 @@ pub(super) fn why_unrenderable(spec: &KubeadmConfigSpec) -> Option<String> {
     });
     // The parser's message could quote the file.
     let of_file = refused.next().map(|file| format!("the template in file {} is refused", file.path));
-    render::check_format(spec).err().map(|error| error.to_string()).or(of_file)
+    capstan_bootstrap::check_format(spec).err().map(|error| error.to_string()).or(of_file)
 }

@@ -1,18 +1,19 @@
 //! What a topology made, and no longer needs.
 
+use capstan_api::cluster_class::Purpose;
+use capstan_api::contract::ExternalLookup;
+use capstan_api::names::{annotation, label};
+use capstan_api::topology::Topology;
+use capstan_api::{
+    Cluster, ClusterClass, Index, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MetaExt,
+    ObjectMeta, ObjectRef, Resource,
+};
+use capstan_runtime::{View, Wait};
+use capstan_topology::Existing;
+
 use super::observe::{Change, Held};
 use super::reader::is_owned;
-use crate::api::cluster_class::Purpose;
-use crate::api::names::{annotation, label};
-use crate::api::topology::Topology;
-use crate::api::{
-    Cluster, ClusterClass, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MetaExt, ObjectMeta,
-    ObjectRef, Resource,
-};
-use crate::contract::Referent;
-use crate::controllers::provided;
-use crate::runtime::{Hold, Index, View};
-use crate::topology::Existing;
+use crate::shared::{ClusterApiView, external};
 
 pub(super) async fn surplus(
     view: &View,
@@ -22,7 +23,7 @@ pub(super) async fn surplus(
     held: &Held,
     (existing, chains): (&[Existing], &[Vec<Change>]),
     health_checks: &[String],
-) -> Result<Vec<(Kind, ObjectMeta)>, Hold> {
+) -> Result<Vec<(Kind, ObjectMeta)>, Wait> {
     let workers = &topology.workers;
     let deployments =
         held.deployments.iter().map(|it| (MachineDeployment::KIND, &it.metadata)).filter(|(_, it)| {
@@ -63,7 +64,7 @@ async fn copies(
     view: &View,
     cluster: &Cluster,
     class: &ClusterClass,
-) -> Result<Vec<(Kind, ObjectMeta)>, Hold> {
+) -> Result<Vec<(Kind, ObjectMeta)>, Wait> {
     let copied = class.spec.templates().into_iter().filter(|(purpose, reference)| match purpose {
         Purpose::ControlPlane => **reference != class.spec.control_plane.template_ref,
         other => matches!(other, Purpose::Deployment(_)),
@@ -74,10 +75,10 @@ async fn copies(
     kinds.dedup_by_key(|(group, kind, _)| (*group, *kind));
     let mut copies = Vec::new();
     for (_, kind, api_version) in kinds {
-        let Ok(provider) = provided::kind_at(view, api_version, kind).await? else { continue };
+        let Ok(provider) = external::kind_at(view, api_version, kind).await? else { continue };
         let found =
-            view.find_referents::<()>(&provider, Index::Owner(cluster.metadata.uid().to_owned())).await?;
-        let own = found.iter().filter_map(Referent::found).filter(|it| {
+            view.find_external::<()>(&provider, Index::owner(cluster.metadata.uid().to_owned())).await?;
+        let own = found.iter().filter_map(ExternalLookup::found).filter(|it| {
             is_owned(&it.metadata, cluster) && it.metadata.annotation(annotation::CLONED_FROM_NAME).is_some()
         });
         copies.extend(own.map(|it| (it.kind.clone(), it.metadata.clone())));

@@ -1,20 +1,19 @@
 //! Whether a template would really change. Its provider may default it, so both sides go through a dry run.
 
+use capstan_api::MetaExt;
+use capstan_api::contract::{ExternalObject, Whole};
+use capstan_api::names::{annotation, field_manager};
+use capstan_runtime::{View, Wait, WaitingFor, dry_run};
+use capstan_topology::{Comparison, Wanted};
 use serde_json::{Value, json};
-
-use crate::api::MetaExt;
-use crate::api::names::{annotation, field_manager};
-use crate::contract::{Provided, Whole};
-use crate::runtime::{Hold, View, WaitingFor, dry_run};
-use crate::topology::{Comparison, Wanted};
 
 /// With no `live` template there is nothing to replace.
 pub async fn compare(
     view: &View,
     wanted: Wanted,
-    live: Option<&Provided<Whole>>,
-) -> Result<Comparison, Hold> {
-    let is_known = |live: &&Provided<Whole>| {
+    live: Option<&ExternalObject<Whole>>,
+) -> Result<Comparison, Wait> {
+    let is_known = |live: &&ExternalObject<Whole>| {
         view.declared(&live.kind, &live.metadata, field_manager::TOPOLOGY).equals(&wanted.intent)
     };
     let Some(live) = live.filter(|live| !is_known(live)) else {
@@ -25,11 +24,11 @@ pub async fn compare(
         intent["metadata"]["uid"] = live.metadata.uid().into();
         intent["metadata"]["annotations"][annotation::DRY_RUN] = "".into();
         let reply =
-            dry_run(view.server(), field_manager::TOPOLOGY, &live.kind, &live.metadata.key(), intent).await;
+            dry_run(view.client(), field_manager::TOPOLOGY, &live.kind, &live.metadata.key(), intent).await;
         reply.map(|mut object| without_empties(object["spec"].take()))
     };
     let failed =
-        |error| Hold::new(WaitingFor::FreshCache, format!("The dry run of {} failed: {error}", live.title()));
+        |error| Wait::new(WaitingFor::FreshCache, format!("The dry run of {} failed: {error}", live.title()));
     let current = outcome(&live.fields.0["spec"]).await.map_err(failed)?;
     let is_same = match outcome(&wanted.intent["spec"]).await {
         Ok(changed) => changed == current,

@@ -1,10 +1,11 @@
 //! What TopologyReconciled says of fields that are not as the topology declares them.
 
+use capstan_api::conditions::ConditionState;
+use capstan_api::names::condition::{FIELD_CONFLICT, TOPOLOGY_RECONCILED};
+use capstan_api::{Cluster, Timestamp};
+use capstan_runtime::{FieldConflict, Plan, WaitingFor};
+
 use super::plan::SUCCEEDED;
-use crate::api::conditions::Verdict;
-use crate::api::names::condition::{FIELD_CONFLICT, TOPOLOGY_RECONCILED};
-use crate::api::{Cluster, Timestamp};
-use crate::runtime::{FieldConflict, Plan, WaitingFor};
 
 const DRIFT_ACCEPTED: &str = "DriftAccepted";
 
@@ -24,25 +25,25 @@ impl Conflicts {
     }
 
     /// The condition of a topology that has nothing else to wait for.
-    pub(super) fn verdict(&self, now: Timestamp, plan: &mut Plan<Cluster>) -> Verdict {
+    pub(super) fn state(&self, now: Timestamp, plan: &mut Plan<Cluster>) -> ConditionState {
         if !self.contested.is_empty() {
             let summary = FieldConflict::summary(&self.contested);
             plan.wait(WaitingFor::FieldConflict, &summary);
-            return Verdict::no(FIELD_CONFLICT).saying(summary);
+            return ConditionState::no(FIELD_CONFLICT).with_message(summary);
         }
         let conditions = &plan.object.status.conditions;
-        let last = conditions.verdict(TOPOLOGY_RECONCILED);
+        let last = conditions.state(TOPOLOGY_RECONCILED);
         let is_missed =
             last.reason == FIELD_CONFLICT || (last.reason == DRIFT_ACCEPTED && self.drifted.is_empty());
         let deadline = FieldConflict::rediscovered_by(conditions.get(TOPOLOGY_RECONCILED), self.first_pass);
         if let Some(deadline) = deadline.filter(|deadline| is_missed && now < *deadline) {
-            plan.wake_by(deadline);
+            plan.requeue_at(deadline);
             return last;
         }
         // Most drift is a provider's defaults, and no work remains. So `kubectl wait` must not hang on it.
         match self.drifted.is_empty() {
-            true => Verdict::yes(SUCCEEDED),
-            false => Verdict::yes(DRIFT_ACCEPTED).saying(FieldConflict::summary(&self.drifted)),
+            true => ConditionState::yes(SUCCEEDED),
+            false => ConditionState::yes(DRIFT_ACCEPTED).with_message(FieldConflict::summary(&self.drifted)),
         }
     }
 }

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
+use capstan_api::conditions::name_some;
+use capstan_api::{
+    Cluster, CustomResourceDefinition, ExtensionConfig, MetaExt, ObjectMeta, Resource, resource, version,
+};
+use capstan_runtime::{Filter, View, Wait};
 use serde::{Deserialize, Serialize};
-
-use crate::api::conditions::name_some;
-use crate::api::{Cluster, ExtensionConfig, MetaExt, ObjectMeta, Resource, version};
-use crate::contract::Definition;
-use crate::resource;
-use crate::runtime::{Filter, Hold, Index, View};
 
 /// Cluster API sets it once every BeforeClusterDelete hook has passed.
 const OK_TO_DELETE: &str = "runtime.cluster.x-k8s.io/ok-to-delete";
@@ -31,7 +30,7 @@ struct Namespace {
     metadata: ObjectMeta,
 }
 
-resource!(Namespace, "", "v1", "namespaces");
+resource!(Namespace, "", "v1", "namespaces", scope = ClusterResourceScope);
 
 /// Why the Cluster's deletion may not begin, and how to release it. Only a Cluster with a topology has hooks.
 pub async fn deletion_hook(view: &View, cluster: &Cluster) -> Option<String> {
@@ -57,7 +56,7 @@ pub(super) async fn upgrade_hook(view: &View, cluster: &Cluster, target: &str) -
 async fn uncalled(view: &View, cluster: &Cluster, hooks: &[&str]) -> Option<String> {
     let configs = match applying_to(view, cluster, hooks).await {
         Ok(configs) => configs,
-        Err(hold) => return Some(format!("A Runtime Extension may have a lifecycle hook, as {hold}")),
+        Err(wait) => return Some(format!("A Runtime Extension may have a lifecycle hook, as {wait}")),
     };
     let names: Vec<&str> = configs.iter().map(|config| config.metadata.name()).collect();
     let hook = configs.iter().find_map(|config| first_handled(config, hooks));
@@ -73,10 +72,10 @@ async fn applying_to(
     view: &View,
     cluster: &Cluster,
     hooks: &[&str],
-) -> Result<Vec<Arc<ExtensionConfig>>, Hold> {
+) -> Result<Vec<Arc<ExtensionConfig>>, Wait> {
     let kind = ExtensionConfig::KIND;
-    let defines = Index::Defines { group: kind.group.into_owned(), kind: kind.name.into_owned() };
-    if view.find::<Definition>(defines).await?.is_empty() {
+    let defines = CustomResourceDefinition::of_kind(&kind.group, &kind.name);
+    if view.find::<CustomResourceDefinition>(defines).await?.is_empty() {
         return Ok(Vec::new());
     }
     let mut applying = Vec::new();
@@ -95,7 +94,7 @@ fn first_handled<'a>(config: &'a ExtensionConfig, hooks: &[&str]) -> Option<&'a 
     handled.find(|hook| hooks.contains(hook))
 }
 
-async fn selects(view: &View, config: &ExtensionConfig, cluster: &Cluster) -> Result<bool, Hold> {
+async fn selects(view: &View, config: &ExtensionConfig, cluster: &Cluster) -> Result<bool, Wait> {
     let Some(selector) = config.spec.namespace_selector.as_ref().filter(|it| !it.is_empty()) else {
         return Ok(true);
     };

@@ -1,6 +1,6 @@
 //! Keeps the objects of a Cluster's topology as its ClusterClass describes them.
 //!
-//! It is the second controller of Clusters. `observe` reads, has `crate::topology` build each unit, and asks the API
+//! It is the second controller of Clusters. `observe` reads, has `capstan_topology` build each unit, and asks the API
 //! server what only that can tell. `plan` turns the result into writes.
 
 mod clean_up;
@@ -15,15 +15,17 @@ mod versions;
 use std::num::NonZeroU16;
 use std::sync::{Arc, OnceLock};
 
+use capstan_api::conditions::{Conditions, ObservedAt};
+use capstan_api::names::annotation;
+use capstan_api::{Cluster, ClusterClass, MetaExt, Timestamp};
+use capstan_runtime::{Plan, ReconcileError, View, Wait, WaitingFor};
+
 pub(super) use self::comparison::compare;
 use self::conflicts::Conflicts;
 pub use self::hooks::deletion_hook;
 use self::observe::Obstacle;
 pub use self::observe::{Change, Goal, Observed, Pace, observe, observe_with};
-use crate::api::conditions::{Conditions, Stamp};
-use crate::api::names::annotation;
-use crate::api::{Cluster, ClusterClass, MetaExt, Timestamp};
-use crate::runtime::{Controller, Hold, Manager, Plan, View, WaitingFor};
+use crate::shared::{Controller, ControllerGroup};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -34,8 +36,8 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn register(&self, manager: &mut Manager) {
-        manager.add(Topologies { first_pass: OnceLock::new() }, self.clustertopology_concurrency);
+    pub fn register(&self, controllers: &mut ControllerGroup) {
+        controllers.add(Topologies { first_pass: OnceLock::new() }, self.clustertopology_concurrency);
     }
 }
 
@@ -47,9 +49,9 @@ impl Controller for Topologies {
     type Object = Cluster;
     const NAME: &'static str = "topology";
     const IS_PRIMARY: bool = false;
-    const READS_GIST: bool = true;
+    const READS_TOPOLOGY_ONLY: bool = true;
 
-    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> anyhow::Result<Plan<Cluster>> {
+    async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> Result<Plan<Cluster>, ReconcileError> {
         if cluster.spec.topology.is_none() {
             return Ok(Plan::new(&**cluster));
         }
@@ -57,15 +59,15 @@ impl Controller for Topologies {
         let conflicts = Conflicts::new(view.conflicts(&cluster.metadata.key()), first_pass);
         match observe_unless_paused(view, cluster).await {
             Ok(observed) => Ok(plan::plan(&observed, &conflicts)),
-            Err(hold) if hold.reason == WaitingFor::ReadableObject => {
-                Ok(plan::while_unreadable(cluster, hold, view.now()))
+            Err(wait) if wait.reason == WaitingFor::ReadableObject => {
+                Ok(plan::while_unreadable(cluster, wait, view.now()))
             }
-            Err(hold) => Err(hold.into()),
+            Err(wait) => Err(wait.into()),
         }
     }
 
-    fn after_failure(cluster: &mut Cluster, error: &str, stamp: Stamp) {
-        plan::report_failure(cluster, plan::FAILED, error, stamp);
+    fn after_failure(cluster: &mut Cluster, error: &str, observed_at: ObservedAt) {
+        plan::report_failure(cluster, plan::FAILED, error, observed_at);
     }
 
     fn conditions(cluster: &mut Cluster) -> &mut Conditions {
@@ -77,8 +79,8 @@ impl Controller for Topologies {
     }
 }
 
-async fn observe_unless_paused(view: &View, cluster: &Arc<Cluster>) -> Result<Observed, Hold> {
-    if cluster.is_held() || cluster.metadata.is_deleting() {
+async fn observe_unless_paused(view: &View, cluster: &Arc<Cluster>) -> Result<Observed, Wait> {
+    if cluster.is_take_over_held() || cluster.metadata.is_deleting() {
         return observe(view, cluster, Pace::Standstill).await;
     }
     let pause = class_pause(view, cluster).await;
@@ -86,8 +88,8 @@ async fn observe_unless_paused(view: &View, cluster: &Arc<Cluster>) -> Result<Ob
     let mut observed = observe(view, cluster, pace).await?;
     // The class may have been paused, and then edited, since the first look.
     if let Some(message) = pause.or(class_pause(view, cluster).await) {
-        let hold = Hold::new(WaitingFor::Unpause, message);
-        observed.goal = Some(Err(Obstacle { reason: plan::CLASS_PAUSED, hold }));
+        let wait = Wait::new(WaitingFor::Unpause, message);
+        observed.goal = Some(Err(Obstacle { reason: plan::CLASS_PAUSED, wait }));
     }
     Ok(observed)
 }

@@ -3,19 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use capstan_api::contract::{ExternalObject, Unusable, Whole};
+use capstan_api::topology::Topology;
+use capstan_api::{
+    Cluster, ClusterClass, Index, Key, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MachineSet,
+    MetaExt, ObjectMeta, ObjectRef, Resource, Timestamp, large_topology,
+};
+use capstan_limits::{Budget, Exceeded};
+use capstan_runtime::{View, Wait, WaitingFor};
+use capstan_topology::upgrade::Course;
+use capstan_topology::{Blueprint, MissingLists, Role, Wanted, variables};
+
 use super::plan::{CLASS_MISSING, FAILED};
 use super::reader::Reader;
 use super::{clean_up, versions};
-use crate::api::topology::Topology;
-use crate::api::{
-    Cluster, ClusterClass, Key, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MachineSet,
-    MetaExt, ObjectMeta, ObjectRef, Resource, Timestamp, wire,
-};
-use crate::contract::{Provided, Unusable, Whole};
-use crate::limits::{self, Budget, Exceeded};
-use crate::runtime::{Hold, Index, View, WaitingFor};
-use crate::topology::upgrade::Course;
-use crate::topology::{Blueprint, MissingLists, Role, Wanted, variables};
 
 /// How far ahead to look.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,7 +66,7 @@ pub struct Goal {
 
 pub struct Change {
     pub wanted: Wanted,
-    pub live: Option<Provided<Whole>>,
+    pub live: Option<ExternalObject<Whole>>,
     /// For a new template: the name of the one whose place it takes.
     pub replaces: Option<String>,
 }
@@ -74,20 +75,20 @@ pub struct Change {
 #[derive(Debug)]
 pub struct Obstacle {
     pub reason: &'static str,
-    pub hold: Hold,
+    pub wait: Wait,
 }
 
 impl Obstacle {
     pub(super) const TEMPLATE_MISSING: &str = "TemplateMissing";
 
     pub(super) fn missing_template(message: String) -> Self {
-        Self { reason: Self::TEMPLATE_MISSING, hold: Hold::new(WaitingFor::ValidSpec, message) }
+        Self { reason: Self::TEMPLATE_MISSING, wait: Wait::new(WaitingFor::ValidSpec, message) }
     }
 }
 
 impl From<String> for Obstacle {
     fn from(message: String) -> Self {
-        Hold::new(WaitingFor::ValidSpec, message).into()
+        Wait::new(WaitingFor::ValidSpec, message).into()
     }
 }
 
@@ -97,19 +98,19 @@ impl From<Exceeded> for Obstacle {
     }
 }
 
-impl From<Hold> for Obstacle {
-    fn from(hold: Hold) -> Self {
-        Self { reason: FAILED, hold }
+impl From<Wait> for Obstacle {
+    fn from(wait: Wait) -> Self {
+        Self { reason: FAILED, wait }
     }
 }
 
 impl From<Unusable> for Obstacle {
     fn from(unusable: Unusable) -> Self {
-        Hold::new(WaitingFor::ReadableObject, unusable.message).into()
+        Wait::new(WaitingFor::ReadableObject, unusable.message).into()
     }
 }
 
-pub async fn observe(view: &View, cluster: &Arc<Cluster>, pace: Pace) -> Result<Observed, Hold> {
+pub async fn observe(view: &View, cluster: &Arc<Cluster>, pace: Pace) -> Result<Observed, Wait> {
     observe_with(view, cluster, pace, MissingLists::AreMade).await
 }
 
@@ -118,8 +119,8 @@ pub async fn observe_with(
     cluster: &Arc<Cluster>,
     pace: Pace,
     missing_lists: MissingLists,
-) -> Result<Observed, Hold> {
-    let in_cluster = || Index::Cluster(cluster.metadata.key());
+) -> Result<Observed, Wait> {
+    let in_cluster = || Index::cluster(cluster.metadata.key());
     let held = Held {
         deployments: view.find(in_cluster()).await?,
         sets: view.find(in_cluster()).await?,
@@ -140,7 +141,7 @@ pub async fn observe_with(
     if pace == Pace::NextStep
         && let Some(gone) = changes.find(|change| change.live.is_none() && held.has_group(&change.wanted))
     {
-        return Err(Hold::new(WaitingFor::FreshCache, format!("{} has just gone", gone.wanted.name())));
+        return Err(Wait::new(WaitingFor::FreshCache, format!("{} has just gone", gone.wanted.name())));
     }
     Ok(Observed { cluster: cluster.clone(), held, goal, now: view.now() })
 }
@@ -153,7 +154,7 @@ async fn goal(
     pace: Pace,
     missing_lists: MissingLists,
 ) -> Result<Goal, Obstacle> {
-    if let Some(excess) = wire::excess_of(given) {
+    if let Some(excess) = large_topology::excess_of(given) {
         return Err(format!("spec.topology {excess}: make it smaller").into());
     }
     let class = class(view, cluster).await?;
@@ -203,7 +204,7 @@ async fn goal(
     let surplus =
         clean_up::surplus(view, cluster, &class, &topology, held, (&existing, &chains), &health_checks)
             .await?;
-    limits::check()?;
+    capstan_limits::check()?;
     let mut references = references.into_iter();
     let references = [(); 2].map(|()| references.next().unwrap_or_default());
     Ok(Goal { topology, references, chains, surplus, course })
@@ -213,7 +214,7 @@ async fn class(view: &View, cluster: &Cluster) -> Result<Arc<ClusterClass>, Obst
     let key = cluster.class_key().unwrap_or_else(|| Key::new("", ""));
     let unusable = |problem: String| Obstacle {
         reason: CLASS_MISSING,
-        hold: Hold::new(WaitingFor::ValidSpec, format!("ClusterClass {key} {problem}")),
+        wait: Wait::new(WaitingFor::ValidSpec, format!("ClusterClass {key} {problem}")),
     };
     let class = view.get::<ClusterClass>(&key).await?.ok_or_else(|| unusable("does not exist".to_owned()))?;
     match class.spec.extension_field() {

@@ -3,21 +3,21 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use capstan_api::contract::{self, ExternalLookup, ExternalObject, ProviderKind, Whole};
+use capstan_api::names::{annotation, label};
+use capstan_api::{
+    Cluster, ClusterClass, Key, Kind, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource, TemplateRef,
+};
+use capstan_limits::weight;
+use capstan_runtime::View;
+use capstan_topology::{Blueprint, ClassTemplate, Existing, Part, Role, Unbuilt, Unit, Wanted};
 use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::comparison;
 use super::observe::{Change, Held, Obstacle, Pace};
 use super::plan::is_creating;
-use crate::api::names::{annotation, label};
-use crate::api::{
-    Cluster, ClusterClass, Key, Kind, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource, TemplateRef,
-};
-use crate::contract::{self, Provided, ProviderKind, Referent, Whole};
-use crate::controllers::provided;
-use crate::limits::{self, weight};
-use crate::runtime::View;
-use crate::topology::{Blueprint, ClassTemplate, Existing, Part, Role, Unbuilt, Unit, Wanted};
+use crate::shared::{ClusterApiView, external};
 
 pub(super) struct Reader<'a> {
     pub view: &'a View,
@@ -29,7 +29,7 @@ pub(super) struct Reader<'a> {
 
 /// Each object as the pass first saw it. One that went between two reads would pass the checks for a lost object at
 /// the first, and be made again after the second.
-type Sightings = HashMap<(Kind, Key), Option<Provided<Whole>>>;
+type Sightings = HashMap<(Kind, Key), Option<ExternalObject<Whole>>>;
 
 impl Reader<'_> {
     pub(super) async fn templates(&self, roles: &[Role<'_>]) -> Result<Vec<ClassTemplate>, Obstacle> {
@@ -55,7 +55,7 @@ impl Reader<'_> {
         is_instantiated: bool,
     ) -> Result<ClassTemplate, Obstacle> {
         let TemplateRef { api_version, kind, name } = reference;
-        let provider = provided::kind_at(self.view, api_version, kind).await??;
+        let provider = external::kind_at(self.view, api_version, kind).await??;
         let key = self.class.metadata.key().sibling(name);
         let object = self.read(provider, key.clone()).await?;
         let object = object.ok_or_else(|| {
@@ -63,24 +63,28 @@ impl Reader<'_> {
         })?;
         let instance = match is_instantiated {
             true => Some(
-                provided::kind_at(self.view, api_version, contract::Template::instance_kind(kind)).await??,
+                external::kind_at(self.view, api_version, contract::Template::instance_kind(kind)).await??,
             ),
             false => None,
         };
         Ok(ClassTemplate { reference: reference.clone(), object, instance })
     }
 
-    async fn read(&self, provider: ProviderKind, key: Key) -> Result<Option<Provided<Whole>>, Obstacle> {
+    async fn read(
+        &self,
+        provider: ProviderKind,
+        key: Key,
+    ) -> Result<Option<ExternalObject<Whole>>, Obstacle> {
         let object = (provider.kind.clone(), key.clone());
         if let Some(seen) = self.sightings.lock().get(&object) {
             return Ok(seen.clone());
         }
-        let seen = match self.view.referent_of::<Whole>(provider, key).await {
-            Referent::Found(found) => Some(*found),
-            Referent::Absent(..) => None,
-            Referent::Unusable(unusable) => return Err(unusable.into()),
+        let seen = match self.view.external_of_kind::<Whole>(provider, key).await {
+            ExternalLookup::Found(found) => Some(*found),
+            ExternalLookup::Absent(..) => None,
+            ExternalLookup::Unusable(unusable) => return Err(unusable.into()),
         };
-        limits::hold(seen.as_ref().map_or(0, |seen| weight::of_value(&seen.fields.0))).await?;
+        capstan_limits::reserve(seen.as_ref().map_or(0, |seen| weight::of_value(&seen.fields.0))).await?;
         self.sightings.lock().insert(object, seen.clone());
         Ok(seen)
     }
@@ -123,7 +127,7 @@ impl Reader<'_> {
             let wanted = role.part_templates(self.class).into_iter().find(|(wanted, _)| *wanted == part);
             let kind = match wanted.filter(|(_, it)| it.group() == reference.api_group) {
                 Some((_, template)) => {
-                    provided::kind_at(self.view, &template.api_version, &reference.kind).await?.ok()
+                    external::kind_at(self.view, &template.api_version, &reference.kind).await?.ok()
                 }
                 None => None,
             };
@@ -142,7 +146,7 @@ impl Reader<'_> {
         role: Role<'_>,
         templates: &[ClassTemplate],
         pace: Pace,
-    ) -> Result<(Option<String>, Option<Provided<Whole>>), Obstacle> {
+    ) -> Result<(Option<String>, Option<ExternalObject<Whole>>), Obstacle> {
         let spec = &self.cluster.spec;
         let reference = if matches!(role, Role::ControlPlane) {
             &spec.control_plane_ref
@@ -186,10 +190,11 @@ impl Reader<'_> {
         loop {
             let build = || blueprint.build(role, version, existing, &comparisons);
             // A template can run for long before it meets its limit, and must hold up no other cluster.
-            let built = if self.class.spec.patches.is_empty() { build() } else { limits::blocking(build) };
+            let built =
+                if self.class.spec.patches.is_empty() { build() } else { capstan_limits::blocking(build) };
             match built {
                 Ok(unit) => {
-                    limits::hold(unit.weight()).await?;
+                    capstan_limits::reserve(unit.weight()).await?;
                     return Ok(unit);
                 }
                 Err(Unbuilt::Invalid(message)) => return Err(message.into()),

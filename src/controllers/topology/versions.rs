@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
+use capstan_api::contract::{self, ExternalObject, ProviderKind, Whole};
+use capstan_api::names::{annotation, condition, label};
+use capstan_api::topology::Topology;
+use capstan_api::{Cluster, ClusterClass, Index, Machine, MachinePool, MetaExt, version};
+use capstan_runtime::View;
+use capstan_topology::upgrade::{self, ControlPlane, Course, Situation, Workers};
+use capstan_topology::{Existing, Role};
+
 use super::hooks;
 use super::observe::{Held, Obstacle, Pace};
 use super::plan::UNREADABLE;
 use super::reader::only;
-use crate::api::names::{annotation, condition, label};
-use crate::api::topology::Topology;
-use crate::api::{Cluster, ClusterClass, Machine, MachinePool, MetaExt, version};
-use crate::contract::{self, Provided, ProviderKind, Whole};
-use crate::runtime::{Index, View};
-use crate::topology::upgrade::{self, ControlPlane, Course, Situation, Workers};
-use crate::topology::{Existing, Role};
 
 const HOOK_PREFIX: &str = "before-upgrade.hook.cluster.cluster.x-k8s.io/";
 
@@ -25,7 +26,7 @@ pub(super) async fn course(
     (roles, existing): (&[Role<'_>], &[Existing]),
     pace: Pace,
 ) -> Result<Course, Obstacle> {
-    let survey = view.survey::<Machine>(Index::Cluster(cluster.metadata.key())).await?;
+    let survey = view.find_partial::<Machine>(Index::cluster(cluster.metadata.key())).await?;
     let machines = &survey.objects;
     let undecodable = (survey.undecodable.first()).map(|broken| {
         format!("Machine {} does not decode, so its version is not known", broken.metadata.name())
@@ -85,7 +86,10 @@ pub(super) async fn course(
 }
 
 /// A provider may report only its oldest version, so its Machines are asked too.
-fn of_control_plane(found: &Provided<Whole>, machines: &[Arc<Machine>]) -> Result<ControlPlane, String> {
+fn of_control_plane(
+    found: &ExternalObject<Whole>,
+    machines: &[Arc<Machine>],
+) -> Result<ControlPlane, String> {
     let provider = ProviderKind { kind: found.kind.clone(), contract: found.contract };
     let fields = provider.read::<contract::ControlPlane>(&found.fields.0)?.fields;
     let members = machines

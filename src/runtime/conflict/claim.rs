@@ -1,12 +1,12 @@
 //! One field that a write would change.
 
+use capstan_meta::fingerprint::digest;
+use capstan_meta::names::label;
+use capstan_meta::{Key, Kind};
 use serde_json::Value;
 
 use super::record::Entry;
-use crate::api::names::label;
-use crate::api::{Key, Kind};
-use crate::runtime::fields::{Difference, Path};
-use crate::runtime::wake::digest;
+use crate::fields::{Difference, Path};
 
 /// The fields of a Machine template that cannot change in place.
 const HOST_FIELDS: [&str; 5] =
@@ -26,15 +26,15 @@ pub struct Target {
 pub struct Claim {
     pub path: Path,
     /// Tells this field of this target from all others.
-    pub(super) id: u64,
+    pub(crate) id: u64,
     /// A digest of the value. Values themselves are never kept.
-    pub(super) wanted: u64,
+    pub(crate) wanted: u64,
     /// Whether the field is known to have had this value, so that the write answers a revert.
-    pub(super) restores: bool,
+    pub(crate) restores: bool,
     /// Whether each change to the field may delete Machines.
     pub replaces_machines: bool,
     /// How a conflict over such a field is stored.
-    pub(super) entry: Option<Entry>,
+    pub(crate) entry: Option<Entry>,
 }
 
 impl Claim {
@@ -64,7 +64,7 @@ impl Claim {
 }
 
 /// A condition that is put back gets a new time, and is no new wish for that.
-pub(super) fn wanted(path: &Path, body: &Value) -> u64 {
+pub(crate) fn wanted(path: &Path, body: &Value) -> u64 {
     fn timeless(value: &Value) -> u64 {
         let is_time = |name: &str| matches!(name, "lastTransitionTime" | "lastUpdated" | "timeAdded");
         match value {

@@ -9,16 +9,16 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::Target;
-use crate::runtime::fields::Path;
+use crate::fields::Path;
 
 const MAX_ENTRIES: usize = 256;
 
 /// `FIELD:VALUE`, as two digests that are the same in every release and after a move.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Entry(String);
+pub(crate) struct Entry(String);
 
 impl Entry {
-    pub(super) fn new(target: &Target, path: &Path, intent: &Value) -> Self {
+    pub(crate) fn new(target: &Target, path: &Path, intent: &Value) -> Self {
         let short = |mut value: Value| {
             value.sort_all_objects();
             data_encoding::HEXLOWER.encode(&digest(&SHA256, value.to_string().as_bytes()).as_ref()[..6])
@@ -34,11 +34,11 @@ impl Entry {
 
 /// Each entry with the time at which it lapses.
 #[derive(Default)]
-pub(super) struct Record(BTreeMap<Entry, Instant>);
+pub(crate) struct Record(BTreeMap<Entry, Instant>);
 
 impl Record {
     /// A lapsed entry is remembered until the annotation has lost it, so that it is not taken for a new one.
-    pub(super) fn load(&mut self, annotation: &str, lifetime: Duration) {
+    pub(crate) fn load(&mut self, annotation: &str, lifetime: Duration) {
         let stored = annotation.split(',').filter(|text| !text.is_empty()).take(MAX_ENTRIES);
         let (stored, now): (Vec<Entry>, Instant) =
             (stored.map(|text| Entry(text.to_owned())).collect(), Instant::now());
@@ -48,22 +48,22 @@ impl Record {
         }
     }
 
-    pub(super) fn contains(&self, entry: &Entry) -> bool {
+    pub(crate) fn contains(&self, entry: &Entry) -> bool {
         self.0.get(entry).is_some_and(|lapses| Instant::now() < *lapses)
     }
 
-    pub(super) fn keep(&mut self, entry: &Entry, lifetime: Duration) {
+    pub(crate) fn keep(&mut self, entry: &Entry, lifetime: Duration) {
         self.0.insert(entry.clone(), Instant::now() + lifetime);
     }
 
     /// Ends the entry of this field, whatever its value.
-    pub(super) fn end(&mut self, entry: &Entry) {
+    pub(crate) fn end(&mut self, entry: &Entry) {
         for (_, lapses) in self.0.iter_mut().filter(|(known, _)| known.field() == entry.field()) {
             *lapses = Instant::now();
         }
     }
 
-    pub(super) fn to_annotation(&self) -> Option<String> {
+    pub(crate) fn to_annotation(&self) -> Option<String> {
         let kept = self.0.keys().filter(|entry| self.contains(entry)).take(MAX_ENTRIES);
         let kept: Vec<&str> = kept.map(|entry| entry.0.as_str()).collect();
         (!kept.is_empty()).then(|| kept.join(","))

@@ -1,17 +1,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use capstan_meta::{Key, Kind};
 use serde_json::{Value, json};
 use tokio::time::{Instant, advance};
 
 use super::*;
-use crate::api::{Key, Machine, Resource};
-use crate::runtime::fields::{Difference, Path};
+use crate::fields::{Difference, Path};
 use crate::telemetry::{Scrape, Source};
 
 fn target() -> Target {
     let key = Key::new("default", "a");
-    Target { kind: Machine::KIND, key, uid: "uid".to_owned(), manager: "us", is_in_workload: false }
+    Target {
+        kind: Kind::new("cluster.x-k8s.io", "v1beta2", "Machine", "machines"),
+        key,
+        uid: "uid".to_owned(),
+        manager: "us",
+        is_in_workload: false,
+    }
 }
 
 fn claim(names: &[&str], intent: &Value) -> Claim {
@@ -27,82 +33,82 @@ fn deployment() -> Value {
 }
 
 /// A pass that finds these fields wrong. Returns how many it writes, and when it wants the next.
-fn pass(disputes: &mut Disputes, claims: &[Claim]) -> (usize, Option<Duration>) {
-    let (to_write, _) = disputes.judge(&target(), claims.to_vec(), BACKOFF);
-    disputes.record(&to_write, BACKOFF);
-    (to_write.len(), disputes.review(BACKOFF, |_| false).map(|due| due - Instant::now()))
+fn pass(conflicts: &mut ConflictTracker, claims: &[Claim]) -> (usize, Option<Duration>) {
+    let (to_write, _) = conflicts.judge(&target(), claims.to_vec(), BACKOFF);
+    conflicts.record(&to_write, BACKOFF);
+    (to_write.len(), conflicts.review(BACKOFF, |_| false).map(|due| due - Instant::now()))
 }
 
-fn in_conflict(claims: &[Claim]) -> Disputes {
-    let mut disputes = Disputes::default();
-    assert_eq!([(); 3].map(|()| pass(&mut disputes, claims).0), [claims.len(), claims.len(), 0]);
-    disputes
+fn in_conflict(claims: &[Claim]) -> ConflictTracker {
+    let mut conflicts = ConflictTracker::default();
+    assert_eq!([(); 3].map(|()| pass(&mut conflicts, claims).0), [claims.len(), claims.len(), 0]);
+    conflicts
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_wait_doubles_up_to_ten_minutes_and_one_retry_serves_all_fields() {
     let claims = [plain("a"), plain("b")];
-    let mut disputes = in_conflict(&claims);
+    let mut conflicts = in_conflict(&claims);
     for most in [10, 20, 40, 80, 160, 320, 600, 600] {
-        let (written, Some(wait)) = pass(&mut disputes, &claims) else { panic!("no retry is planned") };
+        let (written, Some(wait)) = pass(&mut conflicts, &claims) else { panic!("no retry is planned") };
         assert!(written == 0 && (most * 4 / 5..=most).contains(&wait.as_secs()), "{wait:?} for {most}");
         advance(wait).await;
-        assert_eq!(pass(&mut disputes, &claims).0, 2);
+        assert_eq!(pass(&mut conflicts, &claims).0, 2);
     }
-    assert_eq!([disputes.take_news().len(), disputes.take_news().len()], [2, 0]);
+    assert_eq!([conflicts.take_news().len(), conflicts.take_news().len()], [2, 0]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn edits_that_are_far_apart_and_changes_of_our_own_are_no_fight() {
-    let mut disputes = Disputes::default();
+    let mut conflicts = ConflictTracker::default();
     for _ in 0..10 {
-        assert_eq!(pass(&mut disputes, &[plain("a")]), (1, None));
+        assert_eq!(pass(&mut conflicts, &[plain("a")]), (1, None));
         advance(Duration::from_secs(31)).await;
     }
     for value in [1, 2].repeat(5) {
         let patch = Claim::in_patch(&target(), Path::of(&["a"]), &json!({"a": value}));
-        assert_eq!(pass(&mut disputes, &[patch]), (1, None));
+        assert_eq!(pass(&mut conflicts, &[patch]), (1, None));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_conflict_ends_with_calm_with_another_intent_or_with_its_object() {
-    let mut disputes = in_conflict(&[plain("a")]);
+    let mut conflicts = in_conflict(&[plain("a")]);
     advance(BACKOFF.first).await;
-    assert_eq!(pass(&mut disputes, &[plain("a")]), (1, Some(Duration::from_secs(30))));
+    assert_eq!(pass(&mut conflicts, &[plain("a")]), (1, Some(Duration::from_secs(30))));
     advance(Duration::from_secs(30)).await;
-    assert_eq!((pass(&mut disputes, &[]), disputes.conflicts()), ((0, None), Vec::new()));
+    assert_eq!((pass(&mut conflicts, &[]), conflicts.conflicts()), ((0, None), Vec::new()));
 
     for (spec, lasts) in [(json!({"a": 1, "b": 2}), true), (json!({"a": 2}), false), (json!({}), false)] {
-        let mut disputes = in_conflict(&[plain("a")]);
-        disputes.follow(&target(), &json!({"spec": spec}));
-        assert_eq!(disputes.conflicts().len(), usize::from(lasts), "{spec}");
+        let mut conflicts = in_conflict(&[plain("a")]);
+        conflicts.follow(&target(), &json!({"spec": spec}));
+        assert_eq!(conflicts.conflicts().len(), usize::from(lasts), "{spec}");
     }
 
-    let mut disputes = in_conflict(&[plain("a")]);
-    assert_eq!((disputes.review(BACKOFF, |_| true), disputes.conflicts()), (None, Vec::new()));
+    let mut conflicts = in_conflict(&[plain("a")]);
+    assert_eq!((conflicts.review(BACKOFF, |_| true), conflicts.conflicts()), (None, Vec::new()));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_pass_that_ends_early_neither_ends_a_conflict_nor_loses_its_retry() {
-    let mut disputes = in_conflict(&[plain("a")]);
-    pass(&mut disputes, &[]);
+    let mut conflicts = in_conflict(&[plain("a")]);
+    pass(&mut conflicts, &[]);
     advance(BACKOFF.first).await;
-    assert_eq!(pass(&mut disputes, &[plain("a")]), (0, Some(Duration::ZERO)));
-    assert_eq!(pass(&mut disputes, &[plain("a")]).0, 1);
+    assert_eq!(pass(&mut conflicts, &[plain("a")]), (0, Some(Duration::ZERO)));
+    assert_eq!(pass(&mut conflicts, &[plain("a")]).0, 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn even_a_slow_fight_over_a_machine_template_is_given_up() {
     let version = [claim(&["spec", "template", "spec", "version"], &deployment())];
-    let mut disputes = Disputes::default();
+    let mut conflicts = ConflictTracker::default();
     for hour in 0..48 {
-        assert_eq!(pass(&mut disputes, &version), ((hour < 2).into(), None));
+        assert_eq!(pass(&mut conflicts, &version), ((hour < 2).into(), None));
         advance(Duration::from_secs(3600)).await;
     }
     // As while the Cluster is paused.
-    advance(pass(&mut disputes, &[]).1.unwrap()).await;
-    assert_eq!(pass(&mut disputes, &version), (0, None));
+    advance(pass(&mut conflicts, &[]).1.unwrap()).await;
+    assert_eq!(pass(&mut conflicts, &version), (0, None));
 }
 
 #[test]
@@ -130,18 +136,18 @@ fn fields_that_need_new_hosts_are_told_by_the_shape_of_the_intent() {
 
 #[test]
 fn reports_are_bounded_and_go_with_their_posting() {
-    let (board, cluster) = (Arc::new(Board::default()), Key::new("default", "demo"));
+    let (conflict_registry, cluster) = (Arc::new(ConflictRegistry::default()), Key::new("default", "demo"));
     let long = "é\n".repeat(1000);
     let conflict = |number: u32| FieldConflict::new("Node", &number.to_string(), &long, Some(&long), true);
-    let posting = board.post(cluster.clone(), (0..100).map(conflict).collect());
-    let summary = FieldConflict::summary(&board.of(&cluster));
+    let posting = conflict_registry.post(cluster.clone(), (0..100).map(conflict).collect());
+    let summary = FieldConflict::summary(&conflict_registry.of(&cluster));
     assert!(summary.len() < 2000 && summary.lines().count() == 6, "{summary}");
     let series = || {
         let mut scrape = Scrape::default();
-        board.measure(&mut scrape);
+        conflict_registry.measure(&mut scrape);
         scrape.into_text().matches("capstan_field_conflict{").count()
     };
     assert_eq!(series(), 20);
     drop(posting);
-    assert_eq!((series(), board.of(&cluster)), (0, Vec::new()));
+    assert_eq!((series(), conflict_registry.of(&cluster)), (0, Vec::new()));
 }

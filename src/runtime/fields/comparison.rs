@@ -88,7 +88,7 @@ fn covers(found: &Value, wanted: &Value, allows_surplus: bool) -> bool {
     }
 }
 
-pub(super) fn is_empty(value: &Value) -> bool {
+pub(crate) fn is_empty(value: &Value) -> bool {
     match value {
         Value::Null => true,
         Value::Array(items) => items.is_empty(),

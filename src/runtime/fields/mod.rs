@@ -1,20 +1,24 @@
 //! Single fields of an object: their addresses, their owners, and whether an apply would really change them. No I/O.
 
+mod applied;
 mod comparison;
 mod drift;
+pub(crate) mod managers;
 mod path;
 mod receipt;
 
-pub(super) use comparison::{Difference, Leniency, differences, owners};
-pub(super) use drift::drift;
-pub(super) use path::{Path, selects};
-pub(super) use receipt::Receipt;
+use capstan_meta::names::annotation;
 use serde_json::Value;
 
-use crate::api::names::annotation;
+pub use self::applied::Declared;
+pub(crate) use self::applied::{Applied, LastApplied, intent_digest};
+pub(crate) use self::comparison::{Difference, Leniency, differences, owners};
+pub(crate) use self::drift::drift;
+pub(crate) use self::path::{Path, selects};
+pub(crate) use self::receipt::Receipt;
 
 /// Leaves annotations that are not a map for the server to refuse.
-pub(super) fn annotate(body: &mut Value, key: &str, value: &str) {
+pub(crate) fn annotate(body: &mut Value, key: &str, value: &str) {
     let annotations: &mut Value = &mut body["metadata"]["annotations"];
     if annotations.is_null() || annotations.is_object() {
         annotations[key] = value.into();
@@ -22,7 +26,7 @@ pub(super) fn annotate(body: &mut Value, key: &str, value: &str) {
 }
 
 /// The object without the annotations that come with a write and are no part of its intent.
-pub(super) fn without_notes(object: &Value) -> Value {
+pub(crate) fn without_notes(object: &Value) -> Value {
     let mut object = object.clone();
     for key in [annotation::APPLIED, annotation::DRY_RUN] {
         Path::of(&["metadata", "annotations", key]).put(&mut object, Value::Null);

@@ -5,13 +5,13 @@
 
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use capstan_meta::Kind;
+use capstan_meta::names::{annotation, field_manager, group};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::drift::MAX_DRIFTED_FIELDS;
 use super::{Path, owners};
-use crate::api::Kind;
-use crate::api::names::{annotation, field_manager, group};
 
 /// Keeps the annotation far below the server's limit.
 const MAX_LISTS: usize = 64;

@@ -15,15 +15,15 @@ use super::mirror::Mirrors;
 use super::port_forward::{PortForward, Route};
 use super::supervisor::Supervisor;
 use super::{BOOTSTRAP_DATA, Host, Report, Spec};
-use crate::sandbox::client::{cluster_of, text};
-use crate::sandbox::files;
+use crate::client::{cluster_of, text};
+use crate::files;
 
 /// A real kubelet's, a quarter of its Lease.
 const HEARTBEAT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 
 impl Host {
-    pub(crate) async fn run_agent(&self) -> Result<()> {
+    pub async fn run_agent(&self) -> Result<()> {
         let spec = self.spec()?;
         let mut pause = FIRST_RETRY;
         loop {

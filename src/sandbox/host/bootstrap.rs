@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
-use crate::sandbox::client::{items, text};
+use crate::client::{items, text};
 
 const INIT_CONFIG: &str = "/run/kubeadm/kubeadm.yaml";
 const JOIN_CONFIG: &str = "/run/kubeadm/kubeadm-join-config.yaml";

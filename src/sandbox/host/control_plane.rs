@@ -12,9 +12,9 @@ use super::etcd::{self, Membership};
 use super::join::Invitation;
 use super::kubeadm::{ADMIN_KUBECONFIG, Flags, Kubeadm};
 use super::{Host, SERVING, Sockets, Spec, kubelet};
-use crate::sandbox::client::{Client, cluster_of, items, text};
-use crate::sandbox::process::Process;
-use crate::sandbox::{binaries, files};
+use crate::client::{Client, cluster_of, items, text};
+use crate::process::Process;
+use crate::{binaries, files};
 
 pub(super) struct ControlPlane<'a> {
     host: &'a Host,

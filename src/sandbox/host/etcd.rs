@@ -8,8 +8,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::kubeadm::Flags;
-use crate::sandbox::client::{Client, items, patiently, text};
-use crate::sandbox::files;
+use crate::client::{Client, items, patiently, text};
+use crate::files;
 
 /// Uses the credentials that kubeadm made for the API server.
 pub(super) async fn connect(member: SocketAddr, api_server: &Flags) -> Result<Client> {

@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan_api::pki::{self, KeyPair};
 use kube::Config;
 use rcgen::{CertificateParams, DistinguishedName, DnType};
 use serde_json::{Value, json};
 
 use super::bootstrap::documents;
-use crate::pki::{self, KeyPair};
-use crate::sandbox::client::{Client, items, patiently, text};
-use crate::sandbox::network;
+use crate::client::{Client, items, patiently, text};
+use crate::network;
 
 const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 

@@ -12,8 +12,8 @@ use tokio::process::Command;
 use super::bootstrap::{Bootstrap, documents};
 use super::component::Component;
 use super::{Host, Spec};
-use crate::sandbox::client::{Client, items, text};
-use crate::sandbox::{files, network};
+use crate::client::{Client, items, text};
+use crate::{files, network};
 
 /// kubeadm refuses to advertise a loopback address. This one is replaced in all that it writes, and never dialled.
 const PLACEHOLDER: &str = "198.18.0.1";

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use capstan_api::{Time, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 
 use super::bootstrap::{Bootstrap, Role};
 use super::pods::Pods;
 use super::{Host, Spec};
-use crate::api::{Time, Timestamp};
-use crate::sandbox::client::{Client, condition, items};
+use crate::client::{Client, condition, items};
 
 pub(super) const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 
@@ -168,7 +168,7 @@ fn architecture() -> &'static str {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sandbox::host::Sockets;
+    use crate::host::Sockets;
 
     fn registered(role: Role, registration: Value) -> Value {
         let socket = "127.64.0.1:1".parse().unwrap();

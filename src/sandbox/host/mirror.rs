@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use capstan_api::{Time, Timestamp};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -11,8 +12,7 @@ use tokio::time::timeout;
 use super::component::{Component, State, States};
 use super::control_plane::ControlPlane;
 use super::pods;
-use crate::api::{Time, Timestamp};
-use crate::sandbox::client::{Client, condition, items, text};
+use crate::client::{Client, condition, items, text};
 
 pub(super) const ANNOTATION: &str = "kubernetes.io/config.mirror";
 const PODS: &str = "/api/v1/namespaces/kube-system/pods";

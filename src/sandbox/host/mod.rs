@@ -22,9 +22,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::process::Process;
-use super::site::Site;
-use super::{files, network};
+use crate::process::Process;
+use crate::site::Site;
+use crate::{files, network};
 
 const SPEC: &str = "host.json";
 const BOOTSTRAP_DATA: &str = "bootstrap-data";
@@ -35,7 +35,7 @@ const SERVING: &str = "serving";
 const LEAVING: &str = "leaving";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Host {
+pub struct Host {
     dir: PathBuf,
 }
 
@@ -84,7 +84,7 @@ impl Sockets {
 }
 
 impl Host {
-    pub(crate) fn at(dir: &Path) -> Self {
+    pub fn at(dir: &Path) -> Self {
         Self { dir: dir.to_owned() }
     }
 

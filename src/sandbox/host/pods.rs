@@ -5,14 +5,14 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use capstan_api::{SignedDuration, Time, Timestamp};
+use capstan_runtime::Backoff;
 use futures::TryStreamExt;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::mirror;
-use crate::api::{SignedDuration, Time, Timestamp};
-use crate::runtime::Backoff;
-use crate::sandbox::client::{Client, condition, items, text};
+use crate::client::{Client, condition, items, text};
 
 const RECONNECT: Backoff = Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(10) };
 const RETRY: SignedDuration = SignedDuration::from_secs(1);

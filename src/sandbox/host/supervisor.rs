@@ -4,14 +4,14 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use capstan_runtime::Backoff;
 use futures::future::select_all;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::component::{Component, State, States};
 use super::control_plane::ControlPlane;
-use crate::runtime::Backoff;
-use crate::sandbox::process::POLL;
+use crate::process::POLL;
 
 const PROBE_PERIOD: Duration = Duration::from_secs(1);
 const PROBE_LIMIT: Duration = Duration::from_secs(3);

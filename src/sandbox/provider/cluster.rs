@@ -4,14 +4,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
+use capstan_api::local::{LocalCluster, LocalMachine};
+use capstan_api::names::{annotation, condition};
+use capstan_api::{ApiEndpoint, Index, MetaExt};
+use capstan_controllers::shared::Controller;
+use capstan_runtime::{Plan, ReconcileError, View, WaitingFor};
 
-use super::{Cloud, FINALIZER, RESTART_DELAY};
-use crate::api::conditions::{Conditions, Stamp, Verdict};
-use crate::api::local::{LocalCluster, LocalMachine};
-use crate::api::names::{annotation, condition};
-use crate::api::{ApiEndpoint, MetaExt};
-use crate::runtime::{Controller, Index, Plan, View, WaitingFor};
-use crate::sandbox::network;
+use super::{Cloud, FINALIZER, RESTART_DELAY, failed};
+use crate::network;
 
 pub(super) struct Clusters(pub Arc<Cloud>);
 
@@ -19,7 +20,11 @@ impl Controller for Clusters {
     type Object = LocalCluster;
     const NAME: &'static str = "localcluster";
 
-    async fn reconcile(&self, view: &View, local: &Arc<LocalCluster>) -> Result<Plan<LocalCluster>> {
+    async fn reconcile(
+        &self,
+        view: &View,
+        local: &Arc<LocalCluster>,
+    ) -> Result<Plan<LocalCluster>, ReconcileError> {
         let mut plan = Plan::new(&**local);
         let metadata = &local.metadata;
         let is_ours = metadata.annotation(annotation::MANAGED_BY).is_none();
@@ -32,11 +37,11 @@ impl Controller for Clusters {
         let site = self.0.sandbox.site(&cluster);
 
         if metadata.is_deleting() {
-            let machines = view.find::<LocalMachine>(Index::Cluster(cluster)).await?;
+            let machines = view.find::<LocalMachine>(Index::cluster(cluster)).await?;
             if machines.iter().any(|machine| machine.metadata.has_finalizer(FINALIZER)) {
                 plan.wait(WaitingFor::Machines, "Waiting for the cluster's LocalMachines to be deleted");
             } else {
-                site.remove().await?;
+                site.remove().await.map_err(failed)?;
                 plan.object.metadata.remove_finalizer(FINALIZER);
             }
             return Ok(plan);
@@ -46,7 +51,7 @@ impl Controller for Clusters {
             return Ok(plan);
         }
 
-        view.follow(&self.0.changes);
+        view.subscribe(&self.0.changes);
         let opened = async { site.open(&self.0.capstan, wanted(&local.spec.control_plane_endpoint)?).await };
         let ready = match opened.await {
             Ok(socket) => {
@@ -54,15 +59,15 @@ impl Controller for Clusters {
                     ApiEndpoint { host: Some(socket.ip().to_string()), port: Some(socket.port().into()) };
                 plan.object.status.initialization.provisioned = Some(true);
                 plan.object.status.failure_domains.clone_from(&local.spec.failure_domains);
-                Verdict::yes("Ready")
+                ConditionState::yes("Ready")
             }
             Err(error) => {
                 plan.wait(WaitingFor::Infrastructure, format!("{error:#}"));
-                plan.wake_by(view.now() + RESTART_DELAY);
-                Verdict::no("LoadBalancerNotRunning").saying(format!("{error:#}"))
+                plan.requeue_at(view.now() + RESTART_DELAY);
+                ConditionState::no("LoadBalancerNotRunning").with_message(format!("{error:#}"))
             }
         };
-        plan.object.status.conditions.set(condition::READY, ready, Stamp::new(metadata, view.now()));
+        plan.object.status.conditions.set(condition::READY, ready, ObservedAt::new(metadata, view.now()));
         Ok(plan)
     }
 

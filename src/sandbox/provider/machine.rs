@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
+use capstan_api::local::{LocalMachine, LocalMachinePool};
+use capstan_api::names::{condition, secret};
+use capstan_api::{AddressType, Key, Machine, MachineAddress, MachinePool, MetaExt, ObjectMeta, Resource};
+use capstan_controllers::shared::Controller;
+use capstan_runtime::{Plan, ReconcileError, View, Wait, WaitingFor};
 use k8s_openapi::api::core::v1::Secret;
 
-use super::{Cloud, FINALIZER, RESTART_DELAY, owner, pool};
-use crate::api::conditions::{Conditions, Stamp, Verdict};
-use crate::api::local::{LocalMachine, LocalMachinePool};
-use crate::api::names::{condition, secret};
-use crate::api::{AddressType, Key, Machine, MachineAddress, MachinePool, MetaExt, ObjectMeta, Resource};
-use crate::runtime::{Controller, Hold, Plan, View, WaitingFor};
-use crate::sandbox::binaries::{self, KUBERNETES_VERSION};
-use crate::sandbox::host::{Host, Report, Sockets, Spec};
-use crate::sandbox::site::Site;
+use super::{Cloud, FINALIZER, RESTART_DELAY, failed, owner, pool};
+use crate::binaries::{self, KUBERNETES_VERSION};
+use crate::host::{Host, Report, Sockets, Spec};
+use crate::site::Site;
 
 pub(super) struct Machines(pub Arc<Cloud>);
 
@@ -28,13 +29,17 @@ impl Controller for Machines {
     type Object = LocalMachine;
     const NAME: &'static str = "localmachine";
 
-    async fn reconcile(&self, view: &View, local: &Arc<LocalMachine>) -> Result<Plan<LocalMachine>> {
+    async fn reconcile(
+        &self,
+        view: &View,
+        local: &Arc<LocalMachine>,
+    ) -> Result<Plan<LocalMachine>, ReconcileError> {
         let mut plan = Plan::new(&**local);
         let metadata = &local.metadata;
         let site = Self::cluster_name(local).map(|name| self.0.sandbox.site(&metadata.key().sibling(name)));
         if metadata.is_deleting() {
             if let Some(site) = site {
-                site.host(metadata.name()).remove().await?;
+                site.host(metadata.name()).remove().await.map_err(failed)?;
             }
             plan.object.metadata.remove_finalizer(FINALIZER);
             return Ok(plan);
@@ -50,27 +55,27 @@ impl Controller for Machines {
             return Ok(plan);
         }
 
-        view.follow(&self.0.changes);
+        view.subscribe(&self.0.changes);
         let host = site.host(metadata.name());
         let made = if host.exists() { Ok(()) } else { self.make(view, local, &site).await };
-        let ready = match made.map_err(anyhow::Error::downcast::<Hold>) {
+        let ready = match made {
             Ok(()) => {
                 // As in a cloud, new connections go elsewhere before the machine loses its etcd member.
                 if owner::<Machine>(view, metadata)
                     .await?
                     .is_some_and(|machine| machine.metadata.is_deleting())
                 {
-                    host.mark_leaving()?;
+                    host.mark_leaving().map_err(failed)?;
                 }
-                self.run(view, &host, &mut plan)?
+                self.run(view, &host, &mut plan).map_err(failed)?
             }
-            Err(failure) => {
-                let hold = failure?;
-                plan.wait(hold.reason, &hold.message);
-                Verdict::no("NotCreated").saying(hold.message)
+            Err(ReconcileError::Waiting(wait)) => {
+                plan.wait(wait.reason, &wait.message);
+                ConditionState::no("NotCreated").with_message(wait.message)
             }
+            Err(error) => return Err(error),
         };
-        plan.object.status.conditions.set(condition::READY, ready, Stamp::new(metadata, view.now()));
+        plan.object.status.conditions.set(condition::READY, ready, ObservedAt::new(metadata, view.now()));
         Ok(plan)
     }
 
@@ -80,27 +85,27 @@ impl Controller for Machines {
 }
 
 impl Machines {
-    async fn make(&self, view: &View, local: &LocalMachine, site: &Site) -> Result<()> {
+    async fn make(&self, view: &View, local: &LocalMachine, site: &Site) -> Result<(), ReconcileError> {
         let key = local.metadata.key();
         if local.spec.provider_id.is_some() {
             let message = "This sandbox has no host with this providerID, and a machine is never made twice";
-            return Err(Hold::new(WaitingFor::ValidSpec, message).into());
+            return Err(Wait::new(WaitingFor::ValidSpec, message).into());
         }
         let order = order(view, &local.metadata).await?;
         let order =
-            order.ok_or_else(|| Hold::new(WaitingFor::Owner, "Waiting for its Machine or MachinePool"))?;
+            order.ok_or_else(|| Wait::new(WaitingFor::Owner, "Waiting for its Machine or MachinePool"))?;
         let version = order.version.unwrap_or_else(|| format!("v{KUBERNETES_VERSION}"));
         binaries::ensure_offered(&version)
-            .map_err(|error| Hold::new(WaitingFor::ValidSpec, error.to_string()))?;
+            .map_err(|error| Wait::new(WaitingFor::ValidSpec, error.to_string()))?;
         if !site.balancer().is_running() {
-            return Err(Hold::new(WaitingFor::Infrastructure, "Waiting for the LocalCluster").into());
+            return Err(Wait::new(WaitingFor::Infrastructure, "Waiting for the LocalCluster").into());
         }
         let secret = match order.data_secret.filter(|name| !name.is_empty()) {
             Some(name) => view.contents::<Secret>(&key.sibling(name)).await?,
             None => None,
         };
         let data = secret.as_ref().and_then(|found| found.data.as_ref()?.get(secret::VALUE));
-        let data = data.ok_or_else(|| Hold::new(WaitingFor::Bootstrap, "Waiting for bootstrap data"))?;
+        let data = data.ok_or_else(|| Wait::new(WaitingFor::Bootstrap, "Waiting for bootstrap data"))?;
 
         let spec = Spec {
             provider_id: format!("local://{key}"),
@@ -108,16 +113,16 @@ impl Machines {
             version,
             failure_domain: order.failure_domain,
             bin_dir: self.0.bin_dir.clone(),
-            sockets: Sockets::reserve()?,
+            sockets: Sockets::reserve().map_err(failed)?,
         };
-        site.host(&spec.name).create(&spec, &data.0)
+        site.host(&spec.name).create(&spec, &data.0).map_err(failed)
     }
 
     /// Boots a host that has not run yet, and passes on what its agent says.
-    fn run(&self, view: &View, host: &Host, plan: &mut Plan<LocalMachine>) -> Result<Verdict> {
+    fn run(&self, view: &View, host: &Host, plan: &mut Plan<LocalMachine>) -> Result<ConditionState> {
         if !host.agent().is_running() && !host.is_off() {
             host.power_on(&self.0.capstan)?;
-            plan.wake_by(view.now() + RESTART_DELAY);
+            plan.requeue_at(view.now() + RESTART_DELAY);
         }
         let (reason, message) = match host.report() {
             _ if host.is_off() => {
@@ -135,16 +140,16 @@ impl Machines {
                     vec![MachineAddress { r#type: AddressType::InternalIp, address: spec.sockets.address() }];
                 local.status.failure_domain = spec.failure_domain;
                 local.spec.provider_id = Some(spec.provider_id);
-                return Ok(Verdict::yes("Ready"));
+                return Ok(ConditionState::yes("Ready"));
             }
         };
         plan.wait(WaitingFor::Infrastructure, &message);
-        Ok(Verdict::no(reason).saying(message))
+        Ok(ConditionState::no(reason).with_message(message))
     }
 }
 
 /// A pool's machine exists before its Machine does, and that Machine has no bootstrap data.
-async fn order(view: &View, local: &ObjectMeta) -> Result<Option<Order>, Hold> {
+async fn order(view: &View, local: &ObjectMeta) -> Result<Option<Order>, Wait> {
     if local.owner_of_kind(&LocalMachinePool::KIND).is_none() {
         return Ok(owner::<Machine>(view, local).await?.map(|machine| Order {
             version: machine.spec.version.clone(),

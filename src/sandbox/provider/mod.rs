@@ -1,6 +1,6 @@
 //! The Local provider's controllers. They meet the rest of Capstan only through the provider contract.
 //!
-//! A cloud's API is played by the sandbox's folder: a [`Site`](super::site::Site) for each LocalCluster and a
+//! A cloud's API is played by the sandbox's folder: a [`Site`](crate::site::Site) for each LocalCluster and a
 //! [`Host`] for each LocalMachine.
 
 mod cluster;
@@ -13,12 +13,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use capstan_api::{MetaExt, ObjectMeta, Resource, SignedDuration};
+use capstan_controllers::shared::ControllerGroup;
+use capstan_runtime::{
+    ApiClient, Cache, Manager, ReconcileError, ReconcileOptions, Subscribers, View, Wait, telemetry,
+    termination,
+};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Host, PROVIDER, Sandbox};
-use crate::api::{MetaExt, ObjectMeta, Resource, SignedDuration};
-use crate::runtime::{Cache, Hold, Manager, Pacing, Readers, Server, View, termination};
-use crate::telemetry;
+use crate::{Host, PROVIDER, Sandbox};
 
 const FINALIZER: &str = "capstan.cluster.x-k8s.io/local";
 const CONCURRENCY: NonZeroU16 = NonZeroU16::new(8).unwrap();
@@ -32,14 +35,14 @@ struct Cloud {
     capstan: PathBuf,
     bin_dir: PathBuf,
     /// Woken when a balancer or agent starts or stops, or an agent has news.
-    changes: Arc<Readers>,
+    changes: Arc<Subscribers>,
 }
 
 impl Sandbox {
-    pub(crate) async fn run_provider(&self) -> Result<()> {
+    pub async fn run_provider(&self) -> Result<()> {
         let stop = termination()?;
         let settings = self.settings()?;
-        let (server, _) = Server::locate(Some(&self.kubeconfig_of(PROVIDER)), None).await?;
+        let (server, _) = ApiClient::locate(Some(&self.kubeconfig_of(PROVIDER)), None).await?;
         let cloud = Arc::new(Cloud {
             sandbox: self.clone(),
             capstan: std::env::current_exe()?,
@@ -48,13 +51,14 @@ impl Sandbox {
         });
         let _watch = AbortOnDropHandle::new(tokio::spawn(cloud.clone().watch()));
 
-        let mut manager = Manager::new(&Cache::new(server, ""), Pacing::default());
-        manager.add(cluster::Clusters(cloud.clone()), CONCURRENCY);
-        manager.add(machine::Machines(cloud), CONCURRENCY);
-        manager.add(pool::Pools, CONCURRENCY);
+        let mut controllers =
+            ControllerGroup::new(Manager::new(&Cache::new(server, ""), ReconcileOptions::default()));
+        controllers.add(cluster::Clusters(cloud.clone()), CONCURRENCY);
+        controllers.add(machine::Machines(cloud), CONCURRENCY);
+        controllers.add(pool::Pools, CONCURRENCY);
         let health = settings.provider_health.to_string().parse().map_err(anyhow::Error::msg)?;
-        telemetry::serve_health(&health, manager.readiness()).await?;
-        manager.run(stop).await;
+        telemetry::serve_health(&health, controllers.manager.readiness()).await?;
+        controllers.manager.run(stop).await;
         Ok(())
     }
 }
@@ -72,14 +76,19 @@ impl Cloud {
             }
             if state != seen {
                 seen = state;
-                self.changes.wake_all();
+                self.changes.notify_all();
             }
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
     }
 }
 
-async fn owner<K: Resource>(view: &View, owned: &ObjectMeta) -> Result<Option<Arc<K>>, Hold> {
+/// For a failure of this computer's files or processes.
+fn failed(error: impl Into<anyhow::Error>) -> ReconcileError {
+    ReconcileError::Failed(format!("{:#}", error.into()))
+}
+
+async fn owner<K: Resource>(view: &View, owned: &ObjectMeta) -> Result<Option<Arc<K>>, Wait> {
     match owned.owner_of_kind(&K::KIND) {
         Some(reference) => view.get(&owned.key().sibling(&reference.name)).await,
         None => Ok(None),

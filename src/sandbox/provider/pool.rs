@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
+use capstan_api::local::{LocalMachine, LocalMachinePool};
+use capstan_api::names::{annotation, condition, label};
+use capstan_api::{Index, Machine, MachinePool, MetaExt, ObjectMeta, Owner, Resource, Timestamp};
+use capstan_controllers::shared::Controller;
+use capstan_controllers::shared::disruption::{self, Cause};
+use capstan_runtime::{Plan, ReconcileError, View, WaitingFor, Write};
 
 use super::{FINALIZER, owner};
-use crate::api::conditions::{Conditions, Stamp, Verdict};
-use crate::api::local::{LocalMachine, LocalMachinePool};
-use crate::api::names::{annotation, condition, label};
-use crate::api::{Machine, MachinePool, MetaExt, ObjectMeta, Resource, Timestamp};
-use crate::controllers::disruption::{Reason, delete_machine};
-use crate::runtime::{Controller, Index, Owner, Plan, View, WaitingFor, Write};
 
 // On a member: what the pool asked for when it was made.
 pub(super) const VERSION: &str = "capstan.cluster.x-k8s.io/local-version";
@@ -36,9 +37,13 @@ impl Controller for Pools {
     type Object = LocalMachinePool;
     const NAME: &'static str = "localmachinepool";
 
-    async fn reconcile(&self, view: &View, local: &Arc<LocalMachinePool>) -> Result<Plan<LocalMachinePool>> {
+    async fn reconcile(
+        &self,
+        view: &View,
+        local: &Arc<LocalMachinePool>,
+    ) -> Result<Plan<LocalMachinePool>, ReconcileError> {
         let mut members = Vec::new();
-        for local in view.find::<LocalMachine>(Index::Owner(local.metadata.uid().to_owned())).await? {
+        for local in view.find::<LocalMachine>(Index::owner(local.metadata.uid().to_owned())).await? {
             members.push(Member { machine: owner(view, &local.metadata).await?, local });
         }
         let snapshot = Snapshot { local: local.clone(), pool: owner(view, &local.metadata).await?, members };
@@ -73,7 +78,8 @@ impl Member {
 
     /// Deleting the Machine lets its Node be drained first.
     fn retire(&self) -> Option<Write> {
-        delete_machine(&self.machine.as_ref()?.metadata, Reason::ScaleDown)
+        // The provider does not read the Cluster. If that is held, the check of the finished plan stops this.
+        disruption::request(None, Cause::ScaleDown).ok()?.delete_machine(&self.machine.as_ref()?.metadata)
     }
 }
 
@@ -101,7 +107,7 @@ fn plan(snapshot: &Snapshot, now: Timestamp, seed: u64) -> Plan<LocalMachinePool
 
     let ready = if pool.spec.template.spec.bootstrap.data_secret_name.is_none() {
         plan.wait(WaitingFor::Bootstrap, "Waiting for bootstrap data");
-        Verdict::no("NotCreated").saying("Waiting for bootstrap data")
+        ConditionState::no("NotCreated").with_message("Waiting for bootstrap data")
     } else {
         plan.object.status.initialization.provisioned = Some(true);
         plan.object.status.ready = Some(true);
@@ -113,13 +119,18 @@ fn plan(snapshot: &Snapshot, now: Timestamp, seed: u64) -> Plan<LocalMachinePool
     let status = &mut plan.object.status;
     status.replicas = ids.len().try_into().ok();
     status.infrastructure_machine_kind = Some(LocalMachine::KIND.name.into());
-    status.conditions.set(condition::READY, ready, Stamp::new(&local.metadata, now));
+    status.conditions.set(condition::READY, ready, ObservedAt::new(&local.metadata, now));
     plan.object.spec.provider_id_list = ids;
     plan
 }
 
 /// A member of another version goes only once its replacement has booted.
-fn resize(plan: &mut Plan<LocalMachinePool>, pool: &MachinePool, members: &[Member], seed: u64) -> Verdict {
+fn resize(
+    plan: &mut Plan<LocalMachinePool>,
+    pool: &MachinePool,
+    members: &[Member],
+    seed: u64,
+) -> ConditionState {
     let wanted = usize::try_from(pool.desired_replicas()).unwrap_or(0);
     let version = pool.spec.template.spec.version.as_deref();
     let mut staying: Vec<&Member> = members.iter().filter(|member| !member.is_leaving()).collect();
@@ -146,12 +157,12 @@ fn resize(plan: &mut Plan<LocalMachinePool>, pool: &MachinePool, members: &[Memb
 
     let mut message = format!("{booted} of {wanted} machines have booted");
     match members.len() - kept.len() {
-        0 if booted == wanted => return Verdict::yes("Ready"),
+        0 if booted == wanted => return ConditionState::yes("Ready"),
         0 => {}
         extra => message += &format!(", and {extra} must go"),
     }
     plan.wait(WaitingFor::Machines, &message);
-    Verdict::no("Resizing").saying(message)
+    ConditionState::no("Resizing").with_message(message)
 }
 
 fn new_member(local: &LocalMachinePool, pool: &MachinePool, domain: Option<&str>, seed: u64) -> LocalMachine {
@@ -219,7 +230,7 @@ mod tests {
             }
             None => write.to_string(),
         };
-        plan(snapshot, Timestamp::UNIX_EPOCH, 0).writes.iter().map(describe).collect()
+        plan(snapshot, Timestamp::UNIX_EPOCH, 0).writes().map(describe).collect()
     }
 
     #[test]
@@ -253,7 +264,7 @@ mod tests {
         let planned = plan(&snapshot(2, &["booting", "leaving", "x"]), Timestamp::UNIX_EPOCH, 0).object;
         assert_eq!(planned.spec.provider_id_list, ["leaving", "x"]);
         assert_eq!(planned.status.replicas, Some(2));
-        let ready = planned.status.conditions.verdict(condition::READY);
+        let ready = planned.status.conditions.state(condition::READY);
         assert_eq!(ready.message, "1 of 2 machines have booted, and 1 must go");
     }
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use capstan_api::contract::{Contract, ExternalLookup, ProviderKind, Template};
+use capstan_api::names::annotation;
+use capstan_api::{Cluster, ClusterClass, Kind, TemplateRef};
+use capstan_limits::Budget;
 use serde_json::{Value, json};
 
-use crate::api::names::annotation;
-use crate::api::{Cluster, ClusterClass, Kind, TemplateRef};
-use crate::contract::{Contract, ProviderKind, Referent, Template};
-use crate::limits::{self, Budget};
-use crate::topology::{Blueprint, ClassTemplate, Comparison, Existing, Part, Role, Unbuilt, Unit};
+use crate::{Blueprint, ClassTemplate, Comparison, Existing, Part, Role, Unbuilt, Unit};
 
 const INFRASTRUCTURE: usize = 0;
 const CONTROL_PLANE: usize = 1;
@@ -69,7 +69,7 @@ impl Case {
             let instance = Kind::new("example.com", "v1", Template::instance_kind(kind), "");
             ClassTemplate {
                 reference: reference.clone(),
-                object: Referent::example(kind, self.contract, self.template.clone())
+                object: ExternalLookup::example(kind, self.contract, self.template.clone())
                     .found()
                     .unwrap()
                     .clone(),
@@ -83,7 +83,7 @@ impl Case {
             topology,
             class: &class,
             templates: &templates,
-            missing_lists: crate::topology::MissingLists::AreMade,
+            missing_lists: crate::MissingLists::AreMade,
         };
         blueprint.build(
             Role::all(&class, topology).unwrap()[unit],
@@ -362,8 +362,8 @@ async fn rendering_ends_at_the_limits_of_its_reconcile() {
     drop(budget);
 
     let budget = new_budget();
-    budget.scope(limits::hold(limits::MAX_BYTES / 2)).await.unwrap();
-    budget.sync_scope(|| limits::spend(limits::MAX_STEPS - 50_000)).unwrap();
+    budget.scope(capstan_limits::reserve(capstan_limits::MAX_BYTES / 2)).await.unwrap();
+    budget.sync_scope(|| capstan_limits::spend(capstan_limits::MAX_STEPS - 50_000)).unwrap();
     let refusal = budget.sync_scope(|| case.refusal(DEPLOYMENT));
     assert!(refusal.starts_with("Patch \"p\" fails") && refusal.contains("20000000 steps"), "{refusal}");
 }

@@ -1,9 +1,9 @@
 //! The order of an upgrade, stepped to its end.
 
+use capstan_api::version::read;
 use rand::prelude::*;
 
-use crate::api::version::read;
-use crate::topology::upgrade::{ControlPlane, Course, Situation, Workers, path};
+use crate::upgrade::{ControlPlane, Course, Situation, Workers, path};
 
 fn offered() -> Vec<String> {
     (28..=36).flat_map(|minor| [0, 1].map(|patch| format!("v1.{minor}.{patch}"))).collect()

@@ -4,8 +4,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::Value;
 
-use crate::limits;
-
 pub(super) const MAX_STEPS: u64 = 2_000_000;
 const BYTES_PER_STEP: usize = 16;
 
@@ -23,7 +21,9 @@ impl Budget {
         let before = self.spent.fetch_add(steps, Ordering::Relaxed);
         let after = before + steps;
         // The steps also count for the whole reconcile or request.
-        if after <= MAX_STEPS && limits::advance(before as usize, after as usize, BYTES_PER_STEP).is_err() {
+        if after <= MAX_STEPS
+            && capstan_limits::advance(before as usize, after as usize, BYTES_PER_STEP).is_err()
+        {
             self.spent.store(MAX_STEPS + 1, Ordering::Relaxed);
         }
         !self.is_spent()

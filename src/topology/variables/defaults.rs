@@ -1,10 +1,10 @@
 //! Fills in a value's defaults.
 
+use capstan_limits::weight;
 use serde_json::Value;
 
 use super::budget::Budget;
 use super::field_schema;
-use crate::limits::weight;
 
 /// So the defaults of one Cluster take about as much memory as its topology may.
 const BYTES_PER_STEP: usize = 2;

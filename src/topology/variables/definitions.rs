@@ -3,19 +3,18 @@
 use std::collections::HashSet;
 use std::sync::LazyLock;
 
+use capstan_api::variable::{RefusalReason, ValidationRule, ValueSchema, VariableDefinition};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::keywords::{self, INT_OR_STRING, PRESERVE_UNKNOWN, UnknownFields};
 use super::report::{Objection, Report};
 use super::{MAX_DEPTH, cel, check_value, defaults, field_schema, items, rules};
-use crate::api::schema::HasSchema;
-use crate::api::variable::{RefusalReason, ValidationRule, ValueSchema, VariableDefinition};
 
 const COMBINATIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
 
 /// The API server holds only the top level of a variable's schema to this.
-static SCHEMA_OF_SCHEMAS: LazyLock<Value> = LazyLock::new(|| json!(ValueSchema::schema()));
+static SCHEMA_OF_SCHEMAS: LazyLock<Value> = LazyLock::new(|| capstan_api::schema::of::<ValueSchema>());
 
 /// Where a schema is, within the variable's.
 #[derive(Clone, Copy, Default)]

@@ -3,12 +3,11 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan_gotemplate::regex_dialect::translate;
 use k8s_openapi::jiff::civil::Date;
-
 use regex::Regex;
 
 use super::memo::{Compiled, Memo};
-use crate::topology::regex_dialect::translate;
 
 const DNS_LABEL: &str = "[a-z0-9]([-a-z0-9]*[a-z0-9])?";
 

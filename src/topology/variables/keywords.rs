@@ -3,11 +3,11 @@
 use std::cmp::Ordering;
 use std::collections::HashSet;
 
+use capstan_api::variable::RefusalReason;
 use serde_json::{Map, Number, Value};
 
 use super::report::Report;
 use super::{budget, field_schema, formats, items, pattern};
-use crate::api::variable::RefusalReason;
 
 pub(super) const INT_OR_STRING: &str = "x-kubernetes-int-or-string";
 pub(super) const PRESERVE_UNKNOWN: &str = "x-kubernetes-preserve-unknown-fields";

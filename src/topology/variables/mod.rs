@@ -17,14 +17,14 @@ mod tests;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::topology::{Topology, Variable, WorkerGroup};
+use capstan_api::variable::{RefusalReason, VariableDefinition};
 use serde_json::{Value, json};
 
 pub use self::definitions::check_definitions;
 pub use self::report::Objection;
 use self::report::Report;
-use crate::api::cluster_class::ClusterClassSpec;
-use crate::api::topology::{Topology, Variable, WorkerGroup};
-use crate::api::variable::{RefusalReason, VariableDefinition};
 
 /// Of a value, and of a schema.
 const MAX_DEPTH: usize = 32;

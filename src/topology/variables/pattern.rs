@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
+use capstan_gotemplate::regex_dialect::translate;
 use parking_lot::Mutex;
 use regex_automata::meta::Regex;
 use regex_automata::nfa::thompson::WhichCaptures;
 
 use super::budget::{self, Budget};
 use super::memo::{Compiled, Memo};
-use crate::topology::regex_dialect::translate;
 
 const MAX_COMPILED_BYTES: usize = 2 << 20;
 const TOO_LARGE: &str = "it exceeds the limit of 2 MiB compiled";

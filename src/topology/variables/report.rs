@@ -3,14 +3,14 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
+use capstan_api::variable::RefusalReason;
+use capstan_limits::weight;
 use serde_json::Value;
 
 use super::Fault;
 use super::budget::{self, Budget, MAX_STEPS};
 use super::cel::Engine;
 use super::pattern::Patterns;
-use crate::api::variable::RefusalReason;
-use crate::limits::{self, weight};
 
 const MAX_OBJECTIONS: usize = 100;
 const MAX_NAME_BYTES: usize = 256;
@@ -50,7 +50,7 @@ impl Report {
 
     /// The schemas are copied for each operation. Only the whole operation's limits are concerned with that.
     pub(super) fn pay_for_copies<'a>(&self, schemas: impl IntoIterator<Item = &'a Value>) {
-        if limits::spend_on_copy(schemas.into_iter().map(weight::of_value).sum()).is_err() {
+        if capstan_limits::spend_on_copy(schemas.into_iter().map(weight::of_value).sum()).is_err() {
             _ = self.budget.affords(u64::MAX);
         }
     }
@@ -123,7 +123,7 @@ impl Report {
     /// Blames `value` if the budget has just run out. Every walk ends with this, or its rest would pass unchecked.
     pub(super) fn mind_budget(&mut self, value: &Value) {
         if self.budget.is_spent() && !std::mem::replace(&mut self.has_reported_budget, true) {
-            let message = match limits::check() {
+            let message = match capstan_limits::check() {
                 Err(exceeded) => format!("cannot be checked: {exceeded}"),
                 Ok(()) => format!(
                     "checking the variables takes over {MAX_STEPS} steps: use smaller values or simpler rules"

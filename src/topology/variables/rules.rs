@@ -1,13 +1,13 @@
 //! Applies the rules under `x-kubernetes-validations`.
 
+use capstan_api::variable::ValidationRule;
+use capstan_limits::Budget;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::cel::{Engine, Subject};
 use super::report::Report;
 use super::{field_schema, items};
-use crate::api::variable::ValidationRule;
-use crate::limits::{self, Budget};
 
 pub(super) const KEYWORD: &str = "x-kubernetes-validations";
 
@@ -33,7 +33,7 @@ pub(super) fn with_room<T: Send>(has_rules: bool, work: impl Fn() -> T + Sync) -
         Some(budget) => budget.sync_scope(&work),
         None => work(),
     };
-    limits::blocking(|| {
+    capstan_limits::blocking(|| {
         std::thread::scope(|scope| {
             match std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, within_budget) {
                 Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),

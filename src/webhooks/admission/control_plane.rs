@@ -2,19 +2,18 @@
 
 use std::sync::LazyLock;
 
-use serde_json::{Value, json};
+use capstan_api::bootstrap::{KubeadmConfig, KubeadmConfigSpec};
+use capstan_api::names::finalizer;
+use capstan_api::version::{self, Version};
+use capstan_api::{ControlPlane, ControlPlaneStrategyType, Resource};
+use capstan_topology::machine_names;
+use serde_json::Value;
 
 use super::defaults::Defaults;
 use super::field::Field;
 use super::findings::Findings;
 use super::machine::{self, Role};
 use super::{kubeadm_config, metadata, schema};
-use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigSpec};
-use crate::api::names::finalizer;
-use crate::api::schema::HasSchema;
-use crate::api::version::{self, Version};
-use crate::api::{ControlPlane, ControlPlaneStrategyType, Resource};
-use crate::controllers::replica::naming;
 
 pub(super) const FIXED_TEMPLATE: &str = "cannot be changed: create a template with another name";
 pub(super) const NO_REPLICAS: &str = "must be 1 or more: to remove the control plane, delete its Cluster";
@@ -22,7 +21,7 @@ pub(super) const MAYBE_EVEN_MEMBERS: &str = "if etcd runs on these Machines, cho
 const DEFAULT_CERTIFICATE_DAYS: i64 = 365;
 const DEFAULT_CA_DAYS: i64 = 3650;
 
-static KUBEADM_SCHEMA: LazyLock<Value> = LazyLock::new(|| json!(KubeadmConfigSpec::schema()));
+static KUBEADM_SCHEMA: LazyLock<Value> = LazyLock::new(|| capstan_api::schema::of::<KubeadmConfigSpec>());
 
 /// The spec of one of the four kinds.
 pub(super) struct Spec<'a> {
@@ -118,7 +117,7 @@ fn validate_settings(spec: &Spec, found: &mut Findings) {
     if field.is_set() && !matches!(surge, Some(0 | 1)) {
         found.invalid(&field, "must be 0 or 1, as Machines are replaced one at a time");
     }
-    machine::validate_naming(&spec.root, &naming::CONTROL_PLANE, found);
+    machine::validate_naming(&spec.root, &machine_names::CONTROL_PLANE, found);
     if is_kubeadm(spec) {
         validate_kubeadm(spec, found);
     }

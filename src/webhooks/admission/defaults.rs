@@ -1,9 +1,9 @@
 //! Defaults, as a JSON Patch that touches nothing else.
 
+use capstan_api::version;
 use serde_json::{Value, json};
 
 use super::field::Field;
-use crate::api::version;
 
 pub(super) struct Defaults {
     /// With the patch so far applied.

@@ -1,9 +1,10 @@
 //! MachineDrainRule.
 
+use capstan_api::DrainBehavior;
+
 use super::field::Field;
 use super::findings::Findings;
 use super::metadata;
-use crate::api::DrainBehavior;
 
 pub(super) fn validate(rule: &Field, found: &mut Findings) {
     let (spec, order) = (rule.at("spec"), rule.at("spec.drain.order"));

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
-use serde_json::Value;
-
-use crate::api::cluster_class::ClusterClassSpec;
-use crate::api::names::annotation;
-use crate::api::{
+use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::names::annotation;
+use capstan_api::{
     ControlPlaneTemplate, Key, Kind, KubeadmControlPlaneTemplate, MetaExt, ObjectMeta, ObjectRef, Resource,
 };
+use serde::Deserialize;
+use serde_json::Value;
 
 /// Most requests need nothing.
 #[derive(Debug, Default, PartialEq)]

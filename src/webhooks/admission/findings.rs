@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use capstan_api::Kind;
+use capstan_api::variable::RefusalReason;
+use capstan_topology::variables::{Fault, Objection};
 use serde_json::{Value, json};
 
 use super::field::Field;
-use crate::api::Kind;
-use crate::api::variable::RefusalReason;
-use crate::topology::variables::{Fault, Objection};
 
 const MAX_LISTED: usize = 20;
 

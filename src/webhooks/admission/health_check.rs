@@ -1,14 +1,14 @@
 //! MachineHealthCheck.
 
+use capstan_api::LabelSelector;
+use capstan_api::health_check::{HealthChecks, RemediationTrigger};
+use capstan_api::names::label;
 use serde::Deserialize;
 
 use super::defaults::Defaults;
 use super::field::Field;
 use super::findings::Findings;
 use super::{machine, metadata};
-use crate::api::LabelSelector;
-use crate::api::health_check::{HealthChecks, RemediationTrigger};
-use crate::api::names::label;
 
 const MIN_NODE_STARTUP_SECONDS: i64 = 30;
 /// The conditions that a kubelet or a cloud provider sets. Other programs can give theirs any status.

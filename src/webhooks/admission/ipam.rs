@@ -2,11 +2,12 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
+use capstan_api::Key;
+
 use super::facts::{Facts, Needs};
 use super::field::Field;
 use super::findings::Findings;
 use super::metadata::is_dns_subdomain;
-use crate::api::Key;
 
 pub(super) fn validate_address(object: &Field, found: &mut Findings) {
     for field in [object.at("spec.address"), object.at("spec.gateway")] {

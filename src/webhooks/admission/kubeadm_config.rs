@@ -2,13 +2,13 @@
 
 use std::collections::HashSet;
 
+use capstan_api::bootstrap::KubeadmConfigSpec;
+use capstan_bootstrap::ignition;
 use serde::Deserialize;
 
 use super::field::Field;
 use super::findings::Findings;
 use super::metadata;
-use crate::api::bootstrap::KubeadmConfigSpec;
-use crate::controllers::kubeadm_config::render::ignition;
 
 pub(super) fn validate(config: &Field, found: &mut Findings) {
     validate_spec(&config.at("spec"), found);

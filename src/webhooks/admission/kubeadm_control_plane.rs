@@ -1,5 +1,9 @@
 //! What KubeadmControlPlane and its template add to a ControlPlane's rules.
 
+use capstan_api::{
+    ControlPlaneStrategy, ControlPlaneStrategyType, IntOrString, KubeadmControlPlane, ObjectRef,
+    PartialKubeadmControlPlaneSpec, Resource,
+};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -9,10 +13,6 @@ use super::facts::{Facts, Needs};
 use super::field::Field;
 use super::findings::Findings;
 use super::metadata::is_dns_subdomain;
-use crate::api::{
-    ControlPlaneStrategy, ControlPlaneStrategyType, IntOrString, KubeadmControlPlane, ObjectRef,
-    PartialKubeadmControlPlaneSpec, Resource,
-};
 
 const HEALTH_TIMEOUT: &str = "timeouts.controlPlaneComponentHealthCheckSeconds";
 

@@ -1,12 +1,13 @@
 //! Machine, and the rules for what other kinds make Machines from.
 
+use capstan_api::names::{label, taint};
+use capstan_api::{MachineDeletion, MachinePool, Resource, version};
+use capstan_topology::machine_names::Scheme;
+
 use super::defaults::Defaults;
 use super::field::{Field, quoted};
 use super::findings::Findings;
 use super::metadata;
-use crate::api::names::{label, taint};
-use crate::api::{MachineDeletion, MachinePool, Resource, version};
-use crate::controllers::replica::naming::Scheme;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {

@@ -1,10 +1,10 @@
 //! Kubernetes' rules for labels and annotations, which the API server applies only to an object's own.
 
+use capstan_api::LabelSelector;
 use serde::Deserialize;
 
 use super::field::{Field, clipped, quoted};
 use super::findings::Findings;
-use crate::api::LabelSelector;
 
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 const NAME_RULE: &str =

@@ -31,6 +31,13 @@ mod topology;
 mod workers;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan_api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
+use capstan_api::{
+    Cluster, ClusterClass, ClusterResourceSet, ClusterResourceSetBinding, ControlPlane, ControlPlaneTemplate,
+    ExtensionConfig, IPAddress, IPAddressClaim, Kind, KubeadmControlPlane, KubeadmControlPlaneTemplate,
+    Machine, MachineDeployment, MachineDrainRule, MachineHealthCheck, MachinePool, MachineSet, Resource,
+    raw_json,
+};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -39,13 +46,6 @@ use self::defaults::Defaults;
 pub use self::facts::{Class, Facts, Needs, User, class_key};
 use self::field::Field;
 use self::findings::Findings;
-use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
-use crate::api::{
-    Cluster, ClusterClass, ClusterResourceSet, ClusterResourceSetBinding, ControlPlane, ControlPlaneTemplate,
-    ExtensionConfig, IPAddress, IPAddressClaim, Kind, KubeadmControlPlane, KubeadmControlPlaneTemplate,
-    Machine, MachineDeployment, MachineDrainRule, MachineHealthCheck, MachinePool, MachineSet, Resource,
-    wire,
-};
 
 pub static HOOKS: [Hook; 29] = [
     Hook::mutating::<Cluster>(cluster::default)
@@ -256,7 +256,7 @@ impl Request<'_> {
     /// The object and the stored one.
     fn objects(&self) -> Option<(Value, Value)> {
         let read = |raw: Option<&RawValue>| {
-            raw.map_or(Some(Value::Null), |raw| wire::without_managed_fields(raw.get()).ok())
+            raw.map_or(Some(Value::Null), |raw| raw_json::without_managed_fields(raw.get()).ok())
         };
         read(self.object).zip(read(self.old_object))
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use capstan_api::{IntOrPercent, IntOrString, MachineDeploymentSpec};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -9,7 +10,6 @@ use super::field::{Field, clipped, quoted};
 use super::findings::Findings;
 use super::machine::{self, Role};
 use super::{health_check, metadata};
-use crate::api::{IntOrString, MachineDeploymentSpec, Share};
 
 pub(super) const WORKER_LISTS: [&str; 2] = ["workers.machineDeployments", "workers.machinePools"];
 
@@ -51,7 +51,7 @@ fn validate_pace(workers: &Field, found: &mut Findings) {
     let strategy = workers.at("rollout.strategy");
     if strategy.is_set() {
         let spec = MachineDeploymentSpec::deserialize(json!({"rollout": {"strategy": strategy.value}}));
-        match spec.map(|spec| spec.leeway()) {
+        match spec.map(|spec| spec.rolling_update_bounds()) {
             Ok(Ok(_)) => {}
             Ok(Err((path, problem))) => {
                 found.invalid(&workers.at(path.trim_start_matches("spec.")), clipped(&problem))
@@ -62,7 +62,7 @@ fn validate_pace(workers: &Field, found: &mut Findings) {
     let in_flight = workers.at("healthCheck.remediation.maxInFlight");
     if in_flight.is_set() {
         let read = IntOrString::deserialize(in_flight.value).map_err(|_| OUT_OF_RANGE);
-        if let Err(problem) = read.and_then(|share| Share::parse(&share)) {
+        if let Err(problem) = read.and_then(|share| IntOrPercent::parse(&share)) {
             found.invalid(&in_flight, problem);
         }
     }

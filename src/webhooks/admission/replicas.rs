@@ -1,9 +1,10 @@
 //! The count of a MachineDeployment, MachineSet or MachinePool whose manifest leaves it to something else.
 
+use capstan_api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
+
 use super::defaults::Defaults;
 use super::field::Field;
 use super::findings::Findings;
-use crate::api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
 
 /// Taking the field out of a manifest must not shrink the group, so it keeps its `current` count.
 pub(super) fn default(group: &Field, current: Option<i64>, defaults: &mut Defaults) {

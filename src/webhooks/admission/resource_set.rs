@@ -1,12 +1,12 @@
 //! ClusterResourceSet. Its Binding has only the rule that `clusterName` stays.
 
+use capstan_api::{LabelSelector, ResourceSetStrategy};
 use serde::Deserialize;
 
 use super::defaults::Defaults;
 use super::field::{Field, quoted};
 use super::findings::Findings;
 use super::metadata;
-use crate::api::{LabelSelector, ResourceSetStrategy};
 
 pub(super) fn default(set: &Field, _stored: &Field, defaults: &mut Defaults) {
     let strategy = set.at("spec.strategy");

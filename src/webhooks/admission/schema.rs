@@ -4,12 +4,12 @@
 use std::collections::HashSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan_api::Timestamp;
 use regex::Regex;
 use serde_json::Value;
 
 use super::field::Field;
 use super::findings::Findings;
-use crate::api::Timestamp;
 
 pub(super) fn validate(field: &Field, schema: &Value, found: &mut Findings) {
     if let Some(wanted) = type_mismatch(field.value, schema) {
@@ -136,11 +136,10 @@ fn texts(list: &Value) -> impl Iterator<Item = &str> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+
+    use capstan_api::bootstrap::KubeadmConfigSpec;
 
     use super::*;
-    use crate::api::bootstrap::KubeadmConfigSpec;
-    use crate::api::schema::HasSchema;
 
     fn assert_understood(schema: &Value) {
         for (keyword, value) in schema.as_object().unwrap() {
@@ -178,6 +177,6 @@ mod tests {
 
     #[test]
     fn every_constraint_of_a_kubeadm_config_is_understood() {
-        assert_understood(&json!(KubeadmConfigSpec::schema()));
+        assert_understood(&capstan_api::schema::of::<KubeadmConfigSpec>());
     }
 }

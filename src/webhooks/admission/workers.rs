@@ -1,5 +1,10 @@
 //! MachineDeployment and MachineSet.
 
+use capstan_api::MachineDeploymentSpec;
+use capstan_api::names::annotation::SKIP_PREFLIGHT_CHECKS;
+use capstan_api::names::label;
+use capstan_api::topology::DeploymentStrategyType;
+use capstan_topology::machine_names;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -7,11 +12,6 @@ use super::defaults::Defaults;
 use super::field::{Field, clipped, quoted};
 use super::findings::Findings;
 use super::{machine, metadata, replicas};
-use crate::api::MachineDeploymentSpec;
-use crate::api::names::annotation::SKIP_PREFLIGHT_CHECKS;
-use crate::api::names::label;
-use crate::api::topology::DeploymentStrategyType;
-use crate::controllers::replica::naming;
 
 const CHECKS: [&str; 5] =
     ["All", "ControlPlaneIsStable", "ControlPlaneVersionSkew", "KubeadmVersionSkew", "KubernetesVersionSkew"];
@@ -89,7 +89,7 @@ pub(super) fn validate_set(group: &Field, found: &mut Findings) {
     metadata::validate_selector(&group.at("spec.selector"), found);
     validate_together(group, &["spec.selector", "spec.template.metadata.labels"], found);
     machine::validate_worker_template(&group.at("spec.template"), found);
-    machine::validate_naming(&group.at("spec"), &naming::MACHINE_SET, found);
+    machine::validate_naming(&group.at("spec"), &machine_names::MACHINE_SET, found);
     validate_skipped_checks(&group.at("metadata.annotations").key(SKIP_PREFLIGHT_CHECKS), found);
 }
 

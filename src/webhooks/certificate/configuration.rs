@@ -2,13 +2,12 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use capstan_api::{CustomResourceDefinition, Key, Kind, ObjectMeta, Resource};
+use capstan_runtime::Write;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::issued::{Certificate, decode, encode};
-use crate::api::{Key, Kind, ObjectMeta, Resource};
-use crate::contract::Definition;
-use crate::runtime::Write;
 
 const GROUP: &str = "admissionregistration.k8s.io";
 pub(super) const KINDS: [Kind; 2] = [
@@ -34,10 +33,10 @@ impl Configuration {
         Ok(Self { kind, object: serde_json::from_str(json)? })
     }
 
-    pub(super) fn of_conversion(crd: &Definition) -> Self {
+    pub(super) fn of_conversion(crd: &CustomResourceDefinition) -> Self {
         let object =
-            Object { metadata: crd.meta().clone(), webhooks: vec![crd.conversion_webhook().clone()] };
-        Self { kind: Definition::KIND, object }
+            Object { metadata: crd.metadata.clone(), webhooks: vec![crd.conversion_webhook().clone()] };
+        Self { kind: CustomResourceDefinition::KIND, object }
     }
 
     /// The bundle of each webhook that calls `service`.
@@ -58,7 +57,7 @@ impl Configuration {
             }
         }
         let [live, wanted] = [&self.object.webhooks, &webhooks].map(|webhooks| {
-            if self.kind == Definition::KIND {
+            if self.kind == CustomResourceDefinition::KIND {
                 json!({"spec": {"conversion": {"webhook": webhooks.first()}}})
             } else {
                 json!({"webhooks": webhooks})

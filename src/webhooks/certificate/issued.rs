@@ -3,6 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use capstan_api::pki::{self, Algorithm, Authority, KeyPair, Subject, validity};
+use capstan_api::{Key, ObjectMeta, SignedDuration, Timestamp};
+use capstan_runtime::Write;
+use capstan_serving::Identity;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use rustls::RootCertStore;
@@ -11,11 +15,6 @@ use rustls::client::danger::ServerCertVerifier;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-
-use crate::api::{Key, ObjectMeta, SignedDuration, Timestamp};
-use crate::pki::{self, Algorithm, Authority, KeyPair, Subject, validity};
-use crate::runtime::Write;
-use crate::serving::Identity;
 
 pub(super) const LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 const CERTIFICATE: &str = "tls.crt";

@@ -7,6 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
+use capstan_api::{CustomResourceDefinition, Key, Resource, Timestamp, conversion};
+use capstan_runtime::writer::{self, WriteError};
+use capstan_runtime::{ApiClient, ApiError, Backoff, Cache, LeaseFence, View, Write};
+use capstan_serving::Identity;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Secret;
 use tokio::time::{Instant, sleep};
@@ -15,23 +19,18 @@ use super::configuration::{Configuration, KINDS};
 use super::issued::{Certificate, Issued};
 use super::plan::{Snapshot, Step, next_step};
 use super::{Timing, present};
-use crate::api::{Key, Resource, Timestamp, conversion};
-use crate::contract::Definition;
-use crate::runtime::writer::{self, WriteError};
-use crate::runtime::{ApiError, Backoff, Cache, Server, View, Write};
-use crate::serving::Identity;
 
 /// Enough to start from nothing and lose a few races. It keeps a contest with another writer from spinning.
 const MAX_STEPS_PER_PASS: usize = 8;
 
-pub(in crate::webhooks) struct Names {
+pub(crate) struct Names {
     pub service: Key,
     pub secret: Key,
     /// The mutating one, then the validating one.
     pub configurations: [String; 2],
 }
 
-pub(in crate::webhooks) struct Keeper {
+pub(crate) struct Keeper {
     /// For the writer. Nothing is watched.
     cache: Cache,
     /// The manager's own, for the CRDs.
@@ -54,7 +53,7 @@ struct Seen {
 impl Keeper {
     /// Returns once `identity` has a certificate that the configurations trust.
     pub async fn start(
-        server: &Server,
+        server: &ApiClient,
         definitions: &Cache,
         names: Names,
         identity: Arc<Identity>,
@@ -139,24 +138,28 @@ impl Keeper {
     async fn read_configurations(&self) -> anyhow::Result<Vec<Configuration>> {
         let mut found = Vec::new();
         for (kind, name) in KINDS.into_iter().zip(&self.names.configurations) {
-            let json = self.cache.server().get(&kind, &Key::cluster_scoped(name)).await;
+            let json = self.cache.client().get(&kind, &Key::cluster_scoped(name)).await;
             if let Some(json) = json.with_context(|| format!("get {} {name}", kind.name))? {
                 found.push(Configuration::parse(kind, &json)?);
             }
         }
         let view = View::new(&self.definitions, Arc::new(|| {}));
         for kind in conversion::kinds() {
-            let crd =
-                view.get::<Definition>(&Key::cluster_scoped(format!("{}.{}", kind.plural, kind.group))).await;
+            let crd = view
+                .get::<CustomResourceDefinition>(&Key::cluster_scoped(format!(
+                    "{}.{}",
+                    kind.plural, kind.group
+                )))
+                .await;
             found.extend(
-                crd.map_err(|hold| anyhow!(hold.message))?.as_deref().map(Configuration::of_conversion),
+                crd.map_err(|wait| anyhow!(wait.message))?.as_deref().map(Configuration::of_conversion),
             );
         }
         Ok(found)
     }
 
     async fn read_secret(&self) -> Result<Option<Secret>, ApiError> {
-        let json = self.cache.server().get(&Secret::KIND, &self.names.secret).await?;
+        let json = self.cache.client().get(&Secret::KIND, &self.names.secret).await?;
         Ok(json.as_deref().map(serde_json::from_str).transpose()?)
     }
 
@@ -190,8 +193,10 @@ impl Keeper {
     }
 
     async fn send(&self, write: &Write) -> anyhow::Result<()> {
-        let cache = if write.kind == Definition::KIND { &self.definitions } else { &self.cache };
-        writer::send(cache, write).await.with_context(|| write.to_string())?;
+        let cache =
+            if write.kind == CustomResourceDefinition::KIND { &self.definitions } else { &self.cache };
+        // Every replica needs the certificate before it can lead, and each of these writes is conditional.
+        writer::send(cache, &LeaseFence::always_open(), write).await.with_context(|| write.to_string())?;
         tracing::info!(%write, "updated the webhook certificate or its CA bundle");
         Ok(())
     }

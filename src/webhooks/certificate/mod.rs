@@ -10,11 +10,12 @@ mod tests;
 
 use std::time::Duration;
 
+use capstan_api::pki::{KeyPair, validity};
+use capstan_runtime::telemetry::METRICS;
+use capstan_serving::Identity;
+
 pub(super) use self::keeper::{Keeper, Names};
 pub(super) use self::mounted::Mounted;
-use crate::pki::{KeyPair, validity};
-use crate::serving::Identity;
-use crate::telemetry::METRICS;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {

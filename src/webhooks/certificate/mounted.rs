@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use capstan_api::pki::KeyPair;
+use capstan_serving::Identity;
 
 use super::present;
-use crate::pki::KeyPair;
-use crate::serving::Identity;
 
-pub(in crate::webhooks) struct Mounted {
+pub(crate) struct Mounted {
     certificate: PathBuf,
     key: PathBuf,
     identity: Arc<Identity>,

@@ -7,13 +7,13 @@
 
 use std::time::Duration;
 
+use capstan_api::{Key, Timestamp};
+use capstan_runtime::Write;
 use k8s_openapi::api::core::v1::Secret;
 
 use super::Timing;
 use super::configuration::Configuration;
 use super::issued::{Certificate, Issued, is_unexpired};
-use crate::api::{Key, Timestamp};
-use crate::runtime::Write;
 
 /// Bounds a bundle if something replaces the Secret again and again.
 pub(super) const MAX_OLD_AUTHORITIES: usize = 8;

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use capstan_api::pki::KeyPair;
+use capstan_api::{Key, Timestamp};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
@@ -12,8 +14,6 @@ use super::Timing;
 use super::configuration::{Configuration, KINDS};
 use super::issued::{Certificate, Issued, LIFETIME, decode, encode};
 use super::plan::{MAX_OLD_AUTHORITIES, Snapshot, Step, next_step};
-use crate::api::{Key, Timestamp};
-use crate::pki::KeyPair;
 
 struct World {
     service: Key,

@@ -1,15 +1,14 @@
 //! Which deletions come too early. Kubernetes' controllers try again by themselves, and by then Capstan has deleted
 //! most of these objects in their order.
 
+use capstan_api::names::{annotation, finalizer, label};
+use capstan_api::{
+    Cluster, ClusterResourceSet, ControlPlane, Key, Kind, KubeadmControlPlane, Machine, MachinePool, MetaExt,
+    ObjectMeta, ObjectRef, OwnerReference, Resource, pki,
+};
 use k8s_openapi::api::core::v1::Secret;
 
 use super::{Lookup, Request};
-use crate::api::names::{annotation, finalizer, label};
-use crate::api::{
-    Cluster, ClusterResourceSet, ControlPlane, Key, Kind, KubeadmControlPlane, Machine, MachinePool, MetaExt,
-    ObjectMeta, ObjectRef, OwnerReference, Resource,
-};
-use crate::controllers::{cluster, machine};
 
 const GARBAGE_COLLECTOR: &str = "system:serviceaccount:kube-system:generic-garbage-collector";
 const NAMESPACE_CONTROLLER: &str = "system:serviceaccount:kube-system:namespace-controller";
@@ -84,8 +83,7 @@ async fn by_garbage_collector(
 
     // These belong to the cluster, whatever happens to the control plane object that owns them.
     let Some(name) = object.label(label::CLUSTER_NAME) else { return Ok(None) };
-    let is_key =
-        is_about(request, &Secret::KIND) && cluster::key_secrets(name).any(|key| key == object.name());
+    let is_key = is_about(request, &Secret::KIND) && pki::key_secrets(name).any(|key| key == object.name());
     let is_control_plane = is_about(request, &Machine::KIND) && object.label(label::CONTROL_PLANE).is_some();
     if !is_key && !is_control_plane {
         return Ok(None);
@@ -152,7 +150,7 @@ async fn of_undrained_host(
     }
     let (name, remedy) =
         (machine.metadata.name(), format!("Deleting {} {} deletes this object too", owner.kind, owner.name));
-    Ok(Some(match machine::pending_hook(&machine) {
+    Ok(Some(match machine.pending_hook() {
         Some(hook) => {
             format!("this would destroy the host of Machine {name} before its hook {hook}. {remedy}")
         }
@@ -165,7 +163,7 @@ async fn of_undrained_host(
 }
 
 fn is_unready_to_go(machine: &Machine) -> bool {
-    machine::needs_drain(machine) || machine::pending_hook(machine).is_some()
+    machine.needs_drain() || machine.pending_hook().is_some()
 }
 
 /// Some control-plane providers remove a member themselves, and delete its host before its Machine.

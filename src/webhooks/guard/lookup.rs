@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use anyhow::Context;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use capstan_api::names::label;
+use capstan_api::{
+    Cluster, Key, Kind, Machine, MetaExt, ObjectMeta, OwnerReference, Resource, Time, raw_json,
+};
+use capstan_runtime::{ApiClient, Filter, Pages, list_request};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use tokio::time::Instant;
 
 use super::Object;
-use crate::api::names::label;
-use crate::api::{Cluster, Key, Kind, Machine, MetaExt, ObjectMeta, OwnerReference, Resource, Time, wire};
-use crate::runtime::Server;
 
 const JSON: &str = "application/json";
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
@@ -22,22 +23,21 @@ const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=met
 /// starts 5 s after a deletion, so an answer of this age cannot be about an earlier namespace of the same name.
 const EMPTY_NAMESPACE_LIFETIME: Duration = Duration::from_secs(2);
 
-const MACHINES_PER_PAGE: usize = 20;
+const MACHINES_PER_PAGE: u32 = 20;
 
 #[derive(Deserialize)]
 struct Page<T> {
-    metadata: ListMeta,
     items: Option<Vec<T>>,
 }
 
 pub(super) struct Lookup {
-    server: Server,
+    server: ApiClient,
     /// When each of these was found to have no Cluster.
     empty_namespaces: Mutex<HashMap<String, Instant>>,
 }
 
 impl Lookup {
-    pub(super) fn new(server: Server) -> Self {
+    pub(super) fn new(server: ApiClient) -> Self {
         Self { server, empty_namespaces: Mutex::default() }
     }
 
@@ -56,7 +56,7 @@ impl Lookup {
             self.server.get(&Cluster::KIND, key).await.with_context(|| format!("reading Cluster {key}"))?;
         let Some(mut json) = json else { return Ok(None) };
         for unused in [["metadata", "managedFields"], ["spec", "topology"]] {
-            json = wire::with_field(&json, &unused, None).unwrap_or(json);
+            json = raw_json::with_field(&json, &unused, None).unwrap_or(json);
         }
         decode(&json).map(Some)
     }
@@ -70,8 +70,8 @@ impl Lookup {
                 return Ok(None);
             }
         }
-        let (asked_at, api) = (Instant::now(), Cluster::KIND.api_version());
-        let path = format!("/apis/{api}/namespaces/{}/clusters?limit=1", escape(namespace));
+        let asked_at = Instant::now();
+        let path = list_request(&Cluster::KIND, &Filter::namespace(namespace), 1, "")?;
         let first = match self.server.read(&path, METADATA_LIST).await {
             // Without the CRD there is no Cluster.
             Err(error) if error.code() == Some(404) => None,
@@ -90,49 +90,25 @@ impl Lookup {
         pool: &Key,
         is_wanted: fn(&Machine) -> bool,
     ) -> anyhow::Result<Option<Machine>> {
-        let selector = format!("{}={}", label::POOL_NAME, label::value_for(&pool.name));
-        let path = format!(
-            "/apis/{}/namespaces/{}/machines?labelSelector={}&limit={MACHINES_PER_PAGE}",
-            Machine::KIND.api_version(),
-            escape(&pool.namespace),
-            escape(&selector)
-        );
-        let mut token = String::new();
-        loop {
-            let reply = self.server.read(&format!("{path}&continue={}", escape(&token)), JSON).await;
-            let page: Page<Machine> = decode(&reply.context("listing Machines")?)?;
-            let found = page.items.into_iter().flatten().find(is_wanted);
-            token = page.metadata.continue_.unwrap_or_default();
-            if found.is_some() || token.is_empty() {
-                return Ok(found);
+        let labels = format!("{}={}", label::POOL_NAME, label::value_for(&pool.name));
+        let (kind, filter) = (Machine::KIND, Filter { labels, ..Filter::namespace(&pool.namespace) });
+        let mut pages = Pages::new(&self.server, &kind, &filter, JSON, MACHINES_PER_PAGE);
+        while let Some(page) = pages.next().await.context("listing Machines")? {
+            if let Some(found) = decode::<Page<Machine>>(&page)?.items.into_iter().flatten().find(is_wanted) {
+                return Ok(Some(found));
             }
         }
+        Ok(None)
     }
 
     /// The kind that an owner reference names, if it is a namespaced custom resource.
     pub(super) async fn kind_of(&self, owner: &OwnerReference) -> anyhow::Result<Option<Kind>> {
-        #[derive(Deserialize)]
-        struct Discovery {
-            resources: Vec<Served>,
+        if !owner.api_version.contains('/') {
+            return Ok(None);
         }
-        #[derive(Deserialize)]
-        struct Served {
-            name: String,
-            kind: String,
-            namespaced: bool,
-        }
-
-        let Some((group, version)) = owner.api_version.split_once('/') else { return Ok(None) };
-        let path = format!("/apis/{}/{}", escape(group), escape(version));
-        let discovery: Discovery = decode(&self.server.read(&path, JSON).await?)?;
-        let is_named = |served: &Served| served.kind == owner.kind && !served.name.contains('/');
-        let served = discovery.resources.into_iter().find(is_named).filter(|served| served.namespaced);
-        Ok(served.map(|served| Kind {
-            group: group.to_owned().into(),
-            version: version.to_owned().into(),
-            name: served.kind.into(),
-            plural: served.name.into(),
-        }))
+        let served = self.server.served_kinds(&owner.api_version).await?;
+        let named = served.into_iter().find(|served| served.kind.name == owner.kind);
+        Ok(named.filter(|served| served.is_namespaced).map(|served| served.kind))
     }
 }
 
@@ -168,8 +144,4 @@ pub(super) fn identity<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Obj
 /// serde's message could quote the body.
 fn decode<T: DeserializeOwned>(body: &str) -> anyhow::Result<T> {
     serde_json::from_str(body).ok().context("the reply cannot be read")
-}
-
-fn escape(text: &str) -> String {
-    form_urlencoded::byte_serialize(text.as_bytes()).collect()
 }

@@ -11,31 +11,17 @@ mod owners;
 use std::time::Duration;
 
 use anyhow::Context;
+use capstan_api::ObjectMeta;
+use capstan_runtime::ApiClient;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::lookup::Lookup;
-use crate::api::ObjectMeta;
-use crate::runtime::Server;
 
 pub const PATH: &str = "/guard";
 
 /// The API server waits 10 s for a webhook.
 const TIME_LIMIT: Duration = Duration::from_secs(8);
-
-/// The entries for a ValidatingWebhookConfiguration, which reach the manager through `service`.
-#[cfg(feature = "sandbox")]
-pub fn webhooks(service: &Value) -> anyhow::Result<Vec<Value>> {
-    let mut entries: Vec<Value> =
-        serde_saphyr::from_str(include_str!("../../../charts/capstan/files/guard.yaml"))?;
-    for entry in &mut entries {
-        entry["admissionReviewVersions"] = json!(["v1"]);
-        entry["sideEffects"] = "None".into();
-        entry["clientConfig"]["service"] = service.clone();
-        entry["clientConfig"]["service"]["path"] = PATH.into();
-    }
-    Ok(entries)
-}
 
 #[derive(Deserialize)]
 struct Review {
@@ -89,7 +75,7 @@ pub(super) struct Guard {
 }
 
 impl Guard {
-    pub(super) fn new(server: Server) -> Self {
+    pub(super) fn new(server: ApiClient) -> Self {
         Self { lookup: Lookup::new(server) }
     }
 

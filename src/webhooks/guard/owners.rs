@@ -1,8 +1,9 @@
 //! Refuses a new object whose owners are all gone. A backup that is restored with its old owner references has such
 //! objects, and the garbage collector would delete them at once, with their hosts and keys.
 
+use capstan_api::{Key, MetaExt, ObjectMeta};
+
 use super::{Lookup, Request};
-use crate::api::{Key, MetaExt, ObjectMeta};
 
 pub(super) async fn objection(
     lookup: &Lookup,

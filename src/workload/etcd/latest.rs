@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
+use capstan_api::Timestamp;
 use serde_json::json;
 
 use super::Report;
-use crate::api::Timestamp;
-use crate::workload::{Cause, Outage};
+use crate::{Cause, Outage};
 
 pub(super) struct Latest {
     pub result: Result<Arc<Report>, Outage>,
@@ -43,6 +43,13 @@ impl Latest {
         Self { result: probed.map(Arc::new).map_err(outage), summary, last_details: details.clone(), details }
     }
 
+    /// Puts the outcome of a change into the report, where it stays until etcd changes.
+    pub(super) fn record_change(&mut self, failure: Option<String>) {
+        if let Ok(report) = &mut self.result {
+            Arc::make_mut(report).failed_change = failure;
+        }
+    }
+
     /// `probed` is `None` while there is no connection to the cluster. Returns whether the result has changed.
     pub(super) fn update(&mut self, probed: Option<anyhow::Result<Report>>, now: Timestamp) -> bool {
         let mut found = probed.map_or_else(|| Self::unprobed(now), |probed| Self::of(probed, now));
@@ -65,9 +72,9 @@ impl Latest {
 #[cfg(test)]
 mod tests {
     use anyhow::anyhow;
+    use capstan_api::SignedDuration;
 
     use super::*;
-    use crate::api::SignedDuration;
 
     #[test]
     fn an_outage_gives_its_present_cause_without_following_every_change_of_words() {

@@ -12,7 +12,11 @@ mod session;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
+use capstan_api::pki::KeyPair;
+use capstan_api::{Cluster, MetaExt, Timestamp};
+use capstan_runtime::telemetry::critical;
+use capstan_runtime::{Backoff, Executor, LeaseFence, Subscribers, View, Wait, WaitingFor};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -22,13 +26,9 @@ use tracing::Instrument;
 
 use self::latest::Latest;
 use self::probe::Prober;
-pub use self::report::{Member, Report};
-use super::link::Link;
-use super::{Cause, Outage, Workloads};
-use crate::api::{Cluster, MetaExt, Timestamp};
-use crate::pki::KeyPair;
-use crate::runtime::{Backoff, Callee, Hold, Readers, View, WaitingFor, may_write};
-use crate::telemetry::critical;
+pub use self::report::{Confirmation, EtcdChange, Member, Report};
+use crate::link::Link;
+use crate::{Cause, Outage, WorkloadClusters};
 
 /// One change tends to follow another, so probes start this far apart after each, and then slow down.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -59,11 +59,11 @@ pub(super) struct Monitor {
     latest: Mutex<Latest>,
     /// The report that a pass has last had confirmed, and when.
     confirmed: Mutex<Option<(Value, Instant)>>,
-    readers: Arc<Readers>,
+    readers: Arc<Subscribers>,
     hurry: Notify,
 }
 
-impl Workloads {
+impl WorkloadClusters {
     /// Returns at once. The pass is woken when the report changes, and its plan's calls go to this etcd.
     pub fn etcd(
         &self,
@@ -89,8 +89,9 @@ impl Workloads {
             );
             (monitor, AbortOnDropHandle::new(task))
         });
-        view.follow(&monitor.readers);
-        view.calls_go_to(monitor.clone());
+        view.subscribe(&monitor.readers);
+        view.set_executor::<Confirmation>(monitor.clone());
+        view.set_executor::<EtcdChange>(monitor.clone());
         let latest = monitor.latest.lock().result.clone();
         let is_unprobed = latest.as_ref().is_err_and(|outage| outage.cause == Cause::Connecting);
         if std::mem::replace(&mut *monitor.inquiry.lock(), inquiry.clone()) != inquiry || is_unprobed {
@@ -119,7 +120,7 @@ async fn keep_probing(monitor: Arc<Monitor>, interval: Duration) {
 impl Monitor {
     /// Returns whether anything has changed.
     async fn refresh(&self, prober: &mut Prober) -> bool {
-        let server = self.link.upgrade().and_then(|link| Some(link.access().ok()?.0.server().clone()));
+        let server = self.link.upgrade().and_then(|link| Some(link.access().ok()?.0.client().clone()));
         let Inquiry { authority, nodes, .. } = self.inquiry.lock().clone();
         let probed = match server {
             Some(server) => Some(prober.probe(&server, &authority, &nodes).await),
@@ -133,49 +134,71 @@ impl Monitor {
         if is_news {
             tracing::debug!(report = ?latest.result, "changed");
             drop(latest);
-            self.readers.wake_all();
+            self.readers.notify_all();
         }
         is_news
     }
 
-    async fn change(&self, prober: &Prober, report: &Report, action: &str, id: u64) -> anyhow::Result<()> {
-        let mut voters = report.members.iter().filter(|member| member.is_healthy_voter());
-        if action == report::MOVE_LEADER {
-            let leader =
-                voters.find(|member| Some(member.id) == report.leader).context("there is no leader")?;
-            return prober.session(leader)?.move_leader(id).await;
+    async fn change(&self, prober: &Prober, report: &Report, change: EtcdChange) -> anyhow::Result<()> {
+        let voters = || report.members.iter().filter(|member| member.is_healthy_voter());
+        // A member that removes itself may stop before it has answered, so another one is asked.
+        let session_besides = |id: Option<u64>| {
+            prober
+                .session(voters().find(|member| Some(member.id) != id).context("no other member is healthy")?)
+        };
+        match change {
+            EtcdChange::MoveLeaderTo(id) => {
+                let leader =
+                    voters().find(|member| Some(member.id) == report.leader).context("there is no leader")?;
+                prober.session(leader)?.move_leader(id).await
+            }
+            EtcdChange::RemoveMember(id) => session_besides(Some(id))?.remove(id).await,
+            EtcdChange::AddPlaceholder => session_besides(None)?.add_learner(report::PLACEHOLDER_URL).await,
+            EtcdChange::DisarmCorruptAlarm(id) => session_besides(Some(id))?.disarm_corrupt_alarm(id).await,
         }
-        // A member that removes itself may stop before it has answered.
-        let other = voters.find(|member| member.id != id).context("no other member is healthy")?;
-        let session = prober.session(other)?;
-        match action {
-            report::REMOVE => session.remove(id).await,
-            report::ADD_PLACEHOLDER => session.add_learner(report::PLACEHOLDER_URL).await,
-            report::DISARM => session.disarm_corrupt_alarm(id).await,
-            _ => bail!("{action} is not a call to etcd"),
+    }
+
+    /// The latest report, if it is the one that a reconcile last asked to have confirmed.
+    fn confirmed_report(&self) -> Result<Arc<Report>, Wait> {
+        let report = self.latest.lock().result.clone()?;
+        if self.confirmed.lock().as_ref().is_none_or(|(confirmed, _)| *confirmed != json!(*report)) {
+            return Err(Wait::new(WaitingFor::FreshCache, "etcd has changed"));
         }
+        Ok(report)
     }
 }
 
-impl Callee for Monitor {
-    fn call<'a>(&'a self, action: &'static str, body: &'a Value) -> BoxFuture<'a, Result<(), Hold>> {
+impl Executor<Confirmation> for Monitor {
+    fn execute<'a>(
+        &'a self,
+        expected: &'a Confirmation,
+        _: &'a LeaseFence,
+    ) -> BoxFuture<'a, Result<(), Wait>> {
         Box::pin(async move {
             let mut prober = self.prober.lock().await;
-            if action == report::CONFIRM {
-                self.refresh(&mut prober).await;
-                *self.confirmed.lock() = Some((body.clone(), Instant::now()));
-            }
-            let report = self.latest.lock().result.clone()?;
-            if self.confirmed.lock().as_ref().is_none_or(|(confirmed, _)| *confirmed != json!(*report)) {
-                return Err(Hold::new(WaitingFor::FreshCache, "etcd has changed"));
-            } else if action == report::CONFIRM {
-                return Ok(());
-            }
-            may_write()?;
-            let changed = self.change(&prober, &report, action, body.as_u64().unwrap_or_default()).await;
             self.refresh(&mut prober).await;
+            *self.confirmed.lock() = Some((expected.0.clone(), Instant::now()));
+            self.confirmed_report().map(drop)
+        })
+    }
+}
+
+impl Executor<EtcdChange> for Monitor {
+    fn execute<'a>(
+        &'a self,
+        change: &'a EtcdChange,
+        fence: &'a LeaseFence,
+    ) -> BoxFuture<'a, Result<(), Wait>> {
+        Box::pin(async move {
+            let mut prober = self.prober.lock().await;
+            let report = self.confirmed_report()?;
+            fence.check()?;
+            let failure =
+                self.change(&prober, &report, *change).await.err().map(|error| format!("{error:#}"));
+            self.refresh(&mut prober).await;
+            self.latest.lock().record_change(failure.clone());
             self.hurry.notify_one();
-            changed.map_err(|error| Hold::new(WaitingFor::Etcd, format!("{error:#}")))
+            failure.map_or(Ok(()), |cause| Err(Wait::new(WaitingFor::Etcd, cause)))
         })
     }
 }

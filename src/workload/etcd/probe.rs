@@ -3,17 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use capstan_api::pki::{Algorithm, Authority, KeyPair, Subject};
+use capstan_api::version::{self, Version};
+use capstan_api::{SignedDuration, Timestamp};
+use capstan_runtime::ApiClient;
 use futures::future::join_all;
 
 use super::Timeouts;
 use super::messages::{Member as Listed, StatusResponse};
 use super::report::{CORRUPT, Health, Member, PLACEHOLDER_URL, Report};
 use super::session::Session;
-use crate::api::version::{self, Version};
-use crate::api::{SignedDuration, Timestamp};
-use crate::pki::{Algorithm, Authority, KeyPair, Subject};
-use crate::runtime::Server;
-use crate::workload::tunnel::Trust;
+use crate::tunnel::Trust;
 
 /// etcd recommends seven at most. A longer list must not cost a connection for each entry.
 const MAX_MEMBERS: usize = 32;
@@ -63,7 +63,7 @@ impl Prober {
     /// failure, in words that do not vary.
     pub(super) async fn probe(
         &mut self,
-        server: &Server,
+        server: &ApiClient,
         authority: &KeyPair,
         nodes: &[String],
     ) -> Result<Report> {
@@ -91,7 +91,7 @@ impl Prober {
         Ok(trust)
     }
 
-    async fn ask(&mut self, server: &Server, trust: &Trust, nodes: BTreeSet<String>) -> Answers {
+    async fn ask(&mut self, server: &ApiClient, trust: &Trust, nodes: BTreeSet<String>) -> Answers {
         let timeouts = self.timeouts;
         let asking = nodes.into_iter().take(MAX_MEMBERS).map(|node| {
             let kept = self.sessions.remove(&node);
@@ -115,7 +115,7 @@ type Answers = BTreeMap<String, Result<Answer, String>>;
 /// A kept connection ends with the API server that it runs through, and a read fails when the leader changes. Neither
 /// says anything of the member, so it gets a second chance on a new connection.
 async fn ask_member(
-    server: &Server,
+    server: &ApiClient,
     trust: &Trust,
     node: &str,
     kept: Option<Session>,
@@ -194,6 +194,7 @@ fn report(answers: &Answers) -> Result<Report> {
     let mut members: Vec<Member> = real.into_iter().map(member).collect();
     members.sort_by_key(|member| member.id);
     Ok(Report {
+        failed_change: None,
         members,
         placeholder: placeholders.first().map(|listed| listed.id),
         leader: Some(witness.status.leader).filter(|id| *id != 0),
@@ -213,7 +214,7 @@ fn alarm(error: &str) -> Option<(&str, u64)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::workload::etcd::messages::ResponseHeader;
+    use crate::etcd::messages::ResponseHeader;
 
     fn status(leader: u64, errors: &[&str]) -> StatusResponse {
         let errors = errors.iter().map(|error| error.to_string()).collect();

@@ -1,22 +1,50 @@
 //! What etcd says of itself, and the changes that a plan can ask of it.
 
+use capstan_api::Kind;
+use capstan_runtime::{Action, Precondition, Write};
 use serde::Serialize;
-use serde_json::json;
-
-use crate::api::Kind;
-use crate::runtime::Write;
+use serde_json::{Value, json};
 
 /// Only names the writes, in logs and metrics.
 const MEMBER: Kind = Kind::new("", "v3", "EtcdMember", "members");
-pub const CONFIRM: &str = "confirm";
-pub const MOVE_LEADER: &str = "move-leader";
-pub const REMOVE: &str = "remove";
-pub const ADD_PLACEHOLDER: &str = "add-placeholder";
-pub const DISARM: &str = "disarm";
 pub const CORRUPT: &str = "CORRUPT";
 /// Marks the learner that has no host. Each member dials this on its own host, where nothing listens.
 pub(super) const PLACEHOLDER_URL: &str = "https://127.0.0.1:1";
 const PLACEHOLDER: &str = "placeholder";
+
+/// A change to etcd, with the ID of the member that it is about. It is made only just after a [`Confirmation`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EtcdChange {
+    MoveLeaderTo(u64),
+    RemoveMember(u64),
+    AddPlaceholder,
+    DisarmCorruptAlarm(u64),
+}
+
+impl Action for EtcdChange {
+    type Output = ();
+
+    fn verb(&self) -> &'static str {
+        match self {
+            Self::MoveLeaderTo(_) => "move-leader",
+            Self::RemoveMember(_) => "remove",
+            Self::AddPlaceholder => "add-placeholder",
+            Self::DisarmCorruptAlarm(_) => "disarm",
+        }
+    }
+}
+
+/// Probes every member again, and fails unless the result is this report.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Confirmation(pub Value);
+
+impl Action for Confirmation {
+    type Output = ();
+
+    fn verb(&self) -> &'static str {
+        "confirm EtcdMember"
+    }
+}
 
 /// From an etcd that has quorum.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -32,6 +60,9 @@ pub struct Report {
     pub corrupt: Vec<u64>,
     /// True of etcd before 3.4, and of imitations that give no version.
     pub lacks_learners: bool,
+    /// Why the latest change failed, if etcd has been the same since. It is not part of what is compared.
+    #[serde(skip)]
+    pub failed_change: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -81,11 +112,11 @@ impl Member {
     }
 
     pub fn removal(&self) -> Write {
-        Write::call(&MEMBER, &self.title(), REMOVE, json!(self.id))
+        Write::external(&MEMBER, &self.title(), EtcdChange::RemoveMember(self.id))
     }
 
     pub fn promotion_to_leader(&self) -> Write {
-        Write::call(&MEMBER, &self.title(), MOVE_LEADER, json!(self.id))
+        Write::external(&MEMBER, &self.title(), EtcdChange::MoveLeaderTo(self.id))
     }
 }
 
@@ -105,19 +136,19 @@ impl Report {
     pub fn disarming(&self) -> Option<Write> {
         let is_gone = |id: &&u64| **id != 0 && self.members.iter().all(|member| member.id != **id);
         let id = self.corrupt.iter().find(is_gone)?;
-        Some(Write::call(&MEMBER, &format!("{id:x}"), DISARM, json!(id)))
+        Some(Write::external(&MEMBER, &format!("{id:x}"), EtcdChange::DisarmCorruptAlarm(*id)))
     }
 
     pub fn placeholder_addition() -> Write {
-        Write::call(&MEMBER, PLACEHOLDER, ADD_PLACEHOLDER, json!(null))
+        Write::external(&MEMBER, PLACEHOLDER, EtcdChange::AddPlaceholder)
     }
 
     pub fn placeholder_removal(&self) -> Option<Write> {
-        Some(Write::call(&MEMBER, PLACEHOLDER, REMOVE, json!(self.placeholder?)))
+        Some(Write::external(&MEMBER, PLACEHOLDER, EtcdChange::RemoveMember(self.placeholder?)))
     }
 
-    /// Asks every member again, and stops the plan unless they say the same. It goes before whatever rests on this.
-    pub fn confirmation(&self) -> Write {
-        Write::call(&MEMBER, "", CONFIRM, json!(self))
+    /// Every write that is safe only because of this report must require this.
+    pub fn confirmation(&self) -> Precondition {
+        Precondition::external(Confirmation(json!(self)))
     }
 }

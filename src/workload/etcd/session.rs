@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use capstan_runtime::{ApiClient, Forwarding};
 use http::Uri;
 use http::uri::PathAndQuery;
 use hyper::client::conn::http2::{self, SendRequest};
@@ -19,9 +20,8 @@ use super::messages::{
     self, AlarmRequest, Member, MemberAddRequest, MemberListResponse, MemberRequest, RangeRequest,
     StatusResponse,
 };
-use crate::runtime::{Forwarding, Server};
-use crate::workload::Component;
-use crate::workload::tunnel::Trust;
+use crate::Component;
+use crate::tunnel::Trust;
 
 const PORT: u16 = 2379;
 /// A real reply has a few hundred bytes for each member. This is low, since one made of empty members takes 32 times its
@@ -37,7 +37,12 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) async fn open(server: &Server, trust: &Trust, node: &str, timeouts: Timeouts) -> Result<Self> {
+    pub(super) async fn open(
+        server: &ApiClient,
+        trust: &Trust,
+        node: &str,
+        timeouts: Timeouts,
+    ) -> Result<Self> {
         let pod = Component::Etcd.pod(node);
         // A server that stands for several members picks its certificate by this name. A long Node name makes it invalid.
         let name = ServerName::try_from(pod.name.clone()).or_else(|_| ServerName::try_from("localhost"))?;

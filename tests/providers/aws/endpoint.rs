@@ -5,8 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use capstan::api::{SignedDuration, Timestamp};
-use capstan::pki::{Algorithm, Authority};
+use capstan_api::pki::{Algorithm, Authority};
+use capstan_api::{SignedDuration, Timestamp};
 use http::header::{AUTHORIZATION, USER_AGENT};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;

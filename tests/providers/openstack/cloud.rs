@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::api::{SignedDuration, Time, Timestamp};
+use capstan_api::{SignedDuration, Time, Timestamp};
 use http::{Method, StatusCode, Uri};
 use parking_lot::Mutex;
 use serde_json::{Value, json};

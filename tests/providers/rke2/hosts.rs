@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan::pki::kubeconfig_server;
+use capstan_api::pki::kubeconfig_server;
 use serde_json::{Value, json};
 
 use crate::interop::text;

@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 
 use super::{AGE, CONDITIONS, FAILURE, text, text_up_to, v1beta1};
-use crate::api::Resource;
-use crate::api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
-use crate::api::conversion::form::Form::{Arguments, Duration};
-use crate::api::conversion::step::Step::{self, *};
-use crate::api::conversion::step::Zero::False;
-use crate::api::conversion::{OldVersion, tree};
+use crate::Resource;
+use crate::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
+use crate::conversion::form::Form::{Arguments, Duration};
+use crate::conversion::step::Step::{self, *};
+use crate::conversion::step::Zero::False;
+use crate::conversion::{OldVersion, tree};
 
 /// The old versions embed kubeadm's own objects.
 const TYPE_META: Step = Within("", &[OnlyOld("apiVersion", text), OnlyOld("kind", text)]);

@@ -3,11 +3,11 @@
 use serde_json::json;
 
 use super::{AGE, CHECKS, CONDITIONS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, v1beta1};
-use crate::api::conversion::OldVersion;
-use crate::api::conversion::form::Form::{ByName, ProviderRef, TemplateRef};
-use crate::api::conversion::step::Step::{self, *};
-use crate::api::conversion::step::Zero::{False, Number, Text};
-use crate::api::{Cluster, ClusterClass, Resource};
+use crate::conversion::OldVersion;
+use crate::conversion::form::Form::{ByName, ProviderRef, TemplateRef};
+use crate::conversion::step::Step::{self, *};
+use crate::conversion::step::Zero::{False, Number, Text};
+use crate::{Cluster, ClusterClass, Resource};
 
 const HEALTH_CHECK: Step = Within(
     "",

@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 
 use super::{AGE, CONDITIONS, COUNTERS, FAILURE, MACHINE_SETTINGS, bootstrap, v1beta1};
-use crate::api::conversion::form::Form::{Duration, ProviderRef};
-use crate::api::conversion::step::Step::{self, *};
-use crate::api::conversion::step::Zero::{False, Number};
-use crate::api::conversion::{OldVersion, tree};
-use crate::api::{KubeadmControlPlane, KubeadmControlPlaneTemplate, Resource};
+use crate::conversion::form::Form::{Duration, ProviderRef};
+use crate::conversion::step::Step::{self, *};
+use crate::conversion::step::Zero::{False, Number};
+use crate::conversion::{OldVersion, tree};
+use crate::{KubeadmControlPlane, KubeadmControlPlaneTemplate, Resource};
 
 const MACHINE_TEMPLATE: &[Step] = &[
     Moved("spec.infrastructureRef", "infrastructureRef"),

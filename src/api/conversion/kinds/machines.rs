@@ -5,11 +5,11 @@ use serde_json::{Value, json};
 use super::{
     AGE, CHECKS, CONDITIONS, COUNTERS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, integer, v1beta1,
 };
-use crate::api::conversion::OldVersion;
-use crate::api::conversion::form::Form::{NodeRef, ProviderRef};
-use crate::api::conversion::step::Step::{self, *};
-use crate::api::conversion::step::Zero::{False, Number};
-use crate::api::{
+use crate::conversion::OldVersion;
+use crate::conversion::form::Form::{NodeRef, ProviderRef};
+use crate::conversion::step::Step::{self, *};
+use crate::conversion::step::Zero::{False, Number};
+use crate::{
     Machine, MachineDeployment, MachineDrainRule, MachineHealthCheck, MachinePool, MachineSet, Resource,
 };
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::OldVersion;
 use super::form::Form::{Duration, TemplateRef};
 use super::step::Step::{self, Each, Moved, Optional, Recast, Strict, Within};
-use crate::api::Kind;
+use crate::Kind;
 
 pub(super) static OLD_VERSIONS: [OldVersion; 19] = [
     cluster::CLUSTER,

@@ -3,10 +3,10 @@
 use serde_json::{Map, Value, json};
 
 use super::{AGE, CONDITIONS, v1beta1};
-use crate::api::conversion::step::Step::{self, *};
-use crate::api::conversion::{OldVersion, tree};
-use crate::api::names::label::CLUSTER_NAME;
-use crate::api::{
+use crate::conversion::step::Step::{self, *};
+use crate::conversion::{OldVersion, tree};
+use crate::names::label::CLUSTER_NAME;
+use crate::{
     ClusterResourceSet, ClusterResourceSetBinding, ExtensionConfig, IPAddress, IPAddressClaim, Resource,
 };
 

@@ -1,10 +1,11 @@
 //! What v1beta1 clients see of a Cluster.
 
 use super::*;
-use crate::controllers::fixtures::{inherit, old_list};
+use crate::fixtures::{inherit, old_list};
 
 fn control_plane_says(observed: &mut Observed, status: Value) {
-    observed.control_plane = Some(Referent::example("Plane", Contract::V1Beta1, json!({"status": status})));
+    observed.control_plane =
+        Some(ExternalLookup::example("Plane", Contract::V1Beta1, json!({"status": status})));
 }
 
 #[test]

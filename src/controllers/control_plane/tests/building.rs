@@ -1,15 +1,15 @@
 //! What is made, and when.
 
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::names::{annotation, finalizer, label};
+use capstan_api::{Machine, SignedDuration};
+use capstan_runtime::WaitingFor;
+use capstan_workload::Component;
 use serde_json::{Value, json};
 
-use super::super::ApiServer;
 use super::world::{CLUSTER, CONTROL_PLANE, TEMPLATE, World};
 use super::{CA, Change, add_stranger, assert_says, first_machine, supply, use_external_etcd};
-use crate::api::conditions::Truth;
-use crate::api::names::{annotation, finalizer, label};
-use crate::api::{Machine, SignedDuration};
-use crate::runtime::WaitingFor;
-use crate::workload::Component;
+use crate::control_plane::ApiServer;
 
 fn creations(log: Vec<String>) -> Vec<String> {
     log.into_iter().filter(|write| write.starts_with("create") || write.starts_with("apply")).collect()
@@ -58,9 +58,9 @@ fn nothing_is_made_until_the_cluster_is_ready_for_it() {
         change(&mut world);
         assert_eq!(creations(world.settle()), [""; 0], "{words}");
         let plan = world.plan();
-        assert_eq!((plan.waiting_for(), plan.wake_at), (Some(reason), None), "{words}");
-        assert_says(&world, "ScalingUp", Truth::True, words);
-        assert_says(&world, "Available", Truth::False, words);
+        assert_eq!((plan.waiting_for(), plan.requeue_at), (Some(reason), None), "{words}");
+        assert_says(&world, "ScalingUp", ConditionStatus::True, words);
+        assert_says(&world, "Available", ConditionStatus::False, words);
         assert!(!world.objects[CONTROL_PLANE]["status"].to_string().contains("hunter2"));
     }
 }
@@ -93,7 +93,7 @@ fn no_machine_is_made_without_all_that_it_needs() {
         change(&mut world);
         world.settle();
         assert_eq!(world.ids("Machine"), [""; 0], "{words}");
-        assert_says(&world, "ScalingUp", Truth::True, words);
+        assert_says(&world, "ScalingUp", ConditionStatus::True, words);
     }
 }
 
@@ -138,7 +138,7 @@ fn a_machine_is_born_complete_and_before_its_parts() {
         assert_eq!(reference["controller"], true);
     }
     assert_eq!(world.objects[TEMPLATE]["metadata"]["ownerReferences"][0]["kind"], "Cluster");
-    assert_says(&world, "MachinesUpToDate", Truth::True, "");
+    assert_says(&world, "MachinesUpToDate", ConditionStatus::True, "");
 }
 
 #[test]
@@ -186,7 +186,7 @@ fn a_machine_joins_only_a_sound_control_plane() {
         world.edit_spec(json!({"replicas": 3}));
         change(&mut world);
         assert_eq!(creations(world.settle()), [""; 0], "{words}");
-        assert_says(&world, "ScalingUp", Truth::True, words);
+        assert_says(&world, "ScalingUp", ConditionStatus::True, words);
     }
 }
 
@@ -215,7 +215,7 @@ fn only_parts_that_never_did_their_work_are_made_again() {
     world.edit_spec(json!({"bootstrap": {"kind": "TalosConfig"}}));
     world.settle();
     assert_eq!(["Machine", "KubeadmConfig", "TalosConfig"].map(|kind| world.ids(kind).len()), [1, 0, 0]);
-    assert_says(&world, "ScalingUp", Truth::True, "lacks its KubeadmConfig");
+    assert_says(&world, "ScalingUp", ConditionStatus::True, "lacks its KubeadmConfig");
 }
 
 #[test]
@@ -241,8 +241,8 @@ fn a_certificate_that_something_may_trust_is_never_generated_again() {
         change(&mut world);
         world.objects.remove(CA);
         assert_eq!(creations(world.settle()), [""; 0], "{words}");
-        assert_says(&world, "CertificatesAvailable", Truth::False, "Secret demo-ca does not exist");
-        assert_says(&world, "CertificatesAvailable", Truth::False, words);
+        assert_says(&world, "CertificatesAvailable", ConditionStatus::False, "Secret demo-ca does not exist");
+        assert_says(&world, "CertificatesAvailable", ConditionStatus::False, words);
     }
 
     let mut world = World::running(1);
@@ -270,7 +270,7 @@ fn a_broken_ca_is_named_and_left_alone() {
         change(&mut world);
         assert!(world.settle().iter().all(|write| !write.contains("Secret") && !write.contains("Machine")));
         assert_eq!(world.plan().waiting_for(), Some(WaitingFor::Secret));
-        assert_says(&world, "CertificatesAvailable", Truth::False, words);
+        assert_says(&world, "CertificatesAvailable", ConditionStatus::False, words);
     }
 }
 
@@ -280,7 +280,7 @@ fn an_external_etcds_secrets_are_the_users_to_supply() {
     use_external_etcd(&mut world);
     for id in ["Secret/demo-etcd", "Secret/demo-apiserver-etcd-client"] {
         assert_eq!(creations(world.settle()), [""; 0]);
-        assert_says(&world, "CertificatesAvailable", Truth::False, &id.replace('/', " "));
+        assert_says(&world, "CertificatesAvailable", ConditionStatus::False, &id.replace('/', " "));
         supply(&mut world, id, CA);
     }
     world.patch("Secret/demo-etcd", json!({"data": {"tls.key": null}}));
@@ -289,7 +289,7 @@ fn an_external_etcds_secrets_are_the_users_to_supply() {
         world.host(id).is_dead = true;
     }
     world.settle();
-    assert_says(&world, "Available", Truth::True, "");
+    assert_says(&world, "Available", ConditionStatus::True, "");
 }
 
 #[test]
@@ -301,7 +301,7 @@ fn a_restore_adopts_what_was_made_here_and_nothing_else() {
         world.restore(keeps_owners);
         add_stranger(&mut world, "other", json!({label::CONTROL_PLANE_NAME: "another"}));
         assert_eq!(creations(world.settle()), [""; 0]);
-        assert_says(&world, "Initialized", Truth::True, "");
+        assert_says(&world, "Initialized", ConditionStatus::True, "");
 
         let uid = &world.objects[CONTROL_PLANE]["metadata"]["uid"];
         for id in [world.ids("Machine"), world.ids("Secret")].concat() {
@@ -315,9 +315,9 @@ fn a_restore_adopts_what_was_made_here_and_nothing_else() {
 #[test]
 fn a_control_plane_rests_longer_the_more_workers_can_wake_it() {
     let mut world = World::running(1);
-    assert_eq!(world.plan().rest.as_millis(), 0);
+    assert_eq!(world.plan().debounce.as_millis(), 0);
     (0..5).for_each(|number| add_stranger(&mut world, &format!("worker-{number}"), json!({})));
-    assert_eq!(world.plan().rest.as_millis(), 50);
+    assert_eq!(world.plan().debounce.as_millis(), 50);
 }
 
 #[test]
@@ -325,7 +325,7 @@ fn two_leaders_ask_for_the_same_machine_but_a_deleted_machines_name_is_not_used_
     let mut world = World::running(1);
     world.edit_spec(json!({"replicas": 2}));
     let next = |world: &mut World| {
-        world.plan().writes.iter().find(|write| write.kind.name == "Machine").unwrap().key.clone()
+        world.plan().writes().find(|write| write.kind.name == "Machine").unwrap().key.clone()
     };
     let frozen = next(&mut world);
     world.edit_spec(json!({"replicas": 3}));

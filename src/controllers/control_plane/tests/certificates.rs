@@ -1,12 +1,12 @@
 //! What follows when a running cluster's certificate Secrets are lost or changed.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use capstan_api::SignedDuration;
+use capstan_api::conditions::ConditionStatus;
 use serde_json::json;
 
 use super::world::{CONTROL_PLANE, World};
 use super::{CA, assert_says};
-use crate::api::SignedDuration;
-use crate::api::conditions::Truth;
 
 const KUBECONFIG: &str = "Secret/demo-kubeconfig";
 const PAST_HALF_LIFE: SignedDuration = SignedDuration::from_hours(24 * 200);
@@ -41,7 +41,7 @@ fn a_key_that_the_cluster_does_not_trust_is_named_and_signs_nothing() {
         world.edit_spec(json!({"replicas": 3}));
         assert_eq!(world.converge(), [""; 0], "{id}");
         let cause = format!("{} holds a key that the cluster does not trust", id.replace('/', " "));
-        assert_says(&world, "CertificatesAvailable", Truth::False, &cause);
+        assert_says(&world, "CertificatesAvailable", ConditionStatus::False, &cause);
         world.now += PAST_HALF_LIFE;
         assert_eq!(world.settle().is_empty(), id == CA, "only the cluster's CA signs the kubeconfig");
 
@@ -59,11 +59,11 @@ fn a_new_ca_is_accepted_once_it_has_been_in_the_bundle_or_on_the_users_word() {
             .map(|(world, key)| pem(world, CA, key));
     let both = format!("{old}{new}");
     for (certificates, key, status) in [
-        (&both, &new_key, Truth::False),
-        (&both, &old_key, Truth::True),
-        (&both, &new_key, Truth::True),
-        (&new, &new_key, Truth::True),
-        (&old, &old_key, Truth::False),
+        (&both, &new_key, ConditionStatus::False),
+        (&both, &old_key, ConditionStatus::True),
+        (&both, &new_key, ConditionStatus::True),
+        (&new, &new_key, ConditionStatus::True),
+        (&old, &old_key, ConditionStatus::False),
     ] {
         store(&mut world, certificates, key);
         world.settle();
@@ -74,7 +74,7 @@ fn a_new_ca_is_accepted_once_it_has_been_in_the_bundle_or_on_the_users_word() {
         json!({"metadata": {"annotations": {"capstan.cluster.x-k8s.io/trusted-keys": null}}}),
     );
     world.settle();
-    assert_says(&world, "CertificatesAvailable", Truth::True, "");
+    assert_says(&world, "CertificatesAvailable", ConditionStatus::True, "");
 }
 
 #[test]

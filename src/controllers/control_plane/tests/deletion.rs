@@ -1,12 +1,12 @@
 //! What goes with a control plane, what stays, and what it waits for.
 
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::names::{annotation, finalizer};
+use capstan_api::{ControlPlane, KubeadmControlPlane, Resource, SignedDuration};
 use serde_json::{Value, json};
 
 use super::world::{CLUSTER, CONTROL_PLANE, TEMPLATE, World};
 use super::{CA, Change, add_stranger, assert_says, changes, first_machine, supply};
-use crate::api::conditions::Truth;
-use crate::api::names::{annotation, finalizer};
-use crate::api::{ControlPlane, KubeadmControlPlane, Resource, SignedDuration};
 
 fn owner_kinds(world: &World, id: &str) -> Value {
     let owners = world.objects[id]["metadata"]["ownerReferences"].as_array().into_iter().flatten();
@@ -31,7 +31,7 @@ fn a_deleted_control_plane_serves_its_workers_and_leaves_its_keys_to_the_cluster
             world.add(worker, object);
             world.delete(CONTROL_PLANE);
             assert_eq!(changes(&world.settle()), [""; 0], "{worker}");
-            assert_says(&world, "Deleting", Truth::True, &worker.replace('/', " "));
+            assert_says(&world, "Deleting", ConditionStatus::True, &worker.replace('/', " "));
             assert!(world.objects[&machine]["metadata"]["annotations"][world.hook()].is_string());
             // A reference to the control plane would let the garbage collector take them, or block a foreground deletion.
             secrets.iter().for_each(|id| assert_eq!(owner_kinds(&world, id), json!(["Cluster"]), "{id}"));
@@ -75,7 +75,7 @@ fn an_orphaning_deletion_waits_for_a_machine_that_has_yet_to_leave_etcd() {
     world.delete(CONTROL_PLANE);
     world.converge();
     assert!(world.site.has_quorum());
-    assert_says(&world, "Deleting", Truth::True, "would cost quorum");
+    assert_says(&world, "Deleting", ConditionStatus::True, "would cost quorum");
 
     world.host(&dead).is_dead = false;
     world.converge();
@@ -94,7 +94,7 @@ fn deletion_waits_for_the_workers_of_a_leaving_cluster_and_spares_the_users_ca()
     world.delete(CONTROL_PLANE);
     for id in ["MachinePool/pool", "Machine/worker"] {
         assert_eq!(world.settle(), [""; 0]);
-        assert_says(&world, "Deleting", Truth::True, &id.replace('/', " "));
+        assert_says(&world, "Deleting", ConditionStatus::True, &id.replace('/', " "));
         world.remove(id);
     }
     let mut expected = Vec::new();
@@ -103,7 +103,7 @@ fn deletion_waits_for_the_workers_of_a_leaving_cluster_and_spares_the_users_ca()
         expected.extend(world.ids("Machine").iter().map(|id| format!("{verb} {}", id.replace('/', " "))));
     }
     assert_eq!(world.settle(), expected);
-    assert_says(&world, "Available", Truth::False, "Deleting");
+    assert_says(&world, "Available", ConditionStatus::False, "Deleting");
 
     world.ids("Machine").iter().for_each(|id| world.advance(id));
     assert_eq!(world.settle()[0], "confirm-none Machine");

@@ -1,13 +1,13 @@
 //! Where a KubeadmControlPlane differs from a ControlPlane.
 
+use capstan_api::names::{annotation, finalizer, label, secret};
+use capstan_api::{ControlPlane, KubeadmControlPlane, Machine, MetaExt, Resource};
 use serde_json::{Value, json};
 
 use super::site::KUBEADM_CONFIG;
 use super::world::{CONTROL_PLANE, World};
 use super::{changes, first_machine, supply_external_etcd};
-use crate::api::names::{annotation, finalizer, label, secret};
-use crate::api::{ControlPlane, KubeadmControlPlane, Machine, MetaExt, Resource};
-use crate::controllers::fixtures::old_list;
+use crate::fixtures::old_list;
 
 fn running(replicas: i32) -> World {
     let mut world = World::of_kind(KubeadmControlPlane::KIND, replicas);
@@ -112,7 +112,7 @@ fn a_node_needs_kubeadms_taint_only_if_its_config_asks_for_that() {
     let machine = first_machine(&world);
     let verdict = |world: &mut World| {
         world.converge();
-        world.get::<Machine>(&machine).status.conditions.verdict("NodeKubeadmLabelsAndTaintsSet").reason
+        world.get::<Machine>(&machine).status.conditions.state("NodeKubeadmLabelsAndTaintsSet").reason
     };
     assert_eq!(verdict(&mut world), "Set");
     world.host(&machine).is_untainted = true;
@@ -132,7 +132,7 @@ fn the_old_status_is_ready_before_any_node_is() {
     let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": "2026-01-01T00:00:00Z"});
     world.patch(&machine, json!({"status": {"deprecated": {"v1beta1": {"conditions": [ready]}}}}));
     assert_eq!(old(&mut world).ready_replicas, Some(1));
-    world.set_node(&machine, crate::api::conditions::Verdict::no("NodeNotReady"));
+    world.set_node(&machine, capstan_api::conditions::ConditionState::no("NodeNotReady"));
     let status = old(&mut world);
     assert_eq!(
         old_list(&status.conditions),

@@ -1,12 +1,12 @@
 //! A host whose Machine is deleted goes on with `kubeadm join` until it is destroyed.
 
+use capstan_api::SignedDuration;
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::names::annotation;
 use serde_json::json;
 
 use super::world::World;
 use super::{assert_says, name, turn_learners_off};
-use crate::api::SignedDuration;
-use crate::api::conditions::Truth;
-use crate::api::names::annotation;
 
 /// Edits a single replica's spec twice. Returns the first edit's Machine, which is then being deleted. Its host has
 /// used its token, and has no provider ID yet.
@@ -59,7 +59,7 @@ fn the_token_is_deleted_and_the_placeholder_stays_until_the_machine_is_gone() {
     world.now += SignedDuration::from_hours(1);
     assert_eq!(world.settle(), [""; 0]);
     assert!(world.site.placeholder.is_some());
-    assert_says(&world, "EtcdClusterHealthy", Truth::True, "");
+    assert_says(&world, "EtcdClusterHealthy", ConditionStatus::True, "");
     world.step_machine(&id);
     world.settle();
     assert_eq!((world.site.placeholder, world.unborn().len()), (None, 1));
@@ -108,9 +108,9 @@ fn where_a_placeholder_would_not_stop_a_host_it_is_held_for_ten_minutes_after_it
         world.host(&id).is_dead = true;
         world.now += SignedDuration::from_hours(1);
         world.converge();
-        assert_says(&world, "RollingOut", Truth::True, "may still join etcd");
+        assert_says(&world, "RollingOut", ConditionStatus::True, "may still join etcd");
         assert!(world.site.revoked.contains(name(&id)));
-        assert_eq!(world.plan().wake_at, Some(world.now + SignedDuration::from_mins(10)));
+        assert_eq!(world.plan().requeue_at, Some(world.now + SignedDuration::from_mins(10)));
         world.now += SignedDuration::from_mins(10);
         world.converge();
         world.assert_finished(1);

@@ -1,14 +1,14 @@
 //! A model of what the Machine controller, the providers and kubeadm do to a Machine.
 
+use capstan_api::conditions::ConditionState;
+use capstan_api::names::annotation;
+use capstan_api::{Machine, MetaExt, SignedDuration};
 use serde_json::json;
 
-use super::super::Datastore;
 use super::name;
 use super::site::Host;
 use super::world::World;
-use crate::api::conditions::Verdict;
-use crate::api::names::annotation;
-use crate::api::{Machine, MetaExt, SignedDuration};
+use crate::control_plane::Datastore;
 
 /// No host boots this version.
 pub const MISTYPED: &str = "v1.35.99";
@@ -83,7 +83,7 @@ impl World {
         if !machine.metadata.is_deleting() {
             self.bring_up(id, &machine, &parts);
         } else if keys.any(|key| key.starts_with(annotation::PRE_TERMINATE_HOOK_PREFIX)) {
-            self.set_condition(id, "Deleting", Verdict::yes("WaitingForPreTerminateHook"));
+            self.set_condition(id, "Deleting", ConditionState::yes("WaitingForPreTerminateHook"));
             if self.site.hosts.get(name(id)).is_some_and(|host| host.has_node) {
                 self.patch(id, json!({"status": {"nodeRef": {"name": name(id)}}}));
             }
@@ -120,14 +120,14 @@ impl World {
 
         let conditions = &machine.status.conditions;
         let node = if host.is_dead || host.is_kubelet_down {
-            Verdict::unknown("NodeReadyUnknown")
+            ConditionState::unknown("NodeReadyUnknown")
         } else {
-            Verdict::yes("NodeReady")
+            ConditionState::yes("NodeReady")
         };
         let is_ready = node.is_true()
             && conditions.get("HealthCheckSucceeded").is_none()
             && machine.spec.readiness_gates.iter().all(|gate| conditions.is_true(&gate.condition_type));
-        let ready = if is_ready { Verdict::yes("Ready") } else { Verdict::no("NotReady") };
+        let ready = if is_ready { ConditionState::yes("Ready") } else { ConditionState::no("NotReady") };
         for (r#type, verdict) in
             [("NodeReady", &node), ("NodeHealthy", &node), ("Ready", &ready), ("Available", &ready)]
         {
@@ -147,8 +147,8 @@ impl World {
     /// As a health check does.
     pub fn mark(&mut self, id: &str) {
         if self.get::<Machine>(id).status.conditions.get("HealthCheckSucceeded").is_none() {
-            self.set_condition(id, "HealthCheckSucceeded", Verdict::no("UnhealthyNode"));
-            self.set_condition(id, "OwnerRemediated", Verdict::no("WaitingForRemediation"));
+            self.set_condition(id, "HealthCheckSucceeded", ConditionState::no("UnhealthyNode"));
+            self.set_condition(id, "OwnerRemediated", ConditionState::no("WaitingForRemediation"));
         }
     }
 

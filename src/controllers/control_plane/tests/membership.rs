@@ -1,15 +1,15 @@
 //! When a member leaves etcd, and when it has to stay.
 
+use capstan_api::conditions::{ConditionState, ConditionStatus};
+use capstan_api::names::annotation;
+use capstan_api::{ControlPlane, KubeadmControlPlane, Resource, SignedDuration};
+use capstan_workload::Component;
 use serde_json::json;
 
 use super::lifecycle::MISTYPED;
 use super::rollouts::{outdate, set_surge};
 use super::world::{CLUSTER, World};
 use super::{assert_says, changes, first_machine, name, supply_external_etcd};
-use crate::api::conditions::{Truth, Verdict};
-use crate::api::names::annotation;
-use crate::api::{ControlPlane, KubeadmControlPlane, Resource, SignedDuration};
-use crate::workload::Component;
 
 #[test]
 fn a_member_leaves_after_the_drain_and_the_other_hooks_and_never_as_the_leader() {
@@ -17,7 +17,7 @@ fn a_member_leaves_after_the_drain_and_the_other_hooks_and_never_as_the_leader()
     let (id, other_hook) = (world.leading(), format!("{}/other", annotation::PRE_TERMINATE_HOOK_PREFIX));
     world.patch(&id, json!({"metadata": {"annotations": {&other_hook: ""}}}));
     world.delete(&id);
-    world.set_condition(&id, "Deleting", Verdict::yes("DrainingNode"));
+    world.set_condition(&id, "Deleting", ConditionState::yes("DrainingNode"));
     assert_eq!(world.settle(), [""; 0]);
     assert_eq!(world.converge(), [""; 0]);
 
@@ -48,7 +48,7 @@ fn a_replacement_that_has_a_node_but_has_not_caught_up_holds_the_rollout() {
         world.step_machine(&new);
         world.now += SignedDuration::from_hours(1);
         assert_eq!(changes(&world.settle()), [""; 0]);
-        assert_says(&world, "RollingOut", Truth::True, words);
+        assert_says(&world, "RollingOut", ConditionStatus::True, words);
     }
     world.converge();
     world.assert_finished(3);
@@ -75,7 +75,12 @@ fn a_deleted_machine_is_held_while_quorum_needs_it() {
     world.host(&dead).is_dead = true;
     world.delete(&deleted);
     assert_eq!(changes(&world.converge()), [""; 0]);
-    assert_says(&world, "ScalingUp", Truth::True, "would cost quorum: 1 of 2 members would be healthy");
+    assert_says(
+        &world,
+        "ScalingUp",
+        ConditionStatus::True,
+        "would cost quorum: 1 of 2 members would be healthy",
+    );
 
     world.mark(&dead);
     assert_eq!(changes(&world.converge()), ["delete", "remove", "add", "remove", "add"]);
@@ -102,10 +107,10 @@ fn an_alarm_stops_every_change() {
     world.delete(&deleted);
     assert_eq!(changes(&world.converge()), [""; 0]);
     for (r#type, status) in [
-        ("RollingOut", Truth::True),
-        ("Remediating", Truth::True),
-        ("EtcdClusterHealthy", Truth::False),
-        ("Available", Truth::False),
+        ("RollingOut", ConditionStatus::True),
+        ("Remediating", ConditionStatus::True),
+        ("EtcdClusterHealthy", ConditionStatus::False),
+        ("Available", ConditionStatus::False),
     ] {
         assert_says(&world, r#type, status, "NOSPACE");
     }
@@ -146,8 +151,8 @@ fn a_member_with_no_machine_is_removed_unless_it_is_healthy() {
     let id = first_machine(&world);
     world.remove(&id);
     assert_eq!(changes(&world.converge()), [""; 0]);
-    assert_says(&world, "ScalingUp", Truth::True, "is healthy, and has no Machine");
-    assert_says(&world, "EtcdClusterHealthy", Truth::False, name(&id));
+    assert_says(&world, "ScalingUp", ConditionStatus::True, "is healthy, and has no Machine");
+    assert_says(&world, "EtcdClusterHealthy", ConditionStatus::False, name(&id));
     world.site.hosts.remove(name(&id));
     assert_eq!(changes(&world.converge()), ["remove", "add"]);
     world.assert_finished(3);
@@ -171,7 +176,7 @@ fn a_machine_that_never_had_a_host_does_not_take_the_member_of_a_missing_machine
     world.remove(&missing);
     world.edit_spec(json!({"version": "v1.34.3"}));
     assert_eq!(changes(&world.converge()), [""; 0]);
-    assert_says(&world, "RollingOut", Truth::True, "is healthy, and has no Machine");
+    assert_says(&world, "RollingOut", ConditionStatus::True, "is healthy, and has no Machine");
 }
 
 #[test]
@@ -204,7 +209,7 @@ fn the_last_api_server_stays_whatever_its_own_conditions_say() {
     world.host(&old).has_node = false;
     world.mark(&old);
     assert_eq!(changes(&world.converge()), [""; 0]);
-    assert_says(&world, "Remediating", Truth::True, "until another has APIServerPodHealthy");
+    assert_says(&world, "Remediating", ConditionStatus::True, "until another has APIServerPodHealthy");
     world.delete(&old);
     assert_eq!(changes(&world.converge()), [""; 0]);
 }
@@ -238,7 +243,7 @@ fn a_corrupt_member_leaves_before_its_drain_and_its_alarm_is_then_disarmed() {
     world.mark(&id);
     assert_eq!(changes(&world.settle())[..1], ["delete"]);
     // No Pod can be evicted while etcd refuses writes.
-    world.set_condition(&id, "Deleting", Verdict::yes("DrainingNode"));
+    world.set_condition(&id, "Deleting", ConditionState::yes("DrainingNode"));
     world.settle();
     assert_eq!((world.site.members.len(), world.site.corrupt.len()), (2, 0));
     assert!(world.objects[&id]["metadata"]["annotations"][annotation::ETCD_HOOK].is_string());
@@ -255,7 +260,7 @@ fn corruption_that_may_be_another_members_stops_every_change() {
         world.site.corrupt.clone_from(&corrupt);
         world.mark(&id);
         assert_eq!(changes(&world.converge()), [""; 0], "{corrupt:?}");
-        assert_says(&world, "Remediating", Truth::True, "CORRUPT");
+        assert_says(&world, "Remediating", ConditionStatus::True, "CORRUPT");
         assert_eq!(world.site.corrupt, corrupt);
     }
 }

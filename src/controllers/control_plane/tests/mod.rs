@@ -15,10 +15,10 @@ mod site;
 mod upgrades;
 mod world;
 
+use capstan_api::conditions::ConditionStatus;
 use serde_json::{Value, json};
 
 use self::world::World;
-use crate::api::conditions::Truth;
 
 const CA: &str = "Secret/demo-ca";
 
@@ -26,7 +26,7 @@ const CA: &str = "Secret/demo-ca";
 type Change = fn(&mut World);
 
 #[track_caller]
-fn assert_says(world: &World, r#type: &str, status: Truth, words: &str) {
+fn assert_says(world: &World, r#type: &str, status: ConditionStatus, words: &str) {
     let verdict = world.condition(r#type);
     assert!(
         verdict.status == status && verdict.message.contains(words),

@@ -3,18 +3,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use capstan_api::names::annotation;
+use capstan_api::{ControlPlane, KubeadmControlPlane, Machine, MetaExt, Resource, SignedDuration};
+use capstan_runtime::{Verb, Write};
+use capstan_workload::etcd::EtcdChange;
+use capstan_workload::{Cause, Component, Outage};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
 
-use super::super::{ApiServer, Datastore};
 use super::lifecycle::MISTYPED;
 use super::world::{CLUSTER, CONTROL_PLANE, World};
 use super::{name, supply_external_etcd, turn_learners_off};
-use crate::api::names::annotation;
-use crate::api::{ControlPlane, KubeadmControlPlane, Machine, MetaExt, Resource, SignedDuration};
-use crate::runtime::{Verb, Write};
-use crate::workload::{Cause, Component, Outage};
+use crate::control_plane::{ApiServer, Datastore};
 
 struct History {
     world: World,
@@ -66,9 +67,13 @@ impl Rules {
         // Leadership can be moved only by a call to the leader.
         let lacks_handover =
             |host: &str| site.leader().is_some_and(|seat| seat.host == host && site.is_reachable(seat));
-        *self.seen.entry(write.disruption.unwrap_or(write.verb_name()).to_owned()).or_default() += 1;
+        *self
+            .seen
+            .entry(write.reason.as_ref().map(|reason| reason.code).unwrap_or(write.verb_name()).to_owned())
+            .or_default() += 1;
         match &write.verb {
-            _ if write.is_for_workload || write.disruption == Some("OwnerDeleted") => {}
+            _ if write.is_for_workload
+                || write.reason.as_ref().map(|reason| reason.code) == Some("OwnerDeleted") => {}
             Verb::Apply { uid: None, .. } | Verb::Create { .. } => {
                 if write.kind.name == "Machine" {
                     Self::check_birth(world);
@@ -86,9 +91,12 @@ impl Rules {
                 assert!(!lacks_handover(&write.key.name), "{write} is of the leader");
             }
             Verb::Delete { .. } if write.kind.name == "Secret" => assert!(world.ids("Machine").is_empty()),
-            Verb::Call { action: "remove", body } if *body == json!(site.placeholder) => {}
-            Verb::Call { action: "remove", body } => {
-                let seat = site.members.iter().find(|seat| *body == seat.id).unwrap();
+            Verb::External(action) => {
+                let Some(&EtcdChange::RemoveMember(member)) = action.downcast() else { return };
+                if Some(member) == site.placeholder {
+                    return;
+                }
+                let seat = site.members.iter().find(|seat| seat.id == member).unwrap();
                 assert!(survives_without(&seat.host), "{write} costs quorum");
                 assert!(!lacks_handover(&seat.host), "{write} is of the leader");
                 if site.leader().is_some_and(|leader| leader.id == seat.id) {

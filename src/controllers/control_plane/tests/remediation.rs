@@ -1,19 +1,19 @@
 //! What becomes of a Machine that a health check has marked.
 
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::names::annotation;
+use capstan_api::{Machine, SignedDuration};
+use capstan_workload::{Cause, Outage};
 use serde_json::json;
 
-use super::super::ApiServer;
 use super::rollouts::outdate;
 use super::world::{CONTROL_PLANE, TEMPLATE, World};
 use super::{Change, assert_says, changes, first_machine, name};
-use crate::api::conditions::Truth;
-use crate::api::names::annotation;
-use crate::api::{Machine, SignedDuration};
-use crate::controllers::clearance::Clearance;
-use crate::workload::{Cause, Outage};
+use crate::control_plane::ApiServer;
+use crate::shared::remediation::RemediationReadiness;
 
 fn reason(world: &World, id: &str) -> String {
-    world.get::<Machine>(id).status.conditions.verdict("OwnerRemediated").reason
+    world.get::<Machine>(id).status.conditions.state("OwnerRemediated").reason
 }
 
 /// Kills and marks a Machine. Returns its replacement, if one comes.
@@ -31,8 +31,8 @@ fn a_dead_machine_is_replaced_once_it_is_marked() {
     let id = world.leading();
     world.host(&id).is_dead = true;
     assert_eq!(changes(&world.converge()), [""; 0]);
-    assert_says(&world, "Available", Truth::True, "");
-    assert_says(&world, "EtcdClusterHealthy", Truth::False, "cannot be reached");
+    assert_says(&world, "Available", ConditionStatus::True, "");
+    assert_says(&world, "EtcdClusterHealthy", ConditionStatus::False, "cannot be reached");
 
     let new = fail(&mut world, &id).unwrap();
     world.assert_finished(3);
@@ -71,7 +71,7 @@ fn an_unsafe_remediation_says_why() {
         change(&mut world);
         world.mark(&id);
         assert_eq!(changes(&world.converge()), [""; 0], "{words}");
-        assert_says(&world, "Remediating", Truth::True, words);
+        assert_says(&world, "Remediating", ConditionStatus::True, words);
         assert_eq!(reason(&world, &id), "RemediationDeferred");
     }
 }
@@ -104,22 +104,22 @@ fn a_replacement_that_fails_is_retried_within_the_limits() {
     let second = fail(&mut world, &first).unwrap();
 
     assert_eq!(fail(&mut world, &second), None);
-    assert_says(&world, "Remediating", Truth::True, "retryPeriodSeconds");
-    assert_eq!(world.plan().wake_at, Some(world.now + SignedDuration::from_secs(120)));
+    assert_says(&world, "Remediating", ConditionStatus::True, "retryPeriodSeconds");
+    assert_eq!(world.plan().requeue_at, Some(world.now + SignedDuration::from_secs(120)));
     world.now += SignedDuration::from_secs(120);
     let third = fail(&mut world, &second).unwrap();
     assert_eq!(retries(&world), 1);
 
     world.now += SignedDuration::from_secs(899);
     assert_eq!(fail(&mut world, &third), None);
-    assert_says(&world, "Remediating", Truth::True, "maxRetry");
+    assert_says(&world, "Remediating", ConditionStatus::True, "maxRetry");
     assert_eq!(reason(&world, &third), "CannotBeRemediated");
     let mut edited = world.clone();
     outdate(&mut edited);
     edited.converge();
     edited.assert_finished(3);
 
-    world.now = world.plan().wake_at.unwrap();
+    world.now = world.plan().requeue_at.unwrap();
     fail(&mut world, &third).unwrap();
     assert_eq!(retries(&world), 0);
 }
@@ -131,7 +131,7 @@ fn a_machine_that_recovers_in_time_is_kept() {
     let healthy = world.objects[&id]["status"].clone();
     world.mark(&id);
     world.pass(|_, _| true);
-    assert_says(&world, "Ready", Truth::False, "Deleting Machine");
+    assert_says(&world, "Ready", ConditionStatus::False, "Deleting Machine");
     world.patch(&id, json!({"status": healthy}));
     assert_eq!(changes(&world.converge()), [""; 0]);
     assert!(
@@ -166,17 +166,17 @@ fn a_living_machine_waits_for_the_last_replacement_to_join() {
     world.following()[..2].iter().for_each(|id| world.mark(id));
     world.next_unborn();
     assert_eq!(world.site.members.len(), 4);
-    assert_says(&world, "Remediating", Truth::True, "to join");
+    assert_says(&world, "Remediating", ConditionStatus::True, "to join");
 }
 
 #[test]
 fn a_marked_machine_gets_time_to_report_in_after_a_reconnect() {
     let mut world = World::running(3);
     let id = world.leading();
-    world.clearance = Clearance::From(world.now + SignedDuration::from_secs(60));
+    world.remediation_readiness = RemediationReadiness::From(world.now + SignedDuration::from_secs(60));
     assert_eq!(fail(&mut world, &id), None);
-    assert_says(&world, "Remediating", Truth::True, "time to report in");
-    world.clearance = Clearance::Given;
+    assert_says(&world, "Remediating", ConditionStatus::True, "time to report in");
+    world.remediation_readiness = RemediationReadiness::Given;
     assert!(fail(&mut world, &id).is_some());
 }
 
@@ -186,8 +186,8 @@ fn a_restart_does_not_reword_why_a_change_waits() {
     let id = world.leading();
     world.mark(&id);
     world.converge();
-    assert_says(&world, "Remediating", Truth::True, "");
+    assert_says(&world, "Remediating", ConditionStatus::True, "");
     world.site.outage =
         Some(Outage { cause: Cause::Connecting, message: "Connecting".into(), since: world.now });
-    assert_eq!(world.writes(), []);
+    assert_eq!(world.writes(), [""; 0]);
 }

@@ -1,16 +1,16 @@
 //! What the status says.
 
+use capstan_api::conditions::{ConditionState, ConditionStatus};
+use capstan_api::{ControlPlane, Machine, SignedDuration};
+use capstan_runtime::Outcome;
+use capstan_runtime::telemetry::Scrape;
+use capstan_workload::{Cause, Component, Outage};
 use serde_json::json;
 
-use super::super::ApiServer;
 use super::world::{CONTROL_PLANE, TEMPLATE, World};
 use super::{Change, assert_says, first_machine};
-use crate::api::conditions::{Truth, Verdict};
-use crate::api::{ControlPlane, Machine, SignedDuration};
-use crate::controllers::metrics;
-use crate::runtime::Outcome;
-use crate::telemetry::Scrape;
-use crate::workload::{Cause, Component, Outage};
+use crate::control_plane::ApiServer;
+use crate::shared::metrics;
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
 
@@ -49,41 +49,41 @@ fn initialized_needs_a_serving_api_server_but_no_node_and_then_latches() {
     world.settle();
     world.api_server = ApiServer::Starting;
     world.settle();
-    assert_says(&world, "Initialized", Truth::False, "first Machine's API server");
-    assert!(world.plan().wake_at < Some(world.now + HOUR));
+    assert_says(&world, "Initialized", ConditionStatus::False, "first Machine's API server");
+    assert!(world.plan().requeue_at < Some(world.now + HOUR));
 
     world.api_server = ApiServer::Serving;
     let mut abandoned = world.clone();
     abandoned.delete(&first_machine(&world));
     abandoned.settle();
-    assert_says(&abandoned, "Initialized", Truth::False, "");
+    assert_says(&abandoned, "Initialized", ConditionStatus::False, "");
 
     world.settle();
-    assert_says(&world, "Initialized", Truth::True, "");
+    assert_says(&world, "Initialized", ConditionStatus::True, "");
     world.api_server = ApiServer::Silent;
     world.remove(&first_machine(&world));
     world.settle();
-    assert_says(&world, "Initialized", Truth::True, "");
-    assert_says(&world, "Available", Truth::False, "None has a Node");
+    assert_says(&world, "Initialized", ConditionStatus::True, "");
+    assert_says(&world, "Available", ConditionStatus::False, "None has a Node");
 }
 
 #[test]
 fn available_needs_quorum_and_no_network_plugin() {
     let mut world = World::running(3);
-    world.ids("Machine").iter().for_each(|id| world.set_node(id, Verdict::no("NodeNotReady")));
+    world.ids("Machine").iter().for_each(|id| world.set_node(id, ConditionState::no("NodeNotReady")));
     let machines = world.ids("Machine");
     world.host(&machines[0]).is_dead = true;
     world.settle();
-    assert_says(&world, "Available", Truth::True, "");
-    assert_says(&world, "Ready", Truth::False, "readyReplicas: 0, not 3");
+    assert_says(&world, "Available", ConditionStatus::True, "");
+    assert_says(&world, "Ready", ConditionStatus::False, "readyReplicas: 0, not 3");
 
     world.host(&machines[1]).is_dead = true;
     world.site.quorum_lost_at = Some(world.now);
     world.settle();
     world.now += SignedDuration::from_secs(15);
     assert_eq!(world.settle(), [""; 0]);
-    assert_says(&world, "Available", Truth::Unknown, "lost quorum is a possible cause");
-    assert_says(&world, "EtcdClusterHealthy", Truth::Unknown, "No etcd member answers");
+    assert_says(&world, "Available", ConditionStatus::Unknown, "lost quorum is a possible cause");
+    assert_says(&world, "EtcdClusterHealthy", ConditionStatus::Unknown, "No etcd member answers");
 }
 
 #[test]
@@ -91,22 +91,22 @@ fn an_outage_changes_no_status_until_its_grace_is_over() {
     let mut world = World::running(3);
     let since = world.now;
     world.site.outage = Some(Outage { cause: Cause::Unreachable, message: "No answer".to_owned(), since });
-    assert_eq!(world.writes(), []);
+    assert_eq!(world.writes(), [""; 0]);
 
-    world.now = world.plan().wake_at.unwrap();
+    world.now = world.plan().requeue_at.unwrap();
     world.settle();
     assert_eq!(world.now, since + SignedDuration::from_secs(50));
-    assert_says(&world, "Available", Truth::Unknown, "lost quorum is a possible cause. No answer");
-    assert_says(&world, "Ready", Truth::Unknown, "No answer");
-    assert_says(&world, "ControlPlaneComponentsHealthy", Truth::True, "");
+    assert_says(&world, "Available", ConditionStatus::Unknown, "lost quorum is a possible cause. No answer");
+    assert_says(&world, "Ready", ConditionStatus::Unknown, "No answer");
+    assert_says(&world, "ControlPlaneComponentsHealthy", ConditionStatus::True, "");
 
-    world.now = world.plan().wake_at.unwrap();
+    world.now = world.plan().requeue_at.unwrap();
     world.settle();
-    assert_says(&world, "ControlPlaneComponentsHealthy", Truth::Unknown, "No answer");
+    assert_says(&world, "ControlPlaneComponentsHealthy", ConditionStatus::Unknown, "No answer");
 
     // A restart is no news.
     world.site.outage = Some(Outage { cause: Cause::Connecting, message: String::new(), since: world.now });
-    assert_eq!(world.writes(), []);
+    assert_eq!(world.writes(), [""; 0]);
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn each_machine_says_how_its_components_are() {
     let reasons = |id: &str| {
         let conditions = world.get::<Machine>(id).status.conditions;
         ["APIServerPod", "ControllerManagerPod", "SchedulerPod", "EtcdPod", "EtcdMember"]
-            .map(|part| conditions.verdict(&format!("{part}Healthy")).reason)
+            .map(|part| conditions.state(&format!("{part}Healthy")).reason)
     };
     assert_eq!(reasons(&broken), ["Running", "Failed", "Running", "Running", "Healthy"]);
     assert_eq!(reasons(&dead)[3..], ["InspectionFailed", "NotHealthy"]);
@@ -133,8 +133,8 @@ fn a_machine_that_is_being_deleted_is_counted_but_never_ready() {
     let status = &world.objects[CONTROL_PLANE]["status"];
     let counters = ["replicas", "readyReplicas", "availableReplicas", "upToDateReplicas"];
     assert_eq!(counters.map(|name| &status[name]), [3, 2, 2, 2]);
-    assert_says(&world, "MachinesReady", Truth::False, "being deleted");
-    assert_says(&world, "Ready", Truth::False, "readyReplicas: 2, not 3");
+    assert_says(&world, "MachinesReady", ConditionStatus::False, "being deleted");
+    assert_says(&world, "Ready", ConditionStatus::False, "readyReplicas: 2, not 3");
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn a_machine_of_another_kind_is_outdated() {
         let mut world = World::running(1);
         world.edit_spec(spec);
         world.settle();
-        assert_says(&world, "MachinesUpToDate", Truth::False, words);
+        assert_says(&world, "MachinesUpToDate", ConditionStatus::False, words);
         assert_eq!(world.objects[CONTROL_PLANE]["status"]["upToDateReplicas"], 0);
     }
 }
@@ -168,11 +168,11 @@ fn what_others_write_to_a_machine_or_its_parts_does_not_outdate_it() {
         &config,
         json!({"spec": {"joinConfiguration": {"discovery": {"bootstrapToken": {"token": "a"}}}}}),
     );
-    assert_eq!(world.writes(), []);
+    assert_eq!(world.writes(), [""; 0]);
 
     world.uninstalled.push("Host");
     world.settle();
-    assert_says(&world, "MachinesUpToDate", Truth::Unknown, "No CRD defines Host");
+    assert_says(&world, "MachinesUpToDate", ConditionStatus::Unknown, "No CRD defines Host");
 }
 
 #[test]
@@ -180,8 +180,8 @@ fn what_would_stop_the_next_machine_is_said_before_one_is_needed() {
     let mut world = World::running(3);
     world.remove(TEMPLATE);
     assert_eq!(world.settle(), [""; 0]);
-    assert_says(&world, "ScalingUp", Truth::False, "No Machine could be added. HostTemplate small");
-    assert_says(&world, "Available", Truth::True, "");
+    assert_says(&world, "ScalingUp", ConditionStatus::False, "No Machine could be added. HostTemplate small");
+    assert_says(&world, "Available", ConditionStatus::True, "");
 }
 
 #[test]
@@ -204,7 +204,7 @@ fn a_generated_kubeconfig_is_renewed_at_half_life_and_a_users_own_is_only_warned
         change(&mut world);
         world.settle();
         let (before, born) = (world.objects[KUBECONFIG].clone(), world.now);
-        world.now = world.plan().wake_at.unwrap();
+        world.now = world.plan().requeue_at.unwrap();
         assert_eq!(world.now.duration_since(born).as_hours() / 24, 182);
         assert_eq!(world.settle(), ["patch Secret demo-kubeconfig"][..usize::from(is_renewed)]);
 
@@ -215,7 +215,7 @@ fn a_generated_kubeconfig_is_renewed_at_half_life_and_a_users_own_is_only_warned
             assert_eq!((&owners[0]["kind"], &owners[1]), (&json!("ControlPlane"), &json!(null)));
         } else {
             assert_eq!(world.objects[KUBECONFIG], before);
-            assert_says(&world, "CertificatesAvailable", Truth::True, "you have to renew it");
+            assert_says(&world, "CertificatesAvailable", ConditionStatus::True, "you have to renew it");
         }
     }
 }
@@ -226,9 +226,9 @@ fn an_expiry_that_cannot_be_read_is_not_passed_over() {
     world.site.hides_certificates = true;
     world.converge();
     assert_eq!(world.condition("CertificatesAvailable").message, "");
-    world.now = world.plan().wake_at.unwrap();
+    world.now = world.plan().requeue_at.unwrap();
     world.settle();
-    assert_says(&world, "CertificatesAvailable", Truth::True, "expiry is not known");
+    assert_says(&world, "CertificatesAvailable", ConditionStatus::True, "expiry is not known");
 }
 
 #[test]

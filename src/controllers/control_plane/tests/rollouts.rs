@@ -1,14 +1,14 @@
 //! Which Machines are replaced, in what order, and what is changed in place.
 
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::names::annotation;
+use capstan_api::{Machine, SignedDuration};
+use capstan_workload::Component;
 use serde_json::{Value, json};
 
 use super::lifecycle::MISTYPED;
 use super::world::{CLUSTER, CONTROL_PLANE, TEMPLATE, World};
 use super::{Change, assert_says, changes, first_machine, name, supply, use_external_etcd};
-use crate::api::conditions::Truth;
-use crate::api::names::annotation;
-use crate::api::{Machine, SignedDuration};
-use crate::workload::Component;
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
 
@@ -40,7 +40,7 @@ fn each_cause_replaces_a_machine_once_and_is_named() {
         (
             |w| {
                 w.edit_spec(json!({"rollout": {"after": (w.now + HOUR).to_string()}}));
-                assert_eq!((w.writes(), w.plan().wake_at), (vec![], Some(w.now + HOUR)));
+                assert_eq!((w.writes(), w.plan().requeue_at), (vec![], Some(w.now + HOUR)));
                 w.now += HOUR;
             },
             "spec.rollout.after",
@@ -48,7 +48,7 @@ fn each_cause_replaces_a_machine_once_and_is_named() {
         (
             |w| {
                 w.edit_spec(json!({"rollout": {"before": {"certificatesExpiryDays": 300}}}));
-                assert_eq!((w.writes(), w.plan().wake_at), (vec![], Some(w.now + HOUR * 24 * 65)));
+                assert_eq!((w.writes(), w.plan().requeue_at), (vec![], Some(w.now + HOUR * 24 * 65)));
                 w.now += HOUR * 24 * 65;
             },
             "certificates expire soon",
@@ -59,15 +59,15 @@ fn each_cause_replaces_a_machine_once_and_is_named() {
         let old = first_machine(&world);
         change(&mut world);
         let mut log = world.settle();
-        assert_says(&world, "MachinesUpToDate", Truth::False, words);
+        assert_says(&world, "MachinesUpToDate", ConditionStatus::False, words);
         assert_says(
             &world,
             "RollingOut",
-            Truth::True,
+            ConditionStatus::True,
             "left to replace: 1. Waiting for a Node on Machine cp-",
         );
-        assert_says(&world, "Ready", Truth::False, "replicas: 2, not 1");
-        assert_says(&world, "Available", Truth::True, "");
+        assert_says(&world, "Ready", ConditionStatus::False, "replicas: 2, not 1");
+        assert_says(&world, "Available", ConditionStatus::True, "");
         log.extend(world.converge());
         assert_eq!(changes(&log), ["add", "move-leader", "delete", "remove"], "{words}");
         assert_ne!(first_machine(&world), old);
@@ -104,7 +104,7 @@ fn nothing_is_removed_first_unless_it_could_be_replaced() {
         outdate(&mut world);
         change(&mut world);
         assert_eq!(changes(&world.converge()), [""; 0]);
-        assert_says(&world, "RollingOut", Truth::True, words);
+        assert_says(&world, "RollingOut", ConditionStatus::True, words);
     }
 }
 
@@ -154,7 +154,7 @@ fn a_rollout_stops_at_a_new_machine_that_is_worse_than_the_old() {
                     .cloned()
                     .collect::<Vec<_>>()
                 {
-                    w.set_condition(&id, "Mine", crate::api::conditions::Verdict::yes("Mine"));
+                    w.set_condition(&id, "Mine", capstan_api::conditions::ConditionState::yes("Mine"));
                 }
             },
             "to be Available",
@@ -168,7 +168,7 @@ fn a_rollout_stops_at_a_new_machine_that_is_worse_than_the_old() {
         world.advance(&new);
         spoil(&mut world, &new);
         assert_eq!(changes(&world.converge()), [""; 0]);
-        assert_says(&world, "RollingOut", Truth::True, words);
+        assert_says(&world, "RollingOut", ConditionStatus::True, words);
     }
 }
 
@@ -177,8 +177,8 @@ fn a_rollout_can_cure_a_component_that_is_broken_on_every_old_machine() {
     let mut world = World::running(3);
     world.ids("Machine").iter().for_each(|id| world.host(id).broken = Some(Component::Scheduler));
     world.converge();
-    assert_says(&world, "Available", Truth::False, "None has SchedulerPodHealthy");
-    assert_says(&world, "ControlPlaneComponentsHealthy", Truth::False, "CrashLoopBackOff");
+    assert_says(&world, "Available", ConditionStatus::False, "None has SchedulerPodHealthy");
+    assert_says(&world, "ControlPlaneComponentsHealthy", ConditionStatus::False, "CrashLoopBackOff");
     outdate(&mut world);
     world.converge();
     world.assert_finished(3);
@@ -191,7 +191,7 @@ fn an_outdated_machine_that_stays_dead_goes_ahead_of_its_replacement() {
     world.host(&dead).is_dead = true;
     outdate(&mut world);
     assert_eq!(changes(&world.converge()), [""; 0]);
-    world.now = world.plan().wake_at.unwrap();
+    world.now = world.plan().requeue_at.unwrap();
     assert!(world.settle().contains(&format!("delete Machine {}", name(&dead))));
     world.converge();
     world.assert_finished(3);
@@ -259,7 +259,7 @@ fn metadata_and_timeouts_change_in_place() {
     let settings = json!({"deletion": {"nodeDrainTimeoutSeconds": 7}, "taints": [{"key": "a", "effect": "NoSchedule", "propagation": "Always"}]});
     world.edit_spec(json!({"machineTemplate": {"metadata": {"labels": {"team": "a"}}, "spec": settings}}));
     world.pass(|_, _| true);
-    assert_says(&world, "Ready", Truth::False, "in place");
+    assert_says(&world, "Ready", ConditionStatus::False, "in place");
     world.converge();
     assert_eq!(world.ids("Machine"), machines);
     for id in &machines {
@@ -301,7 +301,7 @@ fn another_bootstrap_providers_machines_are_removed_only_on_the_users_word() {
     world.converge();
     outdate(&mut world);
     assert_eq!(changes(&world.converge()), [""; 0]);
-    assert_says(&world, "RollingOut", Truth::True, annotation::UNMANAGED_ETCD);
+    assert_says(&world, "RollingOut", ConditionStatus::True, annotation::UNMANAGED_ETCD);
 
     world.patch(CONTROL_PLANE, json!({"metadata": {"annotations": {annotation::UNMANAGED_ETCD: ""}}}));
     let mut crippled = world.clone();
@@ -314,8 +314,13 @@ fn another_bootstrap_providers_machines_are_removed_only_on_the_users_word() {
     }
     crippled.now += HOUR;
     assert_eq!(changes(&crippled.converge()), [""; 0]);
-    assert_says(&crippled, "RollingOut", Truth::True, "could cost quorum");
-    assert_says(&crippled, "Available", Truth::False, "1 of 3 Nodes are reporting, so quorum may be lost");
+    assert_says(&crippled, "RollingOut", ConditionStatus::True, "could cost quorum");
+    assert_says(
+        &crippled,
+        "Available",
+        ConditionStatus::False,
+        "1 of 3 Nodes are reporting, so quorum may be lost",
+    );
 }
 
 #[test]
@@ -364,7 +369,7 @@ fn an_edit_that_changes_no_host_replaces_no_machine() {
 #[test]
 fn in_a_held_cluster_only_a_machine_that_its_user_deletes_is_replaced() {
     let mut world = World::running(3);
-    world.patch(CLUSTER, crate::controllers::fixtures::held());
+    world.patch(CLUSTER, crate::fixtures::held());
     let disturbances: [Change; 3] =
         [outdate, |world| world.edit_spec(json!({"replicas": 1})), |world| world.mark(&first_machine(world))];
     for disturb in disturbances {

@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use capstan_api::{MetaExt, SignedDuration, Timestamp};
+use capstan_runtime::{Verb, Write};
+use capstan_workload::etcd::report::{Health, Member, Report};
+use capstan_workload::etcd::{Confirmation, EtcdChange};
+use capstan_workload::{Cause, Component, Outage};
 use serde_json::{Value, json};
 
-use super::super::{Datastore, Inside, Observed, expiry, late_join, members, upgrade};
-use crate::api::{MetaExt, SignedDuration, Timestamp};
-use crate::controllers::fixtures::{decode, merge};
-use crate::runtime::{Verb, Write};
-use crate::workload::etcd::report::{self, Health, Member, Report};
-use crate::workload::{Cause, Component, Outage};
+use crate::control_plane::{Datastore, Inside, Observed, expiry, late_join, members, upgrade};
+use crate::fixtures::{decode, merge};
 
 const ROLE: &str = "node-role.kubernetes.io/control-plane";
 pub const KUBEADM_CONFIG: &str = "ConfigMap/kubeadm-config";
@@ -142,25 +143,28 @@ impl Site {
         })
     }
 
-    /// No removal is refused for safety's sake, so that only the planner stands between one and a loss of quorum.
-    pub fn call(&mut self, action: &str, body: &Value) -> bool {
+    pub fn confirm(&mut self, expected: &Confirmation) -> bool {
         let Some(report) = self.report() else { return false };
-        match action {
-            report::CONFIRM => {
-                self.stale_report = None;
-                return json!(report) == *body;
-            }
-            report::MOVE_LEADER if !self.is_reachable(self.leader().unwrap()) => return false,
-            report::MOVE_LEADER => self.leader = body.as_u64().unwrap(),
-            report::ADD_PLACEHOLDER if !self.admits_member(true) => return false,
-            report::ADD_PLACEHOLDER => {
+        self.stale_report = None;
+        json!(report) == expected.0
+    }
+
+    /// No removal is refused for safety's sake, so that only the planner stands between one and a loss of quorum.
+    pub fn change(&mut self, change: EtcdChange) -> bool {
+        if self.report().is_none() {
+            return false;
+        }
+        match change {
+            EtcdChange::MoveLeaderTo(_) if !self.is_reachable(self.leader().unwrap()) => return false,
+            EtcdChange::MoveLeaderTo(id) => self.leader = id,
+            EtcdChange::AddPlaceholder if !self.admits_member(true) => return false,
+            EtcdChange::AddPlaceholder => {
                 self.last_id += 1;
                 self.placeholder = Some(self.last_id);
             }
-            report::DISARM => self.corrupt.retain(|id| body != id),
-            report::REMOVE if *body == json!(self.placeholder) => self.placeholder = None,
-            report::REMOVE => self.members.retain(|seat| *body != seat.id),
-            _ => panic!("unexpected: {action}"),
+            EtcdChange::DisarmCorruptAlarm(disarmed) => self.corrupt.retain(|id| *id != disarmed),
+            EtcdChange::RemoveMember(id) if Some(id) == self.placeholder => self.placeholder = None,
+            EtcdChange::RemoveMember(id) => self.members.retain(|seat| seat.id != id),
         }
         true
     }

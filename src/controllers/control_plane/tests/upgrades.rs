@@ -1,12 +1,12 @@
 //! What an upgrade changes in the workload cluster, and when.
 
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::names::annotation;
 use serde_json::{Value, json};
 
 use super::site::KUBEADM_CONFIG;
 use super::world::{CONTROL_PLANE, World};
 use super::{Change, assert_says, changes};
-use crate::api::conditions::Truth;
-use crate::api::names::annotation;
 
 const PROXY: &str = "DaemonSet/kube-proxy";
 const DNS: &str = "Deployment/coredns";
@@ -161,7 +161,7 @@ fn an_upgrade_that_could_not_work_does_not_start() {
         let before = world.site.objects.clone();
         assert_eq!(changes(&world.converge()), [""; 0]);
         assert_eq!(world.site.objects, before);
-        assert_says(&world, "RollingOut", Truth::True, words);
+        assert_says(&world, "RollingOut", ConditionStatus::True, words);
     }
 }
 
@@ -205,7 +205,7 @@ fn a_move_of_coredns_that_needs_a_corefile_migration_is_refused_and_kube_proxy_s
         world.converge();
         assert_eq!(world.site.image(DNS), current);
         assert!(world.site.image(PROXY).ends_with(":v1.35.0"));
-        assert_says(&world, "Ready", Truth::False, "Corefile");
+        assert_says(&world, "Ready", ConditionStatus::False, "Corefile");
 
         run(&mut world, &format!("a.example/coredns:{tag}"));
         world.converge();

@@ -4,21 +4,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use capstan_api::conditions::{ConditionState, ObservedAt};
+use capstan_api::contract::{Contract, ExternalLookup, ProviderKind, Role, Unusable};
+use capstan_api::names::{annotation, finalizer};
+use capstan_api::{
+    ControlPlane, Key, Kind, KubeadmControlPlane, Machine, ObjectRef, Resource, Time, Timestamp,
+};
+use capstan_runtime::{Declared, Plan, Precondition, Verb, Write};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
-use super::super::{ApiServer, Datastore, Face, Faced, Grace, Inside, Observed, members, plan};
 use super::site::Site;
-use crate::api::conditions::{Stamp, Verdict};
-use crate::api::names::{annotation, finalizer};
-use crate::api::{
-    ControlPlane, Key, Kind, KubeadmControlPlane, Machine, ObjectRef, Resource, Time, Timestamp,
-};
-use crate::contract::{Contract, ProviderKind, Referent, Role, Unusable};
-use crate::controllers::clearance::Clearance;
-use crate::controllers::fixtures::merge;
-use crate::controllers::replica::{Declarations, Member, Source};
-use crate::runtime::{Declared, Plan, Verb, Write};
+use crate::control_plane::{ApiServer, Datastore, Face, Faced, Grace, Inside, Observed, members, plan};
+use crate::fixtures::merge;
+use crate::shared::remediation::RemediationReadiness;
+use crate::shared::replica::{Declarations, Member, Source};
 
 pub const CLUSTER: &str = "Cluster/demo";
 pub const CONTROL_PLANE: &str = "ControlPlane/cp";
@@ -31,7 +31,7 @@ pub struct World {
     /// Kinds that have no CRD.
     pub uninstalled: Vec<&'static str>,
     pub api_server: ApiServer,
-    pub clearance: Clearance,
+    pub remediation_readiness: RemediationReadiness,
     pub now: Timestamp,
     pub site: Site,
     /// The kind that [`CONTROL_PLANE`] stands for. It is kept in the form that the planner sees.
@@ -53,7 +53,7 @@ impl World {
             objects: BTreeMap::new(),
             uninstalled: Vec::new(),
             api_server: ApiServer::Silent,
-            clearance: Clearance::Given,
+            remediation_readiness: RemediationReadiness::Given,
             now: Timestamp::from_second(1_800_000_000).unwrap(),
             site: Site::default(),
             applied: BTreeMap::new(),
@@ -175,15 +175,15 @@ impl World {
         ["Host/", "KubeadmConfig/"].map(|kind| machine.replace("Machine/", kind))
     }
 
-    pub fn set_node(&mut self, id: &str, verdict: Verdict) {
+    pub fn set_node(&mut self, id: &str, verdict: ConditionState) {
         for r#type in ["NodeReady", "NodeHealthy", "Ready", "Available"] {
             self.set_condition(id, r#type, verdict.clone());
         }
     }
 
-    pub fn set_condition(&mut self, id: &str, r#type: &str, verdict: Verdict) {
+    pub fn set_condition(&mut self, id: &str, r#type: &str, verdict: ConditionState) {
         let mut machine = self.get::<Machine>(id);
-        machine.status.conditions.set(r#type, verdict, Stamp::new(&machine.metadata, self.now));
+        machine.status.conditions.set(r#type, verdict, ObservedAt::new(&machine.metadata, self.now));
         self.patch(id, json!({"status": machine.status}));
     }
 
@@ -193,23 +193,29 @@ impl World {
     }
 
     /// The writes of one pass, as if none failed.
-    pub fn writes(&mut self) -> Vec<Write> {
+    pub fn writes(&mut self) -> Vec<String> {
         self.clone().pass(|_, _| true)
     }
 
     /// Carries a plan out in the runtime's order. The process dies before a write that `goes_on` refuses. Returns the
-    /// writes that were made.
-    pub fn pass(&mut self, mut goes_on: impl FnMut(&mut Self, &Write) -> bool) -> Vec<Write> {
+    /// preconditions that held and the writes that were made.
+    pub fn pass(&mut self, mut goes_on: impl FnMut(&mut Self, &Write) -> bool) -> Vec<String> {
         if !self.objects.contains_key(CONTROL_PLANE) {
             return Vec::new();
         }
         let (live, mut plan) = (self.get::<ControlPlane>(CONTROL_PLANE), self.plan());
         let (mut made, mut is_alive) = (Vec::new(), true);
-        let mut send = |world: &mut Self, write: Option<Write>| {
+        let mut send = |world: &mut Self, preconditions: &[Precondition], write: Option<Write>| {
+            for precondition in preconditions {
+                if !is_alive || !world.check(precondition) {
+                    return false;
+                }
+                made.push(precondition.to_string());
+            }
             let Some(write) = write else { return true };
             is_alive = is_alive && goes_on(world, &write);
             let is_made = is_alive && world.carry_out(&write);
-            made.extend(is_made.then_some(write));
+            made.extend(is_made.then(|| write.to_string()));
             is_made
         };
         let mut own = |world: &Self, edit: fn(&ControlPlane, &ControlPlane) -> Option<Write>| {
@@ -223,17 +229,21 @@ impl World {
         let mut is_whole = true;
         if live.metadata.finalizers.is_none() {
             let write = own(self, Write::edit);
-            is_whole = send(self, write);
+            is_whole = send(self, &[], write);
         }
-        for chain in plan.writes.chunk_by(|_, next| !next.starts_chain) {
-            is_whole &= chain.iter().all(|write| send(self, Some(write.clone())));
+        if send(self, &plan.preconditions, None) {
+            for chain in &plan.chains {
+                is_whole &= chain.iter().all(|write| send(self, &write.preconditions, Some(write.clone())));
+            }
+        } else {
+            is_whole = false;
         }
         for edit in [is_whole.then_some(Write::edit as fn(&_, &_) -> _), Some(Write::edit_status)]
             .into_iter()
             .flatten()
         {
             let write = own(self, edit);
-            send(self, write);
+            send(self, &[], write);
         }
         made
     }
@@ -245,7 +255,7 @@ impl World {
             self.objects.get(&id).is_some_and(|it| it["metadata"]["resourceVersion"] == version)
         };
         match &write.verb {
-            Verb::Call { action, body } => return self.site.call(action, body),
+            Verb::External(action) => return self.site.change(*action.downcast().unwrap()),
             _ if write.is_for_workload => self.site.store(&id, write),
             Verb::Apply { uid: Some(_), version, .. }
             | Verb::Patch { version, .. }
@@ -292,9 +302,19 @@ impl World {
             }
             Verb::Delete { .. } => self.delete(&id),
             Verb::Evict { .. } => panic!("a control plane evicts nothing"),
-            Verb::ConfirmAbsent => assert!(!self.objects.contains_key(&id)),
-            Verb::ConfirmNone { label, value, besides } => {
-                for object in self.ids(&write.kind.name).iter().map(|id| &self.objects[id]["metadata"]) {
+        }
+        true
+    }
+
+    /// The planner sees every object, so only etcd can differ from what it expects.
+    fn check(&mut self, precondition: &Precondition) -> bool {
+        match precondition {
+            Precondition::External(action) => return self.site.confirm(action.downcast().unwrap()),
+            Precondition::Absent { kind, key, .. } => {
+                assert!(!self.objects.contains_key(&format!("{}/{}", kind.name, key.name)))
+            }
+            Precondition::NoneLabelled { kind, label, value, besides, .. } => {
+                for object in self.ids(&kind.name).iter().map(|id| &self.objects[id]["metadata"]) {
                     assert!(
                         object["labels"][label] != *value || besides.iter().any(|uid| object["uid"] == *uid)
                     );
@@ -312,9 +332,7 @@ impl World {
             if writes.is_empty() {
                 return log;
             }
-            log.extend(
-                writes.iter().map(Write::to_string).filter(|write| !write.starts_with("patch-status")),
-            );
+            log.extend(writes.into_iter().filter(|write| !write.starts_with("patch-status")));
         }
         panic!("the planner does not come to rest: {log:#?}");
     }
@@ -339,8 +357,8 @@ impl World {
         stored.map_or(Datastore::Stacked, |control_plane| Datastore::of(&control_plane.spec.bootstrap))
     }
 
-    pub fn condition(&self, r#type: &str) -> Verdict {
-        self.get::<ControlPlane>(CONTROL_PLANE).status.conditions.verdict(r#type)
+    pub fn condition(&self, r#type: &str) -> ConditionState {
+        self.get::<ControlPlane>(CONTROL_PLANE).status.conditions.state(r#type)
     }
 
     fn face(&self) -> Face {
@@ -360,8 +378,8 @@ impl World {
         let (ours, other_machines): (Vec<_>, Vec<_>) = (self.all::<Machine>().into_iter())
             .partition(|machine| members::belongs(machine, &control_plane, &face));
         let members = ours.into_iter().map(|machine| Member {
-            infrastructure: Some(self.referent(&machine.spec.infrastructure_ref)),
-            bootstrap: machine.spec.bootstrap.config_ref.as_ref().map(|reference| self.referent(reference)),
+            infrastructure: Some(self.external(&machine.spec.infrastructure_ref)),
+            bootstrap: machine.spec.bootstrap.config_ref.as_ref().map(|reference| self.external(reference)),
             declared: Declarations {
                 machine: (self.applied.get(&format!("Machine/{}", machine.metadata.name.as_ref().unwrap())))
                     .map(Declared::by_applying)
@@ -381,14 +399,14 @@ impl World {
             deployments: self.all(),
             sets: self.all(),
             infrastructure: Source {
-                template: self.referent(template),
+                template: self.external(template),
                 instance_kind: self.provider(&instance),
             },
             bootstrap_kind: self.provider(&control_plane.spec.bootstrap.reference("")),
             secrets: self.all::<Secret>(),
             api_server: self.api_server,
             inside: Ok(Inside::default()),
-            clearance: self.clearance,
+            remediation_readiness: self.remediation_readiness,
             grace: Grace { availability: Duration::from_secs(50), machines: Duration::from_secs(300) },
             now: self.now,
             face,
@@ -410,12 +428,14 @@ impl World {
         })
     }
 
-    fn referent<R: Role>(&self, reference: &ObjectRef) -> Referent<R> {
+    fn external<R: Role>(&self, reference: &ObjectRef) -> ExternalLookup<R> {
         match (self.provider(reference), self.objects.get(&format!("{}/{}", reference.kind, reference.name)))
         {
-            (Err(unusable), _) => Referent::Unusable(unusable),
-            (Ok(provider), Some(object)) => Referent::Found(Box::new(provider.read(object).unwrap())),
-            (Ok(provider), None) => Referent::Absent(provider.kind, Key::new("default", &reference.name)),
+            (Err(unusable), _) => ExternalLookup::Unusable(unusable),
+            (Ok(provider), Some(object)) => ExternalLookup::Found(Box::new(provider.read(object).unwrap())),
+            (Ok(provider), None) => {
+                ExternalLookup::Absent(provider.kind, Key::new("default", &reference.name))
+            }
         }
     }
 }

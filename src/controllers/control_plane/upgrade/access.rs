@@ -1,13 +1,13 @@
 //! The RBAC that a version of kubeadm counts on, and that a cluster made by an older one may lack.
 
+use capstan_api::version::Version;
+use capstan_api::{Key, Kind};
+use capstan_runtime::Write;
+use capstan_workload::SYSTEM_NAMESPACE;
 use serde_json::{Value, json};
 
 use super::settings::kubelet_config;
 use super::{KUBEADM_CONFIG, Stored, find};
-use crate::api::version::Version;
-use crate::api::{Key, Kind};
-use crate::runtime::Write;
-use crate::workload::SYSTEM_NAMESPACE;
 
 const GROUP: &str = "rbac.authorization.k8s.io";
 const ROLE: Kind = Kind::new(GROUP, "v1", "Role", "roles");

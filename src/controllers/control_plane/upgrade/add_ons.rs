@@ -1,15 +1,15 @@
 //! The images of kube-proxy and CoreDNS.
 
+use capstan_api::bootstrap::ClusterConfiguration;
+use capstan_api::names::annotation;
+use capstan_api::version::{self, Version};
+use capstan_api::{Key, Kind, MetaExt, ObjectMeta};
+use capstan_runtime::{Wait, WaitingFor, Write};
+use capstan_workload::SYSTEM_NAMESPACE;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{Stored, edit, find};
-use crate::api::bootstrap::ClusterConfiguration;
-use crate::api::names::annotation;
-use crate::api::version::{self, Version};
-use crate::api::{Key, Kind, MetaExt, ObjectMeta};
-use crate::runtime::{Hold, WaitingFor, Write};
-use crate::workload::SYSTEM_NAMESPACE;
 
 /// Each has a container of its own name.
 const ADD_ONS: [(Kind, &str); 2] = [
@@ -61,7 +61,7 @@ impl Images {
 
     /// An add-on that the cluster lacks was left out on purpose. If CoreDNS's image is refused, `writes` still has
     /// kube-proxy's.
-    pub(super) fn update(&self, stored: &Stored, writes: &mut Vec<Write>) -> Result<(), Hold> {
+    pub(super) fn update(&self, stored: &Stored, writes: &mut Vec<Write>) -> Result<(), Wait> {
         for ((kind, name), image) in ADD_ONS.iter().zip(&self.0) {
             let Some(live) = find(stored, kind, name) else { continue };
             let mut wanted = live.clone();
@@ -83,7 +83,7 @@ impl Images {
 
 impl Image {
     /// CoreDNS does not start with a setting that it does not know, and then no name resolves.
-    fn check_corefile(&self, current: &str) -> Result<(), Hold> {
+    fn check_corefile(&self, current: &str) -> Result<(), Wait> {
         let release = |tag: &str| version::parse(tag.split(['-', '_', '@']).next()?);
         let running = current.rsplit('/').next().and_then(|last| release(last.split_once(':')?.1));
         let Some((running, wanted)) = running.zip(self.tag.as_deref().and_then(release)) else {
@@ -98,7 +98,7 @@ impl Image {
              the Corefile to or from a release before {oldest}. Correct the tag, or edit the Corefile and the \
              Deployment's image yourself"
         );
-        Err(Hold::new(WaitingFor::ValidSpec, message))
+        Err(Wait::new(WaitingFor::ValidSpec, message))
     }
 
     /// A digest would override a new tag, so it stays only beside the old one.

@@ -10,16 +10,16 @@ mod settings;
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use capstan_api::names::annotation;
+use capstan_api::pki::Purpose;
+use capstan_api::version::{self, Version};
+use capstan_api::{ControlPlane, Key, Kind, MetaExt, SignedDuration};
+use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 use serde_json::{Value, json};
 
 use super::{Observed, bootstrap, members, plan, secrets};
-use crate::api::names::annotation;
-use crate::api::version::{self, Version};
-use crate::api::{ControlPlane, Key, Kind, MetaExt, SignedDuration};
-use crate::controllers::digest::digest_of;
-use crate::controllers::rollup;
-use crate::pki::Purpose;
-use crate::runtime::{Hold, Plan, WaitingFor, Write};
+use crate::shared::digest::digest_of;
+use crate::shared::machine_summary;
 
 pub(super) const KUBEADM_CONFIG: &str = "kubeadm-config";
 /// These objects are not watched.
@@ -79,22 +79,22 @@ impl Task {
                 .all(|it| it.spec.version.as_ref() == version && it.status.node_ref.is_some())
     }
 
-    fn run(self, observed: &Observed, plan: &mut Plan<ControlPlane>) -> Result<(), Hold> {
+    fn run(self, observed: &Observed, plan: &mut Plan<ControlPlane>) -> Result<(), Wait> {
         let Some(target) = target(observed)? else { return Ok(()) };
         let (own, key, digest) = (&observed.control_plane.metadata, self.annotation(), self.digest(&target));
         let what =
             if self == Self::AddOns { "kube-proxy and CoreDNS" } else { "kubeadm's settings in the cluster" };
-        let updating = Hold::new(WaitingFor::WorkloadCluster, format!("Updating {what}"));
+        let updating = Wait::new(WaitingFor::WorkloadCluster, format!("Updating {what}"));
         match own.annotation(key) {
             Some(done) if done == digest => return Ok(()),
             Some(done) if !done.is_empty() => plan.object.metadata.set_annotation(key, ""),
             // A new finalizer is written before all else, and annotations go with it.
             _ if !own.has_finalizer(observed.face.finalizer) || !self.is_timely(observed) => {}
             _ => {
-                let inside = observed.inside.as_ref().map_err(|outage| Hold::from(outage.clone()))?;
+                let inside = observed.inside.as_ref().map_err(|outage| Wait::from(outage.clone()))?;
                 let stored = inside.stored.as_ref().ok_or_else(|| updating.clone())?.as_ref();
                 let mut writes = Vec::new();
-                let outcome = stored.map_err(Hold::clone).and_then(|stored| match self {
+                let outcome = stored.map_err(Wait::clone).and_then(|stored| match self {
                     Self::Preparation => {
                         writes.extend(settings::writes(&target, stored)?);
                         writes.extend(access::writes(&target.version, stored));
@@ -103,10 +103,10 @@ impl Task {
                     Self::AddOns => target.add_ons.update(stored, &mut writes),
                 });
                 if !writes.is_empty() {
-                    plan.note("ClusterUpdated", format!("Updated {what}"));
+                    plan.normal_event("ClusterUpdated", format!("Updated {what}"));
                 }
-                plan.writes.extend(writes.into_iter().map(Write::in_workload));
-                outcome.inspect_err(|_| plan.wake_by(observed.now + RECHECK))?;
+                plan.write_all(writes.into_iter().map(Write::in_workload));
+                outcome.inspect_err(|_| plan.requeue_at(observed.now + RECHECK))?;
                 plan.object.metadata.set_annotation(key, &digest);
             }
         }
@@ -115,14 +115,14 @@ impl Task {
 }
 
 /// `None` unless kubeadm builds the cluster.
-fn target(observed: &Observed) -> Result<Option<Target>, Hold> {
+fn target(observed: &Observed) -> Result<Option<Target>, Wait> {
     let (ControlPlane { metadata, spec, .. }, cluster) = (&*observed.control_plane, &observed.cluster);
     let (Some(cluster), Some(inline)) = (cluster, bootstrap::kubeadm_spec(&spec.bootstrap)?) else {
         return Ok(None);
     };
     let version = wanted_version(observed)?;
     let authority = secrets::pair(observed, Purpose::ClusterCa);
-    let authority = authority.map_err(|error| Hold::new(WaitingFor::Secret, error.to_string()))?;
+    let authority = authority.map_err(|error| Wait::new(WaitingFor::Secret, error.to_string()))?;
     let has_ca_bundle = authority.first_of_bundle().is_some();
     Ok(Some(Target {
         configuration: settings::configuration(&inline, cluster, &spec.version, &version, has_ca_bundle)?,
@@ -133,9 +133,9 @@ fn target(observed: &Observed) -> Result<Option<Target>, Hold> {
     }))
 }
 
-fn wanted_version(observed: &Observed) -> Result<Version, Hold> {
+fn wanted_version(observed: &Observed) -> Result<Version, Wait> {
     version::parse(&observed.control_plane.spec.version)
-        .ok_or_else(|| Hold::new(WaitingFor::ValidSpec, "spec.version is not a version"))
+        .ok_or_else(|| Wait::new(WaitingFor::ValidSpec, "spec.version is not a version"))
 }
 
 pub(super) fn wanted_reads(observed: &Observed) -> Vec<(Kind, Key)> {
@@ -173,9 +173,9 @@ pub(super) fn prepare(
     observed: &Observed,
     is_rolling: bool,
     plan: &mut Plan<ControlPlane>,
-) -> Result<(), Hold> {
+) -> Result<(), Wait> {
     check_skew(observed)
-        .map_err(|problem| Hold::new(WaitingFor::ValidSpec, format!("spec.version: {problem}")))?;
+        .map_err(|problem| Wait::new(WaitingFor::ValidSpec, format!("spec.version: {problem}")))?;
     // Cluster API has prepared it for the Machines that there are, and its users may have edited it since.
     let is_inherited = observed.face.is_upstreams()
         && observed.control_plane.metadata.annotation(annotation::PREPARED_FOR).is_none();
@@ -187,7 +187,7 @@ pub(super) fn prepare(
 }
 
 /// Succeeds once the add-ons are as the spec says.
-pub(super) fn finish(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Result<(), Hold> {
+pub(super) fn finish(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Result<(), Wait> {
     if plan::is_initialized(observed) { Task::AddOns.run(observed, plan) } else { Ok(()) }
 }
 
@@ -200,7 +200,8 @@ fn check_skew(observed: &Observed) -> Result<(), String> {
     if running.iter().any(|version| version.minor == wanted.minor) {
         return Ok(());
     }
-    let machines = observed.other_machines.iter().filter_map(|machine| rollup::running_version(machine));
+    let machines =
+        observed.other_machines.iter().filter_map(|machine| machine_summary::running_version(machine));
     let workers = machines.chain(observed.pools.iter().flat_map(|pool| pool.status.versions.clone()));
     match workers.filter_map(|count| version::parse(&count.version)).min() {
         Some(oldest) if wanted.minor.saturating_sub(oldest.minor) > version::MAX_KUBELET_LAG => Err(format!(

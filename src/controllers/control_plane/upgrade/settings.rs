@@ -1,16 +1,16 @@
 //! The ConfigMaps from which `kubeadm join` sets a host up.
 
+use capstan_api::bootstrap::KubeadmConfigSpec;
+use capstan_api::version::Version;
+use capstan_api::{Cluster, Key, Kind, Resource};
+use capstan_bootstrap::{self, signer};
+use capstan_runtime::{Wait, WaitingFor, Write};
+use capstan_workload::SYSTEM_NAMESPACE;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 
 use super::{KUBEADM_CONFIG, Stored, Target, edit, find};
-use crate::api::bootstrap::KubeadmConfigSpec;
-use crate::api::version::Version;
-use crate::api::{Cluster, Key, Kind, Resource};
-use crate::controllers::control_plane::kubeadm_config::{LOCAL_KUBELET_GATE, has_local_kubelet_gate};
-use crate::controllers::kubeadm_config::{render, signer};
-use crate::runtime::{Hold, WaitingFor, Write};
-use crate::workload::SYSTEM_NAMESPACE;
+use crate::control_plane::kubeadm_config::{LOCAL_KUBELET_GATE, has_local_kubelet_gate};
 
 const ENTRY: &str = "ClusterConfiguration";
 /// The spec decides these, even by leaving them out. The rest was fixed when the cluster was made.
@@ -35,9 +35,9 @@ pub(super) fn configuration(
     text: &str,
     version: &Version,
     has_ca_bundle: bool,
-) -> Result<Value, Hold> {
-    let mut rendered = render::cluster_configuration(spec, cluster, text)
-        .map_err(|error| Hold::new(WaitingFor::ValidSpec, error.to_string()))?;
+) -> Result<Value, Wait> {
+    let mut rendered = capstan_bootstrap::cluster_configuration(spec, cluster, text)
+        .map_err(|error| Wait::new(WaitingFor::ValidSpec, error.to_string()))?;
     if has_local_kubelet_gate(version) {
         let gate = &mut rendered["featureGates"][LOCAL_KUBELET_GATE];
         *gate = json!(gate.as_bool().unwrap_or(true));
@@ -63,9 +63,9 @@ pub(super) fn reads(version: &Version) -> Vec<(Kind, Key)> {
     names.into_iter().map(|name| (ConfigMap::KIND, Key::new(SYSTEM_NAMESPACE, name))).collect()
 }
 
-pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Hold> {
+pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Wait> {
     let refuse = |name: &str, problem: &str| {
-        Hold::new(WaitingFor::WorkloadCluster, format!("ConfigMap {SYSTEM_NAMESPACE}/{name} {problem}"))
+        Wait::new(WaitingFor::WorkloadCluster, format!("ConfigMap {SYSTEM_NAMESPACE}/{name} {problem}"))
     };
     let get = |name: &str| find(stored, &ConfigMap::KIND, name).ok_or_else(|| refuse(name, "does not exist"));
     let mut writes = Vec::new();
@@ -92,7 +92,7 @@ pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Hol
     let after = updated(&before, target);
     if after != before {
         let mut wanted = live.clone();
-        wanted["data"][ENTRY] = render::yaml::literal(&after).into();
+        wanted["data"][ENTRY] = capstan_bootstrap::yaml::literal(&after).into();
         writes.extend(edit(&ConfigMap::KIND, live, &wanted));
     }
     Ok(writes)

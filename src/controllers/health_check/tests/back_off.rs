@@ -1,10 +1,11 @@
 //! Replacements that keep failing.
 
-use super::super::owners::owner_of;
+use capstan_api::SignedDuration;
+use capstan_api::names::{annotation, label};
+
 use super::NONE;
 use super::world::{CHECK, STARTUP, TIMEOUT, World};
-use crate::api::SignedDuration;
-use crate::api::names::{annotation, label};
+use crate::health_check::owners::owner_of;
 
 /// The first Machine has been replaced, and so have `failures` replacements that never joined.
 fn after_failures(failures: usize) -> World {
@@ -23,7 +24,7 @@ fn wait_of_next(world: &mut World) -> i64 {
     world.pass(STARTUP);
     let failed = world.now;
     while world.marked().is_empty() {
-        world.pass(world.wake_at.unwrap().duration_since(world.now).as_secs());
+        world.pass(world.requeue_at.unwrap().duration_since(world.now).as_secs());
     }
     assert_eq!(world.marked(), new);
     world.now.duration_since(failed).as_secs()

@@ -1,13 +1,13 @@
 //! When a Machine counts as unhealthy.
 
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::names::{annotation, label};
+use capstan_api::{MetaExt, SignedDuration};
 use serde_json::{Value, json};
 
 use super::NONE;
 use super::world::{CHECK, CLUSTER, SETTLE, STARTUP, TIMEOUT, World};
-use crate::api::conditions::Truth;
-use crate::api::names::{annotation, label};
-use crate::api::{MetaExt, SignedDuration};
-use crate::controllers::fixtures::{inherit, old_list};
+use crate::fixtures::{inherit, old_list};
 
 #[test]
 fn a_healthy_cluster_is_counted_and_sets_no_timer() {
@@ -20,7 +20,7 @@ fn a_healthy_cluster_is_counted_and_sets_no_timer() {
     assert_eq!([status.expected_machines, status.current_healthy, status.remediations_allowed], [Some(2); 3]);
     assert!(world.allowed().is_true() && world.health("a1").is_true());
     assert!(world.machine("a1").status.deprecated.v1beta1.conditions.is_true("HealthCheckSucceeded"));
-    assert_eq!((world.wake_at, world.restart()), (None, 0));
+    assert_eq!((world.requeue_at, world.restart()), (None, 0));
 }
 
 #[test]
@@ -28,7 +28,7 @@ fn a_node_condition_fails_at_its_deadline_and_not_before() {
     let mut world = World::new(2);
     world.node("a1", "Unknown");
     assert_eq!(world.pass(TIMEOUT - 1), NONE);
-    assert_eq!(world.wake_at, Some(world.now + SignedDuration::from_secs(1)));
+    assert_eq!(world.requeue_at, Some(world.now + SignedDuration::from_secs(1)));
     assert!(world.health("a1").is_true());
     assert_eq!(world.check().status.current_healthy, Some(1));
     assert_eq!(world.pass(1), ["a1"]);
@@ -69,9 +69,12 @@ fn a_restored_machine_is_judged_by_its_node_alone_until_its_parts_are_back() {
 fn a_vanished_node_fails_at_once_after_a_live_read() {
     let mut world = World::new(2);
     world.objects.remove("Node/a1");
-    let writes = world.clone().step("check").writes;
-    assert_eq!(format!("{writes:?}"), "[confirm-absent Node a1, patch-status Machine a1]");
-    assert!(writes[0].is_for_workload && !writes[1].starts_chain);
+    let plan = world.clone().step("check");
+    assert_eq!(crate::fixtures::described(&plan), ["confirm-absent Node a1", "patch-status Machine a1"]);
+    assert!(matches!(
+        plan.chains[0][0].preconditions[..],
+        [capstan_runtime::Precondition::Absent { is_for_workload: true, .. }]
+    ));
     assert_eq!(world.pass(0), ["a1"]);
     let legacy = world.machine("a1").status.deprecated.v1beta1.conditions;
     assert_eq!(legacy.get("HealthCheckSucceeded").unwrap().reason.as_deref(), Some("NodeNotFound"));
@@ -137,7 +140,7 @@ fn a_startup_timeout_of_zero_never_runs_out() {
     let mut world = World::new(0);
     world.edit(CHECK, json!({"spec": {"checks": {"nodeStartupTimeoutSeconds": 0}}}));
     world.add_machine("a");
-    assert_eq!((world.pass(100 * STARTUP), world.wake_at), (vec![], None));
+    assert_eq!((world.pass(100 * STARTUP), world.requeue_at), (vec![], None));
 }
 
 #[test]
@@ -148,7 +151,7 @@ fn a_node_that_joins_just_too_late_takes_the_mark_back() {
     world.join("a1");
     world.node("a1", "False");
     assert_eq!(world.pass(1), NONE);
-    assert_eq!(world.health("a1").status, Truth::Unknown);
+    assert_eq!(world.health("a1").status, ConditionStatus::Unknown);
     world.node("a1", "True");
     world.pass(0);
     assert!(world.health("a1").is_true());
@@ -217,7 +220,7 @@ fn an_unreachable_cluster_keeps_its_status_and_then_says_unknown() {
     assert_eq!(world.objects, before);
     assert_eq!(world.pass(1), NONE);
     for verdict in [world.allowed(), world.held(), world.health("a1"), world.health("a2")] {
-        assert_eq!((verdict.status, &*verdict.reason), (Truth::Unknown, "ConnectionDown"));
+        assert_eq!((verdict.status, &*verdict.reason), (ConditionStatus::Unknown, "ConnectionDown"));
     }
     assert_eq!(world.check().status.current_healthy, None);
 
@@ -256,7 +259,7 @@ fn a_pools_machines_are_marked_unless_that_is_turned_off() {
             "MachinePool".into();
         world.node("a1", "False");
         assert_eq!(world.pass(TIMEOUT), marked);
-        assert_eq!(world.health("a1").status, Truth::False);
+        assert_eq!(world.health("a1").status, ConditionStatus::False);
     }
 }
 

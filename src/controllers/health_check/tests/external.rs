@@ -1,13 +1,13 @@
 //! Repair by another controller.
 
+use capstan_api::names::label;
 use serde_json::json;
 
 use super::NONE;
 use super::world::{CHECK, OUTAGE_SETTLE, SETTLE, TIMEOUT, World};
-use crate::api::names::label;
 
 fn said(world: &World, name: &str) -> String {
-    world.machine(name).status.conditions.verdict("ExternallyRemediated").reason
+    world.machine(name).status.conditions.state("ExternallyRemediated").reason
 }
 
 fn rebooting(machines: usize) -> World {

@@ -1,11 +1,11 @@
 //! Most Nodes lost together.
 
+use capstan_api::SignedDuration;
+use capstan_api::names::{annotation, label};
 use serde_json::json;
 
 use super::NONE;
 use super::world::{CHECK, CLUSTER, OUTAGE_SETTLE, SETTLE, STARTUP, TIMEOUT, World};
-use crate::api::SignedDuration;
-use crate::api::names::{annotation, label};
 
 fn lose(world: &mut World, names: &[&str]) {
     names.iter().for_each(|name| world.node(name, "Unknown"));

@@ -1,10 +1,10 @@
 //! Random histories, with two health checks that overlap.
 
+use capstan_api::names::annotation;
 use rand::prelude::*;
 use serde_json::json;
 
 use super::world::{CHECK, SETTLE, STARTUP, World};
-use crate::api::names::annotation;
 
 fn is_ready(world: &World, name: &str) -> bool {
     let node = world.objects.get(&format!("Node/{name}"));
@@ -57,7 +57,7 @@ fn run(seed: u64) {
         let writes = world.writes;
         world.pass(0);
         assert_eq!(world.writes, writes, "seed {seed}");
-        if is_settled && world.wake_at.is_none() {
+        if is_settled && world.requeue_at.is_none() {
             assert_eq!(world.clone().restart(), 0, "seed {seed}");
         }
     }

@@ -1,10 +1,10 @@
 //! `spec.remediation.triggerIf`.
 
+use capstan_api::names::annotation;
 use serde_json::{Value, json};
 
 use super::NONE;
 use super::world::{CHECK, STARTUP, TIMEOUT, World};
-use crate::api::names::annotation;
 
 fn with_failures(total: usize, failed: usize, trigger: Value) -> World {
     let mut world = World::new(total);

@@ -4,22 +4,22 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use capstan_api::conditions::ConditionState;
+use capstan_api::contract::{Contract, ExternalLookup};
+use capstan_api::{Kind, Machine, MachineHealthCheck, ObjectMeta, ObjectRef, SignedDuration, Timestamp};
+use capstan_runtime::{Plan, Precondition, Verb, Wait, WaitingFor};
+use capstan_workload::{Cause, Outage};
 use clap::{Args, FromArgMatches};
 use serde_json::{Value, json};
 
-use super::super::external::External;
-use super::super::health::Nodes;
-use super::super::owners::Templates;
-use super::super::{Observed, Options, Policy, is_at_work, plan};
-use crate::api::conditions::Verdict;
-use crate::api::{Kind, Machine, MachineHealthCheck, ObjectMeta, ObjectRef, SignedDuration, Timestamp};
-use crate::contract::{Contract, Referent};
-use crate::controllers::clearance::Clearance;
-use crate::controllers::fixtures::{decode, merge};
-use crate::controllers::replica::Part;
-use crate::controllers::rollup;
-use crate::runtime::{Hold, Plan, Verb, WaitingFor};
-use crate::workload::{Cause, Outage};
+use crate::fixtures::{decode, merge};
+use crate::health_check::external::External;
+use crate::health_check::health::Nodes;
+use crate::health_check::owners::Templates;
+use crate::health_check::{Observed, Options, Policy, is_at_work, plan};
+use crate::shared::machine_summary;
+use crate::shared::remediation::RemediationReadiness;
+use crate::shared::replica::Part;
 
 pub const CHECK: &str = "MachineHealthCheck/check";
 pub const CLUSTER: &str = "Cluster/demo";
@@ -41,7 +41,7 @@ pub struct World {
     pub has_remediation_template: bool,
     pub events: Vec<String>,
     pub writes: usize,
-    pub wake_at: Option<Timestamp>,
+    pub requeue_at: Option<Timestamp>,
     serial: usize,
 }
 
@@ -58,7 +58,7 @@ impl World {
             has_remediation_template: true,
             events: Vec::new(),
             writes: 0,
-            wake_at: None,
+            requeue_at: None,
             serial: 0,
         };
         world.put(CLUSTER, json!({"spec": {}}));
@@ -154,24 +154,27 @@ impl World {
         decode(self.objects[&format!("Machine/{name}")].clone())
     }
 
-    pub fn health(&self, name: &str) -> Verdict {
-        self.machine(name).status.conditions.verdict("HealthCheckSucceeded")
+    pub fn health(&self, name: &str) -> ConditionState {
+        self.machine(name).status.conditions.state("HealthCheckSucceeded")
     }
 
     pub fn check(&self) -> MachineHealthCheck {
         decode(self.objects[CHECK].clone())
     }
 
-    pub fn allowed(&self) -> Verdict {
-        self.check().status.conditions.verdict("RemediationAllowed")
+    pub fn allowed(&self) -> ConditionState {
+        self.check().status.conditions.state("RemediationAllowed")
     }
 
-    pub fn held(&self) -> Verdict {
-        self.check().status.conditions.verdict("RemediationHeld")
+    pub fn held(&self) -> ConditionState {
+        self.check().status.conditions.state("RemediationHeld")
     }
 
     pub fn marked(&self) -> Vec<String> {
-        self.names("Machine").into_iter().filter(|name| rollup::is_condemned(&self.machine(name))).collect()
+        self.names("Machine")
+            .into_iter()
+            .filter(|name| machine_summary::needs_remediation(&self.machine(name)))
+            .collect()
     }
 
     /// With its Node, and with no replacement.
@@ -194,7 +197,7 @@ impl World {
     pub fn pass(&mut self, seconds: i64) -> Vec<String> {
         let end = self.now + SignedDuration::from_secs(seconds);
         self.converge();
-        while let Some(deadline) = self.wake_at.filter(|deadline| *deadline <= end) {
+        while let Some(deadline) = self.requeue_at.filter(|deadline| *deadline <= end) {
             assert!(deadline > self.now, "a deadline that has passed would spin");
             self.now = deadline;
             self.converge();
@@ -216,10 +219,10 @@ impl World {
     fn converge(&mut self) {
         for _ in 0..30 {
             let before = self.objects.clone();
-            self.wake_at = None;
+            self.requeue_at = None;
             for check in self.names("MachineHealthCheck") {
                 let plan = self.step(&check);
-                self.wake_at = self.wake_at.into_iter().chain(plan.wake_at).min();
+                self.requeue_at = self.requeue_at.into_iter().chain(plan.requeue_at).min();
             }
             if self.objects == before {
                 return;
@@ -233,23 +236,30 @@ impl World {
         let observed = self.observe(decode(self.objects[&id].clone()));
         let plan = plan::plan(&observed);
         let before = self.writes;
-        for write in &plan.writes {
+        for write in plan.writes() {
+            for precondition in &write.preconditions {
+                let Precondition::Absent { kind, key, .. } = precondition else {
+                    panic!("unexpected: {precondition}")
+                };
+                assert!(
+                    !self.objects.contains_key(&format!("{}/{}", kind.name, key.name)),
+                    "{precondition} would stop the plan"
+                );
+            }
             let id = format!("{}/{}", write.kind.name, write.key.name);
             match &write.verb {
                 Verb::Patch { body, .. } => self.edit(&id, body.clone()),
                 Verb::Create { body } => self.put(&id, body.clone()),
                 Verb::Delete { .. } => _ = self.objects.remove(&id).unwrap(),
-                _ => {
-                    assert!(!self.objects.contains_key(&id), "{write} would stop the plan");
-                    continue;
-                }
+                _ => panic!("unexpected: {write}"),
             }
             self.writes += 1;
         }
         self.writes += usize::from(plan.object != *observed.check);
         self.objects.insert(id, json!(plan.object));
         if self.writes > before {
-            self.events.extend(plan.events.iter().map(|event| format!("{}: {}", event.reason, event.note)));
+            self.events
+                .extend(plan.events.iter().map(|event| format!("{}: {}", event.reason, event.message)));
         }
         plan
     }
@@ -279,9 +289,9 @@ impl World {
                 message: "No answer".into(),
                 since,
             }),
-            clearance: match self.connected_since.map(|since| since + settle_time) {
-                Ok(end) if self.now < end => Clearance::From(end),
-                _ => Clearance::Given,
+            remediation_readiness: match self.connected_since.map(|since| since + settle_time) {
+                Ok(end) if self.now < end => RemediationReadiness::From(end),
+                _ => RemediationReadiness::Given,
             },
             templates: Templates(self.templates.iter().map(set).collect()),
             external: check.spec.remediation.template_ref.as_ref().map(|_| self.external()),
@@ -296,12 +306,12 @@ impl World {
         let metadata = ObjectMeta { namespace: Some("default".into()), ..ObjectMeta::default() };
         let request = |name: String| {
             let object = self.objects[&format!("Reboot/{name}")].clone();
-            (name, Referent::example("Reboot", Contract::V1Beta2, object).found().unwrap().clone())
+            (name, ExternalLookup::example("Reboot", Contract::V1Beta2, object).found().unwrap().clone())
         };
         External {
             template: match self.has_remediation_template {
                 true => Ok(Part { kind, metadata, spec: Some(json!({"hard": true})) }),
-                false => Err(Hold::new(WaitingFor::ValidSpec, "RebootTemplate hard does not exist")),
+                false => Err(Wait::new(WaitingFor::ValidSpec, "RebootTemplate hard does not exist")),
             },
             requests: self.names("Reboot").into_iter().map(request).collect(),
         }

@@ -1,12 +1,13 @@
+use capstan_api::SignedDuration;
+use capstan_api::bootstrap::{Format, Sensitive};
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::names::label;
+use capstan_runtime::{Outcome, Verb, Write};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::SignedDuration;
-use crate::api::bootstrap::{Format, Sensitive};
-use crate::api::conditions::Truth;
-use crate::api::names::label;
-use crate::runtime::{Outcome, Verb, Write};
+use crate::fixtures::{Step, steps};
 
 const START: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
@@ -84,23 +85,24 @@ impl Snapshot {
     /// One pass, as the runtime makes it. Returns its writes, with the token's random ID left out.
     fn step(&mut self) -> Vec<String> {
         let plan = plan(self);
-        plan.writes.iter().for_each(|write| self.apply(write));
+        let steps = steps(&plan);
+        plan.writes().for_each(|write| self.apply(write));
         if plan.object.spec == self.config.spec {
-            self.config().status = plan.object.status;
+            self.config().status = plan.object.status.clone();
         }
-        self.config().spec = plan.object.spec;
+        self.config().spec = plan.object.spec.clone();
         self.spare_token = Token::random();
-        let describe = |write: &Write| match write.is_for_workload {
-            true => format!("{} token", write.verb_name()),
-            false => write.to_string(),
+        let describe = |step: Step| match step {
+            Step::Write(write) if write.is_for_workload => format!("{} token", write.verb_name()),
+            _ => step.to_string(),
         };
-        plan.writes.iter().map(describe).collect()
+        steps.into_iter().map(describe).collect()
     }
 
     fn settled(mut self) -> Self {
         (0..3).for_each(|_| drop(self.step()));
         let plan = plan(&self);
-        assert_eq!((plan.writes, plan.outcome, &plan.object), (vec![], Outcome::Done, &*self.config));
+        assert_eq!((plan.chains, plan.outcome, &plan.object), (vec![], Outcome::Done, &*self.config));
         assert!(self.config.status.conditions.is_true("Ready"));
         self
     }
@@ -122,9 +124,9 @@ fn with_certificates() -> Snapshot {
 
 fn second() -> Snapshot {
     let mut snapshot = with_certificates();
-    let stamp = Stamp { generation: None, now: START };
-    let initialized = crate::api::conditions::Verdict::yes("Initialized");
-    snapshot.cluster().status.conditions.set(condition::CONTROL_PLANE_INITIALIZED, initialized, stamp);
+    let observed_at = ObservedAt { generation: None, now: START };
+    let initialized = capstan_api::conditions::ConditionState::yes("Initialized");
+    snapshot.cluster().status.conditions.set(condition::CONTROL_PLANE_INITIALIZED, initialized, observed_at);
     snapshot
 }
 
@@ -150,8 +152,8 @@ fn lock_for_peer(snapshot: &mut Snapshot) {
     snapshot.sources.lock = Some(lock::held_by(&snapshot.cluster, "peer").into());
 }
 
-fn outage() -> Result<Option<Secret>, Hold> {
-    Err(Hold::new(WaitingFor::WorkloadCluster, "The cluster is down"))
+fn outage() -> Result<Option<Secret>, Wait> {
+    Err(Wait::new(WaitingFor::WorkloadCluster, "The cluster is down"))
 }
 
 fn ask_too_much_of_ignition(snapshot: &mut Snapshot) {
@@ -193,7 +195,7 @@ fn every_wait_has_a_reason_and_a_message_and_writes_nothing() {
         (worker, |s| s.token_secret = outage(), For::WorkloadCluster, "is down"),
         (
             worker,
-            |s| s.sources.control_plane_version = Some(Err(Hold::new(For::ControlPlane, "gone"))),
+            |s| s.sources.control_plane_version = Some(Err(Wait::new(For::ControlPlane, "gone"))),
             For::ControlPlane,
             "gone",
         ),
@@ -209,15 +211,18 @@ fn every_wait_has_a_reason_and_a_message_and_writes_nothing() {
         change(&mut snapshot);
         let plan = plan(&snapshot);
         assert_eq!(
-            (plan.waiting_for(), &plan.writes[..], plan.wake_at),
+            (plan.waiting_for(), &plan.chains.concat()[..], plan.requeue_at),
             (Some(reason), &[][..], None),
             "{message}"
         );
         assert_eq!(plan.object.spec, snapshot.config.spec);
         let status = plan.object.status;
-        let ready = status.conditions.verdict("Ready");
-        assert!(ready.status == Truth::False && ready.message.contains(message), "{message}: {ready:?}");
-        assert_eq!(status.deprecated.v1beta1.conditions.get("Ready").unwrap().status, Truth::False);
+        let ready = status.conditions.state("Ready");
+        assert!(
+            ready.status == ConditionStatus::False && ready.message.contains(message),
+            "{message}: {ready:?}"
+        );
+        assert_eq!(status.deprecated.v1beta1.conditions.get("Ready").unwrap().status, ConditionStatus::False);
         assert_eq!((status.data_secret_name, status.observed_generation), (None, Some(1)));
     }
 }
@@ -230,7 +235,7 @@ fn the_first_machine_gets_certificates_then_the_lock_then_init_data() {
         ["c-ca", "c-etcd", "c-proxy", "c-sa"].map(|name| format!("create Secret {name}"))
     );
     assert_eq!(snapshot.sources.secrets["c-ca"].metadata.owners()[0].kind, "Cluster");
-    assert!(plan(&snapshot).status_presumes_writes);
+    assert!(plan(&snapshot).status_depends_on_writes);
     assert_eq!(snapshot.step(), ["create ConfigMap c-lock", "create Secret k"]);
     assert_eq!(json!(snapshot.sources.lock)["data"], json!({"lock-information": r#"{"machineName":"m"}"#}));
     assert!(snapshot.settled().data().contains("kubeadm init"));
@@ -276,10 +281,10 @@ fn a_join_releases_the_lock_and_writes_its_discovery_back() {
 fn a_crash_after_any_write_ends_with_data_whose_token_exists() {
     let due_pool = || Snapshot { now: minutes(8), ..full_pool() };
     for start in [with_certificates, second, worker, due_pool] {
-        for done in 0..=plan(&start()).writes.len() {
+        for done in 0..=plan(&start()).writes().count() {
             let mut snapshot = start();
             let stored_token = snapshot.token_secret.clone();
-            plan(&snapshot).writes[..done].iter().for_each(|write| snapshot.apply(write));
+            plan(&snapshot).chains.concat()[..done].iter().for_each(|write| snapshot.apply(write));
             // The spec was not written, so the next pass does not know of the new token.
             (snapshot.token_secret, snapshot.spare_token) = (stored_token, Token::random());
             let snapshot = snapshot.settled();
@@ -316,16 +321,16 @@ fn the_users_own_discovery_is_kept_and_needs_no_connection() {
 #[test]
 fn a_machines_token_is_extended_until_its_node_exists_and_never_revived() {
     let mut snapshot = worker().settled();
-    assert_eq!(plan(&snapshot).wake_at, Some(minutes(5)));
+    assert_eq!(plan(&snapshot).requeue_at, Some(minutes(5)));
     snapshot.now = minutes(5);
     assert_eq!(snapshot.step(), ["patch token"]);
-    assert_eq!((snapshot.expiry(), plan(&snapshot).wake_at), (Some(minutes(20)), Some(minutes(10))));
+    assert_eq!((snapshot.expiry(), plan(&snapshot).requeue_at), (Some(minutes(20)), Some(minutes(10))));
 
     snapshot.token_secret = Ok(None);
     assert_eq!((plan(&snapshot).waiting_for(), snapshot.step()), (Some(WaitingFor::Node), vec![]));
     snapshot.consumer.awaits_nodes = false;
     assert!(!snapshot.manages_token() && !snapshot.may_generate());
-    assert_eq!(plan(&snapshot.settled()).wake_at, None);
+    assert_eq!(plan(&snapshot.settled()).requeue_at, None);
 }
 
 #[test]
@@ -334,7 +339,7 @@ fn a_token_that_never_expires_is_left_alone() {
         let secret = snapshot.token_secret.as_mut().unwrap().as_mut().unwrap();
         secret.data.as_mut().unwrap().remove("expiration");
         snapshot.now = minutes(1000);
-        assert_eq!((plan(&snapshot).wake_at, snapshot.step()), (None, vec![]));
+        assert_eq!((plan(&snapshot).requeue_at, snapshot.step()), (None, vec![]));
     }
 }
 
@@ -378,7 +383,7 @@ fn a_pool_always_has_data_with_a_valid_token() {
         assert!(data::holds(&snapshot, &snapshot.token().unwrap()));
         assert!(snapshot.config.status.conditions.is_true("Ready"));
     }
-    assert_eq!(plan(&full_pool()).wake_at, Some(START + SignedDuration::from_secs(450)));
+    assert_eq!(plan(&full_pool()).requeue_at, Some(START + SignedDuration::from_secs(450)));
 }
 
 #[test]
@@ -412,7 +417,7 @@ fn a_ca_that_comes_with_other_certificates_gives_the_signer_a_file_of_its_own() 
     let signer = "/etc/kubernetes/pki/capstan-ca-signer.crt";
     assert_eq!(file("/etc/kubernetes/pki/ca.crt").as_bytes(), [&own[..], &other].concat());
     assert_eq!(file(signer).as_bytes(), own);
-    let documents: Vec<Value> = serde_saphyr::from_multiple(file(render::INIT_PATH)).unwrap();
+    let documents: Vec<Value> = serde_saphyr::from_multiple(file(capstan_bootstrap::INIT_PATH)).unwrap();
     assert_eq!(
         documents[0]["controllerManager"]["extraArgs"],
         json!([{"name": "cluster-signing-cert-file", "value": signer}])

@@ -6,12 +6,13 @@
 
 use std::collections::HashMap;
 
+use capstan_api::conditions::{ConditionState, Reasons, name_some};
+use capstan_api::{Key, Machine, MetaExt, Resource, SignedDuration, Timestamp};
+use capstan_runtime::{Attempt, Plan, Precondition, Write};
+use capstan_workload::{DaemonSet, Node, Pod, PodDisruptionBudget};
+
 use super::rules::{self, Occupants, Treatment};
-use crate::api::conditions::{Reasons, Verdict, name_some};
-use crate::api::{Key, Machine, MetaExt, Resource, SignedDuration, Timestamp};
-use crate::controllers::machine::Observed;
-use crate::runtime::{Attempt, Plan, Write};
-use crate::workload::{DaemonSet, Node, Pod, PodDisruptionBudget};
+use crate::machine::Observed;
 
 /// Keeps a pass short, also when a hundred drains share the cluster's rate limit or its webhooks are slow. Each
 /// answer starts the next pass.
@@ -46,18 +47,20 @@ pub(super) fn plan(observed: &Observed, node: &Node, plan: &mut Plan<Machine>) -
     let progress = assess(observed, node, occupants);
     if progress.is_over() {
         if occupants.cannot_be_evicted {
-            plan.note(
+            plan.normal_event(
                 "DrainSkipped",
                 format!("Node {name} is not drained, as its cluster serves no Eviction API"),
             );
         }
         return None;
     }
-    plan.writes.extend(progress.writes.into_iter().map(Write::in_workload));
-    progress.deadlines.into_iter().for_each(|deadline| plan.wake_by(deadline));
+    plan.write_all(progress.writes.into_iter().map(Write::in_workload));
+    progress.deadlines.into_iter().for_each(|deadline| plan.requeue_at(deadline));
     let pods = progress.remaining.iter().map(|(pod, standing)| (pod.as_str(), standing.clone()));
-    let mut message =
-        format!("Draining Node {name}:\n{}", Verdict::all_objects(Reasons::READY, "Pod", pods).message);
+    let mut message = format!(
+        "Draining Node {name}:\n{}",
+        ConditionState::all_objects(Reasons::READY, "Pod", pods).message
+    );
     if !progress.later.is_empty() {
         let mut later = progress.later;
         later.sort();
@@ -73,7 +76,7 @@ pub(super) struct Progress {
     pub writes: Vec<Write>,
     deadlines: Vec<Timestamp>,
     /// The Pods that the drain waits for. Those that are stuck are False, which lists them first.
-    remaining: Vec<(String, Verdict)>,
+    remaining: Vec<(String, ConditionState)>,
     /// Those that wait for the remaining ones to go, each with its order.
     later: Vec<(Option<i32>, String)>,
 }
@@ -84,11 +87,12 @@ impl Progress {
     }
 
     fn stuck(&mut self, pod: &Pod, why: impl Into<String>) {
-        self.remaining.push((pod.metadata.key().to_string(), Verdict::no("Stuck").saying(why)));
+        self.remaining.push((pod.metadata.key().to_string(), ConditionState::no("Stuck").with_message(why)));
     }
 
     fn pending(&mut self, pod: &Pod, what: &str) {
-        self.remaining.push((pod.metadata.key().to_string(), Verdict::unknown("Pending").saying(what)));
+        self.remaining
+            .push((pod.metadata.key().to_string(), ConditionState::unknown("Pending").with_message(what)));
     }
 }
 
@@ -157,8 +161,9 @@ fn evict(now: Timestamp, node: &Node, occupants: &Occupants, pods: Vec<&Pod>, pr
     due.sort_by_key(|(_, basis, tried)| (basis.is_none(), *tried));
     let grace = node.is_unreachable().then_some(UNREACHABLE_GRACE_SECONDS);
     for (pod, basis, _) in due.into_iter().take(EVICTIONS_PER_PASS) {
-        let orphaned_by = rules::daemon_set_of(pod).map(|key| Write::confirm_absent(&DaemonSet::KIND, key));
-        progress.writes.extend(orphaned_by.into_iter().chain([Write::evict(pod, grace, basis)]));
+        let orphaned_by =
+            rules::daemon_set_of(pod).map(|key| Precondition::absent_in_workload(&DaemonSet::KIND, key));
+        progress.writes.push(Write::evict(pod, grace, basis).requiring(orphaned_by));
     }
 }
 

@@ -6,110 +6,118 @@ mod rules;
 mod stage;
 mod volumes;
 
+use capstan_api::conditions::{ConditionState, LegacyConditions, ObservedAt, Severity};
+use capstan_api::names::{condition, finalizer};
+use capstan_api::{Cluster, DeletionStage, Machine, MetaExt, Resource};
+use capstan_runtime::{Plan, Precondition, WaitingFor};
+use capstan_workload::Cause;
+
 pub(super) use self::observe::{Evacuation, observe};
-use self::stage::{Allowance, Stage, has_node_to_remove, is_cluster_staying, unseen_node_deadline};
-pub use self::stage::{needs_drain, pending_hook};
+use self::stage::{Allowance, has_node_to_remove, is_cluster_staying, unseen_node_deadline};
 use super::Observed;
-use crate::api::conditions::{LegacyConditions, Severity, Stamp, Verdict};
-use crate::api::names::{condition, finalizer};
-use crate::api::{Cluster, Machine, MetaExt, Resource};
-use crate::controllers::{node_removal, provided};
-use crate::runtime::{Plan, WaitingFor, Write};
-use crate::workload::Cause;
+use crate::shared::{external, node_removal};
 
 const TIMED_OUT: &str = "TimedOut";
 
 /// Returns the Deleting condition.
-pub(super) fn plan(observed: &Observed, plan: &mut Plan<Machine>) -> Verdict {
+pub(super) fn plan(observed: &Observed, plan: &mut Plan<Machine>) -> ConditionState {
     let machine = &*observed.machine;
-    let reached = Stage::reached(machine);
+    let reached = DeletionStage::reached(machine);
     // The cache says that the earlier stages are over. Before acting on that, ask the server.
     let mut cleared = confirm_cluster_is_going(observed);
     // What is skipped for want of a cluster must not be recorded as passed if there is one after all.
-    let presumes = !cleared.is_empty() && reached < Some(Stage::PreTerminateHooks);
+    let presumes = !cleared.is_empty() && reached < Some(DeletionStage::PreTerminateHooks);
     if presumes && reached.is_none() && machine.status.conditions.is_true(condition::READY) {
         // That status may be withheld, so Ready is taken back first.
-        return Verdict::yes(condition::DELETING);
+        return ConditionState::yes(condition::DELETING);
     }
-    plan.status_presumes_writes = presumes;
+    plan.status_depends_on_writes = presumes;
     if let Some(deadline) = unseen_node_deadline(observed).filter(|deadline| observed.now < *deadline) {
-        plan.wake_by(deadline);
+        plan.requeue_at(deadline);
     }
 
-    let blocker = Stage::ALL.into_iter().find_map(|stage| {
+    let blocker = DeletionStage::ALL.into_iter().find_map(|stage| {
         let message = match stage {
-            Stage::PreDrainHooks | Stage::PreTerminateHooks => hooks(observed, stage, &mut plan.object),
-            Stage::Drain | Stage::Volumes => evacuate(observed, stage, plan),
-            Stage::Infrastructure => provided::remove(plan, observed.infrastructure.as_ref()),
-            Stage::Bootstrap => {
-                cleared.extend(provided::confirm_gone(observed.infrastructure.as_ref()));
-                provided::remove(plan, observed.bootstrap.as_ref())
+            DeletionStage::PreDrainHooks | DeletionStage::PreTerminateHooks => {
+                hooks(observed, stage, &mut plan.object)
             }
-            Stage::Node => {
-                cleared.extend(provided::confirm_gone(observed.bootstrap.as_ref()));
+            DeletionStage::Drain | DeletionStage::Volumes => evacuate(observed, stage, plan),
+            DeletionStage::Infrastructure => external::remove(plan, observed.infrastructure.as_ref()),
+            DeletionStage::Bootstrap => {
+                cleared.extend(external::confirm_gone(observed.infrastructure.as_ref()));
+                external::remove(plan, observed.bootstrap.as_ref())
+            }
+            DeletionStage::Node => {
+                cleared.extend(external::confirm_gone(observed.bootstrap.as_ref()));
                 remove_node(observed, plan)
             }
         };
-        Some((stage, Verdict::yes(stage.reason()).saying(message?)))
+        Some((stage, ConditionState::yes(stage.reason()).with_message(message?)))
     });
 
     match &blocker {
-        Some((Stage::PreDrainHooks | Stage::PreTerminateHooks, verdict)) => {
+        Some((DeletionStage::PreDrainHooks | DeletionStage::PreTerminateHooks, verdict)) => {
             plan.wait(WaitingFor::Hook, &verdict.message);
         }
-        Some((Stage::Drain | Stage::Volumes, verdict)) => plan.wait(WaitingFor::Drain, &verdict.message),
+        Some((DeletionStage::Drain | DeletionStage::Volumes, verdict)) => {
+            plan.wait(WaitingFor::Drain, &verdict.message)
+        }
         Some((_, verdict)) => plan.wait(WaitingFor::Deletion, &verdict.message),
         None => plan.object.metadata.remove_finalizer(finalizer::MACHINE),
     }
-    if presumes || !plan.writes.is_empty() || plan.object.metadata != machine.metadata {
-        plan.writes.splice(0..0, cleared);
+    if presumes || plan.has_writes() || plan.object.metadata != machine.metadata {
+        plan.require(cleared);
     }
     // With no blocker, the status is written only if the last stage fails.
-    blocker.map_or_else(|| Verdict::yes(Stage::Node.reason()), |(_, verdict)| verdict)
+    blocker.map_or_else(|| ConditionState::yes(DeletionStage::Node.reason()), |(_, verdict)| verdict)
 }
 
 /// For a pass that cannot be planned: a Machine that is being deleted is not Ready, whatever else is unknown.
-pub(super) fn withdraw_readiness(machine: &mut Machine, stamp: Stamp) {
+pub(super) fn withdraw_readiness(machine: &mut Machine, observed_at: ObservedAt) {
     let status = &mut machine.status;
     if machine.metadata.is_deleting() && !status.conditions.is_true(condition::DELETING) {
-        status.conditions.set(condition::DELETING, Verdict::yes(condition::DELETING), stamp);
-        status.conditions.set(condition::READY, Verdict::no("NotReady").saying("It is being deleted"), stamp);
-        status.conditions.set(condition::AVAILABLE, Verdict::no("NotReady"), stamp);
+        status.conditions.set(condition::DELETING, ConditionState::yes(condition::DELETING), observed_at);
+        status.conditions.set(
+            condition::READY,
+            ConditionState::no("NotReady").with_message("It is being deleted"),
+            observed_at,
+        );
+        status.conditions.set(condition::AVAILABLE, ConditionState::no("NotReady"), observed_at);
         let legacy = &mut status.deprecated.v1beta1.conditions;
-        legacy.set(condition::READY, Verdict::no(condition::DELETING), Severity::Info, stamp);
+        legacy.set(condition::READY, ConditionState::no(condition::DELETING), Severity::Info, observed_at);
     }
 }
 
-fn confirm_cluster_is_going(observed: &Observed) -> Vec<Write> {
+fn confirm_cluster_is_going(observed: &Observed) -> Vec<Precondition> {
     if observed.cluster.is_none() {
         let cluster = observed.machine.metadata.key().sibling(&observed.machine.spec.cluster_name);
-        return vec![Write::confirm_absent(&Cluster::KIND, cluster)];
+        return vec![Precondition::absent(&Cluster::KIND, cluster)];
     }
     let control_plane = observed.control_plane.as_ref().filter(|_| !is_cluster_staying(observed));
-    Vec::from_iter(provided::confirm_gone(control_plane))
+    Vec::from_iter(external::confirm_gone(control_plane))
 }
 
 /// Says which hooks of the stage hold the Machine, and records the wait.
-fn hooks(observed: &Observed, stage: Stage, machine: &mut Machine) -> Option<String> {
+fn hooks(observed: &Observed, stage: DeletionStage, machine: &mut Machine) -> Option<String> {
     let times = &mut machine.status.deletion;
     let (started, legacy_type) = match stage {
-        Stage::PreDrainHooks => {
+        DeletionStage::PreDrainHooks => {
             (&mut times.wait_for_pre_drain_hook_start_time, "PreDrainDeleteHookSucceeded")
         }
         _ => (&mut times.wait_for_pre_terminate_hook_start_time, "PreTerminateDeleteHookSucceeded"),
     };
-    let stamp = Stamp::new(&machine.metadata, observed.now);
+    let observed_at = ObservedAt::new(&machine.metadata, observed.now);
     let legacy = &mut machine.status.deprecated.v1beta1.conditions;
-    let Some(holding) = stage.hooks(observed) else {
+    let Some(holding) = stage::hooks(stage, observed) else {
         end_wait(legacy, legacy_type);
         return None;
     };
     if holding.is_empty() {
-        legacy.set(legacy_type, Verdict::yes(legacy_type), Severity::Info, stamp);
+        legacy.set(legacy_type, ConditionState::yes(legacy_type), Severity::Info, observed_at);
         return None;
     }
-    started.get_or_insert(stamp.time());
-    legacy.set(legacy_type, Verdict::no("WaitingExternalHook"), Severity::Info, stamp);
+    started.get_or_insert(observed_at.time());
+    legacy.set(legacy_type, ConditionState::no("WaitingExternalHook"), Severity::Info, observed_at);
     Some(format!("Waiting for these annotations to be removed: {}", holding.join(", ")))
 }
 
@@ -147,11 +155,11 @@ const VOLUMES: Names = Names {
 };
 
 /// Runs one of the two stages that empty the Node, within its time limit. Until it is over, returns what holds it.
-fn evacuate(observed: &Observed, stage: Stage, plan: &mut Plan<Machine>) -> Option<String> {
+fn evacuate(observed: &Observed, stage: DeletionStage, plan: &mut Plan<Machine>) -> Option<String> {
     let Names { legacy_type, legacy_reason, succeeded, failed, task } =
-        if stage == Stage::Drain { DRAIN } else { VOLUMES };
-    let stamp = Stamp::new(&observed.machine.metadata, observed.now);
-    let (verdict, severity, obstacle) = match stage.allowance(observed) {
+        if stage == DeletionStage::Drain { DRAIN } else { VOLUMES };
+    let observed_at = ObservedAt::new(&observed.machine.metadata, observed.now);
+    let (verdict, severity, obstacle) = match stage::allowance(stage, observed) {
         Allowance::Passed => {
             end_wait(&mut plan.object.status.deprecated.v1beta1.conditions, legacy_type);
             return None;
@@ -162,36 +170,37 @@ fn evacuate(observed: &Observed, stage: Stage, plan: &mut Plan<Machine>) -> Opti
         }
         Allowance::Expired => {
             let message = format!("{task} has run out of time, and deletion goes on");
-            plan.warn(failed, &message);
-            (Verdict::no(TIMED_OUT).saying(message), Severity::Warning, None)
+            plan.warning_event(failed, &message);
+            (ConditionState::no(TIMED_OUT).with_message(message), Severity::Warning, None)
         }
         Allowance::Until(deadline) => {
             let times = &mut plan.object.status.deletion;
             match stage {
-                Stage::Drain => times.node_drain_start_time.get_or_insert(stamp.time()),
-                _ => times.wait_for_node_volume_detach_start_time.get_or_insert(stamp.time()),
+                DeletionStage::Drain => times.node_drain_start_time.get_or_insert(observed_at.time()),
+                _ => times.wait_for_node_volume_detach_start_time.get_or_insert(observed_at.time()),
             };
             let obstacle = obstacle(observed, stage, plan);
             let verdict = if let Some(obstacle) = &obstacle {
-                deadline.into_iter().for_each(|deadline| plan.wake_by(deadline));
-                Verdict::no(legacy_reason).saying(obstacle)
+                deadline.into_iter().for_each(|deadline| plan.requeue_at(deadline));
+                ConditionState::no(legacy_reason).with_message(obstacle)
             } else {
                 // An event is a write, and most Nodes have no volume to wait for.
-                let has_waited = stage == Stage::Drain || Stage::reached(&observed.machine) == Some(stage);
+                let has_waited =
+                    stage == DeletionStage::Drain || DeletionStage::reached(&observed.machine) == Some(stage);
                 if let Some(node) = observed.node().filter(|_| has_waited) {
-                    plan.note(succeeded, format!("{task} is over for Node {}", node.metadata.name()));
+                    plan.normal_event(succeeded, format!("{task} is over for Node {}", node.metadata.name()));
                 }
-                Verdict::yes(legacy_type)
+                ConditionState::yes(legacy_type)
             };
             (verdict, Severity::Info, obstacle)
         }
     };
-    plan.object.status.deprecated.v1beta1.conditions.set(legacy_type, verdict, severity, stamp);
+    plan.object.status.deprecated.v1beta1.conditions.set(legacy_type, verdict, severity, observed_at);
     obstacle
 }
 
-fn obstacle(observed: &Observed, stage: Stage, plan: &mut Plan<Machine>) -> Option<String> {
-    let recorded = observed.machine.status.conditions.verdict(condition::DELETING);
+fn obstacle(observed: &Observed, stage: DeletionStage, plan: &mut Plan<Machine>) -> Option<String> {
+    let recorded = observed.machine.status.conditions.state(condition::DELETING);
     match &observed.nodes {
         // A restart is no news.
         Err(outage) if outage.cause == Cause::Connecting && recorded.reason == stage.reason() => {
@@ -199,7 +208,7 @@ fn obstacle(observed: &Observed, stage: Stage, plan: &mut Plan<Machine>) -> Opti
         }
         Err(_) => Some(observe::NO_CONNECTION.to_owned()),
         Ok(_) if observed.node().is_none() => observed.doubt(),
-        Ok(_) if stage == Stage::Drain => drain::plan(observed, observed.node()?, plan),
+        Ok(_) if stage == DeletionStage::Drain => drain::plan(observed, observed.node()?, plan),
         Ok(_) => volumes::plan(observed, observed.node()?, plan),
     }
 }

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use capstan_api::{DeletionStage, Machine, MetaExt, SignedDuration, Timestamp};
+use capstan_runtime::{Filter, Plan, View, Wait, WaitingFor};
+use capstan_workload::{Connection, Node, Pod, VolumeAttachment, WorkloadClusters};
+
 use super::drain;
 use super::rules::{self, Occupants};
-use super::stage::{Allowance, Stage};
+use super::stage::{self, Allowance};
 use super::volumes::Storage;
-use crate::api::{Machine, MetaExt, SignedDuration, Timestamp};
-use crate::controllers::machine::Observed;
-use crate::runtime::{Filter, Hold, Plan, View, WaitingFor};
-use crate::workload::{Connection, Node, Pod, VolumeAttachment, Workloads};
+use crate::machine::Observed;
 
 /// The Cluster's RemoteConnectionProbe has the cause, whose wording varies.
 pub(super) const NO_CONNECTION: &str = "Waiting for a connection to the cluster";
@@ -17,7 +18,7 @@ const RETRY_AFTER: SignedDuration = SignedDuration::from_secs(5);
 
 /// `None` is what was not read. The planner waits for that, and never takes it for an empty Node.
 #[derive(Default)]
-pub(in crate::controllers::machine) struct Evacuation {
+pub(in crate::machine) struct Evacuation {
     pub(super) occupants: Option<Occupants>,
     pub(super) storage: Option<Storage>,
     /// Why the reading stopped.
@@ -26,31 +27,31 @@ pub(in crate::controllers::machine) struct Evacuation {
 
 impl Evacuation {
     #[cfg(test)]
-    pub(in crate::controllers::machine) fn of_empty_node() -> Self {
+    pub(in crate::machine) fn of_empty_node() -> Self {
         Self { occupants: Some(Occupants::default()), storage: Some(Storage::default()), failure: None }
     }
 
     /// No event tells when a live read that failed would succeed, so that takes a timer.
     pub(super) fn wait_for_reading(&self, now: Timestamp, plan: &mut Plan<Machine>) -> String {
         let Some(failure) = &self.failure else { return NO_CONNECTION.to_owned() };
-        plan.wake_by(now.checked_add(RETRY_AFTER).unwrap_or(now));
+        plan.requeue_at(now.checked_add(RETRY_AFTER).unwrap_or(now));
         failure.clone()
     }
 }
 
-pub(in crate::controllers::machine) async fn observe(
+pub(in crate::machine) async fn observe(
     view: &View,
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     observed: &Observed,
 ) -> Evacuation {
     let mut evacuation = Evacuation::default();
     let is_due = observed.machine.metadata.is_deleting()
-        && Stage::PreDrainHooks.hooks(observed).is_none_or(|holding| holding.is_empty());
+        && stage::hooks(DeletionStage::PreDrainHooks, observed).is_none_or(|holding| holding.is_empty());
     if let (true, Some(cluster), Some(node)) = (is_due, &observed.cluster, observed.node())
         && let Ok(connection) = workloads.connect(view, cluster)
     {
         let reader = Reader { management: view, connection, observed, node };
-        evacuation.failure = reader.fill(&mut evacuation).await.err().map(|hold| hold.message);
+        evacuation.failure = reader.fill(&mut evacuation).await.err().map(|wait| wait.message);
     }
     evacuation
 }
@@ -63,12 +64,12 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    async fn fill(&self, evacuation: &mut Evacuation) -> Result<(), Hold> {
+    async fn fill(&self, evacuation: &mut Evacuation) -> Result<(), Wait> {
         let (workload, Self { observed, node, .. }) = (self.connection.view(), self);
-        let is_open = |stage: Stage| matches!(stage.allowance(observed), Allowance::Until(_));
+        let is_open = |stage: DeletionStage| matches!(stage::allowance(stage, observed), Allowance::Until(_));
         let on_node =
             Filter { fields: format!("spec.nodeName={}", node.metadata.name()), ..Filter::default() };
-        if is_open(Stage::Drain) {
+        if is_open(DeletionStage::Drain) {
             if !node.spec.unschedulable {
                 return Ok(());
             }
@@ -86,7 +87,7 @@ impl Reader<'_> {
                 return Ok(());
             }
         }
-        if is_open(Stage::Volumes) && !node.is_unreachable() {
+        if is_open(DeletionStage::Volumes) && !node.is_unreachable() {
             let mut attachments = workload.select::<VolumeAttachment>(&Filter::default()).await?;
             attachments.retain(|attachment| attachment.is_attached_to(node.metadata.name()));
             let mut storage = Storage { attachments, volumes: Vec::new() };
@@ -102,7 +103,7 @@ impl Reader<'_> {
     }
 
     /// The Pods, and what decides their treatment.
-    async fn occupants(&self, mut pods: Vec<Arc<Pod>>) -> Result<Occupants, Hold> {
+    async fn occupants(&self, mut pods: Vec<Arc<Pod>>) -> Result<Occupants, Wait> {
         // Some servers apply a selector to a list, and not to the events of a watch.
         pods.retain(|pod| pod.spec.node_name == self.node.metadata.name());
         let workload = self.connection.view();
@@ -122,7 +123,7 @@ impl Reader<'_> {
     }
 
     /// [`Self::occupants`], and what stands in the way of evicting them.
-    async fn drainable(&self, pods: Vec<Arc<Pod>>) -> Result<Occupants, Hold> {
+    async fn drainable(&self, pods: Vec<Arc<Pod>>) -> Result<Occupants, Wait> {
         let workload = self.connection.view();
         let mut occupants = self.occupants(pods).await?;
         if !drain::assess(self.observed, self.node, &occupants).is_over() {
@@ -139,11 +140,11 @@ impl Reader<'_> {
     }
 
     /// Pods name their Node by name alone, and their watch may be ahead of the Nodes'.
-    async fn confirm_node(&self) -> Result<(), Hold> {
+    async fn confirm_node(&self) -> Result<(), Wait> {
         let live = self.connection.live::<Node>(&self.node.metadata.key()).await?;
         if live.is_some_and(|live| live.metadata.uid == self.node.metadata.uid && live.spec.unschedulable) {
             return Ok(());
         }
-        Err(Hold::new(WaitingFor::FreshCache, "The Node has changed"))
+        Err(Wait::new(WaitingFor::FreshCache, "The Node has changed"))
     }
 }

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::api::names::label;
-use crate::api::{DrainBehavior, Key, LabelSelector, MachineDrainRule, MetaExt, ObjectMeta};
-use crate::controllers::machine::Observed;
-use crate::runtime::Attempt;
-use crate::workload::{DaemonSet, Namespace, Pod, PodDisruptionBudget};
+use capstan_api::names::label;
+use capstan_api::{DrainBehavior, Key, LabelSelector, MachineDrainRule, MetaExt, ObjectMeta};
+use capstan_runtime::Attempt;
+use capstan_workload::{DaemonSet, Namespace, Pod, PodDisruptionBudget};
+
+use crate::machine::Observed;
 
 const MIRROR: &str = "kubernetes.io/config.mirror";
 

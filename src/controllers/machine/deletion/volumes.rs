@@ -3,12 +3,13 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
+use capstan_api::conditions::name_some;
+use capstan_api::{Key, Machine, MetaExt};
+use capstan_runtime::Plan;
+use capstan_workload::{Node, PersistentVolume, VolumeAttachment};
+
 use super::rules::Treatment;
-use crate::api::conditions::name_some;
-use crate::api::{Key, Machine, MetaExt};
-use crate::controllers::machine::Observed;
-use crate::runtime::Plan;
-use crate::workload::{Node, PersistentVolume, VolumeAttachment};
+use crate::machine::Observed;
 
 #[derive(Default)]
 pub(super) struct Storage {
@@ -27,7 +28,7 @@ pub(super) fn plan(observed: &Observed, node: &Node, plan: &mut Plan<Machine>) -
         return Some(evacuation.wait_for_reading(observed.now, plan));
     };
     // A change to any of the cluster's volumes wakes every Machine that waits for one.
-    plan.sums_up(storage.volumes.len());
+    plan.debounce_for(storage.volumes.len());
     let mut in_use: HashSet<Key> = HashSet::new();
     if let Some(occupants) = &evacuation.occupants {
         let left = occupants.pods.iter().filter(|pod| occupants.treatment(observed, pod) == Treatment::Leave);
@@ -70,7 +71,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::controllers::machine::tests::deleting;
+    use crate::machine::tests::deleting;
 
     #[test]
     fn a_wait_among_many_volumes_rests_between_passes_but_never_for_over_a_second() {
@@ -79,7 +80,7 @@ mod tests {
             observed.evacuation.storage.as_mut().unwrap().volumes = vec![Arc::default(); volumes];
             let mut planned = Plan::new(&*observed.machine);
             plan(&observed, observed.node().unwrap(), &mut planned);
-            assert_eq!(planned.rest, Duration::from_millis(millis));
+            assert_eq!(planned.debounce, Duration::from_millis(millis));
         }
     }
 }

@@ -1,9 +1,10 @@
 //! What v1beta1 clients see of a Machine.
 
+use capstan_api::LegacyStatus;
+use capstan_api::contract::Unusable;
+
 use super::*;
-use crate::api::LegacyStatus;
-use crate::contract::Unusable;
-use crate::controllers::fixtures::{inherit, old_list};
+use crate::fixtures::{inherit, old_list};
 
 type Change = fn(&mut Observed);
 
@@ -14,7 +15,7 @@ fn old(observed: &mut Observed) -> &mut LegacyStatus {
 fn host_says(observed: &mut Observed, mut status: Value) {
     status["ready"] = true.into();
     let host = json!({"spec": {"providerID": "id"}, "status": status});
-    observed.infrastructure = Some(Referent::example("Host", Contract::V1Beta1, host));
+    observed.infrastructure = Some(ExternalLookup::example("Host", Contract::V1Beta1, host));
 }
 
 fn unready(severity: &str) -> Value {
@@ -64,12 +65,12 @@ fn the_old_conditions_follow_the_parts_and_ready_repeats_the_worst() {
         (
             |o| {
                 let host = json!({"metadata": {"deletionTimestamp": now()}, "status": {"ready": true}});
-                o.infrastructure = Some(Referent::example("Host", Contract::V1Beta1, host))
+                o.infrastructure = Some(ExternalLookup::example("Host", Contract::V1Beta1, host))
             },
             "BootstrapReady InfrastructureReady:Deleting/Info NodeHealthy Ready:Deleting/Info",
         ),
         (
-            |o| o.infrastructure = Some(Referent::Unusable(Unusable::unreadable("why".to_owned()))),
+            |o| o.infrastructure = Some(ExternalLookup::Unusable(Unusable::unreadable("why".to_owned()))),
             "BootstrapReady InfrastructureReady?ObjectUnreadable NodeHealthy Ready?ObjectUnreadable",
         ),
     ];
@@ -88,7 +89,7 @@ fn a_failure_stands_for_as_long_as_its_cause_may() {
         (true, |o| host_says(o, json!({})), None),
         (
             true,
-            |o| o.infrastructure = Some(Referent::Unusable(Unusable::unreadable("why".to_owned()))),
+            |o| o.infrastructure = Some(ExternalLookup::Unusable(Unusable::unreadable("why".to_owned()))),
             first,
         ),
         (true, |o| o.infrastructure = absent("Host"), first),

@@ -1,13 +1,13 @@
+use capstan_api::names::label;
+use capstan_api::{MetaExt, Time};
+use capstan_runtime::Verb;
 use serde_json::json;
 
 use super::world::{World, pace, template};
-use crate::api::names::label;
-use crate::api::{MetaExt, Time};
-use crate::controllers::fixtures::{held, patched};
-use crate::runtime::Verb;
+use crate::fixtures::{Step, held, patched, steps};
 
 fn writes(world: &World) -> Vec<String> {
-    world.plan().writes.iter().map(|write| format!("{} {}", write.verb_name(), write.kind.name)).collect()
+    steps(&world.plan()).into_iter().map(Step::without_name).collect()
 }
 
 #[test]
@@ -158,9 +158,14 @@ fn neither_an_adoption_nor_the_deletion_of_an_empty_set_holds_up_scaling() {
     world.sets.insert(0, empty);
     world.edit(json!({"replicas": 3}));
     let chains = |world: &World| {
-        let writes = world.plan().writes;
-        let chains = writes.chunk_by(|_, next| !next.starts_chain);
-        Vec::from_iter(chains.map(|chain| Vec::from_iter(chain.iter().map(|write| write.verb_name()))))
+        let verbs = |write: &capstan_runtime::Write| {
+            let checks = write
+                .preconditions
+                .iter()
+                .map(|check| check.to_string().split(' ').next().unwrap().to_owned());
+            Vec::from_iter(checks.chain([write.verb_name().to_owned()]))
+        };
+        Vec::from_iter(world.plan().chains.iter().map(|chain| Vec::from_iter(chain.iter().flat_map(verbs))))
     };
     assert_eq!(chains(&world), [vec!["apply"], vec!["confirm-none", "delete"]]);
 
@@ -177,7 +182,7 @@ fn a_template_that_no_set_is_made_from_goes_to_the_cluster() {
         world.edit(template("b"));
         world.is_template_owned = false;
         let plan = world.plan();
-        let adoption = plan.writes.iter().find(|write| write.kind.name == "HostTemplate");
+        let adoption = plan.writes().find(|write| write.kind.name == "HostTemplate");
         assert_eq!(adoption.is_some(), expected, "{spec}");
         if let Some(adoption) = adoption {
             let Verb::Patch { body, .. } = &adoption.verb else { panic!("{adoption}") };

@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::names::annotation;
+use capstan_api::{Machine, MetaExt};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
 use super::world::{World, is_available, on_delete, pace, template};
-use crate::api::conditions::Truth;
-use crate::api::names::annotation;
-use crate::api::{Machine, MetaExt};
-use crate::controllers::machine_set::ranking;
+use crate::machine_set::ranking;
 
 /// Machines of the last never come up.
 const TEMPLATES: [&str; 4] = ["a", "b", "c", "broken"];
@@ -99,7 +99,7 @@ impl History {
     /// Edits and failures can put a deployment out of bounds. No write of its own may take it further out.
     fn pass(&mut self) {
         let (plan, (floor, ceiling)) = (self.world.plan(), self.bounds());
-        for write in &plan.writes {
+        for write in plan.writes() {
             let (_, _, unmarked_before) = self.outlook();
             let replicas_before: usize = self.world.sizes().iter().sum();
             self.world.carry_out(write);
@@ -186,7 +186,7 @@ impl History {
         );
         assert_eq!(
             [world.said("Available").status, world.said("RollingOut").status],
-            [Truth::True, Truth::False]
+            [ConditionStatus::True, ConditionStatus::False]
         );
     }
 }

@@ -1,9 +1,9 @@
+use capstan_api::conditions::ConditionStatus;
+use capstan_api::{MetaExt, SignedDuration};
 use serde_json::json;
 
 use super::world::{World, is_available, on_delete, pace, template};
-use crate::api::conditions::Truth;
-use crate::api::{MetaExt, SignedDuration};
-use crate::controllers::fixtures::old_list;
+use crate::fixtures::old_list;
 
 /// Four old Machines and two new ones, all available, and the rollout paused.
 fn halfway() -> World {
@@ -37,7 +37,10 @@ fn the_first_step_uses_the_leeway_and_no_more() {
 
         world.converge();
         assert_eq!((world.sizes(), world.made_from("b").len()), (vec![replicas], replicas));
-        assert_eq!((world.said("RollingOut").status, world.deployment.revision()), (Truth::False, 2));
+        assert_eq!(
+            (world.said("RollingOut").status, world.deployment.revision()),
+            (ConditionStatus::False, 2)
+        );
     }
 }
 
@@ -189,13 +192,13 @@ fn rollout_after_rolls_once_when_its_time_comes_even_if_the_servers_clock_is_beh
     let (first, due) = (world.sets[0].metadata.name.clone(), world.now + SignedDuration::from_hours(1));
     world.edit(json!({"rollout": {"after": due}}));
     world.converge();
-    assert_eq!((&world.sets[0].metadata.name, world.plan().wake_at), (&first, Some(due)));
+    assert_eq!((&world.sets[0].metadata.name, world.plan().requeue_at), (&first, Some(due)));
 
     world.now = due;
     world.pass();
     world.sets[1].metadata.creation_timestamp = world.sets[0].metadata.creation_timestamp.clone();
     world.converge();
-    assert_eq!((world.sets.len(), world.deployment.revision(), world.plan().wake_at), (1, 2, None));
+    assert_eq!((world.sets.len(), world.deployment.revision(), world.plan().requeue_at), (1, 2, None));
     assert_ne!(world.sets[0].metadata.name, first);
 }
 
@@ -236,7 +239,10 @@ fn a_rollout_is_not_over_while_its_last_old_machine_drains() {
     world.edit(template("b"));
     world.pass();
     let counts = &world.deployment.status.counts;
-    assert_eq!((counts.up_to_date_replicas, world.said("RollingOut").status), (Some(0), Truth::True));
+    assert_eq!(
+        (counts.up_to_date_replicas, world.said("RollingOut").status),
+        (Some(0), ConditionStatus::True)
+    );
     world.settle();
     world.set_health(1, true);
     world.settle();

@@ -3,20 +3,20 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use capstan_api::conditions::{ConditionState, ObservedAt};
+use capstan_api::contract::{Contract, ExternalLookup};
+use capstan_api::names::annotation;
+use capstan_api::{
+    Cluster, Key, Kind, Machine, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Owner, Time, Timestamp,
+};
+use capstan_runtime::{Plan, Verb, Write};
 use serde_json::{Value, json};
 
-use super::super::ownership::{self, Claim};
-use super::super::{Held, Observed, plan};
-use crate::api::conditions::{Stamp, Verdict};
-use crate::api::names::annotation;
-use crate::api::{
-    Cluster, Key, Kind, Machine, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Time, Timestamp,
-};
-use crate::contract::{Contract, Referent};
-use crate::controllers::fixtures::{decode, patched};
-use crate::controllers::machine_set::ranking;
-use crate::controllers::preflight::Check;
-use crate::runtime::{Owner, Plan, Verb, Write};
+use crate::fixtures::{decode, patched};
+use crate::machine_deployment::ownership::{self, Claim};
+use crate::machine_deployment::{Held, Observed, plan};
+use crate::machine_set::ranking;
+use crate::shared::preflight::Check;
 
 /// What a pass over a set has planned, and has yet to do.
 #[derive(Clone, Debug)]
@@ -103,8 +103,8 @@ impl World {
         self.sets.iter().map(|set| set.spec.desired_replicas()).collect()
     }
 
-    pub fn said(&self, r#type: &str) -> Verdict {
-        self.deployment.status.conditions.verdict(r#type)
+    pub fn said(&self, r#type: &str) -> ConditionState {
+        self.deployment.status.conditions.state(r#type)
     }
 
     pub fn members(&self, set: &MachineSet) -> Vec<&Machine> {
@@ -121,11 +121,15 @@ impl World {
 
     pub fn set_health(&mut self, at: usize, is_healthy: bool) {
         let Machine { metadata, status, .. } = &mut self.machines[at];
-        let verdict = if is_healthy { Verdict::yes("Fine") } else { Verdict::no("Broken") };
+        let verdict = if is_healthy { ConditionState::yes("Fine") } else { ConditionState::no("Broken") };
         for r#type in ["Ready", "Available"] {
-            status.conditions.set(r#type, verdict.clone(), Stamp::new(metadata, self.now));
+            status.conditions.set(r#type, verdict.clone(), ObservedAt::new(metadata, self.now));
         }
-        status.conditions.set("UpToDate", Verdict::yes("UpToDate"), Stamp::new(metadata, self.now));
+        status.conditions.set(
+            "UpToDate",
+            ConditionState::yes("UpToDate"),
+            ObservedAt::new(metadata, self.now),
+        );
     }
 
     pub fn mark(&mut self, at: usize) {
@@ -144,11 +148,11 @@ impl World {
         let claim = |set: &MachineSet| ownership::claim(&self.deployment, &set.metadata);
         let (own, others): (Vec<_>, Vec<_>) = self.sets.iter().partition(|set| claim(set).is_some());
         let is_contested = own.iter().any(|set| claim(set) == Some(Claim::Selected));
-        let hold = |set: &MachineSet| Held {
+        let wait = |set: &MachineSet| Held {
             set: Arc::new(set.clone()),
             machines: self.members(set).into_iter().cloned().map(Arc::new).collect(),
         };
-        let mut sets: Vec<Held> = own.into_iter().map(hold).collect();
+        let mut sets: Vec<Held> = own.into_iter().map(wait).collect();
         sets.sort_by_key(|held| held.set.revision());
         let mut metadata = ObjectMeta { name: Some("b".to_owned()), ..ObjectMeta::default() };
         if let Some(cluster) = self.cluster.as_ref().filter(|_| self.is_template_owned) {
@@ -156,10 +160,11 @@ impl World {
         }
         let template = json!({"metadata": metadata, "spec": {"template": {}}});
         let template = match self.has_template {
-            true => Referent::example("HostTemplate", Contract::V1Beta2, template),
-            false => {
-                Referent::Absent(Kind::new("example.com", "v1", "HostTemplate", ""), Key::new("default", "b"))
-            }
+            true => ExternalLookup::example("HostTemplate", Contract::V1Beta2, template),
+            false => ExternalLookup::Absent(
+                Kind::new("example.com", "v1", "HostTemplate", ""),
+                Key::new("default", "b"),
+            ),
         };
         plan::plan(&Observed {
             deployment: Arc::new(self.deployment.clone()),
@@ -170,7 +175,7 @@ impl World {
             templates: vec![template],
             control_plane: self.control_plane_version.map(|version| {
                 let object = json!({"spec": {"version": version}, "status": {"version": version}});
-                Referent::example("Plane", Contract::V1Beta2, object)
+                ExternalLookup::example("Plane", Contract::V1Beta2, object)
             }),
             checks: Check::ALL.to_vec(),
             now: self.now,
@@ -202,7 +207,6 @@ impl World {
                 assert!(self.members(&self.sets[at]).is_empty(), "{write} takes Machines with it");
                 self.passes.remove(self.sets.remove(at).metadata.name());
             }
-            (Verb::ConfirmNone { .. }, _) => {}
             _ => panic!("unexpected: {write}"),
         }
     }
@@ -250,7 +254,7 @@ impl World {
     /// A whole pass over the deployment.
     pub fn pass(&mut self) {
         let plan = self.plan();
-        plan.writes.iter().for_each(|write| self.carry_out(write));
+        plan.writes().for_each(|write| self.carry_out(write));
         self.deployment = plan.object;
     }
 

@@ -27,7 +27,7 @@ fn deletion_goes_in_order_and_ends_without_the_cluster() {
     }
     fn after(observed: &mut Observed, cause: Cause, seconds: i64) {
         no_config(observed);
-        observed.cut_off(cause, 0);
+        observed.disconnect(cause, 0);
         observed.step();
         observed.now = ago(-seconds);
     }
@@ -51,7 +51,7 @@ fn deletion_goes_in_order_and_ends_without_the_cluster() {
         ),
         (
             "no CRD",
-            |o| o.infrastructure = Referent::Unusable(Unusable::unreadable("?".into())),
+            |o| o.infrastructure = ExternalLookup::Unusable(Unusable::unreadable("?".into())),
             &[],
             Some("WaitingForInfrastructureDeletion"),
         ),
@@ -108,7 +108,7 @@ fn deletion_goes_in_order_and_ends_without_the_cluster() {
         assert_eq!(writes(&plan), expected, "{name}");
         let is_held = plan.object.metadata.has_finalizer(finalizer::MACHINE_POOL);
         assert_eq!(is_held.then(|| verdict(&plan, "Deleting").reason).as_deref(), stage, "{name}");
-        assert_eq!(verdict(&plan, "Available").status, Truth::False, "{name}");
+        assert_eq!(verdict(&plan, "Available").status, ConditionStatus::False, "{name}");
         assert_eq!(plan.object.status.phase, Some(Phase::Deleting), "{name}");
     }
 }
@@ -119,7 +119,11 @@ fn leaving(reasons: [&str; 2]) -> Observed {
     delete(&mut observed.pool().metadata);
     for (machine, reason) in observed.cluster_machines.iter_mut().map(Arc::make_mut).zip(reasons) {
         delete(&mut machine.metadata);
-        machine.status.conditions.set("Deleting", Verdict::yes(reason), Stamp::new(&machine.metadata, NOW));
+        machine.status.conditions.set(
+            "Deleting",
+            ConditionState::yes(reason),
+            ObservedAt::new(&machine.metadata, NOW),
+        );
     }
     observed
 }
@@ -143,13 +147,13 @@ fn a_node_that_has_no_machine_takes_no_pod_that_the_others_lose() {
     observed.cluster_machines.remove(1);
     let plan = plan(&observed);
     assert_eq!(writes(&plan), ["patch Node b"]);
-    assert_eq!(plan.writes[0].body(), Some(&json!({"spec": {"unschedulable": true}})));
+    assert_eq!(plan.chains.concat()[0].body(), Some(&json!({"spec": {"unschedulable": true}})));
 }
 
 #[test]
 fn drains_are_waived_only_once_the_hosts_are_gone() {
     let mut observed = leaving(["DrainingNode"; 2]);
-    observed.cut_off(Cause::Unreachable, 9999);
+    observed.disconnect(Cause::Unreachable, 9999);
     assert_eq!(writes(&plan(&observed)), [""; 0]);
     observed.infrastructure = absent("Group");
     assert_eq!(writes(&plan(&observed)), ["confirm-absent Group a", "patch Machine a", "patch Machine b"]);
@@ -161,7 +165,7 @@ fn a_time_limit_for_the_drain_reaches_machines_that_are_being_deleted() {
         let mut observed = leaving(["DrainingNode"; 2]);
         observed.pool().metadata.deletion_timestamp.take_if(|_| !is_pool_deleted);
         observed.pool().spec.template.spec.deletion.node_drain_timeout_seconds = Some(5);
-        let bodies: Vec<Value> = plan(&observed).writes.iter().filter_map(|it| it.body().cloned()).collect();
+        let bodies: Vec<Value> = plan(&observed).writes().filter_map(|it| it.body().cloned()).collect();
         assert_eq!(bodies, vec![json!({"spec": {"deletion": {"nodeDrainTimeoutSeconds": 5}}}); 2]);
     }
 }

@@ -51,11 +51,11 @@ fn machines_are_made_and_retired_only_when_that_is_safe() {
     fn machine_b(observed: &mut Observed) -> &mut Machine {
         Arc::make_mut(&mut observed.cluster_machines[1])
     }
-    fn drop_b(observed: &mut Observed, is_ready: bool, host: Referent<InfraMachine>) {
+    fn drop_b(observed: &mut Observed, is_ready: bool, host: ExternalLookup<InfraMachine>) {
         observed.list(is_ready, &["a"], 1);
         observed.unlisted_hosts.insert("b".into(), host);
     }
-    fn leaving() -> Referent<InfraMachine> {
+    fn leaving() -> ExternalLookup<InfraMachine> {
         let mut host = host("b");
         delete(&mut provided(&mut host).metadata);
         host
@@ -82,7 +82,7 @@ fn machines_are_made_and_retired_only_when_that_is_safe() {
         ("unlisted, object staying", |o| drop_b(o, true, host("b")), &["delete Node b"]),
         (
             "unlisted, object unreadable",
-            |o| drop_b(o, true, Referent::Unusable(Unusable::unreadable("?".into()))),
+            |o| drop_b(o, true, ExternalLookup::Unusable(Unusable::unreadable("?".into()))),
             &["delete Node b"],
         ),
         ("unlisted by an unready pool", |o| drop_b(o, false, absent("Host")), &[]),
@@ -100,7 +100,9 @@ fn machines_are_made_and_retired_only_when_that_is_safe() {
         change(&mut observed);
         let mut plan = plan(&observed);
         // The writer skips these unless they change something.
-        plan.writes.retain(|write| !matches!(write.verb, Verb::Apply { uid: Some(_), .. }));
+        for chain in &mut plan.chains {
+            chain.retain(|write| !matches!(write.verb, Verb::Apply { uid: Some(_), .. }));
+        }
         assert_eq!(writes(&plan), expected, "{name}");
     }
 }
@@ -120,28 +122,31 @@ fn a_machine_that_is_being_deleted_is_a_replica_and_nothing_more() {
 #[test]
 fn an_outage_leaves_machines_their_versions() {
     let mut observed = Observed::running_with_machines();
-    let before = plan(&observed).writes;
-    observed.cut_off(Cause::Unreachable, 1000);
-    assert_eq!(plan(&observed).writes, before);
+    let before = plan(&observed).chains.concat();
+    observed.disconnect(Cause::Unreachable, 1000);
+    assert_eq!(plan(&observed).chains.concat(), before);
 }
 
 #[test]
 fn a_marked_machine_is_deleted_only_with_clearance() {
-    for (clearance, is_deleted) in
-        [(Some(Clearance::Given), true), (Some(Clearance::Unreachable), false), (None, false)]
-    {
+    for (remediation_readiness, is_deleted) in [
+        (Some(RemediationReadiness::Given), true),
+        (Some(RemediationReadiness::Unreachable), false),
+        (None, false),
+    ] {
         let mut observed = Observed::running_with_machines();
         let machine = Arc::make_mut(&mut observed.cluster_machines[0]);
         for r#type in ["HealthCheckSucceeded", "OwnerRemediated"] {
             machine.status.conditions.set(
                 r#type,
-                Verdict::no("Unhealthy"),
-                Stamp::new(&machine.metadata, NOW),
+                ConditionState::no("Unhealthy"),
+                ObservedAt::new(&machine.metadata, NOW),
             );
         }
-        observed.clearance = clearance;
-        let writes = plan(&observed).writes;
-        let deleted = writes.iter().filter_map(|write| Some((write.disruption?, write.key.name.as_str())));
+        observed.remediation_readiness = remediation_readiness;
+        let writes = plan(&observed).chains.concat();
+        let deleted =
+            writes.iter().filter_map(|write| Some((write.reason.as_ref()?.code, write.key.name.as_str())));
         assert_eq!(Vec::from_iter(deleted), Vec::from_iter(is_deleted.then_some(("Remediation", "a"))));
     }
 }
@@ -151,13 +156,16 @@ fn in_a_held_cluster_no_machine_is_deleted() {
     let mut observed = Observed::running_with_machines();
     let machine = Arc::make_mut(&mut observed.cluster_machines[0]);
     for r#type in ["HealthCheckSucceeded", "OwnerRemediated"] {
-        machine.status.conditions.set(r#type, Verdict::no("R"), Stamp::new(&machine.metadata, NOW));
+        machine.status.conditions.set(
+            r#type,
+            ConditionState::no("R"),
+            ObservedAt::new(&machine.metadata, NOW),
+        );
     }
-    observed.clearance = Some(Clearance::Given);
-    let deletes = |observed: &Observed| plan(observed).writes.iter().any(|write| write.disruption.is_some());
+    observed.remediation_readiness = Some(RemediationReadiness::Given);
+    let deletes = |observed: &Observed| plan(observed).writes().any(|write| write.reason.is_some());
     assert!(deletes(&observed));
-    observed.cluster =
-        crate::controllers::fixtures::patched(&observed.cluster, &crate::controllers::fixtures::held());
+    observed.cluster = crate::fixtures::patched(&observed.cluster, &crate::fixtures::held());
     assert!(!deletes(&observed));
 }
 
@@ -168,15 +176,23 @@ fn unhealthy() -> Observed {
     let mut observed = Observed::running_with_machines();
     for machine in observed.cluster_machines.iter_mut().map(Arc::make_mut) {
         for r#type in ["HealthCheckSucceeded", "OwnerRemediated"] {
-            machine.status.conditions.set(r#type, Verdict::no("R"), Stamp::new(&machine.metadata, NOW));
+            machine.status.conditions.set(
+                r#type,
+                ConditionState::no("R"),
+                ObservedAt::new(&machine.metadata, NOW),
+            );
         }
     }
-    observed.clearance = Some(Clearance::Given);
+    observed.remediation_readiness = Some(RemediationReadiness::Given);
     observed
 }
 
 fn remediated(observed: &Observed) -> Vec<String> {
-    let deletions = plan(observed).writes.into_iter().filter(|write| write.disruption == Some("Remediation"));
+    let deletions = plan(observed)
+        .chains
+        .concat()
+        .into_iter()
+        .filter(|write| write.reason.as_ref().map(|reason| reason.code) == Some("Remediation"));
     deletions.map(|write| write.key.name).collect()
 }
 

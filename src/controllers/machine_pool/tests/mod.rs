@@ -5,17 +5,17 @@ mod machines;
 mod nodes;
 mod status;
 
+use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt};
+use capstan_api::contract::{Contract, Role, Unusable};
+use capstan_api::names::{annotation, finalizer, label, taint};
+use capstan_api::{Key, Kind, MachinePoolPhase as Phase, NodeRef, ObjectMeta, Owner, SignedDuration, Time};
+use capstan_runtime::{Outcome, Verb, WaitingFor};
+use capstan_workload::Cause;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::plan::plan;
 use super::*;
-use crate::api::conditions::{Stamp, Truth, Verdict};
-use crate::api::names::{annotation, finalizer, label, taint};
-use crate::api::{Key, Kind, MachinePoolPhase as Phase, NodeRef, ObjectMeta, SignedDuration, Time};
-use crate::contract::{Contract, Role, Unusable};
-use crate::runtime::{Outcome, Owner, Verb, WaitingFor};
-use crate::workload::Cause;
 
 const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
@@ -49,17 +49,21 @@ fn node(name: &str) -> Arc<Node> {
     )
 }
 
-fn host(name: &str) -> Referent<InfraMachine> {
+fn host(name: &str) -> ExternalLookup<InfraMachine> {
     let metadata = json!({"name": name, "labels": {label::POOL_NAME: "pool"}});
-    Referent::example("Host", Contract::V1Beta2, json!({"metadata": metadata, "spec": {"providerID": name}}))
+    ExternalLookup::example(
+        "Host",
+        Contract::V1Beta2,
+        json!({"metadata": metadata, "spec": {"providerID": name}}),
+    )
 }
 
-fn absent<R>(kind: &'static str) -> Referent<R> {
-    Referent::Absent(Kind::new("example.com", "v1", kind, "examples"), Key::new("default", "a"))
+fn absent<R>(kind: &'static str) -> ExternalLookup<R> {
+    ExternalLookup::Absent(Kind::new("example.com", "v1", kind, "examples"), Key::new("default", "a"))
 }
 
-fn provided<R: Role>(referent: &mut Referent<R>) -> &mut Provided<R> {
-    let Referent::Found(provided) = referent else { panic!("not found") };
+fn provided<R: Role>(referent: &mut ExternalLookup<R>) -> &mut ExternalObject<R> {
+    let ExternalLookup::Found(provided) = referent else { panic!("not found") };
     provided
 }
 
@@ -68,11 +72,11 @@ fn delete(metadata: &mut ObjectMeta) {
 }
 
 fn writes(plan: &Plan<MachinePool>) -> Vec<String> {
-    plan.writes.iter().map(ToString::to_string).collect()
+    crate::fixtures::described(plan)
 }
 
-fn verdict(plan: &Plan<MachinePool>, r#type: &str) -> Verdict {
-    plan.object.status.conditions.verdict(r#type)
+fn verdict(plan: &Plan<MachinePool>, r#type: &str) -> ConditionState {
+    plan.object.status.conditions.state(r#type)
 }
 
 /// Replicas, ready, available and up to date.
@@ -90,14 +94,14 @@ impl Observed {
         Self {
             pool: pool("pool"),
             cluster: Some(object("demo", json!({}))),
-            bootstrap: Some(Referent::example("Config", Contract::V1Beta1, config)),
-            infrastructure: Referent::example("Group", Contract::V1Beta1, group),
+            bootstrap: Some(ExternalLookup::example("Config", Contract::V1Beta1, config)),
+            infrastructure: ExternalLookup::example("Group", Contract::V1Beta1, group),
             infra_machines: Vec::new(),
             cluster_machines: Vec::new(),
             unlisted_hosts: BTreeMap::new(),
             cluster_pools: Vec::new(),
             nodes: Ok(vec![node("a"), node("b")]),
-            clearance: None,
+            remediation_readiness: None,
             grace_period: Duration::from_secs(300),
             now: NOW,
         }
@@ -121,8 +125,8 @@ impl Observed {
             for r#type in ["Ready", "Available", "UpToDate"] {
                 machine.status.conditions.set(
                     r#type,
-                    Verdict::yes(r#type),
-                    Stamp::new(&machine.metadata, NOW),
+                    ConditionState::yes(r#type),
+                    ObservedAt::new(&machine.metadata, NOW),
                 );
             }
         }
@@ -133,7 +137,7 @@ impl Observed {
     /// Plans, and plays the API server's part for the pool, for patches and for new Machines.
     fn step(&mut self) -> Plan<MachinePool> {
         let plan = plan(self);
-        for write in &plan.writes {
+        for write in plan.writes() {
             let named = |node: &&mut Arc<Node>| node.metadata.name() == write.key.name;
             match (&write.verb, &*write.kind.name) {
                 (Verb::Patch { body, .. }, "Node") => {
@@ -155,11 +159,11 @@ impl Observed {
         Arc::make_mut(&mut self.pool)
     }
 
-    fn group(&mut self) -> &mut Provided<InfraMachinePool> {
+    fn group(&mut self) -> &mut ExternalObject<InfraMachinePool> {
         provided(&mut self.infrastructure)
     }
 
-    fn config(&mut self) -> &mut Provided<BootstrapConfig> {
+    fn config(&mut self) -> &mut ExternalObject<BootstrapConfig> {
         provided(self.bootstrap.as_mut().unwrap())
     }
 
@@ -173,7 +177,7 @@ impl Observed {
         fields.provider_ids = ids.iter().map(ToString::to_string).collect();
     }
 
-    fn cut_off(&mut self, cause: Cause, seconds: i64) {
+    fn disconnect(&mut self, cause: Cause, seconds: i64) {
         self.nodes = Err(Outage { cause, message: "No answer".into(), since: ago(seconds) });
     }
 

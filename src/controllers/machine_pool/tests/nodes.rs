@@ -18,7 +18,7 @@ fn one_pass_takes_a_pool_up_and_the_next_plans_nothing() {
     observed.now = ago(-3600);
     observed.list(true, &["a", "b", "a", ""], 2);
     let rest = std::time::Duration::from_millis(20);
-    assert_eq!(plan(&observed), Plan { rest, ..Plan::new(&*observed.pool) });
+    assert_eq!(plan(&observed), Plan { debounce: rest, ..Plan::new(&*observed.pool) });
 }
 
 #[test]
@@ -137,11 +137,12 @@ fn no_write_waits_for_that_of_another_object() {
     let mut observed = Observed::fresh();
     observed.group().fields.machine_kind = Some("Host".into());
     observed.infra_machines = vec![host("a"), host("b")];
-    let first = plan(&observed).writes;
+    let chains = plan(&observed).chains;
+    let first = chains.concat();
     assert_eq!(first.len(), 6);
-    assert!(first.iter().all(|write| write.starts_chain), "{first:?}");
+    assert!(chains.iter().all(|chain| chain.len() == 1), "{chains:?}");
     // The pool's own spec is stored only if no write has failed, and here it gains the list of hosts.
     assert!(first.iter().all(|write| write.is_best_effort), "{first:?}");
     observed.pool = Arc::new(plan(&observed).object);
-    assert!(plan(&observed).writes.iter().all(|write| !write.is_best_effort));
+    assert!(plan(&observed).writes().all(|write| !write.is_best_effort));
 }

@@ -1,5 +1,5 @@
 use super::*;
-use crate::controllers::fixtures::old_list;
+use crate::fixtures::old_list;
 
 #[test]
 fn status_follows_the_hosts() {
@@ -24,7 +24,7 @@ fn status_follows_the_hosts() {
         ("a host has no ID", |o| o.list(true, &["a"], 2), [2, 1, 1, 1], Phase::ScalingUp, "FUUFFF"),
         (
             "a Node is down",
-            |o| o.node(0).status.conditions[0].status = Truth::False,
+            |o| o.node(0).status.conditions[0].status = ConditionStatus::False,
             [2, 1, 1, 2],
             Phase::ScalingUp,
             "FFTFFF",
@@ -62,7 +62,7 @@ fn status_follows_the_hosts() {
             Phase::Running,
             "TTTFFF",
         ),
-        ("long cut off", |o| o.cut_off(Cause::Unreachable, 301), [2, 0, 0, 0], Phase::ScalingUp, "UUUFFF"),
+        ("long cut off", |o| o.disconnect(Cause::Unreachable, 301), [2, 0, 0, 0], Phase::ScalingUp, "UUUFFF"),
     ];
     for (name, change, expected, phase, statuses) in cases {
         let mut observed = Observed::running();
@@ -78,7 +78,7 @@ fn status_follows_the_hosts() {
 fn a_young_node_wakes_the_pool_when_it_becomes_available() {
     let mut observed = Observed::running();
     observed.pool().spec.template.spec.min_ready_seconds = Some(90);
-    assert_eq!(plan(&observed).wake_at, Some(ago(-30)));
+    assert_eq!(plan(&observed).requeue_at, Some(ago(-30)));
 }
 
 #[test]
@@ -101,10 +101,10 @@ fn a_managed_services_choice_of_patch_release_is_up_to_date() {
 #[test]
 fn a_short_outage_changes_nothing_and_vouches_for_no_new_generation() {
     let mut observed = Observed::running();
-    observed.cut_off(Cause::Unreachable, 10);
+    observed.disconnect(Cause::Unreachable, 10);
     let held = plan(&observed);
     assert_eq!(held.object, *observed.pool);
-    assert_eq!((held.waiting_for(), held.wake_at), (Some(WaitingFor::WorkloadCluster), Some(ago(-290))));
+    assert_eq!((held.waiting_for(), held.requeue_at), (Some(WaitingFor::WorkloadCluster), Some(ago(-290))));
 
     observed.pool().metadata.generation = Some(2);
     assert_eq!(plan(&observed).object.status.observed_generation, Some(1));
@@ -117,7 +117,7 @@ fn the_old_status_follows_the_hosts() {
     // The counts are ready, available and unavailable.
     let cases: [(Change, [i32; 3], &str); 3] = [
         (|_| {}, [2, 2, 0], "BootstrapReady InfrastructureReady Ready ReplicasReady"),
-        (|o| o.node(0).status.conditions[0].status = Truth::False, [1, 1, 1], short),
+        (|o| o.node(0).status.conditions[0].status = ConditionStatus::False, [1, 1, 1], short),
         (|o| o.pool().spec.replicas = Some(3), [2, 2, 0], short),
     ];
     for (change, counts, expected) in cases {
@@ -146,7 +146,7 @@ fn a_listed_host_with_no_machine_counts_by_its_node() {
     observed.list(true, &["a", "b", "c"], 3);
     observed.nodes.as_mut().unwrap().push(node("c"));
     assert_eq!(counts(&observed.step()), [3, 3, 3, 3]);
-    observed.node(2).status.conditions[0].status = Truth::False;
+    observed.node(2).status.conditions[0].status = ConditionStatus::False;
     let plan = observed.step();
     assert_eq!(counts(&plan), [3, 2, 2, 3]);
     assert!(
@@ -176,9 +176,9 @@ fn a_provider_that_names_its_own_kind_gets_no_machine_and_none_is_awaited_after_
     let mut observed = Observed::running();
     observed.group().fields.machine_kind = Some("Group".into());
     let labelled = json!({"metadata": {"name": "a", "labels": {label::POOL_NAME: "pool"}}});
-    observed.infra_machines = vec![Referent::example("Group", Contract::V1Beta1, labelled)];
+    observed.infra_machines = vec![ExternalLookup::example("Group", Contract::V1Beta1, labelled)];
     assert_eq!(writes(&plan(&observed)), [""; 0]);
     observed.pool().status = Default::default();
-    assert!(crate::controllers::restore::is_restored(&*observed.pool));
-    assert!(super::super::machines::awaited(&observed).is_none());
+    assert!(crate::shared::restore::is_restored(&*observed.pool));
+    assert!(crate::machine_pool::machines::awaited(&observed).is_none());
 }

@@ -1,8 +1,9 @@
 //! One Cluster's pass.
 
-use super::super::binding::{Observed, acts_on, plan};
+use capstan_runtime::{Outcome, WaitingFor};
+
 use super::*;
-use crate::runtime::{Outcome, WaitingFor};
+use crate::resource_set::binding::{Observed, acts_on, plan};
 
 const RECORD: &str = "patch ClusterResourceSetBinding demo";
 const INSTALL: &str = "install ConfigMap a";
@@ -24,7 +25,7 @@ fn observed(set: Stocked, records: Vec<Value>) -> Observed {
 
 /// The name, `applied` and hash of each record that the plan writes.
 fn recorded(plan: &Plan<Cluster>) -> Value {
-    let records = plan.writes[0].body().unwrap()["spec"]["bindings"][0]["resources"].as_array().unwrap();
+    let records = plan.chains[0][0].body().unwrap()["spec"]["bindings"][0]["resources"].as_array().unwrap();
     records.iter().map(|record| json!([record["name"], record["applied"], record["hash"]])).collect()
 }
 
@@ -52,7 +53,7 @@ fn a_binding_is_born_with_all_its_sets_and_owners() {
         "metadata": {"namespace": "home", "name": "demo", "ownerReferences": [owner("cni"), owner("csi")]},
         "spec": {"clusterName": "demo", "bindings": [{"clusterResourceSetName": "cni"}, {"clusterResourceSetName": "csi"}]},
     });
-    assert_eq!(plan.writes[0].body(), Some(&expected));
+    assert_eq!(plan.chains.concat()[0].body(), Some(&expected));
 }
 
 #[test]
@@ -74,7 +75,7 @@ fn the_strategy_and_the_record_say_what_is_due() {
         let records = known.iter().map(|(applied, hash)| record(name, *applied, hash.clone())).collect();
         let plan = plan(&observed(stocked("cni", strategy, &[name]), records));
         assert_eq!(writes(&plan), expected, "{strategy} {name} {known:?}");
-        assert_eq!(plan.wake_at.is_some(), expected.contains(&INSTALL));
+        assert_eq!(plan.requeue_at.is_some(), expected.contains(&INSTALL));
         if expected.contains(&RECORD) {
             assert_eq!(recorded(&plan)[0][1], false);
         }
@@ -98,7 +99,7 @@ fn an_answer_is_recorded_once_and_a_refusal_is_tried_again_later() {
     };
     let done = after(None, 1, vec![], 0);
     assert_eq!((writes(&done), recorded(&done)), (vec![RECORD.to_owned()], json!([["a", true, hash()]])));
-    assert_eq!((done.outcome, done.wake_at), (Outcome::Done, None));
+    assert_eq!((done.outcome, done.requeue_at), (Outcome::Done, None));
 
     let refused = after(Some("no"), 1, vec![], 0);
     assert_eq!(
@@ -109,7 +110,10 @@ fn an_answer_is_recorded_once_and_a_refusal_is_tried_again_later() {
     for (rounds, delay) in [(1, 1), (3, 4), (u32::MAX, 120)] {
         let known = || vec![record("a", false, hash())];
         let early = after(Some("no"), rounds, known(), delay - 1);
-        assert_eq!((early.writes.len(), early.wake_at), (0, Some(now() + SignedDuration::from_secs(delay))));
+        assert_eq!(
+            (early.writes().count(), early.requeue_at),
+            (0, Some(now() + SignedDuration::from_secs(delay)))
+        );
         assert_eq!(writes(&after(Some("no"), rounds, known(), delay)), [INSTALL]);
     }
 }
@@ -121,7 +125,7 @@ fn a_cluster_that_cannot_be_reached_is_waited_for_only_if_something_is_due() {
     {
         let observed = observed(stocked("cni", "Reconcile", &["a"]), vec![record("a", true, known)]);
         let plan = plan(&Observed { outage: Some("No answer".to_owned()), ..observed });
-        assert_eq!((plan.writes.len(), plan.waiting_for(), plan.wake_at), (0, awaited, None));
+        assert_eq!((plan.writes().count(), plan.waiting_for(), plan.requeue_at), (0, awaited, None));
     }
 }
 
@@ -132,7 +136,10 @@ fn a_restored_binding_gets_its_owner_back_and_keeps_its_records() {
         observed.binding.map(|it| patched(&it, &json!({"metadata": {"ownerReferences": null}})));
     let plan = plan(&observed);
     assert_eq!(writes(&plan), [RECORD]);
-    assert_eq!(plan.writes[0].body(), Some(&json!({"metadata": {"ownerReferences": [owner("cni")]}})));
+    assert_eq!(
+        plan.chains.concat()[0].body(),
+        Some(&json!({"metadata": {"ownerReferences": [owner("cni")]}}))
+    );
 }
 
 #[test]
@@ -144,7 +151,7 @@ fn a_binding_stays_within_its_schema() {
     assert_eq!(recorded(&plan(&observed)), json!([["a", true, hash()]]));
 
     observed.binding = Some(bound(&names.iter().map(|name| (&**name, vec![])).collect::<Vec<_>>()));
-    assert!(plan(&observed).writes.is_empty());
+    assert!(!plan(&observed).has_writes());
 }
 
 #[test]

@@ -2,15 +2,15 @@ mod bindings;
 mod payloads;
 mod sets;
 
+use capstan_api::names::{finalizer, secret};
+use capstan_api::{PayloadKind, PayloadRef, Resource, SignedDuration};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::{Value, json};
 
 use super::ledger::{Attempt, Slot};
 use super::payload::{Contents, Flaw};
 use super::*;
-use crate::api::names::{finalizer, secret};
-use crate::api::{PayloadKind, PayloadRef, Resource, SignedDuration};
-use crate::controllers::fixtures::{decode, patched};
+use crate::fixtures::{decode, patched};
 
 const MANIFEST: &str = "apiVersion: v1\nkind: Namespace\nmetadata: {name: a}\n";
 /// No message may contain it.
@@ -86,6 +86,6 @@ fn tried(set: &Stocked, refusal: Option<&str>, rounds: u32) -> Attempts {
     Attempts { by_slot: [(Slot::new(&set.set, &resource("a")), attempt)].into(), defined_at: None }
 }
 
-fn writes<K>(plan: &Plan<K>) -> Vec<String> {
-    plan.writes.iter().map(ToString::to_string).collect()
+fn writes<K: Clone>(plan: &Plan<K>) -> Vec<String> {
+    crate::fixtures::described(plan)
 }

@@ -1,8 +1,9 @@
 //! Reading a Secret or ConfigMap, and what may be said of its objects.
 
-use super::super::courier::{Setback, explain};
+use capstan_runtime::ApiError;
+
 use super::*;
-use crate::runtime::ApiError;
+use crate::resource_set::courier::{Setback, explain};
 
 fn objects(payload: &Contents) -> Vec<Value> {
     let manifests = payload.manifests.as_ref().map_err(Flaw::to_string).unwrap();

@@ -1,8 +1,9 @@
 //! One set's pass.
 
-use super::super::plan::plan;
+use capstan_api::names::condition::RESOURCES_APPLIED;
+
 use super::*;
-use crate::api::names::condition::RESOURCES_APPLIED;
+use crate::resource_set::plan::plan;
 
 /// The set selects Cluster `demo`, which has these records.
 fn observed(stocked: Stocked, records: Vec<Value>) -> Observed {
@@ -81,10 +82,13 @@ fn a_set_owns_its_resources_once_it_selects_a_cluster() {
     let mut observed = observed(stocked("cni", "ApplyOnce", &["a", "opaque", "missing", "a"]), vec![]);
     let owning = plan(&observed);
     assert_eq!(writes(&owning), ["patch ConfigMap a"]);
-    assert_eq!(owning.writes[0].body(), Some(&json!({"metadata": {"ownerReferences": [owner("cni")]}})));
+    assert_eq!(
+        owning.chains.concat()[0].body(),
+        Some(&json!({"metadata": {"ownerReferences": [owner("cni")]}}))
+    );
 
     (observed.stocked, observed.targets) = (stocked("cni", "ApplyOnce", &["a"]), Vec::new());
-    assert!(plan(&observed).writes.is_empty());
+    assert!(!plan(&observed).has_writes());
     assert!(reported(&observed).starts_with("Unknown NoClusterSelected"));
 }
 
@@ -102,7 +106,7 @@ fn a_deleted_set_leaves_each_binding_and_deletes_those_that_it_had_alone() {
         "metadata": {"ownerReferences": [owner("csi")]},
         "spec": {"bindings": [{"clusterResourceSetName": "csi"}]},
     });
-    assert_eq!(plan.writes[1].body(), Some(&rest));
+    assert_eq!(plan.chains.concat()[1].body(), Some(&rest));
     assert!(!plan.object.metadata.has_finalizer(finalizer::RESOURCE_SET));
 }
 
@@ -122,6 +126,6 @@ fn a_binding_goes_after_its_cluster_unless_it_has_just_been_restored() {
         });
         let deletion = ["confirm-absent Cluster demo", "delete ClusterResourceSetBinding demo"];
         assert_eq!(writes(&plan), if is_deleted { &deletion[..] } else { &[] }, "{edit}");
-        assert_eq!(plan.wake_at.is_none(), is_deleted);
+        assert_eq!(plan.requeue_at.is_none(), is_deleted);
     }
 }

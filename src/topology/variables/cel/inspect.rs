@@ -7,15 +7,15 @@ use serde_json::Value;
 use super::library::TYPES;
 use super::syntax::operands;
 use super::{Engine, OLD_SELF, Program, SELF};
-use crate::topology::variables::field_schema;
-use crate::topology::variables::keywords::PRESERVE_UNKNOWN;
+use crate::variables::field_schema;
+use crate::variables::keywords::PRESERVE_UNKNOWN;
 
 /// Cluster API's estimate is higher for every loop, so a class that it has accepted passes.
 const MAX_ROUNDS: u64 = 10_000_000;
 const ASSUMED_LENGTH: u64 = 100_000;
 
 /// The error completes a sentence about the expression.
-pub(in crate::topology::variables) fn inspect(
+pub(in crate::variables) fn inspect(
     engine: &Engine,
     program: &Program,
     schema: &Value,

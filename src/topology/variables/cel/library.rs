@@ -8,8 +8,8 @@ use kube_cel::cel::{Context, ExecutionError, ResolveResult, Value};
 use regex_automata::meta::Regex;
 
 use super::meter::pay;
-use crate::topology::variables::budget::Budget;
-use crate::topology::variables::pattern::{self, Patterns};
+use crate::variables::budget::Budget;
+use crate::variables::pattern::{self, Patterns};
 
 /// What `type(x)` is compared with.
 pub(super) const TYPES: [&str; 9] =

@@ -10,7 +10,7 @@ use kube_cel::cel::objects::{Key, OptionalValue};
 use kube_cel::cel::{Context, ExecutionError, FunctionContext, IdedExpr, ResolveResult, Value};
 
 use super::syntax::{call, node, operands};
-use crate::topology::variables::budget::{self, Budget};
+use crate::variables::budget::{self, Budget};
 
 // No rule can spell these names.
 const PAY: &str = "@pay";

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kube_cel::cel::{Value as Cel, functions};
 use serde_json::Value;
 
-use crate::topology::variables::{field_schema, formats, keywords};
+use crate::variables::{field_schema, formats, keywords};
 
 pub(super) fn convert(value: &Value, schema: &Value) -> Cel {
     match value {

@@ -1,17 +1,14 @@
 //! Whether the objects that were made from one class can be kept under another.
 
-use crate::webhooks::admission::field::Field;
-use crate::webhooks::admission::parts::WORKER_LISTS;
+use crate::admission::field::Field;
+use crate::admission::parts::WORKER_LISTS;
 
 /// The templates that every Cluster of a class uses.
 pub(super) const FIXED: [&str; 3] = ["infrastructure", "controlPlane", "controlPlane.machineInfrastructure"];
 
 /// Both are specs. Each problem completes a sentence about its field. A bootstrap template may change its kind, since
 /// that only replaces Machines.
-pub(in crate::webhooks::admission) fn breaches<'a>(
-    spec: &Field<'a>,
-    former: &Field,
-) -> Vec<(Field<'a>, String)> {
+pub(in crate::admission) fn breaches<'a>(spec: &Field<'a>, former: &Field) -> Vec<(Field<'a>, String)> {
     let mut pairs: Vec<(Field<'a>, Option<String>)> =
         FIXED.iter().map(|path| (spec.at(path), group_kind(&former.at(path)))).collect();
     for list in WORKER_LISTS {
@@ -34,7 +31,7 @@ pub(in crate::webhooks::admission) fn breaches<'a>(
         .collect()
 }
 
-pub(in crate::webhooks::admission) fn group(api_version: &str) -> &str {
+pub(in crate::admission) fn group(api_version: &str) -> &str {
     api_version.split_once('/').map_or("", |(group, _)| group)
 }
 

@@ -5,6 +5,10 @@ mod patches;
 mod references;
 mod users;
 
+use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::version::{self, Version};
+use capstan_gotemplate::{Dialect, Template};
+use capstan_topology::variables;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -12,10 +16,6 @@ pub(super) use self::users::{needs, validate_for_users};
 use super::field::{Field, clipped, quoted};
 use super::findings::Findings;
 use super::{machine, metadata, parts};
-use crate::api::cluster_class::ClusterClassSpec;
-use crate::api::version::{self, Version};
-use crate::topology::template::{Dialect, Template};
-use crate::topology::variables;
 
 pub(super) fn validate(class: &Field, found: &mut Findings) {
     let spec = class.at("spec");

@@ -1,10 +1,11 @@
 //! A class's patches.
 
-use crate::api::cluster_class::{ClassNames, ClusterClassSpec, PatchSelector, PatchUses};
-use crate::topology::template::{Dialect, Template};
-use crate::webhooks::admission::field::{Field, clipped, quoted};
-use crate::webhooks::admission::findings::Findings;
-use crate::webhooks::admission::parts;
+use capstan_api::cluster_class::{ClassNames, ClusterClassSpec, PatchSelector, PatchUses};
+use capstan_gotemplate::{Dialect, Template};
+
+use crate::admission::field::{Field, clipped, quoted};
+use crate::admission::findings::Findings;
+use crate::admission::parts;
 
 const OF_CLUSTER: [&str; 13] = [
     "name",

@@ -1,9 +1,10 @@
 //! Whether each template that a class names is of a kind that suits its place.
 
+use capstan_api::names::group;
+
 use super::compatibility;
-use crate::api::names::group;
-use crate::webhooks::admission::field::{Field, quoted};
-use crate::webhooks::admission::findings::Findings;
+use crate::admission::field::{Field, quoted};
+use crate::admission::findings::Findings;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {

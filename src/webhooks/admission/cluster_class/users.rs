@@ -1,28 +1,28 @@
 //! What a class owes to the Clusters that are built from it.
 
+use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::conditions::name_some;
+use capstan_api::{Key, MetaExt, ObjectMeta};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::api::cluster_class::ClusterClassSpec;
-use crate::api::conditions::name_some;
-use crate::api::{Key, MetaExt, ObjectMeta};
-use crate::webhooks::admission::facts::{Facts, Needs, User};
-use crate::webhooks::admission::field::Field;
-use crate::webhooks::admission::findings::Findings;
-use crate::webhooks::admission::topology::fit;
+use crate::admission::facts::{Facts, Needs, User};
+use crate::admission::field::Field;
+use crate::admission::findings::Findings;
+use crate::admission::topology::fit;
 
 /// All that [`fit`] reads of a class.
 const RELIED_ON: [&str; 3] = ["spec.controlPlane", "spec.workers", "spec.kubernetesVersions"];
 
 /// On deletion, `class` is unset.
-pub(in crate::webhooks::admission) fn needs(class: &Field, stored: &Field) -> Needs {
+pub(in crate::admission) fn needs(class: &Field, stored: &Field) -> Needs {
     let matters =
         !class.is_set() || RELIED_ON.iter().any(|path| class.at(path).value != stored.at(path).value);
     let key: Option<Key> = ObjectMeta::deserialize(stored.at("metadata").value).ok().map(|it| it.key());
     Needs { users_of: key.filter(|_| matters), ..Needs::default() }
 }
 
-pub(in crate::webhooks::admission) fn validate_for_users(
+pub(in crate::admission) fn validate_for_users(
     class: &Field,
     stored: &Field,
     facts: &Facts,

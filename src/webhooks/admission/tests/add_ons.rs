@@ -1,7 +1,8 @@
 //! ClusterResourceSets and their Bindings, IPAM's kinds, and ExtensionConfigs.
 
+use capstan_api::Key;
+
 use super::*;
-use crate::api::Key;
 
 const SET: &str = "ClusterResourceSet";
 const ADDRESS: &str = "IPAddress";

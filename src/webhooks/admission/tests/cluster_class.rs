@@ -1,5 +1,6 @@
+use capstan_api::Key;
+
 use super::*;
-use crate::api::Key;
 
 pub(super) const CLASS: &str = "{
     infrastructure: {templateRef: {apiVersion: example.com/v1, kind: NetTemplate, name: a}},

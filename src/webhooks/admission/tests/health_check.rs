@@ -1,7 +1,8 @@
 //! MachineHealthChecks.
 
+use capstan_api::names::label;
+
 use super::*;
-use crate::api::names::label;
 
 const KIND: &str = "MachineHealthCheck";
 

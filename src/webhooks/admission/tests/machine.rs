@@ -1,7 +1,8 @@
 //! Machines, MachinePools, and what all groups of workers share.
 
+use capstan_api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
+
 use super::*;
-use crate::api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
 
 const GROUPS: [&str; 3] = ["MachineDeployment", "MachineSet", "MachinePool"];
 const LABELLED: &str = "metadata.labels: {cluster.x-k8s.io/cluster-name: demo}";

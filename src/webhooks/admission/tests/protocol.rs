@@ -1,11 +1,11 @@
 //! The form of answers, and input of any shape.
 
+use capstan_api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
-use crate::api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
 
 const PATH: &str = "/validate-cluster-x-k8s-io-v1beta2-cluster";
 
@@ -104,7 +104,7 @@ fn arbitrary(schema: &Value, random: &mut StdRng) -> Value {
 
 #[test]
 fn any_json_gets_an_answer_and_defaulting_twice_changes_nothing() {
-    let crds = crate::api::current_crds();
+    let crds = capstan_api::current_crds();
     let schema_of = |kind: &str| {
         let crd = crds.iter().find(|crd| crd["spec"]["names"]["kind"] == kind).unwrap();
         crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"].clone()

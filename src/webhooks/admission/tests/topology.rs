@@ -1,8 +1,9 @@
-use super::*;
-use crate::api::Key;
-use crate::api::names::annotation::{
+use capstan_api::Key;
+use capstan_api::names::annotation::{
     AUTOSCALER_MIN_SIZE, SKIP_CLASS_NAME_CHECK, SKIP_VERSION_CHECK, UPGRADE_CONCURRENCY,
 };
+
+use super::*;
 
 const KIND: &str = "Cluster";
 

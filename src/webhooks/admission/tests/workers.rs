@@ -1,7 +1,8 @@
 //! MachineDeployments, MachineSets and MachineDrainRules.
 
+use capstan_api::names::label;
+
 use super::*;
-use crate::api::names::label;
 
 const GROUPS: [&str; 2] = ["MachineDeployment", "MachineSet"];
 const PACE: &str = "spec.rollout.strategy.rollingUpdate";

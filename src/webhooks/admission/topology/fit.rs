@@ -1,11 +1,12 @@
 //! What a topology asks of its class. A change to either of them is held to this.
 
-use crate::api::cluster_class::{ClusterClassSpec, DeploymentClass};
-use crate::api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
-use crate::api::version;
-use crate::webhooks::admission::field::{Field, quoted};
-use crate::webhooks::admission::findings::Findings;
-use crate::webhooks::admission::parts::defines_health_check;
+use capstan_api::cluster_class::{ClusterClassSpec, DeploymentClass};
+use capstan_api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
+use capstan_api::version;
+
+use crate::admission::field::{Field, quoted};
+use crate::admission::findings::Findings;
+use crate::admission::parts::defines_health_check;
 
 const AUTOSCALER: [&str; 2] = [AUTOSCALER_MIN_SIZE, AUTOSCALER_MAX_SIZE];
 
@@ -13,7 +14,7 @@ pub(super) fn is_autoscaled(metadata: &Field) -> bool {
     AUTOSCALER.iter().any(|key| metadata.at("annotations").key(key).is_set())
 }
 
-pub(in crate::webhooks::admission) fn validate_version(
+pub(in crate::admission) fn validate_version(
     topology: &Field,
     class: &ClusterClassSpec,
     found: &mut Findings,
@@ -27,11 +28,7 @@ pub(in crate::webhooks::admission) fn validate_version(
     }
 }
 
-pub(in crate::webhooks::admission) fn validate_parts(
-    topology: &Field,
-    class: &ClusterClassSpec,
-    found: &mut Findings,
-) {
+pub(in crate::admission) fn validate_parts(topology: &Field, class: &ClusterClassSpec, found: &mut Findings) {
     let control_plane = topology.at("controlPlane");
     if defines_health_check(&control_plane) && class.control_plane.machine_infrastructure.is_none() {
         let message = "has no Machines to check, as the class's control plane has no machineInfrastructure";

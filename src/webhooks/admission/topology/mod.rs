@@ -7,6 +7,12 @@ pub(super) mod fit;
 mod replicas;
 mod upgrade;
 
+use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::contract::Template;
+use capstan_api::names::annotation::{SKIP_CLASS_NAME_CHECK, SKIP_VERSION_CHECK, UPGRADE_CONCURRENCY};
+use capstan_api::topology::Topology;
+use capstan_api::{Key, ObjectRef, version};
+use capstan_topology::variables;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -16,12 +22,6 @@ use super::facts::{Class, Facts, Needs, class_key};
 use super::field::Field;
 use super::findings::Findings;
 use super::{machine, metadata, parts};
-use crate::api::cluster_class::ClusterClassSpec;
-use crate::api::names::annotation::{SKIP_CLASS_NAME_CHECK, SKIP_VERSION_CHECK, UPGRADE_CONCURRENCY};
-use crate::api::topology::Topology;
-use crate::api::{Key, ObjectRef, version};
-use crate::contract::Template;
-use crate::topology::variables;
 
 const TOPOLOGY: &str = "spec.topology";
 

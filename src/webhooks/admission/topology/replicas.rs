@@ -1,15 +1,15 @@
 //! The counts in a topology. They are held to what the objects that are made from it will have to pass.
 
-use serde_json::{Value, json};
-
-use crate::api::cluster_class::ClusterClassSpec;
-use crate::api::names::group;
-use crate::api::{
+use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::names::group;
+use capstan_api::{
     ControlPlane, ControlPlaneTemplate, KubeadmControlPlaneTemplate, MachineDeploymentSpec, Resource,
 };
-use crate::webhooks::admission::control_plane::{self, Spec};
-use crate::webhooks::admission::field::Field;
-use crate::webhooks::admission::findings::Findings;
+use serde_json::{Value, json};
+
+use crate::admission::control_plane::{self, Spec};
+use crate::admission::field::Field;
+use crate::admission::findings::Findings;
 
 pub(super) const CONTROL_PLANE: &str = "spec.topology.controlPlane.replicas";
 

@@ -3,13 +3,14 @@
 //! It is measured from what the control plane runs, not from the stored spec. So a mistyped version can be taken back,
 //! and two quick edits cannot skip a minor version between them.
 
+use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::names::annotation::SKIP_VERSION_CHECK;
+use capstan_api::version::{self, Version};
+
 use super::annotation;
-use crate::api::cluster_class::ClusterClassSpec;
-use crate::api::names::annotation::SKIP_VERSION_CHECK;
-use crate::api::version::{self, Version};
-use crate::webhooks::admission::facts::Facts;
-use crate::webhooks::admission::field::Field;
-use crate::webhooks::admission::findings::Findings;
+use crate::admission::facts::Facts;
+use crate::admission::field::Field;
+use crate::admission::findings::Findings;
 
 const VERSION: &str = "spec.topology.version";
 

@@ -1,0 +1,161 @@
+//! The indexes of Cluster API's kinds, and which changes to their objects trigger a reconcile.
+
+use capstan_meta::fingerprint::{self, digest};
+use serde_json::Value;
+
+use crate::large_topology::without_large_topology;
+use crate::names::{TAKE_OVER_MARK, annotation, condition, label};
+use crate::{Caching, Index, Key};
+
+pub(crate) const CLUSTER: Caching = Caching {
+    trim: without_large_topology,
+    indexes: Index::by_namespace,
+    spec_fingerprint: cluster_spec,
+    topology_fingerprint: Some(cluster_topology),
+    ..Caching::WHOLE
+};
+
+pub(crate) const MACHINE: Caching = Caching {
+    indexes: machine_indexes,
+    indexed_spec_fields: &["providerID"],
+    topology_fingerprint: Some(machine_topology),
+    ..Caching::WHOLE
+};
+
+pub(crate) const MACHINE_SET: Caching = Caching {
+    spec_fingerprint: machine_template,
+    topology_fingerprint: Some(|set| digest(&(machine_template(set), &set["metadata"]["finalizers"]))),
+    ..Caching::WHOLE
+};
+
+pub(crate) const MACHINE_DEPLOYMENT: Caching = Caching {
+    spec_fingerprint: machine_template,
+    topology_fingerprint: Some(fingerprint::of_applied_fields),
+    ..Caching::WHOLE
+};
+
+pub(crate) const HEALTH_CHECK: Caching =
+    Caching { topology_fingerprint: Some(fingerprint::of_applied_fields), ..Caching::WHOLE };
+
+pub(crate) const BY_NAMESPACE: Caching = Caching { indexes: Index::by_namespace, ..Caching::WHOLE };
+
+/// The index of the Machines whose set-name label has the name in `label`.
+pub fn machines_with_set_label(label: Key) -> Index {
+    Index::new("setName", label)
+}
+
+/// The index of a cluster's Machines that have no controller.
+pub fn orphaned_machines(cluster: Key) -> Index {
+    Index::new("orphaned", cluster)
+}
+
+/// The index of a cluster's Machines that have the control-plane label.
+pub fn control_plane_machines(cluster: Key) -> Index {
+    Index::new("controlPlane", cluster)
+}
+
+fn machine_indexes(key: &Key, machine: &Value) -> Vec<Index> {
+    let metadata = &machine["metadata"];
+    let mut indexes = Index::by_provider_id(key, machine);
+    if let Some(set) = Index::text(&metadata["labels"][label::SET_NAME]) {
+        indexes.push(machines_with_set_label(key.sibling(set)));
+    }
+    let Some(cluster) = Index::cluster_of(key, machine) else { return indexes };
+    let mut owners = metadata["ownerReferences"].as_array().into_iter().flatten();
+    if owners.all(|owner| owner["controller"] != true) {
+        indexes.push(orphaned_machines(cluster.clone()));
+    }
+    if metadata["labels"][label::CONTROL_PLANE].is_string() {
+        indexes.push(control_plane_machines(cluster));
+    }
+    indexes
+}
+
+/// Covers a Cluster's spec and metadata, its initialization, its failure domains and its take-over hold.
+fn cluster_spec(cluster: &Value) -> u64 {
+    let status = &cluster["status"];
+    digest(&(
+        fingerprint::of_spec(cluster),
+        &status["initialization"],
+        &status["failureDomains"],
+        &find_condition(status, condition::CONTROL_PLANE_INITIALIZED)["status"],
+        &find_condition(status, condition::TAKE_OVER_HELD)["status"],
+        find_condition(status, condition::DELETING)["message"] == TAKE_OVER_MARK,
+    ))
+}
+
+/// Adds the parts of the status that the topology controller reads or writes. The progress of a rollout is left out.
+fn cluster_topology(cluster: &Value) -> u64 {
+    let status = &cluster["status"];
+    digest(&(
+        fingerprint::of_applied_fields(cluster),
+        cluster_spec(cluster),
+        find_condition(status, condition::TOPOLOGY_RECONCILED),
+        find_condition(status, condition::TAKE_OVER_HELD),
+        find_condition(&status["deprecated"]["v1beta1"], condition::TOPOLOGY_RECONCILED),
+        &status["controlPlane"]["upgradePlan"],
+        &status["workers"]["upgradePlan"],
+    ))
+}
+
+/// Covers what Machines need to know of their MachineSet or MachineDeployment: its template, its rollout and
+/// remediation settings, its revision, its owners and its deletion. Its replica count is left out.
+fn machine_template(group: &Value) -> u64 {
+    digest(&(
+        fingerprint::of_metadata(group, &["uid", "deletionTimestamp", "ownerReferences"]),
+        [annotation::REVISION, annotation::ROLLOUT_AFTER].map(|key| &group["metadata"]["annotations"][key]),
+        ["template", "rollout", "remediation", "paused"].map(|field| &group["spec"][field]),
+    ))
+}
+
+fn machine_topology(machine: &Value) -> u64 {
+    let labels = &machine["metadata"]["labels"];
+    let has_joined_control_plane =
+        labels[label::CONTROL_PLANE].is_string() && !machine["status"]["nodeRef"].is_null();
+    digest(&(labels, &machine["spec"]["version"], has_joined_control_plane))
+}
+
+/// Null if the status has no such condition.
+fn find_condition<'a>(status: &'a Value, r#type: &str) -> &'a Value {
+    let mut conditions = status["conditions"].as_array().into_iter().flatten();
+    conditions.find(|found| found["type"] == r#type).unwrap_or(&Value::Null)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_topology_fingerprint_covers_what_a_topology_reads_and_no_counter() {
+        let reconciled = json!([{"type": condition::TOPOLOGY_RECONCILED}]);
+        for (caching, change, is_covered) in [
+            (CLUSTER, json!({"status": {"workers": {"replicas": 1}}}), false),
+            (CLUSTER, json!({"status": {"conditions": reconciled}}), true),
+            (CLUSTER, json!({"status": {"initialization": {"controlPlaneInitialized": true}}}), true),
+            (MACHINE_DEPLOYMENT, json!({"status": {"replicas": 1}}), false),
+            (MACHINE_DEPLOYMENT, json!({"metadata": {"generation": 2}}), true),
+            (MACHINE_SET, json!({"spec": {"replicas": 1}}), false),
+            (MACHINE_SET, json!({"metadata": {"deletionTimestamp": "now"}}), true),
+            (MACHINE, json!({"status": {"phase": "Running"}}), false),
+            (MACHINE, json!({"status": {"nodeRef": {"name": "a"}}}), true),
+            (MACHINE, json!({"spec": {"version": "v1.34.3"}}), true),
+        ] {
+            let fingerprint = caching.topology_fingerprint.unwrap();
+            let mut object = json!({"metadata": {"labels": {label::CONTROL_PLANE: ""}}});
+            let before = fingerprint(&object);
+            json_patch::merge(&mut object, &change);
+            assert_eq!(fingerprint(&object) != before, is_covered, "{change}");
+        }
+    }
+
+    #[test]
+    fn only_a_labelled_machine_is_indexed_as_part_of_the_control_plane() {
+        let (key, wanted) = (Key::new("a", "b"), control_plane_machines(Key::new("a", "demo")));
+        for (labels, expected) in [(json!({label::CONTROL_PLANE: ""}), true), (json!({}), false)] {
+            let machine = json!({"metadata": {"labels": labels}, "spec": {"clusterName": "demo"}});
+            assert_eq!(machine_indexes(&key, &machine).contains(&wanted), expected, "{machine}");
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Providers' templates, and the objects made from them.
+
+use serde_json::{Map, Value};
+
+use super::{ExternalObject, Fields, Role};
+use crate::names::annotation;
+use crate::{MetaExt, ObjectMeta};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Template {
+    metadata: ObjectMeta,
+    spec: Option<Map<String, Value>>,
+}
+
+impl Role for Template {
+    fn read(fields: Fields<'_>) -> Result<Self, String> {
+        let metadata = ObjectMeta {
+            labels: fields.at("spec.template.metadata.labels")?,
+            annotations: fields.at("spec.template.metadata.annotations")?,
+            ..ObjectMeta::default()
+        };
+        Ok(Self { metadata, spec: fields.at("spec.template.spec")? })
+    }
+}
+
+impl Template {
+    /// The kind that a template of the given kind makes.
+    pub fn instance_kind(template_kind: &str) -> &str {
+        template_kind.strip_suffix("Template").unwrap_or(template_kind)
+    }
+}
+
+impl ExternalObject<Template> {
+    /// The metadata and spec of a new object. The caller adds its owner and further labels.
+    pub fn instance(&self, name: &str) -> (ObjectMeta, Option<Value>) {
+        let mut metadata = self.fields.metadata.clone();
+        metadata.name = Some(name.to_owned());
+        metadata.namespace.clone_from(&self.metadata.namespace);
+        metadata.set_annotation(annotation::CLONED_FROM_NAME, self.metadata.name());
+        let group_kind = format!("{}.{}", self.kind.name, self.kind.group);
+        metadata.set_annotation(annotation::CLONED_FROM_GROUP_KIND, &group_kind);
+        (metadata, self.fields.spec.clone().map(Value::Object))
+    }
+}

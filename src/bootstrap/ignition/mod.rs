@@ -1,0 +1,104 @@
+//! Ignition data, in version 2.3 of its specification, as Flatcar Container Linux reads it.
+//!
+//! Users' commands and drop-ins name the unit and the files that run kubeadm, so those are part of the interface.
+
+mod additional;
+mod check;
+mod grammar;
+mod host;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use capstan_api::bootstrap::{Encoding, File};
+use serde_json::{Value, json};
+
+pub use self::check::{Fault, faults};
+use crate::files::{self, owned_by_root};
+use crate::{Error, Input, SUCCESS_PATH, present, yaml};
+
+pub const CONFIG_PATH: &str = "/etc/kubeadm.yml";
+const SCRIPT_PATH: &str = "/etc/kubeadm.sh";
+
+/// The spec must have passed [`faults`].
+pub(super) fn config(input: &Input) -> Result<String, Error> {
+    let spec = input.spec;
+    let mut files = host::access_files(&spec.users);
+    files.extend(files::all(input, yaml::literal)?);
+    files.push(owned_by_root(SCRIPT_PATH, "0700", &script(input)));
+    files.push(owned_by_root(CONFIG_PATH, "0600", &input.kubeadm_file(yaml::literal)?));
+    files.extend(host::ntp_file(&spec.ntp));
+
+    let mut config = present(json!({
+        "ignition": {"version": "2.3.0"},
+        "passwd": present(json!({"users": host::users(input)?})),
+        "storage": present(json!({
+            "disks": host::disks(&spec.disk_setup),
+            "filesystems": host::filesystems(&spec.disk_setup),
+            "files": files.iter().map(file).collect::<Result<Vec<_>, _>>()?,
+        })),
+        "systemd": {"units": ([vec![kubeadm_unit()], host::units(spec)].concat())},
+    }));
+    if let Some(text) = &spec.ignition.container_linux_config.additional_config {
+        append(&mut config, additional::translate(text).map_err(Error::Invalid)?.config);
+    }
+    Ok(config.to_string())
+}
+
+/// The unit starts in every boot until the script has moved kubeadm's file away.
+fn kubeadm_unit() -> Value {
+    let contents = format!(
+        "[Unit]\nDescription=kubeadm\nAfter=network.target\nConditionPathExists={CONFIG_PATH}\n\n\
+         [Service]\nType=oneshot\nExecStart={SCRIPT_PATH}\n\n{WANTED}"
+    );
+    json!({"name": "kubeadm.service", "enabled": true, "contents": contents})
+}
+
+const WANTED: &str = "[Install]\nWantedBy=multi-user.target\n";
+
+fn script(input: &Input) -> String {
+    let kubeadm = [
+        input.kubeadm_command(CONFIG_PATH),
+        "mkdir -p /run/cluster-api".to_owned(),
+        format!("echo success > {SUCCESS_PATH}"),
+        format!("mv {CONFIG_PATH} /tmp/"),
+    ];
+    let commands = [&input.spec.pre_kubeadm_commands[..], &kubeadm, &input.spec.post_kubeadm_commands];
+    // The empty line keeps a command that ends in a backslash from taking in the next one.
+    let commands = commands.concat().join("\n\n").replace("\r\n", "\n");
+    format!("#!/bin/bash\nset -e\n\n{commands}\n")
+}
+
+fn file(file: &File) -> Result<Value, Error> {
+    let invalid = |problem: &str| Error::Invalid(format!("File {}: {problem}", file.path));
+    let text = file.content.as_deref().unwrap_or_default();
+    let bytes = match file.encoding {
+        Some(Encoding::Base64) => values::base64(text).map_err(invalid)?,
+        _ => text.as_bytes().to_vec(),
+    };
+    let mode = file.permissions.as_deref().map_or(Ok(values::FILE_MODE), values::mode).map_err(invalid)?;
+    let mut owners = file.owner.as_deref().unwrap_or_default().split(':').map(str::trim);
+    let mut owner = || owners.next().filter(|name| !name.is_empty()).map(|name| json!({"name": name}));
+    Ok(present(json!({
+        "filesystem": values::ROOT,
+        "path": file.path,
+        "user": owner(),
+        "group": owner(),
+        "mode": mode,
+        "append": file.append,
+        "contents": {"source": values::data_url(&bytes)},
+    })))
+}
+
+/// Lists are joined, not merged by name: on the host, the later of two entries has the last word.
+fn append(base: &mut Value, more: Value) {
+    match (base, more) {
+        (Value::Array(items), Value::Array(more)) => items.extend(more),
+        (Value::Object(fields), Value::Object(more)) => {
+            for (name, value) in more {
+                append(fields.entry(name).or_insert(Value::Null), value);
+            }
+        }
+        (base, more) => *base = more,
+    }
+}

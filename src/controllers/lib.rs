@@ -1,0 +1,20 @@
+//! The controllers, with a folder for each. `shared` has what more than one of them uses.
+
+pub mod cluster;
+pub mod cluster_class;
+pub mod control_plane;
+pub mod extension_config;
+#[cfg(test)]
+mod fixtures;
+pub mod health_check;
+pub mod inventory;
+pub mod kubeadm_config;
+pub mod machine;
+pub mod machine_deployment;
+pub mod machine_pool;
+pub mod machine_set;
+pub mod migration;
+pub mod resource_set;
+pub mod shared;
+pub mod take_over;
+pub mod topology;

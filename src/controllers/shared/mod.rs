@@ -1,0 +1,21 @@
+//! What more than one controller uses.
+
+mod controller;
+pub(crate) mod digest;
+pub mod disruption;
+pub mod external;
+pub(crate) mod foreground;
+pub(crate) mod kubeconfig;
+pub(crate) mod machine_summary;
+pub(crate) mod metrics;
+pub(crate) mod node_removal;
+pub(crate) mod owners;
+pub mod preflight;
+pub mod remediation;
+pub(crate) mod replica;
+pub(crate) mod restore;
+pub(crate) mod taints;
+mod view;
+
+pub use self::controller::{Controller, ControllerGroup};
+pub use self::view::ClusterApiView;

@@ -1,0 +1,127 @@
+//! Refuses what our parser, which follows YAML 1.2, accepts and Go's either refuses or reads differently.
+
+use serde_saphyr::granit_parser::{Event, ScalarStyle, Span, StructureStyle};
+
+use crate::Result;
+
+pub const TAB: &str = "a tab is used as indentation";
+
+pub struct Checker<'a> {
+    text: &'a str,
+    /// Where the last scalar ended, or how far beyond it the text has been checked.
+    checked: usize,
+    /// For each open collection, whether it is written in brackets.
+    is_flow: Vec<bool>,
+    has_begun: bool,
+}
+
+impl<'a> Checker<'a> {
+    pub fn new(text: &'a str) -> Self {
+        Self { text, checked: 0, is_flow: Vec::new(), has_begun: false }
+    }
+
+    /// The error has the line.
+    pub fn check_characters(&self) -> std::result::Result<(), (usize, &'static str)> {
+        for (position, line) in self.text.split('\n').enumerate() {
+            // YAML 1.1 takes the first three for line breaks.
+            let is_refused = |own: char| {
+                matches!(own, '\u{85}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+                    || own.is_control() && !matches!(own, '\t' | '\r')
+            };
+            let line = if position == 0 { line.strip_prefix('\u{feff}').unwrap_or(line) } else { line };
+            if line.contains(is_refused) {
+                return Err((position + 1, "a control character or Unicode line break must be escaped"));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn check(&mut self, event: &Event, span: Span) -> Result<()> {
+        let range = span.byte_range().unwrap_or_default();
+        let is_flow = self.is_flow.last() == Some(&true);
+        if !is_flow && let Some(gap) = self.text.get(self.checked..range.start) {
+            check_tabs(gap, self.checked == 0 || self.text[..self.checked].ends_with(['\n', '\r']))?;
+            if !self.has_begun && gap.lines().any(|line| line.starts_with("...")) {
+                return Err("a document ends before it begins".into());
+            }
+        }
+        self.checked = self.checked.max(range.start);
+        self.has_begun |= matches!(event, Event::DocumentStart(..));
+        match event {
+            Event::Anchor(_, name)
+                if !name.chars().all(|own| own.is_ascii_alphanumeric() || "-_".contains(own)) =>
+            {
+                return Err("an anchor's name may have only letters, digits, \"-\" and \"_\"".into());
+            }
+            Event::DocumentStart(_, Some(version)) if (version.major, version.minor) != (1, 1) => {
+                return Err("only YAML 1.1 may be declared".into());
+            }
+            Event::SequenceStart(style, ..) | Event::MappingStart(style, ..) => {
+                self.is_flow.push(is_flow || *style == StructureStyle::Flow);
+            }
+            Event::SequenceEnd | Event::MappingEnd => drop(self.is_flow.pop()),
+            Event::Scalar(text, style, ..) => {
+                let source = self.text.get(range.clone()).unwrap_or_default();
+                let after = self.text.get(range.end..).unwrap_or_default();
+                match style {
+                    ScalarStyle::Plain if is_flow => check_plain_in_flow(source, after)?,
+                    ScalarStyle::Literal | ScalarStyle::Folded => self.check_block(text, span)?,
+                    ScalarStyle::DoubleQuoted => check_escapes(source)?,
+                    _ => {}
+                }
+                self.checked = self.checked.max(range.end);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The line and column, from 1, of the first tab that is used as indentation in the text that is yet to pass.
+    pub fn next_tab(&self) -> Option<(usize, usize)> {
+        let lines_passed = self.text.get(..self.checked)?.matches('\n').count();
+        self.text.split('\n').enumerate().skip(lines_passed).find_map(|(index, line)| {
+            let content = line.trim_start_matches([' ', '-', '?']);
+            content.starts_with('\t').then_some((index + 1, line.len() - content.len() + 1))
+        })
+    }
+
+    fn check_block(&self, content: &str, span: Span) -> Result<()> {
+        let content = content.trim_start_matches('\n');
+        if span.start.col() == 0 && self.is_flow.is_empty() && !content.is_empty() {
+            return Err("the lines after \"|\" or \">\" must be indented".into());
+        }
+        let header =
+            self.text.get(..self.checked).unwrap_or_default().trim_end().trim_end_matches(['+', '-']);
+        let states_indentation = header.ends_with(|last: char| last.is_ascii_digit());
+        if content.starts_with('\t') && !states_indentation { Err(TAB.into()) } else { Ok(()) }
+    }
+}
+
+/// Between scalars, a tab may not come before the content of its line.
+fn check_tabs(gap: &str, starts_line: bool) -> Result<()> {
+    let mut lines = gap.split(['\n', '\r']).skip(usize::from(!starts_line));
+    if lines.any(|line| line.trim_start_matches([' ', '-', '?']).starts_with('\t')) {
+        return Err(TAB.into());
+    }
+    Ok(())
+}
+
+fn check_plain_in_flow(source: &str, after: &str) -> Result<()> {
+    let ends_with_colon =
+        after.strip_prefix(':').is_some_and(|rest| rest.starts_with([',', '[', ']', '{', '}']));
+    if source.contains('?') || source.starts_with(':') || ends_with_colon {
+        return Err("within brackets, text with \"?\" or an outer \":\" must be quoted".into());
+    }
+    Ok(())
+}
+
+fn check_escapes(mut source: &str) -> Result<()> {
+    while let Some((_, escape)) = source.split_once('\\') {
+        let code = escape.strip_prefix('u').and_then(|rest| u32::from_str_radix(rest.get(..4)?, 16).ok());
+        if escape.starts_with('/') || code.is_some_and(|code| char::from_u32(code).is_none()) {
+            return Err("an escape is not YAML 1.1".into());
+        }
+        source = escape.strip_prefix('\\').unwrap_or(escape);
+    }
+    Ok(())
+}

@@ -1,0 +1,248 @@
+//! Names that Cluster API's users, providers and tools rely on.
+
+/// Marks a Cluster that Capstan has created or has checked after a take-over. It is stored as the message of the
+/// Cluster's Deleting condition, so **this text is a stored format**: changing it would put every Cluster on hold.
+///
+/// Cluster API's manager erases the message with its first status, and so does a restore. A condition or an annotation
+/// of Capstan's own would outlast both, and would then pass for a check at the next take-over.
+pub const TAKE_OVER_MARK: &str = "Capstan manages this Cluster";
+
+pub mod group {
+    pub const CORE: &str = "cluster.x-k8s.io";
+    pub const ADDONS: &str = "addons.cluster.x-k8s.io";
+    pub const IPAM: &str = "ipam.cluster.x-k8s.io";
+    pub const RUNTIME: &str = "runtime.cluster.x-k8s.io";
+    pub const BOOTSTRAP: &str = "bootstrap.cluster.x-k8s.io";
+    pub const CONTROL_PLANE: &str = "controlplane.cluster.x-k8s.io";
+    pub const INFRASTRUCTURE: &str = "infrastructure.cluster.x-k8s.io";
+}
+
+/// Values of the provider label on CRDs.
+pub mod provider {
+    pub const CORE: &str = "cluster-api";
+    pub const BOOTSTRAP: &str = "bootstrap-kubeadm";
+    pub const CONTROL_PLANE: &str = "control-plane-capstan";
+    pub const KUBEADM_CONTROL_PLANE: &str = "control-plane-kubeadm";
+}
+
+pub mod label {
+    pub const PROVIDER: &str = "cluster.x-k8s.io/provider";
+    pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
+    pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
+    pub const CONTROL_PLANE_NAME: &str = "cluster.x-k8s.io/control-plane-name";
+    pub const POOL_NAME: &str = "cluster.x-k8s.io/pool-name";
+    pub const SET_NAME: &str = "cluster.x-k8s.io/set-name";
+    pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
+    /// Keeps the selectors of a MachineDeployment's sets apart.
+    pub const TEMPLATE_HASH: &str = "machine-template-hash";
+    /// Empty. It is on all that a topology makes.
+    pub const TOPOLOGY_OWNED: &str = "topology.cluster.x-k8s.io/owned";
+    pub const TOPOLOGY_DEPLOYMENT: &str = "topology.cluster.x-k8s.io/deployment-name";
+    pub const TOPOLOGY_POOL: &str = "topology.cluster.x-k8s.io/pool-name";
+    pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
+    /// On a Pod: `skip` or `wait-completed`.
+    pub const DRAIN: &str = "cluster.x-k8s.io/drain";
+    pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
+    /// Empty. `clusterctl move` takes only the kinds whose CRDs have it.
+    pub const CLUSTERCTL: &str = "clusterctl.cluster.x-k8s.io";
+    pub const CLUSTERCTL_CORE: &str = "clusterctl.cluster.x-k8s.io/core";
+    pub const CONTRACT_V1BETA1: &str = "cluster.x-k8s.io/v1beta1";
+    pub const CONTRACT_V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
+
+    /// An owner's name as the value of a label. One that is too long is hashed, as providers expect.
+    pub fn value_for(name: &str) -> String {
+        use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+        if name.len() <= 63 {
+            return name.to_owned();
+        }
+        let fnv1a = name
+            .bytes()
+            .fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+        format!("hash_{}_z", BASE64_URL_SAFE_NO_PAD.encode(fnv1a.to_be_bytes()))
+    }
+}
+
+pub mod annotation {
+    pub const OWN_PREFIX: &str = "capstan.cluster.x-k8s.io/";
+    /// The user's leave for an inherited Cluster, or a restored parent, to go ahead.
+    pub const RELEASE_HOLD: &str = "capstan.cluster.x-k8s.io/release-hold";
+
+    /// Has the contested fields that a controller never writes again. Several controllers reconcile a Cluster.
+    pub fn conflicts_of(controller: &str) -> String {
+        format!("capstan.cluster.x-k8s.io/{controller}-conflicts")
+    }
+    pub const PAUSED: &str = "cluster.x-k8s.io/paused";
+    pub const CLONED_FROM_NAME: &str = "cluster.x-k8s.io/cloned-from-name";
+    pub const CLONED_FROM_GROUP_KIND: &str = "cluster.x-k8s.io/cloned-from-groupkind";
+    pub const CONVERSION_DATA: &str = "cluster.x-k8s.io/conversion-data";
+    pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
+    pub const REPLICAS_MANAGED_BY: &str = "cluster.x-k8s.io/replicas-managed-by";
+    pub const AUTOSCALER_MIN_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
+    pub const AUTOSCALER_MAX_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size";
+    /// On a Cluster: the control plane's version in the present step of a topology's upgrade.
+    pub const UPGRADE_STEP: &str = "topology.internal.cluster.x-k8s.io/upgrade-step";
+    /// On a provider's object: what its topology last applied.
+    pub const APPLIED: &str = "capstan.cluster.x-k8s.io/applied";
+    /// On a topology's control plane or MachineDeployment: the templates that it keeps under another name than their
+    /// own spec would give them.
+    pub const KEPT_TEMPLATES: &str = "capstan.cluster.x-k8s.io/kept-templates";
+    /// On a parent: how far it has got in its sequence of Machine names.
+    pub const NAME_SEED: &str = "capstan.cluster.x-k8s.io/name-seed";
+    pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";
+    pub const CERTIFICATES_EXPIRY: &str = "machine.cluster.x-k8s.io/certificates-expiry";
+    pub const EXCLUDE_DRAIN: &str = "machine.cluster.x-k8s.io/exclude-node-draining";
+    pub const EXCLUDE_VOLUME_WAIT: &str = "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach";
+    pub const PRE_DRAIN_HOOK_PREFIX: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io";
+    pub const PRE_TERMINATE_HOOK_PREFIX: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io";
+    /// On a Secret: the control plane that generated it. Users' own Secrets never have this.
+    pub const GENERATED_BY: &str = "capstan.cluster.x-k8s.io/generated-by";
+    /// On a bootstrap object: a digest of the spec that it was made from.
+    pub const BOOTSTRAP_DIGEST: &str = "capstan.cluster.x-k8s.io/bootstrap-digest";
+
+    // For topologies.
+    pub const DEFER_UPGRADE: &str = "topology.cluster.x-k8s.io/defer-upgrade";
+    pub const HOLD_UPGRADE_SEQUENCE: &str = "topology.cluster.x-k8s.io/hold-upgrade-sequence";
+    pub const UPGRADE_CONCURRENCY: &str = "topology.cluster.x-k8s.io/upgrade-concurrency";
+    /// Tells a provider's webhook to let a dry run change what is immutable.
+    pub const DRY_RUN: &str = "topology.cluster.x-k8s.io/dry-run";
+    pub const SKIP_CLASS_NAME_CHECK: &str =
+        "unsafe.topology.cluster.x-k8s.io/disable-update-class-name-check";
+    pub const SKIP_VERSION_CHECK: &str = "unsafe.topology.cluster.x-k8s.io/disable-update-version-check";
+
+    // For health checks.
+    pub const SKIP_REMEDIATION: &str = "cluster.x-k8s.io/skip-remediation";
+    pub const REMEDIATE_MACHINE: &str = "cluster.x-k8s.io/remediate-machine";
+    /// On a health check: the user's leave to go on past its threshold.
+    pub const REPAIR_ONE_AT_A_TIME: &str = "capstan.cluster.x-k8s.io/repair-one-at-a-time";
+    /// On a health check: the repairs that have not led to a healthy Machine yet.
+    pub const REPAIRS: &str = "capstan.cluster.x-k8s.io/repairs";
+    /// On a Cluster: the state of the hold on repairs after most of its Nodes were lost together.
+    pub const OUTAGE: &str = "capstan.cluster.x-k8s.io/outage";
+
+    // On control planes.
+    pub const SKIP_COREDNS: &str = "controlplane.cluster.x-k8s.io/skip-coredns";
+    pub const SKIP_KUBE_PROXY: &str = "controlplane.cluster.x-k8s.io/skip-kube-proxy";
+    pub const REMEDIATION_IN_PROGRESS: &str = "controlplane.cluster.x-k8s.io/remediation-in-progress";
+    /// The user's word that a Machine can be deleted with no etcd member removed.
+    pub const UNMANAGED_ETCD: &str = "capstan.cluster.x-k8s.io/unmanaged-etcd";
+    /// A digest of the settings that were last stored in the workload cluster.
+    pub const PREPARED_FOR: &str = "capstan.cluster.x-k8s.io/prepared-for";
+    /// The same, for the add-ons' images.
+    pub const ADD_ONS_FOR: &str = "capstan.cluster.x-k8s.io/add-ons-for";
+
+    // On a control plane's Machines, and not on their parts.
+    pub const ETCD_HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/capstan-etcd";
+    pub const KUBEADM_HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/kcp-cleanup";
+    pub const ETCD_HOOKS: [&str; 2] = [ETCD_HOOK, KUBEADM_HOOK];
+    pub const REMEDIATION_FOR: &str = "controlplane.cluster.x-k8s.io/remediation-for";
+
+    // On MachineSets.
+    pub const DISABLE_MACHINE_CREATE: &str = "cluster.x-k8s.io/disable-machine-create";
+    pub const SKIP_PREFLIGHT_CHECKS: &str = "machineset.cluster.x-k8s.io/skip-preflight-checks";
+    /// Also on the MachineDeployment, where it is that of the current set.
+    pub const REVISION: &str = "machinedeployment.clusters.x-k8s.io/revision";
+    /// The MachineDeployment's count when it last sized the set.
+    pub const DESIRED_REPLICAS: &str = "machinedeployment.clusters.x-k8s.io/desired-replicas";
+    /// The same, plus maxSurge.
+    pub const MAX_REPLICAS: &str = "machinedeployment.clusters.x-k8s.io/max-replicas";
+    /// The `rollout.after` that the set was made for.
+    pub const ROLLOUT_AFTER: &str = "capstan.cluster.x-k8s.io/rollout-after";
+
+    /// On an entry of clusterctl's inventory: Capstan made it.
+    pub const STAND_IN: &str = "capstan.cluster.x-k8s.io/stand-in";
+
+    // On Nodes.
+    pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
+    pub const CLUSTER_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
+    pub const MACHINE: &str = "cluster.x-k8s.io/machine";
+    pub const OWNER_KIND: &str = "cluster.x-k8s.io/owner-kind";
+    pub const OWNER_NAME: &str = "cluster.x-k8s.io/owner-name";
+    /// On a CRD: its generation when its objects were last migrated.
+    pub const MIGRATED_GENERATION: &str = "crd-migration.cluster.x-k8s.io/observed-generation";
+    pub const LABELS_FROM_MACHINE: &str = "cluster.x-k8s.io/labels-from-machine";
+    pub const ANNOTATIONS_FROM_MACHINE: &str = "cluster.x-k8s.io/annotations-from-machine";
+    pub const TAINTS_FROM_MACHINE: &str = "cluster.x-k8s.io/taints-from-machine";
+}
+
+pub mod finalizer {
+    pub const CLUSTER: &str = "cluster.cluster.x-k8s.io";
+    pub const MACHINE: &str = "machine.cluster.x-k8s.io";
+    pub const MACHINE_SET: &str = "cluster.x-k8s.io/machineset";
+    pub const MACHINE_DEPLOYMENT: &str = "cluster.x-k8s.io/machinedeployment";
+    /// Cluster API cleans a topology's templates up by these two. Capstan finds unused templates without them, and sets
+    /// them so that the objects are as Cluster API's tools expect. Each comes and goes with the kind's own finalizer.
+    pub const TOPOLOGY_SET: &str = "machineset.topology.cluster.x-k8s.io";
+    pub const TOPOLOGY_DEPLOYMENT: &str = "machinedeployment.topology.cluster.x-k8s.io";
+    pub const MACHINE_POOL: &str = "machinepool.cluster.x-k8s.io";
+    pub const RESOURCE_SET: &str = "addons.cluster.x-k8s.io";
+    pub const CONTROL_PLANE: &str = "capstan.cluster.x-k8s.io/control-plane";
+    pub const KUBEADM_CONTROL_PLANE: &str = "kubeadm.controlplane.cluster.x-k8s.io";
+}
+
+pub mod field_manager {
+    pub const TOPOLOGY: &str = "capi-topology";
+}
+
+pub mod taint {
+    /// Keeps Pods off a new Node until its labels are synced.
+    pub const UNINITIALIZED: &str = "node.cluster.x-k8s.io/uninitialized";
+    /// Steers Pods away from a Node that a rollout will replace.
+    pub const OUTDATED_REVISION: &str = "node.cluster.x-k8s.io/outdated-revision";
+}
+
+/// Condition types that more than one controller reads or writes.
+pub mod condition {
+    pub const AVAILABLE: &str = "Available";
+    pub const READY: &str = "Ready";
+    pub const UP_TO_DATE: &str = "UpToDate";
+    pub const PAUSED: &str = "Paused";
+    /// Capstan's own. It is there only while a controller cannot read what it needs.
+    pub const BLOCKED: &str = "ReconcileBlocked";
+    pub const DELETING: &str = "Deleting";
+    pub const ROLLING_OUT: &str = "RollingOut";
+    pub const SCALING_UP: &str = "ScalingUp";
+    pub const SCALING_DOWN: &str = "ScalingDown";
+    pub const REMEDIATING: &str = "Remediating";
+    pub const MACHINES_READY: &str = "MachinesReady";
+    pub const MACHINES_UP_TO_DATE: &str = "MachinesUpToDate";
+    pub const INFRASTRUCTURE_READY: &str = "InfrastructureReady";
+    pub const BOOTSTRAP_CONFIG_READY: &str = "BootstrapConfigReady";
+    pub const CONTROL_PLANE_INITIALIZED: &str = "ControlPlaneInitialized";
+    pub const TOPOLOGY_RECONCILED: &str = "TopologyReconciled";
+    /// Capstan's own. True while another field manager keeps undoing a field that Capstan declares.
+    pub const FIELD_CONFLICT: &str = "FieldConflict";
+    pub const RESOURCES_APPLIED: &str = "ResourcesApplied";
+    pub const DISCOVERED: &str = "Discovered";
+    /// Capstan's own. Only a Cluster that it has inherited has this.
+    pub const TAKE_OVER_HELD: &str = "TakeOverHeld";
+    pub const NODE_READY: &str = "NodeReady";
+    pub const NODE_HEALTHY: &str = "NodeHealthy";
+    pub const HEALTH_CHECK_SUCCEEDED: &str = "HealthCheckSucceeded";
+    pub const OWNER_REMEDIATED: &str = "OwnerRemediated";
+    pub const REMEDIATION_ALLOWED: &str = "RemediationAllowed";
+    /// Capstan's own. True while an unhealthy Machine waits for its health check's leave to be repaired.
+    pub const REMEDIATION_HELD: &str = "RemediationHeld";
+}
+
+pub mod secret {
+    pub const TYPE: &str = "cluster.x-k8s.io/secret";
+    /// The type of one that a ClusterResourceSet may read.
+    pub const RESOURCE_SET_TYPE: &str = "addons.cluster.x-k8s.io/resource-set";
+    /// The key of a kubeconfig, and of bootstrap data.
+    pub const VALUE: &str = "value";
+
+    pub fn kubeconfig(cluster: &str) -> String {
+        format!("{cluster}-kubeconfig")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::label::value_for;
+
+    #[test]
+    fn a_long_name_gets_the_label_value_that_cluster_api_gives_it() {
+        assert_eq!(value_for(&"a".repeat(63)), "a".repeat(63));
+        assert_eq!(value_for(&"machineSetName".repeat(12)), "hash_FR_ghQ_z");
+    }
+}

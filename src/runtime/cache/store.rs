@@ -1,0 +1,405 @@
+//! The cached objects of one kind.
+//!
+//! Two sources feed a store: its watch, and the replies to our own writes. The replies arrive first, which is how a
+//! controller sees its own writes without waiting. Resource versions keep either from undoing the other.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use capstan_meta::{Index, Key, Kind, Timestamp};
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::{Notify, watch};
+
+use super::entry::{Entry, Identity, Shape};
+use super::index::Register;
+use crate::subscriptions::Subscribers;
+
+#[derive(Hash)]
+pub(crate) enum Topic<'a> {
+    Object(&'a Key),
+    Spec(&'a Key),
+    Index(&'a Index),
+    Any,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Health {
+    Starting,
+    Synced,
+    /// The trouble may be the whole API server's, or be over in a moment. It says nothing about any object.
+    Interrupted(String),
+    Failing(String),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Change {
+    /// See [`Entry::is_edited`].
+    pub is_edited: bool,
+    pub has_new_topology: bool,
+}
+
+type Listener = Box<dyn Fn(&Key, Change) + Send + Sync>;
+
+pub(crate) struct Store {
+    pub kind: Kind,
+    pub shape: Shape,
+    pub subscribers: Arc<Subscribers>,
+    /// Woken only by a change to an object's gist.
+    pub topology_subscribers: Arc<Subscribers>,
+    /// Cuts the watch's back-off short.
+    pub retry: Notify,
+    /// Asks the watch for a fresh list. It answers once the store is no longer taken to be synced.
+    pub restart: Notify,
+    pub restarted: Notify,
+    /// Told each time that the watch finds the kind not to be served at this version.
+    pub not_served: Arc<Notify>,
+    health: watch::Sender<Health>,
+    /// When the health last turned to `Synced`, if it still is.
+    synced_since: Mutex<Option<Timestamp>>,
+    contents: RwLock<Contents>,
+}
+
+#[derive(Default)]
+struct Contents {
+    entries: HashMap<Arc<Key>, Arc<Entry>>,
+    indexes: Register,
+    stored_bytes: usize,
+    /// The watch has told us of everything up to this version.
+    version: u64,
+    /// UIDs that we know to be deleted while the watch is still catching up.
+    tombstones: HashSet<String>,
+    listeners: Vec<Listener>,
+}
+
+impl Store {
+    pub(crate) fn new(kind: Kind, shape: Shape) -> Self {
+        Self {
+            kind,
+            shape,
+            subscribers: Arc::default(),
+            topology_subscribers: Arc::default(),
+            retry: Notify::new(),
+            restart: Notify::new(),
+            restarted: Notify::new(),
+            not_served: Arc::default(),
+            health: watch::Sender::new(Health::Starting),
+            synced_since: Mutex::default(),
+            contents: RwLock::default(),
+        }
+    }
+
+    pub(crate) fn is_synced(&self) -> bool {
+        *self.health.borrow() == Health::Synced
+    }
+
+    pub(crate) fn synced_since(&self) -> Option<Timestamp> {
+        *self.synced_since.lock()
+    }
+
+    pub(crate) fn is_starting(&self) -> bool {
+        *self.health.borrow() == Health::Starting
+    }
+
+    /// Waits until the first list has been tried.
+    pub(crate) async fn health(&self) -> Health {
+        let mut health = self.health.subscribe();
+        let known = health.wait_for(|health| *health != Health::Starting).await;
+        known.map_or(Health::Starting, |health| health.clone())
+    }
+
+    /// Returns whether this is news.
+    pub(crate) fn set_health(&self, health: Health) -> bool {
+        let mut since = self.synced_since.lock();
+        *since = (health == Health::Synced).then(|| since.unwrap_or_else(Timestamp::now));
+        let is_news = self.health.send_replace(health.clone()) != health;
+        drop(since);
+        if is_news {
+            self.subscribers.notify_all();
+            self.topology_subscribers.notify_all();
+        }
+        is_news
+    }
+
+    /// Calls `listener` for every object now, and for each one that changes from now on.
+    pub(crate) fn listen(&self, listener: Listener) {
+        let mut contents = self.contents.write();
+        for (key, entry) in &contents.entries {
+            listener(key, Change { is_edited: entry.is_edited, has_new_topology: true });
+        }
+        contents.listeners.push(listener);
+    }
+
+    pub(crate) fn get(&self, key: &Key) -> Option<Arc<Entry>> {
+        self.contents.read().entries.get(key).cloned()
+    }
+
+    /// Each of our writes comes twice, as a reply and as an event. Only the first need be decoded.
+    pub(crate) fn has(&self, object: &Identity) -> bool {
+        self.get(&object.key()).is_some_and(|held| held.version >= object.version())
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Entry>> {
+        self.contents.read().entries.values().cloned().collect()
+    }
+
+    /// In order of name.
+    pub(crate) fn find(&self, index: &Index) -> Vec<(Key, Arc<Entry>)> {
+        let contents = self.contents.read();
+        let keys = contents.indexes.keys(index);
+        keys.filter_map(|key| Some((key.clone(), contents.entries.get(key)?.clone()))).collect()
+    }
+
+    pub(crate) fn version(&self) -> u64 {
+        self.contents.read().version
+    }
+
+    /// Whether a new list would bring in an object that the cache's quota has refused.
+    pub(crate) fn has_room_again(&self) -> bool {
+        self.contents.read().entries.iter().any(|(key, entry)| entry.would_fit_now(&key.namespace))
+    }
+
+    pub(crate) fn stored_bytes(&self) -> usize {
+        self.contents.read().stored_bytes
+    }
+
+    pub(crate) fn listed(&self, version: u64, objects: Vec<(Key, Entry)>) {
+        let mut contents = self.contents.write();
+        // Versions go backwards only when etcd is restored from a backup. Then nothing that we hold is newer.
+        let was_restored = version < contents.version;
+        let listed: HashSet<&Key> = objects.iter().map(|(key, _)| key).collect();
+        let vanished = contents
+            .entries
+            .iter()
+            .filter(|(key, entry)| !listed.contains(&***key) && (was_restored || entry.version <= version));
+        for key in vanished.map(|(key, _)| key.clone()).collect::<Vec<Arc<Key>>>() {
+            self.set(&mut contents, &key, None);
+        }
+        let uids: HashSet<&str> = objects.iter().map(|(_, entry)| entry.uid.as_str()).collect();
+        contents.tombstones.retain(|uid| !was_restored && uids.contains(uid.as_str()));
+        for (key, entry) in objects {
+            if was_restored || contents.is_newer(&key, &entry) {
+                self.set(&mut contents, &key, Some(entry));
+            }
+        }
+        contents.version = version;
+    }
+
+    pub(crate) fn bookmarked(&self, version: u64) {
+        self.contents.write().version = version;
+    }
+
+    pub(crate) fn watched_change(&self, key: &Key, entry: Entry) {
+        let mut contents = self.contents.write();
+        contents.version = entry.version;
+        if contents.is_newer(key, &entry) {
+            self.set(&mut contents, key, Some(entry));
+        }
+    }
+
+    pub(crate) fn watched_deletion(&self, key: &Key, uid: &str, version: u64) {
+        let mut contents = self.contents.write();
+        contents.version = version;
+        contents.tombstones.remove(uid);
+        if contents.entries.get(key).is_some_and(|held| held.uid == uid) {
+            self.set(&mut contents, key, None);
+        }
+    }
+
+    /// Takes in an object that the server sent outside the watch.
+    pub(crate) fn record_response(&self, key: &Key, entry: Entry) {
+        let mut contents = self.contents.write();
+        // If the watch is already past this version, it may also have seen the object go.
+        if entry.version > contents.version && contents.is_newer(key, &entry) {
+            self.set(&mut contents, key, Some(entry));
+        }
+    }
+
+    pub(crate) fn record_deletion(&self, key: &Key, uid: &str) {
+        let mut contents = self.contents.write();
+        if contents.entries.get(key).is_some_and(|held| held.uid == uid) {
+            // Where objects have no UID, a tombstone would hide them all.
+            if !uid.is_empty() {
+                contents.tombstones.insert(uid.to_owned());
+            }
+            self.set(&mut contents, key, None);
+        }
+    }
+
+    fn set(&self, contents: &mut Contents, key: &Key, new: Option<Entry>) {
+        let (old, new) = contents.replace(key, new);
+        if let (Some(old), Some(new)) = (&old, &new) {
+            let before = old.applied.lock();
+            for now in new.applied.lock().iter_mut() {
+                if let Some(then) =
+                    before.iter().find(|then| then.manager == now.manager && old.uid == new.uid)
+                {
+                    now.inherit(then, old.content == new.content);
+                }
+            }
+            if old.digest == new.digest {
+                return;
+            }
+        }
+
+        let differs = |digest: fn(&Entry) -> u64| old.as_deref().map(digest) != new.as_deref().map(digest);
+        let (has_new_spec, has_new_topology) =
+            (differs(|entry| entry.spec_fingerprint), differs(|entry| entry.topology_fingerprint));
+        let change =
+            Change { is_edited: new.as_ref().is_some_and(|entry| entry.is_edited), has_new_topology };
+        contents.listeners.iter().for_each(|listener| listener(key, change));
+        for subscribers in
+            [&self.subscribers].into_iter().chain(has_new_topology.then_some(&self.topology_subscribers))
+        {
+            subscribers.wake(&Topic::Object(key));
+            subscribers.wake(&Topic::Any);
+            if has_new_spec {
+                subscribers.wake(&Topic::Spec(key));
+            }
+            for index in old.iter().chain(&new).flat_map(|entry| &entry.indexes) {
+                if has_new_spec || index.triggers_on_status() {
+                    subscribers.wake(&Topic::Index(index));
+                }
+            }
+        }
+    }
+}
+
+impl Contents {
+    /// Returns what was held, and what is now.
+    fn replace(&mut self, key: &Key, new: Option<Entry>) -> (Option<Arc<Entry>>, Option<Arc<Entry>>) {
+        let (key, old) = match self.entries.remove_entry(key) {
+            Some((key, old)) => (key, Some(old)),
+            None => (Arc::new(key.clone()), None),
+        };
+        let new = match (&old, new) {
+            (Some(old), Some(new)) if old.indexes == new.indexes => {
+                Some(Arc::new(Entry { indexes: old.indexes.clone(), ..new }))
+            }
+            (_, new) => {
+                old.iter().flat_map(|old| &old.indexes).for_each(|index| self.indexes.remove(index, &key));
+                new.map(|mut new| {
+                    new.indexes.iter_mut().for_each(|index| self.indexes.add(index, &key));
+                    Arc::new(new)
+                })
+            }
+        };
+        self.stored_bytes += new.as_deref().map_or(0, Entry::stored_bytes);
+        self.stored_bytes -= old.as_deref().map_or(0, Entry::stored_bytes);
+        self.entries.extend(new.clone().map(|new| (key, new)));
+        (old, new)
+    }
+
+    fn is_newer(&self, key: &Key, entry: &Entry) -> bool {
+        let is_older = |held: &Arc<Entry>| {
+            held.version < entry.version || (held.version == entry.version && held.awaits_room())
+        };
+        !self.tombstones.contains(&entry.uid) && self.entries.get(key).is_none_or(is_older)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use capstan_meta::Resource;
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use serde_json::json;
+
+    use super::*;
+
+    fn store() -> Store {
+        let store = Store::new(ConfigMap::KIND, Shape::untyped());
+        store.listed(1, Vec::new());
+        store
+    }
+
+    fn key() -> Key {
+        Key::new("", "a")
+    }
+
+    fn entry(uid: &str, version: u64) -> Entry {
+        let owners = [json!({"uid": format!("owner-{version}")})];
+        let metadata = json!({"name": "a", "uid": uid, "resourceVersion": version.to_string(), "ownerReferences": owners});
+        Entry::decode(&Shape::untyped(), &json!({"metadata": metadata}).to_string()).unwrap().1
+    }
+
+    fn held(store: &Store) -> Option<u64> {
+        store.get(&key()).map(|entry| entry.version)
+    }
+
+    #[test]
+    fn a_lagging_watch_does_not_undo_our_write() {
+        let store = store();
+        store.record_response(&key(), entry("u", 5));
+        store.watched_change(&key(), entry("u", 4));
+        assert_eq!(held(&store), Some(5));
+        store.listed(4, Vec::new());
+        assert_eq!(held(&store), Some(5));
+    }
+
+    #[test]
+    fn a_lagging_watch_does_not_bring_back_what_we_deleted() {
+        let store = store();
+        store.watched_change(&key(), entry("u", 2));
+        store.record_deletion(&key(), "u");
+        store.watched_change(&key(), entry("u", 3));
+        assert_eq!(held(&store), None);
+        store.watched_deletion(&key(), "u", 4);
+        assert!(store.contents.read().tombstones.is_empty());
+    }
+
+    #[test]
+    fn a_late_reply_does_not_bring_back_what_the_watch_saw_go() {
+        let store = store();
+        store.watched_change(&key(), entry("u", 2));
+        store.watched_deletion(&key(), "u", 3);
+        store.record_response(&key(), entry("u", 2));
+        assert_eq!(held(&store), None);
+    }
+
+    #[test]
+    fn the_deletion_of_a_namesake_leaves_its_successor() {
+        let store = store();
+        store.record_response(&key(), entry("new", 5));
+        store.watched_deletion(&key(), "old", 4);
+        assert_eq!(held(&store), Some(5));
+    }
+
+    #[test]
+    fn a_relist_reports_what_vanished_meanwhile() {
+        let store = store();
+        store.watched_change(&key(), entry("u", 2));
+        let heard = Arc::new(parking_lot::Mutex::new(0));
+        let counter = heard.clone();
+        store.listen(Box::new(move |_, _| *counter.lock() += 1));
+        store.listed(9, Vec::new());
+        assert_eq!((held(&store), *heard.lock()), (None, 2));
+        assert!(store.contents.read().indexes.is_empty() && store.stored_bytes() == 0);
+    }
+
+    #[test]
+    fn a_restored_etcd_replaces_newer_objects() {
+        let store = store();
+        store.watched_change(&key(), entry("u", 50));
+        store.listed(9, vec![(key(), entry("u", 7))]);
+        assert_eq!(held(&store), Some(7));
+    }
+
+    #[test]
+    fn a_renewed_watch_keeps_the_time_of_its_sync_and_an_interrupted_one_does_not() {
+        let store = store();
+        store.set_health(Health::Synced);
+        let first = store.synced_since().unwrap();
+        store.set_health(Health::Synced);
+        assert_eq!(store.synced_since(), Some(first));
+        store.set_health(Health::Starting);
+        assert_eq!(store.synced_since(), None);
+    }
+
+    #[test]
+    fn an_index_follows_the_object() {
+        let store = store();
+        store.watched_change(&key(), entry("u", 2));
+        store.watched_change(&key(), entry("u", 3));
+        let owned_by = |uid: &str| store.find(&Index::owner(uid.to_owned())).len();
+        assert_eq!((owned_by("owner-2"), owned_by("owner-3")), (0, 1));
+    }
+}

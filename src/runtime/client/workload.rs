@@ -1,0 +1,141 @@
+//! What sets a workload cluster's API server apart: its credentials run out, and it may stop answering at any time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio::time::Instant;
+
+use super::{ApiClient, ApiError};
+use crate::permits;
+
+/// Over HTTP/1.1 each takes a socket. It also keeps the queue out of the rate limiter, which cannot take a turn back.
+const MAX_REQUESTS_IN_FLIGHT: usize = 16;
+
+/// Where a server's credentials come from.
+pub trait Credentials: Send + Sync {
+    /// Calls [`ApiClient::reconfigure`] if there are newer ones. Only a look after `refused_at` can tell.
+    fn renew<'a>(&'a self, client: &'a ApiClient, refused_at: Instant) -> BoxFuture<'a, ()>;
+}
+
+pub struct WorkloadTransport {
+    pub(crate) credentials: Arc<dyn Credentials>,
+    /// The longest that one watch request lasts. Its punctual end is the proof that its connection is alive.
+    pub(crate) watch_term: Duration,
+    lanes: Semaphore,
+    is_disconnected: watch::Sender<bool>,
+    doubt: Notify,
+}
+
+impl WorkloadTransport {
+    pub fn new(credentials: Arc<dyn Credentials>, watch_term: Duration) -> Self {
+        Self {
+            credentials,
+            watch_term,
+            lanes: Semaphore::new(MAX_REQUESTS_IN_FLIGHT),
+            is_disconnected: watch::Sender::new(false),
+            doubt: Notify::new(),
+        }
+    }
+
+    /// Asks for an early probe.
+    pub fn doubt(&self) {
+        self.doubt.notify_one();
+    }
+
+    pub async fn doubted(&self) {
+        self.doubt.notified().await;
+    }
+
+    pub(crate) fn set_disconnected(&self, is_disconnected: bool) {
+        self.is_disconnected
+            .send_if_modified(|held| std::mem::replace(held, is_disconnected) != is_disconnected);
+    }
+
+    pub(crate) fn is_disconnected(&self) -> bool {
+        *self.is_disconnected.borrow()
+    }
+
+    pub(crate) async fn restored(&self) {
+        _ = self.is_disconnected.subscribe().wait_for(|is_disconnected| !is_disconnected).await;
+    }
+
+    /// Drops `work` as soon as the server is cut off, however briefly.
+    pub(crate) async fn unless_cut_off<T>(&self, work: impl Future<Output = T>) -> Result<T, ApiError> {
+        let mut is_disconnected = self.is_disconnected.subscribe();
+        if *is_disconnected.borrow_and_update() {
+            return Err(ApiError::Disconnected);
+        }
+        tokio::select! {
+            biased;
+            _ = is_disconnected.changed() => Err(ApiError::Disconnected),
+            result = work => Ok(result),
+        }
+    }
+
+    /// Runs one request in its turn.
+    pub(crate) async fn admit<T>(
+        &self,
+        request: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<T, ApiError> {
+        let _waiting = permits::wait_for_workload();
+        let in_turn = async {
+            let _lane = self.lanes.acquire().await;
+            request.await
+        };
+        let result = self.unless_cut_off(in_turn).await?;
+        if result.as_ref().is_err_and(ApiError::may_be_outage) {
+            self.doubt();
+        }
+        result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use futures::FutureExt;
+    use futures::future::{join_all, pending};
+
+    use super::*;
+
+    struct Fixed;
+
+    impl Credentials for Fixed {
+        fn renew<'a>(&'a self, _: &'a ApiClient, _: Instant) -> BoxFuture<'a, ()> {
+            Box::pin(async {})
+        }
+    }
+
+    fn workload() -> WorkloadTransport {
+        WorkloadTransport::new(Arc::new(Fixed), Duration::from_secs(25))
+    }
+
+    #[tokio::test]
+    async fn the_briefest_cut_ends_the_requests_in_flight_and_those_that_wait_for_them() {
+        let (workload, started) = (workload(), AtomicUsize::new(0));
+        let hang = || async {
+            started.fetch_add(1, Ordering::Relaxed);
+            pending::<Result<(), ApiError>>().await
+        };
+        let mut requests = Box::pin(join_all((0..25).map(|_| workload.admit(hang()))));
+        assert!((&mut requests).now_or_never().is_none());
+        workload.set_disconnected(true);
+        assert!(matches!(workload.admit(hang()).await, Err(ApiError::Disconnected)));
+        workload.set_disconnected(false);
+        assert!(requests.await.iter().all(|result| matches!(result, Err(ApiError::Disconnected))));
+        assert_eq!(started.load(Ordering::Relaxed), MAX_REQUESTS_IN_FLIGHT);
+    }
+
+    #[tokio::test]
+    async fn only_a_failure_that_may_be_an_outage_asks_for_a_probe() {
+        for (code, expected) in [(401, true), (404, false), (409, false), (429, true), (500, true)] {
+            let workload = workload();
+            let refusal = ApiError::refusal(code, &serde_json::Value::Null);
+            workload.admit(async { Err::<(), _>(refusal) }).await.unwrap_err();
+            assert_eq!(workload.doubted().now_or_never().is_some(), expected, "{code}");
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Proves a server-side apply to be a no-op without sending it.
+//!
+//! `managedFields` say which fields a manager last applied. Cutting those fields out of the object gives back what
+//! it applied, unless someone has changed one since. The cache keeps a digest of that cut, and one of each
+//! label and annotation key in it.
+
+use std::collections::BTreeMap;
+
+use capstan_meta::ObjectMeta;
+use capstan_meta::fingerprint::digest;
+use capstan_meta::names::{annotation, field_manager};
+use serde_json::{Map, Value};
+
+use super::{Receipt, selects};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Applied {
+    pub manager: u64,
+    /// The fields that the manager owns, with their values.
+    pub owned: u64,
+    pub last: Option<LastApplied>,
+    /// Whether another manager has taken over a list that was declared. `owned` then proves nothing: an intent that
+    /// equals it has dropped the list, which is still there.
+    has_lost_list: bool,
+    keys: Box<[u64]>,
+}
+
+/// The latest intent that this process has had for an object.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LastApplied {
+    pub intent: u64,
+    /// Whether applying it again would be pointless, even if defaults or ordering make it differ from what is owned.
+    pub is_in_force: bool,
+}
+
+/// What one field manager last applied to an object, and still owns.
+#[derive(Clone, Debug, Default)]
+pub struct Declared {
+    pub(crate) applied: Option<Applied>,
+    /// The record has been erased. Any apply puts it back.
+    pub is_lost: bool,
+}
+
+impl Declared {
+    /// The record that an apply of `intent` leaves, for planners' tests.
+    pub fn by_applying(intent: &Value) -> Self {
+        Self { applied: Some(Applied::of("", intent)), is_lost: false }
+    }
+
+    pub fn equals(&self, intent: &Value) -> bool {
+        self.applied.as_ref().is_some_and(|applied| applied.is(intent_digest(intent)))
+    }
+
+    /// The object's labels whose keys were declared.
+    pub fn labels(&self, metadata: &ObjectMeta) -> BTreeMap<String, String> {
+        self.select("labels", metadata.labels.as_ref())
+    }
+
+    /// The object's annotations whose keys were declared.
+    pub fn annotations(&self, metadata: &ObjectMeta) -> BTreeMap<String, String> {
+        self.select("annotations", metadata.annotations.as_ref())
+    }
+
+    fn select(&self, map: &str, all: Option<&BTreeMap<String, String>>) -> BTreeMap<String, String> {
+        let Some(Applied { keys, .. }) = &self.applied else { return BTreeMap::new() };
+        let declared = all.into_iter().flatten().filter(|(key, _)| keys.contains(&digest(&(map, key))));
+        declared.map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+}
+
+impl Applied {
+    pub(crate) fn all(managed_fields: &Value, object: &Value) -> Vec<Self> {
+        let records = managed_fields.as_array().into_iter().flatten();
+        let receipt = Receipt::on(object);
+        records
+            .filter(|record| record["operation"] == "Apply" && record["subresource"].is_null())
+            .map(|record| {
+                let owned = cut(object, &record["fieldsV1"]);
+                let has_lost_list = record["manager"] == field_manager::TOPOLOGY
+                    && receipt.as_ref().is_some_and(|receipt| receipt.has_lost_list(object, &owned));
+                Self { has_lost_list, ..Self::of(record["manager"].as_str().unwrap_or_default(), &owned) }
+            })
+            .collect()
+    }
+
+    fn of(manager: &str, owned: &Value) -> Self {
+        let keys = ["labels", "annotations"].into_iter().flat_map(|map| {
+            owned["metadata"][map].as_object().into_iter().flatten().map(move |(key, _)| digest(&(map, key)))
+        });
+        Self {
+            manager: digest(&manager),
+            owned: intent_digest(owned),
+            last: None,
+            has_lost_list: false,
+            keys: keys.collect(),
+        }
+    }
+
+    pub(crate) fn stored_bytes(&self) -> usize {
+        size_of::<Self>() + size_of_val(&*self.keys)
+    }
+
+    /// Takes over what was known of an earlier version. A field that a provider has dropped or taken over is not part
+    /// of `owned`, so any change to the content may be a change to it.
+    pub(crate) fn inherit(&mut self, earlier: &Self, has_same_content: bool) {
+        let is_same = has_same_content && self.owned == earlier.owned;
+        self.last = earlier.last.map(|last| LastApplied { is_in_force: last.is_in_force && is_same, ..last });
+    }
+
+    pub(crate) fn is(&self, intent: u64) -> bool {
+        self.owns(intent) || self.last.is_some_and(|last| last.is_in_force && last.intent == intent)
+    }
+
+    /// Whether the latest intent is known to be in force.
+    pub(crate) fn is_undisturbed(&self) -> bool {
+        self.last.is_some_and(|last| self.is(last.intent))
+    }
+
+    /// Whether the manager owns every field of the latest intent.
+    pub(crate) fn owns_all(&self) -> bool {
+        self.last.is_some_and(|last| self.owns(last.intent))
+    }
+
+    fn owns(&self, intent: u64) -> bool {
+        self.owned == intent && !self.has_lost_list
+    }
+}
+
+/// A digest of what an apply declares, without its receipt and the fields that only say which object is meant.
+pub(crate) fn intent_digest(intent: &Value) -> u64 {
+    let mut fields = intent.as_object().cloned().unwrap_or_default();
+    fields.retain(|name, _| !matches!(name.as_str(), "apiVersion" | "kind"));
+    if let Some(Value::Object(mut metadata)) = fields.remove("metadata") {
+        if let Some(Value::Object(annotations)) = metadata.get_mut("annotations") {
+            annotations.remove(annotation::APPLIED);
+        }
+        metadata.retain(|name, value| {
+            !matches!(name.as_str(), "name" | "namespace" | "uid") && *value != Value::Object(Map::new())
+        });
+        if !metadata.is_empty() {
+            fields.insert("metadata".to_owned(), metadata.into());
+        }
+    }
+    digest(&fields)
+}
+
+fn cut(value: &Value, fields: &Value) -> Value {
+    let Some(fields) = fields.as_object().filter(|fields| !fields.is_empty()) else {
+        return value.clone();
+    };
+    match value {
+        Value::Array(items) => {
+            let owned =
+                |item| fields.iter().find(|(path, _)| selects(path, item)).map(|(_, sub)| cut(item, sub));
+            items.iter().filter_map(owned).collect()
+        }
+        _ => fields
+            .iter()
+            .filter_map(|(path, sub)| {
+                let name = path.strip_prefix("f:")?;
+                Some((name, cut(value.get(name)?, sub)))
+            })
+            .collect(),
+    }
+}

@@ -1,0 +1,492 @@
+//! What a pass reads through. Every read is remembered, and a change to what was read starts another pass.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use capstan_limits::{Exceeded, weight};
+use capstan_meta::{Index, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp, raw_json};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::error::ReconcileError;
+use crate::cache::{
+    Attempt, Cache, Entry, Filtered, Health, MetadataOnly, Shape, Store, Topic, Undecodable, watch,
+};
+use crate::client::{ApiClient, Filter, WorkloadTransport};
+use crate::conflict::FieldConflict;
+use crate::fields::Declared;
+use crate::permits;
+use crate::subscriptions::{Subscribers, Subscriptions, Waker};
+use crate::wait::{Wait, WaitingFor};
+use crate::write::{Action, ActionResults, Executor, Executors};
+
+type ObjectsByKind = HashMap<Kind, HashMap<Key, Arc<Entry>>>;
+
+pub struct View {
+    cache: Cache,
+    now: Timestamp,
+    subscriptions: Arc<Subscriptions>,
+    /// If `subscriptions` covers only topology fingerprints, this covers every change to the same objects.
+    subscriptions_for_retry: Option<Subscriptions>,
+    /// The filtered watches that were read. They stay open for as long as this is kept.
+    watches: Arc<Mutex<Vec<Arc<Filtered>>>>,
+    /// Where the plan's workload writes go.
+    workload: Mutex<Option<Cache>>,
+    executors: Executors,
+    action_results: ActionResults,
+    /// This is shared with the reconcile's view of its workload cluster.
+    has_met_outage: Arc<AtomicBool>,
+    has_met_gap: AtomicBool,
+    /// The UIDs of the large objects that count towards the limit on memory. Reading one again shares its copy.
+    counted: Mutex<HashSet<String>>,
+    /// The objects that were read whose `managedFields` name other API versions, which may need repair.
+    with_other_versions: Mutex<ObjectsByKind>,
+}
+
+/// What has to outlive a reconcile, so that a change to what it read triggers the next.
+#[derive(Default)]
+pub(super) struct Retained {
+    subscriptions: Option<Arc<Subscriptions>>,
+    subscriptions_for_retry: Option<Box<Subscriptions>>,
+    _watches: Vec<Arc<Filtered>>,
+}
+
+impl Retained {
+    /// The watches stay open, so that the next reconcile does not have to list them again.
+    pub(super) fn unsubscribe(&mut self) {
+        (self.subscriptions, self.subscriptions_for_retry) = (None, None);
+    }
+}
+
+impl View {
+    /// `waker` is called when anything that was read changes, for as long as the view lives.
+    pub fn new(cache: &Cache, waker: Waker) -> Self {
+        Self::with_subscriptions(cache, Arc::new(Subscriptions::new(waker)))
+    }
+
+    fn with_subscriptions(cache: &Cache, subscriptions: Arc<Subscriptions>) -> Self {
+        Self {
+            cache: cache.clone(),
+            now: Timestamp::now(),
+            subscriptions,
+            subscriptions_for_retry: None,
+            watches: Arc::default(),
+            workload: Mutex::default(),
+            executors: Executors::default(),
+            action_results: ActionResults::default(),
+            has_met_outage: Arc::default(),
+            has_met_gap: AtomicBool::new(false),
+            counted: Mutex::default(),
+            with_other_versions: Mutex::default(),
+        }
+    }
+
+    pub(super) fn for_reconcile(self, reads_topology_only: bool, action_results: ActionResults) -> Self {
+        let subscriptions_for_retry = reads_topology_only.then(|| self.subscriptions.twin());
+        Self { subscriptions_for_retry, action_results, ..self }
+    }
+
+    /// A write can lose a race to any change, so before a retry, any change triggers the next reconcile.
+    pub(super) fn finish(self, needs_retry: bool) -> (Retained, ActionResults) {
+        let retained = Retained {
+            subscriptions: Some(self.subscriptions),
+            subscriptions_for_retry: self.subscriptions_for_retry.filter(|_| needs_retry).map(Box::new),
+            _watches: self.watches.lock().clone(),
+        };
+        (retained, self.action_results.for_next_reconcile())
+    }
+
+    /// A view of a workload cluster for the same reconcile. The plan's workload writes go to that cluster too.
+    pub fn enter_workload(&self, cache: &Cache) -> Self {
+        *self.workload.lock() = Some(cache.clone());
+        Self {
+            now: self.now,
+            watches: self.watches.clone(),
+            has_met_outage: self.has_met_outage.clone(),
+            ..Self::with_subscriptions(cache, self.subscriptions.clone())
+        }
+    }
+
+    pub(super) fn workload(&self) -> Option<Cache> {
+        self.workload.lock().clone()
+    }
+
+    /// Names what carries out the plan's actions of type `A`.
+    pub fn set_executor<A: Action>(&self, executor: Arc<dyn Executor<A>>) {
+        self.executors.set(executor);
+    }
+
+    /// The result of an equal action in an earlier reconcile of this object. It is kept while each reconcile reads it.
+    pub fn result_of<A: Action>(&self, action: &A) -> Option<Arc<A::Output>> {
+        self.action_results.get(action)
+    }
+
+    pub(super) fn executors(&self) -> &Executors {
+        &self.executors
+    }
+
+    pub(super) fn action_results(&self) -> &ActionResults {
+        &self.action_results
+    }
+
+    pub(super) fn take_objects_with_other_versions(&self) -> ObjectsByKind {
+        std::mem::take(&mut *self.with_other_versions.lock())
+    }
+
+    fn note_other_versions(&self, kind: &Kind, key: &Key, entry: &Arc<Entry>) {
+        if !entry.other_versions.is_empty()
+            && entry.next_repair.load(Ordering::Relaxed) <= self.now.as_second()
+        {
+            self.with_other_versions
+                .lock()
+                .entry(kind.clone())
+                .or_default()
+                .insert(key.clone(), entry.clone());
+        }
+    }
+
+    /// Says that the pass's workload cluster is out of reach. That is logged once for the cluster, so the pass does
+    /// not log its own wait for it.
+    pub fn note_outage(&self) {
+        self.has_met_outage.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_met_outage(&self) -> bool {
+        let is_disconnected =
+            |cache: &Cache| cache.client().workload().is_some_and(WorkloadTransport::is_disconnected);
+        self.has_met_outage.load(Ordering::Relaxed)
+            || self.workload.lock().as_ref().is_some_and(is_disconnected)
+    }
+
+    /// Whether it has read a kind whose watch is interrupted. What is planned from it is then thrown away.
+    pub(crate) fn has_met_gap(&self) -> bool {
+        self.has_met_gap.load(Ordering::Relaxed)
+    }
+
+    /// For [`crate::client::dry_run`].
+    pub fn client(&self) -> &ApiClient {
+        self.cache.client()
+    }
+
+    /// When the pass began.
+    pub fn now(&self) -> Timestamp {
+        self.now
+    }
+
+    /// Subscribes to something that is not in the cache.
+    pub fn subscribe(&self, source: &Arc<Subscribers>) {
+        self.subscriptions.subscribe(source, &());
+    }
+
+    /// For a Secret or ConfigMap use [`Self::contents`] or [`Self::metadata`].
+    pub async fn get<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Wait> {
+        let store = self.open(&K::KIND, Shape::of::<K>(), Topic::Object(key)).await?;
+        self.decode_one(&store, key).await
+    }
+
+    /// [`Self::get`] for the object of a reconcile, which is copied for its plan and for its writes.
+    pub(crate) async fn reconciled<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Wait> {
+        let weight = self.cache.peek(&K::KIND, key).map_or(0, |entry| entry.weight());
+        capstan_limits::reserve_object(weight).await.map_err(|exceeded| too_much(&K::KIND, exceeded))?;
+        self.get(key).await
+    }
+
+    /// In order of name.
+    pub async fn find<K: Resource>(&self, index: Index) -> Result<Vec<Arc<K>>, Wait> {
+        self.find_partial(index).await?.requiring(|_| true)
+    }
+
+    /// In order of key. For a workload cluster: no pass scans a kind of the management cluster.
+    pub async fn all<K: Resource>(&self) -> Result<Vec<Arc<K>>, Wait> {
+        let store = self.open(&K::KIND, Shape::of::<K>(), Topic::Any).await?;
+        self.in_order(store.all().iter().map(AsRef::as_ref).collect()).await
+    }
+
+    /// [`Self::find`], for a reader that can carry on when some of the objects do not decode.
+    pub async fn find_partial<K: Resource>(&self, index: Index) -> Result<PartialList<K>, Wait> {
+        let store = self.open(&K::KIND, Shape::of::<K>(), Topic::Index(&index)).await?;
+        let mut list = PartialList { objects: Vec::new(), undecodable: Vec::new() };
+        for (key, entry) in store.find(&index) {
+            self.note_other_versions(&store.kind, &key, &entry);
+            match &entry.held {
+                Ok(_) => list.objects.push(self.decode(&store.kind, &entry).await?),
+                Err(broken) => list.undecodable.push(broken.clone()),
+            }
+        }
+        Ok(list)
+    }
+
+    /// Shows `visit` each object that has the index and decodes, and keeps none. So however many there are, they do not
+    /// add up towards the reconcile's limit on memory. Returns those that do not decode.
+    pub async fn visit<K: Resource>(
+        &self,
+        index: Index,
+        mut visit: impl FnMut(&K),
+    ) -> Result<Vec<Arc<Undecodable>>, Wait> {
+        let store = self.open(&K::KIND, Shape::of::<K>(), Topic::Index(&index)).await?;
+        let mut undecodable: Vec<Arc<Undecodable>> = Vec::new();
+        for (_, entry) in store.find(&index) {
+            match &entry.held {
+                Ok(compressed) => {
+                    capstan_limits::visit_object(compressed.weight)
+                        .map_err(|exceeded| too_much(&K::KIND, exceeded))?;
+                    visit(
+                        &*compressed
+                            .decoded::<K>()
+                            .map_err(|cause| Wait::new(WaitingFor::ReadableObject, cause))?,
+                    );
+                }
+                Err(broken) => undecodable.push(broken.clone()),
+            }
+        }
+        Ok(undecodable)
+    }
+
+    /// The objects that pass a filter, in order of key, cut down to the fields that `K` has. Their watch ends when no
+    /// object's latest pass has asked for them. It may lag behind the reader's own writes.
+    pub async fn select<K: Resource>(&self, filter: &Filter) -> Result<Vec<Arc<K>>, Wait> {
+        let watch = self.cache.filtered(&K::KIND, Shape::known_fields::<K>(), filter);
+        let store = watch.store.clone();
+        self.watches.lock().push(watch);
+        self.subscribe(&store.subscribers);
+        self.await_sync(&store).await?;
+        self.in_order(store.all().iter().map(AsRef::as_ref).collect()).await
+    }
+
+    /// [`Self::select`], but it asks the server, and subscribes to nothing. Not for routine passes.
+    pub async fn select_live<K: Resource>(&self, filter: &Filter) -> Result<Vec<Arc<K>>, Wait> {
+        let listed = watch::list(self.cache.client(), &K::KIND, &Shape::known_fields::<K>(), filter, 0).await;
+        let (_, objects) = listed.map_err(|cause| {
+            Wait::new(WaitingFor::ReadableObject, format!("{} cannot be listed: {cause}", K::KIND.name))
+        })?;
+        self.in_order(objects.iter().map(|(_, entry)| entry).collect()).await
+    }
+
+    /// This process's latest try to evict a Pod.
+    pub fn eviction(&self, uid: &str) -> Option<Attempt> {
+        let evictions = self.cache.evictions();
+        self.subscriptions.subscribe(&evictions.subscribers, &uid);
+        evictions.latest(uid)
+    }
+
+    /// Reads a parent for one of its children. A parent's counters and conditions change with every child, which would
+    /// trigger all the others each time. So only a change to its `Caching::spec_fingerprint` triggers the reader, who must
+    /// not depend on any other field.
+    pub async fn get_parent<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Wait> {
+        let store = self.open(&K::KIND, Shape::of::<K>(), Topic::Spec(key)).await?;
+        self.decode_one(&store, key).await
+    }
+
+    /// What `manager` last applied to an object that this pass has read.
+    pub fn declared(&self, kind: &Kind, object: &ObjectMeta, manager: &str) -> Declared {
+        let entry = self.cache.peek(kind, &object.key()).filter(|entry| entry.uid == object.uid());
+        let is_lost = entry.as_ref().is_some_and(|entry| entry.has_lost_managers);
+        Declared { applied: entry.and_then(|entry| entry.applied_by(manager)), is_lost }
+    }
+
+    /// The fields of a cluster's objects that the controllers in this process are backing off from.
+    pub fn conflicts(&self, cluster: &Key) -> Vec<FieldConflict> {
+        let conflict_registry = self.cache.conflict_registry();
+        self.subscriptions.subscribe(&conflict_registry.subscribers, cluster);
+        conflict_registry.of(cluster)
+    }
+
+    /// The metadata of a Secret or ConfigMap, labelled or not. Of its labels and annotations it has only Cluster API's.
+    pub async fn metadata<K: WatchedAsMetadata>(&self, key: &Key) -> Result<Option<ObjectMeta>, Wait> {
+        let store = self.open(&K::KIND, Shape::metadata(), Topic::Object(key)).await?;
+        Ok(self.decode_one::<MetadataOnly>(&store, key).await?.map(|only| only.metadata.clone()))
+    }
+
+    /// [`Self::metadata`], for all that have the index.
+    pub async fn find_metadata<K: WatchedAsMetadata>(&self, index: Index) -> Result<Vec<ObjectMeta>, Wait> {
+        let store = self.open(&K::KIND, Shape::metadata(), Topic::Index(&index)).await?;
+        let mut found: Vec<ObjectMeta> = Vec::new();
+        for (_, entry) in store.find(&index) {
+            found.push(self.decode::<MetadataOnly>(&store.kind, &entry).await?.metadata.clone());
+        }
+        Ok(found)
+    }
+
+    /// A whole Secret or ConfigMap, labelled or not. Each version is fetched once, and kept if there is room.
+    pub async fn contents<K: WatchedAsMetadata>(&self, key: &Key) -> Result<Option<Arc<K>>, ReconcileError> {
+        let store = self.open(&K::KIND, Shape::metadata(), Topic::Object(key)).await?;
+        let Some(entry) = store.get(key) else { return Ok(None) };
+        if let Some(kept) = entry.contents.get()
+            && let Ok(object) = kept.object.clone().downcast::<K>()
+        {
+            self.count(&K::KIND, &entry.uid, kept.weight).await?;
+            return Ok(Some(object));
+        }
+        let Some((object, weight)) = self.fetch::<K>(key).await? else { return Ok(None) };
+        let object = Arc::new(object);
+        if object.meta().resource_version == Some(entry.version.to_string()) {
+            entry.keep_contents(&key.namespace, object.clone(), weight);
+        }
+        Ok(Some(object))
+    }
+
+    /// Asks the server, and subscribes to nothing. Not for routine passes.
+    pub async fn live<K: Resource>(&self, key: &Key) -> Result<Option<K>, ReconcileError> {
+        Ok(self.fetch(key).await?.map(|(object, _)| object))
+    }
+
+    /// Gives the object's weight too.
+    async fn fetch<K: Resource>(&self, key: &Key) -> Result<Option<(K, usize)>, ReconcileError> {
+        let reading = || format!("reading {} {key}", K::KIND.name);
+        let found = self
+            .cache
+            .refresh(&K::KIND, key)
+            .await
+            .map_err(|error| ReconcileError::Api { request: reading(), error })?;
+        let Some((_, whole)) = found else { return Ok(None) };
+        let json = (K::CACHING.trim)(&whole);
+        let json = raw_json::with_field(&json, &["metadata", "managedFields"], None).unwrap_or_default();
+        let weight = weight::of_json(&json);
+        capstan_limits::reserve_object(weight).await.map_err(|exceeded| too_much(&K::KIND, exceeded))?;
+        // serde's message would quote the object, which may be a Secret.
+        let object: K = serde_json::from_str(&json)
+            .map_err(|_| ReconcileError::Failed(format!("{}: it does not decode", reading())))?;
+        Ok(Some((object, weight)))
+    }
+
+    /// An object of a kind that has no Rust type.
+    pub async fn get_dynamic(&self, kind: &Kind, key: &Key) -> Result<Option<DynamicObject>, Wait> {
+        let store = self.open(kind, Shape::untyped(), Topic::Object(key)).await?;
+        Ok(store.get(key).map(|entry| self.dynamic(kind, key.clone(), entry)))
+    }
+
+    /// [`Self::find`], for a kind that has no Rust type.
+    pub async fn find_dynamic(&self, kind: &Kind, index: Index) -> Result<Vec<DynamicObject>, Wait> {
+        let store = self.open(kind, Shape::untyped(), Topic::Index(&index)).await?;
+        Ok(store.find(&index).into_iter().map(|(key, entry)| self.dynamic(kind, key, entry)).collect())
+    }
+
+    fn dynamic(&self, kind: &Kind, key: Key, entry: Arc<Entry>) -> DynamicObject {
+        self.note_other_versions(kind, &key, &entry);
+        DynamicObject { key, entry }
+    }
+
+    /// Says why `K` cannot be read, once its first list has been tried.
+    pub async fn sync<K: Resource>(&self) -> Result<(), Wait> {
+        self.open(&K::KIND, Shape::of::<K>(), Topic::Object(&Key::new("", ""))).await.map(drop)
+    }
+
+    async fn open(&self, kind: &Kind, shape: Shape, topic: Topic<'_>) -> Result<Arc<Store>, Wait> {
+        let store = self.cache.store(kind, shape);
+        if self.subscriptions_for_retry.is_some() {
+            self.subscriptions.subscribe(&store.topology_subscribers, &topic);
+        }
+        self.subscriptions_for_retry
+            .as_ref()
+            .unwrap_or(&self.subscriptions)
+            .subscribe(&store.subscribers, &topic);
+        self.await_sync(&store).await?;
+        Ok(store)
+    }
+
+    async fn await_sync(&self, store: &Store) -> Result<(), Wait> {
+        let has_to_wait = self.cache.client().workload().is_some() && store.is_starting();
+        let _waiting = has_to_wait.then(permits::wait_for_workload);
+        let cause = match store.health().await {
+            Health::Starting | Health::Synced => return Ok(()),
+            Health::Interrupted(cause) => {
+                self.has_met_gap.store(true, Ordering::Relaxed);
+                cause
+            }
+            Health::Failing(cause) => cause,
+        };
+        // The reader may know better, as when the kind's CRD has just been installed.
+        store.retry.notify_one();
+        Err(Wait::new(WaitingFor::ReadableObject, format!("{} cannot be watched: {cause}", store.kind.name)))
+    }
+
+    async fn decode_one<T: Decodable>(&self, store: &Store, key: &Key) -> Result<Option<Arc<T>>, Wait> {
+        let Some(entry) = store.get(key) else { return Ok(None) };
+        self.note_other_versions(&store.kind, key, &entry);
+        self.decode(&store.kind, &entry).await.map(Some)
+    }
+
+    async fn in_order<K: Resource>(&self, entries: Vec<&Entry>) -> Result<Vec<Arc<K>>, Wait> {
+        let mut objects: Vec<Arc<K>> = Vec::new();
+        for entry in entries {
+            objects.push(self.decode(&K::KIND, entry).await?);
+        }
+        objects.sort_by_cached_key(|object| object.meta().key());
+        Ok(objects)
+    }
+
+    async fn decode<T: Decodable>(&self, kind: &Kind, entry: &Entry) -> Result<Arc<T>, Wait> {
+        let compressed = entry.held.as_ref().map_err(|broken| undecodable(kind, broken))?;
+        self.count(kind, &entry.uid, compressed.weight).await?;
+        compressed.decoded().map_err(|cause| Wait::new(WaitingFor::ReadableObject, cause))
+    }
+
+    /// Counts a shared copy towards the reconcile's limit on memory. It may wait until other reconciles have ended.
+    async fn count(&self, kind: &Kind, uid: &str, weight: usize) -> Result<(), Wait> {
+        if weight <= capstan_limits::ORDINARY_OBJECT_BYTES || self.counted.lock().contains(uid) {
+            return Ok(());
+        }
+        capstan_limits::reserve_object(weight).await.map_err(|exceeded| too_much(kind, exceeded))?;
+        self.counted.lock().insert(uid.to_owned());
+        Ok(())
+    }
+}
+
+trait Decodable: DeserializeOwned + Send + Sync + 'static {}
+impl<T: DeserializeOwned + Send + Sync + 'static> Decodable for T {}
+
+/// Kinds that exist in bulk for others' purposes. Only their metadata is watched.
+pub trait WatchedAsMetadata: Resource {}
+impl WatchedAsMetadata for Secret {}
+impl WatchedAsMetadata for ConfigMap {}
+
+/// A cached object of a kind that has no Rust type. It is not decoded until it is read.
+pub struct DynamicObject {
+    pub key: Key,
+    entry: Arc<Entry>,
+}
+
+impl DynamicObject {
+    /// The memory that [`Self::read`] takes. The caller counts that towards the reconcile's limit.
+    pub fn weight(&self) -> usize {
+        self.entry.weight()
+    }
+
+    /// Makes a new copy. The error says why the object cannot be read.
+    pub fn read(&self) -> Result<Value, String> {
+        self.entry.held.as_ref().map_err(|broken| broken.cause.clone())?.read()
+    }
+}
+
+/// The objects that have an index value, some of which may not decode.
+pub struct PartialList<K> {
+    pub objects: Vec<Arc<K>>,
+    pub undecodable: Vec<Arc<Undecodable>>,
+}
+
+impl<K: Resource> PartialList<K> {
+    pub fn metadata(&self) -> impl Iterator<Item = &ObjectMeta> {
+        let undecodable = self.undecodable.iter().map(|broken| &broken.metadata);
+        self.objects.iter().map(|object| object.meta()).chain(undecodable)
+    }
+
+    /// An object that `matters` and does not decode holds its reader up. Leaving it out would make it look deleted.
+    pub fn requiring(self, matters: impl Fn(&ObjectMeta) -> bool) -> Result<Vec<Arc<K>>, Wait> {
+        match self.undecodable.iter().find(|broken| matters(&broken.metadata)) {
+            Some(broken) => Err(undecodable(&K::KIND, broken)),
+            None => Ok(self.objects),
+        }
+    }
+}
+
+fn undecodable(kind: &Kind, broken: &Undecodable) -> Wait {
+    let message = format!("{} {} does not decode: {}", kind.name, broken.metadata.name(), broken.cause);
+    Wait::new(WaitingFor::ReadableObject, message)
+}
+
+fn too_much(kind: &Kind, exceeded: Exceeded) -> Wait {
+    Wait::new(WaitingFor::ReadableObject, format!("{} cannot be read: {exceeded}", kind.name))
+}

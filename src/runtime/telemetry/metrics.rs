@@ -1,0 +1,201 @@
+//! The metrics that are counted as things happen. docs/metrics.md lists every name, and a test holds it to that.
+
+use std::sync::{Arc, LazyLock, Weak};
+use std::time::Duration;
+
+use capstan_meta::Timestamp;
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::{Metric, Registry};
+
+use super::process;
+use super::scrape::{Scrape, Source};
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+
+const SECONDS: [f64; 14] = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0];
+
+type Labels = Vec<(&'static str, String)>;
+type Counters = Family<Labels, Counter>;
+type Histograms = Family<Labels, Histogram>;
+
+pub struct Metrics {
+    registry: Registry,
+    sources: Mutex<Vec<Weak<dyn Source>>>,
+    passes: Counters,
+    failures: Counters,
+    pass_seconds: Histograms,
+    waits: Counters,
+    queue_adds: Counters,
+    queue_retries: Counters,
+    queued_seconds: Histograms,
+    work_seconds: Histograms,
+    writes: Counters,
+    disruptions: Counters,
+    skipped_applies: Counters,
+    sent_applies: Counters,
+    requests: Counters,
+    webhook_requests: Counters,
+    webhook_seconds: Histograms,
+    webhook_expiry: Mutex<Option<Timestamp>>,
+    leases: Family<Labels, Gauge>,
+}
+
+impl Metrics {
+    fn new() -> Self {
+        fn add<M: Metric + Clone>(registry: &mut Registry, names: &[&str], help: &str, metric: M) -> M {
+            names.iter().for_each(|name| registry.register(*name, help, metric.clone()));
+            metric
+        }
+        let counters = |to: &mut Registry, names: &[&str], help| add(to, names, help, Counters::default());
+        let histograms = |to: &mut Registry, names: &[&str], help| {
+            add(to, names, help, Histograms::new_with_constructor(|| Histogram::new(SECONDS)))
+        };
+        let mut registry = Registry::default();
+        let to = &mut registry;
+        Self {
+            passes: counters(to, &["controller_runtime_reconcile", "capi_reconcile"], "Passes, by ending"),
+            failures: counters(to, &["controller_runtime_reconcile_errors"], "Passes that failed"),
+            pass_seconds: histograms(
+                to,
+                &["controller_runtime_reconcile_time_seconds", "capi_reconcile_time_seconds"],
+                "Length of a pass",
+            ),
+            waits: counters(to, &["capstan_waits"], "Passes that ended waiting, by reason"),
+            queue_adds: counters(to, &["workqueue_adds"], "Times that an object became due a pass"),
+            queue_retries: counters(to, &["workqueue_retries"], "Passes scheduled after a back-off"),
+            queued_seconds: histograms(to, &["workqueue_queue_duration_seconds"], "Wait for a worker"),
+            work_seconds: histograms(to, &["workqueue_work_duration_seconds"], "Time that a worker was held"),
+            writes: counters(to, &["capstan_writes"], "Writes made and skipped"),
+            disruptions: counters(to, &["capstan_machine_deletions"], "Machines deleted, by reason"),
+            skipped_applies: counters(to, &["capi_ssa_cache_hits"], "Applies skipped as changing nothing"),
+            sent_applies: counters(to, &["capi_ssa_cache_misses"], "Applies sent"),
+            requests: counters(to, &["rest_client_requests"], "Requests to API servers"),
+            webhook_requests: counters(to, &["controller_runtime_webhook_requests"], "Admission requests"),
+            webhook_seconds: histograms(
+                to,
+                &["controller_runtime_webhook_latency_seconds"],
+                "Time to answer",
+            ),
+            leases: add(
+                to,
+                &["leader_election_master_status"],
+                "1 while holding the Lease",
+                Family::default(),
+            ),
+            webhook_expiry: Mutex::default(),
+            sources: Mutex::default(),
+            registry,
+        }
+    }
+
+    /// Asks `source` at every scrape, for as long as it lives.
+    pub fn add_source<S: Source + 'static>(&self, source: &Arc<S>) {
+        let source: Weak<S> = Arc::downgrade(source);
+        self.sources.lock().push(source);
+    }
+
+    /// Starts a controller's counters at zero, so that `rate` sees the first failure.
+    pub fn add_controller(&self, controller: &str) {
+        for result in ["success", "requeue", "error"] {
+            drop(self.passes.get_or_create(&labels([("controller", controller), ("result", result)])));
+        }
+        drop(self.failures.get_or_create(&labels([("controller", controller)])));
+        drop(self.queue_retries.get_or_create(&labels(queue_labels(controller))));
+    }
+
+    pub fn count_reconcile(&self, controller: &str, result: &str, took: Duration) {
+        self.passes.get_or_create(&labels([("controller", controller), ("result", result)])).inc();
+        let controller = labels([("controller", controller)]);
+        self.pass_seconds.get_or_create(&controller).observe(took.as_secs_f64());
+        if result == "error" {
+            self.failures.get_or_create(&controller).inc();
+        }
+    }
+
+    pub fn count_wait(&self, controller: &str, reason: &str) {
+        self.waits.get_or_create(&labels([("controller", controller), ("reason", reason)])).inc();
+    }
+
+    pub fn count_queued(&self, controller: &str) {
+        self.queue_adds.get_or_create(&labels(queue_labels(controller))).inc();
+    }
+
+    pub fn count_retry(&self, controller: &str) {
+        self.queue_retries.get_or_create(&labels(queue_labels(controller))).inc();
+    }
+
+    pub fn time_queued(&self, controller: &str, took: Duration) {
+        self.queued_seconds.get_or_create(&labels(queue_labels(controller))).observe(took.as_secs_f64());
+    }
+
+    pub fn time_work(&self, controller: &str, took: Duration) {
+        self.work_seconds.get_or_create(&labels(queue_labels(controller))).observe(took.as_secs_f64());
+    }
+
+    pub fn count_write(&self, verb: &str, kind: &str, result: &str) {
+        self.writes.get_or_create(&labels([("verb", verb), ("kind", kind), ("result", result)])).inc();
+    }
+
+    pub fn count_disruptions(&self, controller: &str, reason: &str, count: u64) {
+        self.disruptions
+            .get_or_create(&labels([("controller", controller), ("reason", reason)]))
+            .inc_by(count);
+    }
+
+    pub fn count_apply(&self, controller: &str, kind: &str, was_skipped: bool) {
+        let labels = labels([("controller", controller), ("kind", kind)]);
+        self.skipped_applies.get_or_create(&labels).inc_by(was_skipped.into());
+        self.sent_applies.get_or_create(&labels).inc_by((!was_skipped).into());
+    }
+
+    /// `code` is `None` when no reply came.
+    pub fn count_request(&self, method: &str, code: Option<u16>) {
+        let code = code.map_or_else(|| "<error>".to_owned(), |code| code.to_string());
+        self.requests.get_or_create(&labels([("code", &code), ("method", method)])).inc();
+    }
+
+    /// `path` must be that of a hook, never one that a caller made up. `code` is the HTTP status.
+    pub fn count_webhook(&self, path: &str, code: u16, took: Duration) {
+        self.webhook_requests.get_or_create(&labels([("webhook", path), ("code", &code.to_string())])).inc();
+        self.webhook_seconds.get_or_create(&labels([("webhook", path)])).observe(took.as_secs_f64());
+    }
+
+    /// The end of the certificate that is being served.
+    pub fn set_webhook_certificate_expiry(&self, not_after: Timestamp) {
+        *self.webhook_expiry.lock() = Some(not_after);
+    }
+
+    /// Call it with `false` before the first attempt, so that a standby reports 0.
+    pub fn set_leader(&self, lease: &str, is_leader: bool) {
+        self.leases.get_or_create(&labels([("name", lease)])).set(is_leader.into());
+    }
+
+    /// OpenMetrics text. For a large fleet this is too much work for an async thread.
+    pub(crate) fn render(&self) -> Result<String, std::fmt::Error> {
+        let mut scrape = Scrape::default();
+        let version = [("version", env!("CARGO_PKG_VERSION"))];
+        scrape.gauge("capstan_build_info", "Always 1").add(&version, 1);
+        if let Some(expiry) = *self.webhook_expiry.lock() {
+            let name = "capstan_webhook_certificate_expiration_timestamp_seconds";
+            scrape.gauge(name, "When the serving certificate expires").add_time(&[], expiry);
+        }
+        process::measure(&mut scrape);
+        let sources: Vec<_> = self.sources.lock().iter().filter_map(Weak::upgrade).collect();
+        sources.iter().for_each(|source| source.measure(&mut scrape));
+        let mut text = scrape.into_text();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry).map(|()| text)
+    }
+}
+
+/// Dashboards select a queue by either label.
+pub fn queue_labels(controller: &str) -> [(&'static str, &str); 2] {
+    [("name", controller), ("controller", controller)]
+}
+
+fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
+    pairs.map(|(name, value)| (name, value.to_owned())).into()
+}

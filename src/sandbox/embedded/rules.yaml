@@ -1,0 +1,1 @@
+../../../charts/capstan/files/rules.yaml
