@@ -168,6 +168,7 @@ impl<R> ExternalLookup<R> {
 
 impl<R: Role> ExternalLookup<R> {
     /// A provider's object for planners' tests.
+    #[expect(clippy::unwrap_used, reason = "only tests call this")]
     pub fn example(kind: &'static str, contract: Contract, mut object: Value) -> Self {
         for (field, default) in
             [("name", "a"), ("namespace", "default"), ("uid", kind), ("resourceVersion", "1")]

@@ -54,7 +54,7 @@ impl Lineage {
                 }
                 up_to_date(
                     &plan.object,
-                    &deployment.update_for(set, observed_at.now).replaced_fields().to_vec(),
+                    deployment.update_for(set, observed_at.now).replaced_fields(),
                 )
             }
         };

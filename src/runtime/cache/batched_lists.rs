@@ -18,10 +18,12 @@ use crate::client::{ApiClient, ApiError, Filter, METADATA_LIST, Pages};
 /// Few objects match, so one page is nearly always enough.
 const PAGE_SIZE: u32 = 1_000;
 
+/// A kind, a namespace and a label.
+type Scope = (Kind, String, &'static str);
+
 #[derive(Default)]
 pub(crate) struct BatchedLists {
-    /// By kind, namespace and label.
-    desks: Mutex<HashMap<(Kind, String, &'static str), Weak<Desk>>>,
+    desks: Mutex<HashMap<Scope, Weak<Desk>>>,
 }
 
 #[derive(Default)]

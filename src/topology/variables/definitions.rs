@@ -14,7 +14,7 @@ use super::{MAX_DEPTH, cel, check_value, defaults, field_schema, items, rules};
 const COMBINATIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
 
 /// The API server holds only the top level of a variable's schema to this.
-static SCHEMA_OF_SCHEMAS: LazyLock<Value> = LazyLock::new(|| capstan_api::schema::of::<ValueSchema>());
+static SCHEMA_OF_SCHEMAS: LazyLock<Value> = LazyLock::new(capstan_api::schema::of::<ValueSchema>);
 
 /// Where a schema is, within the variable's.
 #[derive(Clone, Copy, Default)]

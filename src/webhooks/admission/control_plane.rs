@@ -21,7 +21,7 @@ pub(super) const MAYBE_EVEN_MEMBERS: &str = "if etcd runs on these Machines, cho
 const DEFAULT_CERTIFICATE_DAYS: i64 = 365;
 const DEFAULT_CA_DAYS: i64 = 3650;
 
-static KUBEADM_SCHEMA: LazyLock<Value> = LazyLock::new(|| capstan_api::schema::of::<KubeadmConfigSpec>());
+static KUBEADM_SCHEMA: LazyLock<Value> = LazyLock::new(capstan_api::schema::of::<KubeadmConfigSpec>);
 
 /// The spec of one of the four kinds.
 pub(super) struct Spec<'a> {
