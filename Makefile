@@ -20,12 +20,12 @@ define with_paths
 @: $(foreach name,$(1),$(if $(wildcard $($(name))),,$(error set $(name) to a path that exists)))
 @# These two install Helm and Kubernetes, which the rest cannot do without a network.
 cargo test --locked --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
-$(foreach name,$(1),$(name)="$(abspath $($(name)))") cargo test --locked --test integration \
+$(foreach name,$(1),$(name)="$(abspath $($(name)))") cargo test --locked --test external \
   --config 'target."cfg(unix)".runner="tests/loopback-only.sh"'
 endef
 
 .DEFAULT_GOAL := help
-.PHONY: help build image up status down test test-long test-nodes conformance interop e2e providers bench chaos fuzz lint crds check-crds
+.PHONY: help build image up status down test test-long test-nodes conformance interop e2e providers bench chaos fuzz lint crds
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -51,12 +51,13 @@ test: ## Run the unit, integration and end-to-end tests
 test-long: conformance ## Run the slow checks: every template, upgrades, 500 Machines, packaging, and installing from a path and from git
 	cargo test --locked --release --lib long:: -- --ignored
 	CORPUS="$(abspath $(CORPUS))" cargo test --locked --test integration long:: -- --ignored --nocapture --test-threads=1
+	cargo test --locked --test external released:: -- --ignored --nocapture
 	tests/install.sh
 	tests/image.sh
 
 test-nodes: ## Run clusters of real kubelets and containerd, as root: see docs/real-nodes.md
-	NODES="$(abspath $(NODES))" cargo test --locked --test integration nodes::the_disks -- --ignored
-	CLUSTERCTL="$(abspath $(CLUSTERCTL))" cargo test --locked --test integration \
+	NODES="$(abspath $(NODES))" cargo test --locked --test external nodes::the_disks -- --ignored
+	CLUSTERCTL="$(abspath $(CLUSTERCTL))" cargo test --locked --test external \
 	  --config 'target."cfg(unix)".runner=["tests/nodes/isolate.sh", "$(abspath $(NODES))"]' \
 	  nodes::$(ONLY) -- --ignored --skip nodes::the_disks --nocapture --test-threads=1
 
@@ -76,7 +77,7 @@ bench: ## Measure MANAGER over the life of CLUSTERS clusters: see docs/performan
 	cargo test --locked --release --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
 	MANAGER="$(abspath $(MANAGER))" FLAGS="$(FLAGS)" CLUSTERS=$(CLUSTERS) WORKERS=$(WORKERS) REST=$(REST) ROLL=$(ROLL) \
 	  $(foreach name,CLUSTERCTL UPSTREAM_SOURCE,$(name)="$(abspath $($(name)))") \
-	  cargo test --locked --release --test integration \
+	  cargo test --locked --release --test external \
 	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' bench:: -- --ignored --nocapture
 
 chaos: ## Take SEEDS fleets through their lives under faults: see docs/reliability.md
@@ -86,18 +87,14 @@ chaos: ## Take SEEDS fleets through their lives under faults: see docs/reliabili
 fuzz: ## Fuzz the parsers, each for FUZZ_SECONDS: see docs/reliability.md
 	fuzz/run.sh $(FUZZ_SECONDS)
 
-lint: ## Run rustfmt, clippy and shellcheck
-	cargo fmt --check
+lint: ## Run rustfmt, clippy, cargo-deny and shellcheck
+	cargo fmt --all --check
 	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --all-targets --test external -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
+	cargo deny --locked check licenses bans sources
 	shellcheck .ci/run fuzz/run.sh tests/*.sh tests/nodes/*.sh $(addprefix tests/nodes/machine/,init systemctl etcd) config/clusterctl/*.sh
 
 crds: ## Regenerate crds/ from src/api
 	rm -f crds/*.yaml
 	cargo run --quiet --locked -- crds --dir crds
-
-check-crds: ## Fail if crds/ is stale
-	rm -rf target/fresh-crds
-	cargo run --quiet --locked -- crds --dir target/fresh-crds
-	@diff -r crds target/fresh-crds || { echo "crds/ is stale: run 'make crds'"; exit 1; }

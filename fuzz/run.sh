@@ -3,7 +3,7 @@
 set -eu
 cd "$(dirname "$0")"
 seconds=${1:-180}
-recorded=../src/topology/template/recorded
+recorded=../src/gotemplate/recorded
 
 # The recorded cases use every function and every kind of scalar.
 seed() {

@@ -13,61 +13,7 @@ use serde_json::{Value, json};
 use crate::machine_pool::{apply_pool, list};
 use crate::support::provider::reference;
 use crate::support::{Test, eventually, management};
-
-const PORT: u16 = 9443;
-
-/// Leaves it to [`enforce`] to send anything to the manager's webhooks.
-pub fn prepare(controllers: &str) -> Test {
-    let mut test = Test::prepare(controllers, &[]);
-    let address = Ipv4Addr::new(127, rand::random_range(128..255), rand::random(), rand::random());
-    let spec = json!({"type": "ExternalName", "externalName": address});
-    test.apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "hooks"}, "spec": spec}));
-    test.manager.flags.retain(|flag| !flag.starts_with("--webhook-port"));
-    test.manager.flags.extend([
-        format!("--webhook-host={address}"),
-        format!("--webhook-port={PORT}"),
-        format!("--webhook-configurations={0},{0}", test.namespace),
-        "--webhook-service=hooks".to_owned(),
-    ]);
-    test
-}
-
-/// Puts every hook in force, for the test's namespace alone, and starts the manager.
-pub fn enforce(test: &mut Test) {
-    let entry = |hook: &Hook| {
-        let service = json!({"namespace": "$NAMESPACE", "name": "hooks", "port": PORT, "path": hook.path()});
-        json!({
-            "name": hook.name(),
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "$NAMESPACE"}},
-            "clientConfig": {"service": service},
-            "rules": [{
-                "apiGroups": [hook.kind.group], "apiVersions": [hook.kind.version],
-                "resources": hook.resources(), "operations": hook.operations(),
-                // The selector would let through every test's ExtensionConfigs.
-                "scope": "Namespaced",
-            }],
-        })
-    };
-    for (kind, is_mutating) in [("Mutating", true), ("Validating", false)] {
-        let webhooks: Value =
-            HOOKS.iter().filter(|hook| hook.is_mutating() == is_mutating).map(entry).collect();
-        test.apply(json!({
-            "apiVersion": "admissionregistration.k8s.io/v1",
-            "kind": format!("{kind}WebhookConfiguration"),
-            "metadata": {"name": "$NAMESPACE"},
-            "webhooks": webhooks,
-        }));
-    }
-    test.manager.start();
-    // The schema refuses this version unless it is defaulted, and only a validating hook refuses the count.
-    let probe = control_plane(json!({"version": "1.34.3", "replicas": 2}));
-    eventually(|| match dry_run(test, &probe) {
-        Err((422, message)) if message.contains("denied the request") => Ok(()),
-        other => Err(format!("the API server to call the hooks, after {other:?}")),
-    });
-}
+use crate::support::webhooks::{prepare, enforce};
 
 fn dry_run(test: &Test, object: &Value) -> Result<Value, (u16, String)> {
     let collection = test.path(&format!("{}/", object["kind"].as_str().unwrap()));
@@ -210,7 +156,7 @@ mod conformance {
     use capstan_api::ClusterClass;
 
     use super::*;
-    use crate::conformance::corpus;
+    use crate::support::corpus::corpus;
 
     fn corpus_objects() -> Vec<(String, Value)> {
         let entries = |folder| fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());

@@ -4,12 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::provider::{crd, reference, reported};
 use crate::support::{Test, management};
-
-pub fn apply_cluster(test: &Test, name: &str, spec: Value) {
-    test.apply(json!({
-        "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": name}, "spec": spec,
-    }));
-}
+use crate::support::fixtures::apply_cluster;
 
 #[test]
 fn a_cluster_comes_up_and_goes_down_in_order_under_either_contract() {

@@ -13,31 +13,13 @@ use serde_json::{Value, json};
 use crate::machine_pool::{apply_pool, list, owners, wait_for_size};
 use crate::support::provider::{reference, reported};
 use crate::support::{Test, management};
-
-pub fn corpus(path: &str) -> PathBuf {
-    let root = std::env::var_os("CORPUS").expect("set CORPUS to the folder that holds upstream-crds/");
-    let path = PathBuf::from(root).join(path);
-    assert!(path.exists(), "the corpus has no {}", path.display());
-    path
-}
+use crate::support::corpus::{corpus, with_providers_defaults};
 
 /// Their paths within the corpus, in order.
 fn files_below(path: &str) -> Vec<String> {
     let Ok(entries) = corpus(path).read_dir() else { return vec![path.to_owned()] };
     let names: BTreeSet<_> = entries.map(|entry| entry.unwrap().file_name()).collect();
     names.iter().flat_map(|name| files_below(&format!("{path}/{}", name.display()))).collect()
-}
-
-/// Adds what a provider's own mutating webhook would, where the corpus's classes patch below it.
-pub fn with_providers_defaults(object: Value) -> Value {
-    if object["kind"] != "AWSClusterTemplate" {
-        return object;
-    }
-    let identity = json!({"kind": "AWSClusterControllerIdentity", "name": "default"});
-    let spec = json!({"bastion": {"enabled": false}, "network": {"vpc": {}}, "identityRef": identity});
-    let mut defaulted = json!({"spec": {"template": {"spec": spec}}});
-    json_patch::merge(&mut defaulted, &object);
-    defaulted
 }
 
 #[track_caller]

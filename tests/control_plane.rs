@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::support::provider::{GROUP, reference};
 use crate::support::{Test, condition, eventually};
+use crate::support::fixtures::boot;
 
 const CONTROL_PLANE: &str = "ControlPlane/demo";
 const TEMPLATE: &str = "InfraMachineTemplate/small";
@@ -59,15 +60,6 @@ pub fn next_machine(test: &Test) -> String {
     });
     test.wait(&format!("InfraMachine/{name}"), |_| true);
     name
-}
-
-pub fn boot(test: &Test, name: &str) {
-    let (host, config) = (format!("InfraMachine/{name}"), format!("BootstrapConfig/{name}"));
-    test.wait(&config, |_| true);
-    test.provision(&config);
-    test.patch(&host, json!({"spec": {"providerID": test.provider_id(name)}}));
-    test.provision(&host);
-    test.wait_field(&format!("Machine/{name}"), "/spec/providerID", test.provider_id(name));
 }
 
 fn supply_ca(test: &Test, certificate: &str, key: &str) {

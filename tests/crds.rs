@@ -36,6 +36,14 @@ fn every_field_has_a_description_that_helm_leaves_alone() {
 }
 
 #[test]
+fn the_crds_folder_is_up_to_date() {
+    let fresh = tempfile::tempdir().unwrap();
+    crate::support::output(Command::new(crate::support::CAPSTAN).args(["crds", "--dir"]).arg(fresh.path()));
+    let diff = Command::new("diff").args(["-r", concat!(env!("CARGO_MANIFEST_DIR"), "/crds")]).arg(fresh.path()).output().unwrap();
+    assert!(diff.status.success(), "run `make crds`:\n{}", String::from_utf8_lossy(&diff.stdout));
+}
+
+#[test]
 fn the_printed_yaml_reads_back_as_the_definitions() {
     let output = Command::new(env!("CARGO_BIN_EXE_capstan")).arg("crds").output().unwrap();
     assert!(output.status.success());

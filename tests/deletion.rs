@@ -7,9 +7,9 @@ use std::process::Command;
 use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
-use crate::cluster::apply_cluster;
+use crate::support::fixtures::{apply_cluster, hosted_cluster};
 use crate::drain::{budget, run_pod};
-use crate::machine::{hosted_cluster, running_machine};
+use crate::machine::running_machine;
 use crate::support::provider::reference;
 use crate::support::{Test, eventually, management};
 
@@ -41,7 +41,7 @@ fn guard(test: &mut Test, namespace: &str) {
 }
 
 fn start() -> Test {
-    let mut test = crate::admission::prepare(CONTROLLERS);
+    let mut test = crate::support::webhooks::prepare(CONTROLLERS);
     let namespace = test.namespace.clone();
     guard(&mut test, &namespace);
     test
@@ -206,7 +206,7 @@ fn tenant_of(home: &Test) -> Test {
 
 #[test]
 fn a_namespace_keeps_what_its_clusters_need_until_they_are_gone() {
-    let mut home = crate::admission::prepare(CONTROLLERS);
+    let mut home = crate::support::webhooks::prepare(CONTROLLERS);
     let tenant = tenant_of(&home);
     home.manager.flags[0] = format!("--namespace={}", tenant.namespace);
     guard(&mut home, &tenant.namespace);
@@ -306,7 +306,7 @@ fn requests_that_would_destroy_hosts_against_their_senders_intent_are_refused() 
 fn a_resource_set_leaves_the_users_secrets_and_config_maps_however_it_is_deleted() {
     use crate::resource_set::{apply_cluster, apply_payload, apply_set};
 
-    let mut test = crate::admission::prepare("clusterresourceset");
+    let mut test = crate::support::webhooks::prepare("clusterresourceset");
     let namespace = test.namespace.clone();
     guard(&mut test, &namespace);
     apply_cluster(&test, "demo");

@@ -4,7 +4,7 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::cluster::apply_cluster;
+use crate::support::fixtures::apply_cluster;
 use crate::support::provider::{GROUP, reference, reported};
 use crate::support::{CAPSTAN, Test, eventually, management};
 

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::machine::{hosted_cluster, running_machine};
+use crate::support::fixtures::hosted_cluster;
+use crate::machine::running_machine;
 use crate::support::provider::reported;
 use crate::support::{Test, condition, eventually, management};
 use crate::workload::proxy::{Fault, Proxy};

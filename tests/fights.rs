@@ -8,9 +8,7 @@ use serde_json::{Value, json};
 
 use self::rival::{RIVAL, Rival, drop_empties};
 use crate::support::{Test, condition, eventually, management};
-use crate::topology::{
-    CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment, named, referent, template_ref,
-};
+use crate::topology::{CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment, named, referent, template_ref};
 
 const CONFLICT: &str = "FieldConflict";
 const RECONCILED: &str = "TopologyReconciled";

@@ -5,9 +5,8 @@ use capstan_api::{SignedDuration, Time, Timestamp};
 use serde_json::{Value, json};
 
 use crate::control_plane::{declare, next_machine, provide_template};
-use crate::machine::hosted_cluster;
+use crate::support::fixtures::{hosted_cluster, workers};
 use crate::machine_pool::{cut_off, pool_with_machines};
-use crate::machine_set::workers;
 use crate::support::provider::{GROUP, crd, reported};
 use crate::support::{Test, condition, eventually, management};
 

@@ -31,7 +31,7 @@ try_install() {
   bin/capstan sandbox down --dir sandbox
 }
 
-cargo package --locked --manifest-path "$checkout/Cargo.toml"
+cargo package --locked --workspace --manifest-path "$checkout/Cargo.toml"
 try_install path --path "$checkout"
 try_install git --git "file://$checkout"
 echo "cargo package and both installs work"

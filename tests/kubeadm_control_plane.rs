@@ -5,7 +5,7 @@ mod real_etcd;
 use capstan_api::names::{annotation, finalizer};
 use serde_json::{Value, json};
 
-use crate::admission::{enforce, prepare};
+use crate::support::webhooks::{enforce, prepare};
 use crate::control_plane::{next_machine, provide_template};
 use crate::plan::text_plan;
 use crate::support::provider::reference;

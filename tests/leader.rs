@@ -3,8 +3,8 @@
 use capstan_api::Timestamp;
 use serde_json::{Value, json};
 
-use crate::cluster::apply_cluster;
-use crate::control_plane::{boot, declare, next_machine, provide_template};
+use crate::support::fixtures::{apply_cluster, boot};
+use crate::control_plane::{declare, next_machine, provide_template};
 use crate::support::provider::GROUP;
 use crate::support::{Manager, Test, eventually, management};
 

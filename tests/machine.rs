@@ -1,19 +1,10 @@
 use serde_json::{Value, json};
 
-use crate::cluster::apply_cluster;
+use crate::support::fixtures::{apply_cluster, hosted_cluster};
 use crate::support::provider::{reference, reported};
 use crate::support::{Test, condition};
 
 const HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/backup";
-
-/// Cluster `demo`, with a hosted control plane, connected.
-pub fn hosted_cluster(test: &Test) {
-    test.provide("HostedControlPlane/demo", json!({}));
-    test.provision("HostedControlPlane/demo");
-    test.patch_status("HostedControlPlane/demo", json!({"externalManagedControlPlane": true}));
-    test.connect_workload("demo");
-    apply_cluster(test, "demo", json!({"controlPlaneRef": reference("HostedControlPlane/demo")}));
-}
 
 fn apply_machine(test: &Test, name: &str, bootstrap: Value, infrastructure: &str) {
     test.apply(json!({

@@ -3,8 +3,7 @@
 use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
-use crate::machine::hosted_cluster;
-use crate::machine_set::workers;
+use crate::support::fixtures::{hosted_cluster, workers};
 use crate::support::{Test, condition, eventually, management};
 
 const DEPLOYMENT: &str = "MachineDeployment/workers";

@@ -3,7 +3,7 @@
 use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
-use crate::machine::hosted_cluster;
+use crate::support::fixtures::hosted_cluster;
 use crate::support::provider::{GROUP, reference, reported};
 use crate::support::{Test, condition};
 use crate::workload::edited_kubeconfig;

@@ -9,23 +9,10 @@ use crate::fights::rival::Rival;
 use crate::health_check::health_check;
 use crate::support::provider::reference;
 use crate::support::{Test, eventually, management};
+use crate::support::fixtures::workers;
 
 const SET: &str = "MachineSet/workers";
 const KINDS: [&str; 3] = ["Machine", "InfraMachine", "BootstrapConfig"];
-
-pub fn workers(kind: &str, replicas: usize, template: &Value) -> Value {
-    json!({
-        "apiVersion": "cluster.x-k8s.io/v1beta2",
-        "kind": kind,
-        "metadata": {"name": "workers"},
-        "spec": {
-            "clusterName": "demo",
-            "replicas": replicas,
-            "selector": {"matchLabels": {"role": "worker"}},
-            "template": template,
-        },
-    })
-}
 
 fn start(controllers: &str) -> (Test, Value) {
     let test = Test::start(controllers);

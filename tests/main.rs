@@ -1,8 +1,7 @@
-//! The one integration-test binary: the real manager against a real etcd and kube-apiserver.
+//! The integration tests that `make test` runs: the real manager against a real etcd and kube-apiserver.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "test helpers fail by panicking")]
 
 mod admission;
-mod bench;
 mod chaos;
 mod chart;
 mod cluster;
@@ -13,11 +12,10 @@ mod crds;
 mod deletion;
 mod describe;
 mod drain;
-mod e2e;
 mod fights;
 mod flags;
+mod harness;
 mod health_check;
-mod interop;
 mod kubeadm_config;
 mod kubeadm_control_plane;
 mod leader;
@@ -28,18 +26,17 @@ mod machine_pool;
 mod machine_set;
 mod metrics;
 mod migration;
-mod nodes;
 mod old_versions;
 mod owners;
 mod plan;
-mod providers;
-mod released;
 mod resource_set;
 mod restore;
 mod runtime;
 mod sandbox;
 mod serving;
+#[allow(dead_code, unused_imports, reason = "each of the two test binaries uses a part of it")]
 mod simulator;
+#[allow(dead_code, unused_imports, reason = "each of the two test binaries uses a part of it")]
 mod support;
 mod take_over;
 mod topology;

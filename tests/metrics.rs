@@ -11,12 +11,10 @@ use regex::Regex;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::cluster::apply_cluster;
+use crate::support::fixtures::{apply_cluster, hosted_cluster, workers};
 use crate::fights::rival::{RIVAL, Rival};
 use crate::health_check::health_check;
-use crate::machine::hosted_cluster;
 use crate::machine_pool::{apply_pool, list, wait_for_size};
-use crate::machine_set::workers;
 use crate::support::provider::{reference, reported};
 use crate::support::{METRICS_PORT, Process, Test, eventually, http_get, management, tool};
 

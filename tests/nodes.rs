@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 
 use self::api::Api;
 use self::provider::Provider;
-use crate::admission::{enforce, prepare};
+use crate::support::webhooks::{enforce, prepare};
 use crate::support::{Test, condition, management, output, tool};
 
 const OLD: &str = "v1.33.4";

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::health_check::health_check;
 use crate::machine_pool::pool_with_machines;
-use crate::machine_set::workers;
+use crate::support::fixtures::workers;
 use crate::resource_set::{apply_payload, apply_set};
 use crate::support::provider::{GROUP, reference};
 use crate::support::{Test, eventually};

@@ -7,12 +7,10 @@ use std::process::{Command, Stdio};
 use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
-use crate::machine_set::workers;
+use crate::support::fixtures::workers;
 use crate::support::provider::GROUP;
 use crate::support::{CAPSTAN, Test, condition, management};
-use crate::topology::{
-    CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment, referent, template_ref, worker_patch,
-};
+use crate::topology::{CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment, referent, template_ref, worker_patch};
 
 const SERVER_SIDE: &[&str] = &["--server-side"];
 
@@ -251,8 +249,8 @@ fn for_edits_to_a_deployment_the_machines_that_it_names_are_those_that_go() {
 
 #[test]
 fn a_new_default_is_foreseen_where_the_apply_drops_the_stored_one() {
-    let mut test = crate::admission::prepare(CONTROLLERS);
-    crate::admission::enforce(&mut test);
+    let mut test = crate::support::webhooks::prepare(CONTROLLERS);
+    crate::support::webhooks::enforce(&mut test);
     let (mut class, mut cluster) = (class(&test), cluster(&["a"]));
     let note = json!({"name": "note", "required": false, "schema": {"openAPIV3Schema": {"type": "string"}}});
     class["spec"]["variables"].as_array_mut().unwrap().push(note);
@@ -271,8 +269,8 @@ fn a_new_default_is_foreseen_where_the_apply_drops_the_stored_one() {
 
 #[test]
 fn a_server_side_apply_is_foreseen_with_the_defaults_that_it_keeps_and_those_of_the_new_class() {
-    let mut test = crate::admission::prepare(CONTROLLERS);
-    crate::admission::enforce(&mut test);
+    let mut test = crate::support::webhooks::prepare(CONTROLLERS);
+    crate::support::webhooks::enforce(&mut test);
     let (mut class, mut cluster) = (class(&test), cluster(&["a"]));
     let note = json!({"name": "note", "required": false, "schema": {"openAPIV3Schema": {"type": "string"}}});
     class["spec"]["variables"].as_array_mut().unwrap().push(note);

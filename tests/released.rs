@@ -7,7 +7,7 @@ use std::process::Command;
 use capstan_api::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::sandbox::scratch::{Scratch, succeed};
+use crate::support::scratch::{Scratch, succeed};
 use crate::support::{condition, eventually, management, signal};
 
 /// Move it to each new release.

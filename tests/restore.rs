@@ -6,9 +6,9 @@ use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
-use crate::control_plane::{boot, declare, next_machine, provide_template};
+use crate::support::fixtures::{boot, workers};
+use crate::control_plane::{declare, next_machine, provide_template};
 use crate::machine_pool::pool_with_machines;
-use crate::machine_set::workers;
 use crate::support::provider::GROUP;
 use crate::support::{Test, condition, management};
 use crate::topology::{CLUSTER, bring_up, class, cluster};

@@ -11,16 +11,14 @@ use std::time::Duration;
 use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
 use capstan_api::{MetaExt, ObjectMeta, Resource};
 use capstan_controllers::shared::{Controller, ControllerGroup};
-use capstan_runtime::{
-    ApiClient, Backoff, Cache, Manager, Plan, ReconcileError, ReconcileOptions, View, Wait, WaitingFor, Write,
-};
+use capstan_runtime::{ApiClient, Backoff, Cache, Manager, Plan, ReconcileError, ReconcileOptions, View, Wait, WaitingFor, Write};
 use k8s_openapi::api::core::v1::ConfigMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::cluster::apply_cluster;
-use crate::machine::{hosted_cluster, running_machine};
+use crate::support::fixtures::{apply_cluster, hosted_cluster};
+use crate::machine::running_machine;
 use crate::support::provider::GROUP;
 use crate::support::{Test, condition, eventually};
 

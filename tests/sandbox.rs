@@ -7,14 +7,13 @@ mod healing;
 mod hosts;
 mod recording;
 mod rollout;
-pub mod scratch;
 mod upgrade;
 
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Stdio;
 
-use self::scratch::{Scratch, fail, succeed};
+use crate::support::scratch::{Scratch, fail, succeed};
 use crate::support::{eventually, management, signal};
 
 #[test]

@@ -6,7 +6,8 @@ use capstan_api::names::annotation;
 use serde_json::{Value, json};
 
 use crate::health_check::health_check;
-use crate::machine::{hosted_cluster, running_machine};
+use crate::support::fixtures::hosted_cluster;
+use crate::machine::running_machine;
 use crate::support::{CAPSTAN, Test, condition, management};
 use crate::topology::{CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment, named, settle_workers};
 

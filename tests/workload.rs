@@ -13,8 +13,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::cluster::apply_cluster;
-use crate::machine::{hosted_cluster, running_machine};
+use crate::support::fixtures::{apply_cluster, hosted_cluster};
+use crate::machine::running_machine;
 use crate::support::provider::reference;
 use crate::support::{Test, condition, eventually, management};
 

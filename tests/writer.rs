@@ -7,7 +7,7 @@ use capstan_runtime::{ApiClient, Cache, LeaseFence, Precondition, View, Write, i
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
-use crate::cluster::apply_cluster;
+use crate::support::fixtures::apply_cluster;
 use crate::support::provider::{reference, reported};
 use crate::support::{Test, condition, eventually};
 

@@ -5,7 +5,7 @@
 
 use std::sync::LazyLock;
 
-use capstan_fuzz::api::{self, conversion};
+use capstan_api::conversion;
 use serde_json::{Value, json};
 
 struct Kind {
@@ -18,7 +18,7 @@ struct Kind {
 
 static KINDS: LazyLock<Vec<Kind>> = LazyLock::new(|| {
     let mut kinds = Vec::new();
-    for crd in api::crds() {
+    for crd in capstan_api::crds() {
         let spec = &crd["spec"];
         let mut versions = spec["versions"].as_array().unwrap().clone();
         versions.sort_by_key(|version| version["storage"] != true);

@@ -1,10 +1,10 @@
 //! Any text, as a Go template, gives a value or an error.
 #![no_main]
 
-use capstan_fuzz::topology::template::{Dialect, Template};
+use capstan_gotemplate::{Dialect, Template};
 use serde_json::Value;
 
-const DATA: &str = include_str!("../../src/topology/template/recorded/data.json");
+const DATA: &str = include_str!("../../src/gotemplate/recorded/data.json");
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let data: Value = serde_json::from_str(DATA).unwrap();

@@ -66,7 +66,7 @@ fn reads_output_as_kubernetes_does() {
 fn every_function_has_a_recorded_case_and_is_in_the_manual() {
     let words =
         |text: &'static str| -> HashSet<&str> { text.split(|own: char| !own.is_alphanumeric()).collect() };
-    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/templates.md")).unwrap();
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/templates.md")).unwrap();
     let (recorded, documented) = (words(TEMPLATES), words(manual.leak()));
     for name in functions::names() {
         assert!(recorded.contains(name), "{name} has no case");

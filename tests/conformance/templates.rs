@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 
 use super::definitions::Definitions;
 use super::provider::{FAILURE_DOMAIN, KUBEADM, Provider, collection, create};
-use super::{corpus, files_below, text, with_providers_defaults};
-use crate::admission::{enforce, prepare};
+use crate::support::corpus::{corpus, with_providers_defaults};
+use super::{files_below, text};
+use crate::support::webhooks::{enforce, prepare};
 use crate::support::{Test, condition, eventually, management};
 
 /// Add-ons are admitted but not applied, since the tests' own cluster stands in for each workload cluster.
@@ -211,6 +212,10 @@ fn is_chosen(template: &Template) -> bool {
 #[ignore = "needs the corpus"]
 fn every_template_that_needs_no_extension_becomes_available_and_is_then_left_alone() {
     management().serve_old_versions();
+    for part in std::env::var("TEMPLATES").unwrap_or_default().split_whitespace() {
+        let runs = templates().any(|it| it.file.contains(part) && it.class_with_extension().is_none());
+        assert!(runs, "TEMPLATES has {part:?}, which names no template that can run");
+    }
     let all = Definitions::of_corpus();
     // Templates run together if they agree on the version of each provider's kind.
     let mut batches: Vec<(Definitions, Vec<Template>)> = Vec::new();

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::sandbox::scratch::{Scratch, sample, succeed};
+use crate::support::scratch::{Scratch, sample, succeed};
 use crate::support::{condition, eventually, management};
 
 fn items(scratch: &Scratch, kinds: &str) -> Vec<Value> {

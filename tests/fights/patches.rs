@@ -6,16 +6,14 @@ use std::time::Duration;
 use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
 use capstan_api::{Cluster, Key, MetaExt, ObjectMeta};
 use capstan_controllers::shared::{Controller, ControllerGroup};
-use capstan_runtime::{
-    ApiClient, Backoff, Cache, FieldConflict, Manager, Plan, ReconcileError, ReconcileOptions, View, Write,
-};
+use capstan_runtime::{ApiClient, Backoff, Cache, FieldConflict, Manager, Plan, ReconcileError, ReconcileOptions, View, Write};
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
 use super::rival::{RIVAL, Rival};
 use super::{conflict_events, writes_to};
-use crate::cluster::apply_cluster;
+use crate::support::fixtures::apply_cluster;
 use crate::support::{Test, eventually};
 use crate::topology::CLUSTER;
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::rival::{RIVAL, Rival, drop_empties};
 use super::{CONFLICT, assert_drift, conflict_events, edit_template, fleet, writes_to};
-use crate::conformance::corpus;
+use crate::support::corpus::corpus;
 use crate::support::{Test, condition, management};
 use crate::topology::{CLASS, CLUSTER, CONTROLLERS, class, cluster, referent};
 

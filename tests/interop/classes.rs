@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::site::{CRDS, Site};
 use super::{differences, items, text};
-use crate::conformance::{corpus, with_providers_defaults};
+use crate::support::corpus::{corpus, with_providers_defaults};
 use crate::support::{Test, condition};
 
 /// Files, by the namespace that each is given, that need the same version of any kind that they share.

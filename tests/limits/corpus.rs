@@ -10,7 +10,7 @@ mod conformance {
     use capstan_topology::{Blueprint, ClassTemplate, Existing, MissingLists, Role, variables};
     use serde_json::Value;
 
-    use crate::conformance::corpus;
+    use crate::support::corpus::corpus;
 
     /// The steps and the bytes that one reconcile takes to build the Cluster's objects.
     fn cost(objects: &[Value], class: &ClusterClass, cluster: &Cluster) -> Option<(usize, usize)> {

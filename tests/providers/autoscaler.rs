@@ -11,11 +11,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::patiently;
-use crate::admission::{enforce, prepare};
+use crate::support::webhooks::{enforce, prepare};
 use crate::interop::pod::free_port;
 use crate::interop::{given, text};
-use crate::machine::hosted_cluster;
-use crate::machine_set::workers;
+use crate::support::fixtures::{hosted_cluster, workers};
 use crate::support::provider::GROUP;
 use crate::support::{Process, Test, eventually};
 
@@ -106,7 +105,7 @@ fn grow(test: &Test, pod: &str, count: usize) -> String {
         Ok(text(&new.ok_or("a new Machine")?["metadata"]["name"]).to_owned())
     });
     let machine = format!("Machine/{name}");
-    crate::control_plane::boot(test, &name);
+    crate::support::fixtures::boot(test, &name);
 
     // The pause stretches the moment in which the Node is Ready and still has its start-up taint.
     test.patch(&machine, json!({"metadata": {"annotations": {annotation::PAUSED: ""}}}));

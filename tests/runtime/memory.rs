@@ -95,8 +95,7 @@ mod long {
     use std::sync::atomic::{AtomicBool, Ordering};
 
     use super::*;
-    use crate::cluster::apply_cluster;
-    use crate::machine::hosted_cluster;
+    use crate::support::fixtures::{apply_cluster, hosted_cluster};
     use crate::support::provider::reference;
 
     #[test]

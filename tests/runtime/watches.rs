@@ -6,7 +6,7 @@ use capstan_api::CustomResourceDefinition;
 use serde_json::json;
 
 use super::{InfraMachine, Reader};
-use crate::cluster::apply_cluster;
+use crate::support::fixtures::apply_cluster;
 use crate::support::{Test, eventually};
 use crate::workload::proxy::{Fault, Proxy};
 

@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use super::recording::{Recording, State};
-use super::scratch::{Scratch, succeed};
+use crate::support::scratch::{Scratch, succeed};
 use crate::support::{CAPSTAN, eventually, management};
 
 const MACHINES: &str = "/apis/cluster.x-k8s.io/v1beta2/namespaces/default/machines?labelSelector=cluster.x-k8s.io/cluster-name=classy";

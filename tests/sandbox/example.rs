@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::scratch::{Scratch, fail, succeed};
+use crate::support::scratch::{Scratch, fail, succeed};
 use super::{rollout, upgrade};
 use crate::support::{eventually, management, signal};
 

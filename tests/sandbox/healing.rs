@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::scratch::{Scratch, succeed};
+use crate::support::scratch::{Scratch, succeed};
 use crate::support::{CAPSTAN, condition, management};
 
 /// The example with four workers and the sample health check. `edit` changes the example's text.

@@ -7,7 +7,7 @@ use std::process::Child;
 
 use serde_json::Value;
 
-use super::scratch::Scratch;
+use crate::support::scratch::Scratch;
 use crate::support::eventually;
 
 /// Objects by name.

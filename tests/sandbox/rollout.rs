@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::recording::{Recording, State};
-use super::scratch::{Scratch, succeed};
+use crate::support::scratch::{Scratch, succeed};
 use crate::support::{condition, eventually};
 
 const DEPLOYMENT: &str = "machinedeployment/demo-web";

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::recording::{Recording, State, list, revision};
-use super::scratch::{Scratch, succeed};
+use crate::support::scratch::{Scratch, succeed};
 use crate::support::{Client, condition, management, signal};
 
 const OLD: &str = "v1.33.4";

@@ -5,9 +5,7 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use capstan_workload::etcd::messages::{
-    self, Member, MemberListResponse, MemberRequest, ResponseHeader, StatusResponse,
-};
+use capstan_workload::etcd::messages::{self, Member, MemberListResponse, MemberRequest, ResponseHeader, StatusResponse};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Bytes;
 use hyper_util::rt::{TokioExecutor, TokioIo};

@@ -29,7 +29,9 @@ pub mod arbitrary;
 pub mod audit;
 mod client;
 mod converter;
+pub mod corpus;
 mod etcd;
+pub mod fixtures;
 mod fleet;
 mod kubeadm;
 mod management;
@@ -38,11 +40,12 @@ mod objects;
 mod process;
 pub mod provider;
 mod rbac;
+pub mod scratch;
 pub mod spdy;
-mod tests;
 mod tls;
 mod tools;
 mod watchdog;
+pub mod webhooks;
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -73,6 +76,7 @@ pub struct Test {
     pub management: Arc<Management>,
     audit: Audit,
     expected_errors: Vec<String>,
+    expects_retries: bool,
     is_finished: bool,
 }
 
@@ -122,6 +126,7 @@ impl Test {
             management: management.clone(),
             namespace,
             expected_errors: Vec::new(),
+            expects_retries: false,
             is_finished: true,
         };
         test.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": test.namespace}}));
@@ -157,11 +162,12 @@ impl Test {
         }
     }
 
-    /// Waits until the manager has stopped writing and making passes. Call it before asserting that something has
-    /// not happened.
+    /// Waits until the manager's queues are empty, no retry is due, and it has stopped writing. Call this before asserting
+    /// that something has not happened.
     pub fn settle(&self) {
-        // Calm is counted in replies from both processes, so a stall on a busy host does not pass for it.
-        const CALM_ROUNDS: u32 = 15;
+        // The queues cannot show a change that a watch has yet to deliver, so there must be a short calm too. It is
+        // counted in replies from both processes, so that a stall on a busy host does not pass for it.
+        const CALM_ROUNDS: u32 = 8;
         let (mut last, mut calm) = (None, 0);
         eventually(|| {
             self.management.get("/version").unwrap();
@@ -170,11 +176,21 @@ impl Test {
             let activity = Some((writes.len(), self.manager.log_size()));
             calm = if activity == last { calm + 1 } else { 0 };
             last = activity;
-            let latest = &writes[writes.len().saturating_sub(10)..];
-            (calm >= CALM_ROUNDS)
-                .then_some(())
-                .ok_or_else(|| format!("the manager to rest, after {latest:#?}"))
+            if calm < CALM_ROUNDS {
+                return Err(format!("the manager to stop, after {:#?}", &writes[writes.len().saturating_sub(10)..]));
+            }
+            let pending = self.manager.pending_work(!self.expects_retries);
+            if pending.is_empty() {
+                return Ok(());
+            }
+            calm = 0;
+            Err(format!("the manager's queues to be empty, but {pending:#?}"))
         });
+    }
+
+    /// For a test that leaves an object which fails, and is retried, for good.
+    pub fn expect_retries(&mut self) {
+        self.expects_retries = true;
     }
 
     /// The manager must come to rest, and write nothing when it is killed and started again.

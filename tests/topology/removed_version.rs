@@ -5,9 +5,7 @@ use std::sync::Arc;
 use capstan_api::names::label;
 use serde_json::{Value, json};
 
-use super::{
-    CLUSTER, CONTROLLERS, RECONCILED, bring_up, class, cluster, edit_topology, referent, settle_workers,
-};
+use super::{CLUSTER, CONTROLLERS, RECONCILED, bring_up, class, cluster, edit_topology, referent, settle_workers};
 use crate::support::provider::{GROUP, crd};
 use crate::support::{Management, Test, eventually};
 

@@ -6,10 +6,7 @@ use capstan_api::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::proxy::{Fault, Proxy};
-use super::{
-    FAST_PROBES, NODE_WATCH, PROBE, await_log, await_revocation, connect_demo, count_in_log,
-    edited_kubeconfig, label_node, metric, node_lists, token,
-};
+use super::{FAST_PROBES, NODE_WATCH, PROBE, await_log, await_revocation, connect_demo, count_in_log, edited_kubeconfig, label_node, metric, node_lists, token};
 use crate::machine::running_machine;
 use crate::support::{Test, eventually, management};
 

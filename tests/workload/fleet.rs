@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::metric;
 use super::proxy::{Fault, Proxy};
-use crate::cluster::apply_cluster;
+use crate::support::fixtures::apply_cluster;
 use crate::support::{Test, eventually};
 
 #[derive(Debug)]

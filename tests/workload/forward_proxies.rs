@@ -5,7 +5,7 @@ use std::net::TcpListener;
 
 use serde_json::{Value, json};
 
-use crate::cluster::apply_cluster;
+use crate::support::fixtures::apply_cluster;
 use crate::support::{Test, eventually};
 
 fn listen() -> (TcpListener, String) {

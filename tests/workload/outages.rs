@@ -3,11 +3,8 @@
 use serde_json::{Value, json};
 
 use super::proxy::{Fault, Proxy};
-use super::{
-    FAST_PROBES, NODE_WATCH, PROBE, await_log, connect_demo, count_in_log, edited_kubeconfig,
-    finish_with_default_timers, metric, node_lists,
-};
-use crate::cluster::apply_cluster;
+use super::{FAST_PROBES, NODE_WATCH, PROBE, await_log, connect_demo, count_in_log, edited_kubeconfig, finish_with_default_timers, metric, node_lists};
+use crate::support::fixtures::apply_cluster;
 use crate::machine::running_machine;
 use crate::support::{Test, condition, eventually};
 

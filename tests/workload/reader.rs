@@ -9,7 +9,7 @@ use capstan_workload::{Connection, Home, Outage, WorkloadClusters};
 use serde_json::json;
 use tokio::runtime::Runtime;
 
-use crate::cluster::apply_cluster;
+use crate::support::fixtures::apply_cluster;
 use crate::support::{Test, eventually};
 
 pub struct Reader {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Test, eventually};
+use crate::support::{Test, eventually};
 
 #[test]
 #[should_panic(expected = "did not call finish()")]

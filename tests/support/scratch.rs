@@ -8,7 +8,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{CAPSTAN, Watchdog, eventually, management, signal};
+use super::{CAPSTAN, Watchdog, eventually, management, signal};
 
 /// A scratch folder with a sandbox in it, which is taken down however the test ends.
 pub struct Scratch {
