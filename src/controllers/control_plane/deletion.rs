@@ -6,9 +6,11 @@ use capstan_api::{Cluster, ControlPlane, Machine, MachinePool, MetaExt, ObjectMe
 use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
 use k8s_openapi::api::core::v1::Secret;
 
-use super::departure::{self, Departures};
-use super::roster::Roster;
-use super::{Observed, members, plan, secrets};
+use super::certificates::secrets;
+use super::etcd::member_removal::{self, Departures};
+use super::etcd::membership::Roster;
+use super::machine_writes;
+use super::observed::{Observed, cluster_name, machines};
 use crate::shared::disruption;
 
 const WAITING_FOR_MACHINES: &str = "WaitingForMachineDeletion";
@@ -58,7 +60,7 @@ fn next_stage(
     let released =
         observed.machines().filter(|it| it.metadata.is_deleting() || !goes_too(observed, &it.metadata));
     let mut writes: Vec<Write> =
-        released.filter_map(|machine| departure::release(observed, machine)).collect();
+        released.filter_map(|machine| member_removal::release(observed, machine)).collect();
     writes.extend(doomed.iter().filter_map(|machine| disruption::delete_with_owner(machine)));
     let no_workers = if doomed.is_empty() { Vec::new() } else { confirm_no_workers(observed) };
     plan.write_all(Write::all_requiring(no_workers, writes));
@@ -72,8 +74,8 @@ fn next_stage(
 
     let own = &observed.control_plane.metadata;
     if own.has_finalizer(observed.face.finalizer) {
-        plan.require([members::confirm_no_more(observed)]);
-        if let Some(name) = super::cluster_name(own).filter(|_| observed.cluster.is_none()) {
+        plan.require([machines::confirm_no_more(observed)]);
+        if let Some(name) = cluster_name(own).filter(|_| observed.cluster.is_none()) {
             plan.require([Precondition::absent(&Cluster::KIND, own.key().sibling(name))]);
         }
         if live_cluster.is_none() && observed.members.is_empty() {
@@ -103,7 +105,7 @@ fn keep_serving(observed: &Observed, cluster: &Cluster, judged: &[Machine], plan
         _ = secrets::keep_kubeconfig(observed, cluster, plan);
     }
     finish_departures(observed, judged, plan);
-    plan::report_on_machines(observed, judged, plan);
+    machine_writes::report_on_machines(observed, judged, plan);
 }
 
 /// Takes Machines that someone else has deleted out of etcd, by the usual rules. Returns what that waits for.
@@ -112,14 +114,14 @@ fn finish_departures(observed: &Observed, judged: &[Machine], plan: &mut Plan<Co
         Ok(roster) => roster,
         Err(outage) => {
             let is_held =
-                |machine: &Machine| machine.metadata.is_deleting() && members::has_hook(observed, machine);
-            return (plan::is_initialized(observed) && judged.iter().any(is_held)).then_some(outage);
+                |machine: &Machine| machine.metadata.is_deleting() && machines::has_hook(observed, machine);
+            return (observed.is_initialized() && judged.iter().any(is_held)).then_some(outage);
         }
     };
     if roster.leaving.is_empty() && !roster.has_placeholder() {
         return None;
     }
-    match departure::plan(&roster, plan) {
+    match member_removal::plan(&roster, plan) {
         Departures::UnderWay(wait) | Departures::Parked(wait) => Some(wait),
         Departures::None => None,
     }
@@ -147,8 +149,8 @@ fn workers(observed: &Observed) -> Option<String> {
 /// These fail if the cluster has a worker that the cache has yet to show.
 fn confirm_no_workers(observed: &Observed) -> Vec<Precondition> {
     let own = &observed.control_plane.metadata;
-    let Some(cluster) = super::cluster_name(own) else { return Vec::new() };
-    let (namespace, seen) = (own.key().namespace, members::seen_uids(observed));
+    let Some(cluster) = cluster_name(own) else { return Vec::new() };
+    let (namespace, seen) = (own.key().namespace, machines::seen_uids(observed));
     vec![
         Precondition::none_labelled(&MachinePool::KIND, &namespace, label::CLUSTER_NAME, cluster),
         Precondition::none_labelled_besides(&Machine::KIND, &namespace, label::CLUSTER_NAME, cluster, seen),

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use capstan_api::{Cluster, Machine, MetaExt, Update};
 use capstan_runtime::{View, Wait};
 
-use super::drift::{Standard, update_for};
-use super::{face, members, secrets};
+use super::certificates::secrets;
+use super::kind;
+use super::observed::machines;
+use super::rollout::up_to_date::{self, Standard};
 use crate::shared::replica::Member;
 
 pub struct Forecast {
@@ -29,12 +31,12 @@ pub async fn forecast(
     machines: &[Arc<Machine>],
     keeper: Keeper,
 ) -> Result<Option<Forecast>, Wait> {
-    let Some((control_plane, face)) = face::find(view, cluster).await? else { return Ok(None) };
+    let Some((control_plane, face)) = kind::find(view, cluster).await? else { return Ok(None) };
     let (mut standard, mut outdated) = (Standard::new(&control_plane, &face), Vec::new());
     standard.is_strict = keeper == Keeper::ClusterApi;
-    for machine in machines.iter().filter(|machine| members::belongs(machine, &control_plane, &face)) {
+    for machine in machines.iter().filter(|machine| machines::belongs(machine, &control_plane, &face)) {
         let member = Member::observe(view, machine.clone(), face.managers).await?;
-        if let Update::Replace(fields) = update_for(&standard, &member, view.now()) {
+        if let Update::Replace(fields) = up_to_date::update_for(&standard, &member, view.now()) {
             outdated.push((machine.metadata.name().to_owned(), fields));
         }
     }
@@ -43,7 +45,7 @@ pub async fn forecast(
 
 /// What in the certificates of a Cluster that has control-plane Machines would keep Capstan from making another.
 pub async fn certificate_flaw(view: &View, cluster: &Cluster) -> Result<Option<String>, Wait> {
-    match face::find(view, cluster).await? {
+    match kind::find(view, cluster).await? {
         Some((control_plane, _)) => secrets::flaw(view, cluster, &control_plane).await,
         None => Ok(None),
     }

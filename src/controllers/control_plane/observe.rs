@@ -7,19 +7,27 @@ use capstan_api::names::label;
 use capstan_api::pki::Purpose;
 use capstan_api::{Cluster, ControlPlane, Index, Key, Machine, MetaExt, ObjectMeta, Timestamp};
 use capstan_runtime::{ReconcileError, View, Wait};
-use capstan_workload::etcd::{Inquiry, Report};
+use capstan_workload::etcd::{Inquiry, Report, Timeouts};
 use capstan_workload::{Cause, Component, Connection, Outage, SYSTEM_NAMESPACE};
 use futures::future::{join_all, try_join_all};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
 use super::bootstrap::Datastore;
-use super::{
-    ApiServer, Face, Inside, Observed, Observer, expiry, late_join, members, plan, secrets, upgrade,
-};
+use super::certificates::{expiry, secrets};
+use super::etcd::late_join;
+use super::kind::Face;
+use super::observed::{ApiServer, Grace, Inside, Observed, cluster_name, machines};
+use super::rollout::upgrade;
 use crate::kubeadm_config::token;
 use crate::shared::ClusterApiView;
-use crate::shared::remediation::RemediationReadiness;
+use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
 use crate::shared::replica::{Member, Source};
+
+pub(super) struct Observer {
+    pub remediation_guard: RemediationGuard,
+    pub timeouts: Timeouts,
+    pub grace: Grace,
+}
 
 impl Observer {
     pub(super) async fn observe(
@@ -31,7 +39,7 @@ impl Observer {
         let mut observed = self.management(view, control_plane, face).await?;
         let Some(cluster) = observed.cluster.clone() else { return Ok(observed) };
         let connection = self.remediation_guard.workloads.connect(view, &cluster);
-        if plan::is_initialized(&observed) {
+        if observed.is_initialized() {
             observed.remediation_readiness =
                 self.remediation_guard.over(connection.as_ref().ok(), observed.now);
         } else {
@@ -59,7 +67,7 @@ impl Observer {
             view.find::<Machine>(Index::owner(control_plane.metadata.uid().to_owned())).await?;
         let (mut cluster, mut pools, mut secrets) = (None, Vec::new(), Vec::new());
         let (mut deployments, mut sets) = (Vec::new(), Vec::new());
-        if let Some(name) = super::cluster_name(&control_plane.metadata) {
+        if let Some(name) = cluster_name(&control_plane.metadata) {
             cluster = view.cluster(&key.sibling(name)).await?;
             let is_leaving = control_plane.metadata.is_deleting();
             if is_leaving {
@@ -81,7 +89,7 @@ impl Observer {
 
         let (mut members, mut other_machines) = (Vec::new(), Vec::new());
         for machine in machines {
-            match members::belongs(&machine, &control_plane, &face) {
+            match machines::belongs(&machine, &control_plane, &face) {
                 true => members.push(Member::observe(view, machine, face.managers).await?),
                 false => other_machines.push(machine),
             }
@@ -122,7 +130,8 @@ impl Observer {
         }
         let members =
             inside.etcd.iter().flatten().flat_map(|report| &report.members).map(|it| it.name.as_str());
-        for name in observed.machines().filter_map(members::node_name).chain(members).collect::<BTreeSet<_>>()
+        for name in
+            observed.machines().filter_map(machines::node_name).chain(members).collect::<BTreeSet<_>>()
         {
             inside.nodes.extend(connection.node(name).await?);
         }
@@ -146,7 +155,7 @@ impl Observer {
             });
             inside.stored = Some(try_join_all(fetches).await.map(|all| all.into_iter().flatten().collect()));
         }
-        if let Ok(authority) = secrets::pair(observed, Purpose::ClusterCa) {
+        if let Ok(authority) = observed.key_pair(Purpose::ClusterCa) {
             let handshakes = expiry::unread(observed, &inside).map(async |(machine, pod)| {
                 let expiry = connection.certificate_expiry(pod, &authority.certificate).await;
                 let name = machine.metadata.name();
@@ -171,15 +180,15 @@ impl Observer {
         observed: &Observed,
         inside: &Inside,
     ) -> Result<Arc<Report>, Outage> {
-        let authority = secrets::pair(observed, Purpose::EtcdCa).map_err(lasting_outage)?;
+        let authority = observed.key_pair(Purpose::EtcdCa).map_err(lasting_outage)?;
         let nodes: Vec<String> = (observed.machines())
-            .filter(|machine| !members::is_let_go(observed, machine))
-            .filter_map(|machine| members::node_name(machine).map(str::to_owned))
+            .filter(|machine| !machines::is_let_go(observed, machine))
+            .filter_map(|machine| machines::node_name(machine).map(str::to_owned))
             .collect();
         let is_ready = |node: &&String| inside.pod(Component::Etcd, node).is_some_and(|pod| pod.is_ready());
         let ready = nodes.iter().filter(is_ready).cloned().collect();
         let is_urgent =
-            (observed.machines()).any(|it| it.metadata.is_deleting() && !members::has_served(observed, it));
+            (observed.machines()).any(|it| it.metadata.is_deleting() && !machines::has_served(observed, it));
         self.remediation_guard.workloads.etcd(
             view,
             cluster,

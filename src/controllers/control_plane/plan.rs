@@ -1,13 +1,17 @@
 //! The order in which a pass looks after a control plane.
 
-use capstan_api::{Cluster, ControlPlane, Machine, MetaExt, Resource, SignedDuration};
-use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
+use capstan_api::{Cluster, ControlPlane, MetaExt, Resource, SignedDuration};
+use capstan_runtime::{Plan, Precondition, Wait, WaitingFor};
 
-use super::blueprint::{self, Supply};
-use super::remediation::{self, Refusals};
-use super::scale::Step;
-use super::status::{self, Findings};
-use super::{ApiServer, Observed, deletion, departure, drift, expiry, health, members, secrets, upgrade};
+use super::certificates::{expiry, secrets};
+use super::etcd::member_removal;
+use super::observed::{ApiServer, Observed};
+use super::rollout::next_machine::{self, Supply};
+use super::rollout::remediation::{self, Refusals};
+use super::rollout::scale::Step;
+use super::rollout::{up_to_date, upgrade};
+use super::status::{self, Findings, machine_health};
+use super::{deletion, machine_writes};
 use crate::shared::replica::adopt_template;
 use crate::shared::restore;
 
@@ -20,13 +24,13 @@ pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
     let stock = secrets::inspect(observed);
     let mut findings = Findings {
         certificates: secrets::verdict(observed, &stock, &mut plan),
-        machines: drift::judge(observed, &mut plan),
+        machines: up_to_date::judge(observed, &mut plan),
         blocker: None,
         is_change_due: false,
         chores: Vec::new(),
         deleting: None,
     };
-    health::judge(observed, &mut findings.machines, &mut plan);
+    machine_health::judge(observed, &mut findings.machines, &mut plan);
 
     if observed.control_plane.metadata.is_deleting() {
         findings.deleting = Some(deletion::plan(observed, &findings.machines, &mut plan));
@@ -41,12 +45,12 @@ pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
         if let Some(wait) = findings.blocker.iter().chain(&findings.chores).next() {
             plan.wait(wait.reason, wait);
         }
-        if observed.api_server == ApiServer::Starting && !is_initialized(observed) {
+        if observed.api_server == ApiServer::Starting && !observed.is_initialized() {
             plan.requeue_at(observed.now + INIT_RECHECK);
         }
     }
     status::report(observed, findings, &mut plan);
-    restore::report(&*observed.control_plane, members::awaited(observed).as_ref(), observed.now, &mut plan);
+    restore::report(&*observed.control_plane, awaited(observed).as_ref(), observed.now, &mut plan);
     plan
 }
 
@@ -58,13 +62,14 @@ fn keep_up(
     plan: &mut Plan<ControlPlane>,
 ) {
     plan.object.metadata.add_finalizer(observed.face.finalizer);
-    let adoptions = members::adoptions(observed).chain(secrets::adoptions(observed)).map(|write| vec![write]);
-    if let Some(wait) = members::awaited(observed) {
+    let adoptions =
+        machine_writes::adoptions(observed).chain(secrets::adoptions(observed)).map(|write| vec![write]);
+    if let Some(wait) = awaited(observed) {
         adoptions.for_each(|chain| plan.write_independently(chain));
         findings.blocker = Some(wait);
         return;
     }
-    let pattern = blueprint::pattern_for_next(observed, cluster);
+    let pattern = next_machine::pattern_for_next(observed, cluster);
     let supply = check_ground(cluster)
         .and_then(|()| secrets::provide(observed, cluster, stock, plan))
         .and_then(|()| Supply::gather(observed, &pattern, plan));
@@ -82,16 +87,19 @@ fn keep_up(
 
     // These writes can lose a race with other controllers, so they come after all that makes progress. A failed one
     // would hold back the control plane's own annotations, so they give way to those too.
-    let updates = members::updates(observed, cluster);
+    let updates = machine_writes::updates(observed, cluster);
     if !updates.is_empty() {
         findings.chores.push(Wait::new(WaitingFor::Machines, "Updating Machines in place"));
     }
     if plan.object.metadata == observed.control_plane.metadata {
         let chains = adoptions.chain(updates).chain(expiry::record(observed, plan));
-        chains.for_each(|chain| write_if_untouched(chain, plan));
+        chains.for_each(|chain| machine_writes::write_if_untouched(chain, plan));
     }
-    report_on_machines(observed, &findings.machines, plan);
-    write_if_untouched(Vec::from_iter(adopt_template(&observed.infrastructure.template, cluster)), plan);
+    machine_writes::report_on_machines(observed, &findings.machines, plan);
+    machine_writes::write_if_untouched(
+        Vec::from_iter(adopt_template(&observed.infrastructure.template, cluster)),
+        plan,
+    );
 }
 
 /// A change that etcd refuses is planned again and again, so the status has to say why it gets nowhere.
@@ -102,20 +110,6 @@ fn with_etcd_failure(observed: &Observed, wait: Wait) -> Wait {
             Wait::new(wait.reason, format!("{wait}. The last attempt failed: {cause}"))
         }
         _ => wait,
-    }
-}
-
-pub(super) fn report_on_machines(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) {
-    for (live, judged) in observed.machines().zip(judged) {
-        write_if_untouched(Vec::from_iter(Write::edit_status(live, judged)), plan);
-    }
-}
-
-/// A write to an object changes the version that would guard a second. The next pass makes that one.
-fn write_if_untouched(chain: Vec<Write>, plan: &mut Plan<ControlPlane>) {
-    let is_touched = |write: &Write| plan.writes().any(|it| it.kind == write.kind && it.key == write.key);
-    if !chain.iter().any(is_touched) {
-        plan.write_independently(chain);
     }
 }
 
@@ -133,7 +127,7 @@ fn check_ground(cluster: &Cluster) -> Result<(), Wait> {
 fn release_if_clusterless(observed: &Observed, plan: &mut Plan<ControlPlane>) {
     for machine in observed.machines().filter(|it| observed.cluster.is_none() && it.metadata.is_deleting()) {
         let cluster = machine.metadata.key().sibling(&machine.spec.cluster_name);
-        if let Some(release) = departure::release(observed, machine) {
+        if let Some(release) = member_removal::release(observed, machine) {
             plan.write_independently([release.requiring([Precondition::absent(&Cluster::KIND, cluster)])]);
         }
     }
@@ -163,16 +157,16 @@ fn owning_cluster(observed: &Observed) -> Result<&Cluster, Wait> {
     }
 }
 
-/// A latch. A restore loses it, so every other witness counts too.
-pub(super) fn is_initialized(observed: &Observed) -> bool {
-    let is_latched = observed.control_plane.status.initialization.control_plane_initialized == Some(true)
-        || (observed.cluster.as_ref())
-            .is_some_and(|cluster| cluster.status.initialization.control_plane_initialized == Some(true));
-    // A Node is not required: on many clouds it gets its provider ID from an add-on, which waits for this.
-    let mut staying = observed.members.iter().filter(|member| !member.machine.metadata.is_deleting());
-    is_latched
-        || observed.machines().any(|machine| members::has_served(observed, machine))
-        || staying.any(|member| {
-            observed.api_server == ApiServer::Serving || member.machine.status.node_ref.is_some()
-        })
+/// With none of its Machines back, a restored control plane could take itself for a new one, and make a new CA.
+fn awaited(observed: &Observed) -> Option<Wait> {
+    let desired = usize::try_from(observed.control_plane.desired_replicas()).unwrap_or_default();
+    let missing = desired.saturating_sub(observed.members.len());
+    if !restore::is_restored_with(&*observed.control_plane, observed.face.finalizer) {
+        None
+    } else if missing > 0 {
+        Some(restore::wait_for(&format!("{missing} of its {desired} Machines")))
+    } else {
+        // It may have been the user's own, and a new one would keep that from being restored.
+        observed.kubeconfig_secret().is_none().then(|| restore::wait_for("its Cluster's kubeconfig Secret"))
+    }
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::world::{CLUSTER, CONTROL_PLANE, TEMPLATE, World};
 use super::{CA, Change, add_stranger, assert_says, first_machine, supply, use_external_etcd};
-use crate::control_plane::ApiServer;
+use crate::control_plane::observed::ApiServer;
 
 fn creations(log: Vec<String>) -> Vec<String> {
     log.into_iter().filter(|write| write.starts_with("create") || write.starts_with("apply")).collect()

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::name;
 use super::site::Host;
 use super::world::World;
-use crate::control_plane::Datastore;
+use crate::control_plane::bootstrap::Datastore;
 
 /// No host boots this version.
 pub const MISTYPED: &str = "v1.35.99";

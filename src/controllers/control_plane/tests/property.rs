@@ -15,7 +15,8 @@ use serde_json::json;
 use super::lifecycle::MISTYPED;
 use super::world::{CLUSTER, CONTROL_PLANE, World};
 use super::{name, supply_external_etcd, turn_learners_off};
-use crate::control_plane::{ApiServer, Datastore};
+use crate::control_plane::bootstrap::Datastore;
+use crate::control_plane::observed::ApiServer;
 
 struct History {
     world: World,

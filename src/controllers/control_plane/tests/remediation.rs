@@ -9,7 +9,7 @@ use serde_json::json;
 use super::rollouts::outdate;
 use super::world::{CONTROL_PLANE, TEMPLATE, World};
 use super::{Change, assert_says, changes, first_machine, name};
-use crate::control_plane::ApiServer;
+use crate::control_plane::observed::ApiServer;
 use crate::shared::remediation::RemediationReadiness;
 
 fn reason(world: &World, id: &str) -> String {

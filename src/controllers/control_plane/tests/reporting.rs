@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::world::{CONTROL_PLANE, TEMPLATE, World};
 use super::{Change, assert_says, first_machine};
-use crate::control_plane::ApiServer;
+use crate::control_plane::observed::ApiServer;
 use crate::shared::metrics;
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);

@@ -10,7 +10,11 @@ use capstan_workload::etcd::{Confirmation, EtcdChange};
 use capstan_workload::{Cause, Component, Outage};
 use serde_json::{Value, json};
 
-use crate::control_plane::{Datastore, Inside, Observed, expiry, late_join, members, upgrade};
+use crate::control_plane::bootstrap::Datastore;
+use crate::control_plane::certificates::expiry;
+use crate::control_plane::etcd::late_join;
+use crate::control_plane::observed::{Inside, Observed, machines};
+use crate::control_plane::rollout::upgrade;
 use crate::fixtures::{decode, merge};
 
 const ROLE: &str = "node-role.kubernetes.io/control-plane";
@@ -247,7 +251,7 @@ impl Site {
             }
         }
         if observed.datastore == Datastore::Stacked {
-            let is_known = observed.machines().any(|machine| members::node_name(machine).is_some());
+            let is_known = observed.machines().any(|machine| machines::node_name(machine).is_some());
             let report = self.stale_report.clone().or_else(|| self.report()).filter(|_| is_known);
             inside.etcd = Some(report.map(Arc::new).ok_or_else(|| Outage {
                 cause: Cause::Unreachable,

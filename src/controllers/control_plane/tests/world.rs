@@ -15,7 +15,10 @@ use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
 use super::site::Site;
-use crate::control_plane::{ApiServer, Datastore, Face, Faced, Grace, Inside, Observed, members, plan};
+use crate::control_plane::bootstrap::Datastore;
+use crate::control_plane::kind::{Face, Faced};
+use crate::control_plane::observed::{ApiServer, Grace, Inside, Observed, machines};
+use crate::control_plane::plan;
 use crate::fixtures::merge;
 use crate::shared::remediation::RemediationReadiness;
 use crate::shared::replica::{Declarations, Member, Source};
@@ -376,7 +379,7 @@ impl World {
         let control_plane = self.get::<ControlPlane>(CONTROL_PLANE);
         let face = self.face();
         let (ours, other_machines): (Vec<_>, Vec<_>) = (self.all::<Machine>().into_iter())
-            .partition(|machine| members::belongs(machine, &control_plane, &face));
+            .partition(|machine| machines::belongs(machine, &control_plane, &face));
         let members = ours.into_iter().map(|machine| Member {
             infrastructure: Some(self.external(&machine.spec.infrastructure_ref)),
             bootstrap: machine.spec.bootstrap.config_ref.as_ref().map(|reference| self.external(reference)),

@@ -6,13 +6,14 @@ use capstan_api::{ControlPlane, Machine, MetaExt};
 use capstan_runtime::Plan;
 use capstan_workload::Outage;
 
-use super::Observed;
-use super::bootstrap::Datastore;
-use super::health::{self, HEALTHY, Sight};
-use super::roster::{Roster, majority};
+use super::machine_health::{self, Sight};
+use crate::control_plane::bootstrap::Datastore;
+use crate::control_plane::condition_types::{self, HEALTHY};
+use crate::control_plane::etcd::membership::{Roster, majority};
+use crate::control_plane::observed::Observed;
 
 /// What the Machines add to the Available condition. `None` while what was last known stands.
-pub(super) fn serving(
+pub(crate) fn serving(
     observed: &Observed,
     machines: &[&Machine],
     plan: &mut Plan<ControlPlane>,
@@ -22,13 +23,13 @@ pub(super) fn serving(
         return unavailable("None has a Node".to_owned());
     }
     let grace = observed.grace.availability;
-    match health::cluster(observed, grace, plan) {
+    match machine_health::cluster(observed, grace, plan) {
         Sight::Clear(_) if observed.datastore == Datastore::Foreign => return Some(by_kubelets(machines)),
         Sight::Clear(_) => {}
         Sight::Blink => return None,
         Sight::Lost(outage) => return Some(out_of_sight("The cluster", outage)),
     }
-    match health::etcd(observed, grace, plan) {
+    match machine_health::etcd(observed, grace, plan) {
         Some(Sight::Clear(report)) if !report.alarms.is_empty() => {
             return unavailable(format!("etcd refuses writes, having raised {}", report.alarms.join(", ")));
         }
@@ -38,7 +39,7 @@ pub(super) fn serving(
     }
     let is_missing =
         |r#type: &&str| !machines.iter().any(|machine| machine.status.conditions.is_true(r#type));
-    match health::COMPONENTS.map(|(r#type, _)| r#type).into_iter().find(is_missing) {
+    match condition_types::COMPONENTS.map(|(r#type, _)| r#type).into_iter().find(is_missing) {
         Some(r#type) => unavailable(format!("None has {type}")),
         None => Some(ConditionState::yes(AVAILABLE)),
     }
@@ -72,15 +73,17 @@ fn by_kubelets(machines: &[&Machine]) -> ConditionState {
 }
 
 /// The EtcdClusterHealthy condition. `None` while what was last known stands.
-pub(super) fn etcd(
+pub(crate) fn etcd(
     observed: &Observed,
     judged: &[Machine],
     plan: &mut Plan<ControlPlane>,
 ) -> Option<ConditionState> {
     let machines: Vec<&Machine> = judged.iter().collect();
-    let of_machines = health::sum(&machines, &[health::ETCD_POD, health::ETCD_MEMBER]);
+    let of_machines =
+        machine_health::sum(&machines, &[condition_types::ETCD_POD, condition_types::ETCD_MEMBER]);
     let Ok(roster) = Roster::new(observed, judged) else {
-        let is_blink = matches!(health::etcd(observed, observed.grace.machines, plan), Some(Sight::Blink));
+        let is_blink =
+            matches!(machine_health::etcd(observed, observed.grace.machines, plan), Some(Sight::Blink));
         return (!is_blink).then_some(of_machines);
     };
     let alarms = roster

@@ -3,16 +3,20 @@
 use capstan_api::bootstrap::KubeadmConfigSpec;
 use capstan_api::names::{annotation, label};
 use capstan_api::version::{self, Version};
-use capstan_api::{Cluster, ControlPlane, Machine, MetaExt, ObjectMeta, ObjectRef, Resource};
-use capstan_runtime::{Precondition, Wait, Write};
+use capstan_api::{ControlPlane, Machine, MetaExt, ObjectMeta, ObjectRef, Resource};
+use capstan_runtime::Precondition;
 use serde::Deserialize;
 
-use super::{Datastore, Face, Observed, blueprint, health, secrets};
-use crate::shared::replica::{Member, propagation};
-use crate::shared::restore;
+use super::Observed;
+use crate::control_plane::bootstrap::Datastore;
+use crate::control_plane::condition_types::{self, HEALTHY};
+use crate::control_plane::kind::Face;
+use crate::shared::replica::Member;
+use capstan_api::conditions::{ConditionState, ConditionStatus};
+use capstan_api::names::condition;
 
 /// A restore drops owners or leaves them with old UIDs, so names decide.
-pub(super) fn belongs(machine: &Machine, control_plane: &ControlPlane, face: &Face) -> bool {
+pub(crate) fn belongs(machine: &Machine, control_plane: &ControlPlane, face: &Face) -> bool {
     match machine.metadata.controller() {
         Some(controller) => face.owner.is_named_by(controller),
         None => match machine.metadata.label(label::CONTROL_PLANE_NAME) {
@@ -29,89 +33,55 @@ fn is_made_by_hand(machine: &Machine, control_plane: &ControlPlane) -> bool {
         && machine.spec.bootstrap.config_ref.as_ref().is_some_and(is_kubeadm)
 }
 
-/// With none of its Machines back, a restored control plane could take itself for a new one, and make a new CA.
-pub(super) fn awaited(observed: &Observed) -> Option<Wait> {
-    let desired = usize::try_from(observed.control_plane.desired_replicas()).unwrap_or_default();
-    let missing = desired.saturating_sub(observed.members.len());
-    if !restore::is_restored_with(&*observed.control_plane, observed.face.finalizer) {
-        None
-    } else if missing > 0 {
-        Some(restore::wait_for(&format!("{missing} of its {desired} Machines")))
-    } else {
-        // It may have been the user's own, and a new one would keep that from being restored.
-        secrets::kubeconfig(observed).is_none().then(|| restore::wait_for("its Cluster's kubeconfig Secret"))
-    }
-}
-
-pub(super) fn name_label(control_plane: &ControlPlane) -> String {
+pub(crate) fn name_label(control_plane: &ControlPlane) -> String {
     label::value_for(control_plane.metadata.name())
 }
 
 /// Names of the cluster's control-plane Machines that are someone else's.
-pub(super) fn strangers(observed: &Observed) -> Vec<&str> {
+pub(crate) fn strangers(observed: &Observed) -> Vec<&str> {
     let all = observed.other_machines.iter().map(|machine| &machine.metadata);
     all.filter(|metadata| metadata.label(label::CONTROL_PLANE).is_some()).map(MetaExt::name).collect()
 }
 
 /// Sets the labels that mark a Machine, or a part of one, as this control plane's.
-pub(super) fn set_labels(metadata: &mut ObjectMeta, control_plane: &ControlPlane, cluster: &str) {
+pub(crate) fn set_labels(metadata: &mut ObjectMeta, control_plane: &ControlPlane, cluster: &str) {
     metadata.set_label(label::CLUSTER_NAME, cluster);
     // Only its presence has a meaning, so a value that someone else chose stays.
     metadata.labels.get_or_insert_default().entry(label::CONTROL_PLANE.to_owned()).or_default();
     metadata.set_label(label::CONTROL_PLANE_NAME, &name_label(control_plane));
 }
 
-pub(super) fn adoptions(observed: &Observed) -> impl Iterator<Item = Write> {
-    observed.machines().filter_map(|machine| adoption(observed, machine))
-}
-
-fn adoption(observed: &Observed, machine: &Machine) -> Option<Write> {
-    let mut wanted = machine.metadata.clone();
-    set_labels(&mut wanted, &observed.control_plane, &machine.spec.cluster_name);
-    observed.face.owner.add_to(&mut wanted);
-    Write::edit_metadata(&Machine::KIND, &machine.metadata, &wanted).filter(|_| !wanted.is_deleting())
-}
-
-/// For each Machine that needs it, the writes that bring it and its parts in line with the template.
-pub(super) fn updates(observed: &Observed, cluster: &Cluster) -> Vec<Vec<Write>> {
-    let chains = observed.members.iter().map(|member| {
-        let record = member.machine.metadata.annotation(annotation::REMEDIATION_FOR);
-        propagation::plan(&blueprint::pattern(observed, cluster.metadata.name(), record), member)
-    });
-    chains.filter(|chain| !chain.is_empty()).collect()
-}
-
-pub(super) fn node_name(machine: &Machine) -> Option<&str> {
+pub(crate) fn node_name(machine: &Machine) -> Option<&str> {
     machine.status.node_ref.as_ref().map(|node| node.name.as_str())
 }
 
 /// What the Machine was made to run. Its API server is of that version, whatever its kubelet is.
-pub(super) fn version(machine: &Machine) -> Option<Version> {
+pub(crate) fn version(machine: &Machine) -> Option<Version> {
     version::parse(machine.spec.version.as_ref()?)
 }
 
 /// The spec of the Machine's KubeadmConfig, if that can be read.
-pub(super) fn kubeadm_spec(member: &Member) -> Option<KubeadmConfigSpec> {
+pub(crate) fn kubeadm_spec(member: &Member) -> Option<KubeadmConfigSpec> {
     let spec = member.bootstrap.as_ref()?.found()?.fields.0.get("spec");
     spec.map_or_else(|| Some(KubeadmConfigSpec::default()), |spec| KubeadmConfigSpec::deserialize(spec).ok())
 }
 
-pub(super) fn has_hook(observed: &Observed, machine: &Machine) -> bool {
+pub(crate) fn has_hook(observed: &Observed, machine: &Machine) -> bool {
     machine.metadata.annotation(observed.face.hook).is_some()
 }
 
 /// It is being deleted, and the control plane has no hold on it.
-pub(super) fn is_let_go(observed: &Observed, machine: &Machine) -> bool {
+pub(crate) fn is_let_go(observed: &Observed, machine: &Machine) -> bool {
     machine.metadata.is_deleting() && !has_hook(observed, machine)
 }
 
 /// The Machine with its infrastructure and bootstrap objects.
-pub(super) fn with_parts<'a>(observed: &'a Observed, machine: &Machine) -> Option<&'a Member> {
+pub(crate) fn with_parts<'a>(observed: &'a Observed, machine: &Machine) -> Option<&'a Member> {
     observed.members.iter().find(|member| member.machine.metadata.name == machine.metadata.name)
 }
 
 /// Its certificate's date has been read, so its API server has answered. This record outlasts a restore.
-pub(super) fn has_served(observed: &Observed, machine: &Machine) -> bool {
+pub(crate) fn has_served(observed: &Observed, machine: &Machine) -> bool {
     let config = with_parts(observed, machine).and_then(|member| member.bootstrap.as_ref()?.found());
     let given = &observed.control_plane.spec.machine_template.metadata.annotations;
     config.is_some_and(|config| config.metadata.annotation(annotation::CERTIFICATES_EXPIRY).is_some())
@@ -120,16 +90,16 @@ pub(super) fn has_served(observed: &Observed, machine: &Machine) -> bool {
 
 /// Whether it has taken part in the cluster, so that there is no way back from its version. A kubelet registers its
 /// Node before that.
-pub(super) fn has_run(observed: &Observed, machine: &Machine) -> bool {
+pub(crate) fn has_run(observed: &Observed, machine: &Machine) -> bool {
     machine.status.node_ref.is_some()
         && (observed.datastore != Datastore::Stacked
             || has_served(observed, machine)
-            || machine.status.conditions.is_true(health::ETCD_MEMBER))
+            || machine.status.conditions.is_true(condition_types::ETCD_MEMBER))
 }
 
 /// Fails if the control plane has a Machine that the pass has not seen. One of another kind
 /// can have the same name, and so its Machines the same label.
-pub(super) fn confirm_no_more(observed: &Observed) -> Precondition {
+pub(crate) fn confirm_no_more(observed: &Observed) -> Precondition {
     let (namespace, name) =
         (observed.control_plane.metadata.key().namespace, name_label(&observed.control_plane));
     Precondition::none_labelled_besides(
@@ -142,7 +112,22 @@ pub(super) fn confirm_no_more(observed: &Observed) -> Precondition {
 }
 
 /// Of all the cluster's Machines that the pass has seen.
-pub(super) fn seen_uids(observed: &Observed) -> Vec<String> {
+pub(crate) fn seen_uids(observed: &Observed) -> Vec<String> {
     let seen = observed.machines().chain(observed.other_machines.iter().map(AsRef::as_ref));
     seen.map(|machine| machine.metadata.uid().to_owned()).collect()
+}
+
+/// For a Machine from [`judge`].
+pub(crate) fn is_outdated(machine: &Machine) -> bool {
+    machine.status.conditions.state(condition::UP_TO_DATE).status == ConditionStatus::False
+}
+
+pub(crate) fn combined_health<'a>(machine: &Machine, types: impl Iterator<Item = &'a str>) -> ConditionState {
+    match machine.status.node_ref {
+        Some(_) => ConditionState::all(
+            HEALTHY,
+            types.map(|r#type| (r#type, machine.status.conditions.state(r#type))),
+        ),
+        None => ConditionState::unknown(HEALTHY.unknown).with_message("Waiting for a Node"),
+    }
 }

@@ -7,7 +7,8 @@ use capstan_workload::SYSTEM_NAMESPACE;
 use serde_json::{Value, json};
 
 use super::settings::kubelet_config;
-use super::{KUBEADM_CONFIG, Stored, find};
+use super::{KUBEADM_CONFIG, find};
+use crate::control_plane::observed::Stored;
 
 const GROUP: &str = "rbac.authorization.k8s.io";
 const ROLE: Kind = Kind::new(GROUP, "v1", "Role", "roles");

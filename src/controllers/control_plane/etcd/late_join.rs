@@ -5,56 +5,27 @@
 //! that slot until the Machine is gone. Being in etcd, it works while the manager is down. Where it would not stop the
 //! host, the Machine is held until a join that had begun when its token was deleted must have ended.
 
-use capstan_api::bootstrap::KubeadmConfigSpec;
-use capstan_api::contract::ExternalLookup;
-use capstan_api::{ControlPlane, Key, Machine, MetaExt, Resource, SignedDuration, Timestamp};
+use capstan_api::{ControlPlane, Key, Machine, MetaExt, Resource, SignedDuration};
 use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 use capstan_workload::etcd::{Member, Report};
 use k8s_openapi::api::core::v1::Secret;
 
-use super::roster::{Roster, majority};
-use super::{Datastore, Observed, bootstrap, members};
+use super::joining::{TOKEN_REVOKED_AT, may_be_joining, needs_learner_slot, revoked_at};
+use super::membership::{Roster, majority};
+use crate::control_plane::observed::{Observed, machines};
 use crate::kubeadm_config::token::Token;
 
-/// On a Machine: when its bootstrap token was deleted, or found not to be Capstan's to delete.
-const TOKEN_REVOKED_AT: &str = "capstan.cluster.x-k8s.io/token-revoked-at";
 /// How long a host that has used its token is given to finish joining.
 const JOIN_WINDOW: SignedDuration = SignedDuration::from_mins(10);
 /// Tokens are not watched, so nothing announces that a read which failed would work.
 const RETRY: SignedDuration = SignedDuration::from_secs(30);
-/// The minor version of Kubernetes from which kubeadm adds learners by default.
-const FIRST_MINOR_WITH_LEARNERS: u64 = 29;
-
-/// Whether the Machine is being deleted while its host may be running `kubeadm join`. The provider ID says nothing of
-/// that, as some providers set it only once the host has joined.
-pub(super) fn may_be_joining(observed: &Observed, machine: &Machine) -> bool {
-    let has_data = machine.spec.bootstrap.data_secret_name.is_some() || machine.spec.provider_id.is_some();
-    if observed.datastore != Datastore::Stacked
-        || !machine.metadata.is_deleting()
-        || !has_data
-        || members::has_served(observed, machine)
-    {
-        return false;
-    }
-    if members::has_hook(observed, machine) {
-        return true;
-    }
-    // The record that a host has served goes with its bootstrap object, so a released Machine needs other evidence.
-    let host = members::with_parts(observed, machine).and_then(|parts| parts.infrastructure.as_ref());
-    !matches!(host, Some(ExternalLookup::Absent(..)))
-        && (machine.status.node_ref.is_none() || revoked_at(machine).is_some())
-}
-
-fn revoked_at(machine: &Machine) -> Option<Timestamp> {
-    machine.metadata.annotation(TOKEN_REVOKED_AT)?.parse().ok()
-}
 
 /// The Machines whose token is yet to be deleted, each with the key of its Secret if it has one.
-pub(super) fn unrevoked(observed: &Observed) -> Vec<(&str, Option<Key>)> {
+pub(crate) fn unrevoked(observed: &Observed) -> Vec<(&str, Option<Key>)> {
     let mut found = Vec::new();
     for member in &observed.members {
         if may_be_joining(observed, &member.machine) && revoked_at(&member.machine).is_none() {
-            let text = members::kubeadm_spec(member)
+            let text = machines::kubeadm_spec(member)
                 .and_then(|spec| spec.join_configuration.discovery.bootstrap_token.token);
             let token = text.as_ref().and_then(Token::parse);
             found.push((member.machine.metadata.name(), token.map(|token| token.key())));
@@ -63,43 +34,8 @@ pub(super) fn unrevoked(observed: &Observed) -> Vec<(&str, Option<Key>)> {
     found
 }
 
-/// Whether the host joins as a learner, in an etcd that admits only one. It takes its settings from the cluster, which
-/// may have those of its own config or those of the present spec.
-fn needs_learner_slot(observed: &Observed, machine: &Machine) -> bool {
-    let own = members::with_parts(observed, machine).and_then(members::kubeadm_spec);
-    let present = bootstrap::kubeadm_spec(&observed.control_plane.spec.bootstrap).ok().flatten();
-    let has_defaults = |spec: &KubeadmConfigSpec| {
-        let configuration = &spec.cluster_configuration;
-        let mut flags = configuration.etcd.local.process.extra_args.iter();
-        configuration.feature_gates.get("EtcdLearnerMode") != Some(&false)
-            && !flags.any(|flag| flag.name.ends_with("max-learners") && flag.value != "1")
-    };
-    members::version(machine).is_some_and(|version| version.minor >= FIRST_MINOR_WITH_LEARNERS)
-        && own.iter().chain(&present).all(has_defaults)
-}
-
-impl<'a> Roster<'a> {
-    pub(super) fn has_placeholder(&self) -> bool {
-        self.etcd.is_some_and(|report| report.placeholder.is_some())
-    }
-
-    /// The deleted Machines that have no member, and whose host may still ask for one.
-    pub(super) fn late_joiners(&self) -> impl Iterator<Item = &'a Machine> {
-        let leaving = self.leaving.iter().copied();
-        leaving.filter(|machine| may_be_joining(self.observed, machine) && self.member_of(machine).is_none())
-    }
-
-    /// How many of those could come to vote. A member that has no Machine may be that of one which got in first.
-    pub(super) fn possible_late_voters(&self) -> usize {
-        let is_slot_taken = self.has_placeholder() && self.strays().next().is_none();
-        self.late_joiners()
-            .filter(|machine| !(is_slot_taken && needs_learner_slot(self.observed, machine)))
-            .count()
-    }
-}
-
 /// Takes the next step, if one is due, and returns what that is.
-pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
+pub(crate) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
     let report = roster.etcd?;
     keep_placeholder(roster, report, plan).or_else(|| revoke_token(roster, report, plan))
 }
@@ -115,7 +51,7 @@ fn keep_placeholder(roster: &Roster<'_>, report: &Report, plan: &mut Plan<Contro
         if roster.leaving.iter().any(needs_it) {
             return None;
         }
-        plan.write(removal.requiring([members::confirm_no_more(observed), report.confirmation()]));
+        plan.write(removal.requiring([machines::confirm_no_more(observed), report.confirmation()]));
         return Some(Wait::new(WaitingFor::Etcd, "Removing the placeholder learner from etcd"));
     }
     let name = roster.late_joiners().find(|machine| needs_learner_slot(observed, machine))?.metadata.name();
@@ -151,7 +87,7 @@ fn revoke_token(roster: &Roster<'_>, report: &Report, plan: &mut Plan<ControlPla
 }
 
 /// For a Machine that has no member: whether quorum would survive if its host joined now, and was then destroyed.
-pub(super) fn check_release(
+pub(crate) fn check_release(
     roster: &Roster<'_>,
     machine: &Machine,
     plan: &mut Plan<ControlPlane>,

@@ -1,5 +1,7 @@
 //! What the control plane needs to know of `spec.bootstrap`. Only a KubeadmConfig's spec is looked into.
 
+pub(super) mod kubeadm_config;
+
 use capstan_api::bootstrap::{KubeadmConfig, KubeadmConfigSpec};
 use capstan_api::pki::Settings;
 use capstan_api::{InlineBootstrap, Resource};
@@ -11,7 +13,7 @@ use crate::shared::digest::digest_of;
 
 /// Where the cluster's state is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Datastore {
+pub(crate) enum Datastore {
     /// In an etcd member that kubeadm runs on each Machine.
     Stacked,
     /// In an etcd that kubeadm is pointed to.
@@ -21,7 +23,7 @@ pub(super) enum Datastore {
 }
 
 impl Datastore {
-    pub(super) fn of(bootstrap: &InlineBootstrap) -> Self {
+    pub(crate) fn of(bootstrap: &InlineBootstrap) -> Self {
         let reference = bootstrap.reference("");
         if reference.api_group != KubeadmConfig::KIND.group || reference.kind != KubeadmConfig::KIND.name {
             Self::Foreign
@@ -36,17 +38,17 @@ impl Datastore {
         }
     }
 
-    pub(super) fn is_kubeadm(self) -> bool {
+    pub(crate) fn is_kubeadm(self) -> bool {
         self != Self::Foreign
     }
 }
 
-pub(super) fn certificate_settings(bootstrap: &InlineBootstrap) -> Result<Settings, Wait> {
+pub(crate) fn certificate_settings(bootstrap: &InlineBootstrap) -> Result<Settings, Wait> {
     Ok(kubeadm_spec(bootstrap)?.map(|spec| Settings::from(&spec.cluster_configuration)).unwrap_or_default())
 }
 
 /// The API server does not check an inline spec, and certificates made from a mistyped one would be there to stay.
-pub(super) fn kubeadm_spec(bootstrap: &InlineBootstrap) -> Result<Option<KubeadmConfigSpec>, Wait> {
+pub(crate) fn kubeadm_spec(bootstrap: &InlineBootstrap) -> Result<Option<KubeadmConfigSpec>, Wait> {
     if !Datastore::of(bootstrap).is_kubeadm() {
         return Ok(None);
     }
@@ -74,7 +76,7 @@ fn first_dropped(given: &Value, kept: &Value) -> Option<String> {
 
 /// Bootstrap objects are compared by this, since providers default their fields and write others back. A change to how
 /// it is worked out would replace every Machine.
-pub(super) fn spec_digest(bootstrap: &InlineBootstrap) -> String {
+pub(crate) fn spec_digest(bootstrap: &InlineBootstrap) -> String {
     let Ok(Some(mut spec)) = kubeadm_spec(bootstrap) else { return digest_of(json!(bootstrap.spec)) };
     // CoreDNS is not on the hosts.
     spec.cluster_configuration.dns = Default::default();

@@ -5,15 +5,15 @@ use capstan_api::bootstrap::{JoinControlPlane, KubeadmConfigSpec};
 use capstan_api::version::Version;
 
 /// Without it a new kubelet talks to the old API servers, which is against the skew policy.
-pub(super) const LOCAL_KUBELET_GATE: &str = "ControlPlaneKubeletLocalMode";
+pub(crate) const LOCAL_KUBELET_GATE: &str = "ControlPlaneKubeletLocalMode";
 
 /// Later it is built in.
-pub(super) fn has_local_kubelet_gate(version: &Version) -> bool {
+pub(crate) fn has_local_kubelet_gate(version: &Version) -> bool {
     (31..=35).contains(&version.minor)
 }
 
 /// What one Machine is given: the settings of `kubeadm join` or those of `kubeadm init`, never both.
-pub(super) fn for_machine(
+pub(crate) fn for_machine(
     mut spec: KubeadmConfigSpec,
     version: Option<&Version>,
     joins: bool,
@@ -31,21 +31,21 @@ pub(super) fn for_machine(
 }
 
 /// Cluster API replaces a Machine for that alone.
-pub(super) fn lacks_gate(config: &KubeadmConfigSpec, version: Option<&Version>) -> bool {
+pub(crate) fn lacks_gate(config: &KubeadmConfigSpec, version: Option<&Version>) -> bool {
     version.is_some_and(has_local_kubelet_gate)
         && !config.cluster_configuration.feature_gates.contains_key(LOCAL_KUBELET_GATE)
 }
 
 /// Cluster API v1.11 set `joinConfiguration.controlPlane` in a later write, which it did not repeat if it failed. Such a
 /// config still has the settings of `kubeadm join` alone.
-pub(super) fn joins(config: &KubeadmConfigSpec) -> bool {
+pub(crate) fn joins(config: &KubeadmConfigSpec) -> bool {
     let own = essence(config.clone());
     own.join_configuration.control_plane.is_some()
         || (own.init_configuration == Default::default() && own.join_configuration != Default::default())
 }
 
 /// Cluster API v1.14.0 knows a joined Machine by that field alone, and replaces one that fails as the founder.
-pub(super) fn fails_as_founder(
+pub(crate) fn fails_as_founder(
     config: &KubeadmConfigSpec,
     spec: &KubeadmConfigSpec,
     version: Option<&Version>,
@@ -55,7 +55,7 @@ pub(super) fn fails_as_founder(
 
 /// Whether the host that was given `config` is set up as `spec` asks. The founder also is if it has all that a joining
 /// host would get, so an edit to `initConfiguration` alone need not replace it.
-pub(super) fn satisfies(
+pub(crate) fn satisfies(
     config: &KubeadmConfigSpec,
     spec: &KubeadmConfigSpec,
     version: Option<&Version>,

@@ -6,10 +6,13 @@ use capstan_api::{ControlPlane, Machine, MetaExt, Resource};
 use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
 use capstan_workload::etcd::Member;
 
-use super::roster::Roster;
-use super::{Datastore, Observed, health, late_join, members};
+use super::late_join;
+use super::membership::Roster;
+use crate::control_plane::bootstrap::Datastore;
+use crate::control_plane::condition_types;
+use crate::control_plane::observed::{Observed, machines};
 
-pub(super) enum Departures {
+pub(crate) enum Departures {
     None,
     /// Nothing else may change meanwhile.
     UnderWay(Wait),
@@ -17,7 +20,7 @@ pub(super) enum Departures {
     Parked(Wait),
 }
 
-pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Departures {
+pub(crate) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Departures {
     if let Some(wait) = disarm(roster, plan).or_else(|| late_join::plan(roster, plan)) {
         return Departures::UnderWay(wait);
     }
@@ -26,7 +29,7 @@ pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Depart
     leaving.sort_by_key(|machine| !roster.is_ailing(machine));
     let (mut parked, mut awaited) = (Vec::new(), Vec::new());
     for machine in leaving {
-        let (name, is_let_go) = (machine.metadata.name(), members::is_let_go(roster.observed, machine));
+        let (name, is_let_go) = (machine.metadata.name(), machines::is_let_go(roster.observed, machine));
         let is_due = is_let_go || is_at_last_hook(roster.observed, machine);
         match roster.member_of(machine) {
             // No Pod can be evicted while etcd refuses writes, so a corrupt member cannot wait for the drain.
@@ -63,7 +66,7 @@ pub(super) fn plan(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Depart
     parked.into_iter().next().map_or(Departures::None, Departures::Parked)
 }
 
-pub(super) fn wait_for(machines: &[&str]) -> Wait {
+pub(crate) fn wait_for(machines: &[&str]) -> Wait {
     Wait::new(WaitingFor::Deletion, format!("Waiting for {} to be deleted", name_some("Machine", machines)))
 }
 
@@ -120,11 +123,11 @@ fn check_release(roster: &Roster<'_>, machine: &Machine, plan: &mut Plan<Control
 /// An external etcd keeps the cluster's state, but a new host can join only through an API server. A Machine whose own
 /// is not healthy may leave that to one that is still held, so that failed replacements do not pile up.
 fn check_successor(roster: &Roster<'_>, machine: &Machine) -> Result<(), Wait> {
-    let serves = |machine: &&Machine| machine.status.conditions.is_true(health::API_SERVER);
+    let serves = |machine: &&Machine| machine.status.conditions.is_true(condition_types::API_SERVER);
     if roster.staying.iter().any(serves) || (!serves(&machine) && roster.leaving.iter().any(serves)) {
         return Ok(());
     }
-    let (name, sign) = (machine.metadata.name(), health::API_SERVER);
+    let (name, sign) = (machine.metadata.name(), condition_types::API_SERVER);
     Err(Wait::new(WaitingFor::Machines, format!("Machine {name} is kept until one that stays has {sign}")))
 }
 
@@ -139,11 +142,11 @@ fn sweep(roster: &Roster<'_>, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
             && !roster.staying.iter().any(|machine| could_own(machine, stray))
             && roster.check_removal(stray).is_ok()
     };
-    let stray = roster.strays().find(is_removable).filter(|_| members::strangers(observed).is_empty())?;
-    Some(remove(roster, stray, Some(members::confirm_no_more(observed)), None, plan))
+    let stray = roster.strays().find(is_removable).filter(|_| machines::strangers(observed).is_empty())?;
+    Some(remove(roster, stray, Some(machines::confirm_no_more(observed)), None, plan))
 }
 
-pub(super) fn release(observed: &Observed, machine: &Machine) -> Option<Write> {
+pub(crate) fn release(observed: &Observed, machine: &Machine) -> Option<Write> {
     let mut wanted = machine.metadata.clone();
     wanted.remove_annotation(observed.face.hook);
     Write::edit_metadata(&Machine::KIND, &machine.metadata, &wanted)

@@ -7,19 +7,20 @@ use capstan_api::names::condition::{AVAILABLE, READY};
 use capstan_api::{Cluster, ControlPlane, IntOrString, Machine, MetaExt, SignedDuration};
 use capstan_runtime::{Plan, Wait, WaitingFor};
 
-use super::blueprint::Supply;
-use super::departure::{self, Departures};
-use super::drift::{self, is_outdated};
+use super::next_machine::Supply;
 use super::remediation::{self, Refusals};
-use super::roster::Roster;
-use super::{ApiServer, Observed, members, placement, plan, upgrade};
+use super::{placement, up_to_date, upgrade};
+use crate::control_plane::etcd::member_removal::{self, Departures};
+use crate::control_plane::etcd::membership::Roster;
+use crate::control_plane::observed::machines::{self, is_outdated};
+use crate::control_plane::observed::{ApiServer, Observed};
 use crate::shared::disruption::{self, Cause};
 use crate::shared::machine_summary;
 
 /// How long an outdated Machine may ail before it is deleted ahead of its replacement.
 const PATIENCE: SignedDuration = SignedDuration::from_secs(60);
 
-pub(super) struct Step<'a> {
+pub(crate) struct Step<'a> {
     pub observed: &'a Observed,
     pub cluster: &'a Cluster,
     /// The members' Machines, with fresh conditions.
@@ -29,11 +30,11 @@ pub(super) struct Step<'a> {
 
 impl Step<'_> {
     /// Returns what the next change waits for, if one is due.
-    pub(super) fn plan(&self, refusals: &mut Refusals, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
+    pub(crate) fn plan(&self, refusals: &mut Refusals, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
         let observed = self.observed;
         let progress = match self.machines {
             [] => self.found(plan),
-            [founder] if !plan::is_initialized(observed) => self.replace_founder(founder, refusals, plan)?,
+            [founder] if !observed.is_initialized() => self.replace_founder(founder, refusals, plan)?,
             _ => match Roster::new(observed, self.machines) {
                 Ok(roster) => self.change(&roster, refusals, plan)?,
                 Err(wait) => return self.is_anything_due().then_some(wait),
@@ -44,9 +45,10 @@ impl Step<'_> {
 
     fn rollout_of(&self, machine: &Machine) -> Cause {
         let Observed { control_plane, face, now, .. } = self.observed;
-        let member = members::with_parts(self.observed, machine);
-        let update =
-            member.map(|member| drift::update_for(&drift::Standard::new(control_plane, face), member, *now));
+        let member = machines::with_parts(self.observed, machine);
+        let update = member.map(|member| {
+            up_to_date::update_for(&up_to_date::Standard::new(control_plane, face), member, *now)
+        });
         Cause::Rollout(update.map(|update| update.replaced_fields().to_vec()).unwrap_or_default())
     }
 
@@ -61,7 +63,7 @@ impl Step<'_> {
     }
 
     fn supply(&self) -> Result<&Supply<'_>, Wait> {
-        let strangers = members::strangers(self.observed);
+        let strangers = machines::strangers(self.observed);
         if !strangers.is_empty() {
             let machines = name_some("Machine", &strangers);
             let message = format!("The cluster has control-plane Machines of another owner: {machines}");
@@ -78,7 +80,7 @@ impl Step<'_> {
             Err(Wait::new(WaitingFor::Machines, message))
         };
         match self.observed.api_server {
-            _ if plan::is_initialized(self.observed) => {
+            _ if self.observed.is_initialized() => {
                 refuse("The cluster is initialized, but has no Machine left to join")
             }
             ApiServer::Refusing | ApiServer::Starting | ApiServer::Serving => {
@@ -104,8 +106,8 @@ impl Step<'_> {
     ) -> Option<Result<Wait, Wait>> {
         let (observed, name) = (self.observed, founder.metadata.name());
         if founder.metadata.is_deleting() {
-            plan.write(departure::release(observed, founder));
-            return Some(Ok(departure::wait_for(&[name])));
+            plan.write(member_removal::release(observed, founder));
+            return Some(Ok(member_removal::wait_for(&[name])));
         }
         let waiting =
             || Wait::new(WaitingFor::Machines, format!("Waiting for the API server of Machine {name}"));
@@ -126,7 +128,7 @@ impl Step<'_> {
         } else if is_outdated(founder) && founder.spec.provider_id.is_none() {
             Some(deletion(self.rollout_of(founder)).map(|writes| {
                 plan.write_all(writes);
-                departure::wait_for(&[name])
+                member_removal::wait_for(&[name])
             }))
         } else {
             self.is_anything_due().then(|| Err(self.supply().err().unwrap_or_else(waiting)))
@@ -139,7 +141,7 @@ impl Step<'_> {
         refusals: &mut Refusals,
         plan: &mut Plan<ControlPlane>,
     ) -> Option<Result<Wait, Wait>> {
-        let mut obstacles = match departure::plan(roster, plan) {
+        let mut obstacles = match member_removal::plan(roster, plan) {
             Departures::UnderWay(wait) => return Some(Ok(wait)),
             Departures::Parked(wait) => vec![wait],
             Departures::None => Vec::new(),
@@ -199,9 +201,9 @@ impl Step<'_> {
         roster.check_soundness(None)?;
         // One that is held for quorum's sake waits for this join, but no other Machine that is being deleted does.
         let mut released =
-            roster.leaving.iter().copied().filter(|machine| members::is_let_go(self.observed, machine));
+            roster.leaving.iter().copied().filter(|machine| machines::is_let_go(self.observed, machine));
         if let Some(machine) = released.next().or_else(|| roster.late_joiners().next()) {
-            return Err(departure::wait_for(&[machine.metadata.name()]));
+            return Err(member_removal::wait_for(&[machine.metadata.name()]));
         }
         if roster.has_placeholder() {
             return Err(Wait::new(WaitingFor::Etcd, "Waiting for the placeholder learner to leave etcd"));

@@ -12,7 +12,7 @@ const ANNOTATION: &str = "capstan.cluster.x-k8s.io/trusted-keys";
 /// A bundle can be as large as a Secret, and an annotation cannot.
 const MAX_PER_SECRET: usize = 32;
 
-pub(super) fn check(control_plane: &ObjectMeta, secret: &str, pair: &KeyPair) -> Result<(), Wait> {
+pub(crate) fn check(control_plane: &ObjectMeta, secret: &str, pair: &KeyPair) -> Result<(), Wait> {
     let entries = control_plane.annotation(ANNOTATION).unwrap_or_default().split(',');
     let trusted: Vec<&str> =
         entries.filter_map(|entry| entry.strip_prefix(secret)?.strip_prefix(':')).collect();
@@ -27,7 +27,7 @@ pub(super) fn check(control_plane: &ObjectMeta, secret: &str, pair: &KeyPair) ->
 }
 
 /// `pairs` have passed [`check`], and come with the names of their Secrets.
-pub(super) fn record<'a>(control_plane: &mut ObjectMeta, pairs: impl Iterator<Item = (String, &'a KeyPair)>) {
+pub(crate) fn record<'a>(control_plane: &mut ObjectMeta, pairs: impl Iterator<Item = (String, &'a KeyPair)>) {
     let mut entries = Vec::new();
     for (secret, pair) in pairs {
         let mut fingerprints = Vec::from_iter(pair.key_fingerprint());

@@ -7,12 +7,13 @@ use capstan_api::names::condition::{
 use capstan_api::{ControlPlaneStatus, Machine, MetaExt};
 use capstan_runtime::{Wait, WaitingFor};
 
-use super::health;
-use super::status::{CERTIFICATES_AVAILABLE, COMPONENTS_HEALTHY, ETCD_HEALTHY, INITIALIZED};
+use crate::control_plane::condition_types::{
+    self, CERTIFICATES_AVAILABLE, COMPONENTS_HEALTHY, ETCD_HEALTHY, INITIALIZED,
+};
 use crate::shared::{external, machine_summary};
 
 /// Follows the current conditions and counters, so it comes after them.
-pub(super) fn report(
+pub(crate) fn report(
     status: &mut ControlPlaneStatus,
     machines: &[&Machine],
     blocker: Option<&Wait>,
@@ -80,22 +81,23 @@ fn machines_ready(machines: &[&Machine]) -> ConditionState {
     }
 }
 
-pub(super) fn report_components(
+pub(crate) fn report_components(
     machine: &mut Machine,
     types: impl Iterator<Item = &'static str>,
     observed_at: ObservedAt,
 ) {
     for r#type in types {
         let Some(now) = present(&machine.status.conditions, r#type) else { continue };
-        let (reason, severity) = match (r#type == health::ETCD_MEMBER, now.status, now.reason.as_str()) {
-            (_, _, "Deleting") => ("Deleting", Severity::Info),
-            (true, ConditionStatus::Unknown, _) => ("MemberInspectionFailed", Severity::Info),
-            (true, ..) => ("EtcdMemberUnhealthy", Severity::Error),
-            (_, ConditionStatus::Unknown, _) => ("PodInspectionFailed", Severity::Info),
-            (_, _, "Provisioning") => ("PodProvisioning", Severity::Info),
-            (_, _, "DoesNotExist") => ("PodMissing", Severity::Error),
-            _ => ("PodFailed", Severity::Error),
-        };
+        let (reason, severity) =
+            match (r#type == condition_types::ETCD_MEMBER, now.status, now.reason.as_str()) {
+                (_, _, "Deleting") => ("Deleting", Severity::Info),
+                (true, ConditionStatus::Unknown, _) => ("MemberInspectionFailed", Severity::Info),
+                (true, ..) => ("EtcdMemberUnhealthy", Severity::Error),
+                (_, ConditionStatus::Unknown, _) => ("PodInspectionFailed", Severity::Info),
+                (_, _, "Provisioning") => ("PodProvisioning", Severity::Info),
+                (_, _, "DoesNotExist") => ("PodMissing", Severity::Error),
+                _ => ("PodFailed", Severity::Error),
+            };
         machine.status.deprecated.v1beta1.conditions.set(r#type, named(now, reason), severity, observed_at);
     }
 }

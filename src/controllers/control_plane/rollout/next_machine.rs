@@ -8,11 +8,14 @@ use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
 use capstan_topology::machine_names;
 use serde_json::json;
 
-use super::{Observed, bootstrap, health, kubeadm_config, members, plan, remediation};
+use super::remediation;
+use crate::control_plane::bootstrap::{self, kubeadm_config};
+use crate::control_plane::condition_types;
+use crate::control_plane::observed::{Observed, machines};
 use crate::shared::replica::{Blueprint, Part, Pattern, naming};
 
 /// `remediation` is the record of the Machine that this one replaces.
-pub(super) fn pattern(observed: &Observed, cluster: &str, remediation: Option<&str>) -> Pattern {
+pub(crate) fn pattern(observed: &Observed, cluster: &str, remediation: Option<&str>) -> Pattern {
     let Observed { control_plane, face, datastore, .. } = observed;
     let template = &control_plane.spec.machine_template;
     let mut metadata = ObjectMeta {
@@ -20,15 +23,16 @@ pub(super) fn pattern(observed: &Observed, cluster: &str, remediation: Option<&s
         annotations: Some(template.metadata.annotations.clone()),
         ..ObjectMeta::default()
     };
-    members::set_labels(&mut metadata, control_plane, cluster);
+    machines::set_labels(&mut metadata, control_plane, cluster);
     if datastore.is_kubeadm() {
         metadata.set_annotation(face.hook, "");
     }
     remediation.into_iter().for_each(|record| metadata.set_annotation(annotation::REMEDIATION_FOR, record));
     let given = &template.spec.readiness_gates;
-    let own = (health::role_type(observed).into_iter().chain(health::types(*datastore)))
-        .filter(|r#type| given.iter().all(|gate| gate.condition_type != *r#type))
-        .map(|r#type| Gate { condition_type: r#type.to_owned(), polarity: None });
+    let own =
+        (condition_types::role_type(&observed.face).into_iter().chain(condition_types::types(*datastore)))
+            .filter(|r#type| given.iter().all(|gate| gate.condition_type != *r#type))
+            .map(|r#type| Gate { condition_type: r#type.to_owned(), polarity: None });
     Pattern {
         managers: face.managers,
         owner: face.owner.clone(),
@@ -49,19 +53,19 @@ pub(super) fn pattern(observed: &Observed, cluster: &str, remediation: Option<&s
     }
 }
 
-pub(super) fn pattern_for_next(observed: &Observed, cluster: &Cluster) -> Pattern {
+pub(crate) fn pattern_for_next(observed: &Observed, cluster: &Cluster) -> Pattern {
     pattern(observed, cluster.metadata.name(), remediation::inheritance(observed))
 }
 
 /// Proof that the next Machine can be made.
-pub(super) struct Supply<'a> {
+pub(crate) struct Supply<'a> {
     blueprint: Blueprint<'a>,
     key: Key,
 }
 
 impl<'a> Supply<'a> {
     /// Also completes the Machines that a crash has left without their parts.
-    pub(super) fn gather(
+    pub(crate) fn gather(
         observed: &Observed,
         pattern: &'a Pattern,
         plan: &mut Plan<ControlPlane>,
@@ -85,7 +89,7 @@ impl<'a> Supply<'a> {
         Ok(Self { blueprint, key: names.free.swap_remove(0) })
     }
 
-    pub(super) fn create(
+    pub(crate) fn create(
         &self,
         failure_domain: Option<&str>,
         precondition: Option<Precondition>,
@@ -107,7 +111,7 @@ fn blueprint<'a>(observed: &Observed, pattern: &'a Pattern) -> Result<Blueprint<
     let spec = match bootstrap::kubeadm_spec(inline) {
         Ok(Some(spec)) if observed.face.is_upstreams() => {
             let version = version::parse(&observed.control_plane.spec.version);
-            json!(kubeadm_config::for_machine(spec, version.as_ref(), plan::is_initialized(observed)))
+            json!(kubeadm_config::for_machine(spec, version.as_ref(), observed.is_initialized()))
         }
         _ => {
             // No schema has seen an inline spec.

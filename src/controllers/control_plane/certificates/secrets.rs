@@ -12,25 +12,27 @@ use capstan_api::{
 use capstan_runtime::{Plan, View, Wait, WaitingFor, Write};
 use k8s_openapi::api::core::v1::Secret;
 
-use super::{Observed, bootstrap, expiry, members, plan, trusted_keys};
+use super::{expiry, trusted_keys};
+use crate::control_plane::bootstrap;
+use crate::control_plane::observed::{Observed, machines};
 use crate::shared::kubeconfig;
 
 const HAS_MACHINES: &str = "the cluster has control-plane Machines";
 
 /// Every Secret that a control plane may need.
-pub(super) fn names(cluster: &str) -> Vec<String> {
+pub(crate) fn names(cluster: &str) -> Vec<String> {
     let purposes = Settings { has_external_etcd: true, ..Settings::default() }.purposes();
     purposes.map(|purpose| purpose.secret_name(cluster)).chain([secret::kubeconfig(cluster)]).collect()
 }
 
 /// Certificates that are all usable. Any that are missing may be generated.
-pub(super) struct Stock {
+pub(crate) struct Stock {
     certificates: Certificates,
     settings: Settings,
     is_complete: bool,
 }
 
-pub(super) fn inspect(observed: &Observed) -> Result<Stock, Wait> {
+pub(crate) fn inspect(observed: &Observed) -> Result<Stock, Wait> {
     let settings = bootstrap::certificate_settings(&observed.control_plane.spec.bootstrap)?;
     let cluster = observed.cluster.as_ref();
     let cluster =
@@ -41,7 +43,7 @@ pub(super) fn inspect(observed: &Observed) -> Result<Stock, Wait> {
 }
 
 /// Why a control plane that has Machines could make no more.
-pub(super) async fn flaw(
+pub(crate) async fn flaw(
     view: &View,
     cluster: &Cluster,
     control_plane: &ControlPlane,
@@ -107,11 +109,11 @@ fn check_expiry(secret: &str, pair: &KeyPair, now: Timestamp) -> Result<(), Wait
 
 /// Whatever trusts the old certificate would be cut off by a new one. After a restore no status says so.
 fn why_not_generate(observed: &Observed, purpose: Purpose, cluster: &str) -> Option<&'static str> {
-    if plan::is_initialized(observed) {
+    if observed.is_initialized() {
         Some("the cluster is initialized")
-    } else if !observed.members.is_empty() || !members::strangers(observed).is_empty() {
+    } else if !observed.members.is_empty() || !machines::strangers(observed).is_empty() {
         Some(HAS_MACHINES)
-    } else if purpose == Purpose::ClusterCa && find(observed, &secret::kubeconfig(cluster)).is_some() {
+    } else if purpose == Purpose::ClusterCa && observed.secret(&secret::kubeconfig(cluster)).is_some() {
         Some("the cluster has a kubeconfig Secret")
     } else {
         None
@@ -119,7 +121,7 @@ fn why_not_generate(observed: &Observed, purpose: Purpose, cluster: &str) -> Opt
 }
 
 /// Makes what is missing. Succeeds once the writes so far give a Machine all that it needs.
-pub(super) fn provide(
+pub(crate) fn provide(
     observed: &Observed,
     cluster: &Cluster,
     stock: Result<Stock, Wait>,
@@ -128,7 +130,7 @@ pub(super) fn provide(
     let Stock { certificates, settings, is_complete } = match stock {
         Ok(stock) => stock,
         // The manager must not lose its way into a running cluster because of some other Secret.
-        Err(flaw) if plan::is_initialized(observed) => {
+        Err(flaw) if observed.is_initialized() => {
             _ = keep_kubeconfig(observed, cluster, plan);
             return Err(flaw);
         }
@@ -137,7 +139,7 @@ pub(super) fn provide(
     if !is_complete {
         let generated = certificates.generate_missing(observed.now).map_err(held)?;
         let creates = generated.into_iter().map(|secret| create(observed, secret));
-        plan.write_all(Write::all_requiring([members::confirm_no_more(observed)], creates));
+        plan.write_all(Write::all_requiring([machines::confirm_no_more(observed)], creates));
         // Someone else's create may win, so the keys are used only once they are read back.
         return Err(held("Generating the cluster's certificates"));
     }
@@ -154,14 +156,14 @@ pub(super) fn provide(
 }
 
 /// Makes the kubeconfig or renews it, for which only the cluster's CA is needed.
-pub(super) fn keep_kubeconfig(
+pub(crate) fn keep_kubeconfig(
     observed: &Observed,
     cluster: &Cluster,
     plan: &mut Plan<ControlPlane>,
 ) -> Result<(), Wait> {
     let (control_plane, now) = (&observed.control_plane, observed.now);
     let name = Purpose::ClusterCa.secret_name(cluster.metadata.name());
-    let signer = find(observed, &name).ok_or_else(|| held(SecretError::Missing(name.clone())))?;
+    let signer = observed.secret(&name).ok_or_else(|| held(SecretError::Missing(name.clone())))?;
     let pair = Purpose::ClusterCa.read(signer).map_err(held)?;
     check_expiry(&name, &pair, now)?;
     if why_not_generate(observed, Purpose::ClusterCa, cluster.metadata.name()).is_some() {
@@ -170,7 +172,7 @@ pub(super) fn keep_kubeconfig(
     let algorithm =
         bootstrap::certificate_settings(&control_plane.spec.bootstrap).unwrap_or_default().algorithm;
     let failed = |error: anyhow::Error| held(format!("No kubeconfig can be made: {error:#}"));
-    match kubeconfig(observed) {
+    match observed.kubeconfig_secret() {
         None if control_plane.metadata.is_deleting() => {
             let made = kubeconfig::secret(cluster, signer, algorithm, &Owner::of(cluster), now);
             plan.write(made.map_err(failed)?.as_ref().map(Write::create));
@@ -206,7 +208,7 @@ fn is_stand_in(owner: &OwnerReference) -> bool {
 }
 
 /// The Secrets that are this control plane's to renew and delete.
-pub(super) fn generated(observed: &Observed) -> impl Iterator<Item = &ObjectMeta> {
+pub(crate) fn generated(observed: &Observed) -> impl Iterator<Item = &ObjectMeta> {
     observed.secrets.iter().filter(|secret| is_ours(observed, secret)).map(|secret| &secret.metadata)
 }
 
@@ -227,7 +229,7 @@ fn is_ours(observed: &Observed, secret: &Secret) -> bool {
     is_made_here || observed.cluster.as_ref().is_some_and(|cluster| kubeconfig::is_made_for(cluster, secret))
 }
 
-pub(super) fn adoptions(observed: &Observed) -> impl Iterator<Item = Write> {
+pub(crate) fn adoptions(observed: &Observed) -> impl Iterator<Item = Write> {
     let ours = observed.secrets.iter().filter(|secret| is_ours(observed, secret));
     ours.filter_map(|secret| adoption(observed, secret))
 }
@@ -242,7 +244,7 @@ fn adoption(observed: &Observed, secret: &Secret) -> Option<Write> {
 /// Makes the Cluster the owner of the Secrets that would otherwise go with the control plane, or never go at all.
 ///
 /// This waits for the control plane's deletion, since Cluster API expects it to be their only owner until then.
-pub(super) fn hand_over(observed: &Observed, cluster: &Cluster) -> Vec<Write> {
+pub(crate) fn hand_over(observed: &Observed, cluster: &Cluster) -> Vec<Write> {
     let mut writes = Vec::new();
     for secret in &observed.secrets {
         let (live, mut wanted) = (&secret.metadata, secret.metadata.clone());
@@ -260,7 +262,7 @@ pub(super) fn hand_over(observed: &Observed, cluster: &Cluster) -> Vec<Write> {
 }
 
 /// CertificatesAvailable.
-pub(super) fn verdict(
+pub(crate) fn verdict(
     observed: &Observed,
     stock: &Result<Stock, Wait>,
     plan: &mut Plan<ControlPlane>,
@@ -278,25 +280,12 @@ pub(super) fn verdict(
 }
 
 fn expiry_warning(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Option<String> {
-    let supplied = kubeconfig(observed).filter(|secret| !is_ours(observed, secret))?;
+    let supplied = observed.kubeconfig_secret().filter(|secret| !is_ours(observed, secret))?;
     let expiry = kubeconfig::past_half_life(supplied, observed.now, plan)?;
     let name = supplied.metadata.name();
     Some(format!(
         "The client certificate in Secret {name} is valid until {expiry}. You supplied it, so you have to renew it"
     ))
-}
-
-pub(super) fn kubeconfig(observed: &Observed) -> Option<&Secret> {
-    find(observed, &secret::kubeconfig(observed.cluster.as_ref()?.metadata.name()))
-}
-
-pub(super) fn pair(observed: &Observed, purpose: Purpose) -> Result<KeyPair, SecretError> {
-    let name = purpose.secret_name(observed.cluster.as_ref().map_or("", |cluster| cluster.metadata.name()));
-    purpose.read(find(observed, &name).ok_or_else(|| SecretError::Missing(name.clone()))?)
-}
-
-fn find<'a>(observed: &'a Observed, name: &str) -> Option<&'a Secret> {
-    observed.secrets.iter().map(AsRef::as_ref).find(|secret: &&Secret| secret.metadata.name() == name)
 }
 
 fn held(problem: impl ToString) -> Wait {

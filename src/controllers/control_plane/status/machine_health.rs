@@ -3,57 +3,27 @@
 use std::time::Duration;
 
 use capstan_api::bootstrap::KubeadmConfigSpec;
-use capstan_api::conditions::{ConditionState, ObservedAt, Reasons};
+use capstan_api::conditions::{ConditionState, ObservedAt};
 use capstan_api::names::condition::DELETING;
 use capstan_api::{ControlPlane, Machine, MetaExt};
 use capstan_runtime::Plan;
 use capstan_workload::etcd::Report;
-use capstan_workload::{Cause, Component, Node, Outage, Pod};
+use capstan_workload::{Cause, Component, Outage};
 
-use super::bootstrap::Datastore;
-use super::{Inside, Observed, kubeadm_config, members, old_status};
+use super::v1beta1;
+use crate::control_plane::bootstrap::{Datastore, kubeadm_config};
+use crate::control_plane::condition_types::{self, HEALTHY};
+use crate::control_plane::observed::{Inside, Observed, machines};
 use crate::shared::replica::Member;
 
-pub(super) const ETCD_MEMBER: &str = "EtcdMemberHealthy";
-pub(super) const ETCD_POD: &str = "EtcdPodHealthy";
-pub(super) const API_SERVER: &str = "APIServerPodHealthy";
-/// Only a KubeadmControlPlane's Machines have this. It holds up nothing but their Ready condition.
-const NODE_ROLE: &str = "NodeKubeadmLabelsAndTaintsSet";
 /// The key of the label and of the taint.
 const ROLE: &str = "node-role.kubernetes.io/control-plane";
-pub(super) const COMPONENTS: [(&str, Component); 3] = [
-    (API_SERVER, Component::ApiServer),
-    ("ControllerManagerPodHealthy", Component::ControllerManager),
-    ("SchedulerPodHealthy", Component::Scheduler),
-];
-pub(super) const HEALTHY: Reasons = Reasons { yes: "Healthy", no: "NotHealthy", unknown: "HealthUnknown" };
 const INSPECTION_FAILED: &str = "InspectionFailed";
 /// Connections to etcd run through an API server, and break when that one is replaced.
 const ETCD_GRACE: Duration = Duration::from_secs(15);
 
-fn pods(datastore: Datastore) -> impl Iterator<Item = (&'static str, Component)> {
-    let etcd = (datastore == Datastore::Stacked).then_some((ETCD_POD, Component::Etcd));
-    COMPONENTS.into_iter().filter(move |_| datastore.is_kubeadm()).chain(etcd)
-}
-
-/// The conditions that [`judge`] sets.
-pub(super) fn types(datastore: Datastore) -> impl Iterator<Item = &'static str> {
-    pods(datastore).map(|(r#type, _)| r#type).chain((datastore == Datastore::Stacked).then_some(ETCD_MEMBER))
-}
-
-impl Inside {
-    pub(super) fn node(&self, name: &str) -> Option<&Node> {
-        self.nodes.iter().map(AsRef::as_ref).find(|node| node.metadata.name() == name)
-    }
-
-    pub(super) fn pod(&self, component: Component, node: &str) -> Option<&Pod> {
-        let key = component.pod(node);
-        self.pods.iter().map(AsRef::as_ref).find(|pod| pod.metadata.name() == key.name)
-    }
-}
-
 /// What can be said of something in the workload cluster.
-pub(super) enum Sight<'a, T> {
+pub(crate) enum Sight<'a, T> {
     Clear(&'a T),
     /// It went out of sight a moment ago, so what was last known stands.
     Blink,
@@ -79,7 +49,7 @@ impl<'a, T> Sight<'a, T> {
     }
 }
 
-pub(super) fn cluster<'a>(
+pub(crate) fn cluster<'a>(
     observed: &'a Observed,
     grace: Duration,
     plan: &mut Plan<ControlPlane>,
@@ -88,7 +58,7 @@ pub(super) fn cluster<'a>(
 }
 
 /// `None` unless there is a stacked etcd to look at.
-pub(super) fn etcd<'a>(
+pub(crate) fn etcd<'a>(
     observed: &'a Observed,
     grace: Duration,
     plan: &mut Plan<ControlPlane>,
@@ -104,23 +74,30 @@ pub(super) fn etcd<'a>(
     })
 }
 
-pub(super) fn judge(observed: &Observed, machines: &mut [Machine], plan: &mut Plan<ControlPlane>) {
+pub(crate) fn judge(observed: &Observed, machines: &mut [Machine], plan: &mut Plan<ControlPlane>) {
     if !observed.datastore.is_kubeadm() || machines.is_empty() {
         return;
     }
     let grace = observed.grace.machines;
     let (inside, report) = (cluster(observed, grace, plan), etcd(observed, grace, plan));
     for (machine, parts) in machines.iter_mut().zip(&observed.members) {
-        let verdicts: Vec<(&str, Option<ConditionState>)> = match members::node_name(machine) {
-            _ if members::is_let_go(observed, machine) => all(observed, &ConditionState::no(DELETING)),
+        let verdicts: Vec<(&str, Option<ConditionState>)> = match machines::node_name(machine) {
+            _ if machines::is_let_go(observed, machine) => all(observed, &ConditionState::no(DELETING)),
             None => {
                 all(observed, &ConditionState::unknown(INSPECTION_FAILED).with_message("Waiting for a Node"))
             }
-            Some(node) => (pods(observed.datastore))
-                .map(|(r#type, component)| (r#type, inside.state(|inside| pod(inside, component, node))))
-                .chain(report.iter().map(|seen| (ETCD_MEMBER, seen.state(|report| member(report, node)))))
-                .chain(role_type(observed).map(|r#type| (r#type, inside.state(|it| role(it, node, parts)))))
-                .collect(),
+            Some(node) => {
+                (condition_types::pods(observed.datastore))
+                    .map(|(r#type, component)| (r#type, inside.state(|inside| pod(inside, component, node))))
+                    .chain(report.iter().map(|seen| {
+                        (condition_types::ETCD_MEMBER, seen.state(|report| member(report, node)))
+                    }))
+                    .chain(
+                        condition_types::role_type(&observed.face)
+                            .map(|r#type| (r#type, inside.state(|it| role(it, node, parts)))),
+                    )
+                    .collect()
+            }
         };
         let observed_at = ObservedAt::new(&machine.metadata, observed.now);
         for (r#type, verdict) in verdicts {
@@ -129,13 +106,9 @@ pub(super) fn judge(observed: &Observed, machines: &mut [Machine], plan: &mut Pl
                 .for_each(|verdict| machine.status.conditions.set(r#type, verdict, observed_at));
         }
         if observed.face.is_upstreams() {
-            old_status::report_components(machine, types(observed.datastore), observed_at);
+            v1beta1::report_components(machine, condition_types::types(observed.datastore), observed_at);
         }
     }
-}
-
-pub(super) fn role_type(observed: &Observed) -> Option<&'static str> {
-    observed.face.is_upstreams().then_some(NODE_ROLE)
 }
 
 /// kubeadm marks the Node in its last phase, so a Node without the marks is one whose join did not finish.
@@ -151,7 +124,7 @@ fn role(inside: &Inside, node: &str, member: &Member) -> ConditionState {
     };
     let lacks_taint = !node.spec.taints.iter().any(|it| is_role(&it.key, &it.effect))
         && (member.machine.spec.taints.iter().any(|it| is_role(&it.key, it.effect.as_str()))
-            || members::kubeadm_spec(member).is_some_and(is_registered_with_taint));
+            || machines::kubeadm_spec(member).is_some_and(is_registered_with_taint));
     match (node.metadata.label(ROLE), lacks_taint) {
         (None, _) => ConditionState::no("NotSet").with_message(format!("The Node lacks the label {ROLE}")),
         (_, true) => {
@@ -162,7 +135,7 @@ fn role(inside: &Inside, node: &str, member: &Member) -> ConditionState {
 }
 
 fn all(observed: &Observed, verdict: &ConditionState) -> Vec<(&'static str, Option<ConditionState>)> {
-    let types = types(observed.datastore).chain(role_type(observed));
+    let types = condition_types::types(observed.datastore).chain(condition_types::role_type(&observed.face));
     types.map(|r#type| (r#type, Some(verdict.clone()))).collect()
 }
 
@@ -200,18 +173,9 @@ fn member(report: &Report, node: &str) -> ConditionState {
 }
 
 /// Some conditions of every Machine that is not on its way out, as one.
-pub(super) fn sum(machines: &[&Machine], types: &[&str]) -> ConditionState {
+pub(crate) fn sum(machines: &[&Machine], types: &[&str]) -> ConditionState {
     let staying = machines.iter().filter(|machine| !machine.metadata.is_deleting());
-    let verdicts = staying.map(|machine| (machine.metadata.name(), of(machine, types.iter().copied())));
+    let verdicts = staying
+        .map(|machine| (machine.metadata.name(), machines::combined_health(machine, types.iter().copied())));
     ConditionState::all_objects(HEALTHY, "Machine", verdicts)
-}
-
-pub(super) fn of<'a>(machine: &Machine, types: impl Iterator<Item = &'a str>) -> ConditionState {
-    match machine.status.node_ref {
-        Some(_) => ConditionState::all(
-            HEALTHY,
-            types.map(|r#type| (r#type, machine.status.conditions.state(r#type))),
-        ),
-        None => ConditionState::unknown(HEALTHY.unknown).with_message("Waiting for a Node"),
-    }
 }

@@ -1,5 +1,9 @@
 //! A ControlPlane's counters and conditions.
 
+mod availability;
+pub(super) mod machine_health;
+mod v1beta1;
+
 use capstan_api::conditions::{Condition, ConditionState, ObservedAt, Reasons, Severity};
 use capstan_api::names::condition::{
     AVAILABLE, DELETING, MACHINES_READY, MACHINES_UP_TO_DATE, READY, REMEDIATING, ROLLING_OUT, SCALING_DOWN,
@@ -10,18 +14,18 @@ use capstan_api::{ControlPlane, ControlPlaneStatus, Machine, MetaExt, VersionCou
 use capstan_runtime::{Plan, Wait, WaitingFor};
 
 use super::bootstrap::Datastore;
-use super::{Observed, availability, drift, expiry, health, members, old_status, plan, remediation};
+use super::certificates::expiry;
+use super::condition_types::{self, CERTIFICATES_AVAILABLE, COMPONENTS_HEALTHY, ETCD_HEALTHY, INITIALIZED};
+use super::observed::Observed;
+use super::observed::machines::{self, is_outdated};
+use super::rollout::remediation;
 use crate::shared::machine_summary;
 
-pub(super) const INITIALIZED: &str = "Initialized";
-pub(super) const CERTIFICATES_AVAILABLE: &str = "CertificatesAvailable";
-pub(super) const ETCD_HEALTHY: &str = "EtcdClusterHealthy";
-pub(super) const COMPONENTS_HEALTHY: &str = "ControlPlaneComponentsHealthy";
 /// The name of the Machines' bullet in a message.
 const MACHINES: &str = "Machines";
 
 /// What planning found out.
-pub(super) struct Findings {
+pub(crate) struct Findings {
     pub certificates: ConditionState,
     /// The members' Machines, with fresh conditions.
     pub machines: Vec<Machine>,
@@ -33,7 +37,7 @@ pub(super) struct Findings {
     pub deleting: Option<ConditionState>,
 }
 
-pub(super) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<ControlPlane>) {
+pub(crate) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<ControlPlane>) {
     let observed_at = ObservedAt::new(&observed.control_plane.metadata, observed.now);
     let machines: Vec<&Machine> = findings.machines.iter().collect();
     let current = i32::try_from(machines.len()).unwrap_or(i32::MAX);
@@ -41,7 +45,7 @@ pub(super) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<Co
     let desired = if is_leaving { 0 } else { observed.control_plane.desired_replicas() };
     let blocker = findings.blocker.as_ref();
     let deleting = findings.deleting.clone().unwrap_or_else(|| ConditionState::no("NotDeleting"));
-    let initialized = match (plan::is_initialized(observed), blocker.filter(|_| current == 0)) {
+    let initialized = match (observed.is_initialized(), blocker.filter(|_| current == 0)) {
         (true, _) => ConditionState::yes(INITIALIZED),
         (false, Some(wait)) => ConditionState::no("NotInitialized").with_message(&wait.message),
         (false, None) => {
@@ -61,8 +65,8 @@ pub(super) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<Co
     let has_components = observed.datastore.is_kubeadm() && !machines.is_empty();
     let etcd = (has_components && observed.datastore == Datastore::Stacked)
         .then(|| availability::etcd(observed, &findings.machines, plan));
-    let components =
-        has_components.then(|| health::sum(&machines, &health::COMPONENTS.map(|(r#type, _)| r#type)));
+    let components = has_components
+        .then(|| machine_health::sum(&machines, &condition_types::COMPONENTS.map(|(r#type, _)| r#type)));
 
     let status = &mut plan.object.status;
     count(observed, &machines, status);
@@ -98,7 +102,7 @@ pub(super) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<Co
         }
     }
     if observed.face.is_upstreams() {
-        old_status::report(status, &machines, blocker, observed_at);
+        v1beta1::report(status, &machines, blocker, observed_at);
     } else {
         // The Cluster's old ControlPlaneReady condition mirrors this one.
         status.deprecated.v1beta1.conditions.set(READY, available.clone(), Severity::Info, observed_at);
@@ -132,7 +136,7 @@ fn count(observed: &Observed, machines: &[&Machine], status: &mut ControlPlaneSt
     status.versions = versions(observed, machines);
     status.version = status.versions.first().map(|oldest| oldest.version.clone());
     status.selector = observed.cluster.as_ref().map(|cluster| {
-        let (cluster, name) = (cluster.metadata.name(), members::name_label(&observed.control_plane));
+        let (cluster, name) = (cluster.metadata.name(), machines::name_label(&observed.control_plane));
         format!("{}={cluster},{}={name}", label::CLUSTER_NAME, label::CONTROL_PLANE_NAME)
     });
 }
@@ -142,10 +146,10 @@ fn count(observed: &Observed, machines: &[&Machine], status: &mut ControlPlaneSt
 fn versions(observed: &Observed, machines: &[&Machine]) -> Vec<VersionCount> {
     let newest = machines
         .iter()
-        .filter(|it| members::has_run(observed, it))
-        .filter_map(|it| members::version(it))
+        .filter(|it| machines::has_run(observed, it))
+        .filter_map(|it| machines::version(it))
         .max();
-    let counted = machines.iter().filter(|machine| newest.is_none() || members::version(machine) <= newest);
+    let counted = machines.iter().filter(|machine| newest.is_none() || machines::version(machine) <= newest);
     machine_summary::sum_versions(counted.filter_map(|machine| {
         let asked =
             || machine.spec.version.clone().map(|version| VersionCount { version, replicas: Some(1) });
@@ -186,7 +190,7 @@ fn at_work(r#type: &str, work: String, blocker: Option<&Wait>) -> ConditionState
 }
 
 fn rolling_out(machines: &[&Machine], is_leaving: bool, blocker: Option<&Wait>) -> ConditionState {
-    match machines.iter().filter(|machine| drift::is_outdated(machine) && !is_leaving).count() {
+    match machines.iter().filter(|machine| is_outdated(machine) && !is_leaving).count() {
         0 => ConditionState::no("NotRollingOut"),
         count => at_work(ROLLING_OUT, format!("Machines left to replace: {count}"), blocker),
     }
@@ -207,9 +211,7 @@ fn scaling_up(
         }
         None => {
             let is_at_rest = i32::try_from(machines.len()) == Ok(desired)
-                && !machines
-                    .iter()
-                    .any(|it| drift::is_outdated(it) || machine_summary::needs_remediation(it));
+                && !machines.iter().any(|it| is_outdated(it) || machine_summary::needs_remediation(it));
             let warning =
                 blocker.filter(|_| is_at_rest).map(|wait| format!("No Machine could be added. {wait}"));
             return ConditionState::no("NotScalingUp").with_message(warning.unwrap_or_default());

@@ -8,26 +8,27 @@ use capstan_api::{CertificateExpiries, ControlPlane, Machine, MetaExt, SignedDur
 use capstan_runtime::{Plan, Write};
 use capstan_workload::{Component, Pod};
 
-use super::{Inside, Observed, health, members, secrets};
+use crate::control_plane::condition_types;
+use crate::control_plane::observed::{Inside, Observed, machines};
 use crate::shared::kubeconfig;
 
 /// Nothing announces that a handshake which failed would now work.
 const RETRY: SignedDuration = SignedDuration::from_secs(60);
 
 /// The Machines whose date is not known, with their API servers.
-pub(super) fn unread<'a>(
+pub(crate) fn unread<'a>(
     observed: &'a Observed,
     inside: &'a Inside,
 ) -> impl Iterator<Item = (&'a Machine, &'a Pod)> {
     observed.members.iter().filter_map(|member| {
         let (machine, config) = (&*member.machine, member.bootstrap.as_ref()?.found()?);
         let is_known = config.metadata.annotation(annotation::CERTIFICATES_EXPIRY).is_some();
-        let pod = inside.pod(Component::ApiServer, members::node_name(machine)?)?;
+        let pod = inside.pod(Component::ApiServer, machines::node_name(machine)?)?;
         (pod.is_ready() && !is_known && !machine.metadata.is_deleting()).then_some((machine, pod))
     })
 }
 
-pub(super) fn record(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Vec<Write>> {
+pub(crate) fn record(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Vec<Write>> {
     let Ok(inside) = &observed.inside else { return Vec::new() };
     if unread(observed, inside).count() > inside.expiries.len() {
         plan.requeue_at(observed.now + RETRY);
@@ -43,10 +44,13 @@ pub(super) fn record(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<
 }
 
 /// Names the Machines whose API server has long been healthy, and whose date is still not known.
-pub(super) fn warning(observed: &Observed) -> Option<String> {
+pub(crate) fn warning(observed: &Observed) -> Option<String> {
     let is_overdue = |machine: &&Machine| {
-        let healthy =
-            machine.status.conditions.get(health::API_SERVER).filter(|it| it.status == ConditionStatus::True);
+        let healthy = machine
+            .status
+            .conditions
+            .get(condition_types::API_SERVER)
+            .filter(|it| it.status == ConditionStatus::True);
         machine.status.certificates_expiry_date.is_none()
             && healthy.is_some_and(|since| since.last_transition_time.0 + RETRY <= observed.now)
     };
@@ -57,11 +61,11 @@ pub(super) fn warning(observed: &Observed) -> Option<String> {
     ))
 }
 
-pub(super) fn status(observed: &Observed) -> CertificateExpiries {
+pub(crate) fn status(observed: &Observed) -> CertificateExpiries {
     let authorities = [Purpose::ClusterCa, Purpose::EtcdCa, Purpose::FrontProxyCa].into_iter();
-    let authorities = authorities
-        .filter_map(|purpose| pki::validity(&secrets::pair(observed, purpose).ok()?.certificate).ok());
-    let kubeconfig = secrets::kubeconfig(observed).and_then(kubeconfig::validity);
+    let authorities =
+        authorities.filter_map(|purpose| pki::validity(&observed.key_pair(purpose).ok()?.certificate).ok());
+    let kubeconfig = observed.kubeconfig_secret().and_then(kubeconfig::validity);
     CertificateExpiries {
         authorities: authorities.map(|validity| Time(validity.not_after)).min(),
         kubeconfig: kubeconfig.map(|validity| Time(validity.not_after)),

@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use capstan_api::names::annotation;
 use capstan_api::{Cluster, Machine, MetaExt};
 
-use super::drift::is_outdated;
-use super::roster::Roster;
+use crate::control_plane::etcd::membership::Roster;
+use crate::control_plane::observed::machines::is_outdated;
 
 fn domains(cluster: &Cluster) -> impl Iterator<Item = &str> {
     let all = cluster.status.failure_domains.iter();
@@ -18,7 +18,7 @@ fn residents<'a>(machines: &[&'a Machine], domain: Option<&str>) -> impl Iterato
 }
 
 /// The up-to-date Machines count first, since they are the ones that will be left.
-pub(super) fn emptiest_domain<'a>(cluster: &'a Cluster, staying: &[&Machine]) -> Option<&'a str> {
+pub(crate) fn emptiest_domain<'a>(cluster: &'a Cluster, staying: &[&Machine]) -> Option<&'a str> {
     domains(cluster).min_by_key(|name| {
         let lasting = residents(staying, Some(name)).filter(|machine| !is_outdated(machine));
         (lasting.count(), residents(staying, Some(name)).count(), *name)
@@ -26,7 +26,7 @@ pub(super) fn emptiest_domain<'a>(cluster: &'a Cluster, staying: &[&Machine]) ->
 }
 
 /// `is_surplus` says that there are too many Machines even for a rollout.
-pub(super) fn victim<'a>(roster: &Roster<'a>, cluster: &Cluster, is_surplus: bool) -> Option<&'a Machine> {
+pub(crate) fn victim<'a>(roster: &Roster<'a>, cluster: &Cluster, is_surplus: bool) -> Option<&'a Machine> {
     roster.staying.iter().copied().max_by_key(|machine| {
         let (metadata, domain) = (&machine.metadata, machine.spec.failure_domain.as_deref());
         let is_marked = metadata.annotation(annotation::DELETE_MACHINE).is_some();

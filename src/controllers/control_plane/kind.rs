@@ -13,7 +13,7 @@ use crate::shared::replica::FieldManagers;
 use crate::shared::restore::Parent;
 
 /// All that the planner knows of the kind that it works for, beside a ControlPlane's spec and status.
-pub(super) struct Face {
+pub(crate) struct Face {
     pub kind: Kind,
     pub owner: Owner,
     pub finalizer: &'static str,

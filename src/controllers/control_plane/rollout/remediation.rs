@@ -10,14 +10,15 @@ use capstan_api::{ControlPlane, LastRemediation, Machine, MetaExt, ObjectMeta, S
 use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 use serde::{Deserialize, Serialize};
 
-use super::{Observed, drift};
+use crate::control_plane::observed::Observed;
+use crate::control_plane::observed::machines::is_outdated;
 use crate::shared::machine_summary;
 
 const DEFAULT_MIN_HEALTHY_SECONDS: i32 = 3600;
 const DEFERRED: &str = "RemediationDeferred";
 
 /// The OwnerRemediated conditions of the Machines that have to wait, by name.
-pub(super) type Refusals = BTreeMap<String, ConditionState>;
+pub(crate) type Refusals = BTreeMap<String, ConditionState>;
 
 /// The value of both annotations.
 #[derive(Serialize, Deserialize)]
@@ -35,7 +36,7 @@ impl Record {
 }
 
 /// Starts on the first of `marked` that can go. `deletion` gives the writes for that, or refuses.
-pub(super) fn plan(
+pub(crate) fn plan(
     observed: &Observed,
     marked: &[&Machine],
     deletion: impl Fn(&Machine) -> Result<Vec<Write>, Wait>,
@@ -85,7 +86,7 @@ fn retry_count(
     plan: &mut Plan<ControlPlane>,
 ) -> Result<i32, (&'static str, Wait)> {
     let last = Record::on(&machine.metadata, annotation::REMEDIATION_FOR);
-    let Some(last) = last.filter(|_| !drift::is_outdated(machine)) else { return Ok(0) };
+    let Some(last) = last.filter(|_| !is_outdated(machine)) else { return Ok(0) };
     let (limits, name) = (&observed.control_plane.spec.remediation, machine.metadata.name());
     let after = |seconds: i32| {
         last.timestamp.0.checked_add(SignedDuration::from_secs(seconds.into())).unwrap_or(last.timestamp.0)
@@ -110,7 +111,7 @@ fn retry_count(
 }
 
 /// The annotation for a Machine that is made now, if it takes the place of a remediated one.
-pub(super) fn inheritance(observed: &Observed) -> Option<&str> {
+pub(crate) fn inheritance(observed: &Observed) -> Option<&str> {
     let (record, text) = (
         in_progress(observed)?,
         observed.control_plane.metadata.annotation(annotation::REMEDIATION_IN_PROGRESS)?,
@@ -123,7 +124,7 @@ pub(super) fn inheritance(observed: &Observed) -> Option<&str> {
 }
 
 /// Drops the record once it is passed on, or its Machine has recovered or needs no replacement.
-pub(super) fn close(observed: &Observed, is_change_due: bool, plan: &mut Plan<ControlPlane>) {
+pub(crate) fn close(observed: &Observed, is_change_due: bool, plan: &mut Plan<ControlPlane>) {
     const KEY: &str = annotation::REMEDIATION_IN_PROGRESS;
     let subject = in_progress(observed)
         .and_then(|record| observed.machines().find(|machine| machine.metadata.name() == record.machine));
@@ -137,7 +138,7 @@ pub(super) fn close(observed: &Observed, is_change_due: bool, plan: &mut Plan<Co
 }
 
 /// Says on each marked Machine what is being done about it.
-pub(super) fn explain(
+pub(crate) fn explain(
     observed: &Observed,
     machines: &mut [Machine],
     refusals: &Refusals,
@@ -159,7 +160,7 @@ pub(super) fn explain(
     }
 }
 
-pub(super) fn latest(observed: &Observed) -> Option<LastRemediation> {
+pub(crate) fn latest(observed: &Observed) -> Option<LastRemediation> {
     let inherited =
         observed.machines().filter_map(|it| Record::on(&it.metadata, annotation::REMEDIATION_FOR));
     let Record { machine, timestamp, retry_count } =
@@ -173,7 +174,7 @@ pub(super) fn latest(observed: &Observed) -> Option<LastRemediation> {
 }
 
 /// The Remediating condition.
-pub(super) fn verdict(observed: &Observed, machines: &[&Machine], blocker: Option<&Wait>) -> ConditionState {
+pub(crate) fn verdict(observed: &Observed, machines: &[&Machine], blocker: Option<&Wait>) -> ConditionState {
     let marked =
         machines.iter().filter(|machine| machine_summary::needs_remediation(machine)).map(|machine| {
             let detail = machine.status.conditions.state(condition::OWNER_REMEDIATED).message;

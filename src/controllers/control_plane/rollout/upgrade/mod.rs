@@ -7,9 +7,6 @@ mod access;
 mod add_ons;
 mod settings;
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
-
 use capstan_api::names::annotation;
 use capstan_api::pki::Purpose;
 use capstan_api::version::{self, Version};
@@ -17,16 +14,14 @@ use capstan_api::{ControlPlane, Key, Kind, MetaExt, SignedDuration};
 use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 use serde_json::{Value, json};
 
-use super::{Observed, bootstrap, members, plan, secrets};
+use crate::control_plane::bootstrap;
+use crate::control_plane::observed::{Observed, Stored, machines};
 use crate::shared::digest::digest_of;
 use crate::shared::machine_summary;
 
-pub(super) const KUBEADM_CONFIG: &str = "kubeadm-config";
+pub(crate) const KUBEADM_CONFIG: &str = "kubeadm-config";
 /// These objects are not watched.
 const RECHECK: SignedDuration = SignedDuration::from_secs(30);
-
-/// Objects of the workload cluster, by kind and name.
-pub(super) type Stored = BTreeMap<(Cow<'static, str>, String), Value>;
 
 fn find<'a>(stored: &'a Stored, kind: &Kind, name: &str) -> Option<&'a Value> {
     stored.get(&(kind.name.clone(), name.to_owned()))
@@ -121,7 +116,7 @@ fn target(observed: &Observed) -> Result<Option<Target>, Wait> {
         return Ok(None);
     };
     let version = wanted_version(observed)?;
-    let authority = secrets::pair(observed, Purpose::ClusterCa);
+    let authority = observed.key_pair(Purpose::ClusterCa);
     let authority = authority.map_err(|error| Wait::new(WaitingFor::Secret, error.to_string()))?;
     let has_ca_bundle = authority.first_of_bundle().is_some();
     Ok(Some(Target {
@@ -138,11 +133,11 @@ fn wanted_version(observed: &Observed) -> Result<Version, Wait> {
         .ok_or_else(|| Wait::new(WaitingFor::ValidSpec, "spec.version is not a version"))
 }
 
-pub(super) fn wanted_reads(observed: &Observed) -> Vec<(Kind, Key)> {
+pub(crate) fn wanted_reads(observed: &Observed) -> Vec<(Kind, Key)> {
     let is_due = |task: Task| {
         observed.control_plane.metadata.annotation(task.annotation()).is_none_or(str::is_empty)
             && task.is_timely(observed)
-            && plan::is_initialized(observed)
+            && observed.is_initialized()
             && !observed.control_plane.metadata.is_deleting()
     };
     let mut reads = Vec::new();
@@ -156,7 +151,7 @@ pub(super) fn wanted_reads(observed: &Observed) -> Vec<(Kind, Key)> {
 }
 
 /// `kubeadm init` does both tasks.
-pub(super) fn record_founding(observed: &Observed, plan: &mut Plan<ControlPlane>) {
+pub(crate) fn record_founding(observed: &Observed, plan: &mut Plan<ControlPlane>) {
     record(observed, &[Task::Preparation, Task::AddOns], plan);
 }
 
@@ -169,7 +164,7 @@ fn record(observed: &Observed, tasks: &[Task], plan: &mut Plan<ControlPlane>) {
 }
 
 /// Succeeds once a Machine of the present spec could join.
-pub(super) fn prepare(
+pub(crate) fn prepare(
     observed: &Observed,
     is_rolling: bool,
     plan: &mut Plan<ControlPlane>,
@@ -187,15 +182,15 @@ pub(super) fn prepare(
 }
 
 /// Succeeds once the add-ons are as the spec says.
-pub(super) fn finish(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Result<(), Wait> {
-    if plan::is_initialized(observed) { Task::AddOns.run(observed, plan) } else { Ok(()) }
+pub(crate) fn finish(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Result<(), Wait> {
+    if observed.is_initialized() { Task::AddOns.run(observed, plan) } else { Ok(()) }
 }
 
 /// The webhook makes the same test, but may be off, and does not see the workers.
 fn check_skew(observed: &Observed) -> Result<(), String> {
     let Ok(wanted) = wanted_version(observed) else { return Ok(()) };
-    let joined = observed.machines().filter(|machine| members::has_run(observed, machine));
-    let running: Vec<Version> = joined.filter_map(members::version).collect();
+    let joined = observed.machines().filter(|machine| machines::has_run(observed, machine));
+    let running: Vec<Version> = joined.filter_map(machines::version).collect();
     version::check_step(&running, &wanted)?;
     if running.iter().any(|version| version.minor == wanted.minor) {
         return Ok(());

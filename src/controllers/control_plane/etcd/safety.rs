@@ -1,129 +1,24 @@
-//! The Machines beside etcd's members, and the tests that a change to either has to pass.
-//!
-//! A roster exists only while the cluster and its etcd can be seen. So nothing here rests on what was last known.
+//! The checks that must succeed before a Machine or an etcd member is added or removed.
 
 use capstan_api::conditions::name_some;
-use capstan_api::names::{annotation, condition};
+use capstan_api::names::annotation;
 use capstan_api::{ControlPlane, Machine, MetaExt};
-use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
+use capstan_runtime::{Plan, Wait, WaitingFor, Write};
+use capstan_workload::etcd::Member;
 use capstan_workload::etcd::report::CORRUPT;
-use capstan_workload::etcd::{Member, Report};
 
-use super::bootstrap::Datastore;
-use super::{Observed, drift, health, members};
+use super::membership::{Roster, majority};
+use crate::control_plane::bootstrap::Datastore;
+use crate::control_plane::condition_types;
+use crate::control_plane::observed::machines::{self, is_outdated};
 use crate::shared::disruption::{self, Cause};
 use crate::shared::machine_summary;
-
-pub(super) struct Roster<'a> {
-    pub observed: &'a Observed,
-    /// With fresh conditions, as are those that are `leaving`.
-    pub staying: Vec<&'a Machine>,
-    pub leaving: Vec<&'a Machine>,
-    pub etcd: Option<&'a Report>,
-    pub desired: usize,
-}
-
-pub(super) fn majority(voters: usize) -> usize {
-    voters / 2 + 1
-}
 
 fn for_etcd(message: impl Into<String>) -> Wait {
     Wait::new(WaitingFor::Etcd, message)
 }
 
-impl<'a> Roster<'a> {
-    pub(super) fn new(observed: &'a Observed, judged: &'a [Machine]) -> Result<Self, Wait> {
-        let inside = observed.inside.as_ref().map_err(|outage| Wait::from(outage.clone()))?;
-        let etcd = inside.etcd.as_ref().map(Result::as_deref).transpose();
-        let (leaving, staying) = judged.iter().partition(|machine| machine.metadata.is_deleting());
-        Ok(Self {
-            observed,
-            staying,
-            leaving,
-            etcd: etcd.map_err(|outage| for_etcd(&outage.message))?,
-            desired: observed.control_plane.desired_replicas().try_into().unwrap_or_default(),
-        })
-    }
-
-    fn machines(&self) -> impl Iterator<Item = &'a Machine> {
-        self.staying.iter().chain(&self.leaving).copied()
-    }
-
-    fn members(&self) -> impl Iterator<Item = &'a Member> {
-        self.etcd.into_iter().flat_map(|report| &report.members)
-    }
-
-    /// The member that has the name of the Machine's Node.
-    pub(super) fn named_member(&self, machine: &Machine) -> Option<&'a Member> {
-        self.etcd?.member_on(members::node_name(machine)?)
-    }
-
-    /// In the course of a join, the member may have no name yet, or the Machine no Node. The two are then a pair if
-    /// there is no other way to pair them.
-    pub(super) fn member_of(&self, machine: &Machine) -> Option<&'a Member> {
-        self.named_member(machine).or_else(|| {
-            let nodes: Vec<&str> = self.machines().filter_map(members::node_name).collect();
-            let mut candidates = self.members().filter(|member| {
-                let is_taken = nodes.contains(&&*member.name) || self.is_on_another_host(member, machine);
-                member.name.is_empty() || (machine.status.node_ref.is_none() && !is_taken)
-            });
-            let is_sole = self.machines().filter(|machine| self.named_member(machine).is_none()).count() == 1
-                && members::strangers(self.observed).is_empty();
-            candidates.next().filter(|_| is_sole && candidates.next().is_none())
-        })
-    }
-
-    fn is_on_another_host(&self, member: &Member, machine: &Machine) -> bool {
-        let node = self.observed.inside.iter().find_map(|inside| inside.node(&member.name));
-        let id = node.map(|node| &node.spec.provider_id).filter(|id| !id.is_empty());
-        id.is_some() && id != machine.spec.provider_id.as_ref()
-    }
-
-    fn machine_of(&self, member: &Member) -> Option<&'a Machine> {
-        self.machines().find(|machine| self.member_of(machine).is_some_and(|own| own.id == member.id))
-    }
-
-    /// The members that have no Machine.
-    pub(super) fn strays(&self) -> impl Iterator<Item = &'a Member> {
-        self.members().filter(|member| self.machine_of(member).is_none())
-    }
-
-    /// A host that no hook holds can die at any moment.
-    fn is_dependable(&self, member: &Member) -> bool {
-        member.is_healthy_voter()
-            && !self.machine_of(member).is_some_and(|machine| members::is_let_go(self.observed, machine))
-    }
-
-    /// How many voters there would be without a member, and how many of them are dependable.
-    pub(super) fn tally(&self, without: Option<&Member>) -> (usize, usize) {
-        let voters: Vec<&Member> = (self.members())
-            .filter(|member| !member.is_learner && without.is_none_or(|gone| gone.id != member.id))
-            .collect();
-        (voters.len(), voters.iter().filter(|member| self.is_dependable(member)).count())
-    }
-
-    /// The condition that says whether a Machine does its part for the cluster's state.
-    pub(super) fn vital_sign(&self) -> Option<&'static str> {
-        match self.observed.datastore {
-            Datastore::Stacked => Some(health::ETCD_MEMBER),
-            Datastore::External => None,
-            Datastore::Foreign => Some(condition::NODE_HEALTHY),
-        }
-    }
-
-    pub(super) fn is_ailing(&self, machine: &Machine) -> bool {
-        machine.status.node_ref.is_none()
-            || self.vital_sign().is_some_and(|sign| !machine.status.conditions.is_true(sign))
-    }
-
-    pub(super) fn is_healthy(&self, machine: &Machine) -> bool {
-        !self.is_ailing(machine) && health::of(machine, health::types(self.observed.datastore)).is_true()
-    }
-
-    pub(super) fn is_surely_corrupt(&self, member: &Member) -> bool {
-        self.etcd.is_some_and(|report| report.is_surely_corrupt(member))
-    }
-
+impl Roster<'_> {
     /// An alarm stops every change, except the removal of a member that is its cause.
     fn check_alarms(&self, removed: Option<&Member>) -> Result<(), Wait> {
         let is_cure = removed.is_some_and(|member| self.is_surely_corrupt(member));
@@ -137,7 +32,7 @@ impl<'a> Roster<'a> {
     }
 
     /// A healthy stray may be the member of a Machine that a restore has yet to bring back.
-    pub(super) fn check_strays(&self) -> Result<(), Wait> {
+    pub(crate) fn check_strays(&self) -> Result<(), Wait> {
         match self.strays().find(|member| member.is_healthy_voter()) {
             Some(stray) => Err(for_etcd(format!(
                 "etcd member {} is healthy, and has no Machine: restore its Machine, or stop its host",
@@ -150,7 +45,7 @@ impl<'a> Roster<'a> {
     /// Whether all is well enough for a change that could wait. A Machine that is to be replaced needs only its vital
     /// sign, since its replacement may be the cure for the rest. While Machines are missing, it is enough that each
     /// component is healthy on one.
-    pub(super) fn check_soundness(&self, except: Option<&Machine>) -> Result<(), Wait> {
+    pub(crate) fn check_soundness(&self, except: Option<&Machine>) -> Result<(), Wait> {
         self.check_alarms(None)?;
         self.check_strays()?;
         let is_covered = |r#type: &str| {
@@ -160,8 +55,9 @@ impl<'a> Roster<'a> {
         let is_other = |machine: &&Machine| except.is_none_or(|it| it.metadata.name != machine.metadata.name);
         for machine in self.staying.iter().copied().filter(is_other) {
             let name = machine.metadata.name();
-            let is_kept = !drift::is_outdated(machine) && !machine_summary::needs_remediation(machine);
-            let mut needed = self.vital_sign().into_iter().chain(health::types(self.observed.datastore));
+            let is_kept = !is_outdated(machine) && !machine_summary::needs_remediation(machine);
+            let mut needed =
+                self.vital_sign().into_iter().chain(condition_types::types(self.observed.datastore));
             let is_wanting = |r#type: &&str| {
                 let is_needed = self.vital_sign() == Some(r#type) || (is_kept && !is_covered(r#type));
                 is_needed && !machine.status.conditions.is_true(r#type)
@@ -180,7 +76,7 @@ impl<'a> Roster<'a> {
     }
 
     /// The quorum test, on the membership that would result.
-    pub(super) fn check_removal(&self, member: &Member) -> Result<(), Wait> {
+    pub(crate) fn check_removal(&self, member: &Member) -> Result<(), Wait> {
         self.check_alarms(Some(member))?;
         if member.is_learner {
             return Ok(());
@@ -209,7 +105,7 @@ impl<'a> Roster<'a> {
 
     /// A Machine may be serving even if its conditions do not say so, as when only its kubelet has stopped.
     fn check_api_server(&self, machine: &Machine) -> Result<(), Wait> {
-        let (name, sign) = (machine.metadata.name(), health::API_SERVER);
+        let (name, sign) = (machine.metadata.name(), condition_types::API_SERVER);
         if self.machines().any(|other| other.metadata.name() != name && other.status.conditions.is_true(sign))
         {
             return Ok(());
@@ -218,7 +114,7 @@ impl<'a> Roster<'a> {
     }
 
     /// Nothing says where another bootstrap provider keeps the cluster's state, or how a host gives up its vote.
-    pub(super) fn check_way_out(&self) -> Result<(), Wait> {
+    pub(crate) fn check_way_out(&self) -> Result<(), Wait> {
         let ControlPlane { metadata, spec, .. } = &*self.observed.control_plane;
         if self.observed.datastore.is_kubeadm() || metadata.annotation(annotation::UNMANAGED_ETCD).is_some() {
             return Ok(());
@@ -266,9 +162,9 @@ impl<'a> Roster<'a> {
             machine.status.conditions.is_true(r#type)
                 && !rest.iter().any(|other| other.status.conditions.is_true(r#type))
         };
-        if let Some(r#type) = health::types(datastore).find(is_last) {
+        if let Some(r#type) = condition_types::types(datastore).find(is_last) {
             refuse(format!("Machine {name} is the only one with {type}"))
-        } else if datastore.is_kubeadm() && !members::has_hook(self.observed, machine) {
+        } else if datastore.is_kubeadm() && !machines::has_hook(self.observed, machine) {
             refuse(format!("Machine {name} has yet to get its hook"))
         } else {
             Ok(())
@@ -276,7 +172,7 @@ impl<'a> Roster<'a> {
     }
 
     /// The writes that delete a Machine, if the control plane can do without it.
-    pub(super) fn retirement(&self, machine: &Machine, cause: Cause) -> Result<Vec<Write>, Wait> {
+    pub(crate) fn retirement(&self, machine: &Machine, cause: Cause) -> Result<Vec<Write>, Wait> {
         let permit = disruption::request(self.observed.cluster.as_deref(), cause)?;
         self.check_loss(machine)?;
         let handover = self.member_of(machine).and_then(|member| self.handover(member));
@@ -286,7 +182,7 @@ impl<'a> Roster<'a> {
         ))
     }
 
-    pub(super) fn retire(
+    pub(crate) fn retire(
         &self,
         machine: &Machine,
         cause: Cause,
@@ -294,24 +190,5 @@ impl<'a> Roster<'a> {
     ) -> Result<Wait, Wait> {
         plan.write_all(self.retirement(machine, cause)?);
         Ok(Wait::new(WaitingFor::Deletion, format!("Deleting Machine {}", machine.metadata.name())))
-    }
-
-    /// Moves leadership off a member, to the one that should last longest. Only the leader takes that call, so one that
-    /// cannot be reached, as when its kubelet is down, goes without. The others then hold an election.
-    pub(super) fn handover(&self, member: &Member) -> Option<Write> {
-        self.etcd.filter(|report| report.leader == Some(member.id) && member.is_healthy_voter())?;
-        let heirs = self.members().filter(|other| other.id != member.id && self.is_dependable(other));
-        let prospects = |heir: &&Member| {
-            self.machine_of(heir).map(|machine| {
-                let is_kept = self.is_healthy(machine) && !machine_summary::needs_remediation(machine);
-                let metadata = &machine.metadata;
-                (!metadata.is_deleting(), is_kept, !drift::is_outdated(machine), &metadata.creation_timestamp)
-            })
-        };
-        heirs.max_by_key(prospects).map(Member::promotion_to_leader)
-    }
-
-    pub(super) fn confirmation(&self) -> Option<Precondition> {
-        self.etcd.map(Report::confirmation)
     }
 }

@@ -9,8 +9,9 @@ use capstan_workload::SYSTEM_NAMESPACE;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 
-use super::{KUBEADM_CONFIG, Stored, Target, edit, find};
-use crate::control_plane::kubeadm_config::{LOCAL_KUBELET_GATE, has_local_kubelet_gate};
+use super::{KUBEADM_CONFIG, Target, edit, find};
+use crate::control_plane::bootstrap::kubeadm_config::{LOCAL_KUBELET_GATE, has_local_kubelet_gate};
+use crate::control_plane::observed::Stored;
 
 const ENTRY: &str = "ClusterConfiguration";
 /// The spec decides these, even by leaving them out. The rest was fixed when the cluster was made.

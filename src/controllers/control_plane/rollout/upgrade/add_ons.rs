@@ -9,7 +9,8 @@ use capstan_workload::SYSTEM_NAMESPACE;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Stored, edit, find};
+use super::{edit, find};
+use crate::control_plane::observed::Stored;
 
 /// Each has a container of its own name.
 const ADD_ONS: [(Kind, &str); 2] = [

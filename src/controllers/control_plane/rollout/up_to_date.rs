@@ -7,11 +7,13 @@ use capstan_api::names::{annotation, condition};
 use capstan_api::{ControlPlane, Machine, MetaExt, ObjectRef, SignedDuration, Timestamp, Update};
 use capstan_runtime::Plan;
 
-use super::{Face, Observed, bootstrap, kubeadm_config, members};
+use crate::control_plane::bootstrap::{self, kubeadm_config};
+use crate::control_plane::kind::Face;
+use crate::control_plane::observed::{Observed, machines};
 use crate::shared::replica::Member;
 
 /// Each member's Machine, with its UpToDate condition as it should be.
-pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Machine> {
+pub(crate) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Machine> {
     let standard = Standard::new(&observed.control_plane, &observed.face);
     let judged = observed.members.iter().map(|member| {
         let mut machine = Machine::clone(&member.machine);
@@ -29,7 +31,7 @@ pub(super) fn judge(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<M
 }
 
 /// What each Machine is compared with.
-pub(super) struct Standard<'a> {
+pub(crate) struct Standard<'a> {
     control_plane: &'a ControlPlane,
     digest: String,
     /// A KubeadmControlPlane's.
@@ -39,7 +41,7 @@ pub(super) struct Standard<'a> {
 }
 
 impl<'a> Standard<'a> {
-    pub(super) fn new(control_plane: &'a ControlPlane, face: &Face) -> Self {
+    pub(crate) fn new(control_plane: &'a ControlPlane, face: &Face) -> Self {
         let inline = &control_plane.spec.bootstrap;
         let kubeadm = face.is_upstreams().then(|| bootstrap::kubeadm_spec(inline).ok()?).flatten();
         Self { control_plane, digest: bootstrap::spec_digest(inline), kubeadm, is_strict: false }
@@ -47,7 +49,7 @@ impl<'a> Standard<'a> {
 }
 
 /// Whether the Machine has to be replaced. What can change in place is left to `replica::propagation`.
-pub(super) fn update_for(standard: &Standard, member: &Member, now: Timestamp) -> Update {
+pub(crate) fn update_for(standard: &Standard, member: &Member, now: Timestamp) -> Update {
     let (aspects, _) = aspects(standard, member, now);
     let differing = aspects.into_iter().filter(|(_, state)| state.status == ConditionStatus::False);
     Update::of(differing.map(|(field, _)| field).collect(), Vec::new())
@@ -72,11 +74,6 @@ fn aspects(
         deadlines(control_plane, &member.machine).into_iter().partition(|(_, deadline, _)| *deadline <= now);
     aspects.extend(passed.into_iter().map(|(field, _, message)| (field, differs(true, message))));
     (aspects, ahead.into_iter().map(|(_, deadline, _)| deadline).min())
-}
-
-/// For a Machine from [`judge`].
-pub(super) fn is_outdated(machine: &Machine) -> bool {
-    machine.status.conditions.state(condition::UP_TO_DATE).status == ConditionStatus::False
 }
 
 fn differs(is_different: bool, message: impl Into<String>) -> ConditionState {
@@ -125,14 +122,14 @@ fn kubeadm_config(
         Some(ExternalLookup::Found(config)) => config.metadata.annotation(annotation::BOOTSTRAP_DIGEST),
         _ => None,
     };
-    let version = members::version(&member.machine);
+    let version = machines::version(&member.machine);
     let is_lacking = |own: KubeadmConfigSpec| {
         !kubeadm_config::satisfies(&own, spec, version.as_ref())
             || (is_strict && kubeadm_config::lacks_gate(&own, version.as_ref()))
             || (is_strict && kubeadm_config::fails_as_founder(&own, spec, version.as_ref()))
     };
     let is_other =
-        (is_strict || origin != Some(digest)) && members::kubeadm_spec(member).is_some_and(is_lacking);
+        (is_strict || origin != Some(digest)) && machines::kubeadm_spec(member).is_some_and(is_lacking);
     differs(is_other, "The Machine was made from another spec")
 }
 

@@ -1,0 +1,8 @@
+//! Adds, replaces and removes Machines, one at a time.
+
+pub(super) mod next_machine;
+mod placement;
+pub(super) mod remediation;
+pub(super) mod scale;
+pub(super) mod up_to_date;
+pub(super) mod upgrade;
