@@ -1,7 +1,7 @@
-//! Removes the conditions of health checks from the Machines that no working check selects.
+//! Removes health check conditions from the Machines that no active health check selects.
 //!
 //! A check that is deleted or paused is not reconciled, so it cannot do this itself, and a finalizer would not cover a
-//! pause. This controller reconciles the Cluster instead, and needs no connection to it.
+//! pause. This controller reconciles the Cluster instead, and needs no connection to the workload cluster.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use capstan_api::conditions::Conditions;
 use capstan_api::{Cluster, Index, Machine, MachineHealthCheck, MetaExt};
 use capstan_runtime::{Plan, ReconcileError, View};
 
-use super::{is_at_work, marks, selects};
+use super::{is_active, machine_conditions, selects};
 use crate::shared::Controller;
 
 pub(super) struct Cleanup;
@@ -25,7 +25,7 @@ impl Controller for Cleanup {
         }
         let in_cluster = Index::cluster(cluster.metadata.key());
         let machines = view.find_partial::<Machine>(in_cluster.clone()).await?.objects;
-        // A check that does not decode is not working either.
+        // A check that cannot be decoded is left out of this list, and so counts as inactive.
         let checks = view.find_partial::<MachineHealthCheck>(in_cluster).await?.objects;
         Ok(plan(cluster, checks, &machines))
     }
@@ -46,10 +46,13 @@ fn plan(
 ) -> Plan<Cluster> {
     let mut plan = Plan::new(cluster);
     plan.debounce_for(machines.len());
-    checks.retain(|check| is_at_work(check));
+    checks.retain(|check| is_active(check));
     let unchecked =
         machines.iter().filter(|machine| !checks.iter().any(|check| selects(check, &machine.metadata)));
-    for write in unchecked.filter_map(|machine| marks::erase(machine)).take(marks::BATCH) {
+    for write in unchecked
+        .filter_map(|machine| machine_conditions::remove_all(machine))
+        .take(machine_conditions::MAX_MACHINES_PER_RECONCILE)
+    {
         plan.write_independently([write]);
     }
     plan

@@ -1,4 +1,5 @@
-//! Repair by another controller, which acts on a request that is named after the Machine.
+//! External remediation. The health check creates a request object from a template, named after the Machine, and
+//! another controller acts on it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,13 +13,14 @@ use super::Observed;
 use crate::shared::ClusterApiView;
 use crate::shared::replica::{Part, Source};
 
-pub(super) struct External {
+pub(super) struct ExternalRemediation {
+    /// The template for new requests, or why none can be created.
     pub template: Result<Part, Wait>,
-    /// By name.
+    /// The requests that exist, by the name of their Machine.
     pub requests: BTreeMap<String, ExternalObject<()>>,
 }
 
-impl External {
+impl ExternalRemediation {
     pub(super) async fn observe(view: &View, observed: &Observed) -> Result<Option<Self>, Wait> {
         let Some(reference) = &observed.check.spec.remediation.template_ref else { return Ok(None) };
         let source = Source::observe_at(view, &observed.check.metadata.key().namespace, reference).await?;
@@ -44,8 +46,8 @@ impl External {
         self.requests.get(machine.metadata.name())
     }
 
-    /// The request goes with its Machine.
-    pub(super) fn request(&self, machine: &Machine) -> Option<Write> {
+    /// Creates a request. The Machine owns it, so that it is garbage collected with the Machine.
+    pub(super) fn create_request(&self, machine: &Machine) -> Option<Write> {
         let Part { kind, metadata, spec } = self.template.as_ref().ok()?;
         let mut metadata = metadata.clone();
         metadata.name.clone_from(&machine.metadata.name);
@@ -54,8 +56,9 @@ impl External {
         Some(Write::create_untyped(kind, json!({"metadata": metadata, "spec": spec})))
     }
 
-    /// One that a person made has no such owner, and stays.
-    pub(super) fn withdrawal(&self, machine: &Machine) -> Option<Write> {
+    /// Deletes the Machine's request, if the Machine owns it. A request that a person created has no such owner, and is
+    /// kept.
+    pub(super) fn delete_request(&self, machine: &Machine) -> Option<Write> {
         let request = self.request_for(machine)?;
         let is_ours = request.metadata.owners().iter().any(|owner| Owner::of(machine).is_named_by(owner));
         Write::delete(&request.kind, &request.metadata).filter(|_| is_ours)

@@ -1,18 +1,21 @@
-//! MachineHealthCheck: judges Machines, and decides which of the unhealthy ones may be repaired now.
+//! The MachineHealthCheck controller. It checks Machines, and decides which unhealthy ones may be remediated now.
 //!
-//! It deletes no Machine. It marks one for its owner to replace, or makes a request for another controller.
+//! It never deletes a Machine. Either it "marks" the Machine, by setting its OwnerRemediated condition to False so that
+//! the owner replaces it, or it creates an external remediation request for another controller to act on.
 
+mod backoff;
 mod cleanup;
+mod decision;
 mod external;
-mod gate;
+mod failing_checks;
 mod health;
-mod ledger;
-mod marks;
+mod machine_conditions;
+mod nodes;
 mod outage;
 mod owners;
 mod plan;
 mod status;
-mod survey;
+mod templates;
 #[cfg(test)]
 mod tests;
 
@@ -27,10 +30,10 @@ use capstan_runtime::telemetry::Scrape;
 use capstan_runtime::{Plan, ReconcileError, View, parse_duration};
 use capstan_workload::{Connection, Outage};
 
-use self::external::External;
-use self::health::Nodes;
-use self::owners::Templates;
-pub(super) use self::survey::failing;
+use self::external::ExternalRemediation;
+pub(super) use self::failing_checks::failing;
+use self::nodes::NodeIndex;
+use self::templates::TemplateDigests;
 use crate::shared::remediation::{self, RemediationGuard, RemediationReadiness};
 use crate::shared::{Controller, ControllerGroup, machine_summary, metrics};
 
@@ -44,21 +47,23 @@ pub struct Options {
     #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
     pub remediate_pool_machines: bool,
-    /// Wait longer each time that a replacement fails without having been healthy.
+    /// Delay remediation for longer each time that a replacement Machine fails without ever having been healthy.
     #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
     remediation_backoff: bool,
-    /// The first of those waits.
+    /// The first delay of the remediation back-off.
     #[arg(long, default_value = "30s", value_parser = parse_duration, value_name = "DURATION")]
     remediation_min_backoff: Duration,
-    /// The longest of those waits.
+    /// The longest delay of the remediation back-off.
     #[arg(long, default_value = "30m", value_parser = parse_duration, value_name = "DURATION")]
     remediation_max_backoff: Duration,
-    /// When most of a cluster's Nodes become unreachable together, replace one and see how that goes.
+    /// When most of a cluster's Nodes become unreachable together, replace one Machine first, and the others only if
+    /// that works.
     #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
     remediation_outage_hold: bool,
-    /// How long that replacement must stay healthy. A Node that dies is still Ready for most of a minute.
+    /// How long the first replacement in an outage must stay healthy. A Node that dies still shows as Ready for most of
+    /// a minute.
     #[arg(long, default_value = "90s", value_parser = parse_duration, value_name = "DURATION")]
     remediation_outage_settle_time: Duration,
 }
@@ -71,49 +76,55 @@ impl Options {
         remediation_guard: &RemediationGuard,
         grace_period: Duration,
     ) {
-        let policy = Policy { options: *self, grace_period };
+        let settings = Settings { options: *self, grace_period };
         controllers.add(
-            HealthChecks { remediation_guard: remediation_guard.clone(), policy },
+            HealthCheckController { remediation_guard: remediation_guard.clone(), settings },
             self.machinehealthcheck_concurrency,
         );
         controllers.add(cleanup::Cleanup, self.machinehealthcheck_concurrency);
     }
 }
 
+/// The settings that come from flags.
 #[derive(Clone, Copy)]
-struct Policy {
+struct Settings {
     options: Options,
+    /// How long an unreachable cluster keeps its last known status.
     grace_period: Duration,
 }
 
-struct HealthChecks {
+struct HealthCheckController {
     remediation_guard: RemediationGuard,
-    policy: Policy,
+    settings: Settings,
 }
 
+/// Everything that one reconcile reads. The plan is computed from this alone.
 struct Observed {
     check: Arc<MachineHealthCheck>,
     cluster: Option<Arc<Cluster>>,
-    /// The cluster's other health checks that are at work.
-    siblings: Vec<Arc<MachineHealthCheck>>,
-    /// All of the cluster's, in order of name.
+    /// The cluster's other active health checks.
+    other_checks: Vec<Arc<MachineHealthCheck>>,
+    /// All of the cluster's Machines, sorted by name.
     machines: Vec<Arc<Machine>>,
-    /// Those of the selected Machines, or all if there may be an outage. None until the control plane is initialized.
-    nodes: Result<Nodes, Outage>,
+    /// The Nodes of the selected Machines, or all Nodes if there may be an outage. This is empty until the control
+    /// plane is initialized, and an error while the workload cluster cannot be read.
+    nodes: Result<NodeIndex, Outage>,
     remediation_readiness: RemediationReadiness,
-    templates: Templates,
-    external: Option<External>,
-    policy: Policy,
+    templates: TemplateDigests,
+    /// `None` unless the check has a `spec.remediation.templateRef`.
+    external: Option<ExternalRemediation>,
+    settings: Settings,
     now: Timestamp,
 }
 
 impl Observed {
-    /// With those that are exempt.
+    /// The Machines that match the selector, including those that are exempt from remediation.
     fn selected(&self) -> impl Iterator<Item = &Machine> {
         let machines = self.machines.iter().map(AsRef::as_ref);
         machines.filter(|machine: &&Machine| selects(&self.check, &machine.metadata))
     }
 
+    /// The selected Machines that are not exempt from remediation.
     fn targets(&self) -> impl Iterator<Item = &Machine> {
         self.selected().filter(|machine| !machine_summary::is_exempt(machine))
     }
@@ -123,24 +134,24 @@ fn selects(check: &MachineHealthCheck, machine: &ObjectMeta) -> bool {
     check.spec.selector.matches(machine.labels.as_ref())
 }
 
-fn is_at_work(check: &MachineHealthCheck) -> bool {
+fn is_active(check: &MachineHealthCheck) -> bool {
     !check.metadata.is_deleting()
         && check.metadata.annotation(annotation::PAUSED).is_none()
         && check.spec.problem().is_none()
 }
 
-/// Whether the check is keeping the Machine's verdict up to date. After an edit, or a pause of its Cluster, its status
-/// shows when it has looked at its Machines again.
+/// Whether the check is keeping the Machine's HealthCheckSucceeded condition up to date. After the check is edited, or
+/// its Cluster is unpaused, this is false until the check's status shows that it has evaluated its Machines again.
 pub(super) fn is_checking(check: &MachineHealthCheck, machine: &Machine) -> bool {
     let status = &check.status;
-    is_at_work(check)
+    is_active(check)
         && selects(check, &machine.metadata)
         && status.observed_generation == check.metadata.generation
         && !status.conditions.is_true(condition::PAUSED)
         && !status.conditions.is_true(condition::BLOCKED)
 }
 
-impl Controller for HealthChecks {
+impl Controller for HealthCheckController {
     type Object = MachineHealthCheck;
     const NAME: &'static str = "machinehealthcheck";
 
@@ -151,20 +162,21 @@ impl Controller for HealthChecks {
     ) -> Result<Plan<MachineHealthCheck>, ReconcileError> {
         let cluster = check.metadata.key().sibling(&check.spec.cluster_name);
         let in_cluster = || Index::cluster(cluster.clone());
-        let mut siblings = view.find_partial::<MachineHealthCheck>(in_cluster()).await?.objects;
-        siblings.retain(|other| other.metadata.name != check.metadata.name && is_at_work(other));
+        let mut other_checks = view.find_partial::<MachineHealthCheck>(in_cluster()).await?.objects;
+        other_checks.retain(|other| other.metadata.name != check.metadata.name && is_active(other));
         let mut observed = Observed {
             check: check.clone(),
-            // Not its outline: the time since when its infrastructure is ready counts too.
+            // `view.cluster` would not trigger on changes to the Cluster's conditions, and the startup timeout depends
+            // on when InfrastructureReady became True.
             cluster: view.get(&cluster).await?,
-            siblings,
-            // Before the Nodes, so that no Machine names a Node that is newer than the list.
+            other_checks,
+            // Machines are read before Nodes, so that no Machine refers to a Node that is newer than the list of Nodes.
             machines: view.find_partial(in_cluster()).await?.requiring(|machine| selects(check, machine))?,
-            nodes: Ok(Nodes::default()),
+            nodes: Ok(NodeIndex::default()),
             remediation_readiness: RemediationReadiness::Given,
-            templates: Templates::default(),
+            templates: TemplateDigests::default(),
             external: None,
-            policy: self.policy,
+            settings: self.settings,
             now: view.now(),
         };
         if let Some(cluster) =
@@ -173,15 +185,17 @@ impl Controller for HealthChecks {
             let connection = self.remediation_guard.workloads.connect(view, cluster);
             observed.remediation_readiness =
                 self.remediation_guard.over(connection.as_ref().ok(), observed.now);
-            observed.nodes = async { nodes(&connection?, cluster, &observed).await }.await;
+            observed.nodes = async { read_nodes(&connection?, cluster, &observed).await }.await;
         }
-        observed.templates = Templates::observe(view, &observed).await?;
-        observed.external = External::observe(view, &observed).await?;
+        observed.templates = TemplateDigests::observe(view, &observed).await?;
+        observed.external = ExternalRemediation::observe(view, &observed).await?;
         Ok(plan::plan(&observed))
     }
 
     fn measure(&self, checks: impl Iterator<Item = Arc<MachineHealthCheck>>, scrape: &mut Scrape) {
-        checks.for_each(|check| metrics::health_check(&check, scrape));
+        for check in checks {
+            metrics::health_check(&check, scrape);
+        }
     }
 
     fn conditions(check: &mut MachineHealthCheck) -> &mut Conditions {
@@ -193,19 +207,25 @@ impl Controller for HealthChecks {
     }
 }
 
-async fn nodes(connection: &Connection, cluster: &Cluster, observed: &Observed) -> Result<Nodes, Outage> {
+/// Reads the Nodes for [`Observed::nodes`]. A Node is looked up by provider ID first, and then by the name in
+/// `nodeRef`.
+async fn read_nodes(
+    connection: &Connection,
+    cluster: &Cluster,
+    observed: &Observed,
+) -> Result<NodeIndex, Outage> {
     let mut nodes = Vec::new();
     for Machine { spec, status, .. } in observed.selected().collect::<Vec<&Machine>>() {
-        let known = nodes.len();
+        let count_before = nodes.len();
         if let Some(id) = &spec.provider_id {
             nodes.extend(connection.nodes_with(id).await?);
         }
-        if let Some(node) = status.node_ref.as_ref().filter(|_| nodes.len() == known) {
+        if let Some(node) = status.node_ref.as_ref().filter(|_| nodes.len() == count_before) {
             nodes.extend(connection.node(&node.name).await?);
         }
     }
-    if outage::Record::of(cluster).is_some() || nodes.iter().any(|node| node.is_unreachable()) {
+    if outage::OutageRecord::of(cluster).is_some() || nodes.iter().any(|node| node.is_unreachable()) {
         nodes = connection.nodes().await?;
     }
-    Ok(Nodes::new(nodes, observed.machines.iter().map(AsRef::as_ref)))
+    Ok(NodeIndex::new(nodes, observed.machines.iter().map(AsRef::as_ref)))
 }

@@ -1,8 +1,10 @@
-//! When most of a cluster's Nodes become unreachable together, their Machines are probably not the cause. One is
-//! replaced as a probe, and the rest are held until that has worked or the Nodes are back.
+//! Stops mass remediation during an outage.
 //!
-//! The record is on the Cluster, so that all its health checks share one probe. It is made as soon as the loss shows:
-//! a recovery passes through states that look like a few dead hosts.
+//! When most of a cluster's Nodes become unreachable together, their Machines are probably not the cause. So only one
+//! Machine, the probe, is remediated. The others wait until that has worked, or until the Nodes are back.
+//!
+//! The state is stored in an annotation on the Cluster, so that all of its health checks share one probe. It is stored
+//! as soon as the outage is detected, because a cluster that has partly recovered looks like one with a few dead hosts.
 
 use std::time::Duration;
 
@@ -15,48 +17,58 @@ use capstan_workload::Node;
 use serde::{Deserialize, Serialize};
 
 use super::Observed;
-use super::health::{Nodes, is_requested};
-use super::owners::{born, last_birth, owner_of};
+use super::health::is_requested_by_user;
+use super::nodes::NodeIndex;
+use super::owners::{RetryAt, created_at, newest_creation_time, owner_of};
 use crate::shared::machine_summary;
 use crate::shared::remediation::{RemediationReadiness, later};
 
-const FEWEST_NODES: usize = 3;
-/// Nodes are lost together if it happens within this time.
+/// An outage takes at least this many unreachable Nodes, which must also be more than half of all Nodes.
+const MIN_LOST_NODES: usize = 3;
+/// Nodes count as lost together if they become unreachable within this time of each other.
 const WINDOW: Duration = Duration::from_mins(5);
 
+/// The JSON in the Cluster's outage annotation.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Record {
+pub(super) struct OutageRecord {
     lost_nodes: usize,
+    /// When the first of those Nodes became unreachable.
     lost_at: Time,
     #[serde(skip_serializing_if = "Option::is_none")]
     probe: Option<Probe>,
-    phase: Phase,
+    phase: OutagePhase,
 }
 
+/// The Machine that is remediated first, to find out whether remediation helps.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Probe {
     machine: String,
     owner: ObjectRef,
-    /// The owner's Machines that were made later are replacements.
+    /// The owner's Machines that were created after this time are replacements.
     replacements_after: Time,
-    /// After a restore, every Machine was made later.
+    /// A restore gives every Machine a new creation time, so all would look like replacements. It also gives the
+    /// Cluster a new UID, and the probe is then discarded.
     cluster_uid: String,
-    /// Whether it is repaired by another controller, which may keep the Machine.
+    /// Whether the probe uses external remediation, which may fix the Machine without replacing it.
     is_external: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-enum Phase {
-    Holding,
-    /// Whatever lets a replacement join may be bringing the old Nodes back too, so they get time to report in.
+enum OutagePhase {
+    /// Of the Machines whose Nodes are lost, only the probe and its replacements are remediated.
+    #[serde(rename = "holding")]
+    Blocking,
+    /// The probe has worked, or half of the lost Nodes are back. Whatever lets a replacement join may also be bringing
+    /// the old Nodes back, so they get time to report in.
     SettlingSince(Time),
+    /// The outage is over, and no longer blocks remediation.
     ReleasedAt(Time),
 }
 
-impl Record {
+impl OutageRecord {
     pub(super) fn of(cluster: &Cluster) -> Option<Self> {
         serde_json::from_str(cluster.metadata.annotation(annotation::OUTAGE)?).ok()
     }
@@ -66,107 +78,141 @@ impl Record {
     }
 
     fn is_open(&self) -> bool {
-        !matches!(self.phase, Phase::ReleasedAt(_))
+        !matches!(self.phase, OutagePhase::ReleasedAt(_))
     }
 }
 
 impl Probe {
-    fn is(&self, machine: &Machine) -> bool {
+    fn is_machine(&self, machine: &Machine) -> bool {
         self.machine == machine.metadata.name()
     }
 
     fn is_replaced_by(&self, machine: &Machine) -> bool {
-        born(machine) > self.replacements_after.0 && owner_of(machine) == self.owner
+        created_at(machine) > self.replacements_after.0 && owner_of(machine) == self.owner
     }
 }
 
+/// Tracks an outage through one reconcile, and says which Machines it keeps from being remediated.
 pub(super) struct OutageBreaker<'a> {
     observed: &'a Observed,
     cluster: &'a Cluster,
-    nodes: &'a Nodes,
-    /// A repair is allowed only by what is stored already.
-    stored: Option<Record>,
-    next: Option<Record>,
+    nodes: &'a NodeIndex,
+    /// The record that is on the Cluster. Only this one can allow a remediation, so that a crash cannot forget the
+    /// probe.
+    stored: Option<OutageRecord>,
+    /// The record as this reconcile will store it.
+    next: Option<OutageRecord>,
 }
 
 impl<'a> OutageBreaker<'a> {
     pub(super) fn assess(
         observed: &'a Observed,
         cluster: &'a Cluster,
-        nodes: &'a Nodes,
+        nodes: &'a NodeIndex,
         plan: &mut Plan<MachineHealthCheck>,
     ) -> Self {
-        let mut hold = Self { observed, cluster, nodes, stored: None, next: None };
-        if observed.policy.options.remediation_outage_hold {
-            hold.stored = Record::of(cluster);
-            let loss = hold.loss_after(Timestamp::MIN);
-            hold.next = match hold.stored.clone() {
-                None => loss,
-                // It stays while the Nodes that it released would look like a new outage.
-                Some(record @ Record { phase: Phase::ReleasedAt(Time(end)), .. }) => {
-                    hold.loss_after(end).or(loss.map(|_| record))
-                }
-                Some(record) => (loss.is_some() || observed.machines.iter().any(|it| hold.is_lost(it)))
-                    .then(|| hold.advanced(record, plan)),
-            };
+        let mut breaker = Self { observed, cluster, nodes, stored: None, next: None };
+        if observed.settings.options.remediation_outage_hold {
+            breaker.stored = OutageRecord::of(cluster);
+            breaker.next = breaker.next_record(plan);
         }
-        hold
+        breaker
     }
 
-    /// Some clouds delete the Node of a host that they cannot find, which is no sign of recovery.
+    /// Returns `None` if there is no outage to keep track of.
+    fn next_record(&self, plan: &mut Plan<MachineHealthCheck>) -> Option<OutageRecord> {
+        let detected = self.detect_outage_after(Timestamp::MIN);
+        let Some(stored) = self.stored.clone() else { return detected };
+        if let OutagePhase::ReleasedAt(Time(released_at)) = stored.phase {
+            // The old record stays for as long as the Nodes that it released would be detected as a new outage.
+            return self.detect_outage_after(released_at).or(detected.is_some().then_some(stored));
+        }
+        if detected.is_some() || self.observed.machines.iter().any(|machine| self.is_lost(machine)) {
+            Some(self.advance(stored, plan))
+        } else {
+            None
+        }
+    }
+
+    /// Whether the Machine's Node is unreachable or gone. Some clouds delete the Node of a host that they cannot find,
+    /// so a deleted Node is not a sign of recovery.
     fn is_lost(&self, machine: &Machine) -> bool {
         !machine.metadata.is_deleting()
             && self.nodes.of(machine).map_or(machine.status.node_ref.is_some(), Node::is_unreachable)
     }
 
-    /// The times at which the Nodes that are unreachable, or those that are not, became so.
-    fn changes(&self, is_unreachable: bool) -> impl Iterator<Item = Timestamp> {
-        let nodes = self.nodes.all.iter().filter(move |node| node.is_unreachable() == is_unreachable);
+    /// The last transition time of the Ready condition, for each Node that `include` accepts.
+    fn ready_transitions(&self, include: fn(&Node) -> bool) -> impl Iterator<Item = Timestamp> {
+        let nodes = self.nodes.all.iter().filter(move |node| include(node));
         nodes.filter_map(|node| Some(node.condition(READY)?.last_transition_time.as_ref()?.0))
     }
 
-    fn loss_after(&self, start: Timestamp) -> Option<Record> {
-        let mut times: Vec<Timestamp> = self.changes(true).filter(|time| *time > start).collect();
+    /// Returns a new record if the Nodes that became unreachable after `start` amount to an outage.
+    fn detect_outage_after(&self, start: Timestamp) -> Option<OutageRecord> {
+        let mut times: Vec<Timestamp> =
+            self.ready_transitions(Node::is_unreachable).filter(|time| *time > start).collect();
         times.sort();
-        let together = |(first, time): (usize, &Timestamp)| {
+        // For the window that starts at each time, count the Nodes that were lost in it. The fullest window decides.
+        let lost_in_window = |(first, time): (usize, &Timestamp)| {
             (times.partition_point(|other| *other <= later(*time, WINDOW)) - first, *time)
         };
-        let (lost_nodes, first) = times.iter().enumerate().map(together).max()?;
-        let is_outage = lost_nodes >= FEWEST_NODES && lost_nodes * 2 > self.nodes.all.len();
-        is_outage.then_some(Record { lost_nodes, lost_at: Time(first), probe: None, phase: Phase::Holding })
+        let (lost_nodes, first) = times.iter().enumerate().map(lost_in_window).max()?;
+        let is_outage = lost_nodes >= MIN_LOST_NODES && lost_nodes * 2 > self.nodes.all.len();
+        is_outage.then_some(OutageRecord {
+            lost_nodes,
+            lost_at: Time(first),
+            probe: None,
+            phase: OutagePhase::Blocking,
+        })
     }
 
-    fn advanced(&self, record: Record, plan: &mut Plan<MachineHealthCheck>) -> Record {
+    /// Moves an open record to its next phase, and drops a probe that can no longer succeed.
+    fn advance(&self, record: OutageRecord, plan: &mut Plan<MachineHealthCheck>) -> OutageRecord {
         let observed = self.observed;
         let probe = record.probe.filter(|probe| probe.cluster_uid == self.cluster.metadata.uid());
-        let is_proven = probe.as_ref().is_some_and(|probe| {
-            let is_outcome = |it: &Machine| probe.is_replaced_by(it) || (probe.is_external && probe.is(it));
-            observed.machines.iter().any(|machine| is_outcome(machine) && self.nodes.is_in_service(machine))
+        let has_probe_worked = probe.as_ref().is_some_and(|probe| {
+            let is_probe_result = |other: &Machine| {
+                probe.is_replaced_by(other) || (probe.is_external && probe.is_machine(other))
+            };
+            observed
+                .machines
+                .iter()
+                .any(|machine| is_probe_result(machine) && self.nodes.is_in_service(machine))
         });
-        let back = self.changes(false).filter(|time| *time >= record.lost_at.0).count();
-        // Time in which the cluster was not seen proves nothing.
-        let is_over = (is_proven || back * 2 >= record.lost_nodes)
+        let returned_nodes = self
+            .ready_transitions(|node| !node.is_unreachable())
+            .filter(|time| *time >= record.lost_at.0)
+            .count();
+        // The outage cannot end while the connection is new, because what happened in the meantime is unknown.
+        let is_over = (has_probe_worked || returned_nodes * 2 >= record.lost_nodes)
             && observed.remediation_readiness == RemediationReadiness::Given;
         let now = ObservedAt::new(&self.cluster.metadata, observed.now).time();
         let phase = match record.phase {
-            _ if !is_over => Phase::Holding,
-            Phase::SettlingSince(since) if self.settled_at(&since) <= observed.now => Phase::ReleasedAt(now),
-            Phase::SettlingSince(since) => {
-                plan.requeue_at(self.settled_at(&since));
-                Phase::SettlingSince(since)
+            _ if !is_over => OutagePhase::Blocking,
+            OutagePhase::SettlingSince(since) if self.settled_at(&since) <= observed.now => {
+                OutagePhase::ReleasedAt(now)
             }
-            _ => Phase::SettlingSince(now),
+            OutagePhase::SettlingSince(since) => {
+                plan.requeue_at(self.settled_at(&since));
+                OutagePhase::SettlingSince(since)
+            }
+            _ => OutagePhase::SettlingSince(now),
         };
-        Record { probe: probe.filter(|probe| is_proven || !self.is_void(probe)), phase, ..record }
+        OutageRecord {
+            probe: probe.filter(|probe| has_probe_worked || !self.is_probe_abandoned(probe)),
+            phase,
+            ..record
+        }
     }
 
-    /// It will never be replaced, and makes way for another.
-    fn is_void(&self, probe: &Probe) -> bool {
+    /// Whether the probe will never be replaced, so that another Machine must become the probe. That is so if it is
+    /// exempt from remediation, has recovered by itself, or is gone along with its owner.
+    fn is_probe_abandoned(&self, probe: &Probe) -> bool {
         match self
             .observed
             .machines
             .iter()
-            .find(|machine| probe.is(machine) && !probe.is_replaced_by(machine))
+            .find(|machine| probe.is_machine(machine) && !probe.is_replaced_by(machine))
         {
             Some(machine) if machine.metadata.is_deleting() => false,
             Some(machine) => machine_summary::is_exempt(machine) || self.nodes.is_in_service(machine),
@@ -175,68 +221,76 @@ impl<'a> OutageBreaker<'a> {
     }
 
     fn settled_at(&self, since: &Time) -> Timestamp {
-        later(since.0, self.observed.policy.options.remediation_outage_settle_time)
+        later(since.0, self.observed.settings.options.remediation_outage_settle_time)
     }
 
-    /// The record that holds Machines. A release counts once it is stored.
-    fn open(&self) -> Option<&Record> {
+    /// The record of the outage that is blocking remediation, if any. A release takes effect only once it is stored.
+    fn open_record(&self) -> Option<&OutageRecord> {
         let next = self.next.as_ref()?;
         [next].into_iter().chain(&self.stored).find(|record| record.is_open())
     }
 
     fn probe(&self) -> Option<&Probe> {
-        self.open().filter(|record| record.phase == Phase::Holding)?.probe.as_ref()
+        self.open_record().filter(|record| record.phase == OutagePhase::Blocking)?.probe.as_ref()
     }
 
-    pub(super) fn covers(&self, machine: &Machine) -> bool {
-        let is_spared = self.probe().is_some_and(|probe| probe.is(machine) || probe.is_replaced_by(machine));
-        self.open().is_some() && self.is_lost(machine) && !is_spared
+    /// Whether the outage blocks this Machine's remediation.
+    pub(super) fn blocks(&self, machine: &Machine) -> bool {
+        let is_probe_or_replacement =
+            self.probe().is_some_and(|probe| probe.is_machine(machine) || probe.is_replaced_by(machine));
+        self.open_record().is_some() && self.is_lost(machine) && !is_probe_or_replacement
     }
 
-    /// Whether this pass changes the probe, which then has to wait for the next.
+    /// Whether this reconcile picks a new probe. Its remediation waits for the next reconcile, when the choice is
+    /// stored.
     pub(super) fn is_changing_probe(&self) -> bool {
         self.probe().is_some()
             && self.probe() != self.stored.as_ref().and_then(|record| record.probe.as_ref())
     }
 
-    /// A Machine that the user asks to have repaired takes the place of a probe that has led nowhere.
-    pub(super) fn wants_as_probe(&self, machine: &Machine) -> bool {
-        let is_users_choice =
-            |probe: &Probe| self.observed.machines.iter().any(|it| probe.is(it) && is_requested(it));
-        self.covers(machine)
-            && self.next.as_ref().is_some_and(|record| record.phase == Phase::Holding)
-            && self.probe().is_none_or(|probe| is_requested(machine) && !is_users_choice(probe))
+    /// Whether the Machine should become the probe. If there is a probe already, only a Machine with the
+    /// `remediate-machine` annotation takes its place, and only if the current probe lacks that annotation.
+    pub(super) fn should_become_probe(&self, machine: &Machine) -> bool {
+        let is_chosen_by_user = |probe: &Probe| {
+            self.observed.machines.iter().any(|other| probe.is_machine(other) && is_requested_by_user(other))
+        };
+        self.blocks(machine)
+            && self.next.as_ref().is_some_and(|record| record.phase == OutagePhase::Blocking)
+            && self.probe().is_none_or(|probe| is_requested_by_user(machine) && !is_chosen_by_user(probe))
     }
 
-    /// The error gives the time at which it can be done.
-    pub(super) fn choose_probe(&mut self, machine: &Machine) -> Result<(), Timestamp> {
+    pub(super) fn choose_probe(&mut self, machine: &Machine) -> Result<(), RetryAt> {
         let owner = owner_of(machine);
         let probe = Probe {
             machine: machine.metadata.name().to_owned(),
-            replacements_after: Time(last_birth(self.observed, &owner)?),
+            replacements_after: Time(newest_creation_time(self.observed, &owner)?),
             owner,
             cluster_uid: self.cluster.metadata.uid().to_owned(),
             is_external: self.observed.external.is_some(),
         };
-        self.next.iter_mut().for_each(|record| record.probe = Some(probe.clone()));
+        if let Some(record) = &mut self.next {
+            record.probe = Some(probe);
+        }
         Ok(())
     }
 
-    /// `None` if nothing is held.
+    /// Explains why Machines are waiting. Returns `None` if no outage is blocking remediation.
     pub(super) fn message(&self) -> Option<String> {
-        let Record { lost_nodes, probe, phase, .. } = self.open()?;
+        let OutageRecord { lost_nodes, probe, phase, .. } = self.open_record()?;
         let state = match (phase, probe) {
-            (Phase::SettlingSince(since), _) => {
+            (OutagePhase::SettlingSince(since), _) => {
                 format!(
                     "Nodes are joining or coming back, and the rest have until {} to report in",
                     self.settled_at(since)
                 )
             }
             (_, Some(Probe { machine, owner, .. })) => format!(
-                "They wait until the repair of Machine {machine} has given {} {} a healthy Machine",
+                "The other Machines wait until the remediation of Machine {machine} has given {} {} a healthy Machine",
                 owner.kind, owner.name
             ),
-            (_, None) => "They wait until one has been repaired as a probe".to_owned(),
+            (_, None) => {
+                "One Machine is remediated first, as a probe, and the others wait for the result".to_owned()
+            }
         };
         Some(format!(
             "{lost_nodes} Nodes became unreachable together, so their Machines may not be the cause. {state}"
@@ -244,12 +298,14 @@ impl<'a> OutageBreaker<'a> {
     }
 
     pub(super) fn store(&self) -> Option<Write> {
-        let mut wanted = self.cluster.metadata.clone();
+        let mut desired = self.cluster.metadata.clone();
         match &self.next {
             Some(_) if self.next == self.stored => {}
-            Some(record) => wanted.set_annotation(annotation::OUTAGE, &serde_json::json!(record).to_string()),
-            None => wanted.remove_annotation(annotation::OUTAGE),
+            Some(record) => {
+                desired.set_annotation(annotation::OUTAGE, &serde_json::json!(record).to_string())
+            }
+            None => desired.remove_annotation(annotation::OUTAGE),
         }
-        Write::edit_metadata(&Cluster::KIND, &self.cluster.metadata, &wanted)
+        Write::edit_metadata(&Cluster::KIND, &self.cluster.metadata, &desired)
     }
 }

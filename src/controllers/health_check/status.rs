@@ -1,4 +1,4 @@
-//! A health check's counters and conditions.
+//! Computes a MachineHealthCheck's counters and conditions.
 
 use capstan_api::conditions::{ConditionState, ObservedAt, Severity, name_some};
 use capstan_api::names::condition::{REMEDIATION_ALLOWED, REMEDIATION_HELD};
@@ -6,40 +6,39 @@ use capstan_api::{MachineHealthCheck, MetaExt};
 use capstan_runtime::{Plan, WaitingFor};
 
 use super::Observed;
-use super::gate::{Decision, Gate, OUTAGE, Obstacle};
-use super::plan::Target;
+use super::decision::{Blocker, CheckedMachine, Decision, OUTAGE, RemediationDecider};
 
 const MAX_TARGETS: usize = 10_000;
-const MAX_OBSTACLES: usize = 10;
+const MAX_BLOCKERS: usize = 10;
 const TEMPLATE_AVAILABLE: &str = "ExternalRemediationTemplateAvailable";
 
 pub(super) fn report(
-    gate: &Gate<'_>,
-    targets: &[Target<'_>],
+    decider: &RemediationDecider<'_>,
+    targets: &[CheckedMachine<'_>],
     healthy: usize,
     plan: &mut Plan<MachineHealthCheck>,
 ) {
-    let observed = gate.observed;
-    let outage = gate.outage.message().map(|message| Obstacle { reason: OUTAGE, message });
-    let (allowed, room) = match gate.threshold.breach.clone().or(outage) {
-        Some(Obstacle { reason, message }) => (ConditionState::no(reason).with_message(message), 0),
-        None => (ConditionState::yes(REMEDIATION_ALLOWED), gate.threshold.room),
+    let observed = decider.observed;
+    let outage = decider.outage.message().map(|message| Blocker { reason: OUTAGE, message });
+    let (remediation_allowed, allowed_count) = match decider.threshold.breach.clone().or(outage) {
+        Some(Blocker { reason, message }) => (ConditionState::no(reason).with_message(message), 0),
+        None => (ConditionState::yes(REMEDIATION_ALLOWED), decider.threshold.remediations_allowed),
     };
-    let held = held(targets);
-    if held.is_true() {
-        plan.wait(WaitingFor::Machines, &held.message);
+    let remediation_held = remediation_held_condition(targets);
+    if remediation_held.is_true() {
+        plan.wait(WaitingFor::Machines, &remediation_held.message);
         let before = observed.check.status.conditions.state(REMEDIATION_HELD);
-        if before.reason != held.reason {
-            plan.warning_event("RemediationRestricted", &held.message);
+        if before.reason != remediation_held.reason {
+            plan.warning_event("RemediationRestricted", &remediation_held.message);
         }
     }
-    let observed_at = set_conditions(observed, allowed, held, &mut plan.object);
+    let observed_at = set_conditions(observed, remediation_allowed, remediation_held, &mut plan.object);
     let status = &mut plan.object.status;
     status.expected_machines = targets.len().try_into().ok();
     status.current_healthy = healthy.try_into().ok();
-    status.remediations_allowed = Some(room.try_into().unwrap_or(i32::MAX));
+    status.remediations_allowed = Some(allowed_count.try_into().unwrap_or(i32::MAX));
     status.targets =
-        targets.iter().take(MAX_TARGETS).map(|it| it.machine.metadata.name().to_owned()).collect();
+        targets.iter().take(MAX_TARGETS).map(|target| target.machine.metadata.name().to_owned()).collect();
     let legacy = &mut status.deprecated.v1beta1.conditions;
     match observed.external.as_ref().map(|external| &external.template) {
         Some(Err(wait)) => {
@@ -52,53 +51,59 @@ pub(super) fn report(
     }
 }
 
-/// Machines that are held by one obstacle share a line.
-fn held(targets: &[Target<'_>]) -> ConditionState {
-    let obstacles = targets.iter().filter_map(|target| match &target.decision {
-        Decision::Wait(obstacle) => Some((target.machine.metadata.name(), obstacle)),
+/// The RemediationHeld condition. Machines that wait for the same cause share a line of its message.
+fn remediation_held_condition(targets: &[CheckedMachine<'_>]) -> ConditionState {
+    let blockers = targets.iter().filter_map(|target| match &target.decision {
+        Decision::Wait(blocker) => Some((target.machine.metadata.name(), blocker)),
         _ => None,
     });
-    let mut groups: Vec<(&Obstacle, Vec<&str>)> = Vec::new();
-    for (name, obstacle) in obstacles {
-        match groups.iter_mut().find(|(first, _)| *first == obstacle) {
+    let mut groups: Vec<(&Blocker, Vec<&str>)> = Vec::new();
+    for (name, blocker) in blockers {
+        match groups.iter_mut().find(|(first, _)| *first == blocker) {
             Some((_, names)) => names.push(name),
-            None => groups.push((obstacle, vec![name])),
+            None => groups.push((blocker, vec![name])),
         }
     }
-    groups.sort_by_key(|(obstacle, _)| obstacle.reason != OUTAGE);
+    groups.sort_by_key(|(blocker, _)| blocker.reason != OUTAGE);
     let Some((first, _)) = groups.first() else { return ConditionState::no("NotHeld") };
     let lines = groups
         .iter()
-        .take(MAX_OBSTACLES)
-        .map(|(obstacle, names)| format!("* {}: {}", name_some("Machine", names), obstacle.message));
+        .take(MAX_BLOCKERS)
+        .map(|(blocker, names)| format!("* {}: {}", name_some("Machine", names), blocker.message));
     ConditionState::yes(first.reason).with_message(lines.collect::<Vec<String>>().join("\n"))
 }
 
-/// For a pass that can judge no Machine. `verdict` says why.
-pub(super) fn halt(
+/// Sets the status for a reconcile that cannot evaluate any Machine. `cause` says why, and becomes the
+/// RemediationAllowed condition.
+pub(super) fn report_cannot_check(
     observed: &Observed,
     reason: WaitingFor,
-    verdict: ConditionState,
+    cause: ConditionState,
     plan: &mut Plan<MachineHealthCheck>,
 ) {
-    plan.wait(reason, &verdict.message);
-    let held = ConditionState::unknown(&verdict.reason);
-    set_conditions(observed, verdict, held, &mut plan.object);
+    plan.wait(reason, &cause.message);
+    let remediation_held = ConditionState::unknown(&cause.reason);
+    set_conditions(observed, cause, remediation_held, &mut plan.object);
     let status = &mut plan.object.status;
     (status.current_healthy, status.remediations_allowed) = (None, Some(0));
 }
 
 fn set_conditions(
     observed: &Observed,
-    allowed: ConditionState,
-    held: ConditionState,
+    remediation_allowed: ConditionState,
+    remediation_held: ConditionState,
     check: &mut MachineHealthCheck,
 ) -> ObservedAt {
     let (observed_at, status) = (ObservedAt::new(&check.metadata, observed.now), &mut check.status);
-    status.conditions.set(REMEDIATION_ALLOWED, allowed.clone(), observed_at);
-    status.conditions.set(REMEDIATION_HELD, held, observed_at);
-    status.deprecated.v1beta1.conditions.set(REMEDIATION_ALLOWED, allowed, Severity::Warning, observed_at);
-    // Cluster API sets this when a request is refused, and never takes it back.
+    status.conditions.set(REMEDIATION_ALLOWED, remediation_allowed.clone(), observed_at);
+    status.conditions.set(REMEDIATION_HELD, remediation_held, observed_at);
+    status.deprecated.v1beta1.conditions.set(
+        REMEDIATION_ALLOWED,
+        remediation_allowed,
+        Severity::Warning,
+        observed_at,
+    );
+    // Upstream's manager sets this condition when a request is refused, and never removes it.
     status.deprecated.v1beta1.conditions.remove("ExternalRemediationRequestAvailable");
     status.observed_generation = observed_at.generation;
     observed_at

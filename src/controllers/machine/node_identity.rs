@@ -1,6 +1,8 @@
-//! Finds a Machine's Node when it has the recorded name, but not the Machine's provider ID.
+//! Decides whether a Node belongs to a Machine when it has the name in `status.nodeRef`, but not the Machine's provider
+//! ID.
 //!
-//! A Node that registers again may have no ID, or one in another spelling. But names are also used again by other hosts.
+//! A Node that registers again may have no provider ID, or one that is spelled differently. But another host may also
+//! have reused the name.
 
 use std::sync::Arc;
 
@@ -11,11 +13,11 @@ use capstan_workload::Node;
 use k8s_openapi::api::core::v1::NodeSystemInfo;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Identity {
-    Own,
-    Anothers,
-    /// With the reason, as a whole sentence.
-    InDoubt(String),
+pub(super) enum NodeOwnership {
+    ThisMachine,
+    OtherHost,
+    /// Contains the reason as a whole sentence, for use in a condition.
+    Ambiguous(String),
 }
 
 /// `machines` and `pools` are all those of the Machine's cluster.
@@ -24,7 +26,7 @@ pub(super) fn identify(
     node: &Node,
     machines: &[Arc<Machine>],
     pools: &[Arc<MachinePool>],
-) -> Identity {
+) -> NodeOwnership {
     let (name, id) = (node.metadata.name(), node.spec.provider_id.as_str());
     let own_id = machine.spec.provider_id.as_deref().unwrap_or_default();
     let others: Vec<&Machine> = machines
@@ -38,45 +40,50 @@ pub(super) fn identify(
         let of_pools = pools.iter().flat_map(|pool| &pool.spec.provider_id_list).map(String::as_str);
         let other_ids: Vec<&str> = of_machines.chain(of_pools).filter(|other| *other != own_id).collect();
         if other_ids.contains(&id) {
-            return Identity::Anothers;
+            return NodeOwnership::OtherHost;
         }
-        match (is_respelled(id, own_id), other_ids.iter().any(|other| is_respelled(id, other))) {
-            (true, false) => return Identity::Own,
-            (false, true) => return Identity::Anothers,
+        match (is_same_host(id, own_id), other_ids.iter().any(|other| is_same_host(id, other))) {
+            (true, false) => return NodeOwnership::ThisMachine,
+            (false, true) => return NodeOwnership::OtherHost,
             _ => {}
         }
     }
 
-    // A pool that has no Machines marks its Nodes, and may not list this one's ID yet.
+    // A MachinePool that has no Machines annotates its Nodes, and may not list this Node's provider ID yet.
     if node.metadata.annotation(annotation::OWNER_KIND) == Some(&MachinePool::KIND.name)
         && node.metadata.annotation(annotation::MACHINE) != Some(machine.metadata.name())
     {
-        return Identity::Anothers;
+        return NodeOwnership::OtherHost;
     }
 
     match (system_uuid(machine.status.node_info.as_ref()), system_uuid(node.status.node_info.as_ref())) {
-        (Some(recorded), Some(reported)) if recorded.eq_ignore_ascii_case(reported) => return Identity::Own,
-        (Some(_), Some(_)) if !id.is_empty() => return Identity::Anothers,
+        (Some(recorded), Some(reported)) if recorded.eq_ignore_ascii_case(reported) => {
+            return NodeOwnership::ThisMachine;
+        }
+        (Some(_), Some(_)) if !id.is_empty() => return NodeOwnership::OtherHost,
         _ => {}
     }
 
-    let could_have_it = |other: &&Machine| match &other.status.node_ref {
+    // Nothing identifies the host. The Node is this Machine's unless another Machine has the same `nodeRef`, or may be
+    // joining now.
+    let could_own_node = |other: &&Machine| match &other.status.node_ref {
         Some(recorded) => recorded.name == name,
         None => other.spec.bootstrap.data_secret_name.is_some() || other.status.phase.is_none(),
     };
-    let rivals = others.into_iter().filter(|other| !other.metadata.is_deleting()).filter(could_have_it);
-    let rivals: Vec<&str> = rivals.map(|other| other.metadata.name()).collect();
-    if rivals.is_empty() {
-        return Identity::Own;
+    let candidates = others.into_iter().filter(|other| !other.metadata.is_deleting()).filter(could_own_node);
+    let candidates: Vec<&str> = candidates.map(|other| other.metadata.name()).collect();
+    if candidates.is_empty() {
+        return NodeOwnership::ThisMachine;
     }
-    Identity::InDoubt(format!(
+    NodeOwnership::Ambiguous(format!(
         "Node {name} does not have this Machine's provider ID, and may belong to {}",
-        name_some("Machine", &rivals)
+        name_some("Machine", &candidates)
     ))
 }
 
-/// Spellings of one ID differ in case, or in what comes before the host's own name, such as a zone.
-fn is_respelled(id: &str, other: &str) -> bool {
+/// Whether two provider IDs name the same host. They may differ in case, or in what comes before the host's own name,
+/// such as a zone.
+fn is_same_host(id: &str, other: &str) -> bool {
     let host =
         |id: &str| id.trim_end_matches('/').rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
     host(id) == host(other)
@@ -108,7 +115,7 @@ mod tests {
             machine("own", Some("aws:///a/i-1"), json!({"nodeRef": {"name": "n"}, "nodeInfo": info("u1")}));
         let joined = machine("joined", Some("aws:///a/i-2"), json!({"nodeRef": {"name": "other"}}));
         let joining = machine("joining", None, json!({"phase": "Provisioning"}));
-        let namesake = machine("namesake", Some("aws:///a/i-3"), json!({"nodeRef": {"name": "n"}}));
+        let same_node_ref = machine("namesake", Some("aws:///a/i-3"), json!({"nodeRef": {"name": "n"}}));
         let template = json!({"spec": own.spec});
         let listed = ["aws:///a/i-1", "aws:///a/i-9"];
         let pool = object(
@@ -116,17 +123,17 @@ mod tests {
             json!({"spec": {"clusterName": "demo", "providerIDList": listed, "template": template}}),
         );
         for (id, uuid, other, expected) in [
-            ("", "", &joined, "Own"),
-            ("", "u2", &joined, "Own"),
-            ("kubevirt://unknown", "", &joined, "Own"),
-            ("", "U1", &joining, "Own"),
-            ("AWS:///I-1", "", &joining, "Own"),
-            ("aws:///a/i-2", "u1", &joined, "Anothers"),
-            ("aws:///i-2", "", &joined, "Anothers"),
-            ("aws:///a/i-9", "", &joined, "Anothers"),
-            ("kubevirt://unknown", "u2", &joined, "Anothers"),
+            ("", "", &joined, "ThisMachine"),
+            ("", "u2", &joined, "ThisMachine"),
+            ("kubevirt://unknown", "", &joined, "ThisMachine"),
+            ("", "U1", &joining, "ThisMachine"),
+            ("AWS:///I-1", "", &joining, "ThisMachine"),
+            ("aws:///a/i-2", "u1", &joined, "OtherHost"),
+            ("aws:///i-2", "", &joined, "OtherHost"),
+            ("aws:///a/i-9", "", &joined, "OtherHost"),
+            ("kubevirt://unknown", "u2", &joined, "OtherHost"),
             ("", "", &joining, "may belong to Machine joining"),
-            ("", "u2", &namesake, "may belong to Machine namesake"),
+            ("", "u2", &same_node_ref, "may belong to Machine namesake"),
         ] {
             let node: Arc<Node> =
                 object("n", json!({"spec": {"providerID": id}, "status": {"nodeInfo": info(uuid)}}));

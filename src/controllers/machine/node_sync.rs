@@ -1,6 +1,7 @@
 //! Copies a Machine's labels, annotations and taints to its Node.
 //!
-//! Annotations on the Node list what was copied, so that a key can be taken back without touching anyone else's.
+//! Annotations on the Node list the keys that were copied, so that those can be removed later without touching any
+//! others.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +19,7 @@ const NODE_DOMAIN: &str = "node.cluster.x-k8s.io";
 
 type Pairs = BTreeMap<String, String>;
 
-/// The keys that are copied besides those of Cluster API's own domains.
+/// Patterns for the label and annotation keys that are copied in addition to those in Cluster API's own domains.
 #[derive(Clone, clap::Args)]
 #[group(skip)]
 pub struct SyncPatterns {
@@ -30,7 +31,7 @@ pub struct SyncPatterns {
     additional_sync_machine_annotations: Vec<Regex>,
 }
 
-/// An empty flag means no pattern, where an empty pattern would match every key.
+/// An empty flag must match no key, but an empty regular expression would match every key.
 fn parse_pattern(text: &str) -> Result<Regex, regex::Error> {
     Regex::new(if text.is_empty() { "^$" } else { text })
 }
@@ -39,27 +40,27 @@ impl SyncPatterns {
     fn labels(&self, machine: &Machine) -> Pairs {
         select(&machine.metadata.labels, &self.additional_sync_machine_labels, |prefix| {
             prefix == "node-role.kubernetes.io"
-                || is_within(prefix, "node-restriction.kubernetes.io")
-                || is_within(prefix, NODE_DOMAIN)
+                || is_in_domain(prefix, "node-restriction.kubernetes.io")
+                || is_in_domain(prefix, NODE_DOMAIN)
         })
     }
 
     fn annotations(&self, machine: &Machine) -> Pairs {
         let patterns = &self.additional_sync_machine_annotations;
-        select(&machine.metadata.annotations, patterns, |prefix| is_within(prefix, NODE_DOMAIN))
+        select(&machine.metadata.annotations, patterns, |prefix| is_in_domain(prefix, NODE_DOMAIN))
     }
 
-    /// The keys that were copied to the Node and that the Machine still has, but that these patterns do not match.
-    /// Each comes after the word "label" or "annotation".
+    /// The keys that were copied to the Node and that the Machine still has, but that these patterns do not match. Each
+    /// is returned as `("label", key)` or `("annotation", key)`.
     pub fn no_longer_synced<'a>(&self, machine: &Machine, node: &'a Node) -> Vec<(&'static str, &'a str)> {
         let (labels, annotations) = (self.labels(machine), self.annotations(machine));
         let mut lost = Vec::new();
-        for key in listed(node, annotation::LABELS_FROM_MACHINE) {
+        for key in copied_keys(node, annotation::LABELS_FROM_MACHINE) {
             if machine.metadata.label(key).is_some() && !labels.contains_key(key) {
                 lost.push(("label", key));
             }
         }
-        for key in listed(node, annotation::ANNOTATIONS_FROM_MACHINE) {
+        for key in copied_keys(node, annotation::ANNOTATIONS_FROM_MACHINE) {
             if machine.metadata.annotation(key).is_some() && !annotations.contains_key(key) {
                 lost.push(("annotation", key));
             }
@@ -68,8 +69,8 @@ impl SyncPatterns {
     }
 }
 
-/// The keys in one of the Node's two lists of what was copied.
-fn listed<'a>(node: &'a Node, list: &str) -> Vec<&'a str> {
+/// The keys in the annotation `list`, which records either the labels or the annotations that were copied to the Node.
+fn copied_keys<'a>(node: &'a Node, list: &str) -> Vec<&'a str> {
     node.metadata.annotation(list).unwrap_or_default().split(',').collect()
 }
 
@@ -77,6 +78,7 @@ pub(super) fn plan(observed: &Observed, live: &Node) -> Option<Write> {
     Write::edit(live, &synced(observed, live)).map(Write::in_workload)
 }
 
+/// The Node as it should be.
 pub(super) fn synced(observed: &Observed, live: &Node) -> Node {
     let (machine, patterns) = (&*observed.machine, &observed.options.sync_patterns);
     let mut labels = patterns.labels(machine);
@@ -88,18 +90,23 @@ pub(super) fn synced(observed: &Observed, live: &Node) -> Node {
         labels.insert(label::INTERRUPTIBLE.to_owned(), String::new());
     }
 
-    // The manager that had a held Cluster before may have been given other patterns.
-    let is_held = observed.cluster.as_ref().is_some_and(|cluster| cluster.is_take_over_held());
+    // While the Cluster is held for take-over, no copied key is removed, because the previous manager may have had
+    // other patterns.
+    let is_take_over_held = observed.cluster.as_ref().is_some_and(|cluster| cluster.is_take_over_held());
     let mut node = live.clone();
-    let labels =
-        replace(&mut node.metadata.labels, &listed(live, annotation::LABELS_FROM_MACHINE), labels, is_held);
-    let annotations = replace(
-        &mut node.metadata.annotations,
-        &listed(live, annotation::ANNOTATIONS_FROM_MACHINE),
-        patterns.annotations(machine),
-        is_held,
+    let labels = replace_copied(
+        &mut node.metadata.labels,
+        &copied_keys(live, annotation::LABELS_FROM_MACHINE),
+        labels,
+        is_take_over_held,
     );
-    observed.lineage.taint(&mut node);
+    let annotations = replace_copied(
+        &mut node.metadata.annotations,
+        &copied_keys(live, annotation::ANNOTATIONS_FROM_MACHINE),
+        patterns.annotations(machine),
+        is_take_over_held,
+    );
+    observed.parents.sync_outdated_taint(&mut node);
     taints::sync(&machine.spec.taints, &mut node);
 
     let (key, parent) = (machine.metadata.key(), machine.metadata.controller());
@@ -119,7 +126,7 @@ pub(super) fn synced(observed: &Observed, live: &Node) -> Node {
     node
 }
 
-fn is_within(name: &str, domain: &str) -> bool {
+fn is_in_domain(name: &str, domain: &str) -> bool {
     name.strip_suffix(domain).is_some_and(|sub| sub.is_empty() || sub.ends_with('.'))
 }
 
@@ -135,15 +142,21 @@ fn select(all: &Option<Pairs>, patterns: &[Regex], is_synced_prefix: impl Fn(&st
         .collect()
 }
 
-/// Swaps the pairs whose keys are `listed` for `wanted`, and returns the new list.
-fn replace(target: &mut Option<Pairs>, listed: &[&str], mut wanted: Pairs, keeps_listed: bool) -> String {
+/// Removes the `previous_keys` from `target`, unless `keep_previous` is set, and adds `desired`. Returns the new
+/// comma-separated list of copied keys.
+fn replace_copied(
+    target: &mut Option<Pairs>,
+    previous_keys: &[&str],
+    mut desired: Pairs,
+    keep_previous: bool,
+) -> String {
     let target = target.get_or_insert_default();
-    for key in listed {
-        if let Some((key, value)) = target.remove_entry(*key).filter(|_| keeps_listed) {
-            wanted.entry(key).or_insert(value);
+    for key in previous_keys {
+        if let Some((key, value)) = target.remove_entry(*key).filter(|_| keep_previous) {
+            desired.entry(key).or_insert(value);
         }
     }
-    let list = wanted.keys().map(String::as_str).collect::<Vec<&str>>().join(",");
-    target.extend(wanted);
+    let list = desired.keys().map(String::as_str).collect::<Vec<&str>>().join(",");
+    target.extend(desired);
     list
 }

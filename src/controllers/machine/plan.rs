@@ -1,4 +1,5 @@
-//! Brings a Machine up.
+//! Plans one reconcile of a Machine. It copies what the providers and the Node report, takes ownership of the bootstrap
+//! and infrastructure objects, and hands a deleted Machine to `deletion`.
 
 use capstan_api::contract::ExternalLookup;
 use capstan_api::names::{annotation, condition, finalizer, group, label};
@@ -10,53 +11,61 @@ use capstan_runtime::{Plan, WaitingFor};
 use super::{Observed, deletion, node_sync, status};
 use crate::shared::{external, foreground};
 
-/// The labels by which a parent finds its Machines again after a restore.
+/// A Machine with one of these labels has a parent, which adopts it again after a restore. The Cluster must not become
+/// its owner in the meantime.
 const PARENT_LABELS: [&str; 4] =
     [label::SET_NAME, label::DEPLOYMENT_NAME, label::CONTROL_PLANE_NAME, label::POOL_NAME];
 
 pub(super) fn plan(observed: &Observed) -> Plan<Machine> {
     let machine = &*observed.machine;
     let mut plan = Plan::new(machine);
-    follow_bootstrap(observed, &mut plan);
-    follow_infrastructure(observed, &mut plan.object);
-    follow_node(observed, &mut plan);
+    copy_from_bootstrap(observed, &mut plan);
+    copy_from_infrastructure(observed, &mut plan.object);
+    copy_from_node(observed, &mut plan);
     let mut deleting = None;
     if machine.metadata.is_deleting() {
         foreground::release_from_collector(&mut plan.object.metadata);
-        // A provider takes its finalizer off only an object that a Machine owns, and after a restore none does.
-        adopt_parts(observed, &mut plan, |part| part.finalizers.iter().flatten().next().is_some());
+        // A provider removes its finalizer only from an object that a Machine owns, and a restore loses the owner
+        // references.
+        adopt_external_objects(observed, &mut plan, |object| {
+            object.finalizers.iter().flatten().next().is_some()
+        });
         deleting = Some(deletion::plan(observed, &mut plan));
     } else {
-        take_up(observed, &mut plan);
+        plan_normal(observed, &mut plan);
     }
     status::report(observed, deleting, &mut plan);
-    wait_for_first_gap(&mut plan);
+    wait_for_first_unmet_condition(&mut plan);
     defer_first_status(observed, &mut plan);
     plan
 }
 
-/// In its first seconds a Machine gains its parts and its bootstrap data, and each status would be outdated as it
-/// was written. A set makes many Machines at once, so theirs waits a moment. Having none claims nothing.
+/// Delays the first status of a MachineSet's Machine. In its first seconds a Machine gets its infrastructure and
+/// bootstrap objects and its bootstrap data, so each status would be outdated as soon as it was written, and a
+/// MachineSet creates many Machines at once. An empty status says nothing false. Becoming Ready, or being deleted, is
+/// reported at once.
 fn defer_first_status(observed: &Observed, plan: &mut Plan<Machine>) {
     let Machine { metadata, status, .. } = &*observed.machine;
-    let is_news = metadata.is_deleting() || plan.object.status.conditions.is_true(condition::READY);
-    let Some(born) = metadata.creation_timestamp.as_ref().map(|time| time.0) else { return };
-    let Ok(due) = born.checked_add(observed.options.machine_first_status_delay) else { return };
-    if is_of_a_set(metadata)
+    let is_urgent = metadata.is_deleting() || plan.object.status.conditions.is_true(condition::READY);
+    let Some(created_at) = metadata.creation_timestamp.as_ref().map(|time| time.0) else { return };
+    let Ok(due) = created_at.checked_add(observed.options.machine_first_status_delay) else { return };
+    if is_in_machine_set(metadata)
         && status.conditions.is_empty()
-        && !is_news
-        && (born..due).contains(&observed.now)
+        && !is_urgent
+        && (created_at..due).contains(&observed.now)
     {
         plan.object.status.clone_from(status);
         plan.requeue_at(due);
     }
 }
 
-fn is_of_a_set(machine: &ObjectMeta) -> bool {
+fn is_in_machine_set(machine: &ObjectMeta) -> bool {
     machine.owner_of_kind(&MachineSet::KIND).is_some()
 }
 
-fn take_up(observed: &Observed, plan: &mut Plan<Machine>) {
+/// For a Machine that is not being deleted: sets its finalizer, label and owner, adopts its objects and updates its
+/// Node.
+fn plan_normal(observed: &Observed, plan: &mut Plan<Machine>) {
     let machine = &*observed.machine;
     let cluster_name = &machine.spec.cluster_name;
     let metadata = &mut plan.object.metadata;
@@ -69,38 +78,46 @@ fn take_up(observed: &Observed, plan: &mut Plan<Machine>) {
         Owner::of(&**cluster).add_to(metadata);
     }
 
-    // Providers start work on an object once a Machine owns it, so under a Cluster on its way out they get none.
+    // Providers start work on an object once a Machine owns it, so nothing is adopted while the Cluster is being
+    // deleted.
     if !cluster.metadata.is_deleting() {
-        adopt_parts(observed, plan, |_| true);
+        adopt_external_objects(observed, plan, |_| true);
     }
     plan.write(observed.node().and_then(|node| node_sync::plan(observed, node)));
 }
 
-fn adopt_parts(observed: &Observed, plan: &mut Plan<Machine>, is_due: fn(&ObjectMeta) -> bool) {
+/// Makes the Machine the controller of its bootstrap and infrastructure objects, if `should_adopt` accepts them.
+fn adopt_external_objects(
+    observed: &Observed,
+    plan: &mut Plan<Machine>,
+    should_adopt: fn(&ObjectMeta) -> bool,
+) {
     let (machine, cluster_name) = (&*observed.machine, &observed.machine.spec.cluster_name);
     let own = |metadata: &mut ObjectMeta| take_control(machine, metadata);
     if let Some(found) =
-        observed.bootstrap.as_ref().and_then(ExternalLookup::found).filter(|it| is_due(&it.metadata))
+        observed.bootstrap.as_ref().and_then(ExternalLookup::found).filter(|it| should_adopt(&it.metadata))
     {
         plan.write(external::adopt(found, cluster_name, own));
     }
     let infrastructure = observed.infrastructure.as_ref().and_then(ExternalLookup::found);
-    if let Some(found) = infrastructure.filter(|it| is_due(&it.metadata)) {
+    if let Some(found) = infrastructure.filter(|it| should_adopt(&it.metadata)) {
         plan.write(external::adopt(found, cluster_name, own));
     }
 }
 
-/// A MachineSet or control plane owns a new part only until its Machine does.
-fn take_control(machine: &Machine, part: &mut ObjectMeta) {
-    let is_stand_in = |owner: &OwnerReference| {
+/// A MachineSet or control plane owns a new bootstrap or infrastructure object only until the Machine does, so its
+/// owner reference is removed here.
+fn take_control(machine: &Machine, object: &mut ObjectMeta) {
+    let is_temporary_owner = |owner: &OwnerReference| {
         let owner_group = owner.api_version.split('/').next().unwrap_or_default();
         owner_group == group::CONTROL_PLANE || (owner_group == group::CORE && owner.kind == "MachineSet")
     };
-    part.owner_references.get_or_insert_default().retain(|owner| !is_stand_in(owner));
-    external::own(machine, part);
+    object.owner_references.get_or_insert_default().retain(|owner| !is_temporary_owner(owner));
+    external::own(machine, object);
 }
 
-fn follow_bootstrap(observed: &Observed, plan: &mut Plan<Machine>) {
+/// Copies the data Secret's name, and the expiry date of a control plane Machine's certificates.
+fn copy_from_bootstrap(observed: &Observed, plan: &mut Plan<Machine>) {
     let found = observed.bootstrap.as_ref().and_then(ExternalLookup::found);
     let Machine { metadata, spec, status } = &mut plan.object;
     if spec.bootstrap.data_secret_name.is_none() {
@@ -120,20 +137,23 @@ fn follow_bootstrap(observed: &Observed, plan: &mut Plan<Machine>) {
             WaitingFor::ValidSpec,
             format!("Annotation {} is not an RFC 3339 time", annotation::CERTIFICATES_EXPIRY),
         ),
+        // The date is kept while the bootstrap object is missing or unreadable, because the annotation may be on that.
         None if found.is_some() || observed.bootstrap.is_none() => status.certificates_expiry_date = None,
         _ => {}
     }
 }
 
-fn follow_infrastructure(observed: &Observed, machine: &mut Machine) {
+/// Copies the provider ID, addresses and failure domain. Once `infrastructureProvisioned` is true, it stays true.
+fn copy_from_infrastructure(observed: &Observed, machine: &mut Machine) {
     let Some(found) = observed.infrastructure.as_ref().and_then(ExternalLookup::found) else { return };
-    let (fields, latch) = (&found.fields, &mut machine.status.initialization.infrastructure_provisioned);
+    let (fields, provisioned) =
+        (&found.fields, &mut machine.status.initialization.infrastructure_provisioned);
     let Some(provider_id) = &fields.provider_id else { return };
     if fields.is_provisioned {
-        *latch = Some(true);
+        *provisioned = Some(true);
     }
     // A Machine deleted early still needs the ID, in case its Node has registered.
-    if *latch == Some(true) || machine.metadata.is_deleting() {
+    if *provisioned == Some(true) || machine.metadata.is_deleting() {
         machine.spec.provider_id = Some(provider_id.clone());
         machine.status.addresses.clone_from(&fields.addresses);
         if fields.requested_failure_domain.is_some() {
@@ -144,26 +164,27 @@ fn follow_infrastructure(observed: &Observed, machine: &mut Machine) {
     }
 }
 
-fn follow_node(observed: &Observed, plan: &mut Plan<Machine>) {
+fn copy_from_node(observed: &Observed, plan: &mut Plan<Machine>) {
     let Some(node) = observed.node() else { return };
     let name = node.metadata.name();
     plan.object.status.node_info.clone_from(&node.status.node_info);
     let is_new = plan.object.status.node_ref.replace(NodeRef { name: name.to_owned() }).is_none();
-    // A set's Machines are many, and an event is a write.
-    if is_new && !is_of_a_set(&plan.object.metadata) {
+    // A MachineSet can have many Machines, and each event costs a write, so they get none.
+    if is_new && !is_in_machine_set(&plan.object.metadata) {
         plan.normal_event("SuccessfulSetNodeRef", format!("Node {name} has joined"));
     }
 }
 
-fn wait_for_first_gap(plan: &mut Plan<Machine>) {
+/// Reports that the Machine is waiting for the first provisioning step whose condition is not True.
+fn wait_for_first_unmet_condition(plan: &mut Plan<Machine>) {
     let steps = [
         (condition::BOOTSTRAP_CONFIG_READY, WaitingFor::Bootstrap),
         (condition::INFRASTRUCTURE_READY, WaitingFor::Infrastructure),
         (condition::NODE_HEALTHY, WaitingFor::Node),
     ];
     let conditions = &plan.object.status.conditions;
-    let gap = steps.into_iter().find(|(step, _)| !conditions.is_true(step));
-    if let Some((step, reason)) = gap.filter(|_| !plan.object.metadata.is_deleting()) {
+    let unmet = steps.into_iter().find(|(step, _)| !conditions.is_true(step));
+    if let Some((step, reason)) = unmet.filter(|_| !plan.object.metadata.is_deleting()) {
         plan.wait(reason, conditions.state(step).message);
     }
 }

@@ -1,4 +1,7 @@
-//! Takes a pool down: its Machines, then its infrastructure, then its Nodes, then its bootstrap object.
+//! Deletes what a MachinePool stands for, in order: its Machines, its infrastructure object, its Nodes, and its
+//! bootstrap object.
+//!
+//! The function for each step returns the Deleting condition, or its message, while that step blocks the deletion.
 
 use std::collections::HashSet;
 
@@ -7,9 +10,8 @@ use capstan_api::names::{annotation, condition, finalizer};
 use capstan_api::{Cluster, Machine, MachinePool, MetaExt, Resource};
 use capstan_runtime::{Plan, Precondition, WaitingFor, Write};
 
-use super::nodes::{Membership, is_anothers};
-use super::plan::adopt_infrastructure;
-use super::{Observed, bootstrap, machines};
+use super::membership::{Membership, belongs_to_another_owner};
+use super::{Observed, bootstrap, infrastructure, machines};
 use crate::shared::foreground::release_from_collector;
 use crate::shared::{disruption, external, node_removal};
 
@@ -24,19 +26,20 @@ pub(super) fn plan(
     plan: &mut Plan<MachinePool>,
 ) -> ConditionState {
     release_from_collector(&mut plan.object.metadata);
-    let blocker =
-        remove_hosts(observed, membership, plan).or_else(|| remove_remains(observed, membership, plan));
-    if let Some(verdict) = blocker {
-        plan.wait(WaitingFor::Deletion, &verdict.message);
-        return verdict;
+    let blocker = remove_hosts(observed, membership, plan)
+        .or_else(|| remove_nodes_and_bootstrap(observed, membership, plan));
+    if let Some(state) = blocker {
+        plan.wait(WaitingFor::Deletion, &state.message);
+        return state;
     }
     plan.require(external::confirm_gone(observed.bootstrap.as_ref()));
     plan.object.metadata.remove_finalizer(finalizer::MACHINE_POOL);
     ConditionState::yes("Deleting")
 }
 
-/// A provider may destroy all hosts as soon as its pool is deleted, so that waits for the drains. It does not wait for
-/// the Machines to be gone, since the provider may keep their hosts for as long as its pool stands.
+/// Deletes the Machines, and then the infrastructure pool. A provider may destroy all hosts as soon as the
+/// infrastructure pool is deleted, so that waits until every Machine is past its drain and hooks. It does not wait for
+/// the Machines to be gone, because the provider may keep their hosts for as long as the infrastructure pool exists.
 fn remove_hosts(
     observed: &Observed,
     membership: &Membership<'_>,
@@ -46,17 +49,18 @@ fn remove_hosts(
     for machine in &machines {
         plan.write_independently(disruption::delete_with_owner(&machine.metadata));
     }
-    waive_drains(observed, &machines, plan);
+    skip_drains(observed, &machines, plan);
 
     let undrained = machines.iter().filter(|machine| !is_past_hooks(machine));
     let undrained: Vec<&str> = undrained.map(|machine| machine.metadata.name()).collect();
-    if !undrained.is_empty() && observed.provider().is_some_and(|found| !found.metadata.is_deleting()) {
+    if !undrained.is_empty() && observed.infra_pool().is_some_and(|found| !found.metadata.is_deleting()) {
         cordon_replacements(observed, membership, &machines, plan);
         let message = format!("Waiting for the drain and the hooks of {}", name_some("Machine", &undrained));
         return Some(ConditionState::yes("DrainingMachines").with_message(message));
     }
-    // A provider may do nothing about the deletion of an object that has no owner, as after a restore.
-    plan.write(adopt_infrastructure(observed));
+    // A provider may ignore the deletion of an object that has no owner, as after a restore, so the object is adopted
+    // first.
+    plan.write(infrastructure::adopt(observed));
     if let Some(message) = external::remove(plan, Some(&observed.infrastructure)) {
         return Some(ConditionState::yes("WaitingForInfrastructureDeletion").with_message(message));
     }
@@ -65,7 +69,8 @@ fn remove_hosts(
     (!names.is_empty()).then(|| ConditionState::yes("WaitingForMachinesDeletion").with_message(message))
 }
 
-/// The provider may replace the hosts that have gone. Those get no Machine and so no drain, and must take no evicted Pod.
+/// Cordons the pool's Nodes that have no Machine. The provider may replace hosts as they are deleted. A replacement
+/// gets no Machine and is never drained, so evicted Pods must not land on it.
 fn cordon_replacements(
     observed: &Observed,
     membership: &Membership<'_>,
@@ -75,7 +80,8 @@ fn cordon_replacements(
     let known: HashSet<&str> =
         machines.iter().filter_map(|machine| machine.spec.provider_id.as_deref()).collect();
     for &live in &membership.nodes {
-        if !known.contains(live.spec.provider_id.as_str()) && !is_anothers(live, &observed.pool) {
+        if !known.contains(live.spec.provider_id.as_str()) && !belongs_to_another_owner(live, &observed.pool)
+        {
             let mut cordoned = live.clone();
             cordoned.spec.unschedulable = true;
             plan.write_independently(Write::edit(live, &cordoned).map(Write::in_workload));
@@ -85,32 +91,36 @@ fn cordon_replacements(
 
 fn is_past_hooks(machine: &Machine) -> bool {
     let reason = machine.status.conditions.state(condition::DELETING).reason;
-    // Only the finalizer of another controller holds a Machine that has lost its own.
+    // A Machine without the Machine controller's finalizer has finished all its stages. Only another controller's
+    // finalizer keeps it.
     let is_finished = !machine.metadata.has_finalizer(finalizer::MACHINE);
     machine.metadata.is_deleting() && (is_finished || PAST_HOOKS.contains(&reason.as_str()))
 }
 
-/// Once the provider's pool is gone, a drain has no host left to protect, and might never end.
-fn waive_drains(observed: &Observed, machines: &[&Machine], plan: &mut Plan<MachinePool>) {
-    let Some(proof) = external::confirm_gone(Some(&observed.infrastructure)) else { return };
-    let waive = |machine: &&Machine| {
-        let mut wanted = machine.metadata.clone();
-        wanted.set_annotation(annotation::EXCLUDE_DRAIN, "");
-        wanted.set_annotation(annotation::EXCLUDE_VOLUME_WAIT, "");
-        Write::edit_metadata(&Machine::KIND, &machine.metadata, &wanted)
+/// Tells the Machines to skip the drain and the wait for volumes once the infrastructure pool is gone. No host is left
+/// to protect then, and a drain might never end.
+fn skip_drains(observed: &Observed, machines: &[&Machine], plan: &mut Plan<MachinePool>) {
+    let Some(infrastructure_is_gone) = external::confirm_gone(Some(&observed.infrastructure)) else { return };
+    let annotate = |machine: &&Machine| {
+        let mut desired = machine.metadata.clone();
+        desired.set_annotation(annotation::EXCLUDE_DRAIN, "");
+        desired.set_annotation(annotation::EXCLUDE_VOLUME_WAIT, "");
+        Write::edit_metadata(&Machine::KIND, &machine.metadata, &desired)
     };
-    // The others are being deleted in this pass, which changes their versions.
-    let waivers: Vec<Write> =
-        machines.iter().filter(|machine| machine.metadata.is_deleting()).filter_map(waive).collect();
-    plan.write_independently(Write::all_requiring([proof], waivers));
+    // The other Machines are deleted by this plan, which changes their resource versions, so they are annotated in the
+    // next reconcile.
+    let edits: Vec<Write> =
+        machines.iter().filter(|machine| machine.metadata.is_deleting()).filter_map(annotate).collect();
+    plan.write_independently(Write::all_requiring([infrastructure_is_gone], edits));
 }
 
-fn remove_remains(
+fn remove_nodes_and_bootstrap(
     observed: &Observed,
     membership: &Membership<'_>,
     plan: &mut Plan<MachinePool>,
 ) -> Option<ConditionState> {
-    // So far only the cache says that these are gone.
+    // Only the cache says that the infrastructure pool, and perhaps the Cluster, are gone, so the API server must
+    // confirm it.
     plan.require(external::confirm_gone(Some(&observed.infrastructure)));
     if observed.cluster.is_none() {
         let cluster = observed.pool.metadata.key().sibling(&observed.pool.spec.cluster_name);
@@ -128,11 +138,15 @@ fn remove_nodes(
     membership: &Membership<'_>,
     plan: &mut Plan<MachinePool>,
 ) -> Option<String> {
-    if !observed.is_cluster_staying() {
+    if !observed.is_cluster_active() {
         return None;
     }
     let pool = &*observed.pool;
-    let own = membership.nodes.iter().chain(&membership.former_nodes).filter(|node| !is_anothers(node, pool));
+    let own = membership
+        .nodes
+        .iter()
+        .chain(&membership.former_nodes)
+        .filter(|node| !belongs_to_another_owner(node, pool));
     let nodes = observed.nodes.as_ref().map(|_| own.copied().collect());
     let settings = &pool.spec.template.spec.deletion;
     node_removal::remove(plan, |pool| &mut pool.status.conditions, nodes, settings, observed.now)

@@ -1,9 +1,13 @@
-//! MachinePool: follows a group of hosts that the provider runs, and ties them to Nodes and Machines.
+//! The MachinePool controller. The infrastructure provider creates and removes a pool's hosts, for example through an
+//! autoscaling group. This controller finds their Nodes, and keeps a Machine for each host if the provider has an
+//! object for each.
 
 mod bootstrap;
 mod deletion;
 mod hosts;
+mod infrastructure;
 mod machines;
+mod membership;
 mod nodes;
 mod plan;
 mod remediation;
@@ -40,7 +44,8 @@ pub struct Options {
 }
 
 impl Options {
-    /// For as long as `grace_period`, the pools of an unreachable cluster keep their last known status.
+    /// For as long as `grace_period`, the pools of an unreachable cluster keep their last known status. `remediates`
+    /// says whether unhealthy Machines are deleted.
     pub fn register(
         &self,
         controllers: &mut ControllerGroup,
@@ -49,66 +54,74 @@ impl Options {
         remediates: bool,
     ) {
         disruption::register_metrics(
-            Pools::NAME,
+            MachinePoolController::NAME,
             &[disruption::HOST_GONE, disruption::REMEDIATION, disruption::OWNER_DELETED],
         );
         controllers.add(
-            Pools { remediation_guard: remediation_guard.clone(), grace_period, remediates },
+            MachinePoolController { remediation_guard: remediation_guard.clone(), grace_period, remediates },
             self.machinepool_concurrency,
         );
     }
 }
 
-struct Pools {
+struct MachinePoolController {
     remediation_guard: RemediationGuard,
     grace_period: Duration,
     remediates: bool,
 }
 
+/// Everything that one reconcile reads. The plan is computed from this alone.
 struct Observed {
     pool: Arc<MachinePool>,
     cluster: Option<Arc<Cluster>>,
     bootstrap: Option<ExternalLookup<BootstrapConfig>>,
     infrastructure: ExternalLookup<InfraMachinePool>,
-    /// The cluster's objects of the kind that the provider names for the pool's hosts, if it names one.
+    /// The cluster's infrastructure machines of the kind that [`Self::machine_kind`] names. Some may belong to other
+    /// pools.
     infra_machines: Vec<ExternalLookup<InfraMachine>>,
-    /// The cluster's Machines, if any of them can be this pool's.
+    /// The Machines that the pool owns. If the provider supports Machines, or the pool is being deleted, all of the
+    /// cluster's.
     cluster_machines: Vec<Arc<Machine>>,
-    /// By Machine name: the infrastructure of the pool's Machines whose IDs the provider does not list.
+    /// The infrastructure object of each of the pool's Machines whose provider ID the provider does not list, by
+    /// Machine name.
     unlisted_hosts: BTreeMap<String, ExternalLookup<InfraMachine>>,
-    /// For a pool being deleted: the cluster's pools.
+    /// All of the cluster's pools. They are read only if this pool is being deleted.
     cluster_pools: Vec<Arc<MachinePool>>,
-    /// In order of name: the Nodes that the provider, the pool's spec or its status points at.
+    /// The Nodes that the provider's list, the pool's spec or its status refers to, sorted by name. This is an error
+    /// while the workload cluster cannot be read.
     nodes: Result<Vec<Arc<Node>>, Outage>,
-    /// `None` if no Machine is to be deleted for ill health.
+    /// `None` if no Machine needs remediation, or if the remediation of pools is turned off.
     remediation_readiness: Option<RemediationReadiness>,
     grace_period: Duration,
     now: Timestamp,
 }
 
 impl Observed {
-    fn provider(&self) -> Option<&ExternalObject<InfraMachinePool>> {
+    fn infra_pool(&self) -> Option<&ExternalObject<InfraMachinePool>> {
         self.infrastructure.found()
     }
 
-    /// The IDs that the provider lists now, less any that a pool's schema would refuse.
+    /// The provider IDs that the infrastructure pool lists now, without any that the MachinePool's schema would refuse.
     fn reported_ids(&self) -> impl Iterator<Item = &str> {
-        let listed = self.provider().into_iter().flat_map(|provider| &provider.fields.provider_ids);
+        let listed = self.infra_pool().into_iter().flat_map(|provider| &provider.fields.provider_ids);
         listed.map(String::as_str).filter(|id| (1..=512).contains(&id.len()))
     }
 
-    /// Some providers name the pool's own kind. A Machine for such an object would delete the whole pool with itself.
+    /// The kind of the provider's object for each host, or `None` if it does not support Machines. Some providers give
+    /// the infrastructure pool's own kind. That is ignored, because deleting such a Machine would delete the whole
+    /// pool.
     fn machine_kind(&self) -> Option<&str> {
-        let provider = self.provider()?;
+        let provider = self.infra_pool()?;
         provider.fields.machine_kind.as_deref().filter(|kind| *kind != provider.kind.name)
     }
 
-    fn is_cluster_staying(&self) -> bool {
+    /// Whether the Cluster exists and is not being deleted.
+    fn is_cluster_active(&self) -> bool {
         self.cluster.as_ref().is_some_and(|cluster| !cluster.metadata.is_deleting())
     }
 }
 
-impl Controller for Pools {
+impl Controller for MachinePoolController {
     type Object = MachinePool;
     const NAME: &'static str = "machinepool";
 
@@ -143,15 +156,15 @@ impl Controller for Pools {
         };
         if let Some(kind) = observed.machine_kind() {
             observed.infra_machines =
-                infra_machines(view, &template.infrastructure_ref.api_group, kind, in_cluster()).await?;
+                read_infra_machines(view, &template.infrastructure_ref.api_group, kind, in_cluster()).await?;
         }
         if observed.machine_kind().is_some() || pool.metadata.is_deleting() {
-            // After a restore, the pool's own have no owner yet.
-            let matters = |machine: &ObjectMeta| machine.label(label::POOL_NAME).is_some();
-            observed.cluster_machines = view.find_partial(in_cluster()).await?.requiring(matters)?;
-            observed.unlisted_hosts = unlisted_hosts(view, &observed).await?;
+            // After a restore the pool's Machines have no owner reference yet, so they are found by their label.
+            let is_pool_machine = |machine: &ObjectMeta| machine.label(label::POOL_NAME).is_some();
+            observed.cluster_machines = view.find_partial(in_cluster()).await?.requiring(is_pool_machine)?;
+            observed.unlisted_hosts = read_unlisted_hosts(view, &observed).await?;
         }
-        observed.nodes = self.nodes(view, &observed).await;
+        observed.nodes = self.read_nodes(view, &observed).await;
         if self.remediates && machines::of_pool(&observed).into_iter().any(machine_summary::needs_remediation)
         {
             let remediation_readiness =
@@ -163,7 +176,9 @@ impl Controller for Pools {
     }
 
     fn measure(&self, pools: impl Iterator<Item = Arc<MachinePool>>, scrape: &mut Scrape) {
-        pools.for_each(|pool| metrics::pool(&pool, scrape));
+        for pool in pools {
+            metrics::pool(&pool, scrape);
+        }
     }
 
     fn conditions(pool: &mut MachinePool) -> &mut Conditions {
@@ -175,8 +190,8 @@ impl Controller for Pools {
     }
 }
 
-impl Pools {
-    async fn nodes(&self, view: &View, observed: &Observed) -> Result<Vec<Arc<Node>>, Outage> {
+impl MachinePoolController {
+    async fn read_nodes(&self, view: &View, observed: &Observed) -> Result<Vec<Arc<Node>>, Outage> {
         let MachinePool { spec, status, .. } = &*observed.pool;
         let ids: BTreeSet<&str> =
             spec.provider_id_list.iter().map(String::as_str).chain(observed.reported_ids()).collect();
@@ -197,7 +212,7 @@ impl Pools {
     }
 }
 
-async fn infra_machines(
+async fn read_infra_machines(
     view: &View,
     group: &str,
     kind: &str,
@@ -209,7 +224,7 @@ async fn infra_machines(
     }
 }
 
-async fn unlisted_hosts(
+async fn read_unlisted_hosts(
     view: &View,
     observed: &Observed,
 ) -> Result<BTreeMap<String, ExternalLookup<InfraMachine>>, Wait> {

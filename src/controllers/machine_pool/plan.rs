@@ -1,61 +1,65 @@
-//! Keeps a pool in step with its provider.
+//! Plans one reconcile of a MachinePool.
 
 use capstan_api::names::{condition, finalizer, label};
 use capstan_api::{MachinePool, MetaExt, Owner};
-use capstan_runtime::{Plan, Verb, WaitingFor, Write};
+use capstan_runtime::{Plan, Verb, WaitingFor};
 
-use super::nodes::{self, Membership};
-use super::{Observed, bootstrap, deletion, machines, remediation, status};
-use crate::shared::{external, restore};
+use super::membership::Membership;
+use super::{Observed, bootstrap, deletion, infrastructure, machines, nodes, remediation, status};
+use crate::shared::restore;
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachinePool> {
     let pool = &*observed.pool;
     let mut plan = Plan::new(pool);
     plan.debounce_for(observed.cluster_machines.len().max(pool.spec.provider_id_list.len()));
     let membership = Membership::of(observed);
-    let (mut deleting, mut deferral) = (None, None);
+    let (mut deleting, mut remediation_wait) = (None, None);
     if pool.metadata.is_deleting() {
         deleting = Some(deletion::plan(observed, &membership, &mut plan));
     } else {
-        take_up(observed, &mut plan);
-        bootstrap::follow(observed, &mut plan.object);
+        initialize(observed, &mut plan);
+        bootstrap::copy_data_secret_name(observed, &mut plan.object);
         nodes::plan(observed, &membership, &mut plan);
-        deferral = remediation::plan(observed, &mut plan);
+        remediation_wait = remediation::plan(observed, &mut plan);
         machines::plan(observed, &membership, &mut plan);
     }
-    machines::pass_on_time_limits(observed, &mut plan);
+    machines::propagate_timeouts(observed, &mut plan);
     membership.record(observed, &mut plan.object);
-    let awaited = machines::awaited(observed);
-    if awaited.is_some() {
-        // It is the record of which hosts had Machines.
+    let restore_wait = machines::restore_wait(observed);
+    if restore_wait.is_some() {
+        // Keep the list unchanged until the restore is complete, because it is the only record of which hosts had
+        // Machines.
         plan.object.spec.provider_id_list.clone_from(&pool.spec.provider_id_list);
     }
-    status::report(observed, &membership, deleting, deferral, &mut plan);
-    restore::report(pool, awaited.as_ref(), observed.now, &mut plan);
+    status::report(observed, &membership, deleting, remediation_wait, &mut plan);
+    restore::report(pool, restore_wait.as_ref(), observed.now, &mut plan);
     if !pool.metadata.is_deleting() {
-        wait_for_first_gap(observed, &mut plan);
+        wait_for_first_unmet_condition(observed, &mut plan);
         if plan.object.spec != pool.spec {
-            let_edits_fail(&mut plan);
+            make_edits_best_effort(&mut plan);
         }
     }
     plan
 }
 
-/// The provider reads the bootstrap data's name from the pool's spec, which is stored only if no write has failed. One
-/// Node or Machine that cannot be edited must not prevent that. The change to the spec starts the pass that tries again.
-fn let_edits_fail(plan: &mut Plan<MachinePool>) {
+/// Makes every apply and patch best-effort. The provider reads the bootstrap data Secret's name from the pool's spec,
+/// which is stored only if no write has failed, and one Node or Machine that cannot be edited must not prevent that.
+/// The change to the spec triggers another reconcile, which retries the edits.
+fn make_edits_best_effort(plan: &mut Plan<MachinePool>) {
     for write in plan.chains.iter_mut().flatten() {
         write.is_best_effort = matches!(write.verb, Verb::Apply { .. } | Verb::Patch { .. });
     }
 }
 
-fn take_up(observed: &Observed, plan: &mut Plan<MachinePool>) {
+/// Sets the pool's finalizer, label, replica count and owner, and adopts its bootstrap and infrastructure objects.
+fn initialize(observed: &Observed, plan: &mut Plan<MachinePool>) {
     let pool = &*observed.pool;
     let cluster_name = &pool.spec.cluster_name;
     let MachinePool { metadata, spec, status } = &mut plan.object;
     metadata.add_finalizer(finalizer::MACHINE_POOL);
     metadata.set_label(label::CLUSTER_NAME, cluster_name);
-    // Providers need a count. A manifest that stops giving one must not shrink a running pool to the default.
+    // Providers need a replica count. If a manifest stops setting one, a running pool keeps its size instead of
+    // shrinking to the default of 1.
     let running = status
         .replicas
         .filter(|count| *count > 0 || status.initialization.infrastructure_provisioned == Some(true));
@@ -65,27 +69,23 @@ fn take_up(observed: &Observed, plan: &mut Plan<MachinePool>) {
         return plan.wait(WaitingFor::Cluster, format!("Cluster {cluster_name} does not exist"));
     };
     Owner::of(&**cluster).add_to(metadata);
-    // Providers start work on an object once a pool owns it, so under a Cluster on its way out they get none.
-    if observed.is_cluster_staying() {
+    // Providers start work on an object once a pool owns it, so nothing is adopted while the Cluster is being deleted.
+    if observed.is_cluster_active() {
         plan.write_independently(bootstrap::adopt(observed));
-        plan.write_independently(adopt_infrastructure(observed));
+        plan.write_independently(infrastructure::adopt(observed));
     }
 }
 
-pub(super) fn adopt_infrastructure(observed: &Observed) -> Option<Write> {
-    let pool = &*observed.pool;
-    external::adopt(observed.provider()?, &pool.spec.cluster_name, |part| external::own(pool, part))
-}
-
-fn wait_for_first_gap(observed: &Observed, plan: &mut Plan<MachinePool>) {
+/// Reports that the pool is waiting for the first provisioning step whose condition is not True, or for its cluster.
+fn wait_for_first_unmet_condition(observed: &Observed, plan: &mut Plan<MachinePool>) {
     let steps = [
         (condition::BOOTSTRAP_CONFIG_READY, WaitingFor::Bootstrap),
         (condition::INFRASTRUCTURE_READY, WaitingFor::Infrastructure),
         (condition::AVAILABLE, WaitingFor::Node),
     ];
     let conditions = &plan.object.status.conditions;
-    let gap = steps.into_iter().find(|(step, _)| !conditions.is_true(step));
-    match (gap, &observed.nodes) {
+    let unmet = steps.into_iter().find(|(step, _)| !conditions.is_true(step));
+    match (unmet, &observed.nodes) {
         (None | Some((_, WaitingFor::Node)), Err(outage)) => {
             plan.wait(WaitingFor::WorkloadCluster, &outage.message)
         }

@@ -1,4 +1,4 @@
-//! A pool's counters, conditions and phase.
+//! Computes a MachinePool's counters, conditions and phase.
 
 use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt, Reasons, Severity};
 use capstan_api::names::annotation;
@@ -10,25 +10,27 @@ use capstan_api::{MachinePool, MachinePoolPhase, MetaExt, VersionCount};
 use capstan_runtime::Plan;
 
 use super::hosts::{self, Host, Hosts};
-use super::nodes::Membership;
+use super::membership::Membership;
 use super::{Observed, machines};
 use crate::shared::{external, machine_summary};
 
 const REPLICAS_READY: &str = "ReplicasReady";
 
-/// `deferral` says why an unhealthy Machine is not deleted yet.
+/// `deleting` is the Deleting condition, if the pool is being deleted. `remediation_wait` says why an unhealthy Machine
+/// has not been deleted yet.
 pub(super) fn report(
     observed: &Observed,
     membership: &Membership<'_>,
     deleting: Option<ConditionState>,
-    deferral: Option<String>,
+    remediation_wait: Option<String>,
     plan: &mut Plan<MachinePool>,
 ) {
     let observed_at = ObservedAt::new(&observed.pool.metadata, observed.now);
-    let hosts = hosts::survey(observed, membership, plan);
+    let hosts = hosts::assess(observed, membership, plan);
     let pool = &mut plan.object;
-    let parts = report_parts(observed, pool, observed_at);
-    // Without a survey, what was last known stands, and so does the generation that it was known for.
+    let states = report_external_objects(observed, pool, observed_at);
+    // During a short outage the hosts' state is unknown. The last known status then stays, and so does its
+    // `observedGeneration`.
     if let Some(hosts) = hosts {
         report_hosts(observed, &hosts, pool, observed_at);
         pool.status.observed_generation = observed_at.generation;
@@ -36,15 +38,15 @@ pub(super) fn report(
 
     let status = &mut pool.status;
     let mut remediating = machine_summary::remediating(&machines::of_pool(observed));
-    if let Some(cause) = deferral {
+    if let Some(cause) = remediation_wait {
         let message = format!("{}. {cause}", remediating.message);
         remediating = remediating.with_message(message);
     }
     status.conditions.set(REMEDIATING, remediating, observed_at);
     let legacy = &mut status.deprecated.v1beta1.common.conditions;
-    let mut legacy_parts = Vec::from(parts);
+    let mut ready_inputs = Vec::from(states);
     if !legacy.is_true(REPLICAS_READY) {
-        legacy_parts.push((ConditionState::no("WaitingForReplicasReady"), Severity::Info));
+        ready_inputs.push((ConditionState::no("WaitingForReplicasReady"), Severity::Info));
     }
     if deleting.is_some() {
         status.phase = Some(MachinePoolPhase::Deleting);
@@ -53,25 +55,26 @@ pub(super) fn report(
             ConditionState::no(DELETING).with_message("The pool is being deleted"),
             observed_at,
         );
-        legacy_parts.insert(0, (ConditionState::no(DELETING), Severity::Info));
+        ready_inputs.insert(0, (ConditionState::no(DELETING), Severity::Info));
     }
     status.conditions.set(
         DELETING,
         deleting.unwrap_or_else(|| ConditionState::no("NotDeleting")),
         observed_at,
     );
-    let (ready, severity) = external::legacy_summary(legacy_parts);
+    let (ready, severity) = external::legacy_summary(ready_inputs);
     legacy.set(READY, ready, severity, observed_at);
 }
 
-/// Reports on the bootstrap and infrastructure objects, and returns their entries in the old condition list.
-fn report_parts(
+/// Sets the conditions for the bootstrap and infrastructure objects. Returns their v1beta1 conditions, which count
+/// towards the v1beta1 Ready condition.
+fn report_external_objects(
     observed: &Observed,
     pool: &mut MachinePool,
     observed_at: ObservedAt,
 ) -> [(ConditionState, Severity); 2] {
     let status = &mut pool.status;
-    if let Some(provider) = observed.provider() {
+    if let Some(provider) = observed.infra_pool() {
         status.initialization.infrastructure_provisioned = Some(provider.fields.is_ready);
     }
     let has_data = status.initialization.bootstrap_data_secret_created == Some(true);
@@ -85,74 +88,85 @@ fn report_parts(
     );
 
     let legacy = &mut status.deprecated.v1beta1.common;
-    let parts = [
+    let states = [
         legacy_bootstrap,
         external::legacy_mirror(&observed.infrastructure, is_provisioned, "WaitingForInfrastructure"),
     ];
-    for (r#type, (verdict, severity)) in
-        ["BootstrapReady", INFRASTRUCTURE_READY].into_iter().zip(parts.clone())
+    for (r#type, (state, severity)) in
+        ["BootstrapReady", INFRASTRUCTURE_READY].into_iter().zip(states.clone())
     {
-        legacy.conditions.set(r#type, verdict, severity, observed_at);
+        legacy.conditions.set(r#type, state, severity, observed_at);
     }
     external::copy_failure(observed.bootstrap.as_ref(), Some(&observed.infrastructure), legacy);
     if is_provisioned && !pool.metadata.is_deleting() {
         external::report_loss(Some(&observed.infrastructure), legacy);
     }
-    parts
+    states
 }
 
 fn report_hosts(observed: &Observed, hosts: &Hosts<'_>, pool: &mut MachinePool, observed_at: ObservedAt) {
-    let count = |holds: fn(&Host<'_>) -> bool| {
-        i32::try_from(hosts.all.iter().filter(|host| holds(host)).count()).unwrap_or(i32::MAX)
+    let count = |predicate: fn(&Host<'_>) -> bool| {
+        i32::try_from(hosts.all.iter().filter(|host| predicate(host)).count()).unwrap_or(i32::MAX)
     };
     let (known, ready, available) =
         (count(|_| true), count(|host| host.ready.is_true()), count(|host| host.is_available));
-    let reported = observed.provider().and_then(|provider| provider.fields.replicas);
-    // A host that is on its way out still counts, even when the provider has stopped counting it.
+    let reported = observed.infra_pool().and_then(|provider| provider.fields.replicas);
+    // A host that is being deleted still counts, even when the provider has stopped counting it.
     let replicas = known.max(reported.unwrap_or_default());
-    let target = match is_scaled_externally(pool) {
-        _ if pool.metadata.is_deleting() => 0,
-        true => reported.unwrap_or(replicas),
-        false => pool.desired_replicas(),
+    let target = if pool.metadata.is_deleting() {
+        0
+    } else if is_scaled_externally(pool) {
+        reported.unwrap_or(replicas)
+    } else {
+        pool.desired_replicas()
     };
-    let over_all = |reasons: Reasons, verdict: fn(&Host<'_>) -> ConditionState| {
+    let aggregate = |reasons: Reasons, state: fn(&Host<'_>) -> ConditionState| {
         let merged = ConditionState::all_objects(
             reasons,
             hosts.noun,
-            hosts.all.iter().map(|host| (host.name, verdict(host))),
+            hosts.all.iter().map(|host| (host.name, state(host))),
         );
-        match merged.is_true() {
-            true if replicas == 0 => ConditionState::yes("NoReplicas"),
-            true if known < replicas => ConditionState::unknown(reasons.unknown)
-                .with_message(format!("The provider has named {known} of {replicas} hosts")),
-            _ => merged,
+        if merged.is_true() && replicas == 0 {
+            ConditionState::yes("NoReplicas")
+        } else if merged.is_true() && known < replicas {
+            ConditionState::unknown(reasons.unknown)
+                .with_message(format!("The provider has named {known} of {replicas} hosts"))
+        } else {
+            merged
         }
     };
-    let machines_ready = over_all(Reasons::READY, |host| host.ready.clone());
-    let up_to_date = over_all(Reasons::UP_TO_DATE, |host| host.up_to_date.clone());
-    let outdated = count(|host| host.up_to_date.status == ConditionStatus::False && !host.is_leaving);
-    let change = |is_under_way: bool, r#type: &str, message: String| match is_under_way {
-        true => ConditionState::yes(r#type).with_message(message),
-        false => ConditionState::no(format!("Not{type}")),
+    let machines_ready = aggregate(Reasons::READY, |host| host.ready.clone());
+    let up_to_date = aggregate(Reasons::UP_TO_DATE, |host| host.up_to_date.clone());
+    let outdated = count(|host| host.up_to_date.status == ConditionStatus::False && !host.is_deleting);
+    let progress_condition = |is_under_way: bool, r#type: &str, message: String| {
+        if is_under_way {
+            ConditionState::yes(r#type).with_message(message)
+        } else {
+            ConditionState::no(format!("Not{type}"))
+        }
     };
     let scaling = format!("Scaling from {replicas} to {target} replicas");
     if !pool.metadata.is_deleting() {
-        let verdict = availability(observed, pool, available, target);
-        pool.status.conditions.set(AVAILABLE, verdict, observed_at);
+        let state = availability(observed, pool, available, target);
+        pool.status.conditions.set(AVAILABLE, state, observed_at);
     }
 
     let status = &mut pool.status;
-    for (r#type, verdict) in [
+    for (r#type, state) in [
         (
             ROLLING_OUT,
-            change(outdated > 0, ROLLING_OUT, format!("{outdated} of {replicas} replicas are outdated")),
+            progress_condition(
+                outdated > 0,
+                ROLLING_OUT,
+                format!("{outdated} of {replicas} replicas are outdated"),
+            ),
         ),
-        (SCALING_UP, change(replicas < target, SCALING_UP, scaling.clone())),
-        (SCALING_DOWN, change(replicas > target, SCALING_DOWN, scaling)),
+        (SCALING_UP, progress_condition(replicas < target, SCALING_UP, scaling.clone())),
+        (SCALING_DOWN, progress_condition(replicas > target, SCALING_DOWN, scaling)),
         (MACHINES_READY, machines_ready),
         (MACHINES_UP_TO_DATE, up_to_date),
     ] {
-        status.conditions.set(r#type, verdict, observed_at);
+        status.conditions.set(r#type, state, observed_at);
     }
     status.replicas = Some(replicas);
     status.ready_replicas = Some(ready);
@@ -167,9 +181,10 @@ fn report_hosts(observed: &Observed, hosts: &Hosts<'_>, pool: &mut MachinePool, 
     legacy.ready_replicas = Some(ready);
     legacy.available_replicas = Some(available);
     legacy.unavailable_replicas = Some(replicas - available);
-    let replicas_ready = match ready == replicas && ready == target {
-        true => ConditionState::yes(REPLICAS_READY),
-        false => ConditionState::no("WaitingForReplicasReady"),
+    let replicas_ready = if ready == replicas && ready == target {
+        ConditionState::yes(REPLICAS_READY)
+    } else {
+        ConditionState::no("WaitingForReplicasReady")
     };
     legacy.common.conditions.set(REPLICAS_READY, replicas_ready, Severity::Info, observed_at);
     pool.status.phase = Some(phase(pool, replicas, ready));
@@ -179,15 +194,17 @@ pub(super) fn is_scaled_externally(pool: &MachinePool) -> bool {
     pool.metadata.annotation(annotation::REPLICAS_MANAGED_BY).is_some_and(|manager| manager != "false")
 }
 
-/// A provider may call its pool unready for the whole of an update, while every host serves. That is still available.
+/// The Available condition. A provider may report its pool as not ready for the whole of an update, while every host
+/// keeps working. So infrastructure that is not ready matters only if no host is available.
 fn availability(observed: &Observed, pool: &MachinePool, available: i32, target: i32) -> ConditionState {
     let no = |message: String| ConditionState::no(Reasons::AVAILABLE.no).with_message(message);
     let conditions = &pool.status.conditions;
     if observed.cluster.is_none() {
         no(format!("Cluster {} does not exist", pool.spec.cluster_name))
     } else if available == 0 && !conditions.is_true(INFRASTRUCTURE_READY) {
-        let parts = [BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY].map(|part| (part, conditions.state(part)));
-        no(ConditionState::all(Reasons::AVAILABLE, parts).message)
+        let states =
+            [BOOTSTRAP_CONFIG_READY, INFRASTRUCTURE_READY].map(|name| (name, conditions.state(name)));
+        no(ConditionState::all(Reasons::AVAILABLE, states).message)
     } else if available >= target {
         ConditionState::yes(AVAILABLE)
     } else if observed.nodes.is_err() && available == 0 {

@@ -26,18 +26,18 @@ fn a_healthy_cluster_is_counted_and_sets_no_timer() {
 #[test]
 fn a_node_condition_fails_at_its_deadline_and_not_before() {
     let mut world = World::new(2);
-    world.node("a1", "Unknown");
-    assert_eq!(world.pass(TIMEOUT - 1), NONE);
+    world.set_node_ready("a1", "Unknown");
+    assert_eq!(world.advance(TIMEOUT - 1), NONE);
     assert_eq!(world.requeue_at, Some(world.now + SignedDuration::from_secs(1)));
     assert!(world.health("a1").is_true());
     assert_eq!(world.check().status.current_healthy, Some(1));
-    assert_eq!(world.pass(1), ["a1"]);
+    assert_eq!(world.advance(1), ["a1"]);
     let health = world.health("a1");
     assert_eq!(
         (&*health.reason, &*health.message),
         ("UnhealthyNode", "Node condition Ready has been Unknown for 5m")
     );
-    assert_eq!(world.events, ["MachineMarkedUnhealthy: Asked for the repair of Machine a1"]);
+    assert_eq!(world.events, ["MachineMarkedUnhealthy: Requested remediation of Machine a1"]);
     assert_eq!(world.restart(), 0);
 }
 
@@ -47,35 +47,35 @@ fn a_machine_condition_fails_even_with_no_node() {
     let rule = json!({"type": "InfrastructureReady", "status": "False", "timeoutSeconds": 20});
     world.edit(CHECK, json!({"spec": {"checks": {"unhealthyMachineConditions": [rule]}}}));
     let name = world.add_machine("a");
-    world.say("Machine/a2", "InfrastructureReady", "False");
-    assert_eq!(world.pass(19), NONE);
-    assert_eq!(world.pass(1), [&*name]);
+    world.set_condition("Machine/a2", "InfrastructureReady", "False");
+    assert_eq!(world.advance(19), NONE);
+    assert_eq!(world.advance(1), [&*name]);
     assert_eq!(world.health(&name).reason, "UnhealthyMachine");
 }
 
 #[test]
-fn a_restored_machine_is_judged_by_its_node_alone_until_its_parts_are_back() {
+fn a_restored_machine_is_checked_by_its_node_alone_until_its_infrastructure_is_back() {
     let mut world = World::new(2);
     let rule = json!({"type": "InfrastructureReady", "status": "False", "timeoutSeconds": 20});
     world.edit(CHECK, json!({"spec": {"checks": {"unhealthyMachineConditions": [rule]}}}));
     world.edit_machine("a1", json!({"status": null}));
-    world.say("Machine/a1", "InfrastructureReady", "False");
-    assert_eq!(world.pass(3600), NONE);
+    world.set_condition("Machine/a1", "InfrastructureReady", "False");
+    assert_eq!(world.advance(3600), NONE);
     world.edit_machine("a1", json!({"status": {"initialization": {"infrastructureProvisioned": true}}}));
-    assert_eq!(world.pass(0), ["a1"]);
+    assert_eq!(world.advance(0), ["a1"]);
 }
 
 #[test]
 fn a_vanished_node_fails_at_once_after_a_live_read() {
     let mut world = World::new(2);
     world.objects.remove("Node/a1");
-    let plan = world.clone().step("check");
+    let plan = world.clone().reconcile("check");
     assert_eq!(crate::fixtures::described(&plan), ["confirm-absent Node a1", "patch-status Machine a1"]);
     assert!(matches!(
         plan.chains[0][0].preconditions[..],
         [capstan_runtime::Precondition::Absent { is_for_workload: true, .. }]
     ));
-    assert_eq!(world.pass(0), ["a1"]);
+    assert_eq!(world.advance(0), ["a1"]);
     let legacy = world.machine("a1").status.deprecated.v1beta1.conditions;
     assert_eq!(legacy.get("HealthCheckSucceeded").unwrap().reason.as_deref(), Some("NodeNotFound"));
 }
@@ -91,29 +91,29 @@ fn the_node_of_the_recorded_name_is_the_machines_unless_it_is_known_to_be_anothe
     ] {
         let mut world = World::new(2);
         world.edit("Node/a1", json!({"metadata": {"annotations": annotations}, "spec": {"providerID": id}}));
-        assert_eq!(world.pass(0), marked, "{id}");
+        assert_eq!(world.advance(0), marked, "{id}");
     }
 }
 
 #[test]
 fn a_node_is_known_by_its_provider_id() {
     let mut world = World::new(2);
-    world.node("a1", "Unknown");
+    world.set_node_ready("a1", "Unknown");
     world.put("Node/renamed", json!({"spec": {"providerID": "a1"}}));
-    world.node("renamed", "True");
-    assert_eq!(world.pass(TIMEOUT), NONE);
+    world.set_node_ready("renamed", "True");
+    assert_eq!(world.advance(TIMEOUT), NONE);
 }
 
 #[test]
 fn the_startup_clock_runs_from_the_last_prerequisite() {
     for r#type in ["InfrastructureReady", "ControlPlaneInitialized"] {
         let mut world = World::new(0);
-        world.say(CLUSTER, r#type, "False");
+        world.set_condition(CLUSTER, r#type, "False");
         world.add_machine("a");
-        assert_eq!(world.pass(10 * STARTUP), NONE, "{type}");
-        world.say(CLUSTER, r#type, "True");
-        assert_eq!(world.pass(STARTUP - 1), NONE, "{type}");
-        assert_eq!(world.pass(1), ["a1"], "{type}");
+        assert_eq!(world.advance(10 * STARTUP), NONE, "{type}");
+        world.set_condition(CLUSTER, r#type, "True");
+        assert_eq!(world.advance(STARTUP - 1), NONE, "{type}");
+        assert_eq!(world.advance(1), ["a1"], "{type}");
         assert_eq!(world.health("a1").reason, "NodeStartupTimeout");
     }
 
@@ -124,15 +124,15 @@ fn the_startup_clock_runs_from_the_last_prerequisite() {
     let mut world = World::new(0);
     world.add_machine("a");
     data(&mut world, false);
-    world.say("Machine/a1", "BootstrapConfigReady", "False");
-    assert_eq!(world.pass(10 * STARTUP), NONE);
+    world.set_condition("Machine/a1", "BootstrapConfigReady", "False");
+    assert_eq!(world.advance(10 * STARTUP), NONE);
     data(&mut world, true);
-    assert_eq!(world.pass(1), NONE, "the status is a write behind the spec");
-    world.say("Machine/a1", "BootstrapConfigReady", "True");
-    assert_eq!(world.pass(STARTUP - 1), NONE);
-    world.say("Machine/a1", "InfrastructureReady", "True");
-    assert_eq!(world.pass(STARTUP - 1), NONE, "a slow host starts the clock again");
-    assert_eq!(world.pass(1), ["a1"]);
+    assert_eq!(world.advance(1), NONE, "the status is a write behind the spec");
+    world.set_condition("Machine/a1", "BootstrapConfigReady", "True");
+    assert_eq!(world.advance(STARTUP - 1), NONE);
+    world.set_condition("Machine/a1", "InfrastructureReady", "True");
+    assert_eq!(world.advance(STARTUP - 1), NONE, "a slow host starts the clock again");
+    assert_eq!(world.advance(1), ["a1"]);
 }
 
 #[test]
@@ -140,20 +140,20 @@ fn a_startup_timeout_of_zero_never_runs_out() {
     let mut world = World::new(0);
     world.edit(CHECK, json!({"spec": {"checks": {"nodeStartupTimeoutSeconds": 0}}}));
     world.add_machine("a");
-    assert_eq!((world.pass(100 * STARTUP), world.requeue_at), (vec![], None));
+    assert_eq!((world.advance(100 * STARTUP), world.requeue_at), (vec![], None));
 }
 
 #[test]
 fn a_node_that_joins_just_too_late_takes_the_mark_back() {
     let mut world = World::new(0);
     world.add_machine("a");
-    assert_eq!(world.pass(STARTUP), ["a1"]);
+    assert_eq!(world.advance(STARTUP), ["a1"]);
     world.join("a1");
-    world.node("a1", "False");
-    assert_eq!(world.pass(1), NONE);
+    world.set_node_ready("a1", "False");
+    assert_eq!(world.advance(1), NONE);
     assert_eq!(world.health("a1").status, ConditionStatus::Unknown);
-    world.node("a1", "True");
-    world.pass(0);
+    world.set_node_ready("a1", "True");
+    world.advance(0);
     assert!(world.health("a1").is_true());
     assert!(world.check().metadata.annotation(annotation::REPAIRS).is_none());
 }
@@ -161,50 +161,50 @@ fn a_node_that_joins_just_too_late_takes_the_mark_back() {
 #[test]
 fn before_initialization_only_a_control_plane_machine_can_fail() {
     let mut world = World::new(0);
-    world.say(CLUSTER, "ControlPlaneInitialized", "False");
+    world.set_condition(CLUSTER, "ControlPlaneInitialized", "False");
     world.add_machine("a");
     let first = world.add_machine("cp");
     world.edit_machine(&first, json!({"metadata": {"labels": {label::CONTROL_PLANE: ""}}}));
-    assert_eq!(world.pass(STARTUP), [first]);
+    assert_eq!(world.advance(STARTUP), [first]);
 }
 
 #[test]
-fn annotations_ask_for_a_repair_or_forbid_one() {
+fn annotations_request_or_forbid_remediation() {
     let mut world = World::new(3);
     world.annotate("Machine/a1", annotation::REMEDIATE_MACHINE, "");
-    assert_eq!(world.pass(0), ["a1"]);
+    assert_eq!(world.advance(0), ["a1"]);
     assert_eq!(world.health("a1").reason, "HasRemediateAnnotation");
 
     for key in [annotation::SKIP_REMEDIATION, annotation::PAUSED] {
         let mut world = world.clone();
         world.annotate("Machine/a1", key, "");
-        assert_eq!(world.marked(), NONE, "the owner must not need a health check's pass to see it");
-        world.pass(0);
+        assert_eq!(world.marked(), NONE, "the owner must not need a health check's reconcile to see it");
+        world.advance(0);
         assert_eq!(world.check().status.targets, ["a2", "a3"]);
         assert_eq!(world.machine("a1").status.conditions.is_empty(), key == annotation::SKIP_REMEDIATION);
     }
 }
 
 #[test]
-fn a_machine_that_is_no_longer_selected_loses_its_verdict() {
+fn a_machine_that_is_no_longer_selected_loses_its_conditions() {
     let mut world = World::new(2);
-    world.node("a1", "False");
-    world.pass(TIMEOUT);
+    world.set_node_ready("a1", "False");
+    world.advance(TIMEOUT);
     world.edit_machine("a1", json!({"metadata": {"labels": {"role": "pet"}}}));
-    assert_eq!(world.pass(0), NONE);
+    assert_eq!(world.advance(0), NONE);
     assert_eq!(world.machine("a1").status.conditions.0, []);
 }
 
 #[test]
-fn health_checks_that_disagree_come_to_rest_on_the_worse_verdict() {
+fn health_checks_that_disagree_converge_on_the_worse_result() {
     for name in ["before", "later"] {
         let mut world = World::new(2);
         world.add_check(name, json!({"matchLabels": {"set": "a"}}));
         world.edit(&format!("MachineHealthCheck/{name}"), json!({"spec": {"checks": null}}));
-        world.node("a1", "False");
-        assert_eq!(world.pass(TIMEOUT), ["a1"]);
-        world.node("a1", "True");
-        assert_eq!(world.pass(0), NONE);
+        world.set_node_ready("a1", "False");
+        assert_eq!(world.advance(TIMEOUT), ["a1"]);
+        world.set_node_ready("a1", "True");
+        assert_eq!(world.advance(0), NONE);
         assert!(world.health("a1").is_true());
     }
 }
@@ -212,23 +212,23 @@ fn health_checks_that_disagree_come_to_rest_on_the_worse_verdict() {
 #[test]
 fn an_unreachable_cluster_keeps_its_status_and_then_says_unknown() {
     let mut world = World::new(2);
-    world.node("a1", "Unknown");
-    world.pass(10);
+    world.set_node_ready("a1", "Unknown");
+    world.advance(10);
     let before = world.objects.clone();
     world.connected_since = Err(world.now);
-    assert_eq!(world.pass(299), NONE);
+    assert_eq!(world.advance(299), NONE);
     assert_eq!(world.objects, before);
-    assert_eq!(world.pass(1), NONE);
-    for verdict in [world.allowed(), world.held(), world.health("a1"), world.health("a2")] {
-        assert_eq!((verdict.status, &*verdict.reason), (ConditionStatus::Unknown, "ConnectionDown"));
+    assert_eq!(world.advance(1), NONE);
+    for state in [world.allowed(), world.remediation_held(), world.health("a1"), world.health("a2")] {
+        assert_eq!((state.status, &*state.reason), (ConditionStatus::Unknown, "ConnectionDown"));
     }
     assert_eq!(world.check().status.current_healthy, None);
 
-    world.pass(3600);
+    world.advance(3600);
     world.connected_since = Ok(world.now);
-    assert_eq!(world.pass(SETTLE - 1), NONE, "its timeout ran out unseen");
+    assert_eq!(world.advance(SETTLE - 1), NONE, "its timeout ran out unseen");
     assert!(world.health("a2").is_true());
-    assert_eq!(world.pass(1), ["a1"]);
+    assert_eq!(world.advance(1), ["a1"]);
 }
 
 #[test]
@@ -240,14 +240,14 @@ fn a_check_that_cannot_work_marks_nothing_and_says_why() {
     ] {
         let mut world = World::new(1);
         world.edit(CHECK, json!({"spec": patch}));
-        world.node("a1", "False");
-        assert_eq!(world.pass(TIMEOUT), NONE);
+        world.set_node_ready("a1", "False");
+        assert_eq!(world.advance(TIMEOUT), NONE);
         assert!(world.allowed().message.contains(says), "{:?}", world.allowed());
     }
     let mut world = World::new(1);
     world.edit(CLUSTER, json!({"metadata": {"deletionTimestamp": world.now}}));
     world.objects.remove("Node/a1");
-    assert_eq!(world.pass(TIMEOUT), NONE);
+    assert_eq!(world.advance(TIMEOUT), NONE);
 }
 
 #[test]
@@ -257,8 +257,8 @@ fn a_pools_machines_are_marked_unless_that_is_turned_off() {
         world.flags = flags;
         world.objects.get_mut("Machine/a1").unwrap()["metadata"]["ownerReferences"][0]["kind"] =
             "MachinePool".into();
-        world.node("a1", "False");
-        assert_eq!(world.pass(TIMEOUT), marked);
+        world.set_node_ready("a1", "False");
+        assert_eq!(world.advance(TIMEOUT), marked);
         assert_eq!(world.health("a1").status, ConditionStatus::False);
     }
 }
@@ -270,19 +270,19 @@ fn a_kubelet_whose_clock_is_behind_gets_its_whole_timeout() {
     world.join("a1");
     let condition = json!({"type": "Ready", "status": "False", "lastTransitionTime": "2020-01-01T00:00:00Z"});
     world.edit("Node/a1", json!({"status": {"conditions": [condition]}}));
-    assert_eq!(world.pass(TIMEOUT - 1), NONE);
-    assert_eq!(world.pass(1), ["a1"]);
+    assert_eq!(world.advance(TIMEOUT - 1), NONE);
+    assert_eq!(world.advance(1), ["a1"]);
 }
 
 #[test]
-fn repair_is_held_and_says_so_while_the_clusters_infrastructure_is_not_ready() {
+fn remediation_waits_and_says_so_while_the_clusters_infrastructure_is_not_ready() {
     let mut world = World::new(2);
-    world.say(CLUSTER, "InfrastructureReady", "False");
-    world.node("a1", "False");
-    assert_eq!(world.pass(TIMEOUT), NONE);
-    assert_eq!(world.held().reason, "InfrastructureNotReady");
-    world.say(CLUSTER, "InfrastructureReady", "True");
-    assert_eq!(world.pass(0), ["a1"]);
+    world.set_condition(CLUSTER, "InfrastructureReady", "False");
+    world.set_node_ready("a1", "False");
+    assert_eq!(world.advance(TIMEOUT), NONE);
+    assert_eq!(world.remediation_held().reason, "InfrastructureNotReady");
+    world.set_condition(CLUSTER, "InfrastructureReady", "True");
+    assert_eq!(world.advance(0), ["a1"]);
 }
 
 #[test]
@@ -295,6 +295,6 @@ fn old_conditions_that_another_manager_left_are_corrected_or_removed() {
         inherit(&mut status.deprecated.v1beta1.conditions, r#type, "Stale");
     }
     world.edit(CHECK, json!({"status": status}));
-    world.pass(0);
+    world.advance(0);
     assert_eq!(old_list(&world.check().status.deprecated.v1beta1.conditions), "RemediationAllowed");
 }

@@ -1,4 +1,6 @@
-mod back_off;
+//! Tests of the MachineHealthCheck planner, against the simulated cluster in `world`.
+
+mod backoff;
 mod checks;
 mod external;
 mod outage;

@@ -1,4 +1,4 @@
-//! Most Nodes lost together.
+//! Remediation when most of a cluster's Nodes become unreachable together.
 
 use capstan_api::SignedDuration;
 use capstan_api::names::{annotation, label};
@@ -8,14 +8,14 @@ use super::NONE;
 use super::world::{CHECK, CLUSTER, OUTAGE_SETTLE, SETTLE, STARTUP, TIMEOUT, World};
 
 fn lose(world: &mut World, names: &[&str]) {
-    names.iter().for_each(|name| world.node(name, "Unknown"));
+    names.iter().for_each(|name| world.set_node_ready(name, "Unknown"));
 }
 
 /// Four of five Nodes are lost, and the probe is marked.
 fn probing() -> World {
     let mut world = World::new(5);
     lose(&mut world, &["a1", "a2", "a3", "a4"]);
-    assert_eq!(world.pass(TIMEOUT), ["a4"]);
+    assert_eq!(world.advance(TIMEOUT), ["a4"]);
     world
 }
 
@@ -36,55 +36,60 @@ fn it_takes_most_nodes_and_at_least_three_unreachable_together() {
     ] {
         let mut world = World::new(total);
         for index in 1..=lost {
-            world.node(&format!("a{index}"), status);
-            world.pass(apart);
+            world.set_node_ready(&format!("a{index}"), status);
+            world.advance(apart);
         }
-        assert_eq!(world.pass(TIMEOUT).len(), marked, "{lost} of {total} {status}, {apart} s apart");
+        assert_eq!(world.advance(TIMEOUT).len(), marked, "{lost} of {total} {status}, {apart} s apart");
     }
     let mut world = World::new(4);
     world.flags.push("--remediation-outage-hold=false");
     lose(&mut world, &["a1", "a2", "a3", "a4"]);
-    assert_eq!(world.pass(TIMEOUT).len(), 4);
+    assert_eq!(world.advance(TIMEOUT).len(), 4);
 }
 
 #[test]
 fn the_rest_go_once_the_replacement_has_stayed_healthy() {
     let mut world = probing();
-    assert_eq!((&*world.allowed().reason, &*world.held().reason), ("Outage", "Outage"));
-    assert!(world.held().message.starts_with("* Machines a1, a2, a3: 4 Nodes became unreachable together"));
+    assert_eq!((&*world.allowed().reason, &*world.remediation_held().reason), ("Outage", "Outage"));
+    assert!(
+        world
+            .remediation_held()
+            .message
+            .starts_with("* Machines a1, a2, a3: 4 Nodes became unreachable together")
+    );
     assert_eq!(world.restart(), 0);
     let new = world.replace();
-    assert_eq!(world.pass(100), NONE);
+    assert_eq!(world.advance(100), NONE);
     world.join(&new[0]);
-    assert_eq!(world.pass(OUTAGE_SETTLE - 1), NONE);
-    assert_eq!(world.pass(1), ["a1", "a2", "a3"]);
+    assert_eq!(world.advance(OUTAGE_SETTLE - 1), NONE);
+    assert_eq!(world.advance(1), ["a1", "a2", "a3"]);
     assert!(world.allowed().is_true());
     world.replace();
-    world.pass(0);
+    world.advance(0);
     assert!(!is_on_record(&world));
 }
 
 #[test]
-fn only_the_probes_place_is_tried_again_while_replacements_fail() {
+fn only_the_probes_replacements_are_remediated_while_they_keep_failing() {
     let mut world = probing();
     for wait in [30, 60, 120] {
         let new = world.replace();
-        assert_eq!(world.pass(STARTUP + wait), new);
+        assert_eq!(world.advance(STARTUP + wait), new);
     }
     let new = world.replace();
     world.join(&new[0]);
-    world.pass(OUTAGE_SETTLE - 1);
-    world.node(&new[0], "Unknown");
-    assert_eq!(world.pass(TIMEOUT), new);
+    world.advance(OUTAGE_SETTLE - 1);
+    world.set_node_ready(&new[0], "Unknown");
+    assert_eq!(world.advance(TIMEOUT), new);
 }
 
 #[test]
-fn the_hold_outlasts_the_majority_that_began_it() {
+fn an_outage_goes_on_when_the_lost_nodes_are_no_longer_a_majority() {
     let mut world = World::new(5);
     lose(&mut world, &["a1", "a2", "a3"]);
-    world.pass(TIMEOUT);
+    world.advance(TIMEOUT);
     world.replace();
-    assert_eq!(world.pass(STARTUP - 1), NONE);
+    assert_eq!(world.advance(STARTUP - 1), NONE);
 }
 
 #[test]
@@ -93,20 +98,20 @@ fn nodes_that_come_back_with_the_network_are_spared() {
     let new = world.replace();
     world.join(&new[0]);
     for name in ["a1", "a2"] {
-        assert_eq!(world.pass(30), NONE);
-        world.node(name, "True");
+        assert_eq!(world.advance(30), NONE);
+        world.set_node_ready(name, "True");
     }
-    assert_eq!(world.pass(30), ["a3"]);
+    assert_eq!(world.advance(30), ["a3"]);
 }
 
 #[test]
-fn the_hold_ends_when_most_nodes_are_back_even_with_no_replacement() {
+fn an_outage_ends_when_most_nodes_are_back_even_with_no_replacement() {
     let mut world = probing();
     world.replace();
-    world.pass(1);
-    ["a1", "a2"].iter().for_each(|name| world.node(name, "True"));
-    assert_eq!(world.pass(OUTAGE_SETTLE - 1), NONE);
-    assert_eq!(world.pass(1), ["a3"]);
+    world.advance(1);
+    ["a1", "a2"].iter().for_each(|name| world.set_node_ready(name, "True"));
+    assert_eq!(world.advance(OUTAGE_SETTLE - 1), NONE);
+    assert_eq!(world.advance(1), ["a3"]);
 }
 
 #[test]
@@ -116,10 +121,10 @@ fn a_clusters_health_checks_share_one_probe() {
     world.add_check("other", json!({"matchLabels": {"set": "b"}}));
     world.add_running("b", 2);
     lose(&mut world, &["a1", "a2", "b3", "b4"]);
-    assert_eq!(world.pass(TIMEOUT).len(), 1);
+    assert_eq!(world.advance(TIMEOUT).len(), 1);
     let new = world.replace();
     world.join(&new[0]);
-    assert_eq!(world.pass(OUTAGE_SETTLE).len(), 3);
+    assert_eq!(world.advance(OUTAGE_SETTLE).len(), 3);
 }
 
 #[test]
@@ -128,9 +133,9 @@ fn marks_that_were_waiting_are_taken_back_when_the_outage_shows() {
     world.objects.get_mut(CHECK).unwrap()["spec"]["checks"]["unhealthyNodeConditions"][0]["timeoutSeconds"] =
         0.into();
     lose(&mut world, &["a1", "a2"]);
-    assert_eq!(world.pass(5), ["a1", "a2"]);
+    assert_eq!(world.advance(5), ["a1", "a2"]);
     lose(&mut world, &["a3", "a4"]);
-    assert_eq!(world.pass(5), ["a2"]);
+    assert_eq!(world.advance(5), ["a2"]);
 }
 
 #[test]
@@ -139,24 +144,24 @@ fn the_probe_is_a_machine_that_something_will_replace() {
     world.edit_machine("a4", json!({"metadata": {"ownerReferences": null}}));
     world.edit_machine("a3", json!({"metadata": {"labels": {label::CONTROL_PLANE: ""}}}));
     lose(&mut world, &["a1", "a2", "a3", "a4"]);
-    assert_eq!(world.pass(TIMEOUT), ["a2"]);
+    assert_eq!(world.advance(TIMEOUT), ["a2"]);
     world.annotate("Machine/a2", annotation::SKIP_REMEDIATION, "");
-    assert_eq!(world.pass(0), ["a1"]);
-    world.node("a1", "True");
-    assert_eq!(world.pass(3600), NONE, "a probe that came back by itself proves nothing");
+    assert_eq!(world.advance(0), ["a1"]);
+    world.set_node_ready("a1", "True");
+    assert_eq!(world.advance(3600), NONE, "a probe that came back by itself proves nothing");
 }
 
 #[test]
-fn a_user_can_have_a_held_machine_replaced() {
+fn a_user_can_have_a_blocked_machine_replaced() {
     let mut world = probing();
     world.remove("a4");
-    assert_eq!(world.pass(86_400), NONE, "no replacement comes");
+    assert_eq!(world.advance(86_400), NONE, "no replacement comes");
     world.annotate("Machine/a1", annotation::REMEDIATE_MACHINE, "");
-    assert_eq!(world.pass(0), ["a1"]);
-    assert!(world.held().message.contains("the repair of Machine a1"));
+    assert_eq!(world.advance(0), ["a1"]);
+    assert!(world.remediation_held().message.contains("the remediation of Machine a1"));
     let new = world.replace();
     world.join(&new[0]);
-    assert_eq!(world.pass(OUTAGE_SETTLE), ["a2", "a3"]);
+    assert_eq!(world.advance(OUTAGE_SETTLE), ["a2", "a3"]);
 }
 
 #[test]
@@ -164,8 +169,8 @@ fn a_threshold_that_is_breached_allows_no_probe() {
     let mut world = World::new(4);
     world.edit(CHECK, json!({"spec": {"remediation": {"triggerIf": {"unhealthyLessThanOrEqualTo": 2}}}}));
     lose(&mut world, &["a1", "a2", "a3", "a4"]);
-    assert_eq!(world.pass(TIMEOUT), NONE);
-    assert_eq!(world.held().reason, "TooManyUnhealthy");
+    assert_eq!(world.advance(TIMEOUT), NONE);
+    assert_eq!(world.remediation_held().reason, "TooManyUnhealthy");
 }
 
 #[test]
@@ -173,11 +178,11 @@ fn a_second_outage_gets_a_probe_of_its_own() {
     let mut world = probing();
     let new = world.replace();
     world.join(&new[0]);
-    world.pass(OUTAGE_SETTLE);
+    world.advance(OUTAGE_SETTLE);
     world.replace().iter().for_each(|name| world.join(name));
-    world.pass(10);
-    world.names("Node").iter().for_each(|name| world.node(name, "Unknown"));
-    assert_eq!(world.pass(TIMEOUT).len(), 1);
+    world.advance(10);
+    world.names("Node").iter().for_each(|name| world.set_node_ready(name, "Unknown"));
+    assert_eq!(world.advance(TIMEOUT).len(), 1);
 }
 
 #[test]
@@ -189,11 +194,11 @@ fn a_recovery_is_not_taken_for_a_few_dead_hosts() {
             json!({"spec": {"remediation": {"triggerIf": {"unhealthyLessThanOrEqualTo": threshold}}}}),
         );
         let nodes = world.names("Node");
-        nodes.iter().for_each(|name| world.node(name, "Unknown"));
-        world.pass(down_for);
+        nodes.iter().for_each(|name| world.set_node_ready(name, "Unknown"));
+        world.advance(down_for);
         for name in nodes {
-            world.node(&name, "True");
-            assert_eq!(world.pass(1), NONE, "{name} at {threshold}");
+            world.set_node_ready(&name, "True");
+            assert_eq!(world.advance(1), NONE, "{name} at {threshold}");
         }
         assert!(!is_on_record(&world));
     }
@@ -203,12 +208,12 @@ fn a_recovery_is_not_taken_for_a_few_dead_hosts() {
 fn after_a_restore_no_machine_passes_for_a_replacement() {
     let mut world = probing();
     world.replace();
-    world.pass(10);
+    world.advance(10);
     for name in world.names("Machine") {
         world.edit_machine(&name, json!({"metadata": {"creationTimestamp": world.now}}));
     }
     world.edit(CLUSTER, json!({"metadata": {"uid": "restored"}}));
-    assert_eq!(world.pass(STARTUP - 1).len(), 1, "a new probe");
+    assert_eq!(world.advance(STARTUP - 1).len(), 1, "a new probe");
 }
 
 #[test]
@@ -216,10 +221,10 @@ fn nodes_that_are_deleted_have_not_come_back() {
     let mut world = probing();
     world.replace();
     ["a1", "a2"].iter().for_each(|name| world.remove(name));
-    assert_eq!(world.pass(OUTAGE_SETTLE + 1), NONE);
+    assert_eq!(world.advance(OUTAGE_SETTLE + 1), NONE);
     world.objects.remove("Node/a3");
-    assert_eq!(world.pass(OUTAGE_SETTLE + 1), NONE);
-    assert_eq!(world.held().reason, "Outage");
+    assert_eq!(world.advance(OUTAGE_SETTLE + 1), NONE);
+    assert_eq!(world.remediation_held().reason, "Outage");
 }
 
 #[test]
@@ -227,12 +232,12 @@ fn a_replacement_proves_nothing_while_the_cluster_is_not_seen() {
     let mut world = probing();
     let new = world.replace();
     world.join(&new[0]);
-    world.pass(2);
+    world.advance(2);
     world.connected_since = Err(world.now);
-    world.pass(120);
+    world.advance(120);
     world.connected_since = Ok(world.now);
-    assert_eq!(world.pass(SETTLE + OUTAGE_SETTLE - 1), NONE);
-    assert_eq!(world.pass(1).len(), 3);
+    assert_eq!(world.advance(SETTLE + OUTAGE_SETTLE - 1), NONE);
+    assert_eq!(world.advance(1).len(), 3);
 }
 
 #[test]
@@ -245,22 +250,22 @@ fn a_control_plane_gives_the_probe_only_if_no_worker_can() {
         for name in world.names("Machine").iter().filter(|name| name.starts_with('c')) {
             world.edit_machine(name, json!({"metadata": {"labels": {label::CONTROL_PLANE: ""}}}));
         }
-        world.names("Node").iter().for_each(|name| world.node(name, "Unknown"));
-        assert_eq!(world.pass(TIMEOUT), [probe]);
+        world.names("Node").iter().for_each(|name| world.set_node_ready(name, "Unknown"));
+        assert_eq!(world.advance(TIMEOUT), [probe]);
     }
 }
 
 #[test]
-fn a_machine_that_is_on_its_way_out_is_neither_the_probe_nor_its_proof() {
+fn a_deleting_machine_is_neither_the_probe_nor_a_successful_replacement() {
     let mut world = World::new(5);
     world.edit_machine("a4", json!({"metadata": {"deletionTimestamp": world.now}}));
     lose(&mut world, &["a1", "a2", "a3", "a4"]);
-    assert_eq!(world.pass(TIMEOUT), ["a3"]);
+    assert_eq!(world.advance(TIMEOUT), ["a3"]);
     let new = world.replace();
     world.join(&new[0]);
-    world.pass(1);
+    world.advance(1);
     world.edit_machine(&new[0], json!({"metadata": {"deletionTimestamp": world.now}}));
-    assert_eq!(world.pass(OUTAGE_SETTLE), NONE);
+    assert_eq!(world.advance(OUTAGE_SETTLE), NONE);
 }
 
 #[test]
@@ -268,11 +273,11 @@ fn a_probe_whose_owner_is_gone_makes_way_for_another() {
     let mut world = World::new(3);
     world.add_running("b", 1);
     lose(&mut world, &["a1", "a2", "a3", "b4"]);
-    assert_eq!(world.pass(TIMEOUT), ["b4"]);
+    assert_eq!(world.advance(TIMEOUT), ["b4"]);
     world.remove("b4");
-    assert_eq!(world.pass(1), NONE);
+    assert_eq!(world.advance(1), NONE);
     world.templates.remove("b");
-    assert_eq!(world.pass(1), ["a3"]);
+    assert_eq!(world.advance(1), ["a3"]);
 }
 
 #[test]
@@ -280,7 +285,7 @@ fn nodes_that_stay_lost_after_a_release_do_not_hide_the_next_outage() {
     let mut world = probing();
     let new = world.replace();
     world.join(&new[0]);
-    assert_eq!(world.pass(OUTAGE_SETTLE).len(), 3);
+    assert_eq!(world.advance(OUTAGE_SETTLE).len(), 3);
     ["a1", "a2", "a3"]
         .iter()
         .for_each(|name| world.annotate(&format!("Machine/{name}"), annotation::SKIP_REMEDIATION, ""));
@@ -290,5 +295,5 @@ fn nodes_that_stay_lost_after_a_release_do_not_hide_the_next_outage() {
     }
     world.now += SignedDuration::from_secs(10);
     lose(&mut world, &["a5", "a6", "a7", "a8", "a9", "a10"]);
-    assert_eq!(world.pass(TIMEOUT + STARTUP).len(), 1);
+    assert_eq!(world.advance(TIMEOUT + STARTUP).len(), 1);
 }

@@ -15,11 +15,14 @@ fn disturb(world: &mut World, random: &mut StdRng) {
     let (machines, nodes) = (world.names("Machine"), world.names("Node"));
     let machine = machines.choose(random).unwrap();
     match (random.random_range(0..12), nodes.choose(random)) {
-        (0..=2, Some(node)) => world.node(node, ["True", "False", "Unknown"].choose(random).unwrap()),
-        (3, Some(node)) => _ = world.objects.remove(&format!("Node/{node}")),
-        (4, _) => {
-            nodes.iter().filter(|_| random.random_bool(0.8)).for_each(|node| world.node(node, "Unknown"))
+        (0..=2, Some(node)) => {
+            world.set_node_ready(node, ["True", "False", "Unknown"].choose(random).unwrap())
         }
+        (3, Some(node)) => _ = world.objects.remove(&format!("Node/{node}")),
+        (4, _) => nodes
+            .iter()
+            .filter(|_| random.random_bool(0.8))
+            .for_each(|node| world.set_node_ready(node, "Unknown")),
         (5 | 6, _) if world.machine(machine).status.node_ref.is_none() => world.join(machine),
         (7, _) => world.connected_since = world.connected_since.map_or(Ok(world.now), |_| Err(world.now)),
         (8, _) => {
@@ -43,7 +46,7 @@ fn run(seed: u64) {
     for _ in 0..40 {
         disturb(&mut world, random);
         let before = world.marked();
-        let marked = world.pass(*[1, 20, 200, 700].choose(random).unwrap());
+        let marked = world.advance(*[1, 20, 200, 700].choose(random).unwrap());
         let is_settled =
             world.connected_since.is_ok_and(|since| world.now.duration_since(since).as_secs() >= SETTLE);
         for name in &marked {
@@ -53,9 +56,9 @@ fn run(seed: u64) {
                 "seed {seed}: {name} is healthy"
             );
         }
-        // So no change went by without a deadline for it.
+        // Reconciling again must write nothing. Otherwise the planner has failed to ask for a requeue.
         let writes = world.writes;
-        world.pass(0);
+        world.advance(0);
         assert_eq!(world.writes, writes, "seed {seed}");
         if is_settled && world.requeue_at.is_none() {
             assert_eq!(world.clone().restart(), 0, "seed {seed}");
@@ -68,11 +71,15 @@ fn run(seed: u64) {
     }
     for _ in 0..30 {
         world.replace().iter().for_each(|name| world.join(name));
-        world.pass(STARTUP);
+        world.advance(STARTUP);
     }
-    let sick: Vec<String> =
+    let unhealthy: Vec<String> =
         world.names("Machine").into_iter().filter(|name| !is_ready(&world, name)).collect();
-    assert!(sick.is_empty(), "seed {seed}: {sick:?} are never replaced: {:?}", world.held());
+    assert!(
+        unhealthy.is_empty(),
+        "seed {seed}: {unhealthy:?} are never replaced: {:?}",
+        world.remediation_held()
+    );
     for object in world.objects.values() {
         let records =
             [annotation::REPAIRS, annotation::OUTAGE].map(|key| &object["metadata"]["annotations"][key]);

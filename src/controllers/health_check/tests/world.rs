@@ -1,4 +1,5 @@
-//! A cluster with health checks. Time moves only when a test says so, and a pass runs only when it was asked for.
+//! A simulated cluster with health checks. Time moves only when a test advances it, and the checks are reconciled only
+//! then and at the deadlines that they ask for.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,10 +14,10 @@ use clap::{Args, FromArgMatches};
 use serde_json::{Value, json};
 
 use crate::fixtures::{decode, merge};
-use crate::health_check::external::External;
-use crate::health_check::health::Nodes;
-use crate::health_check::owners::Templates;
-use crate::health_check::{Observed, Options, Policy, is_at_work, plan};
+use crate::health_check::external::ExternalRemediation;
+use crate::health_check::nodes::NodeIndex;
+use crate::health_check::templates::TemplateDigests;
+use crate::health_check::{Observed, Options, Settings, is_active, plan};
 use crate::shared::machine_summary;
 use crate::shared::remediation::RemediationReadiness;
 use crate::shared::replica::Part;
@@ -34,9 +35,9 @@ pub struct World {
     pub objects: BTreeMap<String, Value>,
     pub now: Timestamp,
     pub flags: Vec<&'static str>,
-    /// The error gives the time since when the cluster is down.
+    /// `Ok` has the time at which the connection was made, and `Err` the time at which it was lost.
     pub connected_since: Result<Timestamp, Timestamp>,
-    /// By MachineSet.
+    /// The digest of each MachineSet's template, by its name.
     pub templates: BTreeMap<String, String>,
     pub has_remediation_template: bool,
     pub events: Vec<String>,
@@ -62,8 +63,8 @@ impl World {
             serial: 0,
         };
         world.put(CLUSTER, json!({"spec": {}}));
-        world.say(CLUSTER, "InfrastructureReady", "True");
-        world.say(CLUSTER, "ControlPlaneInitialized", "True");
+        world.set_condition(CLUSTER, "InfrastructureReady", "True");
+        world.set_condition(CLUSTER, "ControlPlaneInitialized", "True");
         world.add_check("check", json!({"matchLabels": {"role": "worker"}}));
         world.add_running("a", machines);
         world
@@ -80,12 +81,12 @@ impl World {
         for _ in 0..count {
             let name = self.add_machine(set);
             self.join(&name);
-            self.pass(1);
+            self.advance(1);
         }
-        self.pass(3600);
+        self.advance(3600);
     }
 
-    /// It has its bootstrap data, and no host yet.
+    /// Adds a Machine that has its bootstrap data and no host yet, and returns its name.
     pub fn add_machine(&mut self, set: &str) -> String {
         self.serial += 1;
         let name = format!("{set}{}", self.serial);
@@ -99,7 +100,7 @@ impl World {
 
     pub fn join(&mut self, name: &str) {
         self.put(&format!("Node/{name}"), json!({"spec": {"providerID": name}}));
-        self.node(name, "True");
+        self.set_node_ready(name, "True");
         self.edit_machine(name, json!({"spec": {"providerID": name}, "status": {"nodeRef": {"name": name}}}));
     }
 
@@ -127,7 +128,7 @@ impl World {
     }
 
     /// Gives a condition this status, as of now.
-    pub fn say(&mut self, id: &str, r#type: &str, status: &str) {
+    pub fn set_condition(&mut self, id: &str, r#type: &str, status: &str) {
         let mut all = self.objects[id]["status"]["conditions"].as_array().cloned().unwrap_or_default();
         all.retain(|condition| condition["type"] != r#type);
         all.push(json!({"type": r#type, "status": status, "reason": "R", "message": "", "lastTransitionTime": self.now}));
@@ -135,8 +136,8 @@ impl World {
     }
 
     /// Sets the Node's Ready condition.
-    pub fn node(&mut self, name: &str, status: &str) {
-        self.say(&format!("Node/{name}"), "Ready", status);
+    pub fn set_node_ready(&mut self, name: &str, status: &str) {
+        self.set_condition(&format!("Node/{name}"), "Ready", status);
     }
 
     pub fn names(&self, kind: &str) -> Vec<String> {
@@ -166,7 +167,7 @@ impl World {
         self.check().status.conditions.state("RemediationAllowed")
     }
 
-    pub fn held(&self) -> ConditionState {
+    pub fn remediation_held(&self) -> ConditionState {
         self.check().status.conditions.state("RemediationHeld")
     }
 
@@ -177,12 +178,12 @@ impl World {
             .collect()
     }
 
-    /// With its Node, and with no replacement.
+    /// Removes a Machine and its Node, and creates no replacement.
     pub fn remove(&mut self, name: &str) {
         self.objects.retain(|id, _| ![format!("Machine/{name}"), format!("Node/{name}")].contains(id));
     }
 
-    /// Plays the owners. Returns the replacements, which have not joined.
+    /// Replaces the marked Machines, as their owners would. Returns the replacements, which have not joined.
     pub fn replace(&mut self) -> Vec<String> {
         let marked = self.marked();
         let replace = |name: String| {
@@ -193,8 +194,8 @@ impl World {
         marked.into_iter().map(replace).collect()
     }
 
-    /// Lets time go by, and runs passes at the start and at each deadline. Returns the marked Machines.
-    pub fn pass(&mut self, seconds: i64) -> Vec<String> {
+    /// Advances time, and reconciles at the start and at each deadline. Returns the marked Machines.
+    pub fn advance(&mut self, seconds: i64) -> Vec<String> {
         let end = self.now + SignedDuration::from_secs(seconds);
         self.converge();
         while let Some(deadline) = self.requeue_at.filter(|deadline| *deadline <= end) {
@@ -221,17 +222,17 @@ impl World {
             let before = self.objects.clone();
             self.requeue_at = None;
             for check in self.names("MachineHealthCheck") {
-                let plan = self.step(&check);
+                let plan = self.reconcile(&check);
                 self.requeue_at = self.requeue_at.into_iter().chain(plan.requeue_at).min();
             }
             if self.objects == before {
                 return;
             }
         }
-        panic!("the health checks do not come to rest");
+        panic!("the health checks do not converge");
     }
 
-    pub fn step(&mut self, name: &str) -> Plan<MachineHealthCheck> {
+    pub fn reconcile(&mut self, name: &str) -> Plan<MachineHealthCheck> {
         let id = format!("MachineHealthCheck/{name}");
         let observed = self.observe(decode(self.objects[&id].clone()));
         let plan = plan::plan(&observed);
@@ -276,13 +277,13 @@ impl World {
             };
             (owner, digest.clone())
         };
-        let mut siblings = self.all::<MachineHealthCheck>("MachineHealthCheck");
-        siblings.retain(|other| other.metadata.name != check.metadata.name && is_at_work(other));
+        let mut other_checks = self.all::<MachineHealthCheck>("MachineHealthCheck");
+        other_checks.retain(|other| other.metadata.name != check.metadata.name && is_active(other));
         let machines: Vec<Arc<Machine>> = self.all("Machine");
-        let nodes = Nodes::new(self.all("Node"), machines.iter().map(AsRef::as_ref));
+        let nodes = NodeIndex::new(self.all("Node"), machines.iter().map(AsRef::as_ref));
         Observed {
             cluster: self.all("Cluster").pop(),
-            siblings,
+            other_checks,
             machines,
             nodes: (self.connected_since.map(|_| nodes)).map_err(|since| Outage {
                 cause: Cause::Unreachable,
@@ -293,25 +294,26 @@ impl World {
                 Ok(end) if self.now < end => RemediationReadiness::From(end),
                 _ => RemediationReadiness::Given,
             },
-            templates: Templates(self.templates.iter().map(set).collect()),
+            templates: TemplateDigests(self.templates.iter().map(set).collect()),
             external: check.spec.remediation.template_ref.as_ref().map(|_| self.external()),
-            policy: Policy { options, grace_period: Duration::from_secs(300) },
+            settings: Settings { options, grace_period: Duration::from_secs(300) },
             now: self.now,
             check,
         }
     }
 
-    fn external(&self) -> External {
+    fn external(&self) -> ExternalRemediation {
         let kind = Kind::new("example.com", "v1", "Reboot", "reboots");
         let metadata = ObjectMeta { namespace: Some("default".into()), ..ObjectMeta::default() };
         let request = |name: String| {
             let object = self.objects[&format!("Reboot/{name}")].clone();
             (name, ExternalLookup::example("Reboot", Contract::V1Beta2, object).found().unwrap().clone())
         };
-        External {
-            template: match self.has_remediation_template {
-                true => Ok(Part { kind, metadata, spec: Some(json!({"hard": true})) }),
-                false => Err(Wait::new(WaitingFor::ValidSpec, "RebootTemplate hard does not exist")),
+        ExternalRemediation {
+            template: if self.has_remediation_template {
+                Ok(Part { kind, metadata, spec: Some(json!({"hard": true})) })
+            } else {
+                Err(Wait::new(WaitingFor::ValidSpec, "RebootTemplate hard does not exist"))
             },
             requests: self.names("Reboot").into_iter().map(request).collect(),
         }

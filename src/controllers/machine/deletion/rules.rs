@@ -12,69 +12,71 @@ use crate::machine::Observed;
 
 const MIRROR: &str = "kubernetes.io/config.mirror";
 
-/// The Pods of a Node, and all that bears on draining them. Each list is in order of key.
+/// The Pods on a Node, and everything that affects how they are drained. Each list is sorted by key.
 #[derive(Default)]
-pub(super) struct Occupants {
+pub(super) struct NodePods {
     pub pods: Vec<Arc<Pod>>,
     pub rules: Vec<Arc<MachineDrainRule>>,
     pub daemon_sets: Vec<Arc<DaemonSet>>,
     pub namespaces: Vec<Arc<Namespace>>,
     pub budgets: Vec<Arc<PodDisruptionBudget>>,
     /// The cluster serves no Eviction API.
-    pub cannot_be_evicted: bool,
-    /// By the Pod's UID.
+    pub has_no_eviction_api: bool,
+    /// The latest eviction attempt of each Pod, by its UID.
     pub attempts: HashMap<String, Attempt>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Treatment {
-    /// With its order.
+pub(super) enum DrainAction {
+    /// Contains the drain order. Lower numbers are evicted first.
     Evict(i32),
-    AwaitCompletion,
-    Leave,
-    /// A rule may or may not be meant for it. This says why.
+    WaitCompleted,
+    Skip,
+    /// A MachineDrainRule that may apply to the Pod cannot be evaluated, for this reason.
     Undecided(String),
 }
 
-/// Whether a selector picks an object, or else why that cannot be told.
+/// Whether a selector matches an object. The error says why that cannot be determined.
 type Match = Result<bool, String>;
 
+/// The key of the DaemonSet that controls the Pod, unless the Pod has finished.
 pub(super) fn daemon_set_of(pod: &Pod) -> Option<Key> {
     let owner = pod.metadata.controller().filter(|owner| owner.kind == "DaemonSet" && !pod.is_finished())?;
     Some(pod.metadata.key().sibling(&owner.name))
 }
 
-impl Occupants {
-    pub(super) fn treatment(&self, observed: &Observed, pod: &Pod) -> Treatment {
-        // Either would be back at once, cordon or not.
+impl NodePods {
+    pub(super) fn drain_action(&self, observed: &Observed, pod: &Pod) -> DrainAction {
+        // A DaemonSet Pod or a mirror Pod would be recreated at once, even on a cordoned Node.
         let is_daemon = daemon_set_of(pod)
             .is_some_and(|key| self.daemon_sets.iter().any(|set| set.metadata.key() == key));
         if is_daemon || pod.metadata.annotation(MIRROR).is_some() {
-            return Treatment::Leave;
+            return DrainAction::Skip;
         }
         match pod.metadata.label(label::DRAIN).map(str::to_ascii_lowercase).as_deref() {
-            Some("skip") => return Treatment::Leave,
-            Some("wait-completed" | "waitcompleted") => return Treatment::AwaitCompletion,
+            Some("skip") => return DrainAction::Skip,
+            Some("wait-completed" | "waitcompleted") => return DrainAction::WaitCompleted,
             _ => {}
         }
+        // The first rule that applies decides.
         for rule in &self.rules {
             return match (self.applies(rule, observed, pod), &rule.spec.drain.behavior) {
                 (Ok(false), _) => continue,
                 (Ok(true), DrainBehavior::Drain) => {
-                    Treatment::Evict(rule.spec.drain.order.unwrap_or_default())
+                    DrainAction::Evict(rule.spec.drain.order.unwrap_or_default())
                 }
-                (Ok(true), DrainBehavior::Skip) => Treatment::Leave,
-                (Ok(true), DrainBehavior::WaitCompleted) => Treatment::AwaitCompletion,
-                (Ok(true), DrainBehavior::Other(_)) => Treatment::Undecided(format!(
+                (Ok(true), DrainBehavior::Skip) => DrainAction::Skip,
+                (Ok(true), DrainBehavior::WaitCompleted) => DrainAction::WaitCompleted,
+                (Ok(true), DrainBehavior::Other(_)) => DrainAction::Undecided(format!(
                     "MachineDrainRule {} has an unknown behavior",
                     rule.metadata.name()
                 )),
                 (Err(why), _) => {
-                    Treatment::Undecided(format!("MachineDrainRule {} {why}", rule.metadata.name()))
+                    DrainAction::Undecided(format!("MachineDrainRule {} {why}", rule.metadata.name()))
                 }
             };
         }
-        Treatment::Evict(0)
+        DrainAction::Evict(0)
     }
 
     fn applies(&self, rule: &MachineDrainRule, observed: &Observed, pod: &Pod) -> Match {
@@ -83,21 +85,21 @@ impl Occupants {
         let namespace = namespaces.find(|namespace| namespace.name == pod.metadata.namespace);
         let machines = rule.spec.machines.iter().map(|entry| {
             both(
-                picks(entry.selector.as_ref(), Some(&observed.machine.metadata)),
-                picks(entry.cluster_selector.as_ref(), cluster),
+                selector_matches(entry.selector.as_ref(), Some(&observed.machine.metadata)),
+                selector_matches(entry.cluster_selector.as_ref(), cluster),
             )
         });
         let pods = rule.spec.pods.iter().map(|entry| {
             both(
-                picks(entry.selector.as_ref(), Some(&pod.metadata)),
-                picks(entry.namespace_selector.as_ref(), namespace),
+                selector_matches(entry.selector.as_ref(), Some(&pod.metadata)),
+                selector_matches(entry.namespace_selector.as_ref(), namespace),
             )
         });
         both(any_entry(machines), any_entry(pods))
     }
 }
 
-fn picks(selector: Option<&LabelSelector>, object: Option<&ObjectMeta>) -> Match {
+fn selector_matches(selector: Option<&LabelSelector>, object: Option<&ObjectMeta>) -> Match {
     let Some(selector) = selector else { return Ok(true) };
     if let Some(problem) = selector.problem() {
         return Err(format!("has an invalid selector: {problem}"));
@@ -106,11 +108,12 @@ fn picks(selector: Option<&LabelSelector>, object: Option<&ObjectMeta>) -> Match
     Ok(selector.matches(object.labels.as_ref()))
 }
 
+/// A logical AND in which a definite "no" wins over an error.
 fn both(first: Match, second: Match) -> Match {
     if first == Ok(false) || second == Ok(false) { Ok(false) } else { first.and(second) }
 }
 
-/// A list with no entries picks everything.
+/// A logical OR in which a definite "yes" wins over an error. A list with no entries matches everything.
 fn any_entry(entries: impl Iterator<Item = Match>) -> Match {
     let either =
         |first: Match, second: Match| if second == Ok(true) || first == Ok(false) { second } else { first };

@@ -1,4 +1,5 @@
-//! The stages of a deletion, and which of them apply. Observing and planning both go by this.
+//! Decides which stages of a Machine's deletion apply. Both the code that reads the workload cluster and the planner
+//! use this, so that they agree.
 
 use capstan_api::conditions::ObservedAt;
 use capstan_api::contract::ExternalLookup;
@@ -8,19 +9,23 @@ use capstan_workload::Cause;
 
 use crate::machine::Observed;
 
-/// How long the drain, or the wait for volumes, may go on.
+/// Whether the drain, or the wait for volumes to detach, has to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Allowance {
-    /// A later stage is on record.
-    Passed,
-    /// The user excludes it, or there is no host or no cluster left for it.
-    Waived,
-    Expired,
-    Until(Option<Timestamp>),
+pub(super) enum StageState {
+    /// The Machine's status shows that deletion has reached a later stage.
+    Over,
+    /// An annotation excludes the stage, or the Node, the host or the cluster is gone or going.
+    Skipped,
+    TimedOut,
+    /// The stage runs until it is done, or until the deadline if it has a timeout.
+    Active {
+        deadline: Option<Timestamp>,
+    },
 }
 
-/// For the two stages of hooks: the annotations that hold it, or `None` if it is passed or does not apply.
-pub(super) fn hooks(stage: DeletionStage, observed: &Observed) -> Option<Vec<&str>> {
+/// The hook annotations that block the pre-drain or the pre-terminate stage. Returns `None` if the stage is already
+/// over, or does not apply.
+pub(super) fn blocking_hooks(stage: DeletionStage, observed: &Observed) -> Option<Vec<&str>> {
     let prefix = match stage {
         _ if stage.is_passed(&observed.machine) => return None,
         DeletionStage::PreDrainHooks if !has_node_to_remove(observed) => return None,
@@ -31,8 +36,8 @@ pub(super) fn hooks(stage: DeletionStage, observed: &Observed) -> Option<Vec<&st
     Some(keys.filter(|key| key.starts_with(prefix)).collect())
 }
 
-/// For the drain and the wait for volumes.
-pub(super) fn allowance(stage: DeletionStage, observed: &Observed) -> Allowance {
+/// `stage` must be the drain or the wait for volumes.
+pub(super) fn state(stage: DeletionStage, observed: &Observed) -> StageState {
     let machine = &*observed.machine;
     let limits = &machine.spec.deletion;
     let (exclusion, seconds) = match stage {
@@ -45,37 +50,39 @@ pub(super) fn allowance(stage: DeletionStage, observed: &Observed) -> Allowance 
     let deadline = limit.and_then(|limit| start.checked_add(limit).ok());
     let is_excluded = machine.metadata.annotation(exclusion).is_some();
     if stage.is_passed(machine) {
-        Allowance::Passed
-    } else if is_excluded || !has_node_to_remove(observed) || is_host_going(observed) {
-        Allowance::Waived
+        StageState::Over
+    } else if is_excluded || !has_node_to_remove(observed) || is_infrastructure_deleted(observed) {
+        StageState::Skipped
     } else if deadline.is_some_and(|deadline| deadline <= observed.now) {
-        Allowance::Expired
+        StageState::TimedOut
     } else {
-        Allowance::Until(deadline)
+        StageState::Active { deadline }
     }
 }
 
-/// This also covers a crash between deleting the host and recording it. A host that the cache lacks counts as gone
-/// only if it was seen before.
-fn is_host_going(observed: &Observed) -> bool {
-    let was_seen = observed.machine.status.initialization.infrastructure_provisioned == Some(true);
+/// Whether the infrastructure object is deleted or being deleted. This also covers a crash between deleting it and
+/// recording that stage. An object that is missing from the cache counts as deleted only if it was once provisioned.
+fn is_infrastructure_deleted(observed: &Observed) -> bool {
+    let was_provisioned = observed.machine.status.initialization.infrastructure_provisioned == Some(true);
     match &observed.infrastructure {
         Some(ExternalLookup::Found(found)) => found.metadata.is_deleting(),
-        Some(ExternalLookup::Absent(..)) => was_seen,
+        Some(ExternalLookup::Absent(..)) => was_provisioned,
         Some(ExternalLookup::Unusable(_)) | None => false,
     }
 }
 
+/// Whether the Machine has, or may have, a Node in a cluster that will still exist afterwards.
 pub(super) fn has_node_to_remove(observed: &Observed) -> bool {
     let may_have_node = observed.machine.status.node_ref.is_some()
         || observed.node().is_some()
-        || observed.doubt().is_some()
+        || observed.node_ambiguity().is_some()
         || (observed.nodes.is_err() && unseen_node_deadline(observed).is_none_or(|end| observed.now < end));
-    may_have_node && is_cluster_staying(observed)
+    may_have_node && cluster_outlives_machine(observed)
 }
 
-/// While the cluster cannot be read, a Node may have joined unseen. This is when a Machine that has no Node on record
-/// stops waiting for that. The wait has no end in a held Cluster, since a restore loses the record.
+/// While the workload cluster cannot be read, a Node may have joined without Capstan seeing it. This returns the time
+/// at which a Machine with no `nodeRef` stops waiting to find out, or `None` if no such deadline applies. A Cluster
+/// that is held for take-over has none, because a restore loses `nodeRef`.
 pub(super) fn unseen_node_deadline(observed: &Observed) -> Option<Timestamp> {
     let outage = observed.nodes.as_ref().err().filter(|outage| outage.cause != Cause::Connecting)?;
     let cluster = observed.cluster.as_ref()?;
@@ -88,12 +95,13 @@ pub(super) fn unseen_node_deadline(observed: &Observed) -> Option<Timestamp> {
     outage.since.checked_add(observed.options.remote_conditions_grace_period).ok()
 }
 
-/// Whether there will still be a cluster for the Node to leave. In doubt there will, so that hooks are heeded.
-pub(super) fn is_cluster_staying(observed: &Observed) -> bool {
+/// Whether the workload cluster will outlive this Machine. If the control plane cannot be read, the answer is yes, so
+/// that hooks are not skipped.
+pub(super) fn cluster_outlives_machine(observed: &Observed) -> bool {
     observed.cluster.as_ref().is_some_and(|cluster| !cluster.metadata.is_deleting())
         && match &observed.control_plane {
             Some(ExternalLookup::Found(found)) if found.fields.is_hosted => !found.metadata.is_deleting(),
-            // One that is being deleted keeps its Machines until the workers are gone.
+            // A control plane that is being deleted keeps its Machines until the workers are gone.
             Some(ExternalLookup::Found(_)) => {
                 observed.has_control_plane_machine && !observed.is_control_plane_finished
             }

@@ -1,4 +1,4 @@
-//! Waits for a drained Node's volumes to detach. Some providers destroy a disk along with its host.
+//! Waits for a drained Node's volumes to detach, because some providers destroy an attached disk along with its host.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -8,47 +8,57 @@ use capstan_api::{Key, Machine, MetaExt};
 use capstan_runtime::Plan;
 use capstan_workload::{Node, PersistentVolume, VolumeAttachment};
 
-use super::rules::Treatment;
+use super::rules::DrainAction;
 use crate::machine::Observed;
 
 #[derive(Default)]
-pub(super) struct Storage {
-    /// Those that are attached to the Node.
+pub(super) struct NodeVolumes {
+    /// The VolumeAttachments of this Node.
     pub attachments: Vec<Arc<VolumeAttachment>>,
+    /// All of the cluster's PersistentVolumes. They are read only if something is attached to the Node.
     pub volumes: Vec<Arc<PersistentVolume>>,
 }
 
-/// Until they are detached, names the volumes.
+/// Returns a message that names the volumes that are still attached, or `None` if there is nothing to wait for.
 pub(super) fn plan(observed: &Observed, node: &Node, plan: &mut Plan<Machine>) -> Option<String> {
     if node.is_unreachable() {
         return None;
     }
-    let evacuation = &observed.evacuation;
-    let Some(storage) = &evacuation.storage else {
-        return Some(evacuation.wait_for_reading(observed.now, plan));
+    let node_contents = &observed.node_contents;
+    let Some(node_volumes) = &node_contents.node_volumes else {
+        return Some(node_contents.wait_for_reading(observed.now, plan));
     };
-    // A change to any of the cluster's volumes wakes every Machine that waits for one.
-    plan.debounce_for(storage.volumes.len());
-    let mut in_use: HashSet<Key> = HashSet::new();
-    if let Some(occupants) = &evacuation.occupants {
-        let left = occupants.pods.iter().filter(|pod| occupants.treatment(observed, pod) == Treatment::Leave);
-        in_use.extend(left.flat_map(|pod| pod.claims()));
+    // A change to any of the cluster's volumes triggers every Machine that is waiting for one.
+    plan.debounce_for(node_volumes.volumes.len());
+    // The claims of Pods that the drain leaves on the Node. Their volumes will not detach, so they are not waited for.
+    let mut skipped_claims: HashSet<Key> = HashSet::new();
+    if let Some(node_pods) = &node_contents.node_pods {
+        let skipped =
+            node_pods.pods.iter().filter(|pod| node_pods.drain_action(observed, pod) == DrainAction::Skip);
+        skipped_claims.extend(skipped.flat_map(|pod| pod.claims()));
     }
 
-    // Each with its PersistentVolume, or else with what is known of it.
-    let reported = node.status.volumes_attached.iter().map(|attached| {
-        let found =
-            storage.volumes.iter().find(|volume| volume.attached_name().as_ref() == Some(&attached.name));
+    // Attached volumes are listed both in the Node's status and in VolumeAttachments. Each becomes its PersistentVolume
+    // or, if that is not found, an `Err` with the kind and name to show instead.
+    let from_node_status = node.status.volumes_attached.iter().map(|attached| {
+        let found = node_volumes
+            .volumes
+            .iter()
+            .find(|volume| volume.attached_name().as_ref() == Some(&attached.name));
         found.ok_or(("Volume", attached.name.as_str()))
     });
-    let recorded = storage.attachments.iter().map(|attachment| {
+    let from_attachments = node_volumes.attachments.iter().map(|attachment| {
         let name = attachment.persistent_volume().ok_or(("VolumeAttachment", attachment.metadata.name()))?;
-        storage.volumes.iter().find(|volume| volume.metadata.name() == name).ok_or(("PersistentVolume", name))
+        node_volumes
+            .volumes
+            .iter()
+            .find(|volume| volume.metadata.name() == name)
+            .ok_or(("PersistentVolume", name))
     });
-    let blocking: BTreeSet<(&str, String)> = (reported.chain(recorded))
+    let blocking: BTreeSet<(&str, String)> = (from_node_status.chain(from_attachments))
         .filter_map(|found| match found.map(|volume| (volume, volume.claim())) {
             Ok((_, Some(claim))) => {
-                (!in_use.contains(&claim)).then(|| ("PersistentVolumeClaim", claim.to_string()))
+                (!skipped_claims.contains(&claim)).then(|| ("PersistentVolumeClaim", claim.to_string()))
             }
             Ok((volume, None)) => Some(("PersistentVolume", volume.metadata.name().to_owned())),
             Err((kind, name)) => Some((kind, name.to_owned())),
@@ -61,7 +71,7 @@ pub(super) fn plan(observed: &Observed, node: &Node, plan: &mut Plan<Machine>) -
         format!("\n* {}", name_some(same_kind[0].0, &names))
     });
     let bullets: String = bullets.collect();
-    // Cluster API's end-to-end suite looks for this phrase.
+    // Upstream's end-to-end suite looks for this phrase.
     (!bullets.is_empty())
         .then(|| format!("Waiting for Node volumes to be detached from {}:{bullets}", node.metadata.name()))
 }
@@ -74,10 +84,10 @@ mod tests {
     use crate::machine::tests::deleting;
 
     #[test]
-    fn a_wait_among_many_volumes_rests_between_passes_but_never_for_over_a_second() {
+    fn the_debounce_grows_with_the_number_of_volumes_up_to_a_second() {
         for (volumes, millis) in [(0, 0), (30, 300), (5000, 1000)] {
             let mut observed = deleting();
-            observed.evacuation.storage.as_mut().unwrap().volumes = vec![Arc::default(); volumes];
+            observed.node_contents.node_volumes.as_mut().unwrap().volumes = vec![Arc::default(); volumes];
             let mut planned = Plan::new(&*observed.machine);
             plan(&observed, observed.node().unwrap(), &mut planned);
             assert_eq!(planned.debounce, Duration::from_millis(millis));

@@ -12,7 +12,7 @@ fn old(observed: &mut Observed) -> &mut LegacyStatus {
     &mut edit(observed).status.deprecated.v1beta1
 }
 
-fn host_says(observed: &mut Observed, mut status: Value) {
+fn set_host_status(observed: &mut Observed, mut status: Value) {
     status["ready"] = true.into();
     let host = json!({"spec": {"providerID": "id"}, "status": status});
     observed.infrastructure = Some(ExternalLookup::example("Host", Contract::V1Beta1, host));
@@ -22,7 +22,7 @@ fn unready(severity: &str) -> Value {
     json!([{"type": "Ready", "status": "False", "reason": "Stopped", "severity": severity}])
 }
 
-/// The status after one pass, which a second must not change.
+/// The v1beta1 status after one reconcile, which a second reconcile must not change.
 fn after(mut observed: Observed, change: Change) -> LegacyStatus {
     change(&mut observed);
     step(&mut observed);
@@ -31,7 +31,7 @@ fn after(mut observed: Observed, change: Change) -> LegacyStatus {
 }
 
 #[test]
-fn the_old_conditions_follow_the_parts_and_ready_repeats_the_worst() {
+fn the_old_conditions_follow_the_providers_and_ready_repeats_the_worst() {
     let well = "BootstrapReady InfrastructureReady NodeHealthy Ready";
     let cases: [(Change, &str); 8] = [
         (|_| {}, well),
@@ -50,12 +50,12 @@ fn the_old_conditions_follow_the_parts_and_ready_repeats_the_worst() {
         (
             |o| {
                 o.bootstrap = absent("Config");
-                host_says(o, json!({"conditions": unready("Error")}))
+                set_host_status(o, json!({"conditions": unready("Error")}))
             },
             "BootstrapReady:Deleted/Warning InfrastructureReady:Stopped/Error NodeHealthy Ready:Stopped/Error",
         ),
         (
-            |o| host_says(o, json!({"conditions": [], "v1beta2": {"conditions": unready("")}})),
+            |o| set_host_status(o, json!({"conditions": [], "v1beta2": {"conditions": unready("")}})),
             "BootstrapReady InfrastructureReady:Stopped/Warning NodeHealthy Ready:Stopped/Warning",
         ),
         (
@@ -82,18 +82,18 @@ fn the_old_conditions_follow_the_parts_and_ready_repeats_the_worst() {
 #[test]
 fn a_failure_stands_for_as_long_as_its_cause_may() {
     let mut failed = running();
-    host_says(&mut failed, json!({"failureReason": "CreateError", "failureMessage": "no quota"}));
+    set_host_status(&mut failed, json!({"failureReason": "CreateError", "failureMessage": "no quota"}));
     step(&mut failed);
     let first = Some(("CreateError", "Host a: no quota"));
     let cases: [(bool, Change, Option<_>); 6] = [
-        (true, |o| host_says(o, json!({})), None),
+        (true, |o| set_host_status(o, json!({})), None),
         (
             true,
             |o| o.infrastructure = Some(ExternalLookup::Unusable(Unusable::unreadable("why".to_owned()))),
             first,
         ),
         (true, |o| o.infrastructure = absent("Host"), first),
-        (false, |o| host_says(o, json!({"failureReason": "", "failureMessage": ""})), None),
+        (false, |o| set_host_status(o, json!({"failureReason": "", "failureMessage": ""})), None),
         (
             false,
             |o| o.infrastructure = absent("Host"),

@@ -1,3 +1,5 @@
+//! Deleting a pool.
+
 use super::*;
 
 #[test]
@@ -13,7 +15,7 @@ fn pools_share_a_bootstrap_object() {
     assert_eq!(owners(&mut second), [("first".into(), true), ("pool".into(), false)]);
     assert_eq!(second.config().metadata.label(label::CLUSTER_NAME), Some("elsewhere"));
 
-    // An heir that has not got round to owning it is given control.
+    // Another pool that uses the object, but does not own it yet, becomes its controller.
     let mut first = Observed::emptied();
     first.cluster_pools = vec![first.pool.clone(), pool("paused")];
     assert!(!first.step().object.metadata.has_finalizer(finalizer::MACHINE_POOL));
@@ -106,9 +108,9 @@ fn deletion_goes_in_order_and_ends_without_the_cluster() {
         change(&mut observed);
         let plan = plan(&observed);
         assert_eq!(writes(&plan), expected, "{name}");
-        let is_held = plan.object.metadata.has_finalizer(finalizer::MACHINE_POOL);
-        assert_eq!(is_held.then(|| verdict(&plan, "Deleting").reason).as_deref(), stage, "{name}");
-        assert_eq!(verdict(&plan, "Available").status, ConditionStatus::False, "{name}");
+        let has_finalizer = plan.object.metadata.has_finalizer(finalizer::MACHINE_POOL);
+        assert_eq!(has_finalizer.then(|| condition(&plan, "Deleting").reason).as_deref(), stage, "{name}");
+        assert_eq!(condition(&plan, "Available").status, ConditionStatus::False, "{name}");
         assert_eq!(plan.object.status.phase, Some(Phase::Deleting), "{name}");
     }
 }
@@ -151,7 +153,7 @@ fn a_node_that_has_no_machine_takes_no_pod_that_the_others_lose() {
 }
 
 #[test]
-fn drains_are_waived_only_once_the_hosts_are_gone() {
+fn drains_are_skipped_only_once_the_hosts_are_gone() {
     let mut observed = leaving(["DrainingNode"; 2]);
     observed.disconnect(Cause::Unreachable, 9999);
     assert_eq!(writes(&plan(&observed)), [""; 0]);

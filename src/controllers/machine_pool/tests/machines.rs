@@ -1,14 +1,16 @@
+//! Creating, deleting and remediating a pool's Machines.
+
 use super::*;
 
 #[test]
-fn a_machine_is_born_complete() {
+fn a_new_machine_has_all_its_fields() {
     let mut observed = Observed::fresh();
     observed.pool().spec.template.metadata.labels = [("team".into(), "red".into())].into();
     observed.pool().spec.template.spec.min_ready_seconds = Some(5);
     observed.group().fields.machine_kind = Some("Host".into());
     observed.infra_machines = vec![host("a"), host("leaving"), host("foreign")];
-    delete(&mut provided(&mut observed.infra_machines[1]).metadata);
-    provided(&mut observed.infra_machines[2]).metadata.set_label(label::POOL_NAME, "other");
+    delete(&mut found_mut(&mut observed.infra_machines[1]).metadata);
+    found_mut(&mut observed.infra_machines[2]).metadata.set_label(label::POOL_NAME, "other");
     observed.step();
     let owner = json!({
         "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachinePool", "name": "pool", "uid": "pool",
@@ -47,7 +49,7 @@ fn a_kubelets_version_is_copied_only_in_the_form_that_the_webhooks_keep() {
 }
 
 #[test]
-fn machines_are_made_and_retired_only_when_that_is_safe() {
+fn machines_are_created_and_deleted_only_when_that_is_safe() {
     fn machine_b(observed: &mut Observed) -> &mut Machine {
         Arc::make_mut(&mut observed.cluster_machines[1])
     }
@@ -57,7 +59,7 @@ fn machines_are_made_and_retired_only_when_that_is_safe() {
     }
     fn leaving() -> ExternalLookup<InfraMachine> {
         let mut host = host("b");
-        delete(&mut provided(&mut host).metadata);
+        delete(&mut found_mut(&mut host).metadata);
         host
     }
     let cases: [(&str, Change, &[&str]); 11] = [
@@ -116,7 +118,7 @@ fn a_machine_that_is_being_deleted_is_a_replica_and_nothing_more() {
     delete(&mut Arc::make_mut(&mut observed.cluster_machines[1]).metadata);
     let plan = plan(&observed);
     assert_eq!((counts(&plan), &plan.object.status.phase), ([2, 1, 1, 1], &Some(Phase::ScalingDown)));
-    assert!(!verdict(&plan, "RollingOut").is_true());
+    assert!(!condition(&plan, "RollingOut").is_true());
 }
 
 #[test]
@@ -128,7 +130,7 @@ fn an_outage_leaves_machines_their_versions() {
 }
 
 #[test]
-fn a_marked_machine_is_deleted_only_with_clearance() {
+fn a_marked_machine_is_deleted_only_when_remediation_is_allowed() {
     for (remediation_readiness, is_deleted) in [
         (Some(RemediationReadiness::Given), true),
         (Some(RemediationReadiness::Unreachable), false),
@@ -202,7 +204,7 @@ fn the_next_unhealthy_machine_waits_until_the_last_ones_replacement_has_a_node()
     assert_eq!(remediated(&observed), ["a"]);
     delete(&mut Arc::make_mut(&mut observed.cluster_machines[0]).metadata);
     assert_eq!(remediated(&observed), [""; 0]);
-    assert!(verdict(&plan(&observed), "Remediating").message.contains(MAX_IN_FLIGHT));
+    assert!(condition(&plan(&observed), "Remediating").message.contains(MAX_IN_FLIGHT));
 
     observed.cluster_machines.remove(0);
     observed.infra_machines[0] = host("c");
@@ -230,7 +232,7 @@ fn an_annotation_says_how_many_machines_are_remediated_at_a_time() {
         let mut observed = unhealthy();
         observed.pool().metadata.set_annotation(MAX_IN_FLIGHT, value);
         assert_eq!(remediated(&observed).len(), count, "{value}");
-        let message = verdict(&plan(&observed), "Remediating").message;
+        let message = condition(&plan(&observed), "Remediating").message;
         assert_eq!(message.contains(MAX_IN_FLIGHT), count < 2, "{value}: {message}");
     }
 }

@@ -1,4 +1,4 @@
-//! Snapshots of a pool, for the planner's tests.
+//! Tests of the MachinePool planner, on snapshots of what a reconcile reads.
 
 mod deletion;
 mod machines;
@@ -62,9 +62,9 @@ fn absent<R>(kind: &'static str) -> ExternalLookup<R> {
     ExternalLookup::Absent(Kind::new("example.com", "v1", kind, "examples"), Key::new("default", "a"))
 }
 
-fn provided<R: Role>(referent: &mut ExternalLookup<R>) -> &mut ExternalObject<R> {
-    let ExternalLookup::Found(provided) = referent else { panic!("not found") };
-    provided
+fn found_mut<R: Role>(lookup: &mut ExternalLookup<R>) -> &mut ExternalObject<R> {
+    let ExternalLookup::Found(found) = lookup else { panic!("not found") };
+    found
 }
 
 fn delete(metadata: &mut ObjectMeta) {
@@ -75,7 +75,7 @@ fn writes(plan: &Plan<MachinePool>) -> Vec<String> {
     crate::fixtures::described(plan)
 }
 
-fn verdict(plan: &Plan<MachinePool>, r#type: &str) -> ConditionState {
+fn condition(plan: &Plan<MachinePool>, r#type: &str) -> ConditionState {
     plan.object.status.conditions.state(r#type)
 }
 
@@ -134,7 +134,8 @@ impl Observed {
         observed
     }
 
-    /// Plans, and plays the API server's part for the pool, for patches and for new Machines.
+    /// Plans a reconcile, and applies the changes to the pool, the patches and the new Machines as the API server
+    /// would.
     fn step(&mut self) -> Plan<MachinePool> {
         let plan = plan(self);
         for write in plan.writes() {
@@ -160,11 +161,11 @@ impl Observed {
     }
 
     fn group(&mut self) -> &mut ExternalObject<InfraMachinePool> {
-        provided(&mut self.infrastructure)
+        found_mut(&mut self.infrastructure)
     }
 
     fn config(&mut self) -> &mut ExternalObject<BootstrapConfig> {
-        provided(self.bootstrap.as_mut().unwrap())
+        found_mut(self.bootstrap.as_mut().unwrap())
     }
 
     fn node(&mut self, index: usize) -> &mut Node {

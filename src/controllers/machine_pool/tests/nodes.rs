@@ -1,7 +1,9 @@
+//! Which hosts belong to a pool, and what happens to their Nodes.
+
 use super::*;
 
 #[test]
-fn one_pass_takes_a_pool_up_and_the_next_plans_nothing() {
+fn one_reconcile_sets_a_pool_up_and_the_next_plans_nothing() {
     let mut observed = Observed::fresh();
     let first = observed.step();
     assert_eq!(writes(&first), ["patch Config a", "patch Group a", "patch Node a", "patch Node b"]);
@@ -17,12 +19,12 @@ fn one_pass_takes_a_pool_up_and_the_next_plans_nothing() {
 
     observed.now = ago(-3600);
     observed.list(true, &["a", "b", "a", ""], 2);
-    let rest = std::time::Duration::from_millis(20);
-    assert_eq!(plan(&observed), Plan { debounce: rest, ..Plan::new(&*observed.pool) });
+    let debounce = std::time::Duration::from_millis(20);
+    assert_eq!(plan(&observed), Plan { debounce: debounce, ..Plan::new(&*observed.pool) });
 }
 
 #[test]
-fn only_a_ready_pools_list_retires_nodes() {
+fn only_a_ready_pools_list_deletes_nodes() {
     let cases: [(&str, Change, &[&str], &[&str]); 12] = [
         ("ready", |o| o.list(true, &["a"], 1), &["a"], &["delete Node b"]),
         (

@@ -1,3 +1,5 @@
+//! A pool's counters, conditions and phase.
+
 use super::*;
 use crate::fixtures::old_list;
 
@@ -68,14 +70,14 @@ fn status_follows_the_hosts() {
         let mut observed = Observed::running();
         change(&mut observed);
         let plan = plan(&observed);
-        let found = TYPES.map(|r#type| format!("{:?}", verdict(&plan, r#type).status).remove(0));
+        let found = TYPES.map(|r#type| format!("{:?}", condition(&plan, r#type).status).remove(0));
         assert_eq!(String::from_iter(found), statuses, "{name}");
         assert_eq!((counts(&plan), plan.object.status.phase), (expected, Some(phase)), "{name}");
     }
 }
 
 #[test]
-fn a_young_node_wakes_the_pool_when_it_becomes_available() {
+fn the_pool_is_requeued_for_when_a_new_node_becomes_available() {
     let mut observed = Observed::running();
     observed.pool().spec.template.spec.min_ready_seconds = Some(90);
     assert_eq!(plan(&observed).requeue_at, Some(ago(-30)));
@@ -83,7 +85,7 @@ fn a_young_node_wakes_the_pool_when_it_becomes_available() {
 
 #[test]
 fn a_managed_services_choice_of_patch_release_is_up_to_date() {
-    for (wanted, running, is_current) in [
+    for (desired, running, is_current) in [
         ("v1.34.0", "v1.34.3-eks-113cf36", true),
         ("1.34", "v1.34.3+rke2r1", true),
         ("v1.34.4", "v1.34.3", false),
@@ -91,10 +93,10 @@ fn a_managed_services_choice_of_patch_release_is_up_to_date() {
         ("latest", "v1.34.3", true),
     ] {
         let mut observed = Observed::running();
-        observed.pool().spec.template.spec.version = Some(wanted.into());
+        observed.pool().spec.template.spec.version = Some(desired.into());
         observed.list(true, &["a"], 1);
         observed.node(0).status.node_info.as_mut().unwrap().kubelet_version = running.into();
-        assert_eq!(verdict(&plan(&observed), "MachinesUpToDate").is_true(), is_current, "{wanted}");
+        assert_eq!(condition(&plan(&observed), "MachinesUpToDate").is_true(), is_current, "{desired}");
     }
 }
 
@@ -102,9 +104,12 @@ fn a_managed_services_choice_of_patch_release_is_up_to_date() {
 fn a_short_outage_changes_nothing_and_vouches_for_no_new_generation() {
     let mut observed = Observed::running();
     observed.disconnect(Cause::Unreachable, 10);
-    let held = plan(&observed);
-    assert_eq!(held.object, *observed.pool);
-    assert_eq!((held.waiting_for(), held.requeue_at), (Some(WaitingFor::WorkloadCluster), Some(ago(-290))));
+    let during_outage = plan(&observed);
+    assert_eq!(during_outage.object, *observed.pool);
+    assert_eq!(
+        (during_outage.waiting_for(), during_outage.requeue_at),
+        (Some(WaitingFor::WorkloadCluster), Some(ago(-290)))
+    );
 
     observed.pool().metadata.generation = Some(2);
     assert_eq!(plan(&observed).object.status.observed_generation, Some(1));
@@ -139,7 +144,7 @@ fn a_listed_host_with_no_machine_counts_by_its_node() {
         observed.group().fields.machine_kind = Some(kind.into());
         let plan = observed.step();
         assert_eq!(counts(&plan), [2, 2, 2, 2], "{kind}");
-        assert!(verdict(&plan, "Available").is_true(), "{kind}");
+        assert!(condition(&plan, "Available").is_true(), "{kind}");
     }
 
     let mut observed = Observed::running_with_machines();
@@ -150,9 +155,9 @@ fn a_listed_host_with_no_machine_counts_by_its_node() {
     let plan = observed.step();
     assert_eq!(counts(&plan), [3, 2, 2, 3]);
     assert!(
-        verdict(&plan, "MachinesReady").message.contains("Host c"),
+        condition(&plan, "MachinesReady").message.contains("Host c"),
         "{:?}",
-        verdict(&plan, "MachinesReady")
+        condition(&plan, "MachinesReady")
     );
 }
 
@@ -163,8 +168,8 @@ fn a_host_whose_machine_is_on_its_way_is_counted_once_and_is_not_ready_before_it
         observed.list(true, &["a", "b", "c"], 3);
         observed.nodes.as_mut().unwrap().push(node("c"));
         observed.infra_machines.push(host("c"));
-        provided(&mut observed.infra_machines[2]).fields.provider_id.take_if(|_| !has_id);
-        // The first pass makes the Machine, which has no provider ID yet.
+        found_mut(&mut observed.infra_machines[2]).fields.provider_id.take_if(|_| !has_id);
+        // The first reconcile creates the Machine, which has no provider ID yet.
         for _ in 0..2 {
             assert_eq!(counts(&observed.step())[..3], [3, 2, 2], "{has_id}");
         }
@@ -180,5 +185,5 @@ fn a_provider_that_names_its_own_kind_gets_no_machine_and_none_is_awaited_after_
     assert_eq!(writes(&plan(&observed)), [""; 0]);
     observed.pool().status = Default::default();
     assert!(crate::shared::restore::is_restored(&*observed.pool));
-    assert!(crate::machine_pool::machines::awaited(&observed).is_none());
+    assert!(crate::machine_pool::machines::restore_wait(&observed).is_none());
 }

@@ -1,15 +1,17 @@
-//! A cluster's health as its checks would judge it, for a reader that is not one of them.
+//! Tells which of a cluster's health checks would fail, without writing anything. The take-over check uses this.
 
 use capstan_api::{Cluster, Index, Machine, MachineHealthCheck, MetaExt};
 use capstan_runtime::{View, Wait};
 use capstan_workload::{Outage, WorkloadClusters};
 
-use super::health::{Examiner, Nodes};
-use super::{is_at_work, selects};
+use super::health::HealthEvaluator;
+use super::nodes::NodeIndex;
+use super::{is_active, selects};
 use crate::shared::machine_summary;
 use crate::shared::remediation::RemediationReadiness;
 
-/// The name of each health check that some of the Machines fail, with their names.
+/// Returns the name of each health check that some of the Machines fail, with the names of those Machines. The inner
+/// error means that the workload cluster cannot be read.
 pub async fn failing<'a>(
     view: &View,
     workloads: &WorkloadClusters,
@@ -17,21 +19,22 @@ pub async fn failing<'a>(
     all_machines: Vec<&'a Machine>,
 ) -> Result<Result<Vec<(String, Vec<&'a str>)>, Outage>, Wait> {
     let mut checks = view.find::<MachineHealthCheck>(Index::cluster(cluster.metadata.key())).await?;
-    checks.retain(|check| is_at_work(check));
+    checks.retain(|check| is_active(check));
     let mut machines = all_machines.clone();
-    machines.retain(|it| {
-        !machine_summary::is_exempt(it) && checks.iter().any(|check| selects(check, &it.metadata))
+    machines.retain(|machine| {
+        !machine_summary::is_exempt(machine) && checks.iter().any(|check| selects(check, &machine.metadata))
     });
-    let (mut cluster, mut nodes) = (cluster.clone(), Nodes::default());
-    // A Cluster that has been moved has no status to say that it is up.
+    let (mut cluster, mut nodes) = (cluster.clone(), NodeIndex::default());
+    // A Cluster that has been moved has no status, so it does not say that its control plane is initialized. If a
+    // Machine has a provider ID and the Nodes can be read, treat it as initialized.
     if machines.iter().any(|machine| machine.spec.provider_id.is_some()) {
         match async { workloads.connect(view, &cluster)?.nodes().await }.await {
-            Ok(all) => nodes = Nodes::new(all, all_machines.iter().copied()),
+            Ok(all) => nodes = NodeIndex::new(all, all_machines.iter().copied()),
             Err(outage) => return Ok(Err(outage)),
         }
         cluster.status.initialization.control_plane_initialized = Some(true);
     }
-    let examiner = Examiner {
+    let evaluator = HealthEvaluator {
         cluster: &cluster,
         nodes: &nodes,
         remediation_readiness: RemediationReadiness::Given,
@@ -39,7 +42,7 @@ pub async fn failing<'a>(
     };
     let failing = checks.iter().filter_map(|check| {
         let failed = machines.iter().copied().filter(|machine| {
-            selects(check, &machine.metadata) && examiner.examine(&check.spec.checks, machine).has_failed()
+            selects(check, &machine.metadata) && evaluator.evaluate(&check.spec.checks, machine).has_failed()
         });
         let names: Vec<&str> = failed.map(|machine| machine.metadata.name()).collect();
         (!names.is_empty()).then(|| (check.metadata.name().to_owned(), names))

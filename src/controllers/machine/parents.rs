@@ -1,4 +1,5 @@
-//! What a Machine learns from its MachineSet and MachineDeployment.
+//! Reads a Machine's MachineSet and MachineDeployment, which decide its UpToDate condition and whether its Node is
+//! tainted as outdated.
 
 use std::sync::Arc;
 
@@ -10,19 +11,19 @@ use capstan_workload::Node;
 use k8s_openapi::api::core::v1::Taint;
 
 #[derive(Clone)]
-pub(super) enum Lineage {
-    /// The Machine is not a set's.
-    Other,
-    /// Its set has no deployment, or has let it go.
-    Alone,
-    Deployed(Arc<MachineSet>, Arc<MachineDeployment>),
-    /// A parent cannot be read. That must not keep the Machine from coming up or going down.
-    Unknown(String),
+pub(super) enum Parents {
+    /// The Machine does not belong to a MachineSet.
+    NotInMachineSet,
+    /// The MachineSet has no MachineDeployment, or the Machine has a MachineSet's label but no controller.
+    NoDeployment,
+    InDeployment(Arc<MachineSet>, Arc<MachineDeployment>),
+    /// A parent cannot be read, for this reason. That must not keep the Machine from being provisioned or deleted.
+    Unreadable(String),
 }
 
-impl Lineage {
+impl Parents {
     pub(super) async fn observe(view: &View, machine: &Machine) -> Self {
-        Self::read(view, machine).await.unwrap_or_else(Self::Unknown)
+        Self::read(view, machine).await.unwrap_or_else(Self::Unreadable)
     }
 
     async fn read(view: &View, Machine { metadata, .. }: &Machine) -> Result<Self, String> {
@@ -30,43 +31,42 @@ impl Lineage {
             Some(owner) if MachineSet::KIND.is_kind_of(owner) => {
                 parent(view, metadata.key().sibling(&owner.name)).await?
             }
-            None if metadata.label(label::SET_NAME).is_some() => return Ok(Self::Alone),
-            _ => return Ok(Self::Other),
+            None if metadata.label(label::SET_NAME).is_some() => return Ok(Self::NoDeployment),
+            _ => return Ok(Self::NotInMachineSet),
         };
         let Some(owner) = set.metadata.owner_of_kind(&MachineDeployment::KIND) else {
-            return Ok(Self::Alone);
+            return Ok(Self::NoDeployment);
         };
         let deployment = parent(view, metadata.key().sibling(&owner.name)).await?;
-        Ok(Self::Deployed(set, deployment))
+        Ok(Self::InDeployment(set, deployment))
     }
 
     /// Sets the UpToDate condition.
-    pub(super) fn report(&self, plan: &mut Plan<Machine>, observed_at: ObservedAt) {
-        let verdict = match self {
-            Self::Other => return,
-            Self::Alone => return plan.object.status.conditions.remove(condition::UP_TO_DATE),
-            Self::Unknown(cause) => ConditionState::unknown(Reasons::UP_TO_DATE.unknown).with_message(cause),
-            Self::Deployed(set, deployment) => {
+    pub(super) fn set_up_to_date(&self, plan: &mut Plan<Machine>, observed_at: ObservedAt) {
+        let state = match self {
+            Self::NotInMachineSet => return,
+            Self::NoDeployment => return plan.object.status.conditions.remove(condition::UP_TO_DATE),
+            Self::Unreadable(cause) => {
+                ConditionState::unknown(Reasons::UP_TO_DATE.unknown).with_message(cause)
+            }
+            Self::InDeployment(set, deployment) => {
                 if let Some(after) =
                     deployment.spec.rollout.after.as_ref().filter(|after| after.0 > observed_at.now)
                 {
                     plan.requeue_at(after.0);
                 }
-                up_to_date(
-                    &plan.object,
-                    deployment.update_for(set, observed_at.now).replaced_fields(),
-                )
+                up_to_date(&plan.object, deployment.update_for(set, observed_at.now).replaced_fields())
             }
         };
-        plan.object.status.conditions.set(condition::UP_TO_DATE, verdict, observed_at);
+        plan.object.status.conditions.set(condition::UP_TO_DATE, state, observed_at);
     }
 
-    /// Steers Pods away from a Node that a rollout will replace, so that they are not evicted twice.
-    pub(super) fn taint(&self, node: &mut Node) {
+    /// Taints a Node that a rollout will replace, so that Pods avoid it and are not evicted twice.
+    pub(super) fn sync_outdated_taint(&self, node: &mut Node) {
         let is_outdated = match self {
-            Self::Deployed(set, deployment) => set.revision() < deployment.revision(),
-            Self::Alone => false,
-            Self::Other | Self::Unknown(_) => return,
+            Self::InDeployment(set, deployment) => set.revision() < deployment.revision(),
+            Self::NoDeployment => false,
+            Self::NotInMachineSet | Self::Unreadable(_) => return,
         };
         let taints = &mut node.spec.taints;
         if !is_outdated {
@@ -83,16 +83,17 @@ async fn parent<K: Resource>(view: &View, key: Key) -> Result<Arc<K>, String> {
     found.ok_or_else(|| format!("{} {} does not exist", K::KIND.name, key.name))
 }
 
-fn up_to_date(machine: &Machine, causes: &[&str]) -> ConditionState {
+/// `changed_fields` are the fields in which the MachineDeployment's template differs from the MachineSet's.
+fn up_to_date(machine: &Machine, changed_fields: &[&str]) -> ConditionState {
     let outdated = ConditionState::no(Reasons::UP_TO_DATE.no);
     let running =
         machine.status.node_info.as_ref().map(|info| &info.kubelet_version).filter(|text| !text.is_empty());
     match running.zip(machine.spec.version.as_ref()) {
-        _ if !causes.is_empty() => {
-            outdated.with_message(format!("The MachineDeployment has changed: {}", causes.join(", ")))
+        _ if !changed_fields.is_empty() => {
+            outdated.with_message(format!("The MachineDeployment has changed: {}", changed_fields.join(", ")))
         }
-        Some((running, wanted)) if !version::is_spelling_of(running, wanted) => {
-            outdated.with_message(format!("The kubelet is {running}, not {wanted}"))
+        Some((running, desired)) if !version::is_spelling_of(running, desired) => {
+            outdated.with_message(format!("The kubelet is {running}, not {desired}"))
         }
         _ => ConditionState::yes(Reasons::UP_TO_DATE.yes),
     }

@@ -10,8 +10,8 @@ use crate::health_check::owners::owner_of;
 /// The first Machine has been replaced, and so have `failures` replacements that never joined.
 fn after_failures(failures: usize) -> World {
     let mut world = World::new(2);
-    world.node("a1", "False");
-    world.pass(TIMEOUT);
+    world.set_node_ready("a1", "False");
+    world.advance(TIMEOUT);
     for _ in 0..failures {
         wait_of_next(&mut world);
     }
@@ -21,10 +21,10 @@ fn after_failures(failures: usize) -> World {
 /// Replaces the marked Machine with one that never joins. Returns how long after its timeout that one is marked.
 fn wait_of_next(world: &mut World) -> i64 {
     let new = world.replace();
-    world.pass(STARTUP);
+    world.advance(STARTUP);
     let failed = world.now;
     while world.marked().is_empty() {
-        world.pass(world.requeue_at.unwrap().duration_since(world.now).as_secs());
+        world.advance(world.requeue_at.unwrap().duration_since(world.now).as_secs());
     }
     assert_eq!(world.marked(), new);
     world.now.duration_since(failed).as_secs()
@@ -42,16 +42,19 @@ fn the_wait_doubles_from_half_a_minute_to_half_an_hour() {
 fn a_condition_says_why_and_until_when_and_a_restart_changes_neither() {
     let mut world = after_failures(3);
     let new = world.replace();
-    world.pass(STARTUP);
+    world.advance(STARTUP);
     let until = world.now + SignedDuration::from_secs(240);
     let message = format!(
         "* Machine a6: 4 replacements in a row in MachineSet a failed without ever being healthy, so the next one waits until {until}"
     );
-    assert_eq!((&*world.held().reason, world.held().message), ("BackingOff", message));
-    world.pass(100);
+    assert_eq!(
+        (&*world.remediation_held().reason, world.remediation_held().message),
+        ("BackingOff", message)
+    );
+    world.advance(100);
     assert_eq!(world.restart(), 0);
-    assert_eq!(world.pass(139), NONE);
-    assert_eq!(world.pass(1), new);
+    assert_eq!(world.advance(139), NONE);
+    assert_eq!(world.advance(1), new);
 }
 
 #[test]
@@ -59,9 +62,9 @@ fn a_healthy_replacement_starts_the_count_again() {
     let mut world = after_failures(4);
     let new = world.replace();
     world.join(&new[0]);
-    world.pass(1);
-    world.node(&new[0], "False");
-    assert_eq!(world.pass(TIMEOUT), new);
+    world.advance(1);
+    world.set_node_ready(&new[0], "False");
+    assert_eq!(world.advance(TIMEOUT), new);
     assert_eq!(wait_of_next(&mut world), 30);
 }
 
@@ -70,24 +73,24 @@ fn a_replacement_whose_node_joins_and_is_never_ready_was_never_healthy() {
     let mut world = after_failures(1);
     let new = world.replace();
     world.join(&new[0]);
-    world.node(&new[0], "False");
-    assert_eq!(world.pass(TIMEOUT + 59), NONE);
-    assert_eq!(world.pass(1), new);
+    world.set_node_ready(&new[0], "False");
+    assert_eq!(world.advance(TIMEOUT + 59), NONE);
+    assert_eq!(world.advance(1), new);
 }
 
 #[test]
-fn a_new_template_or_the_users_word_ends_the_wait() {
+fn a_new_template_or_a_users_request_ends_the_wait() {
     let mut waiting = after_failures(4);
     let new = waiting.replace();
-    assert_eq!(waiting.pass(STARTUP), NONE);
+    assert_eq!(waiting.advance(STARTUP), NONE);
 
     let mut world = waiting.clone();
     world.annotate(&format!("Machine/{}", new[0]), annotation::REMEDIATE_MACHINE, "");
-    assert_eq!(world.pass(0), new);
+    assert_eq!(world.advance(0), new);
 
     let mut world = waiting;
     world.templates.insert("a".into(), "mended".into());
-    assert_eq!(world.pass(0), new);
+    assert_eq!(world.advance(0), new);
     assert_eq!(wait_of_next(&mut world), 30);
 }
 
@@ -96,29 +99,32 @@ fn other_machines_and_other_owners_do_not_wait() {
     let mut world = after_failures(6);
     world.add_running("b", 1);
     world.replace();
-    world.pass(STARTUP);
-    world.node("a2", "False");
-    world.node("b9", "False");
-    assert_eq!(world.pass(TIMEOUT), ["a2", "b9"]);
+    world.advance(STARTUP);
+    world.set_node_ready("a2", "False");
+    world.set_node_ready("b9", "False");
+    assert_eq!(world.advance(TIMEOUT), ["a2", "b9"]);
 }
 
 #[test]
 fn replacements_that_fail_together_go_one_by_one() {
     let mut world = World::new(3);
-    ["a1", "a2", "a3"].iter().for_each(|name| world.node(name, "False"));
-    assert_eq!(world.pass(TIMEOUT).len(), 3);
+    ["a1", "a2", "a3"].iter().for_each(|name| world.set_node_ready(name, "False"));
+    assert_eq!(world.advance(TIMEOUT).len(), 3);
     world.replace();
-    assert_eq!([STARTUP + 29, 1, 59, 1, 119, 1].map(|seconds| world.pass(seconds).len()), [0, 1, 1, 2, 2, 3]);
+    assert_eq!(
+        [STARTUP + 29, 1, 59, 1, 119, 1].map(|seconds| world.advance(seconds).len()),
+        [0, 1, 1, 2, 2, 3]
+    );
 }
 
 #[test]
-fn a_repair_is_on_record_before_its_machine_is_marked() {
+fn a_remediation_is_on_record_before_its_machine_is_marked() {
     let mut world = World::new(1);
     world.objects.remove("Node/a1");
     let mut is_on_record = false;
     while world.marked().is_empty() {
         is_on_record = world.objects[CHECK]["metadata"]["annotations"][annotation::REPAIRS].is_string();
-        world.step("check");
+        world.reconcile("check");
     }
     assert!(is_on_record);
 }
@@ -127,8 +133,8 @@ fn a_repair_is_on_record_before_its_machine_is_marked() {
 fn a_record_that_someone_has_mangled_is_started_afresh() {
     let mut world = World::new(1);
     world.annotate(CHECK, annotation::REPAIRS, "[{");
-    world.node("a1", "False");
-    assert_eq!(world.pass(TIMEOUT), ["a1"]);
+    world.set_node_ready("a1", "False");
+    assert_eq!(world.advance(TIMEOUT), ["a1"]);
     assert_eq!(wait_of_next(&mut world), 30);
 }
 
@@ -139,8 +145,8 @@ fn a_replacement_that_gets_the_same_name_is_still_a_replacement() {
     let mut machine = world.objects.remove(&format!("Machine/{new}")).unwrap();
     machine["metadata"]["name"] = "a1".into();
     world.objects.insert("Machine/a1".into(), machine);
-    assert_eq!(world.pass(STARTUP + 29), NONE);
-    assert_eq!(world.pass(1), ["a1"]);
+    assert_eq!(world.advance(STARTUP + 29), NONE);
+    assert_eq!(world.advance(1), ["a1"]);
 }
 
 #[test]
@@ -148,10 +154,10 @@ fn each_owner_that_waits_has_a_line_of_its_own() {
     let mut world = after_failures(6);
     world.add_running("b", 1);
     world.objects.remove("Node/b9");
-    world.pass(0);
+    world.advance(0);
     world.replace();
-    world.pass(STARTUP);
-    let message = world.held().message;
+    world.advance(STARTUP);
+    let message = world.remediation_held().message;
     assert!(message.contains("in MachineSet a ") && message.contains("in MachineSet b "), "{message}");
 }
 

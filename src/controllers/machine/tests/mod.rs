@@ -1,3 +1,5 @@
+//! Tests of the Machine planner, on snapshots of what a reconcile reads.
+
 mod old_status;
 
 use capstan_api::conditions::ConditionStatus;
@@ -25,9 +27,10 @@ pub(super) fn object<K: serde::de::DeserializeOwned>(name: &str, mut object: Val
     Arc::new(serde_json::from_value(object).unwrap())
 }
 
-fn node(name: &str, troubled: &str) -> Arc<Node> {
+/// A Node that is healthy except for the condition named `bad_condition`.
+fn node(name: &str, bad_condition: &str) -> Arc<Node> {
     let conditions = ["Ready", "MemoryPressure", "DiskPressure", "PIDPressure"].map(|r#type| {
-        let is_true = (r#type == "Ready") != (r#type == troubled);
+        let is_true = (r#type == "Ready") != (r#type == bad_condition);
         json!({"type": r#type, "status": if is_true { "True" } else { "False" }, "message": "says the kubelet"})
     });
     object(name, json!({"spec": {"providerID": "id"}, "status": {"conditions": conditions}}))
@@ -41,7 +44,8 @@ pub(super) fn outage(cause: Cause) -> Result<Vec<Arc<Node>>, Outage> {
     Err(Outage { cause, message: "why".to_owned(), since: now() })
 }
 
-/// A Machine whose parts are up and owned, whose Node has joined, and whose status is written.
+/// A Machine whose bootstrap and infrastructure objects are ready and owned, whose Node has joined, and whose status is
+/// written.
 fn running() -> Observed {
     let owner = json!({
         "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Machine", "name": "m", "uid": "m",
@@ -60,16 +64,16 @@ fn running() -> Observed {
     let mut observed = Observed {
         machine: object("m", json!({"metadata": {"namespace": "default"}, "spec": spec})),
         cluster: Some(object("demo", json!({"spec": {}}))),
-        lineage: Lineage::Other,
+        parents: Parents::NotInMachineSet,
         bootstrap: Some(ExternalLookup::example("Config", Contract::V1Beta1, bootstrap)),
         infrastructure: Some(ExternalLookup::example("Host", Contract::V1Beta1, host)),
         nodes: Ok(vec![node("n", "")]),
-        doubt_about_name: None,
-        namesakes: Vec::new(),
+        node_ref_ambiguity: None,
+        same_provider_id: Vec::new(),
         control_plane: None,
         has_control_plane_machine: true,
         is_control_plane_finished: false,
-        evacuation: deletion::Evacuation::of_empty_node(),
+        node_contents: deletion::NodeContents::of_empty_node(),
         options: Arc::new(Options::from_arg_matches(&flags).unwrap()),
         now: now(),
     };
@@ -77,7 +81,7 @@ fn running() -> Observed {
     observed
 }
 
-/// Its Node is cordoned and empty.
+/// A Machine that is being deleted, and whose Node is cordoned and empty.
 pub(super) fn deleting() -> Observed {
     let mut observed = running();
     edit_node(&mut observed).spec.unschedulable = true;
@@ -104,9 +108,10 @@ pub(super) fn edit_node(observed: &mut Observed) -> &mut Node {
     Arc::make_mut(&mut observed.nodes.as_mut().unwrap()[0])
 }
 
-pub(super) fn said(observed: &Observed, r#type: &str) -> (ConditionStatus, String) {
-    let verdict = plan::plan(observed).object.status.conditions.state(r#type);
-    (verdict.status, verdict.reason)
+/// The status and reason that the next reconcile gives a condition.
+pub(super) fn planned_condition(observed: &Observed, r#type: &str) -> (ConditionStatus, String) {
+    let state = plan::plan(observed).object.status.conditions.state(r#type);
+    (state.status, state.reason)
 }
 
 #[test]
@@ -129,8 +134,14 @@ fn node_conditions_follow_the_node() {
         (vec![node("a", ""), node("b", "")], "InspectionFailed", "InspectionFailed"),
     ] {
         let observed = Observed { nodes: Ok(nodes), ..running() };
-        assert_eq!([said(&observed, "NodeReady").1, said(&observed, "NodeHealthy").1], [ready, healthy]);
-        assert_eq!(said(&observed, "Ready").0 == ConditionStatus::True, healthy == "NodeHealthy");
+        assert_eq!(
+            [planned_condition(&observed, "NodeReady").1, planned_condition(&observed, "NodeHealthy").1],
+            [ready, healthy]
+        );
+        assert_eq!(
+            planned_condition(&observed, "Ready").0 == ConditionStatus::True,
+            healthy == "NodeHealthy"
+        );
     }
 }
 
@@ -141,17 +152,20 @@ fn an_outage_changes_nothing_until_the_grace_period_ends() {
     assert_eq!(plan.object, *observed.machine);
     observed.now = plan.requeue_at.unwrap();
     assert_eq!(observed.now, now() + SignedDuration::from_mins(5));
-    assert_eq!(said(&observed, "NodeHealthy"), (ConditionStatus::Unknown, "ConnectionDown".to_owned()));
+    assert_eq!(
+        planned_condition(&observed, "NodeHealthy"),
+        (ConditionStatus::Unknown, "ConnectionDown".to_owned())
+    );
 }
 
 #[test]
 fn available_waits_for_min_ready_seconds() {
     let mut observed = running();
     edit(&mut observed).spec.min_ready_seconds = Some(30);
-    assert_eq!(said(&observed, "Available").1, "WaitingForMinReadySeconds");
+    assert_eq!(planned_condition(&observed, "Available").1, "WaitingForMinReadySeconds");
     observed.now = plan::plan(&observed).requeue_at.unwrap();
     assert_eq!(
-        (observed.now, said(&observed, "Available").0),
+        (observed.now, planned_condition(&observed, "Available").0),
         (now() + SignedDuration::from_secs(30), ConditionStatus::True)
     );
 }
@@ -205,11 +219,11 @@ fn a_one_time_taint_is_set_once_and_a_lasting_one_for_as_long_as_it_is_declared(
 }
 
 #[test]
-fn a_part_passes_from_its_creator_to_the_machine() {
+fn an_infrastructure_object_passes_from_its_creator_to_the_machine() {
     let creator =
         json!({"apiVersion": "cluster.x-k8s.io/v1beta1", "kind": "MachineSet", "name": "s", "uid": "s"});
-    let stranger = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "c", "uid": "c"});
-    let host = json!({"metadata": {"ownerReferences": [creator, stranger]}});
+    let foreign_owner = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "c", "uid": "c"});
+    let host = json!({"metadata": {"ownerReferences": [creator, foreign_owner]}});
     let observed = Observed {
         infrastructure: Some(ExternalLookup::example("Host", Contract::V1Beta2, host)),
         ..running()
@@ -218,7 +232,7 @@ fn a_part_passes_from_its_creator_to_the_machine() {
     let owners = &plan.chains[0][0].body().unwrap()["metadata"]["ownerReferences"];
     assert_eq!(
         (&owners[0], &owners[1]["uid"], &owners[1]["controller"]),
-        (&stranger, &json!("m"), &json!(true))
+        (&foreign_owner, &json!("m"), &json!(true))
     );
 }
 
@@ -228,13 +242,13 @@ fn deletion_goes_in_order_and_never_back() {
     edit(&mut observed).metadata.set_annotation(PRE_DRAIN, "");
     edit(&mut observed).metadata.set_annotation(PRE_TERMINATE, "");
     assert_eq!(plan::plan(&observed).waiting_for(), Some(WaitingFor::Hook));
-    assert_eq!(said(&observed, "Ready").0, ConditionStatus::False);
-    assert_eq!(said(&observed, "Deleting").1, "WaitingForPreDrainHook");
+    assert_eq!(planned_condition(&observed, "Ready").0, ConditionStatus::False);
+    assert_eq!(planned_condition(&observed, "Deleting").1, "WaitingForPreDrainHook");
 
     edit(&mut observed).metadata.annotations.as_mut().unwrap().remove(PRE_DRAIN);
     assert_eq!(step(&mut observed), [""; 0]);
     edit(&mut observed).metadata.set_annotation(PRE_DRAIN, "too late");
-    assert_eq!(said(&observed, "Deleting").1, "WaitingForPreTerminateHook");
+    assert_eq!(planned_condition(&observed, "Deleting").1, "WaitingForPreTerminateHook");
 
     edit(&mut observed).metadata.annotations = None;
     assert_eq!(step(&mut observed), ["delete Host a"]);
@@ -262,14 +276,14 @@ fn a_pre_drain_hook_that_is_added_during_the_drain_stops_it() {
     edit(&mut observed).metadata.set_annotation(PRE_DRAIN, "");
     for _ in 0..2 {
         assert_eq!(step(&mut observed), [""; 0]);
-        assert_eq!(said(&observed, "Deleting").1, "WaitingForPreDrainHook");
+        assert_eq!(planned_condition(&observed, "Deleting").1, "WaitingForPreDrainHook");
     }
     edit(&mut observed).metadata.remove_annotation(PRE_DRAIN);
     assert_eq!(step(&mut observed), ["patch Node n"]);
 }
 
 #[test]
-fn a_part_that_has_a_finalizer_and_no_owner_is_adopted_before_it_is_deleted() {
+fn an_object_that_has_a_finalizer_and_no_owner_is_adopted_before_it_is_deleted() {
     let restored = json!({"metadata": {"finalizers": ["example.com/teardown"]}});
     let host = Some(ExternalLookup::example("Host", Contract::V1Beta2, restored));
     let mut observed = Observed { infrastructure: host, ..deleting() };
@@ -322,7 +336,7 @@ fn a_node_is_left_alone_when_its_cluster_goes_or_another_machine_has_its_host() 
     let successor = object("successor", json!({"spec": running().machine.spec}));
     for mut observed in [
         Observed { has_control_plane_machine: false, ..gone() },
-        Observed { namesakes: vec![successor], ..gone() },
+        Observed { same_provider_id: vec![successor], ..gone() },
     ] {
         assert_eq!(step(&mut observed), ["confirm-absent Host a", "confirm-absent Config a"]);
         assert_eq!(observed.machine.metadata.finalizers, Some(Vec::new()));
@@ -330,8 +344,8 @@ fn a_node_is_left_alone_when_its_cluster_goes_or_another_machine_has_its_host() 
 }
 
 #[test]
-fn an_unreachable_cluster_holds_deletion_only_until_the_timeout() {
-    for (cause, timeout, seconds, is_held) in [
+fn an_unreachable_cluster_blocks_deletion_only_until_the_timeout() {
+    for (cause, timeout, seconds, has_finalizer) in [
         (Cause::Unreachable, None, 9, true),
         (Cause::Unreachable, None, 10, false),
         (Cause::Unreachable, Some(0), 1000, true),
@@ -349,7 +363,7 @@ fn an_unreachable_cluster_holds_deletion_only_until_the_timeout() {
         step(&mut observed);
         observed.now += SignedDuration::from_secs(seconds);
         step(&mut observed);
-        assert_eq!(observed.machine.metadata.has_finalizer("machine.cluster.x-k8s.io"), is_held);
+        assert_eq!(observed.machine.metadata.has_finalizer("machine.cluster.x-k8s.io"), has_finalizer);
     }
 }
 
@@ -360,7 +374,7 @@ fn a_control_plane_that_cannot_be_read_does_not_waive_a_hook() {
     let mut observed =
         Observed { control_plane: Some(unreadable), has_control_plane_machine: false, ..deleting() };
     edit(&mut observed).metadata.set_annotation(PRE_DRAIN, "");
-    assert_eq!(said(&observed, "Deleting").1, "WaitingForPreDrainHook");
+    assert_eq!(planned_condition(&observed, "Deleting").1, "WaitingForPreDrainHook");
 
     step(&mut observed);
     observed.control_plane = absent("Plane");
