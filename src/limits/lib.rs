@@ -1,10 +1,11 @@
-//! What one operation may cost: a reconcile, or a webhook request. `docs/reliability.md` has the figures for users.
+//! Limits the work and the memory of one operation, which is a reconcile or a webhook request. `docs/reliability.md`
+//! has the figures for users.
 //!
 //! An operation runs in the scope of a [`Budget`]. Code that works on users' input reports its work and its memory
-//! through the functions here, which do nothing outside a scope. A small operation never waits. One that outgrows that
-//! size waits for one of a few [`Slots`], so the memory of all operations together has a limit too.
+//! through the functions here, which do nothing outside a scope. A small operation never waits. An operation that grows
+//! large must wait for one of a few [`Slots`], so the memory of all operations together has a limit too.
 //!
-//! Work is counted in steps and memory is estimated, so every manager gives the same verdict on the same input.
+//! Work is counted in steps and memory is estimated, so every manager accepts or refuses the same input.
 
 mod slots;
 #[cfg(test)]
@@ -22,31 +23,33 @@ pub use self::slots::{Slot, Slots};
 
 pub const MAX_STEPS: usize = 20_000_000;
 pub const MAX_BYTES: usize = 48 << 20;
-/// An operation that passes either of these is large.
+/// An operation that exceeds either of these two is large, and needs a slot.
 const SMALL_STEPS: usize = 250_000;
 const SMALL_BYTES: usize = 2 << 20;
-/// Most objects weigh less. They are not counted, since it is the size of the fleet that decides how many are read.
+/// Most objects take less memory than this. Those are not counted, because the number of them that a reconcile reads
+/// depends on the size of the fleet.
 pub const ORDINARY_OBJECT_BYTES: usize = 64 << 10;
-/// Many times what a step takes, so that an object which is reconciled again and again keeps no core busy.
+/// The delay of the next reconcile for each step. It is many times what a step takes, so that an expensive object which
+/// is reconciled again and again cannot keep a core busy.
 const PAUSE_PER_STEP: Duration = Duration::from_nanos(500);
 
 static LARGE_RECONCILES: LazyLock<Slots> = LazyLock::new(|| Slots::new(2, 1));
 
-/// In bytes, for large operations that have given up their slot to wait for something else.
+/// Limits the bytes of the large operations that have given up their slot to wait for something else. See [`pause`].
 static WAITING: LazyLock<Slots> = LazyLock::new(|| Slots::new(64 << 20, 32 << 20));
 
 tokio::task_local! {
     static CURRENT: Budget;
 }
 
-/// Once an operation has met one, every later report gets it too.
+/// A limit that was exceeded. Every later report of the same operation fails with the same error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Exceeded {
     #[error("the work exceeds the limit of {MAX_STEPS} steps for one reconcile or request")]
     Steps,
     #[error("the data exceeds the limit of {} MiB in memory for one reconcile or request", MAX_BYTES >> 20)]
     Memory,
-    /// Unlike the others, this one may not come again.
+    /// Unlike the other two, this error may not recur for the same input.
     #[error("the work was cancelled at the time limit for one reconcile or request")]
     Time,
 }
@@ -57,6 +60,7 @@ impl From<Exceeded> for String {
     }
 }
 
+/// Counts what one operation has used. Clones share the counts.
 #[derive(Clone)]
 pub struct Budget(Arc<State>);
 
@@ -66,7 +70,9 @@ struct State {
     deadline: Instant,
     runtime: Handle,
     used: Mutex<Used>,
+    /// The slot that the operation has taken, if it is large.
     slot: tokio::sync::Mutex<Option<Slot>>,
+    /// The operation's share of [`WAITING`], while it is paused.
     waiting: Mutex<Option<Slot>>,
 }
 
@@ -77,13 +83,13 @@ struct Used {
     exceeded: Option<Exceeded>,
 }
 
-/// What is reported at one time.
+/// The work and the memory of one report.
 #[derive(Clone, Copy, Default)]
 struct Cost {
     steps: usize,
-    /// Until the operation ends.
-    held_bytes: usize,
-    /// Only for now.
+    /// Memory that stays in use until the operation ends.
+    reserved_bytes: usize,
+    /// Memory that counts for this report only.
     temporary_bytes: usize,
 }
 
@@ -115,7 +121,7 @@ impl Budget {
         CURRENT.scope(self.clone(), operation)
     }
 
-    /// For work on another thread.
+    /// [`Self::scope`] for synchronous work, as on another thread.
     pub fn sync_scope<T>(&self, work: impl FnOnce() -> T) -> T {
         CURRENT.sync_scope(self.clone(), work)
     }
@@ -124,7 +130,7 @@ impl Budget {
         self.0.used.lock().exceeded
     }
 
-    /// The steps so far, and the bytes that are held.
+    /// Returns the steps so far, and the bytes that are reserved.
     pub fn used(&self) -> (usize, usize) {
         let used = self.0.used.lock();
         (used.steps, used.bytes)
@@ -143,7 +149,7 @@ impl Budget {
             return Err(exceeded);
         }
         used.steps = used.steps.saturating_add(cost.steps);
-        used.bytes = used.bytes.saturating_add(cost.held_bytes);
+        used.bytes = used.bytes.saturating_add(cost.reserved_bytes);
         let bytes = used.bytes.saturating_add(cost.temporary_bytes);
         let exceeded = if used.steps > MAX_STEPS {
             Exceeded::Steps
@@ -187,44 +193,45 @@ fn report(cost: Cost) -> Result<(), Exceeded> {
     Ok(())
 }
 
-/// A step is about as much work as copying one small value.
+/// Reports work. A step is about as much work as copying one small value.
 pub fn spend(steps: usize) -> Result<(), Exceeded> {
     report(Cost { steps, ..Cost::default() })
 }
 
-/// For an interpreter that counts its own steps, and has gone from `before` to `after` of them. Each step so far may
-/// have left `bytes_per_step` in memory. Most calls report nothing, so this is cheap enough for an inner loop.
+/// Reports the progress of an interpreter that counts its own steps, and whose count has gone from `before` to `after`.
+/// Each step so far may have left `bytes_per_step` in memory. Steps are reported in batches, so this is cheap enough
+/// for an inner loop.
 pub fn advance(before: usize, after: usize, bytes_per_step: usize) -> Result<(), Exceeded> {
     const BATCH: usize = 64;
     let steps = (after / BATCH - before / BATCH) * BATCH;
     if steps == 0 {
         return Ok(());
     }
-    report(Cost { steps, held_bytes: 0, temporary_bytes: after.saturating_mul(bytes_per_step) })
+    report(Cost { steps, reserved_bytes: 0, temporary_bytes: after.saturating_mul(bytes_per_step) })
 }
 
-/// For a temporary copy of a value of this [`weight`].
+/// Reports the work and the memory of a temporary copy of a value of this [`weight`].
 pub fn spend_on_copy(weight: usize) -> Result<(), Exceeded> {
     const BYTES_PER_STEP: usize = 128;
-    report(Cost { steps: 1 + weight / BYTES_PER_STEP, held_bytes: 0, temporary_bytes: weight })
+    report(Cost { steps: 1 + weight / BYTES_PER_STEP, reserved_bytes: 0, temporary_bytes: weight })
 }
 
-/// For memory that is freed again before the operation's next piece of work.
+/// Reports memory that is freed again before the operation's next piece of work.
 pub fn require(bytes: usize) -> Result<(), Exceeded> {
     report(Cost { temporary_bytes: bytes, ..Cost::default() })
 }
 
-/// For memory that is kept until the operation ends.
+/// Reports memory that is kept until the operation ends.
 pub async fn reserve(bytes: usize) -> Result<(), Exceeded> {
     let Some(budget) = Budget::current() else { return Ok(()) };
-    if budget.add(Cost { held_bytes: bytes, ..Cost::default() })? {
+    if budget.add(Cost { reserved_bytes: bytes, ..Cost::default() })? {
         budget.take_slot().await?;
     }
     Ok(())
 }
 
-/// To be called before an object of this [`weight`] is decoded from the cache. An ordinary one is never refused, so a
-/// reconcile that has met a limit can still read what it needs to say so.
+/// Call this before an object of this [`weight`] is decoded from the cache. An object of ordinary size is never
+/// refused, so a reconcile that has exceeded a limit can still read what it needs to report that.
 pub async fn reserve_object(weight: usize) -> Result<(), Exceeded> {
     if weight <= ORDINARY_OBJECT_BYTES {
         return Ok(());
@@ -232,13 +239,13 @@ pub async fn reserve_object(weight: usize) -> Result<(), Exceeded> {
     reserve(weight - ORDINARY_OBJECT_BYTES).await
 }
 
-/// [`reserve_object`], for one that is dropped again before the next is decoded.
+/// [`reserve_object`], for an object that is dropped again before the next is decoded.
 pub fn visit_object(weight: usize) -> Result<(), Exceeded> {
     if weight <= ORDINARY_OBJECT_BYTES { Ok(()) } else { require(weight) }
 }
 
-/// For an operation that is about to wait, as for a workload cluster. It lets another have its slot meanwhile, if there
-/// is room to count the memory that it holds.
+/// Call this before a long wait, as for a workload cluster. It frees the operation's slot for another operation, but
+/// only if [`WAITING`] has room for the memory that this operation has reserved.
 pub fn pause() {
     let Some(budget) = Budget::current() else { return };
     if let Ok(mut slot) = budget.0.slot.try_lock()
@@ -250,14 +257,14 @@ pub fn pause() {
     }
 }
 
-/// Whether the operation has met a limit.
+/// Fails if the operation has exceeded a limit.
 pub fn check() -> Result<(), Exceeded> {
     Budget::current().and_then(|budget| budget.exceeded()).map_or(Ok(()), Err)
 }
 
-/// Gives `work` limits of its own, so that its verdict does not depend on what the operation has done before. It must
-/// keep little memory, since a slot that it takes is given back. Meeting those limits is part of its result, but
-/// running out of time is an error.
+/// Gives `work` limits of its own, so that its result does not depend on what the operation has done before. `work`
+/// must keep little memory, because a slot that it takes is freed afterwards. If `work` exceeds the limit on steps or
+/// memory, only its own result shows that. If it runs out of time, this function fails.
 pub fn separately<T>(work: impl FnOnce() -> T) -> Result<T, Exceeded> {
     let Some(budget) = Budget::current() else { return Ok(work()) };
     check()?;

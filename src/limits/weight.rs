@@ -1,17 +1,18 @@
-//! Estimates the bytes that JSON takes in memory once it is parsed. That can be over a hundred times its length.
+//! Estimates the weight of JSON: the bytes that it takes in memory once it is parsed. That can be over a hundred times
+//! its length.
 
 use serde_json::Value;
 
-/// For any object that is parsed as a whole.
+/// The limit for any object that is parsed as a whole.
 pub const MAX_OBJECT_BYTES: usize = 16 << 20;
-/// For the `spec` of an object that passes admission. Rules and controllers make several copies of it.
+/// The limit for the `spec` of an object that passes admission. Rules and controllers make several copies of it.
 pub const MAX_SPEC_BYTES: usize = 4 << 20;
 
 /// Even a map of one field takes a whole node of a B-tree.
 pub const MAP: usize = 640;
 /// A list starts with room for four items.
 pub const LIST: usize = 128;
-/// For each key, and for each value after the first, with the spare room of its map or list.
+/// The cost of each key, and of each value after the first, including the spare capacity of its map or list.
 pub const ENTRY: usize = 48;
 const STRING: usize = 16;
 
@@ -33,7 +34,7 @@ pub fn of_value(value: &Value) -> usize {
     }
 }
 
-/// What [`of_value`] would give, found with no parsing and no memory. An escape counts as it is written.
+/// Returns what [`of_value`] would, without parsing or allocating. An escape sequence counts at its written length.
 pub fn of_json(json: &str) -> usize {
     let (mut bytes, mut weight, mut previous) = (json.bytes(), 0, 0);
     while let Some(byte) = bytes.next() {
@@ -57,7 +58,7 @@ pub fn of_json(json: &str) -> usize {
     weight
 }
 
-/// Completes a sentence about what is too large.
+/// The end of a sentence whose subject is too large: "takes 17 MiB in memory, and the limit is 16 MiB".
 pub fn excess(weight: usize, limit: usize) -> String {
     format!("takes {} MiB in memory, and the limit is {} MiB", weight.div_ceil(1 << 20), limit >> 20)
 }

@@ -18,9 +18,9 @@ pub struct Caching {
     pub indexes: fn(&Key, &Value) -> Vec<Index>,
     /// The string fields of the spec that `indexes` reads. The cache keeps them even if the object does not decode.
     pub indexed_spec_fields: &'static [&'static str],
-    /// Covers what a child needs to know of this object as its parent: see `View::get_parent`.
+    /// Hashes the fields that the object's children depend on: see `View::get_parent`.
     pub spec_fingerprint: fn(&Value) -> u64,
-    /// Covers what a topology is built from. With `None`, that is the whole object.
+    /// Hashes the fields that the topology controller depends on. With `None`, the whole object counts.
     pub topology_fingerprint: Option<fn(&Value) -> u64>,
 }
 

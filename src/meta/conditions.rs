@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Time, Timestamp, schema};
 
-/// The most that the schemas accept. A provider's message can be longer.
+/// The longest message that the schemas of both lists accept. A provider's message can be longer, and is then cut.
 const MAX_MESSAGE_BYTES: usize = 10_240;
 
 /// Whether the condition holds.
@@ -18,7 +18,7 @@ pub enum ConditionStatus {
     Unknown,
 }
 
-/// What a condition says, before it has a type and a time.
+/// A condition's status, reason and message, without its type and its time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConditionState {
     pub status: ConditionStatus,
@@ -49,7 +49,7 @@ impl ConditionState {
         self.status == ConditionStatus::True
     }
 
-    /// Turns a verdict where True is bad, such as Deleting, into one where True is good.
+    /// Swaps True and False. Use it before merging a condition for which True is bad, such as Deleting.
     pub fn negated(self) -> Self {
         let status = match self.status {
             ConditionStatus::True => ConditionStatus::False,
@@ -59,24 +59,24 @@ impl ConditionState {
         Self { status, ..self }
     }
 
-    /// False if any part is, else Unknown if any part is, else True. The message has a bullet for each part that
-    /// is not True, the False ones first.
+    /// Merges named conditions. The result is False if any of them is False, else Unknown if any is Unknown, else True.
+    /// The message has a bullet for each condition that is not True, the False ones first.
     pub fn all<Name: AsRef<str>>(
         reasons: Reasons,
         parts: impl IntoIterator<Item = (Name, ConditionState)>,
     ) -> Self {
-        let mut troubled: Vec<(Name, ConditionState)> =
+        let mut not_true: Vec<(Name, ConditionState)> =
             parts.into_iter().filter(|(_, part)| !part.is_true()).collect();
-        troubled.sort_by_key(|(_, part)| part.status != ConditionStatus::False);
-        let merged = match troubled.first().map(|(_, part)| part.status) {
+        not_true.sort_by_key(|(_, part)| part.status != ConditionStatus::False);
+        let merged = match not_true.first().map(|(_, part)| part.status) {
             None => return Self::yes(reasons.yes),
             Some(ConditionStatus::False) => Self::no(reasons.no),
             Some(_) => Self::unknown(reasons.unknown),
         };
-        merged.with_message(bullets(troubled.iter().map(|(name, part)| (name.as_ref(), part))))
+        merged.with_message(bullets(not_true.iter().map(|(name, part)| (name.as_ref(), part))))
     }
 
-    /// Joins two merged verdicts. The worse one gives the reason, and its bullets come first.
+    /// Joins two merged states. The worse one gives the status and the reason, and its bullets come first.
     pub fn and(self, other: Self) -> Self {
         let mut both = [self, other];
         both.sort_by_key(|part| (part.is_true(), part.status != ConditionStatus::False));
@@ -85,8 +85,8 @@ impl ConditionState {
         worse.with_message(message.trim())
     }
 
-    /// [`ConditionState::all`] over any number of objects of one kind. Objects in the same trouble share a bullet and only
-    /// the first few are named, so the message stays short and seldom changes.
+    /// [`ConditionState::all`] over any number of objects of one kind. Objects in the same state share a bullet and
+    /// only the first few are named, so the message stays short and seldom changes.
     pub fn all_objects<'a>(
         reasons: Reasons,
         kind: &str,
@@ -94,11 +94,11 @@ impl ConditionState {
     ) -> Self {
         const MAX_GROUPS: usize = 3;
         let mut groups: Vec<(Vec<&str>, ConditionState)> = Vec::new();
-        let mut troubled: Vec<(&str, ConditionState)> =
+        let mut not_true: Vec<(&str, ConditionState)> =
             objects.into_iter().filter(|(_, part)| !part.is_true()).collect();
-        troubled.sort_by_key(|(name, part)| (part.status != ConditionStatus::False, *name));
+        not_true.sort_by_key(|(name, part)| (part.status != ConditionStatus::False, *name));
         let mut has_more = false;
-        for (name, part) in troubled {
+        for (name, part) in not_true {
             if let Some((names, _)) = groups.iter_mut().find(|(_, shared)| *shared == part) {
                 names.push(name);
             } else if groups.len() < MAX_GROUPS {
@@ -114,7 +114,7 @@ impl ConditionState {
     }
 }
 
-/// "Machine a", "Machines a, b" or "Machines a, b, c and more".
+/// Names up to three objects: "Machine a", "Machines a, b" or "Machines a, b, c and more".
 pub fn name_some(kind: &str, names: &[&str]) -> String {
     match names {
         [name] => format!("{kind} {name}"),
@@ -170,7 +170,8 @@ impl ObservedAt {
         Self { generation: metadata.generation, now }
     }
 
-    /// Whole seconds, as the API server stores them, so that a written status equals the one read back.
+    /// The time in whole seconds, as the API server stores it, so that a written status equals the one that is read
+    /// back.
     pub fn time(self) -> Time {
         Time(Timestamp::from_second(self.now.as_second()).unwrap_or(self.now))
     }
@@ -223,7 +224,7 @@ impl Conditions {
         self.get(r#type).is_some_and(|condition| condition.status == ConditionStatus::False)
     }
 
-    /// What the condition says. One that is missing is Unknown.
+    /// The state of a condition. A missing condition is Unknown.
     pub fn state(&self, r#type: &str) -> ConditionState {
         match self.get(r#type) {
             Some(found) => ConditionState {
@@ -237,15 +238,15 @@ impl Conditions {
     }
 
     /// Sets one condition in place. Its transition time moves only when its status does.
-    pub fn set(&mut self, r#type: &str, verdict: ConditionState, observed_at: ObservedAt) {
-        let unchanged = self.get(r#type).filter(|old| old.status == verdict.status);
+    pub fn set(&mut self, r#type: &str, state: ConditionState, observed_at: ObservedAt) {
+        let unchanged = self.get(r#type).filter(|old| old.status == state.status);
         let condition = Condition {
             r#type: r#type.to_owned(),
             last_transition_time: unchanged
                 .map_or_else(|| observed_at.time(), |old| old.last_transition_time.clone()),
-            status: verdict.status,
-            reason: verdict.reason,
-            message: verdict.message,
+            status: state.status,
+            reason: state.reason,
+            message: state.message,
             observed_generation: observed_at.generation,
         };
         match self.0.iter_mut().find(|old| old.r#type == r#type) {
@@ -259,7 +260,7 @@ impl Conditions {
     }
 }
 
-/// How bad a False condition of the old list is.
+/// The severity of a False condition in the v1beta1 list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
     Info,
@@ -317,24 +318,18 @@ impl LegacyConditions {
     }
 
     /// Sets one condition in place. In this list a True condition has no reason, and only a False one a severity.
-    pub fn set(
-        &mut self,
-        r#type: &str,
-        verdict: ConditionState,
-        severity: Severity,
-        observed_at: ObservedAt,
-    ) {
+    pub fn set(&mut self, r#type: &str, state: ConditionState, severity: Severity, observed_at: ObservedAt) {
         const MAX_REASON_BYTES: usize = 256;
-        let unchanged = self.get(r#type).filter(|old| old.status == verdict.status);
-        let unless_true = |text: &str| (!verdict.is_true() && !text.is_empty()).then(|| text.to_owned());
+        let unchanged = self.get(r#type).filter(|old| old.status == state.status);
+        let unless_true = |text: &str| (!state.is_true() && !text.is_empty()).then(|| text.to_owned());
         let condition = LegacyCondition {
             r#type: r#type.to_owned(),
             last_transition_time: unchanged
                 .map_or_else(|| observed_at.time(), |old| old.last_transition_time.clone()),
-            status: verdict.status,
-            severity: (verdict.status == ConditionStatus::False).then(|| format!("{severity:?}")),
-            reason: unless_true(&verdict.reason[..verdict.reason.floor_char_boundary(MAX_REASON_BYTES)]),
-            message: unless_true(&verdict.message),
+            status: state.status,
+            severity: (state.status == ConditionStatus::False).then(|| format!("{severity:?}")),
+            reason: unless_true(&state.reason[..state.reason.floor_char_boundary(MAX_REASON_BYTES)]),
+            message: unless_true(&state.message),
         };
         match self.0.iter_mut().find(|old| old.r#type == r#type) {
             Some(old) => *old = condition,

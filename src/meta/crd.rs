@@ -72,12 +72,12 @@ fn indexes(_: &Key, object: &Value) -> Vec<Index> {
 }
 
 impl CustomResourceDefinition {
-    /// The index of the CRDs that claim a kind. At most one of them is established.
+    /// The index of the CRDs that define a kind. At most one of them is established.
     pub fn of_kind(group: &str, kind: &str) -> Index {
         Index::new("kind", Key::new(group, kind))
     }
 
-    /// Null if it has none.
+    /// `spec.conversion.webhook`, or null if the CRD has none.
     pub fn conversion_webhook(&self) -> &Value {
         &self.spec.conversion["webhook"]
     }
@@ -91,22 +91,25 @@ impl CustomResourceDefinition {
         self.status.stored_versions.as_deref().unwrap_or_default()
     }
 
+    /// A copy whose `status.storedVersions` lists only `version`.
     pub fn storing_only(&self, version: &str) -> Self {
         let status = Status { stored_versions: Some(vec![version.to_owned()]), ..self.status.clone() };
         Self { status, ..self.clone() }
     }
 
+    /// Whether the version with this name has the status subresource.
     pub fn has_status(&self, name: &str) -> bool {
         self.spec.versions.iter().any(|it| it.name == name && it.subresources["status"].is_object())
     }
 
-    /// Those of `api_versions` that it no longer has, and if `with_unserved`, those that it has and does not serve.
+    /// Returns those of `api_versions` that the CRD does not list. If `with_unserved` is true, it also returns those
+    /// that the CRD lists but does not serve.
     pub fn obsolete(&self, api_versions: &[String], with_unserved: bool) -> Vec<String> {
         let is_obsolete = |api_version: &&String| {
             let name = api_version.strip_prefix(&self.spec.group).and_then(|rest| rest.strip_prefix('/'));
-            let stands =
+            let is_usable =
                 |version: &Version| name == Some(&version.name) && (version.served || !with_unserved);
-            !self.spec.versions.iter().any(stands)
+            !self.spec.versions.iter().any(is_usable)
         };
         BTreeSet::from_iter(api_versions.iter().filter(is_obsolete).cloned()).into_iter().collect()
     }

@@ -42,7 +42,8 @@ impl Index {
         Self::new(NAMESPACE, Key::new(namespace, ""))
     }
 
-    /// A namespace can hold a whole fleet, so only a change to an object's spec fingerprint triggers those who list it.
+    /// A namespace can hold a whole fleet, so only a change to an object's spec fingerprint triggers the reconciles
+    /// that have read this index.
     pub fn triggers_on_status(&self) -> bool {
         self.name != NAMESPACE
     }
@@ -69,7 +70,7 @@ impl Index {
         Self::text(&object["spec"]["clusterName"]).or_else(labelled).map(|name| key.sibling(name))
     }
 
-    /// The value as text, if it is fit for an index.
+    /// The value as text, unless it is empty or too long for an index.
     pub fn text(value: &Value) -> Option<&str> {
         value.as_str().filter(|text| (1..=MAX_VALUE_BYTES).contains(&text.len()))
     }

@@ -4,7 +4,7 @@
 /// Cluster's Deleting condition, so **this text is a stored format**: changing it would put every Cluster on hold.
 ///
 /// Cluster API's manager erases the message with its first status, and so does a restore. A condition or an annotation
-/// of Capstan's own would outlast both, and would then pass for a check at the next take-over.
+/// of Capstan's own would outlast both, and would then be mistaken for a completed check at the next take-over.
 pub const TAKE_OVER_MARK: &str = "Capstan manages this Cluster";
 
 pub mod group {
@@ -33,9 +33,9 @@ pub mod label {
     pub const POOL_NAME: &str = "cluster.x-k8s.io/pool-name";
     pub const SET_NAME: &str = "cluster.x-k8s.io/set-name";
     pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
-    /// Keeps the selectors of a MachineDeployment's sets apart.
+    /// Makes the selectors of a MachineDeployment's MachineSets differ.
     pub const TEMPLATE_HASH: &str = "machine-template-hash";
-    /// Empty. It is on all that a topology makes.
+    /// On every object that a topology creates. The value is empty.
     pub const TOPOLOGY_OWNED: &str = "topology.cluster.x-k8s.io/owned";
     pub const TOPOLOGY_DEPLOYMENT: &str = "topology.cluster.x-k8s.io/deployment-name";
     pub const TOPOLOGY_POOL: &str = "topology.cluster.x-k8s.io/pool-name";
@@ -43,7 +43,7 @@ pub mod label {
     /// On a Pod: `skip` or `wait-completed`.
     pub const DRAIN: &str = "cluster.x-k8s.io/drain";
     pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
-    /// Empty. `clusterctl move` takes only the kinds whose CRDs have it.
+    /// On a CRD, with an empty value. `clusterctl move` moves only the kinds whose CRDs have it.
     pub const CLUSTERCTL: &str = "clusterctl.cluster.x-k8s.io";
     pub const CLUSTERCTL_CORE: &str = "clusterctl.cluster.x-k8s.io/core";
     pub const CONTRACT_V1BETA1: &str = "cluster.x-k8s.io/v1beta1";
@@ -64,10 +64,12 @@ pub mod label {
 
 pub mod annotation {
     pub const OWN_PREFIX: &str = "capstan.cluster.x-k8s.io/";
-    /// The user's leave for an inherited Cluster, or a restored parent, to go ahead.
+    /// Set by the user to let a taken-over Cluster, or a restored parent, be reconciled although its check has not
+    /// passed.
     pub const RELEASE_HOLD: &str = "capstan.cluster.x-k8s.io/release-hold";
 
-    /// Has the contested fields that a controller never writes again. Several controllers reconcile a Cluster.
+    /// The annotation that lists the contested fields which a controller no longer writes. Each controller has its own,
+    /// because several controllers reconcile a Cluster.
     pub fn conflicts_of(controller: &str) -> String {
         format!("capstan.cluster.x-k8s.io/{controller}-conflicts")
     }
@@ -83,10 +85,10 @@ pub mod annotation {
     pub const UPGRADE_STEP: &str = "topology.internal.cluster.x-k8s.io/upgrade-step";
     /// On a provider's object: what its topology last applied.
     pub const APPLIED: &str = "capstan.cluster.x-k8s.io/applied";
-    /// On a topology's control plane or MachineDeployment: the templates that it keeps under another name than their
-    /// own spec would give them.
+    /// On a topology's control plane or MachineDeployment: the templates that stay in use although their names are not
+    /// the ones that would be derived from their specs.
     pub const KEPT_TEMPLATES: &str = "capstan.cluster.x-k8s.io/kept-templates";
-    /// On a parent: how far it has got in its sequence of Machine names.
+    /// On a parent: its position in its sequence of Machine names.
     pub const NAME_SEED: &str = "capstan.cluster.x-k8s.io/name-seed";
     pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";
     pub const CERTIFICATES_EXPIRY: &str = "machine.cluster.x-k8s.io/certificates-expiry";
@@ -112,25 +114,26 @@ pub mod annotation {
     // For health checks.
     pub const SKIP_REMEDIATION: &str = "cluster.x-k8s.io/skip-remediation";
     pub const REMEDIATE_MACHINE: &str = "cluster.x-k8s.io/remediate-machine";
-    /// On a health check: the user's leave to go on past its threshold.
+    /// On a MachineHealthCheck: set by the user to allow remediation, one Machine at a time, beyond the threshold.
     pub const REPAIR_ONE_AT_A_TIME: &str = "capstan.cluster.x-k8s.io/repair-one-at-a-time";
-    /// On a health check: the repairs that have not led to a healthy Machine yet.
+    /// On a MachineHealthCheck: the remediations that have not led to a healthy Machine yet.
     pub const REPAIRS: &str = "capstan.cluster.x-k8s.io/repairs";
-    /// On a Cluster: the state of the hold on repairs after most of its Nodes were lost together.
+    /// On a Cluster: the state of the breaker that stops remediation after most of the Cluster's Nodes were lost
+    /// together.
     pub const OUTAGE: &str = "capstan.cluster.x-k8s.io/outage";
 
     // On control planes.
     pub const SKIP_COREDNS: &str = "controlplane.cluster.x-k8s.io/skip-coredns";
     pub const SKIP_KUBE_PROXY: &str = "controlplane.cluster.x-k8s.io/skip-kube-proxy";
     pub const REMEDIATION_IN_PROGRESS: &str = "controlplane.cluster.x-k8s.io/remediation-in-progress";
-    /// The user's word that a Machine can be deleted with no etcd member removed.
+    /// Set by the user to confirm that a Machine can be deleted without removing an etcd member.
     pub const UNMANAGED_ETCD: &str = "capstan.cluster.x-k8s.io/unmanaged-etcd";
     /// A digest of the settings that were last stored in the workload cluster.
     pub const PREPARED_FOR: &str = "capstan.cluster.x-k8s.io/prepared-for";
-    /// The same, for the add-ons' images.
+    /// A digest of the add-ons' images that were last set in the workload cluster.
     pub const ADD_ONS_FOR: &str = "capstan.cluster.x-k8s.io/add-ons-for";
 
-    // On a control plane's Machines, and not on their parts.
+    // On a control plane's Machines, and not on their infrastructure and bootstrap objects.
     pub const ETCD_HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/capstan-etcd";
     pub const KUBEADM_HOOK: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/kcp-cleanup";
     pub const ETCD_HOOKS: [&str; 2] = [ETCD_HOOK, KUBEADM_HOOK];
@@ -139,11 +142,11 @@ pub mod annotation {
     // On MachineSets.
     pub const DISABLE_MACHINE_CREATE: &str = "cluster.x-k8s.io/disable-machine-create";
     pub const SKIP_PREFLIGHT_CHECKS: &str = "machineset.cluster.x-k8s.io/skip-preflight-checks";
-    /// Also on the MachineDeployment, where it is that of the current set.
+    /// Also on the MachineDeployment, where it is the revision of the current MachineSet.
     pub const REVISION: &str = "machinedeployment.clusters.x-k8s.io/revision";
-    /// The MachineDeployment's count when it last sized the set.
+    /// The MachineDeployment's replica count when it last scaled the MachineSet.
     pub const DESIRED_REPLICAS: &str = "machinedeployment.clusters.x-k8s.io/desired-replicas";
-    /// The same, plus maxSurge.
+    /// [`DESIRED_REPLICAS`] plus maxSurge.
     pub const MAX_REPLICAS: &str = "machinedeployment.clusters.x-k8s.io/max-replicas";
     /// The `rollout.after` that the set was made for.
     pub const ROLLOUT_AFTER: &str = "capstan.cluster.x-k8s.io/rollout-after";
@@ -169,8 +172,9 @@ pub mod finalizer {
     pub const MACHINE: &str = "machine.cluster.x-k8s.io";
     pub const MACHINE_SET: &str = "cluster.x-k8s.io/machineset";
     pub const MACHINE_DEPLOYMENT: &str = "cluster.x-k8s.io/machinedeployment";
-    /// Cluster API cleans a topology's templates up by these two. Capstan finds unused templates without them, and sets
-    /// them so that the objects are as Cluster API's tools expect. Each comes and goes with the kind's own finalizer.
+    /// Cluster API uses these two finalizers to clean up a topology's templates. Capstan finds unused templates without
+    /// them, and sets them so that the objects are as Cluster API's tools expect. Each is added and removed together
+    /// with the kind's own finalizer.
     pub const TOPOLOGY_SET: &str = "machineset.topology.cluster.x-k8s.io";
     pub const TOPOLOGY_DEPLOYMENT: &str = "machinedeployment.topology.cluster.x-k8s.io";
     pub const MACHINE_POOL: &str = "machinepool.cluster.x-k8s.io";
@@ -209,24 +213,24 @@ pub mod condition {
     pub const BOOTSTRAP_CONFIG_READY: &str = "BootstrapConfigReady";
     pub const CONTROL_PLANE_INITIALIZED: &str = "ControlPlaneInitialized";
     pub const TOPOLOGY_RECONCILED: &str = "TopologyReconciled";
-    /// Capstan's own. True while another field manager keeps undoing a field that Capstan declares.
+    /// Capstan's own. True while another field manager keeps reverting a field that Capstan declares.
     pub const FIELD_CONFLICT: &str = "FieldConflict";
     pub const RESOURCES_APPLIED: &str = "ResourcesApplied";
     pub const DISCOVERED: &str = "Discovered";
-    /// Capstan's own. Only a Cluster that it has inherited has this.
+    /// Capstan's own. Only a Cluster that Capstan has taken over from Cluster API has this.
     pub const TAKE_OVER_HELD: &str = "TakeOverHeld";
     pub const NODE_READY: &str = "NodeReady";
     pub const NODE_HEALTHY: &str = "NodeHealthy";
     pub const HEALTH_CHECK_SUCCEEDED: &str = "HealthCheckSucceeded";
     pub const OWNER_REMEDIATED: &str = "OwnerRemediated";
     pub const REMEDIATION_ALLOWED: &str = "RemediationAllowed";
-    /// Capstan's own. True while an unhealthy Machine waits for its health check's leave to be repaired.
+    /// Capstan's own. True while an unhealthy Machine waits for its MachineHealthCheck to allow its remediation.
     pub const REMEDIATION_HELD: &str = "RemediationHeld";
 }
 
 pub mod secret {
     pub const TYPE: &str = "cluster.x-k8s.io/secret";
-    /// The type of one that a ClusterResourceSet may read.
+    /// The type of a Secret that a ClusterResourceSet may read.
     pub const RESOURCE_SET_TYPE: &str = "addons.cluster.x-k8s.io/resource-set";
     /// The key of a kubeconfig, and of bootstrap data.
     pub const VALUE: &str = "value";

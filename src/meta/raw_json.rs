@@ -31,11 +31,12 @@ pub fn with_field(json: &str, path: &[&str], value: Option<&str>) -> Option<Stri
     serde_json::to_string(&fields).ok()
 }
 
+/// Parses an object, except for `metadata.managedFields`.
 pub fn without_managed_fields(json: &str) -> Result<Value> {
     read(json, |_| Ok(None))
 }
 
-/// Only the records of applies keep their `fieldsV1`.
+/// Parses an object. In `managedFields`, only the entries of Apply operations keep their `fieldsV1`.
 pub fn with_applied_fields(json: &str) -> Result<Value> {
     #[derive(Deserialize)]
     struct Record {
@@ -50,6 +51,7 @@ pub fn with_applied_fields(json: &str) -> Result<Value> {
     })
 }
 
+/// Parses an object, and lets `managed_fields` parse or drop that field.
 fn read(json: &str, managed_fields: impl Fn(&str) -> Result<Option<Value>>) -> Result<Value> {
     let of_metadata = |name: &str, field: &str| match name {
         "managedFields" if field.starts_with('[') => managed_fields(field),
@@ -61,15 +63,19 @@ fn read(json: &str, managed_fields: impl Fn(&str) -> Result<Option<Value>>) -> R
     })
 }
 
+/// Parses each field of a JSON object with `read`, which is given the name and the text. `None` drops the field.
 fn map_fields(json: &str, read: impl Fn(&str, &str) -> Result<Option<Value>>) -> Result<Value> {
     if !json.trim_start().starts_with('{') {
         return from_str(json);
     }
     let fields: Fields = from_str(json)?;
-    let kept = |(name, field): (String, &RawValue)| {
-        Some(read(&name, field.get()).transpose()?.map(|value| (name, value)))
-    };
-    fields.into_iter().filter_map(kept).collect()
+    let mut kept = serde_json::Map::new();
+    for (name, field) in fields {
+        if let Some(value) = read(&name, field.get())? {
+            kept.insert(name, value);
+        }
+    }
+    Ok(Value::Object(kept))
 }
 
 #[cfg(test)]

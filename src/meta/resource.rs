@@ -208,7 +208,7 @@ impl MetaExt for ObjectMeta {
     }
 
     fn has_finalizer(&self, finalizer: &str) -> bool {
-        self.finalizers.iter().flatten().any(|held| held == finalizer)
+        self.finalizers.iter().flatten().any(|existing| existing == finalizer)
     }
 
     fn owners(&self) -> &[OwnerReference] {
@@ -245,7 +245,7 @@ impl MetaExt for ObjectMeta {
 
     fn remove_finalizer(&mut self, finalizer: &str) {
         if let Some(finalizers) = &mut self.finalizers {
-            finalizers.retain(|held| held != finalizer);
+            finalizers.retain(|existing| existing != finalizer);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Asks the API server whose a token is and whether they may read `/metrics`, and briefly remembers the answer.
+//! Authenticates and authorizes requests for `/metrics` through the API server, and briefly caches each decision.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -11,111 +11,117 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 const ALLOWED_FOR: Duration = Duration::from_secs(60);
 const REFUSED_FOR: Duration = Duration::from_secs(5);
-/// How long after its verdict has lapsed a token is still known to have been allowed.
-const FAMILIAR_FOR: Duration = Duration::from_secs(600);
-const MAX_REMEMBERED: usize = 256;
-/// Anyone who reaches the port can send tokens. They must not use up the controllers' share of the API server.
+/// How long a token that was allowed still gets the priority queue after its decision has expired.
+const PRIORITY_FOR: Duration = Duration::from_secs(600);
+const MAX_CACHED: usize = 256;
+/// The least time between two reviews in one queue. Anyone who reaches the port can send tokens, and those must not use
+/// up the controllers' share of the API server.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(200);
 const TIME_LIMIT: Duration = Duration::from_secs(8);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum ConditionState {
+pub(super) enum Decision {
     Allowed,
     Unauthenticated,
     Forbidden,
     Unknown,
 }
 
-pub(super) struct Gate {
-    server: ApiClient,
-    memory: Mutex<Memory>,
-    /// Held during a review, so a token that arrives many times at once is reviewed once.
-    turn: tokio::sync::Mutex<Turn>,
-    /// A queue of their own for familiar tokens, so that a flood of others cannot lock a scraper out.
-    familiar_turn: tokio::sync::Mutex<Turn>,
+pub(super) struct Authorizer {
+    client: ApiClient,
+    decisions: Mutex<DecisionCache>,
+    /// Locked during a review, so that a token which arrives many times at once is reviewed once.
+    queue: tokio::sync::Mutex<ReviewQueue>,
+    /// A separate queue for tokens that were allowed recently, so that a flood of other tokens cannot lock a scraper
+    /// out.
+    priority_queue: tokio::sync::Mutex<ReviewQueue>,
 }
 
-struct Turn {
+struct ReviewQueue {
     next_review: Instant,
     next_warning: Instant,
 }
 
-impl Gate {
-    pub(super) fn new(server: ApiClient) -> Self {
-        let turn = || Turn { next_review: Instant::now(), next_warning: Instant::now() };
-        Self { server, memory: Mutex::default(), turn: turn().into(), familiar_turn: turn().into() }
+impl Authorizer {
+    pub(super) fn new(client: ApiClient) -> Self {
+        let queue = || ReviewQueue { next_review: Instant::now(), next_warning: Instant::now() };
+        Self { client, decisions: Mutex::default(), queue: queue().into(), priority_queue: queue().into() }
     }
 
-    pub(super) async fn judge(&self, token: &str) -> ConditionState {
-        let remembered = self.memory.lock().recall(token);
-        match remembered {
-            Some(verdict) => verdict,
-            None => timeout(TIME_LIMIT, self.judge_in_turn(token)).await.unwrap_or(ConditionState::Unknown),
+    pub(super) async fn authorize(&self, token: &str) -> Decision {
+        let cached = self.decisions.lock().get(token);
+        match cached {
+            Some(decision) => decision,
+            None => timeout(TIME_LIMIT, self.authorize_in_queue(token)).await.unwrap_or(Decision::Unknown),
         }
     }
 
-    async fn judge_in_turn(&self, token: &str) -> ConditionState {
-        let queue = if self.memory.lock().is_familiar(token) { &self.familiar_turn } else { &self.turn };
-        let mut turn = queue.lock().await;
-        if let Some(verdict) = self.memory.lock().recall(token) {
-            return verdict;
+    async fn authorize_in_queue(&self, token: &str) -> Decision {
+        let lock = if self.decisions.lock().was_allowed_recently(token) {
+            &self.priority_queue
+        } else {
+            &self.queue
+        };
+        let mut queue = lock.lock().await;
+        if let Some(decision) = self.decisions.lock().get(token) {
+            return decision;
         }
-        sleep_until(turn.next_review).await;
-        turn.next_review = Instant::now() + REVIEW_INTERVAL;
-        let verdict = self.ask(token).await.unwrap_or_else(|error| {
-            if Instant::now() >= turn.next_warning {
-                turn.next_warning = Instant::now() + WARNING_INTERVAL;
-                // A refusal could quote the request.
+        sleep_until(queue.next_review).await;
+        queue.next_review = Instant::now() + REVIEW_INTERVAL;
+        let decision = self.review(token).await.unwrap_or_else(|error| {
+            if Instant::now() >= queue.next_warning {
+                queue.next_warning = Instant::now() + WARNING_INTERVAL;
+                // The API server's error could quote the request.
                 let error = error.to_string().replace(token, "***");
                 tracing::warn!(error, "cannot check access to /metrics");
             }
-            ConditionState::Unknown
+            Decision::Unknown
         });
-        self.memory.lock().remember(token, verdict);
-        verdict
+        self.decisions.lock().insert(token, decision);
+        decision
     }
 
-    async fn ask(&self, token: &str) -> Result<ConditionState, ApiError> {
-        let status = self.server.review(Review::Token, json!({"token": token})).await?;
+    async fn review(&self, token: &str) -> Result<Decision, ApiError> {
+        let status = self.client.review(Review::Token, json!({"token": token})).await?;
         if status["authenticated"] != true {
-            return Ok(ConditionState::Unauthenticated);
+            return Ok(Decision::Unauthenticated);
         }
         let user: &Value = &status["user"];
-        let question = json!({
+        let access_review = json!({
             "user": user["username"],
             "uid": user["uid"],
             "groups": user["groups"],
             "extra": user["extra"],
             "nonResourceAttributes": {"verb": "get", "path": "/metrics"},
         });
-        let status = self.server.review(Review::Access, question).await?;
-        Ok(if status["allowed"] == true { ConditionState::Allowed } else { ConditionState::Forbidden })
+        let status = self.client.review(Review::Access, access_review).await?;
+        Ok(if status["allowed"] == true { Decision::Allowed } else { Decision::Forbidden })
     }
 }
 
-/// Verdicts and when they lapse, by the token's hash.
+/// Decisions and their expiry times, by the token's hash.
 #[derive(Default)]
-struct Memory(HashMap<Vec<u8>, (ConditionState, Instant)>);
+struct DecisionCache(HashMap<Vec<u8>, (Decision, Instant)>);
 
-impl Memory {
-    fn recall(&self, token: &str) -> Option<ConditionState> {
-        self.0.get(&hash(token)).filter(|(_, until)| Instant::now() < *until).map(|(verdict, _)| *verdict)
+impl DecisionCache {
+    fn get(&self, token: &str) -> Option<Decision> {
+        self.0.get(&hash(token)).filter(|(_, until)| Instant::now() < *until).map(|(decision, _)| *decision)
     }
 
-    fn is_familiar(&self, token: &str) -> bool {
-        self.0.get(&hash(token)).is_some_and(|(verdict, _)| *verdict == ConditionState::Allowed)
+    fn was_allowed_recently(&self, token: &str) -> bool {
+        self.0.get(&hash(token)).is_some_and(|(decision, _)| *decision == Decision::Allowed)
     }
 
-    fn remember(&mut self, token: &str, verdict: ConditionState) {
+    fn insert(&mut self, token: &str, decision: Decision) {
         let now = Instant::now();
         self.0.remove(&hash(token));
-        self.0.retain(|_, (verdict, until)| {
-            now < *until || (*verdict == ConditionState::Allowed && now < *until + FAMILIAR_FOR)
+        self.0.retain(|_, (decision, until)| {
+            now < *until || (*decision == Decision::Allowed && now < *until + PRIORITY_FOR)
         });
-        if self.0.len() < MAX_REMEMBERED {
-            let time = if verdict == ConditionState::Allowed { ALLOWED_FOR } else { REFUSED_FOR };
-            self.0.insert(hash(token), (verdict, now + time));
+        if self.0.len() < MAX_CACHED {
+            let time = if decision == Decision::Allowed { ALLOWED_FOR } else { REFUSED_FOR };
+            self.0.insert(hash(token), (decision, now + time));
         }
     }
 }
@@ -129,19 +135,19 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn verdicts_lapse_and_a_flood_of_tokens_pushes_none_out() {
-        let mut memory = Memory::default();
-        memory.remember("good", ConditionState::Allowed);
-        memory.remember("bad", ConditionState::Forbidden);
-        (0..1000).for_each(|number| memory.remember(&number.to_string(), ConditionState::Unauthenticated));
-        assert_eq!(memory.0.len(), MAX_REMEMBERED);
-        let recall = || (memory.recall("good"), memory.recall("bad"));
-        assert_eq!(recall(), (Some(ConditionState::Allowed), Some(ConditionState::Forbidden)));
+    async fn decisions_expire_and_a_flood_of_tokens_pushes_none_out() {
+        let mut decisions = DecisionCache::default();
+        decisions.insert("good", Decision::Allowed);
+        decisions.insert("bad", Decision::Forbidden);
+        (0..1000).for_each(|number| decisions.insert(&number.to_string(), Decision::Unauthenticated));
+        assert_eq!(decisions.0.len(), MAX_CACHED);
+        let get = || (decisions.get("good"), decisions.get("bad"));
+        assert_eq!(get(), (Some(Decision::Allowed), Some(Decision::Forbidden)));
         tokio::time::advance(REFUSED_FOR).await;
-        assert_eq!(recall(), (Some(ConditionState::Allowed), None));
+        assert_eq!(get(), (Some(Decision::Allowed), None));
         tokio::time::advance(ALLOWED_FOR).await;
-        assert_eq!(recall(), (None, None));
-        memory.remember("another", ConditionState::Unauthenticated);
-        assert!(memory.is_familiar("good") && !memory.is_familiar("bad"));
+        assert_eq!(get(), (None, None));
+        decisions.insert("another", Decision::Unauthenticated);
+        assert!(decisions.was_allowed_recently("good") && !decisions.was_allowed_recently("bad"));
     }
 }

@@ -24,14 +24,16 @@ use tokio_util::task::TaskTracker;
 use crate::{Identity, TlsVersion};
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
-/// From the end of the head to the start of the reply. The API server gives up after as long, by default.
+/// The time from the end of a request's headers to the start of the reply. It equals the API server's default timeout
+/// for a webhook.
 const REQUEST_LIMIT: Duration = Duration::from_secs(10);
-/// From one request's head to the next, so it also ends a head that trickles and a reply that nobody reads. The API
-/// server drops an idle connection after 90 s. It must go first, as it does not repeat a POST that meets our close.
+/// The time from one request's headers to the next's. It also ends headers that arrive too slowly, and a reply that
+/// nobody reads. The API server drops an idle connection after 90 s. It must be the side that closes first, because it
+/// does not retry a POST that was sent while this side was closing.
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
 const MAX_HEAD_BYTES: usize = 64 << 10;
-/// By default an API server has at most 600 requests in flight. Past this the oldest connection is closed: to accept
-/// no more would let idle clients lock the API server out.
+/// By default an API server has at most 600 requests in flight. Beyond this limit the oldest connection is closed,
+/// because refusing new connections would let idle clients lock the API server out.
 const MAX_CONNECTIONS: usize = 1024;
 
 /// A listener, which runs until it is stopped.
@@ -44,11 +46,12 @@ impl Https {
     pub fn serve(
         listener: TcpListener,
         identity: Arc<Identity>,
-        oldest: TlsVersion,
+        min_version: TlsVersion,
         routes: Router,
     ) -> anyhow::Result<Self> {
         let (stopping, tasks) = (CancellationToken::new(), TaskTracker::new());
-        let accepting = accept(listener, identity.acceptor(oldest)?, routes, stopping.clone(), tasks.clone());
+        let accepting =
+            accept(listener, identity.acceptor(min_version)?, routes, stopping.clone(), tasks.clone());
         tasks.spawn(critical("HTTPS listener", accepting));
         Ok(Self { stopping, tasks })
     }
@@ -74,12 +77,12 @@ async fn accept(
         stopping.run_until_cancelled(axum::serve::Listener::accept(&mut listener)).await
     {
         _ = stream.set_nodelay(true);
-        let task = tasks.spawn(shake_hands(stream, tls.clone(), routes.clone(), stopping.clone()));
+        let task = tasks.spawn(serve_tls(stream, tls.clone(), routes.clone(), stopping.clone()));
         connections.add(task.abort_handle());
     }
 }
 
-/// Their tasks, oldest first.
+/// The tasks of the open connections, oldest first.
 #[derive(Default)]
 struct Connections(VecDeque<AbortHandle>);
 
@@ -95,20 +98,24 @@ impl Connections {
     }
 }
 
-async fn shake_hands(
+async fn serve_tls(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     tls: TlsAcceptor,
     routes: Router,
     stopping: CancellationToken,
 ) {
     match timeout(HANDSHAKE_LIMIT, tls.accept(stream)).await {
-        Ok(Ok(stream)) => converse(stream, routes, stopping).await,
+        Ok(Ok(stream)) => serve_http(stream, routes, stopping).await,
         Ok(Err(error)) => tracing::debug!(%error, "a TLS handshake failed"),
         Err(_) => tracing::debug!("a TLS handshake timed out"),
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, routes: Router, stopping: CancellationToken) {
+async fn serve_http(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    routes: Router,
+    stopping: CancellationToken,
+) {
     let (routes, requested) = (TowerToHyperService::new(routes), Notify::new());
     let service = service_fn(|request| {
         requested.notify_one();
@@ -145,7 +152,7 @@ mod tests {
     async fn a_stalled_handshake_is_dropped() {
         let ((_client, server), start) = (duplex(1024), Instant::now());
         let tls = Arc::new(Identity::default()).acceptor(TlsVersion::Tls12).unwrap();
-        shake_hands(server, tls, Router::new(), CancellationToken::new()).await;
+        serve_tls(server, tls, Router::new(), CancellationToken::new()).await;
         assert_eq!(start.elapsed(), HANDSHAKE_LIMIT);
     }
 
@@ -189,7 +196,7 @@ mod tests {
             .write_all(format!("POST / HTTP/1.1\r\na: {}", "a".repeat(MAX_HEAD_BYTES)).as_bytes())
             .await
             .unwrap();
-        converse(server, Router::new(), CancellationToken::new()).await;
+        serve_http(server, Router::new(), CancellationToken::new()).await;
         let mut received = String::new();
         client.read_to_string(&mut received).await.unwrap();
         assert!(received.starts_with("HTTP/1.1 431"), "{received}");
@@ -206,7 +213,7 @@ mod tests {
             let ((mut client, server), start) = (duplex(1024), Instant::now());
             client.write_all(sent.as_bytes()).await.unwrap();
             let too_long_to_buffer = post(|body: String| async move { body.repeat(4096) });
-            converse(server, Router::new().route("/", too_long_to_buffer), CancellationToken::new()).await;
+            serve_http(server, Router::new().route("/", too_long_to_buffer), CancellationToken::new()).await;
             let mut received = String::new();
             client.read_to_string(&mut received).await.unwrap();
             assert_eq!((start.elapsed(), &received[..received.len().min(12)]), (limit, reply), "{sent:?}");

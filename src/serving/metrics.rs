@@ -12,7 +12,7 @@ use capstan_runtime::telemetry::{ListenAddress, metrics_routes};
 use http::StatusCode;
 use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 
-use crate::access::{ConditionState, Gate};
+use crate::access::{Authorizer, Decision};
 use crate::{Https, Identity, TlsVersion};
 
 /// Longer than any process runs.
@@ -20,8 +20,8 @@ const LIFETIME: SignedDuration = SignedDuration::from_hours(10 * 365 * 24);
 
 pub async fn serve_metrics(
     address: &ListenAddress,
-    server: &ApiClient,
-    oldest: TlsVersion,
+    client: &ApiClient,
+    min_version: TlsVersion,
 ) -> anyhow::Result<()> {
     let Some(listener) = address.bind().await? else { return Ok(()) };
     let (now, identity) = (Timestamp::now(), Identity::default());
@@ -29,27 +29,28 @@ pub async fn serve_metrics(
         Authority::load(&Authority::generate("capstan-metrics-ca", Algorithm::EcdsaP256, LIFETIME, now)?)?;
     let subject = Subject::Server { name: "capstan-metrics", hosts: &["localhost"] };
     identity.set(&ca.issue(subject, Algorithm::EcdsaP256, LIFETIME, now)?)?;
-    let routes = metrics_routes().route_layer(from_fn_with_state(Arc::new(Gate::new(server.clone())), guard));
-    Https::serve(listener, identity.into(), oldest, routes)?;
+    let routes = metrics_routes()
+        .route_layer(from_fn_with_state(Arc::new(Authorizer::new(client.clone())), require_access));
+    Https::serve(listener, identity.into(), min_version, routes)?;
     Ok(())
 }
 
-async fn guard(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
+async fn require_access(State(authorizer): State<Arc<Authorizer>>, request: Request, next: Next) -> Response {
     let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-    let verdict = match header.and_then(bearer_token) {
-        Some(token) => gate.judge(token).await,
-        None => ConditionState::Unauthenticated,
+    let decision = match header.and_then(bearer_token) {
+        Some(token) => authorizer.authorize(token).await,
+        None => Decision::Unauthenticated,
     };
-    match verdict {
-        ConditionState::Allowed => next.run(request).await,
-        ConditionState::Unauthenticated => {
+    match decision {
+        Decision::Allowed => next.run(request).await,
+        Decision::Unauthenticated => {
             (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], "send a valid bearer token\n")
                 .into_response()
         }
-        ConditionState::Forbidden => {
+        Decision::Forbidden => {
             (StatusCode::FORBIDDEN, "this needs get on the non-resource URL /metrics\n").into_response()
         }
-        ConditionState::Unknown => {
+        Decision::Unknown => {
             (StatusCode::SERVICE_UNAVAILABLE, "access could not be checked\n").into_response()
         }
     }

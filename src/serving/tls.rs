@@ -26,7 +26,7 @@ pub enum TlsVersion {
 pub struct Identity(RwLock<Option<Arc<CertifiedKey>>>);
 
 impl Identity {
-    /// Keeps the last pair if this one is not whole.
+    /// If `pair` is incomplete or inconsistent, this fails, and the previous certificate stays in use.
     pub fn set(&self, pair: &KeyPair) -> anyhow::Result<()> {
         *self.0.write() = Some(Arc::new(certified(pair)?));
         Ok(())
@@ -36,8 +36,8 @@ impl Identity {
         certified(pair).is_ok()
     }
 
-    pub(super) fn acceptor(self: Arc<Self>, oldest: TlsVersion) -> Result<TlsAcceptor, rustls::Error> {
-        let versions: &[_] = match oldest {
+    pub(super) fn acceptor(self: Arc<Self>, min_version: TlsVersion) -> Result<TlsAcceptor, rustls::Error> {
+        let versions: &[_] = match min_version {
             TlsVersion::Tls12 => &[&TLS13, &TLS12],
             TlsVersion::Tls13 => &[&TLS13],
         };
@@ -58,8 +58,11 @@ impl ResolvesServerCert for Identity {
 /// The PEM parser's errors are dropped, because they can quote the input.
 fn certified(pair: &KeyPair) -> anyhow::Result<CertifiedKey> {
     let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pair.certificate.as_bytes()).collect();
-    let chain = chain.ok().filter(|chain| !chain.is_empty()).context("the certificate is not whole PEM")?;
-    let key = PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).ok().context("the key is not whole PEM")?;
+    let chain =
+        chain.ok().filter(|chain| !chain.is_empty()).context("the certificate is not complete, valid PEM")?;
+    let key = PrivateKeyDer::from_pem_slice(pair.key.as_bytes())
+        .ok()
+        .context("the key is not complete, valid PEM")?;
     CertifiedKey::from_der(chain, key, &default_provider()).map_err(|error| match error {
         rustls::Error::InconsistentKeys(_) => anyhow!("the key does not belong to the certificate"),
         _ => error.into(),
