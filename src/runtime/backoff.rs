@@ -1,4 +1,4 @@
-//! Delays: reading them from flags, and doubling them up to a cap.
+//! Parses durations from flags, and computes exponential back-off.
 
 use std::time::Duration;
 

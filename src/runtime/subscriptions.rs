@@ -1,4 +1,5 @@
-//! Who read what. A pass subscribes to all that it reads, so no controller maps events to objects by hand.
+//! Records which reconcile has read what. A reconcile subscribes to everything that it reads, so no controller has to
+//! map events to objects by hand.
 
 use std::collections::BTreeMap;
 use std::hash::Hash;
@@ -8,14 +9,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use capstan_meta::fingerprint::digest;
 use parking_lot::Mutex;
 
+/// Triggers a reconcile of the object that has subscribed.
 pub type Waker = Arc<dyn Fn() + Send + Sync>;
 
-/// The readers of one source. Topics are kept as hashes: a collision costs one needless pass.
+/// The readers of one source. Topics are kept as hashes: a collision costs one needless reconcile.
 #[derive(Default)]
 pub struct Subscribers(Mutex<BTreeMap<(u64, u64), Waker>>);
 
 impl Subscribers {
-    pub(crate) fn wake(&self, topic: &impl Hash) {
+    pub(crate) fn notify(&self, topic: &impl Hash) {
         let topic = digest(topic);
         self.0.lock().range((topic, 0)..=(topic, u64::MAX)).for_each(|(_, waker)| waker());
     }
@@ -29,7 +31,7 @@ impl Subscribers {
     }
 }
 
-/// The subscriptions of one pass. They last until this is dropped.
+/// The subscriptions of one reconcile. They last until this is dropped.
 pub(crate) struct Subscriptions {
     id: u64,
     waker: Waker,
@@ -42,8 +44,8 @@ impl Subscriptions {
         Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), waker, topics: Mutex::default() }
     }
 
-    /// With the same waker, and no subscriptions.
-    pub(crate) fn twin(&self) -> Self {
+    /// A new, empty set of subscriptions that triggers the same object.
+    pub(crate) fn with_same_waker(&self) -> Self {
         Self::new(self.waker.clone())
     }
 
@@ -69,17 +71,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_reader_is_woken_by_its_topics_alone_and_leaves_nothing_behind() {
+    fn a_reader_is_triggered_by_its_topics_alone_and_leaves_nothing_behind() {
         let subscribers = Arc::new(Subscribers::default());
-        let woken = Arc::new(AtomicU64::new(0));
-        let counter = woken.clone();
+        let triggered = Arc::new(AtomicU64::new(0));
+        let counter = triggered.clone();
         let reads = Subscriptions::new(Arc::new(move || _ = counter.fetch_add(1, Ordering::Relaxed)));
         reads.subscribe(&subscribers, &"read");
         reads.subscribe(&subscribers, &"read");
 
-        subscribers.wake(&"unread");
-        subscribers.wake(&"read");
-        assert_eq!(woken.load(Ordering::Relaxed), 1);
+        subscribers.notify(&"unread");
+        subscribers.notify(&"read");
+        assert_eq!(triggered.load(Ordering::Relaxed), 1);
 
         drop(reads);
         assert!(subscribers.0.lock().is_empty());

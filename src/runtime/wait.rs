@@ -27,16 +27,16 @@ pub enum WaitingFor {
     ApiServer,
     /// The plan was made from something that has changed since.
     FreshCache,
-    /// For the next try at a field that another manager keeps reverting.
+    /// For the next attempt to write a field that another manager keeps reverting.
     FieldConflict,
-    /// For an inherited Cluster to pass its check, or be released.
+    /// For a taken-over Cluster to pass its check, or be released.
     TakeOver,
     /// For the children of a restored parent.
     Restore,
 }
 
 impl WaitingFor {
-    /// Whether only a look into the workload cluster can end the wait.
+    /// Whether the reconcile has to read from the workload cluster to find out that the wait is over.
     pub(crate) fn is_inside_workload(self) -> bool {
         matches!(self, Self::WorkloadCluster | Self::Node | Self::Drain | Self::Etcd)
     }

@@ -1,7 +1,8 @@
-//! Asks the server which objects have a label's value.
+//! Lists the objects that have a label value, directly from the API server.
 //!
-//! A server may have to decode the namespace's whole collection to answer. Hundreds of such lists at once, as at the
-//! end of a fleet's rollout, would all time out. So there is one at a time, for all who asked before it was sent.
+//! The server may have to decode the namespace's whole collection to answer. Hundreds of such lists at once, as at the
+//! end of a fleet's rollout, would all time out. So one list is sent at a time, and its selector covers the values of
+//! all callers who arrived before it was sent.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
@@ -12,7 +13,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::sync::OnceCell;
 
-use super::entry::MetadataOnly;
+use super::format::MetadataOnly;
 use crate::client::{ApiClient, ApiError, Filter, METADATA_LIST, Pages};
 
 /// Few objects match, so one page is nearly always enough.
@@ -23,24 +24,27 @@ type Scope = (Kind, String, &'static str);
 
 #[derive(Default)]
 pub(crate) struct BatchedLists {
-    desks: Mutex<HashMap<Scope, Weak<Desk>>>,
+    queues: Mutex<HashMap<Scope, Weak<ListQueue>>>,
 }
 
+/// The lists of one [`Scope`].
 #[derive(Default)]
-struct Desk {
-    /// The question that has not been sent yet.
-    next: Mutex<Arc<Question>>,
-    turn: tokio::sync::Mutex<()>,
+struct ListQueue {
+    /// The batch that has not been sent yet. New callers join it.
+    next: Mutex<Arc<Batch>>,
+    /// Locked while a list is in flight.
+    in_flight: tokio::sync::Mutex<()>,
 }
 
+/// The label values that one list asks for, and the objects that it has found.
 #[derive(Default)]
-struct Question {
+struct Batch {
     values: Mutex<BTreeSet<String>>,
-    answer: OnceCell<Vec<ObjectMeta>>,
+    found: OnceCell<Vec<ObjectMeta>>,
 }
 
 impl BatchedLists {
-    /// Their UIDs, as they were at some time after the call.
+    /// Returns the UIDs of the objects whose `label` has `value`. The list is sent after this call has begun.
     pub(crate) async fn labelled(
         &self,
         client: &ApiClient,
@@ -54,7 +58,7 @@ impl BatchedLists {
             #[serde(borrow)]
             items: Option<Vec<&'a RawValue>>,
         }
-        // No label has such a value, and it would spoil the others' selector.
+        // No object can have an invalid label value, and it would make the whole batch's selector invalid.
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
         let has_plain_ends = value.trim_matches(['-', '_', '.']) == value;
         if value.len() > 63 || !value.chars().all(is_plain) || !has_plain_ends {
@@ -71,52 +75,55 @@ impl BatchedLists {
                 for item in serde_json::from_str::<List<'_>>(&page)?.items.unwrap_or_default() {
                     let ObjectMeta { uid, mut labels, .. } =
                         serde_json::from_str::<MetadataOnly>(item.get())?.metadata;
-                    labels.iter_mut().for_each(|labels| labels.retain(|key, _| key == label));
+                    if let Some(labels) = &mut labels {
+                        labels.retain(|key, _| key == label);
+                    }
                     found.push(ObjectMeta { uid, labels, ..ObjectMeta::default() });
                 }
             }
             Ok(found)
         };
-        self.desk(kind, namespace, label).ask(label, value, list).await
+        self.queue(kind, namespace, label).list_in_batch(label, value, list).await
     }
 
-    fn desk(&self, kind: &Kind, namespace: &str, label: &'static str) -> Arc<Desk> {
-        let mut desks = self.desks.lock();
-        desks.retain(|_, desk| desk.strong_count() > 0);
-        let held = desks.entry((kind.clone(), namespace.to_owned(), label)).or_default();
-        let desk = held.upgrade().unwrap_or_default();
-        *held = Arc::downgrade(&desk);
-        desk
+    fn queue(&self, kind: &Kind, namespace: &str, label: &'static str) -> Arc<ListQueue> {
+        let mut queues = self.queues.lock();
+        queues.retain(|_, queue| queue.strong_count() > 0);
+        let weak = queues.entry((kind.clone(), namespace.to_owned(), label)).or_default();
+        let queue = weak.upgrade().unwrap_or_default();
+        *weak = Arc::downgrade(&queue);
+        queue
     }
 }
 
-impl Desk {
-    async fn ask<Listing: Future<Output = Result<Vec<ObjectMeta>, ApiError>>>(
+impl ListQueue {
+    async fn list_in_batch<Listing: Future<Output = Result<Vec<ObjectMeta>, ApiError>>>(
         &self,
         label: &str,
         value: &str,
         list: impl FnOnce(Vec<String>) -> Listing,
     ) -> Result<Vec<String>, ApiError> {
-        let question = {
+        let batch = {
             let next = self.next.lock();
             next.values.lock().insert(value.to_owned());
             next.clone()
         };
-        // If this fails or is dropped, another who waits for the same answer takes its place.
+        // If this list fails or is cancelled, another caller in the same batch sends it again.
         let send = async || {
-            let _turn = self.turn.lock().await;
-            list(self.close(&question)).await
+            let _in_flight = self.in_flight.lock().await;
+            list(self.close(&batch)).await
         };
-        let found = question.answer.get_or_try_init(send).await?;
+        let found = batch.found.get_or_try_init(send).await?;
         Ok(found.iter().filter(|it| it.label(label) == Some(value)).map(|it| it.uid().to_owned()).collect())
     }
 
-    fn close(&self, question: &Arc<Question>) -> Vec<String> {
+    /// Stops new callers from joining the batch, and returns its values.
+    fn close(&self, batch: &Arc<Batch>) -> Vec<String> {
         let mut next = self.next.lock();
-        if Arc::ptr_eq(&next, question) {
+        if Arc::ptr_eq(&next, batch) {
             *next = Arc::default();
         }
-        question.values.lock().iter().cloned().collect()
+        batch.values.lock().iter().cloned().collect()
     }
 }
 
@@ -127,8 +134,8 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn those_who_come_during_a_list_share_the_next_and_outlast_its_failure() {
-        let (desk, sent) = (Desk::default(), Mutex::new(Vec::new()));
+    async fn callers_that_arrive_during_a_list_share_the_next_and_retry_its_failure() {
+        let (queue, sent) = (ListQueue::default(), Mutex::new(Vec::new()));
         let list = async |values: Vec<String>| {
             sent.lock().push(values.concat());
             tokio::time::sleep(Duration::from_secs(1)).await;
@@ -143,10 +150,12 @@ mod tests {
                 Ok(values.iter().map(object).collect())
             }
         };
-        let answers =
-            futures::future::join_all(["a", "b", "c", "a"].map(|value| desk.ask("label", value, list))).await;
-        let answers = Vec::from_iter(answers.into_iter().map(|uids| uids.unwrap_or_default().concat()));
-        assert_eq!(answers, ["A", "", "C", "A"]);
+        let results = futures::future::join_all(
+            ["a", "b", "c", "a"].map(|value| queue.list_in_batch("label", value, list)),
+        )
+        .await;
+        let results = Vec::from_iter(results.into_iter().map(|uids| uids.unwrap_or_default().concat()));
+        assert_eq!(results, ["A", "", "C", "A"]);
         assert_eq!(*sent.lock(), ["a", "abc", "abc"]);
     }
 }

@@ -1,6 +1,6 @@
-//! Holds an object as compressed JSON, which is several times smaller than the decoded object.
+//! Stores an object as compressed JSON, which is several times smaller than the decoded object.
 //!
-//! The objects that were decoded last keep a decoded copy too, as a change tends to be read by several passes.
+//! The objects that were decoded last keep a decoded copy too, because a change tends to be read by several reconciles.
 
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
@@ -13,66 +13,73 @@ use serde_json::Value;
 
 use crate::client::redact;
 
-/// For the whole process. Copies that a pass holds come on top.
+/// The limit on decoded copies in the whole process. Copies that a reconcile is using may exceed it.
 const KEPT_BYTES: usize = 32 << 20;
-/// A smaller copy counts as this much, which keeps at most 512.
+/// A smaller copy counts as this much, so at most 512 copies are kept.
 const LEAST_COPY_BYTES: usize = KEPT_BYTES / 512;
-/// Objects change over their lives, so the model is renewed. Each lasts as long as any object that was packed by it.
-const USES_OF_A_MODEL: usize = 256;
-const MAX_MODEL_BYTES: usize = 8 << 10;
+/// Objects change over time, so a family gets a new compression dictionary after this many uses. An old dictionary
+/// stays in memory while any object that was compressed with it does.
+const USES_PER_DICTIONARY: usize = 256;
+const MAX_DICTIONARY_BYTES: usize = 8 << 10;
 
 pub(crate) type Erased = Arc<dyn Any + Send + Sync>;
-type Slot = Mutex<Option<Decoded>>;
+type CopySlot = Mutex<Option<Decoded>>;
 
 struct Decoded {
     object: Erased,
-    /// Since the sweep last came by.
+    /// Whether the copy has been read since [`DecodedCopies::add`] last considered dropping it.
     was_read: bool,
 }
 
-static COPIES: Copies = Copies::new(KEPT_BYTES);
+static COPIES: DecodedCopies = DecodedCopies::new(KEPT_BYTES);
 
 pub(crate) struct Compressed {
     bytes: Box<[u8]>,
-    /// The compression's dictionary: the JSON of an earlier object of the same family.
-    model: Arc<[u8]>,
-    copy: Arc<Slot>,
+    /// The JSON of an earlier object of the same family.
+    dictionary: Arc<[u8]>,
+    copy: Arc<CopySlot>,
     /// The memory that the object takes when it is decoded.
     pub weight: usize,
 }
 
 impl Compressed {
-    /// The objects of one `family` should be alike.
+    /// Objects with the same `family` share a compression dictionary, so they should be alike.
     pub(crate) fn new(object: &Value, family: u64) -> Self {
         let json = object.to_string().into_bytes();
-        let model = model_for(family, &json);
-        let bytes = lz4_flex::block::compress_prepend_size_with_dict(&json, &model);
-        // Shrinking the vector in place would keep its slack.
-        Self { bytes: bytes.as_slice().into(), model, copy: Arc::default(), weight: weight::of_value(object) }
+        let dictionary = dictionary_for(family, &json);
+        let bytes = lz4_flex::block::compress_prepend_size_with_dict(&json, &dictionary);
+        // Shrinking the vector in place would not free its spare capacity.
+        Self {
+            bytes: bytes.as_slice().into(),
+            dictionary,
+            copy: Arc::default(),
+            weight: weight::of_value(object),
+        }
     }
 
     pub(crate) fn stored_bytes(&self) -> usize {
         self.bytes.len()
     }
 
-    /// Keeps no copy.
+    /// Decodes the object without keeping a copy.
     pub(crate) fn read<T: DeserializeOwned>(&self) -> Result<T, String> {
-        let json = lz4_flex::block::decompress_size_prepended_with_dict(&self.bytes, &self.model)
+        let json = lz4_flex::block::decompress_size_prepended_with_dict(&self.bytes, &self.dictionary)
             .map_err(|error| error.to_string())?;
         serde_json::from_slice(&json).map_err(|error| {
-            // The place is in text that no user has seen, and it moves with every edit.
-            let place = format!(" at line {} column {}", error.line(), error.column());
-            redact::without_values(&error.to_string().replace(&place, ""))
+            // The position refers to text that no user has seen, and it changes with every edit.
+            let position = format!(" at line {} column {}", error.line(), error.column());
+            redact::without_values(&error.to_string().replace(&position, ""))
         })
     }
 
+    /// Returns the shared decoded copy, and decodes the object if there is none.
     pub(crate) fn decoded<T: DeserializeOwned + Send + Sync + 'static>(&self) -> Result<Arc<T>, String> {
         self.decoded_among(&COPIES)
     }
 
     fn decoded_among<T: DeserializeOwned + Send + Sync + 'static>(
         &self,
-        copies: &Copies,
+        copies: &DecodedCopies,
     ) -> Result<Arc<T>, String> {
         if let Some(kept) = &mut *self.copy.lock()
             && let Ok(copy) = kept.object.clone().downcast()
@@ -88,41 +95,43 @@ impl Compressed {
     }
 }
 
-fn model_for(family: u64, json: &[u8]) -> Arc<[u8]> {
+fn dictionary_for(family: u64, json: &[u8]) -> Arc<[u8]> {
     #[derive(Default)]
-    struct Model {
+    struct Dictionary {
         json: Arc<[u8]>,
         uses: usize,
     }
-    static MODELS: Mutex<BTreeMap<u64, Model>> = Mutex::new(BTreeMap::new());
-    let mut models = MODELS.lock();
-    let model = models.entry(family).or_default();
-    if model.uses == 0 {
-        model.json = json[..json.len().min(MAX_MODEL_BYTES)].into();
+    static DICTIONARIES: Mutex<BTreeMap<u64, Dictionary>> = Mutex::new(BTreeMap::new());
+    let mut dictionaries = DICTIONARIES.lock();
+    let dictionary = dictionaries.entry(family).or_default();
+    if dictionary.uses == 0 {
+        dictionary.json = json[..json.len().min(MAX_DICTIONARY_BYTES)].into();
     }
-    model.uses = (model.uses + 1) % USES_OF_A_MODEL;
-    model.json.clone()
+    dictionary.uses = (dictionary.uses + 1) % USES_PER_DICTIONARY;
+    dictionary.json.clone()
 }
 
-struct Copies {
+/// Tracks the decoded copies, and drops idle ones once they exceed `max_bytes`.
+struct DecodedCopies {
     max_bytes: usize,
     kept: Mutex<Kept>,
 }
 
 struct Kept {
-    /// Each with its weight. The oldest is first.
-    slots: VecDeque<(Weak<Slot>, usize)>,
+    /// The copies with their weights, oldest first.
+    slots: VecDeque<(Weak<CopySlot>, usize)>,
     bytes: usize,
 }
 
-impl Copies {
+impl DecodedCopies {
     const fn new(max_bytes: usize) -> Self {
         Self { max_bytes, kept: Mutex::new(Kept { slots: VecDeque::new(), bytes: 0 }) }
     }
 
-    /// A copy that is in use or has been read again stays. Otherwise a scan of a large cluster would push out the copies
-    /// that it has yet to reach. Looking at three times the weight that was added brings the total down again afterwards.
-    fn add(&self, slot: &Arc<Slot>, weight: usize) {
+    /// Adds a copy, and drops old ones if the total is over the limit. A copy that is in use or was read recently
+    /// stays. Otherwise a scan of a large cluster would drop the copies that it has yet to reach. Each call examines up
+    /// to three times the weight that it adds, so the total falls again after such a scan.
+    fn add(&self, slot: &Arc<CopySlot>, weight: usize) {
         let mut kept = self.kept.lock();
         kept.slots.push_back((Arc::downgrade(slot), weight));
         kept.bytes += weight;
@@ -152,7 +161,7 @@ mod tests {
     #[test]
     fn copies_are_shared_while_in_use_and_then_shrink_to_the_limit() {
         let (copies, objects) = (
-            Copies::new(4 * LEAST_COPY_BYTES),
+            DecodedCopies::new(4 * LEAST_COPY_BYTES),
             Vec::from_iter((0..40).map(|it| Compressed::new(&json!(it), 0))),
         );
         let read = |number: usize| objects[number].decoded_among::<usize>(&copies).unwrap();
@@ -168,7 +177,7 @@ mod tests {
 
     #[test]
     fn fewer_copies_are_kept_of_objects_that_take_more_memory() {
-        let (copies, object) = (Copies::new(KEPT_BYTES), Value::from(vec![json!({"a": 1}); 10_000]));
+        let (copies, object) = (DecodedCopies::new(KEPT_BYTES), Value::from(vec![json!({"a": 1}); 10_000]));
         let objects = Vec::from_iter((0..12).map(|_| Compressed::new(&object, 2)));
         objects.iter().for_each(|compressed| drop(compressed.decoded_among::<Value>(&copies)));
         assert_eq!(objects.iter().filter(|compressed| compressed.copy.lock().is_some()).count(), 4);
@@ -176,26 +185,26 @@ mod tests {
 
     #[test]
     fn repeated_scans_of_more_than_the_limit_keep_their_copies_when_one_object_changes() {
-        let (copies, pack) =
-            (Copies::new(4 * LEAST_COPY_BYTES), |number: usize| Compressed::new(&json!(number), 0));
+        let (copies, compress) =
+            (DecodedCopies::new(4 * LEAST_COPY_BYTES), |number: usize| Compressed::new(&json!(number), 0));
         let scan = |objects: &[Compressed]| {
             Vec::from_iter(objects.iter().map(|it| it.decoded_among::<usize>(&copies).unwrap()))
         };
-        let mut objects = Vec::from_iter((0..40).map(pack));
+        let mut objects = Vec::from_iter((0..40).map(compress));
         drop(scan(&objects));
         let before = Vec::from_iter(scan(&objects).iter().map(Arc::downgrade));
-        objects[0] = pack(40);
+        objects[0] = compress(40);
         drop(scan(&objects));
         assert_eq!(before.iter().filter(|copy| copy.upgrade().is_some()).count(), 39);
     }
 
     #[test]
-    fn objects_are_packed_by_what_they_share_and_outlast_their_model() {
+    fn objects_share_a_dictionary_and_still_decode_after_it_is_replaced() {
         let shared = String::from_iter((0..300).map(|_| rand::random_range('a'..='z')));
         let object =
             |number: usize| json!({"number": number, "shared": shared, "tail": "a".repeat(number * 20)});
         let compressed =
-            Vec::from_iter((0..3 * USES_OF_A_MODEL).map(|number| Compressed::new(&object(number), 1)));
+            Vec::from_iter((0..3 * USES_PER_DICTIONARY).map(|number| Compressed::new(&object(number), 1)));
         for (number, compressed) in compressed.iter().enumerate() {
             assert_eq!(compressed.read(), Ok(object(number)));
             assert!(compressed.bytes.len() < shared.len(), "{number}");

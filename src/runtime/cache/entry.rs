@@ -1,205 +1,90 @@
-//! What the cache keeps of one object, and how a kind's JSON is cut down to it.
+//! What the cache keeps of one object, and how that is derived from the object's JSON.
 
-use std::any::TypeId;
 use std::sync::atomic::AtomicI64;
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use capstan_limits::weight;
-use capstan_meta::caching::Caching;
 use capstan_meta::fingerprint::{self, digest};
 use capstan_meta::names::annotation;
-use capstan_meta::{Index, Key, ObjectMeta, Resource, raw_json};
+use capstan_meta::{Index, Key, ObjectMeta};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::compressed::{Compressed, Erased};
+use super::format::Shape;
+use super::header::ObjectHeader;
 use super::quota::{Charge, Quota};
 use super::trim;
-use crate::client::redact;
 use crate::fields::{Applied, managers};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-/// Decoding an object takes several times its weight for a moment, so those above this are decoded one at a time.
+/// Decoding an object takes several times its weight for a moment, so objects above this weight are decoded one at a
+/// time.
 const LARGE_WEIGHT: usize = 2 << 20;
-/// About what an index takes, with its place in the store's register.
+/// The approximate memory of one index value, including its entry in the store's index map.
 const INDEX_BYTES: usize = 200;
 
-/// For compressed objects. Few take more than 64 KiB, and only what they take beyond that is counted.
-static STORED: LazyLock<Quota> = LazyLock::new(|| Quota::new(64 << 10, 48 << 20, 96 << 20));
-/// For the contents of Secrets and ConfigMaps. A kubeconfig or a certificate authority is too small to count.
-static CONTENTS: LazyLock<Quota> = LazyLock::new(|| Quota::new(16 << 10, 8 << 20, 16 << 20));
+/// The quota for compressed objects. Few take more than 64 KiB, and only what they take beyond that is counted.
+static OBJECT_QUOTA: LazyLock<Quota> = LazyLock::new(|| Quota::new(64 << 10, 48 << 20, 96 << 20));
+/// The quota for the contents of Secrets and ConfigMaps. A kubeconfig or a certificate authority is too small to count.
+static CONTENTS_QUOTA: LazyLock<Quota> = LazyLock::new(|| Quota::new(16 << 10, 8 << 20, 16 << 20));
 
-/// How the objects of one kind are fetched and held.
-#[derive(Clone, Copy)]
-pub(crate) struct Shape {
-    pub id: TypeId,
-    pub is_metadata_only: bool,
-    pub is_whole: bool,
-    pub is_namespaced: bool,
-    pub caching: Caching,
-    parse: fn(&str) -> serde_json::Result<Value>,
-    /// Says why the object does not decode.
-    check: fn(&Compressed) -> Result<(), String>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct MetadataOnly {
-    pub metadata: ObjectMeta,
-}
-
-impl Shape {
-    /// As the kind declares it.
-    pub(crate) fn of<K: Resource>() -> Self {
-        if K::CACHING.keeps_unknown_fields {
-            Self::whole::<K>().declared_by::<K>()
-        } else {
-            Self::known_fields::<K>()
-        }
-    }
-
-    /// Only the fields that `K` has. A change to any other triggers nothing.
-    pub(crate) fn known_fields<K: Resource>() -> Self {
-        Self::fields_of::<K>().declared_by::<K>()
-    }
-
-    pub(crate) fn metadata() -> Self {
-        Self { is_metadata_only: true, ..Self::fields_of::<MetadataOnly>() }
-    }
-
-    /// The whole object, as JSON.
-    pub(crate) fn untyped() -> Self {
-        Self { check: |_| Ok(()), ..Self::whole::<Value>() }
-    }
-
-    fn whole<T: DeserializeOwned + Send + Sync + 'static>() -> Self {
-        Self {
-            id: TypeId::of::<T>(),
-            is_metadata_only: false,
-            is_whole: true,
-            is_namespaced: true,
-            caching: Caching::WHOLE,
-            parse: raw_json::with_applied_fields,
-            check: |compressed| compressed.decoded::<T>().map(drop),
-        }
-    }
-
-    fn fields_of<T: Serialize + DeserializeOwned + Send + Sync + 'static>() -> Self {
-        Self {
-            is_whole: false,
-            parse: |json| serde_json::to_value(serde_json::from_str::<T>(json)?),
-            ..Self::whole::<T>()
-        }
-    }
-
-    fn declared_by<K: Resource>(self) -> Self {
-        Self { is_namespaced: K::is_namespaced(), caching: K::CACHING, ..self }
-    }
-
-    fn indexes(&self, key: &Key, object: &Value) -> Box<[Arc<Index>]> {
-        Index::common(key, object)
-            .into_iter()
-            .chain((self.caching.indexes)(key, object))
-            .map(Arc::new)
-            .collect()
-    }
-
-    fn parse_within_limit(&self, json: &str, weight: usize) -> Result<Value, String> {
-        if self.is_whole && weight > weight::MAX_OBJECT_BYTES {
-            return Err(format!("it {}", weight::excess(weight, weight::MAX_OBJECT_BYTES)));
-        }
-        (self.parse)(json).map_err(|error| redact::without_values(&error.to_string()))
-    }
-}
-
-/// The part of an object that every API server reply has, whatever is wrong with the rest.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Identity {
-    pub namespace: String,
-    pub name: String,
-    pub uid: String,
-    pub resource_version: String,
-    pub generation: Option<i64>,
-    pub deletion_timestamp: Option<String>,
-    deletion_grace_period_seconds: Option<i64>,
-    finalizers: Vec<String>,
-}
-
-impl Identity {
-    pub(crate) fn of(json: &str) -> serde_json::Result<Self> {
-        #[derive(Deserialize)]
-        struct Object {
-            #[serde(default)]
-            metadata: Identity,
-        }
-        Ok(serde_json::from_str::<Object>(json)?.metadata)
-    }
-
-    pub(crate) fn key(&self) -> Key {
-        Key::new(&self.namespace, &self.name)
-    }
-
-    /// The resource versions of one kind are integers that grow with every write.
-    pub(crate) fn version(&self) -> u64 {
-        self.resource_version.parse().unwrap_or_default()
-    }
-
-    /// Whether a delete leaves the object in place for now.
-    pub(crate) fn outlasts_deletion(&self) -> bool {
-        !self.finalizers.is_empty() || self.deletion_grace_period_seconds.is_some_and(|seconds| seconds > 0)
-    }
-}
-
+/// Stands for an object that exists, but that does not decode or is too large to cache.
 #[derive(Debug)]
 pub struct Undecodable {
     pub metadata: ObjectMeta,
     pub cause: String,
-    /// The bytes that it would take, if it is only the cache's quota that has no room for it.
-    awaited_room: Option<usize>,
+    /// The bytes that the object would take, if the cache's quota is the only reason why it is not stored.
+    refused_bytes: Option<usize>,
 }
 
-/// Why an object is not held.
-struct Refusal {
+/// Why an object is not stored.
+struct NotStored {
     cause: String,
-    awaited_room: Option<usize>,
+    refused_bytes: Option<usize>,
 }
 
-impl From<String> for Refusal {
+impl From<String> for NotStored {
     fn from(cause: String) -> Self {
-        Self { cause, awaited_room: None }
+        Self { cause, refused_bytes: None }
     }
 }
 
-pub(crate) struct Contents {
+/// A whole Secret or ConfigMap, decoded.
+pub(crate) struct FetchedContents {
     pub object: Erased,
     pub weight: usize,
     _charge: Option<Box<Charge>>,
 }
 
+/// One version of one object in the cache.
 pub(crate) struct Entry {
     pub uid: String,
     pub version: u64,
     pub generation: Option<i64>,
     pub is_deleting: bool,
-    /// Its status is of an earlier spec, or it has none.
+    /// True if `status.observedGeneration` is not the object's generation.
     pub is_edited: bool,
     pub held: Result<Compressed, Arc<Undecodable>>,
-    /// The whole of an object whose metadata alone is watched, once someone has fetched this version.
-    pub contents: OnceLock<Box<Contents>>,
-    /// Counts a large object towards [`STORED`].
+    /// The whole of an object of which only the metadata is watched. It is set once a reconcile has fetched this
+    /// version.
+    pub contents: OnceLock<Box<FetchedContents>>,
+    /// Counts a large object towards [`OBJECT_QUOTA`].
     pub _charge: Option<Box<Charge>>,
     pub indexes: Box<[Arc<Index>]>,
+    /// What each field manager has applied.
     pub applied: parking_lot::Mutex<Box<[Applied]>>,
+    /// Whether the API server has erased the object's `managedFields`. See [`managers`].
     pub has_lost_managers: bool,
-    /// The API versions that its `managedFields` name, besides its own.
+    /// The API versions that the object's `managedFields` name, besides the version that it was read at.
     pub other_versions: Box<[String]>,
-    /// If taking the obsolete ones out has failed: when to try again, in seconds since the Unix epoch.
+    /// The earliest time for the next repair of `managedFields` after a failed one, in seconds since the Unix epoch.
     pub next_repair: AtomicI64,
-    /// Changes when anything that is held changes, and when the field managers need repair.
+    /// Changes when any stored field changes, and when the field managers need repair.
     pub digest: u64,
-    /// Changes when anything that an apply can declare does.
-    pub content: u64,
+    /// Changes when any field that a server-side apply can set changes.
+    pub applied_fingerprint: u64,
     /// See `Caching::spec_fingerprint`.
     pub spec_fingerprint: u64,
     /// See `Caching::topology_fingerprint`. This also changes when the field managers need repair.
@@ -207,18 +92,18 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    pub(crate) fn decode(shape: &Shape, json: &str) -> serde_json::Result<(Key, Self)> {
-        Ok(Self::decode_known(shape, &Identity::of(json)?, json))
+    pub(crate) fn decode(format: &Shape, json: &str) -> serde_json::Result<(Key, Self)> {
+        Ok(Self::decode_with_header(format, &ObjectHeader::of(json)?, json))
     }
 
-    pub(crate) fn decode_known(shape: &Shape, identity: &Identity, json: &str) -> (Key, Self) {
+    pub(crate) fn decode_with_header(format: &Shape, header: &ObjectHeader, json: &str) -> (Key, Self) {
         static DECODING_LARGE: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-        let json = &*(shape.caching.trim)(json);
+        let json = &*(format.caching.trim)(json);
         let weight = weight::of_json(json);
         let decode = || {
-            let object = shape.parse_within_limit(json, weight).map_err(Refusal::from);
-            let entry = object.and_then(|object| Self::of(shape, identity, object));
-            (identity.key(), entry.unwrap_or_else(|cause| Self::undecodable(shape, identity, json, cause)))
+            let object = format.parse_within_limit(json, weight).map_err(NotStored::from);
+            let entry = object.and_then(|object| Self::of(format, header, object));
+            (header.key(), entry.unwrap_or_else(|cause| Self::undecodable(format, header, json, cause)))
         };
         if weight <= LARGE_WEIGHT {
             return decode();
@@ -229,42 +114,44 @@ impl Entry {
         })
     }
 
-    fn of(shape: &Shape, identity: &Identity, mut object: Value) -> Result<Self, Refusal> {
+    fn of(format: &Shape, header: &ObjectHeader, mut object: Value) -> Result<Self, NotStored> {
         let has_lost_managers = managers::are_lost(&object);
         let managed_fields = remove(&mut object, "/metadata", "managedFields");
-        // Knowing nothing sends the next apply the way that repairs them.
+        // With no record of earlier applies, the next apply reads the live object, and so repairs its `managedFields`.
         let applied = if has_lost_managers { Vec::new() } else { Applied::all(&managed_fields, &object) };
         remove(&mut object, "/metadata/annotations", LAST_APPLIED);
         remove(&mut object, "/metadata/annotations", annotation::APPLIED);
-        if shape.is_metadata_only {
+        if format.is_metadata_only {
             trim::drop_foreign_labels_and_annotations(&mut object);
         }
 
-        // What is inside an object that is held as metadata alone may have changed with any version.
+        // If only the metadata is stored, every new resource version may have changed the contents.
         remove(&mut object, "/metadata", "resourceVersion");
         let whole =
-            if shape.is_metadata_only { identity.version() } else { digest(&(&object, has_lost_managers)) };
+            if format.is_metadata_only { header.version() } else { digest(&(&object, has_lost_managers)) };
         if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
-            metadata.insert("resourceVersion".to_owned(), identity.resource_version.as_str().into());
+            metadata.insert("resourceVersion".to_owned(), header.resource_version.as_str().into());
         }
 
-        let compressed = Compressed::new(&object, digest(&(shape.id, &object["kind"])));
-        let indexes = shape.indexes(&identity.key(), &object);
+        let compressed = Compressed::new(&object, digest(&(format.id, &object["kind"])));
+        let indexes = format.indexes(&header.key(), &object);
         let keys: usize = applied.iter().map(Applied::stored_bytes).sum();
         let bytes = compressed.stored_bytes() + indexes.len() * INDEX_BYTES + keys;
-        // The kinds that are cut down are Secrets' metadata, CRDs, and a workload cluster's, which has a limit of its own.
-        let bytes = if shape.is_whole { bytes } else { 0 };
-        let charge = STORED.charge(&identity.namespace, &identity.uid, bytes).map_err(|limit| Refusal {
-            cause: format!("it would take the cache past its limit for large objects, which is {limit}"),
-            awaited_room: Some(bytes),
-        })?;
-        (shape.check)(&compressed)?;
+        // The quota leaves out the kinds that are stored in part: the metadata of Secrets and ConfigMaps, CRDs, and the
+        // kinds of a workload cluster, which have a limit of their own.
+        let bytes = if format.is_whole { bytes } else { 0 };
+        let charge =
+            OBJECT_QUOTA.charge(&header.namespace, &header.uid, bytes).map_err(|limit| NotStored {
+                cause: format!("it would take the cache past its limit for large objects, which is {limit}"),
+                refused_bytes: Some(bytes),
+            })?;
+        (format.check)(&compressed)?;
         Ok(Self {
-            version: identity.version(),
-            generation: identity.generation,
-            is_deleting: identity.deletion_timestamp.is_some(),
-            is_edited: identity.generation != object["status"]["observedGeneration"].as_i64(),
-            uid: identity.uid.clone(),
+            version: header.version(),
+            generation: header.generation,
+            is_deleting: header.deletion_timestamp.is_some(),
+            is_edited: header.generation != object["status"]["observedGeneration"].as_i64(),
+            uid: header.uid.clone(),
             contents: OnceLock::new(),
             _charge: charge,
             indexes,
@@ -273,54 +160,55 @@ impl Entry {
             other_versions: managers::other_versions(&managed_fields, &object),
             next_repair: AtomicI64::new(0),
             digest: whole,
-            content: if identity.generation.is_some() {
+            applied_fingerprint: if header.generation.is_some() {
                 fingerprint::of_applied_fields(&object)
             } else {
                 whole
             },
-            spec_fingerprint: (shape.caching.spec_fingerprint)(&object),
-            topology_fingerprint: (shape.caching.topology_fingerprint)
+            spec_fingerprint: (format.caching.spec_fingerprint)(&object),
+            topology_fingerprint: (format.caching.topology_fingerprint)
                 .map_or(whole, |of| of(&object) ^ u64::from(has_lost_managers)),
             held: Ok(compressed),
         })
     }
 
-    /// Nothing is known of what has changed, so each version wakes all of its readers.
-    fn undecodable(shape: &Shape, identity: &Identity, json: &str, refusal: Refusal) -> Self {
-        let Refusal { cause, awaited_room } = refusal;
+    /// The entry for an object that cannot be stored. It is unknown which fields change, so every version triggers all
+    /// readers.
+    fn undecodable(format: &Shape, header: &ObjectHeader, json: &str, not_stored: NotStored) -> Self {
+        let NotStored { cause, refused_bytes } = not_stored;
         let (skeleton, version) =
-            (trim::skeleton(json, shape.caching.indexed_spec_fields), identity.version());
+            (trim::skeleton(json, format.caching.indexed_spec_fields), header.version());
         let metadata = ObjectMeta::deserialize(&skeleton["metadata"])
-            .unwrap_or_else(|_| ObjectMeta { name: Some(identity.name.clone()), ..ObjectMeta::default() });
+            .unwrap_or_else(|_| ObjectMeta { name: Some(header.name.clone()), ..ObjectMeta::default() });
         Self {
             version,
-            generation: identity.generation,
-            is_deleting: identity.deletion_timestamp.is_some(),
+            generation: header.generation,
+            is_deleting: header.deletion_timestamp.is_some(),
             is_edited: false,
-            uid: identity.uid.clone(),
+            uid: header.uid.clone(),
             contents: OnceLock::new(),
             _charge: None,
-            indexes: shape.indexes(&identity.key(), &skeleton),
+            indexes: format.indexes(&header.key(), &skeleton),
             applied: parking_lot::Mutex::default(),
             has_lost_managers: false,
             other_versions: Box::default(),
             next_repair: AtomicI64::new(0),
             digest: version,
-            content: version,
+            applied_fingerprint: version,
             spec_fingerprint: version,
             topology_fingerprint: version,
-            held: Err(Arc::new(Undecodable { metadata, cause, awaited_room })),
+            held: Err(Arc::new(Undecodable { metadata, cause, refused_bytes })),
         }
     }
 
-    /// Whether the quota has refused it. The same version may then be read again.
-    pub(crate) fn awaits_room(&self) -> bool {
-        self.held.as_ref().is_err_and(|broken| broken.awaited_room.is_some())
+    /// Whether the quota has refused the object. The same version may then be decoded again.
+    pub(crate) fn is_over_quota(&self) -> bool {
+        self.held.as_ref().is_err_and(|object| object.refused_bytes.is_some())
     }
 
     pub(crate) fn would_fit_now(&self, namespace: &str) -> bool {
-        let bytes = self.held.as_ref().err().and_then(|broken| broken.awaited_room);
-        bytes.is_some_and(|bytes| STORED.charge(namespace, &self.uid, bytes).is_ok())
+        let bytes = self.held.as_ref().err().and_then(|object| object.refused_bytes);
+        bytes.is_some_and(|bytes| OBJECT_QUOTA.charge(namespace, &self.uid, bytes).is_ok())
     }
 
     /// The memory that a decoded copy takes.
@@ -328,23 +216,23 @@ impl Entry {
         self.held.as_ref().map_or(0, |compressed| compressed.weight)
     }
 
-    /// About what the entry itself takes.
+    /// The approximate memory that the entry itself takes.
     pub(crate) fn stored_bytes(&self) -> usize {
-        let held = match &self.held {
+        let object_bytes = match &self.held {
             Ok(compressed) => compressed.stored_bytes(),
-            Err(broken) => weight::of_value(&serde_json::json!(broken.metadata)),
+            Err(object) => weight::of_value(&serde_json::json!(object.metadata)),
         };
-        size_of::<Self>() + held + self.indexes.len() * INDEX_BYTES
+        size_of::<Self>() + object_bytes + self.indexes.len() * INDEX_BYTES
     }
 
     /// Contents that would take the cache past its limit are not kept, and so are fetched for each reader.
     pub(crate) fn keep_contents(&self, namespace: &str, object: Erased, weight: usize) {
-        if let Ok(charge) = CONTENTS.charge(namespace, &self.uid, weight) {
-            _ = self.contents.set(Box::new(Contents { object, weight, _charge: charge }));
+        if let Ok(charge) = CONTENTS_QUOTA.charge(namespace, &self.uid, weight) {
+            _ = self.contents.set(Box::new(FetchedContents { object, weight, _charge: charge }));
         }
     }
 
-    /// `None` if it does not decode.
+    /// The decoded object, or `None` if it does not decode.
     pub(crate) fn typed<T: DeserializeOwned + Send + Sync + 'static>(&self) -> Option<Arc<T>> {
         self.held.as_ref().ok()?.decoded().ok()
     }
@@ -400,10 +288,10 @@ mod tests {
 
     #[test]
     fn an_object_that_the_quota_refused_is_known_to_fit_once_another_has_gone() {
-        let filler = STORED.charge("crowded", "filler", 48 << 20).unwrap();
+        let filler = OBJECT_QUOTA.charge("crowded", "filler", 48 << 20).unwrap();
         let noise = Vec::from_iter((0..20_000).map(|_| rand::random::<u64>()));
         let entry = decode("crowded", 0, json!({"spec": noise}));
-        assert!(entry.awaits_room() && !entry.would_fit_now("crowded"));
+        assert!(entry.is_over_quota() && !entry.would_fit_now("crowded"));
         drop(filler);
         assert!(entry.would_fit_now("crowded"));
     }

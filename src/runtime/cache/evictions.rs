@@ -1,4 +1,4 @@
-//! How a server has lately answered evictions. A refusal changes no object, so there is nowhere else to read it.
+//! The API server's recent answers to evictions. A refusal changes no object, so it cannot be read from anywhere else.
 //!
 //! Losing this in a restart costs one early retry for each Pod.
 
@@ -11,24 +11,25 @@ use parking_lot::Mutex;
 use crate::client::ApiError;
 use crate::subscriptions::Subscribers;
 
-/// Far longer than the wait between two tries, so only Pods that nobody tries any more are forgotten.
+/// Far longer than the time between two attempts, so only Pods that are no longer being evicted are forgotten.
 const KEPT_FOR: SignedDuration = SignedDuration::from_mins(10);
 
-/// The latest try to evict one Pod.
+/// The latest attempt to evict one Pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attempt {
     pub at: Timestamp,
-    /// Counts this one.
+    /// The number of attempts so far, including this one.
     pub count: u32,
     /// What the planner gave to [`crate::Write::evict`].
     pub basis: Option<String>,
+    /// The error's message, if the attempt failed.
     pub refusal: Option<String>,
     pub refusal_code: Option<u16>,
 }
 
 #[derive(Default)]
 pub(crate) struct Evictions {
-    /// By the Pod's UID, which is also the readers' topic.
+    /// By the Pod's UID, which is also the topic that readers subscribe to.
     attempts: Mutex<HashMap<String, Attempt>>,
     pub subscribers: Arc<Subscribers>,
 }
@@ -38,14 +39,14 @@ impl Evictions {
         self.attempts.lock().get(uid).cloned()
     }
 
-    pub(crate) fn record(&self, uid: &str, basis: Option<String>, error: Option<&ApiError>) {
+    pub(crate) fn record(&self, uid: &str, budget_version: Option<String>, error: Option<&ApiError>) {
         let (refusal, refusal_code) = (error.map(ToString::to_string), error.and_then(ApiError::code));
         let at = Timestamp::now();
         let mut attempts = self.attempts.lock();
         attempts.retain(|_, attempt| at.duration_since(attempt.at) < KEPT_FOR);
         let count = attempts.get(uid).map_or(1, |before| before.count.saturating_add(1));
-        attempts.insert(uid.to_owned(), Attempt { at, count, basis, refusal, refusal_code });
+        attempts.insert(uid.to_owned(), Attempt { at, count, basis: budget_version, refusal, refusal_code });
         drop(attempts);
-        self.subscribers.wake(&uid);
+        self.subscribers.notify(&uid);
     }
 }

@@ -1,4 +1,5 @@
-//! Watches that last only while some pass reads them, for kinds that are too many or too seldom needed to keep.
+//! Watches with a selector, which last only while a reconcile reads them. They are for kinds whose objects are too
+//! many, or too seldom needed, to cache them all.
 
 use std::sync::{Arc, Weak};
 
@@ -7,14 +8,15 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
-use super::entry::Shape;
+use super::format::Shape;
 use super::store::Store;
 use super::watch;
 use crate::client::{ApiClient, Filter};
 use crate::telemetry::critical;
 
-/// Dropping it ends the watch. Only the watch feeds its store: a write's reply may not pass the filter.
-pub(crate) struct Filtered {
+/// Dropping this ends the watch. Replies to writes do not go into its store, because the object may not match the
+/// filter.
+pub(crate) struct FilteredWatch {
     pub store: Arc<Store>,
     filter: Filter,
     _watch: AbortOnDropHandle<()>,
@@ -22,29 +24,29 @@ pub(crate) struct Filtered {
 
 /// The filtered watches of one server. Readers with the same filter share one.
 #[derive(Default)]
-pub(crate) struct Watches(Mutex<Vec<Weak<Filtered>>>);
+pub(crate) struct FilteredWatches(Mutex<Vec<Weak<FilteredWatch>>>);
 
-impl Watches {
+impl FilteredWatches {
     pub(crate) fn open(
         &self,
         client: &ApiClient,
         span: &Span,
         kind: &Kind,
-        shape: Shape,
+        format: Shape,
         filter: &Filter,
-    ) -> Arc<Filtered> {
+    ) -> Arc<FilteredWatch> {
         let mut open = self.0.lock();
         open.retain(|watch| watch.strong_count() > 0);
         let same = (open.iter().filter_map(Weak::upgrade))
-            .find(|watch| watch.store.shape.id == shape.id && watch.filter == *filter);
+            .find(|watch| watch.store.format.id == format.id && watch.filter == *filter);
         same.unwrap_or_else(|| {
-            let store = Arc::new(Store::new(kind.clone(), shape));
+            let store = Arc::new(Store::new(kind.clone(), format));
             let subscribers = store.subscribers.clone();
             store.listen(Box::new(move |_, _| subscribers.notify_all()));
             let watch = watch::run(client.clone(), filter.clone(), store.clone());
             let task =
                 AbortOnDropHandle::new(tokio::spawn(critical("watch", watch).instrument(span.clone())));
-            let filtered = Arc::new(Filtered { store, filter: filter.clone(), _watch: task });
+            let filtered = Arc::new(FilteredWatch { store, filter: filter.clone(), _watch: task });
             open.push(Arc::downgrade(&filtered));
             filtered
         })

@@ -5,20 +5,21 @@ use std::sync::Arc;
 
 use capstan_meta::{Index, Key};
 
-/// Which keys are under which index. One ordered set, since most indexes have one key, and a set each would dwarf it.
+/// Maps index values to keys. It is one ordered set of pairs, because most values have one key, and a set for each
+/// value would take far more memory.
 #[derive(Default)]
-pub(crate) struct Register(BTreeSet<(Arc<Index>, Arc<Key>)>);
+pub(crate) struct IndexMap(BTreeSet<(Arc<Index>, Arc<Key>)>);
 
-impl Register {
-    /// In order.
+impl IndexMap {
+    /// The keys that have this index value, in order.
     pub(crate) fn keys(&self, index: &Index) -> impl Iterator<Item = &Key> {
         self.under(Arc::new(index.clone())).map(|(_, key)| &**key)
     }
 
-    /// Swaps `index` for an equal one that is held already, so that the two share their text.
+    /// Also replaces `index` with an equal value that is in the map already, so that the two share one allocation.
     pub(crate) fn add(&mut self, index: &mut Arc<Index>, key: &Arc<Key>) {
-        if let Some((held, _)) = self.under(index.clone()).next() {
-            index.clone_from(held);
+        if let Some((existing, _)) = self.under(index.clone()).next() {
+            index.clone_from(existing);
         }
         self.0.insert((index.clone(), key.clone()));
     }
@@ -35,6 +36,6 @@ impl Register {
     fn under(&self, index: Arc<Index>) -> impl Iterator<Item = &(Arc<Index>, Arc<Key>)> {
         self.0
             .range((index.clone(), Arc::new(Key::new("", "")))..)
-            .take_while(move |(held, _)| *held == index)
+            .take_while(move |(existing, _)| *existing == index)
     }
 }

@@ -1,11 +1,13 @@
-//! The stores of one API server. A kind is watched from the moment something reads it, and until it is
-//! neither served nor read.
+//! The cache of one API server, with a store for each kind. A kind is watched from its first read until it is neither
+//! served nor read.
 
 mod batched_lists;
 mod compressed;
 mod entry;
 mod evictions;
 mod filtered;
+mod format;
+mod header;
 mod index;
 mod overlay;
 mod quota;
@@ -22,14 +24,16 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
-pub(crate) use self::entry::{Entry, Identity, MetadataOnly, Shape, Undecodable};
+pub(crate) use self::entry::{Entry, Undecodable};
 pub use self::evictions::Attempt;
-pub(crate) use self::filtered::Filtered;
+pub(crate) use self::filtered::FilteredWatch;
+pub(crate) use self::format::{MetadataOnly, Shape};
+pub(crate) use self::header::ObjectHeader;
 pub(crate) use self::store::{Change, Health, Store, Topic};
 use crate::cache::batched_lists::BatchedLists;
 use crate::cache::evictions::Evictions;
-use crate::cache::filtered::Watches;
-use crate::cache::terminating::Terminating;
+use crate::cache::filtered::FilteredWatches;
+use crate::cache::terminating::TerminatingNamespaces;
 use crate::client::{ApiClient, ApiError, Filter};
 use crate::conflict::ConflictRegistry;
 use crate::telemetry::critical;
@@ -41,17 +45,17 @@ pub struct Cache(Arc<Shared>);
 struct Shared {
     client: ApiClient,
     namespace: String,
-    /// Watches outlive the pass that starts them, so they must not log under its reconcile ID.
+    /// Watches outlive the reconcile that starts them, so they must not log under its reconcile ID.
     span: Span,
     stores: RwLock<Vec<(Arc<Store>, AbortOnDropHandle<()>)>>,
-    /// Kinds that a controller may come to read by their Rust type.
+    /// The kinds that have a controller. Their stores use the Rust type, even if the first reader asks for JSON.
     declared: RwLock<Vec<(Kind, Shape)>>,
-    filtered: Watches,
+    filtered: FilteredWatches,
     evictions: Evictions,
     batched_lists: BatchedLists,
     conflict_registry: Arc<ConflictRegistry>,
-    terminating: Terminating,
-    /// A watch answers two requests for a relist that come together only once, so they are made one at a time.
+    terminating: TerminatingNamespaces,
+    /// Allows one relist at a time, because a watch answers two simultaneous requests for a relist only once.
     relisting: tokio::sync::Mutex<()>,
 }
 
@@ -70,7 +74,7 @@ impl Cache {
             evictions,
             batched_lists: BatchedLists::default(),
             conflict_registry: Arc::default(),
-            terminating: Terminating::default(),
+            terminating: TerminatingNamespaces::default(),
             relisting: tokio::sync::Mutex::default(),
         }))
     }
@@ -79,25 +83,27 @@ impl Cache {
         &self.0.client
     }
 
-    /// Starts no watch.
-    pub(crate) fn declare(&self, kind: Kind, shape: Shape) {
-        self.0.declared.write().push((kind, shape));
+    /// Records the format in which the kind's controller will read it. This starts no watch.
+    pub(crate) fn declare(&self, kind: Kind, format: Shape) {
+        self.0.declared.write().push((kind, format));
     }
 
-    /// Whether the kind is being watched, and the watch is in good order.
+    /// Whether the kind is being watched, and the watch is healthy.
     pub(crate) fn is_synced(&self, kind: &Kind) -> bool {
-        self.stores(|held| held == kind).iter().any(|store| store.is_synced())
+        self.stores(|watched| watched == kind).iter().any(|store| store.is_synced())
     }
 
-    /// Since when the kind has been watched without a gap. `None` while what is held of it may be out of date.
+    /// Since when the kind has been watched without a gap. `None` while the cached objects may be out of date.
     pub fn synced_since(&self, kind: &Kind) -> Option<Timestamp> {
         self.0.stores.read().iter().find(|(store, _)| store.kind == *kind)?.0.synced_since()
     }
 
-    /// Undoes [`ApiClient::disconnect`]. Reads wait until their watch has caught up, or has failed anew.
+    /// Undoes [`ApiClient::disconnect`]. Reads wait until their watch has caught up, or has failed again.
     pub fn resume(&self) {
         if let Some(workload) = self.0.client.workload().filter(|workload| workload.is_disconnected()) {
-            self.stores(|_| true).iter().for_each(|store| _ = store.set_health(Health::Starting));
+            for store in self.stores(|_| true) {
+                store.set_health(Health::Starting);
+            }
             workload.set_disconnected(false);
         }
     }
@@ -111,15 +117,16 @@ impl Cache {
         }
     }
 
-    pub(crate) fn store(&self, kind: &Kind, shape: Shape) -> Arc<Store> {
-        // A kind that has a Rust type is not watched a second time for those who read it as JSON.
-        let wants_json = shape.id == Shape::untyped().id;
+    /// The kind's store. The first call starts its watch.
+    pub(crate) fn store(&self, kind: &Kind, format: Shape) -> Arc<Store> {
+        // A kind that has a Rust type is not watched a second time for readers that want it as JSON.
+        let wants_json = format.id == Shape::untyped().id;
         let find = |stores: &[(Arc<Store>, AbortOnDropHandle<()>)]| {
-            let serves = |held: &Shape| held.id == shape.id || (wants_json && held.is_whole);
+            let serves = |cached: &Shape| cached.id == format.id || (wants_json && cached.is_whole);
             stores
                 .iter()
                 .map(|(store, _)| store)
-                .find(|store| store.kind == *kind && serves(&store.shape))
+                .find(|store| store.kind == *kind && serves(&store.format))
                 .cloned()
         };
         if let Some(store) = find(&self.0.stores.read()) {
@@ -129,8 +136,8 @@ impl Cache {
         find(&stores).unwrap_or_else(|| {
             let declared = self.0.declared.read();
             let typed = declared.iter().find(|(known, _)| wants_json && known == kind);
-            let store = Arc::new(Store::new(kind.clone(), typed.map_or(shape, |(_, typed)| *typed)));
-            let namespace = if store.shape.is_namespaced { &self.0.namespace } else { "" };
+            let store = Arc::new(Store::new(kind.clone(), typed.map_or(format, |(_, typed)| *typed)));
+            let namespace = if store.format.is_namespaced { &self.0.namespace } else { "" };
             let watch = watch::run(self.0.client.clone(), Filter::namespace(namespace), store.clone());
             let close =
                 close_when_gone(Arc::downgrade(&self.0), Arc::downgrade(&store), store.not_served.clone());
@@ -141,8 +148,8 @@ impl Cache {
         })
     }
 
-    pub(crate) fn filtered(&self, kind: &Kind, shape: Shape, filter: &Filter) -> Arc<Filtered> {
-        self.0.filtered.open(&self.0.client, &self.0.span, kind, shape, filter)
+    pub(crate) fn filtered(&self, kind: &Kind, format: Shape, filter: &Filter) -> Arc<FilteredWatch> {
+        self.0.filtered.open(&self.0.client, &self.0.span, kind, format, filter)
     }
 
     pub(crate) fn evictions(&self) -> &Evictions {
@@ -153,7 +160,7 @@ impl Cache {
         &self.0.batched_lists
     }
 
-    pub(crate) fn terminating(&self) -> &Terminating {
+    pub(crate) fn terminating(&self) -> &TerminatingNamespaces {
         &self.0.terminating
     }
 
@@ -178,55 +185,57 @@ impl Cache {
 
     /// The newest copy that any store has. Starts no watch.
     pub(crate) fn peek(&self, kind: &Kind, key: &Key) -> Option<Arc<Entry>> {
-        let stores = self.stores(|held| held == kind);
+        let stores = self.stores(|watched| watched == kind);
         stores.iter().filter_map(|store| store.get(key)).max_by_key(|entry| entry.version)
     }
 
+    /// Stores an object that the API server has sent in reply to a request.
     pub(crate) fn record_response(&self, kind: &Kind, json: &str) -> Result<(), ApiError> {
-        let identity = Identity::of(json)?;
-        for store in self.stores(|held| held == kind).iter().filter(|store| !store.has(&identity)) {
-            let (key, entry) = Entry::decode_known(&store.shape, &identity, json);
+        let header = ObjectHeader::of(json)?;
+        for store in self.stores(|watched| watched == kind).iter().filter(|store| !store.has(&header)) {
+            let (key, entry) = Entry::decode_with_header(&store.format, &header, json);
             store.record_response(&key, entry);
         }
         Ok(())
     }
 
     pub(crate) fn record_deletion(&self, kind: &Kind, key: &Key, uid: &str) {
-        self.stores(|held| held == kind).iter().for_each(|store| store.record_deletion(key, uid));
+        self.stores(|watched| watched == kind).iter().for_each(|store| store.record_deletion(key, uid));
     }
 
-    /// Reads an object live, and brings the cache up to date with the answer.
+    /// Reads an object from the API server, and updates the cache. Returns its header and its JSON, if it exists.
     pub(crate) async fn refresh(
         &self,
         kind: &Kind,
         key: &Key,
-    ) -> Result<Option<(Identity, String)>, ApiError> {
-        let held = self.peek(kind, key);
+    ) -> Result<Option<(ObjectHeader, String)>, ApiError> {
+        let cached = self.peek(kind, key);
         let Some(json) = self.0.client.get(kind, key).await? else {
-            if let Some(held) = held {
-                self.record_deletion(kind, key, &held.uid);
+            if let Some(cached) = cached {
+                self.record_deletion(kind, key, &cached.uid);
             }
             return Ok(None);
         };
         self.record_response(kind, &json)?;
-        Ok(Some((Identity::of(&json)?, json)))
+        Ok(Some((ObjectHeader::of(&json)?, json)))
     }
 }
 
-/// Ends the watch of a version that its provider has removed, once the readers have moved on. A later read opens it again.
+/// Ends the watch of a version that its provider has removed, once nothing reads it. A later read opens it again.
 async fn close_when_gone(cache: Weak<Shared>, store: Weak<Store>, not_served: Arc<Notify>) {
-    /// The cache's list and the watch. Any other holder is a controller, or a reader that is about to subscribe.
-    const OWN_HOLDERS: usize = 2;
+    /// The references from the cache's list and from the watch. Any other is a controller's, or that of a reader which
+    /// is about to subscribe.
+    const OWN_REFERENCES: usize = 2;
     loop {
         not_served.notified().await;
         let Some(cache) = cache.upgrade() else { continue };
-        cache.stores.write().retain(|(held, _)| {
-            let is_unused = Arc::as_ptr(held) == store.as_ptr()
-                && Arc::strong_count(held) == OWN_HOLDERS
-                && held.subscribers.is_empty()
-                && held.topology_subscribers.is_empty();
+        cache.stores.write().retain(|(cached, _)| {
+            let is_unused = Arc::as_ptr(cached) == store.as_ptr()
+                && Arc::strong_count(cached) == OWN_REFERENCES
+                && cached.subscribers.is_empty()
+                && cached.topology_subscribers.is_empty();
             if is_unused {
-                tracing::info!(kind = %held.kind.name, version = %held.kind.version, "closed the watch of a version that is not served");
+                tracing::info!(kind = %cached.kind.name, version = %cached.kind.version, "closed the watch of a version that is not served");
             }
             !is_unused
         });

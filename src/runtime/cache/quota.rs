@@ -25,10 +25,11 @@ type Id = (String, String);
 #[derive(Default)]
 struct Counted {
     bytes: usize,
+    /// How many [`Charge`]s exist for the object.
     versions: usize,
 }
 
-/// Counts an object until it is dropped.
+/// Counts an object towards the quota until this is dropped.
 pub(crate) struct Charge {
     quota: &'static Quota,
     id: Id,
@@ -40,7 +41,8 @@ impl Quota {
     }
 
     /// An object is counted once, at the size of its latest version. Otherwise a relist, which holds two copies of
-    /// everything for a moment, could be refused. The error names the limit.
+    /// everything for a moment, could be refused. Returns `None` if the object is too small to count. The error names
+    /// the limit.
     pub(crate) fn charge(
         &'static self,
         namespace: &str,

@@ -1,7 +1,8 @@
 //! The cached objects of one kind.
 //!
 //! Two sources feed a store: its watch, and the replies to our own writes. The replies arrive first, which is how a
-//! controller sees its own writes without waiting. Resource versions keep either from undoing the other.
+//! controller sees its own writes without waiting. Resource versions are compared, so that neither source replaces a
+//! newer object with an older one.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -10,31 +11,40 @@ use capstan_meta::{Index, Key, Kind, Timestamp};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 
-use super::entry::{Entry, Identity, Shape};
-use super::index::Register;
+use super::entry::Entry;
+use super::format::Shape;
+use super::header::ObjectHeader;
+use super::index::IndexMap;
 use crate::subscriptions::Subscribers;
 
+/// What a reader of a store subscribes to.
 #[derive(Hash)]
 pub(crate) enum Topic<'a> {
     Object(&'a Key),
+    /// Changes to the object's spec fingerprint only.
     Spec(&'a Key),
     Index(&'a Index),
     Any,
 }
 
+/// The state of a store's watch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Health {
     Starting,
     Synced,
-    /// The trouble may be the whole API server's, or be over in a moment. It says nothing about any object.
+    /// The watch has failed, but the whole API server may be down, or the failure may be brief. Plans that were made
+    /// from the store are dropped, so no object's status reports this.
     Interrupted(String),
+    /// The watch has failed for a reason that readers should report.
     Failing(String),
 }
 
+/// What a listener is told about a changed object.
 #[derive(Clone, Copy)]
 pub(crate) struct Change {
     /// See [`Entry::is_edited`].
     pub is_edited: bool,
+    /// Whether the object's topology fingerprint has changed.
     pub has_new_topology: bool,
 }
 
@@ -42,16 +52,16 @@ type Listener = Box<dyn Fn(&Key, Change) + Send + Sync>;
 
 pub(crate) struct Store {
     pub kind: Kind,
-    pub shape: Shape,
+    pub format: Shape,
     pub subscribers: Arc<Subscribers>,
-    /// Woken only by a change to an object's gist.
+    /// These are triggered only by a change to an object's topology fingerprint.
     pub topology_subscribers: Arc<Subscribers>,
     /// Cuts the watch's back-off short.
     pub retry: Notify,
-    /// Asks the watch for a fresh list. It answers once the store is no longer taken to be synced.
+    /// Asks the watch for a fresh list. The watch notifies `restarted` once the store no longer counts as synced.
     pub restart: Notify,
     pub restarted: Notify,
-    /// Told each time that the watch finds the kind not to be served at this version.
+    /// Notified each time the watch finds that the kind is not served at this version.
     pub not_served: Arc<Notify>,
     health: watch::Sender<Health>,
     /// When the health last turned to `Synced`, if it still is.
@@ -62,7 +72,7 @@ pub(crate) struct Store {
 #[derive(Default)]
 struct Contents {
     entries: HashMap<Arc<Key>, Arc<Entry>>,
-    indexes: Register,
+    indexes: IndexMap,
     stored_bytes: usize,
     /// The watch has told us of everything up to this version.
     version: u64,
@@ -72,10 +82,10 @@ struct Contents {
 }
 
 impl Store {
-    pub(crate) fn new(kind: Kind, shape: Shape) -> Self {
+    pub(crate) fn new(kind: Kind, format: Shape) -> Self {
         Self {
             kind,
-            shape,
+            format,
             subscribers: Arc::default(),
             topology_subscribers: Arc::default(),
             retry: Notify::new(),
@@ -107,17 +117,17 @@ impl Store {
         known.map_or(Health::Starting, |health| health.clone())
     }
 
-    /// Returns whether this is news.
+    /// Returns whether the health has changed.
     pub(crate) fn set_health(&self, health: Health) -> bool {
         let mut since = self.synced_since.lock();
         *since = (health == Health::Synced).then(|| since.unwrap_or_else(Timestamp::now));
-        let is_news = self.health.send_replace(health.clone()) != health;
+        let has_changed = self.health.send_replace(health.clone()) != health;
         drop(since);
-        if is_news {
+        if has_changed {
             self.subscribers.notify_all();
             self.topology_subscribers.notify_all();
         }
-        is_news
+        has_changed
     }
 
     /// Calls `listener` for every object now, and for each one that changes from now on.
@@ -133,16 +143,17 @@ impl Store {
         self.contents.read().entries.get(key).cloned()
     }
 
-    /// Each of our writes comes twice, as a reply and as an event. Only the first need be decoded.
-    pub(crate) fn has(&self, object: &Identity) -> bool {
-        self.get(&object.key()).is_some_and(|held| held.version >= object.version())
+    /// Whether the store has this version or a later one. Each of our writes arrives twice, as a reply and as a watch
+    /// event, and only the first needs to be decoded.
+    pub(crate) fn has(&self, object: &ObjectHeader) -> bool {
+        self.get(&object.key()).is_some_and(|cached| cached.version >= object.version())
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Entry>> {
         self.contents.read().entries.values().cloned().collect()
     }
 
-    /// In order of name.
+    /// The objects that have this index value, in order of key.
     pub(crate) fn find(&self, index: &Index) -> Vec<(Key, Arc<Entry>)> {
         let contents = self.contents.read();
         let keys = contents.indexes.keys(index);
@@ -162,9 +173,10 @@ impl Store {
         self.contents.read().stored_bytes
     }
 
+    /// Replaces the contents with the result of a list, but keeps what is known to be newer than the list.
     pub(crate) fn listed(&self, version: u64, objects: Vec<(Key, Entry)>) {
         let mut contents = self.contents.write();
-        // Versions go backwards only when etcd is restored from a backup. Then nothing that we hold is newer.
+        // Versions go backwards only when etcd is restored from a backup. Then nothing in the store is newer.
         let was_restored = version < contents.version;
         let listed: HashSet<&Key> = objects.iter().map(|(key, _)| key).collect();
         let vanished = contents
@@ -200,15 +212,15 @@ impl Store {
         let mut contents = self.contents.write();
         contents.version = version;
         contents.tombstones.remove(uid);
-        if contents.entries.get(key).is_some_and(|held| held.uid == uid) {
+        if contents.entries.get(key).is_some_and(|cached| cached.uid == uid) {
             self.set(&mut contents, key, None);
         }
     }
 
-    /// Takes in an object that the server sent outside the watch.
+    /// Stores an object that the server sent outside the watch.
     pub(crate) fn record_response(&self, key: &Key, entry: Entry) {
         let mut contents = self.contents.write();
-        // If the watch is already past this version, it may also have seen the object go.
+        // If the watch is already past this version, it may also have seen the object's deletion.
         if entry.version > contents.version && contents.is_newer(key, &entry) {
             self.set(&mut contents, key, Some(entry));
         }
@@ -216,7 +228,7 @@ impl Store {
 
     pub(crate) fn record_deletion(&self, key: &Key, uid: &str) {
         let mut contents = self.contents.write();
-        if contents.entries.get(key).is_some_and(|held| held.uid == uid) {
+        if contents.entries.get(key).is_some_and(|cached| cached.uid == uid) {
             // Where objects have no UID, a tombstone would hide them all.
             if !uid.is_empty() {
                 contents.tombstones.insert(uid.to_owned());
@@ -225,15 +237,16 @@ impl Store {
         }
     }
 
+    /// Stores or removes an entry, and triggers the readers that the change affects.
     fn set(&self, contents: &mut Contents, key: &Key, new: Option<Entry>) {
         let (old, new) = contents.replace(key, new);
         if let (Some(old), Some(new)) = (&old, &new) {
             let before = old.applied.lock();
-            for now in new.applied.lock().iter_mut() {
-                if let Some(then) =
-                    before.iter().find(|then| then.manager == now.manager && old.uid == new.uid)
+            for current in new.applied.lock().iter_mut() {
+                if let Some(previous) =
+                    before.iter().find(|previous| previous.manager == current.manager && old.uid == new.uid)
                 {
-                    now.inherit(then, old.content == new.content);
+                    current.inherit(previous, old.applied_fingerprint == new.applied_fingerprint);
                 }
             }
             if old.digest == new.digest {
@@ -250,14 +263,14 @@ impl Store {
         for subscribers in
             [&self.subscribers].into_iter().chain(has_new_topology.then_some(&self.topology_subscribers))
         {
-            subscribers.wake(&Topic::Object(key));
-            subscribers.wake(&Topic::Any);
+            subscribers.notify(&Topic::Object(key));
+            subscribers.notify(&Topic::Any);
             if has_new_spec {
-                subscribers.wake(&Topic::Spec(key));
+                subscribers.notify(&Topic::Spec(key));
             }
             for index in old.iter().chain(&new).flat_map(|entry| &entry.indexes) {
                 if has_new_spec || index.triggers_on_status() {
-                    subscribers.wake(&Topic::Index(index));
+                    subscribers.notify(&Topic::Index(index));
                 }
             }
         }
@@ -265,7 +278,7 @@ impl Store {
 }
 
 impl Contents {
-    /// Returns what was held, and what is now.
+    /// Returns the old entry and the new one.
     fn replace(&mut self, key: &Key, new: Option<Entry>) -> (Option<Arc<Entry>>, Option<Arc<Entry>>) {
         let (key, old) = match self.entries.remove_entry(key) {
             Some((key, old)) => (key, Some(old)),
@@ -276,7 +289,9 @@ impl Contents {
                 Some(Arc::new(Entry { indexes: old.indexes.clone(), ..new }))
             }
             (_, new) => {
-                old.iter().flat_map(|old| &old.indexes).for_each(|index| self.indexes.remove(index, &key));
+                if let Some(old) = &old {
+                    old.indexes.iter().for_each(|index| self.indexes.remove(index, &key));
+                }
                 new.map(|mut new| {
                     new.indexes.iter_mut().for_each(|index| self.indexes.add(index, &key));
                     Arc::new(new)
@@ -285,13 +300,15 @@ impl Contents {
         };
         self.stored_bytes += new.as_deref().map_or(0, Entry::stored_bytes);
         self.stored_bytes -= old.as_deref().map_or(0, Entry::stored_bytes);
-        self.entries.extend(new.clone().map(|new| (key, new)));
+        if let Some(new) = &new {
+            self.entries.insert(key, new.clone());
+        }
         (old, new)
     }
 
     fn is_newer(&self, key: &Key, entry: &Entry) -> bool {
-        let is_older = |held: &Arc<Entry>| {
-            held.version < entry.version || (held.version == entry.version && held.awaits_room())
+        let is_older = |cached: &Arc<Entry>| {
+            cached.version < entry.version || (cached.version == entry.version && cached.is_over_quota())
         };
         !self.tombstones.contains(&entry.uid) && self.entries.get(key).is_none_or(is_older)
     }
@@ -321,7 +338,7 @@ mod tests {
         Entry::decode(&Shape::untyped(), &json!({"metadata": metadata}).to_string()).unwrap().1
     }
 
-    fn held(store: &Store) -> Option<u64> {
+    fn cached(store: &Store) -> Option<u64> {
         store.get(&key()).map(|entry| entry.version)
     }
 
@@ -330,9 +347,9 @@ mod tests {
         let store = store();
         store.record_response(&key(), entry("u", 5));
         store.watched_change(&key(), entry("u", 4));
-        assert_eq!(held(&store), Some(5));
+        assert_eq!(cached(&store), Some(5));
         store.listed(4, Vec::new());
-        assert_eq!(held(&store), Some(5));
+        assert_eq!(cached(&store), Some(5));
     }
 
     #[test]
@@ -341,7 +358,7 @@ mod tests {
         store.watched_change(&key(), entry("u", 2));
         store.record_deletion(&key(), "u");
         store.watched_change(&key(), entry("u", 3));
-        assert_eq!(held(&store), None);
+        assert_eq!(cached(&store), None);
         store.watched_deletion(&key(), "u", 4);
         assert!(store.contents.read().tombstones.is_empty());
     }
@@ -352,15 +369,15 @@ mod tests {
         store.watched_change(&key(), entry("u", 2));
         store.watched_deletion(&key(), "u", 3);
         store.record_response(&key(), entry("u", 2));
-        assert_eq!(held(&store), None);
+        assert_eq!(cached(&store), None);
     }
 
     #[test]
-    fn the_deletion_of_a_namesake_leaves_its_successor() {
+    fn the_deletion_of_an_object_leaves_its_successor_of_the_same_name() {
         let store = store();
         store.record_response(&key(), entry("new", 5));
         store.watched_deletion(&key(), "old", 4);
-        assert_eq!(held(&store), Some(5));
+        assert_eq!(cached(&store), Some(5));
     }
 
     #[test]
@@ -371,7 +388,7 @@ mod tests {
         let counter = heard.clone();
         store.listen(Box::new(move |_, _| *counter.lock() += 1));
         store.listed(9, Vec::new());
-        assert_eq!((held(&store), *heard.lock()), (None, 2));
+        assert_eq!((cached(&store), *heard.lock()), (None, 2));
         assert!(store.contents.read().indexes.is_empty() && store.stored_bytes() == 0);
     }
 
@@ -380,7 +397,7 @@ mod tests {
         let store = store();
         store.watched_change(&key(), entry("u", 50));
         store.listed(9, vec![(key(), entry("u", 7))]);
-        assert_eq!(held(&store), Some(7));
+        assert_eq!(cached(&store), Some(7));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The namespaces that are being deleted, in which nothing can be created.
 //!
 //! The manager has no right to read Namespaces, and with `--namespace` it could not be given one to watch them. So it
-//! learns this from the API server's refusal of a create.
+//! learns this when the API server refuses a create.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -13,9 +13,9 @@ use tokio::time::Instant;
 const REMEMBERED_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(crate) struct Terminating(Mutex<HashMap<String, Instant>>);
+pub(crate) struct TerminatingNamespaces(Mutex<HashMap<String, Instant>>);
 
-impl Terminating {
+impl TerminatingNamespaces {
     pub(crate) fn add(&self, namespace: &str) {
         let mut refusals = self.0.lock();
         refusals.retain(|_, time| time.elapsed() < REMEMBERED_FOR);

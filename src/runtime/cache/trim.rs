@@ -1,12 +1,13 @@
-//! Cuts an object down to what the cache needs of it, where the whole would let users fill the manager's memory.
+//! Reduces an object to what the cache needs, in the cases where keeping all of it would let users fill the manager's
+//! memory.
 
 use capstan_meta::names::group;
 use capstan_meta::raw_json;
 use serde_json::{Value, json};
 
-/// Of each map and list in the metadata of an object that cannot be read.
+/// The most items that are kept of each map and list in the metadata of an undecodable object.
 const MAX_ITEMS: usize = 32;
-/// Of each value in those.
+/// Longer items of those maps and lists are dropped.
 const MAX_ITEM_BYTES: usize = 1024;
 
 /// For Secrets and ConfigMaps, most of which have nothing to do with Cluster API.
@@ -35,7 +36,7 @@ pub(crate) fn skeleton(json: &str, indexed_spec_fields: &[&str]) -> Value {
     skeleton
 }
 
-/// Cluster API's own keys and the controlling owner are the last to go.
+/// Limits a map or list. Cluster API's own keys and the controlling owner are kept in preference to other items.
 fn shorten(field: &mut Value) {
     let is_short = |item: &Value| item.to_string().len() <= MAX_ITEM_BYTES;
     match field {

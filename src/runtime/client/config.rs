@@ -10,7 +10,7 @@ use kube::config::{AuthInfo, Cluster, ExecAuthCluster, Kubeconfig, KubeconfigErr
 
 use super::proxy;
 
-/// With no `path`, the files that kubectl would read.
+/// Reads a kubeconfig. With no `path`, it reads the files that kubectl would.
 pub fn read(path: Option<&Path>) -> Result<Kubeconfig> {
     path.map_or_else(Kubeconfig::read, Kubeconfig::read_from).map_err(|error| match error {
         KubeconfigError::ReadConfig(cause, _) => cause.into(),
@@ -22,7 +22,7 @@ pub fn read(path: Option<&Path>) -> Result<Kubeconfig> {
     })
 }
 
-/// With no `name`, the current context.
+/// The settings of a context. With no `name`, it uses the current context.
 pub fn of_context(file: &Kubeconfig, name: Option<&str>) -> Result<kube::Config> {
     let name = name.or(file.current_context.as_deref()).context("the kubeconfig has no current context")?;
     let context =
@@ -38,7 +38,7 @@ pub fn of_context(file: &Kubeconfig, name: Option<&str>) -> Result<kube::Config>
     Ok(config)
 }
 
-/// It reads the file of the authority, if `cluster` names one.
+/// The settings for a cluster and a user. This reads the certificate authority's file, if `cluster` names one.
 pub fn of(cluster: &Cluster, user: AuthInfo) -> Result<kube::Config> {
     const UNREADABLE: &str = "the kubeconfig's certificate authority cannot be read";
     let server = cluster.server.as_ref().and_then(|url| url.parse().ok());

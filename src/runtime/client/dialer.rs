@@ -21,7 +21,8 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use super::ApiError;
 
-/// kube-apiserver allows 100 on a connection. hyper would queue the rest, behind watches, and open no other.
+/// The most requests on one HTTP/2 connection. kube-apiserver allows 100. hyper would queue any more behind the
+/// watches, and would not open another connection.
 const MAX_STREAMS: usize = 64;
 const MAX_HTTP1_BUFFER_BYTES: usize = 32 << 10;
 
@@ -29,14 +30,14 @@ pub(crate) type Body = UnsyncBoxBody<Bytes, ApiError>;
 type Request = http::Request<kube::client::Body>;
 pub(crate) type Service = BoxCloneSyncService<Request, http::Response<Body>, ApiError>;
 
-/// Keep it until the reply has ended: its clones are what counts a connection's streams.
+/// Keep this until the reply has ended, because the number of its clones counts the connection's streams.
 pub(crate) type Client = Arc<Service>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Protocol {
     Http1,
-    /// If the server offers it, and there is no proxy. Requests then share a connection, and keep to it even when it is
-    /// dead, until [`Dialer::hang_up`].
+    /// Used if the server offers it, and there is no proxy. Requests then share a connection, and keep using it even
+    /// when it is dead, until [`Dialer::close_connections`].
     Http2,
 }
 
@@ -45,7 +46,7 @@ pub(crate) struct Dialer {
     protocol: Protocol,
     clients: Vec<Client>,
     /// Counts the changes to `config`.
-    pub edition: u64,
+    pub config_generation: u64,
 }
 
 impl Dialer {
@@ -54,16 +55,16 @@ impl Dialer {
         config.default_retry = false;
         let agent = HeaderValue::from_static(concat!("capstan/", env!("CARGO_PKG_VERSION")));
         config.headers.push((USER_AGENT, agent));
-        Ok(Self { clients: vec![build(&config, protocol)?], config, protocol, edition: 0 })
+        Ok(Self { clients: vec![build(&config, protocol)?], config, protocol, config_generation: 0 })
     }
 
     pub(crate) fn reconfigure(&mut self, config: kube::Config) -> Result<(), ApiError> {
-        *self = Self { edition: self.edition + 1, ..Self::new(config, self.protocol)? };
+        *self = Self { config_generation: self.config_generation + 1, ..Self::new(config, self.protocol)? };
         Ok(())
     }
 
     /// Later requests take new connections. Each old one closes when its last request has ended.
-    pub(crate) fn hang_up(&mut self) {
+    pub(crate) fn close_connections(&mut self) {
         self.clients.clear();
     }
 
@@ -78,7 +79,7 @@ impl Dialer {
         Ok(client)
     }
 
-    /// HTTP/2 has no upgrade to another protocol.
+    /// An HTTP/1.1 client, because HTTP/2 cannot upgrade a connection to another protocol.
     pub(crate) fn client_for_upgrade(&mut self) -> Result<Client, ApiError> {
         build(&self.config, Protocol::Http1)
     }

@@ -1,4 +1,4 @@
-//! API discovery, which every user may read. kube's own would go round this client's rate and size limits.
+//! API discovery, which every user may read. kube's own discovery would bypass this client's rate and size limits.
 
 use capstan_meta::Kind;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList};
@@ -13,7 +13,8 @@ pub struct ServedKind {
 }
 
 impl ApiClient {
-    /// What the server has at an API version, such as `v1` or `apps/v1`. A subresource is named like `pods/eviction`.
+    /// The resources that the server has at an API version, such as `v1` or `apps/v1`. A subresource is named like
+    /// `pods/eviction`.
     pub async fn api_resources(&self, api_version: &str) -> Result<APIResourceList, ApiError> {
         let path = match api_version.split_once('/') {
             Some((group, version)) => format!("/apis/{}/{}", escape(group), escape(version)),

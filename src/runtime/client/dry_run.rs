@@ -1,4 +1,4 @@
-//! Asks the server what an apply would leave, after its defaults and its webhooks. Nothing is stored.
+//! Asks the server what an apply would store, after its defaults and its webhooks. Nothing is stored.
 
 use capstan_meta::{Key, Kind};
 use kube::api::PatchParams;
@@ -8,7 +8,7 @@ use super::{ApiClient, ApiError, Mutation};
 use crate::fence::LeaseFence;
 use crate::telemetry::METRICS;
 
-/// If there is no such object, the answer is what a new one would be.
+/// If there is no such object, the result is the object that would be created.
 pub async fn dry_run(
     client: &ApiClient,
     manager: &str,

@@ -17,7 +17,7 @@ pub enum ApiError {
         message: String,
         /// Tells "no such object" from "no such kind", which are both 404.
         names_object: bool,
-        /// How long the server asks to be left alone.
+        /// How long the server asks the client to wait.
         retry_after: Option<Duration>,
         is_namespace_terminating: bool,
     },
@@ -64,7 +64,7 @@ impl ApiError {
         self.code() == Some(429) || self.retry_after().is_some()
     }
 
-    /// Whether a write that ended this way may have been stored all the same.
+    /// Whether a write that ended this way may have been stored nevertheless.
     pub(crate) fn is_inconclusive(&self) -> bool {
         match self {
             Self::Refused { code, .. } => *code >= 500,
@@ -73,7 +73,7 @@ impl ApiError {
         }
     }
 
-    /// Whether the trouble may be with the whole server, and not with this request.
+    /// Whether the cause may be an outage of the server, rather than this request.
     pub(crate) fn may_be_outage(&self) -> bool {
         matches!(self, Self::Refused { code: 401 | 429 | 500.., .. } | Self::TimedOut(_) | Self::Transport(_))
     }
@@ -105,6 +105,7 @@ impl ApiError {
         }
     }
 
+    /// Redacts from the message any text that it repeats from `object`.
     pub(crate) fn without_text_of(mut self, object: &Value) -> Self {
         if let Self::Refused { message, .. } = &mut self {
             *message = redact::without_text_of(object, message);
@@ -128,5 +129,11 @@ impl From<http::Error> for ApiError {
 impl From<kube::core::request::Error> for ApiError {
     fn from(error: kube::core::request::Error) -> Self {
         Self::transport(&error)
+    }
+}
+
+impl From<serde_json::Error> for ApiError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Transport(format!("the reply is not what an API server sends ({:?} error)", error.classify()))
     }
 }

@@ -12,14 +12,14 @@ const MAX_EVENT_BYTES: usize = 16 << 20;
 
 pub(crate) struct JsonStream {
     body: Body,
-    /// Counts towards the streams of its connection.
+    /// Keeps the watch counted among the streams of its connection.
     _client: Box<dyn Send>,
-    /// What has arrived of the next object, and after it.
+    /// The bytes that have arrived and have not been returned yet.
     buffer: Vec<u8>,
     scanner: Scanner,
 }
 
-/// Where a search for the end of an object has got to.
+/// The state of a search for the end of an object.
 #[derive(Default)]
 struct Scanner {
     position: usize,
@@ -59,7 +59,7 @@ impl JsonStream {
         Self { body, _client: Box::new(client), buffer: Vec::new(), scanner: Scanner::default() }
     }
 
-    /// `None` means that the server has ended the reply in good order.
+    /// `None` means that the server has ended the reply normally.
     pub(crate) async fn next(&mut self) -> Result<Option<String>, ApiError> {
         loop {
             let end = self.scanner.find_end(&self.buffer)?;
@@ -68,7 +68,7 @@ impl JsonStream {
             }
             if let Some(end) = end {
                 self.scanner = Scanner::default();
-                // The object takes the allocation with it, so a watch at rest holds none.
+                // The object takes the allocation with it, so an idle watch keeps no buffer.
                 let rest = self.buffer[end..].trim_ascii_start().to_vec();
                 self.buffer.truncate(end);
                 let object = String::from_utf8(std::mem::replace(&mut self.buffer, rest));

@@ -52,18 +52,19 @@ pub const JSON: &str = "application/json";
 pub const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 const MAX_REPLY_BYTES: usize = 128 << 20;
-/// A workload cluster's server may be in a tenant's hands, and has many requests in flight.
+/// This is lower because a tenant may control a workload cluster's server, and many such requests can be in flight.
 const MAX_WORKLOAD_REPLY_BYTES: usize = 4 << 20;
 /// A refusal may quote the object more than once.
 const MAX_REFUSAL_BYTES: usize = 8 << 20;
 
-/// A question that is sent as a create, and stores nothing.
+/// A TokenReview or a SubjectAccessReview. It is sent as a create, but stores nothing.
 #[derive(Clone, Copy)]
 pub enum Review {
     Token,
     Access,
 }
 
+/// A client for the management cluster, or for one workload cluster. Clones share their connections.
 #[derive(Clone)]
 pub struct ApiClient {
     dialer: Arc<Mutex<Dialer>>,
@@ -91,7 +92,8 @@ impl ApiClient {
         Ok(Self { dialer, time_limit, limiter: None, workload: None })
     }
 
-    /// Its caller must probe it, and [`Self::disconnect`] when a probe fails.
+    /// A client for a workload cluster. The caller must probe the cluster, and call [`Self::disconnect`] when a probe
+    /// fails.
     pub fn of_workload(
         config: kube::Config,
         time_limit: Duration,
@@ -105,7 +107,7 @@ impl ApiClient {
         self.workload.as_deref()
     }
 
-    /// The same server, with a limit that the clones of the result share. Watches do not count.
+    /// A client for the same server with a rate limit, which its clones share. Watches do not count.
     pub fn limited_to(&self, rate: Rate) -> Self {
         Self { limiter: Some(Arc::new(Limiter::new(rate))), ..self.clone() }
     }
@@ -119,16 +121,16 @@ impl ApiClient {
     pub fn disconnect(&self) {
         if let Some(workload) = self.workload() {
             workload.set_disconnected(true);
-            // The connection may be dead, or lead to the one sick server behind a load balancer.
-            self.dialer.lock().hang_up();
+            // The connection may be dead, or lead to the one unhealthy server behind a load balancer.
+            self.dialer.lock().close_connections();
         }
     }
 
-    /// A read that waits for no turn, and is sent even while the server is cut off.
+    /// A read that bypasses the rate limit and the queue, and is sent even while the client is disconnected.
     pub async fn probe(&self, path: &str, accept: &'static str) -> Result<(), ApiError> {
         let request = get_request(path, accept)?;
         let attempt = |client| self.round_trip(client, request.clone(), MAX_REPLY_BYTES, None);
-        self.signed_in(Dialer::client, attempt).await.map(drop)
+        self.with_credential_retry(Dialer::client, attempt).await.map(drop)
     }
 
     /// Reads one object. `None` means that the kind is served and the object does not exist.
@@ -154,7 +156,7 @@ impl ApiClient {
         self.exchange(get_request(path, accept)?, max_bytes, None).await
     }
 
-    /// Returns the status, which holds the answer.
+    /// Sends a review, and returns its `status`, which has the answer.
     pub async fn review(&self, review: Review, spec: Value) -> Result<Value, ApiError> {
         let path = match review {
             Review::Token => "/apis/authentication.k8s.io/v1/tokenreviews",
@@ -169,7 +171,8 @@ impl ApiClient {
     /// The fence is checked after any wait for the rate limit, just before the request is sent.
     pub(crate) async fn write(&self, fence: &LeaseFence, mutation: Mutation<'_>) -> Result<String, ApiError> {
         let Mutation { request, body } = mutation;
-        // No patch puts a variable into Cluster API's core kinds, and their webhooks' messages name useful values.
+        // No ClusterClass patch puts a variable, which may be a secret, into Cluster API's core kinds. The values in
+        // their webhooks' messages are useful, so they are not redacted.
         let may_quote_values = request.uri().path().starts_with(&format!("/apis/{}/", group::CORE));
         let reply = self.exchange(request, MAX_REPLY_BYTES, Some(fence)).await;
         if may_quote_values { reply } else { reply.map_err(|error| error.without_text_of(body)) }
@@ -181,8 +184,8 @@ impl ApiClient {
             let body = send(&client, request.clone(), self.max_refusal_bytes()).await?.into_body();
             Ok(JsonStream::new(body, client))
         };
-        // One limit for both tries, because the watch's store is trusted meanwhile.
-        self.in_time(self.signed_in(Dialer::client, open)).await
+        // Both attempts share one time limit, because the watch's store counts as synced meanwhile.
+        self.with_timeout(self.with_credential_retry(Dialer::client, open)).await
     }
 
     /// `fence` is `None` only for a request that stores nothing.
@@ -194,41 +197,42 @@ impl ApiClient {
     ) -> Result<String, ApiError> {
         let paced = async {
             if let Some(limiter) = &self.limiter {
-                limiter.turn(namespace_in(request.uri().path())).await;
+                limiter.acquire(namespace_in(request.uri().path())).await;
             }
-            self.signed_in(Dialer::client, |client| {
+            self.with_credential_retry(Dialer::client, |client| {
                 self.round_trip(client, request.clone(), max_bytes, fence)
             })
             .await
         };
         match &self.workload {
-            // On the heap, so that the future of every request does not hold room for it twice.
+            // Boxed, so that the future of every request does not reserve space for `paced` twice.
             Some(workload) => Box::pin(workload.admit(paced)).await,
             None => paced.await,
         }
     }
 
-    /// Tries once more after a 401, if there are newer credentials. The server has not acted on the first try.
-    async fn signed_in<T, Attempt: Future<Output = Result<T, ApiError>>>(
+    /// Tries once more after a 401, if there are newer credentials. That is safe, because the server has not acted on
+    /// the first attempt.
+    async fn with_credential_retry<T, Sending: Future<Output = Result<T, ApiError>>>(
         &self,
         dial: fn(&mut Dialer) -> Result<Client, ApiError>,
-        attempt: impl Fn(Client) -> Attempt,
+        attempt: impl Fn(Client) -> Sending,
     ) -> Result<T, ApiError> {
-        // On the heap, so that each cluster's tasks hold no room for a request while they sleep.
+        // Boxed, so that each cluster's tasks reserve no space for a request while they sleep.
         let attempt = |client: Client| Box::pin(attempt(client));
         let dial = || {
             let mut dialer = self.dialer.lock();
-            dial(&mut dialer).map(|client| (client, dialer.edition))
+            dial(&mut dialer).map(|client| (client, dialer.config_generation))
         };
-        let (client, edition) = dial()?;
+        let (client, config_generation) = dial()?;
         let (refusal, workload) = match (attempt(client).await, &self.workload) {
             (Err(error), Some(workload)) if error.code() == Some(401) => (error, workload),
             (result, _) => return result,
         };
-        // Credentials that came in meanwhile may have been overtaken too, so the source is asked in any case.
+        // Credentials that arrived during the attempt may be out of date too, so their source is always asked.
         _ = tokio::time::timeout(self.time_limit, workload.credentials.renew(self, Instant::now())).await;
         match dial()? {
-            (client, newest) if newest != edition => attempt(client).await,
+            (client, newest) if newest != config_generation => attempt(client).await,
             _ => Err(refusal),
         }
     }
@@ -246,7 +250,7 @@ impl ApiClient {
         let max_bytes =
             if self.workload.is_some() { max_bytes.min(MAX_WORKLOAD_REPLY_BYTES) } else { max_bytes };
         let body = self
-            .in_time(async {
+            .with_timeout(async {
                 collect(send(&client, request, self.max_refusal_bytes()).await?.into_body(), max_bytes).await
             })
             .await?;
@@ -257,7 +261,7 @@ impl ApiClient {
         if self.workload.is_some() { MAX_WORKLOAD_REPLY_BYTES } else { MAX_REFUSAL_BYTES }
     }
 
-    async fn in_time<T>(&self, work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+    async fn with_timeout<T>(&self, work: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
         tokio::time::timeout(self.time_limit, work).await.map_err(|_| ApiError::TimedOut(self.time_limit))?
     }
 }
@@ -266,28 +270,28 @@ fn get_request(path: &str, accept: &'static str) -> Result<Request, ApiError> {
     Ok(http::Request::get(path).header(ACCEPT, accept).body(Vec::new())?)
 }
 
-/// Counts a request when it is dropped, so that one which is given up on counts too.
-struct Tally {
+/// Counts a request when it is dropped, so that a cancelled request counts too.
+struct RequestCounter {
     method: Method,
     code: Option<u16>,
 }
 
-impl Drop for Tally {
+impl Drop for RequestCounter {
     fn drop(&mut self) {
         METRICS.count_request(self.method.as_str(), self.code);
     }
 }
 
-/// A refusal becomes an error.
+/// Sends one request. A reply with an error status becomes an [`ApiError`].
 async fn send(
     service: &Service,
     request: Request,
     max_refusal_bytes: usize,
 ) -> Result<http::Response<Body>, ApiError> {
-    let mut tally = Tally { method: request.method().clone(), code: None };
+    let mut counter = RequestCounter { method: request.method().clone(), code: None };
     let reply = service.clone().oneshot(request.map(Into::into)).await?;
     let status = reply.status();
-    tally.code = Some(status.as_u16());
+    counter.code = Some(status.as_u16());
     if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
         return Ok(reply);
     }
@@ -297,7 +301,8 @@ async fn send(
         Err(ApiError::TooLarge) => String::new(),
         body => String::from_utf8(body?).unwrap_or_default(),
     };
-    // A refusal has a cause for each invalid item of a list. If they are too many to decode, the code has to do.
+    // A refusal has a cause for each invalid item of a list. If they are too many to decode, only the status code is
+    // reported.
     let body = if weight::of_json(&body) <= weight::MAX_OBJECT_BYTES { body.as_str() } else { "" };
     Err(ApiError::refusal_with_delay(status.as_u16(), &serde_json::from_str(body).unwrap_or_default(), delay))
 }
@@ -310,7 +315,7 @@ async fn collect(body: Body, max_bytes: usize) -> Result<Vec<u8>, ApiError> {
     }
 }
 
-/// Empty if the request is not for one namespace.
+/// The namespace in a request's path, or an empty string if there is none.
 fn namespace_in(path: &str) -> &str {
     path.split('/').skip_while(|segment| *segment != "namespaces").nth(1).unwrap_or_default()
 }
@@ -327,7 +332,7 @@ mod tests {
         let config = kube::Config::new("http://127.0.0.1:1".parse().unwrap());
         let rate = Rate { per_second: 0.1, burst: 1 };
         let client = ApiClient::new(config, Duration::from_secs(1)).unwrap().limited_to(rate);
-        client.limiter.as_ref().unwrap().turn("").await;
+        client.limiter.as_ref().unwrap().acquire("").await;
         let fence = LeaseFence::default();
         fence.open_until(Instant::now() + Duration::from_secs(9));
         let create = Mutation::create(&Secret::KIND, "", &Default::default(), &Value::Null).unwrap();

@@ -37,8 +37,8 @@ impl<'a> Pages<'a> {
         Self { client, kind, filter, accept, max_items, items: max_items, token: Some(String::new()) }
     }
 
-    /// A page of large objects can outlast a request's time limit, so each list that has failed makes the next one start
-    /// with a smaller page. Small pages soon grow again.
+    /// A page of large objects can take longer than a request's time limit, so each list that has failed makes the next
+    /// one start with a smaller page. Small pages soon grow again.
     pub fn after_failures(mut self, failures: u32) -> Self {
         self.items = self.max_items.div_ceil(4_u32.saturating_pow(failures));
         self
@@ -70,7 +70,7 @@ impl<'a> Pages<'a> {
             let max_bytes = if self.items > 1 { MAX_PAGE_BYTES } else { MAX_SINGLE_OBJECT_BYTES };
             match self.client.read_at_most(&query, self.accept, max_bytes).await {
                 Err(ApiError::TooLarge) if self.items > 1 => self.items = self.items.div_ceil(4),
-                // A first page has no progress to lose, so its caller is told at once.
+                // A first page has no progress to lose, so its error is returned at once.
                 Err(error) if error.is_throttling() && !token.is_empty() && retries < MAX_RETRIES => {
                     retries += 1;
                     tokio::time::sleep(error.retry_after().unwrap_or(DEFAULT_RETRY_DELAY)).await;

@@ -1,10 +1,10 @@
-//! The proxy that the environment gives for a server. Users set these variables for Go's programs, so Go's rules hold.
+//! Chooses the proxy for a server from the environment. Users set these variables for Go programs, so Go's rules apply.
 
 use std::net::IpAddr;
 
 use http::Uri;
 
-/// The proxy's URL. `variable` looks a name up in the environment.
+/// Returns the proxy's URL, or `None` for a direct connection. `variable` looks a name up in the environment.
 pub(crate) fn choose(server: &Uri, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
     let setting = |name: &str| {
         [name, &name.to_lowercase()].into_iter().filter_map(&variable).find(|value| !value.is_empty())
@@ -14,25 +14,25 @@ pub(crate) fn choose(server: &Uri, variable: impl Fn(&str) -> Option<String>) ->
     let proxy = setting(name)?;
     let host = unbracketed(server.host()?).to_lowercase();
     let address = host.parse().ok().map(|address: IpAddr| address.to_canonical());
-    let target = Target { host, address, port: server.port_u16().unwrap_or(usual_port) };
+    let destination = Destination { host, address, port: server.port_u16().unwrap_or(usual_port) };
     let exceptions = setting("NO_PROXY").unwrap_or_default().to_lowercase();
     let is_direct =
-        target.is_local() || exceptions.split(',').any(|entry| target.is_covered_by(entry.trim()));
+        destination.is_local() || exceptions.split(',').any(|entry| destination.is_covered_by(entry.trim()));
     (!is_direct).then(|| if proxy.contains("://") { proxy } else { format!("http://{proxy}") })
 }
 
-struct Target {
+struct Destination {
     host: String,
     address: Option<IpAddr>,
     port: u16,
 }
 
-impl Target {
+impl Destination {
     fn is_local(&self) -> bool {
         self.host == "localhost" || self.address.is_some_and(|address| address.is_loopback())
     }
 
-    /// An entry that makes no sense covers nothing.
+    /// Whether an entry of `NO_PROXY` matches. An invalid entry matches nothing.
     fn is_covered_by(&self, entry: &str) -> bool {
         if entry == "*" {
             return true;

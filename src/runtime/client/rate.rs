@@ -18,14 +18,15 @@ pub fn parse_qps(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|qps| (0.01..=1e6).contains(qps)).ok_or("expected a number from 0.01 to 1000000")
 }
 
-/// Hands out turns to each namespace in order of arrival, and to the namespaces that are waiting in rotation.
+/// Lets the requests of one namespace through in order of arrival, and serves the waiting namespaces round-robin.
 pub(crate) struct Limiter {
     interval: Duration,
-    head_start: Duration,
-    /// When all the turns handed out so far would be over at the steady rate.
-    booked_until: Mutex<Instant>,
-    /// A namespace books one turn at a time, so its backlog cannot book the seconds ahead.
-    bookings: Slots,
+    /// How far ahead of the steady rate a burst may get.
+    burst_allowance: Duration,
+    /// When the requests that were admitted so far would have ended at the steady rate.
+    reserved_until: Mutex<Instant>,
+    /// A namespace reserves time for one request at a time, so its backlog cannot delay other namespaces for long.
+    reservations: Slots,
 }
 
 impl Limiter {
@@ -33,18 +34,18 @@ impl Limiter {
         let interval = Duration::from_secs_f64(1.0 / rate.per_second);
         Self {
             interval,
-            head_start: interval * rate.burst.max(1),
-            booked_until: Mutex::new(Instant::now()),
-            bookings: Slots::new(Semaphore::MAX_PERMITS, 1),
+            burst_allowance: interval * rate.burst.max(1),
+            reserved_until: Mutex::new(Instant::now()),
+            reservations: Slots::new(Semaphore::MAX_PERMITS, 1),
         }
     }
 
-    pub(crate) async fn turn(&self, namespace: &str) {
-        let _booking = self.bookings.take(namespace, 1).await;
+    pub(crate) async fn acquire(&self, namespace: &str) {
+        let _reservation = self.reservations.take(namespace, 1).await;
         let delay = {
-            let (mut booked_until, now) = (self.booked_until.lock(), Instant::now());
-            *booked_until = now.max(*booked_until) + self.interval;
-            (*booked_until - now).saturating_sub(self.head_start)
+            let (mut reserved_until, now) = (self.reserved_until.lock(), Instant::now());
+            *reserved_until = now.max(*reserved_until) + self.interval;
+            (*reserved_until - now).saturating_sub(self.burst_allowance)
         };
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
@@ -57,13 +58,13 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_burst_is_free_and_the_rest_is_paced_however_long_the_rest_before() {
+    async fn a_burst_is_free_and_later_requests_are_paced_however_long_the_limiter_was_idle() {
         let limiter = Limiter::new(Rate { per_second: 10.0, burst: 5 });
         for _ in 0..2 {
             let start = Instant::now();
-            futures::future::join_all((0..5).map(|_| limiter.turn("a"))).await;
+            futures::future::join_all((0..5).map(|_| limiter.acquire("a"))).await;
             assert_eq!(start.elapsed(), Duration::ZERO);
-            futures::future::join_all((0..20).map(|_| limiter.turn("a"))).await;
+            futures::future::join_all((0..20).map(|_| limiter.acquire("a"))).await;
             assert_eq!(start.elapsed(), Duration::from_secs(2));
             tokio::time::sleep(Duration::from_hours(1)).await;
         }
@@ -72,9 +73,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_request_does_not_wait_for_another_namespaces_backlog() {
         let (limiter, start) = (Limiter::new(Rate { per_second: 10.0, burst: 1 }), Instant::now());
-        let backlog = futures::future::join_all((0..20).map(|_| limiter.turn("a")));
+        let backlog = futures::future::join_all((0..20).map(|_| limiter.acquire("a")));
         let other = async {
-            limiter.turn("b").await;
+            limiter.acquire("b").await;
             start.elapsed()
         };
         let (_, waited) = futures::future::join(backlog, other).await;

@@ -20,10 +20,11 @@ const INTRODUCTIONS: [&str; 9] = [
     "invalid value: string ",
     "failed to parse ",
 ];
-/// Shorter text turns up in messages by chance.
+/// Shorter text is not redacted, because it appears in messages by chance.
 const SHORTEST_SECRET: usize = 4;
 
-/// For messages in the usual forms. It also cuts the message to a length that suits a condition.
+/// Redacts the values that follow one of the [`INTRODUCTIONS`]. It also cuts the message to a length that suits a
+/// condition.
 pub(crate) fn without_values(message: &str) -> String {
     let (mut result, mut rest) = (String::new(), message);
     while let Some(letter) = rest.chars().next().filter(|_| result.len() < MAX_MESSAGE_BYTES) {
@@ -37,14 +38,15 @@ pub(crate) fn without_values(message: &str) -> String {
     result
 }
 
-/// Some messages go straight on to the cause. A value is JSON, or Go's notation such as `v1.Taint{Key:"a"}`.
+/// Some messages have no value, and continue with the cause. A value is JSON, or Go's notation such as
+/// `v1.Taint{Key:"a"}`.
 fn starts_with_value(text: &str) -> bool {
     let after_name = text.trim_start_matches(|it: char| it.is_ascii_alphanumeric() || "&*._".contains(it));
     after_name.starts_with(['"', '{', '[', '('])
         || text.starts_with(|it: char| it.is_ascii_digit() || it == '-')
 }
 
-/// Up to the first separator that is outside quotes and brackets.
+/// A value ends at the first separator that is outside quotes and brackets.
 fn length_of_value(text: &str) -> usize {
     let (mut depth, mut is_quoted, mut is_escaped) = (0_usize, false, false);
     for (position, byte) in text.bytes().enumerate() {

@@ -1,4 +1,5 @@
-//! What sets a workload cluster's API server apart: its credentials run out, and it may stop answering at any time.
+//! The extra state of a client for a workload cluster, whose credentials expire, and which may stop answering at any
+//! time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,59 +11,62 @@ use tokio::time::Instant;
 use super::{ApiClient, ApiError};
 use crate::permits;
 
-/// Over HTTP/1.1 each takes a socket. It also keeps the queue out of the rate limiter, which cannot take a turn back.
+/// Over HTTP/1.1 each request takes a socket. This limit also keeps queued requests out of the rate limiter, which
+/// cannot give back the time that a cancelled request has reserved.
 const MAX_REQUESTS_IN_FLIGHT: usize = 16;
 
 /// Where a server's credentials come from.
 pub trait Credentials: Send + Sync {
-    /// Calls [`ApiClient::reconfigure`] if there are newer ones. Only a look after `refused_at` can tell.
+    /// Calls [`ApiClient::reconfigure`] if there are newer credentials. They must be read after `refused_at`, because
+    /// an earlier read may have missed them.
     fn renew<'a>(&'a self, client: &'a ApiClient, refused_at: Instant) -> BoxFuture<'a, ()>;
 }
 
 pub struct WorkloadTransport {
     pub(crate) credentials: Arc<dyn Credentials>,
-    /// The longest that one watch request lasts. Its punctual end is the proof that its connection is alive.
-    pub(crate) watch_term: Duration,
-    lanes: Semaphore,
+    /// The longest that one watch request lasts. Its ending on time proves that its connection is alive.
+    pub(crate) watch_timeout: Duration,
+    in_flight: Semaphore,
     is_disconnected: watch::Sender<bool>,
-    doubt: Notify,
+    probe_request: Notify,
 }
 
 impl WorkloadTransport {
-    pub fn new(credentials: Arc<dyn Credentials>, watch_term: Duration) -> Self {
+    pub fn new(credentials: Arc<dyn Credentials>, watch_timeout: Duration) -> Self {
         Self {
             credentials,
-            watch_term,
-            lanes: Semaphore::new(MAX_REQUESTS_IN_FLIGHT),
+            watch_timeout,
+            in_flight: Semaphore::new(MAX_REQUESTS_IN_FLIGHT),
             is_disconnected: watch::Sender::new(false),
-            doubt: Notify::new(),
+            probe_request: Notify::new(),
         }
     }
 
     /// Asks for an early probe.
     pub fn doubt(&self) {
-        self.doubt.notify_one();
+        self.probe_request.notify_one();
     }
 
+    /// Completes when a probe has been requested.
     pub async fn doubted(&self) {
-        self.doubt.notified().await;
+        self.probe_request.notified().await;
     }
 
     pub(crate) fn set_disconnected(&self, is_disconnected: bool) {
         self.is_disconnected
-            .send_if_modified(|held| std::mem::replace(held, is_disconnected) != is_disconnected);
+            .send_if_modified(|current| std::mem::replace(current, is_disconnected) != is_disconnected);
     }
 
     pub(crate) fn is_disconnected(&self) -> bool {
         *self.is_disconnected.borrow()
     }
 
-    pub(crate) async fn restored(&self) {
+    pub(crate) async fn reconnected(&self) {
         _ = self.is_disconnected.subscribe().wait_for(|is_disconnected| !is_disconnected).await;
     }
 
-    /// Drops `work` as soon as the server is cut off, however briefly.
-    pub(crate) async fn unless_cut_off<T>(&self, work: impl Future<Output = T>) -> Result<T, ApiError> {
+    /// Cancels `work` as soon as the client is disconnected, however briefly.
+    pub(crate) async fn unless_disconnected<T>(&self, work: impl Future<Output = T>) -> Result<T, ApiError> {
         let mut is_disconnected = self.is_disconnected.subscribe();
         if *is_disconnected.borrow_and_update() {
             return Err(ApiError::Disconnected);
@@ -74,17 +78,18 @@ impl WorkloadTransport {
         }
     }
 
-    /// Runs one request in its turn.
+    /// Runs one request within the limit on requests in flight. Asks for a probe if the request's failure may be an
+    /// outage.
     pub(crate) async fn admit<T>(
         &self,
         request: impl Future<Output = Result<T, ApiError>>,
     ) -> Result<T, ApiError> {
         let _waiting = permits::wait_for_workload();
-        let in_turn = async {
-            let _lane = self.lanes.acquire().await;
+        let when_admitted = async {
+            let _permit = self.in_flight.acquire().await;
             request.await
         };
-        let result = self.unless_cut_off(in_turn).await?;
+        let result = self.unless_disconnected(when_admitted).await?;
         if result.as_ref().is_err_and(ApiError::may_be_outage) {
             self.doubt();
         }
@@ -114,7 +119,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn the_briefest_cut_ends_the_requests_in_flight_and_those_that_wait_for_them() {
+    async fn the_briefest_disconnect_ends_the_requests_in_flight_and_those_that_wait_for_them() {
         let (workload, started) = (workload(), AtomicUsize::new(0));
         let hang = || async {
             started.fetch_add(1, Ordering::Relaxed);

@@ -1,16 +1,16 @@
-//! Fights over a field: noticing one, backing off from it, and reporting it.
+//! Detects that another writer keeps reverting a field, backs off from that field, and reports the conflict.
 //!
-//! The writer turns a write into [`Claim`]s. The reconciled object's [`ConflictTracker`] say which of them to hold back, and
-//! the [`ConflictRegistry`] shows the conflicts to the Cluster controller and to scrapes.
+//! The writer splits a write into [`FieldChange`]s. The reconciled object's [`ConflictTracker`] decides which of them
+//! to skip, and the [`ConflictRegistry`] shows the conflicts to the Cluster controller and in the metrics.
 
-mod claim;
-mod record;
+mod change;
 mod registry;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod tracker;
 
-pub(crate) use self::claim::{Claim, Target};
+pub(crate) use self::change::{FieldChange, Target};
 pub use self::registry::FieldConflict;
 pub(crate) use self::registry::{ConflictRegistry, Registration};
-pub(crate) use self::tracker::{BACKOFF, ConflictTracker};
+pub(crate) use self::tracker::{BACKOFF, ConflictTracker, SplitChanges};

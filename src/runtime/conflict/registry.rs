@@ -14,10 +14,10 @@ use crate::telemetry::{METRICS, Scrape, Source};
 
 const MAX_FIELD_BYTES: usize = 200;
 const MAX_MANAGER_BYTES: usize = 64;
-/// A fight over a label can involve every Node of a cluster.
+/// A conflict over a label can involve every Node of a cluster.
 const MAX_SERIES_PER_CLUSTER: usize = 20;
 const MAX_LINES: usize = 5;
-/// How long a new process has to run into a fight again, before its predecessor's report is taken back.
+/// How long a new process has to detect a conflict again, before the previous process's report of it is removed.
 const TIME_TO_REDISCOVER: SignedDuration = SignedDuration::from_secs(15);
 
 /// A field that someone keeps reverting, or that has drifted. Its text is of bounded length, and has no values.
@@ -26,7 +26,9 @@ pub struct FieldConflict {
     kind: String,
     name: String,
     field: String,
+    /// The field manager that reverts the field, if it is known.
     manager: Option<String>,
+    /// False if the field is never written again, because that could replace Machines.
     is_retried: bool,
     pub(crate) is_of_topology: bool,
     is_drift: bool,
@@ -49,19 +51,22 @@ impl FieldConflict {
         Self { is_of_topology: true, is_drift: true, ..Self::new(kind, name, field, None, false) }
     }
 
-    /// Whether it is a topology that declares the field.
+    /// Whether the topology controller applies the field.
     pub fn is_of_topology(&self) -> bool {
         self.is_of_topology
     }
 
-    /// Whether the difference is taken for a provider's doing, and so is not fought over.
+    /// Whether the difference is attributed to the object's provider, and so is accepted.
     pub fn is_drift(&self) -> bool {
         self.is_drift
     }
 
-    /// Until when a report stands by itself, if it is from before this process took over at `first_pass`.
-    pub fn rediscovered_by(report: Option<&Condition>, first_pass: Timestamp) -> Option<Timestamp> {
-        report.filter(|it| it.last_transition_time.0 < first_pass).map(|_| first_pass + TIME_TO_REDISCOVER)
+    /// Conflicts are tracked in memory, so a new process does not know them at first. If `report` is older than this
+    /// process's `first_reconcile`, this returns the time until which the report should be kept anyway.
+    pub fn rediscovered_by(report: Option<&Condition>, first_reconcile: Timestamp) -> Option<Timestamp> {
+        report
+            .filter(|it| it.last_transition_time.0 < first_reconcile)
+            .map(|_| first_reconcile + TIME_TO_REDISCOVER)
     }
 
     /// The name of the object that has the field.
@@ -69,7 +74,7 @@ impl FieldConflict {
         &self.name
     }
 
-    /// For a condition or an event. It has no times or counts, so it stays the same while the fights last.
+    /// For a condition or an event. It has no times or counts, so it stays the same while the conflicts last.
     pub fn summary(conflicts: &[Self]) -> String {
         let lines = conflicts.iter().take(MAX_LINES).map(|conflict| format!("* {conflict}"));
         let rest = (conflicts.len() > MAX_LINES).then(|| "* and others".to_owned());
@@ -83,18 +88,17 @@ impl fmt::Display for FieldConflict {
         if *is_drift {
             return write!(
                 f,
-                "{kind} {name}: {field} is not as declared, and is taken for its provider's doing"
+                "{kind} {name}: {field} is not as declared, and is assumed to be set by its provider"
             );
         }
         match manager {
             Some(manager) => write!(f, "{kind} {name}: field manager {manager:?} keeps reverting {field}")?,
             None => write!(f, "{kind} {name}: an unknown field manager keeps reverting {field}")?,
         }
-        f.write_str(if *is_retried {
-            ""
-        } else {
-            ". It is left as it is, since a retry could replace Machines"
-        })
+        if !is_retried {
+            f.write_str(". It is left as it is, since a retry could replace Machines")?;
+        }
+        Ok(())
     }
 }
 
@@ -104,21 +108,23 @@ fn bounded(text: &str, max_bytes: usize) -> String {
 }
 
 pub struct ConflictRegistry {
-    /// By cluster, and then by posting. An object of no cluster is under the empty name.
-    posted: Mutex<BTreeMap<Key, BTreeMap<u64, Vec<FieldConflict>>>>,
-    /// Their topic is the cluster's key.
+    /// By cluster, and then by the ID of the [`Registration`]. An object that belongs to no cluster is under the empty
+    /// name.
+    by_cluster: Mutex<BTreeMap<Key, BTreeMap<u64, Vec<FieldConflict>>>>,
+    /// They subscribe to a cluster's key.
     pub subscribers: Arc<Subscribers>,
     measured: Once,
 }
 
 impl Default for ConflictRegistry {
     fn default() -> Self {
-        Self { posted: Mutex::default(), subscribers: Arc::default(), measured: Once::new() }
+        Self { by_cluster: Mutex::default(), subscribers: Arc::default(), measured: Once::new() }
     }
 }
 
 impl ConflictRegistry {
-    /// Adds the conflicts to scrapes, once however many managers share the board.
+    /// Adds the conflicts to the metrics. Only the first call has an effect, since several managers may share the
+    /// registry.
     pub fn start_measuring(self: &Arc<Self>) {
         self.measured.call_once(|| METRICS.add_source(self));
     }
@@ -126,16 +132,16 @@ impl ConflictRegistry {
     pub fn post(self: &Arc<Self>, cluster: Key, conflicts: Vec<FieldConflict>) -> Registration {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        self.posted.lock().entry(cluster.clone()).or_default().insert(id, conflicts.clone());
-        self.subscribers.wake(&cluster);
+        self.by_cluster.lock().entry(cluster.clone()).or_default().insert(id, conflicts.clone());
+        self.subscribers.notify(&cluster);
         Registration { conflict_registry: self.clone(), id, cluster, conflicts }
     }
 
-    /// In order of kind, name and field.
+    /// A cluster's conflicts, in order of kind, name and field.
     pub fn of(&self, cluster: &Key) -> Vec<FieldConflict> {
-        let posted = self.posted.lock();
+        let by_cluster = self.by_cluster.lock();
         let all: BTreeSet<&FieldConflict> =
-            posted.get(cluster).into_iter().flat_map(BTreeMap::values).flatten().collect();
+            by_cluster.get(cluster).into_iter().flat_map(BTreeMap::values).flatten().collect();
         all.into_iter().cloned().collect()
     }
 }
@@ -144,7 +150,7 @@ impl Source for ConflictRegistry {
     fn measure(&self, scrape: &mut Scrape) {
         let samples =
             scrape.gauge("capstan_field_conflict", "1 for a field that another manager keeps reverting");
-        let clusters: Vec<Key> = self.posted.lock().keys().cloned().collect();
+        let clusters: Vec<Key> = self.by_cluster.lock().keys().cloned().collect();
         for cluster in clusters {
             let conflicts = self.of(&cluster);
             let contested = conflicts.iter().filter(|conflict| !conflict.is_drift);
@@ -163,7 +169,7 @@ impl Source for ConflictRegistry {
     }
 }
 
-/// Keeps the conflicts of one reconciled object on the board, until it is dropped.
+/// Keeps the conflicts of one reconciled object in the registry, until this is dropped.
 pub struct Registration {
     conflict_registry: Arc<ConflictRegistry>,
     id: u64,
@@ -173,11 +179,14 @@ pub struct Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let mut posted = self.conflict_registry.posted.lock();
-        if posted.get_mut(&self.cluster).is_some_and(|all| all.remove(&self.id).is_some() && all.is_empty()) {
-            posted.remove(&self.cluster);
+        let mut by_cluster = self.conflict_registry.by_cluster.lock();
+        if by_cluster
+            .get_mut(&self.cluster)
+            .is_some_and(|all| all.remove(&self.id).is_some() && all.is_empty())
+        {
+            by_cluster.remove(&self.cluster);
         }
-        drop(posted);
-        self.conflict_registry.subscribers.wake(&self.cluster);
+        drop(by_cluster);
+        self.conflict_registry.subscribers.notify(&self.cluster);
     }
 }

@@ -1,7 +1,8 @@
-//! What the passes over one object remember of fields that did not stay as they wrote them.
+//! Tracks, for one reconciled object, the fields that did not stay as its reconciles wrote them.
 //!
-//! A write leaves a strike on each field that it changes. Having to write the same value again means that it was
-//! reverted, and the third revert turns the strike into a conflict. Losing all this in a restart costs three writes.
+//! Each field that a write changes is remembered for a while. Having to write the same value again means that someone
+//! has reverted it, and the third revert starts a conflict. The field is then skipped, and retried with back-off.
+//! Losing this state in a restart costs three writes.
 
 use std::time::Duration;
 
@@ -10,146 +11,174 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::FieldConflict;
-use super::claim::{self, Claim, Target};
-use super::record::Record;
+use super::change::{self, FieldChange, Target};
+use super::stored::StoredConflicts;
 use crate::backoff::Backoff;
 use crate::fields::{Path, owners};
 
 pub const BACKOFF: Backoff = Backoff { first: Duration::from_secs(10), longest: Duration::from_secs(600) };
 const REVERTS_FOR_CONFLICT: u8 = 3;
-/// A slow fight over a Machine template, as with a tool that syncs hourly, would still roll Machines for ever.
-const MEMORY_OF_REPLACEMENTS: Duration = Duration::from_secs(2 * 3600);
+/// How long a write to a field that replaces Machines is remembered. It is long because slow reverts of a Machine
+/// template, as by a tool that syncs hourly, would still roll Machines for ever.
+const REPLACING_FIELD_LIFETIME: Duration = Duration::from_secs(2 * 3600);
 
 #[derive(Default)]
 pub struct ConflictTracker {
-    strikes: Vec<RevertCount>,
+    revert_counts: Vec<RevertCount>,
     conflicts: Vec<Conflict>,
-    /// The fields of each object that differ from the intent, and are left so.
+    /// The fields of each object that differ from the intent, and are accepted as drift.
     drift: Vec<(Target, Vec<String>)>,
-    stored: Record,
+    stored: StoredConflicts,
 }
 
-/// Every patch leaves some of these for a while, so they hold no text.
+/// The changes of one write, split by [`ConflictTracker::split_changes`].
+pub struct SplitChanges {
+    pub to_write: Vec<FieldChange>,
+    /// These fields are in conflict, and are left as they are.
+    pub to_skip: Vec<FieldChange>,
+}
+
+/// A field that was written recently. Every patch leaves some of these for a while, so they have only digests and no
+/// text.
 struct RevertCount {
     id: u64,
-    wanted: u64,
+    desired: u64,
     reverts: u8,
     expires: Instant,
 }
 
 struct Conflict {
     target: Target,
-    claim: Claim,
-    rival: Option<String>,
+    change: FieldChange,
+    /// The field manager that reverts the field, if it is known.
+    other_manager: Option<String>,
+    /// How often the back-off has started. Each time doubles the delay.
     rounds: u32,
-    state: State,
-    /// When it ends, unless a pass finds the field wrong before then.
-    ends: Option<Instant>,
-    /// Whether the present pass has held the field back.
-    was_held: bool,
-    /// A digest of the intent and the object when nothing but held fields was last found to differ.
-    basis: Option<u64>,
+    state: RetryState,
+    /// When the conflict ends, unless a reconcile finds the field wrong before then.
+    ends_at: Option<Instant>,
+    /// Whether the current reconcile has skipped the field.
+    was_skipped: bool,
+    /// A digest of the intent and the object, from the last dry run in which only skipped fields differed.
+    inputs: Option<u64>,
+    /// Whether the conflict has been logged and published as an event.
     is_announced: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
-    HeldUntil(Instant),
-    /// A retry would cost Machines.
-    HeldForGood,
+enum RetryState {
+    /// The field is skipped until this time.
+    SkippedUntil(Instant),
+    /// The field is never written again, because a retry could replace Machines.
+    SkippedForever,
+    /// The field has been written, and may be reverted again.
     Retried,
 }
 
 /// How long a field must stay as written for a revert to be unrelated, and for a conflict to be over.
-fn calm(backoff: Backoff) -> Duration {
+fn quiet_period(backoff: Backoff) -> Duration {
     backoff.first * 3
 }
 
 impl ConflictTracker {
-    /// Takes in the conflicts that an earlier process has stored. Call this before a pass writes.
+    /// Loads the conflicts that an earlier process has stored. Call this before a reconcile writes.
     pub fn load(&mut self, annotation: &str) {
-        self.stored.load(annotation, MEMORY_OF_REPLACEMENTS);
+        self.stored.load(annotation, REPLACING_FIELD_LIFETIME);
     }
 
-    /// What to store for the next process, if anything.
+    /// The annotation's value for the next process, or `None` if there is nothing to store.
     pub fn annotation(&mut self) -> Option<String> {
-        let held = self.conflicts.iter().filter(|conflict| conflict.state == State::HeldForGood);
-        for entry in held.filter_map(|conflict| conflict.claim.entry.as_ref()) {
-            self.stored.keep(entry, MEMORY_OF_REPLACEMENTS);
+        let permanent = self.conflicts.iter().filter(|conflict| conflict.state == RetryState::SkippedForever);
+        for entry in permanent.filter_map(|conflict| conflict.change.stored_form.as_ref()) {
+            self.stored.keep(entry, REPLACING_FIELD_LIFETIME);
         }
         self.stored.to_annotation()
     }
 
+    /// The target's fields that are in conflict.
     pub fn contested(&mut self, target: &Target) -> Vec<Path> {
-        self.of(target).map(|conflict| conflict.claim.path.clone()).collect()
+        self.conflicts_of(target).map(|conflict| conflict.change.path.clone()).collect()
     }
 
-    /// Ends the conflicts over fields for which `intent` wants something else now, or nothing.
-    pub fn follow(&mut self, target: &Target, intent: &Value) {
-        self.conflicts.retain(|Conflict { target: its, claim, .. }| {
-            let stays = its != target || claim.wanted == claim::wanted(&claim.path, intent);
-            if let Some(entry) = claim.entry.as_ref().filter(|_| !stays) {
-                self.stored.end(entry);
+    /// Ends the conflicts over fields for which `intent` has another value than before, or none.
+    pub fn end_outdated_conflicts(&mut self, target: &Target, intent: &Value) {
+        self.conflicts.retain(|Conflict { target: conflict_target, change, .. }| {
+            let stays =
+                conflict_target != target || change.desired == change::value_digest(&change.path, intent);
+            if let Some(entry) = change.stored_form.as_ref().filter(|_| !stays) {
+                self.stored.expire(entry);
             }
             stays
         });
     }
 
-    /// Splits claims into those to write and those to hold back.
-    pub fn judge(
+    /// Decides which changes to write and which to skip. This is where a conflict starts.
+    pub fn split_changes(
         &mut self,
         target: &Target,
-        claims: Vec<Claim>,
+        changes: Vec<FieldChange>,
         backoff: Backoff,
-    ) -> (Vec<Claim>, Vec<Claim>) {
+    ) -> SplitChanges {
         let now = Instant::now();
         self.forget_expired();
         // One retry serves all of an object's fields.
-        let is_due = self.is_due(target);
-        self.of(target).for_each(|conflict| conflict.basis = None);
-        claims.into_iter().partition(|claim| {
-            self.conflicts.retain(|known| known.claim.id != claim.id || known.claim.wanted == claim.wanted);
-            let is_inherited = claim.entry.as_ref().is_some_and(|entry| self.stored.contains(entry))
-                && self.conflicts.iter().all(|known| known.claim.id != claim.id);
-            if is_inherited || self.reverts_counting(claim) >= REVERTS_FOR_CONFLICT {
-                self.strikes.retain(|strike| strike.id != claim.id);
-                self.conflicts.push(Conflict::new(target, claim));
-            }
-            let Some(conflict) = self.conflicts.iter_mut().find(|known| known.claim.id == claim.id) else {
+        let is_retry_due = self.is_retry_due(target);
+        self.conflicts_of(target).for_each(|conflict| conflict.inputs = None);
+        let (to_write, to_skip) = changes.into_iter().partition(|change| {
+            self.start_conflict_if_reverted(target, change);
+            let Some(conflict) = self.conflicts.iter_mut().find(|known| known.change.id == change.id) else {
                 return true;
             };
             match conflict.state {
-                State::HeldUntil(_) if is_due => return true,
-                State::HeldUntil(_) | State::HeldForGood => {}
-                State::Retried if claim.replaces_machines => conflict.state = State::HeldForGood,
-                State::Retried => {
+                RetryState::SkippedUntil(_) if is_retry_due => return true,
+                RetryState::SkippedUntil(_) | RetryState::SkippedForever => {}
+                RetryState::Retried if change.replaces_machines => {
+                    conflict.state = RetryState::SkippedForever
+                }
+                RetryState::Retried => {
                     conflict.rounds = conflict.rounds.saturating_add(1);
-                    conflict.state = State::HeldUntil(now + backoff.after(conflict.rounds));
+                    conflict.state = RetryState::SkippedUntil(now + backoff.after(conflict.rounds));
                 }
             }
-            conflict.hold();
+            conflict.mark_skipped();
             false
-        })
+        });
+        SplitChanges { to_write, to_skip }
     }
 
-    /// Call this once the server has accepted the write. One that lost a race says nothing of a rival.
-    pub fn record(&mut self, written: &[Claim], backoff: Backoff) {
-        let now = Instant::now();
-        for claim in written {
-            claim.entry.iter().for_each(|entry| self.stored.end(entry));
-            if let Some(conflict) = self.conflicts.iter_mut().find(|known| known.claim.id == claim.id) {
-                (conflict.state, conflict.ends) = (State::Retried, Some(now + calm(backoff)));
-                conflict.was_held = false;
-                continue;
-            }
-            let reverts = self.reverts_counting(claim);
-            let expires = now + if claim.replaces_machines { MEMORY_OF_REPLACEMENTS } else { calm(backoff) };
-            self.strikes.retain(|strike| strike.id != claim.id);
-            self.strikes.push(RevertCount { id: claim.id, wanted: claim.wanted, reverts, expires });
+    /// Starts a conflict if the field has been reverted often enough, or if an earlier process has stored a conflict
+    /// for it. A conflict over another value of the same field ends.
+    fn start_conflict_if_reverted(&mut self, target: &Target, change: &FieldChange) {
+        self.conflicts.retain(|known| known.change.id != change.id || known.change.desired == change.desired);
+        let is_inherited = change.stored_form.as_ref().is_some_and(|entry| self.stored.contains(entry))
+            && self.conflicts.iter().all(|known| known.change.id != change.id);
+        if is_inherited || self.revert_count(change) >= REVERTS_FOR_CONFLICT {
+            self.revert_counts.retain(|count| count.id != change.id);
+            self.conflicts.push(Conflict::new(target, change));
         }
     }
 
-    /// Takes the place of what was known of the target's drift.
+    /// Call this once the server has accepted the write. A write that was refused as stale is no evidence of a revert.
+    pub fn record_written(&mut self, written: &[FieldChange], backoff: Backoff) {
+        let now = Instant::now();
+        for change in written {
+            if let Some(entry) = &change.stored_form {
+                self.stored.expire(entry);
+            }
+            if let Some(conflict) = self.conflicts.iter_mut().find(|known| known.change.id == change.id) {
+                (conflict.state, conflict.ends_at) = (RetryState::Retried, Some(now + quiet_period(backoff)));
+                conflict.was_skipped = false;
+                continue;
+            }
+            let reverts = self.revert_count(change);
+            let expires =
+                now + if change.replaces_machines { REPLACING_FIELD_LIFETIME } else { quiet_period(backoff) };
+            self.revert_counts.retain(|count| count.id != change.id);
+            self.revert_counts.push(RevertCount { id: change.id, desired: change.desired, reverts, expires });
+        }
+    }
+
+    /// Replaces the list of the target's drifted fields.
     pub fn set_drift(&mut self, target: &Target, fields: Vec<String>) {
         self.drift.retain(|(known, _)| known != target);
         if !fields.is_empty() {
@@ -157,63 +186,76 @@ impl ConflictTracker {
         }
     }
 
-    /// Notes that, on this basis, the write would change nothing but the fields that are held.
-    pub fn settle(&mut self, target: &Target, basis: u64) {
-        self.of(target)
-            .filter(|conflict| conflict.was_held)
-            .for_each(|conflict| conflict.basis = Some(basis));
+    /// Records that the write would change only skipped fields, for the intent and the object that `inputs` is a digest
+    /// of.
+    pub fn record_dry_run(&mut self, target: &Target, inputs: u64) {
+        self.conflicts_of(target)
+            .filter(|conflict| conflict.was_skipped)
+            .for_each(|conflict| conflict.inputs = Some(inputs));
     }
 
-    /// Holds the same fields again if [`Self::settle`] still applies, which saves asking the server.
-    pub fn hold_again(&mut self, target: &Target, basis: u64) -> bool {
-        !self.is_due(target)
-            && self.of(target).filter(|conflict| conflict.basis == Some(basis)).map(Conflict::hold).count()
-                > 0
+    /// Skips the same fields again if the result from [`Self::record_dry_run`] is still valid for `inputs` and no retry
+    /// is due. Returns whether it did, in which case no dry run is needed.
+    pub fn skip_again(&mut self, target: &Target, inputs: u64) -> bool {
+        if self.is_retry_due(target) {
+            return false;
+        }
+        let mut has_skipped = false;
+        for conflict in self.conflicts_of(target).filter(|conflict| conflict.inputs == Some(inputs)) {
+            conflict.mark_skipped();
+            has_skipped = true;
+        }
+        has_skipped
     }
 
-    /// Whether the rival in a conflict has yet to be looked up.
-    pub fn has_news(&self, target: &Target) -> bool {
+    /// Whether the target has a new conflict, for which the other field manager has yet to be looked up.
+    pub fn has_new_conflict(&self, target: &Target) -> bool {
         self.conflicts.iter().any(|conflict| conflict.target == *target && !conflict.is_announced)
     }
 
-    /// Names the rivals for the fields that are held. `live` must have its `managedFields`.
-    pub fn blame(&mut self, target: &Target, live: &Value) {
-        for conflict in self.of(target).filter(|conflict| conflict.was_held) {
-            conflict.rival = rival(live, &conflict.claim.path, target.manager).map(str::to_owned);
+    /// Looks up which field managers have reverted the skipped fields. `live` must have its `managedFields`.
+    pub fn identify_other_managers(&mut self, target: &Target, live: &Value) {
+        for conflict in self.conflicts_of(target).filter(|conflict| conflict.was_skipped) {
+            conflict.other_manager =
+                find_other_manager(live, &conflict.change.path, target.manager).map(str::to_owned);
         }
     }
 
-    /// Call this after each pass. Returns when the next is due, for a retry or to end a conflict.
+    /// Call this after each reconcile. Returns when the next reconcile is due, for a retry or to end a conflict.
     pub fn review(&mut self, backoff: Backoff, is_gone: impl Fn(&Target) -> bool) -> Option<Instant> {
-        self.conflicts.retain(|conflict| conflict.was_held || !is_gone(&conflict.target));
+        self.conflicts.retain(|conflict| conflict.was_skipped || !is_gone(&conflict.target));
         self.drift.retain(|(target, _)| !is_gone(target));
         self.forget_expired();
         let deadlines = self.conflicts.iter_mut().filter_map(|conflict| {
-            match (std::mem::take(&mut conflict.was_held), conflict.state) {
-                (true, State::HeldUntil(retry)) => Some(retry),
+            match (std::mem::take(&mut conflict.was_skipped), conflict.state) {
+                (true, RetryState::SkippedUntil(retry)) => Some(retry),
                 (true, _) => None,
-                // No plan wants to change the field, though this pass may only have ended before it got there.
-                (false, _) => Some(*conflict.ends.get_or_insert_with(|| Instant::now() + calm(backoff))),
+                // No plan wants to change the field, but this reconcile may only have ended early. So the conflict ends
+                // after a quiet period.
+                (false, _) => {
+                    Some(*conflict.ends_at.get_or_insert_with(|| Instant::now() + quiet_period(backoff)))
+                }
             }
         });
         deadlines.min()
     }
 
-    /// Gives back the memory of an object that has come to rest.
+    /// Drops the counts and the conflicts that have expired, which frees the memory of an object that has converged.
     pub fn forget_expired(&mut self) {
         let now = Instant::now();
-        self.strikes.retain(|strike| now < strike.expires);
-        let ended = self.conflicts.extract_if(.., |conflict| conflict.ends.is_some_and(|end| end <= now));
-        // The fight may only have been out of sight, as during a pause, and must not cost Machines again.
-        self.strikes.extend(ended.filter(|conflict| conflict.claim.replaces_machines).map(|conflict| {
-            RevertCount {
-                id: conflict.claim.id,
-                wanted: conflict.claim.wanted,
+        self.revert_counts.retain(|count| now < count.expires);
+        let ended = self.conflicts.extract_if(.., |conflict| conflict.ends_at.is_some_and(|end| end <= now));
+        // The other writer may still be active, as when the Cluster was only paused. So the count stays at the
+        // threshold, and the field cannot replace Machines again.
+        self.revert_counts.extend(ended.filter(|conflict| conflict.change.replaces_machines).map(
+            |conflict| RevertCount {
+                id: conflict.change.id,
+                desired: conflict.change.desired,
                 reverts: REVERTS_FOR_CONFLICT,
-                expires: now + MEMORY_OF_REPLACEMENTS,
-            }
-        }));
-        self.strikes.shrink_to_fit();
+                expires: now + REPLACING_FIELD_LIFETIME,
+            },
+        ));
+        self.revert_counts.shrink_to_fit();
         self.conflicts.shrink_to_fit();
     }
 
@@ -227,63 +269,67 @@ impl ConflictTracker {
 
     /// The conflicts that have begun since the last call.
     pub fn take_news(&mut self) -> Vec<FieldConflict> {
-        let report = |conflict: &mut Conflict| {
-            (!std::mem::replace(&mut conflict.is_announced, true)).then(|| conflict.report())
-        };
-        self.conflicts.iter_mut().filter_map(report).collect()
+        let mut new = Vec::new();
+        for conflict in self.conflicts.iter_mut().filter(|conflict| !conflict.is_announced) {
+            conflict.is_announced = true;
+            new.push(conflict.report());
+        }
+        new
     }
 
-    /// How often the field has been reverted, given that `claim` has to be made now.
-    fn reverts_counting(&self, claim: &Claim) -> u8 {
-        let strike =
-            self.strikes.iter().find(|strike| (strike.id, strike.wanted) == (claim.id, claim.wanted));
-        strike.map_or(claim.restores.into(), |strike| strike.reverts.saturating_add(1))
+    /// How often the field has been reverted, including the revert that makes `change` necessary.
+    fn revert_count(&self, change: &FieldChange) -> u8 {
+        let count =
+            self.revert_counts.iter().find(|count| (count.id, count.desired) == (change.id, change.desired));
+        count.map_or(change.was_reverted.into(), |count| count.reverts.saturating_add(1))
     }
 
-    fn is_due(&self, target: &Target) -> bool {
+    fn is_retry_due(&self, target: &Target) -> bool {
         let now = Instant::now();
-        let contested = self.conflicts.iter().filter(|known| known.target == *target && known.ends.is_none());
+        let contested =
+            self.conflicts.iter().filter(|known| known.target == *target && known.ends_at.is_none());
         contested
             .map(|known| known.state)
-            .any(|state| matches!(state, State::HeldUntil(retry) if retry <= now))
+            .any(|state| matches!(state, RetryState::SkippedUntil(retry) if retry <= now))
     }
 
-    fn of(&mut self, target: &Target) -> impl Iterator<Item = &mut Conflict> {
+    fn conflicts_of(&mut self, target: &Target) -> impl Iterator<Item = &mut Conflict> {
         self.conflicts.iter_mut().filter(move |conflict| conflict.target == *target)
     }
 }
 
 impl Conflict {
-    fn new(target: &Target, claim: &Claim) -> Self {
+    fn new(target: &Target, change: &FieldChange) -> Self {
         Self {
             target: target.clone(),
-            claim: claim.clone(),
-            rival: None,
+            change: change.clone(),
+            other_manager: None,
             rounds: 0,
-            state: State::Retried,
-            ends: None,
-            was_held: false,
-            basis: None,
+            state: RetryState::Retried,
+            ends_at: None,
+            was_skipped: false,
+            inputs: None,
             is_announced: false,
         }
     }
 
-    fn hold(&mut self) {
-        (self.was_held, self.ends) = (true, None);
+    fn mark_skipped(&mut self) {
+        (self.was_skipped, self.ends_at) = (true, None);
     }
 
     fn report(&self) -> FieldConflict {
         let Target { kind, key, .. } = &self.target;
-        let (field, is_retried) = (self.claim.path.to_string(), self.state != State::HeldForGood);
-        let mut report = FieldConflict::new(&kind.name, &key.name, &field, self.rival.as_deref(), is_retried);
+        let (field, is_retried) = (self.change.path.to_string(), self.state != RetryState::SkippedForever);
+        let mut report =
+            FieldConflict::new(&kind.name, &key.name, &field, self.other_manager.as_deref(), is_retried);
         report.is_of_topology = self.target.manager == field_manager::TOPOLOGY;
         report
     }
 }
 
-/// Whoever owns a field that is wrong has made it so, even under our own name: "manager" is a common one. Removing a
-/// field leaves no trace.
-fn rival<'a>(live: &'a Value, path: &'a Path, ours: &str) -> Option<&'a str> {
+/// The manager that has most likely reverted a field. The owner of a wrong field has set it, even if the owner has our
+/// name, since "manager" is a common one. Removing a field leaves no record, so the result is then `None`.
+fn find_other_manager<'a>(live: &'a Value, path: &'a Path, ours: &str) -> Option<&'a str> {
     let records: Vec<&Value> = if *path == Path::of(&["status"]) {
         let all = live["metadata"]["managedFields"].as_array()?.iter();
         all.filter(|record| record["subresource"] == "status").collect()

@@ -1,8 +1,9 @@
-//! Proves a server-side apply to be a no-op without sending it.
+//! Proves, without sending it, that a server-side apply would change nothing. The body of an apply is called its
+//! intent.
 //!
-//! `managedFields` say which fields a manager last applied. Cutting those fields out of the object gives back what
-//! it applied, unless someone has changed one since. The cache keeps a digest of that cut, and one of each
-//! label and annotation key in it.
+//! `managedFields` say which fields a manager last applied. Extracting those fields from the object gives back what it
+//! applied, unless someone has changed one since. The cache keeps a digest of the extracted fields, and a digest of
+//! each label and annotation key among them.
 
 use std::collections::BTreeMap;
 
@@ -11,33 +12,37 @@ use capstan_meta::fingerprint::digest;
 use capstan_meta::names::{annotation, field_manager};
 use serde_json::{Map, Value};
 
-use super::{Receipt, selects};
+use super::{AppliedAnnotation, selects};
 
+/// What the cache knows of one field manager's applies to one object.
 #[derive(Clone, Debug)]
 pub(crate) struct Applied {
+    /// A digest of the field manager's name.
     pub manager: u64,
-    /// The fields that the manager owns, with their values.
+    /// A digest of the fields that the manager owns, with their values.
     pub owned: u64,
     pub last: Option<LastApplied>,
     /// Whether another manager has taken over a list that was declared. `owned` then proves nothing: an intent that
     /// equals it has dropped the list, which is still there.
     has_lost_list: bool,
+    /// Digests of the label and annotation keys that the manager owns.
     keys: Box<[u64]>,
 }
 
-/// The latest intent that this process has had for an object.
+/// The latest intent that this process has applied to an object, or has found to be applied already.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LastApplied {
+    /// See [`intent_digest`].
     pub intent: u64,
-    /// Whether applying it again would be pointless, even if defaults or ordering make it differ from what is owned.
-    pub is_in_force: bool,
+    /// Whether applying it again would change nothing, even if defaults or ordering make it differ from what is owned.
+    pub is_still_applied: bool,
 }
 
 /// What one field manager last applied to an object, and still owns.
 #[derive(Clone, Debug, Default)]
 pub struct Declared {
     pub(crate) applied: Option<Applied>,
-    /// The record has been erased. Any apply puts it back.
+    /// True if the API server has erased the manager's entry in `managedFields`. Any apply restores it.
     pub is_lost: bool,
 }
 
@@ -47,8 +52,9 @@ impl Declared {
         Self { applied: Some(Applied::of("", intent)), is_lost: false }
     }
 
+    /// Whether applying `intent` is known to change nothing.
     pub fn equals(&self, intent: &Value) -> bool {
-        self.applied.as_ref().is_some_and(|applied| applied.is(intent_digest(intent)))
+        self.applied.as_ref().is_some_and(|applied| applied.is_applied(intent_digest(intent)))
     }
 
     /// The object's labels whose keys were declared.
@@ -71,13 +77,15 @@ impl Declared {
 impl Applied {
     pub(crate) fn all(managed_fields: &Value, object: &Value) -> Vec<Self> {
         let records = managed_fields.as_array().into_iter().flatten();
-        let receipt = Receipt::on(object);
+        let applied_annotation = AppliedAnnotation::read_from(object);
         records
             .filter(|record| record["operation"] == "Apply" && record["subresource"].is_null())
             .map(|record| {
-                let owned = cut(object, &record["fieldsV1"]);
+                let owned = extract(object, &record["fieldsV1"]);
                 let has_lost_list = record["manager"] == field_manager::TOPOLOGY
-                    && receipt.as_ref().is_some_and(|receipt| receipt.has_lost_list(object, &owned));
+                    && applied_annotation
+                        .as_ref()
+                        .is_some_and(|applied_annotation| applied_annotation.has_lost_list(object, &owned));
                 Self { has_lost_list, ..Self::of(record["manager"].as_str().unwrap_or_default(), &owned) }
             })
             .collect()
@@ -100,20 +108,23 @@ impl Applied {
         size_of::<Self>() + size_of_val(&*self.keys)
     }
 
-    /// Takes over what was known of an earlier version. A field that a provider has dropped or taken over is not part
-    /// of `owned`, so any change to the content may be a change to it.
+    /// Carries `last` over from an earlier version of the object. A field that a provider has dropped or taken over is
+    /// not part of `owned`, so any change to the content may have changed such a field.
     pub(crate) fn inherit(&mut self, earlier: &Self, has_same_content: bool) {
         let is_same = has_same_content && self.owned == earlier.owned;
-        self.last = earlier.last.map(|last| LastApplied { is_in_force: last.is_in_force && is_same, ..last });
+        self.last = earlier
+            .last
+            .map(|last| LastApplied { is_still_applied: last.is_still_applied && is_same, ..last });
     }
 
-    pub(crate) fn is(&self, intent: u64) -> bool {
-        self.owns(intent) || self.last.is_some_and(|last| last.is_in_force && last.intent == intent)
+    /// Whether the intent with this digest is known to be applied.
+    pub(crate) fn is_applied(&self, intent: u64) -> bool {
+        self.owns(intent) || self.last.is_some_and(|last| last.is_still_applied && last.intent == intent)
     }
 
-    /// Whether the latest intent is known to be in force.
-    pub(crate) fn is_undisturbed(&self) -> bool {
-        self.last.is_some_and(|last| self.is(last.intent))
+    /// Whether the latest intent is known to be still applied.
+    pub(crate) fn is_last_still_applied(&self) -> bool {
+        self.last.is_some_and(|last| self.is_applied(last.intent))
     }
 
     /// Whether the manager owns every field of the latest intent.
@@ -126,7 +137,7 @@ impl Applied {
     }
 }
 
-/// A digest of what an apply declares, without its receipt and the fields that only say which object is meant.
+/// A digest of what an apply declares, without the [`AppliedAnnotation`] and the fields that only identify the object.
 pub(crate) fn intent_digest(intent: &Value) -> u64 {
     let mut fields = intent.as_object().cloned().unwrap_or_default();
     fields.retain(|name, _| !matches!(name.as_str(), "apiVersion" | "kind"));
@@ -144,21 +155,22 @@ pub(crate) fn intent_digest(intent: &Value) -> u64 {
     digest(&fields)
 }
 
-fn cut(value: &Value, fields: &Value) -> Value {
+/// The parts of `value` that a `fieldsV1` set selects.
+fn extract(value: &Value, fields: &Value) -> Value {
     let Some(fields) = fields.as_object().filter(|fields| !fields.is_empty()) else {
         return value.clone();
     };
     match value {
         Value::Array(items) => {
             let owned =
-                |item| fields.iter().find(|(path, _)| selects(path, item)).map(|(_, sub)| cut(item, sub));
+                |item| fields.iter().find(|(path, _)| selects(path, item)).map(|(_, sub)| extract(item, sub));
             items.iter().filter_map(owned).collect()
         }
         _ => fields
             .iter()
             .filter_map(|(path, sub)| {
                 let name = path.strip_prefix("f:")?;
-                Some((name, cut(value.get(name)?, sub)))
+                Some((name, extract(value.get(name)?, sub)))
             })
             .collect(),
     }

@@ -1,7 +1,8 @@
 //! Compares an object with what a dry run says that an apply would make of it.
 //!
-//! The dry run cancels out what the schema and webhooks do. What a provider's controller does afterwards is left: it
-//! writes the object back from its own types, which drops empty lists and maps and fills in defaults.
+//! The dry run accounts for the schema's defaults and for webhooks. It does not account for what a provider's
+//! controller does afterwards: that writes the object back from its own types, which drops empty lists and maps and
+//! fills in defaults.
 
 use std::collections::BTreeSet;
 
@@ -9,45 +10,55 @@ use serde_json::Value;
 
 use super::Path;
 
-/// Which differences are put down to a provider.
+/// Which differences are attributed to a provider, and so are ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Leniency {
-    /// The intent has changed, so an empty value may be new, and a surplus key may be one that it has dropped.
-    Nothing,
-    Empties,
-    /// Also surplus keys inside a value that is applied as a whole.
-    EmptiesAndDefaults,
+pub enum Tolerance {
+    /// Every difference counts. This is for an intent that has changed: an empty value may be new, and an extra key may
+    /// be one that the intent has dropped.
+    Exact,
+    /// An empty list or map equals a missing one.
+    EmptyValues,
+    /// Extra keys inside an atomic value are ignored too.
+    EmptyValuesAndDefaults,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Difference {
     pub path: Path,
-    /// The value is right, but the applier would take the field up or let it go.
-    pub is_in_ownership: bool,
+    /// True if the value is right, and the apply would only gain or give up the field's ownership.
+    pub is_ownership_only: bool,
 }
 
-/// Only fields that `manager` owns before or after count, so a webhook that stamps every request changes nothing.
-pub fn differences(live: &Value, result: &Value, manager: &str, leniency: Leniency) -> BTreeSet<Difference> {
+/// The fields in which `live` differs from the dry run's `result`. Only fields that `manager` owns in either count, so
+/// a webhook that stamps every request changes nothing.
+pub fn differences(
+    live: &Value,
+    result: &Value,
+    manager: &str,
+    tolerance: Tolerance,
+) -> BTreeSet<Difference> {
     let [before, after] = [live, result].map(|object| applied_by(manager, object));
     let paths: Vec<&Path> = before.union(&after).collect();
-    // They are sorted, so one that stands for its children comes right before them.
+    // The paths are sorted, so a parent comes right before its children.
     let is_parent =
         |index: usize, path: &Path| paths.get(index + 1).is_some_and(|next| next.starts_with(path));
     let leaves = paths.iter().enumerate().filter(|(index, path)| !is_parent(*index, path));
     let differences = leaves.filter_map(|(_, &path)| {
-        let (found, wanted) = (path.get(live), path.get(result));
-        if found == wanted {
-            let changes_hands = before.contains(path) != after.contains(path) && !is_empty(found);
-            return changes_hands.then(|| Difference { path: path.clone(), is_in_ownership: true });
+        let (current, desired) = (path.get(live), path.get(result));
+        if current == desired {
+            let changes_owner = before.contains(path) != after.contains(path) && !is_empty(current);
+            return changes_owner.then(|| Difference { path: path.clone(), is_ownership_only: true });
         }
-        let is_by_hand = || owners(live, path).any(|record| is_kubectl(&record["manager"]));
-        let is_tolerated = match leniency {
-            Leniency::Nothing => false,
-            Leniency::Empties => covers(found, wanted, false),
+        let was_edited_by_hand = || owners(live, path).any(|record| is_kubectl(&record["manager"]));
+        let is_tolerated = match tolerance {
+            Tolerance::Exact => false,
+            Tolerance::EmptyValues => covers(current, desired, false),
             // A field that the intent has dropped is not a default of anything.
-            Leniency::EmptiesAndDefaults => covers(found, wanted, !wanted.is_null() && !is_by_hand()),
+            Tolerance::EmptyValuesAndDefaults => {
+                covers(current, desired, !desired.is_null() && !was_edited_by_hand())
+            }
         };
-        (!is_tolerated).then(|| Difference { path: path.up_to_gap(live), is_in_ownership: false })
+        (!is_tolerated).then(|| Difference { path: path.up_to_first_missing(live), is_ownership_only: false })
     });
     differences.collect()
 }
@@ -72,19 +83,20 @@ fn is_kubectl(manager: &Value) -> bool {
     manager.as_str().is_some_and(|name| name.starts_with("kubectl"))
 }
 
-/// Whether `found` says all that `wanted` does. A list never has a surplus item, or it could not be cleared.
-fn covers(found: &Value, wanted: &Value, allows_surplus: bool) -> bool {
-    match (found, wanted) {
-        (Value::Object(fields), Value::Object(wanted_fields)) => {
-            let mut surplus = fields.iter().filter(|(name, _)| !wanted_fields.contains_key(*name));
-            wanted_fields.iter().all(|(name, value)| covers(&found[name], value, allows_surplus))
-                && (allows_surplus || surplus.all(|(_, value)| is_empty(value)))
+/// Whether `current` has everything that `desired` has. An extra list item is never allowed, or a list could not be
+/// cleared.
+fn covers(current: &Value, desired: &Value, allows_extra_keys: bool) -> bool {
+    match (current, desired) {
+        (Value::Object(fields), Value::Object(desired_fields)) => {
+            let mut extra = fields.iter().filter(|(name, _)| !desired_fields.contains_key(*name));
+            desired_fields.iter().all(|(name, value)| covers(&current[name], value, allows_extra_keys))
+                && (allows_extra_keys || extra.all(|(_, value)| is_empty(value)))
         }
-        (Value::Array(items), Value::Array(wanted)) => {
-            items.len() == wanted.len()
-                && items.iter().zip(wanted).all(|(item, wanted)| covers(item, wanted, allows_surplus))
+        (Value::Array(items), Value::Array(desired)) => {
+            items.len() == desired.len()
+                && items.iter().zip(desired).all(|(item, desired)| covers(item, desired, allows_extra_keys))
         }
-        _ => found == wanted || (is_empty(found) && is_empty(wanted)),
+        _ => current == desired || (is_empty(current) && is_empty(desired)),
     }
 }
 
@@ -109,9 +121,9 @@ mod tests {
     }
 
     #[test]
-    fn each_leniency_puts_up_with_more_and_none_with_a_changed_value_or_a_surplus_item() {
-        use Leniency::*;
-        for (owner, found, wanted, tolerated_by) in [
+    fn each_tolerance_ignores_more_and_none_ignores_a_changed_value_or_an_extra_item() {
+        use Tolerance::*;
+        for (owner, current, desired, tolerated_by) in [
             ("us", json!([1]), json!([1]), 3),
             ("provider", json!(null), json!([]), 2),
             ("provider", json!(null), json!({"inner": []}), 2),
@@ -124,11 +136,11 @@ mod tests {
             ("provider", json!(null), json!(false), 0),
             ("provider", json!([1]), json!([1]), 0),
         ] {
-            let (live, result) = (object(owner, &found), object("us", &wanted));
-            let tolerates = |leniency: &Leniency| differences(&live, &result, "us", *leniency).is_empty();
-            let all = [EmptiesAndDefaults, Empties, Nothing];
-            let tolerant: Vec<Leniency> = all.into_iter().filter(tolerates).collect();
-            assert_eq!(tolerant, all[..tolerated_by], "{owner} has {found} for {wanted}");
+            let (live, result) = (object(owner, &current), object("us", &desired));
+            let tolerates = |tolerance: &Tolerance| differences(&live, &result, "us", *tolerance).is_empty();
+            let all = [EmptyValuesAndDefaults, EmptyValues, Exact];
+            let tolerant: Vec<Tolerance> = all.into_iter().filter(tolerates).collect();
+            assert_eq!(tolerant, all[..tolerated_by], "{owner} has {current} for {desired}");
         }
     }
 }

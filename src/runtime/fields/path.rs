@@ -1,4 +1,4 @@
-//! The address of a field, in the notation of `managedFields`.
+//! The path of a field, in the notation of `managedFields`.
 
 use std::fmt;
 
@@ -50,14 +50,14 @@ impl Path {
         self.starts_with(&Self::of(names))
     }
 
-    /// Null if there is no such field.
+    /// The field's value, or null if there is no such field.
     pub fn get<'a>(&self, object: &'a Value) -> &'a Value {
         self.0.iter().try_fold(object, |value, step| child(value, step)).unwrap_or(&Value::Null)
     }
 
     /// The path as far as the first step that `object` lacks. A list item that was removed is one change, not one for
     /// each of its fields.
-    pub fn up_to_gap(&self, object: &Value) -> Self {
+    pub fn up_to_first_missing(&self, object: &Value) -> Self {
         let mut value: Option<&Value> = Some(object);
         let steps = self.0.iter().map_while(|step| {
             value = child(value?, step);
@@ -66,7 +66,7 @@ impl Path {
         Self(steps.collect())
     }
 
-    /// Sets the field, or removes it if `new` is null. Parents are neither made nor removed.
+    /// Sets the field, or removes it if `new` is null. Parents are neither created nor removed.
     pub fn put(&self, object: &mut Value, new: Value) {
         let Some((last, parents)) = self.0.split_last() else { return };
         let parent = parents.iter().try_fold(object, |value, step| child_mut(value, step));
@@ -164,7 +164,7 @@ mod tests {
     #[test]
     fn a_missing_item_is_addressed_as_a_whole() {
         let live = json!({"spec": {"ports": [{"port": 443}]}});
-        assert_eq!(port_name().up_to_gap(&live).to_string(), "spec.ports[*]");
-        assert_eq!(port_name().up_to_gap(&json!({"spec": {}})).to_string(), "spec.ports");
+        assert_eq!(port_name().up_to_first_missing(&live).to_string(), "spec.ports[*]");
+        assert_eq!(port_name().up_to_first_missing(&json!({"spec": {}})).to_string(), "spec.ports");
     }
 }

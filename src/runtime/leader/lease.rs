@@ -1,4 +1,4 @@
-//! Takes, renews and gives up one Lease, in a way that client-go's elector respects and is respected by.
+//! Acquires, renews and releases one Lease, in a way that is compatible with client-go's leader election.
 
 use std::time::Duration;
 
@@ -8,29 +8,29 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::cache::{Cache, Identity};
+use crate::cache::{Cache, ObjectHeader};
 use crate::fence::LeaseFence;
 use crate::write::Write;
 use crate::write::writer::{self, WriteError};
 
 const NAMESPACE: Kind = Kind::new("", "v1", "Namespace", "namespaces");
 
-/// Who contends, and on which terms.
+/// This process, as a candidate for Leases.
 pub(crate) struct Candidate {
-    /// Watches nothing: every read is live.
+    /// The writer needs a cache. This one watches nothing, so every read goes to the API server.
     pub cache: Cache,
     pub identity: String,
     pub duration: Duration,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
-    /// Ours, or in a namespace where nobody can hold it.
-    Clear,
+pub(crate) enum LockState {
+    /// This process holds the Lease, or the Lease is optional and its namespace is missing or being deleted.
+    Acquired,
     HeldBy(String),
 }
 
-pub(crate) struct Claim {
+pub(crate) struct LeaseLock {
     pub key: Key,
     /// Whether the Lease counts only while its namespace exists.
     is_optional: bool,
@@ -38,19 +38,21 @@ pub(crate) struct Claim {
     seen: Option<(LeaseSpec, Instant)>,
 }
 
-impl Claim {
+impl LeaseLock {
     pub(crate) fn new(key: Key, is_optional: bool) -> Self {
         Self { key, is_optional, seen: None }
     }
 
-    /// Takes or renews the Lease if it may. Every write is conditional, so of two that try, one fails.
-    pub(crate) async fn hold(&mut self, candidate: &Candidate) -> Result<Standing, WriteError> {
+    /// Acquires or renews the Lease, unless another candidate holds it. Every write is conditional, so if two
+    /// candidates try at once, one fails.
+    pub(crate) async fn acquire_or_renew(&mut self, candidate: &Candidate) -> Result<LockState, WriteError> {
         let Some(live) = self.read(candidate).await? else {
-            // Deleting a Lease does not stop its holder, whose last term still has to run out.
+            // Deleting a Lease does not stop its holder, so the duration of the last renewal still has to expire.
             let last = self.seen.as_ref().map(|(record, _)| record.clone());
-            if let Some(holder) = last.and_then(|last| self.rival(&last, &candidate.identity, Instant::now()))
+            if let Some(holder) =
+                last.and_then(|last| self.other_holder(&last, &candidate.identity, Instant::now()))
             {
-                return Ok(Standing::HeldBy(holder));
+                return Ok(LockState::HeldBy(holder));
             }
             if !self.is_optional || self.is_namespace_open(candidate).await? {
                 let metadata = json!({"namespace": self.key.namespace, "name": self.key.name});
@@ -63,16 +65,16 @@ impl Claim {
                 )
                 .await?;
             }
-            return Ok(Standing::Clear);
+            return Ok(LockState::Acquired);
         };
         let record = live.spec.clone().unwrap_or_default();
-        if let Some(holder) = self.rival(&record, &candidate.identity, Instant::now()) {
-            return Ok(Standing::HeldBy(holder));
+        if let Some(holder) = self.other_holder(&record, &candidate.identity, Instant::now()) {
+            return Ok(LockState::HeldBy(holder));
         }
-        candidate.replace(&live, candidate.record(Some(record))).await.map(|()| Standing::Clear)
+        candidate.replace(&live, candidate.record(Some(record))).await.map(|()| LockState::Acquired)
     }
 
-    /// Lets the next candidate in at once.
+    /// Releases the Lease, so that the next candidate does not have to wait for it to expire.
     pub(crate) async fn release(&self, candidate: &Candidate) -> Result<(), WriteError> {
         let Some(live) = self.read(candidate).await? else { return Ok(()) };
         let ours =
@@ -83,13 +85,15 @@ impl Claim {
         candidate.replace(&live, vacant).await
     }
 
-    /// The other holder, until its record has stood unchanged for the time that it asked for.
-    fn rival(&mut self, record: &LeaseSpec, identity: &str, now: Instant) -> Option<String> {
+    /// The Lease's holder, if that is another candidate. The Lease expires once its record has stayed unchanged for its
+    /// duration.
+    fn other_holder(&mut self, record: &LeaseSpec, identity: &str, now: Instant) -> Option<String> {
         let unchanged = self.seen.take().filter(|(seen, _)| seen == record);
         let (_, since) = self.seen.insert(unchanged.unwrap_or_else(|| (record.clone(), now)));
-        let term = Duration::from_secs(record.lease_duration_seconds.unwrap_or(0).try_into().unwrap_or(0));
+        let duration =
+            Duration::from_secs(record.lease_duration_seconds.unwrap_or(0).try_into().unwrap_or(0));
         let holder = record.holder_identity.clone().filter(|holder| !holder.is_empty() && holder != identity);
-        holder.filter(|_| now < *since + term)
+        holder.filter(|_| now < *since + duration)
     }
 
     async fn read(&self, candidate: &Candidate) -> Result<Option<Lease>, WriteError> {
@@ -103,12 +107,14 @@ impl Claim {
     async fn is_namespace_open(&self, candidate: &Candidate) -> Result<bool, WriteError> {
         let json =
             candidate.cache.client().get(&NAMESPACE, &Key::cluster_scoped(&self.key.namespace)).await?;
-        Ok(json
-            .is_some_and(|json| !Identity::of(&json).is_ok_and(|found| found.deletion_timestamp.is_some())))
+        Ok(json.is_some_and(|json| {
+            !ObjectHeader::of(&json).is_ok_and(|found| found.deletion_timestamp.is_some())
+        }))
     }
 }
 
 impl Candidate {
+    /// The Lease's spec after this candidate has renewed `last`, or has taken it over.
     fn record(&self, last: Option<LeaseSpec>) -> LeaseSpec {
         let now = Some(MicroTime(Timestamp::now()));
         let transitions =
@@ -145,9 +151,9 @@ mod tests {
 
     #[test]
     fn a_lease_expires_by_our_clock_from_its_last_change_whatever_time_it_shows() {
-        let (mut claim, start) = (Claim::new(Key::new("a", "a"), false), Instant::now());
+        let (mut lock, start) = (LeaseLock::new(Key::new("a", "a"), false), Instant::now());
         let mut is_held = |renewed, seconds| {
-            claim.rival(&record("them", renewed), "us", start + Duration::from_secs(seconds)).is_some()
+            lock.other_holder(&record("them", renewed), "us", start + Duration::from_secs(seconds)).is_some()
         };
         let (past, future) = ("1999-01-01T00:00:00.000000Z", "2999-01-01T00:00:00.000000Z");
         assert!(is_held(past, 0) && is_held(past, 14));
@@ -156,10 +162,13 @@ mod tests {
     }
 
     #[test]
-    fn a_vacant_lease_and_our_own_have_no_rival() {
+    fn a_vacant_lease_and_our_own_have_no_other_holder() {
         for holder in ["", "us"] {
             let record = record(holder, "2026-01-01T00:00:00.000000Z");
-            assert_eq!(Claim::new(Key::new("a", "a"), false).rival(&record, "us", Instant::now()), None);
+            assert_eq!(
+                LeaseLock::new(Key::new("a", "a"), false).other_holder(&record, "us", Instant::now()),
+                None
+            );
         }
     }
 }

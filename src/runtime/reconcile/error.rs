@@ -35,7 +35,7 @@ impl ReconcileError {
         }
     }
 
-    /// How long the API server has asked to be left alone.
+    /// How long the API server has asked the client to wait.
     pub(crate) fn retry_after(&self) -> Duration {
         match self {
             Self::Api { error, .. } => error.retry_after().unwrap_or_default(),
@@ -76,7 +76,7 @@ impl From<ReconcileError> for Outcome {
 }
 
 impl Outcome {
-    /// Combines two outcomes of one reconcile. No failure hides another, and a later wait says more than an earlier one.
+    /// Combines two outcomes of one reconcile. Every failure is kept. Otherwise the later outcome wins.
     pub(crate) fn followed_by(self, later: Self) -> Self {
         match (self, later) {
             (Self::Failed(first), Self::Failed(second)) => Self::Failed(format!("{first}; then {second}")),

@@ -1,4 +1,4 @@
-//! Kubernetes Events. Losing one never fails a pass.
+//! Publishes Kubernetes Events. Losing one never fails a reconcile.
 
 use capstan_meta::{Key, Kind, Time, Timestamp};
 use serde_json::json;

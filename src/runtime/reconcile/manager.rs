@@ -16,7 +16,8 @@ use crate::fence::LeaseFence;
 use crate::permits::ConcurrencyLimits;
 use crate::telemetry::critical;
 
-/// This fits in a Pod's default grace period. Stopping in mid-reconcile is safe too, since all state is in the API server.
+/// This fits in a Pod's default grace period. Stopping in mid-reconcile is safe too, since all state is in the API
+/// server.
 const TIME_TO_FINISH: Duration = Duration::from_secs(10);
 
 pub struct Manager {

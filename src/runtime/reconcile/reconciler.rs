@@ -36,13 +36,14 @@ pub trait Reconciler: Send + Sync + 'static {
     /// Reports a failed write in the status. This is called only if the planned status depends on the writes.
     fn after_failure(object: &mut Self::Object, error: &str, observed_at: ObservedAt);
 
-    /// Is told of the writes with a [`crate::Reason`] that have succeeded. Returns the events to publish for them.
+    /// Is called with the writes with a [`crate::Reason`] that have succeeded. Returns the events to publish for them.
     fn after_writes(writes: &[&Write]) -> Vec<Event>;
 
     /// Whether this program converts every version that the kind's CRD lists, including those that are not served.
     fn converts(kind: &Kind) -> bool;
 
-    /// Adds the state of the controller's objects to a scrape. Each object is decoded as it is taken, so keep none.
+    /// Adds the state of the controller's objects to a scrape. The iterator decodes one object at a time to save
+    /// memory, so do not collect them.
     fn measure(&self, cache: &Cache, objects: impl Iterator<Item = Arc<Self::Object>>, scrape: &mut Scrape);
 }
 

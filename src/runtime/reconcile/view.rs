@@ -1,4 +1,5 @@
-//! What a pass reads through. Every read is remembered, and a change to what was read starts another pass.
+//! A reconcile reads everything through a [`View`]. Each read subscribes, so a change to what was read triggers the
+//! next reconcile.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use serde_json::Value;
 
 use super::error::ReconcileError;
 use crate::cache::{
-    Attempt, Cache, Entry, Filtered, Health, MetadataOnly, Shape, Store, Topic, Undecodable, watch,
+    Attempt, Cache, Entry, FilteredWatch, Health, MetadataOnly, Shape, Store, Topic, Undecodable, watch,
 };
 use crate::client::{ApiClient, Filter, WorkloadTransport};
 use crate::conflict::FieldConflict;
@@ -32,12 +33,12 @@ pub struct View {
     /// If `subscriptions` covers only topology fingerprints, this covers every change to the same objects.
     subscriptions_for_retry: Option<Subscriptions>,
     /// The filtered watches that were read. They stay open for as long as this is kept.
-    watches: Arc<Mutex<Vec<Arc<Filtered>>>>,
+    watches: Arc<Mutex<Vec<Arc<FilteredWatch>>>>,
     /// Where the plan's workload writes go.
     workload: Mutex<Option<Cache>>,
     executors: Executors,
     action_results: ActionResults,
-    /// This is shared with the reconcile's view of its workload cluster.
+    /// See [`Self::note_outage`]. This is shared with the reconcile's view of its workload cluster.
     has_met_outage: Arc<AtomicBool>,
     has_met_gap: AtomicBool,
     /// The UIDs of the large objects that count towards the limit on memory. Reading one again shares its copy.
@@ -51,7 +52,7 @@ pub struct View {
 pub(super) struct Retained {
     subscriptions: Option<Arc<Subscriptions>>,
     subscriptions_for_retry: Option<Box<Subscriptions>>,
-    _watches: Vec<Arc<Filtered>>,
+    _watches: Vec<Arc<FilteredWatch>>,
 }
 
 impl Retained {
@@ -85,7 +86,7 @@ impl View {
     }
 
     pub(super) fn for_reconcile(self, reads_topology_only: bool, action_results: ActionResults) -> Self {
-        let subscriptions_for_retry = reads_topology_only.then(|| self.subscriptions.twin());
+        let subscriptions_for_retry = reads_topology_only.then(|| self.subscriptions.with_same_waker());
         Self { subscriptions_for_retry, action_results, ..self }
     }
 
@@ -114,7 +115,7 @@ impl View {
         self.workload.lock().clone()
     }
 
-    /// Names what carries out the plan's actions of type `A`.
+    /// Sets the executor for the plan's actions of type `A`.
     pub fn set_executor<A: Action>(&self, executor: Arc<dyn Executor<A>>) {
         self.executors.set(executor);
     }
@@ -148,8 +149,8 @@ impl View {
         }
     }
 
-    /// Says that the pass's workload cluster is out of reach. That is logged once for the cluster, so the pass does
-    /// not log its own wait for it.
+    /// Records that the reconcile's workload cluster is unreachable. That is logged once for the cluster, so the
+    /// reconcile does not log its own wait.
     pub fn note_outage(&self) {
         self.has_met_outage.store(true, Ordering::Relaxed);
     }
@@ -161,7 +162,7 @@ impl View {
             || self.workload.lock().as_ref().is_some_and(is_disconnected)
     }
 
-    /// Whether it has read a kind whose watch is interrupted. What is planned from it is then thrown away.
+    /// Whether the reconcile has read a kind whose watch is interrupted. Its plan is then dropped.
     pub(crate) fn has_met_gap(&self) -> bool {
         self.has_met_gap.load(Ordering::Relaxed)
     }
@@ -171,7 +172,7 @@ impl View {
         self.cache.client()
     }
 
-    /// When the pass began.
+    /// When the reconcile began.
     pub fn now(&self) -> Timestamp {
         self.now
     }
@@ -181,28 +182,32 @@ impl View {
         self.subscriptions.subscribe(source, &());
     }
 
-    /// For a Secret or ConfigMap use [`Self::contents`] or [`Self::metadata`].
+    /// Reads one object from the cache. For a Secret or ConfigMap use [`Self::contents`] or [`Self::metadata`].
     pub async fn get<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Wait> {
         let store = self.open(&K::KIND, Shape::of::<K>(), Topic::Object(key)).await?;
         self.decode_one(&store, key).await
     }
 
-    /// [`Self::get`] for the object of a reconcile, which is copied for its plan and for its writes.
+    /// [`Self::get`] for the reconciled object. It counts twice towards the limit on memory, because it is copied for
+    /// the plan and for the writes.
     pub(crate) async fn reconciled<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Wait> {
         let weight = self.cache.peek(&K::KIND, key).map_or(0, |entry| entry.weight());
-        capstan_limits::reserve_object(weight).await.map_err(|exceeded| too_much(&K::KIND, exceeded))?;
+        capstan_limits::reserve_object(weight)
+            .await
+            .map_err(|exceeded| limit_exceeded(&K::KIND, exceeded))?;
         self.get(key).await
     }
 
-    /// In order of name.
+    /// The objects that have this index value, in order of key. Fails if one of them does not decode.
     pub async fn find<K: Resource>(&self, index: Index) -> Result<Vec<Arc<K>>, Wait> {
         self.find_partial(index).await?.requiring(|_| true)
     }
 
-    /// In order of key. For a workload cluster: no pass scans a kind of the management cluster.
+    /// All objects of the kind, in order of key. This is for workload clusters: no reconcile scans a whole kind of the
+    /// management cluster.
     pub async fn all<K: Resource>(&self) -> Result<Vec<Arc<K>>, Wait> {
         let store = self.open(&K::KIND, Shape::of::<K>(), Topic::Any).await?;
-        self.in_order(store.all().iter().map(AsRef::as_ref).collect()).await
+        self.decode_sorted(store.all().iter().map(AsRef::as_ref).collect()).await
     }
 
     /// [`Self::find`], for a reader that can carry on when some of the objects do not decode.
@@ -213,14 +218,14 @@ impl View {
             self.note_other_versions(&store.kind, &key, &entry);
             match &entry.held {
                 Ok(_) => list.objects.push(self.decode(&store.kind, &entry).await?),
-                Err(broken) => list.undecodable.push(broken.clone()),
+                Err(unreadable) => list.undecodable.push(unreadable.clone()),
             }
         }
         Ok(list)
     }
 
-    /// Shows `visit` each object that has the index and decodes, and keeps none. So however many there are, they do not
-    /// add up towards the reconcile's limit on memory. Returns those that do not decode.
+    /// Calls `visit` for each object that has the index value and decodes, and keeps none of them. So however many
+    /// there are, they do not add up towards the reconcile's limit on memory. Returns the objects that do not decode.
     pub async fn visit<K: Resource>(
         &self,
         index: Index,
@@ -232,40 +237,40 @@ impl View {
             match &entry.held {
                 Ok(compressed) => {
                     capstan_limits::visit_object(compressed.weight)
-                        .map_err(|exceeded| too_much(&K::KIND, exceeded))?;
+                        .map_err(|exceeded| limit_exceeded(&K::KIND, exceeded))?;
                     visit(
                         &*compressed
                             .decoded::<K>()
                             .map_err(|cause| Wait::new(WaitingFor::ReadableObject, cause))?,
                     );
                 }
-                Err(broken) => undecodable.push(broken.clone()),
+                Err(unreadable) => undecodable.push(unreadable.clone()),
             }
         }
         Ok(undecodable)
     }
 
-    /// The objects that pass a filter, in order of key, cut down to the fields that `K` has. Their watch ends when no
-    /// object's latest pass has asked for them. It may lag behind the reader's own writes.
+    /// The objects that match a filter, in order of key, cut down to the fields that `K` has. Their watch ends when no
+    /// object's latest reconcile has asked for them. It may lag behind the reader's own writes.
     pub async fn select<K: Resource>(&self, filter: &Filter) -> Result<Vec<Arc<K>>, Wait> {
         let watch = self.cache.filtered(&K::KIND, Shape::known_fields::<K>(), filter);
         let store = watch.store.clone();
         self.watches.lock().push(watch);
         self.subscribe(&store.subscribers);
         self.await_sync(&store).await?;
-        self.in_order(store.all().iter().map(AsRef::as_ref).collect()).await
+        self.decode_sorted(store.all().iter().map(AsRef::as_ref).collect()).await
     }
 
-    /// [`Self::select`], but it asks the server, and subscribes to nothing. Not for routine passes.
+    /// [`Self::select`], but it asks the API server, and subscribes to nothing. Do not use it in every reconcile.
     pub async fn select_live<K: Resource>(&self, filter: &Filter) -> Result<Vec<Arc<K>>, Wait> {
         let listed = watch::list(self.cache.client(), &K::KIND, &Shape::known_fields::<K>(), filter, 0).await;
         let (_, objects) = listed.map_err(|cause| {
             Wait::new(WaitingFor::ReadableObject, format!("{} cannot be listed: {cause}", K::KIND.name))
         })?;
-        self.in_order(objects.iter().map(|(_, entry)| entry).collect()).await
+        self.decode_sorted(objects.iter().map(|(_, entry)| entry).collect()).await
     }
 
-    /// This process's latest try to evict a Pod.
+    /// This process's latest attempt to evict a Pod.
     pub fn eviction(&self, uid: &str) -> Option<Attempt> {
         let evictions = self.cache.evictions();
         self.subscriptions.subscribe(&evictions.subscribers, &uid);
@@ -273,14 +278,14 @@ impl View {
     }
 
     /// Reads a parent for one of its children. A parent's counters and conditions change with every child, which would
-    /// trigger all the others each time. So only a change to its `Caching::spec_fingerprint` triggers the reader, who must
-    /// not depend on any other field.
+    /// trigger all the others each time. So only a change to its `Caching::spec_fingerprint` triggers the reader, who
+    /// must not depend on any other field.
     pub async fn get_parent<K: Resource>(&self, key: &Key) -> Result<Option<Arc<K>>, Wait> {
         let store = self.open(&K::KIND, Shape::of::<K>(), Topic::Spec(key)).await?;
         self.decode_one(&store, key).await
     }
 
-    /// What `manager` last applied to an object that this pass has read.
+    /// What `manager` last applied to an object that this reconcile has read.
     pub fn declared(&self, kind: &Kind, object: &ObjectMeta, manager: &str) -> Declared {
         let entry = self.cache.peek(kind, &object.key()).filter(|entry| entry.uid == object.uid());
         let is_lost = entry.as_ref().is_some_and(|entry| entry.has_lost_managers);
@@ -300,7 +305,7 @@ impl View {
         Ok(self.decode_one::<MetadataOnly>(&store, key).await?.map(|only| only.metadata.clone()))
     }
 
-    /// [`Self::metadata`], for all that have the index.
+    /// [`Self::metadata`], for all objects that have the index value.
     pub async fn find_metadata<K: WatchedAsMetadata>(&self, index: Index) -> Result<Vec<ObjectMeta>, Wait> {
         let store = self.open(&K::KIND, Shape::metadata(), Topic::Index(&index)).await?;
         let mut found: Vec<ObjectMeta> = Vec::new();
@@ -328,12 +333,12 @@ impl View {
         Ok(Some(object))
     }
 
-    /// Asks the server, and subscribes to nothing. Not for routine passes.
+    /// Reads one object from the API server, and subscribes to nothing. Do not use it in every reconcile.
     pub async fn live<K: Resource>(&self, key: &Key) -> Result<Option<K>, ReconcileError> {
         Ok(self.fetch(key).await?.map(|(object, _)| object))
     }
 
-    /// Gives the object's weight too.
+    /// Returns the object from the API server, with its weight.
     async fn fetch<K: Resource>(&self, key: &Key) -> Result<Option<(K, usize)>, ReconcileError> {
         let reading = || format!("reading {} {key}", K::KIND.name);
         let found = self
@@ -345,7 +350,9 @@ impl View {
         let json = (K::CACHING.trim)(&whole);
         let json = raw_json::with_field(&json, &["metadata", "managedFields"], None).unwrap_or_default();
         let weight = weight::of_json(&json);
-        capstan_limits::reserve_object(weight).await.map_err(|exceeded| too_much(&K::KIND, exceeded))?;
+        capstan_limits::reserve_object(weight)
+            .await
+            .map_err(|exceeded| limit_exceeded(&K::KIND, exceeded))?;
         // serde's message would quote the object, which may be a Secret.
         let object: K = serde_json::from_str(&json)
             .map_err(|_| ReconcileError::Failed(format!("{}: it does not decode", reading())))?;
@@ -369,13 +376,14 @@ impl View {
         DynamicObject { key, entry }
     }
 
-    /// Says why `K` cannot be read, once its first list has been tried.
+    /// Waits until the first list of `K` has been tried. Fails if the kind cannot be watched.
     pub async fn sync<K: Resource>(&self) -> Result<(), Wait> {
         self.open(&K::KIND, Shape::of::<K>(), Topic::Object(&Key::new("", ""))).await.map(drop)
     }
 
-    async fn open(&self, kind: &Kind, shape: Shape, topic: Topic<'_>) -> Result<Arc<Store>, Wait> {
-        let store = self.cache.store(kind, shape);
+    /// Subscribes to `topic`, and returns the kind's store once it is synced.
+    async fn open(&self, kind: &Kind, format: Shape, topic: Topic<'_>) -> Result<Arc<Store>, Wait> {
+        let store = self.cache.store(kind, format);
         if self.subscriptions_for_retry.is_some() {
             self.subscriptions.subscribe(&store.topology_subscribers, &topic);
         }
@@ -398,7 +406,7 @@ impl View {
             }
             Health::Failing(cause) => cause,
         };
-        // The reader may know better, as when the kind's CRD has just been installed.
+        // Retry the watch now, because the cause may be gone, as when the kind's CRD has just been installed.
         store.retry.notify_one();
         Err(Wait::new(WaitingFor::ReadableObject, format!("{} cannot be watched: {cause}", store.kind.name)))
     }
@@ -409,7 +417,7 @@ impl View {
         self.decode(&store.kind, &entry).await.map(Some)
     }
 
-    async fn in_order<K: Resource>(&self, entries: Vec<&Entry>) -> Result<Vec<Arc<K>>, Wait> {
+    async fn decode_sorted<K: Resource>(&self, entries: Vec<&Entry>) -> Result<Vec<Arc<K>>, Wait> {
         let mut objects: Vec<Arc<K>> = Vec::new();
         for entry in entries {
             objects.push(self.decode(&K::KIND, entry).await?);
@@ -419,7 +427,7 @@ impl View {
     }
 
     async fn decode<T: Decodable>(&self, kind: &Kind, entry: &Entry) -> Result<Arc<T>, Wait> {
-        let compressed = entry.held.as_ref().map_err(|broken| undecodable(kind, broken))?;
+        let compressed = entry.held.as_ref().map_err(|unreadable| undecodable(kind, unreadable))?;
         self.count(kind, &entry.uid, compressed.weight).await?;
         compressed.decoded().map_err(|cause| Wait::new(WaitingFor::ReadableObject, cause))
     }
@@ -429,7 +437,7 @@ impl View {
         if weight <= capstan_limits::ORDINARY_OBJECT_BYTES || self.counted.lock().contains(uid) {
             return Ok(());
         }
-        capstan_limits::reserve_object(weight).await.map_err(|exceeded| too_much(kind, exceeded))?;
+        capstan_limits::reserve_object(weight).await.map_err(|exceeded| limit_exceeded(kind, exceeded))?;
         self.counted.lock().insert(uid.to_owned());
         Ok(())
     }
@@ -438,7 +446,7 @@ impl View {
 trait Decodable: DeserializeOwned + Send + Sync + 'static {}
 impl<T: DeserializeOwned + Send + Sync + 'static> Decodable for T {}
 
-/// Kinds that exist in bulk for others' purposes. Only their metadata is watched.
+/// Kinds that have many objects, most of them unrelated to Cluster API. Only their metadata is watched.
 pub trait WatchedAsMetadata: Resource {}
 impl WatchedAsMetadata for Secret {}
 impl WatchedAsMetadata for ConfigMap {}
@@ -457,7 +465,7 @@ impl DynamicObject {
 
     /// Makes a new copy. The error says why the object cannot be read.
     pub fn read(&self) -> Result<Value, String> {
-        self.entry.held.as_ref().map_err(|broken| broken.cause.clone())?.read()
+        self.entry.held.as_ref().map_err(|unreadable| unreadable.cause.clone())?.read()
     }
 }
 
@@ -469,24 +477,26 @@ pub struct PartialList<K> {
 
 impl<K: Resource> PartialList<K> {
     pub fn metadata(&self) -> impl Iterator<Item = &ObjectMeta> {
-        let undecodable = self.undecodable.iter().map(|broken| &broken.metadata);
+        let undecodable = self.undecodable.iter().map(|unreadable| &unreadable.metadata);
         self.objects.iter().map(|object| object.meta()).chain(undecodable)
     }
 
-    /// An object that `matters` and does not decode holds its reader up. Leaving it out would make it look deleted.
+    /// The decoded objects. Fails if an object that `matters` does not decode, because leaving it out would make it
+    /// look deleted.
     pub fn requiring(self, matters: impl Fn(&ObjectMeta) -> bool) -> Result<Vec<Arc<K>>, Wait> {
-        match self.undecodable.iter().find(|broken| matters(&broken.metadata)) {
-            Some(broken) => Err(undecodable(&K::KIND, broken)),
+        match self.undecodable.iter().find(|unreadable| matters(&unreadable.metadata)) {
+            Some(unreadable) => Err(undecodable(&K::KIND, unreadable)),
             None => Ok(self.objects),
         }
     }
 }
 
-fn undecodable(kind: &Kind, broken: &Undecodable) -> Wait {
-    let message = format!("{} {} does not decode: {}", kind.name, broken.metadata.name(), broken.cause);
+fn undecodable(kind: &Kind, unreadable: &Undecodable) -> Wait {
+    let message =
+        format!("{} {} does not decode: {}", kind.name, unreadable.metadata.name(), unreadable.cause);
     Wait::new(WaitingFor::ReadableObject, message)
 }
 
-fn too_much(kind: &Kind, exceeded: Exceeded) -> Wait {
+fn limit_exceeded(kind: &Kind, exceeded: Exceeded) -> Wait {
     Wait::new(WaitingFor::ReadableObject, format!("{} cannot be read: {exceeded}", kind.name))
 }

@@ -1,4 +1,4 @@
-//! Ends the process when a task that it cannot do without panics.
+//! Ends the process when an essential task panics.
 //!
 //! Tokio would only end the task. The manager would then keep its Leases and pass its health check, while part of its
 //! work was not being done. All state is in the API server, so a restart loses nothing.

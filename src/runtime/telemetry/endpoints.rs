@@ -30,7 +30,7 @@ impl FromStr for ListenAddress {
 }
 
 impl ListenAddress {
-    /// `None` if it is off.
+    /// Returns `None` if the address is `0`.
     pub async fn bind(&self) -> anyhow::Result<Option<TcpListener>> {
         let Some(address) = &self.0 else { return Ok(None) };
         listen(address).await.map(Some)
@@ -62,9 +62,10 @@ pub async fn serve_health(
     is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static,
 ) -> anyhow::Result<()> {
     let ready = move || {
-        std::future::ready(match is_ready() {
-            true => (StatusCode::OK, "ok\n"),
-            false => (StatusCode::SERVICE_UNAVAILABLE, "this replica is starting or stopping\n"),
+        std::future::ready(if is_ready() {
+            (StatusCode::OK, "ok\n")
+        } else {
+            (StatusCode::SERVICE_UNAVAILABLE, "this replica is starting or stopping\n")
         })
     };
     address.serve(Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready))).await

@@ -10,7 +10,7 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
 use super::critical;
-use super::repeats::Repeats;
+use super::repeats::RepeatFilter;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum LogFormat {
@@ -18,12 +18,12 @@ pub enum LogFormat {
     Json,
 }
 
-/// `verbosity` is on Kubernetes' scale, where 4 means debug. Debug logs leave nothing out.
+/// `verbosity` is on Kubernetes' scale, where 4 means debug. At debug level, repeated lines are not suppressed.
 pub fn start_logging(format: LogFormat, verbosity: u8) {
-    let repeats = Repeats::default();
+    let repeats = RepeatFilter::default();
     tokio::spawn(critical("log summaries", repeats.clone().summarize_for_ever()));
     subscriber(format, verbosity >= 4, repeats, io::stderr().is_terminal(), io::stderr).init();
-    // A panic's message may quote data, a Secret's included, so only its place is logged.
+    // A panic's message may quote data, a Secret's included, so only its location is logged.
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!(at = panic.location().map(ToString::to_string), "panic");
     }));
@@ -32,7 +32,7 @@ pub fn start_logging(format: LogFormat, verbosity: u8) {
 fn subscriber<W: Write + 'static>(
     format: LogFormat,
     is_debug: bool,
-    repeats: Repeats,
+    repeats: RepeatFilter,
     has_colour: bool,
     output: impl Fn() -> W + Send + Sync + 'static,
 ) -> impl Subscriber + Send + Sync {
@@ -45,11 +45,12 @@ fn subscriber<W: Write + 'static>(
     tracing_subscriber::registry()
         .with(lines)
         .with((!is_debug).then_some(repeats))
-        // Libraries log as errors what are waits to us, and their debug lines can hold request bodies.
+        // Only Capstan's own lines are logged. Libraries log errors for what Capstan treats as waits, and their debug
+        // lines can contain request bodies.
         .with(Targets::new().with_target("capstan", level))
 }
 
-/// Takes one entry in each write, and keeps line breaks in a user's or a server's text from splitting it.
+/// Escapes line breaks, so that text from a user or a server cannot split an entry. Each write must be one whole entry.
 struct OneLine<W>(W);
 
 impl<W: Write> Write for OneLine<W> {
@@ -67,8 +68,8 @@ impl<W: Write> Write for OneLine<W> {
 mod tests {
     use super::*;
 
-    fn logged(format: LogFormat, is_debug: bool, act: impl FnOnce(&Repeats)) -> Vec<String> {
-        let (file, repeats) = (tempfile::NamedTempFile::new().unwrap(), Repeats::default());
+    fn logged(format: LogFormat, is_debug: bool, act: impl FnOnce(&RepeatFilter)) -> Vec<String> {
+        let (file, repeats) = (tempfile::NamedTempFile::new().unwrap(), RepeatFilter::default());
         let output = file.reopen().unwrap();
         let subscriber =
             subscriber(format, is_debug, repeats.clone(), false, move || output.try_clone().unwrap());
@@ -85,7 +86,7 @@ mod tests {
     }
 
     #[test]
-    fn an_entry_is_one_line_and_names_its_pass() {
+    fn an_entry_is_one_line_and_names_its_reconcile() {
         for format in [LogFormat::Text, LogFormat::Json] {
             let lines = logged(format, false, |_| {
                 tracing::info_span!("reconcile", reconcileID = "f00d").in_scope(|| fail("a\r\nERROR b"));

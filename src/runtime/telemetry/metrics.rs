@@ -1,4 +1,4 @@
-//! The metrics that are counted as things happen. docs/metrics.md lists every name, and a test holds it to that.
+//! The metrics that are counted as things happen. docs/metrics.md lists every name, and a test checks that.
 
 use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
@@ -25,9 +25,9 @@ type Histograms = Family<Labels, Histogram>;
 pub struct Metrics {
     registry: Registry,
     sources: Mutex<Vec<Weak<dyn Source>>>,
-    passes: Counters,
+    reconciles: Counters,
     failures: Counters,
-    pass_seconds: Histograms,
+    reconcile_seconds: Histograms,
     waits: Counters,
     queue_adds: Counters,
     queue_retries: Counters,
@@ -57,16 +57,20 @@ impl Metrics {
         let mut registry = Registry::default();
         let to = &mut registry;
         Self {
-            passes: counters(to, &["controller_runtime_reconcile", "capi_reconcile"], "Passes, by ending"),
-            failures: counters(to, &["controller_runtime_reconcile_errors"], "Passes that failed"),
-            pass_seconds: histograms(
+            reconciles: counters(
+                to,
+                &["controller_runtime_reconcile", "capi_reconcile"],
+                "Reconciles, by result",
+            ),
+            failures: counters(to, &["controller_runtime_reconcile_errors"], "Reconciles that failed"),
+            reconcile_seconds: histograms(
                 to,
                 &["controller_runtime_reconcile_time_seconds", "capi_reconcile_time_seconds"],
-                "Length of a pass",
+                "Duration of a reconcile",
             ),
-            waits: counters(to, &["capstan_waits"], "Passes that ended waiting, by reason"),
-            queue_adds: counters(to, &["workqueue_adds"], "Times that an object became due a pass"),
-            queue_retries: counters(to, &["workqueue_retries"], "Passes scheduled after a back-off"),
+            waits: counters(to, &["capstan_waits"], "Reconciles that ended waiting, by reason"),
+            queue_adds: counters(to, &["workqueue_adds"], "Times that an object was queued for a reconcile"),
+            queue_retries: counters(to, &["workqueue_retries"], "Reconciles scheduled after a back-off"),
             queued_seconds: histograms(to, &["workqueue_queue_duration_seconds"], "Wait for a worker"),
             work_seconds: histograms(to, &["workqueue_work_duration_seconds"], "Time that a worker was held"),
             writes: counters(to, &["capstan_writes"], "Writes made and skipped"),
@@ -101,16 +105,16 @@ impl Metrics {
     /// Starts a controller's counters at zero, so that `rate` sees the first failure.
     pub fn add_controller(&self, controller: &str) {
         for result in ["success", "requeue", "error"] {
-            drop(self.passes.get_or_create(&labels([("controller", controller), ("result", result)])));
+            drop(self.reconciles.get_or_create(&labels([("controller", controller), ("result", result)])));
         }
         drop(self.failures.get_or_create(&labels([("controller", controller)])));
         drop(self.queue_retries.get_or_create(&labels(queue_labels(controller))));
     }
 
     pub fn count_reconcile(&self, controller: &str, result: &str, took: Duration) {
-        self.passes.get_or_create(&labels([("controller", controller), ("result", result)])).inc();
+        self.reconciles.get_or_create(&labels([("controller", controller), ("result", result)])).inc();
         let controller = labels([("controller", controller)]);
-        self.pass_seconds.get_or_create(&controller).observe(took.as_secs_f64());
+        self.reconcile_seconds.get_or_create(&controller).observe(took.as_secs_f64());
         if result == "error" {
             self.failures.get_or_create(&controller).inc();
         }
@@ -158,13 +162,14 @@ impl Metrics {
         self.requests.get_or_create(&labels([("code", &code), ("method", method)])).inc();
     }
 
-    /// `path` must be that of a hook, never one that a caller made up. `code` is the HTTP status.
+    /// `path` must be a registered webhook's path, or a caller could add series without limit. `code` is the HTTP
+    /// status.
     pub fn count_webhook(&self, path: &str, code: u16, took: Duration) {
         self.webhook_requests.get_or_create(&labels([("webhook", path), ("code", &code.to_string())])).inc();
         self.webhook_seconds.get_or_create(&labels([("webhook", path)])).observe(took.as_secs_f64());
     }
 
-    /// The end of the certificate that is being served.
+    /// The expiry time of the certificate that is being served.
     pub fn set_webhook_certificate_expiry(&self, not_after: Timestamp) {
         *self.webhook_expiry.lock() = Some(not_after);
     }

@@ -1,4 +1,4 @@
-//! Holds back warnings and errors that repeat, wherever they come from, and says how many there were.
+//! Suppresses warnings and errors that repeat, and logs how many were suppressed.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -13,20 +13,21 @@ use tracing_subscriber::layer::{Context, Layer};
 
 const WINDOW: Duration = Duration::from_secs(60);
 const LINES_PER_CAUSE: u32 = 5;
-/// For each statement in the code. Further causes count as one, in case [`gist`] fails to see that they are.
+/// The most causes that are told apart for one log statement. Any further causes count as one, in case [`gist`] fails
+/// to recognize that they are the same.
 const MAX_CAUSES: usize = 20;
 const SUMMARY: &str = "capstan::repeats";
 
 #[derive(Clone, Default)]
-pub(crate) struct Repeats(Arc<Mutex<HashMap<Identifier, HashMap<String, Tally>>>>);
+pub(crate) struct RepeatFilter(Arc<Mutex<HashMap<Identifier, HashMap<String, RepeatCount>>>>);
 
-struct Tally {
+struct RepeatCount {
     count: u32,
     message: String,
     latest_cause: String,
 }
 
-impl Repeats {
+impl RepeatFilter {
     pub(crate) async fn summarize_for_ever(self) {
         loop {
             tokio::time::sleep(WINDOW).await;
@@ -34,19 +35,19 @@ impl Repeats {
         }
     }
 
-    /// Ends the window.
+    /// Logs the counts of suppressed lines, and starts a new window.
     pub(crate) fn summarize(&self) {
-        let tallies = std::mem::take(&mut *self.0.lock());
-        for tally in tallies.into_values().flat_map(HashMap::into_values) {
-            if tally.count > LINES_PER_CAUSE {
-                let count = tally.count - LINES_PER_CAUSE;
-                tracing::warn!(target: SUMMARY, count, line = tally.message, error = tally.latest_cause, "left out repeats");
+        let counts = std::mem::take(&mut *self.0.lock());
+        for repeated in counts.into_values().flat_map(HashMap::into_values) {
+            if repeated.count > LINES_PER_CAUSE {
+                let count = repeated.count - LINES_PER_CAUSE;
+                tracing::warn!(target: SUMMARY, count, line = repeated.message, error = repeated.latest_cause, "left out repeats");
             }
         }
     }
 }
 
-impl<S: Subscriber> Layer<S> for Repeats {
+impl<S: Subscriber> Layer<S> for RepeatFilter {
     fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
         let metadata = event.metadata();
         if *metadata.level() > Level::WARN || metadata.target() == SUMMARY {
@@ -54,15 +55,15 @@ impl<S: Subscriber> Layer<S> for Repeats {
         }
         let mut line = Line::default();
         event.record(&mut line);
-        let mut tallies = self.0.lock();
-        let causes = tallies.entry(metadata.callsite()).or_default();
+        let mut counts = self.0.lock();
+        let causes = counts.entry(metadata.callsite()).or_default();
         let cause =
             Some(gist(&line.cause)).filter(|cause| causes.len() < MAX_CAUSES || causes.contains_key(cause));
-        let fresh = Tally { count: 0, message: line.message, latest_cause: String::new() };
-        let tally = causes.entry(cause.unwrap_or_default()).or_insert(fresh);
-        tally.count = tally.count.saturating_add(1);
-        tally.latest_cause = line.cause;
-        tally.count <= LINES_PER_CAUSE
+        let fresh = RepeatCount { count: 0, message: line.message, latest_cause: String::new() };
+        let repeated = causes.entry(cause.unwrap_or_default()).or_insert(fresh);
+        repeated.count = repeated.count.saturating_add(1);
+        repeated.latest_cause = line.cause;
+        repeated.count <= LINES_PER_CAUSE
     }
 }
 

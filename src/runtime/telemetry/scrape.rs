@@ -1,6 +1,6 @@
-//! Series that are worked out for each scrape. Nothing keeps them, so they go when their subject does.
+//! Series that are computed for each scrape. Nothing stores them, so they disappear with the object that they describe.
 //!
-//! They are written straight to text. A registry would hold several allocations for each of a fleet's 100,000.
+//! They are written straight to text. A registry would hold several allocations for each of a fleet's 100,000 series.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -17,7 +17,7 @@ pub type Label<'a> = (&'static str, &'a str);
 #[derive(Default)]
 pub struct Scrape(BTreeMap<String, Samples>);
 
-/// The series of one metric, which the format wants side by side.
+/// The series of one metric, which the text format requires to be adjacent.
 pub struct Samples {
     name: String,
     text: String,
@@ -28,7 +28,7 @@ impl Scrape {
         self.family(name, help, "gauge", "")
     }
 
-    /// `name` lacks the `_total`.
+    /// Give `name` without the suffix `_total`.
     pub fn counter(&mut self, name: &str, help: &str) -> &mut Samples {
         self.family(name, help, "counter", "_total")
     }

@@ -92,8 +92,8 @@ impl Executors {
     }
 }
 
-/// The results of one object's actions. Each is kept for the next reconcile, and then for as long as every reconcile reads
-/// it. They are only in memory, so after a restart a planner finds none and plans the action again.
+/// The results of one object's actions. Each is kept for the next reconcile, and then for as long as every reconcile
+/// reads it. They are only in memory, so after a restart a planner finds none and plans the action again.
 #[derive(Default)]
 pub(crate) struct ActionResults(Mutex<Vec<ActionResult>>);
 

@@ -13,8 +13,9 @@ use crate::cache::Cache;
 use crate::client::ApiError;
 use crate::fence::LeaseFence;
 
-/// Dropping a record would leave its fields without a manager, and an apply could then never remove them. So it gets
-/// the `present` version. A path that this version lacks matches nothing, and goes with the manager's next apply.
+/// Dropping a record would leave its fields without a manager, and an apply could then never remove them. So a record
+/// of an `obsolete` version gets the `present` version instead. A path that this version lacks matches nothing, and is
+/// removed by the manager's next apply.
 fn relabelled(records: &[Value], obsolete: &[String], present: &str) -> Vec<Value> {
     let mut kept: Vec<Value> = Vec::new();
     for mut record in records.iter().cloned() {
@@ -24,8 +25,8 @@ fn relabelled(records: &[Value], obsolete: &[String], present: &str) -> Vec<Valu
         // Of two records that agree in these, the server keeps only one.
         let identity = ["manager", "operation", "subresource", "apiVersion"];
         match kept.iter_mut().find(|other| identity.iter().all(|field| other[field] == record[field])) {
-            Some(twin) if record["fieldsV1"].is_object() => {
-                json_patch::merge(&mut twin["fieldsV1"], &record["fieldsV1"]);
+            Some(duplicate) if record["fieldsV1"].is_object() => {
+                json_patch::merge(&mut duplicate["fieldsV1"], &record["fieldsV1"]);
             }
             Some(_) => {}
             None => kept.push(record),
@@ -45,8 +46,8 @@ pub async fn repair(
     let Some((_, json)) = cache.refresh(kind, key).await? else { return Ok(()) };
     let mut live = serde_json::from_str::<Value>(&json).map_err(ApiError::from)?["metadata"].take();
     let Value::Array(records) = live["managedFields"].take() else { return Ok(()) };
-    let wanted = relabelled(&records, obsolete, &kind.api_version());
-    if wanted == records {
+    let desired = relabelled(&records, obsolete, &kind.api_version());
+    if desired == records {
         return Ok(());
     }
     // A cached CRD may not show yet that a version has been added.
@@ -58,7 +59,7 @@ pub async fn repair(
         }
     }
     let metadata = ObjectMeta::deserialize(&live).map_err(ApiError::from)?;
-    let patch = json!({"metadata": {"managedFields": wanted}});
+    let patch = json!({"metadata": {"managedFields": desired}});
     match Write::edit_fields(kind, &metadata, &json!({}), &patch) {
         Some(write) => writer::send(cache, fence, &write).await.map(drop),
         None => Ok(()),

@@ -1,6 +1,7 @@
 //! A write, as data: what planners hand to the writer.
 
 mod action;
+mod error;
 pub mod managed_fields;
 mod precondition;
 pub mod writer;
@@ -14,7 +15,8 @@ pub use self::action::{Action, AnyAction, Executor};
 pub(crate) use self::action::{ActionResults, Executors};
 pub use self::precondition::Precondition;
 
-/// The server ignores the version when an apply creates, and no object that exists has this one.
+/// A resource version that makes an apply create-only. The server ignores the version when an apply creates an object,
+/// and no existing object has this one.
 const NO_VERSION: &str = "1";
 
 #[derive(Clone, PartialEq)]
@@ -22,7 +24,7 @@ pub struct Write {
     pub kind: Kind,
     pub key: Key,
     pub verb: Verb,
-    /// Whether it goes to the workload cluster that the pass connected to.
+    /// Whether it goes to the workload cluster that the reconcile has connected to.
     pub is_for_workload: bool,
     /// Whether the plan goes on if it fails.
     pub is_best_effort: bool,
@@ -41,7 +43,7 @@ pub struct Reason {
 
 #[derive(Clone, PartialEq)]
 pub enum Verb {
-    /// With a `uid`, it can only update that object at that version. Without, it can only make a new one.
+    /// With a `uid`, it can only update that object at that version. Without, it can only create the object.
     Apply {
         manager: &'static str,
         uid: Option<String>,
@@ -59,6 +61,7 @@ pub enum Verb {
     Create {
         body: Value,
     },
+    /// With a `version`, the object is deleted only if it is still at that resource version.
     Delete {
         uid: String,
         version: Option<String>,
@@ -66,7 +69,7 @@ pub enum Verb {
     Evict {
         uid: String,
         grace_seconds: Option<i64>,
-        basis: Option<String>,
+        budget_version: Option<String>,
     },
     /// An action for an [`Executor`], not for an API server.
     External(AnyAction),
@@ -98,7 +101,7 @@ impl Write {
         Self::new(kind, live.key(), Verb::Apply { manager, uid, version, body: intent })
     }
 
-    /// Never overwrites.
+    /// Creates an object. This fails if the name is taken.
     pub fn create<K: Resource>(object: &K) -> Self {
         Self::create_untyped(&K::KIND, intent(object))
     }
@@ -107,44 +110,44 @@ impl Write {
         Self::new(kind, key_in(&body), Verb::Create { body })
     }
 
-    /// Sends the difference in all but the status.
-    pub fn edit<K: Resource>(live: &K, wanted: &K) -> Option<Self> {
-        if live == wanted {
+    /// Sends the difference in everything but the status.
+    pub fn edit<K: Resource>(live: &K, desired: &K) -> Option<Self> {
+        if live == desired {
             return None;
         }
         Self::patch(
             &K::KIND,
             live.meta(),
             false,
-            difference(&editable(json!(live)), &editable(json!(wanted))),
+            difference(&editable(json!(live)), &editable(json!(desired))),
         )
     }
 
-    /// Sends the difference in the status. Lists go whole, so the version guard is what keeps the conditions of
-    /// other controllers safe.
-    pub fn edit_status<K: Resource>(live: &K, wanted: &K) -> Option<Self> {
-        if live == wanted {
+    /// Sends the difference in the status. Lists are sent whole, so only the check of the resource version protects the
+    /// conditions of other controllers.
+    pub fn edit_status<K: Resource>(live: &K, desired: &K) -> Option<Self> {
+        if live == desired {
             return None;
         }
         let status = |object: &K| json!({"status": json!(object)["status"].take()});
-        Self::patch(&K::KIND, live.meta(), true, difference(&status(live), &status(wanted)))
+        Self::patch(&K::KIND, live.meta(), true, difference(&status(live), &status(desired)))
     }
 
     /// Sends the difference in the labels, annotations, finalizers and owners of an object of any kind.
-    pub fn edit_metadata(kind: &Kind, live: &ObjectMeta, wanted: &ObjectMeta) -> Option<Self> {
-        if live == wanted {
+    pub fn edit_metadata(kind: &Kind, live: &ObjectMeta, desired: &ObjectMeta) -> Option<Self> {
+        if live == desired {
             return None;
         }
         let object = |metadata: &ObjectMeta| editable(json!({"metadata": metadata}));
-        Self::patch(kind, live, false, difference(&object(live), &object(wanted)))
+        Self::patch(kind, live, false, difference(&object(live), &object(desired)))
     }
 
     /// Sends the difference in some fields of an object of any kind.
-    pub fn edit_fields(kind: &Kind, metadata: &ObjectMeta, live: &Value, wanted: &Value) -> Option<Self> {
-        Self::patch(kind, metadata, false, difference(live, wanted))
+    pub fn edit_fields(kind: &Kind, metadata: &ObjectMeta, live: &Value, desired: &Value) -> Option<Self> {
+        Self::patch(kind, metadata, false, difference(live, desired))
     }
 
-    /// Changes nothing, but has the server store the object in its kind's present storage version.
+    /// Changes nothing, but has the server store the object in its kind's current storage version.
     pub fn store_anew(kind: &Kind, live: &ObjectMeta, is_status: bool) -> Self {
         let (uid, version) = (live.uid().to_owned(), live.resource_version.clone().unwrap_or_default());
         let body = json!({"metadata": {"uid": uid}});
@@ -162,23 +165,25 @@ impl Write {
         Some(Self::new(kind, live.key(), verb))
     }
 
-    /// Deletes this very object, not a namesake. `None` if it is already being deleted.
+    /// Deletes the object with this UID, never a newer one of the same name. `None` if it is already being deleted.
     pub fn delete(kind: &Kind, live: &ObjectMeta) -> Option<Self> {
         (!live.is_deleting())
             .then(|| Self::new(kind, live.key(), Verb::Delete { uid: live.uid().to_owned(), version: None }))
     }
 
-    /// [`Self::delete`], for a decision that rests on what the object says, such as who owns it.
+    /// [`Self::delete`], but only if the object is unchanged. Use it if the decision depends on the object's fields,
+    /// such as its owner.
     pub fn delete_unchanged(kind: &Kind, live: &ObjectMeta) -> Option<Self> {
         let verb = Verb::Delete { uid: live.uid().to_owned(), version: live.resource_version.clone() };
         Self::delete(kind, live).map(|write| Self { verb, ..write })
     }
 
-    /// Evicts this very Pod. A refusal does not stop the plan: the next pass finds it in `View::eviction`, together
-    /// with `basis`, by which the planner can tell whether it has a new reason to try.
-    pub fn evict<K: Resource>(pod: &K, grace_seconds: Option<i64>, basis: Option<String>) -> Self {
+    /// Evicts the Pod with this UID. A refusal does not stop the plan: the next reconcile finds it in `View::eviction`,
+    /// together with `budget_version`. That is the resource version of the PodDisruptionBudget from which the planner
+    /// expected the eviction to succeed, so the planner can retry at once when the budget has changed.
+    pub fn evict<K: Resource>(pod: &K, grace_seconds: Option<i64>, budget_version: Option<String>) -> Self {
         let uid = pod.meta().uid().to_owned();
-        Self::new(&K::KIND, pod.meta().key(), Verb::Evict { uid, grace_seconds, basis })
+        Self::new(&K::KIND, pod.meta().key(), Verb::Evict { uid, grace_seconds, budget_version })
     }
 
     /// `kind` and `name` only describe the action's target, for logs and metrics.
@@ -186,7 +191,8 @@ impl Write {
         Self::new(kind, Key::cluster_scoped(name), Verb::External(AnyAction::new(action)))
     }
 
-    /// Adds preconditions. A chain ends at its first failure, so they also protect the later writes of this one's chain.
+    /// Adds preconditions. A chain ends at its first failure, so they also protect the later writes of this one's
+    /// chain.
     pub fn requiring(mut self, preconditions: impl IntoIterator<Item = Precondition>) -> Self {
         self.preconditions.extend(preconditions);
         self
@@ -249,7 +255,9 @@ impl fmt::Debug for Write {
 /// An object as JSON without its status, for [`Write::apply_new`] and [`Write::apply_to`].
 pub fn intent<K: Resource>(object: &K) -> Value {
     let mut body = json!(object);
-    body.as_object_mut().map(|fields| fields.remove("status"));
+    if let Some(fields) = body.as_object_mut() {
+        fields.remove("status");
+    }
     body
 }
 
@@ -258,8 +266,8 @@ fn key_in(body: &Value) -> Key {
     Key::new(field("namespace"), field("name"))
 }
 
-/// Spells out empty labels and annotations, so that a patch never drops the whole map: the cache does not hold
-/// every annotation.
+/// Spells out empty labels and annotations, so that a patch never drops the whole map: the cache does not keep every
+/// annotation.
 fn editable(mut object: Value) -> Value {
     if let Some(fields) = object.as_object_mut() {
         fields.remove("status");

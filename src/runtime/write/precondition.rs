@@ -1,14 +1,14 @@
 //! What must be true just before a write is sent.
 //!
-//! The cache can lag behind the API server, so an object that it lacks may still exist. A planner that acts on something
-//! being gone, as when it removes a finalizer, has the server confirm that first.
+//! The cache can lag behind the API server, so an object that it lacks may still exist. A planner that acts on
+//! something being gone, as when it removes a finalizer, has the server confirm that first.
 
 use std::fmt;
 
 use capstan_meta::{Key, Kind};
 
 use super::action::{Action, AnyAction};
-use super::writer::WriteError;
+use super::error::WriteError;
 use crate::cache::Cache;
 
 #[derive(Clone, PartialEq)]

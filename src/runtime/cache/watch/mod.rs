@@ -11,7 +11,9 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
-use super::entry::{Entry, Identity, Shape};
+use super::entry::Entry;
+use super::format::Shape;
+use super::header::ObjectHeader;
 use super::store::{Health, Store};
 use crate::backoff::Backoff;
 use crate::client::{ApiClient, ApiError, Filter, JSON, JsonStream, METADATA_LIST, Pages, watch_request};
@@ -20,17 +22,17 @@ const BACKOFF: Backoff = Backoff { first: Duration::from_millis(500), longest: D
 /// An API server that has just turned ready may still refuse a kind while it fills its cache.
 const TIME_TO_RECOVER: Duration = Duration::from_secs(10);
 const WATCH_SECONDS: u64 = 55;
-/// The server would have ended the watch by then, so its connection is dead.
+/// The server ends a watch before this, so a longer silence means that the connection is dead.
 const LONGEST_SILENCE: Duration = Duration::from_secs(WATCH_SECONDS + 5);
 /// A watch that ends sooner, with no event, has not shown that events get through.
 const SHORTEST_WATCH: Duration = Duration::from_millis(500);
 /// How long a store still counts as synced while its watch is being renewed.
 const LONGEST_RENEWAL: Duration = Duration::from_secs(3);
-/// What one list of a workload cluster may take. Kubernetes supports 5,000 Nodes, which are 20 pages.
-const MAX_REMOTE_PAGES: usize = 1_000;
-const MAX_REMOTE_LIST_BYTES: usize = 512 << 20;
+/// The limit for one list of a workload cluster. Kubernetes supports 5,000 Nodes, which are 20 pages.
+const MAX_WORKLOAD_PAGES: usize = 1_000;
+const MAX_WORKLOAD_LIST_BYTES: usize = 512 << 20;
 /// What the cache may keep of one watch of a workload cluster.
-const MAX_REMOTE_STORED_BYTES: usize = 32 << 20;
+const MAX_WORKLOAD_STORED_BYTES: usize = 32 << 20;
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 
 #[derive(Deserialize)]
@@ -53,16 +55,10 @@ struct PageMetadata {
 }
 
 #[derive(Deserialize)]
-struct Event<'a> {
+struct WatchEvent<'a> {
     r#type: &'a str,
     #[serde(borrow)]
     object: &'a RawValue,
-}
-
-impl From<serde_json::Error> for ApiError {
-    fn from(error: serde_json::Error) -> Self {
-        Self::Transport(format!("the reply is not what an API server sends ({:?} error)", error.classify()))
-    }
 }
 
 pub(crate) async fn run(client: ApiClient, filter: Filter, store: Arc<Store>) {
@@ -80,18 +76,19 @@ pub(crate) async fn run(client: ApiClient, filter: Filter, store: Arc<Store>) {
 }
 
 /// How a watch that the server had accepted came to its end.
-enum End {
-    /// It can be renewed from where it was.
+enum WatchEnd {
+    /// The watch can be renewed from the store's version.
     Normal,
-    /// See [`SHORTEST_WATCH`].
-    AtOnce,
+    /// The watch ended within [`SHORTEST_WATCH`], with no event.
+    Immediate,
 }
 
 async fn keep_current(client: &ApiClient, filter: &Filter, store: &Store) {
     let mut needs_list = true;
     let mut failures = 0_u32;
-    // Whether the last watch was accepted and then failed. That the next is accepted then proves nothing.
-    let mut is_doubted = false;
+    // True if the last watch was accepted and then failed. The next watch must then deliver an event or stay open
+    // before the store counts as synced.
+    let mut last_watch_failed = false;
     let mut recovering_since: Option<Instant> = None;
     loop {
         if store.is_synced() {
@@ -103,35 +100,35 @@ async fn keep_current(client: &ApiClient, filter: &Filter, store: &Store) {
         };
         let (opened_at, was_accepted) = (Instant::now(), opened.is_ok());
         let ended = match opened {
-            Ok(events) => follow(events, store, is_doubted).await,
+            Ok(events) => follow(events, store, last_watch_failed).await,
             Err(error) => Err(error),
         };
-        if matches!(ended, Ok(End::Normal)) || opened_at.elapsed() > BACKOFF.longest {
+        if matches!(ended, Ok(WatchEnd::Normal)) || opened_at.elapsed() > BACKOFF.longest {
             failures = 0;
         }
         let error = match ended {
-            Ok(End::Normal) => {
-                is_doubted = false;
+            Ok(WatchEnd::Normal) => {
+                last_watch_failed = false;
                 needs_list = store.has_room_again();
                 // A server that sends one event and ends the watch, every time, must not make this spin.
                 tokio::time::sleep_until(opened_at + SHORTEST_WATCH).await;
                 continue;
             }
-            // Once is chance, and so is one expired version.
-            Ok(End::AtOnce) if failures == 0 => None,
-            Ok(End::AtOnce) => Some(ApiError::Transport("the watch ended at once".to_owned())),
+            // A first early end, like a first expired resource version (410), is normal, and is not reported.
+            Ok(WatchEnd::Immediate) if failures == 0 => None,
+            Ok(WatchEnd::Immediate) => Some(ApiError::Transport("the watch ended at once".to_owned())),
             Err(error) => {
                 needs_list |= !error.is_throttling();
                 (failures > 0 || error.code() != Some(410)).then_some(error)
             }
         };
         failures = failures.saturating_add(1);
-        is_doubted = was_accepted;
+        last_watch_failed = was_accepted;
         if let Some(error) = error {
             if error.code() == Some(404) {
                 store.not_served.notify_one();
             }
-            diagnose(client, store, &error, &mut recovering_since).await;
+            report_failure(client, store, &error, &mut recovering_since).await;
             tokio::time::sleep(error.retry_after().unwrap_or(BACKOFF.first)).await;
             _ = tokio::time::timeout(BACKOFF.after(failures), store.retry.notified()).await;
         }
@@ -146,14 +143,15 @@ async fn renew(
     failures: u32,
 ) -> Result<JsonStream, ApiError> {
     if *needs_list {
-        let (version, objects) = list(client, &store.kind, &store.shape, filter, failures).await?;
+        let (version, objects) = list(client, &store.kind, &store.format, filter, failures).await?;
         store.listed(version, objects);
         *needs_list = false;
     }
     open(client, filter, store, WATCH_SECONDS).await
 }
 
-/// Most renewals take a moment, and to report those would wake every reader twice.
+/// Marks the store as interrupted if a renewal is slow. Most take a moment, and reporting those would trigger every
+/// reader twice.
 async fn report_slow_renewal(store: &Store) -> Infallible {
     tokio::time::sleep(LONGEST_RENEWAL).await;
     if store.is_synced() {
@@ -164,9 +162,10 @@ async fn report_slow_renewal(store: &Store) -> Infallible {
     std::future::pending().await
 }
 
-/// After an outage the kinds come back one by one. Calling the last of them failing would put that into the status of
-/// every object in the fleet, and take it out again a moment later.
-async fn diagnose(
+/// Sets the store's health after an error. After an outage the kinds recover one by one, so each gets
+/// [`TIME_TO_RECOVER`] before it counts as failing. Otherwise every object in the fleet would report the last kind in
+/// its status, only to drop that a moment later.
+async fn report_failure(
     client: &ApiClient,
     store: &Store,
     error: &ApiError,
@@ -189,17 +188,18 @@ async fn diagnose(
     }
 }
 
-/// Gives the list's version too.
+/// Returns the list's resource version and its objects. `failures` counts the earlier attempts, and makes pages
+/// smaller.
 pub(crate) async fn list(
     client: &ApiClient,
     kind: &Kind,
-    shape: &Shape,
+    format: &Shape,
     filter: &Filter,
     failures: u32,
 ) -> Result<(u64, Vec<(Key, Entry)>), ApiError> {
-    let accept = if shape.is_metadata_only { METADATA_LIST } else { JSON };
+    let accept = if format.is_metadata_only { METADATA_LIST } else { JSON };
     let mut pages =
-        Pages::new(client, kind, filter, accept, shape.caching.page_size).after_failures(failures);
+        Pages::new(client, kind, filter, accept, format.caching.page_size).after_failures(failures);
     let (mut version, mut objects) = (0, Vec::new());
     let (mut count, mut bytes, mut stored_bytes) = (0, 0, 0);
     while let Some(body) = pages.next().await? {
@@ -207,14 +207,14 @@ pub(crate) async fn list(
         let page: Page<'_> = serde_json::from_str(&body)?;
         version = page.version();
         for item in page.items.iter().flatten() {
-            let (key, entry) = Entry::decode(shape, item.get())?;
+            let (key, entry) = Entry::decode(format, item.get())?;
             stored_bytes += entry.stored_bytes();
             objects.push((key, entry));
-            if client.workload().is_some() && stored_bytes > MAX_REMOTE_STORED_BYTES {
+            if client.workload().is_some() && stored_bytes > MAX_WORKLOAD_STORED_BYTES {
                 return Err(ApiError::TooLarge);
             }
         }
-        if client.workload().is_some() && (count > MAX_REMOTE_PAGES || bytes > MAX_REMOTE_LIST_BYTES) {
+        if client.workload().is_some() && (count > MAX_WORKLOAD_PAGES || bytes > MAX_WORKLOAD_LIST_BYTES) {
             return Err(ApiError::TooLarge);
         }
     }
@@ -222,22 +222,26 @@ pub(crate) async fn list(
     Ok((version, objects))
 }
 
-async fn follow(mut events: JsonStream, store: &Store, is_doubted: bool) -> Result<End, ApiError> {
-    if !is_doubted {
+async fn follow(
+    mut events: JsonStream,
+    store: &Store,
+    last_watch_failed: bool,
+) -> Result<WatchEnd, ApiError> {
+    if !last_watch_failed {
         store.set_health(Health::Synced);
     }
     match tokio::time::timeout(SHORTEST_WATCH, events.next()).await {
-        Ok(Ok(Some(event))) => take_in(store, &event)?,
+        Ok(Ok(Some(event))) => handle_event(store, &event)?,
         Ok(Err(ApiError::TooLarge)) => return Err(ApiError::TooLarge),
-        Ok(_) => return Ok(End::AtOnce),
+        Ok(_) => return Ok(WatchEnd::Immediate),
         Err(_still_open) => {}
     }
     store.set_health(Health::Synced);
     loop {
         match tokio::time::timeout(LONGEST_SILENCE, events.next()).await {
-            Ok(Ok(Some(event))) => take_in(store, &event)?,
+            Ok(Ok(Some(event))) => handle_event(store, &event)?,
             Ok(Err(ApiError::TooLarge)) => return Err(ApiError::TooLarge),
-            _ => return Ok(End::Normal),
+            _ => return Ok(WatchEnd::Normal),
         }
     }
 }
@@ -249,27 +253,27 @@ async fn open(
     store: &Store,
     seconds: u64,
 ) -> Result<JsonStream, ApiError> {
-    let accept = if store.shape.is_metadata_only { METADATA } else { JSON };
+    let accept = if store.format.is_metadata_only { METADATA } else { JSON };
     let query = watch_request(&store.kind, filter, store.version(), seconds.try_into().unwrap_or(u32::MAX))?;
     client.watch(&query, accept).await
 }
 
-fn take_in(store: &Store, event: &str) -> Result<(), ApiError> {
-    let event: Event<'_> = serde_json::from_str(event)?;
+fn handle_event(store: &Store, event: &str) -> Result<(), ApiError> {
+    let event: WatchEvent<'_> = serde_json::from_str(event)?;
     let json = event.object.get();
     match event.r#type {
-        "ADDED" | "MODIFIED" => match Identity::of(json)? {
+        "ADDED" | "MODIFIED" => match ObjectHeader::of(json)? {
             known if store.has(&known) => store.bookmarked(known.version()),
             new => {
-                let (key, entry) = Entry::decode_known(&store.shape, &new, json);
+                let (key, entry) = Entry::decode_with_header(&store.format, &new, json);
                 store.watched_change(&key, entry);
             }
         },
         "DELETED" => {
-            let gone = Identity::of(json)?;
+            let gone = ObjectHeader::of(json)?;
             store.watched_deletion(&gone.key(), &gone.uid, gone.version());
         }
-        "BOOKMARK" => store.bookmarked(Identity::of(json)?.version()),
+        "BOOKMARK" => store.bookmarked(ObjectHeader::of(json)?.version()),
         "ERROR" => {
             let status: serde_json::Value = serde_json::from_str(json)?;
             let code = status["code"].as_u64().and_then(|code| u16::try_from(code).ok());

@@ -18,14 +18,14 @@ use crate::permits;
 
 const POD: Kind = Kind::new("", "v1", "Pod", "pods");
 const BUFFER_BYTES: usize = 32 << 10;
-/// Such a refusal quotes no object, and all members of an etcd are dialled at once.
+/// This is small because the refusal of a port-forward quotes no object, and all etcd members are dialled at once.
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
 
 /// Ends a port-forward when it is dropped.
 pub type Forwarding = AbortOnDropHandle<()>;
 
 impl ApiClient {
-    /// The stream works for as long as the second value lives.
+    /// Connects to a Pod's port. The stream works until the [`Forwarding`] is dropped.
     pub async fn port_forward(&self, pod: &Key, port: u16) -> Result<(DuplexStream, Forwarding), ApiError> {
         let _waiting = permits::wait_for_workload();
         let path = format!("{}/portforward", object_path(&POD, pod)?);
@@ -35,11 +35,12 @@ impl ApiClient {
             .header(SEC_WEBSOCKET_VERSION, "13")
             .header(SEC_WEBSOCKET_KEY, generate_key())
             .header(SEC_WEBSOCKET_PROTOCOL, websocket::PROTOCOL);
-        // Whoever reads the stream sees a relay's end, however it came about.
+        // A relay's error is dropped, because the reader of the stream sees the stream end in any case.
         let task = match self.upgrade(request).await {
             Ok(connection) => tokio::spawn(async { _ = websocket::relay(connection, relayed).await }),
             Err(refusal) if refusal.code().is_some_and(|code| code != 401) => {
-                let connection = self.open_spdy(&path, port).await.map_err(|error| both(refusal, &error))?;
+                let connection =
+                    self.open_spdy(&path, port).await.map_err(|error| combine_errors(refusal, &error))?;
                 tokio::spawn(async { _ = spdy::relay(connection, relayed).await })
             }
             Err(error) => return Err(error),
@@ -62,13 +63,13 @@ impl ApiClient {
             let request = request.clone();
             async move { send(&client, request, MAX_REFUSAL_BYTES).await }
         };
-        let reply = self.signed_in(Dialer::client_for_upgrade, attempt).await?;
+        let reply = self.with_credential_retry(Dialer::client_for_upgrade, attempt).await?;
         hyper::upgrade::on(reply).await.map(TokioIo::new).map_err(|error| ApiError::transport(&error))
     }
 }
 
-/// Either may be the one that names the cause.
-fn both(over_websocket: ApiError, over_spdy: &ApiError) -> ApiError {
+/// Combines the errors of both protocols, because either may name the real cause.
+fn combine_errors(over_websocket: ApiError, over_spdy: &ApiError) -> ApiError {
     if over_websocket.to_string() == over_spdy.to_string() {
         return over_websocket;
     }

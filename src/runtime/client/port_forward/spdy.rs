@@ -8,7 +8,7 @@ use std::io;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream};
 use tokio::sync::Mutex;
 
-/// The first word of a control frame, without its type. That of a data frame is the ID of its stream.
+/// The first word of a control frame, without its type. The first word of a data frame is the ID of its stream.
 const CONTROL: u32 = 0x8003_0000;
 const SYN_STREAM: u32 = CONTROL | 1;
 const SYN_REPLY: u32 = CONTROL | 2;
@@ -93,7 +93,8 @@ pub(crate) async fn relay(connection: impl AsyncRead + AsyncWrite, local: Duplex
     }
 }
 
-/// Headers must be in the deflate format, which may hold them as they are. An empty block flushes the reader.
+/// Headers must be in the deflate format, which allows uncompressed blocks. The empty block at the end flushes the
+/// reader.
 fn header_block(headers: &[(&str, &str)]) -> Vec<u8> {
     let mut plain = (headers.len() as u32).to_be_bytes().to_vec();
     for text in headers.iter().flat_map(|(name, value)| [name, value]) {
@@ -121,7 +122,7 @@ async fn read_header(from: &mut (impl AsyncRead + Unpin)) -> io::Result<FrameHea
     Ok(FrameHeader { first_word, is_last: flags & FLAG_FIN != 0, length })
 }
 
-/// In pieces, since a frame may have 16 MiB.
+/// Copies in pieces, since a frame may have 16 MiB.
 async fn copy_payload(
     from: &mut (impl AsyncRead + Unpin),
     header: &FrameHeader,
@@ -138,10 +139,10 @@ mod tests {
 
     use super::*;
 
-    /// A server by other authors, which sends back what it gets, and hangs up after a zero.
+    /// An independent implementation of the server. It echoes what it receives, and ends the stream after a zero byte.
     async fn connect_to_echo_server() -> (DuplexStream, Arc<Connection>) {
         let (mut near, far) = tokio::io::duplex(1 << 16);
-        let client = Connection::serve(far, |stream: Arc<Stream>| {
+        let server = Connection::serve(far, |stream: Arc<Stream>| {
             Box::pin(async move {
                 assert_eq!(
                     (&stream.headers["port"], &stream.headers["requestid"]),
@@ -155,17 +156,17 @@ mod tests {
                 }
             })
         });
-        let client = client.await.unwrap();
+        let server = server.await.unwrap();
         open(&mut near, 2379).await.unwrap();
         let (local, relayed) = tokio::io::duplex(1 << 10);
         tokio::spawn(relay(near, relayed));
-        (local, client)
+        (local, server)
     }
 
     #[tokio::test]
     async fn data_goes_both_ways_until_the_server_ends_the_stream() {
-        let (local, client) = connect_to_echo_server().await;
-        client.ping().await.unwrap();
+        let (local, server) = connect_to_echo_server().await;
+        server.ping().await.unwrap();
         let sent: Vec<u8> = (1..=255).cycle().take(200_000).chain([0]).collect();
         let ((mut reader, mut writer), mut received) = (tokio::io::split(local), Vec::new());
         tokio::try_join!(writer.write_all(&sent), reader.read_to_end(&mut received)).unwrap();

@@ -1,7 +1,7 @@
 //! Port-forwarding over WebSocket, in the protocol `v4.channel.k8s.io`.
 //!
-//! kube's own port-forward holds a refusal of any size, and messages of up to 64 MiB, from a server that may be in a
-//! tenant's hands.
+//! kube's own port-forward buffers an error reply of any size, and messages of up to 64 MiB. That is too much to accept
+//! from a server that a tenant may control.
 
 use anyhow::Result;
 use futures::{SinkExt, StreamExt, TryStreamExt};
@@ -48,7 +48,7 @@ pub(crate) async fn relay(
             match bytes.split_first() {
                 Some((&DATA_CHANNEL, data)) if is_data_open => to_local.write_all(data).await?,
                 Some((&DATA_CHANNEL, _)) => is_data_open = true,
-                // The server writes there only when it has given up.
+                // The server writes to the error channel only when it has given up.
                 Some((&ERROR_CHANNEL, [_, ..])) if is_error_open => break,
                 Some((&ERROR_CHANNEL, _)) => is_error_open = true,
                 _ => {}
@@ -69,9 +69,9 @@ mod tests {
     /// What arrives locally when a server sends these messages, and whether the relay ends without an error.
     async fn relayed(messages: &[&[u8]]) -> (Vec<u8>, bool) {
         let ((near, far), (mut local, inner)) = (tokio::io::duplex(1 << 20), tokio::io::duplex(1 << 20));
-        let mut client = WebSocketStream::from_raw_socket(far, Role::Server, None).await;
+        let mut server = WebSocketStream::from_raw_socket(far, Role::Server, None).await;
         for message in [&[0, 75, 9][..], &[1, 75, 9]].iter().chain(messages) {
-            client.send(Message::binary(message.to_vec())).await.unwrap();
+            server.send(Message::binary(message.to_vec())).await.unwrap();
         }
         let (is_ok, mut received) = (relay(near, inner).await.is_ok(), Vec::new());
         local.read_to_end(&mut received).await.unwrap();

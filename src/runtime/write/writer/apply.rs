@@ -8,26 +8,27 @@ use capstan_meta::names::{annotation, field_manager, group};
 use kube::api::PatchParams;
 use serde_json::{Value, json};
 
-use super::{Request, WriteError, Written, patch_params};
+use super::{WriteError, WriteRequest, Written, patch_params};
 use crate::cache::Entry;
 use crate::client::{ApiError, Mutation, dry_run};
-use crate::conflict::{Claim, Target};
+use crate::conflict::{FieldChange, SplitChanges, Target};
 use crate::fields::{
-    self, Applied, Difference, LastApplied, Leniency, Path, Receipt, intent_digest, managers,
+    self, Applied, AppliedAnnotation, Difference, LastApplied, Path, Tolerance, intent_digest, managers,
 };
 use crate::telemetry::METRICS;
 use crate::write::Write;
 
 /// An apply to an object that exists.
-struct Update<'a> {
-    request: &'a Request<'a>,
+struct ApplyToExisting<'a> {
+    request: &'a WriteRequest<'a>,
     target: Target,
     body: Value,
+    /// The digest of `body`: see [`intent_digest`].
     intent: u64,
-    receipt: Option<Receipt>,
+    applied_annotation: Option<AppliedAnnotation>,
 }
 
-impl Request<'_> {
+impl WriteRequest<'_> {
     pub(crate) async fn apply(
         &self,
         manager: &'static str,
@@ -36,25 +37,31 @@ impl Request<'_> {
         body: Value,
     ) -> Result<Written, WriteError> {
         let Write { kind, key, .. } = self.write;
-        let held = self.cache.peek(kind, key);
-        if held.as_ref().is_some_and(|held| Some(held.uid.as_str()) != uid) || uid == Some("") {
-            return Err(namesake());
+        let cached = self.cache.peek(kind, key);
+        if cached.as_ref().is_some_and(|cached| Some(cached.uid.as_str()) != uid) || uid == Some("") {
+            return Err(name_taken());
         }
-        let mut body = self.identified(body);
+        let mut body = self.with_type_and_name(body);
         self.resolve_owners(&mut body, &[], uid.is_none()).await?;
-        let (intent, receipt) = (intent_digest(&body), Receipt::for_applying(manager, kind, &body));
-        receipt.iter().for_each(|receipt| receipt.attach_to(&mut body));
+        let (intent, applied_annotation) =
+            (intent_digest(&body), AppliedAnnotation::for_applying(manager, kind, &body));
+        if let Some(applied_annotation) = &applied_annotation {
+            applied_annotation.attach_to(&mut body);
+        }
         let Some(uid) = uid else {
-            return self.force(manager, version, body, LastApplied { intent, is_in_force: true }).await;
+            return self
+                .force_apply(manager, version, body, LastApplied { intent, is_still_applied: true })
+                .await;
         };
         // Given a UID, the server refuses to create.
         body["metadata"]["uid"] = uid.into();
-        Update { request: self, target: self.target(uid, manager), body, intent, receipt }
-            .send(version, held)
+        ApplyToExisting { request: self, target: self.target(uid, manager), body, intent, applied_annotation }
+            .send(version, cached)
             .await
     }
 
-    async fn force(
+    /// Sends the apply with `force`, and records it in the cache.
+    async fn force_apply(
         &self,
         manager: &str,
         version: &str,
@@ -66,83 +73,97 @@ impl Request<'_> {
             Mutation::apply(&self.write.kind, &self.write.key, &PatchParams::apply(manager).force(), &body)?;
         let written = match self.store(apply).await {
             Err(WriteError::Api(error)) if error.to_string().contains("metadata.uid") => {
-                return Err(namesake());
+                return Err(name_taken());
             }
             result => result?,
         };
         if let Written::Stored { version, .. } = &written {
-            self.remember(manager, version, last_applied);
+            self.record_applied(manager, version, last_applied);
         }
         Ok(written)
     }
 
-    /// `last_applied` is true of the object at `version`. Returns the cache's entry, if it is still at that version.
-    fn remember(&self, manager: &str, version: &str, last_applied: LastApplied) -> Option<Arc<Entry>> {
-        let held = self.cache.peek(&self.write.kind, &self.write.key)?;
-        let is_current = held.version.to_string() == version;
-        for applied in held.applied.lock().iter_mut().filter(|applied| applied.manager == digest(&manager)) {
-            applied.last =
-                Some(LastApplied { is_in_force: last_applied.is_in_force && is_current, ..last_applied });
+    /// Records `last_applied`, which describes the object at `version`. Returns the cache's entry, if it is still at
+    /// that version.
+    fn record_applied(&self, manager: &str, version: &str, last_applied: LastApplied) -> Option<Arc<Entry>> {
+        let cached = self.cache.peek(&self.write.kind, &self.write.key)?;
+        let is_current = cached.version.to_string() == version;
+        for applied in cached.applied.lock().iter_mut().filter(|applied| applied.manager == digest(&manager))
+        {
+            applied.last = Some(LastApplied {
+                is_still_applied: last_applied.is_still_applied && is_current,
+                ..last_applied
+            });
         }
-        is_current.then_some(held)
+        is_current.then_some(cached)
     }
 }
 
-impl Update<'_> {
-    async fn send(mut self, version: &str, held: Option<Arc<Entry>>) -> Result<Written, WriteError> {
+impl ApplyToExisting<'_> {
+    /// Skips the apply if the cache proves that it changes nothing, and sends it if only the intent has changed.
+    /// Otherwise a dry run decides.
+    async fn send(mut self, version: &str, cached: Option<Arc<Entry>>) -> Result<Written, WriteError> {
         let (request, target, intent) = (self.request, &self.target, &self.intent);
-        let applied: Option<Applied> = held.as_ref().and_then(|held| held.applied_by(target.manager));
-        let in_force = LastApplied { intent: *intent, is_in_force: true };
+        let applied: Option<Applied> = cached.as_ref().and_then(|cached| cached.applied_by(target.manager));
+        let fully_applied = LastApplied { intent: *intent, is_still_applied: true };
         let contested: Vec<Path> = request.conflicts.lock().contested(target);
-        request.conflicts.lock().follow(target, &self.body);
-        if let (Some(held), Some(applied)) = (&held, &applied)
-            && applied.is(*intent)
+        request.conflicts.lock().end_outdated_conflicts(target, &self.body);
+        if let (Some(cached), Some(applied)) = (&cached, &applied)
+            && applied.is_applied(*intent)
         {
-            request.remember(target.manager, &held.version.to_string(), in_force);
+            request.record_applied(target.manager, &cached.version.to_string(), fully_applied);
             if applied.owns_all() {
                 request.conflicts.lock().set_drift(target, Vec::new());
             }
             return Ok(Written::Skipped);
         }
-        if held.is_some_and(|held| request.conflicts.lock().hold_again(target, self.basis(&held))) {
+        if cached
+            .is_some_and(|cached| request.conflicts.lock().skip_again(target, self.dry_run_inputs(&cached)))
+        {
             return Ok(Written::Skipped);
         }
 
-        // If the last intent is still in force, the difference is ours, and needs no dry run.
+        // If the last intent is still applied, the difference comes from our new intent, and needs no dry run.
         let last: Option<LastApplied> = applied.as_ref().and_then(|applied| applied.last);
-        let is_own_change = contested.is_empty() && applied.as_ref().is_some_and(Applied::is_undisturbed);
+        let is_own_change =
+            contested.is_empty() && applied.as_ref().is_some_and(Applied::is_last_still_applied);
         if is_own_change {
             request.conflicts.lock().set_drift(target, Vec::new());
         }
-        if is_own_change && (self.receipt.is_none() || applied.is_some_and(|applied| applied.owns_all())) {
-            return request.force(target.manager, version, self.body, in_force).await;
+        if is_own_change
+            && (self.applied_annotation.is_none() || applied.is_some_and(|applied| applied.owns_all()))
+        {
+            return request.force_apply(target.manager, version, self.body, fully_applied).await;
         }
 
         let (mut live, mut version) = (self.read_live().await?, version.to_owned());
         if managers::are_lost(&live) {
             let records = managers::repaired(&live, &self.dry_run(&version).await?, target.manager);
-            version = self.prepare(json!({"metadata": {"managedFields": records}}), &version).await?;
+            version =
+                self.patch_before_apply(json!({"metadata": {"managedFields": records}}), &version).await?;
             live = self.read_live().await?;
         }
-        let receipt = Receipt::on(&live).filter(|_| self.receipt.is_some());
-        if let (Some(old), Some(new)) = (&receipt, &mut self.receipt) {
+        let applied_annotation =
+            AppliedAnnotation::read_from(&live).filter(|_| self.applied_annotation.is_some());
+        if let (Some(old), Some(new)) = (&applied_annotation, &mut self.applied_annotation) {
             new.restored.clone_from(&old.restored);
             new.attach_to(&mut self.body);
         }
-        if let Some(patch) =
-            receipt.and_then(|old| old.removal(target.manager, &live, &self.body, &contested))
+        if let Some(patch) = applied_annotation
+            .and_then(|old| old.removal_patch(target.manager, &live, &self.body, &contested))
         {
-            version = self.prepare(patch, &version).await?;
+            version = self.patch_before_apply(patch, &version).await?;
             live = self.read_live().await?;
         }
         if is_own_change {
-            return request.force(target.manager, &version, self.body, in_force).await;
+            return request.force_apply(target.manager, &version, self.body, fully_applied).await;
         }
-        self.reconcile(&live, &version, last).await
+        self.apply_if_different(&live, &version, last).await
     }
 
-    /// Asks the server what would change, and writes if any of that is neither a provider's doing nor held back.
-    async fn reconcile(
+    /// Makes a dry run, and writes if a field would change that is neither attributed to a provider nor skipped because
+    /// of a conflict.
+    async fn apply_if_different(
         mut self,
         live: &Value,
         version: &str,
@@ -150,45 +171,48 @@ impl Update<'_> {
     ) -> Result<Written, WriteError> {
         let (request, manager) = (self.request, self.target.manager);
         let live_version: &str = live["metadata"]["resourceVersion"].as_str().unwrap_or_default();
-        let (found, wanted) =
-            (fields::without_notes(live), fields::without_notes(&self.dry_run(live_version).await?));
-        let leniency = self.leniency(live, last);
-        let differences = fields::differences(&found, &wanted, manager, leniency).into_iter();
-        let restores = leniency != Leniency::Nothing;
-        let mut claims: Vec<Claim> =
-            differences.map(|it| Claim::in_apply(&self.target, it, &self.body, restores)).collect();
+        let (current, desired) = (
+            fields::without_writer_annotations(live),
+            fields::without_writer_annotations(&self.dry_run(live_version).await?),
+        );
+        let tolerance = self.tolerance(live, last);
+        let differences = fields::differences(&current, &desired, manager, tolerance).into_iter();
+        let was_reverted = tolerance != Tolerance::Exact;
+        let mut changes: Vec<FieldChange> =
+            differences.map(|it| FieldChange::in_apply(&self.target, it, &self.body, was_reverted)).collect();
         let mut drift = BTreeMap::new();
-        if leniency == Leniency::EmptiesAndDefaults && self.receipt.is_some() {
-            drift = fields::drift(&found, &wanted, manager);
-            claims.extend(self.claims_against(&drift, live).await?);
+        if tolerance == Tolerance::EmptyValuesAndDefaults && self.applied_annotation.is_some() {
+            drift = fields::drift(&current, &desired, manager);
+            changes.extend(self.changes_to_undo_drift(&drift, live).await?);
         }
-        let (to_write, to_hold) = {
+        let SplitChanges { to_write, to_skip } = {
             let mut conflicts = request.conflicts.lock();
-            let ruling = conflicts.judge(&self.target, claims, request.backoff);
-            conflicts.blame(&self.target, live);
+            let split = conflicts.split_changes(&self.target, changes, request.backoff);
+            conflicts.identify_other_managers(&self.target, live);
             // Any write undoes the drift too.
-            let left = if ruling.0.is_empty() { drift.into_keys().collect() } else { Vec::new() };
-            conflicts.set_drift(&self.target, left);
-            ruling
+            let accepted_drift =
+                if split.to_write.is_empty() { drift.into_keys().collect() } else { Vec::new() };
+            conflicts.set_drift(&self.target, accepted_drift);
+            split
         };
-        let last_applied = LastApplied { intent: self.intent, is_in_force: to_hold.is_empty() };
+        let last_applied = LastApplied { intent: self.intent, is_still_applied: to_skip.is_empty() };
         if to_write.is_empty() {
-            if let Some(held) = request.remember(manager, live_version, last_applied) {
-                request.conflicts.lock().settle(&self.target, self.basis(&held));
+            if let Some(cached) = request.record_applied(manager, live_version, last_applied) {
+                request.conflicts.lock().record_dry_run(&self.target, self.dry_run_inputs(&cached));
             }
             return Ok(Written::Skipped);
         }
         if live_version != version {
             return Err(WriteError::Stale("the object has changed".to_owned()));
         }
-        for Claim { path, .. } in &to_hold {
+        for FieldChange { path, .. } in &to_skip {
             // Leaving out a field that we still own would delete it. Its parents stay even if they are then empty,
             // since the server removes a map that was declared along with all that others have put into it.
             let is_ours = fields::owners(live, path).any(|record| record["manager"] == manager);
             path.put(&mut self.body, if is_ours { path.get(live).clone() } else { Value::Null });
         }
-        let written = request.force(manager, version, self.body, last_applied).await?;
-        request.conflicts.lock().record(&to_write, request.backoff);
+        let written = request.force_apply(manager, version, self.body, last_applied).await?;
+        request.conflicts.lock().record_written(&to_write, request.backoff);
         Ok(written)
     }
 
@@ -198,7 +222,7 @@ impl Update<'_> {
             Some((found, json)) if found.uid == *uid => {
                 Ok(serde_json::from_str(&json).map_err(ApiError::from)?)
             }
-            Some(_) => Err(namesake()),
+            Some(_) => Err(name_taken()),
             None => Err(WriteError::Stale("the object is gone".to_owned())),
         }
     }
@@ -214,54 +238,61 @@ impl Update<'_> {
         dry_run(self.request.cache.client(), manager, kind, key, body).await
     }
 
-    /// With neither a memory nor a receipt, as after a take-over, the intent is taken to be the same.
-    fn leniency(&self, live: &Value, last: Option<LastApplied>) -> Leniency {
-        let is_remembered: Option<bool> = last.map(|last| last.intent == self.intent);
-        let is_receipted =
-            Receipt::on(live).zip(self.receipt.as_ref()).map(|(old, new)| old.digest == new.digest);
-        match (is_remembered, is_receipted) {
-            (Some(false) | None, Some(false)) | (Some(false), None) => Leniency::Nothing,
+    /// Differences are tolerated only if the intent is unchanged. If neither the cache nor the annotation has the last
+    /// intent, as after a take-over, it is assumed to be unchanged.
+    fn tolerance(&self, live: &Value, last: Option<LastApplied>) -> Tolerance {
+        let matches_cache: Option<bool> = last.map(|last| last.intent == self.intent);
+        let matches_annotation = AppliedAnnotation::read_from(live)
+            .zip(self.applied_annotation.as_ref())
+            .map(|(old, new)| old.digest == new.digest);
+        match (matches_cache, matches_annotation) {
+            (Some(false) | None, Some(false)) | (Some(false), None) => Tolerance::Exact,
             // No provider fills in Cluster API's own kinds.
-            _ if self.target.kind.group == group::CORE => Leniency::Empties,
-            _ => Leniency::EmptiesAndDefaults,
+            _ if self.target.kind.group == group::CORE => Tolerance::EmptyValues,
+            _ => Tolerance::EmptyValuesAndDefaults,
         }
     }
 
-    /// Drift is put back once, and the receipt records that. If it returns, it is the provider's.
-    async fn claims_against(
+    /// The changes that undo drift. Each field is put back once, which the annotation records. If the drift returns, it
+    /// is attributed to the provider.
+    async fn changes_to_undo_drift(
         &mut self,
         drift: &BTreeMap<String, Path>,
         live: &Value,
-    ) -> Result<Vec<Claim>, ApiError> {
-        // An object that has no receipt was inherited as it is.
-        let Some(mut receipt) = self.receipt.clone().filter(|_| Receipt::on(live).is_some()) else {
+    ) -> Result<Vec<FieldChange>, ApiError> {
+        // An object without the annotation was taken over from Cluster API, and its drift is accepted.
+        let Some(mut applied_annotation) =
+            self.applied_annotation.clone().filter(|_| AppliedAnnotation::read_from(live).is_some())
+        else {
             return Ok(Vec::new());
         };
-        let mut claims: Vec<Claim> = Vec::new();
+        let mut changes: Vec<FieldChange> = Vec::new();
         for (field, path) in drift {
-            let difference = Difference { path: path.clone(), is_in_ownership: false };
-            let claim = Claim::in_apply(&self.target, difference, &self.body, true);
+            let difference = Difference { path: path.clone(), is_ownership_only: false };
+            let change = FieldChange::in_apply(&self.target, difference, &self.body, true);
             // Taking a provider's new default away, even for a moment, could replace Machines across a fleet.
-            if !claim.replaces_machines && receipt.restore(field) && claims.iter().all(|it| it.path != *path)
+            if !change.replaces_machines
+                && applied_annotation.restore(field)
+                && changes.iter().all(|it| it.path != *path)
             {
-                claims.push(claim);
+                changes.push(change);
             }
         }
-        if claims.is_empty() {
-            return Ok(claims);
+        if changes.is_empty() {
+            return Ok(changes);
         }
         // Unlike the first dry run, this one does not tell a provider's webhook to allow a change to what is immutable.
         let Target { kind, key, manager, .. } = &self.target;
         match dry_run(self.request.cache.client(), manager, kind, key, self.body.clone()).await {
-            Ok(_) => receipt.attach_to(&mut self.body),
-            Err(error) if matches!(error.code(), Some(400 | 403 | 422)) => claims.clear(),
+            Ok(_) => applied_annotation.attach_to(&mut self.body),
+            Err(error) if matches!(error.code(), Some(400 | 403 | 422)) => changes.clear(),
             Err(error) => return Err(error),
         }
-        Ok(claims)
+        Ok(changes)
     }
 
     /// Patches what an apply cannot change. Returns the new version.
-    async fn prepare(&self, mut patch: Value, version: &str) -> Result<String, WriteError> {
+    async fn patch_before_apply(&self, mut patch: Value, version: &str) -> Result<String, WriteError> {
         patch["metadata"]["resourceVersion"] = version.into();
         let Target { kind, key, .. } = &self.target;
         let result = self.request.store(Mutation::merge_patch(kind, key, &patch_params(), &patch)?).await;
@@ -272,11 +303,12 @@ impl Update<'_> {
         }
     }
 
-    fn basis(&self, held: &Entry) -> u64 {
-        digest(&(self.intent, held.content))
+    /// A digest of all that the result of a dry run depends on.
+    fn dry_run_inputs(&self, cached: &Entry) -> u64 {
+        digest(&(self.intent, cached.applied_fingerprint))
     }
 }
 
-fn namesake() -> WriteError {
+fn name_taken() -> WriteError {
     WriteError::Stale("another object has this name".to_owned())
 }

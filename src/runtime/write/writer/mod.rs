@@ -9,15 +9,16 @@ use kube::api::{DeleteParams, PatchParams, PostParams, Preconditions};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+pub use super::error::WriteError;
 use super::{Verb, Write};
 use crate::backoff::Backoff;
-use crate::cache::{Cache, Identity};
+use crate::cache::{Cache, ObjectHeader};
 use crate::client::{ApiError, Mutation};
 use crate::conflict::{self, ConflictTracker, Target};
 use crate::fence::LeaseFence;
 use crate::telemetry::METRICS;
 
-/// Upstream's name for all that it does not apply.
+/// The field manager that Cluster API uses for every write that is not an apply.
 const UPDATE_MANAGER: &str = "manager";
 
 fn post_params() -> PostParams {
@@ -26,34 +27,6 @@ fn post_params() -> PostParams {
 
 fn patch_params() -> PatchParams {
     PatchParams { field_manager: Some(UPDATE_MANAGER.to_owned()), ..PatchParams::default() }
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum WriteError {
-    /// The plan was made from something that has changed since. Planning again is the cure.
-    #[error("{0}")]
-    Stale(String),
-    #[error("owner {0} does not exist")]
-    UnresolvedOwner(String),
-    /// A patch that the rest of the plan may depend on is held back.
-    #[error("another field manager keeps undoing it")]
-    Contested,
-    #[error("its namespace is being deleted")]
-    NamespaceTerminating,
-    #[error(transparent)]
-    Api(ApiError),
-}
-
-impl From<ApiError> for WriteError {
-    fn from(error: ApiError) -> Self {
-        if error.code() == Some(409) || matches!(error, ApiError::NotLeader) || error.is_object_gone() {
-            Self::Stale(error.to_string())
-        } else if error.is_namespace_terminating() {
-            Self::NamespaceTerminating
-        } else {
-            Self::Api(error)
-        }
-    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -70,7 +43,8 @@ pub enum Written {
     Refused,
 }
 
-/// Checks a write's preconditions and sends it. When this returns, the cache shows its effect, or the answer to an eviction.
+/// Checks a write's preconditions and sends it. When this returns, the cache shows its effect, or the answer to an
+/// eviction.
 ///
 /// This never backs off from a contested field, which suits a Lease. Reconciles use [`send_with_backoff`].
 pub async fn send(cache: &Cache, fence: &LeaseFence, write: &Write) -> Result<Written, WriteError> {
@@ -92,7 +66,7 @@ pub(crate) async fn send_with_backoff(
     if creates && cache.terminating().contains(&write.key.namespace) {
         return Err(WriteError::NamespaceTerminating);
     }
-    let result = Request { cache, fence, write, conflicts, backoff }.send().await;
+    let result = WriteRequest { cache, fence, write, conflicts, backoff }.send().await;
     if matches!(result, Err(WriteError::NamespaceTerminating)) {
         cache.terminating().add(&write.key.namespace);
     }
@@ -112,6 +86,7 @@ pub(crate) async fn send_with_backoff(
     result
 }
 
+/// The `result` label of the writes metric.
 fn label(result: &Result<Written, WriteError>) -> &'static str {
     match result {
         Ok(Written::Skipped) | Err(WriteError::Contested) => "skipped",
@@ -122,7 +97,14 @@ fn label(result: &Result<Written, WriteError>) -> &'static str {
     }
 }
 
-struct Request<'a> {
+/// The object that an owner reference points at.
+struct Owner {
+    uid: String,
+    is_deleting: bool,
+}
+
+/// One write, with all that is needed to send it.
+struct WriteRequest<'a> {
     cache: &'a Cache,
     fence: &'a LeaseFence,
     write: &'a Write,
@@ -130,7 +112,7 @@ struct Request<'a> {
     backoff: Backoff,
 }
 
-impl Request<'_> {
+impl WriteRequest<'_> {
     async fn send(&self) -> Result<Written, WriteError> {
         let Write { kind, key, verb, .. } = self.write;
         match verb {
@@ -141,12 +123,14 @@ impl Request<'_> {
                 self.patch(*is_status, uid, version, known_owners, body.clone()).await
             }
             Verb::Create { body } => {
-                let mut body = self.identified(body.clone());
+                let mut body = self.with_type_and_name(body.clone());
                 self.resolve_owners(&mut body, &[], true).await?;
                 self.store(Mutation::create(kind, &key.namespace, &post_params(), &body)?).await
             }
             Verb::Delete { uid, version } => self.delete(uid, version.as_deref()).await,
-            Verb::Evict { uid, grace_seconds, basis } => self.evict(uid, *grace_seconds, basis.clone()).await,
+            Verb::Evict { uid, grace_seconds, budget_version } => {
+                self.evict(uid, *grace_seconds, budget_version.clone()).await
+            }
             Verb::External(_) => Err(WriteError::Stale("only a reconcile can carry it out".to_owned())),
         }
     }
@@ -168,7 +152,7 @@ impl Request<'_> {
             Preconditions { uid: Some(uid.to_owned()), resource_version: version.map(str::to_owned) };
         let delete = Mutation::delete(kind, key, &DeleteParams::background().preconditions(preconditions))?;
         match self.cache.client().write(self.fence, delete).await {
-            Ok(reply) if Identity::of(&reply).is_ok_and(|left| left.outlasts_deletion()) => {
+            Ok(reply) if ObjectHeader::of(&reply).is_ok_and(|left| left.survives_delete()) => {
                 self.record_response(&reply)
             }
             Err(error) if !error.is_object_gone() => Err(error.into()),
@@ -183,7 +167,7 @@ impl Request<'_> {
         &self,
         uid: &str,
         grace_seconds: Option<i64>,
-        basis: Option<String>,
+        budget_version: Option<String>,
     ) -> Result<Written, WriteError> {
         let Write { kind, key, .. } = self.write;
         let eviction = json!({
@@ -194,7 +178,7 @@ impl Request<'_> {
         });
         let reply = self.cache.client().write(self.fence, Mutation::evict(kind, key, &eviction)?).await;
         let refusal = reply.as_ref().err().filter(|error| !error.is_object_gone());
-        self.cache.evictions().record(uid, basis, refusal);
+        self.cache.evictions().record(uid, budget_version, refusal);
         match reply {
             Ok(_) => Ok(Written::Evicted),
             Err(error) if error.is_object_gone() => Ok(Written::Skipped),
@@ -209,10 +193,10 @@ impl Request<'_> {
 
     fn record_response(&self, reply: &str) -> Result<Written, WriteError> {
         let Write { kind, key, verb, .. } = self.write;
-        let stored = Identity::of(reply).map_err(ApiError::from)?;
+        let stored = ObjectHeader::of(reply).map_err(ApiError::from)?;
         // The reply to a patch that drops the last finalizer can be the object as it was before.
         let drops_finalizers = matches!(verb, Verb::Patch { body, .. } if body["metadata"].get("finalizers") == Some(&Value::Null));
-        if stored.deletion_timestamp.is_some() && (drops_finalizers || !stored.outlasts_deletion()) {
+        if stored.deletion_timestamp.is_some() && (drops_finalizers || !stored.survives_delete()) {
             self.cache.record_deletion(kind, key, &stored.uid);
             return Ok(Written::Gone);
         }
@@ -220,7 +204,8 @@ impl Request<'_> {
         Ok(Written::Stored { version: stored.resource_version, generation: stored.generation })
     }
 
-    fn identified(&self, body: Value) -> Value {
+    /// The body with the object's API version, kind, name and namespace.
+    fn with_type_and_name(&self, body: Value) -> Value {
         let Write { kind, key, .. } = self.write;
         let mut body = if body.is_object() { body } else { json!({}) };
         body["apiVersion"] = kind.api_version().into();
@@ -232,7 +217,8 @@ impl Request<'_> {
         body
     }
 
-    /// Gives every owner reference that the write introduces the UID of an object that exists, or refuses.
+    /// Gives every owner reference that the write introduces the UID of an object that exists, or fails. `known` has
+    /// the UIDs of the references that the object has already. A new object cannot get an owner that is being deleted.
     async fn resolve_owners(
         &self,
         body: &mut Value,
@@ -246,7 +232,7 @@ impl Request<'_> {
                 continue;
             }
             let name = format!("{} {}", reference.kind, reference.name);
-            let Some((uid, is_deleting)) = self.find_owner(&reference).await? else {
+            let Some(Owner { uid, is_deleting }) = self.find_owner(&reference).await? else {
                 return Err(WriteError::UnresolvedOwner(name));
             };
             if !reference.uid.is_empty() && reference.uid != uid {
@@ -260,13 +246,13 @@ impl Request<'_> {
         Ok(())
     }
 
-    async fn find_owner(&self, reference: &OwnerReference) -> Result<Option<(String, bool)>, ApiError> {
+    async fn find_owner(&self, reference: &OwnerReference) -> Result<Option<Owner>, ApiError> {
         let Some(kind) = self.cache.kind_of(reference) else { return Ok(None) };
         let key: Key = self.write.key.sibling(&reference.name);
-        if let Some(held) = self.cache.peek(&kind, &key) {
-            return Ok(Some((held.uid.clone(), held.is_deleting)));
+        if let Some(cached) = self.cache.peek(&kind, &key) {
+            return Ok(Some(Owner { uid: cached.uid.clone(), is_deleting: cached.is_deleting }));
         }
         let live = self.cache.refresh(&kind, &key).await?;
-        Ok(live.map(|(found, _)| (found.uid, found.deletion_timestamp.is_some())))
+        Ok(live.map(|(found, _)| Owner { uid: found.uid, is_deleting: found.deletion_timestamp.is_some() }))
     }
 }

@@ -5,7 +5,7 @@ use capstan_meta::names::label;
 use capstan_meta::{Key, Kind};
 use serde_json::Value;
 
-use super::record::Entry;
+use super::stored::StoredConflict;
 use crate::fields::{Difference, Path};
 
 /// The fields of a Machine template that cannot change in place.
@@ -22,30 +22,31 @@ pub struct Target {
     pub is_in_workload: bool,
 }
 
+/// A change that a write would make to one field.
 #[derive(Clone, Debug)]
-pub struct Claim {
+pub struct FieldChange {
     pub path: Path,
-    /// Tells this field of this target from all others.
+    /// Identifies the field, together with its object and our field manager.
     pub(crate) id: u64,
-    /// A digest of the value. Values themselves are never kept.
-    pub(crate) wanted: u64,
-    /// Whether the field is known to have had this value, so that the write answers a revert.
-    pub(crate) restores: bool,
+    /// A digest of the desired value. Values themselves are never kept.
+    pub(crate) desired: u64,
+    /// Whether the field is known to have had the desired value before, which means that someone has reverted it.
+    pub(crate) was_reverted: bool,
     /// Whether each change to the field may delete Machines.
     pub replaces_machines: bool,
-    /// How a conflict over such a field is stored.
-    pub(crate) entry: Option<Entry>,
+    /// Set if `replaces_machines` is true, because a conflict over such a field is stored in an annotation.
+    pub(crate) stored_form: Option<StoredConflict>,
 }
 
-impl Claim {
-    pub fn in_apply(target: &Target, difference: Difference, intent: &Value, restores: bool) -> Self {
-        let replaces_machines = !difference.is_in_ownership && replaces_machines(&difference.path, intent);
+impl FieldChange {
+    pub fn in_apply(target: &Target, difference: Difference, intent: &Value, was_reverted: bool) -> Self {
+        let replaces_machines = !difference.is_ownership_only && replaces_machines(&difference.path, intent);
         Self {
             id: digest(&(&target.uid, target.manager, &difference)),
-            wanted: wanted(&difference.path, intent),
-            restores,
+            desired: value_digest(&difference.path, intent),
+            was_reverted,
             replaces_machines,
-            entry: replaces_machines.then(|| Entry::new(target, &difference.path, intent)),
+            stored_form: replaces_machines.then(|| StoredConflict::new(target, &difference.path, intent)),
             path: difference.path,
         }
     }
@@ -54,17 +55,18 @@ impl Claim {
         let id = digest(&(&target.uid, target.manager, &path));
         Self {
             id,
-            wanted: wanted(&path, patch),
-            restores: false,
+            desired: value_digest(&path, patch),
+            was_reverted: false,
             replaces_machines: false,
-            entry: None,
+            stored_form: None,
             path,
         }
     }
 }
 
-/// A condition that is put back gets a new time, and is no new wish for that.
-pub(crate) fn wanted(path: &Path, body: &Value) -> u64 {
+/// A digest of the value at `path`, without timestamps. A condition that is restored gets a new time, but it is still
+/// the same desired value.
+pub(crate) fn value_digest(path: &Path, body: &Value) -> u64 {
     fn timeless(value: &Value) -> u64 {
         let is_time = |name: &str| matches!(name, "lastTransitionTime" | "lastUpdated" | "timeAdded");
         match value {
@@ -79,7 +81,8 @@ pub(crate) fn wanted(path: &Path, body: &Value) -> u64 {
     timeless(path.get(body))
 }
 
-/// Goes by the shape of the intent, since a control plane can be of any kind.
+/// Whether a change to the field may replace Machines. This looks at the intent's fields and not at its kind, since a
+/// control plane can be of any kind.
 fn replaces_machines(path: &Path, intent: &Value) -> bool {
     let spec = &intent["spec"];
     let touches = |names: &[&str]| path.is_within(names) || Path::of(names).starts_with(path);

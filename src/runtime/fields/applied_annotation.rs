@@ -1,7 +1,7 @@
-//! An annotation that says what was last applied to a provider's object.
+//! The annotation `capstan.cluster.x-k8s.io/applied`, which records what was last applied to a provider's object.
 //!
-//! A provider that fills in a default inside an atomic list becomes the list's only owner. `managedFields` then no
-//! longer tell that default from a key that the intent has dropped, nor that the list was ever declared.
+//! A provider that fills in a default inside an atomic list becomes the list's only owner. `managedFields` can then
+//! neither distinguish that default from a key that the intent has dropped, nor show that the list was ever declared.
 
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
@@ -17,10 +17,10 @@ use super::{Path, owners};
 const MAX_LISTS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Receipt {
-    /// Of the spec. Unlike the cache's digests, it is the same in every release.
+pub struct AppliedAnnotation {
+    /// A digest of the applied spec. Unlike the cache's digests, it is the same in every release.
     pub digest: String,
-    /// Where the spec has lists of objects.
+    /// The paths of the spec's lists of objects.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     lists: Vec<Vec<String>>,
     /// The fields that have drifted and were put back. None is put back twice, even by another process.
@@ -28,8 +28,9 @@ pub struct Receipt {
     pub restored: Vec<String>,
 }
 
-impl Receipt {
-    /// Only a topology declares a provider's spec more than once.
+impl AppliedAnnotation {
+    /// The annotation for an apply of `intent`, if it needs one. Only the topology controller applies a provider's spec
+    /// more than once.
     pub fn for_applying(manager: &str, kind: &Kind, intent: &Value) -> Option<Self> {
         if manager != field_manager::TOPOLOGY || kind.group == group::CORE {
             return None;
@@ -47,11 +48,12 @@ impl Receipt {
         })
     }
 
-    pub fn on(object: &Value) -> Option<Self> {
+    /// The annotation that the object has, if it is valid.
+    pub fn read_from(object: &Value) -> Option<Self> {
         serde_json::from_str(object["metadata"]["annotations"][annotation::APPLIED].as_str()?).ok()
     }
 
-    /// Records that a field is put back. False if it has been before, or the record is full.
+    /// Records that a field is put back. Returns false if it has been put back before, or if the list is full.
     pub fn restore(&mut self, field: &str) -> bool {
         let is_first = self.restored.len() < MAX_DRIFTED_FIELDS && self.restored.iter().all(|it| it != field);
         if is_first {
@@ -73,10 +75,16 @@ impl Receipt {
     }
 
     /// A merge patch for the lists that `intent` has dropped and that an apply cannot remove, because another manager
-    /// has taken them over. One that was `contested` is left to the winner. The patch also strikes them from the
-    /// receipt, so that none is removed twice.
-    pub fn removal(&self, manager: &str, live: &Value, intent: &Value, contested: &[Path]) -> Option<Value> {
-        let is_stranded = |names: &Vec<String>| {
+    /// has taken them over. A `contested` list is left to the other manager. The patch also removes the lists from this
+    /// annotation, so that none is removed twice.
+    pub fn removal_patch(
+        &self,
+        manager: &str,
+        live: &Value,
+        intent: &Value,
+        contested: &[Path],
+    ) -> Option<Value> {
+        let is_unremovable = |names: &Vec<String>| {
             let path = in_spec(names);
             let managers: Vec<&Value> = owners(live, &path).map(|record| &record["manager"]).collect();
             path.get(intent).is_null()
@@ -84,15 +92,15 @@ impl Receipt {
                 && !managers.is_empty()
                 && managers.iter().all(|owner| *owner != manager)
         };
-        let (stranded, lists): (Vec<Vec<String>>, Vec<Vec<String>>) =
-            self.lists.iter().cloned().partition(is_stranded);
+        let (unremovable, lists): (Vec<Vec<String>>, Vec<Vec<String>>) =
+            self.lists.iter().cloned().partition(is_unremovable);
         let mut patch = json!({});
-        for names in stranded.iter().filter(|names| !contested.contains(&in_spec(names))) {
+        for names in unremovable.iter().filter(|names| !contested.contains(&in_spec(names))) {
             // Every parent is an object in `live`, so no path here leads through another.
             *names.iter().fold(&mut patch["spec"], |parent, name| &mut parent[name]) = Value::Null;
         }
         Self { lists, ..self.clone() }.attach_to(&mut patch);
-        (!stranded.is_empty()).then_some(patch)
+        (!unremovable.is_empty()).then_some(patch)
     }
 }
 

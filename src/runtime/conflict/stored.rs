@@ -1,5 +1,5 @@
 //! The contested fields that could replace Machines, kept in an annotation of the reconciled object. Without it, each
-//! new process would fight over them again, and each round costs Machines.
+//! new process would write those fields again, and each write could replace Machines.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,9 +15,9 @@ const MAX_ENTRIES: usize = 256;
 
 /// `FIELD:VALUE`, as two digests that are the same in every release and after a move.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Entry(String);
+pub(crate) struct StoredConflict(String);
 
-impl Entry {
+impl StoredConflict {
     pub(crate) fn new(target: &Target, path: &Path, intent: &Value) -> Self {
         let short = |mut value: Value| {
             value.sort_all_objects();
@@ -32,34 +32,35 @@ impl Entry {
     }
 }
 
-/// Each entry with the time at which it lapses.
+/// The entries, each with its expiry time.
 #[derive(Default)]
-pub(crate) struct Record(BTreeMap<Entry, Instant>);
+pub(crate) struct StoredConflicts(BTreeMap<StoredConflict, Instant>);
 
-impl Record {
-    /// A lapsed entry is remembered until the annotation has lost it, so that it is not taken for a new one.
+impl StoredConflicts {
+    /// Adds the entries of the annotation. An expired entry is remembered until it has been removed from the
+    /// annotation, so that it is not mistaken for a new one.
     pub(crate) fn load(&mut self, annotation: &str, lifetime: Duration) {
         let stored = annotation.split(',').filter(|text| !text.is_empty()).take(MAX_ENTRIES);
-        let (stored, now): (Vec<Entry>, Instant) =
-            (stored.map(|text| Entry(text.to_owned())).collect(), Instant::now());
-        self.0.retain(|entry, lapses| now < *lapses || stored.contains(entry));
+        let (stored, now): (Vec<StoredConflict>, Instant) =
+            (stored.map(|text| StoredConflict(text.to_owned())).collect(), Instant::now());
+        self.0.retain(|entry, expires| now < *expires || stored.contains(entry));
         for entry in stored {
             self.0.entry(entry).or_insert(now + lifetime);
         }
     }
 
-    pub(crate) fn contains(&self, entry: &Entry) -> bool {
-        self.0.get(entry).is_some_and(|lapses| Instant::now() < *lapses)
+    pub(crate) fn contains(&self, entry: &StoredConflict) -> bool {
+        self.0.get(entry).is_some_and(|expires| Instant::now() < *expires)
     }
 
-    pub(crate) fn keep(&mut self, entry: &Entry, lifetime: Duration) {
+    pub(crate) fn keep(&mut self, entry: &StoredConflict, lifetime: Duration) {
         self.0.insert(entry.clone(), Instant::now() + lifetime);
     }
 
-    /// Ends the entry of this field, whatever its value.
-    pub(crate) fn end(&mut self, entry: &Entry) {
-        for (_, lapses) in self.0.iter_mut().filter(|(known, _)| known.field() == entry.field()) {
-            *lapses = Instant::now();
+    /// Expires the entry of this field, whatever its value.
+    pub(crate) fn expire(&mut self, entry: &StoredConflict) {
+        for (_, expires) in self.0.iter_mut().filter(|(known, _)| known.field() == entry.field()) {
+            *expires = Instant::now();
         }
     }
 
