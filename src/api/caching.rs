@@ -39,7 +39,7 @@ pub(crate) const HEALTH_CHECK: Caching =
 
 pub(crate) const BY_NAMESPACE: Caching = Caching { indexes: Index::by_namespace, ..Caching::WHOLE };
 
-/// The index of the Machines whose set-name label has the name in `label`.
+/// The index of the Machines in `label`'s namespace whose set-name label equals `label`'s name.
 pub fn machines_with_set_label(label: Key) -> Index {
     Index::new("setName", label)
 }
@@ -84,7 +84,8 @@ fn cluster_spec(cluster: &Value) -> u64 {
     ))
 }
 
-/// Adds the parts of the status that the topology controller reads or writes. The progress of a rollout is left out.
+/// Covers what [`cluster_spec`] does, the applied fields, and the parts of the status that the topology controller
+/// reads or writes. The progress of a rollout is left out.
 fn cluster_topology(cluster: &Value) -> u64 {
     let status = &cluster["status"];
     digest(&(
@@ -108,6 +109,7 @@ fn machine_template(group: &Value) -> u64 {
     ))
 }
 
+/// Covers a Machine's labels, its version, and whether it is a control-plane Machine with a Node.
 fn machine_topology(machine: &Value) -> u64 {
     let labels = &machine["metadata"]["labels"];
     let has_joined_control_plane =
@@ -152,10 +154,10 @@ mod tests {
 
     #[test]
     fn only_a_labelled_machine_is_indexed_as_part_of_the_control_plane() {
-        let (key, wanted) = (Key::new("a", "b"), control_plane_machines(Key::new("a", "demo")));
+        let (key, index) = (Key::new("a", "b"), control_plane_machines(Key::new("a", "demo")));
         for (labels, expected) in [(json!({label::CONTROL_PLANE: ""}), true), (json!({}), false)] {
             let machine = json!({"metadata": {"labels": labels}, "spec": {"clusterName": "demo"}});
-            assert_eq!(machine_indexes(&key, &machine).contains(&wanted), expected, "{machine}");
+            assert_eq!(machine_indexes(&key, &machine).contains(&index), expected, "{machine}");
         }
     }
 }

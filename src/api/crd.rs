@@ -1,4 +1,4 @@
-//! What a CustomResourceDefinition holds besides the schema.
+//! Builds a CustomResourceDefinition from a kind's Rust type: its schema, names, labels, subresources and columns.
 
 use schemars::JsonSchema;
 use serde_json::{Value, json};
@@ -9,6 +9,7 @@ use crate::{Kind, Resource, schema};
 /// The priority of a column that only `kubectl get -o wide` shows.
 const WIDE: u8 = 10;
 
+/// A builder for the CRD of one kind, with the current API version only.
 pub struct Crd {
     kind: Kind,
     schema: Value,
@@ -20,8 +21,8 @@ pub struct Crd {
 }
 
 impl Crd {
-    /// `provider` is the name that clusterctl knows the kind's provider by. A kind of any but the core
-    /// provider is labelled as following contract v1beta2.
+    /// `provider` is clusterctl's name for the kind's provider. Unless that is the core provider, the CRD gets the
+    /// label that declares contract v1beta2.
     pub fn of<K: Resource + JsonSchema>(provider: &str) -> Self {
         let kind = K::KIND;
         let mut schema = schema::of::<K>();
@@ -82,12 +83,12 @@ impl Crd {
         self.column(name, "string", &format!(r#".status.conditions[?(@.type=="{condition}")].status"#))
     }
 
-    /// The Cluster that the object's label names.
+    /// Adds a column with the value of the cluster-name label.
     pub fn cluster_column(self) -> Self {
         self.column("Cluster", "string", r".metadata.labels['cluster\.x-k8s\.io/cluster-name']")
     }
 
-    /// The ClusterClass that owns a template.
+    /// Adds a column with the ClusterClass that owns the object. It is for templates.
     pub fn class_column(self) -> Self {
         self.column("ClusterClass", "string", r#".metadata.ownerReferences[?(@.kind=="ClusterClass")].name"#)
     }

@@ -24,10 +24,12 @@ impl IntOrPercent {
         matches!(self, Self::Count(0) | Self::Percent(0))
     }
 
+    /// The count, or the percentage of `total` rounded up.
     pub fn rounded_up(self, total: usize) -> usize {
         self.hundredths(total).div_ceil(100)
     }
 
+    /// The count, or the percentage of `total` rounded down.
     pub fn rounded_down(self, total: usize) -> usize {
         self.hundredths(total) / 100
     }
@@ -47,8 +49,8 @@ mod tests {
     #[test]
     fn only_counts_and_percentages_are_read() {
         let text = |text: &str| IntOrPercent::parse(&IntOrString::String(text.to_owned()));
-        let share = text("35%").unwrap();
-        assert_eq!((share.rounded_down(3), share.rounded_up(3), share.rounded_up(20)), (1, 2, 7));
+        let percent = text("35%").unwrap();
+        assert_eq!((percent.rounded_down(3), percent.rounded_up(3), percent.rounded_up(20)), (1, 2, 7));
         assert_eq!(IntOrPercent::parse(&IntOrString::Int(2)).unwrap().rounded_down(100), 2);
         assert!(IntOrPercent::parse(&IntOrString::Int(-1)).is_err());
         for bad in ["1", "-5%", "1.5%", "%", "5 %", ""] {

@@ -9,11 +9,13 @@ use serde_json::{from_str, json};
 
 use crate::topology::Topology;
 
-/// No class can define a variable whose name has a dot, so nothing is ever built from a topology that has this one.
+/// The name of the variable that marks a shortened topology. No class can define a variable whose name has a dot, so a
+/// topology with this variable is invalid and nothing is ever built from it.
 const TOO_LARGE: &str = "capstan.cluster.x-k8s.io/too-large";
 
-/// A Cluster that was stored with a topology over the limit keeps only its class and version. So it still decodes, its
-/// Machines are still repaired, and it can be deleted. Any other object is returned as it is.
+/// If `json` is a Cluster whose topology is over the size limit, reduces the topology to its class and version. The
+/// Cluster then still decodes, its Machines are still remediated, and it can be deleted. Any other object is returned
+/// unchanged.
 pub fn without_large_topology(json: &str) -> Cow<'_, str> {
     let shorten = || {
         let topology = field(json, &["spec", "topology"])?;
@@ -33,7 +35,8 @@ pub fn without_large_topology(json: &str) -> Cow<'_, str> {
     shorten().map_or(json.into(), Cow::Owned)
 }
 
-/// For a topology that [`without_large_topology`] has cut down. Completes a sentence about it.
+/// If [`without_large_topology`] has shortened this topology, says how large it was and what the limit is. The text
+/// completes a sentence whose subject is the topology.
 pub fn excess_of(topology: &Topology) -> Option<&str> {
     topology.variables.iter().find(|variable| variable.name == TOO_LARGE)?.value.as_str()
 }

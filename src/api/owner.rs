@@ -1,4 +1,4 @@
-//! Owner references, which can be made only from objects that exist.
+//! Owner references. One can be made only for an object that exists, or that the same plan creates first.
 
 use crate::bootstrap::KubeadmConfig;
 use crate::{
@@ -22,16 +22,18 @@ static OWNING_KINDS: [Kind; 11] = [
     MachineSet::KIND,
 ];
 
+/// The owner reference to put on an object's dependents.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Owner(OwnerReference);
 
 impl Owner {
-    /// An object read through a `View`. The writer checks the UID again before it is sent.
+    /// The owner is an object that was read through a `View`. The writer checks its UID again before it sends the
+    /// write.
     pub fn of<K: Resource>(live: &K) -> Self {
         Self::new(&K::KIND, live.meta().name(), live.meta().uid())
     }
 
-    /// An object that an earlier write of the same plan creates. The writer fills in the UID.
+    /// The owner is an object that an earlier write of the same plan creates. The writer fills in the UID.
     pub fn created_earlier<K: Resource>(name: &str) -> Self {
         Self::new(&K::KIND, name, "")
     }
@@ -47,11 +49,13 @@ impl Owner {
         })
     }
 
+    /// Makes this a controller reference, which also blocks the owner's foreground deletion.
     pub fn controlling(self) -> Self {
         Self(OwnerReference { controller: Some(true), block_owner_deletion: Some(true), ..self.0 })
     }
 
-    /// Whether `reference` names this owner, at any API version and with any UID, as it may after a restore.
+    /// Whether `reference` names this owner. The API version and the UID are ignored, as they may differ after a
+    /// restore.
     pub fn is_named_by(&self, reference: &OwnerReference) -> bool {
         let group = |reference: &OwnerReference| {
             reference.api_version.split_once('/').map(|(group, _)| group.to_owned())
@@ -59,12 +63,14 @@ impl Owner {
         reference.kind == self.0.kind && reference.name == self.0.name && group(reference) == group(&self.0)
     }
 
-    /// Adds this owner, or corrects the reference to it. Other owners stay, and get their present API version.
+    /// Adds the reference to this owner, or corrects it. References to other owners are kept, and go through
+    /// [`update_owner_versions`].
     pub fn add_to(&self, metadata: &mut ObjectMeta) {
         update_owner_versions(metadata);
         let owners = metadata.owner_references.get_or_insert_default();
         match owners.iter_mut().find(|reference| self.is_named_by(reference)) {
-            // Someone else's stronger claim for the same owner stands, or the two writers would fight.
+            // Another writer may have made this a controller reference. Keep that, or the two writers would keep
+            // undoing each other's change.
             Some(existing) if existing.uid == self.0.uid && self.0.controller.is_none() => {
                 existing.api_version.clone_from(&self.0.api_version);
             }
@@ -88,7 +94,7 @@ pub fn update_owner_versions(metadata: &mut ObjectMeta) {
     }
 }
 
-/// Whether the reference names one of the kinds that [`update_owner_versions`] looks after.
+/// Whether the reference names one of Capstan's kinds that own objects, which [`update_owner_versions`] updates.
 pub fn is_own_kind(reference: &OwnerReference) -> bool {
     owning_kind(reference).is_some()
 }

@@ -1,4 +1,4 @@
-//! What it takes to bring an existing Machine in line with its owner's spec.
+//! Decides whether an existing Machine is up to date, can be updated in place, or has to be replaced.
 
 use crate::{MachineSpec, MachineTemplate, version};
 
@@ -13,8 +13,9 @@ pub enum Update {
 }
 
 impl Update {
-    pub fn between(current: &MachineTemplate, wanted: &MachineTemplate) -> Self {
-        let (from, to) = (&current.spec, &wanted.spec);
+    /// Compares the template that a Machine was made from with the desired template.
+    pub fn between(current: &MachineTemplate, desired: &MachineTemplate) -> Self {
+        let (from, to) = (&current.spec, &desired.spec);
         let needing_replacement = changed([
             ("version", !is_same_version(from, to)),
             ("bootstrap", from.bootstrap != to.bootstrap),
@@ -22,7 +23,7 @@ impl Update {
             ("failureDomain", from.failure_domain != to.failure_domain),
         ]);
         let in_place = changed([
-            ("metadata", current.metadata != wanted.metadata),
+            ("metadata", current.metadata != desired.metadata),
             ("minReadySeconds", from.min_ready_seconds != to.min_ready_seconds),
             ("readinessGates", from.readiness_gates != to.readiness_gates),
             ("deletion", from.deletion != to.deletion),
@@ -31,6 +32,7 @@ impl Update {
         Self::of(needing_replacement, in_place)
     }
 
+    /// Takes the changed fields that need a replacement, and those that can be changed in place.
     pub fn of(needing_replacement: Vec<&'static str>, in_place: Vec<&'static str>) -> Self {
         if !needing_replacement.is_empty() {
             Self::Replace(needing_replacement)
@@ -81,12 +83,12 @@ mod tests {
     fn a_change_is_made_in_place_unless_a_field_needs_a_new_host() {
         let template = |spec| serde_json::from_value::<MachineTemplate>(json!({"spec": spec})).unwrap();
         let current = template(json!({"version": "v1.34.0"}));
-        for (wanted, update) in [
+        for (desired, update) in [
             (json!({"version": "1.34.0"}), Update::Unchanged),
             (json!({"version": "v1.34.0", "minReadySeconds": 5}), Update::InPlace(vec!["minReadySeconds"])),
             (json!({"version": "v1.35.0", "minReadySeconds": 5}), Update::Replace(vec!["version"])),
         ] {
-            assert_eq!(Update::between(&current, &template(wanted)), update);
+            assert_eq!(Update::between(&current, &template(desired)), update);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What all providers' objects have in common: metadata, conditions and failure fields.
+//! What all external objects have in common: metadata, conditions and failure fields.
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -8,21 +8,22 @@ use super::{Contract, ProviderKind, Unusable};
 use crate::conditions::{ConditionState, ConditionStatus, Severity};
 use crate::{Key, Kind, MetaExt, ObjectMeta, Timestamp};
 
-/// The fields that one kind of reader needs from a provider's object.
+/// The fields that a controller needs from one sort of external object, such as an infrastructure machine.
 pub trait Role: Sized + Send {
-    /// Whether it keeps all of the object, and not just a few fields.
+    /// Whether the type keeps the whole object, and not just a few fields.
     const IS_WHOLE: bool = false;
 
-    fn read(fields: Fields<'_>) -> Result<Self, String>;
+    fn read(fields: FieldReader<'_>) -> Result<Self, String>;
 }
 
+/// Reads fields from an external object's JSON.
 #[derive(Clone, Copy)]
-pub struct Fields<'a> {
+pub struct FieldReader<'a> {
     pub(super) contract: Contract,
     pub(super) object: &'a Value,
 }
 
-impl Fields<'_> {
+impl FieldReader<'_> {
     /// The field at a dotted path. Missing, null and "" all give the default. A wrong type is an error, which names
     /// the path but not the value.
     pub fn at<T: DeserializeOwned + Default>(self, path: &str) -> Result<T, String> {
@@ -32,18 +33,20 @@ impl Fields<'_> {
         }
     }
 
+    /// The field at the path `v1beta1` or `v1beta2`, whichever is for the object's contract.
     pub(super) fn by_contract<T: DeserializeOwned + Default>(
         self,
-        old: &str,
-        new: &str,
+        v1beta1: &str,
+        v1beta2: &str,
     ) -> Result<T, String> {
-        self.at(if self.contract == Contract::V1Beta1 { old } else { new })
+        self.at(if self.contract == Contract::V1Beta1 { v1beta1 } else { v1beta2 })
     }
 }
 
+/// A condition as a provider wrote it, in the shape of either contract.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Reported {
+struct ProviderCondition {
     r#type: String,
     status: ConditionStatus,
     reason: String,
@@ -53,25 +56,27 @@ struct Reported {
     last_transition_time: Value,
 }
 
-impl Reported {
+impl ProviderCondition {
     fn state(&self) -> ConditionState {
-        // The old shape allowed any reason, or none. Ours is refused by the API server unless it is one word.
-        let is_word = self.reason.len() <= 256
+        // A v1beta1 condition may have any reason, or none. But Capstan copies the reason into its own conditions,
+        // where the API server accepts only a single word. So any other reason is replaced, and serves as the message
+        // if there is none.
+        let is_valid_reason = self.reason.len() <= 256
             && self.reason.starts_with(|first: char| first.is_ascii_alphabetic())
             && !self.reason.ends_with([',', ':'])
             && self.reason.chars().all(|letter| letter.is_ascii_alphanumeric() || "_,:".contains(letter));
         let reason = match self.status {
-            _ if is_word => self.reason.clone(),
+            _ if is_valid_reason => self.reason.clone(),
             ConditionStatus::True => self.r#type.clone(),
             ConditionStatus::False => format!("Not{}", self.r#type),
             ConditionStatus::Unknown => format!("{}Unknown", self.r#type),
         };
-        let message = if self.message.is_empty() && !is_word { &self.reason } else { &self.message };
+        let message = if self.message.is_empty() && !is_valid_reason { &self.reason } else { &self.message };
         ConditionState { status: self.status, reason, message: String::new() }.with_message(message)
     }
 }
 
-/// A provider's object.
+/// An object of a provider's kind. `R` has the fields that are specific to its sort: see [`ContractFields`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct ExternalObject<R> {
     pub kind: Kind,
@@ -80,19 +85,19 @@ pub struct ExternalObject<R> {
     pub fields: R,
     pub failure_reason: Option<String>,
     pub failure_message: Option<String>,
-    /// The same two fields, for people to read. Under contract v1beta2 a provider may keep them among its deprecated
-    /// fields, where no controller is to act on them.
+    /// The failure reason and message, for display only. This also covers a v1beta2 provider that keeps them under
+    /// `status.deprecated`, where no controller may act on them.
     pub failure: Option<ConditionState>,
-    /// Whether the status describes an earlier spec.
+    /// Whether `status.observedGeneration` is behind the generation, so that the status describes an earlier spec.
     pub is_status_behind: bool,
-    conditions: Vec<Reported>,
-    legacy_conditions: Vec<Reported>,
+    conditions: Vec<ProviderCondition>,
+    legacy_conditions: Vec<ProviderCondition>,
 }
 
 impl ProviderKind {
     pub fn read<R: Role>(&self, object: &Value) -> Result<ExternalObject<R>, String> {
-        let fields = Fields { contract: self.contract, object };
-        let conditions = |preferred: &str| match fields.at::<Option<Vec<Reported>>>(preferred)? {
+        let fields = FieldReader { contract: self.contract, object };
+        let conditions = |preferred: &str| match fields.at::<Option<Vec<ProviderCondition>>>(preferred)? {
             Some(conditions) => Ok(conditions),
             None => fields.at("status.conditions"),
         };
@@ -113,7 +118,7 @@ impl ProviderKind {
     }
 }
 
-fn failure_at(fields: Fields<'_>, parent: &str) -> Option<ConditionState> {
+fn failure_at(fields: FieldReader<'_>, parent: &str) -> Option<ConditionState> {
     let [reason, message] = ["failureReason", "failureMessage"]
         .map(|name| fields.at::<Option<String>>(&format!("{parent}.{name}")).unwrap_or_default());
     (reason.is_some() || message.is_some()).then(|| {
@@ -122,13 +127,13 @@ fn failure_at(fields: Fields<'_>, parent: &str) -> Option<ConditionState> {
 }
 
 impl<R> ExternalObject<R> {
-    /// "AWSCluster demo".
+    /// The kind and name for messages, such as "AWSCluster demo".
     pub fn title(&self) -> String {
         format!("{} {}", self.kind.name, self.metadata.name())
     }
 
     pub fn condition(&self, r#type: &str) -> Option<ConditionState> {
-        self.conditions.iter().find(|reported| reported.r#type == r#type).map(Reported::state)
+        self.conditions.iter().find(|reported| reported.r#type == r#type).map(ProviderCondition::state)
     }
 
     /// When the condition's status last changed.
@@ -137,6 +142,7 @@ impl<R> ExternalObject<R> {
         reported.last_transition_time.as_str()?.parse().ok()
     }
 
+    /// The condition from the list that has v1beta1's conditions, with its severity.
     pub fn legacy_condition(&self, r#type: &str) -> Option<(ConditionState, Severity)> {
         let reported = self.legacy_conditions.iter().find(|reported| reported.r#type == r#type)?;
         let severity = match reported.severity.as_str() {
@@ -148,26 +154,27 @@ impl<R> ExternalObject<R> {
     }
 }
 
-/// What a reference to a provider's object leads to.
+/// The result of following a reference to an external object.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ExternalLookup<R> {
     Found(Box<ExternalObject<R>>),
     /// The kind is served, and the cache has no such object.
     Absent(Kind, Key),
+    /// The lookup failed. The object may still exist.
     Unusable(Unusable),
 }
 
 impl<R> ExternalLookup<R> {
     pub fn found(&self) -> Option<&ExternalObject<R>> {
         match self {
-            Self::Found(provided) => Some(provided),
+            Self::Found(object) => Some(object),
             _ => None,
         }
     }
 }
 
 impl<R: Role> ExternalLookup<R> {
-    /// A provider's object for planners' tests.
+    /// Builds a found object for the tests of planners. Missing metadata gets default values.
     #[expect(clippy::unwrap_used, reason = "only tests call this")]
     pub fn example(kind: &'static str, contract: Contract, mut object: Value) -> Self {
         for (field, default) in
@@ -190,8 +197,8 @@ mod tests {
     use crate::contract::Whole;
 
     fn ready(status: Value) -> ConditionState {
-        let referent = ExternalLookup::<Whole>::example("A", Contract::V1Beta1, json!({"status": status}));
-        referent.found().unwrap().condition("Ready").unwrap()
+        let lookup = ExternalLookup::<Whole>::example("A", Contract::V1Beta1, json!({"status": status}));
+        lookup.found().unwrap().condition("Ready").unwrap()
     }
 
     #[test]

@@ -1,14 +1,16 @@
-//! Typed views of providers' objects, under contracts v1beta1 and v1beta2. No I/O.
+//! Reads external objects, which are the objects of providers' kinds, under contracts v1beta1 and v1beta2. No I/O.
 //!
-//! A provider's CRD says which contract it follows ([`ProviderKind`]). A [`Role`] names the fields that one kind of
-//! reader needs, and knows where each contract keeps them.
+//! A provider's CRD says which contract its kind follows: see [`ProviderKind`]. Each type that implements
+//! [`ContractFields`], such as [`InfraMachine`], has the fields that the contract defines for one sort of object, and
+//! reads them from where that contract keeps them. An [`ExternalObject`] adds what all external objects have, and an
+//! [`ExternalLookup`] is the result of following a reference to one.
 
-mod definition;
 mod external;
-mod roles;
+mod fields;
+mod provider_kind;
 mod template;
 
-pub use self::definition::{Contract, ProviderKind, Unusable};
-pub use self::external::{ExternalLookup, ExternalObject, Fields, Role};
-pub use self::roles::{BootstrapConfig, ControlPlane, InfraCluster, InfraMachine, InfraMachinePool, Whole};
+pub use self::external::{ExternalLookup, ExternalObject, FieldReader, Role};
+pub use self::fields::{BootstrapConfig, ControlPlane, InfraCluster, InfraMachine, InfraMachinePool, Whole};
+pub use self::provider_kind::{Contract, ProviderKind, Unusable};
 pub use self::template::Template;

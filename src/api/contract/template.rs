@@ -2,10 +2,11 @@
 
 use serde_json::{Map, Value};
 
-use super::{ExternalObject, Fields, Role};
+use super::{ExternalObject, FieldReader, Role};
 use crate::names::annotation;
 use crate::{MetaExt, ObjectMeta};
 
+/// The `spec.template` of a provider's template.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Template {
     metadata: ObjectMeta,
@@ -13,7 +14,7 @@ pub struct Template {
 }
 
 impl Role for Template {
-    fn read(fields: Fields<'_>) -> Result<Self, String> {
+    fn read(fields: FieldReader<'_>) -> Result<Self, String> {
         let metadata = ObjectMeta {
             labels: fields.at("spec.template.metadata.labels")?,
             annotations: fields.at("spec.template.metadata.annotations")?,

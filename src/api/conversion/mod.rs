@@ -1,43 +1,57 @@
-//! Cluster API's older API versions.
+//! Converts objects between Cluster API's current API version and its older ones.
 //!
-//! No Rust type describes one. `kinds/` lists the steps that lead from today's shape to the old one. Taken forwards
-//! they convert an object down, taken backwards they convert it up, and taken on today's schema they give the old one.
+//! The old versions have no Rust types. Instead, `kinds/` has a list of [`Difference`]s for each, which leads from the
+//! current shape to the old one. Applied in order, the list converts an object to the old version. Applied in reverse,
+//! it converts an object to the current version. Applied to the current schema, it gives the old schema.
+//!
+//! Fields that an old version lacks survive a round trip in an annotation: see [`conversion_data`].
 
-mod definition;
-mod form;
+mod conversion_data;
+mod crd;
+mod difference;
+mod json_path;
+mod json_text;
 mod kinds;
-mod outline;
-mod stash;
-mod step;
+mod representation;
+mod schema_summary;
 #[cfg(test)]
 mod tests;
-mod text;
-mod tree;
 
 use capstan_limits::weight;
 use serde_json::Value;
 
-pub(super) use self::definition::with_old_versions;
+pub(super) use self::crd::with_old_versions;
+use self::difference::{Context, Difference, Direction};
+pub use self::json_text::convert_json;
 use self::kinds::OLD_VERSIONS;
-use self::outline::Outline;
-use self::step::{Context, Direction, Step};
-pub use self::text::convert_json;
+use self::schema_summary::SchemaSummary;
 use crate::Kind;
 
-/// Where the API server sends objects to be converted.
+/// The URL path of the conversion webhook.
 pub const PATH: &str = "/convert";
 
-/// Given the group and name of a provider's kind, the API version that an old reference to it names.
+/// Takes the group and name of a provider's kind, and returns the API version to put in a reference to it. References
+/// had a version before v1beta2.
 pub type ProviderVersions<'a> = &'a dyn Fn(&str, &str) -> String;
 
+/// One old API version of one kind.
 struct OldVersion {
     kind: Kind,
+    /// The version, such as `v1beta1`.
     name: &'static str,
-    steps: &'static [Step],
-    /// Whether an object carries what this version has no place for, in the annotation `conversion-data`.
-    has_stash: bool,
-    /// The name, type and path of each. A name that starts with `+` is for `-o wide`.
-    columns: &'static [[&'static str; 3]],
+    differences: &'static [Difference],
+    /// Whether objects of this version get the `conversion-data` annotation, which preserves the fields that it lacks.
+    has_conversion_data: bool,
+    /// The printer columns of `kubectl get`.
+    columns: &'static [Column],
+}
+
+struct Column {
+    name: &'static str,
+    r#type: &'static str,
+    path: &'static str,
+    /// Whether only `kubectl get -o wide` shows the column.
+    is_wide: bool,
 }
 
 /// The kinds that have an old version.
@@ -47,13 +61,13 @@ pub fn kinds() -> Vec<Kind> {
     kinds
 }
 
-/// Leaves out the empty lists and objects that the old versions accept and the current one refuses. No stored object has
-/// any, so this changes none. It does nothing to an old version, or to a provider's kind.
+/// Removes the empty lists and objects that the old versions accept and the current one refuses. A stored object has
+/// none, so this never changes one. It does nothing to an object of an old version, or of a provider's kind.
 pub fn drop_refused_empties(kind: &Kind, object: &mut Value) {
-    Outline::of(kind).drop_refused_empties(object);
+    SchemaSummary::of(kind).drop_refused_empties(object);
 }
 
-/// Takes any part of an object, as the API server may send one with no spec.
+/// Converts `object` to `api_version`. The object may be incomplete, as the API server may send one with no spec.
 pub fn convert(mut object: Value, api_version: &str, versions: ProviderVersions) -> Result<Value, String> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let (kind, given) = (text(&object["kind"]), text(&object["apiVersion"]));
@@ -64,16 +78,17 @@ pub fn convert(mut object: Value, api_version: &str, versions: ProviderVersions)
     let namespace = text(&object["metadata"]["namespace"]);
     let context = Context { namespace: &namespace, versions };
     if let Some(old) = from {
-        old.raise(&mut object, &context)?;
+        old.convert_to_current(&mut object, &context)?;
     }
     if let Some(old) = to {
-        old.lower(&mut object, &context)?;
+        old.convert_from_current(&mut object, &context)?;
     }
     Ok(object)
 }
 
 impl OldVersion {
-    /// `None` for the current version.
+    /// Returns `None` if `api_version` is the kind's current version, and an error if the kind or the version is
+    /// unknown.
     fn find(kind: &str, api_version: &str) -> Result<Option<&'static Self>, String> {
         let mut known = OLD_VERSIONS.iter().filter(|old| old.kind.name == kind);
         if known.clone().any(|old| old.kind.api_version() == api_version) {
@@ -87,38 +102,45 @@ impl OldVersion {
         format!("{}/{}", self.kind.group, self.name)
     }
 
-    fn lower(&self, object: &mut Value, context: &Context) -> Result<(), String> {
-        let has_stash = self.has_stash && weight::of_value(object) <= weight::MAX_OBJECT_BYTES;
-        let current: Option<Value> = has_stash.then(|| stash::content(object));
-        self.take_steps(Direction::Down, object, context)?;
+    fn convert_from_current(&self, object: &mut Value, context: &Context) -> Result<(), String> {
+        let has_conversion_data =
+            self.has_conversion_data && weight::of_value(object) <= weight::MAX_OBJECT_BYTES;
+        let current: Option<Value> = has_conversion_data.then(|| conversion_data::content(object));
+        self.apply_differences(Direction::ToOld, object, context)?;
         if let Some(current) = current {
-            stash::attach(current, object);
+            conversion_data::attach(current, object);
         }
         Ok(())
     }
 
-    fn raise(&self, object: &mut Value, context: &Context) -> Result<(), String> {
-        let stashed = stash::detach(object).filter(|stashed| Outline::of(&self.kind).has_types_of(stashed));
-        self.take_steps(Direction::Up, object, context)?;
-        // What the object would become if its reader had changed nothing.
-        let unedited: Option<Value> = stashed.clone().and_then(|mut copy| {
+    fn convert_to_current(&self, object: &mut Value, context: &Context) -> Result<(), String> {
+        let saved = conversion_data::detach(object)
+            .filter(|saved| SchemaSummary::of(&self.kind).matches_types(saved));
+        self.apply_differences(Direction::ToCurrent, object, context)?;
+        // Send the saved copy on a round trip. Wherever the result differs from `object`, the client has made an edit.
+        let unedited: Option<Value> = saved.clone().and_then(|mut copy| {
             copy["metadata"] = object["metadata"].clone();
-            self.take_steps(Direction::Down, &mut copy, context).ok()?;
-            self.take_steps(Direction::Up, &mut copy, context).ok()?;
+            self.apply_differences(Direction::ToOld, &mut copy, context).ok()?;
+            self.apply_differences(Direction::ToCurrent, &mut copy, context).ok()?;
             Some(copy)
         });
-        if let Some((stashed, unedited)) = stashed.zip(unedited) {
-            stash::restore(object, &unedited, &stashed);
+        if let Some((saved, unedited)) = saved.zip(unedited) {
+            conversion_data::restore(object, &unedited, &saved);
         }
         Ok(())
     }
 
-    fn take_steps(&self, direction: Direction, object: &mut Value, context: &Context) -> Result<(), String> {
-        step::take(self.steps, direction, object, context)?;
+    fn apply_differences(
+        &self,
+        direction: Direction,
+        object: &mut Value,
+        context: &Context,
+    ) -> Result<(), String> {
+        difference::apply_all(self.differences, direction, object, context)?;
         object["apiVersion"] = match direction {
-            Direction::Down => self.api_version().into(),
-            Direction::Up => {
-                Outline::of(&self.kind).tidy(object);
+            Direction::ToOld => self.api_version().into(),
+            Direction::ToCurrent => {
+                SchemaSummary::of(&self.kind).drop_unset_fields(object);
                 self.kind.api_version().into()
             }
         };

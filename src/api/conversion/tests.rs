@@ -23,7 +23,7 @@ fn to(version: &str, object: &Value) -> Value {
 }
 
 #[track_caller]
-fn assert_raised(kind: &str, old: &str, current: &str) {
+fn assert_converts_to_current(kind: &str, old: &str, current: &str) {
     assert_eq!(to("v1beta2", &object("v1beta1", kind, old)), object("v1beta2", kind, current));
 }
 
@@ -58,23 +58,27 @@ fn an_old_provider_sees_the_old_status_and_references_with_versions() {
 
 #[test]
 fn empty_values_that_the_current_schema_refuses_are_dropped_and_those_that_mean_something_are_kept() {
-    assert_raised(
+    assert_converts_to_current(
         "Cluster",
         "spec: {paused: false, controlPlaneEndpoint: {host: '', port: 0}, topology: {class: a, variables: [], workers: {}}}",
         "spec: {topology: {classRef: {name: a}}}",
     );
-    assert_raised(
+    assert_converts_to_current(
         "MachinePool",
         "spec: {replicas: 0, template: {metadata: {labels: {}}, spec: {bootstrap: {dataSecretName: ''}}}}",
         "spec: {replicas: 0, template: {spec: {bootstrap: {dataSecretName: ''}}}}",
     );
-    assert_raised(
+    assert_converts_to_current(
         "KubeadmConfig",
         "spec: {initConfiguration: {}, joinConfiguration: {controlPlane: {}, nodeRegistration: {taints: []}}}",
         "spec: {joinConfiguration: {controlPlane: {}, nodeRegistration: {taints: []}}}",
     );
-    assert_raised("MachineDeployment", "spec: {selector: {matchLabels: {}}}", "spec: {selector: {}}");
-    assert_raised("MachineSet", "{}", "{}");
+    assert_converts_to_current(
+        "MachineDeployment",
+        "spec: {selector: {matchLabels: {}}}",
+        "spec: {selector: {}}",
+    );
+    assert_converts_to_current("MachineSet", "{}", "{}");
 }
 
 #[test]
@@ -91,7 +95,11 @@ fn durations_become_whole_seconds() {
         ("999999h", i32::MAX),
     ] {
         let current = format!("spec: {{checks: {{nodeStartupTimeoutSeconds: {seconds}}}}}");
-        assert_raised("MachineHealthCheck", &format!("spec: {{nodeStartupTimeout: '{text}'}}"), &current);
+        assert_converts_to_current(
+            "MachineHealthCheck",
+            &format!("spec: {{nodeStartupTimeout: '{text}'}}"),
+            &current,
+        );
     }
     let check = object("v1beta1", "MachineHealthCheck", "spec: {unhealthyConditions: [{timeout: '300'}]}");
     let error = convert(check, "cluster.x-k8s.io/v1beta2", &|_, _| String::new()).unwrap_err();
@@ -100,7 +108,7 @@ fn durations_become_whole_seconds() {
 
 #[test]
 fn arguments_are_sorted_and_one_timeout_serves_init_and_join() {
-    assert_raised(
+    assert_converts_to_current(
         "KubeadmConfig",
         "spec: {clusterConfiguration: {apiServer: {timeoutForControlPlane: 1m, extraArgs: {b: '', a: x}}}}",
         "
@@ -122,10 +130,10 @@ fn an_edit_keeps_what_the_old_client_could_not_see() {
 }
 
 #[test]
-fn a_damaged_stash_is_passed_over() {
-    for stash in ["{", "[]", r#"{"spec": {"minReadySeconds": "soon"}}"#, r#"{"spec": 3}"#] {
+fn damaged_conversion_data_is_ignored() {
+    for conversion_data in ["{", "[]", r#"{"spec": {"minReadySeconds": "soon"}}"#, r#"{"spec": 3}"#] {
         let mut old = object("v1beta1", "Machine", "spec: {version: v1.34.0}");
-        old["metadata"]["annotations"] = json!({CONVERSION_DATA: stash});
+        old["metadata"]["annotations"] = json!({CONVERSION_DATA: conversion_data});
         assert_eq!(to("v1beta2", &old), object("v1beta2", "Machine", "spec: {version: v1.34.0}"));
     }
 }
@@ -150,12 +158,12 @@ fn the_oldest_claims_name_their_cluster_in_a_label() {
 }
 
 #[test]
-fn an_annotation_over_the_size_limit_is_passed_over() {
-    let raised = |padding: usize| {
-        let stash = json!({"spec": {"minReadySeconds": 7, "version": "v".repeat(padding)}});
+fn an_annotation_over_the_size_limit_is_ignored() {
+    let converted = |padding: usize| {
+        let conversion_data = json!({"spec": {"minReadySeconds": 7, "version": "v".repeat(padding)}});
         let mut machine = object("v1beta1", "Machine", "spec: {clusterName: a}");
-        machine["metadata"]["annotations"] = json!({CONVERSION_DATA: stash.to_string()});
+        machine["metadata"]["annotations"] = json!({CONVERSION_DATA: conversion_data.to_string()});
         to("v1beta2", &machine)["spec"]["minReadySeconds"].take()
     };
-    assert_eq!([raised(1), raised(256 << 10)], [json!(7), Value::Null]);
+    assert_eq!([converted(1), converted(256 << 10)], [json!(7), Value::Null]);
 }

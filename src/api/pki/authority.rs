@@ -13,7 +13,7 @@ use super::keys::{certificate_pem, chain, parse};
 use super::{Algorithm, Error, KeyPair};
 use crate::{SignedDuration, Timestamp};
 
-/// Certificates start this much in the past, for machines whose clocks are behind.
+/// Certificates are valid from this long before they are issued, for machines whose clocks are behind.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
 
 /// Who a certificate is for.
@@ -48,7 +48,7 @@ impl Authority {
         Ok(KeyPair { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
 
-    /// The certificate may come with others, in any order.
+    /// `pair.certificate` may be a bundle, in any order. The certificate that matches the key is the one that signs.
     pub fn load(pair: &KeyPair) -> Result<Self, Error> {
         let chain = chain(&pair.certificate)?;
         let key = pair.signing_key()?;
@@ -71,7 +71,7 @@ impl Authority {
         &self.bundle
     }
 
-    /// A certificate with a new key.
+    /// Generates a key, and issues a certificate for it.
     pub fn issue(
         &self,
         subject: Subject<'_>,
@@ -98,8 +98,11 @@ impl Authority {
         Ok(KeyPair { certificate: certificate_pem(self.sign(params, &key)?), key: key.serialize_pem() })
     }
 
-    /// Verifiers match issuer to subject byte for byte, and rcgen cannot write a name that repeats an attribute, as
-    /// a company's `DC=com, DC=example` does. So rcgen makes a draft, into which our exact name is put.
+    /// Signs a certificate for `key`, and returns its DER.
+    ///
+    /// Verifiers compare a certificate's issuer with the authority's subject byte for byte. But rcgen cannot write a
+    /// name that repeats an attribute, as a company's `DC=com, DC=example` does. So rcgen makes a draft, and this
+    /// function puts the authority's exact name into the draft and signs it again.
     fn sign(&self, mut params: CertificateParams, key: &rcgen::KeyPair) -> Result<Vec<u8>, Error> {
         const SEQUENCE: u8 = 0x30;
         const BIT_STRING: u8 = 0x03;
@@ -113,15 +116,15 @@ impl Authority {
         }
         let draft = params.signed_by(key, &Issuer::new(issuer, &self.key))?;
 
-        let [body, algorithm, _signature] = fields(draft.der())?[..] else {
+        let [body, algorithm, _signature] = der_fields(draft.der())?[..] else {
             return Err(Error::NoCertificate);
         };
-        let mut body = fields(body)?;
-        // After the version, the serial number and the algorithm.
+        let mut body = der_fields(body)?;
+        // The issuer is the fourth field, after the version, the serial number and the algorithm.
         *body.get_mut(3).ok_or(Error::NoCertificate)? = own.subject().as_raw();
-        let body = encode(SEQUENCE, &body);
-        let signature = encode(BIT_STRING, &[&[0], &self.key.sign(&body)?]);
-        Ok(encode(SEQUENCE, &[&body, algorithm, &signature]))
+        let body = der_encode(SEQUENCE, &body);
+        let signature = der_encode(BIT_STRING, &[&[0], &self.key.sign(&body)?]);
+        Ok(der_encode(SEQUENCE, &[&body, algorithm, &signature]))
     }
 }
 
@@ -146,21 +149,21 @@ fn params(name: &str, lifetime: SignedDuration, now: Timestamp) -> Result<Certif
 }
 
 /// The encoded members of a DER sequence.
-fn fields(sequence: &[u8]) -> Result<Vec<&[u8]>, Error> {
+fn der_fields(sequence: &[u8]) -> Result<Vec<&[u8]>, Error> {
     use x509_parser::asn1_rs::{Any, FromDer};
     let read = |der| Any::from_der(der).map_err(|_| Error::NoCertificate);
     let mut unread = read(sequence)?.1.data;
-    let mut fields = Vec::new();
+    let mut der_fields = Vec::new();
     while !unread.is_empty() {
         let (rest, _) = read(unread)?;
-        fields.push(&unread[..unread.len() - rest.len()]);
+        der_fields.push(&unread[..unread.len() - rest.len()]);
         unread = rest;
     }
-    Ok(fields)
+    Ok(der_fields)
 }
 
-/// One DER value.
-fn encode(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
+/// Encodes one DER value, whose content is `parts` joined together.
+fn der_encode(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
     let content = parts.concat();
     let length: Vec<u8> = content.len().to_be_bytes().into_iter().skip_while(|&byte| byte == 0).collect();
     match length[..] {

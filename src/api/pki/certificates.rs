@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 
-use super::keys::{blocks, chain, parse};
+use super::keys::{chain, parse, pem_blocks};
 use super::{Algorithm, Authority, Error, KeyPair};
 use crate::bootstrap::{ClusterConfiguration, EncryptionAlgorithm};
 use crate::names::{label, secret};
@@ -14,7 +14,7 @@ use crate::{Key, MetaExt, ObjectMeta, SignedDuration, Timestamp};
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
 
-/// Which of a cluster's Secrets.
+/// What one of a cluster's certificate Secrets is for. This decides the Secret's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Purpose {
     ClusterCa,
@@ -37,14 +37,15 @@ impl Purpose {
         format!("{cluster}-{suffix}")
     }
 
-    /// The Secret's content, with the key's certificate first. The key may be empty.
+    /// Reads and checks the Secret's content. In a bundle, the certificate that matches the key is moved to the front.
+    /// The key may be empty.
     pub fn read(self, secret: &Secret) -> Result<KeyPair, SecretError> {
         let entry =
             |name| secret.data.as_ref().and_then(|data| data.get(name)).map_or(&[][..], |bytes| &bytes.0);
         let pair = KeyPair::from_pem(entry(CERTIFICATE), entry(KEY));
         let checked = if self == Self::ServiceAccount {
             // The API server also takes the public key from a certificate.
-            let keys = blocks(&pair.certificate, &["PUBLIC KEY", "RSA PUBLIC KEY", "CERTIFICATE"]);
+            let keys = pem_blocks(&pair.certificate, &["PUBLIC KEY", "RSA PUBLIC KEY", "CERTIFICATE"]);
             if keys.is_empty() { Err(Error::NoPublicKey) } else { Ok(()) }
         } else {
             chain(&pair.certificate).and_then(|chain| chain.iter().try_for_each(|der| parse(der).map(drop)))
@@ -113,8 +114,8 @@ pub struct Certificates {
 }
 
 impl Certificates {
-    /// `secrets` are those of [`Settings::purposes`] that exist. Users' own often have no label, so a cache miss
-    /// must have been confirmed by a live read.
+    /// `secrets` must be all of the cluster's certificate Secrets that exist, for each purpose that `settings` lists.
+    /// Secrets that users supply often have no label, so the caller must confirm each cache miss with a live read.
     pub fn read<'a>(
         cluster: &Key,
         settings: Settings,
@@ -142,7 +143,7 @@ impl Certificates {
         self.found.get(&purpose).ok_or_else(|| SecretError::Missing(purpose.secret_name(&self.cluster.name)))
     }
 
-    /// Every pair, or the first Secret that is missing.
+    /// Every key pair. The error names the first Secret that is missing.
     pub fn all(&self) -> Result<Vec<(Purpose, &KeyPair)>, SecretError> {
         self.settings.purposes().map(|purpose| Ok((purpose, self.get(purpose)?))).collect()
     }
@@ -152,8 +153,10 @@ impl Certificates {
             .map_err(|cause| SecretError::Unusable(purpose.secret_name(&self.cluster.name), cause))
     }
 
-    /// New Secrets, without owners, for those that are missing. Never call this for an initialized cluster, whose
-    /// machines trust the old ones. Use the keys only once they are read back, as someone else's create may win.
+    /// Generates the Secrets that are missing, without owner references.
+    ///
+    /// Never call this for an initialized cluster, whose machines trust the old keys. Use the new keys only after
+    /// reading the Secrets back, because another writer may have created them first.
     pub fn generate_missing(&self, now: Timestamp) -> Result<Vec<Secret>, SecretError> {
         let missing = || self.settings.purposes().filter(|purpose| !self.found.contains_key(purpose));
         if let Some(external) = missing().find(|&purpose| self.settings.is_external(purpose)) {

@@ -1,4 +1,4 @@
-//! Keys, and reading PEM.
+//! Generates keys, and reads keys and certificates in PEM form.
 
 use std::fmt;
 
@@ -46,7 +46,7 @@ pub struct KeyPair {
 impl KeyPair {
     /// Takes the bytes of two files, which may have been saved on Windows.
     pub fn from_pem(certificate: &[u8], key: &[u8]) -> Self {
-        Self { certificate: clean(certificate), key: clean(key) }
+        Self { certificate: normalize_pem(certificate), key: normalize_pem(key) }
     }
 
     /// A new pair for signing service-account tokens.
@@ -55,9 +55,10 @@ impl KeyPair {
         Ok(Self { certificate: key.public_key_pem(), key: key.serialize_pem() })
     }
 
-    /// kubeadm takes the first certificate of a file for the key's. The others keep their order.
+    /// Moves the certificate that matches the key to the front, because kubeadm assumes that it is the first in the
+    /// file. The others keep their order.
     pub(super) fn with_own_certificate_first(mut self) -> Self {
-        let mut certificates = blocks(&self.certificate, &["CERTIFICATE"]);
+        let mut certificates = pem_blocks(&self.certificate, &["CERTIFICATE"]);
         if certificates.len() < 2 {
             return self;
         }
@@ -73,7 +74,7 @@ impl KeyPair {
 
     /// The first certificate alone, if there are several.
     pub fn first_of_bundle(&self) -> Option<String> {
-        let mut certificates = blocks(&self.certificate, &["CERTIFICATE"]);
+        let mut certificates = pem_blocks(&self.certificate, &["CERTIFICATE"]);
         (certificates.len() > 1).then(|| certificate_pem(certificates.swap_remove(0)))
     }
 
@@ -82,22 +83,24 @@ impl KeyPair {
         Some(fingerprint(self.signing_key().ok()?.der_bytes()))
     }
 
-    /// The same digest for each certificate and public key in `certificate`.
+    /// The digest of [`Self::key_fingerprint`], for each certificate and public key in `certificate`.
     pub fn public_fingerprints(&self) -> Vec<String> {
         let of_key = |der: &[u8]| {
             Some(fingerprint(&SubjectPublicKeyInfo::from_der(der).ok()?.1.subject_public_key.data))
         };
         let mut all = Vec::new();
         all.extend(
-            blocks(&self.certificate, &["CERTIFICATE"]).iter().filter_map(|der| certificate_fingerprint(der)),
+            pem_blocks(&self.certificate, &["CERTIFICATE"])
+                .iter()
+                .filter_map(|der| certificate_fingerprint(der)),
         );
-        all.extend(blocks(&self.certificate, &["PUBLIC KEY"]).iter().filter_map(|der| of_key(der)));
-        all.extend(blocks(&self.certificate, &["RSA PUBLIC KEY"]).iter().map(|der| fingerprint(der)));
+        all.extend(pem_blocks(&self.certificate, &["PUBLIC KEY"]).iter().filter_map(|der| of_key(der)));
+        all.extend(pem_blocks(&self.certificate, &["RSA PUBLIC KEY"]).iter().map(|der| fingerprint(der)));
         all
     }
 
     pub(super) fn signing_key(&self) -> Result<rcgen::KeyPair, Error> {
-        let keys = blocks(&self.key, &["PRIVATE KEY", "RSA PRIVATE KEY", "EC PRIVATE KEY"]);
+        let keys = pem_blocks(&self.key, &["PRIVATE KEY", "RSA PRIVATE KEY", "EC PRIVATE KEY"]);
         let key = keys.first().ok_or(Error::NoPrivateKey)?;
         rcgen::KeyPair::try_from(key.as_slice()).map_err(|_| Error::UnsupportedKey)
     }
@@ -117,6 +120,7 @@ pub struct Validity {
 }
 
 impl Validity {
+    /// The middle of the validity period.
     pub fn half_life(self) -> Timestamp {
         self.not_before + self.not_after.duration_since(self.not_before) / 2
     }
@@ -126,7 +130,7 @@ impl Validity {
 pub fn validity(pem: &str) -> Result<Validity, Error> {
     let chain = chain(pem)?;
     let period = parse(chain.first().ok_or(Error::NoCertificate)?)?.validity().clone();
-    // "No expiry" is written as the last second of 9999, a day beyond what a Timestamp holds.
+    // "No expiry" is written as the last second of 9999, which is a day later than the largest `Timestamp`.
     let at = |second| Timestamp::from_second(second).unwrap_or(Timestamp::MAX);
     Ok(Validity {
         not_before: at(period.not_before.timestamp()),
@@ -157,22 +161,24 @@ pub(super) fn certificate_pem(der: Vec<u8>) -> String {
     pem::encode_config(&pem::Pem::new("CERTIFICATE", der), unix)
 }
 
-/// The DER of every certificate in `pem`: at least one.
+/// The DER of every certificate in `pem`. It is an error if there is none.
 pub(super) fn chain(pem: &str) -> Result<Vec<Vec<u8>>, Error> {
-    Some(blocks(pem, &["CERTIFICATE"])).filter(|chain| !chain.is_empty()).ok_or(Error::NoCertificate)
+    Some(pem_blocks(pem, &["CERTIFICATE"])).filter(|chain| !chain.is_empty()).ok_or(Error::NoCertificate)
 }
 
 pub(super) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Error> {
     x509_parser::parse_x509_certificate(der).map(|(_, parsed)| parsed).map_err(|_| Error::NoCertificate)
 }
 
-/// The parser's errors are dropped, because they can quote the input.
-pub(super) fn blocks(pem: &str, tags: &[&str]) -> Vec<Vec<u8>> {
+/// The content of each PEM block that has one of `tags`. Malformed PEM gives no blocks: the parser's errors are
+/// dropped, because they can quote the input.
+pub(super) fn pem_blocks(pem: &str, tags: &[&str]) -> Vec<Vec<u8>> {
     let all = pem::parse_many(pem).unwrap_or_default();
     all.into_iter().filter(|block| tags.contains(&block.tag())).map(pem::Pem::into_contents).collect()
 }
 
-/// Go's PEM reader, and so kubeadm, misses a block that starts with a byte-order mark.
-fn clean(pem: &[u8]) -> String {
+/// Removes byte-order marks and Windows line endings. Go's PEM reader, which kubeadm uses, misses a block that starts
+/// with a byte-order mark.
+fn normalize_pem(pem: &[u8]) -> String {
     String::from_utf8_lossy(pem).replace('\u{feff}', "").replace("\r\n", "\n")
 }

@@ -23,7 +23,7 @@ pub fn admin_kubeconfig(
 
 /// A kubeconfig with one context, `<user>@<cluster>`. `server` is a URL, and `trusted` is PEM.
 pub fn kubeconfig(cluster: &str, server: &str, trusted: &str, user: &str, client: &KeyPair) -> String {
-    // A JSON string is a YAML string too, so that a cluster may be called `no` or `123`.
+    // These are quoted as JSON strings, which are valid YAML, so that a cluster may be called `no` or `123`.
     let [context, cluster, server, user] =
         [&format!("{user}@{cluster}"), cluster, server, user].map(Value::from);
     let [trusted, certificate, key] =

@@ -32,7 +32,8 @@ pub enum Error {
     Generate(rcgen::Error),
 }
 
-// `#[from]` would also make it the source, and a printed chain would state it twice.
+// This is written by hand because `#[from]` would also make the inner error the `source`, and a printed error chain
+// would then show it twice.
 impl From<rcgen::Error> for Error {
     fn from(error: rcgen::Error) -> Self {
         Self::Generate(error)

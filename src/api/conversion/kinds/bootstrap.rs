@@ -1,55 +1,60 @@
-//! KubeadmConfig and its template.
+//! The old version of KubeadmConfig and its template.
 
 use serde_json::{Value, json};
 
-use super::{AGE, CONDITIONS, FAILURE, text, text_up_to, v1beta1};
+use super::{AGE, CONDITIONS, FAILURE, column, text, text_up_to, v1beta1};
 use crate::Resource;
 use crate::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
-use crate::conversion::form::Form::{Arguments, Duration};
-use crate::conversion::step::Step::{self, *};
-use crate::conversion::step::Zero::False;
-use crate::conversion::{OldVersion, tree};
+use crate::conversion::difference::Difference::*;
+use crate::conversion::difference::Difference::{self};
+use crate::conversion::difference::ZeroValue::False;
+use crate::conversion::representation::Representation::{Arguments, Duration};
+use crate::conversion::{OldVersion, json_path};
 
 /// The old versions embed kubeadm's own objects.
-const TYPE_META: Step = Within("", &[OnlyOld("apiVersion", text), OnlyOld("kind", text)]);
+const TYPE_META: Difference = Within("", &[OnlyOld("apiVersion", text), OnlyOld("kind", text)]);
 
-const COMPONENT: &[Step] =
-    &[Recast("extraArgs", Arguments), Each("extraVolumes", &[ZeroIsUnset("readOnly")])];
+const COMPONENT: &[Difference] =
+    &[Represented("extraArgs", Arguments), Each("extraVolumes", &[ZeroIsUnset("readOnly")])];
 
-const CLUSTER_CONFIGURATION: &[Step] = &[
+const CLUSTER_CONFIGURATION: &[Difference] = &[
     TYPE_META,
     Within("apiServer", COMPONENT),
     Within("controllerManager", COMPONENT),
     Within("scheduler", COMPONENT),
-    Recast("etcd.local.extraArgs", Arguments),
+    Represented("etcd.local.extraArgs", Arguments),
     OnlyOld("clusterName", text_up_to::<63>),
     OnlyOld("kubernetesVersion", text_up_to::<256>),
     OnlyOld("networking.dnsDomain", text_up_to::<253>),
     OnlyOld("networking.podSubnet", text_up_to::<1024>),
     OnlyOld("networking.serviceSubnet", text_up_to::<1024>),
-    Strict("certificateValidityPeriodDays"),
-    Strict("caCertificateValidityPeriodDays"),
+    KeepsBounds("certificateValidityPeriodDays"),
+    KeepsBounds("caCertificateValidityPeriodDays"),
 ];
 
-const NODE: &[Step] = &[TYPE_META, Recast("nodeRegistration.kubeletExtraArgs", Arguments)];
+const NODE: &[Difference] = &[TYPE_META, Represented("nodeRegistration.kubeletExtraArgs", Arguments)];
 
 const CONTROL_PLANE_TIMEOUT: &str = "clusterConfiguration.apiServer.timeoutForControlPlane";
 const INIT_TIMEOUT: &str = "initConfiguration.timeouts.controlPlaneComponentHealthCheckSeconds";
 const JOIN_TIMEOUT: &str = "joinConfiguration.timeouts.controlPlaneComponentHealthCheckSeconds";
 
-pub(super) const SPEC: &[Step] = &[
-    Special { down: |_| {}, up: share_timeout },
+pub(super) const SPEC: &[Difference] = &[
+    Custom { to_old: |_| {}, to_current: copy_timeout_to_join },
     Moved(INIT_TIMEOUT, CONTROL_PLANE_TIMEOUT),
-    Recast(CONTROL_PLANE_TIMEOUT, Duration),
+    Represented(CONTROL_PLANE_TIMEOUT, Duration),
     OnlyCurrent("initConfiguration.timeouts"),
     Moved("joinConfiguration.timeouts.tlsBootstrapSeconds", "joinConfiguration.discovery.timeout"),
-    Recast("joinConfiguration.discovery.timeout", Duration),
+    Represented("joinConfiguration.discovery.timeout", Duration),
     OnlyCurrent("joinConfiguration.timeouts"),
     Within("clusterConfiguration", CLUSTER_CONFIGURATION),
     Within("initConfiguration", NODE),
     Each(
         "initConfiguration.bootstrapTokens",
-        &[Moved("ttlSeconds", "ttl"), Recast("ttl", Duration), Without("token", &["minLength", "maxLength"])],
+        &[
+            Moved("ttlSeconds", "ttl"),
+            Represented("ttl", Duration),
+            WithoutKeywords("token", &["minLength", "maxLength"]),
+        ],
     ),
     Within("joinConfiguration", NODE),
     Within(
@@ -65,37 +70,39 @@ pub(super) const SPEC: &[Step] = &[
         "diskSetup.partitions",
         &[
             Required("layout"),
-            Always("layout", False),
-            Without("", &["x-kubernetes-validations"]),
-            Strict("diskLayout"),
-            Without("diskLayout", &["x-kubernetes-list-type"]),
+            AlwaysSet("layout", False),
+            WithoutKeywords("", &["x-kubernetes-validations"]),
+            KeepsBounds("diskLayout"),
+            WithoutKeywords("diskLayout", &["x-kubernetes-list-type"]),
         ],
     ),
-    Each("mounts", &[Without("", &["maxItems"])]),
+    Each("mounts", &[WithoutKeywords("", &["maxItems"])]),
     ZeroIsUnset("ignition.containerLinuxConfig.strict"),
     OnlyOld("useExperimentalRetryJoin", || json!({"type": "boolean"})),
 ];
 
-/// One old timeout was for both `kubeadm init` and `kubeadm join`.
-fn share_timeout(spec: &mut Value) {
-    if let Some(seconds) = tree::get_mut(spec, INIT_TIMEOUT).cloned() {
-        tree::insert(spec, JOIN_TIMEOUT, seconds);
+/// Copies the init timeout to the join timeout, because the old version has one for both `kubeadm init` and `kubeadm
+/// join`.
+fn copy_timeout_to_join(spec: &mut Value) {
+    if let Some(seconds) = json_path::get_mut(spec, INIT_TIMEOUT).cloned() {
+        json_path::insert(spec, JOIN_TIMEOUT, seconds);
     }
 }
 
 pub(super) const CONFIG: OldVersion = v1beta1(
     KubeadmConfig::KIND,
-    &[["Cluster", "string", r".metadata.labels['cluster\.x-k8s\.io/cluster-name']"], AGE],
+    &[column("Cluster", "string", r".metadata.labels['cluster\.x-k8s\.io/cluster-name']"), AGE],
     &[
         Within("spec", SPEC),
         CONDITIONS,
         FAILURE,
         Moved("status.initialization.dataSecretCreated", "status.ready"),
         ZeroIsUnset("status.ready"),
-        Always("status.ready", False),
+        AlwaysSet("status.ready", False),
     ],
 )
-.stashing();
+.with_conversion_data();
 
 pub(super) const CONFIG_TEMPLATE: OldVersion =
-    v1beta1(KubeadmConfigTemplate::KIND, &[AGE], &[Within("spec.template.spec", SPEC)]).stashing();
+    v1beta1(KubeadmConfigTemplate::KIND, &[AGE], &[Within("spec.template.spec", SPEC)])
+        .with_conversion_data();

@@ -1,15 +1,16 @@
-//! Cluster and ClusterClass.
+//! The old versions of Cluster and ClusterClass.
 
 use serde_json::json;
 
-use super::{AGE, CHECKS, CONDITIONS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, v1beta1};
+use super::{AGE, CHECKS, CONDITIONS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, column, v1beta1};
 use crate::conversion::OldVersion;
-use crate::conversion::form::Form::{ByName, ProviderRef, TemplateRef};
-use crate::conversion::step::Step::{self, *};
-use crate::conversion::step::Zero::{False, Number, Text};
+use crate::conversion::difference::Difference::*;
+use crate::conversion::difference::Difference::{self};
+use crate::conversion::difference::ZeroValue::{False, Number, Text};
+use crate::conversion::representation::Representation::{ByName, ProviderRef, TemplateRef};
 use crate::{Cluster, ClusterClass, Resource};
 
-const HEALTH_CHECK: Step = Within(
+const HEALTH_CHECK: Difference = Within(
     "",
     &[
         Moved("healthCheck.remediation.maxInFlight", "strategy.remediation.maxInFlight"),
@@ -19,61 +20,65 @@ const HEALTH_CHECK: Step = Within(
     ],
 );
 
-const VALUES: &[Step] = &[OnlyOld("definitionFrom", || json!({"type": "string", "maxLength": 256}))];
+const VALUES: &[Difference] = &[OnlyOld("definitionFrom", || json!({"type": "string", "maxLength": 256}))];
 
-const GROUP: Step = Within("", &[MACHINE_SETTINGS, Each("variables.overrides", VALUES), Strict("rollout")]);
+const GROUP: Difference =
+    Within("", &[MACHINE_SETTINGS, Each("variables.overrides", VALUES), KeepsBounds("rollout")]);
 
-const TOPOLOGY: &[Step] = &[
+const TOPOLOGY: &[Difference] = &[
     Moved("classRef.name", "class"),
-    Without("class", &["pattern"]),
+    WithoutKeywords("class", &["pattern"]),
     Moved("classRef.namespace", "classNamespace"),
     OnlyOld("rolloutAfter", || json!({"type": "string", "format": "date-time"})),
     Each("variables", VALUES),
     Within("controlPlane", &[HEALTH_CHECK, GROUP]),
-    Each("workers.machineDeployments", &[STRATEGY, HEALTH_CHECK, GROUP, Without("name", &["pattern"])]),
-    Each("workers.machinePools", &[GROUP, Without("name", &["pattern"])]),
+    Each(
+        "workers.machineDeployments",
+        &[STRATEGY, HEALTH_CHECK, GROUP, WithoutKeywords("name", &["pattern"])],
+    ),
+    Each("workers.machinePools", &[GROUP, WithoutKeywords("name", &["pattern"])]),
 ];
 
 pub(super) const CLUSTER: OldVersion = v1beta1(
     Cluster::KIND,
     &[
-        ["ClusterClass", "string", ".spec.topology.class"],
+        column("ClusterClass", "string", ".spec.topology.class"),
         PHASE,
         AGE,
-        ["Version", "string", ".spec.topology.version"],
+        column("Version", "string", ".spec.topology.version"),
     ],
     &[
         Optional("spec"),
-        Recast("spec.infrastructureRef", ProviderRef),
-        Recast("spec.controlPlaneRef", ProviderRef),
+        Represented("spec.infrastructureRef", ProviderRef),
+        Represented("spec.controlPlaneRef", ProviderRef),
         ZeroIsUnset("spec.paused"),
-        Without("spec.controlPlaneEndpoint.host", &["minLength"]),
-        Always("spec.controlPlaneEndpoint.host", Text),
-        Always("spec.controlPlaneEndpoint.port", Number),
+        WithoutKeywords("spec.controlPlaneEndpoint.host", &["minLength"]),
+        AlwaysSet("spec.controlPlaneEndpoint.host", Text),
+        AlwaysSet("spec.controlPlaneEndpoint.port", Number),
         Within("spec.topology", TOPOLOGY),
         CONDITIONS,
         FAILURE,
         Moved("status.initialization.infrastructureProvisioned", "status.infrastructureReady"),
         ZeroIsUnset("status.infrastructureReady"),
-        Always("status.infrastructureReady", False),
+        AlwaysSet("status.infrastructureReady", False),
         Moved("status.initialization.controlPlaneInitialized", "status.controlPlaneReady"),
         ZeroIsUnset("status.controlPlaneReady"),
-        Always("status.controlPlaneReady", False),
-        Strict("status.controlPlane"),
+        AlwaysSet("status.controlPlaneReady", False),
+        KeepsBounds("status.controlPlane"),
         Moved("status.controlPlane", "status.v1beta2.controlPlane"),
-        Strict("status.workers"),
+        KeepsBounds("status.workers"),
         Moved("status.workers", "status.v1beta2.workers"),
         Each("status.failureDomains", &[ZeroIsUnset("controlPlane")]),
-        Recast("status.failureDomains", ByName),
+        Represented("status.failureDomains", ByName),
     ],
 )
-.stashing();
+.with_conversion_data();
 
-const TEMPLATE: &[Step] = &[Moved("templateRef", "ref"), Recast("ref", TemplateRef)];
+const TEMPLATE: &[Difference] = &[Moved("templateRef", "ref"), Represented("ref", TemplateRef)];
 
-const NAMING: Step = Moved("naming", "namingStrategy");
+const NAMING: Difference = Moved("naming", "namingStrategy");
 
-const WORKER_CLASS: Step = Within(
+const WORKER_CLASS: Difference = Within(
     "",
     &[
         Within("bootstrap", TEMPLATE),
@@ -87,10 +92,10 @@ const WORKER_CLASS: Step = Within(
     ],
 );
 
-const VARIABLE: &[Step] =
+const VARIABLE: &[Difference] =
     &[Moved("deprecatedV1Beta1Metadata", "metadata"), Within("schema.openAPIV3Schema", &VARIABLE_SCHEMA)];
 
-static VARIABLE_SCHEMA: [Step; 12] = [
+static VARIABLE_SCHEMA: [Difference; 12] = [
     ZeroIsUnset("uniqueItems"),
     ZeroIsUnset("exclusiveMaximum"),
     ZeroIsUnset("exclusiveMinimum"),
@@ -105,14 +110,14 @@ static VARIABLE_SCHEMA: [Step; 12] = [
     Within("not", &VARIABLE_SCHEMA),
 ];
 
-const PATCH: &[Step] = &[
+const PATCH: &[Difference] = &[
     Moved("external.generatePatchesExtension", "external.generateExtension"),
     Moved("external.validateTopologyExtension", "external.validateExtension"),
     Each(
         "definitions",
         &[
-            With("selector.apiVersion", || json!({"maxLength": 512, "pattern": null})),
-            With("selector.kind", || json!({"maxLength": 256, "pattern": null})),
+            WithKeywords("selector.apiVersion", || json!({"maxLength": 512, "pattern": null})),
+            WithKeywords("selector.kind", || json!({"maxLength": 256, "pattern": null})),
             ZeroIsUnset("selector.matchResources.controlPlane"),
             ZeroIsUnset("selector.matchResources.infrastructureCluster"),
         ],
@@ -138,8 +143,8 @@ pub(super) const CLUSTER_CLASS: OldVersion = v1beta1(
                 Each("workers.machinePools", &[WORKER_CLASS]),
                 Each("variables", VARIABLE),
                 Each("patches", PATCH),
-                Strict("kubernetesVersions"),
-                Strict("upgrade"),
+                KeepsBounds("kubernetesVersions"),
+                KeepsBounds("upgrade"),
             ],
         ),
         CONDITIONS,
@@ -147,10 +152,10 @@ pub(super) const CLUSTER_CLASS: OldVersion = v1beta1(
             "status.variables",
             &[
                 ZeroIsUnset("definitionsConflict"),
-                Always("definitionsConflict", False),
+                AlwaysSet("definitionsConflict", False),
                 Each("definitions", VARIABLE),
             ],
         ),
     ],
 )
-.stashing();
+.with_conversion_data();

@@ -1,36 +1,37 @@
-//! KubeadmControlPlane and its template.
+//! The old version of KubeadmControlPlane and its template.
 
 use serde_json::{Value, json};
 
-use super::{AGE, CONDITIONS, COUNTERS, FAILURE, MACHINE_SETTINGS, bootstrap, v1beta1};
-use crate::conversion::form::Form::{Duration, ProviderRef};
-use crate::conversion::step::Step::{self, *};
-use crate::conversion::step::Zero::{False, Number};
-use crate::conversion::{OldVersion, tree};
+use super::{AGE, CONDITIONS, COUNTERS, FAILURE, MACHINE_SETTINGS, bootstrap, column, v1beta1};
+use crate::conversion::difference::Difference::*;
+use crate::conversion::difference::Difference::{self};
+use crate::conversion::difference::ZeroValue::{False, Number};
+use crate::conversion::representation::Representation::{Duration, ProviderRef};
+use crate::conversion::{OldVersion, json_path};
 use crate::{KubeadmControlPlane, KubeadmControlPlaneTemplate, Resource};
 
-const MACHINE_TEMPLATE: &[Step] = &[
+const MACHINE_TEMPLATE: &[Difference] = &[
     Moved("spec.infrastructureRef", "infrastructureRef"),
-    Recast("infrastructureRef", ProviderRef),
+    Represented("infrastructureRef", ProviderRef),
     Moved("spec.readinessGates", "readinessGates"),
     Moved("spec.taints", "taints"),
     Moved("spec.deletion", "deletion"),
     MACHINE_SETTINGS,
 ];
 
-const REMEDIATION: &[Step] = &[
+const REMEDIATION: &[Difference] = &[
     Moved("minHealthyPeriodSeconds", "minHealthyPeriod"),
-    Recast("minHealthyPeriod", Duration),
+    Represented("minHealthyPeriod", Duration),
     Moved("retryPeriodSeconds", "retryPeriod"),
     ZeroIsUnset("retryPeriod"),
-    Always("retryPeriod", Number),
-    Recast("retryPeriod", Duration),
+    AlwaysSet("retryPeriod", Number),
+    Represented("retryPeriod", Duration),
 ];
 
-const SPEC: &[Step] = &[
+const SPEC: &[Difference] = &[
     Within("kubeadmConfigSpec", bootstrap::SPEC),
     Required("kubeadmConfigSpec"),
-    Special { down: |spec| give(spec, "kubeadmConfigSpec", json!({})), up: |_| {} },
+    Custom { to_old: |spec| set_if_absent(spec, "kubeadmConfigSpec", json!({})), to_current: |_| {} },
     Within("machineTemplate", MACHINE_TEMPLATE),
     Moved("machineNaming", "machineNamingStrategy"),
     Moved("remediation", "remediationStrategy"),
@@ -39,65 +40,65 @@ const SPEC: &[Step] = &[
     Moved("rollout.before", "rolloutBefore"),
     Moved("rollout.strategy", "rolloutStrategy"),
     Optional("rolloutStrategy.type"),
-    With(
+    WithKeywords(
         "rolloutStrategy",
         || json!({"default": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1}}}),
     ),
 ];
 
-const STATUS: &[Step] = &[
+const STATUS: &[Difference] = &[
     COUNTERS,
     Moved("deprecated.v1beta1.updatedReplicas", "updatedReplicas"),
     Moved("deprecated.v1beta1.unavailableReplicas", "unavailableReplicas"),
     Moved("lastRemediation.time", "lastRemediation.timestamp"),
     Moved("initialization.controlPlaneInitialized", "initialized"),
     ZeroIsUnset("initialized"),
-    Always("initialized", False),
-    Always("readyReplicas", Number),
-    Always("updatedReplicas", Number),
-    Always("unavailableReplicas", Number),
+    AlwaysSet("initialized", False),
+    AlwaysSet("readyReplicas", Number),
+    AlwaysSet("updatedReplicas", Number),
+    AlwaysSet("unavailableReplicas", Number),
     OnlyOld("ready", || json!({"type": "boolean"})),
-    Special {
-        down: |status| give(status, "ready", json!(status["readyReplicas"].as_i64() > Some(0))),
-        up: |_| {},
+    Custom {
+        to_old: |status| set_if_absent(status, "ready", json!(status["readyReplicas"].as_i64() > Some(0))),
+        to_current: |_| {},
     },
 ];
 
-fn give(object: &mut Value, path: &str, default: Value) {
-    if tree::get_mut(object, path).is_none() {
-        tree::insert(object, path, default);
+fn set_if_absent(object: &mut Value, path: &str, default: Value) {
+    if json_path::get_mut(object, path).is_none() {
+        json_path::insert(object, path, default);
     }
 }
 
 pub(super) const CONTROL_PLANE: OldVersion = v1beta1(
     KubeadmControlPlane::KIND,
     &[
-        ["Cluster", "string", r".metadata.labels['cluster\.x-k8s\.io/cluster-name']"],
-        ["Initialized", "boolean", ".status.initialized"],
-        ["API Server Available", "boolean", ".status.ready"],
-        ["+Desired", "integer", ".spec.replicas"],
-        ["Replicas", "integer", ".status.replicas"],
-        ["Ready", "integer", ".status.readyReplicas"],
-        ["Updated", "integer", ".status.updatedReplicas"],
-        ["Unavailable", "integer", ".status.unavailableReplicas"],
+        column("Cluster", "string", r".metadata.labels['cluster\.x-k8s\.io/cluster-name']"),
+        column("Initialized", "boolean", ".status.initialized"),
+        column("API Server Available", "boolean", ".status.ready"),
+        column("Desired", "integer", ".spec.replicas").wide(),
+        column("Replicas", "integer", ".status.replicas"),
+        column("Ready", "integer", ".status.readyReplicas"),
+        column("Updated", "integer", ".status.updatedReplicas"),
+        column("Unavailable", "integer", ".status.unavailableReplicas"),
         AGE,
-        ["Version", "string", ".spec.version"],
+        column("Version", "string", ".spec.version"),
     ],
     &[
         Optional("spec"),
         Within("spec", SPEC),
         CONDITIONS,
         FAILURE,
-        Always("status.replicas", Number),
+        AlwaysSet("status.replicas", Number),
         Within("status", STATUS),
     ],
 )
-.stashing();
+.with_conversion_data();
 
-/// No webhook defaults a template, and today's schema requires the type.
-fn name_strategy(spec: &mut Value) {
-    if tree::get_mut(spec, "rolloutStrategy").is_some() {
-        give(spec, "rolloutStrategy.type", "RollingUpdate".into());
+/// The current schema requires the strategy's type, and no webhook sets defaults in a template.
+fn default_strategy_type(spec: &mut Value) {
+    if json_path::get_mut(spec, "rolloutStrategy").is_some() {
+        set_if_absent(spec, "rolloutStrategy.type", "RollingUpdate".into());
     }
 }
 
@@ -108,9 +109,12 @@ pub(super) const TEMPLATE: OldVersion = v1beta1(
         Required("spec.template.spec"),
         Within(
             "spec.template",
-            &[Special { down: |template| give(template, "spec", json!({})), up: |_| {} }],
+            &[Custom { to_old: |template| set_if_absent(template, "spec", json!({})), to_current: |_| {} }],
         ),
-        Within("spec.template.spec", &[Within("", SPEC), Special { down: |_| {}, up: name_strategy }]),
+        Within(
+            "spec.template.spec",
+            &[Within("", SPEC), Custom { to_old: |_| {}, to_current: default_strategy_type }],
+        ),
     ],
 )
-.stashing();
+.with_conversion_data();

@@ -1,44 +1,48 @@
-//! Machines, the kinds that make them, and those that check and drain them.
+//! The old versions of Machine, MachineSet, MachineDeployment, MachinePool, MachineHealthCheck and MachineDrainRule.
 
 use serde_json::{Value, json};
 
 use super::{
-    AGE, CHECKS, CONDITIONS, COUNTERS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, integer, v1beta1,
+    AGE, CHECKS, CONDITIONS, COUNTERS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, column, integer, v1beta1,
 };
-use crate::conversion::OldVersion;
-use crate::conversion::form::Form::{NodeRef, ProviderRef};
-use crate::conversion::step::Step::{self, *};
-use crate::conversion::step::Zero::{False, Number};
+use crate::conversion::difference::Difference::*;
+use crate::conversion::difference::Difference::{self};
+use crate::conversion::difference::ZeroValue::{False, Number};
+use crate::conversion::representation::Representation::{NodeRef, ProviderRef};
+use crate::conversion::{Column, OldVersion};
 use crate::{
     Machine, MachineDeployment, MachineDrainRule, MachineHealthCheck, MachinePool, MachineSet, Resource,
 };
 
-const CLUSTER: [&str; 3] = ["Cluster", "string", ".spec.clusterName"];
-const DESIRED: [&str; 3] = ["+Desired", "integer", ".spec.replicas"];
-const REPLICAS: [&str; 3] = ["Replicas", "integer", ".status.replicas"];
-const READY: [&str; 3] = ["Ready", "integer", ".status.readyReplicas"];
-const VERSION: [&str; 3] = ["Version", "string", ".spec.template.spec.version"];
+const CLUSTER: Column = column("Cluster", "string", ".spec.clusterName");
+const DESIRED: Column = column("Desired", "integer", ".spec.replicas").wide();
+const REPLICAS: Column = column("Replicas", "integer", ".status.replicas");
+const READY: Column = column("Ready", "integer", ".status.readyReplicas");
+const VERSION: Column = column("Version", "string", ".spec.template.spec.version");
 
-const MACHINE_SPEC: &[Step] =
-    &[Recast("bootstrap.configRef", ProviderRef), Recast("infrastructureRef", ProviderRef), MACHINE_SETTINGS];
-
-const INITIALIZATION: &[Step] = &[
-    Moved("status.initialization.bootstrapDataSecretCreated", "status.bootstrapReady"),
-    ZeroIsUnset("status.bootstrapReady"),
-    Always("status.bootstrapReady", False),
-    Moved("status.initialization.infrastructureProvisioned", "status.infrastructureReady"),
-    ZeroIsUnset("status.infrastructureReady"),
-    Always("status.infrastructureReady", False),
+const MACHINE_SPEC: &[Difference] = &[
+    Represented("bootstrap.configRef", ProviderRef),
+    Represented("infrastructureRef", ProviderRef),
+    MACHINE_SETTINGS,
 ];
 
-/// What a set, a deployment and a pool share.
-const GROUP: &[Step] = &[
+const INITIALIZATION: &[Difference] = &[
+    Moved("status.initialization.bootstrapDataSecretCreated", "status.bootstrapReady"),
+    ZeroIsUnset("status.bootstrapReady"),
+    AlwaysSet("status.bootstrapReady", False),
+    Moved("status.initialization.infrastructureProvisioned", "status.infrastructureReady"),
+    ZeroIsUnset("status.infrastructureReady"),
+    AlwaysSet("status.infrastructureReady", False),
+];
+
+/// The differences that MachineSet, MachineDeployment and MachinePool share.
+const GROUP: &[Difference] = &[
     Optional("spec"),
     Optional("spec.template.spec"),
     Within("spec.template.spec", MACHINE_SPEC),
     Moved("spec.template.spec.minReadySeconds", "spec.minReadySeconds"),
     CONDITIONS,
-    Always("status.replicas", Number),
+    AlwaysSet("status.replicas", Number),
     Within("status", &[COUNTERS]),
 ];
 
@@ -46,11 +50,11 @@ pub(super) const MACHINE: OldVersion = v1beta1(
     Machine::KIND,
     &[
         CLUSTER,
-        ["NodeName", "string", ".status.nodeRef.name"],
-        ["ProviderID", "string", ".spec.providerID"],
+        column("NodeName", "string", ".status.nodeRef.name"),
+        column("ProviderID", "string", ".spec.providerID"),
         PHASE,
         AGE,
-        ["Version", "string", ".spec.version"],
+        column("Version", "string", ".spec.version"),
     ],
     &[
         Optional("spec"),
@@ -60,13 +64,17 @@ pub(super) const MACHINE: OldVersion = v1beta1(
         FAILURE,
         Within("", INITIALIZATION),
         OnlyCurrent("status.failureDomain"),
-        Recast("status.nodeRef", NodeRef),
-        Without("status.addresses", &["maxItems"]),
-        Within("status", &[Special { down: hide_updating, up: |_| {} }, With("phase", old_phases)]),
+        Represented("status.nodeRef", NodeRef),
+        WithoutKeywords("status.addresses", &["maxItems"]),
+        Within(
+            "status",
+            &[Custom { to_old: hide_updating, to_current: |_| {} }, WithKeywords("phase", old_phases)],
+        ),
     ],
 )
-.stashing();
+.with_conversion_data();
 
+/// v1beta1 has no Updating phase.
 fn hide_updating(status: &mut Value) {
     if status["phase"] == "Updating" {
         status["phase"] = "Running".into();
@@ -79,7 +87,15 @@ fn old_phases() -> Value {
 
 pub(super) const MACHINE_SET: OldVersion = v1beta1(
     MachineSet::KIND,
-    &[CLUSTER, DESIRED, REPLICAS, READY, ["Available", "integer", ".status.availableReplicas"], AGE, VERSION],
+    &[
+        CLUSTER,
+        DESIRED,
+        REPLICAS,
+        READY,
+        column("Available", "integer", ".status.availableReplicas"),
+        AGE,
+        VERSION,
+    ],
     &[
         Within("", GROUP),
         Optional("spec.template"),
@@ -88,9 +104,9 @@ pub(super) const MACHINE_SET: OldVersion = v1beta1(
         Moved("spec.machineNaming", "spec.machineNamingStrategy"),
         FAILURE,
         Moved("status.deprecated.v1beta1.fullyLabeledReplicas", "status.fullyLabeledReplicas"),
-        Always("status.fullyLabeledReplicas", Number),
-        Always("status.readyReplicas", Number),
-        Always("status.availableReplicas", Number),
+        AlwaysSet("status.fullyLabeledReplicas", Number),
+        AlwaysSet("status.readyReplicas", Number),
+        AlwaysSet("status.availableReplicas", Number),
     ],
 );
 
@@ -101,8 +117,8 @@ pub(super) const MACHINE_DEPLOYMENT: OldVersion = v1beta1(
         DESIRED,
         REPLICAS,
         READY,
-        ["Updated", "integer", ".status.updatedReplicas"],
-        ["Unavailable", "integer", ".status.unavailableReplicas"],
+        column("Updated", "integer", ".status.updatedReplicas"),
+        column("Unavailable", "integer", ".status.unavailableReplicas"),
         PHASE,
         AGE,
         VERSION,
@@ -123,17 +139,17 @@ pub(super) const MACHINE_DEPLOYMENT: OldVersion = v1beta1(
         ),
         Moved("status.deprecated.v1beta1.updatedReplicas", "status.updatedReplicas"),
         Moved("status.deprecated.v1beta1.unavailableReplicas", "status.unavailableReplicas"),
-        Always("status.updatedReplicas", Number),
-        Always("status.unavailableReplicas", Number),
-        Always("status.readyReplicas", Number),
-        Always("status.availableReplicas", Number),
+        AlwaysSet("status.updatedReplicas", Number),
+        AlwaysSet("status.unavailableReplicas", Number),
+        AlwaysSet("status.readyReplicas", Number),
+        AlwaysSet("status.availableReplicas", Number),
     ],
 )
-.stashing();
+.with_conversion_data();
 
 pub(super) const MACHINE_POOL: OldVersion = v1beta1(
     MachinePool::KIND,
-    &[CLUSTER, DESIRED, ["Replicas", "string", ".status.replicas"], PHASE, AGE, VERSION],
+    &[CLUSTER, DESIRED, column("Replicas", "string", ".status.replicas"), PHASE, AGE, VERSION],
     &[
         Within("", GROUP),
         FAILURE,
@@ -144,36 +160,40 @@ pub(super) const MACHINE_POOL: OldVersion = v1beta1(
         ZeroIsUnset("status.availableReplicas"),
     ],
 )
-.stashing();
+.with_conversion_data();
 
 pub(super) const HEALTH_CHECK: OldVersion = v1beta1(
     MachineHealthCheck::KIND,
     &[
         CLUSTER,
-        ["ExpectedMachines", "integer", ".status.expectedMachines"],
-        ["MaxUnhealthy", "string", ".spec.maxUnhealthy"],
-        ["CurrentHealthy", "integer", ".status.currentHealthy"],
+        column("ExpectedMachines", "integer", ".status.expectedMachines"),
+        column("MaxUnhealthy", "string", ".spec.maxUnhealthy"),
+        column("CurrentHealthy", "integer", ".status.currentHealthy"),
         AGE,
     ],
     &[
         Optional("spec"),
         Within("spec", CHECKS),
         CONDITIONS,
-        Strict("status.expectedMachines"),
+        KeepsBounds("status.expectedMachines"),
         ZeroIsUnset("status.expectedMachines"),
-        Always("status.expectedMachines", Number),
-        Strict("status.currentHealthy"),
+        AlwaysSet("status.expectedMachines", Number),
+        KeepsBounds("status.currentHealthy"),
         ZeroIsUnset("status.currentHealthy"),
-        Always("status.currentHealthy", Number),
-        Strict("status.remediationsAllowed"),
+        AlwaysSet("status.currentHealthy", Number),
+        KeepsBounds("status.remediationsAllowed"),
         ZeroIsUnset("status.remediationsAllowed"),
-        Always("status.remediationsAllowed", Number),
+        AlwaysSet("status.remediationsAllowed", Number),
     ],
 )
-.stashing();
+.with_conversion_data();
 
 pub(super) const DRAIN_RULE: OldVersion = v1beta1(
     MachineDrainRule::KIND,
-    &[["Behavior", "string", ".spec.drain.behavior"], ["Order", "string", ".spec.drain.order"], AGE],
-    &[Strict("")],
+    &[
+        column("Behavior", "string", ".spec.drain.behavior"),
+        column("Order", "string", ".spec.drain.order"),
+        AGE,
+    ],
+    &[KeepsBounds("")],
 );

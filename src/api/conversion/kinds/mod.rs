@@ -1,4 +1,4 @@
-//! What differs in each kind, and the steps that several share.
+//! How each kind's old versions differ from its current one. This file has the differences that several kinds share.
 
 mod bootstrap;
 mod cluster;
@@ -8,9 +8,9 @@ mod others;
 
 use serde_json::{Value, json};
 
-use super::OldVersion;
-use super::form::Form::{Duration, TemplateRef};
-use super::step::Step::{self, Each, Moved, Optional, Recast, Strict, Within};
+use super::difference::Difference::{self, Each, KeepsBounds, Moved, Optional, Represented, Within};
+use super::representation::Representation::{Duration, TemplateRef};
+use super::{Column, OldVersion};
 use crate::Kind;
 
 pub(super) static OLD_VERSIONS: [OldVersion; 19] = [
@@ -35,13 +35,13 @@ pub(super) static OLD_VERSIONS: [OldVersion; 19] = [
     control_plane::TEMPLATE,
 ];
 
-const fn v1beta1(kind: Kind, columns: &'static [[&'static str; 3]], steps: &'static [Step]) -> OldVersion {
-    OldVersion { kind, name: "v1beta1", steps, has_stash: false, columns }
+const fn v1beta1(kind: Kind, columns: &'static [Column], differences: &'static [Difference]) -> OldVersion {
+    OldVersion { kind, name: "v1beta1", differences, has_conversion_data: false, columns }
 }
 
 impl OldVersion {
-    const fn stashing(mut self) -> Self {
-        self.has_stash = true;
+    const fn with_conversion_data(mut self) -> Self {
+        self.has_conversion_data = true;
         self
     }
 
@@ -51,20 +51,31 @@ impl OldVersion {
     }
 }
 
-const AGE: [&str; 3] = ["Age", "date", ".metadata.creationTimestamp"];
-const PHASE: [&str; 3] = ["Phase", "string", ".status.phase"];
+const fn column(name: &'static str, r#type: &'static str, path: &'static str) -> Column {
+    Column { name, r#type, path, is_wide: false }
+}
 
-/// The two lists change places.
-const CONDITIONS: Step = Within(
+impl Column {
+    const fn wide(mut self) -> Self {
+        self.is_wide = true;
+        self
+    }
+}
+
+const AGE: Column = column("Age", "date", ".metadata.creationTimestamp");
+const PHASE: Column = column("Phase", "string", ".status.phase");
+
+/// v1beta1 has its own conditions in `status.conditions`, and the current ones in `status.v1beta2.conditions`.
+const CONDITIONS: Difference = Within(
     "status",
     &[
-        Strict("conditions"),
+        KeepsBounds("conditions"),
         Moved("conditions", "v1beta2.conditions"),
         Moved("deprecated.v1beta1.conditions", "conditions"),
     ],
 );
 
-const FAILURE: Step = Within(
+const FAILURE: Difference = Within(
     "status",
     &[
         Moved("deprecated.v1beta1.failureReason", "failureReason"),
@@ -72,11 +83,11 @@ const FAILURE: Step = Within(
     ],
 );
 
-/// In the status of whatever counts Machines.
-const COUNTERS: Step = Within(
+/// The replica counters, in the status of each kind that counts Machines.
+const COUNTERS: Difference = Within(
     "",
     &[
-        Strict("versions"),
+        KeepsBounds("versions"),
         Moved("readyReplicas", "v1beta2.readyReplicas"),
         Moved("availableReplicas", "v1beta2.availableReplicas"),
         Moved("upToDateReplicas", "v1beta2.upToDateReplicas"),
@@ -85,21 +96,21 @@ const COUNTERS: Step = Within(
     ],
 );
 
-/// In a Machine's spec, and in whatever leads to one.
-const MACHINE_SETTINGS: Step = Within(
+/// The deletion timeouts and taints, in a Machine's spec and in each template, class and topology that sets them.
+const MACHINE_SETTINGS: Difference = Within(
     "",
     &[
         Moved("deletion.nodeDrainTimeoutSeconds", "nodeDrainTimeout"),
-        Recast("nodeDrainTimeout", Duration),
+        Represented("nodeDrainTimeout", Duration),
         Moved("deletion.nodeVolumeDetachTimeoutSeconds", "nodeVolumeDetachTimeout"),
-        Recast("nodeVolumeDetachTimeout", Duration),
+        Represented("nodeVolumeDetachTimeout", Duration),
         Moved("deletion.nodeDeletionTimeoutSeconds", "nodeDeletionTimeout"),
-        Recast("nodeDeletionTimeout", Duration),
-        Strict("taints"),
+        Represented("nodeDeletionTimeout", Duration),
+        KeepsBounds("taints"),
     ],
 );
 
-const STRATEGY: Step = Within(
+const STRATEGY: Difference = Within(
     "",
     &[
         Moved("rollout.strategy", "strategy"),
@@ -108,22 +119,22 @@ const STRATEGY: Step = Within(
     ],
 );
 
-/// In a MachineHealthCheck's spec, or a topology's.
-const CHECKS: &[Step] = &[
+/// The health-check settings, in a MachineHealthCheck's spec, a class or a topology.
+const CHECKS: &[Difference] = &[
     Moved("checks.nodeStartupTimeoutSeconds", "nodeStartupTimeout"),
-    Recast("nodeStartupTimeout", Duration),
+    Represented("nodeStartupTimeout", Duration),
     Moved("checks.unhealthyNodeConditions", "unhealthyConditions"),
     Each("unhealthyConditions", TIMEOUT),
     Moved("checks.unhealthyMachineConditions", "unhealthyMachineConditions"),
     Each("unhealthyMachineConditions", TIMEOUT),
-    Strict("unhealthyMachineConditions"),
+    KeepsBounds("unhealthyMachineConditions"),
     Moved("remediation.triggerIf.unhealthyLessThanOrEqualTo", "maxUnhealthy"),
     Moved("remediation.triggerIf.unhealthyInRange", "unhealthyRange"),
     Moved("remediation.templateRef", "remediationTemplate"),
-    Recast("remediationTemplate", TemplateRef),
+    Represented("remediationTemplate", TemplateRef),
 ];
 
-const TIMEOUT: &[Step] = &[Moved("timeoutSeconds", "timeout"), Recast("timeout", Duration)];
+const TIMEOUT: &[Difference] = &[Moved("timeoutSeconds", "timeout"), Represented("timeout", Duration)];
 
 fn text() -> Value {
     json!({"type": "string"})
