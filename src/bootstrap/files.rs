@@ -1,4 +1,4 @@
-//! The files to write on the host, each with its content filled in. Their JSON is cloud-init's `write_files`.
+//! The files to write on the host, with their content filled in. They serialize as cloud-init's `write_files`.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use capstan_api::bootstrap::{ContentFormat, Encoding, File};
@@ -18,13 +18,13 @@ pub fn owned_by_root(path: &str, permissions: &str, content: &str) -> File {
     }
 }
 
-/// Those that are the same in every format.
-pub fn all(input: &Input, write: yaml::Writer) -> Result<Vec<File>, Error> {
+/// The files that both formats write: certificates, the spec's files, and the discovery kubeconfig.
+pub fn common_files(input: &Input, write: yaml::Writer) -> Result<Vec<File>, Error> {
     let mut files = certificates(input);
     let mut total = 0;
     for file in &input.spec.files {
         let (text, encoding) = content(file, input)?;
-        // Each template can give a megabyte, so this does not wait for the check of the whole data.
+        // Each template can produce a megabyte, so the size is checked here as well as when the data is complete.
         total += text.len();
         check_size(total, MAX_SOURCE_BYTES)?;
         files.push(File {
@@ -63,21 +63,25 @@ fn certificates(input: &Input) -> Vec<File> {
         files.push(owned_by_root(&certificate, "0640", &pair.certificate));
         files.extend(key.map(|path| owned_by_root(&path, "0600", &pair.key)));
     }
-    files
-        .extend(input.signer().map(|certificate| owned_by_root(&within(signer::FILE), "0640", &certificate)));
+    files.extend(
+        input
+            .signer_certificate()
+            .map(|certificate| owned_by_root(&within(signer::FILE), "0640", &certificate)),
+    );
     files
 }
 
+/// The file's final text and its encoding, after reading its Secret and rendering its template.
 fn content(file: &File, input: &Input) -> Result<(String, Option<Encoding>), Error> {
     let invalid = |problem: &str| Error::Invalid(format!("File {} {problem}", file.path));
     let bytes = match (&file.content, &file.content_from) {
         (Some(_), Some(_)) => return Err(invalid("has both content and contentFrom")),
-        (None, Some(source)) => input.read(source)?,
+        (None, Some(source)) => input.read_secret(source)?,
         (content, None) => content.as_deref().unwrap_or_default().as_bytes(),
     };
     let is_template = file.content_format == Some(ContentFormat::Template);
     let Ok(text) = str::from_utf8(bytes) else {
-        // YAML holds only text.
+        // YAML can hold only text, so binary content is encoded as base64.
         return match file.encoding {
             None if !is_template => Ok((BASE64_STANDARD.encode(bytes), Some(Encoding::Base64))),
             Some(Encoding::Gzip) if !is_template => {
@@ -87,9 +91,9 @@ fn content(file: &File, input: &Input) -> Result<(String, Option<Encoding>), Err
         };
     };
     let mut text = if is_template {
-        let expanded = capstan_limits::blocking(|| expand(text, input.control_plane_version));
+        let rendered = capstan_limits::blocking(|| render_template(text, input.control_plane_version));
         capstan_limits::check().map_err(|exceeded| invalid(&format!("cannot be rendered: {exceeded}")))?;
-        expanded.map_err(|cause| match file.content_from {
+        rendered.map_err(|cause| match file.content_from {
             Some(_) => {
                 invalid("has a template that fails; the cause is not shown, as it could quote the Secret")
             }
@@ -98,7 +102,7 @@ fn content(file: &File, input: &Input) -> Result<(String, Option<Encoding>), Err
     } else {
         text.to_owned()
     };
-    // Manifests written for upstream count on this, above all with `append`.
+    // Manifests written for upstream rely on the final line break, especially with `append`.
     if file.encoding.is_none() && !text.is_empty() && !text.ends_with('\n') {
         text.push('\n');
     }
@@ -106,7 +110,7 @@ fn content(file: &File, input: &Input) -> Result<(String, Option<Encoding>), Err
 }
 
 /// `.controlPlane` is absent when its version is unknown, so that a template can test for it.
-fn expand(text: &str, control_plane_version: Option<&str>) -> Result<String, String> {
+fn render_template(text: &str, control_plane_version: Option<&str>) -> Result<String, String> {
     let data = match control_plane_version {
         Some(version) => {
             json!({"controlPlane": {"version": format!("v{}", version.trim_start_matches('v'))}})

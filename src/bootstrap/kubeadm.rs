@@ -8,15 +8,17 @@ use capstan_api::names::taint;
 use capstan_api::{Cluster, MetaExt, NetworkRanges};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, Input, Role, present};
+use crate::{Error, Input, Role, without_empty_fields};
 
+/// The version of kubeadm's configuration API.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Api {
+pub enum KubeadmApi {
     V1beta3,
     V1beta4,
 }
 
-impl Api {
+impl KubeadmApi {
+    /// Takes a Kubernetes version.
     pub fn for_version(version: Option<&str>) -> Result<Self, Error> {
         let invalid = |problem: String| Err(Error::Invalid(problem));
         let Some(version) = version else {
@@ -37,11 +39,16 @@ impl Api {
         let version = if self == Self::V1beta3 { "v1beta3" } else { "v1beta4" };
         fields["apiVersion"] = json!(format!("kubeadm.k8s.io/{version}"));
         fields["kind"] = json!(kind);
-        present(fields)
+        without_empty_fields(fields)
     }
 }
 
-pub fn cluster(config: &KubeadmConfigSpec, cluster: &Cluster, version: Option<&str>, api: Api) -> Value {
+pub fn cluster(
+    config: &KubeadmConfigSpec,
+    cluster: &Cluster,
+    version: Option<&str>,
+    api: KubeadmApi,
+) -> Value {
     let (spec, network) = (&config.cluster_configuration, &cluster.spec.cluster_network);
     let subnet = |ranges: &NetworkRanges| Some(ranges.cidr_blocks.join(",")).filter(|list| !list.is_empty());
     let mut out = json!(spec);
@@ -49,23 +56,23 @@ pub fn cluster(config: &KubeadmConfigSpec, cluster: &Cluster, version: Option<&s
     out["kubernetesVersion"] = json!(version);
     out["controlPlaneEndpoint"] =
         json!(spec.control_plane_endpoint.clone().or_else(|| cluster.spec.control_plane_endpoint.address()));
-    out["networking"] = present(json!({
+    out["networking"] = without_empty_fields(json!({
         "dnsDomain": network.service_domain,
         "serviceSubnet": subnet(&network.services),
         "podSubnet": subnet(&network.pods),
     }));
     for period in ["certificateValidityPeriod", "caCertificateValidityPeriod"] {
-        let days = take(&mut out, &format!("{period}Days")).and_then(|days| days.as_i64());
-        if api == Api::V1beta4 {
+        let days = remove_field(&mut out, &format!("{period}Days")).and_then(|days| days.as_i64());
+        if api == KubeadmApi::V1beta4 {
             out[period] = json!(days.map(|days| format!("{}h", days * 24)));
         }
     }
-    if api == Api::V1beta3 {
-        take(&mut out, "encryptionAlgorithm");
+    if api == KubeadmApi::V1beta3 {
+        remove_field(&mut out, "encryptionAlgorithm");
         for process in ["/apiServer", "/controllerManager", "/scheduler", "/etcd/local"] {
             if let Some(process) = out.pointer_mut(process) {
                 flags_as_map(process, "extraArgs");
-                take(process, "extraEnvs");
+                remove_field(process, "extraEnvs");
             }
         }
         let timeouts = &config.init_configuration.run.timeouts;
@@ -76,18 +83,18 @@ pub fn cluster(config: &KubeadmConfigSpec, cluster: &Cluster, version: Option<&s
     api.document("ClusterConfiguration", out)
 }
 
-pub fn init(input: &Input, api: Api) -> Value {
+pub fn init(input: &Input, api: KubeadmApi) -> Value {
     let mut out = json!(input.spec.init_configuration);
-    convert_run(&mut out, api);
+    convert_shared_fields(&mut out, api);
     for token in out.get_mut("bootstrapTokens").and_then(Value::as_array_mut).into_iter().flatten() {
-        if let Some(seconds) = take(token, "ttlSeconds") {
+        if let Some(seconds) = remove_field(token, "ttlSeconds") {
             token["ttl"] = duration(&seconds);
         }
     }
     api.document("InitConfiguration", out)
 }
 
-pub fn join(input: &Input, api: Api) -> Result<Value, Error> {
+pub fn join(input: &Input, api: KubeadmApi) -> Result<Value, Error> {
     let mut spec = input.spec.join_configuration.clone();
     if input.role == Role::JoinControlPlane {
         spec.control_plane.get_or_insert_default();
@@ -107,12 +114,12 @@ pub fn join(input: &Input, api: Api) -> Result<Value, Error> {
     }
 
     let mut out = json!(spec);
-    convert_run(&mut out, api);
-    if let (Api::V1beta3, Some(seconds)) = (api, spec.run.timeouts.tls_bootstrap_seconds) {
+    convert_shared_fields(&mut out, api);
+    if let (KubeadmApi::V1beta3, Some(seconds)) = (api, spec.run.timeouts.tls_bootstrap_seconds) {
         out["discovery"]["timeout"] = duration(&json!(seconds));
     }
     let mut out = api.document("JoinConfiguration", out);
-    // Here an empty mapping has a meaning.
+    // `document` drops empty mappings, but `controlPlane: {}` is what makes kubeadm join the control plane.
     if let Some(control_plane) = &spec.control_plane {
         out["controlPlane"] = json!(control_plane);
     }
@@ -131,9 +138,9 @@ pub fn discovery_kubeconfig(spec: &DiscoveryKubeconfig) -> Result<Value, Error> 
             exec["interactiveMode"] = json!("Never");
             json!({"exec": exec})
         }
-        (provider, None) => present(json!({"auth-provider": provider})),
+        (provider, None) => without_empty_fields(json!({"auth-provider": provider})),
     };
-    let cluster = present(json!({
+    let cluster = without_empty_fields(json!({
         "server": spec.cluster.server,
         "tls-server-name": spec.cluster.tls_server_name,
         "insecure-skip-tls-verify": spec.cluster.insecure_skip_tls_verify,
@@ -151,20 +158,21 @@ pub fn discovery_kubeconfig(spec: &DiscoveryKubeconfig) -> Result<Value, Error> 
 }
 
 /// Converts the fields that `init` and `join` share.
-fn convert_run(run: &mut Value, api: Api) {
-    if let (Api::V1beta4, Some(Value::Object(timeouts))) = (api, take(run, "timeouts")) {
+fn convert_shared_fields(run: &mut Value, api: KubeadmApi) {
+    if let (KubeadmApi::V1beta4, Some(Value::Object(timeouts))) = (api, remove_field(run, "timeouts")) {
         let converted =
             timeouts.iter().map(|(name, seconds)| (name.trim_end_matches("Seconds"), duration(seconds)));
         run["timeouts"] = converted.collect();
     }
-    if let (Api::V1beta3, Some(registration)) = (api, run.get_mut("nodeRegistration")) {
+    if let (KubeadmApi::V1beta3, Some(registration)) = (api, run.get_mut("nodeRegistration")) {
         flags_as_map(registration, "kubeletExtraArgs");
-        take(registration, "imagePullSerial");
+        remove_field(registration, "imagePullSerial");
     }
 }
 
+/// Turns a list of `name` and `value` pairs into the map that v1beta3 has.
 fn flags_as_map(parent: &mut Value, field: &str) {
-    if let Some(Value::Array(flags)) = take(parent, field) {
+    if let Some(Value::Array(flags)) = remove_field(parent, field) {
         let pair = |flag: &Value| Some((flag["name"].as_str()?.to_owned(), flag["value"].clone()));
         parent[field] = flags.iter().filter_map(pair).collect::<Map<_, _>>().into();
     }
@@ -174,6 +182,6 @@ fn duration(seconds: &Value) -> Value {
     json!(format!("{seconds}s"))
 }
 
-fn take(parent: &mut Value, field: &str) -> Option<Value> {
+fn remove_field(parent: &mut Value, field: &str) -> Option<Value> {
     parent.as_object_mut()?.remove(field)
 }

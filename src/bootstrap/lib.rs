@@ -1,10 +1,13 @@
-//! Turns a KubeadmConfig's spec into cloud-init or Ignition data. Pure, and the same input always gives the same bytes.
+//! Renders a KubeadmConfig's spec as bootstrap data, for cloud-init or Ignition.
+//!
+//! This crate does no I/O, and the same input always gives the same bytes.
 
+mod cloud_init;
 mod files;
-mod host;
 pub mod ignition;
 mod kubeadm;
 pub mod signer;
+mod users;
 pub mod yaml;
 
 use std::collections::BTreeMap;
@@ -16,18 +19,24 @@ use capstan_api::pki::{KeyPair, Purpose};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
-use self::kubeadm::Api;
+use self::kubeadm::KubeadmApi;
 
+/// Where cloud-init writes the configuration for `kubeadm init`.
 pub const INIT_PATH: &str = "/run/kubeadm/kubeadm.yaml";
+/// Where cloud-init writes the configuration for `kubeadm join`.
 pub const JOIN_PATH: &str = "/run/kubeadm/kubeadm-join-config.yaml";
+/// The sentinel file of the bootstrap contract. It tells the infrastructure provider that kubeadm succeeded.
 const SUCCESS_PATH: &str = "/run/cluster-api/bootstrap-success.complete";
-/// The data is stored in a Secret, which holds no more.
+/// The size limit of a Secret, in which the data is stored.
 const MAX_DATA_BYTES: usize = 1 << 20;
-/// For all that is taken from Secrets. A template, or base 64 for Ignition, can be longer than what it gives.
+/// The limit on the total size of the content that is read from Secrets. It is higher than [`MAX_DATA_BYTES`] because a
+/// source can shrink: a template when it is rendered, and base64 when it is decoded for Ignition.
 const MAX_SOURCE_BYTES: usize = 4 << 20;
-/// Text is copied several times on its way into the data, and escapes make it longer.
+/// The memory to reserve, in multiples of the content from Secrets. Rendering copies the text several times, and
+/// escaping makes it longer.
 const COPIES: usize = 8;
 
+/// What kubeadm does on the host: initialize the cluster, or join it as a control-plane or worker Node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Init,
@@ -35,21 +44,23 @@ pub enum Role {
     JoinWorker,
 }
 
+/// Everything that the bootstrap data of one host depends on.
 pub struct Input<'a> {
-    /// For a join, with its discovery filled in.
+    /// For a join, the caller must have filled in `joinConfiguration.discovery`.
     pub spec: &'a KubeadmConfigSpec,
     pub role: Role,
     pub cluster: &'a Cluster,
     /// The Kubernetes version of the Machine or MachinePool.
     pub version: Option<&'a str>,
+    /// What a file's template sees as `.controlPlane.version`.
     pub control_plane_version: Option<&'a str>,
-    /// Those of [`secret_names`] that exist, by name.
+    /// The Secrets of [`secret_names`] that exist, by name.
     pub secrets: &'a BTreeMap<String, Arc<Secret>>,
-    /// Empty for a worker.
+    /// The cluster's certificates and keys, to be written on a control-plane host. Empty for a worker.
     pub certificates: &'a [(Purpose, &'a KeyPair)],
 }
 
-/// Shown in conditions, so none quotes a Secret or a token.
+/// These messages are shown in conditions, so they never quote a Secret's content or a token.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
@@ -71,7 +82,7 @@ fn secret_sources(spec: &KubeadmConfigSpec) -> impl Iterator<Item = &SecretSourc
     files.chain(users).flatten()
 }
 
-/// Refuses what the spec's format cannot express.
+/// Fails if the spec has a setting that its format cannot express.
 pub fn check_format(spec: &KubeadmConfigSpec) -> Result<(), Error> {
     let fault = ignition::faults(spec).into_iter().find(|fault| !fault.is_warning);
     fault.map_or(Ok(()), |fault| Err(Error::Invalid(fault.to_string())))
@@ -81,10 +92,10 @@ pub fn format(spec: &KubeadmConfigSpec) -> Format {
     spec.format.clone().unwrap_or(Format::CloudConfig)
 }
 
-/// In the spec's format.
+/// Renders the bootstrap data, in the spec's format.
 pub fn data(input: &Input) -> Result<String, Error> {
     check_format(input.spec)?;
-    let sources = secret_sources(input.spec).filter_map(|source| input.read(source).ok());
+    let sources = secret_sources(input.spec).filter_map(|source| input.read_secret(source).ok());
     let source_bytes: usize = sources.map(<[u8]>::len).sum();
     if source_bytes > MAX_SOURCE_BYTES {
         let limit = MAX_SOURCE_BYTES >> 20;
@@ -94,7 +105,7 @@ pub fn data(input: &Input) -> Result<String, Error> {
     }
     capstan_limits::require(source_bytes * COPIES).map_err(|exceeded| Error::Invalid(exceeded.into()))?;
     let text = match format(input.spec) {
-        Format::CloudConfig => cloud_config(input)?,
+        Format::CloudConfig => cloud_init::config(input)?,
         Format::Ignition => ignition::config(input)?,
         Format::Other(_) => {
             return Err(Error::Invalid("spec.format: must be cloud-config or ignition".to_owned()));
@@ -104,6 +115,7 @@ pub fn data(input: &Input) -> Result<String, Error> {
     Ok(text)
 }
 
+/// Whichever `limit` is exceeded, the error names the limit of a Secret, as that is the one the user must meet.
 fn check_size(bytes: usize, limit: usize) -> Result<(), Error> {
     if bytes > limit {
         let limit = MAX_DATA_BYTES >> 20;
@@ -114,47 +126,23 @@ fn check_size(bytes: usize, limit: usize) -> Result<(), Error> {
     Ok(())
 }
 
-fn cloud_config(input: &Input) -> Result<String, Error> {
-    let spec = input.spec;
-    let path = if input.role == Role::Init { INIT_PATH } else { JOIN_PATH };
-    let kubeadm_file = input.kubeadm_file(yaml::document)?;
-    let mut files = files::all(input, yaml::document)?;
-    files.push(files::owned_by_root(path, "0640", &kubeadm_file));
-    // Writing a file is the one way to make the sentinel's folder that works on both Linux and Windows.
-    files.push(files::owned_by_root("/run/cluster-api/placeholder", "0640", "Keeps this folder in place.\n"));
-
-    let kubeadm = format!("{} && echo success > {SUCCESS_PATH}", input.kubeadm_command(path));
-    let commands = [&spec.pre_kubeadm_commands[..], &[kubeadm], &spec.post_kubeadm_commands].concat();
-
-    let modules = present(json!({
-        "bootcmd": spec.boot_commands,
-        "write_files": files,
-        "runcmd": commands,
-        "users": host::users(input)?,
-        "ntp": spec.ntp,
-        "disk_setup": host::disks(&spec.disk_setup)?,
-        "fs_setup": host::filesystems(&spec.disk_setup),
-        "mounts": spec.mounts,
-    }));
-    Ok(format!("## template: jinja\n#cloud-config\n{}", yaml::cloud_config(&modules)))
-}
-
-/// kubeadm's ClusterConfiguration, in the format of that version.
+/// kubeadm's ClusterConfiguration, in the kubeadm API version that goes with the Kubernetes `version`.
 pub fn cluster_configuration(
     spec: &KubeadmConfigSpec,
     cluster: &Cluster,
     version: &str,
 ) -> Result<Value, Error> {
-    Ok(kubeadm::cluster(spec, cluster, Some(version), Api::for_version(Some(version))?))
+    Ok(kubeadm::cluster(spec, cluster, Some(version), KubeadmApi::for_version(Some(version))?))
 }
 
 impl Input<'_> {
+    /// The content of the file that kubeadm gets with `--config`.
     fn kubeadm_file(&self, write: yaml::Writer) -> Result<String, Error> {
-        let api = Api::for_version(self.version)?;
+        let api = KubeadmApi::for_version(self.version)?;
         let documents = match self.role {
             Role::Init => {
                 let mut cluster = kubeadm::cluster(self.spec, self.cluster, self.version, api);
-                signer::set_flag(&mut cluster, self.signer().is_some());
+                signer::set_flag(&mut cluster, self.signer_certificate().is_some());
                 vec![cluster, kubeadm::init(self, api)]
             }
             Role::JoinControlPlane | Role::JoinWorker => vec![kubeadm::join(self, api)?],
@@ -162,8 +150,8 @@ impl Input<'_> {
         Ok(documents.iter().map(|root| format!("---\n{}", write(root))).collect())
     }
 
-    /// The certificate of the cluster's CA alone, if the host is given it in a bundle.
-    fn signer(&self) -> Option<String> {
+    /// If the cluster's CA is a bundle, the one certificate that matches its key. See [`signer`].
+    fn signer_certificate(&self) -> Option<String> {
         let (_, authority) = self.certificates.iter().find(|(purpose, _)| *purpose == Purpose::ClusterCa)?;
         authority.first_of_bundle()
     }
@@ -174,7 +162,7 @@ impl Input<'_> {
         format!("kubeadm {verb} --config {path}{verbosity}")
     }
 
-    fn read(&self, source: &SecretSource) -> Result<&[u8], Error> {
+    fn read_secret(&self, source: &SecretSource) -> Result<&[u8], Error> {
         let (name, key) = (&source.secret.name, &source.secret.key);
         let secret = self.secrets.get(name).ok_or_else(|| Error::NoSecret(name.clone()))?;
         let entry = secret.data.as_ref().and_then(|data| data.get(key));
@@ -182,8 +170,8 @@ impl Input<'_> {
     }
 }
 
-/// Drops the fields of a mapping that are null or have no members.
-fn present(mut mapping: Value) -> Value {
+/// Drops the top-level fields that are null, an empty list or an empty mapping.
+fn without_empty_fields(mut mapping: Value) -> Value {
     if let Some(fields) = mapping.as_object_mut() {
         fields.retain(|_, value| ![json!(null), json!([]), json!({})].contains(value));
     }

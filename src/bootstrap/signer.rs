@@ -1,14 +1,17 @@
-//! kubeadm has kube-controller-manager sign with `ca.crt`, and that refuses to start unless the file holds exactly one
-//! certificate. So where the cluster's CA is a bundle, the signer gets a file of its own.
+//! Gives kube-controller-manager a signing certificate of its own when the cluster's CA is a bundle.
+//!
+//! kubeadm configures kube-controller-manager to sign with `ca.crt`, but kube-controller-manager refuses to start
+//! unless that file has exactly one certificate.
 
 use serde_json::{Value, json};
 
-/// Beside `ca.crt`.
+/// The name of the file with the signing certificate. It is in the same folder as `ca.crt`.
 pub const FILE: &str = "capstan-ca-signer.crt";
 const FLAG: &str = "cluster-signing-cert-file";
 
-/// Names the file in kubeadm's ClusterConfiguration, of either version, for as long as hosts are given it. A user's own
-/// value of the flag stays.
+/// Edits a v1beta3 or v1beta4 ClusterConfiguration. If the CA is a bundle, this adds the flag that points
+/// kube-controller-manager at [`FILE`]. Otherwise it removes that flag. A value that the user gave the flag is never
+/// changed.
 pub fn set_flag(configuration: &mut Value, is_bundle: bool) {
     let folder = configuration["certificatesDir"].as_str().unwrap_or("/etc/kubernetes/pki");
     let path = format!("{}/{FILE}", folder.trim_end_matches('/'));

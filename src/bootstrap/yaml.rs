@@ -1,9 +1,11 @@
-//! YAML for cloud-init, which first runs the whole text through jinja and then reads it as YAML 1.1.
+//! Writes YAML for cloud-init, which first runs the whole text through jinja and then reads it as YAML 1.1.
 //!
-//! A general YAML writer fails both steps: it leaves `on` or `1:30` bare, and it escapes the quotes inside a jinja
-//! expression. Here, text with jinja becomes a literal block, where neither it nor its result needs escaping.
+//! A general YAML writer breaks both steps. It leaves `on` or `1:30` unquoted, which YAML 1.1 does not read as strings,
+//! and it escapes the quotes inside a jinja expression. This writer puts text with jinja in a literal block, where
+//! neither the expression nor its result needs escaping.
 //!
-//! The files inside it are laid out as Cluster API lays them out, because users' commands edit them line by line.
+//! The YAML files inside the cloud-config are laid out as Cluster API lays them out, because users' commands edit them
+//! line by line.
 
 use std::sync::LazyLock;
 
@@ -20,16 +22,17 @@ enum Style {
     File,
 }
 
+/// Writes the cloud-config itself.
 pub fn cloud_config(root: &Value) -> String {
     write(root, Style::CloudConfig)
 }
 
-/// For a file inside the cloud-config, which goes through jinja with it.
-pub fn document(root: &Value) -> String {
+/// Writes a file that is embedded in the cloud-config, and so goes through jinja too.
+pub fn jinja_file(root: &Value) -> String {
     write(root, Style::JinjaFile)
 }
 
-/// For a file that does not, where jinja's tags are text like any other.
+/// Writes a file that does not go through jinja, so jinja's tags are ordinary text.
 pub fn literal(root: &Value) -> String {
     write(root, Style::File)
 }
@@ -40,7 +43,8 @@ fn write(root: &Value, style: Style) -> String {
     out
 }
 
-/// The first member continues the current line, so that a list item can start with `- key:`.
+/// Writes the entries of a mapping or the items of a list. The first continues the current line, so that a list item
+/// can start with `- key:`.
 fn write_members(out: &mut String, collection: &Value, indent: usize, style: Style) {
     let members: Vec<(String, &Value)> = match collection {
         Value::Object(map) => {
@@ -85,12 +89,13 @@ fn has_jinja(text: &str) -> bool {
     ["{{", "{%", "{#"].iter().any(|opener| text.contains(opener))
 }
 
-/// Whether YAML keeps the character as it is. It reads the three Unicode line breaks as `\n`.
+/// Whether the character can be written without an escape. YAML 1.1 would read the three Unicode line breaks as `\n`.
 fn is_printable(character: char) -> bool {
     !character.is_control()
         && !matches!(character, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
 }
 
+/// Whether to write the text as a literal block. It must have several lines or jinja, and nothing that needs an escape.
 fn fits_block(text: &str) -> bool {
     (text.contains('\n') || has_jinja(text))
         && !text.trim().is_empty()
@@ -98,8 +103,9 @@ fn fits_block(text: &str) -> bool {
 }
 
 fn write_block(out: &mut String, text: &str, indent: usize) {
-    let text = fence(text);
-    // Left to itself, YAML takes the indentation from the first line, which jinja may lengthen or remove.
+    let text = protect_line_breaks(text);
+    // Without an indentation indicator, YAML takes the indentation from the first line, which jinja may lengthen or
+    // remove.
     let width = if text.starts_with(char::is_whitespace) || text.starts_with('{') { "2" } else { "" };
     let chomping = match text.strip_suffix('\n') {
         None => "-",
@@ -116,20 +122,22 @@ fn write_block(out: &mut String, text: &str, indent: usize) {
     }
 }
 
-/// Some jinja tags swallow the white space beside them. At the edge of a block that would be our line break, so
-/// an empty expression goes between.
-fn fence(text: &str) -> String {
+/// Some jinja tags remove the white space next to them. At the start or end of a block, that would remove the line
+/// break that separates the block from the YAML around it. So an empty expression is added there.
+fn protect_line_breaks(text: &str) -> String {
     const EMPTY: &str = "{{ '' }}";
     let (body, tail) = text.split_at(text.trim_end_matches('\n').len());
-    let eats_before = ["{{-", "{%-", "{#-"].iter().any(|tag| body.trim_start().starts_with(tag));
-    let eats_after = has_jinja(body) && ["-}}", "%}", "#}"].iter().any(|tag| body.trim_end().ends_with(tag));
-    [if eats_before { EMPTY } else { "" }, body, if eats_after { EMPTY } else { "" }, tail].concat()
+    let trims_before = ["{{-", "{%-", "{#-"].iter().any(|tag| body.trim_start().starts_with(tag));
+    let trims_after = has_jinja(body) && ["-}}", "%}", "#}"].iter().any(|tag| body.trim_end().ends_with(tag));
+    [if trims_before { EMPTY } else { "" }, body, if trims_after { EMPTY } else { "" }, tail].concat()
 }
 
-/// Bare if no YAML reader could take it for anything but a string, else in double quotes.
+/// Writes a string on one line: unquoted if every YAML reader would take it for a string, and otherwise in double
+/// quotes.
 fn inline(text: &str, style: Style) -> String {
     const WORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
-    // Such as an address, a duration or a token. No number or date has two dots, or any of those other letters.
+    // Addresses, durations and tokens start with a digit. But no YAML number or date has two dots, or a letter other
+    // than those listed here.
     let only_starts_like_a_number = text.starts_with(|first: char| first.is_ascii_digit())
         && (text.matches('.').count() > 1
             || text.contains(|letter: char| {
@@ -150,7 +158,8 @@ fn inline(text: &str, style: Style) -> String {
     }
 }
 
-/// Jinja's tags are gone before YAML sees them, so they are not escaped. What is between `raw` tags stays.
+/// Applies `escaped` to the text outside jinja's tags. jinja replaces the tags before the YAML is read, so they must
+/// not be escaped. A `raw` section survives jinja, so it is escaped like other text.
 fn escape_around_tags(text: &str, escaped: impl Fn(&str) -> String) -> String {
     #[expect(clippy::expect_used, reason = "the pattern is a constant")]
     static TAG: LazyLock<Regex> = LazyLock::new(|| {
@@ -225,7 +234,7 @@ mod tests {
             ("aws:///'{{ a }}' {% if b %}\\{% endif %}", "'aws:///''{{ a }}'' {% if b %}\\{% endif %}'"),
             ("{% raw %}{{ 'a' }}{% endraw %}", "'{% raw %}{{ ''a'' }}{% endraw %}'"),
         ] {
-            assert_eq!(document(&json!({"k": text})), format!("k: {expected}\n"));
+            assert_eq!(jinja_file(&json!({"k": text})), format!("k: {expected}\n"));
         }
     }
 
@@ -249,7 +258,7 @@ mod tests {
             let root = json!({"a": text, "b": [text, {"c": text, "d": [[text, 1], {}]}], "e": {&text: true}});
             prop_assert_eq!(&serde_saphyr::from_str::<Value>(&literal(&root)).unwrap(), &root);
             prop_assert_eq!(&serde_saphyr::from_str::<Value>(&cloud_config(&root)).unwrap(), &root);
-            prop_assert_eq!(serde_saphyr::from_str::<Value>(&document(&root)).unwrap(), root);
+            prop_assert_eq!(serde_saphyr::from_str::<Value>(&jinja_file(&root)).unwrap(), root);
         }
     }
 }

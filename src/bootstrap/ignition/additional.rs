@@ -7,7 +7,7 @@ use super::grammar::{CONFIG, Fields, Shape};
 
 pub struct Translation {
     pub config: Value,
-    /// The paths of the keys that were left out.
+    /// The paths of the keys that the grammar does not know. They are left out of `config`.
     pub unknown_keys: Vec<String>,
 }
 
@@ -18,6 +18,7 @@ pub fn translate(text: &str) -> Result<Translation, String> {
     Ok(Translation { config, unknown_keys })
 }
 
+/// Parses the text's one YAML document. Empty documents are ignored, and a second one that is not empty is an error.
 fn only_document(text: &str) -> Result<Value, String> {
     let mut parts = vec![(0, String::new())];
     for (position, line) in text.trim_start_matches('\u{feff}').split_inclusive('\n').enumerate() {
@@ -31,12 +32,14 @@ fn only_document(text: &str) -> Result<Value, String> {
     for (offset, part) in parts {
         let document =
             yaml::read(&part).map_err(|(line, cause)| format!("line {}: {cause}", offset + line))?;
-        documents.extend(Some(document).filter(|document| !document.is_null()));
+        if !document.is_null() {
+            documents.push(document);
+        }
     }
-    match documents.pop() {
-        Some(_) if !documents.is_empty() => Err("has several YAML documents: join them".to_owned()),
-        document => Ok(document.unwrap_or_else(|| Map::new().into())),
+    if documents.len() > 1 {
+        return Err("has several YAML documents: join them".to_owned());
     }
+    Ok(documents.pop().unwrap_or_else(|| Map::new().into()))
 }
 
 fn convert(value: &Value, shape: &Shape, path: &str, unknown: &mut Vec<String>) -> Result<Value, String> {
@@ -52,7 +55,8 @@ fn convert(value: &Value, shape: &Shape, path: &str, unknown: &mut Vec<String>) 
         (Shape::Number(max), _) => Err(at(&format!("must be a whole number from 0 to {max}"))),
         (Shape::Checked(check), Value::String(text)) => check(text).map(|()| value.clone()).map_err(at),
         (Shape::Parsed(parse), Value::String(text)) => parse(text).map_err(at),
-        // `size: 0` and a RAID's `level: 1` are usual, and one digit can be written in only one way.
+        // Users often leave `size: 0` and a RAID's `level: 1` unquoted. So 0 to 7, which are the same in octal and
+        // decimal, are accepted as text. So is 10, for RAID 10.
         (Shape::Parsed(parse), _) if value.as_u64().is_some_and(|number| number < 8 || number == 10) => {
             parse(&value.to_string()).map_err(at)
         }
@@ -89,7 +93,7 @@ fn record(
         let is_unset = |value: &Value| value.is_null() || value == "" && !matches!(shape, Shape::Text);
         match given.get(*name).filter(|value| !is_unset(value)) {
             Some(value) => {
-                drop(fields.insert(camel_case(name), convert(value, shape, &within(name), unknown)?))
+                fields.insert(camel_case(name), convert(value, shape, &within(name), unknown)?);
             }
             None if matches!(shape, Shape::Required(_)) => {
                 return Err(format!("{} is required", within(name)));

@@ -1,4 +1,4 @@
-//! What a spec asks for that Ignition cannot do. Admission and the controller both refuse from this one list.
+//! Finds the settings of a spec that Ignition cannot apply. The webhook and the controller both use this one list.
 
 use std::fmt;
 
@@ -7,17 +7,17 @@ use capstan_api::bootstrap::{ContentFormat, Encoding, Format, KubeadmConfigSpec,
 use super::values::{self, Checked, require};
 use super::{additional, host};
 
-const LACKING: &str = "cannot be used with format ignition: remove it";
+const UNSUPPORTED: &str = "cannot be used with format ignition: remove it";
 
-/// Its message quotes no value.
+/// One setting that Ignition cannot apply. The message never quotes a value.
 #[derive(Debug, PartialEq)]
 pub struct Fault {
-    /// The path from the spec, with dots.
+    /// The field's dotted path, relative to the spec.
     pub field: &'static str,
-    /// Where that is a list: the position in it, and the item's field if the fault is in one.
+    /// If `field` is a list: the index of the item, and the item's own field if the fault is in one.
     pub item: Option<(usize, Option<&'static str>)>,
     pub message: String,
-    /// Data can be generated in spite of it.
+    /// Whether the data can be generated anyway.
     pub is_warning: bool,
 }
 
@@ -37,10 +37,16 @@ impl fmt::Display for Fault {
 struct Faults(Vec<Fault>);
 
 impl Faults {
-    fn add(&mut self, field: &'static str, message: impl Into<String>, is_warning: bool) {
-        self.0.push(Fault { field, item: None, message: message.into(), is_warning });
+    fn error(&mut self, field: &'static str, message: impl Into<String>) {
+        self.0.push(Fault { field, item: None, message: message.into(), is_warning: false });
     }
 
+    fn warning(&mut self, field: &'static str, message: String) {
+        self.0.push(Fault { field, item: None, message, is_warning: true });
+    }
+
+    /// Runs `checks` on each item of the list at `field`. Each result comes with the name of the item's field that was
+    /// checked, or with `None` for the whole item.
     fn each<T, const N: usize>(
         &mut self,
         field: &'static str,
@@ -49,9 +55,10 @@ impl Faults {
     ) {
         for (position, item) in items.iter().enumerate() {
             for (name, checked) in checks(item) {
-                let item = Some((position, name));
-                let fault = |message: &str| Fault { field, item, message: message.into(), is_warning: false };
-                self.0.extend(checked.err().map(fault));
+                if let Err(message) = checked {
+                    let item = Some((position, name));
+                    self.0.push(Fault { field, item, message: message.into(), is_warning: false });
+                }
             }
         }
     }
@@ -60,22 +67,18 @@ impl Faults {
 pub fn faults(spec: &KubeadmConfigSpec) -> Vec<Fault> {
     let mut found = Faults::default();
     if spec.format == Some(Format::Ignition) {
-        in_host_settings(spec, &mut found);
-        in_disks(spec, &mut found);
-        in_additional_config(spec, &mut found);
+        check_host_settings(spec, &mut found);
+        check_disks(spec, &mut found);
+        check_additional_config(spec, &mut found);
     } else if spec.ignition != Default::default() {
-        found.add(
-            "format",
-            "must be ignition for the ignition settings to apply: set it, or remove them",
-            false,
-        );
+        found.error("format", "must be ignition for the ignition settings to apply: set it, or remove them");
     }
     found.0
 }
 
-fn in_host_settings(spec: &KubeadmConfigSpec, found: &mut Faults) {
+fn check_host_settings(spec: &KubeadmConfigSpec, found: &mut Faults) {
     if !spec.boot_commands.is_empty() {
-        found.add("bootCommands", LACKING, false);
+        found.error("bootCommands", UNSUPPORTED);
     }
     found.each("files", &spec.files, |file| {
         let is_compressed = matches!(file.encoding, Some(Encoding::Gzip | Encoding::GzipBase64));
@@ -92,12 +95,12 @@ fn in_host_settings(spec: &KubeadmConfigSpec, found: &mut Faults) {
     found.each("users", &spec.users, |user| {
         [
             (Some("name"), values::word(&user.name)),
-            (Some("inactive"), require(user.inactive != Some(true), LACKING)),
+            (Some("inactive"), require(user.inactive != Some(true), UNSUPPORTED)),
         ]
     });
     found.each("ntp.servers", &spec.ntp.servers, |server| [(None, values::line(server))]);
 
-    // These become the paths of files too.
+    // These fields are also used as the paths of files.
     let configuration = &spec.cluster_configuration;
     let etcd = configuration.etcd.external.as_ref();
     let discovery = spec.join_configuration.discovery.file.as_ref().filter(|file| file.kube_config.is_some());
@@ -109,12 +112,12 @@ fn in_host_settings(spec: &KubeadmConfigSpec, found: &mut Faults) {
         ("joinConfiguration.discovery.file.kubeConfigPath", discovery.map(|file| &file.kube_config_path)),
     ] {
         if let Some(Err(problem)) = path.map(|path| values::path(path)) {
-            found.add(field, problem, false);
+            found.error(field, problem);
         }
     }
 }
 
-fn in_disks(spec: &KubeadmConfigSpec, found: &mut Faults) {
+fn check_disks(spec: &KubeadmConfigSpec, found: &mut Faults) {
     let setup = &spec.disk_setup;
     found.each("diskSetup.partitions", &setup.partitions, |disk| {
         let is_gpt = matches!(disk.table_type, None | Some(TableType::Gpt));
@@ -131,23 +134,27 @@ fn in_disks(spec: &KubeadmConfigSpec, found: &mut Faults) {
             (Some("device"), values::path(&filesystem.device)),
             (Some("filesystem"), values::format(&filesystem.filesystem)),
             (Some("label"), values::label(label, &filesystem.filesystem)),
-            (Some("partition"), require(filesystem.partition.is_none(), LACKING)),
-            (Some("replaceFS"), require(filesystem.replace_fs.is_none(), LACKING)),
+            (Some("partition"), require(filesystem.partition.is_none(), UNSUPPORTED)),
+            (Some("replaceFS"), require(filesystem.replace_fs.is_none(), UNSUPPORTED)),
         ]
     });
     found.each("mounts", &spec.mounts, |fields| [(None, host::mount_unit(fields, setup).map(drop))]);
 }
 
-fn in_additional_config(spec: &KubeadmConfigSpec, found: &mut Faults) {
+fn check_additional_config(spec: &KubeadmConfigSpec, found: &mut Faults) {
     const FIELD: &str = "ignition.containerLinuxConfig.additionalConfig";
     let settings = &spec.ignition.container_linux_config;
     match settings.additional_config.as_deref().map(additional::translate) {
         None => {}
-        Some(Err(problem)) => found.add(FIELD, problem, false),
+        Some(Err(problem)) => found.error(FIELD, problem),
         Some(Ok(translation)) => {
             for key in translation.unknown_keys {
                 let message = format!("{key} is not a known key, and has no effect: correct or remove it");
-                found.add(FIELD, message, settings.strict != Some(true));
+                if settings.strict == Some(true) {
+                    found.error(FIELD, message);
+                } else {
+                    found.warning(FIELD, message);
+                }
             }
         }
     }

@@ -1,5 +1,6 @@
-//! The keys of a Container Linux Config. Ignition's are the same in camel case, but for what a record's last step
-//! changes.
+//! The grammar of a Container Linux Config, as a table.
+//!
+//! Ignition has the same keys in camel case, except where the function of a [`Shape::Record`] changes them.
 
 use Shape::{Checked, Flag, List, Number, Parsed, Record, Refused, Required, Text};
 use serde_json::{Map, Value, json};
@@ -8,18 +9,21 @@ use super::values::{self, FILE_MODE, MAX_MODE, ROOT, ends_in, require};
 
 pub type Fields = Map<String, Value>;
 
+/// What a value must look like, and how it is translated.
 pub enum Shape {
     Flag,
-    /// From 0 to this.
+    /// A whole number from 0 to this maximum.
     Number(u32),
     Text,
+    /// A string that the function must accept.
     Checked(fn(&str) -> values::Checked),
+    /// A string that the function translates to another value.
     Parsed(fn(&str) -> values::Checked<Value>),
     List(&'static Shape),
-    /// Its keys, and a last step that checks and changes them together.
+    /// A mapping with these keys. The function runs last, to check or change the translated fields together.
     Record(&'static [(&'static str, Shape)], fn(&mut Fields) -> values::Checked),
     Required(&'static Shape),
-    /// With what to do instead.
+    /// A key that is not supported. The text says what to use instead.
     Refused(&'static str),
 }
 
@@ -182,7 +186,7 @@ const FILE: Shape = Record(
         require(!(is_on("append") && is_on("overwrite")), "has both append and overwrite: remove one")?;
         file.entry("mode").or_insert(FILE_MODE.into());
         file.entry("contents").or_insert_with(|| json!({"source": values::data_url(&[])}));
-        place(file)
+        default_to_root_filesystem(file)
     },
 );
 
@@ -215,7 +219,7 @@ const DIRECTORY: Shape = Record(
     ],
     |directory| {
         directory.entry("mode").or_insert(0o755.into());
-        place(directory)
+        default_to_root_filesystem(directory)
     },
 );
 
@@ -229,10 +233,10 @@ const LINK: Shape = Record(
         ("target", NAME),
         ("hard", Flag),
     ],
-    place,
+    default_to_root_filesystem,
 );
 
-fn place(entry: &mut Fields) -> values::Checked {
+fn default_to_root_filesystem(entry: &mut Fields) -> values::Checked {
     if text(entry, "filesystem").is_empty() {
         entry.insert("filesystem".into(), ROOT.into());
     }

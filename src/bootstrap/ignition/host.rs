@@ -3,14 +3,14 @@
 use capstan_api::bootstrap::{Disk, DiskSetup, File, Filesystem, KubeadmConfigSpec, Ntp, User};
 use serde_json::{Value, json};
 
-use super::{Error, Input, WANTED, present};
+use super::{Error, INSTALL_SECTION, Input, without_empty_fields};
 use crate::files::owned_by_root;
-use crate::host::{password, sudo_rule};
+use crate::users::{password, sudo_rule};
 
 pub fn users(input: &Input) -> Result<Vec<Value>, Error> {
     let entry = |user: &User| {
         let groups = user.groups.iter().flat_map(|list| list.split(',')).map(str::trim);
-        Ok(present(json!({
+        Ok(without_empty_fields(json!({
             "name": user.name,
             "passwordHash": password(user, input)?,
             "gecos": user.gecos,
@@ -24,7 +24,7 @@ pub fn users(input: &Input) -> Result<Vec<Value>, Error> {
     input.spec.users.iter().map(entry).collect()
 }
 
-/// Ignition has no settings for sudo or sshd.
+/// The files that grant sudo and password login, for which Ignition has no settings.
 pub fn access_files(users: &[User]) -> Vec<File> {
     let sudoer = |user: &User| {
         let (name, rule) = (&user.name, sudo_rule(user)?.trim_end());
@@ -34,7 +34,7 @@ pub fn access_files(users: &[User]) -> Vec<File> {
     let unlocked = users.iter().filter(|user| user.lock_password == Some(false));
     let names = unlocked.map(|user| user.name.as_str()).collect::<Vec<_>>().join(",");
     if !names.is_empty() {
-        // It replaces the image's file, so it repeats the image's settings.
+        // This file replaces the image's sshd_config, so it repeats the image's settings.
         let settings = format!(
             "ClientAliveInterval 180\nPrintLastLog no\nPrintMotd no\nSubsystem sftp internal-sftp\nUseDNS no\n\
              UsePAM yes\n\nMatch User {names}\n  PasswordAuthentication yes\n"
@@ -56,21 +56,23 @@ pub fn disks(setup: &DiskSetup) -> Vec<Value> {
     let entry = |disk: &Disk| {
         // A partition with no settings fills the disk.
         let partitions = (disk.layout == Some(true)).then(|| json!([{}]));
-        present(json!({"device": disk.device, "wipeTable": disk.overwrite, "partitions": partitions}))
+        without_empty_fields(
+            json!({"device": disk.device, "wipeTable": disk.overwrite, "partitions": partitions}),
+        )
     };
     setup.partitions.iter().map(entry).collect()
 }
 
 pub fn filesystems(setup: &DiskSetup) -> Vec<Value> {
     let entry = |filesystem: &Filesystem| {
-        let mount = present(json!({
+        let mount = without_empty_fields(json!({
             "device": filesystem.device,
             "format": filesystem.filesystem,
             "label": filesystem.label,
             "wipeFilesystem": filesystem.overwrite,
             "options": filesystem.extra_opts,
         }));
-        present(json!({"name": filesystem.label, "mount": mount}))
+        without_empty_fields(json!({"name": filesystem.label, "mount": mount}))
     };
     setup.filesystems.iter().map(entry).collect()
 }
@@ -81,28 +83,32 @@ pub fn units(spec: &KubeadmConfigSpec) -> Vec<Value> {
     ntp.into_iter().chain(mounts).collect()
 }
 
+/// The systemd mount unit for one entry of `spec.mounts`.
 pub fn mount_unit(fields: &[String], setup: &DiskSetup) -> Result<Value, &'static str> {
     let [label, folder, options @ ..] = fields else {
         return Err("must be a file system's label, a folder, and then any mount options");
     };
     let filesystem = setup.filesystems.iter().rfind(|filesystem| filesystem.label.as_ref() == Some(label));
     let device = &filesystem.ok_or("must start with the label of one of diskSetup.filesystems")?.device;
-    let steps: Vec<&str> = folder.split('/').filter(|step| !step.is_empty()).collect();
-    if !folder.starts_with('/') || steps.is_empty() || steps.iter().any(|step| [".", ".."].contains(step)) {
+    let segments: Vec<&str> = folder.split('/').filter(|segment| !segment.is_empty()).collect();
+    if !folder.starts_with('/')
+        || segments.is_empty()
+        || segments.iter().any(|segment| [".", ".."].contains(segment))
+    {
         return Err("must have the full path of a folder in second place");
     }
     if fields.iter().chain([device]).any(|field| field.contains(char::is_control) || field.ends_with('\\')) {
         return Err("must have no control character, and no field that ends in a backslash");
     }
-    let (folder, options) = (steps.join("/"), options.join(","));
+    let (folder, options) = (segments.join("/"), options.join(","));
     let settings = format!(
         "[Unit]\nDescription={label}\n\n[Mount]\nWhat={device}\nWhere=/{folder}\nOptions={options}\n"
     );
-    let contents = format!("{}\n{WANTED}", settings.replace('%', "%%"));
+    let contents = format!("{}\n{INSTALL_SECTION}", settings.replace('%', "%%"));
     Ok(json!({"name": format!("{}.mount", unit_name(&folder)), "enabled": true, "contents": contents}))
 }
 
-/// systemd refuses a mount unit that is not named as `systemd-escape --path` names its folder.
+/// Escapes a folder as `systemd-escape --path` does. systemd refuses a mount unit with any other name.
 fn unit_name(folder: &str) -> String {
     let escape = |(position, byte): (usize, u8)| match byte {
         b'/' => "-".to_owned(),

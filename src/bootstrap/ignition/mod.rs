@@ -1,6 +1,6 @@
-//! Ignition data, in version 2.3 of its specification, as Flatcar Container Linux reads it.
+//! Renders Ignition data in version 2.3 of its specification, as Flatcar Container Linux reads it.
 //!
-//! Users' commands and drop-ins name the unit and the files that run kubeadm, so those are part of the interface.
+//! Users' commands and drop-ins refer to the unit and the files that run kubeadm, so their names must not change.
 
 mod additional;
 mod check;
@@ -15,24 +15,24 @@ use serde_json::{Value, json};
 
 pub use self::check::{Fault, faults};
 use crate::files::{self, owned_by_root};
-use crate::{Error, Input, SUCCESS_PATH, present, yaml};
+use crate::{Error, Input, SUCCESS_PATH, without_empty_fields, yaml};
 
 pub const CONFIG_PATH: &str = "/etc/kubeadm.yml";
 const SCRIPT_PATH: &str = "/etc/kubeadm.sh";
 
-/// The spec must have passed [`faults`].
+/// Renders the Ignition config. The spec must have no [`faults`] other than warnings.
 pub(super) fn config(input: &Input) -> Result<String, Error> {
     let spec = input.spec;
     let mut files = host::access_files(&spec.users);
-    files.extend(files::all(input, yaml::literal)?);
+    files.extend(files::common_files(input, yaml::literal)?);
     files.push(owned_by_root(SCRIPT_PATH, "0700", &script(input)));
     files.push(owned_by_root(CONFIG_PATH, "0600", &input.kubeadm_file(yaml::literal)?));
     files.extend(host::ntp_file(&spec.ntp));
 
-    let mut config = present(json!({
+    let mut config = without_empty_fields(json!({
         "ignition": {"version": "2.3.0"},
-        "passwd": present(json!({"users": host::users(input)?})),
-        "storage": present(json!({
+        "passwd": without_empty_fields(json!({"users": host::users(input)?})),
+        "storage": without_empty_fields(json!({
             "disks": host::disks(&spec.disk_setup),
             "filesystems": host::filesystems(&spec.disk_setup),
             "files": files.iter().map(file).collect::<Result<Vec<_>, _>>()?,
@@ -45,16 +45,17 @@ pub(super) fn config(input: &Input) -> Result<String, Error> {
     Ok(config.to_string())
 }
 
-/// The unit starts in every boot until the script has moved kubeadm's file away.
+/// The unit that runs kubeadm. It starts on every boot until kubeadm has succeeded, when the script moves kubeadm's
+/// configuration file away.
 fn kubeadm_unit() -> Value {
     let contents = format!(
         "[Unit]\nDescription=kubeadm\nAfter=network.target\nConditionPathExists={CONFIG_PATH}\n\n\
-         [Service]\nType=oneshot\nExecStart={SCRIPT_PATH}\n\n{WANTED}"
+         [Service]\nType=oneshot\nExecStart={SCRIPT_PATH}\n\n{INSTALL_SECTION}"
     );
     json!({"name": "kubeadm.service", "enabled": true, "contents": contents})
 }
 
-const WANTED: &str = "[Install]\nWantedBy=multi-user.target\n";
+const INSTALL_SECTION: &str = "[Install]\nWantedBy=multi-user.target\n";
 
 fn script(input: &Input) -> String {
     let kubeadm = [
@@ -64,7 +65,7 @@ fn script(input: &Input) -> String {
         format!("mv {CONFIG_PATH} /tmp/"),
     ];
     let commands = [&input.spec.pre_kubeadm_commands[..], &kubeadm, &input.spec.post_kubeadm_commands];
-    // The empty line keeps a command that ends in a backslash from taking in the next one.
+    // The empty line keeps a command that ends in a backslash from continuing into the next command.
     let commands = commands.concat().join("\n\n").replace("\r\n", "\n");
     format!("#!/bin/bash\nset -e\n\n{commands}\n")
 }
@@ -78,19 +79,21 @@ fn file(file: &File) -> Result<Value, Error> {
     };
     let mode = file.permissions.as_deref().map_or(Ok(values::FILE_MODE), values::mode).map_err(invalid)?;
     let mut owners = file.owner.as_deref().unwrap_or_default().split(':').map(str::trim);
-    let mut owner = || owners.next().filter(|name| !name.is_empty()).map(|name| json!({"name": name}));
-    Ok(present(json!({
+    let (user, group) = (owners.next(), owners.next());
+    let named = |name: Option<&str>| name.filter(|name| !name.is_empty()).map(|name| json!({"name": name}));
+    Ok(without_empty_fields(json!({
         "filesystem": values::ROOT,
         "path": file.path,
-        "user": owner(),
-        "group": owner(),
+        "user": named(user),
+        "group": named(group),
         "mode": mode,
         "append": file.append,
         "contents": {"source": values::data_url(&bytes)},
     })))
 }
 
-/// Lists are joined, not merged by name: on the host, the later of two entries has the last word.
+/// Merges `more` into `base`. Lists are concatenated and not merged by name, because on the host the later of two
+/// entries takes precedence.
 fn append(base: &mut Value, more: Value) {
     match (base, more) {
         (Value::Array(items), Value::Array(more)) => items.extend(more),

@@ -1,6 +1,7 @@
-//! The values that Ignition takes. It refuses a whole config for one bad value, and says so only on the host's console.
+//! Validates and encodes single values of an Ignition config.
 //!
-//! An error says what the value must be, and never quotes it.
+//! Ignition refuses a whole config for one bad value, and reports that only on the host's console, so values are
+//! checked here first. An error says what the value must be, and never quotes it.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
@@ -15,7 +16,8 @@ pub fn require(holds: bool, problem: &'static str) -> Checked {
     if holds { Ok(()) } else { Err(problem) }
 }
 
-/// Percent-encoded, so that a bootstrap token can be found in the data as it is.
+/// A `data:` URL with these bytes. It uses percent-encoding and not base64, so that a bootstrap token can be found in
+/// the data by a plain search.
 pub fn data_url(bytes: &[u8]) -> String {
     let mut url = String::from("data:,");
     for &byte in bytes {
@@ -41,17 +43,18 @@ pub fn path(text: &str) -> Checked {
     require(text.starts_with('/'), "must be a full path, which starts with /")
 }
 
-/// For what goes into a line of a settings file, or a file's name.
+/// Checks text that becomes one word of a settings file, or the name of a file.
 pub fn word(text: &str) -> Checked {
-    let breaks_out = |own: char| own.is_whitespace() || own.is_control() || "/,".contains(own);
-    require(!text.contains(breaks_out), "must have no white space, comma or slash")
+    let is_separator =
+        |character: char| character.is_whitespace() || character.is_control() || "/,".contains(character);
+    require(!text.contains(is_separator), "must have no white space, comma or slash")
 }
 
 pub fn line(text: &str) -> Checked {
     require(!text.contains(char::is_control), "must be one line")
 }
 
-/// In bytes, for each file system that Ignition can make.
+/// The longest label, in bytes, for a type of file system. It is an error if Ignition cannot make that type.
 fn longest_label(format: &str) -> Checked<usize> {
     let limits = [("btrfs", 256), ("ext4", 16), ("swap", 15), ("vfat", 11), ("xfs", 12)];
     let limit = limits.iter().find(|(known, _)| *known == format).map(|(_, limit)| *limit);
@@ -69,17 +72,19 @@ pub fn label(text: &str, format: &str) -> Checked {
 
 pub fn url(text: &str) -> Checked {
     let (scheme, rest) = text.split_once(':').unwrap_or_default();
-    let is_whole = match scheme.to_ascii_lowercase().as_str() {
+    let has_known_scheme = match scheme.to_ascii_lowercase().as_str() {
         "http" | "https" | "oem" | "s3" | "tftp" => true,
         "data" => rest.contains(',') && !rest.contains(' '),
         _ => false,
     };
-    let has_escapes = |path: &str| {
+    let has_valid_escapes = |path: &str| {
         let is_code = |code: &str| code.bytes().all(|digit| digit.is_ascii_hexdigit());
         path.split('%').skip(1).all(|after| after.get(..2).is_some_and(is_code))
     };
     require(
-        is_whole && rest.split('?').next().is_some_and(has_escapes) && !text.contains(char::is_control),
+        has_known_scheme
+            && rest.split('?').next().is_some_and(has_valid_escapes)
+            && !text.contains(char::is_control),
         "must be a URL with the scheme data, http, https, oem, s3 or tftp",
     )
 }
@@ -89,7 +94,7 @@ pub fn guid(text: &str) -> Checked {
     require(is_hex && text.split('-').map(str::len).eq([8, 4, 4, 4, 12]), "must be a GUID")
 }
 
-/// Every unit is a power of 1024, with or without its `i`.
+/// Parses a size such as `2GiB` into MiB. Every unit is a power of 1024, with or without its `i`.
 pub fn mebibytes(text: &str) -> Checked<u32> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let units = ["B", "KB", "MB", "GB", "TB", "PB"];
@@ -103,19 +108,19 @@ pub fn ends_in(name: &str, suffixes: &[&str]) -> bool {
     name.rsplit_once('.').is_some_and(|(_, suffix)| suffixes.contains(&suffix))
 }
 
-/// The text of a systemd unit or drop-in. What comes before its first section is not read.
+/// Checks the text of a systemd unit or drop-in. Lines before the first section are ignored.
 pub fn unit_text(text: &str) -> Checked {
     let mut is_continued = false;
     for line in text.lines().skip_while(|line| !line.trim_start().starts_with('[')) {
         require(line.len() < 2048, "must have lines of under 2048 bytes")?;
-        let own = line.trim();
-        let is_valid = match own.chars().next() {
-            Some('[') => own.find(']') == Some(own.len() - 1),
+        let trimmed = line.trim();
+        let is_valid = match trimmed.chars().next() {
+            Some('[') => trimmed.find(']') == Some(trimmed.len() - 1),
             None | Some('#' | ';') => true,
-            Some(_) => own.contains('='),
+            Some(_) => trimmed.contains('='),
         };
         require(is_continued || is_valid, "must have a [section], a key=value or a comment on each line")?;
-        is_continued = own.ends_with('\\');
+        is_continued = trimmed.ends_with('\\');
     }
     Ok(())
 }

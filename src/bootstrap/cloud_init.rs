@@ -1,31 +1,39 @@
-//! cloud-init's `users`, `disk_setup` and `fs_setup`.
+//! Renders bootstrap data as a cloud-config for cloud-init.
 
 use capstan_api::bootstrap::{Disk, DiskSetup, Filesystem, Partition, User};
 use serde_json::{Map, Value, json};
 
-use crate::{Error, Input, present};
+use crate::users::{password, sudo_rule};
+use crate::{Error, INIT_PATH, Input, JOIN_PATH, Role, SUCCESS_PATH, files, without_empty_fields, yaml};
 
-pub fn password<'a>(user: &'a User, input: &'a Input) -> Result<Option<&'a str>, Error> {
-    let invalid = |problem: &str| Error::Invalid(format!("User {} {problem}", user.name));
-    let hash = match (&user.passwd, &user.passwd_from) {
-        (Some(_), Some(_)) => return Err(invalid("has both passwd and passwdFrom")),
-        (None, Some(source)) => Some(
-            str::from_utf8(input.read(source)?).map_err(|_| invalid("has a password that is not text"))?,
-        ),
-        (hash, None) => hash.as_ref().map(|hash| hash.0.as_str()),
-    };
-    // A hash that was piped into its Secret ends with a line break.
-    Ok(hash.map(str::trim))
+pub fn config(input: &Input) -> Result<String, Error> {
+    let spec = input.spec;
+    let path = if input.role == Role::Init { INIT_PATH } else { JOIN_PATH };
+    let kubeadm_file = input.kubeadm_file(yaml::jinja_file)?;
+    let mut files = files::common_files(input, yaml::jinja_file)?;
+    files.push(files::owned_by_root(path, "0640", &kubeadm_file));
+    // This creates the folder of `SUCCESS_PATH`. Writing a file is the only way that works on both Linux and Windows.
+    files.push(files::owned_by_root("/run/cluster-api/placeholder", "0640", "Keeps this folder in place.\n"));
+
+    let kubeadm = format!("{} && echo success > {SUCCESS_PATH}", input.kubeadm_command(path));
+    let commands = [&spec.pre_kubeadm_commands[..], &[kubeadm], &spec.post_kubeadm_commands].concat();
+
+    let modules = without_empty_fields(json!({
+        "bootcmd": spec.boot_commands,
+        "write_files": files,
+        "runcmd": commands,
+        "users": users(input)?,
+        "ntp": spec.ntp,
+        "disk_setup": disks(&spec.disk_setup)?,
+        "fs_setup": filesystems(&spec.disk_setup),
+        "mounts": spec.mounts,
+    }));
+    Ok(format!("## template: jinja\n#cloud-config\n{}", yaml::cloud_config(&modules)))
 }
 
-/// `false` is cloud-init's way to say "no rule". As a string it would make the sudoers file invalid.
-pub fn sudo_rule(user: &User) -> Option<&str> {
-    user.sudo.as_deref().filter(|rule| !rule.eq_ignore_ascii_case("false"))
-}
-
-pub fn users(input: &Input) -> Result<Vec<Value>, Error> {
+fn users(input: &Input) -> Result<Vec<Value>, Error> {
     let entry = |user: &User| {
-        Ok(present(json!({
+        Ok(without_empty_fields(json!({
             "name": user.name,
             "passwd": password(user, input)?,
             "gecos": user.gecos,
@@ -42,7 +50,7 @@ pub fn users(input: &Input) -> Result<Vec<Value>, Error> {
     input.spec.users.iter().map(entry).collect()
 }
 
-pub fn disks(setup: &DiskSetup) -> Result<Map<String, Value>, Error> {
+fn disks(setup: &DiskSetup) -> Result<Map<String, Value>, Error> {
     let entry = |disk: &Disk| {
         if disk.disk_layout.iter().map(|partition| i64::from(partition.percentage)).sum::<i64>() > 100 {
             return Err(Error::Invalid(format!(
@@ -55,7 +63,7 @@ pub fn disks(setup: &DiskSetup) -> Result<Map<String, Value>, Error> {
             partitions => partitions.iter().map(partition).collect(),
         };
         let settings = json!({"table_type": disk.table_type, "layout": layout, "overwrite": disk.overwrite});
-        Ok((disk.device.clone(), present(settings)))
+        Ok((disk.device.clone(), without_empty_fields(settings)))
     };
     setup.partitions.iter().map(entry).collect()
 }
@@ -75,9 +83,9 @@ fn partition(partition: &Partition) -> Value {
     json!([partition.percentage, code])
 }
 
-pub fn filesystems(setup: &DiskSetup) -> Vec<Value> {
+fn filesystems(setup: &DiskSetup) -> Vec<Value> {
     let entry = |filesystem: &Filesystem| {
-        present(json!({
+        without_empty_fields(json!({
             "device": filesystem.device,
             "filesystem": filesystem.filesystem,
             "label": filesystem.label,
