@@ -1,23 +1,27 @@
-//! What one template may cost. Limits count work and not time, so that every manager gives the same verdict.
+//! Limits on the size of a template, and on the work of rendering it.
+//!
+//! Work is counted in steps and not in time, so that a template succeeds or fails in the same way on every manager.
 
 use std::cell::Cell;
 
 use crate::{Dialect, Result};
 
-/// For the template, its output and every string between. No Secret holds more.
+/// The longest template, output or intermediate string. A Secret can hold no more.
 pub const MAX_BYTES: usize = 1 << 20;
-/// For blocks and parentheses as written, and for lists and dicts.
+/// The deepest nesting of blocks and parentheses in the text, and of lists and dicts in a value.
 pub const MAX_NESTING: usize = 100;
-/// For blocks, parentheses and template calls that are open at once. Sized for a 2 MiB stack in a debug build.
+/// How many blocks, parentheses and template calls may be open at once while rendering. That many fit a 2 MiB stack in
+/// a debug build.
 pub const MAX_RUN_DEPTH: usize = 200;
+/// How many variables may be in scope at once.
 pub const MAX_VARIABLES: usize = 1000;
 pub const MAX_STEPS: usize = 1_000_000;
-/// A naming template runs for every Machine, and gives a few bytes.
+/// A lower limit for naming templates, which run for every Machine and produce only a few bytes.
 const MAX_NAMING_STEPS: usize = 10_000;
-/// The size of a list item, so that steps bound memory as well as time.
+/// How many bytes count as one step. This is the size of a list item, so that steps limit memory as well as time.
 const BYTES_PER_STEP: usize = 32;
 
-/// What it spends also counts for the whole reconcile or request.
+/// Counts the steps of one rendering. They also count towards the limit of the whole reconcile or request.
 pub struct Budget {
     spent: Cell<usize>,
     limit: usize,
@@ -50,7 +54,8 @@ impl Budget {
         self.spend(bytes / BYTES_PER_STEP)
     }
 
-    /// For each value that a recursive walk meets. Values share parts, so a small one can be endless to walk.
+    /// Counts one value of a recursive traversal. Values can share their parts, so a value that takes little memory can
+    /// still take practically for ever to traverse.
     pub fn visit(&self, depth: usize) -> Result<()> {
         check_nesting(depth)?;
         self.spend(1)
@@ -71,7 +76,7 @@ pub fn check_nesting(depth: usize) -> Result<()> {
     Ok(())
 }
 
-/// Bytes that cannot outgrow the limit.
+/// A byte buffer that returns an error rather than grow beyond [`MAX_BYTES`].
 #[derive(Default)]
 pub struct Buffer(Vec<u8>);
 

@@ -1,7 +1,8 @@
-//! Go's `text/template`, with sprig's deterministic functions.
+//! An implementation of Go's `text/template`, with the deterministic functions of the sprig library.
 //!
-//! Output becomes the spec of a machine template, so one byte of difference from Go replaces Machines. Hence
-//! Go's quirks are kept, and what cannot be done exactly is refused. `docs/templates.md` has the list.
+//! A template's output becomes the spec of a machine template, so output that differs from Go's by one byte would cause
+//! Machines to be replaced. Go's quirks are therefore kept, and whatever cannot be reproduced exactly is an error.
+//! `docs/templates.md` lists those cases.
 //!
 //! Errors may quote the template, but never the data, which can be secret.
 
@@ -21,16 +22,17 @@ pub mod yaml;
 use capstan_limits::{spend_on_copy, weight};
 use serde_json::Value;
 
-/// The error is a cause. Whoever knows the line adds it.
+/// An error is a message without a line number. The caller that knows the line adds it.
 type Result<T> = std::result::Result<T, String>;
 
+/// What a template is used for. Cluster API sets up Go's engine differently for each use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
-    /// With sprig's functions. A missing key is no error.
+    /// A ClusterClass patch. It has sprig's functions, and a missing key is not an error.
     Patch,
-    /// With Go's own functions alone. A missing key is an error.
+    /// A naming template. It has only Go's built-in functions, and a missing key is an error.
     Name,
-    /// With Go's own functions alone. A missing key is no error.
+    /// The content of a bootstrap file. It has only Go's built-in functions, and a missing key is not an error.
     File,
 }
 
@@ -51,7 +53,7 @@ impl Template {
         String::from_utf8(output).map_err(|_| "its output is not UTF-8".to_owned())
     }
 
-    /// The output, read as YAML the way Kubernetes reads it.
+    /// Renders the template, and parses the output as YAML the way Kubernetes does.
     pub fn value(&self, data: &Value) -> Result<Value> {
         yaml::read_at_most(&self.render(data)?, weight::MAX_SPEC_BYTES)
             .map_err(|(line, cause)| format!("line {line} of its output: {cause}"))

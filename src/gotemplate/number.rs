@@ -1,5 +1,6 @@
 //! Go's syntax for numbers, which template literals, sprig's conversions and Kubernetes' YAML all accept.
 
+/// Whether the number is negative, and its text without the sign.
 fn split_sign(text: &str) -> (bool, &str) {
     match text.strip_prefix('-') {
         Some(unsigned) => (true, unsigned),
@@ -27,7 +28,7 @@ fn without_underscores(digits: &str, radix: u32, has_prefix: bool) -> Option<Str
     digits.match_indices('_').all(is_placed_well).then(|| digits.replace('_', ""))
 }
 
-/// An `int64`, or a `uint64` if it has no sign. A leading zero means octal.
+/// Parses an integer that fits an `int64`, or a `uint64` if it has no sign. A leading zero means octal.
 pub fn parse_integer(text: &str) -> Option<i128> {
     let (is_negative, unsigned) = split_sign(text);
     let prefixed = split_radix(unsigned);
@@ -39,7 +40,7 @@ pub fn parse_integer(text: &str) -> Option<i128> {
     (unsigned.len() == text.len() || i64::try_from(number).is_ok()).then_some(number)
 }
 
-/// A number too large for a `float64` is none, although `inf` is one.
+/// Returns `None` for a number that is too large for a `float64`, although it accepts `inf`.
 pub fn parse_float(text: &str) -> Option<f64> {
     let (is_negative, unsigned) = split_sign(text);
     let magnitude = match (unsigned.to_ascii_lowercase().as_str(), split_radix(unsigned)) {
@@ -61,12 +62,12 @@ fn parse_hexadecimal(text: &str) -> Option<f64> {
     let digits = Some(format!("{whole}{fraction}")).filter(|digits| !digits.starts_with('+'))?;
     let mantissa = u128::from_str_radix(&digits, 16).ok()? as f64;
     let exponent = i32::from(exponent.parse::<i16>().ok()?) - 4 * i32::try_from(fraction.len()).ok()?;
-    // In two halves, as the whole power may be out of range when the product is not.
+    // The power is applied in two halves, because the whole power may be out of range when the product is not.
     let number = mantissa * 2f64.powi(exponent / 2) * 2f64.powi(exponent - exponent / 2);
     number.is_finite().then_some(number)
 }
 
-/// Out of range, Go's result depends on the processor. This is amd64's.
+/// Go's `int64(number)`. For a number that is out of range, Go's result depends on the processor. This gives amd64's.
 pub fn truncate(number: f64) -> i64 {
     if number.abs() < 2f64.powi(63) { number as i64 } else { i64::MIN }
 }

@@ -1,9 +1,11 @@
-//! Rewrites a Go regular expression for the `regex` crate.
+//! Translates a Go regular expression into the syntax of the `regex` crate.
 //!
-//! The two look alike, but in Go `\d`, `\s`, `\w` and `\b` are ASCII, a stray `{` is literal, and classes have
-//! no nesting or set operations. Literals are written as code points, so that none gains a meaning.
+//! The two look alike, but in Go `\d`, `\s`, `\w` and `\b` match only ASCII, a `{` that starts no repetition is
+//! literal, and classes have no nesting or set operations. Literal characters are written as code points, so that the
+//! crate cannot take one for an operator.
 
-/// None if Go would refuse it. What is left to refuse, such as unbalanced groups, the crate refuses too.
+/// Returns `None` if Go would refuse the pattern. Some invalid patterns, such as those with unbalanced groups, are
+/// translated anyway, because the crate refuses them too.
 pub fn translate(pattern: &str) -> Option<String> {
     let mut translator = Translator { rest: pattern, output: String::new() };
     let mut follows_repeat = false;
@@ -20,6 +22,7 @@ pub fn translate(pattern: &str) -> Option<String> {
     Some(translator.output)
 }
 
+/// Each method consumes the start of `rest`, and returns `None` if the pattern is invalid.
 struct Translator<'a> {
     rest: &'a str,
     output: String,
@@ -27,11 +30,15 @@ struct Translator<'a> {
 
 impl<'a> Translator<'a> {
     fn next(&mut self) -> Option<char> {
-        self.rest.chars().next().inspect(|next| self.rest = &self.rest[next.len_utf8()..])
+        let next = self.rest.chars().next()?;
+        self.rest = &self.rest[next.len_utf8()..];
+        Some(next)
     }
 
     fn accept(&mut self, text: &str) -> bool {
-        self.rest.strip_prefix(text).map(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(text) else { return false };
+        self.rest = rest;
+        true
     }
 
     fn until(&mut self, end: &str) -> Option<&'a str> {
@@ -44,7 +51,7 @@ impl<'a> Translator<'a> {
         self.output.push_str(&format!("\\x{{{code:x}}}"));
     }
 
-    /// Whether a repetition was next.
+    /// Translates a repetition operator if one comes next, and returns whether it did.
     fn repeat(&mut self) -> Option<bool> {
         let is_count = |text: &str| {
             !text.is_empty()
@@ -78,9 +85,13 @@ impl<'a> Translator<'a> {
         }
         if self.accept(r"\Q") {
             let quoted = self.until(r"\E").unwrap_or_else(|| std::mem::take(&mut self.rest));
-            quoted.chars().for_each(|character| self.literal(character.into()));
+            for character in quoted.chars() {
+                self.literal(character.into());
+            }
         } else if self.accept("(?P<") || self.accept("(?<") {
-            let is_name = |name: &&str| name.chars().all(|own| own.is_ascii_alphanumeric() || own == '_');
+            let is_name = |name: &&str| {
+                name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_')
+            };
             let name = self.until(">").filter(is_name).filter(|name| !name.is_empty())?;
             // The crate takes no name that starts with a digit.
             self.output.push_str(&format!("(?<_{name}>"));
@@ -94,7 +105,8 @@ impl<'a> Translator<'a> {
             let operator = self.next()?;
             self.output.push(operator);
         } else if !self.named_class()? {
-            self.character().map(|character| self.literal(character))?;
+            let character = self.character()?;
+            self.literal(character);
         }
         Some(())
     }
@@ -120,16 +132,18 @@ impl<'a> Translator<'a> {
             self.output.push_str(&format!("[:{name}:]"));
             self.rest = rest;
         } else if !self.named_class()? {
-            self.character().map(|first| self.literal(first))?;
+            let first = self.character()?;
+            self.literal(first);
             if !self.rest.starts_with("-]") && self.accept("-") {
                 self.output.push('-');
-                self.character().map(|last| self.literal(last))?;
+                let last = self.character()?;
+                self.literal(last);
             }
         }
         Some(())
     }
 
-    /// Whether an escape that stands for a class was next.
+    /// Translates a class escape such as `\d` or `\pL` if one comes next, and returns whether it did.
     fn named_class(&mut self) -> Option<bool> {
         let Some(letter) = self.rest.strip_prefix('\\').and_then(|rest| rest.chars().next()) else {
             return Some(false);
@@ -159,7 +173,8 @@ impl<'a> Translator<'a> {
         Some(true)
     }
 
-    /// A code and not a `char`: Go takes surrogates, so it is for the crate to refuse them.
+    /// Reads one literal or escaped character. It returns a code point and not a `char`, because Go accepts surrogates.
+    /// The crate then refuses them.
     fn character(&mut self) -> Option<u32> {
         if !self.accept("\\") {
             return self.next().map(u32::from);

@@ -1,4 +1,4 @@
-//! The files in `recorded` hold what Go did with each case. `docs/templates.md` gives the versions.
+//! The files in `recorded/` have Go's result for each case. `docs/templates.md` gives the versions that were used.
 
 use std::collections::HashSet;
 
@@ -64,9 +64,11 @@ fn reads_output_as_kubernetes_does() {
 
 #[test]
 fn every_function_has_a_recorded_case_and_is_in_the_manual() {
-    let words =
-        |text: &'static str| -> HashSet<&str> { text.split(|own: char| !own.is_alphanumeric()).collect() };
-    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/templates.md")).unwrap();
+    let words = |text: &'static str| -> HashSet<&str> {
+        text.split(|character: char| !character.is_alphanumeric()).collect()
+    };
+    let manual =
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/templates.md")).unwrap();
     let (recorded, documented) = (words(TEMPLATES), words(manual.leak()));
     for name in functions::names() {
         assert!(recorded.contains(name), "{name} has no case");

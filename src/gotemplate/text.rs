@@ -2,7 +2,7 @@
 
 use unicode_general_category::{GeneralCategory as Category, get_general_category};
 
-/// Each character with its bytes. A byte that is not UTF-8 stands alone, with no character.
+/// Each character with its bytes. Each byte that is not valid UTF-8 is a separate item, with `None` as its character.
 pub fn characters(bytes: &[u8]) -> impl Iterator<Item = (Option<char>, &[u8])> {
     bytes.utf8_chunks().flat_map(|chunk| {
         let text = chunk.valid();
@@ -13,8 +13,9 @@ pub fn characters(bytes: &[u8]) -> impl Iterator<Item = (Option<char>, &[u8])> {
     })
 }
 
-/// Linear in time for any bytes, as `str`'s search is, which it borrows by reading them as Latin-1.
-pub fn split<'a>(bytes: &'a [u8], separator: &[u8], most: usize) -> Vec<&'a [u8]> {
+/// Splits bytes into at most `max_parts` parts. The bytes are read as Latin-1 so that `str`'s search can be used, which
+/// takes linear time for any input.
+pub fn split<'a>(bytes: &'a [u8], separator: &[u8], max_parts: usize) -> Vec<&'a [u8]> {
     let latin1 = |bytes: &[u8]| -> String { bytes.iter().copied().map(char::from).collect() };
     let mut start = 0;
     let original = |part: &str| {
@@ -23,7 +24,7 @@ pub fn split<'a>(bytes: &'a [u8], separator: &[u8], most: usize) -> Vec<&'a [u8]
         start = end + separator.len();
         part
     };
-    latin1(bytes).splitn(most, &latin1(separator)).map(original).collect()
+    latin1(bytes).splitn(max_parts, &latin1(separator)).map(original).collect()
 }
 
 pub fn is_letter_or_digit(character: char) -> bool {
@@ -81,7 +82,7 @@ pub fn to_title(character: char) -> char {
     }
 }
 
-/// As a Go literal between `mark`s.
+/// Writes the bytes as a Go literal, with `mark` as the quotation mark.
 pub fn quote(bytes: &[u8], mark: char, ascii_only: bool) -> String {
     let mut quoted = String::from(mark);
     for (character, bytes) in characters(bytes) {

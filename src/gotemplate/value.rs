@@ -1,4 +1,4 @@
-//! The Go values that a template can meet. Their Go types show, in type errors and in `typeOf`.
+//! The values in a template. Each keeps its Go type, which templates can observe through type errors and `typeOf`.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -13,8 +13,8 @@ pub type Bytes = Rc<[u8]>;
 
 #[derive(Clone)]
 pub enum Value {
-    /// What a missing key gives. Its fields are missing too, whereas those of nil are errors.
-    /// Functions receive it as nil.
+    /// The value of a missing key. Reading a field of it gives `Missing` again, whereas reading a field of nil is an
+    /// error. Functions receive it as nil.
     Missing,
     Nil,
     Bool(bool),
@@ -34,6 +34,7 @@ pub enum IntType {
     Uint64,
 }
 
+/// The Go type of a slice's items.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ListOf {
     Any,
@@ -42,6 +43,7 @@ pub enum ListOf {
     Lists,
 }
 
+/// The Go type of a map's values. Keys are always strings.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum MapOf {
     Any,
@@ -115,7 +117,7 @@ impl Value {
         Self::Map(Rc::new(Map { of: MapOf::Any, is_nil: true, entries: RefCell::default() }))
     }
 
-    /// Whether it is nil itself. A nil list or dict is not.
+    /// Whether this is the untyped nil, or missing. A nil list or dict does not count.
     pub fn is_nil(&self) -> bool {
         matches!(self, Self::Nil | Self::Missing)
     }
@@ -174,16 +176,17 @@ impl Value {
         }
     }
 
-    fn holds(&self, map: &Map, budget: &Budget, depth: usize) -> Result<bool> {
+    /// Whether this value is `map`, or contains it at any depth.
+    fn contains_map(&self, map: &Map, budget: &Budget, depth: usize) -> Result<bool> {
         budget.visit(depth)?;
         let children: Vec<Self> = match self {
-            Self::Map(own) if std::ptr::eq(&**own, map) => return Ok(true),
-            Self::Map(own) => own.entries.borrow().values().cloned().collect(),
+            Self::Map(inner) if std::ptr::eq(&**inner, map) => return Ok(true),
+            Self::Map(inner) => inner.entries.borrow().values().cloned().collect(),
             Self::List(list) => list.items.borrow().clone(),
             _ => return Ok(false),
         };
         for child in children {
-            if child.holds(map, budget, depth + 1)? {
+            if child.contains_map(map, budget, depth + 1)? {
                 return Ok(true);
             }
         }
@@ -192,26 +195,27 @@ impl Value {
 }
 
 impl Map {
-    /// The price of a new dict: even the smallest takes a whole node of its tree.
+    /// The steps that a new dict costs. Even the smallest allocates a whole B-tree node.
     pub const STEPS: usize = 16;
 
     pub fn get(&self, key: &[u8]) -> Option<Value> {
         self.entries.borrow().get(key).cloned()
     }
 
-    /// The only way to put a value into an older one, and so the only place where a cycle could form.
+    /// This is the only way to put a value into one that already exists, so it is the only place that must refuse a
+    /// cycle.
     pub fn insert(&self, key: Bytes, value: Value, budget: &Budget) -> Result<()> {
         if self.is_nil {
             return Err("the dict is nil".into());
         }
-        if value.holds(self, budget, 0)? {
+        if value.contains_map(self, budget, 0)? {
             return Err("a dict may not contain itself".into());
         }
         self.entries.borrow_mut().insert(key, value);
         Ok(())
     }
 
-    /// In key order, and safe to hold while the dict changes.
+    /// A copy of the entries in key order, so that the caller can iterate while the dict changes.
     pub fn snapshot(&self, budget: &Budget) -> Result<Vec<(Bytes, Value)>> {
         let entries = self.entries.borrow();
         budget.spend(entries.len())?;
@@ -222,18 +226,19 @@ impl Map {
 
 impl Drop for List {
     fn drop(&mut self) {
-        release(self.items.take());
+        drop_iteratively(self.items.take());
     }
 }
 
 impl Drop for Map {
     fn drop(&mut self) {
-        release(self.entries.take().into_values().collect());
+        drop_iteratively(self.entries.take().into_values().collect());
     }
 }
 
-/// A loop can wrap a value in more lists than the stack has frames to drop them with.
-fn release(mut pending: Vec<Value>) {
+/// Drops nested values without recursion. A template's loop can nest lists so deeply that a recursive drop would
+/// overflow the stack.
+fn drop_iteratively(mut pending: Vec<Value>) {
     while let Some(value) = pending.pop() {
         match value {
             Value::List(list) if Rc::strong_count(&list) == 1 => pending.extend(list.items.take()),

@@ -1,19 +1,19 @@
-//! The notations of a finite float, without its sign.
+//! Writes a finite float in Go's notations. Except for [`json`], these functions leave out the sign.
 
 use std::fmt::LowerExp;
 use std::str::FromStr;
 
-/// Decimal digits, and the power of ten of the first.
+/// A number's decimal digits, and the power of ten of the first digit.
 pub struct Digits {
     pub digits: String,
     pub exponent: i32,
 }
 
 impl Digits {
-    /// The fewest that read back as the same number.
+    /// The fewest digits that parse back to the same number.
     pub fn shortest<Float: LowerExp + FromStr + PartialEq>(number: Float) -> Self {
         let shortest = Self::parse(&format!("{number:e}"));
-        // Of two that are equally near, Rust's shortest form is the higher and Go's is the even one.
+        // If two shortest forms are equally near to the number, Rust picks the higher and Go picks the even one.
         let even = format!("{number:.*e}", shortest.digits.len() - 1);
         if even.parse().ok() == Some(number) { Self::parse(&even) } else { shortest }
     }
@@ -41,15 +41,16 @@ impl Digits {
         }
     }
 
-    /// `%g`: scientific if it is tiny, or has more than `most_whole` digits before the point.
-    pub fn general(mut self, most_whole: usize) -> String {
+    /// The notation of `%g`: scientific if the exponent is below -4, or there are more than `max_whole_digits` before
+    /// the point.
+    pub fn general(mut self, max_whole_digits: usize) -> String {
         self.digits.truncate(self.digits.trim_end_matches('0').len().max(1));
-        let is_ordinary = (-4..most_whole as i64).contains(&self.exponent.into());
+        let is_ordinary = (-4..max_whole_digits as i64).contains(&self.exponent.into());
         if is_ordinary { self.positional() } else { self.scientific() }
     }
 }
 
-/// As `encoding/json` writes it, with its sign.
+/// The number as Go's `encoding/json` writes it, with its sign.
 pub fn json(number: f64) -> String {
     let digits = Digits::shortest(number);
     let is_ordinary = (-6..21).contains(&digits.exponent);
@@ -57,7 +58,7 @@ pub fn json(number: f64) -> String {
     format!("{}{unsigned}", if number.is_sign_negative() { "-" } else { "" })
 }
 
-/// `%x`.
+/// The notation of `%x`.
 pub fn hexadecimal(number: f64) -> String {
     let (mantissa, exponent) = binary_parts(number);
     if mantissa == 0 {
@@ -72,7 +73,7 @@ pub fn hexadecimal(number: f64) -> String {
     )
 }
 
-/// An integer and the power of two that scales it.
+/// The mantissa and exponent for which the number's magnitude is `mantissa * 2^exponent`.
 pub fn binary_parts(number: f64) -> (u64, i32) {
     let bits = number.abs().to_bits();
     let fraction = bits & ((1 << 52) - 1);

@@ -1,4 +1,4 @@
-//! Values as text, as Go's `fmt` writes them.
+//! Formats values as Go's `fmt` package does.
 
 pub mod float;
 mod printf;
@@ -12,12 +12,12 @@ use crate::value::Value;
 /// How an action prints nil or a missing key.
 pub const NO_VALUE: &str = "<no value>";
 
-/// `%v`.
+/// Formats one value as `%v` does.
 pub fn plain(value: &Value, budget: &Budget) -> Result<Vec<u8>> {
     print(std::slice::from_ref(value), budget)
 }
 
-/// With a space between two values if neither is a string.
+/// Go's `fmt.Sprint`, which puts a space between two values if neither is a string.
 pub fn print(values: &[Value], budget: &Budget) -> Result<Vec<u8>> {
     let mut printer = Printer::new(budget);
     let mut follows_string = true;
@@ -32,7 +32,7 @@ pub fn print(values: &[Value], budget: &Budget) -> Result<Vec<u8>> {
     printer.finish()
 }
 
-/// What stands between a `%` and its verb.
+/// The flags, width and precision between a `%` and its verb.
 #[derive(Clone, Copy, Default)]
 struct Flags {
     plus: bool,
@@ -40,7 +40,7 @@ struct Flags {
     space: bool,
     zero: bool,
     sharp: bool,
-    /// `%#v`.
+    /// Whether the directive is `%#v`.
     go_syntax: bool,
     width: usize,
     precision: Option<usize>,

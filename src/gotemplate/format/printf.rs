@@ -1,4 +1,4 @@
-//! Reads a format string. A mistake in one is no error in Go: it is written into the output.
+//! Go's `fmt.Sprintf`. As in Go, a mistake in the format string is not an error, but is reported in the output.
 
 use super::{Flags, Printer};
 use crate::Result;
@@ -35,15 +35,19 @@ pub fn printf(format: &str, arguments: &[Value], budget: &Budget) -> Result<Vec<
 struct Reader<'a> {
     rest: &'a str,
     arguments: &'a [Value],
+    /// The position of the next argument to use.
     next: usize,
+    /// Whether any directive has picked its argument with `[n]`.
     has_indexes: bool,
-    /// In the current directive.
+    /// Whether the current directive has an invalid `[n]`.
     has_bad_index: bool,
 }
 
 impl<'a> Reader<'a> {
     fn accept(&mut self, symbol: char) -> bool {
-        self.rest.strip_prefix(symbol).map(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(symbol) else { return false };
+        self.rest = rest;
+        true
     }
 
     fn take_while(&mut self, belongs: fn(char) -> bool) -> &'a str {
@@ -53,7 +57,9 @@ impl<'a> Reader<'a> {
     }
 
     fn argument(&mut self) -> Option<&'a Value> {
-        self.arguments.get(self.next).inspect(|_| self.next += 1)
+        let argument = self.arguments.get(self.next)?;
+        self.next += 1;
+        Some(argument)
     }
 
     fn directive(&mut self, printer: &mut Printer) -> Result<()> {
@@ -128,7 +134,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Reads `[n]`, and says whether it was there and held a number.
+    /// Reads an argument index, `[n]`. Returns whether there was one and it contained a number.
     fn index(&mut self, budget: &Budget) -> Result<bool> {
         if !self.accept('[') {
             return Ok(false);

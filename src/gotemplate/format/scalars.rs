@@ -1,4 +1,4 @@
-//! Strings and numbers under a verb's flags.
+//! Formats strings and numbers for a `printf` verb and its flags.
 
 use super::float::{self, Digits};
 use super::{Flags, Printer, unsupported};
@@ -127,11 +127,15 @@ impl Printer<'_> {
     }
 }
 
+/// The number without its sign, or `None` if this combination of verb and flags is not supported.
 fn notation(number: f64, verb: char, flags: Flags) -> Option<String> {
-    // No float has more decimals, and Rust's formatter panics at some greater number.
+    // No float has more than 1100 decimals, and Rust's formatter panics if the precision is much greater.
     let precision = Some(flags.precision.unwrap_or(6)).filter(|precision| *precision <= 1100)?;
     let (text, least_digits) = match verb {
-        'b' => return Some(float::binary_parts(number)).map(|(whole, power)| format!("{whole}p{power:+}")),
+        'b' => {
+            let (whole, power) = float::binary_parts(number);
+            return Some(format!("{whole}p{power:+}"));
+        }
         'x' | 'X' => return (!flags.sharp && flags.precision.is_none()).then(|| float::hexadecimal(number)),
         'e' | 'E' => (Digits::rounded(number, precision + 1).scientific(), 0),
         'f' | 'F' => (format!("{:.precision$}", number.abs()), 0),

@@ -1,15 +1,15 @@
 //! Go's own functions, apart from the comparisons.
 
 use super::call::Parameter::{Any, Text};
-use super::call::{Call, Function, first_that_is, fixed, variadic};
+use super::call::{Call, Function, fixed, short_circuit, variadic};
 use crate::bounds::{Buffer, join};
 use crate::text::{characters, is_printable};
 use crate::value::{IntType, List, MapOf, Value};
 use crate::{Result, format};
 
 pub const FUNCTIONS: &[Function] = &[
-    first_that_is("and", false),
-    first_that_is("or", true),
+    short_circuit("and", false),
+    short_circuit("or", true),
     fixed("not", &[Any], |call| Ok(Value::Bool(!call.any(0).is_true()))),
     fixed("len", &[Any], |call| match call.any(0).length() {
         Some(length) => Ok(Value::int(length as i64)),
@@ -17,7 +17,7 @@ pub const FUNCTIONS: &[Function] = &[
     }),
     variadic("index", &[Any, Any], index),
     variadic("slice", &[Any, Any], slice),
-    // No data holds a function.
+    // `call` always fails, because the data never contains a function.
     variadic("call", &[Any, Any], |call| Err(format!("{} is not a function", call.any(0).type_name()))),
     variadic("print", &[Any], |call| format::print(call.rest(0), call.budget).map(Value::string)),
     variadic("printf", &[Text, Any], |call| {
@@ -33,7 +33,7 @@ pub const FUNCTIONS: &[Function] = &[
     variadic("urlquery", &[Any], |call| escape(call, url_query)),
 ];
 
-/// At most `end`.
+/// Converts an index to a position from 0 to `end`, inclusive. If `end` is `None`, every index is out of range.
 fn position(index: &Value, end: Option<usize>) -> Result<usize> {
     let Value::Int(index, _) = index else { return Err(format!("{} is not an index", index.type_name())) };
     let position = usize::try_from(*index).ok().filter(|position| Some(*position) <= end);
@@ -76,7 +76,7 @@ fn slice(call: &Call) -> Result<Value> {
     }
 }
 
-/// `replacement` gives none for what stays as it is.
+/// Prints the arguments, and escapes the text. `replacement` returns `None` for a character that needs no escape.
 fn escape(call: &Call, replacement: fn(Option<char>, &[u8]) -> Option<String>) -> Result<Value> {
     let shown = |value: &Value| if value.is_nil() { Value::string(format::NO_VALUE) } else { value.clone() };
     let text = format::print(&call.rest(0).iter().map(shown).collect::<Vec<Value>>(), call.budget)?;

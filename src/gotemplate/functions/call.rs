@@ -1,4 +1,4 @@
-//! A function's signature, and its checked arguments.
+//! The signatures of template functions, and typed access to the arguments of a call.
 
 use std::rc::Rc;
 
@@ -19,7 +19,8 @@ impl Context {
     }
 }
 
-/// Go converts nothing: neither a `float64` from the data nor an `int64` from `add` is an `int`.
+/// The type of a parameter. Go converts no argument, so neither a `float64` from the data nor an `int64` from `add` is
+/// accepted as an `int`.
 #[derive(Clone, Copy)]
 pub enum Parameter {
     Any,
@@ -33,8 +34,9 @@ pub enum Parameter {
 
 pub enum Body {
     Eager(fn(&Call) -> Result<Value>),
-    /// `and` and `or`: later arguments are not evaluated. Without such an argument, the result is the last.
-    FirstThatIs(bool),
+    /// For `and` and `or`. The result is the first argument with this truth value, and later arguments are not
+    /// evaluated. If no argument has it, the result is the last argument.
+    ShortCircuit(bool),
 }
 
 pub struct Function {
@@ -61,26 +63,27 @@ pub const fn variadic(
     Function { name, parameters, is_variadic: true, body: Body::Eager(run) }
 }
 
-pub const fn first_that_is(name: &'static str, truth: bool) -> Function {
-    Function { name, parameters: &[Parameter::Any; 2], is_variadic: true, body: Body::FirstThatIs(truth) }
+pub const fn short_circuit(name: &'static str, truth: bool) -> Function {
+    Function { name, parameters: &[Parameter::Any; 2], is_variadic: true, body: Body::ShortCircuit(truth) }
 }
 
 impl Function {
     pub fn check_count(&self, given: usize) -> Result<()> {
-        let wanted = self.parameters.len() - usize::from(self.is_variadic);
-        if given == wanted || given > wanted && self.is_variadic {
+        let expected = self.parameters.len() - usize::from(self.is_variadic);
+        if given == expected || given > expected && self.is_variadic {
             return Ok(());
         }
         let at_least = if self.is_variadic { "at least " } else { "" };
-        Err(format!("{}: wrong number of arguments: wants {at_least}{wanted}, got {given}", self.name))
+        Err(format!("{}: wrong number of arguments: wants {at_least}{expected}, got {given}", self.name))
     }
 
     pub fn parameter(&self, position: usize) -> Parameter {
         self.parameters.get(position).or(self.parameters.last()).copied().unwrap_or(Parameter::Any)
     }
 
-    pub fn admit(&self, position: usize, value: Value) -> Result<Value> {
-        let wanted = match (self.parameter(position), &value) {
+    /// Checks the type of the argument at `position`. Where the parameter allows nil, a missing value becomes nil.
+    pub fn check_argument(&self, position: usize, value: Value) -> Result<Value> {
+        let expected = match (self.parameter(position), &value) {
             (Parameter::Any | Parameter::Semver, Value::Missing) => return Ok(Value::Nil),
             (Parameter::Dict, Value::Missing) => return Ok(Value::nil_map()),
             (Parameter::Any, _) => return Ok(value),
@@ -91,10 +94,10 @@ impl Function {
             (Parameter::Dict, _) => "map[string]interface {}",
             (Parameter::Semver, _) => "*semver.Version",
         };
-        if value.type_name() == wanted {
+        if value.type_name() == expected {
             return Ok(value);
         }
-        Err(format!("{}: argument {} must be {wanted}, not {}", self.name, position + 1, value.type_name()))
+        Err(format!("{}: argument {} must be {expected}, not {}", self.name, position + 1, value.type_name()))
     }
 
     pub fn run(&self, mut arguments: Vec<Value>, context: &Context) -> Result<Value> {
@@ -105,7 +108,8 @@ impl Function {
     }
 }
 
-/// Reading an argument pays for one pass over it. A function that does more must pay for that itself.
+/// The arguments of one call. Reading an argument through these methods charges the budget for one traversal of it. A
+/// function that does more work must charge for that itself.
 pub struct Call<'a> {
     pub arguments: Vec<Value>,
     pub budget: &'a Budget,
@@ -113,7 +117,7 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
-    /// A result that nothing else refers to is new.
+    /// Charges the budget for the result if the call allocated it, which is the case if nothing else refers to it.
     fn pay_for(&self, result: &Value) -> Result<()> {
         let length = result.length().unwrap_or(0);
         match result {
@@ -126,16 +130,18 @@ impl Call<'_> {
         }
     }
 
+    /// The argument at `position`, of any type. It is nil if there is none.
     pub fn any(&self, position: usize) -> &Value {
         self.arguments.get(position).unwrap_or(&Value::Nil)
     }
 
+    /// The arguments from `start` on.
     pub fn rest(&self, start: usize) -> &[Value] {
         self.arguments.get(start..).unwrap_or_default()
     }
 
-    fn mismatch(&self, position: usize, wanted: &str) -> String {
-        format!("argument {} must be {wanted}, not {}", position + 1, self.any(position).type_name())
+    fn mismatch(&self, position: usize, expected: &str) -> String {
+        format!("argument {} must be {expected}, not {}", position + 1, self.any(position).type_name())
     }
 
     pub fn int(&self, position: usize) -> Result<i64> {
@@ -152,7 +158,8 @@ impl Call<'_> {
         }
     }
 
-    /// For functions that read characters. Each has its own way with stray bytes in Go, so those are refused.
+    /// A string argument, for functions that work on characters. Invalid UTF-8 is refused, because each Go function
+    /// handles it in a different way.
     pub fn text(&self, position: usize) -> Result<&str> {
         str::from_utf8(self.bytes(position)?).map_err(|_| format!("argument {} is not UTF-8", position + 1))
     }
@@ -174,12 +181,12 @@ impl Call<'_> {
         }
     }
 
-    /// `%v`.
+    /// Formats a value as `%v` does.
     pub fn plain(&self, value: &Value) -> Result<Vec<u8>> {
         format::plain(value, self.budget)
     }
 
-    /// `%v` of each that is not nil.
+    /// Formats each value that is not nil, as `%v` does.
     pub fn plain_each(&self, values: &[Value]) -> Result<Vec<Vec<u8>>> {
         values.iter().filter(|value| !value.is_nil()).map(|value| self.plain(value)).collect()
     }

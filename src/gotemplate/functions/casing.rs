@@ -1,4 +1,4 @@
-//! Sprig's changes of case.
+//! Sprig's functions that change the case of letters, such as `upper` and `snakecase`.
 
 use super::call::Parameter::Text;
 use super::call::{Call, Function, fixed};
@@ -7,29 +7,35 @@ use crate::text::{is_letter_or_digit, to_lower, to_title, to_upper};
 use crate::value::Value;
 
 pub const FUNCTIONS: &[Function] = &[
-    fixed("upper", &[Text], |call| map(call.text(0)?, |_, own| to_upper(own))),
-    fixed("lower", &[Text], |call| map(call.text(0)?, |_, own| to_lower(own))),
+    fixed("upper", &[Text], |call| map(call.text(0)?, |_, current| to_upper(current))),
+    fixed("lower", &[Text], |call| map(call.text(0)?, |_, current| to_lower(current))),
     fixed("title", &[Text], |call| {
-        map(call.text(0)?, |previous, own| {
+        map(call.text(0)?, |previous, current| {
             let ends_word = previous.is_whitespace() || previous.is_ascii() && !is_letter_or_digit(previous);
-            if ends_word && previous != '_' { to_title(own) } else { own }
+            if ends_word && previous != '_' { to_title(current) } else { current }
         })
     }),
     fixed("untitle", &[Text], |call| {
-        map(call.text(0)?, |previous, own| if previous.is_whitespace() { to_lower(own) } else { own })
+        map(
+            call.text(0)?,
+            |previous, current| if previous.is_whitespace() { to_lower(current) } else { current },
+        )
     }),
     fixed("swapcase", &[Text], |call| {
-        map(ascii(call)?, |_, own| if own.is_uppercase() { to_lower(own) } else { to_upper(own) })
+        map(
+            ascii(call)?,
+            |_, current| if current.is_uppercase() { to_lower(current) } else { to_upper(current) },
+        )
     }),
     fixed("camelcase", &[Text], |call| Ok(Value::string(camel_case(ascii(call)?)))),
-    fixed("snakecase", &[Text], |call| Ok(Value::string(connect(ascii(call)?, '_')))),
-    fixed("kebabcase", &[Text], |call| Ok(Value::string(connect(ascii(call)?, '-')))),
+    fixed("snakecase", &[Text], |call| Ok(Value::string(join_words(ascii(call)?, '_')))),
+    fixed("kebabcase", &[Text], |call| Ok(Value::string(join_words(ascii(call)?, '-')))),
 ];
 
-/// `change` gets each character after the one before it.
+/// Maps each character. `change` gets the previous character, which is a space at the start, and then the current one.
 fn map(text: &str, change: fn(char, char) -> char) -> Result<Value> {
     let pairs = std::iter::once(' ').chain(text.chars()).zip(text.chars());
-    Ok(Value::string(pairs.map(|(previous, own)| change(previous, own)).collect::<String>()))
+    Ok(Value::string(pairs.map(|(previous, current)| change(previous, current)).collect::<String>()))
 }
 
 fn ascii<'a>(call: &'a Call) -> Result<&'a str> {
@@ -48,22 +54,23 @@ fn camel_case(text: &str) -> String {
         camel.extend(text.chars().last());
     }
     let mut rest = words.chars().peekable();
-    let (mut starts_word, mut is_shouting) = (true, false);
-    while let Some(own) = rest.next() {
-        if is_connector(own) {
-            camel.extend(rest.peek().is_none_or(|next| is_connector(*next)).then_some(own));
+    let (mut starts_word, mut is_all_capitals) = (true, false);
+    while let Some(current) = rest.next() {
+        if is_connector(current) {
+            camel.extend(rest.peek().is_none_or(|next| is_connector(*next)).then_some(current));
         } else if starts_word {
-            is_shouting = own.is_uppercase();
-            camel.push(to_upper(own));
+            is_all_capitals = current.is_uppercase();
+            camel.push(to_upper(current));
         } else {
-            is_shouting &= own.is_uppercase();
-            camel.push(if is_shouting { to_lower(own) } else { own });
+            is_all_capitals &= current.is_uppercase();
+            camel.push(if is_all_capitals { to_lower(current) } else { current });
         }
-        starts_word = is_connector(own);
+        starts_word = is_connector(current);
     }
     camel
 }
 
+/// The class of a run of characters, from which `snakecase` and `kebabcase` decide where words start.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Piece {
     Capitalised,
@@ -108,8 +115,9 @@ fn pieces(mut rest: &str) -> Vec<(Piece, &str)> {
     pieces
 }
 
-/// Digits end the word before them (`ipv4_pool`), unless small letters follow them (`node_2nd`).
-fn connect(text: &str, connector: char) -> String {
+/// Lower-cases the words of `text`, and joins them with `connector`. Digits belong to the word before them
+/// (`ipv4_pool`), unless lower-case letters follow them (`node_2nd`).
+fn join_words(text: &str, connector: char) -> String {
     use Piece::{Connectors, Digits, Lower, Punctuation};
     let pieces = pieces(text);
     let mut connected = String::new();
@@ -127,7 +135,9 @@ fn connect(text: &str, connector: char) -> String {
             word_began_with_digits = piece == Digits;
         }
         connected.extend(needs_connector.then_some(connector));
-        connected.extend(text.chars().map(|own| if piece == Connectors { connector } else { to_lower(own) }));
+        connected.extend(
+            text.chars().map(|current| if piece == Connectors { connector } else { to_lower(current) }),
+        );
         previous = piece;
     }
     connected

@@ -1,4 +1,4 @@
-//! Equality and order.
+//! Go's comparison functions, and the deep equality that sprig uses.
 
 use std::cmp::Ordering::{self, Equal, Less};
 use std::rc::Rc;
@@ -9,7 +9,7 @@ use crate::Result;
 use crate::bounds::Budget;
 use crate::value::Value;
 
-// `gt` and `ge` are negations, which shows with NaN.
+// As in Go, `gt` and `ge` are the negations of `le` and `lt`. So both are true if an argument is NaN.
 pub const FUNCTIONS: &[Function] = &[
     variadic("eq", &[Any, Any], |call| equals_any(call).map(Value::Bool)),
     fixed("ne", &[Any, Any], |call| Ok(Value::Bool(!equals_any(call)?))),
@@ -19,7 +19,7 @@ pub const FUNCTIONS: &[Function] = &[
     fixed("ge", &[Any, Any], |call| Ok(Value::Bool(order(call, 1)? != Some(Less)))),
 ];
 
-/// Of the first argument and another.
+/// Compares the first argument with the one at position `other`. Returns `None` if either is NaN.
 fn order(call: &Call, other: usize) -> Result<Option<Ordering>> {
     match (call.any(0), call.any(other)) {
         (Value::Int(left, _), Value::Int(right, _)) => Ok(Some(left.cmp(right))),
@@ -61,7 +61,8 @@ fn equals_any(call: &Call) -> Result<bool> {
     Ok(false)
 }
 
-/// Types must be the same throughout: the literal `1` is not the `1` of the data.
+/// Go's `reflect.DeepEqual`. Types must match at every level, so the literal `1`, an `int`, differs from a `1` in the
+/// data, a `float64`.
 pub fn deep_equal(left: &Value, right: &Value, budget: &Budget, depth: usize) -> Result<bool> {
     budget.visit(depth)?;
     let shape = |value: &Value| (value.type_name(), value.length(), is_nil_of_any_type(value));

@@ -2,12 +2,12 @@
 
 use super::semver::{self, Version};
 
-/// Longer ones first.
+/// Longer operators come first, so that `>=` is not read as `>`.
 const OPERATORS: [&str; 11] = ["!=", ">=", "=>", "<=", "=<", "~>", "=", ">", "<", "~", "^"];
 const SPACE: [char; 5] = [' ', '\t', '\n', '\r', '\x0c'];
 
-/// None if the constraint is invalid.
-pub fn admits(constraint: &str, version: &Version) -> Option<bool> {
+/// Whether `version` satisfies `constraint`, or `None` if the constraint is invalid.
+pub fn is_satisfied_by(constraint: &str, version: &Version) -> Option<bool> {
     if constraint.split("||").skip(1).any(starts_with_bare_range) {
         return None;
     }
@@ -15,11 +15,12 @@ pub fn admits(constraint: &str, version: &Version) -> Option<bool> {
     Some(alternatives.iter().any(|bounds| {
         let takes_prereleases = bounds.iter().any(|bound| !bound.version.prerelease.is_empty());
         (takes_prereleases || version.prerelease.is_empty())
-            && bounds.iter().all(|bound| bound.admits(version))
+            && bounds.iter().all(|bound| bound.is_satisfied_by(version))
     }))
 }
 
-/// Go takes the bars of `1||2 - 3` for part of the range's first version, and then fails or means something else.
+/// Whether the text starts with a range and no space before it. Such a constraint is refused: in `1||2 - 3`, Go reads
+/// the `||` as part of the range's first version, and then fails or gives a different meaning.
 fn starts_with_bare_range(text: &str) -> bool {
     text.starts_with(|first: char| first.is_ascii_digit() || "xX*".contains(first))
         && word(text).1.starts_with('-')
@@ -59,7 +60,7 @@ fn word(text: &str) -> (&str, &str) {
 
 struct Bound {
     operator: &'static str,
-    /// With zeros for what was not given.
+    /// The version, with zeros for the numbers that are absent or wildcards.
     version: Version,
     /// How many numbers come before the first that is a wildcard or absent.
     given: usize,
@@ -69,7 +70,9 @@ impl Bound {
     fn parse(operator: &'static str, text: &str) -> Option<Self> {
         let (core, prerelease, _) = semver::split(text)?;
         let parts: Vec<&str> = core.split('.').collect();
-        let is_part = |part: &&str| !part.is_empty() && part.chars().all(|own| "0123456789xX*".contains(own));
+        let is_part = |part: &&str| {
+            !part.is_empty() && part.chars().all(|character| "0123456789xX*".contains(character))
+        };
         if parts.len() > 3 || !parts.iter().all(is_part) {
             return None;
         }
@@ -79,11 +82,11 @@ impl Bound {
         Some(Self { operator, version: Version::parse(&format!("{numbers}{dash}{prerelease}"))?, given })
     }
 
-    fn admits(&self, version: &Version) -> bool {
+    fn is_satisfied_by(&self, version: &Version) -> bool {
         let order = version.precedence(&self.version);
         let order_of_first = |count: usize| version.numbers[..count].cmp(&self.version.numbers[..count]);
         let is_from_here_within = |count: usize| order.is_ge() && order_of_first(count).is_eq();
-        // A lone wildcard means any version only to some operators. To the others it is much like 0.0.0.
+        // A lone wildcard means "any version" only with some operators. With the others it behaves much like 0.0.0.
         match (self.operator, self.given) {
             ("<", _) => order.is_lt(),
             (">=" | "=>", _) => order.is_ge(),

@@ -8,14 +8,18 @@ use crate::number::{parse_float, parse_integer, truncate};
 use crate::value::{ListOf, Value};
 
 pub const FUNCTIONS: &[Function] = &[
-    variadic("default", &[Any, Any], |call| Ok(call.any(usize::from(call.any(1).is_true())).clone())),
+    variadic("default", &[Any, Any], |call| {
+        Ok(if call.any(1).is_true() { call.any(1) } else { call.any(0) }.clone())
+    }),
     fixed("empty", &[Any], |call| Ok(Value::Bool(!call.any(0).is_true()))),
     variadic("coalesce", &[Any], |call| {
         Ok(call.rest(0).iter().find(|value| value.is_true()).cloned().unwrap_or(Value::Nil))
     }),
     variadic("all", &[Any], |call| Ok(Value::Bool(call.rest(0).iter().all(Value::is_true)))),
     variadic("any", &[Any], |call| Ok(Value::Bool(call.rest(0).iter().any(Value::is_true)))),
-    fixed("ternary", &[Any, Any, Bool], |call| Ok(call.any(usize::from(!call.any(2).is_true())).clone())),
+    fixed("ternary", &[Any, Any, Bool], |call| {
+        Ok(if call.any(2).is_true() { call.any(0) } else { call.any(1) }.clone())
+    }),
     fixed("fail", &[Text], |call| Err(format!("{:.1024}", String::from_utf8_lossy(call.bytes(0)?)))),
     fixed("atoi", &[Text], |call| Ok(Value::int(atoi(call.bytes(0)?)))),
     fixed("int", &[Any], |call| to_int(call, 0).map(Value::int)),
@@ -48,7 +52,8 @@ fn is_among(call: &Call, names: &[&str]) -> Result<Value> {
     Ok(Value::Bool(names.iter().any(|name| name.as_bytes() == wanted)))
 }
 
-/// Out of range, it is the nearest `int`.
+/// Go's `strconv.Atoi`, ignoring its error: invalid text gives 0, and a number that is out of range gives the nearest
+/// `int`.
 fn atoi(bytes: &[u8]) -> i64 {
     let is_negative = bytes.starts_with(b"-");
     let digits = bytes.strip_prefix(if is_negative { b"-" } else { b"+" }).unwrap_or(bytes);
@@ -63,7 +68,7 @@ fn atoi(bytes: &[u8]) -> i64 {
     (if is_negative { -magnitude } else { magnitude }).clamp(i64::MIN.into(), i64::MAX.into()) as i64
 }
 
-/// What is no number is 0.
+/// Converts any argument to an integer as sprig does. A value that is not a number gives 0.
 pub fn to_int(call: &Call, position: usize) -> Result<i64> {
     Ok(match call.any(position) {
         Value::Bool(flag) => (*flag).into(),
@@ -96,7 +101,7 @@ pub fn to_float(call: &Call, position: usize) -> Result<f64> {
     })
 }
 
-/// What is no list counts as a list of itself. Nils are dropped.
+/// Formats each item of a list, dropping nils. Any other value is treated as a list of one item.
 pub fn to_strings(call: &Call, position: usize) -> Result<Vec<Vec<u8>>> {
     match call.any(position) {
         Value::List(_) => call.plain_each(&call.items(position)?),

@@ -1,4 +1,5 @@
-//! Sprig's dicts. `set`, `unset` and the merges change their first argument, wherever else it is held.
+//! Sprig's dict functions. `set`, `unset` and the merges change their first argument in place, so every variable that
+//! refers to that dict sees the change.
 
 use std::collections::BTreeMap;
 
@@ -96,7 +97,8 @@ fn merge_all(call: &Call, overwrites: bool) -> Result<Value> {
     Ok(merged)
 }
 
-/// Without `overwrites`, only what is empty gives way, and `false` and `0` are empty.
+/// Merges `source` into `target`. Unless `overwrites` is set, only empty values are replaced. `false` and `0` count as
+/// empty.
 fn merge(target: &Map, source: &Map, overwrites: bool, budget: &Budget, depth: usize) -> Result<()> {
     budget.visit(depth)?;
     for (key, new) in source.snapshot(budget)? {
@@ -137,7 +139,7 @@ fn copy(value: &Value, budget: &Budget, depth: usize) -> Result<Value> {
             let entries = map.snapshot(budget)?.into_iter().map(|(key, value)| Ok((key, child(&value)?)));
             Ok(Value::map(map.of, entries.collect::<Result<_>>()?))
         }
-        // Go's copy has lost all of its fields.
+        // In Go, the copy of a version loses all of its fields.
         Value::Version(_) => Err("copying a version is not supported".into()),
         _ => Ok(value.clone()),
     }

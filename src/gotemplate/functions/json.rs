@@ -1,4 +1,4 @@
-//! Sprig's JSON, as `encoding/json` writes and reads it.
+//! Sprig's JSON functions, which write and read JSON as Go's `encoding/json` does.
 
 use serde::de::IgnoredAny;
 
@@ -21,14 +21,14 @@ pub const FUNCTIONS: &[Function] = &[
     fixed("mustFromJson", &[Text], |call| read(call)?.ok_or_else(|| "the text is not JSON".into())),
 ];
 
-/// None if the text is not JSON.
+/// Returns `None` if the text is not JSON.
 fn read(call: &Call) -> Result<Option<Value>> {
     let text = call.text(0)?;
     let count = |marks: &[char]| text.matches(marks).count();
     call.budget.spend(count(&[',', '[']) + count(&['{']) * Map::STEPS)?;
     match serde_json::from_str(text) {
         Ok(json) => Value::from_json(&json).map(Some),
-        // Go makes something of these, so nil would be the wrong answer.
+        // Go parses such text successfully, so returning nil would differ from Go.
         Err(_) if serde_json::from_str::<IgnoredAny>(text).is_ok() => {
             Err("JSON with too deep nesting, too large a number or a lone surrogate is not supported".into())
         }
@@ -48,7 +48,7 @@ fn must_write(call: &Call, style: Style) -> Result<Value> {
     write(call, style)?.ok_or_else(|| "JSON has no infinity or NaN".into())
 }
 
-/// None if a number is not finite.
+/// Returns `None` if the value contains a number that is not finite.
 fn write(call: &Call, style: Style) -> Result<Option<Value>> {
     let mut writer = Writer { output: Buffer::default(), style, budget: call.budget, is_finite: true };
     writer.value(call.any(0), 0)?;

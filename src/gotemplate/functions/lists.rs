@@ -1,4 +1,5 @@
-//! Sprig's lists. A function and its `must` twin differ only in how Go reports the error.
+//! Sprig's list functions. A function and its `must` variant share their code, as they differ only in how Go reports an
+//! error.
 
 use super::call::Parameter::{Any, Int};
 use super::call::{Call, Function, fixed, variadic};
@@ -59,7 +60,7 @@ fn sort(call: &Call) -> Result<Value> {
     if unsorted.of != ListOf::Strings {
         return Ok(Value::strings(sorted));
     }
-    // Sprig sorts a list of this type in place, which shows in every variable that holds it.
+    // Sprig sorts a `[]string` in place, so every variable that refers to the list sees the new order.
     unsorted.items.replace(sorted.into_iter().map(Value::string).collect());
     Ok(call.any(0).clone())
 }
@@ -97,8 +98,12 @@ fn compact(call: &Call) -> Result<Value> {
 }
 
 fn contains(call: &Call, items: &[Value], wanted: &Value) -> Result<bool> {
-    let mut results = items.iter().map(|item| deep_equal(item, wanted, call.budget, 0));
-    results.find(|result| *result != Ok(false)).unwrap_or(Ok(false))
+    for item in items {
+        if deep_equal(item, wanted, call.budget, 0)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn unique(call: &Call) -> Result<Value> {

@@ -56,7 +56,8 @@ fn division(call: &Call, divide: fn(i64, i64) -> i64) -> Result<Value> {
     if to_int(call, 1)? == 0 { Err(DIVISION_BY_ZERO.into()) } else { integers(call, divide) }
 }
 
-/// With a negative `direction`, the least. Infinity beats NaN, which beats all else.
+/// The greatest argument, or the least if `direction` is -1. As in Go, an infinity in that direction is the result even
+/// if there is a NaN. Otherwise any NaN makes the result NaN.
 fn greatest(call: &Call, direction: f64) -> Result<Value> {
     let mut greatest = f64::NEG_INFINITY;
     for position in 0..call.arguments.len() {
@@ -73,7 +74,7 @@ fn greatest(call: &Call, direction: f64) -> Result<Value> {
 /// The fraction keeps its sign when it is compared with the threshold, so negative numbers round down.
 fn round(call: &Call) -> Result<Value> {
     let places = call.int(1)?;
-    // Larger powers of ten are inexact, each library's in its own way.
+    // Larger powers of ten are not exact as floats, and each maths library rounds them differently.
     if places.unsigned_abs() > 22 {
         return Err("more than 22 places are not supported".into());
     }
@@ -84,7 +85,7 @@ fn round(call: &Call) -> Result<Value> {
     Ok(Value::Float(if scaled.fract() >= threshold { scaled.ceil() } else { scaled.floor() } / scale))
 }
 
-/// Without `end`. Empty if `step` does not lead there.
+/// The numbers from `start` up to but not including `end`. It is empty if `step` does not lead towards `end`.
 fn sequence(call: &Call, start: i64, end: i64, step: i64) -> Result<Vec<i64>> {
     let distance = i128::from(end) - i128::from(start);
     if step == 0 || distance.signum() != step.signum().into() {
@@ -138,7 +139,7 @@ impl Decimal {
         })
     }
 
-    /// For an exponent that is not above its own.
+    /// The units that express this number with the given exponent, which must not be above `self.exponent`.
     fn units_at(&self, exponent: i32) -> BigInt {
         &self.units * BigInt::from(10).pow(self.exponent.abs_diff(exponent))
     }

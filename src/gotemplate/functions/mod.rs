@@ -35,8 +35,8 @@ const SPRIG: [&[Function]; 11] = [
     strings::FUNCTIONS,
 ];
 
-/// The rest of sprig: chance, cryptography, time, the environment and URLs.
-const LEFT_OUT: &str = "ago bcrypt buildCustomCert date dateInZone dateModify date_in_zone date_modify \
+/// The sprig functions that are not supported: those for randomness, cryptography, time, the environment and URLs.
+const UNSUPPORTED: &str = "ago bcrypt buildCustomCert date dateInZone dateModify date_in_zone date_modify \
     decryptAES derivePassword duration durationRound encryptAES env expandenv genCA genCAWithKey genPrivateKey \
     genSelfSignedCert genSelfSignedCertWithKey genSignedCert genSignedCertWithKey getHostByName htmlDate \
     htmlDateInZone htpasswd mustDateModify mustToDate must_date_modify now randAlpha randAlphaNum randAscii \
@@ -51,7 +51,7 @@ pub fn find(name: &str, dialect: Dialect) -> Result<&'static Function> {
         (Some(function), _) if dialect == Dialect::Patch => Ok(function),
         (_, Some(function)) => Ok(function),
         (Some(_), _) => Err(format!("function \"{name}\" is sprig's, and only patches have sprig")),
-        _ if LEFT_OUT.split(' ').any(|left_out| left_out == name) => {
+        _ if UNSUPPORTED.split(' ').any(|unsupported| unsupported == name) => {
             Err(format!("function \"{name}\" is in sprig, but Capstan does not support it"))
         }
         _ => Err(format!("function \"{name:.64}\" is not defined")),

@@ -1,4 +1,4 @@
-//! Sprig's paths. The `os` functions are those of Linux.
+//! Sprig's path functions. Those that start with `os` behave as they do on Linux.
 
 use super::call::Parameter::Text;
 use super::call::{Call, Function, fixed};

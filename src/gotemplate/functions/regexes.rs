@@ -20,18 +20,19 @@ const MAX_COMPILED_BYTES: usize = 1 << 20;
 const MAX_PATTERN_NESTING: u32 = 50;
 /// Go's own limit, on the product of nested counts.
 const MAX_REPEAT: u32 = 1000;
-/// Allows a rendering about 100 different patterns.
+/// The cost of compiling a pattern. It allows about 100 different patterns in one rendering.
 const STEPS_TO_COMPILE: usize = 10_000;
 /// Three bytes can name a Unicode class of hundreds of ranges.
 const STEPS_PER_PATTERN_BYTE: usize = 50;
-/// [`STEPS_TO_COMPILE`] pays for the memory of a pattern up to this size.
+/// [`STEPS_TO_COMPILE`] covers the memory of a compiled pattern up to this size.
 const SMALL_COMPILED_BYTES: usize = 64 << 10;
 const STEPS_FOR_LARGE_PATTERN: usize = 90_000;
-/// Not worded as "invalid": a few things that Go takes, such as a repeated group name, end here too.
+/// The message says "or not supported" because a few patterns that Go accepts, such as one with a repeated group name,
+/// get it too.
 const REFUSED: &str = "the regular expression is invalid or not supported";
 
 pub const FUNCTIONS: &[Function] = &[
-    // As in sprig, false for a pattern that Go would refuse. For one that only we might refuse, an error.
+    // As in sprig, a pattern that Go would refuse gives false. A pattern that only Capstan might refuse gives an error.
     fixed("regexMatch", &[Text, Text], |call| {
         call.budget.spend(source(call)?.len())?;
         if translate(source(call)?).is_none() { Ok(Value::Bool(false)) } else { is_match(call) }
@@ -58,13 +59,13 @@ pub const FUNCTIONS: &[Function] = &[
     }),
 ];
 
-/// Those that a rendering has compiled, so that a loop pays for each once.
+/// The patterns that this rendering has compiled, so that a loop compiles each only once.
 #[derive(Default)]
 pub struct Patterns(RefCell<HashMap<String, Rc<Pattern>>>);
 
 struct Pattern {
     regex: Regex,
-    /// About how many states one byte of text can keep busy.
+    /// An estimate of the work for each byte of text: how many of the automaton's states can be active at once.
     weight: usize,
     longest_match: Option<usize>,
 }
@@ -100,6 +101,7 @@ impl Pattern {
     }
 }
 
+/// How many times the root of `tree` repeats. Without an upper bound, this is the lower bound. It is at least 1.
 fn count(tree: &Hir) -> u32 {
     match tree.kind() {
         HirKind::Repetition(repetition) => repetition.max.unwrap_or(repetition.min).max(1),
@@ -107,6 +109,7 @@ fn count(tree: &Hir) -> u32 {
     }
 }
 
+/// The greatest product of nested repetition counts.
 fn repeats(tree: &Hir) -> u32 {
     tree.kind().subs().iter().map(repeats).max().unwrap_or(1).saturating_mul(count(tree))
 }
@@ -123,19 +126,22 @@ fn source<'a>(call: &'a Call) -> Result<&'a str> {
     source.ok_or_else(|| format!("the regular expression exceeds the limit of {MAX_PATTERN_BYTES} bytes"))
 }
 
-/// The first `most` matches of the first argument in the second.
+/// Calls `visit` with the first `limit` matches of the pattern (argument 0) in the text (argument 1).
 fn each_match<'a>(
     call: &'a Call,
-    most: usize,
+    limit: usize,
     mut visit: impl FnMut(Captures<'a>) -> Result<()>,
 ) -> Result<()> {
     let (source, text) = (source(call)?, call.text(1)?);
     let known = call.patterns.0.borrow().get(source).cloned();
-    let pattern = known.map_or_else(|| Pattern::compile(source, call.budget).map(Rc::new), Ok)?;
+    let pattern = match known {
+        Some(pattern) => pattern,
+        None => Rc::new(Pattern::compile(source, call.budget)?),
+    };
     call.patterns.0.borrow_mut().insert(source.to_owned(), pattern.clone());
     let pay = |bytes: usize| call.budget.spend_bytes(bytes.saturating_mul(pattern.weight));
     pay(text.len())?;
-    for captures in pattern.regex.captures_iter(text).take(most) {
+    for captures in pattern.regex.captures_iter(text).take(limit) {
         // A search may have read far past its match, and the next reads all of that again.
         let remaining = text.len() - captures.get_match().end();
         pay(remaining.min(pattern.longest_match.unwrap_or(usize::MAX)))?;
@@ -145,9 +151,9 @@ fn each_match<'a>(
     Ok(())
 }
 
-fn matches<'a>(call: &'a Call, most: usize) -> Result<Vec<regex::Match<'a>>> {
+fn matches<'a>(call: &'a Call, limit: usize) -> Result<Vec<regex::Match<'a>>> {
     let mut found = Vec::new();
-    each_match(call, most, |captures| {
+    each_match(call, limit, |captures| {
         found.push(captures.get_match());
         Ok(())
     })?;
@@ -162,22 +168,22 @@ fn find(call: &Call) -> Result<Value> {
     Ok(Value::string(matches(call, 1)?.first().map_or("", regex::Match::as_str)))
 }
 
-/// A negative count is no limit.
-fn most(call: &Call) -> Result<usize> {
+/// The limit on the number of results, from argument 2. A negative number means no limit.
+fn result_limit(call: &Call) -> Result<usize> {
     Ok(call.int(2)?.try_into().unwrap_or(usize::MAX))
 }
 
 fn find_all(call: &Call) -> Result<Value> {
-    Ok(match matches(call, most(call)?)? {
+    Ok(match matches(call, result_limit(call)?)? {
         found if found.is_empty() => Value::nil_list(ListOf::Strings),
         found => Value::strings(found.iter().map(regex::Match::as_str)),
     })
 }
 
 fn split(call: &Call) -> Result<Value> {
-    let (text, most) = (call.text(1)?, most(call)?);
-    let separators = matches(call, most)?;
-    if most == 0 {
+    let (text, limit) = (call.text(1)?, result_limit(call)?);
+    let separators = matches(call, limit)?;
+    if limit == 0 {
         return Ok(Value::nil_list(ListOf::Strings));
     }
     if text.is_empty() && call.any(0).is_true() {
@@ -187,7 +193,7 @@ fn split(call: &Call) -> Result<Value> {
     let mut parts = Vec::new();
     let mut start = 0;
     let cuts = separators.iter().filter(|separator| separator.end() > 0 && separator.start() < text.len());
-    for separator in cuts.take(most - 1) {
+    for separator in cuts.take(limit - 1) {
         parts.push(&text[start..separator.start()]);
         start = separator.end();
     }
@@ -210,7 +216,8 @@ fn replace(call: &Call, write: fn(&str, &Captures, &mut Buffer) -> Result<()>) -
     Ok(Value::string(output.into_bytes()))
 }
 
-/// `$1x` is the group named `1x`, and a group that does not exist is empty.
+/// Writes a replacement, expanding `$1` and `${name}` as Go does. `$1x` means the group named `1x`, and a group that
+/// does not exist is empty.
 fn expand(mut rest: &str, captures: &Captures, output: &mut Buffer) -> Result<()> {
     while let Some((before, after)) = rest.split_once('$') {
         output.push(before)?;

@@ -1,4 +1,5 @@
-//! Sprig's versions and their methods. The `semver` crate is stricter: here `v1.02` is a version.
+//! Sprig's `semver` functions, and the methods of a version. The `semver` crate is too strict for these, as sprig
+//! accepts `v1.02`.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -21,7 +22,7 @@ pub const FUNCTIONS: &[Function] = &[
     fixed("semverCompare", &[Text, Text], |call| {
         let (constraint, version) = (call.text(0)?, Version::parse(call.text(1)?).ok_or(INVALID)?);
         call.budget.spend(constraint.len())?;
-        constraint::admits(constraint, &version)
+        constraint::is_satisfied_by(constraint, &version)
             .map(Value::Bool)
             .ok_or_else(|| "the constraint is invalid".into())
     }),
@@ -72,7 +73,8 @@ pub struct Version {
     pub prerelease: String,
     metadata: String,
     original: String,
-    /// `semver` gives a pointer, and its methods give values, which have fewer methods.
+    /// Whether the Go value is a pointer, as the result of `semver` is. A version that a method returns is not, and so
+    /// lacks [`POINTER_METHODS`].
     pub is_pointer: bool,
 }
 
@@ -97,10 +99,19 @@ impl Version {
         rank(self).cmp(&rank(other)).then_with(|| self.identifiers().cmp(other.identifiers()))
     }
 
-    /// Numbers come before words, as `Ok` comes before `Err`.
-    fn identifiers(&self) -> impl Iterator<Item = std::result::Result<u64, &str>> {
-        self.prerelease.split('.').map(|identifier| identifier.parse().map_err(|_| identifier))
+    /// The parts of the prerelease, in a form that sorts in order of precedence.
+    fn identifiers(&self) -> impl Iterator<Item = Identifier<'_>> {
+        self.prerelease
+            .split('.')
+            .map(|identifier| identifier.parse().map_or(Identifier::Word(identifier), Identifier::Number))
     }
+}
+
+/// One dot-separated part of a prerelease. The derived order puts numbers before words, as semver requires.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Identifier<'a> {
+    Number(u64),
+    Word(&'a str),
 }
 
 impl fmt::Display for Version {
@@ -113,7 +124,7 @@ impl fmt::Display for Version {
     }
 }
 
-/// The numbers, still unread, the prerelease and the metadata.
+/// Splits a version into three texts: the dotted numbers, the prerelease and the build metadata.
 pub fn split(text: &str) -> Option<(&str, &str, &str)> {
     fn cut(text: &str, mark: char) -> Option<(&str, &str)> {
         text.split_once(mark).map_or(Some((text, "")), |parts| is_dotted(parts.1).then_some(parts))
@@ -150,6 +161,7 @@ fn order(call: &Call) -> Result<Ordering> {
     Ok(version(call, 0)?.precedence(version(call, 1)?))
 }
 
+/// Increments the major (0), minor (1) or patch (2) number.
 fn increase(call: &Call, position: usize) -> Result<Value> {
     let old = version(call, 0)?;
     let mut numbers = old.numbers;
@@ -159,6 +171,7 @@ fn increase(call: &Call, position: usize) -> Result<Value> {
     derived(Version { numbers, prerelease: String::new(), metadata: String::new(), ..old.clone() })
 }
 
+/// The value that a method returns for a changed version. Its original text is rewritten, keeping any leading `v`.
 fn derived(version: Version) -> Result<Value> {
     let original = format!("{}{version}", if version.original.starts_with('v') { "v" } else { "" });
     Ok(Value::Version(Rc::new(Version { original, is_pointer: false, ..version })))

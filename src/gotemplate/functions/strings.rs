@@ -50,7 +50,9 @@ pub const FUNCTIONS: &[Function] = &[
     fixed("initials", &[Text], |call| {
         Ok(from_latin1(call.bytes(0)?.split(is_latin1_space).filter_map(<[u8]>::first)))
     }),
-    fixed("plural", &[Text, Text, Int], |call| Ok(call.any(usize::from(call.int(2)? != 1)).clone())),
+    fixed("plural", &[Text, Text, Int], |call| {
+        Ok(if call.int(2)? == 1 { call.any(0) } else { call.any(1) }.clone())
+    }),
     variadic("cat", &[Any], |call| spaced(call, <[u8]>::to_vec)),
     variadic("quote", &[Any], |call| spaced(call, |text| quote(text, '"', false).into_bytes())),
     variadic("squote", &[Any], |call| spaced(call, |text| [b"'", text, b"'"].concat())),
@@ -62,7 +64,8 @@ pub const FUNCTIONS: &[Function] = &[
     }),
 ];
 
-/// Two of sprig's functions take each byte for a character, and so garble all but ASCII.
+/// Sprig's `nospace` and `initials` treat each byte as a character, which garbles text that is not ASCII. This does the
+/// same.
 fn from_latin1<'a>(bytes: impl Iterator<Item = &'a u8>) -> Value {
     Value::string(bytes.copied().map(char::from).collect::<String>())
 }
@@ -76,25 +79,28 @@ fn trim_all(call: &Call) -> Result<Value> {
     Ok(Value::string(call.text(1)?.trim_matches(|character| unwanted.contains(&character))))
 }
 
-fn spaced(call: &Call, dress: fn(&[u8]) -> Vec<u8>) -> Result<Value> {
-    join(call.plain_each(call.rest(0))?.iter().map(|text| dress(text)), b" ").map(Value::string)
+/// Joins the arguments that are not nil with spaces, after applying `transform` to each.
+fn spaced(call: &Call, transform: fn(&[u8]) -> Vec<u8>) -> Result<Value> {
+    join(call.plain_each(call.rest(0))?.iter().map(|text| transform(text)), b" ").map(Value::string)
 }
 
-/// At the first argument. An empty one splits between characters.
-fn split<'a>(call: &'a Call, position: usize, most: usize) -> Result<Vec<&'a [u8]>> {
+/// Splits the argument at `position` into at most `max_parts` parts. The separator is the first argument, and an empty
+/// one splits between characters.
+fn split<'a>(call: &'a Call, position: usize, max_parts: usize) -> Result<Vec<&'a [u8]>> {
     let (separator, whole) = (call.bytes(0)?, call.bytes(position)?);
     let parts = if separator.is_empty() {
-        let mut parts: Vec<&[u8]> = characters(whole).take(most).map(|(_, bytes)| bytes).collect();
+        let mut parts: Vec<&[u8]> = characters(whole).take(max_parts).map(|(_, bytes)| bytes).collect();
         if let Some((last, earlier)) = parts.split_last_mut() {
             *last = &whole[earlier.iter().map(|part| part.len()).sum()..];
         }
         parts
     } else {
-        text::split(whole, separator, most)
+        text::split(whole, separator, max_parts)
     };
     call.budget.spend(parts.len()).map(|()| parts)
 }
 
+/// A dict with the keys `_0`, `_1` and so on.
 fn numbered(parts: Vec<&[u8]>) -> Value {
     let entry =
         |(position, part): (usize, &[u8])| (format!("_{position}").as_bytes().into(), Value::string(part));
@@ -110,7 +116,7 @@ fn replace(call: &Call) -> Result<Value> {
     join(parts, call.bytes(1)?).map(Value::string)
 }
 
-/// As often as the first argument says.
+/// Repeats `bytes` as many times as the first argument says.
 fn repeat(call: &Call, bytes: &[u8]) -> Result<Vec<u8>> {
     let mut repeated = Buffer::default();
     repeated.repeat(bytes, call.int(0)?.try_into().map_err(|_| "the count is negative")?)?;
@@ -132,7 +138,7 @@ fn substring(call: &Call) -> Result<Value> {
     part.map(Value::string).ok_or_else(|| "the bounds are out of range".into())
 }
 
-/// To `width` bytes with its ellipses, keeping the byte at `offset`.
+/// Shortens the text to `width` bytes, including the ellipses. The byte at `offset` stays in the result.
 fn abbreviate(whole: &[u8], offset: i64, width: i64) -> Value {
     let least = if offset > 0 { 7 } else { 4 };
     if width < least || whole.len() as i64 <= width {

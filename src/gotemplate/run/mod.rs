@@ -1,4 +1,4 @@
-//! Runs a template's blocks.
+//! Executes a template's syntax tree. This file has the control structures, and `pipelines.rs` has the expressions.
 
 mod pipelines;
 
@@ -11,7 +11,7 @@ use crate::value::Value;
 use crate::{Dialect, Result, format};
 
 pub fn render(definitions: &Definitions, dialect: Dialect, data: Value) -> Result<Vec<u8>> {
-    let mut run = Run {
+    let mut executor = Executor {
         definitions,
         dialect,
         context: Context::new(Budget::for_dialect(dialect)),
@@ -20,18 +20,18 @@ pub fn render(definitions: &Definitions, dialect: Dialect, data: Value) -> Resul
         line: 1,
         depth: 0,
     };
-    match run.include(MAIN, if data.is_nil() { Value::nil_map() } else { data }) {
-        Ok(()) => Ok(run.output.into_bytes()),
-        Err(cause) => Err(format!("line {}: {cause}", run.line)),
+    match executor.call_template(MAIN, if data.is_nil() { Value::nil_map() } else { data }) {
+        Ok(()) => Ok(executor.output.into_bytes()),
+        Err(cause) => Err(format!("line {}: {cause}", executor.line)),
     }
 }
 
-struct Run<'a> {
+struct Executor<'a> {
     definitions: &'a Definitions,
     dialect: Dialect,
     context: Context,
     output: Buffer,
-    /// The innermost is last.
+    /// The variables in scope, innermost last.
     variables: Vec<(Variable, Value)>,
     line: usize,
     depth: usize,
@@ -39,12 +39,12 @@ struct Run<'a> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Flow {
-    Onward,
+    Normal,
     Break,
     Continue,
 }
 
-impl Run<'_> {
+impl Executor<'_> {
     fn nested<T>(&mut self, run: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.depth == MAX_RUN_DEPTH {
             return Err(format!("blocks and template calls exceed the limit of {MAX_RUN_DEPTH} levels"));
@@ -63,14 +63,14 @@ impl Run<'_> {
     }
 
     fn nodes(&mut self, nodes: &[Node], dot: &Value) -> Result<Flow> {
-        self.nested(|run| {
+        self.nested(|executor| {
             for node in nodes {
-                let flow = run.node(node, dot)?;
-                if flow != Flow::Onward {
+                let flow = executor.node(node, dot)?;
+                if flow != Flow::Normal {
                     return Ok(flow);
                 }
             }
-            Ok(Flow::Onward)
+            Ok(Flow::Normal)
         })
     }
 
@@ -82,30 +82,30 @@ impl Run<'_> {
                 self.output.push(text)?;
             }
             Node::Action(pipeline) => self.action(pipeline, dot)?,
-            Node::Choice { sets_dot, branches, otherwise } => {
-                return self.scoped(|run| {
+            Node::Conditional { sets_dot, branches, otherwise } => {
+                return self.scoped(|executor| {
                     for (condition, body) in branches {
-                        let value = run.pipeline(condition, dot)?;
+                        let value = executor.pipeline(condition, dot)?;
                         if value.is_true() {
-                            return run.nodes(body, if *sets_dot { &value } else { dot });
+                            return executor.nodes(body, if *sets_dot { &value } else { dot });
                         }
                     }
-                    run.nodes(otherwise, dot)
+                    executor.nodes(otherwise, dot)
                 });
             }
             Node::Range { over, body, otherwise } => {
-                return self.scoped(|run| run.range(over, body, otherwise, dot));
+                return self.scoped(|executor| executor.range(over, body, otherwise, dot));
             }
-            Node::Include { line, name, dot: argument } => {
+            Node::TemplateCall { line, name, dot: argument } => {
                 let inner =
                     argument.as_ref().map_or(Ok(Value::Missing), |value| self.pipeline(value, dot))?;
                 self.line = *line;
-                self.include(name, inner)?;
+                self.call_template(name, inner)?;
             }
             Node::Break => return Ok(Flow::Break),
             Node::Continue => return Ok(Flow::Continue),
         }
-        Ok(Flow::Onward)
+        Ok(Flow::Normal)
     }
 
     fn action(&mut self, pipeline: &Pipeline, dot: &Value) -> Result<()> {
@@ -116,7 +116,7 @@ impl Run<'_> {
         }
     }
 
-    fn include(&mut self, name: &[u8], dot: Value) -> Result<()> {
+    fn call_template(&mut self, name: &[u8], dot: Value) -> Result<()> {
         self.context.budget.spend_bytes(name.len())?;
         let Some(body) = self.definitions.get(name) else {
             return Err(format!("template \"{:.64}\" is not defined", String::from_utf8_lossy(name)));
@@ -129,7 +129,7 @@ impl Run<'_> {
 
     fn range(&mut self, over: &Pipeline, body: &[Node], otherwise: &[Node], dot: &Value) -> Result<Flow> {
         let collection = self.pipeline(over, dot)?;
-        let rounds: Box<dyn Iterator<Item = (Value, Value)>> = match &collection {
+        let iterations: Box<dyn Iterator<Item = (Value, Value)>> = match &collection {
             Value::Missing => Box::new(std::iter::empty()),
             Value::List(list) => Box::new((0..).map_while(|position: usize| {
                 Some((Value::int(position as i64), list.items.borrow().get(position)?.clone()))
@@ -141,27 +141,28 @@ impl Run<'_> {
             Value::Int(..) if over.variables.len() > 1 => {
                 return Err("a range over an integer has only one variable".into());
             }
-            Value::Int(count, of) => Box::new((0..*count).map(|round| (Value::Nil, Value::Int(round, *of)))),
+            Value::Int(count, of) => Box::new((0..*count).map(|index| (Value::Nil, Value::Int(index, *of)))),
             other => return Err(format!("cannot range over {}", other.type_name())),
         };
-        let mut rounds = rounds.peekable();
-        if rounds.peek().is_none() {
-            // In Go a `break` here ends this range, although a `continue` goes to the one around it.
+        let mut iterations = iterations.peekable();
+        if iterations.peek().is_none() {
+            // In Go, a `break` in the `else` branch ends this range, but a `continue` there applies to the enclosing
+            // range.
             let flow = self.nodes(otherwise, dot)?;
-            return Ok(if flow == Flow::Break { Flow::Onward } else { flow });
+            return Ok(if flow == Flow::Break { Flow::Normal } else { flow });
         }
-        for (key, item) in rounds {
+        for (key, item) in iterations {
             self.context.budget.spend(1)?;
-            self.bind_round(over, [key, item.clone()])?;
-            if self.scoped(|run| run.nodes(body, &item))? == Flow::Break {
+            self.bind_variables(over, [key, item.clone()])?;
+            if self.scoped(|executor| executor.nodes(body, &item))? == Flow::Break {
                 break;
             }
         }
-        Ok(Flow::Onward)
+        Ok(Flow::Normal)
     }
 
-    /// A lone variable gets the item.
-    fn bind_round(&mut self, over: &Pipeline, key_and_item: [Value; 2]) -> Result<()> {
+    /// Sets the range's variables for one iteration. If there is only one variable, it gets the item and not the key.
+    fn bind_variables(&mut self, over: &Pipeline, key_and_item: [Value; 2]) -> Result<()> {
         let values = key_and_item.into_iter().skip(2 - over.variables.len());
         for (variable, value) in over.variables.iter().zip(values) {
             *self.variable(*variable)? = value;

@@ -1,12 +1,12 @@
 //! Computes the value of a pipeline.
 
-use super::Run;
+use super::Executor;
 use crate::functions::{self, Body, Function, Parameter};
 use crate::syntax::{Number, Operand, Pipeline, Term};
 use crate::value::Value;
 use crate::{Dialect, Result};
 
-/// What a command passes to its head.
+/// The arguments of a command: those written after its first operand, then the value piped into it.
 #[derive(Default)]
 struct Arguments<'a> {
     written: &'a [Operand],
@@ -19,13 +19,14 @@ impl Arguments<'_> {
     }
 }
 
-impl Run<'_> {
+impl Executor<'_> {
     pub(super) fn pipeline(&mut self, pipeline: &Pipeline, dot: &Value) -> Result<Value> {
         let mut piped = None;
         for command in &pipeline.commands {
             self.line = command.line;
             let value = self.operand(&command.head, dot, Arguments { written: &command.arguments, piped })?;
-            // Hence `(.null).key` is no error, although `.null.key` is.
+            // As in Go, a command's nil result becomes a missing value. So `(.null).key` is not an error, although
+            // `.null.key` is.
             piped = Some(if value.is_nil() { Value::Missing } else { value });
         }
         self.line = pipeline.line;
@@ -65,7 +66,7 @@ impl Run<'_> {
                 self.context.budget.spend_bytes(bytes.len()).map(|()| Value::string(bytes))
             }
             Term::Variable(variable) => self.variable(*variable).cloned(),
-            Term::Group(pipeline) => self.nested(|run| run.pipeline(pipeline, dot)),
+            Term::Group(pipeline) => self.nested(|executor| executor.pipeline(pipeline, dot)),
         }
     }
 
@@ -108,8 +109,8 @@ impl Run<'_> {
                 None => arguments.piped.take().unwrap_or(Value::Missing),
             };
             self.line = line;
-            let value = function.admit(position, value)?;
-            if matches!(function.body, Body::FirstThatIs(truth) if value.is_true() == truth) {
+            let value = function.check_argument(position, value)?;
+            if matches!(function.body, Body::ShortCircuit(truth) if value.is_true() == truth) {
                 return Ok(value);
             }
             values.push(value);

@@ -6,31 +6,33 @@ use super::lexer::Token;
 use super::{MAIN, Node, Parser, Variable, literal};
 use crate::Result;
 
-/// What ended a list of nodes. After `Else`, its action is still open.
+/// What ended a list of nodes. After `Else`, the rest of the `{{ else` action has not been read yet.
 #[derive(PartialEq, Eq)]
-enum Ending {
+enum Terminator {
     Else,
     End,
-    Input,
+    EndOfInput,
 }
 
 impl Parser<'_> {
     pub(super) fn main(&mut self) -> Result<()> {
         match self.nodes()? {
-            (nodes, Ending::Input) => self.define(MAIN.to_vec(), nodes),
-            (_, Ending::Else) => Err("\"else\" belongs to no block".into()),
-            (_, Ending::End) => Err("\"end\" belongs to no block".into()),
+            (nodes, Terminator::EndOfInput) => self.define(MAIN.to_vec(), nodes),
+            (_, Terminator::Else) => Err("\"else\" belongs to no block".into()),
+            (_, Terminator::End) => Err("\"end\" belongs to no block".into()),
         }
     }
 
-    fn nodes(&mut self) -> Result<(Vec<Node>, Ending)> {
+    fn nodes(&mut self) -> Result<(Vec<Node>, Terminator)> {
         let mut nodes = Vec::new();
         loop {
             match self.next() {
-                Token::End => return Ok((nodes, Ending::Input)),
+                Token::End => return Ok((nodes, Terminator::EndOfInput)),
                 Token::Text(text) => nodes.push(Node::Text { line: self.line(), text: text.to_owned() }),
-                _ if self.skip_space().accept(Token::Word("else")) => return Ok((nodes, Ending::Else)),
-                _ if self.accept(Token::Word("end")) => return self.close().map(|()| (nodes, Ending::End)),
+                _ if self.skip_space().accept(Token::Word("else")) => return Ok((nodes, Terminator::Else)),
+                _ if self.accept(Token::Word("end")) => {
+                    return self.close().map(|()| (nodes, Terminator::End));
+                }
                 _ if self.depth == 0 && self.accept(Token::Word("define")) => {
                     let name = self.template_name()?;
                     self.close()?;
@@ -56,9 +58,9 @@ impl Parser<'_> {
         };
         self.next();
         match keyword {
-            "if" | "with" => self.scoped(|parser| parser.choice(keyword)),
+            "if" | "with" => self.scoped(|parser| parser.conditional(keyword)),
             "range" => self.scoped(Self::range),
-            "template" | "block" => self.include(keyword == "block"),
+            "template" | "block" => self.template_call(keyword == "block"),
             _ if !self.is_in_range => Err(format!("\"{keyword}\" is outside a range")),
             _ => self.close().map(|()| if keyword == "break" { Node::Break } else { Node::Continue }),
         }
@@ -71,11 +73,11 @@ impl Parser<'_> {
         node
     }
 
-    /// The nodes, and whether an `else` follows them.
+    /// Parses the body of a block. Returns its nodes, and whether an `else` ended it.
     fn branch(&mut self) -> Result<(Vec<Node>, bool)> {
         match self.nodes()? {
-            (_, Ending::Input) => Err("a block has no \"end\"".into()),
-            (nodes, ending) => Ok((nodes, ending == Ending::Else)),
+            (_, Terminator::EndOfInput) => Err("a block has no \"end\"".into()),
+            (nodes, terminator) => Ok((nodes, terminator == Terminator::Else)),
         }
     }
 
@@ -90,7 +92,7 @@ impl Parser<'_> {
         if has_else { self.close().and_then(|()| self.last_branch()) } else { Ok(Vec::new()) }
     }
 
-    fn choice(&mut self, keyword: &str) -> Result<Node> {
+    fn conditional(&mut self, keyword: &str) -> Result<Node> {
         let mut branches = Vec::new();
         loop {
             let condition = self.pipeline(Token::Close, 1)?;
@@ -98,7 +100,7 @@ impl Parser<'_> {
             branches.push((condition, body));
             if !(has_else && self.skip_space().accept(Token::Word(keyword))) {
                 let otherwise = self.otherwise(has_else)?;
-                return Ok(Node::Choice { sets_dot: keyword == "with", branches, otherwise });
+                return Ok(Node::Conditional { sets_dot: keyword == "with", branches, otherwise });
             }
         }
     }
@@ -111,14 +113,14 @@ impl Parser<'_> {
         Ok(Node::Range { over, body, otherwise: self.otherwise(has_else)? })
     }
 
-    fn include(&mut self, is_block: bool) -> Result<Node> {
+    fn template_call(&mut self, is_block: bool) -> Result<Node> {
         let (line, name) = (self.line(), self.template_name()?);
         let has_dot = is_block || !self.skip_space().accept(Token::Close);
         let dot = has_dot.then(|| self.pipeline(Token::Close, 1)).transpose()?;
         if is_block {
             self.definition(name.clone())?;
         }
-        Ok(Node::Include { line, name, dot })
+        Ok(Node::TemplateCall { line, name, dot })
     }
 
     fn template_name(&mut self) -> Result<Vec<u8>> {
@@ -135,14 +137,15 @@ impl Parser<'_> {
         self.define(name, body)
     }
 
-    /// A blank definition gives way to any other.
+    /// Records a named template. As in Go, a blank definition may be replaced by another, and never replaces one that
+    /// is not blank.
     fn define(&mut self, name: Vec<u8>, body: Vec<Node>) -> Result<()> {
         let is_blank =
             body.iter().all(|node| matches!(node, Node::Text { text, .. } if text.trim().is_empty()));
-        if !is_blank && !self.settled.insert(name.clone()) {
+        if !is_blank && !self.non_blank_names.insert(name.clone()) {
             return Err(format!("template \"{:.64}\" is defined twice", String::from_utf8_lossy(&name)));
         }
-        if !is_blank || !self.settled.contains(&name) {
+        if !is_blank || !self.non_blank_names.contains(&name) {
             self.definitions.insert(name, body);
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Tokens. Comments and trimmed space end here.
+//! Splits a template into tokens. Comments, and the white space that `{{-` and `-}}` trim, produce no token.
 
 use std::fmt;
 
@@ -6,9 +6,9 @@ use crate::Result;
 use crate::text::is_letter_or_digit;
 
 const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
-/// Only a bootstrap file's template, which may come from a Secret, is long enough to have more.
+/// Only the template of a bootstrap file, which may come from a Secret, can be long enough to exceed this.
 const MAX_TOKENS: usize = 100_000;
-/// With its part of the tree.
+/// The estimated memory of a token, including its share of the syntax tree.
 const BYTES_PER_TOKEN: usize = 256;
 const STEPS_PER_TOKEN: usize = 2;
 
@@ -20,7 +20,7 @@ pub enum Token<'a> {
     Space,
     /// A keyword or the name of a function.
     Word(&'a str),
-    /// With its dot.
+    /// A field's name, with its leading dot.
     Field(&'a str),
     Variable(&'a str),
     Number(&'a str),
@@ -46,6 +46,7 @@ impl fmt::Display for Token<'_> {
     }
 }
 
+/// Each token of `text`, with its line number.
 pub fn tokens(text: &str) -> Result<Vec<(Token<'_>, usize)>> {
     let mut lexer = Lexer { rest: text, line: 1, tokens: Vec::new() };
     while !lexer.rest.is_empty() {
@@ -104,6 +105,7 @@ impl<'a> Lexer<'a> {
         }
     }
 
+    /// Consumes `}}` or ` -}}` if it comes next, and returns whether it did.
     fn close(&mut self) -> bool {
         if self.rest.starts_with("}}") {
             self.take("}}".len());
@@ -149,7 +151,7 @@ impl<'a> Lexer<'a> {
         }
     }
 
-    /// Takes all that could belong to a number, and leaves it to the parser to say whether it is one.
+    /// Consumes every character that could be part of a number. The parser decides whether they form one.
     fn number(&mut self) -> &'a str {
         let after = self.rest.trim_start_matches(|next: char| is_in_name(next) || "+-.".contains(next));
         self.take(self.rest.len() - after.len())

@@ -1,21 +1,21 @@
-//! The values of numbers, strings and characters.
+//! Parses number, string and character literals.
 
 use std::str::Chars;
 
 use crate::Result;
 use crate::number::{parse_float, parse_integer, truncate};
 
-/// A literal has no type until it is used: `2.0` serves where an `int` is wanted.
+/// A number literal. As in Go, it has no type until it is used, so `2.0` is accepted as an `int` argument.
 #[derive(Clone, Copy)]
 pub struct Number {
     pub int: Option<i64>,
     pub float: f64,
-    /// Decides the type where any would do.
+    /// Whether the literal is a `float64`, and not an `int`, where either type is accepted.
     pub looks_like_float: bool,
 }
 
 pub fn number(text: &str) -> Result<Number> {
-    // Go takes the `e` of a signed hexadecimal integer for an exponent.
+    // The sign is deliberately not skipped: Go mistakes the `e` in a signed hexadecimal integer for an exponent.
     let is_hexadecimal = text.starts_with("0x") || text.starts_with("0X");
     let marks: &[char] = if is_hexadecimal { &['p', 'P'] } else { &['.', 'e', 'E', 'p', 'P'] };
     let looks_like_float = text.contains(marks);
@@ -57,6 +57,7 @@ pub fn string(quoted: &str) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// The value of one character or escape sequence in a quoted literal.
 enum Unit {
     Byte(u8),
     Character(char),

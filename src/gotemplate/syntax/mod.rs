@@ -1,4 +1,4 @@
-//! From a template's text to its tree.
+//! Parses a template's text into a syntax tree.
 
 mod blocks;
 mod lexer;
@@ -13,9 +13,10 @@ use crate::bounds::{check_nesting, check_size};
 use crate::functions::Function;
 use crate::{Dialect, Result};
 
-/// Upstream's name for the template itself, by which it can call itself.
+/// The name that upstream gives the top-level template. A template can call itself by this name.
 pub const MAIN: &[u8] = b"tpl";
 
+/// The body of each named template, including [`MAIN`].
 pub type Definitions = HashMap<Vec<u8>, Vec<Node>>;
 
 pub enum Node {
@@ -24,8 +25,9 @@ pub enum Node {
         text: String,
     },
     Action(Pipeline),
-    /// `if` or `with`, with all of its `else if` or `else with`. Flat, so that a long chain is not deep.
-    Choice {
+    /// An `if`, or a `with` if `sets_dot`. Its `else if` or `else with` branches are kept in a flat list, so that a
+    /// long chain does not count as deep nesting.
+    Conditional {
         sets_dot: bool,
         branches: Vec<(Pipeline, Vec<Node>)>,
         otherwise: Vec<Node>,
@@ -35,7 +37,7 @@ pub enum Node {
         body: Vec<Node>,
         otherwise: Vec<Node>,
     },
-    Include {
+    TemplateCall {
         line: usize,
         name: Vec<u8>,
         dot: Option<Pipeline>,
@@ -44,7 +46,7 @@ pub enum Node {
     Continue,
 }
 
-/// The number of a variable's name, so that a look-up costs the same however long the name is.
+/// A variable, identified by a number that stands for its name. A lookup then costs the same however long the name is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Variable(usize);
 
@@ -56,7 +58,7 @@ impl Variable {
 pub struct Pipeline {
     pub line: usize,
     pub variables: Vec<Variable>,
-    /// `=` and not `:=`.
+    /// Whether the variables are assigned with `=`, rather than declared with `:=`.
     pub assigns: bool,
     pub commands: Vec<Command>,
 }
@@ -91,7 +93,7 @@ pub fn parse(text: &str, dialect: Dialect) -> Result<Definitions> {
         position: 0,
         dialect,
         definitions: Definitions::new(),
-        settled: HashSet::new(),
+        non_blank_names: HashSet::new(),
         variables: HashMap::from([("$", Variable::ROOT)]),
         scope: vec![Variable::ROOT],
         is_in_range: false,
@@ -104,13 +106,13 @@ pub fn parse(text: &str, dialect: Dialect) -> Result<Definitions> {
 }
 
 struct Parser<'a> {
-    /// Each with its line.
+    /// Each token, with its line number.
     tokens: Vec<(Token<'a>, usize)>,
     position: usize,
     dialect: Dialect,
     definitions: Definitions,
     /// The names of the definitions that are not blank.
-    settled: HashSet<Vec<u8>>,
+    non_blank_names: HashSet<Vec<u8>>,
     variables: HashMap<&'a str, Variable>,
     scope: Vec<Variable>,
     is_in_range: bool,
@@ -128,6 +130,7 @@ impl<'a> Parser<'a> {
         token
     }
 
+    /// Consumes the next token if it is `token`, and returns whether it was.
     fn accept(&mut self, token: Token) -> bool {
         let is_next = self.peek() == token;
         self.position += usize::from(is_next);
@@ -139,7 +142,7 @@ impl<'a> Parser<'a> {
         self
     }
 
-    /// Of the token that was read last.
+    /// The line number of the token that was read last.
     fn line(&self) -> usize {
         self.tokens.get(self.position.saturating_sub(1)).or(self.tokens.last()).map_or(1, |(_, line)| *line)
     }

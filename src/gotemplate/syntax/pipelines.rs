@@ -1,4 +1,4 @@
-//! Parses what an action computes.
+//! Parses pipelines: the variable declarations and commands inside an action.
 
 use super::lexer::Token;
 use super::{Command, Operand, Parser, Pipeline, Term, Variable, literal};
@@ -6,10 +6,10 @@ use crate::bounds::MAX_VARIABLES;
 use crate::{Result, functions};
 
 impl<'a> Parser<'a> {
-    pub(super) fn pipeline(&mut self, closing: Token, most_variables: usize) -> Result<Pipeline> {
+    pub(super) fn pipeline(&mut self, closing: Token, max_variables: usize) -> Result<Pipeline> {
         let mut pipeline =
             Pipeline { line: self.line(), variables: Vec::new(), assigns: false, commands: Vec::new() };
-        self.declarations(&mut pipeline, most_variables)?;
+        self.declarations(&mut pipeline, max_variables)?;
         while !self.skip_space().accept(closing) {
             let command = self.command()?;
             let can_be_called = match command.head.term {
@@ -27,7 +27,7 @@ impl<'a> Parser<'a> {
         Ok(pipeline)
     }
 
-    fn declarations(&mut self, pipeline: &mut Pipeline, most: usize) -> Result<()> {
+    fn declarations(&mut self, pipeline: &mut Pipeline, max_variables: usize) -> Result<()> {
         loop {
             let start = self.skip_space().position;
             let (Token::Variable(name), Token::Symbol(symbol @ (":=" | "=" | ","))) =
@@ -41,7 +41,9 @@ impl<'a> Parser<'a> {
                 pipeline.assigns = symbol == "=";
                 return Ok(());
             }
-            if pipeline.variables.len() == most || !matches!(self.skip_space().peek(), Token::Variable(_)) {
+            if pipeline.variables.len() == max_variables
+                || !matches!(self.skip_space().peek(), Token::Variable(_))
+            {
                 return Err("unexpected \",\"".into());
             }
         }

@@ -1,4 +1,4 @@
-//! Refuses what our parser, which follows YAML 1.2, accepts and Go's either refuses or reads differently.
+//! Refuses YAML that Capstan's YAML 1.2 parser accepts, but that Go's YAML 1.1 parser refuses or reads differently.
 
 use serde_saphyr::granit_parser::{Event, ScalarStyle, Span, StructureStyle};
 
@@ -20,13 +20,13 @@ impl<'a> Checker<'a> {
         Self { text, checked: 0, is_flow: Vec::new(), has_begun: false }
     }
 
-    /// The error has the line.
+    /// Checks the whole text for characters that must be escaped. The error has the line number and a message.
     pub fn check_characters(&self) -> std::result::Result<(), (usize, &'static str)> {
         for (position, line) in self.text.split('\n').enumerate() {
-            // YAML 1.1 takes the first three for line breaks.
-            let is_refused = |own: char| {
-                matches!(own, '\u{85}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
-                    || own.is_control() && !matches!(own, '\t' | '\r')
+            // YAML 1.1 reads the first three of these characters as line breaks.
+            let is_refused = |character: char| {
+                matches!(character, '\u{85}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+                    || character.is_control() && !matches!(character, '\t' | '\r')
             };
             let line = if position == 0 { line.strip_prefix('\u{feff}').unwrap_or(line) } else { line };
             if line.contains(is_refused) {
@@ -49,7 +49,9 @@ impl<'a> Checker<'a> {
         self.has_begun |= matches!(event, Event::DocumentStart(..));
         match event {
             Event::Anchor(_, name)
-                if !name.chars().all(|own| own.is_ascii_alphanumeric() || "-_".contains(own)) =>
+                if !name
+                    .chars()
+                    .all(|character| character.is_ascii_alphanumeric() || "-_".contains(character)) =>
             {
                 return Err("an anchor's name may have only letters, digits, \"-\" and \"_\"".into());
             }
@@ -76,7 +78,7 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    /// The line and column, from 1, of the first tab that is used as indentation in the text that is yet to pass.
+    /// The line and column, counted from 1, of the first tab that is used as indentation in the lines not yet checked.
     pub fn next_tab(&self) -> Option<(usize, usize)> {
         let lines_passed = self.text.get(..self.checked)?.matches('\n').count();
         self.text.split('\n').enumerate().skip(lines_passed).find_map(|(index, line)| {

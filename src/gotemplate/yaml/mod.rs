@@ -14,12 +14,12 @@ use self::scalar::Scalar;
 use crate::Result;
 use crate::bounds::{Budget, check_nesting};
 
-/// The first document. The error is a line and a cause.
+/// Parses the first document in `text`. The error has a line number and a message.
 pub fn read(text: &str) -> std::result::Result<Value, (usize, String)> {
     read_at_most(text, weight::MAX_OBJECT_BYTES)
 }
 
-/// [`read`], for a document that may take `max_bytes` in memory.
+/// Like [`read`], with `max_bytes` as the limit on the memory that the document takes.
 pub fn read_at_most(text: &str, max_bytes: usize) -> std::result::Result<Value, (usize, String)> {
     let options = granit_parser::options! {
         block_scalar_eof_without_line_feed: true,
@@ -40,14 +40,14 @@ pub fn read_at_most(text: &str, max_bytes: usize) -> std::result::Result<Value, 
 }
 
 const INVALID: &str = "invalid YAML";
-/// Each byte of a copied string is one step more.
+/// The steps for copying one node. Each byte of a copied string costs one more.
 const STEPS_PER_COPY: usize = 10;
-/// Parsing takes about a step for this much of the result.
+/// Parsing counts as one step for each this many bytes of the result.
 const BYTES_PER_STEP: usize = 32;
 
 #[derive(Clone)]
 enum Node {
-    /// Not yet JSON, as a key is converted differently from a value.
+    /// A scalar is not converted to JSON until its use is known, because keys and values are converted differently.
     Scalar(Scalar),
     Collection(Value),
 }
@@ -73,10 +73,10 @@ struct Reader<'a> {
     events: Parser<'a, StrInput<'a>>,
     dialect: dialect::Checker<'a>,
     anchors: HashMap<usize, Node>,
-    /// Pays for the copies that anchors and aliases make.
+    /// Limits the copying that anchors and aliases cause.
     budget: Budget,
     line: usize,
-    /// Of all that has been read or copied so far.
+    /// The estimated memory of everything that has been read or copied so far.
     weight: usize,
     max_bytes: usize,
 }
@@ -92,7 +92,8 @@ impl<'a> Reader<'a> {
     }
 
     fn invalid_at(&mut self, marker: Marker, cause: &str) -> String {
-        // A tab is reported at the value before it or after it, which may be on another line.
+        // The parser reports a tab at the value before or after it, which may be on another line. So look for the tab
+        // itself.
         let tab = if cause == dialect::TAB { self.dialect.next_tab() } else { None };
         let (line, column) = tab.unwrap_or((marker.line(), marker.col() + 1));
         self.line = line;
@@ -113,7 +114,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Go drops without a word what is indented less than the top collection's first line, and all after it.
+    /// Reads the root node. After a root collection in block style, nothing more is read, because Go silently ignores
+    /// the text from the first line that is indented less than the collection.
     fn top_node(&mut self, event: Event) -> Result<Value> {
         let is_indented = matches!(
             event,
@@ -158,6 +160,7 @@ impl<'a> Reader<'a> {
         Ok(node)
     }
 
+    /// Adds `bytes` to the document's estimated memory, and fails if that is over the limit.
     fn grow(&mut self, bytes: usize) -> Result<()> {
         let before = self.weight;
         self.weight += bytes;
@@ -227,7 +230,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// It never quotes the text, which may be a Secret's.
+/// The message for a parser error. It never quotes the text, which may come from a Secret.
 fn cause_of(error: &ErrorKind) -> String {
     match error {
         ErrorKind::TabNotAllowed

@@ -1,4 +1,4 @@
-//! What a scalar means: YAML 1.1 as Go has it, with Go's syntax for numbers and no base 60.
+//! Decides the type of a scalar as Go's YAML 1.1 parser does: with Go's syntax for numbers, and no base-60 numbers.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
@@ -19,6 +19,7 @@ pub enum Scalar {
     String(String),
 }
 
+/// Whether the key is the merge key, `<<`.
 pub fn is_merge(key: &Event) -> bool {
     let Event::Scalar(text, style, _, tag) = key else { return false };
     text == "<<"
@@ -55,7 +56,8 @@ impl Scalar {
         }
     }
 
-    /// Upstream passes it on as JSON text, where a whole float such as `1e+06` becomes an integer.
+    /// Upstream converts YAML to JSON text and parses that again, which turns a whole float such as `1e+06` into an
+    /// integer. This does the same.
     pub fn into_json(self) -> Result<Value> {
         let number = match self {
             Self::Null => return Ok(Value::Null),
@@ -86,6 +88,7 @@ impl Scalar {
     }
 }
 
+/// The type and value of an unquoted scalar.
 fn resolve(text: &str) -> Scalar {
     match text {
         "" | "~" | "null" | "Null" | "NULL" => Scalar::Null,
