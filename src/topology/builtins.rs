@@ -1,4 +1,4 @@
-//! What patches can read: the Cluster's variables, a unit's overrides, and `builtin`.
+//! Builds the variables that patches can read: the Cluster's variables, a unit's overrides, and `builtin`.
 
 use capstan_api::names::annotation;
 use capstan_api::{MetaExt, TemplateMeta};
@@ -6,8 +6,9 @@ use serde_json::{Map, Value, json};
 
 use crate::unit::{Blueprint, Role};
 
-/// `own` is the unit's entry in `builtin`.
-pub(super) fn variables(blueprint: &Blueprint<'_>, role: Role<'_>, own: Value) -> Value {
+/// All variables for one unit's patches, by name. `unit_builtin` is the unit's entry in `builtin`, such as
+/// `builtin.controlPlane`.
+pub(super) fn variables(blueprint: &Blueprint<'_>, role: Role<'_>, unit_builtin: Value) -> Value {
     let topology = blueprint.topology;
     let (key, overrides) = match role {
         Role::Infrastructure => (None, [].as_slice()),
@@ -17,19 +18,20 @@ pub(super) fn variables(blueprint: &Blueprint<'_>, role: Role<'_>, own: Value) -
     };
     let mut builtin = json!({"cluster": cluster(blueprint)});
     if let Some(key) = key {
-        builtin[key] = own;
+        builtin[key] = unit_builtin;
     }
     let given = topology.variables.iter().chain(overrides).map(|it| (it.name.clone(), it.value.clone()));
     given.chain([("builtin".to_owned(), without_nulls(builtin))]).collect::<Map<String, Value>>().into()
 }
 
+/// The value of `builtin.cluster`.
 fn cluster(blueprint: &Blueprint<'_>) -> Value {
-    let (own, class) = (&blueprint.cluster.metadata, blueprint.class.metadata.key());
+    let (cluster, class) = (&blueprint.cluster.metadata, blueprint.class.metadata.key());
     let mut metadata = TemplateMeta {
-        labels: own.labels.clone().unwrap_or_default(),
-        annotations: own.annotations.clone().unwrap_or_default(),
+        labels: cluster.labels.clone().unwrap_or_default(),
+        annotations: cluster.annotations.clone().unwrap_or_default(),
     };
-    // These come and go by themselves, and a patch that copied them would replace Machines each time.
+    // Controllers add and remove these annotations. A patch that copied them would cause a rollout each time.
     metadata.annotations.retain(|key, _| {
         !key.starts_with(annotation::OWN_PREFIX)
             && ![annotation::UPGRADE_STEP, annotation::CONVERSION_DATA].contains(&key.as_str())
@@ -42,9 +44,9 @@ fn cluster(blueprint: &Blueprint<'_>) -> Value {
         "pods": listed(&network.pods.cidr_blocks),
     }));
     json!({
-        "name": own.name,
-        "namespace": own.namespace,
-        "uid": own.uid,
+        "name": cluster.name,
+        "namespace": cluster.namespace,
+        "uid": cluster.uid,
         "metadata": metadata,
         "topology": {
             "version": blueprint.topology.version,
@@ -56,7 +58,7 @@ fn cluster(blueprint: &Blueprint<'_>) -> Value {
     })
 }
 
-/// A template can tell a missing key from an empty one.
+/// Removes null fields, because a Go template treats a missing key differently from a key with no value.
 fn without_nulls(value: Value) -> Value {
     let Value::Object(fields) = value else { return value };
     let kept = fields.into_iter().filter(|(_, value)| !value.is_null());

@@ -1,4 +1,4 @@
-//! The control plane of any provider, through its contract.
+//! Builds the control plane unit. It sets only fields of the provider contract, so it works for any provider.
 
 use std::collections::BTreeMap;
 
@@ -7,34 +7,38 @@ use capstan_api::contract::{Contract, ExternalObject, Whole};
 use capstan_api::names::label;
 use serde_json::{Value, json};
 
-use crate::names::Names;
-use crate::objects::{self, Maker, merged};
+use crate::names::UnitNames;
+use crate::objects::{self, ObjectBuilder, merged};
 use crate::unit::{Blueprint, Part, Role, Unit, Wanted};
 use crate::{health_check, workers};
 
+/// `live` is the current control plane object, if it exists.
 pub(super) fn render(
     blueprint: &Blueprint<'_>,
     version: &str,
-    names: &Names,
+    names: &UnitNames,
     live: Option<&ExternalObject<Whole>>,
 ) -> Result<Unit, String> {
     let (class, entry) = (&blueprint.class.spec.control_plane, &blueprint.topology.control_plane);
     let role = Role::ControlPlane;
-    let extra =
-        merged(&objects::ownership(blueprint, role), &merged(&entry.part.metadata, &class.part.metadata));
-    let hosts = class.machine_infrastructure.as_ref().map(|it| &it.template_ref);
+    let extra = merged(
+        &objects::ownership_labels(blueprint, role),
+        &merged(&entry.part.metadata, &class.part.metadata),
+    );
+    let infrastructure = class.machine_infrastructure.as_ref().map(|it| &it.template_ref);
     let builtin = json!({
         "name": names.main,
         "version": version,
         "replicas": entry.part.replicas,
         "metadata": objects::instance_metadata(blueprint, role, &class.template_ref, &extra)?,
-        "machineTemplate": hosts.map(|_| json!({"infrastructureRef": {"name": names.part(Part::Hosts)}})),
+        "machineTemplate": infrastructure.map(|_| json!({"infrastructureRef": {"name": names.of_field(Part::Hosts)}})),
     });
-    let maker = Maker::new(blueprint, role, builtin);
-    let hosts = hosts.map(|reference| maker.copy(reference, names.part(Part::Hosts))).transpose()?;
-    let mut main = maker.instance(&class.template_ref, &names.main, &extra)?;
+    let builder = ObjectBuilder::new(blueprint, role, builtin);
+    let infrastructure =
+        infrastructure.map(|reference| builder.copy(reference, names.of_field(Part::Hosts))).transpose()?;
+    let mut main = builder.instance(&class.template_ref, &names.main, &extra)?;
 
-    // These come after the patches, which cannot change them.
+    // These fields are set after the patches have run, so that no patch can change them.
     let template = blueprint.template(&class.template_ref)?;
     let contract = template.instance.as_ref().map_or(Contract::V1Beta2, |kind| kind.contract);
     let mut fields = vec![
@@ -45,18 +49,18 @@ pub(super) fn render(
     let mut machine = vec![
         (
             "readinessGates".to_owned(),
-            listed(workers::chosen(&entry.readiness_gates, &class.readiness_gates)),
+            listed(workers::from_cluster_or_class(&entry.readiness_gates, &class.readiness_gates)),
         ),
-        ("taints".to_owned(), listed(workers::chosen(&entry.part.taints, &class.part.taints))),
+        ("taints".to_owned(), listed(workers::from_cluster_or_class(&entry.part.taints, &class.part.taints))),
     ];
     machine.extend(timeouts(&workers::deletion(&entry.deletion, &class.deletion), contract));
-    if let Some(hosts) = &hosts {
+    if let Some(infrastructure) = &infrastructure {
         let own = &template.object.fields.0["spec"]["template"]["spec"]["machineTemplate"]["metadata"];
         fields.push((
             "machineTemplate.metadata".to_owned(),
             json!(merged(&extra, &objects::metadata_at(own)?)),
         ));
-        machine.push(("infrastructureRef".to_owned(), reference(hosts, contract, live)));
+        machine.push(("infrastructureRef".to_owned(), reference(infrastructure, contract, live)));
     }
     let prefix = if contract == Contract::V1Beta1 { "machineTemplate" } else { "machineTemplate.spec" };
     fields.extend(machine.into_iter().map(|(path, value)| (format!("{prefix}.{path}"), value)));
@@ -64,23 +68,25 @@ pub(super) fn render(
         objects::set(&mut main.intent["spec"], &path.split('.').collect::<Vec<&str>>(), value);
     }
 
-    let settings = health_check::Settings::chosen(
+    let settings = health_check::HealthCheckSettings::from_cluster_or_class(
         entry.health_check.enabled,
         (&entry.health_check.checks, &entry.health_check.remediation),
         (&class.health_check.checks, &class.health_check.remediation),
     );
-    let settings = settings.filter(|_| hosts.is_some());
+    let settings = settings.filter(|_| infrastructure.is_some());
     Ok(Unit {
-        parts: BTreeMap::from_iter(hosts.map(|hosts| (Part::Hosts, hosts))),
-        health_check: settings.map(|it| it.wanted(blueprint, &names.main, (label::CONTROL_PLANE, ""))),
+        parts: BTreeMap::from_iter(infrastructure.map(|infrastructure| (Part::Hosts, infrastructure))),
+        health_check: settings.map(|it| it.build(blueprint, &names.main, (label::CONTROL_PLANE, ""))),
         main,
     })
 }
 
+/// Null for an empty list, so that the field is left out.
 fn listed<T: serde::Serialize>(items: Vec<T>) -> Value {
     json!((!items.is_empty()).then_some(items))
 }
 
+/// The paths and values of the deletion timeouts, as this version of the contract writes them.
 fn timeouts(deletion: &MachineDeletion, contract: Contract) -> [(String, Value); 3] {
     let all = [
         ("nodeDrainTimeout", deletion.node_drain_timeout_seconds),
@@ -93,7 +99,8 @@ fn timeouts(deletion: &MachineDeletion, contract: Contract) -> [(String, Value);
     })
 }
 
-/// A provider writes it back in this form, so any other would look like a change.
+/// Formats a duration as Go does. Providers write durations back in this form, so any other form would look like a
+/// change.
 fn go_duration(seconds: i32) -> String {
     match (seconds / 3600, seconds / 60 % 60, seconds % 60) {
         (0, 0, seconds) => format!("{seconds}s"),
@@ -102,20 +109,22 @@ fn go_duration(seconds: i32) -> String {
     }
 }
 
-fn reference(hosts: &Wanted, contract: Contract, live: Option<&ExternalObject<Whole>>) -> Value {
+/// The control plane's reference to its infrastructure machine template. Under contract v1beta1 it has an API version.
+fn reference(infrastructure: &Wanted, contract: Contract, live: Option<&ExternalObject<Whole>>) -> Value {
     if contract == Contract::V1Beta2 {
-        return json!(hosts.reference());
+        return json!(infrastructure.reference());
     }
-    // The provider moves the reference to newer API versions by itself.
+    // The provider updates the reference to newer API versions by itself, so the current API version is kept.
     let current =
         live.map_or(&Value::Null, |live| &live.fields.0["spec"]["machineTemplate"]["infrastructureRef"]);
     let version = current["apiVersion"].as_str().filter(|version| {
-        current["kind"] == *hosts.kind.name && version.split('/').next() == Some(&hosts.kind.group)
+        current["kind"] == *infrastructure.kind.name
+            && version.split('/').next() == Some(&infrastructure.kind.group)
     });
     json!({
-        "apiVersion": version.map_or_else(|| hosts.kind.api_version(), str::to_owned),
-        "kind": hosts.kind.name,
-        "name": hosts.name(),
-        "namespace": hosts.intent["metadata"]["namespace"],
+        "apiVersion": version.map_or_else(|| infrastructure.kind.api_version(), str::to_owned),
+        "kind": infrastructure.kind.name,
+        "name": infrastructure.name(),
+        "namespace": infrastructure.intent["metadata"]["namespace"],
     })
 }

@@ -1,4 +1,4 @@
-//! The MachineHealthCheck of a control plane or a deployment.
+//! Builds the MachineHealthCheck of a control plane or a MachineDeployment.
 
 use capstan_api::health_check::{HealthChecks, HealthRemediation, MachineHealthCheckSpec};
 use capstan_api::names::label;
@@ -8,34 +8,40 @@ use serde_json::json;
 use crate::objects;
 use crate::unit::{Blueprint, Role, Wanted};
 
-pub(super) struct Settings(HealthChecks, HealthRemediation);
+pub(super) struct HealthCheckSettings {
+    checks: HealthChecks,
+    remediation: HealthRemediation,
+}
 
-impl Settings {
-    /// If the Cluster sets any field, its settings replace all of the class's.
-    pub(super) fn chosen(
+impl HealthCheckSettings {
+    /// If the Cluster sets any field, its settings replace all of the class's. Returns `None` if neither has settings,
+    /// or if the Cluster disables the check.
+    pub(super) fn from_cluster_or_class(
         enabled: Option<bool>,
         of_cluster: (&HealthChecks, &HealthRemediation),
         of_class: (&HealthChecks, &HealthRemediation),
     ) -> Option<Self> {
         let unset = (&HealthChecks::default(), &HealthRemediation::default());
         let (checks, remediation) = [of_cluster, of_class].into_iter().find(|settings| *settings != unset)?;
-        (enabled != Some(false)).then(|| Self(checks.clone(), remediation.clone()))
+        (enabled != Some(false)).then(|| Self { checks: checks.clone(), remediation: remediation.clone() })
     }
 
-    /// It has the name of what it checks, but the Cluster owns it: that is the one owner that is sure to exist.
-    pub(super) fn wanted(self, blueprint: &Blueprint<'_>, name: &str, (key, value): (&str, &str)) -> Wanted {
-        let (Self(mut checks, remediation), cluster) = (self, blueprint.cluster);
+    /// The MachineHealthCheck for the Machines that have the label `key=value`. It is named after the control plane or
+    /// MachineDeployment. The Cluster owns it, because the Cluster is the only owner that is sure to exist.
+    pub(super) fn build(self, blueprint: &Blueprint<'_>, name: &str, (key, value): (&str, &str)) -> Wanted {
+        let Self { mut checks, remediation } = self;
+        let cluster = blueprint.cluster;
         checks.node_startup_timeout_seconds.get_or_insert(HealthChecks::DEFAULT_NODE_STARTUP_SECONDS);
         let match_labels = [(label::TOPOLOGY_OWNED, ""), (key, value)]
             .map(|(key, value)| (key.to_owned(), value.to_owned()));
-        let metadata = objects::ownership(blueprint, Role::ControlPlane);
-        let mut wanted = objects::wanted(cluster, &MachineHealthCheck::KIND, name, &metadata, false);
-        wanted.intent["spec"] = json!(MachineHealthCheckSpec {
+        let metadata = objects::ownership_labels(blueprint, Role::ControlPlane);
+        let mut desired = objects::empty_object(cluster, &MachineHealthCheck::KIND, name, &metadata, false);
+        desired.intent["spec"] = json!(MachineHealthCheckSpec {
             cluster_name: cluster.metadata.name().to_owned(),
             selector: LabelSelector { match_labels: match_labels.into(), ..LabelSelector::default() },
             checks,
             remediation,
         });
-        wanted
+        desired
     }
 }

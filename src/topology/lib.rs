@@ -1,7 +1,8 @@
-//! The ClusterClass engine: from a class and a Cluster to the objects that the Cluster should have. No I/O.
+//! Computes the objects that a Cluster should have from its ClusterClass and its `spec.topology`. It does no I/O.
 //!
-//! A topology is a list of units: the infrastructure cluster, the control plane and each group of workers. `upgrade`
-//! gives each its version, and [`Blueprint::build`] its objects.
+//! A topology is built one *unit* at a time. A unit is the infrastructure cluster, the control plane, one
+//! MachineDeployment or one MachinePool, together with its templates and its MachineHealthCheck. [`upgrade`] decides
+//! which Kubernetes version each unit gets, and [`ClusterBlueprint::build`] builds the unit's objects.
 
 mod builtins;
 mod control_plane;

@@ -4,10 +4,10 @@ use capstan_api::generated_name::{self, suffix};
 use capstan_gotemplate::{Dialect, Template};
 use serde_json::json;
 
-/// The naming templates of one kind of parent.
+/// How the Machines of one kind of parent (a control plane or a MachineSet) are named.
 pub struct Scheme {
     pub default_template: &'static str,
-    /// The variables whose `name` is the parent's.
+    /// The template variables whose `name` field is the parent's name.
     parents: &'static [&'static str],
 }
 
@@ -19,7 +19,7 @@ pub const MACHINE_SET: Scheme =
     Scheme { default_template: "{{ .machineSet.name }}-{{ .random }}", parents: &["machineSet"] };
 
 impl Scheme {
-    /// The error says what is wrong with the template.
+    /// Renders a name, with a random part that `seed` determines. The error says what is wrong with the template.
     pub fn render(
         &self,
         template: Option<&str>,
@@ -30,12 +30,14 @@ impl Scheme {
         let template = Template::parse(template.unwrap_or(self.default_template), Dialect::Name)?;
         let render = |random: &str| {
             let mut data = json!({"cluster": {"name": cluster}, "random": random});
-            self.parents.iter().for_each(|key| data[key] = json!({"name": parent}));
+            for key in self.parents {
+                data[key] = json!({"name": parent});
+            }
             template.render(&data)
         };
         let random = suffix(seed);
         let name = render(&random)?;
-        // Else there would be too few names to go round.
+        // Without the whole random part, names would collide too often.
         if !name.contains(&random) || !render("random")?.contains("random") {
             return Err("it does not use {{ .random }}".to_owned());
         }

@@ -1,4 +1,7 @@
-//! The names of a unit's objects. One that exists keeps its name.
+//! Chooses the names of a unit's objects. An object that exists keeps its name.
+//!
+//! A name's random-looking suffix is a digest. Its inputs are a stored format: if they changed, the names in existing
+//! clusters would no longer match.
 
 use std::collections::BTreeMap;
 
@@ -9,41 +12,44 @@ use serde_json::{Value, json};
 
 use crate::unit::{Blueprint, Existing, Part, Role};
 
-pub(super) struct Names {
+pub(super) struct UnitNames {
     pub main: String,
+    /// The names of the infrastructure and bootstrap objects that the main object refers to.
     pub parts: BTreeMap<Part, String>,
 }
 
-impl Names {
-    /// A template that does not exist yet has a name only for the first round.
+impl UnitNames {
+    /// The names to start from. The name of a template that does not exist yet is a placeholder, which
+    /// [`ClusterBlueprint::build`] replaces after its first round.
     pub(super) fn of(blueprint: &Blueprint<'_>, role: Role<'_>, existing: &Existing) -> Result<Self, String> {
         let uid = blueprint.cluster.metadata.uid();
         let main = match &existing.name {
             Some(name) => name.clone(),
-            None => of_main(blueprint, role, &suffix(seed(&format!("{uid}/{}", role.title())))).map_err(
+            None => main_name(blueprint, role, &suffix(seed(&format!("{uid}/{}", role.title())))).map_err(
                 |problem| format!("The naming template of {} is refused: {problem}", role.title()),
             )?,
         };
         let mut parts = BTreeMap::new();
-        for (part, template) in role.part_templates(blueprint.class) {
+        for (field, template) in role.part_templates(blueprint.class) {
             let kind = if role.has_templates() {
                 &template.kind
             } else {
                 contract::Template::instance_kind(&template.kind)
             };
-            let current = existing.parts.get(&part).map(|(current, _)| current);
+            let current = existing.parts.get(&field).map(|(current, _)| current);
             let name = match current
                 .filter(|current| current.kind == kind && current.api_group == template.group())
             {
                 Some(current) => current.name.clone(),
-                None => of_part(blueprint, role, &format!("{uid}/{part:?}"))?,
+                None => referenced_name(blueprint, role, &format!("{uid}/{}", digest_input(field)))?,
             };
-            parts.insert(part, name);
+            parts.insert(field, name);
         }
         Ok(Self { main, parts })
     }
 
-    /// It leaves out the Cluster's UID, so that it still holds after a move.
+    /// The name of a template with this spec. The digest leaves out the Cluster's UID, so that the name is the same
+    /// after a move to another management cluster.
     pub(super) fn of_template(
         blueprint: &Blueprint<'_>,
         role: Role<'_>,
@@ -51,15 +57,15 @@ impl Names {
     ) -> Result<String, String> {
         let mut spec = spec.clone();
         spec.sort_all_objects();
-        of_part(blueprint, role, &spec.to_string())
+        referenced_name(blueprint, role, &spec.to_string())
     }
 
-    pub(super) fn part(&self, part: Part) -> &str {
-        self.parts.get(&part).map_or("", String::as_str)
+    pub(super) fn of_field(&self, field: Part) -> &str {
+        self.parts.get(&field).map_or("", String::as_str)
     }
 }
 
-fn of_main(blueprint: &Blueprint<'_>, role: Role<'_>, random: &str) -> Result<String, String> {
+fn main_name(blueprint: &Blueprint<'_>, role: Role<'_>, random: &str) -> Result<String, String> {
     let class = &blueprint.class.spec;
     let mut data = json!({"cluster": {"name": blueprint.cluster.metadata.name()}, "random": random});
     let naming = match role {
@@ -81,10 +87,19 @@ fn of_main(blueprint: &Blueprint<'_>, role: Role<'_>, random: &str) -> Result<St
     fit(name, random)
 }
 
-fn of_part(blueprint: &Blueprint<'_>, role: Role<'_>, source: &str) -> Result<String, String> {
+/// The name of an infrastructure or bootstrap object. `source` goes into the digest.
+fn referenced_name(blueprint: &Blueprint<'_>, role: Role<'_>, source: &str) -> Result<String, String> {
     let random = suffix(seed(&format!("{}/{}/{source}", blueprint.cluster.metadata.name(), role.title())));
     fit(format!("{}{random}", prefix(blueprint, role)), &random)
         .map_err(|_| format!("The name of {} cannot be part of an object's name", role.title()))
+}
+
+/// These words go into the digests of generated names, so they must not change.
+fn digest_input(field: Part) -> &'static str {
+    match field {
+        Part::Hosts => "Hosts",
+        Part::Bootstrap => "Bootstrap",
+    }
 }
 
 fn prefix(blueprint: &Blueprint<'_>, role: Role<'_>) -> String {

@@ -1,4 +1,4 @@
-//! Makes a Cluster's own objects from a class's templates.
+//! Builds a Cluster's own objects from the templates of its ClusterClass.
 
 use capstan_api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
 use capstan_api::conversion::drop_refused_empties;
@@ -10,19 +10,21 @@ use serde_json::{Value, json};
 use crate::unit::{Blueprint, Role, Wanted};
 use crate::{builtins, patches};
 
-pub(super) struct Maker<'a> {
+/// Builds the objects of one unit, and applies the class's patches to them.
+pub(super) struct ObjectBuilder<'a> {
     blueprint: &'a Blueprint<'a>,
     role: Role<'a>,
     variables: Value,
 }
 
-impl<'a> Maker<'a> {
-    /// `builtin` is what patches see of the unit.
+impl<'a> ObjectBuilder<'a> {
+    /// `builtin` is the unit's entry in the variable of that name.
     pub(super) fn new(blueprint: &'a Blueprint<'a>, role: Role<'a>, builtin: Value) -> Self {
         Self { blueprint, role, variables: builtins::variables(blueprint, role, builtin) }
     }
 
-    /// The object that a template describes. `extra` takes precedence over the template's metadata.
+    /// Builds the object that a template describes, such as a DockerCluster from a DockerClusterTemplate. `extra` takes
+    /// precedence over the template's metadata.
     pub(super) fn instance(
         &self,
         reference: &TemplateRef,
@@ -39,20 +41,22 @@ impl<'a> Maker<'a> {
         set(&mut document, &["spec", "template", "metadata"], json!(metadata));
         self.patch(reference, &mut document)?;
         let body = &mut document["spec"]["template"];
-        let metadata = merged(&marks(self.blueprint, self.role, reference), &metadata_at(&body["metadata"])?);
+        let metadata =
+            merged(&fixed_metadata(self.blueprint, self.role, reference), &metadata_at(&body["metadata"])?);
         let mut spec = body["spec"].take();
         leave_endpoint_to_provider(&mut spec);
         let is_controlled = self.role.workers().is_none();
-        let mut wanted = wanted(self.blueprint.cluster, &kind.kind, name, &metadata, is_controlled);
+        let mut desired = empty_object(self.blueprint.cluster, &kind.kind, name, &metadata, is_controlled);
         // A KubeadmConfig may have no spec, but not an empty one.
         if !spec.is_null() && (spec != json!({}) || kind.kind.name != KubeadmConfig::KIND.name) {
-            wanted.intent["spec"] = spec;
+            desired.intent["spec"] = spec;
         }
-        drop_refused_empties(&wanted.kind, &mut wanted.intent);
-        Ok(wanted)
+        drop_refused_empties(&desired.kind, &mut desired.intent);
+        Ok(desired)
     }
 
-    /// The Cluster's own copy of a template.
+    /// Builds the Cluster's own copy of a template. Patches can change only the spec, labels and annotations under
+    /// `spec.template`.
     pub(super) fn copy(&self, reference: &TemplateRef, name: &str) -> Result<Wanted, String> {
         let template = &self.blueprint.template(reference)?.object;
         let mut document = template.fields.0.clone();
@@ -67,20 +71,26 @@ impl<'a> Maker<'a> {
                 set(&mut spec, path, patched.take());
             }
         }
-        let mut metadata =
-            merged(&marks(self.blueprint, self.role, reference), &metadata_at(&document["metadata"])?);
-        // Read at an old version, the template has a stash that describes itself and not its copy.
+        let mut metadata = merged(
+            &fixed_metadata(self.blueprint, self.role, reference),
+            &metadata_at(&document["metadata"])?,
+        );
+        // A template that was read at an old API version has conversion data, which describes that template and not the
+        // copy.
         metadata.annotations.remove(annotation::CONVERSION_DATA);
-        let mut wanted = wanted(self.blueprint.cluster, &template.kind, name, &metadata, false);
+        let mut desired = empty_object(self.blueprint.cluster, &template.kind, name, &metadata, false);
         if !spec.is_null() {
-            wanted.intent["spec"] = spec;
+            desired.intent["spec"] = spec;
         }
-        drop_refused_empties(&wanted.kind, &mut wanted.intent);
-        // Its schema requires `template` in a spec, and refuses an empty one.
-        if template.kind == KubeadmConfigTemplate::KIND && wanted.intent["spec"] == json!({"template": {}}) {
-            wanted.intent.as_object_mut().map(|fields| fields.remove("spec"));
+        drop_refused_empties(&desired.kind, &mut desired.intent);
+        // The schema of KubeadmConfigTemplate requires `template` in a spec, but refuses an empty `template`.
+        if template.kind == KubeadmConfigTemplate::KIND
+            && desired.intent["spec"] == json!({"template": {}})
+            && let Some(fields) = desired.intent.as_object_mut()
+        {
+            fields.remove("spec");
         }
-        Ok(wanted)
+        Ok(desired)
     }
 
     fn patch(&self, reference: &TemplateRef, document: &mut Value) -> Result<(), String> {
@@ -97,7 +107,7 @@ impl<'a> Maker<'a> {
     }
 }
 
-/// What [`Maker::instance`] starts from, before the patches.
+/// The metadata that [`ObjectBuilder::instance`] starts from, before the patches.
 pub(super) fn instance_metadata(
     blueprint: &Blueprint<'_>,
     role: Role<'_>,
@@ -105,11 +115,11 @@ pub(super) fn instance_metadata(
     extra: &TemplateMeta,
 ) -> Result<TemplateMeta, String> {
     let own = metadata_at(&blueprint.template(reference)?.object.fields.0["spec"]["template"]["metadata"])?;
-    Ok(merged(&marks(blueprint, role, reference), &merged(extra, &own)))
+    Ok(merged(&fixed_metadata(blueprint, role, reference), &merged(extra, &own)))
 }
 
-/// The labels by which a unit's objects are found.
-pub(super) fn ownership(blueprint: &Blueprint<'_>, role: Role<'_>) -> TemplateMeta {
+/// The labels by which the topology controller finds a unit's objects.
+pub(super) fn ownership_labels(blueprint: &Blueprint<'_>, role: Role<'_>) -> TemplateMeta {
     let group = match role {
         Role::Deployment(entry, _) => Some((label::TOPOLOGY_DEPLOYMENT, entry.group.name.as_str())),
         Role::Pool(entry, _) => Some((label::TOPOLOGY_POOL, entry.group.name.as_str())),
@@ -120,17 +130,17 @@ pub(super) fn ownership(blueprint: &Blueprint<'_>, role: Role<'_>) -> TemplateMe
     TemplateMeta { labels: labels.collect(), ..TemplateMeta::default() }
 }
 
-/// No patch can change these.
-fn marks(blueprint: &Blueprint<'_>, role: Role<'_>, reference: &TemplateRef) -> TemplateMeta {
+/// The ownership labels and the cloned-from annotations. No patch can change them.
+fn fixed_metadata(blueprint: &Blueprint<'_>, role: Role<'_>, reference: &TemplateRef) -> TemplateMeta {
     let origin = [
         (annotation::CLONED_FROM_NAME.to_owned(), reference.name.clone()),
         (annotation::CLONED_FROM_GROUP_KIND.to_owned(), format!("{}.{}", reference.kind, reference.group())),
     ];
-    TemplateMeta { annotations: origin.into(), ..ownership(blueprint, role) }
+    TemplateMeta { annotations: origin.into(), ..ownership_labels(blueprint, role) }
 }
 
-/// An intent with no spec yet. The Cluster owns the object from its birth.
-pub(super) fn wanted(
+/// A desired object with no spec yet. It has an owner reference to the Cluster from the moment it is created.
+pub(super) fn empty_object(
     cluster: &Cluster,
     kind: &Kind,
     name: &str,
@@ -152,7 +162,7 @@ pub(super) fn wanted(
     Wanted { kind: kind.clone(), intent: json!({"metadata": metadata}) }
 }
 
-/// `first` takes precedence.
+/// The labels and annotations of both. `first` takes precedence.
 pub(super) fn merged(first: &TemplateMeta, second: &TemplateMeta) -> TemplateMeta {
     let mut both = second.clone();
     both.labels.extend(first.labels.clone());
@@ -160,13 +170,14 @@ pub(super) fn merged(first: &TemplateMeta, second: &TemplateMeta) -> TemplateMet
     both
 }
 
+/// Reads the labels and annotations from an object's `metadata`.
 pub(super) fn metadata_at(metadata: &Value) -> Result<TemplateMeta, String> {
     let maps = ["labels", "annotations"].into_iter().filter(|name| !metadata[name].is_null());
     serde_json::from_value(maps.map(|name| (name, metadata[name].clone())).collect())
         .map_err(|_| "A label or an annotation in a template, or from a patch, is not text".to_owned())
 }
 
-/// Makes the objects on the way, in place of whatever else is there.
+/// Sets the field at `path`. A parent that is missing or is not an object becomes an empty object first.
 pub(super) fn set(document: &mut Value, path: &[&str], value: Value) {
     let place = path.iter().fold(document, |parent, name| {
         if !parent.is_object() {
@@ -177,13 +188,16 @@ pub(super) fn set(document: &mut Value, path: &[&str], value: Value) {
     *place = value;
 }
 
-/// Templates of older providers carry an empty endpoint, which the provider then fills in.
+/// Removes the empty `controlPlaneEndpoint` that older providers' templates have, because the provider fills that field
+/// in.
 fn leave_endpoint_to_provider(spec: &mut Value) {
     const ENDPOINT: &str = "controlPlaneEndpoint";
     if let Some(Value::Object(endpoint)) = spec.get_mut(ENDPOINT) {
         endpoint.retain(|_, value| *value != "" && *value != 0);
-        if endpoint.is_empty() {
-            spec.as_object_mut().map(|fields| fields.remove(ENDPOINT));
+        if endpoint.is_empty()
+            && let Some(fields) = spec.as_object_mut()
+        {
+            fields.remove(ENDPOINT);
         }
     }
 }

@@ -6,15 +6,16 @@ use capstan_gotemplate::{Dialect, Template};
 use capstan_limits::weight;
 use serde_json::{Value, json};
 
-/// What becomes of a step that adds to or replaces a list that the template lacks.
+/// What happens when a JSON patch adds to or replaces a list that the template does not have.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum MissingLists {
+    /// An empty list is created first.
     AreMade,
-    /// As in Cluster API.
+    /// The patch fails, as it does in Cluster API.
     Fail,
 }
 
-/// No error quotes a value, which may be secret.
+/// Applies to `document` the patches that select this template. No error quotes a value, because values may be secret.
 pub(super) fn apply(
     patches: &[Patch],
     purpose: Purpose<'_>,
@@ -23,7 +24,8 @@ pub(super) fn apply(
     missing_lists: MissingLists,
     document: &mut Value,
 ) -> Result<(), String> {
-    // What a patch removes or replaces is not taken off, so this also limits the work.
+    // An estimate of the document's size in memory. What a patch removes or replaces is not subtracted, so the limit on
+    // the size also limits the work.
     let mut total = weight::of_value(document);
     if total > weight::MAX_SPEC_BYTES {
         return Err(format!(
@@ -72,7 +74,7 @@ fn evaluate(text: &str, variables: &Value) -> Result<Value, String> {
     Template::parse(text, Dialect::Patch)?.value(variables)
 }
 
-/// Returns the weight that it adds.
+/// Applies one JSON patch. Returns the estimated number of bytes that it adds in memory.
 fn apply_step(
     step: &JsonPatch,
     variables: &Value,
@@ -92,7 +94,8 @@ fn apply_step(
             );
         }
     };
-    let made = if missing_lists == MissingLists::AreMade { supply_list(step, &value, document) } else { 0 };
+    let made =
+        if missing_lists == MissingLists::AreMade { create_missing_list(step, &value, document) } else { 0 };
     let size = made + weight::ENTRY + weight::of_text(&step.path) + weight::of_value(&value);
     capstan_limits::spend_on_copy(weight::MAP + size)?;
     let operation = serde_json::from_value(json!({"op": step.op, "path": step.path, "value": value}));
@@ -107,17 +110,18 @@ fn apply_step(
     }
 }
 
-/// Makes the list that a step adds to or replaces, if the template lacks it. A template cannot be relied on to hold an
-/// empty one: schemas refuse it, and conversion drops it along with the objects that held nothing else. Returns the
-/// weight that it adds.
-fn supply_list(step: &JsonPatch, value: &Value, document: &mut Value) -> usize {
+/// Creates the list that a JSON patch adds to or replaces, if the template lacks it. A template cannot be relied on to
+/// have an empty list: schemas refuse one, and conversion drops it along with any parent that has no other field.
+/// Returns the estimated number of bytes that it adds in memory.
+fn create_missing_list(step: &JsonPatch, value: &Value, document: &mut Value) -> usize {
     let list = match step.op {
         PatchOperation::Add => step.path.strip_suffix("/-").or_else(|| step.path.strip_suffix("/0")),
         PatchOperation::Replace if value.is_array() => Some(step.path.as_str()),
         _ => None,
     };
-    // With no such list kubeadm sets its default taint, and with an empty one it does not.
+    // This list is never created: kubeadm sets its default taint if the list is missing, but not if the list is empty.
     let Some(list) = list.filter(|list| !list.ends_with("/nodeRegistration/taints")) else { return 0 };
+    // Go up to the nearest parent that exists, and collect the missing field names, innermost first.
     let (mut parent, mut names) = (list, Vec::new());
     while document.pointer(parent).is_none() {
         match parent.rsplit_once('/') {

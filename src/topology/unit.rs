@@ -1,4 +1,5 @@
-//! The objects of one unit, and the choice between keeping a template and making a new one.
+//! The types that describe a unit, and [`ClusterBlueprint::build`], which decides whether to keep or rotate its
+//! templates.
 
 use std::collections::BTreeMap;
 
@@ -10,30 +11,34 @@ use capstan_api::{Cluster, ClusterClass, Kind, MetaExt, ObjectRef, TemplateRef};
 use capstan_limits::weight;
 use serde_json::Value;
 
-use crate::names::Names;
+use crate::names::UnitNames;
 use crate::{MissingLists, control_plane, objects, workers};
 
-/// One round to learn what each template is, one for a template that names the other, and one to see no change.
+/// How often a unit may be rendered before its template names must be stable. It takes one round to learn each
+/// template's spec, one for a template that contains the other's name, and one to see that nothing changes.
 const NAMING_ROUNDS: usize = 4;
 
+/// Everything that a Cluster's units are built from.
 pub struct Blueprint<'a> {
-    /// With the labels that a topology gives it.
+    /// The Cluster, with the labels that the topology controller gives it.
     pub cluster: &'a Cluster,
-    /// With its variables' defaults.
+    /// The Cluster's topology, with the defaults of its variables filled in.
     pub topology: &'a Topology,
     pub class: &'a ClusterClass,
-    /// Those that the units need.
+    /// The class's templates that the units need.
     pub templates: &'a [ClassTemplate],
     pub missing_lists: MissingLists,
 }
 
+/// A template that a ClusterClass refers to.
 pub struct ClassTemplate {
     pub reference: TemplateRef,
     pub object: ExternalObject<Whole>,
-    /// The kind that is made from it, if it is not copied as a template.
+    /// The kind of object that the template describes. `None` if the template is only copied as a template.
     pub instance: Option<ProviderKind>,
 }
 
+/// Identifies a unit. A worker group has its entry in the topology and its worker class.
 #[derive(Clone, Copy)]
 pub enum Role<'a> {
     Infrastructure,
@@ -42,7 +47,7 @@ pub enum Role<'a> {
     Pool(&'a PoolTopology, &'a PoolClass),
 }
 
-/// What a unit's main object refers to.
+/// A reference field in a unit's main object. It points to a template, or for a MachinePool to an ordinary object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Part {
     Hosts,
@@ -50,7 +55,7 @@ pub enum Part {
 }
 
 impl<'a> Role<'a> {
-    /// In the order in which they are built and upgraded.
+    /// All units of a topology, in the order in which they are built and upgraded. Fails if a worker class is missing.
     pub fn all(class: &'a ClusterClass, topology: &'a Topology) -> Result<Vec<Self>, String> {
         let (classes, mut roles) = (&class.spec.workers, vec![Self::Infrastructure, Self::ControlPlane]);
         let missing = |kind: &str, group: &WorkerGroup| {
@@ -70,6 +75,7 @@ impl<'a> Role<'a> {
         Ok(roles)
     }
 
+    /// The topology entry and the worker class, if the unit is a MachineDeployment or a MachinePool.
     pub fn workers(self) -> Option<(&'a WorkerGroup, &'a WorkerClass)> {
         match self {
             Self::Infrastructure | Self::ControlPlane => None,
@@ -78,7 +84,7 @@ impl<'a> Role<'a> {
         }
     }
 
-    /// The template of the unit's main object, if that is a provider's.
+    /// The class's template for the unit's main object. `None` for a worker group, whose main object has no template.
     pub fn main_template(self, class: &ClusterClass) -> Option<&TemplateRef> {
         match self {
             Self::Infrastructure => Some(&class.spec.infrastructure.template_ref),
@@ -87,6 +93,7 @@ impl<'a> Role<'a> {
         }
     }
 
+    /// The class's templates for the infrastructure and bootstrap objects that the main object refers to.
     pub fn part_templates(self, class: &'a ClusterClass) -> Vec<(Part, &'a TemplateRef)> {
         match (self, self.workers()) {
             (_, Some((_, worker))) => {
@@ -106,7 +113,8 @@ impl<'a> Role<'a> {
         }
     }
 
-    /// A pool's parts are objects that are edited in place. The others' are templates that are replaced.
+    /// Whether the main object refers to templates, which are rotated when they change. A MachinePool instead refers to
+    /// ordinary objects, which are edited in place.
     pub fn has_templates(self) -> bool {
         !matches!(self, Self::Pool(..))
     }
@@ -120,6 +128,7 @@ impl<'a> Role<'a> {
         }
     }
 
+    /// The unit's name in messages. It also goes into the digests of generated names, so its wording must not change.
     pub fn title(self) -> String {
         match self {
             Self::Infrastructure => "the infrastructure cluster".to_owned(),
@@ -130,15 +139,17 @@ impl<'a> Role<'a> {
     }
 }
 
-/// What there is of a unit.
+/// The objects of a unit that already exist.
 #[derive(Default)]
 pub struct Existing {
+    /// The main object's name.
     pub name: Option<String>,
-    /// A provider's main object.
+    /// The main object itself, for an infrastructure cluster or a control plane.
     pub object: Option<ExternalObject<Whole>>,
-    /// What the main object refers to, and whether that exists.
+    /// Each reference in the main object, and whether the object that it points to exists.
     pub parts: BTreeMap<Part, (ObjectRef, bool)>,
-    /// The main object's record of the templates that were found to say the same as an intent.
+    /// The main object's [`annotation::KEPT_TEMPLATES`]. It lists the templates that a [`Comparison`] found equal to a
+    /// desired template, so that they need not be compared again.
     pub kept: String,
 }
 
@@ -146,6 +157,7 @@ pub struct Existing {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wanted {
     pub kind: Kind,
+    /// The object's `metadata` and `spec`, for server-side apply.
     pub intent: Value,
 }
 
@@ -163,31 +175,35 @@ impl Wanted {
     }
 }
 
+/// The desired objects of one unit.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Unit {
+    /// The infrastructure and bootstrap objects that `main` refers to.
     pub parts: BTreeMap<Part, Wanted>,
+    /// The infrastructure cluster, control plane, MachineDeployment or MachinePool.
     pub main: Wanted,
     pub health_check: Option<Wanted>,
 }
 
 impl Unit {
-    /// The bytes that its objects take in memory.
+    /// The estimated number of bytes that the unit's objects take in memory.
     pub fn weight(&self) -> usize {
         let objects = self.parts.values().chain([&self.main]).chain(&self.health_check);
-        objects.map(|wanted| weight::of_value(&wanted.intent)).sum()
+        objects.map(|desired| weight::of_value(&desired.intent)).sum()
     }
 }
 
-/// Whether the template of this name says the same as the intent, once its provider has defaulted both.
+/// Whether a desired template equals the current template of the same name, once the provider has defaulted both.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Comparison {
     pub wanted: Wanted,
     pub is_same: bool,
 }
 
+/// Why [`ClusterBlueprint::build`] returned no unit.
 #[derive(Debug, PartialEq)]
 pub enum Unbuilt {
-    /// Only the API server can tell. Build again with the [`Comparison`].
+    /// Only the API server can tell whether this template has changed. Ask it, and build again with the [`Comparison`].
     NeedsComparison(Box<Wanted>),
     Invalid(String),
 }
@@ -199,8 +215,10 @@ impl From<String> for Unbuilt {
 }
 
 impl Blueprint<'_> {
-    /// Patches can use the names of a unit's templates, and a template's name depends on what it says. So this renders
-    /// until the names stand.
+    /// Builds the desired objects of one unit at this Kubernetes version.
+    ///
+    /// Patches can use the names of the unit's templates, and a template's name depends on its spec. So the unit is
+    /// rendered repeatedly, until the names stop changing.
     pub fn build(
         &self,
         role: Role<'_>,
@@ -208,16 +226,20 @@ impl Blueprint<'_> {
         existing: &Existing,
         comparisons: &[Comparison],
     ) -> Result<Unit, Unbuilt> {
-        let mut names = Names::of(self, role, existing)?;
+        let mut names = UnitNames::of(self, role, existing)?;
         for _ in 0..NAMING_ROUNDS {
             let mut unit = self.render(role, version, &names, existing)?;
             let (mut is_settled, mut kept) = (true, Vec::new());
-            for (part, wanted) in unit.parts.iter().filter(|_| role.has_templates()) {
-                let fresh = Names::of_template(self, role, &wanted.intent["spec"])?;
-                let name = existing.name_for(*part, wanted, &fresh, comparisons)?;
-                is_settled &= name == wanted.name();
-                kept.extend((name != fresh).then(|| kept_as(&name, &fresh)));
-                names.parts.insert(*part, name);
+            if role.has_templates() {
+                for (field, desired) in &unit.parts {
+                    let derived_name = UnitNames::of_template(self, role, &desired.intent["spec"])?;
+                    let name = existing.name_for(*field, desired, &derived_name, comparisons)?;
+                    is_settled &= name == desired.name();
+                    if name != derived_name {
+                        kept.push(kept_entry(&name, &derived_name));
+                    }
+                    names.parts.insert(*field, name);
+                }
             }
             if is_settled {
                 if !kept.is_empty() {
@@ -234,13 +256,13 @@ impl Blueprint<'_> {
         &self,
         role: Role<'_>,
         version: &str,
-        names: &Names,
+        names: &UnitNames,
         existing: &Existing,
     ) -> Result<Unit, String> {
         match role {
             Role::Infrastructure => {
-                let maker = objects::Maker::new(self, role, Value::Null);
-                let main = maker.instance(
+                let builder = objects::ObjectBuilder::new(self, role, Value::Null);
+                let main = builder.instance(
                     &self.class.spec.infrastructure.template_ref,
                     &names.main,
                     &Default::default(),
@@ -260,37 +282,46 @@ impl Blueprint<'_> {
 }
 
 impl Existing {
-    /// `fresh` is the name that follows from the wanted spec. While the template has that name, or is on record as
-    /// standing for it, the intent has not changed, and whatever others do to the template is no reason to replace it.
+    /// Returns the current template's name to keep that template, or `derived_name` to rotate it.
+    ///
+    /// `derived_name` is the name that is derived from the desired spec. If the current template has that name, or is
+    /// recorded as equal to it, the desired spec has not changed. Edits that others make to the template are then no
+    /// reason to rotate it.
     fn name_for(
         &self,
-        part: Part,
-        wanted: &Wanted,
-        fresh: &str,
+        field: Part,
+        desired: &Wanted,
+        derived_name: &str,
         comparisons: &[Comparison],
     ) -> Result<String, Unbuilt> {
-        let is_same_kind =
-            |current: &ObjectRef| current.api_group == wanted.kind.group && current.kind == wanted.kind.name;
-        let Some((current, exists)) = self.parts.get(&part).filter(|(current, _)| is_same_kind(current))
-        else {
-            return Ok(fresh.to_owned());
+        let is_same_kind = |current: &ObjectRef| {
+            current.api_group == desired.kind.group && current.kind == desired.kind.name
         };
-        if current.name == fresh || self.kept.split(',').any(|it| it == kept_as(&current.name, fresh)) {
+        let Some((current, exists)) = self.parts.get(&field).filter(|(current, _)| is_same_kind(current))
+        else {
+            return Ok(derived_name.to_owned());
+        };
+        if current.name == derived_name
+            || self.kept.split(',').any(|it| it == kept_entry(&current.name, derived_name))
+        {
             return Ok(current.name.clone());
         }
-        // Nothing tells whether its Machines are up to date.
+        // Without the template, there is no way to tell whether the Machines that were made from it are up to date.
         if !exists {
             return Err(format!("{} {} does not exist: restore it", current.kind, current.name).into());
         }
-        let mut question = wanted.clone();
-        question.intent["metadata"]["name"] = current.name.as_str().into();
-        match comparisons.iter().find(|answer| answer.wanted == question) {
-            Some(answer) => Ok(if answer.is_same { current.name.clone() } else { fresh.to_owned() }),
-            None => Err(Unbuilt::NeedsComparison(question.into())),
+        let mut candidate = desired.clone();
+        candidate.intent["metadata"]["name"] = current.name.as_str().into();
+        match comparisons.iter().find(|comparison| comparison.wanted == candidate) {
+            Some(comparison) => {
+                Ok(if comparison.is_same { current.name.clone() } else { derived_name.to_owned() })
+            }
+            None => Err(Unbuilt::NeedsComparison(candidate.into())),
         }
     }
 }
 
-fn kept_as(name: &str, fresh: &str) -> String {
-    format!("{name}={fresh}")
+/// One entry of [`annotation::KEPT_TEMPLATES`].
+fn kept_entry(name: &str, derived_name: &str) -> String {
+    format!("{name}={derived_name}")
 }

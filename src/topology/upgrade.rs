@@ -1,6 +1,8 @@
-//! Which version each unit gets now: the control plane first, one minor release at a time, and then the workers.
+//! Decides which Kubernetes version each unit gets in this reconcile. The control plane is upgraded first, one minor
+//! release at a time, and the workers follow.
 //!
-//! A unit that is due a new version gets no other change until then, so one edit replaces its Machines once.
+//! A unit that is waiting for a new version gets no other change in the meantime. An edit that changes both the version
+//! and something else therefore replaces the unit's Machines only once.
 
 use std::collections::HashSet;
 
@@ -8,62 +10,72 @@ use capstan_api::names::annotation;
 use capstan_api::topology::{Topology, WorkerGroup};
 use capstan_api::version::{self, MAX_KUBELET_LAG, Version, is_behind};
 
+/// The observed versions of a Cluster's units, and the settings that control its upgrade.
 pub struct Situation<'a> {
+    /// The Cluster's `spec.topology.version`.
     pub target: &'a str,
     /// The class's `kubernetesVersions`.
     pub offered: &'a [String],
-    /// `None` until it exists.
+    /// `None` until the control plane exists.
     pub control_plane: Option<ControlPlane>,
     pub workers: Vec<Workers>,
-    /// How many deployments upgrade at a time, and how many pools.
+    /// How many MachineDeployments may upgrade at a time. The same limit applies separately to MachinePools.
     pub concurrency: usize,
-    /// An annotation that keeps an upgrade from starting.
+    /// The key of a before-upgrade hook annotation on the Cluster, which keeps an upgrade from starting.
     pub hook: Option<&'a str>,
-    /// Why no unit may get another version: a reason for the TopologyReconciled condition, and a sentence.
+    /// Set if no unit may get another version. It has a reason for the TopologyReconciled condition, and a sentence.
     pub hold: Option<(&'static str, String)>,
-    /// Whether the user has turned the checks on versions off.
+    /// Whether the user has turned off the version checks with an annotation.
     pub is_unchecked: bool,
 }
 
 #[derive(Clone)]
 pub struct ControlPlane {
+    /// The control plane's `spec.version`.
     pub version: String,
-    /// None while it is being provisioned.
+    /// The versions that the control plane's members run. Empty while it is being provisioned.
     pub running: Vec<String>,
-    /// A sentence, unless its replicas are all up to date and ready.
+    /// A sentence about the replicas that are not up to date or not ready. `None` if all of them are.
     pub shortfall: Option<String>,
 }
 
+/// The state of one MachineDeployment or MachinePool.
 #[derive(Clone)]
 pub struct Workers {
+    /// The group's name in messages.
     pub title: String,
     pub is_pool: bool,
-    /// `None` until the group exists.
+    /// The version in the group's Machine template. `None` until the group exists.
     pub version: Option<String>,
-    /// What its hosts run or are to run.
+    /// The versions of the group's Machines, including those that are still being provisioned.
     pub running: Vec<String>,
     pub is_upgrading: bool,
+    /// Whether an annotation defers the group's upgrade. See [`deferred_groups`].
     pub is_deferred: bool,
 }
 
+/// The versions to set in this reconcile, and the steps that remain.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Course {
-    /// `None` for a unit that is to be left as it is.
+    /// The version to build the control plane with. `None` if the control plane must not be changed at all.
     pub control_plane: Option<String>,
+    /// The same for each worker group, in the order of [`UpgradeState::workers`].
     pub workers: Vec<Option<String>>,
-    /// The version that the control plane has, or gets now.
+    /// The version that the control plane has, or gets in this reconcile.
     pub step: Option<String>,
-    /// The versions that are still to be handed out.
+    /// The versions that the control plane has yet to get, in order.
     pub control_plane_plan: Vec<String>,
+    /// The versions that the workers have yet to get, in order.
     pub workers_plan: Vec<String>,
-    /// A reason for the TopologyReconciled condition, and a line for its message. The first says most.
+    /// Reasons for the TopologyReconciled condition, each with a line for its message. The most important comes first.
     pub notes: Vec<(&'static str, String)>,
 }
 
 pub const UPGRADING: &str = "ClusterUpgrading";
 pub const HOOK_BLOCKING: &str = "LifecycleHookBlocking";
 
-/// The names of the deployments, and of the pools, whose upgrade an annotation defers.
+/// The names of the MachineDeployments, and of the MachinePools, whose upgrade is deferred by an annotation.
+/// `hold-upgrade-sequence` also defers all later groups in the same list.
 pub fn deferred_groups(topology: &Topology) -> (HashSet<&str>, HashSet<&str>) {
     fn among<'a>(groups: impl Iterator<Item = &'a WorkerGroup>) -> HashSet<&'a str> {
         let (mut deferred, mut is_sequence_held) = (HashSet::new(), false);
@@ -83,7 +95,8 @@ pub fn deferred_groups(topology: &Topology) -> (HashSet<&str>, HashSet<&str>) {
     )
 }
 
-/// The versions after `from`, up to `target`: the latest that is offered of each minor release between them.
+/// The upgrade steps after `from`, ending with `target`. Each minor release in between contributes the last version
+/// that `offered` lists for it.
 pub fn path(offered: &[String], from: &str, target: &str) -> Result<Vec<String>, String> {
     let (start, end) = (version::read(from)?, version::read(target)?);
     if start.major != end.major || end.minor < start.minor {
@@ -102,15 +115,15 @@ pub fn path(offered: &[String], from: &str, target: &str) -> Result<Vec<String>,
 }
 
 impl Situation<'_> {
-    /// Whether a unit that exists is yet to be given the target.
+    /// Whether any existing unit has yet to get the target version. Deferred groups do not count.
     pub fn is_upgrade_due(&self) -> bool {
         self.is_control_plane_due() || self.has_group_due(self.target)
     }
 
-    /// A deferred group that would fall too far behind for the control plane to reach the target.
+    /// A deferred group that keeps the control plane from reaching the target, because its kubelets would be too old.
     pub fn deferred_group_in_the_way(&self) -> Option<&Workers> {
         let target = version::read(self.target).ok().filter(|_| self.is_control_plane_due())?;
-        self.workers.iter().find(|group| group.is_deferred && would_lag(group, &target))
+        self.workers.iter().find(|group| group.is_deferred && would_exceed_skew(group, &target))
     }
 
     fn is_control_plane_due(&self) -> bool {
@@ -118,51 +131,57 @@ impl Situation<'_> {
     }
 
     fn has_group_due(&self, version: &str) -> bool {
-        let is_due = |group: &Workers| group.version.as_ref().is_some_and(|own| !is_same(own, version));
+        let is_due =
+            |group: &Workers| group.version.as_ref().is_some_and(|current| !is_same(current, version));
         self.workers.iter().any(|group| !group.is_deferred && is_due(group))
     }
 
+    /// Fails if a version cannot be parsed, or if there is no upgrade path to the target.
     pub fn course(&self) -> Result<Course, String> {
-        let mut course = Course::default();
+        let mut upgrade = Course::default();
         let Some(control_plane) = &self.control_plane else {
-            course.control_plane = Some(self.target.to_owned());
-            self.steer_workers(self.target, true, &mut course)?;
-            return Ok(course);
+            upgrade.control_plane = Some(self.target.to_owned());
+            self.plan_workers(self.target, true, &mut upgrade)?;
+            return Ok(upgrade);
         };
         let current = version::read(&control_plane.version)?;
         let running: Vec<Version> =
             control_plane.running.iter().map(|it| version::read(it)).collect::<Result<_, _>>()?;
         let is_rolling = running.iter().any(|version| is_behind(version, &current));
-        course.control_plane_plan = self.control_plane_plan(control_plane, &current, &running)?;
+        upgrade.control_plane_plan = self.control_plane_plan(control_plane, &current, &running)?;
         let mut version = control_plane.version.clone();
         let mut is_busy = is_rolling;
-        course.control_plane = Some(version.clone());
+        upgrade.control_plane = Some(version.clone());
         if is_rolling {
-            course.notes.push((UPGRADING, format!("The control plane is upgrading to {version}")));
+            upgrade.notes.push((UPGRADING, format!("The control plane is upgrading to {version}")));
         }
-        if let Some(next) = course.control_plane_plan.first().cloned() {
-            match self.obstacle(&current, &running, &version::read(&next)?) {
+        if let Some(next) = upgrade.control_plane_plan.first().cloned() {
+            match self.control_plane_delay(&current, &running, &version::read(&next)?) {
                 None => {
-                    course.control_plane_plan.remove(0);
-                    course.notes = vec![(UPGRADING, format!("The control plane is upgrading to {next}"))];
+                    upgrade.control_plane_plan.remove(0);
+                    upgrade.notes = vec![(UPGRADING, format!("The control plane is upgrading to {next}"))];
                     (version, is_busy) = (next.clone(), true);
-                    course.control_plane = Some(next);
+                    upgrade.control_plane = Some(next);
                 }
                 Some((reason, cause)) => {
-                    // One that is on its way takes changes, since they may be what it needs to get there.
-                    course.control_plane.take_if(|_| !is_rolling && !running.is_empty());
-                    course
+                    // A control plane that is being provisioned or rolled out still gets other changes, because it may
+                    // need them to finish.
+                    if !is_rolling && !running.is_empty() {
+                        upgrade.control_plane = None;
+                    }
+                    upgrade
                         .notes
                         .push((reason, format!("The control plane's upgrade to {next} waits {cause}")));
                 }
             }
         }
-        self.steer_workers(&version, !is_busy, &mut course)?;
-        course.step = Some(version);
-        Ok(course)
+        self.plan_workers(&version, !is_busy, &mut upgrade)?;
+        upgrade.step = Some(version);
+        Ok(upgrade)
     }
 
-    /// A version that no member has run is no commitment, so a mistyped one can be corrected or taken back.
+    /// The versions that the control plane has yet to get. If no member runs `spec.version` yet, the path starts from
+    /// the newest version that a member runs. So a mistyped version can be corrected or reverted.
     fn control_plane_plan(
         &self,
         control_plane: &ControlPlane,
@@ -187,20 +206,22 @@ impl Situation<'_> {
         Ok(plan)
     }
 
-    fn obstacle(
+    /// Why the control plane cannot go to `next` yet: a condition reason, and the end of a sentence after "waits".
+    fn control_plane_delay(
         &self,
         current: &Version,
         running: &[Version],
         next: &Version,
     ) -> Option<(&'static str, String)> {
         let is_rolling = running.iter().any(|version| is_behind(version, current));
-        let is_untried = running.iter().all(|version| is_behind(version, current));
+        let no_member_runs_current = running.iter().all(|version| is_behind(version, current));
         let is_new_minor = next.minor > current.minor;
         let upgrading = self.workers.iter().find(|group| group.is_upgrading).filter(|_| is_new_minor);
         let shortfall = self.control_plane.as_ref().and_then(|it| it.shortfall.as_ref());
         if let Some((reason, cause)) = &self.hold {
             Some((reason, format!("for now. {cause}")))
-        } else if is_untried && !is_new_minor {
+        } else if no_member_runs_current && !is_new_minor {
+            // This corrects a version that no member has started on, so it need not wait for that version's rollout.
             None
         } else if is_rolling || running.is_empty() {
             Some((UPGRADING, "until it runs its present version".to_owned()))
@@ -209,40 +230,48 @@ impl Situation<'_> {
         } else if let Some(hook) = self.hook {
             Some((HOOK_BLOCKING, format!("for annotation {hook} to be removed")))
         } else {
-            let group = upgrading.or_else(|| self.workers.iter().find(|group| would_lag(group, next)))?;
+            let group =
+                upgrading.or_else(|| self.workers.iter().find(|group| would_exceed_skew(group, next)))?;
             Some((UPGRADING, format!("for {} to be upgraded", group.title)))
         }
     }
 
-    /// `version` is the control plane's, and `is_there` whether it has got there.
-    fn steer_workers(&self, version: &str, is_there: bool, course: &mut Course) -> Result<(), String> {
+    /// Adds the workers' versions and notes to `upgrade`. `version` is the control plane's version, and `is_rolled_out`
+    /// says whether the control plane has finished rolling out to it.
+    fn plan_workers(&self, version: &str, is_rolled_out: bool, upgrade: &mut Course) -> Result<(), String> {
         let stops: Vec<&str> =
-            [version].into_iter().chain(course.control_plane_plan.iter().map(String::as_str)).collect();
+            [version].into_iter().chain(upgrade.control_plane_plan.iter().map(String::as_str)).collect();
+        // Whether the control plane has no further step to take.
         let is_last = stops.len() == 1;
         let mut plan = self.workers_plan(&stops)?;
-        let is_workers_stop = is_there && plan.first().is_some_and(|stop| stop == version);
+        // Whether the workers' next version is the one that the control plane has reached.
+        let is_workers_stop = is_rolled_out && plan.first().is_some_and(|stop| stop == version);
         let delay = self.workers_delay().filter(|_| is_workers_stop && self.has_group_due(version));
         if let Some((reason, cause)) = &delay {
-            course.notes.push((reason, format!("The workers' upgrade to {version} waits for now. {cause}")));
+            upgrade.notes.push((reason, format!("The workers' upgrade to {version} waits for now. {cause}")));
         }
-        let is_workers_turn = is_workers_stop && delay.is_none();
-        // A control plane may need workers to become ready, so only a hold keeps a new group back.
-        let takes_new_groups = is_there && is_last && (delay.is_none() || self.hold.is_none());
-        let mut busy = [false, true]
-            .map(|is_pool| self.workers.iter().filter(|it| it.is_pool == is_pool && it.is_upgrading).count());
+        let may_upgrade_workers = is_workers_stop && delay.is_none();
+        // A control plane may need workers to become ready. So unready replicas do not delay a new group, but a
+        // `blocker` does.
+        let can_create_groups = is_rolled_out && is_last && (delay.is_none() || self.hold.is_none());
+        let upgrading = || self.workers.iter().filter(|group| group.is_upgrading);
+        let mut upgrading_pools = upgrading().filter(|group| group.is_pool).count();
+        let mut upgrading_deployments = upgrading().filter(|group| !group.is_pool).count();
         let (mut pending, mut deferred) = (Vec::new(), Vec::new());
         for group in &self.workers {
-            let (title, busy) = (&group.title, &mut busy[usize::from(group.is_pool)]);
-            let given = match group.version.as_deref() {
-                None if takes_new_groups => Some(version),
+            let title = &group.title;
+            let upgrading_count =
+                if group.is_pool { &mut upgrading_pools } else { &mut upgrading_deployments };
+            let assigned = match group.version.as_deref() {
+                None if can_create_groups => Some(version),
                 None => {
                     pending.push((
                         UPGRADING,
-                        format!("{title} is made once the control plane is at {}", self.target),
+                        format!("{title} will be created once the control plane is at {}", self.target),
                     ));
                     None
                 }
-                Some(own) if is_same(own, self.target) && is_last => Some(own),
+                Some(current) if is_same(current, self.target) && is_last => Some(current),
                 Some(_) if group.is_deferred => {
                     let reason = if group.is_pool {
                         "MachinePoolsUpgradeDeferred"
@@ -252,49 +281,56 @@ impl Situation<'_> {
                     deferred.push((reason, format!("The upgrade of {title} is deferred by an annotation")));
                     None
                 }
-                Some(own)
-                    if is_workers_turn
-                        && !is_same(own, version)
-                        && (group.is_upgrading || *busy < self.concurrency) =>
+                Some(current)
+                    if may_upgrade_workers
+                        && !is_same(current, version)
+                        && (group.is_upgrading || *upgrading_count < self.concurrency) =>
                 {
-                    *busy += usize::from(!group.is_upgrading);
+                    if !group.is_upgrading {
+                        *upgrading_count += 1;
+                    }
                     Some(version)
                 }
-                // As with the control plane, one that is on its way takes changes.
-                Some(own) if group.is_upgrading && is_same(own, version) => Some(own),
+                // Like the control plane, a group that is rolling out still gets other changes.
+                Some(current) if group.is_upgrading && is_same(current, version) => Some(current),
                 Some(_) => {
-                    pending.push((UPGRADING, format!("{title} waits for its turn")));
+                    pending.push((UPGRADING, format!("{title} waits for its turn to upgrade")));
                     None
                 }
             };
-            let is_moving = group.version.is_some() && given.is_some() && given != group.version.as_deref();
-            if let Some(to) = given.or(group.version.as_deref()).filter(|_| is_moving || group.is_upgrading) {
-                course.notes.push((UPGRADING, format!("{title} is upgrading to {to}")));
+            let gets_new_version =
+                group.version.is_some() && assigned.is_some() && assigned != group.version.as_deref();
+            if (gets_new_version || group.is_upgrading)
+                && let Some(to) = assigned.or(group.version.as_deref())
+            {
+                upgrade.notes.push((UPGRADING, format!("{title} is upgrading to {to}")));
             }
-            course.workers.push(given.map(str::to_owned));
+            upgrade.workers.push(assigned.map(str::to_owned));
         }
-        let is_handed_out = |(group, given): (&Workers, &Option<String>)| {
-            given.as_ref().or(group.version.as_ref()).is_none_or(|own| is_same(own, version))
+        let has_version = |(group, assigned): (&Workers, &Option<String>)| {
+            assigned.as_ref().or(group.version.as_ref()).is_none_or(|current| is_same(current, version))
         };
-        if is_workers_turn && self.workers.iter().zip(&course.workers).all(is_handed_out) {
+        if may_upgrade_workers && self.workers.iter().zip(&upgrade.workers).all(has_version) {
             plan.remove(0);
         }
-        course.workers_plan = plan;
-        course.notes.extend(pending.into_iter().chain(deferred));
+        upgrade.workers_plan = plan;
+        upgrade.notes.extend(pending.into_iter().chain(deferred));
         Ok(())
     }
 
-    /// What keeps the workers from following a control plane that has no member of an older version.
+    /// Why the workers must wait although no control plane member runs an older version: a reason and a sentence.
     fn workers_delay(&self) -> Option<(&'static str, String)> {
         let control_plane = self.control_plane.as_ref()?;
-        let cause = match control_plane.running.is_empty() {
-            true => Some("The control plane reports no version".to_owned()),
-            false => control_plane.shortfall.clone(),
+        let cause = if control_plane.running.is_empty() {
+            Some("The control plane reports no version".to_owned())
+        } else {
+            control_plane.shortfall.clone()
         };
         self.hold.clone().or(cause.map(|cause| (UPGRADING, cause)))
     }
 
-    /// Workers stop only where the next step would leave them too far behind, and at the end.
+    /// The versions that the workers must get, out of the control plane's `stops`. Workers skip a version unless the
+    /// control plane's next step would exceed the kubelet version skew. They always end at the target.
     fn workers_plan(&self, stops: &[&str]) -> Result<Vec<String>, String> {
         let versions = self.workers.iter().filter_map(|group| group.version.as_deref());
         let versions: Vec<Version> = versions.map(version::read).collect::<Result<_, _>>()?;
@@ -309,16 +345,20 @@ impl Situation<'_> {
             }
         }
         let target = version::read(self.target)?;
-        plan.extend(versions.iter().any(|version| *version != target).then(|| self.target.to_owned()));
+        if versions.iter().any(|version| *version != target) {
+            plan.push(self.target.to_owned());
+        }
         Ok(plan)
     }
 }
 
+/// Whether two texts are the same version.
 pub fn is_same(one: &str, other: &str) -> bool {
     version::read(one) == version::read(other)
 }
 
-fn would_lag(group: &Workers, next: &Version) -> bool {
+/// Whether the group's kubelets would be too old for a control plane at `next`.
+fn would_exceed_skew(group: &Workers, next: &Version) -> bool {
     let versions = group.version.iter().chain(&group.running).filter_map(|text| version::read(text).ok());
-    versions.into_iter().any(|own| next.minor > own.minor.saturating_add(MAX_KUBELET_LAG))
+    versions.into_iter().any(|current| next.minor > current.minor.saturating_add(MAX_KUBELET_LAG))
 }

@@ -1,4 +1,4 @@
-//! MachineDeployments and MachinePools. What a Cluster sets takes precedence over its class.
+//! Builds the units of MachineDeployments and MachinePools. A Cluster's settings take precedence over its class's.
 
 use std::collections::BTreeMap;
 
@@ -12,9 +12,9 @@ use capstan_api::{
 };
 use serde_json::json;
 
-use crate::health_check::Settings;
-use crate::names::Names;
-use crate::objects::{self, Maker, merged};
+use crate::health_check::HealthCheckSettings;
+use crate::names::UnitNames;
+use crate::objects::{self, ObjectBuilder, merged};
 use crate::unit::{Blueprint, Part, Role, Unit, Wanted};
 
 pub(super) fn deployment(
@@ -22,22 +22,27 @@ pub(super) fn deployment(
     entry: &DeploymentTopology,
     class: &DeploymentClass,
     version: &str,
-    names: &Names,
+    names: &UnitNames,
 ) -> Result<Unit, String> {
     let role = Role::Deployment(entry, class);
     let (mut template, parts) = common(blueprint, role, (&entry.group, &class.worker), version, names)?;
     template.spec.failure_domain = entry.failure_domain.clone().or_else(|| class.failure_domain.clone());
-    template.spec.readiness_gates = chosen(&entry.readiness_gates, &class.readiness_gates);
+    template.spec.readiness_gates = from_cluster_or_class(&entry.readiness_gates, &class.readiness_gates);
     template.spec.deletion = deletion(&entry.deletion.timeouts, &class.deletion.timeouts);
     let (own, inherited) = (&entry.health_check, &class.health_check);
-    let mut main =
-        objects::wanted(blueprint.cluster, &MachineDeployment::KIND, &names.main, &template.metadata, false);
+    let mut main = objects::empty_object(
+        blueprint.cluster,
+        &MachineDeployment::KIND,
+        &names.main,
+        &template.metadata,
+        false,
+    );
     main.intent["spec"] = json!(MachineDeploymentSpec {
         set: MachineSetSpec {
             cluster_name: template.spec.cluster_name.clone(),
             replicas: entry.group.part.replicas,
             selector: LabelSelector {
-                match_labels: objects::ownership(blueprint, role).labels,
+                match_labels: objects::ownership_labels(blueprint, role).labels,
                 ..LabelSelector::default()
             },
             deletion: MachineSetDeletion {
@@ -59,13 +64,13 @@ pub(super) fn deployment(
         },
         paused: None,
     });
-    let settings = Settings::chosen(
+    let settings = HealthCheckSettings::from_cluster_or_class(
         own.enabled,
         (&own.checks, &own.remediation.remediation),
         (&inherited.checks, &inherited.remediation.remediation),
     );
     let selected = (label::TOPOLOGY_DEPLOYMENT, entry.group.name.as_str());
-    Ok(Unit { parts, main, health_check: settings.map(|it| it.wanted(blueprint, &names.main, selected)) })
+    Ok(Unit { parts, main, health_check: settings.map(|it| it.build(blueprint, &names.main, selected)) })
 }
 
 pub(super) fn pool(
@@ -73,32 +78,35 @@ pub(super) fn pool(
     entry: &PoolTopology,
     class: &PoolClass,
     version: &str,
-    names: &Names,
+    names: &UnitNames,
 ) -> Result<Unit, String> {
     let (mut template, parts) =
         common(blueprint, Role::Pool(entry, class), (&entry.group, &class.worker), version, names)?;
     template.spec.deletion = deletion(&entry.deletion, &class.deletion);
     let mut main =
-        objects::wanted(blueprint.cluster, &MachinePool::KIND, &names.main, &template.metadata, false);
+        objects::empty_object(blueprint.cluster, &MachinePool::KIND, &names.main, &template.metadata, false);
     main.intent["spec"] = json!(MachinePoolSpec {
         cluster_name: template.spec.cluster_name.clone(),
         replicas: entry.group.part.replicas,
-        failure_domains: chosen(&entry.failure_domains, &class.failure_domains),
+        failure_domains: from_cluster_or_class(&entry.failure_domains, &class.failure_domains),
         template,
         provider_id_list: Vec::new(),
     });
     Ok(Unit { parts, main, health_check: None })
 }
 
+/// Builds what both kinds have: the Machine template, and the infrastructure and bootstrap objects that it refers to.
 fn common(
     blueprint: &Blueprint<'_>,
     role: Role<'_>,
     (group, class): (&WorkerGroup, &WorkerClass),
     version: &str,
-    names: &Names,
+    names: &UnitNames,
 ) -> Result<(MachineTemplate, BTreeMap<Part, Wanted>), String> {
-    let mut metadata =
-        merged(&objects::ownership(blueprint, role), &merged(&group.part.metadata, &class.part.metadata));
+    let mut metadata = merged(
+        &objects::ownership_labels(blueprint, role),
+        &merged(&group.part.metadata, &class.part.metadata),
+    );
     metadata
         .annotations
         .retain(|key, _| key != annotation::DEFER_UPGRADE && key != annotation::HOLD_UPGRADE_SEQUENCE);
@@ -109,32 +117,40 @@ fn common(
         "version": version,
         "replicas": group.part.replicas,
         "metadata": metadata,
-        "bootstrap": {"configRef": {"name": names.part(Part::Bootstrap)}},
-        "infrastructureRef": {"name": names.part(Part::Hosts)},
+        "bootstrap": {"configRef": {"name": names.of_field(Part::Bootstrap)}},
+        "infrastructureRef": {"name": names.of_field(Part::Hosts)},
     });
-    let maker = Maker::new(blueprint, role, builtin);
-    let make = |part: Part, reference| match role.has_templates() {
-        true => maker.copy(reference, names.part(part)),
-        false => maker.instance(reference, names.part(part), &TemplateMeta::default()),
+    let builder = ObjectBuilder::new(blueprint, role, builtin);
+    let make = |field: Part, reference| {
+        if role.has_templates() {
+            builder.copy(reference, names.of_field(field))
+        } else {
+            builder.instance(reference, names.of_field(field), &TemplateMeta::default())
+        }
     };
-    let hosts = make(Part::Hosts, &class.infrastructure.template_ref)?;
+    let infrastructure = make(Part::Hosts, &class.infrastructure.template_ref)?;
     let bootstrap = make(Part::Bootstrap, &class.bootstrap.template_ref)?;
     let spec = MachineSpec {
         cluster_name: blueprint.cluster.metadata.name().to_owned(),
         version: Some(version.to_owned()),
         bootstrap: Bootstrap { config_ref: Some(bootstrap.reference()), data_secret_name: None },
-        infrastructure_ref: hosts.reference(),
+        infrastructure_ref: infrastructure.reference(),
         min_ready_seconds: group.min_ready_seconds.or(class.min_ready_seconds),
-        taints: chosen(&group.part.taints, &class.part.taints),
+        taints: from_cluster_or_class(&group.part.taints, &class.part.taints),
         ..MachineSpec::default()
     };
-    Ok((MachineTemplate { metadata, spec }, [(Part::Hosts, hosts), (Part::Bootstrap, bootstrap)].into()))
+    Ok((
+        MachineTemplate { metadata, spec },
+        [(Part::Hosts, infrastructure), (Part::Bootstrap, bootstrap)].into(),
+    ))
 }
 
-pub(super) fn chosen<T: Clone>(of_cluster: &[T], of_class: &[T]) -> Vec<T> {
+/// The Cluster's list, or the class's if the Cluster's is empty.
+pub(super) fn from_cluster_or_class<T: Clone>(of_cluster: &[T], of_class: &[T]) -> Vec<T> {
     if of_cluster.is_empty() { of_class } else { of_cluster }.to_vec()
 }
 
+/// Takes each timeout from the Cluster if it is set there, and otherwise from the class.
 pub(super) fn deletion(own: &MachineDeletion, of_class: &MachineDeletion) -> MachineDeletion {
     MachineDeletion {
         node_drain_timeout_seconds: own.node_drain_timeout_seconds.or(of_class.node_drain_timeout_seconds),

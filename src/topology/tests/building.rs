@@ -1,4 +1,4 @@
-//! The objects of each unit.
+//! Tests of the objects that are built for each unit.
 
 use std::time::Duration;
 
@@ -50,7 +50,7 @@ impl Case {
         }
     }
 
-    /// It selects this kind, whatever it is used for.
+    /// The patch selects every template of this kind, whatever the template is used for.
     fn patch(mut self, kind: &str, steps: Value) -> Self {
         let all = json!({"names": ["*"]});
         let uses = json!({"controlPlane": true, "infrastructureCluster": true, "machineDeploymentClass": all, "machinePoolClass": all});
@@ -106,7 +106,7 @@ impl Case {
         message
     }
 
-    /// As if the unit had been applied.
+    /// The unit as it would exist after it was applied.
     fn apply(&mut self, unit: usize) -> Unit {
         let built = self.build(unit).unwrap();
         self.existing.name = Some(built.main.name().to_owned());
@@ -333,7 +333,8 @@ fn a_lost_template_is_made_again_only_if_it_said_the_same() {
     assert_eq!(case.refusal(DEPLOYMENT), "HostTemplate demo-web-dk9sm does not exist: restore it");
 }
 
-/// Another name would cost each template a dry run, and lose its protection from a provider that edits it.
+/// Generated names are a stored format. If they changed, each existing template would need a dry run, and a provider's
+/// edits to it could cause a rotation.
 #[test]
 fn a_templates_name_is_the_same_in_every_release() {
     assert_eq!(Case::new().build(DEPLOYMENT).unwrap().parts[&Part::Hosts].name(), "demo-web-dk9sm");

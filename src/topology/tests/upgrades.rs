@@ -1,4 +1,4 @@
-//! The order of an upgrade, stepped to its end.
+//! Tests of the order of an upgrade, which simulate it step by step.
 
 use capstan_api::version::read;
 use rand::prelude::*;
@@ -39,7 +39,7 @@ fn at<'a>(version: &str, target: &'a str, groups: &[&str], offered: &'a [String]
     }
 }
 
-/// Hands the versions out, and returns those that are new.
+/// Gives each unit its planned version, and returns the changes.
 fn hand_out(situation: &mut Situation<'_>) -> Vec<String> {
     let Course { control_plane, workers, .. } = situation.course().unwrap();
     let mut news = Vec::new();
@@ -62,7 +62,7 @@ fn finish(group: &mut Workers) {
     (group.running, group.is_upgrading) = (Vec::from_iter(group.version.clone()), false);
 }
 
-/// Each entry has what was handed out before anything had to finish.
+/// Runs the upgrade to its end. Each entry lists the upgrades that started together.
 fn run(situation: &mut Situation<'_>) -> Vec<String> {
     let rounds = std::iter::from_fn(|| {
         let news = hand_out(situation);

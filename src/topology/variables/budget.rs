@@ -1,4 +1,5 @@
-//! The limit on the work for one Cluster or one class. It counts steps, not time, so a busy host changes no verdict.
+//! Limits the work of checking the variables of one Cluster or one class. It counts steps instead of time, so that the
+//! result does not depend on how busy the host is.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -8,19 +9,19 @@ pub(super) const MAX_STEPS: u64 = 2_000_000;
 const BYTES_PER_STEP: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Budget {
+pub(super) struct StepBudget {
     spent: AtomicU64,
 }
 
-impl Budget {
-    /// Whether the work may go ahead. After one refusal, none may.
+impl StepBudget {
+    /// Counts `steps`, and returns whether the work may go ahead. Once it has returned false, it always does.
     #[must_use]
-    pub(super) fn affords(&self, steps: u64) -> bool {
+    pub(super) fn try_spend(&self, steps: u64) -> bool {
         // The cap keeps the sum from wrapping.
         let steps = steps.min(MAX_STEPS + 1);
         let before = self.spent.fetch_add(steps, Ordering::Relaxed);
         let after = before + steps;
-        // The steps also count for the whole reconcile or request.
+        // The steps also count towards the limits of the whole reconcile or webhook request.
         if after <= MAX_STEPS
             && capstan_limits::advance(before as usize, after as usize, BYTES_PER_STEP).is_err()
         {
@@ -34,11 +35,12 @@ impl Budget {
     }
 }
 
+/// The steps that it takes to process this many bytes.
 pub(super) fn of_bytes(length: usize) -> u64 {
     1 + (length / BYTES_PER_STEP) as u64
 }
 
-/// The steps to copy or compare it.
+/// The steps that it takes to copy or compare the value.
 pub(super) fn of_value(value: &Value) -> u64 {
     match value {
         Value::String(text) => of_bytes(text.len()),

@@ -8,37 +8,38 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::keywords::{self, INT_OR_STRING, PRESERVE_UNKNOWN, UnknownFields};
-use super::report::{Objection, Report};
+use super::report::{Report, VariableFinding};
 use super::{MAX_DEPTH, cel, check_value, defaults, field_schema, items, rules};
 
 const COMBINATIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
 
-/// The API server holds only the top level of a variable's schema to this.
+/// The schema that a variable's schema must follow. The API server enforces it only at the top level, so this file
+/// enforces it at every level.
 static SCHEMA_OF_SCHEMAS: LazyLock<Value> = LazyLock::new(capstan_api::schema::of::<ValueSchema>);
 
-/// Where a schema is, within the variable's.
+/// Where a nested schema is within the variable's whole schema.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct SchemaPosition {
     depth: usize,
     is_in_list: bool,
-    /// Under `allOf`, `anyOf`, `oneOf` or `not`, where a schema can only narrow what is described outside.
+    /// Whether it is under `allOf`, `anyOf`, `oneOf` or `not`, where a schema may only add constraints.
     is_in_combination: bool,
     is_int_or_string: bool,
 }
 
-/// The objections that have no reason are warnings.
-pub fn check_definitions(definitions: &[VariableDefinition]) -> Vec<Objection> {
+/// Returns the faults and the warnings. A finding with no `reason` is a warning.
+pub fn check_definitions(definitions: &[VariableDefinition]) -> Vec<VariableFinding> {
     let schemas: Vec<Value> = definitions.iter().map(|it| json!(it.terms.schema.open_api)).collect();
-    rules::with_room(schemas.iter().any(rules::are_in), || {
+    rules::with_large_stack(schemas.iter().any(rules::has_cel_rules), || {
         let (mut report, mut seen) = (Report::default(), HashSet::new());
-        report.pay_for_copies(&schemas);
+        report.charge_for_copies(&schemas);
         for (VariableDefinition { name, .. }, schema) in definitions.iter().zip(&schemas) {
             report.at("spec.variables", |report| {
                 report.at_key(name, |report| {
                     report.at(".name", |report| check_name(name, seen.insert(name), report));
                     report.at(".schema.openAPIV3Schema", |report| {
-                        check_schema(schema, Place::default(), report);
-                        report.mind_budget(schema);
+                        check_schema(schema, SchemaPosition::default(), report);
+                        report.report_spent_budget(schema);
                     });
                 });
             });
@@ -49,25 +50,25 @@ pub fn check_definitions(definitions: &[VariableDefinition]) -> Vec<Objection> {
 
 fn check_name(name: &str, is_new: bool, report: &mut Report) {
     if !is_new {
-        report.object(RefusalReason::FieldValueDuplicate, &Value::Null, "is defined twice: keep one");
+        report.reject(RefusalReason::FieldValueDuplicate, &Value::Null, "is defined twice: keep one");
     } else if name == "builtin" {
-        report.invalid(&Value::Null, "is kept for the built-in variables: choose another name");
+        report.invalid(&Value::Null, "is reserved for the built-in variables: choose another name");
     } else if name.contains('.') {
         report.invalid(&Value::Null, "must have no dot, which patches read as the start of a field");
     }
 }
 
-fn check_schema(schema: &Value, place: Place, report: &mut Report) {
-    if place.depth > MAX_DEPTH {
+fn check_schema(schema: &Value, position: SchemaPosition, report: &mut Report) {
+    if position.depth > MAX_DEPTH {
         return report
             .invalid(&Value::Null, format!("is nested more than {MAX_DEPTH} levels deep: flatten it"));
     }
-    if !report.passes(|report| check_form(schema, report)) || report.budget.is_spent() {
+    if !report.passes(|report| check_keyword_types(schema, report)) || report.budget.is_spent() {
         return;
     }
-    let is_sound = report.passes(|report| {
-        if place.is_in_combination {
-            check_narrows_only(schema, place, report);
+    let is_valid = report.passes(|report| {
+        if position.is_in_combination {
+            check_only_constrains(schema, position, report);
         } else {
             check_structure(schema, report);
         }
@@ -77,22 +78,22 @@ fn check_schema(schema: &Value, place: Place, report: &mut Report) {
             let message = format!("is not a regular expression: {problem}");
             report.at(".pattern", |report| report.invalid(&schema["pattern"], message));
         }
-        check_inner_schemas(schema, place, report);
-        for (index, rule) in
-            items(&schema[rules::KEYWORD]).iter().enumerate().filter(|_| !place.is_in_combination)
-        {
-            report.at(&format!(".{}[{index}]", rules::KEYWORD), |report| {
-                check_rule(rule, schema, place, report)
-            });
+        check_inner_schemas(schema, position, report);
+        if !position.is_in_combination {
+            for (index, rule) in items(&schema[rules::KEYWORD]).iter().enumerate() {
+                report.at(&format!(".{}[{index}]", rules::KEYWORD), |report| {
+                    check_rule(rule, schema, position, report)
+                });
+            }
         }
     });
-    if is_sound {
+    if is_valid {
         check_samples(schema, report);
     }
 }
 
-/// That each keyword has a value of the right type.
-fn check_form(schema: &Value, report: &mut Report) {
+/// Checks that each keyword is known and has a value of the right type.
+fn check_keyword_types(schema: &Value, report: &mut Report) {
     let Some(given) = schema.as_object() else { return report.invalid(schema, "must be a schema") };
     for (keyword, value) in given.iter().filter(|(_, value)| !value.is_null()) {
         let form = &SCHEMA_OF_SCHEMAS["properties"][keyword];
@@ -104,9 +105,9 @@ fn check_form(schema: &Value, report: &mut Report) {
             name if COMBINATIONS.contains(&name) && !value.is_array() => {
                 report.invalid(value, "must be a list of schemas");
             }
-            // Below the top level, Cluster API takes an empty keyword for one that is not set.
+            // Below the top level, Cluster API treats an empty keyword as unset.
             _ if value == "" || *value == json!([]) || *value == json!({}) => {}
-            // And it puts no bounds on these.
+            // Cluster API also puts no length limits on these keywords there.
             "description" | "pattern" if value.is_string() => {}
             "enum" if value.is_array() => {}
             _ => keywords::check(value, form, UnknownFields::Ignored, report),
@@ -114,15 +115,16 @@ fn check_form(schema: &Value, report: &mut Report) {
     }
 }
 
-/// Each value must have one type, or it could not be defaulted.
+/// Checks that the schema is structural. A value must have one type, or it could not be defaulted.
 fn check_structure(schema: &Value, report: &mut Report) {
     let has = |keyword: &str| !schema[keyword].is_null();
     let mut refuse =
         |keyword: &str, message: &str| report.at_field(keyword, |it| it.invalid(&Value::Null, message));
-    let is_open = [INT_OR_STRING, PRESERVE_UNKNOWN].map(|keyword| schema[keyword] == true);
-    if is_open == [true, true] {
+    let is_int_or_string = schema[INT_OR_STRING] == true;
+    let preserves_unknown = schema[PRESERVE_UNKNOWN] == true;
+    if is_int_or_string && preserves_unknown {
         refuse(PRESERVE_UNKNOWN, &format!("cannot go with {INT_OR_STRING}: remove one"));
-    } else if is_open == [false, false] && !has("type") {
+    } else if !is_int_or_string && !preserves_unknown && !has("type") {
         refuse("type", &format!("is required, unless {INT_OR_STRING} or {PRESERVE_UNKNOWN} is true"));
     }
     if schema["type"] == "array" && !has("items") {
@@ -133,9 +135,10 @@ fn check_structure(schema: &Value, report: &mut Report) {
     }
 }
 
-fn check_narrows_only(schema: &Value, place: Place, report: &mut Report) {
+/// Refuses the keywords that are not allowed under `allOf`, `anyOf`, `oneOf` or `not`.
+fn check_only_constrains(schema: &Value, position: SchemaPosition, report: &mut Report) {
     let spells_out_types =
-        place.is_int_or_string && (schema["type"] == "integer" || schema["type"] == "string");
+        position.is_int_or_string && (schema["type"] == "integer" || schema["type"] == "string");
     for keyword in [
         "type",
         "default",
@@ -154,19 +157,21 @@ fn check_narrows_only(schema: &Value, place: Place, report: &mut Report) {
     }
 }
 
-fn check_inner_schemas(schema: &Value, place: Place, report: &mut Report) {
-    let inner = Place { depth: place.depth + 1, is_int_or_string: false, ..place };
-    let is_int_or_string = place.is_int_or_string || schema[INT_OR_STRING] == true;
-    let combined = Place { is_in_combination: true, is_int_or_string, ..inner };
+fn check_inner_schemas(schema: &Value, position: SchemaPosition, report: &mut Report) {
+    let inner = SchemaPosition { depth: position.depth + 1, is_int_or_string: false, ..position };
+    let is_int_or_string = position.is_int_or_string || schema[INT_OR_STRING] == true;
+    let combined = SchemaPosition { is_in_combination: true, is_int_or_string, ..inner };
     for (name, property) in schema["properties"].as_object().into_iter().flatten() {
         report
             .at(".properties", |report| report.at_key(name, |report| check_schema(property, inner, report)));
     }
-    for (keyword, place) in
-        [("additionalProperties", inner), ("items", Place { is_in_list: true, ..inner }), ("not", combined)]
-    {
+    for (keyword, position) in [
+        ("additionalProperties", inner),
+        ("items", SchemaPosition { is_in_list: true, ..inner }),
+        ("not", combined),
+    ] {
         if !schema[keyword].is_null() {
-            report.at_field(keyword, |report| check_schema(&schema[keyword], place, report));
+            report.at_field(keyword, |report| check_schema(&schema[keyword], position, report));
         }
     }
     for keyword in COMBINATIONS {
@@ -176,42 +181,46 @@ fn check_inner_schemas(schema: &Value, place: Place, report: &mut Report) {
     }
 }
 
-fn check_rule(given: &Value, schema: &Value, place: Place, report: &mut Report) {
+fn check_rule(given: &Value, schema: &Value, position: SchemaPosition, report: &mut Report) {
     let Ok(rule) = ValidationRule::deserialize(given) else { return report.invalid(given, "must be a rule") };
     let engine = report.engine();
     for (field, source) in
         [("rule", Some(&rule.rule)), ("messageExpression", rule.message_expression.as_ref())]
     {
         let Some(source) = source else { continue };
-        let verdict = engine.compile(source.trim()).and_then(|program| {
-            if program.uses_previous && place.is_in_list {
-                return Err("uses oldSelf within a list, whose items have no earlier selves".to_owned());
+        let result = engine.compile(source.trim()).and_then(|program| {
+            if program.uses_previous && position.is_in_list {
+                return Err(
+                    "uses oldSelf within a list, whose items cannot be matched with their previous values"
+                        .to_owned(),
+                );
             }
             cel::inspect(&engine, &program, schema)
         });
-        if let Err(problem) = verdict {
+        if let Err(problem) = result {
             report.at_field(field, |report| report.invalid(&given[field], problem));
         }
     }
     if rule.message.is_some_and(|message| message.trim().is_empty() || message.trim().contains('\n')) {
         report.at(".message", |report| report.invalid(&given["message"], "must be one line of text"));
     }
-    if rule.field_path.is_some_and(|path| follow(schema, &path).is_none()) {
+    if rule.field_path.is_some_and(|path| schema_at_path(schema, &path).is_none()) {
         let message = "must name a field of this schema, such as .size or ['a.b']";
         report.at(".fieldPath", |report| report.invalid(&given["fieldPath"], message));
     }
 }
 
-fn follow<'a>(schema: &'a Value, path: &str) -> Option<&'a Value> {
+/// The schema of the field that a rule's `fieldPath` names, if there is such a field.
+fn schema_at_path<'a>(schema: &'a Value, path: &str) -> Option<&'a Value> {
     let (name, rest) = match path.strip_prefix('.') {
         Some(rest) => rest.split_at(rest.find(['.', '[']).unwrap_or(rest.len())),
         None if path.is_empty() => return Some(schema),
         None => path.strip_prefix("['")?.split_once("']")?,
     };
-    follow(field_schema(schema, name)?, rest)
+    schema_at_path(field_schema(schema, name)?, rest)
 }
 
-/// The values that the schema itself holds.
+/// Checks the schema's own `default`, `example` and `enum` values against the schema.
 fn check_samples(schema: &Value, report: &mut Report) {
     if !schema["default"].is_null() {
         let mut value = Value::Null;
@@ -223,7 +232,7 @@ fn check_samples(schema: &Value, report: &mut Report) {
             keywords::check(&schema["example"], schema, UnknownFields::Ignored, report)
         });
     }
-    // Comparing each choice with all the others would prove nothing.
+    // Each `enum` value is checked without the `enum` keyword, which it satisfies anyway.
     let choices = items(&schema["enum"]);
     if !choices.is_empty() {
         let mut others = schema.clone();

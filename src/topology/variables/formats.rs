@@ -7,11 +7,11 @@ use capstan_gotemplate::regex_dialect::translate;
 use k8s_openapi::jiff::civil::Date;
 use regex::Regex;
 
-use super::memo::{Compiled, Memo};
+use super::compile_cache::{CompileCache, Compiled};
 
 const DNS_LABEL: &str = "[a-z0-9]([-a-z0-9]*[a-z0-9])?";
 
-/// Any text has a format that Kubernetes does not know.
+/// Whether `text` has this format. As in Kubernetes, an unknown format allows any text.
 pub(super) fn allows(format: &str, text: &str) -> bool {
     let is = |source: &str| matches(source, text);
     let uuid = |version: &str, variant: &str| {
@@ -47,9 +47,9 @@ pub(super) fn allows(format: &str, text: &str) -> bool {
     }
 }
 
-/// For the patterns in this file, which are few and small.
+/// Compiles outside the step budget. It is only for the patterns in this file, which are few and small.
 fn compile(source: &str) -> Compiled<Regex> {
-    static COMPILED: Memo<Regex> = Memo::new();
+    static COMPILED: CompileCache<Regex> = CompileCache::new();
     COMPILED.get(source, || {
         let translated = translate(source).ok_or("Go's syntax does not allow it")?;
         Ok((Regex::new(&translated).map_err(|error| error.to_string())?, 0))
@@ -60,7 +60,7 @@ fn matches(source: &str, text: &str) -> bool {
     compile(&format!("^(?:{source})$")).is_ok_and(|pattern| pattern.is_match(text))
 }
 
-/// Kubernetes still takes leading zeros in an IPv4 address.
+/// Parses an IP address. Unlike Rust, Kubernetes accepts leading zeros in an IPv4 address.
 fn address(text: &str) -> Option<IpAddr> {
     let octets: Option<Vec<u8>> = text.split('.').map(digits).collect();
     let dotted = octets.and_then(|octets| <[u8; 4]>::try_from(octets).ok());
@@ -72,8 +72,8 @@ fn digits(text: &str) -> Option<u8> {
 }
 
 fn is_cidr(text: &str) -> bool {
-    let parts = text.split_once('/').and_then(|(host, length)| address(host).zip(digits(length)));
-    parts.is_some_and(|(address, bits)| bits <= if address.is_ipv4() { 32 } else { 128 })
+    let parsed = text.split_once('/').and_then(|(host, length)| address(host).zip(digits(length)));
+    parsed.is_some_and(|(address, bits)| bits <= if address.is_ipv4() { 32 } else { 128 })
 }
 
 fn is_mac(text: &str) -> bool {
@@ -94,7 +94,7 @@ fn is_hostname(text: &str) -> bool {
         && text.rsplit_once('.').is_none_or(|(_, last)| is_top_level(last))
 }
 
-/// What could be the target of an HTTP request: an absolute URI, or an absolute path.
+/// Whether the text could be the target of an HTTP request: an absolute URI, or an absolute path.
 fn is_uri(text: &str) -> bool {
     const AUTHORITY: &str = r"//([^/?\s]*@)?(\[[^\]/]+\]|[^/?:@\s\[\]{}|\\^`#]*)(:\d*)?([/?].*)?";
     let before_query = text.split('?').next().unwrap_or_default();
@@ -113,7 +113,7 @@ fn is_time(text: &str) -> bool {
     matches(r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?([zZ]|[+-]\d\d:\d\d)", text)
 }
 
-/// Go's form, such as `1h30m`, or one with longer units, such as `3 days`.
+/// Parses a duration in Go's form, such as `1h30m`, or with longer units, such as `3 days`.
 pub(super) fn duration_seconds(text: &str) -> Option<f64> {
     const UNITS: [(&[&str], &str, f64); 8] = [
         (&["ns"], "nano", 1e-9),
@@ -137,7 +137,7 @@ pub(super) fn duration_seconds(text: &str) -> Option<f64> {
     Some(if text.starts_with('-') { -total } else { total })
 }
 
-/// Each digit, counted from the last, goes through `weigh`. `X` is 10.
+/// Sums `weigh(position, digit)` over the digits. The last digit has position 0, and `X` stands for 10.
 fn checksum(text: &str, weigh: fn(u32, u32) -> u32) -> u32 {
     let digits = text.chars().rev().map(|digit| digit.to_digit(10).unwrap_or(10));
     (0..).zip(digits).map(|(place, digit)| weigh(place, digit)).sum()

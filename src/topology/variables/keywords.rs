@@ -1,4 +1,7 @@
-//! Checks a value against the keywords of its schema, apart from the rules in CEL.
+//! Checks a variable's value against the OpenAPI keywords of its schema. `rules` checks the CEL rules.
+//!
+//! The webhooks have a smaller validator for inline KubeadmConfig specs, in `admission/schema.rs`. Its header says why
+//! the two are separate.
 
 use std::cmp::Ordering;
 use std::collections::HashSet;
@@ -20,11 +23,11 @@ pub(super) enum UnknownFields {
 }
 
 pub(super) fn check(value: &Value, schema: &Value, unknown: UnknownFields, report: &mut Report) {
-    if !report.budget.affords(1) {
+    if !report.budget.try_spend(1) {
         return;
     }
-    if let Some(wanted) = type_mismatch(value, schema) {
-        return report.invalid(value, format!("must be {wanted}"));
+    if let Some(expected) = type_mismatch(value, schema) {
+        return report.invalid(value, format!("must be {expected}"));
     }
     match value {
         Value::Object(fields) => check_object(value, fields, schema, unknown, report),
@@ -37,16 +40,17 @@ pub(super) fn check(value: &Value, schema: &Value, unknown: UnknownFields, repor
     check_combinations(value, schema, report);
 }
 
-/// JSON does not tell 2 from 2.0.
+/// The number as an integer, if it is whole. JSON does not distinguish 2 from 2.0.
 pub(super) fn whole(number: &Number) -> Option<i64> {
     const MAX_EXACT: f64 = (1_u64 << 53) as f64;
     let exact = number.as_f64().filter(|real| real.fract() == 0.0 && real.abs() <= MAX_EXACT);
     number.as_i64().or(exact.map(|real| real as i64))
 }
 
+/// Describes the expected type, if the value does not have it.
 fn type_mismatch(value: &Value, schema: &Value) -> Option<&'static str> {
     let integer = value.as_number().and_then(whole);
-    let (fits, wanted) = match schema["type"].as_str() {
+    let (fits, expected) = match schema["type"].as_str() {
         _ if schema[INT_OR_STRING] == true => {
             (integer.is_some() || value.is_string(), "a whole number or a string")
         }
@@ -61,7 +65,7 @@ fn type_mismatch(value: &Value, schema: &Value) -> Option<&'static str> {
         Some("integer") => (integer.is_some(), "a whole number"),
         _ => return None,
     };
-    (!fits).then_some(wanted)
+    (!fits).then_some(expected)
 }
 
 fn check_object(
@@ -72,13 +76,13 @@ fn check_object(
     report: &mut Report,
 ) {
     let required = items(&schema["required"]);
-    if !report.budget.affords((fields.len() + required.len()) as u64) {
+    if !report.budget.try_spend((fields.len() + required.len()) as u64) {
         return;
     }
     check_size(value, fields.len(), schema, ["minProperties", "maxProperties"], "number of fields", report);
     for name in required.iter().filter_map(Value::as_str).filter(|name| !fields.contains_key(*name)) {
         report.at_field(name, |report| {
-            report.object(RefusalReason::FieldValueRequired, &Value::Null, "is required: set it");
+            report.reject(RefusalReason::FieldValueRequired, &Value::Null, "is required: set it");
         });
     }
     let is_closed = unknown == UnknownFields::Refused && schema[PRESERVE_UNKNOWN] != true;
@@ -98,9 +102,9 @@ fn check_object(
 
 fn check_list(value: &Value, list: &[Value], schema: &Value, unknown: UnknownFields, report: &mut Report) {
     check_size(value, list.len(), schema, ["minItems", "maxItems"], "number of items", report);
-    // The API server extends a list's leave to the objects in it.
+    // As in the API server, a list that preserves unknown fields also does so for the objects in it.
     let unknown = if schema[PRESERVE_UNKNOWN] == true { UnknownFields::Ignored } else { unknown };
-    let must_differ = schema["uniqueItems"] == true && report.budget.affords(budget::of_value(value));
+    let must_differ = schema["uniqueItems"] == true && report.budget.try_spend(budget::of_value(value));
     let mut seen = HashSet::new();
     for (index, item) in list.iter().enumerate() {
         if report.budget.is_spent() {
@@ -109,7 +113,7 @@ fn check_list(value: &Value, list: &[Value], schema: &Value, unknown: UnknownFie
         report.at_key(index, |report| {
             check(item, &schema["items"], unknown, report);
             if must_differ && !seen.insert(canonical(item)) {
-                report.object(
+                report.reject(
                     RefusalReason::FieldValueDuplicate,
                     item,
                     "repeats an earlier item: remove one",
@@ -120,13 +124,13 @@ fn check_list(value: &Value, list: &[Value], schema: &Value, unknown: UnknownFie
 }
 
 fn check_text(value: &Value, text: &str, schema: &Value, report: &mut Report) {
-    if !report.budget.affords(budget::of_bytes(text.len())) {
+    if !report.budget.try_spend(budget::of_bytes(text.len())) {
         return;
     }
     check_size(value, text.chars().count(), schema, ["minLength", "maxLength"], "length", report);
     if let Some(source) = schema["pattern"].as_str() {
         match report.patterns.compile(source, &report.budget) {
-            Ok(regex) if !report.budget.affords(pattern::steps_to_search(&regex, text.len())) => return,
+            Ok(regex) if !report.budget.try_spend(pattern::steps_to_search(&regex, text.len())) => return,
             Ok(regex) if regex.is_match(text) => {}
             Ok(_) => report.invalid(value, format!("must match {source}")),
             Err(_) => report.invalid(value, "has a pattern that does not compile: correct the class"),
@@ -172,7 +176,8 @@ fn check_number(value: &Value, number: &Number, schema: &Value, report: &mut Rep
 }
 
 fn check_choices(value: &Value, choices: &[Value], report: &mut Report) {
-    if choices.is_empty() || !report.budget.affords(choices.iter().chain([value]).map(budget::of_value).sum())
+    if choices.is_empty()
+        || !report.budget.try_spend(choices.iter().chain([value]).map(budget::of_value).sum())
     {
         return;
     }
@@ -203,7 +208,7 @@ fn check_combinations(value: &Value, schema: &Value, report: &mut Report) {
     }
 }
 
-/// Equal for values that are equal as JSON.
+/// Rewrites whole numbers as integers, so that values that are equal as JSON also compare equal in Rust.
 fn canonical(value: &Value) -> Value {
     match value {
         Value::Number(number) => whole(number).map_or_else(|| value.clone(), Value::from),

@@ -1,14 +1,14 @@
 //! Defaults and checks a Cluster's variables against their definitions, as the API server does for a custom resource.
 //!
-//! Schemas are walked as JSON, since the class's own schema types only their top level.
+//! Schemas are read as plain JSON, because the ClusterClass CRD gives types only to their top level.
 
 mod budget;
 mod cel;
+mod compile_cache;
 mod defaults;
 mod definitions;
 mod formats;
 mod keywords;
-mod memo;
 mod pattern;
 mod report;
 mod rules;
@@ -23,44 +23,47 @@ use capstan_api::variable::{RefusalReason, VariableDefinition};
 use serde_json::{Value, json};
 
 pub use self::definitions::check_definitions;
-pub use self::report::Objection;
 use self::report::Report;
+pub use self::report::VariableFinding;
 
-/// Of a value, and of a schema.
+/// How deeply a value or a schema may be nested.
 const MAX_DEPTH: usize = 32;
 
+/// A problem with one field.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{path}: {message}")]
 pub struct Fault {
-    /// From the root of the object, such as `spec.topology.variables[proxy].value.port`.
+    /// The path from the root of the object, such as `spec.topology.variables[proxy].value.port`.
     pub path: String,
     pub message: String,
 }
 
-/// The topology with its variables' defaults. `previous` is the one that it is to replace.
+/// Returns the topology with its variables' defaults, if the variables are valid. `previous` is the topology before an
+/// update, for rules that use `oldSelf`.
 pub fn resolve(
     class: &ClusterClassSpec,
     topology: &Topology,
     previous: Option<&Topology>,
 ) -> Result<Topology, Vec<Fault>> {
-    let (resolved, objections) = judge(class, topology, previous);
-    if objections.is_empty() {
+    let (resolved, findings) = resolve_with_findings(class, topology, previous);
+    if findings.is_empty() {
         return Ok(resolved);
     }
-    Err(objections.into_iter().map(|objection| objection.fault).collect())
+    Err(findings.into_iter().map(|finding| finding.fault).collect())
 }
 
-/// [`resolve`], with all that admission needs to know about each fault.
-pub fn judge(
+/// Like [`resolve`], but with the details about each fault that the admission webhook needs.
+pub fn resolve_with_findings(
     class: &ClusterClassSpec,
     topology: &Topology,
     previous: Option<&Topology>,
-) -> (Topology, Vec<Objection>) {
+) -> (Topology, Vec<VariableFinding>) {
     let schemas = Schemas::of(&class.variables);
-    // A default that the class has gained since is no change, whatever a rule on `oldSelf` forbids.
+    // The previous topology gets the defaults too. Otherwise a default that was added to the class since then would
+    // look like a change to a rule that uses `oldSelf`.
     let mut previous = previous.filter(|_| schemas.have_rules()).map(|it| with_defaults(class, it));
     let previous: HashMap<String, &mut Vec<Variable>> = previous.iter_mut().flat_map(scopes).collect();
-    rules::with_room(schemas.have_rules(), || {
+    rules::with_large_stack(schemas.have_rules(), || {
         let (mut resolved, mut report) = (topology.clone(), Report::default());
         schemas.fill(&mut resolved, &mut report);
         require(&class.variables, &resolved.variables, &mut report);
@@ -72,14 +75,14 @@ pub fn judge(
     })
 }
 
-/// The defaults alone, which runs no rule. If they are over the budget there are none.
+/// Fills in the defaults and checks nothing. Returns the topology unchanged if the defaults exceed the step budget.
 pub fn with_defaults(class: &ClusterClassSpec, topology: &Topology) -> Topology {
     let (mut resolved, mut report) = (topology.clone(), Report::default());
     Schemas::of(&class.variables).fill(&mut resolved, &mut report);
     if report.budget.is_spent() { topology.clone() } else { resolved }
 }
 
-/// Each list of variables, with its path.
+/// The Cluster's variables and each list of overrides, with their paths.
 fn scopes(topology: &mut Topology) -> Vec<(String, &mut Vec<Variable>)> {
     fn overrides<'a>(list: &str, group: &'a mut WorkerGroup) -> (String, &'a mut Vec<Variable>) {
         let path = format!("spec.topology.workers.{list}[{}].variables.overrides", group.name);
@@ -104,12 +107,12 @@ fn require(definitions: &[VariableDefinition], given: &[Variable], report: &mut 
     let given: HashSet<&str> = given.iter().map(|variable| variable.name.as_str()).collect();
     for missing in definitions.iter().filter(|it| it.terms.required && !given.contains(it.name.as_str())) {
         report.at(&format!("spec.topology.variables[{}]", missing.name), |report| {
-            report.object(RefusalReason::FieldValueRequired, &Value::Null, "is required: give it a value");
+            report.reject(RefusalReason::FieldValueRequired, &Value::Null, "is required: give it a value");
         });
     }
 }
 
-/// By the variable's name. That is also the order in which defaults are added.
+/// The variables' schemas, sorted by name. Defaulted variables are added in this order.
 struct Schemas<'a>(BTreeMap<&'a str, Value>);
 
 impl<'a> Schemas<'a> {
@@ -118,11 +121,11 @@ impl<'a> Schemas<'a> {
     }
 
     fn have_rules(&self) -> bool {
-        self.0.values().any(rules::are_in)
+        self.0.values().any(rules::has_cel_rules)
     }
 
     fn fill(&self, topology: &mut Topology, report: &mut Report) {
-        report.pay_for_copies(self.0.values());
+        report.charge_for_copies(self.0.values());
         let given: HashSet<&str> = topology.variables.iter().map(|it| it.name.as_str()).collect();
         let lacking =
             self.0.iter().filter(|(name, schema)| !given.contains(*name) && !schema["default"].is_null());
@@ -133,7 +136,7 @@ impl<'a> Schemas<'a> {
             for Variable { name, value } in variables {
                 let Some(schema) = self.0.get(name.as_str()) else { continue };
                 defaults::fill(value, schema, &report.budget);
-                report.at(&format!("{path}[{name}].value"), |report| report.mind_budget(value));
+                report.at(&format!("{path}[{name}].value"), |report| report.report_spent_budget(value));
             }
         }
     }
@@ -145,7 +148,7 @@ impl<'a> Schemas<'a> {
         for Variable { name, value } in variables {
             report.at_key(name, |report| match self.0.get(name.as_str()) {
                 _ if !seen.insert(name) => {
-                    report.object(
+                    report.reject(
                         RefusalReason::FieldValueDuplicate,
                         &Value::Null,
                         "is given twice: keep one",
@@ -165,11 +168,11 @@ fn check_value(value: &Value, previous: Option<&Value>, schema: &Value, report: 
     if is_deeper_than(MAX_DEPTH, value) {
         return report.invalid(value, format!("is nested more than {MAX_DEPTH} levels deep: flatten it"));
     }
-    // Rules count on the types and bounds that the schema promises.
+    // CEL rules assume the schema's types and bounds, so they run only on a value that satisfies them.
     if report.passes(|report| keywords::check(value, schema, keywords::UnknownFields::Refused, report)) {
         rules::check(value, previous, schema, report);
     }
-    report.mind_budget(value);
+    report.report_spent_budget(value);
 }
 
 fn is_deeper_than(levels: usize, value: &Value) -> bool {
@@ -186,7 +189,7 @@ fn field_schema<'a>(schema: &'a Value, name: &str) -> Option<&'a Value> {
     [&schema["properties"][name], &schema["additionalProperties"]].into_iter().find(|it| it.is_object())
 }
 
-/// Nothing, unless it is a list.
+/// The items of a list. Any other value has none.
 fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }

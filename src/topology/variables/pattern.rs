@@ -1,4 +1,4 @@
-//! Regular expressions, read as Go reads them and paid for from a budget.
+//! Compiles regular expressions with Go's syntax, and charges the work to a step budget.
 
 use std::collections::HashMap;
 
@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use regex_automata::meta::Regex;
 use regex_automata::nfa::thompson::WhichCaptures;
 
-use super::budget::{self, Budget};
-use super::memo::{Compiled, Memo};
+use super::budget::{self, StepBudget};
+use super::compile_cache::{CompileCache, Compiled};
 
 const MAX_COMPILED_BYTES: usize = 2 << 20;
 const TOO_LARGE: &str = "it exceeds the limit of 2 MiB compiled";
-/// The report drops faults that are found with no budget left, and names the budget instead.
+/// Users never see this: the report drops faults that are found after the budget is spent, and reports the budget.
 const OVER_BUDGET: &str = "there are no steps left to compile it";
 
 const STEPS_PER_PATTERN: usize = 200;
@@ -23,20 +23,22 @@ const STEPS_PER_UNICODE_CLASS: usize = 500;
 const STEPS_PER_FOLDED_CLASS: usize = 10_000;
 const COMPILED_BYTES_PER_STEP: usize = 8;
 
-/// The patterns of one Cluster or class. Each is paid for once, whether or not it was compiled before.
+/// The compiled patterns of one Cluster or class. Each is charged to the budget once, even if the process-wide cache
+/// already had it.
 #[derive(Default)]
 pub(super) struct Patterns(Mutex<HashMap<String, Compiled<Regex>>>);
 
 impl Patterns {
-    pub(super) fn compile(&self, source: &str, budget: &Budget) -> Compiled<Regex> {
-        static COMPILED: Memo<Regex> = Memo::new();
-        let pay = |steps: usize| budget.affords(steps as u64).then_some(()).ok_or(OVER_BUDGET);
+    pub(super) fn compile(&self, source: &str, budget: &StepBudget) -> Compiled<Regex> {
+        static COMPILED: CompileCache<Regex> = CompileCache::new();
+        let pay = |steps: usize| budget.try_spend(steps as u64).then_some(()).ok_or(OVER_BUDGET);
         pay(budget::of_bytes(source.len()) as usize)?;
         if let Some(known) = self.0.lock().get(source) {
             return known.clone();
         }
         pay(steps_to_parse(source))?;
-        // A search needs about as much memory again, and a pattern keeps that for its next one.
+        // The size allows for the scratch memory of a search, which is about as large as the pattern and is kept for
+        // the next search.
         let compiled =
             COMPILED.get(source, || build(source).map(|regex| (regex.clone(), 4 * regex.memory_usage())));
         let bytes = match &compiled {
@@ -50,7 +52,7 @@ impl Patterns {
     }
 }
 
-/// At worst, every byte of the text visits every state.
+/// The worst case for one search, in which every byte of the text is tried in every state of the automaton.
 pub(super) fn steps_to_search(regex: &Regex, text_bytes: usize) -> u64 {
     budget::of_bytes(text_bytes).saturating_mul(1 + regex.memory_usage() as u64 / 256)
 }
@@ -79,7 +81,7 @@ fn build(source: &str) -> Result<Regex, String> {
         .onepass(false)
         .backtrack(false);
     Regex::builder().configure(config).build(&translated).map_err(|error| match error.syntax_error() {
-        // The lines before the last one draw the translated pattern.
+        // Only the last line is kept. The others show the translated pattern, which is not what the user wrote.
         Some(error) => {
             error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned()
         }

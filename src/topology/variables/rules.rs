@@ -1,30 +1,33 @@
-//! Applies the rules under `x-kubernetes-validations`.
+//! Evaluates the CEL rules under `x-kubernetes-validations`.
 
 use capstan_api::variable::ValidationRule;
 use capstan_limits::Budget;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::cel::{Engine, Subject};
+use super::cel::{BoundValue, Engine};
 use super::report::Report;
 use super::{field_schema, items};
 
 pub(super) const KEYWORD: &str = "x-kubernetes-validations";
 
-/// CEL's parser recurses once for each operator, before any limit of ours applies. Only what is used takes memory.
+/// The CEL parser recurses once for each operator, before any of Capstan's limits applies. Only the part of the stack
+/// that is used takes memory.
 const STACK_BYTES: usize = 256 << 20;
 
-pub(super) fn are_in(schema: &Value) -> bool {
+/// Whether the schema has a CEL rule at any depth.
+pub(super) fn has_cel_rules(schema: &Value) -> bool {
     let mut properties = schema["properties"].as_object().into_iter().flat_map(|all| all.values());
     schema.is_object()
         && (!items(&schema[KEYWORD]).is_empty()
-            || properties.any(are_in)
-            || are_in(&schema["items"])
-            || are_in(&schema["additionalProperties"]))
+            || properties.any(has_cel_rules)
+            || has_cel_rules(&schema["items"])
+            || has_cel_rules(&schema["additionalProperties"]))
 }
 
-/// Work that has rules gets a deep stack, and the caller's other tasks move to another thread meanwhile.
-pub(super) fn with_room<T: Send>(has_rules: bool, work: impl Fn() -> T + Sync) -> T {
+/// If there are CEL rules, runs `work` on a thread with a large stack. The async tasks of the calling thread move to
+/// another thread in the meantime.
+pub(super) fn with_large_stack<T: Send>(has_rules: bool, work: impl Fn() -> T + Sync) -> T {
     if !has_rules {
         return work();
     }
@@ -52,10 +55,10 @@ pub(super) fn check(value: &Value, previous: Option<&Value>, schema: &Value, rep
     let rules = items(&schema[KEYWORD]);
     if !rules.is_empty() {
         let engine = report.engine();
-        let Some(subject) = engine.subject(value, previous, schema) else { return };
+        let Some(bound) = engine.bind(value, previous, schema) else { return };
         for rule in rules {
             match ValidationRule::deserialize(rule) {
-                Ok(rule) => apply(&rule, &engine, &subject, value, report),
+                Ok(rule) => apply(&rule, &engine, &bound, value, report),
                 Err(_) => report.invalid(value, "has a rule that cannot be read: correct the class"),
             }
         }
@@ -65,31 +68,31 @@ pub(super) fn check(value: &Value, previous: Option<&Value>, schema: &Value, rep
         let previous = previous.and_then(|previous| previous.get(name));
         report.at_member(schema, name, |report| check(field, previous, inner, report));
     }
-    // A variable's lists have no keys, so no item is known to be an earlier one.
+    // A variable's lists have no keys, so an item cannot be matched with a previous one and gets no `oldSelf`.
     for (index, item) in items(value).iter().enumerate() {
         report.at_key(index, |report| check(item, None, &schema["items"], report));
     }
 }
 
-fn apply(rule: &ValidationRule, engine: &Engine, subject: &Subject, value: &Value, report: &mut Report) {
+fn apply(rule: &ValidationRule, engine: &Engine, bound: &BoundValue, value: &Value, report: &mut Report) {
     let source = rule.rule.trim();
     let program = match engine.compile(source) {
-        Ok(program) if program.uses_previous && !subject.has_previous => return,
+        Ok(program) if program.uses_previous && !bound.has_previous => return,
         Ok(program) => program,
         Err(problem) => {
             return report.invalid(value, format!("has a rule that {problem}: correct the class"));
         }
     };
-    match subject.holds(&program) {
+    match bound.satisfies(&program) {
         Ok(true) => {}
         Ok(false) => {
             let computed =
-                rule.message_expression.as_ref().and_then(|it| subject.text(&*engine.compile(it).ok()?));
+                rule.message_expression.as_ref().and_then(|it| bound.text(&*engine.compile(it).ok()?));
             let message = (computed.into_iter().chain(rule.message.clone()))
                 .find(|message| !message.trim().is_empty())
                 .unwrap_or_else(|| format!("must satisfy {source}"));
             report.at(rule.field_path.as_deref().unwrap_or_default(), |report| {
-                report.object(rule.reason.clone().unwrap_or_default(), value, message.trim());
+                report.reject(rule.reason.clone().unwrap_or_default(), value, message.trim());
             });
         }
         Err(problem) => {

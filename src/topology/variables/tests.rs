@@ -1,4 +1,5 @@
-//! `tests/admission/variables.rs` has a longer table of values, which the API server judges too.
+//! Tests of variables and their definitions. `tests/admission/variables.rs` has a longer table of values, and compares
+//! the results with the API server's.
 
 use serde::de::DeserializeOwned;
 
@@ -136,7 +137,10 @@ fn a_rule_on_the_old_value_needs_one_and_ignores_new_defaults() {
         assert_starts(&faults(&class, now, before), &[], "");
     }
     assert_starts(&faults(&class, &two, Some(&one)), &[".a: Fixed"], "");
-    assert_eq!(judge(&class, &two, Some(&one)).1[0].reason, Some(RefusalReason::FieldValueForbidden));
+    assert_eq!(
+        resolve_with_findings(&class, &two, Some(&one)).1[0].reason,
+        Some(RefusalReason::FieldValueForbidden)
+    );
 }
 
 #[test]
@@ -188,13 +192,14 @@ async fn other_tasks_run_while_rules_do() {
         let (sender, receiver) = std::sync::mpsc::channel();
         tokio::spawn(async move { sender.send(()) });
         let receiver = parking_lot::Mutex::new(receiver);
-        rules::with_room(true, || receiver.lock().recv_timeout(std::time::Duration::from_secs(30)))
+        rules::with_large_stack(true, || receiver.lock().recv_timeout(std::time::Duration::from_secs(30)))
     });
     assert_eq!(outcome.await.unwrap(), Ok(()));
 }
 
 fn definition_faults(class: &ClusterClassSpec) -> Vec<String> {
-    let line = |it: &Objection| format!("{}{}", if it.reason.is_none() { "warning " } else { "" }, it.fault);
+    let line =
+        |it: &VariableFinding| format!("{}{}", if it.reason.is_none() { "warning " } else { "" }, it.fault);
     let short = |line: String| {
         line.replace("spec.variables[v].schema.openAPIV3Schema", "").replace(rules::KEYWORD, "RULES")
     };

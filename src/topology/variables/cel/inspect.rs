@@ -1,4 +1,5 @@
-//! Finds what can be known to be wrong with an expression from its schema, before any value is given.
+//! Checks a CEL expression against its schema, without a value. It finds undefined names, unknown fields, invalid
+//! regular expressions and loops that could run for too long.
 
 use kube_cel::cel::IdedExpr;
 use kube_cel::cel::common::ast::{ComprehensionExpr, Expr, LiteralValue, operators};
@@ -10,11 +11,13 @@ use super::{Engine, OLD_SELF, Program, SELF};
 use crate::variables::field_schema;
 use crate::variables::keywords::PRESERVE_UNKNOWN;
 
-/// Cluster API's estimate is higher for every loop, so a class that it has accepted passes.
-const MAX_ROUNDS: u64 = 10_000_000;
+/// The most iterations that nested loops may have. Cluster API's cost estimate is higher for every loop, so any class
+/// that Cluster API has accepted is within this limit.
+const MAX_ITERATIONS: u64 = 10_000_000;
+/// The length that is assumed for a list or map whose schema sets no maximum.
 const ASSUMED_LENGTH: u64 = 100_000;
 
-/// The error completes a sentence about the expression.
+/// The error is the end of a sentence whose subject is the expression.
 pub(in crate::variables) fn inspect(
     engine: &Engine,
     program: &Program,
@@ -27,19 +30,20 @@ pub(in crate::variables) fn inspect(
 
 struct Scope<'a> {
     engine: &'a Engine,
-    /// Innermost last, each with its schema if that is known.
+    /// The variables in scope, innermost last. Each has its schema if that is known.
     variables: Vec<(String, Option<&'a Value>)>,
 }
 
 impl<'a> Scope<'a> {
-    /// Gives the schema of the result, if that is a part of the value. `rounds` is how often this place may run.
-    fn visit(&mut self, place: &mut IdedExpr, rounds: u64) -> Result<Option<&'a Value>, String> {
-        if let Expr::Comprehension(comprehension) = &mut place.expr {
-            return self.visit_loop(comprehension, rounds).map(|()| None);
+    /// Checks one node. Returns the schema of its result, if the result is a part of the validated value. `iterations`
+    /// is how often the node may be evaluated.
+    fn visit(&mut self, tree: &mut IdedExpr, iterations: u64) -> Result<Option<&'a Value>, String> {
+        if let Expr::Comprehension(comprehension) = &mut tree.expr {
+            return self.visit_loop(comprehension, iterations).map(|()| None);
         }
-        let inner = operands(&mut place.expr).into_iter().map(|operand| self.visit(operand, rounds));
+        let inner = operands(&mut tree.expr).into_iter().map(|operand| self.visit(operand, iterations));
         let first: Option<&Value> = inner.collect::<Result<Vec<_>, _>>()?.first().copied().flatten();
-        match &place.expr {
+        match &tree.expr {
             Expr::Ident(name) => match self.variables.iter().rfind(|(known, _)| known == name) {
                 Some((_, schema)) => Ok(*schema),
                 None => Err(format!("uses {name}, which is not defined: the value is called self")),
@@ -52,7 +56,7 @@ impl<'a> Scope<'a> {
             },
             Expr::Call(call) => match (call.func_name.as_str(), call.args.last().map(|last| &last.expr)) {
                 (operators::INDEX, _) => {
-                    Ok(first.and_then(|it| it.get("items").or(it.get("additionalProperties"))))
+                    Ok(first.and_then(|schema| schema.get("items").or(schema.get("additionalProperties"))))
                 }
                 ("matches" | "find" | "findAll", Some(Expr::Literal(LiteralValue::String(source)))) => {
                     let compiled = self.engine.patterns.compile(source.inner(), &self.engine.budget);
@@ -66,27 +70,27 @@ impl<'a> Scope<'a> {
         }
     }
 
-    fn visit_loop(&mut self, it: &mut ComprehensionExpr, rounds: u64) -> Result<(), String> {
-        let range = self.visit(&mut it.iter_range, rounds)?;
-        let length = match (&it.iter_range.expr, range) {
+    fn visit_loop(&mut self, comprehension: &mut ComprehensionExpr, iterations: u64) -> Result<(), String> {
+        let range = self.visit(&mut comprehension.iter_range, iterations)?;
+        let length = match (&comprehension.iter_range.expr, range) {
             (Expr::List(list), _) => list.elements.len() as u64,
             (_, Some(schema)) => {
                 schema["maxItems"].as_u64().or(schema["maxProperties"].as_u64()).unwrap_or(ASSUMED_LENGTH)
             }
             _ => 1,
         };
-        let inner_rounds = rounds.saturating_mul(length);
-        if inner_rounds > MAX_ROUNDS {
+        let inner_iterations = iterations.saturating_mul(length);
+        if inner_iterations > MAX_ITERATIONS {
             return Err(format!(
-                "could loop over {MAX_ROUNDS} times: set or lower maxItems or maxProperties on what it loops over"
+                "could loop over {MAX_ITERATIONS} times: set or lower maxItems or maxProperties on what it loops over"
             ));
         }
-        let start = self.visit(&mut it.accu_init, rounds)?;
-        self.variables.push((it.accu_var.clone(), start));
-        self.variables.push((it.iter_var.clone(), range.and_then(|schema| schema.get("items"))));
-        self.visit(&mut it.loop_step, inner_rounds)?;
+        let start = self.visit(&mut comprehension.accu_init, iterations)?;
+        self.variables.push((comprehension.accu_var.clone(), start));
+        self.variables.push((comprehension.iter_var.clone(), range.and_then(|schema| schema.get("items"))));
+        self.visit(&mut comprehension.loop_step, inner_iterations)?;
         self.variables.pop();
-        self.visit(&mut it.result, rounds)?;
+        self.visit(&mut comprehension.result, iterations)?;
         self.variables.pop();
         Ok(())
     }

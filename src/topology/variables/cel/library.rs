@@ -1,4 +1,5 @@
-//! The functions that a rule can call: kube-cel's, and those that it lacks or that differ from Kubernetes'.
+//! The functions that a CEL rule can call. Most come from kube-cel. This file adds those that kube-cel lacks, and
+//! replaces those that behave differently in Kubernetes.
 
 use std::sync::Arc;
 
@@ -8,16 +9,16 @@ use kube_cel::cel::{Context, ExecutionError, ResolveResult, Value};
 use regex_automata::meta::Regex;
 
 use super::meter::pay;
-use crate::variables::budget::Budget;
+use crate::variables::budget::StepBudget;
 use crate::variables::pattern::{self, Patterns};
 
-/// What `type(x)` is compared with.
+/// The type names that `type(x)` can be compared with.
 pub(super) const TYPES: [&str; 9] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "uint"];
 
 type Text = Arc<String>;
 
-pub(super) fn context(budget: &Arc<Budget>, patterns: &Arc<Patterns>) -> Context<'static> {
+pub(super) fn context(budget: &Arc<StepBudget>, patterns: &Arc<Patterns>) -> Context<'static> {
     let mut context = Context::default().with_all();
     for name in TYPES {
         context.add_variable_from_value(name, type_named(name));
@@ -46,12 +47,14 @@ pub(super) fn context(budget: &Arc<Budget>, patterns: &Arc<Patterns>) -> Context
     context
 }
 
+/// Runs regular expressions for the CEL functions, and counts their work in the budget.
 struct Searches {
-    budget: Arc<Budget>,
+    budget: Arc<StepBudget>,
     patterns: Arc<Patterns>,
 }
 
 impl Searches {
+    /// Compiles the pattern, and spends the steps for one search of `text`.
     fn prepare(&self, source: &Text, text: &str) -> Result<Arc<Regex>, ExecutionError> {
         let compiled = self.patterns.compile(source, &self.budget);
         let regex = compiled.map_err(|problem| ExecutionError::function_error("matches", problem))?;
@@ -70,7 +73,7 @@ impl Searches {
         let mut all: Vec<Value> = Vec::new();
         let regex = self.prepare(source, text)?;
         for found in regex.find_iter(text).take(limit) {
-            // Each search may read to the end.
+            // Each further search may read to the end of the text.
             pay(&self.budget, pattern::steps_to_search(&regex, text.len() - found.start()))?;
             all.push(text[found.range()].into());
         }
@@ -78,7 +81,7 @@ impl Searches {
     }
 }
 
-/// The interpreter has no values for types, so a text that no variable holds by chance stands in.
+/// The interpreter has no type values. A type is represented by a string that no variable contains by accident.
 fn type_named(name: &str) -> Value {
     format!("\0type {name}").into()
 }
@@ -111,7 +114,7 @@ fn to_bool(value: Value) -> ResolveResult {
     }
 }
 
-/// That of a string is in characters.
+/// As in Kubernetes, a string's size is its number of characters.
 fn size(This(value): This<Value>) -> ResolveResult {
     let size = match value {
         Value::String(text) => text.chars().count(),

@@ -1,7 +1,7 @@
-//! Makes an expression pay for its work as it runs, and stop when the budget is spent.
+//! Rewrites a CEL expression so that it counts its own steps as it runs, and stops when the budget is spent.
 //!
-//! Each result costs its size. That bounds loops, and any operation whose work is in proportion to its operands.
-//! The few functions that can do more than that pay before they start.
+//! Each intermediate result costs its size. That bounds loops, and any operation whose work is proportional to its
+//! operands. The few functions that can do more work than that are charged for their worst case before they start.
 
 use std::sync::Arc;
 
@@ -10,13 +10,14 @@ use kube_cel::cel::objects::{Key, OptionalValue};
 use kube_cel::cel::{Context, ExecutionError, FunctionContext, IdedExpr, ResolveResult, Value};
 
 use super::syntax::{call, node, operands};
-use crate::variables::budget::{self, Budget};
+use crate::variables::budget::{self, StepBudget};
 
-// No rule can spell these names.
+// These are not valid CEL identifiers, so a rule cannot call them.
 const PAY: &str = "@pay";
 const PREPAY: &str = "@prepay";
 
 const STEPS_PER_OPERATION: u64 = 5;
+/// The functions that are charged before they run.
 const PREPAID: [&str; 10] = [
     "distinct",
     "format",
@@ -30,9 +31,10 @@ const PREPAID: [&str; 10] = [
     "sets.intersects",
 ];
 
-pub(super) fn instrument(mut place: IdedExpr) -> IdedExpr {
-    let (takes_part, is_prepaid) = match &place.expr {
-        Expr::Literal(_) => return place,
+/// Wraps each operation in a call to `@pay`, and each call of a [`PREPAID`] function also in a call to `@prepay`.
+pub(super) fn instrument(mut tree: IdedExpr) -> IdedExpr {
+    let (is_selection, is_prepaid) = match &tree.expr {
+        Expr::Literal(_) => return tree,
         Expr::Select(_) => (true, false),
         Expr::Call(call) => {
             let name = call.func_name.as_str();
@@ -41,38 +43,40 @@ pub(super) fn instrument(mut place: IdedExpr) -> IdedExpr {
         _ => (false, false),
     };
     let mut lifted = Vec::new();
-    for (position, operand) in operands(&mut place.expr).into_iter().enumerate() {
-        // Taking a part of a variable does not copy the rest.
-        if !(takes_part && position == 0 && matches!(operand.expr, Expr::Ident(_))) {
+    for (position, operand) in operands(&mut tree.expr).into_iter().enumerate() {
+        // Selecting a field or an item of a variable does not copy the variable, so its size is not charged.
+        if !(is_selection && position == 0 && matches!(operand.expr, Expr::Ident(_))) {
             *operand = instrument(std::mem::take(operand));
         }
+        // `@prepay` evaluates the operands once, and hands them to the function as `@0`, `@1` and so on.
         if is_prepaid {
             lifted.push(std::mem::replace(operand, node(Expr::Ident(format!("@{position}")))));
         }
     }
     if is_prepaid {
-        place = call(PREPAY, [place].into_iter().chain(lifted).collect());
+        tree = call(PREPAY, [tree].into_iter().chain(lifted).collect());
     }
-    call(PAY, vec![place])
+    call(PAY, vec![tree])
 }
 
-pub(super) fn install(context: &mut Context, budget: &Arc<Budget>) {
-    let account = budget.clone();
+/// Defines the functions that [`instrument`] inserts.
+pub(super) fn install(context: &mut Context, budget: &Arc<StepBudget>) {
+    let shared = budget.clone();
     context.add_function(PAY, move |call: &FunctionContext| -> ResolveResult {
-        // Also for an operation that fails, since `||` can swallow the failure.
-        pay(&account, STEPS_PER_OPERATION)?;
+        // This comes first so that a failed operation is charged too. `||` can ignore the failure and go on.
+        pay(&shared, STEPS_PER_OPERATION)?;
         let result = call.ptx.resolve(call.args.first().ok_or(ExecutionError::NoSuchOverload)?)?;
-        pay(&account, size(&result))?;
+        pay(&shared, size(&result))?;
         Ok(result)
     });
-    let account = budget.clone();
+    let shared = budget.clone();
     context.add_function(PREPAY, move |call: &FunctionContext| -> ResolveResult {
         let Some((inner @ IdedExpr { expr: Expr::Call(function), .. }, operands)) = call.args.split_first()
         else {
             return Err(ExecutionError::NoSuchOverload);
         };
         let values: Vec<Value> = operands.iter().map(|it| call.ptx.resolve(it)).collect::<Result<_, _>>()?;
-        pay(&account, worst_case(&function.func_name, &values))?;
+        pay(&shared, worst_case(&function.func_name, &values))?;
         let mut scope = call.ptx.new_inner_scope();
         for (position, value) in values.into_iter().enumerate() {
             scope.add_variable_from_value(format!("@{position}"), value);
@@ -81,10 +85,11 @@ pub(super) fn install(context: &mut Context, budget: &Arc<Budget>) {
     });
 }
 
-pub(super) fn pay(budget: &Budget, steps: u64) -> Result<(), ExecutionError> {
-    budget.affords(steps).then_some(()).ok_or_else(|| ExecutionError::function_error(PAY, "over budget"))
+pub(super) fn pay(budget: &StepBudget, steps: u64) -> Result<(), ExecutionError> {
+    if budget.try_spend(steps) { Ok(()) } else { Err(ExecutionError::function_error(PAY, "over budget")) }
 }
 
+/// The most steps that a [`PREPAID`] function can take on these operands.
 fn worst_case(function: &str, operands: &[Value]) -> u64 {
     /// A precision, as in `%.9f`, can ask for 65,535 digits.
     const STEPS_PER_PRECISION: u64 = 4096;

@@ -1,6 +1,6 @@
-//! CEL, with Kubernetes' functions and under a budget.
+//! Compiles and runs CEL rules, with Kubernetes' functions and within a step budget.
 //!
-//! The interpreter has no limits of its own, so `meter` rewrites each expression to pay for itself as it runs.
+//! The interpreter has no limits of its own, so `meter` rewrites each expression to count its steps as it runs.
 
 mod inspect;
 mod library;
@@ -17,8 +17,8 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 pub(super) use self::inspect::inspect;
-use super::budget::{self, Budget};
-use super::memo::{Compiled, Memo};
+use super::budget::{self, StepBudget};
+use super::compile_cache::{CompileCache, Compiled};
 use super::pattern::Patterns;
 
 const SELF: &str = "self";
@@ -26,34 +26,38 @@ const OLD_SELF: &str = "oldSelf";
 
 /// Parsing is slow, and a class can hold thousands of rules.
 const STEPS_PER_SOURCE_BYTE: u64 = 10;
-/// Of both trees of a program, for the densest source.
+/// The memory that both syntax trees of a [`Program`] take, for the densest source.
 const BYTES_PER_SOURCE_BYTE: usize = 200;
 
 pub(super) struct Program {
+    /// The syntax tree as parsed.
     plain: IdedExpr,
+    /// The same tree, rewritten to count its steps.
     metered: IdedExpr,
+    /// Whether the expression uses `oldSelf`.
     pub uses_previous: bool,
 }
 
+/// The CEL environment for checking one Cluster or one class.
 pub(super) struct Engine {
     context: Context<'static>,
-    budget: Arc<Budget>,
+    budget: Arc<StepBudget>,
     patterns: Arc<Patterns>,
-    /// Each is paid for once, whether or not it was compiled before.
+    /// The programs by source. Each is charged to the budget once, even if the process-wide cache already had it.
     programs: Mutex<HashMap<String, Compiled<Program>>>,
 }
 
 impl Engine {
-    pub(super) fn new(budget: &Arc<Budget>, patterns: &Arc<Patterns>) -> Self {
+    pub(super) fn new(budget: &Arc<StepBudget>, patterns: &Arc<Patterns>) -> Self {
         let mut context = library::context(budget, patterns);
         meter::install(&mut context, budget);
         Self { context, budget: budget.clone(), patterns: patterns.clone(), programs: Mutex::default() }
     }
 
-    /// The error completes a sentence about the expression.
+    /// The error is the end of a sentence whose subject is the expression.
     pub(super) fn compile(&self, source: &str) -> Compiled<Program> {
-        static COMPILED: Memo<Program> = Memo::new();
-        let pay = |steps| self.budget.affords(steps).then_some(()).ok_or("has no steps left to compile");
+        static COMPILED: CompileCache<Program> = CompileCache::new();
+        let pay = |steps| self.budget.try_spend(steps).then_some(()).ok_or("has no steps left to compile");
         pay(budget::of_bytes(source.len()))?;
         if let Some(known) = self.programs.lock().get(source) {
             return known.clone();
@@ -69,36 +73,40 @@ impl Engine {
         compiled
     }
 
-    /// `None` if the budget is spent.
-    pub(super) fn subject(
+    /// Binds `self`, and `oldSelf` if there is a previous value. Returns `None` if the budget is spent.
+    pub(super) fn bind(
         &self,
         value: &Value,
         previous: Option<&Value>,
         schema: &Value,
-    ) -> Option<Subject<'_>> {
+    ) -> Option<BoundValue<'_>> {
         let mut scope = self.context.new_inner_scope();
         for (name, value) in [(SELF, value)].into_iter().chain(previous.map(|it| (OLD_SELF, it))) {
-            self.budget.affords(budget::of_value(value)).then_some(())?;
+            if !self.budget.try_spend(budget::of_value(value)) {
+                return None;
+            }
             scope.add_variable_from_value(name, values::convert(value, schema));
         }
-        Some(Subject { scope, has_previous: previous.is_some() })
+        Some(BoundValue { scope, has_previous: previous.is_some() })
     }
 }
 
-/// A value, ready for its rules.
-pub(super) struct Subject<'a> {
+/// A scope in which `self` is bound to the value that rules are evaluated on.
+pub(super) struct BoundValue<'a> {
     scope: Context<'a>,
     pub has_previous: bool,
 }
 
-impl Subject<'_> {
-    pub(super) fn holds(&self, program: &Program) -> Result<bool, &'static str> {
+impl BoundValue<'_> {
+    /// Whether the value satisfies the rule. The error says why the rule could not be evaluated.
+    pub(super) fn satisfies(&self, program: &Program) -> Result<bool, &'static str> {
         match self.run(program)? {
-            Cel::Bool(verdict) => Ok(verdict),
+            Cel::Bool(result) => Ok(result),
             _ => Err("the result is not true or false"),
         }
     }
 
+    /// Evaluates a `messageExpression`. Returns `None` if it fails or its result is not a string.
     pub(super) fn text(&self, program: &Program) -> Option<String> {
         match self.run(program) {
             Ok(Cel::String(text)) => Some(text.to_string()),
@@ -106,7 +114,7 @@ impl Subject<'_> {
         }
     }
 
-    /// The interpreter's own messages quote values.
+    /// Replaces the interpreter's error messages, because they quote values, which may be secret.
     fn run(&self, program: &Program) -> Result<Cel, &'static str> {
         let result = catch_unwind(AssertUnwindSafe(|| self.scope.resolve(&program.metered)));
         result.map_err(|_| "the interpreter fails")?.map_err(|error| match error {

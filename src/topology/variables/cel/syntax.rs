@@ -1,4 +1,4 @@
-//! Parses an expression, and restates what the interpreter lacks or gets wrong in terms that it has.
+//! Parses a CEL expression. Constructs that the interpreter lacks or gets wrong are rewritten to ones that it supports.
 
 use std::panic::catch_unwind;
 
@@ -21,7 +21,7 @@ pub(super) fn parse(source: &str, functions: &Context) -> Result<IdedExpr, Strin
         let first = failure.errors.first().map(|it| format!(" at {}:{}: {}", it.pos.0, it.pos.1, it.msg));
         format!("is not valid CEL{}", first.unwrap_or_default())
     })?;
-    restate(&mut root, functions, 0)?;
+    rewrite(&mut root, functions, 0)?;
     Ok(root)
 }
 
@@ -33,7 +33,7 @@ pub(super) fn call(name: &str, args: Vec<IdedExpr>) -> IdedExpr {
     node(Expr::Call(CallExpr { func_name: name.to_owned(), target: None, args }))
 }
 
-/// A call's target comes first.
+/// The direct children of a node. A method call's target comes before its arguments.
 pub(super) fn operands(expr: &mut Expr) -> Vec<&mut IdedExpr> {
     match expr {
         Expr::Call(call) => call.target.as_deref_mut().into_iter().chain(&mut call.args).collect(),
@@ -52,26 +52,27 @@ pub(super) fn operands(expr: &mut Expr) -> Vec<&mut IdedExpr> {
     }
 }
 
-fn restate(place: &mut IdedExpr, functions: &Context, depth: usize) -> Result<(), String> {
+fn rewrite(tree: &mut IdedExpr, functions: &Context, depth: usize) -> Result<(), String> {
     if depth > MAX_DEPTH {
         return Err(format!("is nested more than {MAX_DEPTH} levels deep"));
     }
-    for operand in operands(&mut place.expr) {
-        restate(operand, functions, depth + 1)?;
+    for operand in operands(&mut tree.expr) {
+        rewrite(operand, functions, depth + 1)?;
     }
-    *place = match std::mem::take(&mut place.expr) {
+    *tree = match std::mem::take(&mut tree.expr) {
         Expr::Struct(_) | Expr::Unspecified => return Err("builds a message, which a rule cannot".to_owned()),
         Expr::Select(SelectExpr { operand, field, test: false }) if is_optional(&operand) => {
             optional_field(*operand, &field)
         }
         Expr::Select(select) => node(Expr::Select(SelectExpr { field: unescape(&select.field), ..select })),
-        Expr::Call(call) => restate_call(call, functions)?,
+        Expr::Call(call) => rewrite_call(call, functions)?,
         other => node(other),
     };
     Ok(())
 }
 
-fn restate_call(mut call: CallExpr, functions: &Context) -> Result<IdedExpr, String> {
+fn rewrite_call(mut call: CallExpr, functions: &Context) -> Result<IdedExpr, String> {
+    // The parser reads a namespaced function, such as `sets.contains(..)`, as a method call on a variable.
     if let Some(Expr::Ident(prefix)) = call.target.as_ref().map(|target| &target.expr) {
         let qualified = format!("{prefix}.{}", call.func_name);
         if qualified == "cel.bind" || is_defined(&qualified, functions) {
@@ -94,7 +95,8 @@ fn restate_call(mut call: CallExpr, functions: &Context) -> Result<IdedExpr, Str
     }
 }
 
-/// The context has no list of its functions, so this calls one with arguments that stop it at once.
+/// The context cannot list its functions. So this calls the function with undefined arguments, which makes the call
+/// fail at once, and looks at which name the error is about.
 fn is_defined(name: &str, functions: &Context) -> bool {
     let probe = call(name, vec![node(Expr::Ident("@none".to_owned())); 4]);
     !matches!(functions.resolve(&probe), Err(ExecutionError::UndeclaredReference(missing)) if *missing == name)
@@ -104,7 +106,7 @@ fn is_optional(operand: &IdedExpr) -> bool {
     matches!(&operand.expr, Expr::Call(call) if call.func_name == operators::OPT_INDEX)
 }
 
-/// The interpreter's own `a.?b` fails if `b` is not set.
+/// Rewrites `a.?b` to `a[?'b']`, because the interpreter's own `a.?b` fails if `b` is not set.
 fn optional_field(operand: IdedExpr, field: &str) -> IdedExpr {
     call(
         operators::OPT_INDEX,
@@ -112,7 +114,7 @@ fn optional_field(operand: IdedExpr, field: &str) -> IdedExpr {
     )
 }
 
-/// A loop over nothing, whose accumulator is the name.
+/// Rewrites `cel.bind(name, value, body)` to a loop over an empty list, whose accumulator is called `name`.
 fn binding(name: &str, value: &IdedExpr, body: &IdedExpr) -> IdedExpr {
     let unused = || node(Expr::Literal(LiteralValue::Null));
     node(Expr::Comprehension(Box::new(ComprehensionExpr {
@@ -127,7 +129,7 @@ fn binding(name: &str, value: &IdedExpr, body: &IdedExpr) -> IdedExpr {
     })))
 }
 
-/// Undoes Kubernetes' spelling of a field's name that is no identifier, such as `a__dash__b` or `__namespace__`.
+/// Undoes Kubernetes' escaping of a field name that is not a CEL identifier, such as `a__dash__b` or `__namespace__`.
 fn unescape(field: &str) -> String {
     let Some((before, (word, after))) =
         field.split_once("__").and_then(|(a, b)| Some((a, b.split_once("__")?)))

@@ -1,4 +1,4 @@
-//! Gives a value the types in CEL that its schema implies.
+//! Converts a JSON value to CEL, with the types that its schema implies.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -30,6 +30,7 @@ pub(super) fn convert(value: &Value, schema: &Value) -> Cel {
     }
 }
 
+/// Converts a string to bytes, a timestamp or a duration, if its `format` calls for that and it can be parsed.
 fn formatted(text: &str, schema: &Value) -> Option<Cel> {
     match schema["format"].as_str()? {
         "byte" => Some(Cel::Bytes(BASE64_STANDARD.decode(text).ok()?.into())),

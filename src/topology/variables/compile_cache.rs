@@ -1,29 +1,31 @@
-//! Keeps what is slow to compile, since every pass over every Cluster of a class asks for the same texts.
+//! A process-wide cache of compiled regular expressions and CEL programs. They are slow to compile, and every reconcile
+//! of every Cluster of a class needs the same ones.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+/// The whole cache is emptied when it would exceed this size.
 const MAX_BYTES: usize = 8 << 20;
-/// For the map, and for an error's message.
+/// An allowance for the map's own memory and for an error message.
 const BYTES_PER_ENTRY: usize = 512;
 
 pub(super) type Compiled<T> = Result<Arc<T>, String>;
 
-pub(super) struct Memo<T>(Mutex<Entries<T>>);
+pub(super) struct CompileCache<T>(Mutex<Entries<T>>);
 
 struct Entries<T> {
     by_text: BTreeMap<String, Compiled<T>>,
     bytes: usize,
 }
 
-impl<T> Memo<T> {
+impl<T> CompileCache<T> {
     pub(super) const fn new() -> Self {
         Self(Mutex::new(Entries { by_text: BTreeMap::new(), bytes: 0 }))
     }
 
-    /// `compile` also gives the bytes that its result takes in memory.
+    /// The cached result for `text`, or else that of `compile`, which also returns the result's size in bytes.
     pub(super) fn get(
         &self,
         text: &str,
