@@ -1,4 +1,4 @@
-//! Answers the API server's ConversionReviews, and finds out whether they arrive.
+//! Answers the API server's ConversionReviews, and checks that the API server can reach the conversion webhook.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,9 +13,10 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
-/// For a reference to a kind that no CRD defines. Failing would break every old client's watch, in every namespace.
+/// The API version for a reference to a kind that no CRD defines. Failing the conversion instead would break the
+/// watches of all v1beta1 clients, in every namespace.
 const UNKNOWN_VERSION: &str = "v1beta1";
-/// serde's message could quote the object.
+/// Used instead of serde's message, which could quote the object.
 const MALFORMED: &str = "the body is not a ConversionReview";
 
 #[derive(Deserialize)]
@@ -35,7 +36,7 @@ struct Request<'a> {
 
 pub(super) struct Converter {
     cache: Cache,
-    /// The latest answer for each installed kind. It stands in while the CRDs cannot be watched.
+    /// The last known API version of each provider group and kind. It is used while the CRDs cannot be watched.
     versions: Mutex<HashMap<(String, String), String>>,
 }
 
@@ -44,7 +45,7 @@ impl Converter {
         Self { cache: cache.clone(), versions: Mutex::default() }
     }
 
-    /// It may block.
+    /// Answers the ConversionReview in `body`. This may block the thread.
     pub(super) fn review(&self, body: &str) -> String {
         answer(body, &|group, kind| self.version_of(group, kind))
     }
@@ -82,14 +83,15 @@ fn answer(body: &str, versions: conversion::ProviderVersions) -> String {
     format!(r#"{{"apiVersion":"apiextensions.k8s.io/v1","kind":"ConversionReview","response":{response}}}"#)
 }
 
-/// Returns once the API server can convert a Cluster, or has no need to. Until then, a write to an object that an old
-/// client has written would succeed and erase its field managers.
-pub async fn await_conversion(server: &ApiClient, namespace: &str) {
+/// Returns once the API server can convert a Cluster, or has no need to. While conversion is unavailable, a write to an
+/// object that a v1beta1 client has written would succeed but erase the object's field managers.
+pub async fn await_conversion(client: &ApiClient, namespace: &str) {
     let backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(2) };
     for failures in 1_u32.. {
-        match convert_a_cluster(server, namespace).await {
+        match convert_a_cluster(client, namespace).await {
             Err(error) if error.code().is_none_or(|code| code == 429 || code >= 500) => {
-                // A new Pod takes a moment to get into its Service.
+                // The first failures are not logged, because a new Pod takes a moment to become an endpoint of its
+                // Service.
                 if failures >= 4 && failures.is_power_of_two() {
                     tracing::warn!(%error, "waiting for the API server to reach the conversion webhook");
                 }
@@ -100,12 +102,12 @@ pub async fn await_conversion(server: &ApiClient, namespace: &str) {
     }
 }
 
-async fn convert_a_cluster(server: &ApiClient, namespace: &str) -> Result<(), ApiError> {
+async fn convert_a_cluster(client: &ApiClient, namespace: &str) -> Result<(), ApiError> {
     let path = list_request(&Cluster::KIND, &Filter::namespace(namespace), 1, "")?;
-    let list: Value = serde_json::from_str(&server.read(&path, "application/json").await?)?;
+    let list: Value = serde_json::from_str(&client.read(&path, "application/json").await?)?;
     let metadata = &list["items"][0]["metadata"];
     if let Some((namespace, name)) = metadata["namespace"].as_str().zip(metadata["name"].as_str()) {
-        server.get(&Kind { version: "v1beta1".into(), ..Cluster::KIND }, &Key::new(namespace, name)).await?;
+        client.get(&Kind { version: "v1beta1".into(), ..Cluster::KIND }, &Key::new(namespace, name)).await?;
     }
     Ok(())
 }

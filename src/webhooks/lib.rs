@@ -1,4 +1,4 @@
-//! The webhook server, its certificate and its rules. Every replica runs it, whether or not it leads.
+//! The webhook server, its certificate and its rules. Every replica runs the server, whether or not it is the leader.
 
 pub mod admission;
 mod certificate;
@@ -23,10 +23,10 @@ use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::certificate::Timing;
-use self::certificate::{Keeper, Mounted, Names};
+use self::certificate::{CertificateRotator, MountedCertificate, ObjectNames};
 use self::conversion::Converter;
 pub use self::conversion::await_conversion;
-use self::reader::Reader;
+use self::reader::FactsReader;
 
 #[derive(clap::Args)]
 #[group(id = "webhooks")]
@@ -72,11 +72,11 @@ impl Options {
         self.webhook_port != 0
     }
 
-    /// Returns once the port serves a certificate that the API server trusts. It waits for an API server that is down.
-    /// `watched` is the one namespace that the manager may read, or empty for all. `cache` is for its CRDs.
+    /// Returns once the port serves a certificate that the API server trusts. If the API server is down, this waits for
+    /// it. `watched` is the only namespace that the manager may read, or empty for all. `cache` is used to read CRDs.
     pub async fn start(
         &self,
-        server: &ApiClient,
+        client: &ApiClient,
         cache: &Cache,
         own_namespace: &str,
         watched: &str,
@@ -85,25 +85,26 @@ impl Options {
             return Ok(Webhooks(None));
         }
         let identity = Arc::new(Identity::default());
-        let upkeep = if let Some(dir) = &self.webhook_cert_dir {
+        let certificate_task = if let Some(dir) = &self.webhook_cert_dir {
             let (certificate, key) = (dir.join(&self.webhook_cert_name), dir.join(&self.webhook_key_name));
-            let mounted = Mounted::load(certificate, key, identity.clone()).await?;
+            let mounted = MountedCertificate::load(certificate, key, identity.clone()).await?;
             tokio::spawn(critical("webhook certificate", mounted.run(self.timing.poll)))
         } else {
-            let names = Names {
+            let names = ObjectNames {
                 service: Key::new(own_namespace, &self.webhook_service),
                 secret: Key::new(own_namespace, &self.webhook_secret),
                 configurations: self.webhook_configurations.clone(),
             };
-            let keeper = Keeper::start(server, cache, names, identity.clone(), self.timing).await;
-            tokio::spawn(critical("webhook certificate", keeper.run()))
+            let rotator =
+                CertificateRotator::start(client, cache, names, identity.clone(), self.timing).await;
+            tokio::spawn(critical("webhook certificate", rotator.run()))
         };
-        let upkeep = AbortOnDropHandle::new(upkeep);
+        let certificate_task = AbortOnDropHandle::new(certificate_task);
         let address = SocketAddr::new(self.webhook_host, self.webhook_port);
         let listener = listen(&address.to_string()).await?;
-        let reader = Reader { server: server.clone(), namespace: watched.to_owned() };
+        let reader = FactsReader { client: client.clone(), namespace: watched.to_owned() };
         let converter = Converter::new(cache);
-        let guard = guard::Guard::new(server.clone());
+        let guard = guard::Guard::new(client.clone());
         let routes = routes::routes(move |path, body| match path {
             capstan_api::conversion::PATH => Some(converter.review(body)),
             guard::PATH => Some(Handle::current().block_on(guard.review(body.as_bytes())).to_string()),
@@ -111,21 +112,22 @@ impl Options {
         });
         let https = Https::serve(listener, identity, self.tls_min_version, routes)?;
         tracing::info!(%address, "serving webhooks");
-        Ok(Webhooks(Some((https, upkeep))))
+        Ok(Webhooks(Some((https, certificate_task))))
     }
 }
 
 impl Webhooks {
     /// Closes the port, and waits for the requests in flight.
     pub async fn stop(self) {
-        if let Some((https, _upkeep)) = self.0 {
+        if let Some((https, _certificate_task)) = self.0 {
             https.stop().await;
         }
     }
 }
 
-/// Runs on a thread that may block, so decoding a long list of Clusters holds up nothing else.
-fn admit(reader: &Reader, path: &str, review: &str) -> Option<Value> {
+/// Answers an AdmissionReview, or returns `None` if no hook has this path. It runs on a thread that may block, so that
+/// decoding a long list of Clusters delays nothing else.
+fn admit(reader: &FactsReader, path: &str, review: &str) -> Option<Value> {
     /// The rules parse the object and the stored one, and default a copy of each.
     const COPIES: usize = 3;
     admission::HOOKS.iter().find(|hook| hook.path() == path)?;
@@ -135,7 +137,7 @@ fn admit(reader: &Reader, path: &str, review: &str) -> Option<Value> {
     };
     let (runtime, body) = (Handle::current(), shortened.as_bytes());
     if let Err(exceeded) = runtime.block_on(capstan_limits::reserve(COPIES * weight::of_json(&shortened))) {
-        return Some(size::answer_past_limit(review, exceeded, false));
+        return Some(size::reply_over_limit(review, exceeded, false));
     }
     let facts = runtime.block_on(reader.fetch(&admission::needs(path, body)));
     let facts = facts.map_err(|error| format!("{error:#}"));
@@ -143,10 +145,10 @@ fn admit(reader: &Reader, path: &str, review: &str) -> Option<Value> {
         tracing::warn!(error, "refusing a request that cannot be checked");
     }
     let reply = admission::review(path, body, &facts);
-    // Whatever the rules made of it, they were cut short.
+    // If a limit was exceeded, the rules were cut short and their reply cannot be trusted.
     match capstan_limits::check() {
         Ok(()) => reply,
-        Err(exceeded) => Some(size::answer_past_limit(review, exceeded, true)),
+        Err(exceeded) => Some(size::reply_over_limit(review, exceeded, true)),
     }
 }
 

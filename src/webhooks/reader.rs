@@ -1,5 +1,5 @@
-//! Reads what the rules need to know. It asks the API server each time: a replica that does not lead has no cache, and
-//! a cached class could be older than the one that was applied a moment ago.
+//! Reads the other objects that admission rules depend on. It asks the API server each time: a replica that is not the
+//! leader has no cache, and a cached class could be older than one that was applied a moment ago.
 
 use std::time::Duration;
 
@@ -11,20 +11,20 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::admission::{self, Class, Facts, Needs, User};
+use crate::admission::{self, Class, ClusterOfClass, Facts, Needs};
 
 /// The API server waits 10 s for a hook, and the rules need some of that.
 const TIME_LIMIT: Duration = Duration::from_secs(6);
 const PAGE_SIZE: u32 = 250;
 
 #[derive(Clone)]
-pub(super) struct Reader {
-    pub server: ApiClient,
-    /// The only one that the manager may read, or empty for all.
+pub(super) struct FactsReader {
+    pub client: ApiClient,
+    /// The only namespace that the manager may read, or empty for all.
     pub namespace: String,
 }
 
-impl Reader {
+impl FactsReader {
     pub(super) async fn fetch(&self, needs: &Needs) -> anyhow::Result<Facts> {
         let reads = async {
             let mut facts = Facts::default();
@@ -35,20 +35,22 @@ impl Reader {
             if let Some(key) = &needs.control_plane_template_of
                 && let Some((kind, name)) = facts.classes.get(key).and_then(Class::own_control_plane_template)
             {
-                let template = self.server.get(&kind, &key.sibling(name)).await;
+                let template = self.client.get(&kind, &key.sibling(name)).await;
                 let template = template.with_context(|| format!("reading {} {name}", kind.name))?;
                 facts.control_plane_template = decode_object(template).await?;
             }
-            if let Some(class) = &needs.users_of {
-                facts.users = self.users(class).await.context("listing Clusters")?;
+            if let Some(class) = &needs.clusters_of_class {
+                facts.clusters = self.clusters(class).await.context("listing Clusters")?;
             }
-            if let Some((namespace, reference)) = needs.control_plane.as_ref().filter(|it| self.sees(&it.0)) {
+            if let Some((namespace, reference)) =
+                needs.control_plane.as_ref().filter(|it| self.may_read(&it.0))
+            {
                 let object = self.external(namespace, reference).await;
                 facts.control_plane =
                     object.with_context(|| format!("reading {} {}", reference.kind, reference.name))?;
             }
-            if let Some(key) = needs.claim.as_ref().filter(|key| self.sees(&key.namespace)) {
-                let claim = self.server.get(&IPAddressClaim::KIND, key).await;
+            if let Some(key) = needs.claim.as_ref().filter(|key| self.may_read(&key.namespace)) {
+                let claim = self.client.get(&IPAddressClaim::KIND, key).await;
                 let claim = claim.with_context(|| format!("reading IPAddressClaim {key}"))?;
                 facts.claim = decode_object(claim).await?;
             }
@@ -58,15 +60,15 @@ impl Reader {
         tokio::time::timeout(TIME_LIMIT, reads).await.ok().with_context(late)?
     }
 
-    fn sees(&self, namespace: &str) -> bool {
+    fn may_read(&self, namespace: &str) -> bool {
         self.namespace.is_empty() || self.namespace == namespace
     }
 
     async fn class(&self, key: &Key) -> anyhow::Result<Class> {
-        if !self.sees(&key.namespace) {
-            return Ok(Class::OutOfSight);
+        if !self.may_read(&key.namespace) {
+            return Ok(Class::NotWatched);
         }
-        let Some(mut body) = self.server.get(&ClusterClass::KIND, key).await? else {
+        let Some(mut body) = self.client.get(&ClusterClass::KIND, key).await? else {
             return Ok(Class::Missing);
         };
         for unused in [&["metadata", "managedFields"][..], &["status"]] {
@@ -76,31 +78,33 @@ impl Reader {
         if weight > weight::MAX_OBJECT_BYTES {
             return Ok(Class::Undecodable);
         }
-        // The rules copy its schemas.
+        // Twice the size, because the rules copy the class's schemas.
         capstan_limits::reserve(2 * weight).await?;
         Ok(Class::read(&body))
     }
 
-    /// The API server cannot select by class, so this keeps the few that matter from each page.
-    async fn users(&self, class: &Key) -> anyhow::Result<Vec<User>> {
+    /// Lists the Clusters of a class. The API server cannot select by class, so this filters each page of all Clusters.
+    async fn clusters(&self, class: &Key) -> anyhow::Result<Vec<ClusterOfClass>> {
         let (kind, filter) = (Cluster::KIND, Filter::namespace(&self.namespace));
-        let (mut users, mut pages) = (Vec::new(), Pages::new(&self.server, &kind, &filter, JSON, PAGE_SIZE));
+        let (mut clusters, mut pages) =
+            (Vec::new(), Pages::new(&self.client, &kind, &filter, JSON, PAGE_SIZE));
         while let Some(body) = pages.next().await? {
             let page: Page = serde_json::from_str(&body).ok().context("the reply cannot be read")?;
-            for user in page.items.iter().filter_map(|cluster| cluster.as_user_of(class)) {
-                capstan_limits::reserve(weight::of_text(&user.topology)).await?;
-                users.push(user);
+            for cluster in page.items.iter().filter_map(|cluster| cluster.if_of_class(class)) {
+                capstan_limits::reserve(weight::of_text(&cluster.topology)).await?;
+                clusters.push(cluster);
             }
         }
-        Ok(users)
+        Ok(clusters)
     }
 
-    /// Discovery gives the kind's URL. The fields that the rules read are in the same place at every version.
+    /// Reads an external object at the version that discovery gives. The fields that the rules read are the same in
+    /// every version.
     async fn external(&self, namespace: &str, reference: &ObjectRef) -> anyhow::Result<Option<Value>> {
-        let Some(kind) = self.server.discover(&reference.api_group, &reference.kind).await? else {
+        let Some(kind) = self.client.discover(&reference.api_group, &reference.kind).await? else {
             return Ok(None);
         };
-        decode_object(self.server.get(&kind, &Key::new(namespace, &reference.name)).await?).await
+        decode_object(self.client.get(&kind, &Key::new(namespace, &reference.name)).await?).await
     }
 }
 
@@ -113,12 +117,12 @@ async fn decode_object(body: Option<String>) -> anyhow::Result<Option<Value>> {
 #[derive(Deserialize)]
 struct Page<'a> {
     #[serde(borrow)]
-    items: Vec<Listed<'a>>,
+    items: Vec<ListedCluster<'a>>,
 }
 
-/// Any tenant's Cluster is in the list, so no more of it is parsed than is needed.
+/// A Cluster in a list. The list has the Clusters of every tenant, so as little as possible is parsed.
 #[derive(Deserialize)]
-struct Listed<'a> {
+struct ListedCluster<'a> {
     metadata: ListedMeta,
     #[serde(default, borrow)]
     spec: ListedSpec<'a>,
@@ -138,9 +142,9 @@ struct ListedSpec<'a> {
     topology: Option<&'a RawValue>,
 }
 
-impl Listed<'_> {
-    /// A Cluster that is being deleted needs nothing more of its class.
-    fn as_user_of(&self, class: &Key) -> Option<User> {
+impl ListedCluster<'_> {
+    /// `None` if the Cluster does not use this class, or is being deleted and so no longer needs it.
+    fn if_of_class(&self, class: &Key) -> Option<ClusterOfClass> {
         let topology = self.spec.topology.filter(|_| self.metadata.deletion_timestamp.is_none())?.get();
         let reference: Value = serde_json::from_str(raw_json::field(topology, &["classRef"])?).ok()?;
         let key = Key::new(&self.metadata.namespace, &self.metadata.name);
@@ -148,18 +152,19 @@ impl Listed<'_> {
         if admission::class_key(&key.namespace, &kept).as_ref() != Some(class) {
             return None;
         }
-        // Nothing is built from a topology that is too large or does not parse, so no edit of the class can break it.
+        // A topology that is too large or does not parse is reduced to its `classRef`. Nothing is built from it, so no
+        // edit of the class can break it.
         if weight::of_json(topology) <= weight::MAX_SPEC_BYTES
             && let Ok(whole) = serde_json::from_str(topology)
         {
             kept = whole;
             remove_variables(&mut kept);
         }
-        Some(User { key, topology: kept.to_string() })
+        Some(ClusterOfClass { key, topology: kept.to_string() })
     }
 }
 
-/// No rule judges a class by its Clusters' values, or by their overrides.
+/// Removes the variables and their overrides, because no rule checks a class against its Clusters' values.
 fn remove_variables(part: &mut Value) {
     match part {
         Value::Object(fields) => {

@@ -1,4 +1,4 @@
-//! Hands each POST to the rules.
+//! The HTTP routes. They limit, queue and count each POST, and hand its body to the rules.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -20,11 +20,11 @@ use tokio::time::Instant;
 use crate::admission::HOOKS;
 use crate::{guard, queue, size};
 
-/// An AdmissionReview holds an object twice, old and new, and the API server takes up to 3 MiB for one. It converts
-/// the objects of a list one at a time.
+/// An AdmissionReview contains an object twice, old and new, and the API server accepts up to 3 MiB for an object. A
+/// ConversionReview is smaller, because the API server converts the objects of a list one at a time.
 const MAX_BODY_BYTES: usize = 7 << 20;
 
-/// Answers the review sent to a path, unless the path is unknown. It may block.
+/// Takes a path and a body, and returns the reply, or `None` if the path is unknown. It may block the thread.
 type Rules = Arc<dyn Fn(&str, &str) -> Option<String> + Send + Sync>;
 
 pub(super) fn routes(rules: impl Fn(&str, &str) -> Option<String> + Send + Sync + 'static) -> Router {
@@ -32,12 +32,13 @@ pub(super) fn routes(rules: impl Fn(&str, &str) -> Option<String> + Send + Sync 
     Router::new()
         .route("/{hook}", post(answer).with_state(rules))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(from_fn(refuse_announced_excess))
+        .layer(from_fn(refuse_large_content_length))
         .layer(from_fn(count))
 }
 
+/// Records the request in the metrics.
 async fn count(request: Request, next: Next) -> Response {
-    // A path that a caller made up must not become a label.
+    // Only known paths are counted, so that a caller cannot create metric labels.
     let mut paths = [conversion::PATH, guard::PATH]
         .map(str::to_owned)
         .into_iter()
@@ -51,8 +52,8 @@ async fn count(request: Request, next: Next) -> Response {
     reply
 }
 
-/// `DefaultBodyLimit` alone would read up to the limit first.
-async fn refuse_announced_excess(request: Request, next: Next) -> Response {
+/// Refuses a request whose Content-Length is too large. `DefaultBodyLimit` alone would first read up to the limit.
+async fn refuse_large_content_length(request: Request, next: Next) -> Response {
     if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
         let message = format!("the body is over {} MiB\n", MAX_BODY_BYTES >> 20);
         return (StatusCode::PAYLOAD_TOO_LARGE, message).into_response();
@@ -63,23 +64,24 @@ async fn refuse_announced_excess(request: Request, next: Next) -> Response {
 async fn answer(State(rules): State<Rules>, request: Request) -> Response {
     let (arrival, path) = (Instant::now(), request.uri().path().to_owned());
     let announced = request.body().size_hint().exact().and_then(|length| usize::try_from(length).ok());
-    let room = queue::room_for_body(announced.unwrap_or(MAX_BODY_BYTES)).await;
+    let body_permit = queue::reserve_body_memory(announced.unwrap_or(MAX_BODY_BYTES)).await;
     let review = match Bytes::from_request(request, &()).await.map(|body| String::from_utf8(body.into())) {
         Ok(Ok(review)) => review,
         Ok(Err(_)) => return (StatusCode::BAD_REQUEST, "the body is not UTF-8\n").into_response(),
         Err(rejection) => return rejection.into_response(),
     };
-    let namespace = if room.is_some() {
+    let namespace = if body_permit.is_some() {
         capstan_limits::blocking(|| namespace_of(&review))
     } else {
         namespace_of(&review)
     };
 
-    // A conversion that fails breaks a list or a watch for every namespace, so it waits however long the queue is.
-    let (queue, share) = if path == conversion::PATH {
+    // A failed conversion breaks a list or a watch for every namespace. So a conversion always waits, however long the
+    // queue is.
+    let (queue, namespace_slot) = if path == conversion::PATH {
         (&*queue::CONVERSIONS, None)
-    } else if let Some(share) = queue::share_of(&namespace, review.len()) {
-        (&*queue::ADMISSIONS, Some(share))
+    } else if let Some(namespace_slot) = queue::reserve_for_namespace(&namespace, review.len()) {
+        (&*queue::ADMISSIONS, Some(namespace_slot))
     } else {
         let limit = queue::MAX_BODY_BYTES_PER_NAMESPACE >> 20;
         let message = format!(
@@ -89,10 +91,10 @@ async fn answer(State(rules): State<Rules>, request: Request) -> Response {
     };
     let (slot, budget) = queue.enter(&namespace, arrival).await;
 
-    // On a thread of its own, a large object holds up no other request and no Lease renewal. The thread keeps the
-    // permits, since it goes on when the client hangs up.
+    // The rules run on their own thread, so that a large object delays no other request and no Lease renewal. That
+    // thread owns the permits, because it keeps running if the client disconnects.
     let work = move || {
-        let _permits = (room, share, slot);
+        let _permits = (body_permit, namespace_slot, slot);
         catch_unwind(AssertUnwindSafe(|| budget.sync_scope(|| rules(&path, &review)))).unwrap_or_else(|_| {
             let message = "a fault in Capstan stopped this check: see the manager's log";
             Some(size::refusal(&review, 500, message).to_string())
@@ -109,7 +111,7 @@ fn json_reply(reply: String) -> Response {
     ([(CONTENT_TYPE, "application/json")], reply).into_response()
 }
 
-/// Of an AdmissionReview, or of the first object of a ConversionReview. It is empty if there is none.
+/// The namespace of an AdmissionReview, or of the first object in a ConversionReview. Empty if there is none.
 fn namespace_of(review: &str) -> String {
     #[derive(Default, Deserialize)]
     #[serde(default)]

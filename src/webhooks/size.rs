@@ -1,6 +1,7 @@
-//! Keeps an object that is too large from the admission rules, which parse it and copy it several times.
+//! Keeps oversized objects away from the admission rules, which parse an object and copy it several times.
 //!
-//! One that was stored before this limit, or while the webhooks were off, can still be edited outside its large part.
+//! An oversized object may already be stored, for example because the webhooks were off. It can still be edited, as
+//! long as its oversized field does not change or comes within the limit.
 
 use std::borrow::Cow;
 
@@ -12,8 +13,8 @@ use serde_json::{Value, json};
 
 const OBJECT: [&str; 2] = ["request", "object"];
 const OLD_OBJECT: [&str; 2] = ["request", "oldObject"];
-/// What the rules can do without, in a stored class that is too large.
-const LARGE_PARTS_OF_A_CLASS: [[&str; 2]; 2] = [["spec", "variables"], ["spec", "patches"]];
+/// The fields that are removed from an oversized stored class before the rules see it.
+const LARGE_CLASS_FIELDS: [[&str; 2]; 2] = [["spec", "variables"], ["spec", "patches"]];
 
 /// The AdmissionReview that the rules are to see, or why the request is refused.
 pub(super) fn check(review: &str) -> Result<Cow<'_, str>, String> {
@@ -36,19 +37,20 @@ pub(super) fn check(review: &str) -> Result<Cow<'_, str>, String> {
     Ok(shortened.into())
 }
 
+/// Removes the large fields that the rules can do without.
 fn shorten(object: &str) -> String {
     let without = |object: String, path: &[&str]| with_field(&object, path, None).unwrap_or(object);
     let mut object =
         without(large_topology::without_large_topology(object).into_owned(), &["metadata", "managedFields"]);
     if is_of_kind(&object, "MachinePool") {
-        // It has an entry for each of up to 10,000 Nodes.
+        // This list has an entry for each of up to 10,000 Nodes.
         object = without(object, &["status", "nodeRefs"]);
     }
     if is_of_kind(&object, "ClusterClass") {
-        // It repeats the definitions of the variables.
+        // This list repeats the definitions of the variables.
         object = without(object, &["status", "variables"]);
         if field(&object, &["spec"]).is_some_and(|spec| weight::of_json(spec) > MAX_SPEC_BYTES) {
-            for path in LARGE_PARTS_OF_A_CLASS {
+            for path in LARGE_CLASS_FIELDS {
                 object = without(object, &path);
             }
         }
@@ -56,14 +58,15 @@ fn shorten(object: &str) -> String {
     object
 }
 
-/// The answer to a request whose check has met a limit. `has_begun` is whether the objects could be parsed.
-pub(super) fn answer_past_limit(review: &str, exceeded: Exceeded, has_begun: bool) -> Value {
+/// The reply to a request whose check exceeded a limit. `rules_started` is whether there was enough memory to parse the
+/// objects and start the rules.
+pub(super) fn reply_over_limit(review: &str, exceeded: Exceeded, rules_started: bool) -> Value {
     if exceeded == Exceeded::Time {
         return refusal(review, 500, &format!("this cannot be checked just now, so try again: {exceeded}"));
     }
-    // Otherwise a stored object could never be deleted, or lose its finalizers.
+    // These requests are allowed unchecked. Otherwise a stored object could never be deleted, or lose its finalizers.
     let is_deletion = field(review, &["request", "operation"]) == Some(r#""DELETE""#);
-    if (is_deletion && !has_begun) || (!is_deletion && is_unchanged(review, &["spec"])) {
+    if (is_deletion && !rules_started) || (!is_deletion && is_unchanged(review, &["spec"])) {
         return reply(review, json!({"allowed": true, "warnings": [format!("not checked: {exceeded}")]}));
     }
     refusal(review, 413, &format!("this cannot be checked: {exceeded}"))
@@ -86,7 +89,8 @@ fn is_of_kind(object: &str, kind: &str) -> bool {
     field(object, &["kind"]).is_some_and(|quoted| quoted.trim_matches('"') == kind)
 }
 
-/// The API server writes equal values as equal text.
+/// Whether the field is the same in the new and the old object. Comparing text is enough, because the API server
+/// serializes equal values alike.
 fn is_unchanged(review: &str, path: &[&str]) -> bool {
     let part = |object: [&str; 2]| field(field(review, &object)?, path);
     part(OBJECT).is_some_and(|new| Some(new) == part(OLD_OBJECT))
@@ -134,7 +138,7 @@ mod tests {
     #[test]
     fn a_limit_refuses_only_a_change_to_the_spec_or_a_deletion_that_rules_may_forbid() {
         let (one, other) = (object("Machine", 1), object("Machine", 2));
-        for (review, exceeded, has_begun, is_allowed) in [
+        for (review, exceeded, rules_started, is_allowed) in [
             (review("UPDATE", &one, &one), Exceeded::Steps, true, true),
             (review("UPDATE", &one, &one), Exceeded::Time, true, false),
             (review("UPDATE", &one, &other), Exceeded::Memory, false, false),
@@ -142,7 +146,7 @@ mod tests {
             (review("DELETE", &Value::Null, &one), Exceeded::Memory, false, true),
             (review("DELETE", &Value::Null, &one), Exceeded::Memory, true, false),
         ] {
-            let response = &answer_past_limit(&review, exceeded, has_begun)["response"];
+            let response = &reply_over_limit(&review, exceeded, rules_started)["response"];
             assert_eq!(
                 (&response["uid"], &response["allowed"]),
                 (&json!("u"), &json!(is_allowed)),

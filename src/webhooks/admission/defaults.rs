@@ -1,4 +1,4 @@
-//! Defaults, as a JSON Patch that touches nothing else.
+//! Collects an object's defaults as a JSON Patch that changes no other field.
 
 use capstan_api::version;
 use serde_json::{Value, json};
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::field::Field;
 
 pub(super) struct Defaults {
-    /// With the patch so far applied.
+    /// The object with the patch so far applied.
     object: Value,
     patch: Vec<Value>,
 }
@@ -24,23 +24,23 @@ impl Defaults {
         self.object
     }
 
-    /// `field` is in no list.
+    /// Sets the field unless it has this value already. The field must not be inside a list.
     pub(super) fn set(&mut self, field: &Field, value: impl Into<Value>) {
         let value = value.into();
         if *field.value != value {
-            self.put(&field.route(), value);
+            self.put(&field.path_names(), value);
         }
     }
 
-    /// Makes the objects on the way. If something else is in the place of one, nothing is set, and the API server
-    /// refuses the object by its schema.
-    pub(super) fn put(&mut self, route: &[&str], value: Value) {
+    /// Sets the field at `path`, and creates any missing parents. If a parent is not an object, nothing is set, and
+    /// the API server's schema check refuses the request.
+    pub(super) fn put(&mut self, path: &[&str], value: Value) {
         let (mut place, mut pointer) = (&mut self.object, String::new());
-        for (depth, name) in route.iter().enumerate() {
+        for (depth, name) in path.iter().enumerate() {
             let Value::Object(fields) = place else { return };
             place = fields.entry(*name).or_insert(Value::Null);
             pointer += &format!("/{}", name.replace('~', "~0").replace('/', "~1"));
-            let rest = &route[depth + 1..];
+            let rest = &path[depth + 1..];
             if place.is_null() || rest.is_empty() {
                 *place = rest.iter().rfold(value, |inner, name| json!({ *name: inner }));
                 self.patch.push(json!({"op": "add", "path": pointer, "value": place}));
@@ -49,7 +49,8 @@ impl Defaults {
         }
     }
 
-    /// What is no version stays as it is: a stored one would otherwise count as changed, and be refused.
+    /// Adds the leading `v` to a version. Text that is not a version is left alone. Otherwise an invalid version that
+    /// is already stored would count as changed, and be refused.
     pub(super) fn prefix_version(&mut self, field: &Field) {
         if let Some(version) = field.text().and_then(version::normalized) {
             self.set(field, version);

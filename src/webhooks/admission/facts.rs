@@ -1,4 +1,5 @@
-//! What some rules must know about other objects. It is read before they run, so that they stay pure.
+//! The other objects that some rules depend on. The caller reads them before the rules run, so that the rules do no
+//! I/O.
 
 use std::collections::BTreeMap;
 
@@ -10,53 +11,58 @@ use capstan_api::{
 use serde::Deserialize;
 use serde_json::Value;
 
-/// Most requests need nothing.
+/// The objects to read for one request. Most requests need none.
 #[derive(Debug, Default, PartialEq)]
 pub struct Needs {
     pub classes: Vec<Key>,
-    /// A class whose Clusters matter.
-    pub users_of: Option<Key>,
-    /// With its namespace.
+    /// A class whose Clusters must be listed.
+    pub clusters_of_class: Option<Key>,
+    /// The namespace of a control plane, and the reference to it.
     pub control_plane: Option<(String, ObjectRef)>,
-    /// A class whose control plane's template matters, if that is of one of Capstan's kinds.
+    /// A class whose control plane template must be read, if that template is of one of Capstan's kinds.
     pub control_plane_template_of: Option<Key>,
     /// An IPAddressClaim.
     pub claim: Option<Key>,
 }
 
+/// The objects that were read for a request's [`Needs`]. `None` means that the object was not needed or not found.
 #[derive(Default)]
 pub struct Facts {
     pub classes: BTreeMap<Key, Class>,
-    pub users: Vec<User>,
+    /// The Clusters of the class in [`Needs::clusters_of_class`], except those that are being deleted.
+    pub clusters: Vec<ClusterOfClass>,
     pub control_plane: Option<Value>,
     pub control_plane_template: Option<Value>,
     pub claim: Option<Value>,
 }
 
+/// The result of reading a ClusterClass.
 pub enum Class {
     Found(Box<ClusterClassSpec>),
-    /// It has the paused annotation.
+    /// The class exists and has the paused annotation.
     Paused(Box<ClusterClassSpec>),
     Missing,
-    /// In a namespace that the manager does not watch.
-    OutOfSight,
+    /// The class is in a namespace that the manager does not watch.
+    NotWatched,
+    /// The class is too large, or does not decode.
     Undecodable,
 }
 
 /// A Cluster that is built from a class.
-pub struct User {
+pub struct ClusterOfClass {
     pub key: Key,
-    /// As JSON text, which is a tenth of the size. A class may have thousands of Clusters.
+    /// The topology without its variables. It is kept as JSON text, which takes a tenth of the memory, because a class
+    /// may have thousands of Clusters.
     pub topology: String,
 }
 
 impl Facts {
-    /// The error completes a sentence about the class.
+    /// The error is the end of a sentence whose subject is the class.
     pub(super) fn class(&self, key: &Key) -> Result<&ClusterClassSpec, &'static str> {
         match self.classes.get(key) {
             Some(Class::Found(spec) | Class::Paused(spec)) => Ok(spec),
             Some(Class::Missing) | None => Err("does not exist"),
-            Some(Class::OutOfSight) => Err("is outside the namespace that the manager watches"),
+            Some(Class::NotWatched) => Err("is outside the namespace that the manager watches"),
             Some(Class::Undecodable) => Err("cannot be read"),
         }
     }
@@ -77,7 +83,7 @@ impl Class {
         }
     }
 
-    /// The kind and name of its control plane's template, if that is of one of Capstan's kinds.
+    /// The kind and name of the class's control plane template, if that template is of one of Capstan's kinds.
     pub fn own_control_plane_template(&self) -> Option<(Kind, &str)> {
         let (Self::Found(spec) | Self::Paused(spec)) = self else { return None };
         let reference = &spec.control_plane.template_ref;
@@ -88,7 +94,8 @@ impl Class {
     }
 }
 
-/// A name that the schema is yet to refuse must not reach a URL.
+/// The key of the class that a topology names. `None` if the name or namespace is invalid: the API server may not have
+/// checked the schema yet, and an invalid name must not reach a URL.
 pub fn class_key(namespace: &str, topology: &Value) -> Option<Key> {
     let reference = &topology["classRef"];
     let key = Key::new(reference["namespace"].as_str().unwrap_or(namespace), reference["name"].as_str()?);

@@ -1,33 +1,33 @@
-//! A place in an object, which need not exist.
+//! A field of a JSON object together with its path. The field need not exist.
 
 use serde_json::Value;
 
-/// A value and the path to it. Whatever is missing or has another type reads as unset, so rules need no error paths.
+/// A field that is missing or has another type reads as unset, so rules need no error handling.
 #[derive(Clone, Debug)]
 pub(super) struct Field<'a> {
     pub value: &'a Value,
-    steps: Vec<Step<'a>>,
+    segments: Vec<PathSegment<'a>>,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Step<'a> {
+enum PathSegment<'a> {
     Name(&'a str),
-    /// Of a map, such as the labels.
+    /// A key of a map, such as a label's key.
     Key(&'a str),
     Index(usize),
 }
 
 impl<'a> Field<'a> {
     pub(super) fn root(value: &'a Value) -> Self {
-        Self { value, steps: Vec::new() }
+        Self { value, segments: Vec::new() }
     }
 
-    fn step(&self, step: Step<'a>) -> Self {
-        let value = match step {
-            Step::Name(name) | Step::Key(name) => &self.value[name],
-            Step::Index(index) => &self.value[index],
+    fn segment(&self, segment: PathSegment<'a>) -> Self {
+        let value = match segment {
+            PathSegment::Name(name) | PathSegment::Key(name) => &self.value[name],
+            PathSegment::Index(index) => &self.value[index],
         };
-        Self { value, steps: [&self.steps[..], &[step]].concat() }
+        Self { value, segments: [&self.segments[..], &[segment]].concat() }
     }
 
     /// Follows field names that are joined by dots.
@@ -36,11 +36,11 @@ impl<'a> Field<'a> {
     }
 
     pub(super) fn child(&self, name: &'a str) -> Self {
-        self.step(Step::Name(name))
+        self.segment(PathSegment::Name(name))
     }
 
     pub(super) fn key(&self, key: &'a str) -> Self {
-        self.step(Step::Key(key))
+        self.segment(PathSegment::Key(key))
     }
 
     /// The names of an object's fields, or the keys of a map.
@@ -50,7 +50,8 @@ impl<'a> Field<'a> {
 
     pub(super) fn items(&self) -> impl Iterator<Item = Self> + use<'a> {
         let list = self.clone();
-        (0..self.value.as_array().map_or(0, Vec::len)).map(move |index| list.step(Step::Index(index)))
+        (0..self.value.as_array().map_or(0, Vec::len))
+            .map(move |index| list.segment(PathSegment::Index(index)))
     }
 
     pub(super) fn is_set(&self) -> bool {
@@ -65,39 +66,39 @@ impl<'a> Field<'a> {
         self.value.as_i64()
     }
 
-    /// As Kubernetes writes it, such as `spec.files[0].path`.
+    /// The path as Kubernetes writes it, such as `spec.files[0].path`.
     pub(super) fn path(&self) -> String {
-        let steps = self.steps.iter().map(|step| match step {
-            Step::Name(name) => format!(".{}", printable(name)),
-            Step::Key(key) => format!("[{}]", printable(key)),
-            Step::Index(index) => format!("[{index}]"),
+        let segments = self.segments.iter().map(|segment| match segment {
+            PathSegment::Name(name) => format!(".{}", printable(name)),
+            PathSegment::Key(key) => format!("[{}]", printable(key)),
+            PathSegment::Index(index) => format!("[{index}]"),
         });
-        steps.collect::<String>().trim_start_matches('.').to_owned()
+        segments.collect::<String>().trim_start_matches('.').to_owned()
     }
 
-    /// The path without its list positions.
-    pub(super) fn route(&self) -> Vec<&'a str> {
-        let names = self.steps.iter().filter_map(|step| match *step {
-            Step::Name(name) | Step::Key(name) => Some(name),
-            Step::Index(_) => None,
+    /// The field names and map keys in the path, without its list indexes.
+    pub(super) fn path_names(&self) -> Vec<&'a str> {
+        let names = self.segments.iter().filter_map(|segment| match *segment {
+            PathSegment::Name(name) | PathSegment::Key(name) => Some(name),
+            PathSegment::Index(_) => None,
         });
         names.collect()
     }
 }
 
-/// For a value that is no secret.
+/// Quotes a user's text for a message. Never use it for a value that could be a secret.
 pub(super) fn quoted(text: &str) -> String {
     format!("\"{}\"", printable(text))
 }
 
-/// Users' text, short and on one line.
+/// Shortens a user's text, and escapes it so that it stays on one line.
 fn printable(text: &str) -> String {
     const MAX_BYTES: usize = 100;
     let (kept, rest) = text.split_at(text.floor_char_boundary(MAX_BYTES));
     format!("{}{}", kept.escape_debug(), if rest.is_empty() { "" } else { "..." })
 }
 
-/// For a message that has users' text in it already.
+/// Shortens a message that already contains a user's text, and puts it on one line.
 pub(super) fn clipped(message: &str) -> String {
     const MAX_BYTES: usize = 500;
     let (kept, rest) = message.split_at(message.floor_char_boundary(MAX_BYTES));

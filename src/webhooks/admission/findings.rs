@@ -1,11 +1,11 @@
-//! What is wrong with an object, and the answer that says so.
+//! Collects the faults and warnings about an object, and turns them into an admission response.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use capstan_api::Kind;
 use capstan_api::variable::RefusalReason;
-use capstan_topology::variables::{Fault, Objection};
+use capstan_topology::variables::{Fault, VariableFinding};
 use serde_json::{Value, json};
 
 use super::field::Field;
@@ -16,21 +16,23 @@ const MAX_LISTED: usize = 20;
 pub(super) struct Findings(Vec<Finding>);
 
 struct Finding {
-    /// Kubernetes' type of cause. A warning has none.
+    /// The `reason` of the Kubernetes StatusCause. `None` for a warning.
     cause: Option<&'static str>,
     path: String,
     message: String,
-    /// The same for the same fault, even if it has moved within a list.
+    /// A hash that is equal for the same fault in two objects, even if the field has moved within a list.
     identity: u64,
 }
 
 impl Findings {
-    /// The field's value is at fault. Every message gives the remedy, and none quotes what could be a secret.
+    /// Records that the field's value is invalid. Every message says how to fix the fault, and none quotes a value that
+    /// could be a secret.
     pub(super) fn invalid(&mut self, field: &Field, message: impl Into<String>) {
         self.add(Some("FieldValueInvalid"), field, field.value, message.into());
     }
 
-    /// The fault does not depend on the field's value, which stays editable in an object that has the fault already.
+    /// Records a fault that does not depend on the field's value. If the stored object already has this fault, the
+    /// value can still be edited.
     pub(super) fn forbidden(&mut self, field: &Field, message: impl Into<String>) {
         self.add(Some("FieldValueForbidden"), field, &Value::Null, message.into());
     }
@@ -43,15 +45,15 @@ impl Findings {
         self.add(None, field, field.value, message.into());
     }
 
-    fn add(&mut self, cause: Option<&'static str>, field: &Field, evidence: &Value, message: String) {
+    fn add(&mut self, cause: Option<&'static str>, field: &Field, value: &Value, message: String) {
         let mut hasher = DefaultHasher::new();
-        (field.route(), evidence, &message).hash(&mut hasher);
+        (field.path_names(), value, &message).hash(&mut hasher);
         self.0.push(Finding { cause, path: field.path(), message, identity: hasher.finish() });
     }
 
-    /// Takes in what is wrong with variables, whose paths have names in place of most positions.
-    pub(super) fn adopt(&mut self, objections: Vec<Objection>) {
-        for Objection { fault: Fault { path, message }, reason, evidence } in objections {
+    /// Adds the findings about variables. Their paths have names in place of most list indexes.
+    pub(super) fn add_variable_findings(&mut self, variable_findings: Vec<VariableFinding>) {
+        for VariableFinding { fault: Fault { path, message }, reason, value_hash } in variable_findings {
             let cause = reason.map(|reason| match reason {
                 RefusalReason::FieldValueForbidden => "FieldValueForbidden",
                 RefusalReason::FieldValueRequired => "FieldValueRequired",
@@ -59,7 +61,7 @@ impl Findings {
                 RefusalReason::FieldValueInvalid | RefusalReason::Other(_) => "FieldValueInvalid",
             });
             let mut hasher = DefaultHasher::new();
-            (&path, evidence, &message).hash(&mut hasher);
+            (&path, value_hash, &message).hash(&mut hasher);
             self.0.push(Finding { cause, path, message, identity: hasher.finish() });
         }
     }
@@ -76,9 +78,9 @@ impl Findings {
         self.0.iter().map(Finding::line)
     }
 
-    /// Drops the faults that the stored object has too. Refusing them would block every write, down to the removal
-    /// of a finalizer.
-    pub(super) fn forgive(&mut self, known: &Self) {
+    /// Drops the faults that the stored object has too, which Kubernetes calls ratcheting. Refusing them would block
+    /// every write to the object, even the removal of a finalizer.
+    pub(super) fn drop_preexisting(&mut self, known: &Self) {
         let mut allowances: HashMap<u64, usize> = HashMap::new();
         for finding in &known.0 {
             *allowances.entry(finding.identity).or_default() += 1;
@@ -112,7 +114,8 @@ impl Finding {
     }
 }
 
-/// kubectl prints the causes. Most other clients print the message.
+/// The Status of a refusal. It lists the faults twice, because kubectl prints the causes and most other clients print
+/// the message.
 fn refusal(kind: &Kind, name: &str, faults: &[&Finding]) -> Value {
     let (listed, unlisted) = faults.split_at(faults.len().min(MAX_LISTED));
     let mut lines: Vec<String> = listed.iter().map(|fault| fault.line()).collect();

@@ -1,5 +1,15 @@
-//! Checks a value against one of Capstan's own schemas, as the API server will when the value is written as an
-//! object of its own. No message quotes the value.
+//! Checks a value against one of Capstan's own schemas. It is used for a control plane's inline KubeadmConfig spec, to
+//! find early what the API server would refuse in a KubeadmConfig. No message quotes the value.
+//!
+//! `capstan_topology::variables` has a validator for the schemas that users write. This file cannot use it, because the
+//! two must give different results:
+//!
+//! - Here a null field counts as unset, 2.0 is not an integer, and base64 may be empty or have line breaks.
+//! - Here a fault is identified without its list indexes, so that a stored fault is still tolerated after its item
+//!   moves. An unknown field is `FieldValueForbidden`, and not `FieldValueInvalid`.
+//! - The messages differ, such as `must be one of a, b` here and `must be one of "a", "b"` there.
+//! - That validator stops at a step budget and at 100 faults, and starts a thread for the CEL interpreter. This one has
+//!   a fixed schema and needs none of that.
 
 use std::collections::HashSet;
 
@@ -11,25 +21,26 @@ use serde_json::Value;
 use super::field::Field;
 use super::findings::Findings;
 
-pub(super) fn validate(field: &Field, schema: &Value, found: &mut Findings) {
-    if let Some(wanted) = type_mismatch(field.value, schema) {
-        return found.invalid(field, format!("must be {wanted}"));
+pub(super) fn validate(field: &Field, schema: &Value, findings: &mut Findings) {
+    if let Some(expected) = type_mismatch(field.value, schema) {
+        return findings.invalid(field, format!("must be {expected}"));
     }
     match field.value {
-        Value::Object(_) => validate_object(field, schema, found),
-        Value::Array(_) => validate_list(field, schema, found),
-        Value::String(text) => validate_text(field, text, schema, found),
-        _ => validate_bounds(field, field.integer(), schema, ["minimum", "maximum"], "must be", found),
+        Value::Object(_) => validate_object(field, schema, findings),
+        Value::Array(_) => validate_list(field, schema, findings),
+        Value::String(text) => validate_text(field, text, schema, findings),
+        _ => validate_bounds(field, field.integer(), schema, ["minimum", "maximum"], "must be", findings),
     }
     for rule in schema["x-kubernetes-validations"].as_array().into_iter().flatten() {
-        if rule["rule"].as_str().and_then(|rule| holds(rule, field)) == Some(false) {
-            found.invalid(field, rule["message"].as_str().unwrap_or_default());
+        if rule["rule"].as_str().and_then(|rule| evaluate_rule(rule, field)) == Some(false) {
+            findings.invalid(field, rule["message"].as_str().unwrap_or_default());
         }
     }
 }
 
+/// Describes the expected type, if the value does not have it.
 fn type_mismatch(value: &Value, schema: &Value) -> Option<&'static str> {
-    let (fits, wanted) = match schema["type"].as_str() {
+    let (fits, expected) = match schema["type"].as_str() {
         Some("object") => (value.is_object(), "an object"),
         Some("array") => (value.is_array(), "a list"),
         Some("string") => (value.is_string(), "a string: put it in quotes"),
@@ -40,53 +51,53 @@ fn type_mismatch(value: &Value, schema: &Value) -> Option<&'static str> {
         ),
         _ => (value.is_i64() || value.is_string(), "a whole number or a string"),
     };
-    (!fits).then_some(wanted)
+    (!fits).then_some(expected)
 }
 
-fn validate_object(object: &Field, schema: &Value, found: &mut Findings) {
+fn validate_object(object: &Field, schema: &Value, findings: &mut Findings) {
     for name in object.names() {
         let (field, rules) = match &schema["additionalProperties"] {
             Value::Null => (object.child(name), &schema["properties"][name]),
             entries => (object.key(name), entries),
         };
         if rules.is_null() {
-            found.forbidden(&field, "is not a known field: correct its name or its place, or remove it");
+            findings.forbidden(&field, "is not a known field: correct its name or its place, or remove it");
         } else if field.is_set() {
-            validate(&field, rules, found);
+            validate(&field, rules, findings);
         }
     }
-    // The API server drops nulls first.
+    // The API server drops null fields before it validates, so a null field counts as missing.
     for name in texts(&schema["required"]).filter(|name| !object.child(name).is_set()) {
-        found.required(&object.child(name), "is required: set it");
+        findings.required(&object.child(name), "is required: set it");
     }
     if schema["minProperties"] == 1 && !object.names().any(|name| object.child(name).is_set()) {
-        found.invalid(object, "is empty: set one of its fields, or remove it");
+        findings.invalid(object, "is empty: set one of its fields, or remove it");
     }
 }
 
-fn validate_list(list: &Field, schema: &Value, found: &mut Findings) {
+fn validate_list(list: &Field, schema: &Value, findings: &mut Findings) {
     let length = list.items().count().try_into().ok();
-    validate_bounds(list, length, schema, ["minItems", "maxItems"], "the number of items must be", found);
+    validate_bounds(list, length, schema, ["minItems", "maxItems"], "the number of items must be", findings);
     for item in list.items() {
-        validate(&item, &schema["items"], found);
+        validate(&item, &schema["items"], findings);
     }
 }
 
-fn validate_text(field: &Field, text: &str, schema: &Value, found: &mut Findings) {
+fn validate_text(field: &Field, text: &str, schema: &Value, findings: &mut Findings) {
     let length = text.chars().count().try_into().ok();
-    validate_bounds(field, length, schema, ["minLength", "maxLength"], "the length must be", found);
+    validate_bounds(field, length, schema, ["minLength", "maxLength"], "the length must be", findings);
     let choices: Vec<&str> = texts(&schema["enum"]).collect();
     if !choices.is_empty() && !choices.contains(&text) {
-        found.invalid(field, format!("must be one of {}", choices.join(", ")));
+        findings.invalid(field, format!("must be one of {}", choices.join(", ")));
     }
     if let Some(pattern) = schema["pattern"].as_str().filter(|pattern| !matches(pattern, text)) {
-        found.invalid(field, format!("must match {pattern}"));
+        findings.invalid(field, format!("must match {pattern}"));
     }
     if schema["format"] == "byte" && BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")).is_err() {
-        found.invalid(field, "must be in base64");
+        findings.invalid(field, "must be in base64");
     }
     if schema["format"] == "date-time" && text.parse::<Timestamp>().is_err() {
-        found.invalid(field, "must be a time such as 2030-01-31T12:00:00Z");
+        findings.invalid(field, "must be a time such as 2030-01-31T12:00:00Z");
     }
 }
 
@@ -96,21 +107,22 @@ fn validate_bounds(
     schema: &Value,
     keywords: [&str; 2],
     lead: &str,
-    found: &mut Findings,
+    findings: &mut Findings,
 ) {
     match (amount, keywords.map(|keyword| schema[keyword].as_i64())) {
         (Some(amount), [Some(min), _]) if amount < min => {
-            found.invalid(field, format!("{lead} {min} or more"))
+            findings.invalid(field, format!("{lead} {min} or more"))
         }
         (Some(amount), [_, Some(max)]) if amount > max => {
-            found.invalid(field, format!("{lead} {max} or less"))
+            findings.invalid(field, format!("{lead} {max} or less"))
         }
         _ => {}
     }
 }
 
-/// Knows the few CEL rules that a KubeadmConfig has. A test fails when it gains another.
-fn holds(rule: &str, field: &Field) -> Option<bool> {
+/// Evaluates the few CEL rules that KubeadmConfig's schema has. Returns `None` for any other rule, and a test fails if
+/// the schema gains one.
+fn evaluate_rule(rule: &str, field: &Field) -> Option<bool> {
     match rule {
         "self.all(x, self.exists_one(y, x.name == y.name))" => {
             let mut names = HashSet::new();
@@ -152,11 +164,12 @@ mod tests {
                 "pattern" => drop(Regex::new(value.as_str().unwrap()).unwrap()),
                 "x-kubernetes-validations" => {
                     for rule in value.as_array().unwrap() {
-                        let verdict = holds(rule["rule"].as_str().unwrap(), &Field::root(&Value::Null));
-                        assert!(verdict.is_some(), "{rule}");
+                        let result =
+                            evaluate_rule(rule["rule"].as_str().unwrap(), &Field::root(&Value::Null));
+                        assert!(result.is_some(), "{rule}");
                     }
                 }
-                // Only lists of flags have keys, and their rule is the stricter.
+                // Only lists of command-line flags have map keys, and their CEL rule is stricter than unique keys.
                 "x-kubernetes-list-map-keys" => assert!(schema["x-kubernetes-validations"].is_array()),
                 "x-kubernetes-list-type" => assert_ne!(value, "set"),
                 "required"

@@ -1,4 +1,4 @@
-//! The CA bundles in a mutating or validating webhook configuration, or in a CRD.
+//! Reads and edits the CA bundles in a mutating or validating webhook configuration, or in a CRD's conversion webhook.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -15,7 +15,8 @@ pub(super) const KINDS: [Kind; 2] = [
     Kind::new(GROUP, "v1", "ValidatingWebhookConfiguration", "validatingwebhookconfigurations"),
 ];
 
-pub(super) struct Configuration {
+/// An object that tells the API server to call webhooks. A CRD is treated as a configuration with one webhook.
+pub(super) struct WebhookConfiguration {
     kind: Kind,
     object: Object,
 }
@@ -23,12 +24,12 @@ pub(super) struct Configuration {
 #[derive(Deserialize)]
 struct Object {
     metadata: ObjectMeta,
-    /// A patch sends the list whole, so it must keep fields that are newer than Capstan.
+    /// Kept as raw JSON. A patch replaces the whole list, so it must keep fields that Capstan does not know.
     #[serde(default)]
     webhooks: Vec<Value>,
 }
 
-impl Configuration {
+impl WebhookConfiguration {
     pub(super) fn parse(kind: Kind, json: &str) -> serde_json::Result<Self> {
         Ok(Self { kind, object: serde_json::from_str(json)? })
     }
@@ -44,7 +45,8 @@ impl Configuration {
         self.object.webhooks.iter().filter_map(|webhook| bundle(webhook, service))
     }
 
-    /// Replaces each of those bundles for which `change` gives another.
+    /// The write that replaces each CA bundle for `service` for which `change` returns a new one. `None` if nothing
+    /// changes.
     pub(super) fn edit(
         &self,
         service: &Key,
@@ -52,22 +54,23 @@ impl Configuration {
     ) -> Option<Write> {
         let mut webhooks = self.object.webhooks.clone();
         for webhook in &mut webhooks {
-            if let Some(wanted) = bundle(webhook, service).and_then(|bundle| change(&bundle)) {
-                webhook["clientConfig"]["caBundle"] = BASE64_STANDARD.encode(encode(&wanted)).into();
+            if let Some(desired) = bundle(webhook, service).and_then(|bundle| change(&bundle)) {
+                webhook["clientConfig"]["caBundle"] = BASE64_STANDARD.encode(encode(&desired)).into();
             }
         }
-        let [live, wanted] = [&self.object.webhooks, &webhooks].map(|webhooks| {
+        let [live, desired] = [&self.object.webhooks, &webhooks].map(|webhooks| {
             if self.kind == CustomResourceDefinition::KIND {
                 json!({"spec": {"conversion": {"webhook": webhooks.first()}}})
             } else {
                 json!({"webhooks": webhooks})
             }
         });
-        Write::edit_fields(&self.kind, &self.object.metadata, &live, &wanted)
+        Write::edit_fields(&self.kind, &self.object.metadata, &live, &desired)
     }
 }
 
-/// `None` for a webhook that calls anything else: it belongs to another install, which our CA would break.
+/// The webhook's CA bundle. `None` if the webhook calls anything but `service`: it then belongs to another
+/// installation, which Capstan's CA would break.
 fn bundle(webhook: &Value, service: &Key) -> Option<Vec<Certificate>> {
     let client = &webhook["clientConfig"];
     let called = Key::new(client["service"]["namespace"].as_str()?, client["service"]["name"].as_str()?);

@@ -1,4 +1,4 @@
-//! A serving certificate with its CA, as the Secret holds them.
+//! A serving certificate with its key and its CA, as they are stored in the Secret.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,12 +24,12 @@ const AUTHORITIES: &str = "ca.crt";
 pub(super) type Certificate = CertificateDer<'static>;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Issued {
+pub(super) struct IssuedCertificate {
     pub pair: KeyPair,
     pub authorities: Vec<Certificate>,
 }
 
-impl Issued {
+impl IssuedCertificate {
     /// The CA signs this one certificate, and its key is not kept.
     pub(super) fn generate(service: &Key, now: Timestamp) -> Result<Self, pki::Error> {
         // Verifiers look a CA up by name, so the two in a bundle should not share one.
@@ -40,16 +40,18 @@ impl Issued {
         Ok(Self { pair, authorities: decode(ca.certificate.as_bytes()) })
     }
 
-    /// `None` unless the Secret holds a whole pair that its own CA vouches for.
+    /// `None` unless the Secret has a certificate with its matching key, and the Secret's own CA verifies it for
+    /// `service`.
     pub(super) fn read(secret: &Secret, service: &Key, now: Timestamp) -> Option<Self> {
         let field = |name: &str| Some(secret.data.as_ref()?.get(name)?.0.as_slice());
         let pair = KeyPair::from_pem(field(CERTIFICATE)?, field(KEY)?);
         let issued = Self { pair, authorities: decode(field(AUTHORITIES)?) };
-        let is_whole = Identity::accepts(&issued.pair);
-        (is_whole && issued.is_trusted_by(&issued.authorities, service, now)).then_some(issued)
+        let has_matching_key = Identity::accepts(&issued.pair);
+        (has_matching_key && issued.is_trusted_by(&issued.authorities, service, now)).then_some(issued)
     }
 
-    /// Fails if another replica has written since `live` was read.
+    /// The write that stores this certificate in the Secret. It fails if another replica has written since `live` was
+    /// read.
     pub(super) fn write(&self, key: &Key, live: Option<&Secret>) -> Option<Write> {
         let (name, namespace) = (Some(key.name.clone()), Some(key.namespace.clone()));
         let mut secret = live.cloned().unwrap_or_else(|| Secret {
@@ -65,9 +67,9 @@ impl Issued {
         live.map_or_else(|| Some(Write::create(&secret)), |live| Write::edit(live, &secret))
     }
 
-    /// After three quarters of its life. cert-manager renews after two thirds, so if it still looks after the
-    /// Secret, it comes first and the two never compete.
-    pub(super) fn is_due(&self, now: Timestamp) -> bool {
+    /// Whether three quarters of the certificate's lifetime have passed. cert-manager renews after two thirds. So if
+    /// cert-manager still manages the Secret, it renews first and the two never compete.
+    pub(super) fn needs_renewal(&self, now: Timestamp) -> bool {
         validity(&self.pair.certificate).ok().is_none_or(|period| {
             period.not_after.duration_since(now) <= period.not_after.duration_since(period.not_before) / 4
         })

@@ -1,10 +1,10 @@
-//! The webhook server's certificate: `keeper` issues one, and `mounted` follows someone else's.
+//! Provides the webhook server's certificate. `rotator` issues and rotates one, and `mounted` loads one from files.
 
 mod configuration;
 mod issued;
-mod keeper;
 mod mounted;
 mod plan;
+mod rotator;
 #[cfg(test)]
 mod tests;
 
@@ -14,8 +14,8 @@ use capstan_api::pki::{KeyPair, validity};
 use capstan_runtime::telemetry::METRICS;
 use capstan_serving::Identity;
 
-pub(super) use self::keeper::{Keeper, Names};
-pub(super) use self::mounted::Mounted;
+pub(super) use self::mounted::MountedCertificate;
+pub(super) use self::rotator::{CertificateRotator, ObjectNames};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
@@ -23,7 +23,7 @@ pub struct Timing {
     pub poll: Duration,
     /// How long API servers get to learn of a new CA before its certificate is served.
     pub switch_after: Duration,
-    /// How long the other replicas then get to switch before the old CA is dropped.
+    /// How long the other replicas then get to switch to the new certificate before the old CA is dropped.
     pub drop_after: Duration,
 }
 
@@ -34,7 +34,8 @@ impl Default for Timing {
     }
 }
 
-fn present(identity: &Identity, pair: &KeyPair) -> anyhow::Result<()> {
+/// Makes the server use this certificate from now on.
+fn start_serving(identity: &Identity, pair: &KeyPair) -> anyhow::Result<()> {
     let expires = validity(&pair.certificate)?.not_after;
     identity.set(pair)?;
     METRICS.set_webhook_certificate_expiry(expires);

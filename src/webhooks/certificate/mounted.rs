@@ -1,6 +1,7 @@
-//! A certificate in files that someone else renews.
+//! Serves a certificate from files that something else renews.
 //!
-//! The files are polled and compared, which also follows the symbolic links that the kubelet swaps.
+//! The files are polled and their contents compared. That also works when the kubelet swaps the symbolic links of a
+//! mounted Secret.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,16 +11,16 @@ use anyhow::Context;
 use capstan_api::pki::KeyPair;
 use capstan_serving::Identity;
 
-use super::present;
+use super::start_serving;
 
-pub(crate) struct Mounted {
+pub(crate) struct MountedCertificate {
     certificate: PathBuf,
     key: PathBuf,
     identity: Arc<Identity>,
     served: Option<KeyPair>,
 }
 
-impl Mounted {
+impl MountedCertificate {
     pub async fn load(certificate: PathBuf, key: PathBuf, identity: Arc<Identity>) -> anyhow::Result<Self> {
         let mut mounted = Self { certificate, key, identity, served: None };
         mounted.reload().await?;
@@ -41,7 +42,7 @@ impl Mounted {
     async fn reload(&mut self) -> anyhow::Result<()> {
         let pair = KeyPair::from_pem(&read(&self.certificate).await?, &read(&self.key).await?);
         if self.served.as_ref() != Some(&pair) {
-            present(&self.identity, &pair).with_context(|| {
+            start_serving(&self.identity, &pair).with_context(|| {
                 format!("loading {} and {}", self.certificate.display(), self.key.display())
             })?;
             self.served = Some(pair);

@@ -1,4 +1,4 @@
-//! The decision, as a table. Certificates go by name, and a bundle is a list of names.
+//! Table tests of `plan`. Certificates have names, and a CA bundle is written as a list of names.
 
 use std::time::Duration;
 
@@ -11,20 +11,20 @@ use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
 use super::Timing;
-use super::configuration::{Configuration, KINDS};
-use super::issued::{Certificate, Issued, LIFETIME, decode, encode};
-use super::plan::{MAX_OLD_AUTHORITIES, Snapshot, Step, next_step};
+use super::configuration::{KINDS, WebhookConfiguration};
+use super::issued::{Certificate, IssuedCertificate, LIFETIME, decode, encode};
+use super::plan::{Action, MAX_OLD_AUTHORITIES, Snapshot, next_action};
 
 struct World {
     service: Key,
     now: Timestamp,
-    issued: Vec<(&'static str, Issued)>,
+    issued: Vec<(&'static str, IssuedCertificate)>,
 }
 
 impl World {
     fn new() -> Self {
         let (service, now) = (Key::new("system", "hooks"), Timestamp::from_second(1_800_000_000).unwrap());
-        let aged = |percent| Issued::generate(&service, now - LIFETIME * percent / 100).unwrap();
+        let aged = |percent| IssuedCertificate::generate(&service, now - LIFETIME * percent / 100).unwrap();
         let (new, old) = (aged(0), aged(74));
 
         // As from cert-manager's self-signed issuer: the certificate is its own CA.
@@ -38,19 +38,25 @@ impl World {
         let issued = vec![
             ("due", aged(76)),
             ("expired", aged(101)),
-            ("misnamed", Issued::generate(&Key::new("elsewhere", "hooks"), now).unwrap()),
+            ("misnamed", IssuedCertificate::generate(&Key::new("elsewhere", "hooks"), now).unwrap()),
             (
                 "wrong-key",
-                Issued { pair: KeyPair { key: old.pair.key.clone(), ..new.pair.clone() }, ..new.clone() },
+                IssuedCertificate {
+                    pair: KeyPair { key: old.pair.key.clone(), ..new.pair.clone() },
+                    ..new.clone()
+                },
             ),
-            ("wrong-ca", Issued { authorities: old.authorities.clone(), ..new.clone() }),
-            ("no-ca", Issued { authorities: Vec::new(), ..new.clone() }),
-            ("cert-manager", Issued { pair: KeyPair { certificate, key: key.serialize_pem() }, authorities }),
+            ("wrong-ca", IssuedCertificate { authorities: old.authorities.clone(), ..new.clone() }),
+            ("no-ca", IssuedCertificate { authorities: Vec::new(), ..new.clone() }),
+            (
+                "cert-manager",
+                IssuedCertificate { pair: KeyPair { certificate, key: key.serialize_pem() }, authorities },
+            ),
         ];
         Self { service, now, issued: [vec![("new", new), ("old", old)], issued].concat() }
     }
 
-    fn get(&self, name: &str) -> Option<&Issued> {
+    fn get(&self, name: &str) -> Option<&IssuedCertificate> {
         (name != "-").then(|| &self.issued.iter().find(|(known, _)| *known == name).unwrap().1)
     }
 
@@ -65,7 +71,7 @@ impl World {
     }
 
     /// `;` separates configurations, `,` webhooks and `+` CAs. `-` is an empty bundle.
-    fn configurations(&self, text: &str) -> Vec<Configuration> {
+    fn configurations(&self, text: &str) -> Vec<WebhookConfiguration> {
         let webhook = |bundle: &str| {
             let known = bundle.split('+').filter_map(|name| self.get(name));
             self.webhook(&known.flat_map(|issued| issued.authorities.clone()).collect::<Vec<_>>())
@@ -76,17 +82,17 @@ impl World {
     fn step(
         &self,
         secret: Option<&Secret>,
-        configurations: &[Configuration],
+        configurations: &[WebhookConfiguration],
         served: &str,
         seconds: u64,
-    ) -> Step {
-        let (served, steady_for) = (self.get(served), Duration::from_secs(seconds));
+    ) -> Action {
+        let (served, unchanged_for) = (self.get(served), Duration::from_secs(seconds));
         let snapshot =
-            Snapshot { service: &self.service, configurations, secret, served, steady_for, now: self.now };
-        next_step(&snapshot, Timing::default())
+            Snapshot { service: &self.service, configurations, secret, served, unchanged_for, now: self.now };
+        next_action(&snapshot, Timing::default())
     }
 
-    fn describe(&self, step: Step) -> String {
+    fn describe(&self, step: Action) -> String {
         let name = |ca: &Certificate| {
             self.issued.iter().find(|(_, known)| known.authorities.contains(ca)).unwrap().0
         };
@@ -95,10 +101,10 @@ impl World {
             configuration(webhooks).bundles(&self.service).map(names).collect::<Vec<_>>().join(",")
         };
         match step {
-            Step::Issue => "issue".to_owned(),
-            Step::Rest => "rest".to_owned(),
-            Step::Serve(issued) => format!("serve {}", name(&issued.authorities[0])),
-            Step::Publish(writes) => {
+            Action::Issue => "issue".to_owned(),
+            Action::Wait => "rest".to_owned(),
+            Action::Serve(issued) => format!("serve {}", name(&issued.authorities[0])),
+            Action::Publish(writes) => {
                 let each = writes.iter().map(|write| bundles(write.body().unwrap()["webhooks"].clone()));
                 format!("publish {}", each.collect::<Vec<_>>().join(";"))
             }
@@ -106,9 +112,10 @@ impl World {
     }
 }
 
-fn configuration(webhooks: Value) -> Configuration {
+fn configuration(webhooks: Value) -> WebhookConfiguration {
     let [kind, _] = KINDS;
-    Configuration::parse(kind, &json!({"metadata": {"name": "a"}, "webhooks": webhooks}).to_string()).unwrap()
+    WebhookConfiguration::parse(kind, &json!({"metadata": {"name": "a"}, "webhooks": webhooks}).to_string())
+        .unwrap()
 }
 
 #[test]
@@ -175,7 +182,8 @@ fn a_secret_with_any_field_cut_short_or_missing_is_replaced_and_one_from_windows
 #[test]
 fn injection_changes_only_the_bundles_of_our_service_and_bounds_them() {
     let world = World::new();
-    let many = (0..20).flat_map(|_| Issued::generate(&world.service, world.now).unwrap().authorities);
+    let many =
+        (0..20).flat_map(|_| IssuedCertificate::generate(&world.service, world.now).unwrap().authorities);
     let mut ours = world.webhook(&many.collect::<Vec<_>>());
     ours["fieldFromTheFuture"] = true.into();
     let others = [
@@ -183,7 +191,7 @@ fn injection_changes_only_the_bundles_of_our_service_and_bounds_them() {
         json!({"clientConfig": {"service": {"namespace": "elsewhere", "name": "hooks"}}}),
     ];
     let live = configuration(json!([ours, others[0], others[1]]));
-    let Step::Publish(writes) = world.step(world.secret("new").as_ref(), &[live], "-", 0) else { panic!() };
+    let Action::Publish(writes) = world.step(world.secret("new").as_ref(), &[live], "-", 0) else { panic!() };
     let sent = &writes[0].body().unwrap()["webhooks"];
     assert_eq!((&sent[0]["fieldFromTheFuture"], [&sent[1], &sent[2]]), (&json!(true), others.each_ref()));
     let bundle = configuration(sent.clone()).bundles(&world.service).next().unwrap();

@@ -1,5 +1,5 @@
-//! Which deletions come too early. Kubernetes' controllers try again by themselves, and by then Capstan has deleted
-//! most of these objects in their order.
+//! Decides which deletions come too early and must be refused. The garbage collector and the namespace controller retry
+//! by themselves, and by then Capstan has deleted most of these objects in the right order.
 
 use capstan_api::names::{annotation, finalizer, label};
 use capstan_api::{
@@ -12,79 +12,96 @@ use super::{Lookup, Request};
 
 const GARBAGE_COLLECTOR: &str = "system:serviceaccount:kube-system:generic-garbage-collector";
 const NAMESPACE_CONTROLLER: &str = "system:serviceaccount:kube-system:namespace-controller";
-/// Both of those, where kube-controller-manager runs without `--use-service-account-credentials`.
+/// The user name of both controllers if kube-controller-manager runs without `--use-service-account-credentials`.
 const CONTROLLER_MANAGER: &str = "system:kube-controller-manager";
 
 /// `clusterctl move` sets this on an object that it has copied, and removes the finalizers before it deletes it.
 const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
 
-/// The kinds whose controllers delete their parts in order, for as long as they have this finalizer.
-static ORDERED: [(Kind, &str); 3] = [
+/// The kinds whose controllers delete an object's dependents in order, for as long as the object has this finalizer.
+static DELETED_IN_ORDER: [(Kind, &str); 3] = [
     (Cluster::KIND, finalizer::CLUSTER),
     (Machine::KIND, finalizer::MACHINE),
     (MachinePool::KIND, finalizer::MACHINE_POOL),
 ];
 
-pub(super) async fn objection(
+/// Why the deletion of `object` is refused, or `None` if it is allowed.
+pub(super) async fn refusal_reason(
     lookup: &Lookup,
     request: &Request,
     object: &ObjectMeta,
 ) -> anyhow::Result<Option<String>> {
     match request.user_info.username.as_str() {
         NAMESPACE_CONTROLLER => by_namespace_controller(lookup, request).await,
+        // Of the two controllers, only the namespace controller deletes whole collections.
         CONTROLLER_MANAGER if request.name.is_empty() => by_namespace_controller(lookup, request).await,
         GARBAGE_COLLECTOR | CONTROLLER_MANAGER => by_garbage_collector(lookup, request, object).await,
-        _ => match with_orphan_policy(request, object) {
-            Some(objection) => Ok(Some(objection)),
-            None if object.is_deleting() || object.annotation(DELETE_FOR_MOVE).is_some() => Ok(None),
-            None => match of_running_clusters_infrastructure(lookup, request, object).await? {
-                Some(objection) => Ok(Some(objection)),
-                None => of_undrained_host(lookup, request, object).await,
-            },
-        },
+        _ => by_anyone_else(lookup, request, object).await,
     }
 }
 
-fn is_about(request: &Request, kind: &Kind) -> bool {
+async fn by_anyone_else(
+    lookup: &Lookup,
+    request: &Request,
+    object: &ObjectMeta,
+) -> anyhow::Result<Option<String>> {
+    if let Some(reason) = with_orphan_policy(request, object) {
+        return Ok(Some(reason));
+    }
+    if object.is_deleting() || object.annotation(DELETE_FOR_MOVE).is_some() {
+        return Ok(None);
+    }
+    if let Some(reason) = of_running_clusters_infrastructure(lookup, request, object).await? {
+        return Ok(Some(reason));
+    }
+    of_undrained_host(lookup, request, object).await
+}
+
+fn is_of_kind(request: &Request, kind: &Kind) -> bool {
     request.kind.group == kind.group && request.kind.kind == kind.name
 }
 
-/// Only the Clusters go at first. Deleting one needs its parts, its provider's credentials and the manager's rights.
+/// The namespace controller may delete only Clusters until none is left. Deleting a Cluster needs its other objects,
+/// its provider's credentials and the manager's RBAC permissions.
 async fn by_namespace_controller(lookup: &Lookup, request: &Request) -> anyhow::Result<Option<String>> {
-    if is_about(request, &Cluster::KIND) {
+    if is_of_kind(request, &Cluster::KIND) {
         return Ok(None);
     }
     let cluster = lookup.any_cluster(&request.namespace).await?;
     Ok(cluster.map(|name| format!("Cluster {name} has to be deleted first")))
 }
 
-/// In a foreground deletion, the collector deletes an owner's dependents while the owner is still there.
+/// In a foreground deletion, the garbage collector deletes an owner's dependents while the owner still exists. This
+/// refuses that until the owner's controller has finished.
 async fn by_garbage_collector(
     lookup: &Lookup,
     request: &Request,
     object: &ObjectMeta,
 ) -> anyhow::Result<Option<String>> {
     let key = |name: &str| Key::new(&request.namespace, name);
-    // A set does not delete its Secrets and ConfigMaps, but lets go of them.
+    // A ClusterResourceSet does not delete its Secrets and ConfigMaps, but removes its owner reference from them.
     let set = (ClusterResourceSet::KIND, finalizer::RESOURCE_SET);
     for owner in object.owners() {
-        let Some((kind, finalizer)) = ORDERED.iter().chain([&set]).find(|(kind, _)| kind.is_kind_of(owner))
+        let Some((kind, finalizer)) =
+            DELETED_IN_ORDER.iter().chain([&set]).find(|(kind, _)| kind.is_kind_of(owner))
         else {
             continue;
         };
         let found = lookup.metadata(kind, &key(&owner.name)).await?;
         if found.is_some_and(|found| found.uid() == owner.uid && found.has_finalizer(finalizer)) {
             return Ok(Some(format!(
-                "{} {} is still being deleted, and sees to its own dependents",
+                "{} {} is still being deleted, and its controller handles its dependents",
                 kind.name, owner.name
             )));
         }
     }
 
-    // These belong to the cluster, whatever happens to the control plane object that owns them.
+    // The cluster needs its key Secrets and control plane Machines, even if the control plane object that owns them is
+    // deleted.
     let Some(name) = object.label(label::CLUSTER_NAME) else { return Ok(None) };
-    let is_key = is_about(request, &Secret::KIND) && pki::key_secrets(name).any(|key| key == object.name());
-    let is_control_plane = is_about(request, &Machine::KIND) && object.label(label::CONTROL_PLANE).is_some();
+    let is_key = is_of_kind(request, &Secret::KIND) && pki::key_secrets(name).any(|key| key == object.name());
+    let is_control_plane =
+        is_of_kind(request, &Machine::KIND) && object.label(label::CONTROL_PLANE).is_some();
     if !is_key && !is_control_plane {
         return Ok(None);
     }
@@ -93,12 +110,13 @@ async fn by_garbage_collector(
     Ok(is_needed.then(|| format!("Cluster {name} still needs it")))
 }
 
-/// The controller cannot honour this policy: the collector may remove every trace of it before the first reconcile.
+/// Refuses a deletion that asks to orphan the dependents. The controller cannot honour that policy, because the garbage
+/// collector may remove every trace of it before the first reconcile.
 fn with_orphan_policy(request: &Request, object: &ObjectMeta) -> Option<String> {
     let options = request.options.as_ref()?;
     let is_orphaning =
         options.propagation_policy.as_deref() == Some("Orphan") || options.orphan_dependents == Some(true);
-    let (kind, finalizer) = ORDERED.iter().find(|(kind, _)| is_about(request, kind))?;
+    let (kind, finalizer) = DELETED_IN_ORDER.iter().find(|(kind, _)| is_of_kind(request, kind))?;
     (is_orphaning && object.has_finalizer(finalizer)).then(|| {
         format!(
             "deleting a {} destroys its hosts, even with --cascade=orphan. To keep them, pause the Cluster and \
@@ -108,13 +126,15 @@ fn with_orphan_policy(request: &Request, object: &ObjectMeta) -> Option<String> 
     })
 }
 
-fn names(reference: &ObjectRef, request: &Request, object: &ObjectMeta) -> bool {
+/// Whether `reference` points to the object that is being deleted.
+fn refers_to(reference: &ObjectRef, request: &Request, object: &ObjectMeta) -> bool {
     reference.api_group == request.kind.group
         && reference.kind == request.kind.kind
         && reference.name == object.name()
 }
 
-/// Its provider removes the network and the load balancer, and some remove every host with them.
+/// Refuses to delete the infrastructure cluster of a running Cluster. The provider would remove the network and the
+/// load balancer, and some providers also remove every host.
 async fn of_running_clusters_infrastructure(
     lookup: &Lookup,
     request: &Request,
@@ -126,7 +146,7 @@ async fn of_running_clusters_infrastructure(
         !cluster.metadata.is_deleting()
             && cluster.metadata.has_finalizer(finalizer::CLUSTER)
             && cluster.status.initialization.control_plane_initialized == Some(true)
-            && cluster.spec.infrastructure_ref.as_ref().is_some_and(|it| names(it, request, object))
+            && cluster.spec.infrastructure_ref.as_ref().is_some_and(|it| refers_to(it, request, object))
     });
     Ok(is_needed.then(|| {
         format!(
@@ -136,7 +156,8 @@ async fn of_running_clusters_infrastructure(
     }))
 }
 
-/// A manifest that has a Machine or a MachinePool has its infrastructure too, and whoever prunes the one prunes both.
+/// Refuses to delete the infrastructure of a Machine or MachinePool before the drain and the hooks are done. A manifest
+/// usually has both the owner and its infrastructure object, so pruning deletes both at once.
 async fn of_undrained_host(
     lookup: &Lookup,
     request: &Request,
@@ -162,11 +183,12 @@ async fn of_undrained_host(
     }))
 }
 
-fn is_unready_to_go(machine: &Machine) -> bool {
+fn awaits_drain_or_hook(machine: &Machine) -> bool {
     machine.needs_drain() || machine.pending_hook().is_some()
 }
 
-/// Some control-plane providers remove a member themselves, and delete its host before its Machine.
+/// Whether this may be a deletion by another control plane provider. Some of them remove a member themselves, and
+/// delete its infrastructure object before its Machine.
 fn is_left_to_provider(machine: &Machine, request: &Request) -> bool {
     let own_kinds = [ControlPlane::KIND, KubeadmControlPlane::KIND];
     let is_foreign = |owner: &OwnerReference| own_kinds.iter().all(|kind| !kind.is_kind_of(owner));
@@ -175,20 +197,21 @@ fn is_left_to_provider(machine: &Machine, request: &Request) -> bool {
         && request.user_info.username.starts_with("system:serviceaccount:")
 }
 
-/// The owner whose infrastructure `object` is, and a Machine on that infrastructure that is yet to pass its drain or its hooks.
+/// If `object` is the infrastructure of a Machine or MachinePool, returns that owner and a Machine on it that still
+/// needs its drain or has a pending hook.
 async fn undrained_machine<'a>(
     lookup: &Lookup,
     request: &Request,
     object: &'a ObjectMeta,
 ) -> anyhow::Result<Option<(&'a OwnerReference, Machine)>> {
     let key = |owner: &OwnerReference| Key::new(&request.namespace, &owner.name);
-    let is_this = |reference: &ObjectRef| names(reference, request, object);
+    let is_this = |reference: &ObjectRef| refers_to(reference, request, object);
     if let Some(owner) = object.owner_of_kind(&Machine::KIND) {
         let machine = lookup.get::<Machine>(&Machine::KIND, &key(owner)).await?.filter(|machine| {
-            // A pool's provider removes single hosts as it sees fit.
+            // A MachinePool's provider may remove single hosts whenever it needs to.
             machine.metadata.owner_of_kind(&MachinePool::KIND).is_none()
                 && is_this(&machine.spec.infrastructure_ref)
-                && is_unready_to_go(machine)
+                && awaits_drain_or_hook(machine)
                 && !is_left_to_provider(machine, request)
         });
         return Ok(machine.map(|machine| (owner, machine)));
@@ -198,5 +221,5 @@ async fn undrained_machine<'a>(
     if !pool.is_some_and(|pool| is_this(&pool.spec.template.spec.infrastructure_ref)) {
         return Ok(None);
     }
-    Ok(lookup.machine_of_pool(&key(owner), is_unready_to_go).await?.map(|machine| (owner, machine)))
+    Ok(lookup.machine_of_pool(&key(owner), awaits_drain_or_hook).await?.map(|machine| (owner, machine)))
 }

@@ -1,4 +1,4 @@
-//! The guard's reads. They go to the API server, since a replica that does not lead has no cache.
+//! Reads objects for the guard. The reads go to the API server, because a replica that is not the leader has no cache.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -19,8 +19,9 @@ use super::Object;
 const JSON: &str = "application/json";
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
-/// The namespace controller asks about each object of a namespace, and one that is being deleted gains no Cluster. It
-/// starts 5 s after a deletion, so an answer of this age cannot be about an earlier namespace of the same name.
+/// How long to remember that a namespace has no Cluster. The namespace controller causes a request for each object, and
+/// a namespace that is being deleted cannot gain a Cluster. That controller starts 5 s after a namespace is deleted, so
+/// an answer of this age cannot be about an earlier namespace of the same name.
 const EMPTY_NAMESPACE_LIFETIME: Duration = Duration::from_secs(2);
 
 const MACHINES_PER_PAGE: u32 = 20;
@@ -31,18 +32,18 @@ struct Page<T> {
 }
 
 pub(super) struct Lookup {
-    server: ApiClient,
-    /// When each of these was found to have no Cluster.
+    client: ApiClient,
+    /// When each namespace was found to have no Cluster.
     empty_namespaces: Mutex<HashMap<String, Instant>>,
 }
 
 impl Lookup {
-    pub(super) fn new(server: ApiClient) -> Self {
-        Self { server, empty_namespaces: Mutex::default() }
+    pub(super) fn new(client: ApiClient) -> Self {
+        Self { client, empty_namespaces: Mutex::default() }
     }
 
     pub(super) async fn get<T: DeserializeOwned>(&self, kind: &Kind, key: &Key) -> anyhow::Result<Option<T>> {
-        let read = async { self.server.get(kind, key).await?.as_deref().map(decode).transpose() };
+        let read = async { self.client.get(kind, key).await?.as_deref().map(decode).transpose() };
         read.await.with_context(|| format!("reading {} {key}", kind.name))
     }
 
@@ -50,10 +51,10 @@ impl Lookup {
         Ok(self.get::<Object>(kind, key).await?.map(|object| object.metadata))
     }
 
-    /// Without its topology, which can be large.
+    /// Reads a Cluster without its topology, which can be large.
     pub(super) async fn cluster(&self, key: &Key) -> anyhow::Result<Option<Cluster>> {
         let json =
-            self.server.get(&Cluster::KIND, key).await.with_context(|| format!("reading Cluster {key}"))?;
+            self.client.get(&Cluster::KIND, key).await.with_context(|| format!("reading Cluster {key}"))?;
         let Some(mut json) = json else { return Ok(None) };
         for unused in [["metadata", "managedFields"], ["spec", "topology"]] {
             json = raw_json::with_field(&json, &unused, None).unwrap_or(json);
@@ -72,7 +73,7 @@ impl Lookup {
         }
         let asked_at = Instant::now();
         let path = list_request(&Cluster::KIND, &Filter::namespace(namespace), 1, "")?;
-        let first = match self.server.read(&path, METADATA_LIST).await {
+        let first = match self.client.read(&path, METADATA_LIST).await {
             // Without the CRD there is no Cluster.
             Err(error) if error.code() == Some(404) => None,
             reply => {
@@ -85,16 +86,17 @@ impl Lookup {
         Ok(first.map(|cluster| cluster.metadata.name().to_owned()))
     }
 
+    /// The first of the pool's Machines for which `matches` is true.
     pub(super) async fn machine_of_pool(
         &self,
         pool: &Key,
-        is_wanted: fn(&Machine) -> bool,
+        matches: fn(&Machine) -> bool,
     ) -> anyhow::Result<Option<Machine>> {
         let labels = format!("{}={}", label::POOL_NAME, label::value_for(&pool.name));
         let (kind, filter) = (Machine::KIND, Filter { labels, ..Filter::namespace(&pool.namespace) });
-        let mut pages = Pages::new(&self.server, &kind, &filter, JSON, MACHINES_PER_PAGE);
+        let mut pages = Pages::new(&self.client, &kind, &filter, JSON, MACHINES_PER_PAGE);
         while let Some(page) = pages.next().await.context("listing Machines")? {
-            if let Some(found) = decode::<Page<Machine>>(&page)?.items.into_iter().flatten().find(is_wanted) {
+            if let Some(found) = decode::<Page<Machine>>(&page)?.items.into_iter().flatten().find(matches) {
                 return Ok(Some(found));
             }
         }
@@ -106,17 +108,17 @@ impl Lookup {
         if !owner.api_version.contains('/') {
             return Ok(None);
         }
-        let served = self.server.served_kinds(&owner.api_version).await?;
+        let served = self.client.served_kinds(&owner.api_version).await?;
         let named = served.into_iter().find(|served| served.kind.name == owner.kind);
         Ok(named.filter(|served| served.is_namespaced).map(|served| served.kind))
     }
 }
 
 /// Decodes an object's metadata without `managedFields`, which can take many times the object's own size in memory.
-pub(super) fn identity<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
+pub(super) fn decode_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Identity {
+    struct PartialMetadata {
         name: Option<String>,
         namespace: Option<String>,
         uid: Option<String>,
@@ -127,7 +129,7 @@ pub(super) fn identity<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Obj
         deletion_timestamp: Option<Time>,
     }
 
-    let found = Identity::deserialize(deserializer)?;
+    let found = PartialMetadata::deserialize(deserializer)?;
     Ok(ObjectMeta {
         name: found.name,
         namespace: found.namespace,
@@ -141,7 +143,7 @@ pub(super) fn identity<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Obj
     })
 }
 
-/// serde's message could quote the body.
+/// Replaces serde's error message, which could quote the body.
 fn decode<T: DeserializeOwned>(body: &str) -> anyhow::Result<T> {
     serde_json::from_str(body).ok().context("the reply cannot be read")
 }

@@ -1,8 +1,8 @@
-//! Refuses the requests that would take a cluster apart in the wrong order.
+//! The guard is a webhook that refuses requests that would delete a cluster's objects in the wrong order.
 //!
-//! A finalizer cannot do this: a provider destroys a host as soon as its object has a deletion timestamp, and the
+//! A finalizer cannot do this. A provider destroys a host as soon as its object has a deletion timestamp, and the
 //! garbage collector and the namespace controller set that timestamp without asking the owner's controller.
-//! `charts/capstan/files/guard.yaml` says which requests come here.
+//! `charts/capstan/files/guard.yaml` says which requests the guard receives.
 
 mod deletion;
 mod lookup;
@@ -28,7 +28,7 @@ struct Review {
     request: Request,
 }
 
-/// It has no field for an object's contents, which may be a Secret's.
+/// An admission request. Only the objects' metadata is decoded, because an object may be a Secret.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Request {
@@ -66,7 +66,7 @@ struct DeleteOptions {
 
 #[derive(Deserialize)]
 struct Object {
-    #[serde(deserialize_with = "lookup::identity")]
+    #[serde(deserialize_with = "lookup::decode_metadata")]
     metadata: ObjectMeta,
 }
 
@@ -75,8 +75,8 @@ pub(super) struct Guard {
 }
 
 impl Guard {
-    pub(super) fn new(server: ApiClient) -> Self {
-        Self { lookup: Lookup::new(server) }
+    pub(super) fn new(client: ApiClient) -> Self {
+        Self { lookup: Lookup::new(client) }
     }
 
     /// Answers the AdmissionReview in `body`.
@@ -85,10 +85,11 @@ impl Guard {
         let Ok(Review { request }) = serde_json::from_slice(body) else {
             return refusal("", 400, "the body is not an AdmissionReview with a request");
         };
-        match self.objection(&request).await {
+        match self.refusal_reason(&request).await {
             Ok(None) => reply(json!({"uid": request.uid, "allowed": true})),
-            Ok(Some(objection)) => refusal(&request.uid, 403, &objection),
-            // Providers' work must not depend on a check that only catches a faulty restore.
+            Ok(Some(refusal_reason)) => refusal(&request.uid, 403, &refusal_reason),
+            // A creation is allowed if it cannot be checked. This check only catches a faulty restore, and providers
+            // must not be blocked by it.
             Err(error) if request.operation == "CREATE" => {
                 tracing::debug!(error = format!("{error:#}"), "cannot check a new object's owners");
                 reply(json!({"uid": request.uid, "allowed": true}))
@@ -102,11 +103,15 @@ impl Guard {
     }
 
     /// Why the request is refused, if it is.
-    async fn objection(&self, request: &Request) -> anyhow::Result<Option<String>> {
+    async fn refusal_reason(&self, request: &Request) -> anyhow::Result<Option<String>> {
         let check = async {
             match (request.operation.as_str(), &request.object, &request.old_object) {
-                ("CREATE", Some(new), _) => owners::objection(&self.lookup, request, &new.metadata).await,
-                ("DELETE", _, Some(old)) => deletion::objection(&self.lookup, request, &old.metadata).await,
+                ("CREATE", Some(new), _) => {
+                    owners::refusal_reason(&self.lookup, request, &new.metadata).await
+                }
+                ("DELETE", _, Some(old)) => {
+                    deletion::refusal_reason(&self.lookup, request, &old.metadata).await
+                }
                 _ => Ok(None),
             }
         };

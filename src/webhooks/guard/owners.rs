@@ -1,11 +1,13 @@
-//! Refuses a new object whose owners are all gone. A backup that is restored with its old owner references has such
-//! objects, and the garbage collector would delete them at once, with their hosts and keys.
+//! Refuses to create an object whose owners are all gone. That happens when a backup is restored with its old owner
+//! references. The garbage collector would delete such objects at once, and with them their hosts and keys.
 
 use capstan_api::{Key, MetaExt, ObjectMeta};
 
 use super::{Lookup, Request};
 
-pub(super) async fn objection(
+/// Why the creation of `object` is refused. `None` if it has no owners, or one that exists or is of a kind that is not
+/// checked.
+pub(super) async fn refusal_reason(
     lookup: &Lookup,
     request: &Request,
     object: &ObjectMeta,

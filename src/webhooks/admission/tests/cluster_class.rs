@@ -216,7 +216,7 @@ fn a_class_keeps_what_its_clusters_use() {
          workers.machineDeployments: [{class: web, name: a, replicas: 1}, {class: long-gone, name: b}]",
     );
     let facts = || Facts {
-        users: vec![User { key: Key::new("team", "a"), topology: topology.to_string() }],
+        clusters: vec![ClusterOfClass { key: Key::new("team", "a"), topology: topology.to_string() }],
         ..Facts::default()
     };
     let harm = |rest: &str| {
@@ -232,7 +232,7 @@ fn a_class_keeps_what_its_clusters_use() {
         (&deployment(autoscaled), Some(harm("workers.machineDeployments[0].replicas"))),
     ] {
         let class = edited(&stored, edit);
-        assert_eq!(needed(KIND, &class, &stored).users_of, Some(Key::new("classes", "demo")));
+        assert_eq!(needed(KIND, &class, &stored).clusters_of_class, Some(Key::new("classes", "demo")));
         assert_problems(
             &problems_given(KIND, &class, &stored, &Ok(facts())),
             expected.as_deref().as_slice(),

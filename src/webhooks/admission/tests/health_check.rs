@@ -28,7 +28,7 @@ fn a_health_check_that_could_not_work_as_meant_is_refused() {
             ("spec.checks.unhealthyNodeConditions: [{type: Ready, status: Unknown}, {type: Own, status: 'True'}]", &[]),
             (
                 "spec.checks.unhealthyNodeConditions: [{type: Ready, status: unknown}]",
-                &["spec.checks.unhealthyNodeConditions[0].status: is no status that Ready can have"],
+                &["spec.checks.unhealthyNodeConditions[0].status: is not a status that Ready can have"],
             ),
             (
                 "spec.checks.unhealthyNodeConditions: [{type: Own, status: unknown}, {type: ready, status: 'False'},

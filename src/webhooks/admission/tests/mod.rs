@@ -15,6 +15,9 @@ mod protocol;
 mod topology;
 mod workers;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
 use super::*;
 
 /// No answer may contain it.

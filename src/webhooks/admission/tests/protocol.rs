@@ -1,4 +1,4 @@
-//! The form of answers, and input of any shape.
+//! Tests of the form of responses, and of malformed input.
 
 use capstan_api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
 use rand::rngs::StdRng;

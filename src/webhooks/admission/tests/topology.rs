@@ -105,7 +105,7 @@ fn a_topology_must_fit_its_class() {
     for (class, edit, expected) in rows {
         let (object, facts) = (cluster(edit), facts(&[("team/a", class)], None));
         assert_problems(&problems_given(KIND, &object, &Value::Null, &facts), expected, edit);
-        // Stored with the fault, it can lose its finalizers with no read, and gain a default.
+        // A Cluster that is stored with the fault can still lose its finalizers without a read, and gain a default.
         let stored = edited(&object, "metadata.finalizers: [a]");
         assert_eq!(needed(KIND, &object, &stored), Needs::default());
         assert_problems(&problems(KIND, &object, &stored), &[], edit);
@@ -224,7 +224,7 @@ fn a_cluster_moves_only_to_a_class_that_suits_its_objects() {
     check(
         built,
         &[("shared/b", other)],
-        &[&format!("{UNSUITED}spec.infrastructureRef is no Other.example.com")],
+        &[&format!("{UNSUITED}spec.infrastructureRef is not of kind Other.example.com")],
     );
     check(built, &[("team/a", "")], &["spec.topology.classRef: ClusterClass shared/b does not exist"]);
     check(unbuilt, &[("shared/b", other)], &[]);

@@ -1,4 +1,4 @@
-//! What KubeadmControlPlane and its template add to a ControlPlane's rules.
+//! The rules that KubeadmControlPlane and its template have in addition to those in `control_plane`.
 
 use capstan_api::{
     ControlPlaneStrategy, ControlPlaneStrategyType, IntOrString, KubeadmControlPlane, ObjectRef,
@@ -7,12 +7,12 @@ use capstan_api::{
 use serde::Deserialize;
 use serde_json::json;
 
-use super::control_plane::{self, FIXED_TEMPLATE, Spec};
-use super::defaults::Defaults;
-use super::facts::{Facts, Needs};
-use super::field::Field;
-use super::findings::Findings;
-use super::metadata::is_dns_subdomain;
+use super::control_plane::{self, ControlPlaneSpec, FIXED_TEMPLATE};
+use crate::admission::defaults::Defaults;
+use crate::admission::facts::{Facts, Needs};
+use crate::admission::field::Field;
+use crate::admission::findings::Findings;
+use crate::admission::metadata::is_dns_subdomain;
 
 const HEALTH_TIMEOUT: &str = "timeouts.controlPlaneComponentHealthCheckSeconds";
 
@@ -29,26 +29,26 @@ pub(super) fn default(control_plane: &Field, _stored: &Field, defaults: &mut Def
     }
 }
 
-pub(super) fn validate(control_plane: &Field, found: &mut Findings) {
-    control_plane::validate(control_plane, found);
-    validate_inline(&Spec::of(control_plane).inline, found);
+pub(super) fn validate(control_plane: &Field, findings: &mut Findings) {
+    control_plane::validate(control_plane, findings);
+    validate_inline(&ControlPlaneSpec::of(control_plane).inline, findings);
 }
 
-pub(super) fn validate_template(template: &Field, found: &mut Findings) {
-    control_plane::validate_template(template, found);
-    validate_inline(&Spec::of(template).inline, found);
+pub(super) fn validate_template(template: &Field, findings: &mut Findings) {
+    control_plane::validate_template(template, findings);
+    validate_inline(&ControlPlaneSpec::of(template).inline, findings);
 }
 
-/// What Cluster API's manager could not work with, if the object were handed back.
-fn validate_inline(inline: &Field, found: &mut Findings) {
+/// Refuses settings that Cluster API's manager could not work with if the object were handed back to it.
+fn validate_inline(inline: &Field, findings: &mut Findings) {
     let [init, join] =
         ["initConfiguration", "joinConfiguration"].map(|run| inline.at(run).at(HEALTH_TIMEOUT));
     if init.value != join.value {
-        found.invalid(&join, "must equal that of initConfiguration, since v1beta1 has one field for both");
+        findings.invalid(&join, "must equal that of initConfiguration, since v1beta1 has one field for both");
     }
     let tag = inline.at("clusterConfiguration.dns.imageTag");
     if tag.text().is_some_and(|tag| !starts_with_version(tag)) {
-        found.invalid(&tag, "must start with CoreDNS's version, such as v1.12.0");
+        findings.invalid(&tag, "must start with CoreDNS's version, such as v1.12.0");
     }
 }
 
@@ -59,11 +59,12 @@ fn starts_with_version(tag: &str) -> bool {
         && rest.starts_with(|first: char| first.is_ascii_digit()))
 }
 
-/// A manifest need not repeat the defaults that v1beta1 stored with it.
-pub(super) fn validate_template_change(template: &Field, stored: &Field, found: &mut Findings) {
+/// The spec is immutable. Defaults that v1beta1 stored are ignored in the comparison, so a manifest need not repeat
+/// them.
+pub(super) fn validate_template_change(template: &Field, stored: &Field, findings: &mut Findings) {
     let meaning = |template: &Field| {
-        let mut spec =
-            PartialKubeadmControlPlaneSpec::deserialize(Spec::of(template).root.value).unwrap_or_default();
+        let mut spec = PartialKubeadmControlPlaneSpec::deserialize(ControlPlaneSpec::of(template).root.value)
+            .unwrap_or_default();
         let settings = &mut spec.settings;
         settings.kubeadm_config_spec =
             std::mem::take(&mut settings.kubeadm_config_spec).without_old_defaults();
@@ -73,11 +74,12 @@ pub(super) fn validate_template_change(template: &Field, stored: &Field, found: 
         spec
     };
     if meaning(template) != meaning(stored) {
-        found.forbidden(&Spec::of(template).root, FIXED_TEMPLATE);
+        findings.forbidden(&ControlPlaneSpec::of(template).root, FIXED_TEMPLATE);
     }
 }
 
-/// A Scale has only the count, and upstream's schema has no rule that would see the rest.
+/// A Scale contains only the replica count, and upstream's CRD has no rule that checks the count against the rest of
+/// the spec. So a change to the count needs the whole control plane.
 pub(super) fn needs(scale: &Field, stored: &Field) -> Needs {
     let name = |path| scale.at(path).text().filter(|name| is_dns_subdomain(name)).map(str::to_owned);
     let is_scaling = scale.at("kind").value == "Scale"
@@ -88,10 +90,10 @@ pub(super) fn needs(scale: &Field, stored: &Field) -> Needs {
     Needs { control_plane: name("metadata.namespace").zip(reference), ..Needs::default() }
 }
 
-pub(super) fn validate_scale(scale: &Field, _stored: &Field, facts: &Facts, found: &mut Findings) {
+pub(super) fn validate_scale(scale: &Field, _stored: &Field, facts: &Facts, findings: &mut Findings) {
     if let Some(mut scaled) = facts.control_plane.clone() {
         let count = scale.at("spec.replicas").integer().unwrap_or_default();
         json_patch::merge(&mut scaled, &json!({"spec": {"replicas": count}}));
-        control_plane::validate_replicas(&Spec::of(&Field::root(&scaled)), found);
+        control_plane::validate_replicas(&ControlPlaneSpec::of(&Field::root(&scaled)), findings);
     }
 }

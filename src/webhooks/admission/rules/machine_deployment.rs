@@ -1,4 +1,4 @@
-//! MachineDeployment and MachineSet.
+//! Defaults and validates a MachineDeployment and a MachineSet.
 
 use capstan_api::MachineDeploymentSpec;
 use capstan_api::names::annotation::SKIP_PREFLIGHT_CHECKS;
@@ -8,10 +8,11 @@ use capstan_topology::machine_names;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::defaults::Defaults;
-use super::field::{Field, clipped, quoted};
-use super::findings::Findings;
-use super::{machine, metadata, replicas};
+use super::{machine, replicas};
+use crate::admission::defaults::Defaults;
+use crate::admission::field::{Field, clipped, quoted};
+use crate::admission::findings::Findings;
+use crate::admission::metadata;
 
 const CHECKS: [&str; 5] =
     ["All", "ControlPlaneIsStable", "ControlPlaneVersionSkew", "KubeadmVersionSkew", "KubernetesVersionSkew"];
@@ -42,7 +43,8 @@ pub(super) fn default_deployment(deployment: &Field, stored: &Field, defaults: &
     }
 }
 
-/// Unlike a pool's, the template gets no deletion timeout: Cluster API's does not, and each Machine gets its own.
+/// Unlike a MachinePool's template, this template gets no default deletion timeout. Cluster API sets none either, and
+/// each Machine gets its own default.
 fn default_common(group: &Field, stored: &Field, name_label: &str, defaults: &mut Defaults) {
     machine::default_cluster_label(group, defaults);
     defaults.prefix_version(&group.at("spec.template.spec.version"));
@@ -53,7 +55,7 @@ fn default_common(group: &Field, stored: &Field, name_label: &str, defaults: &mu
     }
 }
 
-/// An object with `generateName` has none until after it is defaulted.
+/// The object's name. An object with `generateName` has no name yet when it is defaulted.
 fn name<'a>(group: &Field<'a>) -> Option<&'a str> {
     group.at("metadata.name").text().filter(|name| !name.is_empty())
 }
@@ -64,48 +66,49 @@ fn has_selector(group: &Field) -> bool {
         || selector.at("matchExpressions").items().next().is_some()
 }
 
+/// Adds a label to both the selector and the Machine template.
 fn select(group: &Field, key: &str, value: &str, defaults: &mut Defaults) {
     for labels in ["spec.selector.matchLabels", "spec.template.metadata.labels"] {
         defaults.set(&group.at(labels).key(key), value);
     }
 }
 
-pub(super) fn validate_deployment(deployment: &Field, found: &mut Findings) {
-    metadata::validate_name(&deployment.at("metadata.name"), "MachineDeployment", found);
-    validate_set(deployment, found);
-    validate_together(deployment, &["spec.rollout"], found);
-    validate_together(deployment, &["spec.remediation"], found);
+pub(super) fn validate_deployment(deployment: &Field, findings: &mut Findings) {
+    metadata::validate_name(&deployment.at("metadata.name"), "MachineDeployment", findings);
+    validate_set(deployment, findings);
+    validate_together(deployment, &["spec.rollout"], findings);
+    validate_together(deployment, &["spec.remediation"], findings);
 }
 
-pub(super) fn validate_set(group: &Field, found: &mut Findings) {
-    metadata::validate_cluster_name(&group.at("spec.clusterName"), found);
-    validate_together(group, &["spec.clusterName", "spec.template.spec.clusterName"], found);
-    validate_count(group, found);
-    replicas::validate(group, found);
+pub(super) fn validate_set(group: &Field, findings: &mut Findings) {
+    metadata::validate_cluster_name(&group.at("spec.clusterName"), findings);
+    validate_together(group, &["spec.clusterName", "spec.template.spec.clusterName"], findings);
+    validate_count(group, findings);
+    replicas::validate(group, findings);
     if !has_selector(group) {
         let message = "has no default without metadata.name: give the object a name, or a selector";
-        found.required(&group.at("spec.selector"), message);
+        findings.required(&group.at("spec.selector"), message);
     }
-    metadata::validate_selector(&group.at("spec.selector"), found);
-    validate_together(group, &["spec.selector", "spec.template.metadata.labels"], found);
-    machine::validate_worker_template(&group.at("spec.template"), found);
-    machine::validate_naming(&group.at("spec"), &machine_names::MACHINE_SET, found);
-    validate_skipped_checks(&group.at("metadata.annotations").key(SKIP_PREFLIGHT_CHECKS), found);
+    metadata::validate_selector(&group.at("spec.selector"), findings);
+    validate_together(group, &["spec.selector", "spec.template.metadata.labels"], findings);
+    machine::validate_worker_template(&group.at("spec.template"), findings);
+    machine::validate_naming(&group.at("spec"), &machine_names::MACHINE_SET, findings);
+    validate_skipped_checks(&group.at("metadata.annotations").key(SKIP_PREFLIGHT_CHECKS), findings);
 }
 
-/// Also for a Scale, which has its count in the same place.
-pub(super) fn validate_count(object: &Field, found: &mut Findings) {
-    validate_together(object, &["spec.replicas"], found);
+/// Also validates a Scale, which has `spec.replicas` too.
+pub(super) fn validate_count(object: &Field, findings: &mut Findings) {
+    validate_together(object, &["spec.replicas"], findings);
 }
 
-/// Applies the controllers' own test to these fields. It gives only the first problem, so it sees a spec that has
-/// nothing else: a stored fault then cannot hide a new one.
-fn validate_together(object: &Field, paths: &[&'static str], found: &mut Findings) {
-    let mut part = Defaults::new(&Field::root(&json!({"spec": {}})));
+/// Checks these fields with `MachineDeploymentSpec::problem`, which the controllers use too. That returns only the
+/// first problem, so it is given a spec with no other fields. A stored fault elsewhere then cannot hide a new one.
+fn validate_together(object: &Field, paths: &[&'static str], findings: &mut Findings) {
+    let mut partial = Defaults::new(&Field::root(&json!({"spec": {}})));
     for field in paths.iter().map(|path| object.at(path)).filter(Field::is_set) {
-        part.put(&field.route(), field.value.clone());
+        partial.put(&field.path_names(), field.value.clone());
     }
-    let (path, problem) = match MachineDeploymentSpec::deserialize(&part.into_object()["spec"]) {
+    let (path, problem) = match MachineDeploymentSpec::deserialize(&partial.into_object()["spec"]) {
         Ok(spec) => match spec.problem() {
             Some(problem) => problem,
             None => return,
@@ -114,17 +117,17 @@ fn validate_together(object: &Field, paths: &[&'static str], found: &mut Finding
         Err(_) => (paths[0], "holds a number or a time that is out of range: use a smaller one".to_owned()),
     };
     match path {
-        // Their other labels stay editable.
-        "spec.template.metadata.labels" => found.forbidden(&object.at(path), clipped(&problem)),
-        _ => found.invalid(&object.at(path), clipped(&problem)),
+        // With `forbidden`, an object that is stored with this fault can still change its other labels.
+        "spec.template.metadata.labels" => findings.forbidden(&object.at(path), clipped(&problem)),
+        _ => findings.invalid(&object.at(path), clipped(&problem)),
     }
 }
 
-fn validate_skipped_checks(annotation: &Field, found: &mut Findings) {
+fn validate_skipped_checks(annotation: &Field, findings: &mut Findings) {
     let names =
         annotation.text().filter(|list| !list.is_empty()).into_iter().flat_map(|list| list.split(','));
     if let Some(unknown) = names.map(str::trim).find(|name| !CHECKS.contains(name)) {
         let message = format!("{} is not a check: list any of {}", quoted(unknown), CHECKS.join(", "));
-        found.invalid(annotation, message);
+        findings.invalid(annotation, message);
     }
 }

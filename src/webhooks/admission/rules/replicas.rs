@@ -1,34 +1,38 @@
-//! The count of a MachineDeployment, MachineSet or MachinePool whose manifest leaves it to something else.
+//! Defaults `spec.replicas` of a MachineDeployment, MachineSet or MachinePool. A manifest leaves the field out when
+//! something else, such as the autoscaler, manages it.
 
 use capstan_api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
 
-use super::defaults::Defaults;
-use super::field::Field;
-use super::findings::Findings;
+use crate::admission::defaults::Defaults;
+use crate::admission::field::Field;
+use crate::admission::findings::Findings;
 
-/// Taking the field out of a manifest must not shrink the group, so it keeps its `current` count.
+/// Removing the field from a manifest must not shrink the group. So the default is the `current` count, within the
+/// autoscaler's range if there is one.
 pub(super) fn default(group: &Field, current: Option<i64>, defaults: &mut Defaults) {
     let replicas = group.at("spec.replicas");
     if group.at("spec").is_set() && !replicas.is_set() {
         match autoscaler_range(group) {
             Ok(Some((min, max))) => defaults.set(&replicas, current.unwrap_or(min).clamp(min, max)),
             Ok(None) => defaults.set(&replicas, current.unwrap_or(1)),
-            // Validation says why.
+            // `validate` reports the invalid annotation.
             Err(_) => {}
         }
     }
 }
 
-pub(super) fn validate(group: &Field, found: &mut Findings) {
-    if let (false, Err(annotation)) = (group.at("spec.replicas").is_set(), autoscaler_range(group)) {
-        found.invalid(
+pub(super) fn validate(group: &Field, findings: &mut Findings) {
+    if !group.at("spec.replicas").is_set()
+        && let Err(annotation) = autoscaler_range(group)
+    {
+        findings.invalid(
             &annotation,
             "gives no default for spec.replicas: use whole numbers from 0, with the maximum not below the minimum",
         );
     }
 }
 
-/// The least and the greatest size, if the autoscaler has both, or else the annotation that is at fault.
+/// The autoscaler's minimum and maximum size, if both annotations are set. The error is the invalid annotation.
 fn autoscaler_range<'a>(group: &Field<'a>) -> Result<Option<(i64, i64)>, Field<'a>> {
     let [min, max] =
         [AUTOSCALER_MIN_SIZE, AUTOSCALER_MAX_SIZE].map(|key| group.at("metadata.annotations").key(key));

@@ -1,9 +1,10 @@
-//! MachinePool.
+//! Defaults and validates a MachinePool.
 
-use super::defaults::Defaults;
-use super::field::Field;
-use super::findings::Findings;
-use super::{machine, metadata, replicas};
+use super::{machine, replicas};
+use crate::admission::defaults::Defaults;
+use crate::admission::field::Field;
+use crate::admission::findings::Findings;
+use crate::admission::metadata;
 
 pub(super) fn default(pool: &Field, stored: &Field, defaults: &mut Defaults) {
     machine::default_cluster_label(pool, defaults);
@@ -11,18 +12,20 @@ pub(super) fn default(pool: &Field, stored: &Field, defaults: &mut Defaults) {
     replicas::default(pool, current_size(stored), defaults);
 }
 
+/// The stored `spec.replicas`, or else `status.replicas`. A status of 0 counts only once the pool is provisioned.
 fn current_size(stored: &Field) -> Option<i64> {
     let is_provisioned = stored.at("status.initialization.infrastructureProvisioned").value == true;
     let running = stored.at("status.replicas").integer().filter(|count| *count > 0 || is_provisioned);
     stored.at("spec.replicas").integer().or(running)
 }
 
-pub(super) fn validate(pool: &Field, found: &mut Findings) {
+pub(super) fn validate(pool: &Field, findings: &mut Findings) {
     let (name, template) = (pool.at("spec.clusterName"), pool.at("spec.template"));
-    metadata::validate_cluster_name(&name, found);
+    metadata::validate_cluster_name(&name, findings);
     if template.at("spec.clusterName").value != name.value {
-        found.invalid(&template.at("spec.clusterName"), "differs from spec.clusterName: make them the same");
+        findings
+            .invalid(&template.at("spec.clusterName"), "differs from spec.clusterName: make them the same");
     }
-    replicas::validate(pool, found);
-    machine::validate_worker_template(&template, found);
+    replicas::validate(pool, findings);
+    machine::validate_worker_template(&template, findings);
 }

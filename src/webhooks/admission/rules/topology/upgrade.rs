@@ -1,7 +1,7 @@
-//! A change to a topology's version.
+//! Validates a change to a topology's version.
 //!
-//! It is measured from what the control plane runs, not from the stored spec. So a mistyped version can be taken back,
-//! and two quick edits cannot skip a minor version between them.
+//! The new version is compared with what the control plane runs, not with the stored spec. So a mistyped version can be
+//! reverted, and two quick edits cannot together skip a minor version.
 
 use capstan_api::cluster_class::ClusterClassSpec;
 use capstan_api::names::annotation::SKIP_VERSION_CHECK;
@@ -19,7 +19,8 @@ fn is_changed(cluster: &Field, stored: &Field) -> bool {
     stored.is_set() && read(cluster) != read(stored)
 }
 
-pub(super) fn is_judged(cluster: &Field, stored: &Field) -> bool {
+/// Whether the version changes, and no annotation turns the check off.
+pub(super) fn is_checked(cluster: &Field, stored: &Field) -> bool {
     is_changed(cluster, stored) && !annotation(cluster, SKIP_VERSION_CHECK).is_set()
 }
 
@@ -28,22 +29,25 @@ pub(super) fn validate(
     stored: &Field,
     class: Option<&ClusterClassSpec>,
     facts: &Facts,
-    found: &mut Findings,
+    findings: &mut Findings,
 ) {
     let field = cluster.at(VERSION);
-    let Some(wanted) = release(&field).filter(|_| is_changed(cluster, stored)) else { return };
-    if !is_judged(cluster, stored) {
-        return found.warn(&field, format!("is not checked, because of the annotation {SKIP_VERSION_CHECK}"));
+    let Some(desired) = release(&field).filter(|_| is_changed(cluster, stored)) else { return };
+    if !is_checked(cluster, stored) {
+        return findings
+            .warn(&field, format!("is not checked, because of the annotation {SKIP_VERSION_CHECK}"));
     }
     let running = running(stored, facts.control_plane.as_ref().map(Field::root));
-    let is_chained = class.is_some_and(|class| !class.kubernetes_versions.is_empty());
-    if let Some(newest) = running.iter().max().filter(|newest| wanted < **newest) {
-        found.invalid(
+    // If the class lists versions, the topology controller upgrades through them, so the target may skip minor
+    // versions.
+    let has_version_list = class.is_some_and(|class| !class.kubernetes_versions.is_empty());
+    if let Some(newest) = running.iter().max().filter(|newest| desired < **newest) {
+        findings.invalid(
             &field,
             format!("the control plane has v{newest}, and cannot go back: use that or a later one"),
         );
-    } else if let (false, Err(problem)) = (is_chained, version::check_step(&running, &wanted)) {
-        found.invalid(&field, problem);
+    } else if !has_version_list && let Err(problem) = version::check_step(&running, &desired) {
+        findings.invalid(&field, problem);
     }
 }
 
@@ -51,33 +55,39 @@ pub(super) fn validate(
 fn running(stored: &Field, control_plane: Option<Field>) -> Vec<Version> {
     let counted =
         |list: Field| -> Vec<Version> { list.items().filter_map(|it| release(&it.at("version"))).collect() };
-    let remembered = counted(stored.at("status.controlPlane.versions"));
+    let in_cluster_status = counted(stored.at("status.controlPlane.versions"));
     let Some(control_plane) = control_plane else {
         let asked = release(&stored.at(VERSION)).filter(|_| stored.at("spec.controlPlaneRef").is_set());
-        return if remembered.is_empty() { asked.into_iter().collect() } else { remembered };
+        return if in_cluster_status.is_empty() { asked.into_iter().collect() } else { in_cluster_status };
     };
     let status = control_plane.at("status");
-    let has_served = [
+    let initialized_flags = [
         stored.at("status.initialization.controlPlaneInitialized"),
         status.at("initialization.controlPlaneInitialized"),
         status.at("initialized"),
     ];
     let reported = counted(status.at("versions"));
     let oldest = release(&status.at("version"));
-    // A restored control plane has no status yet, and must not pass for one that has never started.
-    let has_looked =
+    // A control plane that was restored from a backup has no status yet. It must not be mistaken for one that has never
+    // started.
+    let has_status =
         !reported.is_empty() || status.at("replicas").is_set() || status.at("initialized").is_set();
-    if has_looked && !has_served.iter().any(|flag| flag.value == true) {
+    if has_status && !initialized_flags.iter().any(|flag| flag.value == true) {
         Vec::new()
     } else if reported.is_empty() {
-        // Such a provider does not say whether a member has reached the version that it was asked for.
-        oldest.into_iter().chain(release(&control_plane.at("spec.version"))).chain(remembered).collect()
+        // Without `status.versions`, the provider does not say whether a member has reached `spec.version`.
+        oldest
+            .into_iter()
+            .chain(release(&control_plane.at("spec.version")))
+            .chain(in_cluster_status)
+            .collect()
     } else {
         reported
     }
 }
 
-/// The three numbers alone, as distributions add suffixes that are in no order. Hosted providers may give only two.
+/// Parses only major, minor and patch, because the suffixes that distributions add have no order. Hosted providers may
+/// leave out the patch number.
 fn release(field: &Field) -> Option<Version> {
     let numbers = field.text()?.trim_start_matches('v').split(['-', '+']).next()?;
     version::parse(numbers).or_else(|| version::parse(&format!("{numbers}.0")))

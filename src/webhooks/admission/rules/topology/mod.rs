@@ -1,9 +1,8 @@
-//! A Cluster's `spec.topology`.
+//! Defaults and validates a Cluster's `spec.topology`.
 //!
-//! The class is consulted only by a write that changes the topology. So no other write, such as the manager's to
-//! references and finalizers, costs a read or depends on what has become of the class.
+//! The ClusterClass is read only for a write that changes the topology. Other writes, such as the manager's to
+//! references and finalizers, therefore cost no read and succeed whatever has happened to the class.
 
-pub(super) mod fit;
 mod replicas;
 mod upgrade;
 
@@ -16,37 +15,38 @@ use capstan_topology::variables;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::cluster_class::compatibility;
-use super::defaults::Defaults;
-use super::facts::{Class, Facts, Needs, class_key};
-use super::field::Field;
-use super::findings::Findings;
-use super::{machine, metadata, parts};
+use super::cluster_class::{compatibility, fit};
+use super::{machine, topology_settings};
+use crate::admission::defaults::Defaults;
+use crate::admission::facts::{Class, Facts, Needs, class_key};
+use crate::admission::field::Field;
+use crate::admission::findings::Findings;
+use crate::admission::metadata;
 
 const TOPOLOGY: &str = "spec.topology";
 
-/// What can be judged without the class.
-pub(super) fn validate(cluster: &Field, found: &mut Findings) {
+/// The checks that do not need the class.
+pub(super) fn validate(cluster: &Field, findings: &mut Findings) {
     let topology = cluster.at(TOPOLOGY);
-    machine::validate_version(&topology.at("version"), found);
-    parts::validate(&topology, "name", found);
-    replicas::validate(cluster, found);
-    for group in parts::WORKER_LISTS.iter().flat_map(|list| topology.at(list).items()) {
-        metadata::validate_name(&group.at("name"), "worker group", found);
+    machine::validate_version(&topology.at("version"), findings);
+    topology_settings::validate(&topology, "name", findings);
+    replicas::validate(cluster, findings);
+    for group in topology_settings::WORKER_LISTS.iter().flat_map(|list| topology.at(list).items()) {
+        metadata::validate_name(&group.at("name"), "worker group", findings);
     }
     for group in topology.at("workers.machineDeployments").items() {
         if group.at("replicas").is_set() && fit::is_autoscaled(&group.at("metadata")) {
             let message = "would undo the autoscaler's work: remove it, or the autoscaler's annotations";
-            found.forbidden(&group.at("replicas"), message);
+            findings.forbidden(&group.at("replicas"), message);
         }
     }
     let concurrency = annotation(cluster, UPGRADE_CONCURRENCY);
     if concurrency.text().is_some_and(|text| !text.parse::<i64>().is_ok_and(|count| count > 0)) {
-        found.invalid(&concurrency, "must be a whole number, 1 or more");
+        findings.invalid(&concurrency, "must be a whole number, 1 or more");
     }
 }
 
-pub(super) fn validate_addition(cluster: &Field, stored: &Field, found: &mut Findings) {
+pub(super) fn validate_addition(cluster: &Field, stored: &Field, findings: &mut Findings) {
     let topology = cluster.at(TOPOLOGY);
     if topology.is_set()
         && !stored.at(TOPOLOGY).is_set()
@@ -54,19 +54,19 @@ pub(super) fn validate_addition(cluster: &Field, stored: &Field, found: &mut Fin
     {
         let remedy =
             format!("if its objects are labelled for it, set the annotation {SKIP_CLASS_NAME_CHECK}");
-        found.forbidden(&topology, format!("cannot be added to an existing Cluster: {remedy}"));
+        findings.forbidden(&topology, format!("cannot be added to an existing Cluster: {remedy}"));
     }
 }
 
 pub(super) fn needs_for_defaults(cluster: &Field, stored: &Field) -> Needs {
-    Needs { classes: class_to_consult(cluster, stored).into_iter().collect(), ..Needs::default() }
+    Needs { classes: class_to_read(cluster, stored).into_iter().collect(), ..Needs::default() }
 }
 
 pub(super) fn needs(cluster: &Field, stored: &Field) -> Needs {
-    let Some(class) = class_to_consult(cluster, stored) else { return Needs::default() };
+    let Some(class) = class_to_read(cluster, stored) else { return Needs::default() };
     let former = class_of(stored).filter(|former| *former != class);
     let reference = ObjectRef::deserialize(stored.at("spec.controlPlaneRef").value).ok();
-    let reference = reference.filter(|_| upgrade::is_judged(cluster, stored));
+    let reference = reference.filter(|_| upgrade::is_checked(cluster, stored));
     let needs_template =
         is_count_new(cluster, stored) && replicas::depends_on_template(&cluster.at(replicas::CONTROL_PLANE));
     Needs {
@@ -77,11 +77,12 @@ pub(super) fn needs(cluster: &Field, stored: &Field) -> Needs {
     }
 }
 
-/// Faults are left to validation, which gives them together with all others.
+/// Fills in the variables' defaults. Faults are left to the validating webhook, which reports all of them together.
 pub(super) fn default_variables(cluster: &Field, stored: &Field, facts: &Facts, defaults: &mut Defaults) {
     let topology = cluster.at(TOPOLOGY);
-    let class = class_to_consult(cluster, stored).and_then(|key| facts.classes.get(&key));
-    // A paused class's defaults may be half edited. The topology controller stores them after the pause.
+    let class = class_to_read(cluster, stored).and_then(|key| facts.classes.get(&key));
+    // A paused class may be in the middle of an edit, so its defaults are not used. The topology controller stores them
+    // after the pause.
     let (Some(Class::Found(class)), Ok(given)) = (class, Topology::deserialize(topology.value)) else {
         return;
     };
@@ -92,8 +93,11 @@ pub(super) fn default_variables(cluster: &Field, stored: &Field, facts: &Facts, 
             defaults.set(&topology.at(list), after.at(list).value.clone());
         }
     }
-    for list in parts::WORKER_LISTS.into_iter().filter(|list| before.at(list).value != after.at(list).value) {
-        // The rest of each group stays as it was written.
+    for list in topology_settings::WORKER_LISTS
+        .into_iter()
+        .filter(|list| before.at(list).value != after.at(list).value)
+    {
+        // Only `variables` is replaced, so the rest of each group stays as the user wrote it.
         let mut groups = topology.at(list).value.clone();
         for (group, resolved) in groups.as_array_mut().into_iter().flatten().zip(after.at(list).items()) {
             if let Some(overrides) = group.get_mut("variables").filter(|_| resolved.at("variables").is_set())
@@ -105,8 +109,8 @@ pub(super) fn default_variables(cluster: &Field, stored: &Field, facts: &Facts, 
     }
 }
 
-pub(super) fn validate_with_class(cluster: &Field, stored: &Field, facts: &Facts, found: &mut Findings) {
-    let Some(key) = class_to_consult(cluster, stored) else { return };
+pub(super) fn validate_with_class(cluster: &Field, stored: &Field, facts: &Facts, findings: &mut Findings) {
+    let Some(key) = class_to_read(cluster, stored) else { return };
     let reference = cluster.at(TOPOLOGY).at("classRef");
     let class = facts.class(&key);
     let is_rebased = stored.is_set() && class_of(stored).as_ref() != Some(&key);
@@ -116,75 +120,79 @@ pub(super) fn validate_with_class(cluster: &Field, stored: &Field, facts: &Facts
                 let message = format!(
                     "ClusterClass {key} needs a Runtime Extension for {field}, so Capstan cannot use it"
                 );
-                found.warn(&reference, message);
+                findings.warn(&reference, message);
             }
             let mut faults = faults_under(class, cluster, stored);
             if !faults.is_empty() && stored.is_set() && !is_rebased {
-                faults.forgive(&faults_under(class, stored, stored));
+                faults.drop_preexisting(&faults_under(class, stored, stored));
             }
-            found.append(faults);
+            findings.append(faults);
             if is_count_new(cluster, stored) {
                 let template = facts.control_plane_template.as_ref();
                 replicas::validate_control_plane(
                     &cluster.at(replicas::CONTROL_PLANE),
                     class,
                     template,
-                    found,
+                    findings,
                 );
             }
             if is_rebased {
-                validate_rebase(&reference, class, stored, facts, found);
+                validate_rebase(&reference, class, stored, facts, findings);
             }
         }
         Err(problem) if is_rebased && is_built(stored) => {
             let message = format!(
                 "ClusterClass {key} {problem}, so it is not known to suit this Cluster: correct that first"
             );
-            found.forbidden(&reference, message);
+            findings.forbidden(&reference, message);
         }
         Err(problem) => {
-            found.warn(
+            findings.warn(
                 &reference,
                 format!("ClusterClass {key} {problem}, so the topology is not checked against it"),
             );
         }
     }
-    upgrade::validate(cluster, stored, class.ok(), facts, found);
+    upgrade::validate(cluster, stored, class.ok(), facts, findings);
 }
 
+/// The faults that the Cluster's topology has under this class.
 fn faults_under(class: &ClusterClassSpec, cluster: &Field, stored: &Field) -> Findings {
-    let (topology, mut found) = (cluster.at(TOPOLOGY), Findings::default());
+    let (topology, mut findings) = (cluster.at(TOPOLOGY), Findings::default());
     if !annotation(cluster, SKIP_VERSION_CHECK).is_set() {
-        fit::validate_version(&topology, class, &mut found);
+        fit::validate_version(&topology, class, &mut findings);
     }
-    fit::validate_parts(&topology, class, &mut found);
+    fit::validate_settings(&topology, class, &mut findings);
     match Topology::deserialize(topology.value) {
-        // The extension may define more variables.
+        // The variables cannot be checked, because a Runtime Extension may define more of them.
         Ok(_) if class.extension_field().is_some() => {}
         Ok(given) => {
             let previous = Topology::deserialize(stored.at(TOPOLOGY).value).ok();
-            found.adopt(variables::judge(class, &given, previous.as_ref()).1);
+            findings
+                .add_variable_findings(variables::resolve_with_findings(class, &given, previous.as_ref()).1);
         }
         Err(_) => {
-            found.forbidden(&topology, "holds a number or a time that is out of range: use a smaller one")
+            findings.forbidden(&topology, "holds a number or a time that is out of range: use a smaller one")
         }
     }
-    found
+    findings
 }
 
-/// The Cluster's objects cannot change their kinds.
+/// Refuses a change to a class that would change the kinds of the Cluster's objects. If the former class cannot be
+/// read, the new class is compared with the Cluster's references instead.
 fn validate_rebase(
     reference: &Field,
     class: &ClusterClassSpec,
     stored: &Field,
     facts: &Facts,
-    found: &mut Findings,
+    findings: &mut Findings,
 ) {
     if let Some(former) = class_of(stored).and_then(|key| facts.class(&key).ok()) {
         let (spec, former) = (json!({"spec": class}), json!(former));
-        for (field, problem) in compatibility::breaches(&Field::root(&spec).at("spec"), &Field::root(&former))
+        for (field, problem) in
+            compatibility::changed_kinds(&Field::root(&spec).at("spec"), &Field::root(&former))
         {
-            found.forbidden(
+            findings.forbidden(
                 reference,
                 format!("the new class does not suit this Cluster: its {} {problem}", field.path()),
             );
@@ -199,20 +207,21 @@ fn validate_rebase(
         let present = stored.at(path).at("apiGroup").text().zip(stored.at(path).at("kind").text());
         if present.is_some_and(|present| present != made) {
             let (group, kind) = made;
-            found.forbidden(
+            findings.forbidden(
                 reference,
-                format!("the new class does not suit this Cluster: {path} is no {kind}.{group}"),
+                format!("the new class does not suit this Cluster: {path} is not of kind {kind}.{group}"),
             );
         }
     }
 }
 
-/// Whether the control plane's count is yet to be judged against this class.
+/// Whether the control plane's replica count or the class changes, so that the count must be checked against the class.
 fn is_count_new(cluster: &Field, stored: &Field) -> bool {
     cluster.at(replicas::CONTROL_PLANE).value != stored.at(replicas::CONTROL_PLANE).value
         || class_of(cluster) != class_of(stored)
 }
 
+/// Whether the Cluster already refers to an infrastructure cluster or a control plane.
 fn is_built(cluster: &Field) -> bool {
     cluster.at("spec.infrastructureRef").is_set() || cluster.at("spec.controlPlaneRef").is_set()
 }
@@ -229,8 +238,9 @@ fn class_of(cluster: &Field) -> Option<Key> {
     class_key(namespace(cluster), cluster.at(TOPOLOGY).value)
 }
 
-/// `None` unless the write changes the topology. Gaining its `v` is no change to a version.
-fn class_to_consult(cluster: &Field, stored: &Field) -> Option<Key> {
+/// The Cluster's class, or `None` if the write does not change the topology. Adding the `v` to a version does not count
+/// as a change.
+fn class_to_read(cluster: &Field, stored: &Field) -> Option<Key> {
     let (topology, before) = (cluster.at(TOPOLOGY), stored.at(TOPOLOGY));
     let spelled = |value: &Value| value.as_str().and_then(version::normalized);
     let differs = |name| {

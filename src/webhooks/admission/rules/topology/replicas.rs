@@ -1,4 +1,4 @@
-//! The counts in a topology. They are held to what the objects that are made from it will have to pass.
+//! Validates the replica counts in a topology, by the rules for the objects that will be built from it.
 
 use capstan_api::cluster_class::ClusterClassSpec;
 use capstan_api::names::group;
@@ -7,40 +7,40 @@ use capstan_api::{
 };
 use serde_json::{Value, json};
 
-use crate::admission::control_plane::{self, Spec};
 use crate::admission::field::Field;
 use crate::admission::findings::Findings;
+use crate::admission::rules::control_plane::{self, ControlPlaneSpec};
 
 pub(super) const CONTROL_PLANE: &str = "spec.topology.controlPlane.replicas";
 
-/// What can be judged without the class.
-pub(super) fn validate(cluster: &Field, found: &mut Findings) {
+/// The checks that do not need the class.
+pub(super) fn validate(cluster: &Field, findings: &mut Findings) {
     let pools = cluster.at("spec.topology.workers.machinePools").items().map(|pool| pool.at("replicas"));
     for replicas in pools.chain([cluster.at(CONTROL_PLANE)]) {
         if replicas.integer().is_some_and(|count| count < 0) {
-            found.invalid(&replicas, "must not be negative");
+            findings.invalid(&replicas, "must not be negative");
         }
     }
     for deployment in cluster.at("spec.topology.workers.machineDeployments").items() {
         let replicas = deployment.at("replicas");
         let spec = serde_json::from_value::<MachineDeploymentSpec>(json!({"replicas": replicas.value}));
         if let Some((_, problem)) = spec.ok().and_then(|spec| spec.problem()) {
-            found.invalid(&replicas, problem);
+            findings.invalid(&replicas, problem);
         }
     }
 }
 
-/// An odd count of 3 or more suits any control plane, so its template need not be read.
+/// Whether the control plane's template must be read. An odd count of 3 or more suits any control plane.
 pub(super) fn depends_on_template(replicas: &Field) -> bool {
     replicas.integer().is_some_and(|count| count == 1 || (count > 0 && count % 2 == 0))
 }
 
-/// `template` is the class's, if it is of one of Capstan's kinds and exists.
+/// `template` is the class's control plane template, if it exists and is of one of Capstan's kinds.
 pub(super) fn validate_control_plane(
     replicas: &Field,
     class: &ClusterClassSpec,
     template: Option<&Value>,
-    found: &mut Findings,
+    findings: &mut Findings,
 ) {
     let reference = &class.control_plane.template_ref;
     let is_own = reference.group() == group::CONTROL_PLANE
@@ -49,32 +49,33 @@ pub(super) fn validate_control_plane(
             .any(|it| it.name == reference.kind);
     let Some(count) = replicas.integer() else { return };
     if count == 0 && is_own {
-        return found.invalid(replicas, control_plane::NO_REPLICAS);
+        return findings.invalid(replicas, control_plane::NO_REPLICAS);
     }
     if !depends_on_template(replicas) {
         return;
     }
-    let template = template.map(|template| Spec::of(&Field::root(template)));
+    let template = template.map(|template| ControlPlaneSpec::of(&Field::root(template)));
     let has_external_etcd = template.as_ref().is_some_and(control_plane::has_external_etcd);
     if count % 2 == 0 && class.control_plane.machine_infrastructure.is_some() && !has_external_etcd {
         if template.as_ref().is_some_and(control_plane::is_kubeadm) && !may_patch(class, "external") {
-            found.invalid(replicas, ControlPlane::EVEN_REPLICAS);
+            findings.invalid(replicas, ControlPlane::EVEN_REPLICAS);
         } else {
-            found.warn(replicas, control_plane::MAYBE_EVEN_MEMBERS);
+            findings.warn(replicas, control_plane::MAYBE_EVEN_MEMBERS);
         }
     }
     let removes_first = template.is_some_and(|spec| control_plane::max_surge(&spec).1 == Some(0));
     if count < 3 && removes_first {
         let message = "must be 3 or more, as the class's control plane has maxSurge 0";
-        match may_patch(class, "maxSurge") {
-            true => found.warn(replicas, message),
-            false => found.invalid(replicas, message),
+        if may_patch(class, "maxSurge") {
+            findings.warn(replicas, message);
+        } else {
+            findings.invalid(replicas, message);
         }
     }
 }
 
-/// Whether a patch of the control plane's template may set a field of this name. It may name the field in its path or
-/// its value, or fill in one of the field's parents from a variable or a template.
+/// Whether a patch of the control plane's template might set a field of this name. A patch might if it names the field
+/// in its path or its value, or if it sets one of the field's parents from a variable or a Go template.
 fn may_patch(class: &ClusterClassSpec, field: &str) -> bool {
     const PARENTS: [&str; 8] = [
         "spec",

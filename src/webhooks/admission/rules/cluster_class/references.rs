@@ -1,4 +1,4 @@
-//! Whether each template that a class names is of a kind that suits its place.
+//! Checks that each template reference in a ClusterClass names a kind that suits its field.
 
 use capstan_api::names::group;
 
@@ -6,8 +6,9 @@ use super::compatibility;
 use crate::admission::field::{Field, quoted};
 use crate::admission::findings::Findings;
 
+/// What kind of object a template describes.
 #[derive(Clone, Copy, PartialEq)]
-enum Purpose {
+enum TemplatePurpose {
     InfrastructureCluster,
     ControlPlane,
     InfrastructureMachine,
@@ -15,7 +16,7 @@ enum Purpose {
     Bootstrap,
 }
 
-impl Purpose {
+impl TemplatePurpose {
     fn noun(self) -> &'static str {
         match self {
             Self::InfrastructureCluster => "an infrastructure cluster",
@@ -26,7 +27,7 @@ impl Purpose {
         }
     }
 
-    /// Of the kinds that Capstan defines.
+    /// The purpose of a kind that Capstan itself defines.
     fn known(api_group: &str, kind: &str) -> Option<Self> {
         match (api_group, kind) {
             (group::BOOTSTRAP, "KubeadmConfigTemplate") => Some(Self::Bootstrap),
@@ -37,7 +38,8 @@ impl Purpose {
         }
     }
 
-    /// Nothing in a CRD says what a kind is for. Providers name theirs alike, but need not.
+    /// Guesses the purpose from the kind's name, because a CRD does not state it. Providers usually follow this
+    /// convention but need not, so a mismatch is only a warning.
     fn by_convention(kind: &str) -> Option<Self> {
         let endings = [
             ("ClusterTemplate", Self::InfrastructureCluster),
@@ -50,31 +52,35 @@ impl Purpose {
     }
 }
 
-pub(super) fn validate(spec: &Field, found: &mut Findings) {
-    validate_one(&spec.at("infrastructure"), Purpose::InfrastructureCluster, found);
-    validate_one(&spec.at("controlPlane"), Purpose::ControlPlane, found);
-    validate_one(&spec.at("controlPlane.machineInfrastructure"), Purpose::InfrastructureMachine, found);
+pub(super) fn validate(spec: &Field, findings: &mut Findings) {
+    validate_one(&spec.at("infrastructure"), TemplatePurpose::InfrastructureCluster, findings);
+    validate_one(&spec.at("controlPlane"), TemplatePurpose::ControlPlane, findings);
+    validate_one(
+        &spec.at("controlPlane.machineInfrastructure"),
+        TemplatePurpose::InfrastructureMachine,
+        findings,
+    );
     for (list, infrastructure) in [
-        ("workers.machineDeployments", Purpose::InfrastructureMachine),
-        ("workers.machinePools", Purpose::InfrastructurePool),
+        ("workers.machineDeployments", TemplatePurpose::InfrastructureMachine),
+        ("workers.machinePools", TemplatePurpose::InfrastructurePool),
     ] {
         for class in spec.at(list).items() {
-            validate_one(&class.at("bootstrap"), Purpose::Bootstrap, found);
-            validate_one(&class.at("infrastructure"), infrastructure, found);
+            validate_one(&class.at("bootstrap"), TemplatePurpose::Bootstrap, findings);
+            validate_one(&class.at("infrastructure"), infrastructure, findings);
         }
     }
 }
 
-fn validate_one(user: &Field, needed: Purpose, found: &mut Findings) {
-    let field = user.at("templateRef.kind");
+fn validate_one(parent: &Field, needed: TemplatePurpose, findings: &mut Findings) {
+    let field = parent.at("templateRef.kind");
     let Some(kind) = field.text() else { return };
-    let api_group = compatibility::group(user.at("templateRef.apiVersion").text().unwrap_or_default());
+    let api_group = compatibility::group(parent.at("templateRef.apiVersion").text().unwrap_or_default());
     let (name, remedy) = (quoted(kind), format!("name the template of {}", needed.noun()));
     if kind.strip_suffix("Template").is_none_or(str::is_empty) {
-        found.invalid(&field, format!("{name} is no template: use a kind that ends in Template"));
-    } else if let Some(purpose) = Purpose::known(api_group, kind).filter(|it| *it != needed) {
-        found.invalid(&field, format!("{name} makes {}: {remedy}", purpose.noun()));
-    } else if let Some(purpose) = Purpose::by_convention(kind).filter(|it| *it != needed) {
-        found.warn(&field, format!("{name} seems to make {}: {remedy}", purpose.noun()));
+        findings.invalid(&field, format!("{name} is not a template: use a kind that ends in Template"));
+    } else if let Some(purpose) = TemplatePurpose::known(api_group, kind).filter(|it| *it != needed) {
+        findings.invalid(&field, format!("{name} makes {}: {remedy}", purpose.noun()));
+    } else if let Some(purpose) = TemplatePurpose::by_convention(kind).filter(|it| *it != needed) {
+        findings.warn(&field, format!("{name} seems to make {}: {remedy}", purpose.noun()));
     }
 }

@@ -1,24 +1,25 @@
-//! IPAddress and IPAddressClaim.
+//! Validates an IPAddress and an IPAddressClaim.
 
 use std::net::{IpAddr, Ipv6Addr};
 
 use capstan_api::Key;
 
-use super::facts::{Facts, Needs};
-use super::field::Field;
-use super::findings::Findings;
-use super::metadata::is_dns_subdomain;
+use crate::admission::facts::{Facts, Needs};
+use crate::admission::field::Field;
+use crate::admission::findings::Findings;
+use crate::admission::metadata::is_dns_subdomain;
 
-pub(super) fn validate_address(object: &Field, found: &mut Findings) {
+pub(super) fn validate_address(object: &Field, findings: &mut Findings) {
     for field in [object.at("spec.address"), object.at("spec.gateway")] {
         if field.text().is_some_and(|text| address(text).is_none()) {
-            found.invalid(&field, "is not an IP address: write one such as 192.0.2.1, with no prefix length");
+            findings
+                .invalid(&field, "is not an IP address: write one such as 192.0.2.1, with no prefix length");
         }
     }
     let (prefix, parsed) = (object.at("spec.prefix"), object.at("spec.address").text().and_then(address));
     let bits = if parsed.is_some_and(|it| it.is_ipv4()) { 32 } else { 128 };
     if prefix.integer().is_some_and(|length| !(0..=bits).contains(&length)) {
-        found.invalid(&prefix, format!("must be from 0 to {bits} for this address"));
+        findings.invalid(&prefix, format!("must be from 0 to {bits} for this address"));
     }
 }
 
@@ -31,9 +32,9 @@ fn address(text: &str) -> Option<IpAddr> {
     }
 }
 
-pub(super) fn validate_change(object: &Field, stored: &Field, found: &mut Findings) {
+pub(super) fn validate_change(object: &Field, stored: &Field, findings: &mut Findings) {
     if object.at("spec").value != stored.at("spec").value {
-        found.forbidden(&object.at("spec"), "cannot be changed: delete the object, and create another");
+        findings.forbidden(&object.at("spec"), "cannot be changed: delete the object, and create another");
     }
 }
 
@@ -44,10 +45,10 @@ pub(super) fn needs(address: &Field, stored: &Field) -> Needs {
     Needs { claim: claim.map(|(namespace, name)| Key::new(namespace, name)), ..Needs::default() }
 }
 
-/// A claim that does not exist is no fault: a restore may bring it later.
-pub(super) fn validate_with_claim(address: &Field, _stored: &Field, facts: &Facts, found: &mut Findings) {
+/// A missing claim is allowed, because a restore from a backup may create it later.
+pub(super) fn validate_with_claim(address: &Field, _stored: &Field, facts: &Facts, findings: &mut Findings) {
     let pool = address.at("spec.poolRef");
     if facts.claim.as_ref().is_some_and(|claim| claim["spec"]["poolRef"] != *pool.value) {
-        found.invalid(&pool, "differs from the poolRef of the claim in spec.claimRef: make them the same");
+        findings.invalid(&pool, "differs from the poolRef of the claim in spec.claimRef: make them the same");
     }
 }
