@@ -1,4 +1,4 @@
-//! Keeps one endpoint's client in step with the kubeconfig Secret.
+//! Updates the credentials of a workload cluster's client when the kubeconfig Secret changes.
 
 use std::sync::Arc;
 
@@ -11,88 +11,96 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use crate::Home;
-use crate::kubeconfig::{self, Access};
+use crate::kubeconfig::{self, ParsedKubeconfig};
 
 pub(super) const MALFORMED: &str = "its certificates, key or token are malformed";
 
-pub(super) struct Keyring {
+/// Supplies the credentials for one endpoint of a workload cluster.
+pub(super) struct KubeconfigCredentials {
     management: Cache,
     secret: Key,
+    /// See [`ParsedKubeconfig::endpoint`].
     endpoint: serde_json::Value,
-    /// Where requests go in place of the endpoint.
-    pub home: Option<Arc<Home>>,
-    /// Locked from reading the Secret to using it, so that an older version cannot replace a newer one.
-    pub in_use: Mutex<InUse>,
+    /// If this is set, requests go to the in-cluster address and not to the kubeconfig's server.
+    pub in_cluster: Option<Arc<Home>>,
+    /// The lock is kept from reading the Secret until it is applied, so that an older version cannot replace a newer
+    /// one.
+    pub active: Mutex<ActiveKubeconfig>,
 }
 
-pub(super) struct InUse {
+pub(super) struct ActiveKubeconfig {
     pub kubeconfig: Vec<u8>,
-    /// When the latest live read that was answered began.
+    /// The start of the latest successful read of the Secret from the API server.
     reread_at: Option<Instant>,
 }
 
-pub(super) enum Adoption {
+/// How a kubeconfig differs from the one that is in use.
+pub(super) enum KubeconfigChange {
     Unchanged,
     NewCredentials,
     OtherEndpoint,
 }
 
-impl Keyring {
+impl KubeconfigCredentials {
     pub(super) fn new(
         management: &Cache,
         secret: Key,
         kubeconfig: &[u8],
         endpoint: serde_json::Value,
-        home: Option<Arc<Home>>,
+        in_cluster: Option<Arc<Home>>,
     ) -> Self {
-        let in_use = Mutex::new(InUse { kubeconfig: kubeconfig.to_vec(), reread_at: None });
-        Self { management: management.clone(), secret, endpoint, home, in_use }
+        let active = Mutex::new(ActiveKubeconfig { kubeconfig: kubeconfig.to_vec(), reread_at: None });
+        Self { management: management.clone(), secret, endpoint, in_cluster, active }
     }
 
+    /// Points `config` at the in-cluster address, if this cluster is reached there.
     pub(super) fn route(&self, config: kube::Config) -> kube::Config {
-        match &self.home {
-            Some(home) => home.redirect(config),
+        match &self.in_cluster {
+            Some(in_cluster) => in_cluster.redirect(config),
             None => config,
         }
     }
 
-    /// New credentials are used from the next request on. Those for another endpoint are never sent to this one.
-    pub(super) fn adopt(
+    /// Makes `client` use the credentials in `kubeconfig` from its next request on. If the kubeconfig names another
+    /// endpoint, nothing changes, so that its credentials are never sent to this endpoint.
+    pub(super) fn update(
         &self,
-        in_use: &mut InUse,
-        server: &ApiClient,
+        active: &mut ActiveKubeconfig,
+        client: &ApiClient,
         kubeconfig: &[u8],
-    ) -> Result<Adoption, String> {
-        if in_use.kubeconfig == kubeconfig {
-            return Ok(Adoption::Unchanged);
+    ) -> Result<KubeconfigChange, String> {
+        if active.kubeconfig == kubeconfig {
+            return Ok(KubeconfigChange::Unchanged);
         }
-        let Access { config, endpoint } = kubeconfig::read(kubeconfig)?;
+        let ParsedKubeconfig { config, endpoint } = kubeconfig::read(kubeconfig)?;
         if endpoint != self.endpoint {
-            return Ok(Adoption::OtherEndpoint);
+            return Ok(KubeconfigChange::OtherEndpoint);
         }
-        server.reconfigure(self.route(config)).map_err(|_| MALFORMED)?;
-        in_use.kubeconfig = kubeconfig.to_vec();
+        client.reconfigure(self.route(config)).map_err(|_| MALFORMED)?;
+        active.kubeconfig = kubeconfig.to_vec();
         tracing::debug!("using new credentials");
-        Ok(Adoption::NewCredentials)
+        Ok(KubeconfigChange::NewCredentials)
     }
 }
 
-impl Credentials for Keyring {
-    /// The Secret is read live, because a revocation can overtake the watch event of its successor.
-    fn renew<'a>(&'a self, server: &'a ApiClient, refused_at: Instant) -> BoxFuture<'a, ()> {
+impl Credentials for KubeconfigCredentials {
+    /// Reads the Secret from the API server and not from the cache, because the old credentials can be revoked before
+    /// the watch event with the new ones arrives.
+    fn renew<'a>(&'a self, client: &'a ApiClient, refused_at: Instant) -> BoxFuture<'a, ()> {
         Box::pin(async move {
-            let mut in_use = self.in_use.lock().await;
+            let mut active = self.active.lock().await;
             // Requests that were refused together share one read.
-            if in_use.reread_at.is_some_and(|reread_at| reread_at > refused_at) {
+            if active.reread_at.is_some_and(|reread_at| reread_at > refused_at) {
                 return;
             }
             let (view, started) = (View::new(&self.management, Arc::new(|| {})), Instant::now());
             let Ok(found) = view.live::<Secret>(&self.secret).await else { return };
-            // The read has updated the cache, so the keeper is woken to report whatever cannot be used here.
+            // An unusable kubeconfig is ignored here. The read has updated the cache, which notifies the connection
+            // manager, and that reports the problem.
             if let Some(Ok(kubeconfig)) = found.as_ref().map(kubeconfig_in) {
-                _ = self.adopt(&mut in_use, server, kubeconfig);
+                _ = self.update(&mut active, client, kubeconfig);
             }
-            in_use.reread_at = Some(started);
+            active.reread_at = Some(started);
         })
     }
 }

@@ -1,7 +1,8 @@
 //! Reads a workload cluster's kubeconfig, which anyone who can write a Secret may have written.
 //!
-//! A kubeconfig can run programs and read files. Here those would be the manager's own, so only the server, its TLS
-//! settings, a proxy and inline credentials are copied out. No message quotes the file.
+//! A kubeconfig can run programs and read files, and would do so inside the manager's container. So only the server,
+//! its TLS settings, a proxy and inline credentials are used. No error message quotes the kubeconfig, since it contains
+//! secrets.
 
 use std::time::Duration;
 
@@ -10,16 +11,17 @@ use kube::config::{AuthInfo, Cluster, Kubeconfig};
 
 pub(super) const REQUEST_TIME_LIMIT: Duration = Duration::from_secs(10);
 
-pub(super) struct Access {
+pub(super) struct ParsedKubeconfig {
     pub config: kube::Config,
-    /// Where the cluster is and how it proves itself. While this stays, the cluster is the same one.
+    /// The server's address, proxy and TLS settings. While these stay the same, the kubeconfig is taken to be for the
+    /// same cluster.
     pub endpoint: serde_json::Value,
 }
 
-pub(super) fn read(bytes: &[u8]) -> Result<Access, String> {
+pub(super) fn read(bytes: &[u8]) -> Result<ParsedKubeconfig, String> {
     let text = String::from_utf8_lossy(bytes);
     let file = Kubeconfig::from_yaml(&text).map_err(|_| "it is not a valid kubeconfig")?;
-    let (cluster, user) = select(&file)?;
+    let (cluster, user) = current_context(&file)?;
     if let Some((field, _)) = forbidden(cluster, &user).into_iter().find(|(_, is_set)| *is_set) {
         return Err(format!("it sets {field}, and only inline certificates, keys and tokens are accepted"));
     }
@@ -45,12 +47,14 @@ pub(super) fn read(bytes: &[u8]) -> Result<Access, String> {
     let endpoint = serde_json::json!(cluster);
     let config = client_config::of(&cluster, user);
     let mut config = config.map_err(|_| "its server, proxy or certificate authority is malformed")?;
-    // hyper lets a handshake go on after its request has taken another connection.
+    // The request's time limit is not enough: hyper continues a handshake after its request has taken another
+    // connection.
     config.connect_timeout = Some(REQUEST_TIME_LIMIT);
-    Ok(Access { config, endpoint })
+    Ok(ParsedKubeconfig { config, endpoint })
 }
 
-fn select(file: &Kubeconfig) -> Result<(&Cluster, AuthInfo), &'static str> {
+/// The cluster and the user of the current context, or of the only context if none is current.
+fn current_context(file: &Kubeconfig) -> Result<(&Cluster, AuthInfo), &'static str> {
     let context = match (file.current_context.as_deref(), file.contexts.as_slice()) {
         (None | Some(""), [only]) => Some(only),
         (name, contexts) => contexts.iter().find(|context| Some(context.name.as_str()) == name),
@@ -62,6 +66,7 @@ fn select(file: &Kubeconfig) -> Result<(&Cluster, AuthInfo), &'static str> {
     Ok((cluster, user.and_then(|named| named.auth_info.clone()).unwrap_or_default()))
 }
 
+/// Each setting that is refused, and whether the kubeconfig has it.
 fn forbidden(cluster: &Cluster, user: &AuthInfo) -> [(&'static str, bool); 7] {
     let is_set = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.is_empty());
     [
@@ -71,7 +76,7 @@ fn forbidden(cluster: &Cluster, user: &AuthInfo) -> [(&'static str, bool); 7] {
         ("the file path client-certificate", is_set(&user.client_certificate)),
         ("the file path client-key", is_set(&user.client_key)),
         ("the file path certificate-authority", is_set(&cluster.certificate_authority)),
-        // Dropping it would act with more rights than its author meant.
+        // Ignoring impersonation would give Capstan more rights than the kubeconfig's author intended.
         ("impersonation", is_set(&user.impersonate)),
     ]
 }

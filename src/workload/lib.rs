@@ -1,15 +1,15 @@
 //! Connections to workload clusters: one client and one Node watch per cluster, shared by all controllers.
 //!
-//! A task per cluster does all the connecting and probing. A pass only looks at its latest result, so a dead
-//! cluster costs a pass no time.
+//! A background task for each cluster does all the connecting and probing. A reconcile only reads that task's latest
+//! result, so an unreachable cluster does not slow reconciles down.
 
+mod accessor;
 mod component;
 mod credentials;
 pub mod etcd;
-mod home;
-mod keeper;
+mod in_cluster;
 mod kubeconfig;
-mod link;
+mod manager;
 mod metrics;
 mod node;
 mod pod;
@@ -28,67 +28,77 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
+use self::accessor::ClusterAccessor;
 pub use self::component::{Component, SYSTEM_NAMESPACE};
-pub use self::home::Home;
-use self::keeper::Keeper;
-use self::link::Link;
+pub use self::in_cluster::Home;
+use self::manager::ConnectionManager;
 pub use self::node::{Node, NodeCondition};
 pub use self::pod::{DaemonSet, Namespace, Pod, PodDisruptionBudget};
 pub use self::storage::{PersistentVolume, VolumeAttachment};
 
-/// At a start every cluster wants its Secrets. Asked for all at once, they would take a socket each, and book the rate
-/// limit for seconds ahead of a user's edit.
+/// Limits concurrent reads of Secrets. At startup, every cluster's Secrets are needed. Reading them all at once would
+/// take a socket each, and use up the rate limit for seconds while a user's edit waits.
 const MAX_SECRET_READERS: usize = 8;
 
+/// The connections to all workload clusters. A connection is opened when a reconcile first asks for it.
 #[derive(Clone)]
 pub struct WorkloadClusters {
     management: Cache,
     probe_interval: Duration,
     rate: Rate,
-    secret_readers: Arc<Semaphore>,
-    home: Option<Arc<Home>>,
+    secret_read_permits: Arc<Semaphore>,
+    in_cluster: Option<Arc<Home>>,
     /// By the Cluster's UID.
-    links: Arc<Mutex<HashMap<String, Arc<Link>>>>,
+    accessors: Arc<Mutex<HashMap<String, Arc<ClusterAccessor>>>>,
 }
 
 impl WorkloadClusters {
-    /// Each cluster gets `rate` to itself.
+    /// `rate` limits the requests to each cluster separately.
     pub fn new(management: &Cache, probe_interval: Duration, rate: Rate) -> Self {
-        let secret_readers = Arc::new(Semaphore::new(MAX_SECRET_READERS));
+        let secret_read_permits = Arc::new(Semaphore::new(MAX_SECRET_READERS));
         let management = management.clone();
-        Self { management, probe_interval, rate, secret_readers, home: None, links: Arc::default() }
-    }
-
-    pub fn running_in(self, home: Option<Home>) -> Self {
-        Self { home: home.map(Arc::new), ..self }
-    }
-
-    /// Returns at once. The pass is woken when the cluster comes up or goes down, and its plan's workload writes go
-    /// to this cluster.
-    pub fn connect(&self, view: &View, cluster: &Cluster) -> Result<Connection, Outage> {
-        let link = self.link(cluster);
-        view.subscribe(&link.readers);
-        let (cache, since) = link.access().inspect_err(|_| view.note_outage())?;
-        Ok(Connection { view: view.enter_workload(&cache), server: cache.client().clone(), link, since })
-    }
-
-    fn link(&self, cluster: &Cluster) -> Arc<Link> {
-        let (key, uid) = (cluster.metadata.key(), cluster.metadata.uid());
-        let mut links = self.links.lock();
-        if let Some(link) = links.get(uid) {
-            return link.clone();
+        Self {
+            management,
+            probe_interval,
+            rate,
+            secret_read_permits,
+            in_cluster: None,
+            accessors: Arc::default(),
         }
-        let link = Arc::new(Link::new());
-        links.insert(uid.to_owned(), link.clone());
+    }
+
+    /// Sets the in-cluster address, which is used for the Cluster that the manager itself runs in.
+    pub fn running_in(self, in_cluster: Option<Home>) -> Self {
+        Self { in_cluster: in_cluster.map(Arc::new), ..self }
+    }
+
+    /// Returns the connection's current state without waiting. When the cluster becomes reachable or unreachable,
+    /// another reconcile is triggered. The workload writes in this reconcile's plan are sent to this cluster.
+    pub fn connect(&self, view: &View, cluster: &Cluster) -> Result<Connection, Outage> {
+        let accessor = self.accessor(cluster);
+        view.subscribe(&accessor.subscribers);
+        let (cache, since) = accessor.access().inspect_err(|_| view.note_outage())?;
+        Ok(Connection { view: view.enter_workload(&cache), client: cache.client().clone(), accessor, since })
+    }
+
+    /// Returns the Cluster's accessor. The first call starts the Cluster's connection manager.
+    fn accessor(&self, cluster: &Cluster) -> Arc<ClusterAccessor> {
+        let (key, uid) = (cluster.metadata.key(), cluster.metadata.uid());
+        let mut accessors = self.accessors.lock();
+        if let Some(accessor) = accessors.get(uid) {
+            return accessor.clone();
+        }
+        let accessor = Arc::new(ClusterAccessor::new());
+        accessors.insert(uid.to_owned(), accessor.clone());
         let span = tracing::info_span!(parent: None, "workload", cluster = %key);
-        let keeper = Keeper::new(self, key, uid, link.clone());
-        let (links, uid) = (self.links.clone(), uid.to_owned());
+        let manager = ConnectionManager::new(self, key, uid, accessor.clone());
+        let (accessors, uid) = (self.accessors.clone(), uid.to_owned());
         let task = async move {
-            keeper.run().await;
-            links.lock().remove(&uid);
+            manager.run().await;
+            accessors.lock().remove(&uid);
         };
         tokio::spawn(critical("workload connection", task).instrument(span));
-        link
+        accessor
     }
 }
 
@@ -103,12 +113,13 @@ pub struct Outage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
-    /// The first attempt, or the first since the Node watch broke, is under way. So nothing is known yet.
+    /// The first attempt to connect, or the first since the Node watch broke, is in progress, so nothing is known yet.
     Connecting,
     NoKubeconfig,
+    /// Capstan does not accept the kubeconfig, because it is malformed or has a forbidden setting.
     KubeconfigRefused,
     Unreachable,
-    /// A server that has the cluster's certificate answers, but not with what was asked for.
+    /// The API server presents a valid certificate, but answers with an error status.
     Refusing,
 }
 
@@ -125,11 +136,11 @@ impl From<Outage> for Wait {
     }
 }
 
-/// One pass's access to a workload cluster that is up.
+/// One reconcile's access to a workload cluster that is reachable.
 pub struct Connection {
     view: View,
-    server: ApiClient,
-    link: Arc<Link>,
+    client: ApiClient,
+    accessor: Arc<ClusterAccessor>,
     since: Timestamp,
 }
 
@@ -141,19 +152,20 @@ impl Connection {
     }
 
     pub async fn nodes(&self) -> Result<Vec<Arc<Node>>, Outage> {
-        self.current(self.view.all()).await
+        self.read_checked(self.view.all()).await
     }
 
     pub async fn node(&self, name: &str) -> Result<Option<Arc<Node>>, Outage> {
-        self.current(self.view.get(&Key::cluster_scoped(name))).await
+        self.read_checked(self.view.get(&Key::cluster_scoped(name))).await
     }
 
-    /// More than one is a fault in the cluster.
+    /// The Nodes with this provider ID. More than one means that the cluster is misconfigured.
     pub async fn nodes_with(&self, provider_id: &str) -> Result<Vec<Arc<Node>>, Outage> {
-        self.current(self.view.find(Index::provider_id(provider_id.to_owned()))).await
+        self.read_checked(self.view.find(Index::provider_id(provider_id.to_owned()))).await
     }
 
-    /// Asks the cluster, and subscribes to nothing. Returned from a pass, the error makes it wait and try again.
+    /// Reads an object from the API server, without subscribing to it. A reconcile that returns the error waits and is
+    /// retried.
     pub async fn live<K: Resource>(&self, key: &Key) -> Result<Option<K>, Wait> {
         self.view
             .live(key)
@@ -163,7 +175,7 @@ impl Connection {
 
     /// False only if discovery lists Pods without their eviction subresource, which kube-apiserver always has.
     pub async fn serves_evictions(&self) -> Result<bool, Wait> {
-        let listed = self.server.api_resources("v1").await.map_err(|error| {
+        let listed = self.client.api_resources("v1").await.map_err(|error| {
             Wait::new(
                 WaitingFor::WorkloadCluster,
                 format!("The cluster's API resources cannot be read: {error}"),
@@ -176,35 +188,37 @@ impl Connection {
     /// [`Self::live`], for an object of any kind.
     pub async fn fetch(&self, kind: &Kind, key: &Key) -> Result<Option<serde_json::Value>, Wait> {
         let found =
-            async { Ok(self.server.get(kind, key).await?.as_deref().map(serde_json::from_str).transpose()?) };
+            async { Ok(self.client.get(kind, key).await?.as_deref().map(serde_json::from_str).transpose()?) };
         found.await.map_err(|error: anyhow::Error| {
             Wait::new(WaitingFor::WorkloadCluster, format!("{} {key} cannot be read: {error}", kind.name))
         })
     }
 
-    /// For [`View::select`] and its like. Other reads would start watches that last as long as the connection.
+    /// The view of the workload cluster, for filtered reads such as [`View::select`]. Other reads would start watches
+    /// that last as long as the connection.
     pub fn view(&self) -> &View {
         &self.view
     }
 
-    /// The check before keeps the pass from waiting for a watch, and the one after vouches for what was read.
-    async fn current<T>(&self, read: impl Future<Output = Result<T, Wait>>) -> Result<T, Outage> {
-        self.confirm_unbroken()?;
+    /// Runs a read of the Node cache between two checks of the connection. The first keeps the reconcile from waiting
+    /// for a broken watch. The second shows that the watch had no gap during the read.
+    async fn read_checked<T>(&self, read: impl Future<Output = Result<T, Wait>>) -> Result<T, Outage> {
+        self.check_uninterrupted()?;
         let found = read.await;
-        self.confirm_unbroken()?;
+        self.check_uninterrupted()?;
         found.map_err(|wait| self.outage(wait))
     }
 
-    fn confirm_unbroken(&self) -> Result<(), Outage> {
-        let confirmed = match self.link.access() {
+    fn check_uninterrupted(&self) -> Result<(), Outage> {
+        let confirmed = match self.accessor.access() {
             Ok((_, since)) if since == self.since => Ok(()),
-            Ok(_) => Err(link::interruption()),
+            Ok(_) => Err(accessor::interruption()),
             Err(outage) => Err(outage),
         };
         confirmed.inspect_err(|_| self.view.note_outage())
     }
 
-    /// For the moment between a watch breaking and the keeper saying so.
+    /// The outage to report when a watch has broken and the connection manager has not recorded that yet.
     fn outage(&self, wait: Wait) -> Outage {
         Outage { cause: Cause::Unreachable, message: wait.message, since: self.view.now() }
     }

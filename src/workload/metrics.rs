@@ -1,4 +1,4 @@
-//! What a cluster's keeper has seen, as metrics.
+//! Metrics for each workload cluster's connection: probe results and certificate expiry.
 
 use capstan_api::{Cluster, MetaExt, Timestamp};
 use capstan_runtime::telemetry::Scrape;
@@ -6,43 +6,44 @@ use capstan_runtime::telemetry::Scrape;
 use crate::WorkloadClusters;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Readings {
-    pub last_probe_passed: Option<bool>,
-    pub probes_passed: u32,
+pub(super) struct ConnectionMetrics {
+    pub last_probe_succeeded: Option<bool>,
+    pub probes_succeeded: u32,
     pub probes_failed: u32,
     pub authority_expiry: Option<Timestamp>,
     pub kubeconfig_expiry: Option<Timestamp>,
 }
 
-impl Readings {
-    pub(super) fn count_probe(&mut self, passed: bool) {
-        self.last_probe_passed = Some(passed);
-        let count = if passed { &mut self.probes_passed } else { &mut self.probes_failed };
+impl ConnectionMetrics {
+    pub(super) fn count_probe(&mut self, succeeded: bool) {
+        self.last_probe_succeeded = Some(succeeded);
+        let count = if succeeded { &mut self.probes_succeeded } else { &mut self.probes_failed };
         *count = count.wrapping_add(1);
     }
 }
 
 impl WorkloadClusters {
-    /// Adds nothing for a cluster that no pass has asked for.
+    /// Adds the cluster's metrics to `scrape`. A cluster that no reconcile has connected to has none.
     pub fn measure(&self, cluster: &Cluster, scrape: &mut Scrape) {
-        let Some(link) = self.links.lock().get(cluster.metadata.uid()).cloned() else { return };
-        let (key, readings, is_up) = (cluster.metadata.key(), *link.readings.lock(), link.access().is_ok());
+        let Some(accessor) = self.accessors.lock().get(cluster.metadata.uid()).cloned() else { return };
+        let (key, metrics, is_up) =
+            (cluster.metadata.key(), *accessor.metrics.lock(), accessor.access().is_ok());
         let (namespace, name) =
             (("cluster_namespace", key.namespace.as_str()), ("cluster_name", key.name.as_str()));
 
         scrape
             .gauge("capi_cluster_cache_connection_up", "1 while the cluster can be read")
             .add(&[namespace, name], is_up);
-        if let Some(passed) = readings.last_probe_passed {
+        if let Some(succeeded) = metrics.last_probe_succeeded {
             scrape
                 .gauge("capi_cluster_cache_healthcheck", "1 if the last probe passed")
-                .add(&[namespace, name], passed);
+                .add(&[namespace, name], succeeded);
             let probes = scrape.counter("capi_cluster_cache_healthchecks", "Probes of the cluster");
-            probes.add(&[namespace, name, ("status", "success")], readings.probes_passed);
-            probes.add(&[namespace, name, ("status", "error")], readings.probes_failed);
+            probes.add(&[namespace, name, ("status", "success")], metrics.probes_succeeded);
+            probes.add(&[namespace, name, ("status", "error")], metrics.probes_failed);
         }
         for (certificate, expiry) in
-            [("ca", readings.authority_expiry), ("kubeconfig", readings.kubeconfig_expiry)]
+            [("ca", metrics.authority_expiry), ("kubeconfig", metrics.kubeconfig_expiry)]
         {
             if let Some(expiry) = expiry {
                 scrape

@@ -1,4 +1,4 @@
-//! The parts of a Node that Capstan uses. Heartbeats and image lists are left out, so they wake nobody.
+//! The fields of a Node that Capstan uses. Heartbeats and image lists are left out, so that they trigger no reconcile.
 
 use capstan_api::conditions::ConditionStatus;
 use capstan_api::{Caching, Index, ObjectMeta, Time};
@@ -70,7 +70,7 @@ impl Node {
         self.condition("Ready").is_some_and(|condition| condition.status == ConditionStatus::True)
     }
 
-    /// Its kubelet has stopped reporting, so it will confirm neither the end of a Pod nor an unmount.
+    /// Whether the kubelet has stopped reporting. It will then confirm neither a Pod's termination nor an unmount.
     pub fn is_unreachable(&self) -> bool {
         self.condition("Ready").is_some_and(|condition| condition.status == ConditionStatus::Unknown)
     }

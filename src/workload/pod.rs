@@ -1,4 +1,4 @@
-//! The parts of a Pod that Capstan uses, and of the kinds that decide how one is drained.
+//! The fields that Capstan uses of a Pod, and of the other kinds that a drain reads.
 
 use capstan_api::conditions::ConditionStatus;
 use capstan_api::{Key, LabelSelector, MetaExt, ObjectMeta, resource};
@@ -77,7 +77,7 @@ impl Pod {
             .any(|found| found.r#type == "Ready" && found.status == ConditionStatus::True)
     }
 
-    /// Such as CrashLoopBackOff.
+    /// Why the first waiting container is waiting, such as CrashLoopBackOff.
     pub fn waiting_reason(&self) -> Option<&str> {
         self.status
             .container_statuses
@@ -89,7 +89,8 @@ impl Pod {
         matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
     }
 
-    /// The PersistentVolumeClaims that it mounts. Kubernetes names an ephemeral one after the Pod and the volume.
+    /// The PersistentVolumeClaims that the Pod mounts. Kubernetes names an ephemeral claim after the Pod and the
+    /// volume.
     pub fn claims(&self) -> impl Iterator<Item = Key> {
         self.spec.volumes.iter().filter_map(|volume| {
             let ephemeral =
@@ -111,7 +112,7 @@ pub struct PodDisruptionBudget {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct BudgetSpec {
-    /// An empty one covers the whole namespace, and a missing one nothing.
+    /// An empty selector matches every Pod in the namespace, and a missing selector matches none.
     pub selector: Option<LabelSelector>,
     pub unhealthy_pod_eviction_policy: String,
 }

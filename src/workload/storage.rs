@@ -1,4 +1,4 @@
-//! What it takes to tell whose volumes are attached to a Node.
+//! The fields of VolumeAttachments and PersistentVolumes that show which claims' volumes are attached to a Node.
 
 use capstan_api::{Key, ObjectMeta, resource};
 use serde::{Deserialize, Serialize};
@@ -35,7 +35,7 @@ impl VolumeAttachment {
         self.status.attached && self.spec.node_name == node
     }
 
-    /// A volume that a Pod declares inline has none.
+    /// The name of the PersistentVolume. A volume that a Pod declares inline has none.
     pub fn persistent_volume(&self) -> Option<&str> {
         self.spec.source.persistent_volume_name.as_deref()
     }
@@ -74,7 +74,7 @@ impl PersistentVolume {
         self.spec.claim_ref.as_ref().map(|claim| Key::new(&claim.namespace, &claim.name))
     }
 
-    /// What a Node's `status.volumesAttached` calls it.
+    /// The volume's name in a Node's `status.volumesAttached`.
     pub fn attached_name(&self) -> Option<String> {
         self.spec.csi.as_ref().map(|csi| format!("kubernetes.io/csi/{}^{}", csi.driver, csi.volume_handle))
     }

@@ -18,25 +18,25 @@ use tokio::io::DuplexStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-/// Whom to trust at the other end, and who we are.
+/// The CAs to trust for a connection to a Pod and, optionally, a client certificate.
 #[derive(Clone)]
-pub(super) struct Trust {
+pub(super) struct TlsSettings {
     config: Arc<ClientConfig>,
 }
 
-impl Trust {
+impl TlsSettings {
     /// `authorities` is PEM. The parser's errors are dropped, because they can quote the input.
-    pub(super) fn new(authorities: &str, client: Option<&KeyPair>) -> Result<Self> {
+    pub(super) fn new(authorities: &str, identity: Option<&KeyPair>) -> Result<Self> {
         let chain = |pem: &str| CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect::<Vec<_>>();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(chain(authorities));
         let provider = default_provider();
-        let verifier = AnyName { roots, algorithms: provider.signature_verification_algorithms };
+        let verifier = AnyNameVerifier { roots, algorithms: provider.signature_verification_algorithms };
         let config = ClientConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
-        let config = match client {
+        let config = match identity {
             Some(pair) => {
                 let key =
                     PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).ok().context("the key is not PEM")?;
@@ -52,17 +52,18 @@ impl Trust {
         self
     }
 
-    /// `name` only tells the server which certificate to show. The stream works for as long as the second value lives.
+    /// Opens a port-forward and makes the TLS handshake. `name` is only sent as SNI, and is not verified. The stream
+    /// works until the returned [`Forwarding`] is dropped.
     pub(super) async fn connect(
         &self,
-        server: &ApiClient,
+        client: &ApiClient,
         pod: &Key,
         port: u16,
         name: ServerName<'static>,
         time_limit: Duration,
     ) -> Result<(TlsStream<DuplexStream>, Forwarding)> {
         let connect = async {
-            let (stream, forwarding) = server.port_forward(pod, port).await.context("port-forward failed")?;
+            let (stream, forwarding) = client.port_forward(pod, port).await.context("port-forward failed")?;
             let handshake = TlsConnector::from(self.config.clone()).connect(name, stream);
             Ok((handshake.await.context("the TLS handshake failed")?, forwarding))
         };
@@ -70,25 +71,25 @@ impl Trust {
     }
 }
 
-/// Accepts any server certificate that the cluster's CA has signed. It is the port-forward that picks the Pod, and no
-/// one name is in the certificates of every distribution.
+/// Accepts any server certificate that the cluster's CA has signed, whatever its names. The port-forward already
+/// selects the Pod, and no single name is in the certificates of every distribution.
 #[derive(Debug)]
-struct AnyName {
+struct AnyNameVerifier {
     roots: RootCertStore,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for AnyName {
+impl ServerCertVerifier for AnyNameVerifier {
     fn verify_server_cert(
         &self,
-        own: &CertificateDer<'_>,
+        certificate: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         _name: &ServerName<'_>,
         _ocsp_response: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         verify_server_cert_signed_by_trust_anchor(
-            &own.try_into()?,
+            &certificate.try_into()?,
             &self.roots,
             intermediates,
             now,
@@ -134,7 +135,8 @@ mod tests {
         let der = |pair: &KeyPair| CertificateDer::from_pem_slice(pair.certificate.as_bytes()).unwrap();
         let mut roots = RootCertStore::empty();
         roots.add(der(&ours)).unwrap();
-        let verifier = AnyName { roots, algorithms: default_provider().signature_verification_algorithms };
+        let verifier =
+            AnyNameVerifier { roots, algorithms: default_provider().signature_verification_algorithms };
         let accepts = |authority: &KeyPair, subject| {
             let pair = Authority::load(authority).unwrap().issue(subject, algorithm, day, now).unwrap();
             let name = ServerName::try_from("etcd-a").unwrap();

@@ -1,7 +1,8 @@
-//! The result of probing that passes see, and when a new probe replaces it.
+//! The etcd probe result that reconciles see, and the rule for when a new probe replaces it.
 //!
-//! Each replacement wakes the control plane and may rewrite statuses. So another kind of result counts at once, but
-//! other words for the same kind, which can differ at every probe, count only when two probes in a row have them.
+//! Each replacement triggers a reconcile of the control plane, which may rewrite statuses. The wording of an error can
+//! differ at every probe. So a different summary replaces the result at once, but different details replace it only
+//! when two probes in a row agree on them.
 
 use std::sync::Arc;
 
@@ -11,16 +12,17 @@ use serde_json::json;
 use super::Report;
 use crate::{Cause, Outage};
 
-pub(super) struct Latest {
+pub(super) struct LatestResult {
     pub result: Result<Arc<Report>, Outage>,
-    /// Of `result`: the report without its members' details, or the kind of failure.
+    /// What `result` says in essence: the report without its members' error details, or the kind of failure.
     summary: String,
-    /// Of `result`, and of the last probe.
+    /// The error details in `result`.
     details: String,
+    /// The error details of the last probe, even if that probe did not replace `result`.
     last_details: String,
 }
 
-impl Latest {
+impl LatestResult {
     pub(super) fn unprobed(now: Timestamp) -> Self {
         let outage =
             Outage { cause: Cause::Connecting, message: "Connecting to etcd".to_owned(), since: now };
@@ -43,7 +45,8 @@ impl Latest {
         Self { result: probed.map(Arc::new).map_err(outage), summary, last_details: details.clone(), details }
     }
 
-    /// Puts the outcome of a change into the report, where it stays until etcd changes.
+    /// Records in the report why a change failed, or that it succeeded. The record stays until a probe replaces the
+    /// report.
     pub(super) fn record_change(&mut self, failure: Option<String>) {
         if let Ok(report) = &mut self.result {
             Arc::make_mut(report).failed_change = failure;
@@ -79,8 +82,8 @@ mod tests {
     #[test]
     fn an_outage_gives_its_present_cause_without_following_every_change_of_words() {
         let start = Timestamp::UNIX_EPOCH;
-        let (mut latest, mut now) = (Latest::unprobed(start), start);
-        for (kind, detail, is_news, message) in [
+        let (mut latest, mut now) = (LatestResult::unprobed(start), start);
+        for (kind, detail, has_changed, message) in [
             ("No answer", "reset", true, "No answer: reset"),
             ("No answer", "port 1", false, "No answer: reset"),
             ("No answer", "port 2", false, "No answer: reset"),
@@ -91,7 +94,7 @@ mod tests {
         ] {
             assert_eq!(
                 latest.update(Some(Err(anyhow!(detail).context(kind))), now),
-                is_news,
+                has_changed,
                 "{kind}: {detail}"
             );
             let outage = latest.result.as_ref().unwrap_err();

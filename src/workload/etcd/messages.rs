@@ -23,7 +23,7 @@ pub struct ResponseHeader {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct StatusResponse {
-    /// Imitations of etcd may leave it out.
+    /// Servers that only emulate etcd's API may leave the header out.
     #[prost(message, optional, tag = "1")]
     pub header: Option<ResponseHeader>,
     #[prost(string, tag = "2")]
@@ -69,7 +69,7 @@ pub struct MemberRequest {
     pub id: u64,
 }
 
-/// The default asks for the list of alarms.
+/// The default value asks for the list of alarms.
 #[derive(Clone, PartialEq, Message)]
 pub struct AlarmRequest {
     #[prost(int32, tag = "1")]

@@ -1,7 +1,8 @@
-//! Keeps watch over a cluster's stacked etcd, and changes its membership.
+//! Monitors a cluster's stacked etcd, and changes its membership.
 //!
-//! etcd announces no change in its members' health, so a task for each cluster probes it. A pass reads the latest
-//! report and never waits for etcd, until it acts: then it has the report confirmed first.
+//! etcd has no watch for its members' health, so a background task for each cluster probes it. A reconcile reads the
+//! latest report and does not wait for etcd. Only a reconcile that acts on the report waits, for a [`Confirmation`]
+//! that the report is still true.
 
 mod latest;
 pub mod messages;
@@ -24,14 +25,14 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use self::latest::Latest;
+use self::latest::LatestResult;
 use self::probe::Prober;
 pub use self::report::{Confirmation, EtcdChange, Member, Report};
-use crate::link::Link;
+use crate::accessor::ClusterAccessor;
 use crate::{Cause, Outage, WorkloadClusters};
 
-/// One change tends to follow another, so probes start this far apart after each, and then slow down.
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
+/// The time between probes just after a change in etcd, when further changes are likely. The probes then slow down.
+const SHORTEST_PROBE_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Timeouts {
@@ -39,110 +40,119 @@ pub struct Timeouts {
     pub call: Duration,
 }
 
-/// Where to find etcd. A change to any of it starts a probe.
+/// Which etcd members to probe, and how. A change to any field starts a probe.
 #[derive(Clone, PartialEq)]
 pub struct Inquiry {
     /// etcd's CA, which signs our client certificate.
     pub authority: KeyPair,
     /// The control plane's Nodes.
     pub nodes: Vec<String>,
-    /// Those of them whose etcd Pod is Ready.
+    /// The Nodes in `nodes` whose etcd Pod is Ready.
     pub ready: Vec<String>,
     /// Keeps probes as frequent as they are just after a change.
     pub is_urgent: bool,
 }
 
+/// The state that one cluster's probing task shares with reconciles.
 pub(super) struct Monitor {
-    link: Weak<Link>,
-    inquiry: Mutex<Inquiry>,
+    accessor: Weak<ClusterAccessor>,
+    targets: Mutex<Inquiry>,
     prober: tokio::sync::Mutex<Prober>,
-    latest: Mutex<Latest>,
-    /// The report that a pass has last had confirmed, and when.
+    latest: Mutex<LatestResult>,
+    /// The report that a reconcile last asked to have confirmed, as JSON, and the time of that confirmation.
     confirmed: Mutex<Option<(Value, Instant)>>,
-    readers: Arc<Subscribers>,
-    hurry: Notify,
+    subscribers: Arc<Subscribers>,
+    /// Ends the wait between two probes early.
+    probe_now: Notify,
 }
 
 impl WorkloadClusters {
-    /// Returns at once. The pass is woken when the report changes, and its plan's calls go to this etcd.
+    /// Returns the latest report without waiting for etcd. A change to the report triggers another reconcile. The etcd
+    /// actions in this reconcile's plan are sent to this cluster's etcd.
     pub fn etcd(
         &self,
         view: &View,
         cluster: &Cluster,
-        inquiry: Inquiry,
+        targets: Inquiry,
         timeouts: Timeouts,
     ) -> Result<Arc<Report>, Outage> {
-        let link = self.link(cluster);
-        let (monitor, _task) = link.etcd.get_or_init(|| {
+        let accessor = self.accessor(cluster);
+        let (monitor, _task) = accessor.etcd.get_or_init(|| {
             let monitor = Arc::new(Monitor {
-                link: Arc::downgrade(&link),
-                inquiry: Mutex::new(inquiry.clone()),
+                accessor: Arc::downgrade(&accessor),
+                targets: Mutex::new(targets.clone()),
                 prober: Prober::new(timeouts).into(),
-                latest: Mutex::new(Latest::unprobed(Timestamp::now())),
+                latest: Mutex::new(LatestResult::unprobed(Timestamp::now())),
                 confirmed: Mutex::default(),
-                readers: Arc::default(),
-                hurry: Notify::new(),
+                subscribers: Arc::default(),
+                probe_now: Notify::new(),
             });
             let span = tracing::info_span!(parent: None, "etcd", cluster = %cluster.metadata.key());
             let task = tokio::spawn(
-                critical("etcd monitor", keep_probing(monitor.clone(), self.probe_interval)).instrument(span),
+                critical("etcd monitor", probe_forever(monitor.clone(), self.probe_interval))
+                    .instrument(span),
             );
             (monitor, AbortOnDropHandle::new(task))
         });
-        view.subscribe(&monitor.readers);
+        view.subscribe(&monitor.subscribers);
         view.set_executor::<Confirmation>(monitor.clone());
         view.set_executor::<EtcdChange>(monitor.clone());
         let latest = monitor.latest.lock().result.clone();
         let is_unprobed = latest.as_ref().is_err_and(|outage| outage.cause == Cause::Connecting);
-        if std::mem::replace(&mut *monitor.inquiry.lock(), inquiry.clone()) != inquiry || is_unprobed {
-            monitor.hurry.notify_one();
+        if std::mem::replace(&mut *monitor.targets.lock(), targets.clone()) != targets || is_unprobed {
+            monitor.probe_now.notify_one();
         }
         latest
     }
 }
 
-/// Ends with the Cluster.
-async fn keep_probing(monitor: Arc<Monitor>, interval: Duration) {
-    let (backoff, mut calm) = (Backoff { first: FIRST_PAUSE.min(interval), longest: interval }, 0_u32);
+/// Probes etcd in a loop. The task is aborted when the Cluster is gone.
+async fn probe_forever(monitor: Arc<Monitor>, interval: Duration) {
+    let (backoff, mut backoff_step) =
+        (Backoff { first: SHORTEST_PROBE_INTERVAL.min(interval), longest: interval }, 0_u32);
     loop {
         let mut prober = monitor.prober.lock().await;
-        // A dead host makes a probe slow, so none comes between a confirmation and its change.
-        let is_acting = monitor.confirmed.lock().as_ref().is_some_and(|(_, at)| at.elapsed() < FIRST_PAUSE);
-        let is_lively = is_acting || monitor.refresh(&mut prober).await || monitor.inquiry.lock().is_urgent;
+        // An unreachable host makes a probe slow, so skip the probe between a confirmation and the change that follows
+        // it.
+        let is_change_pending =
+            monitor.confirmed.lock().as_ref().is_some_and(|(_, at)| at.elapsed() < SHORTEST_PROBE_INTERVAL);
+        let probe_soon =
+            is_change_pending || monitor.refresh(&mut prober).await || monitor.targets.lock().is_urgent;
         drop(prober);
-        calm = if is_lively { 1 } else { calm.saturating_add(1) };
-        if tokio::time::timeout(backoff.after(calm), monitor.hurry.notified()).await.is_ok() {
-            calm = 0;
+        backoff_step = if probe_soon { 1 } else { backoff_step.saturating_add(1) };
+        if tokio::time::timeout(backoff.after(backoff_step), monitor.probe_now.notified()).await.is_ok() {
+            backoff_step = 0;
         }
     }
 }
 
 impl Monitor {
-    /// Returns whether anything has changed.
+    /// Probes etcd, and notifies the subscribers if the result has changed. Returns whether it has.
     async fn refresh(&self, prober: &mut Prober) -> bool {
-        let server = self.link.upgrade().and_then(|link| Some(link.access().ok()?.0.client().clone()));
-        let Inquiry { authority, nodes, .. } = self.inquiry.lock().clone();
-        let probed = match server {
-            Some(server) => Some(prober.probe(&server, &authority, &nodes).await),
+        let client =
+            self.accessor.upgrade().and_then(|accessor| Some(accessor.access().ok()?.0.client().clone()));
+        let Inquiry { authority, nodes, .. } = self.targets.lock().clone();
+        let probed = match client {
+            Some(client) => Some(prober.probe(&client, &authority, &nodes).await),
             None => {
-                prober.hang_up();
+                prober.disconnect();
                 None
             }
         };
         let mut latest = self.latest.lock();
-        let is_news = latest.update(probed, Timestamp::now());
-        if is_news {
+        let has_changed = latest.update(probed, Timestamp::now());
+        if has_changed {
             tracing::debug!(report = ?latest.result, "changed");
             drop(latest);
-            self.readers.notify_all();
+            self.subscribers.notify_all();
         }
-        is_news
+        has_changed
     }
 
     async fn change(&self, prober: &Prober, report: &Report, change: EtcdChange) -> anyhow::Result<()> {
         let voters = || report.members.iter().filter(|member| member.is_healthy_voter());
         // A member that removes itself may stop before it has answered, so another one is asked.
-        let session_besides = |id: Option<u64>| {
+        let session_except = |id: Option<u64>| {
             prober
                 .session(voters().find(|member| Some(member.id) != id).context("no other member is healthy")?)
         };
@@ -152,9 +162,9 @@ impl Monitor {
                     voters().find(|member| Some(member.id) == report.leader).context("there is no leader")?;
                 prober.session(leader)?.move_leader(id).await
             }
-            EtcdChange::RemoveMember(id) => session_besides(Some(id))?.remove(id).await,
-            EtcdChange::AddPlaceholder => session_besides(None)?.add_learner(report::PLACEHOLDER_URL).await,
-            EtcdChange::DisarmCorruptAlarm(id) => session_besides(Some(id))?.disarm_corrupt_alarm(id).await,
+            EtcdChange::RemoveMember(id) => session_except(Some(id))?.remove(id).await,
+            EtcdChange::AddPlaceholder => session_except(None)?.add_learner(report::PLACEHOLDER_URL).await,
+            EtcdChange::DisarmCorruptAlarm(id) => session_except(Some(id))?.disarm_corrupt_alarm(id).await,
         }
     }
 
@@ -197,7 +207,7 @@ impl Executor<EtcdChange> for Monitor {
                 self.change(&prober, &report, *change).await.err().map(|error| format!("{error:#}"));
             self.refresh(&mut prober).await;
             self.latest.lock().record_change(failure.clone());
-            self.hurry.notify_one();
+            self.probe_now.notify_one();
             failure.map_or(Ok(()), |cause| Err(Wait::new(WaitingFor::Etcd, cause)))
         })
     }

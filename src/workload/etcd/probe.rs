@@ -1,4 +1,4 @@
-//! Asks every member of one etcd cluster how it is, over connections that are kept.
+//! Probes every member of one etcd cluster and builds a [`Report`]. Connections are reused between probes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,10 +10,10 @@ use capstan_runtime::ApiClient;
 use futures::future::join_all;
 
 use super::Timeouts;
-use super::messages::{Member as Listed, StatusResponse};
+use super::messages::{Member as ListedMember, StatusResponse};
 use super::report::{CORRUPT, Health, Member, PLACEHOLDER_URL, Report};
 use super::session::Session;
-use crate::tunnel::Trust;
+use crate::tunnel::TlsSettings;
 
 /// etcd recommends seven at most. A longer list must not cost a connection for each entry.
 const MAX_MEMBERS: usize = 32;
@@ -22,17 +22,25 @@ const CLIENT_LIFETIME: SignedDuration = SignedDuration::from_hours(48);
 
 pub(super) struct Prober {
     timeouts: Timeouts,
-    /// With the CA that it was made from, and when it is to be made again.
-    trust: Option<(Trust, KeyPair, Timestamp)>,
-    /// By Node.
+    tls: Option<CachedTls>,
+    /// The open connections, by Node name.
     sessions: BTreeMap<String, Session>,
 }
 
+/// TLS settings with a client certificate that Capstan has issued to itself.
+struct CachedTls {
+    tls: TlsSettings,
+    /// The CA that signed the client certificate.
+    authority: KeyPair,
+    renew_at: Timestamp,
+}
+
+/// What one member replied to a probe.
 struct Answer {
     status: StatusResponse,
-    /// Why it does not serve reads.
+    /// Why the member does not serve linearizable reads, or `None` if it does.
     stall: Option<String>,
-    members: Vec<Listed>,
+    members: Vec<ListedMember>,
 }
 
 impl Answer {
@@ -47,10 +55,10 @@ impl Answer {
 
 impl Prober {
     pub(super) fn new(timeouts: Timeouts) -> Self {
-        Self { timeouts, trust: None, sessions: BTreeMap::new() }
+        Self { timeouts, tls: None, sessions: BTreeMap::new() }
     }
 
-    pub(super) fn hang_up(&mut self) {
+    pub(super) fn disconnect(&mut self) {
         self.sessions.clear();
     }
 
@@ -59,48 +67,57 @@ impl Prober {
         self.sessions.get(&member.name).with_context(|| format!("{} cannot be reached", member.title()))
     }
 
-    /// Starts from `nodes`, and goes on to the members that they list. An error's outermost message names the kind of
-    /// failure, in words that do not vary.
+    /// Probes the members on `nodes`, and then any other members that those list. The outermost message of an error is
+    /// a fixed text that names the kind of failure, so that callers can compare it.
     pub(super) async fn probe(
         &mut self,
-        server: &ApiClient,
+        client: &ApiClient,
         authority: &KeyPair,
         nodes: &[String],
     ) -> Result<Report> {
-        let trust = self.trust(authority)?;
-        let mut answers = self.ask(server, &trust, nodes.iter().cloned().collect()).await;
-        let listed = witness(&answers)?.members.iter().map(|member| member.name.clone());
+        let tls = self.tls(authority)?;
+        let mut answers = self.probe_members(client, &tls, nodes.iter().cloned().collect()).await;
+        let listed = authoritative_answer(&answers)?.members.iter().map(|member| member.name.clone());
         let others = listed.filter(|name| !name.is_empty() && !answers.contains_key(name)).collect();
-        answers.extend(self.ask(server, &trust, others).await);
+        answers.extend(self.probe_members(client, &tls, others).await);
         self.sessions.retain(|node, _| answers.contains_key(node));
         report(&answers)
     }
 
-    fn trust(&mut self, authority: &KeyPair) -> Result<Trust> {
+    fn tls(&mut self, authority: &KeyPair) -> Result<TlsSettings> {
         let now = Timestamp::now();
-        if let Some((trust, ..)) =
-            self.trust.as_ref().filter(|(_, from, due)| from == authority && now < *due)
+        if let Some(cached) = &self.tls
+            && cached.authority == *authority
+            && now < cached.renew_at
         {
-            return Ok(trust.clone());
+            return Ok(cached.tls.clone());
         }
         let subject = Subject::Client { name: "cluster-api.x-k8s.io", group: None };
-        let client =
+        let certificate =
             Authority::load(authority)?.issue(subject, Algorithm::EcdsaP256, CLIENT_LIFETIME, now)?;
-        let trust = Trust::new(&authority.certificate, Some(&client))?.requiring_http2();
-        self.trust = Some((trust.clone(), authority.clone(), now + CLIENT_LIFETIME / 2));
-        Ok(trust)
+        let tls = TlsSettings::new(&authority.certificate, Some(&certificate))?.requiring_http2();
+        let renew_at = now + CLIENT_LIFETIME / 2;
+        self.tls = Some(CachedTls { tls: tls.clone(), authority: authority.clone(), renew_at });
+        Ok(tls)
     }
 
-    async fn ask(&mut self, server: &ApiClient, trust: &Trust, nodes: BTreeSet<String>) -> Answers {
+    async fn probe_members(
+        &mut self,
+        client: &ApiClient,
+        tls: &TlsSettings,
+        nodes: BTreeSet<String>,
+    ) -> Answers {
         let timeouts = self.timeouts;
-        let asking = nodes.into_iter().take(MAX_MEMBERS).map(|node| {
+        let probes = nodes.into_iter().take(MAX_MEMBERS).map(|node| {
             let kept = self.sessions.remove(&node);
-            async move { (ask_member(server, trust, &node, kept, timeouts).await, node) }
+            async move { (probe_member(client, tls, &node, kept, timeouts).await, node) }
         });
         let mut answers = Answers::new();
-        for (result, node) in join_all(asking.collect::<Vec<_>>()).await {
+        for (result, node) in join_all(probes.collect::<Vec<_>>()).await {
             let answer = result.map(|(answer, session)| {
-                self.sessions.extend(session.map(|session| (node.clone(), session)));
+                if let Some(session) = session {
+                    self.sessions.insert(node.clone(), session);
+                }
                 answer
             });
             answers.insert(node, answer.map_err(|error| format!("{error:#}")));
@@ -109,30 +126,32 @@ impl Prober {
     }
 }
 
-/// By Node.
+/// Each member's reply, or the reason why it gave none, by Node name.
 type Answers = BTreeMap<String, Result<Answer, String>>;
 
-/// A kept connection ends with the API server that it runs through, and a read fails when the leader changes. Neither
-/// says anything of the member, so it gets a second chance on a new connection.
-async fn ask_member(
-    server: &ApiClient,
-    trust: &Trust,
+/// Probes one member, and returns the session too if it can be reused.
+///
+/// A reused connection breaks when the API server that forwards it stops, and a read fails when the leader changes.
+/// Neither shows that the member is unhealthy, so a failure on `kept` is retried on a new connection.
+async fn probe_member(
+    client: &ApiClient,
+    tls: &TlsSettings,
     node: &str,
     kept: Option<Session>,
     timeouts: Timeouts,
 ) -> Result<(Answer, Option<Session>)> {
     if let Some(session) = kept
-        && let Ok(answer @ Answer { stall: None, .. }) = interview(&session).await
+        && let Ok(answer @ Answer { stall: None, .. }) = query(&session).await
     {
         return Ok((answer, Some(session)));
     }
-    let session = Session::open(server, trust, node, timeouts).await?;
-    let answer = interview(&session).await?;
+    let session = Session::open(client, tls, node, timeouts).await?;
+    let answer = query(&session).await?;
     let is_usable = answer.stall.is_none();
     Ok((answer, is_usable.then_some(session)))
 }
 
-async fn interview(session: &Session) -> Result<Answer> {
+async fn query(session: &Session) -> Result<Answer> {
     let status = session.status().await?;
     if status.is_learner {
         return Ok(Answer { status, stall: Some("it is a learner".to_owned()), members: Vec::new() });
@@ -145,12 +164,11 @@ async fn interview(session: &Session) -> Result<Answer> {
     Ok(Answer { status, stall, members: session.members().await? })
 }
 
-/// The answer to believe: the leader's, or else that of a member which is in touch with one.
-fn witness(answers: &Answers) -> Result<&Answer> {
+/// The reply to base the report on. A member that is in touch with a quorum is preferred, and among those the leader.
+fn authoritative_answer(answers: &Answers) -> Result<&Answer> {
     let answered = answers.values().flatten().filter(|answer| !answer.members.is_empty());
-    let standing =
-        |answer: &&Answer| (answer.stall.is_none(), Some(answer.status.leader) == answer.member_id());
-    let Some(best) = answered.max_by_key(standing) else {
+    let rank = |answer: &&Answer| (answer.stall.is_none(), Some(answer.status.leader) == answer.member_id());
+    let Some(best) = answered.max_by_key(rank) else {
         match answers.iter().find_map(|(node, answer)| Some((node, answer.as_ref().err()?))) {
             Some((node, cause)) => return Err(anyhow!("{node}: {cause}").context("No etcd member answers")),
             None => bail!("No etcd member is known, as no Machine has a Node with one"),
@@ -165,18 +183,19 @@ fn witness(answers: &Answers) -> Result<&Answer> {
 }
 
 fn report(answers: &Answers) -> Result<Report> {
-    let witness = witness(answers)?;
-    if let Some(stall) = &witness.stall {
+    let authoritative = authoritative_answer(answers)?;
+    if let Some(stall) = &authoritative.stall {
         return Err(anyhow!("{stall}").context("No etcd member that answers is in touch with a quorum"));
     }
-    // The call that lists alarms goes through the raft log, and so writes to every member's disk. The status has them too.
+    // Alarms are read from the members' status. The call that lists alarms goes through the raft log, and so would
+    // write to every member's disk.
     let errors = answers.values().flatten().flat_map(|answer| &answer.status.errors);
-    let raised: BTreeSet<(&str, u64)> = errors.filter_map(|error| alarm(error)).collect();
+    let raised: BTreeSet<(&str, u64)> = errors.filter_map(|error| parse_alarm(error)).collect();
     let corrupt: Vec<u64> = raised.iter().filter(|(name, _)| *name == CORRUPT).map(|(_, id)| *id).collect();
     let mut alarms: Vec<String> = raised.iter().map(|(name, _)| (*name).to_owned()).collect();
     alarms.dedup();
 
-    let member = |listed: &Listed| {
+    let member = |listed: &ListedMember| {
         let (health, detail) = match answers.get(&listed.name) {
             Some(Ok(answer)) if answer.member_id().is_some_and(|id| id != listed.id) => {
                 (Health::Unreachable, "another member answers in its place".to_owned())
@@ -189,24 +208,26 @@ fn report(answers: &Answers) -> Result<Report> {
         };
         Member { id: listed.id, name: listed.name.clone(), is_learner: listed.is_learner, health, detail }
     };
-    let (placeholders, real): (Vec<&Listed>, Vec<&Listed>) =
-        witness.members.iter().partition(|listed| listed.is_learner && listed.peer_urls == [PLACEHOLDER_URL]);
+    let (placeholders, real): (Vec<&ListedMember>, Vec<&ListedMember>) = authoritative
+        .members
+        .iter()
+        .partition(|listed| listed.is_learner && listed.peer_urls == [PLACEHOLDER_URL]);
     let mut members: Vec<Member> = real.into_iter().map(member).collect();
     members.sort_by_key(|member| member.id);
     Ok(Report {
         failed_change: None,
         members,
         placeholder: placeholders.first().map(|listed| listed.id),
-        leader: Some(witness.status.leader).filter(|id| *id != 0),
+        leader: Some(authoritative.status.leader).filter(|id| *id != 0),
         alarms,
         corrupt,
-        lacks_learners: version::parse(&witness.status.version)
+        lacks_learners: version::parse(&authoritative.status.version)
             .is_none_or(|it| it < FIRST_VERSION_WITH_LEARNERS),
     })
 }
 
-/// Reads the name and the member's ID from `memberID:2 alarm:NOSPACE`. An ID of 0 is left out.
-fn alarm(error: &str) -> Option<(&str, u64)> {
+/// Parses the alarm's name and the member's ID from `memberID:2 alarm:NOSPACE`. etcd omits `memberID` if it is 0.
+fn parse_alarm(error: &str) -> Option<(&str, u64)> {
     let field = |name: &str| error.split_once(name)?.1.split_whitespace().next();
     Some((field("alarm:")?, field("memberID:").and_then(|id| id.parse().ok()).unwrap_or(0)))
 }
@@ -228,8 +249,11 @@ mod tests {
         listed: &[(u64, &str)],
     ) -> Result<Answer, String> {
         status.header.get_or_insert_default().member_id = id;
-        let members =
-            listed.iter().map(|&(id, name)| Listed { id, name: name.to_owned(), ..Listed::default() });
+        let members = listed.iter().map(|&(id, name)| ListedMember {
+            id,
+            name: name.to_owned(),
+            ..ListedMember::default()
+        });
         Ok(Answer { status, stall: stall.map(str::to_owned), members: members.collect() })
     }
 
@@ -258,22 +282,22 @@ mod tests {
     }
 
     #[test]
-    fn an_imitation_that_gives_no_header_or_version_is_healthy_and_is_asked_for_no_learner() {
-        let mut imitation = answer(1, status(1, &[]), None, &[(1, "a")]).unwrap();
-        let real = answer(1, imitation.status.clone(), None, &[(1, "a")]);
+    fn an_emulator_that_gives_no_header_or_version_is_healthy_and_lacks_learners() {
+        let mut emulator = answer(1, status(1, &[]), None, &[(1, "a")]).unwrap();
+        let real = answer(1, emulator.status.clone(), None, &[(1, "a")]);
         assert!(!report(&[("a".into(), real)].into()).unwrap().lacks_learners);
-        imitation.status = StatusResponse { leader: 1, ..StatusResponse::default() };
-        let report = report(&[("a".into(), Ok(imitation))].into()).unwrap();
+        emulator.status = StatusResponse { leader: 1, ..StatusResponse::default() };
+        let report = report(&[("a".into(), Ok(emulator))].into()).unwrap();
         assert!(report.members[0].is_healthy_voter() && report.lacks_learners);
     }
 
     #[test]
     fn members_of_two_clusters_give_no_report() {
-        let founder = |id: u64, name| {
+        let sole_member = |id: u64, name| {
             let header = Some(ResponseHeader { cluster_id: id, member_id: id });
             answer(id, StatusResponse { header, ..status(id, &[]) }, None, &[(id, name)])
         };
-        let answers = Answers::from([("a".into(), founder(1, "a")), ("b".into(), founder(2, "b"))]);
+        let answers = Answers::from([("a".into(), sole_member(1, "a")), ("b".into(), sole_member(2, "b"))]);
         assert!(report(&answers).unwrap_err().to_string().contains("different etcd clusters"));
     }
 }

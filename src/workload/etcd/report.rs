@@ -1,14 +1,15 @@
-//! What etcd says of itself, and the changes that a plan can ask of it.
+//! The state of an etcd cluster as a probe found it, and the changes to etcd that a plan can contain.
 
 use capstan_api::Kind;
 use capstan_runtime::{Action, Precondition, Write};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-/// Only names the writes, in logs and metrics.
+/// This is not a real API kind. It only labels etcd writes in logs and metrics.
 const MEMBER: Kind = Kind::new("", "v3", "EtcdMember", "members");
 pub const CORRUPT: &str = "CORRUPT";
-/// Marks the learner that has no host. Each member dials this on its own host, where nothing listens.
+/// The peer URL that identifies the placeholder, a learner that has no host. Each member dials this address on its own
+/// host, where nothing listens.
 pub(super) const PLACEHOLDER_URL: &str = "https://127.0.0.1:1";
 const PLACEHOLDER: &str = "placeholder";
 
@@ -46,21 +47,22 @@ impl Action for Confirmation {
     }
 }
 
-/// From an etcd that has quorum.
+/// The members and alarms of an etcd cluster. A report exists only while the cluster has quorum.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Report {
     /// In order of ID, and without the placeholder.
     pub members: Vec<Member>,
-    /// The ID of the learner that Capstan has added to keep any other out.
+    /// The ID of the placeholder: a learner that Capstan adds so that etcd refuses any other learner.
     pub placeholder: Option<u64>,
     pub leader: Option<u64>,
-    /// Such as NOSPACE. etcd refuses writes while it has one.
+    /// The names of the active alarms, such as NOSPACE. etcd refuses writes while an alarm is active.
     pub alarms: Vec<String>,
-    /// The IDs that the alarm CORRUPT names: 0 if etcd cannot tell. An alarm outlasts its member's removal.
+    /// The member IDs that CORRUPT alarms name. The ID is 0 if etcd cannot tell which member is corrupt. An alarm stays
+    /// active after its member is removed.
     pub corrupt: Vec<u64>,
-    /// True of etcd before 3.4, and of imitations that give no version.
+    /// Whether learners are unsupported. That is true of etcd before 3.4, and of emulators that report no version.
     pub lacks_learners: bool,
-    /// Why the latest change failed, if etcd has been the same since. It is not part of what is compared.
+    /// Why the latest change failed, if the report has not changed since. A [`Confirmation`] does not compare this.
     #[serde(skip)]
     pub failed_change: Option<String>,
 }
@@ -68,22 +70,22 @@ pub struct Report {
 #[derive(Clone, Debug, Serialize)]
 pub struct Member {
     pub id: u64,
-    /// Its Node's. Empty until it has started.
+    /// The name of the member's Node. It is empty until the member has started.
     pub name: String,
     pub is_learner: bool,
     pub health: Health,
-    /// What went wrong. The wording varies, so it is not part of what is compared.
+    /// Why the member is unhealthy. The wording varies between probes, so a [`Confirmation`] does not compare this.
     #[serde(skip)]
     pub detail: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Health {
-    /// It has answered a linearizable read. So it is in touch with a quorum, and has applied all that is committed.
+    /// The member answered a linearizable read, so it is in touch with a quorum and has applied all committed entries.
     Serving,
-    /// It answers, but not such a read.
+    /// The member answers, but cannot serve a linearizable read.
     Stalled,
-    /// It answers, but the alarm CORRUPT names it.
+    /// The member answers, but a CORRUPT alarm names it.
     Corrupt,
     Unreachable,
 }
@@ -93,12 +95,12 @@ impl Member {
         self.health == Health::Serving && !self.is_learner
     }
 
-    /// Its name, or else its ID as etcdctl prints it.
+    /// The member's name or, if it has none, its ID as etcdctl prints it.
     pub fn title(&self) -> String {
         if self.name.is_empty() { format!("{:x}", self.id) } else { self.name.clone() }
     }
 
-    /// What keeps it from being a healthy voter.
+    /// A message that says why the member is not a healthy voter, or `None` if it is one.
     pub fn trouble(&self) -> Option<String> {
         let what = match self.health {
             _ if self.name.is_empty() => "has been added, and has not started".to_owned(),
@@ -125,14 +127,15 @@ impl Report {
         self.members.iter().find(|member| member.name == node)
     }
 
-    /// Whether removing the member removes the corruption. etcd finds that by comparing hashes, so it is certain only
-    /// if most voters agree. A corrupt leader blames all the others.
+    /// Whether removing the member is certain to remove the corruption. etcd detects corruption by comparing hashes,
+    /// and a corrupt leader blames all the other members. So an alarm is trusted only if a majority of the voters is
+    /// not blamed.
     pub fn is_surely_corrupt(&self, member: &Member) -> bool {
         let voters = self.members.iter().filter(|member| !member.is_learner).count();
         self.corrupt.contains(&member.id) && !self.corrupt.contains(&0) && 2 * self.corrupt.len() < voters
     }
 
-    /// Disarms the alarm CORRUPT of a member that has been removed.
+    /// The write that disarms the CORRUPT alarm of a member that has been removed, if there is such an alarm.
     pub fn disarming(&self) -> Option<Write> {
         let is_gone = |id: &&u64| **id != 0 && self.members.iter().all(|member| member.id != **id);
         let id = self.corrupt.iter().find(is_gone)?;
@@ -147,7 +150,8 @@ impl Report {
         Some(Write::external(&MEMBER, PLACEHOLDER, EtcdChange::RemoveMember(self.placeholder?)))
     }
 
-    /// Every write that is safe only because of this report must require this.
+    /// A precondition that this report is still true. Every write that is safe only because of the report must require
+    /// it.
     pub fn confirmation(&self) -> Precondition {
         Precondition::external(Confirmation(json!(self)))
     }

@@ -1,4 +1,4 @@
-//! One gRPC connection to one member.
+//! A gRPC connection to one etcd member.
 
 use std::time::Duration;
 
@@ -21,51 +21,55 @@ use super::messages::{
     StatusResponse,
 };
 use crate::Component;
-use crate::tunnel::Trust;
+use crate::tunnel::TlsSettings;
 
 const PORT: u16 = 2379;
-/// A real reply has a few hundred bytes for each member. This is low, since one made of empty members takes 32 times its
-/// size once it is decoded.
+/// A real reply has a few hundred bytes for each member. The limit is low, because a reply that consists of empty
+/// members grows 32-fold when it is decoded.
 const MAX_REPLY_BYTES: usize = 64 << 10;
-const MAX_REFUSAL_BYTES: usize = 300;
+const MAX_ERROR_BYTES: usize = 300;
 
 pub(super) struct Session {
     sender: SendRequest<tonic::body::Body>,
     origin: Uri,
     time_limit: Duration,
-    _upkeep: (AbortOnDropHandle<hyper::Result<()>>, Forwarding),
+    /// The HTTP/2 task and the port-forward. Both stop when the session is dropped.
+    _tasks: (AbortOnDropHandle<hyper::Result<()>>, Forwarding),
 }
 
 impl Session {
     pub(super) async fn open(
-        server: &ApiClient,
-        trust: &Trust,
+        client: &ApiClient,
+        tls: &TlsSettings,
         node: &str,
         timeouts: Timeouts,
     ) -> Result<Self> {
         let pod = Component::Etcd.pod(node);
-        // A server that stands for several members picks its certificate by this name. A long Node name makes it invalid.
+        // A server that emulates several members picks its certificate by this name. With a long Node name, the Pod's
+        // name is not a valid server name.
         let name = ServerName::try_from(pod.name.clone()).or_else(|_| ServerName::try_from("localhost"))?;
-        let (stream, forwarding) = trust.connect(server, &pod, PORT, name, timeouts.dial).await?;
+        let (stream, forwarding) = tls.connect(client, &pod, PORT, name, timeouts.dial).await?;
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
             .initial_connection_window_size(MAX_REPLY_BYTES as u32)
             .handshake(TokioIo::new(stream))
             .await?;
-        let upkeep = (AbortOnDropHandle::new(tokio::spawn(connection)), forwarding);
+        let tasks = (AbortOnDropHandle::new(tokio::spawn(connection)), forwarding);
         let origin: Uri = format!("https://{}", pod.name).parse()?;
-        Ok(Self { sender, origin, time_limit: timeouts.call, _upkeep: upkeep })
+        Ok(Self { sender, origin, time_limit: timeouts.call, _tasks: tasks })
     }
 
     pub(super) async fn status(&self) -> Result<StatusResponse> {
         self.call(messages::STATUS, ()).await.map_err(describe)
     }
 
-    /// Succeeds if the member has caught up with a quorum. That takes a linearizable read, of a key that does not exist.
+    /// Succeeds if the member has caught up with a quorum. The check is a linearizable read of a key that does not
+    /// exist.
     pub(super) async fn check_quorum(&self) -> Result<()> {
         match self.call(messages::RANGE, RangeRequest { key: b"health".to_vec() }).await {
             // etcd checks the user's rights only after it has caught up.
             Err(status) if status.code() == Code::PermissionDenied => Ok(()),
-            // An imitation may keep no keys. In etcd this call takes a quorum too, but it writes to every member's disk.
+            // An emulator of etcd may have no key-value API. Listing alarms needs a quorum too, but it is only the
+            // fallback, because in real etcd it writes to every member's disk.
             Err(status) if status.code() == Code::Unimplemented => {
                 self.call(messages::ALARM, AlarmRequest::default()).await.map_err(describe)
             }
@@ -73,13 +77,13 @@ impl Session {
         }
     }
 
-    /// The list is the member's own, so it is current only after [`Self::check_quorum`].
+    /// Returns this member's local member list, which is known to be current only after [`Self::check_quorum`].
     pub(super) async fn members(&self) -> Result<Vec<Member>> {
         let reply: MemberListResponse = self.call(messages::MEMBER_LIST, ()).await.map_err(describe)?;
         Ok(reply.members)
     }
 
-    /// Only the leader takes this.
+    /// Only the leader accepts this call.
     pub(super) async fn move_leader(&self, id: u64) -> Result<()> {
         self.call(messages::MOVE_LEADER, MemberRequest { id }).await.map_err(describe)
     }
@@ -118,5 +122,5 @@ impl Session {
 
 fn describe(status: Status) -> anyhow::Error {
     let message = if status.message().is_empty() { status.code().description() } else { status.message() };
-    anyhow!("{}", &message[..message.floor_char_boundary(MAX_REFUSAL_BYTES)])
+    anyhow!("{}", &message[..message.floor_char_boundary(MAX_ERROR_BYTES)])
 }

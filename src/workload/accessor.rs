@@ -1,4 +1,4 @@
-//! What passes see of one cluster's connection, and what the log says of it.
+//! The state of one workload cluster's connection as reconciles see it, and the logging of changes to that state.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -9,28 +9,29 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::etcd::Monitor;
-use crate::metrics::Readings;
+use crate::metrics::ConnectionMetrics;
 use crate::{Cause, Node, Outage};
 
-pub(super) struct Link {
+/// Shared between a cluster's connection manager, which updates it, and the reconciles that read it.
+pub(super) struct ClusterAccessor {
     state: Mutex<State>,
-    pub readers: Arc<Subscribers>,
-    pub readings: Mutex<Readings>,
-    /// From when a control plane first asks.
+    pub subscribers: Arc<Subscribers>,
+    pub metrics: Mutex<ConnectionMetrics>,
+    /// The etcd monitor and its task. They are started when a control plane first asks about etcd.
     pub etcd: OnceLock<(Arc<Monitor>, AbortOnDropHandle<()>)>,
     /// Since when the control plane's Pods cannot be watched.
     pub pods_lost_at: Mutex<Option<Timestamp>>,
 }
 
 struct State {
-    /// With the time since when its Nodes have been watched.
+    /// The cluster's cache and the time since when its Nodes have been watched, or the reason why it cannot be read.
     access: Result<(Cache, Timestamp), Outage>,
     logged: Logged,
     /// The Cluster is being deleted, so it is expected to stop answering.
-    is_leaving: bool,
+    is_deleting: bool,
 }
 
-/// The log's last word on the connection.
+/// The state of the connection that was last logged.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Logged {
     Nothing,
@@ -38,33 +39,34 @@ enum Logged {
     Down,
 }
 
-impl Link {
+impl ClusterAccessor {
     pub(super) fn new() -> Self {
         Self {
             state: Mutex::new(State {
                 access: Err(connecting()),
                 logged: Logged::Nothing,
-                is_leaving: false,
+                is_deleting: false,
             }),
-            readers: Arc::default(),
-            readings: Mutex::default(),
+            subscribers: Arc::default(),
+            metrics: Mutex::default(),
             etcd: OnceLock::new(),
             pods_lost_at: Mutex::default(),
         }
     }
 
-    /// The cluster's cache, and since when it has been current. The Node watch is asked too, because it knows of a
-    /// gap before the prober does.
+    /// The cluster's cache, and since when it has been current. This also checks the Node watch, because the watch
+    /// detects a gap before the prober does.
     pub(super) fn access(&self) -> Result<(Cache, Timestamp), Outage> {
         let (cache, since) = self.state.lock().access.clone()?;
         if cache.synced_since(&Node::KIND) == Some(since) { Ok((cache, since)) } else { Err(interruption()) }
     }
 
-    pub(super) fn set_leaving(&self, is_leaving: bool) {
-        self.state.lock().is_leaving = is_leaving;
+    pub(super) fn set_deleting(&self, is_deleting: bool) {
+        self.state.lock().is_deleting = is_deleting;
     }
 
-    pub(super) fn go_up(&self, cache: &Cache, since: Timestamp) {
+    /// Records that the Nodes have been watched since `since`, and notifies the subscribers if that is a change.
+    pub(super) fn set_connected(&self, cache: &Cache, since: Timestamp) {
         let mut state = self.state.lock();
         if state.access.as_ref().is_ok_and(|(_, known)| *known == since) {
             return;
@@ -76,33 +78,35 @@ impl Link {
         }
         state.access = Ok((cache.clone(), since));
         drop(state);
-        self.readers.notify_all();
+        self.subscribers.notify_all();
     }
 
-    /// Readers learn of it at once, and the log when it has lasted for `patience`. Returns how long it has lasted.
-    pub(super) fn go_down(&self, mut outage: Outage, patience: Duration) -> Duration {
+    /// Records an outage. Subscribers are notified at once, but the outage is logged only when it has lasted for
+    /// `log_after`. Returns how long it has lasted.
+    pub(super) fn set_disconnected(&self, mut outage: Outage, log_after: Duration) -> Duration {
         let mut state = self.state.lock();
-        let is_news = match &state.access {
+        let has_changed = match &state.access {
             Ok(_) => {
                 tracing::debug!(cause = outage.message, "interrupted");
                 true
             }
             Err(known) => {
                 outage.since = known.since;
-                // A dead cluster fails in varying words. Repeating them all would rewrite every status each time.
+                // The errors from an unreachable cluster vary in wording. Reporting each variant would rewrite every
+                // status after every probe.
                 let is_reworded = matches!(known.cause, Cause::Unreachable | Cause::Refusing)
                     && headline(known) == headline(&outage);
                 *known != outage && !(is_reworded && state.logged == Logged::Down)
             }
         };
         let lasted = Timestamp::now().duration_since(outage.since).try_into().unwrap_or_default();
-        if lasted >= patience {
+        if lasted >= log_after {
             state.log(&outage);
         }
-        if is_news {
+        if has_changed {
             state.access = Err(outage);
             drop(state);
-            self.readers.notify_all();
+            self.subscribers.notify_all();
         }
         lasted
     }
@@ -115,14 +119,14 @@ impl State {
             (Logged::Down, _) | (_, Cause::Connecting) | (Logged::Nothing, Cause::NoKubeconfig) => return,
             // Every new cluster starts out like this.
             (Logged::Nothing, _) => tracing::info!(cause, "cannot connect"),
-            (Logged::Up, _) if self.is_leaving => tracing::info!(cause, "disconnected"),
+            (Logged::Up, _) if self.is_deleting => tracing::info!(cause, "disconnected"),
             (Logged::Up, _) => tracing::warn!(cause, "disconnected"),
         }
         self.logged = Logged::Down;
     }
 }
 
-/// Our own words, without the error that they introduce.
+/// The fixed first part of an outage's message, without the underlying error that follows the colon.
 fn headline(outage: &Outage) -> &str {
     outage.message.split_once(": ").map_or(&outage.message, |(headline, _)| headline)
 }
@@ -135,7 +139,8 @@ pub(super) fn connecting() -> Outage {
     outage(Cause::Connecting, "Connecting to the cluster")
 }
 
-/// A broken watch does not show that the cluster is down, and some planners act on that. The next request tells.
+/// The outage for a broken Node watch. Its cause is `Connecting`, because some planners act on an unreachable cluster,
+/// and only the next request shows whether the cluster is unreachable.
 pub(super) fn interruption() -> Outage {
     outage(Cause::Connecting, "The watch of the cluster's Nodes was interrupted")
 }
@@ -146,15 +151,15 @@ mod tests {
 
     #[test]
     fn an_outage_keeps_its_start_and_its_words_until_it_becomes_another_kind() {
-        let link = Link::new();
-        let start = link.access().err().unwrap().since;
+        let accessor = ClusterAccessor::new();
+        let start = accessor.access().err().unwrap().since;
         for (reported, kept) in [
             ("No answer: refused", "No answer: refused"),
             ("No answer: timed out", "No answer: refused"),
             ("No access: Unauthorized", "No access: Unauthorized"),
         ] {
-            link.go_down(outage(Cause::Unreachable, reported), Duration::ZERO);
-            let known = link.access().err().unwrap();
+            accessor.set_disconnected(outage(Cause::Unreachable, reported), Duration::ZERO);
+            let known = accessor.access().err().unwrap();
             assert_eq!((known.message.as_str(), known.since), (kept, start));
         }
     }
