@@ -1,4 +1,4 @@
-//! What the planners' tests share.
+//! Helpers that the planners' unit tests share.
 
 use capstan_api::conditions::{
     ConditionState, ConditionStatus, LegacyCondition, LegacyConditions, ObservedAt, Severity,
@@ -13,6 +13,7 @@ pub fn decode<T: DeserializeOwned>(object: Value) -> T {
     serde_json::from_value(object).unwrap()
 }
 
+/// A copy of the object with a JSON merge patch applied.
 #[track_caller]
 pub fn patched<T: Serialize + DeserializeOwned>(object: &T, patch: &Value) -> T {
     let mut object = json!(object);
@@ -20,9 +21,12 @@ pub fn patched<T: Serialize + DeserializeOwned>(object: &T, patch: &Value) -> T 
     decode(object)
 }
 
-/// A JSON merge patch.
+/// Applies a JSON merge patch.
 pub fn merge(target: &mut Value, patch: &Value) {
-    let Value::Object(fields) = patch else { return *target = patch.clone() };
+    let Value::Object(fields) = patch else {
+        *target = patch.clone();
+        return;
+    };
     if !target.is_object() {
         *target = json!({});
     }
@@ -34,7 +38,7 @@ pub fn merge(target: &mut Value, patch: &Value) {
     }
 }
 
-/// An old condition list as text, in order of type: `Type` if True, `Type?Reason` if Unknown, and
+/// Legacy (v1beta1) conditions as text, in order of type: `Type` if True, `Type?Reason` if Unknown, and
 /// `Type:Reason/Severity` if False.
 pub fn old_list(conditions: &LegacyConditions) -> String {
     let describe = |found: &LegacyCondition| match (found.status, &found.reason, &found.severity) {
@@ -43,27 +47,27 @@ pub fn old_list(conditions: &LegacyConditions) -> String {
         (ConditionStatus::False, Some(reason), Some(severity)) => {
             format!("{}:{reason}/{severity}", found.r#type)
         }
-        _ => panic!("{found:?} is not in the old shape"),
+        _ => panic!("{found:?} is not a valid legacy condition"),
     };
     let mut all: Vec<String> = conditions.0.iter().map(describe).collect();
     all.sort();
     all.join(" ")
 }
 
-/// Adds a False condition, as another manager may have left it.
+/// Adds a False legacy condition, such as Cluster API's manager may have left before a take-over.
 pub fn inherit(conditions: &mut LegacyConditions, r#type: &str, reason: &str) {
     let observed_at = ObservedAt { generation: None, now: Default::default() };
     conditions.set(r#type, ConditionState::no(reason), Severity::Info, observed_at);
 }
 
-/// The patch that makes a Cluster one that was inherited, has been checked, and is held.
+/// A patch that puts a Cluster under the take-over hold, with the take-over check already run.
 pub fn held() -> Value {
     let time = "2026-01-01T00:00:00Z";
     let condition = json!({"type": "TakeOverHeld", "status": "True", "reason": "R", "message": "", "lastTransitionTime": time});
     json!({"status": {"phase": "Provisioned", "conditions": [condition]}})
 }
 
-/// One thing that carrying out a plan does.
+/// A precondition or a write of a plan.
 #[derive(Clone, Copy)]
 pub enum Step<'a> {
     Check(&'a Precondition),

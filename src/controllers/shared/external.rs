@@ -1,4 +1,7 @@
-//! What a controller does with the provider's objects that its own object refers to.
+//! Reads, adopts and deletes external objects, and mirrors their status. An external object is a provider's object that
+//! a Cluster, a Machine or a MachinePool refers to, such as an AWSMachine.
+//!
+//! "Legacy" means the v1beta1 form of the status, which is kept in `status.deprecated.v1beta1`.
 
 use std::cmp::Reverse;
 
@@ -13,9 +16,10 @@ use capstan_runtime::{Plan, Precondition, View, Wait, Write};
 
 use crate::shared::ClusterApiView;
 
-const CLAIMED: &str = "OwnedByAnother";
+/// The reason for which an object that belongs to someone else is unusable.
+const OWNED_BY_ANOTHER: &str = "OwnedByAnother";
 
-/// A provider's kind at the version that a reference names.
+/// Looks up a provider's kind at the API version that a reference names.
 pub async fn kind_at(
     view: &View,
     api_version: &str,
@@ -27,53 +31,56 @@ pub async fn kind_at(
     Ok(ProviderKind::resolve_at(group, version, kind, definitions.iter().map(AsRef::as_ref)))
 }
 
-/// Reads an object that has one user. If it belongs to another Cluster, Machine or MachinePool, it is neither used
-/// nor deleted: a mistyped reference must not cost someone else their machines.
+/// Reads an external object that only `referrer` may use. If the object belongs to another Cluster, Machine or
+/// MachinePool, it is reported as unusable, and so is neither used nor deleted. A mistyped reference must not destroy
+/// someone else's machines.
 pub async fn exclusive<K: Resource, R: Role>(
     view: &View,
-    user: &K,
+    referrer: &K,
     reference: Option<&ObjectRef>,
 ) -> Result<Option<ExternalLookup<R>>, Wait> {
     let Some(reference) = reference else { return Ok(None) };
-    exclusive_one(view, user, reference).await.map(Some)
+    exclusive_one(view, referrer, reference).await.map(Some)
 }
 
-/// [`exclusive`] for a reference that is required.
+/// Like [`exclusive`], for a required reference.
 pub async fn exclusive_one<K: Resource, R: Role>(
     view: &View,
-    user: &K,
+    referrer: &K,
     reference: &ObjectRef,
 ) -> Result<ExternalLookup<R>, Wait> {
-    let referent = view.external::<R>(&user.meta().key().namespace, reference).await?;
-    let Some(provided) = referent.found() else { return Ok(referent) };
-    let owners = provided.metadata.owners();
-    if owners.iter().any(|owner| Owner::of(user).is_named_by(owner)) {
-        return Ok(referent);
+    let lookup = view.external::<R>(&referrer.meta().key().namespace, reference).await?;
+    let Some(object) = lookup.found() else { return Ok(lookup) };
+    let owners = object.metadata.owners();
+    if owners.iter().any(|owner| Owner::of(referrer).is_named_by(owner)) {
+        return Ok(lookup);
     }
     for owner in owners {
-        if has_claim(view, user, owner, reference).await? {
-            let message = format!("{} belongs to {} {}", provided.title(), owner.kind, owner.name);
-            return Ok(ExternalLookup::Unusable(Unusable { reason: CLAIMED, message }));
+        if is_used_by(view, referrer, owner, reference).await? {
+            let message = format!("{} belongs to {} {}", object.title(), owner.kind, owner.name);
+            return Ok(ExternalLookup::Unusable(Unusable { reason: OWNED_BY_ANOTHER, message }));
         }
     }
-    Ok(referent)
+    Ok(lookup)
 }
 
-async fn has_claim<K: Resource>(
+/// Whether `owner`, which is an owner of the external object, uses that object itself. The controller of `referrer`
+/// does not count, because it may have created the object for `referrer`.
+async fn is_used_by<K: Resource>(
     view: &View,
-    user: &K,
+    referrer: &K,
     owner: &OwnerReference,
     reference: &ObjectRef,
 ) -> Result<bool, Wait> {
     if Cluster::KIND.is_kind_of(owner) && K::KIND != Cluster::KIND {
-        // A Cluster may own anything, so that it is cleaned up. It uses only what it refers to.
-        let cluster = view.cluster(&user.meta().key().sibling(&owner.name)).await?;
+        // A Cluster may own any object just to have it garbage-collected. It uses only the objects that it refers to.
+        let cluster = view.cluster(&referrer.meta().key().sibling(&owner.name)).await?;
         return Ok(cluster.is_some_and(|cluster| {
             [&cluster.spec.infrastructure_ref, &cluster.spec.control_plane_ref]
                 .contains(&&Some(reference.clone()))
         }));
     }
-    let is_parent = user
+    let is_parent = referrer
         .meta()
         .controller()
         .is_some_and(|parent| (&parent.kind, &parent.name) == (&owner.kind, &owner.name));
@@ -81,38 +88,38 @@ async fn has_claim<K: Resource>(
         && [Cluster::KIND, Machine::KIND, MachinePool::KIND].iter().any(|kind| kind.is_kind_of(owner)))
 }
 
-/// Gives the object its cluster's label, and whatever owners `own` sets.
+/// Gives the object its cluster's label, and the owners that `set_owners` sets.
 pub fn adopt<R>(
-    provided: &ExternalObject<R>,
+    object: &ExternalObject<R>,
     cluster: &str,
-    own: impl FnOnce(&mut ObjectMeta),
+    set_owners: impl FnOnce(&mut ObjectMeta),
 ) -> Option<Write> {
-    let mut wanted = provided.metadata.clone();
-    wanted.set_label(label::CLUSTER_NAME, cluster);
-    own(&mut wanted);
-    Write::edit_metadata(&provided.kind, &provided.metadata, &wanted)
+    let mut desired = object.metadata.clone();
+    desired.set_label(label::CLUSTER_NAME, cluster);
+    set_owners(&mut desired);
+    Write::edit_metadata(&object.kind, &object.metadata, &desired)
 }
 
-/// Makes `user` the controller of a part, or a plain owner if another has control.
-pub fn own<K: Resource>(user: &K, part: &mut ObjectMeta) {
-    let owner = Owner::of(user);
-    let may_control = part.controller().is_none_or(|current| owner.is_named_by(current));
-    if may_control { owner.controlling() } else { owner }.add_to(part);
+/// Makes `referrer` the controller of an external object, or a plain owner if the object has another controller.
+pub fn own<K: Resource>(referrer: &K, object: &mut ObjectMeta) {
+    let owner = Owner::of(referrer);
+    let may_control = object.controller().is_none_or(|current| owner.is_named_by(current));
+    if may_control { owner.controlling() } else { owner }.add_to(object);
 }
 
-/// The provider's own condition of this type. For a provider that reports none, `came_up` stands in: whether the
-/// object has ever been provisioned.
-pub fn mirror<R>(referent: &ExternalLookup<R>, r#type: &str, came_up: bool) -> ConditionState {
-    match referent {
-        ExternalLookup::Found(provided) => match provided.condition(r#type) {
-            Some(verdict) if verdict.is_true() || !verdict.message.is_empty() => verdict,
-            Some(verdict) => verdict.with_message(failure_of(provided).unwrap_or_default()),
-            None if came_up => ConditionState::yes(r#type),
+/// The external object's own condition of this type. If its provider reports no such condition, the state follows
+/// `was_provisioned`, which says whether the object has ever been provisioned.
+pub fn mirror<R>(lookup: &ExternalLookup<R>, r#type: &str, was_provisioned: bool) -> ConditionState {
+    match lookup {
+        ExternalLookup::Found(object) => match object.condition(r#type) {
+            Some(state) if state.is_true() || !state.message.is_empty() => state,
+            Some(state) => state.with_message(describe_failure(object).unwrap_or_default()),
+            None if was_provisioned => ConditionState::yes(r#type),
             None => ConditionState::no(format!("Not{type}")).with_message(
-                failure_of(provided).unwrap_or_else(|| format!("Waiting for {}", provided.title())),
+                describe_failure(object).unwrap_or_else(|| format!("Waiting for {}", object.title())),
             ),
         },
-        ExternalLookup::Absent(kind, key) if came_up => ConditionState::no("ObjectDeleted")
+        ExternalLookup::Absent(kind, key) if was_provisioned => ConditionState::no("ObjectDeleted")
             .with_message(format!("{} {} has been deleted", kind.name, key.name)),
         ExternalLookup::Absent(kind, key) => ConditionState::no("ObjectDoesNotExist")
             .with_message(format!("{} {} does not exist", kind.name, key.name)),
@@ -122,42 +129,42 @@ pub fn mirror<R>(referent: &ExternalLookup<R>, r#type: &str, came_up: bool) -> C
     }
 }
 
-/// Some providers give their cause only as a failure.
-fn failure_of<R>(provided: &ExternalObject<R>) -> Option<String> {
-    let ConditionState { reason, message, .. } = provided.failure.as_ref()?;
-    Some(format!("{} has failed: {}", provided.title(), if message.is_empty() { reason } else { message }))
+/// Some providers explain a problem only in `failureReason` and `failureMessage`, and not in a condition.
+fn describe_failure<R>(object: &ExternalObject<R>) -> Option<String> {
+    let ConditionState { reason, message, .. } = object.failure.as_ref()?;
+    Some(format!("{} has failed: {}", object.title(), if message.is_empty() { reason } else { message }))
 }
 
-/// [`mirror`] for the old condition list, which follows the provider's old Ready condition.
+/// Like [`mirror`], for the legacy conditions. The result follows the provider's legacy Ready condition.
 pub fn legacy_mirror<R>(
-    referent: &ExternalLookup<R>,
-    came_up: bool,
+    lookup: &ExternalLookup<R>,
+    was_provisioned: bool,
     waiting_reason: &str,
 ) -> (ConditionState, Severity) {
-    if let Some(reported) = referent.found().and_then(|found| found.legacy_condition(condition::READY)) {
+    if let Some(reported) = lookup.found().and_then(|found| found.legacy_condition(condition::READY)) {
         return reported;
     }
-    let current = mirror(referent, condition::READY, came_up);
-    match referent {
+    let current = mirror(lookup, condition::READY, was_provisioned);
+    match lookup {
         ExternalLookup::Unusable(_) => (current, Severity::Info),
-        ExternalLookup::Absent(..) if came_up => {
+        ExternalLookup::Absent(..) if was_provisioned => {
             (ConditionState::no("Deleted").with_message(current.message), Severity::Warning)
         }
         ExternalLookup::Found(found) if found.metadata.is_deleting() => {
             (ConditionState::no(condition::DELETING), Severity::Info)
         }
-        // A provider that keeps no old Ready condition may still report the new one.
-        _ if came_up => (current, Severity::Warning),
+        // A provider that has no legacy Ready condition may still report the v1beta2 one.
+        _ if was_provisioned => (current, Severity::Warning),
         _ => (ConditionState::no(waiting_reason).with_message(current.message), Severity::Info),
     }
 }
 
-/// BootstrapConfigReady, and its counterpart in the old list.
+/// Returns the BootstrapConfigReady condition, and then its legacy counterpart with the severity.
 pub fn bootstrap_ready<R>(
     config: Option<&ExternalLookup<R>>,
     has_data: bool,
 ) -> (ConditionState, (ConditionState, Severity)) {
-    let verdict = match config {
+    let state = match config {
         Some(config) => {
             let legacy = legacy_mirror(config, has_data, "WaitingForDataSecret");
             return (mirror(config, condition::READY, has_data), legacy);
@@ -166,45 +173,71 @@ pub fn bootstrap_ready<R>(
         None => ConditionState::no("NotReady")
             .with_message("spec.bootstrap has neither configRef nor dataSecretName"),
     };
-    (verdict.clone(), (verdict, Severity::Error))
+    (state.clone(), (state, Severity::Error))
 }
 
-/// The old Ready condition repeats the first of its worst parts.
+/// The legacy Ready condition, which repeats the worst of the conditions that it summarizes. False is worse than
+/// Unknown, then the severity decides, and then the order.
 pub fn legacy_summary(
-    parts: impl IntoIterator<Item = (ConditionState, Severity)>,
+    conditions: impl IntoIterator<Item = (ConditionState, Severity)>,
 ) -> (ConditionState, Severity) {
-    let troubled = parts.into_iter().filter(|(part, _)| !part.is_true());
+    let not_true = conditions.into_iter().filter(|(state, _)| !state.is_true());
     let worst =
-        troubled.min_by_key(|(part, severity)| (part.status != ConditionStatus::False, Reverse(*severity)));
+        not_true.min_by_key(|(state, severity)| (state.status != ConditionStatus::False, Reverse(*severity)));
     worst.unwrap_or((ConditionState::yes(condition::READY), Severity::Info))
 }
 
-/// Passes on the failure that either object reports. Capstan does not act on it, but the cluster autoscaler deletes a
-/// Machine that has one. So it is taken back once both objects are seen to report none.
+/// What an external object has in `failureReason` and `failureMessage`.
+#[derive(Default)]
+struct Failure {
+    reason: Option<String>,
+    message: Option<String>,
+}
+
+enum FailureReport {
+    Failed(Failure),
+    /// The object reports no failure, or there is no reference to an object.
+    NotFailed,
+    /// The object is missing or unusable.
+    Unknown,
+}
+
+impl FailureReport {
+    fn of<R>(lookup: Option<&ExternalLookup<R>>) -> Self {
+        let Some(lookup) = lookup else { return Self::NotFailed };
+        let Some(object) = lookup.found() else { return Self::Unknown };
+        let [reason, message] = [&object.failure_reason, &object.failure_message]
+            .map(|text| text.as_ref().filter(|text| !text.is_empty()));
+        if reason.is_none() && message.is_none() {
+            return Self::NotFailed;
+        }
+        // `with_message` limits the length.
+        let message = message
+            .map(|text| ConditionState::no("").with_message(format!("{}: {text}", object.title())).message);
+        Self::Failed(Failure { reason: reason.cloned(), message })
+    }
+}
+
+/// Copies the failure that either object reports into the legacy status. If both report one, `second`'s is used.
+///
+/// Capstan does not act on a failure, but the cluster autoscaler deletes a Machine that has one. So the failure is
+/// cleared once both objects are seen to report none.
 pub fn copy_failure<A, B>(
     first: Option<&ExternalLookup<A>>,
     second: Option<&ExternalLookup<B>>,
     legacy: &mut LegacyStatus,
 ) {
-    /// `None` if it cannot be told.
-    fn failure<R>(referent: Option<&ExternalLookup<R>>) -> Option<(Option<String>, Option<String>)> {
-        let Some(referent) = referent else { return Some((None, None)) };
-        let provided = referent.found()?;
-        let [reason, message] = [&provided.failure_reason, &provided.failure_message]
-            .map(|text| text.as_ref().filter(|text| !text.is_empty()));
-        let message = message
-            .map(|text| ConditionState::no("").with_message(format!("{}: {text}", provided.title())).message);
-        Some((reason.cloned(), message))
-    }
-    let reports = [failure(second), failure(first)];
-    let are_both_seen = reports.iter().all(Option::is_some);
-    let reported = reports.into_iter().flatten().find(|report| *report != (None, None));
-    if reported.is_some() || are_both_seen {
-        (legacy.failure_reason, legacy.failure_message) = reported.unwrap_or_default();
-    }
+    let failure = match (FailureReport::of(first), FailureReport::of(second)) {
+        (_, FailureReport::Failed(failure)) | (FailureReport::Failed(failure), _) => failure,
+        (FailureReport::NotFailed, FailureReport::NotFailed) => Failure::default(),
+        (FailureReport::Unknown, _) | (_, FailureReport::Unknown) => return,
+    };
+    legacy.failure_reason = failure.reason;
+    legacy.failure_message = failure.message;
 }
 
-/// For infrastructure that has come up, and whose owner is not being deleted. To old clients its loss is a failure.
+/// Reports a missing infrastructure object as a failure, which is what v1beta1 clients expect. Call this only if the
+/// infrastructure has been provisioned and its owner is not being deleted.
 pub fn report_loss<R>(infrastructure: Option<&ExternalLookup<R>>, legacy: &mut LegacyStatus) {
     if let Some(lost @ ExternalLookup::Absent(..)) = infrastructure {
         legacy.failure_reason.get_or_insert_with(|| "InvalidConfiguration".to_owned());
@@ -212,21 +245,24 @@ pub fn report_loss<R>(infrastructure: Option<&ExternalLookup<R>>, legacy: &mut L
     }
 }
 
-/// Deletes the object. Until it is gone, returns what the wait is for.
-pub fn remove<K: Clone, R>(plan: &mut Plan<K>, referent: Option<&ExternalLookup<R>>) -> Option<String> {
-    match referent? {
-        ExternalLookup::Found(provided) => {
-            plan.write(Write::delete(&provided.kind, &provided.metadata));
-            Some(format!("Waiting for {} to be deleted", provided.title()))
+/// Deletes the external object, unless it belongs to someone else. Until the object is gone, this returns a message
+/// that says why the caller has to wait.
+pub fn remove<K: Clone, R>(plan: &mut Plan<K>, lookup: Option<&ExternalLookup<R>>) -> Option<String> {
+    match lookup? {
+        ExternalLookup::Found(object) => {
+            plan.write(Write::delete(&object.kind, &object.metadata));
+            Some(format!("Waiting for {} to be deleted", object.title()))
         }
-        ExternalLookup::Absent(..) | ExternalLookup::Unusable(Unusable { reason: CLAIMED, .. }) => None,
+        ExternalLookup::Absent(..) | ExternalLookup::Unusable(Unusable { reason: OWNED_BY_ANOTHER, .. }) => {
+            None
+        }
         ExternalLookup::Unusable(unusable) => Some(unusable.message.clone()),
     }
 }
 
-/// Has the API server confirm that an object which the cache lacks does not exist.
-pub fn confirm_gone<R>(referent: Option<&ExternalLookup<R>>) -> Option<Precondition> {
-    match referent? {
+/// If the cache lacks the object, returns a precondition that has the API server confirm that it does not exist.
+pub fn confirm_gone<R>(lookup: Option<&ExternalLookup<R>>) -> Option<Precondition> {
+    match lookup? {
         ExternalLookup::Absent(kind, key) => Some(Precondition::absent(kind, key.clone())),
         _ => None,
     }

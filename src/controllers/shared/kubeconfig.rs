@@ -1,4 +1,4 @@
-//! The Secret with a workload cluster's administrator kubeconfig.
+//! Creates and renews the Secret that has a workload cluster's administrator kubeconfig.
 
 use anyhow::Context;
 use capstan_api::names::{label, secret};
@@ -8,17 +8,17 @@ use capstan_runtime::{Plan, Write};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 
-/// `signer` is the Secret of the cluster's CA. `None` while the Cluster has no endpoint.
+/// Builds a new kubeconfig Secret. Returns `None` while the Cluster has no control plane endpoint.
 pub fn secret(
     cluster: &Cluster,
-    signer: &Secret,
+    ca_secret: &Secret,
     algorithm: Algorithm,
     owner: &Owner,
     now: Timestamp,
 ) -> anyhow::Result<Option<Secret>> {
     let Some(address) = cluster.spec.control_plane_endpoint.address() else { return Ok(None) };
     let name = cluster.metadata.name();
-    let authority = Authority::load(&Purpose::ClusterCa.read(signer)?)?;
+    let authority = Authority::load(&Purpose::ClusterCa.read(ca_secret)?)?;
     let kubeconfig = pki::admin_kubeconfig(name, &format!("https://{address}"), &authority, algorithm, now)?;
     let mut metadata = ObjectMeta {
         name: Some(secret::kubeconfig(name)),
@@ -35,7 +35,7 @@ pub fn secret(
     }))
 }
 
-/// Whether it is a kubeconfig that a manager made, and that the Cluster owns.
+/// Whether the Secret is a kubeconfig that Capstan or Cluster API generated, and the Cluster is its only owner.
 pub fn is_made_for(cluster: &Cluster, live: &Secret) -> bool {
     let (metadata, owner) = (&live.metadata, Owner::of(cluster));
     metadata.name() == secret::kubeconfig(cluster.metadata.name())
@@ -48,11 +48,13 @@ fn contents(live: &Secret) -> Option<&[u8]> {
     Some(&live.data.as_ref()?.get(secret::VALUE)?.0)
 }
 
+/// The validity period of the kubeconfig's client certificate, if that can be read.
 pub fn validity(live: &Secret) -> Option<Validity> {
     pki::kubeconfig_validity(contents(live)?)
 }
 
-/// When its client certificate runs out, if half of its life is over. Until then, the plan is woken for that moment.
+/// Returns the expiry of the client certificate, if half of its validity period has passed. Before that, this returns
+/// `None` and requeues the plan for the halfway point.
 pub fn past_half_life<K: Clone>(live: &Secret, now: Timestamp, plan: &mut Plan<K>) -> Option<Timestamp> {
     let validity = validity(live)?;
     if now < validity.half_life() {
@@ -62,11 +64,12 @@ pub fn past_half_life<K: Clone>(live: &Secret, now: Timestamp, plan: &mut Plan<K
     Some(validity.not_after)
 }
 
-/// Renews it at half-life. Its server stays, since that may have been edited to an address that the manager can reach.
+/// Renews the kubeconfig once half of its validity period has passed. The server address is kept, because a user may
+/// have changed it to one that the manager can reach.
 pub fn renew<K: Clone>(
     live: &Secret,
     cluster: &Cluster,
-    signer: &Secret,
+    ca_secret: &Secret,
     algorithm: Algorithm,
     now: Timestamp,
     plan: &mut Plan<K>,
@@ -75,12 +78,12 @@ pub fn renew<K: Clone>(
         return Ok(());
     }
     let server =
-        contents(live).and_then(pki::kubeconfig_server).context("the one to renew names no server")?;
-    let authority = Authority::load(&Purpose::ClusterCa.read(signer)?)?;
-    let fresh = pki::admin_kubeconfig(cluster.metadata.name(), &server, &authority, algorithm, now)?;
-    let mut wanted = live.clone();
-    wanted.data.get_or_insert_default().insert(secret::VALUE.to_owned(), ByteString(fresh.into_bytes()));
-    plan.write(Write::edit(live, &wanted));
+        contents(live).and_then(pki::kubeconfig_server).context("the kubeconfig to renew names no server")?;
+    let authority = Authority::load(&Purpose::ClusterCa.read(ca_secret)?)?;
+    let renewed = pki::admin_kubeconfig(cluster.metadata.name(), &server, &authority, algorithm, now)?;
+    let mut desired = live.clone();
+    desired.data.get_or_insert_default().insert(secret::VALUE.to_owned(), ByteString(renewed.into_bytes()));
+    plan.write(Write::edit(live, &desired));
     plan.normal_event("KubeconfigRenewed", format!("Renewed {} {}", Secret::KIND.name, live.metadata.name()));
     Ok(())
 }

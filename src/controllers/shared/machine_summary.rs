@@ -6,16 +6,18 @@ use capstan_api::conditions::{ConditionState, Reasons, name_some};
 use capstan_api::names::{annotation, condition, label};
 use capstan_api::{Gate, Machine, MachineSetSpec, MetaExt, Polarity, VersionCount, WorkerCounts};
 
-/// The message with which a health check hands a Machine to its owner.
+/// The message of the OwnerRemediated condition with which a health check asks a Machine's owner to replace it. It is
+/// stored on Machines and compared, so it must not change.
 pub const REMEDIATION_REQUESTED: &str = "Waiting for its owner to replace it";
 
-/// How many have the condition True. A Machine is not ready, available or up to date from the moment that it is
-/// deleted, even if its own status has not caught up.
+/// How many of the Machines have the condition True, according to [`condition_state`].
 pub fn count(machines: &[&Machine], r#type: &str) -> i32 {
     let counted = machines.iter().filter(|machine| verdict(machine, r#type).is_true());
     counted.count().try_into().unwrap_or(i32::MAX)
 }
 
+/// The state of one of a Machine's conditions. A Machine is not ready, available or up to date from the moment that its
+/// deletion starts, even if its own status does not say so yet.
 pub fn verdict(machine: &Machine, r#type: &str) -> ConditionState {
     let reported = machine.status.conditions.state(r#type);
     if machine.metadata.is_deleting() && reported.is_true() {
@@ -42,16 +44,16 @@ pub fn worker_counts(machines: &[&Machine], spec: &MachineSetSpec) -> WorkerCoun
     }
 }
 
-/// One condition over all the Machines.
+/// Aggregates one condition over all the Machines.
 pub fn all(machines: &[&Machine], r#type: &str, reasons: Reasons) -> ConditionState {
     if machines.is_empty() {
         return ConditionState::yes("NoReplicas");
     }
-    let verdicts = machines.iter().map(|machine| (machine.metadata.name(), verdict(machine, r#type)));
-    ConditionState::all_objects(reasons, "Machine", verdicts)
+    let states = machines.iter().map(|machine| (machine.metadata.name(), verdict(machine, r#type)));
+    ConditionState::all_objects(reasons, "Machine", states)
 }
 
-/// A health check has asked for it to be replaced, and its user has not said otherwise since.
+/// Whether a health check has asked for the Machine to be replaced, and no user has exempted the Machine since.
 pub fn needs_remediation(machine: &Machine) -> bool {
     let is_false = |r#type: &str| machine.status.conditions.is_false(r#type);
     is_false(condition::HEALTH_CHECK_SUCCEEDED)
@@ -59,28 +61,32 @@ pub fn needs_remediation(machine: &Machine) -> bool {
         && !is_exempt(machine)
 }
 
-/// Health checks leave it alone.
+/// Whether an annotation tells health checks to leave the Machine alone.
 pub fn is_exempt(machine: &Machine) -> bool {
     [annotation::SKIP_REMEDIATION, annotation::PAUSED]
         .iter()
         .any(|key| machine.metadata.annotation(key).is_some())
 }
 
-/// Why the owner of a condemned Machine has not replaced it, or how far it has got, if it has said so.
-fn owners_answer(machine: &Machine) -> Option<ConditionState> {
-    // An owner may keep the reason and change only the message. The second is what upstream's health check leaves.
+/// The OwnerRemediated condition of an unhealthy Machine, if the owner has written its progress, or its reason to wait,
+/// into that condition. `None` while the condition is still the health check's request, or the Machine is being
+/// deleted.
+fn owner_response(machine: &Machine) -> Option<ConditionState> {
+    // An owner may keep the reason and change only the message, so messages are compared. The second message is the one
+    // that Cluster API's health check writes.
     const REQUESTS: [&str; 2] = [REMEDIATION_REQUESTED, "Waiting for remediation"];
-    let said = machine.status.conditions.state(condition::OWNER_REMEDIATED);
-    let is_request = REQUESTS.contains(&said.message.as_str())
-        || (said.message.is_empty() && said.reason == "WaitingForRemediation");
-    (!is_request && !machine.metadata.is_deleting()).then_some(said)
+    let state = machine.status.conditions.state(condition::OWNER_REMEDIATED);
+    let is_request = REQUESTS.contains(&state.message.as_str())
+        || (state.message.is_empty() && state.reason == "WaitingForRemediation");
+    (!is_request && !machine.metadata.is_deleting()).then_some(state)
 }
 
+/// The Remediating condition of the Machines' owner.
 pub fn remediating(machines: &[&Machine]) -> ConditionState {
     let (mut unanswered, mut answered) = (Vec::new(), Vec::new());
     for machine in machines.iter().filter(|machine| needs_remediation(machine)) {
-        match owners_answer(machine) {
-            Some(answer) => answered.push((machine.metadata.name(), answer)),
+        match owner_response(machine) {
+            Some(response) => answered.push((machine.metadata.name(), response)),
             None => unanswered.push(machine.metadata.name()),
         }
     }
@@ -104,7 +110,7 @@ pub fn running_version(machine: &Machine) -> Option<VersionCount> {
     Some(VersionCount { version, replicas: Some(1) })
 }
 
-/// Adds up the counts of each version. The oldest comes first.
+/// Adds up the counts of each version. The oldest version comes first.
 pub fn sum_versions(counts: impl IntoIterator<Item = VersionCount>) -> Vec<VersionCount> {
     const MAX_VERSIONS: usize = 32;
     let mut sums: BTreeMap<(Option<semver::Version>, String), i32> = BTreeMap::new();
@@ -118,8 +124,9 @@ pub fn sum_versions(counts: impl IntoIterator<Item = VersionCount>) -> Vec<Versi
     counts.map(|((_, version), sum)| VersionCount { version, replicas: (sum > 0).then_some(sum) }).collect()
 }
 
-/// The gates' conditions, turned so that True is good. A gate on one of `outputs` would feed on itself, and is
-/// left out.
+/// The type and state of each readiness or availability gate's condition. A condition with negative polarity is
+/// negated, so that True is always good. `outputs` are the conditions that the caller computes from the result. A gate
+/// on one of those would depend on itself, and is left out.
 pub fn gates<'a>(
     gates: &'a [Gate],
     conditions: &capstan_api::conditions::Conditions,
@@ -128,9 +135,9 @@ pub fn gates<'a>(
     let gates = gates.iter().filter(|gate| !outputs.contains(&gate.condition_type.as_str()));
     gates
         .map(|gate| {
-            let verdict = conditions.state(&gate.condition_type);
+            let state = conditions.state(&gate.condition_type);
             let is_negative = gate.polarity == Some(Polarity::Negative);
-            (gate.condition_type.as_str(), if is_negative { verdict.negated() } else { verdict })
+            (gate.condition_type.as_str(), if is_negative { state.negated() } else { state })
         })
         .collect()
 }
@@ -141,7 +148,7 @@ mod tests {
 
     use super::*;
 
-    fn condemned(name: &str, reason: &str, message: &str) -> Machine {
+    fn unhealthy(name: &str, reason: &str, message: &str) -> Machine {
         let mut machine = Machine::default();
         machine.metadata.name = Some(name.to_owned());
         let conditions = [condition::HEALTH_CHECK_SUCCEEDED, condition::OWNER_REMEDIATED].map(|r#type| {
@@ -154,8 +161,8 @@ mod tests {
 
     #[test]
     fn a_machine_that_its_owner_has_answered_for_is_reported_in_the_owners_words() {
-        let waiting = condemned("a", "WaitingForRemediation", "Waiting for its owner to replace it");
-        let refused = condemned("b", "WaitingForRemediation", "It would lose quorum");
+        let waiting = unhealthy("a", "WaitingForRemediation", "Waiting for its owner to replace it");
+        let refused = unhealthy("b", "WaitingForRemediation", "It would lose quorum");
         assert_eq!(remediating(&[&waiting]).message, "Replacing Machine a");
         assert_eq!(remediating(&[&refused]).message, "* Machine b: It would lose quorum");
         let both = remediating(&[&waiting, &refused]);

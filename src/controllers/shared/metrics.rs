@@ -1,4 +1,5 @@
-//! The fleet's state as metrics. Those named `capi_` follow Cluster API's configuration for kube-state-metrics.
+//! Exports the state of Clusters, Machines and the objects that manage them as metrics. The metrics whose names start
+//! with `capi_` follow Cluster API's configuration for kube-state-metrics.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,7 +27,7 @@ const POOL_PHASES: &[&str] = &[
     "Unknown",
 ];
 
-/// Anyone may add a condition, so only these types become label values.
+/// Anyone may add a condition to an object. Only these types become label values, so the number of series is bounded.
 const CONDITIONS: &[&str] = &[
     condition::AVAILABLE,
     condition::BLOCKED,
@@ -56,16 +57,16 @@ const CONDITIONS: &[&str] = &[
 
 pub(crate) fn cluster(cluster: &Cluster, scrape: &mut Scrape) {
     let (spec, status) = (&cluster.spec, &cluster.status);
-    let mut object = Object::new("capi_cluster", &cluster.metadata, scrape);
+    let mut series = ObjectSeries::new("capi_cluster", &cluster.metadata, scrape);
     let (control_plane, infrastructure) = (spec.control_plane_ref.as_ref(), spec.infrastructure_ref.as_ref());
     let references = [
         reference(["control_plane_reference_kind", "control_plane_reference_name"], control_plane),
         reference(["infrastructure_reference_kind", "infrastructure_reference_name"], infrastructure),
     ];
-    object.identity(references.as_flattened());
-    object.gauge("spec_paused", "1 if spec.paused is set", &[], spec.paused == Some(true));
-    object.phase(CLUSTER_PHASES, status.phase.as_ref().map(|phase| phase.as_str()));
-    object.conditions(&status.conditions);
+    series.info_and_created(references.as_flattened());
+    series.gauge("spec_paused", "1 if spec.paused is set", &[], spec.paused == Some(true));
+    series.phase(CLUSTER_PHASES, status.phase.as_ref().map(|phase| phase.as_str()));
+    series.conditions(&status.conditions);
 
     let samples = scrape.gauge("capstan_cluster_replicas", "A cluster's replicas, by role and state");
     let key = cluster.metadata.key();
@@ -87,75 +88,77 @@ pub(crate) fn cluster(cluster: &Cluster, scrape: &mut Scrape) {
 
 pub(crate) fn deployment(deployment: &MachineDeployment, scrape: &mut Scrape) {
     let MachineDeployment { metadata, spec, status } = deployment;
-    let mut object = Object::of_workers("capi_machinedeployment", metadata, &spec.set.template.spec, scrape);
-    object.gauge("spec_paused", "1 if spec.paused is set", &[], spec.paused == Some(true));
-    object.phase(DEPLOYMENT_PHASES, status.phase.as_ref().map(|phase| phase.as_str()));
-    object.conditions(&status.conditions);
+    let mut series =
+        ObjectSeries::of_workers("capi_machinedeployment", metadata, &spec.set.template.spec, scrape);
+    series.gauge("spec_paused", "1 if spec.paused is set", &[], spec.paused == Some(true));
+    series.phase(DEPLOYMENT_PHASES, status.phase.as_ref().map(|phase| phase.as_str()));
+    series.conditions(&status.conditions);
     let counts = &status.counts;
-    object.replicas([
-        spec.set.desired_replicas().try_into().ok(),
-        counts.replicas,
-        counts.ready_replicas,
-        counts.available_replicas,
-        counts.up_to_date_replicas,
-    ]);
+    series.replicas(ReplicaCounts {
+        desired: spec.set.desired_replicas().try_into().ok(),
+        current: counts.replicas,
+        ready: counts.ready_replicas,
+        available: counts.available_replicas,
+        up_to_date: counts.up_to_date_replicas,
+    });
 }
 
 pub(crate) fn pool(pool: &MachinePool, scrape: &mut Scrape) {
     let MachinePool { metadata, spec, status } = pool;
-    let mut object = Object::of_workers("capi_machinepool", metadata, &spec.template.spec, scrape);
-    object.phase(POOL_PHASES, status.phase.as_ref().map(|phase| phase.as_str()));
-    object.conditions(&status.conditions);
-    object.replicas([
-        Some(pool.desired_replicas()),
-        status.replicas,
-        status.ready_replicas,
-        status.available_replicas,
-        status.up_to_date_replicas,
-    ]);
+    let mut series = ObjectSeries::of_workers("capi_machinepool", metadata, &spec.template.spec, scrape);
+    series.phase(POOL_PHASES, status.phase.as_ref().map(|phase| phase.as_str()));
+    series.conditions(&status.conditions);
+    series.replicas(ReplicaCounts {
+        desired: Some(pool.desired_replicas()),
+        current: status.replicas,
+        ready: status.ready_replicas,
+        available: status.available_replicas,
+        up_to_date: status.up_to_date_replicas,
+    });
 }
 
 pub(crate) fn health_check(check: &MachineHealthCheck, scrape: &mut Scrape) {
     let MachineHealthCheck { metadata, spec, status } = check;
-    let mut object = Object::new("capi_machinehealthcheck", metadata, scrape);
-    object.labels.push(("cluster_name", &spec.cluster_name));
-    object.identity(&[]);
-    object.conditions(&status.conditions);
+    let mut series = ObjectSeries::new("capi_machinehealthcheck", metadata, scrape);
+    series.labels.push(("cluster_name", &spec.cluster_name));
+    series.info_and_created(&[]);
+    series.conditions(&status.conditions);
     for (name, help, count) in [
         ("status_expected_machines", "Machines that are checked", status.expected_machines),
         ("status_current_healthy", "Machines that pass", status.current_healthy),
         ("status_remediations_allowed", "Room left under the threshold", status.remediations_allowed),
     ] {
-        count.into_iter().for_each(|count| object.gauge(name, help, &[], count));
+        if let Some(count) = count {
+            series.gauge(name, help, &[], count);
+        }
     }
 }
 
-/// Counts only: a series for each Machine would outweigh all the rest.
+/// Exports only totals for each cluster, because series for each Machine would outnumber all the other series.
 pub(crate) fn machines(machines: impl Iterator<Item = Arc<Machine>>, scrape: &mut Scrape) {
     #[derive(Default)]
-    struct Tally {
+    struct Totals {
         phases: BTreeMap<String, usize>,
         first_expiry: Option<Timestamp>,
     }
-    let mut clusters: BTreeMap<Key, Tally> = BTreeMap::new();
+    let mut clusters: BTreeMap<Key, Totals> = BTreeMap::new();
     for machine in machines {
-        let tally = clusters.entry(machine.metadata.key().sibling(&machine.spec.cluster_name)).or_default();
+        let totals = clusters.entry(machine.metadata.key().sibling(&machine.spec.cluster_name)).or_default();
         let phase = machine.status.phase.as_ref().filter(|phase| !matches!(phase, MachinePhase::Other(_)));
-        *tally.phases.entry(phase.map_or("Unknown", MachinePhase::as_str).to_owned()).or_default() += 1;
+        *totals.phases.entry(phase.map_or("Unknown", MachinePhase::as_str).to_owned()).or_default() += 1;
         let expiry = machine.status.certificates_expiry_date.as_ref().map(|Time(expiry)| *expiry);
-        tally.first_expiry = tally.first_expiry.into_iter().chain(expiry).min();
+        totals.first_expiry = totals.first_expiry.into_iter().chain(expiry).min();
     }
     let samples = scrape.gauge("capstan_cluster_machines", "A cluster's Machines, by phase");
-    for (cluster, tally) in &clusters {
+    for (cluster, totals) in &clusters {
         let [namespace, name] = cluster_labels(cluster);
-        tally
-            .phases
-            .iter()
-            .for_each(|(phase, count)| samples.add_count(&[namespace, name, ("phase", phase)], *count));
+        for (phase, count) in &totals.phases {
+            samples.add_count(&[namespace, name, ("phase", phase)], *count);
+        }
     }
-    for (cluster, tally) in &clusters {
+    for (cluster, totals) in &clusters {
         let [namespace, name] = cluster_labels(cluster);
-        if let Some(expiry) = tally.first_expiry {
+        if let Some(expiry) = totals.first_expiry {
             scrape.certificate_expiries().add_time(&[namespace, name, ("certificate", "machines")], expiry);
         }
     }
@@ -169,45 +172,54 @@ fn cluster_labels(cluster: &Key) -> [Label<'_>; 2] {
     [("cluster_namespace", &cluster.namespace), ("cluster_name", &cluster.name)]
 }
 
-/// To Prometheus, an empty label is no label.
+/// Labels for the kind and name of a reference. With no reference they are empty, which Prometheus treats as absent.
 fn reference<'a>([kind, name]: [&'static str; 2], to: Option<&'a ObjectRef>) -> [Label<'a>; 2] {
     [(kind, to.map_or("", |to| &to.kind)), (name, to.map_or("", |to| &to.name))]
 }
 
-/// Writes the series that every kind has.
-struct Object<'a> {
+struct ReplicaCounts {
+    desired: Option<i32>,
+    current: Option<i32>,
+    ready: Option<i32>,
+    available: Option<i32>,
+    up_to_date: Option<i32>,
+}
+
+/// Writes one object's series. It has the metric name prefix and the labels that they all share.
+struct ObjectSeries<'a> {
     prefix: &'static str,
     metadata: &'a ObjectMeta,
     labels: Vec<Label<'a>>,
     scrape: &'a mut Scrape,
 }
 
-impl<'a> Object<'a> {
+impl<'a> ObjectSeries<'a> {
     fn new(prefix: &'static str, metadata: &'a ObjectMeta, scrape: &'a mut Scrape) -> Self {
         let labels = vec![("namespace", namespace(metadata)), ("name", metadata.name())];
         Self { prefix, metadata, labels, scrape }
     }
 
-    /// Also writes its identity.
+    /// For a MachineDeployment or a MachinePool. This also writes the `info` and `created` series.
     fn of_workers(
         prefix: &'static str,
         metadata: &'a ObjectMeta,
         template: &'a MachineSpec,
         scrape: &'a mut Scrape,
     ) -> Self {
-        let mut object = Self::new(prefix, metadata, scrape);
-        object.labels.push(("cluster_name", &template.cluster_name));
+        let mut series = Self::new(prefix, metadata, scrape);
+        series.labels.push(("cluster_name", &template.cluster_name));
         let bootstrap = ["bootstrap_configuration_reference_kind", "bootstrap_configuration_reference_name"];
         let infrastructure = ["infrastructure_reference_kind", "infrastructure_reference_name"];
         let references = [
             reference(bootstrap, template.bootstrap.config_ref.as_ref()),
             reference(infrastructure, Some(&template.infrastructure_ref)),
         ];
-        object.identity(references.as_flattened());
-        object
+        series.info_and_created(references.as_flattened());
+        series
     }
 
-    fn replicas(&mut self, [desired, current, ready, available, up_to_date]: [Option<i32>; 5]) {
+    fn replicas(&mut self, counts: ReplicaCounts) {
+        let ReplicaCounts { desired, current, ready, available, up_to_date } = counts;
         for (name, help, count) in [
             ("spec_replicas", "Hosts asked for", desired),
             ("status_replicas", "Hosts that exist", current),
@@ -224,7 +236,7 @@ impl<'a> Object<'a> {
         self.scrape.gauge(&name, help).add(&[&self.labels[..], labels].concat(), value);
     }
 
-    fn identity(&mut self, references: &[Label<'_>]) {
+    fn info_and_created(&mut self, references: &[Label<'_>]) {
         self.gauge("info", "Always 1", references, 1);
         if let Some(created) = &self.metadata.creation_timestamp {
             self.gauge("created", "When the object was created", &[], created.0.as_second() as f64);
@@ -241,11 +253,11 @@ impl<'a> Object<'a> {
 
     fn conditions(&mut self, conditions: &Conditions) {
         for found in CONDITIONS.iter().filter_map(|r#type| conditions.get(r#type)) {
-            for truth in [ConditionStatus::True, ConditionStatus::False, ConditionStatus::Unknown] {
-                let (labels, holds) =
-                    ([("type", found.r#type.as_str()), ("status", truth.as_str())], found.status == truth);
-                self.gauge("status_condition", "1 for the condition's current status", &labels, holds);
-                if holds {
+            for status in [ConditionStatus::True, ConditionStatus::False, ConditionStatus::Unknown] {
+                let (labels, is_current) =
+                    ([("type", found.r#type.as_str()), ("status", status.as_str())], found.status == status);
+                self.gauge("status_condition", "1 for the condition's current status", &labels, is_current);
+                if is_current {
                     let since = found.last_transition_time.0.as_second() as f64;
                     self.gauge(
                         "status_condition_last_transition_time",
@@ -267,8 +279,8 @@ mod tests {
 
     #[test]
     fn only_known_phases_and_conditions_become_labels() {
-        let said = |r#type| json!({"type": r#type, "status": "False", "reason": "Whim", "message": "", "lastTransitionTime": "2027-01-15T08:00:00Z"});
-        let status = json!({"phase": "Whim", "conditions": [said("Available"), said("Whim")]});
+        let condition = |r#type| json!({"type": r#type, "status": "False", "reason": "Whim", "message": "", "lastTransitionTime": "2027-01-15T08:00:00Z"});
+        let status = json!({"phase": "Whim", "conditions": [condition("Available"), condition("Whim")]});
         let object = json!({"metadata": {"namespace": "a", "name": "b"}, "spec": {}, "status": status});
         let mut scrape = Scrape::default();
         cluster(&serde_json::from_value(object).unwrap(), &mut scrape);

@@ -1,4 +1,4 @@
-//! What more than one controller uses.
+//! Code that more than one controller uses.
 
 mod controller;
 pub(crate) mod digest;
@@ -15,6 +15,7 @@ pub mod remediation;
 pub(crate) mod replica;
 pub(crate) mod restore;
 pub(crate) mod taints;
+pub(crate) mod template_hash;
 mod view;
 
 pub use self::controller::{Controller, ControllerGroup};

@@ -1,15 +1,18 @@
-//! Deletes the Nodes of hosts that are gone, for a bounded time.
+//! Deletes the Nodes whose hosts are gone, and gives up after the Node deletion timeout.
 
 use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
 use capstan_api::{MachineDeletion, Resource, Timestamp};
 use capstan_runtime::{Plan, Write};
 use capstan_workload::{Cause, Node, Outage};
 
-/// True from when the hosts are gone. Its transition time starts the clock.
+/// This condition is True once the hosts are gone. The timeout is counted from its transition time.
 const HOSTS_DELETED: &str = "HostsDeleted";
 
-/// Nodes go after their hosts, or the kubelets would register them again. After the timeout each gets one last try.
-/// Until then, returns what the wait is for.
+/// Call this only after the hosts are deleted, or their kubelets would register the Nodes again. After the timeout,
+/// each Node gets one last attempt, whose failure is ignored.
+///
+/// `nodes` is an error if the workload cluster cannot be read. The result is then a message that says why the caller
+/// has to wait, until the timeout has passed and the attempt to connect has ended.
 pub fn remove<K: Resource>(
     plan: &mut Plan<K>,
     conditions: fn(&mut K) -> &mut Conditions,

@@ -1,4 +1,4 @@
-//! Whether a new Machine could join the cluster now.
+//! The MachineSet preflight checks, which tell whether a new worker Machine could join the cluster now.
 
 use capstan_api::bootstrap::KubeadmConfigTemplate;
 use capstan_api::contract::{ControlPlane, ExternalLookup, ExternalObject};
@@ -17,22 +17,26 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn checks(&self, is_gate_on: bool) -> Vec<Check> {
-        if is_gate_on { self.machineset_preflight_checks.concat() } else { Vec::new() }
+    /// The checks to run. There are none if the MachineSetPreflightChecks feature gate is off.
+    pub fn checks(&self, is_feature_enabled: bool) -> Vec<Check> {
+        if is_feature_enabled { self.machineset_preflight_checks.concat() } else { Vec::new() }
     }
 }
 
-/// A Machine that a set or a deployment would make.
-pub(crate) struct Candidate<'a> {
+/// A Machine that a MachineSet or a MachineDeployment would create, with what the checks need to know about it.
+pub(crate) struct ProposedMachine<'a> {
     pub spec: &'a MachineSpec,
+    /// The metadata of the MachineSet or MachineDeployment.
     pub parent: &'a ObjectMeta,
     pub bootstrap_template: Option<&'a ObjectMeta>,
     pub cluster: Option<&'a Cluster>,
+    /// If this is `None`, every check passes.
     pub control_plane: Option<&'a ExternalLookup<ControlPlane>>,
+    /// The checks that the manager's flags enable.
     pub checks: &'a [Check],
 }
 
-/// Users write these names.
+/// Users write the names of these variants in a flag and in an annotation, so the names must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Check {
     ControlPlaneIsStable,
@@ -49,7 +53,7 @@ impl Check {
         Self::ControlPlaneVersionSkew,
     ];
 
-    /// The checks that one entry of a list stands for.
+    /// The checks that one entry of a comma-separated list stands for.
     pub(crate) fn parse(text: &str) -> Result<&'static [Self], &'static str> {
         match text.trim() {
             "" => Ok(&[]),
@@ -61,74 +65,91 @@ impl Check {
     }
 }
 
-pub(crate) fn check(candidate: &Candidate<'_>) -> Result<(), Wait> {
-    let checks: Vec<Check> = enabled(candidate).collect();
-    let failures: Vec<String> = match candidate.control_plane.filter(|_| !checks.is_empty()) {
-        None => Vec::new(),
-        Some(ExternalLookup::Absent(kind, key)) => vec![format!("{} {} does not exist", kind.name, key.name)],
-        Some(ExternalLookup::Unusable(cause)) => vec![cause.message.clone()],
-        Some(ExternalLookup::Found(found)) => (checks.iter())
-            .filter_map(|check| {
-                Some(format!("{} (preflight check {check:?})", run(*check, candidate, found).err()?))
-            })
-            .collect(),
-    };
+pub(crate) fn check(proposed: &ProposedMachine<'_>) -> Result<(), Wait> {
+    let checks: Vec<Check> = enabled(proposed).collect();
+    if checks.is_empty() {
+        return Ok(());
+    }
+    let mut failures: Vec<String> = Vec::new();
+    match proposed.control_plane {
+        None => {}
+        Some(ExternalLookup::Absent(kind, key)) => {
+            failures.push(format!("{} {} does not exist", kind.name, key.name))
+        }
+        Some(ExternalLookup::Unusable(cause)) => failures.push(cause.message.clone()),
+        Some(ExternalLookup::Found(control_plane)) => {
+            for check in checks {
+                if let Err(problem) = run(check, proposed, control_plane) {
+                    failures.push(format!("{problem} (preflight check {check:?})"));
+                }
+            }
+        }
+    }
     if failures.is_empty() { Ok(()) } else { Err(Wait::new(WaitingFor::ControlPlane, failures.join("; "))) }
 }
 
-fn enabled(candidate: &Candidate<'_>) -> impl Iterator<Item = Check> {
-    let mut lists = [candidate.parent].into_iter().chain(candidate.bootstrap_template);
+/// Leaves out the checks that the skip annotation lists. The parent's annotation takes precedence over the bootstrap
+/// template's.
+fn enabled(proposed: &ProposedMachine<'_>) -> impl Iterator<Item = Check> {
+    let mut lists = [proposed.parent].into_iter().chain(proposed.bootstrap_template);
     let list = lists.find_map(|metadata| {
         metadata.annotation(annotation::SKIP_PREFLIGHT_CHECKS).filter(|list| !list.is_empty())
     });
     let skipped: Vec<&Check> = list.unwrap_or_default().split(',').flat_map(Check::parse).flatten().collect();
     Check::ALL
         .iter()
-        .filter(move |check| candidate.checks.contains(check) && !skipped.contains(check))
+        .filter(move |check| proposed.checks.contains(check) && !skipped.contains(check))
         .copied()
 }
 
 fn run(
     check: Check,
-    candidate: &Candidate<'_>,
+    proposed: &ProposedMachine<'_>,
     control_plane: &ExternalObject<ControlPlane>,
 ) -> Result<(), String> {
     // A hosted control plane may have no version to compare with.
     let Some(desired) = &control_plane.fields.desired_version else { return Ok(()) };
-    let (title, template) = (control_plane.title(), candidate.spec);
-    let cluster = candidate.cluster;
+    let (title, template) = (control_plane.title(), proposed.spec);
+    let cluster = proposed.cluster;
     let topology = cluster.and_then(|cluster| cluster.spec.topology.as_ref());
     if check == Check::ControlPlaneIsStable {
-        let step = cluster.and_then(|cluster| cluster.metadata.annotation(annotation::UPGRADE_STEP));
-        return match topology.filter(|topology| topology.version != *desired && step != Some(desired)) {
+        // An upgrade over several minor versions takes the control plane through intermediate versions.
+        let upgrade_step = cluster.and_then(|cluster| cluster.metadata.annotation(annotation::UPGRADE_STEP));
+        return match topology.filter(|topology| topology.version != *desired && upgrade_step != Some(desired))
+        {
             Some(topology) => Err(format!("{title} is yet to be upgraded to {}", topology.version)),
-            None => stability(control_plane, desired),
+            None => check_stable(control_plane, desired),
         };
     }
-    let Some(own) = &template.version else { return Ok(()) };
-    let (ours, theirs) = (read(own)?, read(desired)?);
-    let lag = theirs.minor.checked_sub(ours.minor).filter(|_| ours.major == theirs.major);
+    let Some(machine_version) = &template.version else { return Ok(()) };
+    let (kubelet, api_server) = (read(machine_version)?, read(desired)?);
+    // `None` if the Machine's minor version is the newer one, or if the major versions differ.
+    let minors_behind =
+        api_server.minor.checked_sub(kubelet.minor).filter(|_| kubelet.major == api_server.major);
     let is_kubeadm = template.bootstrap.config_ref.as_ref().is_some_and(|reference| {
         reference.api_group == KubeadmConfigTemplate::KIND.group
             && reference.kind == KubeadmConfigTemplate::KIND.name
     });
     let rule = match check {
-        Check::KubernetesVersionSkew if lag.is_none() => "a kubelet must not be newer than its API server",
-        Check::KubernetesVersionSkew if lag > Some(MAX_KUBELET_LAG) => {
+        Check::KubernetesVersionSkew if minors_behind.is_none() => {
+            "a kubelet must not be newer than its API server"
+        }
+        Check::KubernetesVersionSkew if minors_behind > Some(MAX_KUBELET_LAG) => {
             "a kubelet may be 3 minor versions behind at most"
         }
-        Check::KubeadmVersionSkew if is_kubeadm && lag != Some(0) => {
+        Check::KubeadmVersionSkew if is_kubeadm && minors_behind != Some(0) => {
             "kubeadm joins only at the same minor version"
         }
-        Check::ControlPlaneVersionSkew if topology.is_some() && own != desired => {
-            "a topology's versions must be equal"
+        Check::ControlPlaneVersionSkew if topology.is_some() && machine_version != desired => {
+            "in a managed topology, the versions must be equal"
         }
         _ => return Ok(()),
     };
-    Err(format!("{own} cannot join {title} at {desired}: {rule}"))
+    Err(format!("{machine_version} cannot join {title} at {desired}: {rule}"))
 }
 
-fn stability(control_plane: &ExternalObject<ControlPlane>, desired: &str) -> Result<(), String> {
+/// Fails while the control plane is being provisioned or upgraded.
+fn check_stable(control_plane: &ExternalObject<ControlPlane>, desired: &str) -> Result<(), String> {
     let (title, running) = (control_plane.title(), &control_plane.fields.versions);
     if running.is_empty() {
         return Err(format!("{title} is being provisioned"));

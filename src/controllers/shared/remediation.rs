@@ -1,6 +1,7 @@
-//! Whether enough is known of a cluster to destroy one of its Machines for ill health.
+//! Decides whether enough is known about a workload cluster to remediate its unhealthy Machines.
 //!
-//! A mark can outlast what it was based on, so owners ask too, and not only the health check that sets it.
+//! A MachineHealthCheck marks a Machine for remediation with conditions, which can stay after their cause has gone. So
+//! the Machine's owner asks too before it deletes the Machine, and not only the health check before it marks it.
 
 use std::time::Duration;
 
@@ -24,23 +25,28 @@ pub struct Options {
     remediation_settle_time: Duration,
 }
 
+/// Works out [`RemediationReadiness`] from the connections to the workload clusters.
 #[derive(Clone)]
 pub struct RemediationGuard {
     pub workloads: WorkloadClusters,
     pub options: Options,
 }
 
+/// Whether a cluster's Machines may be remediated now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RemediationReadiness {
     Given,
+    /// There is no connection to the workload cluster, so the state of its Nodes is unknown.
     Unreachable,
-    /// Nodes have until then to report in.
+    /// The connection is new, and the Nodes have until this time to report their status.
     From(Timestamp),
-    /// A Machine has a mark that no health check is keeping up to date. It is about to be confirmed or removed.
+    /// A Machine is marked for remediation, but no working MachineHealthCheck keeps that mark up to date. The mark is
+    /// about to be confirmed or removed.
     Unchecked,
 }
 
 impl RemediationGuard {
+    /// A cluster whose control plane is not initialized yet cannot have a connection, so none is required.
     pub fn remediation_readiness(&self, view: &View, cluster: Option<&Cluster>) -> RemediationReadiness {
         match cluster.filter(|cluster| is_initialized(cluster)) {
             Some(cluster) => self.over(self.workloads.connect(view, cluster).ok().as_ref(), view.now()),
@@ -48,19 +54,20 @@ impl RemediationGuard {
         }
     }
 
-    /// For a cluster that is initialized.
+    /// For a caller that already has the connection, or has failed to get it. The cluster must be initialized.
     pub fn over(&self, connection: Option<&Connection>, now: Timestamp) -> RemediationReadiness {
-        match connection.map(|connection| later(connection.since(), self.options.remediation_settle_time)) {
-            _ if !self.options.remediation_needs_connection => RemediationReadiness::Given,
-            Some(end) if now < end => RemediationReadiness::From(end),
-            Some(_) => RemediationReadiness::Given,
-            None => RemediationReadiness::Unreachable,
+        if !self.options.remediation_needs_connection {
+            return RemediationReadiness::Given;
         }
+        let Some(connection) = connection else { return RemediationReadiness::Unreachable };
+        let settled_at = later(connection.since(), self.options.remediation_settle_time);
+        if now < settled_at { RemediationReadiness::From(settled_at) } else { RemediationReadiness::Given }
     }
 }
 
 impl RemediationReadiness {
-    /// Withholds the clearance while one of an owner's Machines has a mark that may be out of date.
+    /// Returns [`Self::Unchecked`] if one of `machines` needs remediation and no working MachineHealthCheck covers it.
+    /// Otherwise returns `self`.
     pub async fn for_marks(self, view: &View, mut machines: Vec<&Machine>) -> Result<Self, Wait> {
         machines
             .retain(|machine| machine_summary::needs_remediation(machine) && !machine.metadata.is_deleting());
@@ -72,11 +79,12 @@ impl RemediationReadiness {
         Ok(if machines.iter().all(is_checked) { self } else { Self::Unchecked })
     }
 
+    /// Fails unless remediation may go ahead. If the wait has a known end, this requeues the plan for that time.
     pub fn check<K: Clone>(self, plan: &mut Plan<K>) -> Result<(), Wait> {
         let message = match self {
             Self::Given => return Ok(()),
             Self::Unchecked => {
-                let message = "Nothing is remediated until a working MachineHealthCheck confirms every mark";
+                let message = "Nothing is remediated until a working MachineHealthCheck confirms every unhealthy Machine";
                 return Err(Wait::new(WaitingFor::Machines, message));
             }
             Self::Unreachable => "Nothing is remediated while the cluster cannot be reached",
@@ -89,12 +97,13 @@ impl RemediationReadiness {
     }
 }
 
+/// Whether the cluster's control plane has been initialized.
 pub fn is_initialized(cluster: &Cluster) -> bool {
     cluster.status.initialization.control_plane_initialized == Some(true)
         || cluster.status.conditions.is_true(condition::CONTROL_PLANE_INITIALIZED)
 }
 
-/// Times come from users' objects, so a sum that is out of range means never.
+/// Adds a duration to a time. Both may come from users' objects, so a sum that is out of range is taken to mean never.
 pub fn later(time: Timestamp, by: Duration) -> Timestamp {
     time.checked_add(by).unwrap_or(Timestamp::MAX)
 }

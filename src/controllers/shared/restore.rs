@@ -1,8 +1,9 @@
-//! Keeps a restored parent from replacing children that are still to be restored.
+//! Keeps a parent that was restored from a backup from replacing children that are not restored yet. A parent is a
+//! control plane, a MachineDeployment, a MachineSet or a MachinePool.
 //!
-//! A parent gets its first status before its finalizer, and a restore brings back the finalizer without the status.
-//! So one that has a finalizer and no `observedGeneration` has had an earlier life. It gets none until its children
-//! are back, which is what carries the wait through a restart.
+//! A new parent gets its first status before its finalizer, whereas a restore brings back the finalizer without the
+//! status. So a parent that has its finalizer and no `observedGeneration` has been restored. It gets no
+//! `observedGeneration` until its children are back, so the wait survives a restart of the manager.
 
 use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
 use capstan_api::names::{annotation, condition, finalizer};
@@ -19,6 +20,7 @@ pub trait Parent: Resource {
     const FINALIZER: &'static str;
 
     fn observed_generation(&self) -> Option<i64>;
+    /// The conditions and the `observedGeneration`.
     fn status_mut(&mut self) -> (&mut Conditions, &mut Option<i64>);
 }
 
@@ -44,12 +46,12 @@ parent!(MachineDeployment, MACHINE_DEPLOYMENT);
 parent!(MachinePool, MACHINE_POOL);
 parent!(MachineSet, MACHINE_SET);
 
-/// Whether it is yet to find its children again, and its user has not told it to go on without them.
+/// Whether the parent was restored and has yet to find its children, and no user has told it to continue without them.
 pub fn is_restored<K: Parent>(parent: &K) -> bool {
     is_restored_with(parent, K::FINALIZER)
 }
 
-/// The same, for an object that stands in for one of another kind.
+/// Like [`is_restored`], for an object that was converted from another kind, and so has the finalizer of that kind.
 pub fn is_restored_with<K: Parent>(parent: &K, finalizer: &str) -> bool {
     let metadata = parent.meta();
     metadata.has_finalizer(finalizer)
@@ -58,22 +60,25 @@ pub fn is_restored_with<K: Parent>(parent: &K, finalizer: &str) -> bool {
         && metadata.annotation(annotation::RELEASE_HOLD) != Some("true")
 }
 
+/// `missing` describes the children, such as "2 of its 3 Machines".
 pub fn wait_for(missing: &str) -> Wait {
-    let remedy = format!("To go on without, annotate this with {}=true", annotation::RELEASE_HOLD);
+    let remedy = format!("To stop waiting, annotate it with {}=true", annotation::RELEASE_HOLD);
     Wait::new(WaitingFor::Restore, format!("This was restored, and waits for {missing}. {remedy}"))
 }
 
-/// The last step of a parent's plan.
-pub fn report<K: Parent>(live: &K, awaited: Option<&Wait>, now: Timestamp, plan: &mut Plan<K>) {
-    // Left in place, it would be saved with the object, and release the next restore too.
+/// Reports the wait for missing children, or its end, in the status. Call this last in a parent's planner, because it
+/// takes back the `observedGeneration` that the planner has set.
+pub fn report<K: Parent>(live: &K, wait_for_children: Option<&Wait>, now: Timestamp, plan: &mut Plan<K>) {
+    // If the annotation stayed, the next backup would include it, and it would also end the wait after the next
+    // restore.
     if live.observed_generation().is_some() {
         plan.object.meta_mut().remove_annotation(annotation::RELEASE_HOLD);
     }
     let (conditions, observed_generation) = plan.object.status_mut();
-    match awaited {
+    match wait_for_children {
         Some(wait) => {
-            let verdict = ConditionState::yes(RESTORING).with_message(&wait.message);
-            conditions.set(condition::BLOCKED, verdict, ObservedAt::new(live.meta(), now));
+            let blocked = ConditionState::yes(RESTORING).with_message(&wait.message);
+            conditions.set(condition::BLOCKED, blocked, ObservedAt::new(live.meta(), now));
             *observed_generation = None;
             plan.wait(wait.reason, wait);
         }
@@ -84,7 +89,9 @@ pub fn report<K: Parent>(live: &K, awaited: Option<&Wait>, now: Timestamp, plan:
     }
 }
 
-/// Leaves a new parent's finalizer, and all that it guards, to the pass that its first status starts.
+/// Reduces the first plan of a new parent to its status. The finalizer, and the writes that need the finalizer, are
+/// left to the next reconcile, which the status triggers. So no crash can leave a new parent looking like a restored
+/// one.
 pub fn status_first<K: Parent>(live: &K, mut plan: Plan<K>) -> Plan<K> {
     let has_finalizer = |parent: &K| parent.meta().has_finalizer(K::FINALIZER);
     let is_first_status = live.observed_generation().is_none() && plan.object.observed_generation().is_some();

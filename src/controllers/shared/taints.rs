@@ -1,4 +1,4 @@
-//! The taints that a Machine or a pool declares for its Nodes.
+//! Puts the taints that a Machine or a MachinePool declares on its Nodes.
 
 use std::collections::BTreeSet;
 
@@ -7,33 +7,37 @@ use capstan_api::{MachineTaint, MetaExt, TaintPropagation};
 use capstan_workload::Node;
 use k8s_openapi::api::core::v1::Taint;
 
-/// An annotation lists the taints that are kept in place, so that one can be taken back without touching others'.
+/// A taint whose propagation is Always is kept on the Node. Any other is added only once, to a new Node.
+///
+/// An annotation on the Node lists the taints that are kept, so that they can later be removed without touching the
+/// taints that others have set.
 pub fn sync(taints: &[MachineTaint], node: &mut Node) {
     let id = |taint: &Taint| format!("{}:{}", taint.key, taint.effect);
-    // A Node without the annotation is a new one.
+    // A Node that does not have the annotation yet is new.
     let listed = node.metadata.annotation(annotation::TAINTS_FROM_MACHINE).map(str::to_owned);
     let mut stale: BTreeSet<&str> = listed.as_deref().unwrap_or_default().split(',').collect();
     let mut kept: BTreeSet<String> = BTreeSet::new();
     for declared in taints {
-        let wanted = Taint {
+        let desired = Taint {
             key: declared.key.clone(),
             value: declared.value.clone(),
             effect: declared.effect.as_str().to_owned(),
             time_added: None,
         };
-        stale.remove(id(&wanted).as_str());
+        stale.remove(id(&desired).as_str());
         let is_kept = declared.propagation == TaintPropagation::Always;
         if is_kept {
-            kept.insert(id(&wanted));
+            kept.insert(id(&desired));
         }
         if is_kept || listed.is_none() {
-            match node.spec.taints.iter_mut().find(|present| id(present) == id(&wanted)) {
-                Some(present) => present.value = wanted.value,
-                None => node.spec.taints.push(wanted),
+            match node.spec.taints.iter_mut().find(|present| id(present) == id(&desired)) {
+                Some(present) => present.value = desired.value,
+                None => node.spec.taints.push(desired),
             }
         }
     }
-    // The same write that gives the Node its labels and taints opens it to Pods.
+    // The uninitialized taint is removed in the same write that gives the Node its labels and taints, so that no Pod is
+    // scheduled before the Node has them.
     node.spec
         .taints
         .retain(|present| present.key != taint::UNINITIALIZED && !stale.contains(id(present).as_str()));

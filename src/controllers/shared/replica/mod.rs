@@ -1,6 +1,7 @@
-//! What every parent that makes Machines from a template does: naming them, making them, and editing them in place.
+//! Names Machines, creates them from templates and updates them in place, for MachineSets and control planes. This
+//! module calls such an owner of Machines their parent.
 
-mod blueprint;
+mod factory;
 pub(crate) mod naming;
 pub(crate) mod propagation;
 
@@ -11,35 +12,38 @@ use capstan_api::names::{annotation, finalizer};
 use capstan_api::{Key, Kind, Machine, MachineSpec, MetaExt, ObjectMeta, Owner, Resource, TemplateMeta};
 use capstan_runtime::{Declared, ReconcileError, View, Wait, WaitingFor};
 
-pub(crate) use self::blueprint::{Blueprint, Part, Source, adopt_template};
+pub(crate) use self::factory::{Blueprint, Part, Source, adopt_template};
 use super::external;
 
-const MACHINE_ONLY: [&str; 3] =
+/// These annotations go on a Machine, but not on its infrastructure and bootstrap objects.
+const MACHINE_ONLY_ANNOTATIONS: [&str; 3] =
     [annotation::ETCD_HOOK, annotation::KUBEADM_HOOK, annotation::REMEDIATION_FOR];
 
+/// The names under which a parent uses server-side apply.
 #[derive(Clone, Copy)]
 pub(crate) struct FieldManagers {
-    /// Of Machines, and of their parts at birth.
+    /// Applies Machines, and creates their infrastructure and bootstrap objects.
     pub main: &'static str,
-    /// Of later changes to the parts' labels and annotations.
+    /// Applies later changes to the labels and annotations of infrastructure and bootstrap objects.
     pub metadata: &'static str,
 }
 
-/// What a parent wants all its Machines to have.
+/// The owner, metadata and spec that each of a parent's Machines should have.
 pub(crate) struct Pattern {
     pub managers: FieldManagers,
     pub owner: Owner,
-    /// If not, the Machine's own controller adds it, before the Machine can have a host.
+    /// Whether the parent applies the Machine's finalizer. If not, the Machine controller adds the finalizer before the
+    /// Machine can have a host.
     pub declares_finalizer: bool,
-    /// With the labels that mark a Machine as this parent's.
+    /// Includes the labels that identify a Machine as this parent's.
     pub metadata: TemplateMeta,
-    /// Its references are not used.
+    /// `infrastructureRef` and `bootstrap.configRef` are ignored, because each Machine refers to its own objects.
     pub spec: MachineSpec,
 }
 
 impl Pattern {
     fn machine(&self, key: &Key, metadata: &TemplateMeta, spec: MachineSpec) -> Machine {
-        let mut metadata = named(key, metadata);
+        let mut metadata = object_meta(key, metadata);
         if self.declares_finalizer {
             metadata.add_finalizer(finalizer::MACHINE);
         }
@@ -47,17 +51,21 @@ impl Pattern {
         Machine { metadata, spec: MachineSpec { provider_id: None, ..spec }, ..Machine::default() }
     }
 
-    /// A part's record of its origin decides on rollouts, so no template overwrites it.
-    fn part_metadata(&self) -> TemplateMeta {
+    /// The labels and annotations for a Machine's infrastructure and bootstrap objects. The origin annotations decide
+    /// whether a Machine is rolled out, so the parent's template must not overwrite them.
+    fn external_object_metadata(&self) -> TemplateMeta {
         let mut metadata = self.metadata.clone();
-        metadata
-            .annotations
-            .retain(|key, _| !blueprint::ORIGIN.iter().chain(&MACHINE_ONLY).any(|kept| kept == key));
+        metadata.annotations.retain(|key, _| {
+            !factory::ORIGIN_ANNOTATIONS
+                .iter()
+                .chain(&MACHINE_ONLY_ANNOTATIONS)
+                .any(|excluded| excluded == key)
+        });
         metadata
     }
 }
 
-fn named(key: &Key, metadata: &TemplateMeta) -> ObjectMeta {
+fn object_meta(key: &Key, metadata: &TemplateMeta) -> ObjectMeta {
     ObjectMeta {
         name: Some(key.name.clone()),
         namespace: Some(key.namespace.clone()),
@@ -67,9 +75,9 @@ fn named(key: &Key, metadata: &TemplateMeta) -> ObjectMeta {
     }
 }
 
-/// Asks the API server whether a parent that is about to adopt children is being deleted. With `--cascade=orphan` the
-/// cache can show the children without their owner before it shows the deletion, and adopting them again would have
-/// them deleted. Call this after reading the children.
+/// Asks the API server whether a parent that is about to adopt children is being deleted. With `--cascade=orphan`, the
+/// cache can show the children without their owner before it shows the parent's deletion. If the parent adopted them
+/// again, they would be deleted with it. Call this after reading the children.
 pub(crate) async fn confirm_not_deleted<K: Resource>(view: &View, parent: &K) -> Result<(), ReconcileError> {
     match view.live::<K>(&parent.meta().key()).await? {
         Some(live) if live.meta().uid() == parent.meta().uid() && !live.meta().is_deleting() => Ok(()),
@@ -80,7 +88,7 @@ pub(crate) async fn confirm_not_deleted<K: Resource>(view: &View, parent: &K) ->
     }
 }
 
-/// A parent's Machine, with its parts.
+/// One of a parent's Machines, with its infrastructure and bootstrap objects. `R` is how much of those is read.
 pub(crate) struct Member<R = Whole> {
     pub machine: Arc<Machine>,
     pub infrastructure: Option<ExternalLookup<R>>,
@@ -88,7 +96,7 @@ pub(crate) struct Member<R = Whole> {
     pub declared: Declarations,
 }
 
-/// What the parent last applied to each of the three.
+/// What the parent last applied to a Machine and to its two objects, according to their managed fields.
 #[derive(Clone, Default)]
 pub(crate) struct Declarations {
     pub machine: Declared,
@@ -105,24 +113,24 @@ impl<R: Role> Member<R> {
         let spec = &machine.spec;
         let infrastructure = external::exclusive(view, &*machine, Some(&spec.infrastructure_ref)).await?;
         let bootstrap = external::exclusive(view, &*machine, spec.bootstrap.config_ref.as_ref()).await?;
-        let of_part = |part: &Option<ExternalLookup<R>>| {
-            let found = part.as_ref().and_then(ExternalLookup::found);
+        let declared_on = |lookup: &Option<ExternalLookup<R>>| {
+            let found = lookup.as_ref().and_then(ExternalLookup::found);
             found
                 .map(|found| view.declared(&found.kind, &found.metadata, managers.metadata))
                 .unwrap_or_default()
         };
         let declared = Declarations {
             machine: view.declared(&Machine::KIND, &machine.metadata, managers.main),
-            infrastructure: of_part(&infrastructure),
-            bootstrap: of_part(&bootstrap),
+            infrastructure: declared_on(&infrastructure),
+            bootstrap: declared_on(&bootstrap),
         };
         Ok(Self { machine, infrastructure, bootstrap, declared })
     }
 }
 
 impl<R> Member<R> {
-    /// The parts that are still to be made. A part that has done its work is never made again: that would put a
-    /// second host behind one Machine.
+    /// The infrastructure and bootstrap objects that have yet to be created, for example after a crash. An object that
+    /// has already done its job is never created again, because that could give one Machine a second host.
     pub(crate) fn unmade_parts(&self) -> Vec<(&Kind, &Key)> {
         let Machine { metadata, spec, status } = &*self.machine;
         let is_provisioned = spec.provider_id.is_some()
@@ -132,9 +140,9 @@ impl<R> Member<R> {
             return Vec::new();
         }
         let bootstrap = self.bootstrap.as_ref().filter(|_| spec.bootstrap.data_secret_name.is_none());
-        let parts = self.infrastructure.iter().chain(bootstrap);
-        parts
-            .filter_map(|part| match part {
+        let lookups = self.infrastructure.iter().chain(bootstrap);
+        lookups
+            .filter_map(|lookup| match lookup {
                 ExternalLookup::Absent(kind, key) => Some((kind, key)),
                 _ => None,
             })

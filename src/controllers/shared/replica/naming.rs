@@ -8,14 +8,15 @@ use capstan_api::{Key, Machine, MachineNaming, MetaExt, ObjectMeta};
 use capstan_runtime::{Wait, WaitingFor};
 use capstan_topology::machine_names::Scheme;
 
-pub(crate) struct Names {
+pub(crate) struct NextNames {
+    /// Names that no known Machine has.
     pub free: Vec<Key>,
-    /// How many names of the parent's sequence are behind it.
+    /// How many names at the start of the parent's sequence have been used.
     used: u64,
 }
 
-impl Names {
-    /// So that the name of a Machine that is later deleted is not given again.
+impl NextNames {
+    /// Stores the position in the sequence on the parent, so that the name of a deleted Machine is not used again.
     pub(crate) fn record(&self, parent: &mut ObjectMeta) {
         if self.used > 0 {
             parent.set_annotation(annotation::NAME_SEED, &self.used.to_string());
@@ -23,8 +24,10 @@ impl Names {
     }
 }
 
-/// Names only look random: they are a sequence that follows from the parent's UID. So a leader that was frozen in
-/// mid-write and the leader that took over ask for the same Machine, and the server makes it once.
+/// Returns `count` names that none of `machines` has.
+///
+/// The names look random, but they are a sequence that is computed from the parent's UID. So if a leader freezes during
+/// a write and another takes over, both ask for the same Machine, and the API server creates it only once.
 pub(crate) fn next<'a>(
     scheme: &Scheme,
     naming: &MachineNaming,
@@ -32,7 +35,7 @@ pub(crate) fn next<'a>(
     parent: &ObjectMeta,
     machines: impl Iterator<Item = &'a Machine>,
     count: usize,
-) -> Result<Names, Wait> {
+) -> Result<NextNames, Wait> {
     let mut taken: HashSet<String> = machines.map(|machine| machine.metadata.name().to_owned()).collect();
     let name_at = |position: u64| {
         let seed = seed(&format!("{}/{position}", parent.uid()));
@@ -53,5 +56,5 @@ pub(crate) fn next<'a>(
         }
         position = position.wrapping_add(1);
     }
-    Ok(Names { free, used })
+    Ok(NextNames { free, used })
 }

@@ -1,6 +1,7 @@
-//! Brings the settings that need no new host to the Machines that exist, and to their parts.
+//! Updates existing Machines in place, with their infrastructure and bootstrap objects. This covers labels, annotations
+//! and the fields of the spec that need no new host.
 //!
-//! What the parent once declared and no longer wants is removed. What others added stays.
+//! What the parent applied earlier and no longer has in its template is removed. What others have added stays.
 
 use std::collections::BTreeMap;
 
@@ -12,22 +13,27 @@ use capstan_api::{
 use capstan_runtime::{Declared, Write, intent};
 use serde_json::json;
 
-use super::{Member, Pattern, named};
+use super::factory::ORIGIN_ANNOTATIONS;
+use super::{Member, Pattern, object_meta};
 
-/// One chain of writes, which is empty if all is in place.
-pub fn plan<R>(pattern: &Pattern, member: &Member<R>) -> Vec<Write> {
+/// Returns one chain of writes, which is empty if everything is up to date.
+pub fn plan<R>(desired: &Pattern, observed: &Member<R>) -> Vec<Write> {
+    let declared = &observed.declared;
+    // The Machine's managed fields also tell which keys to remove from its two objects, so a key must be removed from
+    // the Machine last.
+    let removes_keys = has_keys_to_remove(&observed.machine.metadata, &desired.metadata, &declared.machine);
     let mut writes = Vec::new();
-    if !member.machine.metadata.is_deleting() {
-        let declared = &member.declared;
-        for (part, own) in
-            [(&member.infrastructure, &declared.infrastructure), (&member.bootstrap, &declared.bootstrap)]
+    if !observed.machine.metadata.is_deleting() {
+        for (lookup, on_object) in
+            [(&observed.infrastructure, &declared.infrastructure), (&observed.bootstrap, &declared.bootstrap)]
         {
-            match part {
-                Some(ExternalLookup::Found(part)) => {
-                    writes.extend(to_part(pattern, part, [own, &declared.machine]))
+            match lookup {
+                Some(ExternalLookup::Found(object)) => {
+                    writes.extend(update_external_object(desired, object, on_object, &declared.machine));
                 }
+                // The keys cannot be removed from this object now, so the Machine has to keep them too.
                 Some(ExternalLookup::Unusable(Unusable { reason: Unusable::UNREADABLE, .. }))
-                    if has_dropped(&member.machine.metadata, &pattern.metadata, &declared.machine) =>
+                    if removes_keys =>
                 {
                     return writes;
                 }
@@ -35,111 +41,131 @@ pub fn plan<R>(pattern: &Pattern, member: &Member<R>) -> Vec<Write> {
             }
         }
     }
-    if let Some(write) = to_machine(pattern, member) {
-        // The Machine's record of what was declared also serves its parts, so a key leaves it last. Otherwise it goes
-        // first, where a provider that refuses a change to its object cannot hold it up.
-        match has_dropped(&member.machine.metadata, &pattern.metadata, &member.declared.machine) {
-            true => writes.push(write),
-            false => writes.insert(0, write),
+    if let Some(write) = update_machine(desired, observed) {
+        if removes_keys {
+            writes.push(write);
+        } else {
+            // At the front of the chain, the write cannot be blocked by a provider that refuses changes to its object.
+            writes.insert(0, write);
         }
     }
     writes
 }
 
-/// For a Machine that is about to be deleted, and then gets no more metadata. Put this in one chain before the
-/// deletion: if it changes the Machine, the deletion loses its race and is planned again. If the writer holds it back
-/// as contested, the deletion goes ahead. So it does if the edit is refused, unless the Machine would lack a hook.
-pub fn before_deletion<R>(pattern: &Pattern, member: &Member<R>) -> Option<Write> {
+/// The last update of a Machine that is about to be deleted. Once it is being deleted, its metadata is not updated.
+///
+/// Put this write before the deletion, in the same chain. What happens to the deletion then depends on this write:
+///
+/// - If it changes the Machine, the deletion fails with a conflict and is planned again.
+/// - If it is skipped because another writer keeps reverting it, the deletion goes ahead.
+/// - If it is refused, the deletion goes ahead, unless the Machine would lack a pre-drain or pre-terminate hook.
+pub fn before_deletion<R>(desired: &Pattern, observed: &Member<R>) -> Option<Write> {
     let hooks = [annotation::PRE_DRAIN_HOOK_PREFIX, annotation::PRE_TERMINATE_HOOK_PREFIX];
-    let lacks_hook = pattern.metadata.annotations.keys().any(|key| {
+    let lacks_hook = desired.metadata.annotations.keys().any(|key| {
         hooks.iter().any(|prefix| key.starts_with(prefix))
-            && member.machine.metadata.annotation(key).is_none()
+            && observed.machine.metadata.annotation(key).is_none()
     });
-    let edit = to_machine(pattern, member)?;
+    let edit = update_machine(desired, observed)?;
     Some(if lacks_hook { edit } else { edit.best_effort() })
 }
 
-pub fn to_machine<R>(pattern: &Pattern, member: &Member<R>) -> Option<Write> {
-    let (Machine { metadata: live, spec, .. }, declared) = (&*member.machine, &member.declared.machine);
-    // A hook that has been released must not come back, so a Machine on its way out keeps the metadata that it has.
+fn update_machine<R>(desired: &Pattern, observed: &Member<R>) -> Option<Write> {
+    let (Machine { metadata: live, spec, .. }, declared) = (&*observed.machine, &observed.declared.machine);
+    // A hook that its owner has removed must not come back, so a Machine that is being deleted keeps its metadata.
     let frozen = live.is_deleting().then(|| declared_metadata(declared, live));
-    let wanted = frozen.as_ref().unwrap_or(&pattern.metadata);
-    if has_all(live, wanted)
+    let metadata = frozen.as_ref().unwrap_or(&desired.metadata);
+    if has_all(live, metadata)
         && !declared.is_lost
-        && !has_dropped(live, wanted, declared)
-        && settings(spec) == settings(&pattern.spec)
+        && !has_keys_to_remove(live, metadata, declared)
+        && in_place_fields(spec) == in_place_fields(&desired.spec)
     {
         return None;
     }
-    // A field that was declared at birth would be removed if it were left out now.
-    let is_given = spec.bootstrap.config_ref.is_none() || pattern.spec.bootstrap.data_secret_name.is_some();
-    let data_secret_name = spec.bootstrap.data_secret_name.clone().filter(|_| is_given);
+    // Server-side apply would remove a field that was applied at creation and is left out now. So those fields are
+    // applied again, with the Machine's own values. `dataSecretName` is one of them only if the parent supplied it.
+    let has_supplied_secret =
+        spec.bootstrap.config_ref.is_none() || desired.spec.bootstrap.data_secret_name.is_some();
+    let data_secret_name = spec.bootstrap.data_secret_name.clone().filter(|_| has_supplied_secret);
     let spec = MachineSpec {
         bootstrap: Bootstrap { config_ref: spec.bootstrap.config_ref.clone(), data_secret_name },
         infrastructure_ref: spec.infrastructure_ref.clone(),
         version: spec.version.clone(),
         failure_domain: spec.failure_domain.clone(),
-        ..pattern.spec.clone()
+        ..desired.spec.clone()
     };
-    let mut machine = pattern.machine(&live.key(), wanted, spec);
+    let mut machine = desired.machine(&live.key(), metadata, spec);
     if live.is_deleting() && !live.has_finalizer(finalizer::MACHINE) {
         machine.metadata.finalizers = None;
     }
-    // If this was applied before, the settings that differ are someone else's.
+    // If exactly this was applied before, the fields that differ belong to another manager, and are left alone.
     let body = intent(&machine);
-    (!declared.equals(&body)).then(|| Write::apply_to(pattern.managers.main, &Machine::KIND, live, body))
+    (!declared.equals(&body)).then(|| Write::apply_to(desired.managers.main, &Machine::KIND, live, body))
 }
 
-/// A part is born in one write, so its first keys belong to the main manager, and no apply by the other can remove
-/// them. Hence removals are patches. Additions then follow in the next pass.
-fn to_part<R>(pattern: &Pattern, part: &ExternalObject<R>, records: [&Declared; 2]) -> Option<Write> {
-    let (live, wanted) = (&part.metadata, pattern.part_metadata());
+/// Updates the labels and annotations of an infrastructure or bootstrap object. `on_object` and `on_machine` are what
+/// the parent last applied to the object and to its Machine.
+///
+/// The object is created in one write, so its first keys belong to the main field manager, and an apply by the metadata
+/// field manager cannot remove them. So keys are removed with a patch, and any additions follow in the next reconcile.
+fn update_external_object<R>(
+    desired: &Pattern,
+    object: &ExternalObject<R>,
+    on_object: &Declared,
+    on_machine: &Declared,
+) -> Option<Write> {
+    let (live, metadata) = (&object.metadata, desired.external_object_metadata());
     if live.is_deleting() {
         return None;
     }
-    let mut kept = live.clone();
-    for ours in records.map(|declared| declared_metadata(declared, live)) {
-        for (map, ours, wanted) in [
-            (&mut kept.labels, &ours.labels, &wanted.labels),
-            (&mut kept.annotations, &ours.annotations, &wanted.annotations),
-        ] {
-            let is_dropped = |key: &String| {
-                ours.contains_key(key)
-                    && !wanted.contains_key(key)
-                    && !super::blueprint::ORIGIN.contains(&key.as_str())
-            };
-            map.iter_mut().for_each(|map| map.retain(|key, _| !is_dropped(key)));
-        }
+    let mut pruned = live.clone();
+    for declared in [on_object, on_machine] {
+        let applied = declared_metadata(declared, live);
+        remove_stale_keys(pruned.labels.as_mut(), &applied.labels, &metadata.labels);
+        remove_stale_keys(pruned.annotations.as_mut(), &applied.annotations, &metadata.annotations);
     }
-    if kept != *live {
-        return Write::edit_metadata(&part.kind, live, &kept);
+    if pruned != *live {
+        return Write::edit_metadata(&object.kind, live, &pruned);
     }
-    let body = || json!({"metadata": named(&live.key(), &wanted)});
-    let [own, _] = records;
-    (own.is_lost || !has_all(live, &wanted))
-        .then(|| Write::apply_to(pattern.managers.metadata, &part.kind, live, body()))
+    if !on_object.is_lost && has_all(live, &metadata) {
+        return None;
+    }
+    let body = json!({"metadata": object_meta(&live.key(), &metadata)});
+    Some(Write::apply_to(desired.managers.metadata, &object.kind, live, body))
 }
 
-fn has_all(live: &ObjectMeta, wanted: &TemplateMeta) -> bool {
-    wanted.labels.iter().all(|(key, value)| live.label(key) == Some(value))
-        && wanted.annotations.iter().all(|(key, value)| live.annotation(key) == Some(value))
+/// Removes the keys that the parent has applied and no longer desires, except the origin annotations.
+fn remove_stale_keys(
+    live: Option<&mut BTreeMap<String, String>>,
+    applied: &BTreeMap<String, String>,
+    desired: &BTreeMap<String, String>,
+) {
+    let Some(live) = live else { return };
+    let is_stale = |key: &String| {
+        applied.contains_key(key) && !desired.contains_key(key) && !ORIGIN_ANNOTATIONS.contains(&key.as_str())
+    };
+    live.retain(|key, _| !is_stale(key));
 }
 
-/// The object's labels and annotations whose keys the parent has declared.
+fn has_all(live: &ObjectMeta, desired: &TemplateMeta) -> bool {
+    desired.labels.iter().all(|(key, value)| live.label(key) == Some(value))
+        && desired.annotations.iter().all(|(key, value)| live.annotation(key) == Some(value))
+}
+
+/// The object's labels and annotations whose keys the parent has applied.
 fn declared_metadata(declared: &Declared, live: &ObjectMeta) -> TemplateMeta {
     TemplateMeta { labels: declared.labels(live), annotations: declared.annotations(live) }
 }
 
-fn has_dropped(live: &ObjectMeta, wanted: &TemplateMeta, declared: &Declared) -> bool {
-    let ours = declared_metadata(declared, live);
-    let exceeds = |ours: &BTreeMap<String, String>, wanted: &BTreeMap<String, String>| {
-        ours.keys().any(|key| !wanted.contains_key(key))
-    };
-    exceeds(&ours.labels, &wanted.labels) || exceeds(&ours.annotations, &wanted.annotations)
+/// Whether the object has a label or an annotation that the parent has applied and no longer desires.
+fn has_keys_to_remove(live: &ObjectMeta, desired: &TemplateMeta, declared: &Declared) -> bool {
+    let applied = declared_metadata(declared, live);
+    applied.labels.keys().any(|key| !desired.labels.contains_key(key))
+        || applied.annotations.keys().any(|key| !desired.annotations.contains_key(key))
 }
 
-/// The fields that change in place, with the webhook's default.
-fn settings(spec: &MachineSpec) -> impl PartialEq {
+/// The fields of the spec that are updated in place. The webhook's default is filled in, so that it is not taken for a
+/// difference.
+fn in_place_fields(spec: &MachineSpec) -> impl PartialEq {
     let mut deletion = spec.deletion.clone();
     deletion.node_deletion_timeout_seconds.get_or_insert(MachineDeletion::DEFAULT_NODE_DELETION_SECONDS);
     (spec.min_ready_seconds, &spec.readiness_gates, &spec.taints, deletion)

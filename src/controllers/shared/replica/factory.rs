@@ -1,7 +1,7 @@
-//! Makes a Machine and its two parts.
+//! Creates a Machine with its infrastructure and bootstrap objects.
 //!
-//! The Machine is written first and owns its parts from their birth. A crash in between leaves a Machine that is
-//! counted and can be completed, where the other order would leave parts that nothing refers to.
+//! The Machine is written first, and owns the two objects from their creation. A crash in between then leaves a Machine
+//! that is counted and can be completed. The opposite order would leave objects that nothing refers to.
 
 use capstan_api::bootstrap::KubeadmConfig;
 use capstan_api::contract::{ExternalLookup, ProviderKind, Template, Unusable};
@@ -13,14 +13,14 @@ use capstan_api::{
 use capstan_runtime::{Precondition, View, Wait, WaitingFor, Write, intent};
 use serde_json::{Value, json};
 
-use super::{Member, Pattern, named};
+use super::{Member, Pattern, object_meta};
 use crate::shared::{ClusterApiView, external};
 
-/// The annotations that say what a part was made from.
-pub(super) const ORIGIN: [&str; 3] =
+/// The annotations that record what an infrastructure or bootstrap object was created from.
+pub(super) const ORIGIN_ANNOTATIONS: [&str; 3] =
     [annotation::CLONED_FROM_NAME, annotation::CLONED_FROM_GROUP_KIND, annotation::BOOTSTRAP_DIGEST];
 
-/// A provider's template, and the kind that it makes.
+/// The result of looking up a provider's template, and the kind of the objects that are cloned from it.
 pub struct Source {
     pub template: ExternalLookup<Template>,
     pub instance_kind: Result<ProviderKind, Unusable>,
@@ -35,7 +35,7 @@ impl Source {
         })
     }
 
-    /// [`Self::observe`], for a reference that names the version.
+    /// Like [`Self::observe`], for a reference that names the API version.
     pub async fn observe_at(view: &View, namespace: &str, reference: &TemplateRef) -> Result<Self, Wait> {
         let TemplateRef { api_version, kind, name } = reference;
         Ok(Self {
@@ -47,7 +47,8 @@ impl Source {
         })
     }
 
-    /// `missing` is the reason to wait for a template that does not exist.
+    /// Fails if no object can be cloned from the template. `missing` is the wait's reason if the template does not
+    /// exist.
     pub fn part(&self, missing: WaitingFor) -> Result<Part, Wait> {
         let unusable = |cause: &Unusable| Wait::new(WaitingFor::ReadableObject, &cause.message);
         let template = match &self.template {
@@ -62,14 +63,16 @@ impl Source {
             return Err(Wait::new(WaitingFor::ValidSpec, format!("{} is not a template", template.title())));
         }
         let (metadata, spec) = template.instance("");
-        // Any other kind keeps an empty spec, without which its schema's defaults would not apply.
-        let is_kubeadms = kind.name == KubeadmConfig::KIND.name;
-        let part = Part { kind, metadata, spec };
-        Ok(if is_kubeadms { part.without_empty_spec() } else { part })
+        // Every kind but KubeadmConfig keeps an empty spec, because its schema's defaults apply only if there is a
+        // spec.
+        let is_kubeadm_config = kind.name == KubeadmConfig::KIND.name;
+        let resolved = Part { kind, metadata, spec };
+        Ok(if is_kubeadm_config { resolved.without_empty_spec() } else { resolved })
     }
 }
 
-/// A template goes with the last Cluster that uses it. It gets no cluster label, since Clusters may share it.
+/// Adds the Cluster to the owners of a template, so that the template is deleted with the last Cluster that uses it.
+/// The template gets no cluster label, because Clusters may share it.
 pub fn adopt_template(template: &ExternalLookup<Template>, cluster: &Cluster) -> Option<Write> {
     let template = template.found().filter(|found| found.kind.name.ends_with("Template"))?;
     let mut wanted = template.metadata.clone();
@@ -77,10 +80,10 @@ pub fn adopt_template(template: &ExternalLookup<Template>, cluster: &Cluster) ->
     Write::edit_metadata(&template.kind, &template.metadata, &wanted)
 }
 
-/// What each Machine gets a copy of.
+/// The kind, metadata and spec of the objects that are cloned from a template, one for each Machine.
 pub struct Part {
     pub kind: Kind,
-    /// Its labels and annotations.
+    /// Only the labels and annotations are used.
     pub metadata: ObjectMeta,
     pub spec: Option<Value>,
 }
@@ -97,7 +100,7 @@ impl Part {
     }
 }
 
-/// Proof that all it takes to make a Machine is there.
+/// Everything that is needed to create a Machine. A planner that has one knows that the templates are usable.
 pub struct Blueprint<'a> {
     pub pattern: &'a Pattern,
     pub infrastructure: Part,
@@ -105,9 +108,10 @@ pub struct Blueprint<'a> {
 }
 
 impl Blueprint<'_> {
+    /// The writes that create a Machine and its objects, all named `key`. They must go into one chain, in this order.
     pub fn create(&self, key: &Key, failure_domain: Option<&str>) -> Vec<Write> {
         let Pattern { managers, metadata, spec, .. } = self.pattern;
-        let config_ref = self.bootstrap.as_ref().map(|part| part.reference(&key.name));
+        let config_ref = self.bootstrap.as_ref().map(|template| template.reference(&key.name));
         let spec = MachineSpec {
             bootstrap: Bootstrap { config_ref, ..spec.bootstrap.clone() },
             infrastructure_ref: self.infrastructure.reference(&key.name),
@@ -117,48 +121,49 @@ impl Blueprint<'_> {
         let machine = intent(&self.pattern.machine(key, metadata, spec));
         let owner = Owner::created_earlier::<Machine>(&key.name).controlling();
         let mut writes = vec![Write::apply_new(managers.main, &Machine::KIND, machine)];
-        writes.extend(self.parts().map(|part| self.make(part, key, &owner)));
+        writes.extend(self.templates().map(|template| self.create_object(template, key, &owner)));
         writes
     }
 
-    /// Makes the parts that [`Member::unmade_parts`] lists.
+    /// Creates the objects that [`Member::unmade_parts`] lists.
     pub fn complete<R>(&self, member: &Member<R>) -> Result<Vec<Write>, Wait> {
         let (machine, mut writes) = (&*member.machine, Vec::new());
         for (kind, key) in member.unmade_parts() {
-            let Some(part) = self.parts().find(|part| part.kind == *kind) else {
+            let Some(template) = self.templates().find(|template| template.kind == *kind) else {
                 let (name, kind) = (machine.metadata.name(), &kind.name);
-                let message =
-                    format!("Machine {name} lacks its {kind}, which the spec no longer makes: delete it");
+                let message = format!(
+                    "Machine {name} lacks its {kind}, which the spec no longer creates: delete the Machine"
+                );
                 return Err(Wait::new(WaitingFor::Machines, message));
             };
-            let made = self.make(part, key, &Owner::of(machine).controlling());
-            writes.push(made.requiring([Precondition::absent(kind, key.clone())]));
+            let create = self.create_object(template, key, &Owner::of(machine).controlling());
+            writes.push(create.requiring([Precondition::absent(kind, key.clone())]));
         }
         Ok(writes)
     }
 
-    fn parts(&self) -> impl Iterator<Item = &Part> {
+    fn templates(&self) -> impl Iterator<Item = &Part> {
         [&self.infrastructure].into_iter().chain(&self.bootstrap)
     }
 
-    /// The Machine's labels and annotations win over the part's own, as they do when they are changed later.
-    fn make(&self, part: &Part, key: &Key, owner: &Owner) -> Write {
-        let mut shared = self.pattern.part_metadata();
-        for (map, own) in [
-            (&mut shared.labels, &part.metadata.labels),
-            (&mut shared.annotations, &part.metadata.annotations),
+    /// The Machine's labels and annotations take precedence over the template's, as they do in a later in-place update.
+    fn create_object(&self, template: &Part, key: &Key, owner: &Owner) -> Write {
+        let mut merged = self.pattern.external_object_metadata();
+        for (map, from_template) in [
+            (&mut merged.labels, &template.metadata.labels),
+            (&mut merged.annotations, &template.metadata.annotations),
         ] {
-            for (key, value) in own.iter().flatten() {
+            for (key, value) in from_template.iter().flatten() {
                 map.entry(key.clone()).or_insert_with(|| value.clone());
             }
         }
-        let mut metadata = named(key, &shared);
+        let mut metadata = object_meta(key, &merged);
         owner.add_to(&mut metadata);
         let mut body = json!({"metadata": metadata});
-        if let Some(spec) = &part.spec {
+        if let Some(spec) = &template.spec {
             body["spec"] = spec.clone();
         }
-        Write::apply_new(self.pattern.managers.main, &part.kind, body)
+        Write::apply_new(self.pattern.managers.main, &template.kind, body)
     }
 }
 
@@ -169,16 +174,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_part_has_an_empty_spec_if_its_template_has_one_unless_it_is_a_kubeadm_config() {
-        let made = |kind: &'static str, template: Value| {
+    fn a_cloned_object_keeps_an_empty_spec_unless_it_is_a_kubeadm_config() {
+        let cloned_spec = |kind: &'static str, template: Value| {
             let (contract, kind) = (Contract::V1Beta2, Kind::new("example.com", "v1", kind, ""));
             let template =
                 ExternalLookup::example("Template", contract, json!({"spec": {"template": template}}));
-            let source = Source { template, instance_kind: Ok(ProviderKind { kind, contract }) };
-            source.part(WaitingFor::Bootstrap).ok().unwrap().spec
+            let lookup = Source { template, instance_kind: Ok(ProviderKind { kind, contract }) };
+            lookup.part(WaitingFor::Bootstrap).ok().unwrap().spec
         };
-        assert_eq!(made("Config", json!({"spec": {}})), Some(json!({})));
-        assert_eq!(made("Config", json!({})), None);
-        assert_eq!(made("KubeadmConfig", json!({"spec": {}})), None);
+        assert_eq!(cloned_spec("Config", json!({"spec": {}})), Some(json!({})));
+        assert_eq!(cloned_spec("Config", json!({})), None);
+        assert_eq!(cloned_spec("KubeadmConfig", json!({"spec": {}})), None);
     }
 }
