@@ -1,32 +1,34 @@
-//! The order of a set's work.
+//! Plans one reconcile of a MachineSet: adoption, scaling down, remediation, scaling up and in-place updates, in that
+//! order.
 
 use capstan_api::names::{finalizer, label};
-use capstan_api::{Cluster, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Owner, Resource};
+use capstan_api::{
+    Cluster, Machine, MachineDeployment, MachineSet, MachineSpec, MetaExt, ObjectMeta, Owner, Resource,
+};
 use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 
 use super::status::{self, Findings};
-use super::{BATCH, Observed, deletion, members, remediation, scale};
+use super::{BATCH_SIZE, FIELD_MANAGERS, Observed, deletion, ownership, remediation, scale};
 use crate::shared::replica::{Pattern, adopt_template, propagation};
 use crate::shared::restore;
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachineSet> {
     let set = &*observed.set;
-    let (mut plan, mut findings, pattern) = (Plan::new(set), Findings::default(), members::pattern(set));
-    if set.metadata.is_deleting() {
-        findings.deleting = Some(deletion::plan(observed, &mut plan));
-        propagate(observed, &pattern, &mut plan);
+    let mut plan = Plan::new(set);
+    let desired_machine = desired_machine(set);
+    let findings = if set.metadata.is_deleting() {
+        let deleting = deletion::plan(observed, &mut plan);
+        update_in_place(observed, &desired_machine, &mut plan);
+        Findings { deleting: Some(deleting), ..Findings::default() }
     } else {
-        match take_up(observed, &mut plan) {
-            Ok(cluster) => findings = keep(observed, cluster, &pattern, &mut plan),
-            Err(wait) => {
-                plan.wait(wait.reason, &wait);
-                findings.halt = Some(wait.message);
-            }
+        match prepare(observed, &mut plan) {
+            Ok(cluster) => reconcile_machines(observed, cluster, &desired_machine, &mut plan),
+            Err(wait) => block_all_changes(wait, &mut plan),
         }
-    }
+    };
     status::report(observed, &findings, &mut plan);
-    restore::report(set, members::awaited(observed).as_ref(), observed.now, &mut plan);
-    plan.debounce_for(observed.members.len());
+    restore::report(set, observed.wait_for_restore().as_ref(), observed.now, &mut plan);
+    plan.debounce_for(observed.claimed.len());
     plan
 }
 
@@ -37,8 +39,27 @@ pub fn add_finalizers(set: &mut ObjectMeta) {
     }
 }
 
-/// An error means that no Machine may be touched.
-fn take_up<'a>(observed: &'a Observed, plan: &mut Plan<MachineSet>) -> Result<&'a Cluster, Wait> {
+/// The owner, metadata and spec that each of the set's Machines should have.
+pub(super) fn desired_machine(set: &MachineSet) -> Pattern {
+    let mut metadata = set.spec.template.metadata.clone();
+    metadata.labels.insert(label::CLUSTER_NAME.to_owned(), set.spec.cluster_name.clone());
+    metadata.labels.insert(label::SET_NAME.to_owned(), ownership::name_label(set));
+    if let Some(deployment) = set.metadata.label(label::DEPLOYMENT_NAME) {
+        metadata.labels.insert(label::DEPLOYMENT_NAME.to_owned(), deployment.to_owned());
+    }
+    let spec = MachineSpec { cluster_name: set.spec.cluster_name.clone(), ..set.spec.template.spec.clone() };
+    Pattern {
+        managers: FIELD_MANAGERS,
+        owner: Owner::of(set).controlling(),
+        declares_finalizer: true,
+        metadata,
+        spec,
+    }
+}
+
+/// Gives the set its finalizers, cluster label and owner, and returns its Cluster. An error means that no Machine may
+/// be changed.
+fn prepare<'a>(observed: &'a Observed, plan: &mut Plan<MachineSet>) -> Result<&'a Cluster, Wait> {
     let (spec, metadata) = (&observed.set.spec, &mut plan.object.metadata);
     add_finalizers(metadata);
     metadata.set_label(label::CLUSTER_NAME, &spec.cluster_name);
@@ -53,59 +74,75 @@ fn take_up<'a>(observed: &'a Observed, plan: &mut Plan<MachineSet>) -> Result<&'
     if let Some((field, problem)) = spec.problem() {
         return Err(Wait::new(WaitingFor::ValidSpec, format!("{field} {problem}")));
     }
-    observed.dispute.as_ref().map_or(Ok(cluster), |cause| Err(Wait::new(WaitingFor::Machines, cause)))
+    if let Some(message) = &observed.ambiguity {
+        return Err(Wait::new(WaitingFor::Machines, message));
+    }
+    Ok(cluster)
 }
 
-/// A write that is refused holds up only its own step: a full quota must not stop a scale-down, or the reverse.
-fn keep(observed: &Observed, cluster: &Cluster, pattern: &Pattern, plan: &mut Plan<MachineSet>) -> Findings {
-    let mut findings = Findings::default();
-    write_batch(observed, members::adoptions(observed), plan);
-    // A Machine that is labelled for another set does not count until the API server has said that that set is gone.
-    if observed.machines().any(|machine| members::names_another(&observed.set, machine)) {
+fn block_all_changes(wait: Wait, plan: &mut Plan<MachineSet>) -> Findings {
+    plan.wait(wait.reason, &wait);
+    Findings { all_changes_blocker: Some(wait.message), ..Findings::default() }
+}
+
+/// Each step has its own chains of writes, so a refused write blocks only that step. A full quota must not stop a
+/// scale-down, and a refused deletion must not stop a scale-up.
+fn reconcile_machines(
+    observed: &Observed,
+    cluster: &Cluster,
+    desired_machine: &Pattern,
+    plan: &mut Plan<MachineSet>,
+) -> Findings {
+    write_batch(observed, ownership::adoptions(&observed.set, observed.machines()), plan);
+    // A Machine whose label names another set is not counted until the API server has confirmed that the other set is
+    // gone, which is a precondition of the adoption.
+    if observed.machines().any(|machine| ownership::is_orphan_of_another_set(&observed.set, machine)) {
         plan.wait(WaitingFor::Machines, "Adopting Machines");
-        return findings;
+        return Findings::default();
     }
-    if let Some(wait) = members::awaited(observed) {
-        plan.wait(wait.reason, &wait);
-        return Findings { halt: Some(wait.message), ..findings };
+    if let Some(wait) = observed.wait_for_restore() {
+        return block_all_changes(wait, plan);
     }
-    let blueprint = scale::blueprint(observed, cluster, pattern);
-    findings.deferral = match scale::down(observed, pattern, plan) {
-        Ok(surplus) => remediation::plan(observed, blueprint.as_ref().err(), &surplus, plan),
+    let factory = scale::machine_factory(observed, cluster, desired_machine);
+    let remediation_blocker = match scale::down(observed, desired_machine, plan) {
+        Ok(surplus) => remediation::plan(observed, factory.as_ref().err(), &surplus, plan),
         Err(wait) => Some(wait.message),
     };
-    findings.blocker = blueprint.and_then(|blueprint| scale::up(observed, &blueprint, plan)).err();
-    if let Some(wait) = findings.blocker.as_ref().filter(|_| scale::growth(observed).is_some()) {
+    let creation_blocker = factory.and_then(|factory| scale::up(observed, &factory, plan)).err();
+    if let Some(wait) = &creation_blocker
+        && scale::describe_scale_up(observed).is_some()
+    {
         plan.wait(wait.reason, wait);
     }
-    propagate(observed, pattern, plan);
+    update_in_place(observed, desired_machine, plan);
     if !cluster.metadata.is_deleting() {
-        for source in [&observed.infrastructure].into_iter().chain(&observed.bootstrap) {
-            plan.write_independently(adopt_template(&source.template, cluster));
+        for lookup in [&observed.infrastructure_template].into_iter().chain(&observed.bootstrap_template) {
+            plan.write_independently(adopt_template(&lookup.template, cluster));
         }
     }
-    findings
+    Findings { creation_blocker, remediation_blocker, ..Findings::default() }
 }
 
-fn propagate(observed: &Observed, pattern: &Pattern, plan: &mut Plan<MachineSet>) {
+/// Propagates the template's labels, annotations and in-place fields to the existing Machines.
+fn update_in_place(observed: &Observed, desired_machine: &Pattern, plan: &mut Plan<MachineSet>) {
     let set = &*observed.set;
-    // A set that is being deleted may be letting its Machines go, and must not claim them again.
-    let members = observed.members.iter().filter(|member| {
-        members::is_controlled(set, &member.machine)
-            && (!set.metadata.is_deleting() || member.machine.metadata.is_deleting())
-            && !scale::is_written(plan, &member.machine)
+    // A set that is being deleted may be orphaning its Machines, and an update would put the owner reference back.
+    let to_update = observed.claimed.iter().filter(|claimed| {
+        ownership::controls(set, &claimed.machine)
+            && (!set.metadata.is_deleting() || claimed.machine.metadata.is_deleting())
+            && !plan.writes_to(&Machine::KIND, claimed.machine.metadata.name())
     });
-    let edits = members.map(|member| propagation::plan(pattern, member)).filter(|writes| !writes.is_empty());
-    write_batch(observed, edits.collect(), plan);
+    let chains = to_update.map(|claimed| propagation::plan(desired_machine, claimed));
+    write_batch(observed, chains.filter(|chain| !chain.is_empty()).collect(), plan);
 }
 
-/// A contested edit is planned in every pass, so those do not count towards the batch: they would keep the other
-/// Machines waiting for ever.
+/// Adds up to [`BATCH_SIZE`] chains to the plan. An edit that another writer keeps reverting is planned in every
+/// reconcile, so such edits do not count towards the limit: they could fill every batch and starve the other Machines.
 fn write_batch(observed: &Observed, chains: Vec<Vec<Write>>, plan: &mut Plan<MachineSet>) {
-    let (contested, others): (Vec<Vec<Write>>, Vec<Vec<Write>>) = chains
+    let (conflicting, others): (Vec<Vec<Write>>, Vec<Vec<Write>>) = chains
         .into_iter()
-        .partition(|chain| chain.iter().any(|write| observed.contested.contains(&write.key.name)));
-    for chain in others.into_iter().take(BATCH).chain(contested) {
+        .partition(|chain| chain.iter().any(|write| observed.conflicting_objects.contains(&write.key.name)));
+    for chain in others.into_iter().take(BATCH_SIZE).chain(conflicting) {
         plan.write_independently(chain);
     }
 }

@@ -1,4 +1,6 @@
-//! Which Machines a set gives up first. A MachineDeployment predicts its sets' choices with the same function.
+//! The order in which a MachineSet deletes its Machines when it scales down.
+//!
+//! A MachineDeployment uses the same order to predict which Machines its sets will delete.
 
 use std::cmp::Reverse;
 
@@ -6,33 +8,39 @@ use capstan_api::names::{annotation, condition};
 use capstan_api::topology::DeletionOrder;
 use capstan_api::{Machine, MachineSet, MetaExt, Timestamp};
 
+/// Machines are deleted in the order of these variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum DeletePriority {
     Deleting,
-    /// By the `delete-machine` annotation.
-    Marked,
+    /// The Machine has the `delete-machine` annotation.
+    Annotated,
     NotReady,
     NotAvailable,
     Available,
 }
 
-pub fn standing(machine: &Machine) -> Standing {
-    let conditions = &machine.status.conditions;
-    if machine.metadata.is_deleting() {
-        Standing::Deleting
-    } else if machine.metadata.annotation(annotation::DELETE_MACHINE).is_some() {
-        Standing::Marked
-    } else if conditions.is_true(condition::AVAILABLE) {
-        Standing::Available
-    } else if conditions.is_true(condition::READY) {
-        Standing::NotAvailable
-    } else {
-        Standing::NotReady
+impl DeletePriority {
+    pub fn of(machine: &Machine) -> Self {
+        let conditions = &machine.status.conditions;
+        if machine.metadata.is_deleting() {
+            Self::Deleting
+        } else if machine.metadata.annotation(annotation::DELETE_MACHINE).is_some() {
+            Self::Annotated
+        } else if conditions.is_true(condition::AVAILABLE) {
+            Self::Available
+        } else if conditions.is_true(condition::READY) {
+            Self::NotAvailable
+        } else {
+            Self::NotReady
+        }
     }
 }
 
-/// A set that has `n` Machines too many, counting those being deleted, gives up the first `n` of these.
-pub fn ranked<'a>(set: &MachineSet, machines: impl IntoIterator<Item = &'a Machine>) -> Vec<&'a Machine> {
+/// A set that has `n` Machines too many, counting those that are being deleted, deletes the first `n` of the result.
+pub fn in_deletion_order<'a>(
+    set: &MachineSet,
+    machines: impl IntoIterator<Item = &'a Machine>,
+) -> Vec<&'a Machine> {
     let mut machines: Vec<&Machine> = machines.into_iter().collect();
     machines.sort_by_cached_key(|&machine| {
         let created: Option<Timestamp> = machine.metadata.creation_timestamp.as_ref().map(|time| time.0);
@@ -41,9 +49,10 @@ pub fn ranked<'a>(set: &MachineSet, machines: impl IntoIterator<Item = &'a Machi
             Some(DeletionOrder::Newest) => (None, created),
             _ => (None, None),
         };
-        // A UID is random, and yet two leaders make the same choice.
+        // Among Machines of one priority, unavailable ones go first. The UID breaks ties: it gives a random order that
+        // is the same for every leader.
         (
-            standing(machine),
+            DeletePriority::of(machine),
             machine.status.conditions.is_true(condition::AVAILABLE),
             oldest,
             Reverse(newest),

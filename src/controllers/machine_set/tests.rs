@@ -1,12 +1,18 @@
-use capstan_api::contract::{Contract, ProviderKind};
+//! Tests of the MachineSet planner.
+
+use std::collections::BTreeSet;
+
+use capstan_api::contract::{Contract, ExternalLookup, ProviderKind};
 use capstan_api::names::{annotation, finalizer, label};
-use capstan_api::{Key, Kind, SignedDuration, Time};
+use capstan_api::{Key, Kind, Machine, MachineDeployment, SignedDuration, Time, Timestamp};
 use capstan_runtime::Write;
 use serde_json::{Value, json};
 
+use super::ownership::MachineOwnership;
 use super::*;
 use crate::fixtures::{Step, decode, held, old_list, patched, steps};
-use crate::shared::replica::Declarations;
+use crate::shared::remediation::RemediationReadiness;
+use crate::shared::replica::{Declarations, Member, Source};
 
 const GROUP: &str = "example.com";
 
@@ -22,13 +28,13 @@ fn controller(kind: &str, name: &str) -> Value {
     json!([{"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": kind, "name": name, "uid": name, "controller": true}])
 }
 
-fn conditions(said: &[(&str, &str)]) -> Value {
+fn conditions(statuses: &[(&str, &str)]) -> Value {
     let condition = |(r#type, status): &(&str, &str)| json!({"type": r#type, "status": status, "reason": "R", "message": "", "lastTransitionTime": now()});
-    json!({"status": {"conditions": Vec::from_iter(said.iter().map(condition))}})
+    json!({"status": {"conditions": Vec::from_iter(statuses.iter().map(condition))}})
 }
 
 impl Observed {
-    /// With available Machines `m0`, `m1` and so on, from the oldest to the newest.
+    /// A set with available Machines `m0`, `m1` and so on, from the oldest to the newest.
     fn of(replicas: usize, machines: i64) -> Self {
         let spec = json!({
             "clusterName": "demo", "version": "v1.34.3", "bootstrap": {"dataSecretName": "data"},
@@ -39,13 +45,13 @@ impl Observed {
             "template": {"metadata": {"labels": {"role": "web"}}, "spec": spec},
         });
         let set: MachineSet = decode(json!({"metadata": metadata("set"), "spec": spec}));
-        let pattern = members::pattern(&set);
-        let member = |index: i64| {
+        let desired_machine = plan::desired_machine(&set);
+        let machine_at = |index: i64| {
             let mut metadata = metadata(&format!("m{index}"));
-            metadata["labels"] = json!(pattern.metadata.labels);
+            metadata["labels"] = json!(desired_machine.metadata.labels);
             metadata["ownerReferences"] = controller("MachineSet", "set");
             metadata["creationTimestamp"] = json!(now() + SignedDuration::from_secs(index));
-            let machine: Machine = decode(json!({"metadata": metadata, "spec": pattern.spec}));
+            let machine: Machine = decode(json!({"metadata": metadata, "spec": desired_machine.spec}));
             let machine = patched(&machine, &conditions(&[("Ready", "True"), ("Available", "True")]));
             Member {
                 machine: Arc::new(machine),
@@ -58,22 +64,22 @@ impl Observed {
         let host =
             ProviderKind { kind: Kind::new(GROUP, "v1", "Host", "hosts"), contract: Contract::V1Beta2 };
         Self {
-            members: (0..machines).map(member).collect(),
+            claimed: (0..machines).map(machine_at).collect(),
             set: Arc::new(set),
             cluster: Some(decode(json!({"metadata": metadata("demo"), "spec": {}}))),
             deployment: None,
-            others: Vec::new(),
-            dispute: None,
-            contested: BTreeSet::new(),
-            infrastructure: Source {
+            foreign_machines: Vec::new(),
+            ambiguity: None,
+            conflicting_objects: BTreeSet::new(),
+            infrastructure_template: Source {
                 template: ExternalLookup::example("HostTemplate", Contract::V1Beta2, template),
                 instance_kind: Ok(host),
             },
-            bootstrap: None,
+            bootstrap_template: None,
             control_plane: None,
-            checks: Check::ALL.to_vec(),
+            preflight_checks: Check::ALL.to_vec(),
             remediation_readiness: RemediationReadiness::Given,
-            has_busy_siblings: false,
+            has_sibling_with_replicas: false,
             now: now(),
         }
     }
@@ -83,9 +89,10 @@ impl Observed {
     }
 
     fn edit_machine(&mut self, index: usize, patch: Value) {
-        self.members[index].machine = patched(&self.members[index].machine, &patch);
+        self.claimed[index].machine = patched(&self.claimed[index].machine, &patch);
     }
 
+    /// Puts the set under a MachineDeployment whose spec is the set's, changed by `patch`.
     fn deploy(&mut self, patch: Value) {
         let deployment: Arc<MachineDeployment> =
             decode(json!({"metadata": metadata("web"), "spec": self.set.spec}));
@@ -93,7 +100,7 @@ impl Observed {
         self.edit_set(json!({"metadata": {"ownerReferences": controller("MachineDeployment", "web")}}));
     }
 
-    /// Deletions have their reason, and what is made goes without its name.
+    /// The plan as text. A deletion is shown as its reason and the name, and any other step as its verb and the kind.
     fn writes(&self) -> Vec<String> {
         let describe = |step: Step| match step {
             Step::Write(Write { reason: Some(reason), key, .. }) => format!("{} {}", reason.code, key.name),
@@ -112,7 +119,7 @@ fn deleted() -> Value {
 }
 
 #[test]
-fn a_scale_down_takes_the_marked_then_the_unready_then_by_age() {
+fn a_scale_down_deletes_annotated_machines_then_unready_ones_then_by_age() {
     for (order, last) in [("Oldest", "m0"), ("Newest", "m4")] {
         let mut observed = Observed::of(2, 6);
         observed.edit_set(json!({"spec": {"deletion": {"order": order}}}));
@@ -137,23 +144,23 @@ fn a_machine_is_not_replaced_until_it_is_gone() {
     let mut observed = Observed::of(1, 1);
     observed.edit_machine(0, deleted());
     assert_eq!(observed.writes(), [""; 0]);
-    observed.members.clear();
+    observed.claimed.clear();
     assert_eq!(observed.writes(), ["apply Machine", "apply Host"]);
-    assert_eq!(Observed::of(10_000, 0).writes().len(), 2 * BATCH);
+    assert_eq!(Observed::of(10_000, 0).writes().len(), 2 * BATCH_SIZE);
 }
 
 #[test]
 fn a_machine_that_a_crash_left_without_its_host_is_completed_unless_it_once_had_one() {
     let mut observed = Observed::of(1, 1);
-    let host = observed.infrastructure.instance_kind.clone().unwrap().kind;
-    observed.members[0].infrastructure = Some(ExternalLookup::Absent(host, Key::new("default", "m0")));
+    let host = observed.infrastructure_template.instance_kind.clone().unwrap().kind;
+    observed.claimed[0].infrastructure = Some(ExternalLookup::Absent(host, Key::new("default", "m0")));
     assert_eq!(observed.writes(), ["confirm-absent Host", "apply Host"]);
     observed.edit_machine(0, json!({"spec": {"providerID": "id"}}));
     assert_eq!(observed.writes(), [""; 0]);
 }
 
 #[test]
-fn what_keeps_a_machine_from_being_made_is_named() {
+fn the_scaling_up_condition_says_why_no_machine_can_be_created() {
     type Change = fn(&mut Observed);
     let cases: [(Change, &str); 6] = [
         (|o| o.cluster = None, "Cluster demo does not exist"),
@@ -175,7 +182,7 @@ fn what_keeps_a_machine_from_being_made_is_named() {
             },
             annotation::DISABLE_MACHINE_CREATE,
         ),
-        (|o| o.dispute = Some("Machine x is contested".to_owned()), "Machine x is contested"),
+        (|o| o.ambiguity = Some("Machine x has no owner".to_owned()), "Machine x has no owner"),
     ];
     for (change, text) in cases {
         let mut observed = Observed::of(2, 1);
@@ -190,7 +197,7 @@ fn what_keeps_a_machine_from_being_made_is_named() {
 }
 
 #[test]
-fn preflight_checks_hold_back_a_machine_that_could_not_join() {
+fn preflight_checks_block_a_machine_that_could_not_join() {
     for (desired, running, is_kubeadm, skipped, failing) in [
         (Some("v1.34.0"), Some("v1.34.0"), true, "", None),
         (None, None, true, "", None),
@@ -219,8 +226,8 @@ fn preflight_checks_hold_back_a_machine_that_could_not_join() {
 }
 
 #[test]
-fn condemned_machines_are_deleted_within_max_in_flight_and_only_if_they_can_be_replaced() {
-    let condemned = |deployment: Value| {
+fn unhealthy_machines_are_deleted_within_max_in_flight_and_only_if_they_can_be_replaced() {
+    let with_unhealthy_machines = |deployment: Value| {
         let mut observed = Observed::of(4, 4);
         observed.deploy(deployment);
         for index in 0..3 {
@@ -231,54 +238,61 @@ fn condemned_machines_are_deleted_within_max_in_flight_and_only_if_they_can_be_r
         }
         observed
     };
-    let mut observed = condemned(json!({"spec": {"remediation": {"maxInFlight": "50%"}}}));
+    let mut observed = with_unhealthy_machines(json!({"spec": {"remediation": {"maxInFlight": "50%"}}}));
     assert_eq!(observed.writes(), ["Remediation m2", "Remediation m1"]);
     observed.edit_machine(2, deleted());
     assert_eq!(observed.writes(), ["Remediation m1"]);
     assert!(observed.message("Remediating").contains("allows 2 at a time"));
 
     let later = now() + SignedDuration::from_secs(60);
-    for (remediation_readiness, says) in [
+    for (remediation_readiness, text) in [
         (RemediationReadiness::Unreachable, "cannot be reached"),
         (RemediationReadiness::From(later), "report in"),
     ] {
         observed.remediation_readiness = remediation_readiness;
         assert_eq!(observed.writes(), [""; 0]);
-        assert!(observed.message("Remediating").contains(says));
+        assert!(observed.message("Remediating").contains(text));
     }
     assert_eq!(plan::plan(&observed).requeue_at, Some(later));
 
-    observed.infrastructure.template =
+    observed.infrastructure_template.template =
         ExternalLookup::Absent(Kind::new(GROUP, "v1", "HostTemplate", ""), Key::new("", "a"));
     assert_eq!(observed.writes(), [""; 0]);
     assert!(observed.message("Remediating").contains("HostTemplate a does not exist"));
 
     for (strategy, deletions) in [("RollingUpdate", 0), ("OnDelete", 3)] {
         let metadata = json!({"annotations": {annotation::REVISION: "2"}});
-        let observed =
-            condemned(json!({"metadata": metadata, "spec": {"rollout": {"strategy": {"type": strategy}}}}));
+        let observed = with_unhealthy_machines(
+            json!({"metadata": metadata, "spec": {"rollout": {"strategy": {"type": strategy}}}}),
+        );
         assert_eq!(observed.writes().len(), deletions, "{strategy}");
     }
 }
 
 #[test]
-fn a_stray_machine_goes_by_its_label_and_then_by_the_one_selector_that_matches() {
-    let Observed { set, members, .. } = Observed::of(1, 1);
+fn an_orphaned_machine_is_claimed_by_its_label_and_then_by_the_only_selector_that_matches() {
+    let Observed { set, claimed, .. } = Observed::of(1, 1);
     let siblings = [patched(&set, &json!({"metadata": metadata("other")}))];
-    let claim = |labels: Value, siblings: &[Arc<MachineSet>]| {
-        let stray =
-            patched(&members[0].machine, &json!({"metadata": {"ownerReferences": null, "labels": labels}}));
-        members::claim(&set, &stray, siblings)
+    let ownership_of = |labels: Value, siblings: &[Arc<MachineSet>]| {
+        let orphan =
+            patched(&claimed[0].machine, &json!({"metadata": {"ownerReferences": null, "labels": labels}}));
+        ownership::of_machine(&set, &orphan, siblings)
     };
-    assert_eq!(claim(json!({}), &siblings), Claim::Ours);
-    assert_eq!(claim(json!({label::SET_NAME: "other"}), &siblings), Claim::NotOurs);
-    assert_eq!(claim(json!({label::SET_NAME: null}), &[]), Claim::Ours);
-    assert_eq!(claim(json!({label::SET_NAME: null, label::CONTROL_PLANE: ""}), &[]), Claim::NotOurs);
-    assert!(matches!(claim(json!({label::SET_NAME: null}), &siblings), Claim::Disputed(_)));
+    assert_eq!(ownership_of(json!({}), &siblings), MachineOwnership::Ours);
+    assert_eq!(ownership_of(json!({label::SET_NAME: "other"}), &siblings), MachineOwnership::NotOurs);
+    assert_eq!(ownership_of(json!({label::SET_NAME: null}), &[]), MachineOwnership::Ours);
+    assert_eq!(
+        ownership_of(json!({label::SET_NAME: null, label::CONTROL_PLANE: ""}), &[]),
+        MachineOwnership::NotOurs
+    );
+    assert!(matches!(
+        ownership_of(json!({label::SET_NAME: null}), &siblings),
+        MachineOwnership::Ambiguous(_)
+    ));
 }
 
 #[test]
-fn the_old_status_follows_the_machines() {
+fn the_legacy_status_follows_the_machines() {
     for (replicas, is_ready, ready, expected) in [
         (2, "True", 2, "MachinesCreated MachinesReady Ready Resized"),
         (2, "False", 1, "MachinesCreated MachinesReady:NotReady/Info Ready:NotReady/Info Resized"),
@@ -292,10 +306,10 @@ fn the_old_status_follows_the_machines() {
     ] {
         let mut observed = Observed::of(replicas, 2);
         observed.edit_machine(0, conditions(&[("Ready", is_ready), ("Available", is_ready)]));
-        let old = plan::plan(&observed).object.status.deprecated.v1beta1;
-        assert_eq!(old_list(&old.common.conditions), expected);
+        let legacy = plan::plan(&observed).object.status.deprecated.v1beta1;
+        assert_eq!(old_list(&legacy.common.conditions), expected);
         assert_eq!(
-            [old.fully_labeled_replicas, old.ready_replicas, old.available_replicas],
+            [legacy.fully_labeled_replicas, legacy.ready_replicas, legacy.available_replicas],
             [2, ready, ready].map(Some)
         );
     }
@@ -307,18 +321,21 @@ fn in_a_held_cluster_a_set_deletes_nothing_and_grows_only_outside_a_rollout() {
         observed.cluster = patched(&observed.cluster, &patch);
         observed
     };
-    let mut ailing = Observed::of(1, 2);
-    ailing.edit_machine(0, conditions(&[("HealthCheckSucceeded", "False"), ("OwnerRemediated", "False")]));
-    assert_eq!(hold(ailing, held()).writes(), [""; 0]);
+    let mut unhealthy = Observed::of(1, 2);
+    unhealthy.edit_machine(0, conditions(&[("HealthCheckSucceeded", "False"), ("OwnerRemediated", "False")]));
+    assert_eq!(hold(unhealthy, held()).writes(), [""; 0]);
 
     assert_eq!(hold(Observed::of(2, 1), held()).writes(), ["apply Machine", "apply Host"]);
-    assert_eq!(hold(Observed { has_busy_siblings: true, ..Observed::of(2, 1) }, held()).writes(), [""; 0]);
+    assert_eq!(
+        hold(Observed { has_sibling_with_replicas: true, ..Observed::of(2, 1) }, held()).writes(),
+        [""; 0]
+    );
     let unchecked = json!({"status": {"phase": "Provisioned"}});
     assert_eq!(hold(Observed::of(2, 1), unchecked).writes(), [""; 0]);
 
-    let mut leaving = hold(Observed::of(1, 1), held());
-    leaving.edit_set(deleted());
-    assert_eq!(leaving.writes(), ["OwnerDeleted m0"]);
+    let mut deleting = hold(Observed::of(1, 1), held());
+    deleting.edit_set(deleted());
+    assert_eq!(deleting.writes(), ["OwnerDeleted m0"]);
 }
 
 #[test]
@@ -348,7 +365,7 @@ fn a_surplus_machine_gets_the_latest_metadata_first_but_only_a_hook_must_be_stor
 }
 
 #[test]
-fn an_adoption_that_does_not_last_holds_up_no_scaling() {
+fn a_pending_adoption_does_not_block_scaling() {
     for (replicas, expected) in [(1, &["ScaleDown m1"][..]), (3, &["apply Machine", "apply Host"])] {
         let mut observed = Observed::of(replicas, 2);
         observed.edit_set(json!({"spec": {"deletion": {"order": "Newest"}}}));
@@ -369,12 +386,12 @@ fn a_deleted_set_names_the_machines_that_it_leaves_running() {
 }
 
 #[test]
-fn contested_machines_do_not_keep_an_edit_from_the_others() {
-    let mut observed = Observed::of(BATCH + 1, BATCH as i64 + 1);
+fn machines_with_field_conflicts_do_not_keep_an_edit_from_reaching_the_others() {
+    let mut observed = Observed::of(BATCH_SIZE + 1, BATCH_SIZE as i64 + 1);
     observed.edit_set(json!({"spec": {"template": {"metadata": {"labels": {"team": "red"}}}}}));
     let reaches_the_last =
-        |observed: &Observed| plan::plan(observed).writes().any(|it| it.key.name == format!("m{BATCH}"));
+        |observed: &Observed| plan::plan(observed).writes().any(|it| it.key.name == format!("m{BATCH_SIZE}"));
     assert!(!reaches_the_last(&observed));
-    observed.contested = (0..BATCH).map(|index| format!("m{index}")).collect();
+    observed.conflicting_objects = (0..BATCH_SIZE).map(|index| format!("m{index}")).collect();
     assert!(reaches_the_last(&observed));
 }
