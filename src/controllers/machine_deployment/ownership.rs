@@ -1,76 +1,71 @@
-//! Which MachineSets are a deployment's.
+//! Decides which MachineSets belong to a MachineDeployment, and adopts those that it does not control yet.
 
-use capstan_api::names::{annotation, label};
+use std::sync::Arc;
+
+use capstan_api::names::label;
 use capstan_api::{MachineDeployment, MachineSet, MetaExt, ObjectMeta, Owner, Resource};
-use capstan_runtime::{Wait, Write};
+use capstan_runtime::Write;
 
-use super::Observed;
-use crate::shared::restore;
-
+/// Why a set belongs to a deployment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Claim {
-    /// The set's controller has the deployment's name. After a restore, the UID is another.
-    Controlled,
-    /// It has no controller, and its deployment-name label has the name.
-    Named,
-    /// It has neither, and the deployment's selector matches it.
-    Selected,
+pub(super) enum SetMatch {
+    /// The set's controller reference has the deployment's name. The UID is not compared, because a restore changes it.
+    OwnerReference,
+    /// The set has no controller, and its deployment-name label has the deployment's name.
+    NameLabel,
+    /// The set has neither a controller nor that label, and the deployment's selector matches it.
+    Selector,
 }
 
-pub(super) fn claim(deployment: &MachineDeployment, set: &ObjectMeta) -> Option<Claim> {
-    let selector = &deployment.spec.set.selector;
-    match (set.controller(), set.label(label::DEPLOYMENT_NAME)) {
-        (Some(controller), _) => Owner::of(deployment).is_named_by(controller).then_some(Claim::Controlled),
-        // A deployment on its way out takes nothing up, least of all the sets that it was told to leave behind.
-        _ if deployment.metadata.is_deleting() => None,
-        (None, Some(name)) => (name == deployment.metadata.name()).then_some(Claim::Named),
-        (None, None) => {
-            (!selector.is_empty() && selector.matches(set.labels.as_ref())).then_some(Claim::Selected)
-        }
+pub(super) fn match_set(deployment: &MachineDeployment, set: &ObjectMeta) -> Option<SetMatch> {
+    if let Some(controller) = set.controller() {
+        return Owner::of(deployment).is_named_by(controller).then_some(SetMatch::OwnerReference);
     }
-}
-
-pub fn claims(deployment: &MachineDeployment, set: &MachineSet) -> bool {
-    claim(deployment, &set.metadata).is_some()
-}
-
-/// A restored deployment's revision says that it had a set, and that set says how many replicas all of them had.
-pub(super) fn awaited(observed: &Observed) -> Option<Wait> {
-    let deployment = &*observed.deployment;
-    if !restore::is_restored(deployment) || deployment.revision() == 0 {
+    // A deployment that is being deleted adopts nothing. Otherwise it would take back the sets that it is orphaning.
+    if deployment.metadata.is_deleting() {
         return None;
     }
-    let sets = || observed.sets.iter().map(|held| &held.set);
-    let desired = deployment.spec.set.desired_replicas();
-    let expected = sets().find(|set| set.revision() >= deployment.revision()).map(|newest| {
-        let sized_for = newest.metadata.annotation(annotation::DESIRED_REPLICAS);
-        sized_for.and_then(|text| text.parse().ok()).unwrap_or(desired).min(desired)
-    });
-    let replicas: usize = sets().map(|set| set.spec.desired_replicas()).sum();
-    expected.is_none_or(|expected| replicas < expected).then(|| restore::wait_for("its MachineSets"))
+    if let Some(name) = set.label(label::DEPLOYMENT_NAME) {
+        return (name == deployment.metadata.name()).then_some(SetMatch::NameLabel);
+    }
+    let selector = &deployment.spec.set.selector;
+    (!selector.is_empty() && selector.matches(set.labels.as_ref())).then_some(SetMatch::Selector)
 }
 
-/// Names a set that another deployment could adopt as well.
-pub(super) fn ambiguity(observed: &Observed) -> Option<String> {
-    observed.sets.iter().find_map(|held| {
-        let set = &held.set.metadata;
-        let rival = observed.rivals.iter().find(|rival| claim(rival, set) == Some(Claim::Selected))?;
+/// Whether the deployment controls the set or may adopt it.
+pub fn claims(deployment: &MachineDeployment, set: &MachineSet) -> bool {
+    match_set(deployment, &set.metadata).is_some()
+}
+
+/// A message about the first of the `claimed` sets that one of `other_deployments` could adopt as well.
+pub(super) fn ambiguity<'a>(
+    mut claimed: impl Iterator<Item = &'a MachineSet>,
+    other_deployments: &[Arc<MachineDeployment>],
+) -> Option<String> {
+    claimed.find_map(|set| {
+        let set = &set.metadata;
+        let other =
+            other_deployments.iter().find(|other| match_set(other, set) == Some(SetMatch::Selector))?;
         Some(format!(
             "MachineSet {} also matches the selector of MachineDeployment {}: give it the label {}",
             set.name(),
-            rival.metadata.name(),
+            other.metadata.name(),
             label::DEPLOYMENT_NAME
         ))
     })
 }
 
-pub(super) fn adoptions(observed: &Observed) -> Vec<Write> {
-    let owner = Owner::of(&*observed.deployment).controlling();
-    let sets = observed.sets.iter().map(|held| &held.set.metadata).filter(|set| !set.is_deleting());
-    sets.filter_map(|set| {
-        let mut wanted = set.clone();
-        owner.add_to(&mut wanted);
-        Write::edit_metadata(&MachineSet::KIND, set, &wanted)
-    })
-    .collect()
+/// Returns a write for each of the `claimed` sets whose controller reference is missing or out of date.
+pub(super) fn adoptions<'a>(
+    deployment: &MachineDeployment,
+    claimed: impl Iterator<Item = &'a MachineSet>,
+) -> Vec<Write> {
+    let owner = Owner::of(deployment).controlling();
+    let mut writes = Vec::new();
+    for live in claimed.map(|set| &set.metadata).filter(|set| !set.is_deleting()) {
+        let mut desired = live.clone();
+        owner.add_to(&mut desired);
+        writes.extend(Write::edit_metadata(&MachineSet::KIND, live, &desired));
+    }
+    writes
 }

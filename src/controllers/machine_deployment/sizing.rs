@@ -1,201 +1,219 @@
-//! How many replicas each of a deployment's sets should have. This is the arithmetic of a rollout.
+//! Computes how many replicas each of a MachineDeployment's sets should have. This is the arithmetic of a rollout.
 //!
-//! Two bounds hold after every single change to a set:
+//! Two bounds are kept after every single change to a set:
 //!
-//! - **Surge.** A set takes up room for its replicas or for its Machines, whichever is more, so a Machine that is
-//!   still draining counts. No set is raised past `desired + surge` in all.
-//! - **Availability.** A set that is lowered gives up Machines in a known order. None is lowered past an available
-//!   Machine unless `desired - unavailable` others remain.
+//! - **`maxSurge`.** A set counts for its replicas or for its Machines, whichever is more, so a Machine that is still
+//!   draining counts. No set is raised if that would take the total above `desired + surge`.
+//! - **`maxUnavailable`.** A set that is lowered deletes its Machines in a known order. No set is lowered so far that
+//!   it deletes an available Machine, unless `desired - unavailable` other available Machines remain.
+//!
+//! Sets are identified by their index. A set's "size" is the number of replicas that is being computed for it.
 
 use std::cmp::Ordering;
 
 use capstan_api::RollingUpdateBounds;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Member {
+pub(super) struct MachineState {
     pub is_deleting: bool,
-    pub is_marked: bool,
+    /// Whether the Machine has the `delete-machine` annotation.
+    pub has_delete_annotation: bool,
     pub is_available: bool,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Group {
+pub(super) struct SetState {
+    /// The set's `spec.replicas` before this reconcile.
     pub replicas: usize,
-    /// In the order in which the set gives them up.
-    pub members: Vec<Member>,
-    /// The deployment's count when the set was last sized.
-    pub sized_for: Option<usize>,
-    /// Whether its replicas may be raised.
+    /// In the order in which the set deletes them.
+    pub machines: Vec<MachineState>,
+    /// The deployment's `spec.replicas` when it last wrote to this set.
+    pub last_desired: Option<usize>,
+    /// Whether the set's replicas may be raised.
     pub can_grow: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Course {
-    /// Replicas move to the group with this index.
-    Roll(usize),
-    /// They do so only as Machines are deleted.
-    OnDelete(usize),
-    /// They stay where they are. With none anywhere, new ones go to this group.
-    Wait(usize),
+pub(super) enum Strategy {
+    /// Replicas move to the current set as fast as the bounds allow.
+    RollingUpdate { current: usize },
+    /// A replica moves to the current set only when someone deletes its Machine.
+    OnDelete { current: usize },
+    /// No replica moves. If no set has any replicas, new ones go to `newest`.
+    Paused { newest: usize },
 }
 
-/// `groups` has the oldest first.
+/// Returns the new number of replicas for each of `sets`, which has the oldest set first.
 pub(super) fn sizes(
-    groups: &[Group],
-    course: Course,
+    sets: &[SetState],
+    strategy: Strategy,
     desired: usize,
     bounds: RollingUpdateBounds,
 ) -> Vec<usize> {
-    let mut sizer = Sizer::new(groups, desired, bounds);
-    let before = groups.iter().filter_map(|group| group.sized_for).max().unwrap_or(desired);
-    sizer.remove_marked(before.saturating_sub(desired));
-    let added = desired.saturating_sub(before);
-    match course {
-        Course::Roll(current) => {
-            sizer.cap(current);
-            sizer.shed(desired + bounds.surge, None);
-            // Until the new set has any replicas, more of the old kind would only be replaced again.
+    let mut sizer = Sizer::new(sets, desired, bounds);
+    let last_desired = sets.iter().filter_map(|set| set.last_desired).max().unwrap_or(desired);
+    sizer.remove_annotated(last_desired.saturating_sub(desired));
+    let added = desired.saturating_sub(last_desired);
+    match strategy {
+        Strategy::RollingUpdate { current } => {
+            sizer.limit_to_desired(current);
+            sizer.lower_proportionally(desired + bounds.surge, None);
+            // While the current set has no replicas, a scale-up would all go to old sets, only to be replaced again.
             if sizer.sizes[current] > 0 {
-                sizer.spread(added, desired + bounds.surge);
+                sizer.raise_proportionally(added, desired + bounds.surge);
             }
-            sizer.retire_all_but(current);
-            sizer.fill(current);
+            sizer.lower_old_sets(current);
+            sizer.raise_to_limit(current);
         }
-        Course::OnDelete(current) => {
-            for old in sizer.all_but(current) {
-                while sizer.sizes[old] > 0 && sizer.next_to_go(old).is_none_or(|next| next.is_deleting) {
+        Strategy::OnDelete { current } => {
+            for old in sizer.old_sets(current) {
+                while sizer.sizes[old] > 0 && sizer.next_to_delete(old).is_none_or(|next| next.is_deleting) {
                     sizer.lower(old);
                 }
             }
-            sizer.cap(current);
-            sizer.shed(desired, Some(current));
-            sizer.fill(current);
+            sizer.limit_to_desired(current);
+            sizer.lower_proportionally(desired, Some(current));
+            sizer.raise_to_limit(current);
         }
-        Course::Wait(fallback) => {
-            let is_mixed = sizer.sizes.iter().filter(|size| **size > 0).count() > 1;
-            let ceiling = if is_mixed { desired + bounds.surge } else { desired };
-            sizer.shed(ceiling, None);
-            if groups.iter().all(|group| group.replicas == 0) {
-                sizer.fill(fallback);
+        Strategy::Paused { newest } => {
+            let is_mid_rollout = sizer.sizes.iter().filter(|size| **size > 0).count() > 1;
+            let max_total = if is_mid_rollout { desired + bounds.surge } else { desired };
+            sizer.lower_proportionally(max_total, None);
+            if sets.iter().all(|set| set.replicas == 0) {
+                sizer.raise_to_limit(newest);
             }
-            sizer.spread(added.max(desired.saturating_sub(sizer.total())), ceiling);
+            sizer.raise_proportionally(added.max(desired.saturating_sub(sizer.total())), max_total);
         }
     }
     sizer.sizes
 }
 
+/// Changes the sizes by one replica at a time, so that the bounds can be checked before each change.
 struct Sizer<'a> {
-    groups: &'a [Group],
+    sets: &'a [SetState],
     sizes: Vec<usize>,
     desired: usize,
     bounds: RollingUpdateBounds,
-    /// For each group, the available Machines that it keeps at its size.
+    /// For each set, how many available Machines it keeps at its size.
     available: Vec<usize>,
 }
 
 impl<'a> Sizer<'a> {
-    fn new(groups: &'a [Group], desired: usize, bounds: RollingUpdateBounds) -> Self {
-        let kept = |group: &Group| {
-            group.members.iter().rev().take(group.replicas).filter(|member| member.is_available).count()
+    fn new(sets: &'a [SetState], desired: usize, bounds: RollingUpdateBounds) -> Self {
+        let available = |set: &SetState| {
+            set.machines.iter().rev().take(set.replicas).filter(|machine| machine.is_available).count()
         };
-        let sizes = groups.iter().map(|group| group.replicas).collect();
-        Self { groups, sizes, desired, bounds, available: groups.iter().map(kept).collect() }
+        let sizes = sets.iter().map(|set| set.replicas).collect();
+        Self { sets, sizes, desired, bounds, available: sets.iter().map(available).collect() }
     }
 
     fn total(&self) -> usize {
         self.sizes.iter().sum()
     }
 
-    fn floor(&self) -> usize {
+    fn min_available(&self) -> usize {
         self.desired.saturating_sub(self.bounds.unavailable)
     }
 
-    fn all_but(&self, current: usize) -> Vec<usize> {
-        (0..self.groups.len()).filter(|index| *index != current).collect()
+    fn old_sets(&self, current: usize) -> Vec<usize> {
+        (0..self.sets.len()).filter(|index| *index != current).collect()
     }
 
-    /// The Machine that lowering the group by one would cost. `None` for a replica that has no Machine yet.
-    fn next_to_go(&self, index: usize) -> Option<&'a Member> {
-        let members = &self.groups[index].members;
-        members.get(members.len().checked_sub(self.sizes[index])?)
+    /// The Machine that the set would delete if it were lowered by one. `None` if that replica has no Machine yet.
+    fn next_to_delete(&self, index: usize) -> Option<&'a MachineState> {
+        let machines = &self.sets[index].machines;
+        machines.get(machines.len().checked_sub(self.sizes[index])?)
     }
 
-    fn is_free_to_lower(&self, index: usize) -> bool {
-        self.sizes[index] > 0 && self.next_to_go(index).is_none_or(|next| !next.is_available)
+    /// Whether the set can be lowered by one without deleting an available Machine.
+    fn can_lower_without_loss(&self, index: usize) -> bool {
+        self.sizes[index] > 0 && self.next_to_delete(index).is_none_or(|next| !next.is_available)
     }
 
     fn may_lower(&self, index: usize) -> bool {
-        self.is_free_to_lower(index)
-            || (self.sizes[index] > 0 && self.available.iter().sum::<usize>() > self.floor())
+        self.can_lower_without_loss(index)
+            || (self.sizes[index] > 0 && self.available.iter().sum::<usize>() > self.min_available())
     }
 
     fn lower(&mut self, index: usize) {
-        self.available[index] -= usize::from(self.next_to_go(index).is_some_and(|next| next.is_available));
+        if self.next_to_delete(index).is_some_and(|next| next.is_available) {
+            self.available[index] -= 1;
+        }
         self.sizes[index] -= 1;
     }
 
     fn may_raise(&self, index: usize) -> bool {
-        let (group, size) = (&self.groups[index], self.sizes[index]);
-        // The set may be deleting that Machine at this moment, so it cannot be counted on again.
-        let has_yet_to_shrink = group.members.iter().rev().nth(size).is_some_and(|last| !last.is_deleting);
-        // Until a set has seen that it is lowered, it may still make a Machine for the replica that it has lost.
-        let room = |(group, size): (&Group, &usize)| group.members.len().max(group.replicas).max(*size);
-        let room_taken: usize = self.groups.iter().zip(&self.sizes).map(room).sum();
-        let needs_room = size >= group.members.len().max(group.replicas);
-        group.can_grow
+        let (set, size) = (&self.sets[index], self.sizes[index]);
+        // The set may be deleting its surplus Machine at this very moment, so raising the set cannot be relied on to
+        // keep that Machine.
+        let has_yet_to_shrink =
+            set.machines.iter().rev().nth(size).is_some_and(|surplus| !surplus.is_deleting);
+        // A lowered set still counts for its former replicas: until it sees the change, it may create Machines for
+        // them.
+        let room = |(set, size): (&SetState, &usize)| set.machines.len().max(set.replicas).max(*size);
+        let room_taken: usize = self.sets.iter().zip(&self.sizes).map(room).sum();
+        let needs_room = size >= set.machines.len().max(set.replicas);
+        set.can_grow
             && size < self.desired
             && !has_yet_to_shrink
             && room_taken + usize::from(needs_room) <= self.desired + self.bounds.surge
     }
 
-    /// The autoscaler marks a Machine and then lowers the count by one. That decrement belongs to the Machine's set.
-    fn remove_marked(&mut self, mut decrement: usize) {
-        // Some sets have the new count already, so part of the decrement may have been spent before a crash.
-        let mut counts = self.groups.iter().filter_map(|group| group.sized_for);
-        let is_resumed = counts.next().is_some_and(|first| counts.any(|count| count != first));
-        let is_due = |member: &Member| member.is_marked && !member.is_deleting;
-        for (index, group) in self.groups.iter().enumerate() {
-            let mut marked =
-                group.members.iter().rev().take(group.replicas).filter(|member| is_due(member)).count();
-            while marked > 0 && decrement > 0 && (!is_resumed || self.may_lower(index)) {
-                if self.next_to_go(index).is_some_and(is_due) {
-                    (marked, decrement) = (marked - 1, decrement - 1);
+    /// The cluster autoscaler annotates a Machine and then lowers the deployment's replicas by one. That decrement has
+    /// to go to the set that has the Machine.
+    fn remove_annotated(&mut self, mut decrement: usize) {
+        // If the sets disagree on the deployment's replicas, an earlier reconcile was interrupted, and may have applied
+        // part of the decrement already. `maxUnavailable` then limits the rest.
+        let mut recorded = self.sets.iter().filter_map(|set| set.last_desired);
+        let was_interrupted = recorded.next().is_some_and(|first| recorded.any(|other| other != first));
+        let is_to_delete = |machine: &MachineState| machine.has_delete_annotation && !machine.is_deleting;
+        for (index, set) in self.sets.iter().enumerate() {
+            let mut annotated =
+                set.machines.iter().rev().take(set.replicas).filter(|machine| is_to_delete(machine)).count();
+            while annotated > 0 && decrement > 0 && (!was_interrupted || self.may_lower(index)) {
+                if self.next_to_delete(index).is_some_and(is_to_delete) {
+                    annotated -= 1;
+                    decrement -= 1;
                 }
                 self.lower(index);
             }
         }
     }
 
-    fn cap(&mut self, current: usize) {
+    fn limit_to_desired(&mut self, current: usize) {
         while self.sizes[current] > self.desired {
             self.lower(current);
         }
     }
 
-    /// Orders two groups by how their sizes, plus `step`, compare with what they started from.
-    fn by_proportion(&self, step: usize) -> impl Fn(&usize, &usize) -> Ordering {
+    /// Compares two sets by the ratio of `size + extra` to the replicas that they started with.
+    fn by_proportion(&self, extra: usize) -> impl Fn(&usize, &usize) -> Ordering {
         move |&a, &b| {
-            ((self.sizes[a] + step) * self.groups[b].replicas)
-                .cmp(&((self.sizes[b] + step) * self.groups[a].replicas))
+            ((self.sizes[a] + extra) * self.sets[b].replicas)
+                .cmp(&((self.sizes[b] + extra) * self.sets[a].replicas))
         }
     }
 
-    /// Lowers the groups in proportion, with `spared` as the last resort.
-    fn shed(&mut self, ceiling: usize, spared: Option<usize>) {
-        while self.total() > ceiling {
-            let others =
-                (0..self.groups.len()).rev().filter(|&index| Some(index) != spared && self.may_lower(index));
-            match others.max_by(self.by_proportion(0)).or(spared.filter(|&index| self.may_lower(index))) {
+    /// Lowers the sets in proportion to their replicas, until the total is `max_total` or no set may be lowered. The
+    /// set `last_resort` is lowered only when no other set can be.
+    fn lower_proportionally(&mut self, max_total: usize, last_resort: Option<usize>) {
+        while self.total() > max_total {
+            let others = (0..self.sets.len())
+                .rev()
+                .filter(|&index| Some(index) != last_resort && self.may_lower(index));
+            match others.max_by(self.by_proportion(0)).or(last_resort.filter(|&index| self.may_lower(index)))
+            {
                 Some(index) => self.lower(index),
                 None => return,
             }
         }
     }
 
-    /// Raises the groups in proportion.
-    fn spread(&mut self, count: usize, ceiling: usize) {
-        for _ in 0..count.min(ceiling.saturating_sub(self.total())) {
-            let active = (0..self.groups.len()).rev().filter(|&index| self.groups[index].replicas > 0);
+    /// Shares up to `count` more replicas among the sets in proportion to their replicas, without exceeding
+    /// `max_total`.
+    fn raise_proportionally(&mut self, count: usize, max_total: usize) {
+        for _ in 0..count.min(max_total.saturating_sub(self.total())) {
+            let active = (0..self.sets.len()).rev().filter(|&index| self.sets[index].replicas > 0);
             match active.filter(|&index| self.may_raise(index)).min_by(self.by_proportion(1)) {
                 Some(index) => self.sizes[index] += 1,
                 None => return,
@@ -203,25 +221,28 @@ impl<'a> Sizer<'a> {
         }
     }
 
-    /// An old replica is given up only for a new Machine that is available, or within maxUnavailable. That goes for
-    /// one that is itself unavailable too: it may be booting, while the new template is broken.
-    fn retire_all_but(&mut self, current: usize) {
-        let old = self.all_but(current);
-        let has_spare =
-            |sizer: &Self| sizer.total() - sizer.sizes[current] + sizer.available[current] > sizer.floor();
-        for &index in old.iter().rev() {
-            while has_spare(self) && self.is_free_to_lower(index) {
+    /// An old replica is removed only in exchange for an available new Machine, or within `maxUnavailable`. This also
+    /// applies to an old Machine that is unavailable, because it may just be booting while the new template is broken.
+    fn lower_old_sets(&mut self, current: usize) {
+        let old_sets = self.old_sets(current);
+        let has_spare = |sizer: &Self| {
+            let old_replicas = sizer.total() - sizer.sizes[current];
+            old_replicas + sizer.available[current] > sizer.min_available()
+        };
+        // Replicas that cost no available Machine go first, from the newest old set.
+        for &index in old_sets.iter().rev() {
+            while has_spare(self) && self.can_lower_without_loss(index) {
                 self.lower(index);
             }
         }
-        for &index in &old {
+        for &index in &old_sets {
             while has_spare(self) && self.may_lower(index) {
                 self.lower(index);
             }
         }
     }
 
-    fn fill(&mut self, index: usize) {
+    fn raise_to_limit(&mut self, index: usize) {
         while self.may_raise(index) {
             self.sizes[index] += 1;
         }

@@ -1,4 +1,5 @@
-//! A deployment's counters, conditions and phase. They are worked out from its Machines, not from its sets' counters.
+//! A MachineDeployment's counters, conditions and phase. They are computed from its Machines, not from its sets'
+//! counters.
 
 use std::cmp::Ordering;
 
@@ -10,27 +11,28 @@ use capstan_api::names::condition::{
 use capstan_api::{Machine, MachineDeployment, MachineDeploymentPhase, MetaExt};
 use capstan_runtime::{Plan, WaitingFor};
 
-use super::{Held, Observed, plan};
+use super::{Observed, SetWithMachines};
 use crate::shared::machine_summary;
 
+/// `deleting` and `blocked` are the Deleting and ReconcileBlocked conditions, if the planner has set them.
 pub(super) fn report(
     observed: &Observed,
     deleting: Option<ConditionState>,
-    obstacle: Option<ConditionState>,
+    blocked: Option<ConditionState>,
     plan: &mut Plan<MachineDeployment>,
 ) {
     let deployment = &*observed.deployment;
     let observed_at = ObservedAt::new(&deployment.metadata, observed.now);
     let machines: Vec<&Machine> =
-        observed.sets.iter().flat_map(|held| &held.machines).map(AsRef::as_ref).collect();
+        observed.sets.iter().flat_map(|owned| &owned.machines).map(AsRef::as_ref).collect();
     let desired = if deleting.is_some() { 0 } else { deployment.spec.set.desired_replicas() };
-    let current = plan::current(observed).map(|index| &observed.sets[index]);
+    let current = observed.current_index().map(|index| &observed.sets[index]);
     let up_to_date = up_to_date(observed);
 
     let status = &mut plan.object.status;
     status.counts = machine_summary::worker_counts(&machines, &deployment.spec.set);
     status.counts.up_to_date_replicas =
-        up_to_date.iter().filter(|(_, verdict)| verdict.is_true()).count().try_into().ok();
+        up_to_date.iter().filter(|(_, state)| state.is_true()).count().try_into().ok();
     status.observed_generation = observed_at.generation;
     status.phase = Some(match machines.len().cmp(&desired) {
         Ordering::Less => MachineDeploymentPhase::ScalingUp,
@@ -39,65 +41,70 @@ pub(super) fn report(
     });
 
     let cause = |activity: &str| {
-        obstacle.as_ref().map(|found| found.message.clone()).or_else(|| sets_say(observed, activity))
+        blocked.as_ref().map(|found| found.message.clone()).or_else(|| message_from_sets(observed, activity))
     };
-    let scaling = |activity: &str, direction: &str, applies: bool| match applies {
-        true => with_cause(activity, format!("Scaling {direction} to {desired} replicas"), cause(activity)),
-        false => ConditionState::no(format!("Not{activity}")),
+    let scaling = |activity: &str, direction: &str, applies: bool| {
+        if applies {
+            with_cause(activity, format!("Scaling {direction} to {desired} replicas"), cause(activity))
+        } else {
+            ConditionState::no(format!("Not{activity}"))
+        }
     };
     let activities = [
         (
             ROLLING_OUT,
-            rolling_out(observed, current, cause(SCALING_UP).or_else(|| plan::failing_preflight(observed))),
+            rolling_out(observed, current, cause(SCALING_UP).or_else(|| observed.preflight_failure())),
         ),
         (SCALING_UP, scaling(SCALING_UP, "up", machines.len() < desired)),
         (SCALING_DOWN, scaling(SCALING_DOWN, "down", machines.len() > desired)),
     ];
     let available = available(deployment, &machines);
     let machines_ready = machine_summary::all(&machines, READY, Reasons::READY);
-    let machines_up_to_date = match machines.is_empty() {
-        true => ConditionState::yes("NoReplicas"),
-        false => ConditionState::all_objects(Reasons::UP_TO_DATE, "Machine", up_to_date),
+    let machines_up_to_date = if machines.is_empty() {
+        ConditionState::yes("NoReplicas")
+    } else {
+        ConditionState::all_objects(Reasons::UP_TO_DATE, "Machine", up_to_date)
     };
-    for (r#type, verdict) in activities.iter().cloned().chain([
+    for (r#type, state) in activities.iter().cloned().chain([
         (AVAILABLE, available.clone()),
         (MACHINES_READY, machines_ready.clone()),
         (MACHINES_UP_TO_DATE, machines_up_to_date),
         (REMEDIATING, remediating(observed, &machines)),
         (DELETING, deleting.unwrap_or_else(|| ConditionState::no("NotDeleting"))),
     ]) {
-        status.conditions.set(r#type, verdict, observed_at);
+        status.conditions.set(r#type, state, observed_at);
     }
-    match obstacle {
-        Some(obstacle) => status.conditions.set(BLOCKED, obstacle, observed_at),
+    match blocked {
+        Some(blocked) => status.conditions.set(BLOCKED, blocked, observed_at),
         None => status.conditions.remove(BLOCKED),
     }
     report_legacy(current, available, &mut plan.object, observed_at);
 
-    if let Some((activity, _)) = activities.iter().find(|(_, verdict)| verdict.is_true()) {
+    if let Some((activity, _)) = activities.iter().find(|(_, state)| state.is_true()) {
         plan.wait(WaitingFor::Machines, activity);
     } else if !machines_ready.is_true() {
         plan.wait(WaitingFor::Machines, "Some Machines are not Ready");
     }
 }
 
-/// Just after an edit a Machine still says that it is up to date, so its set's template has the first word.
+/// Each Machine's name and UpToDate state. Just after the deployment is edited, a Machine's own condition is still
+/// True, so that condition is used only if its set's template is not outdated.
 fn up_to_date(observed: &Observed) -> Vec<(&str, ConditionState)> {
-    let mut verdicts: Vec<(&str, ConditionState)> = Vec::new();
-    for Held { set, machines } in &observed.sets {
-        let causes = observed.deployment.update_for(set, observed.now).replaced_fields().to_vec();
-        let outdated =
-            ConditionState::no("NotUpToDate").with_message(format!("Outdated by {}", causes.join(", ")));
-        verdicts.extend(machines.iter().map(|machine| {
-            let verdict = if causes.is_empty() {
+    let mut states: Vec<(&str, ConditionState)> = Vec::new();
+    for SetWithMachines { set, machines } in &observed.sets {
+        let changed_fields = observed.deployment.update_for(set, observed.now).replaced_fields().to_vec();
+        let outdated = ConditionState::no("NotUpToDate")
+            .with_message(format!("Outdated by {}", changed_fields.join(", ")));
+        states.extend(machines.iter().map(|machine| {
+            let state = if changed_fields.is_empty() {
                 machine_summary::verdict(machine, UP_TO_DATE)
             } else {
                 outdated.clone()
             };
-            (machine.metadata.name(), verdict)
+            (machine.metadata.name(), state)
         }));
     }
-    verdicts
+    states
 }
 
 fn available(deployment: &MachineDeployment, machines: &[&Machine]) -> ConditionState {
@@ -113,17 +120,23 @@ fn available(deployment: &MachineDeployment, machines: &[&Machine]) -> Condition
     }
 }
 
-/// True until the last old Machine is gone.
-fn rolling_out(observed: &Observed, current: Option<&Held>, cause: Option<String>) -> ConditionState {
+/// The RollingOut condition, which is True until the last old Machine is gone. `cause` says what delays the rollout.
+fn rolling_out(
+    observed: &Observed,
+    current: Option<&SetWithMachines>,
+    cause: Option<String>,
+) -> ConditionState {
     let deployment = &*observed.deployment;
-    let is_current =
-        |held: &Held| current.is_some_and(|current| current.set.metadata.uid == held.set.metadata.uid);
-    let old: Vec<&Held> = observed.sets.iter().filter(|held| !is_current(held)).collect();
-    let count: usize = old.iter().map(|held| held.machines.len().max(held.set.spec.desired_replicas())).sum();
+    let is_current = |owned: &SetWithMachines| {
+        current.is_some_and(|current| current.set.metadata.uid == owned.set.metadata.uid)
+    };
+    let old: Vec<&SetWithMachines> = observed.sets.iter().filter(|owned| !is_current(owned)).collect();
+    let count: usize =
+        old.iter().map(|owned| owned.machines.len().max(owned.set.spec.desired_replicas())).sum();
     if count == 0 || deployment.metadata.is_deleting() {
         return ConditionState::no("NotRollingOut");
     }
-    let mut machines = old.iter().flat_map(|held| &held.machines);
+    let mut machines = old.iter().flat_map(|owned| &owned.machines);
     let draining = machines.find(|machine| machine.status.conditions.is_true(DELETING)).map(|machine| {
         format!(
             "Machine {} is being deleted ({})",
@@ -131,40 +144,48 @@ fn rolling_out(observed: &Observed, current: Option<&Held>, cause: Option<String
             machine.status.conditions.state(DELETING).reason
         )
     });
-    let cause = match (deployment.spec.paused == Some(true), deployment.spec.is_on_delete()) {
-        (true, _) => Some("spec.paused is set".to_owned()),
-        (_, true) => {
-            cause.or_else(|| Some("The strategy is OnDelete: each is replaced when it is deleted".to_owned()))
-        }
-        _ => cause.or(draining),
+    let cause = if deployment.spec.paused == Some(true) {
+        Some("spec.paused is set".to_owned())
+    } else if deployment.spec.is_on_delete() {
+        cause.or_else(|| {
+            Some("The strategy is OnDelete: each Machine is replaced when it is deleted".to_owned())
+        })
+    } else {
+        cause.or(draining)
     };
-    with_cause(ROLLING_OUT, format!("{count} to replace"), cause)
+    with_cause(ROLLING_OUT, format!("Machines left to replace: {count}"), cause)
 }
 
-/// The set knows whether it has to wait.
+/// A set's message is preferred, because only the set knows why a remediation has to wait.
 fn remediating(observed: &Observed, machines: &[&Machine]) -> ConditionState {
-    match (machine_summary::remediating(machines), sets_say(observed, REMEDIATING)) {
-        (verdict, Some(account)) if verdict.is_true() => verdict.with_message(account),
-        (verdict, _) => verdict,
+    let state = machine_summary::remediating(machines);
+    match message_from_sets(observed, REMEDIATING) {
+        Some(message) if state.is_true() => state.with_message(message),
+        _ => state,
     }
 }
 
+/// A True condition whose message has `cause`, if there is one, as a second line.
 fn with_cause(reason: &str, message: String, cause: Option<String>) -> ConditionState {
-    ConditionState::yes(reason)
-        .with_message(cause.map_or_else(|| message.clone(), |cause| format!("{message}\n* {cause}")))
-}
-
-/// What the newest set that is at it has to say, such as a preflight check that fails.
-fn sets_say(observed: &Observed, activity: &str) -> Option<String> {
-    observed.sets.iter().rev().find_map(|Held { set, .. }| {
-        let verdict = set.status.conditions.state(activity);
-        (verdict.is_true() && !verdict.message.is_empty())
-            .then(|| format!("MachineSet {}: {}", set.metadata.name(), verdict.message.replace('\n', "\n  ")))
+    ConditionState::yes(reason).with_message(match cause {
+        Some(cause) => format!("{message}\n* {cause}"),
+        None => message,
     })
 }
 
+/// The message of the newest set whose condition of type `activity` is True. It may name a failing preflight check, for
+/// example.
+fn message_from_sets(observed: &Observed, activity: &str) -> Option<String> {
+    observed.sets.iter().rev().find_map(|SetWithMachines { set, .. }| {
+        let state = set.status.conditions.state(activity);
+        (state.is_true() && !state.message.is_empty())
+            .then(|| format!("MachineSet {}: {}", set.metadata.name(), state.message.replace('\n', "\n  ")))
+    })
+}
+
+/// Fills in `status.deprecated.v1beta1` from the counters that have just been set.
 fn report_legacy(
-    current: Option<&Held>,
+    current: Option<&SetWithMachines>,
     available: ConditionState,
     deployment: &mut MachineDeployment,
     observed_at: ObservedAt,
@@ -172,14 +193,15 @@ fn report_legacy(
     let counts = &deployment.status.counts;
     let legacy = &mut deployment.status.deprecated.v1beta1;
     let desired = deployment.spec.set.replicas.max(counts.replicas).unwrap_or_default();
-    legacy.updated_replicas = current.map_or(0, |held| held.machines.len()).try_into().ok();
+    legacy.updated_replicas = current.map_or(0, |owned| owned.machines.len()).try_into().ok();
     (legacy.ready_replicas, legacy.available_replicas) = (counts.ready_replicas, counts.available_replicas);
     legacy.unavailable_replicas = Some(desired - counts.available_replicas.unwrap_or_default());
 
     let available = ConditionState { reason: "WaitingForAvailableMachines".to_owned(), ..available };
     legacy.conditions.set(READY, available.clone(), Severity::Warning, observed_at);
     legacy.conditions.set(AVAILABLE, available, Severity::Warning, observed_at);
-    let set_ready = current.and_then(|held| held.set.status.deprecated.v1beta1.common.conditions.get(READY));
+    let set_ready =
+        current.and_then(|owned| owned.set.status.deprecated.v1beta1.common.conditions.get(READY));
     let set_ready = match set_ready {
         Some(ready) if ready.status == ConditionStatus::True => ConditionState::yes(READY),
         _ => ConditionState::no("WaitingForMachineSet"),

@@ -1,4 +1,6 @@
-mod obstacles;
+//! Tests of the MachineDeployment planner.
+
+mod blockers;
 mod property;
 mod rollouts;
 mod world;

@@ -10,10 +10,10 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
-use super::world::{World, is_available, on_delete, pace, template};
+use super::world::{World, is_available, on_delete, rolling_update, template};
 use crate::machine_set::ranking;
 
-/// Machines of the last never come up.
+/// Machines of the template "broken" never become available.
 const TEMPLATES: [&str; 4] = ["a", "b", "c", "broken"];
 
 #[derive(Clone, Copy)]
@@ -30,9 +30,12 @@ enum Strategy {
 
 impl Strategy {
     fn pick(random: &mut StdRng) -> Self {
-        let mut amount = || match random.random_bool(0.6) {
-            true => Amount::Count(random.random_range(0..4)),
-            false => Amount::Percent(*[0, 5, 25, 35, 50, 100].choose(random).unwrap()),
+        let mut amount = || {
+            if random.random_bool(0.6) {
+                Amount::Count(random.random_range(0..4))
+            } else {
+                Amount::Percent(*[0, 5, 25, 35, 50, 100].choose(random).unwrap())
+            }
         };
         match (amount(), amount()) {
             (Amount::Count(0) | Amount::Percent(0), Amount::Count(0) | Amount::Percent(0)) => Self::OnDelete,
@@ -46,7 +49,7 @@ impl Strategy {
             Amount::Percent(percent) => json!(format!("{percent}%")),
         };
         match self {
-            Self::Rolling(surge, unavailable) => pace(written(surge), written(unavailable)),
+            Self::Rolling(surge, unavailable) => rolling_update(written(surge), written(unavailable)),
             Self::OnDelete => on_delete(),
         }
     }
@@ -61,6 +64,16 @@ impl Strategy {
         let (surge, unavailable) = (of(surge, 99), of(unavailable, 0));
         (desired.saturating_sub(if surge + unavailable == 0 { 1 } else { unavailable }), desired + surge)
     }
+}
+
+/// What the sets' replicas commit the deployment to.
+struct Outlook {
+    /// The most Machines that there can be.
+    room: usize,
+    /// The available Machines that the sets keep.
+    available: usize,
+    /// Those of `available` that have no `delete-machine` annotation.
+    unmarked: usize,
 }
 
 struct History {
@@ -81,29 +94,27 @@ impl History {
         self.strategy.bounds(self.world.deployment.spec.set.desired_replicas())
     }
 
-    /// What the sets' counts commit to: the most Machines, and the available ones that stay, with and without
-    /// those that are marked.
-    fn outlook(&self) -> (usize, usize, usize) {
+    fn outlook(&self) -> Outlook {
         let (mut room, mut staying) = (0, Vec::<&Machine>::new());
         for set in &self.world.sets {
-            let members = ranking::ranked(set, self.world.members(set));
-            room += members.len().max(set.spec.desired_replicas());
-            let kept = members.into_iter().rev().take(set.spec.desired_replicas());
+            let machines = ranking::in_deletion_order(set, self.world.machines_of(set));
+            room += machines.len().max(set.spec.desired_replicas());
+            let kept = machines.into_iter().rev().take(set.spec.desired_replicas());
             staying.extend(kept.filter(|machine| is_available(machine)));
         }
         let unmarked =
             staying.iter().filter(|kept| kept.metadata.annotation(annotation::DELETE_MACHINE).is_none());
-        (room, staying.len(), unmarked.count())
+        Outlook { room, available: staying.len(), unmarked: unmarked.count() }
     }
 
-    /// Edits and failures can put a deployment out of bounds. No write of its own may take it further out.
-    fn pass(&mut self) {
+    /// Edits and failures can put a deployment out of bounds, but none of its own writes may take it further out.
+    fn reconcile(&mut self) {
         let (plan, (floor, ceiling)) = (self.world.plan(), self.bounds());
         for write in plan.writes() {
-            let (_, _, unmarked_before) = self.outlook();
+            let unmarked_before = self.outlook().unmarked;
             let replicas_before: usize = self.world.sizes().iter().sum();
             self.world.carry_out(write);
-            let (room, available, unmarked) = self.outlook();
+            let Outlook { room, available, unmarked } = self.outlook();
             let is_raise = self.world.sizes().iter().sum::<usize>() > replicas_before;
             assert!(!is_raise || room <= ceiling, "{write} makes room for {room}, over {ceiling}");
             assert!(
@@ -121,7 +132,7 @@ impl History {
         (count > 0).then(|| self.random.random_range(0..count))
     }
 
-    /// A step of either controller, or of a Machine.
+    /// Takes one random step of either controller, or of a Machine's lifecycle.
     fn work(&mut self) {
         let (set, machine) = (self.pick(self.world.sets.len()), self.pick(self.world.machines.len()));
         match (self.random.random_range(0..8), set, machine) {
@@ -134,7 +145,7 @@ impl History {
                 machine if !machine.status.conditions.is_empty() => {}
                 machine => self.world.set_health(at, machine.spec.infrastructure_ref.name != "broken"),
             },
-            _ => self.pass(),
+            _ => self.reconcile(),
         }
     }
 
@@ -156,15 +167,15 @@ impl History {
             (2 | 3, Some(at)) => self.world.set_health(at, false),
             (4, Some(at)) => self.world.delete_machine(at),
             (5, Some(at)) => {
-                self.world.mark(at);
+                self.world.annotate_for_deletion(at);
                 self.world.edit(json!({"replicas": desired.saturating_sub(1)}));
             }
-            (6 | 7, Some(at)) => self.world.mark(at),
+            (6 | 7, Some(at)) => self.world.annotate_for_deletion(at),
             _ => self.edit_template(),
         }
     }
 
-    /// Only the last template's Machines are mended. Old ones that are down must not hold the rollout up.
+    /// Only the final template's Machines are made healthy. Unavailable old Machines must not block the rollout.
     fn assert_converges(mut self) {
         let last = *TEMPLATES[..3].choose(&mut self.random).unwrap();
         self.world.edit(json!({"paused": false}));
@@ -185,7 +196,7 @@ impl History {
             [Some(desired as i32); 3]
         );
         assert_eq!(
-            [world.said("Available").status, world.said("RollingOut").status],
+            [world.condition("Available").status, world.condition("RollingOut").status],
             [ConditionStatus::True, ConditionStatus::False]
         );
     }

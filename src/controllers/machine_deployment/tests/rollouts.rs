@@ -1,13 +1,15 @@
+//! Rollouts and scaling, one step at a time.
+
 use capstan_api::conditions::ConditionStatus;
 use capstan_api::{MetaExt, SignedDuration};
 use serde_json::json;
 
-use super::world::{World, is_available, on_delete, pace, template};
+use super::world::{World, is_available, on_delete, rolling_update, template};
 use crate::fixtures::old_list;
 
 /// Four old Machines and two new ones, all available, and the rollout paused.
 fn halfway() -> World {
-    let mut world = World::running(4, pace(2, 0));
+    let mut world = World::running(4, rolling_update(2, 0));
     world.edit(template("b"));
     world.settle();
     world.edit(json!({"paused": true}));
@@ -21,24 +23,27 @@ fn deleting(world: &World) -> Vec<usize> {
 }
 
 #[test]
-fn the_first_step_uses_the_leeway_and_no_more() {
+fn the_first_step_uses_max_surge_and_max_unavailable_and_no_more() {
     for (replicas, strategy, sizes) in [
         (5, json!({}), [5, 1]),
-        (5, pace(0, 2), [3, 0]),
-        (10, pace("25%", "25%"), [8, 3]),
-        (3, pace(0, "10%"), [2, 0]),
-        (2, pace(50, 50), [0, 2]),
+        (5, rolling_update(0, 2), [3, 0]),
+        (10, rolling_update("25%", "25%"), [8, 3]),
+        (3, rolling_update(0, "10%"), [2, 0]),
+        (2, rolling_update(50, 50), [0, 2]),
     ] {
         let mut world = World::running(replicas, strategy.clone());
         world.edit(template("b"));
         world.settle();
         assert_eq!(world.sizes(), sizes, "{strategy}");
-        assert!(world.said("RollingOut").is_true() && world.said("Available").is_true(), "{strategy}");
+        assert!(
+            world.condition("RollingOut").is_true() && world.condition("Available").is_true(),
+            "{strategy}"
+        );
 
         world.converge();
         assert_eq!((world.sizes(), world.made_from("b").len()), (vec![replicas], replicas));
         assert_eq!(
-            (world.said("RollingOut").status, world.deployment.revision()),
+            (world.condition("RollingOut").status, world.deployment.revision()),
             (ConditionStatus::False, 2)
         );
     }
@@ -46,21 +51,21 @@ fn the_first_step_uses_the_leeway_and_no_more() {
 
 #[test]
 fn a_percentage_surge_gives_up_an_old_machine_for_each_new_one_that_is_available() {
-    let mut world = World::running(3, pace("35%", 0));
+    let mut world = World::running(3, rolling_update("35%", 0));
     world.edit(template("b"));
     world.settle();
     assert_eq!(world.sizes(), [3, 2]);
     world.made_from("b").into_iter().for_each(|at| world.set_health(at, true));
     // The sets' own counters have not caught up, and do not matter.
     world.sets.iter_mut().for_each(|set| set.status.counts.available_replicas = Some(0));
-    world.pass();
+    world.reconcile();
     assert_eq!(world.sizes(), [1, 2]);
     world.settle();
     assert_eq!((world.sizes(), deleting(&world).len()), (vec![1, 2], 2), "draining Machines take up room");
 }
 
 #[test]
-fn the_marked_machine_is_the_one_removed_whichever_set_holds_it() {
+fn the_annotated_machine_is_removed_whichever_set_has_it() {
     for (name, is_paused, sizes) in
         [("a", true, [3, 2]), ("b", true, [4, 1]), ("a", false, [2, 3]), ("b", false, [3, 2])]
     {
@@ -75,7 +80,7 @@ fn the_marked_machine_is_the_one_removed_whichever_set_holds_it() {
             assert_eq!(world.sizes(), [3, 3]);
         }
         let marked = world.made_from(name)[1];
-        world.mark(marked);
+        world.annotate_for_deletion(marked);
         world.settle();
         assert_eq!(deleting(&world), [0; 0], "a mark alone removes nothing");
         world.edit(json!({"replicas": 3}));
@@ -92,7 +97,7 @@ fn scaling_in_mid_rollout_is_proportional() {
         world.settle();
         assert_eq!(world.sizes(), sizes, "paused, to {replicas}");
     }
-    let mut world = World::running(4, pace(2, 0));
+    let mut world = World::running(4, rolling_update(2, 0));
     world.edit(template("broken"));
     world.settle();
     world.edit(json!({"replicas": 10}));
@@ -117,7 +122,7 @@ fn a_broken_template_costs_no_old_machine_and_going_back_reuses_the_old_set() {
 }
 
 #[test]
-fn old_machines_that_are_down_go_first() {
+fn unavailable_old_machines_are_deleted_first() {
     let mut world = World::running(3, json!({}));
     world.set_health(1, false);
     world.edit(template("b"));
@@ -128,9 +133,9 @@ fn old_machines_that_are_down_go_first() {
 }
 
 #[test]
-fn a_marked_machine_that_cannot_be_spared_does_not_shield_one_that_is_down() {
+fn an_annotated_machine_that_must_stay_does_not_block_deleting_an_unavailable_one() {
     let mut world = World::running(3, json!({}));
-    world.mark(0);
+    world.annotate_for_deletion(0);
     world.set_health(1, false);
     world.edit(template("b"));
     world.settle();
@@ -143,12 +148,12 @@ fn a_marked_machine_that_cannot_be_spared_does_not_shield_one_that_is_down() {
 
 #[test]
 fn max_unavailable_is_not_used_while_the_replacement_could_not_join() {
-    let mut world = World::running(2, pace(0, 1));
+    let mut world = World::running(2, rolling_update(0, 1));
     world.control_plane_version = Some("v1.34.3");
     world.edit(json!({"template": {"spec": {"version": "v1.35.0"}}}));
     world.settle();
     assert_eq!(world.sizes(), [2, 0]);
-    assert!(world.said("RollingOut").message.contains("KubernetesVersionSkew"));
+    assert!(world.condition("RollingOut").message.contains("KubernetesVersionSkew"));
     world.control_plane_version = Some("v1.35.0");
     world.settle();
     assert_eq!(world.sizes(), [1, 0]);
@@ -160,7 +165,7 @@ fn on_delete_replaces_only_what_the_user_deletes() {
     world.edit(template("b"));
     world.converge();
     assert_eq!(world.sizes(), [3, 0]);
-    assert!(world.said("RollingOut").message.contains("OnDelete"));
+    assert!(world.condition("RollingOut").message.contains("OnDelete"));
 
     world.delete_machine(0);
     world.settle();
@@ -182,7 +187,7 @@ fn a_paused_deployment_scales_and_does_not_roll() {
     world.edit(template("b"));
     world.converge();
     assert_eq!((world.sizes(), world.made_from("a").len()), (vec![3], 3));
-    assert_eq!(world.said("RollingOut").message, "3 to replace\n* spec.paused is set");
+    assert_eq!(world.condition("RollingOut").message, "Machines left to replace: 3\n* spec.paused is set");
     assert_eq!(world.deployment.status.counts.up_to_date_replicas, Some(0));
 }
 
@@ -195,7 +200,7 @@ fn rollout_after_rolls_once_when_its_time_comes_even_if_the_servers_clock_is_beh
     assert_eq!((&world.sets[0].metadata.name, world.plan().requeue_at), (&first, Some(due)));
 
     world.now = due;
-    world.pass();
+    world.reconcile();
     world.sets[1].metadata.creation_timestamp = world.sets[0].metadata.creation_timestamp.clone();
     world.converge();
     assert_eq!((world.sets.len(), world.deployment.revision(), world.plan().requeue_at), (1, 2, None));
@@ -220,14 +225,19 @@ fn only_what_needs_a_new_host_starts_a_rollout() {
         world.edit(json!({"template": template}));
         world.settle();
         assert_eq!(world.sets.len() > 1, rolls, "{template}");
-        let (wanted, held) = (&world.deployment.spec.set.template, &world.sets[0].spec.template);
+        let (desired, current) = (&world.deployment.spec.set.template, &world.sets[0].spec.template);
         assert_eq!(
-            (&held.metadata.annotations, &held.spec.taints, &held.spec.deletion, held.spec.min_ready_seconds),
             (
-                &wanted.metadata.annotations,
-                &wanted.spec.taints,
-                &wanted.spec.deletion,
-                wanted.spec.min_ready_seconds
+                &current.metadata.annotations,
+                &current.spec.taints,
+                &current.spec.deletion,
+                current.spec.min_ready_seconds
+            ),
+            (
+                &desired.metadata.annotations,
+                &desired.spec.taints,
+                &desired.spec.deletion,
+                desired.spec.min_ready_seconds
             )
         );
     }
@@ -237,10 +247,10 @@ fn only_what_needs_a_new_host_starts_a_rollout() {
 fn a_rollout_is_not_over_while_its_last_old_machine_drains() {
     let mut world = World::running(1, json!({}));
     world.edit(template("b"));
-    world.pass();
+    world.reconcile();
     let counts = &world.deployment.status.counts;
     assert_eq!(
-        (counts.up_to_date_replicas, world.said("RollingOut").status),
+        (counts.up_to_date_replicas, world.condition("RollingOut").status),
         (Some(0), ConditionStatus::True)
     );
     world.settle();
@@ -248,11 +258,11 @@ fn a_rollout_is_not_over_while_its_last_old_machine_drains() {
     world.settle();
     let counts = &world.deployment.status.counts;
     assert_eq!([counts.replicas, counts.ready_replicas, counts.up_to_date_replicas], [2, 1, 1].map(Some));
-    assert!(world.said("RollingOut").is_true());
+    assert!(world.condition("RollingOut").is_true());
 }
 
 #[test]
-fn the_old_status_follows_the_machines() {
+fn the_legacy_status_follows_the_machines() {
     type Change = fn(&mut World);
     let short = "Available:WaitingForAvailableMachines/Warning";
     // The counts are updated, ready, available and unavailable.
@@ -263,13 +273,17 @@ fn the_old_status_follows_the_machines() {
         (|world| world.edit(template("b")), [0, 3, 3, 0], "Available"),
     ];
     for (change, counts, available) in cases {
-        let mut world = World::running(3, pace(1, 0));
+        let mut world = World::running(3, rolling_update(1, 0));
         change(&mut world);
-        let old = world.plan().object.status.deprecated.v1beta1;
-        let found =
-            [old.updated_replicas, old.ready_replicas, old.available_replicas, old.unavailable_replicas];
+        let legacy = world.plan().object.status.deprecated.v1beta1;
+        let found = [
+            legacy.updated_replicas,
+            legacy.ready_replicas,
+            legacy.available_replicas,
+            legacy.unavailable_replicas,
+        ];
         assert_eq!(found, counts.map(Some));
-        let list = old_list(&old.conditions);
+        let list = old_list(&legacy.conditions);
         assert!(list.starts_with(&format!("{available} MachineSetReady")), "{list}");
         assert!(list.ends_with(&available.replacen("Available", " Ready", 1)), "{list}");
     }
@@ -279,13 +293,13 @@ fn the_old_status_follows_the_machines() {
 fn removing_a_new_machine_that_is_not_available_keeps_max_unavailable_of_the_lower_count() {
     for replicas in 2..6 {
         for (surge, unavailable) in [(1, 0), (2, 0), (0, 1), (1, 1)] {
-            let mut world = World::running(replicas, pace(surge, unavailable));
+            let mut world = World::running(replicas, rolling_update(surge, unavailable));
             world.edit(template("b"));
             world.settle();
             world.finish_deletions();
             world.settle();
             let booting = world.made_from("b")[0];
-            world.mark(booting);
+            world.annotate_for_deletion(booting);
             world.edit(json!({"replicas": replicas - 1}));
             world.settle();
             assert!(deleting(&world).contains(&booting));

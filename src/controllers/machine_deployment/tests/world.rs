@@ -1,4 +1,5 @@
-//! A deployment's sets and Machines, with a model of the MachineSet controller whose passes take time.
+//! A simulation of a deployment's sets and Machines. Its model of the MachineSet controller reconciles in several
+//! steps, so that tests can interleave the two controllers.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -13,24 +14,25 @@ use capstan_runtime::{Plan, Verb, Write};
 use serde_json::{Value, json};
 
 use crate::fixtures::{decode, patched};
-use crate::machine_deployment::ownership::{self, Claim};
-use crate::machine_deployment::{Held, Observed, plan};
+use crate::machine_deployment::ownership::{self, SetMatch};
+use crate::machine_deployment::{Observed, SetWithMachines, plan};
 use crate::machine_set::ranking;
 use crate::shared::preflight::Check;
 
-/// What a pass over a set has planned, and has yet to do.
+/// Something that a set's reconcile has planned and not done yet.
 #[derive(Clone, Debug)]
 enum Action {
     Create,
-    /// Only if the Machine is still as it was read.
+    /// Succeeds only if the Machine is still as it was read.
     Delete(Box<Machine>),
+    /// Writes `status.observedGeneration`, which ends the reconcile.
     Report(Option<i64>),
 }
 
 #[derive(Clone)]
 pub struct World {
     pub deployment: MachineDeployment,
-    pub rivals: Vec<MachineDeployment>,
+    pub other_deployments: Vec<MachineDeployment>,
     pub cluster: Option<Cluster>,
     /// The oldest first.
     pub sets: Vec<MachineSet>,
@@ -39,13 +41,13 @@ pub struct World {
     pub is_template_owned: bool,
     pub control_plane_version: Option<&'static str>,
     pub now: Timestamp,
-    passes: BTreeMap<String, VecDeque<Action>>,
+    pending_actions: BTreeMap<String, VecDeque<Action>>,
     serial: u32,
 }
 
-pub fn pace(surge: impl Into<Value>, unavailable: impl Into<Value>) -> Value {
-    let pace = json!({"maxSurge": surge.into(), "maxUnavailable": unavailable.into()});
-    json!({"rollout": {"strategy": {"type": "RollingUpdate", "rollingUpdate": pace}}})
+pub fn rolling_update(surge: impl Into<Value>, unavailable: impl Into<Value>) -> Value {
+    let rolling_update = json!({"maxSurge": surge.into(), "maxUnavailable": unavailable.into()});
+    json!({"rollout": {"strategy": {"type": "RollingUpdate", "rollingUpdate": rolling_update}}})
 }
 
 pub fn on_delete() -> Value {
@@ -74,7 +76,7 @@ impl World {
         });
         Self {
             deployment: decode(json!({"metadata": metadata("web"), "spec": spec})),
-            rivals: Vec::new(),
+            other_deployments: Vec::new(),
             cluster: Some(decode(json!({"metadata": metadata("demo"), "spec": {}}))),
             sets: Vec::new(),
             machines: Vec::new(),
@@ -82,12 +84,12 @@ impl World {
             is_template_owned: true,
             control_plane_version: None,
             now: Timestamp::from_second(1_800_000_000).unwrap(),
-            passes: BTreeMap::new(),
+            pending_actions: BTreeMap::new(),
             serial: 0,
         }
     }
 
-    /// With all its Machines available.
+    /// A deployment whose Machines are all available.
     pub fn running(replicas: usize, spec: Value) -> Self {
         let mut world = Self::new(replicas);
         world.edit(spec);
@@ -103,16 +105,16 @@ impl World {
         self.sets.iter().map(|set| set.spec.desired_replicas()).collect()
     }
 
-    pub fn said(&self, r#type: &str) -> ConditionState {
+    pub fn condition(&self, r#type: &str) -> ConditionState {
         self.deployment.status.conditions.state(r#type)
     }
 
-    pub fn members(&self, set: &MachineSet) -> Vec<&Machine> {
-        let is_member = |machine: &&Machine| machine.metadata.owners()[0].name == set.metadata.name();
-        self.machines.iter().filter(is_member).collect()
+    pub fn machines_of(&self, set: &MachineSet) -> Vec<&Machine> {
+        let is_owned = |machine: &&Machine| machine.metadata.owners()[0].name == set.metadata.name();
+        self.machines.iter().filter(is_owned).collect()
     }
 
-    /// Indexes into `machines`.
+    /// The indexes in `machines` of the Machines that have this infrastructure template.
     pub fn made_from(&self, template: &str) -> Vec<usize> {
         (0..self.machines.len())
             .filter(|&at| self.machines[at].spec.infrastructure_ref.name == template)
@@ -121,9 +123,9 @@ impl World {
 
     pub fn set_health(&mut self, at: usize, is_healthy: bool) {
         let Machine { metadata, status, .. } = &mut self.machines[at];
-        let verdict = if is_healthy { ConditionState::yes("Fine") } else { ConditionState::no("Broken") };
+        let state = if is_healthy { ConditionState::yes("Fine") } else { ConditionState::no("Broken") };
         for r#type in ["Ready", "Available"] {
-            status.conditions.set(r#type, verdict.clone(), ObservedAt::new(metadata, self.now));
+            status.conditions.set(r#type, state.clone(), ObservedAt::new(metadata, self.now));
         }
         status.conditions.set(
             "UpToDate",
@@ -132,7 +134,7 @@ impl World {
         );
     }
 
-    pub fn mark(&mut self, at: usize) {
+    pub fn annotate_for_deletion(&mut self, at: usize) {
         self.machines[at].metadata.set_annotation(annotation::DELETE_MACHINE, "yes");
     }
 
@@ -145,39 +147,47 @@ impl World {
     }
 
     pub fn plan(&self) -> Plan<MachineDeployment> {
-        let claim = |set: &MachineSet| ownership::claim(&self.deployment, &set.metadata);
-        let (own, others): (Vec<_>, Vec<_>) = self.sets.iter().partition(|set| claim(set).is_some());
-        let is_contested = own.iter().any(|set| claim(set) == Some(Claim::Selected));
-        let wait = |set: &MachineSet| Held {
+        let match_set = |set: &MachineSet| ownership::match_set(&self.deployment, &set.metadata);
+        let (own, others): (Vec<_>, Vec<_>) = self.sets.iter().partition(|set| match_set(set).is_some());
+        let has_selector_match = own.iter().any(|set| match_set(set) == Some(SetMatch::Selector));
+        let with_machines = |set: &MachineSet| SetWithMachines {
             set: Arc::new(set.clone()),
-            machines: self.members(set).into_iter().cloned().map(Arc::new).collect(),
+            machines: self.machines_of(set).into_iter().cloned().map(Arc::new).collect(),
         };
-        let mut sets: Vec<Held> = own.into_iter().map(wait).collect();
-        sets.sort_by_key(|held| held.set.revision());
+        let mut sets: Vec<SetWithMachines> = own.into_iter().map(with_machines).collect();
+        sets.sort_by_key(|owned| owned.set.revision());
         let mut metadata = ObjectMeta { name: Some("b".to_owned()), ..ObjectMeta::default() };
         if let Some(cluster) = self.cluster.as_ref().filter(|_| self.is_template_owned) {
             Owner::of(cluster).add_to(&mut metadata);
         }
         let template = json!({"metadata": metadata, "spec": {"template": {}}});
-        let template = match self.has_template {
-            true => ExternalLookup::example("HostTemplate", Contract::V1Beta2, template),
-            false => ExternalLookup::Absent(
+        let template = if self.has_template {
+            ExternalLookup::example("HostTemplate", Contract::V1Beta2, template)
+        } else {
+            ExternalLookup::Absent(
                 Kind::new("example.com", "v1", "HostTemplate", ""),
                 Key::new("default", "b"),
-            ),
+            )
         };
         plan::plan(&Observed {
             deployment: Arc::new(self.deployment.clone()),
             cluster: self.cluster.clone().map(Arc::new),
             sets,
             other_sets: others.into_iter().cloned().map(Arc::new).collect(),
-            rivals: self.rivals.iter().filter(|_| is_contested).cloned().map(Arc::new).collect(),
-            templates: vec![template],
+            other_deployments: self
+                .other_deployments
+                .iter()
+                .filter(|_| has_selector_match)
+                .cloned()
+                .map(Arc::new)
+                .collect(),
+            infrastructure_template: template,
+            bootstrap_template: None,
             control_plane: self.control_plane_version.map(|version| {
                 let object = json!({"spec": {"version": version}, "status": {"version": version}});
                 ExternalLookup::example("Plane", Contract::V1Beta2, object)
             }),
-            checks: Check::ALL.to_vec(),
+            preflight_checks: Check::ALL.to_vec(),
             now: self.now,
         })
     }
@@ -187,7 +197,7 @@ impl World {
         match (&write.verb, at) {
             (Verb::Apply { uid: None, body, .. }, None) => {
                 let mut set: MachineSet = decode(body.clone());
-                set.metadata = self.born(set.metadata);
+                set.metadata = self.with_server_fields(set.metadata);
                 self.sets.push(set);
             }
             (Verb::Apply { uid: Some(_), body, .. }, Some(at)) => {
@@ -204,37 +214,40 @@ impl World {
                 *machine = patched(machine, body);
             }
             (Verb::Delete { .. }, Some(at)) => {
-                assert!(self.members(&self.sets[at]).is_empty(), "{write} takes Machines with it");
-                self.passes.remove(self.sets.remove(at).metadata.name());
+                assert!(self.machines_of(&self.sets[at]).is_empty(), "{write} takes Machines with it");
+                self.pending_actions.remove(self.sets.remove(at).metadata.name());
             }
             _ => panic!("unexpected: {write}"),
         }
     }
 
-    fn born(&mut self, metadata: ObjectMeta) -> ObjectMeta {
+    fn with_server_fields(&mut self, metadata: ObjectMeta) -> ObjectMeta {
         self.serial += 1;
-        // Not in order of age, as real ones are not.
+        // Like real UIDs, these are not in order of age.
         let uid = Some(self.serial.wrapping_mul(2_654_435_761).to_string());
         ObjectMeta { uid, generation: Some(1), creation_timestamp: Some(Time(self.now)), ..metadata }
     }
 
-    /// One step of a pass over a set: reading, a write, or the status that ends it. Returns whether it has ended.
+    /// Takes one step of a set's reconcile: the read, one write, or the status. Returns whether the reconcile has
+    /// ended.
     pub fn step_set(&mut self, at: usize) -> bool {
         let set = self.sets[at].clone();
-        let Some(action) = self.passes.get_mut(set.metadata.name()).and_then(VecDeque::pop_front) else {
-            let (members, desired) = (ranking::ranked(&set, self.members(&set)), set.spec.desired_replicas());
+        let Some(action) = self.pending_actions.get_mut(set.metadata.name()).and_then(VecDeque::pop_front)
+        else {
+            let (machines, desired) =
+                (ranking::in_deletion_order(&set, self.machines_of(&set)), set.spec.desired_replicas());
             let may_create = set.metadata.annotation(annotation::DISABLE_MACHINE_CREATE) != Some("true");
-            let creates = (members.len()..desired).filter(|_| may_create).map(|_| Action::Create);
-            let surplus = members.iter().take(members.len().saturating_sub(desired));
+            let creates = (machines.len()..desired).filter(|_| may_create).map(|_| Action::Create);
+            let surplus = machines.iter().take(machines.len().saturating_sub(desired));
             let deletes = surplus.map(|machine| Action::Delete(Box::new((*machine).clone())));
             let actions = creates.chain(deletes).chain([Action::Report(set.metadata.generation)]).collect();
-            self.passes.insert(set.metadata.name().to_owned(), actions);
+            self.pending_actions.insert(set.metadata.name().to_owned(), actions);
             return false;
         };
         match action {
             Action::Create => {
                 let name = Some(format!("{}-{}", set.metadata.name(), self.serial));
-                let mut metadata = self.born(ObjectMeta { name, ..ObjectMeta::default() });
+                let mut metadata = self.with_server_fields(ObjectMeta { name, ..ObjectMeta::default() });
                 Owner::of(&set).controlling().add_to(&mut metadata);
                 self.machines.push(Machine { metadata, spec: set.spec.template.spec, ..Machine::default() });
             }
@@ -251,8 +264,8 @@ impl World {
         false
     }
 
-    /// A whole pass over the deployment.
-    pub fn pass(&mut self) {
+    /// Runs one whole reconcile of the deployment.
+    pub fn reconcile(&mut self) {
         let plan = self.plan();
         plan.writes().for_each(|write| self.carry_out(write));
         self.deployment = plan.object;
@@ -271,17 +284,17 @@ impl World {
         panic!("there is no fixed point");
     }
 
-    /// Runs both controllers until they rest. No Machine comes up, and none goes away.
+    /// Runs both controllers until nothing changes. No Machine becomes ready, and no deletion finishes.
     pub fn settle(&mut self) {
-        // Passes that are under way may rest on an earlier spec.
+        // Reconciles that are under way may have read an earlier spec, so they are finished first.
         (0..self.sets.len()).for_each(|at| while !self.step_set(at) {});
         self.repeat(|world| {
-            world.pass();
+            world.reconcile();
             (0..world.sets.len()).for_each(|at| while !world.step_set(at) {});
         });
     }
 
-    /// Also lets new Machines come up, and deleted ones go.
+    /// Like [`Self::settle`], but new Machines also become available, and deletions finish.
     pub fn converge(&mut self) {
         self.repeat(|world| {
             world.settle();

@@ -1,9 +1,11 @@
+//! What blocks a deployment, and how it behaves on adoption, restore and deletion.
+
 use capstan_api::names::label;
 use capstan_api::{MetaExt, Time};
 use capstan_runtime::Verb;
 use serde_json::json;
 
-use super::world::{World, pace, template};
+use super::world::{World, rolling_update, template};
 use crate::fixtures::{Step, held, patched, steps};
 
 fn writes(world: &World) -> Vec<String> {
@@ -11,12 +13,12 @@ fn writes(world: &World) -> Vec<String> {
 }
 
 #[test]
-fn what_stands_in_the_way_is_named_and_no_machine_is_touched() {
+fn a_blocked_deployment_says_why_and_changes_no_machine() {
     type Change = fn(&mut World);
     let cases: [(Change, &str, &str); 6] = [
         (|world| world.has_template = false, "TemplateUnusable", "HostTemplate b does not exist"),
-        (|world| world.edit(pace(0, "0%")), "InvalidSpec", "must not be 0 while maxSurge is 0"),
-        (|world| world.edit(pace("many", 1)), "InvalidSpec", "maxSurge"),
+        (|world| world.edit(rolling_update(0, "0%")), "InvalidSpec", "must not be 0 while maxSurge is 0"),
+        (|world| world.edit(rolling_update("many", 1)), "InvalidSpec", "maxSurge"),
         (|world| world.edit(json!({"selector": {"matchLabels": {"role": "db"}}})), "InvalidSpec", "role=db"),
         (|world| world.cluster = None, "ClusterDoesNotExist", "Cluster demo"),
         (
@@ -26,18 +28,18 @@ fn what_stands_in_the_way_is_named_and_no_machine_is_touched() {
         ),
     ];
     for (change, reason, text) in cases {
-        let mut world = World::running(3, pace(0, 3));
-        let (sound, machines) = (world.clone(), world.machines.clone());
+        let mut world = World::running(3, rolling_update(0, 3));
+        let (working, machines) = (world.clone(), world.machines.clone());
         world.edit(template("b"));
         change(&mut world);
         world.converge();
-        let said = world.said("ReconcileBlocked");
-        assert!(said.reason == reason && said.message.contains(text), "{said:?}");
+        let state = world.condition("ReconcileBlocked");
+        assert!(state.reason == reason && state.message.contains(text), "{state:?}");
         assert_eq!((world.sizes(), &world.machines), (vec![3], &machines), "{reason}");
 
         (world.deployment.spec, world.cluster, world.has_template) =
-            (sound.deployment.spec, sound.cluster, true);
-        world.pass();
+            (working.deployment.spec, working.cluster, true);
+        world.reconcile();
         assert_eq!(world.deployment.status.conditions.get("ReconcileBlocked"), None);
     }
 }
@@ -69,14 +71,14 @@ fn after_a_restore_sets_are_adopted_by_name_and_nothing_is_made_or_deleted() {
 #[test]
 fn a_set_that_two_selectors_match_is_left_alone() {
     let mut world = World::running(2, json!({}));
-    let stray = json!({"metadata": {"ownerReferences": null, "labels": {label::DEPLOYMENT_NAME: null}}});
-    world.sets[0] = patched(&world.sets[0], &stray);
+    let orphan = json!({"metadata": {"ownerReferences": null, "labels": {label::DEPLOYMENT_NAME: null}}});
+    world.sets[0] = patched(&world.sets[0], &orphan);
     assert_eq!(writes(&world), ["patch MachineSet", "apply MachineSet"]);
 
-    world.rivals.push(patched(&world.deployment, &json!({"metadata": {"name": "rival"}})));
+    world.other_deployments.push(patched(&world.deployment, &json!({"metadata": {"name": "rival"}})));
     assert_eq!(writes(&world), [""; 0]);
-    world.pass();
-    assert!(world.said("ReconcileBlocked").message.contains("MachineDeployment rival"));
+    world.reconcile();
+    assert!(world.condition("ReconcileBlocked").message.contains("MachineDeployment rival"));
 }
 
 #[test]
@@ -101,7 +103,7 @@ fn a_shorter_drain_reaches_a_set_that_is_being_deleted() {
     world.deployment.metadata.deletion_timestamp = Some(Time(world.now));
     world.sets[0].metadata.deletion_timestamp = Some(Time(world.now));
     world.edit(json!({"template": {"spec": {"deletion": {"nodeDrainTimeoutSeconds": 1}}}}));
-    world.pass();
+    world.reconcile();
     assert_eq!(world.sets[0].spec.template.spec.deletion.node_drain_timeout_seconds, Some(1));
     assert_eq!(writes(&world), [""; 0]);
 }
@@ -119,12 +121,12 @@ fn in_a_held_cluster_a_deployment_scales_but_neither_starts_nor_continues_a_roll
     growing.edit(json!({"replicas": 1}));
     assert_eq!(writes(&growing), [""; 0], "a scale-down must be possible to take back");
 
-    let mut rolling = World::running(2, pace(1, 1));
+    let mut rolling = World::running(2, rolling_update(1, 1));
     rolling.edit(template("b"));
     for _ in 0..2 {
         assert!(!writes(&rolling).is_empty());
         assert_eq!(writes(&hold(rolling.clone())), [""; 0]);
-        rolling.pass();
+        rolling.reconcile();
         rolling.settle();
         (0..rolling.machines.len()).for_each(|at| rolling.set_health(at, true));
         rolling.finish_deletions();
@@ -142,15 +144,15 @@ fn a_deployment_that_is_restored_in_mid_rollout_waits_for_both_its_sets() {
     for back in [0..0, 0..1, 1..2] {
         let mut world = whole.clone();
         world.sets = whole.sets[back].to_vec();
-        world.pass();
-        assert_eq!((writes(&world), &*world.said("ReconcileBlocked").reason), (Vec::new(), "Restoring"));
+        world.reconcile();
+        assert_eq!((writes(&world), &*world.condition("ReconcileBlocked").reason), (Vec::new(), "Restoring"));
     }
     whole.converge();
     assert_eq!(whole.sizes(), [3]);
 }
 
 #[test]
-fn neither_an_adoption_nor_the_deletion_of_an_empty_set_holds_up_scaling() {
+fn neither_an_adoption_nor_the_deletion_of_an_empty_set_blocks_scaling() {
     let mut world = World::running(2, json!({}));
     let mut empty = world.sets[0].clone();
     (empty.metadata.name, empty.spec.replicas) = (Some("empty".to_owned()), Some(0));
@@ -175,8 +177,10 @@ fn neither_an_adoption_nor_the_deletion_of_an_empty_set_holds_up_scaling() {
 }
 
 #[test]
-fn a_template_that_no_set_is_made_from_goes_to_the_cluster() {
-    for (spec, expected) in [(json!({"paused": true}), true), (pace(0, "0%"), true), (json!({}), false)] {
+fn the_cluster_adopts_a_template_that_no_set_uses() {
+    for (spec, expected) in
+        [(json!({"paused": true}), true), (rolling_update(0, "0%"), true), (json!({}), false)]
+    {
         let mut world = World::running(2, json!({}));
         world.edit(spec.clone());
         world.edit(template("b"));

@@ -1,0 +1,233 @@
+//! Plans the next step of a rollout or of scaling: it creates the current MachineSet if there is none, resizes the sets
+//! as [`sizing`] computes, and deletes the old sets that are empty.
+
+use capstan_api::names::{annotation, condition, label};
+use capstan_api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource, RollingUpdateBounds};
+use capstan_runtime::{Plan, Precondition, Write, intent};
+
+use super::sizing::{self, MachineState, SetState, Strategy};
+use super::{Observed, SetWithMachines, sets};
+use crate::machine_set::ranking;
+use crate::shared::disruption::Permit;
+use crate::shared::machine_summary;
+
+/// A set, and the number of replicas that it is to have.
+struct Resize {
+    set: MachineSet,
+    state: SetState,
+    new_replicas: usize,
+    is_current: bool,
+    /// False for the set that this reconcile creates.
+    exists: bool,
+}
+
+/// With `is_paused`, the deployment is still scaled, but no set is created or deleted and no replica moves between
+/// sets. `permit` is the disruption gate's consent to a rollout or a scale-down, if one is due.
+pub(super) fn plan(
+    observed: &Observed,
+    is_paused: bool,
+    permit: Option<&Permit>,
+    plan: &mut Plan<MachineDeployment>,
+) {
+    let deployment = &*observed.deployment;
+    let mut sets: Vec<MachineSet> = observed.own_sets().cloned().collect();
+    let mut states: Vec<SetState> = observed.sets.iter().map(set_state).collect();
+    let mut current = observed.current_index();
+    let revision = current_revision(deployment, &sets, current);
+    if current.is_none() && !is_paused {
+        current = Some(sets.len());
+        sets.push(sets::new_set(observed, revision));
+        states.push(SetState { can_grow: true, ..SetState::default() });
+    }
+    let Some(newest) = current.or(states.iter().rposition(|state| state.can_grow)) else { return };
+    let strategy = if is_paused {
+        Strategy::Paused { newest }
+    } else if deployment.spec.is_on_delete() {
+        Strategy::OnDelete { current: newest }
+    } else {
+        Strategy::RollingUpdate { current: newest }
+    };
+    if let Some(index) = current {
+        for metadata in [&mut sets[index].metadata, &mut plan.object.metadata] {
+            metadata.set_annotation(annotation::REVISION, &revision.to_string());
+        }
+    }
+
+    let (desired, bounds) = (deployment.spec.set.desired_replicas(), effective_bounds(observed));
+    let mut sizes = sizing::sizes(&states, strategy, desired, bounds);
+    let mut machine_annotations = Vec::new();
+    let is_unchanged = states.iter().map(|state| state.replicas).eq(sizes.iter().copied());
+    if is_unchanged {
+        sizes = sizing::sizes(&with_unavailable_first(&states), strategy, desired, bounds);
+        machine_annotations = annotate_unavailable_machines(observed, &states, &mut sizes);
+    }
+
+    let resizes = sets.into_iter().zip(states).enumerate().map(|(index, (set, state))| Resize {
+        set,
+        state,
+        new_replicas: sizes[index],
+        is_current: Some(index) == current,
+        exists: index < observed.sets.len(),
+    });
+    // The annotations lead the chain, so that no set is lowered unless they have been stored.
+    let (mut chain, mut deletions) = (machine_annotations, Vec::new());
+    for resize in in_write_order(resizes) {
+        let is_old = !is_paused && !resize.is_current;
+        if is_old && resize.state.replicas == 0 && resize.state.machines.is_empty() {
+            deletions.push(delete_empty_set(&resize.set));
+            continue;
+        }
+        let desired_set = resized_set(deployment, &resize, bounds, is_old);
+        if resize.exists {
+            chain.push(update_set(&resize, &desired_set, permit));
+        } else {
+            let create = Write::apply_new(sets::FIELD_MANAGER, &MachineSet::KIND, intent(&desired_set));
+            chain.push(create.requiring([observed.confirm_no_other_set()]));
+            plan.normal_event(
+                "SuccessfulCreate",
+                format!("Created MachineSet {}", resize.set.metadata.name()),
+            );
+        }
+    }
+    plan.write_independently(chain);
+    for deletion in deletions {
+        plan.write_independently(deletion);
+    }
+}
+
+/// The revision that the current set should have, whether it exists or is to be created. It is above that of every
+/// other set, so an old set that becomes current again after a rollback gets a new revision.
+fn current_revision(deployment: &MachineDeployment, sets: &[MachineSet], current: Option<usize>) -> u64 {
+    let old_sets = sets.iter().enumerate().filter(|(index, _)| Some(*index) != current);
+    let above_old_sets = old_sets.map(|(_, set)| set.revision()).max().unwrap_or_default().saturating_add(1);
+    let revision = match current {
+        Some(index) => sets[index].revision(),
+        None => deployment.revision().saturating_add(1),
+    };
+    revision.max(above_old_sets)
+}
+
+/// `maxUnavailable` is not used while a preflight check fails, because a deleted Machine could not be replaced.
+fn effective_bounds(observed: &Observed) -> RollingUpdateBounds {
+    let mut bounds = observed.deployment.spec.rolling_update_bounds().unwrap_or_default();
+    if observed.preflight_failure().is_some() {
+        bounds.unavailable = 0;
+    }
+    bounds
+}
+
+/// Leaves out the sets that are being deleted, and orders the rest.
+///
+/// Sets that shrink come first. A set that grows may need the room that they free, and the scale-down that is meant for
+/// an annotated Machine must not be lost if a later write fails. Old sets that keep their size come last, where a
+/// refused write blocks no resizing.
+fn in_write_order(resizes: impl Iterator<Item = Resize>) -> Vec<Resize> {
+    let mut resizes: Vec<Resize> = resizes.filter(|resize| !resize.set.metadata.is_deleting()).collect();
+    resizes.sort_by_key(|resize| {
+        let shrinks = resize.new_replicas < resize.state.replicas;
+        let is_unchanged_old_set = resize.new_replicas == resize.state.replicas && !resize.is_current;
+        (!shrinks, is_unchanged_old_set)
+    });
+    resizes
+}
+
+/// The set to apply, with its new replicas and the annotations that record the rollout's state.
+fn resized_set(
+    deployment: &MachineDeployment,
+    resize: &Resize,
+    bounds: RollingUpdateBounds,
+    is_old: bool,
+) -> MachineSet {
+    let desired = deployment.spec.set.desired_replicas();
+    let mut set = sets::desired_set(deployment, &resize.set, resize.new_replicas);
+    for (key, value) in [
+        (annotation::DESIRED_REPLICAS, desired.to_string()),
+        (annotation::MAX_REPLICAS, (desired + bounds.surge).to_string()),
+        (annotation::DISABLE_MACHINE_CREATE, (is_old && deployment.spec.is_on_delete()).to_string()),
+    ] {
+        set.metadata.set_annotation(key, &value);
+    }
+    set
+}
+
+fn update_set(resize: &Resize, desired_set: &MachineSet, permit: Option<&Permit>) -> Write {
+    let update =
+        Write::apply_to(sets::FIELD_MANAGER, &MachineSet::KIND, &resize.set.metadata, intent(desired_set));
+    match permit {
+        Some(permit) if resize.new_replicas < resize.state.replicas => permit.authorize(update),
+        _ => update,
+    }
+}
+
+/// Deleting a set deletes its Machines, so the API server is asked to confirm that the set really has none.
+fn delete_empty_set(set: &MachineSet) -> Vec<Write> {
+    let key = set.metadata.key();
+    let is_empty = Precondition::none_labelled(
+        &Machine::KIND,
+        &key.namespace,
+        label::SET_NAME,
+        &label::value_for(&key.name),
+    );
+    Write::all_requiring([is_empty], Write::delete_unchanged(&MachineSet::KIND, &set.metadata))
+}
+
+/// The sets as they would be if each deleted its unavailable Machines first. A set that is still creating or deleting
+/// Machines is left as it is.
+fn with_unavailable_first(states: &[SetState]) -> Vec<SetState> {
+    let mut reordered = states.to_vec();
+    for state in reordered.iter_mut().filter(|state| state.machines.len() == state.replicas) {
+        state.machines.sort_by_key(|machine| machine.is_available);
+    }
+    reordered
+}
+
+/// Unblocks a rollout that the `delete-machine` annotation would otherwise stall.
+///
+/// A set deletes an annotated Machine first. If that Machine is available and `maxUnavailable` forbids its deletion,
+/// the set cannot be lowered at all, even to delete unavailable Machines. Annotating those too puts them ahead of it.
+///
+/// `sizes` were computed for [`with_unavailable_first`]. They are corrected so that each existing set shrinks only by
+/// the unavailable Machines that the returned writes annotate.
+fn annotate_unavailable_machines(
+    observed: &Observed,
+    states: &[SetState],
+    sizes: &mut [usize],
+) -> Vec<Write> {
+    let mut writes = Vec::new();
+    for ((owned, state), size) in observed.sets.iter().zip(states).zip(sizes) {
+        let unavailable =
+            in_deletion_order(owned).into_iter().filter(|machine| !machine_state(machine).is_available);
+        let to_delete: Vec<&Machine> = unavailable.take(state.replicas.saturating_sub(*size)).collect();
+        *size = state.replicas - to_delete.len();
+        for Machine { metadata, .. } in to_delete {
+            let mut annotated = metadata.clone();
+            let annotations = annotated.annotations.get_or_insert_default();
+            annotations.entry(annotation::DELETE_MACHINE.to_owned()).or_default();
+            writes.extend(Write::edit_metadata(&Machine::KIND, metadata, &annotated));
+        }
+    }
+    writes
+}
+
+fn in_deletion_order(SetWithMachines { set, machines }: &SetWithMachines) -> Vec<&Machine> {
+    ranking::in_deletion_order(set, machines.iter().map(AsRef::as_ref))
+}
+
+fn machine_state(machine: &Machine) -> MachineState {
+    MachineState {
+        is_deleting: machine.metadata.is_deleting(),
+        has_delete_annotation: machine.metadata.annotation(annotation::DELETE_MACHINE).is_some(),
+        is_available: machine_summary::verdict(machine, condition::AVAILABLE).is_true(),
+    }
+}
+
+fn set_state(owned: &SetWithMachines) -> SetState {
+    let set = &owned.set;
+    let machines = in_deletion_order(owned).into_iter().map(machine_state).collect();
+    if set.metadata.is_deleting() {
+        return SetState { replicas: 0, machines, last_desired: None, can_grow: false };
+    }
+    let last_desired =
+        set.metadata.annotation(annotation::DESIRED_REPLICAS).and_then(|text| text.parse().ok());
+    SetState { replicas: set.spec.desired_replicas(), machines, last_desired, can_grow: true }
+}
