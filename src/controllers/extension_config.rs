@@ -1,4 +1,4 @@
-//! ExtensionConfig: says on each that Capstan calls no extension.
+//! The ExtensionConfig controller: reports on each ExtensionConfig that Capstan calls no Runtime Extension.
 
 use std::num::NonZeroU16;
 use std::sync::Arc;
@@ -20,13 +20,13 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, controllers: &mut ControllerGroup) {
-        controllers.add(Extensions, self.extensionconfig_concurrency);
+        controllers.add(ExtensionConfigController, self.extensionconfig_concurrency);
     }
 }
 
-struct Extensions;
+struct ExtensionConfigController;
 
-impl Controller for Extensions {
+impl Controller for ExtensionConfigController {
     type Object = ExtensionConfig;
     const NAME: &'static str = "extensionconfig";
 
@@ -47,13 +47,13 @@ impl Controller for Extensions {
     }
 }
 
-/// `status.handlers` stays, as the only record of which hooks the extension has.
+/// `status.handlers` is left as it is, because it is the only record of which hooks the extension has.
 fn plan(config: &ExtensionConfig, now: Timestamp) -> Plan<ExtensionConfig> {
     let mut plan = Plan::new(config);
     let (status, observed_at) = (&mut plan.object.status, ObservedAt::new(&config.metadata, now));
-    let verdict = ConditionState::no("ExtensionsNotSupported")
+    let condition = ConditionState::no("ExtensionsNotSupported")
         .with_message("Capstan calls no Runtime Extension. A deletion or an upgrade that this one may gate waits to be released");
-    status.deprecated.v1beta1.conditions.set(DISCOVERED, verdict.clone(), Severity::Warning, observed_at);
-    status.conditions.set(DISCOVERED, verdict, observed_at);
+    status.deprecated.v1beta1.conditions.set(DISCOVERED, condition.clone(), Severity::Warning, observed_at);
+    status.conditions.set(DISCOVERED, condition, observed_at);
     plan
 }

@@ -1,4 +1,5 @@
-//! ClusterClass: owns the class's templates, so that they move and go with it, and reports what is wrong with it.
+//! The ClusterClass controller: makes a class an owner of its templates, so that they are moved and deleted with it,
+//! and reports what is wrong with the class.
 
 mod plan;
 #[cfg(test)]
@@ -10,9 +11,10 @@ use std::sync::Arc;
 use capstan_api::cluster_class::ClusterClassSpec;
 use capstan_api::conditions::Conditions;
 use capstan_api::contract::ExternalLookup;
-use capstan_api::{ClusterClass, Key, MetaExt, TemplateRef, Timestamp};
+use capstan_api::{ClusterClass, Key, MetaExt, TemplateRef};
 use capstan_runtime::{Plan, ReconcileError, View, Wait};
 
+use self::plan::{Observed, ReferencedTemplate};
 use crate::shared::{ClusterApiView, Controller, ControllerGroup, external};
 
 #[derive(clap::Args)]
@@ -25,27 +27,13 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, controllers: &mut ControllerGroup) {
-        controllers.add(Classes, self.clusterclass_concurrency);
+        controllers.add(ClusterClassController, self.clusterclass_concurrency);
     }
 }
 
-struct Classes;
+struct ClusterClassController;
 
-struct Observed {
-    class: Arc<ClusterClass>,
-    templates: Vec<Named>,
-    now: Timestamp,
-}
-
-/// A template that the class names.
-struct Named {
-    reference: TemplateRef,
-    template: ExternalLookup<()>,
-    /// The `apiVersion` that its provider's contract label leads to, if it has one.
-    latest: Option<String>,
-}
-
-impl Controller for Classes {
+impl Controller for ClusterClassController {
     type Object = ClusterClass;
     const NAME: &'static str = "clusterclass";
 
@@ -55,7 +43,7 @@ impl Controller for Classes {
         class: &Arc<ClusterClass>,
     ) -> Result<Plan<ClusterClass>, ReconcileError> {
         let mut templates = Vec::new();
-        for reference in references(&class.spec) {
+        for reference in template_refs(&class.spec) {
             templates.push(observe(view, class.metadata.key().sibling(&reference.name), reference).await?);
         }
         Ok(plan::plan(&Observed { class: class.clone(), templates, now: view.now() }))
@@ -65,14 +53,15 @@ impl Controller for Classes {
         &mut class.status.conditions
     }
 
-    /// A class belongs to no one Cluster, whatever its labels say.
+    /// A ClusterClass does not belong to a single Cluster, whatever its labels say.
     fn cluster_name(_class: &ClusterClass) -> Option<&str> {
         None
     }
 }
 
-/// Each once.
-fn references(spec: &ClusterClassSpec) -> Vec<&TemplateRef> {
+/// Every template that the class refers to, including the remediation templates of its health checks, without
+/// duplicates.
+fn template_refs(spec: &ClusterClassSpec) -> Vec<&TemplateRef> {
     let workers = spec.workers.machine_deployments.iter().map(|it| &it.health_check.remediation.remediation);
     let remediations = workers.chain([&spec.control_plane.health_check.remediation]);
     let mut all: Vec<&TemplateRef> = spec.templates().into_iter().map(|(_, reference)| reference).collect();
@@ -82,13 +71,18 @@ fn references(spec: &ClusterClassSpec) -> Vec<&TemplateRef> {
     all
 }
 
-async fn observe(view: &View, key: Key, reference: &TemplateRef) -> Result<Named, Wait> {
-    let (template, latest) = match external::kind_at(view, &reference.api_version, &reference.kind).await? {
-        Ok(provider) => {
-            let latest = view.provider_kind(&provider.kind.group, &reference.kind).await?.ok();
-            (view.external_of_kind(provider, key).await, latest.map(|it| it.kind.api_version()))
-        }
-        Err(unusable) => (ExternalLookup::Unusable(unusable), None),
-    };
-    Ok(Named { reference: reference.clone(), template, latest })
+async fn observe(view: &View, key: Key, reference: &TemplateRef) -> Result<ReferencedTemplate, Wait> {
+    let (template, latest_api_version) =
+        match external::kind_at(view, &reference.api_version, &reference.kind).await? {
+            Ok(provider) => {
+                let latest_api_version =
+                    view.provider_kind(&provider.kind.group, &reference.kind).await?.ok();
+                (
+                    view.external_of_kind(provider, key).await,
+                    latest_api_version.map(|it| it.kind.api_version()),
+                )
+            }
+            Err(unusable) => (ExternalLookup::Unusable(unusable), None),
+        };
+    Ok(ReferencedTemplate { reference: reference.clone(), template, latest_api_version })
 }

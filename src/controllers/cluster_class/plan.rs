@@ -1,22 +1,35 @@
-//! Decides a class's owner references and status.
+//! Decides a ClusterClass's status, and the owner references of its templates.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use capstan_api::cluster_class::ClusterClassSpec;
 use capstan_api::conditions::{ConditionState, ObservedAt, Severity};
 use capstan_api::contract::ExternalLookup;
 use capstan_api::variable::{VariableSource, VariableStatus};
-use capstan_api::{ClusterClass, MetaExt, Owner, TemplateRef};
+use capstan_api::{ClusterClass, MetaExt, Owner, TemplateRef, Timestamp};
 use capstan_runtime::{Plan, WaitingFor, Write};
 use capstan_topology::variables;
-
-use super::{Named, Observed};
 
 const VARIABLES_READY: &str = "VariablesReady";
 const LEGACY_VARIABLES_READY: &str = "VariablesReconciled";
 const REF_VERSIONS_UP_TO_DATE: &str = "RefVersionsUpToDate";
 const TEMPLATES_AVAILABLE: &str = "TemplatesAvailable";
 const TEMPLATE_MISSING: &str = "TemplateMissing";
+
+pub(super) struct Observed {
+    pub class: Arc<ClusterClass>,
+    pub templates: Vec<ReferencedTemplate>,
+    pub now: Timestamp,
+}
+
+/// A template that the class refers to.
+pub(super) struct ReferencedTemplate {
+    pub reference: TemplateRef,
+    pub template: ExternalLookup<()>,
+    /// The `apiVersion` that the contract label on the template's CRD selects. `None` if the label selects none.
+    pub latest_api_version: Option<String>,
+}
 
 pub(super) fn plan(observed: &Observed) -> Plan<ClusterClass> {
     let class = &*observed.class;
@@ -29,7 +42,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterClass> {
     let (variables, versions) = (variables_ready(&class.spec), versions_up_to_date(&observed.templates));
     if !variables.is_true() {
         plan.wait(WaitingFor::ValidSpec, &variables.message);
-    } else if observed.templates.iter().any(|named| named.template.found().is_none()) {
+    } else if observed.templates.iter().any(|referenced| referenced.template.found().is_none()) {
         plan.wait(WaitingFor::ReadableObject, &versions.message);
     }
 
@@ -53,9 +66,12 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterClass> {
     plan
 }
 
-/// Each loss gets one event. A new class's templates may simply come later in its manifest, which is no news.
+/// Each template that goes missing gets one event. A new class gets none, because its templates may simply come later
+/// in the same manifest.
 fn templates_available(observed: &Observed, plan: &mut Plan<ClusterClass>) -> ConditionState {
-    let Some(message) = lacking(&observed.templates) else { return ConditionState::yes(TEMPLATES_AVAILABLE) };
+    let Some(message) = missing_templates(&observed.templates) else {
+        return ConditionState::yes(TEMPLATES_AVAILABLE);
+    };
     if let Some(last) = observed.class.status.conditions.get(TEMPLATES_AVAILABLE) {
         for line in message.lines().filter(|line| last.message.lines().all(|known| known != *line)) {
             plan.warning_event(TEMPLATE_MISSING, line.trim_start_matches("* "));
@@ -64,23 +80,24 @@ fn templates_available(observed: &Observed, plan: &mut Plan<ClusterClass>) -> Co
     ConditionState::no(TEMPLATE_MISSING).with_message(message)
 }
 
-fn lacking(templates: &[Named]) -> Option<String> {
-    bullets(templates.iter().filter_map(|named| match &named.template {
+/// A message that lists the templates that do not exist or cannot be read. `None` if there are none.
+fn missing_templates(templates: &[ReferencedTemplate]) -> Option<String> {
+    bullets(templates.iter().filter_map(|referenced| match &referenced.template {
         ExternalLookup::Found(_) => None,
         ExternalLookup::Absent(kind, key) => Some(format!("{} {} does not exist", kind.name, key.name)),
         ExternalLookup::Unusable(unusable) => Some(unusable.message.clone()),
     }))
 }
 
-/// Classes can share a template, so none controls it.
+/// Several classes can share a template, so none of them is its controlling owner.
 fn own_templates(observed: &Observed, plan: &mut Plan<ClusterClass>) {
-    // One template can be named at two versions.
+    // A class can refer to the same template at two API versions.
     let mut seen = HashSet::new();
-    let found = observed.templates.iter().filter_map(|named| named.template.found());
+    let found = observed.templates.iter().filter_map(|referenced| referenced.template.found());
     for template in found.filter(|it| !it.metadata.is_deleting() && seen.insert(it.metadata.uid())) {
-        let mut wanted = template.metadata.clone();
-        Owner::of(&*observed.class).add_to(&mut wanted);
-        plan.write_independently(Write::edit_metadata(&template.kind, &template.metadata, &wanted));
+        let mut desired = template.metadata.clone();
+        Owner::of(&*observed.class).add_to(&mut desired);
+        plan.write_independently(Write::edit_metadata(&template.kind, &template.metadata, &desired));
     }
 }
 
@@ -96,7 +113,8 @@ fn definitions(spec: &ClusterClassSpec) -> Vec<VariableStatus> {
     all
 }
 
-/// Admission refuses all of this, but a class can be older than the webhooks.
+/// The admission webhook refuses all of these errors, but a class may have been created before the webhook was
+/// installed.
 fn variables_ready(spec: &ClusterClassSpec) -> ConditionState {
     let failed = ConditionState::no("VariableDiscoveryFailed");
     if let Some(field) = spec.extension_field() {
@@ -112,13 +130,13 @@ fn variables_ready(spec: &ClusterClassSpec) -> ConditionState {
     }
 }
 
-fn versions_up_to_date(templates: &[Named]) -> ConditionState {
-    if let Some(message) = lacking(templates) {
+fn versions_up_to_date(templates: &[ReferencedTemplate]) -> ConditionState {
+    if let Some(message) = missing_templates(templates) {
         return ConditionState::unknown("WaitingForTemplates").with_message(message);
     }
-    let outdated = templates.iter().filter_map(|named| {
-        let TemplateRef { api_version, kind, name } = &named.reference;
-        let latest = named.latest.as_ref().filter(|latest| *latest != api_version)?;
+    let outdated = templates.iter().filter_map(|referenced| {
+        let TemplateRef { api_version, kind, name } = &referenced.reference;
+        let latest = referenced.latest_api_version.as_ref().filter(|latest| *latest != api_version)?;
         Some(format!("{kind} {name} is named at {api_version}, and its provider is at {latest}"))
     });
     match bullets(outdated) {

@@ -1,5 +1,7 @@
-use capstan_api::Kind;
+//! Tests of the ClusterClass planner.
+
 use capstan_api::contract::Contract;
+use capstan_api::{Kind, Timestamp};
 use capstan_runtime::{Outcome, WaitingFor};
 use serde_json::{Value, json};
 
@@ -10,15 +12,15 @@ fn reference(name: &str) -> Value {
     json!({"templateRef": {"apiVersion": "example.com/v1", "kind": "ThingTemplate", "name": name}})
 }
 
-fn named(metadata: Value) -> Named {
-    Named {
+fn referenced(metadata: Value) -> ReferencedTemplate {
+    ReferencedTemplate {
         reference: decode(reference("a")["templateRef"].take()),
         template: ExternalLookup::example("ThingTemplate", Contract::V1Beta2, json!({"metadata": metadata})),
-        latest: Some("example.com/v1".to_owned()),
+        latest_api_version: Some("example.com/v1".to_owned()),
     }
 }
 
-fn observed(spec: Value, templates: Vec<Named>) -> Observed {
+fn observed(spec: Value, templates: Vec<ReferencedTemplate>) -> Observed {
     let metadata = json!({"name": "demo", "namespace": "default", "uid": "u", "generation": 4});
     let class = decode(json!({"metadata": metadata, "spec": spec}));
     Observed { class: Arc::new(class), templates, now: Timestamp::UNIX_EPOCH }
@@ -39,14 +41,14 @@ fn every_template_is_named_once_with_those_of_health_checks() {
             "machinePools": [{"bootstrap": reference("d"), "infrastructure": reference("f")}],
         },
     }));
-    let names: Vec<&str> = references(&spec).iter().map(|it| it.name.as_str()).collect();
+    let names: Vec<&str> = template_refs(&spec).iter().map(|it| it.name.as_str()).collect();
     assert_eq!(names, ["a", "b", "c", "d", "e", "f"]);
 }
 
 #[test]
 fn a_template_gets_one_write_and_a_converged_class_plans_nothing() {
     let spec = json!({"variables": (["b", "a"].map(|name| variable(name, json!({"type": "string"}))))});
-    let first = plan::plan(&observed(spec, vec![named(json!({})), named(json!({}))]));
+    let first = plan::plan(&observed(spec, vec![referenced(json!({})), referenced(json!({}))]));
     assert_eq!((first.writes().count(), &first.outcome), (1, &Outcome::Done));
     let status = &first.object.status;
     assert_eq!(status.variables.iter().map(|it| it.name.as_str()).collect::<Vec<_>>(), ["a", "b"]);
@@ -54,14 +56,14 @@ fn a_template_gets_one_write_and_a_converged_class_plans_nothing() {
 
     let owner =
         json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "ClusterClass", "name": "demo", "uid": "u"});
-    let templates = vec![named(json!({"ownerReferences": [owner]}))];
+    let templates = vec![referenced(json!({"ownerReferences": [owner]}))];
     let later = Observed { class: Arc::new(first.object.clone()), templates, now: Timestamp::now() };
     assert_eq!(plan::plan(&later), Plan::new(&first.object));
 }
 
 #[test]
 fn a_class_that_is_being_deleted_owns_nothing_more() {
-    let mut observed = observed(json!({}), vec![named(json!({}))]);
+    let mut observed = observed(json!({}), vec![referenced(json!({}))]);
     observed.class =
         patched(&observed.class, &json!({"metadata": {"deletionTimestamp": "2030-01-01T00:00:00Z"}}));
     assert_eq!(plan::plan(&observed).chains.concat(), []);
@@ -69,7 +71,8 @@ fn a_class_that_is_being_deleted_owns_nothing_more() {
 
 #[test]
 fn an_old_version_is_reported_and_a_missing_template_is_waited_for() {
-    let outdated = Named { latest: Some("example.com/v2".to_owned()), ..named(json!({})) };
+    let outdated =
+        ReferencedTemplate { latest_api_version: Some("example.com/v2".to_owned()), ..referenced(json!({})) };
     let plan = plan::plan(&observed(json!({}), vec![outdated]));
     let (status, r#type) = (&plan.object.status, "RefVersionsUpToDate");
     assert!(status.conditions.is_false(r#type) && plan.outcome == Outcome::Done);
@@ -81,8 +84,10 @@ fn an_old_version_is_reported_and_a_missing_template_is_waited_for() {
         Kind::new("example.com", "v1", "ThingTemplate", "things"),
         Key::new("default", "b"),
     );
-    let plan =
-        plan::plan(&observed(json!({}), vec![Named { template, ..named(json!({})) }, named(json!({}))]));
+    let plan = plan::plan(&observed(
+        json!({}),
+        vec![ReferencedTemplate { template, ..referenced(json!({})) }, referenced(json!({}))],
+    ));
     assert_eq!((plan.waiting_for(), plan.writes().count()), (Some(WaitingFor::ReadableObject), 1));
     assert_eq!(plan.object.status.conditions.state(r#type).message, "* ThingTemplate b does not exist");
 }
@@ -97,8 +102,8 @@ fn an_extension_or_a_bad_definition_is_waited_on() {
         (json!({"variables": [variable("a", json!({"type": "array"}))]}), "items: is required"),
     ] {
         let plan = plan::plan(&observed(spec, Vec::new()));
-        let verdict = plan.object.status.conditions.state("VariablesReady");
-        assert!(!verdict.is_true() && verdict.message.contains(phrase), "{verdict:?}");
+        let condition = plan.object.status.conditions.state("VariablesReady");
+        assert!(!condition.is_true() && condition.message.contains(phrase), "{condition:?}");
         assert_eq!(plan.waiting_for(), Some(WaitingFor::ValidSpec));
     }
 }

@@ -1,4 +1,5 @@
-//! Whether a template would really change. Its provider may default it, so both sides go through a dry run.
+//! Decides whether a template differs from what the topology declares. The provider's webhook may add defaults, so both
+//! specs go through a dry run before they are compared.
 
 use capstan_api::MetaExt;
 use capstan_api::contract::{ExternalObject, Whole};
@@ -7,46 +8,48 @@ use capstan_runtime::{View, Wait, WaitingFor, dry_run};
 use capstan_topology::{Comparison, Wanted};
 use serde_json::{Value, json};
 
-/// With no `live` template there is nothing to replace.
+/// If there is no `live` template, there is nothing to replace, and the result is that the two are the same.
 pub async fn compare(
     view: &View,
     wanted: Wanted,
     live: Option<&ExternalObject<Whole>>,
 ) -> Result<Comparison, Wait> {
-    let is_known = |live: &&ExternalObject<Whole>| {
+    let is_already_applied = |live: &&ExternalObject<Whole>| {
         view.declared(&live.kind, &live.metadata, field_manager::TOPOLOGY).equals(&wanted.intent)
     };
-    let Some(live) = live.filter(|live| !is_known(live)) else {
+    let Some(live) = live.filter(|live| !is_already_applied(live)) else {
         return Ok(Comparison { wanted, is_same: true });
     };
-    let outcome = async |spec: &Value| {
+    let defaulted = async |spec: &Value| {
         let mut intent = json!({"metadata": wanted.intent["metadata"], "spec": spec});
         intent["metadata"]["uid"] = live.metadata.uid().into();
         intent["metadata"]["annotations"][annotation::DRY_RUN] = "".into();
         let reply =
             dry_run(view.client(), field_manager::TOPOLOGY, &live.kind, &live.metadata.key(), intent).await;
-        reply.map(|mut object| without_empties(object["spec"].take()))
+        reply.map(|mut object| without_empty_values(object["spec"].take()))
     };
     let failed =
         |error| Wait::new(WaitingFor::FreshCache, format!("The dry run of {} failed: {error}", live.title()));
-    let current = outcome(&live.fields.0["spec"]).await.map_err(failed)?;
-    let is_same = match outcome(&wanted.intent["spec"]).await {
+    let current = defaulted(&live.fields.0["spec"]).await.map_err(failed)?;
+    let is_same = match defaulted(&wanted.intent["spec"]).await {
         Ok(changed) => changed == current,
-        // The template as it is has passed, so this is about the difference. Some CRDs forbid any.
+        // The current spec passed its dry run, so the refusal is caused by a difference. Some CRDs forbid any change to
+        // a template.
         Err(error) if matches!(error.code(), Some(400 | 403 | 422)) => false,
         Err(error) => return Err(failed(error)),
     };
     Ok(Comparison { wanted, is_same })
 }
 
-/// A provider that writes an object back may drop its empty lists. An empty object can be a switch, and counts.
-fn without_empties(value: Value) -> Value {
+/// Removes nulls and empty lists, because a provider may drop those when it writes an object back. Empty objects are
+/// kept, because the mere presence of one can turn a feature on.
+fn without_empty_values(value: Value) -> Value {
     match value {
         Value::Object(fields) => {
             let kept = fields.into_iter().filter(|(_, value)| !value.is_null() && *value != json!([]));
-            kept.map(|(name, value)| (name, without_empties(value))).collect()
+            kept.map(|(name, value)| (name, without_empty_values(value))).collect()
         }
-        Value::Array(items) => items.into_iter().map(without_empties).collect(),
+        Value::Array(items) => items.into_iter().map(without_empty_values).collect(),
         other => other,
     }
 }

@@ -1,16 +1,22 @@
-//! Keeps the objects of a Cluster's topology as its ClusterClass describes them.
+//! The topology controller: keeps the objects of a Cluster's `spec.topology` as its ClusterClass describes them. It
+//! reconciles Clusters, alongside the Cluster controller.
 //!
-//! It is the second controller of Clusters. `observe` reads, has `capstan_topology` build each unit, and asks the API
-//! server what only that can tell. `plan` turns the result into writes.
+//! A topology consists of units: the infrastructure cluster, the control plane and each group of workers. `observe`
+//! reads their current state and has `capstan_topology` build their desired state, with dry runs where only the API
+//! server can compare two templates. `plan` turns the result into writes.
 
 mod clean_up;
 mod comparison;
 mod conflicts;
+mod error;
 mod hooks;
 mod observe;
+mod ownership;
 mod plan;
 mod reader;
-mod versions;
+mod state;
+mod status;
+mod upgrade_plan;
 
 use std::num::NonZeroU16;
 use std::sync::{Arc, OnceLock};
@@ -22,9 +28,10 @@ use capstan_runtime::{Plan, ReconcileError, View, Wait, WaitingFor};
 
 pub(super) use self::comparison::compare;
 use self::conflicts::Conflicts;
+use self::error::TopologyError;
 pub use self::hooks::deletion_hook;
-use self::observe::Obstacle;
-pub use self::observe::{Change, Goal, Observed, Pace, observe, observe_with};
+pub use self::observe::{observe, observe_with};
+pub use self::state::{Change, DesiredState, Observed, Pace};
 use crate::shared::{Controller, ControllerGroup};
 
 #[derive(clap::Args)]
@@ -37,15 +44,18 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, controllers: &mut ControllerGroup) {
-        controllers.add(Topologies { first_pass: OnceLock::new() }, self.clustertopology_concurrency);
+        controllers.add(
+            TopologyController { first_reconcile_at: OnceLock::new() },
+            self.clustertopology_concurrency,
+        );
     }
 }
 
-struct Topologies {
-    first_pass: OnceLock<Timestamp>,
+struct TopologyController {
+    first_reconcile_at: OnceLock<Timestamp>,
 }
 
-impl Controller for Topologies {
+impl Controller for TopologyController {
     type Object = Cluster;
     const NAME: &'static str = "topology";
     const IS_PRIMARY: bool = false;
@@ -55,8 +65,8 @@ impl Controller for Topologies {
         if cluster.spec.topology.is_none() {
             return Ok(Plan::new(&**cluster));
         }
-        let first_pass = *self.first_pass.get_or_init(|| view.now());
-        let conflicts = Conflicts::new(view.conflicts(&cluster.metadata.key()), first_pass);
+        let first_reconcile_at = *self.first_reconcile_at.get_or_init(|| view.now());
+        let conflicts = Conflicts::new(view.conflicts(&cluster.metadata.key()), first_reconcile_at);
         match observe_unless_paused(view, cluster).await {
             Ok(observed) => Ok(plan::plan(&observed, &conflicts)),
             Err(wait) if wait.reason == WaitingFor::ReadableObject => {
@@ -67,7 +77,7 @@ impl Controller for Topologies {
     }
 
     fn after_failure(cluster: &mut Cluster, error: &str, observed_at: ObservedAt) {
-        plan::report_failure(cluster, plan::FAILED, error, observed_at);
+        status::report_failure(cluster, status::FAILED, error, observed_at);
     }
 
     fn conditions(cluster: &mut Cluster) -> &mut Conditions {
@@ -81,24 +91,24 @@ impl Controller for Topologies {
 
 async fn observe_unless_paused(view: &View, cluster: &Arc<Cluster>) -> Result<Observed, Wait> {
     if cluster.is_take_over_held() || cluster.metadata.is_deleting() {
-        return observe(view, cluster, Pace::Standstill).await;
+        return observe(view, cluster, Pace::CurrentOnly).await;
     }
     let pause = class_pause(view, cluster).await;
-    let pace = if pause.is_some() { Pace::Standstill } else { Pace::NextStep };
-    let mut observed = observe(view, cluster, pace).await?;
-    // The class may have been paused, and then edited, since the first look.
+    let lookahead = if pause.is_some() { Pace::CurrentOnly } else { Pace::NextStep };
+    let mut observed = observe(view, cluster, lookahead).await?;
+    // Check again, because the ClusterClass may have been paused and then edited since the first check.
     if let Some(message) = pause.or(class_pause(view, cluster).await) {
         let wait = Wait::new(WaitingFor::Unpause, message);
-        observed.goal = Some(Err(Obstacle { reason: plan::CLASS_PAUSED, wait }));
+        observed.goal = Some(Err(TopologyError { reason: status::CLASS_PAUSED, wait }));
     }
     Ok(observed)
 }
 
-/// Says so if the Cluster's class is paused. What the class was before the pause is not kept, so the topology then
-/// changes nothing at all.
+/// Returns a message if the Cluster's ClusterClass is paused. Capstan keeps no copy of the class from before the pause,
+/// so the topology then changes nothing at all.
 pub async fn class_pause(view: &View, cluster: &Cluster) -> Option<String> {
     let key = cluster.class_key()?;
-    // A class that cannot be read stops the topology by itself.
+    // An error can be ignored here, because an unreadable ClusterClass stops the topology anyway.
     let class = view.get::<ClusterClass>(&key).await.ok()??;
     class.metadata.annotation(annotation::PAUSED)?;
     Some(format!("ClusterClass {key} has the annotation {}", annotation::PAUSED))

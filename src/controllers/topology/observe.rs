@@ -1,177 +1,93 @@
-//! Works out what a topology's objects should be.
+//! Reads a topology's current state, and computes its desired state.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use capstan_api::contract::{ExternalObject, Unusable, Whole};
 use capstan_api::topology::Topology;
-use capstan_api::{
-    Cluster, ClusterClass, Index, Key, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MachineSet,
-    MetaExt, ObjectMeta, ObjectRef, Resource, Timestamp, large_topology,
-};
-use capstan_limits::{Budget, Exceeded};
+use capstan_api::{Cluster, ClusterClass, Index, Key, MetaExt, ObjectRef, large_topology};
+use capstan_limits::Budget;
 use capstan_runtime::{View, Wait, WaitingFor};
-use capstan_topology::upgrade::Course;
-use capstan_topology::{Blueprint, MissingLists, Role, Wanted, variables};
+use capstan_topology::{Blueprint, MissingLists, Role, variables};
 
-use super::plan::{CLASS_MISSING, FAILED};
+use super::error::TopologyError;
 use super::reader::Reader;
-use super::{clean_up, versions};
+use super::state::{CurrentState, CurrentUnit, DesiredState, Observed, Pace};
+use super::status::CLASS_MISSING;
+use super::{clean_up, ownership, upgrade_plan};
 
-/// How far ahead to look.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pace {
-    /// For a Cluster that is held.
-    Standstill,
-    NextStep,
-    /// As if every upgrade that is not deferred were over.
-    Outcome,
+pub async fn observe(view: &View, cluster: &Arc<Cluster>, lookahead: Pace) -> Result<Observed, Wait> {
+    observe_with(view, cluster, lookahead, MissingLists::AreMade).await
 }
 
-pub struct Observed {
-    pub cluster: Arc<Cluster>,
-    pub(super) held: Held,
-    /// `None` for a Cluster that is being deleted, or at a standstill.
-    pub goal: Option<Result<Goal, Obstacle>>,
-    pub(super) now: Timestamp,
-}
-
-/// The cluster's objects of Cluster API's own kinds.
-pub(super) struct Held {
-    pub deployments: Vec<Arc<MachineDeployment>>,
-    pub sets: Vec<Arc<MachineSet>>,
-    pub pools: Vec<Arc<MachinePool>>,
-    pub health_checks: Vec<Arc<MachineHealthCheck>>,
-}
-
-impl Held {
-    fn has_group(&self, wanted: &Wanted) -> bool {
-        let deployments = self.deployments.iter().map(|it| (MachineDeployment::KIND, it.metadata.name()));
-        let pools = self.pools.iter().map(|it| (MachinePool::KIND, it.metadata.name()));
-        deployments.chain(pools).any(|(kind, name)| kind == wanted.kind && name == wanted.name())
-    }
-}
-
-pub struct Goal {
-    /// With its variables' defaults.
-    pub topology: Topology,
-    /// The Cluster's `infrastructureRef` and `controlPlaneRef`.
-    pub references: [ObjectRef; 2],
-    /// Each in order, and apart from the others.
-    pub chains: Vec<Vec<Change>>,
-    /// What the topology made, and no longer has.
-    pub surplus: Vec<(Kind, ObjectMeta)>,
-    pub course: Course,
-}
-
-pub struct Change {
-    pub wanted: Wanted,
-    pub live: Option<ExternalObject<Whole>>,
-    /// For a new template: the name of the one whose place it takes.
-    pub replaces: Option<String>,
-}
-
-/// Why nothing is changed.
-#[derive(Debug)]
-pub struct Obstacle {
-    pub reason: &'static str,
-    pub wait: Wait,
-}
-
-impl Obstacle {
-    pub(super) const TEMPLATE_MISSING: &str = "TemplateMissing";
-
-    pub(super) fn missing_template(message: String) -> Self {
-        Self { reason: Self::TEMPLATE_MISSING, wait: Wait::new(WaitingFor::ValidSpec, message) }
-    }
-}
-
-impl From<String> for Obstacle {
-    fn from(message: String) -> Self {
-        Wait::new(WaitingFor::ValidSpec, message).into()
-    }
-}
-
-impl From<Exceeded> for Obstacle {
-    fn from(exceeded: Exceeded) -> Self {
-        format!("The topology cannot be built: {exceeded}").into()
-    }
-}
-
-impl From<Wait> for Obstacle {
-    fn from(wait: Wait) -> Self {
-        Self { reason: FAILED, wait }
-    }
-}
-
-impl From<Unusable> for Obstacle {
-    fn from(unusable: Unusable) -> Self {
-        Wait::new(WaitingFor::ReadableObject, unusable.message).into()
-    }
-}
-
-pub async fn observe(view: &View, cluster: &Arc<Cluster>, pace: Pace) -> Result<Observed, Wait> {
-    observe_with(view, cluster, pace, MissingLists::AreMade).await
-}
-
+/// Like [`observe`], with a choice of how a patch treats a list that its template lacks.
 pub async fn observe_with(
     view: &View,
     cluster: &Arc<Cluster>,
-    pace: Pace,
+    lookahead: Pace,
     missing_lists: MissingLists,
 ) -> Result<Observed, Wait> {
     let in_cluster = || Index::cluster(cluster.metadata.key());
-    let held = Held {
+    let current = CurrentState {
         deployments: view.find(in_cluster()).await?,
         sets: view.find(in_cluster()).await?,
         pools: view.find(in_cluster()).await?,
         health_checks: view.find(in_cluster()).await?,
     };
     let goal = match &cluster.spec.topology {
-        Some(topology) if !cluster.metadata.is_deleting() && pace != Pace::Standstill => {
-            // `capstan plan` runs outside a reconcile, and must refuse what the manager would.
+        Some(topology) if !cluster.metadata.is_deleting() && lookahead != Pace::CurrentOnly => {
+            // `capstan plan` runs outside a reconcile, so it has no budget yet. It needs one to refuse the same
+            // topologies as the manager.
             let budget = Budget::current()
                 .unwrap_or_else(|| Budget::for_reconcile(&cluster.metadata.key().namespace, Duration::MAX));
-            Some(budget.scope(goal(view, cluster, topology, &held, pace, missing_lists)).await)
+            Some(
+                budget
+                    .scope(desired_state(view, cluster, topology, &current, lookahead, missing_lists))
+                    .await,
+            )
         }
         _ => None,
     };
-    // A group that is missing may have to wait for an upgrade, and this one was given its version while it existed.
+    // If a group was deleted between the two reads, its version was chosen as if it still existed. It must not be
+    // created with that version, because a new group may have to wait for an upgrade to finish.
     let mut changes = goal.iter().flatten().flat_map(|goal| goal.chains.iter().flatten());
-    if pace == Pace::NextStep
-        && let Some(gone) = changes.find(|change| change.live.is_none() && held.has_group(&change.wanted))
+    if lookahead == Pace::NextStep
+        && let Some(deleted) =
+            changes.find(|change| change.live.is_none() && current.has_group(&change.wanted))
     {
-        return Err(Wait::new(WaitingFor::FreshCache, format!("{} has just gone", gone.wanted.name())));
+        return Err(Wait::new(
+            WaitingFor::FreshCache,
+            format!("{} has just been deleted", deleted.wanted.name()),
+        ));
     }
-    Ok(Observed { cluster: cluster.clone(), held, goal, now: view.now() })
+    Ok(Observed { cluster: cluster.clone(), current, goal, now: view.now() })
 }
 
-async fn goal(
+async fn desired_state(
     view: &View,
     cluster: &Cluster,
-    given: &Topology,
-    held: &Held,
-    pace: Pace,
+    declared: &Topology,
+    current: &CurrentState,
+    lookahead: Pace,
     missing_lists: MissingLists,
-) -> Result<Goal, Obstacle> {
-    if let Some(excess) = large_topology::excess_of(given) {
+) -> Result<DesiredState, TopologyError> {
+    if let Some(excess) = large_topology::excess_of(declared) {
         return Err(format!("spec.topology {excess}: make it smaller").into());
     }
-    let class = class(view, cluster).await?;
-    let topology = variables::resolve(&class.spec, given, None).map_err(|faults| {
-        faults.iter().take(5).map(ToString::to_string).collect::<Vec<String>>().join("; ")
+    let class = read_class(view, cluster).await?;
+    let topology = variables::resolve(&class.spec, declared, None).map_err(|errors| {
+        errors.iter().take(5).map(ToString::to_string).collect::<Vec<String>>().join("; ")
     })?;
     let roles = Role::all(&class, &topology)?;
-    let reader = Reader { view, cluster, class: &class, held, sightings: Default::default() };
+    let reader = Reader { view, cluster, class: &class, current, first_reads: Default::default() };
     let templates = reader.templates(&roles).await?;
-    let mut existing = Vec::new();
-    for role in &roles {
-        existing.push(reader.existing(*role, &templates, pace).await?);
+    let mut units = Vec::new();
+    for role in roles {
+        units.push(CurrentUnit { role, existing: reader.existing(role, &templates, lookahead).await? });
     }
-    let course = versions::course(view, cluster, &class, &topology, held, (&roles, &existing), pace).await?;
+    let course = upgrade_plan::compute(view, cluster, &class, &topology, current, &units, lookahead).await?;
 
     let mut labelled = cluster.clone();
-    super::plan::label(&mut labelled.metadata);
+    ownership::label_cluster(&mut labelled.metadata);
     let blueprint = Blueprint {
         cluster: &labelled,
         topology: &topology,
@@ -179,21 +95,30 @@ async fn goal(
         templates: &templates,
         missing_lists,
     };
-    let versions = [Some(topology.version.clone()), course.control_plane.clone()]
-        .into_iter()
-        .chain(course.workers.clone());
-    let (mut chains, mut references, mut health_checks) = (Vec::new(), Vec::new(), Vec::new());
-    for ((role, existing), version) in roles.iter().zip(&existing).zip(versions) {
-        // A unit that waits for its version still gets its health check, which replaces no Machine by itself.
-        let is_held = version.is_none();
-        if is_held && existing.name.is_none() {
+    let (mut infrastructure_ref, mut control_plane_ref) = (ObjectRef::default(), ObjectRef::default());
+    let (mut chains, mut health_checks) = (Vec::new(), Vec::new());
+    // The upgrade plan has one entry for each group of workers, in the order of `units`.
+    let mut worker_versions = course.workers.iter();
+    for CurrentUnit { role, existing } in &units {
+        let version = match role {
+            Role::Infrastructure => Some(&topology.version),
+            Role::ControlPlane => course.control_plane.as_ref(),
+            Role::Deployment(..) | Role::Pool(..) => worker_versions.next().and_then(Option::as_ref),
+        };
+        // A unit with no version is waiting for its turn in an upgrade, and is neither created nor changed. If it
+        // exists, its MachineHealthCheck is still updated, because that replaces no Machine by itself.
+        let is_waiting = version.is_none();
+        if is_waiting && existing.name.is_none() {
             continue;
         }
-        let unit = reader
-            .build(&blueprint, *role, version.as_ref().unwrap_or(&topology.version), existing, is_held)
-            .await?;
-        references.push(unit.main.reference());
-        if !is_held {
+        let version = version.unwrap_or(&topology.version);
+        let unit = reader.build(&blueprint, *role, version, existing, is_waiting).await?;
+        match role {
+            Role::Infrastructure => infrastructure_ref = unit.main.reference(),
+            Role::ControlPlane => control_plane_ref = unit.main.reference(),
+            Role::Deployment(..) | Role::Pool(..) => {}
+        }
+        if !is_waiting {
             chains.push(reader.changes(*role, existing, unit.parts, unit.main).await?);
         }
         if let Some(check) = unit.health_check {
@@ -201,18 +126,15 @@ async fn goal(
             chains.push(vec![reader.change(check).await?]);
         }
     }
-    let surplus =
-        clean_up::surplus(view, cluster, &class, &topology, held, (&existing, &chains), &health_checks)
-            .await?;
+    let mut surplus = clean_up::removed_objects(cluster, &topology, current, &health_checks);
+    surplus.extend(clean_up::unused_templates(view, cluster, &class, current, &units, &chains).await?);
     capstan_limits::check()?;
-    let mut references = references.into_iter();
-    let references = [(); 2].map(|()| references.next().unwrap_or_default());
-    Ok(Goal { topology, references, chains, surplus, course })
+    Ok(DesiredState { topology, infrastructure_ref, control_plane_ref, chains, surplus, course })
 }
 
-async fn class(view: &View, cluster: &Cluster) -> Result<Arc<ClusterClass>, Obstacle> {
+async fn read_class(view: &View, cluster: &Cluster) -> Result<Arc<ClusterClass>, TopologyError> {
     let key = cluster.class_key().unwrap_or_else(|| Key::new("", ""));
-    let unusable = |problem: String| Obstacle {
+    let unusable = |problem: String| TopologyError {
         reason: CLASS_MISSING,
         wait: Wait::new(WaitingFor::ValidSpec, format!("ClusterClass {key} {problem}")),
     };

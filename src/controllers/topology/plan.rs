@@ -1,38 +1,28 @@
-//! A topology's writes, and the Cluster's TopologyReconciled condition.
+//! Turns a topology's desired state into writes, and decides the Cluster's TopologyReconciled condition.
 
-use capstan_api::conditions::{ConditionState, ObservedAt, Severity};
+use capstan_api::conditions::{ConditionState, ObservedAt};
 use capstan_api::names::condition::{TAKE_OVER_HELD, TOPOLOGY_RECONCILED};
-use capstan_api::names::{annotation, field_manager, label};
+use capstan_api::names::field_manager;
 use capstan_api::{
-    Cluster, MachineDeployment, MachinePool, MachinePoolSpec, MetaExt, ObjectMeta, ObjectRef, Resource,
-    Timestamp, Update, UpgradeStep,
+    Cluster, Kind, MachineDeployment, MachinePool, MachinePoolSpec, MetaExt, ObjectMeta, ObjectRef, Resource,
+    Timestamp, Update,
 };
 use capstan_runtime::{FieldConflict, Outcome, Plan, Wait, WaitingFor, Write};
 use serde::Deserialize;
 
 use super::conflicts::Conflicts;
-use super::observe::{Change, Goal, Observed, Obstacle};
+use super::error::TopologyError;
+use super::ownership::label_cluster;
+use super::state::{Change, DesiredState, Observed};
+use super::status::{
+    CREATED, CREATING, TEMPLATE_MISSING, UNREADABLE, is_creating, report, report_failure, report_upgrade,
+};
 use crate::shared::disruption::{self, Cause};
 
-pub(super) const FAILED: &str = "ReconcileFailed";
-pub(super) const CLASS_MISSING: &str = "ClusterClassNotReconciled";
-pub(super) const CLASS_PAUSED: &str = "ClusterClassPaused";
-pub(super) const UNREADABLE: &str = "ObjectUnreadable";
-pub(super) const SUCCEEDED: &str = "ReconcileSucceeded";
-const CREATING: &str = "ClusterCreating";
 const MAX_NOTES: usize = 10;
-const MAX_STEPS: usize = 32;
 
-/// A restored Cluster has no status, so this tells objects that are still to be made from those still to be restored.
-pub(super) fn is_creating(cluster: &Cluster) -> bool {
-    cluster.status.conditions.state(TOPOLOGY_RECONCILED).reason == CREATING
-}
-
-pub(super) fn label(cluster: &mut ObjectMeta) {
-    let name = cluster.name().to_owned();
-    cluster.set_label(label::CLUSTER_NAME, &name);
-    cluster.set_label(label::TOPOLOGY_OWNED, "");
-}
+/// Something that is not finished: a reason for the TopologyReconciled condition, and a line for its message.
+type Note = (&'static str, String);
 
 pub(super) fn plan(observed: &Observed, conflicts: &Conflicts) -> Plan<Cluster> {
     let cluster = &*observed.cluster;
@@ -41,29 +31,30 @@ pub(super) fn plan(observed: &Observed, conflicts: &Conflicts) -> Plan<Cluster> 
         None => {
             if let Err(wait) = disruption::check_take_over_hold(Some(cluster)) {
                 plan.wait(wait.reason, &wait);
-                // Most checks pass at once, and are no news.
+                // Most take-over checks pass at once, so the hold is reported only if the check has found something.
                 if cluster.status.conditions.is_true(TAKE_OVER_HELD) {
                     report_failure(&mut plan.object, TAKE_OVER_HELD, &wait.message, observed_at);
                 }
             }
         }
-        Some(Ok(goal)) => pursue(cluster, goal, conflicts, observed_at, &mut plan),
-        // No event tells when a request that failed would succeed.
-        Some(Err(obstacle)) if obstacle.wait.reason == WaitingFor::FreshCache => {
-            report_failure(&mut plan.object, obstacle.reason, &obstacle.wait.message, observed_at);
-            plan.outcome = Outcome::Failed(obstacle.wait.message.clone());
+        Some(Ok(state)) => plan_desired_state(cluster, state, conflicts, observed_at, &mut plan),
+        // A failed request is retried with back-off, because no watch event says when it would succeed.
+        Some(Err(error)) if error.wait.reason == WaitingFor::FreshCache => {
+            report_failure(&mut plan.object, error.reason, &error.wait.message, observed_at);
+            plan.outcome = Outcome::Failed(error.wait.message.clone());
         }
-        Some(Err(obstacle)) => {
-            announce_missing_template(cluster, obstacle, &mut plan);
-            report_failure(&mut plan.object, obstacle.reason, &obstacle.wait.message, observed_at);
-            plan.wait(obstacle.wait.reason, &obstacle.wait);
+        Some(Err(error)) => {
+            warn_of_missing_template(cluster, error, &mut plan);
+            report_failure(&mut plan.object, error.reason, &error.wait.message, observed_at);
+            plan.wait(error.wait.reason, &error.wait);
         }
     }
-    plan.debounce_for(observed.held.sets.iter().map(|set| set.spec.desired_replicas()).sum());
+    plan.debounce_for(observed.current.sets.iter().map(|set| set.spec.desired_replicas()).sum());
     plan
 }
 
-/// For a Cluster whose own objects cannot all be read.
+/// The plan for a Cluster that has a MachineDeployment, MachineSet, MachinePool or MachineHealthCheck that cannot be
+/// read.
 pub(super) fn while_unreadable(cluster: &Cluster, wait: Wait, now: Timestamp) -> Plan<Cluster> {
     let mut plan = Plan::new(cluster);
     report_failure(&mut plan.object, UNREADABLE, &wait.message, ObservedAt::new(&cluster.metadata, now));
@@ -71,106 +62,132 @@ pub(super) fn while_unreadable(cluster: &Cluster, wait: Wait, now: Timestamp) ->
     plan
 }
 
-/// A new Cluster's templates may simply come later in its manifest, which is no news.
-fn announce_missing_template(cluster: &Cluster, obstacle: &Obstacle, plan: &mut Plan<Cluster>) {
+/// A new Cluster gets no warning, because its templates may simply come later in the same manifest.
+fn warn_of_missing_template(cluster: &Cluster, error: &TopologyError, plan: &mut Plan<Cluster>) {
     let is_built = cluster.spec.infrastructure_ref.is_some() && !is_creating(cluster);
-    let is_known = cluster.status.conditions.state(TOPOLOGY_RECONCILED).message == obstacle.wait.message;
-    if obstacle.reason == Obstacle::TEMPLATE_MISSING && is_built && !is_known {
-        plan.warning_event(Obstacle::TEMPLATE_MISSING, &obstacle.wait.message);
+    let is_reported = cluster.status.conditions.state(TOPOLOGY_RECONCILED).message == error.wait.message;
+    if error.reason == TEMPLATE_MISSING && is_built && !is_reported {
+        plan.warning_event(TEMPLATE_MISSING, &error.wait.message);
     }
 }
 
-/// The Cluster names its infrastructure and control plane before they are made, so that they have an owner that
-/// knows of them from their birth, and no crash can orphan them.
-fn pursue(
+/// A new Cluster takes several reconciles: it is marked as being created, then gets its references, and only then are
+/// the infrastructure and the control plane created. So the Cluster refers to both objects before they exist, and no
+/// crash can orphan them.
+fn plan_desired_state(
     cluster: &Cluster,
-    goal: &Goal,
+    state: &DesiredState,
     conflicts: &Conflicts,
     observed_at: ObservedAt,
     plan: &mut Plan<Cluster>,
 ) {
-    let [infrastructure, control_plane] = goal.references.clone().map(Some);
-    let is_named = cluster.spec.infrastructure_ref.is_some() && cluster.spec.control_plane_ref.is_some();
-    if !is_named && !is_creating(cluster) {
-        return report(
-            &mut plan.object,
-            ConditionState::no(CREATING).with_message("Making the cluster's objects"),
-            observed_at,
-        );
+    let has_references =
+        cluster.spec.infrastructure_ref.is_some() && cluster.spec.control_plane_ref.is_some();
+    if !has_references && !is_creating(cluster) {
+        let creating = ConditionState::no(CREATING).with_message("Making the cluster's objects");
+        return report(&mut plan.object, creating, observed_at);
     }
-    // Left to the end of a pass, this would never happen while some other write keeps failing.
+    // The end of the creation is recorded by a reconcile that writes nothing else. Otherwise it would never be recorded
+    // while some other write keeps failing.
     let exists = |reference: &ObjectRef| {
-        goal.chains
-            .iter()
-            .flatten()
-            .any(|change| change.live.is_some() && change.wanted.reference() == *reference)
+        let mut changes = state.chains.iter().flatten();
+        changes.any(|change| change.live.is_some() && change.wanted.reference() == *reference)
     };
-    if is_creating(cluster) && is_named && goal.references.iter().all(exists) {
-        return report(&mut plan.object, ConditionState::no("ClusterCreated"), observed_at);
+    if is_creating(cluster)
+        && has_references
+        && exists(&state.infrastructure_ref)
+        && exists(&state.control_plane_ref)
+    {
+        return report(&mut plan.object, ConditionState::no(CREATED), observed_at);
     }
-    label(&mut plan.object.metadata);
+    label_cluster(&mut plan.object.metadata);
     let spec = &mut plan.object.spec;
-    (spec.infrastructure_ref, spec.control_plane_ref) = (infrastructure, control_plane);
-    spec.topology = Some(goal.topology.clone());
-    // Defaults are stored before they are used, so that editing one in the class does not by itself change a Cluster.
+    spec.infrastructure_ref = Some(state.infrastructure_ref.clone());
+    spec.control_plane_ref = Some(state.control_plane_ref.clone());
+    spec.topology = Some(state.topology.clone());
+    // The variables' defaults are stored in the Cluster before they are used, so that editing a default in the
+    // ClusterClass does not by itself change an existing Cluster.
     if *spec != cluster.spec {
         return;
     }
 
     plan.status_depends_on_writes = true;
-    let mut notes = goal.course.notes.clone();
-    for chain in &goal.chains {
-        match chain.iter().filter_map(|change| change.live.as_ref()).find(|live| live.metadata.is_deleting())
-        {
-            Some(leaving) => {
-                notes.push(("WaitingForDeletion", format!("{} is being deleted", leaving.title())))
-            }
-            None => match chain
-                .iter()
-                .map(|change| permitted_write(cluster, change))
-                .collect::<Result<Vec<Write>, Wait>>()
-            {
-                Ok(writes) => plan.write_independently(writes),
-                Err(wait) => notes.push((TAKE_OVER_HELD, wait.message)),
-            },
-        }
-        for Change { wanted, replaces, .. } in chain.iter().filter(|change| change.live.is_none()) {
-            if let Some(old) = replaces {
-                plan.normal_event(
-                    "TopologyUpdate",
-                    format!("{} {} takes the place of {old}", wanted.kind.name, wanted.name()),
-                );
-            }
-        }
+    let mut notes = state.course.notes.clone();
+    for chain in &state.chains {
+        notes.extend(write_chain(cluster, chain, plan));
+        announce_replaced_templates(chain, plan);
     }
-    for (kind, metadata) in &goal.surplus {
-        let delete = Write::delete_unchanged(kind, metadata);
-        if ![MachineDeployment::KIND, MachinePool::KIND].contains(kind) {
-            plan.write_independently(delete);
-            continue;
-        }
-        match disruption::request(Some(cluster), Cause::GroupRemoved) {
-            Ok(permit) => plan.write_independently(delete.map(|delete| permit.authorize(delete))),
-            Err(wait) => notes.push((TAKE_OVER_HELD, wait.message)),
-        }
+    for (kind, metadata) in &state.surplus {
+        notes.extend(delete_surplus(cluster, kind, metadata, plan));
     }
-    report_upgrade(goal, &mut plan.object);
-    let mut lines: Vec<String> = notes.iter().take(MAX_NOTES).map(|(_, line)| format!("* {line}")).collect();
-    let verdict = match notes.first() {
-        Some((reason, line)) => {
-            plan.wait(WaitingFor::Machines, line);
-            if !conflicts.contested.is_empty() {
-                lines.push(FieldConflict::summary(&conflicts.contested));
-            }
-            ConditionState::no(*reason).with_message(lines.join("\n"))
-        }
-        None => conflicts.state(observed_at.now, plan),
-    };
-    report(&mut plan.object, verdict, observed_at);
+    report_upgrade(&state.course, &mut plan.object);
+    let condition = reconciled_condition(&notes, conflicts, observed_at.now, plan);
+    report(&mut plan.object, condition, observed_at);
 }
 
-/// A MachinePool's provider starts a rollout or a scale-down as soon as the pool changes, so the gate is asked here. For
-/// the other kinds, Capstan's own controllers ask it.
+/// Adds all of the chain's writes to the plan, or adds none and returns the reason.
+fn write_chain(cluster: &Cluster, chain: &[Change], plan: &mut Plan<Cluster>) -> Option<Note> {
+    let mut live_objects = chain.iter().filter_map(|change| change.live.as_ref());
+    if let Some(deleting) = live_objects.find(|live| live.metadata.is_deleting()) {
+        return Some(("WaitingForDeletion", format!("{} is being deleted", deleting.title())));
+    }
+    let writes: Result<Vec<Write>, Wait> =
+        chain.iter().map(|change| permitted_write(cluster, change)).collect();
+    match writes {
+        Ok(writes) => {
+            plan.write_independently(writes);
+            None
+        }
+        Err(wait) => Some((TAKE_OVER_HELD, wait.message)),
+    }
+}
+
+fn announce_replaced_templates(chain: &[Change], plan: &mut Plan<Cluster>) {
+    for Change { wanted, replaces, .. } in chain.iter().filter(|change| change.live.is_none()) {
+        if let Some(old) = replaces {
+            let message = format!("{} {} takes the place of {old}", wanted.kind.name, wanted.name());
+            plan.normal_event("TopologyUpdate", message);
+        }
+    }
+}
+
+/// Adds the object's deletion to the plan, or returns the reason why it has to wait. Deleting a group of workers
+/// removes Machines, so it needs a permit from the disruption gate.
+fn delete_surplus(
+    cluster: &Cluster,
+    kind: &Kind,
+    metadata: &ObjectMeta,
+    plan: &mut Plan<Cluster>,
+) -> Option<Note> {
+    let mut delete = Write::delete_unchanged(kind, metadata);
+    if [MachineDeployment::KIND, MachinePool::KIND].contains(kind) {
+        match disruption::request(Some(cluster), Cause::GroupRemoved) {
+            Ok(permit) => delete = delete.map(|delete| permit.authorize(delete)),
+            Err(wait) => return Some((TAKE_OVER_HELD, wait.message)),
+        }
+    }
+    plan.write_independently(delete);
+    None
+}
+
+/// The first note gives the condition its reason, and is what the plan waits for.
+fn reconciled_condition(
+    notes: &[Note],
+    conflicts: &Conflicts,
+    now: Timestamp,
+    plan: &mut Plan<Cluster>,
+) -> ConditionState {
+    let Some((reason, first_line)) = notes.first() else { return conflicts.state(now, plan) };
+    plan.wait(WaitingFor::Machines, first_line);
+    let mut lines: Vec<String> = notes.iter().take(MAX_NOTES).map(|(_, line)| format!("* {line}")).collect();
+    if !conflicts.contested.is_empty() {
+        lines.push(FieldConflict::summary(&conflicts.contested));
+    }
+    ConditionState::no(*reason).with_message(lines.join("\n"))
+}
+
+/// A MachinePool's provider starts a rollout or a scale-down as soon as the pool changes, so the disruption gate is
+/// asked here. For the other kinds, Capstan's own controllers ask it.
 fn permitted_write(cluster: &Cluster, change: &Change) -> Result<Write, Wait> {
     match pool_disruption(change) {
         Some(cause) => Ok(disruption::request(Some(cluster), cause)?.authorize(write(change))),
@@ -178,11 +195,12 @@ fn permitted_write(cluster: &Cluster, change: &Change) -> Result<Write, Wait> {
     }
 }
 
+/// Why the change would remove some of a MachinePool's Machines. `None` if it would not, or is of another kind.
 fn pool_disruption(Change { wanted, live, .. }: &Change) -> Option<Cause> {
     let live = live.as_ref().filter(|_| wanted.kind == MachinePool::KIND)?;
     let current = MachinePoolSpec::deserialize(&live.fields.0["spec"]).ok()?;
     let mut wanted = MachinePoolSpec::deserialize(&wanted.intent["spec"]).ok()?;
-    // The pool's controller fills this in.
+    // The MachinePool controller fills in the Secret's name, so it does not count as a difference.
     wanted
         .template
         .spec
@@ -201,37 +219,4 @@ fn write(Change { wanted, live, .. }: &Change) -> Write {
         Some(live) => Write::apply_to(manager, &wanted.kind, &live.metadata, intent),
         None => Write::apply_new(manager, &wanted.kind, intent),
     }
-}
-
-fn report_upgrade(goal: &Goal, cluster: &mut Cluster) {
-    let course = &goal.course;
-    let steps =
-        |plan: &[String]| plan.iter().take(MAX_STEPS).map(|it| UpgradeStep { version: it.clone() }).collect();
-    cluster.status.control_plane.upgrade_plan = steps(&course.control_plane_plan);
-    cluster.status.workers.upgrade_plan = steps(&course.workers_plan);
-    match course
-        .step
-        .as_ref()
-        .filter(|_| !course.control_plane_plan.is_empty() || !course.workers_plan.is_empty())
-    {
-        Some(version) => cluster.metadata.set_annotation(annotation::UPGRADE_STEP, version),
-        None => cluster.metadata.remove_annotation(annotation::UPGRADE_STEP),
-    }
-}
-
-/// A failure does not end a Cluster's creation.
-pub(super) fn report_failure(cluster: &mut Cluster, reason: &str, message: &str, observed_at: ObservedAt) {
-    let reason = if is_creating(cluster) { CREATING } else { reason };
-    report(cluster, ConditionState::no(reason).with_message(message), observed_at);
-}
-
-fn report(cluster: &mut Cluster, verdict: ConditionState, observed_at: ObservedAt) {
-    let (severity, reason) = match verdict.reason.as_str() {
-        FAILED => (Severity::Error, "TopologyReconcileFailed".to_owned()),
-        Obstacle::TEMPLATE_MISSING => (Severity::Warning, verdict.reason.clone()),
-        other => (Severity::Info, other.to_owned()),
-    };
-    let legacy = &mut cluster.status.deprecated.v1beta1.conditions;
-    legacy.set(TOPOLOGY_RECONCILED, ConditionState { reason, ..verdict.clone() }, severity, observed_at);
-    cluster.status.conditions.set(TOPOLOGY_RECONCILED, verdict, observed_at);
 }

@@ -1,12 +1,12 @@
-//! Reads a class's templates, and sets each object that a unit should have beside the one that it has.
+//! Reads a ClusterClass's templates and a topology's existing objects, and pairs each desired object with the existing
+//! one.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 
 use capstan_api::contract::{self, ExternalLookup, ExternalObject, ProviderKind, Whole};
 use capstan_api::names::{annotation, label};
 use capstan_api::{
-    Cluster, ClusterClass, Key, Kind, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource, TemplateRef,
+    Cluster, ClusterClass, Key, Kind, MachineSpec, MetaExt, ObjectMeta, ObjectRef, TemplateRef,
 };
 use capstan_limits::weight;
 use capstan_runtime::View;
@@ -15,31 +15,36 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::comparison;
-use super::observe::{Change, Held, Obstacle, Pace};
-use super::plan::is_creating;
+use super::error::TopologyError;
+use super::ownership::{find_group, is_owned};
+use super::state::{Change, CurrentState, Pace};
+use super::status::is_creating;
 use crate::shared::{ClusterApiView, external};
 
 pub(super) struct Reader<'a> {
     pub view: &'a View,
     pub cluster: &'a Cluster,
     pub class: &'a ClusterClass,
-    pub held: &'a Held,
-    pub sightings: Mutex<Sightings>,
+    pub current: &'a CurrentState,
+    pub first_reads: Mutex<FirstReads>,
 }
 
-/// Each object as the pass first saw it. One that went between two reads would pass the checks for a lost object at
-/// the first, and be made again after the second.
-type Sightings = HashMap<(Kind, Key), Option<ExternalObject<Whole>>>;
+/// Each object as this reconcile first read it, or `None` if it was absent. Without this, an object that is deleted
+/// between two reads would pass the check for lost objects at the first read, and be created again after the second.
+type FirstReads = HashMap<(Kind, Key), Option<ExternalObject<Whole>>>;
 
 impl Reader<'_> {
-    pub(super) async fn templates(&self, roles: &[Role<'_>]) -> Result<Vec<ClassTemplate>, Obstacle> {
+    /// Reads the templates that the units use. A template is either instantiated, which means that an object of another
+    /// kind is created from it, or copied as a template.
+    pub(super) async fn templates(&self, roles: &[Role<'_>]) -> Result<Vec<ClassTemplate>, TopologyError> {
         let mut templates: Vec<ClassTemplate> = Vec::new();
         for role in roles {
-            let parts =
+            let main = role.main_template(self.class).map(|it| (it, true));
+            let referenced =
                 role.part_templates(self.class).into_iter().map(|(_, it)| (it, !role.has_templates()));
-            for (reference, is_instantiated) in
-                role.main_template(self.class).map(|it| (it, true)).into_iter().chain(parts)
-            {
+            for (reference, is_instantiated) in main.into_iter().chain(referenced) {
+                // A template that is used in both ways is listed again, with the kind of its instances. That entry goes
+                // in front, so that a search finds it first.
                 let known = templates.iter().position(|known| known.reference == *reference);
                 if known.is_none_or(|index| is_instantiated && templates[index].instance.is_none()) {
                     templates.insert(0, self.template(reference, is_instantiated).await?);
@@ -53,19 +58,18 @@ impl Reader<'_> {
         &self,
         reference: &TemplateRef,
         is_instantiated: bool,
-    ) -> Result<ClassTemplate, Obstacle> {
+    ) -> Result<ClassTemplate, TopologyError> {
         let TemplateRef { api_version, kind, name } = reference;
         let provider = external::kind_at(self.view, api_version, kind).await??;
         let key = self.class.metadata.key().sibling(name);
         let object = self.read(provider, key.clone()).await?;
         let object = object.ok_or_else(|| {
-            Obstacle::missing_template(format!("{kind} {key}, which the class names, does not exist"))
+            TopologyError::missing_template(format!("{kind} {key}, which the class names, does not exist"))
         })?;
-        let instance = match is_instantiated {
-            true => Some(
-                external::kind_at(self.view, api_version, contract::Template::instance_kind(kind)).await??,
-            ),
-            false => None,
+        let instance = if is_instantiated {
+            Some(external::kind_at(self.view, api_version, contract::Template::instance_kind(kind)).await??)
+        } else {
+            None
         };
         Ok(ClassTemplate { reference: reference.clone(), object, instance })
     }
@@ -74,28 +78,29 @@ impl Reader<'_> {
         &self,
         provider: ProviderKind,
         key: Key,
-    ) -> Result<Option<ExternalObject<Whole>>, Obstacle> {
+    ) -> Result<Option<ExternalObject<Whole>>, TopologyError> {
         let object = (provider.kind.clone(), key.clone());
-        if let Some(seen) = self.sightings.lock().get(&object) {
-            return Ok(seen.clone());
+        if let Some(found) = self.first_reads.lock().get(&object) {
+            return Ok(found.clone());
         }
-        let seen = match self.view.external_of_kind::<Whole>(provider, key).await {
+        let found = match self.view.external_of_kind::<Whole>(provider, key).await {
             ExternalLookup::Found(found) => Some(*found),
             ExternalLookup::Absent(..) => None,
             ExternalLookup::Unusable(unusable) => return Err(unusable.into()),
         };
-        capstan_limits::reserve(seen.as_ref().map_or(0, |seen| weight::of_value(&seen.fields.0))).await?;
-        self.sightings.lock().insert(object, seen.clone());
-        Ok(seen)
+        capstan_limits::reserve(found.as_ref().map_or(0, |found| weight::of_value(&found.fields.0))).await?;
+        self.first_reads.lock().insert(object, found.clone());
+        Ok(found)
     }
 
+    /// Reads the unit's main object, and checks whether the objects that it refers to exist.
     pub(super) async fn existing(
         &self,
         role: Role<'_>,
         templates: &[ClassTemplate],
-        pace: Pace,
-    ) -> Result<Existing, Obstacle> {
-        let of_template = |spec: &MachineSpec| {
+        lookahead: Pace,
+    ) -> Result<Existing, TopologyError> {
+        let references_in = |spec: &MachineSpec| {
             let bootstrap = spec.bootstrap.config_ref.clone().map(|it| (Part::Bootstrap, it));
             [(Part::Hosts, spec.infrastructure_ref.clone())].into_iter().chain(bootstrap).collect::<Vec<_>>()
         };
@@ -104,33 +109,37 @@ impl Reader<'_> {
         let mut existing = Existing::default();
         let parts = match role {
             Role::Infrastructure | Role::ControlPlane => {
-                (existing.name, existing.object) = self.provided(role, templates, pace).await?;
+                (existing.name, existing.object) = self.provider_object(role, templates, lookahead).await?;
                 existing.kept = existing.object.as_ref().map(|it| kept(&it.metadata)).unwrap_or_default();
-                let hosts = existing.object.as_ref().and_then(|found| hosts_of(&found.fields.0));
-                Vec::from_iter(
-                    hosts.filter(|_| matches!(role, Role::ControlPlane)).map(|it| (Part::Hosts, it)),
-                )
+                match (role, &existing.object) {
+                    (Role::ControlPlane, Some(found)) => {
+                        Vec::from_iter(machine_template_ref(&found.fields.0).map(|it| (Part::Hosts, it)))
+                    }
+                    _ => Vec::new(),
+                }
             }
             Role::Deployment(entry, _) => {
-                let found = only(&self.held.deployments, label::TOPOLOGY_DEPLOYMENT, &entry.group.name)?;
+                let found =
+                    find_group(&self.current.deployments, label::TOPOLOGY_DEPLOYMENT, &entry.group.name)?;
                 existing.name = found.and_then(|it| it.metadata.name.clone());
                 existing.kept = found.map(|it| kept(&it.metadata)).unwrap_or_default();
-                found.map(|it| of_template(&it.spec.set.template.spec)).unwrap_or_default()
+                found.map(|it| references_in(&it.spec.set.template.spec)).unwrap_or_default()
             }
             Role::Pool(entry, _) => {
-                let found = only(&self.held.pools, label::TOPOLOGY_POOL, &entry.group.name)?;
+                let found = find_group(&self.current.pools, label::TOPOLOGY_POOL, &entry.group.name)?;
                 existing.name = found.and_then(|it| it.metadata.name.clone());
-                found.map(|it| of_template(&it.spec.template.spec)).unwrap_or_default()
+                found.map(|it| references_in(&it.spec.template.spec)).unwrap_or_default()
             }
         };
         for (part, reference) in parts {
-            let wanted = role.part_templates(self.class).into_iter().find(|(wanted, _)| *wanted == part);
-            let kind = match wanted.filter(|(_, it)| it.group() == reference.api_group) {
+            let in_class = role.part_templates(self.class).into_iter().find(|(other, _)| *other == part);
+            let kind = match in_class.filter(|(_, it)| it.group() == reference.api_group) {
                 Some((_, template)) => {
                     external::kind_at(self.view, &template.api_version, &reference.kind).await?.ok()
                 }
                 None => None,
             };
+            // An object whose kind cannot be resolved is assumed to exist.
             let exists = match kind {
                 Some(kind) => self.read(kind, self.key(&reference.name)).await?.is_some(),
                 None => true,
@@ -140,13 +149,16 @@ impl Reader<'_> {
         Ok(existing)
     }
 
-    /// Once made, neither object is made again: that would start a second cluster.
-    async fn provided(
+    /// The name of the infrastructure cluster or the control plane, and the object if it exists.
+    ///
+    /// It is an error if the object is missing after the Cluster's creation: creating it again would start a second
+    /// cluster.
+    async fn provider_object(
         &self,
         role: Role<'_>,
         templates: &[ClassTemplate],
-        pace: Pace,
-    ) -> Result<(Option<String>, Option<ExternalObject<Whole>>), Obstacle> {
+        lookahead: Pace,
+    ) -> Result<(Option<String>, Option<ExternalObject<Whole>>), TopologyError> {
         let spec = &self.cluster.spec;
         let reference = if matches!(role, Role::ControlPlane) {
             &spec.control_plane_ref
@@ -165,31 +177,34 @@ impl Reader<'_> {
             .into());
         }
         let found = self.read(kind, self.key(&reference.name)).await?;
-        let is_due =
-            is_creating(self.cluster) || (pace == Pace::Outcome && self.cluster.status.conditions.is_empty());
-        let progress = &self.cluster.status.initialization;
-        let has_run = match role {
-            Role::ControlPlane => progress.control_plane_initialized,
-            _ => progress.infrastructure_provisioned,
+        let may_create = is_creating(self.cluster)
+            || (lookahead == Pace::Outcome && self.cluster.status.conditions.is_empty());
+        let initialization = &self.cluster.status.initialization;
+        let was_provisioned = match role {
+            Role::ControlPlane => initialization.control_plane_initialized,
+            _ => initialization.infrastructure_provisioned,
         };
-        if found.is_none() && (!is_due || has_run == Some(true)) {
+        if found.is_none() && (!may_create || was_provisioned == Some(true)) {
             return Err(format!("{} {} does not exist: restore it", reference.kind, reference.name).into());
         }
         Ok((Some(reference.name.clone()), found))
     }
 
+    /// Builds the unit's desired objects, with a dry run for each template that has to be compared. `is_waiting` says
+    /// that the unit is waiting for its turn in an upgrade, in which case no template is replaced.
     pub(super) async fn build(
         &self,
         blueprint: &Blueprint<'_>,
         role: Role<'_>,
         version: &str,
         existing: &Existing,
-        is_held: bool,
-    ) -> Result<Unit, Obstacle> {
+        is_waiting: bool,
+    ) -> Result<Unit, TopologyError> {
         let mut comparisons = Vec::new();
         loop {
             let build = || blueprint.build(role, version, existing, &comparisons);
-            // A template can run for long before it meets its limit, and must hold up no other cluster.
+            // A patch's Go template can run for a long time before it reaches its limit, and must not delay the
+            // reconciles of other Clusters.
             let built =
                 if self.class.spec.patches.is_empty() { build() } else { capstan_limits::blocking(build) };
             match built {
@@ -199,25 +214,29 @@ impl Reader<'_> {
                 }
                 Err(Unbuilt::Invalid(message)) => return Err(message.into()),
                 Err(Unbuilt::NeedsComparison(wanted)) => {
-                    let live = self.change((*wanted).clone()).await?.live.filter(|_| !is_held);
+                    let live = self.change((*wanted).clone()).await?.live.filter(|_| !is_waiting);
                     comparisons.push(comparison::compare(self.view, *wanted, live.as_ref()).await?);
                 }
             }
         }
     }
 
+    /// The unit's chain of changes: the objects that the main object refers to, and then the main object.
     pub(super) async fn changes(
         &self,
         role: Role<'_>,
         existing: &Existing,
         parts: BTreeMap<Part, Wanted>,
         main: Wanted,
-    ) -> Result<Vec<Change>, Obstacle> {
+    ) -> Result<Vec<Change>, TopologyError> {
         let mut changes = Vec::new();
         for (part, wanted) in parts {
-            let current = existing.parts.get(&part).map(|(current, _)| current);
+            let current_ref = existing.parts.get(&part).map(|(current_ref, _)| current_ref);
             let mut change = self.change(wanted).await?;
-            if current == Some(&change.wanted.reference()) && change.live.is_none() && !role.has_templates() {
+            if current_ref == Some(&change.wanted.reference())
+                && change.live.is_none()
+                && !role.has_templates()
+            {
                 return Err(format!(
                     "{} {} does not exist: restore it",
                     change.wanted.kind.name,
@@ -226,7 +245,7 @@ impl Reader<'_> {
                 .into());
             }
             change.replaces =
-                current.filter(|it| **it != change.wanted.reference()).map(|it| it.name.clone());
+                current_ref.filter(|it| **it != change.wanted.reference()).map(|it| it.name.clone());
             changes.push(change);
         }
         let main = self.change(main).await?;
@@ -237,8 +256,9 @@ impl Reader<'_> {
         Ok(changes)
     }
 
-    /// An object that is not the topology's is never written to.
-    pub(super) async fn change(&self, wanted: Wanted) -> Result<Change, Obstacle> {
+    /// Pairs a desired object with the existing object of that name. It is an error if the topology does not own that
+    /// object, so that it is never written to.
+    pub(super) async fn change(&self, wanted: Wanted) -> Result<Change, TopologyError> {
         let provider = ProviderKind { kind: wanted.kind.clone(), contract: contract::Contract::V1Beta2 };
         let live = self.read(provider, self.key(wanted.name())).await?;
         if let Some(live) = live.as_ref().filter(|live| !is_owned(&live.metadata, self.cluster)) {
@@ -262,33 +282,8 @@ impl Reader<'_> {
     }
 }
 
-pub(super) fn is_owned(object: &ObjectMeta, cluster: &Cluster) -> bool {
-    object.label(label::TOPOLOGY_OWNED).is_some()
-        && object.label(label::CLUSTER_NAME) == Some(cluster.metadata.name())
-}
-
-/// The group that has this name in the topology.
-pub(super) fn only<'a, K: Resource>(
-    groups: &'a [Arc<K>],
-    key: &str,
-    name: &str,
-) -> Result<Option<&'a K>, String> {
-    let mut named = groups
-        .iter()
-        .filter(|it| it.meta().label(label::TOPOLOGY_OWNED).is_some() && it.meta().label(key) == Some(name));
-    match (named.next(), named.next()) {
-        (Some(one), Some(other)) => Err(format!(
-            "{}s {} and {} both have the label {key}={name}",
-            K::KIND.name,
-            one.meta().name(),
-            other.meta().name()
-        )),
-        (only, _) => Ok(only.map(AsRef::as_ref)),
-    }
-}
-
-/// A control plane's template for its hosts, under either contract.
-fn hosts_of(control_plane: &Value) -> Option<ObjectRef> {
+/// A control plane's reference to the infrastructure template of its Machines, in either version of the contract.
+fn machine_template_ref(control_plane: &Value) -> Option<ObjectRef> {
     let template = &control_plane["spec"]["machineTemplate"];
     let reference = template["spec"].get("infrastructureRef").or(template.get("infrastructureRef"))?;
     let group =

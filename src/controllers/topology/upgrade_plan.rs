@@ -1,4 +1,5 @@
-//! What each unit runs, for `topology::upgrade` to decide on.
+//! Finds out which Kubernetes versions the control plane and the workers run, and has `capstan_topology::upgrade`
+//! decide which version each of them gets next.
 
 use std::sync::Arc;
 
@@ -7,31 +8,33 @@ use capstan_api::names::{annotation, condition, label};
 use capstan_api::topology::Topology;
 use capstan_api::{Cluster, ClusterClass, Index, Machine, MachinePool, MetaExt, version};
 use capstan_runtime::View;
+use capstan_topology::Role;
 use capstan_topology::upgrade::{self, ControlPlane, Course, Situation, Workers};
-use capstan_topology::{Existing, Role};
 
+use super::error::TopologyError;
 use super::hooks;
-use super::observe::{Held, Obstacle, Pace};
-use super::plan::UNREADABLE;
-use super::reader::only;
+use super::ownership::find_group;
+use super::state::{CurrentState, CurrentUnit, Pace};
+use super::status::UNREADABLE;
 
 const HOOK_PREFIX: &str = "before-upgrade.hook.cluster.cluster.x-k8s.io/";
 
-pub(super) async fn course(
+pub(super) async fn compute(
     view: &View,
     cluster: &Cluster,
     class: &ClusterClass,
     topology: &Topology,
-    held: &Held,
-    (roles, existing): (&[Role<'_>], &[Existing]),
-    pace: Pace,
-) -> Result<Course, Obstacle> {
-    let survey = view.find_partial::<Machine>(Index::cluster(cluster.metadata.key())).await?;
-    let machines = &survey.objects;
-    let undecodable = (survey.undecodable.first()).map(|broken| {
+    current: &CurrentState,
+    units: &[CurrentUnit<'_>],
+    lookahead: Pace,
+) -> Result<Course, TopologyError> {
+    let listed = view.find_partial::<Machine>(Index::cluster(cluster.metadata.key())).await?;
+    let machines = &listed.objects;
+    let undecodable = (listed.undecodable.first()).map(|broken| {
         format!("Machine {} does not decode, so its version is not known", broken.metadata.name())
     });
-    let control_plane = existing.get(1).and_then(|it| it.object.as_ref());
+    let control_plane_unit = units.iter().find(|unit| matches!(unit.role, Role::ControlPlane));
+    let control_plane = control_plane_unit.and_then(|unit| unit.existing.object.as_ref());
     let concurrency = match cluster.metadata.annotation(annotation::UPGRADE_CONCURRENCY) {
         Some(text) => (text.parse().ok().filter(|count| *count > 0)).ok_or_else(|| {
             format!("Annotation {} must be a number above 0", annotation::UPGRADE_CONCURRENCY)
@@ -42,8 +45,8 @@ pub(super) async fn course(
     let mut situation = Situation {
         target: &topology.version,
         offered: &class.spec.kubernetes_versions,
-        control_plane: control_plane.map(|found| of_control_plane(found, machines)).transpose()?,
-        workers: of_workers(roles, topology, held, machines)?,
+        control_plane: control_plane.map(|found| control_plane_versions(found, machines)).transpose()?,
+        workers: worker_versions(units, topology, current, machines)?,
         concurrency,
         hook: annotations.find(|key| key.starts_with(HOOK_PREFIX)),
         hold: undecodable.clone().map(|cause| (UNREADABLE, cause)),
@@ -57,42 +60,46 @@ pub(super) async fn course(
     if course.notes.is_empty() {
         course.notes.extend(undecodable.map(|cause| (UNREADABLE, cause)));
     }
-    if pace == Pace::Outcome {
-        if let Some(group) = situation.deferred_group_in_the_way() {
-            let target = &topology.version;
-            return Err(format!(
-                "The upgrade to {target} stops on the way, while {} is deferred",
-                group.title
-            )
-            .into());
-        }
-        let whole = |given: Option<String>, own: Option<&String>, plan: &mut Vec<String>| {
-            if let Some(step) =
-                given.filter(|given| own.is_some_and(|own| own != given) && plan.first() != Some(given))
-            {
-                plan.insert(0, step);
-            }
-        };
-        let own = situation.control_plane.as_ref().map(|it| &it.version);
-        whole(course.control_plane.replace(topology.version.clone()), own, &mut course.control_plane_plan);
-        for (group, given) in situation.workers.iter().zip(&mut course.workers) {
-            let is_left =
-                group.is_deferred && group.version.as_ref().is_some_and(|own| *own != topology.version);
-            let next = std::mem::replace(given, (!is_left).then(|| topology.version.clone()));
-            whole(next, group.version.as_ref(), &mut course.workers_plan);
-        }
+    if lookahead == Pace::Outcome {
+        skip_to_final_state(&situation, &topology.version, &mut course)?;
     }
     Ok(course)
 }
 
-/// A provider may report only its oldest version, so its Machines are asked too.
-fn of_control_plane(
+/// Gives the `target` version to every unit that is not deferred. The lists of steps are changed to cover the whole
+/// upgrade, including the step that would have started now.
+fn skip_to_final_state(situation: &Situation<'_>, target: &str, course: &mut Course) -> Result<(), String> {
+    if let Some(group) = situation.deferred_group_in_the_way() {
+        return Err(format!("The upgrade to {target} stops on the way, while {} is deferred", group.title));
+    }
+    let prepend_next_step = |next: Option<String>, present: Option<&String>, steps: &mut Vec<String>| {
+        if let (Some(next), Some(present)) = (next, present)
+            && next != *present
+            && steps.first() != Some(&next)
+        {
+            steps.insert(0, next);
+        }
+    };
+    let next = course.control_plane.replace(target.to_owned());
+    let present = situation.control_plane.as_ref().map(|it| &it.version);
+    prepend_next_step(next, present, &mut course.control_plane_plan);
+    for (group, assigned) in situation.workers.iter().zip(&mut course.workers) {
+        let stays_behind = group.is_deferred && group.version.as_ref().is_some_and(|own| own != target);
+        let next = std::mem::replace(assigned, (!stays_behind).then(|| target.to_owned()));
+        prepend_next_step(next, group.version.as_ref(), &mut course.workers_plan);
+    }
+    Ok(())
+}
+
+/// A provider may report only the oldest version that its control plane runs, so the versions of the control plane's
+/// Machines are included too.
+fn control_plane_versions(
     found: &ExternalObject<Whole>,
     machines: &[Arc<Machine>],
 ) -> Result<ControlPlane, String> {
     let provider = ProviderKind { kind: found.kind.clone(), contract: found.contract };
     let fields = provider.read::<contract::ControlPlane>(&found.fields.0)?.fields;
-    let members = machines
+    let with_nodes = machines
         .iter()
         .filter(|it| it.metadata.label(label::CONTROL_PLANE).is_some() && it.status.node_ref.is_some());
     let shortfall = shortfall(&fields);
@@ -100,12 +107,15 @@ fn of_control_plane(
     let reported = fields.versions.into_iter().map(|count| {
         if version::is_spelling_of(&count.version, &version) { version.clone() } else { count.version }
     });
-    let running = reported.chain(members.filter_map(|machine| machine.spec.version.clone())).collect();
+    let running = reported.chain(with_nodes.filter_map(|machine| machine.spec.version.clone())).collect();
     Ok(ControlPlane { version, running, shortfall })
 }
 
-/// With `maxSurge: 0`, the last old member is gone before its replacement is there. Hosted control planes may count no
-/// replicas, and the contract's old version leaves out a counter that is 0.
+/// Returns a message unless the control plane has exactly its desired number of replicas, all up to date and ready.
+///
+/// The versions alone do not show that an upgrade is over: with `maxSurge: 0`, the last old replica is gone before its
+/// replacement exists. A missing counter is not checked, because a hosted control plane may count no replicas, and the
+/// old version of the contract omits a counter that is 0.
 fn shortfall(fields: &contract::ControlPlane) -> Option<String> {
     let (desired, replicas) = fields.desired_replicas.zip(fields.replicas)?;
     let ready = fields.ready_replicas.or(fields.available_replicas);
@@ -119,15 +129,16 @@ fn shortfall(fields: &contract::ControlPlane) -> Option<String> {
     (replicas > desired).then(|| format!("The control plane has {replicas} replicas, and wants {desired}"))
 }
 
-fn of_workers(
-    roles: &[Role<'_>],
+fn worker_versions(
+    units: &[CurrentUnit<'_>],
     topology: &Topology,
-    held: &Held,
+    current: &CurrentState,
     machines: &[Arc<Machine>],
 ) -> Result<Vec<Workers>, String> {
     let mut all = Vec::new();
     let (deferred_deployments, deferred_pools) = upgrade::deferred_groups(topology);
-    for (role, (group, _)) in roles.iter().filter_map(|role| Some((role, role.workers()?))) {
+    for CurrentUnit { role, .. } in units {
+        let Some((group, _)) = role.workers() else { continue };
         let is_pool = matches!(role, Role::Pool(..));
         let deferred = if is_pool { &deferred_pools } else { &deferred_deployments };
         let is_deferred = deferred.contains(group.name.as_str());
@@ -139,25 +150,29 @@ fn of_workers(
             is_upgrading: false,
             is_deferred,
         };
-        if is_pool && let Some(pool) = only(&held.pools, label::TOPOLOGY_POOL, &group.name)? {
+        if is_pool && let Some(pool) = find_group(&current.pools, label::TOPOLOGY_POOL, &group.name)? {
             workers.version.clone_from(&pool.spec.template.spec.version);
             workers.running = pool.status.versions.iter().map(|count| count.version.clone()).collect();
-            // Its own status lags behind a new version, and allows for the suffixes of managed services.
-            let is_judged = pool.status.observed_generation == pool.metadata.generation;
-            workers.is_upgrading = (!is_judged || pool.status.conditions.is_true(condition::ROLLING_OUT))
-                && has_other(&workers, version::is_spelling_of);
-            // A pool that is ahead of another has had its turn. That is not over while no host's version is known.
+            // A pool's RollingOut condition allows for the version suffixes of managed services, so it is trusted. But
+            // it lags behind a change of version, so it counts only once the status is current.
+            let is_status_current = pool.status.observed_generation == pool.metadata.generation;
+            workers.is_upgrading = (!is_status_current
+                || pool.status.conditions.is_true(condition::ROLLING_OUT))
+                && runs_other_version(&workers, version::is_spelling_of);
+            // A pool with a newer version than another pool has already been given its upgrade. That upgrade is not
+            // finished while none of its hosts' versions is known.
             let is_unknown = workers.running.is_empty() && pool.status.replicas > Some(0);
-            workers.is_upgrading |= is_unknown && held.pools.iter().any(|other| is_older(other, pool));
+            workers.is_upgrading |= is_unknown && current.pools.iter().any(|other| is_older(other, pool));
         } else if !is_pool
-            && let Some(deployment) = only(&held.deployments, label::TOPOLOGY_DEPLOYMENT, &group.name)?
+            && let Some(deployment) =
+                find_group(&current.deployments, label::TOPOLOGY_DEPLOYMENT, &group.name)?
         {
             workers.version.clone_from(&deployment.spec.set.template.spec.version);
             let own = machines
                 .iter()
                 .filter(|it| it.metadata.label(label::DEPLOYMENT_NAME) == Some(deployment.metadata.name()));
             workers.running = own.filter_map(|machine| machine.spec.version.clone()).collect();
-            workers.is_upgrading = has_other(&workers, upgrade::is_same);
+            workers.is_upgrading = runs_other_version(&workers, upgrade::is_same);
         }
         all.push(workers);
     }
@@ -169,7 +184,7 @@ fn is_older(pool: &MachinePool, other: &MachinePool) -> bool {
     of(pool).zip(of(other)).is_some_and(|(own, others)| version::is_behind(&own, &others))
 }
 
-fn has_other(workers: &Workers, is_same: fn(&str, &str) -> bool) -> bool {
+fn runs_other_version(workers: &Workers, is_same: fn(&str, &str) -> bool) -> bool {
     workers
         .version
         .as_ref()

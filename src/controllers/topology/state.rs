@@ -1,0 +1,78 @@
+//! The current and the desired state of a Cluster's topology.
+
+use std::sync::Arc;
+
+use capstan_api::contract::{ExternalObject, Whole};
+use capstan_api::topology::Topology;
+use capstan_api::{
+    Cluster, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MachineSet, MetaExt, ObjectMeta,
+    ObjectRef, Resource, Timestamp,
+};
+use capstan_topology::upgrade::Course;
+use capstan_topology::{Existing, Role, Wanted};
+
+use super::error::TopologyError;
+
+/// How far ahead the desired state is computed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// No desired state is computed. This is for a Cluster whose topology must not change.
+    CurrentOnly,
+    /// The state that the next reconcile would apply. During an upgrade, this is only the next step.
+    NextStep,
+    /// The state once every upgrade that is not deferred has finished.
+    Outcome,
+}
+
+pub struct Observed {
+    pub cluster: Arc<Cluster>,
+    pub(super) current: CurrentState,
+    /// `None` if the Cluster is being deleted, has no topology, or was observed with [`Pace::CurrentOnly`].
+    pub goal: Option<Result<DesiredState, TopologyError>>,
+    pub(super) now: Timestamp,
+}
+
+/// The Cluster's existing objects of Cluster API's own kinds, whether or not the topology owns them.
+pub(super) struct CurrentState {
+    pub deployments: Vec<Arc<MachineDeployment>>,
+    pub sets: Vec<Arc<MachineSet>>,
+    pub pools: Vec<Arc<MachinePool>>,
+    pub health_checks: Vec<Arc<MachineHealthCheck>>,
+}
+
+impl CurrentState {
+    /// Whether there is a MachineDeployment or a MachinePool with this object's kind and name.
+    pub(super) fn has_group(&self, wanted: &Wanted) -> bool {
+        let deployments = self.deployments.iter().map(|it| (MachineDeployment::KIND, it.metadata.name()));
+        let pools = self.pools.iter().map(|it| (MachinePool::KIND, it.metadata.name()));
+        deployments.chain(pools).any(|(kind, name)| kind == wanted.kind && name == wanted.name())
+    }
+}
+
+/// One unit of the topology, with the objects that exist for it now.
+pub(super) struct CurrentUnit<'a> {
+    pub role: Role<'a>,
+    pub existing: Existing,
+}
+
+pub struct DesiredState {
+    /// The Cluster's `spec.topology`, with the defaults of its variables filled in.
+    pub topology: Topology,
+    pub infrastructure_ref: ObjectRef,
+    pub control_plane_ref: ObjectRef,
+    /// Each chain is written in order, and independently of the others. A chain is either a MachineHealthCheck alone,
+    /// or a unit's main object preceded by the objects that it refers to.
+    pub chains: Vec<Vec<Change>>,
+    /// The objects to delete: the topology created them, and no longer needs them.
+    pub surplus: Vec<(Kind, ObjectMeta)>,
+    pub course: Course,
+}
+
+/// An object as the topology declares it, together with the object as it is now. The two may be equal.
+pub struct Change {
+    pub wanted: Wanted,
+    /// `None` if the object does not exist.
+    pub live: Option<ExternalObject<Whole>>,
+    /// For a new template, the name of the template that it replaces.
+    pub replaces: Option<String>,
+}
