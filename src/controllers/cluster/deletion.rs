@@ -1,11 +1,12 @@
-//! Takes a Cluster down: workers, then the control plane, then the infrastructure that both stand on.
+//! Deletes a Cluster's objects in stages: the workers, then the control plane, then the infrastructure that both run
+//! on.
 
 use capstan_api::conditions::{ConditionState, name_some};
 use capstan_api::names::{finalizer, label};
 use capstan_api::{Cluster, Kind, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Resource};
 use capstan_runtime::{Plan, Precondition, WaitingFor, Write};
 
-use super::Observed;
+use super::observed::Observed;
 use crate::shared::{disruption, external};
 
 /// Returns the Deleting condition.
@@ -14,14 +15,15 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<Cluster>) -> ConditionSt
         plan.wait(WaitingFor::Hook, message);
         return ConditionState::yes("WaitingForBeforeDeleteHook").with_message(message);
     }
-    let mut cleared: Vec<Precondition> = Vec::new();
-    let blocker = next_stage(observed, plan, &mut cleared);
+    let mut finished_stages: Vec<Precondition> = Vec::new();
+    let blocker = plan_next_stage(observed, plan, &mut finished_stages);
     if blocker.is_none() {
         plan.object.metadata.remove_finalizer(finalizer::CLUSTER);
     }
-    // The cache says that the earlier stages are over. Before acting on that, ask the server.
+    // The cache says that the earlier stages are finished. The API server has to confirm that before anything is
+    // written.
     if plan.has_writes() || plan.object.metadata != observed.cluster.metadata {
-        plan.require(cleared);
+        plan.require(finished_stages);
     }
     match blocker {
         Some((reason, message)) => {
@@ -32,48 +34,52 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<Cluster>) -> ConditionSt
     }
 }
 
-fn next_stage(
+/// Plans the deletions of the first stage that is not finished, and returns the Deleting condition's reason and
+/// message. Returns `None` if nothing is left. Adds to `finished_stages` the preconditions that confirm the earlier
+/// stages.
+fn plan_next_stage(
     observed: &Observed,
     plan: &mut Plan<Cluster>,
-    cleared: &mut Vec<Precondition>,
+    finished_stages: &mut Vec<Precondition>,
 ) -> Option<(&'static str, String)> {
     let key = observed.cluster.metadata.key();
     let none_left =
         |kind: &Kind| Precondition::none_labelled(kind, &key.namespace, label::CLUSTER_NAME, &key.name);
-    let (control_plane_machines, workers) = observed.machines_by_role();
+    let (control_plane_machines, workers) = (observed.control_plane_machines(), observed.worker_machines());
 
     let groups = [
         delete_all(plan, finalizer::MACHINE_DEPLOYMENT, observed.deployments.iter().map(AsRef::as_ref)),
-        delete_all(plan, finalizer::MACHINE_SET, observed.lone_sets()),
+        delete_all(plan, finalizer::MACHINE_SET, observed.standalone_sets()),
         delete_all(plan, finalizer::MACHINE_POOL, observed.pools.iter().map(AsRef::as_ref)),
     ];
-    let group = groups.into_iter().flatten().next();
-    // Machines that have a controller go with it.
-    let due =
-        workers.into_iter().filter(|machine| group.is_none() || machine.metadata.controller().is_none());
-    let machines = delete_all(plan, finalizer::MACHINE, due);
-    if let Some(message) = group.or(machines) {
+    let group_wait = groups.into_iter().flatten().next();
+    // While any group remains, a Machine that has a controlling owner is left for that owner to delete.
+    let to_delete =
+        workers.into_iter().filter(|machine| group_wait.is_none() || machine.metadata.controller().is_none());
+    let machine_wait = delete_all(plan, finalizer::MACHINE, to_delete);
+    if let Some(message) = group_wait.or(machine_wait) {
         return Some(("WaitingForWorkersDeletion", message));
     }
-    cleared.extend([MachineDeployment::KIND, MachineSet::KIND, MachinePool::KIND].iter().map(none_left));
+    finished_stages
+        .extend([MachineDeployment::KIND, MachineSet::KIND, MachinePool::KIND].iter().map(none_left));
 
     if let Some(message) = external::remove(plan, observed.control_plane.as_ref()) {
         return Some(("WaitingForControlPlaneDeletion", message));
     }
-    cleared.extend(external::confirm_gone(observed.control_plane.as_ref()));
+    finished_stages.extend(external::confirm_gone(observed.control_plane.as_ref()));
     if let Some(message) = delete_all(plan, finalizer::MACHINE, control_plane_machines.into_iter()) {
         return Some(("WaitingForControlPlaneDeletion", message));
     }
-    cleared.push(none_left(&Machine::KIND));
+    finished_stages.push(none_left(&Machine::KIND));
 
     if let Some(message) = external::remove(plan, observed.infrastructure.as_ref()) {
         return Some(("WaitingForInfrastructureDeletion", message));
     }
-    cleared.extend(external::confirm_gone(observed.infrastructure.as_ref()));
+    finished_stages.extend(external::confirm_gone(observed.infrastructure.as_ref()));
     None
 }
 
-/// Until there are none, returns what the wait is for.
+/// Deletes the objects, and returns a message that names them. Returns `None` if there are no objects.
 fn delete_all<'a, K: Resource>(
     plan: &mut Plan<Cluster>,
     finalizer: &str,
@@ -81,17 +87,18 @@ fn delete_all<'a, K: Resource>(
 ) -> Option<String> {
     let mut names: Vec<&str> = Vec::new();
     for object in objects {
-        // One that its controller has not seen yet would vanish at once, and leave its provider's objects behind.
-        let mut guarded = object.meta().clone();
-        if !guarded.is_deleting() {
-            guarded.add_finalizer(finalizer);
+        // An object that lacks its finalizer gets it now, and is deleted in a later reconcile. Its controller has not
+        // seen it yet, so it would otherwise vanish at once, and leave its provider's objects behind.
+        let mut with_finalizer = object.meta().clone();
+        if !with_finalizer.is_deleting() {
+            with_finalizer.add_finalizer(finalizer);
         }
-        plan.write(Write::edit_metadata(&K::KIND, object.meta(), &guarded).or_else(|| {
-            match K::KIND == Machine::KIND {
-                true => disruption::delete_with_owner(object.meta()),
-                false => Write::delete(&K::KIND, object.meta()),
-            }
-        }));
+        let write = match Write::edit_metadata(&K::KIND, object.meta(), &with_finalizer) {
+            Some(add_finalizer) => Some(add_finalizer),
+            None if K::KIND == Machine::KIND => disruption::delete_with_owner(object.meta()),
+            None => Write::delete(&K::KIND, object.meta()),
+        };
+        plan.write(write);
         names.push(object.meta().name());
     }
     (!names.is_empty()).then(|| format!("Waiting for {} to be deleted", name_some(&K::KIND.name, &names)))

@@ -10,14 +10,16 @@ use capstan_api::{Cluster, ClusterPhase, ClusterStatus, Machine, MetaExt, Replic
 use capstan_runtime::{FieldConflict, Plan};
 use capstan_workload::Cause;
 
-use super::{Observed, replicas};
+use super::observed::Observed;
+use super::{activity, replicas};
 use crate::shared::{external, machine_summary};
 
 pub(super) const CONTROL_PLANE_AVAILABLE: &str = "ControlPlaneAvailable";
 pub(super) const WORKERS_AVAILABLE: &str = "WorkersAvailable";
 pub(super) const REMOTE_CONNECTION_PROBE: &str = "RemoteConnectionProbe";
-/// Tells an outage from a cluster that has yet to come up, also after a restart.
-const LOST: &str = "The connection was lost. ";
+/// The start of the condition's message during an outage. It tells an outage from a cluster that has never been
+/// reached, even after a restart of the manager.
+const CONNECTION_LOST: &str = "The connection was lost. ";
 
 pub(super) fn report(observed: &Observed, deleting: Option<ConditionState>, plan: &mut Plan<Cluster>) {
     let observed_at = ObservedAt::new(&observed.cluster.metadata, observed.now);
@@ -27,33 +29,36 @@ pub(super) fn report(observed: &Observed, deleting: Option<ConditionState>, plan
     let Cluster { spec, status, .. } = &mut plan.object;
     let is_provisioned = status.initialization.infrastructure_provisioned == Some(true);
     let is_initialized = status.initialization.control_plane_initialized == Some(true);
-    let initialized = match is_initialized {
-        true => ConditionState::yes("Initialized"),
-        false => ConditionState::no("NotInitialized").with_message("The control plane has not started yet"),
+    let initialized = if is_initialized {
+        ConditionState::yes("Initialized")
+    } else {
+        ConditionState::no("NotInitialized").with_message("The control plane has not started yet")
     };
 
-    let mut parts: Vec<(&str, ConditionState)> = vec![
+    // These are the conditions that Available summarizes.
+    let mut availability: Vec<(&str, ConditionState)> = vec![
         (INFRASTRUCTURE_READY, infrastructure_ready(observed, is_provisioned)),
         (CONTROL_PLANE_AVAILABLE, control_plane_available(observed, is_initialized)),
         (WORKERS_AVAILABLE, workers_available(observed)),
         (REMOTE_CONNECTION_PROBE, probe),
     ];
-    for (r#type, verdict) in parts.iter().cloned().chain(details(observed)) {
-        status.conditions.set(r#type, verdict, observed_at);
+    for (r#type, state) in availability.iter().cloned().chain(informational_conditions(observed)) {
+        status.conditions.set(r#type, state, observed_at);
     }
     status.conditions.set(CONTROL_PLANE_INITIALIZED, initialized.clone(), observed_at);
     status.conditions.set(FIELD_CONFLICT, conflict, observed_at);
     let deleting = deleting.unwrap_or_else(|| ConditionState::no("NotDeleting"));
     status.conditions.set(condition::DELETING, deleting.clone(), observed_at);
-    parts.insert(0, (condition::DELETING, deleting.negated()));
+    availability.insert(0, (condition::DELETING, deleting.negated()));
     if spec.topology.is_some() {
-        parts.extend(topology_fault(&status.conditions).map(|fault| (TOPOLOGY_RECONCILED, fault)));
+        availability
+            .extend(topology_failure(&status.conditions).map(|failure| (TOPOLOGY_RECONCILED, failure)));
     } else {
         status.conditions.remove(TOPOLOGY_RECONCILED);
         status.deprecated.v1beta1.conditions.remove(TOPOLOGY_RECONCILED);
     }
-    parts.extend(gates(observed, &status.conditions));
-    status.conditions.set(AVAILABLE, ConditionState::all(Reasons::AVAILABLE, parts), observed_at);
+    availability.extend(gates(observed, &status.conditions));
+    status.conditions.set(AVAILABLE, ConditionState::all(Reasons::AVAILABLE, availability), observed_at);
 
     for (summary, counted) in [
         (&mut status.control_plane, replicas::control_plane(observed)),
@@ -75,19 +80,21 @@ pub(super) fn report(observed: &Observed, deleting: Option<ConditionState>, plan
     report_legacy(observed, initialized, status, observed_at);
 }
 
-/// The condition is also False during an upgrade, a pause of the class or the loss of a template. None of those stops a
-/// cluster from serving.
-fn topology_fault(conditions: &Conditions) -> Option<ConditionState> {
-    let verdict = conditions.state(TOPOLOGY_RECONCILED);
-    let is_fault = matches!(verdict.reason.as_str(), "ReconcileFailed" | "ClusterClassNotReconciled");
-    (is_fault || conditions.get(TOPOLOGY_RECONCILED).is_none()).then_some(verdict)
+/// TopologyReconciled, if it is missing or reports a failure. The condition is also False during an upgrade, while the
+/// ClusterClass is paused, and when a template is missing, but none of those makes a cluster unavailable.
+fn topology_failure(conditions: &Conditions) -> Option<ConditionState> {
+    let state = conditions.state(TOPOLOGY_RECONCILED);
+    let is_failure = matches!(state.reason.as_str(), "ReconcileFailed" | "ClusterClassNotReconciled");
+    (is_failure || conditions.get(TOPOLOGY_RECONCILED).is_none()).then_some(state)
 }
 
+/// The states of the availability gates. A Cluster that has none uses those of its ClusterClass.
 fn gates<'a>(observed: &'a Observed, conditions: &Conditions) -> Vec<(&'a str, ConditionState)> {
     let own = &observed.cluster.spec.availability_gates;
     match &observed.class {
         Ok(Some(class)) if own.is_empty() => {
-            // A paused class may have gained a gate together with the patch that is to satisfy it.
+            // While the class is paused, a gate with no condition is ignored. The gate may have been added together
+            // with a patch that satisfies it, and that patch is not applied until the pause ends.
             let is_paused = class.metadata.annotation(annotation::PAUSED).is_some();
             let mut gates = machine_summary::gates(&class.spec.availability_gates, conditions, &[AVAILABLE]);
             gates.retain(|(r#type, _)| !is_paused || conditions.get(r#type).is_some());
@@ -102,17 +109,17 @@ fn gates<'a>(observed: &'a Observed, conditions: &Conditions) -> Vec<(&'a str, C
 
 fn infrastructure_ready(observed: &Observed, is_provisioned: bool) -> ConditionState {
     match &observed.infrastructure {
-        Some(referent) => external::mirror(referent, READY, is_provisioned),
+        Some(lookup) => external::mirror(lookup, READY, is_provisioned),
         None if is_provisioned => ConditionState::yes(READY),
         None => ConditionState::no("ObjectDoesNotExist").with_message("spec.infrastructureRef is not set"),
     }
 }
 
 fn control_plane_available(observed: &Observed, is_initialized: bool) -> ConditionState {
-    if let Some(referent) = &observed.control_plane {
-        return external::mirror(referent, AVAILABLE, is_initialized);
+    if let Some(lookup) = &observed.control_plane {
+        return external::mirror(lookup, AVAILABLE, is_initialized);
     }
-    match machine_summary::count(&observed.machines_by_role().0, AVAILABLE) {
+    match machine_summary::count(&observed.control_plane_machines(), AVAILABLE) {
         0 => ConditionState::no("NotAvailable")
             .with_message("spec.controlPlaneRef is not set, and no control plane Machine is available"),
         _ => ConditionState::yes(AVAILABLE),
@@ -131,41 +138,49 @@ fn workers_available(observed: &Observed) -> ConditionState {
         .and(ConditionState::all_objects(Reasons::AVAILABLE, "MachinePool", pools))
 }
 
-/// Neither a short outage nor a restart of the manager changes what was last known.
+/// The RemoteConnectionProbe condition. It keeps its previous state during the grace period, so that neither a short
+/// outage nor a restart of the manager changes it.
 fn probe(observed: &Observed, plan: &mut Plan<Cluster>) -> ConditionState {
     let Some(outage) = &observed.outage else { return ConditionState::yes("ProbeSucceeded") };
     let conditions = &observed.cluster.status.conditions;
-    let is_last_word_good = match outage.cause {
+    let may_keep_previous = match outage.cause {
         Cause::Connecting => conditions.get(REMOTE_CONNECTION_PROBE).is_some(),
         Cause::Unreachable | Cause::Refusing | Cause::NoKubeconfig => {
             conditions.is_true(REMOTE_CONNECTION_PROBE)
         }
         Cause::KubeconfigRefused => false,
     };
-    if let Some(end) = outage.grace_ends(observed.grace, observed.now).filter(|_| is_last_word_good) {
+    if let Some(end) = outage.grace_ends(observed.grace_period, observed.now).filter(|_| may_keep_previous) {
         plan.requeue_at(end);
         return conditions.state(REMOTE_CONNECTION_PROBE);
     }
     let reason = if outage.cause == Cause::KubeconfigRefused { "KubeconfigRefused" } else { "ProbeFailed" };
-    let last = conditions.state(REMOTE_CONNECTION_PROBE);
-    let preface = if last.is_true() || last.message.starts_with(LOST) { LOST } else { "" };
-    ConditionState::no(reason).with_message(format!("{preface}{}", outage.message))
+    let previous = conditions.state(REMOTE_CONNECTION_PROBE);
+    let prefix = if previous.is_true() || previous.message.starts_with(CONNECTION_LOST) {
+        CONNECTION_LOST
+    } else {
+        ""
+    };
+    ConditionState::no(reason).with_message(format!("{prefix}{}", outage.message))
 }
 
-/// One event each way, with the condition. A Cluster's first connection, and its last, are no news.
+/// Publishes one event when the condition reports that the connection is lost, and one when it is restored. There is no
+/// event for a Cluster's first connection, or while it is being deleted.
 fn announce_connection(observed: &Observed, probe: &ConditionState, plan: &mut Plan<Cluster>) {
-    // A pass that changes the spec leaves the status to the next.
+    // A reconcile that changes the spec leaves the status to the next reconcile.
     if observed.cluster.metadata.is_deleting() || plan.object.spec != observed.cluster.spec {
         return;
     }
-    let last = observed.cluster.status.conditions.state(REMOTE_CONNECTION_PROBE);
-    if last.is_true() && !probe.is_true() {
+    let previous = observed.cluster.status.conditions.state(REMOTE_CONNECTION_PROBE);
+    if previous.is_true() && !probe.is_true() {
         plan.warning_event("ConnectionLost", &probe.message);
-    } else if last.message.starts_with(LOST) && probe.is_true() {
+    } else if previous.message.starts_with(CONNECTION_LOST) && probe.is_true() {
         plan.normal_event("ConnectionRestored", "The cluster can be read again");
     }
 }
 
+/// The FieldConflict condition. After a restart, a reported conflict stays until there has been time to detect it
+/// again.
 fn field_conflict(observed: &Observed, plan: &mut Plan<Cluster>) -> ConditionState {
     let contested: Vec<FieldConflict> =
         observed.conflicts.iter().filter(|it| !it.is_drift()).cloned().collect();
@@ -174,7 +189,7 @@ fn field_conflict(observed: &Observed, plan: &mut Plan<Cluster>) -> ConditionSta
     }
     let conditions = &observed.cluster.status.conditions;
     if let Some(deadline) =
-        FieldConflict::rediscovered_by(conditions.get(FIELD_CONFLICT), observed.first_pass)
+        FieldConflict::rediscovered_by(conditions.get(FIELD_CONFLICT), observed.first_reconcile_at)
         && conditions.is_true(FIELD_CONFLICT)
         && observed.now < deadline
     {
@@ -185,8 +200,8 @@ fn field_conflict(observed: &Observed, plan: &mut Plan<Cluster>) -> ConditionSta
 }
 
 /// The conditions that Available does not depend on.
-fn details(observed: &Observed) -> Vec<(&'static str, ConditionState)> {
-    let (control_plane, workers) = observed.machines_by_role();
+fn informational_conditions(observed: &Observed) -> Vec<(&'static str, ConditionState)> {
+    let (control_plane, workers) = (observed.control_plane_machines(), observed.worker_machines());
     let up_to_date = |machines: &[&Machine]| {
         // A Machine that nothing controls has no template to be up to date with.
         let managed = machines.iter().filter(|machine| machine.metadata.controller().is_some());
@@ -197,17 +212,18 @@ fn details(observed: &Observed) -> Vec<(&'static str, ConditionState)> {
         )
     };
     let activities = [condition::ROLLING_OUT, condition::SCALING_UP, condition::SCALING_DOWN];
-    let mut details = vec![
+    let mut conditions = vec![
         ("ControlPlaneMachinesReady", machine_summary::all(&control_plane, READY, Reasons::READY)),
         ("ControlPlaneMachinesUpToDate", up_to_date(&control_plane)),
         ("WorkerMachinesReady", machine_summary::all(&workers, READY, Reasons::READY)),
         ("WorkerMachinesUpToDate", up_to_date(&workers)),
         (condition::REMEDIATING, machine_summary::remediating(&[control_plane, workers].concat())),
     ];
-    details.extend(activities.map(|activity| (activity, replicas::any_group_is(observed, activity))));
-    details
+    conditions.extend(activities.map(|activity| (activity, activity::condition_of(observed, activity))));
+    conditions
 }
 
+/// Sets the deprecated v1beta1 conditions and failure fields.
 fn report_legacy(
     observed: &Observed,
     initialized: ConditionState,
@@ -216,11 +232,11 @@ fn report_legacy(
 ) {
     let is_provisioned = status.initialization.infrastructure_provisioned == Some(true);
     let infrastructure = match &observed.infrastructure {
-        Some(referent) => external::legacy_mirror(referent, is_provisioned, "WaitingForInfrastructure"),
+        Some(lookup) => external::legacy_mirror(lookup, is_provisioned, "WaitingForInfrastructure"),
         None => (infrastructure_ready(observed, is_provisioned), Severity::Info),
     };
     let control_plane = (observed.control_plane.as_ref())
-        .map(|referent| external::legacy_mirror(referent, initialized.is_true(), "WaitingForControlPlane"));
+        .map(|lookup| external::legacy_mirror(lookup, initialized.is_true(), "WaitingForControlPlane"));
     let deleting =
         observed.cluster.metadata.is_deleting().then(|| (ConditionState::no("Deleting"), Severity::Info));
     let ready = external::legacy_summary(
@@ -231,14 +247,14 @@ fn report_legacy(
     let initialized = (ConditionState { reason: reason.to_owned(), ..initialized }, Severity::Info);
 
     let legacy = &mut status.deprecated.v1beta1;
-    for (r#type, part) in [
+    for (r#type, condition) in [
         (READY, Some(ready)),
         (CONTROL_PLANE_INITIALIZED, Some(initialized)),
         ("ControlPlaneReady", control_plane),
         (INFRASTRUCTURE_READY, Some(infrastructure)),
     ] {
-        match part {
-            Some((verdict, severity)) => legacy.conditions.set(r#type, verdict, severity, observed_at),
+        match condition {
+            Some((state, severity)) => legacy.conditions.set(r#type, state, severity, observed_at),
             None => legacy.conditions.remove(r#type),
         }
     }

@@ -1,10 +1,13 @@
+//! Tests of the Cluster planner.
+
 mod old_status;
 
 use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt, Severity};
-use capstan_api::contract::{Contract, Unusable};
-use capstan_api::{ClusterPhase, Key, Kind, SignedDuration, Time};
-use capstan_runtime::{Outcome, WaitingFor};
-use capstan_workload::Cause;
+use capstan_api::contract::{Contract, ExternalLookup, Unusable};
+use capstan_api::names::label;
+use capstan_api::{ClusterClass, ClusterPhase, Key, Kind, MachinePool, SignedDuration, Time};
+use capstan_runtime::{FieldConflict, Outcome, WaitingFor};
+use capstan_workload::{Cause, Outage};
 use serde_json::{Value, json};
 
 use super::*;
@@ -87,10 +90,10 @@ fn running() -> Observed {
         kubeconfig_signer: None,
         keys_at_risk: Vec::new(),
         outage: None,
-        grace: Duration::from_secs(50),
+        grace_period: Duration::from_secs(50),
         conflicts: Vec::new(),
         deletion_hook: None,
-        first_pass: now(),
+        first_reconcile_at: now(),
         now: now(),
     };
     observed.cluster = Arc::new(plan::plan(&observed).object);
@@ -101,9 +104,9 @@ fn edit(observed: &mut Observed) -> &mut Cluster {
     Arc::make_mut(&mut observed.cluster)
 }
 
-fn said(observed: &Observed, r#type: &str) -> (ConditionStatus, String) {
-    let verdict = plan::plan(observed).object.status.conditions.state(r#type);
-    (verdict.status, verdict.reason)
+fn condition(observed: &Observed, r#type: &str) -> (ConditionStatus, String) {
+    let state = plan::plan(observed).object.status.conditions.state(r#type);
+    (state.status, state.reason)
 }
 
 fn writes(observed: &Observed) -> Vec<String> {
@@ -131,13 +134,16 @@ fn an_endpoint_that_the_user_set_stays() {
 fn initialization_outlasts_the_providers_objects() {
     let observed = Observed { infrastructure: absent("Infra"), control_plane: absent("Plane"), ..running() };
     assert_eq!(plan::plan(&observed).object.status.initialization, observed.cluster.status.initialization);
-    assert_eq!(said(&observed, "ControlPlaneInitialized").0, ConditionStatus::True);
-    assert_eq!(said(&observed, "InfrastructureReady"), (ConditionStatus::False, "ObjectDeleted".to_owned()));
-    assert_eq!(said(&observed, "Available").0, ConditionStatus::False);
+    assert_eq!(condition(&observed, "ControlPlaneInitialized").0, ConditionStatus::True);
+    assert_eq!(
+        condition(&observed, "InfrastructureReady"),
+        (ConditionStatus::False, "ObjectDeleted".to_owned())
+    );
+    assert_eq!(condition(&observed, "Available").0, ConditionStatus::False);
 }
 
 #[test]
-fn the_probe_keeps_its_last_word_through_the_grace_period() {
+fn the_probe_keeps_its_state_through_the_grace_period() {
     for (cause, seconds, expected) in [
         (Cause::Connecting, 0, "ProbeSucceeded"),
         (Cause::Unreachable, 49, "ProbeSucceeded"),
@@ -147,7 +153,7 @@ fn the_probe_keeps_its_last_word_through_the_grace_period() {
         let mut observed = running();
         observed.outage = Some(Outage { cause, message: "why".to_owned(), since: now() });
         observed.now += SignedDuration::from_secs(seconds);
-        assert_eq!(said(&observed, "RemoteConnectionProbe").1, expected);
+        assert_eq!(condition(&observed, "RemoteConnectionProbe").1, expected);
         let deadline = (expected == "ProbeSucceeded").then(|| now() + SignedDuration::from_secs(50));
         assert_eq!(plan::plan(&observed).requeue_at, deadline);
     }
@@ -180,18 +186,18 @@ fn a_conflict_leaves_a_cluster_available_and_outlasts_a_restart_for_a_while() {
     let conditions = &observed.cluster.status.conditions;
     assert!(conditions.is_true("FieldConflict") && conditions.is_true("Available"));
     observed.conflicts.clear();
-    assert_eq!(said(&observed, "FieldConflict").0, ConditionStatus::False);
+    assert_eq!(condition(&observed, "FieldConflict").0, ConditionStatus::False);
 
     observed.now += SignedDuration::from_hours(1);
-    observed.first_pass = observed.now;
+    observed.first_reconcile_at = observed.now;
     let plan = plan::plan(&observed);
     assert_eq!(plan.object, *observed.cluster);
     observed.now = plan.requeue_at.unwrap();
-    assert_eq!(said(&observed, "FieldConflict").0, ConditionStatus::False);
+    assert_eq!(condition(&observed, "FieldConflict").0, ConditionStatus::False);
 }
 
 #[test]
-fn gates_decide_availability_and_cannot_feed_on_it() {
+fn gates_decide_availability_and_a_gate_on_available_is_ignored() {
     for (gate, status, expected) in [
         (json!({"conditionType": "Extra"}), "False", ConditionStatus::False),
         (json!({"conditionType": "Extra", "polarity": "Negative"}), "False", ConditionStatus::True),
@@ -205,29 +211,29 @@ fn gates_decide_availability_and_cannot_feed_on_it() {
             .conditions
             .0
             .push(serde_json::from_value(reported("Extra", status)).unwrap());
-        assert_eq!(said(&observed, "Available").0, expected);
+        assert_eq!(condition(&observed, "Available").0, expected);
     }
 }
 
 #[test]
-fn a_pool_with_an_outdated_status_cannot_vouch_that_nothing_is_scaling() {
+fn a_pool_with_a_stale_status_makes_scaling_unknown() {
     for (status, generation, expected) in [
         ("False", 1, ConditionStatus::False),
         ("False", 0, ConditionStatus::Unknown),
         ("True", 0, ConditionStatus::True),
     ] {
         let status = json!({"observedGeneration": generation, "conditions": [reported("ScalingUp", status)]});
-        assert_eq!(said(&Observed { pools: vec![pool(status)], ..running() }, "ScalingUp").0, expected);
+        assert_eq!(condition(&Observed { pools: vec![pool(status)], ..running() }, "ScalingUp").0, expected);
     }
 }
 
 #[test]
-fn nor_can_a_control_plane_that_has_never_reported_a_rollout() {
+fn a_control_plane_with_a_stale_status_makes_rolling_out_unknown() {
     for (observed_generation, expected) in [(2, ConditionStatus::False), (1, ConditionStatus::Unknown)] {
         let plane =
             json!({"metadata": {"generation": 2}, "status": {"observedGeneration": observed_generation}});
         let control_plane = Some(ExternalLookup::example("Plane", Contract::V1Beta2, plane));
-        assert_eq!(said(&Observed { control_plane, ..running() }, "RollingOut").0, expected);
+        assert_eq!(condition(&Observed { control_plane, ..running() }, "RollingOut").0, expected);
     }
 }
 
@@ -298,9 +304,12 @@ fn deployments_and_lone_sets_are_counted_once_and_deployments_decide_availabilit
     };
     let workers = plan::plan(&observed).object.status.workers;
     assert_eq!((workers.desired_replicas, workers.replicas), (Some(6), Some(5)));
-    assert_eq!([said(&observed, "Available").0, said(&observed, "RollingOut").0], [ConditionStatus::True; 2]);
+    assert_eq!(
+        [condition(&observed, "Available").0, condition(&observed, "RollingOut").0],
+        [ConditionStatus::True; 2]
+    );
     // The lone set has not reported yet.
-    assert_eq!(said(&observed, "ScalingUp").0, ConditionStatus::Unknown);
+    assert_eq!(condition(&observed, "ScalingUp").0, ConditionStatus::Unknown);
 
     observed.deployments = vec![group("web", json!({}), status("False"))];
     observed.pools = vec![pool(json!({}))];
@@ -346,18 +355,18 @@ fn only_a_failed_or_unreported_topology_counts_against_availability() {
         ("ClusterClassNotReconciled", ConditionStatus::False),
         ("ClusterUpgrading", ConditionStatus::True),
     ] {
-        assert_eq!(said(&managed(reason), "Available").0, expected, "{reason}");
+        assert_eq!(condition(&managed(reason), "Available").0, expected, "{reason}");
     }
     let mut observed = managed("ClusterUpgrading");
     edit(&mut observed).status.conditions.remove("TopologyReconciled");
-    assert_eq!(said(&observed, "Available").0, ConditionStatus::Unknown);
+    assert_eq!(condition(&observed, "Available").0, ConditionStatus::Unknown);
 }
 
 #[test]
 fn what_the_topology_reports_stays_until_there_is_no_topology() {
     let mut observed = managed("ClusterUpgrading");
     observed.cluster = Arc::new(plan::plan(&observed).object);
-    assert_eq!(said(&observed, "RollingOut").0, ConditionStatus::True);
+    assert_eq!(condition(&observed, "RollingOut").0, ConditionStatus::True);
     assert_eq!(observed.cluster.status.conditions.state("TopologyReconciled").reason, "ClusterUpgrading");
     let status = &mut edit(&mut observed).status;
     status.workers.upgrade_plan = serde_json::from_value(json!([{"version": "v1.35.0"}])).unwrap();
@@ -376,9 +385,9 @@ fn the_gates_of_a_class_serve_a_cluster_that_has_none() {
     let mut class = ClusterClass::default();
     class.spec.availability_gates = gates("ScalingUp");
     let mut observed = Observed { class: Ok(Some(Arc::new(class))), ..managed("ClusterUpgrading") };
-    assert_eq!(said(&observed, "Available").0, ConditionStatus::False);
+    assert_eq!(condition(&observed, "Available").0, ConditionStatus::False);
     edit(&mut observed).spec.availability_gates = gates("InfrastructureReady");
-    assert_eq!(said(&observed, "Available").0, ConditionStatus::True);
+    assert_eq!(condition(&observed, "Available").0, ConditionStatus::True);
 
     for (is_paused, expected) in [(false, ConditionStatus::Unknown), (true, ConditionStatus::True)] {
         let mut class = ClusterClass::default();
@@ -387,12 +396,12 @@ fn the_gates_of_a_class_serve_a_cluster_that_has_none() {
             class.metadata.set_annotation("cluster.x-k8s.io/paused", "");
         }
         let observed = Observed { class: Ok(Some(Arc::new(class))), ..managed("ClusterUpgrading") };
-        assert_eq!(said(&observed, "Available").0, expected);
+        assert_eq!(condition(&observed, "Available").0, expected);
     }
 
     let class = Err(Wait::new(WaitingFor::ReadableObject, "it does not decode"));
     assert_eq!(
-        said(&Observed { class, ..managed("ClusterUpgrading") }, "Available").0,
+        condition(&Observed { class, ..managed("ClusterUpgrading") }, "Available").0,
         ConditionStatus::Unknown
     );
 }
@@ -447,16 +456,16 @@ fn deletion_goes_in_order_and_confirms_each_stage_before_the_next() {
 }
 
 #[test]
-fn a_control_plane_that_cannot_be_read_holds_the_infrastructure_up() {
+fn an_unreadable_control_plane_blocks_the_deletion_of_the_infrastructure() {
     let mut observed = running();
     edit(&mut observed).metadata.deletion_timestamp = Some(Time(now()));
     observed.control_plane = Some(ExternalLookup::Unusable(Unusable::unreadable("no CRD".to_owned())));
     assert_eq!(writes(&observed), [""; 0]);
-    assert_eq!(said(&observed, "Deleting").1, "WaitingForControlPlaneDeletion");
+    assert_eq!(condition(&observed, "Deleting").1, "WaitingForControlPlaneDeletion");
 }
 
 #[test]
-fn a_part_that_has_a_finalizer_and_no_owner_is_adopted_before_it_is_deleted() {
+fn an_external_object_with_a_finalizer_and_no_owner_is_adopted_before_it_is_deleted() {
     let restored = json!({"metadata": {"finalizers": ["example.com/teardown"]}});
     let control_plane = Some(ExternalLookup::example("Plane", Contract::V1Beta2, restored));
     let mut observed = Observed { control_plane, ..running() };

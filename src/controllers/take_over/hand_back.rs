@@ -1,4 +1,5 @@
-//! What Capstan has begun or recorded, and Cluster API would not finish or heed.
+//! Checks for a hand-back to Cluster API: finds work that Capstan has started and Cluster API would not finish, and
+//! state that Cluster API would ignore.
 
 use capstan_api::conditions::{Conditions, name_some};
 use capstan_api::contract::ExternalLookup;
@@ -7,17 +8,18 @@ use capstan_api::names::{annotation, label};
 use capstan_api::{Machine, MetaExt, ObjectMeta};
 use capstan_runtime::{View, Wait};
 
-use super::{Estate, Finding, Reason};
+use super::finding::{Finding, Reason};
+use super::objects::ClusterObjects;
 use crate::machine_deployment;
 use crate::shared::ClusterApiView;
 use crate::shared::restore::RESTORING;
 
-pub(super) fn leftovers(estate: &Estate) -> Vec<Finding> {
-    let (cluster, mut messages) = (&estate.cluster, Vec::new());
+pub(super) fn leftovers(objects: &ClusterObjects) -> Vec<Finding> {
+    let (cluster, mut messages) = (&objects.cluster, Vec::new());
     for (key, _) in cluster.metadata.annotations.iter().flatten() {
         if key == annotation::OUTAGE {
             messages
-                .push("Repairs are held back after an outage, and Cluster API would start them".to_owned());
+                .push("Remediation is suspended after an outage, and Cluster API would start it".to_owned());
         } else if key.starts_with(annotation::OWN_PREFIX) {
             messages.push(format!("Cluster API would pass annotation {key} to a class's patches: remove it"));
         }
@@ -25,17 +27,18 @@ pub(super) fn leftovers(estate: &Estate) -> Vec<Finding> {
     if cluster.status.conditions.is_true(FIELD_CONFLICT) {
         messages.push("Cluster API would not back off from the fields in condition FieldConflict".to_owned());
     }
-    let hooked = estate.machines.iter().filter(|it| it.metadata.annotation(annotation::ETCD_HOOK).is_some());
-    let hooked: Vec<&str> = hooked.map(|it| it.metadata.name()).collect();
-    if !hooked.is_empty() {
-        let (hook, machines) = (annotation::ETCD_HOOK, name_some("Machine", &hooked));
-        messages.push(format!("Nothing would take the hook {hook} off {machines}"));
+    let with_hook =
+        objects.machines.iter().filter(|it| it.metadata.annotation(annotation::ETCD_HOOK).is_some());
+    let with_hook: Vec<&str> = with_hook.map(|it| it.metadata.name()).collect();
+    if !with_hook.is_empty() {
+        let (hook, machines) = (annotation::ETCD_HOOK, name_some("Machine", &with_hook));
+        messages.push(format!("Nothing would remove the hook {hook} from {machines}"));
     }
 
     let groups: Vec<(&str, &ObjectMeta, &Conditions)> =
-        (estate.deployments.iter().map(|it| ("MachineDeployment", &it.metadata, &it.status.conditions)))
-            .chain(estate.sets.iter().map(|it| ("MachineSet", &it.metadata, &it.status.conditions)))
-            .chain(estate.pools.iter().map(|it| ("MachinePool", &it.metadata, &it.status.conditions)))
+        (objects.deployments.iter().map(|it| ("MachineDeployment", &it.metadata, &it.status.conditions)))
+            .chain(objects.sets.iter().map(|it| ("MachineSet", &it.metadata, &it.status.conditions)))
+            .chain(objects.pools.iter().map(|it| ("MachinePool", &it.metadata, &it.status.conditions)))
             .collect();
     for (kind, metadata, conditions) in groups {
         let name = metadata.name();
@@ -47,12 +50,13 @@ pub(super) fn leftovers(estate: &Estate) -> Vec<Finding> {
                 .push(format!("{kind} {name} is being deleted, and Cluster API would leave its templates"));
         }
     }
-    // A set that was made as `rollout.after` came can be dated just before it. Only Capstan knows better.
-    for deployment in &estate.deployments {
-        let Some(after) = deployment.rollout_due(estate.now) else { continue };
-        let early = estate.sets.iter().filter(|set| {
+    // A MachineSet that was created just as `rollout.after` passed can have an earlier creation timestamp. Capstan
+    // knows that the set is up to date, but Cluster API would replace it.
+    for deployment in &objects.deployments {
+        let Some(after) = deployment.rollout_due(objects.now) else { continue };
+        let early = objects.sets.iter().filter(|set| {
             machine_deployment::claims(deployment, set)
-                && !deployment.update_for(set, estate.now).needs_replacement()
+                && !deployment.update_for(set, objects.now).needs_replacement()
                 && set.metadata.creation_timestamp.as_ref().is_some_and(|created| created.0 < after)
         });
         messages.extend(early.map(|set| {
@@ -65,16 +69,21 @@ pub(super) fn leftovers(estate: &Estate) -> Vec<Finding> {
     messages.into_iter().map(|message| Finding::new(Reason::Leftover, message)).collect()
 }
 
-/// Capstan makes a Machine before its parts, and Cluster API the other way round.
-pub(super) async fn unfinished(view: &View, estate: &Estate) -> Result<Vec<Finding>, Wait> {
-    let starting =
-        estate.staying().filter(|it| it.spec.provider_id.is_none() && it.metadata.controller().is_some());
+/// Finds Machines whose infrastructure or bootstrap object does not exist yet. Capstan creates a Machine before those
+/// objects. Cluster API creates them first, so it would never create them for an existing Machine.
+pub(super) async fn unfinished(view: &View, objects: &ClusterObjects) -> Result<Vec<Finding>, Wait> {
+    let starting = objects
+        .active_machines()
+        .filter(|it| it.spec.provider_id.is_none() && it.metadata.controller().is_some());
     let mut found = Vec::new();
     for Machine { metadata, spec, .. } in starting.collect::<Vec<_>>() {
-        for part in [Some(&spec.infrastructure_ref), spec.bootstrap.config_ref.as_ref()].into_iter().flatten()
+        for reference in
+            [Some(&spec.infrastructure_ref), spec.bootstrap.config_ref.as_ref()].into_iter().flatten()
         {
-            if let ExternalLookup::Absent(..) = view.external::<()>(&metadata.key().namespace, part).await? {
-                let (name, kind) = (metadata.name(), &part.kind);
+            if let ExternalLookup::Absent(..) =
+                view.external::<()>(&metadata.key().namespace, reference).await?
+            {
+                let (name, kind) = (metadata.name(), &reference.kind);
                 let message = format!("Machine {name} lacks its {kind}, which Cluster API would not make");
                 found.push(Finding::new(Reason::Leftover, message));
             }

@@ -1,4 +1,4 @@
-//! The Machines that the planners would replace, remove or repair.
+//! Finds the Machines that the controllers would replace, remove or remediate.
 
 use capstan_api::conditions::name_some;
 use capstan_api::contract::{self, ExternalLookup, ExternalObject};
@@ -8,19 +8,20 @@ use capstan_api::{MachineDeployment, MachineSet, MetaExt, version};
 use capstan_runtime::{View, Wait};
 use capstan_workload::WorkloadClusters;
 
-use super::{Direction, Estate, Finding, Reason};
+use super::finding::{Direction, Finding, Reason};
+use super::objects::ClusterObjects;
 use crate::control_plane::{self, Keeper};
 use crate::shared::{ClusterApiView, machine_summary, restore};
 use crate::{health_check, machine_deployment, machine_set};
 
-pub(super) fn of_workers(estate: &Estate) -> Vec<Finding> {
-    let deployments = estate.deployments.iter().filter(|it| !it.metadata.is_deleting());
-    let mut found: Vec<Finding> = deployments.filter_map(|it| of_deployment(estate, it)).collect();
-    for set in estate.sets.iter().filter(|set| !set.metadata.is_deleting()) {
+pub(super) fn of_workers(objects: &ClusterObjects) -> Vec<Finding> {
+    let deployments = objects.deployments.iter().filter(|it| !it.metadata.is_deleting());
+    let mut found: Vec<Finding> = deployments.filter_map(|it| of_deployment(objects, it)).collect();
+    for set in objects.sets.iter().filter(|set| !set.metadata.is_deleting()) {
         let title = format!("MachineSet {}", set.metadata.name());
-        let (count, desired) = (members(estate, set).len(), set.spec.desired_replicas());
-        found.extend(surplus(&title, count, desired));
-        // Cluster API also leaves a set so, if no pass over it has ever succeeded.
+        let (count, desired) = (machine_names(objects, set).len(), set.spec.desired_replicas());
+        found.extend(scale_down(&title, count, desired));
+        // A MachineSet also looks restored if Cluster API has never reconciled it successfully.
         if count < desired && restore::is_restored(&**set) {
             let wait = restore::wait_for(&format!("{} of its {desired} Machines", desired - count));
             found.push(Finding::new(Reason::ObjectMissing, format!("{title}: {wait}")));
@@ -29,30 +30,32 @@ pub(super) fn of_workers(estate: &Estate) -> Vec<Finding> {
     found
 }
 
-fn members<'a>(estate: &'a Estate, set: &MachineSet) -> Vec<&'a str> {
-    let own = estate.staying().filter(|machine| machine_set::claims(set, machine, &estate.sets));
+fn machine_names<'a>(objects: &'a ClusterObjects, set: &MachineSet) -> Vec<&'a str> {
+    let own = objects.active_machines().filter(|machine| machine_set::claims(set, machine, &objects.sets));
     own.map(|machine| machine.metadata.name()).collect()
 }
 
-fn surplus(title: &str, count: usize, desired: usize) -> Option<Finding> {
+fn scale_down(title: &str, count: usize, desired: usize) -> Option<Finding> {
     let message = format!("{title} would scale down from {count} to {desired} replicas");
     (count > desired).then(|| Finding::new(Reason::ScaleDown, message))
 }
 
-fn of_deployment(estate: &Estate, deployment: &MachineDeployment) -> Option<Finding> {
+fn of_deployment(objects: &ClusterObjects, deployment: &MachineDeployment) -> Option<Finding> {
     let (title, spec) = (format!("MachineDeployment {}", deployment.metadata.name()), &deployment.spec);
-    let mut sets: Vec<&MachineSet> = estate.sets.iter().map(AsRef::as_ref).collect();
+    let mut sets: Vec<&MachineSet> = objects.sets.iter().map(AsRef::as_ref).collect();
     sets.retain(|set| machine_deployment::claims(deployment, set) && !set.metadata.is_deleting());
     let replicas: usize = sets.iter().map(|set| set.spec.desired_replicas()).sum();
-    let current = machine_deployment::current_set(deployment, sets.iter().copied(), estate.now);
-    current.map(|index| sets.remove(index));
-    let outdated: Vec<&str> = sets.iter().flat_map(|set| members(estate, set)).collect();
+    let current = machine_deployment::current_set(deployment, sets.iter().copied(), objects.now);
+    if let Some(index) = current {
+        sets.remove(index);
+    }
+    let outdated: Vec<&str> = sets.iter().flat_map(|set| machine_names(objects, set)).collect();
     if outdated.is_empty() || spec.paused == Some(true) || spec.is_on_delete() {
-        return surplus(&title, replicas, spec.set.desired_replicas());
+        return scale_down(&title, replicas, spec.set.desired_replicas());
     }
     let causes = sets
         .iter()
-        .flat_map(|set| deployment.update_for(set, estate.now).replaced_fields().to_vec())
+        .flat_map(|set| deployment.update_for(set, objects.now).replaced_fields().to_vec())
         .collect();
     Some(rollout(&title, &outdated, causes))
 }
@@ -62,40 +65,46 @@ fn rollout(title: &str, machines: &[&str], mut causes: Vec<&str>) -> Finding {
     causes.dedup();
     let reason =
         if causes.iter().any(|it| it.ends_with("version")) { Reason::Upgrade } else { Reason::Rollout };
-    let causes = if causes.is_empty() { "they are in a second set".to_owned() } else { causes.join(", ") };
+    let causes =
+        if causes.is_empty() { "they are in a second MachineSet".to_owned() } else { causes.join(", ") };
     Finding::new(reason, format!("{title} would replace {} ({causes})", name_some("Machine", machines)))
 }
 
-/// The control plane, and the infrastructure that it stands on.
+/// Checks the control plane and the infrastructure cluster.
 pub(super) async fn of_providers(
     view: &View,
-    estate: &Estate,
+    objects: &ClusterObjects,
     direction: Direction,
 ) -> Result<Vec<Finding>, Wait> {
-    let (key, spec) = (estate.cluster.metadata.key(), &estate.cluster.spec);
+    let (key, spec) = (objects.cluster.metadata.key(), &objects.cluster.spec);
     let mut found = Vec::new();
     if let Some(reference) = &spec.infrastructure_ref {
-        found.extend(present(&view.external::<()>(&key.namespace, reference).await?).err());
+        found.extend(require_found(&view.external::<()>(&key.namespace, reference).await?).err());
     }
     let Some(reference) = &spec.control_plane_ref else { return Ok(found) };
-    found.extend(present(&view.external(&key.namespace, reference).await?).map_or_else(Some, in_flight));
-    let mut machines = estate.machines.clone();
+    match require_found(&view.external(&key.namespace, reference).await?) {
+        Ok(control_plane) => found.extend(rollout_in_progress(control_plane)),
+        Err(finding) => found.push(finding),
+    }
+    let mut machines = objects.machines.clone();
     machines.retain(|it| !it.metadata.is_deleting() && it.metadata.label(label::CONTROL_PLANE).is_some());
     let keeper = if direction == Direction::HandBack { Keeper::ClusterApi } else { Keeper::Capstan };
     if keeper == Keeper::Capstan && !machines.is_empty() {
-        let flaw = control_plane::certificate_flaw(view, &estate.cluster).await?;
+        let flaw = control_plane::certificate_flaw(view, &objects.cluster).await?;
         found.extend(flaw.map(|flaw| Finding::new(Reason::UnusableCertificate, flaw)));
     }
-    if let Some(forecast) = control_plane::forecast(view, &estate.cluster, &machines, keeper).await? {
+    if let Some(forecast) = control_plane::forecast(view, &objects.cluster, &machines, keeper).await? {
         let title = format!("{} {}", reference.kind, reference.name);
         let (names, causes): (Vec<&str>, Vec<Vec<&str>>) =
             forecast.outdated.iter().map(|(name, causes)| (name.as_str(), causes.clone())).unzip();
-        found.extend(match names.is_empty() {
-            true => surplus(&title, machines.len(), forecast.desired),
-            false => Some(rollout(&title, &names, causes.concat())),
-        });
+        if names.is_empty() {
+            found.extend(scale_down(&title, machines.len(), forecast.desired));
+        } else {
+            found.push(rollout(&title, &names, causes.concat()));
+        }
     } else if control_plane::has_face(reference) {
-        // It may have gone since it was first read, and no finding would end the hold for good.
+        // The control plane may have been deleted since it was read above. That needs a finding, because a check with
+        // no findings ends the hold permanently.
         found.push(missing(&reference.kind, &reference.name));
     }
     Ok(found)
@@ -105,15 +114,15 @@ fn missing(kind: &str, name: &str) -> Finding {
     Finding::new(Reason::ObjectMissing, format!("{kind} {name} does not exist"))
 }
 
-fn present<R>(referent: &ExternalLookup<R>) -> Result<&ExternalObject<R>, Finding> {
-    match referent {
+fn require_found<R>(lookup: &ExternalLookup<R>) -> Result<&ExternalObject<R>, Finding> {
+    match lookup {
         ExternalLookup::Found(found) => Ok(found),
         ExternalLookup::Absent(kind, key) => Err(missing(&kind.name, &key.name)),
         ExternalLookup::Unusable(cause) => Err(Finding::new(Reason::NotChecked, &cause.message)),
     }
 }
 
-pub(super) fn in_flight(control_plane: &ExternalObject<contract::ControlPlane>) -> Option<Finding> {
+pub(super) fn rollout_in_progress(control_plane: &ExternalObject<contract::ControlPlane>) -> Option<Finding> {
     let (title, fields) = (control_plane.title(), &control_plane.fields);
     let is_ahead = |desired: &&str| {
         fields.versions.iter().any(|count| version::lags(&count.version, desired) == Ok(true))
@@ -125,33 +134,36 @@ pub(super) fn in_flight(control_plane: &ExternalObject<contract::ControlPlane>) 
     }
 }
 
-/// A health check's limits are left out, since they only put a repair off.
+/// Finds the Machines that would be remediated. A MachineHealthCheck's limits are ignored, because they only delay a
+/// remediation.
 pub(super) async fn unhealthy(
     view: &View,
     workloads: &WorkloadClusters,
-    estate: &Estate,
+    objects: &ClusterObjects,
 ) -> Result<Vec<Finding>, Wait> {
-    let repair = |names: &[&str], why: &str| {
+    let remediation = |names: &[&str], why: &str| {
         Finding::new(
             Reason::Remediation,
             format!("{} would be remediated: {why}", name_some("Machine", names)),
         )
     };
-    let mut marked: Vec<&str> = estate
-        .staying()
+    let mut marked: Vec<&str> = objects
+        .active_machines()
         .filter(|it| machine_summary::needs_remediation(it))
         .map(|it| it.metadata.name())
         .collect();
     let mut found = Vec::new();
-    match health_check::failing(view, workloads, &estate.cluster, estate.staying().collect()).await? {
+    match health_check::failing(view, workloads, &objects.cluster, objects.active_machines().collect())
+        .await?
+    {
         Ok(failing) => {
             for (check, names) in failing {
                 marked.retain(|name| !names.contains(name));
-                found.push(repair(&names, &format!("MachineHealthCheck {check} is not met")));
+                found.push(remediation(&names, &format!("MachineHealthCheck {check} is not met")));
             }
         }
         Err(outage) => found.push(Finding::unreachable(&outage)),
     }
-    found.extend((!marked.is_empty()).then(|| repair(&marked, "a health check has asked for it")));
+    found.extend((!marked.is_empty()).then(|| remediation(&marked, "a health check has asked for it")));
     Ok(found)
 }

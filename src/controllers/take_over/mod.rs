@@ -1,10 +1,13 @@
-//! What would go wrong if a Cluster changed managers now. The Cluster controller holds an inherited Cluster on any
-//! finding, and `capstan preflight` prints the same ones.
+//! The take-over check: finds what would go wrong if a Cluster moved from Cluster API to Capstan now, or back again.
+//! The Cluster controller holds an inherited Cluster while there is any finding, and `capstan preflight` prints the
+//! same findings.
 
+mod finding;
 mod hand_back;
 mod hold;
 mod machines;
 mod nodes;
+mod objects;
 #[cfg(test)]
 mod tests;
 mod topology;
@@ -13,84 +16,16 @@ mod unsupported;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use capstan_api::{
-    Cluster, ClusterClass, Index, Key, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt,
-    Timestamp,
-};
+use capstan_api::{Cluster, ClusterClass, Index, Key, MetaExt};
 use capstan_runtime::{View, Wait};
-use capstan_workload::{Cause, Outage, WorkloadClusters};
-use serde::Serialize;
+use capstan_workload::WorkloadClusters;
 
+pub use self::finding::{Direction, Finding, Reason};
 pub(super) use self::hold::report;
+use self::objects::ClusterObjects;
 use crate::machine::SyncPatterns;
 
-/// In order of weight. Users see these names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub enum Reason {
-    CapstanKind,
-    SchemaMismatch,
-    RuntimeExtension,
-    InPlaceUpdate,
-    UnsupportedTemplate,
-    UnsupportedBootstrap,
-    ObjectMissing,
-    UnusableCertificate,
-    Upgrade,
-    TopologyChange,
-    Rollout,
-    ScaleDown,
-    Remediation,
-    NodeMetadata,
-    /// Work or state that only Capstan would finish or heed.
-    Leftover,
-    NotChecked,
-    /// The first attempt to reach the workload cluster is under way.
-    Connecting,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Finding {
-    pub reason: Reason,
-    pub message: String,
-}
-
-impl Finding {
-    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into() }
-    }
-
-    fn unreachable(outage: &Outage) -> Self {
-        let reason = if outage.cause == Cause::Connecting { Reason::Connecting } else { Reason::NotChecked };
-        Self::new(reason, "The cluster cannot be reached, so its Nodes cannot be judged")
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    /// KubeadmConfigs may stay with upstream's provider, and are then none of Capstan's concern.
-    TakeOver {
-        with_kubeadm_bootstrap: bool,
-    },
-    HandBack,
-}
-
-/// A Cluster with its objects of Cluster API's own kinds.
-struct Estate {
-    cluster: Arc<Cluster>,
-    deployments: Vec<Arc<MachineDeployment>>,
-    sets: Vec<Arc<MachineSet>>,
-    pools: Vec<Arc<MachinePool>>,
-    machines: Vec<Arc<Machine>>,
-    now: Timestamp,
-}
-
-impl Estate {
-    fn staying(&self) -> impl Iterator<Item = &Machine> {
-        self.machines.iter().map(AsRef::as_ref).filter(|machine: &&Machine| !machine.metadata.is_deleting())
-    }
-}
-
-/// The weightiest comes first. Not knowing is a finding too.
+/// Returns the findings, with the most serious first. If part of the check cannot be done, that is a finding too.
 pub async fn check(
     view: &View,
     workloads: &WorkloadClusters,
@@ -99,7 +34,8 @@ pub async fn check(
     sync_patterns: &SyncPatterns,
 ) -> Vec<Finding> {
     let mut found = Vec::new();
-    if let Err(wait) = gather(view, workloads, cluster, direction, sync_patterns, &mut found).await {
+    if let Err(wait) = collect_findings(view, workloads, cluster, direction, sync_patterns, &mut found).await
+    {
         found.push(Finding::new(Reason::NotChecked, wait.message));
     }
     found.sort();
@@ -107,7 +43,8 @@ pub async fn check(
     found
 }
 
-/// Of the classes that no Cluster uses, and so no Cluster's check covers. An empty `namespace` is all.
+/// Checks the ClusterClasses that no Cluster uses, which [`check`] therefore does not cover. An empty `namespace` means
+/// all namespaces.
 pub async fn check_idle_classes(view: &View, namespace: &str) -> Result<Vec<Finding>, Wait> {
     let used: HashSet<Key> = view.all::<Cluster>().await?.iter().filter_map(|it| it.class_key()).collect();
     let mut classes = view.all::<ClusterClass>().await?;
@@ -118,7 +55,7 @@ pub async fn check_idle_classes(view: &View, namespace: &str) -> Result<Vec<Find
     Ok(classes.iter().flat_map(|class| unsupported::in_class(class)).collect())
 }
 
-async fn gather(
+async fn collect_findings(
     view: &View,
     workloads: &WorkloadClusters,
     cluster: &Arc<Cluster>,
@@ -127,7 +64,7 @@ async fn gather(
     found: &mut Vec<Finding>,
 ) -> Result<(), Wait> {
     let in_cluster = || Index::cluster(cluster.metadata.key());
-    let estate = Estate {
+    let objects = ClusterObjects {
         cluster: cluster.clone(),
         deployments: view.find(in_cluster()).await?,
         sets: view.find(in_cluster()).await?,
@@ -140,25 +77,26 @@ async fn gather(
         None => None,
     };
     let of_class = class.as_deref().map(unsupported::in_class).unwrap_or_default();
-    // Capstan cannot say what such a class would make. For a hand-back, that is reported by the attempt.
+    // Capstan cannot build the topology of an unsupported class. A take-over reports the class's own findings below. A
+    // hand-back does not, so it tries to build the topology and reports the failure.
     if of_class.is_empty() || direction == Direction::HandBack {
         found.extend(topology::changes(view, cluster, direction).await?);
     }
     match direction {
         Direction::TakeOver { with_kubeadm_bootstrap } => {
-            found.extend(of_class.into_iter().chain(unsupported::in_objects(&estate)));
-            found.extend(nodes::lost_metadata(view, workloads, &estate, sync_patterns).await);
+            found.extend(of_class.into_iter().chain(unsupported::in_objects(&objects)));
+            found.extend(nodes::lost_metadata(view, workloads, &objects, sync_patterns).await);
             if with_kubeadm_bootstrap {
-                found.extend(unsupported::in_bootstrap(view, &estate).await?);
+                found.extend(unsupported::in_bootstrap(view, &objects).await?);
             }
         }
         Direction::HandBack => {
-            found.extend(hand_back::leftovers(&estate));
-            found.extend(hand_back::unfinished(view, &estate).await?);
+            found.extend(hand_back::leftovers(&objects));
+            found.extend(hand_back::unfinished(view, &objects).await?);
         }
     }
-    found.extend(machines::of_workers(&estate));
-    found.extend(machines::of_providers(view, &estate, direction).await?);
-    found.extend(machines::unhealthy(view, workloads, &estate).await?);
+    found.extend(machines::of_workers(&objects));
+    found.extend(machines::of_providers(view, &objects, direction).await?);
+    found.extend(machines::unhealthy(view, workloads, &objects).await?);
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! The labels and annotations that the previous manager copied to Nodes, and that this one's flags would take off.
+//! Finds the labels and annotations that the previous manager copied from Machines to Nodes, and that Capstan would
+//! remove because its flags do not match them.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -6,26 +7,29 @@ use capstan_api::{Machine, MetaExt};
 use capstan_runtime::View;
 use capstan_workload::WorkloadClusters;
 
-use super::{Estate, Finding, Reason};
+use super::finding::{Finding, Reason};
+use super::objects::ClusterObjects;
 use crate::machine::SyncPatterns;
 
 pub(super) async fn lost_metadata(
     view: &View,
     workloads: &WorkloadClusters,
-    estate: &Estate,
+    objects: &ClusterObjects,
     patterns: &SyncPatterns,
 ) -> Vec<Finding> {
-    let by_provider_id: HashMap<&str, &Machine> = estate
-        .staying()
+    let by_provider_id: HashMap<&str, &Machine> = objects
+        .active_machines()
         .filter_map(|machine| Some((machine.spec.provider_id.as_deref()?, machine)))
         .collect();
     if by_provider_id.is_empty() {
         return Vec::new();
     }
-    let nodes = match async { workloads.connect(view, &estate.cluster)?.nodes().await }.await {
+    let nodes = match async { workloads.connect(view, &objects.cluster)?.nodes().await }.await {
         Ok(nodes) => nodes,
         Err(outage) => return vec![Finding::unreachable(&outage)],
     };
+    // The key is "label" or "annotation" with the key of that label or annotation. The value is the first Node that has
+    // it.
     let mut first_nodes: BTreeMap<(&str, &str), &str> = BTreeMap::new();
     for node in &nodes {
         let Some(machine) = by_provider_id.get(node.spec.provider_id.as_str()) else { continue };
@@ -35,7 +39,7 @@ pub(super) async fn lost_metadata(
     }
     let finding = |((what, key), node): ((&str, &str), &str)| {
         let message = format!(
-            "The {what} {key} would be taken off Nodes such as {node}, since --additional-sync-machine-{what}s \
+            "The {what} {key} would be removed from Nodes such as {node}, since --additional-sync-machine-{what}s \
              does not match it"
         );
         Finding::new(Reason::NodeMetadata, message)

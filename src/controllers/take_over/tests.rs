@@ -1,8 +1,10 @@
-use capstan_api::ClusterPhase;
+//! Tests of the take-over check and of the hold.
+
 use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt};
 use capstan_api::contract::{Contract, ExternalLookup};
 use capstan_api::names::condition::{DELETING, TAKE_OVER_HELD};
 use capstan_api::names::{annotation, finalizer, label};
+use capstan_api::{ClusterPhase, Machine, Timestamp};
 use capstan_runtime::{Plan, Write};
 use serde_json::{Value, json};
 
@@ -12,7 +14,7 @@ use crate::fixtures::{decode, patched};
 const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
 /// A deployment `web` with one set and two Machines, as a restore leaves them: with no owners.
-fn estate() -> Estate {
+fn objects() -> ClusterObjects {
     let machine = json!({
         "clusterName": "demo", "version": "v1.34.3", "bootstrap": {"dataSecretName": "data"},
         "infrastructureRef": {"apiGroup": "example.com", "kind": "HostTemplate", "name": "a"},
@@ -22,7 +24,7 @@ fn estate() -> Estate {
         |name: &str| json!({"name": name, "labels": labels, "creationTimestamp": "2026-01-01T00:00:00Z"});
     let template = json!({"metadata": {"labels": labels}, "spec": machine});
     let spec = json!({"clusterName": "demo", "replicas": 2, "selector": {"matchLabels": labels}, "template": template});
-    Estate {
+    ClusterObjects {
         cluster: decode(
             json!({"metadata": {"name": "demo", "finalizers": [finalizer::CLUSTER]}, "spec": {}}),
         ),
@@ -37,26 +39,29 @@ fn estate() -> Estate {
 }
 
 /// `patch` has a merge patch for any of the Cluster, the deployment, the set and Machine `a`.
-fn edited(patch: &Value) -> Estate {
-    let (mut estate, part) = (estate(), |name: &str| patch.get(name).cloned().unwrap_or(json!({})));
-    estate.cluster = patched(&estate.cluster, &part("cluster"));
-    estate.deployments[0] = patched(&estate.deployments[0], &part("deployment"));
-    estate.sets[0] = patched(&estate.sets[0], &part("set"));
-    estate.machines[0] = patched(&estate.machines[0], &part("machine"));
-    estate
+fn edited(patch: &Value) -> ClusterObjects {
+    let (mut objects, part) = (objects(), |name: &str| patch.get(name).cloned().unwrap_or(json!({})));
+    objects.cluster = patched(&objects.cluster, &part("cluster"));
+    objects.deployments[0] = patched(&objects.deployments[0], &part("deployment"));
+    objects.sets[0] = patched(&objects.sets[0], &part("set"));
+    objects.machines[0] = patched(&objects.machines[0], &part("machine"));
+    objects
 }
 
 fn annotated(key: &str, value: &str) -> Value {
     json!({"metadata": {"annotations": {key: value}}})
 }
 
-fn said(findings: impl IntoIterator<Item = Finding>) -> String {
+fn described(findings: impl IntoIterator<Item = Finding>) -> String {
     Vec::from_iter(findings.into_iter().map(|it| format!("{:?}: {}", it.reason, it.message))).join("\n")
 }
 
 #[track_caller]
-fn assert_starts(said: &str, start: &str) {
-    assert!(said.starts_with(start) && said.is_empty() == start.is_empty(), "{said:?} is not {start:?}");
+fn assert_starts(described: &str, start: &str) {
+    assert!(
+        described.starts_with(start) && described.is_empty() == start.is_empty(),
+        "{described:?} is not {start:?}"
+    );
 }
 
 #[test]
@@ -102,9 +107,9 @@ fn only_what_would_cost_a_machine_or_needs_what_capstan_lacks_is_found() {
             "UnsupportedTemplate: MachineSet set",
         ),
     ] {
-        let estate = edited(&patch);
+        let objects = edited(&patch);
         assert_starts(
-            &said([machines::of_workers(&estate), unsupported::in_objects(&estate)].concat()),
+            &described([machines::of_workers(&objects), unsupported::in_objects(&objects)].concat()),
             expected,
         );
     }
@@ -125,7 +130,7 @@ fn a_class_is_found_for_an_extension_or_a_function_even_in_a_patch_that_is_off()
     ] {
         let spec = json!({"infrastructure": template, "controlPlane": template, "patches": [patch]});
         let class = decode(json!({"metadata": {"name": "class"}, "spec": spec}));
-        assert_starts(&said(unsupported::in_class(&class)), expected);
+        assert_starts(&described(unsupported::in_class(&class)), expected);
     }
 }
 
@@ -158,7 +163,7 @@ fn another_providers_control_plane_is_found_while_it_upgrades_or_rolls() {
             Contract::V1Beta2,
             json!({"spec": {"version": "v1.34"}, "status": status}),
         );
-        assert_starts(&said(machines::in_flight(found.found().unwrap())), expected);
+        assert_starts(&described(machines::rollout_in_progress(found.found().unwrap())), expected);
     }
 }
 
@@ -172,13 +177,13 @@ fn what_only_capstan_would_finish_or_heed_blocks_a_hand_back() {
     let leaving = json!({"metadata": {"deletionTimestamp": NOW, "labels": {label::TOPOLOGY_OWNED: ""}}});
     for (patch, expected) in [
         (json!({"set": annotated(annotation::NAME_SEED, "2")}), ""),
-        (json!({"cluster": annotated(annotation::OUTAGE, "{}")}), "Leftover: Repairs are held back"),
+        (json!({"cluster": annotated(annotation::OUTAGE, "{}")}), "Leftover: Remediation is suspended"),
         (json!({"cluster": annotated(annotation::RELEASE_HOLD, "true")}), "Leftover: Cluster API would pass"),
         (
             json!({"cluster": reporting("FieldConflict", "FieldReverted")}),
             "Leftover: Cluster API would not back off",
         ),
-        (json!({"machine": annotated(annotation::ETCD_HOOK, "")}), "Leftover: Nothing would take the hook"),
+        (json!({"machine": annotated(annotation::ETCD_HOOK, "")}), "Leftover: Nothing would remove the hook"),
         (json!({"set": reporting("ReconcileBlocked", "Restoring")}), "Leftover: MachineSet set waits"),
         (json!({"set": leaving}), "Leftover: MachineSet set is being deleted"),
         (
@@ -186,12 +191,12 @@ fn what_only_capstan_would_finish_or_heed_blocks_a_hand_back() {
             "Leftover: Cluster API would replace MachineSet set",
         ),
     ] {
-        assert_starts(&said(hand_back::leftovers(&edited(&patch))), expected);
+        assert_starts(&described(hand_back::leftovers(&edited(&patch))), expected);
     }
 }
 
-/// A pass of the Cluster controller, whose own plan adds the finalizer, writes something and reports.
-fn pass(live: &Cluster, findings: &[Reason]) -> Plan<Cluster> {
+/// One reconcile of the Cluster controller, whose own plan adds the finalizer, makes one write and sets the status.
+fn reconcile(live: &Cluster, findings: &[Reason]) -> Plan<Cluster> {
     let mut plan = Plan::new(live);
     plan.object.metadata.add_finalizer(finalizer::CLUSTER);
     plan.write(Write::create(&Machine::default()));
@@ -213,9 +218,9 @@ fn report_as_upstream(cluster: &mut Cluster) {
 #[test]
 fn a_new_cluster_is_not_held_wherever_its_manager_is_killed() {
     let new: Cluster = decode(json!({"metadata": {"name": "demo"}, "spec": {}}));
-    let first = pass(&new, &[]);
+    let first = reconcile(&new, &[]);
     assert_eq!((&first.object.metadata, first.writes().count()), (&new.metadata, 0));
-    let second = pass(&first.object, &[]);
+    let second = reconcile(&first.object, &[]);
     assert!(second.object.metadata.has_finalizer(finalizer::CLUSTER) && second.writes().count() == 1);
     assert_eq!(second.object.status, first.object.status);
     assert_eq!(second.object.status.conditions.get(TAKE_OVER_HELD), None);
@@ -224,25 +229,25 @@ fn a_new_cluster_is_not_held_wherever_its_manager_is_killed() {
 
 #[test]
 fn an_inherited_cluster_is_held_until_nothing_is_found_or_it_is_released_and_again_after_a_hand_back() {
-    let verdict = |cluster: &Cluster| cluster.status.conditions.state(TAKE_OVER_HELD);
-    let inherited = Cluster::clone(&estate().cluster);
-    let connecting = pass(&inherited, &[Reason::Connecting]).object;
+    let condition = |cluster: &Cluster| cluster.status.conditions.state(TAKE_OVER_HELD);
+    let inherited = Cluster::clone(&objects().cluster);
+    let connecting = reconcile(&inherited, &[Reason::Connecting]).object;
     assert!(
         inherited.is_take_over_held()
             && connecting.is_take_over_held()
-            && verdict(&connecting).status == ConditionStatus::Unknown
+            && condition(&connecting).status == ConditionStatus::Unknown
     );
-    let held = pass(&connecting, &[Reason::Upgrade, Reason::Remediation]).object;
-    assert!(held.is_take_over_held() && verdict(&held).is_true() && verdict(&held).reason == "Upgrade");
-    assert_eq!(pass(&held, &[Reason::Upgrade, Reason::Connecting]).object, held);
-    assert!(pass(&held, &[Reason::NotChecked]).requeue_at.is_some());
+    let held = reconcile(&connecting, &[Reason::Upgrade, Reason::Remediation]).object;
+    assert!(held.is_take_over_held() && condition(&held).is_true() && condition(&held).reason == "Upgrade");
+    assert_eq!(reconcile(&held, &[Reason::Upgrade, Reason::Connecting]).object, held);
+    assert!(reconcile(&held, &[Reason::NotChecked]).requeue_at.is_some());
     assert!(patched(&held, &annotated(annotation::RELEASE_HOLD, "false")).is_take_over_held());
     assert!(!patched(&held, &json!({"metadata": {"deletionTimestamp": NOW}})).is_take_over_held());
 
     let released = patched(&held, &annotated(annotation::RELEASE_HOLD, "true"));
     for (cluster, reason) in [(held, "NothingFound"), (released, "Released")] {
-        let mut passed = pass(&pass(&cluster, &[]).object, &[]).object;
-        assert_eq!((passed.is_take_over_held(), verdict(&passed)), (false, ConditionState::no(reason)));
+        let mut passed = reconcile(&reconcile(&cluster, &[]).object, &[]).object;
+        assert_eq!((passed.is_take_over_held(), condition(&passed)), (false, ConditionState::no(reason)));
         assert_eq!(passed.metadata.annotation(annotation::RELEASE_HOLD), None);
         report_as_upstream(&mut passed);
         assert!(passed.is_take_over_held());
@@ -252,9 +257,9 @@ fn an_inherited_cluster_is_held_until_nothing_is_found_or_it_is_released_and_aga
 #[test]
 fn a_set_that_would_wait_for_machines_as_if_restored_is_a_finding() {
     let short = |set: Value| {
-        let mut estate = edited(&json!({"set": set}));
-        estate.machines.pop();
-        said(machines::of_workers(&estate))
+        let mut objects = edited(&json!({"set": set}));
+        objects.machines.pop();
+        described(machines::of_workers(&objects))
     };
     let metadata = json!({"finalizers": [finalizer::MACHINE_SET]});
     assert_starts(

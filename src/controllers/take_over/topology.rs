@@ -1,4 +1,4 @@
-//! What the topology controller's next pass would do, beyond labels and health checks.
+//! Finds what the topology controller's next reconcile would change, apart from labels and MachineHealthChecks.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use capstan_api::{Cluster, MachineDeployment, MachineHealthCheck, MachinePool, M
 use capstan_runtime::{View, Wait, WaitingFor};
 use capstan_topology::MissingLists;
 
-use super::{Direction, Finding, Reason};
+use super::finding::{Direction, Finding, Reason};
 use crate::topology::{self, Change, Pace};
 
 pub(super) async fn changes(
@@ -17,33 +17,31 @@ pub(super) async fn changes(
 ) -> Result<Vec<Finding>, Wait> {
     let missing_lists =
         if direction == Direction::HandBack { MissingLists::Fail } else { MissingLists::AreMade };
-    let goal = match topology::observe_with(view, cluster, Pace::NextStep, missing_lists).await?.goal {
+    let state = match topology::observe_with(view, cluster, Pace::NextStep, missing_lists).await?.goal {
         None => return Ok(Vec::new()),
-        Some(Ok(goal)) => goal,
-        Some(Err(obstacle)) => {
-            let is_final = obstacle.wait.reason == WaitingFor::ValidSpec;
-            let reason = if is_final { Reason::TopologyChange } else { Reason::NotChecked };
-            return Ok(vec![Finding::new(
-                reason,
-                format!("The topology cannot be built: {}", obstacle.wait),
-            )]);
+        Some(Ok(state)) => state,
+        Some(Err(error)) => {
+            let is_invalid = error.wait.reason == WaitingFor::ValidSpec;
+            let reason = if is_invalid { Reason::TopologyChange } else { Reason::NotChecked };
+            return Ok(vec![Finding::new(reason, format!("The topology cannot be built: {}", error.wait))]);
         }
     };
     let mut found: Vec<Finding> =
-        goal.course.notes.iter().map(|(_, line)| Finding::new(Reason::Upgrade, line)).collect();
-    for chain in &goal.chains {
-        // A group that is missing has another name in each life of the Cluster, and so have its templates.
+        state.course.notes.iter().map(|(_, line)| Finding::new(Reason::Upgrade, line)).collect();
+    for chain in &state.chains {
+        // If a unit's main object is missing, only that object is reported. A missing group would get a different name
+        // each time the Cluster is restored or recreated, and so would its templates.
         match chain.last().filter(|main| main.live.is_none() && main.wanted.kind != MachineHealthCheck::KIND)
         {
             Some(main) => found.push(missing(main)),
             None => {
                 for change in chain {
-                    found.extend(judge(view, change, direction).await?);
+                    found.extend(check_change(view, change, direction).await?);
                 }
             }
         }
     }
-    let groups = goal.surplus.iter().filter(|(kind, metadata)| {
+    let groups = state.surplus.iter().filter(|(kind, metadata)| {
         [MachineDeployment::KIND, MachinePool::KIND].contains(kind) && !metadata.is_deleting()
     });
     found.extend(groups.map(|(kind, metadata)| {
@@ -63,7 +61,7 @@ fn missing(Change { wanted, .. }: &Change) -> Finding {
     Finding::new(Reason::ObjectMissing, message)
 }
 
-async fn judge(view: &View, change: &Change, direction: Direction) -> Result<Option<Finding>, Wait> {
+async fn check_change(view: &View, change: &Change, direction: Direction) -> Result<Option<Finding>, Wait> {
     let (wanted, kind) = (&change.wanted, &change.wanted.kind.name);
     let changed = |message: String| Ok(Some(Finding::new(Reason::TopologyChange, message)));
     if wanted.kind == MachineHealthCheck::KIND {
@@ -73,14 +71,15 @@ async fn judge(view: &View, change: &Change, direction: Direction) -> Result<Opt
         return changed(format!("{kind} {old} differs from what its class gives, and would be replaced"));
     }
     let Some(live) = &change.live else { return Ok(Some(missing(change))) };
-    // Capstan keeps a template that others have edited, where upstream would replace it.
-    let is_kept = kind.ends_with("Template");
+    // Capstan keeps a template that someone else has edited, but Cluster API would replace it. So such a template
+    // matters only for a hand-back.
+    let is_template = kind.ends_with("Template");
     if wanted.intent["spec"].is_null()
-        || (is_kept && direction != Direction::HandBack)
+        || (is_template && direction != Direction::HandBack)
         || topology::compare(view, wanted.clone(), Some(live)).await?.is_same
     {
         return Ok(None);
     }
-    let fate = if is_kept { "Cluster API would replace it" } else { "its spec would be changed" };
-    changed(format!("{} differs from what its class gives, so {fate}", live.title()))
+    let consequence = if is_template { "Cluster API would replace it" } else { "its spec would be changed" };
+    changed(format!("{} differs from what its class gives, so {consequence}", live.title()))
 }

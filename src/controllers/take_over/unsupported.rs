@@ -1,4 +1,4 @@
-//! What a Cluster uses, and Capstan lacks.
+//! Finds the features that a Cluster uses and Capstan does not support.
 
 use std::collections::BTreeMap;
 
@@ -10,13 +10,14 @@ use capstan_gotemplate::{Dialect, Template};
 use capstan_runtime::{View, Wait};
 use serde::Deserialize;
 
-use super::{Estate, Finding, Reason};
+use super::finding::{Finding, Reason};
+use super::objects::ClusterObjects;
 use crate::shared::ClusterApiView;
 
 const PENDING_HOOKS: &str = "runtime.cluster.x-k8s.io/pending-hooks";
 const IN_PLACE_PREFIX: &str = "in-place-updates.internal.cluster.x-k8s.io/";
 
-/// A patch that is switched off counts too, since any variable may switch it on.
+/// A patch that `enabledIf` turns off is checked too, because a change to any variable may turn it on.
 pub(super) fn in_class(class: &ClusterClass) -> Vec<Finding> {
     let (title, spec) = (format!("ClusterClass {}", class.metadata.key()), &class.spec);
     let mut found = Vec::from_iter(spec.extension_field().map(|field| {
@@ -26,7 +27,9 @@ pub(super) fn in_class(class: &ClusterClass) -> Vec<Finding> {
         let steps = patch.definitions.iter().flat_map(|definition| &definition.json_patches);
         let texts = steps.filter_map(|step| step.value_from.as_ref()?.template.as_ref());
         let place = format!("{title}, patch {:?}", patch.name);
-        found.extend(texts.chain(&patch.enabled_if).filter_map(|text| refusal(&place, text, Dialect::Patch)));
+        found.extend(
+            texts.chain(&patch.enabled_if).filter_map(|text| check_template(&place, text, Dialect::Patch)),
+        );
     }
     let deployments = spec.workers.machine_deployments.iter().map(|it| &it.worker);
     let workers = deployments.chain(spec.workers.machine_pools.iter().map(|it| &it.worker));
@@ -34,56 +37,65 @@ pub(super) fn in_class(class: &ClusterClass) -> Vec<Finding> {
         .map(|it| &it.part.naming)
         .chain([&spec.infrastructure.naming, &spec.control_plane.part.naming]);
     let place = format!("{title}, a naming template");
-    found.extend(namings.filter_map(|naming| refusal(&place, naming.template.as_ref()?, Dialect::Name)));
+    found.extend(
+        namings.filter_map(|naming| check_template(&place, naming.template.as_ref()?, Dialect::Name)),
+    );
     found
 }
 
-fn refusal(place: &str, text: &str, dialect: Dialect) -> Option<Finding> {
+fn check_template(place: &str, text: &str, dialect: Dialect) -> Option<Finding> {
     let problem = Template::parse(text, dialect).err()?;
     Some(Finding::new(Reason::UnsupportedTemplate, format!("{place}: {problem}")))
 }
 
-pub(super) fn in_objects(estate: &Estate) -> Vec<Finding> {
-    let owes_hooks = |it: &ObjectMeta| it.annotation(PENDING_HOOKS).is_some_and(|hooks| !hooks.is_empty());
+pub(super) fn in_objects(objects: &ClusterObjects) -> Vec<Finding> {
+    let has_pending_hooks =
+        |it: &ObjectMeta| it.annotation(PENDING_HOOKS).is_some_and(|hooks| !hooks.is_empty());
     let is_updating =
         |it: &ObjectMeta| it.annotations.iter().flatten().any(|(key, _)| key.starts_with(IN_PLACE_PREFIX));
     let mut found = Vec::new();
-    if owes_hooks(&estate.cluster.metadata) {
+    if has_pending_hooks(&objects.cluster.metadata) {
         let message =
-            format!("The Cluster owes calls to a Runtime Extension: see annotation {PENDING_HOOKS}");
+            format!("The Cluster has pending calls to a Runtime Extension: see annotation {PENDING_HOOKS}");
         found.push(Finding::new(Reason::RuntimeExtension, message));
     }
-    for (kind, objects) in [
-        (Machine::KIND, Vec::from_iter(estate.staying().map(|it| &it.metadata))),
-        (MachineSet::KIND, Vec::from_iter(estate.sets.iter().map(|it| &it.metadata))),
+    for (kind, of_kind) in [
+        (Machine::KIND, Vec::from_iter(objects.active_machines().map(|it| &it.metadata))),
+        (MachineSet::KIND, Vec::from_iter(objects.sets.iter().map(|it| &it.metadata))),
     ] {
-        let names: Vec<&str> =
-            objects.into_iter().filter(|it| is_updating(it) || owes_hooks(it)).map(MetaExt::name).collect();
+        let names: Vec<&str> = of_kind
+            .into_iter()
+            .filter(|it| is_updating(it) || has_pending_hooks(it))
+            .map(MetaExt::name)
+            .collect();
         if !names.is_empty() {
             let message = format!("An in-place update is under way in {}", name_some(&kind.name, &names));
             found.push(Finding::new(Reason::InPlaceUpdate, message));
         }
     }
     let deployments =
-        estate.deployments.iter().map(|it| (MachineDeployment::KIND, &it.metadata, &it.spec.set));
+        objects.deployments.iter().map(|it| (MachineDeployment::KIND, &it.metadata, &it.spec.set));
     for (kind, metadata, spec) in
-        deployments.chain(estate.sets.iter().map(|it| (MachineSet::KIND, &it.metadata, &it.spec)))
+        deployments.chain(objects.sets.iter().map(|it| (MachineSet::KIND, &it.metadata, &it.spec)))
     {
         let place = format!("{} {}, spec.machineNaming", kind.name, metadata.name());
-        found.extend(spec.machine_naming.template.iter().filter_map(|it| refusal(&place, it, Dialect::Name)));
+        found.extend(
+            spec.machine_naming.template.iter().filter_map(|it| check_template(&place, it, Dialect::Name)),
+        );
     }
     found
 }
 
-/// A Machine's own config has been used already, but its control plane makes the next one alike.
-pub(super) async fn in_bootstrap(view: &View, estate: &Estate) -> Result<Vec<Finding>, Wait> {
-    let specs = (estate.deployments.iter().map(|it| &it.spec.set.template.spec))
-        .chain(estate.sets.iter().map(|it| &it.spec.template.spec))
-        .chain(estate.pools.iter().map(|it| &it.spec.template.spec))
-        .chain(estate.staying().map(|it| &it.spec));
+/// Checks the KubeadmConfigs and their templates. A Machine's own KubeadmConfig has been used already, but is checked
+/// because its control plane would give the next Machine a similar one.
+pub(super) async fn in_bootstrap(view: &View, objects: &ClusterObjects) -> Result<Vec<Finding>, Wait> {
+    let specs = (objects.deployments.iter().map(|it| &it.spec.set.template.spec))
+        .chain(objects.sets.iter().map(|it| &it.spec.template.spec))
+        .chain(objects.pools.iter().map(|it| &it.spec.template.spec))
+        .chain(objects.active_machines().map(|it| &it.spec));
     let references: Vec<_> = specs.filter_map(|spec| spec.bootstrap.config_ref.as_ref()).collect();
-    let namespace = estate.cluster.metadata.key().namespace;
-    // Each problem is given once, with the first object that has it.
+    let namespace = objects.cluster.metadata.key().namespace;
+    // Each problem is reported once, with the first object that has it.
     let mut problems: BTreeMap<String, String> = BTreeMap::new();
     for reference in references.into_iter().filter(|it| it.api_group == KubeadmConfig::KIND.group) {
         let pointer = match &reference.kind {
@@ -104,7 +116,9 @@ pub(super) async fn in_bootstrap(view: &View, estate: &Estate) -> Result<Vec<Fin
                 // serde's message could quote a secret.
                 Err(_) => Some("it does not decode".to_owned()),
             });
-        problem.into_iter().for_each(|problem| _ = problems.entry(problem).or_insert_with(|| found.title()));
+        if let Some(problem) = problem {
+            problems.entry(problem).or_insert_with(|| found.title());
+        }
     }
     let finding =
         |(problem, title)| Finding::new(Reason::UnsupportedBootstrap, format!("{title}: {problem}"));

@@ -1,7 +1,8 @@
-//! Keeps a cluster's keys until the Cluster is gone, whichever provider made them.
+//! Keeps the Secrets with a cluster's keys until the Cluster is deleted, whichever provider created them.
 //!
-//! The garbage collector deletes a Secret once all its owners are gone. So when the control plane that owns the keys
-//! may go first, the Cluster becomes an owner too. A Secret with no owner is the user's, and gets none.
+//! The garbage collector deletes a Secret once all its owners are gone. So if the control plane that owns the keys may
+//! be deleted first, the Cluster becomes an owner too. A Secret with no owner belongs to the user, and is given no
+//! owner.
 
 use capstan_api::contract::{ControlPlane, ExternalLookup};
 use capstan_api::pki::key_secrets;
@@ -9,8 +10,8 @@ use capstan_api::{Cluster, MetaExt, ObjectMeta, Owner, Resource};
 use capstan_runtime::{View, Wait, Write};
 use k8s_openapi::api::core::v1::Secret;
 
-/// The keys that could lose their owners. Under a control plane that stays there are none, so it remains the only
-/// owner, as other tools expect.
+/// The Secrets whose owners could be deleted before the Cluster. There are none while the control plane exists and is
+/// not being deleted, so it remains their only owner, as other tools expect.
 pub(super) async fn at_risk(
     view: &View,
     cluster: &Cluster,
@@ -23,7 +24,7 @@ pub(super) async fn at_risk(
                 || cluster.status.initialization.control_plane_initialized == Some(true)
         }
         Some(ExternalLookup::Unusable(_)) => false,
-        // Cluster API gives the keys of such a cluster to its first Machine's KubeadmConfig.
+        // With no control plane provider, Cluster API makes the first Machine's KubeadmConfig the owner of the keys.
         None => cluster.spec.topology.is_none(),
     };
     let (key, mut keys) = (cluster.metadata.key(), Vec::new());
@@ -39,7 +40,7 @@ pub(super) fn adopt(cluster: &Cluster, key: &ObjectMeta) -> Option<Write> {
     if key.owners().is_empty() || key.is_deleting() {
         return None;
     }
-    let mut wanted = key.clone();
-    Owner::of(cluster).add_to(&mut wanted);
-    Write::edit_metadata(&Secret::KIND, key, &wanted)
+    let mut desired = key.clone();
+    Owner::of(cluster).add_to(&mut desired);
+    Write::edit_metadata(&Secret::KIND, key, &desired)
 }
