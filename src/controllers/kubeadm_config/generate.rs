@@ -1,6 +1,7 @@
-//! Plans the first bootstrap data of a Machine, and each renewal of a pool's.
+//! Plans the first bootstrap data of a Machine, and each renewal of a MachinePool's data.
 //!
-//! Nothing is added to the plan until the data has rendered, so a faulty spec takes no lock and makes no token.
+//! The init lock and the token are added to the plan only after the data has rendered, so an invalid spec takes no lock
+//! and creates no token.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use capstan_api::bootstrap::{Discovery, KubeadmConfig, KubeadmConfigSpec};
@@ -9,70 +10,82 @@ use capstan_api::{MetaExt, Owner};
 use capstan_bootstrap::{self, Role};
 use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 
-use super::plan::{Obstacle, Snapshot};
+use super::error::BootstrapDataError;
+use super::observed::Observed;
 use super::{data, lock};
 
-pub fn init(snapshot: &Snapshot, plan: &mut Plan<KubeadmConfig>) -> Result<(), Obstacle> {
-    let take_lock = lock::acquire(snapshot)?;
-    let certificates = certificates(snapshot)?;
-    if snapshot.cluster.spec.control_plane_ref.is_none() {
-        for mut secret in certificates.generate_missing(snapshot.now)? {
-            // Were the config their owner, the cluster's keys would be deleted with its first Machine.
-            Owner::of(&*snapshot.cluster).add_to(&mut secret.metadata);
+/// Plans the data for `kubeadm init`. If the Cluster has no control plane provider, this first creates the cluster's
+/// certificates.
+pub fn init(observed: &Observed, plan: &mut Plan<KubeadmConfig>) -> Result<(), BootstrapDataError> {
+    let take_lock = lock::acquire(observed)?;
+    let certificates = certificates(observed)?;
+    if observed.cluster.spec.control_plane_ref.is_none() {
+        for mut secret in certificates.generate_missing(observed.now)? {
+            // The Cluster owns the keys. If the KubeadmConfig did, they would be deleted with the first Machine.
+            Owner::of(&*observed.cluster).add_to(&mut secret.metadata);
             plan.write(Write::create(&secret));
         }
     }
-    // New keys are used in the next pass, once it is certain whose were stored.
-    let store = store(snapshot, &snapshot.config.spec, Role::Init, &certificates.all()?)?;
+    // Keys that were generated above are not used until the next reconcile reads them back, because another reconcile
+    // may have stored its own keys first.
+    let store = render_and_store(observed, &observed.config.spec, Role::Init, &certificates.all()?)?;
     plan.write_all(take_lock);
     plan.write(store);
     plan.status_depends_on_writes = true;
     Ok(())
 }
 
-/// The token is created first, then the data, and last the spec that names the token. Until then every pass starts
-/// again with a new token, and one that was left behind is in no published data and expires by itself.
-pub fn join(snapshot: &Snapshot, needs_token: bool, plan: &mut Plan<KubeadmConfig>) -> Result<(), Obstacle> {
-    let ca_name = Purpose::ClusterCa.secret_name(snapshot.cluster.metadata.name());
-    let ca = snapshot.sources.secrets.get(&ca_name).ok_or_else(|| SecretError::Missing(ca_name.clone()))?;
-    let trusted = Purpose::ClusterCa.read(ca)?.certificate;
-    let hashes = pki::public_key_hashes(&trusted).map_err(|cause| SecretError::Unusable(ca_name, cause))?;
+/// Plans the data for `kubeadm join`.
+///
+/// The token is created first, then the data, and last the spec that names the token. Until the spec is written, every
+/// reconcile starts again with a new token. A token that is left behind in this way is in no published data, and
+/// expires by itself.
+pub fn join(
+    observed: &Observed,
+    needs_token: bool,
+    plan: &mut Plan<KubeadmConfig>,
+) -> Result<(), BootstrapDataError> {
+    let ca_name = Purpose::ClusterCa.secret_name(observed.cluster.metadata.name());
+    let ca = observed.sources.secrets.get(&ca_name).ok_or_else(|| SecretError::Missing(ca_name.clone()))?;
+    let ca_certificate = Purpose::ClusterCa.read(ca)?.certificate;
+    let hashes =
+        pki::public_key_hashes(&ca_certificate).map_err(|cause| SecretError::Unusable(ca_name, cause))?;
 
-    let mut spec = snapshot.config.spec.clone();
+    let mut spec = observed.config.spec.clone();
     let discovery = &mut spec.join_configuration.discovery;
-    complete(discovery, snapshot, &trusted, hashes)?;
+    complete_discovery(discovery, observed, &ca_certificate, hashes)?;
     if needs_token {
-        discovery.bootstrap_token.token = Some(snapshot.spare_token.text());
+        discovery.bootstrap_token.token = Some(observed.new_token.text());
     }
-    let store = if snapshot.consumer.is_control_plane {
-        store(snapshot, &spec, Role::JoinControlPlane, &certificates(snapshot)?.all()?)?
+    let store = if observed.config_owner.is_control_plane {
+        render_and_store(observed, &spec, Role::JoinControlPlane, &certificates(observed)?.all()?)?
     } else {
-        store(snapshot, &spec, Role::JoinWorker, &[])?
+        render_and_store(observed, &spec, Role::JoinWorker, &[])?
     };
 
-    let expiry = snapshot.lifetime.expiry(snapshot.now);
+    let expiry = observed.lifetime.expiry(observed.now);
     if needs_token {
-        snapshot.token_secret.as_ref().map_err(|outage| Obstacle::Held(outage.clone()))?;
-        plan.write(Write::create(&snapshot.spare_token.secret(expiry)).in_workload());
+        observed.token_secret.as_ref().map_err(|outage| BootstrapDataError::Waiting(outage.clone()))?;
+        plan.write(Write::create(&observed.new_token.secret(expiry)).in_workload());
     }
     plan.write(store);
     plan.status_depends_on_writes = true;
     plan.object.spec = spec;
-    plan.requeue_at(snapshot.lifetime.extend_at(expiry));
+    plan.requeue_at(observed.lifetime.extend_at(expiry));
     Ok(())
 }
 
-/// Fills in where the cluster is and what to trust, where the user has not.
-fn complete(
+/// Fills in the API server's endpoint and the CA to trust, unless the user has set them.
+fn complete_discovery(
     discovery: &mut Discovery,
-    snapshot: &Snapshot,
-    trusted: &str,
+    observed: &Observed,
+    ca_certificate: &str,
     hashes: Vec<String>,
-) -> Result<(), Obstacle> {
+) -> Result<(), BootstrapDataError> {
     let endpoint = || {
         let message = "Waiting for the Cluster's spec.controlPlaneEndpoint";
-        let address = snapshot.cluster.spec.control_plane_endpoint.address();
-        address.ok_or_else(|| Obstacle::Held(Wait::new(WaitingFor::Cluster, message)))
+        let address = observed.cluster.spec.control_plane_endpoint.address();
+        address.ok_or_else(|| BootstrapDataError::Waiting(Wait::new(WaitingFor::Cluster, message)))
     };
     match &mut discovery.file {
         None => {
@@ -91,37 +104,39 @@ fn complete(
             if cluster.server.is_none() {
                 cluster.server = Some(format!("https://{}", endpoint()?));
             }
-            // Clients refuse a kubeconfig that has both.
+            // Clients refuse a kubeconfig that has both a CA and `insecure-skip-tls-verify`.
             if cluster.insecure_skip_tls_verify != Some(true) {
-                cluster.certificate_authority_data.get_or_insert_with(|| BASE64_STANDARD.encode(trusted));
+                cluster
+                    .certificate_authority_data
+                    .get_or_insert_with(|| BASE64_STANDARD.encode(ca_certificate));
             }
         }
     }
     Ok(())
 }
 
-fn certificates(snapshot: &Snapshot) -> Result<Certificates, SecretError> {
-    let settings = Settings::from(&snapshot.config.spec.cluster_configuration);
-    let secrets = snapshot.sources.secrets.values().map(AsRef::as_ref);
-    Certificates::read(&snapshot.cluster.metadata.key(), settings, secrets)
+fn certificates(observed: &Observed) -> Result<Certificates, SecretError> {
+    let settings = Settings::from(&observed.config.spec.cluster_configuration);
+    let secrets = observed.sources.secrets.values().map(AsRef::as_ref);
+    Certificates::read(&observed.cluster.metadata.key(), settings, secrets)
 }
 
-fn store(
-    snapshot: &Snapshot,
+fn render_and_store(
+    observed: &Observed,
     spec: &KubeadmConfigSpec,
     role: Role,
     certificates: &[(Purpose, &KeyPair)],
-) -> Result<Option<Write>, Obstacle> {
+) -> Result<Option<Write>, BootstrapDataError> {
     let control_plane_version =
-        snapshot.sources.control_plane_version.clone().transpose().map_err(Obstacle::Held)?;
+        observed.sources.control_plane_version.clone().transpose().map_err(BootstrapDataError::Waiting)?;
     let text = capstan_bootstrap::data(&capstan_bootstrap::Input {
         spec,
         role,
-        cluster: &snapshot.cluster,
-        version: snapshot.consumer.version.as_deref(),
+        cluster: &observed.cluster,
+        version: observed.config_owner.version.as_deref(),
         control_plane_version: control_plane_version.as_deref(),
-        secrets: &snapshot.sources.secrets,
+        secrets: &observed.sources.secrets,
         certificates,
     })?;
-    data::store(snapshot, &text, &capstan_bootstrap::format(spec))
+    data::store(observed, &text, &capstan_bootstrap::format(spec))
 }

@@ -1,9 +1,12 @@
-//! The KubeadmConfig controller: gives each Machine and MachinePool the data with which its hosts run kubeadm.
+//! The KubeadmConfig controller: generates the bootstrap data with which the hosts of a Machine or a MachinePool run
+//! kubeadm.
 
-mod consumer;
+mod config_owner;
 mod data;
+mod error;
 mod generate;
 mod lock;
+mod observed;
 mod plan;
 mod status;
 pub mod token;
@@ -20,8 +23,8 @@ use capstan_runtime::{Plan, ReconcileError, View, Wait, WaitingFor};
 use capstan_workload::WorkloadClusters;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
-use self::consumer::Consumer;
-use self::plan::{Snapshot, Sources};
+use self::config_owner::ConfigOwner;
+use self::observed::{Observed, Sources};
 use self::token::{Lifetime, Token};
 use crate::shared::{ClusterApiView, Controller, ControllerGroup};
 
@@ -36,7 +39,8 @@ pub struct Options {
     bootstrap_token_ttl: SignedDuration,
 }
 
-/// Expiry is kept in whole seconds, so a shorter token would be due for renewal as soon as it was written.
+/// Parses `--bootstrap-token-ttl`. A token's expiry is stored in whole seconds, so a token with a shorter lifetime than
+/// the minimum would be due for renewal as soon as it was written.
 fn token_lifetime(text: &str) -> anyhow::Result<SignedDuration> {
     let lifetime = text.parse()?;
     let allowed = SignedDuration::from_secs(5)..=SignedDuration::from_hours(8760);
@@ -46,18 +50,20 @@ fn token_lifetime(text: &str) -> anyhow::Result<SignedDuration> {
 
 impl Options {
     pub fn register(&self, controllers: &mut ControllerGroup, workloads: &WorkloadClusters) {
-        let controller =
-            KubeadmConfigs { workloads: workloads.clone(), lifetime: Lifetime(self.bootstrap_token_ttl) };
+        let controller = KubeadmConfigController {
+            workloads: workloads.clone(),
+            lifetime: Lifetime(self.bootstrap_token_ttl),
+        };
         controllers.add(controller, self.kubeadmconfig_concurrency);
     }
 }
 
-struct KubeadmConfigs {
+struct KubeadmConfigController {
     workloads: WorkloadClusters,
     lifetime: Lifetime,
 }
 
-impl Controller for KubeadmConfigs {
+impl Controller for KubeadmConfigController {
     type Object = KubeadmConfig;
     const NAME: &'static str = "kubeadmconfig";
     const HAS_OBJECT_PER_MACHINE: bool = true;
@@ -67,51 +73,56 @@ impl Controller for KubeadmConfigs {
         view: &View,
         config: &Arc<KubeadmConfig>,
     ) -> Result<Plan<KubeadmConfig>, ReconcileError> {
-        let idle = |reason, message: &str| {
+        let wait = |reason, message: &str| {
             let mut plan = Plan::new(&**config);
             plan.wait(reason, message);
             Ok(plan)
         };
         let key = config.metadata.key();
-        let Some(consumer) = Consumer::observe(view, config).await? else {
-            return idle(WaitingFor::Owner, "No Machine or MachinePool uses this KubeadmConfig");
+        let Some(config_owner) = ConfigOwner::observe(view, config).await? else {
+            return wait(WaitingFor::Owner, "No Machine or MachinePool uses this KubeadmConfig");
         };
-        let Some(cluster) = view.cluster(&key.sibling(&consumer.cluster_name)).await? else {
-            return idle(WaitingFor::Cluster, &format!("Cluster {} does not exist", consumer.cluster_name));
+        let Some(cluster) = view.cluster(&key.sibling(&config_owner.cluster_name)).await? else {
+            return wait(
+                WaitingFor::Cluster,
+                &format!("Cluster {} does not exist", config_owner.cluster_name),
+            );
         };
-        // The runtime finds the Cluster by a label, which the config may not have yet.
+        // The runtime's own check for a pause finds the Cluster by a label, which the KubeadmConfig may not have yet.
         if cluster.spec.paused == Some(true) {
-            return idle(WaitingFor::Unpause, "The Cluster has spec.paused set");
+            return wait(WaitingFor::Unpause, "The Cluster has spec.paused set");
         }
 
-        let mut snapshot = Snapshot {
-            lock_metadata: match consumer.is_control_plane {
-                true => view.metadata::<ConfigMap>(&lock::key(&cluster)).await?,
-                false => None,
+        let mut observed = Observed {
+            lock_metadata: if config_owner.is_control_plane {
+                view.metadata::<ConfigMap>(&lock::key(&cluster)).await?
+            } else {
+                None
             },
             config: config.clone(),
-            consumer,
+            config_owner,
             cluster,
             data_metadata: view.metadata::<Secret>(&key).await?,
             sources: Sources::default(),
             token_secret: Ok(None),
-            spare_token: Token::random(),
+            new_token: Token::random(),
             lifetime: self.lifetime,
             now: view.now(),
         };
-        if snapshot.may_generate() {
-            snapshot.sources = sources(view, &snapshot).await?;
+        if observed.may_generate() {
+            observed.sources = read_sources(view, &observed).await?;
         }
-        if snapshot.manages_token() {
-            // One read now and then costs less than a watch on every workload cluster's Secrets.
-            snapshot.token_secret = match (self.workloads.connect(view, &snapshot.cluster), snapshot.token())
+        if observed.manages_token() {
+            // The Secret is read directly, because an occasional read costs less than a watch on the Secrets of every
+            // workload cluster.
+            observed.token_secret = match (self.workloads.connect(view, &observed.cluster), observed.token())
             {
                 (Ok(workload), Some(token)) => Ok(workload.live(&token.key()).await?),
                 (Ok(_), None) => Ok(None),
                 (Err(outage), _) => Err(outage.into()),
             };
         }
-        Ok(plan::plan(&snapshot))
+        Ok(plan::plan(&observed))
     }
 
     fn conditions(config: &mut KubeadmConfig) -> &mut Conditions {
@@ -119,15 +130,15 @@ impl Controller for KubeadmConfigs {
     }
 }
 
-async fn sources(view: &View, snapshot: &Snapshot) -> Result<Sources, ReconcileError> {
-    let Snapshot { config, consumer, cluster, .. } = snapshot;
+async fn read_sources(view: &View, observed: &Observed) -> Result<Sources, ReconcileError> {
+    let Observed { config, config_owner, cluster, .. } = observed;
     let key = config.metadata.key();
     let mut sources = Sources { lock: view.contents(&lock::key(cluster)).await?, ..Sources::default() };
 
     let certificates = Settings::from(&config.spec.cluster_configuration)
         .purposes()
-        .filter(|&purpose| consumer.is_control_plane || purpose == Purpose::ClusterCa)
-        .map(|purpose| purpose.secret_name(&consumer.cluster_name));
+        .filter(|&purpose| config_owner.is_control_plane || purpose == Purpose::ClusterCa)
+        .map(|purpose| purpose.secret_name(&config_owner.cluster_name));
     let names: Vec<String> = certificates
         .chain(capstan_bootstrap::secret_names(&config.spec).map(str::to_owned))
         .chain([key.name.clone()])
@@ -140,7 +151,7 @@ async fn sources(view: &View, snapshot: &Snapshot) -> Result<Sources, ReconcileE
     if config.spec.files.iter().any(|file| file.content_format == Some(ContentFormat::Template)) {
         sources.control_plane_version = control_plane_version(view, cluster).await.transpose();
     }
-    if consumer.is_control_plane && !snapshot.is_cluster_initialized() {
+    if config_owner.is_control_plane && !observed.is_cluster_initialized() {
         sources.machines = view.find(Index::cluster(cluster.metadata.key())).await?;
     }
     Ok(sources)
@@ -148,7 +159,7 @@ async fn sources(view: &View, snapshot: &Snapshot) -> Result<Sources, ReconcileE
 
 async fn control_plane_version(view: &View, cluster: &Cluster) -> Result<Option<String>, Wait> {
     let Some(reference) = &cluster.spec.control_plane_ref else { return Ok(None) };
-    let unread = |cause: &str| {
+    let unavailable = |cause: &str| {
         Wait::new(
             WaitingFor::ControlPlane,
             format!("A file's template needs the control plane's version: {cause}"),
@@ -157,8 +168,8 @@ async fn control_plane_version(view: &View, cluster: &Cluster) -> Result<Option<
     match view.external::<contract::ControlPlane>(&cluster.metadata.key().namespace, reference).await? {
         ExternalLookup::Found(control_plane) => Ok(control_plane.fields.desired_version),
         ExternalLookup::Absent(..) => {
-            Err(unread(&format!("{} {} does not exist", reference.kind, reference.name)))
+            Err(unavailable(&format!("{} {} does not exist", reference.kind, reference.name)))
         }
-        ExternalLookup::Unusable(unusable) => Err(unread(&unusable.message)),
+        ExternalLookup::Unusable(unusable) => Err(unavailable(&unusable.message)),
     }
 }

@@ -14,7 +14,7 @@ const ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyz0123456789";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Token {
-    /// Public: it is part of the Secret's name and of the user's.
+    /// The ID is not secret: it is part of the Secret's name, and of the user name that the token authenticates as.
     id: String,
     secret: Sensitive,
 }
@@ -60,11 +60,12 @@ impl Token {
             data: Some(entries.map(|(key, value)| (key.to_owned(), ByteString(value.into()))).into()),
             ..Default::default()
         };
-        expiring(secret, expiry)
+        with_expiry(secret, expiry)
     }
 }
 
-/// Whether a manager made it for one config. A token that a user supplied may serve other hosts too.
+/// Whether Capstan or Cluster API generated the token for a single KubeadmConfig. A token that a user supplied may
+/// serve other hosts too.
 pub fn is_generated(secret: &Secret) -> bool {
     let description = secret.data.as_ref().and_then(|data| data.get("description"));
     description.is_some_and(|text| {
@@ -72,17 +73,17 @@ pub fn is_generated(secret: &Secret) -> bool {
     })
 }
 
-/// `None` for a token that lasts for ever. Kubernetes takes an expiry that it cannot read as past.
+/// `None` for a token that never expires. An expiry that cannot be parsed counts as past, as it does in Kubernetes.
 pub fn expiry(secret: &Secret) -> Option<Timestamp> {
     let text = secret.data.as_ref()?.get(EXPIRATION).filter(|text| !text.0.is_empty())?;
     Some(String::from_utf8_lossy(&text.0).parse().unwrap_or(Timestamp::UNIX_EPOCH).max(Timestamp::UNIX_EPOCH))
 }
 
 pub fn extend(live: &Secret, expiry: Timestamp) -> Option<Write> {
-    Write::edit(live, &expiring(live.clone(), expiry)).map(Write::in_workload)
+    Write::edit(live, &with_expiry(live.clone(), expiry)).map(Write::in_workload)
 }
 
-fn expiring(mut secret: Secret, expiry: Timestamp) -> Secret {
+fn with_expiry(mut secret: Secret, expiry: Timestamp) -> Secret {
     secret
         .data
         .get_or_insert_default()
@@ -99,12 +100,14 @@ impl Lifetime {
         now + self.0
     }
 
-    /// Early, so that a token outlasts a manager that is down for most of a lifetime.
+    /// When to extend the token. This is after a third of its lifetime, so that the token stays valid even if the
+    /// manager is down for most of a lifetime.
     pub fn extend_at(self, expiry: Timestamp) -> Timestamp {
         expiry - self.0 * 2 / 3
     }
 
-    /// A host that starts with the old token just before this still has half a lifetime to join.
+    /// When to replace a MachinePool's token. A host that starts with the old token just before this still has half a
+    /// lifetime in which to join.
     pub fn replace_at(self, expiry: Timestamp) -> Timestamp {
         expiry - self.0 / 2
     }

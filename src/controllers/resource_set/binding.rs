@@ -1,50 +1,43 @@
-//! One Cluster's part: installs what is due, and keeps the record in the Cluster's Binding.
+//! The controller that installs the resources of all ClusterResourceSets into one Cluster, and records them in the
+//! Cluster's Binding.
 
 use std::sync::Arc;
 
 use capstan_api::conditions::{Conditions, ObservedAt};
-use capstan_api::names::{annotation, finalizer};
 use capstan_api::{
     BoundPayload, BoundSet, Cluster, ClusterResourceSet, ClusterResourceSetBinding, Index, MetaExt, Owner,
     PayloadRef, Resource, Timestamp,
 };
 use capstan_runtime::{Plan, ReconcileError, View, WaitingFor, Write};
 
-use super::courier::{Courier, Install};
-use super::ledger::{Attempts, Slot};
-use super::payload::Payload;
+use super::applier::{Install, ManifestApplier};
+use super::payload::{Payload, SetWithPayloads};
+use super::progress::{Attempts, ResourceId};
 use super::record::{self, MAX_ITEMS};
-use super::{Shared, Stocked, selects};
+use super::selection::applies_to;
+use super::shared_state::SharedState;
 use crate::shared::Controller;
 
-pub(super) struct Bindings(pub Arc<Shared>);
+pub(super) struct BindingController(pub Arc<SharedState>);
 
 pub(super) struct Observed {
     pub cluster: Arc<Cluster>,
     pub binding: Option<Arc<ClusterResourceSetBinding>>,
-    /// Those that are to act on the Cluster, in order of name.
-    pub sets: Vec<Stocked>,
+    /// The sets that apply to the Cluster, in order of name.
+    pub sets: Vec<SetWithPayloads>,
     pub attempts: Attempts,
     /// Why the cluster cannot be reached.
     pub outage: Option<String>,
     pub now: Timestamp,
 }
 
-/// The finalizer is what takes a set out of the Binding again.
-pub(super) fn acts_on(set: &ClusterResourceSet, cluster: &Cluster) -> bool {
-    selects(set, &cluster.metadata)
-        && set.metadata.has_finalizer(finalizer::RESOURCE_SET)
-        && !set.metadata.is_deleting()
-        && set.metadata.annotation(annotation::PAUSED).is_none()
-}
-
-impl Controller for Bindings {
+impl Controller for BindingController {
     type Object = Cluster;
     const NAME: &'static str = "clusterresourcesetbinding";
     const IS_PRIMARY: bool = false;
 
     async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> Result<Plan<Cluster>, ReconcileError> {
-        let (Shared { workloads, shelf, ledger }, key) = (&*self.0, cluster.metadata.key());
+        let (SharedState { workloads, payload_cache, progress }, key) = (&*self.0, cluster.metadata.key());
         let binding = view.get::<ClusterResourceSetBinding>(&key).await?;
         let mut observed = Observed {
             cluster: cluster.clone(),
@@ -54,22 +47,22 @@ impl Controller for Bindings {
             outage: None,
             now: view.now(),
         };
-        let neighbours = view.find_partial::<ClusterResourceSet>(Index::namespace(key.namespace)).await?;
-        for set in neighbours.objects.iter().filter(|set| acts_on(set, cluster)) {
-            observed.sets.push(shelf.stock(view, set).await?);
+        let in_namespace = view.find_partial::<ClusterResourceSet>(Index::namespace(key.namespace)).await?;
+        for set in in_namespace.objects.iter().filter(|set| applies_to(set, cluster)) {
+            observed.sets.push(payload_cache.read_payloads(view, set).await?);
         }
         if let Some(binding) = binding.filter(|_| !observed.sets.is_empty()) {
             let uid = binding.metadata.uid();
-            observed.attempts = ledger.edit(uid, |attempts| {
+            observed.attempts = progress.edit(uid, |attempts| {
                 forget_recorded(&binding, &observed.sets, attempts);
                 attempts.clone()
             });
             match workloads.connect(view, cluster) {
-                Ok(connection) => view.set_executor(Arc::new(Courier {
+                Ok(connection) => view.set_executor(Arc::new(ManifestApplier {
                     management: view.client().clone(),
-                    server: connection.view().client().clone(),
-                    ledger: ledger.clone(),
-                    binding: uid.to_owned(),
+                    workload: connection.view().client().clone(),
+                    progress: progress.clone(),
+                    binding_uid: uid.to_owned(),
                     sets: observed.sets.clone(),
                     served: Default::default(),
                 })),
@@ -88,12 +81,13 @@ impl Controller for Bindings {
     }
 }
 
-/// From then on the Binding alone counts, so that a user who removes a record gets the resource applied again.
-fn forget_recorded(binding: &ClusterResourceSetBinding, sets: &[Stocked], attempts: &mut Attempts) {
-    for Stocked { set, .. } in sets {
+/// Forgets the attempts for the resources that the Binding records as applied. From then on only the Binding counts, so
+/// a user who removes a record gets the resource applied again.
+fn forget_recorded(binding: &ClusterResourceSetBinding, sets: &[SetWithPayloads], attempts: &mut Attempts) {
+    for SetWithPayloads { set, .. } in sets {
         let records = record::entry(binding, set).into_iter().flat_map(|entry| &entry.resources);
         for record in records.filter(|record| record.applied) {
-            attempts.by_slot.remove(&Slot::new(set, &record.payload));
+            attempts.by_resource.remove(&ResourceId::new(set, &record.payload));
         }
     }
 }
@@ -108,7 +102,8 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
     if observed.sets.is_empty() || live.is_some_and(|live| live.metadata.is_deleting()) {
         return plan;
     }
-    // A restored Cluster's Binding may be yet to come. Without it, what was to be applied once would be applied again.
+    // A restored Cluster's Binding may not have been restored yet. Without the Binding, resources with the strategy
+    // ApplyOnce would be applied again.
     if live.is_none() && observed.cluster.is_take_over_held() {
         plan.wait(WaitingFor::TakeOver, "The Cluster is held, and has no ClusterResourceSetBinding");
         return plan;
@@ -120,15 +115,15 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
         cluster.name().clone_into(&mut new.spec.cluster_name);
         new
     });
-    let mut orders = Vec::new();
-    for (position, Stocked { set, payloads }) in observed.sets.iter().enumerate() {
-        let Some(entry) = enrol(&mut binding, set) else { continue };
+    let mut installs = Vec::new();
+    for (position, SetWithPayloads { set, payloads }) in observed.sets.iter().enumerate() {
+        let Some(entry) = ensure_entry(&mut binding, set) else { continue };
         for (index, (resource, payload)) in set.spec.resources.iter().zip(payloads).enumerate() {
             let is_repeat = set.spec.resources[..index].contains(resource);
-            let Some((holder, _)) = payload.holder.as_ref().filter(|_| !is_repeat) else { continue };
-            if (Item { observed, set, resource, payload }).advance(entry, &mut plan) {
-                orders.push(Write::external(
-                    holder,
+            let Some((source, _)) = payload.source.as_ref().filter(|_| !is_repeat) else { continue };
+            if (ResourceInCluster { observed, set, resource, payload }).update_record(entry, &mut plan) {
+                installs.push(Write::external(
+                    source,
                     &resource.name,
                     Install { set: position, resource: index },
                 ));
@@ -141,16 +136,16 @@ pub(super) fn plan(observed: &Observed) -> Plan<Cluster> {
         return plan;
     };
     plan.write(Write::edit(live, &binding));
-    if !orders.is_empty() {
-        plan.write_all(orders);
-        // The next pass records the answers.
+    if !installs.is_empty() {
+        plan.write_all(installs);
+        // The next reconcile records the results in the Binding.
         plan.requeue_at(observed.now);
     }
     plan
 }
 
-/// `None` if the Binding is full.
-fn enrol<'a>(
+/// The set's entry in the Binding, which is added if it is missing. `None` if the Binding is full.
+fn ensure_entry<'a>(
     binding: &'a mut ClusterResourceSetBinding,
     set: &ClusterResourceSet,
 ) -> Option<&'a mut BoundSet> {
@@ -168,19 +163,20 @@ fn enrol<'a>(
     binding.spec.bindings.iter_mut().find(|entry| entry.cluster_resource_set_name == name)
 }
 
-struct Item<'a> {
+/// One resource of one set, in the Cluster that is being reconciled.
+struct ResourceInCluster<'a> {
     observed: &'a Observed,
     set: &'a ClusterResourceSet,
     resource: &'a PayloadRef,
     payload: &'a Payload,
 }
 
-impl Item<'_> {
-    /// Brings the resource's record up to date, and says whether to send its objects now.
-    fn advance(&self, entry: &mut BoundSet, plan: &mut Plan<Cluster>) -> bool {
+impl ResourceInCluster<'_> {
+    /// Brings the resource's record in the Binding up to date, and returns whether to apply its objects now.
+    fn update_record(&self, entry: &mut BoundSet, plan: &mut Plan<Cluster>) -> bool {
         let Self { observed, set, resource, payload } = *self;
         let record = record::of(entry, resource);
-        if record::is_settled(set, record, payload) {
+        if record::is_up_to_date(set, record, payload) {
             return false;
         }
         let was_applied = record.is_some_and(|record| record.applied);
@@ -188,7 +184,7 @@ impl Item<'_> {
             self.record(entry, false, None);
             return false;
         }
-        if let Some(attempt) = observed.attempts.at_version(&Slot::new(set, resource), &payload.hash) {
+        if let Some(attempt) = observed.attempts.for_hash(&ResourceId::new(set, resource), &payload.hash) {
             if attempt.is_complete() {
                 self.record(entry, true, payload.hash.clone());
                 return false;
@@ -207,14 +203,16 @@ impl Item<'_> {
             plan.wait(WaitingFor::WorkloadCluster, outage);
             return false;
         }
-        // Otherwise an overwrite that is cut short, and then taken back, would pass for the old version.
+        // The record is marked as not applied before the overwrite starts. Otherwise, if the overwrite were interrupted
+        // and the user then reverted the resource, the old version would seem to be fully applied.
         if was_applied {
             self.record(entry, false, payload.hash.clone());
         }
         true
     }
 
-    /// The time moves only with the rest, so that a retry which ends the same way writes nothing.
+    /// `lastAppliedTime` changes only if the rest of the record does, so that a retry with the same result writes
+    /// nothing.
     fn record(&self, entry: &mut BoundSet, applied: bool, hash: Option<String>) {
         let time = ObservedAt { generation: None, now: self.observed.now }.time();
         let new =

@@ -1,16 +1,21 @@
-//! ClusterResourceSet: installs the manifests in Secrets and ConfigMaps into the Clusters that a set selects.
+//! ClusterResourceSet: installs the manifests in Secrets and ConfigMaps into the Clusters that a set selects. Each such
+//! Secret or ConfigMap is a *resource* of the set, and what it contains is its *payload*.
 //!
-//! Two controllers share the work. The one in `binding` makes a pass for each Cluster, so that one cluster holds up no
-//! other: it installs, and keeps the Cluster's Binding. The one here makes a pass for each set: it owns the set's
-//! payloads, sums up the Bindings, and clears them when the set or their Cluster goes.
+//! Two controllers share the work. The controller in `binding` reconciles each Cluster, so that one slow cluster delays
+//! no other. It installs the resources, and records them in the Cluster's ClusterResourceSetBinding (its Binding). The
+//! controller in this file reconciles each set. It makes the set an owner of its resources, summarizes the Bindings in
+//! the set's status, and cleans the Bindings up when the set or their Cluster is deleted.
 
+mod applier;
 mod binding;
-mod courier;
-mod ledger;
+mod observed;
 mod payload;
+mod payload_cache;
 mod plan;
+mod progress;
 mod record;
-mod shelf;
+mod selection;
+mod shared_state;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -23,15 +28,16 @@ use capstan_api::conditions::Conditions;
 use capstan_api::names::annotation;
 use capstan_api::{
     Cluster, ClusterResourceSet, ClusterResourceSetBinding, Index, Kind, MetaExt, ObjectMeta, Resource,
-    Timestamp,
 };
 use capstan_runtime::{Plan, ReconcileError, View, Wait};
 use capstan_workload::WorkloadClusters;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
-use self::ledger::{Attempts, Ledger};
-use self::payload::Payload;
-use self::shelf::Shelf;
+use self::observed::{ApplyState, BindingWithCluster, Observed, SelectedCluster};
+use self::payload::SetWithPayloads;
+use self::payload_cache::PayloadCache;
+use self::selection::selects;
+use self::shared_state::SharedState;
 use crate::shared::{Controller, ControllerGroup};
 
 #[derive(clap::Args)]
@@ -44,66 +50,19 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, controllers: &mut ControllerGroup, workloads: &WorkloadClusters) {
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(SharedState {
             workloads: workloads.clone(),
-            shelf: Shelf::default(),
-            ledger: Arc::default(),
+            payload_cache: PayloadCache::default(),
+            progress: Arc::default(),
         });
-        controllers.add(Sets(shared.clone()), self.clusterresourceset_concurrency);
-        controllers.add(binding::Bindings(shared), self.clusterresourceset_concurrency);
+        controllers.add(SetController(shared.clone()), self.clusterresourceset_concurrency);
+        controllers.add(binding::BindingController(shared), self.clusterresourceset_concurrency);
     }
 }
 
-struct Shared {
-    workloads: WorkloadClusters,
-    shelf: Shelf,
-    ledger: Arc<Ledger>,
-}
+struct SetController(Arc<SharedState>);
 
-/// A set, with what each of its resources holds, in order.
-#[derive(Clone)]
-struct Stocked {
-    set: Arc<ClusterResourceSet>,
-    payloads: Vec<Arc<Payload>>,
-}
-
-struct Sets(Arc<Shared>);
-
-struct Observed {
-    /// A set that is being deleted has no payloads and no targets.
-    stocked: Stocked,
-    targets: Vec<Target>,
-    /// Those that have an entry for the set, each with whether its Cluster exists.
-    bindings: Vec<(Arc<ClusterResourceSetBinding>, bool)>,
-    /// The Secrets and ConfigMaps that the set owns, whether or not it still lists them.
-    owned: Vec<(Kind, ObjectMeta)>,
-    now: Timestamp,
-}
-
-/// A Cluster that the set selects.
-struct Target {
-    name: String,
-    access: Access,
-    binding: Option<Arc<ClusterResourceSetBinding>>,
-    attempts: Attempts,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Access {
-    Open,
-    Paused,
-    /// And it has no Binding.
-    Held,
-    Unreachable,
-}
-
-/// An empty selector picks nothing.
-fn selects(set: &ClusterResourceSet, cluster: &ObjectMeta) -> bool {
-    let selector = &set.spec.cluster_selector;
-    !cluster.is_deleting() && !selector.is_empty() && selector.matches(cluster.labels.as_ref())
-}
-
-impl Controller for Sets {
+impl Controller for SetController {
     type Object = ClusterResourceSet;
     const NAME: &'static str = "clusterresourceset";
 
@@ -112,7 +71,7 @@ impl Controller for Sets {
         view: &View,
         set: &Arc<ClusterResourceSet>,
     ) -> Result<Plan<ClusterResourceSet>, ReconcileError> {
-        let Shared { shelf, ledger, .. } = &*self.0;
+        let SharedState { payload_cache, progress, .. } = &*self.0;
         let (namespace, is_deleting) =
             (Index::namespace(set.metadata.key().namespace), set.metadata.is_deleting());
         let is_owned = |binding: &ObjectMeta| binding.owners().iter().any(|it| it.uid == set.metadata.uid());
@@ -120,33 +79,38 @@ impl Controller for Sets {
         let bindings = bindings.requiring(|binding| is_deleting && is_owned(binding))?;
         let mut by_name: BTreeMap<&str, _> = bindings.iter().map(|it| (it.metadata.name(), it)).collect();
 
-        view.subscribe(&ledger.readers);
-        let (mut targets, mut existing) = (Vec::new(), HashSet::new());
-        let visit = |cluster: &Cluster| {
+        view.subscribe(&progress.subscribers);
+        let (mut clusters, mut existing) = (Vec::new(), HashSet::new());
+        let observe_cluster = |cluster: &Cluster| {
             existing.insert(cluster.metadata.name().to_owned());
             if is_deleting || !selects(set, &cluster.metadata) {
                 return;
             }
             let binding = by_name.remove(cluster.metadata.name()).cloned();
-            targets.push(Target {
+            clusters.push(SelectedCluster {
                 name: cluster.metadata.name().to_owned(),
-                access: self.access(view, cluster, binding.is_some()),
-                attempts: binding.as_ref().map(|it| ledger.of(it.metadata.uid())).unwrap_or_default(),
+                apply_state: self.apply_state(view, cluster, binding.is_some()),
+                attempts: binding.as_ref().map(|it| progress.of(it.metadata.uid())).unwrap_or_default(),
                 binding,
             });
         };
-        let undecodable = view.visit(namespace, visit).await?;
+        let undecodable = view.visit(namespace, observe_cluster).await?;
         existing.extend(undecodable.iter().map(|broken| broken.metadata.name().to_owned()));
 
         let bound = bindings.iter().filter(|binding| record::entry(binding, set).is_some());
+        let bound = bound.map(|binding| BindingWithCluster {
+            binding: binding.clone(),
+            has_cluster: existing.contains(&*binding.spec.cluster_name),
+        });
         let observed = Observed {
-            bindings: bound.map(|it| (it.clone(), existing.contains(&*it.spec.cluster_name))).collect(),
-            stocked: match is_deleting {
-                true => Stocked { set: set.clone(), payloads: Vec::new() },
-                false => shelf.stock(view, set).await?,
+            bindings: bound.collect(),
+            resource_set: if is_deleting {
+                SetWithPayloads { set: set.clone(), payloads: Vec::new() }
+            } else {
+                payload_cache.read_payloads(view, set).await?
             },
             owned: owned_by(view, set).await?,
-            targets,
+            clusters,
             now: view.now(),
         };
         Ok(plan::plan(&observed))
@@ -156,7 +120,7 @@ impl Controller for Sets {
         &mut set.status.conditions
     }
 
-    /// A set belongs to no one Cluster, whatever its labels say.
+    /// A set does not belong to a single Cluster, whatever its labels say.
     fn cluster_name(_set: &ClusterResourceSet) -> Option<&str> {
         None
     }
@@ -169,14 +133,14 @@ async fn owned_by(view: &View, set: &ClusterResourceSet) -> Result<Vec<(Kind, Ob
     Ok(secrets.chain(maps).collect())
 }
 
-impl Sets {
-    fn access(&self, view: &View, cluster: &Cluster, has_binding: bool) -> Access {
+impl SetController {
+    fn apply_state(&self, view: &View, cluster: &Cluster, has_binding: bool) -> ApplyState {
         if cluster.spec.paused == Some(true) || cluster.metadata.annotation(annotation::PAUSED).is_some() {
-            return Access::Paused;
+            return ApplyState::Paused;
         }
         if cluster.is_take_over_held() && !has_binding {
-            return Access::Held;
+            return ApplyState::TakeOverHeld;
         }
-        self.0.workloads.connect(view, cluster).map_or(Access::Unreachable, |_| Access::Open)
+        self.0.workloads.connect(view, cluster).map_or(ApplyState::Unreachable, |_| ApplyState::Ready)
     }
 }

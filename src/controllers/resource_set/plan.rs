@@ -1,4 +1,4 @@
-//! Decides a set's finalizer and owner references, and which Bindings go.
+//! Decides a ClusterResourceSet's finalizer, the owner references of its resources, and which Bindings to clean up.
 
 use std::collections::HashSet;
 
@@ -8,25 +8,28 @@ use capstan_api::{
 };
 use capstan_runtime::{Plan, Precondition, Write};
 
-use super::{Observed, status};
+use super::observed::{BindingWithCluster, Observed};
+use super::status;
 use crate::shared::foreground::release_from_collector;
 use crate::shared::owners;
 
-/// How long a restored Binding waits for its Cluster.
+/// How long a restored Binding is kept while its Cluster does not exist.
 const TIME_TO_RESTORE: SignedDuration = SignedDuration::from_hours(1);
 
 pub(super) fn plan(observed: &Observed) -> Plan<ClusterResourceSet> {
-    let set = &*observed.stocked.set;
+    let set = &*observed.resource_set.set;
     let mut plan = Plan::new(set);
     if set.metadata.is_deleting() {
-        observed.bindings.iter().for_each(|(binding, _)| plan.write_independently(leave(set, binding)));
+        for BindingWithCluster { binding, .. } in &observed.bindings {
+            plan.write_independently(remove_from_binding(set, binding));
+        }
         release_payloads(observed, &mut plan);
         release_from_collector(&mut plan.object.metadata);
         plan.object.metadata.remove_finalizer(finalizer::RESOURCE_SET);
         return plan;
     }
     plan.object.metadata.add_finalizer(finalizer::RESOURCE_SET);
-    plan.debounce_for(observed.targets.len());
+    plan.debounce_for(observed.clusters.len());
     own_payloads(observed, &mut plan);
     delete_orphans(observed, &mut plan);
     update_former_dependents(observed, &mut plan);
@@ -34,59 +37,67 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterResourceSet> {
     plan
 }
 
-/// What the set has installed stays in the cluster.
-fn leave(set: &ClusterResourceSet, binding: &ClusterResourceSetBinding) -> Option<Write> {
-    let (mut rest, owner) = (binding.clone(), Owner::of(set));
-    rest.spec.bindings.retain(|entry| entry.cluster_resource_set_name != set.metadata.name());
-    if rest.spec.bindings.is_empty() {
+/// Removes the set's entry, and deletes the Binding if no other entry is left. The objects that the set has installed
+/// stay in the cluster.
+fn remove_from_binding(set: &ClusterResourceSet, binding: &ClusterResourceSetBinding) -> Option<Write> {
+    let (mut remaining, owner) = (binding.clone(), Owner::of(set));
+    remaining.spec.bindings.retain(|entry| entry.cluster_resource_set_name != set.metadata.name());
+    if remaining.spec.bindings.is_empty() {
         return Write::delete_unchanged(&ClusterResourceSetBinding::KIND, &binding.metadata);
     }
-    rest.metadata.owner_references.iter_mut().for_each(|owners| owners.retain(|it| !owner.is_named_by(it)));
-    Write::edit(binding, &rest)
+    if let Some(owners) = &mut remaining.metadata.owner_references {
+        owners.retain(|it| !owner.is_named_by(it));
+    }
+    Write::edit(binding, &remaining)
 }
 
-/// The user made these, and may have no other copy. The garbage collector would delete them with the set.
+/// Removes the set's owner reference from its Secrets and ConfigMaps. Otherwise the garbage collector would delete them
+/// with the set, and the user may have no other copy.
 fn release_payloads(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
-    let owner = Owner::of(&*observed.stocked.set);
+    let owner = Owner::of(&*observed.resource_set.set);
     for (kind, live) in &observed.owned {
-        let mut wanted = live.clone();
-        wanted.owner_references.get_or_insert_default().retain(|it| !owner.is_named_by(it));
-        plan.write_independently(Write::edit_metadata(kind, live, &wanted));
+        let mut desired = live.clone();
+        desired.owner_references.get_or_insert_default().retain(|it| !owner.is_named_by(it));
+        plan.write_independently(Write::edit_metadata(kind, live, &desired));
     }
 }
 
-/// `clusterctl move` finds a payload by this reference. As in Cluster API, a set that selects nothing takes none.
+/// `clusterctl move` finds a set's Secrets and ConfigMaps by this owner reference. As in Cluster API, a set that
+/// selects no Cluster does not become their owner.
 fn own_payloads(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
-    if observed.targets.is_empty() {
+    if observed.clusters.is_empty() {
         return;
     }
     let mut seen = HashSet::new();
-    let holders = observed.stocked.payloads.iter().filter_map(|payload| payload.holder.as_ref());
-    for (kind, live) in holders.filter(|(_, live)| !live.is_deleting() && seen.insert(live.uid())) {
-        let mut wanted = live.clone();
-        Owner::of(&*observed.stocked.set).add_to(&mut wanted);
-        plan.write_independently(Write::edit_metadata(kind, live, &wanted));
+    let sources = observed.resource_set.payloads.iter().filter_map(|payload| payload.source.as_ref());
+    for (kind, live) in sources.filter(|(_, live)| !live.is_deleting() && seen.insert(live.uid())) {
+        let mut desired = live.clone();
+        Owner::of(&*observed.resource_set.set).add_to(&mut desired);
+        plan.write_independently(Write::edit_metadata(kind, live, &desired));
     }
 }
 
-/// The set still owns the payloads that it no longer lists, and the Bindings of Clusters that it no longer selects.
+/// Updates the API version in the owner references that nothing else updates. The set still owns the resources that it
+/// no longer lists, and the Bindings of the Clusters that it no longer selects.
 fn update_former_dependents(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
-    let selected: HashSet<&str> = observed.targets.iter().map(|target| target.name.as_str()).collect();
+    let selected: HashSet<&str> = observed.clusters.iter().map(|cluster| cluster.name.as_str()).collect();
     let bindings = (observed.bindings.iter())
-        .filter(|(binding, has_cluster)| *has_cluster && !selected.contains(binding.metadata.name()))
-        .map(|(binding, _)| (ClusterResourceSetBinding::KIND, &binding.metadata));
+        .filter(|it| it.has_cluster && !selected.contains(it.binding.metadata.name()))
+        .map(|it| (ClusterResourceSetBinding::KIND, &it.binding.metadata));
     for (kind, live) in observed.owned.iter().map(|(kind, live)| (kind.clone(), live)).chain(bindings) {
         let is_unwritten = |write: &Write| plan.writes().all(|it| it.kind != kind || it.key != write.key);
         plan.write_independently(owners::version_update(&kind, live).filter(is_unwritten));
     }
 }
 
-/// A Binding that outlived its Cluster would keep the resources from the next Cluster of that name. But one that the
-/// set has never owned has been restored, and its Cluster may follow.
+/// Deletes the Bindings whose Cluster does not exist, because they would stop the resources from being applied to a new
+/// Cluster of the same name. But a Binding that the set has never owned comes from a restore, and is kept for a while
+/// in case its Cluster is restored too.
 fn delete_orphans(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
-    for (binding, _) in observed.bindings.iter().filter(|(_, has_cluster)| !has_cluster) {
+    for BindingWithCluster { binding, .. } in observed.bindings.iter().filter(|it| !it.has_cluster) {
         let metadata = &binding.metadata;
-        let is_owned = metadata.owners().iter().any(|owner| owner.uid == observed.stocked.set.metadata.uid());
+        let is_owned =
+            metadata.owners().iter().any(|owner| owner.uid == observed.resource_set.set.metadata.uid());
         let deadline =
             metadata.creation_timestamp.as_ref().and_then(|at| at.0.checked_add(TIME_TO_RESTORE).ok());
         if let Some(deadline) = deadline.filter(|deadline| !is_owned && observed.now < *deadline) {

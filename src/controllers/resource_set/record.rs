@@ -1,4 +1,4 @@
-//! What a Binding says of a set's resources.
+//! Looks up what a Binding records about a set's resources.
 
 use capstan_api::{
     BoundPayload, BoundSet, ClusterResourceSet, ClusterResourceSetBinding, MetaExt, PayloadRef,
@@ -7,7 +7,7 @@ use capstan_api::{
 
 use super::payload::Payload;
 
-/// The schema's limit, on a Binding's sets and on the resources of each.
+/// The schema's limit on the number of sets in a Binding, and on the number of resources for each set.
 pub(super) const MAX_ITEMS: usize = 100;
 
 pub(super) fn entry<'a>(
@@ -25,7 +25,11 @@ pub(super) fn overwrites(set: &ClusterResourceSet) -> bool {
     set.spec.strategy == Some(ResourceSetStrategy::Reconcile)
 }
 
-/// Whether the cluster needs nothing more from the resource.
-pub(super) fn is_settled(set: &ClusterResourceSet, record: Option<&BoundPayload>, payload: &Payload) -> bool {
+/// Whether the resource has been applied and, with the strategy Reconcile, has not changed since.
+pub(super) fn is_up_to_date(
+    set: &ClusterResourceSet,
+    record: Option<&BoundPayload>,
+    payload: &Payload,
+) -> bool {
     record.is_some_and(|record| record.applied && (!overwrites(set) || record.hash == payload.hash))
 }

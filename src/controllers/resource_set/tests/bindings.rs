@@ -1,9 +1,10 @@
-//! One Cluster's pass.
+//! Tests of the planner for one Cluster's Binding.
 
 use capstan_runtime::{Outcome, WaitingFor};
 
 use super::*;
-use crate::resource_set::binding::{Observed, acts_on, plan};
+use crate::resource_set::binding::{Observed, plan};
+use crate::resource_set::selection::applies_to;
 
 const RECORD: &str = "patch ClusterResourceSetBinding demo";
 const INSTALL: &str = "install ConfigMap a";
@@ -12,7 +13,7 @@ fn cluster() -> Cluster {
     patched(&decode(json!({"metadata": metadata("demo")})), &json!({"metadata": {"labels": {"cni": "a"}}}))
 }
 
-fn observed(set: Stocked, records: Vec<Value>) -> Observed {
+fn observed(set: SetWithPayloads, records: Vec<Value>) -> Observed {
     Observed {
         cluster: Arc::new(cluster()),
         binding: Some(bound(&[("cni", records)])),
@@ -31,8 +32,8 @@ fn recorded(plan: &Plan<Cluster>) -> Value {
 
 #[test]
 fn a_set_acts_on_the_clusters_that_it_selects_while_it_is_in_force() {
-    let set = stocked("cni", "ApplyOnce", &["a"]).set;
-    assert!(acts_on(&set, &cluster()));
+    let set = set_with_payloads("cni", "ApplyOnce", &["a"]).set;
+    assert!(applies_to(&set, &cluster()));
     for edit in [
         json!({"spec": {"clusterSelector": {"matchLabels": {"cni": "b"}}}}),
         json!({"spec": {"clusterSelector": {"matchLabels": null}}}),
@@ -40,13 +41,13 @@ fn a_set_acts_on_the_clusters_that_it_selects_while_it_is_in_force() {
         json!({"metadata": {"deletionTimestamp": now()}}),
         json!({"metadata": {"annotations": {annotation::PAUSED: ""}}}),
     ] {
-        assert!(!acts_on(&patched(&*set, &edit), &cluster()), "{edit}");
+        assert!(!applies_to(&patched(&*set, &edit), &cluster()), "{edit}");
     }
 }
 
 #[test]
-fn a_binding_is_born_with_all_its_sets_and_owners() {
-    let sets = ["cni", "csi"].map(|name| stocked(name, "ApplyOnce", &["a"]));
+fn a_binding_is_created_with_all_its_sets_and_owners() {
+    let sets = ["cni", "csi"].map(|name| set_with_payloads(name, "ApplyOnce", &["a"]));
     let plan = plan(&Observed { binding: None, sets: sets.to_vec(), ..observed(sets[0].clone(), vec![]) });
     assert_eq!(writes(&plan), ["create ClusterResourceSetBinding demo"]);
     let expected = json!({
@@ -73,7 +74,7 @@ fn the_strategy_and_the_record_say_what_is_due() {
         ("Reconcile", "missing", Some((true, old())), &[]),
     ] {
         let records = known.iter().map(|(applied, hash)| record(name, *applied, hash.clone())).collect();
-        let plan = plan(&observed(stocked("cni", strategy, &[name]), records));
+        let plan = plan(&observed(set_with_payloads("cni", strategy, &[name]), records));
         assert_eq!(writes(&plan), expected, "{strategy} {name} {known:?}");
         assert_eq!(plan.requeue_at.is_some(), expected.contains(&INSTALL));
         if expected.contains(&RECORD) {
@@ -84,7 +85,7 @@ fn the_strategy_and_the_record_say_what_is_due() {
 
 #[test]
 fn resources_go_in_order_each_once_and_past_the_bad_ones() {
-    let set = stocked("cni", "ApplyOnce", &["z", "missing", "opaque", "broken", "a", "z"]);
+    let set = set_with_payloads("cni", "ApplyOnce", &["z", "missing", "opaque", "broken", "a", "z"]);
     let plan = plan(&observed(set, vec![]));
     assert_eq!(writes(&plan), [RECORD, "install ConfigMap z", INSTALL]);
     assert_eq!(recorded(&plan), json!([["broken", false, null]]));
@@ -92,7 +93,7 @@ fn resources_go_in_order_each_once_and_past_the_bad_ones() {
 
 #[test]
 fn an_answer_is_recorded_once_and_a_refusal_is_tried_again_later() {
-    let set = stocked("cni", "ApplyOnce", &["a"]);
+    let set = set_with_payloads("cni", "ApplyOnce", &["a"]);
     let after = |refusal, rounds, records, seconds| {
         let (attempts, now) = (tried(&set, refusal, rounds), now() + SignedDuration::from_secs(seconds));
         plan(&Observed { attempts, now, ..observed(set.clone(), records) })
@@ -123,7 +124,8 @@ fn a_cluster_that_cannot_be_reached_is_waited_for_only_if_something_is_due() {
     for (known, awaited) in
         [(Some("sha256:old".to_owned()), Some(WaitingFor::WorkloadCluster)), (hash(), None)]
     {
-        let observed = observed(stocked("cni", "Reconcile", &["a"]), vec![record("a", true, known)]);
+        let observed =
+            observed(set_with_payloads("cni", "Reconcile", &["a"]), vec![record("a", true, known)]);
         let plan = plan(&Observed { outage: Some("No answer".to_owned()), ..observed });
         assert_eq!((plan.writes().count(), plan.waiting_for(), plan.requeue_at), (0, awaited, None));
     }
@@ -131,7 +133,8 @@ fn a_cluster_that_cannot_be_reached_is_waited_for_only_if_something_is_due() {
 
 #[test]
 fn a_restored_binding_gets_its_owner_back_and_keeps_its_records() {
-    let mut observed = observed(stocked("cni", "ApplyOnce", &["a"]), vec![record("a", true, hash())]);
+    let mut observed =
+        observed(set_with_payloads("cni", "ApplyOnce", &["a"]), vec![record("a", true, hash())]);
     observed.binding =
         observed.binding.map(|it| patched(&it, &json!({"metadata": {"ownerReferences": null}})));
     let plan = plan(&observed);
@@ -144,7 +147,7 @@ fn a_restored_binding_gets_its_owner_back_and_keeps_its_records() {
 
 #[test]
 fn a_binding_stays_within_its_schema() {
-    let set = stocked("cni", "ApplyOnce", &["a"]);
+    let set = set_with_payloads("cni", "ApplyOnce", &["a"]);
     let names: Vec<String> = (0..100).map(|number| format!("old-{number}")).collect();
     let mut observed = observed(set.clone(), names.iter().map(|name| record(name, true, hash())).collect());
     observed.attempts = tried(&set, None, 1);
@@ -157,7 +160,7 @@ fn a_binding_stays_within_its_schema() {
 #[test]
 fn a_binding_goes_when_its_cluster_is_deleted() {
     let cluster = Arc::new(patched(&cluster(), &json!({"metadata": {"deletionTimestamp": now()}})));
-    let plan = plan(&Observed { cluster, ..observed(stocked("cni", "ApplyOnce", &["a"]), vec![]) });
+    let plan = plan(&Observed { cluster, ..observed(set_with_payloads("cni", "ApplyOnce", &["a"]), vec![]) });
     assert_eq!(writes(&plan), ["delete ClusterResourceSetBinding demo"]);
 }
 
@@ -165,7 +168,7 @@ fn a_binding_goes_when_its_cluster_is_deleted() {
 fn a_held_cluster_gets_nothing_until_it_has_a_binding() {
     let restored = Arc::new(patched(&cluster(), &json!({"metadata": {"finalizers": [finalizer::CLUSTER]}})));
     let mut observed =
-        Observed { cluster: restored, ..observed(stocked("cni", "ApplyOnce", &["a"]), vec![]) };
+        Observed { cluster: restored, ..observed(set_with_payloads("cni", "ApplyOnce", &["a"]), vec![]) };
     assert_eq!(writes(&plan(&observed)), [INSTALL]);
     observed.binding = None;
     let plan = plan(&observed);

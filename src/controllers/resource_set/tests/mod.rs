@@ -1,14 +1,16 @@
+//! Fixtures for the tests of both ClusterResourceSet controllers.
+
 mod bindings;
 mod payloads;
 mod sets;
 
 use capstan_api::names::{finalizer, secret};
-use capstan_api::{PayloadKind, PayloadRef, Resource, SignedDuration};
+use capstan_api::{PayloadKind, PayloadRef, Resource, SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::{Value, json};
 
-use super::ledger::{Attempt, Slot};
-use super::payload::{Contents, Flaw};
+use super::payload::{Contents, Payload, PayloadError};
+use super::progress::{Attempt, Attempts, ResourceId};
 use super::*;
 use crate::fixtures::{decode, patched};
 
@@ -38,7 +40,7 @@ fn hash() -> Option<String> {
 }
 
 /// A resource's name says what it holds: `missing`, `opaque`, `broken`, or else [`MANIFEST`].
-fn stocked(name: &str, strategy: &str, resources: &[&str]) -> Stocked {
+fn set_with_payloads(name: &str, strategy: &str, resources: &[&str]) -> SetWithPayloads {
     let references: Vec<PayloadRef> = resources.iter().map(|name| resource(name)).collect();
     let spec = json!({"clusterSelector": {"matchLabels": {"cni": "a"}}, "strategy": strategy, "resources": references});
     let mut set: ClusterResourceSet = decode(json!({"metadata": metadata(name), "spec": spec}));
@@ -52,7 +54,7 @@ fn stocked(name: &str, strategy: &str, resources: &[&str]) -> Stocked {
         };
         Payload::new((ConfigMap::KIND, decode(metadata(name))), contents.hash.clone(), contents.size())
     });
-    Stocked { set: Arc::new(set), payloads: payloads.map(Arc::new).collect() }
+    SetWithPayloads { set: Arc::new(set), payloads: payloads.map(Arc::new).collect() }
 }
 
 fn resource(name: &str) -> PayloadRef {
@@ -68,7 +70,7 @@ fn owner(set: &str) -> Value {
     json!({"apiVersion": "addons.cluster.x-k8s.io/v1beta2", "kind": "ClusterResourceSet", "name": set, "uid": format!("{set}-uid")})
 }
 
-/// Cluster `demo`'s, as Cluster API writes it.
+/// The Binding of Cluster `demo`, as Cluster API writes it.
 fn bound(sets: &[(&str, Vec<Value>)]) -> Arc<ClusterResourceSetBinding> {
     let mut metadata = metadata("demo");
     metadata["ownerReferences"] = sets.iter().map(|(set, _)| owner(set)).collect();
@@ -79,11 +81,11 @@ fn bound(sets: &[(&str, Vec<Value>)]) -> Arc<ClusterResourceSetBinding> {
     )
 }
 
-/// A round over resource `a` that has just ended.
-fn tried(set: &Stocked, refusal: Option<&str>, rounds: u32) -> Attempts {
+/// The progress after a round of applying resource `a` has just ended.
+fn tried(set: &SetWithPayloads, refusal: Option<&str>, rounds: u32) -> Attempts {
     let refusals = refusal.map(|refusal| (0, refusal.to_owned())).into_iter().collect();
-    let attempt = Attempt { hash: hash(), refusals, rounds, at: now(), ..Attempt::default() };
-    Attempts { by_slot: [(Slot::new(&set.set, &resource("a")), attempt)].into(), defined_at: None }
+    let attempt = Attempt { hash: hash(), refusals, rounds, last_tried_at: now(), ..Attempt::default() };
+    Attempts { by_resource: [(ResourceId::new(&set.set, &resource("a")), attempt)].into(), crd_sent_at: None }
 }
 
 fn writes<K: Clone>(plan: &Plan<K>) -> Vec<String> {

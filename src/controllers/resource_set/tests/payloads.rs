@@ -1,12 +1,12 @@
-//! Reading a Secret or ConfigMap, and what may be said of its objects.
+//! Tests of parsing a Secret or a ConfigMap, and of what messages may quote from it.
 
 use capstan_runtime::ApiError;
 
 use super::*;
-use crate::resource_set::courier::{Setback, explain};
+use crate::resource_set::applier::{ApplyError, explain};
 
 fn objects(payload: &Contents) -> Vec<Value> {
-    let manifests = payload.manifests.as_ref().map_err(Flaw::to_string).unwrap();
+    let manifests = payload.manifests.as_ref().map_err(PayloadError::to_string).unwrap();
     manifests.iter().map(|manifest| serde_json::from_str(&manifest.json).unwrap()).collect()
 }
 
@@ -92,8 +92,8 @@ fn a_flaw_is_named_by_its_place_and_never_quoted() {
         (format!("{{kind: AList, apiVersion: {}, items: [{{}}]}}", "a".repeat(1000)), "is too long"),
         (aliases.repeat(50), "document 10 passes the limit of 8 MiB for one resource"),
     ] {
-        let flaw = in_secret(secret::RESOURCE_SET_TYPE, text).manifests.err().expect(expected).to_string();
-        assert!(flaw.contains(expected) && !flaw.contains(SECRET), "{flaw}");
+        let error = in_secret(secret::RESOURCE_SET_TYPE, text).manifests.err().expect(expected).to_string();
+        assert!(error.contains(expected) && !error.contains(SECRET), "{error}");
     }
 
     let binary = json!({"data": {"a": MANIFEST}, "binaryData": {"b.yaml": "//5hAA=="}});
@@ -102,13 +102,13 @@ fn a_flaw_is_named_by_its_place_and_never_quoted() {
         (Contents::in_config_map(&decode(binary)), "key b.yaml is binaryData: save it as UTF-8"),
         (config_map("a", Value::Null), "it has no data"),
     ] {
-        assert_eq!(payload.manifests.err(), Some(Flaw::Unreadable(expected.to_owned())));
+        assert_eq!(payload.manifests.err(), Some(PayloadError::Unreadable(expected.to_owned())));
     }
 }
 
 #[test]
 fn a_refusal_is_repeated_only_if_it_cannot_quote_a_secret() {
-    let refusal = Setback::Api(ApiError::refusal(422, &json!({"message": format!("bad\n{SECRET}")})));
+    let refusal = ApplyError::Api(ApiError::refusal(422, &json!({"message": format!("bad\n{SECRET}")})));
     let withheld = "the cluster answered 422 Unprocessable Entity, in words that may quote a Secret";
     for (payload, expected) in [
         (config_map("a", json!({"a": MANIFEST})), format!("Namespace a: bad {SECRET}")),

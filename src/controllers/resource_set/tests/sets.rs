@@ -1,4 +1,4 @@
-//! One set's pass.
+//! Tests of the planner for one ClusterResourceSet.
 
 use capstan_api::names::condition::RESOURCES_APPLIED;
 
@@ -6,14 +6,15 @@ use super::*;
 use crate::resource_set::plan::plan;
 
 /// The set selects Cluster `demo`, which has these records.
-fn observed(stocked: Stocked, records: Vec<Value>) -> Observed {
+fn observed(resource_set: SetWithPayloads, records: Vec<Value>) -> Observed {
     let binding = bound(&[("cni", records)]);
     let (name, attempts) = ("demo".to_owned(), Attempts::default());
-    let target = Target { name, access: Access::Open, binding: Some(binding.clone()), attempts };
+    let cluster =
+        SelectedCluster { name, apply_state: ApplyState::Ready, binding: Some(binding.clone()), attempts };
     Observed {
-        stocked,
-        targets: vec![target],
-        bindings: vec![(binding, true)],
+        resource_set,
+        clusters: vec![cluster],
+        bindings: vec![BindingWithCluster { binding, has_cluster: true }],
         owned: Vec::new(),
         now: now(),
     }
@@ -54,32 +55,34 @@ fn a_bad_resource_is_reported_by_name_while_some_cluster_needs_it() {
         ),
     ] {
         let records = done.iter().map(|name| record(name, true, hash())).collect();
-        assert_eq!(reported(&observed(stocked("cni", strategy, resources), records)), expected);
+        assert_eq!(reported(&observed(set_with_payloads("cni", strategy, resources), records)), expected);
     }
 }
 
 #[test]
 fn a_cluster_that_lacks_a_resource_is_named_with_the_cause() {
-    let set = stocked("cni", "ApplyOnce", &["a"]);
+    let set = set_with_payloads("cni", "ApplyOnce", &["a"]);
     let waiting = "False WaitingForClusters (WaitingForClusters/Info) * Cluster demo:";
-    for (access, refusal, expected) in [
-        (Access::Paused, None, format!("{waiting} paused")),
-        (Access::Unreachable, None, format!("{waiting} waiting for a connection")),
+    for (apply_state, refusal, expected) in [
+        (ApplyState::Paused, None, format!("{waiting} paused")),
+        (ApplyState::Unreachable, None, format!("{waiting} waiting for a connection")),
         (
-            Access::Open,
+            ApplyState::Ready,
             Some("no"),
             "False NotApplied (ApplyFailed/Warning) * ConfigMap a, in Cluster demo: no".to_owned(),
         ),
     ] {
         let mut observed = observed(set.clone(), vec![]);
-        (observed.targets[0].access, observed.targets[0].attempts) = (access, tried(&set, refusal, 1));
+        (observed.clusters[0].apply_state, observed.clusters[0].attempts) =
+            (apply_state, tried(&set, refusal, 1));
         assert_eq!(reported(&observed), expected);
     }
 }
 
 #[test]
 fn a_set_owns_its_resources_once_it_selects_a_cluster() {
-    let mut observed = observed(stocked("cni", "ApplyOnce", &["a", "opaque", "missing", "a"]), vec![]);
+    let mut observed =
+        observed(set_with_payloads("cni", "ApplyOnce", &["a", "opaque", "missing", "a"]), vec![]);
     let owning = plan(&observed);
     assert_eq!(writes(&owning), ["patch ConfigMap a"]);
     assert_eq!(
@@ -87,26 +90,28 @@ fn a_set_owns_its_resources_once_it_selects_a_cluster() {
         Some(&json!({"metadata": {"ownerReferences": [owner("cni")]}}))
     );
 
-    (observed.stocked, observed.targets) = (stocked("cni", "ApplyOnce", &["a"]), Vec::new());
+    (observed.resource_set, observed.clusters) = (set_with_payloads("cni", "ApplyOnce", &["a"]), Vec::new());
     assert!(!plan(&observed).has_writes());
     assert!(reported(&observed).starts_with("Unknown NoClusterSelected"));
 }
 
 #[test]
 fn a_deleted_set_leaves_each_binding_and_deletes_those_that_it_had_alone() {
-    let mut observed = observed(stocked("cni", "ApplyOnce", &["a"]), vec![]);
-    observed.stocked.set = patched(&observed.stocked.set, &json!({"metadata": {"deletionTimestamp": now()}}));
-    observed.bindings.push((bound(&[("cni", vec![]), ("csi", vec![])]), true));
+    let mut observed = observed(set_with_payloads("cni", "ApplyOnce", &["a"]), vec![]);
+    observed.resource_set.set =
+        patched(&observed.resource_set.set, &json!({"metadata": {"deletionTimestamp": now()}}));
+    let binding = bound(&[("cni", vec![]), ("csi", vec![])]);
+    observed.bindings.push(BindingWithCluster { binding, has_cluster: true });
     let plan = plan(&observed);
     assert_eq!(
         writes(&plan),
         ["delete ClusterResourceSetBinding demo", "patch ClusterResourceSetBinding demo"]
     );
-    let rest = json!({
+    let remaining = json!({
         "metadata": {"ownerReferences": [owner("csi")]},
         "spec": {"bindings": [{"clusterResourceSetName": "csi"}]},
     });
-    assert_eq!(plan.chains.concat()[1].body(), Some(&rest));
+    assert_eq!(plan.chains.concat()[1].body(), Some(&remaining));
     assert!(!plan.object.metadata.has_finalizer(finalizer::RESOURCE_SET));
 }
 
@@ -119,9 +124,12 @@ fn a_binding_goes_after_its_cluster_unless_it_has_just_been_restored() {
         let edit = json!({"metadata": {"ownerReferences": owners, "creationTimestamp": created}});
         let plan = plan(&Observed {
             owned: Vec::new(),
-            stocked: stocked("cni", "ApplyOnce", &["a"]),
-            targets: Vec::new(),
-            bindings: vec![(patched(&bound(&[("cni", vec![])]), &edit), false)],
+            resource_set: set_with_payloads("cni", "ApplyOnce", &["a"]),
+            clusters: Vec::new(),
+            bindings: vec![BindingWithCluster {
+                binding: patched(&bound(&[("cni", vec![])]), &edit),
+                has_cluster: false,
+            }],
             now: now(),
         });
         let deletion = ["confirm-absent Cluster demo", "delete ClusterResourceSetBinding demo"];

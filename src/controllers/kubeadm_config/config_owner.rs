@@ -1,4 +1,4 @@
-//! The Machine or MachinePool that boots from a KubeadmConfig.
+//! The Machine or MachinePool that owns a KubeadmConfig, and whose hosts boot from its data.
 
 use std::sync::Arc;
 
@@ -8,21 +8,23 @@ use capstan_api::{Machine, MachinePool, MetaExt, Resource};
 use capstan_runtime::{View, Wait};
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Consumer {
+pub struct ConfigOwner {
     pub name: String,
     pub cluster_name: String,
     pub version: Option<String>,
     pub is_pool: bool,
     pub is_control_plane: bool,
     pub is_deleting: bool,
-    /// Whether a host may be booting from the data now.
+    /// Whether some host has no Node yet, and so may be booting from the data now.
     pub awaits_nodes: bool,
-    /// The Secret that it has taken from this config. Being in a spec, this survives a restore.
+    /// The name of the data Secret that the owner has taken from this KubeadmConfig. It comes from the owner's spec, so
+    /// it survives a restore.
     pub data_secret_name: Option<String>,
 }
 
-impl Consumer {
-    /// Owners are looked up by name, as their UIDs are stale after a restore.
+impl ConfigOwner {
+    /// Returns `None` if no Machine or MachinePool uses the KubeadmConfig. Owners are looked up by name, because their
+    /// UIDs are stale after a restore.
     pub async fn observe(view: &View, config: &KubeadmConfig) -> Result<Option<Self>, Wait> {
         let key = config.metadata.key();
         if let Some(owner) = config.metadata.owner_of_kind(&Machine::KIND) {
@@ -48,7 +50,8 @@ impl Consumer {
         }
     }
 
-    /// Pools may share a config. One that stays speaks for them all, the controlling one if it can.
+    /// Several MachinePools may share a KubeadmConfig, and one is chosen to represent them all. A pool that is not
+    /// being deleted is preferred, and among those the controlling owner.
     fn of_pools(config: &KubeadmConfig, pools: &[Arc<MachinePool>]) -> Option<Self> {
         let name = config.metadata.name();
         let users = || {
@@ -57,20 +60,20 @@ impl Consumer {
             })
         };
         let controller = config.metadata.controller().map(|owner| owner.name.as_str());
-        let first = users()
+        let chosen = users()
             .min_by_key(|pool| (pool.metadata.is_deleting(), Some(pool.metadata.name()) != controller))?;
-        let is_short = |pool: &MachinePool| {
+        let lacks_nodes = |pool: &MachinePool| {
             pool.status.node_refs.len() < pool.desired_replicas().try_into().unwrap_or(0)
         };
         Some(Self {
-            name: first.metadata.name().to_owned(),
-            cluster_name: first.spec.cluster_name.clone(),
-            version: first.spec.template.spec.version.clone(),
+            name: chosen.metadata.name().to_owned(),
+            cluster_name: chosen.spec.cluster_name.clone(),
+            version: chosen.spec.template.spec.version.clone(),
             is_pool: true,
             is_control_plane: false,
-            is_deleting: first.metadata.is_deleting(),
-            awaits_nodes: users().any(|pool| !pool.metadata.is_deleting() && is_short(pool)),
-            // A pool that has just been pointed at this config still names the Secret of its last one.
+            is_deleting: chosen.metadata.is_deleting(),
+            awaits_nodes: users().any(|pool| !pool.metadata.is_deleting() && lacks_nodes(pool)),
+            // A pool that has just been pointed at this KubeadmConfig still names the Secret of its previous one.
             data_secret_name: users()
                 .filter_map(|pool| pool.spec.template.spec.bootstrap.data_secret_name.clone())
                 .find(|taken| taken == name),
@@ -91,26 +94,26 @@ mod tests {
         from_value(json!({"metadata": {"name": name}, "spec": spec, "status": status})).unwrap()
     }
 
-    fn consumer<const N: usize>(pools: [MachinePool; N]) -> Option<Consumer> {
+    fn config_owner<const N: usize>(pools: [MachinePool; N]) -> Option<ConfigOwner> {
         let owner = json!({"apiVersion": "", "kind": "", "uid": "", "name": "b", "controller": true});
         let config = from_value(json!({"metadata": {"name": "k", "ownerReferences": [owner]}})).unwrap();
-        Consumer::of_pools(&config, &pools.map(Arc::new))
+        ConfigOwner::of_pools(&config, &pools.map(Arc::new))
     }
 
     #[test]
     fn a_shared_config_follows_its_controller_and_waits_for_every_pools_nodes() {
-        let shared = consumer([pool("a", "k", 0), pool("b", "k", 1)]).unwrap();
+        let shared = config_owner([pool("a", "k", 0), pool("b", "k", 1)]).unwrap();
         assert_eq!((shared.name.as_str(), shared.awaits_nodes), ("b", true));
 
-        let mut leaving = pool("b", "k", 0);
-        leaving.metadata.deletion_timestamp = Some(capstan_api::Time(Default::default()));
-        let shared = consumer([pool("a", "k", 1), leaving]).unwrap();
+        let mut deleting = pool("b", "k", 0);
+        deleting.metadata.deletion_timestamp = Some(capstan_api::Time(Default::default()));
+        let shared = config_owner([pool("a", "k", 1), deleting]).unwrap();
         assert_eq!((shared.name.as_str(), shared.awaits_nodes, shared.is_deleting), ("a", false, false));
     }
 
     #[test]
     fn a_pool_that_changes_config_leaves_the_old_one_and_gets_new_data() {
-        assert_eq!(consumer([pool("b", "other", 1)]), None);
-        assert_eq!(consumer([pool("b", "k", 1)]).unwrap().data_secret_name, None);
+        assert_eq!(config_owner([pool("b", "other", 1)]), None);
+        assert_eq!(config_owner([pool("b", "k", 1)]).unwrap().data_secret_name, None);
     }
 }

@@ -1,4 +1,5 @@
-//! Checks each version of a Secret or ConfigMap once, however many Clusters and passes need it.
+//! Parses each version of a Secret or a ConfigMap once to get its digest and size, however many Clusters and reconciles
+//! need those.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,50 +9,50 @@ use capstan_runtime::{ApiClient, ReconcileError, View, Wait, WaitingFor};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use parking_lot::Mutex;
 
-use super::Stocked;
-use super::payload::{Contents, Flaw, Payload};
+use super::payload::{Contents, Payload, PayloadError, SetWithPayloads};
 
-/// Each takes a few hundred bytes. Those of deleted objects stay until the map is full.
-const MAX_VERDICTS: usize = 20_000;
+/// An entry takes a few hundred bytes. The entries of deleted objects stay until the cache is full, and it is then
+/// emptied.
+const MAX_ENTRIES: usize = 20_000;
 
-/// By the UID of the Secret or ConfigMap.
+/// The key is the UID of the Secret or ConfigMap.
 #[derive(Default)]
-pub(super) struct Shelf(Mutex<HashMap<String, Checked>>);
+pub(super) struct PayloadCache(Mutex<HashMap<String, CacheEntry>>);
 
 #[derive(Clone)]
-struct Checked {
+struct CacheEntry {
     resource_version: Option<String>,
     hash: Option<String>,
-    size: Result<usize, Flaw>,
+    size: Result<usize, PayloadError>,
 }
 
-impl Shelf {
-    pub(super) async fn stock(
+impl PayloadCache {
+    pub(super) async fn read_payloads(
         &self,
         view: &View,
         set: &Arc<ClusterResourceSet>,
-    ) -> Result<Stocked, ReconcileError> {
+    ) -> Result<SetWithPayloads, ReconcileError> {
         let mut payloads = Vec::new();
         for resource in &set.spec.resources {
             let key = set.metadata.key().sibling(&resource.name);
-            let holder = match &resource.kind {
+            let source = match &resource.kind {
                 PayloadKind::Secret => view.metadata::<Secret>(&key).await?.map(|it| (Secret::KIND, it)),
                 PayloadKind::ConfigMap => {
                     view.metadata::<ConfigMap>(&key).await?.map(|it| (ConfigMap::KIND, it))
                 }
                 PayloadKind::Other(_) => None,
             };
-            payloads.push(Arc::new(match holder {
+            payloads.push(Arc::new(match source {
                 Some((kind, metadata)) => self.check(view.client(), kind, metadata).await?,
                 None => Payload::missing(),
             }));
         }
-        Ok(Stocked { set: set.clone(), payloads })
+        Ok(SetWithPayloads { set: set.clone(), payloads })
     }
 
     async fn check(
         &self,
-        server: &ApiClient,
+        client: &ApiClient,
         kind: Kind,
         metadata: ObjectMeta,
     ) -> Result<Payload, ReconcileError> {
@@ -59,33 +60,34 @@ impl Shelf {
         if let Some(known) = known.filter(|known| known.resource_version == metadata.resource_version) {
             return Ok(Payload::new((kind, metadata), known.hash, known.size));
         }
-        // If the contents are newer than the metadata, the watch brings their version and this runs again.
-        let Some(contents) = fetch(server, &kind, &metadata.key()).await? else {
+        // The contents may be newer than the metadata. If so, the watch delivers the newer version, and this runs
+        // again.
+        let Some(contents) = fetch(client, &kind, &metadata.key()).await? else {
             return Ok(Payload::missing());
         };
-        let verdict = Checked {
+        let entry = CacheEntry {
             resource_version: metadata.resource_version.clone(),
             size: contents.size(),
             hash: contents.hash,
         };
-        let mut verdicts = self.0.lock();
-        if verdicts.len() >= MAX_VERDICTS {
-            verdicts.clear();
+        let mut entries = self.0.lock();
+        if entries.len() >= MAX_ENTRIES {
+            entries.clear();
         }
-        verdicts.insert(metadata.uid().to_owned(), verdict.clone());
-        Ok(Payload::new((kind, metadata), verdict.hash, verdict.size))
+        entries.insert(metadata.uid().to_owned(), entry.clone());
+        Ok(Payload::new((kind, metadata), entry.hash, entry.size))
     }
 }
 
 /// Reads a Secret or ConfigMap from the management cluster, and parses its manifests.
 pub(super) async fn fetch(
-    server: &ApiClient,
+    client: &ApiClient,
     kind: &Kind,
     key: &Key,
 ) -> Result<Option<Contents>, ReconcileError> {
     let reading = || format!("reading {} {key}", kind.name);
     let Some(json) =
-        server.get(kind, key).await.map_err(|error| ReconcileError::Api { request: reading(), error })?
+        client.get(kind, key).await.map_err(|error| ReconcileError::Api { request: reading(), error })?
     else {
         return Ok(None);
     };
