@@ -1,4 +1,4 @@
-//! The writes that make the inventory true.
+//! Decides the writes to clusterctl's inventory.
 
 use std::sync::Arc;
 
@@ -10,34 +10,43 @@ use serde_json::json;
 
 use super::FIELD_MANAGER;
 
-/// The release of Cluster API that Capstan stands in for. `clusterctl move` compares it with the source's.
+/// The release of Cluster API that Capstan stands in for. `clusterctl move` compares it with the version in the source
+/// cluster.
 const VERSION: &str = "v1.14.0";
 
+/// An upstream provider that Capstan replaces.
 #[derive(Clone, Copy)]
-pub struct Replaced {
+pub struct ReplacedProvider {
+    /// The value of the provider label, which is also the name of the inventory entry.
     label: &'static str,
     name: &'static str,
     r#type: &'static str,
 }
 
-pub const CORE: Replaced = Replaced { label: provider::CORE, name: "cluster-api", r#type: "CoreProvider" };
-pub const KUBEADM_BOOTSTRAP: Replaced =
-    Replaced { label: provider::BOOTSTRAP, name: "kubeadm", r#type: "BootstrapProvider" };
-pub const KUBEADM_CONTROL_PLANE: Replaced =
-    Replaced { label: provider::KUBEADM_CONTROL_PLANE, name: "kubeadm", r#type: "ControlPlaneProvider" };
+pub const CORE: ReplacedProvider =
+    ReplacedProvider { label: provider::CORE, name: "cluster-api", r#type: "CoreProvider" };
+pub const KUBEADM_BOOTSTRAP: ReplacedProvider =
+    ReplacedProvider { label: provider::BOOTSTRAP, name: "kubeadm", r#type: "BootstrapProvider" };
+pub const KUBEADM_CONTROL_PLANE: ReplacedProvider = ReplacedProvider {
+    label: provider::KUBEADM_CONTROL_PLANE,
+    name: "kubeadm",
+    r#type: "ControlPlaneProvider",
+};
 
+/// What to do about one provider's entry.
 #[derive(Clone, Copy)]
 pub enum Duty {
-    List(Replaced),
-    /// Removes an entry that Capstan made, so that clusterctl will install upstream's provider.
-    Withdraw(Replaced),
+    /// Creates the entry, or updates the existing one.
+    List(ReplacedProvider),
+    /// Removes the entry if Capstan created it, so that clusterctl will install upstream's provider.
+    Withdraw(ReplacedProvider),
 }
 
-pub(super) fn plan(duty: Duty, entries: &[Arc<Provider>], own_namespace: &str) -> Vec<Write> {
-    let (Duty::List(replaced) | Duty::Withdraw(replaced)) = duty;
-    // One that upstream's install left is reused where it is: clusterctl refuses a second.
+pub(super) fn plan(task: Duty, entries: &[Arc<Provider>], own_namespace: &str) -> Vec<Write> {
+    let (Duty::List(replaced) | Duty::Withdraw(replaced)) = task;
+    // An entry that upstream's installation left is reused in its namespace, because clusterctl refuses a second one.
     let mut found = entries.iter().filter(|entry| entry.metadata.name() == replaced.label).peekable();
-    match duty {
+    match task {
         Duty::Withdraw(_) => found
             .filter(|entry| entry.metadata.annotation(annotation::STAND_IN).is_some())
             .filter_map(|entry| Write::delete_unchanged(&Provider::KIND, &entry.metadata))
@@ -56,8 +65,8 @@ pub(super) fn plan(duty: Duty, entries: &[Arc<Provider>], own_namespace: &str) -
     }
 }
 
-/// An apply, since RBAC can limit that to a name.
-fn create(replaced: Replaced, namespace: &str) -> Write {
+/// This is an apply and not a create, because RBAC can restrict an apply to one object name.
+fn create(replaced: ReplacedProvider, namespace: &str) -> Write {
     let entry = json!({
         "metadata": {
             "namespace": namespace,
@@ -81,25 +90,25 @@ mod tests {
     #[test]
     fn an_entry_is_made_once_kept_at_the_version_and_withdrawn_only_by_its_maker() {
         let own = create(KUBEADM_BOOTSTRAP, "home").body().unwrap().clone();
-        let theirs = |version: &str| {
+        let upstreams = |version: &str| {
             let metadata = json!({"namespace": "theirs", "name": "bootstrap-kubeadm"});
             json!({"metadata": metadata, "providerName": "kubeadm", "type": "BootstrapProvider", "version": version})
         };
         let other = json!({"metadata": {"name": "control-plane-kubeadm"}, "providerName": "kubeadm", "version": "v1.13.0"});
         let (list, withdraw) = (Duty::List(KUBEADM_BOOTSTRAP), Duty::Withdraw(KUBEADM_BOOTSTRAP));
-        for (duty, entry, expected) in [
+        for (task, entry, expected) in [
             (list, other, Some(("apply home/bootstrap-kubeadm", own.clone()))),
             (list, own.clone(), None),
-            (list, theirs("v1.14.0"), None),
+            (list, upstreams("v1.14.0"), None),
             (
                 list,
-                theirs("v1.13.2"),
+                upstreams("v1.13.2"),
                 Some(("patch theirs/bootstrap-kubeadm", json!({"version": "v1.14.0"}))),
             ),
             (withdraw, own.clone(), Some(("delete home/bootstrap-kubeadm", Value::Null))),
-            (withdraw, theirs("v1.13.2"), None),
+            (withdraw, upstreams("v1.13.2"), None),
         ] {
-            let writes = plan(duty, &[Arc::new(serde_json::from_value(entry.clone()).unwrap())], "home");
+            let writes = plan(task, &[Arc::new(serde_json::from_value(entry.clone()).unwrap())], "home");
             let found = writes.iter().map(|it| json!([format!("{} {}", it.verb_name(), it.key), it.body()]));
             assert_eq!(Vec::from_iter(found), Vec::from_iter(expected.map(|it| json!(it))), "{entry}");
         }

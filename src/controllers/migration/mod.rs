@@ -1,8 +1,8 @@
-//! Frees Capstan's CRDs of their old API versions, so that those can be removed: it has every object stored in the
-//! present version, and takes the versions that are not served out of `managedFields`.
+//! CRD migration, which lets the old API versions be removed from Capstan's CRDs. It has every object stored again in
+//! the current storage version, and removes the versions that are not served from `managedFields`.
 
+mod objects;
 mod plan;
-mod sweep;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,17 +14,18 @@ use capstan_runtime::writer::{self, WriteError};
 use capstan_runtime::{ApiClient, Backoff, Cache, LeaseFence, Rate, View};
 use tokio::sync::Notify;
 
-use self::plan::{Phase, Work};
-use self::sweep::Sweep;
+use self::objects::KindMigration;
+use self::plan::{PendingPhases, Phase};
 use crate::shared::ControllerGroup;
 
-/// Apart from the controllers' limit, so that a large fleet's migration does not hold them up.
+/// This limit is separate from that of the controllers, so that migrating a large fleet does not slow them down.
 const RATE: Rate = Rate { per_second: 20.0, burst: 20 };
 const BACKOFF: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(600) };
-/// An API server that has yet to see a CRD's new storage version would store an object in the old one again.
-const TIME_TO_SWITCH: Duration = Duration::from_secs(5);
-/// The least time between two passes, in case something else keeps undoing them.
-const REST: Duration = Duration::from_secs(1);
+/// How long to wait before objects are stored again. An API server that has not yet seen the CRD's new storage version
+/// would store them in the old one.
+const STORAGE_VERSION_DELAY: Duration = Duration::from_secs(5);
+/// The least time between two reconciles, in case something else keeps undoing their writes.
+const DEBOUNCE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -35,22 +36,26 @@ pub struct Options {
 }
 
 impl Options {
-    /// Each CRD is migrated under the Lease of its provider, so it is left alone while upstream's manager leads.
+    /// `groups` are those of the core, the bootstrap and the control plane provider, in that order. Each CRD is
+    /// migrated under the Lease of its provider, so it is left alone while upstream's manager is the leader.
     pub fn register(
         &self,
         groups: &mut [ControllerGroup; 3],
         cache: &Cache,
-        server: &ApiClient,
+        client: &ApiClient,
         namespace: &str,
     ) {
         let provider_of = |kind: &Kind| match &*kind.group {
-            group::BOOTSTRAP => 1,
-            group::CONTROL_PLANE => 2,
-            _ => 0,
+            group::BOOTSTRAP => Provider::Bootstrap,
+            group::CONTROL_PLANE => Provider::ControlPlane,
+            _ => Provider::Core,
         };
-        let objects = Cache::new(server.limited_to(RATE), "");
-        for (provider, group) in groups.iter_mut().enumerate().filter(|(_, group)| !group.manager.is_empty())
-        {
+        let objects = Cache::new(client.limited_to(RATE), "");
+        let providers = [Provider::Core, Provider::Bootstrap, Provider::ControlPlane];
+        for (provider, group) in providers.into_iter().zip(groups) {
+            if group.manager.is_empty() {
+                continue;
+            }
             let kinds = conversion::kinds().into_iter().filter(|kind| provider_of(kind) == provider);
             group.manager.add_job("CRD migration", |fence| {
                 let migrator = Migrator {
@@ -58,56 +63,66 @@ impl Options {
                     objects: objects.clone(),
                     fence,
                     skipped: self.skip_crd_migration_phases.clone(),
-                    sees_all: namespace.is_empty(),
+                    watches_all_namespaces: namespace.is_empty(),
                 };
-                migrator.run(kinds.map(Sweep::new).collect())
+                migrator.run(kinds.map(KindMigration::new).collect())
             });
         }
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Provider {
+    Core,
+    Bootstrap,
+    ControlPlane,
+}
+
+/// Migrates the CRDs of one provider.
 struct Migrator {
+    /// The cache that watches the CRDs.
     definitions: Cache,
-    /// It watches nothing.
+    /// This cache watches nothing. It only carries the rate-limited requests of the migration.
     objects: Cache,
     fence: LeaseFence,
     skipped: Vec<Phase>,
-    sees_all: bool,
+    watches_all_namespaces: bool,
 }
 
 impl Migrator {
-    /// Never ends.
-    async fn run(self, mut sweeps: Vec<Sweep>) {
+    /// Never returns.
+    async fn run(self, mut migrations: Vec<KindMigration>) {
         let mut failures = 0_u32;
         loop {
             let changed = Arc::new(Notify::new());
-            let waker = changed.clone();
-            let view = View::new(&self.definitions, Arc::new(move || waker.notify_one()));
-            if self.pass(&view, &mut sweeps).await {
+            let trigger = changed.clone();
+            let view = View::new(&self.definitions, Arc::new(move || trigger.notify_one()));
+            if self.reconcile(&view, &mut migrations).await {
                 failures = 0;
-                tokio::join!(changed.notified(), tokio::time::sleep(REST));
+                tokio::join!(changed.notified(), tokio::time::sleep(DEBOUNCE));
             } else {
                 failures = failures.saturating_add(1);
                 _ = tokio::time::timeout(BACKOFF.after(failures), changed.notified()).await;
-                tokio::time::sleep(REST).await;
+                tokio::time::sleep(DEBOUNCE).await;
             }
         }
     }
 
-    /// Returns whether all went well. One kind's trouble holds up no other.
-    async fn pass(&self, view: &View, sweeps: &mut [Sweep]) -> bool {
-        let mut due = Vec::new();
-        for sweep in sweeps {
-            let Some(definition) = definition(view, &sweep.kind).await else { continue };
-            let Some(work) = Work::of(&definition, &sweep.kind, &self.skipped) else {
-                // If work comes up again, as after a restore of etcd, none of it counts as done.
-                *sweep = Sweep::new(sweep.kind.clone());
+    /// Returns whether every migration succeeded. A failure for one kind does not stop the others.
+    async fn reconcile(&self, view: &View, migrations: &mut [KindMigration]) -> bool {
+        let mut pending = Vec::new();
+        for migration in migrations {
+            let Some(definition) = established_crd(view, &migration.kind).await else { continue };
+            let Some(phases) = PendingPhases::of(&definition, &migration.kind, &self.skipped) else {
+                // Forget the progress. If the CRD needs a migration again, as after a restore of etcd, every object has
+                // to be migrated again.
+                *migration = KindMigration::new(migration.kind.clone());
                 continue;
             };
-            let is_new = sweep.turn_to(&definition);
-            if self.sees_all {
-                due.push((sweep, definition, work));
-            } else if is_new && work.rewrites {
+            let has_changed = migration.reset_if_changed(&definition);
+            if self.watches_all_namespaces {
+                pending.push((migration, definition, phases));
+            } else if has_changed && phases.migrate_storage {
                 let crd = definition.metadata.name();
                 tracing::warn!(
                     crd,
@@ -115,34 +130,37 @@ impl Migrator {
                 );
             }
         }
-        if due.iter().any(|(.., work)| work.rewrites) {
-            tokio::time::sleep(TIME_TO_SWITCH).await;
+        if pending.iter().any(|(.., phases)| phases.migrate_storage) {
+            tokio::time::sleep(STORAGE_VERSION_DELAY).await;
         }
-        let mut is_well = true;
-        for (sweep, definition, work) in due {
-            if let Err(error) = self.migrate(view, sweep, &definition, work).await {
+        let mut has_succeeded = true;
+        for (migration, definition, phases) in pending {
+            if let Err(error) = self.migrate(view, migration, &definition, phases).await {
                 tracing::warn!(
                     crd = definition.metadata.name(),
                     error = format!("{error:#}"),
                     "cannot migrate"
                 );
-                is_well = false;
+                has_succeeded = false;
             }
         }
-        is_well
+        has_succeeded
     }
 
     async fn migrate(
         &self,
         view: &View,
-        sweep: &mut Sweep,
+        migration: &mut KindMigration,
         before: &CustomResourceDefinition,
-        work: Work,
+        phases: PendingPhases,
     ) -> anyhow::Result<()> {
-        sweep.run(&self.objects, &self.fence, before, work).await?;
-        let Some(now) = definition(view, &sweep.kind).await else { return Ok(()) };
-        // The change that it makes, or that it loses a race to, starts the next pass.
-        let Some(write) = plan::record(before, &now, &sweep.kind, work) else { return Ok(()) };
+        migration.run(&self.objects, &self.fence, before, phases).await?;
+        let Some(latest) = established_crd(view, &migration.kind).await else { return Ok(()) };
+        // This write changes the CRD, which triggers the next reconcile. So does any change that makes the write fail
+        // as stale.
+        let Some(write) = plan::record_completion(before, &latest, &migration.kind, phases) else {
+            return Ok(());
+        };
         match writer::send(&self.objects, &self.fence, &write).await {
             Ok(_) | Err(WriteError::Stale(_)) => Ok(()),
             Err(error) => Err(error).with_context(|| write.to_string()),
@@ -150,8 +168,8 @@ impl Migrator {
     }
 }
 
-/// A watch that fails says so itself, and its recovery starts another pass.
-async fn definition(view: &View, kind: &Kind) -> Option<Arc<CustomResourceDefinition>> {
+/// Returns `None` on an error too: a failing watch reports itself, and its recovery triggers another reconcile.
+async fn established_crd(view: &View, kind: &Kind) -> Option<Arc<CustomResourceDefinition>> {
     let index = CustomResourceDefinition::of_kind(&kind.group, &kind.name);
     view.find::<CustomResourceDefinition>(index)
         .await

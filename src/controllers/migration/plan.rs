@@ -1,4 +1,4 @@
-//! What a CRD needs, and what is recorded in it afterwards.
+//! Decides which phases of the migration a CRD needs, and what to record in the CRD afterwards.
 
 use capstan_api::names::annotation;
 use capstan_api::{CustomResourceDefinition, Kind, MetaExt, Resource};
@@ -10,20 +10,22 @@ pub(super) enum Phase {
     StorageVersionMigration,
     CleanupManagedFields,
     All,
-    /// What an empty list, or a trailing comma, leaves.
+    /// The value that an empty list or a trailing comma gives.
     #[value(name = "", hide = true)]
     Nothing,
 }
 
+/// The phases that a CRD still needs, and that the user has not skipped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Work {
-    /// Every object has to be stored anew.
-    pub rewrites: bool,
-    pub cleans: bool,
+pub(super) struct PendingPhases {
+    /// Every object has to be stored again.
+    pub migrate_storage: bool,
+    /// The versions that are not served have to be removed from the objects' `managedFields`.
+    pub clean_managed_fields: bool,
 }
 
-impl Work {
-    /// `None` if there is none. A CRD that stores another version than Capstan's is not Capstan's to migrate.
+impl PendingPhases {
+    /// `None` if no phase is needed. A CRD whose storage version is not the one that Capstan uses is left alone.
     pub(super) fn of(definition: &CustomResourceDefinition, kind: &Kind, skipped: &[Phase]) -> Option<Self> {
         if definition.storage_version() != Some(&kind.version) || definition.metadata.is_deleting() {
             return None;
@@ -31,9 +33,9 @@ impl Work {
         let runs = |phase| !skipped.contains(&phase) && !skipped.contains(&Phase::All);
         let is_recorded =
             definition.metadata.annotation(annotation::MIGRATED_GENERATION) == Some(&generation(definition));
-        let rewrites = runs(Phase::StorageVersionMigration) && !stores_only(definition, kind);
-        let cleans = runs(Phase::CleanupManagedFields) && !is_recorded;
-        (rewrites || cleans).then_some(Self { rewrites, cleans })
+        let migrate_storage = runs(Phase::StorageVersionMigration) && !stores_only(definition, kind);
+        let clean_managed_fields = runs(Phase::CleanupManagedFields) && !is_recorded;
+        (migrate_storage || clean_managed_fields).then_some(Self { migrate_storage, clean_managed_fields })
     }
 }
 
@@ -45,23 +47,30 @@ fn stores_only(definition: &CustomResourceDefinition, kind: &Kind) -> bool {
     definition.stored_versions() == [&*kind.version]
 }
 
-/// The next write to the CRD, once `work` has been done for its state `before`. Cluster API skips both of its phases
-/// for a CRD that has the annotation, so that is set only when nothing is left.
-pub(super) fn record(
+/// The next write to the CRD, once `phases` have finished. `before` is the CRD as it was when they started, and nothing
+/// is recorded if it has since been replaced or its spec has changed.
+///
+/// Cluster API skips both of its phases for a CRD that has the annotation, so the annotation is set only when nothing
+/// is left to do.
+pub(super) fn record_completion(
     before: &CustomResourceDefinition,
-    now: &CustomResourceDefinition,
+    latest: &CustomResourceDefinition,
     kind: &Kind,
-    work: Work,
+    phases: PendingPhases,
 ) -> Option<Write> {
-    if (now.metadata.uid(), now.metadata.generation) != (before.metadata.uid(), before.metadata.generation) {
+    if (latest.metadata.uid(), latest.metadata.generation)
+        != (before.metadata.uid(), before.metadata.generation)
+    {
         return None;
     }
-    if !stores_only(now, kind) {
-        return Write::edit_status(now, &now.storing_only(&kind.version)).filter(|_| work.rewrites);
+    if !stores_only(latest, kind) {
+        return Write::edit_status(latest, &latest.storing_only(&kind.version))
+            .filter(|_| phases.migrate_storage);
     }
-    let mut wanted = now.metadata.clone();
-    wanted.set_annotation(annotation::MIGRATED_GENERATION, &generation(now));
-    Write::edit_metadata(&CustomResourceDefinition::KIND, &now.metadata, &wanted).filter(|_| work.cleans)
+    let mut desired = latest.metadata.clone();
+    desired.set_annotation(annotation::MIGRATED_GENERATION, &generation(latest));
+    Write::edit_metadata(&CustomResourceDefinition::KIND, &latest.metadata, &desired)
+        .filter(|_| phases.clean_managed_fields)
 }
 
 #[cfg(test)]
@@ -71,11 +80,11 @@ mod tests {
 
     use super::*;
 
-    const BOTH: Work = Work { rewrites: true, cleans: true };
-    const CLEANING: Work = Work { rewrites: false, cleans: true };
-    const REWRITING: Work = Work { rewrites: true, cleans: false };
+    const BOTH: PendingPhases = PendingPhases { migrate_storage: true, clean_managed_fields: true };
+    const CLEANING: PendingPhases = PendingPhases { migrate_storage: false, clean_managed_fields: true };
+    const REWRITING: PendingPhases = PendingPhases { migrate_storage: true, clean_managed_fields: false };
 
-    /// At generation 2, with objects in both versions.
+    /// A CRD at generation 2, with objects stored in both versions.
     fn definition(edit: Value) -> CustomResourceDefinition {
         let mut crd = json!({
             "metadata": {"name": "machines.cluster.x-k8s.io", "uid": "a", "generation": 2},
@@ -96,7 +105,7 @@ mod tests {
         let old_storage =
             json!({"spec": {"versions": [{"name": "v1beta1", "served": true, "storage": true}]}});
         let recorded = json!({"metadata": trimmed("2")["metadata"]});
-        for (edit, skipped, work) in [
+        for (edit, skipped, phases) in [
             (json!({}), vec![Phase::Nothing], Some(BOTH)),
             (json!({}), vec![Phase::StorageVersionMigration], Some(CLEANING)),
             (json!({}), vec![Phase::CleanupManagedFields], Some(REWRITING)),
@@ -106,13 +115,17 @@ mod tests {
             (trimmed("2"), vec![], None),
             (old_storage, vec![], None),
         ] {
-            assert_eq!(Work::of(&definition(edit.clone()), &Machine::KIND, &skipped), work, "{edit}");
+            assert_eq!(
+                PendingPhases::of(&definition(edit.clone()), &Machine::KIND, &skipped),
+                phases,
+                "{edit}"
+            );
         }
     }
 
     #[test]
     fn only_what_was_done_for_this_generation_is_recorded() {
-        for (now, work, patch) in [
+        for (latest, phases, patch) in [
             (json!({}), BOTH, Some(json!({"status": {"storedVersions": ["v1beta2"]}}))),
             (json!({}), CLEANING, None),
             (json!({"metadata": {"generation": 3}}), BOTH, None),
@@ -120,8 +133,13 @@ mod tests {
             (trimmed("1"), CLEANING, Some(json!({"metadata": trimmed("2")["metadata"]}))),
             (trimmed("1"), REWRITING, None),
         ] {
-            let write = record(&definition(json!({})), &definition(now.clone()), &Machine::KIND, work);
-            assert_eq!(write.and_then(|it| it.body().cloned()), patch, "{now}");
+            let write = record_completion(
+                &definition(json!({})),
+                &definition(latest.clone()),
+                &Machine::KIND,
+                phases,
+            );
+            assert_eq!(write.and_then(|it| it.body().cloned()), patch, "{latest}");
         }
     }
 }
