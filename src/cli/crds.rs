@@ -1,4 +1,4 @@
-//! `capstan crds`.
+//! `capstan crds`: prints the CustomResourceDefinitions, or writes them into a folder.
 
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
@@ -27,7 +27,7 @@ impl Args {
                     .with_context(|| format!("writing {}", path.display()))?;
             } else {
                 match write!(std::io::stdout(), "---\n{yaml}") {
-                    // The reader, such as `head`, has seen enough.
+                    // The reader, such as `head`, has closed the pipe. That is not an error.
                     Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
                     written => written?,
                 }

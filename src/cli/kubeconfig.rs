@@ -7,21 +7,21 @@ use capstan_api::names::secret;
 use capstan_api::{Cluster, Resource};
 use k8s_openapi::api::core::v1::Secret;
 
-use crate::cli::target::{self, Target};
+use crate::cli::target::{self, ClusterArgs};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    target: Target,
+    target: ClusterArgs,
 }
 
 impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (server, cluster) = self.target.locate().await?;
+        let (client, cluster) = self.target.locate().await?;
         let key = cluster.sibling(secret::kubeconfig(&cluster.name));
-        let found = server.get(&Secret::KIND, &key).await.with_context(|| format!("reading Secret {key}"))?;
+        let found = client.get(&Secret::KIND, &key).await.with_context(|| format!("reading Secret {key}"))?;
         let Some(found) = found else {
-            match server.get(&Cluster::KIND, &cluster).await {
+            match client.get(&Cluster::KIND, &cluster).await {
                 Ok(None) => return Err(target::no_such_cluster(&cluster)),
                 _ => anyhow::bail!(
                     "Secret {key} does not exist: a control plane makes it once it has an endpoint"

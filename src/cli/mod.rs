@@ -1,4 +1,4 @@
-//! The command line: a file per subcommand.
+//! The command line. Each subcommand has its own module.
 
 mod crds;
 mod describe;
@@ -52,7 +52,7 @@ pub fn main() -> ExitCode {
         Err(error)
             if error.use_stderr() && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
         {
-            // One line, which a Pod's log or termination message shows whole.
+            // Print the error as one line, so that a Pod's log or termination message shows all of it.
             let text = error.to_string();
             let parts = text.lines().map(str::trim).filter(|line| !line.is_empty());
             let parts = parts.take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));

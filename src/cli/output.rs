@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::cli::text;
 
+/// The exit code for an error.
 pub const FAILED: u8 = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -16,8 +17,9 @@ pub enum Format {
 }
 
 impl Format {
-    /// `code` gives the exit code of a report that could be made and printed.
-    pub fn deliver<R: Serialize>(
+    /// Prints the report and returns the exit code that `code` gives for it. If the report could not be made or
+    /// printed, prints the error and returns [`FAILED`].
+    pub fn print_report<R: Serialize>(
         self,
         report: anyhow::Result<R>,
         render: fn(&R) -> String,
@@ -26,7 +28,7 @@ impl Format {
         let shown = report.and_then(|report| {
             let output = match self {
                 Self::Text => render(&report),
-                Self::Json => text::inert_json(&serde_json::to_string_pretty(&report)?) + "\n",
+                Self::Json => text::sanitize_json(&serde_json::to_string_pretty(&report)?) + "\n",
             };
             match io::stdout().write_all(output.as_bytes()) {
                 Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -34,7 +36,7 @@ impl Format {
             }
         });
         ExitCode::from(shown.unwrap_or_else(|error| {
-            eprintln!("error: {}", text::inert(&format!("{error:#}")));
+            eprintln!("error: {}", text::sanitize(&format!("{error:#}")));
             FAILED
         }))
     }

@@ -1,4 +1,4 @@
-//! `capstan sandbox`.
+//! `capstan sandbox`: the subcommands that start, inspect and stop a sandbox, and the hidden ones that run its daemons.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use capstan_api::Key;
 use capstan_runtime::telemetry::{self, LogFormat};
-use capstan_sandbox::{Extent, Host, Sandbox, Site, Status};
+use capstan_sandbox::{ClusterDir, Host, Sandbox, Status, UpTo};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,13 +73,13 @@ impl Args {
         let sandbox = Sandbox::at(self.dir.as_deref())?;
         let report = match self.command {
             Command::Up { no_example, bare } => {
-                let extent = match (bare, no_example) {
-                    (true, _) => Extent::ManagementCluster,
-                    (false, true) => Extent::Controllers,
-                    (false, false) => Extent::Example,
+                let up_to = match (bare, no_example) {
+                    (true, _) => UpTo::ManagementCluster,
+                    (false, true) => UpTo::Controllers,
+                    (false, false) => UpTo::Example,
                 };
-                sandbox.up(extent).await?;
-                next_steps(&sandbox.status()?, extent, self.dir.is_some())?
+                sandbox.up(up_to).await?;
+                next_steps(&sandbox.status()?, up_to, self.dir.is_some())?
             }
             Command::PowerOff(Machine { name, namespace }) => {
                 sandbox.power_off(&Key::new(namespace, &name)).await?;
@@ -89,9 +89,11 @@ impl Args {
                 sandbox.power_on(&Key::new(namespace, &name))?;
                 format!("Powered on {name}")
             }
-            Command::Provider => return logged(sandbox.run_provider()).await,
-            Command::Balancer { folder } => return logged(Site::at(&folder).balance()).await,
-            Command::Host { folder } => return logged(Host::at(&folder).run_agent()).await,
+            Command::Provider => return run_with_logging(sandbox.run_provider()).await,
+            Command::Balancer { folder } => {
+                return run_with_logging(ClusterDir::at(&folder).run_balancer()).await;
+            }
+            Command::Host { folder } => return run_with_logging(Host::at(&folder).run_agent()).await,
             Command::Status { output: Output::Json } => serde_json::to_string_pretty(&sandbox.status()?)?,
             Command::Status { output: Output::Text } => describe(&sandbox.status()?),
             Command::Down if sandbox.down().await? => {
@@ -103,7 +105,7 @@ impl Args {
     }
 }
 
-async fn logged(daemon: impl Future<Output = Result<()>>) -> Result<()> {
+async fn run_with_logging(daemon: impl Future<Output = Result<()>>) -> Result<()> {
     telemetry::start_logging(LogFormat::Json, 2);
     daemon.await
 }
@@ -127,7 +129,8 @@ fn describe(status: &Status) -> String {
     lines.join("\n")
 }
 
-fn next_steps(status: &Status, extent: Extent, names_dir: bool) -> Result<String> {
+/// The commands to suggest after `up`. `has_dir_flag` says whether the user chose the sandbox's folder.
+fn next_steps(status: &Status, up_to: UpTo, has_dir_flag: bool) -> Result<String> {
     let capstan = std::env::current_exe()?;
     let own_dir = capstan.parent().unwrap_or(&capstan);
     let mut commands = vec![
@@ -135,7 +138,7 @@ fn next_steps(status: &Status, extent: Extent, names_dir: bool) -> Result<String
         format!("export PATH={}:{}:\"$PATH\"", quote(own_dir), quote(&status.bin_dir)),
         "kubectl get clusters,machines".to_owned(),
     ];
-    if extent == Extent::Example {
+    if up_to == UpTo::Example {
         commands.extend(
             [
                 "capstan describe demo",
@@ -147,7 +150,7 @@ fn next_steps(status: &Status, extent: Extent, names_dir: bool) -> Result<String
             .map(str::to_owned),
         );
     }
-    let dir = if names_dir { format!(" --dir {}", quote(&status.dir)) } else { String::new() };
+    let dir = if has_dir_flag { format!(" --dir {}", quote(&status.dir)) } else { String::new() };
     commands.push(format!("capstan sandbox down{dir}"));
     Ok(format!("\nThe sandbox is ready. Try:\n\n  {}", commands.join("\n  ")))
 }

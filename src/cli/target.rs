@@ -6,15 +6,15 @@ use capstan_api::Key;
 use capstan_runtime::ApiClient;
 
 #[derive(clap::Args)]
-pub struct Target {
+pub struct ClusterArgs {
     /// The name of the Cluster.
     cluster: String,
     #[command(flatten)]
-    access: Access,
+    connection: ConnectionArgs,
 }
 
 #[derive(clap::Args)]
-pub struct Access {
+pub struct ConnectionArgs {
     /// The namespace [default: the context's].
     #[arg(short, long)]
     namespace: Option<String>,
@@ -26,23 +26,24 @@ pub struct Access {
     context: Option<String>,
 }
 
-impl Target {
+impl ClusterArgs {
+    /// Returns a client for the management cluster, and the Cluster's key.
     pub async fn locate(self) -> anyhow::Result<(ApiClient, Key)> {
-        let (server, namespace) = self.access.locate().await?;
-        Ok((server, Key::new(namespace, self.cluster)))
+        let (client, namespace) = self.connection.locate().await?;
+        Ok((client, Key::new(namespace, self.cluster)))
     }
 }
 
-impl Access {
+impl ConnectionArgs {
     pub fn namespace(&self) -> Option<&str> {
         self.namespace.as_deref().filter(|name| !name.is_empty())
     }
 
-    /// Also gives the namespace to work in.
+    /// Returns a client for the management cluster, and the namespace to work in.
     pub async fn locate(&self) -> anyhow::Result<(ApiClient, String)> {
-        let (server, default) =
+        let (client, default) =
             ApiClient::locate(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
-        Ok((server, self.namespace().map_or(default, str::to_owned)))
+        Ok((client, self.namespace().map_or(default, str::to_owned)))
     }
 }
 

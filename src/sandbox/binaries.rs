@@ -1,4 +1,4 @@
-//! Kubernetes and etcd, installed once from conda-forge into the user's cache.
+//! Finds the Kubernetes and etcd programs, and installs them once from conda-forge into the user's cache.
 
 use std::env;
 use std::path::{self, Path, PathBuf};
@@ -9,20 +9,20 @@ use tokio::process::Command;
 use crate::progress::Progress;
 use crate::{files, user_dir};
 
-/// Of the management cluster, and of a Machine that names none.
+/// The Kubernetes version of the management cluster, and of a Machine that names no version.
 pub(super) const KUBERNETES_VERSION: &str = "1.34.3";
-/// To upgrade from. It is installed when a control-plane host first needs it.
+/// An older version, for trying upgrades. It is installed when a control-plane host first needs it.
 const PREVIOUS_VERSION: &str = "1.33.4";
-/// The newest on conda-forge.
+/// The newest etcd on conda-forge.
 const ETCD_VERSION: &str = "3.4.16";
 
-const OVERRIDE: &str = "CAPSTAN_SANDBOX_BIN_DIR";
-const NEEDED: [&str; 6] =
+const BIN_DIR_VARIABLE: &str = "CAPSTAN_SANDBOX_BIN_DIR";
+const REQUIRED_PROGRAMS: [&str; 6] =
     ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubeadm", "kubectl"];
 
-/// The folder that holds the programs.
+/// Returns the folder with the programs, installing them first if necessary.
 pub(super) async fn find_or_install(progress: &mut Progress) -> Result<PathBuf> {
-    let dir = match env::var_os(OVERRIDE).filter(|dir| !dir.is_empty()) {
+    let dir = match env::var_os(BIN_DIR_VARIABLE).filter(|dir| !dir.is_empty()) {
         Some(dir) => path::absolute(dir)?,
         None => {
             let packages = [
@@ -41,14 +41,14 @@ pub(super) async fn find_or_install(progress: &mut Progress) -> Result<PathBuf> 
                 .await?
         }
     };
-    for program in NEEDED {
+    for program in REQUIRED_PROGRAMS {
         ensure!(dir.join(program).is_file(), "there is no {program} in {}", dir.display());
     }
     Ok(dir)
 }
 
 /// Refuses a Machine's version unless the sandbox has programs for it.
-pub(super) fn ensure_offered(version: &str) -> Result<()> {
+pub(super) fn ensure_available(version: &str) -> Result<()> {
     ensure!(
         matches!(version.strip_prefix('v'), Some(PREVIOUS_VERSION | KUBERNETES_VERSION)),
         "The sandbox has no Kubernetes {version}, only v{PREVIOUS_VERSION} and v{KUBERNETES_VERSION}"
@@ -62,7 +62,7 @@ pub(super) async fn of_version(
     bin_dir: &Path,
     announce: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<PathBuf> {
-    ensure_offered(version)?;
+    ensure_available(version)?;
     match version.trim_start_matches('v') {
         KUBERNETES_VERSION => Ok(bin_dir.to_owned()),
         other => {
@@ -71,7 +71,8 @@ pub(super) async fn of_version(
     }
 }
 
-/// `announce` is called with the cache's path, if there is anything to do.
+/// Installs the packages into the cache unless they are there, and returns their `bin` folder. `announce` is called
+/// with the cache's path before an installation starts.
 async fn install(
     name: &str,
     packages: &[String],
@@ -96,7 +97,8 @@ async fn install(
             .args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge", "--prefix"])
             .arg(&prefix)
             .args(packages)
-            // An installer that outlives us keeps the lock.
+            // The installer inherits the lock as its standard input, so the cache stays locked even if this process is
+            // killed.
             .stdin(lock.try_clone()?)
             .stdout(std::process::Stdio::null())
             .stderr(std::process::Stdio::piped())
@@ -105,8 +107,8 @@ async fn install(
             .with_context(|| format!("cannot run {}", installer.display()))?
             .wait_with_output()
             .await?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "{} failed: {}", installer.display(), complaint.trim());
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "{} failed: {}", installer.display(), stderr.trim());
         files::write(&complete, "")?;
     }
     Ok(prefix.join("bin"))

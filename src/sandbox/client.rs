@@ -1,4 +1,4 @@
-//! Plain requests to the sandbox's own servers.
+//! A small JSON client for the sandbox's own API servers, etcd members and health endpoints.
 
 use std::path::Path;
 use std::time::Duration;
@@ -24,7 +24,7 @@ pub(super) struct Client(kube::Client);
 
 impl Client {
     pub fn new(mut config: Config) -> Result<Self> {
-        // The user's proxy cannot reach this computer's loopback. Callers retry at their own pace.
+        // The user's proxy cannot reach this computer's loopback addresses. Retries are left to the callers.
         config.proxy_url = None;
         config.default_retry = false;
         Ok(Self(config.try_into()?))
@@ -34,7 +34,7 @@ impl Client {
         Self::of(Kubeconfig::read_from(path)?).await
     }
 
-    /// The kubeconfig's credentials, at another address of the same cluster.
+    /// A client with the kubeconfig's credentials, for another address of the same cluster.
     pub async fn redirected(path: &Path, server: &str) -> Result<Self> {
         let mut kubeconfig = Kubeconfig::read_from(path)?;
         for cluster in kubeconfig.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
@@ -43,10 +43,9 @@ impl Client {
         Self::of(kubeconfig).await
     }
 
-    /// `trusted` is PEM, and `user` is as in a kubeconfig.
-    pub async fn with_credentials(server: &str, trusted: &str, user: Value) -> Result<Self> {
-        let cluster =
-            json!({"server": server, "certificate-authority-data": BASE64_STANDARD.encode(trusted)});
+    /// `ca_pem` is the CA to trust. `user` has the format of a kubeconfig's `user` entry.
+    pub async fn with_credentials(server: &str, ca_pem: &str, user: Value) -> Result<Self> {
+        let cluster = json!({"server": server, "certificate-authority-data": BASE64_STANDARD.encode(ca_pem)});
         Self::of(serde_json::from_value(json!({
             "clusters": [{"name": "only", "cluster": cluster}],
             "users": [{"name": "only", "user": user}],
@@ -81,10 +80,12 @@ impl Client {
         self.write(Method::DELETE, path, "application/json", options).await
     }
 
-    /// The events of a list since `version`, until the server ends the watch. `query` has a `?` already.
+    /// Watches a list from the resource version `version`, until the server ends the watch. `query` must already
+    /// contain a `?`.
     pub async fn watch(&self, query: &str, version: &str) -> Result<impl Stream<Item = Result<Value>>> {
         let path = format!("{query}&watch=true&timeoutSeconds={WATCH_SECONDS}&resourceVersion={version}");
-        let lines = answer(self.0.request_stream(Request::get(path).body(Vec::new())?)).await?.lines();
+        let lines =
+            with_time_limit(self.0.request_stream(Request::get(path).body(Vec::new())?)).await?.lines();
         Ok(lines.map(|line| {
             let event: Value = serde_json::from_str(&line?)?;
             ensure!(event["type"] != "ERROR", "{}", text(&event["object"]["message"]));
@@ -104,7 +105,7 @@ impl Client {
     }
 
     async fn send(&self, request: Request<Vec<u8>>) -> Result<String> {
-        answer(self.0.request_text(request)).await
+        with_time_limit(self.0.request_text(request)).await
     }
 }
 
@@ -113,16 +114,16 @@ pub(super) fn cluster_of(kubeconfig: &Path) -> Result<Value> {
     Ok(json!(Kubeconfig::read_from(kubeconfig)?)["clusters"][0]["cluster"].take())
 }
 
-async fn answer<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+async fn with_time_limit<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     match tokio::time::timeout(REQUEST_LIMIT, request).await.context("the server did not answer")? {
         Err(kube::Error::Api(status)) => Err(anyhow!("{}", status.message)),
-        // The layers above the cause only repeat each other.
+        // Only the root cause is kept, because the errors that wrap it repeat its text.
         other => other.map_err(|error| anyhow!("{}", anyhow::Error::from(error).root_cause())),
     }
 }
 
-/// Repeats a request that is expected to fail for a while.
-pub(super) async fn patiently<T>(request: impl AsyncFn() -> Result<T>) -> Result<T> {
+/// Retries a request that is expected to fail for a while, for up to [`REQUEST_LIMIT`].
+pub(super) async fn with_retries<T>(request: impl AsyncFn() -> Result<T>) -> Result<T> {
     let deadline = Instant::now() + REQUEST_LIMIT;
     loop {
         match request().await {

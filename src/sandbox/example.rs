@@ -1,4 +1,4 @@
-//! The example cluster.
+//! Creates the example cluster `demo`, and waits until it is ready.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::client::{Client, condition, items, text};
-use crate::host::{Host, Report};
+use crate::host::{BootStatus, Host};
 use crate::progress::Progress;
 use crate::{MANAGER, PROVIDER, Sandbox};
 
@@ -18,7 +18,7 @@ const TIME_LIMIT: Duration = Duration::from_mins(5);
 const CORE: &str = "/apis/cluster.x-k8s.io/v1beta2/namespaces/default";
 const OF_DEMO: &str = "labelSelector=cluster.x-k8s.io/cluster-name%3Ddemo";
 
-/// Creates the example, unless its Cluster exists: the user's changes to it stay.
+/// Creates the example unless its Cluster exists, so that the user's changes to it are kept.
 pub(super) async fn create(client: &Client) -> Result<()> {
     let existing = client.get(&format!("{CORE}/clusters?fieldSelector=metadata.name%3Ddemo")).await?;
     if items(&existing["items"]).next().is_some() {
@@ -41,7 +41,7 @@ pub(super) async fn create(client: &Client) -> Result<()> {
 /// Waits until the Cluster and all its Machines are ready. It gives up at once if the controllers stop.
 pub(super) async fn wait(sandbox: &Sandbox, client: &Client, progress: &Progress) -> Result<()> {
     let needed = [sandbox.process(MANAGER), sandbox.process(PROVIDER)];
-    let site = sandbox.site(&Key::new("default", "demo"));
+    let cluster_dir = sandbox.cluster_dir(&Key::new("default", "demo"));
     let deadline = Instant::now() + TIME_LIMIT;
     loop {
         if let Some(stopped) = needed.iter().find(|process| !process.is_running()) {
@@ -49,9 +49,9 @@ pub(super) async fn wait(sandbox: &Sandbox, client: &Client, progress: &Progress
         }
         let cluster = client.get(&format!("{CORE}/clusters/demo")).await?;
         let machines = client.get(&format!("{CORE}/machines?{OF_DEMO}")).await?;
-        // After this computer restarts, the objects still say what was true before.
-        let is_up = |host: &Host| host.agent().is_running() && host.report() == Report::Running;
-        let restarting = (!site.hosts().iter().all(is_up)).then(|| "Starting the machines".to_owned());
+        // After this computer restarts, the objects' statuses are stale, so check the hosts' processes too.
+        let is_up = |host: &Host| host.agent().is_running() && host.boot_status() == BootStatus::Running;
+        let restarting = (!cluster_dir.hosts().iter().all(is_up)).then(|| "Starting the machines".to_owned());
         let Some(obstacle) = obstacle(&cluster, &machines["items"]).or(restarting) else { return Ok(()) };
         if Instant::now() > deadline {
             bail!("the example is not ready after {} minutes: {obstacle}", TIME_LIMIT.as_secs() / 60);
@@ -73,7 +73,7 @@ fn obstacle(cluster: &Value, machines: &Value) -> Option<String> {
     };
     let of_machine =
         |machine| ["InfrastructureReady", "Ready"].iter().find_map(|r#type| unmet(machine, r#type));
-    // A pool has no say in the Cluster's conditions, only in its counts.
+    // A MachinePool does not affect the Cluster's conditions, only its replica counts.
     let count = |field: &str| {
         ["controlPlane", "workers"]
             .iter()

@@ -1,4 +1,5 @@
-//! Files that hold keys, and that other processes read while they change.
+//! File helpers. Files are private to the user because they contain keys, and are replaced atomically because other
+//! processes read them at any time.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{ErrorKind, Write};
@@ -55,7 +56,7 @@ pub(super) fn remove(path: &Path) -> Result<()> {
     }
 }
 
-/// Waits for sole use of a folder, which lasts as long as the returned handle.
+/// Waits for an exclusive lock on a folder. The lock lasts until the returned handle is dropped.
 pub(super) async fn lock(dir: &Path) -> Result<File> {
     let failed = || format!("cannot lock {}", dir.display());
     let handle = File::open(dir).with_context(failed)?;

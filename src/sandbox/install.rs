@@ -1,4 +1,5 @@
-//! What the Helm chart puts round a manager: a ServiceAccount with the chart's rules, and the webhook configurations.
+//! Installs what the Helm chart would install for a manager: a ServiceAccount with the chart's RBAC rules, and the
+//! webhook configurations.
 
 use std::net::SocketAddr;
 
@@ -8,7 +9,7 @@ use capstan_webhooks::guard;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::client::{Client, patiently, text};
+use crate::client::{Client, text, with_retries};
 
 const NAMESPACE: &str = "capi-system";
 const ACCOUNT: &str = "capi-manager";
@@ -16,7 +17,7 @@ const SERVICE: &str = "capi-webhook-service";
 const RBAC: &str = "rbac.authorization.k8s.io";
 const TOKEN_SECONDS: u32 = 10 * 365 * 24 * 60 * 60;
 
-/// The parts that a manager needs without leader election or authenticated metrics.
+/// The groups of the chart's RBAC rules that a manager needs without leader election or authenticated metrics.
 #[derive(Deserialize)]
 struct Rules {
     fleet: Value,
@@ -26,12 +27,13 @@ struct Rules {
     certificate: Value,
 }
 
-/// Returns the manager's kubeconfig. `server` is the API server's entry in a kubeconfig.
+/// Creates the manager's ServiceAccount and RBAC, and returns its kubeconfig. `server` is the `cluster` entry for that
+/// kubeconfig.
 pub(super) async fn authorize_manager(client: &Client, server: Value) -> Result<Value> {
     let core = format!("/api/v1/namespaces/{NAMESPACE}");
-    declare(client, &core, json!({"apiVersion": "v1", "kind": "Namespace"})).await?;
+    apply_named(client, &core, json!({"apiVersion": "v1", "kind": "Namespace"})).await?;
     let account = format!("{core}/serviceaccounts/{ACCOUNT}");
-    declare(client, &account, json!({"apiVersion": "v1", "kind": "ServiceAccount"})).await?;
+    apply_named(client, &account, json!({"apiVersion": "v1", "kind": "ServiceAccount"})).await?;
 
     let rules: Rules = serde_saphyr::from_str(include_str!("embedded/rules.yaml"))?;
     let providers =
@@ -48,14 +50,14 @@ pub(super) async fn authorize_manager(client: &Client, server: Value) -> Result<
     ] {
         let (name, version) = (format!("capstan-sandbox-{name}"), format!("{RBAC}/v1"));
         let role = json!({"apiVersion": version, "kind": kind, field: content});
-        declare(client, &format!("/apis/{version}/{collection}s/{name}"), role).await?;
+        apply_named(client, &format!("/apis/{version}/{collection}s/{name}"), role).await?;
         let binding = json!({
             "apiVersion": version,
             "kind": format!("{kind}Binding"),
             "roleRef": {"apiGroup": RBAC, "kind": kind, "name": name},
             "subjects": [{"kind": "ServiceAccount", "name": ACCOUNT, "namespace": NAMESPACE}],
         });
-        declare(client, &format!("/apis/{version}/{collection}bindings/{name}"), binding).await?;
+        apply_named(client, &format!("/apis/{version}/{collection}bindings/{name}"), binding).await?;
     }
 
     let request = json!({"spec": {"expirationSeconds": TOKEN_SECONDS}});
@@ -70,6 +72,7 @@ pub(super) async fn authorize_manager(client: &Client, server: Value) -> Result<
     }))
 }
 
+/// Capstan's CRDs, with their conversion webhooks pointed at the manager's port.
 pub(super) fn crds(manager: SocketAddr) -> Vec<Value> {
     let mut crds = capstan_api::crds();
     let ports = crds
@@ -79,11 +82,12 @@ pub(super) fn crds(manager: SocketAddr) -> Vec<Value> {
     crds
 }
 
-/// The manager injects the CA when it starts.
+/// Creates the webhook Service and configurations. They have no CA bundle, because the manager injects that when it
+/// starts.
 pub(super) async fn register_webhooks(client: &Client, manager: SocketAddr) -> Result<()> {
     let spec = json!({"type": "ExternalName", "externalName": manager.ip()});
     let service = json!({"apiVersion": "v1", "kind": "Service", "spec": spec});
-    declare(client, &format!("/api/v1/namespaces/{NAMESPACE}/services/{SERVICE}"), service).await?;
+    apply_named(client, &format!("/api/v1/namespaces/{NAMESPACE}/services/{SERVICE}"), service).await?;
 
     let entry = |hook: &Hook| {
         let service =
@@ -112,12 +116,12 @@ pub(super) async fn register_webhooks(client: &Client, manager: SocketAddr) -> R
         let (version, lower) = ("admissionregistration.k8s.io/v1", r#type.to_lowercase());
         let path = format!("/apis/{version}/{lower}webhookconfigurations/capi-{lower}-webhook-configuration");
         let kind = format!("{type}WebhookConfiguration");
-        declare(client, &path, json!({"apiVersion": version, "kind": kind, "webhooks": hooks})).await?;
+        apply_named(client, &path, json!({"apiVersion": version, "kind": kind, "webhooks": hooks})).await?;
     }
     Ok(())
 }
 
-/// The API server takes a moment to notice the CA.
+/// Waits until a dry run gets through the webhooks, because the API server takes a moment to notice the injected CA.
 pub(super) async fn wait_for_webhooks(client: &Client) -> Result<()> {
     let trial = json!({
         "apiVersion": "cluster.x-k8s.io/v1beta2",
@@ -126,11 +130,11 @@ pub(super) async fn wait_for_webhooks(client: &Client) -> Result<()> {
         "spec": {"infrastructureRef": {"apiGroup": "example.com", "kind": "Trial", "name": "trial"}},
     });
     let path = format!("/apis/cluster.x-k8s.io/v1beta2/namespaces/{NAMESPACE}/clusters?dryRun=All");
-    patiently(async || client.create(&path, &trial).await.map(drop)).await
+    with_retries(async || client.create(&path, &trial).await.map(drop)).await
 }
 
 /// Applies an object, under the name that ends its path.
-async fn declare(client: &Client, path: &str, mut object: Value) -> Result<()> {
+async fn apply_named(client: &Client, path: &str, mut object: Value) -> Result<()> {
     object["metadata"]["name"] = path.rsplit('/').next().into();
     client.apply(path, &object).await.map(drop)
 }

@@ -1,10 +1,13 @@
-//! A local management cluster and the Local provider.
+//! The sandbox: a management cluster that runs as local processes, and the Local infrastructure provider, whose
+//! machines are local processes too.
 //!
-//! Everything that a sandbox knows is in its folder, so any of its processes can be killed and started again.
+//! All of a sandbox's state is in its folder, so any of its processes can be killed and started again. The names and
+//! contents of those files are a stored format.
 
 mod balancer;
 mod binaries;
 mod client;
+mod cluster_dir;
 mod example;
 mod files;
 mod host;
@@ -15,7 +18,6 @@ mod power;
 mod process;
 mod progress;
 mod provider;
-mod site;
 mod up;
 
 use std::collections::BTreeMap;
@@ -26,29 +28,31 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+pub use self::cluster_dir::ClusterDir;
 pub use self::host::Host;
 pub use self::install::guard_webhooks;
 use self::process::Process;
-pub use self::site::Site;
-pub use self::up::Extent;
+pub use self::up::UpTo;
 
 /// The file that makes a folder a sandbox.
 const SETTINGS: &str = "capstan-sandbox.json";
 const KUBECONFIG: &str = "kubeconfig";
 const MANAGEMENT: &str = "management";
 const CLUSTERS: &str = "clusters";
-/// All that a sandbox puts in its folder. The settings go last, so that an interrupted `down` can be repeated.
+/// Everything that a sandbox puts in its folder, in the order of removal. The settings are removed last, so that an
+/// interrupted `down` can be repeated.
 const ENTRIES: [&str; 4] = [CLUSTERS, MANAGEMENT, KUBECONFIG, SETTINGS];
 
 const MANAGER: &str = "manager";
 const PROVIDER: &str = "provider";
 
-/// A folder that holds a sandbox, or may come to.
+/// A sandbox's folder. The sandbox need not exist yet.
 #[derive(Clone, Debug)]
 pub struct Sandbox {
     dir: PathBuf,
 }
 
+/// The contents of [`SETTINGS`]: where the programs are, and where the management cluster's processes listen.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Settings {
@@ -62,6 +66,7 @@ struct Settings {
     provider_health: SocketAddr,
 }
 
+/// What `capstan sandbox status` prints.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
@@ -113,7 +118,8 @@ impl Sandbox {
         })
     }
 
-    /// Stops the sandbox's processes and removes its files, and no others. False if there was nothing at all.
+    /// Stops the sandbox's processes and removes its files, but no other files. Returns false if the folder is missing
+    /// or empty.
     pub async fn down(&self) -> Result<bool> {
         if !self.dir.exists() || fs::read_dir(&self.dir).is_ok_and(|mut entries| entries.next().is_none()) {
             return Ok(false);
@@ -124,7 +130,7 @@ impl Sandbox {
         for entry in ENTRIES {
             files::remove(&self.dir.join(entry))?;
         }
-        // The folder stays if it holds anything of the user's.
+        // The folder stays if it contains anything of the user's.
         fs::remove_dir(&self.dir).ok();
         Ok(true)
     }
@@ -142,8 +148,8 @@ impl Sandbox {
         files::read_json(&self.dir.join(SETTINGS))
     }
 
-    /// Makes the folder a sandbox if it is not one.
-    fn claim(&self, bin_dir: PathBuf) -> Result<Settings> {
+    /// Makes the folder a sandbox if it is not one yet, and returns its settings.
+    fn initialize(&self, bin_dir: PathBuf) -> Result<Settings> {
         let settings = if self.exists() {
             Settings { bin_dir, ..self.settings()? }
         } else {
@@ -163,7 +169,7 @@ impl Sandbox {
         self.dir.join(MANAGEMENT)
     }
 
-    /// Each program signs in under a name of its own, so the audit log says who wrote what.
+    /// Each program authenticates as a user of its own, so that the audit log shows which program made each write.
     fn kubeconfig_of(&self, program: &str) -> PathBuf {
         self.management().join(format!("{program}.kubeconfig"))
     }

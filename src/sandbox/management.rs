@@ -29,11 +29,12 @@ impl Management<'_> {
             self.write_credentials(&admin)?;
         }
         let client = Client::from_kubeconfig(&admin).await?;
-        self.serve("etcd", &self.etcd_flags(), async || network::knock(self.settings.etcd).await).await?;
+        self.serve("etcd", &self.etcd_flags(), async || network::check_listening(self.settings.etcd).await)
+            .await?;
         files::write_json(&self.path("audit-policy.json"), &audit_policy())?;
         self.serve(API_SERVER, &self.api_server_flags(), async || client.ready().await).await?;
 
-        // The garbage collector looks for new kinds only every 30 seconds, so they come first.
+        // The garbage collector looks for new kinds only every 30 seconds, so the CRDs are installed before it starts.
         self.install_crds(&client, crds).await?;
         let has_worked =
             async || client.get("/api/v1/namespaces/default/serviceaccounts/default").await.map(drop);
@@ -85,7 +86,8 @@ impl Management<'_> {
         save("service-accounts", KeyPair::for_service_accounts(algorithm)?)?;
 
         let server = format!("https://{}", self.settings.api_server);
-        // The administrator's comes last: it marks the set as complete.
+        // The administrator's kubeconfig is written last, because its existence shows that all credentials are
+        // complete.
         for (name, path) in [
             (CONTROLLER_MANAGER, self.sandbox.kubeconfig_of(CONTROLLER_MANAGER)),
             ("capstan-local-provider", self.sandbox.kubeconfig_of(PROVIDER)),
@@ -127,7 +129,7 @@ impl Management<'_> {
             format!("--bind-address={}", api_server.ip()),
             format!("--advertise-address={}", api_server.ip()),
             format!("--secure-port={}", api_server.port()),
-            // Endpoints may not be loopback addresses. Services may, and then a local process can serve one.
+            // Endpoints may not be loopback addresses. Service IPs may, which lets a local process serve a Service.
             "--endpoint-reconciler-type=none".to_owned(),
             "--service-cluster-ip-range=127.20.0.0/16".to_owned(),
             "--authorization-mode=RBAC".to_owned(),
@@ -171,7 +173,7 @@ impl Management<'_> {
     }
 }
 
-/// A line for each write, apart from the API server's own. No bodies, and so no Secrets.
+/// Logs each write, except the API server's own. Bodies are not logged, so no Secret is.
 fn audit_policy() -> Value {
     json!({
         "apiVersion": "audit.k8s.io/v1",

@@ -1,22 +1,22 @@
-//! Loopback addresses.
+//! Allocates and validates the loopback addresses on which a sandbox listens.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
 use anyhow::{Context, Result};
 
-/// Free ports on a new address in 127.64.0.0 to 127.254.255.254.
+/// Picks a random address from 127.64.0.0 to 127.254.255.254, and returns `N` free ports on it.
 ///
 /// Every server has an address to itself, so that its ports stay free until it binds them, and while it restarts.
 /// On 127.0.0.1 any outgoing connection could take one.
 pub(super) fn reserve<const N: usize>() -> Result<[SocketAddr; N]> {
     let address = Ipv4Addr::new(127, rand::random_range(64..255), rand::random(), rand::random_range(1..255));
     let mut sockets = [SocketAddr::from((address, 0)); N];
-    let mut held = Vec::new();
+    let mut listeners = Vec::new();
     for socket in &mut sockets {
         let listener = TcpListener::bind(*socket)
             .with_context(|| format!("cannot listen on {address}: the sandbox needs all of 127.0.0.0/8"))?;
         *socket = listener.local_addr()?;
-        held.push(listener);
+        listeners.push(listener);
     }
     Ok(sockets)
 }
@@ -28,7 +28,7 @@ pub(super) fn loopback(endpoint: &str) -> Result<SocketAddr> {
 }
 
 /// Succeeds if something listens there.
-pub(super) async fn knock(socket: SocketAddr) -> Result<()> {
+pub(super) async fn check_listening(socket: SocketAddr) -> Result<()> {
     tokio::net::TcpStream::connect(socket).await?;
     Ok(())
 }

@@ -10,15 +10,16 @@ impl Sandbox {
         self.host_of(machine)?.power_off().await
     }
 
-    /// Returns at once. The LocalMachine tells how the boot goes.
+    /// Returns without waiting for the boot. The LocalMachine's status shows its progress.
     pub fn power_on(&self, machine: &Key) -> Result<()> {
         self.host_of(machine)?.power_on(&std::env::current_exe()?)
     }
 
     fn host_of(&self, machine: &Key) -> Result<Host> {
         self.settings()?;
-        let sites = self.sites().into_iter().filter(|site| site.is_in(&machine.namespace));
-        let mut hosts = sites.flat_map(|site| site.hosts());
+        let cluster_dirs =
+            self.cluster_dirs().into_iter().filter(|cluster_dir| cluster_dir.is_in(&machine.namespace));
+        let mut hosts = cluster_dirs.flat_map(|cluster_dir| cluster_dir.hosts());
         let host = hosts.find(|host| host.name() == machine.name && host.exists());
         host.with_context(|| format!("the sandbox has no host for a LocalMachine {machine}"))
     }

@@ -1,7 +1,7 @@
-//! Processes that outlive the command that started them.
+//! Starts, finds and stops processes that outlive the command that started them.
 //!
-//! A process's standard input is its record: a locked file that holds its ID. The kernel drops the lock when the
-//! process ends, however it ends, so an ID is trusted only under the lock and a reused one is never signalled.
+//! Each process has a locked PID file as its standard input. The kernel releases the lock when the process ends,
+//! however it ends. An ID is trusted only while its file is locked, so a reused ID is never signalled.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
@@ -24,66 +24,67 @@ const STOP_LIMIT: Duration = Duration::from_secs(30);
 /// The files `NAME.pid` and `NAME.log` in some folder, and the process that they may belong to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Process {
-    record: PathBuf,
+    pid_file: PathBuf,
 }
 
 impl Process {
     pub fn new(dir: &Path, name: &str) -> Self {
-        Self { record: dir.join(format!("{name}.pid")) }
+        Self { pid_file: dir.join(format!("{name}.pid")) }
     }
 
     pub fn name(&self) -> String {
-        self.record.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+        self.pid_file.file_stem().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     pub fn log(&self) -> PathBuf {
-        self.record.with_extension("log")
+        self.pid_file.with_extension("log")
     }
 
     pub fn is_running(&self) -> bool {
-        File::open(&self.record)
-            .is_ok_and(|record| matches!(record.try_lock_shared(), Err(TryLockError::WouldBlock)))
+        File::open(&self.pid_file)
+            .is_ok_and(|pid_file| matches!(pid_file.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }
 
     pub fn id(&self) -> Option<i32> {
-        let id = fs::read_to_string(&self.record).ok()?.trim().parse().ok()?;
+        let id = fs::read_to_string(&self.pid_file).ok()?.trim().parse().ok()?;
         self.is_running().then_some(id)
     }
 
     /// Whether it was started and has ended, as opposed to never having run.
     pub fn has_ended(&self) -> bool {
-        fs::metadata(&self.record).is_ok_and(|record| record.len() > 0) && !self.is_running()
+        fs::metadata(&self.pid_file).is_ok_and(|pid_file| pid_file.len() > 0) && !self.is_running()
     }
 
-    /// Makes a process that has ended one that never ran.
+    /// Removes the PID file of a process that has ended, so that it counts as never started.
     pub fn forget(&self) -> Result<()> {
-        if self.has_ended() { files::remove(&self.record) } else { Ok(()) }
+        if self.has_ended() { files::remove(&self.pid_file) } else { Ok(()) }
     }
 
     /// Starts the process unless it is running.
     pub fn start(&self, program: &Path, arguments: &[impl AsRef<OsStr>]) -> Result<()> {
         let spawn = || {
-            let record = File::options().write(true).create(true).truncate(false).open(&self.record)?;
-            // Whoever asks whether it is running holds a shared lock for an instant.
-            while let Err(refusal) = record.try_lock() {
-                match refusal {
+            let pid_file = File::options().write(true).create(true).truncate(false).open(&self.pid_file)?;
+            // `is_running` takes a shared lock for an instant, so a failed attempt to lock does not prove that the
+            // process runs.
+            while let Err(lock_error) = pid_file.try_lock() {
+                match lock_error {
                     TryLockError::Error(error) => return Err(error),
                     TryLockError::WouldBlock if self.is_running() => return Ok(()),
                     TryLockError::WouldBlock => std::thread::yield_now(),
                 }
             }
-            record.set_len(0)?;
+            pid_file.set_len(0)?;
             let log = File::options().create(true).append(true).open(self.log())?;
-            // The process writes its own ID, so it is on record even if we are killed this instant.
+            // The child writes its own ID, so the ID is recorded even if this process is killed right after the spawn.
             Command::new("/bin/sh")
                 .args(["-c", r#"echo $$ >&0 && exec "$0" "$@""#])
                 .arg(program)
                 .args(arguments)
                 .current_dir("/")
-                // Everything that they dial is on loopback.
+                // The sandbox's processes dial only loopback addresses, which a proxy cannot reach.
                 .env_remove("HTTPS_PROXY")
                 .env_remove("https_proxy")
-                .stdin(record)
+                .stdin(pid_file)
                 .stdout(log.try_clone()?)
                 .stderr(log)
                 .process_group(0)
@@ -103,7 +104,7 @@ impl Process {
         let deadline = Instant::now() + START_LIMIT;
         let mut started = false;
         loop {
-            // One that was killed a moment ago can still look alive on the first round.
+            // This is checked in every round, because a process that was just killed can still look alive in the first.
             if !self.is_running() {
                 if started {
                     return Err(self.failure());
@@ -121,7 +122,7 @@ impl Process {
         }
     }
 
-    /// Why a process that should be running is not.
+    /// The error for a process that has stopped unexpectedly. It quotes the last line of the log.
     pub fn failure(&self) -> anyhow::Error {
         let log = fs::read(self.log()).unwrap_or_default();
         let log = String::from_utf8_lossy(&log);
@@ -129,29 +130,30 @@ impl Process {
         anyhow!("{} stopped ({last}). Its log is {}", self.name(), self.log().display())
     }
 
-    /// The running processes on record in or under `dir`.
+    /// The running processes whose PID files are in or under `dir`.
     pub fn running_under(dir: &Path) -> Vec<Self> {
         let mut found = Vec::new();
         for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-            let process = Self { record: entry.path() };
+            let process = Self { pid_file: entry.path() };
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 found.extend(Self::running_under(&entry.path()));
-            } else if process.record.extension() == Some(OsStr::new("pid")) && process.is_running() {
+            } else if process.pid_file.extension() == Some(OsStr::new("pid")) && process.is_running() {
                 found.push(process);
             }
         }
         found
     }
 
-    /// Ends processes, with their children, until `running` names none: a dying one may just have started another.
-    /// It is a power cut, which all of them are built to survive, where an API server asked to stop can take a minute.
+    /// Kills processes and their children until `running` returns none, since a dying process may just have started
+    /// another. This uses SIGKILL: all of them are built to survive a power cut, and a graceful shutdown of an API
+    /// server can take a minute.
     pub async fn stop_all(running: impl Fn() -> Vec<Self>) -> Result<()> {
         let deadline = Instant::now() + STOP_LIMIT;
         loop {
             let left = running();
             let Some(first) = left.first() else { return Ok(()) };
             if Instant::now() > deadline {
-                bail!("cannot stop the process recorded in {}", first.record.display());
+                bail!("cannot stop the process recorded in {}", first.pid_file.display());
             }
             for group in left.iter().filter_map(|process| Pid::from_raw(process.id().filter(|&id| id > 1)?)) {
                 // It may have ended by itself. Any other failure shows on the next round.
@@ -189,12 +191,12 @@ mod tests {
     #[tokio::test]
     async fn a_reused_id_is_left_alone() {
         let dir = tempfile::tempdir().unwrap();
-        let mut stranger =
+        let mut unrelated =
             Command::new("sleep").arg("600").process_group(0).kill_on_drop(true).spawn().unwrap();
-        fs::write(dir.path().join("etcd.pid"), stranger.id().unwrap().to_string()).unwrap();
+        fs::write(dir.path().join("etcd.pid"), unrelated.id().unwrap().to_string()).unwrap();
         assert_eq!(Process::new(dir.path(), "etcd").id(), None);
         Process::stop_all(|| Process::running_under(dir.path())).await.unwrap();
-        assert!(stranger.try_wait().unwrap().is_none());
+        assert!(unrelated.try_wait().unwrap().is_none());
     }
 
     #[tokio::test]

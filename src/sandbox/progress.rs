@@ -49,7 +49,7 @@ fn style(template: &str) -> ProgressStyle {
     ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner())
 }
 
-/// `eprintln!` would panic on a closed pipe, and skip the clean-up.
+/// Prints a line and ignores errors. `eprintln!` would panic on a closed pipe, which would skip the clean-up.
 fn say(line: &str) {
     writeln!(io::stderr(), "{line}").ok();
 }

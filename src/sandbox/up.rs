@@ -1,4 +1,4 @@
-//! `capstan sandbox up`: starts whatever is missing, and takes it back if that fails.
+//! `capstan sandbox up`: starts whatever is not running. If that fails, it stops the processes that it started.
 
 use std::net::SocketAddr;
 
@@ -14,57 +14,60 @@ use crate::{KUBECONFIG, MANAGER, PROVIDER, Sandbox, Settings, binaries, example,
 
 /// How much of the sandbox to start. Each includes the one before.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Extent {
+pub enum UpTo {
     ManagementCluster,
     Controllers,
     Example,
 }
 
 impl Sandbox {
-    pub async fn up(&self, extent: Extent) -> Result<()> {
+    pub async fn up(&self, up_to: UpTo) -> Result<()> {
         let mut interrupted = Box::pin(interruption()?);
         let mut progress = Progress::default();
         let prepare = async {
             let bin_dir = binaries::find_or_install(&mut progress).await?;
             files::create_dir(&self.dir)?;
-            Ok((files::lock(&self.dir).await?, self.claim(bin_dir)?))
+            Ok((files::lock(&self.dir).await?, self.initialize(bin_dir)?))
         };
-        let (_lock, settings) = unless(&mut interrupted, prepare).await?;
+        let (_lock, settings) = unless_interrupted(&mut interrupted, prepare).await?;
 
-        let earlier = self.running();
+        let running_before = self.running();
         // After this computer restarts, the provider boots every host. Otherwise one that is off stays off.
         let mut kept_off = self.hosts();
-        kept_off.retain(|host| host.is_off() && !earlier.is_empty());
-        let release_hosts = || {
-            let mut released = self.hosts().into_iter().filter(|host| !kept_off.contains(host));
-            released.try_for_each(|host| host.agent().forget())
+        kept_off.retain(|host| host.is_off() && !running_before.is_empty());
+        // The provider boots only hosts that have never run, so make the others look like that.
+        let allow_reboot = || {
+            let mut to_reboot = self.hosts().into_iter().filter(|host| !kept_off.contains(host));
+            to_reboot.try_for_each(|host| host.agent().forget())
         };
-        release_hosts()?;
-        let result = unless(&mut interrupted, self.start(&settings, extent, &mut progress)).await;
+        allow_reboot()?;
+        let result = unless_interrupted(&mut interrupted, self.start(&settings, up_to, &mut progress)).await;
         if result.is_ok() {
             progress.finish();
         } else {
-            Process::stop_all(|| self.running().into_iter().filter(|new| !earlier.contains(new)).collect())
-                .await?;
-            release_hosts()?;
+            Process::stop_all(|| {
+                self.running().into_iter().filter(|new| !running_before.contains(new)).collect()
+            })
+            .await?;
+            allow_reboot()?;
         }
         result
     }
 
-    async fn start(&self, settings: &Settings, extent: Extent, progress: &mut Progress) -> Result<()> {
+    async fn start(&self, settings: &Settings, up_to: UpTo, progress: &mut Progress) -> Result<()> {
         progress.step("Starting the management cluster");
-        // The old versions need a manager to convert them.
-        let has_manager = extent >= Extent::Controllers || self.kubeconfig_of(MANAGER).exists();
+        // The CRDs serve the old API versions only if there is a manager to convert them.
+        let has_manager = up_to >= UpTo::Controllers || self.kubeconfig_of(MANAGER).exists();
         let crds = if has_manager { install::crds(settings.webhooks) } else { capstan_api::current_crds() };
         let client = Management { sandbox: self, settings }.start(crds).await?;
-        if extent >= Extent::Controllers {
+        if up_to >= UpTo::Controllers {
             progress.step("Starting the manager and the Local provider");
             self.start_manager(settings, &client).await?;
             let provider =
                 ["sandbox".to_owned(), PROVIDER.to_owned(), format!("--dir={}", self.dir.display())];
             self.serve_capstan(PROVIDER, &provider, settings.provider_health).await?;
         }
-        if extent >= Extent::Example {
+        if up_to >= UpTo::Example {
             progress.step("Creating the cluster demo");
             example::create(&client).await?;
             example::wait(self, &client, progress).await?;
@@ -97,7 +100,7 @@ impl Sandbox {
     }
 }
 
-async fn unless<T>(
+async fn unless_interrupted<T>(
     interrupted: impl Future<Output = ()>,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
@@ -108,7 +111,7 @@ async fn unless<T>(
     }
 }
 
-/// Ends at the first signal to stop. From this call on, those signals no longer end the process.
+/// A future that completes at the first signal to stop. From this call on, those signals no longer end the process.
 fn interruption() -> Result<impl Future<Output = ()>> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;

@@ -1,4 +1,4 @@
-//! Finds a kind through API discovery, which is open to users who may not read CRDs.
+//! Looks up kinds through API discovery, which also works for users who may not read CRDs.
 
 use std::collections::HashMap;
 
@@ -7,32 +7,33 @@ use capstan_api::contract::Unusable;
 use capstan_runtime::ApiClient;
 
 pub struct Discovery {
-    server: ApiClient,
-    answers: HashMap<(String, String), Result<Kind, Unusable>>,
+    client: ApiClient,
+    /// The results so far, by API group and kind.
+    results: HashMap<(String, String), Result<Kind, Unusable>>,
 }
 
 impl Discovery {
-    pub fn new(server: ApiClient) -> Self {
-        Self { server, answers: HashMap::new() }
+    pub fn new(client: ApiClient) -> Self {
+        Self { client, results: HashMap::new() }
     }
 
     pub fn forget_failures(&mut self) {
-        self.answers.retain(|_, answer| answer.is_ok());
+        self.results.retain(|_, result| result.is_ok());
     }
 
     pub async fn kind(&mut self, group: &str, name: &str) -> Result<Kind, Unusable> {
-        let question = (group.to_owned(), name.to_owned());
-        if let Some(answer) = self.answers.get(&question) {
-            return answer.clone();
+        let key = (group.to_owned(), name.to_owned());
+        if let Some(result) = self.results.get(&key) {
+            return result.clone();
         }
-        let answer = match self.server.discover(group, name).await {
+        let result = match self.client.discover(group, name).await {
             Ok(Some(kind)) => Ok(kind),
             Err(error) if error.code() != Some(404) => {
                 Err(Unusable::unreadable(format!("{name} cannot be looked up: {error}")))
             }
             _ => Err(Unusable::not_installed(group, name)),
         };
-        self.answers.insert(question, answer.clone());
-        answer
+        self.results.insert(key, result.clone());
+        result
     }
 }

@@ -1,4 +1,5 @@
-//! Reads a Cluster and what belongs to it. Whatever cannot be read is recorded, and stops nothing else.
+//! Reads a Cluster and the objects that belong to it. An object that cannot be read is recorded as such, and the rest
+//! are still read.
 
 use std::sync::Arc;
 
@@ -18,30 +19,32 @@ use super::discovery::Discovery;
 
 pub struct Snapshot {
     pub cluster: Arc<Cluster>,
-    pub infrastructure: Option<Part<InfraCluster>>,
-    pub control_plane: Option<Part<ControlPlane>>,
+    pub infrastructure: Option<External<InfraCluster>>,
+    pub control_plane: Option<External<ControlPlane>>,
     pub deployments: Listing<MachineDeployment, ()>,
     pub sets: Listing<MachineSet, ()>,
-    pub pools: Listing<MachinePool, Parts<InfraMachinePool>>,
-    /// Only a troubled Machine has its parts read.
-    pub machines: Listing<Machine, Option<Parts<InfraMachine>>>,
+    pub pools: Listing<MachinePool, MachineObjects<InfraMachinePool>>,
+    /// To save requests, a Machine's bootstrap and infrastructure objects are read only if the Machine is unhealthy.
+    pub machines: Listing<Machine, Option<MachineObjects<InfraMachine>>>,
 }
 
-/// A provider's object.
-pub struct Part<R> {
+/// A reference to an external object, and the result of looking it up.
+pub struct External<R> {
     pub reference: ObjectRef,
-    pub referent: ExternalLookup<R>,
+    pub lookup: ExternalLookup<R>,
 }
 
-pub struct Parts<Infrastructure> {
-    pub bootstrap: Option<Part<BootstrapConfig>>,
-    pub infrastructure: Part<Infrastructure>,
+/// The bootstrap and infrastructure objects of a Machine or a MachinePool.
+pub struct MachineObjects<Infrastructure> {
+    pub bootstrap: Option<External<BootstrapConfig>>,
+    pub infrastructure: External<Infrastructure>,
 }
 
-/// The cluster's objects of one kind, each with its parts.
+/// The Cluster's objects of one kind. `P` is the external objects that were read for each, or `()` if the kind has
+/// none.
 pub struct Listing<K, P> {
     pub objects: Vec<(Arc<K>, P)>,
-    /// Objects that do not decode. Empty metadata stands for the whole kind.
+    /// Objects that do not decode. An entry with empty metadata means that the kind could not be listed at all.
     pub unusable: Vec<(ObjectMeta, Unusable)>,
 }
 
@@ -51,8 +54,8 @@ pub struct Gatherer {
 }
 
 impl Gatherer {
-    pub fn new(server: ApiClient, key: Key) -> Self {
-        Self { key, discovery: Discovery::new(server) }
+    pub fn new(client: ApiClient, key: Key) -> Self {
+        Self { key, discovery: Discovery::new(client) }
     }
 
     /// `None` means that there is no such Cluster.
@@ -63,48 +66,51 @@ impl Gatherer {
             Ok(None) => return Ok(None),
             Err(wait) => anyhow::bail!(self.explain::<Cluster>(wait).await.message),
         };
-        let infrastructure = self.optional_part(view, cluster.spec.infrastructure_ref.as_ref()).await;
-        let control_plane = self.optional_part(view, cluster.spec.control_plane_ref.as_ref()).await;
+        let infrastructure = self.optional_external(view, cluster.spec.infrastructure_ref.as_ref()).await;
+        let control_plane = self.optional_external(view, cluster.spec.control_plane_ref.as_ref()).await;
 
         let (found, mut pools) = self.list::<MachinePool, _>(view).await;
         for pool in found {
-            let parts = self.parts(view, &pool.spec.template.spec).await;
-            pools.objects.push((pool, parts));
+            let machine_objects = self.machine_objects(view, &pool.spec.template.spec).await;
+            pools.objects.push((pool, machine_objects));
         }
         let (found, mut machines) = self.list::<Machine, _>(view).await;
         for machine in found {
             let legacy = &machine.status.deprecated.v1beta1;
             let has_failed = legacy.failure_reason.is_some() || legacy.failure_message.is_some();
-            let is_well =
+            let is_healthy =
                 machine.status.conditions.is_true(READY) && !machine.metadata.is_deleting() && !has_failed;
-            let parts = if is_well { None } else { Some(self.parts(view, &machine.spec).await) };
-            machines.objects.push((machine, parts));
+            let machine_objects =
+                if is_healthy { None } else { Some(self.machine_objects(view, &machine.spec).await) };
+            machines.objects.push((machine, machine_objects));
         }
-        let (deployments, sets) = (self.list_alone(view).await, self.list_alone(view).await);
+        let (deployments, sets) =
+            (self.list_without_externals(view).await, self.list_without_externals(view).await);
         Ok(Some(Snapshot { cluster, infrastructure, control_plane, deployments, sets, pools, machines }))
     }
 
-    async fn list_alone<K: Resource>(&mut self, view: &View) -> Listing<K, ()> {
+    async fn list_without_externals<K: Resource>(&mut self, view: &View) -> Listing<K, ()> {
         let (found, listing) = self.list(view).await;
         Listing { objects: found.into_iter().map(|object| (object, ())).collect(), ..listing }
     }
 
-    /// The objects that decode, and a listing of the rest.
+    /// Returns the objects that decode, and a listing in which only `unusable` is filled in.
     async fn list<K: Resource, P>(&mut self, view: &View) -> (Vec<Arc<K>>, Listing<K, P>) {
         let (found, unusable) = match view.find_partial::<K>(Index::cluster(self.key.clone())).await {
-            Ok(survey) => {
-                let undecodable = survey.undecodable.iter().map(|broken| {
+            Ok(listed) => {
+                let undecodable = listed.undecodable.iter().map(|broken| {
                     let message = format!("It does not decode: {}", broken.cause);
                     (broken.metadata.clone(), Unusable::unreadable(message))
                 });
-                (survey.objects, undecodable.collect())
+                (listed.objects, undecodable.collect())
             }
             Err(wait) => (Vec::new(), vec![(ObjectMeta::default(), self.explain::<K>(wait).await)]),
         };
         (found, Listing { objects: Vec::new(), unusable })
     }
 
-    /// A list of a kind that is not installed fails with a bare 404.
+    /// Says why a kind could not be read. Listing a kind that is not installed fails with a bare 404, so this checks
+    /// discovery.
     async fn explain<K: Resource>(&mut self, wait: Wait) -> Unusable {
         let (group, name) = (K::KIND.group, K::KIND.name);
         match self.discovery.kind(&group, &name).await {
@@ -116,30 +122,31 @@ impl Gatherer {
         }
     }
 
-    async fn parts<R: Role>(&mut self, view: &View, spec: &MachineSpec) -> Parts<R> {
-        Parts {
-            bootstrap: self.optional_part(view, spec.bootstrap.config_ref.as_ref()).await,
-            infrastructure: self.part(view, &spec.infrastructure_ref).await,
+    async fn machine_objects<R: Role>(&mut self, view: &View, spec: &MachineSpec) -> MachineObjects<R> {
+        MachineObjects {
+            bootstrap: self.optional_external(view, spec.bootstrap.config_ref.as_ref()).await,
+            infrastructure: self.external(view, &spec.infrastructure_ref).await,
         }
     }
 
-    async fn optional_part<R: Role>(
+    async fn optional_external<R: Role>(
         &mut self,
         view: &View,
         reference: Option<&ObjectRef>,
-    ) -> Option<Part<R>> {
-        Some(self.part(view, reference?).await)
+    ) -> Option<External<R>> {
+        Some(self.external(view, reference?).await)
     }
 
-    async fn part<R: Role>(&mut self, view: &View, reference: &ObjectRef) -> Part<R> {
-        let referent = match view.external(&self.key.namespace, reference).await {
-            Ok(referent) => referent,
+    async fn external<R: Role>(&mut self, view: &View, reference: &ObjectRef) -> External<R> {
+        let lookup = match view.external(&self.key.namespace, reference).await {
+            Ok(lookup) => lookup,
             Err(_) => self.without_crds(view, reference).await.unwrap_or_else(ExternalLookup::Unusable),
         };
-        Part { reference: reference.clone(), referent }
+        External { reference: reference.clone(), lookup }
     }
 
-    /// CRDs are cluster-scoped, so a user with rights in one namespace cannot learn a kind's contract from them.
+    /// Looks up an external object through discovery, and guesses its contract version from its fields. This is for
+    /// users with rights in one namespace only, who cannot read the contract from the cluster-scoped CRD.
     async fn without_crds<R: Role>(
         &mut self,
         view: &View,

@@ -5,9 +5,10 @@
 mod diagnose;
 mod discovery;
 mod gather;
+mod object_status;
 mod render;
 mod screen;
-mod subject;
+
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -24,18 +25,18 @@ use self::gather::Gatherer;
 use self::screen::Screen;
 use self::tree::Report;
 use crate::cli::output::Format;
-use crate::cli::target::{self, Target};
+use crate::cli::target::{self, ClusterArgs};
 use crate::cli::text;
 
-/// One change usually brings several more, on other kinds. This makes them one frame.
-const SETTLE: Duration = Duration::from_millis(200);
-/// Keeps the ages on a terminal current. It makes no request.
-const TICK: Duration = Duration::from_secs(1);
+/// One change usually causes several more in other objects. Waiting this long shows them all in one frame.
+const DEBOUNCE: Duration = Duration::from_millis(200);
+/// How often a terminal is redrawn to keep the ages current. A redraw makes no request.
+const REDRAW_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    target: Target,
+    target: ClusterArgs,
     /// Keep showing the cluster as it changes, until it is gone.
     #[arg(short, long)]
     watch: bool,
@@ -50,20 +51,20 @@ impl Args {
             Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => {
                 Ok(())
             }
-            // An error may quote the server, or an object.
-            result => result.map_err(|error| anyhow::anyhow!(text::inert(&format!("{error:#}")))),
+            // An error may quote the API server or an object, so its control characters are escaped.
+            result => result.map_err(|error| anyhow::anyhow!(text::sanitize(&format!("{error:#}")))),
         }
     }
 
     async fn describe(self) -> anyhow::Result<()> {
-        let (server, key) = self.target.locate().await?;
-        let cache = Cache::new(server.clone(), &key.namespace);
+        let (client, key) = self.target.locate().await?;
+        let cache = Cache::new(client.clone(), &key.namespace);
         let changed = Arc::new(Notify::new());
         let open_view = || {
             let changed = changed.clone();
             View::new(&cache, Arc::new(move || changed.notify_one()))
         };
-        let mut gatherer = Gatherer::new(server, key.clone());
+        let mut gatherer = Gatherer::new(client, key.clone());
         let mut screen = Screen::new(self.output, self.watch);
 
         // The view's subscriptions last as long as it does.
@@ -77,15 +78,15 @@ impl Args {
             return Ok(());
         }
         loop {
-            while tokio::time::timeout(TICK, changed.notified()).await.is_err() {
+            while tokio::time::timeout(REDRAW_INTERVAL, changed.notified()).await.is_err() {
                 screen.refresh(&report)?;
             }
-            tokio::time::sleep(SETTLE).await;
+            tokio::time::sleep(DEBOUNCE).await;
             view = open_view();
             let tree = match gatherer.gather(&view).await {
                 Ok(Some(found)) if found.cluster.metadata.uid() == uid => diagnose::cluster(&found),
                 Ok(_) => return Ok(screen.show_gone(&key)?),
-                Err(error) => diagnose::out_of_sight(&key, format!("{error:#}")),
+                Err(error) => diagnose::unreadable_cluster(&key, format!("{error:#}")),
             };
             report = Report::new(&key, tree);
             screen.show(&report)?;

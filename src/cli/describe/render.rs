@@ -1,34 +1,36 @@
-//! Lays a report out as lines of text. No I/O.
+//! Lays a report out as lines of text. This module does no I/O.
 
 use capstan_api::{Machine, Resource, Timestamp};
 use console::{Style, measure_text_width as width};
 
-use super::tree::{Blocker, Node, Report, State, group};
-use crate::cli::text::{age, clip, inert, wrap};
+use super::tree::{Blocker, Report, State, TreeNode, group};
+use crate::cli::text::{age, clip, sanitize, wrap};
 
-/// Up to this many Machines in the same trouble have a row each.
+/// Up to this many Machines with the same problem get a row each. More share one row.
 const MAX_NAMED: usize = 3;
-/// For the Machines of one parent.
+/// The most rows for the unhealthy Machines of one parent, and also for its healthy Machines.
 const MAX_MACHINE_ROWS: usize = 8;
 const MAX_BLOCKERS: usize = 5;
 const MAX_MESSAGE_LINES: usize = 8;
 const MAX_NAME_CELLS: usize = 90;
 const MAX_OTHER_CELLS: usize = 40;
+const STATE_COLUMN: usize = 1;
 const HEADINGS: [&str; 6] = ["NAME", "STATE", "READY", "VERSION", "FOR", "REASON"];
 
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub now: Timestamp,
     pub has_colour: bool,
-    /// Where messages wrap.
+    /// The width at which messages wrap.
     pub columns: usize,
 }
 
-/// Kept apart so that a screen which is too short can cut the tree and keep the verdict.
+/// The tree and the summary of what is blocking. They are separate so that a short terminal can cut the tree and still
+/// show the summary.
 #[derive(PartialEq, Eq)]
 pub struct Page {
     pub tree: Vec<String>,
-    pub verdict: Vec<String>,
+    pub summary: Vec<String>,
 }
 
 struct Row {
@@ -37,14 +39,14 @@ struct Row {
 }
 
 impl Page {
-    /// At most `rows` lines.
+    /// The page as at most `rows` lines.
     pub fn lines(mut self, rows: usize) -> Vec<String> {
-        let room = rows.saturating_sub(self.verdict.len()).max(rows / 3).max(1);
-        if self.tree.len() > room {
-            let hidden = self.tree.split_off(room - 1).len();
+        let space = rows.saturating_sub(self.summary.len()).max(rows / 3).max(1);
+        if self.tree.len() > space {
+            let hidden = self.tree.split_off(space - 1).len();
             self.tree.push(format!("… {hidden} more rows"));
         }
-        self.tree.into_iter().chain(self.verdict).take(rows).collect()
+        self.tree.into_iter().chain(self.summary).take(rows).collect()
     }
 }
 
@@ -52,32 +54,32 @@ impl Layout {
     pub fn page(self, report: &Report) -> Page {
         let mut rows = vec![Row { cells: HEADINGS.map(str::to_owned), state: Style::new() }];
         self.add_rows(&[&report.cluster], "", "", &mut rows);
-        Page { tree: self.table(&rows), verdict: self.verdict(&report.blocking) }
+        Page { tree: self.table(&rows), summary: self.summary(&report.blocking) }
     }
 
-    /// One row for `nodes`, which are alike, and then their children's.
-    fn add_rows(self, nodes: &[&Node], branch: &str, indent: &str, rows: &mut Vec<Row>) {
+    /// Adds one row for `nodes`, which look alike, and then the rows of their children.
+    fn add_rows(self, nodes: &[&TreeNode], branch: &str, indent: &str, rows: &mut Vec<Row>) {
         let Some(node) = nodes.first() else { return };
         let name = match nodes.len() {
             1 if node.name.is_empty() => format!("{}s", node.kind),
             1 => format!("{}/{}", node.kind, node.name),
             count => format!("{count} {}s", node.kind),
         };
-        let since = nodes.iter().filter_map(|node| Some(node.account.since.as_ref()?.0)).min();
+        let since = nodes.iter().filter_map(|node| Some(node.explanation.since.as_ref()?.0)).min();
         let notes = [(node.paused, ", paused"), (node.stale, ", stale")];
-        let notes: String = notes.iter().filter_map(|(holds, note)| holds.then_some(*note)).collect();
-        let cell = |text: &str| clip(&inert(text), MAX_OTHER_CELLS);
+        let notes: String = notes.iter().filter_map(|(applies, note)| applies.then_some(*note)).collect();
+        let cell = |text: &str| clip(&sanitize(text), MAX_OTHER_CELLS);
         let cells = [
-            clip(&format!("{branch}{}", inert(&name)), MAX_NAME_CELLS),
+            clip(&format!("{branch}{}", sanitize(&name)), MAX_NAME_CELLS),
             format!("{:?}{notes}", node.state),
             node.replicas.map(|count| format!("{}/{}", count.ready, count.desired)).unwrap_or_default(),
             cell(node.version.as_deref().unwrap_or_default()),
             since.map(|since| age(since, self.now)).unwrap_or_default(),
-            cell(&node.account.reason),
+            cell(&node.explanation.reason),
         ];
         rows.push(Row { cells, state: colour(node) });
 
-        let (groups, left_out) = fold(nodes);
+        let (groups, left_out) = child_rows(nodes);
         for (index, group) in groups.iter().enumerate() {
             let is_last = index + 1 == groups.len() && left_out == 0;
             let (branch, below) = if is_last { ("└─ ", "   ") } else { ("├─ ", "│  ") };
@@ -90,7 +92,7 @@ impl Layout {
         }
     }
 
-    /// A column that no row fills is left out.
+    /// Aligns the rows in columns. A column that is empty in every row is left out.
     fn table(self, rows: &[Row]) -> Vec<String> {
         let is_used = |column: &usize| rows.iter().skip(1).any(|row| !row.cells[*column].is_empty());
         let widest =
@@ -100,7 +102,8 @@ impl Layout {
         let line = |row: &Row| {
             let cells = columns.iter().map(|&(column, cells)| {
                 let text = &row.cells[column];
-                let painted = if column == 1 { self.paint(&row.state, text) } else { text.clone() };
+                let painted =
+                    if column == STATE_COLUMN { self.paint(&row.state, text) } else { text.clone() };
                 painted + &" ".repeat(cells - width(text) + 2)
             });
             cells.collect::<String>().trim_end().to_owned()
@@ -108,16 +111,16 @@ impl Layout {
         rows.iter().map(line).collect()
     }
 
-    fn verdict(self, blocking: &[Blocker]) -> Vec<String> {
+    fn summary(self, blocking: &[Blocker]) -> Vec<String> {
         if blocking.is_empty() {
             return vec![String::new(), self.paint(&Style::new().green(), "Nothing is blocking.")];
         }
-        let room = self.columns.saturating_sub(4).max(20);
+        let space = self.columns.saturating_sub(4).max(20);
         let mut lines = vec![String::new(), self.paint(&Style::new().red().bold(), "Blocking:")];
         for blocker in blocking.iter().take(MAX_BLOCKERS) {
-            let title = wrap(&self.title(blocker), room);
+            let title = wrap(&self.title(blocker), space);
             lines.extend(title.iter().map(|line| format!("  {}", self.paint(&Style::new().bold(), line))));
-            let mut message = wrap(&blocker.account.message, room);
+            let mut message = wrap(&blocker.explanation.message, space);
             if message.len() > MAX_MESSAGE_LINES {
                 message.truncate(MAX_MESSAGE_LINES - 1);
                 message.push("… (-o json has the rest)".to_owned());
@@ -130,15 +133,15 @@ impl Layout {
         lines
     }
 
-    fn title(self, Blocker { kind, names, account }: &Blocker) -> String {
+    fn title(self, Blocker { kind, names, explanation }: &Blocker) -> String {
         let objects = match names.as_slice() {
             [] => format!("{kind}s"),
             [name] => format!("{kind}/{name}"),
             [name, others @ ..] => format!("{kind}/{name} and {} more", others.len()),
         };
-        let duration = account.since.as_ref().map(|since| format!(", for {}", age(since.0, self.now)));
-        let reason = clip(&inert(&account.reason), MAX_NAME_CELLS);
-        format!("{}: {reason}{}", inert(&objects), duration.unwrap_or_default())
+        let duration = explanation.since.as_ref().map(|since| format!(", for {}", age(since.0, self.now)));
+        let reason = clip(&sanitize(&explanation.reason), MAX_NAME_CELLS);
+        format!("{}: {reason}{}", sanitize(&objects), duration.unwrap_or_default())
     }
 
     fn paint(self, style: &Style, text: &str) -> String {
@@ -149,7 +152,7 @@ impl Layout {
     }
 }
 
-fn colour(node: &Node) -> Style {
+fn colour(node: &TreeNode) -> Style {
     match node.state {
         State::Ready if !node.paused && !node.stale => Style::new().green(),
         State::NotReady | State::Missing | State::NotInstalled if !node.is_explained => Style::new().red(),
@@ -157,32 +160,33 @@ fn colour(node: &Node) -> Style {
     }
 }
 
-/// The children of `parents`, a group for each row, and how many Machines get no row.
-fn fold<'a>(parents: &[&'a Node]) -> (Vec<Vec<&'a Node>>, usize) {
+/// Groups the children of `parents` into rows. Also returns how many Machines get no row.
+fn child_rows<'a>(parents: &[&'a TreeNode]) -> (Vec<Vec<&'a TreeNode>>, usize) {
     let children = parents.iter().flat_map(|parent| &parent.children);
     if parents.len() > 1 {
-        return (group(children, |child| likeness(child)), 0);
+        return (group(children, |child| row_key(child)), 0);
     }
-    let (machines, others): (Vec<&Node>, Vec<&Node>) =
+    let (machines, others): (Vec<&TreeNode>, Vec<&TreeNode>) =
         children.partition(|child| child.kind == Machine::KIND.name);
-    let (mut well, troubled): (Vec<_>, Vec<_>) = group(machines, |machine| likeness(machine))
+    let (mut healthy, unhealthy): (Vec<_>, Vec<_>) = group(machines, |machine| row_key(machine))
         .into_iter()
-        .partition(|alike| alike.iter().all(|machine| machine.is_well()));
-    let mut troubled: Vec<Vec<&Node>> = (troubled.into_iter())
+        .partition(|alike| alike.iter().all(|machine| machine.is_healthy()));
+    let mut unhealthy: Vec<Vec<&TreeNode>> = (unhealthy.into_iter())
         .flat_map(|alike| match alike.len() {
             ..=MAX_NAMED => alike.into_iter().map(|machine| vec![machine]).collect(),
             _ => vec![alike],
         })
         .collect();
-    let cut =
-        |groups: &mut Vec<Vec<&Node>>| groups.drain(groups.len().min(MAX_MACHINE_ROWS)..).flatten().count();
-    let left_out = cut(&mut troubled) + cut(&mut well);
-    (others.into_iter().map(|other| vec![other]).chain(troubled).chain(well).collect(), left_out)
+    let cut = |groups: &mut Vec<Vec<&TreeNode>>| {
+        groups.drain(groups.len().min(MAX_MACHINE_ROWS)..).flatten().count()
+    };
+    let left_out = cut(&mut unhealthy) + cut(&mut healthy);
+    (others.into_iter().map(|other| vec![other]).chain(unhealthy).chain(healthy).collect(), left_out)
 }
 
-/// Equal for nodes whose rows, and whose children's, would differ only in names and ages.
-fn likeness(node: &Node) -> String {
-    let children: Vec<String> = node.children.iter().map(likeness).collect();
-    let Node { kind, state, account, paused, stale, version, .. } = node;
-    format!("{:?}", (kind, state, &account.reason, paused, stale, version, children))
+/// A key that is equal for nodes whose rows, and whose children's rows, would differ only in names and ages.
+fn row_key(node: &TreeNode) -> String {
+    let children: Vec<String> = node.children.iter().map(row_key).collect();
+    let TreeNode { kind, state, explanation, paused, stale, version, .. } = node;
+    format!("{:?}", (kind, state, &explanation.reason, paused, stale, version, children))
 }

@@ -9,15 +9,16 @@ use super::tree::Report;
 use crate::cli::output::Format;
 use crate::cli::text;
 
-/// Where messages wrap when the output is not a terminal.
+/// The width at which messages wrap when the output is not a terminal.
 const COLUMNS: usize = 100;
 
 pub struct Screen {
     format: Format,
     is_watching: bool,
     is_terminal: bool,
-    /// What was last printed. For text that scrolls, this is without its ages, since time passing is no change.
+    /// What was last printed. For text that scrolls, the ages are fixed, so that time alone does not count as a change.
     shown: Vec<String>,
+    /// The terminal's rows and columns when the last frame was drawn.
     size: Option<(usize, usize)>,
 }
 
@@ -32,14 +33,14 @@ impl Screen {
         if self.redraws() {
             return self.refresh(report);
         }
-        let (identity, lines) = match self.format {
+        let (comparable, lines) = match self.format {
             Format::Json => {
                 let json = if self.is_watching {
                     serde_json::to_string(report)
                 } else {
                     serde_json::to_string_pretty(report)
                 };
-                let lines = vec![text::inert_json(&json?)];
+                let lines = vec![text::sanitize_json(&json?)];
                 (lines.clone(), lines)
             }
             Format::Text => {
@@ -48,26 +49,26 @@ impl Screen {
                 (at(Timestamp::UNIX_EPOCH), gap.into_iter().chain(at(Timestamp::now())).collect())
             }
         };
-        if identity == self.shown {
+        if comparable == self.shown {
             return Ok(());
         }
-        self.shown = identity;
+        self.shown = comparable;
         print(&(lines.join("\n") + "\n"))
     }
 
-    /// Draws over the last frame, if this screen does that.
+    /// Draws over the last frame. Does nothing unless this screen redraws in place.
     pub fn refresh(&mut self, report: &Report) -> io::Result<()> {
         if !self.redraws() {
             return Ok(());
         }
-        // The cursor finds its way back only if no line wraps and nothing scrolls off the top.
+        // The cursor can be moved back to the start of the frame only if no line wraps and nothing scrolls off the top.
         let size = terminal_size();
         let (rows, columns) = size.unwrap_or((24, 80));
         let lines = self.page(report, Timestamp::now()).lines(rows.saturating_sub(1).max(1));
         let lines: Vec<String> = lines.iter().map(|line| text::clip(line, columns)).collect();
         let rewind = match self.shown.len() {
             0 => String::new(),
-            // A terminal that is resized reflows what it holds.
+            // A resized terminal reflows its contents, so start again from the top.
             _ if size != self.size => "\x1b[H".to_owned(),
             _ if lines == self.shown => return Ok(()),
             count => format!("\r\x1b[{count}A"),
@@ -83,7 +84,7 @@ impl Screen {
             Format::Text if self.redraws() => format!("\r\x1b[{}A\x1b[J", self.shown.len()),
             Format::Text => "\n".to_owned(),
         };
-        print(&format!("{lead}Cluster {} is gone.\n", text::inert(&key.name)))
+        print(&format!("{lead}Cluster {} is gone.\n", text::sanitize(&key.name)))
     }
 
     fn redraws(&self) -> bool {

@@ -1,3 +1,5 @@
+//! Tests of `capstan describe`, from a snapshot of objects to the printed text.
+
 use std::sync::Arc;
 
 use capstan_api::contract::{Contract, ExternalLookup, Role, Unusable};
@@ -7,7 +9,7 @@ use console::measure_text_width as width;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::gather::{Listing, Part, Parts, Snapshot};
+use super::gather::{External, Listing, MachineObjects, Snapshot};
 use super::render::Layout;
 use super::tree::Report;
 use super::{diagnose, text};
@@ -26,12 +28,12 @@ fn shown(snapshot: &Snapshot) -> String {
     layout().page(&report(snapshot)).lines(usize::MAX).join("\n")
 }
 
-fn said(r#type: &str, status: &str, reason: &str, message: &str) -> Value {
+fn condition(r#type: &str, status: &str, reason: &str, message: &str) -> Value {
     json!({"type": r#type, "status": status, "reason": reason, "message": message, "lastTransitionTime": EARLIER})
 }
 
-fn good(r#type: &str) -> Value {
-    said(r#type, "True", r#type, "")
+fn true_condition(r#type: &str) -> Value {
+    condition(r#type, "True", r#type, "")
 }
 
 fn decode<T: DeserializeOwned>(object: Value) -> T {
@@ -42,20 +44,25 @@ fn reference(kind: &str, name: &str) -> Value {
     json!({"apiGroup": "example.com", "kind": kind, "name": name})
 }
 
-fn part<R: Role>(kind: &'static str, name: &str, mut object: Value) -> Part<R> {
+fn external<R: Role>(kind: &'static str, name: &str, mut object: Value) -> External<R> {
     object["metadata"]["name"] = name.into();
-    Part {
+    External {
         reference: decode(reference(kind, name)),
-        referent: ExternalLookup::example(kind, Contract::V1Beta2, object),
+        lookup: ExternalLookup::example(kind, Contract::V1Beta2, object),
     }
 }
 
-fn with_message<R: Role>(kind: &'static str, name: &str, condition: Value) -> Part<R> {
-    part(kind, name, json!({"status": {"conditions": [condition]}}))
+fn with_message<R: Role>(kind: &'static str, name: &str, condition: Value) -> External<R> {
+    external(kind, name, json!({"status": {"conditions": [condition]}}))
 }
 
-fn parts<R: Role>(kind: &'static str, name: &str, bootstrap: Value, infrastructure: Value) -> Parts<R> {
-    Parts {
+fn machine_objects<R: Role>(
+    kind: &'static str,
+    name: &str,
+    bootstrap: Value,
+    infrastructure: Value,
+) -> MachineObjects<R> {
+    MachineObjects {
         bootstrap: Some(with_message("KubeadmConfig", name, bootstrap)),
         infrastructure: with_message(kind, name, infrastructure),
     }
@@ -74,35 +81,36 @@ impl Snapshot {
             "status": {
                 "observedGeneration": 1,
                 "initialization": {"infrastructureProvisioned": true, "controlPlaneInitialized": true},
-                "conditions": [good("Available")],
+                "conditions": [true_condition("Available")],
             },
         });
         let control_plane = json!({
             "spec": {"replicas": 3, "version": "v1.34.3"},
-            "status": {"readyReplicas": 3, "conditions": [good("Available")]},
+            "status": {"readyReplicas": 3, "conditions": [true_condition("Available")]},
         });
         let pool = json!({
             "metadata": {"name": "workers"},
             "spec": {"clusterName": "demo", "replicas": workers, "template": {"spec": machine_spec("workers")}},
-            "status": {"readyReplicas": workers, "conditions": [good("Available")]},
+            "status": {"readyReplicas": workers, "conditions": [true_condition("Available")]},
         });
         let machine = |name: String, labels: Value| {
             let (metadata, status) =
-                (json!({"name": name, "labels": labels}), json!({"conditions": [good("Ready")]}));
+                (json!({"name": name, "labels": labels}), json!({"conditions": [true_condition("Ready")]}));
             (decode(json!({"metadata": metadata, "spec": machine_spec(&name), "status": status})), None)
         };
         let machines =
             (0..3).map(|index| machine(format!("cp-{index}"), json!({label::CONTROL_PLANE: ""}))).chain(
                 (0..workers).map(|index| machine(format!("w-{index}"), json!({label::POOL_NAME: "workers"}))),
             );
-        let pool_parts = parts("HostGroup", "workers", good("Ready"), good("Ready"));
+        let pool_objects =
+            machine_objects("HostGroup", "workers", true_condition("Ready"), true_condition("Ready"));
         Self {
             cluster: decode(cluster),
-            infrastructure: Some(with_message("Network", "demo", good("Ready"))),
-            control_plane: Some(part("ControlPlane", "demo", control_plane)),
+            infrastructure: Some(with_message("Network", "demo", true_condition("Ready"))),
+            control_plane: Some(external("ControlPlane", "demo", control_plane)),
             deployments: Listing { objects: Vec::new(), unusable: Vec::new() },
             sets: Listing { objects: Vec::new(), unusable: Vec::new() },
-            pools: Listing { objects: vec![(decode(pool), pool_parts)], unusable: Vec::new() },
+            pools: Listing { objects: vec![(decode(pool), pool_objects)], unusable: Vec::new() },
             machines: Listing { objects: machines.collect(), unusable: Vec::new() },
         }
     }
@@ -111,15 +119,15 @@ impl Snapshot {
         Arc::make_mut(&mut self.cluster)
     }
 
-    /// The Machine's host reports `condition`.
-    fn trouble(&mut self, index: usize, condition: Value) {
-        let (machine, its_parts) = &mut self.machines.objects[index];
+    /// Makes a Machine unready, with the condition `reported` on its infrastructure object.
+    fn fail_machine(&mut self, index: usize, reported: Value) {
+        let (machine, objects_of_machine) = &mut self.machines.objects[index];
         let name = machine.metadata.name.clone().unwrap();
         Arc::make_mut(machine).status.conditions =
-            decode(json!([said("Ready", "False", "NotReady", "* a copy")]));
-        *its_parts = Some(parts("Host", &name, good("Ready"), condition));
+            decode(json!([condition("Ready", "False", "NotReady", "* a copy")]));
+        *objects_of_machine = Some(machine_objects("Host", &name, true_condition("Ready"), reported));
         self.edit_cluster().status.conditions =
-            decode(json!([said("Available", "False", "NotAvailable", "* a copy")]));
+            decode(json!([condition("Available", "False", "NotAvailable", "* a copy")]));
     }
 }
 
@@ -134,21 +142,21 @@ fn healthy_machines_share_a_row_for_each_version() {
 #[test]
 fn the_deepest_cause_is_given_once_however_many_have_it() {
     let mut snapshot = Snapshot::healthy(2_000);
-    snapshot.trouble(1, said("Ready", "False", "InstanceStopped", "The instance was stopped"));
+    snapshot.fail_machine(1, condition("Ready", "False", "InstanceStopped", "The instance was stopped"));
     for index in 3..1_503 {
-        snapshot.trouble(
+        snapshot.fail_machine(
             index,
-            said("Ready", "False", "NoCapacity", &format!("Request r-{index:08} exceeds the quota")),
+            condition("Ready", "False", "NoCapacity", &format!("Request r-{index:08} exceeds the quota")),
         );
     }
     insta::assert_snapshot!(shown(&snapshot));
 }
 
 #[test]
-fn a_different_trouble_on_every_machine_stays_short() {
+fn a_different_problem_on_every_machine_stays_short() {
     let mut snapshot = Snapshot::healthy(2_000);
     (3..2_003).for_each(|index| {
-        snapshot.trouble(index, said("Ready", "False", &format!("Error{index}"), "It broke"))
+        snapshot.fail_machine(index, condition("Ready", "False", &format!("Error{index}"), "It broke"))
     });
     let text = shown(&snapshot);
     assert!(
@@ -162,17 +170,17 @@ fn a_different_trouble_on_every_machine_stays_short() {
 #[test]
 fn later_stages_that_wait_for_the_infrastructure_are_not_causes() {
     let mut snapshot = Snapshot::healthy(0);
-    let waiting = |r#type| said(r#type, "False", "Waiting", "Waiting for the infrastructure");
+    let waiting = |r#type| condition(r#type, "False", "Waiting", "Waiting for the infrastructure");
     snapshot.machines.objects.clear();
     snapshot.edit_cluster().status = decode(json!({"conditions": [waiting("Available")]}));
     snapshot.infrastructure =
-        Some(with_message("Network", "demo", said("Ready", "False", "VpcFailed", "No VPC is left")));
+        Some(with_message("Network", "demo", condition("Ready", "False", "VpcFailed", "No VPC is left")));
     snapshot.control_plane = Some(with_message("ControlPlane", "demo", waiting("Available")));
-    snapshot.pools.objects[0].1 = parts("HostGroup", "workers", waiting("Ready"), waiting("Ready"));
+    snapshot.pools.objects[0].1 = machine_objects("HostGroup", "workers", waiting("Ready"), waiting("Ready"));
     insta::assert_snapshot!(shown(&snapshot));
 
     let hosted = json!({"status": {"externalManagedControlPlane": true, "conditions": [waiting("Ready")]}});
-    snapshot.control_plane = Some(part("Hosted", "demo", hosted));
+    snapshot.control_plane = Some(external("Hosted", "demo", hosted));
     let kinds: Vec<String> = report(&snapshot).blocking.into_iter().map(|blocker| blocker.kind).collect();
     assert_eq!(kinds, ["Network", "Hosted"]);
 }
@@ -191,14 +199,17 @@ fn a_deployment_holds_the_machines_of_all_its_sets_and_says_why_some_are_missing
         })
     };
     let short = json!([
-        said("Available", "False", "NotAvailable", "2 of the 3 Machines required are available"),
-        said("ScalingUp", "True", "ScalingUp", "ControlPlane demo is being upgraded"),
+        condition("Available", "False", "NotAvailable", "2 of the 3 Machines required are available"),
+        condition("ScalingUp", "True", "ScalingUp", "ControlPlane demo is being upgraded"),
     ]);
     snapshot.deployments.objects.push((decode(group("web", json!([]), 2, short)), ()));
     for (name, owners, ready) in
         [("web-1", owners("web"), 1), ("web-2", owners("web"), 1), ("lone", json!([]), 3)]
     {
-        snapshot.sets.objects.push((decode(group(name, owners, ready, json!([good("MachinesReady")]))), ()));
+        snapshot
+            .sets
+            .objects
+            .push((decode(group(name, owners, ready, json!([true_condition("MachinesReady")]))), ()));
     }
     for ((machine, _), set) in
         snapshot.machines.objects[3..].iter_mut().zip(["web-1", "web-2", "lone", "lone", "lone"])
@@ -212,12 +223,12 @@ fn a_deployment_holds_the_machines_of_all_its_sets_and_says_why_some_are_missing
 fn a_lost_connection_is_one_cause() {
     let mut snapshot = Snapshot::healthy(4);
     for (machine, _) in &mut snapshot.machines.objects {
-        let down = |r#type| said(r#type, "Unknown", "ConnectionDown", "The cluster cannot be reached");
+        let down = |r#type| condition(r#type, "Unknown", "ConnectionDown", "The cluster cannot be reached");
         Arc::make_mut(machine).status.conditions = decode(json!([down("Ready"), down("NodeHealthy")]));
     }
-    let probe = said("RemoteConnectionProbe", "False", "ProbeFailed", "connection refused");
+    let probe = condition("RemoteConnectionProbe", "False", "ProbeFailed", "connection refused");
     snapshot.edit_cluster().status.conditions =
-        decode(json!([said("Available", "False", "NotAvailable", ""), probe]));
+        decode(json!([condition("Available", "False", "NotAvailable", ""), probe]));
     insta::assert_snapshot!(shown(&snapshot));
 }
 
@@ -225,10 +236,9 @@ fn a_lost_connection_is_one_cause() {
 fn what_is_missing_unreadable_paused_or_stale_is_said() {
     let mut snapshot = Snapshot::healthy(2);
     snapshot.edit_cluster().metadata.generation = Some(2);
-    snapshot.infrastructure.as_mut().unwrap().referent =
+    snapshot.infrastructure.as_mut().unwrap().lookup =
         ExternalLookup::Unusable(Unusable::not_installed("example.com", "Network"));
-    snapshot.control_plane.as_mut().unwrap().referent =
-        ExternalLookup::Absent(Cluster::KIND, Key::new("", ""));
+    snapshot.control_plane.as_mut().unwrap().lookup = ExternalLookup::Absent(Cluster::KIND, Key::new("", ""));
     snapshot.pools = Listing {
         objects: Vec::new(),
         unusable: vec![(ObjectMeta::default(), Unusable::unreadable("Forbidden".into()))],
@@ -249,14 +259,14 @@ fn a_paused_cluster_explains_its_stale_status() {
 #[test]
 fn a_deletion_is_blocked_by_the_deepest_object_that_is_being_deleted() {
     let mut snapshot = Snapshot::healthy(1);
-    snapshot.trouble(3, good("Ready"));
+    snapshot.fail_machine(3, true_condition("Ready"));
     let since = || decode(EARLIER.into());
     snapshot.edit_cluster().metadata.deletion_timestamp = since();
     Arc::make_mut(&mut snapshot.pools.objects[0].0).metadata.deletion_timestamp = since();
-    let (machine, parts) = &mut snapshot.machines.objects[3];
+    let (machine, machine_objects) = &mut snapshot.machines.objects[3];
     Arc::make_mut(machine).metadata.deletion_timestamp = since();
     let host = json!({"metadata": {"deletionTimestamp": EARLIER, "finalizers": ["example.com/host"]}});
-    parts.as_mut().unwrap().infrastructure = part("Host", "w-0", host);
+    machine_objects.as_mut().unwrap().infrastructure = external("Host", "w-0", host);
     insta::assert_snapshot!(shown(&snapshot));
 }
 
@@ -268,13 +278,13 @@ fn text_from_objects_stays_text() {
         "容量".repeat(30),
         "word ".repeat(300)
     );
-    snapshot.trouble(3, said("Ready", "False", "Broken", &message));
+    snapshot.fail_machine(3, condition("Ready", "False", "Broken", &message));
     Arc::make_mut(&mut snapshot.machines.objects[3].0).spec.version = Some("版本\n\x1b[1m".to_owned());
     let text = shown(&snapshot);
     assert!(text.split_once("Blocking:").unwrap().1.lines().all(|line| width(line) <= 80));
     insta::assert_snapshot!(text);
 
-    let json = text::inert_json(&serde_json::to_string(&report(&snapshot)).unwrap());
+    let json = text::sanitize_json(&serde_json::to_string(&report(&snapshot)).unwrap());
     assert!(!json.contains(|letter: char| letter.is_control() || letter == '\u{202e}'));
     assert_eq!(serde_json::from_str::<Value>(&json).unwrap()["blocking"][0]["message"], message);
 }
@@ -282,7 +292,7 @@ fn text_from_objects_stays_text() {
 #[test]
 fn colour_changes_nothing_else() {
     let mut snapshot = Snapshot::healthy(2);
-    snapshot.trouble(3, said("Ready", "False", "Broken", "It broke"));
+    snapshot.fail_machine(3, condition("Ready", "False", "Broken", "It broke"));
     let coloured =
         Layout { has_colour: true, ..layout() }.page(&report(&snapshot)).lines(usize::MAX).join("\n");
     assert!(coloured.contains("\x1b[32mReady") && coloured.contains("\x1b[31mNotReady"));
@@ -293,7 +303,7 @@ fn colour_changes_nothing_else() {
 fn the_json_keeps_its_shape() {
     let mut snapshot = Snapshot::healthy(1);
     snapshot.machines.objects.drain(..3);
-    snapshot.trouble(0, said("Ready", "False", "Broken", "It broke"));
+    snapshot.fail_machine(0, condition("Ready", "False", "Broken", "It broke"));
     insta::assert_snapshot!(serde_json::to_string_pretty(&report(&snapshot)).unwrap());
 }
 
@@ -304,11 +314,11 @@ fn blocking(snapshot: &Snapshot) -> String {
 #[test]
 fn an_owners_refusal_to_remediate_is_given_in_its_words() {
     let mut snapshot = Snapshot::healthy(1);
-    snapshot.trouble(0, said("Ready", "False", "Stopped", "The host is off"));
+    snapshot.fail_machine(0, condition("Ready", "False", "Stopped", "The host is off"));
     Arc::make_mut(&mut snapshot.machines.objects[0].0).status.conditions = decode(json!([
-        said("Ready", "False", "NotReady", "* a copy"),
-        said("HealthCheckSucceeded", "False", "UnhealthyNode", "Ready is False"),
-        said("OwnerRemediated", "False", "CannotBeRemediated", "It would lose quorum"),
+        condition("Ready", "False", "NotReady", "* a copy"),
+        condition("HealthCheckSucceeded", "False", "UnhealthyNode", "Ready is False"),
+        condition("OwnerRemediated", "False", "CannotBeRemediated", "It would lose quorum"),
     ]));
     assert!(blocking(&snapshot).contains("It would lose quorum"), "{}", blocking(&snapshot));
 }
@@ -319,10 +329,11 @@ fn a_new_cluster_that_cannot_be_read_says_why_once_a_control_plane_host_is_up() 
     for has_host in [false, true] {
         let mut snapshot = Snapshot::healthy(0);
         snapshot.control_plane =
-            Some(with_message("ControlPlane", "demo", said("Available", "False", "NotAvailable", "")));
+            Some(with_message("ControlPlane", "demo", condition("Available", "False", "NotAvailable", "")));
         let status = &mut snapshot.edit_cluster().status;
         status.initialization.control_plane_initialized = None;
-        status.conditions = decode(json!([said("RemoteConnectionProbe", "False", "ProbeFailed", CAUSE)]));
+        status.conditions =
+            decode(json!([condition("RemoteConnectionProbe", "False", "ProbeFailed", CAUSE)]));
         let first = Arc::make_mut(&mut snapshot.machines.objects[0].0);
         first.status.initialization.infrastructure_provisioned = Some(has_host);
         assert_eq!(blocking(&snapshot).contains(CAUSE), has_host, "{}", blocking(&snapshot));
@@ -335,13 +346,13 @@ fn a_providers_failure_is_never_put_down_to_another_object() {
     for status in [failure.clone(), json!({"deprecated": {"v1beta1": failure}})] {
         let failed = json!({"status": status});
         let mut with_failed_parent = Snapshot::healthy(0);
-        with_failed_parent.trouble(0, said("Ready", "False", "Booting", ""));
-        with_failed_parent.control_plane = Some(part("ControlPlane", "demo", failed.clone()));
+        with_failed_parent.fail_machine(0, condition("Ready", "False", "Booting", ""));
+        with_failed_parent.control_plane = Some(external("ControlPlane", "demo", failed.clone()));
 
         let mut with_early_worker = Snapshot::healthy(1);
-        with_early_worker.trouble(0, said("Ready", "False", "Booting", ""));
+        with_early_worker.fail_machine(0, condition("Ready", "False", "Booting", ""));
         with_early_worker.edit_cluster().status.initialization.control_plane_initialized = None;
-        with_early_worker.pools.objects[0].1.infrastructure = part("HostGroup", "workers", failed);
+        with_early_worker.pools.objects[0].1.infrastructure = external("HostGroup", "workers", failed);
 
         for snapshot in [with_failed_parent, with_early_worker] {
             assert!(blocking(&snapshot).contains("The quota is used up"), "{}", blocking(&snapshot));

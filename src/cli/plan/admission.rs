@@ -1,4 +1,5 @@
-//! Runs Capstan's webhooks on a Cluster here, for when the API server's would see another class than the apply will.
+//! Runs Capstan's Cluster webhooks locally. This is needed when the files also change the Cluster's ClusterClass,
+//! because in a dry run the real webhooks see the stored class and not the changed one.
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -13,12 +14,13 @@ fn hooks() -> impl Iterator<Item = &'static Hook> {
     HOOKS.iter().filter(|hook| hook.kind == Cluster::KIND)
 }
 
-/// Whether it was one of these webhooks that refused, and not a schema or someone else's policy.
-pub(super) fn has_refused(error: &ApiError) -> bool {
+/// Whether the request was denied by one of these webhooks, and not by a schema or another admission policy.
+pub(super) fn is_denial(error: &ApiError) -> bool {
     hooks().any(|hook| error.to_string().contains(&format!("{:?} denied the request", hook.name())))
 }
 
-/// The Cluster with its defaults, unless it is refused. `view` has the classes as the files leave them.
+/// Returns the Cluster with its defaults, or fails if a webhook denies it. `view` must show the ClusterClasses as they
+/// will be after the files are applied.
 pub(super) async fn admit(view: &View, mut cluster: Value, stored: Option<&Value>) -> Result<Value> {
     let (mutating, validating): (Vec<&Hook>, Vec<&Hook>) = hooks().partition(|hook| hook.is_mutating());
     for hook in mutating.into_iter().chain(validating) {
@@ -42,6 +44,7 @@ pub(super) async fn admit(view: &View, mut cluster: Value, stored: Option<&Value
     Ok(cluster)
 }
 
+/// Reads the other objects that a webhook needs for its decision.
 async fn facts(view: &View, needs: Needs) -> Result<Facts> {
     let read = async |namespace: &str, reference: &ObjectRef| -> Result<Option<Value>> {
         Ok(view.external::<Whole>(namespace, reference).await?.found().map(|found| found.fields.0.clone()))

@@ -17,7 +17,8 @@ pub(super) struct Field {
     pub after: Value,
 }
 
-/// The spec, labels and annotations.
+/// The parts of an object that are compared: its spec, its labels, and its annotations except those that record an
+/// apply.
 pub(super) fn content(object: &Value) -> Value {
     let map = |name: &str| object["metadata"][name].as_object().cloned().unwrap_or_default();
     let mut annotations = map("annotations");
@@ -25,7 +26,7 @@ pub(super) fn content(object: &Value) -> Value {
     json!({"metadata": {"labels": map("labels"), "annotations": annotations}, "spec": object["spec"]})
 }
 
-/// Of their [`content`].
+/// The fields in which the [`content`] of two objects differs.
 pub(super) fn between(before: &Value, after: &Value) -> Vec<Field> {
     let mut fields = Vec::new();
     walk("", &content(before), &content(after), &mut fields);
@@ -38,16 +39,19 @@ fn walk(path: &str, before: &Value, after: &Value, fields: &mut Vec<Field>) {
         _ if before == after || (is_unset(before) && is_unset(after)) => {}
         (Value::Object(old), Value::Object(new)) => {
             for name in old.keys().chain(new.keys()).collect::<BTreeSet<&String>>() {
-                let path = match name.chars().all(|letter| letter.is_ascii_alphanumeric()) {
-                    true if path.is_empty() => name.clone(),
-                    true => format!("{path}.{name}"),
-                    false => format!("{path}[{name}]"),
+                let path = if !name.chars().all(|letter| letter.is_ascii_alphanumeric()) {
+                    format!("{path}[{name}]")
+                } else if path.is_empty() {
+                    name.clone()
+                } else {
+                    format!("{path}.{name}")
                 };
                 walk(&path, &before[name], &after[name], fields);
             }
         }
         (Value::Array(old), Value::Array(new)) => {
-            // An item that is added or removed must not show as a change to all that follow.
+            // Skip the common prefix and suffix, so that an added or removed item does not show as a change to all
+            // later items.
             let start = old.iter().zip(new).take_while(|(one, other)| one == other).count();
             let (old, new) = (&old[start..], &new[start..]);
             let end = old.iter().rev().zip(new.iter().rev()).take_while(|(one, other)| one == other).count();
@@ -61,7 +65,8 @@ fn walk(path: &str, before: &Value, after: &Value, fields: &mut Vec<Field>) {
     }
 }
 
-/// Turns a manifest into the merge patch that `kubectl apply` sends: what the last one had and this lacks is removed.
+/// Turns a manifest into the merge patch that `kubectl apply` sends. A field that the `last` applied manifest had and
+/// this one lacks is set to null, which removes it.
 pub(super) fn mark_removals(last: &Value, manifest: &mut Value) {
     let (Value::Object(last), Value::Object(fields)) = (last, manifest) else { return };
     for (name, old) in last {

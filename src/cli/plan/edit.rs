@@ -1,4 +1,4 @@
-//! Has the API server try each object of the files, and puts the results into the cache.
+//! Sends each object in the files to the API server as a dry run, and overlays the results on the cache.
 
 use anyhow::{Context, Result, bail, ensure};
 use capstan_api::contract::{Contract, ProviderKind};
@@ -16,18 +16,22 @@ use super::input::Document;
 use super::report::{Action, Change};
 use super::{admission, server_side};
 
+/// Which kind of `kubectl apply` is previewed.
 #[derive(Clone)]
-pub(super) enum Method {
+pub(super) enum ApplyMethod {
     ClientSide,
+    /// With the name of the field manager.
     ServerSide(String),
 }
 
+/// One object from the files, as it is stored and as it would be after the apply.
 pub(super) struct Edit {
     pub kind: Kind,
     pub key: Key,
+    /// `None` if the apply would create the object.
     pub before: Option<Value>,
     pub after: Value,
-    /// How many documents come before it.
+    /// The index of the object's document among all documents.
     pub position: usize,
 }
 
@@ -47,12 +51,12 @@ impl Edit {
 pub(super) struct Editor<'a> {
     pub cache: &'a Cache,
     pub view: &'a View,
-    pub method: Method,
-    /// Of objects that name none.
+    pub method: ApplyMethod,
+    /// The namespace of objects whose manifest names none.
     pub namespace: &'a str,
-    /// The one that was given with `-n`.
-    pub demanded: Option<String>,
-    /// The only one that can be read, or empty.
+    /// The namespace that was given with `-n`.
+    pub namespace_flag: Option<String>,
+    /// The only namespace that the user may read, or empty if the user may read all.
     pub scope: &'a str,
 }
 
@@ -62,15 +66,17 @@ impl Editor<'_> {
         documents: &[Document],
         warnings: &mut Vec<String>,
     ) -> Result<Vec<Edit>> {
-        self.open_typed_kinds().await?;
+        self.start_typed_caches().await?;
         let mut edits: Vec<Edit> = Vec::new();
         for (position, Document { source, object }) in documents.iter().enumerate() {
             let text = |pointer: &str| {
                 object.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned()
             };
             let title = format!("{} {}", text("/kind"), text("/metadata/name"));
-            let edit =
-                self.try_out(object.clone(), &edits).await.with_context(|| format!("{source}: {title}"))?;
+            let edit = self
+                .preview_object(object.clone(), &edits)
+                .await
+                .with_context(|| format!("{source}: {title}"))?;
             match edit {
                 Some(edit) => edits.push(Edit { position, ..edit }),
                 None => warnings.push(format!("{title} is not previewed: no CRD defines it in a namespace")),
@@ -79,8 +85,9 @@ impl Editor<'_> {
         Ok(edits)
     }
 
-    /// A kind that is first read by its Rust type is then held once, for all readers.
-    async fn open_typed_kinds(&self) -> Result<()> {
+    /// Starts the typed caches of Capstan's kinds. A kind that is first read through its Rust type is cached only once,
+    /// so that typed and untyped readers all see the same overlay.
+    async fn start_typed_caches(&self) -> Result<()> {
         let view = self.view;
         let (all, ..) = tokio::join!(
             async {
@@ -93,14 +100,16 @@ impl Editor<'_> {
                     view.sync::<MachineHealthCheck>(),
                 )
             },
-            // The chart can leave these out.
+            // The chart can leave these two CRDs out, so their errors are ignored.
             view.sync::<ControlPlane>(),
             view.sync::<KubeadmControlPlane>(),
         );
         Ok(all.map(drop)?)
     }
 
-    async fn try_out(&self, mut object: Value, earlier: &[Edit]) -> Result<Option<Edit>> {
+    /// Previews one object, given the edits of the `earlier` documents. Returns `None` if no CRD defines its kind in a
+    /// namespace.
+    async fn preview_object(&self, mut object: Value, earlier: &[Edit]) -> Result<Option<Edit>> {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let api_version = text(&object["apiVersion"]);
         let provider = match external::kind_at(self.view, &api_version, &text(&object["kind"])).await? {
@@ -108,9 +117,9 @@ impl Editor<'_> {
             Err(unusable) if api_version.contains(group::CORE) => bail!("{}", unusable.message),
             Err(_) => return Ok(None),
         };
-        let own = object["metadata"]["namespace"].as_str().filter(|own| !own.is_empty());
-        let key = Key::new(own.unwrap_or(self.namespace), text(&object["metadata"]["name"]));
-        let only = self.demanded.as_deref().or(Some(self.scope).filter(|scope| !scope.is_empty()));
+        let declared = object["metadata"]["namespace"].as_str().filter(|declared| !declared.is_empty());
+        let key = Key::new(declared.unwrap_or(self.namespace), text(&object["metadata"]["name"]));
+        let only = self.namespace_flag.as_deref().or(Some(self.scope).filter(|scope| !scope.is_empty()));
         ensure!(
             only.is_none_or(|only| only == key.namespace),
             "it is in namespace {0}: pass -n {0}",
@@ -120,43 +129,45 @@ impl Editor<'_> {
         ensure!(!earlier.iter().any(|edit| edit.is(&kind.group, &kind.name, &key)), "it is given twice");
         object["metadata"]["namespace"] = key.namespace.as_str().into();
 
-        let server = self.view.client();
+        let client = self.view.client();
         let before: Option<Value> =
-            server.get(&kind, &key).await?.as_deref().map(serde_json::from_str).transpose()?;
+            client.get(&kind, &key).await?.as_deref().map(serde_json::from_str).transpose()?;
         let mut edit = Edit { kind, key, before, after: Value::Null, position: 0 };
-        if let (Method::ClientSide, Some(before)) = (&self.method, &edit.before) {
+        if let (ApplyMethod::ClientSide, Some(before)) = (&self.method, &edit.before) {
             let last = before["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
             let mut last: Value = serde_json::from_str(last).unwrap_or_default();
-            // kubectl always sends annotations, since it has one of its own.
+            // kubectl always sends annotations, since it adds its last-applied annotation.
             if object["metadata"]["annotations"].is_null() {
                 object["metadata"]["annotations"] = json!({});
             }
-            last.as_object_mut().map(|fields| fields.remove("status"));
+            if let Some(fields) = last.as_object_mut() {
+                fields.remove("status");
+            }
             diff::mark_removals(&last, &mut object);
         }
-        let tried = self.dry_run(&edit, &object).await;
+        let dry_run_result = self.dry_run(&edit, &object).await;
         if edit.is(group::CORE, &Cluster::KIND.name, &edit.key) && !earlier.is_empty() {
             let stored = edit.before.clone().map(|it| at_version_of(&Cluster::KIND, it)).transpose()?;
             let sent = at_version_of(&Cluster::KIND, self.as_sent(&edit, &object))?;
             if has_edited_class(&edit.key, &sent, earlier) {
-                edit.after = self.under_edited_class(&edit, tried, sent, stored.as_ref()).await?;
+                edit.after = self.under_edited_class(&edit, dry_run_result, sent, stored.as_ref()).await?;
                 edit = Edit { kind: Cluster::KIND, before: stored, ..edit };
                 self.cache.overlay(&edit.kind, &edit.after)?;
                 return Ok(Some(edit));
             }
         }
-        edit.after = tried?;
+        edit.after = dry_run_result?;
         self.put_in_cache(provider, &edit).await?;
         Ok(Some(edit))
     }
 
     async fn dry_run(&self, edit: &Edit, object: &Value) -> Result<Value, ApiError> {
-        let (Edit { kind, key, before, .. }, server) = (edit, self.view.client());
+        let (Edit { kind, key, before, .. }, client) = (edit, self.view.client());
         match (&self.method, before) {
-            (Method::ClientSide, Some(_)) => server.try_patch(kind, key, object).await,
-            (Method::ClientSide, None) => server.try_create(kind, key, object).await,
-            (Method::ServerSide(manager), _) => {
-                let applied = dry_run(server, manager, kind, key, object.clone()).await?;
+            (ApplyMethod::ClientSide, Some(_)) => client.try_patch(kind, key, object).await,
+            (ApplyMethod::ClientSide, None) => client.try_create(kind, key, object).await,
+            (ApplyMethod::ServerSide(manager), _) => {
+                let applied = dry_run(client, manager, kind, key, object.clone()).await?;
                 let migrated = server_side::after_migration(&applied, object);
                 let Some(before) = before.as_ref().filter(|_| migrated != applied) else {
                     return Ok(applied);
@@ -164,49 +175,52 @@ impl Editor<'_> {
                 // The server puts the defaults back for what was removed.
                 let mut patch = diff::content(&migrated);
                 diff::mark_removals(&diff::content(before), &mut patch);
-                server.try_patch(kind, key, &patch).await
+                client.try_patch(kind, key, &patch).await
             }
         }
     }
 
-    /// A Cluster as it will reach the webhooks.
+    /// The Cluster as the API server will pass it to the webhooks.
     fn as_sent(&self, edit: &Edit, object: &Value) -> Value {
         let mut sent = edit.before.clone().unwrap_or_else(|| json!({"metadata": {"uid": "new"}}));
         match &self.method {
-            Method::ServerSide(manager) => {
+            ApplyMethod::ServerSide(manager) => {
                 server_side::applied(&sent, object, manager, &capstan_api::schema::of::<Cluster>())
             }
-            Method::ClientSide => {
+            ApplyMethod::ClientSide => {
                 json_patch::merge(&mut sent, object);
                 sent
             }
         }
     }
 
-    /// The dry run was defaulted and judged by the class as it is stored, so it holds for all but the topology.
+    /// The result of applying a Cluster whose ClusterClass the files also change. The dry run was defaulted and
+    /// validated against the stored class, so `spec.topology` is taken from a local run of the webhooks, and the rest
+    /// from the dry run.
     async fn under_edited_class(
         &self,
         edit: &Edit,
-        tried: Result<Value, ApiError>,
+        dry_run_result: Result<Value, ApiError>,
         sent: Value,
         stored: Option<&Value>,
     ) -> Result<Value> {
-        let tried = match tried {
-            Err(error) if admission::has_refused(&error) => None,
+        let dry_run_result = match dry_run_result {
+            Err(error) if admission::is_denial(&error) => None,
             other => Some(at_version_of(&Cluster::KIND, other?)?),
         };
         ensure!(
-            edit.kind == Cluster::KIND || matches!(self.method, Method::ClientSide) || stored.is_none(),
+            edit.kind == Cluster::KIND || matches!(self.method, ApplyMethod::ClientSide) || stored.is_none(),
             "its class changes too, so give it as {}",
             Cluster::KIND.api_version()
         );
         let mut admitted = admission::admit(self.view, sent, stored).await?;
-        let Some(mut after) = tried else { return Ok(admitted) };
+        let Some(mut after) = dry_run_result else { return Ok(admitted) };
         after["spec"]["topology"] = admitted["spec"]["topology"].take();
         Ok(after)
     }
 
-    /// The controllers read Capstan's kinds at their current version, whichever the file has.
+    /// Overlays the edit on the cache. The controllers read Capstan's kinds at their current API version, so an object
+    /// in an older version is also overlaid in converted form.
     async fn put_in_cache(&self, provider: ProviderKind, edit: &Edit) -> Result<()> {
         let is_current = |kind: &Kind| edit.is(&kind.group, &kind.name, &edit.key) && *kind != edit.kind;
         if let Some(kind) = conversion::kinds().into_iter().find(is_current) {
@@ -219,12 +233,13 @@ impl Editor<'_> {
     }
 }
 
-/// `kind` is a current version, whose references name no version of a provider's API.
+/// Converts an object to the API version of `kind`. That must be a current version: its references name no provider API
+/// version, so the conversion needs no lookup.
 fn at_version_of(kind: &Kind, object: Value) -> Result<Value> {
     conversion::convert(object, &kind.api_version(), &|_, _| String::new()).map_err(anyhow::Error::msg)
 }
 
-/// Whether earlier objects of the files change the Cluster's class, or make it.
+/// Whether earlier objects in the files change or create the Cluster's ClusterClass.
 fn has_edited_class(key: &Key, cluster: &Value, earlier: &[Edit]) -> bool {
     let reference = &cluster["spec"]["topology"]["classRef"];
     let namespace = reference["namespace"].as_str().unwrap_or(&key.namespace);

@@ -1,4 +1,5 @@
-//! What the topology controller would do to one Cluster, to the end of any upgrade.
+//! Finds the Clusters that the files affect, and forecasts what the controllers would do to each, up to the end of any
+//! upgrade.
 
 use std::sync::Arc;
 
@@ -13,15 +14,17 @@ use serde_json::Value;
 
 use super::diff;
 use super::edit::Edit;
-use super::report::{Action, Change, Fate, Forecast, Rollout};
-use super::rollouts::{self, Rounds};
+use super::report::{Action, Change, Effect, Forecast, Rollout};
+use super::rollouts::{self, UpgradeSteps};
 
+/// The Clusters that the edits affect: directly, through their ClusterClass or its templates, or through a new
+/// template.
 pub(super) async fn affected(view: &View, edits: &[Edit]) -> Result<Vec<Arc<Cluster>>> {
     let changed: Vec<&Edit> = edits.iter().filter(|edit| edit.change().is_some()).collect();
     let mut clusters = Vec::new();
     for cluster in view.all::<Cluster>().await?.into_iter().filter(|cluster| !cluster.metadata.is_deleting())
     {
-        let mut is_affected = changed.iter().any(|edit| belongs(edit, &cluster));
+        let mut is_affected = changed.iter().any(|edit| belongs_to(edit, &cluster));
         if let Some(key) = cluster.class_key() {
             is_affected |= changed.iter().any(|edit| edit.is(group::CORE, &ClusterClass::KIND.name, &key));
             let class = view.get::<ClusterClass>(&key).await?;
@@ -42,7 +45,7 @@ pub(super) async fn affected(view: &View, edits: &[Edit]) -> Result<Vec<Arc<Clus
                 is_affected = true;
             }
         }
-        // A rollout that has been waiting for a template begins once that is made.
+        // A rollout that has been waiting for a missing template begins when the template is created.
         let namespace = cluster.metadata.key().namespace;
         let is_new_template = |edit: &Edit| {
             edit.before.is_none() && edit.kind.name.ends_with("Template") && edit.key.namespace == namespace
@@ -53,12 +56,15 @@ pub(super) async fn affected(view: &View, edits: &[Edit]) -> Result<Vec<Arc<Clus
                 changed.iter().any(|edit| edit.is(&template.api_group, &template.kind, &key))
             });
         }
-        clusters.extend(is_affected.then_some(cluster));
+        if is_affected {
+            clusters.push(cluster);
+        }
     }
     Ok(clusters)
 }
 
-/// A class that exists and changes, by itself or through a template. Clusters of any namespace may use it.
+/// An existing ClusterClass that the edits change, directly or through a template. Clusters in any namespace may use
+/// it.
 pub(super) async fn shared_class(view: &View, edits: &[Edit]) -> Result<Option<Key>> {
     let changed: Vec<&Edit> =
         edits.iter().filter(|edit| edit.before.is_some() && edit.change().is_some()).collect();
@@ -76,7 +82,8 @@ pub(super) async fn shared_class(view: &View, edits: &[Edit]) -> Result<Option<K
     Ok(None)
 }
 
-fn belongs(edit: &Edit, cluster: &Cluster) -> bool {
+/// Whether the edited object is the Cluster or one of the Cluster's objects.
+fn belongs_to(edit: &Edit, cluster: &Cluster) -> bool {
     let (key, object) = (cluster.metadata.key(), &edit.after);
     let mut owners = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
     edit.is(group::CORE, &Cluster::KIND.name, &key)
@@ -89,14 +96,15 @@ fn belongs(edit: &Edit, cluster: &Cluster) -> bool {
 pub(super) async fn of(cache: &Cache, view: &View, cluster: Arc<Cluster>, edits: &[Edit]) -> Forecast {
     let key = cluster.metadata.key();
     let mut forecast = Forecast { namespace: key.namespace, name: key.name, ..Forecast::default() };
-    match foresee(cache, view, &cluster, edits, &mut forecast).await {
+    match forecast_rollouts(cache, view, &cluster, edits, &mut forecast).await {
         Ok(rollouts) => forecast.rollouts = rollouts,
         Err(error) => forecast.error = Some(format!("{error:#}")),
     }
     forecast
 }
 
-async fn foresee(
+/// Adds the topology's changes and any notes to `forecast`, and returns the rollouts.
+async fn forecast_rollouts(
     cache: &Cache,
     view: &View,
     cluster: &Arc<Cluster>,
@@ -104,46 +112,50 @@ async fn foresee(
     forecast: &mut Forecast,
 ) -> Result<Vec<Rollout>> {
     let mut changes = Vec::new();
-    for edit in edits.iter().filter(|edit| belongs(edit, cluster)) {
+    for edit in edits.iter().filter(|edit| belongs_to(edit, cluster)) {
         let Some(change) = edit.change() else { continue };
-        forecast.notes.extend(remark(edit)?);
+        forecast.notes.extend(note_for(edit)?);
         changes.push(change);
     }
     let pause = pause(view, cluster).await;
-    // Whatever the topology would do, these go during the pause.
+    // If only the topology is paused, the rollouts that the files cause directly still happen.
     let mut unpaused = Vec::new();
-    if let Some(Pause { is_whole: false, .. }) = &pause {
-        unpaused = rollouts::find(view, cluster, edits, &changes, Rounds::default()).await?;
+    if pause.as_ref().is_some_and(|pause| !pause.is_cluster_wide) {
+        unpaused = rollouts::find(view, cluster, edits, &changes, UpgradeSteps::default()).await?;
     }
-    let rounds = follow_topology(cache, view, cluster, edits, forecast).await?;
+    let steps = preview_topology(cache, view, cluster, edits, forecast).await?;
     changes.extend(forecast.changes.iter().cloned());
-    let mut rollouts = rollouts::find(view, cluster, edits, &changes, rounds).await?;
+    let mut rollouts = rollouts::find(view, cluster, edits, &changes, steps).await?;
 
-    let is_check =
+    let is_health_check =
         |change: &Change| change.kind == MachineHealthCheck::KIND.name && change.action != Action::Delete;
-    if changes.iter().any(is_check) && cluster.status.initialization.control_plane_initialized == Some(true) {
-        forecast
-            .notes
-            .push("A health check changes, and Machines that fail it are remediated besides".to_owned());
+    if changes.iter().any(is_health_check)
+        && cluster.status.initialization.control_plane_initialized == Some(true)
+    {
+        forecast.notes.push(
+            "A health check changes. Machines that fail it are remediated too, and are not counted here"
+                .to_owned(),
+        );
     }
-    // The topology may give another reason first, such as an upgrade.
+    // FieldConflict is checked too, because TopologyReconciled may give another reason first, such as an upgrade.
     let conditions = &cluster.status.conditions;
-    let is_contested = conditions.is_false(condition::TOPOLOGY_RECONCILED)
+    let has_field_conflict = conditions.is_false(condition::TOPOLOGY_RECONCILED)
         && (conditions.is_true(condition::FIELD_CONFLICT)
             || conditions.state(condition::TOPOLOGY_RECONCILED).reason == condition::FIELD_CONFLICT);
     ensure!(
-        !is_contested || rollouts.is_empty(),
-        "a field of the topology is contested, and only the manager knows whether it will write it: end the conflict first"
+        !has_field_conflict || rollouts.is_empty(),
+        "another writer keeps changing a field of the topology, so its rollouts cannot be forecast: end the conflict first"
     );
     let Some(pause) = pause else { return Ok(rollouts) };
     forecast.notes.push(format!("{}, so this waits until that ends", pause.cause));
     rollouts.retain(|later| unpaused.iter().all(|now| (&now.kind, &now.name) != (&later.kind, &later.name)));
-    rollouts.iter_mut().for_each(|rollout| rollout.fate = Fate::Outdated);
+    rollouts.iter_mut().for_each(|rollout| rollout.effect = Effect::Outdated);
     Ok(unpaused.into_iter().chain(rollouts).collect())
 }
 
-/// What a reader may not expect of an edit to one of a Cluster's objects. It fails if the effect cannot be counted.
-fn remark(edit: &Edit) -> Result<Option<String>> {
+/// A note about an edit to one of a Cluster's objects, if its effect may surprise the user. Fails if the effect cannot
+/// be forecast.
+fn note_for(edit: &Edit) -> Result<Option<String>> {
     if edit.before.is_none() {
         return Ok(None);
     }
@@ -158,47 +170,50 @@ fn remark(edit: &Edit) -> Result<Option<String>> {
     let is_in_place =
         edit.kind.name.ends_with("Template") && metadata["labels"][label::TOPOLOGY_OWNED].is_null();
     Ok(is_in_place
-        .then(|| format!("{title} is edited in place, which reaches only Machines that are made later")))
+        .then(|| format!("{title} is edited in place, which affects only Machines that are created later")))
 }
 
 struct Pause {
     cause: String,
-    /// False if only the topology stands still, and its control plane and workers carry on.
-    is_whole: bool,
+    /// False if only the topology controller is paused, so that the control plane and the workers are still reconciled.
+    is_cluster_wide: bool,
 }
 
 async fn pause(view: &View, cluster: &Cluster) -> Option<Pause> {
     if cluster.spec.paused == Some(true) {
-        return Some(Pause { cause: "It is paused".to_owned(), is_whole: true });
+        return Some(Pause { cause: "It is paused".to_owned(), is_cluster_wide: true });
     }
     if cluster.status.conditions.is_true(condition::TAKE_OVER_HELD) && cluster.is_take_over_held() {
-        return Some(Pause { cause: "It is held after a take-over".to_owned(), is_whole: true });
+        return Some(Pause { cause: "It is held after a take-over".to_owned(), is_cluster_wide: true });
     }
     cluster.spec.topology.as_ref()?;
     let cause = match cluster.metadata.annotation(annotation::PAUSED) {
         Some(_) => "Its topology is paused".to_owned(),
         None => topology::class_pause(view, cluster).await?,
     };
-    Some(Pause { cause, is_whole: false })
+    Some(Pause { cause, is_cluster_wide: false })
 }
 
-async fn follow_topology(
+/// Adds the topology controller's changes to `forecast`, and overlays them on the cache. Returns the steps of any
+/// upgrade.
+async fn preview_topology(
     cache: &Cache,
     view: &View,
     cluster: &Arc<Cluster>,
     edits: &[Edit],
     forecast: &mut Forecast,
-) -> Result<Rounds> {
+) -> Result<UpgradeSteps> {
     let Some(goal) = topology::observe(view, cluster, Pace::Outcome).await?.goal else {
-        return Ok(Rounds::default());
+        return Ok(UpgradeSteps::default());
     };
     let goal = goal.map_err(|obstacle| obstacle.wait)?;
     for change in goal.chains.iter().flatten() {
         let (kind, key) = (&change.wanted.kind, cluster.metadata.key().sibling(change.wanted.name()));
         let edit =
             edits.iter().find(|edit| edit.is(&kind.group, &kind.name, &key) && edit.change().is_some());
-        let Some(after) =
-            outcome(view, change, &key, edit).await.with_context(|| format!("{} {}", kind.name, key.name))?
+        let Some(after) = object_after_topology(view, change, &key, edit)
+            .await
+            .with_context(|| format!("{} {}", kind.name, key.name))?
         else {
             continue;
         };
@@ -216,7 +231,7 @@ async fn follow_topology(
             let update = Change::update(kind, &key, before, &after);
             if edit.is_some() && update.is_some() {
                 forecast.notes.push(format!(
-                    "The topology sets fields of {} {}, and takes them back",
+                    "The topology sets fields of {} {}, and will revert this edit to them",
                     kind.name, key.name
                 ));
             }
@@ -226,18 +241,18 @@ async fn follow_topology(
         }
         cache.overlay(kind, &after)?;
     }
-    let leaving = goal.surplus.iter().filter(|(_, metadata)| !metadata.is_deleting());
+    let to_delete = goal.surplus.iter().filter(|(_, metadata)| !metadata.is_deleting());
     forecast
         .changes
-        .extend(leaving.map(|(kind, metadata)| Change::new(Action::Delete, kind, &metadata.key())));
+        .extend(to_delete.map(|(kind, metadata)| Change::new(Action::Delete, kind, &metadata.key())));
     let waits =
         goal.course.notes.into_iter().filter(|(reason, _)| *reason != capstan_topology::upgrade::UPGRADING);
     forecast.notes.extend(waits.map(|(_, line)| line));
-    Ok(Rounds { control_plane: goal.course.control_plane_plan, workers: goal.course.workers_plan })
+    Ok(UpgradeSteps { control_plane: goal.course.control_plane_plan, workers: goal.course.workers_plan })
 }
 
-/// The object after the topology's apply. `None` if it is known to stay as it is.
-async fn outcome(
+/// The object as it would be after the topology controller has applied it. `None` if it is known not to change.
+async fn object_after_topology(
     view: &View,
     change: &topology::Change,
     key: &Key,
@@ -250,18 +265,22 @@ async fn outcome(
     if edit.is_none() && view.declared(kind, &live.metadata, field_manager::TOPOLOGY).equals(&intent) {
         return Ok(None);
     }
-    // A control plane refuses to be given the last version of a chain at once.
+    // A control plane rejects a jump to the last version of a chained upgrade. So the dry run keeps the current
+    // version, and the desired version is put into the result.
     let mut version = None;
-    if let Some((wanted, own)) =
+    if let Some((desired, current)) =
         intent.pointer_mut("/spec/version").zip(live.fields.0.pointer("/spec/version"))
     {
-        version = Some(std::mem::replace(wanted, own.clone()));
+        version = Some(std::mem::replace(desired, current.clone()));
     }
     let mut after = view.client().try_as_topology(kind, key, intent).await?;
-    version.into_iter().for_each(|version| after["spec"]["version"] = version);
+    if let Some(version) = version {
+        after["spec"]["version"] = version;
+    }
     let Some(edit) = edit else { return Ok(Some(after)) };
 
-    // The server has not got the edit, so it cannot say what the two writes leave. Machines can go between them, too.
+    // The files edit this object too. The API server has not stored that edit, so no dry run shows the result of both
+    // writes. Machines could also be deleted between the two.
     let mut merged = live.fields.0.clone();
     json_patch::merge(&mut merged, &change.wanted.intent);
     let changes_spec = |before: &Value, after: &Value| {

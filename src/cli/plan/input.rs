@@ -12,7 +12,7 @@ const MAX_FILE_BYTES: u64 = 32 << 20;
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 pub(super) struct Document {
-    /// For messages.
+    /// Where the object was read from, for error messages.
     pub source: String,
     pub object: Value,
 }
@@ -20,9 +20,10 @@ pub(super) struct Document {
 pub(super) fn read(paths: &[PathBuf], is_recursive: bool) -> Result<Vec<Document>> {
     let mut files = Vec::new();
     for path in paths {
-        match path.is_dir() {
-            true => list(path, is_recursive, &mut files).with_context(|| path.display().to_string())?,
-            false => files.push(path.clone()),
+        if path.is_dir() {
+            list(path, is_recursive, &mut files).with_context(|| path.display().to_string())?;
+        } else {
+            files.push(path.clone());
         }
     }
     let mut documents = Vec::new();
@@ -36,7 +37,8 @@ pub(super) fn read(paths: &[PathBuf], is_recursive: bool) -> Result<Vec<Document
     Ok(documents)
 }
 
-/// Links to folders are not followed, so there is no loop.
+/// Adds the manifests in `folder` to `files`, sorted by name. Symbolic links to folders are not followed, so this
+/// cannot loop.
 fn list(folder: &Path, is_recursive: bool, files: &mut Vec<PathBuf>) -> io::Result<()> {
     let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<fs::DirEntry>>>()?;
     entries.sort_by_key(fs::DirEntry::file_name);
@@ -45,7 +47,9 @@ fn list(folder: &Path, is_recursive: bool, files: &mut Vec<PathBuf>) -> io::Resu
         if !entry.file_type()?.is_dir() {
             let is_manifest =
                 EXTENSIONS.iter().any(|known| path.extension().is_some_and(|own| own == *known));
-            files.extend(is_manifest.then_some(path));
+            if is_manifest {
+                files.push(path);
+            }
         } else if is_recursive {
             list(&path, is_recursive, files)?;
         }
@@ -59,7 +63,7 @@ fn load(file: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     let size = reader.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(size as u64 <= MAX_FILE_BYTES, "it is over {} MiB", MAX_FILE_BYTES >> 20);
-    String::from_utf8(bytes).ok().context("it is not UTF-8 text: save it as that")
+    String::from_utf8(bytes).ok().context("it is not UTF-8 text: save it as UTF-8")
 }
 
 fn parse(text: &str) -> Result<Vec<Value>> {
@@ -68,7 +72,7 @@ fn parse(text: &str) -> Result<Vec<Value>> {
         let found = manifests::objects_in(document)?;
         let are_named = found.iter().all(|object| object["metadata"]["name"].is_string());
         objects.extend(found);
-        are_named.then_some(()).ok_or_else(|| "has no metadata.name".to_owned())
+        if are_named { Ok(()) } else { Err("has no metadata.name".to_owned()) }
     });
     read.map(|()| objects).map_err(anyhow::Error::msg)
 }

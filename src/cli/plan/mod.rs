@@ -1,8 +1,9 @@
 //! `capstan plan`: what applying some files would change, and which Machines it would replace.
 //!
-//! `input` reads the files, and `edit` has the API server try them. `server_side` and `admission` do what a dry run
-//! cannot. The results are put into a cache of this command's own, over which `forecast` runs the controllers' code.
-//! `sequence` does that for the states on the way too. `report` holds the findings, and `render` prints them.
+//! `input` reads the files, and `edit` sends them to the API server as dry runs. `server_side` and `admission` simulate
+//! what a dry run cannot show. The results are overlaid on this command's own cache, and `forecast` runs the
+//! controllers' code against that cache. `sequence` checks the intermediate states of the apply too. `report` has the
+//! results, and `render` prints them.
 
 mod admission;
 mod diff;
@@ -25,11 +26,11 @@ use capstan_runtime::{ApiClient, Cache, Filter, View, list_request};
 use futures::StreamExt;
 use serde_json::Value;
 
-use self::edit::{Edit, Editor, Method};
+use self::edit::{ApplyMethod, Edit, Editor};
 use self::input::Document;
 use self::report::{Forecast, Report};
 use crate::cli::output::{FAILED, Format};
-use crate::cli::target::Access;
+use crate::cli::target::ConnectionArgs;
 
 const CLUSTERS_AT_A_TIME: usize = 8;
 
@@ -48,11 +49,11 @@ pub struct Args {
     /// The field manager of that apply.
     #[arg(long, default_value = "kubectl", value_name = "NAME")]
     field_manager: String,
-    /// Count only the Clusters of the namespace, though a class may have others.
+    /// Count only the Clusters in this namespace, even if Clusters in others use a changed ClusterClass.
     #[arg(long)]
     namespace_only: bool,
     #[command(flatten)]
-    access: Access,
+    connection: ConnectionArgs,
     /// The output format.
     #[arg(short, long, value_enum, default_value = "text")]
     output: Format,
@@ -62,58 +63,65 @@ impl Args {
     pub async fn run(self) -> ExitCode {
         let code =
             |report: &Report| if report.totals.errors > 0 { FAILED } else { report.has_changes().into() };
-        self.output.deliver(self.plan().await, render::text, code)
+        self.output.print_report(self.plan().await, render::text, code)
     }
 
     async fn plan(self) -> anyhow::Result<Report> {
         let documents = input::read(&self.filename, self.recursive)?;
-        let demanded = self.access.namespace().map(str::to_owned);
-        let (server, namespace) = self.access.locate().await?;
+        let namespace_flag = self.connection.namespace().map(str::to_owned);
+        let (client, namespace) = self.connection.locate().await?;
         let mut warnings = Vec::new();
-        let scope = if may_list_everywhere(&server).await? {
+        let scope = if may_list_everywhere(&client).await? {
             ""
         } else {
             warnings.push(format!("You may not list every Cluster, so only those in {namespace} are shown"));
             &namespace
         };
-        let method =
-            if self.server_side { Method::ServerSide(self.field_manager) } else { Method::ClientSide };
+        let method = if self.server_side {
+            ApplyMethod::ServerSide(self.field_manager)
+        } else {
+            ApplyMethod::ClientSide
+        };
         let namespace_only = self.namespace_only;
-        let preview = Preview { server, method, namespace: &namespace, demanded, scope, namespace_only };
+        let preview =
+            Preview { client, method, namespace: &namespace, namespace_flag, scope, namespace_only };
         let (edits, mut clusters) = preview.of(&documents, &mut warnings).await?;
-        for stop in sequence::stops(&edits) {
-            // A state that is refused or cannot be built starts nothing.
-            let Ok((_, on_the_way)) = preview.of(&documents[..stop], &mut Vec::new()).await else { continue };
-            let last = &documents[stop - 1].object;
+        for checkpoint in sequence::checkpoints(&edits) {
+            // An intermediate state that is rejected, or cannot be computed, starts no rollout.
+            let Ok((_, intermediate)) = preview.of(&documents[..checkpoint], &mut Vec::new()).await else {
+                continue;
+            };
+            let last = &documents[checkpoint - 1].object;
             let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
             let title = format!("{} {}", text(&last["kind"]), text(&last["metadata"]["name"]));
-            sequence::compare(&on_the_way, &title, &mut clusters);
+            sequence::compare(&intermediate, &title, &mut clusters);
         }
         Ok(Report::new(edits.iter().filter_map(Edit::change).collect(), clusters, warnings))
     }
 }
 
+/// The settings of one run. See [`Editor`] for the three namespaces.
 struct Preview<'a> {
-    server: ApiClient,
-    method: Method,
+    client: ApiClient,
+    method: ApplyMethod,
     namespace: &'a str,
-    demanded: Option<String>,
+    namespace_flag: Option<String>,
     scope: &'a str,
     namespace_only: bool,
 }
 
 impl Preview<'_> {
-    /// What follows from the state that `documents` leave.
+    /// The edits that `documents` make, and the forecast for each affected Cluster.
     async fn of(
         &self,
         documents: &[Document],
         warnings: &mut Vec<String>,
     ) -> anyhow::Result<(Vec<Edit>, Vec<Forecast>)> {
         let Self { namespace, scope, namespace_only, .. } = *self;
-        let cache = Cache::new(self.server.clone(), scope);
+        let cache = Cache::new(self.client.clone(), scope);
         let view = View::new(&cache, Arc::new(|| {}));
-        let (method, demanded) = (self.method.clone(), self.demanded.clone());
-        let editor = Editor { cache: &cache, view: &view, method, namespace, demanded, scope };
+        let (method, namespace_flag) = (self.method.clone(), self.namespace_flag.clone());
+        let editor = Editor { cache: &cache, view: &view, method, namespace, namespace_flag, scope };
         let edits = editor.overlay(documents, warnings).await?;
 
         if !scope.is_empty()
@@ -136,11 +144,12 @@ impl Preview<'_> {
     }
 }
 
-/// Someone may see every Cluster and yet not its parts.
-async fn may_list_everywhere(server: &ApiClient) -> anyhow::Result<bool> {
+/// Whether the user may list in all namespaces. MachineDeployments are tried too, because a user may be allowed to see
+/// every Cluster but not its objects.
+async fn may_list_everywhere(client: &ApiClient) -> anyhow::Result<bool> {
     for kind in [Cluster::KIND, MachineDeployment::KIND] {
         let path = list_request(&kind, &Filter::default(), 1, "")?;
-        match server.read(&path, "application/json").await {
+        match client.read(&path, "application/json").await {
             Ok(_) => {}
             Err(error) if error.code() == Some(403) => return Ok(false),
             Err(error) => return Err(anyhow::Error::new(error).context(format!("listing {}s", kind.name))),

@@ -1,17 +1,17 @@
-//! The findings as text, in colour on a terminal.
+//! Prints the report of `capstan plan` as text, in colour on a terminal.
 
 use console::Style;
 use serde_json::Value;
 
-use super::report::{Action, Change, Fate, Report, Rollout};
-use crate::cli::text::inert;
+use super::report::{Action, Change, Effect, Report, Rollout};
+use crate::cli::text::sanitize;
 
 #[derive(Default)]
 struct Page(String);
 
 impl Page {
     fn line(&mut self, depth: usize, style: &Style, text: &str) {
-        self.0 += &format!("{}{}\n", "  ".repeat(depth), style.apply_to(inert(text)));
+        self.0 += &format!("{}{}\n", "  ".repeat(depth), style.apply_to(sanitize(text)));
     }
 
     fn change(&mut self, depth: usize, change: &Change, name: &str) {
@@ -50,12 +50,14 @@ pub(super) fn text(report: &Report) -> String {
         page.0.push('\n');
         page.line(0, &bold, &format!("Cluster {}/{}", cluster.namespace, cluster.name));
         cluster.changes.iter().for_each(|change| page.change(1, change, &change.name));
-        cluster.rollouts.iter().for_each(|rollout| page.line(1, &bold, &format!("! {}", account(rollout))));
-        cluster.notes.iter().for_each(|note| page.line(1, &plain, &format!("Note: {note}")));
         cluster
-            .error
+            .rollouts
             .iter()
-            .for_each(|error| page.line(1, &Style::new().red().bold(), &format!("Error: {error}")));
+            .for_each(|rollout| page.line(1, &bold, &format!("! {}", rollout_line(rollout))));
+        cluster.notes.iter().for_each(|note| page.line(1, &plain, &format!("Note: {note}")));
+        if let Some(error) = &cluster.error {
+            page.line(1, &Style::new().red().bold(), &format!("Error: {error}"));
+        }
     }
     if !page.0.is_empty() {
         page.0.push('\n');
@@ -72,16 +74,16 @@ fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-fn verb(fate: Fate) -> &'static str {
-    match fate {
-        Fate::Replaced => "replaced",
-        Fate::Deleted => "deleted",
-        Fate::Outdated => "outdated, but left until deleted or unpaused",
-        Fate::UpToProvider => "left for the provider to replace or keep",
+fn verb(effect: Effect) -> &'static str {
+    match effect {
+        Effect::Replaced => "replaced",
+        Effect::Deleted => "deleted",
+        Effect::Outdated => "outdated, but left until deleted or unpaused",
+        Effect::UpToProvider => "left for the provider to replace or keep",
     }
 }
 
-fn account(rollout: &Rollout) -> String {
+fn rollout_line(rollout: &Rollout) -> String {
     let reasons = Vec::from_iter(rollout.reasons.iter().map(String::as_str)).join(", ");
     let steps = match rollout.versions.as_slice() {
         [] => String::new(),
@@ -92,7 +94,7 @@ fn account(rollout: &Rollout) -> String {
         rollout.kind,
         rollout.name,
         counted(rollout.count, "Machine"),
-        verb(rollout.fate)
+        verb(rollout.effect)
     )
 }
 
@@ -106,12 +108,12 @@ fn total(report: &Report) -> String {
     };
     let mut parts = vec![format!("{} replaced", counted(replaced, "Machine"))];
     let others = [
-        (totals.deleted, Fate::Deleted),
-        (totals.outdated, Fate::Outdated),
-        (totals.up_to_provider, Fate::UpToProvider),
+        (totals.deleted, Effect::Deleted),
+        (totals.outdated, Effect::Outdated),
+        (totals.up_to_provider, Effect::UpToProvider),
     ];
-    for (count, fate) in others {
-        parts.extend(count.filter(|count| *count > 0).map(|count| format!("{count} {}", verb(fate))));
+    for (count, effect) in others {
+        parts.extend(count.filter(|count| *count > 0).map(|count| format!("{count} {}", verb(effect))));
     }
     format!("Total, in {}: {}.", counted(totals.clusters, "cluster"), parts.join("; "))
 }

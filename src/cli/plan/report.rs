@@ -1,4 +1,4 @@
-//! The findings. Their JSON form is `-o json`.
+//! The report of `capstan plan`. `-o json` prints these types, so their field names are a public interface.
 
 use std::collections::BTreeSet;
 
@@ -17,11 +17,12 @@ pub(super) struct Report {
     pub warnings: Vec<String>,
 }
 
+/// What the apply would cause in one Cluster.
 #[derive(Default, Serialize)]
 pub(super) struct Forecast {
     pub namespace: String,
     pub name: String,
-    /// What its topology would change.
+    /// The changes that the topology controller would make.
     pub changes: Vec<Change>,
     pub rollouts: Vec<Rollout>,
     pub notes: Vec<String>,
@@ -35,7 +36,8 @@ pub(super) struct Change {
     pub kind: String,
     pub namespace: String,
     pub name: String,
-    /// The template that is deleted once no Machine is to be made from it.
+    /// The name of the template that this one replaces. The old template is deleted once no Machine is to be created
+    /// from it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replaces: Option<String>,
     pub fields: Vec<Field>,
@@ -50,26 +52,29 @@ pub(super) enum Action {
     Delete,
 }
 
+/// What would happen to the Machines of one control plane, MachineDeployment, MachineSet or MachinePool.
 #[derive(Serialize)]
 pub(super) struct Rollout {
     pub kind: String,
     pub name: String,
-    pub fate: Fate,
+    #[serde(rename = "fate")]
+    pub effect: Effect,
     pub count: usize,
-    /// Empty where the choice is made later, or a pool has none.
+    /// The Machines' names. Empty if the controller chooses them later, or if a MachinePool has no Machine objects.
     pub machines: Vec<String>,
     pub reasons: BTreeSet<String>,
-    /// For an upgrade in several steps, each of which replaces the Machines.
+    /// The versions of an upgrade in several steps, each of which replaces the Machines. Otherwise empty.
     pub versions: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) enum Fate {
+pub(super) enum Effect {
     Replaced,
     Deleted,
-    /// They would go, but a pause, a hold or the strategy OnDelete keeps them.
+    /// The Machines would be replaced or deleted, but a pause, a take-over hold or the OnDelete strategy keeps them.
     Outdated,
+    /// The provider decides whether to replace the Machines.
     UpToProvider,
 }
 
@@ -92,16 +97,17 @@ impl Report {
         });
         let rollouts = || clusters.iter().flat_map(|cluster| &cluster.rollouts);
         let errors = clusters.iter().filter(|cluster| cluster.error.is_some()).count();
-        let count = |fate: Fate| {
-            (errors == 0)
-                .then(|| rollouts().filter(|rollout| rollout.fate == fate).map(|rollout| rollout.count).sum())
+        let count = |effect: Effect| {
+            (errors == 0).then(|| {
+                rollouts().filter(|rollout| rollout.effect == effect).map(|rollout| rollout.count).sum()
+            })
         };
         let totals = Totals {
             clusters: clusters.len(),
-            replaced: count(Fate::Replaced),
-            deleted: count(Fate::Deleted),
-            outdated: count(Fate::Outdated),
-            up_to_provider: count(Fate::UpToProvider),
+            replaced: count(Effect::Replaced),
+            deleted: count(Effect::Deleted),
+            outdated: count(Effect::Outdated),
+            up_to_provider: count(Effect::UpToProvider),
             errors,
         };
         Self { changes, clusters, totals, warnings }
@@ -129,7 +135,7 @@ impl Rollout {
     pub(super) fn new(
         kind: &str,
         name: &str,
-        fate: Fate,
+        effect: Effect,
         machines: Vec<String>,
         reasons: impl IntoIterator<Item = impl ToString>,
     ) -> Self {
@@ -137,7 +143,7 @@ impl Rollout {
         Self {
             kind: kind.to_owned(),
             name: name.to_owned(),
-            fate,
+            effect,
             count: machines.len(),
             machines,
             reasons,
@@ -145,7 +151,8 @@ impl Rollout {
         }
     }
 
-    pub(super) fn through(self, versions: &[String]) -> Self {
+    /// Records the steps of an upgrade, if there are several and the rollout is caused by a version change.
+    pub(super) fn with_upgrade_steps(self, versions: &[String]) -> Self {
         let is_chain = versions.len() > 1 && self.reasons.iter().any(|reason| reason.ends_with("version"));
         Self { versions: if is_chain { versions.to_vec() } else { Vec::new() }, ..self }
     }

@@ -1,4 +1,5 @@
-//! Which of a Cluster's Machines go, once the cache holds its objects as they would be.
+//! Works out which of a Cluster's Machines would be replaced or deleted. The cache must already show the Cluster's
+//! objects as they would be after the apply.
 
 use std::sync::Arc;
 
@@ -16,41 +17,50 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::edit::Edit;
-use super::report::{Action, Change, Fate, Rollout};
+use super::report::{Action, Change, Effect, Rollout};
 
-/// The versions that an upgrade passes through. Each replaces the Machines again.
+/// The versions that an upgrade goes through. Each step replaces the Machines again.
 #[derive(Default)]
-pub(super) struct Rounds {
+pub(super) struct UpgradeSteps {
     pub control_plane: Vec<String>,
     pub workers: Vec<String>,
 }
 
-/// `changes` are those to the Cluster's own objects, by the files and by its topology.
+/// Finds the Cluster's rollouts. `changes` are the changes to the Cluster's objects, both by the files and by the
+/// topology controller.
 pub(super) async fn find(
     view: &View,
     cluster: &Cluster,
     edits: &[Edit],
     changes: &[Change],
-    rounds: Rounds,
+    steps: UpgradeSteps,
 ) -> Result<Vec<Rollout>> {
     let in_cluster = || Index::cluster(cluster.metadata.key());
     let mut machines: Vec<Arc<Machine>> = view.find(in_cluster()).await?;
     machines.retain(|machine| !machine.metadata.is_deleting());
-    let finder = Finder { view, cluster, machines: &machines, edits, changes };
+    let finder = RolloutFinder { view, cluster, machines: &machines, edits, changes };
     let mut found = Vec::new();
     if let Some(reference) = &cluster.spec.control_plane_ref {
         found.extend(
-            finder.control_plane(reference).await?.into_iter().map(|it| it.through(&rounds.control_plane)),
+            finder
+                .control_plane(reference)
+                .await?
+                .into_iter()
+                .map(|it| it.with_upgrade_steps(&steps.control_plane)),
         );
     }
     let sets: Vec<Arc<MachineSet>> = view.find(in_cluster()).await?;
     for deployment in view.find::<MachineDeployment>(in_cluster()).await? {
         found.extend(
-            finder.deployment(&deployment, &sets).await?.into_iter().map(|it| it.through(&rounds.workers)),
+            finder
+                .deployment(&deployment, &sets)
+                .await?
+                .into_iter()
+                .map(|it| it.with_upgrade_steps(&steps.workers)),
         );
     }
     for set in sets.iter().filter(|set| set.metadata.controller().is_none()) {
-        found.extend(finder.lone_set(set));
+        found.extend(finder.standalone_set(set));
     }
     for pool in view.find::<MachinePool>(in_cluster()).await? {
         found.extend(finder.pool(&pool));
@@ -59,7 +69,7 @@ pub(super) async fn find(
     Ok(found)
 }
 
-/// Those that the Cluster's control plane and deployments make Machines from.
+/// The templates from which the Cluster's control plane and MachineDeployments create Machines.
 pub(super) async fn templates(view: &View, cluster: &Cluster) -> Result<Vec<ObjectRef>> {
     let mut all = Vec::new();
     if let Some(reference) = &cluster.spec.control_plane_ref {
@@ -80,7 +90,7 @@ fn references(spec: &MachineSpec) -> impl Iterator<Item = &ObjectRef> {
     spec.bootstrap.config_ref.iter().chain([&spec.infrastructure_ref])
 }
 
-struct Finder<'a> {
+struct RolloutFinder<'a> {
     view: &'a View,
     cluster: &'a Cluster,
     machines: &'a [Arc<Machine>],
@@ -88,7 +98,7 @@ struct Finder<'a> {
     changes: &'a [Change],
 }
 
-impl Finder<'_> {
+impl RolloutFinder<'_> {
     fn controlled_by(&self, owner: &ObjectMeta) -> Vec<String> {
         self.names(|machine| machine.controller().is_some_and(|controller| controller.uid == owner.uid()))
     }
@@ -121,14 +131,15 @@ impl Finder<'_> {
         self.changes_to(&K::KIND.name, object.meta().name()).any(|change| change.action == Action::Delete)
     }
 
-    /// No Machine is replaced while the template of its replacement is missing.
-    async fn require(&self, rollout: &Rollout, template: &ObjectRef) -> Result<()> {
+    /// Fails if the rollout needs a template that neither exists nor is being created, because no Machine is replaced
+    /// while its template is missing.
+    async fn require_template(&self, rollout: &Rollout, template: &ObjectRef) -> Result<()> {
         let (key, ObjectRef { api_group, kind, name }) =
             (self.cluster.metadata.key().sibling(&template.name), template);
-        let is_made = self.changes_to(kind, name).next().is_some()
+        let is_created = self.changes_to(kind, name).next().is_some()
             || self.edits.iter().any(|it| it.is(api_group, kind, &key));
         if rollout.count > 0
-            && !is_made
+            && !is_created
             && let ExternalLookup::Absent(..) = self.view.external::<()>(&key.namespace, template).await?
         {
             bail!("{} {} names {kind} {name}, which does not exist", rollout.kind, rollout.name);
@@ -136,8 +147,9 @@ impl Finder<'_> {
         Ok(())
     }
 
-    /// The Machines that there are today will be older than a time that is yet to come.
-    fn scheduled(&self, kind: &str, name: &str, after: Option<&Time>) -> Option<String> {
+    /// The reason to report if the apply sets `rollout.after` to a future time. All existing Machines will be older
+    /// than that time, so all will be replaced.
+    fn scheduled_reason(&self, kind: &str, name: &str, after: Option<&Time>) -> Option<String> {
         let is_new = self.changed_fields(kind, name).iter().any(|path| path.starts_with("spec.rollout"));
         after
             .filter(|after| is_new && after.0 > self.view.now())
@@ -160,24 +172,31 @@ impl Finder<'_> {
                 let (outdated, reasons): (Vec<String>, Vec<Vec<&str>>) =
                     forecast.outdated.into_iter().unzip();
                 let after = Time::deserialize(&found.fields.0["spec"]["rollout"]["after"]).ok();
-                let scheduled = self.scheduled(kind, name, after.as_ref());
-                let going = if scheduled.is_some() { machines } else { outdated };
-                let reasons = reasons.concat().into_iter().chain(scheduled.as_deref());
-                Rollout::new(kind, name, Fate::Replaced, going, reasons)
+                let scheduled_reason = self.scheduled_reason(kind, name, after.as_ref());
+                let to_replace = if scheduled_reason.is_some() { machines } else { outdated };
+                let reasons = reasons.concat().into_iter().chain(scheduled_reason.as_deref());
+                Rollout::new(kind, name, Effect::Replaced, to_replace, reasons)
             }
-            // The contract says what a new version or template does. The rest is the provider's own affair.
+            // This is another provider's control plane. The contract says that a new version or template replaces the
+            // Machines. The effect of any other field is up to the provider.
             None => {
                 let mut fields = self.changed_fields(kind, name);
                 fields.retain(|path| path != "spec.replicas");
-                let is_sure = fields
+                let must_replace = fields
                     .iter()
                     .any(|path| path == "spec.version" || path.ends_with("infrastructureRef.name"));
-                let fate = if is_sure { Fate::Replaced } else { Fate::UpToProvider };
-                Rollout::new(kind, name, fate, if fields.is_empty() { Vec::new() } else { machines }, fields)
+                let effect = if must_replace { Effect::Replaced } else { Effect::UpToProvider };
+                Rollout::new(
+                    kind,
+                    name,
+                    effect,
+                    if fields.is_empty() { Vec::new() } else { machines },
+                    fields,
+                )
             }
         };
         if let Some(template) = machine_template(&found.fields.0) {
-            self.require(&rollout, &template).await?;
+            self.require_template(&rollout, &template).await?;
         }
         Ok(with_scale_down(rollout, surplus, &found.metadata))
     }
@@ -197,12 +216,12 @@ impl Finder<'_> {
         };
         if self.is_deleted(deployment) {
             let rollout =
-                Rollout::new(&kind, name, Fate::Deleted, machines_of(&sets), ["it leaves the topology"]);
+                Rollout::new(&kind, name, Effect::Deleted, machines_of(&sets), ["it leaves the topology"]);
             return Ok(with_scale_down(rollout, 0, &deployment.metadata));
         }
         let (mut old, now) = (sets.clone(), self.view.now());
-        let scheduled = self.scheduled(&kind, name, spec.rollout.after.as_ref());
-        if scheduled.is_none()
+        let scheduled_reason = self.scheduled_reason(&kind, name, spec.rollout.after.as_ref());
+        if scheduled_reason.is_none()
             && let Some(current) = machine_deployment::current_set(deployment, sets.iter().copied(), now)
         {
             old.remove(current);
@@ -211,25 +230,25 @@ impl Finder<'_> {
             .iter()
             .flat_map(|set| deployment.update_for(set, now).replaced_fields().to_vec())
             .map(str::to_owned)
-            .chain(scheduled);
-        let is_held = spec.paused == Some(true) || spec.is_on_delete();
-        let fate = if is_held { Fate::Outdated } else { Fate::Replaced };
-        let rollout = Rollout::new(&kind, name, fate, machines_of(&old), reasons);
+            .chain(scheduled_reason);
+        let is_rollout_stopped = spec.paused == Some(true) || spec.is_on_delete();
+        let effect = if is_rollout_stopped { Effect::Outdated } else { Effect::Replaced };
+        let rollout = Rollout::new(&kind, name, effect, machines_of(&old), reasons);
         for template in references(&spec.set.template.spec) {
-            self.require(&rollout, template).await?;
+            self.require_template(&rollout, template).await?;
         }
-        // In a rollout that is under way, the Machines above the count are its surge.
-        let is_surge = rollout.count > 0 && !is_held && self.new_size(&kind, name).is_none();
+        // During a rollout, the Machines above the desired count are its surge, and not a scale-down.
+        let is_surge = rollout.count > 0 && !is_rollout_stopped && self.new_size(&kind, name).is_none();
         let surplus =
             if is_surge { 0 } else { machines_of(&sets).len().saturating_sub(spec.set.desired_replicas()) };
         Ok(with_scale_down(rollout, surplus, &deployment.metadata))
     }
 
-    /// A set replaces no Machine.
-    fn lone_set(&self, set: &MachineSet) -> Vec<Rollout> {
+    /// A MachineSet without a MachineDeployment never replaces Machines, but it can scale down.
+    fn standalone_set(&self, set: &MachineSet) -> Vec<Rollout> {
         let surplus = self.controlled_by(&set.metadata).len().saturating_sub(set.spec.desired_replicas());
         let none =
-            Rollout::new(&MachineSet::KIND.name, set.metadata.name(), Fate::Replaced, Vec::new(), [""; 0]);
+            Rollout::new(&MachineSet::KIND.name, set.metadata.name(), Effect::Replaced, Vec::new(), [""; 0]);
         with_scale_down(none, surplus, &set.metadata)
     }
 
@@ -239,18 +258,18 @@ impl Finder<'_> {
         fields.retain(|path| {
             ["version", "infrastructureRef", "bootstrap", "failureDomain"].iter().any(|it| path.contains(it))
         });
-        for part in references(template) {
+        for reference in references(template) {
             fields.extend(
-                self.changed_fields(&part.kind, &part.name)
+                self.changed_fields(&reference.kind, &reference.name)
                     .iter()
-                    .map(|path| format!("{} {path}", part.kind)),
+                    .map(|path| format!("{} {path}", reference.kind)),
             );
         }
         let machines = self.controlled_by(&pool.metadata);
-        // A pool may have hosts and no Machines.
+        // A MachinePool may have instances without Machine objects.
         let hosts = machines.len().max(pool.spec.provider_id_list.len());
         if self.is_deleted(pool) {
-            let rollout = Rollout::new(&kind, name, Fate::Deleted, machines, ["it leaves the topology"]);
+            let rollout = Rollout::new(&kind, name, Effect::Deleted, machines, ["it leaves the topology"]);
             return with_scale_down(Rollout { count: hosts, ..rollout }, 0, &pool.metadata);
         }
         let count = if fields.is_empty() { 0 } else { hosts };
@@ -260,22 +279,23 @@ impl Finder<'_> {
             .new_size(&kind, name)
             .filter(|_| !is_autoscaled)
             .map_or(0, |size| hosts.saturating_sub(size));
-        let rollout = Rollout { count, ..Rollout::new(&kind, name, Fate::UpToProvider, machines, fields) };
+        let rollout = Rollout { count, ..Rollout::new(&kind, name, Effect::UpToProvider, machines, fields) };
         with_scale_down(rollout, surplus, &pool.metadata)
     }
 }
 
-/// The `surplus` Machines go first and get no replacement. Which they are is decided later. Nothing goes while their
-/// `owner` has the paused annotation.
+/// Splits a scale-down by `surplus` Machines off the rollout, and returns both. Those Machines are deleted first and
+/// get no replacement, and the controller chooses them later. If `owner` has the paused annotation, no Machine is
+/// replaced or deleted.
 fn with_scale_down(mut rollout: Rollout, surplus: usize, owner: &ObjectMeta) -> Vec<Rollout> {
-    let deletion = Rollout::new(&rollout.kind, &rollout.name, Fate::Deleted, Vec::new(), ["replicas"]);
+    let deletion = Rollout::new(&rollout.kind, &rollout.name, Effect::Deleted, Vec::new(), ["replicas"]);
     if surplus > 0 {
         rollout.count = rollout.count.saturating_sub(surplus);
         rollout.machines.clear();
     }
     let mut both = vec![rollout, Rollout { count: surplus, ..deletion }];
     if owner.annotation(annotation::PAUSED).is_some() {
-        both.iter_mut().for_each(|rollout| rollout.fate = Fate::Outdated);
+        both.iter_mut().for_each(|rollout| rollout.effect = Effect::Outdated);
     }
     both
 }

@@ -1,27 +1,29 @@
-//! The parts of `kubectl apply --server-side` that one dry run cannot show.
+//! Simulates the parts of `kubectl apply --server-side` that a dry run cannot show.
 
 use serde_json::{Value, json};
 
 use super::diff::LAST_APPLIED;
 
-/// What the API server hands to its webhooks when `manager` applies `manifest`. A dry run shows only what they have
-/// made of that, and nothing if they refuse it.
+/// The object that the API server passes to its webhooks when `manager` applies `manifest`. A dry run shows only the
+/// object after the webhooks, and nothing if they deny it.
 pub(super) fn applied(live: &Value, manifest: &Value, manager: &str, schema: &Value) -> Value {
     let mut object = live.clone();
     merge(&mut object, manifest, schema);
-    let is_own = |record: &Value| record["manager"] == manager && record["operation"] == "Apply";
-    remove_dropped(&object, manifest, |record| is_own(record) || is_client_side(record))
+    let is_own = |entry: &Value| entry["manager"] == manager && entry["operation"] == "Apply";
+    remove_dropped(&object, manifest, |entry| is_own(entry) || is_client_side(entry))
 }
 
-/// kubectl follows the apply by taking over what `kubectl apply` without `--server-side` had declared, and applies again.
-/// That removes the fields which the manifest has dropped since.
+/// The object after kubectl's migration from client-side apply. After a server-side apply, kubectl takes ownership of
+/// the fields that client-side applies had set, and applies again. That removes those of the fields that the manifest
+/// no longer has.
 pub(super) fn after_migration(applied: &Value, manifest: &Value) -> Value {
     remove_dropped(applied, manifest, is_client_side)
 }
 
-fn is_client_side(record: &Value) -> bool {
-    let annotations = &record["fieldsV1"]["f:metadata"]["f:annotations"];
-    record["operation"] == "Update" && !annotations[format!("f:{LAST_APPLIED}")].is_null()
+/// Whether a `managedFields` entry comes from a client-side `kubectl apply`.
+fn is_client_side(entry: &Value) -> bool {
+    let annotations = &entry["fieldsV1"]["f:metadata"]["f:annotations"];
+    entry["operation"] == "Update" && !annotations[format!("f:{LAST_APPLIED}")].is_null()
 }
 
 fn merge(live: &mut Value, manifest: &Value, schema: &Value) {
@@ -49,7 +51,7 @@ fn merge(live: &mut Value, manifest: &Value, schema: &Value) {
     }
 }
 
-/// The manifest's items take its order, in the places that they have among the rest.
+/// Sorts the items that the manifest declares into the manifest's order. The other items keep their positions.
 fn order_as(given: &[Value], items: &mut [Value], keys: &[Value]) {
     let rank = |item: &Value| {
         given.iter().position(|new| keys.iter().filter_map(Value::as_str).all(|key| item[key] == new[key]))
@@ -61,18 +63,21 @@ fn order_as(given: &[Value], items: &mut [Value], keys: &[Value]) {
     }
 }
 
-/// Removes what the applier's records in `managedFields` have, and neither the manifest nor another record has.
+/// Removes the fields that the applier's `managedFields` entries own, unless the manifest declares them or another
+/// entry owns them too.
 fn remove_dropped(object: &Value, manifest: &Value, is_appliers: impl Fn(&Value) -> bool) -> Value {
-    let records = object["metadata"]["managedFields"].as_array().into_iter().flatten();
-    let (own, others): (Vec<&Value>, Vec<&Value>) = records.partition(|record| is_appliers(record));
-    let others: Vec<&Value> = others.into_iter().map(|record| &record["fieldsV1"]).collect();
+    let entries = object["metadata"]["managedFields"].as_array().into_iter().flatten();
+    let (own, others): (Vec<&Value>, Vec<&Value>) = entries.partition(|entry| is_appliers(entry));
+    let others: Vec<&Value> = others.into_iter().map(|entry| &entry["fieldsV1"]).collect();
     let mut result = object.clone();
-    for record in own {
-        prune(&mut result, &record["fieldsV1"], &others, manifest);
+    for entry in own {
+        prune(&mut result, &entry["fieldsV1"], &others, manifest);
     }
     result
 }
 
+/// Does the work of [`remove_dropped`] for one value. `owned` and `others` are in the `fieldsV1` format, where `f:`
+/// names a field, `k:` a list item by its keys, and `v:` a list item by its value.
 fn prune(value: &mut Value, owned: &Value, others: &[&Value], manifest: &Value) {
     for (step, below) in owned.as_object().into_iter().flatten() {
         let others: Vec<&Value> = others.iter().filter_map(|set| set.get(step)).collect();
@@ -86,13 +91,13 @@ fn prune(value: &mut Value, owned: &Value, others: &[&Value], manifest: &Value) 
             }
             (Value::Array(items), Some(("k", keys))) => {
                 let Ok(Value::Object(keys)) = serde_json::from_str(keys) else { continue };
-                let is_it = |item: &Value| keys.iter().all(|(name, key)| item[name] == *key);
-                let declared = manifest.as_array().into_iter().flatten().find(|item| is_it(item));
-                // Owning a field of an item does not keep the item.
+                let has_keys = |item: &Value| keys.iter().all(|(name, key)| item[name] == *key);
+                let declared = manifest.as_array().into_iter().flatten().find(|item| has_keys(item));
+                // Another manager keeps an item only if it owns the item itself, and not just one of its fields.
                 let is_shared = others.iter().any(|set| set.get(".").is_some() || **set == json!({}));
                 if declared.is_none() && !is_shared {
-                    items.retain(|item| !is_it(item));
-                } else if let Some(item) = items.iter_mut().find(|item| is_it(item)) {
+                    items.retain(|item| !has_keys(item));
+                } else if let Some(item) = items.iter_mut().find(|item| has_keys(item)) {
                     prune(item, below, &others, declared.unwrap_or(&Value::Null));
                 }
             }
@@ -116,14 +121,14 @@ mod tests {
         let item = |name: &str| format!(r#"k:{{"name":"{name}"}}"#);
         let whole = json!({".": {}, "f:name": {}, "f:value": {}});
         let own = json!({item("dropped"): whole, item("shared"): whole, item("kept"): {".": {}, "f:value": {"f:old": {}}}});
-        let records = json!([
+        let entries = json!([
             {"manager": "us", "operation": "Apply", "fieldsV1": {"f:list": own}},
             {"manager": "other", "operation": "Update", "fieldsV1": {"f:list": {item("shared"): whole}}},
         ]);
         let [dropped, shared, unowned] =
             ["dropped", "shared", "unowned"].map(|name| json!({"name": name, "value": 1}));
         let kept = json!({"name": "kept", "value": {"old": 1, "default": 1}});
-        let live = json!({"metadata": {"managedFields": records}, "list": [dropped, kept, shared, unowned]});
+        let live = json!({"metadata": {"managedFields": entries}, "list": [dropped, kept, shared, unowned]});
         let manifest = json!({"list": [{"name": "new"}, {"name": "kept", "value": {"new": 1}}]});
         let schema = json!({"properties": {"list": {"x-kubernetes-list-map-keys": ["name"]}}});
         assert_eq!(

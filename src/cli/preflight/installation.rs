@@ -1,4 +1,5 @@
-//! Findings that belong to no one Cluster: CRDs, extensions, and objects of Capstan's own kinds.
+//! The checks of the management cluster as a whole: its CRDs, its runtime extensions, and objects of Capstan's own
+//! kinds.
 
 use anyhow::{Context, Result};
 use capstan_api::conditions::name_some;
@@ -15,9 +16,9 @@ use serde_json::Value;
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 const MAX_FIELDS_LISTED: usize = 10;
 
-/// In order of key. `None` if the kind is not served.
+/// Lists the metadata of the objects of a kind, sorted by namespace and name. Returns `None` if the kind is not served.
 pub(super) async fn list(
-    server: &ApiClient,
+    client: &ApiClient,
     kind: &Kind,
     namespace: &str,
 ) -> Result<Option<Vec<ObjectMeta>>> {
@@ -34,7 +35,7 @@ pub(super) async fn list(
         "{namespace:?} cannot be the name of a namespace"
     );
     let scope = if namespace.is_empty() { String::new() } else { format!("namespaces/{namespace}/") };
-    let body = match server
+    let body = match client
         .read(&format!("/apis/{}/{scope}{}", kind.api_version(), kind.plural), METADATA_LIST)
         .await
     {
@@ -47,29 +48,32 @@ pub(super) async fn list(
     Ok(Some(listed))
 }
 
-pub(super) async fn own_kinds(server: &ApiClient, namespace: &str) -> Result<Vec<Finding>> {
+/// Findings for objects of kinds that only Capstan reconciles.
+pub(super) async fn hand_back_findings(client: &ApiClient, namespace: &str) -> Result<Vec<Finding>> {
     let mut found = Vec::new();
     for kind in [ControlPlane::KIND, ControlPlaneTemplate::KIND].into_iter().chain(capstan_api::local::KINDS)
     {
         let keys: Vec<String> =
-            list(server, &kind, namespace).await?.iter().flatten().map(|it| it.key().to_string()).collect();
+            list(client, &kind, namespace).await?.iter().flatten().map(|it| it.key().to_string()).collect();
         if !keys.is_empty() {
             let objects = name_some(&kind.name, &Vec::from_iter(keys.iter().map(String::as_str)));
-            found.push(Finding::new(Reason::CapstanKind, format!("Only Capstan can look after {objects}")));
+            found.push(Finding::new(Reason::CapstanKind, format!("Only Capstan can reconcile {objects}")));
         }
     }
     Ok(found)
 }
 
-pub(super) async fn obstacles(server: &ApiClient, providers_left: &[&str]) -> Result<Vec<Finding>> {
+/// Findings for CRDs that differ from Capstan's, and for runtime extensions. The CRDs of `providers_left` are not
+/// compared.
+pub(super) async fn take_over_findings(client: &ApiClient, providers_left: &[&str]) -> Result<Vec<Finding>> {
     let mut ours = capstan_api::crds();
     ours.retain(|crd| providers_left.iter().all(|left| crd["metadata"]["labels"][label::PROVIDER] != *left));
     let mut found = Vec::new();
-    for installed in list(server, &CustomResourceDefinition::KIND, "").await?.iter().flatten() {
+    for installed in list(client, &CustomResourceDefinition::KIND, "").await?.iter().flatten() {
         let name = installed.name();
         if let Some(own) = ours.iter().find(|crd| crd["metadata"]["name"] == name) {
             let key = Key::cluster_scoped(name);
-            let body = server
+            let body = client
                 .get(&CustomResourceDefinition::KIND, &key)
                 .await
                 .with_context(|| format!("reading CRD {name}"))?;
@@ -82,7 +86,7 @@ pub(super) async fn obstacles(server: &ApiClient, providers_left: &[&str]) -> Re
             found.push(Finding::new(Reason::SchemaMismatch, format!("CRD {name} is not one of Capstan's")));
         }
     }
-    found.extend(list(server, &ExtensionConfig::KIND, "").await?.iter().flatten().map(|config| {
+    found.extend(list(client, &ExtensionConfig::KIND, "").await?.iter().flatten().map(|config| {
         let message =
             format!("ExtensionConfig {} registers an extension, and Capstan calls none", config.name());
         Finding::new(Reason::RuntimeExtension, message)
@@ -90,31 +94,37 @@ pub(super) async fn obstacles(server: &ApiClient, providers_left: &[&str]) -> Re
     Ok(found)
 }
 
-fn versions(crd: &Value) -> impl Iterator<Item = (&str, &Value)> {
+/// The versions that a CRD serves, each with its name.
+fn served_versions(crd: &Value) -> impl Iterator<Item = (&str, &Value)> {
     let all = crd["spec"]["versions"].as_array().into_iter().flatten();
     all.filter(|version| version["served"] == true).filter_map(|it| Some((it["name"].as_str()?, it)))
 }
 
 /// What would be lost, or could not be read, if `ours` took the place of `installed`.
 fn mismatches(installed: &Value, ours: &Value) -> Vec<String> {
-    let own = |name: &str| versions(ours).find(|(own, _)| *own == name).map(|(_, version)| version);
+    let own = |name: &str| served_versions(ours).find(|(own, _)| *own == name).map(|(_, version)| version);
     let stored =
         installed["status"]["storedVersions"].as_array().into_iter().flatten().filter_map(Value::as_str);
     let mut found: Vec<String> = (stored.filter(|name| own(name).is_none()))
         .map(|name| format!("may have objects stored as {name}, which Capstan cannot read: migrate them"))
         .collect();
-    for (storage, _) in versions(ours).filter(|(_, version)| version["storage"] == true) {
-        if versions(installed).all(|(name, _)| name != storage) {
+    for (storage, _) in served_versions(ours).filter(|(_, version)| version["storage"] == true) {
+        if served_versions(installed).all(|(name, _)| name != storage) {
             found.push(format!("does not serve {storage}: upgrade Cluster API first"));
         }
     }
-    for (name, version) in versions(installed) {
+    for (name, version) in served_versions(installed) {
         let Some(own) = own(name) else {
             found.push(format!("serves {name}, and Capstan does not"));
             continue;
         };
         let mut fields = Vec::new();
-        lacking(&version["schema"]["openAPIV3Schema"], &own["schema"]["openAPIV3Schema"], "", &mut fields);
+        collect_dropped_fields(
+            &version["schema"]["openAPIV3Schema"],
+            &own["schema"]["openAPIV3Schema"],
+            "",
+            &mut fields,
+        );
         if !fields.is_empty() {
             let more = if fields.len() > MAX_FIELDS_LISTED { " and more" } else { "" };
             fields.truncate(MAX_FIELDS_LISTED);
@@ -124,17 +134,18 @@ fn mismatches(installed: &Value, ours: &Value) -> Vec<String> {
     found
 }
 
-fn lacking(theirs: &Value, ours: &Value, path: &str, fields: &mut Vec<String>) {
+/// Adds to `fields` the path of each field that the schema `theirs` has and the schema `ours` would drop.
+fn collect_dropped_fields(theirs: &Value, ours: &Value, path: &str, fields: &mut Vec<String>) {
     for (name, schema) in theirs["properties"].as_object().into_iter().flatten() {
         let path = if path.is_empty() { name.clone() } else { format!("{path}.{name}") };
         match ours["properties"].get(name) {
-            Some(own) => lacking(schema, own, &path, fields),
+            Some(own) => collect_dropped_fields(schema, own, &path, fields),
             None if ours["x-kubernetes-preserve-unknown-fields"] == true => {}
             None => fields.push(path),
         }
     }
     for members in ["items", "additionalProperties"].into_iter().filter(|it| theirs[it].is_object()) {
-        lacking(&theirs[members], &ours[members], &format!("{path}[]"), fields);
+        collect_dropped_fields(&theirs[members], &ours[members], &format!("{path}[]"), fields);
     }
 }
 

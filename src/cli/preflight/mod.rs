@@ -1,6 +1,7 @@
 //! `capstan preflight`: what would stop a safe take-over from Cluster API, or a return to it.
 //!
-//! Each Cluster gets the manager's own check, from `controllers::take_over`. `installation` has the rest.
+//! Each Cluster gets the same check that the manager makes, from `controllers::take_over`. `installation` checks the
+//! management cluster as a whole.
 
 mod installation;
 
@@ -20,7 +21,7 @@ use serde::Serialize;
 use tokio::sync::Notify;
 
 use crate::cli::output::Format;
-use crate::cli::target::Access;
+use crate::cli::target::ConnectionArgs;
 use crate::cli::text;
 
 const CLUSTERS_AT_A_TIME: usize = 16;
@@ -41,29 +42,29 @@ pub struct Args {
     #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
     kubeadm_bootstrap: bool,
-    /// The same for KubeadmControlPlanes, and kubeadmControlPlane.enabled.
+    /// Whether Capstan is to take KubeadmControlPlanes over too, as the chart's kubeadmControlPlane.enabled says.
     #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
     kubeadm_control_plane: bool,
     #[command(flatten)]
     sync_patterns: SyncPatterns,
     #[command(flatten)]
-    access: Access,
+    connection: ConnectionArgs,
     /// The output format.
     #[arg(short, long, value_enum, default_value = "text")]
     output: Format,
 }
 
-/// Its JSON form is `-o json`.
+/// `-o json` prints this type, so its field names are a public interface.
 #[derive(Serialize)]
 struct Report {
-    /// Those of the management cluster as a whole.
+    /// The findings about the management cluster as a whole.
     findings: Vec<Finding>,
-    clusters: Vec<Checked>,
+    clusters: Vec<ClusterFindings>,
 }
 
 #[derive(Serialize)]
-struct Checked {
+struct ClusterFindings {
     namespace: String,
     name: String,
     findings: Vec<Finding>,
@@ -71,10 +72,10 @@ struct Checked {
 
 impl Args {
     pub async fn run(self) -> ExitCode {
-        self.output.deliver(self.check().await, Report::text, |report| (report.count() > 0).into())
+        self.output.print_report(self.check().await, Report::text, |report| (report.count() > 0).into())
     }
 
-    /// Those of Cluster API's that keep running.
+    /// The Cluster API providers that Capstan does not take over, and that therefore keep running.
     fn providers_left(&self) -> Vec<&'static str> {
         let taken = [
             (provider::BOOTSTRAP, self.kubeadm_bootstrap),
@@ -84,26 +85,27 @@ impl Args {
     }
 
     async fn check(&self) -> anyhow::Result<Report> {
-        let (server, _) = self.access.locate().await?;
-        let namespace = self.access.namespace().unwrap_or_default();
-        let (direction, mut findings) = match self.hand_back {
-            true => (Direction::HandBack, installation::own_kinds(&server, namespace).await?),
-            false => (
+        let (client, _) = self.connection.locate().await?;
+        let namespace = self.connection.namespace().unwrap_or_default();
+        let (direction, mut findings) = if self.hand_back {
+            (Direction::HandBack, installation::hand_back_findings(&client, namespace).await?)
+        } else {
+            (
                 Direction::TakeOver { with_kubeadm_bootstrap: self.kubeadm_bootstrap },
-                installation::obstacles(&server, &self.providers_left()).await?,
-            ),
+                installation::take_over_findings(&client, &self.providers_left()).await?,
+            )
         };
-        let Some(listed) = installation::list(&server, &Cluster::KIND, namespace).await? else {
+        let Some(listed) = installation::list(&client, &Cluster::KIND, namespace).await? else {
             anyhow::ensure!(!findings.is_empty(), "this cluster does not serve Cluster API's resources");
             return Ok(Report { findings, clusters: Vec::new() });
         };
-        // A class may be in another namespace.
+        // A ClusterClass may be in another namespace, so read all namespaces if the user is allowed to.
         let everywhere = list_request(&Cluster::KIND, &Filter::default(), 1, "")?;
-        let scope = match server.read(&everywhere, "application/json").await {
+        let scope = match client.read(&everywhere, "application/json").await {
             Err(error) if error.code() == Some(403) => namespace,
             other => other.map(|_| "").context("listing Clusters")?,
         };
-        let cache = Cache::new(server, scope);
+        let cache = Cache::new(client, scope);
         if !self.hand_back {
             let idle = take_over::check_idle_classes(&View::new(&cache, Arc::new(|| {})), namespace).await;
             findings.extend(idle.unwrap_or_else(|wait| vec![Finding::new(Reason::NotChecked, wait.message)]));
@@ -112,13 +114,14 @@ impl Args {
         let checks = futures::stream::iter(listed).map(async |metadata| {
             let key = metadata.key();
             let findings = check_cluster(&cache, &workloads, &key, direction, &self.sync_patterns).await;
-            Checked { namespace: key.namespace, name: key.name, findings }
+            ClusterFindings { namespace: key.namespace, name: key.name, findings }
         });
         Ok(Report { findings, clusters: checks.buffered(CLUSTERS_AT_A_TIME).collect().await })
     }
 }
 
-/// As the manager would, it looks again when the connection to the workload cluster comes up or fails.
+/// Checks one Cluster. While the connection to the workload cluster is still being opened, the check is repeated on
+/// each change, for up to [`TIME_TO_CONNECT`].
 async fn check_cluster(
     cache: &Cache,
     workloads: &WorkloadClusters,
@@ -169,6 +172,6 @@ impl Report {
             counted(self.clusters.len(), "Cluster"),
             counted(self.count(), "finding")
         ));
-        lines.iter().map(|line| text::inert(line) + "\n").collect()
+        lines.iter().map(|line| text::sanitize(line) + "\n").collect()
     }
 }

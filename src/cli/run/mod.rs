@@ -1,8 +1,8 @@
-//! `capstan run`: the manager.
+//! `capstan run`: the manager's flags, and the start-up of its servers, webhooks and controllers.
 
+mod ignored_flags;
 mod leadership;
 mod selection;
-mod unused;
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -26,9 +26,9 @@ use capstan_runtime::{
 use capstan_workload::{Home, WorkloadClusters};
 use futures::FutureExt;
 
+use self::ignored_flags::IgnoredFlags;
 use self::leadership::Leadership;
-use self::selection::{Name, Selection};
-use self::unused::Unused;
+use self::selection::{ControllerName, Selection};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,7 +53,7 @@ pub struct Args {
     /// The format of log lines.
     #[arg(long, value_enum, default_value = "text", value_name = "FORMAT")]
     logging_format: LogFormat,
-    /// Log verbosity. From 4, every pass and write is logged.
+    /// Log verbosity. From 4, every reconcile and write is logged.
     #[arg(short, long = "v", default_value_t = 2, value_name = "LEVEL")]
     verbosity: u8,
     /// Where to serve /healthz and /readyz; 0 for nowhere.
@@ -70,19 +70,19 @@ pub struct Args {
     /// The most requests per second to the management cluster.
     #[arg(long, default_value = "100", value_parser = parse_qps, value_name = "RATE")]
     kube_api_qps: f64,
-    /// The most requests that may be sent to it at once, after a lull.
+    /// The largest burst of requests to the management cluster.
     #[arg(long, default_value = "200", value_name = "COUNT")]
     kube_api_burst: NonZeroU32,
     /// The most requests per second to each workload cluster.
     #[arg(long, default_value = "20", value_parser = parse_qps, value_name = "RATE")]
     clustercache_client_qps: f64,
-    /// The most requests that may be sent to one at once, after a lull.
+    /// The largest burst of requests to each workload cluster.
     #[arg(long, default_value = "30", value_name = "COUNT")]
     clustercache_client_burst: NonZeroU32,
-    /// The longest that one pass over one object may take.
+    /// The longest that one reconcile of one object may take.
     #[arg(long, default_value = "1m", value_parser = parse_duration, value_name = "DURATION")]
     reconcile_timeout: Duration,
-    /// The longest delay before a failed pass is tried again.
+    /// The longest delay before a failed reconcile is retried.
     #[arg(long, default_value = "2m", value_parser = parse_duration, value_name = "DURATION")]
     reconcile_max_backoff: Duration,
     /// How often each workload cluster is probed.
@@ -122,64 +122,66 @@ pub struct Args {
     #[command(flatten)]
     migration: migration::Options,
     #[command(flatten)]
-    unused: Unused,
+    ignored_flags: IgnoredFlags,
 }
 
 impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (chosen, terms) = (self.selection.chosen()?, self.leadership.terms()?);
+        let (chosen, lease_timing) = (self.selection.chosen()?, self.leadership.lease_timing()?);
         let stop = termination()?;
-        let (server, own_namespace) = ApiClient::locate(self.kubeconfig.as_deref(), None).await?;
+        let (client, own_namespace) = ApiClient::locate(self.kubeconfig.as_deref(), None).await?;
         telemetry::start_logging(self.logging_format, self.verbosity);
-        for flag in self.unused.0.iter().cloned().chain(self.selection.unheeded_gates()) {
+        for flag in self.ignored_flags.0.iter().cloned().chain(self.selection.ignored_gates()) {
             tracing::warn!("{flag} has no effect in Capstan");
         }
-        let serving = self.serve(&server, &own_namespace, &chosen, terms, stop);
+        let serving = self.serve(&client, &own_namespace, &chosen, lease_timing, stop);
         if let Err(error) = telemetry::critical("manager", serving).await {
             tracing::error!(error = format!("{error:#}"), "exiting");
-            // At once: a manager that has lost its Lease has nothing to finish.
+            // Exit without a graceful shutdown, because a manager that has lost its Lease must not finish its work.
             std::process::exit(1);
         }
         tracing::info!("stopped");
         Ok(())
     }
 
-    /// The order matters. The API server may need our webhooks to answer a list, and sends them only to Pods that are
-    /// Ready. So the webhooks come first, then Ready, then a trial of them, then the Leases, and the caches last.
+    /// Runs the manager until `stop`. The order of start-up matters: the API server may need Capstan's conversion
+    /// webhook to answer a list, and calls only Pods that are Ready. So the manager starts the webhooks, reports Ready,
+    /// waits until conversion works, takes the Leases, and fills the caches last.
     async fn serve(
         &self,
-        server: &ApiClient,
+        client: &ApiClient,
         own_namespace: &str,
-        chosen: &[Name],
-        terms: Option<LeaseTiming>,
+        chosen: &[ControllerName],
+        lease_timing: Option<LeaseTiming>,
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<()> {
         let rate = Rate { per_second: self.kube_api_qps, burst: self.kube_api_burst.get() };
-        let cache = Cache::new(server.limited_to(rate), &self.namespace);
+        let cache = Cache::new(client.limited_to(rate), &self.namespace);
         let mut groups = self.groups(&cache, chosen);
-        self.migration.register(&mut groups, &cache, server, &self.namespace);
+        self.migration.register(&mut groups, &cache, client, &self.namespace);
         if self.clusterctl_inventory {
-            keep_inventory(&mut groups, server, own_namespace);
+            add_inventory_jobs(&mut groups, client, own_namespace);
         }
         let has_started = Arc::new(AtomicBool::new(false));
-        // Being Ready for its caches suits only a manager that has nothing else to be ready for.
-        let is_alone = terms.is_none() && !self.webhooks.is_on();
+        // Readiness waits for the caches only without leader election and webhooks. A standby replica has no caches,
+        // and the webhooks must be Ready before the caches can be filled.
+        let waits_for_caches = lease_timing.is_none() && !self.webhooks.is_on();
         let synced: Vec<_> =
-            groups.iter().filter(|_| is_alone).map(|group| group.manager.readiness()).collect();
+            groups.iter().filter(|_| waits_for_caches).map(|group| group.manager.readiness()).collect();
         let started = has_started.clone();
         let is_ready = move || started.load(Ordering::Relaxed) && synced.iter().all(|is_synced| is_synced());
         telemetry::serve_health(&self.health_addr, is_ready).await?;
         if self.insecure_diagnostics {
             telemetry::serve_metrics(&self.diagnostics_address).await?;
         } else {
-            capstan_serving::serve_metrics(&self.diagnostics_address, server, self.webhooks.tls_min_version)
+            capstan_serving::serve_metrics(&self.diagnostics_address, client, self.webhooks.tls_min_version)
                 .await?;
         }
 
         let mut stop = pin!(stop.map(|()| has_started.store(false, Ordering::Relaxed)));
         let start = async {
-            reach(server).await?;
-            self.webhooks.start(server, &cache, own_namespace, &self.namespace).await
+            wait_for_api_server(client).await?;
+            self.webhooks.start(client, &cache, own_namespace, &self.namespace).await
         };
         let webhooks = tokio::select! {
             started = start => started?,
@@ -188,7 +190,7 @@ impl Args {
         has_started.store(true, Ordering::Relaxed);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
         tokio::select! {
-            () = capstan_webhooks::await_conversion(server, &self.namespace) => {}
+            () = capstan_webhooks::await_conversion(client, &self.namespace) => {}
             () = &mut stop => return Ok(()),
         }
 
@@ -198,21 +200,23 @@ impl Args {
             .map(|group| group.manager)
             .zip(leases)
             .filter(|(manager, _)| !manager.is_empty());
-        if let Some(terms) = terms {
-            let mut election = LeaderElection::new(server.clone(), terms);
-            groups.for_each(|(manager, lease)| election.add(manager, own_namespace, lease));
+        if let Some(lease_timing) = lease_timing {
+            let mut election = LeaderElection::new(client.clone(), lease_timing);
+            for (manager, lease) in groups {
+                election.add(manager, own_namespace, lease);
+            }
             election.run(stop).await?;
         } else {
             let stop = stop.shared();
             futures::future::join_all(groups.map(|(manager, _)| manager.run(stop.clone()))).await;
         }
-        // Last, since the writes of the final passes go through them.
+        // The webhooks stop last, because the writes of the final reconciles go through them.
         webhooks.stop().await;
         Ok(())
     }
 
     /// The controllers under each of upstream's Leases, in the order of [`Leadership::leases`]. They share one cache.
-    fn groups(&self, cache: &Cache, chosen: &[Name]) -> [ControllerGroup; 3] {
+    fn groups(&self, cache: &Cache, chosen: &[ControllerName]) -> [ControllerGroup; 3] {
         let rate =
             Rate { per_second: self.clustercache_client_qps, burst: self.clustercache_client_burst.get() };
         let workloads =
@@ -235,18 +239,22 @@ impl Args {
             RemediationGuard { workloads: workloads.clone(), options: self.remediation_readiness };
         for name in chosen {
             match name {
-                Name::Cluster => self.cluster.register(
+                ControllerName::Cluster => self.cluster.register(
                     &mut core,
                     &workloads,
-                    chosen.contains(&Name::KubeadmConfig),
+                    chosen.contains(&ControllerName::KubeadmConfig),
                     &self.machine.sync_patterns,
                 ),
-                Name::ClusterClass => self.cluster_class.register(&mut core),
-                Name::Topology => self.topology.register(&mut core),
-                Name::Machine => self.machine.register(&mut core, &workloads),
-                Name::MachineSet => self.machine_set.register(&mut core, &remediation_guard, checks.clone()),
-                Name::MachineDeployment => self.machine_deployment.register(&mut core, checks.clone()),
-                Name::MachinePool => {
+                ControllerName::ClusterClass => self.cluster_class.register(&mut core),
+                ControllerName::Topology => self.topology.register(&mut core),
+                ControllerName::Machine => self.machine.register(&mut core, &workloads),
+                ControllerName::MachineSet => {
+                    self.machine_set.register(&mut core, &remediation_guard, checks.clone())
+                }
+                ControllerName::MachineDeployment => {
+                    self.machine_deployment.register(&mut core, checks.clone())
+                }
+                ControllerName::MachinePool => {
                     self.machine_pool.register(
                         &mut core,
                         &remediation_guard,
@@ -254,33 +262,40 @@ impl Args {
                         self.health_check.remediate_pool_machines,
                     );
                 }
-                Name::MachineHealthCheck => self.health_check.register(&mut core, &remediation_guard, grace),
-                Name::ClusterResourceSet => self.resource_set.register(&mut core, &workloads),
-                Name::ExtensionConfig => self.extension_config.register(&mut core),
-                Name::ControlPlane => self.control_plane.register(&mut core, &remediation_guard, graces),
-                Name::KubeadmControlPlane => {
+                ControllerName::MachineHealthCheck => {
+                    self.health_check.register(&mut core, &remediation_guard, grace)
+                }
+                ControllerName::ClusterResourceSet => self.resource_set.register(&mut core, &workloads),
+                ControllerName::ExtensionConfig => self.extension_config.register(&mut core),
+                ControllerName::ControlPlane => {
+                    self.control_plane.register(&mut core, &remediation_guard, graces)
+                }
+                ControllerName::KubeadmControlPlane => {
                     self.control_plane.register_kubeadm(
                         &mut kubeadm_control_plane,
                         &remediation_guard,
                         graces,
                     );
                 }
-                Name::KubeadmConfig => self.kubeadm_config.register(&mut bootstrap, &workloads),
+                ControllerName::KubeadmConfig => self.kubeadm_config.register(&mut bootstrap, &workloads),
             }
         }
         [core, bootstrap, kubeadm_control_plane]
     }
 }
 
-/// Each entry is kept under its provider's Lease, so it is left alone while upstream's manager leads.
-fn keep_inventory([core, others @ ..]: &mut [ControllerGroup; 3], server: &ApiClient, own_namespace: &str) {
+/// Adds the jobs that keep Capstan in clusterctl's inventory. Each entry is maintained under its provider's Lease, so
+/// that it is left alone while upstream's manager is the leader. The core group withdraws the entry of a kubeadm provider
+/// whose controller does not run.
+fn add_inventory_jobs(groups: &mut [ControllerGroup; 3], client: &ApiClient, own_namespace: &str) {
+    let [core, bootstrap, kubeadm_control_plane] = groups;
     let keep = |group: &mut ControllerGroup, duties: Vec<Duty>| {
-        let job = |fence| inventory::keep(server.clone(), fence, own_namespace.to_owned(), duties);
+        let job = |fence| inventory::keep(client.clone(), fence, own_namespace.to_owned(), duties);
         group.manager.add_job("clusterctl inventory", job);
     };
     let mut duties = vec![Duty::List(inventory::CORE)];
     for (group, provider) in
-        others.iter_mut().zip([inventory::KUBEADM_BOOTSTRAP, inventory::KUBEADM_CONTROL_PLANE])
+        [(bootstrap, inventory::KUBEADM_BOOTSTRAP), (kubeadm_control_plane, inventory::KUBEADM_CONTROL_PLANE)]
     {
         if group.manager.is_empty() {
             duties.push(Duty::Withdraw(provider));
@@ -293,11 +308,11 @@ fn keep_inventory([core, others @ ..]: &mut [ControllerGroup; 3], server: &ApiCl
     }
 }
 
-/// Waits for an API server that is down. One that refuses our credentials is not going to change its mind.
-async fn reach(server: &ApiClient) -> anyhow::Result<()> {
+/// Waits until the API server answers. Fails at once if it rejects the credentials, because retrying would not help.
+async fn wait_for_api_server(client: &ApiClient) -> anyhow::Result<()> {
     let backoff = Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(5) };
     for failures in 1_u32.. {
-        let Err(error) = server.read("/version", "application/json").await else { break };
+        let Err(error) = client.read("/version", "application/json").await else { break };
         anyhow::ensure!(error.code() != Some(401), "the API server refuses the kubeconfig's credentials");
         if failures.is_power_of_two() {
             tracing::warn!(%error, "waiting for the API server");

@@ -16,7 +16,7 @@ pub(super) struct Selection {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "lower")]
-pub(super) enum Name {
+pub(super) enum ControllerName {
     Cluster,
     ClusterClass,
     Topology,
@@ -32,18 +32,20 @@ pub(super) enum Name {
     KubeadmConfig,
 }
 
+/// One entry of `--controllers`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Choice {
     All,
-    With(Name),
-    Without(Name),
+    With(ControllerName),
+    Without(ControllerName),
 }
 
 impl std::str::FromStr for Choice {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let name = |text: &str| Name::from_str(text, false).map_err(|_| "no controller has this name");
+        let name =
+            |text: &str| ControllerName::from_str(text, false).map_err(|_| "no controller has this name");
         match text.strip_prefix('-') {
             Some(rest) => name(rest).map(Self::Without),
             None if text == "*" => Ok(Self::All),
@@ -56,7 +58,7 @@ const MACHINE_POOL: &str = "MachinePool";
 const TOPOLOGY: &str = "ClusterTopology";
 const PREFLIGHT_CHECKS: &str = "MachineSetPreflightChecks";
 
-/// Upstream's gates, each with the setting that Capstan behaves as.
+/// Upstream's feature gates, each with the value that matches Capstan's default behaviour.
 const GATES: [(&str, bool); 12] = [
     (MACHINE_POOL, true),
     (PREFLIGHT_CHECKS, true),
@@ -72,7 +74,7 @@ const GATES: [(&str, bool); 12] = [
     ("RuntimeSDK", false),
 ];
 
-/// An empty entry, as a trailing comma leaves, gives `None`.
+/// Parses NAME=BOOL. An empty entry, such as a trailing comma leaves, gives `None`.
 fn parse_gate(text: &str) -> Result<Option<(&'static str, bool)>, &'static str> {
     if text.trim().is_empty() {
         return Ok(None);
@@ -84,12 +86,14 @@ fn parse_gate(text: &str) -> Result<Option<(&'static str, bool)>, &'static str> 
 }
 
 impl Selection {
-    pub(super) fn chosen(&self) -> anyhow::Result<Vec<Name>> {
+    pub(super) fn chosen(&self) -> anyhow::Result<Vec<ControllerName>> {
         let has = |choice| self.controllers.contains(&choice);
-        let mut chosen = Name::value_variants().to_vec();
+        let mut chosen = ControllerName::value_variants().to_vec();
         chosen.retain(|&name| !has(Choice::Without(name)) && (has(Choice::All) || has(Choice::With(name))));
-        chosen.retain(|&name| name != Name::MachinePool || self.is_on(MACHINE_POOL));
-        chosen.retain(|&name| ![Name::ClusterClass, Name::Topology].contains(&name) || self.is_on(TOPOLOGY));
+        chosen.retain(|&name| name != ControllerName::MachinePool || self.is_on(MACHINE_POOL));
+        chosen.retain(|&name| {
+            ![ControllerName::ClusterClass, ControllerName::Topology].contains(&name) || self.is_on(TOPOLOGY)
+        });
         anyhow::ensure!(!chosen.is_empty(), "--controllers selects none: to leave one out, write '*,-name'");
         Ok(chosen)
     }
@@ -98,16 +102,17 @@ impl Selection {
         self.is_on(PREFLIGHT_CHECKS)
     }
 
+    /// Whether a gate that is on by default is still on. The last setting wins.
     fn is_on(&self, gate: &str) -> bool {
         self.feature_gates.iter().flatten().rfind(|(name, _)| *name == gate).is_none_or(|(_, is_on)| *is_on)
     }
 
-    /// The gates that ask for what Capstan does not do.
-    pub(super) fn unheeded_gates(&self) -> impl Iterator<Item = String> {
+    /// The feature gate settings that ask for behaviour that Capstan does not have, formatted as flags.
+    pub(super) fn ignored_gates(&self) -> impl Iterator<Item = String> {
         let gates = self.feature_gates.iter().flatten();
-        let unheeded = gates.filter(|gate| {
+        let ignored = gates.filter(|gate| {
             ![MACHINE_POOL, PREFLIGHT_CHECKS, TOPOLOGY].contains(&gate.0) && !GATES.contains(gate)
         });
-        unheeded.map(|(name, value)| format!("--feature-gates={name}={value}"))
+        ignored.map(|(name, value)| format!("--feature-gates={name}={value}"))
     }
 }

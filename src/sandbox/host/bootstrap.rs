@@ -1,6 +1,6 @@
 //! Reads bootstrap data as cloud-init would: the files that it writes, and the kubeadm configuration among them.
 //!
-//! The data holds keys, so no error quotes it.
+//! The data contains private keys, so no error quotes it.
 
 use std::collections::BTreeMap;
 
@@ -14,25 +14,26 @@ const INIT_CONFIG: &str = "/run/kubeadm/kubeadm.yaml";
 const JOIN_CONFIG: &str = "/run/kubeadm/kubeadm-join-config.yaml";
 
 pub(super) struct Bootstrap {
-    /// By their paths on the machine.
+    /// The contents of the files to write, by their paths on the machine.
     pub files: BTreeMap<String, Vec<u8>>,
     /// The InitConfiguration or the JoinConfiguration.
     pub node: Value,
-    pub role: Role,
+    pub role: KubeadmRole,
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Role {
-    /// Starts the cluster, from this ClusterConfiguration.
-    Founder(Value),
+pub(super) enum KubeadmRole {
+    /// The first control-plane machine, which initializes the cluster from this ClusterConfiguration.
+    Init(Value),
+    /// A control-plane machine that joins an existing cluster.
     ControlPlane,
     Worker,
 }
 
 impl Bootstrap {
     pub fn parse(data: &str, hostname: &str, address: &str) -> Result<Self> {
-        let config =
-            documents(&fill_in(data, hostname, address)).context("the bootstrap data is not cloud-config")?;
+        let config = documents(&expand_template(data, hostname, address))
+            .context("the bootstrap data is not cloud-config")?;
         let mut files: BTreeMap<String, Vec<u8>> = BTreeMap::new();
         for file in config.iter().flat_map(|config| items(&config["write_files"])) {
             let path = text(&file["path"]);
@@ -53,11 +54,12 @@ impl Bootstrap {
         let (node, role) = if files.contains_key(INIT_CONFIG) {
             (
                 kubeadm(INIT_CONFIG, "InitConfiguration")?,
-                Role::Founder(kubeadm(INIT_CONFIG, "ClusterConfiguration")?),
+                KubeadmRole::Init(kubeadm(INIT_CONFIG, "ClusterConfiguration")?),
             )
         } else {
             let join = kubeadm(JOIN_CONFIG, "JoinConfiguration")?;
-            let role = if join["controlPlane"].is_null() { Role::Worker } else { Role::ControlPlane };
+            let role =
+                if join["controlPlane"].is_null() { KubeadmRole::Worker } else { KubeadmRole::ControlPlane };
             (join, role)
         };
         Ok(Self { files, node, role })
@@ -81,8 +83,9 @@ pub(super) fn documents(yaml: &str) -> Result<Vec<Value>> {
         .map_err(|_| anyhow!("it is not valid YAML"))
 }
 
-/// The part of jinja that bootstrap templates use to name a machine. Any other expression stays as it is.
-fn fill_in(template: &str, hostname: &str, address: &str) -> String {
+/// Expands the few Jinja expressions that bootstrap templates use to name a machine. Any other expression stays as it
+/// is.
+fn expand_template(template: &str, hostname: &str, address: &str) -> String {
     let mut pieces = template.split("{{");
     let mut filled = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
@@ -140,7 +143,7 @@ write_files:
     fn files_and_node_settings_are_read_also_from_windows() {
         for data in [WORKER.to_owned(), format!("\u{feff}{}", WORKER.replace('\n', "\r\n"))] {
             let bootstrap = parse(&data).unwrap();
-            assert_eq!(bootstrap.role, Role::Worker);
+            assert_eq!(bootstrap.role, KubeadmRole::Worker);
             assert_eq!(bootstrap.node_name("m"), "node-m");
             assert_eq!(bootstrap.kubelet_flag("node-labels"), ["a=b"]);
             assert_eq!(bootstrap.files["/etc/a"], b"one two");
@@ -150,7 +153,10 @@ write_files:
 
     #[test]
     fn an_empty_control_plane_section_makes_a_control_plane_machine() {
-        assert_eq!(parse(&format!("{WORKER}    controlPlane: {{}}\n")).unwrap().role, Role::ControlPlane);
+        assert_eq!(
+            parse(&format!("{WORKER}    controlPlane: {{}}\n")).unwrap().role,
+            KubeadmRole::ControlPlane
+        );
     }
 
     #[test]

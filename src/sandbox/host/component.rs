@@ -1,4 +1,4 @@
-//! The programs of a control-plane host, and what its agent knows of them.
+//! The components that run on a control-plane host, and their states as the agent observes them.
 
 use std::collections::BTreeMap;
 
@@ -11,12 +11,12 @@ pub(super) enum Component {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum ComponentState {
     Stopped,
     Running { process: i32, is_ready: bool },
 }
 
-pub(super) type States = BTreeMap<Component, State>;
+pub(super) type ComponentStates = BTreeMap<Component, ComponentState>;
 
 impl Component {
     pub const ALL: [Self; 4] = [Self::Etcd, Self::ApiServer, Self::ControllerManager, Self::Scheduler];
@@ -37,7 +37,7 @@ impl Component {
     }
 }
 
-impl State {
+impl ComponentState {
     pub fn is_ready(self) -> bool {
         matches!(self, Self::Running { is_ready: true, .. })
     }

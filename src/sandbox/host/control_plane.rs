@@ -6,29 +6,30 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
-use super::bootstrap::{Bootstrap, Role};
+use super::bootstrap::{Bootstrap, KubeadmRole};
 use super::component::Component;
-use super::etcd::{self, Membership};
-use super::join::Invitation;
+use super::etcd::{self, JoiningMember};
+use super::join::BootstrapClient;
 use super::kubeadm::{ADMIN_KUBECONFIG, Flags, Kubeadm};
-use super::{Host, SERVING, Sockets, Spec, kubelet};
+use super::{Host, HostSpec, SERVING, Sockets, kubelet};
 use crate::client::{Client, cluster_of, items, text};
 use crate::process::Process;
 use crate::{binaries, files};
 
 pub(super) struct ControlPlane<'a> {
     host: &'a Host,
-    pub spec: &'a Spec,
+    pub spec: &'a HostSpec,
     pub node: &'a str,
     pub kubeadm: Kubeadm<'a>,
-    /// For probes. Their credentials exist only once kubeadm has run.
+    /// Clients for the health probes. They are created on first use, because their credentials exist only once kubeadm
+    /// has run.
     etcd: OnceCell<Client>,
     api_server: OnceCell<Client>,
 }
 
 impl<'a> ControlPlane<'a> {
-    pub async fn boot(host: &'a Host, spec: &'a Spec, bootstrap: &'a Bootstrap) -> Result<Self> {
-        let announce = |_: &_| host.begin(&format!("Installing Kubernetes {}", spec.version));
+    pub async fn boot(host: &'a Host, spec: &'a HostSpec, bootstrap: &'a Bootstrap) -> Result<Self> {
+        let announce = |_: &_| host.begin_step(&format!("Installing Kubernetes {}", spec.version));
         let programs = binaries::of_version(&spec.version, &spec.bin_dir, announce).await?;
         let this = Self {
             host,
@@ -39,13 +40,15 @@ impl<'a> ControlPlane<'a> {
             api_server: OnceCell::new(),
         };
         this.ensure_member()?;
-        if let Role::Founder(cluster) = &bootstrap.role {
+        if let KubeadmRole::Init(cluster) = &bootstrap.role {
             this.once("configured", "Running kubeadm", this.kubeadm.configure(cluster)).await?;
         } else {
             let configure = async {
-                let cluster = Invitation::accept(&bootstrap.node).await?.cluster_configuration().await?;
+                let cluster =
+                    BootstrapClient::discover(&bootstrap.node).await?.cluster_configuration().await?;
                 let stored = text(&cluster["kubernetesVersion"]);
-                // kubeadm would run the images of that version, and this machine has only its own.
+                // A real kubeadm would run the images of the stored version, but this host has only the programs of its
+                // own version.
                 ensure!(
                     stored == spec.version,
                     "cannot join at {}: the ConfigMap kubeadm-config has kubernetesVersion {stored:?}",
@@ -60,10 +63,10 @@ impl<'a> ControlPlane<'a> {
         Ok(this)
     }
 
-    /// The steps of kubeadm that need the Node.
+    /// Runs the steps of kubeadm that need the Node to be registered.
     pub async fn finish(&self) -> Result<()> {
         let admin = Client::from_kubeconfig(&self.host.rooted(ADMIN_KUBECONFIG)).await?;
-        if let Role::Founder(cluster) = &self.kubeadm.bootstrap.role {
+        if let KubeadmRole::Init(cluster) = &self.kubeadm.bootstrap.role {
             let publish = self.kubeadm.publish(cluster, &admin);
             self.once("published", "Publishing the cluster's configuration", publish).await?;
         }
@@ -78,7 +81,8 @@ impl<'a> ControlPlane<'a> {
         self.process(component).start(&self.program(component), &self.flags(component)?.0)
     }
 
-    /// The controller manager and the scheduler listen nowhere, so for them it is enough to run.
+    /// Checks a component's health. The controller manager and the scheduler have no port, so they are healthy if they
+    /// run.
     pub async fn probe(&self, component: Component) -> Result<()> {
         let sockets = self.spec.sockets;
         match component {
@@ -96,12 +100,13 @@ impl<'a> ControlPlane<'a> {
         }
     }
 
-    /// Tells the balancer about the API server.
-    pub fn offer(&self, is_healthy: bool) -> Result<()> {
+    /// Adds this host's API server to the load balancer, or takes it out.
+    pub fn set_serving(&self, is_healthy: bool) -> Result<()> {
         let serving = self.host.dir.join(SERVING);
         if is_healthy { files::write_json(&serving, &self.spec.sockets) } else { files::remove(&serving) }
     }
 
+    /// Fails if this host's etcd member has been removed from the cluster.
     pub fn ensure_member(&self) -> Result<()> {
         ensure!(
             !etcd::was_removed(&self.process(Component::Etcd).log()),
@@ -110,12 +115,14 @@ impl<'a> ControlPlane<'a> {
         Ok(())
     }
 
-    /// The kubelet's own kubeconfig leads to this host, where it could not report that the API server is down.
+    /// A client with the kubelet's credentials that goes through the load balancer. The kubelet's own kubeconfig points
+    /// at this host's API server, so it could not be used to report that this server is down.
     pub async fn kubelet_through_balancer(&self) -> Result<Client> {
         self.kubelet_at(text(&cluster_of(&self.host.rooted(ADMIN_KUBECONFIG))?["server"])).await
     }
 
-    /// A kubelet may not give its own Node a role.
+    /// Gives the Node its control-plane labels and taints. This needs the administrator's client, because a kubelet may
+    /// not give its own Node a role.
     async fn mark_node(&self, admin: &Client) -> Result<()> {
         let labels = json!({
             "node-role.kubernetes.io/control-plane": "",
@@ -134,7 +141,7 @@ impl<'a> ControlPlane<'a> {
             let version = &node["metadata"]["resourceVersion"];
             let patch = json!({"metadata": {"labels": labels, "resourceVersion": version}, "spec": {"taints": taints}});
             match admin.patch(&path, &patch).await {
-                // The node lifecycle controller edits the taints too.
+                // The node lifecycle controller edits the taints too, so retry if the Node has changed meanwhile.
                 Err(_) if admin.get(&path).await?["metadata"]["resourceVersion"] != *version => {}
                 result => return result.map(drop).context("cannot mark the Node"),
             }
@@ -145,20 +152,20 @@ impl<'a> ControlPlane<'a> {
         Client::redirected(&self.host.rooted(kubelet::KUBECONFIG), server).await
     }
 
-    /// Starts whichever component is not running, each once the one before is ready.
+    /// Starts the components that are not running, each after the previous one is ready.
     async fn serve(&self) -> Result<()> {
-        self.host.begin("Starting etcd and the API server")?;
+        self.host.begin_step("Starting etcd and the API server")?;
         for component in Component::ALL {
             self.run(component, self.flags(component)?, async || self.probe(component).await).await?;
         }
-        self.offer(true)
+        self.set_serving(true)
     }
 
-    /// Does a step of the first boot, unless a marker says that it is done.
+    /// Runs a step of the first boot, unless its marker file shows that it is done.
     async fn once(&self, marker: &str, title: &str, step: impl Future<Output = Result<()>>) -> Result<()> {
         let marker = self.host.dir.join(marker);
         if !marker.exists() {
-            self.host.begin(title)?;
+            self.host.begin_step(title)?;
             step.await?;
             files::write(&marker, "")?;
         }
@@ -166,26 +173,27 @@ impl<'a> ControlPlane<'a> {
     }
 
     async fn join_etcd(&self) -> Result<()> {
-        let voters: Vec<_> = self.host.site().serving().iter().map(|(_, sockets)| sockets.etcd).collect();
+        let voters: Vec<_> =
+            self.host.cluster_dir().serving().iter().map(|(_, sockets)| sockets.etcd).collect();
         let membership =
-            Membership::new(&voters, self.spec.sockets.etcd_peer, &self.api_server_flags()?).await?;
-        // etcd reads these two only while it has no data.
+            JoiningMember::new(&voters, self.spec.sockets.etcd_peer, &self.api_server_flags()?).await?;
+        // etcd reads these two flags only while it has no data.
         let flags = self
             .etcd_flags()?
-            .with("initial-cluster", membership.enrol(self.node).await?)
+            .with("initial-cluster", membership.add_learner(self.node).await?)
             .with("initial-cluster-state", "existing");
         self.run(Component::Etcd, flags, async || membership.promote().await).await
     }
 
     fn flags(&self, component: Component) -> Result<Flags> {
-        let portless = || anyhow::Ok(self.kubeadm.flags(component)?.with("secure-port", 0));
+        let without_port = || anyhow::Ok(self.kubeadm.flags(component)?.with("secure-port", 0));
         match component {
             Component::Etcd => self.etcd_flags(),
             Component::ApiServer => self.api_server_flags(),
             Component::ControllerManager => {
-                Ok(portless()?.with("flex-volume-plugin-dir", self.host.rooted("/flex").display()))
+                Ok(without_port()?.with("flex-volume-plugin-dir", self.host.rooted("/flex").display()))
             }
-            Component::Scheduler => portless(),
+            Component::Scheduler => without_port(),
         }
     }
 

@@ -1,4 +1,4 @@
-//! etcd's JSON gateway: probes a member, and adds one, first as a learner and then as a voter.
+//! Calls etcd's JSON gateway to probe a member, and to add a member: first as a learner, then as a voter.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::kubeadm::Flags;
-use crate::client::{Client, items, patiently, text};
+use crate::client::{Client, items, text, with_retries};
 use crate::files;
 
 /// Uses the credentials that kubeadm made for the API server.
@@ -21,26 +21,26 @@ pub(super) async fn connect(member: SocketAddr, api_server: &Flags) -> Result<Cl
     Client::with_credentials(&format!("https://{member}"), &file("etcd-cafile")?, user).await
 }
 
-/// `/health` would do, but etcd 3.4 logs a line for every request to it.
+/// Succeeds if the member has a leader. This avoids `/health`, because etcd 3.4 logs a line for every request to it.
 pub(super) async fn probe(member: &Client) -> Result<()> {
     let status = member.create("/v3/maintenance/status", &json!({})).await?;
     ensure!(!matches!(text(&status["leader"]), "" | "0"), "it has no leader");
     Ok(())
 }
 
-/// Whether a member that has stopped did so because it was removed. Its peers may be gone, so its log is asked.
+/// Whether a stopped member was removed from the cluster. This reads its log, because its peers may be gone.
 pub(super) fn was_removed(log: &Path) -> bool {
     let log = std::fs::read(log).unwrap_or_default();
     String::from_utf8_lossy(&log).contains("the member has been permanently removed from the cluster")
 }
 
-/// A place in an etcd cluster, and a voter to ask about it.
-pub(super) struct Membership {
+/// Adds this host's member to an etcd cluster, through a connection to an existing voter.
+pub(super) struct JoiningMember {
     voter: Client,
     peer_url: String,
 }
 
-impl Membership {
+impl JoiningMember {
     pub async fn new(voters: &[SocketAddr], own_peer: SocketAddr, api_server: &Flags) -> Result<Self> {
         let mut answer = Err(anyhow::anyhow!("no control-plane machine is serving"));
         for voter in voters {
@@ -54,12 +54,12 @@ impl Membership {
         answer.context("cannot reach etcd")
     }
 
-    /// Becomes a learner, unless it is a member already, and returns the value for `--initial-cluster`.
-    pub async fn enrol(&self, name: &str) -> Result<String> {
+    /// Adds the member as a learner unless it is listed already, and returns the value for `--initial-cluster`.
+    pub async fn add_learner(&self, name: &str) -> Result<String> {
         // etcd refuses for a few seconds after another member has joined.
-        let members = patiently(async || {
+        let members = with_retries(async || {
             let members = self.members().await?;
-            if self.own(&members).is_some() {
+            if self.find_own(&members).is_some() {
                 return Ok(members);
             }
             Ok(self.call("add", json!({"peerURLs": [self.peer_url], "isLearner": true})).await?["members"]
@@ -75,17 +75,17 @@ impl Membership {
         Ok(items(&members).map(entry).collect::<Vec<_>>().join(","))
     }
 
-    /// Fails until the learner has caught up.
+    /// Promotes the learner to a voter. Fails until the learner has caught up.
     pub async fn promote(&self) -> Result<()> {
         let members = self.members().await?;
-        let own = self.own(&members).context("the member was removed")?;
+        let own = self.find_own(&members).context("the member was removed")?;
         if own["isLearner"] == true {
             self.call("promote", json!({"ID": own["ID"]})).await?;
         }
         Ok(())
     }
 
-    fn own<'a>(&self, members: &'a Value) -> Option<&'a Value> {
+    fn find_own<'a>(&self, members: &'a Value) -> Option<&'a Value> {
         items(members).find(|member| member["peerURLs"][0] == self.peer_url)
     }
 

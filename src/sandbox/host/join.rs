@@ -1,4 +1,5 @@
-//! The first half of `kubeadm join`: find the cluster, trust it, and trade the bootstrap token for a certificate.
+//! The first half of `kubeadm join`: discovers the cluster, verifies its CA, and uses the bootstrap token to get a
+//! kubelet certificate.
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -8,41 +9,42 @@ use rcgen::{CertificateParams, DistinguishedName, DnType};
 use serde_json::{Value, json};
 
 use super::bootstrap::documents;
-use crate::client::{Client, items, patiently, text};
+use crate::client::{Client, items, text, with_retries};
 use crate::network;
 
 const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
-/// A connection to a trusted cluster, signed in with a bootstrap token.
-pub(super) struct Invitation {
+/// A client for a cluster whose CA has been verified, which authenticates with a bootstrap token.
+pub(super) struct BootstrapClient {
     client: Client,
     server: String,
-    trusted: String,
+    ca_pem: String,
 }
 
-impl Invitation {
-    pub async fn accept(join_configuration: &Value) -> Result<Self> {
+impl BootstrapClient {
+    pub async fn discover(join_configuration: &Value) -> Result<Self> {
         let discovery = &join_configuration["discovery"]["bootstrapToken"];
         let token =
             discovery["token"].as_str().context("the sandbox can join only with a bootstrap token")?;
         let server = format!("https://{}", network::loopback(text(&discovery["apiServerEndpoint"]))?);
 
-        // Nothing secret is sent until the authority matches its hash.
+        // The token is not sent until the cluster's CA has been checked against `caCertHashes`.
         let mut anonymous = Config::new(server.parse()?);
         anonymous.accept_invalid_certs = true;
         let anonymous = Client::new(anonymous)?;
-        let info =
-            patiently(async || anonymous.get("/api/v1/namespaces/kube-public/configmaps/cluster-info").await);
+        let info = with_retries(async || {
+            anonymous.get("/api/v1/namespaces/kube-public/configmaps/cluster-info").await
+        });
         let info = info.await.context("cannot read the ConfigMap cluster-info")?;
         let published = documents(text(&info["data"]["kubeconfig"]))?.pop().unwrap_or_default();
-        let trusted = decode(&published["clusters"][0]["cluster"]["certificate-authority-data"])?;
+        let ca_pem = decode(&published["clusters"][0]["cluster"]["certificate-authority-data"])?;
         ensure!(
-            is_pinned(&pki::public_key_hashes(&trusted)?, discovery),
+            is_pinned(&pki::public_key_hashes(&ca_pem)?, discovery),
             "the cluster's certificate authority matches none of caCertHashes"
         );
 
-        let client = Client::with_credentials(&server, &trusted, json!({"token": token})).await?;
-        Ok(Self { client, server, trusted })
+        let client = Client::with_credentials(&server, &ca_pem, json!({"token": token})).await?;
+        Ok(Self { client, server, ca_pem })
     }
 
     pub async fn cluster_configuration(&self) -> Result<Value> {
@@ -70,10 +72,10 @@ impl Invitation {
         let request = self.client.create(REQUESTS, &request).await;
         let request = request.context("cannot ask for a certificate with the bootstrap token")?;
         let path = format!("{REQUESTS}/{}", text(&request["metadata"]["name"]));
-        let signed = patiently(async || decode(&self.client.get(&path).await?["status"]["certificate"]));
+        let signed = with_retries(async || decode(&self.client.get(&path).await?["status"]["certificate"]));
         let certificate = signed.await.context("the kubelet's certificate was not signed")?;
         let pair = KeyPair { certificate, key: key.serialize_pem() };
-        Ok(pki::kubeconfig("default", &self.server, &self.trusted, &user, &pair))
+        Ok(pki::kubeconfig("default", &self.server, &self.ca_pem, &user, &pair))
     }
 }
 

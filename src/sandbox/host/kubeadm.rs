@@ -11,18 +11,19 @@ use tokio::process::Command;
 
 use super::bootstrap::{Bootstrap, documents};
 use super::component::Component;
-use super::{Host, Spec};
+use super::{Host, HostSpec};
 use crate::client::{Client, items, text};
 use crate::{files, network};
 
-/// kubeadm refuses to advertise a loopback address. This one is replaced in all that it writes, and never dialled.
+/// kubeadm refuses to advertise a loopback address, so it is given this address, which is then replaced in all the
+/// files that kubeadm writes. The address is never dialled.
 const PLACEHOLDER: &str = "198.18.0.1";
 const CONFIG_DIR: &str = "/etc/kubernetes";
 pub(super) const ADMIN_KUBECONFIG: &str = "/etc/kubernetes/super-admin.conf";
 
 pub(super) struct Kubeadm<'a> {
     pub host: &'a Host,
-    pub spec: &'a Spec,
+    pub spec: &'a HostSpec,
     pub bootstrap: &'a Bootstrap,
     /// The folder with the Kubernetes programs of the host's version.
     pub programs: PathBuf,
@@ -48,7 +49,7 @@ impl Kubeadm<'_> {
         let kubeconfigs = ["admin", "super-admin", "kubelet", "controller-manager", "scheduler"]
             .map(|name| config_dir.join(format!("{name}.conf")));
         self.phase(&config, &["certs", "all"]).await?;
-        // kubeadm rejects the edited ones that an interrupted run may have left.
+        // kubeadm would reject the edited kubeconfigs that an interrupted run may have left.
         kubeconfigs.iter().try_for_each(|path| files::remove(path))?;
         self.phase(&config, &["kubeconfig", "all", &format!("--kubeconfig-dir={}", config_dir.display())])
             .await?;
@@ -62,9 +63,10 @@ impl Kubeadm<'_> {
         Ok(())
     }
 
-    /// Stores in the new cluster what joining machines need, and the add-ons. kubeadm 1.33 waits here for the Node.
+    /// Uploads what joining machines need to the new cluster, and installs the add-ons. kubeadm 1.33 waits here for the
+    /// Node.
     pub async fn publish(&self, cluster: &Value, admin: &Client) -> Result<()> {
-        // kubeadm leaves this out when it is given a kubeconfig.
+        // kubeadm does not create this binding when it is given a kubeconfig.
         let (rbac, admins) = ("rbac.authorization.k8s.io", "kubeadm:cluster-admins");
         let binding = json!({
             "apiVersion": format!("{rbac}/v1"),
@@ -147,24 +149,25 @@ impl Kubeadm<'_> {
             .output()
             .await
             .context("cannot run kubeadm")?;
-        // Warnings come first, and have the time in them.
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        let complaint = complaint.split_once("error: ").map_or(&*complaint, |(_, cause)| cause);
-        let complaint = complaint.split("To see the stack trace").next().unwrap_or_default().trim();
-        ensure!(output.status.success(), "kubeadm's phase {} failed: {complaint}", arguments[0]);
+        // Keep only the error. The warnings before it have timestamps, so they would make the message differ on every
+        // attempt.
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let stderr = stderr.split_once("error: ").map_or(&*stderr, |(_, cause)| cause);
+        let stderr = stderr.split("To see the stack trace").next().unwrap_or_default().trim();
+        ensure!(output.status.success(), "kubeadm's phase {} failed: {stderr}", arguments[0]);
         Ok(())
     }
 }
 
 /// The add-ons that `kubeadm init` would install. A phase that is run by name ignores `skipPhases`.
 fn addons(init: &Value, cluster: &Value) -> Vec<&'static str> {
-    let is_wanted = |(addon, section): &(&str, &str)| {
+    let is_enabled = |(addon, section): &(&str, &str)| {
         let skips = |phase: &str| phase == "addon" || phase.strip_prefix("addon/") == Some(addon);
         cluster[section]["disabled"] != true && !items(&init["skipPhases"]).map(text).any(skips)
     };
     [("coredns", "dns"), ("kube-proxy", "proxy")]
         .into_iter()
-        .filter(is_wanted)
+        .filter(is_enabled)
         .map(|(addon, _)| addon)
         .collect()
 }

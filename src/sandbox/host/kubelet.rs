@@ -7,9 +7,9 @@ use capstan_api::{Time, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::{Value, json};
 
-use super::bootstrap::{Bootstrap, Role};
+use super::bootstrap::{Bootstrap, KubeadmRole};
 use super::pods::Pods;
-use super::{Host, Spec};
+use super::{Host, HostSpec};
 use crate::client::{Client, condition, items};
 
 pub(super) const KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
@@ -19,12 +19,12 @@ const LEASE_SECONDS: u32 = 40;
 
 pub(super) struct Kubelet<'a> {
     client: Client,
-    spec: &'a Spec,
+    spec: &'a HostSpec,
     name: &'a str,
 }
 
 impl<'a> Kubelet<'a> {
-    pub async fn register(host: &Host, spec: &'a Spec, bootstrap: &'a Bootstrap) -> Result<Self> {
+    pub async fn register(host: &Host, spec: &'a HostSpec, bootstrap: &'a Bootstrap) -> Result<Self> {
         let client = Client::from_kubeconfig(&host.rooted(KUBECONFIG)).await?;
         let kubelet = Self { client, spec, name: bootstrap.node_name(&spec.name) };
         let node = match kubelet.client.get(&kubelet.path()).await {
@@ -44,7 +44,7 @@ impl<'a> Kubelet<'a> {
         Ok(kubelet)
     }
 
-    /// Renews the Lease, and takes back the Unknown status that a Node gets when its Lease runs out.
+    /// Renews the Lease, and makes the Node Ready again if it became Unknown while the Lease was expired.
     pub async fn heartbeat(&self) -> Result<()> {
         let node = self.client.get(&self.path()).await.context("cannot read the Node")?;
         let lease = json!({
@@ -82,7 +82,7 @@ impl<'a> Kubelet<'a> {
     }
 }
 
-fn node(spec: &Spec, bootstrap: &Bootstrap) -> Value {
+fn node(spec: &HostSpec, bootstrap: &Bootstrap) -> Value {
     let name = bootstrap.node_name(&spec.name);
     let mut labels = BTreeMap::from([("kubernetes.io/os", "linux"), ("kubernetes.io/arch", architecture())]);
     // A Node's name can be longer than a label's value.
@@ -90,7 +90,8 @@ fn node(spec: &Spec, bootstrap: &Bootstrap) -> Value {
     labels.extend(spec.failure_domain.as_deref().map(|zone| ("topology.kubernetes.io/zone", zone)));
     labels.extend(listed(bootstrap, "node-labels").map(|label| label.split_once('=').unwrap_or((label, ""))));
 
-    let mut taints = if bootstrap.role == Role::Worker { configured_taints(bootstrap) } else { Vec::new() };
+    let mut taints =
+        if bootstrap.role == KubeadmRole::Worker { configured_taints(bootstrap) } else { Vec::new() };
     taints.extend(listed(bootstrap, "register-with-taints").map(taint));
     json!({
         "metadata": {"name": name, "labels": labels},
@@ -99,10 +100,11 @@ fn node(spec: &Spec, bootstrap: &Bootstrap) -> Value {
     })
 }
 
-/// A worker registers with these. A control-plane Node gets them later, from kubeadm, along with its role.
+/// The taints in the kubeadm configuration. A worker registers with them. A control-plane Node gets them later, with
+/// its role.
 pub(super) fn configured_taints(bootstrap: &Bootstrap) -> Vec<Value> {
     match &bootstrap.node["nodeRegistration"]["taints"] {
-        Value::Null if bootstrap.role != Role::Worker => {
+        Value::Null if bootstrap.role != KubeadmRole::Worker => {
             vec![taint("node-role.kubernetes.io/control-plane:NoSchedule")]
         }
         given => items(given).cloned().collect(),
@@ -119,14 +121,14 @@ fn listed<'a>(bootstrap: &'a Bootstrap, flag: &str) -> impl Iterator<Item = &'a 
         .filter(|item| !item.is_empty())
 }
 
-/// From `key=value:Effect` or `key:Effect`.
+/// Parses `key=value:Effect` or `key:Effect`.
 fn taint(text: &str) -> Value {
     let (pair, effect) = text.rsplit_once(':').unwrap_or((text, ""));
     let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
     json!({"key": key, "value": value, "effect": effect})
 }
 
-fn status(spec: &Spec, name: &str) -> Value {
+fn status(spec: &HostSpec, name: &str) -> Value {
     let now = Time(Timestamp::now());
     let conditions = [
         ("Ready", "True", "KubeletReady"),
@@ -140,13 +142,13 @@ fn status(spec: &Spec, name: &str) -> Value {
             "lastHeartbeatTime": now, "lastTransitionTime": now,
         })
     });
-    let room = json!({"cpu": "2", "memory": "4Gi", "pods": "110"});
+    let capacity = json!({"cpu": "2", "memory": "4Gi", "pods": "110"});
     json!({
         "conditions": conditions,
         "addresses": [{"type": "InternalIP", "address": spec.sockets.address()}, {"type": "Hostname", "address": name}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": spec.sockets.kubelet.port()}},
-        "capacity": room,
-        "allocatable": room,
+        "capacity": capacity,
+        "allocatable": capacity,
         "nodeInfo": {
             "kubeletVersion": spec.version,
             "operatingSystem": "linux",
@@ -156,7 +158,7 @@ fn status(spec: &Spec, name: &str) -> Value {
     })
 }
 
-/// As Go names it.
+/// This computer's architecture, as Go and Kubernetes name it.
 fn architecture() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
@@ -170,9 +172,9 @@ mod tests {
     use super::*;
     use crate::host::Sockets;
 
-    fn registered(role: Role, registration: Value) -> Value {
+    fn registered(role: KubeadmRole, registration: Value) -> Value {
         let socket = "127.64.0.1:1".parse().unwrap();
-        let spec = Spec {
+        let spec = HostSpec {
             name: "m".into(),
             provider_id: "local://default/m".into(),
             version: "v1.33.0".into(),
@@ -189,7 +191,7 @@ mod tests {
     #[test]
     fn a_node_has_the_labels_and_taints_of_its_kubeadm_configuration() {
         let node = registered(
-            Role::Worker,
+            KubeadmRole::Worker,
             json!({
                 "taints": [{"key": "a", "effect": "NoSchedule"}],
                 "kubeletExtraArgs": {"node-labels": "tier=web, bare", "register-with-taints": "b=c:NoExecute"},
@@ -210,10 +212,14 @@ mod tests {
 
     #[test]
     fn a_control_plane_node_is_tainted_after_it_registers_unless_its_list_is_empty() {
-        assert_eq!(registered(Role::ControlPlane, json!({}))["spec"]["taints"], json!([]));
+        assert_eq!(registered(KubeadmRole::ControlPlane, json!({}))["spec"]["taints"], json!([]));
         let taints = |registration: Value| {
             let node = json!({"nodeRegistration": registration});
-            json!(configured_taints(&Bootstrap { files: BTreeMap::new(), node, role: Role::ControlPlane }))
+            json!(configured_taints(&Bootstrap {
+                files: BTreeMap::new(),
+                node,
+                role: KubeadmRole::ControlPlane
+            }))
         };
         assert_eq!(taints(json!({}))[0]["key"], "node-role.kubernetes.io/control-plane");
         assert_eq!(taints(json!({"taints": []})), json!([]));

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::component::{Component, State, States};
+use super::component::{Component, ComponentState, ComponentStates};
 use super::control_plane::ControlPlane;
 use super::pods;
 use crate::client::{Client, condition, items, text};
@@ -23,12 +23,12 @@ const ROUND_LIMIT: Duration = Duration::from_secs(5);
 
 pub(super) struct Mirrors<'a> {
     pub control_plane: &'a ControlPlane<'a>,
-    pub states: watch::Receiver<States>,
+    pub states: watch::Receiver<ComponentStates>,
 }
 
 impl Mirrors<'_> {
     pub async fn run(mut self) -> Infallible {
-        let (mut connection, mut complaint) = (None, None);
+        let (mut connection, mut last_error) = (None, None);
         loop {
             let states = self.states.borrow_and_update().clone();
             let mut changes = self.states.clone();
@@ -36,22 +36,25 @@ impl Mirrors<'_> {
                 let result = timeout(ROUND_LIMIT, self.publish(&mut connection, &states)).await;
                 let error = result.context("the server did not answer").flatten().err();
                 let error = error.map(|error| format!("cannot publish the mirror Pods: {error:#}"));
-                if let Some(news) = error.as_ref().filter(|_| error != complaint) {
-                    tracing::warn!("{news}");
+                if error != last_error
+                    && let Some(error) = &error
+                {
+                    tracing::warn!("{error}");
                 }
-                complaint = error;
+                last_error = error;
                 tokio::time::sleep(PERIOD).await;
             };
             tokio::select! {
                 () = round => {}
-                // The connection may lead to the very server that has failed.
+                // Reconnect, because the connection may lead to the API server that has just failed.
                 Ok(()) = changes.changed() => connection = None,
             }
         }
     }
 
-    /// `connection` is kept only if all goes well, so that the balancer can choose again.
-    async fn publish(&self, connection: &mut Option<Client>, states: &States) -> Result<()> {
+    /// Creates the mirror Pods and updates their status. `connection` is kept only on success, so that after a failure
+    /// the load balancer can choose another API server.
+    async fn publish(&self, connection: &mut Option<Client>, states: &ComponentStates) -> Result<()> {
         let client = match connection.take() {
             Some(client) => client,
             None => self.control_plane.kubelet_through_balancer().await?,
@@ -63,7 +66,7 @@ impl Mirrors<'_> {
             let path = format!("{PODS}/{name}");
             let pod = match items(&list["items"]).find(|pod| pod["metadata"]["name"] == name) {
                 Some(pod) if pod["metadata"]["deletionTimestamp"].is_null() => pod.clone(),
-                // Only finalizers hold it.
+                // The Pod is deleted, and only finalizers keep it.
                 Some(pod) if pod["metadata"]["deletionGracePeriodSeconds"] == 0 => continue,
                 Some(pod) => {
                     client.delete(&path, &pods::removal(pod)).await?;
@@ -72,7 +75,7 @@ impl Mirrors<'_> {
                 None => self.create(&client, component).await?,
             };
             let address = self.control_plane.spec.sockets.address();
-            if let Some(status) = news(&pod, state, &address, Timestamp::now()) {
+            if let Some(status) = status_update(&pod, state, &address, Timestamp::now()) {
                 let patch = json!({"metadata": {"uid": pod["metadata"]["uid"]}, "status": status});
                 client.patch(&format!("{path}/status"), &patch).await?;
             }
@@ -107,14 +110,17 @@ fn mirror(mut pod: Value, component: Component, node: &Value) -> Value {
     pod
 }
 
-/// The status to write, unless the Pod has it. As on a real Node, the phase stays Running between restarts.
-fn news(pod: &Value, state: State, address: &str, now: Timestamp) -> Option<Value> {
+/// The status to write, or `None` if the Pod already has it. As on a real Node, the phase stays Running between
+/// restarts.
+fn status_update(pod: &Value, state: ComponentState, address: &str, now: Timestamp) -> Option<Value> {
     let (live, declared) = (&pod["status"], &pod["spec"]["containers"][0]);
     let before = &live["containerStatuses"][0];
     let mut restarts = before["restartCount"].as_i64().unwrap_or(0);
     let (id, container_state) = match state {
-        State::Stopped => (before["containerID"].clone(), json!({"waiting": {"reason": "CrashLoopBackOff"}})),
-        State::Running { process, .. } => {
+        ComponentState::Stopped => {
+            (before["containerID"].clone(), json!({"waiting": {"reason": "CrashLoopBackOff"}}))
+        }
+        ComponentState::Running { process, .. } => {
             let id = json!(format!("process://{process}"));
             if id == before["containerID"] && before["state"]["running"].is_object() {
                 (id, before["state"].clone())
@@ -132,11 +138,11 @@ fn news(pod: &Value, state: State, address: &str, now: Timestamp) -> Option<Valu
         ("ContainersReady", is_ready),
         ("Ready", is_ready),
     ]
-    .map(|(r#type, holds)| pods::condition_at(pod, r#type, holds, now));
-    let is_told = live["phase"] == "Running"
+    .map(|(r#type, is_true)| pods::condition_at(pod, r#type, is_true, now));
+    let is_up_to_date = live["phase"] == "Running"
         && (&id, &container_state) == (&before["containerID"], &before["state"])
-        && conditions.iter().all(|wanted| wanted == condition(pod, text(&wanted["type"])));
-    (!is_told).then(|| {
+        && conditions.iter().all(|desired| desired == condition(pod, text(&desired["type"])));
+    (!is_up_to_date).then(|| {
         json!({
             "phase": "Running",
             "startTime": Time(text(&live["startTime"]).parse().unwrap_or(now)),
@@ -149,7 +155,7 @@ fn news(pod: &Value, state: State, address: &str, now: Timestamp) -> Option<Valu
                 "imageID": "",
                 "containerID": id,
                 "restartCount": restarts,
-                "started": state != State::Stopped,
+                "started": state != ComponentState::Stopped,
                 "ready": is_ready,
                 "state": container_state,
             }],
@@ -164,20 +170,20 @@ mod tests {
     #[test]
     fn each_change_of_a_process_is_reported_once() {
         let mut pod = json!({"spec": {"containers": [{"name": "etcd"}]}, "status": {"phase": "Pending"}});
-        let running = |process, is_ready| State::Running { process, is_ready };
+        let running = |process, is_ready| ComponentState::Running { process, is_ready };
         for (state, ready, container_state, restarts) in [
             (running(7, true), "True", "running", 0),
             (running(7, false), "False", "running", 0),
-            (State::Stopped, "False", "waiting", 0),
+            (ComponentState::Stopped, "False", "waiting", 0),
             (running(8, true), "True", "running", 1),
             (running(9, true), "True", "running", 2),
         ] {
-            pod["status"] = news(&pod, state, "127.64.0.1", Timestamp::UNIX_EPOCH).unwrap();
+            pod["status"] = status_update(&pod, state, "127.64.0.1", Timestamp::UNIX_EPOCH).unwrap();
             let container = &pod["status"]["containerStatuses"][0];
             assert_eq!(condition(&pod, "Ready")["status"], ready);
             assert!(container["state"][container_state].is_object(), "{container}");
             assert_eq!(container["restartCount"], restarts);
-            assert_eq!(news(&pod, state, "127.64.0.1", Timestamp::now()), None);
+            assert_eq!(status_update(&pod, state, "127.64.0.1", Timestamp::now()), None);
         }
     }
 }

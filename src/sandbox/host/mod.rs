@@ -1,7 +1,8 @@
-//! One machine of the Local provider: a folder, an address and the processes that run there.
+//! A host is one simulated machine of the Local provider: a folder, a loopback address and the processes that run
+//! there.
 //!
-//! The provider writes the host's [`Spec`] and bootstrap data, and starts its agent. The agent does what cloud-init,
-//! kubeadm and the kubelet do on a real machine, and answers with a [`Report`].
+//! The provider writes the host's [`HostSpec`] and bootstrap data, and starts its agent. The agent does what cloud-init,
+//! kubeadm and the kubelet do on a real machine, and answers with a [`BootStatus`].
 
 mod agent;
 mod bootstrap;
@@ -22,37 +23,37 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster_dir::ClusterDir;
 use crate::process::Process;
-use crate::site::Site;
 use crate::{files, network};
 
 const SPEC: &str = "host.json";
 const BOOTSTRAP_DATA: &str = "bootstrap-data";
 const REPORT: &str = "report.json";
-/// Present while the host's etcd member and API server are both ready.
+/// This file exists while the host's etcd member and API server are both ready. The load balancer reads it.
 const SERVING: &str = "serving";
-/// Present once the host's Machine is being deleted.
-const LEAVING: &str = "leaving";
+/// This file exists once the host's Machine is being deleted.
+const DELETING: &str = "leaving";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Host {
     dir: PathBuf,
 }
 
-/// Fixed when the host is made.
+/// A host's settings. They are stored when the host is created, and never change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Spec {
+pub(super) struct HostSpec {
     pub name: String,
     pub provider_id: String,
-    /// Of the kubelet, kubeadm and the Kubernetes servers.
+    /// The Kubernetes version of the kubelet, kubeadm and the control-plane components.
     pub version: String,
     pub failure_domain: Option<String>,
     pub bin_dir: PathBuf,
     pub sockets: Sockets,
 }
 
-/// All on the host's one address.
+/// The sockets on which a host listens. They all have the same IP address.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Sockets {
@@ -62,8 +63,9 @@ pub(super) struct Sockets {
     pub kubelet: SocketAddr,
 }
 
+/// How far a host has booted. The agent stores this in a file, and the provider reads it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Report {
+pub(super) enum BootStatus {
     /// What the agent is doing.
     Booting(String),
     /// What went wrong. The agent keeps trying.
@@ -92,12 +94,12 @@ impl Host {
         self.dir.join(SPEC).exists()
     }
 
-    pub(super) fn create(&self, spec: &Spec, bootstrap_data: &[u8]) -> Result<()> {
+    pub(super) fn create(&self, spec: &HostSpec, bootstrap_data: &[u8]) -> Result<()> {
         files::write(&self.dir.join(BOOTSTRAP_DATA), bootstrap_data)?;
         files::write_json(&self.dir.join(SPEC), spec)
     }
 
-    pub(super) fn spec(&self) -> Result<Spec> {
+    pub(super) fn spec(&self) -> Result<HostSpec> {
         files::read_json(&self.dir.join(SPEC))
     }
 
@@ -105,7 +107,7 @@ impl Host {
         Process::new(&self.dir, "agent")
     }
 
-    /// Starts the agent unless it is running. `capstan` is this program.
+    /// Starts the agent unless it is running. `capstan` is the path of this executable.
     pub(super) fn power_on(&self, capstan: &Path) -> Result<()> {
         if !self.agent().is_running() {
             files::remove(&self.dir.join(REPORT))?;
@@ -118,6 +120,7 @@ impl Host {
         Process::stop_all(|| Process::running_under(&self.dir)).await
     }
 
+    /// Whether the agent has run and then stopped. A host that has never been started is not off.
     pub(super) fn is_off(&self) -> bool {
         self.agent().has_ended()
     }
@@ -126,21 +129,23 @@ impl Host {
         self.dir.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    pub(super) fn report(&self) -> Report {
-        files::read_json(&self.dir.join(REPORT)).unwrap_or_else(|_| Report::Booting("Starting".to_owned()))
+    pub(super) fn boot_status(&self) -> BootStatus {
+        files::read_json(&self.dir.join(REPORT))
+            .unwrap_or_else(|_| BootStatus::Booting("Starting".to_owned()))
     }
 
-    /// The sockets of a healthy control-plane host. Without its agent it is off, whatever it said last.
+    /// The host's sockets, if it is a healthy control-plane host. If the agent is not running, the `serving` file is
+    /// stale and is ignored.
     pub(super) fn serving(&self) -> Option<Sockets> {
         files::read_json(&self.dir.join(SERVING)).ok().filter(|_| self.agent().is_running())
     }
 
-    pub(super) fn mark_leaving(&self) -> Result<()> {
-        files::write(&self.dir.join(LEAVING), "")
+    pub(super) fn mark_deleting(&self) -> Result<()> {
+        files::write(&self.dir.join(DELETING), "")
     }
 
-    pub(super) fn is_leaving(&self) -> bool {
-        self.dir.join(LEAVING).exists()
+    pub(super) fn is_deleting(&self) -> bool {
+        self.dir.join(DELETING).exists()
     }
 
     pub(super) async fn remove(&self) -> Result<()> {
@@ -149,11 +154,12 @@ impl Host {
         files::remove(&self.dir)
     }
 
-    fn site(&self) -> Site {
-        Site::at(self.dir.ancestors().nth(2).unwrap_or(&self.dir))
+    fn cluster_dir(&self) -> ClusterDir {
+        ClusterDir::at(self.dir.ancestors().nth(2).unwrap_or(&self.dir))
     }
 
-    /// Where a path of the machine is on this computer. `..` stops at the root, as it would on the machine.
+    /// Maps a path on the simulated machine to a path in the host's folder. `..` stops at the root, as it would on the
+    /// machine.
     fn rooted(&self, path: impl AsRef<Path>) -> PathBuf {
         let mut inside = PathBuf::new();
         for part in path.as_ref().components() {
@@ -166,21 +172,21 @@ impl Host {
         self.dir.join("root").join(inside)
     }
 
-    fn tell(&self, report: &Report) -> Result<()> {
-        if *report != self.report() {
+    fn set_boot_status(&self, report: &BootStatus) -> Result<()> {
+        if *report != self.boot_status() {
             match report {
-                Report::Booting(step) => tracing::info!("{step}"),
-                Report::Failing(error) => tracing::warn!("{error}"),
-                Report::Running => tracing::info!("Running"),
+                BootStatus::Booting(step) => tracing::info!("{step}"),
+                BootStatus::Failing(error) => tracing::warn!("{error}"),
+                BootStatus::Running => tracing::info!("Running"),
             }
         }
         files::write_json(&self.dir.join(REPORT), report)
     }
 
-    fn begin(&self, step: &str) -> Result<()> {
-        // A step that fails over and over should not make the Machine's status flicker.
-        if matches!(self.report(), Report::Booting(_)) {
-            self.tell(&Report::Booting(step.to_owned()))
+    fn begin_step(&self, step: &str) -> Result<()> {
+        // Keep a `Failing` report while a step is retried, so that the Machine's status does not flicker.
+        if matches!(self.boot_status(), BootStatus::Booting(_)) {
+            self.set_boot_status(&BootStatus::Booting(step.to_owned()))
         } else {
             Ok(())
         }

@@ -1,6 +1,7 @@
 //! The simulated kubelet's port. All that it serves is port-forwarding over WebSocket, to etcd and the API server.
 //!
-//! Each message starts with a channel: 0 for data, 1 for an error. The first on each channel names the port.
+//! Each message starts with a channel byte: 0 for data, 1 for an error. The first message on each channel names the
+//! port.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -37,7 +38,7 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 
 type Tunnel = WebSocketStream<TlsStream<TcpStream>>;
 
-/// A port of a Pod in `kube-system`, and where it really is.
+/// Maps a port of a Pod in `kube-system` to the socket on which its process listens.
 #[derive(Clone)]
 pub(super) struct Route {
     pod: String,
@@ -54,7 +55,7 @@ impl Route {
         ]
     }
 
-    fn is_asked_by(&self, uri: &Uri) -> bool {
+    fn matches(&self, uri: &Uri) -> bool {
         let query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
         let ports = query.filter(|(name, _)| name == "port").map(|(_, port)| port.parse().ok());
         uri.path().strip_prefix("/portForward/kube-system/") == Some(&self.pod) && ports.eq([Some(self.port)])
@@ -68,7 +69,8 @@ pub(super) struct PortForward {
 }
 
 impl PortForward {
-    /// A client needs a certificate from one of `authorities`. Ours is self-signed, as a kubelet's is by default.
+    /// A client needs a certificate from one of `authorities`. The server's certificate is self-signed, as a kubelet's
+    /// is by default.
     pub async fn listen(socket: SocketAddr, authorities: &[u8], routes: Vec<Route>) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(authorities).flatten());
@@ -92,7 +94,7 @@ impl PortForward {
                     let (tls, routes) = (self.tls.clone(), self.routes.clone());
                     tokio::spawn(async move {
                         match timeout(HANDSHAKE_LIMIT, open(client, tls, &routes)).await {
-                            // Either end may hang up without a word.
+                            // Either end may close the connection abruptly, so errors are not logged.
                             Ok(Ok((tunnel, route))) => drop(forward(tunnel, route).await),
                             Ok(Err(error)) => tracing::info!("refused a port-forward: {error}"),
                             Err(_) => {}
@@ -115,7 +117,7 @@ struct Router<'a, 'b> {
 
 impl Callback for Router<'_, '_> {
     fn on_request(self, request: &Request, mut response: Response) -> Result<Response, ErrorResponse> {
-        *self.chosen = self.routes.iter().find(|route| route.is_asked_by(request.uri()));
+        *self.chosen = self.routes.iter().find(|route| route.matches(request.uri()));
         if self.chosen.is_none() {
             let message = "the sandbox forwards only to the client ports of etcd and kube-apiserver";
             let mut refusal = ErrorResponse::new(Some(message.to_owned()));
@@ -140,8 +142,8 @@ async fn forward(mut tunnel: Tunnel, route: &Route) -> Result<()> {
         tunnel.send(message(channel, &route.port.to_le_bytes())).await?;
     }
     if let Err(error) = relay(&mut tunnel, route.socket).await {
-        let complaint = format!("cannot forward to port {} of {}: {error}", route.port, route.pod);
-        tunnel.send(message(ERROR, complaint.as_bytes())).await?;
+        let text = format!("cannot forward to port {} of {}: {error}", route.port, route.pod);
+        tunnel.send(message(ERROR, text.as_bytes())).await?;
     }
     Ok(SinkExt::close(&mut tunnel).await?)
 }

@@ -1,4 +1,5 @@
-//! Probes a booted control plane's components, restarts those that die, and tells the balancer.
+//! Probes a booted control plane's components, restarts those that die, and reports the host's health to the load
+//! balancer.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -9,42 +10,42 @@ use futures::future::select_all;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::component::{Component, State, States};
+use super::component::{Component, ComponentState, ComponentStates};
 use super::control_plane::ControlPlane;
 use crate::process::POLL;
 
 const PROBE_PERIOD: Duration = Duration::from_secs(1);
 const PROBE_LIMIT: Duration = Duration::from_secs(3);
-/// As in kubeadm's readiness probes. An election or a busy computer can fail one or two.
+/// The threshold of kubeadm's readiness probes. A leader election or a busy computer can fail one or two probes.
 const FAILURE_THRESHOLD: u32 = 3;
 const RESTART: Backoff = Backoff { first: Duration::from_secs(3), longest: Duration::from_secs(30) };
 
 pub(super) struct Supervisor<'a> {
     control_plane: &'a ControlPlane<'a>,
-    states: watch::Sender<States>,
+    states: watch::Sender<ComponentStates>,
 }
 
 impl<'a> Supervisor<'a> {
-    /// The boot has just seen every component ready.
+    /// Running components start out as ready, because the boot has just probed them.
     pub fn new(control_plane: &'a ControlPlane<'a>) -> Self {
         let state = |component| match control_plane.process(component).id() {
-            Some(process) => (component, State::Running { process, is_ready: true }),
-            None => (component, State::Stopped),
+            Some(process) => (component, ComponentState::Running { process, is_ready: true }),
+            None => (component, ComponentState::Stopped),
         };
         Self { control_plane, states: watch::Sender::new(Component::ALL.map(state).into()) }
     }
 
-    pub fn states(&self) -> watch::Receiver<States> {
+    pub fn states(&self) -> watch::Receiver<ComponentStates> {
         self.states.subscribe()
     }
 
     pub async fn run(&self) -> Infallible {
-        select_all(Component::ALL.map(|component| Box::pin(self.tend(component)))).await.0
+        select_all(Component::ALL.map(|component| Box::pin(self.supervise(component)))).await.0
     }
 
-    async fn tend(&self, component: Component) -> Infallible {
+    async fn supervise(&self, component: Component) -> Infallible {
         let process = self.control_plane.process(component);
-        let mut deaths = 0;
+        let mut crashes = 0;
         loop {
             let started = Instant::now();
             let ended = async {
@@ -56,7 +57,7 @@ impl<'a> Supervisor<'a> {
                 () = ended => {}
                 never = self.probe(component) => match never {},
             }
-            self.set(component, State::Stopped);
+            self.set(component, ComponentState::Stopped);
             if component == Component::Etcd
                 && let Err(removal) = self.control_plane.ensure_member()
             {
@@ -64,8 +65,8 @@ impl<'a> Supervisor<'a> {
                 return std::future::pending().await;
             }
             tracing::warn!("{}", process.failure());
-            deaths = if started.elapsed() > RESTART.longest { 1 } else { deaths + 1 };
-            sleep(RESTART.after(deaths)).await;
+            crashes = if started.elapsed() > RESTART.longest { 1 } else { crashes + 1 };
+            sleep(RESTART.after(crashes)).await;
             if let Err(error) = self.control_plane.start(component) {
                 tracing::warn!("{error:#}");
             }
@@ -87,21 +88,21 @@ impl<'a> Supervisor<'a> {
                 tracing::warn!("{} is not ready: {error:#}", component.name());
             }
             if let Some(process) = self.control_plane.process(component).id() {
-                self.set(component, State::Running { process, is_ready });
+                self.set(component, ComponentState::Running { process, is_ready });
             }
             sleep(PROBE_PERIOD).await;
         }
     }
 
-    fn set(&self, component: Component, state: State) {
+    fn set(&self, component: Component, state: ComponentState) {
         self.states.send_if_modified(|states| {
             if states.insert(component, state) == Some(state) {
                 return false;
             }
-            // The balancer hears first, because the mirror Pods are written through it.
+            // The load balancer is updated first, because the mirror Pods are written through it.
             let is_ready = |needed| states.get(needed).is_some_and(|state| state.is_ready());
             let is_healthy = [Component::Etcd, Component::ApiServer].iter().all(is_ready);
-            if let Err(error) = self.control_plane.offer(is_healthy) {
+            if let Err(error) = self.control_plane.set_serving(is_healthy) {
                 tracing::warn!("{error:#}");
             }
             true

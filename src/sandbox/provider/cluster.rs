@@ -1,4 +1,4 @@
-//! LocalCluster: a load balancer for as long as the object exists.
+//! The LocalCluster controller. It runs a load balancer for as long as the object exists.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,12 +11,12 @@ use capstan_api::{ApiEndpoint, Index, MetaExt};
 use capstan_controllers::shared::Controller;
 use capstan_runtime::{Plan, ReconcileError, View, WaitingFor};
 
-use super::{Cloud, FINALIZER, RESTART_DELAY, failed};
+use super::{FINALIZER, ProviderState, RESTART_DELAY, failed};
 use crate::network;
 
-pub(super) struct Clusters(pub Arc<Cloud>);
+pub(super) struct LocalClusterController(pub Arc<ProviderState>);
 
-impl Controller for Clusters {
+impl Controller for LocalClusterController {
     type Object = LocalCluster;
     const NAME: &'static str = "localcluster";
 
@@ -34,14 +34,14 @@ impl Controller for Clusters {
             return Ok(plan);
         };
         let cluster = metadata.key().sibling(cluster);
-        let site = self.0.sandbox.site(&cluster);
+        let cluster_dir = self.0.sandbox.cluster_dir(&cluster);
 
         if metadata.is_deleting() {
             let machines = view.find::<LocalMachine>(Index::cluster(cluster)).await?;
             if machines.iter().any(|machine| machine.metadata.has_finalizer(FINALIZER)) {
                 plan.wait(WaitingFor::Machines, "Waiting for the cluster's LocalMachines to be deleted");
             } else {
-                site.remove().await.map_err(failed)?;
+                cluster_dir.remove().await.map_err(failed)?;
                 plan.object.metadata.remove_finalizer(FINALIZER);
             }
             return Ok(plan);
@@ -52,7 +52,11 @@ impl Controller for Clusters {
         }
 
         view.subscribe(&self.0.changes);
-        let opened = async { site.open(&self.0.capstan, wanted(&local.spec.control_plane_endpoint)?).await };
+        let opened = async {
+            cluster_dir
+                .start_balancer(&self.0.capstan, desired_endpoint(&local.spec.control_plane_endpoint)?)
+                .await
+        };
         let ready = match opened.await {
             Ok(socket) => {
                 plan.object.spec.control_plane_endpoint =
@@ -76,7 +80,8 @@ impl Controller for Clusters {
     }
 }
 
-fn wanted(endpoint: &ApiEndpoint) -> Result<Option<SocketAddr>> {
+/// The socket that the user has put in `controlPlaneEndpoint`, or `None` if the provider is to choose one.
+fn desired_endpoint(endpoint: &ApiEndpoint) -> Result<Option<SocketAddr>> {
     match endpoint.address() {
         Some(address) => network::loopback(&address).map(Some),
         None if *endpoint == ApiEndpoint::default() => Ok(None),

@@ -1,4 +1,5 @@
-//! LocalMachine: a host that boots from its Machine's bootstrap data, and is provisioned once its Node is registered.
+//! The LocalMachine controller. It boots a host from the Machine's bootstrap data, and reports it as provisioned once
+//! its Node is registered.
 
 use std::sync::Arc;
 
@@ -11,21 +12,21 @@ use capstan_controllers::shared::Controller;
 use capstan_runtime::{Plan, ReconcileError, View, Wait, WaitingFor};
 use k8s_openapi::api::core::v1::Secret;
 
-use super::{Cloud, FINALIZER, RESTART_DELAY, failed, owner, pool};
+use super::{FINALIZER, ProviderState, RESTART_DELAY, failed, owner, pool};
 use crate::binaries::{self, KUBERNETES_VERSION};
-use crate::host::{Host, Report, Sockets, Spec};
-use crate::site::Site;
+use crate::cluster_dir::ClusterDir;
+use crate::host::{BootStatus, Host, HostSpec, Sockets};
 
-pub(super) struct Machines(pub Arc<Cloud>);
+pub(super) struct LocalMachineController(pub Arc<ProviderState>);
 
-/// What a Machine, or a pool, asks for.
-struct Order {
+/// What a Machine or a MachinePool specifies for a new host.
+struct HostRequest {
     version: Option<String>,
     failure_domain: Option<String>,
     data_secret: Option<String>,
 }
 
-impl Controller for Machines {
+impl Controller for LocalMachineController {
     type Object = LocalMachine;
     const NAME: &'static str = "localmachine";
 
@@ -36,17 +37,18 @@ impl Controller for Machines {
     ) -> Result<Plan<LocalMachine>, ReconcileError> {
         let mut plan = Plan::new(&**local);
         let metadata = &local.metadata;
-        let site = Self::cluster_name(local).map(|name| self.0.sandbox.site(&metadata.key().sibling(name)));
+        let cluster_dir =
+            Self::cluster_name(local).map(|name| self.0.sandbox.cluster_dir(&metadata.key().sibling(name)));
         if metadata.is_deleting() {
-            if let Some(site) = site {
-                site.host(metadata.name()).remove().await.map_err(failed)?;
+            if let Some(cluster_dir) = cluster_dir {
+                cluster_dir.host(metadata.name()).remove().await.map_err(failed)?;
             }
             plan.object.metadata.remove_finalizer(FINALIZER);
             return Ok(plan);
         }
         let is_owned =
             [Machine::KIND, LocalMachinePool::KIND].iter().any(|kind| metadata.owner_of_kind(kind).is_some());
-        let Some(site) = site.filter(|_| is_owned) else {
+        let Some(cluster_dir) = cluster_dir.filter(|_| is_owned) else {
             plan.wait(WaitingFor::Owner, "Waiting for a Machine to own it");
             return Ok(plan);
         };
@@ -56,16 +58,17 @@ impl Controller for Machines {
         }
 
         view.subscribe(&self.0.changes);
-        let host = site.host(metadata.name());
-        let made = if host.exists() { Ok(()) } else { self.make(view, local, &site).await };
-        let ready = match made {
+        let host = cluster_dir.host(metadata.name());
+        let created = if host.exists() { Ok(()) } else { self.create_host(view, local, &cluster_dir).await };
+        let ready = match created {
             Ok(()) => {
-                // As in a cloud, new connections go elsewhere before the machine loses its etcd member.
+                // As in a cloud, the load balancer sends new connections to other hosts before this host loses its etcd
+                // member.
                 if owner::<Machine>(view, metadata)
                     .await?
                     .is_some_and(|machine| machine.metadata.is_deleting())
                 {
-                    host.mark_leaving().map_err(failed)?;
+                    host.mark_deleting().map_err(failed)?;
                 }
                 self.run(view, &host, &mut plan).map_err(failed)?
             }
@@ -84,55 +87,60 @@ impl Controller for Machines {
     }
 }
 
-impl Machines {
-    async fn make(&self, view: &View, local: &LocalMachine, site: &Site) -> Result<(), ReconcileError> {
+impl LocalMachineController {
+    async fn create_host(
+        &self,
+        view: &View,
+        local: &LocalMachine,
+        cluster_dir: &ClusterDir,
+    ) -> Result<(), ReconcileError> {
         let key = local.metadata.key();
         if local.spec.provider_id.is_some() {
             let message = "This sandbox has no host with this providerID, and a machine is never made twice";
             return Err(Wait::new(WaitingFor::ValidSpec, message).into());
         }
-        let order = order(view, &local.metadata).await?;
-        let order =
-            order.ok_or_else(|| Wait::new(WaitingFor::Owner, "Waiting for its Machine or MachinePool"))?;
-        let version = order.version.unwrap_or_else(|| format!("v{KUBERNETES_VERSION}"));
-        binaries::ensure_offered(&version)
+        let request = host_request(view, &local.metadata).await?;
+        let request =
+            request.ok_or_else(|| Wait::new(WaitingFor::Owner, "Waiting for its Machine or MachinePool"))?;
+        let version = request.version.unwrap_or_else(|| format!("v{KUBERNETES_VERSION}"));
+        binaries::ensure_available(&version)
             .map_err(|error| Wait::new(WaitingFor::ValidSpec, error.to_string()))?;
-        if !site.balancer().is_running() {
+        if !cluster_dir.balancer().is_running() {
             return Err(Wait::new(WaitingFor::Infrastructure, "Waiting for the LocalCluster").into());
         }
-        let secret = match order.data_secret.filter(|name| !name.is_empty()) {
+        let secret = match request.data_secret.filter(|name| !name.is_empty()) {
             Some(name) => view.contents::<Secret>(&key.sibling(name)).await?,
             None => None,
         };
         let data = secret.as_ref().and_then(|found| found.data.as_ref()?.get(secret::VALUE));
         let data = data.ok_or_else(|| Wait::new(WaitingFor::Bootstrap, "Waiting for bootstrap data"))?;
 
-        let spec = Spec {
+        let spec = HostSpec {
             provider_id: format!("local://{key}"),
             name: key.name,
             version,
-            failure_domain: order.failure_domain,
+            failure_domain: request.failure_domain,
             bin_dir: self.0.bin_dir.clone(),
             sockets: Sockets::reserve().map_err(failed)?,
         };
-        site.host(&spec.name).create(&spec, &data.0).map_err(failed)
+        cluster_dir.host(&spec.name).create(&spec, &data.0).map_err(failed)
     }
 
-    /// Boots a host that has not run yet, and passes on what its agent says.
+    /// Boots a host that has not run yet, and turns its agent's report into the status. Returns the Ready condition.
     fn run(&self, view: &View, host: &Host, plan: &mut Plan<LocalMachine>) -> Result<ConditionState> {
         if !host.agent().is_running() && !host.is_off() {
             host.power_on(&self.0.capstan)?;
             plan.requeue_at(view.now() + RESTART_DELAY);
         }
-        let (reason, message) = match host.report() {
+        let (reason, message) = match host.boot_status() {
             _ if host.is_off() => {
                 let Key { namespace, name } = plan.object.metadata.key();
                 let remedy = format!("capstan sandbox power-on {name} -n {namespace}");
                 ("PoweredOff", format!("The host is off. `{remedy}` starts it"))
             }
-            Report::Booting(step) => ("Booting", step),
-            Report::Failing(error) => ("BootFailing", error),
-            Report::Running => {
+            BootStatus::Booting(step) => ("Booting", step),
+            BootStatus::Failing(error) => ("BootFailing", error),
+            BootStatus::Running => {
                 let spec = host.spec()?;
                 let local = &mut plan.object;
                 local.status.initialization.provisioned = Some(true);
@@ -148,17 +156,18 @@ impl Machines {
     }
 }
 
-/// A pool's machine exists before its Machine does, and that Machine has no bootstrap data.
-async fn order(view: &View, local: &ObjectMeta) -> Result<Option<Order>, Wait> {
+/// Reads the host's settings from the LocalMachine's owner, or returns `None` if that is missing. A pool's LocalMachine
+/// uses the MachinePool, because it exists before its Machine does, and that Machine has no bootstrap data.
+async fn host_request(view: &View, local: &ObjectMeta) -> Result<Option<HostRequest>, Wait> {
     if local.owner_of_kind(&LocalMachinePool::KIND).is_none() {
-        return Ok(owner::<Machine>(view, local).await?.map(|machine| Order {
+        return Ok(owner::<Machine>(view, local).await?.map(|machine| HostRequest {
             version: machine.spec.version.clone(),
             failure_domain: machine.spec.failure_domain.clone(),
             data_secret: machine.spec.bootstrap.data_secret_name.clone(),
         }));
     }
-    let Some(group) = owner::<LocalMachinePool>(view, local).await? else { return Ok(None) };
-    Ok(owner::<MachinePool>(view, &group.metadata).await?.map(|pool| Order {
+    let Some(local_pool) = owner::<LocalMachinePool>(view, local).await? else { return Ok(None) };
+    Ok(owner::<MachinePool>(view, &local_pool.metadata).await?.map(|pool| HostRequest {
         version: local.annotation(pool::VERSION).map(str::to_owned),
         failure_domain: local.annotation(pool::FAILURE_DOMAIN).map(str::to_owned),
         data_secret: pool.spec.template.spec.bootstrap.data_secret_name.clone(),

@@ -1,7 +1,7 @@
-//! The Local provider's controllers. They meet the rest of Capstan only through the provider contract.
+//! The Local provider's controllers. They interact with the rest of Capstan only through the provider contract.
 //!
-//! A cloud's API is played by the sandbox's folder: a [`Site`](crate::site::Site) for each LocalCluster and a
-//! [`Host`] for each LocalMachine.
+//! The sandbox's folder takes the place of a cloud's API. It has a [`ClusterDir`](crate::ClusterDir) for each
+//! LocalCluster and a [`Host`] for each LocalMachine.
 
 mod cluster;
 mod machine;
@@ -29,12 +29,13 @@ const CONCURRENCY: NonZeroU16 = NonZeroU16::new(8).unwrap();
 const RESTART_DELAY: SignedDuration = SignedDuration::from_secs(5);
 
 /// What the controllers share.
-struct Cloud {
+struct ProviderState {
     sandbox: Sandbox,
-    /// This program. Found once, because the kernel's answer changes when the file is rebuilt.
+    /// The path of this executable. It is read once, because the path that the kernel reports changes when the file is
+    /// rebuilt.
     capstan: PathBuf,
     bin_dir: PathBuf,
-    /// Woken when a balancer or agent starts or stops, or an agent has news.
+    /// Notified when a load balancer or an agent starts or stops, or an agent's report changes.
     changes: Arc<Subscribers>,
 }
 
@@ -42,20 +43,20 @@ impl Sandbox {
     pub async fn run_provider(&self) -> Result<()> {
         let stop = termination()?;
         let settings = self.settings()?;
-        let (server, _) = ApiClient::locate(Some(&self.kubeconfig_of(PROVIDER)), None).await?;
-        let cloud = Arc::new(Cloud {
+        let (client, _) = ApiClient::locate(Some(&self.kubeconfig_of(PROVIDER)), None).await?;
+        let provider = Arc::new(ProviderState {
             sandbox: self.clone(),
             capstan: std::env::current_exe()?,
             bin_dir: settings.bin_dir,
             changes: Arc::default(),
         });
-        let _watch = AbortOnDropHandle::new(tokio::spawn(cloud.clone().watch()));
+        let _watch = AbortOnDropHandle::new(tokio::spawn(provider.clone().watch()));
 
         let mut controllers =
-            ControllerGroup::new(Manager::new(&Cache::new(server, ""), ReconcileOptions::default()));
-        controllers.add(cluster::Clusters(cloud.clone()), CONCURRENCY);
-        controllers.add(machine::Machines(cloud), CONCURRENCY);
-        controllers.add(pool::Pools, CONCURRENCY);
+            ControllerGroup::new(Manager::new(&Cache::new(client, ""), ReconcileOptions::default()));
+        controllers.add(cluster::LocalClusterController(provider.clone()), CONCURRENCY);
+        controllers.add(machine::LocalMachineController(provider), CONCURRENCY);
+        controllers.add(pool::LocalMachinePoolController, CONCURRENCY);
         let health = settings.provider_health.to_string().parse().map_err(anyhow::Error::msg)?;
         telemetry::serve_health(&health, controllers.manager.readiness()).await?;
         controllers.manager.run(stop).await;
@@ -63,16 +64,17 @@ impl Sandbox {
     }
 }
 
-impl Cloud {
-    /// The processes are not our children after a restart, so no signal tells of their end.
+impl ProviderState {
+    /// Polls the processes and reports for changes. After the provider restarts, the processes are not its children, so
+    /// it gets no signal when they end.
     async fn watch(self: Arc<Self>) {
         let mut seen = Vec::new();
         loop {
             let mut state = Vec::new();
-            for site in self.sandbox.sites() {
-                state.push((site.balancer().id(), None));
-                let of_host = |host: Host| (host.agent().id(), Some((host.is_off(), host.report())));
-                state.extend(site.hosts().into_iter().map(of_host));
+            for cluster_dir in self.sandbox.cluster_dirs() {
+                state.push((cluster_dir.balancer().id(), None));
+                let of_host = |host: Host| (host.agent().id(), Some((host.is_off(), host.boot_status())));
+                state.extend(cluster_dir.hosts().into_iter().map(of_host));
             }
             if state != seen {
                 seen = state;
@@ -83,7 +85,7 @@ impl Cloud {
     }
 }
 
-/// For a failure of this computer's files or processes.
+/// Converts an error from this computer's files or processes into a failed reconcile.
 fn failed(error: impl Into<anyhow::Error>) -> ReconcileError {
     ReconcileError::Failed(format!("{:#}", error.into()))
 }

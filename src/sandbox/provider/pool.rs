@@ -1,4 +1,4 @@
-//! LocalMachinePool: as many LocalMachines as its MachinePool asks for.
+//! The LocalMachinePool controller. It keeps as many LocalMachines as the MachinePool asks for.
 
 use std::sync::Arc;
 
@@ -13,27 +13,28 @@ use capstan_runtime::{Plan, ReconcileError, View, WaitingFor, Write};
 
 use super::{FINALIZER, owner};
 
-// On a member: what the pool asked for when it was made.
+// Annotations on a pool's LocalMachine, which record what the pool asked for when it was created.
 pub(super) const VERSION: &str = "capstan.cluster.x-k8s.io/local-version";
 pub(super) const FAILURE_DOMAIN: &str = "capstan.cluster.x-k8s.io/local-failure-domain";
 
-/// So that a slip of the finger in `--replicas` leaves time to notice.
-const MOST_BOOTING: usize = 10;
+/// The most machines that boot at once, so that the user has time to notice a typo in `--replicas`.
+const MAX_BOOTING: usize = 10;
 
-pub(super) struct Pools;
+pub(super) struct LocalMachinePoolController;
 
 struct Snapshot {
     local: Arc<LocalMachinePool>,
     pool: Option<Arc<MachinePool>>,
-    members: Vec<Member>,
+    members: Vec<PoolMachine>,
 }
 
-struct Member {
+/// One of the pool's LocalMachines, and its Machine once that exists.
+struct PoolMachine {
     local: Arc<LocalMachine>,
     machine: Option<Arc<Machine>>,
 }
 
-impl Controller for Pools {
+impl Controller for LocalMachinePoolController {
     type Object = LocalMachinePool;
     const NAME: &'static str = "localmachinepool";
 
@@ -44,7 +45,7 @@ impl Controller for Pools {
     ) -> Result<Plan<LocalMachinePool>, ReconcileError> {
         let mut members = Vec::new();
         for local in view.find::<LocalMachine>(Index::owner(local.metadata.uid().to_owned())).await? {
-            members.push(Member { machine: owner(view, &local.metadata).await?, local });
+            members.push(PoolMachine { machine: owner(view, &local.metadata).await?, local });
         }
         let snapshot = Snapshot { local: local.clone(), pool: owner(view, &local.metadata).await?, members };
         Ok(plan(&snapshot, view.now(), rand::random()))
@@ -55,18 +56,19 @@ impl Controller for Pools {
     }
 }
 
-impl Member {
+impl PoolMachine {
     fn has_booted(&self) -> bool {
         self.local.spec.provider_id.is_some()
     }
 
-    fn is_leaving(&self) -> bool {
+    fn is_deleting(&self) -> bool {
         self.local.metadata.is_deleting()
             || self.machine.as_ref().is_some_and(|machine| machine.metadata.is_deleting())
     }
 
-    /// The lowest are kept longest.
-    fn expendability(&self) -> impl Ord + use<> {
+    /// A sort key. The machines with the highest keys are deleted first: those with the delete-machine annotation, then
+    /// those that have not booted, then the newest.
+    fn deletion_priority(&self) -> impl Ord + use<> {
         let is_marked =
             |machine: &Arc<Machine>| machine.metadata.annotation(annotation::DELETE_MACHINE).is_some();
         (
@@ -76,9 +78,10 @@ impl Member {
         )
     }
 
-    /// Deleting the Machine lets its Node be drained first.
-    fn retire(&self) -> Option<Write> {
-        // The provider does not read the Cluster. If that is held, the check of the finished plan stops this.
+    /// Deletes the Machine and not the LocalMachine, so that the Node is drained first.
+    fn delete_machine(&self) -> Option<Write> {
+        // The provider does not read the Cluster. If the Cluster has a take-over hold, the check of the finished plan
+        // blocks this write.
         disruption::request(None, Cause::ScaleDown).ok()?.delete_machine(&self.machine.as_ref()?.metadata)
     }
 }
@@ -89,7 +92,7 @@ fn plan(snapshot: &Snapshot, now: Timestamp, seed: u64) -> Plan<LocalMachinePool
     if local.metadata.is_deleting() {
         for member in members {
             plan.write(match member.machine {
-                Some(_) => member.retire(),
+                Some(_) => member.delete_machine(),
                 None => Write::delete(&LocalMachine::KIND, &member.local.metadata),
             });
             plan.wait(WaitingFor::Machines, "Waiting for the pool's machines to be deleted");
@@ -113,7 +116,7 @@ fn plan(snapshot: &Snapshot, now: Timestamp, seed: u64) -> Plan<LocalMachinePool
         plan.object.status.ready = Some(true);
         resize(&mut plan, pool, members, seed)
     };
-    // A leaving member stays listed, or its Node would be deleted before it is drained.
+    // A machine that is being deleted stays listed, or its Node would be deleted before it is drained.
     let ids: Vec<String> =
         members.iter().filter_map(|member| member.local.spec.provider_id.clone()).collect();
     let status = &mut plan.object.status;
@@ -124,29 +127,30 @@ fn plan(snapshot: &Snapshot, now: Timestamp, seed: u64) -> Plan<LocalMachinePool
     plan
 }
 
-/// A member of another version goes only once its replacement has booted.
+/// Plans the creations and deletions that move the pool towards its desired size and version, and returns the Ready
+/// condition. A machine of another version is deleted only once its replacement has booted.
 fn resize(
     plan: &mut Plan<LocalMachinePool>,
     pool: &MachinePool,
-    members: &[Member],
+    members: &[PoolMachine],
     seed: u64,
 ) -> ConditionState {
-    let wanted = usize::try_from(pool.desired_replicas()).unwrap_or(0);
+    let desired = usize::try_from(pool.desired_replicas()).unwrap_or(0);
     let version = pool.spec.template.spec.version.as_deref();
-    let mut staying: Vec<&Member> = members.iter().filter(|member| !member.is_leaving()).collect();
-    staying.sort_by_key(|member| member.expendability());
+    let mut staying: Vec<&PoolMachine> = members.iter().filter(|member| !member.is_deleting()).collect();
+    staying.sort_by_key(|member| member.deletion_priority());
     let (current, outdated): (Vec<_>, Vec<_>) =
         staying.into_iter().partition(|member| member.local.metadata.annotation(VERSION) == version);
-    let (kept, surplus) = current.split_at(wanted.min(current.len()));
+    let (kept, surplus) = current.split_at(desired.min(current.len()));
     let booted = kept.iter().filter(|member| member.has_booted()).count();
-    for member in surplus.iter().chain(outdated.iter().skip(wanted - booted)) {
-        plan.write(member.retire());
+    for member in surplus.iter().chain(outdated.iter().skip(desired - booted)) {
+        plan.write(member.delete_machine());
     }
 
     let mut placed: Vec<&str> =
         kept.iter().filter_map(|member| member.local.metadata.annotation(FAILURE_DOMAIN)).collect();
-    let room = MOST_BOOTING.saturating_sub(kept.len() - booted);
-    for index in 0..room.min(wanted - kept.len()) {
+    let free_slots = MAX_BOOTING.saturating_sub(kept.len() - booted);
+    for index in 0..free_slots.min(desired - kept.len()) {
         let domains = pool.spec.failure_domains.iter().chain(&pool.spec.template.spec.failure_domain);
         let domain =
             domains.map(String::as_str).min_by_key(|name| placed.iter().filter(|used| *used == name).count());
@@ -155,9 +159,9 @@ fn resize(
         plan.write(Write::create(&member));
     }
 
-    let mut message = format!("{booted} of {wanted} machines have booted");
+    let mut message = format!("{booted} of {desired} machines have booted");
     match members.len() - kept.len() {
-        0 if booted == wanted => return ConditionState::yes("Ready"),
+        0 if booted == desired => return ConditionState::yes("Ready"),
         0 => {}
         extra => message += &format!(", and {extra} must go"),
     }
@@ -212,7 +216,10 @@ mod tests {
                 "metadata": {"name": name, "creationTimestamp": time, "annotations": annotations},
                 "spec": {"providerID": (!name.contains("booting")).then_some(name)},
             });
-            Member { local: decode(local), machine: (!name.contains("unowned")).then(|| decode(machine)) }
+            PoolMachine {
+                local: decode(local),
+                machine: (!name.contains("unowned")).then(|| decode(machine)),
+            }
         };
         let template = json!({"spec": {"version": "v1.34.0", "bootstrap": {"dataSecretName": "data"}}});
         let spec = json!({"replicas": replicas, "failureDomains": ["a", "b"], "template": template});
@@ -256,7 +263,7 @@ mod tests {
 
     #[test]
     fn only_a_few_machines_boot_at_once() {
-        assert_eq!(writes(&snapshot(5000, &["x", "booting"])).len(), MOST_BOOTING - 1);
+        assert_eq!(writes(&snapshot(5000, &["x", "booting"])).len(), MAX_BOOTING - 1);
     }
 
     #[test]
@@ -273,10 +280,10 @@ mod tests {
         let metadata = json!({"deletionTimestamp": "2026-01-01T00:00:00Z", "finalizers": [FINALIZER]});
         let deleted =
             |members| Snapshot { local: decode(json!({"metadata": metadata})), ..snapshot(2, members) };
-        let is_held = |members| {
+        let keeps_finalizer = |members| {
             plan(&deleted(members), Timestamp::UNIX_EPOCH, 0).object.metadata.has_finalizer(FINALIZER)
         };
         assert_eq!(writes(&deleted(&["x", "unowned"])), ["delete Machine x", "delete LocalMachine unowned"]);
-        assert!(is_held(&["leaving"]) && !is_held(&[]));
+        assert!(keeps_finalizer(&["leaving"]) && !keeps_finalizer(&[]));
     }
 }

@@ -17,10 +17,10 @@ const WITH_VALUE: [&str; 11] = [
 ];
 const SWITCHES: [&str; 3] = ["contention-profiling", "log-json-split-stream", "log-text-split-stream"];
 
-/// The ones that were given.
-pub(super) struct Unused(pub Vec<String>);
+/// The ignored flags that the user has given.
+pub(super) struct IgnoredFlags(pub Vec<String>);
 
-impl clap::Args for Unused {
+impl clap::Args for IgnoredFlags {
     fn augment_args(command: Command) -> Command {
         let flag = |name| Arg::new(name).long(name).hide(true).action(ArgAction::Append);
         let switch = |name| flag(name).num_args(0..=1).require_equals(true).default_missing_value("true");
@@ -32,13 +32,13 @@ impl clap::Args for Unused {
     }
 }
 
-impl clap::FromArgMatches for Unused {
+impl clap::FromArgMatches for IgnoredFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let given = WITH_VALUE.iter().chain(&SWITCHES).filter(|name| matches.contains_id(name));
         Ok(Self(given.map(|name| format!("--{name}")).collect()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|unused| *self = unused)
+        Self::from_arg_matches(matches).map(|parsed| *self = parsed)
     }
 }

@@ -1,4 +1,4 @@
-//! The folder of one workload cluster.
+//! The folder of one workload cluster, which contains its load balancer's files and a folder for each host.
 
 use std::fs;
 use std::net::{SocketAddr, TcpListener};
@@ -16,26 +16,26 @@ const ENDPOINT: &str = "endpoint.json";
 const MACHINES: &str = "machines";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Site {
+pub struct ClusterDir {
     dir: PathBuf,
 }
 
 impl Sandbox {
-    pub(super) fn site(&self, cluster: &Key) -> Site {
-        // No namespace has a dot in its name.
-        Site::at(&self.dir.join(CLUSTERS).join(format!("{}.{}", cluster.namespace, cluster.name)))
+    pub(super) fn cluster_dir(&self, cluster: &Key) -> ClusterDir {
+        // A namespace cannot contain a dot, so the name is unambiguous.
+        ClusterDir::at(&self.dir.join(CLUSTERS).join(format!("{}.{}", cluster.namespace, cluster.name)))
     }
 
-    pub(super) fn sites(&self) -> Vec<Site> {
-        entries(&self.dir.join(CLUSTERS)).iter().map(|dir| Site::at(dir)).collect()
+    pub(super) fn cluster_dirs(&self) -> Vec<ClusterDir> {
+        entries(&self.dir.join(CLUSTERS)).iter().map(|dir| ClusterDir::at(dir)).collect()
     }
 
     pub(super) fn hosts(&self) -> Vec<Host> {
-        self.sites().iter().flat_map(Site::hosts).collect()
+        self.cluster_dirs().iter().flat_map(ClusterDir::hosts).collect()
     }
 }
 
-impl Site {
+impl ClusterDir {
     pub fn at(dir: &Path) -> Self {
         Self { dir: dir.to_owned() }
     }
@@ -53,12 +53,12 @@ impl Site {
         entries(&self.dir.join(MACHINES)).iter().map(|dir| Host::at(dir)).collect()
     }
 
-    /// The healthy control-plane hosts in random order, with those that are leaving last.
+    /// The healthy control-plane hosts in random order, except that those whose Machines are being deleted come last.
     pub(super) fn serving(&self) -> Vec<(Host, Sockets)> {
         let healthy = |host: Host| host.serving().map(|sockets| (host, sockets));
         let mut serving: Vec<_> = self.hosts().into_iter().filter_map(healthy).collect();
         serving.shuffle(&mut rand::rng());
-        serving.sort_by_cached_key(|(host, _)| host.is_leaving());
+        serving.sort_by_cached_key(|(host, _)| host.is_deleting());
         serving
     }
 
@@ -70,22 +70,29 @@ impl Site {
         Process::new(&self.dir, "balancer")
     }
 
-    /// Starts the balancer unless it is running, and says where it listens. `capstan` is this program.
-    pub(super) async fn open(&self, capstan: &Path, wanted: Option<SocketAddr>) -> Result<SocketAddr> {
+    /// Starts the load balancer unless it is running, and returns where it listens: at `desired`, else where it
+    /// listened before, else at a new address. `capstan` is the path of this executable.
+    pub(super) async fn start_balancer(
+        &self,
+        capstan: &Path,
+        desired: Option<SocketAddr>,
+    ) -> Result<SocketAddr> {
         let recorded = self.endpoint().ok();
-        let endpoint = match wanted.or(recorded) {
+        let endpoint = match desired.or(recorded) {
             Some(endpoint) => endpoint,
             None => network::reserve::<1>()?[0],
         };
         if recorded != Some(endpoint) {
             Process::stop_all(|| self.balancer().is_running().then(|| self.balancer()).into_iter().collect())
                 .await?;
-            // Another program's listener would pass the probe below.
+            // Check that the socket is free, because another program's listener would pass the probe below.
             TcpListener::bind(endpoint).with_context(|| format!("cannot listen on {endpoint}"))?;
             files::write_json(&self.dir.join(ENDPOINT), &endpoint)?;
         }
         let arguments = ["sandbox".as_ref(), "balancer".as_ref(), self.dir.as_os_str()];
-        self.balancer().serve(capstan, &arguments, async move || network::knock(endpoint).await).await?;
+        self.balancer()
+            .serve(capstan, &arguments, async move || network::check_listening(endpoint).await)
+            .await?;
         Ok(endpoint)
     }
 
@@ -95,7 +102,7 @@ impl Site {
     }
 }
 
-/// In order of name. A folder that is missing has none.
+/// The folder's entries, sorted by name. A missing folder has none.
 fn entries(dir: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<_> =
         fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
