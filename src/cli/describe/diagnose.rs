@@ -269,8 +269,8 @@ fn drop_stale_obstacles(node: &mut TreeNode) {
     node.children.iter_mut().for_each(drop_stale_obstacles);
 }
 
-/// The node of an external object. `summaries` are as in [`ObjectStatus::node`]. `is_initialized` tells from the object's
-/// contract fields whether it has been initialized.
+/// The node of an external object. `summaries` are as in [`ObjectStatus::node`]. `is_initialized` tells from the
+/// object's contract fields whether it has been initialized.
 fn external_node<R>(external: &External<R>, summaries: &[&str], is_initialized: fn(&R) -> bool) -> TreeNode {
     let (kind, name) = (&external.reference.kind, &external.reference.name);
     let found = match &external.lookup {

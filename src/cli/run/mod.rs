@@ -285,8 +285,8 @@ impl Args {
 }
 
 /// Adds the jobs that keep Capstan in clusterctl's inventory. Each entry is maintained under its provider's Lease, so
-/// that it is left alone while upstream's manager is the leader. The core group withdraws the entry of a kubeadm provider
-/// whose controller does not run.
+/// that it is left alone while upstream's manager is the leader. The core group withdraws the entry of a kubeadm
+/// provider whose controller does not run.
 fn add_inventory_jobs(groups: &mut [ControllerGroup; 3], client: &ApiClient, own_namespace: &str) {
     let [core, bootstrap, kubeadm_control_plane] = groups;
     let keep = |group: &mut ControllerGroup, duties: Vec<Duty>| {

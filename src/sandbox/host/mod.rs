@@ -1,8 +1,8 @@
 //! A host is one simulated machine of the Local provider: a folder, a loopback address and the processes that run
 //! there.
 //!
-//! The provider writes the host's [`HostSpec`] and bootstrap data, and starts its agent. The agent does what cloud-init,
-//! kubeadm and the kubelet do on a real machine, and answers with a [`BootStatus`].
+//! The provider writes the host's [`HostSpec`] and bootstrap data, and starts its agent. The agent does what
+//! cloud-init, kubeadm and the kubelet do on a real machine, and answers with a [`BootStatus`].
 
 mod agent;
 mod bootstrap;

@@ -1,4 +1,5 @@
-//! The simulated kubelet's Pods. No container runs: each Pod is reported as a healthy one would be, until it is deleted.
+//! The simulated kubelet's Pods. No container runs: each Pod is reported as a healthy one would be, until it is
+//! deleted.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
