@@ -4,7 +4,7 @@ use capstan_api::conditions::Reasons;
 use capstan_workload::Component;
 
 use super::bootstrap::Datastore;
-use super::kind::Face;
+use super::kind::ControlPlaneKind;
 
 // Conditions of the control plane.
 pub(super) const INITIALIZED: &str = "Initialized";
@@ -16,8 +16,10 @@ pub(super) const COMPONENTS_HEALTHY: &str = "ControlPlaneComponentsHealthy";
 pub(super) const ETCD_MEMBER: &str = "EtcdMemberHealthy";
 pub(super) const ETCD_POD: &str = "EtcdPodHealthy";
 pub(super) const API_SERVER: &str = "APIServerPodHealthy";
-/// Only a KubeadmControlPlane's Machines have this. It holds up nothing but their Ready condition.
+/// Only a KubeadmControlPlane's Machines have this condition. It is one of their readiness gates, and no safety check
+/// reads it.
 pub(super) const NODE_ROLE: &str = "NodeKubeadmLabelsAndTaintsSet";
+/// The static Pods other than etcd, each with the condition that reports on it.
 pub(super) const COMPONENTS: [(&str, Component); 3] = [
     (API_SERVER, Component::ApiServer),
     ("ControllerManagerPodHealthy", Component::ControllerManager),
@@ -25,16 +27,19 @@ pub(super) const COMPONENTS: [(&str, Component); 3] = [
 ];
 pub(super) const HEALTHY: Reasons = Reasons { yes: "Healthy", no: "NotHealthy", unknown: "HealthUnknown" };
 
-pub(super) fn pods(datastore: Datastore) -> impl Iterator<Item = (&'static str, Component)> {
+/// The static Pods that each Machine runs, each with the condition that reports on it.
+pub(super) fn static_pods(datastore: Datastore) -> impl Iterator<Item = (&'static str, Component)> {
     let etcd = (datastore == Datastore::Stacked).then_some((ETCD_POD, Component::Etcd));
     COMPONENTS.into_iter().filter(move |_| datastore.is_kubeadm()).chain(etcd)
 }
 
-/// The conditions that [`judge`] sets.
-pub(super) fn types(datastore: Datastore) -> impl Iterator<Item = &'static str> {
-    pods(datastore).map(|(r#type, _)| r#type).chain((datastore == Datastore::Stacked).then_some(ETCD_MEMBER))
+/// The conditions that report on a Machine's static Pods and on its etcd member.
+pub(super) fn machine_health(datastore: Datastore) -> impl Iterator<Item = &'static str> {
+    static_pods(datastore)
+        .map(|(r#type, _)| r#type)
+        .chain((datastore == Datastore::Stacked).then_some(ETCD_MEMBER))
 }
 
-pub(super) fn role_type(face: &Face) -> Option<&'static str> {
-    face.is_upstreams().then_some(NODE_ROLE)
+pub(super) fn node_role(kind: &ControlPlaneKind) -> Option<&'static str> {
+    kind.is_kubeadm_control_plane().then_some(NODE_ROLE)
 }

@@ -1,4 +1,4 @@
-//! What would become of a control plane, for `capstan plan` and the check of a take-over.
+//! Predicts what the controller would do to a control plane, for `capstan plan` and the take-over check.
 
 use std::sync::Arc;
 
@@ -8,16 +8,17 @@ use capstan_runtime::{View, Wait};
 use super::certificates::secrets;
 use super::kind;
 use super::observed::machines;
-use super::rollout::up_to_date::{self, Standard};
+use super::rollout::up_to_date::{self, DesiredSpec};
 use crate::shared::replica::Member;
 
 pub struct Forecast {
+    /// The desired number of replicas.
     pub desired: usize,
-    /// The names of the Machines that would be replaced, each with the fields that say so.
+    /// The names of the Machines that would be replaced, each with the fields that differ.
     pub outdated: Vec<(String, Vec<&'static str>)>,
 }
 
-/// Whose manager is to look after it.
+/// Which manager will reconcile the control plane. Cluster API's replaces some Machines that Capstan's keeps.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Keeper {
     Capstan,
@@ -31,22 +32,23 @@ pub async fn forecast(
     machines: &[Arc<Machine>],
     keeper: Keeper,
 ) -> Result<Option<Forecast>, Wait> {
-    let Some((control_plane, face)) = kind::find(view, cluster).await? else { return Ok(None) };
-    let (mut standard, mut outdated) = (Standard::new(&control_plane, &face), Vec::new());
-    standard.is_strict = keeper == Keeper::ClusterApi;
-    for machine in machines.iter().filter(|machine| machines::belongs(machine, &control_plane, &face)) {
-        let member = Member::observe(view, machine.clone(), face.managers).await?;
-        if let Update::Replace(fields) = up_to_date::update_for(&standard, &member, view.now()) {
+    let Some((control_plane, kind)) = kind::find(view, cluster).await? else { return Ok(None) };
+    let (mut desired, mut outdated) = (DesiredSpec::new(&control_plane, &kind), Vec::new());
+    desired.is_strict = keeper == Keeper::ClusterApi;
+    for machine in machines.iter().filter(|machine| machines::belongs_to(machine, &control_plane, &kind)) {
+        let owned = Member::observe(view, machine.clone(), kind.managers).await?;
+        if let Update::Replace(fields) = up_to_date::update_for(&desired, &owned, view.now()) {
             outdated.push((machine.metadata.name().to_owned(), fields));
         }
     }
     Ok(Some(Forecast { desired: control_plane.desired_replicas().try_into().unwrap_or_default(), outdated }))
 }
 
-/// What in the certificates of a Cluster that has control-plane Machines would keep Capstan from making another.
+/// For a Cluster that has control-plane Machines: the problem with its certificates, if any, that would keep Capstan
+/// from creating another.
 pub async fn certificate_flaw(view: &View, cluster: &Cluster) -> Result<Option<String>, Wait> {
     match kind::find(view, cluster).await? {
-        Some((control_plane, _)) => secrets::flaw(view, cluster, &control_plane).await,
+        Some((control_plane, _)) => secrets::find_problem(view, cluster, &control_plane).await,
         None => Ok(None),
     }
 }

@@ -1,4 +1,5 @@
-//! The two kinds that the planner works for. It sees either as a ControlPlane.
+//! What differs between ControlPlane and KubeadmControlPlane. One planner serves both kinds, and sees either as a
+//! ControlPlane.
 
 use std::sync::Arc;
 
@@ -12,38 +13,41 @@ use capstan_runtime::{View, Wait};
 use crate::shared::replica::FieldManagers;
 use crate::shared::restore::Parent;
 
-/// All that the planner knows of the kind that it works for, beside a ControlPlane's spec and status.
-pub(crate) struct Face {
-    pub kind: Kind,
+/// What the planner needs to know of the reconciled object's real kind.
+pub(crate) struct ControlPlaneKind {
+    pub api_kind: Kind,
+    /// The controller reference that the control plane puts on its Machines and Secrets.
     pub owner: Owner,
     pub finalizer: &'static str,
-    /// Holds a Machine's host until its etcd member is removed.
+    /// The pre-terminate hook that keeps a deleted Machine's host running until its etcd member is removed.
     pub hook: &'static str,
     pub managers: FieldManagers,
 }
 
-impl Face {
-    /// Cluster API's manager may have made the objects, or may get them back, so they must be as it makes them.
-    pub(super) fn is_upstreams(&self) -> bool {
-        self.kind == KubeadmControlPlane::KIND
+impl ControlPlaneKind {
+    /// A KubeadmControlPlane's objects may come from Cluster API's manager, or be handed back to it. So they must have
+    /// exactly the form that Cluster API gives them.
+    pub(super) fn is_kubeadm_control_plane(&self) -> bool {
+        self.api_kind == KubeadmControlPlane::KIND
     }
 }
 
-pub(super) trait Faced: Parent {
+/// Converts between the reconciled object and the ControlPlane that the planner sees.
+pub(super) trait ControlPlaneResource: Parent {
     const CONTROLLER: &'static str;
 
-    fn face(&self) -> Face;
-    fn for_planner(this: &Arc<Self>) -> Arc<ControlPlane>;
-    /// With the metadata and status of `planned`. The planner changes no spec.
-    fn as_planned(&self, planned: ControlPlane) -> Self;
+    fn control_plane_kind(&self) -> ControlPlaneKind;
+    fn to_control_plane(this: &Arc<Self>) -> Arc<ControlPlane>;
+    /// This object with the metadata and status of `planned`. The planner never changes the spec.
+    fn with_planned(&self, planned: ControlPlane) -> Self;
 }
 
-impl Faced for ControlPlane {
+impl ControlPlaneResource for ControlPlane {
     const CONTROLLER: &'static str = "controlplane";
 
-    fn face(&self) -> Face {
-        Face {
-            kind: Self::KIND,
+    fn control_plane_kind(&self) -> ControlPlaneKind {
+        ControlPlaneKind {
+            api_kind: Self::KIND,
             owner: Owner::of(self).controlling(),
             finalizer: finalizer::CONTROL_PLANE,
             hook: annotation::ETCD_HOOK,
@@ -54,21 +58,21 @@ impl Faced for ControlPlane {
         }
     }
 
-    fn for_planner(this: &Arc<Self>) -> Arc<ControlPlane> {
+    fn to_control_plane(this: &Arc<Self>) -> Arc<ControlPlane> {
         this.clone()
     }
 
-    fn as_planned(&self, planned: ControlPlane) -> Self {
+    fn with_planned(&self, planned: ControlPlane) -> Self {
         planned
     }
 }
 
-impl Faced for KubeadmControlPlane {
+impl ControlPlaneResource for KubeadmControlPlane {
     const CONTROLLER: &'static str = "kubeadmcontrolplane";
 
-    fn face(&self) -> Face {
-        Face {
-            kind: Self::KIND,
+    fn control_plane_kind(&self) -> ControlPlaneKind {
+        ControlPlaneKind {
+            api_kind: Self::KIND,
             owner: Owner::of(self).controlling(),
             finalizer: finalizer::KUBEADM_CONTROL_PLANE,
             hook: annotation::KUBEADM_HOOK,
@@ -79,22 +83,29 @@ impl Faced for KubeadmControlPlane {
         }
     }
 
-    fn for_planner(this: &Arc<Self>) -> Arc<ControlPlane> {
+    fn to_control_plane(this: &Arc<Self>) -> Arc<ControlPlane> {
         Arc::new(ControlPlane::from(&**this))
     }
 
-    fn as_planned(&self, planned: ControlPlane) -> Self {
-        // The schema has no place for the dates, so every pass would send them again.
+    fn with_planned(&self, planned: ControlPlane) -> Self {
+        // This kind's schema has no field for the expiry dates. The API server would drop them, and every reconcile
+        // would send them again.
         let status =
             ControlPlaneStatus { certificates_expiry: CertificateExpiries::default(), ..planned.status };
         Self { metadata: planned.metadata, spec: self.spec.clone(), status }
     }
 }
 
-/// The Cluster's control plane, if it is of one of the two kinds.
-pub(super) async fn find(view: &View, cluster: &Cluster) -> Result<Option<(Arc<ControlPlane>, Face)>, Wait> {
-    async fn of_kind<K: Faced>(view: &View, key: &Key) -> Result<Option<(Arc<ControlPlane>, Face)>, Wait> {
-        Ok(view.get::<K>(key).await?.map(|found| (K::for_planner(&found), found.face())))
+/// The Cluster's control plane, if it exists and is a ControlPlane or a KubeadmControlPlane.
+pub(super) async fn find(
+    view: &View,
+    cluster: &Cluster,
+) -> Result<Option<(Arc<ControlPlane>, ControlPlaneKind)>, Wait> {
+    async fn of_kind<K: ControlPlaneResource>(
+        view: &View,
+        key: &Key,
+    ) -> Result<Option<(Arc<ControlPlane>, ControlPlaneKind)>, Wait> {
+        Ok(view.get::<K>(key).await?.map(|found| (K::to_control_plane(&found), found.control_plane_kind())))
     }
     let Some(reference) = &cluster.spec.control_plane_ref else { return Ok(None) };
     let key = cluster.metadata.key().sibling(&reference.name);
@@ -107,11 +118,11 @@ pub(super) async fn find(view: &View, cluster: &Cluster) -> Result<Option<(Arc<C
     }
 }
 
-/// Whether it is of a kind that the planner works for, and not a provider's.
+/// Whether the reference is to a ControlPlane or a KubeadmControlPlane, and not to a provider's kind.
 pub fn has_face(reference: &ObjectRef) -> bool {
     is::<ControlPlane>(reference) || is::<KubeadmControlPlane>(reference)
 }
 
-fn is<K: Faced>(reference: &ObjectRef) -> bool {
+fn is<K: ControlPlaneResource>(reference: &ObjectRef) -> bool {
     reference.api_group == K::KIND.group && reference.kind == K::KIND.name
 }

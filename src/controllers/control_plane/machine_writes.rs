@@ -8,33 +8,37 @@ use super::observed::{Observed, machines};
 use super::rollout::next_machine;
 use crate::shared::replica::propagation;
 
+/// Sets the labels and the owner reference of each Machine that lacks them.
 pub(super) fn adoptions(observed: &Observed) -> impl Iterator<Item = Write> {
     observed.machines().filter_map(|machine| adoption(observed, machine))
 }
 
 fn adoption(observed: &Observed, machine: &Machine) -> Option<Write> {
-    let mut wanted = machine.metadata.clone();
-    machines::set_labels(&mut wanted, &observed.control_plane, &machine.spec.cluster_name);
-    observed.face.owner.add_to(&mut wanted);
-    Write::edit_metadata(&Machine::KIND, &machine.metadata, &wanted).filter(|_| !wanted.is_deleting())
+    let mut desired = machine.metadata.clone();
+    machines::set_labels(&mut desired, &observed.control_plane, &machine.spec.cluster_name);
+    observed.kind.owner.add_to(&mut desired);
+    Write::edit_metadata(&Machine::KIND, &machine.metadata, &desired).filter(|_| !desired.is_deleting())
 }
 
-/// For each Machine that needs it, the writes that bring it and its parts in line with the template.
-pub(super) fn updates(observed: &Observed, cluster: &Cluster) -> Vec<Vec<Write>> {
-    let chains = observed.members.iter().map(|member| {
-        let record = member.machine.metadata.annotation(annotation::REMEDIATION_FOR);
-        propagation::plan(&next_machine::pattern(observed, cluster.metadata.name(), record), member)
+/// One chain of writes for each Machine that differs from the template in what can change in place. The chain covers
+/// the Machine's infrastructure and bootstrap objects too.
+pub(super) fn in_place_updates(observed: &Observed, cluster: &Cluster) -> Vec<Vec<Write>> {
+    let chains = observed.owned_machines.iter().map(|owned| {
+        let record = owned.machine.metadata.annotation(annotation::REMEDIATION_FOR);
+        propagation::plan(&next_machine::desired_machine(observed, cluster.metadata.name(), record), owned)
     });
     chains.filter(|chain| !chain.is_empty()).collect()
 }
 
-pub(super) fn report_on_machines(observed: &Observed, judged: &[Machine], plan: &mut Plan<ControlPlane>) {
-    for (live, judged) in observed.machines().zip(judged) {
-        write_if_untouched(Vec::from_iter(Write::edit_status(live, judged)), plan);
+/// `evaluated` has the same Machines as `observed`, in the same order, with the conditions that they should have.
+pub(super) fn write_statuses(observed: &Observed, evaluated: &[Machine], plan: &mut Plan<ControlPlane>) {
+    for (live, evaluated) in observed.machines().zip(evaluated) {
+        write_if_untouched(Vec::from_iter(Write::edit_status(live, evaluated)), plan);
     }
 }
 
-/// A write to an object changes the version that would guard a second. The next pass makes that one.
+/// Skips the chain if the plan already writes to one of its objects. The first write changes the resource version that
+/// the second would need, so the second is left to the next reconcile.
 pub(super) fn write_if_untouched(chain: Vec<Write>, plan: &mut Plan<ControlPlane>) {
     let is_touched = |write: &Write| plan.writes().any(|it| it.kind == write.kind && it.key == write.key);
     if !chain.iter().any(is_touched) {

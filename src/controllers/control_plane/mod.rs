@@ -1,5 +1,9 @@
-//! ControlPlane and KubeadmControlPlane: makes a cluster's certificates and kubeconfig, and keeps up the Machines that
-//! serve its API.
+//! The controller of ControlPlane and KubeadmControlPlane. It generates a cluster's certificates and kubeconfig, and
+//! manages the Machines that serve the cluster's API.
+//!
+//! A reconcile reads its inputs (`observe`) into an `Observed`, and then plans with no further reads (`plan`). The
+//! planner makes at most one change to the Machines or to etcd's members at a time: `rollout` chooses the change, and
+//! `etcd` checks that it keeps quorum.
 
 mod bootstrap;
 mod certificates;
@@ -28,7 +32,7 @@ use capstan_runtime::{Plan, ReconcileError, View, parse_duration};
 use capstan_workload::etcd::Timeouts;
 
 pub use self::forecast::{Keeper, certificate_flaw, forecast};
-use self::kind::Faced;
+use self::kind::ControlPlaneResource;
 pub(super) use self::kind::has_face;
 use self::observe::Observer;
 pub use self::observed::Grace;
@@ -76,29 +80,38 @@ impl Options {
         );
     }
 
-    fn controller<K: Faced>(&self, remediation_guard: &RemediationGuard, grace: Grace) -> ControlPlanes<K> {
+    fn controller<K: ControlPlaneResource>(
+        &self,
+        remediation_guard: &RemediationGuard,
+        grace: Grace,
+    ) -> ControlPlaneController<K> {
         let reasons =
             [disruption::SCALE_DOWN, disruption::ROLLOUT, disruption::REMEDIATION, disruption::OWNER_DELETED];
         disruption::register_metrics(K::CONTROLLER, &reasons);
         let timeouts =
             Timeouts { dial: self.etcd_dial_timeout_duration, call: self.etcd_call_timeout_duration };
-        ControlPlanes(Observer { remediation_guard: remediation_guard.clone(), timeouts, grace }, PhantomData)
+        let observer = Observer { remediation_guard: remediation_guard.clone(), timeouts, grace };
+        ControlPlaneController { observer, kind: PhantomData }
     }
 }
 
-struct ControlPlanes<K>(Observer, PhantomData<K>);
+struct ControlPlaneController<K> {
+    observer: Observer,
+    kind: PhantomData<K>,
+}
 
-impl<K: Faced> Controller for ControlPlanes<K> {
+impl<K: ControlPlaneResource> Controller for ControlPlaneController<K> {
     type Object = K;
     const NAME: &'static str = K::CONTROLLER;
 
     async fn reconcile(&self, view: &View, object: &Arc<K>) -> Result<Plan<K>, ReconcileError> {
-        let observed = self.0.observe(view, K::for_planner(object), object.face()).await?;
-        // Planning may generate RSA keys, which takes long enough to hold up every other task.
+        let observed =
+            self.observer.observe(view, K::to_control_plane(object), object.control_plane_kind()).await?;
+        // Planning may generate RSA keys, which is slow enough to delay every other task on this thread.
         let plan = tokio::task::spawn_blocking(move || plan::plan(&observed))
             .await
             .map_err(|error| ReconcileError::Failed(error.to_string()))?;
-        Ok(crate::shared::restore::status_first(&**object, plan.map(|planned| object.as_planned(planned))))
+        Ok(crate::shared::restore::status_first(&**object, plan.map(|planned| object.with_planned(planned))))
     }
 
     fn conditions(control_plane: &mut K) -> &mut Conditions {

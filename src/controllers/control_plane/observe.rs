@@ -1,11 +1,11 @@
 //! Reads what the planner needs, from the management cluster and then from the workload cluster.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use capstan_api::names::label;
 use capstan_api::pki::Purpose;
-use capstan_api::{Cluster, ControlPlane, Index, Key, Machine, MetaExt, ObjectMeta, Timestamp};
+use capstan_api::{Cluster, ControlPlane, Index, Key, Kind, Machine, MetaExt, ObjectMeta, Timestamp};
 use capstan_runtime::{ReconcileError, View, Wait};
 use capstan_workload::etcd::{Inquiry, Report, Timeouts};
 use capstan_workload::{Cause, Component, Connection, Outage, SYSTEM_NAMESPACE};
@@ -15,8 +15,8 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use super::bootstrap::Datastore;
 use super::certificates::{expiry, secrets};
 use super::etcd::late_join;
-use super::kind::Face;
-use super::observed::{ApiServer, Grace, Inside, Observed, cluster_name, machines};
+use super::kind::ControlPlaneKind;
+use super::observed::{ApiServer, FetchedObjects, Grace, Observed, WorkloadState, cluster_name, machines};
 use super::rollout::upgrade;
 use crate::kubeadm_config::token;
 use crate::shared::ClusterApiView;
@@ -34,33 +34,34 @@ impl Observer {
         &self,
         view: &View,
         control_plane: Arc<ControlPlane>,
-        face: Face,
+        kind: ControlPlaneKind,
     ) -> Result<Observed, ReconcileError> {
-        let mut observed = self.management(view, control_plane, face).await?;
+        let mut observed = self.read_management_cluster(view, control_plane, kind).await?;
         let Some(cluster) = observed.cluster.clone() else { return Ok(observed) };
         let connection = self.remediation_guard.workloads.connect(view, &cluster);
         if observed.is_initialized() {
             observed.remediation_readiness =
                 self.remediation_guard.over(connection.as_ref().ok(), observed.now);
         } else {
-            observed.api_server = api_server(&connection, observed.datastore).await;
+            observed.api_server = probe_api_server(&connection, observed.datastore).await;
         }
         observed.remediation_readiness =
             observed.remediation_readiness.for_marks(view, observed.machines().collect()).await?;
-        observed.inside = match connection {
-            Ok(connection) if observed.datastore.is_kubeadm() && !observed.members.is_empty() => {
-                self.inside(view, &cluster, &connection, &observed).await
+        observed.workload = match connection {
+            Ok(connection) if observed.datastore.is_kubeadm() && !observed.owned_machines.is_empty() => {
+                self.read_workload_cluster(view, &cluster, &connection, &observed).await
             }
-            other => other.map(|_| Inside::default()),
+            other => other.map(|_| WorkloadState::default()),
         };
         Ok(observed)
     }
 
-    async fn management(
+    /// The fields that describe the workload cluster are left as they would be with no Cluster.
+    async fn read_management_cluster(
         &self,
         view: &View,
         control_plane: Arc<ControlPlane>,
-        face: Face,
+        kind: ControlPlaneKind,
     ) -> Result<Observed, ReconcileError> {
         let key = control_plane.metadata.key();
         let mut machines =
@@ -69,17 +70,19 @@ impl Observer {
         let (mut deployments, mut sets) = (Vec::new(), Vec::new());
         if let Some(name) = cluster_name(&control_plane.metadata) {
             cluster = view.cluster(&key.sibling(name)).await?;
-            let is_leaving = control_plane.metadata.is_deleting();
-            if is_leaving {
+            let is_deleting = control_plane.metadata.is_deleting();
+            if is_deleting {
                 deployments = view.find(Index::cluster(key.sibling(name))).await?;
                 sets = view.find(Index::cluster(key.sibling(name))).await?;
             }
             let version = Some(&control_plane.spec.version);
-            if is_leaving || machines.iter().any(|machine| machine.spec.version.as_ref() != version) {
+            if is_deleting || machines.iter().any(|machine| machine.spec.version.as_ref() != version) {
                 pools = view.find(Index::cluster(key.sibling(name))).await?;
             }
-            let matters = |machine: &ObjectMeta| is_leaving || machine.label(label::CONTROL_PLANE).is_some();
-            machines.extend(view.find_partial(Index::cluster(key.sibling(name))).await?.requiring(matters)?);
+            let is_needed =
+                |machine: &ObjectMeta| is_deleting || machine.label(label::CONTROL_PLANE).is_some();
+            machines
+                .extend(view.find_partial(Index::cluster(key.sibling(name))).await?.requiring(is_needed)?);
             for secret in secrets::names(name) {
                 secrets.extend(view.contents(&key.sibling(secret)).await?);
             }
@@ -87,11 +90,12 @@ impl Observer {
         machines.sort_by(|a, b| a.metadata.name.cmp(&b.metadata.name));
         machines.dedup_by(|a, b| a.metadata.name == b.metadata.name);
 
-        let (mut members, mut other_machines) = (Vec::new(), Vec::new());
+        let (mut owned_machines, mut other_machines) = (Vec::new(), Vec::new());
         for machine in machines {
-            match machines::belongs(&machine, &control_plane, &face) {
-                true => members.push(Member::observe(view, machine, face.managers).await?),
-                false => other_machines.push(machine),
+            if machines::belongs_to(&machine, &control_plane, &kind) {
+                owned_machines.push(Member::observe(view, machine, kind.managers).await?);
+            } else {
+                other_machines.push(machine);
             }
         }
         let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
@@ -101,91 +105,65 @@ impl Observer {
             bootstrap_kind: view.provider_kind(&bootstrap.api_group, &bootstrap.kind).await?,
             datastore: Datastore::of(&control_plane.spec.bootstrap),
             control_plane,
-            face,
+            kind,
             cluster,
-            members,
+            owned_machines,
             other_machines,
             pools,
             deployments,
             sets,
             secrets,
             api_server: ApiServer::Unknown,
-            inside: Err(lasting_outage("There is no Cluster")),
+            workload: Err(lasting_outage("There is no Cluster")),
             remediation_readiness: RemediationReadiness::Given,
             grace: self.grace,
             now: view.now(),
         })
     }
 
-    async fn inside(
+    /// Only for a cluster that kubeadm built.
+    async fn read_workload_cluster(
         &self,
         view: &View,
         cluster: &Cluster,
         connection: &Connection,
         observed: &Observed,
-    ) -> Result<Inside, Outage> {
-        let mut inside = Inside { pods: connection.component_pods().await?, ..Inside::default() };
+    ) -> Result<WorkloadState, Outage> {
+        let mut workload =
+            WorkloadState { pods: connection.component_pods().await?, ..WorkloadState::default() };
         if observed.datastore == Datastore::Stacked {
-            inside.etcd = Some(self.etcd(view, cluster, observed, &inside));
+            workload.etcd = Some(self.etcd_report(view, cluster, observed, &workload));
         }
         let members =
-            inside.etcd.iter().flatten().flat_map(|report| &report.members).map(|it| it.name.as_str());
+            workload.etcd.iter().flatten().flat_map(|report| &report.members).map(|it| it.name.as_str());
         for name in
             observed.machines().filter_map(machines::node_name).chain(members).collect::<BTreeSet<_>>()
         {
-            inside.nodes.extend(connection.node(name).await?);
+            workload.nodes.extend(connection.node(name).await?);
         }
-        for (machine, key) in late_join::unrevoked(observed) {
-            let read = match key {
-                Some(key) => connection.live::<Secret>(&key).await,
-                None => Ok(None),
-            };
-            if let Ok(secret) = read {
-                inside
-                    .tokens
-                    .insert(machine.to_owned(), secret.filter(token::is_generated).map(|it| it.metadata));
-            }
+        workload.tokens = read_tokens(connection, observed).await;
+        let keys = upgrade::objects_to_fetch(observed);
+        if !keys.is_empty() {
+            workload.fetched = Some(fetch_objects(connection, keys).await);
         }
-        let reads = upgrade::wanted_reads(observed);
-        if !reads.is_empty() {
-            let fetches = reads.into_iter().map(|(kind, key)| async move {
-                Ok::<_, Wait>(
-                    connection.fetch(&kind, &key).await?.map(|found| ((kind.name, key.name), found)),
-                )
-            });
-            inside.stored = Some(try_join_all(fetches).await.map(|all| all.into_iter().flatten().collect()));
-        }
-        if let Ok(authority) = observed.key_pair(Purpose::ClusterCa) {
-            let handshakes = expiry::unread(observed, &inside).map(async |(machine, pod)| {
-                let expiry = connection.certificate_expiry(pod, &authority.certificate).await;
-                let name = machine.metadata.name();
-                let complain = |error: &anyhow::Error| {
-                    tracing::debug!(
-                        machine = name,
-                        error = format!("{error:#}"),
-                        "cannot read the certificate"
-                    );
-                };
-                Some((name.to_owned(), expiry.inspect_err(complain).ok()?))
-            });
-            inside.expiries = join_all(handshakes.collect::<Vec<_>>()).await.into_iter().flatten().collect();
-        }
-        Ok(inside)
+        workload.expiries = read_certificate_expiries(connection, observed, &workload).await;
+        Ok(workload)
     }
 
-    fn etcd(
+    /// The latest report of the background task that probes the cluster's etcd.
+    fn etcd_report(
         &self,
         view: &View,
         cluster: &Cluster,
         observed: &Observed,
-        inside: &Inside,
+        workload: &WorkloadState,
     ) -> Result<Arc<Report>, Outage> {
         let authority = observed.key_pair(Purpose::EtcdCa).map_err(lasting_outage)?;
         let nodes: Vec<String> = (observed.machines())
-            .filter(|machine| !machines::is_let_go(observed, machine))
+            .filter(|machine| !machines::is_released(observed, machine))
             .filter_map(|machine| machines::node_name(machine).map(str::to_owned))
             .collect();
-        let is_ready = |node: &&String| inside.pod(Component::Etcd, node).is_some_and(|pod| pod.is_ready());
+        let is_ready = |node: &&String| workload.pod(Component::Etcd, node).is_some_and(|pod| pod.is_ready());
         let ready = nodes.iter().filter(is_ready).cloned().collect();
         let is_urgent =
             (observed.machines()).any(|it| it.metadata.is_deleting() && !machines::has_served(observed, it));
@@ -198,16 +176,59 @@ impl Observer {
     }
 }
 
-/// One that no grace period covers.
+/// See [`WorkloadState::tokens`].
+async fn read_tokens(connection: &Connection, observed: &Observed) -> BTreeMap<String, Option<ObjectMeta>> {
+    let mut tokens = BTreeMap::new();
+    for (machine, key) in late_join::tokens_to_revoke(observed) {
+        let read = match key {
+            Some(key) => connection.live::<Secret>(&key).await,
+            None => Ok(None),
+        };
+        if let Ok(secret) = read {
+            tokens.insert(machine.to_owned(), secret.filter(token::is_generated).map(|it| it.metadata));
+        }
+    }
+    tokens
+}
+
+/// Leaves out the objects that do not exist.
+async fn fetch_objects(connection: &Connection, keys: Vec<(Kind, Key)>) -> Result<FetchedObjects, Wait> {
+    let fetches = keys.into_iter().map(|(kind, key)| async move {
+        Ok::<_, Wait>(connection.fetch(&kind, &key).await?.map(|found| ((kind.name, key.name), found)))
+    });
+    Ok(try_join_all(fetches).await?.into_iter().flatten().collect())
+}
+
+/// See [`WorkloadState::expiries`].
+async fn read_certificate_expiries(
+    connection: &Connection,
+    observed: &Observed,
+    workload: &WorkloadState,
+) -> BTreeMap<String, Timestamp> {
+    let Ok(authority) = observed.key_pair(Purpose::ClusterCa) else { return BTreeMap::new() };
+    let handshakes = expiry::machines_to_read(observed, workload).map(async |(machine, pod)| {
+        let name = machine.metadata.name();
+        match connection.certificate_expiry(pod, &authority.certificate).await {
+            Ok(expiry) => Some((name.to_owned(), expiry)),
+            Err(error) => {
+                tracing::debug!(machine = name, error = format!("{error:#}"), "cannot read the certificate");
+                None
+            }
+        }
+    });
+    join_all(handshakes.collect::<Vec<_>>()).await.into_iter().flatten().collect()
+}
+
+/// An outage that is dated so long ago that no grace period covers it.
 fn lasting_outage(message: impl ToString) -> Outage {
     Outage { cause: Cause::Unreachable, message: message.to_string(), since: Timestamp::UNIX_EPOCH }
 }
 
-async fn api_server(connection: &Result<Connection, Outage>, datastore: Datastore) -> ApiServer {
+async fn probe_api_server(connection: &Result<Connection, Outage>, datastore: Datastore) -> ApiServer {
     match connection {
         Err(outage) if outage.cause == Cause::Connecting => ApiServer::Unknown,
         Err(outage) if outage.cause == Cause::Refusing => ApiServer::Refusing,
-        Err(_) => ApiServer::Silent,
+        Err(_) => ApiServer::Unreachable,
         Ok(_) if !datastore.is_kubeadm() => ApiServer::Serving,
         Ok(connection) => {
             match connection.live::<ConfigMap>(&Key::new(SYSTEM_NAMESPACE, upgrade::KUBEADM_CONFIG)).await {

@@ -1,18 +1,22 @@
-//! The KubeadmConfigs of a KubeadmControlPlane. Cluster API compares each with the spec field by field, and records
-//! nothing else, so a fleet changes hands without a rollout only if both sides make and read them alike.
+//! Builds and compares the KubeadmConfigs of a KubeadmControlPlane.
+//!
+//! Cluster API compares each KubeadmConfig with the control plane's spec field by field, and keeps no other record of
+//! its origin. So a take-over or a hand-back causes no rollout only if Capstan builds and compares the configs in the
+//! same way.
 
 use capstan_api::bootstrap::{JoinControlPlane, KubeadmConfigSpec};
 use capstan_api::version::Version;
 
-/// Without it a new kubelet talks to the old API servers, which is against the skew policy.
+/// Without this feature gate, a new kubelet talks to the old API servers, which violates the version skew policy.
 pub(crate) const LOCAL_KUBELET_GATE: &str = "ControlPlaneKubeletLocalMode";
 
-/// Later it is built in.
+/// Whether kubeadm has the gate at this version. In later versions the behaviour is built in.
 pub(crate) fn has_local_kubelet_gate(version: &Version) -> bool {
     (31..=35).contains(&version.minor)
 }
 
-/// What one Machine is given: the settings of `kubeadm join` or those of `kubeadm init`, never both.
+/// The spec of one Machine's KubeadmConfig. It has the settings of `kubeadm join` if `joins` is true, and otherwise
+/// those of `kubeadm init`.
 pub(crate) fn for_machine(
     mut spec: KubeadmConfigSpec,
     version: Option<&Version>,
@@ -30,61 +34,73 @@ pub(crate) fn for_machine(
     spec
 }
 
-/// Cluster API replaces a Machine for that alone.
+/// Cluster API replaces a Machine whose config lacks the gate, even if nothing else differs.
 pub(crate) fn lacks_gate(config: &KubeadmConfigSpec, version: Option<&Version>) -> bool {
     version.is_some_and(has_local_kubelet_gate)
         && !config.cluster_configuration.feature_gates.contains_key(LOCAL_KUBELET_GATE)
 }
 
-/// Cluster API v1.11 set `joinConfiguration.controlPlane` in a later write, which it did not repeat if it failed. Such a
-/// config still has the settings of `kubeadm join` alone.
+/// Whether the config is for `kubeadm join`. Cluster API v1.11 set `joinConfiguration.controlPlane` in a later write,
+/// which it did not retry. A config that missed that write is recognized by having join settings and no init settings.
 pub(crate) fn joins(config: &KubeadmConfigSpec) -> bool {
-    let own = essence(config.clone());
+    let own = comparable(config.clone());
     own.join_configuration.control_plane.is_some()
         || (own.init_configuration == Default::default() && own.join_configuration != Default::default())
 }
 
-/// Cluster API v1.14.0 knows a joined Machine by that field alone, and replaces one that fails as the founder.
-pub(crate) fn fails_as_founder(
+/// Cluster API v1.14.0 takes every config without `joinConfiguration.controlPlane` for that of the first Machine. This
+/// says whether it would then find a difference, and replace the Machine.
+pub(crate) fn fails_as_first_machine(
     config: &KubeadmConfigSpec,
     spec: &KubeadmConfigSpec,
     version: Option<&Version>,
 ) -> bool {
-    config.join_configuration.control_plane.is_none() && !satisfies_as(false, config, spec, version)
+    config.join_configuration.control_plane.is_none() && !satisfies_as_first_machine(config, spec, version)
 }
 
-/// Whether the host that was given `config` is set up as `spec` asks. The founder also is if it has all that a joining
-/// host would get, so an edit to `initConfiguration` alone need not replace it.
+/// Whether the host that was given `config` is set up as `spec` asks. The first Machine also matches if it has
+/// everything that a joining host would get, so an edit to `initConfiguration` alone need not replace it.
 pub(crate) fn satisfies(
     config: &KubeadmConfigSpec,
     spec: &KubeadmConfigSpec,
     version: Option<&Version>,
 ) -> bool {
-    // Without that field, settings alone cannot tell for sure. Cluster API then judges it as the founder.
-    satisfies_as(joins(config), config, spec, version)
-        || (config.join_configuration.control_plane.is_none() && satisfies_as(false, config, spec, version))
+    if !joins(config) {
+        return satisfies_as_first_machine(config, spec, version);
+    }
+    // Without `joinConfiguration.controlPlane`, the settings do not prove that the host joined. Cluster API then
+    // compares the config as that of the first Machine.
+    satisfies_as_joined(config, spec, version)
+        || (config.join_configuration.control_plane.is_none()
+            && satisfies_as_first_machine(config, spec, version))
 }
 
-fn satisfies_as(
-    joins: bool,
+fn satisfies_as_joined(
     config: &KubeadmConfigSpec,
     spec: &KubeadmConfigSpec,
     version: Option<&Version>,
 ) -> bool {
-    let essence = |spec: &KubeadmConfigSpec, joins: bool| essence(for_machine(spec.clone(), version, joins));
-    if joins {
-        return essence(config, true) == essence(spec, true);
-    }
-    let mut joined = config.clone();
-    let (init, join) = (&config.init_configuration, &mut joined.join_configuration);
+    let for_join = |spec: &KubeadmConfigSpec| comparable(for_machine(spec.clone(), version, true));
+    for_join(config) == for_join(spec)
+}
+
+fn satisfies_as_first_machine(
+    config: &KubeadmConfigSpec,
+    spec: &KubeadmConfigSpec,
+    version: Option<&Version>,
+) -> bool {
+    let for_init = |spec: &KubeadmConfigSpec| comparable(for_machine(spec.clone(), version, false));
+    let mut as_joined = config.clone();
+    let (init, join) = (&config.init_configuration, &mut as_joined.join_configuration);
     join.run = init.run.clone();
     join.control_plane = Some(JoinControlPlane { local_api_endpoint: init.local_api_endpoint.clone() });
     join.ca_cert_path.clone_from(&spec.join_configuration.ca_cert_path);
-    essence(config, false) == essence(spec, false) || essence(&joined, true) == essence(spec, true)
+    for_init(config) == for_init(spec) || satisfies_as_joined(&as_joined, spec, version)
 }
 
-/// Leaves out what the bootstrap provider writes back, what is not on the host, and what conversion copies about.
-fn essence(spec: KubeadmConfigSpec) -> KubeadmConfigSpec {
+/// Clears the fields that a comparison must ignore: those that the bootstrap provider writes back, those that do not
+/// affect the host, and a timeout that conversion from v1beta1 copies to both commands.
+fn comparable(spec: KubeadmConfigSpec) -> KubeadmConfigSpec {
     let mut spec = spec.without_old_defaults();
     spec.join_configuration.discovery = Default::default();
     spec.cluster_configuration.control_plane_endpoint = None;
@@ -128,7 +144,7 @@ mod tests {
         let like =
             |name: &str| json!({"nodeRegistration": {"kubeletExtraArgs": [{"name": name, "value": ""}]}});
         let timeout = json!({"timeouts": {"controlPlaneComponentHealthCheckSeconds": 9}});
-        for (edit, founder, joiner) in [
+        for (edit, first_machine, joiner) in [
             (json!({}), true, true),
             (json!({"format": "cloud-config"}), true, true),
             (
@@ -152,7 +168,7 @@ mod tests {
                 config.join_configuration.discovery = decode(json!({"bootstrapToken": {"token": "a"}}));
                 satisfies(&config, &patched(&spec(), &edit), version)
             });
-            assert_eq!(found, [founder, joiner], "{edit}");
+            assert_eq!(found, [first_machine, joiner], "{edit}");
         }
     }
 
@@ -162,24 +178,27 @@ mod tests {
         // Conversion from v1beta1 gives both commands this time limit.
         let timeout = json!({"timeouts": {"controlPlaneComponentHealthCheckSeconds": 9}});
         for converted in [json!({}), json!({"initConfiguration": timeout, "joinConfiguration": timeout})] {
-            let founder = patched(&for_machine(spec(), version, false), &converted);
+            let first_machine = patched(&for_machine(spec(), version, false), &converted);
             let mut joiner = patched(&for_machine(spec(), version, true), &converted);
             joiner.join_configuration.control_plane = None;
-            assert_eq!([joins(&founder), joins(&joiner)], [false, true], "{converted}");
-            assert!(satisfies(&founder, &spec(), version) && satisfies(&joiner, &spec(), version));
-            assert_eq!([&founder, &joiner].map(|it| fails_as_founder(it, &spec(), version)), [false, true]);
+            assert_eq!([joins(&first_machine), joins(&joiner)], [false, true], "{converted}");
+            assert!(satisfies(&first_machine, &spec(), version) && satisfies(&joiner, &spec(), version));
+            assert_eq!(
+                [&first_machine, &joiner].map(|it| fails_as_first_machine(it, &spec(), version)),
+                [false, true]
+            );
             let edit = json!({"joinConfiguration": {"skipPhases": ["preflight"]}});
             assert!(!satisfies(&joiner, &patched(&spec(), &edit), version));
         }
     }
 
     #[test]
-    fn a_machine_that_cluster_api_keeps_as_the_founder_is_kept() {
+    fn a_machine_that_cluster_api_keeps_as_the_first_is_kept() {
         let version = Some(&Version::new(1, 34, 3));
         let mut config = for_machine(spec(), version, true);
         config.join_configuration.control_plane = None;
         let edit = json!({"initConfiguration": null, "joinConfiguration": {"skipPhases": ["preflight"]}});
         let edited = patched(&spec(), &edit);
-        assert!(!fails_as_founder(&config, &edited, version) && satisfies(&config, &edited, version));
+        assert!(!fails_as_first_machine(&config, &edited, version) && satisfies(&config, &edited, version));
     }
 }

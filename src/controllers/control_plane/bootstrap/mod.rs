@@ -1,4 +1,4 @@
-//! What the control plane needs to know of `spec.bootstrap`. Only a KubeadmConfig's spec is looked into.
+//! Reads a control plane's `spec.bootstrap`. The spec of any kind other than KubeadmConfig is treated as opaque.
 
 pub(super) mod kubeadm_config;
 
@@ -16,9 +16,9 @@ use crate::shared::digest::digest_of;
 pub(crate) enum Datastore {
     /// In an etcd member that kubeadm runs on each Machine.
     Stacked,
-    /// In an etcd that kubeadm is pointed to.
+    /// In an external etcd, whose endpoints kubeadm is given.
     External,
-    /// Wherever another bootstrap provider keeps it.
+    /// Unknown, because the bootstrap provider is not kubeadm.
     Foreign,
 }
 
@@ -47,7 +47,8 @@ pub(crate) fn certificate_settings(bootstrap: &InlineBootstrap) -> Result<Settin
     Ok(kubeadm_spec(bootstrap)?.map(|spec| Settings::from(&spec.cluster_configuration)).unwrap_or_default())
 }
 
-/// The API server does not check an inline spec, and certificates made from a mistyped one would be there to stay.
+/// Parses the inline spec strictly, or returns `None` if it is not a KubeadmConfig's. The API server does not validate
+/// an inline spec, and certificates that were generated from a mistyped spec would never be replaced.
 pub(crate) fn kubeadm_spec(bootstrap: &InlineBootstrap) -> Result<Option<KubeadmConfigSpec>, Wait> {
     if !Datastore::of(bootstrap).is_kubeadm() {
         return Ok(None);
@@ -63,7 +64,7 @@ pub(crate) fn kubeadm_spec(bootstrap: &InlineBootstrap) -> Result<Option<Kubeadm
     }
 }
 
-/// The path of a field that `given` has and `kept` lacks. Empty values do not count, as they are never written out.
+/// The path of a field that `given` has and `kept` lacks. Empty values do not count, because they are never serialized.
 fn first_dropped(given: &Value, kept: &Value) -> Option<String> {
     match given {
         Value::Object(fields) => (fields.iter())
@@ -74,11 +75,12 @@ fn first_dropped(given: &Value, kept: &Value) -> Option<String> {
     }
 }
 
-/// Bootstrap objects are compared by this, since providers default their fields and write others back. A change to how
-/// it is worked out would replace every Machine.
+/// Each bootstrap object records the digest of the spec that it was created from. The specs themselves cannot be
+/// compared, because providers default some fields and write others back. Changing how the digest is computed would
+/// replace every Machine.
 pub(crate) fn spec_digest(bootstrap: &InlineBootstrap) -> String {
     let Ok(Some(mut spec)) = kubeadm_spec(bootstrap) else { return digest_of(json!(bootstrap.spec)) };
-    // CoreDNS is not on the hosts.
+    // CoreDNS's settings do not affect the hosts, so a change to them must not replace a Machine.
     spec.cluster_configuration.dns = Default::default();
     digest_of(json!(spec))
 }

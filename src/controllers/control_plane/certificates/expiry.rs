@@ -1,4 +1,5 @@
-//! When the certificates run out. A Machine's date is read from its API server, and kept on its bootstrap object.
+//! Tracks when the certificates expire. A Machine's date is read from its API server in a TLS handshake, and stored in
+//! an annotation on its bootstrap object.
 
 use capstan_api::conditions::{ConditionStatus, name_some};
 use capstan_api::contract::ExternalLookup;
@@ -9,36 +10,37 @@ use capstan_runtime::{Plan, Write};
 use capstan_workload::{Component, Pod};
 
 use crate::control_plane::condition_types;
-use crate::control_plane::observed::{Inside, Observed, machines};
+use crate::control_plane::observed::{Observed, WorkloadState, machines};
 use crate::shared::kubeconfig;
 
-/// Nothing announces that a handshake which failed would now work.
+/// No event says that a failed handshake would now succeed, so it is retried on a timer.
 const RETRY: SignedDuration = SignedDuration::from_secs(60);
 
-/// The Machines whose date is not known, with their API servers.
-pub(crate) fn unread<'a>(
+/// The Machines whose date is not stored yet and whose API server is Ready, each with that API server's Pod.
+pub(crate) fn machines_to_read<'a>(
     observed: &'a Observed,
-    inside: &'a Inside,
+    workload: &'a WorkloadState,
 ) -> impl Iterator<Item = (&'a Machine, &'a Pod)> {
-    observed.members.iter().filter_map(|member| {
-        let (machine, config) = (&*member.machine, member.bootstrap.as_ref()?.found()?);
+    observed.owned_machines.iter().filter_map(|owned| {
+        let (machine, config) = (&*owned.machine, owned.bootstrap.as_ref()?.found()?);
         let is_known = config.metadata.annotation(annotation::CERTIFICATES_EXPIRY).is_some();
-        let pod = inside.pod(Component::ApiServer, machines::node_name(machine)?)?;
+        let pod = workload.pod(Component::ApiServer, machines::node_name(machine)?)?;
         (pod.is_ready() && !is_known && !machine.metadata.is_deleting()).then_some((machine, pod))
     })
 }
 
+/// One chain of writes for each date that this reconcile has read.
 pub(crate) fn record(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Vec<Write>> {
-    let Ok(inside) = &observed.inside else { return Vec::new() };
-    if unread(observed, inside).count() > inside.expiries.len() {
+    let Ok(workload) = &observed.workload else { return Vec::new() };
+    if machines_to_read(observed, workload).count() > workload.expiries.len() {
         plan.requeue_at(observed.now + RETRY);
     }
-    let writes = observed.members.iter().filter_map(|member| {
-        let expiry = inside.expiries.get(member.machine.metadata.name())?;
-        let config = member.bootstrap.as_ref().and_then(ExternalLookup::found)?;
-        let mut wanted = config.metadata.clone();
-        wanted.set_annotation(annotation::CERTIFICATES_EXPIRY, &expiry.to_string());
-        Write::edit_metadata(&config.kind, &config.metadata, &wanted)
+    let writes = observed.owned_machines.iter().filter_map(|owned| {
+        let expiry = workload.expiries.get(owned.machine.metadata.name())?;
+        let config = owned.bootstrap.as_ref().and_then(ExternalLookup::found)?;
+        let mut desired = config.metadata.clone();
+        desired.set_annotation(annotation::CERTIFICATES_EXPIRY, &expiry.to_string());
+        Write::edit_metadata(&config.kind, &config.metadata, &desired)
     });
     writes.map(|write| vec![write]).collect()
 }

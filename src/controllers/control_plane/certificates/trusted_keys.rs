@@ -1,7 +1,8 @@
-//! Notices a certificate Secret whose key has been swapped for one that the cluster's hosts do not trust.
+//! Detects a certificate Secret whose key has been replaced by a key that the cluster's hosts do not trust.
 //!
-//! An annotation on the control plane lists the public keys that each Secret held when all were last usable. A Secret's
-//! private key must be among them. So a CA can be rotated by first adding the new certificate to the bundle.
+//! An annotation on the control plane lists the public keys that each Secret had when all the Secrets were last usable.
+//! A Secret's private key must match one of them. So a CA can be rotated by first adding the new certificate to the
+//! bundle.
 
 use capstan_api::pki::KeyPair;
 use capstan_api::{MetaExt, ObjectMeta};
@@ -9,7 +10,7 @@ use capstan_runtime::{Wait, WaitingFor};
 
 /// Entries of the form `SECRET:FINGERPRINT`, with commas between them.
 const ANNOTATION: &str = "capstan.cluster.x-k8s.io/trusted-keys";
-/// A bundle can be as large as a Secret, and an annotation cannot.
+/// A bundle can be as large as a Secret, which is more than an annotation can store.
 const MAX_PER_SECRET: usize = 32;
 
 pub(crate) fn check(control_plane: &ObjectMeta, secret: &str, pair: &KeyPair) -> Result<(), Wait> {
@@ -26,7 +27,7 @@ pub(crate) fn check(control_plane: &ObjectMeta, secret: &str, pair: &KeyPair) ->
     Err(Wait::new(WaitingFor::Secret, message))
 }
 
-/// `pairs` have passed [`check`], and come with the names of their Secrets.
+/// `pairs` have passed [`check`]. Each comes with the name of its Secret.
 pub(crate) fn record<'a>(control_plane: &mut ObjectMeta, pairs: impl Iterator<Item = (String, &'a KeyPair)>) {
     let mut entries = Vec::new();
     for (secret, pair) in pairs {

@@ -7,7 +7,7 @@ use capstan_api::{Machine, MetaExt, Timestamp};
 use crate::control_plane::bootstrap::{self, Datastore};
 use crate::control_plane::observed::{Observed, machines};
 
-/// On a Machine: when its bootstrap token was deleted, or found not to be Capstan's to delete.
+/// An annotation on a Machine: when its bootstrap token was deleted, or was found not to be Capstan's to delete.
 pub(crate) const TOKEN_REVOKED_AT: &str = "capstan.cluster.x-k8s.io/token-revoked-at";
 /// The minor version of Kubernetes from which kubeadm adds learners by default.
 const FIRST_MINOR_WITH_LEARNERS: u64 = 29;
@@ -23,11 +23,12 @@ pub(crate) fn may_be_joining(observed: &Observed, machine: &Machine) -> bool {
     {
         return false;
     }
-    if machines::has_hook(observed, machine) {
+    if machines::has_pre_terminate_hook(observed, machine) {
         return true;
     }
-    // The record that a host has served goes with its bootstrap object, so a released Machine needs other evidence.
-    let host = machines::with_parts(observed, machine).and_then(|parts| parts.infrastructure.as_ref());
+    // The evidence that a host has served is deleted with its bootstrap object, so a released Machine needs other
+    // evidence.
+    let host = machines::with_objects(observed, machine).and_then(|owned| owned.infrastructure.as_ref());
     !matches!(host, Some(ExternalLookup::Absent(..)))
         && (machine.status.node_ref.is_none() || revoked_at(machine).is_some())
 }
@@ -36,10 +37,11 @@ pub(crate) fn revoked_at(machine: &Machine) -> Option<Timestamp> {
     machine.metadata.annotation(TOKEN_REVOKED_AT)?.parse().ok()
 }
 
-/// Whether the host joins as a learner, in an etcd that admits only one. It takes its settings from the cluster, which
-/// may have those of its own config or those of the present spec.
+/// Whether the host joins as a learner, and etcd admits only one learner, so that a placeholder keeps the host out. The
+/// host reads its settings from the cluster, which may have those of the Machine's own config or those of the current
+/// spec. So both must have kubeadm's defaults.
 pub(crate) fn needs_learner_slot(observed: &Observed, machine: &Machine) -> bool {
-    let own = machines::with_parts(observed, machine).and_then(machines::kubeadm_spec);
+    let own = machines::with_objects(observed, machine).and_then(machines::kubeadm_spec);
     let present = bootstrap::kubeadm_spec(&observed.control_plane.spec.bootstrap).ok().flatten();
     let has_defaults = |spec: &KubeadmConfigSpec| {
         let configuration = &spec.cluster_configuration;

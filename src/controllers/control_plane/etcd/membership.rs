@@ -1,6 +1,7 @@
-//! The Machines beside etcd's members, and the tests that a change to either has to pass.
+//! Matches the control plane's Machines with etcd's members.
 //!
-//! A roster exists only while the cluster and its etcd can be seen. So nothing here rests on what was last known.
+//! An `EtcdMembership` can be built only while the workload cluster and its etcd can be reached. So no decision that
+//! uses it rests on the last known state of an unreachable cluster.
 
 use capstan_api::names::condition;
 use capstan_api::{Machine, MetaExt};
@@ -14,35 +15,44 @@ use crate::control_plane::observed::Observed;
 use crate::control_plane::observed::machines::{self, is_outdated};
 use crate::shared::machine_summary;
 
-pub(crate) struct Roster<'a> {
+pub(crate) struct EtcdMembership<'a> {
     pub observed: &'a Observed,
-    /// With fresh conditions, as are those that are `leaving`.
-    pub staying: Vec<&'a Machine>,
-    pub leaving: Vec<&'a Machine>,
+    /// The Machines that are not being deleted. These and `deleting` have the conditions that this reconcile has
+    /// computed.
+    pub active: Vec<&'a Machine>,
+    pub deleting: Vec<&'a Machine>,
+    /// `None` unless etcd is stacked. There are then no members.
     pub etcd: Option<&'a Report>,
+    /// The desired number of replicas.
     pub desired: usize,
+}
+
+pub(super) struct VoterCount {
+    pub voters: usize,
+    /// The voters that are healthy, and whose Machine is not released.
+    pub healthy: usize,
 }
 
 pub(crate) fn majority(voters: usize) -> usize {
     voters / 2 + 1
 }
 
-impl<'a> Roster<'a> {
-    pub(crate) fn new(observed: &'a Observed, judged: &'a [Machine]) -> Result<Self, Wait> {
-        let inside = observed.inside.as_ref().map_err(|outage| Wait::from(outage.clone()))?;
-        let etcd = inside.etcd.as_ref().map(Result::as_deref).transpose();
-        let (leaving, staying) = judged.iter().partition(|machine| machine.metadata.is_deleting());
+impl<'a> EtcdMembership<'a> {
+    pub(crate) fn new(observed: &'a Observed, evaluated: &'a [Machine]) -> Result<Self, Wait> {
+        let workload = observed.workload.as_ref().map_err(|outage| Wait::from(outage.clone()))?;
+        let etcd = workload.etcd.as_ref().map(Result::as_deref).transpose();
+        let (deleting, active) = evaluated.iter().partition(|machine| machine.metadata.is_deleting());
         Ok(Self {
             observed,
-            staying,
-            leaving,
+            active,
+            deleting,
             etcd: etcd.map_err(|outage| Wait::new(WaitingFor::Etcd, &outage.message))?,
             desired: observed.control_plane.desired_replicas().try_into().unwrap_or_default(),
         })
     }
 
     pub(super) fn machines(&self) -> impl Iterator<Item = &'a Machine> {
-        self.staying.iter().chain(&self.leaving).copied()
+        self.active.iter().chain(&self.deleting).copied()
     }
 
     pub(super) fn members(&self) -> impl Iterator<Item = &'a Member> {
@@ -54,8 +64,9 @@ impl<'a> Roster<'a> {
         self.etcd?.member_on(machines::node_name(machine)?)
     }
 
-    /// In the course of a join, the member may have no name yet, or the Machine no Node. The two are then a pair if
-    /// there is no other way to pair them.
+    /// The Machine's member. During a join, the member may have no name yet, or the Machine no Node. They are then
+    /// matched only if no other match is possible: this is the only unmatched Machine, there is no foreign Machine, and
+    /// exactly one member could be its own.
     pub(crate) fn member_of(&self, machine: &Machine) -> Option<&'a Member> {
         self.named_member(machine).or_else(|| {
             let nodes: Vec<&str> = self.machines().filter_map(machines::node_name).collect();
@@ -63,14 +74,16 @@ impl<'a> Roster<'a> {
                 let is_taken = nodes.contains(&&*member.name) || self.is_on_another_host(member, machine);
                 member.name.is_empty() || (machine.status.node_ref.is_none() && !is_taken)
             });
-            let is_sole = self.machines().filter(|machine| self.named_member(machine).is_none()).count() == 1
-                && machines::strangers(self.observed).is_empty();
-            candidates.next().filter(|_| is_sole && candidates.next().is_none())
+            let is_only_unmatched =
+                self.machines().filter(|machine| self.named_member(machine).is_none()).count() == 1
+                    && machines::foreign(self.observed).is_empty();
+            candidates.next().filter(|_| is_only_unmatched && candidates.next().is_none())
         })
     }
 
+    /// Whether the member's Node has a provider ID that is not the Machine's.
     fn is_on_another_host(&self, member: &Member, machine: &Machine) -> bool {
-        let node = self.observed.inside.iter().find_map(|inside| inside.node(&member.name));
+        let node = self.observed.workload.iter().find_map(|workload| workload.node(&member.name));
         let id = node.map(|node| &node.spec.provider_id).filter(|id| !id.is_empty());
         id.is_some() && id != machine.spec.provider_id.as_ref()
     }
@@ -80,26 +93,31 @@ impl<'a> Roster<'a> {
     }
 
     /// The members that have no Machine.
-    pub(crate) fn strays(&self) -> impl Iterator<Item = &'a Member> {
+    pub(crate) fn orphaned_members(&self) -> impl Iterator<Item = &'a Member> {
         self.members().filter(|member| self.machine_of(member).is_none())
     }
 
-    /// A host that no hook holds can die at any moment.
-    pub(super) fn is_dependable(&self, member: &Member) -> bool {
+    /// Whether the member counts towards quorum. That of a released Machine does not, because its host can be destroyed
+    /// at any moment.
+    pub(super) fn is_reliable_voter(&self, member: &Member) -> bool {
         member.is_healthy_voter()
-            && !self.machine_of(member).is_some_and(|machine| machines::is_let_go(self.observed, machine))
+            && !self.machine_of(member).is_some_and(|machine| machines::is_released(self.observed, machine))
     }
 
-    /// How many voters there would be without a member, and how many of them are dependable.
-    pub(crate) fn tally(&self, without: Option<&Member>) -> (usize, usize) {
+    /// Counts the voters that there would be if the member `without` were removed.
+    pub(super) fn count_voters(&self, without: Option<&Member>) -> VoterCount {
         let voters: Vec<&Member> = (self.members())
             .filter(|member| !member.is_learner && without.is_none_or(|gone| gone.id != member.id))
             .collect();
-        (voters.len(), voters.iter().filter(|member| self.is_dependable(member)).count())
+        VoterCount {
+            voters: voters.len(),
+            healthy: voters.iter().filter(|member| self.is_reliable_voter(member)).count(),
+        }
     }
 
-    /// The condition that says whether a Machine does its part for the cluster's state.
-    pub(crate) fn vital_sign(&self) -> Option<&'static str> {
+    /// The condition that says whether a Machine is doing its share of storing the cluster's state. With an external
+    /// etcd, the Machines store none.
+    pub(crate) fn essential_condition(&self) -> Option<&'static str> {
         match self.observed.datastore {
             Datastore::Stacked => Some(condition_types::ETCD_MEMBER),
             Datastore::External => None,
@@ -107,29 +125,36 @@ impl<'a> Roster<'a> {
         }
     }
 
-    pub(crate) fn is_ailing(&self, machine: &Machine) -> bool {
+    /// Whether the Machine has no Node, or its essential condition is not true.
+    pub(crate) fn is_unhealthy(&self, machine: &Machine) -> bool {
         machine.status.node_ref.is_none()
-            || self.vital_sign().is_some_and(|sign| !machine.status.conditions.is_true(sign))
+            || self
+                .essential_condition()
+                .is_some_and(|condition_type| !machine.status.conditions.is_true(condition_type))
     }
 
-    pub(crate) fn is_healthy(&self, machine: &Machine) -> bool {
-        !self.is_ailing(machine)
-            && machines::combined_health(machine, condition_types::types(self.observed.datastore)).is_true()
+    /// Whether all the Machine's static Pods are healthy too. A Machine can be neither unhealthy nor fully healthy.
+    pub(crate) fn is_fully_healthy(&self, machine: &Machine) -> bool {
+        !self.is_unhealthy(machine)
+            && machines::combined_health(machine, condition_types::machine_health(self.observed.datastore))
+                .is_true()
     }
 
+    /// Whether etcd has the placeholder learner that `late_join` adds.
     pub(crate) fn has_placeholder(&self) -> bool {
         self.etcd.is_some_and(|report| report.placeholder.is_some())
     }
 
-    /// The deleted Machines that have no member, and whose host may still ask for one.
+    /// The deleted Machines that have no member, and whose host may still try to join etcd.
     pub(crate) fn late_joiners(&self) -> impl Iterator<Item = &'a Machine> {
-        let leaving = self.leaving.iter().copied();
-        leaving.filter(|machine| may_be_joining(self.observed, machine) && self.member_of(machine).is_none())
+        let deleting = self.deleting.iter().copied();
+        deleting.filter(|machine| may_be_joining(self.observed, machine) && self.member_of(machine).is_none())
     }
 
-    /// How many of those could come to vote. A member that has no Machine may be that of one which got in first.
+    /// How many of the late joiners could become voters. The placeholder keeps out those that join as learners, unless
+    /// there is an orphaned member, which may belong to a host that joined before the placeholder was added.
     pub(crate) fn possible_late_voters(&self) -> usize {
-        let is_slot_taken = self.has_placeholder() && self.strays().next().is_none();
+        let is_slot_taken = self.has_placeholder() && self.orphaned_members().next().is_none();
         self.late_joiners()
             .filter(|machine| !(is_slot_taken && needs_learner_slot(self.observed, machine)))
             .count()
@@ -139,21 +164,27 @@ impl<'a> Roster<'a> {
         self.etcd.is_some_and(|report| report.is_surely_corrupt(member))
     }
 
-    /// Moves leadership off a member, to the one that should last longest. Only the leader takes that call, so one that
-    /// cannot be reached, as when its kubelet is down, goes without. The others then hold an election.
-    pub(crate) fn handover(&self, member: &Member) -> Option<Write> {
-        self.etcd.filter(|report| report.leader == Some(member.id) && member.is_healthy_voter())?;
-        let heirs = self.members().filter(|other| other.id != member.id && self.is_dependable(other));
-        let prospects = |heir: &&Member| {
-            self.machine_of(heir).map(|machine| {
-                let is_kept = self.is_healthy(machine) && !machine_summary::needs_remediation(machine);
+    /// If `member` is the leader, the write that moves leadership to the member that should last longest. Only the
+    /// leader accepts that call. So a leader that cannot be reached, as when its kubelet is down, is removed without a
+    /// transfer, and the other members hold an election.
+    pub(crate) fn leadership_transfer(&self, member: &Member) -> Option<Write> {
+        if self.etcd?.leader != Some(member.id) || !member.is_healthy_voter() {
+            return None;
+        }
+        let candidates =
+            self.members().filter(|other| other.id != member.id && self.is_reliable_voter(other));
+        // In order of importance: not being deleted, healthy, up to date, newest.
+        let preference = |candidate: &&Member| {
+            self.machine_of(candidate).map(|machine| {
+                let is_kept = self.is_fully_healthy(machine) && !machine_summary::needs_remediation(machine);
                 let metadata = &machine.metadata;
                 (!metadata.is_deleting(), is_kept, !is_outdated(machine), &metadata.creation_timestamp)
             })
         };
-        heirs.max_by_key(prospects).map(Member::promotion_to_leader)
+        candidates.max_by_key(preference).map(Member::promotion_to_leader)
     }
 
+    /// A precondition that probes etcd again, and fails if anything has changed since the report.
     pub(crate) fn confirmation(&self) -> Option<Precondition> {
         self.etcd.map(Report::confirmation)
     }

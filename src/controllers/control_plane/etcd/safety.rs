@@ -3,118 +3,140 @@
 use capstan_api::conditions::name_some;
 use capstan_api::names::annotation;
 use capstan_api::{ControlPlane, Machine, MetaExt};
-use capstan_runtime::{Plan, Wait, WaitingFor, Write};
+use capstan_runtime::{Wait, WaitingFor, Write};
 use capstan_workload::etcd::Member;
 use capstan_workload::etcd::report::CORRUPT;
 
-use super::membership::{Roster, majority};
+use super::membership::{EtcdMembership, VoterCount, majority};
 use crate::control_plane::bootstrap::Datastore;
 use crate::control_plane::condition_types;
 use crate::control_plane::observed::machines::{self, is_outdated};
 use crate::shared::disruption::{self, Cause};
 use crate::shared::machine_summary;
 
-fn for_etcd(message: impl Into<String>) -> Wait {
+fn wait_for_etcd(message: impl Into<String>) -> Wait {
     Wait::new(WaitingFor::Etcd, message)
 }
 
-impl Roster<'_> {
-    /// An alarm stops every change, except the removal of a member that is its cause.
+impl EtcdMembership<'_> {
+    /// An alarm blocks every change, with one exception: CORRUPT does not block the removal of the corrupt member.
     fn check_alarms(&self, removed: Option<&Member>) -> Result<(), Wait> {
-        let is_cure = removed.is_some_and(|member| self.is_surely_corrupt(member));
+        let removes_cause = removed.is_some_and(|member| self.is_surely_corrupt(member));
         let mut alarms = self.etcd.into_iter().flat_map(|report| &report.alarms);
-        match alarms.find(|alarm| !(is_cure && *alarm == CORRUPT)) {
-            Some(alarm) => {
-                Err(for_etcd(format!("etcd has raised the alarm {alarm}: cure it, then disarm it")))
-            }
-            None => Ok(()),
-        }
-    }
-
-    /// A healthy stray may be the member of a Machine that a restore has yet to bring back.
-    pub(crate) fn check_strays(&self) -> Result<(), Wait> {
-        match self.strays().find(|member| member.is_healthy_voter()) {
-            Some(stray) => Err(for_etcd(format!(
-                "etcd member {} is healthy, and has no Machine: restore its Machine, or stop its host",
-                stray.title()
+        match alarms.find(|alarm| !(removes_cause && *alarm == CORRUPT)) {
+            Some(alarm) => Err(wait_for_etcd(format!(
+                "etcd has raised the alarm {alarm}: fix its cause, then disarm it"
             ))),
             None => Ok(()),
         }
     }
 
-    /// Whether all is well enough for a change that could wait. A Machine that is to be replaced needs only its vital
-    /// sign, since its replacement may be the cure for the rest. While Machines are missing, it is enough that each
-    /// component is healthy on one.
-    pub(crate) fn check_soundness(&self, except: Option<&Machine>) -> Result<(), Wait> {
+    /// A healthy orphaned member blocks changes, because it may belong to a Machine that a restore has not yet brought
+    /// back.
+    pub(crate) fn check_orphaned_members(&self) -> Result<(), Wait> {
+        match self.orphaned_members().find(|member| member.is_healthy_voter()) {
+            Some(orphan) => Err(wait_for_etcd(format!(
+                "etcd member {} is healthy, and has no Machine: restore its Machine, or stop its host",
+                orphan.title()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the control plane, apart from the Machine `except`, is healthy enough for a change that is not urgent.
+    ///
+    /// A Machine that is due to be replaced needs only its essential condition, because its replacement may be what
+    /// fixes its other components. While there are fewer Machines than desired, it is enough that each of the other
+    /// components is healthy on some Machine.
+    pub(crate) fn check_preflight(&self, except: Option<&Machine>) -> Result<(), Wait> {
         self.check_alarms(None)?;
-        self.check_strays()?;
+        self.check_orphaned_members()?;
         let is_covered = |r#type: &str| {
-            self.staying.len() < self.desired
+            self.active.len() < self.desired
                 && self.machines().any(|machine| machine.status.conditions.is_true(r#type))
         };
         let is_other = |machine: &&Machine| except.is_none_or(|it| it.metadata.name != machine.metadata.name);
-        for machine in self.staying.iter().copied().filter(is_other) {
+        for machine in self.active.iter().copied().filter(is_other) {
             let name = machine.metadata.name();
             let is_kept = !is_outdated(machine) && !machine_summary::needs_remediation(machine);
-            let mut needed =
-                self.vital_sign().into_iter().chain(condition_types::types(self.observed.datastore));
-            let is_wanting = |r#type: &&str| {
-                let is_needed = self.vital_sign() == Some(r#type) || (is_kept && !is_covered(r#type));
+            let mut needed = self
+                .essential_condition()
+                .into_iter()
+                .chain(condition_types::machine_health(self.observed.datastore));
+            let is_failing = |r#type: &&str| {
+                let is_needed =
+                    self.essential_condition() == Some(r#type) || (is_kept && !is_covered(r#type));
                 is_needed && !machine.status.conditions.is_true(r#type)
             };
             if machine.status.node_ref.is_none() {
                 return Err(Wait::new(WaitingFor::Node, format!("Waiting for a Node on Machine {name}")));
-            } else if let Some(wanting) = needed.find(is_wanting) {
-                let detail = machine.status.conditions.state(wanting).message;
-                let message = format!("Waiting for {wanting} on Machine {name}: {detail}");
+            } else if let Some(failing) = needed.find(is_failing) {
+                let detail = machine.status.conditions.state(failing).message;
+                let message = format!("Waiting for {failing} on Machine {name}: {detail}");
                 return Err(Wait::new(WaitingFor::Machines, message.trim_end_matches([':', ' '])));
             }
         }
         let excepted = except.and_then(|machine| self.member_of(machine)).map(|member| member.id);
         let mut others = self.members().filter(|member| Some(member.id) != excepted);
-        others.find_map(Member::trouble).map_or(Ok(()), |trouble| Err(for_etcd(trouble)))
-    }
-
-    /// The quorum test, on the membership that would result.
-    pub(crate) fn check_removal(&self, member: &Member) -> Result<(), Wait> {
-        self.check_alarms(Some(member))?;
-        if member.is_learner {
-            return Ok(());
-        }
-        let (title, (voters, healthy)) = (member.title(), self.tally(Some(member)));
-        let is_loss = self.is_dependable(member);
-        // Nothing joins beside a Machine that has no Node, so that one cannot wait for it.
-        let machine = self.machine_of(member).filter(|machine| machine.status.node_ref.is_some());
-        if is_loss && machine.is_some() && voters < majority(self.desired) {
-            return Err(for_etcd(format!("etcd member {title} has to stay until another has joined")));
-        }
-        // A joining member may come to vote, and then fail. The second of all has to be trusted in any case.
-        let joining = self.staying.iter().filter(|machine| self.member_of(machine).is_none()).count();
-        let voters = voters + if is_loss && voters > 1 { joining } else { 0 } + self.possible_late_voters();
-        if healthy < majority(voters) {
-            let result = format!("{healthy} of {voters} members would be healthy");
-            return Err(for_etcd(format!("Removing etcd member {title} would cost quorum: {result}")));
-        }
-        machine.map_or(Ok(()), |machine| self.check_api_server(machine))?;
-        let mut unfinished = self.members().filter(|other| other.is_learner || other.name.is_empty());
-        match unfinished.find_map(Member::trouble).filter(|_| is_loss) {
-            Some(trouble) => Err(for_etcd(trouble)),
+        match others.find_map(Member::trouble) {
+            Some(trouble) => Err(wait_for_etcd(trouble)),
             None => Ok(()),
         }
     }
 
-    /// A Machine may be serving even if its conditions do not say so, as when only its kubelet has stopped.
+    /// Whether etcd would keep quorum, and the cluster an API server, if the member were removed.
+    pub(crate) fn check_member_removal(&self, member: &Member) -> Result<(), Wait> {
+        self.check_alarms(Some(member))?;
+        if member.is_learner {
+            return Ok(());
+        }
+        let title = member.title();
+        let VoterCount { voters, healthy } = self.count_voters(Some(member));
+        let loses_reliable_voter = self.is_reliable_voter(member);
+        // No Machine is added while another has no Node. So the member of a Machine with no Node must not be made to
+        // wait for a replacement.
+        let machine = self.machine_of(member).filter(|machine| machine.status.node_ref.is_some());
+        if loses_reliable_voter && machine.is_some() && voters < majority(self.desired) {
+            return Err(wait_for_etcd(format!("etcd member {title} has to stay until another has joined")));
+        }
+        // A joining member may become a voter and then fail, so it counts as an unhealthy voter. That does not apply if
+        // only one voter would be left, because a second member always has to be trusted.
+        let joining = self.active.iter().filter(|machine| self.member_of(machine).is_none()).count();
+        let joining = if loses_reliable_voter && voters > 1 { joining } else { 0 };
+        let voters = voters + joining + self.possible_late_voters();
+        if healthy < majority(voters) {
+            let result = format!("{healthy} of {voters} members would be healthy");
+            return Err(wait_for_etcd(format!("Removing etcd member {title} would cost quorum: {result}")));
+        }
+        if let Some(machine) = machine {
+            self.check_api_server(machine)?;
+        }
+        let mut unfinished = self.members().filter(|other| other.is_learner || other.name.is_empty());
+        match unfinished.find_map(Member::trouble).filter(|_| loses_reliable_voter) {
+            Some(trouble) => Err(wait_for_etcd(trouble)),
+            None => Ok(()),
+        }
+    }
+
+    /// Requires a healthy API server on another Machine, whatever this Machine's conditions say. It may be serving even
+    /// if they do not show that, as when only its kubelet has stopped.
     fn check_api_server(&self, machine: &Machine) -> Result<(), Wait> {
-        let (name, sign) = (machine.metadata.name(), condition_types::API_SERVER);
-        if self.machines().any(|other| other.metadata.name() != name && other.status.conditions.is_true(sign))
+        let (name, condition_type) = (machine.metadata.name(), condition_types::API_SERVER);
+        if self
+            .machines()
+            .any(|other| other.metadata.name() != name && other.status.conditions.is_true(condition_type))
         {
             return Ok(());
         }
-        Err(Wait::new(WaitingFor::Machines, format!("Machine {name} has to stay until another has {sign}")))
+        Err(Wait::new(
+            WaitingFor::Machines,
+            format!("Machine {name} has to stay until another has {condition_type}"),
+        ))
     }
 
-    /// Nothing says where another bootstrap provider keeps the cluster's state, or how a host gives up its vote.
-    pub(crate) fn check_way_out(&self) -> Result<(), Wait> {
+    /// With a bootstrap provider other than kubeadm, Capstan cannot know where the cluster's state is kept, or how a
+    /// host leaves etcd. The user has to confirm with an annotation that Machines can be deleted.
+    pub(crate) fn check_etcd_is_manageable(&self) -> Result<(), Wait> {
         let ControlPlane { metadata, spec, .. } = &*self.observed.control_plane;
         if self.observed.datastore.is_kubeadm() || metadata.annotation(annotation::UNMANAGED_ETCD).is_some() {
             return Ok(());
@@ -128,67 +150,64 @@ impl Roster<'_> {
     }
 
     /// Whether the control plane can do without a Machine.
-    fn check_loss(&self, machine: &Machine) -> Result<(), Wait> {
+    fn check_machine_deletion(&self, machine: &Machine) -> Result<(), Wait> {
         let (name, datastore) = (machine.metadata.name(), self.observed.datastore);
         let refuse = |message: String| Err(Wait::new(WaitingFor::Machines, message));
-        let others: Vec<&&Machine> =
-            self.staying.iter().filter(|other| other.metadata.name() != name).collect();
-        // One that is held by its hook still serves.
-        let rest: Vec<&Machine> = self.machines().filter(|other| other.metadata.name() != name).collect();
-        if rest.iter().all(|other| other.status.node_ref.is_none()) {
+        let active_others: Vec<&&Machine> =
+            self.active.iter().filter(|other| other.metadata.name() != name).collect();
+        // This includes Machines that are being deleted, because a Machine still serves while it waits at its hook.
+        let all_others: Vec<&Machine> =
+            self.machines().filter(|other| other.metadata.name() != name).collect();
+        if all_others.iter().all(|other| other.status.node_ref.is_none()) {
             return refuse(format!("Machine {name} is the only one that serves the cluster"));
         }
         self.check_alarms(self.member_of(machine))?;
-        self.check_strays()?;
+        self.check_orphaned_members()?;
         if datastore.is_kubeadm() && machine.status.node_ref.is_some() {
             self.check_api_server(machine)?;
         }
-        // Some providers give the ID only once the host has joined.
+        // Some providers set the provider ID only after the host has joined.
         let may_have_joined =
             machine.spec.provider_id.is_some() || machine.spec.bootstrap.data_secret_name.is_some();
         if datastore == Datastore::Foreign && may_have_joined {
-            self.check_way_out()?;
-            let ailing: Vec<&str> =
-                others.iter().filter(|other| self.is_ailing(other)).map(|it| it.metadata.name()).collect();
-            if others.len() - ailing.len() < majority(others.len()) && !ailing.is_empty() {
-                let ailing = name_some("Machine", &ailing);
-                return refuse(format!("Removing Machine {name} could cost quorum, with {ailing} unhealthy"));
+            self.check_etcd_is_manageable()?;
+            let unhealthy: Vec<&str> = active_others
+                .iter()
+                .filter(|other| self.is_unhealthy(other))
+                .map(|it| it.metadata.name())
+                .collect();
+            if active_others.len() - unhealthy.len() < majority(active_others.len()) && !unhealthy.is_empty()
+            {
+                let unhealthy = name_some("Machine", &unhealthy);
+                return refuse(format!(
+                    "Removing Machine {name} could cost quorum, with {unhealthy} unhealthy"
+                ));
             }
         }
         if let Some(member) = self.member_of(machine) {
-            self.check_removal(member)?;
+            self.check_member_removal(member)?;
         }
         let is_last = |r#type: &&str| {
             machine.status.conditions.is_true(r#type)
-                && !rest.iter().any(|other| other.status.conditions.is_true(r#type))
+                && !all_others.iter().any(|other| other.status.conditions.is_true(r#type))
         };
-        if let Some(r#type) = condition_types::types(datastore).find(is_last) {
+        if let Some(r#type) = condition_types::machine_health(datastore).find(is_last) {
             refuse(format!("Machine {name} is the only one with {type}"))
-        } else if datastore.is_kubeadm() && !machines::has_hook(self.observed, machine) {
-            refuse(format!("Machine {name} has yet to get its hook"))
+        } else if datastore.is_kubeadm() && !machines::has_pre_terminate_hook(self.observed, machine) {
+            refuse(format!("Machine {name} does not have its pre-terminate hook yet"))
         } else {
             Ok(())
         }
     }
 
     /// The writes that delete a Machine, if the control plane can do without it.
-    pub(crate) fn retirement(&self, machine: &Machine, cause: Cause) -> Result<Vec<Write>, Wait> {
+    pub(crate) fn deletion_writes(&self, machine: &Machine, cause: Cause) -> Result<Vec<Write>, Wait> {
         let permit = disruption::request(self.observed.cluster.as_deref(), cause)?;
-        self.check_loss(machine)?;
-        let handover = self.member_of(machine).and_then(|member| self.handover(member));
+        self.check_machine_deletion(machine)?;
+        let leadership_transfer = self.member_of(machine).and_then(|member| self.leadership_transfer(member));
         Ok(Write::all_requiring(
             self.confirmation(),
-            handover.into_iter().chain(permit.delete_machine(&machine.metadata)),
+            leadership_transfer.into_iter().chain(permit.delete_machine(&machine.metadata)),
         ))
-    }
-
-    pub(crate) fn retire(
-        &self,
-        machine: &Machine,
-        cause: Cause,
-        plan: &mut Plan<ControlPlane>,
-    ) -> Result<Wait, Wait> {
-        plan.write_all(self.retirement(machine, cause)?);
-        Ok(Wait::new(WaitingFor::Deletion, format!("Deleting Machine {}", machine.metadata.name())))
     }
 }

@@ -21,61 +21,70 @@ use k8s_openapi::api::core::v1::Secret;
 use serde_json::Value;
 
 use super::bootstrap::Datastore;
-use super::kind::Face;
+use super::kind::ControlPlaneKind;
 use crate::shared::remediation::RemediationReadiness;
 use crate::shared::replica::{Member, Source};
 
-/// How long the status keeps what was last known of a cluster that cannot be reached.
+/// How long the status keeps its last known values while the workload cluster cannot be reached.
 #[derive(Clone, Copy)]
 pub struct Grace {
+    /// For the control plane's Available condition.
     pub availability: Duration,
+    /// For the conditions that report on the Machines' static Pods and on etcd.
     pub machines: Duration,
 }
 
+/// All the inputs of the planner.
 pub(crate) struct Observed {
     pub control_plane: Arc<ControlPlane>,
-    pub face: Face,
+    pub kind: ControlPlaneKind,
     pub datastore: Datastore,
     pub cluster: Option<Arc<Cluster>>,
-    /// In order of name.
-    pub members: Vec<Member>,
+    /// The control plane's Machines, with their infrastructure and bootstrap objects, in order of name.
+    pub owned_machines: Vec<Member>,
     /// The rest of the cluster's Machines.
     pub other_machines: Vec<Arc<Machine>>,
     /// Read only while the control plane is being deleted, or a Machine has another version than the spec.
     pub pools: Vec<Arc<MachinePool>>,
-    /// These two are read only while the control plane is being deleted.
+    /// Read only while the control plane is being deleted, as is `sets`.
     pub deployments: Vec<Arc<MachineDeployment>>,
     pub sets: Vec<Arc<MachineSet>>,
+    /// The template of the Machines' infrastructure objects.
     pub infrastructure: Source,
     pub bootstrap_kind: Result<ProviderKind, Unusable>,
-    /// Those of `secrets::names` that exist.
+    /// The certificate and kubeconfig Secrets that exist.
     pub secrets: Vec<Arc<Secret>>,
     pub api_server: ApiServer,
-    pub inside: Result<Inside, Outage>,
+    pub workload: Result<WorkloadState, Outage>,
     pub remediation_readiness: RemediationReadiness,
     pub grace: Grace,
     pub now: Timestamp,
 }
 
 impl Observed {
-    /// The first attempt to reach the cluster or its etcd is under way.
+    /// Whether the first attempt to reach the workload cluster, or its etcd, is still in progress.
     pub fn is_connecting(&self) -> bool {
-        let outage = self.inside.as_ref().map_or_else(Some, |inside| inside.etcd.as_ref()?.as_ref().err());
-        outage.is_some_and(|outage| outage.cause == Cause::Connecting)
+        match &self.workload {
+            Err(outage) | Ok(WorkloadState { etcd: Some(Err(outage)), .. }) => {
+                outage.cause == Cause::Connecting
+            }
+            Ok(_) => false,
+        }
     }
 
-    /// A latch. A restore loses it, so every other witness counts too.
+    /// Whether the cluster has ever served. The status records that permanently, but a restore from backup loses the
+    /// status, so every other sign of a running cluster counts too.
     pub fn is_initialized(&self) -> bool {
-        let is_latched = self.control_plane.status.initialization.control_plane_initialized == Some(true)
+        let is_recorded = self.control_plane.status.initialization.control_plane_initialized == Some(true)
             || (self.cluster.as_ref())
                 .is_some_and(|cluster| cluster.status.initialization.control_plane_initialized == Some(true));
-        // A Node is not required: on many clouds it gets its provider ID from an add-on, which waits for this.
-        let mut staying = self.members.iter().filter(|member| !member.machine.metadata.is_deleting());
-        is_latched
+        // A serving API server is enough. On many clouds a Node gets its provider ID from an add-on, which is installed
+        // only after initialization, so waiting for a nodeRef would never end.
+        let mut active = self.owned_machines.iter().filter(|owned| !owned.machine.metadata.is_deleting());
+        is_recorded
             || self.machines().any(|machine| machines::has_served(self, machine))
-            || staying.any(|member| {
-                self.api_server == ApiServer::Serving || member.machine.status.node_ref.is_some()
-            })
+            || active
+                .any(|owned| self.api_server == ApiServer::Serving || owned.machine.status.node_ref.is_some())
     }
 
     pub fn kubeconfig_secret(&self) -> Option<&Secret> {
@@ -92,49 +101,53 @@ impl Observed {
     }
 
     pub fn machines(&self) -> impl Iterator<Item = &Machine> {
-        self.members.iter().map(|member| &*member.machine)
+        self.owned_machines.iter().map(|owned| &*owned.machine)
     }
 }
 
-/// The workload cluster's API server. It is looked at only until the control plane is initialized.
+/// The state of the workload cluster's API server. It is probed only until the control plane is initialized.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ApiServer {
+    /// It has not been probed, or the first attempt to connect is still in progress.
     Unknown,
-    Silent,
-    /// It is there, and of no use to us.
+    /// No connection can be made, which includes having no usable kubeconfig.
+    Unreachable,
+    /// A server with the cluster's certificate answers, but fails the requests.
     Refusing,
-    /// It answers, but `kubeadm init` has not yet stored what joining hosts read.
+    /// It answers, but `kubeadm init` has not yet stored the ConfigMap that joining hosts read.
     Starting,
     Serving,
 }
 
-/// What is read from a workload cluster that kubeadm built. It is empty for any other.
+/// What is read from a workload cluster that kubeadm built. It is empty for any other cluster.
 #[derive(Default)]
-pub(crate) struct Inside {
+pub(crate) struct WorkloadState {
     /// The Nodes of the Machines, and of etcd's members.
     pub nodes: Vec<Arc<Node>>,
-    /// Their static Pods.
+    /// The static Pods of the control plane's components.
     pub pods: Vec<Arc<Pod>>,
-    /// Only for a stacked etcd.
+    /// `None` unless etcd is stacked.
     pub etcd: Option<Result<Arc<Report>, Outage>>,
-    /// The objects that `upgrade::wanted_reads` lists, when it lists any.
-    pub stored: Option<Result<Stored, Wait>>,
-    /// By Machine, for those that `expiry::unread` lists and whose API server answered.
+    /// The objects that `upgrade::objects_to_fetch` lists. `None` if it lists none.
+    pub fetched: Option<Result<FetchedObjects, Wait>>,
+    /// When each API server's certificate expires, by the name of its Machine. It has the Machines that
+    /// `expiry::machines_to_read` lists and whose API server answered.
     pub expiries: BTreeMap<String, Timestamp>,
-    /// By Machine, for those that `late_join::unrevoked` lists, unless the read failed: the token's Secret, if there is
-    /// one to delete.
+    /// The Secret of the bootstrap token, by name, of each Machine that `late_join::tokens_to_revoke` lists. The value
+    /// is `None` if there is no Secret for Capstan to delete. A Machine has no entry if the read failed.
     pub tokens: BTreeMap<String, Option<ObjectMeta>>,
 }
 
+/// The name of the control plane's Cluster, from its owner reference or else from its label.
 pub(crate) fn cluster_name(control_plane: &ObjectMeta) -> Option<&str> {
     let owner = control_plane.owner_of_kind(&Cluster::KIND);
     owner.map(|owner| owner.name.as_str()).or_else(|| control_plane.label(label::CLUSTER_NAME))
 }
 
 /// Objects of the workload cluster, by kind and name.
-pub(crate) type Stored = BTreeMap<(Cow<'static, str>, String), Value>;
+pub(crate) type FetchedObjects = BTreeMap<(Cow<'static, str>, String), Value>;
 
-impl Inside {
+impl WorkloadState {
     pub(crate) fn node(&self, name: &str) -> Option<&Node> {
         self.nodes.iter().map(AsRef::as_ref).find(|node| node.metadata.name() == name)
     }

@@ -1,5 +1,7 @@
 //! Adds, replaces and removes Machines, one at a time.
 
+mod attempt;
+mod checks;
 pub(super) mod next_machine;
 mod placement;
 pub(super) mod remediation;

@@ -1,4 +1,4 @@
-//! What the control plane makes its Machines from.
+//! Builds the control plane's next Machine, with its infrastructure and bootstrap objects.
 
 use capstan_api::names::annotation;
 use capstan_api::{
@@ -14,9 +14,10 @@ use crate::control_plane::condition_types;
 use crate::control_plane::observed::{Observed, machines};
 use crate::shared::replica::{Blueprint, Part, Pattern, naming};
 
-/// `remediation` is the record of the Machine that this one replaces.
-pub(crate) fn pattern(observed: &Observed, cluster: &str, remediation: Option<&str>) -> Pattern {
-    let Observed { control_plane, face, datastore, .. } = observed;
+/// What every Machine of the control plane should have. `remediation` is the record of the Machine that this one
+/// replaces.
+pub(crate) fn desired_machine(observed: &Observed, cluster: &str, remediation: Option<&str>) -> Pattern {
+    let Observed { control_plane, kind, datastore, .. } = observed;
     let template = &control_plane.spec.machine_template;
     let mut metadata = ObjectMeta {
         labels: Some(template.metadata.labels.clone()),
@@ -25,19 +26,23 @@ pub(crate) fn pattern(observed: &Observed, cluster: &str, remediation: Option<&s
     };
     machines::set_labels(&mut metadata, control_plane, cluster);
     if datastore.is_kubeadm() {
-        metadata.set_annotation(face.hook, "");
+        metadata.set_annotation(kind.hook, "");
     }
-    remediation.into_iter().for_each(|record| metadata.set_annotation(annotation::REMEDIATION_FOR, record));
+    if let Some(record) = remediation {
+        metadata.set_annotation(annotation::REMEDIATION_FOR, record);
+    }
     let given = &template.spec.readiness_gates;
-    let own =
-        (condition_types::role_type(&observed.face).into_iter().chain(condition_types::types(*datastore)))
-            .filter(|r#type| given.iter().all(|gate| gate.condition_type != *r#type))
-            .map(|r#type| Gate { condition_type: r#type.to_owned(), polarity: None });
+    let own = (condition_types::node_role(&observed.kind)
+        .into_iter()
+        .chain(condition_types::machine_health(*datastore)))
+    .filter(|r#type| given.iter().all(|gate| gate.condition_type != *r#type))
+    .map(|r#type| Gate { condition_type: r#type.to_owned(), polarity: None });
     Pattern {
-        managers: face.managers,
-        owner: face.owner.clone(),
-        // Cluster API's first apply under the same name would take it off.
-        declares_finalizer: !face.is_upstreams(),
+        managers: kind.managers,
+        owner: kind.owner.clone(),
+        // Cluster API applies with the same field manager and no finalizer, so its first apply would remove the
+        // finalizer.
+        declares_finalizer: !kind.is_kubeadm_control_plane(),
         metadata: TemplateMeta {
             labels: metadata.labels.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
@@ -53,27 +58,27 @@ pub(crate) fn pattern(observed: &Observed, cluster: &str, remediation: Option<&s
     }
 }
 
-pub(crate) fn pattern_for_next(observed: &Observed, cluster: &Cluster) -> Pattern {
-    pattern(observed, cluster.metadata.name(), remediation::inheritance(observed))
+pub(crate) fn desired_next_machine(observed: &Observed, cluster: &Cluster) -> Pattern {
+    desired_machine(observed, cluster.metadata.name(), remediation::record_for_replacement(observed))
 }
 
-/// Proof that the next Machine can be made.
-pub(crate) struct Supply<'a> {
-    blueprint: Blueprint<'a>,
+/// The name and the templates of the next Machine. Having this value proves that the Machine can be created.
+pub(crate) struct NextMachine<'a> {
+    factory: Blueprint<'a>,
     key: Key,
 }
 
-impl<'a> Supply<'a> {
-    /// Also completes the Machines that a crash has left without their parts.
-    pub(crate) fn gather(
+impl<'a> NextMachine<'a> {
+    /// Also creates the infrastructure and bootstrap objects that existing Machines lack after a crash.
+    pub(crate) fn prepare(
         observed: &Observed,
-        pattern: &'a Pattern,
+        desired_machine: &'a Pattern,
         plan: &mut Plan<ControlPlane>,
     ) -> Result<Self, Wait> {
         let ControlPlane { metadata, spec, .. } = &*observed.control_plane;
-        let blueprint = blueprint(observed, pattern)?;
+        let factory = machine_factory(observed, desired_machine)?;
         let machines = observed.machines().chain(observed.other_machines.iter().map(AsRef::as_ref));
-        let cluster = &pattern.spec.cluster_name;
+        let cluster = &desired_machine.spec.cluster_name;
         let mut names = naming::next(
             &machine_names::CONTROL_PLANE,
             &spec.machine_naming,
@@ -83,25 +88,26 @@ impl<'a> Supply<'a> {
             1,
         )?;
         names.record(&mut plan.object.metadata);
-        for member in &observed.members {
-            plan.write_all(blueprint.complete(member)?);
+        for owned in &observed.owned_machines {
+            plan.write_all(factory.complete(owned)?);
         }
-        Ok(Self { blueprint, key: names.free.swap_remove(0) })
+        Ok(Self { factory, key: names.free.swap_remove(0) })
     }
 
+    /// Returns the wait for the new Machine's Node.
     pub(crate) fn create(
         &self,
         failure_domain: Option<&str>,
         precondition: Option<Precondition>,
         plan: &mut Plan<ControlPlane>,
     ) -> Wait {
-        plan.write_all(Write::all_requiring(precondition, self.blueprint.create(&self.key, failure_domain)));
+        plan.write_all(Write::all_requiring(precondition, self.factory.create(&self.key, failure_domain)));
         plan.normal_event("SuccessfulCreate", format!("Created Machine {}", self.key.name));
         Wait::new(WaitingFor::Node, format!("Waiting for a Node on Machine {}", self.key.name))
     }
 }
 
-fn blueprint<'a>(observed: &Observed, pattern: &'a Pattern) -> Result<Blueprint<'a>, Wait> {
+fn machine_factory<'a>(observed: &Observed, desired_machine: &'a Pattern) -> Result<Blueprint<'a>, Wait> {
     let infrastructure = observed.infrastructure.part(WaitingFor::Infrastructure)?;
     let kind = observed.bootstrap_kind.as_ref();
     let kind = kind.map_err(|cause| Wait::new(WaitingFor::ReadableObject, &cause.message))?.kind.clone();
@@ -109,17 +115,21 @@ fn blueprint<'a>(observed: &Observed, pattern: &'a Pattern) -> Result<Blueprint<
     let mut metadata = ObjectMeta::default();
     metadata.set_annotation(annotation::BOOTSTRAP_DIGEST, &bootstrap::spec_digest(inline));
     let spec = match bootstrap::kubeadm_spec(inline) {
-        Ok(Some(spec)) if observed.face.is_upstreams() => {
+        Ok(Some(spec)) if observed.kind.is_kubeadm_control_plane() => {
             let version = version::parse(&observed.control_plane.spec.version);
             json!(kubeadm_config::for_machine(spec, version.as_ref(), observed.is_initialized()))
         }
         _ => {
-            // No schema has seen an inline spec.
+            // An inline spec has not been validated by any schema, so it may have empty values that its kind refuses.
             let mut object = json!({"spec": inline.spec});
             conversion::drop_refused_empties(&kind, &mut object);
             object.get_mut("spec").map_or(json!({}), serde_json::Value::take)
         }
     };
     let bootstrap = Part { kind, metadata, spec: Some(spec) };
-    Ok(Blueprint { pattern, infrastructure, bootstrap: Some(bootstrap.without_empty_spec()) })
+    Ok(Blueprint {
+        pattern: desired_machine,
+        infrastructure,
+        bootstrap: Some(bootstrap.without_empty_spec()),
+    })
 }

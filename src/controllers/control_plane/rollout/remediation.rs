@@ -1,6 +1,7 @@
-//! Deletes a Machine that a health check has marked, within the limits on retries. Scaling then replaces it.
+//! Deletes a Machine that needs remediation, within the limits on retries. A scale-up then replaces it.
 //!
-//! The count of retries passes from the deleted Machine to its replacement through an annotation on the control plane.
+//! A record with the retry count is kept in an annotation on the control plane, until the replacement is created with a
+//! copy of it.
 
 use std::collections::BTreeMap;
 
@@ -10,6 +11,7 @@ use capstan_api::{ControlPlane, LastRemediation, Machine, MetaExt, ObjectMeta, S
 use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 use serde::{Deserialize, Serialize};
 
+use super::attempt::Attempt;
 use crate::control_plane::observed::Observed;
 use crate::control_plane::observed::machines::is_outdated;
 use crate::shared::machine_summary;
@@ -17,87 +19,120 @@ use crate::shared::machine_summary;
 const DEFAULT_MIN_HEALTHY_SECONDS: i32 = 3600;
 const DEFERRED: &str = "RemediationDeferred";
 
-/// The OwnerRemediated conditions of the Machines that have to wait, by name.
+/// The OwnerRemediated condition of each Machine whose remediation has to wait, by the Machine's name.
 pub(crate) type Refusals = BTreeMap<String, ConditionState>;
 
-/// The value of both annotations.
+/// The JSON in the control plane's annotation `REMEDIATION_IN_PROGRESS`, and in a replacement's `REMEDIATION_FOR`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Record {
+struct RemediationRecord {
+    /// The name of the Machine that is remediated.
     machine: String,
     timestamp: Time,
     retry_count: i32,
 }
 
-impl Record {
-    fn on(metadata: &ObjectMeta, key: &str) -> Option<Self> {
+impl RemediationRecord {
+    fn read(metadata: &ObjectMeta, key: &str) -> Option<Self> {
         serde_json::from_str(metadata.annotation(key)?).ok()
     }
 }
 
-/// Starts on the first of `marked` that can go. `deletion` gives the writes for that, or refuses.
-pub(crate) fn plan(
+/// Why a Machine is not remediated yet.
+struct Refusal {
+    /// The reason for the Machine's OwnerRemediated condition.
+    reason: &'static str,
+    wait: Wait,
+}
+
+/// A remediation that has passed every check.
+struct Remediation {
+    retry_count: i32,
+    writes: Vec<Write>,
+}
+
+/// Starts to remediate the first of `candidates` that may be deleted, and adds those before it to `refusals`.
+/// `deletion_writes` returns the writes that delete a Machine, or the reason why that is not safe.
+pub(super) fn plan(
     observed: &Observed,
-    marked: &[&Machine],
-    deletion: impl Fn(&Machine) -> Result<Vec<Write>, Wait>,
+    candidates: &[&Machine],
+    deletion_writes: impl Fn(&Machine) -> Result<Vec<Write>, Wait>,
     refusals: &mut Refusals,
     plan: &mut Plan<ControlPlane>,
-) -> Option<Result<Wait, Wait>> {
+) -> Attempt {
     let mut first_refusal = None;
-    for machine in marked {
+    for machine in candidates {
         let name = machine.metadata.name();
-        let permitted = retry_count(observed, machine, plan).and_then(|count| {
-            let writes = deletion(machine)
-                .and_then(|writes| observed.remediation_readiness.check(plan).map(|()| writes));
-            Ok((count, writes.map_err(|wait| (DEFERRED, wait))?))
-        });
-        match permitted {
-            Ok((retry_count, writes)) => {
-                // The record is stored first, and the next pass deletes.
-                if in_progress(observed).is_some_and(|record| record.machine == name) {
-                    plan.write_all(writes);
-                } else {
-                    let timestamp = ObservedAt::new(&machine.metadata, observed.now).time();
-                    let record =
-                        serde_json::json!(Record { machine: name.to_owned(), timestamp, retry_count });
-                    plan.object
-                        .metadata
-                        .set_annotation(annotation::REMEDIATION_IN_PROGRESS, &record.to_string());
-                }
-                return Some(Ok(Wait::new(WaitingFor::Deletion, format!("Deleting Machine {name}"))));
+        match check(observed, machine, &deletion_writes, plan) {
+            Ok(remediation) => {
+                record_or_delete(observed, machine, remediation, plan);
+                return Attempt::Started(Wait::new(WaitingFor::Deletion, format!("Deleting Machine {name}")));
             }
-            Err((reason, wait)) => {
+            Err(Refusal { reason, wait }) => {
                 refusals.insert(name.to_owned(), ConditionState::no(reason).with_message(&wait.message));
                 first_refusal.get_or_insert(wait);
             }
         }
     }
-    first_refusal.map(Err)
+    first_refusal.map_or(Attempt::NotDue, Attempt::Blocked)
 }
 
-fn in_progress(observed: &Observed) -> Option<Record> {
-    Record::on(&observed.control_plane.metadata, annotation::REMEDIATION_IN_PROGRESS)
+fn check(
+    observed: &Observed,
+    machine: &Machine,
+    deletion_writes: impl Fn(&Machine) -> Result<Vec<Write>, Wait>,
+    plan: &mut Plan<ControlPlane>,
+) -> Result<Remediation, Refusal> {
+    let deferred = |wait: Wait| Refusal { reason: DEFERRED, wait };
+    let retry_count = retry_count(observed, machine, plan)?;
+    let writes = deletion_writes(machine).map_err(deferred)?;
+    observed.remediation_readiness.check(plan).map_err(deferred)?;
+    Ok(Remediation { retry_count, writes })
 }
 
-/// A change to the spec may be the cure, so an outdated Machine starts the count again.
+/// One reconcile stores the record, and the next deletes the Machine. So a crash cannot lose the retry count.
+fn record_or_delete(
+    observed: &Observed,
+    machine: &Machine,
+    remediation: Remediation,
+    plan: &mut Plan<ControlPlane>,
+) {
+    let name = machine.metadata.name();
+    if in_progress(observed).is_some_and(|record| record.machine == name) {
+        plan.write_all(remediation.writes);
+    } else {
+        let timestamp = ObservedAt::new(&machine.metadata, observed.now).time();
+        let record =
+            RemediationRecord { machine: name.to_owned(), timestamp, retry_count: remediation.retry_count };
+        let text = serde_json::json!(record).to_string();
+        plan.object.metadata.set_annotation(annotation::REMEDIATION_IN_PROGRESS, &text);
+    }
+}
+
+fn in_progress(observed: &Observed) -> Option<RemediationRecord> {
+    RemediationRecord::read(&observed.control_plane.metadata, annotation::REMEDIATION_IN_PROGRESS)
+}
+
+/// The retry count that a remediation of this Machine would have, if `spec.remediation` allows one now. A change to the
+/// spec may have fixed the fault, so the count starts again for an outdated Machine.
 fn retry_count(
     observed: &Observed,
     machine: &Machine,
     plan: &mut Plan<ControlPlane>,
-) -> Result<i32, (&'static str, Wait)> {
-    let last = Record::on(&machine.metadata, annotation::REMEDIATION_FOR);
+) -> Result<i32, Refusal> {
+    let last = RemediationRecord::read(&machine.metadata, annotation::REMEDIATION_FOR);
     let Some(last) = last.filter(|_| !is_outdated(machine)) else { return Ok(0) };
     let (limits, name) = (&observed.control_plane.spec.remediation, machine.metadata.name());
     let after = |seconds: i32| {
         last.timestamp.0.checked_add(SignedDuration::from_secs(seconds.into())).unwrap_or(last.timestamp.0)
     };
     let next_try = after(limits.retry_period_seconds.unwrap_or_default());
-    let forgotten =
+    let count_resets_at =
         after(limits.min_healthy_period_seconds.unwrap_or(DEFAULT_MIN_HEALTHY_SECONDS)).max(next_try);
-    let (reason, until, field) = if forgotten <= observed.now {
+    let (reason, until, field) = if count_resets_at <= observed.now {
         return Ok(0);
-    } else if limits.max_retry.is_some_and(|most| last.retry_count >= most) {
-        ("CannotBeRemediated", forgotten, "maxRetry")
+    } else if limits.max_retry.is_some_and(|max_retry| last.retry_count >= max_retry) {
+        ("CannotBeRemediated", count_resets_at, "maxRetry")
     } else if observed.now < next_try {
         (DEFERRED, next_try, "retryPeriodSeconds")
     } else {
@@ -107,45 +142,47 @@ fn retry_count(
     let message = format!(
         "Machine {name} is itself a replacement, and spec.remediation.{field} keeps it until {until}"
     );
-    Err((reason, Wait::new(WaitingFor::Machines, message)))
+    Err(Refusal { reason, wait: Wait::new(WaitingFor::Machines, message) })
 }
 
-/// The annotation for a Machine that is made now, if it takes the place of a remediated one.
-pub(crate) fn inheritance(observed: &Observed) -> Option<&str> {
+/// The record to put on a Machine that is created now, if the remediated Machine is gone and has no replacement yet.
+pub(crate) fn record_for_replacement(observed: &Observed) -> Option<&str> {
     let (record, text) = (
         in_progress(observed)?,
         observed.control_plane.metadata.annotation(annotation::REMEDIATION_IN_PROGRESS)?,
     );
-    let is_open = observed.machines().all(|machine| {
+    let is_pending = observed.machines().all(|machine| {
         machine.metadata.name() != record.machine
             && machine.metadata.annotation(annotation::REMEDIATION_FOR) != Some(text)
     });
-    is_open.then_some(text)
+    is_pending.then_some(text)
 }
 
-/// Drops the record once it is passed on, or its Machine has recovered or needs no replacement.
-pub(crate) fn close(observed: &Observed, is_change_due: bool, plan: &mut Plan<ControlPlane>) {
+/// Removes the control plane's record once a replacement has it, or its Machine has recovered or needs no replacement.
+/// A record that this reconcile has just set is kept.
+pub(crate) fn clear_finished_record(observed: &Observed, is_change_due: bool, plan: &mut Plan<ControlPlane>) {
     const KEY: &str = annotation::REMEDIATION_IN_PROGRESS;
-    let subject = in_progress(observed)
+    let remediated = in_progress(observed)
         .and_then(|record| observed.machines().find(|machine| machine.metadata.name() == record.machine));
-    let is_open = match subject {
+    let is_pending = match remediated {
         Some(machine) => machine_summary::needs_remediation(machine) || machine.metadata.is_deleting(),
-        None => is_change_due && inheritance(observed).is_some(),
+        None => is_change_due && record_for_replacement(observed).is_some(),
     };
-    if !is_open && plan.object.metadata.annotation(KEY) == observed.control_plane.metadata.annotation(KEY) {
+    if !is_pending && plan.object.metadata.annotation(KEY) == observed.control_plane.metadata.annotation(KEY)
+    {
         plan.object.metadata.remove_annotation(KEY);
     }
 }
 
-/// Says on each marked Machine what is being done about it.
-pub(crate) fn explain(
+/// Sets the OwnerRemediated condition of each Machine that needs remediation, to say what is being done about it.
+pub(crate) fn set_owner_remediated(
     observed: &Observed,
     machines: &mut [Machine],
     refusals: &Refusals,
     blocker: Option<&Wait>,
 ) {
     for machine in machines.iter_mut().filter(|machine| machine_summary::needs_remediation(machine)) {
-        let verdict = match (refusals.get(machine.metadata.name()), blocker) {
+        let state = match (refusals.get(machine.metadata.name()), blocker) {
             _ if machine.metadata.is_deleting() => {
                 ConditionState::no("MachineDeleting").with_message("It is being deleted")
             }
@@ -156,14 +193,16 @@ pub(crate) fn explain(
             (None, _) => continue,
         };
         let observed_at = ObservedAt::new(&machine.metadata, observed.now);
-        machine.status.conditions.set(condition::OWNER_REMEDIATED, verdict, observed_at);
+        machine.status.conditions.set(condition::OWNER_REMEDIATED, state, observed_at);
     }
 }
 
+/// The value of `status.lastRemediation`.
 pub(crate) fn latest(observed: &Observed) -> Option<LastRemediation> {
-    let inherited =
-        observed.machines().filter_map(|it| Record::on(&it.metadata, annotation::REMEDIATION_FOR));
-    let Record { machine, timestamp, retry_count } =
+    let inherited = observed
+        .machines()
+        .filter_map(|it| RemediationRecord::read(&it.metadata, annotation::REMEDIATION_FOR));
+    let RemediationRecord { machine, timestamp, retry_count } =
         inherited.chain(in_progress(observed)).max_by_key(|record| record.timestamp.0)?;
     // Anyone can write an annotation, and a status that breaks the schema would be refused whole.
     ((1..=253).contains(&machine.len()) && retry_count >= 0).then_some(LastRemediation {
@@ -174,17 +213,23 @@ pub(crate) fn latest(observed: &Observed) -> Option<LastRemediation> {
 }
 
 /// The Remediating condition.
-pub(crate) fn verdict(observed: &Observed, machines: &[&Machine], blocker: Option<&Wait>) -> ConditionState {
-    let marked =
+pub(crate) fn remediating_condition(
+    observed: &Observed,
+    machines: &[&Machine],
+    blocker: Option<&Wait>,
+) -> ConditionState {
+    let remediating =
         machines.iter().filter(|machine| machine_summary::needs_remediation(machine)).map(|machine| {
             let detail = machine.status.conditions.state(condition::OWNER_REMEDIATED).message;
             format!("* Machine {}: {detail}", machine.metadata.name())
         });
-    let owed = blocker.zip(inheritance(observed).and(in_progress(observed)));
-    let owed = owed.map(|(wait, record)| format!("* The replacement of Machine {}: {wait}", record.machine));
-    let lines: Vec<String> = marked.chain(owed).collect();
-    match lines.is_empty() {
-        true => ConditionState::no("NotRemediating"),
-        false => ConditionState::yes(condition::REMEDIATING).with_message(lines.join("\n")),
+    let replacement = blocker.zip(record_for_replacement(observed).and(in_progress(observed)));
+    let replacement =
+        replacement.map(|(wait, record)| format!("* The replacement of Machine {}: {wait}", record.machine));
+    let lines: Vec<String> = remediating.chain(replacement).collect();
+    if lines.is_empty() {
+        ConditionState::no("NotRemediating")
+    } else {
+        ConditionState::yes(condition::REMEDIATING).with_message(lines.join("\n"))
     }
 }

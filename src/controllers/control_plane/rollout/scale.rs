@@ -1,258 +1,357 @@
-//! Chooses the one Machine, if any, that is added or deleted next.
-//!
-//! Functions that return `Result<Wait, Wait>` say with `Ok` what they have set going, and with `Err` why they have not.
+//! Chooses the one Machine, if any, that is created or deleted next.
 
 use capstan_api::conditions::name_some;
-use capstan_api::names::condition::{AVAILABLE, READY};
-use capstan_api::{Cluster, ControlPlane, IntOrString, Machine, MetaExt, SignedDuration};
+use capstan_api::{Cluster, ControlPlane, IntOrString, Machine, MetaExt, SignedDuration, Timestamp};
 use capstan_runtime::{Plan, Wait, WaitingFor};
 
-use super::next_machine::Supply;
+use super::attempt::Attempt;
+use super::next_machine::NextMachine;
 use super::remediation::{self, Refusals};
-use super::{placement, up_to_date, upgrade};
-use crate::control_plane::etcd::member_removal::{self, Departures};
-use crate::control_plane::etcd::membership::Roster;
+use super::up_to_date::{self, DesiredSpec};
+use super::{checks, placement, upgrade};
+use crate::control_plane::etcd::member_removal::{self, RemovalProgress};
+use crate::control_plane::etcd::membership::EtcdMembership;
 use crate::control_plane::observed::machines::{self, is_outdated};
 use crate::control_plane::observed::{ApiServer, Observed};
 use crate::shared::disruption::{self, Cause};
 use crate::shared::machine_summary;
 
-/// How long an outdated Machine may ail before it is deleted ahead of its replacement.
-const PATIENCE: SignedDuration = SignedDuration::from_secs(60);
+/// How long an outdated Machine may be unhealthy before it is deleted ahead of its replacement.
+const UNHEALTHY_TIMEOUT: SignedDuration = SignedDuration::from_secs(60);
 
-pub(crate) struct Step<'a> {
-    pub observed: &'a Observed,
-    pub cluster: &'a Cluster,
-    /// The members' Machines, with fresh conditions.
-    pub machines: &'a [Machine],
-    pub supply: Result<&'a Supply<'a>, &'a Wait>,
+/// The changes to an initialized control plane.
+#[derive(Clone, Copy)]
+enum Change {
+    ScaleUp,
+    Remediate,
+    DeleteUnhealthyOutdated,
+    ScaleDownOrRollOut,
 }
 
-impl Step<'_> {
-    /// Returns what the next change waits for, if one is due.
+impl Change {
+    /// The first change that can start is the only one that is made. A blocked change does not stop the later ones,
+    /// because a later change may be what unblocks it.
+    const IN_ORDER: [Self; 4] =
+        [Self::ScaleUp, Self::Remediate, Self::DeleteUnhealthyOutdated, Self::ScaleDownOrRollOut];
+}
+
+/// The inputs from which one reconcile chooses its change.
+pub(crate) struct Scaler<'a> {
+    pub observed: &'a Observed,
+    pub cluster: &'a Cluster,
+    /// The control plane's Machines, with the conditions that this reconcile has computed.
+    pub machines: &'a [Machine],
+    /// An error says why no Machine can be created.
+    pub next_machine: Result<&'a NextMachine<'a>, &'a Wait>,
+}
+
+impl Scaler<'_> {
+    /// Plans at most one change. Returns what that change waits for, whether it has started or is blocked, or `None` if
+    /// no change is due.
     pub(crate) fn plan(&self, refusals: &mut Refusals, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
-        let observed = self.observed;
-        let progress = match self.machines {
-            [] => self.found(plan),
-            [founder] if !observed.is_initialized() => self.replace_founder(founder, refusals, plan)?,
-            _ => match Roster::new(observed, self.machines) {
-                Ok(roster) => self.change(&roster, refusals, plan)?,
-                Err(wait) => return self.is_anything_due().then_some(wait),
+        let attempt = match self.machines {
+            [] => self.create_first_machine(plan),
+            [first] if !self.observed.is_initialized() => self.replace_first_machine(first, refusals, plan),
+            _ => match EtcdMembership::new(self.observed, self.machines) {
+                Ok(membership) => self.make_one_change(&membership, refusals, plan),
+                Err(wait) => self.blocked_if_due(wait),
             },
         };
-        Some(progress.unwrap_or_else(|wait| wait))
+        match attempt {
+            Attempt::NotDue => None,
+            Attempt::Started(wait) | Attempt::Blocked(wait) => Some(wait),
+        }
     }
 
-    fn rollout_of(&self, machine: &Machine) -> Cause {
-        let Observed { control_plane, face, now, .. } = self.observed;
-        let member = machines::with_parts(self.observed, machine);
-        let update = member.map(|member| {
-            up_to_date::update_for(&up_to_date::Standard::new(control_plane, face), member, *now)
-        });
-        Cause::Rollout(update.map(|update| update.replaced_fields().to_vec()).unwrap_or_default())
-    }
-
-    fn is_anything_due(&self) -> bool {
-        let is_due = |machine: &Machine| {
+    /// For a `wait` that blocks every change. It is reported only if some change is due.
+    fn blocked_if_due(&self, wait: Wait) -> Attempt {
+        let needs_change = |machine: &Machine| {
             machine.metadata.is_deleting()
                 || is_outdated(machine)
                 || machine_summary::needs_remediation(machine)
         };
-        i32::try_from(self.machines.len()) != Ok(self.observed.control_plane.desired_replicas())
-            || self.machines.iter().any(is_due)
+        let is_due = i32::try_from(self.machines.len()) != Ok(self.observed.control_plane.desired_replicas())
+            || self.machines.iter().any(needs_change);
+        if is_due { Attempt::Blocked(wait) } else { Attempt::NotDue }
     }
 
-    fn supply(&self) -> Result<&Supply<'_>, Wait> {
-        let strangers = machines::strangers(self.observed);
-        if !strangers.is_empty() {
-            let machines = name_some("Machine", &strangers);
+    /// The cause to give the disruption gate for an outdated Machine. It lists the fields that differ.
+    fn rollout_cause(&self, machine: &Machine) -> Cause {
+        let Observed { control_plane, kind, now, .. } = self.observed;
+        let owned = machines::with_objects(self.observed, machine);
+        let update =
+            owned.map(|owned| up_to_date::update_for(&DesiredSpec::new(control_plane, kind), owned, *now));
+        Cause::Rollout(update.map(|update| update.replaced_fields().to_vec()).unwrap_or_default())
+    }
+
+    /// Succeeds if a Machine can be created. That is never so while the cluster has foreign control-plane Machines.
+    fn check_next_machine(&self) -> Result<&NextMachine<'_>, Wait> {
+        let foreign = machines::foreign(self.observed);
+        if !foreign.is_empty() {
+            let machines = name_some("Machine", &foreign);
             let message = format!("The cluster has control-plane Machines of another owner: {machines}");
             return Err(Wait::new(WaitingFor::Machines, message));
         }
-        self.supply.map_err(Wait::clone)
+        self.next_machine.map_err(Wait::clone)
     }
 
-    /// The first Machine starts a new, empty cluster, which must never take the place of one that exists.
-    fn found(&self, plan: &mut Plan<ControlPlane>) -> Result<Wait, Wait> {
-        let supply = self.supply()?;
+    /// The first Machine starts a new, empty cluster, which must never take the place of a cluster that exists.
+    fn create_first_machine(&self, plan: &mut Plan<ControlPlane>) -> Attempt {
+        let next_machine = match self.check_next_machine() {
+            Ok(next_machine) => next_machine,
+            Err(wait) => return Attempt::Blocked(wait),
+        };
         let refuse = |state: &str| {
             let message = format!("{state}. Restore its Machines, or delete the Cluster and create it again");
-            Err(Wait::new(WaitingFor::Machines, message))
+            Attempt::Blocked(Wait::new(WaitingFor::Machines, message))
         };
+        if self.observed.is_initialized() {
+            return refuse("The cluster is initialized, but has no Machine left to join");
+        }
         match self.observed.api_server {
-            _ if self.observed.is_initialized() => {
-                refuse("The cluster is initialized, but has no Machine left to join")
-            }
             ApiServer::Refusing | ApiServer::Starting | ApiServer::Serving => {
                 refuse("The cluster's API server answers, but it has no Machine")
             }
-            ApiServer::Unknown => Err(Wait::new(
+            ApiServer::Unknown => Attempt::Blocked(Wait::new(
                 WaitingFor::WorkloadCluster,
                 "Checking that the cluster is not running already",
             )),
-            ApiServer::Silent => {
-                upgrade::record_founding(self.observed, plan);
-                Ok(supply.create(placement::emptiest_domain(self.cluster, &[]), None, plan))
+            ApiServer::Unreachable => {
+                upgrade::record_done_by_init(self.observed, plan);
+                let failure_domain = placement::failure_domain_for_next(self.cluster, &[]);
+                Attempt::Started(next_machine.create(failure_domain, None, plan))
             }
         }
     }
 
-    /// Until the cluster is initialized there is nothing to join, and nothing to lose.
-    fn replace_founder(
+    /// Until the cluster is initialized, a replacement has no cluster to join and there is no data to lose. So the
+    /// first Machine is deleted before its replacement is created.
+    fn replace_first_machine(
         &self,
-        founder: &Machine,
+        first: &Machine,
         refusals: &mut Refusals,
         plan: &mut Plan<ControlPlane>,
-    ) -> Option<Result<Wait, Wait>> {
-        let (observed, name) = (self.observed, founder.metadata.name());
-        if founder.metadata.is_deleting() {
-            plan.write(member_removal::release(observed, founder));
-            return Some(Ok(member_removal::wait_for(&[name])));
+    ) -> Attempt {
+        let (observed, name) = (self.observed, first.metadata.name());
+        if first.metadata.is_deleting() {
+            plan.write(member_removal::remove_hook(observed, first));
+            return Attempt::Started(member_removal::wait_for_deletion(&[name]));
         }
-        let waiting =
+        let wait_for_api_server =
             || Wait::new(WaitingFor::Machines, format!("Waiting for the API server of Machine {name}"));
-        let deletion = |cause: Cause| {
+        let deletion_writes = |cause: Cause| {
             let permit = disruption::request(Some(self.cluster), cause)?;
-            self.supply()?;
-            let is_useless = matches!(observed.api_server, ApiServer::Silent | ApiServer::Refusing);
-            is_useless.then(|| Vec::from_iter(permit.delete_machine(&founder.metadata))).ok_or_else(waiting)
+            self.check_next_machine()?;
+            match observed.api_server {
+                ApiServer::Unreachable | ApiServer::Refusing => {
+                    Ok(Vec::from_iter(permit.delete_machine(&first.metadata)))
+                }
+                ApiServer::Unknown | ApiServer::Starting | ApiServer::Serving => Err(wait_for_api_server()),
+            }
         };
-        if machine_summary::needs_remediation(founder) {
-            remediation::plan(
-                observed,
-                &[founder],
-                |_| deletion(Cause::remediation_of(founder)),
-                refusals,
-                plan,
-            )
-        } else if is_outdated(founder) && founder.spec.provider_id.is_none() {
-            Some(deletion(self.rollout_of(founder)).map(|writes| {
-                plan.write_all(writes);
-                member_removal::wait_for(&[name])
-            }))
+        if machine_summary::needs_remediation(first) {
+            let writes = |_: &Machine| deletion_writes(Cause::remediation_of(first));
+            remediation::plan(observed, &[first], writes, refusals, plan)
+        } else if is_outdated(first) && first.spec.provider_id.is_none() {
+            match deletion_writes(self.rollout_cause(first)) {
+                Ok(writes) => {
+                    plan.write_all(writes);
+                    Attempt::Started(member_removal::wait_for_deletion(&[name]))
+                }
+                Err(wait) => Attempt::Blocked(wait),
+            }
         } else {
-            self.is_anything_due().then(|| Err(self.supply().err().unwrap_or_else(waiting)))
+            self.blocked_if_due(self.check_next_machine().err().unwrap_or_else(wait_for_api_server))
         }
     }
 
-    fn change(
+    /// Continues any member removal, and otherwise tries each [`Change`]. If none can start, the result has every
+    /// reason.
+    fn make_one_change(
         &self,
-        roster: &Roster<'_>,
+        membership: &EtcdMembership<'_>,
         refusals: &mut Refusals,
         plan: &mut Plan<ControlPlane>,
-    ) -> Option<Result<Wait, Wait>> {
-        let mut obstacles = match member_removal::plan(roster, plan) {
-            Departures::UnderWay(wait) => return Some(Ok(wait)),
-            Departures::Parked(wait) => vec![wait],
-            Departures::None => Vec::new(),
+    ) -> Attempt {
+        let mut blockers = match member_removal::plan(membership, plan) {
+            RemovalProgress::InProgress(wait) => return Attempt::Started(wait),
+            RemovalProgress::Blocked(wait) => vec![wait],
+            RemovalProgress::None => Vec::new(),
         };
-        let is_short = roster.staying.len() < roster.desired;
-        let wait = disruption::check_take_over_hold(Some(self.cluster)).err();
-        // A Machine that its user deletes is still replaced, and may be unable to leave until then.
+        // The take-over hold allows only a scale-up that is not part of a rollout. A Machine that a user deletes must
+        // still be replaced, because its member may be unable to leave etcd until then.
+        let is_short = membership.active.len() < membership.desired;
         let is_rolling =
-            roster.leaving.is_empty() && roster.staying.iter().any(|machine| is_outdated(machine));
-        if let Some(wait) = wait.clone().filter(|_| !is_short || is_rolling) {
-            return self.is_anything_due().then_some(Err(wait));
-        }
+            membership.deleting.is_empty() && membership.active.iter().any(|machine| is_outdated(machine));
+        let changes: &[Change] = match disruption::check_take_over_hold(Some(self.cluster)) {
+            Ok(()) => &Change::IN_ORDER,
+            Err(_) if is_short && !is_rolling => &[Change::ScaleUp],
+            Err(hold) => return self.blocked_if_due(hold),
+        };
         let prepared = upgrade::prepare(self.observed, self.machines.iter().any(is_outdated), plan);
-        let supply = self.supply().and_then(|supply| prepared.map(|()| supply));
-        let supply = supply.as_deref().map_err(Wait::clone);
+        let next_machine = self.check_next_machine().and_then(|next_machine| prepared.map(|()| next_machine));
 
-        // The first that can go ahead is the change. Each of the later ones may be what an earlier one waits for.
-        type Attempt<'a> = &'a mut dyn FnMut(&mut Plan<ControlPlane>) -> Option<Result<Wait, Wait>>;
-        let attempts: [Attempt<'_>; 4] = [
-            &mut |plan| is_short.then(|| self.join(roster, supply.clone()?, plan)),
-            &mut |plan| {
-                let mut marked = roster.staying.clone();
-                marked.retain(|machine| machine_summary::needs_remediation(machine));
-                marked.sort_by_key(|it| {
-                    (it.status.node_ref.is_some(), !roster.is_ailing(it), &it.metadata.creation_timestamp)
-                });
-                let deletion = |machine: &Machine| {
-                    supply.clone()?;
-                    check_no_join(roster, machine)?;
-                    roster.retirement(machine, Cause::remediation_of(machine))
-                };
-                remediation::plan(self.observed, &marked, deletion, refusals, plan)
-            },
-            &mut |plan| {
-                let machine = hopeless(roster, plan)?;
-                Some(supply.clone().and_then(|_| roster.retire(machine, self.rollout_of(machine), plan)))
-            },
-            &mut |plan| self.roll(roster, supply.clone(), plan),
-        ];
-        for attempt in attempts.into_iter().take(if wait.is_some() { 1 } else { usize::MAX }) {
-            match attempt(plan) {
-                Some(Ok(progress)) => return Some(Ok(progress)),
-                Some(Err(wait)) if !obstacles.contains(&wait) => obstacles.push(wait),
-                _ => {}
+        for change in changes {
+            let attempt = match change {
+                Change::ScaleUp if is_short => self.add_machine(membership, &next_machine, plan),
+                Change::ScaleUp => Attempt::NotDue,
+                Change::Remediate => self.remediate(membership, &next_machine, refusals, plan),
+                Change::DeleteUnhealthyOutdated => {
+                    self.delete_unhealthy_outdated(membership, &next_machine, plan)
+                }
+                Change::ScaleDownOrRollOut => self.scale_down_or_roll_out(membership, &next_machine, plan),
+            };
+            match attempt {
+                Attempt::Started(wait) => return Attempt::Started(wait),
+                Attempt::Blocked(wait) if !blockers.contains(&wait) => blockers.push(wait),
+                Attempt::Blocked(_) | Attempt::NotDue => {}
             }
         }
-        let messages: Vec<&str> = obstacles.iter().map(|wait| wait.message.as_str()).collect();
-        Some(Err(Wait::new(obstacles.first()?.reason, messages.join(". "))))
+        let Some(first) = blockers.first() else { return Attempt::NotDue };
+        let messages: Vec<&str> = blockers.iter().map(|wait| wait.message.as_str()).collect();
+        Attempt::Blocked(Wait::new(first.reason, messages.join(". ")))
     }
 
-    fn join(
+    fn add_machine(
         &self,
-        roster: &Roster<'_>,
-        supply: &Supply<'_>,
+        membership: &EtcdMembership<'_>,
+        next_machine: &Result<&NextMachine<'_>, Wait>,
         plan: &mut Plan<ControlPlane>,
-    ) -> Result<Wait, Wait> {
-        roster.check_soundness(None)?;
-        // One that is held for quorum's sake waits for this join, but no other Machine that is being deleted does.
-        let mut released =
-            roster.leaving.iter().copied().filter(|machine| machines::is_let_go(self.observed, machine));
-        if let Some(machine) = released.next().or_else(|| roster.late_joiners().next()) {
-            return Err(member_removal::wait_for(&[machine.metadata.name()]));
+    ) -> Attempt {
+        let next_machine = match next_machine {
+            Ok(next_machine) => next_machine,
+            Err(wait) => return Attempt::Blocked(wait.clone()),
+        };
+        if let Err(wait) = checks::can_join(membership) {
+            return Attempt::Blocked(wait);
         }
-        if roster.has_placeholder() {
-            return Err(Wait::new(WaitingFor::Etcd, "Waiting for the placeholder learner to leave etcd"));
+        let failure_domain = placement::failure_domain_for_next(self.cluster, &membership.active);
+        Attempt::Started(next_machine.create(failure_domain, membership.confirmation(), plan))
+    }
+
+    fn remediate(
+        &self,
+        membership: &EtcdMembership<'_>,
+        next_machine: &Result<&NextMachine<'_>, Wait>,
+        refusals: &mut Refusals,
+        plan: &mut Plan<ControlPlane>,
+    ) -> Attempt {
+        let mut candidates = membership.active.clone();
+        candidates.retain(|machine| machine_summary::needs_remediation(machine));
+        // Machines with no Node come first, then the unhealthy ones, then the oldest.
+        candidates.sort_by_key(|it| {
+            (it.status.node_ref.is_some(), !membership.is_unhealthy(it), &it.metadata.creation_timestamp)
+        });
+        let deletion_writes = |machine: &Machine| {
+            // A Machine is deleted only if its replacement could be created.
+            next_machine.clone()?;
+            checks::no_join_in_progress(membership, machine)?;
+            membership.deletion_writes(machine, Cause::remediation_of(machine))
+        };
+        remediation::plan(self.observed, &candidates, deletion_writes, refusals, plan)
+    }
+
+    /// An unhealthy Machine keeps its own replacement from joining, for example when its version was mistyped. So if it
+    /// is also outdated, it is deleted first.
+    fn delete_unhealthy_outdated(
+        &self,
+        membership: &EtcdMembership<'_>,
+        next_machine: &Result<&NextMachine<'_>, Wait>,
+        plan: &mut Plan<ControlPlane>,
+    ) -> Attempt {
+        let Some(machine) = outdated_and_unhealthy_for_too_long(membership, plan) else {
+            return Attempt::NotDue;
+        };
+        if let Err(wait) = next_machine {
+            return Attempt::Blocked(wait.clone());
         }
-        Ok(supply.create(
-            placement::emptiest_domain(self.cluster, &roster.staying),
-            roster.confirmation(),
-            plan,
-        ))
+        delete_machine(membership, machine, self.rollout_cause(machine), plan)
     }
 
     /// Scales down, or takes the next step of a rollout.
-    fn roll(
+    fn scale_down_or_roll_out(
         &self,
-        roster: &Roster<'_>,
-        supply: Result<&Supply<'_>, Wait>,
+        membership: &EtcdMembership<'_>,
+        next_machine: &Result<&NextMachine<'_>, Wait>,
         plan: &mut Plan<ControlPlane>,
-    ) -> Option<Result<Wait, Wait>> {
-        let (count, desired) = (roster.staying.len(), roster.desired);
-        let is_rolling = roster.staying.iter().any(|machine| is_outdated(machine));
+    ) -> Attempt {
+        let (count, desired) = (membership.active.len(), membership.desired);
+        let is_rolling = membership.active.iter().any(|machine| is_outdated(machine));
         if count < desired || (count == desired && !is_rolling) {
-            return None;
+            return Attempt::NotDue;
         }
-        let surges = has_surge(&self.observed.control_plane);
-        let is_surplus = count > desired + usize::from(is_rolling && surges);
-        let victim = placement::victim(roster, self.cluster, is_surplus)?;
-        let mut step = || {
-            if is_surplus && roster.is_ailing(victim) {
-                return roster.retire(victim, Cause::ScaleDown, plan);
-            }
-            roster.check_way_out()?;
-            if count == desired && surges {
-                // The new Machine commits the control plane to removing an old one.
-                disruption::request(Some(self.cluster), self.rollout_of(victim)).map(drop)?;
-                check_successors(roster, None)?;
-                return self.join(roster, supply.clone()?, plan);
-            }
-            if count == desired && desired < 3 {
-                return Err(Wait::new(WaitingFor::ValidSpec, ControlPlane::TOO_FEW_TO_REMOVE_FIRST));
-            } else if count == desired {
-                supply.clone()?;
-            }
-            roster.check_soundness(Some(victim))?;
-            if !is_surplus {
-                check_successors(roster, Some(victim))?;
-            }
-            roster.retire(victim, if is_surplus { Cause::ScaleDown } else { self.rollout_of(victim) }, plan)
+        let may_surge = has_surge(&self.observed.control_plane);
+        let is_surplus = count > desired + usize::from(is_rolling && may_surge);
+        let Some(to_delete) = placement::machine_to_delete(membership, self.cluster, is_surplus) else {
+            return Attempt::NotDue;
         };
-        Some(step())
+        if is_surplus && membership.is_unhealthy(to_delete) {
+            return delete_machine(membership, to_delete, Cause::ScaleDown, plan);
+        }
+        if let Err(wait) = membership.check_etcd_is_manageable() {
+            return Attempt::Blocked(wait);
+        }
+        if count == desired && may_surge {
+            return self.surge(membership, to_delete, next_machine, plan);
+        }
+        // With a maxSurge of 0, the old Machine is deleted before its replacement is created.
+        if count == desired {
+            if desired < 3 {
+                return Attempt::Blocked(Wait::new(
+                    WaitingFor::ValidSpec,
+                    ControlPlane::TOO_FEW_TO_REMOVE_FIRST,
+                ));
+            }
+            if let Err(wait) = next_machine {
+                return Attempt::Blocked(wait.clone());
+            }
+        }
+        if let Err(wait) = membership.check_preflight(Some(to_delete)) {
+            return Attempt::Blocked(wait);
+        }
+        if is_surplus {
+            return delete_machine(membership, to_delete, Cause::ScaleDown, plan);
+        }
+        if let Err(wait) = checks::replacements_work(membership, Some(to_delete)) {
+            return Attempt::Blocked(wait);
+        }
+        delete_machine(membership, to_delete, self.rollout_cause(to_delete), plan)
+    }
+
+    /// Adds the Machine that will replace `outdated`.
+    fn surge(
+        &self,
+        membership: &EtcdMembership<'_>,
+        outdated: &Machine,
+        next_machine: &Result<&NextMachine<'_>, Wait>,
+        plan: &mut Plan<ControlPlane>,
+    ) -> Attempt {
+        // The new Machine commits the control plane to deleting an old one, so the disruption gate is asked now.
+        if let Err(wait) = disruption::request(Some(self.cluster), self.rollout_cause(outdated)) {
+            return Attempt::Blocked(wait);
+        }
+        if let Err(wait) = checks::replacements_work(membership, None) {
+            return Attempt::Blocked(wait);
+        }
+        self.add_machine(membership, next_machine, plan)
+    }
+}
+
+fn delete_machine(
+    membership: &EtcdMembership<'_>,
+    machine: &Machine,
+    cause: Cause,
+    plan: &mut Plan<ControlPlane>,
+) -> Attempt {
+    match membership.deletion_writes(machine, cause) {
+        Ok(writes) => {
+            plan.write_all(writes);
+            Attempt::Started(Wait::new(
+                WaitingFor::Deletion,
+                format!("Deleting Machine {}", machine.metadata.name()),
+            ))
+        }
+        Err(wait) => Attempt::Blocked(wait),
     }
 }
 
@@ -264,52 +363,33 @@ fn has_surge(control_plane: &ControlPlane) -> bool {
     }
 }
 
-/// A marked Machine that still does its part can wait for the last replacement to join.
-fn check_no_join(roster: &Roster<'_>, marked: &Machine) -> Result<(), Wait> {
-    let is_joining = |machine: &&&Machine| {
-        let lacks_member = roster.etcd.is_some() && roster.named_member(machine).is_none();
-        !machine_summary::needs_remediation(machine) && (machine.status.node_ref.is_none() || lacks_member)
-    };
-    match roster.staying.iter().find(is_joining).filter(|_| !roster.is_ailing(marked)) {
-        Some(machine) => Err(Wait::new(
-            WaitingFor::Node,
-            format!("Waiting for Machine {} to join", machine.metadata.name()),
-        )),
-        None => Ok(()),
-    }
-}
-
-/// A rollout must not trade Machines that work for ones that do not.
-fn check_successors(roster: &Roster<'_>, victim: Option<&Machine>) -> Result<(), Wait> {
-    let is_good_loss = victim.is_some_and(|victim| victim.status.conditions.is_true(READY));
-    let is_wanting = |machine: &&&Machine| {
-        !is_outdated(machine)
-            && victim.is_none_or(|victim| victim.metadata.name != machine.metadata.name)
-            && (machine_summary::needs_remediation(machine)
-                || (is_good_loss && !machine.status.conditions.is_true(AVAILABLE)))
-    };
-    match roster.staying.iter().find(is_wanting).map(|machine| machine.metadata.name()) {
-        Some(name) => {
-            Err(Wait::new(WaitingFor::Machines, format!("Waiting for Machine {name} to be Available")))
+/// Prefers a Machine that has no Node. Requeues for the Machines whose timeout is still ahead.
+fn outdated_and_unhealthy_for_too_long<'a>(
+    membership: &EtcdMembership<'a>,
+    plan: &mut Plan<ControlPlane>,
+) -> Option<&'a Machine> {
+    let mut overdue = Vec::new();
+    for &machine in &membership.active {
+        if !is_outdated(machine) || !membership.is_unhealthy(machine) {
+            continue;
         }
-        None => Ok(()),
+        match unhealthy_deadline(membership, machine) {
+            Some(deadline) if deadline <= membership.observed.now => overdue.push(machine),
+            Some(deadline) => plan.requeue_at(deadline),
+            None => {}
+        }
     }
+    overdue.into_iter().min_by_key(|machine| machine.status.node_ref.is_some())
 }
 
-/// An outdated Machine that ails keeps its own replacement from joining, as one of a mistyped version does.
-fn hopeless<'a>(roster: &Roster<'a>, plan: &mut Plan<ControlPlane>) -> Option<&'a Machine> {
-    let ailing =
-        roster.staying.iter().copied().filter(|machine| is_outdated(machine) && roster.is_ailing(machine));
-    let deadlines = ailing.filter_map(|machine| {
-        let since = match (&machine.spec.provider_id, &machine.status.node_ref) {
-            (None, None) => return Some((roster.observed.now, machine)),
-            (_, None) => machine.metadata.creation_timestamp.as_ref()?,
-            _ => &machine.status.conditions.get(roster.vital_sign()?)?.last_transition_time,
-        };
-        Some((since.0 + PATIENCE, machine))
-    });
-    let (due, later): (Vec<_>, Vec<_>) =
-        deadlines.partition(|(deadline, _)| *deadline <= roster.observed.now);
-    later.into_iter().for_each(|(deadline, _)| plan.requeue_at(deadline));
-    due.into_iter().map(|(_, machine)| machine).min_by_key(|machine| machine.status.node_ref.is_some())
+/// When an unhealthy Machine's timeout ends. A Machine that has neither a provider ID nor a Node gets no time.
+fn unhealthy_deadline(membership: &EtcdMembership<'_>, machine: &Machine) -> Option<Timestamp> {
+    let since = match (&machine.spec.provider_id, &machine.status.node_ref) {
+        (None, None) => return Some(membership.observed.now),
+        (Some(_), None) => machine.metadata.creation_timestamp.as_ref()?,
+        (_, Some(_)) => {
+            &machine.status.conditions.get(membership.essential_condition()?)?.last_transition_time
+        }
+    };
+    Some(since.0 + UNHEALTHY_TIMEOUT)
 }

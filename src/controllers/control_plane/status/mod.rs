@@ -1,4 +1,4 @@
-//! A ControlPlane's counters and conditions.
+//! Computes a control plane's status: its counters and conditions.
 
 mod availability;
 pub(super) mod machine_health;
@@ -21,19 +21,21 @@ use super::observed::machines::{self, is_outdated};
 use super::rollout::remediation;
 use crate::shared::machine_summary;
 
-/// The name of the Machines' bullet in a message.
+/// The label of the Machines' bullet in the message of the Available condition.
 const MACHINES: &str = "Machines";
 
-/// What planning found out.
+/// The results of planning that the status reports.
 pub(crate) struct Findings {
+    /// The CertificatesAvailable condition.
     pub certificates: ConditionState,
-    /// The members' Machines, with fresh conditions.
+    /// The control plane's Machines, with the conditions that this reconcile has computed.
     pub machines: Vec<Machine>,
-    /// What the next change of Machines waits for, or would wait for.
+    /// What the next change to the Machines waits for. If no change is due, what would block one.
     pub blocker: Option<Wait>,
     pub is_change_due: bool,
-    /// Work that is left, and needs no other Machine.
-    pub chores: Vec<Wait>,
+    /// Unfinished work that creates or deletes no Machine, such as add-ons and in-place updates.
+    pub other_work: Vec<Wait>,
+    /// The Deleting condition, if the control plane is being deleted.
     pub deleting: Option<ConditionState>,
 }
 
@@ -41,35 +43,31 @@ pub(crate) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<Co
     let observed_at = ObservedAt::new(&observed.control_plane.metadata, observed.now);
     let machines: Vec<&Machine> = findings.machines.iter().collect();
     let current = i32::try_from(machines.len()).unwrap_or(i32::MAX);
-    let is_leaving = findings.deleting.is_some();
-    let desired = if is_leaving { 0 } else { observed.control_plane.desired_replicas() };
+    let is_deleting = findings.deleting.is_some();
+    let desired = if is_deleting { 0 } else { observed.control_plane.desired_replicas() };
     let blocker = findings.blocker.as_ref();
     let deleting = findings.deleting.clone().unwrap_or_else(|| ConditionState::no("NotDeleting"));
-    let initialized = match (observed.is_initialized(), blocker.filter(|_| current == 0)) {
-        (true, _) => ConditionState::yes(INITIALIZED),
-        (false, Some(wait)) => ConditionState::no("NotInitialized").with_message(&wait.message),
-        (false, None) => {
-            ConditionState::no("NotInitialized").with_message("Waiting for the first Machine's API server")
-        }
-    };
+    let initialized = initialized(observed, blocker.filter(|_| current == 0));
 
-    let mut needs = vec![(DELETING, deleting.clone().negated()), (INITIALIZED, initialized.clone())];
+    let mut requirements = vec![(DELETING, deleting.clone().negated()), (INITIALIZED, initialized.clone())];
     if initialized.is_true() || !machines.is_empty() {
-        needs.push((CERTIFICATES_AVAILABLE, findings.certificates.clone()));
+        requirements.push((CERTIFICATES_AVAILABLE, findings.certificates.clone()));
     }
     if initialized.is_true() {
-        let serving = availability::serving(observed, &machines, plan);
-        needs.push((MACHINES, serving.unwrap_or_else(|| last_serving(&observed.control_plane))));
+        let serving = availability::machines_state(observed, &machines, plan);
+        requirements
+            .push((MACHINES, serving.unwrap_or_else(|| last_machines_state(&observed.control_plane))));
     }
-    let available = ConditionState::all(Reasons::AVAILABLE, needs);
+    let available = ConditionState::all(Reasons::AVAILABLE, requirements);
     let has_components = observed.datastore.is_kubeadm() && !machines.is_empty();
-    let etcd = (has_components && observed.datastore == Datastore::Stacked)
-        .then(|| availability::etcd(observed, &findings.machines, plan));
+    let has_etcd = has_components && observed.datastore == Datastore::Stacked;
+    let etcd =
+        if has_etcd { availability::etcd_cluster_state(observed, &findings.machines, plan) } else { None };
     let components = has_components
-        .then(|| machine_health::sum(&machines, &condition_types::COMPONENTS.map(|(r#type, _)| r#type)));
+        .then(|| machine_health::summary(&machines, &condition_types::COMPONENTS.map(|(r#type, _)| r#type)));
 
     let status = &mut plan.object.status;
-    count(observed, &machines, status);
+    set_counters(observed, &machines, status);
     let ready = ready(status, desired, &available, &findings);
     let conditions = [
         (AVAILABLE, available.clone()),
@@ -78,30 +76,34 @@ pub(crate) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<Co
         (CERTIFICATES_AVAILABLE, findings.certificates.clone()),
         (MACHINES_READY, machine_summary::all(&machines, READY, Reasons::READY)),
         (MACHINES_UP_TO_DATE, machine_summary::all(&machines, UP_TO_DATE, Reasons::UP_TO_DATE)),
-        (ROLLING_OUT, rolling_out(&machines, is_leaving, blocker)),
+        (ROLLING_OUT, rolling_out(&machines, is_deleting, blocker)),
         (SCALING_UP, scaling_up(observed, &machines, desired, blocker)),
         (SCALING_DOWN, scaling_down(current, desired, blocker)),
-        (REMEDIATING, remediation::verdict(observed, &machines, blocker)),
+        (REMEDIATING, remediation::remediating_condition(observed, &machines, blocker)),
         (DELETING, deleting),
     ];
-    for (r#type, verdict) in conditions {
-        // A restart must not reword what a change is waiting for.
+    for (r#type, state) in conditions {
+        // After a restart, the message must not change to "connecting" and back. So it is kept until the connection is
+        // made, if nothing else about the condition changes.
         let is_same = |old: &Condition| {
             (old.status, &old.reason, old.observed_generation)
-                == (verdict.status, &verdict.reason, observed_at.generation)
+                == (state.status, &state.reason, observed_at.generation)
         };
         if !(observed.is_connecting() && status.conditions.get(r#type).is_some_and(is_same)) {
-            status.conditions.set(r#type, verdict, observed_at);
+            status.conditions.set(r#type, state, observed_at);
         }
     }
-    for (r#type, verdict) in [(ETCD_HEALTHY, etcd), (COMPONENTS_HEALTHY, components.map(Some))] {
-        match verdict {
-            Some(Some(verdict)) => status.conditions.set(r#type, verdict, observed_at),
-            Some(None) => {}
-            None => status.conditions.remove(r#type),
-        }
+    match etcd {
+        Some(state) => status.conditions.set(ETCD_HEALTHY, state, observed_at),
+        // During the grace period of an outage, the condition stays as it is.
+        None if has_etcd => {}
+        None => status.conditions.remove(ETCD_HEALTHY),
     }
-    if observed.face.is_upstreams() {
+    match components {
+        Some(state) => status.conditions.set(COMPONENTS_HEALTHY, state, observed_at),
+        None => status.conditions.remove(COMPONENTS_HEALTHY),
+    }
+    if observed.kind.is_kubeadm_control_plane() {
         v1beta1::report(status, &machines, blocker, observed_at);
     } else {
         // The Cluster's old ControlPlaneReady condition mirrors this one.
@@ -113,13 +115,23 @@ pub(crate) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<Co
     if initialized.is_true() && status.initialization.control_plane_initialized.replace(true) != Some(true) {
         plan.normal_event(INITIALIZED, "The API server is serving");
     }
-    if !available.is_true() && !is_leaving {
+    if !available.is_true() && !is_deleting {
         plan.wait(WaitingFor::Machines, available.message);
     }
 }
 
-/// What the Machines added to the stored Available condition. Their bullet is its last, unless another is Unknown.
-fn last_serving(control_plane: &ControlPlane) -> ConditionState {
+/// `blocker` is what keeps the first Machine from being created.
+fn initialized(observed: &Observed, blocker: Option<&Wait>) -> ConditionState {
+    if observed.is_initialized() {
+        return ConditionState::yes(INITIALIZED);
+    }
+    let message = blocker.map_or("Waiting for the first Machine's API server", |wait| wait.message.as_str());
+    ConditionState::no("NotInitialized").with_message(message)
+}
+
+/// Recovers the Machines' share of the stored Available condition, for use during a grace period. Their bullet is the
+/// last in its message, unless another bullet is Unknown.
+fn last_machines_state(control_plane: &ControlPlane) -> ConditionState {
     let last = control_plane.status.conditions.state(AVAILABLE);
     match last.message.strip_prefix(&format!("* {MACHINES}: ")) {
         _ if last.is_true() => last,
@@ -128,7 +140,7 @@ fn last_serving(control_plane: &ControlPlane) -> ConditionState {
     }
 }
 
-fn count(observed: &Observed, machines: &[&Machine], status: &mut ControlPlaneStatus) {
+fn set_counters(observed: &Observed, machines: &[&Machine], status: &mut ControlPlaneStatus) {
     status.replicas = machines.len().try_into().ok();
     status.ready_replicas = Some(machine_summary::count(machines, READY));
     status.available_replicas = Some(machine_summary::count(machines, AVAILABLE));
@@ -141,23 +153,25 @@ fn count(observed: &Observed, machines: &[&Machine], status: &mut ControlPlaneSt
     });
 }
 
-/// Workers must not outrun the control plane, so a Machine counts even before its kubelet has reported. But one that
-/// is ahead of all that have joined does not, since its version can still be taken back.
+/// Workers must not be upgraded past the control plane, so a Machine counts even before its kubelet has reported a
+/// version. But a Machine that is newer than all that have joined does not count, because its version can still be
+/// reverted.
 fn versions(observed: &Observed, machines: &[&Machine]) -> Vec<VersionCount> {
     let newest = machines
         .iter()
-        .filter(|it| machines::has_run(observed, it))
+        .filter(|it| machines::has_joined(observed, it))
         .filter_map(|it| machines::version(it))
         .max();
     let counted = machines.iter().filter(|machine| newest.is_none() || machines::version(machine) <= newest);
     machine_summary::sum_versions(counted.filter_map(|machine| {
-        let asked =
+        let from_spec =
             || machine.spec.version.clone().map(|version| VersionCount { version, replicas: Some(1) });
-        machine_summary::running_version(machine).or_else(asked)
+        machine_summary::running_version(machine).or_else(from_spec)
     }))
 }
 
-/// The counters leave out a Machine that is being deleted, so they cannot all be right while there is one.
+/// The Ready condition: Available is true, every counter equals `desired`, and no work is left. A Machine that is being
+/// deleted counts only in `replicas`, so the counters cannot all be right while there is one.
 fn ready(
     status: &ControlPlaneStatus,
     desired: i32,
@@ -176,23 +190,25 @@ fn ready(
             Some((name, ConditionState::no("").with_message(format!("{count}, not {desired}"))))
         })
         .collect();
-    // The counters are from before this pass, which may be deleting a Machine that has only just been marked.
+    // The counters do not reflect this reconcile's writes, which may delete a Machine that has only just failed its
+    // health check.
     let change = findings.blocker.iter().filter(|_| findings.is_change_due && gaps.is_empty());
     let work = change
-        .chain(&findings.chores)
+        .chain(&findings.other_work)
         .map(|wait| ("Work left", ConditionState::no("").with_message(&wait.message)));
     gaps.extend(work.collect::<Vec<_>>());
     ConditionState::all(Reasons::READY, [(AVAILABLE, available.clone())].into_iter().chain(gaps))
 }
 
-fn at_work(r#type: &str, work: String, blocker: Option<&Wait>) -> ConditionState {
+/// A true condition that describes the work, and what the work waits for.
+fn in_progress(r#type: &str, work: String, blocker: Option<&Wait>) -> ConditionState {
     ConditionState::yes(r#type).with_message(blocker.map_or(work.clone(), |wait| format!("{work}. {wait}")))
 }
 
-fn rolling_out(machines: &[&Machine], is_leaving: bool, blocker: Option<&Wait>) -> ConditionState {
-    match machines.iter().filter(|machine| is_outdated(machine) && !is_leaving).count() {
+fn rolling_out(machines: &[&Machine], is_deleting: bool, blocker: Option<&Wait>) -> ConditionState {
+    match machines.iter().filter(|machine| is_outdated(machine) && !is_deleting).count() {
         0 => ConditionState::no("NotRollingOut"),
-        count => at_work(ROLLING_OUT, format!("Machines left to replace: {count}"), blocker),
+        count => in_progress(ROLLING_OUT, format!("Machines left to replace: {count}"), blocker),
     }
 }
 
@@ -202,27 +218,28 @@ fn scaling_up(
     desired: i32,
     blocker: Option<&Wait>,
 ) -> ConditionState {
-    let staying = machines.iter().filter(|machine| !machine.metadata.is_deleting()).count();
-    let unfinished = observed.members.iter().find(|member| !member.unmade_parts().is_empty());
+    let active = machines.iter().filter(|machine| !machine.metadata.is_deleting()).count();
+    let unfinished = observed.owned_machines.iter().find(|owned| !owned.unmade_parts().is_empty());
     let work = match unfinished.filter(|_| desired > 0) {
-        Some(member) => format!("Completing Machine {}", member.machine.metadata.name()),
-        None if i32::try_from(staying).is_ok_and(|count| count < desired) => {
-            format!("Scaling up from {staying} to {desired} replicas")
+        Some(owned) => format!("Completing Machine {}", owned.machine.metadata.name()),
+        None if i32::try_from(active).is_ok_and(|count| count < desired) => {
+            format!("Scaling up from {active} to {desired} replicas")
         }
         None => {
-            let is_at_rest = i32::try_from(machines.len()) == Ok(desired)
+            let is_settled = i32::try_from(machines.len()) == Ok(desired)
                 && !machines.iter().any(|it| is_outdated(it) || machine_summary::needs_remediation(it));
             let warning =
-                blocker.filter(|_| is_at_rest).map(|wait| format!("No Machine could be added. {wait}"));
+                blocker.filter(|_| is_settled).map(|wait| format!("No Machine could be added. {wait}"));
             return ConditionState::no("NotScalingUp").with_message(warning.unwrap_or_default());
         }
     };
-    at_work(SCALING_UP, work, blocker)
+    in_progress(SCALING_UP, work, blocker)
 }
 
 fn scaling_down(current: i32, desired: i32, blocker: Option<&Wait>) -> ConditionState {
-    match current > desired {
-        true => at_work(SCALING_DOWN, format!("Scaling down from {current} to {desired} replicas"), blocker),
-        false => ConditionState::no("NotScalingDown"),
+    if current > desired {
+        in_progress(SCALING_DOWN, format!("Scaling down from {current} to {desired} replicas"), blocker)
+    } else {
+        ConditionState::no("NotScalingDown")
     }
 }

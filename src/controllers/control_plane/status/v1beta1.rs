@@ -1,4 +1,4 @@
-//! What v1beta1 clients read of a KubeadmControlPlane and of its Machines.
+//! Computes the deprecated status that v1beta1 clients read from a KubeadmControlPlane and its Machines.
 
 use capstan_api::conditions::{ConditionState, ConditionStatus, Conditions, ObservedAt, Severity, name_some};
 use capstan_api::names::condition::{
@@ -12,52 +12,55 @@ use crate::control_plane::condition_types::{
 };
 use crate::shared::{external, machine_summary};
 
-/// Follows the current conditions and counters, so it comes after them.
+/// This is derived from the v1beta2 conditions and counters, so those must be set first.
 pub(crate) fn report(
     status: &mut ControlPlaneStatus,
     machines: &[&Machine],
     blocker: Option<&Wait>,
     observed_at: ObservedAt,
 ) {
-    let said = |r#type: &str| status.conditions.state(r#type);
-    let scaling = [SCALING_UP, SCALING_DOWN].map(said).into_iter().find(ConditionState::is_true);
+    let state_of = |r#type: &str| status.conditions.state(r#type);
+    let scaling = [SCALING_UP, SCALING_DOWN].map(state_of).into_iter().find(ConditionState::is_true);
     let created = match blocker.filter(|wait| wait.reason == WaitingFor::ReadableObject) {
         Some(wait) => ConditionState::no("MachineGenerationFailed").with_message(&wait.message),
         None => ConditionState::yes(""),
     };
-    let parts = [
+    let inputs = [
         ("MachinesCreated", (created, Severity::Error)),
         (
             "MachinesSpecUpToDate",
-            (named(said(ROLLING_OUT).negated(), "RollingUpdateInProgress"), Severity::Warning),
+            (with_reason(state_of(ROLLING_OUT).negated(), "RollingUpdateInProgress"), Severity::Warning),
         ),
         (
             "Resized",
             (scaling.map_or_else(|| ConditionState::yes(""), ConditionState::negated), Severity::Warning),
         ),
         (MACHINES_READY, (machines_ready(machines), Severity::Info)),
-        (AVAILABLE, (named(said(INITIALIZED), "WaitingForKubeadmInit"), Severity::Info)),
+        (AVAILABLE, (with_reason(state_of(INITIALIZED), "WaitingForKubeadmInit"), Severity::Info)),
         (
             CERTIFICATES_AVAILABLE,
-            (named(said(CERTIFICATES_AVAILABLE), "CertificatesGenerationFailed"), Severity::Warning),
+            (
+                with_reason(state_of(CERTIFICATES_AVAILABLE), "CertificatesGenerationFailed"),
+                Severity::Warning,
+            ),
         ),
     ];
-    let ready = external::legacy_summary(parts.iter().map(|(_, part)| part.clone()));
+    let ready = external::legacy_summary(inputs.iter().map(|(_, input)| input.clone()));
 
     let old = &mut status.deprecated.v1beta1;
-    for (r#type, (verdict, severity)) in [(READY, ready)].into_iter().chain(parts) {
-        old.conditions.set(r#type, verdict, severity, observed_at);
+    for (r#type, (state, severity)) in [(READY, ready)].into_iter().chain(inputs) {
+        old.conditions.set(r#type, state, severity, observed_at);
     }
-    for (r#type, stem) in [(COMPONENTS_HEALTHY, "ControlPlaneComponents"), (ETCD_HEALTHY, "EtcdCluster")] {
+    for (r#type, prefix) in [(COMPONENTS_HEALTHY, "ControlPlaneComponents"), (ETCD_HEALTHY, "EtcdCluster")] {
         let state = if status.conditions.state(r#type).status == ConditionStatus::False {
             "Unhealthy"
         } else {
             "Unknown"
         };
-        match present(&status.conditions, r#type) {
-            Some(now) => old.conditions.set(
+        match state_if_set(&status.conditions, r#type) {
+            Some(current) => old.conditions.set(
                 r#type,
-                named(now, &format!("{stem}{state}")),
+                with_reason(current, &format!("{prefix}{state}")),
                 Severity::Error,
                 observed_at,
             ),
@@ -70,7 +73,8 @@ pub(crate) fn report(
     old.unavailable_replicas = status.replicas.map(|all| all - with_ready_node);
 }
 
-/// The old Ready needs no ready Node. Old tools wait for it before they install a network plugin.
+/// Uses each Machine's v1beta1 Ready condition, which does not require a Ready Node. Old tools wait for it before they
+/// install a network plugin.
 fn machines_ready(machines: &[&Machine]) -> ConditionState {
     let others =
         machines.iter().filter(|machine| !machine.status.deprecated.v1beta1.conditions.is_true(READY));
@@ -81,15 +85,16 @@ fn machines_ready(machines: &[&Machine]) -> ConditionState {
     }
 }
 
+/// Copies a Machine's conditions of these types to its v1beta1 status, with the v1beta1 reasons.
 pub(crate) fn report_components(
     machine: &mut Machine,
     types: impl Iterator<Item = &'static str>,
     observed_at: ObservedAt,
 ) {
     for r#type in types {
-        let Some(now) = present(&machine.status.conditions, r#type) else { continue };
+        let Some(current) = state_if_set(&machine.status.conditions, r#type) else { continue };
         let (reason, severity) =
-            match (r#type == condition_types::ETCD_MEMBER, now.status, now.reason.as_str()) {
+            match (r#type == condition_types::ETCD_MEMBER, current.status, current.reason.as_str()) {
                 (_, _, "Deleting") => ("Deleting", Severity::Info),
                 (true, ConditionStatus::Unknown, _) => ("MemberInspectionFailed", Severity::Info),
                 (true, ..) => ("EtcdMemberUnhealthy", Severity::Error),
@@ -98,14 +103,19 @@ pub(crate) fn report_components(
                 (_, _, "DoesNotExist") => ("PodMissing", Severity::Error),
                 _ => ("PodFailed", Severity::Error),
             };
-        machine.status.deprecated.v1beta1.conditions.set(r#type, named(now, reason), severity, observed_at);
+        machine.status.deprecated.v1beta1.conditions.set(
+            r#type,
+            with_reason(current, reason),
+            severity,
+            observed_at,
+        );
     }
 }
 
-fn present(conditions: &Conditions, r#type: &str) -> Option<ConditionState> {
+fn state_if_set(conditions: &Conditions, r#type: &str) -> Option<ConditionState> {
     conditions.get(r#type).map(|_| conditions.state(r#type))
 }
 
-fn named(verdict: ConditionState, reason: &str) -> ConditionState {
-    ConditionState { reason: reason.to_owned(), ..verdict }
+fn with_reason(state: ConditionState, reason: &str) -> ConditionState {
+    ConditionState { reason: reason.to_owned(), ..state }
 }

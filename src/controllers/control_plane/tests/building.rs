@@ -1,4 +1,4 @@
-//! What is made, and when.
+//! Which objects a control plane creates, and when.
 
 use capstan_api::conditions::ConditionStatus;
 use capstan_api::names::{annotation, finalizer, label};
@@ -8,7 +8,7 @@ use capstan_workload::Component;
 use serde_json::{Value, json};
 
 use super::world::{CLUSTER, CONTROL_PLANE, TEMPLATE, World};
-use super::{CA, Change, add_stranger, assert_says, first_machine, supply, use_external_etcd};
+use super::{CA, Change, add_foreign_machine, assert_says, first_machine, supply, use_external_etcd};
 use crate::control_plane::observed::ApiServer;
 
 fn creations(log: Vec<String>) -> Vec<String> {
@@ -98,7 +98,7 @@ fn no_machine_is_made_without_all_that_it_needs() {
 }
 
 #[test]
-fn a_machine_is_born_complete_and_before_its_parts() {
+fn a_machine_is_created_complete_and_before_its_infrastructure_and_bootstrap_objects() {
     let mut world = World::new(3);
     let settings =
         json!({"deletion": {"nodeDrainTimeoutSeconds": 5}, "readinessGates": [{"conditionType": "A"}]});
@@ -117,7 +117,7 @@ fn a_machine_is_born_complete_and_before_its_parts() {
     assert_eq!(made, [&secrets[..], &objects].concat());
 
     let [machine, host, config] =
-        [&id, &World::parts(&id)[0], &World::parts(&id)[1]].map(|id| &world.objects[id]);
+        [&id, &World::object_ids(&id)[0], &World::object_ids(&id)[1]].map(|id| &world.objects[id]);
     assert_eq!(machine["metadata"]["finalizers"], json!([finalizer::MACHINE]));
     assert_eq!(machine["spec"]["deletion"], settings["deletion"]);
     assert_eq!(machine["spec"]["readinessGates"][4], json!({"conditionType": "EtcdMemberHealthy"}));
@@ -147,7 +147,7 @@ fn an_empty_list_that_a_kubeadm_config_may_not_have_is_left_out() {
     let untainted = json!({"nodeRegistration": {"taints": []}});
     world.edit_spec(json!({"bootstrap": {"spec": {"files": [], "joinConfiguration": untainted}}}));
     world.settle();
-    let spec = &world.objects[&World::parts(&first_machine(&world))[1]]["spec"];
+    let spec = &world.objects[&World::object_ids(&first_machine(&world))[1]]["spec"];
     assert_eq!((spec.get("files"), &spec["joinConfiguration"]), (None, &untainted));
 }
 
@@ -168,16 +168,19 @@ fn machines_spread_over_the_domains_that_take_a_control_plane() {
 }
 
 #[test]
-fn a_machine_joins_only_a_sound_control_plane() {
+fn a_machine_joins_only_a_healthy_control_plane() {
     let cases: [(Change, &str); 7] = [
         (
-            |w| w.site.hosts.values_mut().for_each(|host| host.broken = Some(Component::Scheduler)),
+            |w| w.workload.hosts.values_mut().for_each(|host| host.broken = Some(Component::Scheduler)),
             "SchedulerPodHealthy on Machine cp-",
         ),
         (|w| w.host(&first_machine(w)).is_dead = true, "No etcd member answers"),
         (|w| w.delete(&first_machine(w)), "to be deleted"),
         (|w| w.edit_spec(json!({"version": "v1.36.0"})), "skips a minor version"),
-        (|w| add_stranger(w, "other", json!({label::CONTROL_PLANE: ""})), "another owner: Machine other"),
+        (
+            |w| add_foreign_machine(w, "other", json!({label::CONTROL_PLANE: ""})),
+            "another owner: Machine other",
+        ),
         (|w| w.remove("Secret/demo-sa"), "demo-sa does not exist"),
         (|w| w.ids("Machine").iter().for_each(|id| w.remove(id)), "no Machine left to join"),
     ];
@@ -191,7 +194,7 @@ fn a_machine_joins_only_a_sound_control_plane() {
 }
 
 #[test]
-fn only_parts_that_never_did_their_work_are_made_again() {
+fn only_objects_that_never_did_their_work_are_made_again() {
     let cases: [(Value, &[&str]); 5] = [
         (json!({}), &["Host", "KubeadmConfig"]),
         (json!({"spec": {"bootstrap": {"dataSecretName": "a"}}}), &["Host"]),
@@ -203,7 +206,7 @@ fn only_parts_that_never_did_their_work_are_made_again() {
         let mut world = World::new(1);
         world.settle();
         let id = first_machine(&world);
-        World::parts(&id).iter().for_each(|part| world.remove(part));
+        World::object_ids(&id).iter().for_each(|object| world.remove(object));
         world.patch(&id, patch);
         let made = creations(world.settle());
         assert_eq!(made.iter().map(|write| write.split(' ').nth(1).unwrap()).collect::<Vec<_>>(), kinds);
@@ -211,7 +214,7 @@ fn only_parts_that_never_did_their_work_are_made_again() {
 
     let mut world = World::new(1);
     world.settle();
-    world.remove(&World::parts(&first_machine(&world))[1]);
+    world.remove(&World::object_ids(&first_machine(&world))[1]);
     world.edit_spec(json!({"bootstrap": {"kind": "TalosConfig"}}));
     world.settle();
     assert_eq!(["Machine", "KubeadmConfig", "TalosConfig"].map(|kind| world.ids(kind).len()), [1, 0, 0]);
@@ -233,7 +236,10 @@ fn a_certificate_that_something_may_trust_is_never_generated_again() {
             },
             "has control-plane Machines",
         ),
-        (|w| add_stranger(w, "other", json!({label::CONTROL_PLANE: ""})), "has control-plane Machines"),
+        (
+            |w| add_foreign_machine(w, "other", json!({label::CONTROL_PLANE: ""})),
+            "has control-plane Machines",
+        ),
         (|w| w.add("Secret/demo-kubeconfig", json!({})), "has a kubeconfig"),
     ];
     for (change, words) in cases {
@@ -299,7 +305,7 @@ fn a_restore_adopts_what_was_made_here_and_nothing_else() {
         supply(&mut world, CA, CA);
         world.converge();
         world.restore(keeps_owners);
-        add_stranger(&mut world, "other", json!({label::CONTROL_PLANE_NAME: "another"}));
+        add_foreign_machine(&mut world, "other", json!({label::CONTROL_PLANE_NAME: "another"}));
         assert_eq!(creations(world.settle()), [""; 0]);
         assert_says(&world, "Initialized", ConditionStatus::True, "");
 
@@ -313,10 +319,10 @@ fn a_restore_adopts_what_was_made_here_and_nothing_else() {
 }
 
 #[test]
-fn a_control_plane_rests_longer_the_more_workers_can_wake_it() {
+fn a_control_plane_is_debounced_longer_the_more_workers_can_trigger_it() {
     let mut world = World::running(1);
     assert_eq!(world.plan().debounce.as_millis(), 0);
-    (0..5).for_each(|number| add_stranger(&mut world, &format!("worker-{number}"), json!({})));
+    (0..5).for_each(|number| add_foreign_machine(&mut world, &format!("worker-{number}"), json!({})));
     assert_eq!(world.plan().debounce.as_millis(), 50);
 }
 

@@ -52,7 +52,7 @@ fn a_key_that_the_cluster_does_not_trust_is_named_and_signs_nothing() {
 }
 
 #[test]
-fn a_new_ca_is_accepted_once_it_has_been_in_the_bundle_or_on_the_users_word() {
+fn a_new_ca_is_accepted_once_it_has_been_in_the_bundle_or_when_the_user_says_so() {
     let (mut world, other) = (World::running(1), World::running(1));
     let [old, old_key, new, new_key] =
         [(&world, "tls.crt"), (&world, "tls.key"), (&other, "tls.crt"), (&other, "tls.key")]
@@ -85,8 +85,8 @@ fn joining_hosts_are_told_of_the_signers_own_file_while_the_ca_is_a_bundle() {
     world.converge();
     let flag =
         json!({"name": "cluster-signing-cert-file", "value": "/etc/kubernetes/pki/capstan-ca-signer.crt"});
-    assert_eq!(world.site.configuration()["controllerManager"]["extraArgs"], json!([flag]));
+    assert_eq!(world.workload.configuration()["controllerManager"]["extraArgs"], json!([flag]));
     store(&mut world, &own, &key);
     world.converge();
-    assert!(world.site.configuration()["controllerManager"].is_null());
+    assert!(world.workload.configuration()["controllerManager"].is_null());
 }

@@ -1,4 +1,4 @@
-//! What goes with a control plane, what stays, and what it waits for.
+//! What is deleted with a control plane, what is kept, and what the deletion waits for.
 
 use capstan_api::conditions::ConditionStatus;
 use capstan_api::names::{annotation, finalizer};
@@ -6,7 +6,7 @@ use capstan_api::{ControlPlane, KubeadmControlPlane, Resource, SignedDuration};
 use serde_json::{Value, json};
 
 use super::world::{CLUSTER, CONTROL_PLANE, TEMPLATE, World};
-use super::{CA, Change, add_stranger, assert_says, changes, first_machine, supply};
+use super::{CA, Change, add_foreign_machine, assert_says, changes, first_machine, supply};
 
 fn owner_kinds(world: &World, id: &str) -> Value {
     let owners = world.objects[id]["metadata"]["ownerReferences"].as_array().into_iter().flatten();
@@ -33,7 +33,8 @@ fn a_deleted_control_plane_serves_its_workers_and_leaves_its_keys_to_the_cluster
             assert_eq!(changes(&world.settle()), [""; 0], "{worker}");
             assert_says(&world, "Deleting", ConditionStatus::True, &worker.replace('/', " "));
             assert!(world.objects[&machine]["metadata"]["annotations"][world.hook()].is_string());
-            // A reference to the control plane would let the garbage collector take them, or block a foreground deletion.
+            // A reference to the control plane would let the garbage collector take them, or block a foreground
+            // deletion.
             secrets.iter().for_each(|id| assert_eq!(owner_kinds(&world, id), json!(["Cluster"]), "{id}"));
 
             world.remove(worker);
@@ -59,7 +60,7 @@ fn while_it_waits_for_workers_the_kubeconfig_is_kept_and_etcd_keeps_its_quorum()
 
     machines.iter().for_each(|id| world.delete(id));
     world.converge();
-    assert_eq!((world.ids("Machine").len(), world.site.members.len()), (2, 2));
+    assert_eq!((world.ids("Machine").len(), world.workload.members.len()), (2, 2));
     world.remove("MachinePool/pool");
     world.converge();
     assert_eq!(world.ids("Machine"), [""; 0]);
@@ -74,22 +75,22 @@ fn an_orphaning_deletion_waits_for_a_machine_that_has_yet_to_leave_etcd() {
     world.patch(CONTROL_PLANE, json!({"metadata": {"finalizers": [finalizer::CONTROL_PLANE, "orphan"]}}));
     world.delete(CONTROL_PLANE);
     world.converge();
-    assert!(world.site.has_quorum());
+    assert!(world.workload.has_quorum());
     assert_says(&world, "Deleting", ConditionStatus::True, "would cost quorum");
 
     world.host(&dead).is_dead = false;
     world.converge();
-    assert_eq!((world.ids("Machine").len(), world.site.members.len()), (2, 2));
+    assert_eq!((world.ids("Machine").len(), world.workload.members.len()), (2, 2));
     assert_eq!(world.objects[CONTROL_PLANE]["metadata"]["finalizers"], json!(["orphan"]));
 }
 
 #[test]
-fn deletion_waits_for_the_workers_of_a_leaving_cluster_and_spares_the_users_ca() {
+fn deletion_waits_for_the_workers_of_a_deleted_cluster_and_spares_the_users_ca() {
     let mut world = World::new(2);
     supply(&mut world, CA, CA);
     world.converge();
     world.add("MachinePool/pool", json!({}));
-    add_stranger(&mut world, "worker", json!({}));
+    add_foreign_machine(&mut world, "worker", json!({}));
     world.patch(CLUSTER, json!({"metadata": {"deletionTimestamp": world.now.to_string()}}));
     world.delete(CONTROL_PLANE);
     for id in ["MachinePool/pool", "Machine/worker"] {

@@ -4,7 +4,7 @@ use capstan_api::names::{annotation, finalizer, label, secret};
 use capstan_api::{ControlPlane, KubeadmControlPlane, Machine, MetaExt, Resource};
 use serde_json::{Value, json};
 
-use super::site::KUBEADM_CONFIG;
+use super::workload::KUBEADM_CONFIG;
 use super::world::{CONTROL_PLANE, World};
 use super::{changes, first_machine, supply_external_etcd};
 use crate::fixtures::old_list;
@@ -15,7 +15,7 @@ fn running(replicas: i32) -> World {
     world
 }
 
-/// As Cluster API leaves them: with no record of their origin.
+/// Removes the record of each KubeadmConfig's origin, which those that Cluster API creates do not have.
 fn forget_digests(world: &mut World) {
     for id in world.ids("KubeadmConfig") {
         world.patch(&id, json!({"metadata": {"annotations": {annotation::BOOTSTRAP_DIGEST: null}}}));
@@ -36,7 +36,7 @@ fn its_objects_have_the_names_and_shapes_that_cluster_api_expects() {
     );
     let mut joiners = 0;
     for id in world.ids("Machine") {
-        let (machine, config) = (world.get::<Machine>(&id), &world.objects[&World::parts(&id)[1]]);
+        let (machine, config) = (world.get::<Machine>(&id), &world.objects[&World::object_ids(&id)[1]]);
         assert_eq!(Vec::from_iter(machine.metadata.annotations.unwrap().keys()), [annotation::KUBEADM_HOOK]);
         assert_eq!(machine.spec.readiness_gates[0].condition_type, "NodeKubeadmLabelsAndTaintsSet");
         assert!(config["metadata"]["annotations"][annotation::KUBEADM_HOOK].is_null());
@@ -53,21 +53,28 @@ fn its_objects_have_the_names_and_shapes_that_cluster_api_expects() {
 }
 
 #[test]
-fn inherited_machines_are_judged_by_their_configs() {
+fn inherited_machines_are_compared_by_their_configs() {
     let mut world = running(3);
     forget_digests(&mut world);
     assert_eq!(world.converge(), [""; 0]);
 
     world.edit_spec(json!({"bootstrap": {"spec": {"joinConfiguration": {"skipPhases": ["a"]}}}}));
     let log = world.converge();
-    assert_eq!(changes(&log).iter().filter(|verb| **verb == "add").count(), 2, "the founder never joined");
+    assert_eq!(
+        changes(&log).iter().filter(|verb| **verb == "add").count(),
+        2,
+        "the first Machine never joined"
+    );
     world.assert_finished(3);
 }
 
 #[test]
 fn a_webhook_that_alters_each_new_config_causes_no_rollout() {
     let mut world = running(1);
-    world.patch(&World::parts(&first_machine(&world))[1], json!({"spec": {"preKubeadmCommands": ["added"]}}));
+    world.patch(
+        &World::object_ids(&first_machine(&world))[1],
+        json!({"spec": {"preKubeadmCommands": ["added"]}}),
+    );
     assert_eq!(world.converge(), [""; 0]);
 }
 
@@ -110,16 +117,16 @@ fn with_an_external_etcd_the_hook_is_set_and_released_all_the_same() {
 fn a_node_needs_kubeadms_taint_only_if_its_config_asks_for_that() {
     let mut world = running(1);
     let machine = first_machine(&world);
-    let verdict = |world: &mut World| {
+    let state = |world: &mut World| {
         world.converge();
         world.get::<Machine>(&machine).status.conditions.state("NodeKubeadmLabelsAndTaintsSet").reason
     };
-    assert_eq!(verdict(&mut world), "Set");
+    assert_eq!(state(&mut world), "Set");
     world.host(&machine).is_untainted = true;
-    assert_eq!(verdict(&mut world), "NotSet");
+    assert_eq!(state(&mut world), "NotSet");
     let no_taints = json!({"spec": {"initConfiguration": {"nodeRegistration": {"taints": []}}}});
-    world.patch(&World::parts(&machine)[1], no_taints);
-    assert_eq!(verdict(&mut world), "Set");
+    world.patch(&World::object_ids(&machine)[1], no_taints);
+    assert_eq!(state(&mut world), "Set");
 }
 
 #[test]
@@ -153,26 +160,26 @@ fn an_inherited_kubeadm_config_is_left_alone_until_a_rollout_and_then_follows_on
 {
     let mut world = running(1);
     world.patch(CONTROL_PLANE, json!({"metadata": {"annotations": {annotation::PREPARED_FOR: null}}}));
-    let stored = &mut world.site.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"];
+    let stored = &mut world.workload.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"];
     *stored = format!("{}apiServer: {{certSANs: [edited]}}\n", stored.as_str().unwrap()).into();
-    let edited = world.site.configuration();
+    let edited = world.workload.configuration();
     world.edit_spec(json!({"replicas": 3}));
     world.converge();
     world.assert_finished(3);
-    assert_eq!(world.site.configuration(), edited);
+    assert_eq!(world.workload.configuration(), edited);
 
     world.edit_spec(json!({"version": "v1.35.0", "bootstrap": {"spec": {"clusterConfiguration": null}}}));
     world.converge();
     let mut expected = edited;
     expected["kubernetesVersion"] = "v1.35.0".into();
     expected["featureGates"] = json!({"ControlPlaneKubeletLocalMode": true});
-    assert_eq!(world.site.configuration(), expected);
+    assert_eq!(world.workload.configuration(), expected);
 
     world.edit_spec(
         json!({"bootstrap": {"spec": {"clusterConfiguration": {"imageRepository": "a.example"}}}}),
     );
     world.converge();
-    assert!(world.site.configuration().get("apiServer").is_none());
+    assert!(world.workload.configuration().get("apiServer").is_none());
 }
 
 #[test]
@@ -186,7 +193,7 @@ fn settings_that_the_spec_leaves_to_the_cluster_are_kept_in_the_format_that_each
         "etcd": {"local": {"extraArgs": {"c": "3"}}},
         "scheduler": {},
     });
-    world.site.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"] =
+    world.workload.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"] =
         old.to_string().into();
     world.edit_spec(json!({"version": "v1.31.0"}));
     world.settle();
@@ -198,12 +205,12 @@ fn settings_that_the_spec_leaves_to_the_cluster_are_kept_in_the_format_that_each
         "featureGates": {"ControlPlaneKubeletLocalMode": true},
         "scheduler": {},
     });
-    assert_eq!(world.site.configuration(), new);
+    assert_eq!(world.workload.configuration(), new);
 
     // No Machine of the new version has joined, so it can still be taken back.
     world.edit_spec(json!({"version": "v1.30.9"}));
     world.converge();
     old["apiServer"].as_object_mut().unwrap().remove("timeoutForControlPlane");
     old["featureGates"] = json!({});
-    assert_eq!(world.site.configuration(), old);
+    assert_eq!(world.workload.configuration(), old);
 }

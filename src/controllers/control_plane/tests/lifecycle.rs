@@ -6,13 +6,14 @@ use capstan_api::{Machine, MetaExt, SignedDuration};
 use serde_json::json;
 
 use super::name;
-use super::site::Host;
+use super::workload::Host;
 use super::world::World;
 use crate::control_plane::bootstrap::Datastore;
 
 /// No host boots this version.
 pub const MISTYPED: &str = "v1.35.99";
-/// A kubeadm that adds no learner is taken to give up this long after it has used its token. Nothing can stop it.
+/// A kubeadm that adds no learner cannot be kept out of etcd. The model assumes that it gives up this long after it has
+/// used its token.
 const JOIN_TIMEOUT: SignedDuration = SignedDuration::from_mins(9);
 
 impl World {
@@ -24,56 +25,58 @@ impl World {
         }
     }
 
-    /// One step of kubeadm's. A host goes on with that until it is destroyed.
+    /// One step of kubeadm on the Machine's host. A host keeps running kubeadm until it is destroyed.
     pub fn step_host(&mut self, id: &str) {
-        let Some(host) = self.site.hosts.get(name(id)).filter(|host| !host.is_dead).cloned() else { return };
+        let Some(host) = self.workload.hosts.get(name(id)).filter(|host| !host.is_dead).cloned() else {
+            return;
+        };
         let (version, is_stacked) =
             (self.get::<Machine>(id).spec.version.unwrap(), self.datastore() == Datastore::Stacked);
-        let site = &mut self.site;
-        let seat = site.members.iter().position(|seat| seat.host == name(id));
-        let is_founder = site.objects.is_empty();
-        if !is_founder
+        let workload = &mut self.workload;
+        let member = workload.members.iter().position(|member| member.host == name(id));
+        let is_first_machine = workload.objects.is_empty();
+        if !is_first_machine
             && host.token_used_at.is_none()
-            && (site.revoked.contains(name(id)) || !site.is_serving())
+            && (workload.revoked.contains(name(id)) || !workload.is_serving())
         {
             return;
         }
         let mut next = host.clone();
         let token_used_at = *next.token_used_at.get_or_insert(self.now);
-        if is_founder {
-            site.initialize(&version);
-            site.add_member(name(id), true, false);
-            site.has_external_etcd = !is_stacked;
+        if is_first_machine {
+            workload.initialize(&version);
+            workload.add_member(name(id), true, false);
+            workload.has_external_etcd = !is_stacked;
             (next.has_node, next.has_asked_to_join) = (true, true);
-        } else if !host.has_node && (!site.has_late_nodes || !is_stacked) {
+        } else if !host.has_node && (!workload.has_late_nodes || !is_stacked) {
             next.has_node = true;
         } else if !is_stacked {
         } else if host.join_delay > 0 {
             next.join_delay -= 1;
         } else if !host.has_asked_to_join {
-            if site.skips_learning && self.now > token_used_at + JOIN_TIMEOUT {
+            if workload.skips_learning && self.now > token_used_at + JOIN_TIMEOUT {
                 next.has_asked_to_join = true;
-            } else if site.admits_member(!site.skips_learning) {
-                site.add_member(name(id), false, !site.skips_learning);
+            } else if workload.admits_member(!workload.skips_learning) {
+                workload.add_member(name(id), false, !workload.skips_learning);
                 next.has_asked_to_join = true;
             }
-        } else if let Some(index) = seat {
-            let has_quorum = site.has_quorum();
-            let seat = &mut site.members[index];
-            next.has_node |= has_quorum && seat.has_started && !seat.is_learner;
-            seat.is_learner &= !(has_quorum && seat.has_started);
-            seat.has_started = true;
+        } else if let Some(index) = member {
+            let has_quorum = workload.has_quorum();
+            let member = &mut workload.members[index];
+            next.has_node |= has_quorum && member.has_started && !member.is_learner;
+            member.is_learner &= !(has_quorum && member.has_started);
+            member.has_started = true;
         }
-        site.hosts.insert(name(id).to_owned(), next);
+        workload.hosts.insert(name(id).to_owned(), next);
     }
 
-    /// One pass of the Machine controller, with the providers' answer to it.
+    /// One reconcile of the Machine controller, with the providers' response to it.
     pub fn step_machine(&mut self, id: &str) {
         if !self.objects.contains_key(id) {
             return;
         }
         let machine = self.get::<Machine>(id);
-        let parts: Vec<String> = self
+        let object_ids: Vec<String> = self
             .objects
             .keys()
             .filter(|it| *it != id && it.ends_with(&id["Machine".len()..]))
@@ -81,39 +84,41 @@ impl World {
             .collect();
         let mut keys = machine.metadata.annotations.iter().flatten().map(|(key, _)| key);
         if !machine.metadata.is_deleting() {
-            self.bring_up(id, &machine, &parts);
+            self.bring_up(id, &machine, &object_ids);
         } else if keys.any(|key| key.starts_with(annotation::PRE_TERMINATE_HOOK_PREFIX)) {
             self.set_condition(id, "Deleting", ConditionState::yes("WaitingForPreTerminateHook"));
-            if self.site.hosts.get(name(id)).is_some_and(|host| host.has_node) {
+            if self.workload.hosts.get(name(id)).is_some_and(|host| host.has_node) {
                 self.patch(id, json!({"status": {"nodeRef": {"name": name(id)}}}));
             }
         } else {
-            self.objects.retain(|other, _| other != id && !parts.contains(other));
-            self.site.hosts.remove(name(id));
-            self.site.revoked.remove(name(id));
+            self.objects.retain(|other, _| other != id && !object_ids.contains(other));
+            self.workload.hosts.remove(name(id));
+            self.workload.revoked.remove(name(id));
             // A first host can come up just after its Machine is deleted. The next one then starts afresh.
-            if self.site.hosts.is_empty() && !self.is_initialized() {
-                self.site.objects.clear();
-                self.site.members.clear();
+            if self.workload.hosts.is_empty() && !self.is_initialized() {
+                self.workload.objects.clear();
+                self.workload.members.clear();
             }
         }
     }
 
-    fn bring_up(&mut self, id: &str, machine: &Machine, parts: &[String]) {
+    fn bring_up(&mut self, id: &str, machine: &Machine, object_ids: &[String]) {
         if machine.spec.provider_id.is_none()
-            && parts.len() == 2
+            && object_ids.len() == 2
             && machine.spec.version.as_deref() != Some(MISTYPED)
         {
-            let new = Host { join_delay: self.site.join_delay, ..Host::default() };
-            let has_node = self.site.hosts.entry(name(id).to_owned()).or_insert(new).has_node;
-            let provider_id = (has_node || !self.site.has_late_provider_ids).then_some(id);
+            let new = Host { join_delay: self.workload.join_delay, ..Host::default() };
+            let has_node = self.workload.hosts.entry(name(id).to_owned()).or_insert(new).has_node;
+            let provider_id = (has_node || !self.workload.has_late_provider_ids).then_some(id);
             self.patch(
                 id,
                 json!({"spec": {"providerID": provider_id, "bootstrap": {"dataSecretName": "data"}}}),
             );
         }
-        let Some(host) = self.site.hosts.get(name(id)).filter(|host| host.has_node).cloned() else { return };
-        let config = self.objects.get(&Self::parts(id)[1]);
+        let Some(host) = self.workload.hosts.get(name(id)).filter(|host| host.has_node).cloned() else {
+            return;
+        };
+        let config = self.objects.get(&Self::object_ids(id)[1]);
         let expiry =
             config.map(|config| config["metadata"]["annotations"][annotation::CERTIFICATES_EXPIRY].clone());
         self.patch(id, json!({"status": {"nodeRef": {"name": name(id)}, "certificatesExpiryDate": expiry}}));
@@ -128,10 +133,10 @@ impl World {
             && conditions.get("HealthCheckSucceeded").is_none()
             && machine.spec.readiness_gates.iter().all(|gate| conditions.is_true(&gate.condition_type));
         let ready = if is_ready { ConditionState::yes("Ready") } else { ConditionState::no("NotReady") };
-        for (r#type, verdict) in
+        for (r#type, state) in
             [("NodeReady", &node), ("NodeHealthy", &node), ("Ready", &ready), ("Available", &ready)]
         {
-            self.set_condition(id, r#type, verdict.clone());
+            self.set_condition(id, r#type, state.clone());
         }
     }
 
@@ -141,10 +146,10 @@ impl World {
     }
 
     pub fn host(&mut self, id: &str) -> &mut Host {
-        self.site.hosts.get_mut(name(id)).unwrap()
+        self.workload.hosts.get_mut(name(id)).unwrap()
     }
 
-    /// As a health check does.
+    /// Marks the Machine as needing remediation, as a health check does.
     pub fn mark(&mut self, id: &str) {
         if self.get::<Machine>(id).status.conditions.get("HealthCheckSucceeded").is_none() {
             self.set_condition(id, "HealthCheckSucceeded", ConditionState::no("UnhealthyNode"));
@@ -153,21 +158,21 @@ impl World {
     }
 
     /// The Machines that have no host yet.
-    pub fn unborn(&self) -> Vec<String> {
-        self.ids("Machine").into_iter().filter(|id| !self.site.hosts.contains_key(name(id))).collect()
+    pub fn without_host(&self) -> Vec<String> {
+        self.ids("Machine").into_iter().filter(|id| !self.workload.hosts.contains_key(name(id))).collect()
     }
 
-    /// Runs until a Machine is made, and leaves that one without a host.
-    pub fn next_unborn(&mut self) -> String {
-        while self.unborn().is_empty() {
+    /// Runs until a Machine is created, and returns that Machine before it has a host.
+    pub fn next_without_host(&mut self) -> String {
+        while self.without_host().is_empty() {
             self.ids("Machine").iter().for_each(|id| self.advance(id));
             self.settle();
         }
-        self.unborn().remove(0)
+        self.without_host().remove(0)
     }
 
     pub fn leading(&self) -> String {
-        format!("Machine/{}", self.site.leader().unwrap().host)
+        format!("Machine/{}", self.workload.leader().unwrap().host)
     }
 
     pub fn following(&self) -> Vec<String> {
@@ -186,10 +191,10 @@ impl World {
         assert_eq!(self.ids("Machine").len(), replicas);
         if self.datastore() == Datastore::Stacked {
             let mut hosts: Vec<String> =
-                self.site.members.iter().map(|seat| format!("Machine/{}", seat.host)).collect();
+                self.workload.members.iter().map(|member| format!("Machine/{}", member.host)).collect();
             hosts.sort();
             assert_eq!(hosts, self.ids("Machine"));
-            assert_eq!(self.site.placeholder, None);
+            assert_eq!(self.workload.placeholder, None);
         }
     }
 }

@@ -37,11 +37,11 @@ fn a_member_leaves_after_the_drain_and_the_other_hooks_and_never_as_the_leader()
 }
 
 #[test]
-fn a_replacement_that_has_a_node_but_has_not_caught_up_holds_the_rollout() {
+fn a_replacement_that_has_a_node_but_has_not_caught_up_blocks_the_rollout() {
     let mut world = World::running(3);
     set_surge(&mut world, 0);
     outdate(&mut world);
-    let new = world.next_unborn();
+    let new = world.next_without_host();
     world.step_machine(&new);
     for words in ["etcd has no member", "etcd has no member", "is still a learner"] {
         world.step_host(&new);
@@ -59,7 +59,7 @@ fn nothing_is_done_on_a_report_that_etcd_does_not_confirm() {
     let mut world = World::running(3);
     set_surge(&mut world, 0);
     outdate(&mut world);
-    world.site.stale_report = world.site.report();
+    world.workload.stale_report = world.workload.report();
     let [victim, dead] = world.following().try_into().unwrap();
     world.patch(&victim, json!({"metadata": {"annotations": {annotation::DELETE_MACHINE: ""}}}));
     let mut unharmed = world.clone();
@@ -69,7 +69,7 @@ fn nothing_is_done_on_a_report_that_etcd_does_not_confirm() {
 }
 
 #[test]
-fn a_deleted_machine_is_held_while_quorum_needs_it() {
+fn a_deleted_machine_keeps_its_hook_while_quorum_needs_it() {
     let mut world = World::running(3);
     let [dead, deleted] = world.following().try_into().unwrap();
     world.host(&dead).is_dead = true;
@@ -100,7 +100,7 @@ fn deleting_every_machine_at_once_loses_nothing() {
 #[test]
 fn an_alarm_stops_every_change() {
     let mut world = World::running(3);
-    world.site.alarms.push("NOSPACE".to_owned());
+    world.workload.alarms.push("NOSPACE".to_owned());
     outdate(&mut world);
     let [marked, deleted] = world.following().try_into().unwrap();
     world.mark(&marked);
@@ -114,7 +114,7 @@ fn an_alarm_stops_every_change() {
     ] {
         assert_says(&world, r#type, status, "NOSPACE");
     }
-    world.site.alarms.clear();
+    world.workload.alarms.clear();
     world.converge();
     world.assert_finished(3);
 }
@@ -123,14 +123,14 @@ fn an_alarm_stops_every_change() {
 fn a_failed_join_leaves_no_member_behind() {
     for (has_late_nodes, steps) in [(true, 1), (true, 2), (false, 2), (false, 3)] {
         let mut world = World::running(3);
-        world.site.has_late_nodes = has_late_nodes;
+        world.workload.has_late_nodes = has_late_nodes;
         world.edit_spec(json!({"replicas": 5}));
         world.settle();
-        let id = world.unborn().remove(0);
+        let id = world.without_host().remove(0);
         world.step_machine(&id);
         (0..steps).for_each(|_| world.step_host(&id));
         world.host(&id).is_dead = true;
-        assert_eq!((changes(&world.converge()), world.site.members.len()), (vec![], 4));
+        assert_eq!((changes(&world.converge()), world.workload.members.len()), (vec![], 4));
         world.mark(&id);
         assert_eq!(changes(&world.converge()), ["delete", "remove", "add", "add"]);
         world.assert_finished(5);
@@ -141,7 +141,7 @@ fn a_failed_join_leaves_no_member_behind() {
 fn a_member_with_no_machine_is_removed_unless_it_is_healthy() {
     for (has_started, is_learner) in [(false, true), (false, false), (true, false)] {
         let mut world = World::running(3);
-        world.site.add_member("gone", has_started, is_learner);
+        world.workload.add_member("gone", has_started, is_learner);
         assert_eq!(changes(&world.converge()), ["remove"]);
         world.assert_finished(3);
     }
@@ -153,7 +153,7 @@ fn a_member_with_no_machine_is_removed_unless_it_is_healthy() {
     assert_eq!(changes(&world.converge()), [""; 0]);
     assert_says(&world, "ScalingUp", ConditionStatus::True, "is healthy, and has no Machine");
     assert_says(&world, "EtcdClusterHealthy", ConditionStatus::False, name(&id));
-    world.site.hosts.remove(name(&id));
+    world.workload.hosts.remove(name(&id));
     assert_eq!(changes(&world.converge()), ["remove", "add"]);
     world.assert_finished(3);
 }
@@ -182,13 +182,13 @@ fn a_machine_that_never_had_a_host_does_not_take_the_member_of_a_missing_machine
 #[test]
 fn a_voter_whose_node_never_comes_is_replaced() {
     let mut world = World::running(1);
-    world.site.has_late_nodes = true;
+    world.workload.has_late_nodes = true;
     world.edit_spec(json!({"replicas": 3}));
     world.settle();
-    let id = world.unborn().remove(0);
+    let id = world.without_host().remove(0);
     world.step_machine(&id);
     (0..3).for_each(|_| world.step_host(&id));
-    assert!(!world.site.seat(name(&id)).unwrap().is_learner && !world.host(&id).has_node);
+    assert!(!world.workload.member_on(name(&id)).unwrap().is_learner && !world.host(&id).has_node);
     world.mark(&id);
     assert_eq!(changes(&world.settle()), ["delete"]);
     world.step_machine(&id);
@@ -203,7 +203,7 @@ fn the_last_api_server_stays_whatever_its_own_conditions_say() {
     let old = first_machine(&world);
     outdate(&mut world);
     world.settle();
-    let new = world.unborn().remove(0);
+    let new = world.without_host().remove(0);
     world.advance(&new);
     world.host(&new).broken = Some(Component::ApiServer);
     world.host(&old).has_node = false;
@@ -215,7 +215,7 @@ fn the_last_api_server_stays_whatever_its_own_conditions_say() {
 }
 
 #[test]
-fn a_leader_whose_kubelet_is_down_is_replaced_without_a_handover() {
+fn a_leader_whose_kubelet_is_down_is_replaced_without_a_leadership_transfer() {
     let mut world = World::running(3);
     let id = world.leading();
     world.host(&id).is_kubelet_down = true;
@@ -232,20 +232,20 @@ fn a_lost_member_is_replaced_while_another_machines_scheduler_fails() {
     world.host(&dead).is_dead = true;
     world.mark(&dead);
     assert_eq!(changes(&world.converge()), ["delete", "remove", "add"]);
-    assert_eq!(world.site.members.len(), 3);
+    assert_eq!(world.workload.members.len(), 3);
 }
 
 #[test]
 fn a_corrupt_member_leaves_before_its_drain_and_its_alarm_is_then_disarmed() {
     let mut world = World::running(3);
     let id = world.leading();
-    world.site.corrupt.push(world.site.seat(name(&id)).unwrap().id);
+    world.workload.corrupt.push(world.workload.member_on(name(&id)).unwrap().id);
     world.mark(&id);
     assert_eq!(changes(&world.settle())[..1], ["delete"]);
     // No Pod can be evicted while etcd refuses writes.
     world.set_condition(&id, "Deleting", ConditionState::yes("DrainingNode"));
     world.settle();
-    assert_eq!((world.site.members.len(), world.site.corrupt.len()), (2, 0));
+    assert_eq!((world.workload.members.len(), world.workload.corrupt.len()), (2, 0));
     assert!(world.objects[&id]["metadata"]["annotations"][annotation::ETCD_HOOK].is_string());
     world.converge();
     world.assert_finished(3);
@@ -256,12 +256,12 @@ fn corruption_that_may_be_another_members_stops_every_change() {
     // etcd names member 0 when it cannot tell which is corrupt.
     for (replicas, corrupt) in [(3, vec![0]), (3, vec![0, 2]), (3, vec![2, 3]), (2, vec![2]), (3, vec![3])] {
         let mut world = World::running(replicas);
-        let id = format!("Machine/{}", world.site.members[1].host);
-        world.site.corrupt.clone_from(&corrupt);
+        let id = format!("Machine/{}", world.workload.members[1].host);
+        world.workload.corrupt.clone_from(&corrupt);
         world.mark(&id);
         assert_eq!(changes(&world.converge()), [""; 0], "{corrupt:?}");
         assert_says(&world, "Remediating", ConditionStatus::True, "CORRUPT");
-        assert_eq!(world.site.corrupt, corrupt);
+        assert_eq!(world.workload.corrupt, corrupt);
     }
 }
 
@@ -276,7 +276,7 @@ fn with_an_external_etcd_deleting_every_machine_at_once_leaves_an_api_server_to_
         old.iter().for_each(|id| world.advance(id));
         world.settle();
         old.iter().for_each(|id| world.advance(id));
-        assert!(world.site.is_serving());
+        assert!(world.workload.is_serving());
         world.converge();
         world.assert_finished(3);
         assert!(old.iter().all(|id| !world.objects.contains_key(id)));

@@ -1,4 +1,4 @@
-//! The planner, run against a model.
+//! Tests of the planner, against a model of the management and workload clusters.
 
 mod building;
 mod certificates;
@@ -11,8 +11,8 @@ mod property;
 mod remediation;
 mod reporting;
 mod rollouts;
-mod site;
 mod upgrades;
+mod workload;
 mod world;
 
 use capstan_api::conditions::ConditionStatus;
@@ -22,16 +22,13 @@ use self::world::World;
 
 const CA: &str = "Secret/demo-ca";
 
-/// A named row of a table changes the world with this.
+/// How one row of a table-driven test changes the world.
 type Change = fn(&mut World);
 
 #[track_caller]
 fn assert_says(world: &World, r#type: &str, status: ConditionStatus, words: &str) {
-    let verdict = world.condition(r#type);
-    assert!(
-        verdict.status == status && verdict.message.contains(words),
-        "{type} lacks {words:?}: {verdict:?}"
-    );
+    let state = world.condition(r#type);
+    assert!(state.status == status && state.message.contains(words), "{type} lacks {words:?}: {state:?}");
 }
 
 fn first_machine(world: &World) -> String {
@@ -60,12 +57,13 @@ fn use_external_etcd(world: &mut World) {
     );
 }
 
-/// A Secret as a user makes it: no label, annotation or owner.
+/// Adds a Secret as a user would, with no label, annotation or owner. Its data is copied from the generated Secret
+/// `like`.
 fn supply(world: &mut World, id: &str, like: &str) {
     world.add(id, json!({"data": World::running(1).objects[like]["data"]}));
 }
 
-fn add_stranger(world: &mut World, name: &str, labels: Value) {
+fn add_foreign_machine(world: &mut World, name: &str, labels: Value) {
     world.add(
         &format!("Machine/{name}"),
         json!({"metadata": {"labels": labels}, "spec": {"clusterName": "demo"}}),
@@ -85,5 +83,5 @@ fn supply_external_etcd(world: &mut World) {
 fn turn_learners_off(world: &mut World) {
     let gates = json!({"featureGates": {"EtcdLearnerMode": false}});
     world.edit_spec(json!({"bootstrap": {"spec": {"clusterConfiguration": gates}}}));
-    world.site.skips_learning = true;
+    world.workload.skips_learning = true;
 }

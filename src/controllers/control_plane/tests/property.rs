@@ -1,5 +1,5 @@
-//! Random histories of failures, edits and crashes. The safety rules are checked at every write. Odd seeds are
-//! of a KubeadmControlPlane.
+//! Runs random histories of failures, edits and crashes, and checks the safety rules at every write. Odd seeds use a
+//! KubeadmControlPlane.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -26,9 +26,9 @@ struct History {
 
 #[derive(Default)]
 struct Rules {
-    /// Every Secret and part that has been made, as `Kind/name`.
+    /// Every Secret, infrastructure object and bootstrap object that has been created, as `Kind/name`.
     made: BTreeSet<String>,
-    /// Released from their hook, with no host having died since.
+    /// The Machines whose hook has been removed since a host last died.
     released: BTreeSet<String>,
     /// How often each kind of write was seen, to show that the histories reach them.
     seen: BTreeMap<String, usize>,
@@ -41,33 +41,34 @@ fn spec(world: &World) -> (usize, usize, String) {
 }
 
 fn revive(world: &mut World) {
-    for host in world.site.hosts.values_mut() {
+    for host in world.workload.hosts.values_mut() {
         (host.is_dead, host.is_kubelet_down) = (false, false);
     }
 }
 
 /// Whether so much is down that the manager must not act: it cannot reach most voters, or see any API server.
 fn needs_operator(world: &World) -> bool {
-    let site = &world.site;
-    if site.has_external_etcd {
-        return !site.hosts.values().any(|host| host.has_node && !host.is_dead && !host.is_kubelet_down);
+    let workload = &world.workload;
+    if workload.has_external_etcd {
+        return !workload.hosts.values().any(|host| host.has_node && !host.is_dead && !host.is_kubelet_down);
     }
-    let voters = || site.members.iter().filter(|seat| !seat.is_learner);
-    2 * voters().filter(|seat| site.is_reachable(seat)).count() <= voters().count()
+    let voters = || workload.members.iter().filter(|member| !member.is_learner);
+    2 * voters().filter(|member| workload.is_reachable(member)).count() <= voters().count()
 }
 
 impl Rules {
     fn check(&mut self, world: &World, write: &Write) {
-        let (id, site) = (format!("{}/{}", write.kind.name, write.key.name), &world.site);
-        let is_founded = !site.objects.is_empty();
+        let (id, workload) = (format!("{}/{}", write.kind.name, write.key.name), &world.workload);
+        let is_bootstrapped = !workload.objects.is_empty();
         let survives_without = |host: &str| {
-            let mut after = site.clone();
-            after.members.retain(|seat| seat.host != host);
+            let mut after = workload.clone();
+            after.members.retain(|member| member.host != host);
             after.has_quorum()
         };
         // Leadership can be moved only by a call to the leader.
-        let lacks_handover =
-            |host: &str| site.leader().is_some_and(|seat| seat.host == host && site.is_reachable(seat));
+        let lacks_leadership_transfer = |host: &str| {
+            workload.leader().is_some_and(|member| member.host == host && workload.is_reachable(member))
+        };
         *self
             .seen
             .entry(write.reason.as_ref().map(|reason| reason.code).unwrap_or(write.verb_name()).to_owned())
@@ -77,33 +78,36 @@ impl Rules {
                 || write.reason.as_ref().map(|reason| reason.code) == Some("OwnerDeleted") => {}
             Verb::Apply { uid: None, .. } | Verb::Create { .. } => {
                 if write.kind.name == "Machine" {
-                    Self::check_birth(world);
-                    // If every pass in a Machine's life was cut short, its name comes round again.
+                    Self::check_creation(world);
+                    // A Machine's name is used again if every reconcile during its life was interrupted.
                     assert!(
-                        !site.hosts.contains_key(&write.key.name) && site.seat(&write.key.name).is_none()
+                        !workload.hosts.contains_key(&write.key.name)
+                            && workload.member_on(&write.key.name).is_none()
                     );
-                    self.made.retain(|part| !World::parts(&id).contains(part));
+                    self.made.retain(|object| !World::object_ids(&id).contains(object));
                 } else {
                     assert!(self.made.insert(id), "made twice: {write}");
                 }
             }
-            Verb::Delete { .. } if write.kind.name == "Machine" && is_founded && !site.has_external_etcd => {
+            Verb::Delete { .. }
+                if write.kind.name == "Machine" && is_bootstrapped && !workload.has_external_etcd =>
+            {
                 assert!(survives_without(&write.key.name), "{write} leaves no quorum");
-                assert!(!lacks_handover(&write.key.name), "{write} is of the leader");
+                assert!(!lacks_leadership_transfer(&write.key.name), "{write} is of the leader");
             }
             Verb::Delete { .. } if write.kind.name == "Secret" => assert!(world.ids("Machine").is_empty()),
             Verb::External(action) => {
-                let Some(&EtcdChange::RemoveMember(member)) = action.downcast() else { return };
-                if Some(member) == site.placeholder {
+                let Some(&EtcdChange::RemoveMember(member_id)) = action.downcast() else { return };
+                if Some(member_id) == workload.placeholder {
                     return;
                 }
-                let seat = site.members.iter().find(|seat| seat.id == member).unwrap();
-                assert!(survives_without(&seat.host), "{write} costs quorum");
-                assert!(!lacks_handover(&seat.host), "{write} is of the leader");
-                if site.leader().is_some_and(|leader| leader.id == seat.id) {
+                let member = workload.members.iter().find(|member| member.id == member_id).unwrap();
+                assert!(survives_without(&member.host), "{write} costs quorum");
+                assert!(!lacks_leadership_transfer(&member.host), "{write} is of the leader");
+                if workload.leader().is_some_and(|leader| leader.id == member.id) {
                     self.seen.entry("remove-leader".to_owned()).or_insert(1);
                 }
-                let machine = world.objects.get(&format!("Machine/{}", seat.host));
+                let machine = world.objects.get(&format!("Machine/{}", member.host));
                 let is_in_use = machine.is_some_and(|it| it["metadata"]["deletionTimestamp"].is_null());
                 assert!(!is_in_use, "{write} is of a Machine that stays");
             }
@@ -126,35 +130,36 @@ impl Rules {
         }
     }
 
-    fn check_birth(world: &World) {
-        let ((desired, surge, version), site) = (spec(world), &world.site);
-        // With an external etcd, deleted Machines are held until a replacement serves, so that has to be made.
+    fn check_creation(world: &World) {
+        let ((desired, surge, version), workload) = (spec(world), &world.workload);
+        // With an external etcd, deleted Machines keep their hook until a replacement serves, so they do not count
+        // here.
         let machines = world.all::<Machine>();
         let counted = machines.iter().filter(|it| {
-            !(site.has_external_etcd
+            !(workload.has_external_etcd
                 && it.metadata.is_deleting()
                 && it.metadata.annotation(world.hook()).is_some())
         });
         assert!(counted.count() < desired + surge, "more Machines than maxSurge allows");
         let secrets = if world.datastore() == Datastore::External { 6 } else { 5 };
         assert_eq!(world.ids("Secret").len(), secrets, "a Machine before its certificates");
-        if site.objects.is_empty() {
+        if workload.objects.is_empty() {
             return;
         }
-        assert_eq!(site.configuration()["kubernetesVersion"], version, "the cluster is not prepared");
-        if !site.has_external_etcd {
-            assert!(site.admits_member(true), "etcd is not whole");
-            assert_eq!(site.members.len(), world.ids("Machine").len(), "two Machines are joining");
+        assert_eq!(workload.configuration()["kubernetesVersion"], version, "the cluster is not prepared");
+        if !workload.has_external_etcd {
+            assert!(workload.admits_member(true), "etcd is not whole");
+            assert_eq!(workload.members.len(), world.ids("Machine").len(), "two Machines are joining");
         }
     }
 }
 
 impl History {
-    fn pass(&mut self, crash_chance: f64) {
+    fn reconcile(&mut self, crash_chance: f64) {
         let Self { world, random, rules } = self;
-        let has_served = !world.site.objects.is_empty() && world.site.outage.is_none();
-        world.api_server = if has_served { ApiServer::Serving } else { ApiServer::Silent };
-        world.pass(|world, write| {
+        let has_served = !world.workload.objects.is_empty() && world.workload.outage.is_none();
+        world.api_server = if has_served { ApiServer::Serving } else { ApiServer::Unreachable };
+        world.reconcile(|world, write| {
             let goes_on = !random.random_bool(crash_chance);
             if goes_on {
                 rules.check(world, write);
@@ -163,18 +168,18 @@ impl History {
         });
     }
 
-    /// The host of a released Machine is destroyed on Capstan's word, so that must not cost quorum either.
+    /// Capstan's removal of a hook lets the host be destroyed, so that must not cost quorum either.
     fn step(&mut self, id: &str) {
-        // A host does not wait for the manager, and may get through a whole join between two passes.
-        self.world.site.join_delay = self.random.random_range(0..8_u32).saturating_sub(3);
+        // A host does not wait for the manager, and may complete a whole join between two reconciles.
+        self.world.workload.join_delay = self.random.random_range(0..8_u32).saturating_sub(3);
         for _ in 0..[1, 1, 1, 5][self.random.random_range(0..4)] {
             self.world.step_host(id);
         }
         // A cluster that was never reported as initialized has no user yet.
-        let was_serving = self.world.site.is_serving() && self.world.is_initialized();
+        let was_serving = self.world.workload.is_serving() && self.world.is_initialized();
         self.world.step_machine(id);
         assert!(
-            !was_serving || self.world.site.is_serving() || !self.rules.released.contains(id),
+            !was_serving || self.world.workload.is_serving() || !self.rules.released.contains(id),
             "{id} was needed"
         );
     }
@@ -198,21 +203,22 @@ impl History {
         let machines = self.world.ids("Machine");
         let picked = machines.get(self.random.random_range(0..machines.len().max(1)));
         let world = &mut self.world;
-        let has_host = picked.is_some_and(|id| world.site.hosts.contains_key(name(id)));
+        let has_host = picked.is_some_and(|id| world.workload.hosts.contains_key(name(id)));
         let is_initialized = world.is_initialized();
-        // What takes a founder away before its cluster is known to be running starts another cluster.
-        let is_settled = is_initialized || world.site.hosts.is_empty();
+        // Removing the first Machine before its cluster is known to be running would start a second cluster.
+        let is_settled = is_initialized || world.workload.hosts.is_empty();
         let has_served = world.ids("KubeadmConfig").iter().any(|id| {
             world.objects[id]["metadata"]["annotations"][annotation::CERTIFICATES_EXPIRY].is_string()
         });
         if self.random.random_bool(0.2) {
-            world.site.stale_report = world.site.report();
+            world.workload.stale_report = world.workload.report();
         }
         match (self.random.random_range(0..24), picked) {
             (0..4, _) => self.edit(),
             (4, _) if has_served => {
                 world.restore(self.random.random());
-                // All is back, so one that was short of Machines has none to wait for.
+                // Everything is restored, so a control plane that was short of Machines must be told not to wait for
+                // more.
                 world.patch(
                     CONTROL_PLANE,
                     json!({"metadata": {"annotations": {annotation::RELEASE_HOLD: "true"}}}),
@@ -226,38 +232,38 @@ impl History {
             (10, Some(id)) if has_host => world.host(id).broken = Some(Component::Scheduler),
             (11..14, Some(id)) if is_initialized => world.mark(id),
             (14..16, Some(id)) if is_settled && is_initialized => world.delete(id),
-            // A user takes the hook off a Machine, and so takes the blame.
+            // A user removes a Machine's hook, which bypasses Capstan's protection.
             (16, Some(id))
-                if world.site.members.len() > 2
-                    && world.site.members.iter().all(|seat| world.site.is_up(seat)) =>
+                if world.workload.members.len() > 2
+                    && world.workload.members.iter().all(|member| world.workload.is_up(member)) =>
             {
                 let is_only = world.all::<Machine>().iter().all(|it| !it.metadata.is_deleting());
                 if is_only
-                    && world.site.members.len() == machines.len()
-                    && world.site.members.iter().all(|it| !it.is_learner)
+                    && world.workload.members.len() == machines.len()
+                    && world.workload.members.iter().all(|it| !it.is_learner)
                 {
                     world.delete(id);
                     world.patch(id, json!({"metadata": {"annotations": {world.hook(): null}}}));
-                    self.pass(0.0);
-                    self.pass(0.0);
-                    self.pass(0.0);
+                    self.reconcile(0.0);
+                    self.reconcile(0.0);
+                    self.reconcile(0.0);
                 }
             }
             (17, _) if is_initialized => {
-                world.site.outage =
+                world.workload.outage =
                     Some(Outage { cause: Cause::Unreachable, message: "down".into(), since: world.now });
-                self.pass(0.0);
-                self.world.site.outage = None;
+                self.reconcile(0.0);
+                self.world.workload.outage = None;
             }
             // A certificate goes missing for a while.
             (18, Some(_)) => {
                 let id = format!("Secret/demo-{}", ["ca", "proxy", "sa"][self.random.random_range(0..3)]);
                 let secret = world.objects.remove(&id).unwrap();
-                self.pass(0.0);
+                self.reconcile(0.0);
                 self.world.objects.insert(id, secret);
             }
             (19..21, _) => world.now += SignedDuration::from_secs(61),
-            (21, _) if is_initialized && !world.site.has_external_etcd && world.site.has_quorum() => {
+            (21, _) if is_initialized && !world.workload.has_external_etcd && world.workload.has_quorum() => {
                 let leader = world.leading();
                 world.host(&leader).is_kubelet_down = true;
             }
@@ -273,12 +279,12 @@ impl History {
     fn converge(&mut self, is_done: impl Fn(&World) -> bool) {
         for _ in 0..400 {
             let world = &mut self.world;
-            world.site.stale_report = None;
+            world.workload.stale_report = None;
             if needs_operator(world) {
                 revive(world);
             }
-            for (name, host) in world.site.hosts.clone() {
-                let is_cast_out = host.has_asked_to_join && world.site.seat(&name).is_none();
+            for (name, host) in world.workload.hosts.clone() {
+                let is_cast_out = host.has_asked_to_join && world.workload.member_on(&name).is_none();
                 if host.is_dead || host.is_kubelet_down || host.broken.is_some() || is_cast_out {
                     world.mark(&format!("Machine/{name}"));
                 }
@@ -286,7 +292,7 @@ impl History {
             // A sole Machine is never remediated, so its operator mends it.
             if let [id] = &world.ids("Machine")[..]
                 && spec(world).0 == 1
-                && world.site.hosts.contains_key(name(id))
+                && world.workload.hosts.contains_key(name(id))
             {
                 world.host(id).broken = None;
                 let mut status = world.get::<Machine>(id).status;
@@ -296,7 +302,7 @@ impl History {
                 world.patch(id, json!({"status": status}));
             }
             world.now += SignedDuration::from_secs(30);
-            self.pass(0.1);
+            self.reconcile(0.1);
             self.world.ids("Machine").iter().for_each(|id| self.step(id));
             if is_done(&self.world) && self.world.writes().is_empty() {
                 return;
@@ -306,7 +312,7 @@ impl History {
             .map(|it| self.world.condition(it).message);
         panic!(
             "there is no fixed point: {said:#?}\n{:?}\n{:?}",
-            self.world.site.hosts, self.world.site.members
+            self.world.workload.hosts, self.world.workload.members
         );
     }
 }
@@ -326,10 +332,11 @@ fn live_through(seed: u64) -> BTreeMap<String, usize> {
     if random.random_bool(0.8) {
         world.converge();
     }
-    (world.site.has_late_nodes, world.site.has_late_provider_ids) = (random.random(), random.random());
+    (world.workload.has_late_nodes, world.workload.has_late_provider_ids) =
+        (random.random(), random.random());
     let mut history = History { world, random, rules: Rules::default() };
     for _ in 0..history.random.random_range(0..80) {
-        history.pass(0.1);
+        history.reconcile(0.1);
         for id in history.world.ids("Machine") {
             if history.random.random_bool(0.6) {
                 history.step(&id);
@@ -347,12 +354,12 @@ fn live_through(seed: u64) -> BTreeMap<String, usize> {
         }
         history.converge(|world| {
             world.condition("Ready").is_true()
-                && (world.site.has_external_etcd || world.condition("EtcdClusterHealthy").is_true())
+                && (world.workload.has_external_etcd || world.condition("EtcdClusterHealthy").is_true())
         });
         let (world, (desired, _, version)) = (&history.world, spec(&history.world));
         world.assert_finished(desired);
         assert_eq!(["Host", "KubeadmConfig"].map(|kind| world.ids(kind).len()), [desired; 2]);
-        assert!(world.site.image("DaemonSet/kube-proxy").ends_with(&version));
+        assert!(world.workload.image("DaemonSet/kube-proxy").ends_with(&version));
     }
     let (world, seen) = (&mut history.world, std::mem::take(&mut history.rules.seen));
     world.patch(CLUSTER, json!({"metadata": {"deletionTimestamp": world.now.to_string()}}));

@@ -58,7 +58,7 @@ fn an_unsafe_remediation_says_why() {
         (
             3,
             |w| {
-                w.site.outage =
+                w.workload.outage =
                     Some(Outage { cause: Cause::Unreachable, message: "No answer".into(), since: w.now })
             },
             "No answer",
@@ -130,7 +130,7 @@ fn a_machine_that_recovers_in_time_is_kept() {
     let id = first_machine(&world);
     let healthy = world.objects[&id]["status"].clone();
     world.mark(&id);
-    world.pass(|_, _| true);
+    world.reconcile(|_, _| true);
     assert_says(&world, "Ready", ConditionStatus::False, "Deleting Machine");
     world.patch(&id, json!({"status": healthy}));
     assert_eq!(changes(&world.converge()), [""; 0]);
@@ -141,7 +141,7 @@ fn a_machine_that_recovers_in_time_is_kept() {
 }
 
 #[test]
-fn a_founder_is_replaced_only_if_it_has_never_served() {
+fn the_first_machine_is_replaced_only_if_it_has_never_served() {
     let mut world = World::new(3);
     world.settle();
     let id = first_machine(&world);
@@ -164,8 +164,8 @@ fn a_founder_is_replaced_only_if_it_has_never_served() {
 fn a_living_machine_waits_for_the_last_replacement_to_join() {
     let mut world = World::running(5);
     world.following()[..2].iter().for_each(|id| world.mark(id));
-    world.next_unborn();
-    assert_eq!(world.site.members.len(), 4);
+    world.next_without_host();
+    assert_eq!(world.workload.members.len(), 4);
     assert_says(&world, "Remediating", ConditionStatus::True, "to join");
 }
 
@@ -187,7 +187,7 @@ fn a_restart_does_not_reword_why_a_change_waits() {
     world.mark(&id);
     world.converge();
     assert_says(&world, "Remediating", ConditionStatus::True, "");
-    world.site.outage =
+    world.workload.outage =
         Some(Outage { cause: Cause::Connecting, message: "Connecting".into(), since: world.now });
     assert_eq!(world.writes(), [""; 0]);
 }

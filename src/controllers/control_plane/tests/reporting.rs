@@ -1,4 +1,4 @@
-//! What the status says.
+//! What a control plane's status reports.
 
 use capstan_api::conditions::{ConditionState, ConditionStatus};
 use capstan_api::{ControlPlane, Machine, SignedDuration};
@@ -60,7 +60,7 @@ fn initialized_needs_a_serving_api_server_but_no_node_and_then_latches() {
 
     world.settle();
     assert_says(&world, "Initialized", ConditionStatus::True, "");
-    world.api_server = ApiServer::Silent;
+    world.api_server = ApiServer::Unreachable;
     world.remove(&first_machine(&world));
     world.settle();
     assert_says(&world, "Initialized", ConditionStatus::True, "");
@@ -78,7 +78,7 @@ fn available_needs_quorum_and_no_network_plugin() {
     assert_says(&world, "Ready", ConditionStatus::False, "readyReplicas: 0, not 3");
 
     world.host(&machines[1]).is_dead = true;
-    world.site.quorum_lost_at = Some(world.now);
+    world.workload.quorum_lost_at = Some(world.now);
     world.settle();
     world.now += SignedDuration::from_secs(15);
     assert_eq!(world.settle(), [""; 0]);
@@ -90,7 +90,8 @@ fn available_needs_quorum_and_no_network_plugin() {
 fn an_outage_changes_no_status_until_its_grace_is_over() {
     let mut world = World::running(3);
     let since = world.now;
-    world.site.outage = Some(Outage { cause: Cause::Unreachable, message: "No answer".to_owned(), since });
+    world.workload.outage =
+        Some(Outage { cause: Cause::Unreachable, message: "No answer".to_owned(), since });
     assert_eq!(world.writes(), [""; 0]);
 
     world.now = world.plan().requeue_at.unwrap();
@@ -104,8 +105,9 @@ fn an_outage_changes_no_status_until_its_grace_is_over() {
     world.settle();
     assert_says(&world, "ControlPlaneComponentsHealthy", ConditionStatus::Unknown, "No answer");
 
-    // A restart is no news.
-    world.site.outage = Some(Outage { cause: Cause::Connecting, message: String::new(), since: world.now });
+    // A restart of the manager does not change the status.
+    world.workload.outage =
+        Some(Outage { cause: Cause::Connecting, message: String::new(), since: world.now });
     assert_eq!(world.writes(), [""; 0]);
 }
 
@@ -155,10 +157,10 @@ fn a_machine_of_another_kind_is_outdated() {
 }
 
 #[test]
-fn what_others_write_to_a_machine_or_its_parts_does_not_outdate_it() {
+fn what_others_write_to_a_machine_or_its_objects_does_not_outdate_it() {
     let mut world = World::running(1);
     let id = first_machine(&world);
-    let [host, config] = World::parts(&id);
+    let [host, config] = World::object_ids(&id);
     world.patch(
         &id,
         json!({"metadata": {"labels": {"a": "b"}}, "spec": {"deletion": {"nodeDeletionTimeoutSeconds": 10}}}),
@@ -221,9 +223,9 @@ fn a_generated_kubeconfig_is_renewed_at_half_life_and_a_users_own_is_only_warned
 }
 
 #[test]
-fn an_expiry_that_cannot_be_read_is_not_passed_over() {
+fn an_expiry_that_cannot_be_read_is_reported() {
     let mut world = World::new(1);
-    world.site.hides_certificates = true;
+    world.workload.hides_certificates = true;
     world.converge();
     assert_eq!(world.condition("CertificatesAvailable").message, "");
     world.now = world.plan().requeue_at.unwrap();

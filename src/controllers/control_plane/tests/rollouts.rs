@@ -21,7 +21,7 @@ pub fn outdate(world: &mut World) {
     world.edit_spec(json!({"bootstrap": {"spec": {"verbosity": 4}}}));
 }
 
-fn without_handovers(log: &[String]) -> Vec<&str> {
+fn without_leadership_transfers(log: &[String]) -> Vec<&str> {
     changes(log).into_iter().filter(|change| *change != "move-leader").collect()
 }
 
@@ -85,7 +85,7 @@ fn max_surge_says_whether_a_machine_is_added_or_removed_first() {
         let mut world = World::running(3);
         set_surge(&mut world, surge);
         outdate(&mut world);
-        assert_eq!(without_handovers(&world.converge()), round.repeat(3));
+        assert_eq!(without_leadership_transfers(&world.converge()), round.repeat(3));
         world.assert_finished(3);
     }
 }
@@ -115,7 +115,7 @@ fn a_version_that_no_host_can_run_is_taken_back() {
         set_surge(&mut world, surge);
         world.edit_spec(json!({"version": MISTYPED}));
         world.converge();
-        let (stillborn, count) = (world.unborn().remove(0), replicas - 1 + surge);
+        let (stillborn, count) = (world.without_host().remove(0), replicas - 1 + surge);
         assert_eq!(
             world.objects[CONTROL_PLANE]["status"]["versions"],
             json!([{"version": "v1.34.3", "replicas": count}])
@@ -125,7 +125,7 @@ fn a_version_that_no_host_can_run_is_taken_back() {
         let log = world.converge();
         assert_eq!(changes(&log), ["delete", "add"][..2 - surge as usize]);
         assert!(!world.objects.contains_key(&stillborn));
-        assert_eq!(world.site.configuration()["kubernetesVersion"], "v1.34.3");
+        assert_eq!(world.workload.configuration()["kubernetesVersion"], "v1.34.3");
         world.assert_finished(replicas as usize);
     }
 
@@ -164,7 +164,7 @@ fn a_rollout_stops_at_a_new_machine_that_is_worse_than_the_old() {
         let mut world = World::running(3);
         outdate(&mut world);
         world.settle();
-        let new = world.unborn().remove(0);
+        let new = world.without_host().remove(0);
         world.advance(&new);
         spoil(&mut world, &new);
         assert_eq!(changes(&world.converge()), [""; 0]);
@@ -173,7 +173,7 @@ fn a_rollout_stops_at_a_new_machine_that_is_worse_than_the_old() {
 }
 
 #[test]
-fn a_rollout_can_cure_a_component_that_is_broken_on_every_old_machine() {
+fn a_rollout_can_fix_a_component_that_is_broken_on_every_old_machine() {
     let mut world = World::running(3);
     world.ids("Machine").iter().for_each(|id| world.host(id).broken = Some(Component::Scheduler));
     world.converge();
@@ -202,7 +202,7 @@ fn a_machine_that_finds_no_host_is_given_up_when_max_surge_goes_to_zero() {
     let mut world = World::running(3);
     outdate(&mut world);
     world.settle();
-    let homeless = world.unborn().remove(0);
+    let homeless = world.without_host().remove(0);
     set_surge(&mut world, 0);
     assert!(world.settle().contains(&format!("delete Machine {}", name(&homeless))));
     world.converge();
@@ -221,7 +221,7 @@ fn a_scale_down_takes_the_annotated_then_the_unhealthy_then_from_the_fullest_dom
     };
     let mut plain = world.clone();
     plain.edit_spec(json!({"replicas": 4}));
-    assert_eq!(without_handovers(&plain.converge()), ["delete", "remove"]);
+    assert_eq!(without_leadership_transfers(&plain.converge()), ["delete", "remove"]);
     assert_eq!(["a", "c"].map(|domain| in_domain(&plain, domain).len()), [2, 2]);
 
     let [annotated, unhealthy] = in_domain(&world, "c").try_into().unwrap();
@@ -258,14 +258,14 @@ fn metadata_and_timeouts_change_in_place() {
     let machines = world.ids("Machine");
     let settings = json!({"deletion": {"nodeDrainTimeoutSeconds": 7}, "taints": [{"key": "a", "effect": "NoSchedule", "propagation": "Always"}]});
     world.edit_spec(json!({"machineTemplate": {"metadata": {"labels": {"team": "a"}}, "spec": settings}}));
-    world.pass(|_, _| true);
+    world.reconcile(|_, _| true);
     assert_says(&world, "Ready", ConditionStatus::False, "in place");
     world.converge();
     assert_eq!(world.ids("Machine"), machines);
     for id in &machines {
         assert_eq!(world.objects[id]["spec"]["deletion"], settings["deletion"]);
         assert_eq!(world.objects[id]["spec"]["taints"], settings["taints"]);
-        for id in World::parts(id).iter().chain([id]) {
+        for id in World::object_ids(id).iter().chain([id]) {
             let metadata = &world.objects[id]["metadata"];
             assert_eq!(metadata["labels"]["team"], "a");
             assert_eq!(metadata["annotations"][annotation::ETCD_HOOK].is_string(), id.starts_with("Machine"));
@@ -295,7 +295,7 @@ fn with_an_external_etcd_no_member_is_touched() {
 }
 
 #[test]
-fn another_bootstrap_providers_machines_are_removed_only_on_the_users_word() {
+fn another_bootstrap_providers_machines_are_removed_only_when_the_user_says_so() {
     let mut world = World::new(3);
     world.edit_spec(json!({"bootstrap": {"kind": "TalosConfig"}}));
     world.converge();
@@ -328,7 +328,7 @@ fn a_version_is_taken_back_after_its_kubelet_has_registered_and_failed_to_join()
     let mut world = World::running(3);
     set_surge(&mut world, 0);
     world.edit_spec(json!({"version": "v1.35.0"}));
-    let failed = world.next_unborn();
+    let failed = world.next_without_host();
     world.step_machine(&failed);
     world.step_host(&failed);
     world.host(&failed).has_asked_to_join = true;
@@ -351,9 +351,9 @@ fn an_edit_that_changes_no_host_replaces_no_machine() {
     let spec = json!({"files": [], "clusterConfiguration": {"dns": {"imageTag": "v2"}}});
     world.edit_spec(json!({"bootstrap": {"spec": spec}}));
     assert_eq!(changes(&world.converge()), [""; 0]);
-    assert!(world.site.image("Deployment/coredns").ends_with(":v2"));
+    assert!(world.workload.image("Deployment/coredns").ends_with(":v2"));
     // Pinned, since another value would replace the Machines of every cluster.
-    let config = &world.objects[&World::parts(&first_machine(&world))[1]];
+    let config = &world.objects[&World::object_ids(&first_machine(&world))[1]];
     assert_eq!(
         config["metadata"]["annotations"][annotation::BOOTSTRAP_DIGEST],
         "751005818c1acf66407c1596b80a6364"

@@ -4,7 +4,7 @@ use capstan_api::conditions::ConditionStatus;
 use capstan_api::names::annotation;
 use serde_json::{Value, json};
 
-use super::site::KUBEADM_CONFIG;
+use super::workload::KUBEADM_CONFIG;
 use super::world::{CONTROL_PLANE, World};
 use super::{Change, assert_says, changes};
 
@@ -18,7 +18,7 @@ fn configure(world: &mut World, configuration: Value) {
 #[test]
 fn the_cluster_is_prepared_before_the_first_machine_and_its_add_ons_follow_the_last() {
     let mut world = World::running(3);
-    assert!(world.site.objects.keys().all(|id| !id.contains("Role")), "a new cluster needs nothing");
+    assert!(world.workload.objects.keys().all(|id| !id.contains("Role")), "a new cluster needs nothing");
     world.edit_spec(json!({"version": "v1.35.0+acme.1"}));
     configure(
         &mut world,
@@ -36,25 +36,25 @@ fn the_cluster_is_prepared_before_the_first_machine_and_its_add_ons_follow_the_l
         "encryptionAlgorithm": "ECDSA-P256", "featureGates": {"ControlPlaneKubeletLocalMode": true},
         "imageRepository": "registry.k8s.io", "networking": {"dnsDomain": "cluster.local"},
     });
-    assert_eq!(world.site.configuration(), expected);
-    assert_eq!(world.site.image(PROXY), "registry.k8s.io/kube-proxy:v1.35.0_acme.1");
-    assert_eq!(world.site.image(DNS), "registry.k8s.io/coredns/coredns:v1.13.1");
-    let binding = &world.site.objects["ClusterRoleBinding/kubeadm:apiserver-kubelet-client"];
+    assert_eq!(world.workload.configuration(), expected);
+    assert_eq!(world.workload.image(PROXY), "registry.k8s.io/kube-proxy:v1.35.0_acme.1");
+    assert_eq!(world.workload.image(DNS), "registry.k8s.io/coredns/coredns:v1.13.1");
+    let binding = &world.workload.objects["ClusterRoleBinding/kubeadm:apiserver-kubelet-client"];
     assert_eq!(binding["roleRef"]["name"], "system:kubelet-api-admin");
     assert_eq!(
-        world.site.objects["Role/kubeadm:kubelet-config"]["rules"][0]["resourceNames"],
+        world.workload.objects["Role/kubeadm:kubelet-config"]["rules"][0]["resourceNames"],
         json!(["kubelet-config"])
     );
     world.assert_finished(3);
 
     configure(&mut world, json!({"apiServer": null}));
     assert!(world.converge().iter().all(|write| !write.starts_with("create")));
-    assert!(world.site.configuration().get("apiServer").is_none());
+    assert!(world.workload.configuration().get("apiServer").is_none());
 }
 
 #[test]
 fn an_image_keeps_what_the_spec_does_not_set() {
-    for (current, configuration, wanted) in [
+    for (current, configuration, expected) in [
         ("a.example:5000/dns/coredns:1", json!({"dns": {"imageTag": "2"}}), "a.example:5000/dns/coredns:2"),
         ("a.example/coredns:1@sha256:00", json!({"dns": {"imageTag": "2"}}), "a.example/coredns:2"),
         (
@@ -77,11 +77,11 @@ fn an_image_keeps_what_the_spec_does_not_set() {
         ),
     ] {
         let mut world = World::running(1);
-        world.site.objects.get_mut(DNS).unwrap()["spec"]["template"]["spec"]["containers"][1]["image"] =
+        world.workload.objects.get_mut(DNS).unwrap()["spec"]["template"]["spec"]["containers"][1]["image"] =
             current.into();
         configure(&mut world, configuration);
         world.converge();
-        assert_eq!(world.site.image(DNS), wanted);
+        assert_eq!(world.workload.image(DNS), expected);
     }
 }
 
@@ -93,14 +93,16 @@ fn an_add_on_that_is_skipped_or_absent_is_left_alone() {
     world.edit_spec(json!({"version": "v1.35.0"}));
     configure(&mut world, json!({"dns": {"imageTag": "v2"}}));
     world.converge();
-    assert!(world.site.image(PROXY).ends_with(":v1.34.3") && world.site.image(DNS).ends_with(":v1.12.0"));
+    assert!(
+        world.workload.image(PROXY).ends_with(":v1.34.3") && world.workload.image(DNS).ends_with(":v1.12.0")
+    );
     world.assert_finished(1);
 
-    world.site.objects.remove(PROXY);
+    world.workload.objects.remove(PROXY);
     let skips = json!({annotation::SKIP_KUBE_PROXY: null, annotation::SKIP_COREDNS: null});
     world.patch(CONTROL_PLANE, json!({"metadata": {"annotations": skips}}));
     assert_eq!(changes(&world.converge()), [""; 0]);
-    assert!(world.site.image(DNS).ends_with(":v2") && !world.site.objects.contains_key(PROXY));
+    assert!(world.workload.image(DNS).ends_with(":v2") && !world.workload.objects.contains_key(PROXY));
     world.assert_finished(1);
 }
 
@@ -108,12 +110,12 @@ fn an_add_on_that_is_skipped_or_absent_is_left_alone() {
 fn a_preparation_that_was_cut_short_is_undone_when_the_spec_goes_back() {
     let mut world = World::running(1);
     world.edit_spec(json!({"version": "v1.35.0"}));
-    while world.site.configuration()["kubernetesVersion"] != "v1.35.0" {
-        world.pass(|world, _| world.site.configuration()["kubernetesVersion"] != "v1.35.0");
+    while world.workload.configuration()["kubernetesVersion"] != "v1.35.0" {
+        world.reconcile(|world, _| world.workload.configuration()["kubernetesVersion"] != "v1.35.0");
     }
     world.edit_spec(json!({"version": "v1.34.3"}));
     assert_eq!(changes(&world.converge()), [""; 0]);
-    assert_eq!(world.site.configuration()["kubernetesVersion"], "v1.34.3");
+    assert_eq!(world.workload.configuration()["kubernetesVersion"], "v1.34.3");
 }
 
 #[test]
@@ -121,12 +123,12 @@ fn an_old_clusters_kubelet_settings_are_carried_to_their_new_name() {
     let mut world = World::new(1);
     world.edit_spec(json!({"version": "v1.23.9"}));
     world.converge();
-    let settings = world.site.objects.remove("ConfigMap/kubelet-config").unwrap();
-    world.site.objects.insert("ConfigMap/kubelet-config-1.23".to_owned(), settings.clone());
+    let settings = world.workload.objects.remove("ConfigMap/kubelet-config").unwrap();
+    world.workload.objects.insert("ConfigMap/kubelet-config-1.23".to_owned(), settings.clone());
     world.edit_spec(json!({"version": "v1.24.0"}));
     world.converge();
-    assert_eq!(world.site.objects["ConfigMap/kubelet-config"]["data"], settings["data"]);
-    assert_eq!(world.site.configuration()["apiVersion"], "kubeadm.k8s.io/v1beta3");
+    assert_eq!(world.workload.objects["ConfigMap/kubelet-config"]["data"], settings["data"]);
+    assert_eq!(world.workload.configuration()["apiVersion"], "kubeadm.k8s.io/v1beta3");
     world.assert_finished(1);
 }
 
@@ -144,11 +146,11 @@ fn an_upgrade_that_could_not_work_does_not_start() {
             },
             "workers at v1.31.9 would be more than 3 minor versions behind",
         ),
-        (|w| _ = w.site.objects.remove(KUBEADM_CONFIG), "kube-system/kubeadm-config does not exist"),
-        (|w| _ = w.site.objects.remove("ConfigMap/kubelet-config"), "kubelet-config does not exist"),
+        (|w| _ = w.workload.objects.remove(KUBEADM_CONFIG), "kube-system/kubeadm-config does not exist"),
+        (|w| _ = w.workload.objects.remove("ConfigMap/kubelet-config"), "kubelet-config does not exist"),
         (
             |w| {
-                w.site.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"] =
+                w.workload.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"] =
                     json!({"ClusterConfiguration": "[a"})
             },
             "no readable",
@@ -158,9 +160,9 @@ fn an_upgrade_that_could_not_work_does_not_start() {
         let mut world = World::running(1);
         world.edit_spec(json!({"version": "v1.35.0"}));
         change(&mut world);
-        let before = world.site.objects.clone();
+        let before = world.workload.objects.clone();
         assert_eq!(changes(&world.converge()), [""; 0]);
-        assert_eq!(world.site.objects, before);
+        assert_eq!(world.workload.objects, before);
         assert_says(&world, "RollingOut", ConditionStatus::True, words);
     }
 }
@@ -168,12 +170,12 @@ fn an_upgrade_that_could_not_work_does_not_start() {
 #[test]
 fn a_cluster_whose_provider_only_imitates_kubeadm_is_upgraded() {
     let mut world = World::running(1);
-    world.site.objects.remove("ConfigMap/kubelet-config");
-    world.site.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"] = json!({"ClusterConfiguration": ""});
+    world.workload.objects.remove("ConfigMap/kubelet-config");
+    world.workload.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"] = json!({"ClusterConfiguration": ""});
     for version in ["v1.35.0", "v1.36.0"] {
         world.edit_spec(json!({"version": version}));
         assert_eq!(changes(&world.converge()), ["add", "move-leader", "delete", "remove"]);
-        let stored = world.site.objects[KUBEADM_CONFIG]["data"]["ClusterConfiguration"].to_string();
+        let stored = world.workload.objects[KUBEADM_CONFIG]["data"]["ClusterConfiguration"].to_string();
         assert!(stored.contains(version), "{stored}");
     }
 }
@@ -181,12 +183,12 @@ fn a_cluster_whose_provider_only_imitates_kubeadm_is_upgraded() {
 #[test]
 fn kubeadms_record_of_skipped_add_ons_outlasts_an_upgrade() {
     let mut world = World::running(1);
-    let stored = &mut world.site.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"];
+    let stored = &mut world.workload.objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"];
     *stored =
         format!("{}dns: {{disabled: true}}\nproxy: {{disabled: true}}\n", stored.as_str().unwrap()).into();
     world.edit_spec(json!({"version": "v1.35.0"}));
     world.converge();
-    let after = world.site.configuration();
+    let after = world.workload.configuration();
     assert_eq!(after["kubernetesVersion"], "v1.35.0");
     assert_eq!([&after["dns"], &after["proxy"]], [&json!({"disabled": true}); 2]);
 }
@@ -196,15 +198,15 @@ fn a_move_of_coredns_that_needs_a_corefile_migration_is_refused_and_kube_proxy_s
     for (current, tag) in [("a.example/coredns:1.7.0", "v1.12.1"), ("a.example/coredns:v1.12.1", "v1.2.1")] {
         let mut world = World::running(1);
         let run = |world: &mut World, image: &str| {
-            world.site.objects.get_mut(DNS).unwrap()["spec"]["template"]["spec"]["containers"][1]["image"] =
+            world.workload.objects.get_mut(DNS).unwrap()["spec"]["template"]["spec"]["containers"][1]["image"] =
                 image.into();
         };
         run(&mut world, current);
         world.edit_spec(json!({"version": "v1.35.0"}));
         configure(&mut world, json!({"dns": {"imageTag": tag}}));
         world.converge();
-        assert_eq!(world.site.image(DNS), current);
-        assert!(world.site.image(PROXY).ends_with(":v1.35.0"));
+        assert_eq!(world.workload.image(DNS), current);
+        assert!(world.workload.image(PROXY).ends_with(":v1.35.0"));
         assert_says(&world, "Ready", ConditionStatus::False, "Corefile");
 
         run(&mut world, &format!("a.example/coredns:{tag}"));

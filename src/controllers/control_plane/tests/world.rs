@@ -1,4 +1,4 @@
-//! A model of the API server, with the planner's passes over it.
+//! A model of the management cluster's API server, and of the runtime that carries out the planner's plans.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,10 +14,10 @@ use capstan_runtime::{Declared, Plan, Precondition, Verb, Write};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
-use super::site::Site;
+use super::workload::WorkloadCluster;
 use crate::control_plane::bootstrap::Datastore;
-use crate::control_plane::kind::{Face, Faced};
-use crate::control_plane::observed::{ApiServer, Grace, Inside, Observed, machines};
+use crate::control_plane::kind::{ControlPlaneKind, ControlPlaneResource};
+use crate::control_plane::observed::{ApiServer, Grace, Observed, WorkloadState, machines};
 use crate::control_plane::plan;
 use crate::fixtures::merge;
 use crate::shared::remediation::RemediationReadiness;
@@ -36,7 +36,7 @@ pub struct World {
     pub api_server: ApiServer,
     pub remediation_readiness: RemediationReadiness,
     pub now: Timestamp,
-    pub site: Site,
+    pub workload: WorkloadCluster,
     /// The kind that [`CONTROL_PLANE`] stands for. It is kept in the form that the planner sees.
     kind: Kind,
     /// What was last applied to each Machine.
@@ -55,10 +55,10 @@ impl World {
             kind,
             objects: BTreeMap::new(),
             uninstalled: Vec::new(),
-            api_server: ApiServer::Silent,
+            api_server: ApiServer::Unreachable,
             remediation_readiness: RemediationReadiness::Given,
             now: Timestamp::from_second(1_800_000_000).unwrap(),
-            site: Site::default(),
+            workload: WorkloadCluster::default(),
             applied: BTreeMap::new(),
             serial: 0,
         };
@@ -89,7 +89,7 @@ impl World {
             },
             "bootstrap": {"spec": {"clusterConfiguration": {"encryptionAlgorithm": "ECDSA-P256"}}},
         });
-        // Its first status comes before anything else that it does.
+        // The controller writes a first status before it does anything else, so the model starts with that status.
         world.add(CONTROL_PLANE, json!({"spec": spec, "status": {"observedGeneration": 1}}));
         world.claim();
         world
@@ -102,7 +102,7 @@ impl World {
         world
     }
 
-    /// What the Cluster controller does to the ControlPlane.
+    /// Sets the ControlPlane's owner reference, as the Cluster controller does.
     pub fn claim(&mut self) {
         let uid = &self.objects[CLUSTER]["metadata"]["uid"];
         let owner =
@@ -174,19 +174,19 @@ impl World {
     }
 
     /// The IDs of a Machine's infrastructure and bootstrap objects.
-    pub fn parts(machine: &str) -> [String; 2] {
+    pub fn object_ids(machine: &str) -> [String; 2] {
         ["Host/", "KubeadmConfig/"].map(|kind| machine.replace("Machine/", kind))
     }
 
-    pub fn set_node(&mut self, id: &str, verdict: ConditionState) {
+    pub fn set_node(&mut self, id: &str, state: ConditionState) {
         for r#type in ["NodeReady", "NodeHealthy", "Ready", "Available"] {
-            self.set_condition(id, r#type, verdict.clone());
+            self.set_condition(id, r#type, state.clone());
         }
     }
 
-    pub fn set_condition(&mut self, id: &str, r#type: &str, verdict: ConditionState) {
+    pub fn set_condition(&mut self, id: &str, r#type: &str, state: ConditionState) {
         let mut machine = self.get::<Machine>(id);
-        machine.status.conditions.set(r#type, verdict, ObservedAt::new(&machine.metadata, self.now));
+        machine.status.conditions.set(r#type, state, ObservedAt::new(&machine.metadata, self.now));
         self.patch(id, json!({"status": machine.status}));
     }
 
@@ -195,14 +195,14 @@ impl World {
         plan::plan(&self.observe())
     }
 
-    /// The writes of one pass, as if none failed.
+    /// The writes that one reconcile would make if none failed. The world is not changed.
     pub fn writes(&mut self) -> Vec<String> {
-        self.clone().pass(|_, _| true)
+        self.clone().reconcile(|_, _| true)
     }
 
     /// Carries a plan out in the runtime's order. The process dies before a write that `goes_on` refuses. Returns the
     /// preconditions that held and the writes that were made.
-    pub fn pass(&mut self, mut goes_on: impl FnMut(&mut Self, &Write) -> bool) -> Vec<String> {
+    pub fn reconcile(&mut self, mut goes_on: impl FnMut(&mut Self, &Write) -> bool) -> Vec<String> {
         if !self.objects.contains_key(CONTROL_PLANE) {
             return Vec::new();
         }
@@ -258,8 +258,8 @@ impl World {
             self.objects.get(&id).is_some_and(|it| it["metadata"]["resourceVersion"] == version)
         };
         match &write.verb {
-            Verb::External(action) => return self.site.change(*action.downcast().unwrap()),
-            _ if write.is_for_workload => self.site.store(&id, write),
+            Verb::External(action) => return self.workload.change(*action.downcast().unwrap()),
+            _ if write.is_for_workload => self.workload.store(&id, write),
             Verb::Apply { uid: Some(_), version, .. }
             | Verb::Patch { version, .. }
             | Verb::Delete { version: Some(version), .. }
@@ -272,7 +272,9 @@ impl World {
                     self.applied.insert(id.clone(), body.clone());
                     let metadata = self.get::<Machine>(&id).metadata;
                     let change = Write::edit_fields(&write.kind, &metadata, &before, body);
-                    change.iter().for_each(|change| self.patch(&id, change.body().unwrap().clone()));
+                    if let Some(change) = change {
+                        self.patch(&id, change.body().unwrap().clone());
+                    }
                 }
                 self.patch(&id, body.clone());
             }
@@ -290,7 +292,7 @@ impl World {
                 owner["uid"] = live["uid"].clone();
                 if write.kind == Machine::KIND {
                     self.applied.insert(id.clone(), body.clone());
-                    // Its own controller sees to this before there is a host.
+                    // The Machine controller adds its finalizer before there is a host.
                     body["metadata"]["finalizers"] = json!([finalizer::MACHINE]);
                 }
                 self.add(&id, body);
@@ -312,7 +314,7 @@ impl World {
     /// The planner sees every object, so only etcd can differ from what it expects.
     fn check(&mut self, precondition: &Precondition) -> bool {
         match precondition {
-            Precondition::External(action) => return self.site.confirm(action.downcast().unwrap()),
+            Precondition::External(action) => return self.workload.confirm(action.downcast().unwrap()),
             Precondition::Absent { kind, key, .. } => {
                 assert!(!self.objects.contains_key(&format!("{}/{}", kind.name, key.name)))
             }
@@ -327,27 +329,27 @@ impl World {
         true
     }
 
-    /// Makes passes until one writes nothing. Returns the writes, those to statuses aside.
+    /// Reconciles until a reconcile writes nothing. Returns the writes, except those to statuses.
     pub fn settle(&mut self) -> Vec<String> {
         let mut log = Vec::new();
         for _ in 0..12 {
-            let writes = self.pass(|_, _| true);
+            let writes = self.reconcile(|_, _| true);
             if writes.is_empty() {
                 return log;
             }
             log.extend(writes.into_iter().filter(|write| !write.starts_with("patch-status")));
         }
-        panic!("the planner does not come to rest: {log:#?}");
+        panic!("the planner never stops writing: {log:#?}");
     }
 
     /// Settles and advances all Machines, until neither changes anything. Returns the writes, as `settle` does.
     pub fn converge(&mut self) -> Vec<String> {
         let mut log = Vec::new();
         for _ in 0..100 {
-            let before = (self.objects.clone(), self.site.members.clone());
+            let before = (self.objects.clone(), self.workload.members.clone());
             log.extend(self.settle());
             self.ids("Machine").iter().for_each(|id| self.advance(id));
-            if (&self.objects, &self.site.members) == (&before.0, &before.1) {
+            if (&self.objects, &self.workload.members) == (&before.0, &before.1) {
                 return log;
             }
         }
@@ -364,10 +366,11 @@ impl World {
         self.get::<ControlPlane>(CONTROL_PLANE).status.conditions.state(r#type)
     }
 
-    fn face(&self) -> Face {
-        match self.kind == ControlPlane::KIND {
-            true => self.get::<ControlPlane>(CONTROL_PLANE).face(),
-            false => self.get::<KubeadmControlPlane>(CONTROL_PLANE).face(),
+    fn control_plane_kind(&self) -> ControlPlaneKind {
+        if self.kind == ControlPlane::KIND {
+            self.get::<ControlPlane>(CONTROL_PLANE).control_plane_kind()
+        } else {
+            self.get::<KubeadmControlPlane>(CONTROL_PLANE).control_plane_kind()
         }
     }
 
@@ -377,9 +380,9 @@ impl World {
 
     fn observe(&self) -> Observed {
         let control_plane = self.get::<ControlPlane>(CONTROL_PLANE);
-        let face = self.face();
+        let kind = self.control_plane_kind();
         let (ours, other_machines): (Vec<_>, Vec<_>) = (self.all::<Machine>().into_iter())
-            .partition(|machine| machines::belongs(machine, &control_plane, &face));
+            .partition(|machine| machines::belongs_to(machine, &control_plane, &kind));
         let members = ours.into_iter().map(|machine| Member {
             infrastructure: Some(self.external(&machine.spec.infrastructure_ref)),
             bootstrap: machine.spec.bootstrap.config_ref.as_ref().map(|reference| self.external(reference)),
@@ -396,7 +399,7 @@ impl World {
         let mut observed = Observed {
             datastore: self.datastore(),
             cluster: self.all().pop(),
-            members: members.collect(),
+            owned_machines: members.collect(),
             other_machines,
             pools: self.all(),
             deployments: self.all(),
@@ -408,14 +411,14 @@ impl World {
             bootstrap_kind: self.provider(&control_plane.spec.bootstrap.reference("")),
             secrets: self.all::<Secret>(),
             api_server: self.api_server,
-            inside: Ok(Inside::default()),
+            workload: Ok(WorkloadState::default()),
             remediation_readiness: self.remediation_readiness,
             grace: Grace { availability: Duration::from_secs(50), machines: Duration::from_secs(300) },
             now: self.now,
-            face,
+            kind,
             control_plane: Arc::new(control_plane),
         };
-        observed.inside = self.site.inside(&observed);
+        observed.workload = self.workload.observe(&observed);
         observed
     }
 

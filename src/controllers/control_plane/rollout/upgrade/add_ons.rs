@@ -1,4 +1,4 @@
-//! The images of kube-proxy and CoreDNS.
+//! Updates the images of kube-proxy and CoreDNS.
 
 use capstan_api::bootstrap::ClusterConfiguration;
 use capstan_api::names::annotation;
@@ -10,24 +10,24 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{edit, find};
-use crate::control_plane::observed::Stored;
+use crate::control_plane::observed::FetchedObjects;
 
-/// Each has a container of its own name.
+/// Each add-on's container has the same name as its DaemonSet or Deployment.
 const ADD_ONS: [(Kind, &str); 2] = [
     (Kind::new("apps", "v1", "DaemonSet", "daemonsets"), "kube-proxy"),
     (Kind::new("apps", "v1", "Deployment", "deployments"), "coredns"),
 ];
-/// Kubernetes' own, where CoreDNS has a folder.
+/// The Kubernetes project's own repositories, in which CoreDNS's image is under the path `coredns/`.
 const DEFAULT_REPOSITORIES: [&str; 2] = ["registry.k8s.io", "k8s.gcr.io"];
 
-/// No release since this one has removed a setting of kubeadm's Corefile.
+/// No CoreDNS release since this one has removed a setting that kubeadm's Corefile uses.
 const OLDEST_COREDNS_WITHOUT_MIGRATION: Version = Version::new(1, 8, 0);
 
-/// In the order of [`ADD_ONS`].
+/// In the order of [`ADD_ONS`]. The JSON of this type is the input of a stored digest, so its shape must not change.
 #[derive(Serialize)]
 pub(super) struct Images([Image; 2]);
 
-/// What is unset stays as it is.
+/// A field that is `None` keeps the value that the running image has.
 #[derive(Default, Serialize)]
 struct Image {
     repository: Option<String>,
@@ -46,13 +46,10 @@ impl Images {
     ) -> Self {
         let trimmed = |given: &Option<String>| Some(given.as_ref()?.trim_end_matches('/').to_owned());
         let (shared, dns) = (trimmed(&configuration.image_repository), &configuration.dns);
-        // A tag cannot hold the plus sign of a version's build.
+        // An image tag cannot contain the plus sign that starts a version's build metadata.
         let proxy = Image { repository: shared.clone(), tag: Some(version.replace('+', "_")) };
         let repository = trimmed(&dns.image_repository).or(shared).map(|given| {
-            match DEFAULT_REPOSITORIES.contains(&&*given) {
-                true => format!("{given}/coredns"),
-                false => given,
-            }
+            if DEFAULT_REPOSITORIES.contains(&&*given) { format!("{given}/coredns") } else { given }
         });
         let dns = Image { repository, tag: dns.image_tag.clone() };
         Self([(annotation::SKIP_KUBE_PROXY, proxy), (annotation::SKIP_COREDNS, dns)].map(|(skip, image)| {
@@ -60,14 +57,14 @@ impl Images {
         }))
     }
 
-    /// An add-on that the cluster lacks was left out on purpose. If CoreDNS's image is refused, `writes` still has
-    /// kube-proxy's.
-    pub(super) fn update(&self, stored: &Stored, writes: &mut Vec<Write>) -> Result<(), Wait> {
+    /// An add-on that the cluster lacks was left out on purpose, and is not installed. If CoreDNS's image is refused,
+    /// `writes` still has the update of kube-proxy.
+    pub(super) fn update(&self, fetched: &FetchedObjects, writes: &mut Vec<Write>) -> Result<(), Wait> {
         for ((kind, name), image) in ADD_ONS.iter().zip(&self.0) {
-            let Some(live) = find(stored, kind, name) else { continue };
-            let mut wanted = live.clone();
+            let Some(live) = find(fetched, kind, name) else { continue };
+            let mut desired = live.clone();
             let containers =
-                wanted.pointer_mut("/spec/template/spec/containers").and_then(Value::as_array_mut);
+                desired.pointer_mut("/spec/template/spec/containers").and_then(Value::as_array_mut);
             let Some(container) = containers.into_iter().flatten().find(|it| it["name"] == *name) else {
                 continue;
             };
@@ -76,33 +73,35 @@ impl Images {
                 image.check_corefile(current)?;
             }
             container["image"] = image.applied_to(current).into();
-            writes.extend(edit(kind, live, &wanted));
+            writes.extend(edit(kind, live, &desired));
         }
         Ok(())
     }
 }
 
 impl Image {
-    /// CoreDNS does not start with a setting that it does not know, and then no name resolves.
+    /// Refuses a change of version that could need a migration of the Corefile. CoreDNS does not start with a setting
+    /// that it does not know, and then no name in the cluster resolves.
     fn check_corefile(&self, current: &str) -> Result<(), Wait> {
         let release = |tag: &str| version::parse(tag.split(['-', '_', '@']).next()?);
         let running = current.rsplit('/').next().and_then(|last| release(last.split_once(':')?.1));
-        let Some((running, wanted)) = running.zip(self.tag.as_deref().and_then(release)) else {
+        let Some((running, desired)) = running.zip(self.tag.as_deref().and_then(release)) else {
             return Ok(());
         };
         let oldest = OLDEST_COREDNS_WITHOUT_MIGRATION;
-        if running == wanted || (running >= oldest && wanted >= oldest) {
+        if running == desired || (running >= oldest && desired >= oldest) {
             return Ok(());
         }
         let message = format!(
-            "dns.imageTag: CoreDNS stays at {running} and does not move to {wanted}, because Capstan does not migrate \
+            "dns.imageTag: CoreDNS stays at {running} and does not move to {desired}, because Capstan does not migrate \
              the Corefile to or from a release before {oldest}. Correct the tag, or edit the Corefile and the \
              Deployment's image yourself"
         );
         Err(Wait::new(WaitingFor::ValidSpec, message))
     }
 
-    /// A digest would override a new tag, so it stays only beside the old one.
+    /// The image `current`, with this repository and tag. A digest would override a new tag, so it is kept only if the
+    /// tag stays the same.
     fn applied_to(&self, current: &str) -> String {
         let (named, digest) = current.split_at(current.find('@').unwrap_or(current.len()));
         let (repository, last) =

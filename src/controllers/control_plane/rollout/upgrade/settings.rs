@@ -1,4 +1,4 @@
-//! The ConfigMaps from which `kubeadm join` sets a host up.
+//! Updates the ConfigMaps that `kubeadm join` reads to set up a host.
 
 use capstan_api::bootstrap::KubeadmConfigSpec;
 use capstan_api::version::Version;
@@ -9,12 +9,13 @@ use capstan_workload::SYSTEM_NAMESPACE;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 
-use super::{KUBEADM_CONFIG, Target, edit, find};
+use super::{KUBEADM_CONFIG, UpgradeTarget, edit, find};
 use crate::control_plane::bootstrap::kubeadm_config::{LOCAL_KUBELET_GATE, has_local_kubelet_gate};
-use crate::control_plane::observed::Stored;
+use crate::control_plane::observed::FetchedObjects;
 
 const ENTRY: &str = "ClusterConfiguration";
-/// The spec decides these, even by leaving them out. The rest was fixed when the cluster was made.
+/// The fields of ClusterConfiguration that follow the spec: one that the spec leaves out is removed. The other fields
+/// were fixed when the cluster was created.
 const DECLARED: [&str; 10] = [
     "apiVersion",
     "kubernetesVersion",
@@ -27,17 +28,18 @@ const DECLARED: [&str; 10] = [
     "encryptionAlgorithm",
     "certificateValidityPeriod",
 ];
-/// Some host images set their own, so the stored one stays unless the spec has one.
+/// Some host images set their own repository, so the cluster's value is kept unless the spec has one.
 const IMAGE_REPOSITORY: &str = "imageRepository";
 
+/// The fields of ClusterConfiguration that Capstan manages, as the spec would have them.
 pub(super) fn configuration(
     spec: &KubeadmConfigSpec,
     cluster: &Cluster,
-    text: &str,
+    version_text: &str,
     version: &Version,
     has_ca_bundle: bool,
 ) -> Result<Value, Wait> {
-    let mut rendered = capstan_bootstrap::cluster_configuration(spec, cluster, text)
+    let mut rendered = capstan_bootstrap::cluster_configuration(spec, cluster, version_text)
         .map_err(|error| Wait::new(WaitingFor::ValidSpec, error.to_string()))?;
     if has_local_kubelet_gate(version) {
         let gate = &mut rendered["featureGates"][LOCAL_KUBELET_GATE];
@@ -48,12 +50,12 @@ pub(super) fn configuration(
     Ok(managed.filter_map(|name| Some((name, rendered.get(name)?.clone()))).collect())
 }
 
-/// Until Kubernetes 1.24 each minor version had its own.
+/// The name of the kubelet's ConfigMap. Before Kubernetes 1.24, each minor version had its own.
 pub(super) fn kubelet_config(minor: u64) -> String {
     if minor < 24 { format!("kubelet-config-1.{minor}") } else { "kubelet-config".to_owned() }
 }
 
-/// Of the version, and of the one before it.
+/// The names for this minor version and for the one before it.
 fn kubelet_configs(version: &Version) -> [String; 2] {
     [version.minor, version.minor.saturating_sub(1)].map(kubelet_config)
 }
@@ -64,11 +66,12 @@ pub(super) fn reads(version: &Version) -> Vec<(Kind, Key)> {
     names.into_iter().map(|name| (ConfigMap::KIND, Key::new(SYSTEM_NAMESPACE, name))).collect()
 }
 
-pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Wait> {
+pub(super) fn writes(target: &UpgradeTarget, fetched: &FetchedObjects) -> Result<Vec<Write>, Wait> {
     let refuse = |name: &str, problem: &str| {
         Wait::new(WaitingFor::WorkloadCluster, format!("ConfigMap {SYSTEM_NAMESPACE}/{name} {problem}"))
     };
-    let get = |name: &str| find(stored, &ConfigMap::KIND, name).ok_or_else(|| refuse(name, "does not exist"));
+    let get =
+        |name: &str| find(fetched, &ConfigMap::KIND, name).ok_or_else(|| refuse(name, "does not exist"));
     let mut writes = Vec::new();
 
     let live = get(KUBEADM_CONFIG)?;
@@ -80,8 +83,8 @@ pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Wai
         .filter(Value::is_object)
         .ok_or_else(|| refuse(KUBEADM_CONFIG, "has no readable ClusterConfiguration"))?;
 
-    // kubeadm always stores these, and Capstan never does. Providers that only imitate kubeadm leave the entry empty,
-    // and have no kubelet settings either.
+    // kubeadm always stores these two fields, and Capstan never does. Providers that only imitate kubeadm leave the
+    // entry empty, and have no kubelet ConfigMap to copy either.
     let is_from_kubeadm = ["clusterName", "networking"].iter().any(|field| before.get(field).is_some());
     let [current, previous] = kubelet_configs(&target.version);
     if is_from_kubeadm && get(&current).is_err() {
@@ -92,20 +95,20 @@ pub(super) fn writes(target: &Target, stored: &Stored) -> Result<Vec<Write>, Wai
 
     let after = updated(&before, target);
     if after != before {
-        let mut wanted = live.clone();
-        wanted["data"][ENTRY] = capstan_bootstrap::yaml::literal(&after).into();
-        writes.extend(edit(&ConfigMap::KIND, live, &wanted));
+        let mut desired = live.clone();
+        desired["data"][ENTRY] = capstan_bootstrap::yaml::literal(&after).into();
+        writes.extend(edit(&ConfigMap::KIND, live, &desired));
     }
     Ok(writes)
 }
 
-fn updated(before: &Value, target: &Target) -> Value {
-    let wanted = &target.configuration;
+fn updated(before: &Value, target: &UpgradeTarget) -> Value {
+    let desired = &target.configuration;
     if target.is_version_only {
-        let mut after = converted(before.clone(), &wanted["apiVersion"]);
+        let mut after = converted(before.clone(), &desired["apiVersion"]);
         signer::set_flag(&mut after, target.has_ca_bundle);
         let gate = has_local_kubelet_gate(&target.version).then_some(true);
-        json_patch::merge(&mut after, &json!({"kubernetesVersion": wanted["kubernetesVersion"]}));
+        json_patch::merge(&mut after, &json!({"kubernetesVersion": desired["kubernetesVersion"]}));
         if gate.is_some() || before["featureGates"].get(LOCAL_KUBELET_GATE).is_some() {
             json_patch::merge(&mut after, &json!({"featureGates": {LOCAL_KUBELET_GATE: gate}}));
         }
@@ -113,23 +116,24 @@ fn updated(before: &Value, target: &Target) -> Value {
     }
     let kept =
         before.as_object().into_iter().flatten().filter(|(name, _)| !DECLARED.contains(&name.as_str()));
-    let fields = kept.chain(wanted.as_object().into_iter().flatten());
+    let fields = kept.chain(desired.as_object().into_iter().flatten());
     let mut after: Value = fields.map(|(name, value)| (name.as_str(), value.clone())).collect();
-    // kubeadm's record that `init` skipped CoreDNS. No spec can say that, and without it every join pulls the image.
+    // This is kubeadm's record that `init` skipped CoreDNS. The spec has no such field, and without it every join pulls
+    // the image.
     if let Some(disabled) = before.pointer("/dns/disabled") {
         after["dns"]["disabled"] = disabled.clone();
     }
     after
 }
 
-/// Each release of kubeadm reads only its own formats of ClusterConfiguration. The way back is for a version that is
-/// taken back before any Machine has joined with it.
+/// Converts a ClusterConfiguration to `api_version`, because each release of kubeadm reads only certain versions of it.
+/// Converting to an older one is needed when an upgrade is reverted before any Machine has joined.
 fn converted(mut configuration: Value, api_version: &Value) -> Value {
     if configuration["apiVersion"] == *api_version {
         return configuration;
     }
     configuration["apiVersion"] = api_version.clone();
-    let lists_flags = api_version != "kubeadm.k8s.io/v1beta3";
+    let wants_list = api_version != "kubeadm.k8s.io/v1beta3";
     // v1beta3 dropped the first two, and v1beta4 the third.
     for (parent, field) in
         [("", "useHyperKubeImage"), ("/dns", "type"), ("/apiServer", "timeoutForControlPlane")]
@@ -142,10 +146,10 @@ fn converted(mut configuration: Value, api_version: &Value) -> Value {
         let Some(flags) = configuration.pointer_mut(&format!("/{component}/extraArgs")) else { continue };
         flags.sort_all_objects();
         *flags = match flags.take() {
-            Value::Object(map) if lists_flags => {
+            Value::Object(map) if wants_list => {
                 map.into_iter().map(|(name, value)| json!({"name": name, "value": value})).collect()
             }
-            Value::Array(list) if !lists_flags => {
+            Value::Array(list) if !wants_list => {
                 list.iter().filter_map(|flag| Some((flag["name"].as_str()?, flag["value"].clone()))).collect()
             }
             unchanged => unchanged,

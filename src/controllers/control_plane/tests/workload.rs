@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::control_plane::bootstrap::Datastore;
 use crate::control_plane::certificates::expiry;
 use crate::control_plane::etcd::late_join;
-use crate::control_plane::observed::{Inside, Observed, machines};
+use crate::control_plane::observed::{Observed, WorkloadState, machines};
 use crate::control_plane::rollout::upgrade;
 use crate::fixtures::{decode, merge};
 
@@ -21,10 +21,10 @@ const ROLE: &str = "node-role.kubernetes.io/control-plane";
 pub const KUBEADM_CONFIG: &str = "ConfigMap/kubeadm-config";
 
 #[derive(Clone, Default)]
-pub struct Site {
+pub struct WorkloadCluster {
     /// By the name of the Machine, which is also that of the Node.
     pub hosts: BTreeMap<String, Host>,
-    pub members: Vec<Seat>,
+    pub members: Vec<EtcdMember>,
     pub leader: u64,
     pub alarms: Vec<String>,
     /// The members that the alarm CORRUPT names. It outlasts their removal.
@@ -37,7 +37,7 @@ pub struct Site {
     /// By `Kind/name`.
     pub objects: BTreeMap<String, Value>,
     pub outage: Option<Outage>,
-    /// What the planner is shown in place of the truth, until a confirmation fails.
+    /// An outdated report that the planner is shown, until it asks for a confirmation.
     pub stale_report: Option<Report>,
     /// Whether a Node is known only after its member has joined, as when an add-on sets its provider ID.
     pub has_late_nodes: bool,
@@ -69,71 +69,72 @@ pub struct Host {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Seat {
+pub struct EtcdMember {
     pub id: u64,
     pub host: String,
     pub has_started: bool,
     pub is_learner: bool,
 }
 
-impl Site {
-    pub fn seat(&self, host: &str) -> Option<&Seat> {
-        self.members.iter().find(|seat| seat.host == host)
+impl WorkloadCluster {
+    pub fn member_on(&self, host: &str) -> Option<&EtcdMember> {
+        self.members.iter().find(|member| member.host == host)
     }
 
-    pub fn is_up(&self, seat: &Seat) -> bool {
-        seat.has_started && self.hosts.get(&seat.host).is_some_and(|host| !host.is_dead)
+    pub fn is_up(&self, member: &EtcdMember) -> bool {
+        member.has_started && self.hosts.get(&member.host).is_some_and(|host| !host.is_dead)
     }
 
     pub fn has_quorum(&self) -> bool {
-        let voters = || self.members.iter().filter(|seat| !seat.is_learner);
-        2 * voters().filter(|seat| self.is_up(seat)).count() > voters().count()
+        let voters = || self.members.iter().filter(|member| !member.is_learner);
+        2 * voters().filter(|member| self.is_up(member)).count() > voters().count()
     }
 
     /// Whether some API server answers.
     pub fn is_serving(&self) -> bool {
-        match self.has_external_etcd {
-            true => self.hosts.values().any(|host| host.has_node && !host.is_dead),
-            false => self.has_quorum(),
+        if self.has_external_etcd {
+            self.hosts.values().any(|host| host.has_node && !host.is_dead)
+        } else {
+            self.has_quorum()
         }
     }
 
-    pub fn is_reachable(&self, seat: &Seat) -> bool {
-        self.is_up(seat) && !self.hosts[&seat.host].is_kubelet_down
+    pub fn is_reachable(&self, member: &EtcdMember) -> bool {
+        self.is_up(member) && !self.hosts[&member.host].is_kubelet_down
     }
 
     /// etcd adds a member only while every voter is up, and no learner beside another.
     pub fn admits_member(&self, is_learner: bool) -> bool {
-        self.members.iter().all(|seat| self.is_up(seat) && !seat.is_learner)
+        self.members.iter().all(|member| self.is_up(member) && !member.is_learner)
             && !(is_learner && self.placeholder.is_some())
     }
 
     /// A dead leader's place is taken at once.
-    pub fn leader(&self) -> Option<&Seat> {
-        let able = self.members.iter().filter(|seat| self.is_up(seat) && !seat.is_learner);
-        able.min_by_key(|seat| seat.id != self.leader).filter(|_| self.has_quorum())
+    pub fn leader(&self) -> Option<&EtcdMember> {
+        let able = self.members.iter().filter(|member| self.is_up(member) && !member.is_learner);
+        able.min_by_key(|member| member.id != self.leader).filter(|_| self.has_quorum())
     }
 
     pub fn add_member(&mut self, host: &str, has_started: bool, is_learner: bool) {
         self.last_id += 1;
-        self.members.push(Seat { id: self.last_id, host: host.to_owned(), has_started, is_learner });
+        self.members.push(EtcdMember { id: self.last_id, host: host.to_owned(), has_started, is_learner });
     }
 
     pub fn report(&self) -> Option<Report> {
-        let member = |seat: &Seat| Member {
-            id: seat.id,
-            name: if seat.has_started { seat.host.clone() } else { String::new() },
-            is_learner: seat.is_learner,
-            health: match (self.is_reachable(seat), seat.is_learner) {
+        let describe = |member: &EtcdMember| Member {
+            id: member.id,
+            name: if member.has_started { member.host.clone() } else { String::new() },
+            is_learner: member.is_learner,
+            health: match (self.is_reachable(member), member.is_learner) {
                 (false, _) => Health::Unreachable,
-                (true, _) if self.corrupt.contains(&seat.id) => Health::Corrupt,
+                (true, _) if self.corrupt.contains(&member.id) => Health::Corrupt,
                 (true, true) => Health::Stalled,
                 (true, false) => Health::Serving,
             },
             detail: "no connection in time".to_owned(),
         };
-        self.members.iter().find(|seat| self.is_reachable(seat) && !seat.is_learner)?;
-        let members = self.members.iter().map(member).collect();
+        self.members.iter().find(|member| self.is_reachable(member) && !member.is_learner)?;
+        let members = self.members.iter().map(describe).collect();
         let corrupt = (!self.corrupt.is_empty()).then(|| "CORRUPT".to_owned());
         let alarms = corrupt.into_iter().chain(self.alarms.clone()).collect();
         let (placeholder, corrupt) = (self.placeholder, self.corrupt.clone());
@@ -153,7 +154,7 @@ impl Site {
         json!(report) == expected.0
     }
 
-    /// No removal is refused for safety's sake, so that only the planner stands between one and a loss of quorum.
+    /// This refuses no removal as unsafe, so that only the planner protects quorum.
     pub fn change(&mut self, change: EtcdChange) -> bool {
         if self.report().is_none() {
             return false;
@@ -168,7 +169,7 @@ impl Site {
             }
             EtcdChange::DisarmCorruptAlarm(disarmed) => self.corrupt.retain(|id| *id != disarmed),
             EtcdChange::RemoveMember(id) if Some(id) == self.placeholder => self.placeholder = None,
-            EtcdChange::RemoveMember(id) => self.members.retain(|seat| seat.id != id),
+            EtcdChange::RemoveMember(id) => self.members.retain(|member| member.id != id),
         }
         true
     }
@@ -212,11 +213,11 @@ impl Site {
         self.objects[id]["spec"]["template"]["spec"]["containers"][1]["image"].as_str().unwrap()
     }
 
-    pub fn inside(&self, observed: &Observed) -> Result<Inside, Outage> {
+    pub fn observe(&self, observed: &Observed) -> Result<WorkloadState, Outage> {
         self.outage.clone().map_or(Ok(()), Err)?;
-        let mut inside = Inside::default();
+        let mut workload = WorkloadState::default();
         if !observed.datastore.is_kubeadm() {
-            return Ok(inside);
+            return Ok(workload);
         }
         if self.has_external_etcd && !self.is_serving() {
             let since = self.quorum_lost_at.unwrap_or_default();
@@ -230,50 +231,49 @@ impl Site {
             let ready = json!({"type": "Ready", "status": if host.is_dead || host.is_kubelet_down { "Unknown" } else { "True" }});
             let taints =
                 Vec::from_iter((!host.is_untainted).then(|| json!({"key": ROLE, "effect": "NoSchedule"})));
-            inside.nodes.push(Arc::new(decode(json!({
+            workload.nodes.push(Arc::new(decode(json!({
                 "metadata": {"name": name, "labels": {ROLE: ""}},
                 "spec": {"providerID": format!("Machine/{name}"), "taints": taints},
                 "status": {"conditions": [ready]},
             }))));
-            let has_state =
-                observed.datastore == Datastore::External || self.seat(name).is_some_and(|it| !it.is_learner);
+            let has_state = observed.datastore == Datastore::External
+                || self.member_on(name).is_some_and(|it| !it.is_learner);
             for component in
                 [Component::ApiServer, Component::ControllerManager, Component::Scheduler, Component::Etcd]
             {
-                let status = match has_state && host.broken != Some(component) {
-                    true => json!({"conditions": [{"type": "Ready", "status": "True"}]}),
-                    false => {
-                        json!({"containerStatuses": [{"state": {"waiting": {"reason": "CrashLoopBackOff"}}}]})
-                    }
+                let status = if has_state && host.broken != Some(component) {
+                    json!({"conditions": [{"type": "Ready", "status": "True"}]})
+                } else {
+                    json!({"containerStatuses": [{"state": {"waiting": {"reason": "CrashLoopBackOff"}}}]})
                 };
                 let pod = json!({"metadata": {"name": component.pod(name).name}, "status": status});
-                inside.pods.push(Arc::new(decode(pod)));
+                workload.pods.push(Arc::new(decode(pod)));
             }
         }
         if observed.datastore == Datastore::Stacked {
             let is_known = observed.machines().any(|machine| machines::node_name(machine).is_some());
             let report = self.stale_report.clone().or_else(|| self.report()).filter(|_| is_known);
-            inside.etcd = Some(report.map(Arc::new).ok_or_else(|| Outage {
+            workload.etcd = Some(report.map(Arc::new).ok_or_else(|| Outage {
                 cause: Cause::Unreachable,
                 message: "No etcd member answers".to_owned(),
                 since: self.quorum_lost_at.unwrap_or_default(),
             }));
         }
-        for (name, _) in late_join::unrevoked(observed) {
+        for (name, _) in late_join::tokens_to_revoke(observed) {
             let secret = (!self.revoked.contains(name)).then(|| decode(json!({"name": name})));
-            inside.tokens.insert(name.to_owned(), secret);
+            workload.tokens.insert(name.to_owned(), secret);
         }
-        let reads = upgrade::wanted_reads(observed);
+        let reads = upgrade::objects_to_fetch(observed);
         let found = reads.iter().filter_map(|(kind, key)| {
             let object = self.objects.get(&format!("{}/{}", kind.name, key.name))?;
             Some(((kind.name.clone(), key.name.clone()), object.clone()))
         });
-        inside.stored = (!reads.is_empty()).then(|| Ok(found.collect()));
+        workload.fetched = (!reads.is_empty()).then(|| Ok(found.collect()));
         let expiry = observed.now + SignedDuration::from_hours(365 * 24);
-        inside.expiries = expiry::unread(observed, &inside)
+        workload.expiries = expiry::machines_to_read(observed, &workload)
             .filter(|_| !self.hides_certificates)
             .map(|(machine, _)| (machine.metadata.name().to_owned(), expiry))
             .collect();
-        Ok(inside)
+        Ok(workload)
     }
 }

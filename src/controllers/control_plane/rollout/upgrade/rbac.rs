@@ -1,4 +1,4 @@
-//! The RBAC that a version of kubeadm counts on, and that a cluster made by an older one may lack.
+//! The RBAC objects that a version of kubeadm needs, and that a cluster which an older version created may lack.
 
 use capstan_api::version::Version;
 use capstan_api::{Key, Kind};
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::settings::kubelet_config;
 use super::{KUBEADM_CONFIG, find};
-use crate::control_plane::observed::Stored;
+use crate::control_plane::observed::FetchedObjects;
 
 const GROUP: &str = "rbac.authorization.k8s.io";
 const ROLE: Kind = Kind::new(GROUP, "v1", "Role", "roles");
@@ -43,7 +43,7 @@ fn objects(version: &Version) -> Vec<(Kind, Key, Value)> {
     let rule = json!({"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]});
     all.push((CLUSTER_ROLE, Key::cluster_scoped(get_nodes), json!({"rules": [rule]})));
     let mut bindings = vec![(get_nodes, get_nodes, JOINING_HOSTS)];
-    // These two took the place of membership in system:masters. Any cluster that has reached 1.37 has them.
+    // These two bindings replace membership in system:masters. Any cluster that has reached 1.37 has them.
     if version.minor < 38 {
         bindings.push(("kubeadm:cluster-admins", "cluster-admin", ("Group", "kubeadm:cluster-admins")));
         let api_server = ("User", "kube-apiserver-kubelet-client");
@@ -59,10 +59,10 @@ pub(super) fn reads(version: &Version) -> impl Iterator<Item = (Kind, Key)> {
     objects(version).into_iter().map(|(kind, key, _)| (kind, key))
 }
 
-/// One that exists is left as it is.
-pub(super) fn writes(version: &Version, stored: &Stored) -> Vec<Write> {
+/// Creates the objects that are missing. An object that exists is never changed.
+pub(super) fn writes(version: &Version, fetched: &FetchedObjects) -> Vec<Write> {
     let missing =
-        objects(version).into_iter().filter(|(kind, key, _)| find(stored, kind, &key.name).is_none());
+        objects(version).into_iter().filter(|(kind, key, _)| find(fetched, kind, &key.name).is_none());
     let create = |(kind, key, mut body): (Kind, Key, Value)| {
         body["metadata"] = json!({"name": key.name, "namespace": key.namespace});
         Write::create_untyped(&kind, body)
