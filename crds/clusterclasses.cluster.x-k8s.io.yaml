@@ -49,7 +49,7 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          A pattern for Clusters. A change to it reaches every Cluster whose
+          A template for whole Clusters. A change to it reaches every Cluster whose
           `spec.topology` names it.
         properties:
           apiVersion:
@@ -68,7 +68,9 @@ spec:
                   Further conditions that count towards Available, for a Cluster that names none
                   itself.
                 items:
-                  description: A further condition that must be good for a summary condition to be True.
+                  description: >-
+                    An additional condition that must be in its good state for the summary
+                    condition to be True.
                   properties:
                     conditionType:
                       description: The type of the condition.
@@ -230,7 +232,7 @@ spec:
                             - name
                             type: object
                           triggerIf:
-                            description: Holds remediation back when too many Machines are unhealthy at once.
+                            description: Stops remediation while too many Machines are unhealthy at once.
                             minProperties: 1
                             properties:
                               unhealthyInRange:
@@ -314,7 +316,9 @@ spec:
                   readinessGates:
                     description: Further conditions of each Machine that count towards Ready.
                     items:
-                      description: A further condition that must be good for a summary condition to be True.
+                      description: >-
+                        An additional condition that must be in its good state for the summary
+                        condition to be True.
                       properties:
                         conditionType:
                           description: The type of the condition.
@@ -481,7 +485,7 @@ spec:
                             items:
                               properties:
                                 op:
-                                  description: As in JSON Patch.
+                                  description: The JSON Patch operation.
                                   enum:
                                   - add
                                   - replace
@@ -489,13 +493,13 @@ spec:
                                   type: string
                                 path:
                                   description: >-
-                                    A JSON pointer that starts with `/spec/`. Of a list, only the positions `0` and
-                                    `-` can be added at.
+                                    A JSON pointer that starts with `/spec/`. In a list, an item can be added only
+                                    at `0` (first) or `-` (last).
                                   maxLength: 512
                                   minLength: 1
                                   type: string
                                 value:
-                                  description: The value, as it stands.
+                                  description: A literal value.
                                   x-kubernetes-preserve-unknown-fields: true
                                 valueFrom:
                                   description: Where the value comes from. Set one field.
@@ -585,12 +589,14 @@ spec:
                       type: array
                       x-kubernetes-list-type: atomic
                     description:
-                      description: What it is for.
+                      description: What the patch is for.
                       maxLength: 1024
                       minLength: 1
                       type: string
                     enabledIf:
-                      description: A Go template. If it is set, the patch is made only where it gives `true`.
+                      description: >-
+                        A Go template. If set, the patch is applied only when the template's output is
+                        `true`.
                       maxLength: 256
                       minLength: 1
                       type: string
@@ -613,13 +619,13 @@ spec:
                           description: Passed to the extensions.
                           type: object
                         validateTopologyExtension:
-                          description: The extension that judges the result.
+                          description: The extension that validates the patched templates.
                           maxLength: 512
                           minLength: 1
                           type: string
                       type: object
                     name:
-                      description: Tells it from the class's other patches.
+                      description: The patch's name, which is unique within the class.
                       maxLength: 256
                       minLength: 1
                       type: string
@@ -666,8 +672,8 @@ spec:
                       type: object
                     name:
                       description: >-
-                        The name by which Clusters and patches know it. It has no dot, and is not
-                        `builtin`.
+                        The name that Clusters and patches use for the variable. It must have no dot,
+                        and must not be `builtin`.
                       maxLength: 256
                       minLength: 1
                       type: string
@@ -675,7 +681,7 @@ spec:
                       description: Whether every Cluster must have a value for it. A default counts as one.
                       type: boolean
                     schema:
-                      description: The values that it can have.
+                      description: The schema of the variable's value.
                       properties:
                         openAPIV3Schema:
                           description: The part of OpenAPI v3 that a CustomResourceDefinition may use.
@@ -706,7 +712,7 @@ spec:
                               type: array
                               x-kubernetes-list-type: atomic
                             example:
-                              description: A value that would do.
+                              description: An example of a valid value.
                               x-kubernetes-preserve-unknown-fields: true
                             exclusiveMaximum:
                               description: Whether the maximum itself is refused.
@@ -802,23 +808,25 @@ spec:
                               items:
                                 properties:
                                   fieldPath:
-                                    description: The field to blame, below the one that has the rule, such as `.size`.
+                                    description: >-
+                                      The field to report the error on, relative to the one that has the rule, such
+                                      as `.size`.
                                     maxLength: 512
                                     minLength: 1
                                     type: string
                                   message:
-                                    description: What to say if it does not.
+                                    description: The error message if the rule is false.
                                     maxLength: 512
                                     minLength: 1
                                     type: string
                                   messageExpression:
-                                    description: CEL that gives the message.
+                                    description: A CEL expression that produces the error message.
                                     maxLength: 1024
                                     minLength: 1
                                     type: string
                                   reason:
                                     default: FieldValueInvalid
-                                    description: The kind of refusal, for programs.
+                                    description: The machine-readable reason of the error.
                                     enum:
                                     - FieldValueInvalid
                                     - FieldValueForbidden
@@ -826,7 +834,7 @@ spec:
                                     - FieldValueDuplicate
                                     type: string
                                   rule:
-                                    description: It must give true.
+                                    description: A CEL expression that is true for a valid value.
                                     maxLength: 4096
                                     minLength: 1
                                     type: string
@@ -872,8 +880,9 @@ spec:
                 minProperties: 1
                 properties:
                   machineDeployments:
-                    description: Patterns for MachineDeployments.
+                    description: The classes that a Cluster's MachineDeployments can use.
                     items:
+                      description: What both kinds of worker class can set.
                       properties:
                         bootstrap:
                           description: The template of the bootstrap configuration.
@@ -909,7 +918,7 @@ spec:
                           - templateRef
                           type: object
                         class:
-                          description: The name by which a Cluster asks for it.
+                          description: The name of this worker class, which a Cluster's topology refers to.
                           maxLength: 256
                           minLength: 1
                           type: string
@@ -1066,7 +1075,7 @@ spec:
                                   - name
                                   type: object
                                 triggerIf:
-                                  description: Holds remediation back when too many Machines are unhealthy at once.
+                                  description: Stops remediation while too many Machines are unhealthy at once.
                                   minProperties: 1
                                   properties:
                                     unhealthyInRange:
@@ -1155,7 +1164,9 @@ spec:
                         readinessGates:
                           description: Further conditions of each Machine that count towards Ready.
                           items:
-                            description: A further condition that must be good for a summary condition to be True.
+                            description: >-
+                              An additional condition that must be in its good state for the summary
+                              condition to be True.
                             properties:
                               conditionType:
                                 description: The type of the condition.
@@ -1184,7 +1195,7 @@ spec:
                           minProperties: 1
                           properties:
                             strategy:
-                              description: How old Machines give way to new ones.
+                              description: The strategy for replacing outdated Machines.
                               minProperties: 1
                               properties:
                                 rollingUpdate:
@@ -1276,8 +1287,9 @@ spec:
                     - class
                     x-kubernetes-list-type: map
                   machinePools:
-                    description: Patterns for MachinePools.
+                    description: The classes that a Cluster's MachinePools can use.
                     items:
+                      description: What both kinds of worker class can set.
                       properties:
                         bootstrap:
                           description: The template of the bootstrap configuration.
@@ -1313,7 +1325,7 @@ spec:
                           - templateRef
                           type: object
                         class:
-                          description: The name by which a Cluster asks for it.
+                          description: The name of this worker class, which a Cluster's topology refers to.
                           maxLength: 256
                           minLength: 1
                           type: string
@@ -1599,7 +1611,7 @@ spec:
                                 type: object
                             type: object
                           from:
-                            description: "`inline`, for a variable of the class's own."
+                            description: "Where the definition comes from: `inline` if it is in the class itself."
                             maxLength: 256
                             minLength: 1
                             type: string
@@ -1607,7 +1619,7 @@ spec:
                             description: Whether every Cluster must have a value for it. A default counts as one.
                             type: boolean
                           schema:
-                            description: The values that it can have.
+                            description: The schema of the variable's value.
                             properties:
                               openAPIV3Schema:
                                 description: The part of OpenAPI v3 that a CustomResourceDefinition may use.
@@ -1638,7 +1650,7 @@ spec:
                                     type: array
                                     x-kubernetes-list-type: atomic
                                   example:
-                                    description: A value that would do.
+                                    description: An example of a valid value.
                                     x-kubernetes-preserve-unknown-fields: true
                                   exclusiveMaximum:
                                     description: Whether the maximum itself is refused.
@@ -1734,23 +1746,25 @@ spec:
                                     items:
                                       properties:
                                         fieldPath:
-                                          description: The field to blame, below the one that has the rule, such as `.size`.
+                                          description: >-
+                                            The field to report the error on, relative to the one that has the rule, such
+                                            as `.size`.
                                           maxLength: 512
                                           minLength: 1
                                           type: string
                                         message:
-                                          description: What to say if it does not.
+                                          description: The error message if the rule is false.
                                           maxLength: 512
                                           minLength: 1
                                           type: string
                                         messageExpression:
-                                          description: CEL that gives the message.
+                                          description: A CEL expression that produces the error message.
                                           maxLength: 1024
                                           minLength: 1
                                           type: string
                                         reason:
                                           default: FieldValueInvalid
-                                          description: The kind of refusal, for programs.
+                                          description: The machine-readable reason of the error.
                                           enum:
                                           - FieldValueInvalid
                                           - FieldValueForbidden
@@ -1758,7 +1772,7 @@ spec:
                                           - FieldValueDuplicate
                                           type: string
                                         rule:
-                                          description: It must give true.
+                                          description: A CEL expression that is true for a valid value.
                                           maxLength: 4096
                                           minLength: 1
                                           type: string

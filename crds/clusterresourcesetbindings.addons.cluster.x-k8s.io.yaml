@@ -43,8 +43,8 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          The manager's record of what ClusterResourceSets have installed in one Cluster,
-          whose name it has.
+          The manager's record of what ClusterResourceSets have applied to one Cluster.
+          It has the Cluster's name.
         properties:
           apiVersion:
             description: The group and version of this object.

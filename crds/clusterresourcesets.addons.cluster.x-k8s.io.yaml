@@ -47,8 +47,8 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          Installs the manifests that some Secrets and ConfigMaps hold in each Cluster
-          that it selects.
+          Applies the manifests from some Secrets and ConfigMaps to each Cluster that it
+          selects.
         properties:
           apiVersion:
             description: The group and version of this object.

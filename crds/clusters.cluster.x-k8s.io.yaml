@@ -110,7 +110,9 @@ spec:
               availabilityGates:
                 description: Further conditions of this Cluster that count towards Available.
                 items:
-                  description: A further condition that must be good for a summary condition to be True.
+                  description: >-
+                    An additional condition that must be in its good state for the summary
+                    condition to be True.
                   properties:
                     conditionType:
                       description: The type of the condition.
@@ -422,7 +424,7 @@ spec:
                                 - name
                                 type: object
                               triggerIf:
-                                description: Holds remediation back when too many Machines are unhealthy at once.
+                                description: Stops remediation while too many Machines are unhealthy at once.
                                 minProperties: 1
                                 properties:
                                   unhealthyInRange:
@@ -460,7 +462,9 @@ spec:
                       readinessGates:
                         description: Further conditions of each Machine that count towards Ready.
                         items:
-                          description: A further condition that must be good for a summary condition to be True.
+                          description: >-
+                            An additional condition that must be in its good state for the summary
+                            condition to be True.
                           properties:
                             conditionType:
                               description: The type of the condition.
@@ -605,6 +609,7 @@ spec:
                       machineDeployments:
                         description: The MachineDeployments to keep.
                         items:
+                          description: What both kinds of worker group can set.
                           properties:
                             class:
                               description: The worker class, within the ClusterClass, to build from.
@@ -769,7 +774,7 @@ spec:
                                       - name
                                       type: object
                                     triggerIf:
-                                      description: Holds remediation back when too many Machines are unhealthy at once.
+                                      description: Stops remediation while too many Machines are unhealthy at once.
                                       minProperties: 1
                                       properties:
                                         unhealthyInRange:
@@ -811,8 +816,8 @@ spec:
                               type: integer
                             name:
                               description: >-
-                                Tells this group from the cluster's others, and goes into the names of its
-                                objects.
+                                The group's name, which is unique within the Cluster. It goes into the names of
+                                the group's objects.
                               maxLength: 63
                               minLength: 1
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -820,7 +825,9 @@ spec:
                             readinessGates:
                               description: Further conditions of each Machine that count towards Ready.
                               items:
-                                description: A further condition that must be good for a summary condition to be True.
+                                description: >-
+                                  An additional condition that must be in its good state for the summary
+                                  condition to be True.
                                 properties:
                                   conditionType:
                                     description: The type of the condition.
@@ -859,7 +866,7 @@ spec:
                                   format: date-time
                                   type: string
                                 strategy:
-                                  description: How old Machines give way to new ones.
+                                  description: The strategy for replacing outdated Machines.
                                   minProperties: 1
                                   properties:
                                     rollingUpdate:
@@ -979,6 +986,7 @@ spec:
                       machinePools:
                         description: The MachinePools to keep.
                         items:
+                          description: What both kinds of worker group can set.
                           properties:
                             class:
                               description: The worker class, within the ClusterClass, to build from.
@@ -1039,8 +1047,8 @@ spec:
                               type: integer
                             name:
                               description: >-
-                                Tells this group from the cluster's others, and goes into the names of its
-                                objects.
+                                The group's name, which is unique within the Cluster. It goes into the names of
+                                the group's objects.
                               maxLength: 63
                               minLength: 1
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -1295,7 +1303,7 @@ spec:
                           type: object
                         type: array
                       failureMessage:
-                        description: A provider's account of that failure.
+                        description: A provider's description of that failure.
                         maxLength: 10240
                         minLength: 1
                         type: string
@@ -1348,9 +1356,7 @@ spec:
                 minimum: 1
                 type: integer
               phase:
-                description: >-
-                  Where the cluster is in its life, in one word. Programs should read the
-                  conditions.
+                description: The cluster's lifecycle phase, for display. Programs should read the conditions.
                 enum:
                 - Pending
                 - Provisioning
@@ -1360,7 +1366,7 @@ spec:
                 - Unknown
                 type: string
               workers:
-                description: Counts of workers, over all pools, deployments and lone Machines.
+                description: "Counts of worker Machines: those of all MachinePools and MachineDeployments, and stand-alone ones."
                 properties:
                   availableReplicas:
                     description: How many are Available.

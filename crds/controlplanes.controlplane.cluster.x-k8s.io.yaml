@@ -198,7 +198,9 @@ spec:
                           Further conditions of each Machine that count towards Ready. The control plane
                           adds its own.
                         items:
-                          description: A further condition that must be good for a summary condition to be True.
+                          description: >-
+                            An additional condition that must be in its good state for the summary
+                            condition to be True.
                           properties:
                             conditionType:
                               description: The type of the condition.
@@ -278,8 +280,8 @@ spec:
                 properties:
                   maxRetry:
                     description: >-
-                      How many times a replacement that fails in turn is replaced. Unset means no
-                      limit.
+                      How many times to retry when the replacement Machine is unhealthy too. Unset
+                      means no limit.
                     format: int32
                     type: integer
                   minHealthyPeriodSeconds:
@@ -322,7 +324,7 @@ spec:
                         type: integer
                     type: object
                   strategy:
-                    description: How old Machines give way to new ones.
+                    description: The strategy for replacing outdated Machines.
                     minProperties: 1
                     properties:
                       rollingUpdate:
@@ -379,19 +381,19 @@ spec:
                 format: int32
                 type: integer
               certificatesExpiry:
-                description: When certificates run out.
+                description: When certificates expire.
                 minProperties: 1
                 properties:
                   authorities:
-                    description: The first of the certificate authorities.
+                    description: The earliest expiry among the certificate authorities.
                     format: date-time
                     type: string
                   kubeconfig:
-                    description: The client certificate in the kubeconfig Secret.
+                    description: The expiry of the client certificate in the kubeconfig Secret.
                     format: date-time
                     type: string
                   machines:
-                    description: The first of the Machines' certificates.
+                    description: The earliest expiry among the Machines' certificates.
                     format: date-time
                     type: string
                 type: object
@@ -486,7 +488,7 @@ spec:
                           type: object
                         type: array
                       failureMessage:
-                        description: A provider's account of that failure.
+                        description: A provider's description of that failure.
                         maxLength: 10240
                         minLength: 1
                         type: string

@@ -212,8 +212,8 @@ spec:
                         properties:
                           maxRetry:
                             description: >-
-                              How many times a replacement that fails in turn is replaced. Unset means no
-                              limit.
+                              How many times to retry when the replacement Machine is unhealthy too. Unset
+                              means no limit.
                             format: int32
                             type: integer
                           minHealthyPeriodSeconds:
@@ -248,7 +248,7 @@ spec:
                                 type: integer
                             type: object
                           strategy:
-                            description: How old Machines give way to new ones.
+                            description: The strategy for replacing outdated Machines.
                             minProperties: 1
                             properties:
                               rollingUpdate:

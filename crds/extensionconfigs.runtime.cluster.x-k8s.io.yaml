@@ -68,7 +68,9 @@ spec:
                 minProperties: 1
                 properties:
                   caBundle:
-                    description: The authorities that vouch for the extension's certificate, as PEM in base64.
+                    description: >-
+                      The CA certificates with which to verify the extension's certificate, as PEM in
+                      base64.
                     format: byte
                     maxLength: 51200
                     minLength: 1

@@ -492,8 +492,8 @@ spec:
                     type: object
                   encryptionAlgorithm:
                     description: >-
-                      The kind of generated keys. The default is RSA-2048. kubeadm follows it from
-                      Kubernetes 1.31.
+                      The algorithm of generated keys. The default is RSA-2048. kubeadm uses this
+                      from Kubernetes 1.31.
                     enum:
                     - ECDSA-P256
                     - ECDSA-P384
@@ -1135,7 +1135,7 @@ spec:
                           format: date-time
                           type: string
                         groups:
-                          description: More groups for those who sign in with it.
+                          description: Additional groups that the token authenticates as.
                           items:
                             maxLength: 256
                             minLength: 1
@@ -1925,7 +1925,7 @@ spec:
                           type: object
                         type: array
                       failureMessage:
-                        description: An account of that failure.
+                        description: A description of that failure.
                         maxLength: 10240
                         minLength: 1
                         type: string

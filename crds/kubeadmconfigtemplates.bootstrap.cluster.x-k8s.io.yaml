@@ -508,8 +508,8 @@ spec:
                             type: object
                           encryptionAlgorithm:
                             description: >-
-                              The kind of generated keys. The default is RSA-2048. kubeadm follows it from
-                              Kubernetes 1.31.
+                              The algorithm of generated keys. The default is RSA-2048. kubeadm uses this
+                              from Kubernetes 1.31.
                             enum:
                             - ECDSA-P256
                             - ECDSA-P384
@@ -1151,7 +1151,7 @@ spec:
                                   format: date-time
                                   type: string
                                 groups:
-                                  description: More groups for those who sign in with it.
+                                  description: Additional groups that the token authenticates as.
                                   items:
                                     maxLength: 256
                                     minLength: 1

@@ -516,8 +516,8 @@ spec:
                         type: object
                       encryptionAlgorithm:
                         description: >-
-                          The kind of generated keys. The default is RSA-2048. kubeadm follows it from
-                          Kubernetes 1.31.
+                          The algorithm of generated keys. The default is RSA-2048. kubeadm uses this
+                          from Kubernetes 1.31.
                         enum:
                         - ECDSA-P256
                         - ECDSA-P384
@@ -1159,7 +1159,7 @@ spec:
                               format: date-time
                               type: string
                             groups:
-                              description: More groups for those who sign in with it.
+                              description: Additional groups that the token authenticates as.
                               items:
                                 maxLength: 256
                                 minLength: 1
@@ -1933,7 +1933,9 @@ spec:
                           Further conditions of each Machine that count towards Ready. The control plane
                           adds its own.
                         items:
-                          description: A further condition that must be good for a summary condition to be True.
+                          description: >-
+                            An additional condition that must be in its good state for the summary
+                            condition to be True.
                           properties:
                             conditionType:
                               description: The type of the condition.
@@ -2013,8 +2015,8 @@ spec:
                 properties:
                   maxRetry:
                     description: >-
-                      How many times a replacement that fails in turn is replaced. Unset means no
-                      limit.
+                      How many times to retry when the replacement Machine is unhealthy too. Unset
+                      means no limit.
                     format: int32
                     type: integer
                   minHealthyPeriodSeconds:
@@ -2055,7 +2057,7 @@ spec:
                         type: integer
                     type: object
                   strategy:
-                    description: How old Machines give way to new ones.
+                    description: The strategy for replacing outdated Machines.
                     minProperties: 1
                     properties:
                       rollingUpdate:
@@ -2186,7 +2188,7 @@ spec:
                           type: object
                         type: array
                       failureMessage:
-                        description: A provider's account of that failure.
+                        description: A provider's description of that failure.
                         maxLength: 10240
                         minLength: 1
                         type: string

@@ -511,8 +511,8 @@ spec:
                                 type: object
                               encryptionAlgorithm:
                                 description: >-
-                                  The kind of generated keys. The default is RSA-2048. kubeadm follows it from
-                                  Kubernetes 1.31.
+                                  The algorithm of generated keys. The default is RSA-2048. kubeadm uses this
+                                  from Kubernetes 1.31.
                                 enum:
                                 - ECDSA-P256
                                 - ECDSA-P384
@@ -1154,7 +1154,7 @@ spec:
                                       format: date-time
                                       type: string
                                     groups:
-                                      description: More groups for those who sign in with it.
+                                      description: Additional groups that the token authenticates as.
                                       items:
                                         maxLength: 256
                                         minLength: 1
@@ -1951,8 +1951,8 @@ spec:
                         properties:
                           maxRetry:
                             description: >-
-                              How many times a replacement that fails in turn is replaced. Unset means no
-                              limit.
+                              How many times to retry when the replacement Machine is unhealthy too. Unset
+                              means no limit.
                             format: int32
                             type: integer
                           minHealthyPeriodSeconds:
@@ -1987,7 +1987,7 @@ spec:
                                 type: integer
                             type: object
                           strategy:
-                            description: How old Machines give way to new ones.
+                            description: The strategy for replacing outdated Machines.
                             minProperties: 1
                             properties:
                               rollingUpdate:

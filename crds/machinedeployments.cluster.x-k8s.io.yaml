@@ -72,7 +72,9 @@ spec:
     name: v1beta2
     schema:
       openAPIV3Schema:
-        description: Keeps a number of like Machines, and replaces them when their template changes.
+        description: >-
+          Maintains a number of identical Machines, and replaces them when their template
+          changes.
         properties:
           apiVersion:
             description: The group and version of this object.
@@ -130,8 +132,9 @@ spec:
                 type: object
               replicas:
                 description: >-
-                  How many Machines there should be. If left out it is 1, or with both of the
-                  autoscaler's size annotations the present count, kept within them.
+                  How many Machines there should be. The default is 1. If the autoscaler's
+                  minimum and maximum size annotations are both set, the default is the current count,
+                  limited to that range.
                 format: int32
                 type: integer
               rollout:
@@ -143,7 +146,7 @@ spec:
                     format: date-time
                     type: string
                   strategy:
-                    description: How old Machines give way to new ones.
+                    description: The strategy for replacing outdated Machines.
                     minProperties: 1
                     properties:
                       rollingUpdate:
@@ -344,7 +347,9 @@ spec:
                       readinessGates:
                         description: Further conditions of the Machine that count towards Ready.
                         items:
-                          description: A further condition that must be good for a summary condition to be True.
+                          description: >-
+                            An additional condition that must be in its good state for the summary
+                            condition to be True.
                           properties:
                             conditionType:
                               description: The type of the condition.
@@ -553,7 +558,7 @@ spec:
                 type: integer
               phase:
                 description: >-
-                  Where the deployment is in its life, in one word. Programs should read the
+                  The deployment's lifecycle phase, for display. Programs should read the
                   conditions.
                 enum:
                 - ScalingUp

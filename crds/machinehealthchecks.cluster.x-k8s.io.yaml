@@ -55,9 +55,7 @@ spec:
     name: v1beta2
     schema:
       openAPIV3Schema:
-        description: >-
-          Watches some of a Cluster's Machines, and has the unhealthy ones repaired or
-          replaced.
+        description: Checks some of a Cluster's Machines, and has the unhealthy ones remediated.
         properties:
           apiVersion:
             description: The group and version of this object.
@@ -184,7 +182,7 @@ spec:
                     - name
                     type: object
                   triggerIf:
-                    description: Holds remediation back when too many Machines are unhealthy at once.
+                    description: Stops remediation while too many Machines are unhealthy at once.
                     minProperties: 1
                     properties:
                       unhealthyInRange:

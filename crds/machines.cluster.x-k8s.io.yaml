@@ -210,7 +210,9 @@ spec:
               readinessGates:
                 description: Further conditions of the Machine that count towards Ready.
                 items:
-                  description: A further condition that must be good for a summary condition to be True.
+                  description: >-
+                    An additional condition that must be in its good state for the summary
+                    condition to be True.
                   properties:
                     conditionType:
                       description: The type of the condition.
@@ -432,7 +434,7 @@ spec:
                           type: object
                         type: array
                       failureMessage:
-                        description: A provider's account of that failure.
+                        description: A provider's description of that failure.
                         maxLength: 10240
                         minLength: 1
                         type: string
@@ -534,9 +536,7 @@ spec:
                 minimum: 1
                 type: integer
               phase:
-                description: >-
-                  Where the Machine is in its life, in one word. Programs should read the
-                  conditions.
+                description: The Machine's lifecycle phase, for display. Programs should read the conditions.
                 enum:
                 - Pending
                 - Provisioning

@@ -66,7 +66,7 @@ spec:
     name: v1beta2
     schema:
       openAPIV3Schema:
-        description: "Keeps a number of like Machines. It does not replace them when its template changes: a MachineDeployment does."
+        description: "Maintains a number of identical Machines. It does not replace them when its template changes: a MachineDeployment does."
         properties:
           apiVersion:
             description: The group and version of this object.
@@ -108,8 +108,9 @@ spec:
                 type: object
               replicas:
                 description: >-
-                  How many Machines there should be. If left out it is 1, or with both of the
-                  autoscaler's size annotations the present count, kept within them.
+                  How many Machines there should be. The default is 1. If the autoscaler's
+                  minimum and maximum size annotations are both set, the default is the current count,
+                  limited to that range.
                 format: int32
                 type: integer
               selector:
@@ -277,7 +278,9 @@ spec:
                       readinessGates:
                         description: Further conditions of the Machine that count towards Ready.
                         items:
-                          description: A further condition that must be good for a summary condition to be True.
+                          description: >-
+                            An additional condition that must be in its good state for the summary
+                            condition to be True.
                           properties:
                             conditionType:
                               description: The type of the condition.
@@ -466,7 +469,7 @@ spec:
                           type: object
                         type: array
                       failureMessage:
-                        description: A provider's account of that failure.
+                        description: A provider's description of that failure.
                         maxLength: 10240
                         minLength: 1
                         type: string

@@ -4,16 +4,14 @@ mod topology;
 mod variables;
 mod workers;
 
-use std::net::Ipv4Addr;
-
 use capstan_api::names::label;
-use capstan_webhooks::admission::{HOOKS, Hook};
+use capstan_webhooks::admission::HOOKS;
 use serde_json::{Value, json};
 
 use crate::machine_pool::{apply_pool, list};
 use crate::support::provider::reference;
+use crate::support::webhooks::{enforce, prepare};
 use crate::support::{Test, eventually, management};
-use crate::support::webhooks::{prepare, enforce};
 
 fn dry_run(test: &Test, object: &Value) -> Result<Value, (u16, String)> {
     let collection = test.path(&format!("{}/", object["kind"].as_str().unwrap()));

@@ -1,10 +1,10 @@
 use capstan_api::Timestamp;
-use capstan_api::pki::{Certificates, Settings};
-use serde_json::{Value, json};
+use capstan_api::pki::{CertificateSettings, Certificates};
+use serde_json::json;
 
+use crate::support::fixtures::apply_cluster;
 use crate::support::provider::{crd, reference, reported};
 use crate::support::{Test, management};
-use crate::support::fixtures::apply_cluster;
 
 #[test]
 fn a_cluster_comes_up_and_goes_down_in_order_under_either_contract() {
@@ -107,8 +107,9 @@ fn without_a_control_plane_provider_the_kubeconfig_is_made_from_the_ca() {
     let test = Test::start("cluster");
     apply_cluster(&test, "demo", json!({"controlPlaneEndpoint": {"host": "::1", "port": 1}}));
     let cluster = capstan_api::Key::new(&test.namespace, "demo");
-    let secrets =
-        Certificates::read(&cluster, Settings::default(), []).unwrap().generate_missing(Timestamp::now());
+    let secrets = Certificates::read(&cluster, CertificateSettings::default(), [])
+        .unwrap()
+        .generate_missing(Timestamp::now());
     test.apply(json!(secrets.unwrap()[0]));
     test.wait_field("Secret/demo-kubeconfig", "/metadata/ownerReferences/0/kind", "Cluster");
 

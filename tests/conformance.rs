@@ -5,15 +5,14 @@ mod provider;
 mod templates;
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
 use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
 use crate::machine_pool::{apply_pool, list, owners, wait_for_size};
+use crate::support::corpus::corpus;
 use crate::support::provider::{reference, reported};
 use crate::support::{Test, management};
-use crate::support::corpus::{corpus, with_providers_defaults};
 
 /// Their paths within the corpus, in order.
 fn files_below(path: &str) -> Vec<String> {

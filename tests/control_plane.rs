@@ -5,9 +5,9 @@ use capstan_api::pki::{self, Algorithm, Authority};
 use capstan_api::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
+use crate::support::fixtures::boot;
 use crate::support::provider::{GROUP, reference};
 use crate::support::{Test, condition, eventually};
-use crate::support::fixtures::boot;
 
 const CONTROL_PLANE: &str = "ControlPlane/demo";
 const TEMPLATE: &str = "InfraMachineTemplate/small";

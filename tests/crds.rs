@@ -39,7 +39,11 @@ fn every_field_has_a_description_that_helm_leaves_alone() {
 fn the_crds_folder_is_up_to_date() {
     let fresh = tempfile::tempdir().unwrap();
     crate::support::output(Command::new(crate::support::CAPSTAN).args(["crds", "--dir"]).arg(fresh.path()));
-    let diff = Command::new("diff").args(["-r", concat!(env!("CARGO_MANIFEST_DIR"), "/crds")]).arg(fresh.path()).output().unwrap();
+    let diff = Command::new("diff")
+        .args(["-r", concat!(env!("CARGO_MANIFEST_DIR"), "/crds")])
+        .arg(fresh.path())
+        .output()
+        .unwrap();
     assert!(diff.status.success(), "run `make crds`:\n{}", String::from_utf8_lossy(&diff.stdout));
 }
 

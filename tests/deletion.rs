@@ -7,9 +7,9 @@ use std::process::Command;
 use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
-use crate::support::fixtures::{apply_cluster, hosted_cluster};
 use crate::drain::{budget, run_pod};
 use crate::machine::running_machine;
+use crate::support::fixtures::{apply_cluster, hosted_cluster};
 use crate::support::provider::reference;
 use crate::support::{Test, eventually, management};
 

@@ -25,7 +25,7 @@ fn a_write_after_the_restart_fails_the_test() {
 fn an_error_in_the_log_fails_the_test() {
     let test = Test::start("machine");
     // The schema allows this name, but the label that the controller copies it to does not.
-    let infrastructure = super::provider::reference("InfraMachine/a");
+    let infrastructure = crate::support::provider::reference("InfraMachine/a");
     test.apply(json!({
         "apiVersion": "cluster.x-k8s.io/v1beta2",
         "kind": "Machine",

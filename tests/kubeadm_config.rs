@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use capstan_api::bootstrap::{Format, KubeadmConfigSpec};
 use capstan_api::pki::{Algorithm, Authority, KeyPair};
 use capstan_api::{Timestamp, names};
-use capstan_bootstrap::{self, INIT_PATH, JOIN_PATH, Role};
+use capstan_bootstrap::{self, BootstrapRole, INIT_PATH, JOIN_PATH};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
@@ -47,7 +47,7 @@ fn kubeadm_validate(configuration: &str) -> Result<(), String> {
 }
 
 /// kubeadm's file for a version, with what would be filled in by the controller and on the host.
-fn kubeadm_file(spec: &Value, role: Role, version: &str) -> String {
+fn kubeadm_file(spec: &Value, role: BootstrapRole, version: &str) -> String {
     let mut spec: KubeadmConfigSpec = serde_json::from_value(spec.clone()).unwrap();
     let discovery = &mut spec.join_configuration.discovery;
     if discovery.file.is_none() {
@@ -79,7 +79,7 @@ fn kubeadm_file(spec: &Value, role: Role, version: &str) -> String {
     let file = if spec.format == Some(Format::Ignition) {
         fill_in(r"\$\{.*?\}", &ignition_file(&data.unwrap()))
     } else {
-        let path = if role == Role::Init { INIT_PATH } else { JOIN_PATH };
+        let path = if role == BootstrapRole::Init { INIT_PATH } else { JOIN_PATH };
         written_file(&fill_in(r"\{\{.*?\}\}", &data.unwrap()), path)
     };
     // Our kubeadm still reads v1beta3, but refuses the Kubernetes versions that need it.
@@ -143,16 +143,16 @@ fn kubeadm_accepts_every_role_in_both_of_its_api_versions() {
     let external_etcd = json!({"clusterConfiguration": {"etcd": {"external": etcd}}});
     for (version, api) in VERSIONS {
         for (spec, role) in [
-            (&full, Role::Init),
-            (&external_etcd, Role::Init),
-            (&full, Role::JoinControlPlane),
-            (&worker, Role::JoinWorker),
+            (&full, BootstrapRole::Init),
+            (&external_etcd, BootstrapRole::Init),
+            (&full, BootstrapRole::JoinControlPlane),
+            (&worker, BootstrapRole::JoinWorker),
         ] {
             let file = kubeadm_file(spec, role, version);
             assert!(file.contains(&format!("apiVersion: kubeadm.k8s.io/{api}\n")));
             assert_eq!(kubeadm_validate(&file), Ok(()), "{file}");
         }
-        let misspelt = kubeadm_file(&full, Role::Init, version).replace("dataDir", "dataDirectory");
+        let misspelt = kubeadm_file(&full, BootstrapRole::Init, version).replace("dataDir", "dataDirectory");
         assert!(kubeadm_validate(&misspelt).unwrap_err().contains("dataDirectory"));
     }
 }
@@ -369,10 +369,10 @@ mod conformance {
         let entries = |folder| std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
         for path in entries(std::path::Path::new(&corpus).join("templates")).flat_map(entries) {
             for (spec, is_control_plane) in specs(&std::fs::read_to_string(&path).unwrap()) {
-                let roles: &[Role] = if is_control_plane {
-                    &[Role::Init, Role::JoinControlPlane]
+                let roles: &[BootstrapRole] = if is_control_plane {
+                    &[BootstrapRole::Init, BootstrapRole::JoinControlPlane]
                 } else {
-                    &[Role::JoinWorker]
+                    &[BootstrapRole::JoinWorker]
                 };
                 for (version, _) in VERSIONS {
                     files

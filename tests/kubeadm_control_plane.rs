@@ -5,10 +5,10 @@ mod real_etcd;
 use capstan_api::names::{annotation, finalizer};
 use serde_json::{Value, json};
 
-use crate::support::webhooks::{enforce, prepare};
 use crate::control_plane::{next_machine, provide_template};
 use crate::plan::text_plan;
 use crate::support::provider::reference;
+use crate::support::webhooks::{enforce, prepare};
 use crate::support::{Kubelets, Test, management};
 use crate::take_over::{findings, hand_back, preflight};
 

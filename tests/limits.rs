@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::admission;
-use crate::support::{Test, condition, signal};
+use crate::support::{Test, condition, signal, webhooks};
 use crate::topology::{cluster, deployment};
 
 const RECONCILED: &str = "TopologyReconciled";
@@ -121,10 +120,10 @@ fn endless_rendering_ends_says_why_and_is_not_repeated_at_once() {
 
 #[test]
 fn large_objects_are_refused_and_a_stored_one_can_still_be_deleted() {
-    let mut test = admission::prepare("cluster,topology,clusterresourceset");
+    let mut test = webhooks::prepare("cluster,topology,clusterresourceset");
     test.apply(inputs::open_class(&test, "open"));
     create(&test, &inputs::cluster_with_variable("stored", "open", 10_000), "").unwrap();
-    admission::enforce(&mut test);
+    webhooks::enforce(&mut test);
     let cap = MemoryCap::on(&test);
 
     let large = inputs::cluster_with_variable("new", "open", 140_000);

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::support::fixtures::{apply_cluster, hosted_cluster};
+use crate::support::fixtures::hosted_cluster;
 use crate::support::provider::{reference, reported};
 use crate::support::{Test, condition};
 

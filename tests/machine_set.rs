@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use crate::fights::rival::Rival;
 use crate::health_check::health_check;
+use crate::support::fixtures::workers;
 use crate::support::provider::reference;
 use crate::support::{Test, eventually, management};
-use crate::support::fixtures::workers;
 
 const SET: &str = "MachineSet/workers";
 const KINDS: [&str; 3] = ["Machine", "InfraMachine", "BootstrapConfig"];

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::health_check::health_check;
 use crate::machine_pool::pool_with_machines;
-use crate::support::fixtures::workers;
 use crate::resource_set::{apply_payload, apply_set};
+use crate::support::fixtures::workers;
 use crate::support::provider::{GROUP, reference};
 use crate::support::{Test, eventually};
 use crate::topology::{CLUSTER, bring_up, class, cluster, template_ref};

@@ -10,7 +10,9 @@ use serde_json::{Value, json};
 use crate::support::fixtures::workers;
 use crate::support::provider::GROUP;
 use crate::support::{CAPSTAN, Test, condition, management};
-use crate::topology::{CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment, referent, template_ref, worker_patch};
+use crate::topology::{
+    CLUSTER, CONTROLLERS, bring_up, class, cluster, deployment, referent, template_ref, worker_patch,
+};
 
 const SERVER_SIDE: &[&str] = &["--server-side"];
 

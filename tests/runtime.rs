@@ -11,14 +11,16 @@ use std::time::Duration;
 use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
 use capstan_api::{MetaExt, ObjectMeta, Resource};
 use capstan_controllers::shared::{Controller, ControllerGroup};
-use capstan_runtime::{ApiClient, Backoff, Cache, Manager, Plan, ReconcileError, ReconcileOptions, View, Wait, WaitingFor, Write};
+use capstan_runtime::{
+    ApiClient, Backoff, Cache, Manager, Plan, ReconcileError, ReconcileOptions, View, Wait, WaitingFor, Write,
+};
 use k8s_openapi::api::core::v1::ConfigMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::support::fixtures::{apply_cluster, hosted_cluster};
 use crate::machine::running_machine;
+use crate::support::fixtures::{apply_cluster, hosted_cluster};
 use crate::support::provider::GROUP;
 use crate::support::{Test, condition, eventually};
 

@@ -13,8 +13,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::fixtures::{apply_cluster, hosted_cluster};
 use crate::machine::running_machine;
+use crate::support::fixtures::{apply_cluster, hosted_cluster};
 use crate::support::provider::reference;
 use crate::support::{Test, condition, eventually, management};
 

@@ -10,7 +10,7 @@ pub fn parse<T: DeserializeOwned>(yaml: &str) -> T {
     serde_json::from_value(serde_saphyr::from_str(yaml).unwrap()).unwrap()
 }
 
-pub fn render_text(role: Role, version: &str, spec: &str) -> Result<String, Error> {
+pub fn render_text(role: BootstrapRole, version: &str, spec: &str) -> Result<String, Error> {
     let cluster = parse(
         "{metadata: {name: c}, spec: {controlPlaneEndpoint: {host: '::1', port: 6443}, clusterNetwork: {
           serviceDomain: c.local, pods: {cidrBlocks: [10.1.0.0/16, 'fd00::/48']}}}}",
@@ -20,22 +20,22 @@ pub fn render_text(role: Role, version: &str, spec: &str) -> Result<String, Erro
     let entries = Some(entries.map(|(key, bytes)| (key.to_owned(), ByteString(bytes.to_vec()))).into());
     let spec: KubeadmConfigSpec = parse(spec);
     let pair = KeyPair { certificate: "public\n".into(), key: "private\n".into() };
-    let purposes = capstan_api::pki::Settings::from(&spec.cluster_configuration).purposes();
+    let purposes = capstan_api::pki::CertificateSettings::from(&spec.cluster_configuration).purposes();
     data(&Input {
         spec: &spec,
         role,
         cluster: &cluster,
         version: Some(version).filter(|version| !version.is_empty()),
-        control_plane_version: (role == Role::JoinWorker).then_some("1.32.1"),
+        control_plane_version: (role == BootstrapRole::JoinWorker).then_some("1.32.1"),
         secrets: &[("s".to_owned(), Arc::new(Secret { data: entries, ..Default::default() }))].into(),
         certificates: &purposes
-            .filter(|_| role != Role::JoinWorker)
+            .filter(|_| role != BootstrapRole::JoinWorker)
             .map(|purpose| (purpose, &pair))
             .collect::<Vec<_>>(),
     })
 }
 
-fn render(role: Role, version: &str, spec: &str) -> Result<Value, Error> {
+fn render(role: BootstrapRole, version: &str, spec: &str) -> Result<Value, Error> {
     let text = render_text(role, version, spec)?;
     assert!(text.starts_with("## template: jinja\n#cloud-config\n"));
     Ok(parse(&text))
@@ -80,12 +80,12 @@ fn kubeadm_v1beta4_is_written_from_1_31() {
   timeouts: {controlPlaneComponentHealthCheck: 90s, etcdAPICall: 5s}
 ",
     );
-    assert_eq!(documents(&render(Role::Init, NEW, INIT).unwrap(), INIT_PATH), expected);
+    assert_eq!(documents(&render(BootstrapRole::Init, NEW, INIT).unwrap(), INIT_PATH), expected);
 }
 
 #[test]
 fn kubeadm_v1beta3_gets_flags_as_maps_and_no_newer_fields() {
-    let [cluster, init] = &documents(&render(Role::Init, OLD, INIT).unwrap(), INIT_PATH)[..] else {
+    let [cluster, init] = &documents(&render(BootstrapRole::Init, OLD, INIT).unwrap(), INIT_PATH)[..] else {
         panic!()
     };
     assert_eq!(cluster["apiVersion"], "kubeadm.k8s.io/v1beta3");
@@ -97,7 +97,8 @@ fn kubeadm_v1beta3_gets_flags_as_maps_and_no_newer_fields() {
     assert_eq!([&cluster["certificateValidityPeriod"], &init["timeouts"]], [&Value::Null; 2]);
 
     let join =
-        render(Role::JoinWorker, OLD, "joinConfiguration: {timeouts: {tlsBootstrapSeconds: 7}}").unwrap();
+        render(BootstrapRole::JoinWorker, OLD, "joinConfiguration: {timeouts: {tlsBootstrapSeconds: 7}}")
+            .unwrap();
     assert_eq!(documents(&join, JOIN_PATH)[0]["discovery"], json!({"timeout": "7s"}));
 }
 
@@ -110,9 +111,12 @@ fn only_workers_get_the_uninitialized_taint_and_only_once() {
         documents(&render(role, NEW, &spec.to_string()).unwrap(), JOIN_PATH).remove(0)
     };
     for given in [json!([theirs]), json!([theirs, ours])] {
-        assert_eq!(join(Role::JoinWorker, given)["nodeRegistration"]["taints"], json!([theirs, ours]));
+        assert_eq!(
+            join(BootstrapRole::JoinWorker, given)["nodeRegistration"]["taints"],
+            json!([theirs, ours])
+        );
     }
-    let control_plane = join(Role::JoinControlPlane, Value::Null);
+    let control_plane = join(BootstrapRole::JoinControlPlane, Value::Null);
     assert_eq!(
         (&control_plane["controlPlane"], &control_plane["nodeRegistration"]),
         (&json!({}), &Value::Null)
@@ -122,7 +126,7 @@ fn only_workers_get_the_uninitialized_taint_and_only_once() {
 #[test]
 fn certificates_go_where_kubeadm_looks_for_them() {
     let paths = |spec, permissions: &str| -> Vec<Value> {
-        let config = render(Role::JoinControlPlane, NEW, spec).unwrap();
+        let config = render(BootstrapRole::JoinControlPlane, NEW, spec).unwrap();
         let files = config["write_files"].as_array().unwrap().iter();
         let content = if permissions == "0600" { "private\n" } else { "public\n" };
         let matching = files.filter(|file| file["permissions"] == permissions && file["content"] == content);
@@ -140,23 +144,27 @@ fn file_content_reaches_the_host() {
     let template =
         "contentFormat: Template, content: '{{ if .controlPlane }}{{ .controlPlane.version }}{{ end }}'";
     for (role, given, written) in [
-        (Role::Init, "", "content: ''"),
+        (BootstrapRole::Init, "", "content: ''"),
         (
-            Role::Init,
+            BootstrapRole::Init,
             "content: ' a', append: true, permissions: '0644'",
             r#"content: " a\n", append: true, permissions: '0644'"#,
         ),
-        (Role::Init, r#"content: "a\r\n\r\n""#, r#"content: "a\r\n\r\n""#),
-        (Role::Init, "content: YQ==, encoding: base64", "content: YQ==, encoding: base64"),
-        (Role::Init, "contentFrom: {secret: {name: s, key: text}}", r#"content: "$6$hash\n""#),
-        (Role::Init, "contentFrom: {secret: {name: s, key: binary}}", "content: /wA=, encoding: base64"),
+        (BootstrapRole::Init, r#"content: "a\r\n\r\n""#, r#"content: "a\r\n\r\n""#),
+        (BootstrapRole::Init, "content: YQ==, encoding: base64", "content: YQ==, encoding: base64"),
+        (BootstrapRole::Init, "contentFrom: {secret: {name: s, key: text}}", r#"content: "$6$hash\n""#),
         (
-            Role::Init,
+            BootstrapRole::Init,
+            "contentFrom: {secret: {name: s, key: binary}}",
+            "content: /wA=, encoding: base64",
+        ),
+        (
+            BootstrapRole::Init,
             "contentFrom: {secret: {name: s, key: binary}}, encoding: gzip",
             "content: /wA=, encoding: gzip+base64",
         ),
-        (Role::Init, template, "content: ''"),
-        (Role::JoinWorker, template, r#"content: "v1.32.1\n""#),
+        (BootstrapRole::Init, template, "content: ''"),
+        (BootstrapRole::JoinWorker, template, r#"content: "v1.32.1\n""#),
     ] {
         let config = render(role, NEW, &format!("files: [{{path: /f, {given}}}]")).unwrap();
         assert_eq!(file(&config, "/f"), &parse::<Value>(&format!("{{path: /f, {written}}}")), "{given}");
@@ -196,7 +204,7 @@ disk_setup:
 fs_setup: [{device: /dev/a, filesystem: ext4, replace_fs: ntfs, extra_opts: [-F]}]
 ",
     );
-    let mut config = render(Role::Init, NEW, spec).unwrap();
+    let mut config = render(BootstrapRole::Init, NEW, spec).unwrap();
     config.as_object_mut().unwrap().remove("write_files");
     assert_eq!(config, expected);
 }
@@ -205,7 +213,7 @@ fs_setup: [{device: /dev/a, filesystem: ext4, replace_fs: ntfs, extra_opts: [-F]
 fn a_discovery_kubeconfig_becomes_a_file() {
     let spec = "joinConfiguration: {discovery: {file: {kubeConfigPath: /k, kubeConfig: {
                 cluster: {proxyURL: p}, user: {exec: {command: c}}}}}}";
-    let config = render(Role::JoinWorker, NEW, spec).unwrap();
+    let config = render(BootstrapRole::JoinWorker, NEW, spec).unwrap();
     assert_eq!(documents(&config, JOIN_PATH)[0]["discovery"], json!({"file": {"kubeConfigPath": "/k"}}));
     let kubeconfig = documents(&config, "/k").remove(0);
     assert_eq!(kubeconfig["clusters"][0]["cluster"], json!({"proxy-url": "p"}));
@@ -244,7 +252,7 @@ fn what_cannot_be_rendered_is_explained_without_quoting_secrets() {
             "over 100",
         ),
     ] {
-        let message = render(Role::JoinWorker, version, spec).unwrap_err().to_string();
+        let message = render(BootstrapRole::JoinWorker, version, spec).unwrap_err().to_string();
         assert!(message.contains(expected) && !message.contains("hunter2"), "{spec}: {message}");
     }
 }
@@ -258,7 +266,7 @@ fn data_that_no_secret_could_hold_is_refused() {
     for (count, fits) in [(1, true), (2, false), (200, false)] {
         let spec = json!({"files": Value::from_iter((0..count).map(file))}).to_string();
         let refusal = Error::Invalid("The bootstrap data exceeds the limit of 1 MiB for a Secret".to_owned());
-        assert_eq!(render_text(Role::Init, "v1.34.0", &spec).err(), (!fits).then_some(refusal));
+        assert_eq!(render_text(BootstrapRole::Init, "v1.34.0", &spec).err(), (!fits).then_some(refusal));
     }
 }
 
@@ -271,7 +279,7 @@ clusterConfiguration:
 initConfiguration:
   nodeRegistration: {name: "{{ ds['id'] }}"}
 "#;
-    let config = render(Role::Init, NEW, spec).unwrap();
+    let config = render(BootstrapRole::Init, NEW, spec).unwrap();
     let text = file(&config, INIT_PATH)["content"].as_str().unwrap();
     for lines in [
         "\napiServer:\n  certSANs:\n  - 127.0.0.1\n  extraArgs:\n  - name: v\n    value: \"4\"\n",

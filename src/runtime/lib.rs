@@ -30,7 +30,7 @@ mod wait;
 mod write;
 
 pub use self::backoff::{Backoff, parse_duration};
-pub use self::cache::{Attempt, Cache};
+pub use self::cache::{Cache, EvictionAttempt};
 pub use self::client::{
     ApiClient, ApiError, Credentials, Filter, Forwarding, JSON, METADATA_LIST, Pages, Rate, Review,
     ServedKind, WorkloadTransport, config as client_config, dry_run, list_request, parse_qps,

@@ -7,4 +7,4 @@ mod tls;
 
 pub use self::listener::Https;
 pub use self::metrics::serve_metrics;
-pub use self::tls::{Identity, TlsVersion};
+pub use self::tls::{ServerCertificate, TlsVersion};

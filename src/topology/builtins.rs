@@ -1,35 +1,37 @@
-//! What patches can read: the Cluster's variables, a unit's overrides, and `builtin`.
+//! Builds the variables that patches can read: the Cluster's variables, a unit's overrides, and `builtin`.
 
 use capstan_api::names::annotation;
 use capstan_api::{MetaExt, TemplateMeta};
 use serde_json::{Map, Value, json};
 
-use crate::unit::{Blueprint, Role};
+use crate::unit::{ClusterBlueprint, UnitRole};
 
-/// `own` is the unit's entry in `builtin`.
-pub(super) fn variables(blueprint: &Blueprint<'_>, role: Role<'_>, own: Value) -> Value {
+/// All variables for one unit's patches, by name. `unit_builtin` is the unit's entry in `builtin`, such as
+/// `builtin.controlPlane`.
+pub(super) fn variables(blueprint: &ClusterBlueprint<'_>, role: UnitRole<'_>, unit_builtin: Value) -> Value {
     let topology = blueprint.topology;
     let (key, overrides) = match role {
-        Role::Infrastructure => (None, [].as_slice()),
-        Role::ControlPlane => (Some("controlPlane"), &*topology.control_plane.part.variables.overrides),
-        Role::Deployment(entry, _) => (Some("machineDeployment"), &*entry.group.part.variables.overrides),
-        Role::Pool(entry, _) => (Some("machinePool"), &*entry.group.part.variables.overrides),
+        UnitRole::Infrastructure => (None, [].as_slice()),
+        UnitRole::ControlPlane => (Some("controlPlane"), &*topology.control_plane.part.variables.overrides),
+        UnitRole::Deployment(entry, _) => (Some("machineDeployment"), &*entry.group.part.variables.overrides),
+        UnitRole::Pool(entry, _) => (Some("machinePool"), &*entry.group.part.variables.overrides),
     };
     let mut builtin = json!({"cluster": cluster(blueprint)});
     if let Some(key) = key {
-        builtin[key] = own;
+        builtin[key] = unit_builtin;
     }
     let given = topology.variables.iter().chain(overrides).map(|it| (it.name.clone(), it.value.clone()));
     given.chain([("builtin".to_owned(), without_nulls(builtin))]).collect::<Map<String, Value>>().into()
 }
 
-fn cluster(blueprint: &Blueprint<'_>) -> Value {
-    let (own, class) = (&blueprint.cluster.metadata, blueprint.class.metadata.key());
+/// The value of `builtin.cluster`.
+fn cluster(blueprint: &ClusterBlueprint<'_>) -> Value {
+    let (cluster, class) = (&blueprint.cluster.metadata, blueprint.class.metadata.key());
     let mut metadata = TemplateMeta {
-        labels: own.labels.clone().unwrap_or_default(),
-        annotations: own.annotations.clone().unwrap_or_default(),
+        labels: cluster.labels.clone().unwrap_or_default(),
+        annotations: cluster.annotations.clone().unwrap_or_default(),
     };
-    // These come and go by themselves, and a patch that copied them would replace Machines each time.
+    // Controllers add and remove these annotations. A patch that copied them would cause a rollout each time.
     metadata.annotations.retain(|key, _| {
         !key.starts_with(annotation::OWN_PREFIX)
             && ![annotation::UPGRADE_STEP, annotation::CONVERSION_DATA].contains(&key.as_str())
@@ -42,9 +44,9 @@ fn cluster(blueprint: &Blueprint<'_>) -> Value {
         "pods": listed(&network.pods.cidr_blocks),
     }));
     json!({
-        "name": own.name,
-        "namespace": own.namespace,
-        "uid": own.uid,
+        "name": cluster.name,
+        "namespace": cluster.namespace,
+        "uid": cluster.uid,
         "metadata": metadata,
         "topology": {
             "version": blueprint.topology.version,
@@ -56,7 +58,7 @@ fn cluster(blueprint: &Blueprint<'_>) -> Value {
     })
 }
 
-/// A template can tell a missing key from an empty one.
+/// Removes null fields, because a Go template treats a missing key differently from a key with no value.
 fn without_nulls(value: Value) -> Value {
     let Value::Object(fields) = value else { return value };
     let kept = fields.into_iter().filter(|(_, value)| !value.is_null());

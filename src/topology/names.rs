@@ -1,4 +1,7 @@
-//! The names of a unit's objects. One that exists keeps its name.
+//! Chooses the names of a unit's objects. An object that exists keeps its name.
+//!
+//! A name's random-looking suffix is a digest. Its inputs are a stored format: if they changed, the names in existing
+//! clusters would no longer match.
 
 use std::collections::BTreeMap;
 
@@ -7,69 +10,76 @@ use capstan_api::{MetaExt, contract};
 use capstan_gotemplate::{Dialect, Template};
 use serde_json::{Value, json};
 
-use crate::unit::{Blueprint, Existing, Part, Role};
+use crate::unit::{ClusterBlueprint, ExistingUnit, RefField, UnitRole};
 
-pub(super) struct Names {
+pub(super) struct UnitNames {
     pub main: String,
-    pub parts: BTreeMap<Part, String>,
+    /// The names of the infrastructure and bootstrap objects that the main object refers to.
+    pub referenced: BTreeMap<RefField, String>,
 }
 
-impl Names {
-    /// A template that does not exist yet has a name only for the first round.
-    pub(super) fn of(blueprint: &Blueprint<'_>, role: Role<'_>, existing: &Existing) -> Result<Self, String> {
+impl UnitNames {
+    /// The names to start from. The name of a template that does not exist yet is a placeholder, which
+    /// [`ClusterBlueprint::build`] replaces after its first round.
+    pub(super) fn of(
+        blueprint: &ClusterBlueprint<'_>,
+        role: UnitRole<'_>,
+        existing: &ExistingUnit,
+    ) -> Result<Self, String> {
         let uid = blueprint.cluster.metadata.uid();
         let main = match &existing.name {
             Some(name) => name.clone(),
-            None => of_main(blueprint, role, &suffix(seed(&format!("{uid}/{}", role.title())))).map_err(
+            None => main_name(blueprint, role, &suffix(seed(&format!("{uid}/{}", role.title())))).map_err(
                 |problem| format!("The naming template of {} is refused: {problem}", role.title()),
             )?,
         };
-        let mut parts = BTreeMap::new();
-        for (part, template) in role.part_templates(blueprint.class) {
+        let mut referenced = BTreeMap::new();
+        for (field, template) in role.referenced_templates(blueprint.class) {
             let kind = if role.has_templates() {
                 &template.kind
             } else {
                 contract::Template::instance_kind(&template.kind)
             };
-            let current = existing.parts.get(&part).map(|(current, _)| current);
+            let current = existing.referenced.get(&field).map(|(current, _)| current);
             let name = match current
                 .filter(|current| current.kind == kind && current.api_group == template.group())
             {
                 Some(current) => current.name.clone(),
-                None => of_part(blueprint, role, &format!("{uid}/{part:?}"))?,
+                None => referenced_name(blueprint, role, &format!("{uid}/{}", digest_input(field)))?,
             };
-            parts.insert(part, name);
+            referenced.insert(field, name);
         }
-        Ok(Self { main, parts })
+        Ok(Self { main, referenced })
     }
 
-    /// It leaves out the Cluster's UID, so that it still holds after a move.
+    /// The name of a template with this spec. The digest leaves out the Cluster's UID, so that the name is the same
+    /// after a move to another management cluster.
     pub(super) fn of_template(
-        blueprint: &Blueprint<'_>,
-        role: Role<'_>,
+        blueprint: &ClusterBlueprint<'_>,
+        role: UnitRole<'_>,
         spec: &Value,
     ) -> Result<String, String> {
         let mut spec = spec.clone();
         spec.sort_all_objects();
-        of_part(blueprint, role, &spec.to_string())
+        referenced_name(blueprint, role, &spec.to_string())
     }
 
-    pub(super) fn part(&self, part: Part) -> &str {
-        self.parts.get(&part).map_or("", String::as_str)
+    pub(super) fn of_field(&self, field: RefField) -> &str {
+        self.referenced.get(&field).map_or("", String::as_str)
     }
 }
 
-fn of_main(blueprint: &Blueprint<'_>, role: Role<'_>, random: &str) -> Result<String, String> {
+fn main_name(blueprint: &ClusterBlueprint<'_>, role: UnitRole<'_>, random: &str) -> Result<String, String> {
     let class = &blueprint.class.spec;
     let mut data = json!({"cluster": {"name": blueprint.cluster.metadata.name()}, "random": random});
     let naming = match role {
-        Role::Infrastructure => &class.infrastructure.naming,
-        Role::ControlPlane => &class.control_plane.part.naming,
-        Role::Deployment(entry, class) => {
+        UnitRole::Infrastructure => &class.infrastructure.naming,
+        UnitRole::ControlPlane => &class.control_plane.part.naming,
+        UnitRole::Deployment(entry, class) => {
             data["machineDeployment"] = json!({"topologyName": entry.group.name});
             &class.worker.part.naming
         }
-        Role::Pool(entry, class) => {
+        UnitRole::Pool(entry, class) => {
             data["machinePool"] = json!({"topologyName": entry.group.name});
             &class.worker.part.naming
         }
@@ -81,13 +91,26 @@ fn of_main(blueprint: &Blueprint<'_>, role: Role<'_>, random: &str) -> Result<St
     fit(name, random)
 }
 
-fn of_part(blueprint: &Blueprint<'_>, role: Role<'_>, source: &str) -> Result<String, String> {
+/// The name of an infrastructure or bootstrap object. `source` goes into the digest.
+fn referenced_name(
+    blueprint: &ClusterBlueprint<'_>,
+    role: UnitRole<'_>,
+    source: &str,
+) -> Result<String, String> {
     let random = suffix(seed(&format!("{}/{}/{source}", blueprint.cluster.metadata.name(), role.title())));
     fit(format!("{}{random}", prefix(blueprint, role)), &random)
         .map_err(|_| format!("The name of {} cannot be part of an object's name", role.title()))
 }
 
-fn prefix(blueprint: &Blueprint<'_>, role: Role<'_>) -> String {
+/// These words go into the digests of generated names, so they must not change.
+fn digest_input(field: RefField) -> &'static str {
+    match field {
+        RefField::Infrastructure => "Hosts",
+        RefField::Bootstrap => "Bootstrap",
+    }
+}
+
+fn prefix(blueprint: &ClusterBlueprint<'_>, role: UnitRole<'_>) -> String {
     let group = role.workers().map(|(group, _)| format!("{}-", group.name));
     format!("{}-{}", blueprint.cluster.metadata.name(), group.unwrap_or_default())
 }

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use capstan_api::names::{label, taint};
-use capstan_api::pki::{Algorithm, Certificates, Settings};
+use capstan_api::pki::{Algorithm, CertificateSettings, Certificates};
 use capstan_api::{Key, MetaExt, Timestamp};
 use serde_json::{Value, json};
 
@@ -106,7 +106,7 @@ impl Provider<'_> {
         }
         self.test.write_kubeconfig(name(cluster), &kubeconfig.to_string());
         let key = Key { namespace: self.test.namespace.clone(), name: name(cluster).to_owned() };
-        let settings = Settings { algorithm: Algorithm::EcdsaP256, ..Default::default() };
+        let settings = CertificateSettings { algorithm: Algorithm::EcdsaP256, ..Default::default() };
         let secrets =
             Certificates::read(&key, settings, []).unwrap().generate_missing(Timestamp::now()).unwrap();
         for secret in secrets.iter().filter(|it| !is_capstans || it.metadata.name().ends_with("-ca")) {

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::definitions::Definitions;
 use super::provider::{FAILURE_DOMAIN, KUBEADM, Provider, collection, create};
-use crate::support::corpus::{corpus, with_providers_defaults};
 use super::{files_below, text};
+use crate::support::corpus::{corpus, with_providers_defaults};
 use crate::support::webhooks::{enforce, prepare};
 use crate::support::{Test, condition, eventually, management};
 

@@ -7,7 +7,9 @@ mod conformance {
     use capstan_api::contract::{Contract, ProviderKind, Template};
     use capstan_api::{Cluster, ClusterClass, Kind, TemplateRef, conversion};
     use capstan_limits::{Budget, weight};
-    use capstan_topology::{Blueprint, ClassTemplate, Existing, MissingLists, Role, variables};
+    use capstan_topology::{
+        ClassTemplate, ClusterBlueprint, ExistingUnit, MissingLists, UnitRole, variables,
+    };
     use serde_json::Value;
 
     use crate::support::corpus::corpus;
@@ -31,15 +33,16 @@ mod conformance {
         let budget = Budget::for_reconcile("corpus", Duration::MAX);
         let bytes = budget.sync_scope(|| {
             let topology = variables::resolve(&class.spec, cluster.spec.topology.as_ref()?, None).ok()?;
-            let blueprint = Blueprint {
+            let blueprint = ClusterBlueprint {
                 cluster,
                 topology: &topology,
                 class,
                 templates: &templates,
-                missing_lists: MissingLists::AreMade,
+                missing_lists: MissingLists::Create,
             };
-            let build = |role| blueprint.build(role, &topology.version, &Existing::default(), &[]).ok();
-            let units = Role::all(class, &topology).ok()?.into_iter().map(|role| Some(build(role)?.weight()));
+            let build = |role| blueprint.build(role, &topology.version, &ExistingUnit::default(), &[]).ok();
+            let units =
+                UnitRole::all(class, &topology).ok()?.into_iter().map(|role| Some(build(role)?.weight()));
             units.sum::<Option<usize>>()
         });
         assert_eq!(budget.exceeded(), None);

@@ -7,8 +7,7 @@ use capstan_api::names::label;
 use serde_json::{Value, json};
 
 use super::{MemoryCap, RECONCILED, create, inputs, wait_for_message};
-use crate::admission;
-use crate::support::{Test, management};
+use crate::support::{Test, management, webhooks};
 use crate::topology::{CLUSTER, class, cluster, deployment};
 
 const FILTER: &str = "limits";
@@ -43,7 +42,7 @@ fn store_everything(tenant: &Test) {
 #[test]
 #[ignore = "takes minutes"]
 fn no_mix_of_inputs_passes_the_memory_cap_or_stops_another_namespace() {
-    let mut test = admission::prepare("cluster,topology,clusterclass,clusterresourceset");
+    let mut test = webhooks::prepare("cluster,topology,clusterclass,clusterresourceset");
     let tenants = ["a", "b"].map(|name| Test::within(management(), &format!("{}-{name}", test.namespace)));
     tenants.iter().for_each(store_everything);
     store(&test, class(&test));
@@ -52,7 +51,7 @@ fn no_mix_of_inputs_passes_the_memory_cap_or_stops_another_namespace() {
     std::fs::write(&test.manager.kubeconfig, test.kubeconfig("everywhere")).unwrap();
     test.manager.flags.retain(|flag| !flag.starts_with("--namespace"));
     test.manager.flags.push(format!("--watch-filter={FILTER}"));
-    admission::enforce(&mut test);
+    webhooks::enforce(&mut test);
     let cap = MemoryCap::on(&test);
     let namespaces = [&test.namespace, &tenants[0].namespace, &tenants[1].namespace];
     let among = json!({"key": "kubernetes.io/metadata.name", "operator": "In", "values": namespaces});

@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::patiently;
-use crate::support::webhooks::{enforce, prepare};
 use crate::interop::pod::free_port;
 use crate::interop::{given, text};
 use crate::support::fixtures::{hosted_cluster, workers};
 use crate::support::provider::GROUP;
+use crate::support::webhooks::{enforce, prepare};
 use crate::support::{Process, Test, eventually};
 
 const WORKERS: &str = "MachineDeployment/workers";

@@ -97,3 +97,17 @@ fn a_throttled_write_is_not_repeated_sooner_than_the_server_asks() {
     assert!(started.elapsed() >= Duration::from_secs(3));
     test.finish();
 }
+
+#[test]
+fn a_write_whose_connection_breaks_once_is_retried_and_logs_no_error() {
+    const WRITE: &[&str] = &["PATCH ", "/clusters/demo"];
+    let mut test = Test::prepare("cluster", &[]);
+    let proxy = Proxy::for_manager(&test);
+    test.manager.start();
+    proxy.fail_one_request(Fault::Drop, WRITE);
+    apply_cluster(&test, "demo", json!({"paused": false}));
+    proxy.await_requests(1, WRITE);
+    proxy.close(|request| request.contains(WRITE[0]));
+    test.wait_condition("Cluster/demo", "Paused", "False");
+    test.finish();
+}

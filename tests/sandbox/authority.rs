@@ -5,8 +5,8 @@ mod long {
     use std::path::Path;
     use std::process::Command;
 
-    use super::super::scratch::{Scratch, succeed};
     use crate::support::management;
+    use crate::support::scratch::{Scratch, succeed};
 
     #[test]
     #[ignore = "takes a minute"]

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::support::scratch::{Scratch, fail, succeed};
 use super::{rollout, upgrade};
+use crate::support::scratch::{Scratch, fail, succeed};
 use crate::support::{eventually, management, signal};
 
 /// The example cluster of a running sandbox.

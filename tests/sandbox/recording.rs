@@ -7,8 +7,8 @@ use std::process::Child;
 
 use serde_json::Value;
 
-use crate::support::scratch::Scratch;
 use crate::support::eventually;
+use crate::support::scratch::Scratch;
 
 /// Objects by name.
 pub type State = BTreeMap<String, Value>;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use capstan_api::names::{label, secret};
-use capstan_api::pki::Purpose;
+use capstan_api::pki::SecretPurpose;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -165,7 +165,7 @@ impl Provider {
         let owner = json!({"apiVersion": format!("{GROUP}/v1"), "kind": key.0, "name": key.2, "uid": metadata["uid"]});
         for (secret, data) in [
             (secret::kubeconfig(name), json!({secret::VALUE: self.server.kubeconfig(&cluster)})),
-            (Purpose::ClusterCa.secret_name(name), json!({"tls.crt": self.server.authority})),
+            (SecretPurpose::ClusterCa.secret_name(name), json!({"tls.crt": self.server.authority})),
         ] {
             let metadata =
                 json!({"name": secret, "labels": {label::CLUSTER_NAME: name}, "ownerReferences": [owner]});

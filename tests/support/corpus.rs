@@ -22,4 +22,3 @@ pub fn with_providers_defaults(object: Value) -> Value {
     json_patch::merge(&mut defaulted, &object);
     defaulted
 }
-

@@ -42,4 +42,3 @@ pub fn boot(test: &Test, name: &str) {
     test.provision(&host);
     test.wait_field(&format!("Machine/{name}"), "/spec/providerID", test.provider_id(name));
 }
-

@@ -177,7 +177,10 @@ impl Test {
             calm = if activity == last { calm + 1 } else { 0 };
             last = activity;
             if calm < CALM_ROUNDS {
-                return Err(format!("the manager to stop, after {:#?}", &writes[writes.len().saturating_sub(10)..]));
+                return Err(format!(
+                    "the manager to stop, after {:#?}",
+                    &writes[writes.len().saturating_sub(10)..]
+                ));
             }
             let pending = self.manager.pending_work(!self.expects_retries);
             if pending.is_empty() {

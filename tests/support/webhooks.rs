@@ -67,4 +67,3 @@ pub fn enforce(test: &mut Test) {
         other => Err(format!("the API server to call the hooks, after {other:?}")),
     });
 }
-

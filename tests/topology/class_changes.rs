@@ -1,7 +1,7 @@
 //! A class that is paused, loses a template, or is deleted.
 
 use super::*;
-use crate::admission;
+use crate::support::webhooks;
 
 #[test]
 fn no_edit_to_a_paused_class_or_its_templates_reaches_a_cluster() {
@@ -30,8 +30,8 @@ fn no_edit_to_a_paused_class_or_its_templates_reaches_a_cluster() {
 
 #[test]
 fn a_lost_template_is_named_the_cluster_stays_available_and_both_can_be_deleted_in_one_go() {
-    let mut test = admission::prepare("cluster,topology,clusterclass");
-    admission::enforce(&mut test);
+    let mut test = webhooks::prepare("cluster,topology,clusterclass");
+    webhooks::enforce(&mut test);
     test.apply(class(&test));
     test.apply(cluster(&[]));
     bring_up(&test, 0);

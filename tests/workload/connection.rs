@@ -5,7 +5,7 @@ use std::time::Duration;
 use capstan_api::pki::{Algorithm, Authority};
 use capstan_api::{MetaExt, SignedDuration, Timestamp};
 use capstan_controllers::shared::ClusterApiView;
-use capstan_workload::etcd::{Inquiry, Timeouts};
+use capstan_workload::etcd::{ProbeTargets, Timeouts};
 use capstan_workload::{Connection, Outage};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
@@ -91,7 +91,8 @@ fn a_deleted_cluster_takes_its_etcd_monitor_with_it_even_in_mid_dial() {
     reader.await_connection();
     let (lifetime, limit) = (SignedDuration::from_hours(1), Duration::from_secs(600));
     let authority = Authority::generate("etcd", Algorithm::EcdsaP256, lifetime, Timestamp::now()).unwrap();
-    let inquiry = Inquiry { authority, nodes: vec!["a".to_owned()], ready: Vec::new(), is_urgent: false };
+    let inquiry =
+        ProbeTargets { authority, nodes: vec!["a".to_owned()], ready: Vec::new(), is_urgent: false };
     bench.proxy.fail_requests(Fault::Drop, &["/portforward"]);
     reader.runtime.block_on(async {
         let timeouts = Timeouts { dial: limit, call: limit };

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use capstan_api::Cluster;
 use capstan_runtime::{ApiClient, Cache, Rate, View, client_config};
-use capstan_workload::{Connection, Home, Outage, WorkloadClusters};
+use capstan_workload::{Connection, InClusterEndpoint, Outage, WorkloadClusters};
 use serde_json::json;
 use tokio::runtime::Runtime;
 
@@ -36,8 +36,8 @@ impl Reader {
     pub fn at_home(mut self, test: &Test) -> Self {
         let file = client_config::read(Some(&test.manager.kubeconfig)).unwrap();
         let config = client_config::of_context(&file, None).unwrap();
-        let home = Home { address: config.cluster_url, authorities: config.root_cert.unwrap() };
-        self.workloads = self.workloads.running_in(Some(home));
+        let home = InClusterEndpoint { address: config.cluster_url, authorities: config.root_cert.unwrap() };
+        self.workloads = self.workloads.with_in_cluster_endpoint(Some(home));
         self
     }
 

@@ -2,18 +2,19 @@
 
 use serde_json::{Map, Value};
 
-use super::{ExternalObject, Fields, Role};
+use super::{ContractFields, ExternalObject, FieldReader};
 use crate::names::annotation;
 use crate::{MetaExt, ObjectMeta};
 
+/// The `spec.template` of a provider's template.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Template {
     metadata: ObjectMeta,
     spec: Option<Map<String, Value>>,
 }
 
-impl Role for Template {
-    fn read(fields: Fields<'_>) -> Result<Self, String> {
+impl ContractFields for Template {
+    fn read(fields: FieldReader<'_>) -> Result<Self, String> {
         let metadata = ObjectMeta {
             labels: fields.at("spec.template.metadata.labels")?,
             annotations: fields.at("spec.template.metadata.annotations")?,

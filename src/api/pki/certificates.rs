@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 
-use super::keys::{blocks, chain, parse};
+use super::keys::{chain, parse, pem_blocks};
 use super::{Algorithm, Authority, Error, KeyPair};
 use crate::bootstrap::{ClusterConfiguration, EncryptionAlgorithm};
 use crate::names::{label, secret};
@@ -14,9 +14,9 @@ use crate::{Key, MetaExt, ObjectMeta, SignedDuration, Timestamp};
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
 
-/// Which of a cluster's Secrets.
+/// What one of a cluster's certificate Secrets is for. This decides the Secret's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Purpose {
+pub enum SecretPurpose {
     ClusterCa,
     EtcdCa,
     FrontProxyCa,
@@ -25,7 +25,7 @@ pub enum Purpose {
     EtcdClient,
 }
 
-impl Purpose {
+impl SecretPurpose {
     pub fn secret_name(self, cluster: &str) -> String {
         let suffix = match self {
             Self::ClusterCa => "ca",
@@ -37,14 +37,15 @@ impl Purpose {
         format!("{cluster}-{suffix}")
     }
 
-    /// The Secret's content, with the key's certificate first. The key may be empty.
+    /// Reads and checks the Secret's content. In a bundle, the certificate that matches the key is moved to the front.
+    /// The key may be empty.
     pub fn read(self, secret: &Secret) -> Result<KeyPair, SecretError> {
         let entry =
             |name| secret.data.as_ref().and_then(|data| data.get(name)).map_or(&[][..], |bytes| &bytes.0);
         let pair = KeyPair::from_pem(entry(CERTIFICATE), entry(KEY));
         let checked = if self == Self::ServiceAccount {
             // The API server also takes the public key from a certificate.
-            let keys = blocks(&pair.certificate, &["PUBLIC KEY", "RSA PUBLIC KEY", "CERTIFICATE"]);
+            let keys = pem_blocks(&pair.certificate, &["PUBLIC KEY", "RSA PUBLIC KEY", "CERTIFICATE"]);
             if keys.is_empty() { Err(Error::NoPublicKey) } else { Ok(()) }
         } else {
             chain(&pair.certificate).and_then(|chain| chain.iter().try_for_each(|der| parse(der).map(drop)))
@@ -57,14 +58,14 @@ impl Purpose {
 
 /// What kubeadm's ClusterConfiguration says about certificates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Settings {
+pub struct CertificateSettings {
     pub algorithm: Algorithm,
     /// Ten years if not given.
     pub ca_validity_days: Option<i32>,
     pub has_external_etcd: bool,
 }
 
-impl From<&ClusterConfiguration> for Settings {
+impl From<&ClusterConfiguration> for CertificateSettings {
     fn from(configuration: &ClusterConfiguration) -> Self {
         let algorithm = match configuration.encryption_algorithm {
             Some(EncryptionAlgorithm::EcdsaP256) => Algorithm::EcdsaP256,
@@ -81,17 +82,22 @@ impl From<&ClusterConfiguration> for Settings {
     }
 }
 
-impl Settings {
+impl CertificateSettings {
     /// The Secrets that a control-plane machine needs.
-    pub fn purposes(self) -> impl Iterator<Item = Purpose> {
-        [Purpose::ClusterCa, Purpose::EtcdCa, Purpose::FrontProxyCa, Purpose::ServiceAccount]
-            .into_iter()
-            .chain(self.has_external_etcd.then_some(Purpose::EtcdClient))
+    pub fn purposes(self) -> impl Iterator<Item = SecretPurpose> {
+        [
+            SecretPurpose::ClusterCa,
+            SecretPurpose::EtcdCa,
+            SecretPurpose::FrontProxyCa,
+            SecretPurpose::ServiceAccount,
+        ]
+        .into_iter()
+        .chain(self.has_external_etcd.then_some(SecretPurpose::EtcdClient))
     }
 
     /// Whether only the user can supply the Secret.
-    pub fn is_external(self, purpose: Purpose) -> bool {
-        self.has_external_etcd && matches!(purpose, Purpose::EtcdCa | Purpose::EtcdClient)
+    pub fn is_external(self, purpose: SecretPurpose) -> bool {
+        self.has_external_etcd && matches!(purpose, SecretPurpose::EtcdCa | SecretPurpose::EtcdClient)
     }
 }
 
@@ -108,16 +114,16 @@ pub enum SecretError {
 #[derive(Clone, Debug)]
 pub struct Certificates {
     cluster: Key,
-    settings: Settings,
-    found: BTreeMap<Purpose, KeyPair>,
+    settings: CertificateSettings,
+    found: BTreeMap<SecretPurpose, KeyPair>,
 }
 
 impl Certificates {
-    /// `secrets` are those of [`Settings::purposes`] that exist. Users' own often have no label, so a cache miss
-    /// must have been confirmed by a live read.
+    /// `secrets` must be all of the cluster's certificate Secrets that exist, for each purpose that `settings` lists.
+    /// Secrets that users supply often have no label, so the caller must confirm each cache miss with a live read.
     pub fn read<'a>(
         cluster: &Key,
-        settings: Settings,
+        settings: CertificateSettings,
         secrets: impl IntoIterator<Item = &'a Secret>,
     ) -> Result<Self, SecretError> {
         let mut found = BTreeMap::new();
@@ -129,7 +135,7 @@ impl Certificates {
                 continue;
             };
             let pair = purpose.read(secret)?;
-            let needs_key = !(settings.has_external_etcd && purpose == Purpose::EtcdCa);
+            let needs_key = !(settings.has_external_etcd && purpose == SecretPurpose::EtcdCa);
             if needs_key && pair.key.is_empty() {
                 return Err(SecretError::Unusable(name.to_owned(), Error::NoPrivateKey));
             }
@@ -138,22 +144,24 @@ impl Certificates {
         Ok(Self { cluster: cluster.clone(), settings, found })
     }
 
-    pub fn get(&self, purpose: Purpose) -> Result<&KeyPair, SecretError> {
+    pub fn get(&self, purpose: SecretPurpose) -> Result<&KeyPair, SecretError> {
         self.found.get(&purpose).ok_or_else(|| SecretError::Missing(purpose.secret_name(&self.cluster.name)))
     }
 
-    /// Every pair, or the first Secret that is missing.
-    pub fn all(&self) -> Result<Vec<(Purpose, &KeyPair)>, SecretError> {
+    /// Every key pair. The error names the first Secret that is missing.
+    pub fn all(&self) -> Result<Vec<(SecretPurpose, &KeyPair)>, SecretError> {
         self.settings.purposes().map(|purpose| Ok((purpose, self.get(purpose)?))).collect()
     }
 
-    pub fn authority(&self, purpose: Purpose) -> Result<Authority, SecretError> {
+    pub fn authority(&self, purpose: SecretPurpose) -> Result<Authority, SecretError> {
         Authority::load(self.get(purpose)?)
             .map_err(|cause| SecretError::Unusable(purpose.secret_name(&self.cluster.name), cause))
     }
 
-    /// New Secrets, without owners, for those that are missing. Never call this for an initialized cluster, whose
-    /// machines trust the old ones. Use the keys only once they are read back, as someone else's create may win.
+    /// Generates the Secrets that are missing, without owner references.
+    ///
+    /// Never call this for an initialized cluster, whose machines trust the old keys. Use the new keys only after
+    /// reading the Secrets back, because another writer may have created them first.
     pub fn generate_missing(&self, now: Timestamp) -> Result<Vec<Secret>, SecretError> {
         let missing = || self.settings.purposes().filter(|purpose| !self.found.contains_key(purpose));
         if let Some(external) = missing().find(|&purpose| self.settings.is_external(purpose)) {
@@ -162,14 +170,14 @@ impl Certificates {
         missing().map(|purpose| self.generate(purpose, now)).collect()
     }
 
-    fn generate(&self, purpose: Purpose, now: Timestamp) -> Result<Secret, SecretError> {
-        let Settings { algorithm, ca_validity_days, .. } = self.settings;
+    fn generate(&self, purpose: SecretPurpose, now: Timestamp) -> Result<Secret, SecretError> {
+        let CertificateSettings { algorithm, ca_validity_days, .. } = self.settings;
         let name = purpose.secret_name(&self.cluster.name);
         let lifetime = SignedDuration::from_hours(24 * i64::from(ca_validity_days.unwrap_or(3650)));
         let pair = match purpose {
-            Purpose::ServiceAccount => KeyPair::for_service_accounts(algorithm),
-            Purpose::EtcdCa => Authority::generate("etcd-ca", algorithm, lifetime, now),
-            Purpose::FrontProxyCa => Authority::generate("front-proxy-ca", algorithm, lifetime, now),
+            SecretPurpose::ServiceAccount => KeyPair::for_service_accounts(algorithm),
+            SecretPurpose::EtcdCa => Authority::generate("etcd-ca", algorithm, lifetime, now),
+            SecretPurpose::FrontProxyCa => Authority::generate("front-proxy-ca", algorithm, lifetime, now),
             _ => Authority::generate("kubernetes", algorithm, lifetime, now),
         }
         .map_err(|cause| SecretError::Unusable(name.clone(), cause))?;
@@ -194,14 +202,17 @@ impl Certificates {
 mod tests {
     use super::*;
 
-    const QUICK: Settings =
-        Settings { algorithm: Algorithm::EcdsaP256, ca_validity_days: Some(2), has_external_etcd: false };
+    const QUICK: CertificateSettings = CertificateSettings {
+        algorithm: Algorithm::EcdsaP256,
+        ca_validity_days: Some(2),
+        has_external_etcd: false,
+    };
 
-    fn read(settings: Settings, secrets: &[Secret]) -> Result<Certificates, SecretError> {
+    fn read(settings: CertificateSettings, secrets: &[Secret]) -> Result<Certificates, SecretError> {
         Certificates::read(&Key::new("default", "c"), settings, secrets)
     }
 
-    fn generate(settings: Settings, secrets: &[Secret]) -> Result<Vec<Secret>, SecretError> {
+    fn generate(settings: CertificateSettings, secrets: &[Secret]) -> Result<Vec<Secret>, SecretError> {
         read(settings, secrets)?.generate_missing(Timestamp::UNIX_EPOCH)
     }
 
@@ -217,14 +228,16 @@ mod tests {
         assert_eq!(read(QUICK, &all[..2]).unwrap().all(), Err(SecretError::Missing("c-proxy".into())));
 
         let certificates = read(QUICK, &all).unwrap();
-        let ca = certificates.authority(Purpose::ClusterCa).unwrap();
+        let ca = certificates.authority(SecretPurpose::ClusterCa).unwrap();
         assert_eq!(crate::pki::validity(ca.bundle()).unwrap().not_after.as_second(), 2 * 86_400);
-        assert!(certificates.get(Purpose::ServiceAccount).unwrap().certificate.contains("BEGIN PUBLIC KEY"));
+        assert!(
+            certificates.get(SecretPurpose::ServiceAccount).unwrap().certificate.contains("BEGIN PUBLIC KEY")
+        );
     }
 
     #[test]
     fn an_external_etcds_secrets_come_from_the_user_and_its_ca_needs_no_key() {
-        let external = Settings { has_external_etcd: true, ..QUICK };
+        let external = CertificateSettings { has_external_etcd: true, ..QUICK };
         assert_eq!(generate(external, &[]), Err(SecretError::Missing("c-etcd".into())));
 
         let mut supplied = generate(QUICK, &[]).unwrap()[..2].to_vec();
@@ -240,11 +253,12 @@ mod tests {
     #[test]
     fn the_keys_certificate_is_read_first_and_the_rest_of_a_bundle_is_kept() {
         let mut secrets = generate(QUICK, &[]).unwrap();
-        let [own, second, third] = [0, 1, 2].map(|index| Purpose::ClusterCa.read(&secrets[index]).unwrap());
+        let [own, second, third] =
+            [0, 1, 2].map(|index| SecretPurpose::ClusterCa.read(&secrets[index]).unwrap());
         assert_eq!(own.first_of_bundle(), None);
         let bundle = [&second, &third, &own].map(|pair| pair.certificate.as_str()).concat();
         secrets[0].data.as_mut().unwrap().insert(CERTIFICATE.into(), ByteString(bundle.into()));
-        let read = Purpose::ClusterCa.read(&secrets[0]).unwrap();
+        let read = SecretPurpose::ClusterCa.read(&secrets[0]).unwrap();
         assert_eq!(read.certificate, [&own, &second, &third].map(|pair| pair.certificate.as_str()).concat());
         assert_eq!(read.first_of_bundle(), Some(own.certificate));
     }

@@ -8,7 +8,7 @@ mod keys;
 mod kubeconfig;
 
 pub use self::authority::{Authority, Subject};
-pub use self::certificates::{Certificates, Purpose, SecretError, Settings};
+pub use self::certificates::{CertificateSettings, Certificates, SecretError, SecretPurpose};
 pub use self::keys::{Algorithm, KeyPair, Validity, public_key_hashes, validity};
 pub use self::kubeconfig::{admin_kubeconfig, kubeconfig, kubeconfig_server, kubeconfig_validity};
 
@@ -32,7 +32,8 @@ pub enum Error {
     Generate(rcgen::Error),
 }
 
-// `#[from]` would also make it the source, and a printed chain would state it twice.
+// This is written by hand because `#[from]` would also make the inner error the `source`, and a printed error chain
+// would then show it twice.
 impl From<rcgen::Error> for Error {
     fn from(error: rcgen::Error) -> Self {
         Self::Generate(error)
@@ -41,6 +42,7 @@ impl From<rcgen::Error> for Error {
 
 /// The names of the Secrets with a cluster's certificate authorities, service-account keys and kubeconfig.
 pub fn key_secrets(cluster: &str) -> impl Iterator<Item = String> {
-    let purposes = Settings { has_external_etcd: true, ..Settings::default() }.purposes();
+    let purposes =
+        CertificateSettings { has_external_etcd: true, ..CertificateSettings::default() }.purposes();
     purposes.map(|purpose| purpose.secret_name(cluster)).chain([crate::names::secret::kubeconfig(cluster)])
 }

@@ -2,11 +2,11 @@ use capstan_api::bootstrap::KubeadmConfigSpec;
 
 use super::*;
 use crate::tests::{NEW, parse, render_text};
-use crate::{Role, check_format};
+use crate::{BootstrapRole, check_format};
 
 const EVERY_SETTING: &str = include_str!("every-setting.yaml");
 
-fn render(role: Role, spec: &str) -> Value {
+fn render(role: BootstrapRole, spec: &str) -> Value {
     serde_json::from_str(&render_text(role, NEW, spec).unwrap()).unwrap()
 }
 
@@ -26,7 +26,7 @@ fn with_additional(text: &str, strict: bool) -> KubeadmConfigSpec {
 
 #[test]
 fn one_unit_runs_the_commands_and_kubeadm_until_they_succeed() {
-    let config = render(Role::JoinWorker, EVERY_SETTING);
+    let config = render(BootstrapRole::JoinWorker, EVERY_SETTING);
     let unit = &config["systemd"]["units"][0];
     assert_eq!((&unit["name"], &unit["enabled"]), (&json!("kubeadm.service"), &json!(true)));
     for line in ["ConditionPathExists=/etc/kubeadm.yml", "ExecStart=/etc/kubeadm.sh", "Type=oneshot"] {
@@ -42,7 +42,7 @@ fn one_unit_runs_the_commands_and_kubeadm_until_they_succeed() {
     let node = parse::<Value>(&content(&config, CONFIG_PATH))["nodeRegistration"].take();
     assert_eq!([&node["name"], &node["criSocket"]], ["${HOST}", r#"{{- "b" -}}"#]);
 
-    let first = render(Role::Init, "format: ignition");
+    let first = render(BootstrapRole::Init, "format: ignition");
     assert!(content(&first, SCRIPT_PATH).contains("\nkubeadm init --config /etc/kubeadm.yml\n"));
     assert_eq!(serde_saphyr::from_multiple::<Value>(&content(&first, CONFIG_PATH)).unwrap().len(), 2);
     assert_eq!(content(&first, "/etc/kubernetes/pki/ca.key"), "private\n");
@@ -55,7 +55,7 @@ fn a_token_can_be_found_in_the_data() {
     let spec = format!(
         "{{format: ignition, joinConfiguration: {{discovery: {{bootstrapToken: {{token: {token}}}}}}}}}"
     );
-    assert!(render_text(Role::JoinWorker, NEW, &spec).unwrap().contains(token));
+    assert!(render_text(BootstrapRole::JoinWorker, NEW, &spec).unwrap().contains(token));
 }
 
 #[test]
@@ -66,19 +66,23 @@ fn files_keep_their_bytes_owners_and_modes() {
         (r#"content: "/w\nA=", encoding: base64, owner: ':g'"#, 0o644, "%FF%00", "group: {name: g}"),
         ("contentFrom: {secret: {name: s, key: binary}}, owner: u", 0o644, "%FF%00", "user: {name: u}"),
     ] {
-        let config = render(Role::Init, &format!("{{format: ignition, files: [{{path: /f, {given}}}]}}"));
+        let config =
+            render(BootstrapRole::Init, &format!("{{format: ignition, files: [{{path: /f, {given}}}]}}"));
         let expected = format!(
             "{{filesystem: root, path: /f, mode: {mode}, contents: {{source: 'data:,{source}'}}, {more}}}"
         );
         assert_eq!(entry(&config, "/f"), &parse::<Value>(&expected));
     }
     let spec = "{format: ignition, files: [{path: /f, encoding: base64, contentFrom: {secret: {name: s, key: text}}}]}";
-    assert_eq!(render_text(Role::Init, NEW, spec).unwrap_err().to_string(), "File /f: must be valid base64");
+    assert_eq!(
+        render_text(BootstrapRole::Init, NEW, spec).unwrap_err().to_string(),
+        "File /f: must be valid base64"
+    );
 }
 
 #[test]
 fn host_settings_take_ignitions_names() {
-    let config = render(Role::JoinWorker, EVERY_SETTING);
+    let config = render(BootstrapRole::JoinWorker, EVERY_SETTING);
     let expected: Vec<Value> = parse(
         "
 - {name: ops, gecos: Operations, groups: [wheel, docker], homeDir: /srv/ops, shell: /bin/sh, primaryGroup: users,
@@ -110,9 +114,9 @@ fn host_settings_take_ignitions_names() {
 fn what_is_switched_off_leaves_no_trace() {
     let spec = "{format: ignition, ntp: {enabled: false, servers: [a]}, users: [{name: a, sudo: 'false'}],
                  diskSetup: {partitions: [{device: /d, layout: false}]}}";
-    let mut expected = render(Role::JoinWorker, "format: ignition");
+    let mut expected = render(BootstrapRole::JoinWorker, "format: ignition");
     append(&mut expected, parse("{passwd: {users: [{name: a}]}, storage: {disks: [{device: /d}]}}"));
-    assert_eq!(render(Role::JoinWorker, spec), expected);
+    assert_eq!(render(BootstrapRole::JoinWorker, spec), expected);
 }
 
 #[test]
@@ -168,7 +172,7 @@ passwd:
         let translation = additional::translate(&text).unwrap();
         assert_eq!((&translation.config, translation.unknown_keys), (&expected, vec![]));
     }
-    let config = render(Role::JoinWorker, EVERY_SETTING);
+    let config = render(BootstrapRole::JoinWorker, EVERY_SETTING);
     assert_eq!(config["ignition"]["version"], "2.3.0");
     assert_eq!(config["systemd"]["units"][5], expected["systemd"]["units"][2]);
     assert_eq!(additional::translate("# nothing").unwrap().config, json!({}));
@@ -283,7 +287,7 @@ mod validator {
             let output = Command::new(&validator).arg(file.path()).output().unwrap();
             (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
         };
-        for role in [Role::Init, Role::JoinControlPlane, Role::JoinWorker] {
+        for role in [BootstrapRole::Init, BootstrapRole::JoinControlPlane, BootstrapRole::JoinWorker] {
             for spec in ["format: ignition", EVERY_SETTING] {
                 let data = render_text(role, NEW, spec).unwrap();
                 let (is_valid, said) = remarks(&data);

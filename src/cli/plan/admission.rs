@@ -1,24 +1,26 @@
-//! Runs Capstan's webhooks on a Cluster here, for when the API server's would see another class than the apply will.
+//! Runs Capstan's Cluster webhooks locally. This is needed when the files also change the Cluster's ClusterClass,
+//! because in a dry run the real webhooks see the stored class and not the changed one.
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan_api::contract::Whole;
+use capstan_api::contract::WholeObject;
 use capstan_api::{Cluster, ClusterClass, ObjectRef, Resource};
 use capstan_controllers::shared::ClusterApiView;
 use capstan_runtime::{ApiError, View};
-use capstan_webhooks::admission::{self, Class, Facts, HOOKS, Hook, Needs};
+use capstan_webhooks::admission::{self, ClassLookup, Facts, HOOKS, Hook, Needs};
 use serde_json::{Value, json};
 
 fn hooks() -> impl Iterator<Item = &'static Hook> {
     HOOKS.iter().filter(|hook| hook.kind == Cluster::KIND)
 }
 
-/// Whether it was one of these webhooks that refused, and not a schema or someone else's policy.
-pub(super) fn has_refused(error: &ApiError) -> bool {
+/// Whether the request was denied by one of these webhooks, and not by a schema or another admission policy.
+pub(super) fn is_denial(error: &ApiError) -> bool {
     hooks().any(|hook| error.to_string().contains(&format!("{:?} denied the request", hook.name())))
 }
 
-/// The Cluster with its defaults, unless it is refused. `view` has the classes as the files leave them.
+/// Returns the Cluster with its defaults, or fails if a webhook denies it. `view` must show the ClusterClasses as they
+/// will be after the files are applied.
 pub(super) async fn admit(view: &View, mut cluster: Value, stored: Option<&Value>) -> Result<Value> {
     let (mutating, validating): (Vec<&Hook>, Vec<&Hook>) = hooks().partition(|hook| hook.is_mutating());
     for hook in mutating.into_iter().chain(validating) {
@@ -42,22 +44,28 @@ pub(super) async fn admit(view: &View, mut cluster: Value, stored: Option<&Value
     Ok(cluster)
 }
 
+/// Reads the other objects that a webhook needs for its decision.
 async fn facts(view: &View, needs: Needs) -> Result<Facts> {
     let read = async |namespace: &str, reference: &ObjectRef| -> Result<Option<Value>> {
-        Ok(view.external::<Whole>(namespace, reference).await?.found().map(|found| found.fields.0.clone()))
+        Ok(view
+            .external::<WholeObject>(namespace, reference)
+            .await?
+            .found()
+            .map(|found| found.fields.0.clone()))
     };
     let mut facts = Facts::default();
     for key in needs.classes {
         let class = view.get::<ClusterClass>(&key).await?;
-        facts
-            .classes
-            .insert(key, class.map_or(Class::Missing, |class| Class::read(&json!(*class).to_string())));
+        facts.classes.insert(
+            key,
+            class.map_or(ClassLookup::Missing, |class| ClassLookup::read(&json!(*class).to_string())),
+        );
     }
     if let Some((namespace, reference)) = &needs.control_plane {
         facts.control_plane = read(namespace, reference).await?;
     }
     if let Some(key) = &needs.control_plane_template_of
-        && let Some((kind, name)) = facts.classes.get(key).and_then(Class::own_control_plane_template)
+        && let Some((kind, name)) = facts.classes.get(key).and_then(ClassLookup::own_control_plane_template)
     {
         let reference =
             ObjectRef { api_group: kind.group.into(), kind: kind.name.into(), name: name.to_owned() };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use capstan_api::contract::{ExternalLookup, ProviderKind, Role, Unusable};
+use capstan_api::contract::{ContractFields, ExternalLookup, LookupError, ProviderKind};
 use capstan_api::{Cluster, CustomResourceDefinition, Index, Key, ObjectRef};
 use capstan_runtime::{DynamicObject, View, Wait};
 
@@ -14,20 +14,25 @@ pub trait ClusterApiView {
     async fn cluster(&self, key: &Key) -> Result<Option<Arc<Cluster>>, Wait>;
 
     /// The API version and the contract that a provider's CRD offers for a kind.
-    async fn provider_kind(&self, group: &str, kind: &str) -> Result<Result<ProviderKind, Unusable>, Wait>;
+    async fn provider_kind(&self, group: &str, kind: &str)
+    -> Result<Result<ProviderKind, LookupError>, Wait>;
 
     /// The provider's object that `reference` names in `namespace`.
-    async fn external<R: Role>(
+    async fn external<R: ContractFields>(
         &self,
         namespace: &str,
         reference: &ObjectRef,
     ) -> Result<ExternalLookup<R>, Wait>;
 
     /// [`Self::external`], for a reader that already knows the kind.
-    async fn external_of_kind<R: Role>(&self, provider: ProviderKind, key: Key) -> ExternalLookup<R>;
+    async fn external_of_kind<R: ContractFields>(
+        &self,
+        provider: ProviderKind,
+        key: Key,
+    ) -> ExternalLookup<R>;
 
     /// A provider's objects that have an index value, in order of name. None of them is `Absent`.
-    async fn find_external<R: Role>(
+    async fn find_external<R: ContractFields>(
         &self,
         provider: &ProviderKind,
         index: Index,
@@ -39,13 +44,17 @@ impl ClusterApiView for View {
         self.get_parent(key).await
     }
 
-    async fn provider_kind(&self, group: &str, kind: &str) -> Result<Result<ProviderKind, Unusable>, Wait> {
+    async fn provider_kind(
+        &self,
+        group: &str,
+        kind: &str,
+    ) -> Result<Result<ProviderKind, LookupError>, Wait> {
         let definitions =
             self.find::<CustomResourceDefinition>(CustomResourceDefinition::of_kind(group, kind)).await?;
         Ok(ProviderKind::resolve(group, kind, definitions.iter().map(AsRef::as_ref)))
     }
 
-    async fn external<R: Role>(
+    async fn external<R: ContractFields>(
         &self,
         namespace: &str,
         reference: &ObjectRef,
@@ -56,15 +65,19 @@ impl ClusterApiView for View {
         })
     }
 
-    async fn external_of_kind<R: Role>(&self, provider: ProviderKind, key: Key) -> ExternalLookup<R> {
+    async fn external_of_kind<R: ContractFields>(
+        &self,
+        provider: ProviderKind,
+        key: Key,
+    ) -> ExternalLookup<R> {
         match self.get_dynamic(&provider.kind, &key).await {
             Ok(Some(object)) => read_as_role(&provider, &object).await,
             Ok(None) => ExternalLookup::Absent(provider.kind, key),
-            Err(wait) => ExternalLookup::Unusable(Unusable::unreadable(wait.message)),
+            Err(wait) => ExternalLookup::Unusable(LookupError::unreadable(wait.message)),
         }
     }
 
-    async fn find_external<R: Role>(
+    async fn find_external<R: ContractFields>(
         &self,
         provider: &ProviderKind,
         index: Index,
@@ -77,18 +90,21 @@ impl ClusterApiView for View {
     }
 }
 
-async fn read_as_role<R: Role>(provider: &ProviderKind, object: &DynamicObject) -> ExternalLookup<R> {
+async fn read_as_role<R: ContractFields>(
+    provider: &ProviderKind,
+    object: &DynamicObject,
+) -> ExternalLookup<R> {
     // Each read makes a copy of its own, which counts towards the reconcile's memory for as long as it is kept.
-    let counted = if R::IS_WHOLE {
+    let counted = if R::KEEPS_WHOLE_OBJECT {
         capstan_limits::reserve_object(object.weight()).await
     } else {
-        capstan_limits::visit_object(object.weight())
+        capstan_limits::require_object(object.weight())
     };
     match counted.map_err(String::from).and_then(|()| provider.read(&object.read()?)) {
         Ok(external) => ExternalLookup::Found(Box::new(external)),
         Err(cause) => {
             let message = format!("{} {} cannot be read: {cause}", provider.kind.name, object.key.name);
-            ExternalLookup::Unusable(Unusable::unreadable(message))
+            ExternalLookup::Unusable(LookupError::unreadable(message))
         }
     }
 }

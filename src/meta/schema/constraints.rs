@@ -36,6 +36,11 @@ pub fn dns_subdomain(schema: &mut Schema) {
     constrain_text(schema, 253, &format!("^{}$", subdomain_pattern()));
 }
 
+/// A name that also has to fit into a label's value.
+pub fn short_dns_subdomain(schema: &mut Schema) {
+    constrain_text(schema, 63, &format!("^{}$", subdomain_pattern()));
+}
+
 pub fn dns_label(schema: &mut Schema) {
     constrain_text(schema, 63, &format!("^{DNS_LABEL}$"));
 }

@@ -36,6 +36,7 @@ pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 fn make_structural(schema: &mut Schema) {
     let keywords = schema.ensure_object();
+    unwrap_only_alternative(keywords);
     remove_null(keywords);
     flatten_enum(keywords);
     remove_defaults_of_required_fields(keywords);
@@ -58,17 +59,21 @@ fn make_structural(schema: &mut Schema) {
     transform_subschemas(&mut make_structural, schema);
 }
 
-/// schemars lets an `Option` be null. In Kubernetes, the field is left out instead.
-fn remove_null(keywords: &mut Map<String, Value>) {
-    if let Some([inner, null]) = keywords.get("anyOf").and_then(Value::as_array).map(Vec::as_slice)
-        && null["type"] == "null"
-    {
-        let inner = inner.as_object().cloned().unwrap_or_default();
+/// schemars wraps an `Option`, and an enum that has an untagged variant, in `anyOf`. Only one alternative is real.
+fn unwrap_only_alternative(keywords: &mut Map<String, Value>) {
+    while let Some(Value::Array(alternatives)) = keywords.get("anyOf") {
+        let real = Vec::from_iter(alternatives.iter().filter(|alternative| alternative["type"] != "null"));
+        let [Value::Object(only)] = real[..] else { return };
+        let only = only.clone();
         keywords.remove("anyOf");
-        for (keyword, value) in inner {
+        for (keyword, value) in only {
             keywords.entry(keyword).or_insert(value);
         }
     }
+}
+
+/// schemars lets an `Option` be null. In Kubernetes, the field is left out instead.
+fn remove_null(keywords: &mut Map<String, Value>) {
     if let Some(Value::Array(types)) = keywords.get("type") {
         let only = types.iter().find(|name| *name != "null").cloned().unwrap_or_default();
         keywords.insert("type".to_owned(), only);

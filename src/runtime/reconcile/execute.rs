@@ -35,11 +35,19 @@ pub(super) struct ReconcileResult {
     pub debounce: Duration,
     /// True if something did not go as planned, so that no change can be counted on to trigger the next reconcile.
     pub needs_retry: bool,
+    /// True if the connection to the management cluster broke during a request.
+    pub has_lost_connection: bool,
 }
 
 impl ReconcileResult {
     pub(super) fn of(outcome: Outcome) -> Self {
-        Self { outcome, requeue_at: None, debounce: Duration::ZERO, needs_retry: false }
+        Self {
+            outcome,
+            requeue_at: None,
+            debounce: Duration::ZERO,
+            needs_retry: false,
+            has_lost_connection: false,
+        }
     }
 
     pub(super) fn retry(outcome: Outcome) -> Self {
@@ -100,7 +108,7 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
             return result;
         }
         let result = match planned {
-            _ if self.view.has_met_gap() => ReconcileResult::of(Outcome::Waiting(Wait::new(
+            _ if self.view.has_read_interrupted_watch() => ReconcileResult::of(Outcome::Waiting(Wait::new(
                 WaitingFor::ApiServer,
                 "A watch is interrupted",
             ))),
@@ -108,7 +116,10 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
             Ok(None) => ReconcileResult::of(Outcome::Done),
             Err(error) => {
                 self.retry_after = error.retry_after();
-                ReconcileResult::retry(error.into())
+                ReconcileResult {
+                    has_lost_connection: error.is_lost_connection(),
+                    ..ReconcileResult::retry(error.into())
+                }
             }
         };
         ReconcileResult { debounce: result.debounce.max(self.retry_after), ..result }
@@ -161,6 +172,7 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
             self.publish(live, &plan.events).await;
         }
         ReconcileResult {
+            has_lost_connection: errors.iter().any(ReconcileError::is_lost_connection),
             needs_retry: !errors.is_empty() || matches!(plan.outcome, Outcome::Failed(_)),
             outcome: errors.into_iter().map(Outcome::from).fold(plan.outcome, Outcome::followed_by),
             requeue_at: plan.requeue_at,

@@ -11,12 +11,13 @@ use tokio_util::task::TaskTracker;
 
 use super::reconciler::{ReconcileOptions, Reconciler};
 use super::runner::{self, Shared};
-use crate::cache::{Cache, Shape};
+use crate::cache::{Cache, EntryFormat};
 use crate::fence::LeaseFence;
 use crate::permits::ConcurrencyLimits;
 use crate::telemetry::critical;
 
-/// This fits in a Pod's default grace period. Stopping in mid-reconcile is safe too, since all state is in the API server.
+/// This fits in a Pod's default grace period. Stopping in mid-reconcile is safe too, since all state is in the API
+/// server.
 const TIME_TO_FINISH: Duration = Duration::from_secs(10);
 
 pub struct Manager {
@@ -39,7 +40,7 @@ impl Manager {
 
     /// `concurrency` is the number of the controller's workers. Nothing is watched until the manager runs.
     pub fn add<R: Reconciler>(&mut self, reconciler: R, concurrency: NonZeroU16) {
-        self.shared.cache.declare(R::Object::KIND, Shape::of::<R::Object>());
+        self.shared.cache.declare(R::Object::KIND, EntryFormat::of::<R::Object>());
         self.kinds.push(R::Object::KIND);
         let run = runner::run(reconciler, self.shared.clone(), concurrency.get().into());
         self.tasks.push(Box::pin(critical(R::NAME, run)));

@@ -12,5 +12,5 @@ pub use self::critical::critical;
 pub use self::endpoints::{ListenAddress, listen, metrics_routes, serve_health, serve_metrics};
 pub use self::logs::{LogFormat, start_logging};
 pub use self::metrics::{METRICS, queue_labels};
-pub use self::repeats::gist;
+pub use self::repeats::error_signature;
 pub use self::scrape::{Label, Scrape, Source};

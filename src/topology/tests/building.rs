@@ -1,4 +1,4 @@
-//! The objects of each unit.
+//! Tests of the objects that are built for each unit.
 
 use std::time::Duration;
 
@@ -8,7 +8,9 @@ use capstan_api::{Cluster, ClusterClass, Kind, TemplateRef};
 use capstan_limits::Budget;
 use serde_json::{Value, json};
 
-use crate::{Blueprint, ClassTemplate, Comparison, Existing, Part, Role, Unbuilt, Unit};
+use crate::{
+    BuildError, ClassTemplate, ClusterBlueprint, Comparison, ExistingUnit, RefField, Unit, UnitRole,
+};
 
 const INFRASTRUCTURE: usize = 0;
 const CONTROL_PLANE: usize = 1;
@@ -20,7 +22,7 @@ struct Case {
     cluster: Value,
     template: Value,
     contract: Contract,
-    existing: Existing,
+    existing: ExistingUnit,
     comparisons: Vec<Comparison>,
 }
 
@@ -45,12 +47,12 @@ impl Case {
             cluster: json!({"metadata": {"name": "demo", "namespace": "default", "uid": "1"}, "spec": {"topology": topology}}),
             template: json!({"spec": {"template": {"spec": {"list": ["a"]}}}}),
             contract: Contract::V1Beta2,
-            existing: Existing::default(),
+            existing: ExistingUnit::default(),
             comparisons: Vec::new(),
         }
     }
 
-    /// It selects this kind, whatever it is used for.
+    /// The patch selects every template of this kind, whatever the template is used for.
     fn patch(mut self, kind: &str, steps: Value) -> Self {
         let all = json!({"names": ["*"]});
         let uses = json!({"controlPlane": true, "infrastructureCluster": true, "machineDeploymentClass": all, "machinePoolClass": all});
@@ -61,7 +63,7 @@ impl Case {
         self
     }
 
-    fn build(&self, unit: usize) -> Result<Unit, Unbuilt> {
+    fn build(&self, unit: usize) -> Result<Unit, BuildError> {
         let class: ClusterClass = serde_json::from_value(self.class.clone()).unwrap();
         let cluster: Cluster = serde_json::from_value(self.cluster.clone()).unwrap();
         let read = |(_, reference): (_, &TemplateRef)| {
@@ -78,15 +80,15 @@ impl Case {
         };
         let templates: Vec<ClassTemplate> = class.spec.templates().into_iter().map(read).collect();
         let topology = cluster.spec.topology.as_ref().unwrap();
-        let blueprint = Blueprint {
+        let blueprint = ClusterBlueprint {
             cluster: &cluster,
             topology,
             class: &class,
             templates: &templates,
-            missing_lists: crate::MissingLists::AreMade,
+            missing_lists: crate::MissingLists::Create,
         };
         blueprint.build(
-            Role::all(&class, topology).unwrap()[unit],
+            UnitRole::all(&class, topology).unwrap()[unit],
             "v1.33.0",
             &self.existing,
             &self.comparisons,
@@ -98,20 +100,21 @@ impl Case {
     }
 
     fn hosts(&self, unit: usize) -> Value {
-        self.build(unit).unwrap().parts[&Part::Hosts].intent["spec"]["template"]["spec"].clone()
+        self.build(unit).unwrap().referenced[&RefField::Infrastructure].intent["spec"]["template"]["spec"]
+            .clone()
     }
 
     fn refusal(&self, unit: usize) -> String {
-        let Err(Unbuilt::Invalid(message)) = self.build(unit) else { panic!("it is not refused") };
+        let Err(BuildError::Invalid(message)) = self.build(unit) else { panic!("it is not refused") };
         message
     }
 
-    /// As if the unit had been applied.
+    /// The unit as it would exist after it was applied.
     fn apply(&mut self, unit: usize) -> Unit {
         let built = self.build(unit).unwrap();
         self.existing.name = Some(built.main.name().to_owned());
-        self.existing.parts =
-            built.parts.iter().map(|(part, wanted)| (*part, (wanted.reference(), true))).collect();
+        self.existing.referenced =
+            built.referenced.iter().map(|(part, desired)| (*part, (desired.reference(), true))).collect();
         built
     }
 }
@@ -168,14 +171,14 @@ fn builtins_describe_the_cluster_and_the_unit() {
         add("hosts", json!({"variable": "builtin.machineDeployment.infrastructureRef.name"}))[0],
     ]);
     let unit = case.build(DEPLOYMENT).unwrap();
-    let seen = &unit.parts[&Part::Bootstrap].intent["spec"]["template"]["spec"];
+    let seen = &unit.referenced[&RefField::Bootstrap].intent["spec"]["template"]["spec"];
     let topology = json!({"version": "v1.34.0", "classRef": {"name": "class", "namespace": "classes"}, "class": "class", "classNamespace": "classes"});
     let cluster = json!({
         "name": "demo", "namespace": "default", "uid": "1", "metadata": {"annotations": {"team": "red"}},
         "topology": topology, "network": {"pods": ["10.0.0.0/8"]},
     });
     assert_eq!((&seen["cluster"], &seen["version"]), (&cluster, &json!("v1.33.0")));
-    assert_eq!(seen["hosts"], unit.parts[&Part::Hosts].name());
+    assert_eq!(seen["hosts"], unit.referenced[&RefField::Infrastructure].name());
 }
 
 #[test]
@@ -209,7 +212,7 @@ fn no_patch_overrides_what_the_topology_sets_under_either_contract() {
         json!({"replicas": 3, "deletion": {"nodeDrainTimeoutSeconds": 0}});
     let unit = case.build(CONTROL_PLANE).unwrap();
     let labels = json!({"cluster.x-k8s.io/cluster-name": "demo", "topology.cluster.x-k8s.io/owned": ""});
-    let hosts = unit.parts[&Part::Hosts].name();
+    let hosts = unit.referenced[&RefField::Infrastructure].name();
     let machine = json!({"metadata": {"labels": labels}, "spec": {
         "infrastructureRef": {"apiGroup": "example.com", "kind": "HostTemplate", "name": hosts},
         "deletion": {"nodeDrainTimeoutSeconds": 0, "nodeDeletionTimeoutSeconds": 3690},
@@ -232,7 +235,7 @@ fn no_patch_overrides_what_the_topology_sets_under_either_contract() {
 fn a_copy_gets_its_templates_annotations_but_not_the_stash_of_a_conversion() {
     let mut case = Case::new();
     case.template["metadata"] = json!({"annotations": {annotation::CONVERSION_DATA: "{}", "note": "kept"}});
-    let copy = case.build(DEPLOYMENT).unwrap().parts[&Part::Hosts].intent["metadata"]["annotations"].clone();
+    let copy = case.build(DEPLOYMENT).unwrap().referenced[&RefField::Infrastructure].intent["metadata"]["annotations"].clone();
     assert_eq!([&copy["note"], &copy[annotation::CONVERSION_DATA]], [&json!("kept"), &Value::Null]);
 }
 
@@ -242,7 +245,7 @@ fn only_a_kubeadm_config_loses_an_empty_spec() {
     case.template = json!({"spec": {"template": {"spec": {}}}});
     for (kind, spec) in [("ConfigTemplate", json!({})), ("KubeadmConfigTemplate", Value::Null)] {
         case.class["spec"]["workers"]["machinePools"][0]["bootstrap"]["templateRef"]["kind"] = kind.into();
-        assert_eq!(case.build(POOL).unwrap().parts[&Part::Bootstrap].intent["spec"], spec, "{kind}");
+        assert_eq!(case.build(POOL).unwrap().referenced[&RefField::Bootstrap].intent["spec"], spec, "{kind}");
     }
 }
 
@@ -296,7 +299,7 @@ fn names_follow_the_naming_template_and_stay_once_given() {
     assert!(name.len() == 63 && name.starts_with("webxx") && !name.ends_with("xxxxx"), "{name}");
     naming(&mut case, "Upper");
     assert_eq!(case.build(POOL).unwrap().main.name(), name);
-    case.existing = Existing::default();
+    case.existing = ExistingUnit::default();
     assert!(case.refusal(POOL).contains("lower-case DNS name"));
 }
 
@@ -305,20 +308,28 @@ fn a_template_is_replaced_only_when_a_comparison_says_that_it_differs() {
     let mut case = Case::new();
     let before = case.apply(DEPLOYMENT);
     case.cluster["metadata"]["uid"] = "moved".into();
-    assert_eq!(case.build(DEPLOYMENT).unwrap().parts[&Part::Hosts].name(), before.parts[&Part::Hosts].name());
+    assert_eq!(
+        case.build(DEPLOYMENT).unwrap().referenced[&RefField::Infrastructure].name(),
+        before.referenced[&RefField::Infrastructure].name()
+    );
 
     case = case.patch("HostTemplate", add("size", json!({"variable": "proxy"})));
-    let Err(Unbuilt::NeedsComparison(wanted)) = case.build(DEPLOYMENT) else { panic!("nothing is asked") };
-    let wanted = *wanted;
-    assert_eq!(wanted.name(), before.parts[&Part::Hosts].name());
+    let Err(BuildError::NeedsComparison(desired)) = case.build(DEPLOYMENT) else {
+        panic!("nothing is asked")
+    };
+    let desired = *desired;
+    assert_eq!(desired.name(), before.referenced[&RefField::Infrastructure].name());
     for is_same in [true, false] {
-        case.comparisons = vec![Comparison { wanted: wanted.clone(), is_same }];
+        case.comparisons = vec![Comparison { desired: desired.clone(), is_same }];
         let after = case.build(DEPLOYMENT).unwrap();
-        assert_eq!(after.parts[&Part::Hosts].name() == wanted.name(), is_same);
-        assert_eq!(after.parts[&Part::Bootstrap].name(), before.parts[&Part::Bootstrap].name());
+        assert_eq!(after.referenced[&RefField::Infrastructure].name() == desired.name(), is_same);
+        assert_eq!(
+            after.referenced[&RefField::Bootstrap].name(),
+            before.referenced[&RefField::Bootstrap].name()
+        );
         assert_eq!(
             after.main.intent["spec"]["template"]["spec"]["infrastructureRef"]["name"],
-            after.parts[&Part::Hosts].name()
+            after.referenced[&RefField::Infrastructure].name()
         );
     }
 }
@@ -327,16 +338,20 @@ fn a_template_is_replaced_only_when_a_comparison_says_that_it_differs() {
 fn a_lost_template_is_made_again_only_if_it_said_the_same() {
     let mut case = Case::new();
     let before = case.apply(DEPLOYMENT);
-    case.existing.parts.get_mut(&Part::Hosts).unwrap().1 = false;
+    case.existing.referenced.get_mut(&RefField::Infrastructure).unwrap().1 = false;
     assert_eq!(case.build(DEPLOYMENT).unwrap(), before);
     case = case.patch("HostTemplate", add("size", json!({"variable": "proxy"})));
     assert_eq!(case.refusal(DEPLOYMENT), "HostTemplate demo-web-dk9sm does not exist: restore it");
 }
 
-/// Another name would cost each template a dry run, and lose its protection from a provider that edits it.
+/// Generated names are a stored format. If they changed, each existing template would need a dry run, and a provider's
+/// edits to it could cause a rotation.
 #[test]
 fn a_templates_name_is_the_same_in_every_release() {
-    assert_eq!(Case::new().build(DEPLOYMENT).unwrap().parts[&Part::Hosts].name(), "demo-web-dk9sm");
+    assert_eq!(
+        Case::new().build(DEPLOYMENT).unwrap().referenced[&RefField::Infrastructure].name(),
+        "demo-web-dk9sm"
+    );
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What v1beta1 clients see of a Cluster.
 
 use super::*;
-use crate::fixtures::{inherit, old_list};
+use crate::fixtures::{describe_legacy_conditions, inherit};
 
 fn control_plane_says(observed: &mut Observed, status: Value) {
     observed.control_plane =
@@ -45,7 +45,10 @@ fn the_old_conditions_follow_the_providers() {
     for (change, expected) in cases {
         let mut observed = running();
         change(&mut observed);
-        assert_eq!(old_list(&plan::plan(&observed).object.status.deprecated.v1beta1.conditions), expected);
+        assert_eq!(
+            describe_legacy_conditions(&plan::plan(&observed).object.status.deprecated.v1beta1.conditions),
+            expected
+        );
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{ObjectState, Runner};
 use crate::cache::Entry;
-use crate::conflict::{FieldConflict, Target};
+use crate::conflict::{FieldConflict, WriteTarget};
 use crate::reconcile::events::{self, Subject};
 use crate::reconcile::{Event, Reconciler};
 
@@ -23,14 +23,15 @@ impl<R: Reconciler> Runner<R> {
         state: &mut ObjectState,
     ) -> Option<Instant> {
         let (cache, tracker) = (&self.shared.cache, state.conflicts.get_mut());
-        let deadline = tracker.review(self.shared.options.field_backoff, |target| self.is_gone(target));
-        let (current, new) = (tracker.conflicts(), tracker.take_news());
+        let deadline =
+            tracker.finish_reconcile(self.shared.options.field_backoff, |target| self.is_gone(target));
+        let (current, new) = (tracker.conflicts(), tracker.take_new_conflicts());
         let registered = state.registration.as_ref().map_or(&[][..], |registration| &registration.conflicts);
         if current != registered {
             let object = entry.typed::<R::Object>();
             let cluster = key.sibling(object.as_deref().and_then(R::cluster_name).unwrap_or_default());
             state.registration =
-                (!current.is_empty()).then(|| Box::new(cache.conflict_registry().post(cluster, current)));
+                (!current.is_empty()).then(|| Box::new(cache.conflict_registry().register(cluster, current)));
         }
         if !new.is_empty() {
             let message = FieldConflict::summary(&new);
@@ -52,7 +53,7 @@ impl<R: Reconciler> Runner<R> {
         }
     }
 
-    fn is_gone(&self, target: &Target) -> bool {
+    fn is_gone(&self, target: &WriteTarget) -> bool {
         let cache = &self.shared.cache;
         !target.is_in_workload
             && cache.is_synced(&target.kind)

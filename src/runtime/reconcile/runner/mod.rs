@@ -30,13 +30,16 @@ use super::error::Outcome;
 use super::execute::{Reconcile, ReconcileResult, UnconfirmedWrite};
 use super::reconciler::{ReconcileOptions, Reconciler};
 use super::view::{Retained, View};
-use crate::cache::{Cache, Change, Shape, Store};
+use crate::cache::{Cache, Change, EntryFormat, Store};
 use crate::conflict::{ConflictTracker, Registration};
 use crate::fence::LeaseFence;
 use crate::permits::{self, ConcurrencyLimits, Priority};
 use crate::telemetry::{METRICS, critical};
 use crate::wait::{Wait, WaitingFor};
 use crate::write::ActionResults;
+
+/// A request whose connection keeps breaking counts as a failure after this many retries.
+const MAX_QUIET_RECONNECTS: u32 = 3;
 
 /// What the controllers of one manager have in common.
 #[derive(Clone)]
@@ -84,7 +87,7 @@ struct Runner<R> {
 pub(super) async fn run<R: Reconciler>(reconciler: R, shared: Shared, concurrency: usize) {
     let (requests, placeholders, stream) =
         Requests::new(R::NAME, &shared.limits, concurrency, R::HAS_OBJECT_PER_MACHINE);
-    let store = shared.cache.store(&R::Object::KIND, Shape::of::<R::Object>());
+    let store = shared.cache.store(&R::Object::KIND, EntryFormat::of::<R::Object>());
     let runner = Arc::new(Runner {
         reconciler,
         shared,
@@ -160,7 +163,7 @@ impl<R: Reconciler> Runner<R> {
             View::new(&self.shared.cache, Arc::new(move || requests.request(&triggered, Priority::Routine)))
                 .for_reconcile(R::READS_TOPOLOGY_ONLY, std::mem::take(&mut state.action_results));
         let started = Instant::now();
-        let result = match &entry.held {
+        let result = match &entry.stored {
             Ok(_) => self.reconcile_within_limits(key, &view, &state).await,
             Err(broken) => {
                 ReconcileResult::of(Outcome::Failed(format!("the object does not decode: {}", broken.cause)))
@@ -207,6 +210,13 @@ impl<R: Reconciler> Runner<R> {
                 ReconcileResult::retry(Outcome::Failed(format!("the reconcile took longer than {limit:?}")))
             }
         };
+        // A connection breaks whenever an API server restarts, as in each upgrade of a management cluster.
+        if let Outcome::Failed(cause) = &result.outcome
+            && result.has_lost_connection
+            && state.consecutive_retries < MAX_QUIET_RECONNECTS
+        {
+            result.outcome = Outcome::Waiting(Wait::new(WaitingFor::ApiServer, cause));
+        }
         result.needs_retry |= budget.exceeded() == Some(Exceeded::Time);
         result.debounce = result.debounce.max(budget.requeue_delay());
         result

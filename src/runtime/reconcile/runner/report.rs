@@ -5,7 +5,7 @@ use capstan_meta::{Key, Resource};
 use super::{ObjectState, Runner};
 use crate::reconcile::events::{self, Subject};
 use crate::reconcile::{Event, Outcome, Reconciler, View};
-use crate::telemetry::gist;
+use crate::telemetry::error_signature;
 use crate::wait::WaitingFor;
 
 /// Losing a race with another writer is routine. Losing it this often in a row is worth a line.
@@ -25,7 +25,9 @@ impl<R: Reconciler> Runner<R> {
     ) {
         let retries = state.consecutive_retries;
         let is_new = match (&state.reported, outcome) {
-            (Some(Outcome::Failed(before)), Outcome::Failed(now)) => gist(before) != gist(now),
+            (Some(Outcome::Failed(before)), Outcome::Failed(now)) => {
+                error_signature(before) != error_signature(now)
+            }
             (before, now) => before.as_ref() != Some(now),
         };
         // The arms that return early are not recorded, so the wait that they interrupt is not logged a second time.
@@ -34,7 +36,9 @@ impl<R: Reconciler> Runner<R> {
             Outcome::Waiting(wait) if wait.reason.is_inside_workload() && view.has_met_outage() => {
                 return tracing::debug!(cause = wait.message, "waiting for the connection");
             }
-            Outcome::Waiting(_) if view.has_met_gap() => return tracing::debug!("waiting for a watch"),
+            Outcome::Waiting(_) if view.has_read_interrupted_watch() => {
+                return tracing::debug!("waiting for a watch");
+            }
             Outcome::Waiting(wait) if wait.reason == WaitingFor::FreshCache && retries < MAX_SILENT_RACES => {
                 return tracing::debug!(cause = wait.message, "planning again");
             }

@@ -1,0 +1,94 @@
+//! Validates a change to a topology's version.
+//!
+//! The new version is compared with what the control plane runs, not with the stored spec. So a mistyped version can be
+//! reverted, and two quick edits cannot together skip a minor version.
+
+use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::names::annotation::SKIP_VERSION_CHECK;
+use capstan_api::version::{self, Version};
+
+use super::annotation;
+use crate::admission::facts::Facts;
+use crate::admission::field::Field;
+use crate::admission::findings::Findings;
+
+const VERSION: &str = "spec.topology.version";
+
+fn is_changed(cluster: &Field, stored: &Field) -> bool {
+    let read = |cluster: &Field| cluster.at(VERSION).text().and_then(version::parse);
+    stored.is_set() && read(cluster) != read(stored)
+}
+
+/// Whether the version changes, and no annotation turns the check off.
+pub(super) fn is_checked(cluster: &Field, stored: &Field) -> bool {
+    is_changed(cluster, stored) && !annotation(cluster, SKIP_VERSION_CHECK).is_set()
+}
+
+pub(super) fn validate(
+    cluster: &Field,
+    stored: &Field,
+    class: Option<&ClusterClassSpec>,
+    facts: &Facts,
+    findings: &mut Findings,
+) {
+    let field = cluster.at(VERSION);
+    let Some(desired) = release(&field).filter(|_| is_changed(cluster, stored)) else { return };
+    if !is_checked(cluster, stored) {
+        return findings
+            .warn(&field, format!("is not checked, because of the annotation {SKIP_VERSION_CHECK}"));
+    }
+    let running = running(stored, facts.control_plane.as_ref().map(Field::root));
+    // If the class lists versions, the topology controller upgrades through them, so the target may skip minor
+    // versions.
+    let has_version_list = class.is_some_and(|class| !class.kubernetes_versions.is_empty());
+    if let Some(newest) = running.iter().max().filter(|newest| desired < **newest) {
+        findings.invalid(
+            &field,
+            format!("the control plane has v{newest}, and cannot go back: use that or a later one"),
+        );
+    } else if !has_version_list && let Err(problem) = version::check_upgrade(&running, &desired) {
+        findings.invalid(&field, problem);
+    }
+}
+
+/// The versions that members of the control plane have run, or may have.
+fn running(stored: &Field, control_plane: Option<Field>) -> Vec<Version> {
+    let counted =
+        |list: Field| -> Vec<Version> { list.items().filter_map(|it| release(&it.at("version"))).collect() };
+    let in_cluster_status = counted(stored.at("status.controlPlane.versions"));
+    let Some(control_plane) = control_plane else {
+        let asked = release(&stored.at(VERSION)).filter(|_| stored.at("spec.controlPlaneRef").is_set());
+        return if in_cluster_status.is_empty() { asked.into_iter().collect() } else { in_cluster_status };
+    };
+    let status = control_plane.at("status");
+    let initialized_flags = [
+        stored.at("status.initialization.controlPlaneInitialized"),
+        status.at("initialization.controlPlaneInitialized"),
+        status.at("initialized"),
+    ];
+    let reported = counted(status.at("versions"));
+    let oldest = release(&status.at("version"));
+    // A control plane that was restored from a backup has no status yet. It must not be mistaken for one that has never
+    // started.
+    let has_status =
+        !reported.is_empty() || status.at("replicas").is_set() || status.at("initialized").is_set();
+    if has_status && !initialized_flags.iter().any(|flag| flag.value == true) {
+        Vec::new()
+    } else if reported.is_empty() {
+        // Without `status.versions`, the provider does not say whether a member has reached `spec.version`.
+        oldest
+            .into_iter()
+            .chain(release(&control_plane.at("spec.version")))
+            .chain(in_cluster_status)
+            .collect()
+    } else {
+        reported
+    }
+}
+
+/// Parses only major, minor and patch, because the suffixes that distributions add have no order. Hosted providers may
+/// leave out the patch number.
+fn release(field: &Field) -> Option<Version> {
+    let numbers = field.text()?.trim_start_matches('v').split(['-', '+']).next()?;
+    version::parse(numbers).or_else(|| version::parse(&format!("{numbers}.0")))
+}
