@@ -193,7 +193,7 @@ mod tests {
         };
         for (name, expected) in [
             ("b", Some("/api/v1/namespaces/a/secrets/b")),
-            ("b?watch=1", Some("/api/v1/namespaces/a/secrets/b%3Fwatch%3D1")),
+            ("b?watch", Some("/api/v1/namespaces/a/secrets/b%3Fwatch")),
             ("", None),
             (".", None),
             ("..", None),
