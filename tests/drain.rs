@@ -251,7 +251,7 @@ fn a_rule_with_an_invalid_selector_stops_evictions_until_it_is_corrected() {
 }
 
 #[test]
-fn a_drain_that_outlasts_the_time_limit_of_a_pass_evicts_each_pod_once() {
+fn a_drain_that_outlasts_the_time_limit_of_a_reconcile_evicts_each_pod_once() {
     let (test, _) =
         start(&["--reconcile-timeout=3s", "--clustercache-client-qps=10", "--clustercache-client-burst=1"]);
     for index in 0..35 {

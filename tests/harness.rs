@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
+use crate::support::fixtures::apply_cluster;
 use crate::support::{Test, eventually};
+use crate::workload::proxy::{Fault, Proxy};
 
 #[test]
 #[should_panic(expected = "did not call finish()")]
@@ -34,5 +36,20 @@ fn an_error_in_the_log_fails_the_test() {
     }));
     eventually(|| test.manager.errors().pop().ok_or_else(|| "an error".to_owned()));
     test.delete("Machine/a");
+    test.finish();
+}
+
+#[test]
+fn a_manager_is_not_quiet_while_a_retry_is_due() {
+    let mut test = Test::prepare("cluster", &[]);
+    let proxy = Proxy::for_manager(&test);
+    test.manager.start();
+    proxy.fail_requests(Fault::Answer(409), &["PATCH ", "/clusters/demo"]);
+    apply_cluster(&test, "demo", json!({"paused": false}));
+    let shows_retry = || test.manager.pending_work().iter().any(|line| line.contains(r#"cause="retry""#));
+    eventually(|| shows_retry().then_some(()).ok_or("a retry to be pending".to_owned()));
+    proxy.heal();
+    test.settle();
+    assert!(test.get("Cluster/demo")["status"].is_object());
     test.finish();
 }

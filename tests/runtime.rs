@@ -64,7 +64,7 @@ impl Reader {
     }
 }
 
-/// Behaves as the object's name says, and counts its passes.
+/// Behaves as the object's name says, and counts its reconciles.
 struct Moody(Arc<Mutex<HashMap<String, u32>>>);
 
 impl Controller for Moody {

@@ -409,10 +409,10 @@ fn a_lost_control_plane_is_not_made_again_while_the_workers_cannot_be_made() {
 }
 
 #[test]
-fn a_control_plane_that_is_lost_in_the_middle_of_a_pass_is_not_made_again() {
+fn a_control_plane_that_is_lost_in_the_middle_of_a_reconcile_is_not_made_again() {
     let test = Test::start("topology");
     let mut class = class(&test);
-    // Rendering this takes a while, and comes after the pass has first seen the control plane.
+    // Rendering this takes a while, and comes after the reconcile has first seen the control plane.
     let slow = r#"{{ if eq .size "large" }}{{ range until 200000 }}{{ end }}{{ end }}true"#;
     let step = json!({"op": "add", "path": "/spec/template/spec/slow", "valueFrom": {"template": slow}});
     let mut patch = worker_patch("InfraClusterTemplate", json!([step, step, step, step]));

@@ -71,7 +71,10 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(command: Command) -> anyhow::Result<ExitCode> {
-    tokio::runtime::Runtime::new()?.block_on(async {
+    // The runtime is never shut down, since the process is about to exit. A watch that is decoding a large object would
+    // outlive the shutdown, and then panic at its next timer.
+    let runtime = std::mem::ManuallyDrop::new(tokio::runtime::Runtime::new()?);
+    runtime.block_on(async {
         let done = match command {
             Command::Plan(args) => return Ok(args.run().await),
             Command::Preflight(args) => return Ok(args.run().await),

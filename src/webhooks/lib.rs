@@ -139,12 +139,12 @@ fn admit(reader: &FactsReader, path: &str, review: &str) -> Option<Value> {
     if let Err(exceeded) = runtime.block_on(capstan_limits::reserve(COPIES * weight::of_json(&shortened))) {
         return Some(size::reply_over_limit(review, exceeded, false));
     }
-    let facts = runtime.block_on(reader.fetch(&admission::needs(path, body)));
-    let facts = facts.map_err(|error| format!("{error:#}"));
-    if let Err(error) = &facts {
+    let related = runtime.block_on(reader.fetch(&admission::objects_to_read(path, body)));
+    let related = related.map_err(|error| format!("{error:#}"));
+    if let Err(error) = &related {
         tracing::warn!(error, "refusing a request that cannot be checked");
     }
-    let reply = admission::review(path, body, &facts);
+    let reply = admission::review(path, body, &related);
     // If a limit was exceeded, the rules were cut short and their reply cannot be trusted.
     match capstan_limits::check() {
         Ok(()) => reply,

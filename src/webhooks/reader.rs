@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::admission::{self, ClassLookup, ClusterOfClass, Facts, Needs};
+use crate::admission::{self, ClassLookup, ClusterOfClass, ObjectsToRead, RelatedObjects};
 
 /// The API server waits 10 s for a hook, and the rules need some of that.
 const TIME_LIMIT: Duration = Duration::from_secs(6);
@@ -25,37 +25,37 @@ pub(super) struct FactsReader {
 }
 
 impl FactsReader {
-    pub(super) async fn fetch(&self, needs: &Needs) -> anyhow::Result<Facts> {
+    pub(super) async fn fetch(&self, objects_to_read: &ObjectsToRead) -> anyhow::Result<RelatedObjects> {
         let reads = async {
-            let mut facts = Facts::default();
-            for key in &needs.classes {
+            let mut related = RelatedObjects::default();
+            for key in &objects_to_read.classes {
                 let class = self.class(key).await.with_context(|| format!("reading ClusterClass {key}"))?;
-                facts.classes.insert(key.clone(), class);
+                related.classes.insert(key.clone(), class);
             }
-            if let Some(key) = &needs.control_plane_template_of
+            if let Some(key) = &objects_to_read.control_plane_template_of
                 && let Some((kind, name)) =
-                    facts.classes.get(key).and_then(ClassLookup::own_control_plane_template)
+                    related.classes.get(key).and_then(ClassLookup::own_control_plane_template)
             {
                 let template = self.client.get(&kind, &key.sibling(name)).await;
                 let template = template.with_context(|| format!("reading {} {name}", kind.name))?;
-                facts.control_plane_template = decode_object(template).await?;
+                related.control_plane_template = decode_object(template).await?;
             }
-            if let Some(class) = &needs.clusters_of_class {
-                facts.clusters = self.clusters(class).await.context("listing Clusters")?;
+            if let Some(class) = &objects_to_read.clusters_of_class {
+                related.clusters = self.clusters(class).await.context("listing Clusters")?;
             }
             if let Some((namespace, reference)) =
-                needs.control_plane.as_ref().filter(|it| self.may_read(&it.0))
+                objects_to_read.control_plane.as_ref().filter(|it| self.may_read(&it.0))
             {
                 let object = self.external(namespace, reference).await;
-                facts.control_plane =
+                related.control_plane =
                     object.with_context(|| format!("reading {} {}", reference.kind, reference.name))?;
             }
-            if let Some(key) = needs.claim.as_ref().filter(|key| self.may_read(&key.namespace)) {
+            if let Some(key) = objects_to_read.claim.as_ref().filter(|key| self.may_read(&key.namespace)) {
                 let claim = self.client.get(&IPAddressClaim::KIND, key).await;
                 let claim = claim.with_context(|| format!("reading IPAddressClaim {key}"))?;
-                facts.claim = decode_object(claim).await?;
+                related.claim = decode_object(claim).await?;
             }
-            Ok(facts)
+            Ok(related)
         };
         let late = || format!("the API server gave no answer within {} s", TIME_LIMIT.as_secs());
         tokio::time::timeout(TIME_LIMIT, reads).await.ok().with_context(late)?

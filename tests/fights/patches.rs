@@ -132,7 +132,7 @@ fn nothing_is_made_while_the_finalizer_that_guards_it_is_held_back() {
     bench.wait_for_conflicts("* Cluster demo: an unknown field manager keeps reverting metadata.finalizers");
     drop(rival);
     bench.wish("orphan");
-    // The status is the last thing that a pass writes.
+    // The status is the last thing that a reconcile writes.
     test.patch(CLUSTER, json!({"spec": {"paused": null, "clusterNetwork": {"apiServerPort": 443}}}));
     test.wait_condition(CLUSTER, "Kept", "True");
     assert_eq!(test.try_get("ConfigMap/orphan"), None);

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::site::{BOOTSTRAP, CONTROL_PLANE, CORE, Site};
 use crate::support::Audit;
 
-/// Upstream makes one pass over an object in a second, and retries some only after 30.
+/// Upstream makes one reconcile over an object in a second, and retries some only after 30.
 const PATIENCE: Duration = Duration::from_secs(400);
 /// Longer than upstream's longest pause between passes over a changed object, which is a health check's.
 const CALM: Duration = Duration::from_secs(17);

@@ -27,7 +27,7 @@ pub struct Provider {
     objects: Mutex<HashMap<Key, Arc<Value>>>,
     /// The hosts whose Machines have their bootstrap data.
     bootable: Mutex<HashSet<Key>>,
-    /// An object always goes to the same worker, so it has one pass at a time.
+    /// An object always goes to the same worker, so it has one reconcile at a time.
     queues: Vec<UnboundedSender<Key>>,
     hasher: RandomState,
 }

@@ -125,15 +125,17 @@ impl Manager {
         http_get((self.address, port), path)
     }
 
-    /// The lines of `/metrics` that show a reconcile to be running, queued or debounced, or if asked for, due for a retry.
-    pub(super) fn pending_work(&self, with_retries: bool) -> Vec<String> {
+    /// The lines of `/metrics` that show a reconcile to be running, queued, debounced or due for a retry.
+    pub fn pending_work(&self) -> Vec<String> {
+        // The test of the metrics' access control counts the requests for them.
+        if !self.flags.iter().any(|flag| flag == "--insecure-diagnostics") {
+            return Vec::new();
+        }
         let is_pending = |line: &&str| {
-            let is_queue = line.starts_with("workqueue_depth{")
-                || line.starts_with("controller_runtime_active_workers{");
-            let is_requeue = line.starts_with("capstan_requeued_objects{")
-                && (line.contains(r#"cause="change""#)
-                    || (with_retries && line.contains(r#"cause="retry""#)));
-            (is_queue || is_requeue) && line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() > 0.0
+            let shows_work = line.starts_with("workqueue_depth{")
+                || line.starts_with("controller_runtime_active_workers{")
+                || (line.starts_with("capstan_requeued_objects{") && !line.contains(r#"cause="deadline""#));
+            shows_work && line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() > 0.0
         };
         let metrics = self.get("/metrics").expect("the manager serves no metrics");
         metrics.lines().filter(is_pending).map(str::to_owned).collect()

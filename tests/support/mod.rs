@@ -76,7 +76,6 @@ pub struct Test {
     pub management: Arc<Management>,
     audit: Audit,
     expected_errors: Vec<String>,
-    expects_retries: bool,
     is_finished: bool,
 }
 
@@ -126,7 +125,6 @@ impl Test {
             management: management.clone(),
             namespace,
             expected_errors: Vec::new(),
-            expects_retries: false,
             is_finished: true,
         };
         test.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": test.namespace}}));
@@ -182,18 +180,13 @@ impl Test {
                     &writes[writes.len().saturating_sub(10)..]
                 ));
             }
-            let pending = self.manager.pending_work(!self.expects_retries);
+            let pending = self.manager.pending_work();
             if pending.is_empty() {
                 return Ok(());
             }
             calm = 0;
             Err(format!("the manager's queues to be empty, but {pending:#?}"))
         });
-    }
-
-    /// For a test that leaves an object which fails, and is retried, for good.
-    pub fn expect_retries(&mut self) {
-        self.expects_retries = true;
     }
 
     /// The manager must come to rest, and write nothing when it is killed and started again.

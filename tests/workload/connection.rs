@@ -1,4 +1,4 @@
-//! What a pass may rely on, tested on `WorkloadClusters` itself.
+//! What a reconcile may rely on, tested on `WorkloadClusters` itself.
 
 use std::time::Duration;
 

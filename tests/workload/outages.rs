@@ -179,7 +179,7 @@ fn a_pass_that_a_cluster_keeps_past_its_time_limit_waits_and_does_not_fail() {
     let (test, proxy, node) = start(&["--reconcile-timeout=4s"]);
     proxy.fail_requests(Fault::Drop, &["PATCH /api/v1/nodes/"]);
     test.patch("Machine/a", json!({"metadata": {"labels": {"node-role.kubernetes.io/new": ""}}}));
-    let is_logged = || json!(test.manager.log()).to_string().contains("kept the pass waiting");
+    let is_logged = || json!(test.manager.log()).to_string().contains("kept the reconcile waiting");
     eventually(|| is_logged().then_some(()).ok_or("the pass to be cut short".to_owned()));
     proxy.heal();
     test.wait_field(&node, "/metadata/labels/node-role.kubernetes.io~1new", "");

@@ -1,4 +1,4 @@
-//! Reads Cluster `demo` through `WorkloadClusters` as a pass would, with no manager.
+//! Reads Cluster `demo` through `WorkloadClusters` as a reconcile would, with no manager.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -93,12 +93,14 @@ impl Difference {
                     set_required(schema, to, is_required);
                 }
             }
-            Self::Represented(path, representation) => {
+            Self::OldFormat(path, representation) => {
                 edit_field(schema, path, |field| *field = representation.old_schema(field))
             }
             Self::OnlyCurrent(path) => _ = remove_field(schema, path),
             Self::OnlyOld(path, old) => insert_field(schema, path, old()),
-            Self::KeepsBounds(path) => edit_field(schema, path, |field| field[KEEP_BOUNDS] = true.into()),
+            Self::OldSchemaKeepsBounds(path) => {
+                edit_field(schema, path, |field| field[KEEP_BOUNDS] = true.into())
+            }
             Self::WithoutKeywords(path, keywords) => {
                 edit_field(schema, path, |field| remove_keywords(field, keywords))
             }

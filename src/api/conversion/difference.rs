@@ -15,7 +15,7 @@ pub(super) enum Difference {
     /// A field that has moved: its current path, then its old path.
     Moved(&'static str, &'static str),
     /// The old version represents the value differently.
-    Represented(&'static str, Representation),
+    OldFormat(&'static str, Representation),
     /// The old version cannot tell false or 0 from no value.
     ZeroIsUnset(&'static str),
     /// The old version always has this field, and has this zero value where the current one is unset.
@@ -30,7 +30,7 @@ pub(super) enum Difference {
 
     // The remaining variants change only the schema.
     /// The old schema keeps the bounds of this field and those below it, which `crd::remove_bounds` would remove.
-    KeepsBounds(&'static str),
+    OldSchemaKeepsBounds(&'static str),
     /// The old schema lacks these keywords.
     WithoutKeywords(&'static str, &'static [&'static str]),
     /// The old schema has different keywords, given as a JSON merge patch.
@@ -100,7 +100,7 @@ impl Difference {
                     json_path::insert(object, to, value);
                 }
             }
-            (Self::Represented(path, representation), _) => {
+            (Self::OldFormat(path, representation), _) => {
                 if let Some(value) = json_path::get_mut(object, path).filter(|value| !value.is_null()) {
                     *value = match direction {
                         ToOld => representation.convert_to_old(value.take(), context),

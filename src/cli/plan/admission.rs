@@ -7,7 +7,7 @@ use capstan_api::contract::WholeObject;
 use capstan_api::{Cluster, ClusterClass, ObjectRef, Resource};
 use capstan_controllers::shared::ClusterApiView;
 use capstan_runtime::{ApiError, View};
-use capstan_webhooks::admission::{self, ClassLookup, Facts, HOOKS, Hook, Needs};
+use capstan_webhooks::admission::{self, ClassLookup, HOOKS, Hook, ObjectsToRead, RelatedObjects};
 use serde_json::{Value, json};
 
 fn hooks() -> impl Iterator<Item = &'static Hook> {
@@ -28,8 +28,8 @@ pub(super) async fn admit(view: &View, mut cluster: Value, stored: Option<&Value
         let request =
             json!({"request": {"uid": "", "operation": operation, "object": cluster, "oldObject": stored}});
         let (path, body) = (hook.path(), request.to_string().into_bytes());
-        let facts = facts(view, admission::needs(&path, &body)).await?;
-        let review = admission::review(&path, &body, &Ok(facts)).context("there is no such webhook")?;
+        let related = read_related(view, admission::objects_to_read(&path, &body)).await?;
+        let review = admission::review(&path, &body, &Ok(related)).context("there is no such webhook")?;
         let response = &review["response"];
         ensure!(
             response["allowed"] == true,
@@ -45,7 +45,7 @@ pub(super) async fn admit(view: &View, mut cluster: Value, stored: Option<&Value
 }
 
 /// Reads the other objects that a webhook needs for its decision.
-async fn facts(view: &View, needs: Needs) -> Result<Facts> {
+async fn read_related(view: &View, objects_to_read: ObjectsToRead) -> Result<RelatedObjects> {
     let read = async |namespace: &str, reference: &ObjectRef| -> Result<Option<Value>> {
         Ok(view
             .external::<WholeObject>(namespace, reference)
@@ -53,23 +53,23 @@ async fn facts(view: &View, needs: Needs) -> Result<Facts> {
             .found()
             .map(|found| found.fields.0.clone()))
     };
-    let mut facts = Facts::default();
-    for key in needs.classes {
+    let mut related = RelatedObjects::default();
+    for key in objects_to_read.classes {
         let class = view.get::<ClusterClass>(&key).await?;
-        facts.classes.insert(
+        related.classes.insert(
             key,
             class.map_or(ClassLookup::Missing, |class| ClassLookup::read(&json!(*class).to_string())),
         );
     }
-    if let Some((namespace, reference)) = &needs.control_plane {
-        facts.control_plane = read(namespace, reference).await?;
+    if let Some((namespace, reference)) = &objects_to_read.control_plane {
+        related.control_plane = read(namespace, reference).await?;
     }
-    if let Some(key) = &needs.control_plane_template_of
-        && let Some((kind, name)) = facts.classes.get(key).and_then(ClassLookup::own_control_plane_template)
+    if let Some(key) = &objects_to_read.control_plane_template_of
+        && let Some((kind, name)) = related.classes.get(key).and_then(ClassLookup::own_control_plane_template)
     {
         let reference =
             ObjectRef { api_group: kind.group.into(), kind: kind.name.into(), name: name.to_owned() };
-        facts.control_plane_template = read(&key.namespace, &reference).await?;
+        related.control_plane_template = read(&key.namespace, &reference).await?;
     }
-    Ok(facts)
+    Ok(related)
 }

@@ -189,7 +189,7 @@ fn field_conflict(observed: &Observed, plan: &mut Plan<Cluster>) -> ConditionSta
     }
     let conditions = &observed.cluster.status.conditions;
     if let Some(deadline) =
-        FieldConflict::rediscovered_by(conditions.get(FIELD_CONFLICT), observed.first_reconcile_at)
+        FieldConflict::keep_condition_until(conditions.get(FIELD_CONFLICT), observed.first_reconcile_at)
         && conditions.is_true(FIELD_CONFLICT)
         && observed.now < deadline
     {

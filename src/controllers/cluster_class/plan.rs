@@ -97,7 +97,7 @@ fn own_templates(observed: &Observed, plan: &mut Plan<ClusterClass>) {
     for template in found.filter(|it| !it.metadata.is_deleting() && seen.insert(it.metadata.uid())) {
         let mut desired = template.metadata.clone();
         Owner::of(&*observed.class).add_to(&mut desired);
-        plan.write_independently(Write::edit_metadata(&template.kind, &template.metadata, &desired));
+        plan.add_write_chain(Write::edit_metadata(&template.kind, &template.metadata, &desired));
     }
 }
 

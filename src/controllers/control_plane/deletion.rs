@@ -82,6 +82,10 @@ fn next_stage(
 
     let own = &observed.control_plane.metadata;
     if own.has_finalizer(observed.kind.finalizer) {
+        // These writes protect the keys, so they must not wait for the preconditions below.
+        if plan.has_writes() {
+            return Some((WAITING_FOR_MACHINES, "Releasing the Secrets and Machines that stay".to_owned()));
+        }
         plan.require([machines::confirm_no_unseen(observed)]);
         if let Some(name) = cluster_name(own).filter(|_| observed.cluster.is_none()) {
             plan.require([Precondition::absent(&Cluster::KIND, own.key().sibling(name))]);

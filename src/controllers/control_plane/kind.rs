@@ -11,7 +11,7 @@ use capstan_api::{
 use capstan_runtime::{View, Wait};
 
 use crate::shared::replica::FieldManagers;
-use crate::shared::restore::Parent;
+use crate::shared::restore::RestorableParent;
 
 /// What the planner needs to know of the reconciled object's real kind.
 pub(crate) struct ControlPlaneKind {
@@ -33,7 +33,7 @@ impl ControlPlaneKind {
 }
 
 /// Converts between the reconciled object and the ControlPlane that the planner sees.
-pub(super) trait ControlPlaneResource: Parent {
+pub(super) trait ControlPlaneResource: RestorableParent {
     const CONTROLLER: &'static str;
 
     fn control_plane_kind(&self) -> ControlPlaneKind;

@@ -42,6 +42,6 @@ pub(super) fn write_statuses(observed: &Observed, evaluated: &[Machine], plan: &
 pub(super) fn write_if_untouched(chain: Vec<Write>, plan: &mut Plan<ControlPlane>) {
     let is_touched = |write: &Write| plan.writes().any(|it| it.kind == write.kind && it.key == write.key);
     if !chain.iter().any(is_touched) {
-        plan.write_independently(chain);
+        plan.add_write_chain(chain);
     }
 }

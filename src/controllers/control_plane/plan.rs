@@ -14,6 +14,7 @@ use super::status::{self, Findings, machine_health};
 use super::{deletion, machine_writes};
 use crate::shared::replica::adopt_template;
 use crate::shared::restore;
+use capstan_runtime::Verb;
 
 /// The workload cluster's ConfigMaps are not watched, so the last steps of `kubeadm init` trigger no reconcile.
 const INIT_RECHECK: SignedDuration = SignedDuration::from_secs(5);
@@ -67,7 +68,7 @@ fn reconcile_normal(
         machine_writes::adoptions(observed).chain(secrets::adoptions(observed)).map(|write| vec![write]);
     if let Some(wait) = wait_for_restore(observed) {
         for chain in adoptions {
-            plan.write_independently(chain);
+            plan.add_write_chain(chain);
         }
         findings.blocker = Some(wait);
         return;
@@ -87,7 +88,7 @@ fn reconcile_normal(
         findings.other_work.extend(upgrade::update_add_ons(observed, plan).err());
     }
     findings.is_change_due = next_change.is_some();
-    findings.blocker = next_change.map(|wait| with_etcd_failure(observed, wait)).or(next_machine.err());
+    findings.blocker = next_change.map(|wait| with_etcd_failure(observed, plan, wait)).or(next_machine.err());
 
     // These writes can conflict with those of other controllers, so they come after all the writes that make progress.
     // A failed write would also keep the control plane's own annotations from being stored, so they are skipped if its
@@ -110,10 +111,11 @@ fn reconcile_normal(
 }
 
 /// A change that etcd refuses is planned again by every reconcile, so the status has to say why it does not succeed.
-fn with_etcd_failure(observed: &Observed, wait: Wait) -> Wait {
+fn with_etcd_failure(observed: &Observed, plan: &Plan<ControlPlane>, wait: Wait) -> Wait {
+    let changes_etcd = plan.writes().any(|write| matches!(write.verb, Verb::External(_)));
     let report = observed.workload.as_ref().ok().and_then(|workload| workload.etcd.as_ref()?.as_ref().ok());
     match report.and_then(|report| report.failed_change.as_ref()) {
-        Some(cause) if wait.reason == WaitingFor::Etcd => {
+        Some(cause) if changes_etcd => {
             Wait::new(wait.reason, format!("{wait}. The last attempt failed: {cause}"))
         }
         _ => wait,
@@ -135,7 +137,7 @@ fn remove_hooks_if_cluster_is_gone(observed: &Observed, plan: &mut Plan<ControlP
     for machine in observed.machines().filter(|it| observed.cluster.is_none() && it.metadata.is_deleting()) {
         let cluster = machine.metadata.key().sibling(&machine.spec.cluster_name);
         if let Some(release) = member_removal::remove_hook(observed, machine) {
-            plan.write_independently([release.requiring([Precondition::absent(&Cluster::KIND, cluster)])]);
+            plan.add_write_chain([release.requiring([Precondition::absent(&Cluster::KIND, cluster)])]);
         }
     }
 }

@@ -53,7 +53,7 @@ fn plan(
         .filter_map(|machine| machine_conditions::remove_all(machine))
         .take(machine_conditions::MAX_MACHINES_PER_RECONCILE)
     {
-        plan.write_independently([write]);
+        plan.add_write_chain([write]);
     }
     plan
 }

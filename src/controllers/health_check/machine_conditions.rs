@@ -39,7 +39,7 @@ pub(super) fn update(
     // leave that list before its conditions are removed.
     plan.status_depends_on_writes = !releases.is_empty();
     for chain in releases {
-        plan.write_independently(chain);
+        plan.add_write_chain(chain);
     }
 
     let not_deleting = targets.iter().filter(|target| !target.machine.metadata.is_deleting());
@@ -59,7 +59,7 @@ pub(super) fn update(
         changes.into_iter().take(MAX_MACHINES_PER_RECONCILE.max(marked))
     {
         for chain in chains {
-            plan.write_independently(chain);
+            plan.add_write_chain(chain);
         }
         let has_request =
             observed.external.as_ref().is_some_and(|external| external.request_for(machine).is_some());
@@ -227,7 +227,7 @@ pub(super) fn set_unknown(
         Write::edit_status(live, &editor.machine)
     });
     for write in writes.take(MAX_MACHINES_PER_RECONCILE) {
-        plan.write_independently([write]);
+        plan.add_write_chain([write]);
     }
 }
 

@@ -91,7 +91,7 @@ fn check_machines(
     let mut decider = RemediationDecider { observed, threshold: &threshold, outage, open_remediations };
     decider.decide(&mut targets, plan);
     decider.open_remediations.store(&mut plan.object.metadata);
-    plan.write_independently(decider.outage.store());
+    plan.add_write_chain(decider.outage.store());
 
     machine_conditions::update(observed, nodes, &targets, plan);
     status::report(&decider, &targets, healthy, plan);

@@ -58,7 +58,7 @@ pub fn release(observed: &Observed) -> Option<Write> {
     Write::delete(&ConfigMap::KIND, &lock.metadata)
 }
 
-pub fn update_owner(observed: &Observed) -> Option<Write> {
+pub fn update_owner_reference_versions(observed: &Observed) -> Option<Write> {
     owners::version_update(&ConfigMap::KIND, observed.lock_metadata.as_ref()?)
 }
 

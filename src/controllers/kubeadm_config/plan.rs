@@ -22,7 +22,7 @@ pub fn plan(observed: &Observed) -> Plan<KubeadmConfig> {
             if published_secret == name && !has_new_data {
                 plan.write(data::adopt(observed));
             }
-            plan.write_independently(lock::update_owner(observed));
+            plan.add_write_chain(lock::update_owner_reference_versions(observed));
             Ok(published_secret)
         }
     };

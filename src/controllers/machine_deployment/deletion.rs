@@ -22,7 +22,7 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<MachineDeployment>) -> C
         return ConditionState::yes(condition::DELETING).with_message("Deletion completed");
     }
     for set in observed.own_sets() {
-        plan.write_independently(Write::delete_unchanged(&MachineSet::KIND, &set.metadata));
+        plan.add_write_chain(Write::delete_unchanged(&MachineSet::KIND, &set.metadata));
     }
     let names: Vec<&str> = observed.own_sets().map(|set| set.metadata.name()).collect();
     let message = format!("Waiting for {} to be deleted", name_some("MachineSet", &names));

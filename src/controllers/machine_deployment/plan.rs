@@ -91,7 +91,7 @@ fn reconcile_sets(
 ) -> Option<ConditionState> {
     let template_problem = template_problem(observed);
     for adoption in ownership::adoptions(&observed.deployment, observed.own_sets()) {
-        plan.write_independently([adoption]);
+        plan.add_write_chain([adoption]);
     }
     // An unusable template pauses the rollout, so that no old Machine is deleted for a new one that cannot be created.
     let is_rollout_paused = observed.deployment.spec.paused == Some(true)
@@ -179,7 +179,7 @@ fn adopt_templates(observed: &Observed, plan: &mut Plan<MachineDeployment>) {
     }
     if let Some(cluster) = observed.cluster.as_ref().filter(|cluster| !cluster.metadata.is_deleting()) {
         for template in observed.templates() {
-            plan.write_independently(replica::adopt_template(template, cluster));
+            plan.add_write_chain(replica::adopt_template(template, cluster));
         }
     }
 }
@@ -190,6 +190,6 @@ fn propagate_deletion_timeouts(observed: &Observed, plan: &mut Plan<MachineDeplo
     for set in observed.own_sets().filter(|set| set.metadata.is_deleting()) {
         let mut desired = set.clone();
         desired.spec.template.spec.deletion.clone_from(&observed.deployment.spec.set.template.spec.deletion);
-        plan.write_independently(Write::edit(set, &desired));
+        plan.add_write_chain(Write::edit(set, &desired));
     }
 }

@@ -22,7 +22,8 @@ struct Resize {
 }
 
 /// With `is_paused`, the deployment is still scaled, but no set is created or deleted and no replica moves between
-/// sets. `permit` is the disruption gate's consent to a rollout or a scale-down, if one is due.
+/// sets. `permit` comes from `disruption::request`, which decides whether Machines may be removed now. It is attached
+/// to each write that shrinks a set.
 pub(super) fn plan(
     observed: &Observed,
     is_paused: bool,
@@ -58,6 +59,7 @@ pub(super) fn plan(
     let mut machine_annotations = Vec::new();
     let is_unchanged = states.iter().map(|state| state.replicas).eq(sizes.iter().copied());
     if is_unchanged {
+        // A `delete-machine` annotation may be stalling the rollout, so try again with unavailable Machines deleted first.
         sizes = sizing::sizes(&with_unavailable_first(&states), strategy, desired, bounds);
         machine_annotations = annotate_unavailable_machines(observed, &states, &mut sizes);
     }
@@ -69,7 +71,7 @@ pub(super) fn plan(
         is_current: Some(index) == current,
         exists: index < observed.sets.len(),
     });
-    // The annotations lead the chain, so that no set is lowered unless they have been stored.
+    // These writes are sent in order and stop at the first failure, so no set shrinks unless the annotations are stored.
     let (mut chain, mut deletions) = (machine_annotations, Vec::new());
     for resize in in_write_order(resizes) {
         let is_old = !is_paused && !resize.is_current;
@@ -89,9 +91,9 @@ pub(super) fn plan(
             );
         }
     }
-    plan.write_independently(chain);
+    plan.add_write_chain(chain);
     for deletion in deletions {
-        plan.write_independently(deletion);
+        plan.add_write_chain(deletion);
     }
 }
 

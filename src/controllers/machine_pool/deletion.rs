@@ -47,7 +47,7 @@ fn remove_hosts(
 ) -> Option<ConditionState> {
     let machines = machines::of_pool(observed);
     for machine in &machines {
-        plan.write_independently(disruption::delete_with_owner(&machine.metadata));
+        plan.add_write_chain(disruption::delete_with_owner(&machine.metadata));
     }
     skip_drains(observed, &machines, plan);
 
@@ -84,7 +84,7 @@ fn cordon_replacements(
         {
             let mut cordoned = live.clone();
             cordoned.spec.unschedulable = true;
-            plan.write_independently(Write::edit(live, &cordoned).map(Write::in_workload));
+            plan.add_write_chain(Write::edit(live, &cordoned).map(Write::in_workload));
         }
     }
 }
@@ -111,7 +111,7 @@ fn skip_drains(observed: &Observed, machines: &[&Machine], plan: &mut Plan<Machi
     // next reconcile.
     let edits: Vec<Write> =
         machines.iter().filter(|machine| machine.metadata.is_deleting()).filter_map(annotate).collect();
-    plan.write_independently(Write::all_requiring([infrastructure_is_gone], edits));
+    plan.add_write_chain(Write::all_requiring([infrastructure_is_gone], edits));
 }
 
 fn remove_nodes_and_bootstrap(

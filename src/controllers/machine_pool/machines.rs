@@ -98,7 +98,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
                     live.metadata.name(),
                     version.or(live.spec.version.as_deref()),
                 );
-                plan.write_independently([Write::apply_to(
+                plan.add_write_chain([Write::apply_to(
                     FIELD_MANAGER,
                     &Machine::KIND,
                     &live.metadata,
@@ -115,7 +115,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
             ),
             None => {
                 let machine = desired_machine(pool, host, name, version);
-                plan.write_independently([Write::apply_new(FIELD_MANAGER, &Machine::KIND, intent(&machine))]);
+                plan.add_write_chain([Write::apply_new(FIELD_MANAGER, &Machine::KIND, intent(&machine))]);
             }
         }
     }
@@ -145,7 +145,7 @@ pub(super) fn propagate_timeouts(observed: &Observed, plan: &mut Plan<MachinePoo
             timeouts.node_drain_timeout_seconds.or(limits.node_drain_timeout_seconds);
         limits.node_volume_detach_timeout_seconds =
             timeouts.node_volume_detach_timeout_seconds.or(limits.node_volume_detach_timeout_seconds);
-        plan.write_independently(Write::edit(live, &desired));
+        plan.add_write_chain(Write::edit(live, &desired));
     }
 }
 
@@ -214,7 +214,7 @@ fn delete_machines_without_hosts(observed: &Observed, plan: &mut Plan<MachinePoo
     for machine in of_pool(observed) {
         if has_lost_its_host(observed, machine) && !machine.metadata.is_deleting() {
             let host_is_gone = external::confirm_gone(observed.unlisted_hosts.get(machine.metadata.name()));
-            plan.write_independently(Write::all_requiring(
+            plan.add_write_chain(Write::all_requiring(
                 host_is_gone,
                 permit.delete_machine(&machine.metadata),
             ));

@@ -13,7 +13,7 @@ use crate::shared::taints;
 
 pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut Plan<MachinePool>) {
     for node in &membership.nodes {
-        plan.write_independently(sync_node(&observed.pool, node));
+        plan.add_write_chain(sync_node(&observed.pool, node));
     }
     // A provider that fails to look up its hosts may report no IDs and zero replicas. So an empty list deletes Nodes
     // only if the pool's spec asks for zero.
@@ -32,7 +32,7 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
         .iter()
         .filter(|node| !deleted_by_machine.contains(node.spec.provider_id.as_str()))
     {
-        plan.write_independently(Write::delete(&Node::KIND, &node.metadata).map(Write::in_workload));
+        plan.add_write_chain(Write::delete(&Node::KIND, &node.metadata).map(Write::in_workload));
     }
 }
 

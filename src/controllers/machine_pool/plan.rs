@@ -71,8 +71,8 @@ fn initialize(observed: &Observed, plan: &mut Plan<MachinePool>) {
     Owner::of(&**cluster).add_to(metadata);
     // Providers start work on an object once a pool owns it, so nothing is adopted while the Cluster is being deleted.
     if observed.is_cluster_active() {
-        plan.write_independently(bootstrap::adopt(observed));
-        plan.write_independently(infrastructure::adopt(observed));
+        plan.add_write_chain(bootstrap::adopt(observed));
+        plan.add_write_chain(infrastructure::adopt(observed));
     }
 }
 

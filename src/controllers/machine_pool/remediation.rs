@@ -37,7 +37,7 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<MachinePool>) -> Option<
             for (machine, permit) in
                 unhealthy.iter().zip(permits).take(allowed_now.min(MAX_DELETIONS_PER_RECONCILE))
             {
-                plan.write_independently(permit.delete_machine(&machine.metadata));
+                plan.add_write_chain(permit.delete_machine(&machine.metadata));
             }
             if unhealthy.len() <= allowed_now {
                 return None;

@@ -29,7 +29,7 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<MachineSet>) -> Conditio
     }
     let deletes = to_delete.iter().filter_map(|machine| disruption::delete_with_owner(&machine.metadata));
     for delete in deletes.take(BATCH_SIZE) {
-        plan.write_independently([delete]);
+        plan.add_write_chain([delete]);
     }
     let names: Vec<&str> = to_delete.iter().map(|machine| machine.metadata.name()).collect();
     let message = format!("Waiting for {} to be deleted", name_some("Machine", &names));

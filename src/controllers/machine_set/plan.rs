@@ -117,7 +117,7 @@ fn reconcile_machines(
     update_in_place(observed, desired_machine, plan);
     if !cluster.metadata.is_deleting() {
         for lookup in [&observed.infrastructure_template].into_iter().chain(&observed.bootstrap_template) {
-            plan.write_independently(adopt_template(&lookup.template, cluster));
+            plan.add_write_chain(adopt_template(&lookup.template, cluster));
         }
     }
     Findings { creation_blocker, remediation_blocker, ..Findings::default() }
@@ -143,6 +143,6 @@ fn write_batch(observed: &Observed, chains: Vec<Vec<Write>>, plan: &mut Plan<Mac
         .into_iter()
         .partition(|chain| chain.iter().any(|write| observed.conflicting_objects.contains(&write.key.name)));
     for chain in others.into_iter().take(BATCH_SIZE).chain(conflicting) {
-        plan.write_independently(chain);
+        plan.add_write_chain(chain);
     }
 }

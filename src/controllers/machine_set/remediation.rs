@@ -58,7 +58,7 @@ fn delete(
         observed.remediation_readiness.check(plan)?;
     }
     for (machine, permit) in permitted.iter().take(free_slots.min(BATCH_SIZE)) {
-        plan.write_independently(permit.delete_machine(&machine.metadata));
+        plan.add_write_chain(permit.delete_machine(&machine.metadata));
     }
     if permitted.len() > free_slots {
         return Err(Wait::new(

@@ -74,7 +74,7 @@ pub(super) fn up(
     if !names.free.is_empty() {
         if let Err(wait) = check_creation_allowed(observed) {
             // The existing Machines are still completed.
-            plan.write_independently(writes);
+            plan.add_write_chain(writes);
             return Err(wait);
         }
         let failure_domain = factory.desired_machine.spec.failure_domain.as_deref();
@@ -82,7 +82,7 @@ pub(super) fn up(
         let names: Vec<&str> = names.free.iter().map(|key| key.name.as_str()).collect();
         plan.normal_event("SuccessfulCreate", format!("Created {}", name_some("Machine", &names)));
     }
-    plan.write_independently(writes);
+    plan.add_write_chain(writes);
     Ok(())
 }
 
@@ -137,7 +137,7 @@ pub(super) fn down<'a>(
         // before the Machine is deleted.
         let claimed = by_name.get(machine.metadata.name());
         let edit = claimed.and_then(|claimed| propagation::before_deletion(desired_machine, claimed));
-        plan.write_independently(edit.into_iter().chain(permit.delete_machine(&machine.metadata)));
+        plan.add_write_chain(edit.into_iter().chain(permit.delete_machine(&machine.metadata)));
     }
     Ok(surplus.into_iter().map(|machine| machine.metadata.name()).collect())
 }

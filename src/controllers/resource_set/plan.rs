@@ -21,7 +21,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterResourceSet> {
     let mut plan = Plan::new(set);
     if set.metadata.is_deleting() {
         for BindingWithCluster { binding, .. } in &observed.bindings {
-            plan.write_independently(remove_from_binding(set, binding));
+            plan.add_write_chain(remove_from_binding(set, binding));
         }
         release_payloads(observed, &mut plan);
         release_from_collector(&mut plan.object.metadata);
@@ -58,7 +58,7 @@ fn release_payloads(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
     for (kind, live) in &observed.owned {
         let mut desired = live.clone();
         desired.owner_references.get_or_insert_default().retain(|it| !owner.is_named_by(it));
-        plan.write_independently(Write::edit_metadata(kind, live, &desired));
+        plan.add_write_chain(Write::edit_metadata(kind, live, &desired));
     }
 }
 
@@ -73,7 +73,7 @@ fn own_payloads(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
     for (kind, live) in sources.filter(|(_, live)| !live.is_deleting() && seen.insert(live.uid())) {
         let mut desired = live.clone();
         Owner::of(&*observed.resource_set.set).add_to(&mut desired);
-        plan.write_independently(Write::edit_metadata(kind, live, &desired));
+        plan.add_write_chain(Write::edit_metadata(kind, live, &desired));
     }
 }
 
@@ -86,7 +86,7 @@ fn update_former_dependents(observed: &Observed, plan: &mut Plan<ClusterResource
         .map(|it| (ClusterResourceSetBinding::KIND, &it.binding.metadata));
     for (kind, live) in observed.owned.iter().map(|(kind, live)| (kind.clone(), live)).chain(bindings) {
         let is_unwritten = |write: &Write| plan.writes().all(|it| it.kind != kind || it.key != write.key);
-        plan.write_independently(owners::version_update(&kind, live).filter(is_unwritten));
+        plan.add_write_chain(owners::version_update(&kind, live).filter(is_unwritten));
     }
 }
 
@@ -104,7 +104,7 @@ fn delete_orphans(observed: &Observed, plan: &mut Plan<ClusterResourceSet>) {
             plan.requeue_at(deadline);
         } else if let Some(delete) = Write::delete(&ClusterResourceSetBinding::KIND, metadata) {
             let cluster = metadata.key().sibling(&binding.spec.cluster_name);
-            plan.write_independently([delete.requiring([Precondition::absent(&Cluster::KIND, cluster)])]);
+            plan.add_write_chain([delete.requiring([Precondition::absent(&Cluster::KIND, cluster)])]);
         }
     }
 }

@@ -139,8 +139,12 @@ impl<C: Controller> Reconciler for WithCommonRules<C> {
         C::after_failure(object, error, observed_at);
     }
 
-    fn after_writes(writes: &[&Write]) -> Vec<Event> {
-        disruption::report(C::NAME, writes)
+    fn events_for(writes: &[&Write]) -> Vec<Event> {
+        disruption::events(writes)
+    }
+
+    fn after_write(write: &Write) {
+        disruption::count(C::NAME, write);
     }
 
     fn converts(kind: &Kind) -> bool {

@@ -108,14 +108,20 @@ pub fn register_metrics(controller: &str, reasons: &[&str]) {
     }
 }
 
-/// Counts the Machines that `writes` have deleted, and returns the events for them. Several Machines share an event, so
-/// that deleting a fleet does not take twice the writes.
-pub(super) fn report(controller: &str, writes: &[&Write]) -> Vec<Event> {
+/// Counts a write that has succeeded, if it has deleted a Machine.
+pub(super) fn count(controller: &str, write: &Write) {
+    if let Some(reason) = write.reason.as_ref().filter(|_| deletes_machine(write)) {
+        METRICS.count_disruptions(controller, reason.code, 1);
+    }
+}
+
+/// The events for the Machines that `writes` have deleted. Several Machines share an event, so that deleting a fleet does
+/// not take twice the writes.
+pub(super) fn events(writes: &[&Write]) -> Vec<Event> {
     const NAMES_PER_EVENT: usize = 10;
     let mut deleted: BTreeMap<&'static str, Vec<&str>> = BTreeMap::new();
     for write in writes.iter().filter(|write| deletes_machine(write)) {
         if let Some(reason) = &write.reason {
-            METRICS.count_disruptions(controller, reason.code, 1);
             deleted.entry(reason.code).or_default().push(&write.key.name);
         }
     }

@@ -16,7 +16,7 @@ use capstan_runtime::{Plan, Wait, WaitingFor};
 /// The reason of the ReconcileBlocked condition.
 pub const RESTORING: &str = "Restoring";
 
-pub trait Parent: Resource {
+pub trait RestorableParent: Resource {
     const FINALIZER: &'static str;
 
     fn observed_generation(&self) -> Option<i64>;
@@ -26,7 +26,7 @@ pub trait Parent: Resource {
 
 macro_rules! parent {
     ($type:ident, $finalizer:ident) => {
-        impl Parent for $type {
+        impl RestorableParent for $type {
             const FINALIZER: &'static str = finalizer::$finalizer;
 
             fn observed_generation(&self) -> Option<i64> {
@@ -47,12 +47,12 @@ parent!(MachinePool, MACHINE_POOL);
 parent!(MachineSet, MACHINE_SET);
 
 /// Whether the parent was restored and has yet to find its children, and no user has told it to continue without them.
-pub fn is_restored<K: Parent>(parent: &K) -> bool {
+pub fn is_restored<K: RestorableParent>(parent: &K) -> bool {
     is_restored_with(parent, K::FINALIZER)
 }
 
 /// Like [`is_restored`], for an object that was converted from another kind, and so has the finalizer of that kind.
-pub fn is_restored_with<K: Parent>(parent: &K, finalizer: &str) -> bool {
+pub fn is_restored_with<K: RestorableParent>(parent: &K, finalizer: &str) -> bool {
     let metadata = parent.meta();
     metadata.has_finalizer(finalizer)
         && parent.observed_generation().is_none()
@@ -68,7 +68,12 @@ pub fn wait_for(missing: &str) -> Wait {
 
 /// Reports the wait for missing children, or its end, in the status. Call this last in a parent's planner, because it
 /// takes back the `observedGeneration` that the planner has set.
-pub fn report<K: Parent>(live: &K, wait_for_children: Option<&Wait>, now: Timestamp, plan: &mut Plan<K>) {
+pub fn report<K: RestorableParent>(
+    live: &K,
+    wait_for_children: Option<&Wait>,
+    now: Timestamp,
+    plan: &mut Plan<K>,
+) {
     // If the annotation stayed, the next backup would include it, and it would also end the wait after the next
     // restore.
     if live.observed_generation().is_some() {
@@ -92,7 +97,7 @@ pub fn report<K: Parent>(live: &K, wait_for_children: Option<&Wait>, now: Timest
 /// Reduces the first plan of a new parent to its status. The finalizer, and the writes that need the finalizer, are
 /// left to the next reconcile, which the status triggers. So no crash can leave a new parent looking like a restored
 /// one.
-pub fn status_first<K: Parent>(live: &K, mut plan: Plan<K>) -> Plan<K> {
+pub fn status_first<K: RestorableParent>(live: &K, mut plan: Plan<K>) -> Plan<K> {
     let has_finalizer = |parent: &K| parent.meta().has_finalizer(K::FINALIZER);
     let is_first_status = live.observed_generation().is_none() && plan.object.observed_generation().is_some();
     if is_first_status && !has_finalizer(live) && has_finalizer(&plan.object) {

@@ -22,7 +22,7 @@ pub(super) struct Conflicts {
 impl Conflicts {
     /// `all` has the Cluster's conflicts from every controller. Only those of the topology are kept.
     pub(super) fn new(all: Vec<FieldConflict>, first_reconcile_at: Timestamp) -> Self {
-        let own = all.into_iter().filter(FieldConflict::is_of_topology);
+        let own = all.into_iter().filter(FieldConflict::is_applied_by_topology);
         let (drifted, contested) = own.partition(FieldConflict::is_drift);
         Self { contested, drifted, first_reconcile_at }
     }
@@ -40,7 +40,7 @@ impl Conflicts {
         let may_be_forgotten = previous.reason == FIELD_CONFLICT
             || (previous.reason == DRIFT_ACCEPTED && self.drifted.is_empty());
         let deadline =
-            FieldConflict::rediscovered_by(conditions.get(TOPOLOGY_RECONCILED), self.first_reconcile_at);
+            FieldConflict::keep_condition_until(conditions.get(TOPOLOGY_RECONCILED), self.first_reconcile_at);
         if let Some(deadline) = deadline.filter(|deadline| may_be_forgotten && now < *deadline) {
             plan.requeue_at(deadline);
             return previous;

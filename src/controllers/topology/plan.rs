@@ -135,7 +135,7 @@ fn write_chain(cluster: &Cluster, chain: &[Change], plan: &mut Plan<Cluster>) ->
         chain.iter().map(|change| permitted_write(cluster, change)).collect();
     match writes {
         Ok(writes) => {
-            plan.write_independently(writes);
+            plan.add_write_chain(writes);
             None
         }
         Err(wait) => Some((TAKE_OVER_HELD, wait.message)),
@@ -166,7 +166,7 @@ fn delete_surplus(
             Err(wait) => return Some((TAKE_OVER_HELD, wait.message)),
         }
     }
-    plan.write_independently(delete);
+    plan.add_write_chain(delete);
     None
 }
 

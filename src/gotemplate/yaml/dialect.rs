@@ -11,13 +11,13 @@ pub struct Checker<'a> {
     /// Where the last scalar ended, or how far beyond it the text has been checked.
     checked: usize,
     /// For each open collection, whether it is written in brackets.
-    is_flow: Vec<bool>,
+    open_collections: Vec<bool>,
     has_begun: bool,
 }
 
 impl<'a> Checker<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, checked: 0, is_flow: Vec::new(), has_begun: false }
+        Self { text, checked: 0, open_collections: Vec::new(), has_begun: false }
     }
 
     /// Checks the whole text for characters that must be escaped. The error has the line number and a message.
@@ -38,8 +38,8 @@ impl<'a> Checker<'a> {
 
     pub fn check(&mut self, event: &Event, span: Span) -> Result<()> {
         let range = span.byte_range().unwrap_or_default();
-        let is_flow = self.is_flow.last() == Some(&true);
-        if !is_flow && let Some(gap) = self.text.get(self.checked..range.start) {
+        let open_collections = self.open_collections.last() == Some(&true);
+        if !open_collections && let Some(gap) = self.text.get(self.checked..range.start) {
             check_tabs(gap, self.checked == 0 || self.text[..self.checked].ends_with(['\n', '\r']))?;
             if !self.has_begun && gap.lines().any(|line| line.starts_with("...")) {
                 return Err("a document ends before it begins".into());
@@ -59,14 +59,14 @@ impl<'a> Checker<'a> {
                 return Err("only YAML 1.1 may be declared".into());
             }
             Event::SequenceStart(style, ..) | Event::MappingStart(style, ..) => {
-                self.is_flow.push(is_flow || *style == StructureStyle::Flow);
+                self.open_collections.push(open_collections || *style == StructureStyle::Flow);
             }
-            Event::SequenceEnd | Event::MappingEnd => drop(self.is_flow.pop()),
+            Event::SequenceEnd | Event::MappingEnd => drop(self.open_collections.pop()),
             Event::Scalar(text, style, ..) => {
                 let source = self.text.get(range.clone()).unwrap_or_default();
                 let after = self.text.get(range.end..).unwrap_or_default();
                 match style {
-                    ScalarStyle::Plain if is_flow => check_plain_in_flow(source, after)?,
+                    ScalarStyle::Plain if open_collections => check_plain_in_flow(source, after)?,
                     ScalarStyle::Literal | ScalarStyle::Folded => self.check_block(text, span)?,
                     ScalarStyle::DoubleQuoted => check_escapes(source)?,
                     _ => {}
@@ -89,13 +89,14 @@ impl<'a> Checker<'a> {
 
     fn check_block(&self, content: &str, span: Span) -> Result<()> {
         let content = content.trim_start_matches('\n');
-        if span.start.col() == 0 && self.is_flow.is_empty() && !content.is_empty() {
+        if span.start.col() == 0 && self.open_collections.is_empty() && !content.is_empty() {
             return Err("the lines after \"|\" or \">\" must be indented".into());
         }
+        // A header such as `|2-` gives the indentation, so a leading tab is content.
         let header =
             self.text.get(..self.checked).unwrap_or_default().trim_end().trim_end_matches(['+', '-']);
-        let states_indentation = header.ends_with(|last: char| last.is_ascii_digit());
-        if content.starts_with('\t') && !states_indentation { Err(TAB.into()) } else { Ok(()) }
+        let has_indentation_indicator = header.ends_with(|last: char| last.is_ascii_digit());
+        if content.starts_with('\t') && !has_indentation_indicator { Err(TAB.into()) } else { Ok(()) }
     }
 }
 
@@ -112,11 +113,14 @@ fn check_plain_in_flow(source: &str, after: &str) -> Result<()> {
     let ends_with_colon =
         after.strip_prefix(':').is_some_and(|rest| rest.starts_with([',', '[', ']', '{', '}']));
     if source.contains('?') || source.starts_with(':') || ends_with_colon {
-        return Err("within brackets, text with \"?\" or an outer \":\" must be quoted".into());
+        return Err(
+            "within brackets, text that has \"?\", or starts or ends with \":\", must be quoted".into()
+        );
     }
     Ok(())
 }
 
+/// Refuses `\/`, and a `\u` escape of a surrogate.
 fn check_escapes(mut source: &str) -> Result<()> {
     while let Some((_, escape)) = source.split_once('\\') {
         let code = escape.strip_prefix('u').and_then(|rest| u32::from_str_radix(rest.get(..4)?, 16).ok());

@@ -166,8 +166,8 @@ fn collection(kind: &Kind, namespace: &str) -> kube::core::Request {
 }
 
 fn valid_name(key: &Key) -> Result<&str, ApiError> {
-    // Each of these would address the whole collection, or something outside it.
-    if matches!(key.name.as_str(), "" | "." | "..") || key.name.contains('/') {
+    // Each of these would address the whole collection, or something outside it. No name may have a `%`.
+    if matches!(key.name.as_str(), "" | "." | "..") || key.name.contains(['/', '%']) {
         return Err(ApiError::BadName(key.name.clone()));
     }
     Ok(&key.name)
@@ -196,6 +196,7 @@ mod tests {
             ("b?watch", Some("/api/v1/namespaces/a/secrets/b%3Fwatch")),
             ("", None),
             (".", None),
+            ("a%2F", None),
             ("..", None),
             ("../../other/secrets/b", None),
         ] {

@@ -1,4 +1,4 @@
-//! The conflicts of all controllers in this process, by cluster.
+//! Records, by cluster, the fields that do not keep the value that Capstan applies. Conditions and metrics show them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -20,7 +20,8 @@ const MAX_LINES: usize = 5;
 /// How long a new process has to detect a conflict again, before the previous process's report of it is removed.
 const TIME_TO_REDISCOVER: SignedDuration = SignedDuration::from_secs(15);
 
-/// A field that someone keeps reverting, or that has drifted. Its text is of bounded length, and has no values.
+/// A field that another field manager keeps reverting, or whose difference is assumed to be its provider's doing and is
+/// accepted (drift). Its message is of bounded length, and never includes the field's value.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FieldConflict {
     kind: String,
@@ -30,7 +31,7 @@ pub struct FieldConflict {
     manager: Option<String>,
     /// False if the field is never written again, because that could replace Machines.
     is_retried: bool,
-    pub(crate) is_of_topology: bool,
+    pub(crate) is_applied_by_topology: bool,
     is_drift: bool,
 }
 
@@ -42,18 +43,18 @@ impl FieldConflict {
             field: bounded(field, MAX_FIELD_BYTES),
             manager: manager.map(|manager| bounded(manager, MAX_MANAGER_BYTES)),
             is_retried,
-            is_of_topology: false,
+            is_applied_by_topology: false,
             is_drift: false,
         }
     }
 
     pub(crate) fn drift(kind: &str, name: &str, field: &str) -> Self {
-        Self { is_of_topology: true, is_drift: true, ..Self::new(kind, name, field, None, false) }
+        Self { is_applied_by_topology: true, is_drift: true, ..Self::new(kind, name, field, None, false) }
     }
 
     /// Whether the topology controller applies the field.
-    pub fn is_of_topology(&self) -> bool {
-        self.is_of_topology
+    pub fn is_applied_by_topology(&self) -> bool {
+        self.is_applied_by_topology
     }
 
     /// Whether the difference is attributed to the object's provider, and so is accepted.
@@ -61,10 +62,13 @@ impl FieldConflict {
         self.is_drift
     }
 
-    /// Conflicts are tracked in memory, so a new process does not know them at first. If `report` is older than this
+    /// Conflicts are tracked in memory, so a new process does not know them at first. If `condition` is older than this
     /// process's `first_reconcile`, this returns the time until which the report should be kept anyway.
-    pub fn rediscovered_by(report: Option<&Condition>, first_reconcile: Timestamp) -> Option<Timestamp> {
-        report
+    pub fn keep_condition_until(
+        condition: Option<&Condition>,
+        first_reconcile: Timestamp,
+    ) -> Option<Timestamp> {
+        condition
             .filter(|it| it.last_transition_time.0 < first_reconcile)
             .map(|_| first_reconcile + TIME_TO_REDISCOVER)
     }
@@ -111,7 +115,7 @@ pub struct ConflictRegistry {
     /// By cluster, and then by the ID of the [`Registration`]. An object that belongs to no cluster is under the empty
     /// name.
     by_cluster: Mutex<BTreeMap<Key, BTreeMap<u64, Vec<FieldConflict>>>>,
-    /// They subscribe to a cluster's key.
+    /// These are notified, by the cluster's key, when that cluster's conflicts change.
     pub subscribers: Arc<Subscribers>,
     measured: Once,
 }
@@ -123,8 +127,8 @@ impl Default for ConflictRegistry {
 }
 
 impl ConflictRegistry {
-    /// Adds the conflicts to the metrics. Only the first call has an effect, since several managers may share the
-    /// registry.
+    /// Adds the conflicts to the metrics. Only the first call has an effect, since several groups of controllers may
+    /// share the registry.
     pub fn start_measuring(self: &Arc<Self>) {
         self.measured.call_once(|| METRICS.add_source(self));
     }

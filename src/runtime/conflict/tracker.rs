@@ -326,7 +326,7 @@ impl Conflict {
         let (field, is_retried) = (self.change.path.to_string(), self.state != RetryState::SkippedForever);
         let mut report =
             FieldConflict::new(&kind.name, &key.name, &field, self.other_manager.as_deref(), is_retried);
-        report.is_of_topology = self.target.manager == field_manager::TOPOLOGY;
+        report.is_applied_by_topology = self.target.manager == field_manager::TOPOLOGY;
         report
     }
 }

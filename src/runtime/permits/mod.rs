@@ -75,6 +75,14 @@ impl ConcurrencyLimits {
         }
     }
 
+    /// Call this when no more reconciles start. Slots that were granted to waiting objects would otherwise never come back,
+    /// and the reconciles that are under way need slots to write their status.
+    pub(crate) fn close(&self) {
+        let mut state = self.0.lock();
+        state.drop_waiting();
+        self.grant(state);
+    }
+
     /// Hands out whatever is free. The receivers are told after the lock is released, since dropping a slot takes it.
     fn grant(&self, mut state: MutexGuard<'_, State<PoolSlot>>) {
         let granted = state.grant();

@@ -149,6 +149,17 @@ impl<Slot> State<Slot> {
         true
     }
 
+    /// Forgets every object whose reconcile has not started, and takes back the slots that were granted to them.
+    pub(super) fn drop_waiting(&mut self) {
+        for controller in &mut self.controllers {
+            controller.waiting.clear();
+            (controller.edits, controller.routine) = Default::default();
+            for (_, grant) in controller.granted.drain() {
+                self.pools[grant.pool as usize].free_slots += 1;
+            }
+        }
+    }
+
     pub(super) fn add_resuming(&mut self, pool: Pool, sender: oneshot::Sender<Slot>) {
         self.pools[pool as usize].resuming.push_back(sender);
     }

@@ -91,3 +91,18 @@ async fn reconciles_wait_for_a_workload_cluster_together_and_then_write_a_few_at
     ends.sort_unstable();
     assert_eq!(ends, [[10_100; 4], [10_200; 4]].concat());
 }
+
+#[tokio::test(start_paused = true)]
+async fn at_shutdown_a_backlog_does_not_keep_a_running_reconcile_from_writing_its_status() {
+    let all = ConcurrencyLimits::default();
+    let (limits, _granted) = controller(&all, 50);
+    let running = acquire(&limits, "a", "running").unwrap();
+    let others = Vec::from_iter((0..20).map(|name| acquire(&limits, "a", &name.to_string())));
+    let reconcile = scope(running, async {
+        drop((wait_for_workload(), others));
+        sleep(MAX_SLOT_TIME * 2).await;
+        all.close();
+        reacquire().await;
+    });
+    tokio::time::timeout(MAX_SLOT_TIME * 3, reconcile).await.unwrap();
+}

@@ -164,7 +164,7 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
         let mut stored = Stored { object: live.clone(), takes_status: true };
         let mut with_reason: Vec<&Write> = Vec::new();
         let writes = self.write_all_but_status(&mut stored, &plan, &mut with_reason).await;
-        self.publish(live, &R::after_writes(&with_reason)).await;
+        self.publish(live, &R::events_for(&with_reason)).await;
         let status = self.write_status(&stored, &plan, writes.as_ref().err()).await;
 
         let errors = Vec::from_iter([writes.err(), status.err()].into_iter().flatten());
@@ -251,7 +251,10 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
         for write in chain {
             self.check(&write.preconditions).await?;
             match self.send(write).await {
-                Ok(_) if write.reason.is_some() => with_reason.push(write),
+                Ok(_) if write.reason.is_some() => {
+                    R::after_write(write);
+                    with_reason.push(write);
+                }
                 Ok(_) => {}
                 Err(error) if !write.is_best_effort => return Err(error),
                 Err(error) => match error.waiting_for() {

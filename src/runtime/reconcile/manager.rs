@@ -77,6 +77,7 @@ impl Manager {
         let mut tasks = JoinSet::from_iter(self.tasks);
         stop.await;
         tasks.shutdown().await;
+        self.shared.limits.close();
         let reconciles = self.shared.reconciles;
         reconciles.close();
         if tokio::time::timeout(TIME_TO_FINISH, reconciles.wait()).await.is_err() {

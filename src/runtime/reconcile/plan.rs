@@ -87,12 +87,12 @@ impl<K: Clone> Plan<K> {
     pub fn write_all(&mut self, writes: impl IntoIterator<Item = Write>) {
         match self.chains.last_mut() {
             Some(chain) => chain.extend(writes),
-            None => self.write_independently(writes),
+            None => self.add_write_chain(writes),
         }
     }
 
     /// Starts a new chain with these writes, unless there are none. They are sent even if an earlier write fails.
-    pub fn write_independently(&mut self, writes: impl IntoIterator<Item = Write>) {
+    pub fn add_write_chain(&mut self, writes: impl IntoIterator<Item = Write>) {
         let chain = Vec::from_iter(writes);
         if !chain.is_empty() {
             self.chains.push(chain);

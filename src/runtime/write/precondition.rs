@@ -17,7 +17,7 @@ pub enum Precondition {
     Absent { kind: Kind, key: Key, is_for_workload: bool },
     /// No object of the namespace has this label value, except those whose UID is in `besides`.
     NoneLabelled { kind: Kind, namespace: String, label: &'static str, value: String, besides: Vec<String> },
-    /// The action succeeds. It must change nothing.
+    /// A check outside the Kubernetes API succeeds, such as that etcd is still as it was reported. It must change nothing.
     External(AnyAction),
 }
 
@@ -75,6 +75,7 @@ impl Precondition {
                     count => format!("{count} exist"),
                 }
             }
+            // A reconcile runs this kind with its executor, and never passes it here.
             Self::External(_) => "only a reconcile can check it".to_owned(),
         };
         Err(WriteError::Stale(problem))

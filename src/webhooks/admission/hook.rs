@@ -3,9 +3,9 @@
 use capstan_api::{Kind, Resource};
 
 use super::defaults::Defaults;
-use super::facts::{Facts, Needs};
 use super::field::Field;
 use super::findings::Findings;
+use super::related::{ObjectsToRead, RelatedObjects};
 
 /// Sets defaults. It takes the new object and the stored object, which is unset on creation.
 type Defaulter = fn(&Field, &Field, &mut Defaults);
@@ -14,7 +14,7 @@ type Validator = fn(&Field, &mut Findings);
 /// Validates an update. It takes the new object and the stored object.
 type ChangeValidator = fn(&Field, &Field, &mut Findings);
 /// Says which other objects to read. It takes the new object and the stored object.
-type NeedsFinder = fn(&Field, &Field) -> Needs;
+type NeedsFinder = fn(&Field, &Field) -> ObjectsToRead;
 
 /// One entry of a webhook configuration.
 pub struct Hook {
@@ -23,16 +23,16 @@ pub struct Hook {
     /// Validates a Scale. A write to the `scale` subresource does not go through the webhooks for the object itself.
     pub(super) validate_scale: Option<Validator>,
     /// The rules that depend on other objects, and the function that says which objects those are.
-    pub(super) fact_rules: Option<(NeedsFinder, FactRules)>,
+    pub(super) fact_rules: Option<(NeedsFinder, RelatedObjectRules)>,
     /// Whether the hook also receives deletions. Only `fact_rules` run on a deletion, with the new object unset.
     validates_deletion: bool,
 }
 
 /// Rules that take the new object, the stored object, and the other objects that were read for them.
 #[derive(Clone, Copy)]
-pub(super) enum FactRules {
-    Defaults(fn(&Field, &Field, &Facts, &mut Defaults)),
-    Checks(fn(&Field, &Field, &Facts, &mut Findings)),
+pub(super) enum RelatedObjectRules {
+    Defaults(fn(&Field, &Field, &RelatedObjects, &mut Defaults)),
+    Checks(fn(&Field, &Field, &RelatedObjects, &mut Findings)),
 }
 
 pub(super) enum Rules {
@@ -56,8 +56,12 @@ impl Hook {
         Self::new::<R>(Rules::Validating(validate, validate_change))
     }
 
-    pub(super) const fn with_facts(mut self, needs: NeedsFinder, rules: FactRules) -> Self {
-        self.fact_rules = Some((needs, rules));
+    pub(super) const fn with_related_objects(
+        mut self,
+        objects_to_read: NeedsFinder,
+        rules: RelatedObjectRules,
+    ) -> Self {
+        self.fact_rules = Some((objects_to_read, rules));
         self
     }
 

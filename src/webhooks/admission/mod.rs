@@ -6,22 +6,22 @@
 //! Rules read raw JSON instead of the types in `capstan_api`, for two reasons. A mutating webhook sees an object before
 //! its schema is checked. And a stored object that does not decode must still be able to lose its finalizers.
 //!
-//! Some rules depend on other objects. The caller asks [`needs`] which ones, reads them, and passes them to
-//! [`review()`] as [`Facts`].
+//! Some rules depend on other objects. The caller asks [`objects_to_read`] which ones, reads them, and passes them to
+//! [`review()`] as [`RelatedObjects`].
 
 mod defaults;
-mod facts;
 mod field;
 mod findings;
 mod hook;
 mod metadata;
+mod related;
 mod review;
 mod rules;
 mod schema;
 #[cfg(test)]
 mod tests;
 
-pub use self::facts::{ClassLookup, ClusterOfClass, Facts, Needs, class_key};
 pub use self::hook::Hook;
-pub use self::review::{needs, review};
+pub use self::related::{ClassLookup, ClusterOfClass, ObjectsToRead, RelatedObjects, class_key};
+pub use self::review::{objects_to_read, review};
 pub use self::rules::HOOKS;

@@ -7,10 +7,10 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::defaults::Defaults;
-use super::facts::{Facts, Needs};
 use super::field::Field;
 use super::findings::Findings;
-use super::hook::{FactRules, Hook, Rules};
+use super::hook::{Hook, RelatedObjectRules, Rules};
+use super::related::{ObjectsToRead, RelatedObjects};
 use super::rules::HOOKS;
 
 #[derive(Deserialize)]
@@ -42,24 +42,24 @@ impl Request<'_> {
 }
 
 /// The objects that must be read before [`review`] can answer.
-pub fn needs(path: &str, body: &[u8]) -> Needs {
+pub fn objects_to_read(path: &str, body: &[u8]) -> ObjectsToRead {
     let find_needs = || {
         let hook = HOOKS.iter().find(|hook| hook.fact_rules.is_some() && hook.path() == path)?;
         let Review { request } = serde_json::from_slice(body).ok()?;
-        let (needs, _) =
+        let (objects_to_read, _) =
             hook.fact_rules.filter(|_| hook.operations().contains(&request.operation.as_str()))?;
         let (object, stored) = request.objects()?;
-        Some(needs(&Field::root(&object), &Field::root(&stored)))
+        Some(objects_to_read(&Field::root(&object), &Field::root(&stored)))
     };
     find_needs().unwrap_or_default()
 }
 
-/// Answers the AdmissionReview in `body`, or returns `None` if no hook has this path. `facts` has the objects that
-/// [`needs`] asked for, or says why they could not be read.
-pub fn review(path: &str, body: &[u8], facts: &Result<Facts, String>) -> Option<Value> {
+/// Answers the AdmissionReview in `body`, or returns `None` if no hook has this path. `related` has the objects that
+/// [`objects_to_read`] asked for, or says why they could not be read.
+pub fn review(path: &str, body: &[u8], related: &Result<RelatedObjects, String>) -> Option<Value> {
     let hook = HOOKS.iter().find(|hook| hook.path() == path)?;
-    let (uid, mut response) = match (serde_json::from_slice(body), facts) {
-        (Ok(Review { request }), Ok(facts)) => (request.uid.clone(), respond(hook, &request, facts)),
+    let (uid, mut response) = match (serde_json::from_slice(body), related) {
+        (Ok(Review { request }), Ok(related)) => (request.uid.clone(), respond(hook, &request, related)),
         (Ok(Review { request }), Err(cause)) => {
             let message = format!("this cannot be checked just now, so try again: {cause}");
             // This is a 500 because some clients retry a 503 for minutes, and never show its message.
@@ -72,7 +72,7 @@ pub fn review(path: &str, body: &[u8], facts: &Result<Facts, String>) -> Option<
     Some(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
 }
 
-fn respond(hook: &Hook, request: &Request, facts: &Facts) -> Value {
+fn respond(hook: &Hook, request: &Request, related: &RelatedObjects) -> Value {
     // Cluster API's own webhook configuration, if it is still installed, also sends deletions.
     if !hook.operations().contains(&request.operation.as_str()) {
         return json!({"allowed": true});
@@ -90,8 +90,8 @@ fn respond(hook: &Hook, request: &Request, facts: &Facts) -> Value {
         match hook.rules {
             Rules::Mutating(_) => {
                 let mut defaults = defaults_of(&hook.kind, &object, &stored);
-                if let Some((_, FactRules::Defaults(default))) = hook.fact_rules {
-                    default(&object, &stored, facts, &mut defaults);
+                if let Some((_, RelatedObjectRules::Defaults(default))) = hook.fact_rules {
+                    default(&object, &stored, related, &mut defaults);
                 }
                 return patched(&defaults.into_patch());
             }
@@ -112,8 +112,8 @@ fn respond(hook: &Hook, request: &Request, facts: &Facts) -> Value {
             }
         }
     }
-    if let Some((_, FactRules::Checks(validate))) = hook.fact_rules {
-        validate(&object, &stored, facts, &mut findings);
+    if let Some((_, RelatedObjectRules::Checks(validate))) = hook.fact_rules {
+        validate(&object, &stored, related, &mut findings);
     }
     let name = [&object, &stored].into_iter().find_map(|it| it.at("metadata.name").text());
     findings.response(&hook.kind, name.unwrap_or_default())

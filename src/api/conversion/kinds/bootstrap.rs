@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{AGE, CONDITIONS, FAILURE, column, text, text_up_to, v1beta1};
+use super::{AGE, CONDITIONS, FAILURE, bounded_string_schema, column, string_schema, v1beta1};
 use crate::Resource;
 use crate::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
 use crate::conversion::difference::Difference::*;
@@ -12,27 +12,28 @@ use crate::conversion::representation::Representation::{Arguments, Duration};
 use crate::conversion::{OldVersion, json_path};
 
 /// The old versions embed kubeadm's own objects.
-const TYPE_META: Difference = Within("", &[OnlyOld("apiVersion", text), OnlyOld("kind", text)]);
+const TYPE_META: Difference =
+    Within("", &[OnlyOld("apiVersion", string_schema), OnlyOld("kind", string_schema)]);
 
 const COMPONENT: &[Difference] =
-    &[Represented("extraArgs", Arguments), Each("extraVolumes", &[ZeroIsUnset("readOnly")])];
+    &[OldFormat("extraArgs", Arguments), Each("extraVolumes", &[ZeroIsUnset("readOnly")])];
 
 const CLUSTER_CONFIGURATION: &[Difference] = &[
     TYPE_META,
     Within("apiServer", COMPONENT),
     Within("controllerManager", COMPONENT),
     Within("scheduler", COMPONENT),
-    Represented("etcd.local.extraArgs", Arguments),
-    OnlyOld("clusterName", text_up_to::<63>),
-    OnlyOld("kubernetesVersion", text_up_to::<256>),
-    OnlyOld("networking.dnsDomain", text_up_to::<253>),
-    OnlyOld("networking.podSubnet", text_up_to::<1024>),
-    OnlyOld("networking.serviceSubnet", text_up_to::<1024>),
-    KeepsBounds("certificateValidityPeriodDays"),
-    KeepsBounds("caCertificateValidityPeriodDays"),
+    OldFormat("etcd.local.extraArgs", Arguments),
+    OnlyOld("clusterName", bounded_string_schema::<63>),
+    OnlyOld("kubernetesVersion", bounded_string_schema::<256>),
+    OnlyOld("networking.dnsDomain", bounded_string_schema::<253>),
+    OnlyOld("networking.podSubnet", bounded_string_schema::<1024>),
+    OnlyOld("networking.serviceSubnet", bounded_string_schema::<1024>),
+    OldSchemaKeepsBounds("certificateValidityPeriodDays"),
+    OldSchemaKeepsBounds("caCertificateValidityPeriodDays"),
 ];
 
-const NODE: &[Difference] = &[TYPE_META, Represented("nodeRegistration.kubeletExtraArgs", Arguments)];
+const NODE: &[Difference] = &[TYPE_META, OldFormat("nodeRegistration.kubeletExtraArgs", Arguments)];
 
 const CONTROL_PLANE_TIMEOUT: &str = "clusterConfiguration.apiServer.timeoutForControlPlane";
 const INIT_TIMEOUT: &str = "initConfiguration.timeouts.controlPlaneComponentHealthCheckSeconds";
@@ -41,10 +42,10 @@ const JOIN_TIMEOUT: &str = "joinConfiguration.timeouts.controlPlaneComponentHeal
 pub(super) const SPEC: &[Difference] = &[
     Custom { to_old: |_| {}, to_current: copy_timeout_to_join },
     Moved(INIT_TIMEOUT, CONTROL_PLANE_TIMEOUT),
-    Represented(CONTROL_PLANE_TIMEOUT, Duration),
+    OldFormat(CONTROL_PLANE_TIMEOUT, Duration),
     OnlyCurrent("initConfiguration.timeouts"),
     Moved("joinConfiguration.timeouts.tlsBootstrapSeconds", "joinConfiguration.discovery.timeout"),
-    Represented("joinConfiguration.discovery.timeout", Duration),
+    OldFormat("joinConfiguration.discovery.timeout", Duration),
     OnlyCurrent("joinConfiguration.timeouts"),
     Within("clusterConfiguration", CLUSTER_CONFIGURATION),
     Within("initConfiguration", NODE),
@@ -52,7 +53,7 @@ pub(super) const SPEC: &[Difference] = &[
         "initConfiguration.bootstrapTokens",
         &[
             Moved("ttlSeconds", "ttl"),
-            Represented("ttl", Duration),
+            OldFormat("ttl", Duration),
             WithoutKeywords("token", &["minLength", "maxLength"]),
         ],
     ),
@@ -72,7 +73,7 @@ pub(super) const SPEC: &[Difference] = &[
             Required("layout"),
             AlwaysSet("layout", False),
             WithoutKeywords("", &["x-kubernetes-validations"]),
-            KeepsBounds("diskLayout"),
+            OldSchemaKeepsBounds("diskLayout"),
             WithoutKeywords("diskLayout", &["x-kubernetes-list-type"]),
         ],
     ),

@@ -23,7 +23,7 @@ const HEALTH_CHECK: Difference = Within(
 const VALUES: &[Difference] = &[OnlyOld("definitionFrom", || json!({"type": "string", "maxLength": 256}))];
 
 const GROUP: Difference =
-    Within("", &[MACHINE_SETTINGS, Each("variables.overrides", VALUES), KeepsBounds("rollout")]);
+    Within("", &[MACHINE_SETTINGS, Each("variables.overrides", VALUES), OldSchemaKeepsBounds("rollout")]);
 
 const TOPOLOGY: &[Difference] = &[
     Moved("classRef.name", "class"),
@@ -49,8 +49,8 @@ pub(super) const CLUSTER: OldVersion = v1beta1(
     ],
     &[
         Optional("spec"),
-        Represented("spec.infrastructureRef", ProviderRef),
-        Represented("spec.controlPlaneRef", ProviderRef),
+        OldFormat("spec.infrastructureRef", ProviderRef),
+        OldFormat("spec.controlPlaneRef", ProviderRef),
         ZeroIsUnset("spec.paused"),
         WithoutKeywords("spec.controlPlaneEndpoint.host", &["minLength"]),
         AlwaysSet("spec.controlPlaneEndpoint.host", Text),
@@ -64,17 +64,17 @@ pub(super) const CLUSTER: OldVersion = v1beta1(
         Moved("status.initialization.controlPlaneInitialized", "status.controlPlaneReady"),
         ZeroIsUnset("status.controlPlaneReady"),
         AlwaysSet("status.controlPlaneReady", False),
-        KeepsBounds("status.controlPlane"),
+        OldSchemaKeepsBounds("status.controlPlane"),
         Moved("status.controlPlane", "status.v1beta2.controlPlane"),
-        KeepsBounds("status.workers"),
+        OldSchemaKeepsBounds("status.workers"),
         Moved("status.workers", "status.v1beta2.workers"),
         Each("status.failureDomains", &[ZeroIsUnset("controlPlane")]),
-        Represented("status.failureDomains", ByName),
+        OldFormat("status.failureDomains", ByName),
     ],
 )
 .with_conversion_data();
 
-const TEMPLATE: &[Difference] = &[Moved("templateRef", "ref"), Represented("ref", TemplateRef)];
+const TEMPLATE: &[Difference] = &[Moved("templateRef", "ref"), OldFormat("ref", TemplateRef)];
 
 const NAMING: Difference = Moved("naming", "namingStrategy");
 
@@ -143,8 +143,8 @@ pub(super) const CLUSTER_CLASS: OldVersion = v1beta1(
                 Each("workers.machinePools", &[WORKER_CLASS]),
                 Each("variables", VARIABLE),
                 Each("patches", PATCH),
-                KeepsBounds("kubernetesVersions"),
-                KeepsBounds("upgrade"),
+                OldSchemaKeepsBounds("kubernetesVersions"),
+                OldSchemaKeepsBounds("upgrade"),
             ],
         ),
         CONDITIONS,

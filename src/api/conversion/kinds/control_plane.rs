@@ -12,7 +12,7 @@ use crate::{KubeadmControlPlane, KubeadmControlPlaneTemplate, Resource};
 
 const MACHINE_TEMPLATE: &[Difference] = &[
     Moved("spec.infrastructureRef", "infrastructureRef"),
-    Represented("infrastructureRef", ProviderRef),
+    OldFormat("infrastructureRef", ProviderRef),
     Moved("spec.readinessGates", "readinessGates"),
     Moved("spec.taints", "taints"),
     Moved("spec.deletion", "deletion"),
@@ -21,11 +21,11 @@ const MACHINE_TEMPLATE: &[Difference] = &[
 
 const REMEDIATION: &[Difference] = &[
     Moved("minHealthyPeriodSeconds", "minHealthyPeriod"),
-    Represented("minHealthyPeriod", Duration),
+    OldFormat("minHealthyPeriod", Duration),
     Moved("retryPeriodSeconds", "retryPeriod"),
     ZeroIsUnset("retryPeriod"),
     AlwaysSet("retryPeriod", Number),
-    Represented("retryPeriod", Duration),
+    OldFormat("retryPeriod", Duration),
 ];
 
 const SPEC: &[Difference] = &[

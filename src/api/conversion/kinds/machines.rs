@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    AGE, CHECKS, CONDITIONS, COUNTERS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, column, integer, v1beta1,
+    AGE, CHECKS, CONDITIONS, COUNTERS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, column, int32_schema,
+    v1beta1,
 };
 use crate::conversion::difference::Difference::*;
 use crate::conversion::difference::Difference::{self};
@@ -21,8 +22,8 @@ const READY: Column = column("Ready", "integer", ".status.readyReplicas");
 const VERSION: Column = column("Version", "string", ".spec.template.spec.version");
 
 const MACHINE_SPEC: &[Difference] = &[
-    Represented("bootstrap.configRef", ProviderRef),
-    Represented("infrastructureRef", ProviderRef),
+    OldFormat("bootstrap.configRef", ProviderRef),
+    OldFormat("infrastructureRef", ProviderRef),
     MACHINE_SETTINGS,
 ];
 
@@ -64,7 +65,7 @@ pub(super) const MACHINE: OldVersion = v1beta1(
         FAILURE,
         Within("", INITIALIZATION),
         OnlyCurrent("status.failureDomain"),
-        Represented("status.nodeRef", NodeRef),
+        OldFormat("status.nodeRef", NodeRef),
         WithoutKeywords("status.addresses", &["maxItems"]),
         Within(
             "status",
@@ -133,8 +134,8 @@ pub(super) const MACHINE_DEPLOYMENT: OldVersion = v1beta1(
                 Moved("rollout.after", "rolloutAfter"),
                 Moved("machineNaming", "machineNamingStrategy"),
                 ZeroIsUnset("paused"),
-                OnlyOld("progressDeadlineSeconds", integer),
-                OnlyOld("revisionHistoryLimit", integer),
+                OnlyOld("progressDeadlineSeconds", int32_schema),
+                OnlyOld("revisionHistoryLimit", int32_schema),
             ],
         ),
         Moved("status.deprecated.v1beta1.updatedReplicas", "status.updatedReplicas"),
@@ -175,13 +176,13 @@ pub(super) const HEALTH_CHECK: OldVersion = v1beta1(
         Optional("spec"),
         Within("spec", CHECKS),
         CONDITIONS,
-        KeepsBounds("status.expectedMachines"),
+        OldSchemaKeepsBounds("status.expectedMachines"),
         ZeroIsUnset("status.expectedMachines"),
         AlwaysSet("status.expectedMachines", Number),
-        KeepsBounds("status.currentHealthy"),
+        OldSchemaKeepsBounds("status.currentHealthy"),
         ZeroIsUnset("status.currentHealthy"),
         AlwaysSet("status.currentHealthy", Number),
-        KeepsBounds("status.remediationsAllowed"),
+        OldSchemaKeepsBounds("status.remediationsAllowed"),
         ZeroIsUnset("status.remediationsAllowed"),
         AlwaysSet("status.remediationsAllowed", Number),
     ],
@@ -195,5 +196,5 @@ pub(super) const DRAIN_RULE: OldVersion = v1beta1(
         column("Order", "string", ".spec.drain.order"),
         AGE,
     ],
-    &[KeepsBounds("")],
+    &[OldSchemaKeepsBounds("")],
 );

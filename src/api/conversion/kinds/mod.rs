@@ -1,4 +1,12 @@
 //! How each kind's old versions differ from its current one. This file has the differences that several kinds share.
+//!
+//! Each list turns the current version into the old one, step by step:
+//!
+//! - `Moved(current_path, old_path)`: the old version has the field elsewhere.
+//! - `OldFormat(old_path, format)`: the old version writes the value differently, such as a duration instead of seconds.
+//! - `Within(path, steps)` and `Each(path, steps)`: the steps apply inside an object, or to each item of a list. With an
+//!   empty path, `Within` only groups steps.
+//! - `OldSchemaKeepsBounds(path)`: old schemas have no limits on lengths and counts, except for such a field.
 
 mod bootstrap;
 mod cluster;
@@ -8,7 +16,7 @@ mod others;
 
 use serde_json::{Value, json};
 
-use super::difference::Difference::{self, Each, KeepsBounds, Moved, Optional, Represented, Within};
+use super::difference::Difference::{self, Each, Moved, OldFormat, OldSchemaKeepsBounds, Optional, Within};
 use super::representation::Representation::{Duration, TemplateRef};
 use super::{Column, OldVersion};
 use crate::Kind;
@@ -69,7 +77,7 @@ const PHASE: Column = column("Phase", "string", ".status.phase");
 const CONDITIONS: Difference = Within(
     "status",
     &[
-        KeepsBounds("conditions"),
+        OldSchemaKeepsBounds("conditions"),
         Moved("conditions", "v1beta2.conditions"),
         Moved("deprecated.v1beta1.conditions", "conditions"),
     ],
@@ -87,7 +95,7 @@ const FAILURE: Difference = Within(
 const COUNTERS: Difference = Within(
     "",
     &[
-        KeepsBounds("versions"),
+        OldSchemaKeepsBounds("versions"),
         Moved("readyReplicas", "v1beta2.readyReplicas"),
         Moved("availableReplicas", "v1beta2.availableReplicas"),
         Moved("upToDateReplicas", "v1beta2.upToDateReplicas"),
@@ -101,12 +109,12 @@ const MACHINE_SETTINGS: Difference = Within(
     "",
     &[
         Moved("deletion.nodeDrainTimeoutSeconds", "nodeDrainTimeout"),
-        Represented("nodeDrainTimeout", Duration),
+        OldFormat("nodeDrainTimeout", Duration),
         Moved("deletion.nodeVolumeDetachTimeoutSeconds", "nodeVolumeDetachTimeout"),
-        Represented("nodeVolumeDetachTimeout", Duration),
+        OldFormat("nodeVolumeDetachTimeout", Duration),
         Moved("deletion.nodeDeletionTimeoutSeconds", "nodeDeletionTimeout"),
-        Represented("nodeDeletionTimeout", Duration),
-        KeepsBounds("taints"),
+        OldFormat("nodeDeletionTimeout", Duration),
+        OldSchemaKeepsBounds("taints"),
     ],
 );
 
@@ -122,28 +130,28 @@ const STRATEGY: Difference = Within(
 /// The health-check settings, in a MachineHealthCheck's spec, a class or a topology.
 const CHECKS: &[Difference] = &[
     Moved("checks.nodeStartupTimeoutSeconds", "nodeStartupTimeout"),
-    Represented("nodeStartupTimeout", Duration),
+    OldFormat("nodeStartupTimeout", Duration),
     Moved("checks.unhealthyNodeConditions", "unhealthyConditions"),
     Each("unhealthyConditions", TIMEOUT),
     Moved("checks.unhealthyMachineConditions", "unhealthyMachineConditions"),
     Each("unhealthyMachineConditions", TIMEOUT),
-    KeepsBounds("unhealthyMachineConditions"),
+    OldSchemaKeepsBounds("unhealthyMachineConditions"),
     Moved("remediation.triggerIf.unhealthyLessThanOrEqualTo", "maxUnhealthy"),
     Moved("remediation.triggerIf.unhealthyInRange", "unhealthyRange"),
     Moved("remediation.templateRef", "remediationTemplate"),
-    Represented("remediationTemplate", TemplateRef),
+    OldFormat("remediationTemplate", TemplateRef),
 ];
 
-const TIMEOUT: &[Difference] = &[Moved("timeoutSeconds", "timeout"), Represented("timeout", Duration)];
+const TIMEOUT: &[Difference] = &[Moved("timeoutSeconds", "timeout"), OldFormat("timeout", Duration)];
 
-fn text() -> Value {
+fn string_schema() -> Value {
     json!({"type": "string"})
 }
 
-fn text_up_to<const LENGTH: u32>() -> Value {
+fn bounded_string_schema<const LENGTH: u32>() -> Value {
     json!({"type": "string", "minLength": 1, "maxLength": LENGTH})
 }
 
-fn integer() -> Value {
+fn int32_schema() -> Value {
     json!({"type": "integer", "format": "int32"})
 }

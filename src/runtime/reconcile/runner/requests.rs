@@ -126,7 +126,9 @@ impl Requests {
         if let Some(since) = progress.running_since.take() {
             METRICS.time_work(self.controller, since.elapsed());
         }
-        if progress.requested.is_some() {
+        if let Some((_, since)) = &mut progress.requested {
+            // Only the wait for a worker counts as time in the queue.
+            *since = Instant::now();
             // The next reconcile starts at once, and will set its own timer.
             return Action::await_change();
         }
@@ -149,7 +151,7 @@ impl Requests {
         let ages: Vec<f64> = running.map(|since| since.elapsed().as_secs_f64()).collect();
         scrape
             .gauge("workqueue_depth", "Objects that wait for a worker")
-            .add_count(&queue, count(&|object| object.requested.is_some()));
+            .add_count(&queue, count(&|object| object.requested.is_some() && object.running_since.is_none()));
         scrape
             .gauge("workqueue_unfinished_work_seconds", "The ages of the running reconciles, summed")
             .add(&queue, ages.iter().fold(0.0, |sum, age| sum + age));

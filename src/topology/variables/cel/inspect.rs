@@ -17,7 +17,7 @@ const MAX_ITERATIONS: u64 = 10_000_000;
 /// The length that is assumed for a list or map whose schema sets no maximum.
 const ASSUMED_LENGTH: u64 = 100_000;
 
-/// The error is the end of a sentence whose subject is the expression.
+/// The error has no subject, as in "uses x, which is not defined". The caller supplies that.
 pub(in crate::variables) fn inspect(
     engine: &Engine,
     program: &Program,
@@ -25,7 +25,7 @@ pub(in crate::variables) fn inspect(
 ) -> Result<(), String> {
     let types = TYPES.into_iter().map(|name| (name.to_owned(), None));
     let values = [SELF, OLD_SELF].map(|name| (name.to_owned(), Some(schema)));
-    Scope { engine, variables: types.chain(values).collect() }.visit(&mut program.plain.clone(), 1).map(drop)
+    Scope { engine, variables: types.chain(values).collect() }.visit(&mut program.parsed.clone(), 1).map(drop)
 }
 
 struct Scope<'a> {
@@ -42,22 +42,23 @@ impl<'a> Scope<'a> {
             return self.visit_loop(comprehension, iterations).map(|()| None);
         }
         let inner = operands(&mut tree.expr).into_iter().map(|operand| self.visit(operand, iterations));
-        let first: Option<&Value> = inner.collect::<Result<Vec<_>, _>>()?.first().copied().flatten();
+        // The schema of `x` in `x.field` or `x[i]`.
+        let receiver_schema: Option<&Value> =
+            inner.collect::<Result<Vec<_>, _>>()?.first().copied().flatten();
         match &tree.expr {
             Expr::Ident(name) => match self.variables.iter().rfind(|(known, _)| known == name) {
                 Some((_, schema)) => Ok(*schema),
                 None => Err(format!("uses {name}, which is not defined: the value is called self")),
             },
-            Expr::Select(select) => match first.filter(|schema| schema[PRESERVE_UNKNOWN] != true) {
+            Expr::Select(select) => match receiver_schema.filter(|schema| schema[PRESERVE_UNKNOWN] != true) {
                 Some(schema) => field_schema(schema, &select.field).map(Some).ok_or_else(|| {
                     format!("uses the field {}, which the schema does not have", select.field)
                 }),
                 None => Ok(None),
             },
             Expr::Call(call) => match (call.func_name.as_str(), call.args.last().map(|last| &last.expr)) {
-                (operators::INDEX, _) => {
-                    Ok(first.and_then(|schema| schema.get("items").or(schema.get("additionalProperties"))))
-                }
+                (operators::INDEX, _) => Ok(receiver_schema
+                    .and_then(|schema| schema.get("items").or(schema.get("additionalProperties")))),
                 ("matches" | "find" | "findAll", Some(Expr::Literal(LiteralValue::String(source)))) => {
                     let compiled = self.engine.patterns.compile(source.inner(), &self.engine.budget);
                     compiled
@@ -77,6 +78,7 @@ impl<'a> Scope<'a> {
             (_, Some(schema)) => {
                 schema["maxItems"].as_u64().or(schema["maxProperties"].as_u64()).unwrap_or(ASSUMED_LENGTH)
             }
+            // A computed list, such as the result of `filter`, has no schema, so its length is not counted.
             _ => 1,
         };
         let inner_iterations = iterations.saturating_mul(length);

@@ -31,7 +31,7 @@ const BYTES_PER_SOURCE_BYTE: usize = 200;
 
 pub(super) struct Program {
     /// The syntax tree as parsed.
-    plain: IdedExpr,
+    parsed: IdedExpr,
     /// The same tree, rewritten to count its steps.
     metered: IdedExpr,
     /// Whether the expression uses `oldSelf`.
@@ -64,9 +64,9 @@ impl Engine {
         }
         pay(source.len() as u64 * STEPS_PER_SOURCE_BYTE)?;
         let compiled = COMPILED.get(source, || {
-            let plain = syntax::parse(source, &self.context)?;
-            let uses_previous = plain.references().has_variable(OLD_SELF);
-            let program = Program { metered: meter::instrument(plain.clone()), plain, uses_previous };
+            let parsed = syntax::parse(source, &self.context)?;
+            let uses_previous = parsed.references().has_variable(OLD_SELF);
+            let program = Program { metered: meter::instrument(parsed.clone()), parsed, uses_previous };
             Ok((program, source.len() * BYTES_PER_SOURCE_BYTE))
         });
         self.programs.lock().insert(source.to_owned(), compiled.clone());

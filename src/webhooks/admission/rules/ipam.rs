@@ -4,10 +4,10 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use capstan_api::Key;
 
-use crate::admission::facts::{Facts, Needs};
 use crate::admission::field::Field;
 use crate::admission::findings::Findings;
 use crate::admission::metadata::is_dns_subdomain;
+use crate::admission::related::{ObjectsToRead, RelatedObjects};
 
 pub(super) fn validate_address(object: &Field, findings: &mut Findings) {
     for field in [object.at("spec.address"), object.at("spec.gateway")] {
@@ -39,16 +39,24 @@ pub(super) fn validate_change(object: &Field, stored: &Field, findings: &mut Fin
 }
 
 /// The spec never changes, so only a new address is compared with its claim.
-pub(super) fn needs(address: &Field, stored: &Field) -> Needs {
+pub(super) fn objects_to_read(address: &Field, stored: &Field) -> ObjectsToRead {
     let name = |path| address.at(path).text().filter(|name| is_dns_subdomain(name));
     let claim = name("metadata.namespace").zip(name("spec.claimRef.name")).filter(|_| !stored.is_set());
-    Needs { claim: claim.map(|(namespace, name)| Key::new(namespace, name)), ..Needs::default() }
+    ObjectsToRead {
+        claim: claim.map(|(namespace, name)| Key::new(namespace, name)),
+        ..ObjectsToRead::default()
+    }
 }
 
 /// A missing claim is allowed, because a restore from a backup may create it later.
-pub(super) fn validate_with_claim(address: &Field, _stored: &Field, facts: &Facts, findings: &mut Findings) {
+pub(super) fn validate_with_claim(
+    address: &Field,
+    _stored: &Field,
+    related: &RelatedObjects,
+    findings: &mut Findings,
+) {
     let pool = address.at("spec.poolRef");
-    if facts.claim.as_ref().is_some_and(|claim| claim["spec"]["poolRef"] != *pool.value) {
+    if related.claim.as_ref().is_some_and(|claim| claim["spec"]["poolRef"] != *pool.value) {
         findings.invalid(&pool, "differs from the poolRef of the claim in spec.claimRef: make them the same");
     }
 }

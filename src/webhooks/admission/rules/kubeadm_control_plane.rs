@@ -9,10 +9,10 @@ use serde_json::json;
 
 use super::control_plane::{self, ControlPlaneSpec, FIXED_TEMPLATE};
 use crate::admission::defaults::Defaults;
-use crate::admission::facts::{Facts, Needs};
 use crate::admission::field::Field;
 use crate::admission::findings::Findings;
 use crate::admission::metadata::is_dns_subdomain;
+use crate::admission::related::{ObjectsToRead, RelatedObjects};
 
 const HEALTH_TIMEOUT: &str = "timeouts.controlPlaneComponentHealthCheckSeconds";
 
@@ -80,18 +80,23 @@ pub(super) fn validate_template_change(template: &Field, stored: &Field, finding
 
 /// A Scale contains only the replica count, and upstream's CRD has no rule that checks the count against the rest of
 /// the spec. So a change to the count needs the whole control plane.
-pub(super) fn needs(scale: &Field, stored: &Field) -> Needs {
+pub(super) fn objects_to_read(scale: &Field, stored: &Field) -> ObjectsToRead {
     let name = |path| scale.at(path).text().filter(|name| is_dns_subdomain(name)).map(str::to_owned);
     let is_scaling = scale.at("kind").value == "Scale"
         && scale.at("spec.replicas").value != stored.at("spec.replicas").value;
     let (api_group, kind) = (KubeadmControlPlane::KIND.group.into(), KubeadmControlPlane::KIND.name.into());
     let reference =
         name("metadata.name").filter(|_| is_scaling).map(|name| ObjectRef { api_group, kind, name });
-    Needs { control_plane: name("metadata.namespace").zip(reference), ..Needs::default() }
+    ObjectsToRead { control_plane: name("metadata.namespace").zip(reference), ..ObjectsToRead::default() }
 }
 
-pub(super) fn validate_scale(scale: &Field, _stored: &Field, facts: &Facts, findings: &mut Findings) {
-    if let Some(mut scaled) = facts.control_plane.clone() {
+pub(super) fn validate_scale(
+    scale: &Field,
+    _stored: &Field,
+    related: &RelatedObjects,
+    findings: &mut Findings,
+) {
+    if let Some(mut scaled) = related.control_plane.clone() {
         let count = scale.at("spec.replicas").integer().unwrap_or_default();
         json_patch::merge(&mut scaled, &json!({"spec": {"replicas": count}}));
         control_plane::validate_replicas(&ControlPlaneSpec::of(&Field::root(&scaled)), findings);

@@ -64,7 +64,7 @@ pub(super) fn validate_worker_template(template: &Field, findings: &mut Findings
 }
 
 /// Refuses a change to `spec.clusterName`. It is used for other kinds with that field too.
-pub(super) fn validate_change(object: &Field, stored: &Field, findings: &mut Findings) {
+pub(super) fn forbid_cluster_name_change(object: &Field, stored: &Field, findings: &mut Findings) {
     let name = object.at("spec.clusterName");
     if let Some(before) = stored.at("spec.clusterName").text().filter(|before| name.value != before) {
         let remedy = format!("keep {}, and create a new object for the other Cluster", quoted(before));

@@ -1,5 +1,5 @@
 //! Defaults and validates a ClusterResourceSet. The only rule for a ClusterResourceSetBinding is that `clusterName`
-//! cannot change, which `machine::validate_change` checks.
+//! cannot change, which `machine::forbid_cluster_name_change` checks.
 
 use capstan_api::{LabelSelector, ResourceSetStrategy};
 use serde::Deserialize;

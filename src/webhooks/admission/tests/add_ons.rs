@@ -84,13 +84,16 @@ fn an_address_is_well_formed_and_never_changes() {
 fn a_new_address_comes_from_the_pool_that_its_claim_names() {
     let address = edited(&valid(ADDRESS), "metadata.namespace: home");
     assert_eq!(needed(ADDRESS, &address, &Value::Null).claim, Some(Key::new("home", "demo")));
-    assert_eq!(needed(ADDRESS, &address, &address), Needs::default());
+    assert_eq!(needed(ADDRESS, &address, &address), ObjectsToRead::default());
     let differs = &["spec.poolRef: differs from the poolRef of the claim"][..];
     for (edit, expected) in
         [("", &[][..]), ("spec.poolRef.name: b", differs), ("spec.poolRef.kind: B", differs)]
     {
-        let facts = Ok(Facts { claim: Some(edited(&valid("IPAddressClaim"), edit)), ..Facts::default() });
-        assert_problems(&problems_given(ADDRESS, &address, &Value::Null, &facts), expected, edit);
+        let related = Ok(RelatedObjects {
+            claim: Some(edited(&valid("IPAddressClaim"), edit)),
+            ..RelatedObjects::default()
+        });
+        assert_problems(&problems_given(ADDRESS, &address, &Value::Null, &related), expected, edit);
     }
 }
 

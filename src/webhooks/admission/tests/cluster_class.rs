@@ -215,9 +215,9 @@ fn a_class_keeps_what_its_clusters_use() {
         "version: v1.34.3, controlPlane.healthCheck.enabled: true,
          workers.machineDeployments: [{class: web, name: a, replicas: 1}, {class: long-gone, name: b}]",
     );
-    let facts = || Facts {
+    let related = || RelatedObjects {
         clusters: vec![ClusterOfClass { key: Key::new("team", "a"), topology: topology.to_string() }],
-        ..Facts::default()
+        ..RelatedObjects::default()
     };
     let harm = |rest: &str| {
         format!("spec: this would break Cluster team/a, so change that first: spec.topology.{rest}")
@@ -234,14 +234,14 @@ fn a_class_keeps_what_its_clusters_use() {
         let class = edited(&stored, edit);
         assert_eq!(needed(KIND, &class, &stored).clusters_of_class, Some(Key::new("classes", "demo")));
         assert_problems(
-            &problems_given(KIND, &class, &stored, &Ok(facts())),
+            &problems_given(KIND, &class, &stored, &Ok(related())),
             expected.as_deref().as_slice(),
             edit,
         );
     }
-    assert_eq!(needed(KIND, &edited(&stored, "metadata.labels.a: b"), &stored), Needs::default());
+    assert_eq!(needed(KIND, &edited(&stored, "metadata.labels.a: b"), &stored), ObjectsToRead::default());
 
     let refusal = "metadata.name: cannot be deleted while it is used by Cluster team/a";
-    assert_problems(&problems_given(KIND, &Value::Null, &stored, &Ok(facts())), &[refusal], "deletion");
+    assert_problems(&problems_given(KIND, &Value::Null, &stored, &Ok(related())), &[refusal], "deletion");
     assert_problems(&problems(KIND, &Value::Null, &stored), &[], "deletion of an unused class");
 }

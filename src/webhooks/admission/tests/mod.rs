@@ -86,20 +86,25 @@ fn request(object: &Value, stored: &Value) -> Vec<u8> {
     body.to_string().into_bytes()
 }
 
-fn no_facts() -> Result<Facts, String> {
-    Ok(Facts::default())
+fn no_facts() -> Result<RelatedObjects, String> {
+    Ok(RelatedObjects::default())
 }
 
-fn needed(kind: &str, object: &Value, stored: &Value) -> Needs {
-    needs(&hook(kind, false).unwrap().path(), &request(object, stored))
+fn needed(kind: &str, object: &Value, stored: &Value) -> ObjectsToRead {
+    objects_to_read(&hook(kind, false).unwrap().path(), &request(object, stored))
 }
 
 fn send(hook: &Hook, object: &Value, stored: &Value) -> Value {
     send_given(hook, object, stored, &no_facts())
 }
 
-fn send_given(hook: &Hook, object: &Value, stored: &Value, facts: &Result<Facts, String>) -> Value {
-    let response = review(&hook.path(), &request(object, stored), facts).unwrap()["response"].take();
+fn send_given(
+    hook: &Hook,
+    object: &Value,
+    stored: &Value,
+    related: &Result<RelatedObjects, String>,
+) -> Value {
+    let response = review(&hook.path(), &request(object, stored), related).unwrap()["response"].take();
     assert_eq!(response["uid"], "7");
     response
 }
@@ -109,10 +114,15 @@ fn defaulted(kind: &str, object: &Value, stored: &Value) -> Value {
 }
 
 /// Applies the patch as strictly as the API server does: the parent of what is added must exist.
-fn defaulted_given(kind: &str, object: &Value, stored: &Value, facts: &Result<Facts, String>) -> Value {
+fn defaulted_given(
+    kind: &str,
+    object: &Value,
+    stored: &Value,
+    related: &Result<RelatedObjects, String>,
+) -> Value {
     let mut object = object.clone();
     let Some(hook) = hook(kind, true) else { return object };
-    let response = send_given(hook, &object, stored, facts);
+    let response = send_given(hook, &object, stored, related);
     assert_eq!(response["allowed"], true);
     let Some(patch) = response["patch"].as_str() else { return object };
     assert_eq!(response["patchType"], "JSONPatch");
@@ -132,9 +142,14 @@ fn problems(kind: &str, object: &Value, stored: &Value) -> Vec<String> {
 }
 
 /// Defaults, then validates.
-fn problems_given(kind: &str, object: &Value, stored: &Value, facts: &Result<Facts, String>) -> Vec<String> {
-    let object = defaulted_given(kind, object, stored, facts);
-    let response = send_given(hook(kind, false).unwrap(), &object, stored, facts);
+fn problems_given(
+    kind: &str,
+    object: &Value,
+    stored: &Value,
+    related: &Result<RelatedObjects, String>,
+) -> Vec<String> {
+    let object = defaulted_given(kind, object, stored, related);
+    let response = send_given(hook(kind, false).unwrap(), &object, stored, related);
     assert!(!response.to_string().contains(SECRET), "{response}");
     let list = |list: &Value| list.as_array().cloned().unwrap_or_default();
     let text = |text: &Value| text.as_str().unwrap().to_owned();

@@ -13,12 +13,12 @@ fn cluster(edit: &str) -> Value {
 }
 
 /// Each class is given by its key, and an edit to the valid one.
-fn facts(classes: &[(&str, &str)], control_plane: Option<Value>) -> Result<Facts, String> {
+fn related(classes: &[(&str, &str)], control_plane: Option<Value>) -> Result<RelatedObjects, String> {
     let classes = classes.iter().map(|(key, edit)| {
         let (namespace, name) = key.split_once('/').unwrap();
         (Key::new(namespace, name), ClassLookup::read(&edited(&valid("ClusterClass"), edit).to_string()))
     });
-    Ok(Facts { classes: classes.collect(), control_plane, ..Facts::default() })
+    Ok(RelatedObjects { classes: classes.collect(), control_plane, ..RelatedObjects::default() })
 }
 
 fn web(fields: &str) -> String {
@@ -103,14 +103,18 @@ fn a_topology_must_fit_its_class() {
         ),
     ];
     for (class, edit, expected) in rows {
-        let (object, facts) = (cluster(edit), facts(&[("team/a", class)], None));
-        assert_problems(&problems_given(KIND, &object, &Value::Null, &facts), expected, edit);
+        let (object, related) = (cluster(edit), related(&[("team/a", class)], None));
+        assert_problems(&problems_given(KIND, &object, &Value::Null, &related), expected, edit);
         // A Cluster that is stored with the fault can still lose its finalizers without a read, and gain a default.
         let stored = edited(&object, "metadata.finalizers: [a]");
-        assert_eq!(needed(KIND, &object, &stored), Needs::default());
+        assert_eq!(needed(KIND, &object, &stored), ObjectsToRead::default());
         assert_problems(&problems(KIND, &object, &stored), &[], edit);
-        let found =
-            problems_given(KIND, &edited(&object, "spec.topology.controlPlane.replicas: 3"), &stored, &facts);
+        let found = problems_given(
+            KIND,
+            &edited(&object, "spec.topology.controlPlane.replicas: 3"),
+            &stored,
+            &related,
+        );
         assert!(found.iter().all(|line| line.starts_with("warning")), "{edit}: {found:?}");
     }
 }
@@ -126,13 +130,13 @@ fn defaults_reach_every_scope_and_touch_nothing_else() {
     };
     let given = shape("{}", "spec.topology.version: 1.34.3");
     let expected = shape("{size: 9}", "spec.topology.variables: [{name: disk, value: {size: 9}}]");
-    assert_eq!(defaulted_given(KIND, &given, &Value::Null, &facts(&[("team/a", class)], None)), expected);
+    assert_eq!(defaulted_given(KIND, &given, &Value::Null, &related(&[("team/a", class)], None)), expected);
 }
 
 #[test]
 fn a_stored_fault_in_a_variable_may_stay_but_not_change() {
     let size = |value: &str| cluster(&format!("spec.topology.variables: [{{name: size, value: {value}}}]"));
-    let found = problems_given(KIND, &size("worse"), &size("bad"), &facts(&[("team/a", "")], None));
+    let found = problems_given(KIND, &size("worse"), &size("bad"), &related(&[("team/a", "")], None));
     assert_problems(&found, &["spec.topology.variables[size].value"], "");
 }
 
@@ -165,15 +169,16 @@ fn a_version_is_judged_by_what_the_control_plane_runs() {
         ("", &Value::Null, "v1.35.0", "v1.34.3", GOES_BACK),
     ];
     for (class, status, before, wanted, expected) in rows {
-        let facts = facts(&[("team/a", class)], Some(json!({"spec": {"version": before}, "status": status})));
+        let related =
+            related(&[("team/a", class)], Some(json!({"spec": {"version": before}, "status": status})));
         let [stored, object] =
             [before, wanted].map(|version| cluster(&format!("spec.topology.version: {version}")));
         let case = format!("{status} from {before} to {wanted}");
         assert!(needed(KIND, &object, &stored).control_plane.is_some());
-        assert_problems(&problems_given(KIND, &object, &stored, &facts), expected, &case);
+        assert_problems(&problems_given(KIND, &object, &stored, &related), expected, &case);
         let unchecked = edited(&object, &format!("metadata.annotations: {{{SKIP_VERSION_CHECK}: ''}}"));
         assert_problems(
-            &problems_given(KIND, &unchecked, &stored, &facts),
+            &problems_given(KIND, &unchecked, &stored, &related),
             &["warning spec.topology.version"],
             &case,
         );
@@ -191,7 +196,7 @@ fn without_a_control_plane_object_the_cluster_says_what_has_run() {
         let stored = cluster(before);
         let object = edited(&stored, "spec.topology.version: v1.33.0");
         assert_problems(
-            &problems_given(KIND, &object, &stored, &facts(&[("team/a", "")], None)),
+            &problems_given(KIND, &object, &stored, &related(&[("team/a", "")], None)),
             expected,
             before,
         );
@@ -209,7 +214,7 @@ fn a_cluster_moves_only_to_a_class_that_suits_its_objects() {
         let object = edited(&stored, "spec.topology.classRef: {name: b, namespace: shared}");
         assert_eq!(needed(KIND, &object, &stored).classes, [Key::new("shared", "b"), Key::new("team", "a")]);
         assert_problems(
-            &problems_given(KIND, &object, &stored, &facts(classes, None)),
+            &problems_given(KIND, &object, &stored, &related(classes, None)),
             expected,
             &format!("{classes:?}"),
         );
@@ -230,14 +235,15 @@ fn a_cluster_moves_only_to_a_class_that_suits_its_objects() {
     check(unbuilt, &[("shared/b", other)], &[]);
     check(unbuilt, &[], &["warning spec.topology.classRef"]);
 
-    let (stored, facts) = (edited(&cluster(built), "spec.topology: null"), facts(&[("team/a", "")], None));
+    let (stored, related) =
+        (edited(&cluster(built), "spec.topology: null"), related(&[("team/a", "")], None));
     assert_problems(
-        &problems_given(KIND, &cluster(built), &stored, &facts),
+        &problems_given(KIND, &cluster(built), &stored, &related),
         &["spec.topology: cannot be added"],
         "",
     );
     let adopted = cluster(&format!("{built}, metadata.annotations: {{{SKIP_CLASS_NAME_CHECK}: ''}}"));
-    assert_problems(&problems_given(KIND, &adopted, &stored, &facts), &[], "");
+    assert_problems(&problems_given(KIND, &adopted, &stored, &related), &[], "");
 }
 
 #[test]
@@ -272,19 +278,19 @@ fn the_control_planes_count_must_suit_the_classs_template() {
         (1, no_surge, "", Some(format!("{AT}: must be 3 or more"))),
     ] {
         let class = format!("spec.controlPlane.templateRef: {{{KUBEADM}, name: a}}, {patches}");
-        let mut facts = facts(&[("team/a", &class)], None);
-        facts.as_mut().unwrap().control_plane_template =
+        let mut related = related(&[("team/a", &class)], None);
+        related.as_mut().unwrap().control_plane_template =
             Some(edited(&valid("KubeadmControlPlaneTemplate"), template));
         let object = cluster(&format!("{AT}: {count}"));
-        let found = problems_given(KIND, &object, &cluster(&format!("{AT}: 5")), &facts);
+        let found = problems_given(KIND, &object, &cluster(&format!("{AT}: 5")), &related);
         assert_problems(&found, expected.as_deref().as_slice(), &format!("{count}, {template}, {patches}"));
         let elsewhere = edited(&object, &web("replicas: 1"));
-        assert_problems(&problems_given(KIND, &elsewhere, &object, &facts), &[], "a count that is stored");
+        assert_problems(&problems_given(KIND, &elsewhere, &object, &related), &[], "a count that is stored");
     }
 }
 
 #[test]
 fn a_paused_class_gives_no_defaults() {
-    let facts = facts(&[("team/a", "metadata.annotations: {cluster.x-k8s.io/paused: ''}")], None);
-    assert_eq!(defaulted_given(KIND, &cluster(""), &Value::Null, &facts), cluster(""));
+    let related = related(&[("team/a", "metadata.annotations: {cluster.x-k8s.io/paused: ''}")], None);
+    assert_eq!(defaulted_given(KIND, &cluster(""), &Value::Null, &related), cluster(""));
 }

@@ -7,32 +7,32 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::fit;
-use crate::admission::facts::{ClusterOfClass, Facts, Needs};
 use crate::admission::field::Field;
 use crate::admission::findings::Findings;
+use crate::admission::related::{ClusterOfClass, ObjectsToRead, RelatedObjects};
 
 /// The fields of a class that [`fit`] reads. The Clusters are listed only if one of them changes, or on deletion.
 const RELIED_ON: [&str; 3] = ["spec.controlPlane", "spec.workers", "spec.kubernetesVersions"];
 
 /// On deletion, `class` is unset.
-pub(in crate::admission::rules) fn needs(class: &Field, stored: &Field) -> Needs {
+pub(in crate::admission::rules) fn objects_to_read(class: &Field, stored: &Field) -> ObjectsToRead {
     let matters =
         !class.is_set() || RELIED_ON.iter().any(|path| class.at(path).value != stored.at(path).value);
     let key: Option<Key> = ObjectMeta::deserialize(stored.at("metadata").value).ok().map(|it| it.key());
-    Needs { clusters_of_class: key.filter(|_| matters), ..Needs::default() }
+    ObjectsToRead { clusters_of_class: key.filter(|_| matters), ..ObjectsToRead::default() }
 }
 
 pub(in crate::admission::rules) fn validate_with_clusters(
     class: &Field,
     stored: &Field,
-    facts: &Facts,
+    related: &RelatedObjects,
     findings: &mut Findings,
 ) {
-    if facts.clusters.is_empty() {
+    if related.clusters.is_empty() {
         return;
     }
     if !class.is_set() {
-        let keys: Vec<String> = facts.clusters.iter().map(|cluster| cluster.key.to_string()).collect();
+        let keys: Vec<String> = related.clusters.iter().map(|cluster| cluster.key.to_string()).collect();
         let clusters = name_some("Cluster", &keys.iter().map(String::as_str).collect::<Vec<_>>());
         let message =
             format!("cannot be deleted while it is used by {clusters}: delete or rebase its Clusters first");
@@ -41,7 +41,7 @@ pub(in crate::admission::rules) fn validate_with_clusters(
     let read = |class: &Field| ClusterClassSpec::deserialize(class.at("spec").value);
     let Ok(desired) = read(class) else { return };
     let former = read(stored).ok();
-    for cluster in &facts.clusters {
+    for cluster in &related.clusters {
         let mut faults = faults_under(cluster, &desired);
         if let Some(former) = former.as_ref().filter(|_| !faults.is_empty()) {
             faults.drop_preexisting(&faults_under(cluster, former));

@@ -13,7 +13,7 @@ use capstan_topology::variables;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-pub(super) use self::in_use::{needs, validate_with_clusters};
+pub(super) use self::in_use::{objects_to_read, validate_with_clusters};
 use super::{machine, topology_settings};
 use crate::admission::field::{Field, clipped, quoted};
 use crate::admission::findings::Findings;

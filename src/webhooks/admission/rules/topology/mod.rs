@@ -18,10 +18,10 @@ use serde_json::{Value, json};
 use super::cluster_class::{compatibility, fit};
 use super::{machine, topology_settings};
 use crate::admission::defaults::Defaults;
-use crate::admission::facts::{ClassLookup, Facts, Needs, class_key};
 use crate::admission::field::Field;
 use crate::admission::findings::Findings;
 use crate::admission::metadata;
+use crate::admission::related::{ClassLookup, ObjectsToRead, RelatedObjects, class_key};
 
 const TOPOLOGY: &str = "spec.topology";
 
@@ -58,29 +58,37 @@ pub(super) fn validate_addition(cluster: &Field, stored: &Field, findings: &mut 
     }
 }
 
-pub(super) fn needs_for_defaults(cluster: &Field, stored: &Field) -> Needs {
-    Needs { classes: class_to_read(cluster, stored).into_iter().collect(), ..Needs::default() }
+pub(super) fn objects_to_read_for_defaults(cluster: &Field, stored: &Field) -> ObjectsToRead {
+    ObjectsToRead {
+        classes: class_to_read(cluster, stored).into_iter().collect(),
+        ..ObjectsToRead::default()
+    }
 }
 
-pub(super) fn needs(cluster: &Field, stored: &Field) -> Needs {
-    let Some(class) = class_to_read(cluster, stored) else { return Needs::default() };
+pub(super) fn objects_to_read(cluster: &Field, stored: &Field) -> ObjectsToRead {
+    let Some(class) = class_to_read(cluster, stored) else { return ObjectsToRead::default() };
     let former = class_of(stored).filter(|former| *former != class);
     let reference = ObjectRef::deserialize(stored.at("spec.controlPlaneRef").value).ok();
     let reference = reference.filter(|_| upgrade::is_checked(cluster, stored));
     let needs_template =
         is_count_new(cluster, stored) && replicas::depends_on_template(&cluster.at(replicas::CONTROL_PLANE));
-    Needs {
+    ObjectsToRead {
         control_plane_template_of: needs_template.then(|| class.clone()),
         classes: [class].into_iter().chain(former).collect(),
         control_plane: reference.map(|reference| (namespace(cluster).to_owned(), reference)),
-        ..Needs::default()
+        ..ObjectsToRead::default()
     }
 }
 
 /// Fills in the variables' defaults. Faults are left to the validating webhook, which reports all of them together.
-pub(super) fn default_variables(cluster: &Field, stored: &Field, facts: &Facts, defaults: &mut Defaults) {
+pub(super) fn default_variables(
+    cluster: &Field,
+    stored: &Field,
+    related: &RelatedObjects,
+    defaults: &mut Defaults,
+) {
     let topology = cluster.at(TOPOLOGY);
-    let class = class_to_read(cluster, stored).and_then(|key| facts.classes.get(&key));
+    let class = class_to_read(cluster, stored).and_then(|key| related.classes.get(&key));
     // A paused class may be in the middle of an edit, so its defaults are not used. The topology controller stores them
     // after the pause.
     let (Some(ClassLookup::Found(class)), Ok(given)) = (class, Topology::deserialize(topology.value)) else {
@@ -109,10 +117,15 @@ pub(super) fn default_variables(cluster: &Field, stored: &Field, facts: &Facts, 
     }
 }
 
-pub(super) fn validate_with_class(cluster: &Field, stored: &Field, facts: &Facts, findings: &mut Findings) {
+pub(super) fn validate_with_class(
+    cluster: &Field,
+    stored: &Field,
+    related: &RelatedObjects,
+    findings: &mut Findings,
+) {
     let Some(key) = class_to_read(cluster, stored) else { return };
     let reference = cluster.at(TOPOLOGY).at("classRef");
-    let class = facts.class(&key);
+    let class = related.class(&key);
     let is_rebased = stored.is_set() && class_of(stored).as_ref() != Some(&key);
     match class {
         Ok(class) => {
@@ -128,7 +141,7 @@ pub(super) fn validate_with_class(cluster: &Field, stored: &Field, facts: &Facts
             }
             findings.append(faults);
             if is_count_new(cluster, stored) {
-                let template = facts.control_plane_template.as_ref();
+                let template = related.control_plane_template.as_ref();
                 replicas::validate_control_plane(
                     &cluster.at(replicas::CONTROL_PLANE),
                     class,
@@ -137,7 +150,7 @@ pub(super) fn validate_with_class(cluster: &Field, stored: &Field, facts: &Facts
                 );
             }
             if is_rebased {
-                validate_rebase(&reference, class, stored, facts, findings);
+                validate_rebase(&reference, class, stored, related, findings);
             }
         }
         Err(problem) if is_rebased && is_built(stored) => {
@@ -153,7 +166,7 @@ pub(super) fn validate_with_class(cluster: &Field, stored: &Field, facts: &Facts
             );
         }
     }
-    upgrade::validate(cluster, stored, class.ok(), facts, findings);
+    upgrade::validate(cluster, stored, class.ok(), related, findings);
 }
 
 /// The faults that the Cluster's topology has under this class.
@@ -184,10 +197,10 @@ fn validate_rebase(
     reference: &Field,
     class: &ClusterClassSpec,
     stored: &Field,
-    facts: &Facts,
+    related: &RelatedObjects,
     findings: &mut Findings,
 ) {
-    if let Some(former) = class_of(stored).and_then(|key| facts.class(&key).ok()) {
+    if let Some(former) = class_of(stored).and_then(|key| related.class(&key).ok()) {
         let (spec, former) = (json!({"spec": class}), json!(former));
         for (field, problem) in
             compatibility::changed_kinds(&Field::root(&spec).at("spec"), &Field::root(&former))

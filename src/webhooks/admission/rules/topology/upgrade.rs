@@ -8,9 +8,9 @@ use capstan_api::names::annotation::SKIP_VERSION_CHECK;
 use capstan_api::version::{self, Version};
 
 use super::annotation;
-use crate::admission::facts::Facts;
 use crate::admission::field::Field;
 use crate::admission::findings::Findings;
+use crate::admission::related::RelatedObjects;
 
 const VERSION: &str = "spec.topology.version";
 
@@ -28,7 +28,7 @@ pub(super) fn validate(
     cluster: &Field,
     stored: &Field,
     class: Option<&ClusterClassSpec>,
-    facts: &Facts,
+    related: &RelatedObjects,
     findings: &mut Findings,
 ) {
     let field = cluster.at(VERSION);
@@ -37,7 +37,7 @@ pub(super) fn validate(
         return findings
             .warn(&field, format!("is not checked, because of the annotation {SKIP_VERSION_CHECK}"));
     }
-    let running = running(stored, facts.control_plane.as_ref().map(Field::root));
+    let running = running(stored, related.control_plane.as_ref().map(Field::root));
     // If the class lists versions, the topology controller upgrades through them, so the target may skip minor
     // versions.
     let has_version_list = class.is_some_and(|class| !class.kubernetes_versions.is_empty());

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 /// The objects to read for one request. Most requests need none.
 #[derive(Debug, Default, PartialEq)]
-pub struct Needs {
+pub struct ObjectsToRead {
     pub classes: Vec<Key>,
     /// A class whose Clusters must be listed.
     pub clusters_of_class: Option<Key>,
@@ -25,11 +25,11 @@ pub struct Needs {
     pub claim: Option<Key>,
 }
 
-/// The objects that were read for a request's [`Needs`]. `None` means that the object was not needed or not found.
+/// The objects that were read for a request's [`ObjectsToRead`]. `None` means that the object was not needed or not found.
 #[derive(Default)]
-pub struct Facts {
+pub struct RelatedObjects {
     pub classes: BTreeMap<Key, ClassLookup>,
-    /// The Clusters of the class in [`Needs::clusters_of_class`], except those that are being deleted.
+    /// The Clusters of the class in [`ObjectsToRead::clusters_of_class`], except those that are being deleted.
     pub clusters: Vec<ClusterOfClass>,
     pub control_plane: Option<Value>,
     pub control_plane_template: Option<Value>,
@@ -56,7 +56,7 @@ pub struct ClusterOfClass {
     pub topology: String,
 }
 
-impl Facts {
+impl RelatedObjects {
     /// The error is the end of a sentence whose subject is the class.
     pub(super) fn class(&self, key: &Key) -> Result<&ClusterClassSpec, &'static str> {
         match self.classes.get(key) {
