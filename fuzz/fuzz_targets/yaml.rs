@@ -1,8 +1,8 @@
 //! Any text, as a file of manifests, gives objects or an error.
 #![no_main]
 
-use capstan_limits::weight;
 use capstan_gotemplate::yaml::{self, manifests};
+use capstan_limits::weight;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     _ = weight::of_json(text);

@@ -78,7 +78,19 @@ impl Site {
 
     #[track_caller]
     pub fn clusterctl(&self, arguments: &str) -> String {
-        output(self.command(given("CLUSTERCTL"), arguments).arg("--config").arg(&self.configuration))
+        self.clusterctl_with(arguments, &[])
+    }
+
+    /// `variables` are for a provider's manifests.
+    #[track_caller]
+    pub fn clusterctl_with(&self, arguments: &str, variables: &[(&str, &str)]) -> String {
+        if arguments.starts_with("init") {
+            // Each `init` checks cert-manager in this namespace, and then deletes it. If it vanishes during the next
+            // check, clusterctl does not create it again, and gives up after ten minutes.
+            self.kubectl("wait namespace/cert-manager-test --for=delete --timeout=2m");
+        }
+        let mut command = self.command(given("CLUSTERCTL"), arguments);
+        output(command.arg("--config").arg(&self.configuration).envs(variables.iter().copied()))
     }
 
     #[track_caller]

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::interop::pod::{Pod, Ports};
 use crate::interop::site::Site;
-use crate::interop::{cert_manager, given, items, repository, text};
+use crate::interop::{cert_manager, items, repository, text};
 use crate::support::output;
 
 /// A provider's release files, in the site's clusterctl configuration.
@@ -33,8 +33,7 @@ impl Release {
         let types = ["infrastructure", "bootstrap", "control-plane", "ipam"];
         let r#type = types.iter().find(|it| self.label.starts_with(**it)).unwrap();
         let arguments = format!("init --{type} {}", &self.label[r#type.len() + 1..]);
-        let mut command = site.command(given("CLUSTERCTL"), &arguments);
-        output(command.arg("--config").arg(&site.configuration).envs(variables.iter().copied()));
+        site.clusterctl_with(&arguments, variables);
     }
 }
 
