@@ -20,7 +20,7 @@ fn one_reconcile_sets_a_pool_up_and_the_next_plans_nothing() {
     observed.now = ago(-3600);
     observed.list(true, &["a", "b", "a", ""], 2);
     let debounce = std::time::Duration::from_millis(20);
-    assert_eq!(plan(&observed), Plan { debounce: debounce, ..Plan::new(&*observed.pool) });
+    assert_eq!(plan(&observed), Plan { debounce, ..Plan::new(&*observed.pool) });
 }
 
 #[test]
