@@ -93,6 +93,19 @@ impl Test {
 
     /// Leaves it to the test to call `manager.start()`, if it needs a manager at all.
     pub fn prepare(controllers: &str, flags: &[&str]) -> Self {
+        let test = Self::prepare_without_webhooks(controllers, flags);
+        webhooks::use_standby(&test);
+        test
+    }
+
+    /// For a test that stores what the webhooks would refuse, as can happen before they are installed.
+    pub fn start_without_webhooks(controllers: &str) -> Self {
+        let mut test = Self::prepare_without_webhooks(controllers, &[]);
+        test.manager.start();
+        test
+    }
+
+    pub fn prepare_without_webhooks(controllers: &str, flags: &[&str]) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(1);
         let namespace = format!("test-{}", COUNT.fetch_add(1, Ordering::Relaxed));
         let mut test = Self::prepare_in(management(), namespace, controllers, flags);

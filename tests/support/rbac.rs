@@ -49,6 +49,12 @@ impl Test {
         self.wait_until_allowed(ACCOUNT, provider::GROUP, "inframachines");
     }
 
+    /// As for a release that watches every namespace.
+    pub(super) fn authorize_manager_everywhere(&self) {
+        self.bind("ClusterRoleBinding", ACCOUNT, "manager-fleet");
+        self.bind("ClusterRoleBinding", ACCOUNT, "manager-providers");
+    }
+
     pub(super) fn authorize_administrator(&self, account: &str) {
         self.bind("ClusterRoleBinding", account, "cluster-admin");
         self.wait_until_allowed(account, "", "nodes");

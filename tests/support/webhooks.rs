@@ -1,6 +1,8 @@
-//! Puts a test's manager behind the admission webhooks.
+//! The admission webhooks and the deletion guard. A standby replica serves them for most tests, as one does in
+//! production, so a test can write while its own manager is down. [`prepare`] has the test's manager serve them instead.
 
 use std::net::Ipv4Addr;
+use std::sync::OnceLock;
 
 use capstan_webhooks::admission::{HOOKS, Hook};
 use serde_json::{Value, json};
@@ -9,10 +11,48 @@ use super::provider::reference;
 use super::{Test, eventually, management};
 
 const PORT: u16 = 9443;
+/// On the namespaces that the standby replica's webhooks apply to.
+const STANDBY_LABEL: &str = "test.cluster.x-k8s.io/webhooks";
 
 /// Leaves it to [`enforce`] to send anything to the manager's webhooks.
 pub fn prepare(controllers: &str) -> Test {
-    let mut test = Test::prepare(controllers, &[]);
+    let mut test = Test::prepare_without_webhooks(controllers, &[]);
+    listen(&mut test);
+    test
+}
+
+/// Puts every admission hook in force, for the test's namespace alone, and starts the manager.
+pub fn enforce(test: &mut Test) {
+    register(test, &json!({"kubernetes.io/metadata.name": test.namespace}), Vec::new());
+    test.manager.start();
+    await_refusal(test);
+}
+
+/// Puts the standby replica's webhooks in force for the test's namespace. The replica is started on first use.
+pub(super) fn use_standby(test: &Test) {
+    static STANDBY: OnceLock<Test> = OnceLock::new();
+    STANDBY.get_or_init(start_standby);
+    test.patch(&format!("Namespace/{}", test.namespace), json!({"metadata": {"labels": {STANDBY_LABEL: ""}}}));
+    await_refusal(test);
+}
+
+fn start_standby() -> Test {
+    let flags = ["--leader-elect", "--core-lease=standby/taken"];
+    let mut standby = Test::prepare_in(management(), "standby".to_owned(), "cluster", &flags);
+    standby.authorize_manager_everywhere();
+    standby.manager.flags.retain(|flag| !flag.starts_with("--namespace"));
+    standby.apply(json!({
+        "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "taken"},
+        "spec": {"holderIdentity": "another", "leaseDurationSeconds": i32::MAX},
+    }));
+    listen(&mut standby);
+    let guard = capstan_sandbox::guard_webhooks(&json!({"namespace": "standby", "name": "hooks", "port": PORT}));
+    register(&standby, &json!({STANDBY_LABEL: ""}), guard.unwrap());
+    standby.manager.start();
+    standby
+}
+
+fn listen(test: &mut Test) {
     let address = Ipv4Addr::new(127, rand::random_range(128..255), rand::random(), rand::random());
     let spec = json!({"type": "ExternalName", "externalName": address});
     test.apply(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "hooks"}, "spec": spec}));
@@ -23,18 +63,16 @@ pub fn prepare(controllers: &str) -> Test {
         format!("--webhook-configurations={0},{0}", test.namespace),
         "--webhook-service=hooks".to_owned(),
     ]);
-    test
 }
 
-/// Puts every hook in force, for the test's namespace alone, and starts the manager.
-pub fn enforce(test: &mut Test) {
+/// Sends the requests of the namespaces that have `labels` to the test's manager.
+fn register(test: &Test, labels: &Value, guard: Vec<Value>) {
     let entry = |hook: &Hook| {
         let service = json!({"namespace": "$NAMESPACE", "name": "hooks", "port": PORT, "path": hook.path()});
         json!({
             "name": hook.name(),
             "admissionReviewVersions": ["v1"],
             "sideEffects": "None",
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "$NAMESPACE"}},
             "clientConfig": {"service": service},
             "rules": [{
                 "apiGroups": [hook.kind.group], "apiVersions": [hook.kind.version],
@@ -44,9 +82,12 @@ pub fn enforce(test: &mut Test) {
             }],
         })
     };
-    for (kind, is_mutating) in [("Mutating", true), ("Validating", false)] {
-        let webhooks: Value =
-            HOOKS.iter().filter(|hook| hook.is_mutating() == is_mutating).map(entry).collect();
+    for (kind, is_mutating, guard) in [("Mutating", true, Vec::new()), ("Validating", false, guard)] {
+        let hooks = HOOKS.iter().filter(|hook| hook.is_mutating() == is_mutating);
+        let mut webhooks = Vec::from_iter(hooks.map(entry).chain(guard));
+        for webhook in &mut webhooks {
+            webhook["namespaceSelector"] = json!({"matchLabels": labels});
+        }
         test.apply(json!({
             "apiVersion": "admissionregistration.k8s.io/v1",
             "kind": format!("{kind}WebhookConfiguration"),
@@ -54,7 +95,9 @@ pub fn enforce(test: &mut Test) {
             "webhooks": webhooks,
         }));
     }
-    test.manager.start();
+}
+
+fn await_refusal(test: &Test) {
     // The schema refuses this version unless it is defaulted, and only a validating hook refuses the count.
     let template = json!({"spec": {"infrastructureRef": reference("InfraMachineTemplate/small")}});
     let probe = json!({
