@@ -175,9 +175,10 @@ mod conformance {
         object(kind, spec)
     }
 
+    /// The interop suite covers these classes, with the extension that defines their variables.
     fn needs_extension(class: &Value) -> bool {
         let class: ClusterClass = serde_json::from_value(class.clone()).unwrap();
-        class.spec.extension_field().is_some()
+        class.spec.external_patches().any(|(_, patch)| patch.discover_variables_extension.is_some())
     }
 
     /// Each Cluster is judged against the class in its own file.
@@ -219,7 +220,7 @@ mod conformance {
     /// Nothing is stored, so no address in the corpus is dialled.
     #[test]
     #[ignore = "needs the corpus"]
-    fn real_objects_are_refused_only_for_what_capstan_lacks() {
+    fn real_objects_are_admitted() {
         let mut test = prepare("cluster");
         enforce(&mut test);
         let (mut accepted, mut wrong) = (BTreeMap::<String, u32>::new(), Vec::new());
@@ -231,12 +232,9 @@ mod conformance {
                 _ if HOOKS.iter().any(|hook| hook.kind.name == kind) => given,
                 _ => continue,
             };
-            let is_lacking = kind == "ClusterClass" && needs_extension(&object);
             match dry_run(&test, &object) {
-                Ok(_) if !is_lacking => *accepted.entry(kind).or_default() += 1,
-                Err((422, why))
-                    if is_lacking && why.split("; ").all(|part| part.contains("Capstan does not")) => {}
-                reply => wrong.push(format!("{file}: {kind}: {:?}", reply.map(drop))),
+                Ok(_) => *accepted.entry(kind).or_default() += 1,
+                Err(refusal) => wrong.push(format!("{file}: {kind}: {refusal:?}")),
             }
         }
         assert!(wrong.is_empty(), "{wrong:#?}");

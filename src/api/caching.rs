@@ -109,12 +109,15 @@ fn machine_template(group: &Value) -> u64 {
     ))
 }
 
-/// Covers a Machine's labels, its version, and whether it is a control-plane Machine with a Node.
+/// Covers a Machine's labels, its version, whether it is being updated in place, and whether it is a control-plane Machine
+/// with a Node.
 fn machine_topology(machine: &Value) -> u64 {
     let labels = &machine["metadata"]["labels"];
     let has_joined_control_plane =
         labels[label::CONTROL_PLANE].is_string() && !machine["status"]["nodeRef"].is_null();
-    digest(&(labels, &machine["spec"]["version"], has_joined_control_plane))
+    let update = [annotation::UPDATE_IN_PROGRESS, annotation::PENDING_HOOKS]
+        .map(|key| &machine["metadata"]["annotations"][key]);
+    digest(&(labels, &machine["spec"]["version"], update, has_joined_control_plane))
 }
 
 /// Null if the status has no such condition.

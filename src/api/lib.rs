@@ -7,6 +7,7 @@ pub mod contract;
 pub mod conversion;
 mod crd;
 pub mod generated_name;
+pub mod hooks;
 mod int_or_percent;
 mod kinds;
 pub mod large_topology;

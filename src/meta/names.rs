@@ -111,6 +111,33 @@ pub mod annotation {
         "unsafe.topology.cluster.x-k8s.io/disable-update-class-name-check";
     pub const SKIP_VERSION_CHECK: &str = "unsafe.topology.cluster.x-k8s.io/disable-update-version-check";
 
+    // For Runtime Extensions.
+    /// On an ExtensionConfig: `NAMESPACE/NAME` of the Secret whose `ca.crt` is copied to its `caBundle`.
+    pub const INJECT_CA: &str = "runtime.cluster.x-k8s.io/inject-ca-from-secret";
+    /// On a Cluster or a Machine: the hooks that have yet to pass, as a list.
+    pub const PENDING_HOOKS: &str = "runtime.cluster.x-k8s.io/pending-hooks";
+    /// On a Cluster: every BeforeClusterDelete hook has passed.
+    pub const OK_TO_DELETE: &str = "runtime.cluster.x-k8s.io/ok-to-delete";
+    /// Set by the user on a Cluster, to upgrade to this one version without calling lifecycle hooks.
+    pub const OK_TO_UPGRADE: &str = "capstan.cluster.x-k8s.io/ok-to-upgrade";
+
+    // For in-place updates.
+    /// Set by the user on a Cluster, a control plane or a MachineDeployment: no rollout may replace a Machine.
+    pub const IN_PLACE_ONLY: &str = "capstan.cluster.x-k8s.io/in-place-only";
+    /// On a Machine, and on its infrastructure and bootstrap objects.
+    pub const UPDATE_IN_PROGRESS: &str = "in-place-updates.internal.cluster.x-k8s.io/update-in-progress";
+    /// On an old MachineSet: the set to which it moves its surplus Machines.
+    pub const MOVE_MACHINES_TO: &str =
+        "in-place-updates.internal.cluster.x-k8s.io/move-machines-to-machineset";
+    /// On a MachineSet: the sets that may move Machines to it, as a list.
+    pub const RECEIVE_MACHINES_FROM: &str =
+        "in-place-updates.internal.cluster.x-k8s.io/receive-machines-from-machinesets";
+    /// On a Machine that has been moved, until its new set has started the update.
+    pub const PENDING_ACKNOWLEDGE_MOVE: &str =
+        "in-place-updates.internal.cluster.x-k8s.io/pending-acknowledge-move";
+    /// On a MachineSet: the moved Machines for which its replicas have been raised, as a list.
+    pub const ACKNOWLEDGED_MOVE: &str = "in-place-updates.internal.cluster.x-k8s.io/acknowledged-move";
+
     // For health checks.
     pub const SKIP_REMEDIATION: &str = "cluster.x-k8s.io/skip-remediation";
     pub const REMEDIATE_MACHINE: &str = "cluster.x-k8s.io/remediate-machine";
@@ -199,6 +226,7 @@ pub mod condition {
     pub const AVAILABLE: &str = "Available";
     pub const READY: &str = "Ready";
     pub const UP_TO_DATE: &str = "UpToDate";
+    pub const UPDATING: &str = "Updating";
     pub const PAUSED: &str = "Paused";
     /// Capstan's own. It is there only while a controller cannot read what it needs.
     pub const BLOCKED: &str = "ReconcileBlocked";
@@ -216,6 +244,7 @@ pub mod condition {
     /// Capstan's own. True while another field manager keeps reverting a field that Capstan declares.
     pub const FIELD_CONFLICT: &str = "FieldConflict";
     pub const RESOURCES_APPLIED: &str = "ResourcesApplied";
+    pub const VARIABLES_READY: &str = "VariablesReady";
     pub const DISCOVERED: &str = "Discovered";
     /// Capstan's own. Only a Cluster that Capstan has taken over from Cluster API has this.
     pub const TAKE_OVER_HELD: &str = "TakeOverHeld";

@@ -13,6 +13,8 @@ pub enum WaitingFor {
     Node,
     Secret,
     Hook,
+    /// For a Runtime Extension to answer, or to answer without an error.
+    Extension,
     /// For Pods to leave a Node, or its volumes to detach.
     Drain,
     Deletion,

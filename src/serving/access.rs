@@ -30,6 +30,8 @@ pub(super) enum Decision {
 
 pub(super) struct Authorizer {
     client: ApiClient,
+    /// What a caller must be allowed: a verb, and a non-resource URL.
+    pub permission: (&'static str, &'static str),
     decisions: Mutex<DecisionCache>,
     /// Locked during a review, so that a token which arrives many times at once is reviewed once.
     queue: tokio::sync::Mutex<ReviewQueue>,
@@ -44,9 +46,15 @@ struct ReviewQueue {
 }
 
 impl Authorizer {
-    pub(super) fn new(client: ApiClient) -> Self {
+    pub(super) fn new(client: ApiClient, permission: (&'static str, &'static str)) -> Self {
         let queue = || ReviewQueue { next_review: Instant::now(), next_warning: Instant::now() };
-        Self { client, decisions: Mutex::default(), queue: queue().into(), priority_queue: queue().into() }
+        Self {
+            client,
+            permission,
+            decisions: Mutex::default(),
+            queue: queue().into(),
+            priority_queue: queue().into(),
+        }
     }
 
     pub(super) async fn authorize(&self, token: &str) -> Decision {
@@ -74,7 +82,7 @@ impl Authorizer {
                 queue.next_warning = Instant::now() + WARNING_INTERVAL;
                 // The API server's error could quote the request.
                 let error = error.to_string().replace(token, "***");
-                tracing::warn!(error, "cannot check access to /metrics");
+                tracing::warn!(error, "cannot check access to {}", self.permission.1);
             }
             Decision::Unknown
         });
@@ -93,7 +101,7 @@ impl Authorizer {
             "uid": user["uid"],
             "groups": user["groups"],
             "extra": user["extra"],
-            "nonResourceAttributes": {"verb": "get", "path": "/metrics"},
+            "nonResourceAttributes": {"verb": self.permission.0, "path": self.permission.1},
         });
         let status = self.client.review(Review::Access, access_review).await?;
         Ok(if status["allowed"] == true { Decision::Allowed } else { Decision::Forbidden })

@@ -1,4 +1,4 @@
-//! `/metrics` over HTTPS, for those whom the API server allows.
+//! `/metrics` and the log level over HTTPS, for those whom the API server allows.
 
 use std::sync::Arc;
 
@@ -14,9 +14,13 @@ use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 
 use crate::access::{Authorizer, Decision};
 use crate::{Https, ServerCertificate, TlsVersion};
+use axum::routing::put;
+use capstan_runtime::telemetry::set_verbosity;
 
 /// Longer than any process runs.
 const LIFETIME: SignedDuration = SignedDuration::from_hours(10 * 365 * 24);
+
+const LOG_LEVEL: &str = "/debug/flags/v";
 
 pub async fn serve_metrics(
     address: &ListenAddress,
@@ -29,10 +33,23 @@ pub async fn serve_metrics(
         Authority::load(&Authority::generate("capstan-metrics-ca", Algorithm::EcdsaP256, LIFETIME, now)?)?;
     let subject = Subject::Server { name: "capstan-metrics", hosts: &["localhost"] };
     identity.set(&ca.issue(subject, Algorithm::EcdsaP256, LIFETIME, now)?)?;
-    let routes = metrics_routes()
-        .route_layer(from_fn_with_state(Arc::new(Authorizer::new(client.clone())), require_access));
+    let allowed_to = |verb, path| {
+        from_fn_with_state(Arc::new(Authorizer::new(client.clone(), (verb, path))), require_access)
+    };
+    let log_level = put(set_log_level).route_layer(allowed_to("put", LOG_LEVEL));
+    let routes = metrics_routes().route_layer(allowed_to("get", "/metrics")).route(LOG_LEVEL, log_level);
     Https::serve(listener, identity.into(), min_version, routes)?;
     Ok(())
+}
+
+/// The body is a value for `--v`. It lasts until the process ends.
+async fn set_log_level(body: String) -> (StatusCode, String) {
+    let Ok(verbosity) = body.trim().parse::<u8>() else {
+        return (StatusCode::BAD_REQUEST, "send a number from 0 to 255\n".to_owned());
+    };
+    set_verbosity(verbosity);
+    tracing::info!(verbosity, "changed the log level");
+    (StatusCode::OK, format!("the log level is {verbosity}\n"))
 }
 
 async fn require_access(State(authorizer): State<Arc<Authorizer>>, request: Request, next: Next) -> Response {
@@ -48,7 +65,9 @@ async fn require_access(State(authorizer): State<Arc<Authorizer>>, request: Requ
                 .into_response()
         }
         Decision::Forbidden => {
-            (StatusCode::FORBIDDEN, "this needs get on the non-resource URL /metrics\n").into_response()
+            let (verb, path) = authorizer.permission;
+            (StatusCode::FORBIDDEN, format!("this needs {verb} on the non-resource URL {path}\n"))
+                .into_response()
         }
         Decision::Unknown => {
             (StatusCode::SERVICE_UNAVAILABLE, "access could not be checked\n").into_response()

@@ -5,27 +5,47 @@ use capstan_api::{MetaExt, TemplateMeta};
 use serde_json::{Map, Value, json};
 
 use crate::unit::{ClusterBlueprint, UnitRole};
+use capstan_api::topology::Variable;
 
-/// All variables for one unit's patches, by name. `unit_builtin` is the unit's entry in `builtin`, such as
+/// All variables for one unit's inline patches, by name. `unit_builtin` is the unit's entry in `builtin`, such as
 /// `builtin.controlPlane`.
-pub(super) fn variables(blueprint: &ClusterBlueprint<'_>, role: UnitRole<'_>, unit_builtin: Value) -> Value {
-    let topology = blueprint.topology;
-    let (key, overrides) = match role {
-        UnitRole::Infrastructure => (None, [].as_slice()),
-        UnitRole::ControlPlane => (Some("controlPlane"), &*topology.control_plane.part.variables.overrides),
-        UnitRole::Deployment(entry, _) => (Some("machineDeployment"), &*entry.group.part.variables.overrides),
-        UnitRole::Pool(entry, _) => (Some("machinePool"), &*entry.group.part.variables.overrides),
-    };
+pub(super) fn for_inline_patches(
+    blueprint: &ClusterBlueprint<'_>,
+    role: UnitRole<'_>,
+    unit_builtin: &Value,
+) -> Value {
+    let class = &blueprint.class.spec;
+    let (key, overrides) = of_unit(blueprint, role);
     let mut builtin = json!({"cluster": cluster(blueprint)});
     if let Some(key) = key {
-        builtin[key] = unit_builtin;
+        builtin[key] = unit_builtin.clone();
     }
-    let given = topology.variables.iter().chain(overrides).map(|it| (it.name.clone(), it.value.clone()));
+    // A patch sees only the variables that were defined for it.
+    let is_visible = |given: &&Variable| {
+        !class.discovers_variables() || class.variables.iter().any(|it| it.name == given.name)
+    };
+    let given = blueprint.topology.variables.iter().chain(overrides).filter(is_visible);
+    let given = given.map(|it| (it.name.clone(), it.value.clone()));
     given.chain([("builtin".to_owned(), without_nulls(builtin))]).collect::<Map<String, Value>>().into()
 }
 
+/// The name of the unit's entry in `builtin`, and the unit's overrides.
+pub(super) fn of_unit<'a>(
+    blueprint: &ClusterBlueprint<'a>,
+    role: UnitRole<'a>,
+) -> (Option<&'static str>, &'a [Variable]) {
+    match role {
+        UnitRole::Infrastructure => (None, &[]),
+        UnitRole::ControlPlane => {
+            (Some("controlPlane"), &blueprint.topology.control_plane.part.variables.overrides)
+        }
+        UnitRole::Deployment(entry, _) => (Some("machineDeployment"), &entry.group.part.variables.overrides),
+        UnitRole::Pool(entry, _) => (Some("machinePool"), &entry.group.part.variables.overrides),
+    }
+}
+
 /// The value of `builtin.cluster`.
-fn cluster(blueprint: &ClusterBlueprint<'_>) -> Value {
+pub(super) fn cluster(blueprint: &ClusterBlueprint<'_>) -> Value {
     let (cluster, class) = (&blueprint.cluster.metadata, blueprint.class.metadata.key());
     let mut metadata = TemplateMeta {
         labels: cluster.labels.clone().unwrap_or_default(),
@@ -34,7 +54,8 @@ fn cluster(blueprint: &ClusterBlueprint<'_>) -> Value {
     // Controllers add and remove these annotations. A patch that copied them would cause a rollout each time.
     metadata.annotations.retain(|key, _| {
         !key.starts_with(annotation::OWN_PREFIX)
-            && ![annotation::UPGRADE_STEP, annotation::CONVERSION_DATA].contains(&key.as_str())
+            && ![annotation::UPGRADE_STEP, annotation::PENDING_HOOKS, annotation::CONVERSION_DATA]
+                .contains(&key.as_str())
     });
     let network = &blueprint.cluster.spec.cluster_network;
     let listed = |blocks: &[String]| (!blocks.is_empty()).then(|| json!(blocks));
@@ -59,7 +80,7 @@ fn cluster(blueprint: &ClusterBlueprint<'_>) -> Value {
 }
 
 /// Removes null fields, because a Go template treats a missing key differently from a key with no value.
-fn without_nulls(value: Value) -> Value {
+pub(super) fn without_nulls(value: Value) -> Value {
     let Value::Object(fields) = value else { return value };
     let kept = fields.into_iter().filter(|(_, value)| !value.is_null());
     kept.map(|(name, value)| (name, without_nulls(value))).collect::<Map<String, Value>>().into()

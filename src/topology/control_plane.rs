@@ -7,37 +7,53 @@ use capstan_api::contract::{Contract, ExternalObject, WholeObject};
 use capstan_api::names::label;
 use serde_json::{Value, json};
 
+use crate::draft::Draft;
 use crate::names::UnitNames;
 use crate::objects::{self, ObjectBuilder, merged};
 use crate::unit::{ClusterBlueprint, DesiredObject, RefField, Unit, UnitRole};
 use crate::{health_check, workers};
+use capstan_api::TemplateMeta;
+
+/// The labels and annotations that the Cluster and the class give the control plane and its Machines.
+pub(super) fn metadata(blueprint: &ClusterBlueprint<'_>) -> TemplateMeta {
+    let (class, entry) = (&blueprint.class.spec.control_plane, &blueprint.topology.control_plane);
+    merged(
+        &objects::ownership_labels(blueprint, UnitRole::ControlPlane),
+        &merged(&entry.part.metadata, &class.part.metadata),
+    )
+}
+
+/// The value of `builtin.controlPlane`.
+pub(super) fn builtin(
+    blueprint: &ClusterBlueprint<'_>,
+    version: &str,
+    names: &UnitNames,
+) -> Result<Value, String> {
+    let class = &blueprint.class.spec.control_plane;
+    let infrastructure = json!({"infrastructureRef": {"name": names.of_field(RefField::Infrastructure)}});
+    Ok(json!({
+        "name": names.main,
+        "version": version,
+        "replicas": blueprint.topology.control_plane.part.replicas,
+        "metadata": objects::instance_metadata(blueprint, UnitRole::ControlPlane, &class.template_ref, &metadata(blueprint))?,
+        "machineTemplate": class.machine_infrastructure.as_ref().map(|_| infrastructure),
+    }))
+}
 
 /// `live` is the current control plane object, if it exists.
 pub(super) fn render(
     blueprint: &ClusterBlueprint<'_>,
-    version: &str,
-    names: &UnitNames,
+    mut draft: Draft<'_>,
     live: Option<&ExternalObject<WholeObject>>,
 ) -> Result<Unit, String> {
     let (class, entry) = (&blueprint.class.spec.control_plane, &blueprint.topology.control_plane);
-    let role = UnitRole::ControlPlane;
-    let extra = merged(
-        &objects::ownership_labels(blueprint, role),
-        &merged(&entry.part.metadata, &class.part.metadata),
-    );
-    let infrastructure = class.machine_infrastructure.as_ref().map(|it| &it.template_ref);
-    let builtin = json!({
-        "name": names.main,
-        "version": version,
-        "replicas": entry.part.replicas,
-        "metadata": objects::instance_metadata(blueprint, role, &class.template_ref, &extra)?,
-        "machineTemplate": infrastructure.map(|_| json!({"infrastructureRef": {"name": names.of_field(RefField::Infrastructure)}})),
-    });
-    let builder = ObjectBuilder::new(blueprint, role, builtin);
-    let infrastructure = infrastructure
-        .map(|reference| builder.copy(reference, names.of_field(RefField::Infrastructure)))
+    let (main, infrastructure) = (draft.take(None), draft.take(Some(RefField::Infrastructure)));
+    let (version, names, extra) = (draft.version, &draft.names, metadata(blueprint));
+    let builder = ObjectBuilder { blueprint, role: UnitRole::ControlPlane };
+    let infrastructure = (class.machine_infrastructure.as_ref())
+        .map(|it| builder.copy(&it.template_ref, names.of_field(RefField::Infrastructure), infrastructure))
         .transpose()?;
-    let mut main = builder.instance(&class.template_ref, &names.main, &extra)?;
+    let mut main = builder.instance(&class.template_ref, &names.main, main)?;
 
     // These fields are set after the patches have run, so that no patch can change them.
     let template = blueprint.template(&class.template_ref)?;

@@ -6,7 +6,11 @@
 
 mod builtins;
 mod control_plane;
+mod draft;
+mod external_patches;
+pub mod external_upgrade;
 mod health_check;
+pub mod lifecycle;
 pub mod machine_names;
 mod names;
 mod objects;
@@ -18,8 +22,11 @@ pub mod upgrade;
 pub mod variables;
 mod workers;
 
+pub use self::draft::Draft;
+pub use self::external_patches::GeneratedPatches;
+pub use self::names::UnitNames;
 pub use self::patches::MissingLists;
 pub use self::unit::{
-    BuildError, ClassTemplate, ClusterBlueprint, Comparison, DesiredObject, ExistingUnit, RefField, Unit,
-    UnitRole,
+    BuildError, ClassTemplate, ClusterBlueprint, Comparison, DesiredObject, ExistingUnit, NAMING_ROUNDS,
+    RefField, Unit, UnitRole,
 };

@@ -12,16 +12,17 @@ use serde_json::{Value, json};
 
 use crate::unit::{ClusterBlueprint, ExistingUnit, RefField, UnitRole};
 
-pub(super) struct UnitNames {
-    pub main: String,
+#[derive(Clone)]
+pub struct UnitNames {
+    pub(super) main: String,
     /// The names of the infrastructure and bootstrap objects that the main object refers to.
-    pub referenced: BTreeMap<RefField, String>,
+    pub(super) referenced: BTreeMap<RefField, String>,
 }
 
 impl UnitNames {
     /// The names to start from. The name of a template that does not exist yet is a placeholder, which
     /// [`ClusterBlueprint::build`] replaces after its first round.
-    pub(super) fn of(
+    pub fn of(
         blueprint: &ClusterBlueprint<'_>,
         role: UnitRole<'_>,
         existing: &ExistingUnit,

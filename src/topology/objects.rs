@@ -4,46 +4,34 @@ use capstan_api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
 use capstan_api::conversion::drop_refused_empties;
 use capstan_api::names::{annotation, label};
 use capstan_api::{Cluster, Kind, MetaExt, OwnerReference, Resource, TemplateMeta, TemplateRef};
-use capstan_limits::weight;
 use serde_json::{Value, json};
 
 use crate::unit::{ClusterBlueprint, DesiredObject, UnitRole};
-use crate::{builtins, patches};
 
-/// Builds the objects of one unit, and applies the class's patches to them.
+/// Builds the objects of one unit from its patched templates.
 pub(super) struct ObjectBuilder<'a> {
-    blueprint: &'a ClusterBlueprint<'a>,
-    role: UnitRole<'a>,
-    variables: Value,
+    pub blueprint: &'a ClusterBlueprint<'a>,
+    pub role: UnitRole<'a>,
 }
 
-impl<'a> ObjectBuilder<'a> {
-    /// `builtin` is the unit's entry in the variable of that name.
-    pub(super) fn new(blueprint: &'a ClusterBlueprint<'a>, role: UnitRole<'a>, builtin: Value) -> Self {
-        Self { blueprint, role, variables: builtins::variables(blueprint, role, builtin) }
-    }
-
-    /// Builds the object that a template describes, such as a DockerCluster from a DockerClusterTemplate. `extra` takes
-    /// precedence over the template's metadata.
+impl ObjectBuilder<'_> {
+    /// Builds the object that a template describes, such as a DockerCluster from a DockerClusterTemplate. `document` is
+    /// the patched template.
     pub(super) fn instance(
         &self,
         reference: &TemplateRef,
         name: &str,
-        extra: &TemplateMeta,
+        mut document: Value,
     ) -> Result<DesiredObject, String> {
         let template = self.blueprint.template(reference)?;
         let kind = template
             .instance
             .as_ref()
             .ok_or_else(|| format!("{} is not a template", template.object.title()))?;
-        let mut document = template.object.fields.0.clone();
-        let metadata = instance_metadata(self.blueprint, self.role, reference, extra)?;
-        set(&mut document, &["spec", "template", "metadata"], json!(metadata));
-        self.patch(reference, &mut document)?;
-        let body = &mut document["spec"]["template"];
+        let mut body = document.pointer_mut("/spec/template").map(Value::take).unwrap_or_default();
         let metadata =
             merged(&fixed_metadata(self.blueprint, self.role, reference), &metadata_at(&body["metadata"])?);
-        let mut spec = body["spec"].take();
+        let mut spec = body.get_mut("spec").map(Value::take).unwrap_or_default();
         leave_endpoint_to_provider(&mut spec);
         let is_controlled = self.role.workers().is_none();
         let mut desired = empty_object(self.blueprint.cluster, &kind.kind, name, &metadata, is_controlled);
@@ -57,17 +45,20 @@ impl<'a> ObjectBuilder<'a> {
 
     /// Builds the Cluster's own copy of a template. Patches can change only the spec, labels and annotations under
     /// `spec.template`.
-    pub(super) fn copy(&self, reference: &TemplateRef, name: &str) -> Result<DesiredObject, String> {
+    pub(super) fn copy(
+        &self,
+        reference: &TemplateRef,
+        name: &str,
+        mut document: Value,
+    ) -> Result<DesiredObject, String> {
         let template = &self.blueprint.template(reference)?.object;
-        let mut document = template.fields.0.clone();
-        let mut spec = document["spec"].clone();
-        self.patch(reference, &mut document)?;
+        let mut spec = template.fields.0["spec"].clone();
         for path in [
             &["template", "spec"][..],
             &["template", "metadata", "labels"],
             &["template", "metadata", "annotations"],
         ] {
-            if let Some(patched) = document["spec"].pointer_mut(&format!("/{}", path.join("/"))) {
+            if let Some(patched) = document.pointer_mut(&format!("/spec/{}", path.join("/"))) {
                 set(&mut spec, path, patched.take());
             }
         }
@@ -92,22 +83,10 @@ impl<'a> ObjectBuilder<'a> {
         }
         Ok(desired)
     }
-
-    fn patch(&self, reference: &TemplateRef, document: &mut Value) -> Result<(), String> {
-        capstan_limits::spend_on_copy(weight::of_value(&self.variables))?;
-        let all = &self.blueprint.class.spec.patches;
-        patches::apply(
-            all,
-            self.role.purpose(),
-            reference,
-            &self.variables,
-            self.blueprint.missing_lists,
-            document,
-        )
-    }
 }
 
-/// The metadata that [`ObjectBuilder::instance`] starts from, before the patches.
+/// The metadata that [`ObjectBuilder::instance`] starts from, before the patches. `extra` takes precedence over
+/// the template's.
 pub(super) fn instance_metadata(
     blueprint: &ClusterBlueprint<'_>,
     role: UnitRole<'_>,

@@ -11,12 +11,13 @@ use capstan_api::{Cluster, ClusterClass, Kind, MetaExt, ObjectRef, TemplateRef};
 use capstan_limits::weight;
 use serde_json::Value;
 
+use crate::draft::Draft;
 use crate::names::UnitNames;
 use crate::{MissingLists, control_plane, objects, workers};
 
 /// How often a unit may be rendered before its template names must be stable. It takes one round to learn each
 /// template's spec, one for a template that contains the other's name, and one to see that nothing changes.
-const NAMING_ROUNDS: usize = 4;
+pub const NAMING_ROUNDS: usize = 4;
 
 /// Everything that a Cluster's units are built from.
 pub struct ClusterBlueprint<'a> {
@@ -214,65 +215,73 @@ impl From<String> for BuildError {
     }
 }
 
-impl ClusterBlueprint<'_> {
-    /// Builds the desired objects of one unit at this Kubernetes version.
+impl<'a> ClusterBlueprint<'a> {
+    /// Builds the desired objects of one unit at this Kubernetes version, for a class that has only inline patches.
     ///
     /// Patches can use the names of the unit's templates, and a template's name depends on its spec. So the unit is
     /// rendered repeatedly, until the names stop changing.
     pub fn build(
         &self,
-        role: UnitRole<'_>,
-        version: &str,
+        role: UnitRole<'a>,
+        version: &'a str,
         existing: &ExistingUnit,
         comparisons: &[Comparison],
     ) -> Result<Unit, BuildError> {
         let mut names = UnitNames::of(self, role, existing)?;
         for _ in 0..NAMING_ROUNDS {
-            let mut unit = self.render(role, version, &names, existing)?;
-            let (mut is_settled, mut kept) = (true, Vec::new());
-            if role.has_templates() {
-                for (field, desired) in &unit.referenced {
-                    let derived_name = UnitNames::of_template(self, role, &desired.intent["spec"])?;
-                    let name = existing.name_for(*field, desired, &derived_name, comparisons)?;
-                    is_settled &= name == desired.name();
-                    if name != derived_name {
-                        kept.push(kept_entry(&name, &derived_name));
-                    }
-                    names.referenced.insert(*field, name);
-                }
-            }
-            if is_settled {
-                if !kept.is_empty() {
-                    unit.main.intent["metadata"]["annotations"][annotation::KEPT_TEMPLATES] =
-                        kept.join(",").into();
-                }
+            let mut draft = self.draft(role, version, &names)?;
+            self.patch_inline(&mut draft, &self.class.spec.patches)?;
+            let mut unit = self.render(draft, existing)?;
+            if self.settle_names(role, &mut unit, &mut names, existing, comparisons)? {
                 return Ok(unit);
             }
         }
         Err(format!("The patches make a template of {} depend on its own name", role.title()).into())
     }
 
-    fn render(
-        &self,
-        role: UnitRole<'_>,
-        version: &str,
-        names: &UnitNames,
-        existing: &ExistingUnit,
-    ) -> Result<Unit, String> {
-        match role {
+    /// Turns the patched templates into the unit's objects.
+    pub fn render(&self, mut draft: Draft<'_>, existing: &ExistingUnit) -> Result<Unit, String> {
+        match draft.role {
             UnitRole::Infrastructure => {
-                let builder = objects::ObjectBuilder::new(self, role, Value::Null);
+                let (builder, document) =
+                    (objects::ObjectBuilder { blueprint: self, role: draft.role }, draft.take(None));
                 let main = builder.instance(
                     &self.class.spec.infrastructure.template_ref,
-                    &names.main,
-                    &Default::default(),
+                    &draft.names.main,
+                    document,
                 )?;
                 Ok(Unit { referenced: BTreeMap::new(), main, health_check: None })
             }
-            UnitRole::ControlPlane => control_plane::render(self, version, names, existing.object.as_ref()),
-            UnitRole::Deployment(entry, class) => workers::deployment(self, entry, class, version, names),
-            UnitRole::Pool(entry, class) => workers::pool(self, entry, class, version, names),
+            UnitRole::ControlPlane => control_plane::render(self, draft, existing.object.as_ref()),
+            UnitRole::Deployment(entry, class) => workers::deployment(self, entry, class, draft),
+            UnitRole::Pool(entry, class) => workers::pool(self, entry, class, draft),
         }
+    }
+
+    /// Updates `names` to suit the templates in `unit`. Returns true if the unit was rendered with those names, and so
+    /// is finished.
+    pub fn settle_names(
+        &self,
+        role: UnitRole<'_>,
+        unit: &mut Unit,
+        names: &mut UnitNames,
+        existing: &ExistingUnit,
+        comparisons: &[Comparison],
+    ) -> Result<bool, BuildError> {
+        let (mut is_settled, mut kept) = (true, Vec::new());
+        for (field, desired) in unit.referenced.iter().filter(|_| role.has_templates()) {
+            let derived_name = UnitNames::of_template(self, role, &desired.intent["spec"])?;
+            let name = existing.name_for(*field, desired, &derived_name, comparisons)?;
+            is_settled &= name == desired.name();
+            if name != derived_name {
+                kept.push(kept_entry(&name, &derived_name));
+            }
+            names.referenced.insert(*field, name);
+        }
+        if is_settled && !kept.is_empty() {
+            unit.main.intent["metadata"]["annotations"][annotation::KEPT_TEMPLATES] = kept.join(",").into();
+        }
+        Ok(is_settled)
     }
 
     pub(super) fn template(&self, reference: &TemplateRef) -> Result<&ClassTemplate, String> {

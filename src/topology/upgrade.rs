@@ -16,6 +16,10 @@ pub struct UpgradeState<'a> {
     pub target: &'a str,
     /// The class's `kubernetesVersions`.
     pub class_versions: &'a [String],
+    /// The control plane's remaining steps, if a Runtime Extension has planned them.
+    pub planned_steps: Option<Vec<String>>,
+    /// Versions of the control plane that the workers must get, even if the version skew would let them skip.
+    pub required_worker_stops: Vec<String>,
     /// `None` until the control plane exists.
     pub control_plane: Option<ControlPlaneState>,
     pub workers: Vec<WorkerGroupState>,
@@ -37,6 +41,18 @@ pub struct ControlPlaneState {
     pub running: Vec<String>,
     /// A sentence about the replicas that are not up to date or not ready. `None` if all of them are.
     pub shortfall: Option<String>,
+}
+
+impl ControlPlaneState {
+    /// If no member runs `spec.version` yet, an upgrade starts from the newest version that a member runs. So a mistyped
+    /// version can be corrected or reverted.
+    pub fn upgrade_starts_from(&self) -> String {
+        let newest = self.running.iter().filter_map(|it| version::parse_tolerant(it).ok()).max();
+        match (newest, version::parse_tolerant(&self.version)) {
+            (Some(newest), Ok(current)) if is_behind(&newest, &current) => format!("v{newest}"),
+            _ => self.version.clone(),
+        }
+    }
 }
 
 /// The state of one MachineDeployment or MachinePool.
@@ -120,6 +136,19 @@ impl UpgradeState<'_> {
         self.is_control_plane_due() || self.has_group_due(self.target)
     }
 
+    /// The oldest version in a group's Machine template.
+    pub fn oldest_workers_version(&self) -> Option<&str> {
+        let versions = self.workers.iter().filter_map(|group| group.version.as_deref());
+        versions.min_by_key(|text| version::parse_tolerant(text).ok())
+    }
+
+    /// The first group that has yet to finish its upgrade to `version`.
+    pub fn group_short_of(&self, version: &str) -> Option<&WorkerGroupState> {
+        let is_older =
+            |own: &String| version::parse_tolerant(own).ok() < version::parse_tolerant(version).ok();
+        self.workers.iter().find(|group| group.is_upgrading || group.version.as_ref().is_some_and(is_older))
+    }
+
     /// A deferred group that keeps the control plane from reaching the target, because its kubelets would be too old.
     pub fn deferred_group_in_the_way(&self) -> Option<&WorkerGroupState> {
         let target = version::parse_tolerant(self.target).ok().filter(|_| self.is_control_plane_due())?;
@@ -181,8 +210,7 @@ impl UpgradeState<'_> {
         Ok(upgrade)
     }
 
-    /// The versions that the control plane has yet to get. If no member runs `spec.version` yet, the path starts from
-    /// the newest version that a member runs. So a mistyped version can be corrected or reverted.
+    /// The versions that the control plane has yet to get.
     fn control_plane_plan(
         &self,
         control_plane: &ControlPlaneState,
@@ -192,8 +220,10 @@ impl UpgradeState<'_> {
         if version::parse_tolerant(self.target)? == *current {
             return Ok(Vec::new());
         }
-        let newest = running.iter().max().filter(|newest| is_behind(newest, current));
-        let start = newest.map_or_else(|| control_plane.version.clone(), |newest| format!("v{newest}"));
+        if let Some(steps) = &self.planned_steps {
+            return Ok(steps.iter().filter(|step| !is_same(step, &control_plane.version)).cloned().collect());
+        }
+        let start = control_plane.upgrade_starts_from();
         let mut plan = match path(self.class_versions, &start, self.target) {
             Err(_)
                 if self.is_unchecked
@@ -232,10 +262,15 @@ impl UpgradeState<'_> {
         } else if let Some(shortfall) = shortfall.filter(|_| is_new_minor) {
             Some((UPGRADING, format!("for now. {shortfall}")))
         } else if let Some(hook) = self.hook {
-            Some((HOOK_BLOCKING, format!("for annotation {hook} to be removed")))
+            Some((HOOK_BLOCKING, format!("while annotation {hook} is set")))
         } else {
-            let group =
-                upgrading.or_else(|| self.workers.iter().find(|group| would_exceed_skew(group, next)))?;
+            let required_stop = self
+                .required_worker_stops
+                .iter()
+                .find(|stop| version::parse_tolerant(stop).as_ref() == Ok(current));
+            let group = upgrading
+                .or_else(|| self.workers.iter().find(|group| would_exceed_skew(group, next)))
+                .or_else(|| self.group_short_of(required_stop?))?;
             Some((UPGRADING, format!("for {} to be upgraded", group.title)))
         }
     }
@@ -262,7 +297,9 @@ impl UpgradeState<'_> {
         let may_upgrade_workers = is_workers_stop && delay.is_none();
         // A control plane may need workers to become ready. So unready replicas do not delay a new group, but a
         // `blocker` does.
-        let can_create_groups = is_rolled_out && is_last && (delay.is_none() || self.blocker.is_none());
+        let is_blocked =
+            self.blocker.as_ref().is_some_and(|(reason, _)| delay.is_some() || *reason == HOOK_BLOCKING);
+        let can_create_groups = is_rolled_out && is_last && !is_blocked;
         let upgrading = || self.workers.iter().filter(|group| group.is_upgrading);
         let mut upgrading_pools = upgrading().filter(|group| group.is_pool).count();
         let mut upgrading_deployments = upgrading().filter(|group| !group.is_pool).count();
@@ -348,8 +385,12 @@ impl UpgradeState<'_> {
         };
         let mut plan = Vec::new();
         for pair in stops.windows(2) {
-            if version::parse_tolerant(pair[1])?.minor > oldest.saturating_add(MAX_KUBELET_LAG) {
-                oldest = version::parse_tolerant(pair[0])?.minor;
+            let stop = version::parse_tolerant(pair[0])?;
+            let is_required = self.required_worker_stops.iter().any(|it| is_same(it, pair[0]))
+                && versions.iter().any(|version| *version < stop);
+            if is_required || version::parse_tolerant(pair[1])?.minor > oldest.saturating_add(MAX_KUBELET_LAG)
+            {
+                oldest = stop.minor;
                 plan.push(pair[0].to_owned());
             }
         }

@@ -12,20 +12,22 @@ use capstan_api::{
 };
 use serde_json::json;
 
+use crate::draft::Draft;
 use crate::health_check::HealthCheckSettings;
 use crate::names::UnitNames;
 use crate::objects::{self, ObjectBuilder, merged};
 use crate::unit::{ClusterBlueprint, DesiredObject, RefField, Unit, UnitRole};
+use serde_json::Value;
 
 pub(super) fn deployment(
     blueprint: &ClusterBlueprint<'_>,
     entry: &DeploymentTopology,
     class: &DeploymentClass,
-    version: &str,
-    names: &UnitNames,
+    mut draft: Draft<'_>,
 ) -> Result<Unit, String> {
     let role = UnitRole::Deployment(entry, class);
-    let (mut template, referenced) = common(blueprint, role, (&entry.group, &class.worker), version, names)?;
+    let (mut template, referenced) = common(blueprint, (&entry.group, &class.worker), &mut draft)?;
+    let names = &draft.names;
     template.spec.failure_domain = entry.failure_domain.clone().or_else(|| class.failure_domain.clone());
     template.spec.readiness_gates = from_cluster_or_class(&entry.readiness_gates, &class.readiness_gates);
     template.spec.deletion = deletion(&entry.deletion.timeouts, &class.deletion.timeouts);
@@ -77,11 +79,10 @@ pub(super) fn pool(
     blueprint: &ClusterBlueprint<'_>,
     entry: &PoolTopology,
     class: &PoolClass,
-    version: &str,
-    names: &UnitNames,
+    mut draft: Draft<'_>,
 ) -> Result<Unit, String> {
-    let (mut template, referenced) =
-        common(blueprint, UnitRole::Pool(entry, class), (&entry.group, &class.worker), version, names)?;
+    let (mut template, referenced) = common(blueprint, (&entry.group, &class.worker), &mut draft)?;
+    let names = &draft.names;
     template.spec.deletion = deletion(&entry.deletion, &class.deletion);
     let mut main =
         objects::empty_object(blueprint.cluster, &MachinePool::KIND, &names.main, &template.metadata, false);
@@ -95,37 +96,50 @@ pub(super) fn pool(
     Ok(Unit { referenced, main, health_check: None })
 }
 
-/// Builds what both kinds have: the Machine template, and the infrastructure and bootstrap objects that it refers to.
-fn common(
-    blueprint: &ClusterBlueprint<'_>,
-    role: UnitRole<'_>,
-    (group, class): (&WorkerGroup, &WorkerClass),
-    version: &str,
-    names: &UnitNames,
-) -> Result<(MachineTemplate, BTreeMap<RefField, DesiredObject>), String> {
-    let mut metadata = merged(
-        &objects::ownership_labels(blueprint, role),
-        &merged(&group.part.metadata, &class.part.metadata),
-    );
+/// The labels and annotations of the group and of its Machines.
+fn metadata(blueprint: &ClusterBlueprint<'_>, role: UnitRole<'_>) -> TemplateMeta {
+    let own = role.workers().map(|(group, class)| merged(&group.part.metadata, &class.part.metadata));
+    let mut metadata = merged(&objects::ownership_labels(blueprint, role), &own.unwrap_or_default());
     metadata
         .annotations
         .retain(|key, _| key != annotation::DEFER_UPGRADE && key != annotation::HOLD_UPGRADE_SEQUENCE);
-    let builtin = json!({
+    metadata
+}
+
+/// The value of `builtin.machineDeployment` or `builtin.machinePool`.
+pub(super) fn builtin(
+    blueprint: &ClusterBlueprint<'_>,
+    role: UnitRole<'_>,
+    version: &str,
+    names: &UnitNames,
+) -> Value {
+    let Some((group, _)) = role.workers() else { return Value::Null };
+    json!({
         "name": names.main,
         "topologyName": group.name,
         "class": group.class,
         "version": version,
         "replicas": group.part.replicas,
-        "metadata": metadata,
+        "metadata": metadata(blueprint, role),
         "bootstrap": {"configRef": {"name": names.of_field(RefField::Bootstrap)}},
         "infrastructureRef": {"name": names.of_field(RefField::Infrastructure)},
-    });
-    let builder = ObjectBuilder::new(blueprint, role, builtin);
-    let make = |field: RefField, reference| {
+    })
+}
+
+/// Builds what both kinds have: the Machine template, and the infrastructure and bootstrap objects that it refers to.
+fn common(
+    blueprint: &ClusterBlueprint<'_>,
+    (group, class): (&WorkerGroup, &WorkerClass),
+    draft: &mut Draft<'_>,
+) -> Result<(MachineTemplate, BTreeMap<RefField, DesiredObject>), String> {
+    let (role, version) = (draft.role, draft.version);
+    let (builder, metadata) = (ObjectBuilder { blueprint, role }, metadata(blueprint, role));
+    let mut make = |field: RefField, reference| {
+        let document = draft.take(Some(field));
         if role.has_templates() {
-            builder.copy(reference, names.of_field(field))
+            builder.copy(reference, draft.names.of_field(field), document)
         } else {
-            builder.instance(reference, names.of_field(field), &TemplateMeta::default())
+            builder.instance(reference, draft.names.of_field(field), document)
         }
     };
     let infrastructure = make(RefField::Infrastructure, &class.infrastructure.template_ref)?;

@@ -72,8 +72,10 @@ impl FactsReader {
         let Some(mut body) = self.client.get(&ClusterClass::KIND, key).await? else {
             return Ok(ClassLookup::Missing);
         };
-        for unused in [&["metadata", "managedFields"][..], &["status"]] {
-            body = raw_json::with_field(&body, unused, None).unwrap_or(body);
+        body = raw_json::with_field(&body, &["metadata", "managedFields"], None).unwrap_or(body);
+        // The status repeats the variables' schemas, and is needed only if an extension defines some of them.
+        if !body.contains("discoverVariablesExtension") {
+            body = raw_json::with_field(&body, &["status"], None).unwrap_or(body);
         }
         let weight = weight::of_json(&body);
         if weight > weight::MAX_OBJECT_BYTES {

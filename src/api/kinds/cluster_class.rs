@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::conditions::Conditions;
 use crate::crd::Crd;
 use crate::health_check::{ConditionsDeprecated, HealthChecks, HealthRemediation};
-use crate::names::{group, provider};
+use crate::names::{condition, group, provider};
 use crate::schema::{self, is_default};
 use crate::topology::{DeploymentDeletion, DeploymentRemediation, DeploymentStrategy};
 use crate::variable::{VariableDefinition, VariableStatus};
@@ -226,7 +226,7 @@ pub struct ClassUpgrade {
     pub external: ExternalUpgrade,
 }
 
-/// Needs a Runtime Extension, so Capstan refuses it.
+/// Has a Runtime Extension plan each upgrade.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 #[schemars(extend("minProperties" = 1))]
@@ -337,7 +337,7 @@ pub struct PatchValue {
     pub template: Option<String>,
 }
 
-/// Needs a Runtime Extension, so Capstan refuses it.
+/// The handlers of a Runtime Extension that implement the patch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ExternalPatch {
@@ -430,13 +430,37 @@ impl ClusterClassSpec {
         all
     }
 
-    /// The path of the first field that is set and needs a Runtime Extension, which Capstan does not call.
-    pub fn extension_field(&self) -> Option<String> {
-        if let Some(index) = self.patches.iter().position(|patch| patch.external.is_some()) {
-            return Some(format!("spec.patches[{index}].external"));
+    /// Whether a Runtime Extension defines some of the variables. All of them are then listed only in the status.
+    pub fn discovers_variables(&self) -> bool {
+        self.external_patches().any(|(_, external)| external.discover_variables_extension.is_some())
+    }
+
+    /// The patches that Runtime Extensions implement, each with its name.
+    pub fn external_patches(&self) -> impl Iterator<Item = (&str, &ExternalPatch)> {
+        self.patches.iter().filter_map(|patch| Some((patch.name.as_str(), patch.external.as_ref()?)))
+    }
+}
+
+impl ClusterClass {
+    /// The definitions that the Clusters' variables must satisfy. The error is the end of a sentence whose subject is
+    /// the class.
+    pub fn variable_definitions(&self) -> Result<Vec<VariableDefinition>, String> {
+        if !self.spec.discovers_variables() {
+            return Ok(self.spec.variables.clone());
         }
-        let plans_upgrades = self.upgrade.external.generate_upgrade_plan_extension.is_some();
-        plans_upgrades.then(|| "spec.upgrade.external".to_owned())
+        let ready = self.status.conditions.state(condition::VARIABLES_READY);
+        if self.status.observed_generation != self.metadata.generation {
+            return Err("is waiting for its variables to be discovered".to_owned());
+        } else if !ready.is_true() {
+            return Err(format!("has no usable variables: {}", ready.message));
+        }
+        let definitions = self.status.variables.iter().filter_map(|variable| {
+            Some(VariableDefinition {
+                name: variable.name.clone(),
+                terms: variable.definitions.first()?.terms.clone(),
+            })
+        });
+        Ok(definitions.collect())
     }
 }
 

@@ -12,7 +12,7 @@ use crate::names::{condition, group, provider};
 use crate::schema::{self, is_default};
 use crate::{LabelSelector, ObjectMeta, resource};
 
-/// Registers a Runtime Extension with Cluster API. Capstan keeps these objects, and calls no extension.
+/// Registers a Runtime Extension.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ExtensionConfig {
@@ -80,7 +80,7 @@ pub struct ExtensionService {
 pub struct ExtensionConfigStatus {
     #[serde(skip_serializing_if = "is_default")]
     pub conditions: Conditions,
-    /// What the extension offered when Cluster API last asked it.
+    /// What the extension offered at the last successful discovery.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 512), transform = schema::list_map_keys(&["name"]))]
     pub handlers: Vec<ExtensionHandler>,

@@ -6,10 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::conditions::Conditions;
 use crate::crd::Crd;
-use crate::names::{condition, group, provider};
+use crate::hooks::Hook;
+use crate::names::{annotation, condition, group, provider};
 use crate::schema::{self, is_default};
 use crate::{
-    Deprecated, Gate, ObjectMeta, ObjectRef, SignedDuration, TemplateMeta, Time, Timestamp, caching, resource,
+    Deprecated, Gate, MetaExt, ObjectMeta, ObjectRef, SignedDuration, TemplateMeta, Time, Timestamp, caching,
+    resource,
 };
 
 /// One host that becomes a Node of a Cluster. Deleting the Machine deletes the host and the Node.
@@ -317,6 +319,14 @@ impl MachineDeletion {
             return None;
         }
         began.checked_add(SignedDuration::from_secs(seconds.into())).ok()
+    }
+}
+
+impl Machine {
+    /// Whether an in-place update has been started, and has not yet been cleaned up.
+    pub fn is_updating(&self) -> bool {
+        self.metadata.annotation(annotation::UPDATE_IN_PROGRESS).is_some()
+            || Hook::UpdateMachine.is_pending_on(&self.metadata)
     }
 }
 

@@ -7,6 +7,9 @@ use serde_json::Value;
 use crate::TemplateMeta;
 use crate::schema::{self, is_default};
 
+/// The source of the variables in a class's own `spec.variables`, as its status names it.
+pub const INLINE: &str = "inline";
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct VariableDefinition {

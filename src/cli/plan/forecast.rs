@@ -16,6 +16,7 @@ use super::diff;
 use super::edit::Edit;
 use super::report::{Action, Change, Effect, Forecast, Rollout};
 use super::rollouts::{self, UpgradeSteps};
+use capstan_extensions::Extensions;
 
 /// The Clusters that the edits affect: directly, through their ClusterClass or its templates, or through a new
 /// template.
@@ -93,10 +94,16 @@ fn belongs_to(edit: &Edit, cluster: &Cluster) -> bool {
                 || owners.any(|owner| owner["uid"] == cluster.metadata.uid())))
 }
 
-pub(super) async fn of(cache: &Cache, view: &View, cluster: Arc<Cluster>, edits: &[Edit]) -> Forecast {
+pub(super) async fn of(
+    cache: &Cache,
+    view: &View,
+    extensions: &Extensions,
+    cluster: Arc<Cluster>,
+    edits: &[Edit],
+) -> Forecast {
     let key = cluster.metadata.key();
     let mut forecast = Forecast { namespace: key.namespace, name: key.name, ..Forecast::default() };
-    match forecast_rollouts(cache, view, &cluster, edits, &mut forecast).await {
+    match forecast_rollouts(cache, view, extensions, &cluster, edits, &mut forecast).await {
         Ok(rollouts) => forecast.rollouts = rollouts,
         Err(error) => forecast.error = Some(format!("{error:#}")),
     }
@@ -107,6 +114,7 @@ pub(super) async fn of(cache: &Cache, view: &View, cluster: Arc<Cluster>, edits:
 async fn forecast_rollouts(
     cache: &Cache,
     view: &View,
+    extensions: &Extensions,
     cluster: &Arc<Cluster>,
     edits: &[Edit],
     forecast: &mut Forecast,
@@ -121,11 +129,12 @@ async fn forecast_rollouts(
     // If only the topology is paused, the rollouts that the files cause directly still happen.
     let mut unpaused = Vec::new();
     if pause.as_ref().is_some_and(|pause| !pause.is_cluster_wide) {
-        unpaused = rollouts::find(view, cluster, edits, &changes, UpgradeSteps::default()).await?;
+        unpaused =
+            rollouts::find(view, extensions, cluster, edits, &changes, UpgradeSteps::default()).await?;
     }
-    let steps = preview_topology(cache, view, cluster, edits, forecast).await?;
+    let steps = preview_topology(cache, view, extensions, cluster, edits, forecast).await?;
     changes.extend(forecast.changes.iter().cloned());
-    let mut rollouts = rollouts::find(view, cluster, edits, &changes, steps).await?;
+    let mut rollouts = rollouts::find(view, extensions, cluster, edits, &changes, steps).await?;
 
     let is_health_check =
         |change: &Change| change.kind == MachineHealthCheck::KIND.name && change.action != Action::Delete;
@@ -199,11 +208,13 @@ async fn pause(view: &View, cluster: &Cluster) -> Option<Pause> {
 async fn preview_topology(
     cache: &Cache,
     view: &View,
+    extensions: &Extensions,
     cluster: &Arc<Cluster>,
     edits: &[Edit],
     forecast: &mut Forecast,
 ) -> Result<UpgradeSteps> {
-    let Some(goal) = topology::observe(view, cluster, Lookahead::FinalState).await?.desired_state else {
+    let Some(goal) = topology::observe(view, extensions, cluster, Lookahead::FinalState).await?.desired_state
+    else {
         return Ok(UpgradeSteps::default());
     };
     let goal = goal.map_err(|obstacle| obstacle.wait)?;

@@ -9,6 +9,7 @@ mod admission;
 mod diff;
 mod edit;
 mod forecast;
+mod in_place;
 mod input;
 mod render;
 mod report;
@@ -31,6 +32,7 @@ use self::input::Document;
 use self::report::{Forecast, Report};
 use crate::cli::output::{FAILED, Format};
 use crate::cli::target::ConnectionArgs;
+use capstan_extensions::Extensions;
 
 const CLUSTERS_AT_A_TIME: usize = 8;
 
@@ -52,6 +54,8 @@ pub struct Args {
     /// Count only the Clusters in this namespace, even if Clusters in others use a changed ClusterClass.
     #[arg(long)]
     namespace_only: bool,
+    #[command(flatten)]
+    extensions: capstan_extensions::Options,
     #[command(flatten)]
     connection: ConnectionArgs,
     /// The output format.
@@ -83,8 +87,16 @@ impl Args {
             ApplyMethod::ClientSide
         };
         let namespace_only = self.namespace_only;
-        let preview =
-            Preview { client, method, namespace: &namespace, namespace_flag, scope, namespace_only };
+        let extensions = Extensions::for_command(&self.extensions, &client);
+        let preview = Preview {
+            client,
+            extensions,
+            method,
+            namespace: &namespace,
+            namespace_flag,
+            scope,
+            namespace_only,
+        };
         let (edits, mut clusters) = preview.of(&documents, &mut warnings).await?;
         for checkpoint in sequence::checkpoints(&edits) {
             // An intermediate state that is rejected, or cannot be computed, starts no rollout.
@@ -103,6 +115,7 @@ impl Args {
 /// The settings of one run. See [`Editor`] for the three namespaces.
 struct Preview<'a> {
     client: ApiClient,
+    extensions: Extensions,
     method: ApplyMethod,
     namespace: &'a str,
     namespace_flag: Option<String>,
@@ -137,7 +150,11 @@ impl Preview<'_> {
         let mut affected = forecast::affected(&view, &edits).await?;
         affected.retain(|cluster| !namespace_only || cluster.metadata.key().namespace == namespace);
         let forecasts = futures::stream::iter(affected)
-            .map(|cluster| forecast::of(&cache, &view, cluster, &edits))
+            .map(|cluster| async {
+                // The extensions' replies are kept in the view, and must not add up over a fleet.
+                let view = View::new(&cache, Arc::new(|| {}));
+                forecast::of(&cache, &view, &self.extensions, cluster, &edits).await
+            })
             .buffered(CLUSTERS_AT_A_TIME);
         let clusters = forecasts.collect().await;
         Ok((edits, clusters))

@@ -77,6 +77,7 @@ fn counted(count: usize, noun: &str) -> String {
 fn verb(effect: Effect) -> &'static str {
     match effect {
         Effect::Replaced => "replaced",
+        Effect::UpdatedInPlace => "updated in place",
         Effect::Deleted => "deleted",
         Effect::Outdated => "outdated, but left until deleted or unpaused",
         Effect::UpToProvider => "left for the provider to replace or keep",
@@ -108,6 +109,7 @@ fn total(report: &Report) -> String {
     };
     let mut parts = vec![format!("{} replaced", counted(replaced, "Machine"))];
     let others = [
+        (totals.updated_in_place, Effect::UpdatedInPlace),
         (totals.deleted, Effect::Deleted),
         (totals.outdated, Effect::Outdated),
         (totals.up_to_provider, Effect::UpToProvider),

@@ -71,8 +71,11 @@ pub(super) struct Rollout {
 #[serde(rename_all = "camelCase")]
 pub(super) enum Effect {
     Replaced,
+    /// A Runtime Extension would change the running hosts.
+    UpdatedInPlace,
     Deleted,
-    /// The Machines would be replaced or deleted, but a pause, a take-over hold or the OnDelete strategy keeps them.
+    /// The Machines would be replaced or deleted, but a pause, a take-over hold, the OnDelete strategy or the
+    /// annotation `in-place-only` keeps them.
     Outdated,
     /// The provider decides whether to replace the Machines.
     UpToProvider,
@@ -84,6 +87,7 @@ pub(super) enum Effect {
 pub(super) struct Totals {
     pub clusters: usize,
     pub replaced: Option<usize>,
+    pub updated_in_place: Option<usize>,
     pub deleted: Option<usize>,
     pub outdated: Option<usize>,
     pub up_to_provider: Option<usize>,
@@ -105,6 +109,7 @@ impl Report {
         let totals = Totals {
             clusters: clusters.len(),
             replaced: count(Effect::Replaced),
+            updated_in_place: count(Effect::UpdatedInPlace),
             deleted: count(Effect::Deleted),
             outdated: count(Effect::Outdated),
             up_to_provider: count(Effect::UpToProvider),

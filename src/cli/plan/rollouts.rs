@@ -17,7 +17,12 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::edit::Edit;
+use super::in_place;
 use super::report::{Action, Change, Effect, Rollout};
+use capstan_api::hooks::Hook;
+use capstan_controllers::shared::in_place::Method;
+use capstan_extensions::Extensions;
+use std::collections::BTreeMap;
 
 /// The versions that an upgrade goes through. Each step replaces the Machines again.
 #[derive(Default)]
@@ -30,6 +35,7 @@ pub(super) struct UpgradeSteps {
 /// topology controller.
 pub(super) async fn find(
     view: &View,
+    extensions: &Extensions,
     cluster: &Cluster,
     edits: &[Edit],
     changes: &[Change],
@@ -38,7 +44,7 @@ pub(super) async fn find(
     let in_cluster = || Index::cluster(cluster.metadata.key());
     let mut machines: Vec<Arc<Machine>> = view.find(in_cluster()).await?;
     machines.retain(|machine| !machine.metadata.is_deleting());
-    let finder = RolloutFinder { view, cluster, machines: &machines, edits, changes };
+    let finder = RolloutFinder { view, extensions, cluster, machines: &machines, edits, changes };
     let mut found = Vec::new();
     if let Some(reference) = &cluster.spec.control_plane_ref {
         found.extend(
@@ -93,6 +99,7 @@ fn references(spec: &MachineSpec) -> impl Iterator<Item = &ObjectRef> {
 
 struct RolloutFinder<'a> {
     view: &'a View,
+    extensions: &'a Extensions,
     cluster: &'a Cluster,
     machines: &'a [Arc<Machine>],
     edits: &'a [Edit],
@@ -188,7 +195,16 @@ impl RolloutFinder<'_> {
                     let must_replace = fields
                         .iter()
                         .any(|path| path == "spec.version" || path.ends_with("infrastructureRef.name"));
-                    let effect = if must_replace { Effect::Replaced } else { Effect::UpToProvider };
+                    // A provider asks CanUpdateMachine by itself, with objects that only it can work out.
+                    let namespace = self.cluster.metadata.key().namespace;
+                    let may_update = must_replace
+                        && !self
+                            .extensions
+                            .handlers(self.view, Hook::CanUpdateMachine, &namespace)
+                            .await?
+                            .is_empty();
+                    let effect =
+                        if must_replace && !may_update { Effect::Replaced } else { Effect::UpToProvider };
                     Rollout::new(
                         kind,
                         name,
@@ -201,7 +217,16 @@ impl RolloutFinder<'_> {
         if let Some(template) = machine_template(&found.fields.0) {
             self.require_template(&rollout, &template).await?;
         }
-        Ok(with_scale_down(rollout, surplus, &found.metadata))
+        let mut rollouts = vec![rollout];
+        if rollouts[0].count > 0
+            && let Some(methods) =
+                control_plane::update_methods(self.view, self.extensions, self.cluster).await?
+        {
+            let method_of =
+                |machine: &str| methods.by_machine.get(machine).cloned().unwrap_or(Method::Replace);
+            rollouts = in_place::split(rollouts.remove(0), method_of, methods.replaces_one)?;
+        }
+        Ok(with_scale_down(rollouts, surplus, &found.metadata))
     }
 
     async fn deployment(
@@ -220,11 +245,12 @@ impl RolloutFinder<'_> {
         if self.is_deleted(deployment) {
             let rollout =
                 Rollout::new(&kind, name, Effect::Deleted, machines_of(&sets), ["it leaves the topology"]);
-            return Ok(with_scale_down(rollout, 0, &deployment.metadata));
+            return Ok(with_scale_down(vec![rollout], 0, &deployment.metadata));
         }
         let (mut old, now) = (sets.clone(), self.view.now());
         let scheduled_reason = self.scheduled_reason(&kind, name, spec.rollout.after.as_ref());
-        if scheduled_reason.is_none()
+        let is_scheduled = scheduled_reason.is_some();
+        if !is_scheduled
             && let Some(current) = machine_deployment::current_set(deployment, sets.iter().copied(), now)
         {
             old.remove(current);
@@ -244,7 +270,25 @@ impl RolloutFinder<'_> {
         let is_surge = rollout.count > 0 && !is_rollout_stopped && self.new_size(&kind, name).is_none();
         let surplus =
             if is_surge { 0 } else { machines_of(&sets).len().saturating_sub(spec.set.desired_replicas()) };
-        Ok(with_scale_down(rollout, surplus, &deployment.metadata))
+        let mut methods: BTreeMap<String, Method> = BTreeMap::new();
+        for set in old.iter().filter(|_| effect == Effect::Replaced && !is_scheduled) {
+            let machines = self.controlled_by(&set.metadata);
+            if !machines.is_empty() && deployment.update_for(set, now).needs_replacement() {
+                let method = machine_deployment::method_for(
+                    self.view,
+                    self.extensions,
+                    Some(self.cluster),
+                    deployment,
+                    set,
+                    None,
+                )
+                .await;
+                methods.extend(machines.into_iter().map(|machine| (machine, method.clone())));
+            }
+        }
+        let method_of = |machine: &str| methods.get(machine).cloned().unwrap_or(Method::Replace);
+        let replaces_one = spec.rolling_update_bounds().unwrap_or_default().unavailable == 0;
+        Ok(with_scale_down(in_place::split(rollout, method_of, replaces_one)?, surplus, &deployment.metadata))
     }
 
     /// A MachineSet without a MachineDeployment never replaces Machines, but it can scale down.
@@ -252,7 +296,7 @@ impl RolloutFinder<'_> {
         let surplus = self.controlled_by(&set.metadata).len().saturating_sub(set.spec.desired_replicas());
         let none =
             Rollout::new(&MachineSet::KIND.name, set.metadata.name(), Effect::Replaced, Vec::new(), [""; 0]);
-        with_scale_down(none, surplus, &set.metadata)
+        with_scale_down(vec![none], surplus, &set.metadata)
     }
 
     fn pool(&self, pool: &MachinePool) -> Vec<Rollout> {
@@ -273,7 +317,7 @@ impl RolloutFinder<'_> {
         let hosts = machines.len().max(pool.spec.provider_id_list.len());
         if self.is_deleted(pool) {
             let rollout = Rollout::new(&kind, name, Effect::Deleted, machines, ["it leaves the topology"]);
-            return with_scale_down(Rollout { count: hosts, ..rollout }, 0, &pool.metadata);
+            return with_scale_down(vec![Rollout { count: hosts, ..rollout }], 0, &pool.metadata);
         }
         let count = if fields.is_empty() { 0 } else { hosts };
         let is_autoscaled =
@@ -283,22 +327,26 @@ impl RolloutFinder<'_> {
             .filter(|_| !is_autoscaled)
             .map_or(0, |size| hosts.saturating_sub(size));
         let rollout = Rollout { count, ..Rollout::new(&kind, name, Effect::UpToProvider, machines, fields) };
-        with_scale_down(rollout, surplus, &pool.metadata)
+        with_scale_down(vec![rollout], surplus, &pool.metadata)
     }
 }
 
-/// Splits a scale-down by `surplus` Machines off the rollout, and returns both. Those Machines are deleted first and
-/// get no replacement, and the controller chooses them later. If `owner` has the paused annotation, no Machine is
-/// replaced or deleted.
-fn with_scale_down(mut rollout: Rollout, surplus: usize, owner: &ObjectMeta) -> Vec<Rollout> {
-    let deletion = Rollout::new(&rollout.kind, &rollout.name, Effect::Deleted, Vec::new(), ["replicas"]);
-    if surplus > 0 {
-        rollout.count = rollout.count.saturating_sub(surplus);
+/// Splits a scale-down by `surplus` Machines off one owner's rollouts, and returns them all. Those Machines are deleted
+/// first and get no replacement, and the controller chooses them later. If `owner` has the paused annotation, no Machine
+/// is replaced or deleted.
+fn with_scale_down(mut rollouts: Vec<Rollout>, surplus: usize, owner: &ObjectMeta) -> Vec<Rollout> {
+    let Some(first) = rollouts.first() else { return rollouts };
+    let deletion = Rollout::new(&first.kind, &first.name, Effect::Deleted, Vec::new(), ["replicas"]);
+    // The replacements come first in the list. They are reduced last, so that their count is never too low.
+    let mut left = surplus;
+    for rollout in rollouts.iter_mut().rev().filter(|_| surplus > 0) {
+        let taken = left.min(rollout.count);
+        (rollout.count, left) = (rollout.count - taken, left - taken);
         rollout.machines.clear();
     }
-    let mut both = vec![rollout, Rollout { count: surplus, ..deletion }];
+    rollouts.push(Rollout { count: surplus, ..deletion });
     if owner.annotation(annotation::PAUSED).is_some() {
-        both.iter_mut().for_each(|rollout| rollout.effect = Effect::Outdated);
+        rollouts.iter_mut().for_each(|rollout| rollout.effect = Effect::Outdated);
     }
-    both
+    rollouts
 }

@@ -1,13 +1,9 @@
-//! The checks of the management cluster as a whole: its CRDs, its runtime extensions, and objects of Capstan's own
-//! kinds.
+//! The checks of the management cluster as a whole: its CRDs, and objects of Capstan's own kinds.
 
 use anyhow::{Context, Result};
 use capstan_api::conditions::name_some;
 use capstan_api::names::{label, provider};
-use capstan_api::{
-    self, ControlPlane, ControlPlaneTemplate, CustomResourceDefinition, ExtensionConfig, Key, Kind, MetaExt,
-    ObjectMeta, Resource,
-};
+use capstan_api::{self, ControlPlane, ControlPlaneTemplate, CustomResourceDefinition, Key, Kind, MetaExt, ObjectMeta, Resource};
 use capstan_controllers::take_over::{Finding, Reason};
 use capstan_runtime::ApiClient;
 use serde::Deserialize;
@@ -63,8 +59,7 @@ pub(super) async fn hand_back_findings(client: &ApiClient, namespace: &str) -> R
     Ok(found)
 }
 
-/// Findings for CRDs that differ from Capstan's, and for runtime extensions. The CRDs of `providers_left` are not
-/// compared.
+/// Findings for CRDs that differ from Capstan's. The CRDs of `providers_left` are not compared.
 pub(super) async fn take_over_findings(client: &ApiClient, providers_left: &[&str]) -> Result<Vec<Finding>> {
     let mut ours = capstan_api::crds();
     ours.retain(|crd| providers_left.iter().all(|left| crd["metadata"]["labels"][label::PROVIDER] != *left));
@@ -86,11 +81,6 @@ pub(super) async fn take_over_findings(client: &ApiClient, providers_left: &[&st
             found.push(Finding::new(Reason::SchemaMismatch, format!("CRD {name} is not one of Capstan's")));
         }
     }
-    found.extend(list(client, &ExtensionConfig::KIND, "").await?.iter().flatten().map(|config| {
-        let message =
-            format!("ExtensionConfig {} registers an extension, and Capstan calls none", config.name());
-        Finding::new(Reason::RuntimeExtension, message)
-    }));
     Ok(found)
 }
 

@@ -23,6 +23,7 @@ use tokio::sync::Notify;
 use crate::cli::output::Format;
 use crate::cli::target::ConnectionArgs;
 use crate::cli::text;
+use capstan_extensions::Extensions;
 
 const CLUSTERS_AT_A_TIME: usize = 16;
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
@@ -48,6 +49,8 @@ pub struct Args {
     kubeadm_control_plane: bool,
     #[command(flatten)]
     sync_patterns: SyncPatterns,
+    #[command(flatten)]
+    extensions: capstan_extensions::Options,
     #[command(flatten)]
     connection: ConnectionArgs,
     /// The output format.
@@ -105,6 +108,7 @@ impl Args {
             Err(error) if error.code() == Some(403) => namespace,
             other => other.map(|_| "").context("listing Clusters")?,
         };
+        let extensions = Extensions::for_command(&self.extensions, &client);
         let cache = Cache::new(client, scope);
         if !self.hand_back {
             let idle = take_over::check_idle_classes(&View::new(&cache, Arc::new(|| {})), namespace).await;
@@ -113,7 +117,8 @@ impl Args {
         let workloads = WorkloadClusters::new(&cache, PROBE_INTERVAL, WORKLOAD_RATE);
         let checks = futures::stream::iter(listed).map(async |metadata| {
             let key = metadata.key();
-            let findings = check_cluster(&cache, &workloads, &key, direction, &self.sync_patterns).await;
+            let findings =
+                check_cluster(&cache, &workloads, &extensions, &key, direction, &self.sync_patterns).await;
             ClusterFindings { namespace: key.namespace, name: key.name, findings }
         });
         Ok(Report { findings, clusters: checks.buffered(CLUSTERS_AT_A_TIME).collect().await })
@@ -125,6 +130,7 @@ impl Args {
 async fn check_cluster(
     cache: &Cache,
     workloads: &WorkloadClusters,
+    extensions: &Extensions,
     key: &Key,
     direction: Direction,
     sync_patterns: &SyncPatterns,
@@ -135,7 +141,9 @@ async fn check_cluster(
         let notify = changed.clone();
         let view = View::new(cache, Arc::new(move || notify.notify_one()));
         let findings = match view.get::<Cluster>(key).await {
-            Ok(Some(cluster)) => take_over::check(&view, workloads, &cluster, direction, sync_patterns).await,
+            Ok(Some(cluster)) => {
+                take_over::check(&view, workloads, extensions, &cluster, direction, sync_patterns).await
+            }
             Ok(None) => Vec::new(),
             Err(wait) => vec![Finding::new(Reason::NotChecked, wait.message)],
         };

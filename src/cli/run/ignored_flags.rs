@@ -2,15 +2,13 @@
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-const WITH_VALUE: [&str; 11] = [
+const WITH_VALUE: [&str; 9] = [
     "clustercache-concurrency",
     "etcd-client-log-level",
     "log-flush-frequency",
     "log-json-info-buffer-size",
     "log-text-info-buffer-size",
     "profiler-address",
-    "runtime-extension-client-cert-file",
-    "runtime-extension-client-key-file",
     "sync-period",
     "tls-cipher-suites",
     "vmodule",

@@ -29,6 +29,7 @@ use futures::FutureExt;
 use self::ignored_flags::IgnoredFlags;
 use self::leadership::Leadership;
 use self::selection::{ControllerName, Selection};
+use capstan_extensions::Extensions;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,6 +92,8 @@ pub struct Args {
 
     #[command(flatten)]
     webhooks: capstan_webhooks::Options,
+    #[command(flatten)]
+    extensions: capstan_extensions::Options,
     #[command(flatten)]
     cluster: cluster::Options,
     #[command(flatten)]
@@ -225,9 +228,11 @@ impl Args {
         let options =
             ReconcileOptions { time_limit: self.reconcile_timeout, backoff, ..ReconcileOptions::default() };
         let filter = Some(self.watch_filter.clone()).filter(|value| !value.is_empty());
+        let extensions = Extensions::for_manager(&self.extensions, self.selection.extension_gates());
         let [mut core, mut bootstrap, mut kubeadm_control_plane] = [(); 3].map(|()| ControllerGroup {
             manager: Manager::new(cache, options),
             watch_filter: filter.clone(),
+            extensions: extensions.clone(),
         });
         let grace = self.machine.remote_conditions_grace_period;
         let graces = control_plane::GracePeriods {

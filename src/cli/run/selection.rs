@@ -1,5 +1,6 @@
 //! `--controllers` and `--feature-gates`: which controllers run.
 
+use capstan_extensions::Gates;
 use clap::ValueEnum;
 
 #[derive(clap::Args)]
@@ -57,6 +58,8 @@ impl std::str::FromStr for Choice {
 const MACHINE_POOL: &str = "MachinePool";
 const TOPOLOGY: &str = "ClusterTopology";
 const PREFLIGHT_CHECKS: &str = "MachineSetPreflightChecks";
+const RUNTIME_SDK: &str = "RuntimeSDK";
+const IN_PLACE_UPDATES: &str = "InPlaceUpdates";
 
 /// Upstream's feature gates, each with the value that matches Capstan's default behaviour.
 const GATES: [(&str, bool); 12] = [
@@ -66,12 +69,12 @@ const GATES: [(&str, bool); 12] = [
     ("AllAlpha", false),
     ("AllBeta", false),
     (TOPOLOGY, true),
-    ("InPlaceUpdates", false),
+    (IN_PLACE_UPDATES, true),
     ("KubeadmBootstrapFormatIgnition", true),
     ("MachineWaitForVolumeDetachConsiderVolumeAttachments", true),
     ("PriorityQueue", false),
     ("ReconcilerRateLimiting", false),
-    ("RuntimeSDK", false),
+    (RUNTIME_SDK, true),
 ];
 
 /// Parses NAME=BOOL. An empty entry, such as a trailing comma leaves, gives `None`.
@@ -94,12 +97,17 @@ impl Selection {
         chosen.retain(|&name| {
             ![ControllerName::ClusterClass, ControllerName::Topology].contains(&name) || self.is_on(TOPOLOGY)
         });
+        chosen.retain(|&name| name != ControllerName::ExtensionConfig || self.is_on(RUNTIME_SDK));
         anyhow::ensure!(!chosen.is_empty(), "--controllers selects none: to leave one out, write '*,-name'");
         Ok(chosen)
     }
 
     pub(super) fn has_preflight_checks(&self) -> bool {
         self.is_on(PREFLIGHT_CHECKS)
+    }
+
+    pub(super) fn extension_gates(&self) -> Gates {
+        Gates { runtime_sdk: self.is_on(RUNTIME_SDK), in_place_updates: self.is_on(IN_PLACE_UPDATES) }
     }
 
     /// Whether a gate that is on by default is still on. The last setting wins.
@@ -111,7 +119,8 @@ impl Selection {
     pub(super) fn ignored_gates(&self) -> impl Iterator<Item = String> {
         let gates = self.feature_gates.iter().flatten();
         let ignored = gates.filter(|gate| {
-            ![MACHINE_POOL, PREFLIGHT_CHECKS, TOPOLOGY].contains(&gate.0) && !GATES.contains(gate)
+            ![MACHINE_POOL, PREFLIGHT_CHECKS, TOPOLOGY, RUNTIME_SDK, IN_PLACE_UPDATES].contains(&gate.0)
+                && !GATES.contains(gate)
         });
         ignored.map(|(name, value)| format!("--feature-gates={name}={value}"))
     }

@@ -7,13 +7,54 @@ use capstan_api::{Cluster, Kind, Machine, MachineDeployment, MachinePool, Machin
 use capstan_runtime::{Plan, Precondition, WaitingFor, Write};
 
 use super::observed::Observed;
-use crate::shared::{disruption, external};
+use crate::shared::{deletion_hook, disruption, external};
+use capstan_api::hooks::{self, Hook};
+use capstan_api::names::{annotation, condition};
+use capstan_extensions::{Extensions, HookState};
+use capstan_runtime::View;
+use serde_json::json;
+
+/// The state of BeforeClusterDelete. `None` if the Cluster does not have to pass it.
+pub(super) async fn observe_hook(
+    view: &View,
+    extensions: &Extensions,
+    cluster: &Cluster,
+) -> Option<HookState> {
+    if !deletion_hook::is_awaited(view, extensions, cluster).await {
+        return None;
+    }
+    Some(
+        extensions
+            .calls(view)
+            .state(view, Hook::BeforeClusterDelete, &cluster.metadata.key().namespace, &())
+            .await,
+    )
+}
+
+/// Returns the Deleting condition. The consent is stored before anything is deleted, so that the hook is never called
+/// for a cluster that is half gone.
+fn plan_hook(cluster: &Cluster, state: &HookState, plan: &mut Plan<Cluster>) -> ConditionState {
+    let waiting = ConditionState::yes("WaitingForBeforeDeleteHook");
+    let Some(wait) = state.wait() else {
+        plan.object.metadata.set_annotation(annotation::OK_TO_DELETE, "");
+        return waiting.with_message("BeforeClusterDelete has passed");
+    };
+    plan.write(state.call(|| json!({"cluster": hooks::typed_for_request(cluster)})));
+    plan.wait(wait.reason, &wait);
+    let stored = cluster.status.conditions.state(condition::DELETING);
+    if state.is_reported_in(&stored.message) {
+        return stored;
+    }
+    waiting.with_message(format!(
+        "{wait}. To delete the Cluster without it, set the annotation {}",
+        annotation::OK_TO_DELETE
+    ))
+}
 
 /// Returns the Deleting condition.
 pub(super) fn plan(observed: &Observed, plan: &mut Plan<Cluster>) -> ConditionState {
-    if let Some(message) = &observed.deletion_hook {
-        plan.wait(WaitingFor::Hook, message);
-        return ConditionState::yes("WaitingForBeforeDeleteHook").with_message(message);
+    if let Some(state) = &observed.deletion_hook {
+        return plan_hook(&observed.cluster, state, plan);
     }
     let mut finished_stages: Vec<Precondition> = Vec::new();
     let blocker = plan_next_stage(observed, plan, &mut finished_stages);

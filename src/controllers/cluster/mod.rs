@@ -27,6 +27,7 @@ use self::observed::Observed;
 use crate::machine::SyncPatterns;
 use crate::shared::{Controller, ControllerGroup, disruption, external, metrics};
 use crate::take_over::{self, Direction};
+use capstan_extensions::Extensions;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -49,6 +50,7 @@ impl Options {
     ) {
         let controller = ClusterController {
             workloads: workloads.clone(),
+            extensions: controllers.extensions.clone(),
             grace_period: self.remote_connection_grace_period,
             first_reconcile_at: OnceLock::new(),
             direction: Direction::TakeOver { with_kubeadm_bootstrap },
@@ -61,6 +63,7 @@ impl Options {
 
 struct ClusterController {
     workloads: WorkloadClusters,
+    extensions: Extensions,
     grace_period: Duration,
     first_reconcile_at: OnceLock<Timestamp>,
     direction: Direction,
@@ -98,12 +101,20 @@ impl Controller for ClusterController {
             outage: self.workloads.connect(view, cluster).err(),
             grace_period: self.grace_period,
             conflicts: view.conflicts(&key),
-            deletion_hook: crate::topology::deletion_hook(view, cluster).await,
+            deletion_hook: deletion::observe_hook(view, &self.extensions, cluster).await,
             first_reconcile_at: *self.first_reconcile_at.get_or_init(|| view.now()),
             now: view.now(),
         };
         let findings = if cluster.is_take_over_held() {
-            take_over::check(view, &self.workloads, cluster, self.direction, &self.sync_patterns).await
+            take_over::check(
+                view,
+                &self.workloads,
+                &self.extensions,
+                cluster,
+                self.direction,
+                &self.sync_patterns,
+            )
+            .await
         } else {
             Vec::new()
         };

@@ -9,6 +9,7 @@ use capstan_api::{
     Cluster, ClusterClass, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, ObjectMeta,
     Timestamp,
 };
+use capstan_extensions::HookState;
 use capstan_runtime::{FieldConflict, Wait};
 use capstan_workload::Outage;
 use k8s_openapi::api::core::v1::Secret;
@@ -37,7 +38,7 @@ pub(super) struct Observed {
     pub grace_period: Duration,
     pub conflicts: Vec<FieldConflict>,
     /// A message, if a lifecycle hook blocks the Cluster's deletion.
-    pub deletion_hook: Option<String>,
+    pub deletion_hook: Option<HookState>,
     /// When this process first reconciled a Cluster. Conflicts are kept in memory, so earlier ones are unknown.
     pub first_reconcile_at: Timestamp,
     pub now: Timestamp,

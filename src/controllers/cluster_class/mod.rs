@@ -1,9 +1,10 @@
 //! The ClusterClass controller: makes a class an owner of its templates, so that they are moved and deleted with it,
-//! and reports what is wrong with the class.
+//! discovers its variables, and reports what is wrong with the class.
 
 mod plan;
 #[cfg(test)]
 mod tests;
+mod variables;
 
 use std::num::NonZeroU16;
 use std::sync::Arc;
@@ -15,7 +16,9 @@ use capstan_api::{ClusterClass, Key, MetaExt, TemplateRef};
 use capstan_runtime::{Plan, ReconcileError, View, Wait};
 
 use self::plan::{Observed, ReferencedTemplate};
+pub(super) use self::variables::with_discovered_variables;
 use crate::shared::{ClusterApiView, Controller, ControllerGroup, external};
+use capstan_extensions::Extensions;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -27,11 +30,16 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, controllers: &mut ControllerGroup) {
-        controllers.add(ClusterClassController, self.clusterclass_concurrency);
+        controllers.add(
+            ClusterClassController { extensions: controllers.extensions.clone() },
+            self.clusterclass_concurrency,
+        );
     }
 }
 
-struct ClusterClassController;
+struct ClusterClassController {
+    extensions: Extensions,
+}
 
 impl Controller for ClusterClassController {
     type Object = ClusterClass;
@@ -46,7 +54,8 @@ impl Controller for ClusterClassController {
         for reference in template_refs(&class.spec) {
             templates.push(observe(view, class.metadata.key().sibling(&reference.name), reference).await?);
         }
-        Ok(plan::plan(&Observed { class: class.clone(), templates, now: view.now() }))
+        let discovered = variables::discover(view, &self.extensions, class).await;
+        Ok(plan::plan(&Observed { class: class.clone(), templates, discovered, now: view.now() }))
     }
 
     fn conditions(class: &mut ClusterClass) -> &mut Conditions {
@@ -85,4 +94,10 @@ async fn observe(view: &View, key: Key, reference: &TemplateRef) -> Result<Refer
             Err(unusable) => (ExternalLookup::Unusable(unusable), None),
         };
     Ok(ReferencedTemplate { reference: reference.clone(), template, latest_api_version })
+}
+
+fn bullets(lines: impl Iterator<Item = String>) -> Option<String> {
+    let mut lines: Vec<String> = lines.map(|line| format!("* {line}")).collect();
+    lines.dedup();
+    (!lines.is_empty()).then(|| lines.join("\n"))
 }

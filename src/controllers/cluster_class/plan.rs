@@ -3,16 +3,15 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use capstan_api::cluster_class::ClusterClassSpec;
 use capstan_api::conditions::{ConditionState, ObservedAt, Severity};
 use capstan_api::contract::ExternalLookup;
-use capstan_api::variable::{VariableSource, VariableStatus};
 use capstan_api::{ClusterClass, MetaExt, Owner, TemplateRef, Timestamp};
+use capstan_extensions::QueryError;
 use capstan_runtime::{Plan, WaitingFor, Write};
-use capstan_topology::variables;
 
-const VARIABLES_READY: &str = "VariablesReady";
-const LEGACY_VARIABLES_READY: &str = "VariablesReconciled";
+use super::bullets;
+use super::variables::{self, Discovered};
+
 const REF_VERSIONS_UP_TO_DATE: &str = "RefVersionsUpToDate";
 const TEMPLATES_AVAILABLE: &str = "TemplatesAvailable";
 const TEMPLATE_MISSING: &str = "TemplateMissing";
@@ -20,6 +19,7 @@ const TEMPLATE_MISSING: &str = "TemplateMissing";
 pub(super) struct Observed {
     pub class: Arc<ClusterClass>,
     pub templates: Vec<ReferencedTemplate>,
+    pub discovered: Result<Discovered, QueryError>,
     pub now: Timestamp,
 }
 
@@ -39,9 +39,22 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterClass> {
     }
     own_templates(observed, &mut plan);
 
-    let (variables, versions) = (variables_ready(&class.spec), versions_up_to_date(&observed.templates));
+    let discovered = match &observed.discovered {
+        Ok(discovered) => Ok(discovered),
+        Err(QueryError::Failed(wait)) => Err(wait.message.as_str()),
+        // The topologies see from `observedGeneration` whether the present status still applies.
+        Err(QueryError::Pending(wait)) => {
+            plan.wait(wait.reason, wait);
+            return plan;
+        }
+    };
+    let variables = variables::report(&mut plan.object, discovered, observed.now);
+    let versions = versions_up_to_date(&observed.templates);
     if !variables.is_true() {
-        plan.wait(WaitingFor::ValidSpec, &variables.message);
+        plan.wait(
+            if discovered.is_ok() { WaitingFor::ValidSpec } else { WaitingFor::Extension },
+            &variables.message,
+        );
     } else if observed.templates.iter().any(|referenced| referenced.template.found().is_none()) {
         plan.wait(WaitingFor::ReadableObject, &versions.message);
     }
@@ -49,10 +62,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterClass> {
     let templates = templates_available(observed, &mut plan);
 
     let (status, observed_at) = (&mut plan.object.status, ObservedAt::new(&class.metadata, observed.now));
-    status.observed_generation = class.metadata.generation;
-    status.variables = definitions(&class.spec);
     let legacy = &mut status.deprecated.v1beta1.conditions;
-    legacy.set(LEGACY_VARIABLES_READY, variables.clone(), Severity::Error, observed_at);
     let reason = versions.reason.replace("RefVersionsNotUpToDate", "OutdatedRefVersions");
     legacy.set(
         REF_VERSIONS_UP_TO_DATE,
@@ -60,7 +70,6 @@ pub(super) fn plan(observed: &Observed) -> Plan<ClusterClass> {
         Severity::Warning,
         observed_at,
     );
-    status.conditions.set(VARIABLES_READY, variables, observed_at);
     status.conditions.set(REF_VERSIONS_UP_TO_DATE, versions, observed_at);
     status.conditions.set(TEMPLATES_AVAILABLE, templates, observed_at);
     plan
@@ -101,35 +110,6 @@ fn own_templates(observed: &Observed, plan: &mut Plan<ClusterClass>) {
     }
 }
 
-fn definitions(spec: &ClusterClassSpec) -> Vec<VariableStatus> {
-    let mut all: Vec<VariableStatus> = (spec.variables.iter())
-        .map(|variable| VariableStatus {
-            name: variable.name.clone(),
-            definitions_conflict: Some(false),
-            definitions: vec![VariableSource { from: "inline".to_owned(), terms: variable.terms.clone() }],
-        })
-        .collect();
-    all.sort_by(|a, b| a.name.cmp(&b.name));
-    all
-}
-
-/// The admission webhook refuses all of these errors, but a class may have been created before the webhook was
-/// installed.
-fn variables_ready(spec: &ClusterClassSpec) -> ConditionState {
-    let failed = ConditionState::no("VariableDiscoveryFailed");
-    if let Some(field) = spec.extension_field() {
-        return failed
-            .with_message(format!("{field} needs a Runtime Extension, which Capstan does not support"));
-    }
-    let faults = capstan_limits::blocking(|| variables::check_definitions(&spec.variables))
-        .into_iter()
-        .filter(|it| it.reason.is_some());
-    match bullets(faults.map(|objection| objection.fault.to_string())) {
-        Some(message) => failed.with_message(message),
-        None => ConditionState::yes(VARIABLES_READY),
-    }
-}
-
 fn versions_up_to_date(templates: &[ReferencedTemplate]) -> ConditionState {
     if let Some(message) = missing_templates(templates) {
         return ConditionState::unknown("WaitingForTemplates").with_message(message);
@@ -143,10 +123,4 @@ fn versions_up_to_date(templates: &[ReferencedTemplate]) -> ConditionState {
         Some(message) => ConditionState::no("RefVersionsNotUpToDate").with_message(message),
         None => ConditionState::yes(REF_VERSIONS_UP_TO_DATE),
     }
-}
-
-fn bullets(lines: impl Iterator<Item = String>) -> Option<String> {
-    let mut lines: Vec<String> = lines.map(|line| format!("* {line}")).collect();
-    lines.dedup();
-    (!lines.is_empty()).then(|| lines.join("\n"))
 }

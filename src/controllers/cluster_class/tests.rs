@@ -23,7 +23,7 @@ fn referenced(metadata: Value) -> ReferencedTemplate {
 fn observed(spec: Value, templates: Vec<ReferencedTemplate>) -> Observed {
     let metadata = json!({"name": "demo", "namespace": "default", "uid": "u", "generation": 4});
     let class = decode(json!({"metadata": metadata, "spec": spec}));
-    Observed { class: Arc::new(class), templates, now: Timestamp::UNIX_EPOCH }
+    Observed { class: Arc::new(class), templates, discovered: Ok(Vec::new()), now: Timestamp::UNIX_EPOCH }
 }
 
 fn variable(name: &str, schema: Value) -> Value {
@@ -57,7 +57,7 @@ fn a_template_gets_one_write_and_a_converged_class_plans_nothing() {
     let owner =
         json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "ClusterClass", "name": "demo", "uid": "u"});
     let templates = vec![referenced(json!({"ownerReferences": [owner]}))];
-    let later = Observed { class: Arc::new(first.object.clone()), templates, now: Timestamp::now() };
+    let later = Observed { class: Arc::new(first.object.clone()), now: Timestamp::now(), ..observed(json!({}), templates) };
     assert_eq!(plan::plan(&later), Plan::new(&first.object));
 }
 
@@ -93,17 +93,25 @@ fn an_old_version_is_reported_and_a_missing_template_is_waited_for() {
 }
 
 #[test]
-fn an_extension_or_a_bad_definition_is_waited_on() {
-    for (spec, phrase) in [
-        (
-            json!({"patches": [{"name": "a", "external": {}}]}),
-            "spec.patches[0].external needs a Runtime Extension",
-        ),
-        (json!({"variables": [variable("a", json!({"type": "array"}))]}), "items: is required"),
-    ] {
-        let plan = plan::plan(&observed(spec, Vec::new()));
-        let condition = plan.object.status.conditions.state("VariablesReady");
-        assert!(!condition.is_true() && condition.message.contains(phrase), "{condition:?}");
-        assert_eq!(plan.waiting_for(), Some(WaitingFor::ValidSpec));
+fn a_bad_definition_is_waited_on() {
+    let plan = plan::plan(&observed(json!({"variables": [variable("a", json!({"type": "array"}))]}), Vec::new()));
+    let condition = plan.object.status.conditions.state("VariablesReady");
+    assert!(!condition.is_true() && condition.message.contains("items: is required"), "{condition:?}");
+    assert_eq!(plan.waiting_for(), Some(WaitingFor::ValidSpec));
+}
+
+#[test]
+fn discovered_variables_join_the_inline_ones_and_conflict_only_if_they_differ() {
+    let inline = json!({"variables": [variable("a", json!({"type": "integer"}))]});
+    for (schema, conflicts) in
+        [(json!({"type": "integer", "exclusiveMaximum": false}), false), (json!({"type": "string"}), true)]
+    {
+        let definitions = decode(json!([variable("a", schema), variable("b", json!({"type": "string"}))]));
+        let discovered = Ok(vec![("patch".to_owned(), definitions)]);
+        let status = plan::plan(&Observed { discovered, ..observed(inline.clone(), Vec::new()) }).object.status;
+        let sources = status.variables.iter().map(|it| Vec::from_iter(it.definitions.iter().map(|it| &*it.from)));
+        assert_eq!(Vec::from_iter(sources), [vec!["inline", "patch"], vec!["patch"]]);
+        assert_eq!(status.variables[0].definitions_conflict, Some(conflicts));
+        assert_eq!(status.conditions.is_false("VariablesReady"), conflicts);
     }
 }

@@ -1,4 +1,4 @@
-//! Writes to the Machines that exist: adoption, in-place updates and conditions.
+//! Writes to the Machines that exist: adoption, propagation and conditions.
 
 use capstan_api::names::annotation;
 use capstan_api::{Cluster, ControlPlane, Machine, MetaExt, Resource};
@@ -20,9 +20,9 @@ fn adoption(observed: &Observed, machine: &Machine) -> Option<Write> {
     Write::edit_metadata(&Machine::KIND, &machine.metadata, &desired).filter(|_| !desired.is_deleting())
 }
 
-/// One chain of writes for each Machine that differs from the template in what can change in place. The chain covers
+/// One chain of writes for each Machine that differs from the template in what can be propagated. The chain covers
 /// the Machine's infrastructure and bootstrap objects too.
-pub(super) fn in_place_updates(observed: &Observed, cluster: &Cluster) -> Vec<Vec<Write>> {
+pub(super) fn propagations(observed: &Observed, cluster: &Cluster) -> Vec<Vec<Write>> {
     let chains = observed.owned_machines.iter().map(|owned| {
         let record = owned.machine.metadata.annotation(annotation::REMEDIATION_FOR);
         propagation::plan(&next_machine::desired_machine(observed, cluster.metadata.name(), record), owned)

@@ -31,7 +31,7 @@ use capstan_api::{ControlPlane, KubeadmControlPlane};
 use capstan_runtime::{Plan, ReconcileError, View, parse_duration};
 use capstan_workload::etcd::Timeouts;
 
-pub use self::forecast::{ReconciledBy, certificate_problem, forecast};
+pub use self::forecast::{ReconciledBy, UpdateMethods, certificate_problem, forecast, update_methods};
 use self::kind::ControlPlaneResource;
 pub(super) use self::kind::is_built_in_kind;
 use self::observe::Observer;
@@ -64,8 +64,10 @@ impl Options {
         remediation_guard: &RemediationGuard,
         grace: GracePeriods,
     ) {
-        controllers
-            .add(self.controller::<ControlPlane>(remediation_guard, grace), self.controlplane_concurrency);
+        controllers.add(
+            self.controller::<ControlPlane>(controllers, remediation_guard, grace),
+            self.controlplane_concurrency,
+        );
     }
 
     pub fn register_kubeadm(
@@ -75,13 +77,14 @@ impl Options {
         grace: GracePeriods,
     ) {
         controllers.add(
-            self.controller::<KubeadmControlPlane>(remediation_guard, grace),
+            self.controller::<KubeadmControlPlane>(controllers, remediation_guard, grace),
             self.kubeadmcontrolplane_concurrency,
         );
     }
 
     fn controller<K: ControlPlaneResource>(
         &self,
+        controllers: &ControllerGroup,
         remediation_guard: &RemediationGuard,
         grace: GracePeriods,
     ) -> ControlPlaneController<K> {
@@ -90,7 +93,12 @@ impl Options {
         disruption::register_metrics(K::CONTROLLER, &reasons);
         let timeouts =
             Timeouts { dial: self.etcd_dial_timeout_duration, call: self.etcd_call_timeout_duration };
-        let observer = Observer { remediation_guard: remediation_guard.clone(), timeouts, grace };
+        let observer = Observer {
+            remediation_guard: remediation_guard.clone(),
+            extensions: controllers.extensions.clone(),
+            timeouts,
+            grace,
+        };
         ControlPlaneController { observer, kind: PhantomData }
     }
 }

@@ -19,14 +19,16 @@ use super::kind::ControlPlaneKind;
 use super::observed::{
     ApiServer, FetchedObjects, GracePeriods, Observed, WorkloadState, cluster_name, machines,
 };
-use super::rollout::upgrade;
+use super::rollout::{method, upgrade};
 use crate::kubeadm_config::token;
 use crate::shared::ClusterApiView;
 use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
 use crate::shared::replica::{ObservedMachine, TemplateLookup};
+use capstan_extensions::Extensions;
 
 pub(super) struct Observer {
     pub remediation_guard: RemediationGuard,
+    pub extensions: Extensions,
     pub timeouts: Timeouts,
     pub grace: GracePeriods,
 }
@@ -38,8 +40,11 @@ impl Observer {
         control_plane: Arc<ControlPlane>,
         kind: ControlPlaneKind,
     ) -> Result<Observed, ReconcileError> {
-        let mut observed = self.read_management_cluster(view, control_plane, kind).await?;
+        let mut observed = read_management_cluster(view, control_plane, kind, self.grace).await?;
         let Some(cluster) = observed.cluster.clone() else { return Ok(observed) };
+        if observed.is_initialized() && !observed.control_plane.metadata.is_deleting() {
+            observed.methods = method::observe(view, &self.extensions, &observed, &cluster).await;
+        }
         let connection = self.remediation_guard.workloads.connect(view, &cluster);
         if observed.is_initialized() {
             observed.remediation_readiness =
@@ -56,71 +61,6 @@ impl Observer {
             other => other.map(|_| WorkloadState::default()),
         };
         Ok(observed)
-    }
-
-    /// The fields that describe the workload cluster are left as they would be with no Cluster.
-    async fn read_management_cluster(
-        &self,
-        view: &View,
-        control_plane: Arc<ControlPlane>,
-        kind: ControlPlaneKind,
-    ) -> Result<Observed, ReconcileError> {
-        let key = control_plane.metadata.key();
-        let mut machines =
-            view.find::<Machine>(Index::owner(control_plane.metadata.uid().to_owned())).await?;
-        let (mut cluster, mut pools, mut secrets) = (None, Vec::new(), Vec::new());
-        let (mut deployments, mut sets) = (Vec::new(), Vec::new());
-        if let Some(name) = cluster_name(&control_plane.metadata) {
-            cluster = view.cluster(&key.sibling(name)).await?;
-            let is_deleting = control_plane.metadata.is_deleting();
-            if is_deleting {
-                deployments = view.find(Index::cluster(key.sibling(name))).await?;
-                sets = view.find(Index::cluster(key.sibling(name))).await?;
-            }
-            let version = Some(&control_plane.spec.version);
-            if is_deleting || machines.iter().any(|machine| machine.spec.version.as_ref() != version) {
-                pools = view.find(Index::cluster(key.sibling(name))).await?;
-            }
-            let is_needed =
-                |machine: &ObjectMeta| is_deleting || machine.label(label::CONTROL_PLANE).is_some();
-            machines
-                .extend(view.find_partial(Index::cluster(key.sibling(name))).await?.requiring(is_needed)?);
-            for secret in secrets::names(name) {
-                secrets.extend(view.contents(&key.sibling(secret)).await?);
-            }
-        }
-        machines.sort_by(|a, b| a.metadata.name.cmp(&b.metadata.name));
-        machines.dedup_by(|a, b| a.metadata.name == b.metadata.name);
-
-        let (mut owned_machines, mut other_machines) = (Vec::new(), Vec::new());
-        for machine in machines {
-            if machines::belongs_to(&machine, &control_plane, &kind) {
-                owned_machines.push(ObservedMachine::observe(view, machine, kind.managers).await?);
-            } else {
-                other_machines.push(machine);
-            }
-        }
-        let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
-        let bootstrap = control_plane.spec.bootstrap.reference("");
-        Ok(Observed {
-            infrastructure: TemplateLookup::observe(view, &key.namespace, template).await?,
-            bootstrap_kind: view.provider_kind(&bootstrap.api_group, &bootstrap.kind).await?,
-            datastore: Datastore::of(&control_plane.spec.bootstrap),
-            control_plane,
-            kind,
-            cluster,
-            owned_machines,
-            other_machines,
-            pools,
-            deployments,
-            sets,
-            secrets,
-            api_server: ApiServer::Unknown,
-            workload: Err(lasting_outage("There is no Cluster")),
-            remediation_readiness: RemediationReadiness::Ready,
-            grace: self.grace,
-            now: view.now(),
-        })
     }
 
     /// Only for a cluster that kubeadm built.
@@ -176,6 +116,69 @@ impl Observer {
             self.timeouts,
         )
     }
+}
+
+/// The fields that describe the workload cluster are left as they would be with no Cluster.
+pub(super) async fn read_management_cluster(
+    view: &View,
+    control_plane: Arc<ControlPlane>,
+    kind: ControlPlaneKind,
+    grace: GracePeriods,
+) -> Result<Observed, ReconcileError> {
+    let key = control_plane.metadata.key();
+    let mut machines = view.find::<Machine>(Index::owner(control_plane.metadata.uid().to_owned())).await?;
+    let (mut cluster, mut pools, mut secrets) = (None, Vec::new(), Vec::new());
+    let (mut deployments, mut sets) = (Vec::new(), Vec::new());
+    if let Some(name) = cluster_name(&control_plane.metadata) {
+        cluster = view.cluster(&key.sibling(name)).await?;
+        let is_deleting = control_plane.metadata.is_deleting();
+        if is_deleting {
+            deployments = view.find(Index::cluster(key.sibling(name))).await?;
+            sets = view.find(Index::cluster(key.sibling(name))).await?;
+        }
+        let version = Some(&control_plane.spec.version);
+        if is_deleting || machines.iter().any(|machine| machine.spec.version.as_ref() != version) {
+            pools = view.find(Index::cluster(key.sibling(name))).await?;
+        }
+        let is_needed = |machine: &ObjectMeta| is_deleting || machine.label(label::CONTROL_PLANE).is_some();
+        machines.extend(view.find_partial(Index::cluster(key.sibling(name))).await?.requiring(is_needed)?);
+        for secret in secrets::names(name) {
+            secrets.extend(view.contents(&key.sibling(secret)).await?);
+        }
+    }
+    machines.sort_by(|a, b| a.metadata.name.cmp(&b.metadata.name));
+    machines.dedup_by(|a, b| a.metadata.name == b.metadata.name);
+
+    let (mut owned_machines, mut other_machines) = (Vec::new(), Vec::new());
+    for machine in machines {
+        if machines::belongs_to(&machine, &control_plane, &kind) {
+            owned_machines.push(ObservedMachine::observe(view, machine, kind.managers).await?);
+        } else {
+            other_machines.push(machine);
+        }
+    }
+    let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
+    let bootstrap = control_plane.spec.bootstrap.reference("");
+    Ok(Observed {
+        infrastructure: TemplateLookup::observe(view, &key.namespace, template).await?,
+        bootstrap_kind: view.provider_kind(&bootstrap.api_group, &bootstrap.kind).await?,
+        datastore: Datastore::of(&control_plane.spec.bootstrap),
+        control_plane,
+        kind,
+        cluster,
+        owned_machines,
+        other_machines,
+        pools,
+        deployments,
+        sets,
+        secrets,
+        methods: BTreeMap::new(),
+        api_server: ApiServer::Unknown,
+        workload: Err(lasting_outage("There is no Cluster")),
+        remediation_readiness: RemediationReadiness::Ready,
+        grace,
+        now: view.now(),
+    })
 }
 
 /// See [`WorkloadState::tokens`].

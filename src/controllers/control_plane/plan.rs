@@ -13,7 +13,9 @@ use super::rollout::{up_to_date, upgrade};
 use super::status::{self, Findings, machine_health};
 use super::{deletion, machine_writes};
 use crate::shared::replica::adopt_template;
-use crate::shared::restore;
+use crate::shared::{in_place, restore};
+use capstan_api::conditions::ObservedAt;
+use capstan_api::names::condition;
 use capstan_runtime::Verb;
 
 /// The workload cluster's ConfigMaps are not watched, so the last steps of `kubeadm init` trigger no reconcile.
@@ -93,15 +95,20 @@ fn reconcile_normal(
     // These writes can conflict with those of other controllers, so they come after all the writes that make progress.
     // A failed write would also keep the control plane's own annotations from being stored, so they are skipped if its
     // metadata changes.
-    let updates = machine_writes::in_place_updates(observed, cluster);
+    let updates = machine_writes::propagations(observed, cluster);
     if !updates.is_empty() {
-        findings.other_work.push(Wait::new(WaitingFor::Machines, "Updating Machines in place"));
+        findings.other_work.push(Wait::new(WaitingFor::Machines, "Propagating changes to Machines"));
     }
     if plan.object.metadata == observed.control_plane.metadata {
         let chains = adoptions.chain(updates).chain(expiry::record(observed, plan));
         for chain in chains {
             machine_writes::write_if_untouched(chain, plan);
         }
+    }
+    // The planner above must not take these Machines for outdated ones, so this comes last.
+    for machine in findings.machines.iter_mut().filter(|machine| machine.is_updating()) {
+        let observed_at = ObservedAt::new(&machine.metadata, observed.now);
+        machine.status.conditions.set(condition::UP_TO_DATE, in_place::not_while_updating(), observed_at);
     }
     machine_writes::write_statuses(observed, &findings.machines, plan);
     machine_writes::write_if_untouched(

@@ -8,6 +8,7 @@ use super::health::HealthEvaluator;
 use super::nodes::NodeIndex;
 use crate::shared::machine_summary;
 use crate::shared::remediation::RemediationReadiness;
+use std::time::Duration;
 
 /// Returns the name of each health check that some of the Machines fail, with the names of those Machines. The inner
 /// error means that the workload cluster cannot be read.
@@ -37,6 +38,7 @@ pub async fn failing_checks<'a>(
         cluster: &cluster,
         nodes: &nodes,
         remediation_readiness: RemediationReadiness::Ready,
+        update_grace_period: Duration::ZERO,
         now: view.now(),
     };
     let failing = checks.iter().filter_map(|check| {

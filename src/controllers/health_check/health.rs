@@ -13,6 +13,7 @@ use capstan_workload::Node;
 
 use super::nodes::NodeIndex;
 use crate::shared::remediation::{self, RemediationReadiness, later};
+use capstan_api::names::condition::UPDATING;
 
 // These are reasons of the HealthCheckSucceeded condition.
 pub(super) const NODE_DELETED: &str = "NodeDeleted";
@@ -42,6 +43,7 @@ pub(super) struct HealthEvaluator<'a> {
     pub cluster: &'a Cluster,
     pub nodes: &'a NodeIndex,
     pub remediation_readiness: RemediationReadiness,
+    pub update_grace_period: Duration,
     pub now: Timestamp,
 }
 
@@ -87,11 +89,22 @@ impl HealthEvaluator<'_> {
             }
             _ => Timestamp::MIN,
         };
+        let earliest_failure = earliest_failure.max(self.end_of_update_grace(machine));
         let next_failure = problems.iter().map(|problem| problem.fails_at.max(earliest_failure)).min();
         problems.retain(|problem| problem.fails_at.max(earliest_failure) <= self.now);
         let Some(first) = problems.first() else { return Health::Undecided(next_failure) };
         let descriptions: Vec<&str> = problems.iter().map(|problem| problem.description.as_str()).collect();
         Health::Failed(ConditionState::no(first.reason).with_message(descriptions.join(". ")))
+    }
+
+    /// An update in place may reboot the host. It must not be taken for a failure, unless it goes on for too long.
+    fn end_of_update_grace(&self, machine: &Machine) -> Timestamp {
+        if !machine.is_updating() || machine.status.conditions.is_false(HEALTH_CHECK_SUCCEEDED) {
+            return Timestamp::MIN;
+        }
+        let updating =
+            machine.status.conditions.get(UPDATING).filter(|it| it.status == ConditionStatus::True);
+        later(updating.map_or(self.now, |it| it.last_transition_time.0), self.update_grace_period)
     }
 
     /// Until the control plane is initialized, no worker can join, so only control plane Machines can fail the check.

@@ -65,6 +65,9 @@ pub struct Options {
     /// a minute.
     #[arg(long, default_value = "90s", value_parser = parse_duration, value_name = "DURATION")]
     remediation_outage_settle_time: Duration,
+    /// How long a Machine that is being updated in place cannot fail a health check.
+    #[arg(long, default_value = "30m", value_parser = parse_duration, value_name = "DURATION")]
+    in_place_update_grace_period: Duration,
 }
 
 impl Options {

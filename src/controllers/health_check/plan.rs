@@ -66,6 +66,7 @@ fn check_machines(
         cluster,
         nodes,
         remediation_readiness: observed.remediation_readiness,
+        update_grace_period: observed.settings.options.in_place_update_grace_period,
         now: observed.now,
     };
     let mut targets: Vec<CheckedMachine<'_>> = Vec::new();

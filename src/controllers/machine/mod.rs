@@ -2,6 +2,7 @@
 //! deletes them in order when the Machine is deleted.
 
 mod deletion;
+mod in_place;
 mod node_identity;
 mod node_status;
 mod node_sync;
@@ -27,6 +28,7 @@ use self::node_identity::NodeOwnership;
 pub use self::node_sync::SyncPatterns;
 use self::parents::Parents;
 use crate::shared::{ClusterApiView, Controller, ControllerGroup, external, metrics};
+use capstan_extensions::Extensions;
 
 #[derive(Clone, clap::Args)]
 #[group(skip)]
@@ -47,13 +49,18 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, controllers: &mut ControllerGroup, workloads: &WorkloadClusters) {
-        let controller = MachineController { workloads: workloads.clone(), options: Arc::new(self.clone()) };
+        let controller = MachineController {
+            workloads: workloads.clone(),
+            extensions: controllers.extensions.clone(),
+            options: Arc::new(self.clone()),
+        };
         controllers.add(controller, self.machine_concurrency);
     }
 }
 
 struct MachineController {
     workloads: WorkloadClusters,
+    extensions: Extensions,
     options: Arc<Options>,
 }
 
@@ -79,6 +86,7 @@ struct Observed {
     /// Whether the control plane is being deleted, and has no worker Machine or pool left to serve.
     is_control_plane_finished: bool,
     node_contents: deletion::NodeContents,
+    update: Option<in_place::Stage>,
     options: Arc<Options>,
     now: Timestamp,
 }
@@ -146,6 +154,7 @@ impl Controller for MachineController {
             has_control_plane_machine: false,
             is_control_plane_finished: false,
             node_contents: deletion::NodeContents::default(),
+            update: in_place::observe(view, &self.extensions, machine).await?,
             options: self.options.clone(),
             now: view.now(),
         };

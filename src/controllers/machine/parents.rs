@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use crate::shared::in_place;
 use capstan_api::conditions::{ConditionState, ObservedAt, Reasons};
 use capstan_api::names::{condition, label, taint};
 use capstan_api::{Key, Machine, MachineDeployment, MachineSet, MetaExt, Resource, version};
@@ -92,6 +93,7 @@ fn up_to_date(machine: &Machine, changed_fields: &[&str]) -> ConditionState {
         _ if !changed_fields.is_empty() => {
             outdated.with_message(format!("The MachineDeployment has changed: {}", changed_fields.join(", ")))
         }
+        _ if machine.status.conditions.is_true(condition::UPDATING) => in_place::not_while_updating(),
         Some((running, desired)) if !version::reported_matches(running, desired) => {
             outdated.with_message(format!("The kubelet is {running}, not {desired}"))
         }

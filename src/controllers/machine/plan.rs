@@ -8,7 +8,7 @@ use capstan_api::{
 };
 use capstan_runtime::{Plan, WaitingFor};
 
-use super::{Observed, deletion, node_sync, status};
+use super::{Observed, deletion, in_place, node_sync, status};
 use crate::shared::{external, foreground};
 
 /// A Machine with one of these labels has a parent, which adopts it again after a restore. The Cluster must not become
@@ -34,7 +34,8 @@ pub(super) fn plan(observed: &Observed) -> Plan<Machine> {
     } else {
         plan_normal(observed, &mut plan);
     }
-    status::report(observed, deleting, &mut plan);
+    let updating = in_place::plan(observed.update.as_ref(), &mut plan);
+    status::report(observed, deleting, updating, &mut plan);
     wait_for_first_unmet_condition(&mut plan);
     defer_first_status(observed, &mut plan);
     plan

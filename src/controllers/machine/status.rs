@@ -10,9 +10,15 @@ use capstan_runtime::Plan;
 
 use super::{Observed, node_status};
 use crate::shared::{external, machine_summary};
+use capstan_api::names::condition::UPDATING;
 
 /// `deleting` is the Deleting condition, if the Machine is being deleted.
-pub(super) fn report(observed: &Observed, deleting: Option<ConditionState>, plan: &mut Plan<Machine>) {
+pub(super) fn report(
+    observed: &Observed,
+    deleting: Option<ConditionState>,
+    updating: ConditionState,
+    plan: &mut Plan<Machine>,
+) {
     let observed_at = ObservedAt::new(&observed.machine.metadata, observed.now);
     let node = node_status::conditions(observed, plan);
     let Machine { metadata, spec, status } = &mut plan.object;
@@ -31,7 +37,10 @@ pub(super) fn report(observed: &Observed, deleting: Option<ConditionState>, plan
         conditions.set(r#type, state.clone(), observed_at);
     }
     conditions.set(NODE_READY, node.ready, observed_at);
-    conditions.set("Updating", ConditionState::no("NotUpdating"), observed_at);
+    conditions.set(UPDATING, updating.clone(), observed_at);
+    if updating.is_true() {
+        ready_inputs.insert(0, (UPDATING, updating.negated()));
+    }
     let deleting = deleting.unwrap_or_else(|| ConditionState::no("NotDeleting"));
     conditions.set(DELETING, deleting.clone(), observed_at);
     // A MachinePool's provider replaces outdated Machines by itself, so they count as up to date until they are
@@ -87,6 +96,8 @@ fn phase(machine: &Machine) -> MachinePhase {
     let initialization = &machine.status.initialization;
     if machine.metadata.is_deleting() {
         MachinePhase::Deleting
+    } else if machine.status.conditions.is_true(UPDATING) {
+        MachinePhase::Updating
     } else if machine.status.node_ref.is_some() && initialization.infrastructure_provisioned == Some(true) {
         MachinePhase::Running
     } else if machine.spec.provider_id.is_some() {

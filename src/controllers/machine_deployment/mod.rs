@@ -2,6 +2,8 @@
 //! set, and moves replicas to it from the old sets.
 
 mod deletion;
+mod method;
+mod moves;
 mod observed;
 mod ownership;
 mod plan;
@@ -20,11 +22,13 @@ use capstan_api::conditions::Conditions;
 use capstan_runtime::telemetry::Scrape;
 use capstan_runtime::{Plan, ReconcileError, View};
 
+pub use self::method::method_for;
 pub use self::observed::current_set;
 use self::observed::{Observed, SetWithMachines};
 pub(super) use self::ownership::claims;
 use crate::shared::preflight::Check;
 use crate::shared::{Controller, ControllerGroup, metrics, restore};
+use capstan_extensions::Extensions;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -36,12 +40,16 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, controllers: &mut ControllerGroup, preflight_checks: Vec<Check>) {
-        controllers.add(MachineDeployments { preflight_checks }, self.machinedeployment_concurrency);
+        controllers.add(
+            MachineDeployments { preflight_checks, extensions: controllers.extensions.clone() },
+            self.machinedeployment_concurrency,
+        );
     }
 }
 
 struct MachineDeployments {
     preflight_checks: Vec<Check>,
+    extensions: Extensions,
 }
 
 impl Controller for MachineDeployments {
@@ -53,7 +61,7 @@ impl Controller for MachineDeployments {
         view: &View,
         deployment: &Arc<MachineDeployment>,
     ) -> Result<Plan<MachineDeployment>, ReconcileError> {
-        let observed = Observed::read(view, deployment, &self.preflight_checks).await?;
+        let observed = Observed::read(view, &self.extensions, deployment, &self.preflight_checks).await?;
         Ok(restore::status_first(&**deployment, plan::plan(&observed)))
     }
 

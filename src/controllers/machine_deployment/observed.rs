@@ -9,9 +9,13 @@ use capstan_api::{
 };
 use capstan_runtime::{Precondition, ReconcileError, View, Wait};
 
+use super::method;
 use super::ownership::{self, SetMatch};
+use crate::shared::in_place::Method;
 use crate::shared::preflight::{self, Check, ProposedMachine};
 use crate::shared::{ClusterApiView, replica, restore};
+use capstan_extensions::Extensions;
+use std::collections::BTreeMap;
 
 pub(super) struct Observed {
     pub deployment: Arc<MachineDeployment>,
@@ -26,6 +30,8 @@ pub(super) struct Observed {
     pub bootstrap_template: Option<ExternalLookup<Template>>,
     /// Read only during a rollout.
     pub control_plane: Option<ExternalLookup<ControlPlane>>,
+    /// For each old set that has replicas, by name. The Machines of a set that is not listed are replaced.
+    pub methods: BTreeMap<String, Method>,
     pub preflight_checks: Vec<Check>,
     pub now: Timestamp,
 }
@@ -47,6 +53,7 @@ struct ClusterSets {
 impl Observed {
     pub(super) async fn read(
         view: &View,
+        extensions: &Extensions,
         deployment: &Arc<MachineDeployment>,
         preflight_checks: &[Check],
     ) -> Result<Self, ReconcileError> {
@@ -64,6 +71,7 @@ impl Observed {
             infrastructure_template: view.external(namespace, &template.infrastructure_ref).await?,
             bootstrap_template: None,
             control_plane: None,
+            methods: BTreeMap::new(),
             preflight_checks: preflight_checks.to_vec(),
             now,
         };
@@ -78,7 +86,34 @@ impl Observed {
         {
             observed.control_plane = Some(view.external(namespace, reference).await?);
         }
+        if is_rolling_out
+            && !deployment.spec.is_on_delete()
+            && deployment.spec.paused != Some(true)
+            && !deployment.metadata.is_deleting()
+        {
+            observed.methods = observed.read_methods(view, extensions).await;
+        }
         Ok(observed)
+    }
+
+    async fn read_methods(&self, view: &View, extensions: &Extensions) -> BTreeMap<String, Method> {
+        let (deployment, mut methods) = (&*self.deployment, BTreeMap::new());
+        let current = self.current_index().map(|index| &*self.sets[index].set);
+        for set in
+            self.own_sets().filter(|set| set.spec.desired_replicas() > 0 && !set.metadata.is_deleting())
+        {
+            if deployment.update_for(set, self.now).needs_replacement() {
+                let method =
+                    method::method_for(view, extensions, self.cluster.as_deref(), deployment, set, current)
+                        .await;
+                methods.insert(set.metadata.name().to_owned(), method);
+            }
+        }
+        methods
+    }
+
+    pub(super) fn is_updated_in_place(&self, set: &MachineSet) -> bool {
+        self.methods.get(set.metadata.name()) == Some(&Method::InPlace)
     }
 
     /// [`Self::sets`] without the Machines.

@@ -8,9 +8,11 @@ use capstan_api::names::{condition, finalizer, label};
 use capstan_api::{Cluster, MachineDeployment, MachineSet, MetaExt, Owner};
 use capstan_runtime::{Plan, Verb, Wait, WaitingFor, Write};
 
-use super::{Observed, deletion, ownership, rollout, status};
+use super::{Observed, deletion, moves, ownership, rollout, status};
 use crate::shared::disruption::{self, Cause, Permit};
+use crate::shared::in_place::Method;
 use crate::shared::{replica, restore};
+use capstan_extensions::QueryError;
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
     let deployment = &*observed.deployment;
@@ -94,7 +96,9 @@ fn reconcile_sets(
         plan.add_write_chain([adoption]);
     }
     // An unusable template pauses the rollout, so that no old Machine is deleted for a new one that cannot be created.
+    let unsettled_method = observed.methods.values().find(|method| method.wait().is_some());
     let is_rollout_paused = observed.deployment.spec.paused == Some(true)
+        || unsettled_method.is_some()
         || template_problem.is_some()
         || disruption::check_take_over_hold(Some(cluster)).is_err();
     if let Some(wait) = observed.wait_for_restore() {
@@ -102,7 +106,7 @@ fn reconcile_sets(
     } else if let Some(set) = observed.own_sets().find(|set| !has_observed_its_spec(set)) {
         let name = set.metadata.name();
         plan.wait(WaitingFor::FreshCache, format!("MachineSet {name} has not acted on its spec yet"));
-    } else {
+    } else if !moves::finish(observed, plan) {
         match request_permit(observed, cluster) {
             Ok(permit) => rollout::plan(observed, is_rollout_paused, permit.as_ref(), plan),
             Err(wait) => {
@@ -112,8 +116,20 @@ fn reconcile_sets(
             }
         }
     }
-    let message = template_problem?;
-    Some(Blocker::new(WaitingFor::Infrastructure, "TemplateUnusable", message).report(plan))
+    if let Some(message) = template_problem {
+        return Some(Blocker::new(WaitingFor::Infrastructure, "TemplateUnusable", message).report(plan));
+    }
+    let (method, stored) = (unsettled_method?, &observed.deployment.status.conditions);
+    let Wait { reason, message } = method.wait()?.clone();
+    match method {
+        Method::Forbidden(_) => Some(Blocker::new(reason, "ReplacementForbidden", message).report(plan)),
+        // A first reply usually comes at once, and after a restart the stored condition is still the latest news.
+        Method::Undecided(QueryError::Pending(_)) => {
+            plan.wait(reason, message);
+            stored.get(condition::BLOCKED).map(|_| stored.state(condition::BLOCKED))
+        }
+        _ => Some(Blocker::new(reason, "ExtensionFailed", message).report(plan)),
+    }
 }
 
 /// Returns `None` if resizing the sets removes no Machine, and so needs no permit.
@@ -145,7 +161,10 @@ fn cause_of_disruption(observed: &Observed) -> Option<Cause> {
         let updates = outdated.iter().map(|set| observed.deployment.update_for(set, observed.now));
         let fields: BTreeSet<&'static str> =
             updates.flat_map(|update| update.replaced_fields().to_vec()).collect();
-        return Some(Cause::Rollout(fields.into_iter().collect()));
+        let is_in_place =
+            !outdated.is_empty() && outdated.iter().all(|set| observed.is_updated_in_place(set));
+        let cause = if is_in_place { Cause::InPlaceUpdate } else { Cause::Rollout };
+        return Some(cause(fields.into_iter().collect()));
     }
     let replicas: usize = observed.own_sets().map(|set| set.spec.desired_replicas()).sum();
     (replicas > observed.deployment.spec.set.desired_replicas()).then_some(Cause::ScaleDown)

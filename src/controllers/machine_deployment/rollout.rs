@@ -5,15 +5,18 @@ use capstan_api::names::{annotation, condition, label};
 use capstan_api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource, RollingUpdateBounds};
 use capstan_runtime::{Plan, Precondition, Write, intent};
 
+use super::moves::{self, Move};
 use super::sizing::{self, MachineState, SetState, Strategy};
 use super::{Observed, SetWithMachines, sets};
+use crate::machine_set::moves::is_deleted_instead;
 use crate::machine_set::ranking;
 use crate::shared::disruption::Permit;
 use crate::shared::machine_summary;
 
 /// A set, and the number of replicas that it is to have.
-struct Resize {
+struct Resize<'a> {
     set: MachineSet,
+    machines: Vec<&'a Machine>,
     state: SetState,
     new_replicas: usize,
     is_current: bool,
@@ -32,7 +35,7 @@ pub(super) fn plan(
 ) {
     let deployment = &*observed.deployment;
     let mut sets: Vec<MachineSet> = observed.own_sets().cloned().collect();
-    let mut states: Vec<SetState> = observed.sets.iter().map(set_state).collect();
+    let mut states: Vec<SetState> = observed.sets.iter().map(|owned| set_state(observed, owned)).collect();
     let mut current = observed.current_index();
     let revision = current_revision(deployment, &sets, current);
     if current.is_none() && !is_paused {
@@ -57,14 +60,22 @@ pub(super) fn plan(
     let (desired, bounds) = (deployment.spec.set.desired_replicas(), effective_bounds(observed));
     let mut sizes = sizing::sizes(&states, strategy, desired, bounds);
     let mut machine_annotations = Vec::new();
-    let is_unchanged = states.iter().map(|state| state.replicas).eq(sizes.iter().copied());
-    if is_unchanged {
+    let is_unchanged = |sizes: &[usize]| states.iter().map(|state| state.replicas).eq(sizes.iter().copied());
+    if is_unchanged(&sizes) {
         // A `delete-machine` annotation may be stalling the rollout, so try again with unavailable Machines deleted first.
         sizes = sizing::sizes(&with_unavailable_first(&states), strategy, desired, bounds);
         machine_annotations = annotate_unavailable_machines(observed, &states, &mut sizes);
     }
+    let names: Vec<String> = sets.iter().map(|set| set.metadata.name().to_owned()).collect();
+    let mut planned_moves: Vec<Move<'_>> = Vec::new();
+    if is_unchanged(&sizes) && !is_paused && states.iter().any(|state| state.is_movable) {
+        sizes = sizing::moves(&states, newest, desired, bounds);
+        let sources = (0..sizes.len()).filter(|&index| sizes[index] < states[index].replicas);
+        planned_moves = sources.map(|index| (names[index].as_str(), names[newest].as_str())).collect();
+    }
 
     let resizes = sets.into_iter().zip(states).enumerate().map(|(index, (set, state))| Resize {
+        machines: observed.sets.get(index).map(in_deletion_order).unwrap_or_default(),
         set,
         state,
         new_replicas: sizes[index],
@@ -79,7 +90,8 @@ pub(super) fn plan(
             deletions.push(delete_empty_set(&resize.set));
             continue;
         }
-        let desired_set = resized_set(deployment, &resize, bounds, is_old);
+        let mut desired_set = resized_set(deployment, &resize, bounds, is_old);
+        moves::annotate(&mut desired_set.metadata, &resize.machines, &planned_moves);
         if resize.exists {
             chain.push(update_set(&resize, &desired_set, permit));
         } else {
@@ -123,7 +135,7 @@ fn effective_bounds(observed: &Observed) -> RollingUpdateBounds {
 /// Sets that shrink come first. A set that grows may need the room that they free, and the scale-down that is meant for
 /// an annotated Machine must not be lost if a later write fails. Old sets that keep their size come last, where a
 /// refused write blocks no resizing.
-fn in_write_order(resizes: impl Iterator<Item = Resize>) -> Vec<Resize> {
+fn in_write_order<'a>(resizes: impl Iterator<Item = Resize<'a>>) -> Vec<Resize<'a>> {
     let mut resizes: Vec<Resize> = resizes.filter(|resize| !resize.set.metadata.is_deleting()).collect();
     resizes.sort_by_key(|resize| {
         let shrinks = resize.new_replicas < resize.state.replicas;
@@ -220,16 +232,23 @@ fn machine_state(machine: &Machine) -> MachineState {
         is_deleting: machine.metadata.is_deleting(),
         has_delete_annotation: machine.metadata.annotation(annotation::DELETE_MACHINE).is_some(),
         is_available: machine_summary::condition_state(machine, condition::AVAILABLE).is_true(),
+        is_updating: machine.is_updating() && !is_deleted_instead(machine),
     }
 }
 
-fn set_state(owned: &SetWithMachines) -> SetState {
+fn set_state(observed: &Observed, owned: &SetWithMachines) -> SetState {
     let set = &owned.set;
     let machines = in_deletion_order(owned).into_iter().map(machine_state).collect();
     if set.metadata.is_deleting() {
-        return SetState { replicas: 0, machines, last_desired: None, can_grow: false };
+        return SetState { replicas: 0, machines, ..SetState::default() };
     }
     let last_desired =
         set.metadata.annotation(annotation::DESIRED_REPLICAS).and_then(|text| text.parse().ok());
-    SetState { replicas: set.spec.desired_replicas(), machines, last_desired, can_grow: true }
+    SetState {
+        replicas: set.spec.desired_replicas(),
+        machines,
+        last_desired,
+        can_grow: true,
+        is_movable: observed.is_updated_in_place(set),
+    }
 }

@@ -3,7 +3,7 @@
 use capstan_api::names::{annotation, label};
 use capstan_api::{MachineDeployment, MachineSet, MachineSpec, MetaExt, ObjectMeta, Owner};
 
-use super::Observed;
+use super::{Observed, moves};
 use crate::machine_set;
 use crate::shared::Controller;
 use crate::shared::template_hash::TemplateHash;
@@ -13,6 +13,10 @@ pub(super) const FIELD_MANAGER: &str = "capi-machinedeployment";
 /// Each set keeps its own values of these annotations. The deployment's values are not propagated.
 const PER_SET_ANNOTATIONS: [&str; 3] =
     [annotation::REVISION, annotation::ROLLOUT_AFTER, "machinedeployment.clusters.x-k8s.io/revision-history"];
+
+/// The annotations in which a set records the deployment's state when it was last resized.
+pub(super) const ROLLOUT_ANNOTATIONS: [&str; 3] =
+    [annotation::DESIRED_REPLICAS, annotation::MAX_REPLICAS, annotation::DISABLE_MACHINE_CREATE];
 
 /// A set for the deployment's template, with no replicas. Its name looks random but is computed from the revision. So
 /// if two leaders overlap, they ask for the same set, and the API server creates it only once.
@@ -38,7 +42,7 @@ pub(super) fn new_set(observed: &Observed, revision: u64) -> MachineSet {
     set
 }
 
-/// `set` with everything that the deployment propagates in place. The fields that would need new Machines keep the
+/// `set` with everything that the deployment propagates. The fields that would need new Machines keep the
 /// set's values.
 pub(super) fn desired_set(deployment: &MachineDeployment, set: &MachineSet, replicas: usize) -> MachineSet {
     let mut spec = deployment.spec.set.clone();
@@ -65,7 +69,11 @@ pub(super) fn desired_set(deployment: &MachineDeployment, set: &MachineSet, repl
     let deployment_only =
         [annotation::CONVERSION_DATA, annotation::KEPT_TEMPLATES, annotation::RELEASE_HOLD, &conflicts];
     annotations.retain(|key, _| {
-        !PER_SET_ANNOTATIONS.contains(&key.as_str()) && !deployment_only.contains(&key.as_str())
+        PER_SET_ANNOTATIONS
+            .iter()
+            .chain(&deployment_only)
+            .chain(&moves::ANNOTATIONS)
+            .all(|excluded| excluded != key)
     });
     for key in PER_SET_ANNOTATIONS {
         annotations.extend(set.metadata.annotation(key).map(|value| (key.to_owned(), value.to_owned())));

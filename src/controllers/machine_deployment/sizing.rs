@@ -19,6 +19,8 @@ pub(super) struct MachineState {
     /// Whether the Machine has the `delete-machine` annotation.
     pub has_delete_annotation: bool,
     pub is_available: bool,
+    /// Whether an earlier in-place update has to end before the Machine can be moved to another set.
+    pub is_updating: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -31,6 +33,8 @@ pub(super) struct SetState {
     pub last_desired: Option<usize>,
     /// Whether the set's replicas may be raised.
     pub can_grow: bool,
+    /// Whether this is an old set whose Machines can be updated in place. [`sizes`] then leaves them to [`moves`].
+    pub is_movable: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,8 +66,15 @@ pub(super) fn sizes(
             if sizer.sizes[current] > 0 {
                 sizer.raise_proportionally(added, desired + bounds.surge);
             }
-            sizer.lower_old_sets(current);
-            sizer.raise_to_limit(current);
+            // Once the current set is full, no more Machines can move to it, and the rest are deleted.
+            let is_full = sizer.sizes[current] >= desired;
+            let (movable, to_delete): (Vec<usize>, Vec<usize>) =
+                sizer.old_sets(current).into_iter().partition(|&index| sets[index].is_movable && !is_full);
+            sizer.lower_old_sets(current, &to_delete, None);
+            let to_move: usize = movable.iter().map(|&index| sizer.sizes[index]).sum();
+            while sizer.sizes[current] + to_move < desired && sizer.may_raise(current) {
+                sizer.sizes[current] += 1;
+            }
         }
         Strategy::OnDelete { current } => {
             for old in sizer.old_sets(current) {
@@ -84,6 +95,34 @@ pub(super) fn sizes(
             }
             sizer.raise_proportionally(added.max(desired.saturating_sub(sizer.total())), max_total);
         }
+    }
+    sizer.sizes
+}
+
+/// The next step of an in-place rollout, for when [`sizes`] changes nothing. A movable set that is lowered here moves its
+/// surplus to the current set, whose size stays until the Machines have arrived.
+///
+/// A Machine is unavailable while it is updated, so `maxUnavailable` limits the moves. If it allows none, the current set
+/// gets one new Machine, within `maxSurge`.
+pub(super) fn moves(
+    sets: &[SetState],
+    current: usize,
+    desired: usize,
+    bounds: RollingUpdateBounds,
+) -> Vec<usize> {
+    let mut sizer = Sizer::new(sets, desired, bounds);
+    let movable: Vec<usize> =
+        sizer.old_sets(current).into_iter().filter(|&index| sets[index].is_movable).collect();
+    let before = sizer.total();
+    // A set that is still deleting Machines would take some of them for its surplus, and move fewer.
+    let is_settled = |index: &usize| sets[*index].machines.len() <= sets[*index].replicas;
+    let settled: Vec<usize> = movable.iter().copied().filter(is_settled).collect();
+    sizer.lower_old_sets(current, &settled, Some(desired.saturating_sub(sets[current].replicas)));
+    let is_stalled =
+        sizer.total() == before && before <= desired && sizer.available[current] == sets[current].replicas;
+    let has_machines_to_move = movable.iter().any(|&index| sets[index].replicas > 0);
+    if is_stalled && has_machines_to_move && bounds.unavailable == 0 && sizer.may_raise(current) {
+        sizer.sizes[current] += 1;
     }
     sizer.sizes
 }
@@ -223,20 +262,24 @@ impl<'a> Sizer<'a> {
 
     /// An old replica is removed only in exchange for an available new Machine, or within `maxUnavailable`. This also
     /// applies to an old Machine that is unavailable, because it may just be booting while the new template is broken.
-    fn lower_old_sets(&mut self, current: usize) {
-        let old_sets = self.old_sets(current);
-        let has_spare = |sizer: &Self| {
+    ///
+    /// `max_moves` is set if the sets are to move their surplus, and not delete it.
+    fn lower_old_sets(&mut self, current: usize, old_sets: &[usize], max_moves: Option<usize>) {
+        let min_total = max_moves.map_or(0, |count| self.total().saturating_sub(count));
+        let has_spare = |sizer: &Self, index: usize| {
             let old_replicas = sizer.total() - sizer.sizes[current];
             old_replicas + sizer.available[current] > sizer.min_available()
+                && sizer.total() > min_total
+                && !(max_moves.is_some() && sizer.next_to_delete(index).is_some_and(|next| next.is_updating))
         };
         // Replicas that cost no available Machine go first, from the newest old set.
         for &index in old_sets.iter().rev() {
-            while has_spare(self) && self.can_lower_without_loss(index) {
+            while has_spare(self, index) && self.can_lower_without_loss(index) {
                 self.lower(index);
             }
         }
-        for &index in &old_sets {
-            while has_spare(self) && self.may_lower(index) {
+        for &index in old_sets {
+            while has_spare(self, index) && self.may_lower(index) {
                 self.lower(index);
             }
         }

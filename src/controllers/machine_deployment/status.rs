@@ -13,6 +13,7 @@ use capstan_runtime::{Plan, WaitingFor};
 
 use super::{Observed, SetWithMachines};
 use crate::shared::machine_summary;
+use capstan_api::names::condition::UPDATING;
 
 /// `deleting` and `blocked` are the Deleting and ReconcileBlocked conditions, if the planner has set them.
 pub(super) fn report(
@@ -133,7 +134,16 @@ fn rolling_out(
     let old: Vec<&SetWithMachines> = observed.sets.iter().filter(|owned| !is_current(owned)).collect();
     let count: usize =
         old.iter().map(|owned| owned.machines.len().max(owned.set.spec.desired_replicas())).sum();
-    if count == 0 || deployment.metadata.is_deleting() {
+    let mut all_machines = observed.sets.iter().flat_map(|owned| &owned.machines);
+    let updating = all_machines.find(|machine| machine.is_updating() && !machine.metadata.is_deleting()).map(
+        |machine| {
+            let progress = machine.status.conditions.state(UPDATING).message;
+            format!("Machine {} is being updated in place. {progress}", machine.metadata.name())
+                .trim_end()
+                .to_owned()
+        },
+    );
+    if (count == 0 && updating.is_none()) || deployment.metadata.is_deleting() {
         return ConditionState::no("NotRollingOut");
     }
     let mut machines = old.iter().flat_map(|owned| &owned.machines);
@@ -151,9 +161,11 @@ fn rolling_out(
             Some("The strategy is OnDelete: each Machine is replaced when it is deleted".to_owned())
         })
     } else {
-        cause.or(draining)
+        cause.or(draining).or(updating)
     };
-    with_cause(ROLLING_OUT, format!("Machines left to replace: {count}"), cause)
+    let is_in_place = count == 0 || old.iter().any(|owned| observed.is_updated_in_place(&owned.set));
+    let verb = if is_in_place { "update" } else { "replace" };
+    with_cause(ROLLING_OUT, format!("Machines left to {verb}: {count}"), cause)
 }
 
 /// A set's message is preferred, because only the set knows why a remediation has to wait.

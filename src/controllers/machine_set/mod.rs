@@ -1,6 +1,7 @@
 //! The MachineSet controller. It keeps the desired number of Machines, all created from one template.
 
 mod deletion;
+pub(crate) mod moves;
 mod observed;
 mod ownership;
 mod plan;

@@ -17,11 +17,14 @@ use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
 use crate::shared::replica::naming::{self, NextNames};
 use crate::shared::replica::{self, ObservedMachine, TemplateLookup};
 use crate::shared::{ClusterApiView, machine_summary, restore, template_hash};
+use capstan_api::names::annotation;
 
 pub(super) struct Observed {
     pub set: Arc<MachineSet>,
     pub cluster: Option<Arc<Cluster>>,
     pub deployment: Option<Arc<MachineDeployment>>,
+    /// The set to which this one is to move its surplus Machines, if that exists.
+    pub move_target: Option<Arc<MachineSet>>,
     /// The Machines that the set owns or is about to adopt, in order of name.
     pub claimed: Vec<ObservedMachine<()>>,
     /// Machines that are not the set's, but have its label, have a name that it would use, or have no controller.
@@ -56,6 +59,7 @@ impl Observed {
             set: set.clone(),
             cluster: view.cluster(&key.sibling(&set.spec.cluster_name)).await?,
             deployment: None,
+            move_target: None,
             claimed: Vec::new(),
             foreign_machines: Vec::new(),
             ambiguity: None,
@@ -76,6 +80,9 @@ impl Observed {
         if let Some(reference) = &template.bootstrap.config_ref {
             observed.bootstrap_template =
                 Some(TemplateLookup::observe(view, &key.namespace, reference).await?);
+        }
+        if let Some(target) = set.metadata.annotation(annotation::MOVE_MACHINES_TO) {
+            observed.move_target = view.get(&key.sibling(target)).await?;
         }
         observed.read_machines(view).await?;
         observed.read_taken_names(view).await?;

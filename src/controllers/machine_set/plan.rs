@@ -1,4 +1,4 @@
-//! Plans one reconcile of a MachineSet: adoption, scaling down, remediation, scaling up and in-place updates, in that
+//! Plans one reconcile of a MachineSet: adoption, scaling down, remediation, scaling up and propagation, in that
 //! order.
 
 use capstan_api::names::{finalizer, label};
@@ -8,7 +8,7 @@ use capstan_api::{
 use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 
 use super::status::{self, Findings};
-use super::{BATCH_SIZE, FIELD_MANAGERS, Observed, deletion, ownership, remediation, scale};
+use super::{BATCH_SIZE, FIELD_MANAGERS, Observed, deletion, moves, ownership, remediation, scale};
 use crate::shared::replica::{DesiredMachine, adopt_template, propagation};
 use crate::shared::restore;
 
@@ -18,7 +18,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineSet> {
     let desired_machine = desired_machine(set);
     let findings = if set.metadata.is_deleting() {
         let deleting = deletion::plan(observed, &mut plan);
-        update_in_place(observed, &desired_machine, &mut plan);
+        propagate(observed, &desired_machine, &mut plan);
         Findings { deleting: Some(deleting), ..Findings::default() }
     } else {
         match prepare(observed, &mut plan) {
@@ -108,13 +108,16 @@ fn reconcile_machines(
         Ok(surplus) => remediation::plan(observed, factory.as_ref().err(), &surplus, plan),
         Err(wait) => Some(wait.message),
     };
+    if let Ok(factory) = &factory {
+        moves::start_updates(observed, factory, plan);
+    }
     let creation_blocker = factory.and_then(|factory| scale::up(observed, &factory, plan)).err();
     if let Some(wait) = &creation_blocker
         && scale::describe_scale_up(observed).is_some()
     {
         plan.wait(wait.reason, wait);
     }
-    update_in_place(observed, desired_machine, plan);
+    propagate(observed, desired_machine, plan);
     if !cluster.metadata.is_deleting() {
         for lookup in [&observed.infrastructure_template].into_iter().chain(&observed.bootstrap_template) {
             plan.add_write_chain(adopt_template(&lookup.template, cluster));
@@ -124,11 +127,12 @@ fn reconcile_machines(
 }
 
 /// Propagates the template's labels, annotations and in-place fields to the existing Machines.
-fn update_in_place(observed: &Observed, desired_machine: &DesiredMachine, plan: &mut Plan<MachineSet>) {
+fn propagate(observed: &Observed, desired_machine: &DesiredMachine, plan: &mut Plan<MachineSet>) {
     let set = &*observed.set;
     // A set that is being deleted may be orphaning its Machines, and an update would put the owner reference back.
     let to_update = observed.claimed.iter().filter(|claimed| {
         ownership::controls(set, &claimed.machine)
+            && !moves::has_arrived(&claimed.machine)
             && (!set.metadata.is_deleting() || claimed.machine.metadata.is_deleting())
             && !plan.writes_to(&Machine::KIND, claimed.machine.metadata.name())
     });

@@ -14,6 +14,8 @@ pub enum DeletePriority {
     Deleting,
     /// The Machine has the `delete-machine` annotation.
     Annotated,
+    /// The Machine is being updated in place.
+    Updating,
     NotReady,
     NotAvailable,
     Available,
@@ -26,6 +28,8 @@ impl DeletePriority {
             Self::Deleting
         } else if machine.metadata.annotation(annotation::DELETE_MACHINE).is_some() {
             Self::Annotated
+        } else if machine.is_updating() {
+            Self::Updating
         } else if conditions.is_true(condition::AVAILABLE) {
             Self::Available
         } else if conditions.is_true(condition::READY) {

@@ -11,7 +11,7 @@ use capstan_api::{Cluster, Machine, MachineSet, MetaExt, Resource, Update};
 use capstan_runtime::{Plan, Wait, WaitingFor};
 
 use super::ranking::{self, DeletePriority};
-use super::{BATCH_SIZE, Observed};
+use super::{BATCH_SIZE, Observed, moves};
 use crate::shared::disruption::{self, Cause};
 use crate::shared::replica::{DesiredMachine, MachineFactory, propagation};
 
@@ -102,18 +102,20 @@ fn check_creation_allowed(observed: &Observed) -> Result<(), Wait> {
     observed.check_preflight()
 }
 
-/// Deletes surplus Machines. Returns the names of all of them, including those that are being deleted already and those
+/// Deletes or moves surplus Machines. Returns the names of all of them, including those that are being deleted already and those
 /// that are left for a later batch.
 pub(super) fn down<'a>(
     observed: &'a Observed,
     desired_machine: &DesiredMachine,
     plan: &mut Plan<MachineSet>,
 ) -> Result<BTreeSet<&'a str>, Wait> {
-    let surplus_count = observed.claimed.len().saturating_sub(observed.desired_replicas());
+    let counted =
+        || observed.machines().filter(|machine| !moves::awaits_acknowledgement(&observed.set, machine));
+    let surplus_count = counted().count().saturating_sub(observed.desired_replicas());
     if surplus_count == 0 {
         return Ok(BTreeSet::new());
     }
-    let mut surplus = ranking::in_deletion_order(&observed.set, observed.machines());
+    let mut surplus = ranking::in_deletion_order(&observed.set, counted());
     surplus.truncate(surplus_count);
     // The deletions are part of a rollout only if the deployment is replacing this set's Machines by a rolling update.
     let update = match &observed.deployment {
@@ -126,6 +128,14 @@ pub(super) fn down<'a>(
         observed.claimed.iter().map(|claimed| (claimed.machine.metadata.name(), claimed)).collect();
     let to_delete = surplus.iter().filter(|machine| !machine.metadata.is_deleting());
     for machine in to_delete.take(BATCH_SIZE) {
+        if let Some(target) = observed.set.metadata.annotation(annotation::MOVE_MACHINES_TO)
+            && !moves::is_deleted_instead(machine)
+        {
+            if let Err(wait) = moves::move_out(observed, target, machine, plan) {
+                plan.wait(wait.reason, wait);
+            }
+            continue;
+        }
         let cause = match &update {
             Update::Replace(fields) if DeletePriority::of(machine) != DeletePriority::Annotated => {
                 Cause::Rollout(fields.clone())

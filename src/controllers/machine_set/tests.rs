@@ -68,6 +68,7 @@ impl Observed {
             set: Arc::new(set),
             cluster: Some(decode(json!({"metadata": metadata("demo"), "spec": {}}))),
             deployment: None,
+            move_target: None,
             foreign_machines: Vec::new(),
             ambiguity: None,
             conflicting_objects: BTreeSet::new(),

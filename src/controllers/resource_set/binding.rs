@@ -16,9 +16,13 @@ use super::progress::{Attempts, ResourceId};
 use super::record::{self, MAX_ITEMS};
 use super::selection::applies_to;
 use super::shared_state::SharedState;
-use crate::shared::Controller;
+use crate::shared::{Controller, deletion_hook};
+use capstan_extensions::Extensions;
 
-pub(super) struct BindingController(pub Arc<SharedState>);
+pub(super) struct BindingController {
+    pub shared: Arc<SharedState>,
+    pub extensions: Extensions,
+}
 
 pub(super) struct Observed {
     pub cluster: Arc<Cluster>,
@@ -37,7 +41,11 @@ impl Controller for BindingController {
     const IS_PRIMARY: bool = false;
 
     async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> Result<Plan<Cluster>, ReconcileError> {
-        let (SharedState { workloads, payload_cache, progress }, key) = (&*self.0, cluster.metadata.key());
+        if deletion_hook::is_awaited(view, &self.extensions, cluster).await {
+            return Ok(Plan::new(&**cluster));
+        }
+        let (SharedState { workloads, payload_cache, progress }, key) =
+            (&*self.shared, cluster.metadata.key());
         let binding = view.get::<ClusterResourceSetBinding>(&key).await?;
         let mut observed = Observed {
             cluster: cluster.clone(),

@@ -56,7 +56,10 @@ impl Options {
             progress: Arc::default(),
         });
         controllers.add(SetController(shared.clone()), self.clusterresourceset_concurrency);
-        controllers.add(binding::BindingController(shared), self.clusterresourceset_concurrency);
+        controllers.add(
+            binding::BindingController { shared, extensions: controllers.extensions.clone() },
+            self.clusterresourceset_concurrency,
+        );
     }
 }
 

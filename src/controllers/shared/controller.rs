@@ -15,6 +15,7 @@ use capstan_runtime::{
 use kube::Resource as _;
 
 use super::{ClusterApiView, disruption, owners};
+use capstan_extensions::Extensions;
 
 /// The reason of the ReconcileBlocked condition while something that the controller needs cannot be read.
 const UNREADABLE: &str = "ObjectUnreadable";
@@ -64,11 +65,12 @@ pub struct ControllerGroup {
     /// If set, only objects whose watch-filter label, or else their Cluster's, has this value are reconciled. The
     /// controllers can still read all the others.
     pub watch_filter: Option<String>,
+    pub extensions: Extensions,
 }
 
 impl ControllerGroup {
     pub fn new(manager: Manager) -> Self {
-        Self { manager, watch_filter: None }
+        Self { manager, watch_filter: None, extensions: Extensions::default() }
     }
 
     /// `concurrency` is the number of the controller's workers.

@@ -17,14 +17,17 @@ pub const ROLLOUT: &str = "Rollout";
 pub const REMEDIATION: &str = "Remediation";
 pub const HOST_GONE: &str = "HostGone";
 pub const OWNER_DELETED: &str = "OwnerDeleted";
+const IN_PLACE_UPDATE: &str = "InPlaceUpdate";
 const GROUP_REMOVED: &str = "GroupRemoved";
 
-/// Why Machines are to be removed.
+/// Why Machines are to be removed, or taken out of service for a while.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cause {
     ScaleDown,
     /// The Machines are outdated. This has the fields that have changed.
     Rollout(Vec<&'static str>),
+    /// An extension is to update the Machines. This has the fields that have changed.
+    InPlaceUpdate(Vec<&'static str>),
     /// The Machine is unhealthy. This has the reason for which its health check failed.
     Remediation(String),
     /// A MachineDeployment or a MachinePool has been taken out of the Cluster's topology.
@@ -42,6 +45,7 @@ impl Cause {
         match self {
             Self::ScaleDown => Reason { code: SCALE_DOWN, detail: None },
             Self::Rollout(fields) => Reason { code: ROLLOUT, detail: Some(fields.join(", ")) },
+            Self::InPlaceUpdate(fields) => Reason { code: IN_PLACE_UPDATE, detail: Some(fields.join(", ")) },
             Self::Remediation(check) => Reason { code: REMEDIATION, detail: Some(check) },
             Self::GroupRemoved => Reason { code: GROUP_REMOVED, detail: None },
             Self::HostGone => Reason { code: HOST_GONE, detail: None },

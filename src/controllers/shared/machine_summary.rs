@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::in_place;
 use capstan_api::conditions::{ConditionState, Reasons, name_some};
 use capstan_api::names::{annotation, condition, label};
 use capstan_api::{Gate, Machine, MachineSetSpec, MetaExt, Polarity, VersionCount, WorkerCounts};
@@ -17,11 +18,13 @@ pub fn count(machines: &[&Machine], r#type: &str) -> i32 {
 }
 
 /// The state of one of a Machine's conditions. A Machine is not ready, available or up to date from the moment that its
-/// deletion starts, even if its own status does not say so yet.
+/// deletion or an in-place update starts, even if its own status does not say so yet.
 pub fn condition_state(machine: &Machine, r#type: &str) -> ConditionState {
     let reported = machine.status.conditions.state(r#type);
     if machine.metadata.is_deleting() && reported.is_true() {
         ConditionState::no(condition::DELETING).with_message("The Machine is being deleted")
+    } else if machine.is_updating() && reported.is_true() {
+        in_place::not_while_updating()
     } else {
         reported
     }

@@ -1,10 +1,12 @@
 //! Code that more than one controller uses.
 
 mod controller;
+pub(crate) mod deletion_hook;
 pub(crate) mod digest;
 pub mod disruption;
 pub mod external;
 pub(crate) mod foreground;
+pub mod in_place;
 pub(crate) mod kubeconfig;
 pub(crate) mod machine_summary;
 pub(crate) mod metrics;

@@ -80,7 +80,7 @@ pub(crate) fn check(proposed: &ProposedMachine<'_>) -> Result<(), Wait> {
         Some(ExternalLookup::Found(control_plane)) => {
             for check in checks {
                 if let Err(problem) = run(check, proposed, control_plane) {
-                    failures.push(format!("{problem} (preflight check {check:?})"));
+                    failures.push(format!("{problem} (\"{check:?}\" preflight check failed)"));
                 }
             }
         }

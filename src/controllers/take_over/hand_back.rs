@@ -13,6 +13,8 @@ use super::objects::ClusterObjects;
 use crate::machine_deployment;
 use crate::shared::ClusterApiView;
 use crate::shared::restore::RESTORING;
+use capstan_api::MachineDeployment;
+use std::sync::Arc;
 
 pub(super) fn leftovers(objects: &ClusterObjects) -> Vec<Finding> {
     let (cluster, mut messages) = (&objects.cluster, Vec::new());
@@ -24,6 +26,21 @@ pub(super) fn leftovers(objects: &ClusterObjects) -> Vec<Finding> {
             messages.push(format!("Cluster API would pass annotation {key} to a class's patches: remove it"));
         }
     }
+    if let Some(hooks) =
+        cluster.metadata.annotation(annotation::PENDING_HOOKS).filter(|hooks| !hooks.is_empty())
+    {
+        messages.push(format!(
+            "Cluster API calls the pending hooks only with the feature gate RuntimeSDK: {hooks}"
+        ));
+    }
+    let forbids = |it: &&Arc<MachineDeployment>| it.metadata.annotation(annotation::IN_PLACE_ONLY).is_some();
+    messages.extend(objects.deployments.iter().filter(forbids).map(|it| {
+        format!(
+            "Cluster API would ignore annotation {} on MachineDeployment {}",
+            annotation::IN_PLACE_ONLY,
+            it.metadata.name()
+        )
+    }));
     if cluster.status.conditions.is_true(FIELD_CONFLICT) {
         messages.push("Cluster API would not back off from the fields in condition FieldConflict".to_owned());
     }

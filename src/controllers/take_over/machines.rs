@@ -30,6 +30,20 @@ pub(super) fn of_workers(objects: &ClusterObjects) -> Vec<Finding> {
     found
 }
 
+/// The new manager finishes such an update, but it must have the extension and its feature gates to do so.
+pub(super) fn updating(objects: &ClusterObjects, direction: Direction) -> Option<Finding> {
+    let names: Vec<&str> =
+        objects.active_machines().filter(|it| it.is_updating()).map(|it| it.metadata.name()).collect();
+    let remedy = match direction {
+        Direction::TakeOver { .. } => "",
+        Direction::HandBack => {
+            ". Cluster API finishes it only with the feature gates RuntimeSDK and InPlaceUpdates"
+        }
+    };
+    let message = format!("An in-place update is under way in {}{remedy}", name_some("Machine", &names));
+    (!names.is_empty()).then(|| Finding::new(Reason::InPlaceUpdate, message))
+}
+
 fn machine_names<'a>(objects: &'a ClusterObjects, set: &MachineSet) -> Vec<&'a str> {
     let own = objects.active_machines().filter(|machine| machine_set::claims(set, machine, &objects.sets));
     own.map(|machine| machine.metadata.name()).collect()

@@ -24,17 +24,20 @@ pub use self::finding::{Direction, Finding, Reason};
 pub(super) use self::hold::report;
 use self::objects::ClusterObjects;
 use crate::machine::SyncPatterns;
+use capstan_extensions::Extensions;
 
 /// Returns the findings, with the most serious first. If part of the check cannot be done, that is a finding too.
 pub async fn check(
     view: &View,
     workloads: &WorkloadClusters,
+    extensions: &Extensions,
     cluster: &Arc<Cluster>,
     direction: Direction,
     sync_patterns: &SyncPatterns,
 ) -> Vec<Finding> {
     let mut found = Vec::new();
-    if let Err(wait) = collect_findings(view, workloads, cluster, direction, sync_patterns, &mut found).await
+    if let Err(wait) =
+        collect_findings(view, workloads, extensions, cluster, direction, sync_patterns, &mut found).await
     {
         found.push(Finding::new(Reason::NotChecked, wait.message));
     }
@@ -58,6 +61,7 @@ pub async fn check_idle_classes(view: &View, namespace: &str) -> Result<Vec<Find
 async fn collect_findings(
     view: &View,
     workloads: &WorkloadClusters,
+    extensions: &Extensions,
     cluster: &Arc<Cluster>,
     direction: Direction,
     sync_patterns: &SyncPatterns,
@@ -80,7 +84,7 @@ async fn collect_findings(
     // Capstan cannot build the topology of an unsupported class. A take-over reports the class's own findings below. A
     // hand-back does not, so it tries to build the topology and reports the failure.
     if of_class.is_empty() || direction == Direction::HandBack {
-        found.extend(topology::changes(view, cluster, direction).await?);
+        found.extend(topology::changes(view, extensions, cluster, direction).await?);
     }
     match direction {
         Direction::TakeOver { with_kubeadm_bootstrap } => {
@@ -95,6 +99,7 @@ async fn collect_findings(
             found.extend(hand_back::unfinished(view, &objects).await?);
         }
     }
+    found.extend(machines::updating(&objects, direction));
     found.extend(machines::of_workers(&objects));
     found.extend(machines::of_providers(view, &objects, direction).await?);
     found.extend(machines::unhealthy(view, workloads, &objects).await?);

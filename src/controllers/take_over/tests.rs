@@ -72,6 +72,7 @@ fn only_what_would_cost_a_machine_or_needs_what_capstan_lacks_is_found() {
         "in-place-updates.internal.cluster.x-k8s.io/update-in-progress",
     );
     let outdated = json!({"spec": {"failureDomain": "north"}});
+    let take_over = super::Direction::TakeOver { with_kubeadm_bootstrap: true };
     for (patch, expected) in [
         (json!({}), ""),
         (template(json!({"version": "1.34.3", "minReadySeconds": 5})), ""),
@@ -97,7 +98,7 @@ fn only_what_would_cost_a_machine_or_needs_what_capstan_lacks_is_found() {
         (json!({"set": {"spec": {"replicas": 1}}}), "ScaleDown: MachineSet set "),
         (json!({"set": {"spec": {"replicas": 1}}, "machine": {"metadata": {"deletionTimestamp": NOW}}}), ""),
         (json!({"cluster": annotated(hooks, "")}), ""),
-        (json!({"cluster": annotated(hooks, "AfterClusterUpgrade")}), "RuntimeExtension: "),
+        (json!({"cluster": annotated(hooks, "AfterClusterUpgrade")}), ""),
         (
             json!({"machine": annotated(updating, "")}),
             "InPlaceUpdate: An in-place update is under way in Machine a",
@@ -109,14 +110,21 @@ fn only_what_would_cost_a_machine_or_needs_what_capstan_lacks_is_found() {
     ] {
         let objects = edited(&patch);
         assert_starts(
-            &described([machines::of_workers(&objects), unsupported::in_objects(&objects)].concat()),
+            &described(
+                [
+                    machines::of_workers(&objects),
+                    unsupported::in_objects(&objects),
+                    Vec::from_iter(machines::updating(&objects, take_over)),
+                ]
+                .concat(),
+            ),
             expected,
         );
     }
 }
 
 #[test]
-fn a_class_is_found_for_an_extension_or_a_function_even_in_a_patch_that_is_off() {
+fn a_class_is_found_for_a_function_even_in_a_patch_that_is_off() {
     let template = json!({"templateRef": {"apiVersion": "example.com/v1", "kind": "ATemplate", "name": "a"}});
     let patch = |text: &str| {
         let selector = json!({"apiVersion": "example.com/v1", "kind": "ATemplate", "matchResources": {}});
@@ -126,7 +134,7 @@ fn a_class_is_found_for_an_extension_or_a_function_even_in_a_patch_that_is_off()
     for (patch, expected) in [
         (patch("{{ upper .a }}"), ""),
         (patch("{{ bcrypt .a }}"), r#"UnsupportedTemplate: ClusterClass class, patch "p": "#),
-        (json!({"name": "p", "external": {"generatePatchesExtension": "a.b"}}), "RuntimeExtension: "),
+        (json!({"name": "p", "external": {"generatePatchesExtension": "a.b"}}), ""),
     ] {
         let spec = json!({"infrastructure": template, "controlPlane": template, "patches": [patch]});
         let class = decode(json!({"metadata": {"name": "class"}, "spec": spec}));

@@ -9,15 +9,17 @@ use capstan_topology::MissingLists;
 
 use super::finding::{Direction, Finding, Reason};
 use crate::topology::{self, Change, Lookahead};
+use capstan_extensions::Extensions;
 
 pub(super) async fn changes(
     view: &View,
+    extensions: &Extensions,
     cluster: &Arc<Cluster>,
     direction: Direction,
 ) -> Result<Vec<Finding>, Wait> {
     let missing_lists =
         if direction == Direction::HandBack { MissingLists::Fail } else { MissingLists::Create };
-    let state = match topology::observe_with(view, cluster, Lookahead::NextStep, missing_lists)
+    let state = match topology::observe_with(view, extensions, cluster, Lookahead::NextStep, missing_lists)
         .await?
         .desired_state
     {

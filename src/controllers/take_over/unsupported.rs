@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use capstan_api::bootstrap::{ContentFormat, KubeadmConfig, KubeadmConfigSpec, KubeadmConfigTemplate};
-use capstan_api::conditions::name_some;
 use capstan_api::contract::{ExternalLookup, WholeObject};
-use capstan_api::{ClusterClass, Machine, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Resource};
+use capstan_api::{ClusterClass, MachineDeployment, MachineSet, MetaExt, Resource};
 use capstan_gotemplate::{Dialect, Template};
 use capstan_runtime::{View, Wait};
 use serde::Deserialize;
@@ -14,15 +13,10 @@ use super::finding::{Finding, Reason};
 use super::objects::ClusterObjects;
 use crate::shared::ClusterApiView;
 
-const PENDING_HOOKS: &str = "runtime.cluster.x-k8s.io/pending-hooks";
-const IN_PLACE_PREFIX: &str = "in-place-updates.internal.cluster.x-k8s.io/";
-
 /// A patch that `enabledIf` turns off is checked too, because a change to any variable may turn it on.
 pub(super) fn in_class(class: &ClusterClass) -> Vec<Finding> {
     let (title, spec) = (format!("ClusterClass {}", class.metadata.key()), &class.spec);
-    let mut found = Vec::from_iter(spec.extension_field().map(|field| {
-        Finding::new(Reason::RuntimeExtension, format!("{title} needs a Runtime Extension for {field}"))
-    }));
+    let mut found = Vec::new();
     for patch in &spec.patches {
         let steps = patch.definitions.iter().flat_map(|definition| &definition.json_patches);
         let texts = steps.filter_map(|step| step.value_from.as_ref()?.template.as_ref());
@@ -49,30 +43,7 @@ fn check_template(place: &str, text: &str, dialect: Dialect) -> Option<Finding> 
 }
 
 pub(super) fn in_objects(objects: &ClusterObjects) -> Vec<Finding> {
-    let has_pending_hooks =
-        |it: &ObjectMeta| it.annotation(PENDING_HOOKS).is_some_and(|hooks| !hooks.is_empty());
-    let is_updating =
-        |it: &ObjectMeta| it.annotations.iter().flatten().any(|(key, _)| key.starts_with(IN_PLACE_PREFIX));
     let mut found = Vec::new();
-    if has_pending_hooks(&objects.cluster.metadata) {
-        let message =
-            format!("The Cluster has pending calls to a Runtime Extension: see annotation {PENDING_HOOKS}");
-        found.push(Finding::new(Reason::RuntimeExtension, message));
-    }
-    for (kind, of_kind) in [
-        (Machine::KIND, Vec::from_iter(objects.active_machines().map(|it| &it.metadata))),
-        (MachineSet::KIND, Vec::from_iter(objects.sets.iter().map(|it| &it.metadata))),
-    ] {
-        let names: Vec<&str> = of_kind
-            .into_iter()
-            .filter(|it| is_updating(it) || has_pending_hooks(it))
-            .map(MetaExt::name)
-            .collect();
-        if !names.is_empty() {
-            let message = format!("An in-place update is under way in {}", name_some(&kind.name, &names));
-            found.push(Finding::new(Reason::InPlaceUpdate, message));
-        }
-    }
     let deployments =
         objects.deployments.iter().map(|it| (MachineDeployment::KIND, &it.metadata, &it.spec.set));
     for (kind, metadata, spec) in

@@ -4,7 +4,8 @@ use capstan_api::contract::LookupError;
 use capstan_limits::Exceeded;
 use capstan_runtime::{Wait, WaitingFor};
 
-use super::status::{FAILED, TEMPLATE_MISSING};
+use super::status::{AWAITING_EXTENSION, FAILED, TEMPLATE_MISSING};
+use capstan_extensions::QueryError;
 
 /// Why none of the topology's objects is changed.
 #[derive(Debug)]
@@ -12,11 +13,17 @@ pub struct TopologyError {
     /// The reason for the TopologyReconciled condition.
     pub reason: &'static str,
     pub wait: Wait,
+    /// True if an extension has yet to give its first reply. Nothing is known to be wrong then.
+    pub is_pending: bool,
 }
 
 impl TopologyError {
+    pub(super) fn new(reason: &'static str, wait: Wait) -> Self {
+        Self { reason, wait, is_pending: false }
+    }
+
     pub(super) fn missing_template(message: String) -> Self {
-        Self { reason: TEMPLATE_MISSING, wait: Wait::new(WaitingFor::ValidSpec, message) }
+        Self::new(TEMPLATE_MISSING, Wait::new(WaitingFor::ValidSpec, message))
     }
 }
 
@@ -34,12 +41,21 @@ impl From<Exceeded> for TopologyError {
 
 impl From<Wait> for TopologyError {
     fn from(wait: Wait) -> Self {
-        Self { reason: FAILED, wait }
+        Self::new(FAILED, wait)
     }
 }
 
 impl From<LookupError> for TopologyError {
     fn from(unusable: LookupError) -> Self {
         Wait::new(WaitingFor::ReadableObject, unusable.message).into()
+    }
+}
+
+impl From<QueryError> for TopologyError {
+    fn from(error: QueryError) -> Self {
+        match error {
+            QueryError::Pending(wait) => Self { reason: AWAITING_EXTENSION, wait, is_pending: true },
+            QueryError::Failed(wait) => wait.into(),
+        }
     }
 }

@@ -1,110 +1,187 @@
-//! The lifecycle hooks of Runtime Extensions. Capstan calls no extension, so a deletion or an upgrade that a hook could
-//! block waits until the user releases it with an annotation.
+//! Reads the state of a topology's lifecycle hooks, and builds their requests. `capstan_topology::lifecycle` decides which
+//! hook of an upgrade is next. The Cluster controller calls BeforeClusterDelete.
 
 use std::sync::Arc;
 
-use capstan_api::conditions::name_some;
-use capstan_api::{
-    Cluster, CustomResourceDefinition, ExtensionConfig, MetaExt, ObjectMeta, Resource, resource, version,
-};
-use capstan_runtime::{Filter, View, Wait};
-use serde::{Deserialize, Serialize};
+use capstan_api::hooks::{self, Hook};
+use capstan_api::names::{annotation, condition};
+use capstan_api::topology::Topology;
+use capstan_api::{Cluster, MetaExt, ObjectMeta, version};
+use capstan_extensions::{Extensions, HookCalls, HookOutcome, HookState};
+use capstan_runtime::{View, Write};
+use capstan_topology::lifecycle::{self, DueHook, Next, Upgrade};
+use capstan_topology::upgrade::{HOOK_BLOCKING, UPGRADING, UpgradePlan, UpgradeState};
+use serde_json::{Value, json};
 
-/// Cluster API sets this annotation once every BeforeClusterDelete hook has passed.
-const OK_TO_DELETE: &str = "runtime.cluster.x-k8s.io/ok-to-delete";
-/// This annotation's value is a version, so that it releases one upgrade and not the next.
-pub(super) const OK_TO_UPGRADE: &str = "capstan.cluster.x-k8s.io/ok-to-upgrade";
-
-const DELETION_HOOKS: [&str; 1] = ["BeforeClusterDelete"];
-/// The "After" hooks are included because each of them can block the next step, or the next upgrade.
-const UPGRADE_HOOKS: [&str; 6] = [
-    "BeforeClusterUpgrade",
-    "BeforeControlPlaneUpgrade",
-    "AfterControlPlaneUpgrade",
-    "BeforeWorkersUpgrade",
-    "AfterWorkersUpgrade",
-    "AfterClusterUpgrade",
-];
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Namespace {
-    metadata: ObjectMeta,
+/// What the hooks ask of one reconcile.
+pub(super) struct Lifecycle {
+    /// The Cluster's metadata, with its pending hooks and its upgrade step as they should be.
+    pub metadata: ObjectMeta,
+    /// True if the change to `metadata` records that a step of the control plane begins, and so must be stored after
+    /// the new version. Any other change is stored by a reconcile that writes nothing else.
+    pub follows_writes: bool,
+    /// The hooks that have yet to pass, each with the call that is due.
+    pub unpassed: Vec<(HookState, Option<Write>)>,
 }
 
-resource!(Namespace, "", "v1", "namespaces", scope = ClusterResourceScope);
-
-/// If a hook blocks the Cluster's deletion, returns a message that says so and how to release it. Only a Cluster with a
-/// topology has hooks.
-pub async fn deletion_hook(view: &View, cluster: &Cluster) -> Option<String> {
-    let is_released = cluster.metadata.annotation(OK_TO_DELETE).is_some();
-    if !cluster.metadata.is_deleting() || cluster.spec.topology.is_none() || is_released {
-        return None;
+impl Lifecycle {
+    pub(super) fn unchanged(cluster: &Cluster) -> Self {
+        Self { metadata: cluster.metadata.clone(), follows_writes: false, unpassed: Vec::new() }
     }
-    let cause = describe_uncallable(view, cluster, &DELETION_HOOKS).await?;
-    Some(format!("{cause}. To delete the Cluster without it, set the annotation {OK_TO_DELETE}"))
-}
 
-/// If a hook blocks the Cluster's upgrade to `target`, returns a message that says so and how to release it.
-pub(super) async fn upgrade_hook(view: &View, cluster: &Cluster, target: &str) -> Option<String> {
-    let released = cluster.metadata.annotation(OK_TO_UPGRADE).and_then(version::parse);
-    if released.is_some() && released == version::parse(target) {
-        return None;
-    }
-    let cause = describe_uncallable(view, cluster, &UPGRADE_HOOKS).await?;
-    Some(format!("{cause}. To upgrade without it, set the annotation {OK_TO_UPGRADE}={target}"))
-}
-
-/// Names the extensions that Cluster API would call for these hooks, or returns `None` if there are none. If the
-/// ExtensionConfigs cannot be read, one of them is assumed to have a hook.
-async fn describe_uncallable(view: &View, cluster: &Cluster, hooks: &[&str]) -> Option<String> {
-    let configs = match matching_configs(view, cluster, hooks).await {
-        Ok(configs) => configs,
-        Err(wait) => return Some(format!("A Runtime Extension may have a lifecycle hook, as {wait}")),
-    };
-    let names: Vec<&str> = configs.iter().map(|config| config.metadata.name()).collect();
-    if names.is_empty() {
-        return None;
-    }
-    let hook = configs.iter().find_map(|config| first_handled_hook(config, hooks));
-    let configs = name_some("ExtensionConfig", &names);
-    match hook {
-        Some(hook) => Some(format!("Capstan cannot call the hook {hook} of {configs}")),
-        None => Some(format!("Capstan cannot call {configs}, which may have a lifecycle hook")),
+    pub(super) fn has_failure(&self) -> bool {
+        self.unpassed.iter().any(|(state, _)| matches!(state.outcome, HookOutcome::Failed(_)))
     }
 }
 
-/// The ExtensionConfigs that apply to the Cluster and may handle one of `hooks`.
-async fn matching_configs(
-    view: &View,
-    cluster: &Cluster,
-    hooks: &[&str],
-) -> Result<Vec<Arc<ExtensionConfig>>, Wait> {
-    let kind = ExtensionConfig::KIND;
-    let crd_index = CustomResourceDefinition::of_kind(&kind.group, &kind.name);
-    if view.find::<CustomResourceDefinition>(crd_index).await?.is_empty() {
-        return Ok(Vec::new());
-    }
-    let mut matching = Vec::new();
-    for config in view.all::<ExtensionConfig>().await? {
-        // Capstan does not discover handlers, so an ExtensionConfig that lists none may handle any hook.
-        let may_handle = config.status.handlers.is_empty() || first_handled_hook(&config, hooks).is_some();
-        if may_handle && !config.metadata.is_deleting() && selects_namespace(view, &config, cluster).await? {
-            matching.push(config);
+pub(super) struct HookObserver<'a> {
+    view: &'a View,
+    extensions: &'a Extensions,
+    calls: Arc<HookCalls>,
+    cluster: &'a Cluster,
+    pub lifecycle: Lifecycle,
+}
+
+impl<'a> HookObserver<'a> {
+    pub(super) fn new(view: &'a View, extensions: &'a Extensions, cluster: &'a Cluster) -> Self {
+        Self {
+            view,
+            extensions,
+            calls: extensions.calls(view),
+            cluster,
+            lifecycle: Lifecycle::unchanged(cluster),
         }
     }
-    Ok(matching)
+
+    /// Whether the hook has a handler, or may have one.
+    async fn has_handlers(&self, hook: Hook) -> bool {
+        let handlers =
+            self.extensions.handlers(self.view, hook, &self.cluster.metadata.key().namespace).await;
+        !handlers.is_ok_and(|handlers| handlers.is_empty())
+    }
+
+    pub(super) async fn has_upgrade_handlers(&self) -> bool {
+        for hook in Hook::UPGRADE {
+            if self.has_handlers(hook).await {
+                return true;
+            }
+        }
+        false
+    }
+
+    async fn state(&self, hook: Hook, subject: Option<&DueHook>) -> HookState {
+        self.calls.state(self.view, hook, &self.cluster.metadata.key().namespace, &subject).await
+    }
+
+    /// Records a hook that has not passed. `fields` are those of its request, apart from the Cluster.
+    fn wait_for(&mut self, state: HookState, mut fields: Value) {
+        let call = state.call(|| {
+            fields["cluster"] = hooks::typed_for_request(self.cluster);
+            fields
+        });
+        self.lifecycle.unpassed.push((state, call));
+    }
+
+    /// Returns a message unless the Cluster's objects may be created. `topology` has the variables' defaults, which the
+    /// Cluster may still lack.
+    pub(super) async fn before_creation(&mut self, topology: &Topology) -> Option<String> {
+        if self.cluster.spec.infrastructure_ref.is_some() || self.cluster.spec.control_plane_ref.is_some() {
+            return None;
+        }
+        let state = self.state(Hook::BeforeClusterCreate, None).await;
+        if let Some(wait) = state.wait() {
+            let call = state.call(|| {
+                let mut cluster = hooks::typed_for_request(self.cluster);
+                cluster["spec"]["topology"] = json!(topology);
+                json!({"cluster": cluster})
+            });
+            self.lifecycle.unpassed.push((state, call));
+            return Some(wait.message);
+        }
+        if self.has_handlers(Hook::AfterControlPlaneInitialized).await {
+            Hook::AfterControlPlaneInitialized.set_pending_on(&mut self.lifecycle.metadata, true);
+        }
+        None
+    }
+
+    /// This hook blocks nothing, even if it fails.
+    pub(super) async fn after_initialization(&mut self) {
+        let (hook, conditions) = (Hook::AfterControlPlaneInitialized, &self.cluster.status.conditions);
+        if !hook.is_pending_on(&self.cluster.metadata)
+            || !conditions.is_true(condition::CONTROL_PLANE_INITIALIZED)
+        {
+            return;
+        }
+        match self.state(hook, None).await {
+            HookState { outcome: HookOutcome::Passed, .. } => {
+                hook.set_pending_on(&mut self.lifecycle.metadata, false)
+            }
+            state => self.wait_for(state, json!({})),
+        }
+    }
+
+    /// The upgrade plan, with no step that a hook has yet to allow.
+    pub(super) async fn gate_upgrade(&mut self, state: &mut UpgradeState<'_>) -> Result<UpgradePlan, String> {
+        let Some(control_plane) = state.control_plane.clone() else { return state.plan() };
+        lifecycle::repair_step(&mut self.lifecycle.metadata, &control_plane, state.target);
+        if Hook::AfterWorkersUpgrade.is_pending_on(&self.lifecycle.metadata) {
+            state.required_worker_stops.push(control_plane.version.clone());
+        }
+        let unblocked = state.plan()?;
+        let upgrade = Upgrade { state, control_plane: &control_plane, plan: &unblocked };
+        let is_waived = self
+            .cluster
+            .metadata
+            .annotation(annotation::OK_TO_UPGRADE)
+            .and_then(version::parse)
+            .is_some_and(|waived| version::parse(state.target) == Some(waived));
+        let has_handlers = upgrade.takes_a_step() && !is_waived && self.has_upgrade_handlers().await;
+        if has_handlers {
+            upgrade.repair_workers_hooks(&mut self.lifecycle.metadata);
+        }
+        let due = match upgrade.next(&self.lifecycle.metadata, has_handlers) {
+            Next::Proceed => return Ok(unblocked),
+            Next::AwaitControlPlane => {
+                state.blocker =
+                    Some((UPGRADING, "The control plane has yet to finish its present step".to_owned()));
+                return state.plan();
+            }
+            Next::Call(due) => due,
+        };
+        let hook_state =
+            if is_waived { HookState::passed(due.hook) } else { self.state(due.hook, Some(&due)).await };
+        let Some(wait) = hook_state.wait() else {
+            let is_only_change = self.lifecycle.metadata == self.cluster.metadata;
+            if due.hook != Hook::BeforeControlPlaneUpgrade || is_only_change {
+                upgrade.record_pass(&due, &mut self.lifecycle.metadata);
+                self.lifecycle.follows_writes = due.hook == Hook::BeforeControlPlaneUpgrade;
+            }
+            return Ok(unblocked);
+        };
+        if due.hook != Hook::AfterClusterUpgrade {
+            state.blocker = Some((HOOK_BLOCKING, wait.message.clone()));
+        }
+        let mut blocked = state.plan()?;
+        if blocked.notes.iter().all(|(_, line)| !line.contains(&wait.message)) {
+            blocked.notes.insert(0, (HOOK_BLOCKING, wait.message));
+        }
+        self.wait_for(hook_state, upgrade_fields(&due, &blocked));
+        Ok(blocked)
+    }
 }
 
-fn first_handled_hook<'a>(config: &'a ExtensionConfig, hooks: &[&str]) -> Option<&'a str> {
-    let mut handled = config.status.handlers.iter().map(|handler| handler.request_hook.hook.as_str());
-    handled.find(|hook| hooks.contains(hook))
-}
-
-async fn selects_namespace(view: &View, config: &ExtensionConfig, cluster: &Cluster) -> Result<bool, Wait> {
-    let Some(selector) = config.spec.namespace_selector.as_ref().filter(|it| !it.is_empty()) else {
-        return Ok(true);
+/// The fields of an upgrade hook's request, apart from the Cluster.
+fn upgrade_fields(due: &DueHook, plan: &UpgradePlan) -> Value {
+    let mut fields = match &due.from {
+        Some(from) => json!({"fromKubernetesVersion": from, "toKubernetesVersion": due.to}),
+        None => json!({"kubernetesVersion": due.to}),
     };
-    let fields = format!("metadata.name={}", cluster.metadata.key().namespace);
-    let found = view.select::<Namespace>(&Filter { fields, ..Filter::default() }).await?;
-    Ok(found.iter().all(|namespace| selector.matches(namespace.metadata.labels.as_ref())))
+    for (name, steps) in
+        [("controlPlaneUpgrades", &plan.control_plane_plan), ("workersUpgrades", &plan.workers_plan)]
+    {
+        if !steps.is_empty() {
+            fields[name] = steps.iter().map(|version| json!({"version": version})).collect();
+        }
+    }
+    fields
 }

@@ -5,6 +5,7 @@
 //! reads their current state and has `capstan_topology` build their desired state, with dry runs where only the API
 //! server can compare two templates. `plan` turns the result into writes.
 
+mod build;
 mod clean_up;
 mod comparison;
 mod conflicts;
@@ -14,6 +15,7 @@ mod observe;
 mod ownership;
 mod plan;
 mod reader;
+mod scaling;
 mod state;
 mod status;
 mod upgrade_plan;
@@ -29,10 +31,11 @@ use capstan_runtime::{Plan, ReconcileError, View, Wait, WaitingFor};
 pub(super) use self::comparison::compare;
 use self::conflicts::Conflicts;
 use self::error::TopologyError;
-pub use self::hooks::deletion_hook;
+use self::hooks::Lifecycle;
 pub use self::observe::{observe, observe_with};
 pub use self::state::{Change, DesiredState, Lookahead, Observed};
 use crate::shared::{Controller, ControllerGroup};
+use capstan_extensions::Extensions;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -44,14 +47,16 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, controllers: &mut ControllerGroup) {
+        let extensions = controllers.extensions.clone();
         controllers.add(
-            TopologyController { first_reconcile_at: OnceLock::new() },
+            TopologyController { extensions, first_reconcile_at: OnceLock::new() },
             self.clustertopology_concurrency,
         );
     }
 }
 
 struct TopologyController {
+    extensions: Extensions,
     first_reconcile_at: OnceLock<Timestamp>,
 }
 
@@ -67,7 +72,7 @@ impl Controller for TopologyController {
         }
         let first_reconcile_at = *self.first_reconcile_at.get_or_init(|| view.now());
         let conflicts = Conflicts::new(view.conflicts(&cluster.metadata.key()), first_reconcile_at);
-        match observe_unless_paused(view, cluster).await {
+        match observe_unless_paused(view, &self.extensions, cluster).await {
             Ok(observed) => Ok(plan::plan(&observed, &conflicts)),
             Err(wait) if wait.reason == WaitingFor::ReadableObject => {
                 Ok(plan::while_unreadable(cluster, wait, view.now()))
@@ -89,17 +94,22 @@ impl Controller for TopologyController {
     }
 }
 
-async fn observe_unless_paused(view: &View, cluster: &Arc<Cluster>) -> Result<Observed, Wait> {
+async fn observe_unless_paused(
+    view: &View,
+    extensions: &Extensions,
+    cluster: &Arc<Cluster>,
+) -> Result<Observed, Wait> {
     if cluster.is_take_over_held() || cluster.metadata.is_deleting() {
-        return observe(view, cluster, Lookahead::CurrentOnly).await;
+        return observe(view, extensions, cluster, Lookahead::CurrentOnly).await;
     }
     let pause = class_pause(view, cluster).await;
     let lookahead = if pause.is_some() { Lookahead::CurrentOnly } else { Lookahead::NextStep };
-    let mut observed = observe(view, cluster, lookahead).await?;
+    let mut observed = observe(view, extensions, cluster, lookahead).await?;
     // Check again, because the ClusterClass may have been paused and then edited since the first check.
     if let Some(message) = pause.or(class_pause(view, cluster).await) {
         let wait = Wait::new(WaitingFor::Unpause, message);
-        observed.desired_state = Some(Err(TopologyError { reason: status::CLASS_PAUSED, wait }));
+        observed.desired_state = Some(Err(TopologyError::new(status::CLASS_PAUSED, wait)));
+        (observed.lifecycle, observed.resizes) = (Lifecycle::unchanged(cluster), Vec::new());
     }
     Ok(observed)
 }

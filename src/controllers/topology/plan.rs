@@ -12,12 +12,17 @@ use serde::Deserialize;
 
 use super::conflicts::Conflicts;
 use super::error::TopologyError;
+use super::hooks::Lifecycle;
 use super::ownership::label_cluster;
+use super::scaling;
 use super::state::{Change, DesiredState, Observed};
 use super::status::{
-    CREATED, CREATING, TEMPLATE_MISSING, UNREADABLE, is_creating, report, report_failure, report_upgrade,
+    AWAITING_EXTENSION, CREATED, CREATING, FAILED, TEMPLATE_MISSING, UNREADABLE, is_creating, report,
+    report_failure, report_upgrade,
 };
 use crate::shared::disruption::{self, Cause};
+use capstan_api::hooks::Hook;
+use capstan_extensions::{HookOutcome, HookState};
 
 const MAX_NOTES: usize = 10;
 
@@ -27,6 +32,12 @@ type Note = (&'static str, String);
 pub(super) fn plan(observed: &Observed, conflicts: &Conflicts) -> Plan<Cluster> {
     let cluster = &*observed.cluster;
     let (mut plan, observed_at) = (Plan::new(cluster), ObservedAt::new(&cluster.metadata, observed.now));
+    let lifecycle = &observed.lifecycle;
+    // A failure of any other write would keep the annotations from being stored, so they get a reconcile of their own.
+    if lifecycle.metadata != cluster.metadata && !lifecycle.follows_writes {
+        plan.object.metadata.clone_from(&lifecycle.metadata);
+        return plan;
+    }
     match &observed.desired_state {
         None => {
             if let Err(wait) = disruption::check_take_over_hold(Some(cluster)) {
@@ -37,7 +48,10 @@ pub(super) fn plan(observed: &Observed, conflicts: &Conflicts) -> Plan<Cluster> 
                 }
             }
         }
-        Some(Ok(state)) => plan_desired_state(cluster, state, conflicts, observed_at, &mut plan),
+        Some(Ok(state)) => plan_desired_state(cluster, state, lifecycle, conflicts, observed_at, &mut plan),
+        Some(Err(error)) if error.is_pending && has_current_condition(cluster) => {
+            plan.wait(error.wait.reason, &error.wait)
+        }
         // A failed request is retried with back-off, because no watch event says when it would succeed.
         Some(Err(error)) if error.wait.reason == WaitingFor::FreshCache => {
             report_failure(&mut plan.object, error.reason, &error.wait.message, observed_at);
@@ -49,8 +63,31 @@ pub(super) fn plan(observed: &Observed, conflicts: &Conflicts) -> Plan<Cluster> 
             plan.wait(error.wait.reason, &error.wait);
         }
     }
+    scaling::plan(cluster, &observed.resizes, &mut plan);
+    call_hooks(observed, &mut plan);
     plan.debounce_for(observed.current.sets.iter().map(|set| set.spec.desired_replicas()).sum());
     plan
+}
+
+fn has_current_condition(cluster: &Cluster) -> bool {
+    let condition = cluster.status.conditions.get(TOPOLOGY_RECONCILED);
+    condition.is_some_and(|it| it.observed_generation == cluster.metadata.generation)
+}
+
+fn call_hooks(observed: &Observed, plan: &mut Plan<Cluster>) {
+    let cluster = &*observed.cluster;
+    let is_built = matches!(observed.desired_state, Some(Ok(_)));
+    for (state, call) in &observed.lifecycle.unpassed {
+        // A handler must not prepare for an upgrade that cannot be made.
+        if !is_built && Hook::UPGRADE.contains(&state.hook) {
+            continue;
+        }
+        plan.add_write_chain(call.clone());
+        if state.is_reported_in(&cluster.status.conditions.state(TOPOLOGY_RECONCILED).message) {
+            plan.object.status.conditions.clone_from(&cluster.status.conditions);
+            plan.object.status.deprecated.clone_from(&cluster.status.deprecated);
+        }
+    }
 }
 
 /// The plan for a Cluster that has a MachineDeployment, MachineSet, MachinePool or MachineHealthCheck that cannot be
@@ -77,6 +114,7 @@ fn warn_of_missing_template(cluster: &Cluster, error: &TopologyError, plan: &mut
 fn plan_desired_state(
     cluster: &Cluster,
     state: &DesiredState,
+    lifecycle: &Lifecycle,
     conflicts: &Conflicts,
     observed_at: ObservedAt,
     plan: &mut Plan<Cluster>,
@@ -113,6 +151,16 @@ fn plan_desired_state(
 
     plan.status_depends_on_writes = true;
     let mut notes = state.upgrade_plan.notes.clone();
+    let initialized =
+        lifecycle.unpassed.iter().find(|(state, _)| state.hook == Hook::AfterControlPlaneInitialized);
+    if let Some((HookState { outcome: HookOutcome::Failed(message), .. }, _)) = initialized {
+        notes.push((FAILED, message.clone()));
+    } else if let Some((state, _)) = initialized {
+        notes.extend(state.wait().map(|wait| (AWAITING_EXTENSION, wait.message)));
+    }
+    if lifecycle.follows_writes {
+        plan.object.metadata.annotations.clone_from(&lifecycle.metadata.annotations);
+    }
     for chain in &state.chains {
         notes.extend(write_chain(cluster, chain, plan));
         announce_replaced_templates(chain, plan);

@@ -5,18 +5,13 @@ use std::collections::{BTreeMap, HashMap};
 
 use capstan_api::contract::{self, ExternalLookup, ExternalObject, ProviderKind, WholeObject};
 use capstan_api::names::{annotation, label};
-use capstan_api::{
-    Cluster, ClusterClass, Key, Kind, MachineSpec, MetaExt, ObjectMeta, ObjectRef, TemplateRef,
-};
+use capstan_api::{Cluster, ClusterClass, Key, Kind, MachineSpec, MetaExt, ObjectMeta, ObjectRef, TemplateRef};
 use capstan_limits::weight;
 use capstan_runtime::View;
-use capstan_topology::{
-    BuildError, ClassTemplate, ClusterBlueprint, DesiredObject, ExistingUnit, RefField, Unit, UnitRole,
-};
+use capstan_topology::{ClassTemplate, DesiredObject, ExistingUnit, RefField, UnitRole};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::comparison;
 use super::error::TopologyError;
 use super::ownership::{find_group, is_owned};
 use super::state::{Change, CurrentState, Lookahead};
@@ -197,37 +192,6 @@ impl Reader<'_> {
             return Err(format!("{} {} does not exist: restore it", reference.kind, reference.name).into());
         }
         Ok((Some(reference.name.clone()), found))
-    }
-
-    /// Builds the unit's desired objects, with a dry run for each template that has to be compared. `is_waiting` says
-    /// that the unit is waiting for its turn in an upgrade, in which case no template is replaced.
-    pub(super) async fn build(
-        &self,
-        blueprint: &ClusterBlueprint<'_>,
-        role: UnitRole<'_>,
-        version: &str,
-        existing: &ExistingUnit,
-        is_waiting: bool,
-    ) -> Result<Unit, TopologyError> {
-        let mut comparisons = Vec::new();
-        loop {
-            let build = || blueprint.build(role, version, existing, &comparisons);
-            // A patch's Go template can run for a long time before it reaches its limit, and must not delay the
-            // reconciles of other Clusters.
-            let built =
-                if self.class.spec.patches.is_empty() { build() } else { capstan_limits::blocking(build) };
-            match built {
-                Ok(unit) => {
-                    capstan_limits::reserve(unit.weight()).await?;
-                    return Ok(unit);
-                }
-                Err(BuildError::Invalid(message)) => return Err(message.into()),
-                Err(BuildError::NeedsComparison(desired)) => {
-                    let live = self.change((*desired).clone()).await?.live.filter(|_| !is_waiting);
-                    comparisons.push(comparison::compare(self.view, *desired, live.as_ref()).await?);
-                }
-            }
-        }
     }
 
     /// The unit's chain of changes: the objects that the main object refers to, and then the main object.

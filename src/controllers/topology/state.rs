@@ -12,6 +12,11 @@ use capstan_topology::upgrade::UpgradePlan;
 use capstan_topology::{DesiredObject, ExistingUnit, UnitRole};
 
 use super::error::TopologyError;
+use super::hooks::Lifecycle;
+use super::scaling::Resize;
+use capstan_extensions::Extensions;
+use capstan_runtime::View;
+use capstan_topology::MissingLists;
 
 /// How far ahead the desired state is computed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,11 +29,25 @@ pub enum Lookahead {
     FinalState,
 }
 
+/// What the desired state is computed from, apart from the class.
+#[derive(Clone, Copy)]
+pub(super) struct Inputs<'a> {
+    pub view: &'a View,
+    pub extensions: &'a Extensions,
+    pub cluster: &'a Cluster,
+    pub current: &'a CurrentState,
+    pub lookahead: Lookahead,
+    pub missing_lists: MissingLists,
+}
+
 pub struct Observed {
     pub cluster: Arc<Cluster>,
     pub(super) current: CurrentState,
     /// `None` if the Cluster is being deleted, has no topology, or was observed with [`Lookahead::CurrentOnly`].
     pub desired_state: Option<Result<DesiredState, TopologyError>>,
+    pub(super) lifecycle: Lifecycle,
+    /// Empty unless a Runtime Extension is failing or slow.
+    pub(super) resizes: Vec<Resize>,
     pub(super) now: Timestamp,
 }
 

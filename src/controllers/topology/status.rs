@@ -1,6 +1,7 @@
 //! The Cluster's TopologyReconciled condition, and its report on an upgrade.
 
 use capstan_api::conditions::{ConditionState, ObservedAt, Severity};
+use capstan_api::hooks::Hook;
 use capstan_api::names::annotation;
 use capstan_api::names::condition::TOPOLOGY_RECONCILED;
 use capstan_api::{Cluster, MetaExt, UpgradeStep};
@@ -12,6 +13,7 @@ pub(super) const CLASS_MISSING: &str = "ClusterClassNotReconciled";
 pub(super) const CLASS_PAUSED: &str = "ClusterClassPaused";
 pub(super) const TEMPLATE_MISSING: &str = "TemplateMissing";
 pub(super) const UNREADABLE: &str = "ObjectUnreadable";
+pub(super) const AWAITING_EXTENSION: &str = "WaitingForExtension";
 pub(super) const SUCCEEDED: &str = "ReconcileSucceeded";
 pub(super) const CREATING: &str = "ClusterCreating";
 pub(super) const CREATED: &str = "ClusterCreated";
@@ -30,9 +32,11 @@ pub(super) fn report_upgrade(upgrade_plan: &UpgradePlan, cluster: &mut Cluster) 
     };
     cluster.status.control_plane.upgrade_plan = steps(&upgrade_plan.control_plane_plan);
     cluster.status.workers.upgrade_plan = steps(&upgrade_plan.workers_plan);
-    let has_steps_left = !upgrade_plan.control_plane_plan.is_empty() || !upgrade_plan.workers_plan.is_empty();
+    let is_under_way = !upgrade_plan.control_plane_plan.is_empty()
+        || !upgrade_plan.workers_plan.is_empty()
+        || Hook::AfterClusterUpgrade.is_pending_on(&cluster.metadata);
     match &upgrade_plan.step {
-        Some(version) if has_steps_left => cluster.metadata.set_annotation(annotation::UPGRADE_STEP, version),
+        Some(version) if is_under_way => cluster.metadata.set_annotation(annotation::UPGRADE_STEP, version),
         _ => cluster.metadata.remove_annotation(annotation::UPGRADE_STEP),
     }
 }

@@ -6,28 +6,30 @@ use std::sync::Arc;
 use capstan_api::contract::{self, ExternalObject, ProviderKind, WholeObject};
 use capstan_api::names::{annotation, condition, label};
 use capstan_api::topology::Topology;
-use capstan_api::{Cluster, ClusterClass, Index, Machine, MachinePool, MetaExt, version};
-use capstan_runtime::View;
+use capstan_api::{ClusterClass, Index, Machine, MachinePool, MetaExt, version};
 use capstan_topology::UnitRole;
 use capstan_topology::upgrade::{self, ControlPlaneState, UpgradePlan, UpgradeState, WorkerGroupState};
 
 use super::error::TopologyError;
-use super::hooks;
+use super::hooks::HookObserver;
 use super::ownership::find_group;
-use super::state::{CurrentState, CurrentUnit, Lookahead};
+use super::state::{CurrentState, CurrentUnit, Inputs, Lookahead};
 use super::status::UNREADABLE;
+use capstan_api::hooks::{self, Hook};
+use capstan_extensions::QueryError;
+use capstan_topology::external_upgrade::{GeneratedPlan, Span};
+use serde_json::json;
 
 const HOOK_PREFIX: &str = "before-upgrade.hook.cluster.cluster.x-k8s.io/";
 
 pub(super) async fn compute(
-    view: &View,
-    cluster: &Cluster,
+    inputs: &Inputs<'_>,
     class: &ClusterClass,
     topology: &Topology,
-    current: &CurrentState,
     units: &[CurrentUnit<'_>],
-    lookahead: Lookahead,
+    hooks: &mut HookObserver<'_>,
 ) -> Result<UpgradePlan, TopologyError> {
+    let Inputs { view, cluster, current, lookahead, .. } = *inputs;
     let listed = view.find_partial::<Machine>(Index::cluster(cluster.metadata.key())).await?;
     let machines = &listed.objects;
     let undecodable = (listed.undecodable.first()).map(|broken| {
@@ -45,6 +47,8 @@ pub(super) async fn compute(
     let mut upgrade_state = UpgradeState {
         target: &topology.version,
         class_versions: &class.spec.kubernetes_versions,
+        planned_steps: None,
+        required_worker_stops: Vec::new(),
         control_plane: control_plane.map(|found| control_plane_versions(found, machines)).transpose()?,
         workers: worker_versions(units, topology, current, machines)?,
         concurrency,
@@ -52,18 +56,63 @@ pub(super) async fn compute(
         blocker: undecodable.clone().map(|cause| (UNREADABLE, cause)),
         is_unchecked: cluster.metadata.annotation(annotation::SKIP_VERSION_CHECK) == Some("true"),
     };
-    if upgrade_state.blocker.is_none() && upgrade_state.is_upgrade_due() {
-        let cause = hooks::upgrade_hook(view, cluster, &topology.version).await;
-        upgrade_state.blocker = cause.map(|cause| (upgrade::HOOK_BLOCKING, cause));
+    // No version is written to a control plane that is being deleted, so no step may be recorded as begun.
+    if let Some(found) = control_plane.filter(|found| found.metadata.is_deleting()) {
+        upgrade_state.blocker = Some(("WaitingForDeletion", format!("{} is being deleted", found.title())));
     }
-    let mut upgrade_plan = upgrade_state.plan()?;
+    if let Some(handler) = &class.spec.upgrade.external.generate_upgrade_plan_extension {
+        ask_for_steps(inputs, handler, &mut upgrade_state).await?;
+    }
+    let mut upgrade_plan = match lookahead {
+        Lookahead::FinalState => upgrade_state.plan()?,
+        _ => hooks.gate_upgrade(&mut upgrade_state).await?,
+    };
     if upgrade_plan.notes.is_empty() {
         upgrade_plan.notes.extend(undecodable.map(|cause| (UNREADABLE, cause)));
     }
     if lookahead == Lookahead::FinalState {
         skip_to_final_state(&upgrade_state, &topology.version, &mut upgrade_plan)?;
+        if upgrade_state.is_upgrade_due() && hooks.has_upgrade_handlers().await {
+            let note = "The upgrade has to pass lifecycle hooks, which are not called for a preview";
+            upgrade_plan.notes.push((upgrade::HOOK_BLOCKING, note.to_owned()));
+        }
     }
     Ok(upgrade_plan)
+}
+
+/// Asks the class's GenerateUpgradePlan handler, if any part of the cluster has yet to get the target version.
+async fn ask_for_steps(
+    inputs: &Inputs<'_>,
+    handler: &str,
+    state: &mut UpgradeState<'_>,
+) -> Result<(), TopologyError> {
+    let Inputs { view, extensions, cluster, .. } = *inputs;
+    let Some(control_plane) = &state.control_plane else { return Ok(()) };
+    let (start, target) = (control_plane.upgrade_starts_from(), state.target);
+    let span = Span { control_plane: &start, workers: state.oldest_workers_version(), target };
+    // A version that is being taken back is no upgrade, and a handler would refuse it.
+    let is_taken_back = upgrade::is_same(&start, target) && !upgrade::is_same(&control_plane.version, target);
+    let is_finished = upgrade::is_same(&control_plane.version, target)
+        && span.workers.is_none_or(|it| upgrade::is_same(it, target));
+    if is_taken_back || is_finished {
+        return Ok(());
+    }
+    let handler = extensions
+        .named_handler(view, Hook::GenerateUpgradePlan, handler, &cluster.metadata.key().namespace)
+        .await?;
+    let request = || {
+        json!({
+            "cluster": hooks::typed_for_request(cluster),
+            "fromControlPlaneKubernetesVersion": span.control_plane,
+            "fromWorkersKubernetesVersion": span.workers.unwrap_or_default(),
+            "toKubernetesVersion": target,
+        })
+    };
+    let reply: GeneratedPlan = extensions.ask_about(view, &handler, &span, request).await?;
+    let (steps, worker_stops) =
+        reply.checked(&span).map_err(|problem| QueryError::invalid_reply(&handler, &problem))?;
+    (state.planned_steps, state.required_worker_stops) = (Some(steps), worker_stops);
+    Ok(())
 }
 
 /// Gives the `target` version to every unit that is not deferred. The lists of steps are changed to cover the whole
@@ -111,7 +160,7 @@ fn control_plane_versions(
     let reported = fields.versions.into_iter().map(|count| {
         if version::reported_matches(&count.version, &version) { version.clone() } else { count.version }
     });
-    let running = reported.chain(with_nodes.filter_map(|machine| machine.spec.version.clone())).collect();
+    let running = reported.chain(with_nodes.filter_map(|machine| running_version(machine))).collect();
     Ok(ControlPlaneState { version, running, shortfall })
 }
 
@@ -175,12 +224,22 @@ fn worker_versions(
             let own = machines
                 .iter()
                 .filter(|it| it.metadata.label(label::DEPLOYMENT_NAME) == Some(deployment.metadata.name()));
-            workers.running = own.filter_map(|machine| machine.spec.version.clone()).collect();
+            workers.running = own.filter_map(|machine| running_version(machine)).collect();
             workers.is_upgrading = runs_other_version(&workers, upgrade::is_same);
         }
         all.push(workers);
     }
     Ok(all)
+}
+
+/// An in-place update changes a Machine's version at its start, so until it ends only the kubelet knows the version.
+fn running_version(machine: &Machine) -> Option<String> {
+    let desired = machine.spec.version.as_ref()?;
+    let kubelet = machine.status.node_info.as_ref().map(|info| &info.kubelet_version);
+    let is_behind = |kubelet: &&String| {
+        machine.is_updating() && version::reported_is_behind(kubelet, desired) == Ok(true)
+    };
+    Some(kubelet.filter(is_behind).unwrap_or(desired).clone())
 }
 
 fn is_older(pool: &MachinePool, other: &MachinePool) -> bool {

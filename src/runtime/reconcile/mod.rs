@@ -4,6 +4,7 @@ mod error;
 mod events;
 mod execute;
 mod manager;
+mod memos;
 mod plan;
 mod reconciler;
 mod repair;

@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::error::ReconcileError;
+use super::memos::Memos;
 use crate::cache::{
     Cache, Entry, EntryFormat, EvictionAttempt, FilteredWatch, Health, MetadataOnly, Store, Topic,
     Undecodable, watch,
@@ -24,6 +25,8 @@ use crate::permits;
 use crate::subscriptions::{Subscribers, Subscriptions, Waker};
 use crate::wait::{Wait, WaitingFor};
 use crate::write::{Action, ActionResults, Executor, Executors};
+use capstan_meta::fingerprint;
+use std::hash::Hash;
 
 type ObjectsByKind = HashMap<Kind, HashMap<Key, Arc<Entry>>>;
 
@@ -38,7 +41,7 @@ pub struct View {
     /// Where the plan's workload writes go.
     workload: Mutex<Option<Cache>>,
     executors: Executors,
-    action_results: ActionResults,
+    carried: Carried,
     /// See [`Self::note_outage`]. This is shared with the reconcile's view of its workload cluster.
     has_met_outage: Arc<AtomicBool>,
     has_read_interrupted_watch: AtomicBool,
@@ -46,6 +49,13 @@ pub struct View {
     counted: Mutex<HashSet<String>>,
     /// The objects that were read whose `managedFields` name other API versions, which may need repair.
     with_other_versions: Mutex<ObjectsByKind>,
+}
+
+/// What one reconcile of an object hands to the next.
+#[derive(Default)]
+pub(super) struct Carried {
+    action_results: ActionResults,
+    memos: Memos,
 }
 
 /// What has to outlive a reconcile, so that a change to what it read triggers the next.
@@ -78,7 +88,7 @@ impl View {
             watches: Arc::default(),
             workload: Mutex::default(),
             executors: Executors::default(),
-            action_results: ActionResults::default(),
+            carried: Carried::default(),
             has_met_outage: Arc::default(),
             has_read_interrupted_watch: AtomicBool::new(false),
             counted: Mutex::default(),
@@ -86,19 +96,26 @@ impl View {
         }
     }
 
-    pub(super) fn for_reconcile(self, reads_topology_only: bool, action_results: ActionResults) -> Self {
+    pub(super) fn for_reconcile(self, reads_topology_only: bool, carried: Carried) -> Self {
         let subscriptions_for_retry = reads_topology_only.then(|| self.subscriptions.with_same_waker());
-        Self { subscriptions_for_retry, action_results, ..self }
+        Self { subscriptions_for_retry, carried, ..self }
     }
 
     /// A write can lose a race to any change, so before a retry, any change triggers the next reconcile.
-    pub(super) fn finish(self, needs_retry: bool) -> (Retained, ActionResults) {
+    pub(super) fn finish(self, needs_retry: bool) -> (Retained, Carried) {
         let retained = Retained {
             subscriptions: Some(self.subscriptions),
             subscriptions_for_retry: self.subscriptions_for_retry.filter(|_| needs_retry).map(Box::new),
             _watches: self.watches.lock().clone(),
         };
-        (retained, self.action_results.for_next_reconcile())
+        let Carried { action_results, memos } = self.carried;
+        (
+            retained,
+            Carried {
+                action_results: action_results.for_next_reconcile(),
+                memos: memos.for_next_reconcile(),
+            },
+        )
     }
 
     /// A view of a workload cluster for the same reconcile. The plan's workload writes go to that cluster too.
@@ -123,7 +140,19 @@ impl View {
 
     /// The result of an equal action in an earlier reconcile of this object. It is kept while each reconcile reads it.
     pub fn result_of<A: Action>(&self, action: &A) -> Option<Arc<A::Output>> {
-        self.action_results.get(action)
+        self.carried.action_results.get(action)
+    }
+
+    /// A value that this object's reconciles share under `key`. It is only in memory, and is dropped after the first
+    /// reconcile that does not ask for it.
+    pub fn memo<T: Default + Send + Sync + 'static>(&self, key: &impl Hash) -> Arc<T> {
+        self.carried.memos.get_or_default(fingerprint::digest(key))
+    }
+
+    /// Waits for something outside the management cluster, and leaves the reconcile's worker to others meanwhile.
+    pub async fn without_worker<T>(&self, wait: impl Future<Output = T>) -> T {
+        let _waiting = permits::wait_for_workload();
+        wait.await
     }
 
     pub(super) fn executors(&self) -> &Executors {
@@ -131,7 +160,7 @@ impl View {
     }
 
     pub(super) fn action_results(&self) -> &ActionResults {
-        &self.action_results
+        &self.carried.action_results
     }
 
     pub(super) fn take_objects_with_other_versions(&self) -> ObjectsByKind {

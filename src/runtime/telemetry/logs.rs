@@ -3,14 +3,15 @@
 use std::io::{self, IsTerminal, Write};
 
 use tracing::Subscriber;
-use tracing::level_filters::LevelFilter;
 use tracing_subscriber::Layer;
-use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
 use super::critical;
-use super::repeats::RepeatFilter;
+use super::repeats::{RepeatFilter, SwitchedFilter};
+use std::sync::atomic::{AtomicBool, Ordering};
+use tracing::{Level, Metadata};
+use tracing_subscriber::filter::filter_fn;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum LogFormat {
@@ -18,11 +19,19 @@ pub enum LogFormat {
     Json,
 }
 
+static IS_DEBUG: AtomicBool = AtomicBool::new(false);
+
 /// `verbosity` is on Kubernetes' scale, where 4 means debug. At debug level, repeated lines are not suppressed.
+pub fn set_verbosity(verbosity: u8) {
+    IS_DEBUG.store(verbosity >= 4, Ordering::Relaxed);
+    tracing::callsite::rebuild_interest_cache();
+}
+
 pub fn start_logging(format: LogFormat, verbosity: u8) {
+    set_verbosity(verbosity);
     let repeats = RepeatFilter::default();
     tokio::spawn(critical("log summaries", repeats.clone().summarize_for_ever()));
-    subscriber(format, verbosity >= 4, repeats, io::stderr().is_terminal(), io::stderr).init();
+    subscriber(format, &IS_DEBUG, repeats, io::stderr().is_terminal(), io::stderr).init();
     // A panic's message may quote data, a Secret's included, so only its location is logged.
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!(at = panic.location().map(ToString::to_string), "panic");
@@ -31,12 +40,15 @@ pub fn start_logging(format: LogFormat, verbosity: u8) {
 
 fn subscriber<W: Write + 'static>(
     format: LogFormat,
-    is_debug: bool,
+    is_debug: &'static AtomicBool,
     repeats: RepeatFilter,
     has_colour: bool,
     output: impl Fn() -> W + Send + Sync + 'static,
 ) -> impl Subscriber + Send + Sync {
-    let level = if is_debug { LevelFilter::DEBUG } else { LevelFilter::INFO };
+    let is_logged = |line: &Metadata<'_>| {
+        let level = if is_debug.load(Ordering::Relaxed) { Level::DEBUG } else { Level::INFO };
+        line.target().starts_with("capstan") && *line.level() <= level
+    };
     let lines = tracing_subscriber::fmt::layer().with_writer(move || OneLine(output())).with_target(false);
     let lines = match format {
         LogFormat::Text => lines.with_ansi(has_colour).boxed(),
@@ -44,10 +56,10 @@ fn subscriber<W: Write + 'static>(
     };
     tracing_subscriber::registry()
         .with(lines)
-        .with((!is_debug).then_some(repeats))
+        .with(SwitchedFilter { filter: repeats, is_off: is_debug })
         // Only Capstan's own lines are logged. Libraries log errors for what Capstan treats as waits, and their debug
         // lines can contain request bodies.
-        .with(Targets::new().with_target("capstan", level))
+        .with(filter_fn(is_logged).with_max_level_hint(Level::DEBUG))
 }
 
 /// Escapes line breaks, so that text from a user or a server cannot split an entry. Each write must be one whole entry.
@@ -72,7 +84,9 @@ mod tests {
         let (file, repeats) = (tempfile::NamedTempFile::new().unwrap(), RepeatFilter::default());
         let output = file.reopen().unwrap();
         let subscriber =
-            subscriber(format, is_debug, repeats.clone(), false, move || output.try_clone().unwrap());
+            subscriber(format, Box::leak(Box::new(is_debug.into())), repeats.clone(), false, move || {
+                output.try_clone().unwrap()
+            });
         tracing::subscriber::with_default(subscriber, || act(&repeats));
         std::fs::read_to_string(file).unwrap().lines().map(str::to_owned).collect()
     }

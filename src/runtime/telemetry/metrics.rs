@@ -38,6 +38,8 @@ pub struct Metrics {
     skipped_applies: Counters,
     sent_applies: Counters,
     requests: Counters,
+    extension_requests: Counters,
+    extension_seconds: Histograms,
     webhook_requests: Counters,
     webhook_seconds: Histograms,
     webhook_expiry: Mutex<Option<Timestamp>>,
@@ -78,6 +80,12 @@ impl Metrics {
             skipped_applies: counters(to, &["capi_ssa_cache_hits"], "Applies skipped as changing nothing"),
             sent_applies: counters(to, &["capi_ssa_cache_misses"], "Applies sent"),
             requests: counters(to, &["rest_client_requests"], "Requests to API servers"),
+            extension_requests: counters(to, &["capi_runtime_sdk_requests"], "Calls to Runtime Extensions"),
+            extension_seconds: histograms(
+                to,
+                &["capi_runtime_sdk_request_duration_seconds"],
+                "Duration of a call to a Runtime Extension",
+            ),
             webhook_requests: counters(to, &["controller_runtime_webhook_requests"], "Admission requests"),
             webhook_seconds: histograms(
                 to,
@@ -160,6 +168,17 @@ impl Metrics {
     pub fn count_request(&self, method: &str, code: Option<u16>) {
         let code = code.map_or_else(|| "<error>".to_owned(), |code| code.to_string());
         self.requests.get_or_create(&labels([("code", &code), ("method", method)])).inc();
+    }
+
+    /// `target` says what was called, and `result` how the call ended.
+    pub fn count_extension_call(
+        &self,
+        target: [(&'static str, &str); 4],
+        result: [(&'static str, &str); 2],
+        took: Duration,
+    ) {
+        self.extension_requests.get_or_create(&[labels(target), labels(result)].concat()).inc();
+        self.extension_seconds.get_or_create(&labels(target)).observe(took.as_secs_f64());
     }
 
     /// `path` must be a registered webhook's path, or a caller could add series without limit. `code` is the HTTP

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use tracing::callsite::Identifier;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
@@ -47,15 +48,24 @@ impl RepeatFilter {
     }
 }
 
-impl<S: Subscriber> Layer<S> for RepeatFilter {
+/// A [`RepeatFilter`] that lets every line through while `is_off` is true.
+pub(crate) struct SwitchedFilter {
+    pub filter: RepeatFilter,
+    pub is_off: &'static AtomicBool,
+}
+
+impl<S: Subscriber> Layer<S> for SwitchedFilter {
     fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
         let metadata = event.metadata();
-        if *metadata.level() > Level::WARN || metadata.target() == SUMMARY {
+        if *metadata.level() > Level::WARN
+            || metadata.target() == SUMMARY
+            || self.is_off.load(Ordering::Relaxed)
+        {
             return true;
         }
         let mut line = Line::default();
         event.record(&mut line);
-        let mut counts = self.0.lock();
+        let mut counts = self.filter.0.lock();
         let causes = counts.entry(metadata.callsite()).or_default();
         let cause = Some(error_signature(&line.cause))
             .filter(|cause| causes.len() < MAX_CAUSES || causes.contains_key(cause));

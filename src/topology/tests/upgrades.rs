@@ -26,6 +26,8 @@ fn at<'a>(version: &str, target: &'a str, groups: &[&str], class_versions: &'a [
     UpgradeState {
         target,
         class_versions,
+        planned_steps: None,
+        required_worker_stops: Vec::new(),
         control_plane: Some(ControlPlaneState {
             version: version.to_owned(),
             running: vec![version.to_owned()],

@@ -5,10 +5,7 @@ use std::collections::BTreeMap;
 
 use capstan_api::cluster_class::ClusterClassSpec;
 use capstan_api::names::annotation;
-use capstan_api::{
-    ControlPlaneTemplate, Key, Kind, KubeadmControlPlaneTemplate, MetaExt, ObjectMeta, ObjectRef, Resource,
-};
-use serde::Deserialize;
+use capstan_api::{ClusterClass, ControlPlaneTemplate, Key, Kind, KubeadmControlPlaneTemplate, MetaExt, ObjectRef, Resource};
 use serde_json::Value;
 
 /// The objects to read for one request. Most requests need none.
@@ -41,6 +38,8 @@ pub enum ClassLookup {
     Found(Box<ClusterClassSpec>),
     /// The class exists and has the paused annotation.
     Paused(Box<ClusterClassSpec>),
+    /// The class exists, and the variables that its Runtime Extensions define are not known.
+    Undiscovered(Box<ClusterClassSpec>),
     Missing,
     /// The class is in a namespace that the manager does not watch.
     NotWatched,
@@ -60,7 +59,9 @@ impl RelatedObjects {
     /// The error is the end of a sentence whose subject is the class.
     pub(super) fn class(&self, key: &Key) -> Result<&ClusterClassSpec, &'static str> {
         match self.classes.get(key) {
-            Some(ClassLookup::Found(spec) | ClassLookup::Paused(spec)) => Ok(spec),
+            Some(ClassLookup::Found(spec) | ClassLookup::Paused(spec) | ClassLookup::Undiscovered(spec)) => {
+                Ok(spec)
+            }
             Some(ClassLookup::Missing) | None => Err("does not exist"),
             Some(ClassLookup::NotWatched) => Err("is outside the namespace that the manager watches"),
             Some(ClassLookup::Undecodable) => Err("cannot be read"),
@@ -69,23 +70,24 @@ impl RelatedObjects {
 }
 
 impl ClassLookup {
+    /// In the result, `variables` also has those that Runtime Extensions define.
     pub fn read(json: &str) -> Self {
-        #[derive(Deserialize)]
-        struct WithoutStatus {
-            #[serde(default)]
-            metadata: ObjectMeta,
-            spec: Box<ClusterClassSpec>,
+        let Ok(mut class) = serde_json::from_str::<ClusterClass>(json) else { return Self::Undecodable };
+        if class.spec.discovers_variables() {
+            match class.variable_definitions() {
+                Ok(definitions) => class.spec.variables = definitions,
+                Err(_) => return Self::Undiscovered(class.spec.into()),
+            }
         }
-        match serde_json::from_str::<WithoutStatus>(json) {
-            Ok(class) if class.metadata.annotation(annotation::PAUSED).is_some() => Self::Paused(class.spec),
-            Ok(class) => Self::Found(class.spec),
-            Err(_) => Self::Undecodable,
+        match class.metadata.annotation(annotation::PAUSED) {
+            Some(_) => Self::Paused(class.spec.into()),
+            None => Self::Found(class.spec.into()),
         }
     }
 
     /// The kind and name of the class's control plane template, if that template is of one of Capstan's kinds.
     pub fn own_control_plane_template(&self) -> Option<(Kind, &str)> {
-        let (Self::Found(spec) | Self::Paused(spec)) = self else { return None };
+        let (Self::Found(spec) | Self::Paused(spec) | Self::Undiscovered(spec)) = self else { return None };
         let reference = &spec.control_plane.template_ref;
         let kind = [ControlPlaneTemplate::KIND, KubeadmControlPlaneTemplate::KIND]
             .into_iter()

@@ -90,12 +90,28 @@ fn satisfies_as_first_machine(
     version: Option<&Version>,
 ) -> bool {
     let for_init = |spec: &KubeadmConfigSpec| comparable(for_machine(spec.clone(), version, false));
+    for_init(config) == for_init(spec) || satisfies_as_joined(&as_joined(config, spec), spec, version)
+}
+
+/// The first Machine's config, with the settings that would have set its host up in the same way by `kubeadm join`.
+fn as_joined(config: &KubeadmConfigSpec, spec: &KubeadmConfigSpec) -> KubeadmConfigSpec {
     let mut as_joined = config.clone();
     let (init, join) = (&config.init_configuration, &mut as_joined.join_configuration);
     join.run = init.run.clone();
     join.control_plane = Some(JoinControlPlane { local_api_endpoint: init.local_api_endpoint.clone() });
     join.ca_cert_path.clone_from(&spec.join_configuration.ca_cert_path);
-    for_init(config) == for_init(spec) || satisfies_as_joined(&as_joined, spec, version)
+    as_joined
+}
+
+/// A Machine's config and the control plane's spec, both in the form of `kubeadm join`, so that they differ only in what
+/// an in-place update would have to change on the host.
+pub(crate) fn for_comparison(
+    config: &KubeadmConfigSpec,
+    spec: &KubeadmConfigSpec,
+    version: Option<&Version>,
+) -> [KubeadmConfigSpec; 2] {
+    let current = if joins(config) { config.clone() } else { as_joined(config, spec) };
+    [current, spec.clone()].map(|it| comparable(for_machine(it, version, true)))
 }
 
 /// Clears the fields that a comparison must ignore: those that the bootstrap provider writes back, those that do not

@@ -22,6 +22,7 @@ use serde_json::Value;
 
 use super::bootstrap::Datastore;
 use super::kind::ControlPlaneKind;
+use crate::shared::in_place::Method;
 use crate::shared::remediation::RemediationReadiness;
 use crate::shared::replica::{ObservedMachine, TemplateLookup};
 
@@ -54,6 +55,8 @@ pub(crate) struct Observed {
     pub bootstrap_kind: Result<ProviderKind, LookupError>,
     /// The certificate and kubeconfig Secrets that exist.
     pub secrets: Vec<Arc<Secret>>,
+    /// How each outdated Machine is to be brought up to date, by its name. One that is not listed is replaced.
+    pub methods: BTreeMap<String, Method>,
     pub api_server: ApiServer,
     pub workload: Result<WorkloadState, Outage>,
     pub remediation_readiness: RemediationReadiness,

@@ -2,6 +2,8 @@
 
 mod attempt;
 mod checks;
+mod in_place;
+pub(super) mod method;
 pub(super) mod next_machine;
 mod placement;
 pub(super) mod remediation;

@@ -68,7 +68,7 @@ pub(crate) fn desired_next_machine(observed: &Observed, cluster: &Cluster) -> De
 
 /// The name and the templates of the next Machine. Having this value proves that the Machine can be created.
 pub(crate) struct NextMachine<'a> {
-    factory: MachineFactory<'a>,
+    pub factory: MachineFactory<'a>,
     key: Key,
 }
 
@@ -111,7 +111,7 @@ impl<'a> NextMachine<'a> {
     }
 }
 
-fn machine_factory<'a>(
+pub(crate) fn machine_factory<'a>(
     observed: &Observed,
     desired_machine: &'a DesiredMachine,
 ) -> Result<MachineFactory<'a>, Wait> {

@@ -1,4 +1,4 @@
-//! Chooses the one Machine, if any, that is created or deleted next.
+//! Chooses the one Machine, if any, that is created, updated in place or deleted next.
 
 use capstan_api::conditions::name_some;
 use capstan_api::{Cluster, ControlPlane, IntOrString, Machine, MetaExt, SignedDuration, Timestamp};
@@ -8,12 +8,13 @@ use super::attempt::Attempt;
 use super::next_machine::NextMachine;
 use super::remediation::{self, Refusals};
 use super::up_to_date::{self, DesiredSpec};
-use super::{checks, placement, upgrade};
+use super::{checks, in_place, placement, upgrade};
 use crate::control_plane::etcd::member_removal::{self, RemovalProgress};
 use crate::control_plane::etcd::membership::EtcdMembership;
 use crate::control_plane::observed::machines::{self, is_outdated};
 use crate::control_plane::observed::{ApiServer, Observed};
 use crate::shared::disruption::{self, Cause};
+use crate::shared::in_place::{Method, is_marked_for_removal, is_replacement_forbidden};
 use crate::shared::machine_summary;
 
 /// How long an outdated Machine may be unhealthy before it is deleted ahead of its replacement.
@@ -24,6 +25,7 @@ const UNHEALTHY_TIMEOUT: SignedDuration = SignedDuration::from_secs(60);
 enum Change {
     ScaleUp,
     Remediate,
+    AwaitUpdate,
     DeleteUnhealthyOutdated,
     ScaleDownOrRollOut,
 }
@@ -31,8 +33,13 @@ enum Change {
 impl Change {
     /// The first change that can start is the only one that is made. A blocked change does not stop the later ones,
     /// because a later change may be what unblocks it.
-    const IN_ORDER: [Self; 4] =
-        [Self::ScaleUp, Self::Remediate, Self::DeleteUnhealthyOutdated, Self::ScaleDownOrRollOut];
+    const IN_ORDER: [Self; 5] = [
+        Self::ScaleUp,
+        Self::Remediate,
+        Self::AwaitUpdate,
+        Self::DeleteUnhealthyOutdated,
+        Self::ScaleDownOrRollOut,
+    ];
 }
 
 /// The inputs from which one reconcile chooses its change.
@@ -49,6 +56,11 @@ impl Scaler<'_> {
     /// Plans at most one change. Returns what that change waits for, whether it has started or is blocked, or `None` if
     /// no change is due.
     pub(crate) fn plan(&self, refusals: &mut Refusals, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
+        if let Ok(next_machine) = self.next_machine
+            && let Some(wait) = in_place::hand_over(self.observed, self.machines, next_machine, plan)
+        {
+            return Some(wait);
+        }
         let attempt = match self.machines {
             [] => self.create_first_machine(plan),
             [first] if !self.observed.is_initialized() => self.replace_first_machine(first, refusals, plan),
@@ -68,6 +80,7 @@ impl Scaler<'_> {
         let needs_change = |machine: &Machine| {
             machine.metadata.is_deleting()
                 || is_outdated(machine)
+                || machine.is_updating()
                 || machine_summary::needs_remediation(machine)
         };
         let is_due = i32::try_from(self.machines.len()) != Ok(self.observed.control_plane.desired_replicas())
@@ -75,13 +88,23 @@ impl Scaler<'_> {
         if is_due { Attempt::Blocked(wait) } else { Attempt::NotDue }
     }
 
-    /// The cause to give the disruption gate for an outdated Machine. It lists the fields that differ.
+    /// The cause to give the disruption gate for an outdated Machine.
     fn rollout_cause(&self, machine: &Machine) -> Cause {
+        Cause::Rollout(self.changed_fields(machine))
+    }
+
+    fn changed_fields(&self, machine: &Machine) -> Vec<&'static str> {
         let Observed { control_plane, kind, now, .. } = self.observed;
         let owned = machines::with_objects(self.observed, machine);
         let update =
             owned.map(|owned| up_to_date::update_for(&DesiredSpec::new(control_plane, kind), owned, *now));
-        Cause::Rollout(update.map(|update| update.replaced_fields().to_vec()).unwrap_or_default())
+        update.map(|update| update.replaced_fields().to_vec()).unwrap_or_default()
+    }
+
+    fn is_replacement_forbidden(&self, machine: &Machine) -> bool {
+        is_replacement_forbidden(&self.observed.control_plane.metadata, Some(self.cluster))
+            && machine.status.node_ref.is_some()
+            && !is_marked_for_removal(machine)
     }
 
     /// Succeeds if a Machine can be created. That is never so while the cluster has foreign control-plane Machines.
@@ -196,6 +219,7 @@ impl Scaler<'_> {
                 Change::ScaleUp if is_short => self.add_machine(membership, &next_machine, plan),
                 Change::ScaleUp => Attempt::NotDue,
                 Change::Remediate => self.remediate(membership, &next_machine, refusals, plan),
+                Change::AwaitUpdate => in_place::wait_for_update(self.observed, &membership.active),
                 Change::DeleteUnhealthyOutdated => {
                     self.delete_unhealthy_outdated(membership, &next_machine, plan)
                 }
@@ -259,7 +283,8 @@ impl Scaler<'_> {
         next_machine: &Result<&NextMachine<'_>, Wait>,
         plan: &mut Plan<ControlPlane>,
     ) -> Attempt {
-        let Some(machine) = outdated_and_unhealthy_for_too_long(membership, plan) else {
+        let overdue = outdated_and_unhealthy_for_too_long(membership, plan);
+        let Some(machine) = overdue.filter(|machine| !self.is_replacement_forbidden(machine)) else {
             return Attempt::NotDue;
         };
         if let Err(wait) = next_machine {
@@ -287,6 +312,11 @@ impl Scaler<'_> {
         };
         if is_surplus && membership.is_unhealthy(to_delete) {
             return delete_machine(membership, to_delete, Cause::ScaleDown, plan);
+        }
+        if !is_surplus
+            && let Some(attempt) = self.instead_of_replacing(membership, to_delete, next_machine, plan)
+        {
+            return attempt;
         }
         if let Err(wait) = membership.check_etcd_is_manageable() {
             return Attempt::Blocked(wait);
@@ -316,6 +346,36 @@ impl Scaler<'_> {
             return Attempt::Blocked(wait);
         }
         delete_machine(membership, to_delete, self.rollout_cause(to_delete), plan)
+    }
+
+    /// Updates `outdated` in place, or waits. `None` if the rollout goes on as usual, by adding or deleting a Machine.
+    ///
+    /// With a surge, the usual new Machine comes first, so that as many Machines as desired serve during each update. One
+    /// old Machine is then left to delete at the end. If replacing is forbidden, there is no surge.
+    fn instead_of_replacing(
+        &self,
+        membership: &EtcdMembership<'_>,
+        outdated: &Machine,
+        next_machine: &Result<&NextMachine<'_>, Wait>,
+        plan: &mut Plan<ControlPlane>,
+    ) -> Option<Attempt> {
+        let (count, desired) = (membership.active.len(), membership.desired);
+        if membership.active.iter().filter(|machine| !is_outdated(machine)).count() >= desired {
+            return None;
+        }
+        let method = in_place::method(self.observed, outdated, plan);
+        if let Some(wait) = method.wait() {
+            return Some(Attempt::Blocked(wait.clone()));
+        }
+        let surges_first = count == desired && adds_before_updating(&self.observed.control_plane);
+        let prefers_replacing = surges_first || membership.is_unhealthy(outdated);
+        if *method != Method::InPlace || (prefers_replacing && !self.is_replacement_forbidden(outdated)) {
+            return None;
+        }
+        Some(match next_machine {
+            Ok(_) => in_place::begin(membership, outdated, self.changed_fields(outdated), plan),
+            Err(wait) => Attempt::Blocked(wait.clone()),
+        })
     }
 
     /// Adds the Machine that will replace `outdated`.
@@ -353,6 +413,11 @@ fn delete_machine(
         }
         Err(wait) => Attempt::Blocked(wait),
     }
+}
+
+/// With fewer than three replicas, none can be spared for an update.
+pub(crate) fn adds_before_updating(control_plane: &ControlPlane) -> bool {
+    has_surge(control_plane) || control_plane.desired_replicas() < 3
 }
 
 fn has_surge(control_plane: &ControlPlane) -> bool {

@@ -397,6 +397,7 @@ impl World {
         let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
         let instance = ObjectRef { kind: template.kind.replace("Template", ""), ..template.clone() };
         let mut observed = Observed {
+            methods: Default::default(),
             datastore: self.datastore(),
             cluster: self.all().pop(),
             owned_machines: members.collect(),

@@ -68,6 +68,7 @@ fn running() -> Observed {
         bootstrap: Some(ExternalLookup::example("Config", Contract::V1Beta1, bootstrap)),
         infrastructure: Some(ExternalLookup::example("Host", Contract::V1Beta1, host)),
         nodes: Ok(vec![node("n", "")]),
+        update: None,
         node_ref_ambiguity: None,
         same_provider_id: Vec::new(),
         control_plane: None,

@@ -170,6 +170,7 @@ impl World {
             )
         };
         plan::plan(&Observed {
+            methods: Default::default(),
             deployment: Arc::new(self.deployment.clone()),
             cluster: self.cluster.clone().map(Arc::new),
             sets,

@@ -94,6 +94,13 @@ impl ResolvedTemplate {
         Self { spec: self.spec.filter(|spec| *spec != json!({})), ..self }
     }
 
+    /// Whether the object's origin annotations say that it was made from this template.
+    pub fn is_origin_of(&self, object: &ObjectMeta) -> bool {
+        ORIGIN_ANNOTATIONS
+            .iter()
+            .all(|key| self.metadata.annotation(key).is_none_or(|own| object.annotation(key) == Some(own)))
+    }
+
     fn reference(&self, name: &str) -> ObjectRef {
         let Kind { group, name: kind, .. } = &self.kind;
         ObjectRef { api_group: group.to_string(), kind: kind.to_string(), name: name.to_owned() }
@@ -146,8 +153,21 @@ impl MachineFactory<'_> {
         [&self.infrastructure].into_iter().chain(&self.bootstrap)
     }
 
-    /// The Machine's labels and annotations take precedence over the template's, as they do in a later in-place update.
     fn create_object(&self, template: &ResolvedTemplate, key: &Key, owner: &Owner) -> Write {
+        Write::apply_new(
+            self.desired_machine.managers.main,
+            &template.kind,
+            self.intent(template, key, owner),
+        )
+    }
+
+    /// What an existing Machine's object would be, if it were made from the template now.
+    pub fn intent_for(&self, template: &ResolvedTemplate, machine: &Machine, key: &Key) -> Value {
+        self.intent(template, key, &Owner::of(machine).controlling())
+    }
+
+    /// The Machine's labels and annotations take precedence over the template's, as they do when they are propagated.
+    fn intent(&self, template: &ResolvedTemplate, key: &Key, owner: &Owner) -> Value {
         let mut merged = self.desired_machine.external_object_metadata();
         for (map, from_template) in [
             (&mut merged.labels, &template.metadata.labels),
@@ -163,7 +183,7 @@ impl MachineFactory<'_> {
         if let Some(spec) = &template.spec {
             body["spec"] = spec.clone();
         }
-        Write::apply_new(self.desired_machine.managers.main, &template.kind, body)
+        body
     }
 }
 

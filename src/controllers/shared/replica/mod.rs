@@ -1,4 +1,4 @@
-//! Names Machines, creates them from templates and updates them in place, for MachineSets and control planes. This
+//! Names Machines, creates them from templates and propagates changes to them, for MachineSets and control planes. This
 //! module calls such an owner of Machines their parent.
 
 mod factory;

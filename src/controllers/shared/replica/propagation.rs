@@ -1,5 +1,5 @@
-//! Updates existing Machines in place, with their infrastructure and bootstrap objects. This covers labels, annotations
-//! and the fields of the spec that need no new host.
+//! Propagates changes to existing Machines, and to their infrastructure and bootstrap objects. This covers labels,
+//! annotations and the fields of the spec that do not affect the host.
 //!
 //! What the parent applied earlier and no longer has in its template is removed. What others have added stays.
 
@@ -77,7 +77,7 @@ fn update_machine<R>(desired: &DesiredMachine, observed: &ObservedMachine<R>) ->
     if has_all(live, metadata)
         && !declared.is_lost
         && !has_keys_to_remove(live, metadata, declared)
-        && in_place_fields(spec) == in_place_fields(&desired.spec)
+        && propagated_fields(spec) == propagated_fields(&desired.spec)
     {
         return None;
     }
@@ -163,9 +163,9 @@ fn has_keys_to_remove(live: &ObjectMeta, desired: &TemplateMeta, declared: &Decl
         || applied.annotations.keys().any(|key| !desired.annotations.contains_key(key))
 }
 
-/// The fields of the spec that are updated in place. The webhook's default is filled in, so that it is not taken for a
+/// The fields of the spec that are propagated. The webhook's default is filled in, so that it is not taken for a
 /// difference.
-fn in_place_fields(spec: &MachineSpec) -> impl PartialEq {
+fn propagated_fields(spec: &MachineSpec) -> impl PartialEq {
     let mut deletion = spec.deletion.clone();
     deletion.node_deletion_timeout_seconds.get_or_insert(MachineDeletion::DEFAULT_NODE_DELETION_SECONDS);
     (spec.min_ready_seconds, &spec.readiness_gates, &spec.taints, deletion)

@@ -29,14 +29,13 @@ use self::requests::{Placeholder, Requests, Requeue, RequeueCause};
 use super::error::Outcome;
 use super::execute::{Reconcile, ReconcileResult, UnconfirmedWrite};
 use super::reconciler::{ReconcileOptions, Reconciler};
-use super::view::{Retained, View};
+use super::view::{Carried, Retained, View};
 use crate::cache::{Cache, Change, EntryFormat, Store};
 use crate::conflict::{ConflictTracker, Registration};
 use crate::fence::LeaseFence;
 use crate::permits::{self, ConcurrencyLimits, Priority};
 use crate::telemetry::{METRICS, critical};
 use crate::wait::{Wait, WaitingFor};
-use crate::write::ActionResults;
 
 /// A request whose connection keeps breaking counts as a failure after this many retries.
 const MAX_QUIET_RECONNECTS: u32 = 3;
@@ -55,7 +54,7 @@ pub(super) struct Shared {
 #[derive(Default)]
 struct ObjectState {
     retained: Retained,
-    action_results: ActionResults,
+    carried: Carried,
     unconfirmed_write: UnconfirmedWrite,
     conflicts: Mutex<ConflictTracker>,
     registration: Option<Box<Registration>>,
@@ -161,7 +160,7 @@ impl<R: Reconciler> Runner<R> {
         let (requests, triggered) = (self.requests.clone(), key.clone());
         let view =
             View::new(&self.shared.cache, Arc::new(move || requests.request(&triggered, Priority::Routine)))
-                .for_reconcile(R::READS_TOPOLOGY_ONLY, std::mem::take(&mut state.action_results));
+                .for_reconcile(R::READS_TOPOLOGY_ONLY, std::mem::take(&mut state.carried));
         let started = Instant::now();
         let result = match &entry.stored {
             Ok(_) => self.reconcile_within_limits(key, &view, &state).await,
@@ -179,7 +178,7 @@ impl<R: Reconciler> Runner<R> {
 
         let retry_after =
             result.needs_retry.then(|| self.shared.options.backoff.after(state.consecutive_retries));
-        (state.retained, state.action_results) = view.finish(result.needs_retry);
+        (state.retained, state.carried) = view.finish(result.needs_retry);
         self.states.lock().insert(key.clone(), state);
         earliest_requeue(retry_after, result.requeue_at, conflicts_due)
     }

@@ -1,5 +1,4 @@
-//! Defaults and validates an ExtensionConfig. Capstan calls no Runtime Extension, but a stored ExtensionConfig must be
-//! valid if the management cluster is handed back to Cluster API.
+//! Defaults and validates an ExtensionConfig.
 
 use http::uri::Authority;
 use serde_json::json;
@@ -35,9 +34,6 @@ pub(super) fn validate(config: &Field, findings: &mut Findings) {
     }
     validate_service(&service, findings);
     metadata::validate_whole_selector(&config.at("spec.namespaceSelector"), findings);
-    let warning = "Capstan keeps an ExtensionConfig, but calls no Runtime Extension. Deletions and upgrades of \
-                   topologies in the namespaces that it selects will wait to be released";
-    findings.warn(&config.at("kind"), warning);
 }
 
 fn validate_service(service: &Field, findings: &mut Findings) {

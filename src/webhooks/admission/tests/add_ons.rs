@@ -7,7 +7,6 @@ use super::*;
 const SET: &str = "ClusterResourceSet";
 const ADDRESS: &str = "IPAddress";
 const EXTENSION: &str = "ExtensionConfig";
-const NOT_CALLED: &str = "warning kind: Capstan keeps an ExtensionConfig, but calls no";
 
 #[test]
 fn a_set_applies_once_by_default_and_keeps_its_selector_and_strategy() {
@@ -98,7 +97,7 @@ fn a_new_address_comes_from_the_pool_that_its_claim_names() {
 }
 
 #[test]
-fn an_extension_is_defaulted_checked_and_said_not_to_be_called() {
+fn an_extension_is_defaulted_and_checked() {
     let spec = &defaulted(EXTENSION, &valid(EXTENSION), &Value::Null)["spec"];
     assert_eq!(
         (&spec["namespaceSelector"], &spec["clientConfig"]["service"]["port"]),
@@ -126,6 +125,6 @@ fn an_extension_is_defaulted_checked_and_said_not_to_be_called() {
             Some("spec.namespaceSelector: is not"),
         ),
     ] {
-        assert_creations(EXTENSION, &[(edit, &fault.into_iter().chain([NOT_CALLED]).collect::<Vec<_>>())]);
+        assert_creations(EXTENSION, &[(edit, fault.as_slice())]);
     }
 }

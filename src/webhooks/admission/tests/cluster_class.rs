@@ -76,14 +76,12 @@ fn a_class_needs_templates_and_settings_that_its_objects_can_have() {
                     "spec.variables[a].schema.openAPIV3Schema.items",
                 ],
             ),
-            (
-                "spec.upgrade.external.generateUpgradePlanExtension: a",
-                &["spec.upgrade.external: Capstan does not"],
-            ),
+            ("spec.upgrade.external.generateUpgradePlanExtension: a", &[]),
             (
                 "spec.patches: [{name: a, external: {}}]",
-                &["spec.patches[0].external: Capstan does not support Runtime"],
+                &["spec.patches[0].external: set generatePatchesExtension"],
             ),
+            ("spec.patches: [{name: a, external: {generatePatchesExtension: a.b}}]", &[]),
         ],
     );
 }

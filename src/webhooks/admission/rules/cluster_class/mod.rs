@@ -32,7 +32,6 @@ pub(super) fn validate(class: &Field, findings: &mut Findings) {
     }
     validate_naming(&spec, findings);
     validate_versions(&spec.at("kubernetesVersions"), findings);
-    refuse_extensions(&spec, findings);
     for variable in spec.at("variables").items() {
         metadata::validate(&variable.at("deprecatedV1Beta1Metadata"), findings);
         validate_schema_metadata(&variable.at("schema.openAPIV3Schema"), findings);
@@ -113,14 +112,6 @@ fn validate_versions(list: &Field, findings: &mut Findings) {
             }
             _ => {}
         }
-    }
-}
-
-/// Each field gets a fault of its own, so that a stored class that uses one extension cannot add another.
-fn refuse_extensions(spec: &Field, findings: &mut Findings) {
-    let patches = spec.at("patches").items().map(|patch| patch.at("external"));
-    for field in patches.chain([spec.at("upgrade.external")]).filter(Field::is_set) {
-        findings.forbidden(&field, "Capstan does not support Runtime Extensions: remove this");
     }
 }
 

@@ -36,7 +36,20 @@ pub(super) fn validate(patches: &Field, class: &ClusterClassSpec, findings: &mut
                 .invalid(&patch.at("name"), "is reserved for the class's own variables: choose another name");
         }
         if !patch.at("definitions").is_set() && typed.external.is_none() {
-            findings.required(&patch.at("definitions"), "is required: set it, or remove the patch");
+            findings
+                .required(&patch.at("definitions"), "is required: set it or external, or remove the patch");
+        }
+        if let Some(external) = &typed.external {
+            if patch.at("definitions").is_set() {
+                findings.forbidden(&patch, "has both definitions and external: split it into two patches");
+            }
+            if external.generate_patches_extension.is_none() && external.validate_topology_extension.is_none()
+            {
+                findings.required(
+                    &patch.at("external"),
+                    "set generatePatchesExtension or validateTopologyExtension",
+                );
+            }
         }
         validate_template(&patch.at("enabledIf"), findings);
         for (definition, typed) in patch.at("definitions").items().zip(&typed.definitions) {
@@ -124,8 +137,7 @@ fn validate_value(operation: &Field, class: &ClusterClassSpec, findings: &mut Fi
         "builtin" => {
             findings.invalid(&variable, format!("{} is not a built-in variable: correct it", quoted(path)))
         }
-        // A Runtime Extension may define the variable. The use of an extension is refused separately.
-        name if class.variables.iter().any(|it| it.name == name) || class.extension_field().is_some() => {}
+        name if class.variables.iter().any(|it| it.name == name) => {}
         name => findings.invalid(
             &variable,
             format!("{} is not in spec.variables: define it, or correct it", quoted(name)),

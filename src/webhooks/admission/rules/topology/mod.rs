@@ -129,15 +129,13 @@ pub(super) fn validate_with_class(
     let is_rebased = stored.is_set() && class_of(stored).as_ref() != Some(&key);
     match class {
         Ok(class) => {
-            if let Some(field) = class.extension_field() {
-                let message = format!(
-                    "ClusterClass {key} needs a Runtime Extension for {field}, so Capstan cannot use it"
-                );
-                findings.warn(&reference, message);
+            let has_variables = !matches!(related.classes.get(&key), Some(ClassLookup::Undiscovered(_)));
+            if !has_variables {
+                findings.warn(&reference, format!("The variables of ClusterClass {key} have not been discovered, so they are not checked"));
             }
-            let mut faults = faults_under(class, cluster, stored);
+            let mut faults = faults_under(class, has_variables, cluster, stored);
             if !faults.is_empty() && stored.is_set() && !is_rebased {
-                faults.drop_preexisting(&faults_under(class, stored, stored));
+                faults.drop_preexisting(&faults_under(class, has_variables, stored, stored));
             }
             findings.append(faults);
             if is_count_new(cluster, stored) {
@@ -170,15 +168,14 @@ pub(super) fn validate_with_class(
 }
 
 /// The faults that the Cluster's topology has under this class.
-fn faults_under(class: &ClusterClassSpec, cluster: &Field, stored: &Field) -> Findings {
+fn faults_under(class: &ClusterClassSpec, has_variables: bool, cluster: &Field, stored: &Field) -> Findings {
     let (topology, mut findings) = (cluster.at(TOPOLOGY), Findings::default());
     if !annotation(cluster, SKIP_VERSION_CHECK).is_set() {
         fit::validate_version(&topology, class, &mut findings);
     }
     fit::validate_settings(&topology, class, &mut findings);
     match Topology::deserialize(topology.value) {
-        // The variables cannot be checked, because a Runtime Extension may define more of them.
-        Ok(_) if class.extension_field().is_some() => {}
+        Ok(_) if !has_variables => {}
         Ok(given) => {
             let previous = Topology::deserialize(stored.at(TOPOLOGY).value).ok();
             findings

@@ -11,6 +11,8 @@ use super::annotation;
 use crate::admission::field::Field;
 use crate::admission::findings::Findings;
 use crate::admission::related::RelatedObjects;
+use capstan_api::hooks::Hook;
+use capstan_api::names::annotation::PENDING_HOOKS;
 
 const VERSION: &str = "spec.topology.version";
 
@@ -37,10 +39,21 @@ pub(super) fn validate(
         return findings
             .warn(&field, format!("is not checked, because of the annotation {SKIP_VERSION_CHECK}"));
     }
+    // A higher version would become part of the upgrade under way, and so would never be shown to BeforeClusterUpgrade. A
+    // lower one is allowed, because it may correct a typing error.
+    let pending = annotation(stored, PENDING_HOOKS).text().unwrap_or_default();
+    let is_upgrading = pending.split(',').any(|hook| hook.trim() == Hook::AfterClusterUpgrade.to_string());
+    if is_upgrading && release(&stored.at(VERSION)).is_some_and(|present| desired > present) {
+        let cause = "the last upgrade is not over, or its \"AfterClusterUpgrade\" hook is still blocking";
+        return findings.invalid(&field, format!("cannot be raised yet, because {cause}"));
+    }
     let running = running(stored, related.control_plane.as_ref().map(Field::root));
-    // If the class lists versions, the topology controller upgrades through them, so the target may skip minor
-    // versions.
-    let has_version_list = class.is_some_and(|class| !class.kubernetes_versions.is_empty());
+    // If the class lists versions or has an extension plan them, the topology controller upgrades through those, so the
+    // target may skip minor versions.
+    let has_version_list = class.is_some_and(|class| {
+        !class.kubernetes_versions.is_empty()
+            || class.upgrade.external.generate_upgrade_plan_extension.is_some()
+    });
     if let Some(newest) = running.iter().max().filter(|newest| desired < **newest) {
         findings.invalid(
             &field,

@@ -1,0 +1,119 @@
+//! Asks the hooks that change nothing, and keeps their replies.
+
+use std::hash::Hash;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use capstan_limits::{Slot, Slots, weight};
+use capstan_runtime::{Backoff, LeaseFence, View, Wait, WaitingFor};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::background::Background;
+use crate::request::Request;
+use crate::{Extensions, Handler};
+
+/// No watch reports that an extension would answer differently now, so each question is repeated after about this time.
+const REFRESH: Duration = Duration::from_secs(600);
+/// How long a reconcile waits for a first reply. Most come sooner, which saves a second reconcile.
+const BRIEF_WAIT: Duration = Duration::from_secs(1);
+
+/// The bytes of all the replies that are kept.
+static KEPT_BYTES: LazyLock<Slots> = LazyLock::new(|| Slots::new(64 << 20, 48 << 20));
+
+/// Why there is no reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum QueryError {
+    /// The first call is under way. Nothing new is known, so a status that is current should stay as it is.
+    Pending(Wait),
+    Failed(Wait),
+}
+
+impl QueryError {
+    pub fn wait(&self) -> &Wait {
+        match self {
+            Self::Pending(wait) | Self::Failed(wait) => wait,
+        }
+    }
+
+    /// For a reply that has arrived, and cannot be used.
+    pub fn invalid_reply(handler: &Handler, problem: &str) -> Self {
+        Self::Failed(Wait::new(
+            WaitingFor::Extension,
+            format!("{} gave a reply that is not valid: {problem}", handler.title()),
+        ))
+    }
+}
+
+impl From<Wait> for QueryError {
+    fn from(wait: Wait) -> Self {
+        Self::Failed(wait)
+    }
+}
+
+struct Answer {
+    body: String,
+    /// False if there was no room to keep the reply. It is then read only once, and has its turn at the extension until
+    /// then, so that such replies cannot pile up.
+    is_kept: bool,
+    _slot: Slot,
+}
+
+impl Extensions {
+    /// The handler's reply to a request with these fields. The reply is reused for as long as each reconcile of the
+    /// object asks the same.
+    pub async fn ask<R: DeserializeOwned>(
+        &self,
+        view: &View,
+        handler: &Handler,
+        fields: &Value,
+    ) -> Result<R, QueryError> {
+        self.ask_about(view, handler, fields, || fields.clone()).await
+    }
+
+    /// [`Self::ask`], for a request with fields that change without changing the question. The reply is reused while
+    /// `subject` stays the same.
+    pub async fn ask_about<R: DeserializeOwned>(
+        &self,
+        view: &View,
+        handler: &Handler,
+        subject: &(impl Hash + Sync),
+        fields: impl FnOnce() -> Value,
+    ) -> Result<R, QueryError> {
+        let query = view.memo::<Background<Answer>>(&(handler.identity(), subject));
+        let (is_due, is_first) = {
+            let progress = query.progress();
+            (progress.is_due(), progress.last.is_none())
+        };
+        if is_due {
+            query.start(run(Request::new(&self.endpoints, handler, fields()), handler.namespace.clone()));
+        }
+        if is_first && self.waits_for_replies {
+            query.first_result().await;
+        } else if is_first && is_due {
+            _ = view.without_worker(tokio::time::timeout(BRIEF_WAIT, query.first_result())).await;
+        }
+        query.subscribe(view);
+        let waiting = |message: String| Wait::new(WaitingFor::Extension, message);
+        let last = query.progress().last.clone();
+        let last = last.ok_or_else(|| {
+            QueryError::Pending(waiting(format!("{} has not answered yet", handler.title())))
+        })?;
+        let answer = last.map_err(waiting)?;
+        if !answer.is_kept {
+            query.forget();
+        }
+        let reserved = capstan_limits::reserve(weight::of_json(&answer.body)).await;
+        reserved.map_err(|exceeded| QueryError::invalid_reply(handler, &exceeded.to_string()))?;
+        serde_json::from_str(&answer.body)
+            .map_err(|_| QueryError::invalid_reply(handler, "a field has the wrong type"))
+    }
+}
+
+async fn run(request: Request, namespace: String) -> Result<(Answer, Duration), String> {
+    let (reply, turn) = request.send(&LeaseFence::always_open()).await?;
+    let room = KEPT_BYTES.try_take(&namespace, reply.body.len());
+    // The back-off's jitter keeps a fleet that was asked about together from being asked about together again.
+    let delay = Backoff { first: REFRESH, longest: REFRESH }.after(1);
+    Ok((Answer { body: reply.body, is_kept: room.is_some(), _slot: room.unwrap_or(turn) }, delay))
+}
