@@ -65,7 +65,7 @@ fn reads_output_as_kubernetes_does() {
 #[test]
 fn every_function_has_a_recorded_case_and_is_in_the_manual() {
     let words = |text: &'static str| -> HashSet<&str> {
-        text.split(|character: char| !character.is_alphanumeric()).collect()
+        text.split(|character: char| !character.is_alphanumeric() && character != '_').collect()
     };
     let manual =
         std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/templates.md")).unwrap();
@@ -99,7 +99,12 @@ fn keys_and_values_are_in_key_order() {
 fn an_unknown_function_is_named_when_parsing() {
     for (name, dialect, cause) in [
         ("toYaml", Dialect::Patch, "is not defined"),
-        ("randInt", Dialect::Patch, "is in sprig, but Capstan does not support it"),
+        (
+            "randInt",
+            Dialect::Patch,
+            "gives a new result each time, so every reconcile would replace Machines",
+        ),
+        ("now", Dialect::Patch, "is in sprig, but Cluster API leaves it out"),
         ("upper", Dialect::Name, "is sprig's, and only patches have sprig"),
     ] {
         let error =
@@ -162,6 +167,9 @@ fn what_cannot_be_done_as_in_go_is_refused() {
         (r#"{{ regexMatch "(?P<a>x)(?P<a>y)" "" }}"#, "not supported"),
         (r#"{{ trunc 1 "é" | upper }}"#, "not UTF-8"),
         (r#"{{ trunc 1 "é" }}"#, "not UTF-8"),
+        (r#"{{ toDate "2006" "2031" | durationRound }}"#, "depends on the clock"),
+        (r#"{{ (toDate "2006" "9999").AddDate 1 0 0 }}"#, "not supported"),
+        (r#"{{ deepEqual (toDate "2006" "2031") (toDate "2006" "2032") }}"#, "not supported"),
     ] {
         assert_refused(text, cause);
     }
@@ -182,6 +190,8 @@ fn large_text_is_refused_before_it_is_built() {
         r#"{{ printf "%1000000d" (until 10000) }}"#,
         r#"{{ $s := "a" }}{{ range 99 }}{{ $s = print $s $s }}{{ end }}"#,
         r#"{{ range 99 }}{{ repeat 100000 "a" }}{{ end }}"#,
+        r#"{{ urlJoin (dict "path" (repeat 500000 " ")) }}"#,
+        r#"{{ urlParse (print "//" (repeat 400000 "!") "@a") }}"#,
     ] {
         assert_refused(text, "1048576 bytes");
     }
@@ -198,12 +208,16 @@ fn endless_work_is_refused() {
         r#"{{ range 999 }}{{ $_ := repeat 1000000 "a" }}{{ end }}"#,
         r#"{{ regexFindAll ".*b|a" (repeat 100000 "a") -1 }}"#,
         r#"{{ range 999 }}{{ regexMatch (toString .) "" }}{{ end }}"#,
+        r#"{{ $l := repeat 1000 "5" }}{{ range 999 }}{{ $_ := toDate $l $l }}{{ end }}"#,
+        r#"{{ $d := repeat 100000 "1s" }}{{ range 99 }}{{ durationRound $d }}{{ end }}"#,
+        r#"{{ range 8 }}{{ $_ := until 100000 }}{{ end }}{{ derivePassword 1 "pin" "a" "b" "c" }}"#,
         &format!("{{{{ mulf {} }}}}", "1e300 ".repeat(1000)),
         &format!("{doubled}{{{{ deepCopy $l }}}}"),
         &format!("{doubled}{{{{ set dict \"a\" $l }}}}"),
     ] {
         assert_refused(text, "1000000 steps");
     }
+    assert_refused(r#"{{ toDate (repeat 2000 "5") "" }}"#, "1024 bytes");
     assert_refused(r#"{{ regexMatch (repeat 5000 "a") "" }}"#, "4096 bytes");
     assert_refused(r#"{{ regexMatch "\\pL{999}" "" }}"#, "bytes compiled");
 }

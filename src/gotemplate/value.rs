@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use crate::Result;
 use crate::bounds::{Budget, check_nesting};
-use crate::functions::Version;
+use crate::functions::{Time, Version};
 
 /// A Go string is any bytes: `trunc` cuts through characters, and `b64dec` gives binary data.
 pub type Bytes = Rc<[u8]>;
@@ -24,6 +24,23 @@ pub enum Value {
     List(Rc<List>),
     Map(Rc<Map>),
     Version(Rc<Version>),
+    Struct(Rc<Struct>),
+}
+
+/// The Go structs that sprig's functions return.
+pub enum Struct {
+    Time(Time),
+    Certificate { certificate: Bytes, key: Bytes },
+}
+
+impl Struct {
+    pub fn field(&self, name: &str) -> Option<Value> {
+        match (self, name) {
+            (Self::Certificate { certificate: text, .. }, "Cert")
+            | (Self::Certificate { key: text, .. }, "Key") => Some(Value::String(text.clone())),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,6 +48,7 @@ pub enum IntType {
     Int,
     Int64,
     Uint8,
+    Uint32,
     Uint64,
 }
 
@@ -129,8 +147,13 @@ impl Value {
             Self::Int(number, _) => *number != 0,
             Self::Float(number) => *number != 0.0,
             Self::String(_) | Self::List(_) | Self::Map(_) => self.length() != Some(0),
-            Self::Version(_) => true,
+            Self::Version(_) | Self::Struct(_) => true,
         }
+    }
+
+    pub fn as_time(&self) -> Option<&Time> {
+        let Self::Struct(record) = self else { return None };
+        if let Struct::Time(time) = &**record { Some(time) } else { None }
     }
 
     pub fn length(&self) -> Option<usize> {
@@ -149,6 +172,7 @@ impl Value {
             Self::Int(_, IntType::Int) => "int",
             Self::Int(_, IntType::Int64) => "int64",
             Self::Int(_, IntType::Uint8) => "uint8",
+            Self::Int(_, IntType::Uint32) => "uint32",
             Self::Int(_, IntType::Uint64) => "uint64",
             Self::Float(_) => "float64",
             Self::String(_) => "string",
@@ -162,6 +186,8 @@ impl Value {
             Self::Map(_) => "map[string]string",
             Self::Version(version) if version.is_pointer => "*semver.Version",
             Self::Version(_) => "semver.Version",
+            Self::Struct(_) if self.as_time().is_some() => "time.Time",
+            Self::Struct(_) => "sprig.certificate",
         }
     }
 
@@ -171,7 +197,7 @@ impl Value {
             Self::List(_) => "slice",
             Self::Map(_) => "map",
             Self::Version(version) if version.is_pointer => "ptr",
-            Self::Version(_) => "struct",
+            Self::Version(_) | Self::Struct(_) => "struct",
             _ => self.type_name(),
         }
     }

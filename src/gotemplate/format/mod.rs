@@ -90,7 +90,9 @@ impl<'a> Printer<'a> {
             (Value::Version(version), 'v' | 's' | 'q' | 'x' | 'X') if !self.flags.go_syntax => {
                 self.string(version.to_string().as_bytes(), verb)
             }
-            (Value::Version(_), _) => Err(unsupported(verb, value)),
+            (Value::Struct(_), 'v' | 's' | 'q' | 'x' | 'X') if !self.flags.go_syntax => self
+                .string(&value.as_time().ok_or_else(|| unsupported(verb, value))?.text(self.budget)?, verb),
+            (Value::Version(_) | Value::Struct(_), _) => Err(unsupported(verb, value)),
             (Value::List(list), _) => {
                 let items = list.items.borrow();
                 self.collection(value, list.is_nil, items.iter().map(|item| (None, item)), verb, depth)

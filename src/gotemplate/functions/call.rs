@@ -26,10 +26,13 @@ pub enum Parameter {
     Any,
     Bool,
     Int,
+    /// Only a number that is written in the template can be one.
+    Uint32,
     Float,
     Text,
     Dict,
     Semver,
+    Time,
 }
 
 pub enum Body {
@@ -89,6 +92,8 @@ impl Function {
             (Parameter::Any, _) => return Ok(value),
             (Parameter::Bool, _) => "bool",
             (Parameter::Int, _) => "int",
+            (Parameter::Uint32, _) => "uint32",
+            (Parameter::Time, _) => "time.Time",
             (Parameter::Float, _) => "float64",
             (Parameter::Text, _) => "string",
             (Parameter::Dict, _) => "map[string]interface {}",

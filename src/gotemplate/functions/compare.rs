@@ -79,6 +79,7 @@ pub fn deep_equal(left: &Value, right: &Value, budget: &Budget, depth: usize) ->
         (Value::Float(left), Value::Float(right)) => Ok(left == right),
         (Value::String(left), Value::String(right)) => budget.spend_bytes(left.len()).map(|()| left == right),
         (Value::Version(left), Value::Version(right)) => Ok(left == right),
+        (Value::Struct(_), _) => Err(format!("comparing a {} is not supported", left.type_name())),
         (Value::List(left), Value::List(right)) => Ok(Rc::ptr_eq(left, right)
             || all_equal(&mut left.items.borrow().iter().zip(&*right.items.borrow()))?),
         (Value::Map(left), Value::Map(right)) if !Rc::ptr_eq(left, right) => {

@@ -54,7 +54,7 @@ fn is_among(call: &Call, names: &[&str]) -> Result<Value> {
 
 /// Go's `strconv.Atoi`, ignoring its error: invalid text gives 0, and a number that is out of range gives the nearest
 /// `int`.
-fn atoi(bytes: &[u8]) -> i64 {
+pub fn atoi(bytes: &[u8]) -> i64 {
     let is_negative = bytes.starts_with(b"-");
     let digits = bytes.strip_prefix(if is_negative { b"-" } else { b"+" }).unwrap_or(bytes);
     let mut magnitude: i128 = 0;

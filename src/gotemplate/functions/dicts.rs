@@ -111,7 +111,9 @@ fn merge(target: &Map, source: &Map, overwrites: bool, budget: &Budget, depth: u
             }
             (Value::Nil, _) => overwrites || !new.is_nil(),
             // Here sprig merges across types, or field by field.
-            (Value::Map(_) | Value::Version(_), Value::Map(_)) | (_, Value::Version(_)) => {
+            (Value::Map(_) | Value::Version(_), Value::Map(_))
+            | (_, Value::Version(_) | Value::Struct(_))
+            | (Value::Struct(_), _) => {
                 return Err(format!("merging {} into {} is not supported", new.type_name(), old.type_name()));
             }
             _ => overwrites || !old.is_true() && !new.is_nil(),

@@ -77,6 +77,8 @@ impl Writer<'_> {
             }
             Value::String(bytes) => self.string(bytes),
             Value::Version(version) => self.string(version.to_string().as_bytes()),
+            Value::Struct(_) => self
+                .string(&value.as_time().ok_or("a certificate in JSON is not supported")?.json(self.budget)?),
             Value::List(list) if !list.is_nil => {
                 self.collection(["[", "]"], list.items.borrow().iter().map(|item| (None, item)), depth)
             }

@@ -58,8 +58,7 @@ const POINTER_METHODS: &[Function] = &[
     fixed("GreaterThanEqual", &[Semver], |call| Ok(Value::Bool(order(call)?.is_ge()))),
 ];
 
-pub fn method(receiver: &Value, name: &str) -> Option<&'static Function> {
-    let Value::Version(version) = receiver else { return None };
+pub fn method(version: &Version, name: &str) -> Option<&'static Function> {
     METHODS
         .iter()
         .chain(POINTER_METHODS.iter().filter(|_| version.is_pointer))

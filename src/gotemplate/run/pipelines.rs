@@ -3,7 +3,7 @@
 use super::Executor;
 use crate::functions::{self, Body, Function, Parameter};
 use crate::syntax::{Number, Operand, Pipeline, Term};
-use crate::value::Value;
+use crate::value::{IntType, Value};
 use crate::{Dialect, Result};
 
 /// The arguments of a command: those written after its first operand, then the value piped into it.
@@ -79,6 +79,9 @@ impl Executor<'_> {
                 return Err(format!("key \"{name:.64}\" is not a function, but has arguments"));
             }
             Value::Map(map) => map.get(name.as_bytes()),
+            Value::Struct(record) if arguments.count() == 0 && record.field(name).is_some() => {
+                record.field(name)
+            }
             _ => {
                 return match functions::method(&receiver, name) {
                     Some(method) => self.call(method, Some(receiver), dot, arguments),
@@ -123,6 +126,9 @@ impl Executor<'_> {
         match (&operand.term, parameter) {
             (Term::Nil, _) => Ok(Value::Missing),
             (Term::Number(Number { int: Some(int), .. }), Parameter::Int) => Ok(Value::int(*int)),
+            (Term::Number(Number { int: Some(int @ 0..), .. }), Parameter::Uint32) => {
+                Ok(Value::Int((*int as u32).into(), IntType::Uint32))
+            }
             (Term::Number(number), Parameter::Float) => Ok(Value::Float(number.float)),
             _ => self.operand(operand, dot, Arguments::default()),
         }
