@@ -25,6 +25,8 @@ struct SchemaPosition {
     /// Whether it is under `allOf`, `anyOf`, `oneOf` or `not`, where a schema may only add constraints.
     is_in_combination: bool,
     is_int_or_string: bool,
+    /// Whether it is under one of [`cel::RESOURCE_FIELDS`], where Cluster API takes other types than the schema's.
+    is_in_resource_field: bool,
 }
 
 /// Returns the faults and the warnings. A finding with no `reason` is a warning.
@@ -162,6 +164,9 @@ fn check_inner_schemas(schema: &Value, position: SchemaPosition, report: &mut Re
     let is_int_or_string = position.is_int_or_string || schema[INT_OR_STRING] == true;
     let combined = SchemaPosition { is_in_combination: true, is_int_or_string, ..inner };
     for (name, property) in schema["properties"].as_object().into_iter().flatten() {
+        let is_resource_field = position.depth == 0 && cel::RESOURCE_FIELDS.contains(&name.as_str());
+        let inner =
+            SchemaPosition { is_in_resource_field: inner.is_in_resource_field || is_resource_field, ..inner };
         report
             .at(".properties", |report| report.at_key(name, |report| check_schema(property, inner, report)));
     }
@@ -184,9 +189,10 @@ fn check_inner_schemas(schema: &Value, position: SchemaPosition, report: &mut Re
 fn check_rule(given: &Value, schema: &Value, position: SchemaPosition, report: &mut Report) {
     let Ok(rule) = ValidationRule::deserialize(given) else { return report.invalid(given, "must be a rule") };
     let engine = report.engine();
-    for (field, source) in
-        [("rule", Some(&rule.rule)), ("messageExpression", rule.message_expression.as_ref())]
-    {
+    for (field, source, gives) in [
+        ("rule", Some(&rule.rule), "bool"),
+        ("messageExpression", rule.message_expression.as_ref(), "string"),
+    ] {
         let Some(source) = source else { continue };
         let result = engine.compile(source.trim()).and_then(|program| {
             if program.uses_previous && position.is_in_list {
@@ -195,11 +201,19 @@ fn check_rule(given: &Value, schema: &Value, position: SchemaPosition, report: &
                         .to_owned(),
                 );
             }
-            cel::inspect(&engine, &program, schema)
+            cel::inspect(&engine, &program, schema).map(|()| program)
         });
-        if let Err(problem) = result {
-            report.at_field(field, |report| report.invalid(&given[field], problem));
-        }
+        report.at_field(field, |report| match result {
+            Err(problem) => report.invalid(&given[field], problem),
+            Ok(_) if position.is_in_resource_field => {}
+            Ok(program) => {
+                // A stored class may have a type fault and still be edited, so that fault must not hide others.
+                if let Err(problem) = cel::check_types(&engine, &program, schema, position.depth == 0, gives)
+                {
+                    report.aside(|report| report.invalid(&given[field], problem));
+                }
+            }
+        });
     }
     if rule.message.is_some_and(|message| message.trim().is_empty() || message.trim().contains('\n')) {
         report.at(".message", |report| report.invalid(&given["message"], "must be one line of text"));

@@ -101,6 +101,13 @@ impl Report {
         passes
     }
 
+    /// Records the faults that `walk` finds, but they do not count against [`Self::passes`].
+    pub(super) fn aside(&mut self, walk: impl FnOnce(&mut Self)) {
+        let before = self.faults;
+        walk(self);
+        self.faults = before;
+    }
+
     /// Records a fault in `value`. The message must not quote the value, which may be a secret.
     pub(super) fn invalid(&mut self, value: &Value, message: impl AsRef<str>) {
         self.reject(RefusalReason::FieldValueInvalid, value, message);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use kube_cel::KubeCelExt;
 use kube_cel::cel::extractors::{Arguments, This};
+use kube_cel::cel::objects::OptionalValue;
 use kube_cel::cel::{Context, ExecutionError, ResolveResult, Value};
 use regex_automata::meta::Regex;
 
@@ -16,6 +17,8 @@ use crate::variables::pattern::{self, Patterns};
 pub(super) const TYPES: [&str; 9] =
     ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "uint"];
 
+pub(super) const OPTIONAL_UNLESS_NULL: &str = "@optional";
+
 type Text = Arc<String>;
 
 pub(super) fn context(budget: &Arc<StepBudget>, patterns: &Arc<Patterns>) -> Context<'static> {
@@ -25,6 +28,10 @@ pub(super) fn context(budget: &Arc<StepBudget>, patterns: &Arc<Patterns>) -> Con
     }
     context.add_function("type", type_of);
     context.add_function("dyn", |value: Value| -> ResolveResult { Ok(value) });
+    context.add_function(OPTIONAL_UNLESS_NULL, |value: Value| -> ResolveResult {
+        let optional = if value == Value::Null { OptionalValue::none() } else { OptionalValue::of(value) };
+        Ok(Value::Opaque(Arc::new(optional)))
+    });
     context.add_function("bool", to_bool);
     context.add_function("size", size);
 

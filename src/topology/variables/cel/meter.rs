@@ -16,7 +16,7 @@ use crate::variables::budget::{self, StepBudget};
 const PAY: &str = "@pay";
 const PREPAY: &str = "@prepay";
 
-const STEPS_PER_OPERATION: u64 = 5;
+pub(super) const STEPS_PER_OPERATION: u64 = 5;
 /// The functions that are charged before they run.
 const PREPAID: [&str; 10] = [
     "distinct",
@@ -105,7 +105,7 @@ fn worst_case(function: &str, operands: &[Value]) -> u64 {
     }
 }
 
-fn size(value: &Value) -> u64 {
+pub(super) fn size(value: &Value) -> u64 {
     let key_size = |key: &Key| if let Key::String(text) = key { budget::of_bytes(text.len()) } else { 1 };
     match value {
         Value::String(text) => budget::of_bytes(text.len()),

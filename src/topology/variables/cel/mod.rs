@@ -4,8 +4,12 @@
 
 mod inspect;
 mod library;
+mod macros;
 mod meter;
 mod syntax;
+#[cfg(test)]
+mod tests;
+mod typing;
 mod values;
 
 use std::collections::HashMap;
@@ -17,6 +21,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 pub(super) use self::inspect::inspect;
+pub(super) use self::typing::{RESOURCE_FIELDS, check_types};
 use super::budget::{self, StepBudget};
 use super::compile_cache::{CompileCache, Compiled};
 use super::pattern::Patterns;
@@ -51,6 +56,7 @@ impl Engine {
     pub(super) fn new(budget: &Arc<StepBudget>, patterns: &Arc<Patterns>) -> Self {
         let mut context = library::context(budget, patterns);
         meter::install(&mut context, budget);
+        macros::install(&mut context, budget);
         Self { context, budget: budget.clone(), patterns: patterns.clone(), programs: Mutex::default() }
     }
 

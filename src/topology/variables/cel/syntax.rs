@@ -8,6 +8,9 @@ use kube_cel::cel::common::ast::{
 use kube_cel::cel::parser::Parser;
 use kube_cel::cel::{Context, ExecutionError, IdedExpr};
 
+use super::library::OPTIONAL_UNLESS_NULL;
+use super::macros::{self, Macro};
+
 const MAX_SOURCE_BYTES: usize = 4 * 4096;
 const MAX_BRACKETS: u16 = 32;
 const MAX_DEPTH: usize = 100;
@@ -65,7 +68,7 @@ fn rewrite(tree: &mut IdedExpr, functions: &Context, depth: usize) -> Result<(),
             optional_field(*operand, &field)
         }
         Expr::Select(select) => node(Expr::Select(SelectExpr { field: unescape(&select.field), ..select })),
-        Expr::Call(call) => rewrite_call(call, functions)?,
+        Expr::Call(call) => rewrite_call(macros::expand(call)?, functions)?,
         other => node(other),
     };
     Ok(())
@@ -78,6 +81,14 @@ fn rewrite_call(mut call: CallExpr, functions: &Context) -> Result<IdedExpr, Str
         if qualified == "cel.bind" || is_defined(&qualified, functions) {
             call = CallExpr { func_name: qualified, target: None, args: call.args };
         }
+    }
+    // The library's `format.named` gives a format or null, where Kubernetes' gives an optional value.
+    if (["hasValue", "value", "or", "orValue"].contains(&call.func_name.as_str())
+        || Macro::of(&call).is_some_and(Macro::is_on_optional))
+        && let Some(target) = call.target.as_deref_mut()
+        && matches!(&target.expr, Expr::Call(inner) if inner.func_name == "format.named")
+    {
+        *target = self::call(OPTIONAL_UNLESS_NULL, vec![std::mem::take(target)]);
     }
     let is_named = call.func_name.starts_with(|first: char| first.is_ascii_alphabetic());
     match (call.func_name.as_str(), &call.args[..]) {
@@ -103,7 +114,8 @@ fn is_defined(name: &str, functions: &Context) -> bool {
 }
 
 fn is_optional(operand: &IdedExpr) -> bool {
-    matches!(&operand.expr, Expr::Call(call) if call.func_name == operators::OPT_INDEX)
+    matches!(&operand.expr, Expr::Call(call)
+        if call.func_name == operators::OPT_INDEX || Macro::of(call).is_some_and(Macro::is_on_optional))
 }
 
 /// Rewrites `a.?b` to `a[?'b']`, because the interpreter's own `a.?b` fails if `b` is not set.
