@@ -85,9 +85,9 @@ fn a_class_waits_for_its_templates_owns_them_and_reports_its_variables() {
     management().install(&[definition]);
     test.wait_condition("ClusterClass/a", VERSIONS, "RefVersionsNotUpToDate");
 
-    let external = json!([{"name": "a", "external": {"generatePatchesExtension": "a"}}]);
+    let external = json!([{"name": "a", "external": {"generatePatchesExtension": "a.b", "discoverVariablesExtension": "c.b"}}]);
     test.patch("ClusterClass/b", json!({"spec": {"patches": external}}));
     let refused = test.wait_condition("ClusterClass/b", "VariablesReady", "False");
-    assert!(refused["message"].as_str().unwrap().contains("Runtime Extension"));
+    assert!(refused["message"].as_str().unwrap().contains("handler c.b is not registered"));
     test.finish();
 }

@@ -52,7 +52,7 @@ fn a_switch_can_be_turned_off_after_the_chart_has_set_it() {
 
 #[test]
 fn upstreams_arguments_start_it_and_those_without_effect_are_named() {
-    let gates = "--feature-gates=MachinePool=false,ClusterTopology=false,RuntimeSDK=true,";
+    let gates = "--feature-gates=MachinePool=false,ClusterTopology=false,RuntimeSDK=true,PriorityQueue=true,";
     let flags = [
         gates,
         "--sync-period",
@@ -66,7 +66,7 @@ fn upstreams_arguments_start_it_and_those_without_effect_are_named() {
     let log = test.manager.log();
     let warnings = log.iter().filter(|line| line["level"] == "WARN");
     let named: Vec<&str> = warnings.filter_map(|line| line["message"].as_str()?.split(' ').next()).collect();
-    assert_eq!(named, ["--sync-period", "--contention-profiling", "--feature-gates=RuntimeSDK=true"]);
+    assert_eq!(named, ["--sync-period", "--contention-profiling", "--feature-gates=PriorityQueue=true"]);
     test.finish();
 }
 

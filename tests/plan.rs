@@ -35,6 +35,10 @@ fn run(program: impl AsRef<std::ffi::OsStr>, test: &Test, arguments: &[&str], in
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
+pub fn capstan(test: &Test, arguments: &[&str]) -> (i32, String) {
+    run(CAPSTAN, test, arguments, "")
+}
+
 pub fn kubectl(test: &Test, arguments: &[&str], input: &str) -> (i32, String) {
     run(management().bin_dir.join("kubectl"), test, arguments, input)
 }

@@ -148,29 +148,3 @@ fn a_changed_resource_replaces_its_objects_except_while_paused() {
     test.finish();
 }
 
-#[test]
-fn an_extension_is_told_that_it_is_not_called_and_keeps_its_handlers() {
-    let mut test = Test::prepare("extensionconfig", &[]);
-    let config = format!("ExtensionConfig/{}", test.namespace);
-    test.apply(json!({
-        "apiVersion": "runtime.cluster.x-k8s.io/v1beta2", "kind": "ExtensionConfig", "metadata": {"name": "$NAMESPACE"},
-        "spec": {
-            "clientConfig": {"url": "https://127.0.0.1:1"},
-            // Its hook would otherwise hold up the deletions of other tests.
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "$NAMESPACE"}},
-        },
-    }));
-    let hook =
-        json!({"apiVersion": "hooks.runtime.cluster.x-k8s.io/v1alpha1", "hook": "BeforeClusterDelete"});
-    let handlers = json!([{"name": "backup", "requestHook": hook}]);
-    let discovered = [provider::reported("Discovered", "True", "Discovered", "")];
-    test.patch_status(&config, json!({"handlers": handlers, "conditions": discovered}));
-
-    test.manager.start();
-    test.wait_condition(&config, "Discovered", "ExtensionsNotSupported");
-    let status = &test.get(&config)["status"];
-    assert_eq!(status["handlers"], handlers);
-    assert_eq!(status["deprecated"]["v1beta1"]["conditions"][0]["status"], "False");
-    test.delete(&config);
-    test.finish();
-}

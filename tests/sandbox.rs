@@ -3,6 +3,7 @@
 mod authority;
 mod class;
 mod example;
+mod extension;
 mod healing;
 mod hosts;
 mod recording;

@@ -324,7 +324,7 @@ fn the_manager_refuses_large_bodies_outlasts_stalled_clients_and_finishes_reques
 }
 
 #[test]
-fn metrics_need_a_token_whose_owner_may_get_them() {
+fn metrics_and_the_log_level_need_a_token_whose_owner_has_the_right() {
     let mut site = Site::new();
     let test = &mut site.test;
     test.manager.flags.retain(|flag| !flag.contains("diagnostics"));
@@ -334,7 +334,7 @@ fn metrics_need_a_token_whose_owner_may_get_them() {
         apiVersion: rbac.authorization.k8s.io/v1
         kind: ClusterRole
         metadata: {name: $NAMESPACE-scraper}
-        rules: [{nonResourceURLs: [/metrics], verbs: [get]}]
+        rules: [{nonResourceURLs: [/metrics], verbs: [get]}, {nonResourceURLs: [/debug/flags/v], verbs: [put]}]
         ---
         apiVersion: rbac.authorization.k8s.io/v1
         kind: ClusterRoleBinding
@@ -355,9 +355,13 @@ fn metrics_need_a_token_whose_owner_may_get_them() {
     });
     test.manager.start();
 
-    let scrape = |token: Option<&str>| {
+    let signed_in = |token: Option<&str>| {
         let mut config = kube::Config::new(format!("https://{}:8443", site.address).parse().unwrap());
         (config.accept_invalid_certs, config.auth_info.token) = (true, token.map(Into::into));
+        config
+    };
+    let scrape = |token: Option<&str>| {
+        let config = signed_in(token);
         let read = async { ApiClient::new(config, Duration::from_secs(45))?.read("/metrics", "*/*").await };
         site.runtime.block_on(read).map_err(|error| error.code().ok_or_else(|| error.to_string()))
     };
@@ -369,6 +373,21 @@ fn metrics_need_a_token_whose_owner_may_get_them() {
     }
     test.settle();
     assert_eq!(test.writes().iter().filter(|write| write.contains("tokenreviews")).count(), 3);
+
+    let set_log_level = |token: &str, level: &str| {
+        let request = http::Request::put("/debug/flags/v").body(level.as_bytes().to_vec().into()).unwrap();
+        let send = async { kube::Client::try_from(signed_in(Some(token))).unwrap().send(request).await };
+        site.runtime.block_on(send).unwrap().status().as_u16()
+    };
+    let debug_lines_for = |cluster: &str| {
+        crate::support::fixtures::apply_cluster(test, cluster, json!({"paused": true, "infrastructureRef": crate::support::provider::reference("InfraCluster/a")}));
+        test.wait_condition(&format!("Cluster/{cluster}"), "Paused", "True");
+        test.settle();
+        test.manager.log().iter().filter(|line| line["level"] == "DEBUG" && line.to_string().contains(cluster)).count()
+    };
+    assert_eq!([set_log_level(&stranger, "0"), set_log_level(&scraper, "loud")], [403, 400]);
+    assert_eq!((set_log_level(&scraper, "0"), debug_lines_for("quiet")), (200, 0));
+    assert!(set_log_level(&scraper, "4") == 200 && debug_lines_for("verbose") > 0);
     let log = Value::from(test.manager.log()).to_string();
     assert!(["made-up", &stranger, &scraper].iter().all(|token| !log.contains(token)));
     site.test.finish();

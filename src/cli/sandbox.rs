@@ -40,6 +40,8 @@ enum Command {
     PowerOff(Machine),
     /// Boot a machine that is off.
     PowerOn(Machine),
+    /// Run an example Runtime Extension until you stop it, and print each call to it.
+    Extension,
     /// Stop every process of the sandbox, and remove its data.
     Down,
     /// Run the Local provider's controllers.
@@ -88,6 +90,9 @@ impl Args {
             Command::PowerOn(Machine { name, namespace }) => {
                 sandbox.power_on(&Key::new(namespace, &name))?;
                 format!("Powered on {name}")
+            }
+            Command::Extension => {
+                return sandbox.run_extension(|line| _ = writeln!(io::stdout(), "{line}")).await;
             }
             Command::Provider => return run_with_logging(sandbox.run_provider()).await,
             Command::Balancer { folder } => {

@@ -9,6 +9,7 @@ mod binaries;
 mod client;
 mod cluster_dir;
 mod example;
+mod extension;
 mod files;
 mod host;
 mod install;
@@ -29,6 +30,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 pub use self::cluster_dir::ClusterDir;
+pub use self::extension::answer as answer_as_example_extension;
 pub use self::host::Host;
 pub use self::install::guard_webhooks;
 use self::process::Process;

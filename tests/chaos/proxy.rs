@@ -48,14 +48,8 @@ impl Proxy {
     /// It listens for as long as the second value lives. The manager is not yet started.
     pub fn start(site: &Arc<Site>, test: &Test, weather: Weather) -> (Arc<Self>, AbortOnDropHandle<()>) {
         let listener = site.runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
-        let kubeconfig = json!({
-            "apiVersion": "v1", "kind": "Config", "current-context": "a",
-            "contexts": [{"name": "a", "context": {"cluster": "a"}}],
-            "clusters": [{"name": "a", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
-        });
         let mut manager = test.manager.replica("proxied");
-        manager.kubeconfig.set_extension("proxied");
-        std::fs::write(&manager.kubeconfig, kubeconfig.to_string()).unwrap();
+        manager.connect_to(listener.local_addr().unwrap());
         let proxy = Arc::new(Self {
             manager: Mutex::new(manager),
             weather: Mutex::new(weather),

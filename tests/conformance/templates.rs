@@ -235,19 +235,18 @@ fn every_template_that_needs_no_extension_becomes_available_and_is_then_left_alo
 
 #[test]
 #[ignore = "needs the corpus"]
-fn a_class_that_needs_an_extension_is_refused_for_that_alone() {
+fn a_class_that_needs_an_extension_is_admitted_before_the_extension_is_there() {
     management().serve_old_versions();
     let mut test = prepare("clusterclass");
     enforce(&mut test);
-    let mut refused = 0;
+    let mut admitted = 0;
     for template in templates() {
         let Some(class) = template.class_with_extension() else { continue };
-        let (code, message) = create(&test, &moved(class, &test)).expect_err(&template.file);
-        let says_so = message.split("; ").all(|part| part.contains("does not support Runtime Extensions"));
-        assert!(code == 422 && says_so, "{}: {message}", template.file);
-        refused += 1;
+        create(&test, &moved(class, &test)).expect(&template.file);
+        test.delete(&format!("ClusterClass/{}", class["metadata"]["name"].as_str().unwrap()));
+        admitted += 1;
     }
-    println!("{refused} classes");
-    assert_ne!(refused, 0, "the corpus has no such class");
+    println!("{admitted} classes");
+    assert_ne!(admitted, 0, "the corpus has no such class");
     test.finish();
 }

@@ -104,7 +104,8 @@ kinds:
       - invalid: {spec: {variables: [{name: a, required: false, schema: {openAPIV3Schema: {type: string, pattern: "("}}}]}}
       - invalid: {spec: {variables: [{name: a, required: false, schema: {openAPIV3Schema: {type: string, x-kubernetes-validations: [{rule: "self ="}]}}}]}}
       - invalid: {spec: {patches: [{name: a}]}}
-      - invalid: {spec: {patches: [{name: a, external: {generatePatchesExtension: b}}]}}
+      - valid: {spec: {patches: [{name: a, external: {generatePatchesExtension: b}}]}}
+      - invalid: {spec: {patches: [{name: a, external: {discoverVariablesExtension: b}}]}}
       - invalid: {spec: {patches: [{name: a, definitions: [{selector: *hosts, jsonPatches: [{op: add, path: /metadata/a, value: 1}]}]}]}}
       - invalid: {spec: {patches: [{name: a, definitions: [{selector: *hosts, jsonPatches: [{op: add, path: /spec/a/1, value: 1}]}]}]}}
       - invalid: {spec: {patches: [{name: a, definitions: [{selector: *hosts, jsonPatches: [{op: replace, path: /spec/a/0, value: 1}]}]}]}}

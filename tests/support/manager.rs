@@ -2,11 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::management::{CAPSTAN, signal};
 use super::{PATIENCE, Process, eventually};
@@ -67,6 +67,17 @@ impl Manager {
             address,
             process: None,
         }
+    }
+
+    /// From the next start on, it talks plain HTTP to a proxy of the test's, which signs in for it.
+    pub fn connect_to(&mut self, proxy: SocketAddr) {
+        let kubeconfig = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "a",
+            "contexts": [{"name": "a", "context": {"cluster": "a"}}],
+            "clusters": [{"name": "a", "cluster": {"server": format!("http://{proxy}")}}],
+        });
+        self.kubeconfig.set_extension("proxied");
+        fs::write(&self.kubeconfig, kubeconfig.to_string()).unwrap();
     }
 
     pub fn spawn(&mut self) {

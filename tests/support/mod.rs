@@ -108,7 +108,9 @@ impl Test {
     pub fn prepare_without_webhooks(controllers: &str, flags: &[&str]) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(1);
         let namespace = format!("test-{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        let mut test = Self::prepare_in(management(), namespace, controllers, flags);
+        // ExtensionConfigs have no namespace, so that controller would write to those of other tests.
+        let controllers = format!("{controllers},-extensionconfig");
+        let mut test = Self::prepare_in(management(), namespace, &controllers, flags);
         test.is_finished = false;
         test
     }

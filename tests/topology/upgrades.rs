@@ -1,4 +1,4 @@
-//! What an upgrade or a deletion waits for, and what the Cluster says meanwhile.
+//! What an upgrade waits for, and what the Cluster says meanwhile.
 
 use super::*;
 
@@ -6,22 +6,6 @@ const TARGET: &str = "v1.34.3";
 
 fn version_of(test: &Test, group: &str) -> Value {
     test.get(&deployment(test, group))["spec"]["template"]["spec"]["version"].take()
-}
-
-/// An ExtensionConfig for the Clusters of one namespace. With no `hook`, it has never been discovered.
-fn register(test: &Test, name: &str, namespace: &str, hook: Option<&str>) -> String {
-    let name = format!("{}-{name}", test.namespace);
-    let selector = json!({"matchLabels": {"kubernetes.io/metadata.name": namespace}});
-    test.apply(json!({
-        "apiVersion": "runtime.cluster.x-k8s.io/v1beta2", "kind": "ExtensionConfig", "metadata": {"name": name},
-        "spec": {"clientConfig": {"url": "https://127.0.0.1:1"}, "namespaceSelector": selector},
-    }));
-    let config = format!("ExtensionConfig/{name}");
-    if let Some(hook) = hook {
-        let hook = json!({"apiVersion": "hooks.runtime.cluster.x-k8s.io/v1alpha1", "hook": hook});
-        test.patch_status(&config, json!({"handlers": [{"name": "a", "requestHook": hook}]}));
-    }
-    config
 }
 
 #[test]
@@ -91,51 +75,6 @@ fn rolling_out_is_true_from_the_edit_of_the_version_to_the_end_of_the_upgrade() 
     }
     said.dedup();
     assert_eq!(said, ["True", "False"]);
-    test.finish();
-}
-
-#[test]
-fn what_an_extensions_hook_would_gate_waits_until_it_is_released() {
-    let test = Test::start("cluster,topology");
-    test.apply(class(&test));
-    test.apply(cluster(&[]));
-    bring_up(&test, 0);
-    let control_plane = referent(&test, "controlPlaneRef");
-    let others = [
-        register(&test, "elsewhere", "another-namespace", None),
-        register(&test, "patches", &test.namespace, Some("GeneratePatches")),
-        register(&test, "backup", &test.namespace, Some("BeforeClusterDelete")),
-    ];
-    let undiscovered = register(&test, "new", &test.namespace, None);
-    let upgrade = register(&test, "upgrade", &test.namespace, Some("BeforeWorkersUpgrade"));
-
-    let release = |version: &str| {
-        test.patch(
-            CLUSTER,
-            json!({"metadata": {"annotations": {"capstan.cluster.x-k8s.io/ok-to-upgrade": version}}}),
-        )
-    };
-    release("v1.33.0");
-    edit_topology(&test, json!({"version": TARGET}));
-    test.settle();
-    assert_eq!(test.get(&control_plane)["spec"]["version"], "v1.33.0");
-    test.wait_condition(CLUSTER, RECONCILED, "LifecycleHookBlocking");
-    wait_for_message(
-        &test,
-        &format!("BeforeWorkersUpgrade of ExtensionConfigs {0}-new, {0}-upgrade. ", test.namespace),
-    );
-    release(TARGET);
-    test.wait_field(&control_plane, "/spec/version", TARGET);
-    [&undiscovered, &upgrade].iter().for_each(|config| test.delete(config));
-
-    test.delete(CLUSTER);
-    let waiting = test.wait_condition(CLUSTER, "Deleting", "WaitingForBeforeDeleteHook");
-    assert!(waiting["message"].to_string().contains("-backup. To delete the Cluster"), "{waiting}");
-    test.settle();
-    assert!(test.get(&control_plane)["metadata"]["deletionTimestamp"].is_null());
-    test.patch(CLUSTER, json!({"metadata": {"annotations": {"runtime.cluster.x-k8s.io/ok-to-delete": ""}}}));
-    test.wait_gone(CLUSTER);
-    others.iter().for_each(|config| test.delete(config));
     test.finish();
 }
 

@@ -52,10 +52,14 @@ impl Hook {
         [Self::DiscoverVariables, Self::GeneratePatches, Self::ValidateTopology, Self::GenerateUpgradePlan];
     const IN_PLACE: [Self; 3] = [Self::CanUpdateMachine, Self::CanUpdateMachineSet, Self::UpdateMachine];
 
-    /// The hook of this name, if an extension may have a handler for it.
+    /// Every hook for which an extension may have a handler. Discovery is not one of them.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let groups = [&Self::UPGRADE[..], &Self::OTHER_LIFECYCLE, &Self::TOPOLOGY, &Self::IN_PLACE];
+        groups.into_iter().flatten().copied()
+    }
+
     pub fn parse(name: &str) -> Option<Self> {
-        let all = [&Self::UPGRADE[..], &Self::OTHER_LIFECYCLE, &Self::TOPOLOGY, &Self::IN_PLACE];
-        all.into_iter().flatten().copied().find(|hook| hook.to_string() == name)
+        Self::all().find(|hook| hook.to_string() == name)
     }
 
     pub fn is_in_place(self) -> bool {
