@@ -9,6 +9,7 @@ use crate::machine_pool::{cut_off, pool_with_machines};
 use crate::support::fixtures::{hosted_cluster, workers};
 use crate::support::provider::{GROUP, crd, reported};
 use crate::support::{Test, condition, eventually, management};
+use crate::workload::proxy::{Fault, Proxy};
 
 const CHECK: &str = "MachineHealthCheck/check";
 const DEPLOYMENT: &str = "MachineDeployment/workers";
@@ -96,8 +97,12 @@ fn a_threshold_holds_every_repair_and_says_so_until_it_is_lifted() {
     let names = running(&test, 3, threshold("40%"));
     test.manager.kill();
     names[..2].iter().for_each(|name| test.set_node_ready(&node(&test, name), false));
+    // The event must be published even if the writes to the Machines lose a race in the same reconcile.
+    let proxy = Proxy::for_manager(&test);
+    proxy.fail_requests(Fault::Answer(409), &["PATCH ", "/machines/"]);
     test.manager.start();
     test.wait_condition(CHECK, "RemediationHeld", "TooManyUnhealthy");
+    proxy.heal();
     test.wait_condition(CHECK, "RemediationAllowed", "False");
     test.wait(DEPLOYMENT, |found| {
         condition(found, "MachinesReady")["message"]

@@ -32,7 +32,10 @@ pub fn enforce(test: &mut Test) {
 pub(super) fn use_standby(test: &Test) {
     static STANDBY: OnceLock<Test> = OnceLock::new();
     STANDBY.get_or_init(start_standby);
-    test.patch(&format!("Namespace/{}", test.namespace), json!({"metadata": {"labels": {STANDBY_LABEL: ""}}}));
+    test.patch(
+        &format!("Namespace/{}", test.namespace),
+        json!({"metadata": {"labels": {STANDBY_LABEL: ""}}}),
+    );
     await_refusal(test);
 }
 
@@ -46,7 +49,8 @@ fn start_standby() -> Test {
         "spec": {"holderIdentity": "another", "leaseDurationSeconds": i32::MAX},
     }));
     listen(&mut standby);
-    let guard = capstan_sandbox::guard_webhooks(&json!({"namespace": "standby", "name": "hooks", "port": PORT}));
+    let guard =
+        capstan_sandbox::guard_webhooks(&json!({"namespace": "standby", "name": "hooks", "port": PORT}));
     register(&standby, &json!({STANDBY_LABEL: ""}), guard.unwrap());
     standby.manager.start();
     standby

@@ -173,7 +173,7 @@ fn announce_connection(observed: &Observed, probe: &ConditionState, plan: &mut P
     }
     let previous = observed.cluster.status.conditions.state(REMOTE_CONNECTION_PROBE);
     if previous.is_true() && !probe.is_true() {
-        plan.warning_event("ConnectionLost", &probe.message);
+        plan.condition_warning("ConnectionLost", &probe.message);
     } else if previous.message.starts_with(CONNECTION_LOST) && probe.is_true() {
         plan.normal_event("ConnectionRestored", "The cluster can be read again");
     }

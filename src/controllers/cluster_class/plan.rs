@@ -74,7 +74,7 @@ fn templates_available(observed: &Observed, plan: &mut Plan<ClusterClass>) -> Co
     };
     if let Some(last) = observed.class.status.conditions.get(TEMPLATES_AVAILABLE) {
         for line in message.lines().filter(|line| last.message.lines().all(|known| known != *line)) {
-            plan.warning_event(TEMPLATE_MISSING, line.trim_start_matches("* "));
+            plan.condition_warning(TEMPLATE_MISSING, line.trim_start_matches("* "));
         }
     }
     ConditionState::no(TEMPLATE_MISSING).with_message(message)

@@ -29,7 +29,7 @@ pub(super) fn report(
         plan.wait(WaitingFor::Machines, &remediation_held.message);
         let before = observed.check.status.conditions.state(REMEDIATION_HELD);
         if before.reason != remediation_held.reason {
-            plan.warning_event("RemediationRestricted", &remediation_held.message);
+            plan.condition_warning("RemediationRestricted", &remediation_held.message);
         }
     }
     let observed_at = set_conditions(observed, remediation_allowed, remediation_held, &mut plan.object);

@@ -130,7 +130,7 @@ pub(super) fn events(writes: &[&Write]) -> Vec<Event> {
         for names in names.chunks(NAMES_PER_EVENT) {
             let message =
                 format!("Deleted Machine{} {}", if names.len() > 1 { "s" } else { "" }, names.join(", "));
-            events.push(Event { is_warning: false, reason, message });
+            events.push(Event { is_warning: false, is_about_status: false, reason, message });
         }
     }
     events

@@ -74,7 +74,7 @@ fn keep_hold(live: &Cluster, findings: &[Finding], observed_at: ObservedAt, plan
         }
     };
     if condition.is_true() && !previous.is_true() {
-        plan.warning_event(TAKE_OVER_HELD, &condition.message);
+        plan.condition_warning(TAKE_OVER_HELD, &condition.message);
     }
     plan.outcome = Outcome::Waiting(Wait::new(WaitingFor::TakeOver, &condition.message));
     plan.object.status.conditions.set(TAKE_OVER_HELD, condition, observed_at);

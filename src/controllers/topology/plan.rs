@@ -67,7 +67,7 @@ fn warn_of_missing_template(cluster: &Cluster, error: &TopologyError, plan: &mut
     let is_built = cluster.spec.infrastructure_ref.is_some() && !is_creating(cluster);
     let is_reported = cluster.status.conditions.state(TOPOLOGY_RECONCILED).message == error.wait.message;
     if error.reason == TEMPLATE_MISSING && is_built && !is_reported {
-        plan.warning_event(TEMPLATE_MISSING, &error.wait.message);
+        plan.condition_warning(TEMPLATE_MISSING, &error.wait.message);
     }
 }
 

@@ -167,10 +167,11 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
         self.publish(live, &R::events_for(&with_reason)).await;
         let status = self.write_status(&stored, &plan, writes.as_ref().err()).await;
 
+        let has_planned_status = stored.takes_status && status.is_ok() && !plan.status_depends_on_writes;
         let errors = Vec::from_iter([writes.err(), status.err()].into_iter().flatten());
-        if errors.is_empty() {
-            self.publish(live, &plan.events).await;
-        }
+        let mut events = plan.events.clone();
+        events.retain(|event| errors.is_empty() || (event.is_about_status && has_planned_status));
+        self.publish(live, &events).await;
         ReconcileResult {
             has_lost_connection: errors.iter().any(ReconcileError::is_lost_connection),
             needs_retry: !errors.is_empty() || matches!(plan.outcome, Outcome::Failed(_)),

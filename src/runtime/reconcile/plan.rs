@@ -13,6 +13,9 @@ use crate::write::{Precondition, Write};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
     pub is_warning: bool,
+    /// True if it announces a change of the status. It is then published as soon as the status is stored, even if another
+    /// write has failed, because the next reconcile will no longer see a change.
+    pub is_about_status: bool,
     pub reason: &'static str,
     pub message: String,
 }
@@ -147,10 +150,20 @@ impl<K: Clone> Plan<K> {
     }
 
     pub fn normal_event(&mut self, reason: &'static str, message: impl Into<String>) {
-        self.events.push(Event { is_warning: false, reason, message: message.into() });
+        self.events.push(Event {
+            is_warning: false,
+            is_about_status: false,
+            reason,
+            message: message.into(),
+        });
     }
 
     pub fn warning_event(&mut self, reason: &'static str, message: impl Into<String>) {
-        self.events.push(Event { is_warning: true, reason, message: message.into() });
+        self.events.push(Event { is_warning: true, is_about_status: false, reason, message: message.into() });
+    }
+
+    /// A warning that a condition has changed in this plan's status.
+    pub fn condition_warning(&mut self, reason: &'static str, message: impl Into<String>) {
+        self.events.push(Event { is_warning: true, is_about_status: true, reason, message: message.into() });
     }
 }
