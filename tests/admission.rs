@@ -121,7 +121,7 @@ fn the_hooks_default_and_refuse_and_let_the_controllers_work() {
 
 #[test]
 fn scaling_a_control_plane_is_checked_without_a_webhook() {
-    let test = Test::prepare("*", &[]);
+    let test = Test::prepare_without_webhooks("*", &[]);
     let scale =
         |count: u32| try_patch(&test, "ControlPlane/demo/scale", json!({"spec": {"replicas": count}}));
     let edit = |spec: Value| test.patch("ControlPlane/demo", json!({"spec": spec}));

@@ -70,7 +70,7 @@ fn kubectl_applies_the_folder_as_it_is() {
 
 #[test]
 fn the_api_server_defaults_and_checks_a_control_plane() {
-    let test = Test::prepare("*", &[]);
+    let test = Test::prepare_without_webhooks("*", &[]);
     let control_plane = |version: &str, replicas: Option<i32>| {
         let machine = json!({"spec": {"infrastructureRef": reference("InfraMachineTemplate/a")}});
         let mut spec = json!({"version": version, "machineTemplate": machine});

@@ -14,7 +14,10 @@ const PRE_TERMINATE: &str = "pre-terminate.delete.hook.machine.cluster.x-k8s.io/
 
 /// Machine `a`, running, and its Node.
 fn start(flags: &[&str]) -> (Test, String) {
-    let test = Test::start_with("machine", flags);
+    with_a_machine(Test::start_with("machine", flags))
+}
+
+fn with_a_machine(test: Test) -> (Test, String) {
     hosted_cluster(&test);
     let node = running_machine(&test, "a");
     test.wait("ServiceAccount/default", |_| true);
@@ -238,7 +241,7 @@ fn rules_order_skip_and_await_pods_and_daemons_and_mirrors_stay() {
 
 #[test]
 fn a_rule_with_an_invalid_selector_stops_evictions_until_it_is_corrected() {
-    let (test, _) = start(&[]);
+    let (test, _) = with_a_machine(Test::start_without_webhooks("machine", &[]));
     run_pod(&test, "precious", |_| {});
     let typo = json!({"matchExpressions": [{"key": "app", "operator": "Equals", "values": ["precious"]}]});
     rule(&test, "keep", json!({"behavior": "Skip"}), json!({"selector": typo}));

@@ -25,7 +25,7 @@ fn a_write_after_the_restart_fails_the_test() {
 #[test]
 #[should_panic(expected = "unexpected error")]
 fn an_error_in_the_log_fails_the_test() {
-    let test = Test::start("machine");
+    let test = Test::start_without_webhooks("machine", &[]);
     // The schema allows this name, but the label that the controller copies it to does not.
     let infrastructure = crate::support::provider::reference("InfraMachine/a");
     test.apply(json!({

@@ -184,7 +184,7 @@ fn nothing_is_deleted_while_the_cluster_is_unreachable_or_its_nodes_may_still_re
 
 #[test]
 fn a_first_control_plane_machine_that_never_boots_is_replaced() {
-    let test = Test::start_with(
+    let test = Test::start_without_webhooks(
         "cluster,machine,controlplane,machinehealthcheck",
         &["--remediation-min-backoff=1h"],
     );

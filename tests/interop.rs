@@ -14,11 +14,13 @@ mod classes;
 mod clusterctl;
 mod control_plane;
 mod conversions;
+mod extensions;
 mod fleet;
 pub mod pod;
 pub mod repository;
 pub mod site;
 mod take_over;
+pub mod test_extension;
 mod verdicts;
 mod writes;
 

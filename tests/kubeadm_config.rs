@@ -163,7 +163,9 @@ fn add_cluster(test: &Test) {
         apiVersion: cluster.x-k8s.io/v1beta2
         kind: Cluster
         metadata: {name: demo}
-        spec: {controlPlaneEndpoint: {host: 127.0.0.1, port: 6443}}
+        spec:
+          infrastructureRef: {apiGroup: test.cluster.x-k8s.io, kind: InfraCluster, name: demo}
+          controlPlaneEndpoint: {host: 127.0.0.1, port: 6443}
         ",
     );
 }

@@ -95,7 +95,7 @@ fn topologies_that_expand_get_a_condition_and_stop_no_other() {
 
 #[test]
 fn endless_rendering_ends_says_why_and_is_not_repeated_at_once() {
-    let test = Test::start_with("topology", &["--reconcile-timeout=20s"]);
+    let test = Test::start_without_webhooks("topology", &["--reconcile-timeout=20s"]);
     test.apply(inputs::looping_class(&test, "loops", 4000));
     test.apply(inputs::cluster_of("loops", "loops", 1));
     // It is the time limit on a busy machine, and the limit on steps elsewhere.

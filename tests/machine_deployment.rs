@@ -9,8 +9,13 @@ use crate::support::{Test, condition, eventually, management};
 const DEPLOYMENT: &str = "MachineDeployment/workers";
 
 /// Templates `small` and `large`, and a deployment of the first whose Machines are all available.
+const CONTROLLERS: &str = "cluster,machine,machineset,machinedeployment";
+
 fn start(replicas: usize, pace: Value) -> Test {
-    let test = Test::start("cluster,machine,machineset,machinedeployment");
+    with_a_deployment(Test::start(CONTROLLERS), replicas, pace)
+}
+
+fn with_a_deployment(test: Test, replicas: usize, pace: Value) -> Test {
     hosted_cluster(&test);
     test.worker_template("demo", "large");
     let mut deployment = workers("MachineDeployment", replicas, &test.worker_template("demo", "small"));
@@ -128,7 +133,7 @@ fn a_spec_that_cannot_be_carried_out_is_named_in_a_condition_and_touches_no_mach
     let pace = |unavailable: i32| json!({"maxSurge": 0, "maxUnavailable": unavailable});
     let strategy = |unavailable: i32| json!({"rollout": {"strategy": {"rollingUpdate": pace(unavailable)}}});
     let selector = |role: &str| json!({"selector": {"matchLabels": {"role": role}}});
-    let test = start(2, pace(2));
+    let test = with_a_deployment(Test::start_without_webhooks(CONTROLLERS, &[]), 2, pace(2));
     test.settle();
     let (machines, before) = (test.names("Machine"), test.writes().len());
     let assert_blocked = |reason: &str, text: &str| {

@@ -13,7 +13,8 @@ const SECRET: &str = "hunter2";
 pub fn apply_cluster(test: &Test, name: &str) {
     test.apply(json!({
         "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster",
-        "metadata": {"name": name, "labels": {"add-ons": "yes"}}, "spec": {"paused": false},
+        "metadata": {"name": name, "labels": {"add-ons": "yes"}},
+        "spec": {"infrastructureRef": provider::reference(&format!("InfraCluster/{name}"))},
     }));
 }
 
@@ -147,4 +148,3 @@ fn a_changed_resource_replaces_its_objects_except_while_paused() {
     }
     test.finish();
 }
-

@@ -21,6 +21,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
+use crate::support::fixtures::apply_cluster;
 use crate::support::{Test, eventually, management};
 
 const SECRET: &str = "Secret/capi-webhook-service-cert";
@@ -380,10 +381,14 @@ fn metrics_and_the_log_level_need_a_token_whose_owner_has_the_right() {
         site.runtime.block_on(send).unwrap().status().as_u16()
     };
     let debug_lines_for = |cluster: &str| {
-        crate::support::fixtures::apply_cluster(test, cluster, json!({"paused": true, "infrastructureRef": crate::support::provider::reference("InfraCluster/a")}));
+        apply_cluster(test, cluster, json!({"paused": true}));
         test.wait_condition(&format!("Cluster/{cluster}"), "Paused", "True");
         test.settle();
-        test.manager.log().iter().filter(|line| line["level"] == "DEBUG" && line.to_string().contains(cluster)).count()
+        test.manager
+            .log()
+            .iter()
+            .filter(|line| line["level"] == "DEBUG" && line.to_string().contains(cluster))
+            .count()
     };
     assert_eq!([set_log_level(&stranger, "0"), set_log_level(&scraper, "loud")], [403, 400]);
     assert_eq!((set_log_level(&scraper, "0"), debug_lines_for("quiet")), (200, 0));

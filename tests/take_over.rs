@@ -164,7 +164,7 @@ fn preflight_exits_with_2_when_it_cannot_look() {
 
 #[test]
 fn preflight_checks_a_class_that_no_cluster_uses() {
-    let test = Test::start("cluster");
+    let test = Test::start_without_webhooks("cluster", &[]);
     let mut idle = class(&test);
     idle["spec"]["patches"][0]["enabledIf"] = "{{ novel }}".into();
     test.apply(idle);

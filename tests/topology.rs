@@ -316,7 +316,7 @@ fn a_fault_in_one_cluster_is_said_there_and_changes_nothing() {
 
     class["spec"]["patches"] = json!([{"name": "outside", "external": {"generatePatchesExtension": "a.b"}}]);
     test.apply(&class);
-    wait_for_message(&test, "needs a Runtime Extension");
+    wait_for_message(&test, "GeneratePatches handler a.b is not registered");
 
     // The API server has the last word on what a patch gives.
     let step = json!([{"op": "add", "path": "/spec/template/metadata/labels/a b", "value": "c"}]);
@@ -394,7 +394,7 @@ fn workers_upgrade_in_order_as_many_at_a_time_as_allowed_and_up_to_a_hold() {
 
 #[test]
 fn a_lost_control_plane_is_not_made_again_while_the_workers_cannot_be_made() {
-    let mut test = Test::start("topology");
+    let mut test = Test::start_without_webhooks("topology", &[]);
     test.apply(class(&test));
     let mut cluster = cluster(&["a"]);
     cluster["spec"]["topology"]["workers"]["machineDeployments"][0]["metadata"] =

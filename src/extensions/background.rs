@@ -23,7 +23,10 @@ pub(crate) struct Progress<T> {
     pub last: Option<Result<Arc<T>, String>>,
     /// When the next run is due. `None` while a run is under way.
     due_at: Option<Instant>,
+    /// How many runs in a row have failed, or have had their result rejected.
     failures: u32,
+    /// What `failures` becomes if the last result is rejected. `None` if that has been counted.
+    failures_if_rejected: Option<u32>,
 }
 
 impl<T> Progress<T> {
@@ -36,7 +39,7 @@ impl<T> Progress<T> {
     }
 
     fn initial() -> Self {
-        Self { last: None, due_at: Some(Instant::now()), failures: 0 }
+        Self { last: None, due_at: Some(Instant::now()), failures: 0, failures_if_rejected: None }
     }
 }
 
@@ -58,18 +61,37 @@ impl<T: Send + Sync + 'static> Background<T> {
         let (progress, subscribers) = (self.progress.clone(), self.subscribers.clone());
         let task = tokio::spawn(async move {
             let result = run.await;
-            let failures = if result.is_ok() { 0 } else { progress.borrow().failures.saturating_add(1) };
+            let one_more = progress.borrow().failures.saturating_add(1);
+            let (failures, failures_if_rejected) = if result.is_ok() { (0, Some(one_more)) } else { (one_more, None) };
             let due_at = Instant::now()
                 + result.as_ref().map_or_else(|_| RETRIES.after(failures), |(_, delay)| *delay);
             progress.send_modify(|progress| {
                 let last = Some(result.map(|(value, _)| Arc::new(value)));
-                *progress = Progress { last, due_at: Some(due_at), failures };
+                *progress = Progress { last, due_at: Some(due_at), failures, failures_if_rejected };
                 subscribers.notify_all();
             });
             tokio::time::sleep_until(due_at).await;
             subscribers.notify_all();
         });
         *self.task.lock() = Some(AbortOnDropHandle::new(task));
+    }
+
+    /// Counts the last run as failed, so that it is repeated with back-off.
+    pub(crate) fn reject(&self) {
+        let rejected = {
+            let progress = self.progress.borrow();
+            progress.failures_if_rejected.filter(|_| !progress.is_running())
+        };
+        let Some(failures) = rejected else { return };
+        let (due_at, subscribers) = (Instant::now() + RETRIES.after(failures), self.subscribers.clone());
+        self.progress.send_modify(|progress| {
+            (progress.due_at, progress.failures, progress.failures_if_rejected) = (Some(due_at), failures, None);
+        });
+        let timer = tokio::spawn(async move {
+            tokio::time::sleep_until(due_at).await;
+            subscribers.notify_all();
+        });
+        *self.task.lock() = Some(AbortOnDropHandle::new(timer));
     }
 
     pub(crate) fn progress(&self) -> watch::Ref<'_, Progress<T>> {

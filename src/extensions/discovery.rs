@@ -30,9 +30,9 @@ impl Extensions {
     ) -> Result<Vec<ExtensionHandler>, QueryError> {
         let mut handler = Handler::new(config, &ExtensionHandler::default(), Hook::Discovery, "");
         handler.settings.clear();
-        let reply: Discovered = self.ask(view, &handler, &json!({})).await?;
-        for_status(reply.handlers.unwrap_or_default(), config.metadata.name())
-            .map_err(|problem| QueryError::invalid_reply(&handler, &problem))
+        let mut answered = self.ask::<Discovered>(view, &handler, &json!({})).await?;
+        for_status(answered.reply.handlers.take().unwrap_or_default(), config.metadata.name())
+            .map_err(|problem| answered.reject(&problem))
     }
 }
 

@@ -24,7 +24,7 @@ use capstan_runtime::ApiClient;
 pub use self::calls::{HookCall, HookCalls, HookOutcome, HookState};
 use self::endpoint::Endpoints;
 pub use self::handlers::Handler;
-pub use self::query::QueryError;
+pub use self::query::{Answered, QueryError};
 
 #[derive(Clone, Default, clap::Args)]
 #[group(skip)]

@@ -1,7 +1,7 @@
 //! Asks the hooks that change nothing, and keeps their replies.
 
 use std::hash::Hash;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use capstan_limits::{Slot, Slots, weight};
@@ -35,14 +35,6 @@ impl QueryError {
             Self::Pending(wait) | Self::Failed(wait) => wait,
         }
     }
-
-    /// For a reply that has arrived, and cannot be used.
-    pub fn invalid_reply(handler: &Handler, problem: &str) -> Self {
-        Self::Failed(Wait::new(
-            WaitingFor::Extension,
-            format!("{} gave a reply that is not valid: {problem}", handler.title()),
-        ))
-    }
 }
 
 impl From<Wait> for QueryError {
@@ -59,6 +51,25 @@ struct Answer {
     _slot: Slot,
 }
 
+/// A handler's decoded reply.
+pub struct Answered<R> {
+    pub reply: R,
+    title: String,
+    query: Arc<Background<Answer>>,
+}
+
+impl<R> Answered<R> {
+    /// For a reply that cannot be used. The handler will be asked again soon, as after a failed call.
+    pub fn reject(&self, problem: &str) -> QueryError {
+        reject(&self.title, &self.query, problem)
+    }
+}
+
+fn reject(title: &str, query: &Background<Answer>, problem: &str) -> QueryError {
+    query.reject();
+    QueryError::Failed(Wait::new(WaitingFor::Extension, format!("{title} gave a reply that is not valid: {problem}")))
+}
+
 impl Extensions {
     /// The handler's reply to a request with these fields. The reply is reused for as long as each reconcile of the
     /// object asks the same.
@@ -67,7 +78,7 @@ impl Extensions {
         view: &View,
         handler: &Handler,
         fields: &Value,
-    ) -> Result<R, QueryError> {
+    ) -> Result<Answered<R>, QueryError> {
         self.ask_about(view, handler, fields, || fields.clone()).await
     }
 
@@ -79,7 +90,7 @@ impl Extensions {
         handler: &Handler,
         subject: &(impl Hash + Sync),
         fields: impl FnOnce() -> Value,
-    ) -> Result<R, QueryError> {
+    ) -> Result<Answered<R>, QueryError> {
         let query = view.memo::<Background<Answer>>(&(handler.identity(), subject));
         let (is_due, is_first) = {
             let progress = query.progress();
@@ -104,9 +115,11 @@ impl Extensions {
             query.forget();
         }
         let reserved = capstan_limits::reserve(weight::of_json(&answer.body)).await;
-        reserved.map_err(|exceeded| QueryError::invalid_reply(handler, &exceeded.to_string()))?;
-        serde_json::from_str(&answer.body)
-            .map_err(|_| QueryError::invalid_reply(handler, "a field has the wrong type"))
+        let title = handler.title();
+        reserved.map_err(|exceeded| reject(&title, &query, &exceeded.to_string()))?;
+        let reply =
+            serde_json::from_str(&answer.body).map_err(|_| reject(&title, &query, "a field has the wrong type"))?;
+        Ok(Answered { reply, title, query })
     }
 }
 

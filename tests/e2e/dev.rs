@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use capstan_api::pki::{Algorithm, Authority};
@@ -14,7 +14,7 @@ use super::suite::{Suite, closed_docker_host};
 use super::templates;
 use crate::interop::pod::Pod;
 use crate::interop::site::Site;
-use crate::interop::{given, text};
+use crate::interop::{given, test_extension, text};
 use crate::providers::controller::{self, Release};
 use crate::providers::start_capstan;
 use crate::support::{CAPSTAN, acceptor, output, spdy};
@@ -32,10 +32,17 @@ const TEMPLATES: [&str; 9] = [
     "clusterclass-quick-start-kcp-only",
 ];
 
+/// These need no change.
+const IN_MEMORY_TEMPLATES: [&str; 3] =
+    ["cluster-template-in-memory-topology.yaml", "cluster-template-in-memory-scale.yaml", "clusterclass-in-memory.yaml"];
+
 struct Shared {
     suite: Suite,
+    /// For clusterctl: it has the provider's own templates in place of the suite's.
+    own_configuration: PathBuf,
     capstan: Pod,
     _provider: Pod,
+    _extension: Pod,
 }
 
 static SHARED: LazyLock<Shared> = LazyLock::new(start);
@@ -57,14 +64,33 @@ fn start() -> Shared {
             command.env("POD_IP", "127.0.0.1").env("DOCKER_HOST", closed_docker_host());
         });
     publish_templates(&site, &release.folder);
-    for name in ["cluster-template-in-memory.yaml", "clusterclass-in-memory.yaml"] {
-        fs::copy(source.join("templates").join(name), release.folder.join(name)).unwrap();
+    for name in IN_MEMORY_TEMPLATES {
+        let original = templates::upstream_file("data/infrastructure-docker/main").join(name);
+        fs::copy(original, release.folder.join(name)).unwrap();
     }
+    let own_configuration = publish_own_templates(&site, &release.folder, &source.join("templates"));
+    let extension = test_extension::run(&site);
     // The backend runs neither image, so a wait for them would never end. The Local provider's upgrades have both.
     let variables = json!({"ETCD_VERSION_UPGRADE_TO": null, "COREDNS_VERSION_UPGRADE_TO": null});
     let suite = Suite::prepare(site, "docker", variables);
     forward_ports_of_provider(&suite);
-    Shared { suite, capstan, _provider: provider }
+    Shared { suite, own_configuration, capstan, _provider: provider, _extension: extension }
+}
+
+/// The provider and the suite each have a class named `in-memory`, so the provider's goes into a copy of its release.
+/// Returns a clusterctl configuration for that copy.
+fn publish_own_templates(site: &Site, release: &Path, templates: &Path) -> PathBuf {
+    let root = site.cluster.scratch.join("own-templates");
+    let copy = root.join("infrastructure-docker").join(release.file_name().unwrap());
+    fs::create_dir_all(&copy).unwrap();
+    let own = ["cluster-template-in-memory.yaml", "clusterclass-in-memory.yaml"].map(|name| templates.join(name));
+    for file in own.into_iter().chain(["components.yaml", "metadata.yaml"].map(|name| release.join(name))) {
+        fs::copy(&file, copy.join(file.file_name().unwrap())).unwrap();
+    }
+    let settings = fs::read_to_string(&site.configuration).unwrap();
+    let configuration = root.join("clusterctl.yaml");
+    fs::write(&configuration, settings.replace(release.to_str().unwrap(), copy.to_str().unwrap())).unwrap();
+    configuration
 }
 
 /// The suite's templates are for the Docker backend. The in-memory one has no pools.
@@ -201,6 +227,42 @@ fn upgrade_of_three_control_plane_machines_without_surge() {
 
 #[test]
 #[ignore = "run by `make e2e`"]
+fn extension_class_changes() {
+    run("When testing ClusterClass changes");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn extension_class_rollouts() {
+    run("When testing ClusterClass rollouts");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn extension_upgrade() {
+    run("When upgrading a workload cluster using ClusterClass with RuntimeSDK");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn extension_upgrade_with_the_class_in_another_namespace() {
+    run("When upgrading a workload cluster using ClusterClass in a different NS with RuntimeSDK");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn extension_update_in_place() {
+    run("When in-place updating");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
+fn extension_scale() {
+    run("scale testing using in-memory");
+}
+
+#[test]
+#[ignore = "run by `make e2e`"]
 fn the_example_in_the_manual() {
     let site = &SHARED.suite.site;
     let (_, steps) = include_str!("../../docs/providers.md").split_once("\n4. ").unwrap();
@@ -214,7 +276,7 @@ fn the_example_in_the_manual() {
     shell.arg(String::from_iter([programs].into_iter().chain(blocks))).env("PATH", &site.cluster.bin_dir);
     shell
         .env("CLUSTERCTL", given("CLUSTERCTL"))
-        .env("CLUSTERCTL_CONFIG", &site.configuration)
+        .env("CLUSTERCTL_CONFIG", &SHARED.own_configuration)
         .env("CAPSTAN", CAPSTAN);
     let said = output(&mut shell);
     let upgraded = said.lines().filter(|line| line.starts_with("first-") && line.ends_with("v1.35.0"));

@@ -1,16 +1,21 @@
 //! A manager that is killed after every write must still finish what it has begun.
 
+use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::ensure;
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
+use kube::client::Body;
 use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 
-use super::in_place::{DEPLOYMENT, add_files, assert_updated, files, is_rolled_out, running, running_control_plane};
+use super::in_place::{
+    DEPLOYMENT, add_files, assert_updated, files, is_rolled_out, running, running_control_plane,
+};
 use super::*;
 use crate::simulator;
 use crate::support::eventually;
@@ -20,36 +25,46 @@ use crate::topology::{bring_up, cluster, deployment, referent};
 struct Proxy {
     client: kube::Client,
     is_cut: AtomicBool,
-    writing: Mutex<()>,
+    /// The resource version that the last write left, by the object's UID. Writes take turns on this lock.
+    versions: Mutex<HashMap<String, Value>>,
 }
 
 impl Proxy {
-    /// An error breaks the connection. Statuses and events do not count, because no step depends on their order.
-    async fn forward(self: Arc<Self>, request: http::Request<Incoming>) -> anyhow::Result<http::Response<kube::client::Body>> {
+    /// An error breaks the connection. Statuses and events do not count, because no step depends on their order. Nor
+    /// does a write that changes nothing.
+    async fn forward(self: Arc<Self>, request: http::Request<Incoming>) -> anyhow::Result<http::Response<Body>> {
         let (mut head, body) = request.into_parts();
-        let body = http_body_util::BodyExt::collect(body).await?.to_bytes().to_vec();
-        let uri = head.uri.to_string();
-        let is_step = head.method != http::Method::GET && !["/status", "/events", "dryRun"].iter().any(|it| uri.contains(it));
-        let _turn = if is_step { Some(self.writing.lock().await) } else { None };
-        ensure!(!self.is_cut.load(Ordering::SeqCst));
+        let (uri, body) = (head.uri.to_string(), body.collect().await?.to_bytes().to_vec());
         head.headers.remove(http::header::HOST);
-        let reply = self.client.send(http::Request::from_parts(head, body.into())).await?;
-        if is_step && reply.status().is_success() {
-            self.is_cut.store(true, Ordering::SeqCst);
+        let request = http::Request::from_parts(head, body.into());
+        if request.method() == http::Method::GET || uri.contains("/events") || uri.contains("dryRun") {
+            return Ok(self.client.send(request).await?);
         }
-        Ok(reply)
+        let mut versions = self.versions.lock().await;
+        ensure!(!self.is_cut.load(Ordering::SeqCst));
+        let (head, body) = self.client.send(request).await?.into_parts();
+        let body = body.collect().await?.to_bytes();
+        let metadata = serde_json::from_slice::<Value>(&body)?["metadata"].take();
+        let version = metadata["resourceVersion"].clone();
+        let is_change = versions.insert(metadata["uid"].to_string(), version.clone()) != Some(version);
+        self.is_cut.store(head.status.is_success() && is_change && !uri.contains("/status"), Ordering::SeqCst);
+        Ok(http::Response::from_parts(head, body.into()))
     }
 }
 
 /// Makes `edit` while the manager is down. Then runs the manager until `is_done`, and returns how often it was killed.
-fn crash_after_each_write(test: &mut Test, edit: impl FnOnce(&Test), is_done: impl Fn(&Test) -> bool) -> usize {
+fn crash_after_each_write(
+    test: &mut Test,
+    edit: impl FnOnce(&Test),
+    is_done: impl Fn(&Test) -> bool,
+) -> usize {
     test.settle();
     test.manager.kill();
     edit(test);
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
     let client = runtime.block_on(simulator::connect(&test.manager.kubeconfig));
-    let proxy = Arc::new(Proxy { client, is_cut: AtomicBool::new(false), writing: Mutex::default() });
+    let proxy = Arc::new(Proxy { client, is_cut: AtomicBool::new(false), versions: Mutex::default() });
     let mut manager = test.manager.replica("crashing");
     manager.connect_to(listener.local_addr().unwrap());
     let serving = proxy.clone();
@@ -58,14 +73,18 @@ fn crash_after_each_write(test: &mut Test, edit: impl FnOnce(&Test), is_done: im
             let (proxy, (stream, _)) = (serving.clone(), listener.accept().await.unwrap());
             stream.set_nodelay(true).unwrap();
             let service = hyper::service::service_fn(move |request| proxy.clone().forward(request));
-            tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+            tokio::spawn(
+                hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service),
+            );
         }
     });
     for crashes in 0..100 {
         manager.spawn();
         let is_finished = eventually(|| match proxy.is_cut.load(Ordering::SeqCst) {
             true => Ok(false),
-            false => is_done(test).then_some(true).ok_or_else(|| format!("a write after {:#?}", test.writes())),
+            false => {
+                is_done(test).then_some(true).ok_or_else(|| format!("a write after {:#?}", test.writes()))
+            }
         });
         manager.kill();
         if is_finished {
@@ -83,7 +102,8 @@ fn a_deployments_update_resumes_after_every_write() {
     let extension = Extension::start(&test);
     let machines = running(&test, 2, 1);
     let crashes = crash_after_each_write(&mut test, add_files, |test| {
-        let is_marked = |it: &&Value| it["metadata"]["annotations"].to_string().contains("update-in-progress");
+        let is_marked =
+            |it: &&Value| it["metadata"]["annotations"].to_string().contains("update-in-progress");
         assert!(test.list("Machine").iter().filter(is_marked).count() <= 1, "maxUnavailable is 1");
         is_rolled_out(&test.get(DEPLOYMENT), 2)
     });
@@ -113,7 +133,7 @@ fn a_control_planes_update_resumes_after_every_write() {
 
 #[test]
 fn an_upgrade_calls_each_hook_in_order_whichever_write_is_the_last() {
-    let mut test = Test::start(crate::topology::CONTROLLERS);
+    let mut test = Test::start(CONTROLLERS);
     let extension = Extension::start(&test);
     test.apply(class(&test));
     let mut manifest = cluster(&["a"]);
@@ -134,7 +154,7 @@ fn an_upgrade_calls_each_hook_in_order_whichever_write_is_the_last() {
     assert!(crashes >= 7, "{crashes}");
     assert_eq!(test.get(&workers)["spec"]["template"]["spec"]["version"], "v1.34.3");
     assert_eq!(
-        lifecycle::history(&extension)[2..],
+        extension.lifecycle_history()[2..],
         [
             "BeforeClusterUpgrade v1.33.0 v1.34.3",
             "BeforeControlPlaneUpgrade v1.33.0 v1.34.3",

@@ -38,13 +38,15 @@ fn mutual_acceptor(authority: &KeyPair) -> TlsAcceptor {
 #[test]
 fn the_ca_is_injected_and_the_client_certificate_is_read_again_when_it_changes() {
     let test = Test::prepare("cluster", &[]);
-    let mut extension = Extension::serve(&test, mutual_acceptor);
-    let [certificate, key] = ["crt", "key"].map(|it| management().scratch.join(&test.namespace).with_extension(it));
+    let mut extension = Extension::serve(&test, &json!({}), mutual_acceptor);
+    let [certificate, key] =
+        ["crt", "key"].map(|it| management().scratch.join(&test.namespace).with_extension(it));
     let present = |pair: KeyPair| {
         std::fs::write(&certificate, pair.certificate).unwrap();
         std::fs::write(&key, pair.key).unwrap();
     };
-    let stranger = Authority::generate("other", Algorithm::EcdsaP256, SignedDuration::from_hours(24), Timestamp::now());
+    let stranger =
+        Authority::generate("other", Algorithm::EcdsaP256, SignedDuration::from_hours(24), Timestamp::now());
     present(client_certificate(&stranger.unwrap()));
     extension.discoverer.manager.flags.extend([
         format!("--runtime-extension-client-cert-file={}", certificate.display()),
@@ -60,8 +62,14 @@ fn the_ca_is_injected_and_the_client_certificate_is_read_again_when_it_changes()
     wait_for_message(&test, &config, DISCOVERED, &[&source, "does not exist"]);
 
     let data = json!({"ca.crt": extension.authority.certificate});
-    extension.discoverer.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "ca"}, "stringData": data}));
-    test.wait_field(&config, "/spec/clientConfig/caBundle", BASE64_STANDARD.encode(&extension.authority.certificate));
+    extension
+        .discoverer
+        .apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "ca"}, "stringData": data}));
+    test.wait_field(
+        &config,
+        "/spec/clientConfig/caBundle",
+        BASE64_STANDARD.encode(&extension.authority.certificate),
+    );
     wait_for_message(&test, &config, DISCOVERED, &["cannot be reached"]);
     assert_eq!(extension.all_calls().len(), 0);
 
@@ -71,16 +79,21 @@ fn the_ca_is_injected_and_the_client_certificate_is_read_again_when_it_changes()
     // Other providers' managers exit unless the condition is of the present generation.
     assert_eq!(discovered["observedGeneration"], stored["metadata"]["generation"]);
     assert_eq!(stored["status"]["handlers"].as_array().unwrap().len(), 16);
-    let hook = json!({"apiVersion": "hooks.runtime.cluster.x-k8s.io/v1alpha1", "hook": "AfterClusterUpgrade"});
+    let hook =
+        json!({"apiVersion": "hooks.runtime.cluster.x-k8s.io/v1alpha1", "hook": "AfterClusterUpgrade"});
     let name = extension.handler("after-cluster-upgrade");
     assert_eq!(
         stored["status"]["handlers"][0],
         json!({"name": name, "requestHook": hook, "timeoutSeconds": 10, "failurePolicy": "Fail"})
     );
-    assert_eq!(extension.calls("Discovery")[0].uri, "/hooks.runtime.cluster.x-k8s.io/v1alpha1/discovery?timeout=10s");
+    assert_eq!(
+        extension.calls("Discovery")[0].uri,
+        "/hooks.runtime.cluster.x-k8s.io/v1alpha1/discovery?timeout=10s"
+    );
     let metrics = extension.discoverer.manager.get("/metrics").unwrap();
     let counted = |code: &str, status: &str| {
-        let labels = [format!("code=\"{code}\""), format!("status=\"{status}\""), "hook=\"Discovery\"".to_owned()];
+        let labels =
+            [format!("code=\"{code}\""), format!("status=\"{status}\""), "hook=\"Discovery\"".to_owned()];
         let mut lines = metrics.lines().filter(|line| line.starts_with("capi_runtime_sdk_requests_total{"));
         lines.any(|line| labels.iter().all(|label| line.contains(label)))
     };

@@ -28,7 +28,10 @@ pub fn running(test: &Test, replicas: usize, max_unavailable: usize) -> Vec<Stri
 
 /// Changes the deployment's bootstrap template in a way that the extension can do in place.
 pub fn add_files(test: &Test) {
-    test.provide("BootstrapConfigTemplate/files", json!({"template": {"spec": {"size": "small", "files": files()}}}));
+    test.provide(
+        "BootstrapConfigTemplate/files",
+        json!({"template": {"spec": {"size": "small", "files": files()}}}),
+    );
     let bootstrap = json!({"configRef": reference("BootstrapConfigTemplate/files")});
     test.patch(DEPLOYMENT, json!({"spec": {"template": {"spec": {"bootstrap": bootstrap}}}}));
 }
@@ -66,7 +69,10 @@ pub fn assert_updated(test: &Test, bootstrap_kind: &str) {
     }
     for object in ["Machine", "InfraMachine", bootstrap_kind].iter().flat_map(|kind| test.list(kind)) {
         let annotations = object["metadata"]["annotations"].to_string();
-        assert!(!annotations.contains("in-place-updates") && !annotations.contains("pending-hooks"), "{annotations}");
+        assert!(
+            !annotations.contains("in-place-updates") && !annotations.contains("pending-hooks"),
+            "{annotations}"
+        );
     }
 }
 
@@ -84,7 +90,10 @@ fn a_deployment_is_updated_within_its_bounds_and_an_outage_neither_replaces_nor_
 
     extension.reset("CanUpdateMachineSet");
     let first = the_one_updating(&test, &extension);
-    assert_eq!(wait_for_message(&test, &first, "Updating", &["UpdateMachine handler", "503"])["reason"], "InPlaceUpdateFailed");
+    assert_eq!(
+        wait_for_message(&test, &first, "Updating", &["UpdateMachine handler", "503"])["reason"],
+        "InPlaceUpdateFailed"
+    );
     extension.set("UpdateMachine", Reply::blocking(1, "copying files"));
     assert_eq!(wait_for_message(&test, &first, "Updating", &["copying files"])["reason"], "InPlaceUpdating");
     for r#type in ["Ready", "Available", "UpToDate"] {
@@ -125,7 +134,12 @@ fn an_annotation_forbids_replacement_and_the_condition_names_the_fields() {
     let template = test.worker_template("demo", "large");
     let annotate = |value: Value| json!({"annotations": {annotation::IN_PLACE_ONLY: value}});
     test.patch(DEPLOYMENT, json!({"metadata": annotate("true".into()), "spec": {"template": template}}));
-    wait_for_message(&test, DEPLOYMENT, "RollingOut", &["forbids replacing", "InfraMachineTemplate spec.template.spec.size"]);
+    wait_for_message(
+        &test,
+        DEPLOYMENT,
+        "RollingOut",
+        &["forbids replacing", "InfraMachineTemplate spec.template.spec.size"],
+    );
     test.settle();
     assert_eq!(test.names("Machine"), machines);
 
@@ -219,7 +233,11 @@ fn update_control_plane(test: &Test, object: &str, mut spec: Value, bootstrap_ki
 
 pub fn running_control_plane(test: &Test) {
     control_plane::provide_template(test);
-    control_plane::declare(test, 3, json!({"apiGroup": GROUP, "kind": "BootstrapConfig", "spec": {"role": "server"}}));
+    control_plane::declare(
+        test,
+        3,
+        json!({"apiGroup": GROUP, "kind": "BootstrapConfig", "spec": {"role": "server"}}),
+    );
     test.provision("InfraCluster/demo");
     for _ in 0..3 {
         let name = next_machine(test);

@@ -6,20 +6,7 @@ use capstan_api::names::annotation;
 
 use super::*;
 use crate::plan::capstan;
-use crate::support::acceptor;
-use crate::topology::{CONTROLLERS, bring_up, cluster, deployment, referent, settle_workers};
-
-/// The calls of lifecycle hooks, each with its versions. A repeated call is listed once.
-pub fn history(extension: &Extension) -> Vec<String> {
-    let calls = extension.all_calls().into_iter().filter(|it| it.hook.starts_with("Before") || it.hook.starts_with("After"));
-    let mut lines = Vec::from_iter(calls.map(|call| {
-        let fields = ["fromKubernetesVersion", "toKubernetesVersion", "kubernetesVersion"];
-        let versions = fields.iter().filter_map(|field| call.request[field].as_str());
-        Vec::from_iter([call.hook.as_str()].into_iter().chain(versions)).join(" ")
-    }));
-    lines.dedup();
-    lines
-}
+use crate::topology::{bring_up, cluster, deployment, referent, settle_workers};
 
 fn pending_hooks(test: &Test) -> Value {
     test.get(CLUSTER)["metadata"]["annotations"][annotation::PENDING_HOOKS].take()
@@ -83,7 +70,9 @@ fn each_hook_blocks_its_own_step_of_a_clusters_life() {
     pass("BeforeWorkersUpgrade", &expect(["v1.35.2", "v1.33.0"]));
     assert_eq!(extension.calls("AfterWorkersUpgrade").len(), 0);
     test.provision_until(CLUSTER, |_| !extension.calls("AfterWorkersUpgrade").is_empty());
-    pass("AfterWorkersUpgrade", &|| assert_eq!(pending_hooks(&test), "AfterClusterUpgrade,AfterWorkersUpgrade"));
+    pass("AfterWorkersUpgrade", &|| {
+        assert_eq!(pending_hooks(&test), "AfterClusterUpgrade,AfterWorkersUpgrade")
+    });
     pass("AfterClusterUpgrade", &|| {
         let mut next = cluster(&["a"]);
         next["spec"]["topology"]["version"] = "v1.35.3".into();
@@ -99,7 +88,7 @@ fn each_hook_blocks_its_own_step_of_a_clusters_life() {
     });
     test.wait_gone(CLUSTER);
     assert_eq!(
-        history(&extension),
+        extension.lifecycle_history(),
         [
             "BeforeClusterCreate",
             "AfterControlPlaneInitialized",
@@ -115,11 +104,17 @@ fn each_hook_blocks_its_own_step_of_a_clusters_life() {
         ]
     );
     let call = extension.calls("BeforeClusterUpgrade").remove(0);
-    assert!(call.uri.ends_with("/v1alpha1/beforeclusterupgrade/before-cluster-upgrade?timeout=10s"), "{}", call.uri);
+    assert!(
+        call.uri.ends_with("/v1alpha1/beforeclusterupgrade/before-cluster-upgrade?timeout=10s"),
+        "{}",
+        call.uri
+    );
     assert_eq!(call.request["controlPlaneUpgrades"], json!([{"version": "v1.34.0"}, {"version": "v1.35.2"}]));
     assert_eq!(call.request["workersUpgrades"], json!([{"version": "v1.35.2"}]));
     let sent = &call.request["cluster"];
-    assert!(sent["kind"] == "Cluster" && sent["status"].is_null() && sent["metadata"]["managedFields"].is_null());
+    assert!(
+        sent["kind"] == "Cluster" && sent["status"].is_null() && sent["metadata"]["managedFields"].is_null()
+    );
     for hook in blocking {
         for pair in extension.calls(hook).windows(2).take(1) {
             assert!(pair[1].time - pair[0].time >= Duration::from_secs(1), "{hook} was asked again too soon");
@@ -129,11 +124,11 @@ fn each_hook_blocks_its_own_step_of_a_clusters_life() {
 }
 
 #[test]
-fn a_blocked_or_failing_hook_lets_workers_scale_and_is_not_asked_early() {
+fn a_failing_hook_lets_workers_scale_and_a_blocking_one_is_not_asked_early() {
     let test = Test::start(CONTROLLERS);
     let extension = Extension::start(&test);
     extension.set("AfterControlPlaneInitialized", Reply::failure("no add-ons"));
-    extension.set("BeforeClusterUpgrade", Reply::blocking(3600, "a backup is running"));
+    extension.set("BeforeClusterUpgrade", Reply::Raw(503, String::new()));
     test.apply(class(&test));
     test.apply(cluster(&["a"]));
     test.connect_workload("demo");
@@ -152,9 +147,14 @@ fn a_blocked_or_failing_hook_lets_workers_scale_and_is_not_asked_early() {
     settle_workers(&test, 2);
 
     edit_topology(&test, json!({"version": "v1.34.3"}));
-    wait_for_message(&test, CLUSTER, RECONCILED, &["a backup is running"]);
+    wait_for_message(&test, CLUSTER, RECONCILED, &["BeforeClusterUpgrade handler", "503"]);
     scale(3);
-    assert_eq!(extension.calls("BeforeClusterUpgrade").len(), 1);
+    extension.set("BeforeClusterUpgrade", Reply::blocking(3600, "a backup is running"));
+    wait_for_message(&test, CLUSTER, RECONCILED, &["a backup is running"]);
+    let calls = extension.calls("BeforeClusterUpgrade").len();
+    test.patch(CLUSTER, json!({"metadata": {"labels": {"edited": "yes"}}}));
+    test.settle();
+    assert_eq!(extension.calls("BeforeClusterUpgrade").len(), calls);
     assert_eq!(test.get(&control_plane)["spec"]["version"], "v1.33.0");
     test.finish();
 }
@@ -184,9 +184,10 @@ fn an_undiscovered_extension_blocks_its_own_namespace_until_an_annotation_skips_
         test.apply(cluster(&[]));
         bring_up(test, 0);
     }
-    let extension = Extension::serve(&test, |authority| acceptor(authority, &["127.0.0.1"]));
+    let extension = Extension::serve(&test, &json!({}), plain_tls);
     test.apply(extension.manifest());
-    let annotate = |key: &str, value: &str| test.patch(CLUSTER, json!({"metadata": {"annotations": {key: value}}}));
+    let annotate =
+        |key: &str, value: &str| test.patch(CLUSTER, json!({"metadata": {"annotations": {key: value}}}));
     annotate(annotation::OK_TO_UPGRADE, "v1.33.0");
     test.settle();
     [&test, &other].iter().for_each(|test| edit_topology(test, json!({"version": "v1.34.3"})));
@@ -216,6 +217,6 @@ fn with_the_feature_gate_off_no_hook_is_called() {
     bring_up(&test, 0);
     test.delete(CLUSTER);
     test.wait_gone(CLUSTER);
-    assert_eq!(history(&extension), [""; 0]);
+    assert_eq!(extension.lifecycle_history(), [""; 0]);
     test.finish();
 }

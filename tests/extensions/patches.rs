@@ -4,7 +4,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::*;
 use crate::plan::text_plan;
-use crate::topology::{CLASS, CONTROLLERS, bring_up, cluster, deployment, named, settle_workers, worker_patch};
+use crate::topology::{
+    CLASS, bring_up, cluster, deployment, named, settle_workers, worker_patch,
+};
 
 fn files(test: &Test, group: &str) -> Value {
     let reference = &test.get(&deployment(test, group))["spec"]["template"]["spec"]["bootstrap"]["configRef"];
@@ -28,7 +30,8 @@ fn external_and_inline_patches_mix_in_order_and_each_sees_its_own_variables() {
     test.patch(&extension.config, json!({"spec": {"settings": {"a": "config", "b": "config"}}}));
     let mut class = extended_class(&test, &extension);
     let add = |name: &str, path: &str, value: Value| {
-        let mut patch = worker_patch("BootstrapConfigTemplate", json!([{"op": "add", "path": path, "value": value}]));
+        let mut patch =
+            worker_patch("BootstrapConfigTemplate", json!([{"op": "add", "path": path, "value": value}]));
         patch["name"] = name.into();
         patch
     };
@@ -39,7 +42,10 @@ fn external_and_inline_patches_mix_in_order_and_each_sees_its_own_variables() {
     test.apply(&class);
     test.wait_condition(CLASS, "VariablesReady", "True");
     let variables = test.get(CLASS)["status"]["variables"].take();
-    assert_eq!((names(&variables), &variables[0]["definitions"][0]["from"]), (vec!["motd", "size"], &json!("motd")));
+    assert_eq!(
+        (names(&variables), &variables[0]["definitions"][0]["from"]),
+        (vec!["motd", "size"], &json!("motd"))
+    );
 
     let mut manifest = cluster(&["a", "b"]);
     let overrides = json!({"overrides": [{"name": "motd", "value": "Keep out"}]});
@@ -47,7 +53,10 @@ fn external_and_inline_patches_mix_in_order_and_each_sees_its_own_variables() {
     test.apply(&manifest);
     bring_up(&test, 2);
     for (group, motd) in [("a", "Welcome"), ("b", "Keep out")] {
-        assert_eq!(files(&test, group), json!([{"path": "/first"}, {"path": "/etc/motd", "content": motd}, {"path": "/last"}]));
+        assert_eq!(
+            files(&test, group),
+            json!([{"path": "/first"}, {"path": "/etc/motd", "content": motd}, {"path": "/last"}])
+        );
     }
     test.settle();
     let request = extension.calls("GeneratePatches").pop().unwrap().request;
@@ -78,7 +87,8 @@ fn no_bad_reply_changes_a_machine_even_with_ignore_and_workers_still_scale() {
     test.wait_condition(CLASS, "VariablesReady", "True");
     test.apply(with_motd(&["a"], "Hello"));
     bring_up(&test, 1);
-    let (workers, patched, original) = (deployment(&test, "a"), files(&test, "a"), test.names("Machine").remove(0));
+    let (workers, patched, original) =
+        (deployment(&test, "a"), files(&test, "a"), test.names("Machine").remove(0));
     let scale = |test: &Test, replicas: usize| {
         let groups = json!([{"class": "worker", "name": "a", "replicas": replicas}]);
         edit_topology(test, json!({"workers": {"machineDeployments": groups}}));
@@ -86,7 +96,9 @@ fn no_bad_reply_changes_a_machine_even_with_ignore_and_workers_still_scale() {
     };
 
     let item = |uid: &str, patch: &str| {
-        Reply::Patched(json!({"items": [{"uid": uid, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch)}]}))
+        Reply::Patched(
+            json!({"items": [{"uid": uid, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch)}]}),
+        )
     };
     let uid = extension.calls("GeneratePatches")[0].request["items"][0]["uid"].take();
     let handler = extension.handler("generate-patches");
@@ -124,7 +136,7 @@ fn no_bad_reply_changes_a_machine_even_with_ignore_and_workers_still_scale() {
 
 #[test]
 fn an_extension_that_never_answers_takes_no_worker_from_other_clusters() {
-    let test = Test::start_with("cluster,topology", &["--clustertopology-concurrency=1"]);
+    let test = Test::start_with("cluster,clusterclass,topology", &["--clustertopology-concurrency=1"]);
     let extension = Extension::start_with(&test, json!({"timeoutSeconds": 30}));
     extension.set("GeneratePatches", Reply::Silence);
     let mut extended = extended_class(&test, &extension);

@@ -8,8 +8,10 @@ use std::path::PathBuf;
 use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
+use super::pod::Pod;
 use super::site::{CRDS, Site};
-use super::{differences, items, text};
+use super::{differences, items, test_extension, text};
+use crate::providers::start_capstan;
 use crate::support::corpus::{corpus, with_providers_defaults};
 use crate::support::{Test, condition};
 
@@ -27,10 +29,26 @@ fn files_below(folder: &str) -> Vec<PathBuf> {
     files
 }
 
-fn is_self_contained_class(object: &Value) -> bool {
-    object["kind"] == "ClusterClass"
-        && object["spec"]["upgrade"]["external"].is_null()
-        && items(&object["spec"]["patches"]).iter().all(|patch| patch["external"].is_null())
+/// The name of the ExtensionConfig whose handlers a file's class uses.
+fn extension_of(objects: &[Value]) -> Option<&str> {
+    let mut patches = objects.iter().flat_map(|object| items(&object["spec"]["patches"]));
+    let handler = patches.find_map(|patch| patch["external"]["discoverVariablesExtension"].as_str())?;
+    Some(handler.split_once('.')?.1)
+}
+
+/// Runs upstream's test extension under each name that the batch uses, if there is any.
+fn register_extensions(site: &Site, batch: &Batch) -> Option<Pod> {
+    let mut users: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for (namespace, objects) in &batch.files {
+        extension_of(objects).into_iter().for_each(|name| users.entry(name).or_default().push(namespace));
+    }
+    let pod = (!users.is_empty()).then(|| test_extension::run(site));
+    for (name, namespaces) in users {
+        let test = site.namespace("default");
+        test.apply(test_extension::config(name, &namespaces));
+        test.wait_condition(&format!("ExtensionConfig/{name}"), "Discovered", "True");
+    }
+    pod
 }
 
 /// The definition, if `objects` need it, with only the version that they use: no provider is there to convert.
@@ -53,9 +71,10 @@ fn batches() -> Vec<Batch> {
 
     let mut batches: Vec<Batch> = Vec::new();
     for file in files_below("templates") {
-        let mut objects: Vec<Value> =
-            serde_saphyr::from_multiple(&fs::read_to_string(&file).unwrap()).unwrap();
-        if !objects.iter().any(is_self_contained_class) {
+        // Two files have quotes in their handlers' names, which no ExtensionConfig's name can have.
+        let content = fs::read_to_string(&file).unwrap().replace(r#"."scale""#, ".scale");
+        let mut objects: Vec<Value> = serde_saphyr::from_multiple(&content).unwrap();
+        if objects.iter().all(|object| object["kind"] != "ClusterClass") {
             continue;
         }
         objects.retain(|it| it["kind"] != "ClusterResourceSet" && it["kind"] != "ConfigMap");
@@ -121,6 +140,7 @@ fn advance(test: &Test) -> Vec<String> {
 fn generate(site: &Site, batch: &Batch) -> Value {
     site.cluster.install(&Vec::from_iter(batch.crds.values().cloned()));
     let tests: Vec<Test> = batch.files.keys().map(|namespace| site.namespace(namespace)).collect();
+    let _extension = register_extensions(site, batch);
     for is_cluster in [false, true] {
         for (test, objects) in tests.iter().zip(batch.files.values()) {
             for class in test.names("ClusterClass") {
@@ -219,16 +239,16 @@ fn is_deliberate(line: &str) -> bool {
 
 #[test]
 #[ignore = "needs upstream's programs and the corpus"]
-fn both_make_the_same_objects_of_every_class_that_needs_no_extension() {
+fn both_make_the_same_objects_of_every_class() {
     let (mut classes, mut objects, mut found) = (0, 0, Vec::new());
     for batch in batches() {
         let theirs = {
-            let site = Site::start();
+            let site = Site::start_with_extension_gates();
             let _upstream = site.install_upstream();
             generate(&site, &batch)
         };
         let site = Site::start();
-        let capstan = site.install_capstan("");
+        let capstan = start_capstan(&site);
         let ours = generate(&site, &batch);
         for (namespace, made) in theirs.as_object().unwrap() {
             let made_count: usize = made.as_object().unwrap().values().map(|it| items(it).len()).sum();

@@ -139,7 +139,7 @@ impl Fleet {
     }
 
     /// Takes each of the providers' objects one step on. As in real providers, a host waits for its bootstrap data.
-    fn provide(&self) {
+    pub fn provide(&self) {
         let (test, nodes) = (&self.test, self.hosts.names("Node"));
         let boot = |host: &str| {
             if !nodes.contains(&test.node_name(host)) {
@@ -169,7 +169,7 @@ impl Fleet {
             let status = json!({
                 "initialization": {"controlPlaneInitialized": true},
                 "externalManagedControlPlane": true,
-                "version": VERSION,
+                "version": control_plane["spec"]["version"],
             });
             report(&control_plane, json!({}), status);
         }

@@ -48,6 +48,7 @@ pub fn add(configuration: &Path, label: &str, components: &str, contract: &str) 
         ("bootstrap-", "BootstrapProvider"),
         ("control-plane-", "ControlPlaneProvider"),
         ("ipam-", "IPAMProvider"),
+        ("runtime-extension-", "RuntimeExtensionProvider"),
     ];
     let (name, r#type) =
         types.iter().find_map(|(prefix, it)| Some((label.strip_prefix(prefix)?, it))).unwrap();

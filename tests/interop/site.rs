@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::cert_manager::{self, INJECT};
 use super::pod::Pod;
@@ -46,6 +46,17 @@ impl Site {
     pub fn start() -> Self {
         let site = Self::empty();
         Self { configuration: repository::upstream(&site.cluster), ..site }
+    }
+
+    /// Upstream will be installed with its feature gates for Runtime Extensions and in-place updates on.
+    pub fn start_with_extension_gates() -> Self {
+        let site = Self::start();
+        let mut settings: Value = serde_json::from_slice(&fs::read(&site.configuration).unwrap()).unwrap();
+        for gate in ["EXP_RUNTIME_SDK", "EXP_IN_PLACE_UPDATES"] {
+            settings[gate] = "true".into();
+        }
+        fs::write(&site.configuration, settings.to_string()).unwrap();
+        site
     }
 
     /// Without clusterctl, and so with no need for upstream's files.
@@ -157,6 +168,11 @@ impl Site {
 
     pub fn hand_back(&self, capstan: Pod) -> Upstream {
         self.assert_preflight_passes("--hand-back");
+        self.reinstall_upstream(capstan)
+    }
+
+    /// The steps of a hand-back that follow the check.
+    pub fn reinstall_upstream(&self, capstan: Pod) -> Upstream {
         capstan.stop();
         self.helm("uninstall capstan");
         self.clusterctl(&format!("delete {ALL_THREE}"));

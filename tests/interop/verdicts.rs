@@ -85,7 +85,7 @@ fn judge(site: &Site, table: &Table) -> Vec<ConditionState> {
 fn both_accept_refuse_and_default_alike() {
     let table: Table = serde_saphyr::from_str(include_str!("verdicts.yaml")).unwrap();
     let theirs = {
-        let site = Site::start();
+        let site = Site::start_with_extension_gates();
         let _upstream = site.install_upstream();
         judge(&site, &table)
     };

@@ -30,7 +30,7 @@ impl Release {
 
     /// Runs `clusterctl init`, with `variables` for the provider's manifests.
     pub fn install(&self, site: &Site, variables: &[(&str, &str)]) {
-        let types = ["infrastructure", "bootstrap", "control-plane", "ipam"];
+        let types = ["infrastructure", "bootstrap", "control-plane", "ipam", "runtime-extension"];
         let r#type = types.iter().find(|it| self.label.starts_with(**it)).unwrap();
         let arguments = format!("init --{type} {}", &self.label[r#type.len() + 1..]);
         site.clusterctl_with(&arguments, variables);

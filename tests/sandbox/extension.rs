@@ -17,10 +17,14 @@ fn the_example_extension_patches_a_cluster_updates_it_in_place_and_delays_its_de
         eventually(|| fs::read_to_string(&printed).ok().filter(has_enough).ok_or(words.to_owned()));
     };
     wait_for_calls("Discovery", 1);
-    succeed(scratch.kubectl_command(&scratch.dir.join("kubeconfig"), "apply -f").arg(sample("extension.yaml")));
+    succeed(
+        scratch.kubectl_command(&scratch.dir.join("kubeconfig"), "apply -f").arg(sample("extension.yaml")),
+    );
     let wait_for_workers = || {
         for count in ["upToDateReplicas", "availableReplicas"] {
-            scratch.manage(&format!("wait cluster/extended --timeout=8m --for=jsonpath={{.status.workers.{count}}}=2"));
+            scratch.manage(&format!(
+                "wait cluster/extended --timeout=8m --for=jsonpath={{.status.workers.{count}}}=2"
+            ));
         }
     };
     wait_for_workers();

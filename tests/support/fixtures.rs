@@ -5,7 +5,14 @@ use serde_json::{Value, json};
 use super::Test;
 use super::provider::reference;
 
-pub fn apply_cluster(test: &Test, name: &str, spec: Value) {
+/// The webhooks refuse a Cluster that refers to nothing, so such a `spec` gets infrastructure that is provisioned.
+pub fn apply_cluster(test: &Test, name: &str, mut spec: Value) {
+    if ["infrastructureRef", "controlPlaneRef", "topology"].iter().all(|field| spec[field].is_null()) {
+        let infrastructure = format!("InfraCluster/{name}");
+        test.provide(&infrastructure, json!({}));
+        test.provision(&infrastructure);
+        spec["infrastructureRef"] = reference(&infrastructure);
+    }
     test.apply(json!({
         "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": name}, "spec": spec,
     }));

@@ -31,6 +31,7 @@ mod client;
 mod converter;
 pub mod corpus;
 mod etcd;
+pub mod extension;
 pub mod fixtures;
 mod fleet;
 mod kubeadm;
@@ -99,8 +100,8 @@ impl Test {
     }
 
     /// For a test that stores what the webhooks would refuse, as can happen before they are installed.
-    pub fn start_without_webhooks(controllers: &str) -> Self {
-        let mut test = Self::prepare_without_webhooks(controllers, &[]);
+    pub fn start_without_webhooks(controllers: &str, flags: &[&str]) -> Self {
+        let mut test = Self::prepare_without_webhooks(controllers, flags);
         test.manager.start();
         test
     }

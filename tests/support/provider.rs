@@ -8,6 +8,7 @@ use capstan_api::{Time, Timestamp};
 use serde_json::{Value, json};
 
 use super::Test;
+use super::fixtures::apply_cluster;
 
 pub const GROUP: &str = "test.cluster.x-k8s.io";
 const KINDS: [&str; 10] = [
@@ -104,12 +105,7 @@ impl Test {
     /// A connected Cluster whose status says that it is up, for tests that do not run the Cluster controller.
     pub fn running_cluster(&self, name: &str) {
         self.connect_workload(name);
-        self.apply(json!({
-            "apiVersion": "cluster.x-k8s.io/v1beta2",
-            "kind": "Cluster",
-            "metadata": {"name": name},
-            "spec": {"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 6443}},
-        }));
+        apply_cluster(self, name, json!({"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 6443}}));
         let status = json!({
             "initialization": {"infrastructureProvisioned": true, "controlPlaneInitialized": true},
             "conditions": [reported("ControlPlaneInitialized", "True", "Initialized", "")],

@@ -3,7 +3,10 @@
 use anyhow::{Context, Result};
 use capstan_api::conditions::name_some;
 use capstan_api::names::{label, provider};
-use capstan_api::{self, ControlPlane, ControlPlaneTemplate, CustomResourceDefinition, Key, Kind, MetaExt, ObjectMeta, Resource};
+use capstan_api::{
+    self, ControlPlane, ControlPlaneTemplate, CustomResourceDefinition, Key, Kind, MetaExt, ObjectMeta,
+    Resource,
+};
 use capstan_controllers::take_over::{Finding, Reason};
 use capstan_runtime::ApiClient;
 use serde::Deserialize;

@@ -57,7 +57,11 @@ fn a_template_gets_one_write_and_a_converged_class_plans_nothing() {
     let owner =
         json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "ClusterClass", "name": "demo", "uid": "u"});
     let templates = vec![referenced(json!({"ownerReferences": [owner]}))];
-    let later = Observed { class: Arc::new(first.object.clone()), now: Timestamp::now(), ..observed(json!({}), templates) };
+    let later = Observed {
+        class: Arc::new(first.object.clone()),
+        now: Timestamp::now(),
+        ..observed(json!({}), templates)
+    };
     assert_eq!(plan::plan(&later), Plan::new(&first.object));
 }
 
@@ -94,7 +98,8 @@ fn an_old_version_is_reported_and_a_missing_template_is_waited_for() {
 
 #[test]
 fn a_bad_definition_is_waited_on() {
-    let plan = plan::plan(&observed(json!({"variables": [variable("a", json!({"type": "array"}))]}), Vec::new()));
+    let plan =
+        plan::plan(&observed(json!({"variables": [variable("a", json!({"type": "array"}))]}), Vec::new()));
     let condition = plan.object.status.conditions.state("VariablesReady");
     assert!(!condition.is_true() && condition.message.contains("items: is required"), "{condition:?}");
     assert_eq!(plan.waiting_for(), Some(WaitingFor::ValidSpec));
@@ -108,8 +113,10 @@ fn discovered_variables_join_the_inline_ones_and_conflict_only_if_they_differ() 
     {
         let definitions = decode(json!([variable("a", schema), variable("b", json!({"type": "string"}))]));
         let discovered = Ok(vec![("patch".to_owned(), definitions)]);
-        let status = plan::plan(&Observed { discovered, ..observed(inline.clone(), Vec::new()) }).object.status;
-        let sources = status.variables.iter().map(|it| Vec::from_iter(it.definitions.iter().map(|it| &*it.from)));
+        let status =
+            plan::plan(&Observed { discovered, ..observed(inline.clone(), Vec::new()) }).object.status;
+        let sources =
+            status.variables.iter().map(|it| Vec::from_iter(it.definitions.iter().map(|it| &*it.from)));
         assert_eq!(Vec::from_iter(sources), [vec!["inline", "patch"], vec!["patch"]]);
         assert_eq!(status.variables[0].definitions_conflict, Some(conflicts));
         assert_eq!(status.conditions.is_false("VariablesReady"), conflicts);

@@ -35,10 +35,10 @@ pub(super) async fn discover(
             .named_handler(view, Hook::DiscoverVariables, name, &class.metadata.key().namespace)
             .await?;
         let handler = handler.with_settings(&external.settings);
-        let definitions =
-            extensions.ask::<Reply>(view, &handler, &json!({})).await?.variables.unwrap_or_default();
+        let mut answered = extensions.ask::<Reply>(view, &handler, &json!({})).await?;
+let definitions = answered.reply.variables.take().unwrap_or_default();
         if let Some(fault) = faults(&definitions).first() {
-            return Err(QueryError::invalid_reply(&handler, fault.trim_start_matches("spec.")));
+            return Err(answered.reject(fault.trim_start_matches("spec.")));
         }
         discovered.push((patch.to_owned(), definitions));
     }

@@ -126,9 +126,9 @@ impl<'a> Builder<'a> {
             let Some(name) = &external.generate_patches_extension else { continue };
             let handler = self.handler(Hook::GeneratePatches, name, external).await?;
             let request = self.blueprint.patches_request(&patches[0].name, drafts)?;
-            let reply: GeneratedPatches = self.extensions.ask(self.reader.view, &handler, &request).await?;
-            capstan_limits::blocking(|| reply.apply_to(drafts))
-                .map_err(|problem| QueryError::invalid_reply(&handler, &problem))?;
+            let answered = self.extensions.ask::<GeneratedPatches>(self.reader.view, &handler, &request).await?;
+            capstan_limits::blocking(|| answered.reply.apply_to(drafts))
+                .map_err(|problem| answered.reject(&problem))?;
             for (draft, reserved) in drafts.iter().zip(&mut *reserved) {
                 reserve_for(draft, reserved).await?;
             }

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use capstan_api::contract::{self, ExternalLookup, ExternalObject, ProviderKind, WholeObject};
 use capstan_api::names::{annotation, label};
-use capstan_api::{Cluster, ClusterClass, Key, Kind, MachineSpec, MetaExt, ObjectMeta, ObjectRef, TemplateRef};
+use capstan_api::{
+    Cluster, ClusterClass, Key, Kind, MachineSpec, MetaExt, ObjectMeta, ObjectRef, TemplateRef,
+};
 use capstan_limits::weight;
 use capstan_runtime::View;
 use capstan_topology::{ClassTemplate, DesiredObject, ExistingUnit, RefField, UnitRole};

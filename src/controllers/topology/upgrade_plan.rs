@@ -108,9 +108,9 @@ async fn ask_for_steps(
             "toKubernetesVersion": target,
         })
     };
-    let reply: GeneratedPlan = extensions.ask_about(view, &handler, &span, request).await?;
+    let answered = extensions.ask_about::<GeneratedPlan>(view, &handler, &span, request).await?;
     let (steps, worker_stops) =
-        reply.checked(&span).map_err(|problem| QueryError::invalid_reply(&handler, &problem))?;
+        answered.reply.checked(&span).map_err(|problem| answered.reject(&problem))?;
     (state.planned_steps, state.required_worker_stops) = (Some(steps), worker_stops);
     Ok(())
 }

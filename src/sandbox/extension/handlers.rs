@@ -66,7 +66,9 @@ fn handler(hook: Hook) -> Value {
 
 /// `holder` is a request, or one of its items.
 fn motd(holder: &Value) -> &Value {
-    items(&holder["variables"]).find(|variable| variable["name"] == "motd").map_or(&Value::Null, |it| &it["value"])
+    items(&holder["variables"])
+        .find(|variable| variable["name"] == "motd")
+        .map_or(&Value::Null, |it| &it["value"])
 }
 
 fn generate_patches(request: &Value) -> Value {
@@ -78,7 +80,8 @@ fn generate_patches(request: &Value) -> Value {
         // An item has the variable only if its group overrides the Cluster's value.
         let content = if motd(item).is_null() { motd(request) } else { motd(item) };
         let others = items(&item["object"]["spec"]["template"]["spec"]["files"]).cloned();
-        let mut patch = template_patch(&others.chain([json!({"path": "/etc/motd", "content": content})]).collect());
+        let mut patch =
+            template_patch(&others.chain([json!({"path": "/etc/motd", "content": content})]).collect());
         patch["uid"] = item["uid"].clone();
         patches.push(patch);
     }
@@ -87,7 +90,8 @@ fn generate_patches(request: &Value) -> Value {
 
 /// The control plane goes through the first release of each minor version. The workers' steps are left to the manager.
 fn generate_upgrade_plan(request: &Value) -> Option<Value> {
-    let [from, to] = ["fromControlPlaneKubernetesVersion", "toKubernetesVersion"].map(|field| text(&request[field]));
+    let [from, to] =
+        ["fromControlPlaneKubernetesVersion", "toKubernetesVersion"].map(|field| text(&request[field]));
     let minors = version::parse(from)?.minor + 1..version::parse(to)?.minor;
     let steps = minors.map(|minor| format!("v1.{minor}.0")).chain((from != to).then(|| to.to_owned()));
     Some(json!({"controlPlaneUpgrades": Vec::from_iter(steps.map(|version| json!({"version": version})))}))

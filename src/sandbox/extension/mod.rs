@@ -27,7 +27,8 @@ impl Sandbox {
     pub async fn run_extension(&self, print: fn(&str)) -> Result<()> {
         self.settings()?;
         let [address] = network::reserve()?;
-        let (now, year, host) = (Timestamp::now(), SignedDuration::from_hours(365 * 24), address.ip().to_string());
+        let (now, year, host) =
+            (Timestamp::now(), SignedDuration::from_hours(365 * 24), address.ip().to_string());
         let authority = Authority::generate("example-extension-ca", Algorithm::EcdsaP256, year, now)?;
         let subject = Subject::Server { name: "example-extension", hosts: &[&host] };
         let certificate = Arc::new(ServerCertificate::default());
@@ -39,10 +40,10 @@ impl Sandbox {
             print(&summary(&request, &reply));
             Ok::<String, StatusCode>(reply.to_string())
         }));
-        let _server = Https::serve(TcpListener::bind(address).await?, certificate, TlsVersion::Tls12, routes)?;
+        let _server =
+            Https::serve(TcpListener::bind(address).await?, certificate, TlsVersion::Tls12, routes)?;
 
-        let endpoint =
-            json!({"url": format!("https://{address}"), "caBundle": BASE64_STANDARD.encode(&authority.certificate)});
+        let endpoint = json!({"url": format!("https://{address}"), "caBundle": BASE64_STANDARD.encode(&authority.certificate)});
         let config = json!({
             "apiVersion": "runtime.cluster.x-k8s.io/v1beta2",
             "kind": "ExtensionConfig",

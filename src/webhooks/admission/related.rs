@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 
 use capstan_api::cluster_class::ClusterClassSpec;
 use capstan_api::names::annotation;
-use capstan_api::{ClusterClass, ControlPlaneTemplate, Key, Kind, KubeadmControlPlaneTemplate, MetaExt, ObjectRef, Resource};
+use capstan_api::{
+    ClusterClass, ControlPlaneTemplate, Key, Kind, KubeadmControlPlaneTemplate, MetaExt, ObjectRef, Resource,
+};
 use serde_json::Value;
 
 /// The objects to read for one request. Most requests need none.

@@ -39,6 +39,7 @@ struct Request {
     /// Empty when a whole collection is deleted.
     name: String,
     user_info: UserInfo,
+    dry_run: bool,
     options: Option<DeleteOptions>,
     object: Option<Object>,
     old_object: Option<Object>,
@@ -106,7 +107,8 @@ impl Guard {
     async fn refusal_reason(&self, request: &Request) -> anyhow::Result<Option<String>> {
         let check = async {
             match (request.operation.as_str(), &request.object, &request.old_object) {
-                ("CREATE", Some(new), _) => {
+                // In a dry run the owner may be a dry run too, as when `capstan plan` previews a new Cluster.
+                ("CREATE", Some(new), _) if !request.dry_run => {
                     owners::refusal_reason(&self.lookup, request, &new.metadata).await
                 }
                 ("DELETE", _, Some(old)) => {

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use capstan_api::hooks::Patch;
 use capstan_api::{Kind, MetaExt, ObjectMeta};
-use capstan_extensions::{Extensions, Handler, QueryError};
+use capstan_extensions::{Answered, Extensions, Handler, QueryError};
 use capstan_runtime::View;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -56,17 +56,17 @@ pub(crate) async fn refused_fields(
         };
         json!({"current": side(|it| &it.current), "desired": side(|it| &it.desired)})
     };
-    let reply: HashMap<String, Value> = extensions.ask_about(view, handler, &identity, request).await?;
+    let answered: Answered<HashMap<String, Value>> = extensions.ask_about(view, handler, &identity, request).await?;
     let mut refused = Vec::new();
     for subject in subjects {
         let field = format!("{}Patch", subject.field);
-        let patch = reply.get(&field).filter(|patch| !patch.is_null()).map(Patch::deserialize).transpose();
+        let patch = answered.reply.get(&field).filter(|patch| !patch.is_null()).map(Patch::deserialize).transpose();
         let patch =
-            patch.map_err(|_| QueryError::invalid_reply(handler, &format!("{field} has the wrong type")))?;
+            patch.map_err(|_| answered.reject(&format!("{field} has the wrong type")))?;
         let remaining = subject.remaining(&patch.unwrap_or_default());
         refused.extend(
             remaining.map_err(|problem| {
-                QueryError::invalid_reply(handler, &format!("{field} fails: {problem}"))
+                answered.reject(&format!("{field} fails: {problem}"))
             })?,
         );
     }

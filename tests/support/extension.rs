@@ -1,4 +1,4 @@
-//! An extension for one test's namespace.
+//! Serves the sandbox's example extension for one test's namespace, records its calls, and lets the test change its replies.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -17,12 +17,14 @@ use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 use tokio_rustls::TlsAcceptor;
 
-use crate::support::{Test, acceptor, eventually, management};
+use super::{Test, acceptor, eventually};
 
 #[derive(Clone)]
 pub enum Reply {
     /// The example extension's reply, with this merge patch applied.
     Patched(Value),
+    /// The same, but only for requests that contain this text.
+    PatchedFor(String, Value),
     Raw(u16, String),
     /// No reply ever comes.
     Silence,
@@ -54,45 +56,28 @@ struct Script {
     calls: Vec<Call>,
 }
 
-pub struct Extension {
+pub struct Server {
     /// `ExtensionConfig/NAME`.
     pub config: String,
     pub authority: KeyPair,
-    pub port: u16,
-    /// ExtensionConfigs have no namespace, so a second manager, with a watch filter, discovers this one alone.
-    pub discoverer: Test,
+    /// The ExtensionConfig's name, which is also that of the one namespace that it selects.
     name: String,
+    port: u16,
     script: Arc<Mutex<Script>>,
     _runtime: Runtime,
 }
 
-impl Extension {
-    /// Returns once it has been discovered.
-    pub fn start(test: &Test) -> Self {
-        Self::start_with(test, json!({}))
-    }
-
-    /// Each handler gets `handler_fields`, such as a `failurePolicy`.
-    pub fn start_with(test: &Test, handler_fields: Value) -> Self {
-        let mut extension = Self::serve(test, |authority| acceptor(authority, &["127.0.0.1"]));
-        extension.script.lock().handler_fields = handler_fields.as_object().unwrap().clone();
-        extension.discoverer.manager.start();
-        test.apply(extension.manifest());
-        test.wait_condition(&extension.config, "Discovered", "True");
-        extension
-    }
-
-    /// Leaves it to the test to apply [`Self::manifest`], and to start the discoverer.
-    pub fn serve(test: &Test, tls: impl FnOnce(&KeyPair) -> TlsAcceptor) -> Self {
+impl Server {
+    /// Leaves it to the test to apply [`Self::manifest`]. Each handler gets `handler_fields`, such as a `failurePolicy`.
+    pub fn start(test: &Test, handler_fields: &Value, tls: impl FnOnce(&KeyPair) -> TlsAcceptor) -> Self {
         let (name, day) = (test.namespace.clone(), SignedDuration::from_hours(24));
         let authority = Authority::generate("extension", Algorithm::EcdsaP256, day, Timestamp::now()).unwrap();
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
-        let (port, script) = (listener.local_addr().unwrap().port(), Arc::<Mutex<Script>>::default());
+        let script = Script { handler_fields: handler_fields.as_object().unwrap().clone(), ..Script::default() };
+        let (port, script) = (listener.local_addr().unwrap().port(), Arc::new(Mutex::new(script)));
         runtime.spawn(listen(listener, tls(&authority), script.clone()));
-        let filter = format!("--watch-filter={name}");
-        let discoverer = Test::prepare_in(management(), format!("{name}-extension"), "extensionconfig", &[&filter]);
-        Self { config: format!("ExtensionConfig/{name}"), authority, port, discoverer, name, script, _runtime: runtime }
+        Self { config: format!("ExtensionConfig/{name}"), authority, name, port, script, _runtime: runtime }
     }
 
     pub fn manifest(&self) -> Value {
@@ -130,17 +115,31 @@ impl Extension {
         self.all_calls().into_iter().filter(|call| call.hook == hook).collect()
     }
 
+/// The calls of lifecycle hooks, each with its versions. A repeated call is listed once.
+pub fn lifecycle_history(&self) -> Vec<String> {
+    let calls = self.all_calls()
+        .into_iter()
+        .filter(|it| it.hook.starts_with("Before") || it.hook.starts_with("After"));
+    let mut lines = Vec::from_iter(calls.map(|call| {
+        let fields = ["fromKubernetesVersion", "toKubernetesVersion", "kubernetesVersion"];
+        let versions = fields.iter().filter_map(|field| call.request[field].as_str());
+        Vec::from_iter([call.hook.as_str()].into_iter().chain(versions)).join(" ")
+    }));
+    lines.dedup();
+    lines
+}
+
     /// Waits until the hook has been called this often in all.
     #[track_caller]
     pub fn wait_for_calls(&self, hook: &str, count: usize) -> Vec<Call> {
-        eventually(|| Some(self.calls(hook)).filter(|calls| calls.len() >= count).ok_or(format!("a call of {hook}")))
+        eventually(|| {
+            Some(self.calls(hook)).filter(|calls| calls.len() >= count).ok_or(format!("a call of {hook}"))
+        })
     }
 }
 
-impl Drop for Extension {
-    fn drop(&mut self) {
-        _ = management().request("DELETE", &self.discoverer.path(&self.config), "application/json", &json!({}));
-    }
+pub fn plain_tls(authority: &KeyPair) -> TlsAcceptor {
+    acceptor(authority, &["127.0.0.1"])
 }
 
 async fn listen(listener: TcpListener, tls: TlsAcceptor, script: Arc<Mutex<Script>>) {
@@ -149,7 +148,9 @@ async fn listen(listener: TcpListener, tls: TlsAcceptor, script: Arc<Mutex<Scrip
         tokio::spawn(async move {
             let Ok(stream) = tls.accept(stream).await else { return };
             let service = hyper::service::service_fn(|request| respond(request, script.clone()));
-            _ = hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service).await;
+            _ = hyper::server::conn::http1::Builder::new()
+                .serve_connection(TokioIo::new(stream), service)
+                .await;
         });
     }
 }
@@ -167,12 +168,18 @@ async fn respond(
         for handler in body.get_mut("handlers").and_then(Value::as_array_mut).into_iter().flatten() {
             handler.as_object_mut().unwrap().extend(script.handler_fields.clone());
         }
-        script.calls.push(Call { hook: hook.clone(), uri, request, time: Instant::now() });
+        script.calls.push(Call { hook: hook.clone(), uri, request: request.clone(), time: Instant::now() });
         script.replies.get(&hook).cloned()
     };
     let (code, text) = match scripted.unwrap_or(Reply::Patched(json!({}))) {
         Reply::Patched(patch) => {
             json_patch::merge(&mut body, &patch);
+            (200, body.to_string())
+        }
+        Reply::PatchedFor(text, patch) => {
+            if request.to_string().contains(&text) {
+                json_patch::merge(&mut body, &patch);
+            }
             (200, body.to_string())
         }
         Reply::Raw(code, text) => (code, text),
