@@ -41,7 +41,8 @@ impl Extension {
 
     /// Leaves it to the test to apply the manifest, and to start the discoverer.
     fn serve(test: &Test, handler_fields: &Value, tls: impl FnOnce(&KeyPair) -> TlsAcceptor) -> Self {
-        let (namespace, filter) = (format!("{}-extension", test.namespace), format!("--watch-filter={}", test.namespace));
+        let (namespace, filter) =
+            (format!("{}-extension", test.namespace), format!("--watch-filter={}", test.namespace));
         let discoverer = Test::prepare_in(management(), namespace, "extensionconfig", &[&filter]);
         Self { server: Server::start(test, handler_fields, tls), discoverer }
     }
@@ -57,7 +58,12 @@ impl Deref for Extension {
 
 impl Drop for Extension {
     fn drop(&mut self) {
-        _ = management().request("DELETE", &self.discoverer.path(&self.config), "application/json", &json!({}));
+        _ = management().request(
+            "DELETE",
+            &self.discoverer.path(&self.config),
+            "application/json",
+            &json!({}),
+        );
     }
 }
 

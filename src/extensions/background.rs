@@ -62,7 +62,8 @@ impl<T: Send + Sync + 'static> Background<T> {
         let task = tokio::spawn(async move {
             let result = run.await;
             let one_more = progress.borrow().failures.saturating_add(1);
-            let (failures, failures_if_rejected) = if result.is_ok() { (0, Some(one_more)) } else { (one_more, None) };
+            let (failures, failures_if_rejected) =
+                if result.is_ok() { (0, Some(one_more)) } else { (one_more, None) };
             let due_at = Instant::now()
                 + result.as_ref().map_or_else(|_| RETRIES.after(failures), |(_, delay)| *delay);
             progress.send_modify(|progress| {
@@ -85,7 +86,8 @@ impl<T: Send + Sync + 'static> Background<T> {
         let Some(failures) = rejected else { return };
         let (due_at, subscribers) = (Instant::now() + RETRIES.after(failures), self.subscribers.clone());
         self.progress.send_modify(|progress| {
-            (progress.due_at, progress.failures, progress.failures_if_rejected) = (Some(due_at), failures, None);
+            (progress.due_at, progress.failures, progress.failures_if_rejected) =
+                (Some(due_at), failures, None);
         });
         let timer = tokio::spawn(async move {
             tokio::time::sleep_until(due_at).await;

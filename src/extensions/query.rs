@@ -67,7 +67,10 @@ impl<R> Answered<R> {
 
 fn reject(title: &str, query: &Background<Answer>, problem: &str) -> QueryError {
     query.reject();
-    QueryError::Failed(Wait::new(WaitingFor::Extension, format!("{title} gave a reply that is not valid: {problem}")))
+    QueryError::Failed(Wait::new(
+        WaitingFor::Extension,
+        format!("{title} gave a reply that is not valid: {problem}"),
+    ))
 }
 
 impl Extensions {
@@ -117,8 +120,8 @@ impl Extensions {
         let reserved = capstan_limits::reserve(weight::of_json(&answer.body)).await;
         let title = handler.title();
         reserved.map_err(|exceeded| reject(&title, &query, &exceeded.to_string()))?;
-        let reply =
-            serde_json::from_str(&answer.body).map_err(|_| reject(&title, &query, "a field has the wrong type"))?;
+        let reply = serde_json::from_str(&answer.body)
+            .map_err(|_| reject(&title, &query, "a field has the wrong type"))?;
         Ok(Answered { reply, title, query })
     }
 }

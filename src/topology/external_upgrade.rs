@@ -26,10 +26,11 @@ pub struct Span<'a> {
 
 impl GeneratedPlan {
     /// The control plane's steps, and the workers' steps. If the latter are empty, the caller chooses them.
-    pub fn checked(self, span: &Span<'_>) -> Result<(Vec<String>, Vec<String>), String> {
-        let texts =
-            |steps: Option<Vec<Step>>| Vec::from_iter(steps.into_iter().flatten().map(|step| step.version));
-        let (control_plane, workers) = (texts(self.control_plane_upgrades), texts(self.workers_upgrades));
+    pub fn checked(&self, span: &Span<'_>) -> Result<(Vec<String>, Vec<String>), String> {
+        let texts = |steps: &Option<Vec<Step>>| {
+            Vec::from_iter(steps.iter().flatten().map(|step| step.version.clone()))
+        };
+        let (control_plane, workers) = (texts(&self.control_plane_upgrades), texts(&self.workers_upgrades));
         let (start, target) =
             (version::parse_tolerant(span.control_plane)?, version::parse_tolerant(span.target)?);
         let stops = check_steps("controlPlaneUpgrades", &control_plane, &start, &target, 1)?;

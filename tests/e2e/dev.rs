@@ -33,8 +33,11 @@ const TEMPLATES: [&str; 9] = [
 ];
 
 /// These need no change.
-const IN_MEMORY_TEMPLATES: [&str; 3] =
-    ["cluster-template-in-memory-topology.yaml", "cluster-template-in-memory-scale.yaml", "clusterclass-in-memory.yaml"];
+const IN_MEMORY_TEMPLATES: [&str; 3] = [
+    "cluster-template-in-memory-topology.yaml",
+    "cluster-template-in-memory-scale.yaml",
+    "clusterclass-in-memory.yaml",
+];
 
 struct Shared {
     suite: Suite,
@@ -73,7 +76,11 @@ fn start() -> Shared {
     // The backend runs neither image, so a wait for them would never end. The Local provider's upgrades have both.
     let variables = json!({"ETCD_VERSION_UPGRADE_TO": null, "COREDNS_VERSION_UPGRADE_TO": null});
     let suite = Suite::prepare(site, "docker", variables);
-    forward_ports_of_provider(&suite);
+    // The suite reaches an in-memory cluster by a port-forward to the provider's Pod.
+    suite
+        .site
+        .namespace(NAMESPACE)
+        .add_loopback_pod(&suite.runtime, &json!({"control-plane": "controller-manager"}));
     Shared { suite, own_configuration, capstan, _provider: provider, _extension: extension }
 }
 
@@ -83,7 +90,8 @@ fn publish_own_templates(site: &Site, release: &Path, templates: &Path) -> PathB
     let root = site.cluster.scratch.join("own-templates");
     let copy = root.join("infrastructure-docker").join(release.file_name().unwrap());
     fs::create_dir_all(&copy).unwrap();
-    let own = ["cluster-template-in-memory.yaml", "clusterclass-in-memory.yaml"].map(|name| templates.join(name));
+    let own =
+        ["cluster-template-in-memory.yaml", "clusterclass-in-memory.yaml"].map(|name| templates.join(name));
     for file in own.into_iter().chain(["components.yaml", "metadata.yaml"].map(|name| release.join(name))) {
         fs::copy(&file, copy.join(file.file_name().unwrap())).unwrap();
     }
@@ -122,43 +130,6 @@ fn publish_templates(site: &Site, folder: &Path) {
         }
         templates::write(folder, name, &objects);
     }
-}
-
-/// The suite reaches an in-memory cluster by a port-forward to the provider's Pod, so this plays that Pod's kubelet.
-fn forward_ports_of_provider(suite: &Suite) {
-    let day = SignedDuration::from_hours(24);
-    let authority = Authority::generate("kubelet", Algorithm::EcdsaP256, day, Timestamp::now()).unwrap();
-    let tls = acceptor(&authority, &["localhost"]);
-    let listener = suite.runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
-    let kubelet: SocketAddr = listener.local_addr().unwrap();
-    suite.runtime.spawn(async move {
-        while let Ok((client, _)) = listener.accept().await {
-            client.set_nodelay(true).unwrap();
-            let handshake = tls.accept(client);
-            tokio::spawn(async move {
-                spdy::forward(handshake.await?, |_, port, mut near| {
-                    tokio::spawn(async move {
-                        let mut far = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
-                        tokio::io::copy_bidirectional(&mut near, &mut far).await
-                    });
-                })
-                .await
-            });
-        }
-    });
-
-    let home = suite.site.namespace(NAMESPACE);
-    home.apply(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "management"}}));
-    let addresses = json!([{"type": "InternalIP", "address": kubelet.ip()}]);
-    let status =
-        json!({"addresses": addresses, "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.port()}}});
-    home.patch_status("Node/management", status);
-    home.apply(json!({
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": {"name": "manager", "labels": {"control-plane": "controller-manager"}},
-        "spec": {"nodeName": "management", "containers": [{"name": "manager", "image": "none"}]},
-    }));
 }
 
 fn run(title: &str) {

@@ -32,7 +32,10 @@ struct Proxy {
 impl Proxy {
     /// An error breaks the connection. Statuses and events do not count, because no step depends on their order. Nor
     /// does a write that changes nothing.
-    async fn forward(self: Arc<Self>, request: http::Request<Incoming>) -> anyhow::Result<http::Response<Body>> {
+    async fn forward(
+        self: Arc<Self>,
+        request: http::Request<Incoming>,
+    ) -> anyhow::Result<http::Response<Body>> {
         let (mut head, body) = request.into_parts();
         let (uri, body) = (head.uri.to_string(), body.collect().await?.to_bytes().to_vec());
         head.headers.remove(http::header::HOST);
@@ -47,7 +50,8 @@ impl Proxy {
         let metadata = serde_json::from_slice::<Value>(&body)?["metadata"].take();
         let version = metadata["resourceVersion"].clone();
         let is_change = versions.insert(metadata["uid"].to_string(), version.clone()) != Some(version);
-        self.is_cut.store(head.status.is_success() && is_change && !uri.contains("/status"), Ordering::SeqCst);
+        self.is_cut
+            .store(head.status.is_success() && is_change && !uri.contains("/status"), Ordering::SeqCst);
         Ok(http::Response::from_parts(head, body.into()))
     }
 }

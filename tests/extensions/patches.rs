@@ -4,9 +4,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::*;
 use crate::plan::text_plan;
-use crate::topology::{
-    CLASS, bring_up, cluster, deployment, named, settle_workers, worker_patch,
-};
+use crate::support::acceptor;
+use crate::topology::{CLASS, bring_up, cluster, deployment, named, settle_workers, worker_patch};
 
 fn files(test: &Test, group: &str) -> Value {
     let reference = &test.get(&deployment(test, group))["spec"]["template"]["spec"]["bootstrap"]["configRef"];
@@ -198,5 +197,40 @@ fn a_plan_previews_patches_and_updates_in_place_and_calls_no_hook_with_effects()
     extension.wait_for_calls("UpdateMachine", 1);
     settle_workers(&test, 1);
     assert_eq!(test.names("Machine"), machines);
+    test.finish();
+}
+
+#[test]
+fn a_plan_reaches_an_extensions_service_by_a_port_forward() {
+    let (test, runtime) = (Test::prepare("cluster", &[]), tokio::runtime::Runtime::new().unwrap());
+    let host = format!("hooks.{}.svc", test.namespace);
+    let extension = Extension::serve(&test, &json!({}), |authority| acceptor(authority, &[&host]));
+    test.add_loopback_pod(&runtime, &json!({}));
+    test.apply(json!({
+        "apiVersion": "v1", "kind": "Service", "metadata": {"name": "hooks"},
+        "spec": {"ports": [{"name": "https", "port": 443}]},
+    }));
+    // The address may not be a loopback one. It is never dialled.
+    let endpoint = json!({"addresses": ["192.0.2.1"], "targetRef": {"kind": "Pod", "name": "manager"}});
+    test.apply(json!({
+        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
+        "metadata": {"name": "hooks", "labels": {"kubernetes.io/service-name": "hooks"}},
+        "addressType": "IPv4", "endpoints": [endpoint], "ports": [{"name": "https", "port": extension.port}],
+    }));
+    let mut config = extension.manifest();
+    let service = json!({"namespace": test.namespace, "name": "hooks"});
+    json_patch::merge(&mut config, &json!({"spec": {"clientConfig": {"url": null, "service": service}}}));
+    test.apply(config);
+    // A manager would look the Service's name up, so the test writes the result of the discovery.
+    let handler = extension.handler("generate-patches");
+    let hook = json!({"apiVersion": "hooks.runtime.cluster.x-k8s.io/v1alpha1", "hook": "GeneratePatches"});
+    test.patch_status(&extension.config, json!({"handlers": [{"name": handler, "requestHook": hook}]}));
+
+    let mut class = class(&test);
+    class["spec"]["patches"] = json!([{"name": "motd", "external": {"generatePatchesExtension": handler}}]);
+    test.apply(class);
+    let (code, said) = text_plan(&test, &cluster(&["a"]));
+    assert!(code == 1 && said.contains("+ BootstrapConfigTemplate"), "{said}");
+    assert_ne!(extension.calls("GeneratePatches").len(), 0);
     test.finish();
 }

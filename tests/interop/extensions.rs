@@ -57,7 +57,8 @@ fn a_blocked_upgrade_and_an_update_in_place_carry_on_under_each_manager() {
     template["spec"]["template"]["spec"]["files"] = json!([{"path": "/etc/motd", "content": "Hello"}]);
     test.apply(template);
     let rollout = json!({"strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 1}}});
-    let spec = json!({"rollout": rollout, "template": {"spec": {"bootstrap": {"configRef": {"name": "motd"}}}}});
+    let spec =
+        json!({"rollout": rollout, "template": {"spec": {"bootstrap": {"configRef": {"name": "motd"}}}}});
     test.patch(DEPLOYMENT, json!({"spec": spec}));
     ["BeforeControlPlaneUpgrade", "UpdateMachine"].into_iter().for_each(is_asked_again);
 
@@ -68,7 +69,8 @@ fn a_blocked_upgrade_and_an_update_in_place_carry_on_under_each_manager() {
     set_release_hold(&fleet, &json!(""));
     is_asked_again("BeforeControlPlaneUpgrade");
     extension.reset("BeforeControlPlaneUpgrade");
-    let second = machines.iter().find(|it| it.starts_with("plain-web") && !updated(&extension).contains(it)).unwrap();
+    let second =
+        machines.iter().find(|it| it.starts_with("plain-web") && !updated(&extension).contains(it)).unwrap();
     extension.set("UpdateMachine", Reply::PatchedFor(second.clone(), json!({"retryAfterSeconds": 2})));
     provide_until(&fleet, "the next steps", || {
         updated(&extension).len() == 2 && !extension.calls("BeforeWorkersUpgrade").is_empty()
@@ -78,7 +80,9 @@ fn a_blocked_upgrade_and_an_update_in_place_carry_on_under_each_manager() {
     let upstream = site.reinstall_upstream(capstan);
     ["BeforeWorkersUpgrade", "UpdateMachine"].into_iter().for_each(is_asked_again);
     extension.reset("UpdateMachine");
-    test.wait(DEPLOYMENT, |it| it["status"]["upToDateReplicas"] == 2 && condition(it, "RollingOut")["status"] == "False");
+    test.wait(DEPLOYMENT, |it| {
+        it["status"]["upToDateReplicas"] == 2 && condition(it, "RollingOut")["status"] == "False"
+    });
     assert_eq!((test.names("Machine"), updated(&extension).len()), (machines, 2));
 
     extension.reset("BeforeWorkersUpgrade");

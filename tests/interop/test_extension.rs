@@ -33,7 +33,8 @@ pub fn run(site: &Site) -> Pod {
 
 /// An ExtensionConfig whose hooks never block.
 pub fn config(name: &str, namespaces: &[&str]) -> Value {
-    let annotations = json!({"runtime.cluster.x-k8s.io/inject-ca-from-secret": format!("{NAMESPACE}/{SERVICE}-cert")});
+    let annotations =
+        json!({"runtime.cluster.x-k8s.io/inject-ca-from-secret": format!("{NAMESPACE}/{SERVICE}-cert")});
     let selected = json!({"key": "kubernetes.io/metadata.name", "operator": "In", "values": namespaces});
     json!({
         "apiVersion": "runtime.cluster.x-k8s.io/v1beta2",

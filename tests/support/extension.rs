@@ -62,7 +62,7 @@ pub struct Server {
     pub authority: KeyPair,
     /// The ExtensionConfig's name, which is also that of the one namespace that it selects.
     name: String,
-    port: u16,
+    pub port: u16,
     script: Arc<Mutex<Script>>,
     _runtime: Runtime,
 }
@@ -71,10 +71,12 @@ impl Server {
     /// Leaves it to the test to apply [`Self::manifest`]. Each handler gets `handler_fields`, such as a `failurePolicy`.
     pub fn start(test: &Test, handler_fields: &Value, tls: impl FnOnce(&KeyPair) -> TlsAcceptor) -> Self {
         let (name, day) = (test.namespace.clone(), SignedDuration::from_hours(24));
-        let authority = Authority::generate("extension", Algorithm::EcdsaP256, day, Timestamp::now()).unwrap();
+        let authority =
+            Authority::generate("extension", Algorithm::EcdsaP256, day, Timestamp::now()).unwrap();
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
-        let script = Script { handler_fields: handler_fields.as_object().unwrap().clone(), ..Script::default() };
+        let script =
+            Script { handler_fields: handler_fields.as_object().unwrap().clone(), ..Script::default() };
         let (port, script) = (listener.local_addr().unwrap().port(), Arc::new(Mutex::new(script)));
         runtime.spawn(listen(listener, tls(&authority), script.clone()));
         Self { config: format!("ExtensionConfig/{name}"), authority, name, port, script, _runtime: runtime }
@@ -115,19 +117,20 @@ impl Server {
         self.all_calls().into_iter().filter(|call| call.hook == hook).collect()
     }
 
-/// The calls of lifecycle hooks, each with its versions. A repeated call is listed once.
-pub fn lifecycle_history(&self) -> Vec<String> {
-    let calls = self.all_calls()
-        .into_iter()
-        .filter(|it| it.hook.starts_with("Before") || it.hook.starts_with("After"));
-    let mut lines = Vec::from_iter(calls.map(|call| {
-        let fields = ["fromKubernetesVersion", "toKubernetesVersion", "kubernetesVersion"];
-        let versions = fields.iter().filter_map(|field| call.request[field].as_str());
-        Vec::from_iter([call.hook.as_str()].into_iter().chain(versions)).join(" ")
-    }));
-    lines.dedup();
-    lines
-}
+    /// The calls of lifecycle hooks, each with its versions. A repeated call is listed once.
+    pub fn lifecycle_history(&self) -> Vec<String> {
+        let calls = self
+            .all_calls()
+            .into_iter()
+            .filter(|it| it.hook.starts_with("Before") || it.hook.starts_with("After"));
+        let mut lines = Vec::from_iter(calls.map(|call| {
+            let fields = ["fromKubernetesVersion", "toKubernetesVersion", "kubernetesVersion"];
+            let versions = fields.iter().filter_map(|field| call.request[field].as_str());
+            Vec::from_iter([call.hook.as_str()].into_iter().chain(versions)).join(" ")
+        }));
+        lines.dedup();
+        lines
+    }
 
     /// Waits until the hook has been called this often in all.
     #[track_caller]

@@ -35,6 +35,7 @@ pub mod extension;
 pub mod fixtures;
 mod fleet;
 mod kubeadm;
+mod loopback_pod;
 mod management;
 mod manager;
 mod objects;

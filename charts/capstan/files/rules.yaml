@@ -50,7 +50,7 @@ definitions:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [list, watch]
-  # These have no namespace. Each is told that its extension is not called.
+  # These have no namespace. The manager injects their CAs and lists their handlers.
   - apiGroups: [runtime.cluster.x-k8s.io]
     resources: [extensionconfigs, extensionconfigs/status]
     verbs: [get, list, watch, patch]

@@ -36,7 +36,7 @@ pub(super) async fn discover(
             .await?;
         let handler = handler.with_settings(&external.settings);
         let mut answered = extensions.ask::<Reply>(view, &handler, &json!({})).await?;
-let definitions = answered.reply.variables.take().unwrap_or_default();
+        let definitions = answered.reply.variables.take().unwrap_or_default();
         if let Some(fault) = faults(&definitions).first() {
             return Err(answered.reject(fault.trim_start_matches("spec.")));
         }

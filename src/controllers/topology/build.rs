@@ -4,7 +4,7 @@
 use capstan_api::MetaExt;
 use capstan_api::cluster_class::ExternalPatch;
 use capstan_api::hooks::Hook;
-use capstan_extensions::{Extensions, Handler, QueryError};
+use capstan_extensions::{Extensions, Handler};
 use capstan_limits::weight;
 use capstan_topology::{
     BuildError, ClusterBlueprint, Comparison, Draft, ExistingUnit, GeneratedPatches, NAMING_ROUNDS, Unit,
@@ -126,7 +126,8 @@ impl<'a> Builder<'a> {
             let Some(name) = &external.generate_patches_extension else { continue };
             let handler = self.handler(Hook::GeneratePatches, name, external).await?;
             let request = self.blueprint.patches_request(&patches[0].name, drafts)?;
-            let answered = self.extensions.ask::<GeneratedPatches>(self.reader.view, &handler, &request).await?;
+            let answered =
+                self.extensions.ask::<GeneratedPatches>(self.reader.view, &handler, &request).await?;
             capstan_limits::blocking(|| answered.reply.apply_to(drafts))
                 .map_err(|problem| answered.reject(&problem))?;
             for (draft, reserved) in drafts.iter().zip(&mut *reserved) {

@@ -16,7 +16,6 @@ use super::ownership::find_group;
 use super::state::{CurrentState, CurrentUnit, Inputs, Lookahead};
 use super::status::UNREADABLE;
 use capstan_api::hooks::{self, Hook};
-use capstan_extensions::QueryError;
 use capstan_topology::external_upgrade::{GeneratedPlan, Span};
 use serde_json::json;
 
@@ -109,8 +108,7 @@ async fn ask_for_steps(
         })
     };
     let answered = extensions.ask_about::<GeneratedPlan>(view, &handler, &span, request).await?;
-    let (steps, worker_stops) =
-        answered.reply.checked(&span).map_err(|problem| answered.reject(&problem))?;
+    let (steps, worker_stops) = answered.reply.checked(&span).map_err(|problem| answered.reject(&problem))?;
     (state.planned_steps, state.required_worker_stops) = (Some(steps), worker_stops);
     Ok(())
 }

@@ -56,19 +56,16 @@ pub(crate) async fn refused_fields(
         };
         json!({"current": side(|it| &it.current), "desired": side(|it| &it.desired)})
     };
-    let answered: Answered<HashMap<String, Value>> = extensions.ask_about(view, handler, &identity, request).await?;
+    let answered: Answered<HashMap<String, Value>> =
+        extensions.ask_about(view, handler, &identity, request).await?;
     let mut refused = Vec::new();
     for subject in subjects {
         let field = format!("{}Patch", subject.field);
-        let patch = answered.reply.get(&field).filter(|patch| !patch.is_null()).map(Patch::deserialize).transpose();
         let patch =
-            patch.map_err(|_| answered.reject(&format!("{field} has the wrong type")))?;
+            answered.reply.get(&field).filter(|patch| !patch.is_null()).map(Patch::deserialize).transpose();
+        let patch = patch.map_err(|_| answered.reject(&format!("{field} has the wrong type")))?;
         let remaining = subject.remaining(&patch.unwrap_or_default());
-        refused.extend(
-            remaining.map_err(|problem| {
-                answered.reject(&format!("{field} fails: {problem}"))
-            })?,
-        );
+        refused.extend(remaining.map_err(|problem| answered.reject(&format!("{field} fails: {problem}")))?);
     }
     Ok(refused)
 }
