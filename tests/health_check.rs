@@ -276,7 +276,7 @@ fn an_external_request_is_withdrawn_on_recovery_and_its_provider_can_have_the_ma
 
 #[test]
 fn a_worker_that_waits_for_its_control_plane_is_not_timed_out_by_that_wait() {
-    let test = Test::start(CONTROLLERS);
+    let test = Test::start_without_webhooks(CONTROLLERS, &[]);
     test.running_cluster("demo");
     let status = |is_up: bool, truth: &str| {
         json!({

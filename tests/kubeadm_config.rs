@@ -235,7 +235,7 @@ fn token_secret(token: &str) -> Value {
 
 #[test]
 fn one_machine_initializes_and_the_others_join() {
-    let test = Test::start("kubeadmconfig");
+    let test = Test::start_without_webhooks("kubeadmconfig", &[]);
     add_cluster(&test);
     let ca = add_own_ca(&test);
     let own_ca = test.get("Secret/demo-ca");

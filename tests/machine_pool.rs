@@ -245,7 +245,7 @@ fn pools_that_share_a_bootstrap_object_all_work_and_it_lasts_until_the_last_goes
     let test = Test::start("machinepool");
     test.running_cluster("demo");
     let nodes = ["a", "b", "c"].map(|name| running_pool(&test, name));
-    assert_eq!(owners(&test.get(CONFIG)), ["a*", "b", "c"]);
+    test.wait(CONFIG, |config| owners(config) == ["a*", "b", "c"]);
     test.patch_status(CONFIG, json!({"dataSecretName": "renewed"}));
     for name in ["a", "b", "c"] {
         test.wait_field(

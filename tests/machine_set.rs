@@ -206,7 +206,7 @@ fn settings_reach_machines_and_their_parts_in_place_and_leave_again() {
     );
     assert_eq!(
         [&spec["taints"], &spec["minReadySeconds"], &spec["deletion"]],
-        [&taints, &json!(7), &Value::Null]
+        [&taints, &json!(7), &json!({"nodeDeletionTimeoutSeconds": 10})]
     );
     assert_eq!([&part["labels"]["own"], &part["annotations"][annotation::CLONED_FROM_NAME]], ["1", "small"]);
     test.assert_quiet();

@@ -123,7 +123,7 @@ fn check_with(test: &Test, flags: &[&str], manifest: &Value, count: usize) -> Va
 
 #[test]
 fn for_edits_to_a_topology_the_machines_that_it_names_are_those_that_go() {
-    let test = Test::start(&format!("{CONTROLLERS},controlplane"));
+    let test = Test::start_without_webhooks(&format!("{CONTROLLERS},controlplane"), &[]);
     let (mut class, mut cluster) = (class(&test), cluster(&["a", "b"]));
     let bootstrap = json!({"apiGroup": GROUP, "kind": "BootstrapConfig", "spec": {"role": "server"}});
     let api_version = "controlplane.cluster.x-k8s.io/v1alpha1";
@@ -371,7 +371,7 @@ fn it_takes_folders_and_says_what_is_wrong_with_its_input() {
         (edited("\"replicas\"", "\"replica\""), "unknown field"),
         (edited("{\"name\":\"demo\"}", "{\"name\":\"demo\",\"namespace\":\"other\"}"), "pass -n other"),
         (edited("\"Cluster\"", "\"Clutter\""), "No CRD defines Clutter"),
-        (edited("\"worker\"", "\"absent\""), "has no MachineDeployment class \"absent\""),
+        (edited("\"worker\"", "\"absent\""), "\"absent\" is not among the class's workers"),
     ] {
         let (code, said) = plan(&["-f", "-"], &input);
         assert!(code == 2 && said.contains(says), "{input}: {said}");

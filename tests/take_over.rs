@@ -121,8 +121,9 @@ fn an_inherited_cluster_is_left_as_it_is_until_it_passes_the_check_or_is_release
     let hooks = json!({"runtime.cluster.x-k8s.io/pending-hooks": "AfterClusterUpgrade"});
     test.patch(CLUSTER, json!({"metadata": {"annotations": hooks}}));
     assert!(preflight(&test, &["--hand-back"]).1.contains("only with the feature gate RuntimeSDK"));
+    test.patch(CLUSTER, json!({"spec": {"topology": {"workers": null}}}));
     test.manager.start();
-    test.wait_condition(CLUSTER, HELD, "True");
+    test.wait_condition(CLUSTER, HELD, "TopologyChange");
     test.delete(CLUSTER);
     test.wait_gone(CLUSTER);
     assert_eq!(test.names("Machine"), [""; 0]);

@@ -22,7 +22,7 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
-        let test = Test::prepare("", &[]);
+        let test = Test::prepare_without_webhooks("", &[]);
         apply_cluster(&test, "demo", json!({"paused": true}));
         Self::over(test)
     }

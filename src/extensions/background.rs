@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use capstan_runtime::{Backoff, Subscribers, View};
+use capstan_runtime::{Backoff, Subscribers, View, Wait};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -20,12 +20,13 @@ pub(crate) struct Background<T> {
 
 pub(crate) struct Progress<T> {
     /// The result of the last run. It stays while the next run is under way, so that no status changes meanwhile.
-    pub last: Option<Result<Arc<T>, String>>,
+    pub last: Option<Result<Arc<T>, Wait>>,
     /// When the next run is due. `None` while a run is under way.
     due_at: Option<Instant>,
     /// How many runs in a row have failed, or have had their result rejected.
     failures: u32,
-    /// What `failures` becomes if the last result is rejected. `None` if that has been counted.
+    /// A run that succeeds resets `failures`, but its reader may still reject the result. This keeps the count for that
+    /// case. It is `None` if the last run failed, or its result has been rejected already.
     failures_if_rejected: Option<u32>,
 }
 
@@ -56,7 +57,7 @@ impl<T> Default for Background<T> {
 impl<T: Send + Sync + 'static> Background<T> {
     /// `run` gives a result, and the time until the next run is due. A failed run is repeated with back-off. The task
     /// does not repeat a run by itself: it triggers a reconcile, which has the present inputs.
-    pub(crate) fn start(&self, run: impl Future<Output = Result<(T, Duration), String>> + Send + 'static) {
+    pub(crate) fn start(&self, run: impl Future<Output = Result<(T, Duration), Wait>> + Send + 'static) {
         self.progress.send_modify(|progress| progress.due_at = None);
         let (progress, subscribers) = (self.progress.clone(), self.subscribers.clone());
         let task = tokio::spawn(async move {

@@ -147,7 +147,7 @@ impl HookCalls {
                 Some(Ok(None)) if !is_running => {}
                 Some(Ok(None)) | None => pending.push(unanswered),
                 Some(Ok(Some(message))) => blocked.push(message),
-                Some(Err(message)) => failed.push(message),
+                Some(Err(wait)) => failed.push(wait.message),
             }
             if is_due {
                 due.push((handler, call));

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::background::Background;
-use crate::request::Request;
+use crate::request::{MAX_REPLY_BYTES, Request};
 use crate::{Extensions, Handler};
 
 /// No watch reports that an extension would answer differently now, so each question is repeated after about this time.
@@ -45,8 +45,8 @@ impl From<Wait> for QueryError {
 
 struct Answer {
     body: String,
-    /// False if there was no room to keep the reply. It is then read only once, and has its turn at the extension until
-    /// then, so that such replies cannot pile up.
+    /// False if there was no room to keep the reply. It is then read only once. Until then it counts as a call in
+    /// flight, so that such replies cannot pile up.
     is_kept: bool,
     _slot: Slot,
 }
@@ -105,15 +105,20 @@ impl Extensions {
         if is_first && self.waits_for_replies {
             query.first_result().await;
         } else if is_first && is_due {
-            _ = view.without_worker(tokio::time::timeout(BRIEF_WAIT, query.first_result())).await;
+            // Replies that are not kept must all arrive within one reconcile, or it would ask for the first again.
+            let has_room = KEPT_BYTES.try_take(&handler.namespace, MAX_REPLY_BYTES).is_some();
+            let patience = if has_room { BRIEF_WAIT } else { handler.timeout };
+            _ = view.without_worker(tokio::time::timeout(patience, query.first_result())).await;
         }
         query.subscribe(view);
-        let waiting = |message: String| Wait::new(WaitingFor::Extension, message);
         let last = query.progress().last.clone();
         let last = last.ok_or_else(|| {
-            QueryError::Pending(waiting(format!("{} has not answered yet", handler.title())))
+            QueryError::Pending(Wait::new(
+                WaitingFor::Extension,
+                format!("{} has not answered yet", handler.title()),
+            ))
         })?;
-        let answer = last.map_err(waiting)?;
+        let answer = last?;
         if !answer.is_kept {
             query.forget();
         }
@@ -126,7 +131,7 @@ impl Extensions {
     }
 }
 
-async fn run(request: Request, namespace: String) -> Result<(Answer, Duration), String> {
+async fn run(request: Request, namespace: String) -> Result<(Answer, Duration), Wait> {
     let (reply, turn) = request.send(&LeaseFence::always_open()).await?;
     let room = KEPT_BYTES.try_take(&namespace, reply.body.len());
     // The back-off's jitter keeps a fleet that was asked about together from being asked about together again.

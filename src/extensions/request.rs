@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use capstan_api::hooks::{self, Hook};
 use capstan_limits::{Slot, weight};
 use capstan_runtime::telemetry::METRICS;
-use capstan_runtime::{ApiError, LeaseFence};
+use capstan_runtime::{ApiError, LeaseFence, Wait, WaitingFor};
 use http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::Handler;
 use crate::endpoint::{Endpoints, MAX_QUEUED_BYTES};
 
-const MAX_REPLY_BYTES: usize = 4 << 20;
+pub(crate) const MAX_REPLY_BYTES: usize = 4 << 20;
 /// How much of an extension's message goes into a condition.
 const MAX_MESSAGE_BYTES: usize = 512;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
@@ -55,11 +55,13 @@ impl Request {
         Self { endpoints: endpoints.clone(), handler: handler.clone(), body: fields.to_string().into_bytes() }
     }
 
-    /// Waits for a turn at the extension, and sends the request. The turn lasts until the [`Slot`] is dropped. The error
-    /// is a sentence that names the handler.
-    pub(crate) async fn send(self, fence: &LeaseFence) -> Result<(Reply, Slot), String> {
+    /// Waits for a turn at the extension, and sends the request. The turn lasts until the [`Slot`] is dropped. The error's
+    /// message is a sentence that names the handler.
+    pub(crate) async fn send(self, fence: &LeaseFence) -> Result<(Reply, Slot), Wait> {
         let Self { endpoints, handler, body } = self;
-        let failed = |problem: String| format!("{} failed: {}", handler.title(), clipped(&problem));
+        let failed = |problem: String| {
+            Wait::new(WaitingFor::Extension, format!("{} failed: {}", handler.title(), clipped(&problem)))
+        };
         let endpoint = endpoints.of(&handler.config);
         let queued = endpoint.queued_bytes.try_take(&handler.namespace, body.len());
         let Some(_queued) = queued.filter(|_| body.len() <= MAX_QUEUED_BYTES / 2) else {
@@ -71,7 +73,7 @@ impl Request {
             Ok(reply) => reply,
             Err(problem) if handler.ignores_failure => {
                 tracing::warn!(
-                    error = failed(problem),
+                    error = failed(problem).message,
                     "ignored a failure, as the handler's failurePolicy says"
                 );
                 return Ok((
@@ -89,6 +91,11 @@ impl Request {
                     seconds.map(|it| Duration::from_secs(it.unsigned_abs()).min(LONGEST_RETRY_AFTER));
                 Ok((Reply { body, message, retry_after }, turn))
             }
+            // This is the validator's verdict, and no outage.
+            "Failure" if handler.hook == Hook::ValidateTopology => Err(Wait::new(
+                WaitingFor::ValidSpec,
+                format!("{} refuses the topology: {message}", handler.title()),
+            )),
             "Failure" if message.is_empty() => Err(failed("it gives no message".to_owned())),
             "Failure" => Err(failed(message)),
             _ => Err(failed("the reply's status is neither Success nor Failure".to_owned())),

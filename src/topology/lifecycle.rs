@@ -98,7 +98,8 @@ impl Upgrade<'_> {
             && !self.control_plane.running.is_empty()
             && self.control_plane.shortfall.is_none();
         let next = self.next_control_plane_version();
-        // A step that no member has taken will never end, so its hooks must not keep its version from being corrected.
+        // The user has replaced a version that no member runs, perhaps a mistyped one. That step will never end, so its
+        // hooks are not waited for.
         let is_correction = next.is_some() && members_behind == self.control_plane.running.len();
         if !is_correction {
             if is_pending(Hook::AfterControlPlaneUpgrade) && is_steady {

@@ -221,7 +221,8 @@ impl UpgradeState<'_> {
             return Ok(Vec::new());
         }
         if let Some(steps) = &self.planned_steps {
-            return Ok(steps.iter().filter(|step| !is_same(step, &control_plane.version)).cloned().collect());
+            let taken = steps.iter().position(|step| is_same(step, &control_plane.version));
+            return Ok(steps[taken.map_or(0, |position| position + 1)..].to_vec());
         }
         let start = control_plane.upgrade_starts_from();
         let mut plan = match path(self.class_versions, &start, self.target) {
@@ -250,11 +251,13 @@ impl UpgradeState<'_> {
         let is_rolling = running.iter().any(|version| is_behind(version, current));
         let no_member_runs_current = running.iter().all(|version| is_behind(version, current));
         let is_new_minor = next.minor > current.minor;
+        let is_planned = |step: &String| version::parse_tolerant(step).as_ref() == Ok(current);
+        let is_current_planned = self.planned_steps.iter().flatten().any(is_planned);
         let upgrading = self.workers.iter().find(|group| group.is_upgrading).filter(|_| is_new_minor);
         let shortfall = self.control_plane.as_ref().and_then(|it| it.shortfall.as_ref());
         if let Some((reason, cause)) = &self.blocker {
             Some((reason, format!("for now. {cause}")))
-        } else if no_member_runs_current && !is_new_minor {
+        } else if no_member_runs_current && !is_new_minor && !is_current_planned {
             // This corrects a version that no member has started on, so it need not wait for that version's rollout.
             None
         } else if is_rolling || running.is_empty() {

@@ -269,3 +269,24 @@ fn a_kubeadm_control_plane_is_updated_one_machine_at_a_time() {
     test.remove_nodes();
     test.finish();
 }
+
+#[test]
+fn a_failing_preflight_check_delays_an_update_and_adds_no_machine() {
+    let test = Test::start(CONTROLLERS);
+    let extension = Extension::start(&test);
+    let machines = running(&test, 2, 1);
+    let control_plane = "HostedControlPlane/demo";
+    test.provide(control_plane, json!({"version": "v1.34.4"}));
+    test.provision(control_plane);
+    test.patch_status(control_plane, json!({"version": "v1.34.3"}));
+    test.patch(CLUSTER, json!({"spec": {"controlPlaneRef": reference(control_plane)}}));
+    test.settle();
+    add_files(&test);
+    extension.wait_for_calls("CanUpdateMachineSet", 1);
+    test.settle();
+    assert_eq!(extension.calls("UpdateMachine").len(), 0);
+    test.patch_status(control_plane, json!({"version": "v1.34.4"}));
+    finish_rollout(&test, 2);
+    assert_eq!(test.names("Machine"), machines);
+    test.finish();
+}

@@ -220,3 +220,50 @@ fn with_the_feature_gate_off_no_hook_is_called() {
     assert_eq!(extension.lifecycle_history(), [""; 0]);
     test.finish();
 }
+
+#[test]
+fn each_planned_step_within_one_minor_release_is_run_before_the_next() {
+    let test = Test::start(CONTROLLERS);
+    let extension = Extension::start(&test);
+    let mut class = class(&test);
+    let external = json!({"generateUpgradePlanExtension": extension.handler("generate-upgrade-plan")});
+    class["spec"]["upgrade"] = json!({"external": external});
+    test.apply(class);
+    test.apply(cluster(&[]));
+    bring_up(&test, 0);
+    let (steps, control_plane) = (["v1.33.2", "v1.33.5", "v1.34.3"], referent(&test, "controlPlaneRef"));
+    let plan_from = |position: usize| {
+        let remaining = Vec::from_iter(steps[position..].iter().map(|version| json!({"version": version})));
+        extension.set("GenerateUpgradePlan", Reply::Patched(json!({"controlPlaneUpgrades": remaining})));
+    };
+    plan_from(0);
+    edit_topology(&test, json!({"version": steps[2]}));
+    for (position, step) in steps.into_iter().enumerate() {
+        test.wait_field(&control_plane, "/spec/version", step);
+        test.settle();
+        assert_eq!(test.get(&control_plane)["spec"]["version"], step);
+        plan_from(position + 1);
+        test.patch_status(&control_plane, json!({"version": step}));
+    }
+    settle_workers(&test, 0);
+    assert_eq!(extension.calls("AfterControlPlaneUpgrade").len(), 3);
+    test.finish();
+}
+
+#[test]
+fn an_extension_that_is_registered_during_a_teardown_does_not_halt_it() {
+    let test = Test::start("cluster,topology");
+    test.apply(class(&test));
+    test.apply(cluster(&[]));
+    bring_up(&test, 0);
+    let control_plane = referent(&test, "controlPlaneRef");
+    test.patch(&control_plane, json!({"metadata": {"finalizers": ["example.com/slow"]}}));
+    test.delete(CLUSTER);
+    test.wait_condition(CLUSTER, "Deleting", "WaitingForControlPlaneDeletion");
+    let extension = Extension::start(&test);
+    extension.set("BeforeClusterDelete", Reply::blocking(1, "not yet"));
+    test.patch(&control_plane, json!({"metadata": {"finalizers": null}}));
+    test.wait_gone(CLUSTER);
+    assert_eq!(extension.lifecycle_history(), [""; 0]);
+    test.finish();
+}

@@ -70,10 +70,22 @@ fn external_and_inline_patches_mix_in_order_and_each_sees_its_own_variables() {
     assert_eq!(extension.all_calls().len(), before);
 
     let (accepted, machines) = (files(&test, "a"), test.names("Machine"));
-    edit_topology(&test, json!({"variables": [{"name": "motd", "value": "x".repeat(81)}]}));
+    let mut refused = manifest["spec"]["topology"].clone();
+    refused["variables"] = json!([{"name": "motd", "value": "x".repeat(81)}]);
+    refused["workers"]["machineDeployments"][0]["replicas"] = 0.into();
+    refused["workers"]["machineDeployments"][1]["replicas"] = 2.into();
+    edit_topology(&test, refused);
     wait_for_message(&test, CLUSTER, RECONCILED, &["ValidateTopology handler", "more than 80 characters"]);
-    assert_eq!((files(&test, "a"), test.names("Machine")), (accepted, machines));
-    edit_topology(&test, json!({"variables": [{"name": "motd", "value": "Welcome"}]}));
+    extension.wait_for_calls("ValidateTopology", extension.calls("ValidateTopology").len() + 1);
+    assert_eq!((files(&test, "a"), test.names("Machine")), (accepted, machines.clone()));
+
+    // Without the validator's verdict, a group may grow and may not shrink.
+    extension.set("ValidateTopology", Reply::Raw(503, String::new()));
+    test.wait_field(&deployment(&test, "b"), "/spec/replicas", 2);
+    assert_eq!(test.get(&deployment(&test, "a"))["spec"]["replicas"], 1);
+    extension.reset("ValidateTopology");
+    manifest["spec"]["topology"]["variables"] = json!([{"name": "motd", "value": "Welcome"}]);
+    edit_topology(&test, manifest["spec"]["topology"].take());
     settle_workers(&test, 2);
     test.finish();
 }
@@ -153,6 +165,8 @@ fn an_extension_that_never_answers_takes_no_worker_from_other_clusters() {
     test.apply(cluster(&[]));
     bring_up(&test, 0);
     assert_eq!(test.names("InfraCluster").len(), 1);
+    (0..6).for_each(|number| test.delete(&format!("Cluster/stuck-{number}")));
+    test.wait_count("Cluster", 1);
     test.finish();
 }
 
@@ -181,7 +195,7 @@ fn a_plan_previews_patches_and_updates_in_place_and_calls_no_hook_with_effects()
     let mut upgrade = manifest("Goodbye", "large");
     upgrade["spec"]["topology"]["version"] = "v1.34.3".into();
     let (code, said) = text_plan(&test, &upgrade);
-    assert!(code == 1 && said.contains("1 Machine replaced") && !said.contains("in place"), "{said}");
+    assert!(code == 1 && said.contains("1 Machine replaced") && !said.contains("updated in place"), "{said}");
     let harmless = ["DiscoverVariables", "GeneratePatches", "ValidateTopology", "CanUpdateMachineSet"];
     for call in &extension.all_calls()[before..] {
         assert!(harmless.contains(&call.hook.as_str()), "the plan called {}", call.hook);

@@ -12,6 +12,7 @@ use crate::machine_set::moves::is_deleted_instead;
 use crate::machine_set::ranking;
 use crate::shared::disruption::Permit;
 use crate::shared::machine_summary;
+use capstan_api::hooks::Hook;
 
 /// A set, and the number of replicas that it is to have.
 struct Resize<'a> {
@@ -68,7 +69,10 @@ pub(super) fn plan(
     }
     let names: Vec<String> = sets.iter().map(|set| set.metadata.name().to_owned()).collect();
     let mut planned_moves: Vec<Move<'_>> = Vec::new();
-    if is_unchanged(&sizes) && !is_paused && states.iter().any(|state| state.is_movable) {
+    // Machines move only to a set that exists. A failed preflight check also stands against giving a running host the
+    // new template.
+    let may_move = !is_paused && observed.current_index().is_some() && observed.preflight_failure().is_none();
+    if is_unchanged(&sizes) && may_move && states.iter().any(|state| state.is_movable) {
         sizes = sizing::moves(&states, newest, desired, bounds);
         let sources = (0..sizes.len()).filter(|&index| sizes[index] < states[index].replicas);
         planned_moves = sources.map(|index| (names[index].as_str(), names[newest].as_str())).collect();
@@ -232,7 +236,7 @@ fn machine_state(machine: &Machine) -> MachineState {
         is_deleting: machine.metadata.is_deleting(),
         has_delete_annotation: machine.metadata.annotation(annotation::DELETE_MACHINE).is_some(),
         is_available: machine_summary::condition_state(machine, condition::AVAILABLE).is_true(),
-        is_updating: machine.is_updating() && !is_deleted_instead(machine),
+        is_updating: Hook::UpdateMachine.is_pending_on(&machine.metadata) && !is_deleted_instead(machine),
     }
 }
 

@@ -44,10 +44,11 @@ pub(super) fn move_out(
             format!("Waiting for MachineSet {target} to accept Machines"),
         ));
     };
-    if machine.is_updating() {
+    // Until the hook is pending the host is untouched, so a change that is stuck before that can be corrected.
+    if Hook::UpdateMachine.is_pending_on(&machine.metadata) {
         return Err(Wait::new(
             WaitingFor::Machines,
-            format!("Waiting for the earlier update of Machine {name}"),
+            format!("Machine {name} must finish its present update first. If it cannot, delete the Machine"),
         ));
     }
     let update = observed.deployment.as_ref().map(|deployment| deployment.update_for(set, observed.now));

@@ -58,12 +58,13 @@ pub async fn observe_with(
         }
         _ => (None, Lifecycle::unchanged(cluster)),
     };
-    let awaits_extension =
-        matches!(&desired_state, Some(Err(error)) if error.wait.reason == WaitingFor::Extension);
-    let mut resizes = Vec::new();
-    if awaits_extension || lifecycle.has_failure() {
-        resizes = scaling::observe(view, cluster, &current).await?;
-    }
+    let resizes = match &desired_state {
+        Some(Ok(_)) if lifecycle.has_failure() => scaling::observe(view, cluster, &current).await?,
+        Some(Err(error)) if error.wait.reason == WaitingFor::Extension && !error.is_pending => {
+            scaling::observe_unvalidated(view, cluster, &current).await?
+        }
+        _ => Vec::new(),
+    };
     // If a group was deleted between the two reads, its version was chosen as if it still existed. It must not be
     // created with that version, because a new group may have to wait for an upgrade to finish.
     let mut changes =

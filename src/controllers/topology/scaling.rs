@@ -3,7 +3,9 @@
 
 use capstan_api::contract::{self, ExternalLookup};
 use capstan_api::names::label;
-use capstan_api::{Cluster, Kind, MachineDeployment, MachinePool, MetaExt, ObjectMeta, Resource};
+use capstan_api::{
+    Cluster, ClusterClass, Kind, MachineDeployment, MachinePool, MetaExt, ObjectMeta, Resource,
+};
 use capstan_runtime::{Plan, View, Wait, Write};
 use serde_json::json;
 
@@ -18,6 +20,22 @@ pub(super) struct Resize {
     metadata: ObjectMeta,
     present: Option<i32>,
     desired: i32,
+}
+
+/// [`observe`], for a topology that could not be built. If its class has a ValidateTopology handler, nothing shrinks,
+/// because that handler might have refused it.
+pub(super) async fn observe_unvalidated(
+    view: &View,
+    cluster: &Cluster,
+    current: &CurrentState,
+) -> Result<Vec<Resize>, Wait> {
+    let Some(key) = cluster.class_key() else { return Ok(Vec::new()) };
+    let Some(class) = view.get::<ClusterClass>(&key).await? else { return Ok(Vec::new()) };
+    let mut resizes = observe(view, cluster, current).await?;
+    if class.spec.external_patches().any(|(_, patch)| patch.validate_topology_extension.is_some()) {
+        resizes.retain(|resize| Some(resize.desired) > resize.present);
+    }
+    Ok(resizes)
 }
 
 pub(super) async fn observe(

@@ -16,6 +16,7 @@ use crate::control_plane::observed::Observed;
 use crate::control_plane::observed::machines::{self, is_outdated};
 use crate::shared::disruption::{self, Cause};
 use crate::shared::in_place::{self, Method, start};
+use crate::shared::machine_summary;
 
 /// No watch event says when a failed dry run would succeed.
 const DRY_RUN_RETRY: SignedDuration = SignedDuration::from_secs(10);
@@ -41,6 +42,10 @@ pub(super) fn begin(
     fields: Vec<&'static str>,
     plan: &mut Plan<ControlPlane>,
 ) -> Attempt {
+    // This is one that is marked for removal. The extension is still at work on it.
+    if let Some(other) = membership.active.iter().find(|it| Hook::UpdateMachine.is_pending_on(&it.metadata)) {
+        return Attempt::Blocked(wait_for(other));
+    }
     let checked =
         membership.check_preflight(None).and_then(|()| checks::replacements_work(membership, Some(machine)));
     let permit = match checked.and_then(|()| {
@@ -70,6 +75,13 @@ pub(super) fn hand_over(
     let machine = evaluated
         .iter()
         .find(|it| is_under_way(observed, it) && !Hook::UpdateMachine.is_pending_on(&it.metadata))?;
+    // If another Machine has failed since, this host must not reboot before that one has been replaced.
+    let is_failing = |it: &Machine| it.metadata.is_deleting() || machine_summary::needs_remediation(it);
+    let is_short =
+        i32::try_from(evaluated.len()).is_ok_and(|count| count < observed.control_plane.desired_replicas());
+    if is_short || evaluated.iter().any(is_failing) {
+        return None;
+    }
     // The spec may have been edited since the Machine was marked, and the extension must have agreed to what is applied.
     if is_outdated(machine) && *method(observed, machine, plan) != Method::InPlace {
         return None;
