@@ -3,18 +3,16 @@
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use capstan_api::conditions::{ConditionState, Conditions, ObservedAt, Severity};
+use capstan_api::names::annotation;
 use capstan_api::names::condition::DISCOVERED;
-use capstan_api::{ExtensionConfig, Timestamp};
-use capstan_runtime::{Plan, ReconcileError, View};
+use capstan_api::{ExtensionConfig, ExtensionHandler, Key, MetaExt, Timestamp};
+use capstan_extensions::{Extensions, QueryError};
+use capstan_runtime::{Plan, ReconcileError, View, Wait, WaitingFor};
+use k8s_openapi::api::core::v1::Secret;
 
 use crate::shared::{Controller, ControllerGroup};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan_api::names::annotation;
-use capstan_api::{ExtensionHandler, Key, MetaExt};
-use capstan_extensions::{Extensions, QueryError};
-use capstan_runtime::{Wait, WaitingFor};
-use k8s_openapi::api::core::v1::Secret;
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -4,8 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use capstan_api::hooks::{self, Hook};
-use capstan_api::{ExtensionConfig, MetaExt};
-use capstan_api::{ExtensionHandler, FailurePolicy};
+use capstan_api::{ExtensionConfig, ExtensionHandler, FailurePolicy, MetaExt};
 use capstan_runtime::View;
 use serde::Deserialize;
 use serde_json::json;

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan_api::ExtensionEndpoint;
-use capstan_api::{ExtensionConfig, MetaExt};
+use capstan_api::{ExtensionConfig, ExtensionEndpoint, MetaExt};
 use capstan_limits::Slots;
 use capstan_runtime::{ApiClient, HttpsClient, client_config};
 use kube::config::{AuthInfo, Cluster};

@@ -8,8 +8,10 @@ use std::time::Duration;
 
 use capstan_api::hooks::Hook;
 use capstan_api::names::{annotation, condition};
-use capstan_api::{CustomResourceDefinition, ExtensionConfig, MetaExt, ObjectMeta, Resource, resource};
-use capstan_api::{ExtensionHandler, FailurePolicy};
+use capstan_api::{
+    CustomResourceDefinition, ExtensionConfig, ExtensionHandler, FailurePolicy, MetaExt, ObjectMeta,
+    Resource, resource,
+};
 use capstan_runtime::{Filter, View, Wait, WaitingFor};
 use serde::{Deserialize, Serialize};
 

@@ -2,8 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use capstan_api::ExtensionService;
-use capstan_api::Key;
+use capstan_api::{ExtensionService, Key};
 use capstan_runtime::{ApiClient, JSON};
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;

@@ -5,17 +5,16 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
+use axum::routing::put;
 use capstan_api::pki::{Algorithm, Authority, Subject};
 use capstan_api::{SignedDuration, Timestamp};
 use capstan_runtime::ApiClient;
-use capstan_runtime::telemetry::{ListenAddress, metrics_routes};
+use capstan_runtime::telemetry::{ListenAddress, metrics_routes, set_verbosity};
 use http::StatusCode;
 use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 
 use crate::access::{Authorizer, Decision};
 use crate::{Https, ServerCertificate, TlsVersion};
-use axum::routing::put;
-use capstan_runtime::telemetry::set_verbosity;
 
 /// Longer than any process runs.
 const LIFETIME: SignedDuration = SignedDuration::from_hours(10 * 365 * 24);

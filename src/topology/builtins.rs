@@ -1,11 +1,11 @@
 //! Builds the variables that patches can read: the Cluster's variables, a unit's overrides, and `builtin`.
 
 use capstan_api::names::annotation;
+use capstan_api::topology::Variable;
 use capstan_api::{MetaExt, TemplateMeta};
 use serde_json::{Map, Value, json};
 
 use crate::unit::{ClusterBlueprint, UnitRole};
-use capstan_api::topology::Variable;
 
 /// All variables for one unit's inline patches, by name. `unit_builtin` is the unit's entry in `builtin`, such as
 /// `builtin.controlPlane`.

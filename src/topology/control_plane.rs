@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use capstan_api::MachineDeletion;
 use capstan_api::contract::{Contract, ExternalObject, WholeObject};
 use capstan_api::names::label;
+use capstan_api::{MachineDeletion, TemplateMeta};
 use serde_json::{Value, json};
 
 use crate::draft::Draft;
@@ -12,7 +12,6 @@ use crate::names::UnitNames;
 use crate::objects::{self, ObjectBuilder, merged};
 use crate::unit::{ClusterBlueprint, DesiredObject, RefField, Unit, UnitRole};
 use crate::{health_check, workers};
-use capstan_api::TemplateMeta;
 
 /// The labels and annotations that the Cluster and the class give the control plane and its Machines.
 pub(super) fn metadata(blueprint: &ClusterBlueprint<'_>) -> TemplateMeta {

@@ -4,6 +4,7 @@
 use capstan_api::contract::Contract;
 use capstan_api::hooks::{self, Patch};
 use capstan_api::topology::Variable;
+use capstan_api::variable::INLINE;
 use capstan_api::{Cluster, Kind, MachineDeployment, MachinePool, MetaExt, Resource};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -11,7 +12,6 @@ use serde_json::{Value, json};
 use crate::builtins;
 use crate::draft::{Draft, DraftTemplate};
 use crate::unit::{ClusterBlueprint, RefField, UnitRole};
-use capstan_api::variable::INLINE;
 
 #[derive(Deserialize)]
 pub struct GeneratedPatches {

@@ -10,14 +10,13 @@ use capstan_api::{
     MachineDeploymentSpec, MachinePool, MachinePoolSpec, MachineSetDeletion, MachineSetSpec, MachineSpec,
     MachineTemplate, MetaExt, Resource, TemplateMeta,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::draft::Draft;
 use crate::health_check::HealthCheckSettings;
 use crate::names::UnitNames;
 use crate::objects::{self, ObjectBuilder, merged};
 use crate::unit::{ClusterBlueprint, DesiredObject, RefField, Unit, UnitRole};
-use serde_json::Value;
 
 pub(super) fn deployment(
     blueprint: &ClusterBlueprint<'_>,

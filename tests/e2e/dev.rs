@@ -1,14 +1,10 @@
 //! The specs that need only Cluster API's Dev provider, with its in-memory backend.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use capstan_api::pki::{Algorithm, Authority};
-use capstan_api::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-use tokio::net::{TcpListener, TcpStream};
 
 use super::suite::{Suite, closed_docker_host};
 use super::templates;
@@ -17,7 +13,7 @@ use crate::interop::site::Site;
 use crate::interop::{given, test_extension, text};
 use crate::providers::controller::{self, Release};
 use crate::providers::start_capstan;
-use crate::support::{CAPSTAN, acceptor, output, spdy};
+use crate::support::{CAPSTAN, output};
 
 const NAMESPACE: &str = "capd-system";
 const TEMPLATES: [&str; 9] = [

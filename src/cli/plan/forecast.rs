@@ -9,6 +9,7 @@ use capstan_api::{
     Cluster, ClusterClass, Key, Kind, Machine, MachineHealthCheck, MachineSet, MetaExt, Resource,
 };
 use capstan_controllers::topology::{self, Lookahead};
+use capstan_extensions::Extensions;
 use capstan_runtime::{Cache, View, dry_run};
 use serde_json::Value;
 
@@ -16,7 +17,6 @@ use super::diff;
 use super::edit::Edit;
 use super::report::{Action, Change, Effect, Forecast, Rollout};
 use super::rollouts::{self, UpgradeSteps};
-use capstan_extensions::Extensions;
 
 /// The Clusters that the edits affect: directly, through their ClusterClass or its templates, or through a new
 /// template.

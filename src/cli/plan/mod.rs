@@ -23,6 +23,7 @@ use std::sync::Arc;
 
 use anyhow::bail;
 use capstan_api::{Cluster, MachineDeployment, MetaExt, Resource};
+use capstan_extensions::Extensions;
 use capstan_runtime::{ApiClient, Cache, Filter, View, list_request};
 use futures::StreamExt;
 use serde_json::Value;
@@ -32,7 +33,6 @@ use self::input::Document;
 use self::report::{Forecast, Report};
 use crate::cli::output::{FAILED, Format};
 use crate::cli::target::ConnectionArgs;
-use capstan_extensions::Extensions;
 
 const CLUSTERS_AT_A_TIME: usize = 8;
 

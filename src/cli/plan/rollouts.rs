@@ -1,17 +1,21 @@
 //! Works out which of a Cluster's Machines would be replaced or deleted. The cache must already show the Cluster's
 //! objects as they would be after the apply.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use capstan_api::contract::{ExternalLookup, WholeObject};
+use capstan_api::hooks::Hook;
 use capstan_api::names::{annotation, label};
 use capstan_api::{
     Cluster, Index, Machine, MachineDeployment, MachinePool, MachineSet, MachineSpec, MetaExt, ObjectMeta,
     ObjectRef, Resource, Time,
 };
 use capstan_controllers::shared::ClusterApiView;
+use capstan_controllers::shared::in_place::Method;
 use capstan_controllers::{control_plane, machine_deployment};
+use capstan_extensions::Extensions;
 use capstan_runtime::View;
 use serde::Deserialize;
 use serde_json::Value;
@@ -19,10 +23,6 @@ use serde_json::Value;
 use super::edit::Edit;
 use super::in_place;
 use super::report::{Action, Change, Effect, Rollout};
-use capstan_api::hooks::Hook;
-use capstan_controllers::shared::in_place::Method;
-use capstan_extensions::Extensions;
-use std::collections::BTreeMap;
 
 /// The versions that an upgrade goes through. Each step replaces the Machines again.
 #[derive(Default)]

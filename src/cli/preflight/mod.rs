@@ -14,6 +14,7 @@ use capstan_api::names::provider;
 use capstan_api::{Cluster, Key, MetaExt, Resource};
 use capstan_controllers::machine::SyncPatterns;
 use capstan_controllers::take_over::{self, Direction, Finding, Reason};
+use capstan_extensions::Extensions;
 use capstan_runtime::{Cache, Filter, Rate, View, list_request};
 use capstan_workload::WorkloadClusters;
 use futures::StreamExt;
@@ -23,7 +24,6 @@ use tokio::sync::Notify;
 use crate::cli::output::Format;
 use crate::cli::target::ConnectionArgs;
 use crate::cli::text;
-use capstan_extensions::Extensions;
 
 const CLUSTERS_AT_A_TIME: usize = 16;
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);

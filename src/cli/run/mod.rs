@@ -18,6 +18,7 @@ use capstan_controllers::{
     cluster, cluster_class, control_plane, extension_config, health_check, kubeadm_config, machine,
     machine_deployment, machine_pool, machine_set, migration, resource_set, topology,
 };
+use capstan_extensions::Extensions;
 use capstan_runtime::telemetry::{self, ListenAddress, LogFormat};
 use capstan_runtime::{
     ApiClient, Backoff, Cache, LeaderElection, LeaseTiming, Manager, Rate, ReconcileOptions, parse_duration,
@@ -29,7 +30,6 @@ use futures::FutureExt;
 use self::ignored_flags::IgnoredFlags;
 use self::leadership::Leadership;
 use self::selection::{ControllerName, Selection};
-use capstan_extensions::Extensions;
 
 #[derive(clap::Args)]
 pub struct Args {

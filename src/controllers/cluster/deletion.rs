@@ -2,17 +2,15 @@
 //! on.
 
 use capstan_api::conditions::{ConditionState, name_some};
-use capstan_api::names::{finalizer, label};
+use capstan_api::hooks::{self, Hook};
+use capstan_api::names::{annotation, condition, finalizer, label};
 use capstan_api::{Cluster, Kind, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, Resource};
-use capstan_runtime::{Plan, Precondition, WaitingFor, Write};
+use capstan_extensions::{Extensions, HookState};
+use capstan_runtime::{Plan, Precondition, View, WaitingFor, Write};
+use serde_json::json;
 
 use super::observed::Observed;
 use crate::shared::{deletion_hook, disruption, external};
-use capstan_api::hooks::{self, Hook};
-use capstan_api::names::{annotation, condition};
-use capstan_extensions::{Extensions, HookState};
-use capstan_runtime::View;
-use serde_json::json;
 
 /// The state of BeforeClusterDelete. `None` if the Cluster does not have to pass it.
 pub(super) async fn observe_hook(

@@ -19,6 +19,7 @@ use capstan_api::conditions::Conditions;
 use capstan_api::names::secret;
 use capstan_api::pki::SecretPurpose;
 use capstan_api::{Cluster, Index, Machine, MetaExt, Timestamp};
+use capstan_extensions::Extensions;
 use capstan_runtime::telemetry::Scrape;
 use capstan_runtime::{Plan, ReconcileError, View, Wait, parse_duration};
 use capstan_workload::WorkloadClusters;
@@ -27,7 +28,6 @@ use self::observed::Observed;
 use crate::machine::SyncPatterns;
 use crate::shared::{Controller, ControllerGroup, disruption, external, metrics};
 use crate::take_over::{self, Direction};
-use capstan_extensions::Extensions;
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -13,12 +13,12 @@ use capstan_api::cluster_class::ClusterClassSpec;
 use capstan_api::conditions::Conditions;
 use capstan_api::contract::ExternalLookup;
 use capstan_api::{ClusterClass, Key, MetaExt, TemplateRef};
+use capstan_extensions::Extensions;
 use capstan_runtime::{Plan, ReconcileError, View, Wait};
 
 use self::plan::{Observed, ReferencedTemplate};
 pub(super) use self::variables::with_discovered_variables;
 use crate::shared::{ClusterApiView, Controller, ControllerGroup, external};
-use capstan_extensions::Extensions;
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -1,9 +1,12 @@
 //! Predicts what the controller would do to a control plane, for `capstan plan` and the take-over check.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use capstan_api::{Cluster, Machine, MetaExt, Update};
-use capstan_runtime::{View, Wait};
+use capstan_extensions::Extensions;
+use capstan_runtime::{ReconcileError, View, Wait};
 
 use super::certificates::secrets;
 use super::observed::{GracePeriods, machines};
@@ -12,10 +15,6 @@ use super::rollout::{method, scale};
 use super::{kind, observe};
 use crate::shared::in_place::{self, Method};
 use crate::shared::replica::ObservedMachine;
-use capstan_extensions::Extensions;
-use capstan_runtime::ReconcileError;
-use std::collections::BTreeMap;
-use std::time::Duration;
 
 pub struct Forecast {
     /// The desired number of replicas.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use capstan_api::names::label;
 use capstan_api::pki::SecretPurpose;
 use capstan_api::{Cluster, ControlPlane, Index, Key, Kind, Machine, MetaExt, ObjectMeta, Timestamp};
+use capstan_extensions::Extensions;
 use capstan_runtime::{ReconcileError, View, Wait};
 use capstan_workload::etcd::{ProbeTargets, Report, Timeouts};
 use capstan_workload::{Cause, Component, Connection, Outage, SYSTEM_NAMESPACE};
@@ -24,7 +25,6 @@ use crate::kubeadm_config::token;
 use crate::shared::ClusterApiView;
 use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
 use crate::shared::replica::{ObservedMachine, TemplateLookup};
-use capstan_extensions::Extensions;
 
 pub(super) struct Observer {
     pub remediation_guard: RemediationGuard,

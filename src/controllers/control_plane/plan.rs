@@ -1,7 +1,9 @@
 //! The planner: puts the steps of a control plane's reconcile in order.
 
+use capstan_api::conditions::ObservedAt;
+use capstan_api::names::condition;
 use capstan_api::{Cluster, ControlPlane, MetaExt, Resource, SignedDuration};
-use capstan_runtime::{Plan, Precondition, Wait, WaitingFor};
+use capstan_runtime::{Plan, Precondition, Verb, Wait, WaitingFor};
 
 use super::certificates::{expiry, secrets};
 use super::etcd::member_removal;
@@ -14,9 +16,6 @@ use super::status::{self, Findings, machine_health};
 use super::{deletion, machine_writes};
 use crate::shared::replica::adopt_template;
 use crate::shared::{in_place, restore};
-use capstan_api::conditions::ObservedAt;
-use capstan_api::names::condition;
-use capstan_runtime::Verb;
 
 /// The workload cluster's ConfigMaps are not watched, so the last steps of `kubeadm init` trigger no reconcile.
 const INIT_RECHECK: SignedDuration = SignedDuration::from_secs(5);

@@ -1,5 +1,7 @@
 //! Tells which of a cluster's health checks would fail, without writing anything. The take-over check uses this.
 
+use std::time::Duration;
+
 use capstan_api::{Cluster, Index, Machine, MachineHealthCheck, MetaExt};
 use capstan_runtime::{View, Wait};
 use capstan_workload::{Outage, WorkloadClusters};
@@ -8,7 +10,6 @@ use super::health::HealthEvaluator;
 use super::nodes::NodeIndex;
 use crate::shared::machine_summary;
 use crate::shared::remediation::RemediationReadiness;
-use std::time::Duration;
 
 /// Returns the name of each health check that some of the Machines fail, with the names of those Machines. The inner
 /// error means that the workload cluster cannot be read.

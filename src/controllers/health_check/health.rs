@@ -5,7 +5,7 @@ use std::time::Duration;
 use capstan_api::conditions::{ConditionState, ConditionStatus, Conditions};
 use capstan_api::health_check::HealthChecks;
 use capstan_api::names::condition::{
-    BOOTSTRAP_CONFIG_READY, CONTROL_PLANE_INITIALIZED, HEALTH_CHECK_SUCCEEDED, INFRASTRUCTURE_READY,
+    BOOTSTRAP_CONFIG_READY, CONTROL_PLANE_INITIALIZED, HEALTH_CHECK_SUCCEEDED, INFRASTRUCTURE_READY, UPDATING,
 };
 use capstan_api::names::{annotation, label};
 use capstan_api::{Cluster, Machine, MetaExt, SignedDuration, Timestamp};
@@ -13,7 +13,6 @@ use capstan_workload::Node;
 
 use super::nodes::NodeIndex;
 use crate::shared::remediation::{self, RemediationReadiness, later};
-use capstan_api::names::condition::UPDATING;
 
 // These are reasons of the HealthCheckSucceeded condition.
 pub(super) const NODE_DELETED: &str = "NodeDeleted";

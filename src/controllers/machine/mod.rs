@@ -20,6 +20,7 @@ use capstan_api::conditions::{Conditions, ObservedAt};
 use capstan_api::contract::{BootstrapConfig, ControlPlane, ExternalLookup, ExternalObject, InfraMachine};
 use capstan_api::names::{annotation, label};
 use capstan_api::{Cluster, Index, Machine, MachinePool, MetaExt, ObjectMeta, Timestamp, caching};
+use capstan_extensions::Extensions;
 use capstan_runtime::telemetry::Scrape;
 use capstan_runtime::{Plan, ReconcileError, View, Wait, parse_duration};
 use capstan_workload::{Node, Outage, WorkloadClusters};
@@ -28,7 +29,6 @@ use self::node_identity::NodeOwnership;
 pub use self::node_sync::SyncPatterns;
 use self::parents::Parents;
 use crate::shared::{ClusterApiView, Controller, ControllerGroup, external, metrics};
-use capstan_extensions::Extensions;
 
 #[derive(Clone, clap::Args)]
 #[group(skip)]

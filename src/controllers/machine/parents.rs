@@ -3,13 +3,14 @@
 
 use std::sync::Arc;
 
-use crate::shared::in_place;
 use capstan_api::conditions::{ConditionState, ObservedAt, Reasons};
 use capstan_api::names::{condition, label, taint};
 use capstan_api::{Key, Machine, MachineDeployment, MachineSet, MetaExt, Resource, version};
 use capstan_runtime::{Plan, View};
 use capstan_workload::Node;
 use k8s_openapi::api::core::v1::Taint;
+
+use crate::shared::in_place;
 
 #[derive(Clone)]
 pub(super) enum Parents {

@@ -3,14 +3,13 @@
 use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt, Reasons, Severity};
 use capstan_api::names::condition::{
     AVAILABLE, BOOTSTRAP_CONFIG_READY, DELETING, HEALTH_CHECK_SUCCEEDED, INFRASTRUCTURE_READY, NODE_HEALTHY,
-    NODE_READY, OWNER_REMEDIATED, READY, UP_TO_DATE,
+    NODE_READY, OWNER_REMEDIATED, READY, UP_TO_DATE, UPDATING,
 };
 use capstan_api::{Machine, MachinePhase, MachinePool, MetaExt, Resource, SignedDuration};
 use capstan_runtime::Plan;
 
 use super::{Observed, node_status};
 use crate::shared::{external, machine_summary};
-use capstan_api::names::condition::UPDATING;
 
 /// `deleting` is the Deleting condition, if the Machine is being deleted.
 pub(super) fn report(

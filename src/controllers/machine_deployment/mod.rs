@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 use capstan_api::MachineDeployment;
 use capstan_api::conditions::Conditions;
+use capstan_extensions::Extensions;
 use capstan_runtime::telemetry::Scrape;
 use capstan_runtime::{Plan, ReconcileError, View};
 
@@ -28,7 +29,6 @@ use self::observed::{Observed, SetWithMachines};
 pub(super) use self::ownership::claims;
 use crate::shared::preflight::Check;
 use crate::shared::{Controller, ControllerGroup, metrics, restore};
-use capstan_extensions::Extensions;
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -8,9 +8,8 @@
 
 use std::collections::BTreeSet;
 
-use capstan_api::hooks;
 use capstan_api::names::annotation;
-use capstan_api::{Machine, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Resource};
+use capstan_api::{Machine, MachineDeployment, MachineSet, MetaExt, ObjectMeta, Resource, hooks};
 use capstan_runtime::{Plan, WaitingFor, Write, intent};
 
 use super::{Observed, SetWithMachines, sets};

@@ -1,5 +1,6 @@
 //! Reads everything that the MachineDeployment planner needs.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use capstan_api::contract::{ControlPlane, ExternalLookup, Template};
@@ -7,6 +8,7 @@ use capstan_api::names::{annotation, label};
 use capstan_api::{
     Cluster, Index, Key, Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp,
 };
+use capstan_extensions::Extensions;
 use capstan_runtime::{Precondition, ReconcileError, View, Wait};
 
 use super::method;
@@ -14,8 +16,6 @@ use super::ownership::{self, SetMatch};
 use crate::shared::in_place::Method;
 use crate::shared::preflight::{self, Check, ProposedMachine};
 use crate::shared::{ClusterApiView, replica, restore};
-use capstan_extensions::Extensions;
-use std::collections::BTreeMap;
 
 pub(super) struct Observed {
     pub deployment: Arc<MachineDeployment>,

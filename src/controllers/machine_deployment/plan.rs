@@ -6,13 +6,13 @@ use capstan_api::conditions::ConditionState;
 use capstan_api::contract::ExternalLookup;
 use capstan_api::names::{condition, finalizer, label};
 use capstan_api::{Cluster, MachineDeployment, MachineSet, MetaExt, Owner};
+use capstan_extensions::QueryError;
 use capstan_runtime::{Plan, Verb, Wait, WaitingFor, Write};
 
 use super::{Observed, deletion, moves, ownership, rollout, status};
 use crate::shared::disruption::{self, Cause, Permit};
 use crate::shared::in_place::Method;
 use crate::shared::{replica, restore};
-use capstan_extensions::QueryError;
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
     let deployment = &*observed.deployment;

@@ -1,6 +1,7 @@
 //! Plans the next step of a rollout or of scaling: it creates the current MachineSet if there is none, resizes the sets
 //! as [`sizing`] computes, and deletes the old sets that are empty.
 
+use capstan_api::hooks::Hook;
 use capstan_api::names::{annotation, condition, label};
 use capstan_api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource, RollingUpdateBounds};
 use capstan_runtime::{Plan, Precondition, Write, intent};
@@ -12,7 +13,6 @@ use crate::machine_set::moves::is_deleted_instead;
 use crate::machine_set::ranking;
 use crate::shared::disruption::Permit;
 use crate::shared::machine_summary;
-use capstan_api::hooks::Hook;
 
 /// A set, and the number of replicas that it is to have.
 struct Resize<'a> {

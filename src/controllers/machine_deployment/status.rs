@@ -6,14 +6,13 @@ use std::cmp::Ordering;
 use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt, Reasons, Severity};
 use capstan_api::names::condition::{
     AVAILABLE, BLOCKED, DELETING, MACHINES_READY, MACHINES_UP_TO_DATE, READY, REMEDIATING, ROLLING_OUT,
-    SCALING_DOWN, SCALING_UP, UP_TO_DATE,
+    SCALING_DOWN, SCALING_UP, UP_TO_DATE, UPDATING,
 };
 use capstan_api::{Machine, MachineDeployment, MachineDeploymentPhase, MetaExt};
 use capstan_runtime::{Plan, WaitingFor};
 
 use super::{Observed, SetWithMachines};
 use crate::shared::machine_summary;
-use capstan_api::names::condition::UPDATING;
 
 /// `deleting` and `blocked` are the Deleting and ReconcileBlocked conditions, if the planner has set them.
 pub(super) fn report(

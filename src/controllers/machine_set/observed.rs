@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use capstan_api::contract::{ControlPlane, ExternalLookup};
+use capstan_api::names::annotation;
 use capstan_api::{
     Cluster, Index, Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp, caching,
 };
@@ -17,7 +18,6 @@ use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
 use crate::shared::replica::naming::{self, NextNames};
 use crate::shared::replica::{self, ObservedMachine, TemplateLookup};
 use crate::shared::{ClusterApiView, machine_summary, restore, template_hash};
-use capstan_api::names::annotation;
 
 pub(super) struct Observed {
     pub set: Arc<MachineSet>,

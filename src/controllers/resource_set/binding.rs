@@ -8,6 +8,7 @@ use capstan_api::{
     BoundPayload, BoundSet, Cluster, ClusterResourceSet, ClusterResourceSetBinding, Index, MetaExt, Owner,
     PayloadRef, Resource, Timestamp,
 };
+use capstan_extensions::Extensions;
 use capstan_runtime::{Plan, ReconcileError, View, WaitingFor, Write};
 
 use super::applier::{Install, ManifestApplier};
@@ -17,7 +18,6 @@ use super::record::{self, MAX_ITEMS};
 use super::selection::applies_to;
 use super::shared_state::SharedState;
 use crate::shared::{Controller, deletion_hook};
-use capstan_extensions::Extensions;
 
 pub(super) struct BindingController {
     pub shared: Arc<SharedState>,

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
 use capstan_api::names::{annotation, condition, label};
 use capstan_api::{Cluster, Kind, MetaExt, ObjectMeta, Resource, conversion};
+use capstan_extensions::Extensions;
 use capstan_runtime::telemetry::Scrape;
 use capstan_runtime::{
     Cache, Event, Manager, Plan, ReconcileError, Reconciler, View, Wait, WaitingFor, Write,
@@ -15,7 +16,6 @@ use capstan_runtime::{
 use kube::Resource as _;
 
 use super::{ClusterApiView, disruption, owners};
-use capstan_extensions::Extensions;
 
 /// The reason of the ReconcileBlocked condition while something that the controller needs cannot be read.
 const UNREADABLE: &str = "ObjectUnreadable";

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::in_place;
 use capstan_api::conditions::{ConditionState, Reasons, name_some};
 use capstan_api::names::{annotation, condition, label};
 use capstan_api::{Gate, Machine, MachineSetSpec, MetaExt, Polarity, VersionCount, WorkerCounts};
+
+use super::in_place;
 
 /// The message of the OwnerRemediated condition with which a health check asks a Machine's owner to replace it. It is
 /// stored on Machines and compared, so it must not change.

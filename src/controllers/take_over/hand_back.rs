@@ -1,11 +1,13 @@
 //! Checks for a hand-back to Cluster API: finds work that Capstan has started and Cluster API would not finish, and
 //! state that Cluster API would ignore.
 
+use std::sync::Arc;
+
 use capstan_api::conditions::{Conditions, name_some};
 use capstan_api::contract::ExternalLookup;
 use capstan_api::names::condition::{BLOCKED, FIELD_CONFLICT};
 use capstan_api::names::{annotation, label};
-use capstan_api::{Machine, MetaExt, ObjectMeta};
+use capstan_api::{Machine, MachineDeployment, MetaExt, ObjectMeta};
 use capstan_runtime::{View, Wait};
 
 use super::finding::{Finding, Reason};
@@ -13,8 +15,6 @@ use super::objects::ClusterObjects;
 use crate::machine_deployment;
 use crate::shared::ClusterApiView;
 use crate::shared::restore::RESTORING;
-use capstan_api::MachineDeployment;
-use std::sync::Arc;
 
 pub(super) fn leftovers(objects: &ClusterObjects) -> Vec<Finding> {
     let (cluster, mut messages) = (&objects.cluster, Vec::new());

@@ -17,6 +17,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use capstan_api::{Cluster, ClusterClass, Index, Key, MetaExt};
+use capstan_extensions::Extensions;
 use capstan_runtime::{View, Wait};
 use capstan_workload::WorkloadClusters;
 
@@ -24,7 +25,6 @@ pub use self::finding::{Direction, Finding, Reason};
 pub(super) use self::hold::report;
 use self::objects::ClusterObjects;
 use crate::machine::SyncPatterns;
-use capstan_extensions::Extensions;
 
 /// Returns the findings, with the most serious first. If part of the check cannot be done, that is a finding too.
 pub async fn check(

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use capstan_api::names::label::{TOPOLOGY_DEPLOYMENT, TOPOLOGY_POOL};
 use capstan_api::{Cluster, MachineDeployment, MachineHealthCheck, MachinePool, MetaExt, Resource};
+use capstan_extensions::Extensions;
 use capstan_runtime::{View, Wait, WaitingFor};
 use capstan_topology::MissingLists;
 
 use super::finding::{Direction, Finding, Reason};
 use crate::topology::{self, Change, Lookahead};
-use capstan_extensions::Extensions;
 
 pub(super) async fn changes(
     view: &View,

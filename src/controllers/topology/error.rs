@@ -1,11 +1,11 @@
 //! The error of a topology whose desired state cannot be computed.
 
 use capstan_api::contract::LookupError;
+use capstan_extensions::QueryError;
 use capstan_limits::Exceeded;
 use capstan_runtime::{Wait, WaitingFor};
 
 use super::status::{AWAITING_EXTENSION, FAILED, TEMPLATE_MISSING};
-use capstan_extensions::QueryError;
 
 /// Why none of the topology's objects is changed.
 #[derive(Debug)]

@@ -26,6 +26,7 @@ use std::sync::{Arc, OnceLock};
 use capstan_api::conditions::{Conditions, ObservedAt};
 use capstan_api::names::annotation;
 use capstan_api::{Cluster, ClusterClass, MetaExt, Timestamp};
+use capstan_extensions::Extensions;
 use capstan_runtime::{Plan, ReconcileError, View, Wait, WaitingFor};
 
 pub(super) use self::comparison::compare;
@@ -35,7 +36,6 @@ use self::hooks::Lifecycle;
 pub use self::observe::{observe, observe_with};
 pub use self::state::{Change, DesiredState, Lookahead, Observed};
 use crate::shared::{Controller, ControllerGroup};
-use capstan_extensions::Extensions;
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use capstan_api::cluster_class::ClusterClassSpec;
 use capstan_api::topology::Topology;
 use capstan_api::{Cluster, ClusterClass, Index, Key, MetaExt, ObjectRef, large_topology};
+use capstan_extensions::Extensions;
 use capstan_limits::Budget;
 use capstan_runtime::{View, Wait, WaitingFor};
+use capstan_topology::upgrade::UpgradePlan;
 use capstan_topology::{ClusterBlueprint, MissingLists, UnitRole, variables};
 
 use super::build::{Builder, UnitToBuild};
@@ -17,9 +20,6 @@ use super::state::{CurrentState, CurrentUnit, DesiredState, Inputs, Lookahead, O
 use super::status::{CLASS_MISSING, CREATING};
 use super::{clean_up, ownership, scaling, upgrade_plan};
 use crate::cluster_class;
-use capstan_api::cluster_class::ClusterClassSpec;
-use capstan_extensions::Extensions;
-use capstan_topology::upgrade::UpgradePlan;
 
 pub async fn observe(
     view: &View,

@@ -1,12 +1,14 @@
 //! Turns a topology's desired state into writes, and decides the Cluster's TopologyReconciled condition.
 
 use capstan_api::conditions::{ConditionState, ObservedAt};
+use capstan_api::hooks::Hook;
 use capstan_api::names::condition::{TAKE_OVER_HELD, TOPOLOGY_RECONCILED};
 use capstan_api::names::field_manager;
 use capstan_api::{
     Cluster, Kind, MachineDeployment, MachinePool, MachinePoolSpec, MetaExt, ObjectMeta, ObjectRef, Resource,
     Timestamp, Update,
 };
+use capstan_extensions::{HookOutcome, HookState};
 use capstan_runtime::{FieldConflict, Outcome, Plan, Wait, WaitingFor, Write};
 use serde::Deserialize;
 
@@ -21,8 +23,6 @@ use super::status::{
     report_failure, report_upgrade,
 };
 use crate::shared::disruption::{self, Cause};
-use capstan_api::hooks::Hook;
-use capstan_extensions::{HookOutcome, HookState};
 
 const MAX_NOTES: usize = 10;
 

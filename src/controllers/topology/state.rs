@@ -8,15 +8,14 @@ use capstan_api::{
     Cluster, Kind, MachineDeployment, MachineHealthCheck, MachinePool, MachineSet, MetaExt, ObjectMeta,
     ObjectRef, Resource, Timestamp,
 };
+use capstan_extensions::Extensions;
+use capstan_runtime::View;
 use capstan_topology::upgrade::UpgradePlan;
-use capstan_topology::{DesiredObject, ExistingUnit, UnitRole};
+use capstan_topology::{DesiredObject, ExistingUnit, MissingLists, UnitRole};
 
 use super::error::TopologyError;
 use super::hooks::Lifecycle;
 use super::scaling::Resize;
-use capstan_extensions::Extensions;
-use capstan_runtime::View;
-use capstan_topology::MissingLists;
 
 /// How far ahead the desired state is computed.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -4,20 +4,20 @@
 use std::sync::Arc;
 
 use capstan_api::contract::{self, ExternalObject, ProviderKind, WholeObject};
+use capstan_api::hooks::{self, Hook};
 use capstan_api::names::{annotation, condition, label};
 use capstan_api::topology::Topology;
 use capstan_api::{ClusterClass, Index, Machine, MachinePool, MetaExt, version};
 use capstan_topology::UnitRole;
+use capstan_topology::external_upgrade::{GeneratedPlan, Span};
 use capstan_topology::upgrade::{self, ControlPlaneState, UpgradePlan, UpgradeState, WorkerGroupState};
+use serde_json::json;
 
 use super::error::TopologyError;
 use super::hooks::HookObserver;
 use super::ownership::find_group;
 use super::state::{CurrentState, CurrentUnit, Inputs, Lookahead};
 use super::status::UNREADABLE;
-use capstan_api::hooks::{self, Hook};
-use capstan_topology::external_upgrade::{GeneratedPlan, Span};
-use serde_json::json;
 
 const HOOK_PREFIX: &str = "before-upgrade.hook.cluster.cluster.x-k8s.io/";
 

@@ -2,11 +2,12 @@
 //! next reconcile.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use capstan_limits::{Exceeded, weight};
-use capstan_meta::{Index, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp, raw_json};
+use capstan_meta::{Index, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp, fingerprint, raw_json};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -25,8 +26,6 @@ use crate::permits;
 use crate::subscriptions::{Subscribers, Subscriptions, Waker};
 use crate::wait::{Wait, WaitingFor};
 use crate::write::{Action, ActionResults, Executor, Executors};
-use capstan_meta::fingerprint;
-use std::hash::Hash;
 
 type ObjectsByKind = HashMap<Kind, HashMap<Key, Arc<Entry>>>;
 

@@ -1,17 +1,16 @@
 //! Log lines on standard error.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use tracing::Subscriber;
+use tracing::{Level, Metadata, Subscriber};
 use tracing_subscriber::Layer;
+use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
 use super::critical;
 use super::repeats::{RepeatFilter, SwitchedFilter};
-use std::sync::atomic::{AtomicBool, Ordering};
-use tracing::{Level, Metadata};
-use tracing_subscriber::filter::filter_fn;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum LogFormat {

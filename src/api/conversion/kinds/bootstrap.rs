@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 use super::{AGE, CONDITIONS, FAILURE, bounded_string_schema, column, string_schema, v1beta1};
 use crate::Resource;
 use crate::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
-use crate::conversion::difference::Difference::*;
-use crate::conversion::difference::Difference::{self};
+use crate::conversion::difference::Difference::{
+    *, {self},
+};
 use crate::conversion::difference::ZeroValue::False;
 use crate::conversion::representation::Representation::{Arguments, Duration};
 use crate::conversion::{OldVersion, json_path};

@@ -4,8 +4,9 @@ use serde_json::json;
 
 use super::{AGE, CHECKS, CONDITIONS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, column, v1beta1};
 use crate::conversion::OldVersion;
-use crate::conversion::difference::Difference::*;
-use crate::conversion::difference::Difference::{self};
+use crate::conversion::difference::Difference::{
+    *, {self},
+};
 use crate::conversion::difference::ZeroValue::{False, Number, Text};
 use crate::conversion::representation::Representation::{ByName, ProviderRef, TemplateRef};
 use crate::{Cluster, ClusterClass, Resource};

@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use super::{AGE, CONDITIONS, COUNTERS, FAILURE, MACHINE_SETTINGS, bootstrap, column, v1beta1};
-use crate::conversion::difference::Difference::*;
-use crate::conversion::difference::Difference::{self};
+use crate::conversion::difference::Difference::{
+    *, {self},
+};
 use crate::conversion::difference::ZeroValue::{False, Number};
 use crate::conversion::representation::Representation::{Duration, ProviderRef};
 use crate::conversion::{OldVersion, json_path};

@@ -6,8 +6,9 @@ use super::{
     AGE, CHECKS, CONDITIONS, COUNTERS, FAILURE, MACHINE_SETTINGS, PHASE, STRATEGY, column, int32_schema,
     v1beta1,
 };
-use crate::conversion::difference::Difference::*;
-use crate::conversion::difference::Difference::{self};
+use crate::conversion::difference::Difference::{
+    *, {self},
+};
 use crate::conversion::difference::ZeroValue::{False, Number};
 use crate::conversion::representation::Representation::{NodeRef, ProviderRef};
 use crate::conversion::{Column, OldVersion};

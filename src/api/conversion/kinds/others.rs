@@ -3,8 +3,9 @@
 use serde_json::{Map, Value, json};
 
 use super::{AGE, CONDITIONS, column, v1beta1};
-use crate::conversion::difference::Difference::*;
-use crate::conversion::difference::Difference::{self};
+use crate::conversion::difference::Difference::{
+    *, {self},
+};
 use crate::conversion::{Column, OldVersion, json_path};
 use crate::names::label::CLUSTER_NAME;
 use crate::{

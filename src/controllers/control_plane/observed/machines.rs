@@ -1,7 +1,8 @@
 //! Facts about the control plane's Machines that the other modules share.
 
 use capstan_api::bootstrap::KubeadmConfigSpec;
-use capstan_api::names::{annotation, label};
+use capstan_api::conditions::{ConditionState, ConditionStatus};
+use capstan_api::names::{annotation, condition, label};
 use capstan_api::version::{self, Version};
 use capstan_api::{ControlPlane, Machine, MetaExt, ObjectMeta, ObjectRef, Resource};
 use capstan_runtime::Precondition;
@@ -12,8 +13,6 @@ use crate::control_plane::bootstrap::Datastore;
 use crate::control_plane::condition_types::{self, HEALTHY};
 use crate::control_plane::kind::ControlPlaneKind;
 use crate::shared::replica::ObservedMachine;
-use capstan_api::conditions::{ConditionState, ConditionStatus};
-use capstan_api::names::condition;
 
 /// Whether the Machine is this control plane's. Names are compared, because a restore from backup drops owner
 /// references or leaves them with old UIDs.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use capstan_api::contract::{ExternalLookup, ExternalObject, WholeObject};
 use capstan_api::hooks::Hook;
+use capstan_api::names::annotation;
 use capstan_api::{Cluster, Machine, MachineSpec, MetaExt, Resource, version};
 use capstan_extensions::{Extensions, QueryError};
 use capstan_runtime::{View, Wait, WaitingFor, dry_run};
@@ -17,7 +18,6 @@ use crate::control_plane::observed::{Observed, machines};
 use crate::shared::in_place::Method;
 use crate::shared::in_place::question::{self, Subject};
 use crate::shared::replica::{MachineFactory, ObservedMachine, ResolvedTemplate};
-use capstan_api::names::annotation;
 
 /// By the Machine's name. A Machine that is not listed is replaced, if it is outdated.
 pub(crate) async fn observe(

@@ -4,15 +4,14 @@
 //! reverted, and two quick edits cannot together skip a minor version.
 
 use capstan_api::cluster_class::ClusterClassSpec;
-use capstan_api::names::annotation::SKIP_VERSION_CHECK;
+use capstan_api::hooks::Hook;
+use capstan_api::names::annotation::{PENDING_HOOKS, SKIP_VERSION_CHECK};
 use capstan_api::version::{self, Version};
 
 use super::annotation;
 use crate::admission::field::Field;
 use crate::admission::findings::Findings;
 use crate::admission::related::RelatedObjects;
-use capstan_api::hooks::Hook;
-use capstan_api::names::annotation::PENDING_HOOKS;
 
 const VERSION: &str = "spec.topology.version";
 
