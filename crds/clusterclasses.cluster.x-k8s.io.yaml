@@ -601,7 +601,7 @@ spec:
                       minLength: 1
                       type: string
                     external:
-                      description: Needs a Runtime Extension, so Capstan refuses it.
+                      description: The handlers of a Runtime Extension that implement the patch.
                       properties:
                         discoverVariablesExtension:
                           description: The extension that defines variables.
@@ -641,7 +641,7 @@ spec:
                 minProperties: 1
                 properties:
                   external:
-                    description: Needs a Runtime Extension, so Capstan refuses it.
+                    description: Has a Runtime Extension plan each upgrade.
                     minProperties: 1
                     properties:
                       generateUpgradePlanExtension:

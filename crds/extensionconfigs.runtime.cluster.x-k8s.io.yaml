@@ -48,9 +48,7 @@ spec:
     name: v1beta2
     schema:
       openAPIV3Schema:
-        description: >-
-          Registers a Runtime Extension with Cluster API. Capstan keeps these objects,
-          and calls no extension.
+        description: Registers a Runtime Extension.
         properties:
           apiVersion:
             description: The group and version of this object.
@@ -246,7 +244,7 @@ spec:
                     type: object
                 type: object
               handlers:
-                description: What the extension offered when Cluster API last asked it.
+                description: What the extension offered at the last successful discovery.
                 items:
                   properties:
                     failurePolicy:

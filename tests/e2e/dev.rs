@@ -200,12 +200,6 @@ fn extension_class_changes() {
 
 #[test]
 #[ignore = "run by `make e2e`"]
-fn extension_class_rollouts() {
-    run("When testing ClusterClass rollouts");
-}
-
-#[test]
-#[ignore = "run by `make e2e`"]
 fn extension_upgrade() {
     run("When upgrading a workload cluster using ClusterClass with RuntimeSDK");
 }

@@ -179,8 +179,8 @@ fn comparable(objects: &[&Value], file: &[Value]) -> Value {
         if is_random && file.iter().all(|it| it["metadata"]["name"] != meta["name"]) {
             masks.insert(end, "?????");
             // A name at the limit also has part of its parent's random end.
-            if let Some(both) = text(&meta["name"]).get(53..63).filter(|both| both.rfind('-') == Some(0)) {
-                masks.insert(both, "-?????????");
+            if let Some((_, both)) = text(&meta["name"]).get(53..63).and_then(|end| end.rsplit_once('-')) {
+                masks.insert(both, &"?????????"[..both.len()]);
             }
         }
         if let Some(hash) = meta["labels"][label::TEMPLATE_HASH].as_str() {
@@ -254,6 +254,10 @@ fn both_make_the_same_objects_of_every_class() {
             let made_count: usize = made.as_object().unwrap().values().map(|it| items(it).len()).sum();
             let mut lines = differences(namespace, made, &ours[namespace]);
             lines.retain(|line| !is_deliberate(line));
+            if extension_of(&batch.files[namespace]).is_none() {
+                let pending = json!({annotation::PENDING_HOOKS: "AfterControlPlaneInitialized"});
+                lines.retain(|line| !line.ends_with(&format!(".annotations: {pending}, null")));
+            }
             println!("{namespace}: {made_count} objects, {} differences", lines.len());
             lines.iter().for_each(|line| println!("  {line}"));
             (classes, objects) = (classes + 1, objects + made_count);

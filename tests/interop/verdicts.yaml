@@ -248,7 +248,7 @@ kinds:
 
   - base: {apiVersion: runtime.cluster.x-k8s.io/v1beta2, kind: ExtensionConfig, spec: {clientConfig: {url: "https://127.0.0.1"}}}
     cases:
-      - {valid: {}, differs: true}
+      - valid: {}
       - invalid: {spec: {clientConfig: {url: "http://127.0.0.1"}}}
 
   - base: {apiVersion: bootstrap.cluster.x-k8s.io/v1beta2, kind: KubeadmConfig, spec: {verbosity: 1}}

@@ -81,7 +81,7 @@ impl Applied {
         records
             .filter(|record| record["operation"] == "Apply" && record["subresource"].is_null())
             .map(|record| {
-                let owned = extract(object, &record["fieldsV1"]);
+                let owned = owned_part(object, &record["fieldsV1"]);
                 let has_lost_list = record["manager"] == field_manager::TOPOLOGY
                     && applied_annotation
                         .as_ref()
@@ -155,6 +155,21 @@ pub(crate) fn intent_digest(intent: &Value) -> u64 {
     digest(&fields)
 }
 
+/// The part of `object` that a manager's `fieldsV1` covers.
+fn owned_part(object: &Value, fields: &Value) -> Value {
+    let mut owned = extract(object, fields);
+    // An empty set usually stands for a whole value. But labels and annotations are owned key by key, so there it means
+    // that the manager applied an empty map, as Cluster API does. The keys belong to others.
+    for map in ["labels", "annotations"] {
+        if fields["f:metadata"][format!("f:{map}")].as_object().is_some_and(|keys| keys.is_empty())
+            && let Some(Value::Object(metadata)) = owned.get_mut("metadata")
+        {
+            metadata.remove(map);
+        }
+    }
+    owned
+}
+
 /// The parts of `value` that a `fieldsV1` set selects.
 fn extract(value: &Value, fields: &Value) -> Value {
     let Some(fields) = fields.as_object().filter(|fields| !fields.is_empty()) else {
@@ -173,5 +188,26 @@ fn extract(value: &Value, fields: &Value) -> Value {
                 Some((name, extract(value.get(name)?, sub)))
             })
             .collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_manager_that_applied_an_empty_map_has_declared_none_of_its_keys() {
+        let metadata = json!({"labels": {"ours": "1", "theirs": "2"}, "annotations": {"theirs": "3"}});
+        let fields = json!({"f:metadata": {"f:labels": {"f:ours": {}}, "f:annotations": {}}});
+        let records = json!([{"manager": "a", "operation": "Apply", "fieldsV1": fields}]);
+        let applied = Applied::all(&records, &json!({"metadata": metadata})).pop();
+        let (declared, metadata) =
+            (Declared { applied, is_lost: false }, serde_json::from_value(metadata).unwrap());
+        assert_eq!(
+            json!([declared.labels(&metadata), declared.annotations(&metadata)]),
+            json!([{"ours": "1"}, {}])
+        );
     }
 }

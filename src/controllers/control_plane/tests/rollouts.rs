@@ -259,7 +259,7 @@ fn metadata_and_timeouts_change_in_place() {
     let settings = json!({"deletion": {"nodeDrainTimeoutSeconds": 7}, "taints": [{"key": "a", "effect": "NoSchedule", "propagation": "Always"}]});
     world.edit_spec(json!({"machineTemplate": {"metadata": {"labels": {"team": "a"}}, "spec": settings}}));
     world.reconcile(|_, _| true);
-    assert_says(&world, "Ready", ConditionStatus::False, "in place");
+    assert_says(&world, "Ready", ConditionStatus::False, "Propagating changes");
     world.converge();
     assert_eq!(world.ids("Machine"), machines);
     for id in &machines {

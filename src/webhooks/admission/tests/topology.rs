@@ -97,7 +97,7 @@ fn a_topology_must_fit_its_class() {
         ("spec.kubernetesVersions: [v1.34.3]", "spec.topology.version: 1.34.3", &[]),
         ("spec.kubernetesVersions: [v1.34.4]", "", &["spec.topology.version: v1.34.3 is not among"]),
         (
-            "spec.patches: [{name: a, external: {}}]",
+            "spec.patches: [{name: a, external: {discoverVariablesExtension: b.c}}]",
             "spec.topology.variables: [{name: b, value: 1}]",
             &["warning spec.topology.classRef"],
         ),
