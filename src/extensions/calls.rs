@@ -84,6 +84,10 @@ impl Action for HookCall {
     fn verb(&self) -> &'static str {
         "call"
     }
+
+    fn is_routine(&self) -> bool {
+        true
+    }
 }
 
 /// A handler's message if it blocks, and `None` if it agrees.

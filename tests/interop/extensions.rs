@@ -66,7 +66,7 @@ fn a_blocked_upgrade_and_an_update_in_place_carry_on_under_each_manager() {
     is_asked_again("UpdateMachine");
     // Any rollout that is under way holds an inherited Cluster, until its user agrees to it.
     test.wait_condition("Cluster/plain", "TakeOverHeld", "True");
-    set_release_hold(&fleet, &json!(""));
+    set_release_hold(&fleet, &json!("true"));
     is_asked_again("BeforeControlPlaneUpgrade");
     extension.reset("BeforeControlPlaneUpgrade");
     let second =

@@ -1,13 +1,11 @@
 //! Checks for a hand-back to Cluster API: finds work that Capstan has started and Cluster API would not finish, and
 //! state that Cluster API would ignore.
 
-use std::sync::Arc;
-
 use capstan_api::conditions::{Conditions, name_some};
 use capstan_api::contract::ExternalLookup;
 use capstan_api::names::condition::{BLOCKED, FIELD_CONFLICT};
 use capstan_api::names::{annotation, label};
-use capstan_api::{Machine, MachineDeployment, MetaExt, ObjectMeta};
+use capstan_api::{Machine, MetaExt, ObjectMeta};
 use capstan_runtime::{View, Wait};
 
 use super::finding::{Finding, Reason};
@@ -33,14 +31,6 @@ pub(super) fn leftovers(objects: &ClusterObjects) -> Vec<Finding> {
             "Cluster API calls the pending hooks only with the feature gate RuntimeSDK: {hooks}"
         ));
     }
-    let forbids = |it: &&Arc<MachineDeployment>| it.metadata.annotation(annotation::IN_PLACE_ONLY).is_some();
-    messages.extend(objects.deployments.iter().filter(forbids).map(|it| {
-        format!(
-            "Cluster API would ignore annotation {} on MachineDeployment {}",
-            annotation::IN_PLACE_ONLY,
-            it.metadata.name()
-        )
-    }));
     if cluster.status.conditions.is_true(FIELD_CONFLICT) {
         messages.push("Cluster API would not back off from the fields in condition FieldConflict".to_owned());
     }
@@ -83,7 +73,17 @@ pub(super) fn leftovers(objects: &ClusterObjects) -> Vec<Finding> {
             )
         }));
     }
-    messages.into_iter().map(|message| Finding::new(Reason::Leftover, message)).collect()
+    let in_place_only =
+        objects.deployments.iter().filter_map(|it| in_place_only("MachineDeployment", &it.metadata));
+    messages.into_iter().map(|message| Finding::new(Reason::Leftover, message)).chain(in_place_only).collect()
+}
+
+/// Cluster API would replace the Machines that this annotation protects.
+pub(super) fn in_place_only(kind: &str, metadata: &ObjectMeta) -> Option<Finding> {
+    let key = annotation::IN_PLACE_ONLY;
+    metadata.annotation(key)?;
+    let message = format!("Cluster API would ignore annotation {key} on {kind} {}", metadata.name());
+    Some(Finding::new(Reason::Leftover, message))
 }
 
 /// Finds Machines whose infrastructure or bootstrap object does not exist yet. Capstan creates a Machine before those

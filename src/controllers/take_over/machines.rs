@@ -9,6 +9,7 @@ use capstan_runtime::{View, Wait};
 use capstan_workload::WorkloadClusters;
 
 use super::finding::{Direction, Finding, Reason};
+use super::hand_back;
 use super::objects::ClusterObjects;
 use crate::control_plane::{self, ReconciledBy};
 use crate::shared::{ClusterApiView, machine_summary, restore};
@@ -97,7 +98,12 @@ pub(super) async fn of_providers(
     }
     let Some(reference) = &spec.control_plane_ref else { return Ok(found) };
     match require_found(&view.external(&key.namespace, reference).await?) {
-        Ok(control_plane) => found.extend(rollout_in_progress(control_plane)),
+        Ok(control_plane) => {
+            found.extend(rollout_in_progress(control_plane));
+            if direction == Direction::HandBack {
+                found.extend(hand_back::in_place_only(&reference.kind, &control_plane.metadata));
+            }
+        }
         Err(finding) => found.push(finding),
     }
     let mut machines = objects.machines.clone();

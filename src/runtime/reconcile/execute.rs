@@ -346,7 +346,11 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
                 if result.is_ok() { "sent" } else { "failed" },
             );
             result?;
-            tracing::info!(%write, "wrote");
+            if action.is_routine() {
+                tracing::debug!(%write, "wrote");
+            } else {
+                tracing::info!(%write, "wrote");
+            }
             self.has_written = true;
             return Ok(Written::Skipped);
         }

@@ -18,6 +18,11 @@ pub trait Action: PartialEq + Send + Sync + 'static {
 
     /// Names the action in logs and metrics, such as `remove`.
     fn verb(&self) -> &'static str;
+
+    /// Whether the action is repeated in normal operation, as a poll is. Such an action is logged at debug level.
+    fn is_routine(&self) -> bool {
+        false
+    }
 }
 
 pub trait Executor<A: Action>: Send + Sync + 'static {
@@ -41,6 +46,10 @@ impl AnyAction {
         self.0.erased_verb()
     }
 
+    pub(crate) fn is_routine(&self) -> bool {
+        self.0.erased_is_routine()
+    }
+
     pub fn downcast<A: Action>(&self) -> Option<&A> {
         (&*self.0 as &dyn Any).downcast_ref()
     }
@@ -59,6 +68,7 @@ impl PartialEq for AnyAction {
 
 trait ErasedAction: Any + Send + Sync {
     fn erased_verb(&self) -> &'static str;
+    fn erased_is_routine(&self) -> bool;
     fn equals(&self, other: &AnyAction) -> bool;
     fn start<'a>(&'a self, executors: &Executors, fence: &'a LeaseFence) -> Option<Running<'a>>;
 }
@@ -66,6 +76,10 @@ trait ErasedAction: Any + Send + Sync {
 impl<A: Action> ErasedAction for A {
     fn erased_verb(&self) -> &'static str {
         self.verb()
+    }
+
+    fn erased_is_routine(&self) -> bool {
+        self.is_routine()
     }
 
     fn equals(&self, other: &AnyAction) -> bool {
