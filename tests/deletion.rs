@@ -32,8 +32,9 @@ fn guard(test: &mut Test, namespace: &str) {
     test.manager.start();
     let gone =
         json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "name": "gone", "uid": "1"});
-    let probe = json!({"metadata": {"name": "probe", "labels": {label::CLUSTER_NAME: "gone"}, "ownerReferences": [gone]}});
-    let path = format!("/api/v1/namespaces/{namespace}/secrets?dryRun=All");
+    // The guard lets a dry run pass. A probe that is stored has no owner left, so the garbage collector deletes it.
+    let probe = json!({"metadata": {"generateName": "probe-", "labels": {label::CLUSTER_NAME: "gone"}, "ownerReferences": [gone]}});
+    let path = format!("/api/v1/namespaces/{namespace}/secrets");
     eventually(|| match management().request("POST", &path, "application/json", &probe) {
         Err((403, message)) if message.contains("there is no Cluster gone") => Ok(()),
         other => Err(format!("the API server to call the guard, after {other:?}")),

@@ -19,7 +19,7 @@ use crate::topology::{CLUSTER, class};
 const CONTROLLERS: &str = "cluster,clusterclass,topology,machine,machineset,machinedeployment";
 const RECONCILED: &str = "TopologyReconciled";
 
-struct Extension {
+pub struct Extension {
     server: Server,
     /// ExtensionConfigs have no namespace, so a second manager, with a watch filter, discovers this one alone.
     discoverer: Test,
@@ -27,7 +27,7 @@ struct Extension {
 
 impl Extension {
     /// Returns once it has been discovered.
-    fn start(test: &Test) -> Self {
+    pub fn start(test: &Test) -> Self {
         Self::start_with(test, json!({}))
     }
 
