@@ -22,7 +22,7 @@ const RECONCILED: &str = "TopologyReconciled";
 pub struct Extension {
     server: Server,
     /// ExtensionConfigs have no namespace, so a second manager, with a watch filter, discovers this one alone.
-    discoverer: Test,
+    pub discoverer: Test,
 }
 
 impl Extension {

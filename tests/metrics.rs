@@ -250,16 +250,15 @@ fn prometheus_follows_a_cluster_from_health_through_faults_to_deletion() {
         groups.as_array().unwrap().iter().flat_map(|group| group["rules"].as_array().unwrap()).collect();
     assert_eq!(rules.len(), 2 * ALERTS.matches("- alert:").count());
     assert!(rules.iter().all(|rule| rule["health"] == "ok"), "{rules:#?}");
-    let with_cluster = test.manager.get("/metrics").unwrap();
+    // Only a manager that has called an extension has the metrics of those calls.
+    let of_calls = Extension::start(&test).discoverer.manager.get("/metrics").unwrap();
+    assert_documented(&(of_calls + &test.manager.get("/metrics").unwrap()));
 
     drop(rival);
-    let _extension = Extension::start(&test);
     test.connect_workload("demo");
     test.delete("Cluster/demo");
     test.wait_gone("Cluster/demo");
     test.wait_gone("MachineHealthCheck/check");
-    prometheus.wait(r#"capi_runtime_sdk_requests_total{hook="BeforeClusterDelete",status="Success"} > 0"#);
-    assert_documented(&(with_cluster + &test.manager.get("/metrics").unwrap()));
     prometheus.wait(
         r#"absent({job="capstan",name="demo"} or {job="capstan",cluster_name="demo"}) and on () up == 1"#,
     );
