@@ -55,7 +55,7 @@ test-long: conformance ## Run the slow checks: every template, upgrades, 500 Mac
 	tests/install.sh
 	tests/image.sh
 
-test-nodes: ## Run clusters of real kubelets and containerd, as root: see docs/real-nodes.md
+test-nodes: ## Run clusters of real kubelets and containerd, as root: see docs/contributing/real-nodes.md
 	NODES="$(abspath $(NODES))" cargo test --locked --test external nodes::the_disks -- --ignored
 	CLUSTERCTL="$(abspath $(CLUSTERCTL))" cargo test --locked --test external \
 	  --config 'target."cfg(unix)".runner=["tests/nodes/isolate.sh", "$(abspath $(NODES))"]' \
@@ -64,27 +64,27 @@ test-nodes: ## Run clusters of real kubelets and containerd, as root: see docs/r
 conformance: ## Compare with upstream's schemas and real providers' files, in CORPUS
 	CORPUS="$(abspath $(CORPUS))" TEMPLATES="$(TEMPLATES)" cargo test --locked conformance:: -- --ignored
 
-interop: ## Run against Cluster API v1.14.0's own programs: see docs/interop.md
+interop: ## Run against Cluster API v1.14.0's own programs: see docs/contributing/interop.md
 	$(call with_paths,$(UPSTREAM)) interop::$(ONLY) -- --ignored --nocapture --test-threads=1
 
-e2e: ## Run Cluster API v1.14.0's end-to-end suite against Capstan: see docs/e2e.md
+e2e: ## Run Cluster API v1.14.0's end-to-end suite against Capstan: see docs/contributing/e2e.md
 	$(call with_paths,$(E2E)) e2e::$(ONLY) -- --ignored --test-threads=$(SPECS_AT_ONCE)
 
-providers: ## Run real providers' controllers against Capstan: see docs/providers.md
+providers: ## Run real providers' controllers against Capstan: see docs/guides/providers.md
 	$(call with_paths,CLUSTERCTL UPSTREAM_SOURCE) providers::$(ONLY) -- --ignored --test-threads=1
 
-bench: ## Measure MANAGER over the life of CLUSTERS clusters: see docs/performance.md
+bench: ## Measure MANAGER over the life of CLUSTERS clusters: see docs/reference/performance.md
 	cargo test --locked --release --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
 	MANAGER="$(abspath $(MANAGER))" FLAGS="$(FLAGS)" CLUSTERS=$(CLUSTERS) WORKERS=$(WORKERS) REST=$(REST) ROLL=$(ROLL) \
 	  $(foreach name,CLUSTERCTL UPSTREAM_SOURCE,$(name)="$(abspath $($(name)))") \
 	  cargo test --locked --release --test external \
 	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' bench:: -- --ignored --nocapture
 
-chaos: ## Take SEEDS fleets through their lives under faults: see docs/reliability.md
+chaos: ## Take SEEDS fleets through their lives under faults: see docs/concepts/reliability.md
 	FIRST_SEED=$(FIRST_SEED) SEEDS=$(SEEDS) \
 	  cargo test --locked --release --test integration chaos::many_seeds -- --ignored --nocapture
 
-fuzz: ## Fuzz the parsers, each for FUZZ_SECONDS: see docs/reliability.md
+fuzz: ## Fuzz the parsers, each for FUZZ_SECONDS: see docs/concepts/reliability.md
 	fuzz/run.sh $(FUZZ_SECONDS)
 
 lint: ## Run rustfmt, clippy, cargo-deny and shellcheck

@@ -1,4 +1,4 @@
-# Prometheus alert rules for Capstan. docs/alerts.md says what to do about each.
+# Prometheus alert rules for Capstan. docs/reference/alerts.md says what to do about each.
 # Other programs publish some of the same names, so rules keep to targets that have capstan_build_info.
 groups:
   - name: capstan

@@ -1,6 +1,6 @@
 //! Capstan creates, upgrades, heals and deletes Kubernetes clusters through Cluster API's resources.
 //!
-//! This crate is the command line. `docs/architecture.md` describes the others.
+//! This crate is the command line. `docs/contributing/architecture.md` describes the others.
 
 mod cli;
 

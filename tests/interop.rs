@@ -1,4 +1,4 @@
-//! Capstan beside Cluster API's own programs. `make interop` runs these, one at a time: see docs/interop.md.
+//! Capstan beside Cluster API's own programs. `make interop` runs these, one at a time: see docs/contributing/interop.md.
 //!
 //! ```text
 //! let site = Site::start();

@@ -161,7 +161,7 @@ fn assert_documented(exposition: &str) {
     let types = captures("# TYPE (.*)", exposition);
     let served: BTreeSet<String> =
         types.iter().map(|line| line.replace(" counter", "_total counter")).collect();
-    let rows = include_str!("../docs/metrics.md").lines().filter(|line| line.starts_with("| `"));
+    let rows = include_str!("../docs/reference/metrics.md").lines().filter(|line| line.starts_with("| `"));
     let documented = rows.flat_map(|row| {
         let cells: Vec<&str> = row.split('|').map(str::trim).collect();
         captures("`(\\w+)`", cells[1]).into_iter().map(move |name| format!("{name} {}", cells[2]))
@@ -334,5 +334,8 @@ fn many_objects_that_fail_alike_are_all_counted_and_few_are_logged() {
 
 #[test]
 fn every_alert_is_explained() {
-    assert_eq!(captures("- alert: (.*)", ALERTS), captures("\n## (.*)", include_str!("../docs/alerts.md")));
+    assert_eq!(
+        captures("- alert: (.*)", ALERTS),
+        captures("\n## (.*)", include_str!("../docs/reference/alerts.md"))
+    );
 }

@@ -1,5 +1,5 @@
 //! Clusters of real nodes: containerd, the kubelet and kubeadm act on Capstan's bootstrap data. `make test-nodes` runs
-//! these, one at a time: see docs/real-nodes.md.
+//! these, one at a time: see docs/contributing/real-nodes.md.
 
 mod api;
 mod balancer;

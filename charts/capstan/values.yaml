@@ -1,4 +1,4 @@
-# docs/values.md describes each value.
+# docs/reference/values.md describes each value.
 
 image:
   # Required: no image is published. `make image IMG=...` builds one.

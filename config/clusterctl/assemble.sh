@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Writes the release files with which clusterctl installs Capstan. See docs/clusterctl.md.
+# Writes the release files with which clusterctl installs Capstan. See docs/guides/clusterctl.md.
 set -euo pipefail
 [[ $# -gt 0 && $1 != -* ]] || { echo "usage: $0 FOLDER [flags for helm template]" >&2; exit 2; }
 

@@ -2,7 +2,7 @@
 //!
 //! A template's output becomes the spec of a machine template, so output that differs from Go's by one byte would cause
 //! Machines to be replaced. Go's quirks are therefore kept, and whatever cannot be reproduced exactly is an error.
-//! `docs/templates.md` lists those cases.
+//! `docs/reference/templates.md` lists those cases.
 //!
 //! Errors may quote the template, but never the data, which can be secret.
 

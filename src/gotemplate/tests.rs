@@ -1,4 +1,4 @@
-//! The files in `recorded/` have Go's result for each case. `docs/templates.md` gives the versions that were used.
+//! The files in `recorded/` have Go's result for each case. `docs/reference/templates.md` gives the versions that were used.
 
 use std::collections::HashSet;
 
@@ -68,7 +68,8 @@ fn every_function_has_a_recorded_case_and_is_in_the_manual() {
         text.split(|character: char| !character.is_alphanumeric() && character != '_').collect()
     };
     let manual =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/templates.md")).unwrap();
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/templates.md"))
+            .unwrap();
     let (recorded, documented) = (words(TEMPLATES), words(manual.leak()));
     for name in functions::names() {
         assert!(recorded.contains(name), "{name} has no case");

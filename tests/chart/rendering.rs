@@ -311,7 +311,7 @@ fn defaults(name: &str, value: &Value, schema: &Value) -> Vec<(String, Value)> {
 fn the_manual_lists_every_value_with_its_default() {
     let schema = serde_json::from_str(&read("charts/capstan/values.schema.json")).unwrap();
     let actual = BTreeMap::from_iter(defaults("", &read_yaml("charts/capstan/values.yaml"), &schema));
-    let manual = read("docs/values.md");
+    let manual = read("docs/reference/values.md");
     let rows = manual.lines().filter(|line| line.starts_with("| `")).map(|row| {
         let cells: Vec<&str> = row.split('`').collect();
         (cells[1].to_owned(), serde_saphyr::from_str::<Value>(cells[3]).unwrap())

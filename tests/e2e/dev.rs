@@ -226,7 +226,7 @@ fn extension_scale() {
 #[ignore = "run by `make e2e`"]
 fn the_example_in_the_manual() {
     let site = &SHARED.suite.site;
-    let (_, steps) = include_str!("../../docs/providers.md").split_once("\n4. ").unwrap();
+    let (_, steps) = include_str!("../../docs/guides/providers.md").split_once("\n4. ").unwrap();
     let blocks = steps.split("```sh").skip(1).take(2).map(|block| block.split_once("```").unwrap().0);
     let programs = r#"
         set -o errexit -o pipefail

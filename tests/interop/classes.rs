@@ -218,7 +218,7 @@ fn essence(object: &Value) -> Value {
     })
 }
 
-/// The differences that docs/interop.md lists.
+/// The differences that docs/contributing/interop.md lists.
 fn is_deliberate(line: &str) -> bool {
     const OLD_EMPTIES: [&str; 8] =
         ["apiServer", "discovery", "dns", "etcd", "localAPIEndpoint", "metadata", "networking", "scheduler"];

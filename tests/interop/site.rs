@@ -147,7 +147,7 @@ impl Site {
         self.run_capstan()
     }
 
-    /// By the steps in docs/take-over.md.
+    /// By the steps in docs/guides/take-over.md.
     pub fn take_over(&self, upstream: Upstream) -> Pod {
         self.assert_preflight_passes("");
         let capstan = self.replace(upstream);

@@ -124,7 +124,7 @@ fn an_old_clients_edits_win_over_the_stash() {
     });
 }
 
-/// As docs/old-versions.md lists them.
+/// As docs/reference/old-versions.md lists them.
 fn is_documented_loss(kind: &Value, path: &str) -> bool {
     let (parent, name) = path.rsplit_once('.').unwrap();
     let is_in = |parents: &[&str]| parents.iter().any(|end| parent.ends_with(end));

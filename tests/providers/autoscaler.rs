@@ -1,4 +1,4 @@
-//! The real cluster autoscaler and kube-scheduler, set up from the text of docs/machine-deployments.md. The hosts are
+//! The real cluster autoscaler and kube-scheduler, set up from the text of docs/concepts/machine-deployments.md. The hosts are
 //! scripted, and the management cluster stands in for the workload cluster.
 
 use std::fs::{self, File};
@@ -32,7 +32,7 @@ const SEVERAL_SCANS: Duration = Duration::from_secs(6);
 
 /// The code block of the docs' section that contains `words`.
 fn documented(words: &str) -> &'static str {
-    let page = include_str!("../../docs/machine-deployments.md");
+    let page = include_str!("../../docs/concepts/machine-deployments.md");
     let mut blocks = page.split_once("## The cluster autoscaler").unwrap().1.split("```").skip(1).step_by(2);
     blocks.find(|block| block.contains(words)).unwrap().split_once('\n').unwrap().1
 }

@@ -1,4 +1,4 @@
-# The webhooks that keep deletions in order: see docs/deletion.md. The chart, the sandbox and the integration tests add
+# The webhooks that keep deletions in order: see docs/concepts/deletion.md. The chart, the sandbox and the integration tests add
 # each entry's client configuration. The API server evaluates `matchConditions` itself, so an outage of the manager
 # affects no other request.
 

@@ -1,4 +1,4 @@
-//! The metrics that are counted as things happen. docs/metrics.md lists every name, and a test checks that.
+//! The metrics that are counted as things happen. docs/reference/metrics.md lists every name, and a test checks that.
 
 use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
