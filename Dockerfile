@@ -2,6 +2,8 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
+# For `capstan --version`.
+ARG CAPSTAN_COMMIT
 RUN cargo build --locked --release --no-default-features
 # The program, the libraries that it loads, and the public CAs for workload clusters whose kubeconfig names none.
 RUN mkdir root && cp target/release/capstan root \

@@ -64,7 +64,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: MachineHealthCheck {{ $labels.namespace }}/{{ $labels.name }} has unhealthy Machines that it does not repair.
+          summary: MachineHealthCheck {{ $labels.namespace }}/{{ $labels.name }} has unhealthy Machines that it does not remediate.
       - alert: CapstanFieldConflict
         expr: max by (cluster_namespace, cluster_name, kind, field, manager) (capstan_field_conflict) == 1
         for: 15m
@@ -72,6 +72,13 @@ groups:
           severity: warning
         annotations:
           summary: Field {{ $labels.field }} of a {{ $labels.kind }} in cluster {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} keeps being reverted.
+      - alert: CapstanClusterStalled
+        expr: max by (cluster_namespace, cluster_name, reason) (capstan_cluster_stalled) == 1
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: Cluster {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} makes no progress ({{ $labels.reason }}).
       - alert: CapstanClusterDeletionStuck
         expr: max by (namespace, name) (capi_cluster_status_phase{phase="Deleting"} and on (job, instance) capstan_build_info) == 1
         for: 1h

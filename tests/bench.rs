@@ -1,4 +1,4 @@
-//! A fleet's life, measured. `make bench` runs this: see docs/reference/performance.md.
+//! A fleet's life, measured. `make bench` runs this: see docs/contributing/benchmark.md.
 
 mod fleet;
 mod meter;
@@ -12,7 +12,7 @@ use self::meter::Meter;
 use self::subject::Subject;
 use crate::support::setting;
 
-/// The fewest writes that a phase takes, for each cluster and for each worker: see docs/reference/performance.md.
+/// The fewest writes that a phase takes, for each cluster and for each worker: see docs/contributing/benchmark.md.
 const FLOOR: [(&str, usize, usize); 3] = [("create", 13, 7), ("roll", 14, 14), ("delete", 7, 4)];
 
 #[test]

@@ -1,4 +1,4 @@
-//! Fleets live their lives under seeded faults, and are judged by what the API server saw: see docs/concepts/reliability.md.
+//! Fleets live their lives under seeded faults, and are judged by what the API server saw: see docs/contributing/chaos.md.
 
 mod faults;
 mod judge;

@@ -65,7 +65,11 @@ fn describe_follows_a_cluster_from_blocked_to_gone_with_rights_in_one_namespace(
         "
     ));
     let error = run(describe(admin, &["demo", "-n", namespace])).unwrap_err();
-    assert_eq!(error, format!("error: there is no Cluster demo in namespace {namespace}\n"));
+    // It may go on to suggest other tests' Clusters.
+    assert!(
+        error.starts_with(&format!("error: there is no Cluster demo in namespace {namespace}")),
+        "{error}"
+    );
     assert!(run(describe(&viewer, &["demo", "-n", "default"])).unwrap_err().contains("forbidden"));
 
     let (infrastructure, control_plane) = ("InfraCluster/demo", "OldHostedControlPlane/demo");

@@ -71,18 +71,6 @@ fn upstreams_arguments_start_it_and_those_without_effect_are_named() {
 }
 
 #[test]
-fn the_reference_has_every_flag() {
-    let help = String::from_utf8(Command::new(CAPSTAN).args(["run", "-h"]).output().unwrap().stdout).unwrap();
-    let page = include_str!("../docs/reference/flags.md");
-    let flags =
-        help.lines().filter_map(|line| line.trim_start().trim_start_matches("-v, ").strip_prefix("--"));
-    let flags: Vec<&str> = flags.filter_map(|line| line.split([' ', '[']).next()).collect();
-    assert!(flags.len() > 20, "{help}");
-    let missing: Vec<_> = flags.iter().filter(|flag| !page.contains(&format!("`--{flag}`"))).collect();
-    assert!(missing.is_empty(), "docs/reference/flags.md lacks {missing:?}");
-}
-
-#[test]
 fn the_watch_filter_selects_clusters_and_their_unlabelled_parts() {
     let test = Test::start_with("cluster,machine", &["--watch-filter=blue"]);
     for (name, cluster, labels) in

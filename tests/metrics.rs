@@ -333,7 +333,9 @@ fn many_objects_that_fail_alike_are_all_counted_and_few_are_logged() {
 }
 
 #[test]
-fn every_alert_is_explained() {
+fn every_alert_is_explained_and_is_seen_to_fire() {
+    let fired = captures(r"- alertname: (.*)\n.*\n +exp_alerts:", include_str!("alerts.yaml"));
+    assert_eq!(captures("- alert: (.*)", ALERTS), fired);
     assert_eq!(
         captures("- alert: (.*)", ALERTS),
         captures("\n## (.*)", include_str!("../docs/reference/alerts.md"))

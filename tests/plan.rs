@@ -1,5 +1,7 @@
 //! `capstan plan`, held against what the manager then does.
 
+mod pull_request;
+
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::process::{Command, Stdio};

@@ -1,4 +1,4 @@
-//! Capstan with real providers' controllers. `make providers` runs these, one at a time: see docs/guides/providers.md.
+//! Capstan with real providers' controllers. `make providers` runs these, one at a time: see docs/contributing/providers.md.
 //!
 //! ```text
 //! let site = Site::start();

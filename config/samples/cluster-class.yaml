@@ -25,17 +25,16 @@ spec:
   template:
     spec: {}
 ---
-apiVersion: controlplane.cluster.x-k8s.io/v1alpha1
-kind: ControlPlaneTemplate
+apiVersion: controlplane.cluster.x-k8s.io/v1beta2
+kind: KubeadmControlPlaneTemplate
 metadata:
   name: local
 spec:
   template:
     spec:
-      bootstrap:
-        spec:
-          clusterConfiguration:
-            encryptionAlgorithm: ECDSA-P256
+      kubeadmConfigSpec:
+        clusterConfiguration:
+          encryptionAlgorithm: ECDSA-P256
 ---
 apiVersion: bootstrap.cluster.x-k8s.io/v1beta2
 kind: KubeadmConfigTemplate
@@ -58,7 +57,7 @@ spec:
   infrastructure:
     templateRef: {apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1, kind: LocalClusterTemplate, name: local}
   controlPlane:
-    templateRef: {apiVersion: controlplane.cluster.x-k8s.io/v1alpha1, kind: ControlPlaneTemplate, name: local}
+    templateRef: {apiVersion: controlplane.cluster.x-k8s.io/v1beta2, kind: KubeadmControlPlaneTemplate, name: local}
     machineInfrastructure:
       templateRef: {apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1, kind: LocalMachineTemplate, name: local}
     healthCheck:

@@ -10,7 +10,7 @@ spec:
     name: demo
   controlPlaneRef:
     apiGroup: controlplane.cluster.x-k8s.io
-    kind: ControlPlane
+    kind: KubeadmControlPlane
     name: demo
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
@@ -31,8 +31,8 @@ spec:
   template:
     spec: {}
 ---
-apiVersion: controlplane.cluster.x-k8s.io/v1alpha1
-kind: ControlPlane
+apiVersion: controlplane.cluster.x-k8s.io/v1beta2
+kind: KubeadmControlPlane
 metadata:
   name: demo
 spec:
@@ -44,11 +44,10 @@ spec:
         apiGroup: infrastructure.cluster.x-k8s.io
         kind: LocalMachineTemplate
         name: demo-control-plane
-  bootstrap:
-    spec:
-      clusterConfiguration:
-        # Quicker to generate than the default, RSA-2048.
-        encryptionAlgorithm: ECDSA-P256
+  kubeadmConfigSpec:
+    clusterConfiguration:
+      # Quicker to generate than the default, RSA-2048.
+      encryptionAlgorithm: ECDSA-P256
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1
 kind: LocalMachinePool

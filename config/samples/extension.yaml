@@ -15,17 +15,16 @@ spec:
   template:
     spec: {}
 ---
-apiVersion: controlplane.cluster.x-k8s.io/v1alpha1
-kind: ControlPlaneTemplate
+apiVersion: controlplane.cluster.x-k8s.io/v1beta2
+kind: KubeadmControlPlaneTemplate
 metadata:
   name: extended
 spec:
   template:
     spec:
-      bootstrap:
-        spec:
-          clusterConfiguration:
-            encryptionAlgorithm: ECDSA-P256
+      kubeadmConfigSpec:
+        clusterConfiguration:
+          encryptionAlgorithm: ECDSA-P256
 ---
 apiVersion: bootstrap.cluster.x-k8s.io/v1beta2
 kind: KubeadmConfigTemplate
@@ -47,7 +46,7 @@ spec:
   infrastructure:
     templateRef: {apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1, kind: LocalClusterTemplate, name: extended}
   controlPlane:
-    templateRef: {apiVersion: controlplane.cluster.x-k8s.io/v1alpha1, kind: ControlPlaneTemplate, name: extended}
+    templateRef: {apiVersion: controlplane.cluster.x-k8s.io/v1beta2, kind: KubeadmControlPlaneTemplate, name: extended}
     machineInfrastructure:
       templateRef: {apiVersion: infrastructure.cluster.x-k8s.io/v1alpha1, kind: LocalMachineTemplate, name: extended}
   workers:

@@ -23,7 +23,7 @@ impl Format {
         self,
         report: anyhow::Result<R>,
         render: fn(&R) -> String,
-        code: fn(&R) -> u8,
+        code: impl Fn(&R) -> u8,
     ) -> ExitCode {
         let shown = report.and_then(|report| {
             let output = match self {

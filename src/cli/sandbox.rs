@@ -150,7 +150,7 @@ fn next_steps(status: &Status, up_to: UpTo, has_dir_flag: bool) -> Result<String
                 "capstan kubeconfig demo > demo.kubeconfig",
                 "kubectl --kubeconfig demo.kubeconfig get nodes",
                 "kubectl scale machinepool demo-workers --replicas 4",
-                "kubectl scale controlplane demo --replicas 3",
+                "kubectl scale kubeadmcontrolplane demo --replicas 3",
             ]
             .map(str::to_owned),
         );

@@ -2,13 +2,18 @@
 
 use std::path::PathBuf;
 
-use capstan_api::Key;
-use capstan_runtime::ApiClient;
+use anyhow::{Context, anyhow, ensure};
+use capstan_api::{Cluster, Key, MetaExt, ObjectMeta, Resource};
+use capstan_runtime::{ApiClient, Filter, METADATA_LIST, Pages};
+use serde::Deserialize;
 
 #[derive(clap::Args)]
 pub struct ClusterArgs {
-    /// The name of the Cluster.
+    /// The Cluster's name. As in kubectl, it may be written cluster/NAME or cluster NAME.
     cluster: String,
+    /// The Cluster's name, if the first argument is the resource type.
+    #[arg(hide = true)]
+    name: Option<String>,
     #[command(flatten)]
     connection: ConnectionArgs,
 }
@@ -28,9 +33,24 @@ pub struct ConnectionArgs {
 
 impl ClusterArgs {
     /// Returns a client for the management cluster, and the Cluster's key.
-    pub async fn locate(self) -> anyhow::Result<(ApiClient, Key)> {
+    pub async fn locate(&self) -> anyhow::Result<(ApiClient, Key)> {
+        let name = self.name()?;
         let (client, namespace) = self.connection.locate().await?;
-        Ok((client, Key::new(namespace, self.cluster)))
+        Ok((client, Key::new(namespace, name)))
+    }
+
+    fn name(&self) -> anyhow::Result<&str> {
+        let (resource, name) = match &self.name {
+            Some(name) => (self.cluster.as_str(), name.as_str()),
+            None => self.cluster.split_once('/').unwrap_or(("cluster", &self.cluster)),
+        };
+        let short = resource.strip_suffix(".cluster.x-k8s.io").unwrap_or(resource).to_lowercase();
+        ensure!(
+            ["cluster", "clusters", "cl"].contains(&short.as_str()),
+            "expected NAME or cluster/NAME, and {resource:?} is not the resource type cluster: pass a namespace with -n"
+        );
+        ensure!(!name.is_empty() && !name.contains('/'), "{name:?} is not the name of a Cluster");
+        Ok(name)
     }
 }
 
@@ -47,6 +67,71 @@ impl ConnectionArgs {
     }
 }
 
-pub fn no_such_cluster(key: &Key) -> anyhow::Error {
-    anyhow::anyhow!("there is no Cluster {} in namespace {}", key.name, key.namespace)
+/// The Cluster's metadata.
+pub async fn read_cluster(client: &ApiClient, key: &Key) -> anyhow::Result<ObjectMeta> {
+    match client.get(&Cluster::KIND, key).await.with_context(|| format!("reading Cluster {key}"))? {
+        Some(found) => Ok(serde_json::from_str::<Object>(&found)?.metadata),
+        None => Err(no_such_cluster(client, key).await),
+    }
+}
+
+/// The error for a Cluster that does not exist. It suggests those with similar names, in any namespace.
+pub async fn no_such_cluster(client: &ApiClient, key: &Key) -> anyhow::Error {
+    let missing = format!("there is no Cluster {} in namespace {}", key.name, key.namespace);
+    let clusters = match list_clusters(client, "").await {
+        Ok(clusters) => clusters,
+        // The user may have rights in one namespace only.
+        Err(_) => list_clusters(client, &key.namespace).await.unwrap_or_default(),
+    };
+    match suggestions(key, clusters).join(", ") {
+        names if names.is_empty() => anyhow!(missing),
+        names => anyhow!("{missing}. Did you mean {names}?"),
+    }
+}
+
+#[derive(Deserialize)]
+struct Object {
+    metadata: ObjectMeta,
+}
+
+async fn list_clusters(client: &ApiClient, namespace: &str) -> anyhow::Result<Vec<Key>> {
+    #[derive(Deserialize)]
+    struct List {
+        items: Option<Vec<Object>>,
+    }
+    let (kind, filter) = (Cluster::KIND, Filter::namespace(namespace));
+    let mut pages = Pages::new(client, &kind, &filter, METADATA_LIST, 500);
+    let mut keys: Vec<Key> = Vec::new();
+    while let Some(page) = pages.next().await? {
+        keys.extend(serde_json::from_str::<List>(&page)?.items.iter().flatten().map(|it| it.metadata.key()));
+    }
+    Ok(keys)
+}
+
+/// The nearest names, as the user would type them.
+fn suggestions(wanted: &Key, mut clusters: Vec<Key>) -> Vec<String> {
+    const MAX_SUGGESTIONS: usize = 5;
+    let distance = |key: &Key| strsim::damerau_levenshtein(&wanted.name, &key.name);
+    clusters.retain(|key| distance(key) <= (wanted.name.len() / 3).max(1) || key.name.contains(&wanted.name));
+    clusters.sort_by_cached_key(|key| (distance(key), key.namespace != wanted.namespace, key.clone()));
+    let arguments = |key: Key| {
+        if key.namespace == wanted.namespace {
+            key.name
+        } else {
+            format!("{} -n {}", key.name, key.namespace)
+        }
+    };
+    clusters.into_iter().take(MAX_SUGGESTIONS).map(arguments).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn near_names_are_suggested_nearest_first_with_their_namespace() {
+        let clusters = [("a", "prod-eu-1"), ("a", "staging"), ("a", "pord"), ("b", "prod")];
+        let clusters = clusters.map(|(namespace, name)| Key::new(namespace, name)).to_vec();
+        assert_eq!(suggestions(&Key::new("a", "prod"), clusters), ["prod -n b", "pord", "prod-eu-1"]);
+    }
 }

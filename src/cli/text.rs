@@ -75,3 +75,8 @@ pub fn age(since: Timestamp, now: Timestamp) -> String {
         _ => format!("{}d", hours / 24),
     }
 }
+
+/// "1 Machine" or "2 Machines".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

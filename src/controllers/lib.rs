@@ -7,6 +7,7 @@ pub mod extension_config;
 #[cfg(test)]
 mod fixtures;
 pub mod health_check;
+pub mod history;
 pub mod inventory;
 pub mod kubeadm_config;
 pub mod machine;

@@ -1,4 +1,5 @@
-//! The files in `recorded/` have Go's result for each case. `docs/reference/templates.md` gives the versions that were used.
+//! The files in `recorded/` have Go's result for each case. `docs/contributing/recorded-results.md` gives the
+//! versions that were used.
 
 use std::collections::HashSet;
 

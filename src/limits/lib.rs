@@ -1,4 +1,4 @@
-//! Limits the work and the memory of one operation, which is a reconcile or a webhook request. `docs/concepts/reliability.md`
+//! Limits the work and the memory of one operation, which is a reconcile or a webhook request. `docs/reference/limits.md`
 //! has the figures for users.
 //!
 //! An operation runs in the scope of a [`Budget`]. Code that works on users' input reports its work and its memory

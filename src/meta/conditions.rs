@@ -123,6 +123,19 @@ pub fn name_some(kind: &str, names: &[&str]) -> String {
     }
 }
 
+/// The first cause in a message, as one line. A merged condition's message is a nested list, in which a line that ends
+/// in a colon introduces the lines below it.
+pub fn first_cause(message: &str) -> String {
+    let mut parts: Vec<&str> = Vec::new();
+    for line in message.lines().map(|line| line.trim_start_matches([' ', '*'])) {
+        parts.push(line);
+        if !line.ends_with(':') {
+            break;
+        }
+    }
+    parts.join(" ")
+}
+
 fn bullets<'a>(parts: impl Iterator<Item = (&'a str, &'a ConditionState)>) -> String {
     let lines: Vec<String> = parts
         .map(|(name, part)| {

@@ -86,6 +86,12 @@ impl CustomResourceDefinition {
         self.spec.versions.iter().find(|version| version.storage).map(|version| version.name.as_str())
     }
 
+    /// The kind at a version that is served, by preference the storage version. `None` if it has no namespace.
+    pub fn namespaced_kind(&self) -> Option<Kind> {
+        let version = self.spec.versions.iter().filter(|it| it.served).max_by_key(|it| it.storage)?;
+        self.is_namespaced().then(|| self.kind_at(&version.name))
+    }
+
     /// The versions in which etcd may hold objects.
     pub fn stored_versions(&self) -> &[String] {
         self.status.stored_versions.as_deref().unwrap_or_default()

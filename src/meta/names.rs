@@ -42,6 +42,8 @@ pub mod label {
     pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
     /// On a Pod: `skip` or `wait-completed`.
     pub const DRAIN: &str = "cluster.x-k8s.io/drain";
+    /// On an Event that has history entries, the Cluster's UID. On the ConfigMap that archives them, it is empty.
+    pub const HISTORY: &str = "capstan.cluster.x-k8s.io/history";
     pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
     /// On a CRD, with an empty value. `clusterctl move` moves only the kinds whose CRDs have it.
     pub const CLUSTERCTL: &str = "clusterctl.cluster.x-k8s.io";
@@ -100,6 +102,9 @@ pub mod annotation {
     pub const GENERATED_BY: &str = "capstan.cluster.x-k8s.io/generated-by";
     /// On a bootstrap object: a digest of the spec that it was made from.
     pub const BOOTSTRAP_DIGEST: &str = "capstan.cluster.x-k8s.io/bootstrap-digest";
+
+    /// On an Event: entries of a Cluster's history, one on each line, as JSON.
+    pub const HISTORY: &str = "capstan.cluster.x-k8s.io/history";
 
     // For topologies.
     pub const DEFER_UPGRADE: &str = "topology.cluster.x-k8s.io/defer-upgrade";
@@ -248,6 +253,15 @@ pub mod condition {
     pub const DISCOVERED: &str = "Discovered";
     /// Capstan's own. Only a Cluster that Capstan has taken over from Cluster API has this.
     pub const TAKE_OVER_HELD: &str = "TakeOverHeld";
+    /// Capstan's own. True when every change to a Cluster has reached every Machine.
+    pub const CONVERGED: &str = "Converged";
+    /// Capstan's own. It is there only while a drain, a deletion or a rollout has made no progress for too long.
+    pub const STALLED: &str = "Stalled";
+    /// Capstan's own. Its message names the Cluster's first certificate to expire.
+    pub const CERTIFICATES_EXPIRING: &str = "CertificatesExpiring";
+    pub const REMOTE_CONNECTION_PROBE: &str = "RemoteConnectionProbe";
+    pub const CONTROL_PLANE_MACHINES_READY: &str = "ControlPlaneMachinesReady";
+    pub const WORKER_MACHINES_READY: &str = "WorkerMachinesReady";
     pub const NODE_READY: &str = "NodeReady";
     pub const NODE_HEALTHY: &str = "NodeHealthy";
     pub const HEALTH_CHECK_SUCCEEDED: &str = "HealthCheckSucceeded";

@@ -81,7 +81,7 @@ impl Management<'_> {
 
         let (ca, etcd_ca) = (authority("ca")?, authority("etcd-ca")?);
         save("etcd", issue(&etcd_ca, Subject::Server { name: "etcd", hosts })?)?;
-        save("etcd-client", issue(&etcd_ca, Subject::Client { name: API_SERVER, group: None })?)?;
+        save("etcd-client", issue(&etcd_ca, Subject::Client { name: API_SERVER, groups: &[] })?)?;
         save(API_SERVER, issue(&ca, Subject::Server { name: API_SERVER, hosts })?)?;
         save("service-accounts", KeyPair::for_service_accounts(algorithm)?)?;
 
@@ -93,7 +93,7 @@ impl Management<'_> {
             ("capstan-local-provider", self.sandbox.kubeconfig_of(PROVIDER)),
             ("admin", admin.to_owned()),
         ] {
-            let client = issue(&ca, Subject::Client { name, group: Some("system:masters") })?;
+            let client = issue(&ca, Subject::Client { name, groups: &["system:masters"] })?;
             files::write(&path, pki::kubeconfig("capstan-sandbox", &server, ca.bundle(), name, &client))?;
         }
         Ok(())

@@ -31,7 +31,7 @@ use self::reader::FactsReader;
 #[derive(clap::Args)]
 #[group(id = "webhooks")]
 pub struct Options {
-    /// The port of the webhook server; 0 for no webhooks.
+    /// The port of the webhook server; 0 for no webhooks, and no upkeep of their certificate.
     #[arg(long, default_value_t = 9443, value_name = "PORT")]
     webhook_port: u16,
     /// The IP address that the webhook server listens on.

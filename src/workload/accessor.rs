@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::etcd::Monitor;
-use crate::metrics::ConnectionMetrics;
+use crate::metrics::{CertificateExpiries, ConnectionMetrics};
 use crate::{Cause, Node, Outage};
 
 /// Shared between a cluster's connection manager, which updates it, and the reconciles that read it.
@@ -17,6 +17,10 @@ pub(super) struct ClusterAccessor {
     state: Mutex<State>,
     pub subscribers: Arc<Subscribers>,
     pub metrics: Mutex<ConnectionMetrics>,
+    /// `None` until both Secrets have been read.
+    pub certificate_expiries: Mutex<Option<CertificateExpiries>>,
+    /// These are separate from `subscribers`, so that new credentials trigger no reconcile of a Machine.
+    pub certificate_subscribers: Arc<Subscribers>,
     /// The etcd monitor and its task. They are started when a control plane first asks about etcd.
     pub etcd: OnceLock<(Arc<Monitor>, AbortOnDropHandle<()>)>,
     /// Since when the control plane's Pods cannot be watched.
@@ -49,6 +53,8 @@ impl ClusterAccessor {
             }),
             subscribers: Arc::default(),
             metrics: Mutex::default(),
+            certificate_expiries: Mutex::default(),
+            certificate_subscribers: Arc::default(),
             etcd: OnceLock::new(),
             pods_lost_at: Mutex::default(),
         }
@@ -59,6 +65,14 @@ impl ClusterAccessor {
     pub(super) fn access(&self) -> Result<(Cache, Timestamp), Outage> {
         let (cache, since) = self.state.lock().access.clone()?;
         if cache.synced_since(&Node::KIND) == Some(since) { Ok((cache, since)) } else { Err(interruption()) }
+    }
+
+    pub(super) fn publish_certificate_expiries(&self) {
+        let expiries = self.metrics.lock().expiries;
+        let previous = self.certificate_expiries.lock().replace(expiries);
+        if previous != Some(expiries) {
+            self.certificate_subscribers.notify_all();
+        }
     }
 
     pub(super) fn set_deleting(&self, is_deleting: bool) {

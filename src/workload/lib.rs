@@ -32,6 +32,7 @@ use self::accessor::ClusterAccessor;
 pub use self::component::{Component, SYSTEM_NAMESPACE};
 pub use self::in_cluster::InClusterEndpoint;
 use self::manager::ConnectionManager;
+pub use self::metrics::CertificateExpiries;
 pub use self::node::{Node, NodeCondition};
 pub use self::pod::{DaemonSet, Namespace, Pod, PodDisruptionBudget};
 pub use self::storage::{PersistentVolume, VolumeAttachment};

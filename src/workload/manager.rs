@@ -150,6 +150,7 @@ impl ConnectionManager {
                 }
             };
             if Box::pin(self.record_ca_expiry(&view)).await.is_ok() && was_read {
+                self.accessor.publish_certificate_expiries();
                 failures = 0;
                 changed.notified().await;
             } else {
@@ -171,7 +172,7 @@ impl ConnectionManager {
         let found = self.secret(view, &key).await?;
         let kubeconfig = found.as_deref().map(kubeconfig_in);
         let validity = kubeconfig.clone().and_then(|bytes| pki::kubeconfig_validity(bytes.ok()?));
-        self.accessor.metrics.lock().kubeconfig_expiry = validity.map(|validity| validity.not_after);
+        self.accessor.metrics.lock().expiries.kubeconfig = validity.map(|validity| validity.not_after);
         let unusable =
             |cause: Cause, message: String| Some(Change::Unusable(accessor::outage(cause, message)));
         let Some(kubeconfig) = kubeconfig else {
@@ -278,7 +279,7 @@ impl ConnectionManager {
         let found = self.secret(view, &key).await?;
         let validity = found
             .and_then(|found| pki::validity(&SecretPurpose::ClusterCa.read(&found).ok()?.certificate).ok());
-        self.accessor.metrics.lock().authority_expiry = validity.map(|validity| validity.not_after);
+        self.accessor.metrics.lock().expiries.authority = validity.map(|validity| validity.not_after);
         Ok(())
     }
 }

@@ -4,14 +4,21 @@ use capstan_api::{Cluster, MetaExt, Timestamp};
 use capstan_runtime::telemetry::Scrape;
 
 use crate::WorkloadClusters;
+use capstan_runtime::View;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct ConnectionMetrics {
     pub last_probe_succeeded: Option<bool>,
     pub probes_succeeded: u32,
     pub probes_failed: u32,
-    pub authority_expiry: Option<Timestamp>,
-    pub kubeconfig_expiry: Option<Timestamp>,
+    pub expiries: CertificateExpiries,
+}
+
+/// When the certificates in a cluster's Secrets expire. A field is `None` if there is no such certificate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CertificateExpiries {
+    pub authority: Option<Timestamp>,
+    pub kubeconfig: Option<Timestamp>,
 }
 
 impl ConnectionMetrics {
@@ -23,6 +30,13 @@ impl ConnectionMetrics {
 }
 
 impl WorkloadClusters {
+    /// `None` until the cluster's Secrets have been read. A change triggers another reconcile.
+    pub fn certificate_expiries(&self, view: &View, cluster: &Cluster) -> Option<CertificateExpiries> {
+        let accessor = self.accessor(cluster);
+        view.subscribe(&accessor.certificate_subscribers);
+        *accessor.certificate_expiries.lock()
+    }
+
     /// Adds the cluster's metrics to `scrape`. A cluster that no reconcile has connected to has none.
     pub fn measure(&self, cluster: &Cluster, scrape: &mut Scrape) {
         let Some(accessor) = self.accessors.lock().get(cluster.metadata.uid()).cloned() else { return };
@@ -43,7 +57,7 @@ impl WorkloadClusters {
             probes.add(&[namespace, name, ("status", "error")], metrics.probes_failed);
         }
         for (certificate, expiry) in
-            [("ca", metrics.authority_expiry), ("kubeconfig", metrics.kubeconfig_expiry)]
+            [("ca", metrics.expiries.authority), ("kubeconfig", metrics.expiries.kubeconfig)]
         {
             if let Some(expiry) = expiry {
                 scrape

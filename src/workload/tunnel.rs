@@ -144,6 +144,6 @@ mod tests {
         };
         assert!(accepts(&ours, Subject::Server { name: "other", hosts: &["other"] }));
         assert!(!accepts(&theirs, Subject::Server { name: "etcd-a", hosts: &["etcd-a"] }));
-        assert!(!accepts(&ours, Subject::Client { name: "etcd-a", group: None }));
+        assert!(!accepts(&ours, Subject::Client { name: "etcd-a", groups: &[] }));
     }
 }

@@ -90,9 +90,9 @@ fn foreground_deletions_wait_for_a_budget_and_a_deleted_control_plane_keeps_serv
     let keys = || scratch.manage("get secrets demo-ca demo-etcd demo-proxy demo-sa -o=jsonpath={..data}");
     let before = keys();
     for policy in ["background", "foreground"] {
-        scratch.manage(&format!("delete controlplane demo --cascade={policy} --wait=false"));
+        scratch.manage(&format!("delete kubeadmcontrolplane demo --cascade={policy} --wait=false"));
         let reason = r#"{.status.conditions[?(@.type=="Deleting")].reason}=WaitingForWorkersDeletion"#;
-        scratch.manage(&format!("wait controlplane/demo --timeout=1m --for=jsonpath={reason}"));
+        scratch.manage(&format!("wait kubeadmcontrolplane/demo --timeout=1m --for=jsonpath={reason}"));
     }
     // A new Node proves that the control plane still works, and gives the garbage collector time to do harm.
     scratch.manage("scale machinepool demo-workers --replicas=3");

@@ -18,7 +18,7 @@ use crate::support::{acceptor, management};
 const DISCOVERED: &str = "Discovered";
 
 fn client_certificate(authority: &KeyPair) -> KeyPair {
-    let (subject, day) = (Subject::Client { name: "manager", group: None }, SignedDuration::from_hours(24));
+    let (subject, day) = (Subject::Client { name: "manager", groups: &[] }, SignedDuration::from_hours(24));
     Authority::load(authority).unwrap().issue(subject, Algorithm::EcdsaP256, day, Timestamp::now()).unwrap()
 }
 

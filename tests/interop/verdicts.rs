@@ -27,7 +27,7 @@ struct Case {
     /// One of these is the merge patch that is tried.
     valid: Option<Value>,
     invalid: Option<Value>,
-    /// Where docs/reference/validation.md says that upstream decides the other way.
+    /// Where docs/reference/differences.md says that upstream decides the other way.
     #[serde(default)]
     differs: bool,
 }

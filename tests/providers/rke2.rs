@@ -138,7 +138,8 @@ impl Group {
     fn held_machine(&self, test: &Test) -> Result<Value, String> {
         let is_held = |machine: &Value| {
             let deleting = condition(machine, "Deleting");
-            deleting["reason"] == "DrainingNode" && text(&deleting["message"]).contains("PodDisruptionBudget")
+            deleting["reason"] == "DrainingNode"
+                && text(&deleting["message"]).contains("The disruption budget")
         };
         let held = test.list("Machine").into_iter().find(is_held).ok_or("a budget to hold a drain")?;
         assert!(self.has(&held), "{} is drained out of turn", held["metadata"]["name"]);

@@ -34,7 +34,8 @@ mod long {
             "create secret generic demo-ca --from-file=tls.crt=bundle.crt --from-file=tls.key=ca.key";
         succeed(kubectl(create).current_dir(&scratch.root));
         succeed(
-            kubectl("apply -f").arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("config/samples/demo.yaml")),
+            kubectl("apply -f")
+                .arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("config/samples/control-plane.yaml")),
         );
         // A worker's Node needs a certificate that the controller manager has signed.
         scratch.manage("wait cluster demo --for=jsonpath={.status.workers.availableReplicas}=2 --timeout=4m");

@@ -102,7 +102,7 @@ fn the_example_is_created_survives_restarts_scales_rolls_and_is_deleted() {
 
     let converged = demo.writes_at_rest(Duration::from_secs(3));
     assert!(converged.iter().any(|line| line.contains("capi-manager")));
-    let skip = r#"patch controlplane/demo --type=merge --patch={"spec":{"version":"v1.36.0"}}"#;
+    let skip = r#"patch kubeadmcontrolplane/demo --type=merge --patch={"spec":{"version":"v1.36.0"}}"#;
     let refusal = fail(&mut scratch.kubectl_command(&scratch.dir.join("kubeconfig"), skip));
     assert!(refusal.contains("spec.version"), "{refusal}");
     let before = scratch.status()["processes"].take();
@@ -137,7 +137,7 @@ fn the_example_is_created_survives_restarts_scales_rolls_and_is_deleted() {
     // This is not a test of its own, because a second sandbox would take as long again to start.
     rollout::keeps_to_the_budget_and_the_surge(&scratch, &demo.kubeconfig);
     assert_eq!(demo.ready_nodes(), Ok(7));
-    demo.scale("controlplane/demo", 3, 9);
+    demo.scale("kubeadmcontrolplane/demo", 3, 9);
     assert_eq!(demo.etcd_voters(), 3);
     let zones =
         scratch.manage("get machines -l cluster.x-k8s.io/control-plane -o=jsonpath={..status.failureDomain}");

@@ -17,13 +17,14 @@ const MACHINES: &str =
     "/apis/cluster.x-k8s.io/v1beta2/namespaces/default/machines?labelSelector=cluster.x-k8s.io/control-plane";
 const CONTROL_PLANES: &str = "/apis/controlplane.cluster.x-k8s.io/v1alpha1/namespaces/default/controlplanes?fieldSelector=metadata.name%3Ddemo";
 
-/// The example without its workers, at the older version.
+/// The example with a ControlPlane and without its workers, at the older version.
 fn found(replicas: usize) -> (Scratch, PathBuf) {
     management();
     let scratch = Scratch::new();
     succeed(&mut scratch.sandbox("up --no-example"));
     let sample =
-        fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("config/samples/demo.yaml")).unwrap();
+        fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("config/samples/control-plane.yaml"))
+            .unwrap();
     let documents: Vec<&str> = sample.split("---\n").filter(|text| !text.contains("demo-workers")).collect();
     let manifest =
         documents.join("---\n").replace(NEW, OLD).replace("replicas: 1", &format!("replicas: {replicas}"));
@@ -34,8 +35,13 @@ fn found(replicas: usize) -> (Scratch, PathBuf) {
     (scratch, kubeconfig)
 }
 
+/// The example's control plane, which is of either kind.
+fn reference(scratch: &Scratch) -> String {
+    scratch.manage("get cluster/demo -o=jsonpath={.spec.controlPlaneRef.kind}/demo")
+}
+
 fn edit(scratch: &Scratch, spec: Value) {
-    scratch.manage(&format!("patch controlplane/demo --type=merge --patch={}", json!({"spec": spec})));
+    scratch.manage(&format!("patch {} --type=merge --patch={}", reference(scratch), json!({"spec": spec})));
 }
 
 fn machines(scratch: &Scratch) -> State {
@@ -43,15 +49,11 @@ fn machines(scratch: &Scratch) -> State {
 }
 
 fn control_plane(scratch: &Scratch) -> Value {
-    serde_json::from_str(&scratch.manage("get controlplane/demo -o json")).unwrap()
+    serde_json::from_str(&scratch.manage(&format!("get {} -o json", reference(scratch)))).unwrap()
 }
 
 fn wait_until_ready(scratch: &Scratch) {
-    let mut wait = scratch.kubectl_command(
-        &scratch.dir.join("kubeconfig"),
-        "wait controlplane/demo --for=condition=Ready --timeout=15m",
-    );
-    assert!(wait.output().unwrap().status.success(), "{:#}", control_plane(scratch)["status"]);
+    wait_long(scratch, is_ready);
 }
 
 /// For what takes longer than the harness's patience.
@@ -69,6 +71,15 @@ fn wait_long(scratch: &Scratch, mut is_done: impl FnMut(&Value) -> bool) {
 }
 
 fn is_ready(control_plane: &Value) -> bool {
+    if control_plane["kind"] == "KubeadmControlPlane" {
+        // This kind has no one condition for it.
+        let are = |status: &str, types: &[&str]| {
+            types.iter().all(|it| condition(control_plane, it)["status"] == status)
+        };
+        return control_plane["status"]["observedGeneration"] == control_plane["metadata"]["generation"]
+            && are("True", &["Available", "MachinesReady", "EtcdClusterHealthy"])
+            && are("False", &["RollingOut", "ScalingUp", "ScalingDown", "Remediating"]);
+    }
     let ready = condition(control_plane, "Ready");
     ready["status"] == "True" && ready["observedGeneration"] == control_plane["metadata"]["generation"]
 }

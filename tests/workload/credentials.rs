@@ -69,8 +69,9 @@ fn a_new_client_certificate_is_used_on_the_same_node_cache() {
     let test = Test::start_with("cluster,machine", &[FAST_PROBES]);
     let file = |name| std::fs::read(management().scratch.join("sandbox/management/pki").join(name)).unwrap();
     let authority = Authority::load(&KeyPair::from_pem(&file("ca.crt"), &file("ca.key"))).unwrap();
-    let kubeconfig_of = |name: &str, group| {
-        let (subject, lifetime) = (Subject::Client { name, group }, SignedDuration::from_hours(1));
+    let kubeconfig_of = |name: &str, group: Option<&str>| {
+        let (subject, lifetime) =
+            (Subject::Client { name, groups: group.as_slice() }, SignedDuration::from_hours(1));
         let pair = authority.issue(subject, Algorithm::EcdsaP256, lifetime, Timestamp::now()).unwrap();
         let [certificate, key] = [pair.certificate, pair.key].map(|pem| BASE64_STANDARD.encode(pem));
         edited_kubeconfig(

@@ -37,13 +37,14 @@ fleet:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, list, watch, create, patch, delete]
-  # The lock that lets one Machine run `kubeadm init`, and the resources that a ClusterResourceSet owns.
+  # The lock that lets one Machine run `kubeadm init`, the resources that a ClusterResourceSet owns, and the history.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch, create, patch, delete]
+  # Events carry the history of Machines until it is copied to a ConfigMap.
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, list]
 
 # Cluster-wide. A provider's CRD says which contract it follows.
 definitions:

@@ -12,15 +12,23 @@ use x509_parser::extensions::ParsedExtension;
 use super::keys::{certificate_pem, chain, parse};
 use super::{Algorithm, Error, KeyPair};
 use crate::{SignedDuration, Timestamp};
+use x509_parser::oid_registry::OID_X509_ORGANIZATION_NAME;
 
 /// Certificates are valid from this long before they are issued, for machines whose clocks are behind.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
 
+// DER tags.
+const BIT_STRING: u8 = 0x03;
+const OBJECT_IDENTIFIER: u8 = 0x06;
+const UTF8_STRING: u8 = 0x0c;
+const SEQUENCE: u8 = 0x30;
+const SET: u8 = 0x31;
+
 /// Who a certificate is for.
 #[derive(Clone, Copy, Debug)]
 pub enum Subject<'a> {
-    /// Kubernetes reads `name` as the user and `group` as the user's group.
-    Client { name: &'a str, group: Option<&'a str> },
+    /// Kubernetes reads `name` as the user and `groups` as the user's groups.
+    Client { name: &'a str, groups: &'a [&'a str] },
     /// `hosts` are DNS names or IP addresses.
     Server { name: &'a str, hosts: &'a [&'a str] },
 }
@@ -71,6 +79,13 @@ impl Authority {
         &self.bundle
     }
 
+    /// Whether the first of these PEM certificates names this authority as its issuer. This checks no signature.
+    pub fn is_issuer_of(&self, certificates: &str) -> Result<bool, Error> {
+        let chain = chain(certificates)?;
+        let first = parse(chain.first().ok_or(Error::NoCertificate)?)?;
+        Ok(first.issuer().as_raw() == parse(&self.certificate)?.subject().as_raw())
+    }
+
     /// Generates a key, and issues a certificate for it.
     pub fn issue(
         &self,
@@ -81,12 +96,11 @@ impl Authority {
     ) -> Result<KeyPair, Error> {
         let (Subject::Client { name, .. } | Subject::Server { name, .. }) = subject;
         let mut params = params(name, lifetime, now)?;
+        let mut organizations: &[&str] = &[];
         match subject {
-            Subject::Client { group, .. } => {
+            Subject::Client { groups, .. } => {
                 params.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
-                if let Some(group) = group {
-                    params.distinguished_name.push(DnType::OrganizationName, group);
-                }
+                organizations = groups;
             }
             Subject::Server { hosts, .. } => {
                 params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
@@ -95,17 +109,22 @@ impl Authority {
             }
         }
         let key = algorithm.generate()?;
-        Ok(KeyPair { certificate: certificate_pem(self.sign(params, &key)?), key: key.serialize_pem() })
+        let certificate = certificate_pem(self.sign(params, organizations, &key)?);
+        Ok(KeyPair { certificate, key: key.serialize_pem() })
     }
 
     /// Signs a certificate for `key`, and returns its DER.
     ///
     /// Verifiers compare a certificate's issuer with the authority's subject byte for byte. But rcgen cannot write a
     /// name that repeats an attribute, as a company's `DC=com, DC=example` does. So rcgen makes a draft, and this
-    /// function puts the authority's exact name into the draft and signs it again.
-    fn sign(&self, mut params: CertificateParams, key: &rcgen::KeyPair) -> Result<Vec<u8>, Error> {
-        const SEQUENCE: u8 = 0x30;
-        const BIT_STRING: u8 = 0x03;
+    /// function puts the authority's exact name into the draft and signs it again. The subject's `organizations` are
+    /// added in the same way, because they also repeat an attribute.
+    fn sign(
+        &self,
+        mut params: CertificateParams,
+        organizations: &[&str],
+        key: &rcgen::KeyPair,
+    ) -> Result<Vec<u8>, Error> {
         let own = parse(&self.certificate)?;
         let mut issuer = CertificateParams::default();
         for extension in own.extensions() {
@@ -122,6 +141,9 @@ impl Authority {
         let mut body = der_fields(body)?;
         // The issuer is the fourth field, after the version, the serial number and the algorithm.
         *body.get_mut(3).ok_or(Error::NoCertificate)? = own.subject().as_raw();
+        // The subject is the sixth, after the validity.
+        let subject = with_organizations(body.get(5).ok_or(Error::NoCertificate)?, organizations)?;
+        body[5] = &subject;
         let body = der_encode(SEQUENCE, &body);
         let signature = der_encode(BIT_STRING, &[&[0], &self.key.sign(&body)?]);
         Ok(der_encode(SEQUENCE, &[&body, algorithm, &signature]))
@@ -146,6 +168,17 @@ fn params(name: &str, lifetime: SignedDuration, now: Timestamp) -> Result<Certif
     params.distinguished_name.push(DnType::CommonName, name);
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyEncipherment];
     Ok(params)
+}
+
+/// Appends organizations to an encoded name.
+fn with_organizations(name: &[u8], organizations: &[&str]) -> Result<Vec<u8>, Error> {
+    let attribute_type = der_encode(OBJECT_IDENTIFIER, &[OID_X509_ORGANIZATION_NAME.as_bytes()]);
+    let mut content = der_fields(name)?.concat();
+    for organization in organizations {
+        let value = der_encode(UTF8_STRING, &[organization.as_bytes()]);
+        content.extend(der_encode(SET, &[&der_encode(SEQUENCE, &[&attribute_type, &value])]));
+    }
+    Ok(der_encode(SEQUENCE, &[&content]))
 }
 
 /// The encoded members of a DER sequence.
@@ -182,7 +215,7 @@ mod tests {
     use crate::pki::{CertificateSettings, public_key_hashes, validity};
 
     const DAY: SignedDuration = SignedDuration::from_hours(24);
-    const ADMIN: Subject = Subject::Client { name: "admin", group: Some("system:masters") };
+    const ADMIN: Subject = Subject::Client { name: "admin", groups: &["system:masters"] };
 
     fn openssl(dir: &Path, arguments: &str) -> String {
         let output = Command::new("openssl").args(arguments.split(' ')).current_dir(dir).output().unwrap();

@@ -16,7 +16,7 @@ pub fn admin_kubeconfig(
     algorithm: Algorithm,
     now: Timestamp,
 ) -> Result<String, Error> {
-    let admin = Subject::Client { name: "kubernetes-admin", group: Some("system:masters") };
+    let admin = Subject::Client { name: "kubernetes-admin", groups: &["system:masters"] };
     let client = authority.issue(admin, algorithm, ADMIN_LIFETIME, now)?;
     Ok(kubeconfig(cluster, server, authority.bundle(), &format!("{cluster}-admin"), &client))
 }
@@ -60,6 +60,21 @@ pub fn kubeconfig_validity(kubeconfig: &[u8]) -> Option<Validity> {
         validity(&String::from_utf8_lossy(&pem)).ok()
     };
     config["users"].as_array()?.iter().filter_map(of_user).min_by_key(|validity| validity.not_after)
+}
+
+/// The PEM of the kubeconfig's first client certificate.
+pub fn kubeconfig_client_certificate(kubeconfig: &[u8]) -> Option<String> {
+    embedded_pem(kubeconfig, "/users/0/user/client-certificate-data")
+}
+
+/// The PEM of the certificates that the kubeconfig's first cluster is verified with.
+pub fn kubeconfig_authorities(kubeconfig: &[u8]) -> Option<String> {
+    embedded_pem(kubeconfig, "/clusters/0/cluster/certificate-authority-data")
+}
+
+fn embedded_pem(kubeconfig: &[u8], pointer: &str) -> Option<String> {
+    let config: Value = serde_saphyr::from_slice(kubeconfig).ok()?;
+    String::from_utf8(BASE64_STANDARD.decode(config.pointer(pointer)?.as_str()?).ok()?).ok()
 }
 
 /// The URL of the kubeconfig's first cluster.

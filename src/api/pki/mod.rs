@@ -4,13 +4,18 @@
 
 mod authority;
 mod certificates;
+mod expiry;
 mod keys;
 mod kubeconfig;
 
 pub use self::authority::{Authority, Subject};
 pub use self::certificates::{CertificateSettings, Certificates, SecretError, SecretPurpose};
+pub use self::expiry::FirstExpiry;
 pub use self::keys::{Algorithm, KeyPair, Validity, public_key_hashes, validity};
-pub use self::kubeconfig::{admin_kubeconfig, kubeconfig, kubeconfig_server, kubeconfig_validity};
+pub use self::kubeconfig::{
+    admin_kubeconfig, kubeconfig, kubeconfig_authorities, kubeconfig_client_certificate, kubeconfig_server,
+    kubeconfig_validity,
+};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {

@@ -1,9 +1,11 @@
 //! Lays a report out as lines of text. This module does no I/O.
 
-use capstan_api::{Machine, Resource, Timestamp};
-use console::{Style, measure_text_width as width};
+use capstan_api::{Machine, Resource};
+use console::Style;
 
 use super::tree::{Blocker, Report, State, TreeNode, group};
+use crate::cli::screen::{Layout, Page, Printable};
+use crate::cli::table;
 use crate::cli::text::{age, clip, sanitize, wrap};
 
 /// Up to this many Machines with the same problem get a row each. More share one row.
@@ -14,49 +16,19 @@ const MAX_BLOCKERS: usize = 5;
 const MAX_MESSAGE_LINES: usize = 8;
 const MAX_NAME_CELLS: usize = 90;
 const MAX_OTHER_CELLS: usize = 40;
-const STATE_COLUMN: usize = 1;
 const HEADINGS: [&str; 6] = ["NAME", "STATE", "READY", "VERSION", "FOR", "REASON"];
 
-#[derive(Clone, Copy)]
-pub struct Layout {
-    pub now: Timestamp,
-    pub has_colour: bool,
-    /// The width at which messages wrap.
-    pub columns: usize,
-}
+type Row = [String; HEADINGS.len()];
 
-/// The tree and the summary of what is blocking. They are separate so that a short terminal can cut the tree and still
-/// show the summary.
-#[derive(PartialEq, Eq)]
-pub struct Page {
-    pub tree: Vec<String>,
-    pub summary: Vec<String>,
-}
-
-struct Row {
-    cells: [String; HEADINGS.len()],
-    state: Style,
-}
-
-impl Page {
-    /// The page as at most `rows` lines.
-    pub fn lines(mut self, rows: usize) -> Vec<String> {
-        let space = rows.saturating_sub(self.summary.len()).max(rows / 3).max(1);
-        if self.tree.len() > space {
-            let hidden = self.tree.split_off(space - 1).len();
-            self.tree.push(format!("… {hidden} more rows"));
-        }
-        self.tree.into_iter().chain(self.summary).take(rows).collect()
+impl Printable for Report {
+    fn page(&self, layout: Layout) -> Page {
+        let mut rows: Vec<Row> = Vec::new();
+        layout.add_rows(&[&self.cluster], "", "", &mut rows);
+        Page { rows: table::lines(HEADINGS, &rows), summary: layout.summary(&self.blocking) }
     }
 }
 
 impl Layout {
-    pub fn page(self, report: &Report) -> Page {
-        let mut rows = vec![Row { cells: HEADINGS.map(str::to_owned), state: Style::new() }];
-        self.add_rows(&[&report.cluster], "", "", &mut rows);
-        Page { tree: self.table(&rows), summary: self.summary(&report.blocking) }
-    }
-
     /// Adds one row for `nodes`, which look alike, and then the rows of their children.
     fn add_rows(self, nodes: &[&TreeNode], branch: &str, indent: &str, rows: &mut Vec<Row>) {
         let Some(node) = nodes.first() else { return };
@@ -71,13 +43,13 @@ impl Layout {
         let cell = |text: &str| clip(&sanitize(text), MAX_OTHER_CELLS);
         let cells = [
             clip(&format!("{branch}{}", sanitize(&name)), MAX_NAME_CELLS),
-            format!("{:?}{notes}", node.state),
+            self.paint(&colour(node), &format!("{:?}{notes}", node.state)),
             node.replicas.map(|count| format!("{}/{}", count.ready, count.desired)).unwrap_or_default(),
             cell(node.version.as_deref().unwrap_or_default()),
             since.map(|since| age(since, self.now)).unwrap_or_default(),
             cell(&node.explanation.reason),
         ];
-        rows.push(Row { cells, state: colour(node) });
+        rows.push(cells);
 
         let (groups, left_out) = child_rows(nodes);
         for (index, group) in groups.iter().enumerate() {
@@ -88,29 +60,11 @@ impl Layout {
         if left_out > 0 {
             let mut cells: [String; HEADINGS.len()] = Default::default();
             cells[0] = format!("{indent}└─ and {left_out} more");
-            rows.push(Row { cells, state: Style::new() });
+            rows.push(cells);
         }
     }
 
     /// Aligns the rows in columns. A column that is empty in every row is left out.
-    fn table(self, rows: &[Row]) -> Vec<String> {
-        let is_used = |column: &usize| rows.iter().skip(1).any(|row| !row.cells[*column].is_empty());
-        let widest =
-            |column: usize| rows.iter().map(|row| width(&row.cells[column])).max().unwrap_or_default();
-        let columns: Vec<(usize, usize)> =
-            (0..HEADINGS.len()).filter(is_used).map(|column| (column, widest(column))).collect();
-        let line = |row: &Row| {
-            let cells = columns.iter().map(|&(column, cells)| {
-                let text = &row.cells[column];
-                let painted =
-                    if column == STATE_COLUMN { self.paint(&row.state, text) } else { text.clone() };
-                painted + &" ".repeat(cells - width(text) + 2)
-            });
-            cells.collect::<String>().trim_end().to_owned()
-        };
-        rows.iter().map(line).collect()
-    }
-
     fn summary(self, blocking: &[Blocker]) -> Vec<String> {
         if blocking.is_empty() {
             return vec![String::new(), self.paint(&Style::new().green(), "Nothing is blocking.")];
@@ -142,13 +96,6 @@ impl Layout {
         let duration = explanation.since.as_ref().map(|since| format!(", for {}", age(since.0, self.now)));
         let reason = clip(&sanitize(&explanation.reason), MAX_NAME_CELLS);
         format!("{}: {reason}{}", sanitize(&objects), duration.unwrap_or_default())
-    }
-
-    fn paint(self, style: &Style, text: &str) -> String {
-        if text.is_empty() {
-            return String::new();
-        }
-        style.apply_to(text).force_styling(self.has_colour).to_string()
     }
 }
 

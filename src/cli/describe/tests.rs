@@ -9,15 +9,21 @@ use console::measure_text_width as width;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::diagnose;
 use super::gather::{External, Listing, MachineObjects, Snapshot};
-use super::render::Layout;
 use super::tree::Report;
-use super::{diagnose, text};
+use crate::cli::screen::{Layout, Printable};
+use crate::cli::text;
 
 const EARLIER: &str = "2026-01-01T11:56:40Z";
 
 fn layout() -> Layout {
-    Layout { now: "2026-01-01T12:00:00Z".parse().unwrap(), has_colour: false, columns: 80 }
+    Layout {
+        now: "2026-01-01T12:00:00Z".parse().unwrap(),
+        is_terminal: false,
+        has_colour: false,
+        columns: 80,
+    }
 }
 
 fn report(snapshot: &Snapshot) -> Report {
@@ -25,7 +31,7 @@ fn report(snapshot: &Snapshot) -> Report {
 }
 
 fn shown(snapshot: &Snapshot) -> String {
-    layout().page(&report(snapshot)).lines(usize::MAX).join("\n")
+    report(snapshot).page(layout()).lines(usize::MAX).join("\n")
 }
 
 fn condition(r#type: &str, status: &str, reason: &str, message: &str) -> Value {
@@ -163,7 +169,7 @@ fn a_different_problem_on_every_machine_stays_short() {
         text.lines().count() < 50 && text.contains("and 1992 more\n") && text.contains("and 1995 more ("),
         "{text}"
     );
-    let page = layout().page(&report(&snapshot)).lines(23);
+    let page = report(&snapshot).page(layout()).lines(23);
     assert!(page.len() == 23 && page.contains(&"Blocking:".to_owned()), "{page:#?}");
 }
 
@@ -294,7 +300,7 @@ fn colour_changes_nothing_else() {
     let mut snapshot = Snapshot::healthy(2);
     snapshot.fail_machine(3, condition("Ready", "False", "Broken", "It broke"));
     let coloured =
-        Layout { has_colour: true, ..layout() }.page(&report(&snapshot)).lines(usize::MAX).join("\n");
+        report(&snapshot).page(Layout { has_colour: true, ..layout() }).lines(usize::MAX).join("\n");
     assert!(coloured.contains("\x1b[32mReady") && coloured.contains("\x1b[31mNotReady"));
     assert_eq!(console::strip_ansi_codes(&coloured), shown(&snapshot));
 }

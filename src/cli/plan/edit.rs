@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::diff::{self, LAST_APPLIED};
 use super::input::Document;
+use super::namespaces::{self, Namespaces};
 use super::report::{Action, Change};
 use super::{admission, server_side};
 
@@ -24,7 +25,7 @@ pub(super) enum ApplyMethod {
     ServerSide(String),
 }
 
-/// One object from the files, as it is stored and as it would be after the apply.
+/// One object from the files, or one that is pruned, as it is stored and as it would be after the apply.
 pub(super) struct Edit {
     pub kind: Kind,
     pub key: Key,
@@ -33,11 +34,28 @@ pub(super) struct Edit {
     pub after: Value,
     /// The index of the object's document among all documents.
     pub position: usize,
+    /// True if the files no longer have the object, so that it would be deleted. `after` is then the same as `before`.
+    pub is_pruned: bool,
+    /// The namespace for dry runs, if the object's own does not exist yet.
+    pub stand_in: Option<String>,
 }
 
 impl Edit {
+    pub(super) fn pruning(kind: Kind, key: Key, stored: Value) -> Self {
+        Self {
+            kind,
+            key,
+            before: Some(stored.clone()),
+            after: stored,
+            position: 0,
+            is_pruned: true,
+            stand_in: None,
+        }
+    }
+
     pub(super) fn change(&self) -> Option<Change> {
         match &self.before {
+            _ if self.is_pruned => Some(Change::new(Action::Delete, &self.kind, &self.key)),
             Some(before) => Change::update(&self.kind, &self.key, before, &self.after),
             None => Some(Change::new(Action::Create, &self.kind, &self.key)),
         }
@@ -56,6 +74,7 @@ pub(super) struct Editor<'a> {
     pub namespace: &'a str,
     /// The namespace that was given with `-n`.
     pub namespace_flag: Option<String>,
+    pub namespaces: &'a Namespaces,
     /// The only namespace that the user may read, or empty if the user may read all.
     pub scope: &'a str,
 }
@@ -69,6 +88,9 @@ impl Editor<'_> {
         self.start_typed_caches().await?;
         let mut edits: Vec<Edit> = Vec::new();
         for (position, Document { source, object }) in documents.iter().enumerate() {
+            if namespaces::is_namespace(object) {
+                continue;
+            }
             let text = |pointer: &str| {
                 object.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned()
             };
@@ -132,7 +154,9 @@ impl Editor<'_> {
         let client = self.view.client();
         let before: Option<Value> =
             client.get(&kind, &key).await?.as_deref().map(serde_json::from_str).transpose()?;
-        let mut edit = Edit { kind, key, before, after: Value::Null, position: 0 };
+        let stand_in = self.namespaces.stand_in_for(&key.namespace);
+        let mut edit =
+            Edit { kind, key, before, after: Value::Null, position: 0, is_pruned: false, stand_in };
         if let (ApplyMethod::ClientSide, Some(before)) = (&self.method, &edit.before) {
             let last = before["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
             let mut last: Value = serde_json::from_str(last).unwrap_or_default();
@@ -145,7 +169,15 @@ impl Editor<'_> {
             }
             diff::mark_removals(&last, &mut object);
         }
-        let dry_run_result = self.dry_run(&edit, &object).await;
+        let dry_run_result = match (self.dry_run(&edit, &object).await, &edit.before) {
+            // A dry run needs the right to write. That is not asked of the user for an object that stays as it is.
+            (Err(error), Some(before))
+                if error.code() == Some(403) && self.is_unchanged(&edit, before, &object).await =>
+            {
+                Ok(before.clone())
+            }
+            (result, _) => result,
+        };
         if edit.is(group::CORE, &Cluster::KIND.name, &edit.key) && !earlier.is_empty() {
             let stored = edit.before.clone().map(|it| at_version_of(&Cluster::KIND, it)).transpose()?;
             let sent = at_version_of(&Cluster::KIND, self.as_sent(&edit, &object))?;
@@ -163,6 +195,9 @@ impl Editor<'_> {
 
     async fn dry_run(&self, edit: &Edit, object: &Value) -> Result<Value, ApiError> {
         let (Edit { kind, key, before, .. }, client) = (edit, self.view.client());
+        if let Some(stand_in) = &edit.stand_in {
+            return namespaces::try_create_in(client, stand_in, kind, key, object).await;
+        }
         match (&self.method, before) {
             (ApplyMethod::ClientSide, Some(_)) => client.try_patch(kind, key, object).await,
             (ApplyMethod::ClientSide, None) => client.try_create(kind, key, object).await,
@@ -180,12 +215,30 @@ impl Editor<'_> {
         }
     }
 
-    /// The Cluster as the API server will pass it to the webhooks.
+    /// Whether it is certain without a dry run that applying `object` changes nothing.
+    async fn is_unchanged(&self, edit: &Edit, before: &Value, object: &Value) -> bool {
+        let sent = self.as_sent(edit, object);
+        if edit.is(group::CORE, &Cluster::KIND.name, &edit.key) && sent["spec"]["topology"].is_object() {
+            // The apply may drop variables that were defaulted, and the webhook then sets them again.
+            let Ok((converted, stored)) = at_version_of(&Cluster::KIND, sent)
+                .and_then(|sent| Ok((sent, at_version_of(&Cluster::KIND, before.clone())?)))
+            else {
+                return false;
+            };
+            let Ok(admitted) = admission::admit(self.view, converted, Some(&stored)).await else {
+                return false;
+            };
+            return diff::between(&stored, &admitted).is_empty();
+        }
+        diff::between(before, &sent).is_empty()
+    }
+
+    /// The object as the API server will pass it to the webhooks.
     fn as_sent(&self, edit: &Edit, object: &Value) -> Value {
         let mut sent = edit.before.clone().unwrap_or_else(|| json!({"metadata": {"uid": "new"}}));
         match &self.method {
             ApplyMethod::ServerSide(manager) => {
-                server_side::applied(&sent, object, manager, &capstan_api::schema::of::<Cluster>())
+                server_side::applied(&sent, object, manager, server_side::schema_of(&edit.kind))
             }
             ApplyMethod::ClientSide => {
                 json_patch::merge(&mut sent, object);

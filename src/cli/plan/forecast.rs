@@ -13,10 +13,10 @@ use capstan_extensions::Extensions;
 use capstan_runtime::{Cache, View, dry_run};
 use serde_json::Value;
 
-use super::diff;
 use super::edit::Edit;
 use super::report::{Action, Change, Effect, Forecast, Rollout};
 use super::rollouts::{self, UpgradeSteps};
+use super::{diff, namespaces, prune, warnings};
 
 /// The Clusters that the edits affect: directly, through their ClusterClass or its templates, or through a new
 /// template.
@@ -36,7 +36,7 @@ pub(super) async fn affected(view: &View, edits: &[Edit]) -> Result<Vec<Arc<Clus
                 else {
                     continue;
                 };
-                if edit.kind.api_version() != reference.api_version {
+                if !edit.is_pruned && edit.kind.api_version() != reference.api_version {
                     bail!(
                         "ClusterClass {key} reads {} {template} as {}: give it in that version",
                         reference.kind,
@@ -57,7 +57,7 @@ pub(super) async fn affected(view: &View, edits: &[Edit]) -> Result<Vec<Arc<Clus
                 changed.iter().any(|edit| edit.is(&template.api_group, &template.kind, &key))
             });
         }
-        if is_affected {
+        if is_affected || prune::still_in_use(view, &cluster, edits).await?.is_some() {
             clusters.push(cluster);
         }
     }
@@ -119,6 +119,10 @@ async fn forecast_rollouts(
     edits: &[Edit],
     forecast: &mut Forecast,
 ) -> Result<Vec<Rollout>> {
+    if let Some(deletion) = prune::cluster_deletion(view, cluster, edits).await? {
+        return Ok(vec![deletion]);
+    }
+    prune::refuse_if_in_use(view, cluster, edits).await?;
     let mut changes = Vec::new();
     for edit in edits.iter().filter(|edit| belongs_to(edit, cluster)) {
         let Some(change) = edit.change() else { continue };
@@ -165,7 +169,7 @@ async fn forecast_rollouts(
 /// A note about an edit to one of a Cluster's objects, if its effect may surprise the user. Fails if the effect cannot
 /// be forecast.
 fn note_for(edit: &Edit) -> Result<Option<String>> {
-    if edit.before.is_none() {
+    if edit.before.is_none() || edit.is_pruned {
         return Ok(None);
     }
     let (title, metadata) = (format!("{} {}", edit.kind.name, edit.key.name), &edit.after["metadata"]);
@@ -218,11 +222,18 @@ async fn preview_topology(
         return Ok(UpgradeSteps::default());
     };
     let goal = goal.map_err(|obstacle| obstacle.wait)?;
+    let own_edit =
+        edits.iter().find(|edit| edit.is(group::CORE, &Cluster::KIND.name, &cluster.metadata.key()));
+    let stand_in = own_edit.and_then(|edit| edit.stand_in.as_deref());
     for change in goal.chains.iter().flatten() {
+        let path = format!("{} spec", change.desired.kind.name);
+        forecast
+            .fields_with_no_value
+            .extend(warnings::paths_with_no_value(&path, &change.desired.intent["spec"]));
         let (kind, key) = (&change.desired.kind, cluster.metadata.key().sibling(change.desired.name()));
         let edit =
             edits.iter().find(|edit| edit.is(&kind.group, &kind.name, &key) && edit.change().is_some());
-        let Some(after) = object_after_topology(view, change, &key, edit)
+        let Some(after) = object_after_topology(view, change, &key, edit, stand_in)
             .await
             .with_context(|| format!("{} {}", kind.name, key.name))?
         else {
@@ -274,8 +285,12 @@ async fn object_after_topology(
     change: &topology::Change,
     key: &Key,
     edit: Option<&Edit>,
+    stand_in: Option<&str>,
 ) -> Result<Option<Value>> {
     let (kind, mut intent) = (&change.desired.kind, change.desired.intent.clone());
+    if let Some(stand_in) = stand_in {
+        return Ok(Some(namespaces::try_create_in(view.client(), stand_in, kind, key, &intent).await?));
+    }
     let Some(live) = &change.live else {
         return Ok(Some(dry_run(view.client(), field_manager::TOPOLOGY, kind, key, intent).await?));
     };

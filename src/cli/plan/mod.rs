@@ -3,20 +3,26 @@
 //! `input` reads the files, and `edit` sends them to the API server as dry runs. `server_side` and `admission` simulate
 //! what a dry run cannot show. The results are overlaid on this command's own cache, and `forecast` runs the
 //! controllers' code against that cache. `sequence` checks the intermediate states of the apply too. `report` has the
-//! results, and `render` prints them.
+//! results, and `render` and `markdown` print them.
 
 mod admission;
 mod diff;
 mod edit;
 mod forecast;
+mod grouping;
 mod in_place;
 mod input;
+mod markdown;
+mod namespaces;
+mod prune;
 mod render;
 mod report;
 mod rollouts;
 mod sequence;
 mod server_side;
+mod warnings;
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -30,9 +36,12 @@ use serde_json::Value;
 
 use self::edit::{ApplyMethod, Edit, Editor};
 use self::input::Document;
+use self::namespaces::Namespaces;
+use self::prune::Pruner;
 use self::report::{Forecast, Report};
 use crate::cli::output::{FAILED, Format};
 use crate::cli::target::ConnectionArgs;
+use clap::builder::NonEmptyStringValueParser;
 
 const CLUSTERS_AT_A_TIME: usize = 8;
 
@@ -51,6 +60,16 @@ pub struct Args {
     /// The field manager of that apply.
     #[arg(long, default_value = "kubectl", value_name = "NAME")]
     field_manager: String,
+    /// Also preview the deletion of objects that were applied before and are no longer in the files. Without --selector,
+    /// it looks in the namespaces that the files have objects in.
+    #[arg(long)]
+    prune: bool,
+    /// With --prune, the label selector that the objects of these files were applied with, such as your GitOps tool's.
+    #[arg(short = 'l', long, requires = "prune", value_parser = NonEmptyStringValueParser::new())]
+    selector: Option<String>,
+    /// Exit with 1 only if more than this many Machines would be replaced, deleted, outdated or left to their provider.
+    #[arg(long, value_name = "COUNT")]
+    max_replaced: Option<usize>,
     /// Count only the Clusters in this namespace, even if Clusters in others use a changed ClusterClass.
     #[arg(long)]
     namespace_only: bool,
@@ -60,14 +79,31 @@ pub struct Args {
     connection: ConnectionArgs,
     /// The output format.
     #[arg(short, long, value_enum, default_value = "text")]
-    output: Format,
+    output: Output,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Output {
+    Text,
+    Json,
+    Markdown,
 }
 
 impl Args {
     pub async fn run(self) -> ExitCode {
-        let code =
-            |report: &Report| if report.totals.errors > 0 { FAILED } else { report.has_changes().into() };
-        self.output.print_report(self.plan().await, render::text, code)
+        let (output, max_replaced) = (self.output, self.max_replaced);
+        let report = self.plan().await.map(|report| Report { max_replaced, ..report });
+        match output {
+            Output::Text => Format::Text.print_report(report, render::text, exit_code),
+            Output::Json => Format::Json.print_report(report, render::text, exit_code),
+            Output::Markdown => {
+                // The comment is posted whatever the exit status is, so it must say why there is no plan.
+                if let Err(error) = &report {
+                    _ = io::stdout().write_all(markdown::failure(error).as_bytes());
+                }
+                Format::Text.print_report(report, markdown::text, exit_code)
+            }
+        }
     }
 
     async fn plan(self) -> anyhow::Result<Report> {
@@ -82,13 +118,15 @@ impl Args {
             &namespace
         };
         let method = if self.server_side {
-            ApplyMethod::ServerSide(self.field_manager)
+            ApplyMethod::ServerSide(self.field_manager.clone())
         } else {
             ApplyMethod::ClientSide
         };
         let namespace_only = self.namespace_only;
         let extensions = Extensions::for_command(&self.extensions, &client);
+        let namespaces = Namespaces::read(&client, &documents, &namespace).await?;
         let preview = Preview {
+            namespaces: &namespaces,
             client,
             extensions,
             method,
@@ -97,10 +135,15 @@ impl Args {
             scope,
             namespace_only,
         };
-        let (edits, mut clusters) = preview.of(&documents, &mut warnings).await?;
+        let prune = self
+            .prune
+            .then_some(Prune { selector: self.selector.as_deref(), field_manager: &self.field_manager });
+        let (edits, mut clusters) = preview.of(&documents, prune, &mut warnings).await?;
+        warnings.extend(warnings::missing_values(&clusters));
         for checkpoint in sequence::checkpoints(&edits) {
             // An intermediate state that is rejected, or cannot be computed, starts no rollout.
-            let Ok((_, intermediate)) = preview.of(&documents[..checkpoint], &mut Vec::new()).await else {
+            let Ok((_, intermediate)) = preview.of(&documents[..checkpoint], None, &mut Vec::new()).await
+            else {
                 continue;
             };
             let last = &documents[checkpoint - 1].object;
@@ -108,13 +151,29 @@ impl Args {
             let title = format!("{} {}", text(&last["kind"]), text(&last["metadata"]["name"]));
             sequence::compare(&intermediate, &title, &mut clusters);
         }
-        Ok(Report::new(edits.iter().filter_map(Edit::change).collect(), clusters, warnings))
+        let changes = namespaces.changes.iter().cloned().chain(edits.iter().filter_map(Edit::change));
+        Ok(Report::new(changes.collect(), clusters, warnings))
     }
+}
+
+fn exit_code(report: &Report) -> u8 {
+    match report.max_replaced {
+        _ if report.totals.errors > 0 => FAILED,
+        Some(_) => report.excess().is_some().into(),
+        None => report.has_changes().into(),
+    }
+}
+
+/// The flags of `--prune`. See [`Pruner`].
+struct Prune<'a> {
+    selector: Option<&'a str>,
+    field_manager: &'a str,
 }
 
 /// The settings of one run. See [`Editor`] for the three namespaces.
 struct Preview<'a> {
     client: ApiClient,
+    namespaces: &'a Namespaces,
     extensions: Extensions,
     method: ApplyMethod,
     namespace: &'a str,
@@ -128,14 +187,25 @@ impl Preview<'_> {
     async fn of(
         &self,
         documents: &[Document],
+        prune: Option<Prune<'_>>,
         warnings: &mut Vec<String>,
     ) -> anyhow::Result<(Vec<Edit>, Vec<Forecast>)> {
-        let Self { namespace, scope, namespace_only, .. } = *self;
+        let Self { namespace, namespaces, scope, namespace_only, .. } = *self;
         let cache = Cache::new(self.client.clone(), scope);
         let view = View::new(&cache, Arc::new(|| {}));
         let (method, namespace_flag) = (self.method.clone(), self.namespace_flag.clone());
-        let editor = Editor { cache: &cache, view: &view, method, namespace, namespace_flag, scope };
-        let edits = editor.overlay(documents, warnings).await?;
+        let editor =
+            Editor { cache: &cache, view: &view, method, namespace, namespace_flag, namespaces, scope };
+        let mut edits = editor.overlay(documents, warnings).await?;
+        warnings.extend(warnings::unreached_defaults(&view, &edits).await?);
+        if let Some(Prune { selector, field_manager }) = prune {
+            let scope = self.namespace_flag.as_deref().unwrap_or(scope);
+            edits.extend(
+                Pruner { view: &view, selector, field_manager, namespace, scope }
+                    .find(documents, &edits)
+                    .await?,
+            );
+        }
 
         if !scope.is_empty()
             && !namespace_only

@@ -3,75 +3,142 @@
 use console::Style;
 use serde_json::Value;
 
-use super::report::{Action, Change, Effect, Report, Rollout};
-use crate::cli::text::sanitize;
+use super::grouping;
+use super::report::{Action, Change, Effect, Forecast, Report, Rollout};
+use crate::cli::text::{counted, sanitize};
+
+/// How many of the other objects that change in the same way are named.
+const MAX_NAMED: usize = 10;
 
 #[derive(Default)]
-struct Page(String);
+pub(super) struct Line {
+    pub depth: usize,
+    pub sign: Option<char>,
+    pub text: String,
+    style: Style,
+}
+
+#[derive(Default)]
+struct Page(Vec<Line>);
 
 impl Page {
-    fn line(&mut self, depth: usize, style: &Style, text: &str) {
-        self.0 += &format!("{}{}\n", "  ".repeat(depth), style.apply_to(sanitize(text)));
+    fn line(&mut self, depth: usize, style: Style, sign: Option<char>, text: impl Into<String>) {
+        self.0.push(Line { depth, sign, text: text.into(), style });
+    }
+
+    fn gap(&mut self) {
+        if !self.0.is_empty() {
+            self.0.push(Line::default());
+        }
     }
 
     fn change(&mut self, depth: usize, change: &Change, name: &str) {
         let (sign, style) = match change.action {
-            Action::Create => ("+", Style::new().green()),
-            Action::Update => ("~", Style::new().yellow()),
-            Action::Replace => ("±", Style::new().yellow()),
-            Action::Delete => ("-", Style::new().red()),
+            Action::Create => ('+', Style::new().green()),
+            Action::Update => ('~', Style::new().yellow()),
+            Action::Replace => ('±', Style::new().yellow()),
+            Action::Delete => ('-', Style::new().red()),
         };
         let replaced = change.replaces.as_ref().map(|old| format!(", in place of {old}")).unwrap_or_default();
-        self.line(depth, &style.bold(), &format!("{sign} {} {name}{replaced}", change.kind));
+        self.line(depth, style.bold(), Some(sign), format!("{} {name}{replaced}", change.kind));
         for field in &change.fields {
-            self.value(depth + 2, &Style::new().red(), "-", &field.path, &field.before);
-            self.value(depth + 2, &Style::new().green(), "+", &field.path, &field.after);
+            self.value(depth + 2, &Style::new().red(), '-', &field.path, &field.before);
+            self.value(depth + 2, &Style::new().green(), '+', &field.path, &field.after);
         }
     }
 
-    fn value(&mut self, depth: usize, style: &Style, sign: &str, path: &str, value: &Value) {
+    fn value(&mut self, depth: usize, style: &Style, sign: char, path: &str, value: &Value) {
+        let mut line = |text: String| self.line(depth, style.clone(), Some(sign), text);
         match value {
             Value::Null => {}
             Value::String(text) if text.trim_end().contains('\n') => {
-                self.line(depth, style, &format!("{sign} {path}: |"));
-                text.lines().for_each(|line| self.line(depth, style, &format!("{sign}   {line}")));
+                line(format!("{path}: |"));
+                text.lines().for_each(|text| line(format!("  {text}")));
             }
-            other => self.line(depth, style, &format!("{sign} {path}: {other}")),
+            other => line(format!("{path}: {other}")),
+        }
+    }
+
+    /// What happens to the Cluster's Machines.
+    fn outcome(&mut self, cluster: &Forecast) {
+        for rollout in &cluster.rollouts {
+            self.line(1, Style::new().bold(), Some('!'), rollout_line(rollout));
+        }
+        for note in &cluster.notes {
+            self.line(1, Style::new(), None, format!("Note: {note}"));
+        }
+        if let Some(error) = &cluster.error {
+            self.line(1, Style::new().red().bold(), None, format!("Error: {error}"));
+        }
+    }
+
+    /// Names the other objects for which the lines above hold too.
+    fn repeats(&mut self, depth: usize, kind: &str, names: &[String]) {
+        if !names.is_empty() {
+            let (named, rest) = names.split_at(names.len().min(MAX_NAMED));
+            let others = counted(names.len(), &format!("other {kind}"));
+            let rest = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            self.line(
+                depth,
+                Style::new().bold(),
+                None,
+                format!("The same in {others}: {}{rest}", named.join(", ")),
+            );
         }
     }
 }
 
-pub(super) fn text(report: &Report) -> String {
-    let (mut page, plain, bold) = (Page::default(), Style::new(), Style::new().bold());
-    for change in &report.changes {
-        page.change(0, change, &format!("{}/{}", change.namespace, change.name));
-    }
-    for cluster in &report.clusters {
-        page.0.push('\n');
-        page.line(0, &bold, &format!("Cluster {}/{}", cluster.namespace, cluster.name));
-        cluster.changes.iter().for_each(|change| page.change(1, change, &change.name));
-        cluster
-            .rollouts
-            .iter()
-            .for_each(|rollout| page.line(1, &bold, &format!("! {}", rollout_line(rollout))));
-        cluster.notes.iter().for_each(|note| page.line(1, &plain, &format!("Note: {note}")));
-        if let Some(error) = &cluster.error {
-            page.line(1, &Style::new().red().bold(), &format!("Error: {error}"));
+fn full_name(namespace: &str, name: &str) -> String {
+    if namespace.is_empty() { name.to_owned() } else { format!("{namespace}/{name}") }
+}
+
+/// The files' changes, and then each Cluster's. The text has not been sanitized.
+pub(super) fn details(report: &Report) -> Vec<Line> {
+    let mut page = Page::default();
+    for group in grouping::equal_changes(&report.changes) {
+        let names: Vec<String> = group.iter().map(|it| full_name(&it.namespace, &it.name)).collect();
+        // A change without fields takes one line anyway, and no deletion should hide behind a count.
+        if group[0].fields.is_empty() {
+            group.iter().zip(&names).for_each(|(change, name)| page.change(0, change, name));
+        } else {
+            page.change(0, group[0], &names[0]);
+            page.repeats(2, &group[0].kind, &names[1..]);
         }
     }
-    if !page.0.is_empty() {
-        page.0.push('\n');
+    for with_equal_changes in grouping::equal_forecasts(&report.clusters) {
+        let first = with_equal_changes[0][0];
+        for (position, group) in with_equal_changes.iter().enumerate() {
+            let names: Vec<String> = group.iter().map(|it| full_name(&it.namespace, &it.name)).collect();
+            page.gap();
+            page.line(0, Style::new().bold(), None, format!("Cluster {}", names[0]));
+            if position == 0 {
+                first.changes.iter().for_each(|change| page.change(1, change, &change.name));
+            } else if !first.changes.is_empty() {
+                let first = full_name(&first.namespace, &first.name);
+                page.line(1, Style::new(), None, format!("Its objects change as in {first}"));
+            }
+            page.outcome(group[0]);
+            page.repeats(1, "Cluster", &names[1..]);
+        }
     }
-    report
-        .warnings
-        .iter()
-        .for_each(|warning| page.line(0, &Style::new().yellow(), &format!("Warning: {warning}")));
-    page.line(0, &bold, &total(report));
     page.0
 }
 
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+pub(super) fn text(report: &Report) -> String {
+    let mut page = Page(details(report));
+    page.gap();
+    for warning in &report.warnings {
+        page.line(0, Style::new().yellow(), None, format!("Warning: {warning}"));
+    }
+    page.line(0, Style::new().bold(), None, total(report));
+    if let Some(excess) = report.excess() {
+        page.line(0, Style::new().red().bold(), None, excess);
+    }
+    let print = |Line { depth, sign, text, style }: &Line| {
+        let sign = sign.map(|sign| format!("{sign} ")).unwrap_or_default();
+        format!("{}{}\n", "  ".repeat(*depth), style.apply_to(sign + &sanitize(text)))
+    };
+    page.0.iter().map(print).collect()
 }
 
 fn verb(effect: Effect) -> &'static str {
@@ -99,7 +166,7 @@ fn rollout_line(rollout: &Rollout) -> String {
     )
 }
 
-fn total(report: &Report) -> String {
+pub(super) fn total(report: &Report) -> String {
     let totals = &report.totals;
     if !report.has_changes() {
         return "No changes.".to_owned();

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::diff::{self, Field};
+use crate::cli::text::counted;
 
 #[derive(Serialize)]
 pub(super) struct Report {
@@ -15,6 +16,8 @@ pub(super) struct Report {
     pub clusters: Vec<Forecast>,
     pub totals: Totals,
     pub warnings: Vec<String>,
+    #[serde(skip)]
+    pub max_replaced: Option<usize>,
 }
 
 /// What the apply would cause in one Cluster.
@@ -28,6 +31,9 @@ pub(super) struct Forecast {
     pub notes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// The kinds and paths into which a patch renders `<no value>`. The report has them as warnings.
+    #[serde(skip)]
+    pub fields_with_no_value: BTreeSet<String>,
 }
 
 #[derive(Clone, Serialize)]
@@ -115,7 +121,25 @@ impl Report {
             up_to_provider: count(Effect::UpToProvider),
             errors,
         };
-        Self { changes, clusters, totals, warnings }
+        Self { changes, clusters, totals, warnings, max_replaced: None }
+    }
+
+    /// The most Machines that the apply may destroy. That includes the outdated ones, which go when a pause ends, with no
+    /// further review.
+    fn machines_at_risk(&self) -> usize {
+        let Totals { replaced, deleted, outdated, up_to_provider, .. } = self.totals;
+        [replaced, deleted, outdated, up_to_provider].into_iter().flatten().sum()
+    }
+
+    /// A sentence, if more Machines are at risk than `--max-replaced` allows.
+    pub(super) fn excess(&self) -> Option<String> {
+        let (count, limit) = (self.machines_at_risk(), self.max_replaced?);
+        (count > limit).then(|| {
+            format!(
+                "The check fails: this puts {} at risk, and --max-replaced is {limit}.",
+                counted(count, "Machine")
+            )
+        })
     }
 
     pub(super) fn has_changes(&self) -> bool {

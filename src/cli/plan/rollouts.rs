@@ -24,6 +24,8 @@ use super::edit::Edit;
 use super::in_place;
 use super::report::{Action, Change, Effect, Rollout};
 
+pub(super) const PRUNED: &str = "it is pruned";
+
 /// The versions that an upgrade goes through. Each step replaces the Machines again.
 #[derive(Default)]
 pub(super) struct UpgradeSteps {
@@ -71,29 +73,34 @@ pub(super) async fn find(
     for pool in view.find::<MachinePool>(in_cluster()).await? {
         found.extend(finder.pool(&pool));
     }
+    for machine in machines.iter().filter(|machine| finder.deletion_reason(&***machine).is_some()) {
+        let name = machine.metadata.name();
+        found.push(Rollout::new(&Machine::KIND.name, name, Effect::Deleted, vec![name.to_owned()], [PRUNED]));
+    }
     found.retain(|rollout| rollout.count > 0);
     Ok(found)
 }
 
 /// The templates from which the Cluster's control plane and MachineDeployments create Machines.
 pub(super) async fn templates(view: &View, cluster: &Cluster) -> Result<Vec<ObjectRef>> {
-    let mut all = Vec::new();
-    if let Some(reference) = &cluster.spec.control_plane_ref {
-        let control_plane =
-            view.external::<WholeObject>(&cluster.metadata.key().namespace, reference).await?;
-        all.extend(control_plane.found().and_then(|found| machine_template(&found.fields.0)));
-    }
+    let mut all = Vec::from_iter(control_plane_template(view, cluster).await?);
     for deployment in view.find::<MachineDeployment>(Index::cluster(cluster.metadata.key())).await? {
         all.extend(references(&deployment.spec.set.template.spec).cloned());
     }
     Ok(all)
 }
 
+pub(super) async fn control_plane_template(view: &View, cluster: &Cluster) -> Result<Option<ObjectRef>> {
+    let Some(reference) = &cluster.spec.control_plane_ref else { return Ok(None) };
+    let control_plane = view.external::<WholeObject>(&cluster.metadata.key().namespace, reference).await?;
+    Ok(control_plane.found().and_then(|found| machine_template(&found.fields.0)))
+}
+
 fn machine_template(control_plane: &Value) -> Option<ObjectRef> {
     ObjectRef::deserialize(&control_plane["spec"]["machineTemplate"]["spec"]["infrastructureRef"]).ok()
 }
 
-fn references(spec: &MachineSpec) -> impl Iterator<Item = &ObjectRef> {
+pub(super) fn references(spec: &MachineSpec) -> impl Iterator<Item = &ObjectRef> {
     spec.bootstrap.config_ref.iter().chain([&spec.infrastructure_ref])
 }
 
@@ -135,8 +142,13 @@ impl RolloutFinder<'_> {
         fields.filter(|field| field.path == "spec.replicas").last()?.after.as_u64()?.try_into().ok()
     }
 
-    fn is_deleted<K: Resource>(&self, object: &K) -> bool {
-        self.changes_to(&K::KIND.name, object.meta().name()).any(|change| change.action == Action::Delete)
+    /// Why the object would be deleted, if it would.
+    fn deletion_reason<K: Resource>(&self, object: &K) -> Option<&'static str> {
+        let kind = K::KIND.name;
+        let mut changes = self.changes_to(&kind, object.meta().name());
+        let is_in_topology = object.meta().label(label::TOPOLOGY_OWNED).is_some();
+        let reason = if is_in_topology { "it leaves the topology" } else { PRUNED };
+        changes.any(|change| change.action == Action::Delete).then_some(reason)
     }
 
     /// Fails if the rollout needs a template that neither exists nor is being created, because no Machine is replaced
@@ -242,9 +254,8 @@ impl RolloutFinder<'_> {
         let machines_of = |sets: &[&MachineSet]| {
             sets.iter().flat_map(|set| self.controlled_by(&set.metadata)).collect::<Vec<String>>()
         };
-        if self.is_deleted(deployment) {
-            let rollout =
-                Rollout::new(&kind, name, Effect::Deleted, machines_of(&sets), ["it leaves the topology"]);
+        if let Some(reason) = self.deletion_reason(deployment) {
+            let rollout = Rollout::new(&kind, name, Effect::Deleted, machines_of(&sets), [reason]);
             return Ok(with_scale_down(vec![rollout], 0, &deployment.metadata));
         }
         let (mut old, now) = (sets.clone(), self.view.now());
@@ -293,6 +304,17 @@ impl RolloutFinder<'_> {
 
     /// A MachineSet without a MachineDeployment never replaces Machines, but it can scale down.
     fn standalone_set(&self, set: &MachineSet) -> Vec<Rollout> {
+        if let Some(reason) = self.deletion_reason(set) {
+            let machines = self.controlled_by(&set.metadata);
+            let rollout = Rollout::new(
+                &MachineSet::KIND.name,
+                set.metadata.name(),
+                Effect::Deleted,
+                machines,
+                [reason],
+            );
+            return with_scale_down(vec![rollout], 0, &set.metadata);
+        }
         let surplus = self.controlled_by(&set.metadata).len().saturating_sub(set.spec.desired_replicas());
         let none =
             Rollout::new(&MachineSet::KIND.name, set.metadata.name(), Effect::Replaced, Vec::new(), [""; 0]);
@@ -315,8 +337,8 @@ impl RolloutFinder<'_> {
         let machines = self.controlled_by(&pool.metadata);
         // A MachinePool may have instances without Machine objects.
         let hosts = machines.len().max(pool.spec.provider_id_list.len());
-        if self.is_deleted(pool) {
-            let rollout = Rollout::new(&kind, name, Effect::Deleted, machines, ["it leaves the topology"]);
+        if let Some(reason) = self.deletion_reason(pool) {
+            let rollout = Rollout::new(&kind, name, Effect::Deleted, machines, [reason]);
             return with_scale_down(vec![Rollout { count: hosts, ..rollout }], 0, &pool.metadata);
         }
         let count = if fields.is_empty() { 0 } else { hosts };

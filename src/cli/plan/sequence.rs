@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use capstan_api::{ClusterClass, Resource};
+use capstan_api::{Cluster, ClusterClass, Resource};
 
 use super::edit::Edit;
 use super::report::{Effect, Forecast, Rollout};
@@ -12,7 +12,8 @@ use super::report::{Effect, Forecast, Rollout};
 /// ClusterClass or a template can affect a Cluster that another document also changes. So these are the states just
 /// before and just after an edit to one of those.
 pub(super) fn checkpoints(edits: &[Edit]) -> BTreeSet<usize> {
-    let changed: Vec<&Edit> = edits.iter().filter(|edit| edit.change().is_some()).collect();
+    let changed: Vec<&Edit> =
+        edits.iter().filter(|edit| !edit.is_pruned && edit.change().is_some()).collect();
     let is_shared =
         |edit: &Edit| edit.kind.name == ClusterClass::KIND.name || edit.kind.name.ends_with("Template");
     let mut checkpoints = BTreeSet::new();
@@ -33,6 +34,10 @@ pub(super) fn compare(intermediate: &[Forecast], last_applied: &str, final_state
         let is_same = |late: &Forecast| (&late.namespace, &late.name) == (&early.namespace, &early.name);
         let position = final_state.iter().position(is_same);
         let late = position.map_or(&[][..], |position| &final_state[position].rollouts);
+        // A Cluster that is pruned loses all its Machines anyway.
+        if late.iter().any(|rollout| rollout.kind == Cluster::KIND.name) {
+            continue;
+        }
         let Some(rollout) =
             early.rollouts.iter().find(|it| machines_lost(&early.rollouts, it) > machines_lost(late, it))
         else {

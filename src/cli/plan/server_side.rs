@@ -1,8 +1,20 @@
 //! Simulates the parts of `kubectl apply --server-side` that a dry run cannot show.
 
+use std::sync::LazyLock;
+
+use capstan_api::Kind;
 use serde_json::{Value, json};
 
 use super::diff::LAST_APPLIED;
+
+/// The schema of the kind's current version. It is null for a provider's kind, all of whose lists then count as atomic.
+pub(super) fn schema_of(kind: &Kind) -> &'static Value {
+    static CRDS: LazyLock<Vec<Value>> = LazyLock::new(capstan_api::current_crds);
+    let crd = CRDS
+        .iter()
+        .find(|crd| crd["spec"]["group"] == *kind.group && crd["spec"]["names"]["kind"] == *kind.name);
+    crd.map_or(&Value::Null, |crd| &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"])
+}
 
 /// The object that the API server passes to its webhooks when `manager` applies `manifest`. A dry run shows only the
 /// object after the webhooks, and nothing if they deny it.

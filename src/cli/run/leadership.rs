@@ -18,11 +18,13 @@ pub(super) struct Leadership {
     /// How long a leader that cannot renew goes on writing, before it exits.
     #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "DURATION")]
     leader_elect_renew_deadline: Duration,
-    /// The time between attempts to take or renew a Lease.
+    /// The time between attempts to take or renew a Lease. It must be below the renew deadline, and that below the lease
+    /// duration, which is at most 24h.
     #[arg(long, default_value = "2s", value_parser = parse_duration, value_name = "DURATION")]
     leader_elect_retry_period: Duration,
     /// The Lease for all controllers except kubeadmconfig and kubeadmcontrolplane. The manager takes a Lease of this
-    /// name in its own namespace, and also in the namespace named here whenever that exists.
+    /// name in its own namespace, and also in the namespace named here whenever that exists. A Lease is
+    /// written NAMESPACE/NAME, and the names of the three Leases must differ.
     #[arg(long, value_parser = parse_lease, value_name = "NAMESPACE/NAME")]
     #[arg(default_value = "capi-system/controller-leader-election-capi")]
     core_lease: Key,

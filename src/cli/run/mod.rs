@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use capstan_controllers::history::OwnDeletions;
 use capstan_controllers::inventory::{self, InventoryTask};
 use capstan_controllers::shared::remediation::{self, RemediationGuard};
 use capstan_controllers::shared::{ControllerGroup, preflight};
@@ -31,7 +32,24 @@ use self::ignored_flags::IgnoredFlags;
 use self::leadership::Leadership;
 use self::selection::{ControllerName, Selection};
 
+const NOTES: &str = "\
+Flags that Cluster API's managers also have keep their names and meanings. A duration is written as `30s` or `1m30s`, and
+must be above zero. An address is `host:port`, `:port` for every interface, or `0` for off. A switch is turned off with
+`=false`. If a flag is given twice the last value counts, but lists add up.
+
+A concurrency limit does not count reconciles that are calling a workload cluster. While all of a controller's workers are
+busy, a namespace that has none of them may use one of 4 spare ones.
+
+These flags of Cluster API are accepted with a warning, and have no effect:
+
+- `--sync-period`, because changes trigger reconciles and there is no periodic resync.
+- `--clustercache-concurrency`, because each workload cluster has a task of its own.
+- `--tls-cipher-suites`, because only forward-secret AEAD suites are offered.
+- `--profiler-address`, `--contention-profiling`, `--vmodule`, `--log-*` and `--etcd-client-log-level`, which configure
+  Go's profiler and logger.";
+
 #[derive(clap::Args)]
+#[command(after_long_help = NOTES)]
 pub struct Args {
     /// The management cluster's kubeconfig [default: KUBECONFIG, ~/.kube/config, or the Pod's ServiceAccount].
     #[arg(long, value_name = "FILE")]
@@ -39,7 +57,8 @@ pub struct Args {
     /// Watch this namespace alone.
     #[arg(long, default_value = "", hide_default_value = true)]
     namespace: String,
-    /// Reconcile only objects whose label cluster.x-k8s.io/watch-filter, or else their Cluster's, has this value.
+    /// Reconcile only objects whose label cluster.x-k8s.io/watch-filter, or else their Cluster's, has this value. All
+    /// objects are still watched.
     #[arg(long, default_value = "", hide_default_value = true, value_name = "VALUE")]
     watch_filter: String,
     /// List Capstan in clusterctl's inventory, as the providers that it replaces.
@@ -54,13 +73,13 @@ pub struct Args {
     /// The format of log lines.
     #[arg(long, value_enum, default_value = "text", value_name = "FORMAT")]
     logging_format: LogFormat,
-    /// Log verbosity. From 4, every reconcile and write is logged.
+    /// Log verbosity. From 4, every reconcile and write is logged. It can be changed while the manager runs.
     #[arg(short, long = "v", default_value_t = 2, value_name = "LEVEL")]
     verbosity: u8,
     /// Where to serve /healthz and /readyz; 0 for nowhere.
     #[arg(long, default_value = ":9440", value_name = "ADDRESS")]
     health_addr: ListenAddress,
-    /// Where to serve /metrics; 0 for nowhere.
+    /// Where to serve /metrics, over HTTPS, to those whom Kubernetes authorizes; 0 for nowhere.
     #[arg(long, default_value = ":8443", value_name = "ADDRESS")]
     diagnostics_address: ListenAddress,
     /// Serve /metrics over plain HTTP, to anyone.
@@ -68,13 +87,14 @@ pub struct Args {
     #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
     insecure_diagnostics: bool,
 
-    /// The most requests per second to the management cluster.
+    /// The most requests per second that controllers send to the management cluster. Watches, Leases and the upkeep of
+    /// the webhooks do not count.
     #[arg(long, default_value = "100", value_parser = parse_qps, value_name = "RATE")]
     kube_api_qps: f64,
     /// The largest burst of requests to the management cluster.
     #[arg(long, default_value = "200", value_name = "COUNT")]
     kube_api_burst: NonZeroU32,
-    /// The most requests per second to each workload cluster.
+    /// The most requests per second to each workload cluster. Watches and probes do not count.
     #[arg(long, default_value = "20", value_parser = parse_qps, value_name = "RATE")]
     clustercache_client_qps: f64,
     /// The largest burst of requests to each workload cluster.
@@ -86,7 +106,7 @@ pub struct Args {
     /// The longest delay before a failed reconcile is retried.
     #[arg(long, default_value = "2m", value_parser = parse_duration, value_name = "DURATION")]
     reconcile_max_backoff: Duration,
-    /// How often each workload cluster is probed.
+    /// How often each workload cluster and its etcd are probed. A shorter outage is not logged.
     #[arg(long, default_value = "10s", value_parser = parse_duration, value_name = "DURATION")]
     remote_probe_interval: Duration,
 
@@ -191,7 +211,7 @@ impl Args {
             () = &mut stop => return Ok(()),
         };
         has_started.store(true, Ordering::Relaxed);
-        tracing::info!(version = env!("CARGO_PKG_VERSION"), "started");
+        tracing::info!(version = env!("CARGO_PKG_VERSION"), commit = env!("CAPSTAN_COMMIT"), "started");
         tokio::select! {
             () = capstan_webhooks::await_conversion(client, &self.namespace) => {}
             () = &mut stop => return Ok(()),
@@ -229,10 +249,12 @@ impl Args {
             ReconcileOptions { time_limit: self.reconcile_timeout, backoff, ..ReconcileOptions::default() };
         let filter = Some(self.watch_filter.clone()).filter(|value| !value.is_empty());
         let extensions = Extensions::for_manager(&self.extensions, self.selection.extension_gates());
+        let deletions = OwnDeletions::default();
         let [mut core, mut bootstrap, mut kubeadm_control_plane] = [(); 3].map(|()| ControllerGroup {
             manager: Manager::new(cache, options),
             watch_filter: filter.clone(),
             extensions: extensions.clone(),
+            deletions: deletions.clone(),
         });
         let grace = self.machine.remote_conditions_grace_period;
         let graces = control_plane::GracePeriods {

@@ -11,6 +11,11 @@ pub(super) struct Selection {
     #[arg(long, value_delimiter = ',', default_value = "*", allow_hyphen_values = true, value_name = "LIST")]
     controllers: Vec<Choice>,
     /// Cluster API's feature gates, as NAME=true or NAME=false.
+    ///
+    /// MachinePool=false turns off that controller, ClusterTopology=false both clusterclass and topology, and
+    /// MachineSetPreflightChecks=false those checks. With RuntimeSDK=false no extension is called, and with
+    /// InPlaceUpdates=false no hook for updates in place. Cluster API's other gates are accepted, with a warning where
+    /// Capstan behaves otherwise. An unknown gate is an error.
     #[arg(long, value_delimiter = ',', value_parser = parse_gate, value_name = "LIST")]
     feature_gates: Vec<Option<(&'static str, bool)>>,
 }

@@ -2,11 +2,14 @@
 //! Cluster's status, and deletes the Cluster's objects in order.
 
 mod activity;
+mod certificates;
+mod converged;
 mod deletion;
 mod key_secrets;
 mod observed;
 mod plan;
 mod replicas;
+mod stalled;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -15,8 +18,8 @@ use std::num::NonZeroU16;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use capstan_api::conditions::Conditions;
-use capstan_api::names::secret;
+use capstan_api::conditions::{Conditions, ObservedAt};
+use capstan_api::names::{condition, secret};
 use capstan_api::pki::SecretPurpose;
 use capstan_api::{Cluster, Index, Machine, MetaExt, Timestamp};
 use capstan_extensions::Extensions;
@@ -25,6 +28,7 @@ use capstan_runtime::{Plan, ReconcileError, View, Wait, parse_duration};
 use capstan_workload::WorkloadClusters;
 
 use self::observed::Observed;
+use crate::history::Archiver;
 use crate::machine::SyncPatterns;
 use crate::shared::{Controller, ControllerGroup, disruption, external, metrics};
 use crate::take_over::{self, Direction};
@@ -38,6 +42,13 @@ pub struct Options {
     /// How long a workload cluster may be unreachable before RemoteConnectionProbe turns False.
     #[arg(long, default_value = "50s", value_parser = parse_duration, value_name = "DURATION")]
     pub remote_connection_grace_period: Duration,
+    /// How long a drain, a deletion or a rollout may make no progress before its Cluster is reported as Stalled.
+    #[arg(long, default_value = "30m", value_parser = parse_duration, value_name = "DURATION")]
+    stall_timeout: Duration,
+    /// How often the history of Machines is copied from Events to ConfigMaps. Keep it below a third of the API server's
+    /// --event-ttl.
+    #[arg(long, default_value = "5m", value_parser = parse_duration, value_name = "DURATION")]
+    history_interval: Duration,
 }
 
 impl Options {
@@ -52,12 +63,19 @@ impl Options {
             workloads: workloads.clone(),
             extensions: controllers.extensions.clone(),
             grace_period: self.remote_connection_grace_period,
+            stall_timeout: self.stall_timeout,
             first_reconcile_at: OnceLock::new(),
             direction: Direction::TakeOver { with_kubeadm_bootstrap },
             sync_patterns: sync_patterns.clone(),
         };
         disruption::register_metrics(ClusterController::NAME, &[disruption::OWNER_DELETED]);
         controllers.add(controller, self.cluster_concurrency);
+        let archiver = Archiver {
+            cache: controllers.manager.cache().clone(),
+            watch_filter: controllers.watch_filter.clone(),
+            interval: self.history_interval,
+        };
+        controllers.manager.add_job("history", |fence| archiver.run(fence));
     }
 }
 
@@ -65,6 +83,7 @@ struct ClusterController {
     workloads: WorkloadClusters,
     extensions: Extensions,
     grace_period: Duration,
+    stall_timeout: Duration,
     first_reconcile_at: OnceLock<Timestamp>,
     direction: Direction,
     sync_patterns: SyncPatterns,
@@ -100,6 +119,8 @@ impl Controller for ClusterController {
             kubeconfig_signer,
             outage: self.workloads.connect(view, cluster).err(),
             grace_period: self.grace_period,
+            stall_timeout: self.stall_timeout,
+            certificate_expiries: self.workloads.certificate_expiries(view, cluster),
             conflicts: view.conflicts(&key),
             deletion_hook: deletion::observe_hook(view, &self.extensions, cluster).await,
             first_reconcile_at: *self.first_reconcile_at.get_or_init(|| view.now()),
@@ -120,12 +141,23 @@ impl Controller for ClusterController {
         };
         let mut plan = plan::plan(&observed);
         take_over::report(cluster, &findings, observed.now, &mut plan);
+        status::report_progress(&observed, &mut plan);
         Ok(plan)
+    }
+
+    fn while_paused(cluster: &mut Cluster, observed_at: ObservedAt) {
+        status::withdraw_progress(cluster, condition::PAUSED, "The Cluster is paused", observed_at);
+    }
+
+    fn while_blocked(cluster: &mut Cluster, observed_at: ObservedAt) {
+        let message = "Some of the Cluster's objects cannot be read";
+        status::withdraw_progress(cluster, condition::BLOCKED, message, observed_at);
     }
 
     fn measure(&self, clusters: impl Iterator<Item = Arc<Cluster>>, scrape: &mut Scrape) {
         for cluster in clusters {
             metrics::cluster(&cluster, scrape);
+            stalled::measure(&cluster, scrape);
             self.workloads.measure(&cluster, scrape);
         }
     }

@@ -11,7 +11,7 @@ use capstan_api::{
 };
 use capstan_extensions::HookState;
 use capstan_runtime::{FieldConflict, Wait};
-use capstan_workload::Outage;
+use capstan_workload::{CertificateExpiries, Outage};
 use k8s_openapi::api::core::v1::Secret;
 
 pub(super) struct Observed {
@@ -36,6 +36,9 @@ pub(super) struct Observed {
     pub outage: Option<Outage>,
     /// How long an outage may last before RemoteConnectionProbe turns False.
     pub grace_period: Duration,
+    pub stall_timeout: Duration,
+    /// `None` until the cluster's Secrets have been read.
+    pub certificate_expiries: Option<CertificateExpiries>,
     pub conflicts: Vec<FieldConflict>,
     /// A message, if a lifecycle hook blocks the Cluster's deletion.
     pub deletion_hook: Option<HookState>,

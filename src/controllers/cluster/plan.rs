@@ -122,7 +122,7 @@ fn wait_for_first_unmet_condition(plan: &mut Plan<Cluster>) {
     let steps = [
         (condition::INFRASTRUCTURE_READY, WaitingFor::Infrastructure),
         (status::CONTROL_PLANE_AVAILABLE, WaitingFor::ControlPlane),
-        (status::REMOTE_CONNECTION_PROBE, WaitingFor::WorkloadCluster),
+        (condition::REMOTE_CONNECTION_PROBE, WaitingFor::WorkloadCluster),
         (status::WORKERS_AVAILABLE, WaitingFor::Machines),
     ];
     let conditions = &plan.object.status.conditions;

@@ -4,19 +4,20 @@ use capstan_api::conditions::{ConditionState, Conditions, ObservedAt, Reasons, S
 use capstan_api::names::annotation;
 use capstan_api::names::condition::{
     self, AVAILABLE, CONTROL_PLANE_INITIALIZED, FIELD_CONFLICT, INFRASTRUCTURE_READY, READY,
-    TOPOLOGY_RECONCILED,
+    REMOTE_CONNECTION_PROBE, TOPOLOGY_RECONCILED,
 };
 use capstan_api::{Cluster, ClusterPhase, ClusterStatus, Machine, MetaExt, ReplicaSummary};
 use capstan_runtime::{FieldConflict, Plan};
 use capstan_workload::Cause;
 
 use super::observed::Observed;
-use super::{activity, replicas};
+use super::{activity, certificates, converged, replicas, stalled};
 use crate::shared::{external, machine_summary};
 
 pub(super) const CONTROL_PLANE_AVAILABLE: &str = "ControlPlaneAvailable";
 pub(super) const WORKERS_AVAILABLE: &str = "WorkersAvailable";
-pub(super) const REMOTE_CONNECTION_PROBE: &str = "RemoteConnectionProbe";
+/// The conditions that are computed from the availability gates, and so cannot be gates themselves.
+const DEPEND_ON_GATES: [&str; 2] = [AVAILABLE, condition::CONVERGED];
 /// The start of the condition's message during an outage. It tells an outage from a cluster that has never been
 /// reached, even after a restart of the manager.
 const CONNECTION_LOST: &str = "The connection was lost. ";
@@ -78,6 +79,28 @@ pub(super) fn report(observed: &Observed, deleting: Option<ConditionState>, plan
         ClusterPhase::Pending
     });
     report_legacy(observed, initialized, status, observed_at);
+    certificates::report(observed, plan);
+}
+
+/// Sets Converged and Stalled. They are computed from the rest of the status, so this comes last.
+pub(super) fn report_progress(observed: &Observed, plan: &mut Plan<Cluster>) {
+    let state = converged::condition_of(observed, &plan.object);
+    let observed_at = ObservedAt::new(&observed.cluster.metadata, observed.now);
+    plan.object.status.conditions.set(condition::CONVERGED, state, observed_at);
+    stalled::report(observed, plan);
+}
+
+/// For a Cluster whose objects are not being observed. They can still be edited, so Converged must not stay True.
+pub(super) fn withdraw_progress(cluster: &mut Cluster, reason: &str, message: &str, observed_at: ObservedAt) {
+    let conditions = &mut cluster.status.conditions;
+    if conditions.get(condition::CONVERGED).is_some() {
+        conditions.set(
+            condition::CONVERGED,
+            ConditionState::unknown(reason).with_message(message),
+            observed_at,
+        );
+    }
+    conditions.remove(condition::STALLED);
 }
 
 /// TopologyReconciled, if it is missing or reports a failure. The condition is also False during an upgrade, while the
@@ -96,14 +119,15 @@ fn gates<'a>(observed: &'a Observed, conditions: &Conditions) -> Vec<(&'a str, C
             // While the class is paused, a gate with no condition is ignored. The gate may have been added together
             // with a patch that satisfies it, and that patch is not applied until the pause ends.
             let is_paused = class.metadata.annotation(annotation::PAUSED).is_some();
-            let mut gates = machine_summary::gates(&class.spec.availability_gates, conditions, &[AVAILABLE]);
+            let mut gates =
+                machine_summary::gates(&class.spec.availability_gates, conditions, &DEPEND_ON_GATES);
             gates.retain(|(r#type, _)| !is_paused || conditions.get(r#type).is_some());
             gates
         }
         Err(wait) => {
             vec![("ClusterClass", ConditionState::unknown("ObjectUnreadable").with_message(&wait.message))]
         }
-        Ok(_) => machine_summary::gates(own, conditions, &[AVAILABLE]),
+        Ok(_) => machine_summary::gates(own, conditions, &DEPEND_ON_GATES),
     }
 }
 
@@ -213,9 +237,12 @@ fn informational_conditions(observed: &Observed) -> Vec<(&'static str, Condition
     };
     let activities = [condition::ROLLING_OUT, condition::SCALING_UP, condition::SCALING_DOWN];
     let mut conditions = vec![
-        ("ControlPlaneMachinesReady", machine_summary::all(&control_plane, READY, Reasons::READY)),
+        (
+            condition::CONTROL_PLANE_MACHINES_READY,
+            machine_summary::all(&control_plane, READY, Reasons::READY),
+        ),
         ("ControlPlaneMachinesUpToDate", up_to_date(&control_plane)),
-        ("WorkerMachinesReady", machine_summary::all(&workers, READY, Reasons::READY)),
+        (condition::WORKER_MACHINES_READY, machine_summary::all(&workers, READY, Reasons::READY)),
         ("WorkerMachinesUpToDate", up_to_date(&workers)),
         (condition::REMEDIATING, machine_summary::remediating(&[control_plane, workers].concat())),
     ];

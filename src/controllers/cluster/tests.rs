@@ -1,6 +1,7 @@
 //! Tests of the Cluster planner.
 
 mod old_status;
+mod progress;
 
 use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt, Severity};
 use capstan_api::contract::{Contract, ExternalLookup, LookupError};
@@ -91,6 +92,8 @@ fn running() -> Observed {
         keys_at_risk: Vec::new(),
         outage: None,
         grace_period: Duration::from_secs(50),
+        stall_timeout: Duration::from_mins(30),
+        certificate_expiries: None,
         conflicts: Vec::new(),
         deletion_hook: None,
         first_reconcile_at: now(),

@@ -34,7 +34,7 @@ pub struct Options {
     /// The most KubeadmConfigs that are reconciled at a time.
     #[arg(long, default_value = "10", value_name = "COUNT")]
     kubeadmconfig_concurrency: NonZeroU16,
-    /// How long a bootstrap token lasts. It is extended until the Node has joined.
+    /// How long a bootstrap token lasts, from 5s to 8760h. It is extended until the Node has joined.
     #[arg(long, default_value = "15m", value_name = "DURATION", value_parser = token_lifetime)]
     bootstrap_token_ttl: SignedDuration,
 }

@@ -28,7 +28,9 @@ use capstan_workload::{Node, Outage, WorkloadClusters};
 use self::node_identity::NodeOwnership;
 pub use self::node_sync::SyncPatterns;
 use self::parents::Parents;
+use crate::history::OwnDeletions;
 use crate::shared::{ClusterApiView, Controller, ControllerGroup, external, metrics};
+use capstan_api::names::finalizer;
 
 #[derive(Clone, clap::Args)]
 #[group(skip)]
@@ -52,6 +54,7 @@ impl Options {
         let controller = MachineController {
             workloads: workloads.clone(),
             extensions: controllers.extensions.clone(),
+            deletions: controllers.deletions.clone(),
             options: Arc::new(self.clone()),
         };
         controllers.add(controller, self.machine_concurrency);
@@ -61,6 +64,7 @@ impl Options {
 struct MachineController {
     workloads: WorkloadClusters,
     extensions: Extensions,
+    deletions: OwnDeletions,
     options: Arc<Options>,
 }
 
@@ -171,7 +175,15 @@ impl Controller for MachineController {
             observe_control_plane(view, machine, &cluster, &mut observed).await?;
         }
         observed.node_contents = deletion::observe(view, &self.workloads, &observed).await;
-        Ok(plan::plan(&observed))
+        let mut plan = plan::plan(&observed);
+        let is_finalized = |machine: &Machine| !machine.metadata.has_finalizer(finalizer::MACHINE);
+        if let Some(cluster) = &observed.cluster
+            && is_finalized(&plan.object)
+            && !is_finalized(machine)
+        {
+            plan.events.extend(self.deletions.event_for(machine, cluster));
+        }
+        Ok(plan)
     }
 
     fn while_blocked(machine: &mut Machine, observed_at: ObservedAt) {

@@ -10,7 +10,7 @@ use capstan_extensions::QueryError;
 use capstan_runtime::{Plan, Verb, Wait, WaitingFor, Write};
 
 use super::{Observed, deletion, moves, ownership, rollout, status};
-use crate::shared::disruption::{self, Cause, Permit};
+use crate::shared::disruption::{self, Cause, Changes, Permit};
 use crate::shared::in_place::Method;
 use crate::shared::{replica, restore};
 
@@ -164,7 +164,7 @@ fn cause_of_disruption(observed: &Observed) -> Option<Cause> {
         let is_in_place =
             !outdated.is_empty() && outdated.iter().all(|set| observed.is_updated_in_place(set));
         let cause = if is_in_place { Cause::InPlaceUpdate } else { Cause::Rollout };
-        return Some(cause(fields.into_iter().collect()));
+        return Some(cause(Changes::of_fields(fields)));
     }
     let replicas: usize = observed.own_sets().map(|set| set.spec.desired_replicas()).sum();
     (replicas > observed.deployment.spec.set.desired_replicas()).then_some(Cause::ScaleDown)

@@ -51,9 +51,7 @@ pub(super) fn move_out(
             format!("Machine {name} must finish its present update first. If it cannot, delete the Machine"),
         ));
     }
-    let update = observed.deployment.as_ref().map(|deployment| deployment.update_for(set, observed.now));
-    let fields = update.map(|update| update.replaced_fields().to_vec()).unwrap_or_default();
-    let permit = disruption::request(observed.cluster.as_deref(), Cause::InPlaceUpdate(fields))?;
+    let permit = disruption::request(observed.cluster.as_deref(), Cause::InPlaceUpdate(observed.changes()))?;
 
     let mut moved = machine.metadata.clone();
     moved.owner_references.get_or_insert_default().retain(|owner| owner.uid != set.metadata.uid());
@@ -66,10 +64,6 @@ pub(super) fn move_out(
     moved.set_annotation(annotation::PENDING_ACKNOWLEDGE_MOVE, "");
     plan.add_write_chain(
         Write::edit_metadata(&Machine::KIND, &machine.metadata, &moved).map(|write| permit.authorize(write)),
-    );
-    plan.normal_event(
-        "InPlaceUpdate",
-        format!("Moved Machine {name} to MachineSet {target}, to be updated in place"),
     );
     Ok(())
 }

@@ -13,6 +13,7 @@ use capstan_topology::machine_names;
 
 use super::ownership::{self, MachineOwnership};
 use super::{BATCH_SIZE, FIELD_MANAGERS};
+use crate::shared::disruption::Changes;
 use crate::shared::preflight::{self, Check, ProposedMachine};
 use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
 use crate::shared::replica::naming::{self, NextNames};
@@ -47,6 +48,17 @@ pub(super) struct Observed {
 }
 
 impl Observed {
+    /// The fields for which the MachineDeployment replaces this set's Machines.
+    pub(super) fn changes(&self) -> Changes {
+        let Some(deployment) = &self.deployment else { return Changes::default() };
+        let update = deployment.update_for(&self.set, self.now);
+        Changes::between(
+            update.replaced_fields(),
+            &self.set.spec.template.spec,
+            &deployment.spec.set.template.spec,
+        )
+    }
+
     pub(super) async fn read(
         view: &View,
         set: &Arc<MachineSet>,

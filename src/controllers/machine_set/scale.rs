@@ -12,7 +12,7 @@ use capstan_runtime::{Plan, Wait, WaitingFor};
 
 use super::ranking::{self, DeletePriority};
 use super::{BATCH_SIZE, Observed, moves};
-use crate::shared::disruption::{self, Cause};
+use crate::shared::disruption::{self, Cause, Changes};
 use crate::shared::replica::{DesiredMachine, MachineFactory, propagation};
 
 /// A message that says what is still to be created, if anything is.
@@ -95,7 +95,7 @@ fn check_creation_allowed(observed: &Observed) -> Result<(), Wait> {
     // During the take-over hold a set may still scale up, but only after the take-over check has run, and only if the
     // new Machines are not part of a rollout.
     if observed.has_sibling_with_replicas {
-        disruption::request(cluster, Cause::Rollout(Vec::new())).map(drop)?;
+        disruption::request(cluster, Cause::Rollout(Changes::default())).map(drop)?;
     } else if !cluster.is_some_and(|cluster| cluster.status.conditions.is_true(TAKE_OVER_HELD)) {
         disruption::check_take_over_hold(cluster)?;
     }
@@ -137,8 +137,8 @@ pub(super) fn down<'a>(
             continue;
         }
         let cause = match &update {
-            Update::Replace(fields) if DeletePriority::of(machine) != DeletePriority::Annotated => {
-                Cause::Rollout(fields.clone())
+            Update::Replace(_) if DeletePriority::of(machine) != DeletePriority::Annotated => {
+                Cause::Rollout(observed.changes())
             }
             _ => Cause::ScaleDown,
         };

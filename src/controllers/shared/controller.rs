@@ -9,13 +9,14 @@ use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
 use capstan_api::names::{annotation, condition, label};
 use capstan_api::{Cluster, Kind, MetaExt, ObjectMeta, Resource, conversion};
 use capstan_extensions::Extensions;
-use capstan_runtime::telemetry::Scrape;
+use capstan_runtime::telemetry::{METRICS, Scrape};
 use capstan_runtime::{
     Cache, Event, Manager, Plan, ReconcileError, Reconciler, View, Wait, WaitingFor, Write,
 };
 use kube::Resource as _;
 
 use super::{ClusterApiView, disruption, owners};
+use crate::history::OwnDeletions;
 
 /// The reason of the ReconcileBlocked condition while something that the controller needs cannot be read.
 const UNREADABLE: &str = "ObjectUnreadable";
@@ -52,6 +53,9 @@ pub trait Controller: Send + Sync + 'static {
     /// Corrects the parts of the status that the object alone shows to be wrong, when nothing else can be read.
     fn while_blocked(_object: &mut Self::Object, _observed_at: ObservedAt) {}
 
+    /// Withdraws the parts of the status that would become wrong if they stood through a pause.
+    fn while_paused(_object: &mut Self::Object, _observed_at: ObservedAt) {}
+
     /// Reports a failed write in the status. This is called only if the planned status depends on the writes.
     fn after_failure(_object: &mut Self::Object, _error: &str, _observed_at: ObservedAt) {}
 
@@ -66,23 +70,30 @@ pub struct ControllerGroup {
     /// controllers can still read all the others.
     pub watch_filter: Option<String>,
     pub extensions: Extensions,
+    pub deletions: OwnDeletions,
 }
 
 impl ControllerGroup {
     pub fn new(manager: Manager) -> Self {
-        Self { manager, watch_filter: None, extensions: Extensions::default() }
+        Self {
+            manager,
+            watch_filter: None,
+            extensions: Extensions::default(),
+            deletions: OwnDeletions::default(),
+        }
     }
 
     /// `concurrency` is the number of the controller's workers.
     pub fn add<C: Controller>(&mut self, controller: C, concurrency: NonZeroU16) {
-        self.manager
-            .add(WithCommonRules { controller, watch_filter: self.watch_filter.clone() }, concurrency);
+        let (watch_filter, deletions) = (self.watch_filter.clone(), self.deletions.clone());
+        self.manager.add(WithCommonRules { controller, watch_filter, deletions }, concurrency);
     }
 }
 
 struct WithCommonRules<C> {
     controller: C,
     watch_filter: Option<String>,
+    deletions: OwnDeletions,
 }
 
 impl<C: Controller> Reconciler for WithCommonRules<C> {
@@ -112,6 +123,7 @@ impl<C: Controller> Reconciler for WithCommonRules<C> {
         let paused = paused(live.meta(), cluster.as_deref());
         let mut plan = if paused.is_true() {
             let mut plan = Plan::new(&**live);
+            C::while_paused(&mut plan.object, observed_at);
             plan.wait(WaitingFor::Unpause, &paused.message);
             plan
         } else if C::IS_PRIMARY {
@@ -141,12 +153,20 @@ impl<C: Controller> Reconciler for WithCommonRules<C> {
         C::after_failure(object, error, observed_at);
     }
 
-    fn events_for(writes: &[&Write]) -> Vec<Event> {
-        disruption::events(writes)
+    fn events_for(&self, cache: &Cache, object: &C::Object, writes: &[&Write]) -> Vec<Event> {
+        if writes.is_empty() {
+            return Vec::new();
+        }
+        let cluster = C::cluster_name(object)
+            .and_then(|name| cache.cached::<Cluster>(&object.meta().key().sibling(name)));
+        disruption::events(cache, cluster.as_deref(), writes)
     }
 
-    fn after_write(write: &Write) {
-        disruption::count(C::NAME, write);
+    fn after_write(&self, cache: &Cache, write: &Write) {
+        if let Some((reason, uid)) = disruption::deleted_machine(write) {
+            METRICS.count_disruptions(C::NAME, reason.code, 1);
+            self.deletions.add(cache, &write.key, uid);
+        }
     }
 
     fn converts(kind: &Kind) -> bool {

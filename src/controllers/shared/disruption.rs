@@ -5,11 +5,15 @@
 //! [`verify`] refuses any plan that deletes one in another way.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use capstan_api::conditions::first_cause;
 use capstan_api::names::condition;
-use capstan_api::{Cluster, Machine, ObjectMeta, Resource};
+use capstan_api::{Cluster, Machine, MachineSpec, ObjectMeta, Resource, Time, Timestamp};
 use capstan_runtime::telemetry::METRICS;
-use capstan_runtime::{Event, Plan, Reason, ReconcileError, Verb, Wait, WaitingFor, Write};
+use capstan_runtime::{Cache, Event, Plan, Reason, ReconcileError, Verb, Wait, WaitingFor, Write};
+
+use crate::history::{self, Action, Entry};
 
 // These are the reasons of events, and metric labels.
 pub const SCALE_DOWN: &str = "ScaleDown";
@@ -24,11 +28,11 @@ const GROUP_REMOVED: &str = "GroupRemoved";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cause {
     ScaleDown,
-    /// The Machines are outdated. This has the fields that have changed.
-    Rollout(Vec<&'static str>),
-    /// An extension is to update the Machines. This has the fields that have changed.
-    InPlaceUpdate(Vec<&'static str>),
-    /// The Machine is unhealthy. This has the reason for which its health check failed.
+    /// The Machines are outdated.
+    Rollout(Changes),
+    /// An extension is to update the Machines.
+    InPlaceUpdate(Changes),
+    /// The Machine is unhealthy. This says which health check failed.
     Remediation(String),
     /// A MachineDeployment or a MachinePool has been taken out of the Cluster's topology.
     GroupRemoved,
@@ -38,18 +42,62 @@ pub enum Cause {
 
 impl Cause {
     pub fn remediation_of(machine: &Machine) -> Self {
-        Self::Remediation(machine.status.conditions.state(condition::HEALTH_CHECK_SUCCEEDED).reason)
+        const MAX_BYTES: usize = 300;
+        let check = machine.status.conditions.state(condition::HEALTH_CHECK_SUCCEEDED);
+        let mut text = match first_cause(&check.message) {
+            cause if cause.is_empty() => check.reason,
+            cause => format!("{}: {cause}", check.reason),
+        };
+        text.truncate(text.floor_char_boundary(MAX_BYTES));
+        Self::Remediation(text)
     }
 
     fn into_reason(self) -> Reason {
         match self {
             Self::ScaleDown => Reason { code: SCALE_DOWN, detail: None },
-            Self::Rollout(fields) => Reason { code: ROLLOUT, detail: Some(fields.join(", ")) },
-            Self::InPlaceUpdate(fields) => Reason { code: IN_PLACE_UPDATE, detail: Some(fields.join(", ")) },
+            Self::Rollout(changes) => Reason { code: ROLLOUT, detail: changes.into_text() },
+            Self::InPlaceUpdate(changes) => Reason { code: IN_PLACE_UPDATE, detail: changes.into_text() },
             Self::Remediation(check) => Reason { code: REMEDIATION, detail: Some(check) },
             Self::GroupRemoved => Reason { code: GROUP_REMOVED, detail: None },
             Self::HostGone => Reason { code: HOST_GONE, detail: None },
         }
+    }
+}
+
+/// The fields in which Machines are outdated, each with its old and its new value where those are short.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Changes(Vec<String>);
+
+impl Changes {
+    pub fn of_fields(fields: impl IntoIterator<Item = &'static str>) -> Self {
+        Self(fields.into_iter().map(str::to_owned).collect())
+    }
+
+    /// For Machines that were created from the template `old`.
+    pub fn between(fields: &[&'static str], old: &MachineSpec, new: &MachineSpec) -> Self {
+        let bootstrap = |spec: &MachineSpec| spec.bootstrap.config_ref.as_ref().map(|it| it.name.clone());
+        Self::of_fields(fields.iter().copied())
+            .with_values("version", old.version.as_ref(), new.version.as_ref())
+            .with_values(
+                "infrastructureRef",
+                Some(&old.infrastructure_ref.name),
+                Some(&new.infrastructure_ref.name),
+            )
+            .with_values("bootstrap", bootstrap(old).as_ref(), bootstrap(new).as_ref())
+            .with_values("failureDomain", old.failure_domain.as_ref(), new.failure_domain.as_ref())
+    }
+
+    pub fn with_values(mut self, field: &str, old: Option<&String>, new: Option<&String>) -> Self {
+        if let Some((old, new)) = old.zip(new).filter(|(old, new)| old != new)
+            && let Some(text) = self.0.iter_mut().find(|text| *text == field)
+        {
+            *text = format!("{field} from {old} to {new}");
+        }
+        self
+    }
+
+    fn into_text(self) -> Option<String> {
+        (!self.0.is_empty()).then(|| self.0.join(", "))
     }
 }
 
@@ -112,32 +160,61 @@ pub fn register_metrics(controller: &str, reasons: &[&str]) {
     }
 }
 
-/// Counts a write that has succeeded, if it has deleted a Machine.
-pub(super) fn count(controller: &str, write: &Write) {
-    if let Some(reason) = write.reason.as_ref().filter(|_| deletes_machine(write)) {
-        METRICS.count_disruptions(controller, reason.code, 1);
+/// If the write deletes a Machine, its reason and the Machine's UID.
+pub(super) fn deleted_machine(write: &Write) -> Option<(&Reason, &str)> {
+    match &write.verb {
+        Verb::Delete { uid, .. } if write.kind == Machine::KIND => Some((write.reason.as_ref()?, uid)),
+        _ => None,
     }
 }
 
-/// The events for the Machines that `writes` have deleted. Several Machines share an event, so that deleting a fleet does
-/// not take twice the writes.
-pub(super) fn events(writes: &[&Write]) -> Vec<Event> {
-    const NAMES_PER_EVENT: usize = 10;
-    let mut deleted: BTreeMap<&'static str, Vec<&str>> = BTreeMap::new();
-    for write in writes.iter().filter(|write| deletes_machine(write)) {
-        if let Some(reason) = &write.reason {
-            deleted.entry(reason.code).or_default().push(&write.key.name);
-        }
+/// The Events for the Machines that one reconcile's `writes` have deleted or marked for an update in place. They carry
+/// the Cluster's history. Machines with the same cause share an Event, so that deleting a fleet does not take twice the
+/// writes.
+pub(super) fn events(cache: &Cache, cluster: Option<&Cluster>, writes: &[&Write]) -> Vec<Event> {
+    const MACHINES_PER_EVENT: usize = 10;
+    let mut by_cause: BTreeMap<(Action, &'static str, Option<&str>), Vec<&Write>> = BTreeMap::new();
+    for write in writes.iter().filter(|write| write.kind == Machine::KIND) {
+        let Some(Reason { code, detail }) = &write.reason else { continue };
+        let action = if deletes_machine(write) { Action::Deleted } else { Action::UpdatedInPlace };
+        by_cause.entry((action, code, detail.as_deref())).or_default().push(write);
     }
     let mut events: Vec<Event> = Vec::new();
-    for (reason, names) in deleted {
-        for names in names.chunks(NAMES_PER_EVENT) {
-            let message =
-                format!("Deleted Machine{} {}", if names.len() > 1 { "s" } else { "" }, names.join(", "));
-            events.push(Event { is_warning: false, is_about_status: false, reason, message });
+    for ((action, reason, cause), writes) in by_cause {
+        for writes in writes.chunks(MACHINES_PER_EVENT) {
+            let mut event = Event::normal(reason, event_message(action, writes, cause));
+            if let Some(cluster) = cluster {
+                let entry = |it: &&Write| {
+                    Entry::new(&machine_of(cache, it), Time(Timestamp::now()), action, reason, cause)
+                };
+                history::attach(&Vec::from_iter(writes.iter().map(entry)), cluster, &mut event);
+            }
+            events.push(event);
         }
     }
     events
+}
+
+/// A deleted Machine may have left the cache already. Only its name and UID are known then.
+fn machine_of(cache: &Cache, write: &Write) -> Arc<Machine> {
+    cache.cached(&write.key).unwrap_or_else(|| {
+        let (name, uid) =
+            (Some(write.key.name.clone()), deleted_machine(write).map(|(_, uid)| uid.to_owned()));
+        Arc::new(Machine {
+            metadata: ObjectMeta { name, uid, ..ObjectMeta::default() },
+            ..Machine::default()
+        })
+    })
+}
+
+fn event_message(action: Action, machines: &[&Write], cause: Option<&str>) -> String {
+    let names = Vec::from_iter(machines.iter().map(|write| write.key.name.as_str())).join(", ");
+    let machines = format!("Machine{} {names}", if machines.len() > 1 { "s" } else { "" });
+    let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
+    match action {
+        Action::Deleted => format!("Deleted {machines}{cause}"),
+        Action::UpdatedInPlace => format!("Updating {machines} in place{cause}"),
+    }
 }
 
 fn deletes_machine(write: &Write) -> bool {
@@ -162,8 +239,9 @@ mod tests {
             verify(&plan, Some(cluster)).is_ok()
         };
         assert_eq!(request(Some(&held), Cause::ScaleDown).err().unwrap().reason, WaitingFor::TakeOver);
-        let permitted =
-            request(Some(&open), Cause::Rollout(vec!["version"])).unwrap().delete_machine(&machine);
+        let permitted = request(Some(&open), Cause::Rollout(Changes::of_fields(["version"])))
+            .unwrap()
+            .delete_machine(&machine);
         assert_eq!(
             permitted.clone().unwrap().reason,
             Some(Reason { code: ROLLOUT, detail: Some("version".to_owned()) })

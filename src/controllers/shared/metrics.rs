@@ -8,7 +8,7 @@ use capstan_api::conditions::{ConditionStatus, Conditions};
 use capstan_api::names::condition;
 use capstan_api::{
     Cluster, Key, Machine, MachineDeployment, MachineHealthCheck, MachinePhase, MachinePool, MachineSpec,
-    MetaExt, ObjectMeta, ObjectRef, Time, Timestamp,
+    MetaExt, ObjectMeta, ObjectRef, Time, Timestamp, VersionCount,
 };
 use capstan_runtime::telemetry::{Label, Scrape};
 
@@ -33,6 +33,7 @@ const CONDITIONS: &[&str] = &[
     condition::BLOCKED,
     condition::BOOTSTRAP_CONFIG_READY,
     condition::CONTROL_PLANE_INITIALIZED,
+    condition::CONVERGED,
     condition::DELETING,
     condition::FIELD_CONFLICT,
     condition::INFRASTRUCTURE_READY,
@@ -46,11 +47,11 @@ const CONDITIONS: &[&str] = &[
     condition::SCALING_DOWN,
     condition::SCALING_UP,
     "ControlPlaneAvailable",
-    "ControlPlaneMachinesReady",
+    condition::CONTROL_PLANE_MACHINES_READY,
     "ControlPlaneMachinesUpToDate",
-    "RemoteConnectionProbe",
+    condition::REMOTE_CONNECTION_PROBE,
     "TopologyReconciled",
-    "WorkerMachinesReady",
+    condition::WORKER_MACHINES_READY,
     "WorkerMachinesUpToDate",
     "WorkersAvailable",
 ];
@@ -82,6 +83,34 @@ pub(crate) fn cluster(cluster: &Cluster, scrape: &mut Scrape) {
             if let Some(count) = count {
                 samples.add(&[namespace, name, ("role", role), ("state", state)], count);
             }
+        }
+    }
+    class_and_versions(cluster, scrape);
+}
+
+fn class_and_versions(cluster: &Cluster, scrape: &mut Scrape) {
+    let key = cluster.metadata.key();
+    let [namespace, name] = cluster_labels(&key);
+    let class = cluster.class_key().unwrap_or_else(|| Key::new("", ""));
+    let desired = cluster.spec.topology.as_ref().map_or("", |topology| &topology.version);
+    scrape.gauge("capstan_cluster_info", "Always 1").add(
+        &[
+            namespace,
+            name,
+            ("class_namespace", &class.namespace),
+            ("class", &class.name),
+            ("topology_version", desired),
+        ],
+        1,
+    );
+    let samples =
+        scrape.gauge("capstan_cluster_running_versions", "A cluster's replicas, by role and running version");
+    for (role, counts) in
+        [("control_plane", &cluster.status.control_plane), ("worker", &cluster.status.workers)]
+    {
+        for VersionCount { version, replicas } in &counts.versions {
+            // A hosted control plane may report its version without a count.
+            samples.add(&[namespace, name, ("role", role), ("version", version)], replicas.unwrap_or(1));
         }
     }
 }

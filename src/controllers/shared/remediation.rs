@@ -15,7 +15,8 @@ use super::machine_summary;
 #[derive(Clone, Copy, clap::Args)]
 #[group(skip)]
 pub struct Options {
-    /// Remediate nothing while a cluster cannot be read, or just after it comes back.
+    /// Remediate nothing while a cluster cannot be read, or just after it comes back. If this is off, owners also
+    /// delete Machines that are already marked during an outage, and there is no settle time.
     #[arg(long, num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
     #[arg(action = clap::ArgAction::Set, value_name = "BOOL")]
     remediation_needs_connection: bool,

@@ -16,7 +16,7 @@ const MAX_LISTED: usize = 10;
 /// When to repeat a check that could not be done. No watch event says when a failed request would succeed.
 const RETRY: SignedDuration = SignedDuration::from_secs(30);
 
-/// This must be the last step in planning a Cluster. `findings` is used only if the Cluster is held.
+/// This must come after all writes have been planned. `findings` is used only if the Cluster is held.
 pub fn report(live: &Cluster, findings: &[Finding], now: Timestamp, plan: &mut Plan<Cluster>) {
     if live.metadata.is_deleting() {
         return plan.object.status.conditions.remove(TAKE_OVER_HELD);

@@ -22,7 +22,7 @@ use super::status::{
     AWAITING_EXTENSION, CREATED, CREATING, FAILED, TEMPLATE_MISSING, UNREADABLE, is_creating, report,
     report_failure, report_upgrade,
 };
-use crate::shared::disruption::{self, Cause};
+use crate::shared::disruption::{self, Cause, Changes};
 
 const MAX_NOTES: usize = 10;
 
@@ -256,7 +256,9 @@ fn pool_disruption(Change { desired, live, .. }: &Change) -> Option<Cause> {
         .data_secret_name
         .clone_from(&current.template.spec.bootstrap.data_secret_name);
     match Update::between(&current.template, &desired.template) {
-        Update::Replace(fields) => Some(Cause::Rollout(fields)),
+        Update::Replace(fields) => {
+            Some(Cause::Rollout(Changes::between(&fields, &current.template.spec, &desired.template.spec)))
+        }
         _ => desired.replicas.is_some_and(|count| Some(count) < current.replicas).then_some(Cause::ScaleDown),
     }
 }

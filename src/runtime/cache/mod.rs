@@ -183,6 +183,17 @@ impl Cache {
         self.peek(&K::KIND, key)?.typed()
     }
 
+    /// [`Self::cached`] for all objects of the kind. Each is decoded as it is taken, so do not collect them.
+    pub fn all_cached<K: Resource>(&self) -> impl Iterator<Item = Arc<K>> + use<K> {
+        let stores = self.stores(|watched| *watched == K::KIND);
+        stores.into_iter().flat_map(|store| store.all()).filter_map(|entry| entry.typed())
+    }
+
+    /// The namespace that is watched, or an empty string if all are.
+    pub fn namespace(&self) -> &str {
+        &self.0.namespace
+    }
+
     /// The newest copy that any store has. Starts no watch.
     pub(crate) fn peek(&self, kind: &Kind, key: &Key) -> Option<Arc<Entry>> {
         let stores = self.stores(|watched| watched == kind);

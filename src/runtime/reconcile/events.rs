@@ -24,7 +24,10 @@ pub(crate) async fn publish(cache: &Cache, fence: &LeaseFence, subject: &Subject
     let now = Timestamp::now();
     let prefix = key.name[..key.name.floor_char_boundary(MAX_NAME_PREFIX_BYTES)].trim_end_matches(['.', '-']);
     let body = json!({
-        "metadata": {"namespace": key.namespace, "name": format!("{prefix}.{:x}", now.as_nanosecond())},
+        "metadata": {
+            "namespace": key.namespace, "name": format!("{prefix}.{:x}", now.as_nanosecond()),
+            "labels": event.labels, "annotations": event.annotations,
+        },
         "involvedObject": {
             "apiVersion": kind.api_version(), "kind": kind.name,
             "namespace": key.namespace, "name": key.name, "uid": uid,

@@ -164,7 +164,7 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
         let mut stored = Stored { object: live.clone(), takes_status: true };
         let mut with_reason: Vec<&Write> = Vec::new();
         let writes = self.write_all_but_status(&mut stored, &plan, &mut with_reason).await;
-        self.publish(live, &R::events_for(&with_reason)).await;
+        self.publish(live, &self.reconciler.events_for(self.cache, live, &with_reason)).await;
         let status = self.write_status(&stored, &plan, writes.as_ref().err()).await;
 
         let has_planned_status = stored.takes_status && status.is_ok() && !plan.status_depends_on_writes;
@@ -253,7 +253,7 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
             self.check(&write.preconditions).await?;
             match self.send(write).await {
                 Ok(_) if write.reason.is_some() => {
-                    R::after_write(write);
+                    self.reconciler.after_write(self.cache, write);
                     with_reason.push(write);
                 }
                 Ok(_) => {}

@@ -89,7 +89,7 @@ impl Manager {
         &self.shared.fence
     }
 
-    pub(crate) fn cache(&self) -> &Cache {
+    pub fn cache(&self) -> &Cache {
         &self.shared.cache
     }
 }

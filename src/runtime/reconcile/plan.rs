@@ -1,5 +1,6 @@
 //! What a planner returns. It is plain data, so planners are tested with no server.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use crate::wait::{Wait, WaitingFor};
 use crate::write::{Precondition, Write};
 
 /// A Kubernetes Event about the reconciled object.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Event {
     pub is_warning: bool,
     /// True if it announces a change of the status. It is then published as soon as the status is stored, even if another
@@ -18,6 +19,18 @@ pub struct Event {
     pub is_about_status: bool,
     pub reason: &'static str,
     pub message: String,
+    pub labels: BTreeMap<&'static str, String>,
+    pub annotations: BTreeMap<&'static str, String>,
+}
+
+impl Event {
+    pub fn normal(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into(), ..Self::default() }
+    }
+
+    pub fn warning(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { is_warning: true, ..Self::normal(reason, message) }
+    }
 }
 
 /// The runtime carries a plan out in this order:
@@ -150,20 +163,15 @@ impl<K: Clone> Plan<K> {
     }
 
     pub fn normal_event(&mut self, reason: &'static str, message: impl Into<String>) {
-        self.events.push(Event {
-            is_warning: false,
-            is_about_status: false,
-            reason,
-            message: message.into(),
-        });
+        self.events.push(Event::normal(reason, message));
     }
 
     pub fn warning_event(&mut self, reason: &'static str, message: impl Into<String>) {
-        self.events.push(Event { is_warning: true, is_about_status: false, reason, message: message.into() });
+        self.events.push(Event::warning(reason, message));
     }
 
     /// A warning that a condition has changed in this plan's status.
     pub fn condition_warning(&mut self, reason: &'static str, message: impl Into<String>) {
-        self.events.push(Event { is_warning: true, is_about_status: true, reason, message: message.into() });
+        self.events.push(Event { is_about_status: true, ..Event::warning(reason, message) });
     }
 }

@@ -37,10 +37,10 @@ pub trait Reconciler: Send + Sync + 'static {
     fn after_failure(object: &mut Self::Object, error: &str, observed_at: ObservedAt);
 
     /// Is called with the writes with a [`crate::Reason`] that have succeeded. Returns the events to publish for them.
-    fn events_for(writes: &[&Write]) -> Vec<Event>;
+    fn events_for(&self, cache: &Cache, object: &Self::Object, writes: &[&Write]) -> Vec<Event>;
 
     /// Is called at once for each such write, so that a later timeout cannot lose it.
-    fn after_write(write: &Write);
+    fn after_write(&self, cache: &Cache, write: &Write);
 
     /// Whether this program converts every version that the kind's CRD lists, including those that are not served.
     fn converts(kind: &Kind) -> bool;

@@ -282,12 +282,29 @@ impl View {
     /// The objects that match a filter, in order of key, cut down to the fields that `K` has. Their watch ends when no
     /// object's latest reconcile has asked for them. It may lag behind the reader's own writes.
     pub async fn select<K: Resource>(&self, filter: &Filter) -> Result<Vec<Arc<K>>, Wait> {
+        let store = self.open_filtered::<K>(filter).await?;
+        self.decode_sorted(store.all().iter().map(AsRef::as_ref).collect()).await
+    }
+
+    /// [`Self::select`] in no particular order, for a reader that can carry on when some of the objects do not decode.
+    pub async fn select_partial<K: Resource>(&self, filter: &Filter) -> Result<PartialList<K>, Wait> {
+        let mut list = PartialList { objects: Vec::new(), undecodable: Vec::new() };
+        for entry in self.open_filtered::<K>(filter).await?.all() {
+            match &entry.stored {
+                Ok(_) => list.objects.push(self.decode(&K::KIND, &entry).await?),
+                Err(unreadable) => list.undecodable.push(unreadable.clone()),
+            }
+        }
+        Ok(list)
+    }
+
+    async fn open_filtered<K: Resource>(&self, filter: &Filter) -> Result<Arc<Store>, Wait> {
         let watch = self.cache.filtered(&K::KIND, EntryFormat::known_fields::<K>(), filter);
         let store = watch.store.clone();
         self.watches.lock().push(watch);
         self.subscribe(&store.subscribers);
         self.await_sync(&store).await?;
-        self.decode_sorted(store.all().iter().map(AsRef::as_ref).collect()).await
+        Ok(store)
     }
 
     /// [`Self::select`], but it asks the API server, and subscribes to nothing. Do not use it in every reconcile.

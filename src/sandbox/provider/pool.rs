@@ -8,7 +8,7 @@ use capstan_api::local::{LocalMachine, LocalMachinePool};
 use capstan_api::names::{annotation, condition, label};
 use capstan_api::{Index, Machine, MachinePool, MetaExt, ObjectMeta, Owner, Resource, Timestamp};
 use capstan_controllers::shared::Controller;
-use capstan_controllers::shared::disruption::{self, Cause};
+use capstan_controllers::shared::disruption::{self, Cause, Changes};
 use capstan_runtime::{Plan, ReconcileError, View, WaitingFor, Write};
 
 use super::{FINALIZER, owner};
@@ -79,10 +79,14 @@ impl PoolMachine {
     }
 
     /// Deletes the Machine and not the LocalMachine, so that the Node is drained first.
-    fn delete_machine(&self) -> Option<Write> {
+    fn delete_machine(&self, version: Option<&str>) -> Option<Write> {
+        let [own, desired] =
+            [self.local.metadata.annotation(VERSION), version].map(|it| it.map(str::to_owned));
+        let changes = Changes::of_fields(["version"]).with_values("version", own.as_ref(), desired.as_ref());
+        let cause = if own == desired { Cause::ScaleDown } else { Cause::Rollout(changes) };
         // The provider does not read the Cluster. If the Cluster has a take-over hold, the check of the finished plan
         // blocks this write.
-        disruption::request(None, Cause::ScaleDown).ok()?.delete_machine(&self.machine.as_ref()?.metadata)
+        disruption::request(None, cause).ok()?.delete_machine(&self.machine.as_ref()?.metadata)
     }
 }
 
@@ -91,8 +95,8 @@ fn plan(snapshot: &Snapshot, now: Timestamp, seed: u64) -> Plan<LocalMachinePool
     let mut plan = Plan::new(&**local);
     if local.metadata.is_deleting() {
         for member in members {
-            plan.write(match member.machine {
-                Some(_) => member.delete_machine(),
+            plan.write(match &member.machine {
+                Some(machine) => disruption::delete_with_owner(&machine.metadata),
                 None => Write::delete(&LocalMachine::KIND, &member.local.metadata),
             });
             plan.wait(WaitingFor::Machines, "Waiting for the pool's machines to be deleted");
@@ -144,7 +148,7 @@ fn resize(
     let (kept, surplus) = current.split_at(desired.min(current.len()));
     let booted = kept.iter().filter(|member| member.has_booted()).count();
     for member in surplus.iter().chain(outdated.iter().skip(desired - booted)) {
-        plan.write(member.delete_machine());
+        plan.write(member.delete_machine(version));
     }
 
     let mut placed: Vec<&str> =

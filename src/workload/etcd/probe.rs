@@ -92,7 +92,7 @@ impl Prober {
         {
             return Ok(cached.tls.clone());
         }
-        let subject = Subject::Client { name: "cluster-api.x-k8s.io", group: None };
+        let subject = Subject::Client { name: "cluster-api.x-k8s.io", groups: &[] };
         let certificate =
             Authority::load(authority)?.issue(subject, Algorithm::EcdsaP256, CLIENT_LIFETIME, now)?;
         let tls = TlsSettings::new(&authority.certificate, Some(&certificate))?.requiring_http2();

@@ -14,7 +14,7 @@ use super::next_machine::NextMachine;
 use crate::control_plane::etcd::membership::EtcdMembership;
 use crate::control_plane::observed::Observed;
 use crate::control_plane::observed::machines::{self, is_outdated};
-use crate::shared::disruption::{self, Cause};
+use crate::shared::disruption::{self, Cause, Changes};
 use crate::shared::in_place::{self, Method, start};
 use crate::shared::machine_summary;
 
@@ -39,7 +39,7 @@ pub(super) fn method<'a>(
 pub(super) fn begin(
     membership: &EtcdMembership<'_>,
     machine: &Machine,
-    fields: Vec<&'static str>,
+    changes: Changes,
     plan: &mut Plan<ControlPlane>,
 ) -> Attempt {
     // This is one that is marked for removal. The extension is still at work on it.
@@ -49,7 +49,7 @@ pub(super) fn begin(
     let checked =
         membership.check_preflight(None).and_then(|()| checks::replacements_work(membership, Some(machine)));
     let permit = match checked.and_then(|()| {
-        disruption::request(membership.observed.cluster.as_deref(), Cause::InPlaceUpdate(fields))
+        disruption::request(membership.observed.cluster.as_deref(), Cause::InPlaceUpdate(changes))
     }) {
         Ok(permit) => permit,
         Err(wait) => return Attempt::Blocked(wait),
@@ -60,7 +60,6 @@ pub(super) fn begin(
         Write::edit_metadata(&Machine::KIND, &machine.metadata, &marked).map(|write| permit.authorize(write));
     let transfer = membership.member_of(machine).and_then(|member| membership.leadership_transfer(member));
     plan.write_all(Write::all_requiring(membership.confirmation(), transfer.into_iter().chain(mark)));
-    plan.normal_event("InPlaceUpdate", format!("Updating Machine {} in place", machine.metadata.name()));
     Attempt::Started(wait_for(machine))
 }
 

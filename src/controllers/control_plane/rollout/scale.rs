@@ -13,7 +13,7 @@ use crate::control_plane::etcd::member_removal::{self, RemovalProgress};
 use crate::control_plane::etcd::membership::EtcdMembership;
 use crate::control_plane::observed::machines::{self, is_outdated};
 use crate::control_plane::observed::{ApiServer, Observed};
-use crate::shared::disruption::{self, Cause};
+use crate::shared::disruption::{self, Cause, Changes};
 use crate::shared::in_place::{Method, is_marked_for_removal, is_replacement_forbidden};
 use crate::shared::machine_summary;
 
@@ -90,7 +90,12 @@ impl Scaler<'_> {
 
     /// The cause to give the disruption gate for an outdated Machine.
     fn rollout_cause(&self, machine: &Machine) -> Cause {
-        Cause::Rollout(self.changed_fields(machine))
+        Cause::Rollout(self.changes(machine))
+    }
+
+    fn changes(&self, machine: &Machine) -> Changes {
+        let (old, new) = (machine.spec.version.as_ref(), &self.observed.control_plane.spec.version);
+        Changes::of_fields(self.changed_fields(machine)).with_values("spec.version", old, Some(new))
     }
 
     fn changed_fields(&self, machine: &Machine) -> Vec<&'static str> {
@@ -373,7 +378,7 @@ impl Scaler<'_> {
             return None;
         }
         Some(match next_machine {
-            Ok(_) => in_place::begin(membership, outdated, self.changed_fields(outdated), plan),
+            Ok(_) => in_place::begin(membership, outdated, self.changes(outdated), plan),
             Err(wait) => Attempt::Blocked(wait.clone()),
         })
     }

@@ -6,9 +6,10 @@
 use std::collections::BTreeMap;
 
 use capstan_api::contract::{ExternalLookup, ExternalObject, LookupError};
-use capstan_api::names::{annotation, finalizer};
+use capstan_api::names::{annotation, finalizer, label};
 use capstan_api::{
-    Bootstrap, Machine, MachineDeletion, MachineSpec, MetaExt, ObjectMeta, Resource, TemplateMeta,
+    Bootstrap, Machine, MachineDeletion, MachineSpec, MachineTemplate, MetaExt, ObjectMeta, Resource,
+    TemplateMeta,
 };
 use capstan_runtime::{Declared, Write, intent};
 use serde_json::json;
@@ -67,6 +68,30 @@ pub fn before_deletion<R>(desired: &DesiredMachine, observed: &ObservedMachine<R
     });
     let edit = update_machine(desired, observed)?;
     Some(if lacks_hook { edit } else { edit.best_effort() })
+}
+
+/// Whether the Machine has all that its parent propagates from this template. Keys that have yet to be removed are not
+/// noticed, because only the Machine's managed fields show them.
+pub fn has_received(machine: &Machine, template: &MachineTemplate) -> bool {
+    // The parent overrides these labels.
+    let mut metadata = template.metadata.clone();
+    metadata.labels.retain(|key, _| {
+        ![label::CLUSTER_NAME, label::SET_NAME, label::DEPLOYMENT_NAME].contains(&key.as_str())
+    });
+    // Others may add to the Machine's spec, such as a readiness gate, so only what the template sets is compared.
+    let (own, wanted) = (&machine.spec, &template.spec);
+    let has =
+        |own: Option<i32>, wanted: Option<i32>| wanted.is_none_or(|wanted| own.unwrap_or_default() == wanted);
+    has_all(&machine.metadata, &metadata)
+        && wanted.taints.iter().all(|taint| own.taints.contains(taint))
+        && wanted.readiness_gates.iter().all(|gate| own.readiness_gates.contains(gate))
+        && has(own.min_ready_seconds, wanted.min_ready_seconds)
+        && has(own.deletion.node_drain_timeout_seconds, wanted.deletion.node_drain_timeout_seconds)
+        && has(
+            own.deletion.node_volume_detach_timeout_seconds,
+            wanted.deletion.node_volume_detach_timeout_seconds,
+        )
+        && has(own.deletion.node_deletion_timeout_seconds, wanted.deletion.node_deletion_timeout_seconds)
 }
 
 fn update_machine<R>(desired: &DesiredMachine, observed: &ObservedMachine<R>) -> Option<Write> {

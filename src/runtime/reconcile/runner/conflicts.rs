@@ -37,12 +37,7 @@ impl<R: Reconciler> Runner<R> {
             let message = FieldConflict::summary(&new);
             tracing::warn!(conflicts = message, "backing off from contested fields");
             let subject = Subject { controller: R::NAME, kind: &R::Object::KIND, key, uid: &entry.uid };
-            let event = Event {
-                is_warning: true,
-                is_about_status: false,
-                reason: condition::FIELD_CONFLICT,
-                message,
-            };
+            let event = Event::warning(condition::FIELD_CONFLICT, message);
             events::publish(cache, &self.shared.fence, &subject, &event).await;
         }
         deadline

@@ -63,12 +63,7 @@ impl<R: Reconciler> Runner<R> {
     /// object needs then disappears in any order, and the object is about to follow, so the failure is no error.
     async fn report_failure(&self, key: &Key, uid: &str, error: &str, retries: u32) {
         let subject = Subject { controller: R::NAME, kind: &R::Object::KIND, key, uid };
-        let event = Event {
-            is_warning: true,
-            is_about_status: false,
-            reason: "ReconcileFailed",
-            message: error.to_owned(),
-        };
+        let event = Event::warning("ReconcileFailed", error);
         events::publish(&self.shared.cache, &self.shared.fence, &subject, &event).await;
         if self.shared.cache.terminating().contains(&key.namespace) {
             tracing::info!(cause = error, "waiting for the namespace to be deleted");

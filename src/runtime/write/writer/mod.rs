@@ -72,16 +72,13 @@ pub(crate) async fn send_with_backoff(
     }
     let label = label(&result);
     METRICS.count_write(write.verb_name(), &write.kind.name, label);
-    match (&write.verb, label) {
-        (
-            Verb::Apply { uid: None, .. } | Verb::Create { .. } | Verb::Delete { .. } | Verb::Evict { .. },
-            "sent",
-        ) if write.kind.name != "Event" => {
-            let (reason, cause) =
-                write.reason.as_ref().map_or((None, None), |it| (Some(it.code), it.detail.as_deref()));
-            tracing::info!(%write, reason, cause, "wrote");
-        }
-        _ => tracing::debug!(%write, result = label, "wrote"),
+    let creates_or_removes = creates || matches!(write.verb, Verb::Delete { .. } | Verb::Evict { .. });
+    if label == "sent" && write.kind.name != "Event" && (creates_or_removes || write.reason.is_some()) {
+        let (reason, cause) =
+            write.reason.as_ref().map_or((None, None), |it| (Some(it.code), it.detail.as_deref()));
+        tracing::info!(%write, reason, cause, "wrote");
+    } else {
+        tracing::debug!(%write, result = label, "wrote");
     }
     result
 }

@@ -1,16 +1,78 @@
 //! Prints reports: once, on each change, or in place on a terminal.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
+use std::time::Duration;
 
 use capstan_api::{Key, Timestamp};
+use capstan_runtime::{Cache, View};
+use console::Style;
+use serde::Serialize;
+use tokio::sync::Notify;
 
-use super::render::{Layout, Page};
-use super::tree::Report;
 use crate::cli::output::Format;
 use crate::cli::text;
 
+/// One change usually causes several more in other objects. Waiting this long shows them all in one frame.
+const DEBOUNCE: Duration = Duration::from_millis(200);
+/// How often a terminal is redrawn to keep the ages current. A redraw makes no request.
+const REDRAW_INTERVAL: Duration = Duration::from_secs(1);
 /// The width at which messages wrap when the output is not a terminal.
 const COLUMNS: usize = 100;
+
+/// A report that can be printed as text or as JSON.
+pub trait Printable: Serialize {
+    fn page(&self, layout: Layout) -> Page;
+}
+
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub now: Timestamp,
+    pub is_terminal: bool,
+    pub has_colour: bool,
+    /// The width at which messages wrap.
+    pub columns: usize,
+}
+
+impl Layout {
+    pub fn paint(self, style: &Style, text: &str) -> String {
+        if text.is_empty() {
+            return String::new();
+        }
+        style.apply_to(text).force_styling(self.has_colour).to_string()
+    }
+}
+
+/// A table and its summary. They are separate so that a short terminal can cut the table and still show the summary.
+#[derive(PartialEq, Eq)]
+pub struct Page {
+    pub rows: Vec<String>,
+    pub summary: Vec<String>,
+}
+
+impl Page {
+    /// The page as at most `height` lines.
+    pub fn lines(mut self, height: usize) -> Vec<String> {
+        let space = height.saturating_sub(self.summary.len()).max(height / 3).max(1);
+        if self.rows.len() > space {
+            let hidden = self.rows.split_off(space - 1).len();
+            self.rows.push(format!("… {hidden} more rows"));
+        }
+        self.rows.into_iter().chain(self.summary).take(height).collect()
+    }
+}
+
+/// Tells a watching command that something which it has read has changed.
+#[derive(Default)]
+pub struct Changes(Arc<Notify>);
+
+impl Changes {
+    /// Changes to what is read through the view are reported for as long as the view lives.
+    pub fn view(&self, cache: &Cache) -> View {
+        let changed = self.0.clone();
+        View::new(cache, Arc::new(move || changed.notify_one()))
+    }
+}
 
 pub struct Screen {
     format: Format,
@@ -29,7 +91,7 @@ impl Screen {
         Self { format, is_watching, is_terminal, shown: Vec::new(), size: None }
     }
 
-    pub fn show(&mut self, report: &Report) -> io::Result<()> {
+    pub fn show(&mut self, report: &impl Printable) -> io::Result<()> {
         if self.redraws() {
             return self.refresh(report);
         }
@@ -56,8 +118,17 @@ impl Screen {
         print(&(lines.join("\n") + "\n"))
     }
 
+    /// Keeps the report's ages current until there is a change to show.
+    pub async fn refresh_until(&mut self, changes: &Changes, report: &impl Printable) -> io::Result<()> {
+        while tokio::time::timeout(REDRAW_INTERVAL, changes.0.notified()).await.is_err() {
+            self.refresh(report)?;
+        }
+        tokio::time::sleep(DEBOUNCE).await;
+        Ok(())
+    }
+
     /// Draws over the last frame. Does nothing unless this screen redraws in place.
-    pub fn refresh(&mut self, report: &Report) -> io::Result<()> {
+    fn refresh(&mut self, report: &impl Printable) -> io::Result<()> {
         if !self.redraws() {
             return Ok(());
         }
@@ -91,11 +162,11 @@ impl Screen {
         self.is_watching && self.is_terminal && self.format == Format::Text
     }
 
-    fn page(&self, report: &Report, now: Timestamp) -> Page {
+    fn page(&self, report: &impl Printable, now: Timestamp) -> Page {
         let has_colour =
             self.is_terminal && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         let columns = terminal_size().map_or(COLUMNS, |(_, columns)| columns);
-        Layout { now, has_colour, columns }.page(report)
+        report.page(Layout { now, is_terminal: self.is_terminal, has_colour, columns })
     }
 }
 
