@@ -26,6 +26,7 @@ endef
 
 .DEFAULT_GOAL := help
 .PHONY: help build image up status down test test-long test-nodes conformance interop e2e providers bench chaos fuzz lint crds
+.PHONY: test-alerts manual reference dist
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -34,7 +35,10 @@ build: ## Build target/release/capstan
 	cargo build --locked --release
 
 image: ## Build the container image IMG, with DOCKER
-	$(DOCKER) build --tag "$(IMG)" .
+	$(DOCKER) build --build-arg CAPSTAN_COMMIT="$$(git rev-parse HEAD)" --tag "$(IMG)" .
+
+dist: ## Build a release's files in target/dist: see docs/contributing/releasing.md
+	.ci/dist
 
 up: build ## Start the sandbox: a management cluster, the manager and the Cluster "demo"
 	@$(CAPSTAN) sandbox up
@@ -47,6 +51,9 @@ down: ## Stop the sandbox and remove its data
 
 test: ## Run the unit, integration and end-to-end tests
 	cargo test --locked
+
+test-alerts: ## Check with promtool that each alert fires when it should
+	promtool test rules tests/alerts.yaml
 
 test-long: conformance ## Run the slow checks: every template, upgrades, 500 Machines, packaging, and installing from a path and from git
 	cargo test --locked --release --lib long:: -- --ignored
@@ -70,31 +77,40 @@ interop: ## Run against Cluster API v1.14.0's own programs: see docs/contributin
 e2e: ## Run Cluster API v1.14.0's end-to-end suite against Capstan: see docs/contributing/e2e.md
 	$(call with_paths,$(E2E)) e2e::$(ONLY) -- --ignored --test-threads=$(SPECS_AT_ONCE)
 
-providers: ## Run real providers' controllers against Capstan: see docs/guides/providers.md
+providers: ## Run real providers' controllers against Capstan: see docs/contributing/providers.md
 	$(call with_paths,CLUSTERCTL UPSTREAM_SOURCE) providers::$(ONLY) -- --ignored --test-threads=1
 
-bench: ## Measure MANAGER over the life of CLUSTERS clusters: see docs/reference/performance.md
+bench: ## Measure MANAGER over the life of CLUSTERS clusters: see docs/contributing/benchmark.md
 	cargo test --locked --release --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
 	MANAGER="$(abspath $(MANAGER))" FLAGS="$(FLAGS)" CLUSTERS=$(CLUSTERS) WORKERS=$(WORKERS) REST=$(REST) ROLL=$(ROLL) \
 	  $(foreach name,CLUSTERCTL UPSTREAM_SOURCE,$(name)="$(abspath $($(name)))") \
 	  cargo test --locked --release --test external \
 	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' bench:: -- --ignored --nocapture
 
-chaos: ## Take SEEDS fleets through their lives under faults: see docs/concepts/reliability.md
+chaos: ## Take SEEDS fleets through their lives under faults: see docs/contributing/chaos.md
 	FIRST_SEED=$(FIRST_SEED) SEEDS=$(SEEDS) \
 	  cargo test --locked --release --test integration chaos::many_seeds -- --ignored --nocapture
 
-fuzz: ## Fuzz the parsers, each for FUZZ_SECONDS: see docs/concepts/reliability.md
+fuzz: ## Fuzz the parsers, each for FUZZ_SECONDS: see docs/contributing/chaos.md
 	fuzz/run.sh $(FUZZ_SECONDS)
 
-lint: ## Run rustfmt, clippy, cargo-deny and shellcheck
+lint: ## Run rustfmt, clippy, cargo-deny, shellcheck and actionlint
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
 	cargo clippy --locked --all-targets --test external -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
 	cargo deny --locked check licenses bans sources
-	shellcheck .ci/run fuzz/run.sh tests/*.sh tests/nodes/*.sh $(addprefix tests/nodes/machine/,init systemctl etcd) config/clusterctl/*.sh
+	shellcheck .ci/* fuzz/run.sh tests/*.sh tests/nodes/*.sh $(addprefix tests/nodes/machine/,init systemctl etcd) config/clusterctl/*.sh
+	actionlint .github/workflows/*.yaml
 
 crds: ## Regenerate crds/ from src/api
 	rm -f crds/*.yaml
 	cargo run --quiet --locked -- crds --dir crds
+
+reference: ## Regenerate the manual's reference for the API, the commands and the flags
+	rm -rf docs/reference/api
+	cargo run --quiet --locked -- reference --dir docs/reference
+
+manual: ## Build the manual in target/manual with mdBook, and check its links with lychee
+	mdbook build docs
+	lychee --offline --include-fragments --no-progress *.md 'docs/**/*.md'
