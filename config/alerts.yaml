@@ -79,6 +79,30 @@ groups:
           severity: warning
         annotations:
           summary: Cluster {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} makes no progress ({{ $labels.reason }}).
+      - alert: CapstanRolloutHalted
+        expr: max by (plan_namespace, plan_name) (capstan_rollout_plan_halted) == 1
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: RolloutPlan {{ $labels.plan_namespace }}/{{ $labels.plan_name }} has halted a change, because Clusters failed.
+      - alert: CapstanRolloutBlocked
+        expr: >-
+          max by (cluster_namespace, cluster_name, reason) (
+            capstan_cluster_rollout_waiting{reason=~"NeverOpen|PolicyUnreadable|WaveEmpty|NoSuccess|PlanInvalid|PlanMissing"}
+          ) == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The rollouts of cluster {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} wait until someone acts ({{ $labels.reason }}).
+      - alert: CapstanMachinesOverdue
+        expr: max by (cluster_namespace, cluster_name) (capstan_cluster_expired_machines) > 0
+        for: 8d
+        labels:
+          severity: warning
+        annotations:
+          summary: Cluster {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} has had Machines past their maximum age for over a week.
       - alert: CapstanClusterDeletionStuck
         expr: max by (namespace, name) (capi_cluster_status_phase{phase="Deleting"} and on (job, instance) capstan_build_info) == 1
         for: 1h

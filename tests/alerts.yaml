@@ -143,3 +143,32 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, cluster_namespace: shop, cluster_name: a, certificate: machines}
             exp_annotations: {summary: The machines certificate of cluster shop/a has under 30 days left.}
+
+  - name: a change to a fleet needs someone
+    interval: 1m
+    input_series:
+      - {series: 'capstan_rollout_plan_halted{plan_namespace="shop", plan_name="a"}', values: 1+0x20}
+      - {series: 'capstan_rollout_plan_halted{plan_namespace="shop", plan_name="b"}', values: 0+0x20}
+      - {series: 'capstan_cluster_rollout_waiting{cluster_namespace="shop", cluster_name="a", reason="WaveEmpty"}', values: 1+0x20}
+      - {series: 'capstan_cluster_rollout_waiting{cluster_namespace="shop", cluster_name="b", reason="Frozen"}', values: 1+0x20}
+      - {series: 'capstan_cluster_expired_machines{cluster_namespace="shop", cluster_name="a"}', values: 2+0x11520}
+      # This one's window comes after six days.
+      - {series: 'capstan_cluster_expired_machines{cluster_namespace="shop", cluster_name="b"}', values: 2+0x8640 0+0x10 1+0x2880}
+    alert_rule_test:
+      - alertname: CapstanRolloutHalted
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, plan_namespace: shop, plan_name: a}
+            exp_annotations: {summary: "RolloutPlan shop/a has halted a change, because Clusters failed."}
+      - {alertname: CapstanRolloutBlocked, eval_time: 14m}
+      - alertname: CapstanRolloutBlocked
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster_namespace: shop, cluster_name: a, reason: WaveEmpty}
+            exp_annotations: {summary: The rollouts of cluster shop/a wait until someone acts (WaveEmpty).}
+      - {alertname: CapstanMachinesOverdue, eval_time: 7d}
+      - alertname: CapstanMachinesOverdue
+        eval_time: 8d
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster_namespace: shop, cluster_name: a}
+            exp_annotations: {summary: Cluster shop/a has had Machines past their maximum age for over a week.}

@@ -15,6 +15,7 @@ mod drain;
 mod extensions;
 mod fights;
 mod flags;
+mod fleet;
 mod harness;
 mod health_check;
 mod kubeadm_config;

@@ -51,10 +51,9 @@ fn every_annotation_is_listed() {
 mod long {
     use super::*;
 
-    /// With ARCHIVE, this runs in that archive of `make dist`, and uses nothing from the checkout.
-    #[test]
-    #[ignore = "slow: part of make test-long"]
-    fn the_tutorial_runs_to_its_end() {
+    /// Runs a page's commands, and returns what they printed. With ARCHIVE, this runs in that archive of `make dist`, and
+    /// uses nothing from the checkout.
+    fn follow(page: &str, sandbox_flags: &str) -> String {
         let scratch = Scratch::new();
         let mut programs = PathBuf::from(CAPSTAN).parent().unwrap().to_owned();
         if let Some(archive) = std::env::var_os("ARCHIVE") {
@@ -71,19 +70,28 @@ mod long {
                 Command::new("cp").args(["-r", "docs", "config"]).arg(&scratch.root).current_dir(CHECKOUT),
             );
         }
-        let tutorial = fs::read_to_string(scratch.root.join("docs/tutorial.md")).unwrap();
-        let blocks = tutorial.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
-        // The first block is `make up`, which builds the program and then runs `capstan sandbox up`.
-        let start = r#"up=$("$0/capstan" sandbox up); eval "$(grep '^ *export ' <<<"$up")""#;
+        let text = fs::read_to_string(scratch.root.join("docs").join(page)).unwrap();
+        let blocks = text.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
+        // The first block starts the sandbox, and the reader pastes what that prints.
+        let start = r#"up=$("$0/capstan" sandbox up $1); eval "$(grep '^ *export ' <<<"$up")""#;
         let script = format!("set -eo pipefail\n{start}\n{}", String::from_iter(blocks.skip(1)));
         let mut shell = Command::new("bash");
         shell
             .args(["-c", &script])
             .arg(programs)
+            .arg(sandbox_flags)
             .env("CAPSTAN_SANDBOX_DIR", &scratch.dir)
             .current_dir(&scratch.root);
         let printed = succeed(&mut shell);
         println!("{printed}");
+        assert!(!scratch.dir.exists());
+        printed
+    }
+
+    #[test]
+    #[ignore = "slow: part of make test-long"]
+    fn the_tutorial_runs_to_its_end() {
+        let printed = follow("tutorial.md", "");
         for expected in [
             "2 Clusters: 2 converged.",
             "3 Machines replaced",
@@ -92,6 +100,24 @@ mod long {
         ] {
             assert!(printed.contains(expected), "it did not print {expected}");
         }
-        assert!(!scratch.dir.exists());
+    }
+
+    #[test]
+    #[ignore = "slow: part of make test-long"]
+    fn the_guide_to_fleet_rollouts_runs_to_its_end() {
+        let printed = follow("guides/fleet-rollout.md", "--no-example");
+        for expected in [
+            "in wave rest of RolloutPlan standard, after an approval",
+            "Wave rest needs an approval",
+            "Cluster default/dev of wave canary failed",
+            "Freeze audit of FleetPolicy rings delays rollouts until 2036-01-05T21:00:00Z",
+        ] {
+            assert!(printed.contains(expected), "it did not print {expected}");
+        }
+        let differences = Vec::from_iter(printed.lines().filter(|line| line.starts_with(['<', '>'])));
+        assert!(
+            matches!(differences[..], [gone] if gone.starts_with("< machine.cluster.x-k8s.io/dev-")),
+            "{differences:?}"
+        );
     }
 }

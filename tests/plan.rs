@@ -20,7 +20,7 @@ const SERVER_SIDE: &[&str] = &["--server-side"];
 
 /// The exit code, and all that it printed. `input` is its standard input.
 fn run(program: impl AsRef<std::ffi::OsStr>, test: &Test, arguments: &[&str], input: &str) -> (i32, String) {
-    let kubeconfig = management().scratch.join(format!("{}-planner", test.namespace));
+    let kubeconfig = test.management.scratch.join(format!("{}-planner", test.namespace));
     if !kubeconfig.exists() {
         std::fs::write(&kubeconfig, test.kubeconfig("planner")).unwrap();
     }

@@ -40,6 +40,7 @@ rules:
   - cluster.x-k8s.io
   - addons.cluster.x-k8s.io
   - bootstrap.cluster.x-k8s.io
+  - capstan.cluster.x-k8s.io
   - controlplane.cluster.x-k8s.io
   - infrastructure.cluster.x-k8s.io
   - ipam.cluster.x-k8s.io
@@ -62,6 +63,9 @@ metadata:
 rules:
 - apiGroups: [cluster.x-k8s.io]
   resources: [clusterclasses, clusters, machinedeployments, machinedrainrules, machinehealthchecks, machinepools, machinesets]
+  verbs: [create, patch]
+- apiGroups: [capstan.cluster.x-k8s.io]
+  resources: [fleetpolicies, rolloutplans]
   verbs: [create, patch]
 - apiGroups:
   - addons.cluster.x-k8s.io

@@ -9,7 +9,7 @@ use crate::{Caching, Index, Key};
 
 pub(crate) const CLUSTER: Caching = Caching {
     trim: without_large_topology,
-    indexes: Index::by_namespace,
+    indexes: cluster_indexes,
     spec_fingerprint: cluster_spec,
     topology_fingerprint: Some(cluster_topology),
     ..Caching::WHOLE
@@ -37,6 +37,21 @@ pub(crate) const MACHINE_DEPLOYMENT: Caching = Caching {
 pub(crate) const HEALTH_CHECK: Caching =
     Caching { topology_fingerprint: Some(fingerprint::of_applied_fields), ..Caching::WHOLE };
 
+pub(crate) const ROLLOUT_PLAN: Caching = Caching {
+    indexes: Index::by_namespace,
+    spec_fingerprint: rollout_plan,
+    topology_fingerprint: Some(rollout_plan),
+    ..Caching::WHOLE
+};
+
+pub(crate) const CLUSTER_RECORD: Caching = Caching {
+    indexes: |key, record| Vec::from_iter(class_index(key, &record["spec"]["admission"]["topology"])),
+    topology_fingerprint: Some(|record| {
+        digest(&(&record["metadata"]["ownerReferences"], &record["spec"]["admission"]))
+    }),
+    ..Caching::WHOLE
+};
+
 pub(crate) const BY_NAMESPACE: Caching = Caching { indexes: Index::by_namespace, ..Caching::WHOLE };
 
 /// The index of the Machines in `label`'s namespace whose set-name label equals `label`'s name.
@@ -52,6 +67,32 @@ pub fn orphaned_machines(cluster: Key) -> Index {
 /// The index of a cluster's Machines that have the control-plane label.
 pub fn control_plane_machines(cluster: Key) -> Index {
     Index::new("controlPlane", cluster)
+}
+
+/// The index of the Clusters that use a ClusterClass, and of the ClusterRecords that have an admission for it.
+pub fn of_class(class: Key) -> Index {
+    Index::new("class", class)
+}
+
+fn class_index(key: &Key, topology: &Value) -> Option<Index> {
+    let reference = &topology["classRef"];
+    let namespace = Index::text(&reference["namespace"]).unwrap_or(&key.namespace);
+    Some(of_class(Key::new(namespace, Index::text(&reference["name"])?)))
+}
+
+fn cluster_indexes(key: &Key, cluster: &Value) -> Vec<Index> {
+    let mut indexes = Index::by_namespace(key, cluster);
+    indexes.extend(class_index(key, &cluster["spec"]["topology"]));
+    indexes
+}
+
+/// Covers what a RolloutPlan's Clusters read of it. Its counters are left out, so that progress in one Cluster triggers no
+/// other.
+fn rollout_plan(plan: &Value) -> u64 {
+    let status = &plan["status"];
+    let blockers =
+        Vec::from_iter(status["waves"].as_array().into_iter().flatten().map(|wave| &wave["blockers"]));
+    digest(&(fingerprint::of_spec(plan), &status["revision"], status["settling"].is_null(), blockers))
 }
 
 fn machine_indexes(key: &Key, machine: &Value) -> Vec<Index> {

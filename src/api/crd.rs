@@ -54,6 +54,20 @@ impl Crd {
         self
     }
 
+    /// Has `clusterctl move` take the kind's objects along, although they belong to no Cluster or ClusterClass.
+    pub fn moved_by_clusterctl(mut self) -> Self {
+        self.labels[label::CLUSTERCTL_MOVE] = json!("");
+        self
+    }
+
+    /// For Capstan's own state, which `kubectl get cluster-api` need not show and `kubectl delete` must not sweep up.
+    pub fn without_category(mut self) -> Self {
+        if let Some(names) = self.names.as_object_mut() {
+            names.remove("categories");
+        }
+        self
+    }
+
     /// Serves the scale subresource from `replicas`, and from `status.selector` if the kind has one.
     pub fn scalable(mut self) -> Self {
         let mut scale =

@@ -8,6 +8,7 @@ mod output;
 mod plan;
 mod preflight;
 mod reference;
+mod rollout;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
@@ -49,6 +50,8 @@ enum Command {
     Kubeconfig(kubeconfig::Args),
     /// Show what applying some files would change, and which Machines it would replace.
     Plan(plan::Args),
+    /// Show a RolloutPlan's progress, approve a change, or lift a halt.
+    Rollout(rollout::Args),
     /// Show what would stop a safe take-over from Cluster API, or a return to it.
     Preflight(preflight::Args),
     /// Run real clusters as processes on this computer.
@@ -126,6 +129,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
             Command::Plan(args) => return Ok(args.run().await),
             Command::Preflight(args) => return Ok(args.run().await),
             Command::History(args) => return Ok(args.run().await),
+            Command::Rollout(args) => args.run().await,
             Command::Status(args) => args.run().await,
             Command::Completion { shell } => print_completion(shell),
             Command::Reference(args) => args.run(Cli::command()),

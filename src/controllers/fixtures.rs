@@ -1,12 +1,19 @@
 //! Helpers that the planners' unit tests share.
 
+use std::sync::Arc;
+
+use capstan_api::Timestamp;
 use capstan_api::conditions::{
     ConditionState, ConditionStatus, LegacyCondition, LegacyConditions, ObservedAt, Severity,
 };
+use capstan_api::fleet::FleetPolicy;
+use capstan_fleet::policy::Policy;
 use capstan_runtime::{Plan, Precondition, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+
+use crate::shared::restrictions::Restrictions;
 
 #[track_caller]
 pub fn decode<T: DeserializeOwned>(object: Value) -> T {
@@ -102,4 +109,20 @@ impl PlanStep<'_> {
     pub fn without_name(self) -> String {
         Vec::from_iter(self.to_string().split(' ').take(2)).join(" ")
     }
+}
+
+/// The restrictions of a running Cluster under one FleetPolicy, with a ClusterRecord that has these grants.
+pub fn restrictions(policy: Value, grants: Value) -> Restrictions {
+    let policy: FleetPolicy = decode(json!({"metadata": {"name": "policy"}, "spec": policy}));
+    let cluster = decode(json!({
+        "spec": {"controlPlaneRef": {"name": "cp"}}, "status": {"initialization": {"controlPlaneInitialized": true}},
+    }));
+    let record = Arc::new(decode(json!({"spec": {"grants": grants}})));
+    Restrictions::new(&cluster, Policy::combine([&policy]), None, Some(record), Timestamp::UNIX_EPOCH)
+}
+
+/// The spec of a FleetPolicy under which no rollout may run.
+pub fn frozen() -> Value {
+    let freeze = json!({"name": "all", "from": "1960-01-01T00:00:00Z", "until": "2100-01-01T00:00:00Z"});
+    json!({"maintenance": {"timeZone": "UTC", "freezes": [freeze]}})
 }

@@ -6,6 +6,8 @@ pub mod control_plane;
 pub mod extension_config;
 #[cfg(test)]
 mod fixtures;
+#[cfg(test)]
+mod fleet_tests;
 pub mod health_check;
 pub mod history;
 pub mod inventory;
@@ -16,6 +18,7 @@ pub mod machine_pool;
 pub mod machine_set;
 pub mod migration;
 pub mod resource_set;
+pub mod rollout_plan;
 pub mod shared;
 pub mod take_over;
 pub mod topology;

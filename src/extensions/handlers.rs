@@ -9,11 +9,9 @@ use std::time::Duration;
 use capstan_api::hooks::Hook;
 use capstan_api::names::{annotation, condition};
 use capstan_api::{
-    CustomResourceDefinition, ExtensionConfig, ExtensionHandler, FailurePolicy, MetaExt, ObjectMeta,
-    Resource, resource,
+    CustomResourceDefinition, ExtensionConfig, ExtensionHandler, FailurePolicy, MetaExt, Namespace, Resource,
 };
 use capstan_runtime::{Filter, View, Wait, WaitingFor};
-use serde::{Deserialize, Serialize};
 
 use crate::Extensions;
 
@@ -74,13 +72,6 @@ impl Handler {
         (&self.name, self.hook, &self.settings, config.uid(), config.generation, self.ignores_failure)
     }
 }
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Namespace {
-    metadata: ObjectMeta,
-}
-
-resource!(Namespace, "", "v1", "namespaces", scope = ClusterResourceScope);
 
 impl Extensions {
     /// The hook's handlers for objects in `namespace`. Fails if an ExtensionConfig that selects the namespace has yet to

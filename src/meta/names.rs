@@ -9,6 +9,7 @@ pub const TAKE_OVER_MARK: &str = "Capstan manages this Cluster";
 
 pub mod group {
     pub const CORE: &str = "cluster.x-k8s.io";
+    pub const CAPSTAN: &str = "capstan.cluster.x-k8s.io";
     pub const ADDONS: &str = "addons.cluster.x-k8s.io";
     pub const IPAM: &str = "ipam.cluster.x-k8s.io";
     pub const RUNTIME: &str = "runtime.cluster.x-k8s.io";
@@ -44,9 +45,13 @@ pub mod label {
     pub const DRAIN: &str = "cluster.x-k8s.io/drain";
     /// On an Event that has history entries, the Cluster's UID. On the ConfigMap that archives them, it is empty.
     pub const HISTORY: &str = "capstan.cluster.x-k8s.io/history";
+    /// On a ClusterRecord that lists protected objects. The admission policy for deletions reads only those records.
+    pub const DELETION_PROTECTED: &str = "capstan.cluster.x-k8s.io/deletion-protected";
     pub const INTERRUPTIBLE: &str = "cluster.x-k8s.io/interruptible";
     /// On a CRD, with an empty value. `clusterctl move` moves only the kinds whose CRDs have it.
     pub const CLUSTERCTL: &str = "clusterctl.cluster.x-k8s.io";
+    /// On a CRD, with an empty value. `clusterctl move` takes the kind's objects along although no Cluster owns them.
+    pub const CLUSTERCTL_MOVE: &str = "clusterctl.cluster.x-k8s.io/move";
     pub const CLUSTERCTL_CORE: &str = "clusterctl.cluster.x-k8s.io/core";
     pub const CONTRACT_V1BETA1: &str = "cluster.x-k8s.io/v1beta1";
     pub const CONTRACT_V1BETA2: &str = "cluster.x-k8s.io/v1beta2";
@@ -142,6 +147,18 @@ pub mod annotation {
         "in-place-updates.internal.cluster.x-k8s.io/pending-acknowledge-move";
     /// On a MachineSet: the moved Machines for which its replicas have been raised, as a list.
     pub const ACKNOWLEDGED_MOVE: &str = "in-place-updates.internal.cluster.x-k8s.io/acknowledged-move";
+
+    // For FleetPolicies and RolloutPlans.
+    /// Set by the user on a Cluster: a time until which its maintenance windows and freezes do not apply.
+    pub const OPEN_UNTIL: &str = "capstan.cluster.x-k8s.io/open-until";
+    /// Set by the user on a protected Cluster or CRD, to its UID.
+    pub const CONFIRM_DELETION: &str = "capstan.cluster.x-k8s.io/confirm-deletion";
+    /// On a RolloutPlan: its halts and its last completed revisions, as JSON. A status would not survive a move.
+    pub const ROLLOUT_STATE: &str = "capstan.cluster.x-k8s.io/rollout-state";
+    /// On an old MachineSet whose rollout is waiting. The set then remediates its own Machines.
+    pub const ROLLOUT_WAITING: &str = "capstan.cluster.x-k8s.io/rollout-waiting";
+    /// The value of [`DELETE_MACHINE`] on a Machine that is replaced because of its age.
+    pub const DELETE_AS_EXPIRED: &str = "expired";
 
     // For health checks.
     pub const SKIP_REMEDIATION: &str = "cluster.x-k8s.io/skip-remediation";
@@ -257,6 +274,12 @@ pub mod condition {
     pub const CONVERGED: &str = "Converged";
     /// Capstan's own. It is there only while a drain, a deletion or a rollout has made no progress for too long.
     pub const STALLED: &str = "Stalled";
+    /// Capstan's own. It is there only under a FleetPolicy or a RolloutPlan, and is True while one delays a change.
+    pub const ROLLOUT_WAITING: &str = "RolloutWaiting";
+    /// On a RolloutPlan: True after too many Clusters have failed.
+    pub const HALTED: &str = "Halted";
+    /// On a RolloutPlan: True when no Cluster is waiting for a change or is still proving one.
+    pub const COMPLETED: &str = "Completed";
     /// Capstan's own. Its message names the Cluster's first certificate to expire.
     pub const CERTIFICATES_EXPIRING: &str = "CertificatesExpiring";
     pub const REMOTE_CONNECTION_PROBE: &str = "RemoteConnectionProbe";

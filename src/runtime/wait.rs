@@ -35,6 +35,8 @@ pub enum WaitingFor {
     TakeOver,
     /// For the children of a restored parent.
     Restore,
+    /// For a maintenance window, a budget or a wave to allow a change.
+    Permission,
 }
 
 impl WaitingFor {

@@ -121,6 +121,25 @@ pub(super) async fn register_webhooks(client: &Client, manager: SocketAddr) -> R
     Ok(())
 }
 
+/// Installs the admission policies behind a FleetPolicy's `deletionProtection`. They need no manager.
+pub(super) async fn protect_from_deletion(client: &Client) -> Result<()> {
+    const VERSION: &str = "admissionregistration.k8s.io/v1";
+    let entries: Vec<Value> = serde_saphyr::from_str(include_str!("embedded/protection.yaml"))?;
+    for entry in entries {
+        let name = format!("capstan-{NAMESPACE}-protected-{}", text(&entry["name"]));
+        let policy =
+            json!({"apiVersion": VERSION, "kind": "ValidatingAdmissionPolicy", "spec": entry["spec"]});
+        apply_named(client, &format!("/apis/{VERSION}/validatingadmissionpolicies/{name}"), policy).await?;
+        let parameters = json!({"parameterNotFoundAction": "Allow", "selector": entry["selector"]});
+        let spec = json!({"policyName": name, "validationActions": ["Deny"], "paramRef": parameters});
+        let binding =
+            json!({"apiVersion": VERSION, "kind": "ValidatingAdmissionPolicyBinding", "spec": spec});
+        apply_named(client, &format!("/apis/{VERSION}/validatingadmissionpolicybindings/{name}"), binding)
+            .await?;
+    }
+    Ok(())
+}
+
 /// Waits until a dry run gets through the webhooks, because the API server takes a moment to notice the injected CA.
 pub(super) async fn wait_for_webhooks(client: &Client) -> Result<()> {
     let trial = json!({

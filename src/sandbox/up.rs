@@ -60,6 +60,7 @@ impl Sandbox {
         let has_manager = up_to >= UpTo::Controllers || self.kubeconfig_of(MANAGER).exists();
         let crds = if has_manager { install::crds(settings.webhooks) } else { capstan_api::current_crds() };
         let client = Management { sandbox: self, settings }.start(crds).await?;
+        install::protect_from_deletion(&client).await?;
         if up_to >= UpTo::Controllers {
             progress.step("Starting the manager and the Local provider");
             self.start_manager(settings, &client).await?;

@@ -29,6 +29,8 @@ pub struct UpgradeState<'a> {
     pub hook: Option<&'a str>,
     /// Set if no unit may get another version. It has a reason for the TopologyReconciled condition, and a sentence.
     pub blocker: Option<(&'static str, String)>,
+    /// Like `blocker`, but only the control plane is kept from its next version.
+    pub control_plane_blocker: Option<(&'static str, String)>,
     /// Whether the user has turned off the version checks with an annotation.
     pub is_unchecked: bool,
 }
@@ -255,7 +257,7 @@ impl UpgradeState<'_> {
         let is_current_planned = self.planned_steps.iter().flatten().any(is_planned);
         let upgrading = self.workers.iter().find(|group| group.is_upgrading).filter(|_| is_new_minor);
         let shortfall = self.control_plane.as_ref().and_then(|it| it.shortfall.as_ref());
-        if let Some((reason, cause)) = &self.blocker {
+        if let Some((reason, cause)) = self.blocker.as_ref().or(self.control_plane_blocker.as_ref()) {
             Some((reason, format!("for now. {cause}")))
         } else if no_member_runs_current && !is_new_minor && !is_current_planned {
             // This corrects a version that no member has started on, so it need not wait for that version's rollout.

@@ -1,6 +1,7 @@
-//! The provider's controllers. They take no time, so that all of a run's time is the manager's and the API server's.
+//! The provider's controllers. They take no time, so that all of a run's time is the manager's and the API server's. A
+//! host whose size is `broken` never comes up.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,8 +26,8 @@ pub struct Provider {
     client: kube::Client,
     pub server: Server,
     objects: Mutex<HashMap<Key, Arc<Value>>>,
-    /// The hosts whose Machines have their bootstrap data.
-    bootable: Mutex<HashSet<Key>>,
+    /// The hosts whose Machines have their bootstrap data, each with its Machine's version.
+    bootable: Mutex<HashMap<Key, String>>,
     /// An object always goes to the same worker, so it has one reconcile at a time.
     queues: Vec<UnboundedSender<Key>>,
     hasher: RandomState,
@@ -77,7 +78,10 @@ impl Provider {
                 && machine["spec"]["providerID"].is_null()
             {
                 let host = key("InfraMachine", &machine, &machine["spec"]["infrastructureRef"]["name"]);
-                self.bootable.lock().insert(host.clone());
+                self.bootable.lock().insert(
+                    host.clone(),
+                    machine["spec"]["version"].as_str().unwrap_or("v1.34.3").to_owned(),
+                );
                 self.wake(host);
             }
         })
@@ -136,7 +140,10 @@ impl Provider {
                 }
                 Ok(())
             }
-            _ if !is_owned || !is_new => Ok(()),
+            "HostedControlPlane" if !is_new && object["status"]["version"] != object["spec"]["version"] => {
+                self.patch(key, "/status", json!({"status": {"version": object["spec"]["version"]}})).await
+            }
+            _ if !is_owned || !is_new || object["spec"]["size"] == "broken" => Ok(()),
             "InfraCluster" => {
                 self.patch(key, "", json!({"spec": {"controlPlaneEndpoint": self.server.endpoint()}}))
                     .await?;
@@ -147,14 +154,14 @@ impl Provider {
                 let status = json!({"initialization": {"dataSecretCreated": true}, "dataSecretName": key.2});
                 self.patch(key, "/status", json!({"status": status})).await
             }
-            _ if self.bootable.lock().contains(key) => {
+            _ => {
+                let Some(version) = self.bootable.lock().get(key).cloned() else { return Ok(()) };
                 let (id, finalizer) = (format!("simulated://{}", key.2), format!("{GROUP}/host"));
                 let claim = json!({"metadata": {"finalizers": [finalizer]}, "spec": {"providerID": id}});
                 self.patch(key, "", claim).await?;
-                self.server.add(&cluster_of(object)).boot(&key.2, &id);
+                self.server.add(&cluster_of(object)).boot(&key.2, &id, &version);
                 self.patch(key, "/status", json!({"status": provisioned})).await
             }
-            _ => Ok(()),
         }
     }
 

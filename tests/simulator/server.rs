@@ -283,7 +283,7 @@ impl Query {
 #[test]
 fn a_list_heeds_its_selector_and_comes_in_pages() {
     let workload = Arc::new(Workload::new());
-    ["a", "b", "c"].into_iter().for_each(|name| workload.boot(name, name));
+    ["a", "b", "c"].into_iter().for_each(|name| workload.boot(name, name, "v1.34.0"));
     let list = |query: &str| {
         let (head, ()) = http::Request::get(format!("/api/v1/nodes?{query}")).body(()).unwrap().into_parts();
         let page = Query::new(workload.clone(), "nodes", "v1", "Node", &head).page();

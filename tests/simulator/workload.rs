@@ -57,7 +57,7 @@ impl Workload {
     }
 
     /// Registers the host's Node, with one Pod for a drain to evict.
-    pub fn boot(&self, name: &str, provider_id: &str) {
+    pub fn boot(&self, name: &str, provider_id: &str, version: &str) {
         let metadata = json!({"name": name, "uid": name, "creationTimestamp": Time(Timestamp::now())});
         let conditions = [
             ("MemoryPressure", "False"),
@@ -76,7 +76,7 @@ impl Workload {
                 "allocatable": room, "capacity": room, "conditions": conditions, "images": IMAGES,
                 "nodeInfo": {
                     "architecture": "amd64", "operatingSystem": "linux", "osImage": "Debian GNU/Linux 13", "kernelVersion": "6.12.0",
-                    "containerRuntimeVersion": "containerd://1.7.24", "kubeletVersion": "v1.34.3", "kubeProxyVersion": "",
+                    "containerRuntimeVersion": "containerd://1.7.24", "kubeletVersion": version, "kubeProxyVersion": "",
                     "bootID": name, "machineID": name, "systemUUID": name,
                 },
             },

@@ -22,6 +22,12 @@ fleet:
   - apiGroups: [addons.cluster.x-k8s.io]
     resources: [clusterresourcesetbindings]
     verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [capstan.cluster.x-k8s.io]
+    resources: [rolloutplans, rolloutplans/status]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [capstan.cluster.x-k8s.io]
+    resources: [classrevisions, clusterrecords]
+    verbs: [get, list, watch, create, patch, delete]
   # The webhook compares a new IPAddress with its claim.
   - apiGroups: [ipam.cluster.x-k8s.io]
     resources: [ipaddressclaims]
@@ -55,7 +61,10 @@ definitions:
   - apiGroups: [runtime.cluster.x-k8s.io]
     resources: [extensionconfigs, extensionconfigs/status]
     verbs: [get, list, watch, patch]
-  # An ExtensionConfig selects Clusters by their namespaces' labels.
+  - apiGroups: [capstan.cluster.x-k8s.io]
+    resources: [fleetpolicies]
+    verbs: [list, watch]
+  # An ExtensionConfig or a FleetPolicy selects Clusters by their namespaces' labels.
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]

@@ -22,6 +22,8 @@
   "controlplane.cluster.x-k8s.io/v1beta2/kubeadmcontrolplanetemplate"
   "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfig"
   "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfigtemplate"
+  "capstan.cluster.x-k8s.io/v1alpha1/fleetpolicy"
+  "capstan.cluster.x-k8s.io/v1alpha1/rolloutplan"
 ) }}
 apiVersion: v1
 kind: Service
@@ -71,7 +73,7 @@ webhooks:
     rules:
       - apiGroups: [{{ $group }}]
         apiVersions: [{{ $version }}]
-        resources: [{{ $kind }}{{ if hasSuffix "s" $kind }}e{{ end }}s{{ if has $kind $set.scaled }}, {{ $kind }}s/scale{{ end }}]
+        resources: [{{ $kind | replace "policy" "policie" }}{{ if hasSuffix "s" $kind }}e{{ end }}s{{ if has $kind $set.scaled }}, {{ $kind }}s/scale{{ end }}]
         operations: [CREATE, UPDATE{{ if $isClass }}, DELETE{{ end }}]
   {{- end }}
   {{- end }}

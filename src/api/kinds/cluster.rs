@@ -195,8 +195,7 @@ resource!(Cluster, group::CORE, "v1beta2", "clusters", caching = caching::CLUSTE
 impl Cluster {
     /// The key of the Cluster's ClusterClass, if it has a topology.
     pub fn class_key(&self) -> Option<Key> {
-        let reference = &self.spec.topology.as_ref()?.class_ref;
-        Some(Key::new(reference.namespace.as_ref().or(self.metadata.namespace.as_ref())?, &reference.name))
+        Some(self.spec.topology.as_ref()?.class_ref.key(self.metadata.namespace.as_ref()?))
     }
 
     /// Whether the Deleting condition has the message with which Capstan marks the Clusters that it manages.

@@ -10,6 +10,7 @@ mod common;
 mod control_plane;
 mod drain_rule;
 mod extension;
+pub mod fleet;
 pub mod health_check;
 pub mod inventory;
 mod ipam;
@@ -20,6 +21,7 @@ mod machine_deletion;
 mod machine_deployment;
 mod machine_pool;
 mod machine_set;
+mod namespace;
 mod resource_set;
 mod selector;
 pub mod topology;
@@ -39,6 +41,7 @@ pub use self::machine_deletion::{DeletionStage, NODE_READY_UNKNOWN};
 pub use self::machine_deployment::*;
 pub use self::machine_pool::*;
 pub use self::machine_set::*;
+pub use self::namespace::Namespace;
 pub use self::resource_set::*;
 pub use self::selector::*;
 
@@ -62,6 +65,7 @@ pub fn current_crds() -> Vec<serde_json::Value> {
         control_plane::crds(),
         kubeadm_control_plane::crds(),
         bootstrap::crds(),
+        fleet::crds(),
     ]
     .concat()
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::health_check::{HealthChecks, HealthRemediation};
 use crate::schema::{self, is_default};
-use crate::{Gate, IntOrString, MachineDeletion, MachineTaint, TemplateMeta, Time};
+use crate::{Gate, IntOrString, Key, MachineDeletion, MachineTaint, TemplateMeta, Time};
 
 /// Builds the cluster's objects from a ClusterClass.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -37,6 +37,13 @@ pub struct ClassRef {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = schema::dns_label)]
     pub namespace: Option<String>,
+}
+
+impl ClassRef {
+    /// The class's key, for a Cluster in `cluster_namespace`.
+    pub fn key(&self, cluster_namespace: &str) -> Key {
+        Key::new(self.namespace.as_deref().unwrap_or(cluster_namespace), &self.name)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -6,7 +6,7 @@
 use capstan_api::contract::{self, ExternalLookup, InfraMachine, InfraMachinePool, LookupError};
 use capstan_api::names::condition::{
     AVAILABLE, BLOCKED, BOOTSTRAP_CONFIG_READY, HEALTH_CHECK_SUCCEEDED, INFRASTRUCTURE_READY, MACHINES_READY,
-    NODE_HEALTHY, OWNER_REMEDIATED, PAUSED, READY, SCALING_UP, TAKE_OVER_HELD,
+    NODE_HEALTHY, OWNER_REMEDIATED, PAUSED, READY, ROLLOUT_WAITING, SCALING_UP, TAKE_OVER_HELD,
 };
 use capstan_api::names::label;
 use capstan_api::{
@@ -75,8 +75,12 @@ pub fn cluster(snapshot: &Snapshot) -> TreeNode {
             since,
         )];
     }
-    node.obstacles
-        .extend(object.if_true(TAKE_OVER_HELD).or_else(|| object.unless_true("TopologyReconciled")));
+    let waiting = object.if_true(ROLLOUT_WAITING);
+    // RolloutWaiting says more about the same wait.
+    let topology = object.unless_true("TopologyReconciled").filter(|it| {
+        waiting.is_none() || ![ROLLOUT_WAITING, "WaitingForRolloutPlan"].contains(&it.reason.as_str())
+    });
+    node.obstacles.extend(object.if_true(TAKE_OVER_HELD).or(topology).into_iter().chain(waiting));
     let mut node = with_children(node, infrastructure.into_iter().chain(control_plane).chain(workers));
 
     let is_expected_to_answer = !metadata.is_deleting()

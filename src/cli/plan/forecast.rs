@@ -16,7 +16,7 @@ use serde_json::Value;
 use super::edit::Edit;
 use super::report::{Action, Change, Effect, Forecast, Rollout};
 use super::rollouts::{self, UpgradeSteps};
-use super::{diff, namespaces, prune, warnings};
+use super::{delays, diff, namespaces, prune, warnings};
 
 /// The Clusters that the edits affect: directly, through their ClusterClass or its templates, or through a new
 /// template.
@@ -159,6 +159,9 @@ async fn forecast_rollouts(
         !has_field_conflict || rollouts.is_empty(),
         "another writer keeps changing a field of the topology, so its rollouts cannot be forecast: end the conflict first"
     );
+    if !rollouts.is_empty() {
+        forecast.notes.extend(delays::notes(view, cluster).await);
+    }
     let Some(pause) = pause else { return Ok(rollouts) };
     forecast.notes.push(format!("{}, so this waits until that ends", pause.cause));
     rollouts.retain(|later| unpaused.iter().all(|now| (&now.kind, &now.name) != (&later.kind, &later.name)));

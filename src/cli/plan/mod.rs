@@ -6,6 +6,7 @@
 //! results, and `render` and `markdown` print them.
 
 mod admission;
+mod delays;
 mod diff;
 mod edit;
 mod forecast;

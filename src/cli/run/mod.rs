@@ -17,7 +17,7 @@ use capstan_controllers::shared::remediation::{self, RemediationGuard};
 use capstan_controllers::shared::{ControllerGroup, preflight};
 use capstan_controllers::{
     cluster, cluster_class, control_plane, extension_config, health_check, kubeadm_config, machine,
-    machine_deployment, machine_pool, machine_set, migration, resource_set, topology,
+    machine_deployment, machine_pool, machine_set, migration, resource_set, rollout_plan, topology,
 };
 use capstan_extensions::Extensions;
 use capstan_runtime::telemetry::{self, ListenAddress, LogFormat};
@@ -120,6 +120,8 @@ pub struct Args {
     cluster_class: cluster_class::Options,
     #[command(flatten)]
     topology: topology::Options,
+    #[command(flatten)]
+    rollout_plan: rollout_plan::Options,
     #[command(flatten)]
     machine: machine::Options,
     #[command(flatten)]
@@ -274,6 +276,7 @@ impl Args {
                 ),
                 ControllerName::ClusterClass => self.cluster_class.register(&mut core),
                 ControllerName::Topology => self.topology.register(&mut core),
+                ControllerName::RolloutPlan => self.rollout_plan.register(&mut core),
                 ControllerName::Machine => self.machine.register(&mut core, &workloads),
                 ControllerName::MachineSet => {
                     self.machine_set.register(&mut core, &remediation_guard, checks.clone())

@@ -6,13 +6,13 @@ use clap::ValueEnum;
 #[derive(clap::Args)]
 pub(super) struct Selection {
     /// The controllers to run: `*` for all, `name` to add one, `-name` to leave one out. The names are cluster,
-    /// clusterclass, topology, machine, machineset, machinedeployment, machinepool, machinehealthcheck,
+    /// clusterclass, topology, rolloutplan, machine, machineset, machinedeployment, machinepool, machinehealthcheck,
     /// clusterresourceset, extensionconfig, controlplane, kubeadmcontrolplane and kubeadmconfig.
     #[arg(long, value_delimiter = ',', default_value = "*", allow_hyphen_values = true, value_name = "LIST")]
     controllers: Vec<Choice>,
     /// Cluster API's feature gates, as NAME=true or NAME=false.
     ///
-    /// MachinePool=false turns off that controller, ClusterTopology=false both clusterclass and topology, and
+    /// MachinePool=false turns off that controller, ClusterTopology=false clusterclass, topology and rolloutplan, and
     /// MachineSetPreflightChecks=false those checks. With RuntimeSDK=false no extension is called, and with
     /// InPlaceUpdates=false no hook for updates in place. Cluster API's other gates are accepted, with a warning where
     /// Capstan behaves otherwise. An unknown gate is an error.
@@ -26,6 +26,7 @@ pub(super) enum ControllerName {
     Cluster,
     ClusterClass,
     Topology,
+    RolloutPlan,
     Machine,
     MachineSet,
     MachineDeployment,
@@ -100,7 +101,9 @@ impl Selection {
         chosen.retain(|&name| !has(Choice::Without(name)) && (has(Choice::All) || has(Choice::With(name))));
         chosen.retain(|&name| name != ControllerName::MachinePool || self.is_on(MACHINE_POOL));
         chosen.retain(|&name| {
-            ![ControllerName::ClusterClass, ControllerName::Topology].contains(&name) || self.is_on(TOPOLOGY)
+            ![ControllerName::ClusterClass, ControllerName::Topology, ControllerName::RolloutPlan]
+                .contains(&name)
+                || self.is_on(TOPOLOGY)
         });
         chosen.retain(|&name| name != ControllerName::ExtensionConfig || self.is_on(RUNTIME_SDK));
         anyhow::ensure!(!chosen.is_empty(), "--controllers selects none: to leave one out, write '*,-name'");

@@ -4,6 +4,7 @@ use capstan_api::conditions::{Condition, ConditionStatus, first_cause};
 use capstan_api::names::{annotation, condition};
 use capstan_api::pki::FirstExpiry;
 use capstan_api::{Cluster, MetaExt, ObjectMeta, ReplicaSummary, Time};
+use capstan_fleet::reason;
 use capstan_topology::upgrade;
 use serde::Serialize;
 
@@ -54,6 +55,8 @@ pub(super) enum Hold {
     /// Remediation is suspended, because most Nodes were lost together.
     Outage,
     UpgradeDeferred,
+    /// A FleetPolicy or a RolloutPlan delays a change.
+    RolloutWaiting,
 }
 
 #[derive(Debug, Serialize)]
@@ -112,10 +115,12 @@ impl Row {
             Severity::Warning
         } else if is_any_true(&[condition::STALLED, condition::BLOCKED])
             || topology_failure(cluster).is_some()
+            || reason::FAULTS.contains(&conditions.state(condition::ROLLOUT_WAITING).reason.as_str())
             || (should_be_available && self.health != Health::Available)
         {
             Severity::Problem
-        } else if !self.holds.is_empty()
+        } else if self.holds.iter().any(|hold| *hold != Hold::RolloutWaiting)
+            || conditions.state(condition::ROLLOUT_WAITING).reason == reason::HALTED
             || is_any_true(&[
                 condition::CERTIFICATES_EXPIRING,
                 condition::FIELD_CONFLICT,
@@ -137,8 +142,13 @@ fn is_initialized(cluster: &Cluster) -> bool {
 
 /// TopologyReconciled, if it reports something that will not pass by itself.
 fn topology_failure(cluster: &Cluster) -> Option<&Condition> {
-    const FAILURES: [&str; 4] =
-        ["ReconcileFailed", "ClusterClassNotReconciled", "TemplateMissing", "ObjectUnreadable"];
+    const FAILURES: [&str; 5] = [
+        "ReconcileFailed",
+        "ClusterClassNotReconciled",
+        "ClassRevisionMissing",
+        "TemplateMissing",
+        "ObjectUnreadable",
+    ];
     let found = cluster.status.conditions.get(condition::TOPOLOGY_RECONCILED);
     found.filter(|it| FAILURES.contains(&it.reason.as_str()))
 }
@@ -176,6 +186,7 @@ fn holds(cluster: &Cluster) -> Vec<Hold> {
         (Hold::TakeOver, cluster.status.conditions.is_true(condition::TAKE_OVER_HELD)),
         (Hold::Outage, cluster.metadata.annotation(annotation::OUTAGE).is_some()),
         (Hold::UpgradeDeferred, is_deferred),
+        (Hold::RolloutWaiting, cluster.status.conditions.is_true(condition::ROLLOUT_WAITING)),
     ];
     holds.into_iter().filter_map(|(hold, applies)| applies.then_some(hold)).collect()
 }
@@ -185,7 +196,7 @@ fn blocker(cluster: &Cluster) -> Option<Blocker> {
     let conditions = &cluster.status.conditions;
     let if_true = |r#type: &str| conditions.get(r#type).filter(|it| it.status == ConditionStatus::True);
     let unless_true = |r#type: &str| conditions.get(r#type).filter(|it| it.status != ConditionStatus::True);
-    let candidates: [Option<&Condition>; 11] = [
+    let candidates: [Option<&Condition>; 12] = [
         if_true(condition::STALLED),
         if_true(condition::BLOCKED),
         if_true(condition::DELETING),
@@ -197,6 +208,7 @@ fn blocker(cluster: &Cluster) -> Option<Blocker> {
         if_true(condition::REMEDIATING),
         unless_true(condition::CONTROL_PLANE_MACHINES_READY),
         unless_true(condition::WORKER_MACHINES_READY),
+        if_true(condition::ROLLOUT_WAITING),
         unless_true(condition::CONVERGED),
     ];
     let found = candidates.into_iter().flatten().find(|it| !it.message.is_empty())?;

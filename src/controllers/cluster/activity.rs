@@ -49,11 +49,15 @@ fn topology_report(observed: &Observed) -> Option<GroupReport> {
     let cluster = &*observed.cluster;
     let topology = cluster.spec.topology.as_ref().filter(|_| !cluster.metadata.is_deleting())?;
     let reconciled = cluster.status.conditions.get(condition::TOPOLOGY_RECONCILED)?;
-    let reported = if reconciled.reason == upgrade::UPGRADING || has_pending_upgrade(observed, topology) {
-        ConditionState::yes("").with_message(format!("Upgrading to {}", topology.version))
-    } else {
-        ConditionState::no("")
-    };
+    // An upgrade that waits for its wave has not begun.
+    let target =
+        observed.restrictions.admission(cluster).map_or(&topology.version, |it| &it.topology.version);
+    let reported =
+        if reconciled.reason == upgrade::UPGRADING || has_pending_upgrade(observed, topology, target) {
+            ConditionState::yes("").with_message(format!("Upgrading to {target}"))
+        } else {
+            ConditionState::no("")
+        };
     Some(GroupReport {
         title: "Topology".to_owned(),
         reported: Some(reported),
@@ -62,12 +66,11 @@ fn topology_report(observed: &Observed) -> Option<GroupReport> {
     })
 }
 
-/// Whether the control plane or a group of workers has yet to reach the topology's version. This is true as soon as the
+/// Whether the control plane or a group of workers has yet to reach the `target` version. This is true as soon as the
 /// version is edited, before the topology controller has seen the edit. Groups whose upgrade is deferred are ignored.
-fn has_pending_upgrade(observed: &Observed, topology: &Topology) -> bool {
-    let is_off_target =
-        |own: Option<&String>| own.is_some_and(|own| !upgrade::is_same(own, &topology.version));
-    let is_behind = |running: &str| version::reported_is_behind(running, &topology.version) == Ok(true);
+fn has_pending_upgrade(observed: &Observed, topology: &Topology, target: &str) -> bool {
+    let is_off_target = |own: Option<&String>| own.is_some_and(|own| !upgrade::is_same(own, target));
+    let is_behind = |running: &str| version::reported_is_behind(running, target) == Ok(true);
     let is_due = |group: &ObjectMeta, key: &str, deferred: &HashSet<&str>, spec: &MachineSpec| {
         group.label(key).is_some_and(|name| !deferred.contains(name)) && is_off_target(spec.version.as_ref())
     };

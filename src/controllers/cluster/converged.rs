@@ -8,9 +8,12 @@ use capstan_api::names::condition;
 use capstan_api::{Cluster, MachineSet, MetaExt, Resource, version};
 
 use super::observed::Observed;
+use crate::shared::disruption;
 use crate::shared::replica::propagation;
+use crate::topology::AWAITING_PLAN;
 
 const PROGRESSING: &str = "Progressing";
+const TOPOLOGY_NOT_RECONCILED: &str = "TopologyNotReconciled";
 
 /// The conditions that must have a certain status, each with the reason to give if it has another. The first that does
 /// not is the one that is reported, so causes come before their effects.
@@ -27,6 +30,21 @@ const REQUIRED: [(&str, ConditionStatus, &str); 8] = [
 
 /// `cluster` has the rest of the new status already.
 pub(super) fn condition_of(observed: &Observed, cluster: &Cluster) -> ConditionState {
+    let (state, conditions) = (on_admission(observed, cluster), &cluster.status.conditions);
+    let waiting = conditions.state(condition::ROLLOUT_WAITING);
+    // While some groups wait for others, the Cluster as a whole is still rolling out.
+    let is_delayed = disruption::delay(&observed.restrictions).is_some()
+        && [condition::ROLLING_OUT, TOPOLOGY_NOT_RECONCILED].contains(&state.reason.as_str());
+    let is_behind = conditions.state(condition::TOPOLOGY_RECONCILED).reason == AWAITING_PLAN
+        || (observed.restrictions.is_plan_in_force() && observed.restrictions.admission(cluster).is_none());
+    if waiting.is_true() && (is_delayed || (is_behind && state.is_true())) {
+        return ConditionState::no(condition::ROLLOUT_WAITING).with_message(first_cause(&waiting.message));
+    }
+    state
+}
+
+/// [`condition_of`], without the changes that a RolloutPlan has yet to admit the Cluster to.
+pub(super) fn on_admission(observed: &Observed, cluster: &Cluster) -> ConditionState {
     match unmet_condition(cluster) {
         Some((reason, message)) => ConditionState::no(reason).with_message(first_cause(&message)),
         None => match unfinished_work(observed) {
@@ -49,8 +67,9 @@ fn unmet_condition(cluster: &Cluster) -> Option<(&'static str, String)> {
         let reconciled = conditions.get(condition::TOPOLOGY_RECONCILED);
         match reconciled.filter(|it| it.observed_generation >= cluster.metadata.generation) {
             None => return Some((PROGRESSING, "The topology has not been reconciled yet".to_owned())),
+            Some(it) if it.reason == AWAITING_PLAN => {}
             Some(it) if it.status != ConditionStatus::True && !conditions.is_true(condition::ROLLING_OUT) => {
-                return Some(("TopologyNotReconciled", it.message.clone()));
+                return Some((TOPOLOGY_NOT_RECONCILED, it.message.clone()));
             }
             Some(_) => {}
         }

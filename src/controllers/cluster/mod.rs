@@ -5,15 +5,19 @@ mod activity;
 mod certificates;
 mod converged;
 mod deletion;
+pub(crate) mod grants;
 mod key_secrets;
 mod observed;
 mod plan;
+mod record;
 mod replicas;
 mod stalled;
 mod status;
 #[cfg(test)]
 mod tests;
+mod waiting;
 
+use std::collections::HashMap;
 use std::num::NonZeroU16;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -24,12 +28,14 @@ use capstan_api::pki::SecretPurpose;
 use capstan_api::{Cluster, Index, Machine, MetaExt, Timestamp};
 use capstan_extensions::Extensions;
 use capstan_runtime::telemetry::Scrape;
-use capstan_runtime::{Plan, ReconcileError, View, Wait, parse_duration};
-use capstan_workload::WorkloadClusters;
+use capstan_runtime::{Cache, Plan, ReconcileError, View, Wait, parse_duration};
+use capstan_workload::{Connection, WorkloadClusters};
 
 use self::observed::Observed;
+pub(crate) use self::record::new_record;
 use crate::history::Archiver;
 use crate::machine::SyncPatterns;
+use crate::shared::restrictions::Restrictions;
 use crate::shared::{Controller, ControllerGroup, disruption, external, metrics};
 use crate::take_over::{self, Direction};
 
@@ -60,6 +66,7 @@ impl Options {
         sync_patterns: &SyncPatterns,
     ) {
         let controller = ClusterController {
+            cache: controllers.manager.cache().clone(),
             workloads: workloads.clone(),
             extensions: controllers.extensions.clone(),
             grace_period: self.remote_connection_grace_period,
@@ -80,6 +87,7 @@ impl Options {
 }
 
 struct ClusterController {
+    cache: Cache,
     workloads: WorkloadClusters,
     extensions: Extensions,
     grace_period: Duration,
@@ -102,6 +110,12 @@ impl Controller for ClusterController {
                 view.contents(&key.sibling(SecretPurpose::ClusterCa.secret_name(&key.name))).await?;
         }
         let control_plane = external::exclusive(view, &**cluster, spec.control_plane_ref.as_ref()).await?;
+        let restrictions = Restrictions::observe(view, Some(cluster)).await;
+        let connection = self.workloads.connect(view, cluster);
+        let node_creations = match &connection {
+            Ok(connection) if restrictions.policy.has_max_age() => read_node_creations(connection).await,
+            _ => None,
+        };
         let observed = Observed {
             cluster: cluster.clone(),
             class: match cluster.class_key().filter(|_| spec.availability_gates.is_empty()) {
@@ -117,9 +131,14 @@ impl Controller for ClusterController {
             pools: view.find(Index::cluster(key.clone())).await?,
             kubeconfig,
             kubeconfig_signer,
-            outage: self.workloads.connect(view, cluster).err(),
+            outage: connection.err(),
+            node_creations,
             grace_period: self.grace_period,
-            stall_timeout: self.stall_timeout,
+            stall_timeout: restrictions
+                .policy
+                .progress_deadline
+                .map_or(self.stall_timeout, |it| it.unsigned_abs()),
+            restrictions,
             certificate_expiries: self.workloads.certificate_expiries(view, cluster),
             conflicts: view.conflicts(&key),
             deletion_hook: deletion::observe_hook(view, &self.extensions, cluster).await,
@@ -142,6 +161,7 @@ impl Controller for ClusterController {
         let mut plan = plan::plan(&observed);
         take_over::report(cluster, &findings, observed.now, &mut plan);
         status::report_progress(&observed, &mut plan);
+        record::plan(&observed, &mut plan);
         Ok(plan)
     }
 
@@ -158,6 +178,8 @@ impl Controller for ClusterController {
         for cluster in clusters {
             metrics::cluster(&cluster, scrape);
             stalled::measure(&cluster, scrape);
+            waiting::measure(&cluster, scrape);
+            record::measure(&self.cache, &cluster, scrape);
             self.workloads.measure(&cluster, scrape);
         }
     }
@@ -177,4 +199,12 @@ async fn read_machines(view: &View, cluster: &Cluster) -> Result<Vec<Arc<Machine
     let undecodable = listed.undecodable.iter().map(|broken| broken.metadata.clone());
     let undecodable = undecodable.map(|metadata| Arc::new(Machine { metadata, ..Machine::default() }));
     Ok(listed.objects.into_iter().chain(undecodable).collect())
+}
+
+async fn read_node_creations(connection: &Connection) -> Option<HashMap<String, Timestamp>> {
+    let nodes = connection.nodes().await.ok()?;
+    let created = nodes
+        .iter()
+        .filter_map(|it| Some((it.metadata.name.clone()?, it.metadata.creation_timestamp.as_ref()?.0)));
+    Some(created.collect())
 }

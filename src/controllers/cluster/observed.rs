@@ -1,5 +1,6 @@
 //! What one reconcile of a Cluster has read.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,8 @@ use capstan_extensions::HookState;
 use capstan_runtime::{FieldConflict, Wait};
 use capstan_workload::{CertificateExpiries, Outage};
 use k8s_openapi::api::core::v1::Secret;
+
+use crate::shared::restrictions::Restrictions;
 
 pub(super) struct Observed {
     pub cluster: Arc<Cluster>,
@@ -37,6 +40,9 @@ pub(super) struct Observed {
     /// How long an outage may last before RemoteConnectionProbe turns False.
     pub grace_period: Duration,
     pub stall_timeout: Duration,
+    pub restrictions: Restrictions,
+    /// When each Node was created, by its name. `None` if there is no maximum age, or the Nodes cannot be read.
+    pub node_creations: Option<HashMap<String, Timestamp>>,
     /// `None` until the cluster's Secrets have been read.
     pub certificate_expiries: Option<CertificateExpiries>,
     pub conflicts: Vec<FieldConflict>,

@@ -19,6 +19,8 @@ const ROLLOUT_STALLED: &str = "RolloutStalled";
 /// Something that is under way, and what to report if it stalls.
 struct Operation {
     last_progress: Timestamp,
+    /// Since when no window, budget or wave has delayed it. `None` while one does.
+    permitted_since: Option<Timestamp>,
     reason: &'static str,
     message: String,
 }
@@ -29,7 +31,12 @@ pub(super) fn report(observed: &Observed, plan: &mut Plan<Cluster>) {
     let mut stalled: Option<Operation> = None;
     for operation in operations(observed, plan) {
         let since = resumed.map_or(operation.last_progress, |resumed| resumed.max(operation.last_progress));
-        let Ok(deadline) = since.checked_add(observed.stall_timeout) else { continue };
+        if has_stalled_before_its_wait(observed, &operation, since) {
+            stalled = Some(operation);
+            break;
+        }
+        let Some(permitted_since) = operation.permitted_since else { continue };
+        let Ok(deadline) = since.max(permitted_since).checked_add(observed.stall_timeout) else { continue };
         if observed.now >= deadline {
             stalled = Some(operation);
             break;
@@ -47,6 +54,15 @@ pub(super) fn report(observed: &Observed, plan: &mut Plan<Cluster>) {
     plan.object.status.conditions.set(condition::STALLED, state, observed_at);
 }
 
+/// A window that closes, or the halt that the stall itself causes, mends nothing. So only progress ends such a stall.
+fn has_stalled_before_its_wait(observed: &Observed, operation: &Operation, last_progress: Timestamp) -> bool {
+    let Some(reported) = observed.cluster.status.conditions.get(condition::STALLED) else { return false };
+    let stalled_at = reported.last_transition_time.0;
+    reported.message.split(':').next() == operation.message.split(':').next()
+        && last_progress < stalled_at
+        && operation.permitted_since.is_none_or(|since| since >= stalled_at)
+}
+
 pub(super) fn measure(cluster: &Cluster, scrape: &mut Scrape) {
     let reported = cluster.status.conditions.state(condition::STALLED).reason;
     let reason =
@@ -61,14 +77,16 @@ pub(super) fn measure(cluster: &Cluster, scrape: &mut Scrape) {
     scrape.gauge("capstan_cluster_stalled", help).add(&labels, reason.is_some());
 }
 
-/// When the Cluster was last unpaused or released from the take-over hold. The time before that does not count.
+/// When the Cluster was last unpaused, released from the take-over hold, or admitted to a change. The time before that does
+/// not count.
 fn resumed_at(observed: &Observed) -> Option<Timestamp> {
     let conditions = &observed.cluster.status.conditions;
     let ends = [condition::PAUSED, condition::TAKE_OVER_HELD].into_iter().filter_map(|r#type| {
         let found = conditions.get(r#type)?;
         Some(if found.status == ConditionStatus::False { found.last_transition_time.0 } else { observed.now })
     });
-    ends.max()
+    let admission = observed.restrictions.admission(&observed.cluster).filter(|it| !it.changes.is_empty());
+    ends.chain(admission.and_then(|it| Some(it.admitted_at.as_ref()?.0))).max()
 }
 
 /// The most specific come first: a drain that has stalled also stalls its rollout.
@@ -85,6 +103,7 @@ fn operations(observed: &Observed, plan: &Plan<Cluster>) -> Vec<Operation> {
             let cause = first_cause(&cluster.status.conditions.state(condition::DELETING).message);
             operations.push(Operation {
                 last_progress: deletion_progress(observed, plan).fold(deleted.0, Timestamp::max),
+                permitted_since: Some(Timestamp::MIN),
                 reason: DELETION_STALLED,
                 message: format!("The Cluster's deletion has stalled: {cause}"),
             });
@@ -118,7 +137,7 @@ fn machine_deletion(machine: &Machine) -> Option<Operation> {
         (DELETION_STALLED, "deletion")
     };
     let message = format!("The {task} of Machine {name} has stalled: {}", deleting.message);
-    Some(Operation { last_progress: deleted.0, reason, message })
+    Some(Operation { last_progress: deleted.0, permitted_since: Some(Timestamp::MIN), reason, message })
 }
 
 /// Each group has its own clock, so that progress in one does not hide a stall in another.
@@ -166,6 +185,10 @@ fn control_plane_group(observed: &Observed) -> Option<Group<'_>> {
         since: found.transition_time(condition::PAUSED).map_or(started, |unpaused| started.max(unpaused)),
         is_paused: found.condition(condition::PAUSED).is_some_and(|it| it.is_true()),
         is_meant_to_wait: false,
+        permitted_since: permitted_since(
+            found.condition(condition::ROLLOUT_WAITING).is_some_and(|it| it.is_true()),
+            found.transition_time(condition::ROLLOUT_WAITING),
+        ),
         machines: observed.control_plane_machines(),
     })
 }
@@ -203,6 +226,8 @@ struct Group<'a> {
     is_paused: bool,
     /// Whether the rollout rests on purpose, until the user acts or the control plane has been upgraded.
     is_meant_to_wait: bool,
+    /// See [`Operation::permitted_since`].
+    permitted_since: Option<Timestamp>,
     machines: Vec<&'a Machine>,
 }
 
@@ -216,6 +241,10 @@ impl<'a> Group<'a> {
             since: paused.map_or(started, |paused| started.max(paused.last_transition_time.0)),
             is_paused: conditions.is_true(condition::PAUSED),
             is_meant_to_wait: false,
+            permitted_since: permitted_since(
+                conditions.is_true(condition::ROLLOUT_WAITING),
+                conditions.get(condition::ROLLOUT_WAITING).map(|it| it.last_transition_time.0),
+            ),
             machines,
         })
     }
@@ -238,10 +267,16 @@ impl<'a> Group<'a> {
                 .iter()
                 .filter_map(|it| progress_of(it))
                 .fold(self.since, Timestamp::max),
+            permitted_since: self.permitted_since,
             reason: ROLLOUT_STALLED,
             message: format!("The rollout of {} has stalled: {cause}", self.title),
         })
     }
+}
+
+/// From the status and the transition time of a RolloutWaiting condition.
+fn permitted_since(is_waiting: bool, transition: Option<Timestamp>) -> Option<Timestamp> {
+    (!is_waiting).then(|| transition.unwrap_or(Timestamp::MIN))
 }
 
 /// When the Machine brought its rollout forward: an outdated one by being deleted, and a new one by becoming Available.

@@ -11,7 +11,7 @@ use capstan_runtime::{FieldConflict, Plan};
 use capstan_workload::Cause;
 
 use super::observed::Observed;
-use super::{activity, certificates, converged, replicas, stalled};
+use super::{activity, certificates, converged, replicas, stalled, waiting};
 use crate::shared::{external, machine_summary};
 
 pub(super) const CONTROL_PLANE_AVAILABLE: &str = "ControlPlaneAvailable";
@@ -82,8 +82,9 @@ pub(super) fn report(observed: &Observed, deleting: Option<ConditionState>, plan
     certificates::report(observed, plan);
 }
 
-/// Sets Converged and Stalled. They are computed from the rest of the status, so this comes last.
+/// Sets RolloutWaiting, Converged and Stalled. They are computed from the rest of the status, so this comes last.
 pub(super) fn report_progress(observed: &Observed, plan: &mut Plan<Cluster>) {
+    waiting::report(observed, plan);
     let state = converged::condition_of(observed, &plan.object);
     let observed_at = ObservedAt::new(&observed.cluster.metadata, observed.now);
     plan.object.status.conditions.set(condition::CONVERGED, state, observed_at);

@@ -79,6 +79,8 @@ fn running() -> Observed {
     let control_plane = json!({"metadata": metadata, "status": {"initialized": true}});
     let spec = json!({"infrastructureRef": reference("Infra"), "controlPlaneRef": reference("Plane")});
     let mut observed = Observed {
+        restrictions: Default::default(),
+        node_creations: None,
         cluster: object("demo", json!({"spec": spec})),
         class: Ok(None),
         infrastructure: Some(ExternalLookup::example("Infra", Contract::V1Beta1, infrastructure)),

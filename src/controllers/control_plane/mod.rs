@@ -88,8 +88,13 @@ impl Options {
         remediation_guard: &RemediationGuard,
         grace: GracePeriods,
     ) -> ControlPlaneController<K> {
-        let reasons =
-            [disruption::SCALE_DOWN, disruption::ROLLOUT, disruption::REMEDIATION, disruption::OWNER_DELETED];
+        let reasons = [
+            disruption::SCALE_DOWN,
+            disruption::ROLLOUT,
+            disruption::EXPIRY,
+            disruption::REMEDIATION,
+            disruption::OWNER_DELETED,
+        ];
         disruption::register_metrics(K::CONTROLLER, &reasons);
         let timeouts =
             Timeouts { dial: self.etcd_dial_timeout_duration, call: self.etcd_call_timeout_duration };

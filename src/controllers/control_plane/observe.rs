@@ -25,6 +25,7 @@ use crate::kubeadm_config::token;
 use crate::shared::ClusterApiView;
 use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
 use crate::shared::replica::{ObservedMachine, TemplateLookup};
+use crate::shared::restrictions::Restrictions;
 
 pub(super) struct Observer {
     pub remediation_guard: RemediationGuard,
@@ -42,6 +43,7 @@ impl Observer {
     ) -> Result<Observed, ReconcileError> {
         let mut observed = read_management_cluster(view, control_plane, kind, self.grace).await?;
         let Some(cluster) = observed.cluster.clone() else { return Ok(observed) };
+        observed.restrictions = Restrictions::observe(view, Some(&cluster)).await;
         if observed.is_initialized() && !observed.control_plane.metadata.is_deleting() {
             observed.methods = method::observe(view, &self.extensions, &observed, &cluster).await;
         }
@@ -118,7 +120,8 @@ impl Observer {
     }
 }
 
-/// The fields that describe the workload cluster are left as they would be with no Cluster.
+/// The fields that describe the workload cluster are left as they would be with no Cluster, and there are no
+/// restrictions.
 pub(super) async fn read_management_cluster(
     view: &View,
     control_plane: Arc<ControlPlane>,
@@ -163,6 +166,7 @@ pub(super) async fn read_management_cluster(
         infrastructure: TemplateLookup::observe(view, &key.namespace, template).await?,
         bootstrap_kind: view.provider_kind(&bootstrap.api_group, &bootstrap.kind).await?,
         datastore: Datastore::of(&control_plane.spec.bootstrap),
+        restrictions: Restrictions::default(),
         control_plane,
         kind,
         cluster,

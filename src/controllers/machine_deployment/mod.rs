@@ -2,6 +2,7 @@
 //! set, and moves replicas to it from the old sets.
 
 mod deletion;
+mod expiry;
 mod method;
 mod moves;
 mod observed;
@@ -12,7 +13,8 @@ mod sets;
 mod sizing;
 mod status;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
+mod waiting;
 
 use std::num::NonZeroU16;
 use std::sync::Arc;
@@ -27,6 +29,7 @@ pub use self::method::method_for;
 pub use self::observed::current_set;
 use self::observed::{Observed, SetWithMachines};
 pub(super) use self::ownership::claims;
+pub(super) use self::waiting::waits_for_other_groups;
 use crate::shared::preflight::Check;
 use crate::shared::{Controller, ControllerGroup, metrics, restore};
 

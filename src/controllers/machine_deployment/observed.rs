@@ -1,20 +1,21 @@
 //! Reads everything that the MachineDeployment planner needs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use capstan_api::contract::{ControlPlane, ExternalLookup, Template};
 use capstan_api::names::{annotation, label};
 use capstan_api::{
-    Cluster, Index, Key, Machine, MachineDeployment, MachineSet, MetaExt, Resource, Timestamp,
+    Cluster, Index, Key, Machine, MachineDeployment, MachineSet, MachineSpec, MetaExt, Resource, Timestamp,
 };
 use capstan_extensions::Extensions;
 use capstan_runtime::{Precondition, ReconcileError, View, Wait};
 
-use super::method;
 use super::ownership::{self, SetMatch};
+use super::{expiry, method, waiting};
 use crate::shared::in_place::Method;
 use crate::shared::preflight::{self, Check, ProposedMachine};
+use crate::shared::restrictions::Restrictions;
 use crate::shared::{ClusterApiView, replica, restore};
 
 pub(super) struct Observed {
@@ -28,11 +29,16 @@ pub(super) struct Observed {
     pub other_deployments: Vec<Arc<MachineDeployment>>,
     pub infrastructure_template: ExternalLookup<Template>,
     pub bootstrap_template: Option<ExternalLookup<Template>>,
-    /// Read only during a rollout.
+    /// Read only during a rollout or an expiry.
     pub control_plane: Option<ExternalLookup<ControlPlane>>,
     /// For each old set that has replicas, by name. The Machines of a set that is not listed are replaced.
     pub methods: BTreeMap<String, Method>,
     pub preflight_checks: Vec<Check>,
+    pub restrictions: Restrictions,
+    /// The cluster's MachineDeployments. Read only while this one is upgrading under a FleetPolicy or a RolloutPlan.
+    pub upgrading_siblings: Vec<Arc<MachineDeployment>>,
+    /// The names of the old sets whose templates are gone. Read only while the rollout is waiting.
+    pub sets_without_templates: BTreeSet<String>,
     pub now: Timestamp,
 }
 
@@ -64,6 +70,9 @@ impl Observed {
         let sets = read_sets(view, deployment, &cluster_key).await?;
         let mut observed = Self {
             deployment: deployment.clone(),
+            restrictions: Restrictions::observe(view, cluster.as_deref()).await,
+            upgrading_siblings: Vec::new(),
+            sets_without_templates: BTreeSet::new(),
             cluster,
             sets: sets.claimed,
             other_sets: sets.others,
@@ -80,7 +89,14 @@ impl Observed {
         }
         let is_rolling_out =
             observed.own_sets().any(|set| deployment.update_for(set, now).needs_replacement());
-        if is_rolling_out
+        if observed.restrictions.apply() && waiting::is_upgrading(deployment) {
+            observed.upgrading_siblings =
+                view.find_partial(Index::cluster(cluster_key.clone())).await?.objects;
+        }
+        if waiting::delay(&observed).is_some() {
+            observed.sets_without_templates = observed.read_sets_without_templates(view).await?;
+        }
+        if (is_rolling_out || expiry::granted_machine(&observed).is_some())
             && let Some(cluster) = &observed.cluster
             && let Some(reference) = &cluster.spec.control_plane_ref
         {
@@ -112,6 +128,27 @@ impl Observed {
         methods
     }
 
+    async fn read_sets_without_templates(&self, view: &View) -> Result<BTreeSet<String>, Wait> {
+        let mut names = BTreeSet::new();
+        for (_, set) in self.old_sets() {
+            let (key, template) = (set.metadata.key(), &set.spec.template.spec);
+            for reference in template.bootstrap.config_ref.iter().chain([&template.infrastructure_ref]) {
+                if view.external::<()>(&key.namespace, reference).await?.found().is_none() {
+                    names.insert(key.name.clone());
+                }
+            }
+        }
+        Ok(names)
+    }
+
+    /// The sets that still have replicas to roll out, each with its position in [`Self::sets`].
+    pub(super) fn old_sets(&self) -> impl Iterator<Item = (usize, &MachineSet)> {
+        let current = self.current_index();
+        self.own_sets().enumerate().filter(move |(index, set)| {
+            Some(*index) != current && set.spec.desired_replicas() > 0 && !set.metadata.is_deleting()
+        })
+    }
+
     pub(super) fn is_updated_in_place(&self, set: &MachineSet) -> bool {
         self.methods.get(set.metadata.name()) == Some(&Method::InPlace)
     }
@@ -137,9 +174,13 @@ impl Observed {
 
     /// Says why a Machine of the deployment's template could not join the cluster now, if it could not.
     pub(super) fn preflight_failure(&self) -> Option<String> {
+        self.preflight_failure_of(&self.deployment.spec.set.template.spec)
+    }
+
+    pub(super) fn preflight_failure_of(&self, spec: &MachineSpec) -> Option<String> {
         let bootstrap_template = self.bootstrap_template.as_ref().and_then(ExternalLookup::found);
         let proposed = ProposedMachine {
-            spec: &self.deployment.spec.set.template.spec,
+            spec,
             parent: &self.deployment.metadata,
             bootstrap_template: bootstrap_template.map(|found| &found.metadata),
             cluster: self.cluster.as_deref(),

@@ -9,7 +9,7 @@ use capstan_api::{Cluster, MachineDeployment, MachineSet, MetaExt, Owner};
 use capstan_extensions::QueryError;
 use capstan_runtime::{Plan, Verb, Wait, WaitingFor, Write};
 
-use super::{Observed, deletion, moves, ownership, rollout, status};
+use super::{Observed, deletion, expiry, moves, ownership, rollout, status};
 use crate::shared::disruption::{self, Cause, Changes, Permit};
 use crate::shared::in_place::Method;
 use crate::shared::{replica, restore};
@@ -20,6 +20,11 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
     plan.debounce_for(observed.sets.iter().map(|owned| owned.machines.len()).sum());
     if let Some(after) = deployment.spec.rollout.after.as_ref().filter(|after| after.0 > observed.now) {
         plan.requeue_at(after.0);
+    }
+    let has_voluntary_work =
+        observed.old_sets().next().is_some() || expiry::granted_machine(observed).is_some();
+    if let Some(time) = observed.restrictions.changes_at.filter(|_| has_voluntary_work) {
+        plan.requeue_at(time);
     }
     let (mut deleting, mut blocked) = (None, None);
     if deployment.metadata.is_deleting() {
@@ -165,6 +170,9 @@ fn cause_of_disruption(observed: &Observed) -> Option<Cause> {
             !outdated.is_empty() && outdated.iter().all(|set| observed.is_updated_in_place(set));
         let cause = if is_in_place { Cause::InPlaceUpdate } else { Cause::Rollout };
         return Some(cause(Changes::of_fields(fields)));
+    }
+    if expiry::granted_machine(observed).is_some() {
+        return Some(Cause::Expiry);
     }
     let replicas: usize = observed.own_sets().map(|set| set.spec.desired_replicas()).sum();
     (replicas > observed.deployment.spec.set.desired_replicas()).then_some(Cause::ScaleDown)

@@ -1,6 +1,7 @@
 //! Plans the next step of a rollout or of scaling: it creates the current MachineSet if there is none, resizes the sets
 //! as [`sizing`] computes, and deletes the old sets that are empty.
 
+use capstan_api::fleet::GrantReason;
 use capstan_api::hooks::Hook;
 use capstan_api::names::{annotation, condition, label};
 use capstan_api::{Machine, MachineDeployment, MachineSet, MetaExt, Resource, RollingUpdateBounds};
@@ -8,7 +9,7 @@ use capstan_runtime::{Plan, Precondition, Write, intent};
 
 use super::moves::{self, Move};
 use super::sizing::{self, MachineState, SetState, Strategy};
-use super::{Observed, SetWithMachines, sets};
+use super::{Observed, SetWithMachines, expiry, sets, waiting};
 use crate::machine_set::moves::is_deleted_instead;
 use crate::machine_set::ranking;
 use crate::shared::disruption::Permit;
@@ -25,6 +26,17 @@ struct Resize<'a> {
     exists: bool,
 }
 
+/// What an old set is told through its annotations.
+#[derive(Clone, Copy)]
+struct OldSet {
+    creates_machines: bool,
+    is_waiting: bool,
+}
+
+impl OldSet {
+    const USUAL: Self = Self { creates_machines: true, is_waiting: false };
+}
+
 /// With `is_paused`, the deployment is still scaled, but no set is created or deleted and no replica moves between
 /// sets. `permit` comes from `disruption::request`, which decides whether Machines may be removed now. It is attached
 /// to each write that shrinks a set.
@@ -36,10 +48,13 @@ pub(super) fn plan(
 ) {
     let deployment = &*observed.deployment;
     let mut sets: Vec<MachineSet> = observed.own_sets().cloned().collect();
+    let is_waiting = !is_paused && waiting::delay(observed).is_some();
+    let old_set_to_grow = if is_waiting { waiting::old_set_to_grow(observed) } else { None };
     let mut states: Vec<SetState> = observed.sets.iter().map(|owned| set_state(observed, owned)).collect();
     let mut current = observed.current_index();
     let revision = current_revision(deployment, &sets, current);
-    if current.is_none() && !is_paused {
+    // A new set makes the old Nodes get their taint, so it is not created before it is needed.
+    if current.is_none() && !is_paused && old_set_to_grow.is_none() {
         current = Some(sets.len());
         sets.push(sets::new_set(observed, revision));
         states.push(SetState { can_grow: true, ..SetState::default() });
@@ -47,6 +62,8 @@ pub(super) fn plan(
     let Some(newest) = current.or(states.iter().rposition(|state| state.can_grow)) else { return };
     let strategy = if is_paused {
         Strategy::Paused { newest }
+    } else if is_waiting {
+        Strategy::Waiting { current, growing: old_set_to_grow.unwrap_or(newest) }
     } else if deployment.spec.is_on_delete() {
         Strategy::OnDelete { current: newest }
     } else {
@@ -62,7 +79,11 @@ pub(super) fn plan(
     let mut sizes = sizing::sizes(&states, strategy, desired, bounds);
     let mut machine_annotations = Vec::new();
     let is_unchanged = |sizes: &[usize]| states.iter().map(|state| state.replicas).eq(sizes.iter().copied());
-    if is_unchanged(&sizes) {
+    let is_rolling_update = matches!(strategy, Strategy::RollingUpdate { .. });
+    if is_rolling_update && let Some(step) = expiry::step(observed, &states[newest], bounds) {
+        sizes[newest] = step.size;
+        machine_annotations.extend(step.mark);
+    } else if is_unchanged(&sizes) {
         // A `delete-machine` annotation may be stalling the rollout, so try again with unavailable Machines deleted first.
         sizes = sizing::sizes(&with_unavailable_first(&states), strategy, desired, bounds);
         machine_annotations = annotate_unavailable_machines(observed, &states, &mut sizes);
@@ -71,13 +92,19 @@ pub(super) fn plan(
     let mut planned_moves: Vec<Move<'_>> = Vec::new();
     // Machines move only to a set that exists. A failed preflight check also stands against giving a running host the
     // new template.
-    let may_move = !is_paused && observed.current_index().is_some() && observed.preflight_failure().is_none();
+    let may_move =
+        is_rolling_update && observed.current_index().is_some() && observed.preflight_failure().is_none();
     if is_unchanged(&sizes) && may_move && states.iter().any(|state| state.is_movable) {
         sizes = sizing::moves(&states, newest, desired, bounds);
         let sources = (0..sizes.len()).filter(|&index| sizes[index] < states[index].replicas);
         planned_moves = sources.map(|index| (names[index].as_str(), names[newest].as_str())).collect();
     }
 
+    let old_set_role = match strategy {
+        Strategy::OnDelete { .. } => OldSet { creates_machines: false, is_waiting: false },
+        Strategy::Waiting { .. } => OldSet { creates_machines: old_set_to_grow.is_some(), is_waiting: true },
+        Strategy::RollingUpdate { .. } | Strategy::Paused { .. } => OldSet::USUAL,
+    };
     let resizes = sets.into_iter().zip(states).enumerate().map(|(index, (set, state))| Resize {
         machines: observed.sets.get(index).map(in_deletion_order).unwrap_or_default(),
         set,
@@ -94,7 +121,8 @@ pub(super) fn plan(
             deletions.push(delete_empty_set(&resize.set));
             continue;
         }
-        let mut desired_set = resized_set(deployment, &resize, bounds, is_old);
+        let mut desired_set =
+            resized_set(deployment, &resize, bounds, if is_old { old_set_role } else { OldSet::USUAL });
         moves::annotate(&mut desired_set.metadata, &resize.machines, &planned_moves);
         if resize.exists {
             chain.push(update_set(&resize, &desired_set, permit));
@@ -154,16 +182,22 @@ fn resized_set(
     deployment: &MachineDeployment,
     resize: &Resize,
     bounds: RollingUpdateBounds,
-    is_old: bool,
+    role: OldSet,
 ) -> MachineSet {
     let desired = deployment.spec.set.desired_replicas();
     let mut set = sets::desired_set(deployment, &resize.set, resize.new_replicas);
     for (key, value) in [
         (annotation::DESIRED_REPLICAS, desired.to_string()),
         (annotation::MAX_REPLICAS, (desired + bounds.surge).to_string()),
-        (annotation::DISABLE_MACHINE_CREATE, (is_old && deployment.spec.is_on_delete()).to_string()),
+        (annotation::DISABLE_MACHINE_CREATE, (!role.creates_machines).to_string()),
     ] {
         set.metadata.set_annotation(key, &value);
+    }
+    // A Machine that gives way to a new one is still deleted as part of the rollout, and the history must say so.
+    let is_displaced =
+        resize.new_replicas < resize.state.replicas && resize.state.last_desired <= Some(desired);
+    if role.is_waiting && !is_displaced {
+        set.metadata.set_annotation(annotation::ROLLOUT_WAITING, "");
     }
     set
 }
@@ -237,12 +271,21 @@ fn machine_state(machine: &Machine) -> MachineState {
         has_delete_annotation: machine.metadata.annotation(annotation::DELETE_MACHINE).is_some(),
         is_available: machine_summary::condition_state(machine, condition::AVAILABLE).is_true(),
         is_updating: Hook::UpdateMachine.is_pending_on(&machine.metadata) && !is_deleted_instead(machine),
+        lacks_grant: false,
     }
 }
 
 fn set_state(observed: &Observed, owned: &SetWithMachines) -> SetState {
     let set = &owned.set;
-    let machines = in_deletion_order(owned).into_iter().map(machine_state).collect();
+    let with_grant = |machine: &Machine| {
+        let state = machine_state(machine);
+        let mut grants = observed.restrictions.grants(Some(observed.deployment.metadata.name()));
+        let lacks_grant = observed.restrictions.has_budget
+            && state.is_available
+            && !grants.any(|it| it.reason == GrantReason::Rollout && it.machine == machine.metadata.name());
+        MachineState { lacks_grant, ..state }
+    };
+    let machines = in_deletion_order(owned).into_iter().map(with_grant).collect();
     if set.metadata.is_deleting() {
         return SetState { replicas: 0, machines, ..SetState::default() };
     }

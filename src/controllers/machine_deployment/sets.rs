@@ -15,8 +15,12 @@ const PER_SET_ANNOTATIONS: [&str; 3] =
     [annotation::REVISION, annotation::ROLLOUT_AFTER, "machinedeployment.clusters.x-k8s.io/revision-history"];
 
 /// The annotations in which a set records the deployment's state when it was last resized.
-pub(super) const ROLLOUT_ANNOTATIONS: [&str; 3] =
-    [annotation::DESIRED_REPLICAS, annotation::MAX_REPLICAS, annotation::DISABLE_MACHINE_CREATE];
+pub(super) const ROLLOUT_ANNOTATIONS: [&str; 4] = [
+    annotation::DESIRED_REPLICAS,
+    annotation::MAX_REPLICAS,
+    annotation::DISABLE_MACHINE_CREATE,
+    annotation::ROLLOUT_WAITING,
+];
 
 /// A set for the deployment's template, with no replicas. Its name looks random but is computed from the revision. So
 /// if two leaders overlap, they ask for the same set, and the API server creates it only once.

@@ -21,6 +21,8 @@ pub(super) struct MachineState {
     pub is_available: bool,
     /// Whether an earlier in-place update has to end before the Machine can be moved to another set.
     pub is_updating: bool,
+    /// Whether the rollout must leave the Machine alone, because it serves and has no grant from the Cluster's budget.
+    pub lacks_grant: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -45,6 +47,9 @@ pub(super) enum Strategy {
     OnDelete { current: usize },
     /// No replica moves. If no set has any replicas, new ones go to `newest`.
     Paused { newest: usize },
+    /// The rollout waits for a window, a budget or a wave. New Machines that exist still displace old ones, and the replicas
+    /// that scaling and remediation need go to `growing`. There may be no current set yet.
+    Waiting { current: Option<usize>, growing: usize },
 }
 
 /// Returns the new number of replicas for each of `sets`, which has the oldest set first.
@@ -71,17 +76,15 @@ pub(super) fn sizes(
             let (movable, to_delete): (Vec<usize>, Vec<usize>) =
                 sizer.old_sets(current).into_iter().partition(|&index| sets[index].is_movable && !is_full);
             sizer.lower_old_sets(current, &to_delete, None);
+            // No Machine is added for those that will move, or that may not be removed yet.
             let to_move: usize = movable.iter().map(|&index| sizer.sizes[index]).sum();
-            while sizer.sizes[current] + to_move < desired && sizer.may_raise(current) {
+            let to_keep: usize = to_delete.iter().map(|&index| sizer.without_grant(index)).sum();
+            while sizer.sizes[current] + to_move + to_keep < desired && sizer.may_raise(current) {
                 sizer.sizes[current] += 1;
             }
         }
         Strategy::OnDelete { current } => {
-            for old in sizer.old_sets(current) {
-                while sizer.sizes[old] > 0 && sizer.next_to_delete(old).is_none_or(|next| next.is_deleting) {
-                    sizer.lower(old);
-                }
-            }
+            sizer.give_up_lost_replicas(current);
             sizer.limit_to_desired(current);
             sizer.lower_proportionally(desired, Some(current));
             sizer.raise_to_limit(current);
@@ -95,6 +98,7 @@ pub(super) fn sizes(
             }
             sizer.raise_proportionally(added.max(desired.saturating_sub(sizer.total())), max_total);
         }
+        Strategy::Waiting { current, growing } => sizer.wait(current, growing, last_desired > desired),
     }
     sizer.sizes
 }
@@ -120,7 +124,7 @@ pub(super) fn moves(
     sizer.lower_old_sets(current, &settled, Some(desired.saturating_sub(sets[current].replicas)));
     let is_stalled =
         sizer.total() == before && before <= desired && sizer.available[current] == sets[current].replicas;
-    let has_machines_to_move = movable.iter().any(|&index| sets[index].replicas > 0);
+    let has_machines_to_move = movable.iter().any(|&index| sets[index].replicas > sizer.without_grant(index));
     if is_stalled && has_machines_to_move && bounds.unavailable == 0 && sizer.may_raise(current) {
         sizer.sizes[current] += 1;
     }
@@ -270,6 +274,7 @@ impl<'a> Sizer<'a> {
             let old_replicas = sizer.total() - sizer.sizes[current];
             old_replicas + sizer.available[current] > sizer.min_available()
                 && sizer.total() > min_total
+                && !sizer.next_to_delete(index).is_some_and(|next| next.lacks_grant)
                 && !(max_moves.is_some() && sizer.next_to_delete(index).is_some_and(|next| next.is_updating))
         };
         // Replicas that cost no available Machine go first, from the newest old set.
@@ -282,6 +287,56 @@ impl<'a> Sizer<'a> {
             while has_spare(self, index) && self.may_lower(index) {
                 self.lower(index);
             }
+        }
+    }
+
+    /// How many of the Machines that the set keeps at its size lack a grant.
+    fn without_grant(&self, index: usize) -> usize {
+        self.sets[index].machines.iter().rev().take(self.sizes[index]).filter(|it| it.lacks_grant).count()
+    }
+
+    /// Lowers each old set by its Machines that are gone or being deleted, so that the current set replaces them.
+    fn give_up_lost_replicas(&mut self, current: usize) {
+        for old in self.old_sets(current) {
+            while self.sizes[old] > 0 && self.next_to_delete(old).is_none_or(|next| next.is_deleting) {
+                self.lower(old);
+            }
+        }
+    }
+
+    /// See [`Strategy::Waiting`].
+    fn wait(&mut self, current: Option<usize>, growing: usize, is_scaling_down: bool) {
+        let old_sets: Vec<usize> = (0..self.sets.len()).filter(|&index| Some(index) != current).collect();
+        // A rollout in place adds one Machine at its start and needs it to its end. To displace an old Machine at each wait
+        // would replace one that could have been updated.
+        let needs_spare = self.bounds.unavailable == 0
+            && !is_scaling_down
+            && old_sets.iter().any(|&index| self.sets[index].is_movable)
+            && current.is_some_and(|index| self.sets[index].replicas > 0);
+        self.bounds.unavailable = 0;
+        if let Some(current) = current {
+            if growing == current {
+                self.give_up_lost_replicas(current);
+            }
+            self.limit_to_desired(current);
+        }
+        self.lower_proportionally(self.desired + self.bounds.surge, None);
+
+        // A new Machine that is not Available displaces nothing, since it may never be.
+        let serving = |sizer: &Self| {
+            old_sets.iter().map(|&index| sizer.sizes[index]).sum::<usize>()
+                + current.map_or(0, |index| sizer.available[index])
+        };
+        for may_lower in [Self::can_lower_without_loss, Self::may_lower] {
+            for &index in &old_sets {
+                while serving(self) > self.desired + usize::from(needs_spare) && may_lower(self, index) {
+                    self.lower(index);
+                }
+            }
+        }
+        let filled = |sizer: &Self| if Some(growing) == current { sizer.total() } else { serving(sizer) };
+        while filled(self) < self.desired && self.may_raise(growing) {
+            self.sizes[growing] += 1;
         }
     }
 

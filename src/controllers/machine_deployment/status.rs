@@ -11,7 +11,7 @@ use capstan_api::names::condition::{
 use capstan_api::{Machine, MachineDeployment, MachineDeploymentPhase, MetaExt};
 use capstan_runtime::{Plan, WaitingFor};
 
-use super::{Observed, SetWithMachines};
+use super::{Observed, SetWithMachines, waiting};
 use crate::shared::machine_summary;
 
 /// `deleting` and `blocked` are the Deleting and ReconcileBlocked conditions, if the planner has set them.
@@ -50,10 +50,16 @@ pub(super) fn report(
             ConditionState::no(format!("Not{activity}"))
         }
     };
+    let delay = waiting::delay(observed);
+    let delayed = delay.as_ref().filter(|_| blocked.is_none()).map(|delay| delay.message.clone());
     let activities = [
         (
             ROLLING_OUT,
-            rolling_out(observed, current, cause(SCALING_UP).or_else(|| observed.preflight_failure())),
+            rolling_out(
+                observed,
+                current,
+                delayed.or_else(|| cause(SCALING_UP)).or_else(|| observed.preflight_failure()),
+            ),
         ),
         (SCALING_UP, scaling(SCALING_UP, "up", machines.len() < desired)),
         (SCALING_DOWN, scaling(SCALING_DOWN, "down", machines.len() > desired)),
@@ -78,8 +84,12 @@ pub(super) fn report(
         Some(blocked) => status.conditions.set(BLOCKED, blocked, observed_at),
         None => status.conditions.remove(BLOCKED),
     }
+    observed.restrictions.report(delay.as_ref(), &mut status.conditions, observed_at);
     report_legacy(current, available, &mut plan.object, observed_at);
 
+    if let Some(delay) = delay {
+        plan.wait(WaitingFor::Permission, delay.message);
+    }
     if let Some((activity, _)) = activities.iter().find(|(_, state)| state.is_true()) {
         plan.wait(WaitingFor::Machines, activity);
     } else if !machines_ready.is_true() {

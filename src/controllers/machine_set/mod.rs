@@ -6,7 +6,7 @@ mod observed;
 mod ownership;
 mod plan;
 pub mod ranking;
-mod remediation;
+pub(crate) mod remediation;
 mod scale;
 mod status;
 #[cfg(test)]
@@ -49,8 +49,13 @@ impl Options {
         remediation_guard: &RemediationGuard,
         preflight_checks: Vec<Check>,
     ) {
-        let reasons =
-            [disruption::SCALE_DOWN, disruption::ROLLOUT, disruption::REMEDIATION, disruption::OWNER_DELETED];
+        let reasons = [
+            disruption::SCALE_DOWN,
+            disruption::ROLLOUT,
+            disruption::EXPIRY,
+            disruption::REMEDIATION,
+            disruption::OWNER_DELETED,
+        ];
         disruption::register_metrics(MachineSets::NAME, &reasons);
         controllers.add(
             MachineSets { remediation_guard: remediation_guard.clone(), preflight_checks },

@@ -201,6 +201,17 @@ impl Observed {
         if self.set.metadata.is_deleting() { 0 } else { self.set.spec.desired_replicas() }
     }
 
+    /// Whether this is an old set whose rollout is waiting for a window, a budget or a wave.
+    pub(super) fn is_rollout_waiting(&self) -> bool {
+        self.set.metadata.annotation(annotation::ROLLOUT_WAITING).is_some()
+    }
+
+    /// The deployment, if its current set would create the replacement for a Machine that this set remediates.
+    pub(super) fn replacing_deployment(&self) -> Option<&MachineDeployment> {
+        let cannot_create = self.set.metadata.annotation(annotation::DISABLE_MACHINE_CREATE) == Some("true");
+        self.deployment.as_deref().filter(|_| cannot_create && self.is_rollout_waiting())
+    }
+
     fn missing_replicas(&self) -> usize {
         self.desired_replicas().saturating_sub(self.claimed.len())
     }
@@ -238,7 +249,7 @@ impl Observed {
     pub(super) fn check_preflight(&self) -> Result<(), Wait> {
         let bootstrap = self.bootstrap_template.as_ref().and_then(|lookup| lookup.template.found());
         preflight::check(&ProposedMachine {
-            spec: &self.set.spec.template.spec,
+            spec: &self.replacing_deployment().map_or(&self.set.spec, |it| &it.spec.set).template.spec,
             parent: &self.set.metadata,
             bootstrap_template: bootstrap.map(|found| &found.metadata),
             cluster: self.cluster.as_deref(),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use capstan_api::names::annotation;
 use capstan_api::{IntOrPercent, Machine, MachineDeployment, MachineSet, MetaExt, Resource};
 use capstan_runtime::{Plan, Wait, WaitingFor};
 
@@ -48,7 +49,7 @@ fn delete(
     in_flight: usize,
     plan: &mut Plan<MachineSet>,
 ) -> Result<(), Wait> {
-    if let Some(creation_blocker) = creation_blocker {
+    if let Some(creation_blocker) = creation_blocker.filter(|_| observed.replacing_deployment().is_none()) {
         return Err(creation_blocker.clone());
     }
     observed.check_preflight()?;
@@ -77,9 +78,7 @@ fn max_in_flight(observed: &Observed) -> Result<usize, Wait> {
     let Some(deployment) = &observed.deployment else {
         return Err(Wait::new(WaitingFor::Owner, format!("MachineDeployment {} does not exist", owner.name)));
     };
-    // In a rolling update, this set would create a replacement of the old revision, which would be replaced again. With
-    // the OnDelete strategy, the current set creates the replacement.
-    if observed.set.revision() < deployment.revision() && !deployment.spec.is_on_delete() {
+    if leaves_remediation_to_rollout(&observed.set, deployment) {
         return Err(Wait::new(
             WaitingFor::Owner,
             "The MachineSet is outdated, so the replacement is left to the rollout",
@@ -90,4 +89,12 @@ fn max_in_flight(observed: &Observed) -> Result<usize, Wait> {
         Wait::new(WaitingFor::ValidSpec, format!("spec.remediation.maxInFlight {problem}"))
     })?;
     Ok(limit.rounded_up(deployment.spec.set.desired_replicas()))
+}
+
+/// In a rolling update, an old set would create a replacement of the old revision, which would be replaced again. But a
+/// rollout that is waiting replaces nothing, and neither does the OnDelete strategy.
+pub(crate) fn leaves_remediation_to_rollout(set: &MachineSet, deployment: &MachineDeployment) -> bool {
+    set.revision() < deployment.revision()
+        && !deployment.spec.is_on_delete()
+        && set.metadata.annotation(annotation::ROLLOUT_WAITING).is_none()
 }

@@ -119,6 +119,7 @@ pub(super) fn down<'a>(
     surplus.truncate(surplus_count);
     // The deletions are part of a rollout only if the deployment is replacing this set's Machines by a rolling update.
     let update = match &observed.deployment {
+        _ if observed.is_rollout_waiting() => Update::Unchanged,
         Some(deployment) if deployment.spec.paused != Some(true) && !deployment.spec.is_on_delete() => {
             deployment.update_for(&observed.set, observed.now)
         }
@@ -136,7 +137,10 @@ pub(super) fn down<'a>(
             }
             continue;
         }
+        let is_expired =
+            machine.metadata.annotation(annotation::DELETE_MACHINE) == Some(annotation::DELETE_AS_EXPIRED);
         let cause = match &update {
+            _ if is_expired => Cause::Expiry,
             Update::Replace(_) if DeletePriority::of(machine) != DeletePriority::Annotated => {
                 Cause::Rollout(observed.changes())
             }

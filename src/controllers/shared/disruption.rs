@@ -3,6 +3,9 @@
 //! A planner calls [`request`] with the cause, and gets a [`Permit`] or a reason to wait. A rollout asks before it adds a
 //! Machine or a MachineSet, and again for each removal. Only a permit can delete a Machine whose owner stays, and
 //! [`verify`] refuses any plan that deletes one in another way.
+//!
+//! Before a rollout or an expiry takes its next Machine, the planner also asks [`delay`], which answers for maintenance
+//! windows, budgets and waves. What has begun is finished without asking again, and scaling and remediation never ask.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,14 +13,17 @@ use std::sync::Arc;
 use capstan_api::conditions::first_cause;
 use capstan_api::names::condition;
 use capstan_api::{Cluster, Machine, MachineSpec, ObjectMeta, Resource, Time, Timestamp};
+use capstan_fleet::{Delay, reason};
 use capstan_runtime::telemetry::METRICS;
 use capstan_runtime::{Cache, Event, Plan, Reason, ReconcileError, Verb, Wait, WaitingFor, Write};
 
+use super::restrictions::Restrictions;
 use crate::history::{self, Action, Entry};
 
 // These are the reasons of events, and metric labels.
 pub const SCALE_DOWN: &str = "ScaleDown";
 pub const ROLLOUT: &str = "Rollout";
+pub const EXPIRY: &str = "Expiry";
 pub const REMEDIATION: &str = "Remediation";
 pub const HOST_GONE: &str = "HostGone";
 pub const OWNER_DELETED: &str = "OwnerDeleted";
@@ -32,6 +38,8 @@ pub enum Cause {
     Rollout(Changes),
     /// An extension is to update the Machines.
     InPlaceUpdate(Changes),
+    /// The Machine has passed the maximum age of a FleetPolicy.
+    Expiry,
     /// The Machine is unhealthy. This says which health check failed.
     Remediation(String),
     /// A MachineDeployment or a MachinePool has been taken out of the Cluster's topology.
@@ -57,6 +65,7 @@ impl Cause {
             Self::ScaleDown => Reason { code: SCALE_DOWN, detail: None },
             Self::Rollout(changes) => Reason { code: ROLLOUT, detail: changes.into_text() },
             Self::InPlaceUpdate(changes) => Reason { code: IN_PLACE_UPDATE, detail: changes.into_text() },
+            Self::Expiry => Reason { code: EXPIRY, detail: None },
             Self::Remediation(check) => Reason { code: REMEDIATION, detail: Some(check) },
             Self::GroupRemoved => Reason { code: GROUP_REMOVED, detail: None },
             Self::HostGone => Reason { code: HOST_GONE, detail: None },
@@ -109,6 +118,18 @@ pub struct Permit(Reason);
 pub fn request(cluster: Option<&Cluster>, cause: Cause) -> Result<Permit, Wait> {
     check_take_over_hold(cluster)?;
     Ok(Permit(cause.into_reason()))
+}
+
+/// Why no rollout or expiry may take another of the Cluster's Machines now, if none may.
+pub fn delay(restrictions: &Restrictions) -> Option<&Delay> {
+    restrictions.delay.as_ref()
+}
+
+/// [`delay`] for the rollout of one MachineDeployment, which also needs a share of the Cluster's budget.
+pub fn delay_of_deployment(restrictions: &Restrictions, deployment: &str) -> Option<Delay> {
+    let lacks_grant = restrictions.has_budget && restrictions.grants(Some(deployment)).next().is_none();
+    let for_budget = || Delay::new(reason::BUDGET, "Waiting for a share of the Cluster's disruption budget");
+    delay(restrictions).cloned().or(lacks_grant.then(for_budget))
 }
 
 /// A Cluster that Capstan has inherited is held until it passes a check. The hold closes the gate, and also stops some

@@ -1,5 +1,6 @@
 //! Code that more than one controller uses.
 
+pub mod class_revision;
 mod controller;
 pub(crate) mod deletion_hook;
 pub(crate) mod digest;
@@ -16,6 +17,7 @@ pub mod preflight;
 pub mod remediation;
 pub(crate) mod replica;
 pub(crate) mod restore;
+pub mod restrictions;
 pub(crate) mod taints;
 pub(crate) mod template_hash;
 mod view;

@@ -1,8 +1,9 @@
 //! The MachineSet preflight checks, which tell whether a new worker Machine could join the cluster now.
 
 use capstan_api::bootstrap::KubeadmConfigTemplate;
+use capstan_api::conditions::ConditionState;
 use capstan_api::contract::{ControlPlane, ExternalLookup, ExternalObject};
-use capstan_api::names::annotation;
+use capstan_api::names::{annotation, condition};
 use capstan_api::version::{self, MAX_KUBELET_LAG, parse_tolerant};
 use capstan_api::{Cluster, MachineSpec, MetaExt, ObjectMeta, Resource};
 use capstan_runtime::{Wait, WaitingFor};
@@ -108,11 +109,16 @@ fn run(
     control_plane: &ExternalObject<ControlPlane>,
 ) -> Result<(), String> {
     // A hosted control plane may have no version to compare with.
-    let Some(desired) = &control_plane.fields.desired_version else { return Ok(()) };
+    let Some(declared) = &control_plane.fields.desired_version else { return Ok(()) };
     let (title, template) = (control_plane.title(), proposed.spec);
+    let waiting_at = version_while_waiting(control_plane, template);
+    let desired = waiting_at.unwrap_or(declared);
     let cluster = proposed.cluster;
     let topology = cluster.and_then(|cluster| cluster.spec.topology.as_ref());
     if check == Check::ControlPlaneIsStable {
+        if waiting_at.is_some() {
+            return Ok(());
+        }
         // An upgrade over several minor versions takes the control plane through intermediate versions.
         let upgrade_step = cluster.and_then(|cluster| cluster.metadata.annotation(annotation::UPGRADE_STEP));
         return match topology.filter(|topology| topology.version != *desired && upgrade_step != Some(desired))
@@ -146,6 +152,19 @@ fn run(
         _ => return Ok(()),
     };
     Err(format!("{machine_version} cannot join {title} at {desired}: {rule}"))
+}
+
+/// The version that a control plane runs while its rollout is waiting to start. Workers must be able to join it, since that
+/// can last for days.
+fn version_while_waiting<'a>(
+    control_plane: &'a ExternalObject<ControlPlane>,
+    template: &'a MachineSpec,
+) -> Option<&'a String> {
+    control_plane.condition(condition::ROLLOUT_WAITING).filter(ConditionState::is_true)?;
+    let [running] = &control_plane.fields.versions[..] else { return None };
+    // A kubelet may add its vendor's suffix.
+    let same = template.version.as_ref().filter(|own| version::reported_matches(&running.version, own));
+    Some(same.unwrap_or(&running.version))
 }
 
 /// Fails while the control plane is being provisioned or upgraded.

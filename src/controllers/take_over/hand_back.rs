@@ -13,6 +13,7 @@ use super::objects::ClusterObjects;
 use crate::machine_deployment;
 use crate::shared::ClusterApiView;
 use crate::shared::restore::RESTORING;
+use crate::shared::restrictions::Restrictions;
 
 pub(super) fn leftovers(objects: &ClusterObjects) -> Vec<Finding> {
     let (cluster, mut messages) = (&objects.cluster, Vec::new());
@@ -76,6 +77,21 @@ pub(super) fn leftovers(objects: &ClusterObjects) -> Vec<Finding> {
     let in_place_only =
         objects.deployments.iter().filter_map(|it| in_place_only("MachineDeployment", &it.metadata));
     messages.into_iter().map(|message| Finding::new(Reason::Leftover, message)).chain(in_place_only).collect()
+}
+
+/// Cluster API knows neither FleetPolicies nor RolloutPlans. The other checks name the rollouts that it would start at once.
+pub(super) fn lapsing_restrictions(restrictions: &Restrictions) -> Vec<Finding> {
+    let policies = restrictions.policy.names.iter().map(|name| format!("FleetPolicy {name}"));
+    let plan = restrictions.plan.iter().map(|plan| format!("RolloutPlan {}", plan.metadata.key()));
+    let ignored = policies
+        .chain(plan)
+        .map(|title| Finding::new(Reason::Leftover, format!("Cluster API would ignore {title}")));
+    let unreadable = restrictions
+        .unreadable
+        .as_ref()
+        .map(|wait| &wait.message)
+        .or(restrictions.policy.unreadable.as_ref());
+    ignored.chain(unreadable.map(|cause| Finding::new(Reason::NotChecked, cause))).collect()
 }
 
 /// Cluster API would replace the Machines that this annotation protects.

@@ -25,6 +25,7 @@ pub use self::finding::{Direction, Finding, Reason};
 pub(super) use self::hold::report;
 use self::objects::ClusterObjects;
 use crate::machine::SyncPatterns;
+use crate::shared::restrictions::Restrictions;
 
 /// Returns the findings, with the most serious first. If part of the check cannot be done, that is a finding too.
 pub async fn check(
@@ -96,6 +97,7 @@ async fn collect_findings(
         }
         Direction::HandBack => {
             found.extend(hand_back::leftovers(&objects));
+            found.extend(hand_back::lapsing_restrictions(&Restrictions::observe(view, Some(cluster)).await));
             found.extend(hand_back::unfinished(view, &objects).await?);
         }
     }

@@ -6,9 +6,9 @@ use capstan_api::names::label::{TOPOLOGY_DEPLOYMENT, TOPOLOGY_POOL};
 use capstan_api::{Cluster, MachineDeployment, MachineHealthCheck, MachinePool, MetaExt, Resource};
 use capstan_extensions::Extensions;
 use capstan_runtime::{View, Wait, WaitingFor};
-use capstan_topology::MissingLists;
 
 use super::finding::{Direction, Finding, Reason};
+use crate::control_plane::ReconciledBy;
 use crate::topology::{self, Change, Lookahead};
 
 pub(super) async fn changes(
@@ -17,9 +17,9 @@ pub(super) async fn changes(
     cluster: &Arc<Cluster>,
     direction: Direction,
 ) -> Result<Vec<Finding>, Wait> {
-    let missing_lists =
-        if direction == Direction::HandBack { MissingLists::Fail } else { MissingLists::Create };
-    let state = match topology::observe_with(view, extensions, cluster, Lookahead::NextStep, missing_lists)
+    let reconciled_by =
+        if direction == Direction::HandBack { ReconciledBy::ClusterApi } else { ReconciledBy::Capstan };
+    let state = match topology::observe_with(view, extensions, cluster, Lookahead::NextStep, reconciled_by)
         .await?
         .desired_state
     {

@@ -16,9 +16,11 @@ mod ownership;
 mod plan;
 mod reader;
 mod scaling;
+mod source;
 mod state;
 mod status;
 mod upgrade_plan;
+mod withheld;
 
 use std::num::NonZeroU16;
 use std::sync::{Arc, OnceLock};
@@ -35,6 +37,7 @@ use self::error::TopologyError;
 use self::hooks::Lifecycle;
 pub use self::observe::{observe, observe_with};
 pub use self::state::{Change, DesiredState, Lookahead, Observed};
+pub(crate) use self::status::AWAITING_PLAN;
 use crate::shared::{Controller, ControllerGroup};
 
 #[derive(clap::Args)]

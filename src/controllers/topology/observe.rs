@@ -3,23 +3,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::names::condition::ROLLOUT_WAITING;
 use capstan_api::topology::Topology;
-use capstan_api::{Cluster, ClusterClass, Index, Key, MetaExt, ObjectRef, large_topology};
+use capstan_api::{Cluster, Index, MetaExt, ObjectRef, large_topology};
 use capstan_extensions::Extensions;
 use capstan_limits::Budget;
 use capstan_runtime::{View, Wait, WaitingFor};
 use capstan_topology::upgrade::UpgradePlan;
-use capstan_topology::{ClusterBlueprint, MissingLists, UnitRole, variables};
+use capstan_topology::{ClusterBlueprint, MissingLists, UnitRole};
 
 use super::build::{Builder, UnitToBuild};
 use super::error::TopologyError;
 use super::hooks::{HookObserver, Lifecycle};
 use super::reader::Reader;
+use super::source::Source;
 use super::state::{CurrentState, CurrentUnit, DesiredState, Inputs, Lookahead, Observed};
-use super::status::{CLASS_MISSING, CREATING};
-use super::{clean_up, ownership, scaling, upgrade_plan};
-use crate::cluster_class;
+use super::status::{CREATING, NOT_ADMITTED, REVISION_MISSING, UNREADABLE};
+use super::{clean_up, ownership, scaling, source, upgrade_plan, withheld};
+use crate::control_plane::ReconciledBy;
+use crate::shared::disruption;
+use crate::shared::restrictions::Restrictions;
 
 pub async fn observe(
     view: &View,
@@ -27,17 +30,22 @@ pub async fn observe(
     cluster: &Arc<Cluster>,
     lookahead: Lookahead,
 ) -> Result<Observed, Wait> {
-    observe_with(view, extensions, cluster, lookahead, MissingLists::Create).await
+    observe_with(view, extensions, cluster, lookahead, ReconciledBy::Capstan).await
 }
 
-/// Like [`observe`], with a choice of how a patch treats a list that its template lacks.
+/// Like [`observe`], with a choice of manager. Cluster API's knows no FleetPolicy or RolloutPlan, and fails on a patch to a
+/// list that the template lacks.
 pub async fn observe_with(
     view: &View,
     extensions: &Extensions,
     cluster: &Arc<Cluster>,
     lookahead: Lookahead,
-    missing_lists: MissingLists,
+    reconciled_by: ReconciledBy,
 ) -> Result<Observed, Wait> {
+    let is_capstan = reconciled_by == ReconciledBy::Capstan;
+    let missing_lists = if is_capstan { MissingLists::Create } else { MissingLists::Fail };
+    let is_restricted = is_capstan && lookahead == Lookahead::NextStep;
+    let restrictions = Restrictions::observe(view, is_restricted.then_some(cluster)).await;
     let in_cluster = || Index::cluster(cluster.metadata.key());
     let current = CurrentState {
         deployments: view.find(in_cluster()).await?,
@@ -53,14 +61,27 @@ pub async fn observe_with(
                 .unwrap_or_else(|| Budget::for_reconcile(&cluster.metadata.key().namespace, Duration::MAX));
             let mut hooks = HookObserver::new(view, extensions, cluster);
             hooks.after_initialization().await;
-            let inputs = Inputs { view, extensions, cluster, current: &current, lookahead, missing_lists };
+            let inputs = Inputs {
+                view,
+                extensions,
+                cluster,
+                current: &current,
+                restrictions: &restrictions,
+                lookahead,
+                missing_lists,
+            };
             (Some(budget.scope(desired_state(&inputs, topology, &mut hooks)).await), hooks.lifecycle)
         }
         _ => (None, Lifecycle::unchanged(cluster)),
     };
     let resizes = match &desired_state {
-        Some(Ok(_)) if lifecycle.has_failure() => scaling::observe(view, cluster, &current).await?,
-        Some(Err(error)) if error.wait.reason == WaitingFor::Extension && !error.is_pending => {
+        Some(Ok(_)) if lifecycle.has_failure() || disruption::delay(&restrictions).is_some() => {
+            scaling::observe(view, cluster, &current).await?
+        }
+        Some(Err(error))
+            if (error.wait.reason == WaitingFor::Extension && !error.is_pending)
+                || [UNREADABLE, NOT_ADMITTED, REVISION_MISSING].contains(&error.reason) =>
+        {
             scaling::observe_unvalidated(view, cluster, &current).await?
         }
         _ => Vec::new(),
@@ -78,7 +99,15 @@ pub async fn observe_with(
             format!("{} has just been deleted", deleted.desired.name()),
         ));
     }
-    Ok(Observed { cluster: cluster.clone(), current, desired_state, lifecycle, resizes, now: view.now() })
+    Ok(Observed {
+        cluster: cluster.clone(),
+        current,
+        desired_state,
+        lifecycle,
+        resizes,
+        window_changes_at: restrictions.changes_at,
+        now: view.now(),
+    })
 }
 
 async fn desired_state(
@@ -86,25 +115,31 @@ async fn desired_state(
     declared: &Topology,
     hooks: &mut HookObserver<'_>,
 ) -> Result<DesiredState, TopologyError> {
-    let Inputs { view, extensions, cluster, current, lookahead, missing_lists } = *inputs;
+    let Inputs { view, extensions, cluster, current, restrictions, lookahead, missing_lists } = *inputs;
     if let Some(excess) = large_topology::excess_of(declared) {
         return Err(format!("spec.topology {excess}: make it smaller").into());
     }
-    let class = read_class(inputs).await?;
-    let topology = resolve_variables(&class, declared)?;
+    let Source { class, revision, topology, declared, admitted } = source::read(inputs, declared).await?;
     if lookahead == Lookahead::NextStep
         && let Some(message) = hooks.before_creation(&topology).await
     {
         return Err(TopologyError::new(CREATING, Wait::new(WaitingFor::Hook, message)));
     }
     let roles = UnitRole::all(&class, &topology)?;
-    let reader = Reader { view, cluster, class: &class, current, first_reads: Default::default() };
+    let reader = Reader {
+        view,
+        cluster,
+        class: &class,
+        revision: revision.as_deref(),
+        current,
+        first_reads: Default::default(),
+    };
     let templates = reader.templates(&roles).await?;
     let mut units = Vec::new();
     for role in roles {
         units.push(CurrentUnit { role, existing: reader.existing(role, &templates, lookahead).await? });
     }
-    let upgrade_plan = upgrade_plan::compute(inputs, &class, &topology, &units, hooks).await?;
+    let mut upgrade_plan = upgrade_plan::compute(inputs, &class, &topology, &units, hooks).await?;
 
     let mut labelled = cluster.clone();
     ownership::label_cluster(&mut labelled.metadata);
@@ -118,7 +153,7 @@ async fn desired_state(
     let to_build = with_versions(&units, &topology, &upgrade_plan);
     let built = Builder { reader: &reader, blueprint: &blueprint, extensions }.build(&to_build).await?;
     let (mut infrastructure_ref, mut control_plane_ref) = (ObjectRef::default(), ObjectRef::default());
-    let (mut chains, mut health_checks) = (Vec::new(), Vec::new());
+    let (mut chains, mut health_checks, mut delayed) = (Vec::new(), Vec::new(), Vec::new());
     for (UnitToBuild { role, existing, is_waiting, .. }, unit) in to_build.iter().zip(built) {
         match role {
             UnitRole::Infrastructure => infrastructure_ref = unit.main.reference(),
@@ -126,17 +161,35 @@ async fn desired_state(
             UnitRole::Deployment(..) | UnitRole::Pool(..) => {}
         }
         if !is_waiting {
-            chains.push(reader.changes(*role, existing, unit.referenced, unit.main).await?);
+            let chain = reader.changes(*role, existing, unit.referenced, unit.main).await?;
+            match disruption::delay(restrictions) {
+                Some(delay) if withheld::starts_ungated_rollout(view, *role, &chain).await? => {
+                    delayed.push((
+                        ROLLOUT_WAITING,
+                        format!("The change to {} waits. {}", role.title(), delay.message),
+                    ));
+                }
+                _ => chains.push(chain),
+            }
         }
         if let Some(check) = unit.health_check {
             health_checks.push(check.name().to_owned());
             chains.push(vec![reader.change(check).await?]);
         }
     }
-    let mut surplus = clean_up::removed_objects(cluster, &topology, current, &health_checks);
+    upgrade_plan.notes.splice(0..0, delayed);
+    let mut surplus = clean_up::removed_objects(cluster, &declared, current, &health_checks);
     surplus.extend(clean_up::unused_templates(view, cluster, &class, current, &units, &chains).await?);
     capstan_limits::check()?;
-    Ok(DesiredState { topology, infrastructure_ref, control_plane_ref, chains, surplus, upgrade_plan })
+    Ok(DesiredState {
+        topology: declared,
+        infrastructure_ref,
+        control_plane_ref,
+        chains,
+        surplus,
+        upgrade_plan,
+        admitted,
+    })
 }
 
 /// A unit to which the upgrade plan gives no version is waiting for its turn, and is neither created nor changed. If it
@@ -166,39 +219,4 @@ fn with_versions<'a>(
         }
     }
     to_build
-}
-
-/// If the class has variables from a Runtime Extension, the result's status lists them for its present spec.
-async fn read_class(inputs: &Inputs<'_>) -> Result<Arc<ClusterClass>, TopologyError> {
-    let key = inputs.cluster.class_key().unwrap_or_else(|| Key::new("", ""));
-    let unusable = |reason: WaitingFor, problem: &str| {
-        TopologyError::new(CLASS_MISSING, Wait::new(reason, format!("ClusterClass {key} {problem}")))
-    };
-    let class = inputs.view.get::<ClusterClass>(&key).await?;
-    let mut class = class.ok_or_else(|| unusable(WaitingFor::ValidSpec, "does not exist"))?;
-    if !class.spec.discovers_variables() {
-        return Ok(class);
-    }
-    // The class may be one that `capstan plan` has edited, and that no controller has seen.
-    if inputs.lookahead == Lookahead::FinalState {
-        class =
-            Arc::new(cluster_class::with_discovered_variables(inputs.view, inputs.extensions, &class).await?);
-    }
-    let is_pending = class.status.observed_generation != class.metadata.generation;
-    class
-        .variable_definitions()
-        .map_err(|problem| TopologyError { is_pending, ..unusable(WaitingFor::Extension, &problem) })?;
-    Ok(class)
-}
-
-fn resolve_variables(class: &ClusterClass, declared: &Topology) -> Result<Topology, String> {
-    let resolved = if class.spec.discovers_variables() {
-        let spec =
-            ClusterClassSpec { variables: class.variable_definitions()?, ..ClusterClassSpec::default() };
-        variables::resolve(&spec, declared, None)
-    } else {
-        variables::resolve(&class.spec, declared, None)
-    };
-    resolved
-        .map_err(|errors| errors.iter().take(5).map(ToString::to_string).collect::<Vec<String>>().join("; "))
 }

@@ -17,10 +17,10 @@ use super::error::TopologyError;
 use super::hooks::Lifecycle;
 use super::ownership::label_cluster;
 use super::scaling;
-use super::state::{Change, DesiredState, Observed};
+use super::state::{Admitted, Change, DesiredState, Observed};
 use super::status::{
-    AWAITING_EXTENSION, CREATED, CREATING, FAILED, TEMPLATE_MISSING, UNREADABLE, is_creating, report,
-    report_failure, report_upgrade,
+    AWAITING_EXTENSION, AWAITING_PLAN, CREATED, CREATING, FAILED, TEMPLATE_MISSING, UNREADABLE, is_creating,
+    report, report_failure, report_upgrade,
 };
 use crate::shared::disruption::{self, Cause, Changes};
 
@@ -65,6 +65,9 @@ pub(super) fn plan(observed: &Observed, conflicts: &Conflicts) -> Plan<Cluster> 
     }
     scaling::plan(cluster, &observed.resizes, &mut plan);
     call_hooks(observed, &mut plan);
+    if let Some(time) = observed.window_changes_at {
+        plan.requeue_at(time);
+    }
     plan.debounce_for(observed.current.sets.iter().map(|set| set.spec.desired_replicas()).sum());
     plan
 }
@@ -148,6 +151,9 @@ fn plan_desired_state(
     if *spec != cluster.spec {
         return;
     }
+    if let Some(update) = state.admitted.as_ref().and_then(|it| it.record_update.clone()) {
+        return plan.write(update);
+    }
 
     plan.status_depends_on_writes = true;
     let mut notes = state.upgrade_plan.notes.clone();
@@ -168,8 +174,18 @@ fn plan_desired_state(
     for (kind, metadata) in &state.surplus {
         notes.extend(delete_surplus(cluster, kind, metadata, plan));
     }
-    report_upgrade(&state.upgrade_plan, &mut plan.object);
-    let condition = reconciled_condition(&notes, conflicts, observed_at.now, plan);
+    let is_version_waiting = state.admitted.as_ref().is_some_and(|it| it.is_version_waiting);
+    report_upgrade(&state.upgrade_plan, is_version_waiting, &mut plan.object);
+    let mut condition = reconciled_condition(&notes, conflicts, observed_at.now, plan);
+    match state.admitted.as_ref().filter(|_| condition.is_true()) {
+        Some(Admitted { built_from, is_waiting: true, .. }) => {
+            let waits = "A newer change waits for the RolloutPlan";
+            plan.wait(WaitingFor::Permission, waits);
+            condition = ConditionState::no(AWAITING_PLAN).with_message(format!("{built_from}\n{waits}"));
+        }
+        Some(Admitted { built_from, .. }) => condition = condition.with_message(built_from),
+        None => {}
+    }
     report(&mut plan.object, condition, observed_at);
 }
 

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use capstan_api::contract::{self, ExternalLookup, ExternalObject, ProviderKind, WholeObject};
+use capstan_api::fleet::ClassRevision;
 use capstan_api::names::{annotation, label};
 use capstan_api::{
     Cluster, ClusterClass, Key, Kind, MachineSpec, MetaExt, ObjectMeta, ObjectRef, TemplateRef,
@@ -18,12 +19,14 @@ use super::error::TopologyError;
 use super::ownership::{find_group, is_owned};
 use super::state::{Change, CurrentState, Lookahead};
 use super::status::is_creating;
-use crate::shared::{ClusterApiView, external};
+use crate::shared::{ClusterApiView, class_revision, external};
 
 pub(super) struct Reader<'a> {
     pub view: &'a View,
     pub cluster: &'a Cluster,
     pub class: &'a ClusterClass,
+    /// If this is set, the class's templates are taken from it.
+    pub revision: Option<&'a ClassRevision>,
     pub current: &'a CurrentState,
     pub first_reads: Mutex<FirstReads>,
 }
@@ -64,7 +67,18 @@ impl Reader<'_> {
         let TemplateRef { api_version, kind, name } = reference;
         let provider = external::kind_at(self.view, api_version, kind).await??;
         let key = self.class.metadata.key().sibling(name);
-        let object = self.read(provider, key.clone()).await?;
+        let object = match self.revision {
+            Some(revision) => match class_revision::template(&revision.spec, reference) {
+                Some(stored) => {
+                    capstan_limits::reserve(weight::of_value(stored)).await?;
+                    let mut template = stored.clone();
+                    template["metadata"]["namespace"] = key.namespace.as_str().into();
+                    Some(provider.read(&template)?)
+                }
+                None => None,
+            },
+            None => self.read(provider, key.clone()).await?,
+        };
         let object = object.ok_or_else(|| {
             TopologyError::missing_template(format!("{kind} {key}, which the class names, does not exist"))
         })?;

@@ -1,5 +1,5 @@
-//! Scales the control plane and the groups that exist, while a Runtime Extension keeps the topology from being built or
-//! upgraded. Only `spec.replicas` is written, which needs no patch and replaces no Machine.
+//! Scales the control plane and the groups that exist, while a Runtime Extension, a maintenance window or a missing revision
+//! keeps the topology from being built or upgraded. Only `spec.replicas` is written, which needs no patch and replaces no Machine.
 
 use capstan_api::contract::{self, ExternalLookup};
 use capstan_api::names::label;

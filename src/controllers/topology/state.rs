@@ -9,13 +9,14 @@ use capstan_api::{
     ObjectRef, Resource, Timestamp,
 };
 use capstan_extensions::Extensions;
-use capstan_runtime::View;
+use capstan_runtime::{View, Write};
 use capstan_topology::upgrade::UpgradePlan;
 use capstan_topology::{DesiredObject, ExistingUnit, MissingLists, UnitRole};
 
 use super::error::TopologyError;
 use super::hooks::Lifecycle;
 use super::scaling::Resize;
+use crate::shared::restrictions::Restrictions;
 
 /// How far ahead the desired state is computed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,7 +25,7 @@ pub enum Lookahead {
     CurrentOnly,
     /// The state that the next reconcile would apply. During an upgrade, this is only the next step.
     NextStep,
-    /// The state once every upgrade that is not deferred has finished.
+    /// The state once every window has opened, every wave has passed, and every upgrade that is not deferred has finished.
     FinalState,
 }
 
@@ -35,6 +36,7 @@ pub(super) struct Inputs<'a> {
     pub extensions: &'a Extensions,
     pub cluster: &'a Cluster,
     pub current: &'a CurrentState,
+    pub restrictions: &'a Restrictions,
     pub lookahead: Lookahead,
     pub missing_lists: MissingLists,
 }
@@ -45,8 +47,10 @@ pub struct Observed {
     /// `None` if the Cluster is being deleted, has no topology, or was observed with [`Lookahead::CurrentOnly`].
     pub desired_state: Option<Result<DesiredState, TopologyError>>,
     pub(super) lifecycle: Lifecycle,
-    /// Empty unless a Runtime Extension is failing or slow.
+    /// Empty unless rollouts are waiting, a revision is missing, or a Runtime Extension is failing or slow.
     pub(super) resizes: Vec<Resize>,
+    /// When a maintenance window next opens or closes.
+    pub(super) window_changes_at: Option<Timestamp>,
     pub(super) now: Timestamp,
 }
 
@@ -84,6 +88,19 @@ pub struct DesiredState {
     /// The objects to delete: the topology created them, and no longer needs them.
     pub surplus: Vec<(Kind, ObjectMeta)>,
     pub upgrade_plan: UpgradePlan,
+    /// `None` if the topology is built from the class itself.
+    pub(super) admitted: Option<Admitted>,
+}
+
+/// How a topology stands with its RolloutPlan.
+pub(super) struct Admitted {
+    /// The message with which TopologyReconciled names the admission.
+    pub built_from: String,
+    /// Whether the class or the declared version is newer than the admission.
+    pub is_waiting: bool,
+    pub is_version_waiting: bool,
+    /// This must succeed before anything is built. Otherwise the next change that waits would bring back older variables.
+    pub record_update: Option<Write>,
 }
 
 /// An object as the topology declares it, together with the object as it is now. The two may be equal.

@@ -14,6 +14,10 @@ pub(super) const CLASS_PAUSED: &str = "ClusterClassPaused";
 pub(super) const TEMPLATE_MISSING: &str = "TemplateMissing";
 pub(super) const UNREADABLE: &str = "ObjectUnreadable";
 pub(super) const AWAITING_EXTENSION: &str = "WaitingForExtension";
+/// The topology is fully built from its admission, and a newer change waits for its wave.
+pub(crate) const AWAITING_PLAN: &str = "WaitingForRolloutPlan";
+pub(super) const NOT_ADMITTED: &str = "NotAdmitted";
+pub(super) const REVISION_MISSING: &str = "ClassRevisionMissing";
 pub(super) const SUCCEEDED: &str = "ReconcileSucceeded";
 pub(super) const CREATING: &str = "ClusterCreating";
 pub(super) const CREATED: &str = "ClusterCreated";
@@ -26,13 +30,16 @@ pub(super) fn is_creating(cluster: &Cluster) -> bool {
     cluster.status.conditions.state(TOPOLOGY_RECONCILED).reason == CREATING
 }
 
-pub(super) fn report_upgrade(upgrade_plan: &UpgradePlan, cluster: &mut Cluster) {
+/// `is_version_waiting` says that the Cluster has yet to be admitted to its declared version. The step's annotation then
+/// tells the preflight checks that workers may join at the running one.
+pub(super) fn report_upgrade(upgrade_plan: &UpgradePlan, is_version_waiting: bool, cluster: &mut Cluster) {
     let steps = |versions: &[String]| {
         versions.iter().take(MAX_UPGRADE_STEPS).map(|it| UpgradeStep { version: it.clone() }).collect()
     };
     cluster.status.control_plane.upgrade_plan = steps(&upgrade_plan.control_plane_plan);
     cluster.status.workers.upgrade_plan = steps(&upgrade_plan.workers_plan);
-    let is_under_way = !upgrade_plan.control_plane_plan.is_empty()
+    let is_under_way = is_version_waiting
+        || !upgrade_plan.control_plane_plan.is_empty()
         || !upgrade_plan.workers_plan.is_empty()
         || Hook::AfterClusterUpgrade.is_pending_on(&cluster.metadata);
     match &upgrade_plan.step {

@@ -18,6 +18,7 @@ use super::hooks::HookObserver;
 use super::ownership::find_group;
 use super::state::{CurrentState, CurrentUnit, Inputs, Lookahead};
 use super::status::UNREADABLE;
+use crate::shared::disruption;
 
 const HOOK_PREFIX: &str = "before-upgrade.hook.cluster.cluster.x-k8s.io/";
 
@@ -28,7 +29,7 @@ pub(super) async fn compute(
     units: &[CurrentUnit<'_>],
     hooks: &mut HookObserver<'_>,
 ) -> Result<UpgradePlan, TopologyError> {
-    let Inputs { view, cluster, current, lookahead, .. } = *inputs;
+    let Inputs { view, cluster, current, restrictions, lookahead, .. } = *inputs;
     let listed = view.find_partial::<Machine>(Index::cluster(cluster.metadata.key())).await?;
     let machines = &listed.objects;
     let undecodable = (listed.undecodable.first()).map(|broken| {
@@ -53,8 +54,15 @@ pub(super) async fn compute(
         concurrency,
         hook: annotations.find(|key| key.starts_with(HOOK_PREFIX)),
         blocker: undecodable.clone().map(|cause| (UNREADABLE, cause)),
+        control_plane_blocker: None,
         is_unchecked: cluster.metadata.annotation(annotation::SKIP_VERSION_CHECK) == Some("true"),
     };
+    // Once the control plane has moved on, a group can grow and heal only at its version. So all groups get that, and the
+    // disruption gate keeps them from rolling out.
+    if let Some(delay) = disruption::delay(restrictions) {
+        upgrade_state.control_plane_blocker = Some((condition::ROLLOUT_WAITING, delay.message.clone()));
+        upgrade_state.concurrency = usize::MAX;
+    }
     // No version is written to a control plane that is being deleted, so no step may be recorded as begun.
     if let Some(found) = control_plane.filter(|found| found.metadata.is_deleting()) {
         upgrade_state.blocker = Some(("WaitingForDeletion", format!("{} is being deleted", found.title())));

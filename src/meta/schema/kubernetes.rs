@@ -12,6 +12,19 @@ pub struct ObjectMeta {}
 #[schemars(extend("format" = "date-time"))]
 pub struct Time(pub String);
 
+/// An object that the API server stores as it is, and tracks as one field.
+pub struct AnyObject;
+
+impl JsonSchema for AnyObject {
+    fn schema_name() -> Cow<'static, str> {
+        "AnyObject".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "object", "additionalProperties": true, "x-kubernetes-map-type": "atomic"})
+    }
+}
+
 pub struct IntOrString;
 
 impl JsonSchema for IntOrString {

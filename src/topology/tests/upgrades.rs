@@ -24,6 +24,7 @@ fn group(name: &str, version: Option<&str>) -> WorkerGroupState {
 
 fn at<'a>(version: &str, target: &'a str, groups: &[&str], class_versions: &'a [String]) -> UpgradeState<'a> {
     UpgradeState {
+        control_plane_blocker: None,
         target,
         class_versions,
         planned_steps: None,

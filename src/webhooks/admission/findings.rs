@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use capstan_api::Kind;
 use capstan_api::variable::RefusalReason;
+use capstan_fleet::Problem;
 use capstan_topology::variables::{Fault, VariableFinding};
 use serde_json::{Value, json};
 
@@ -63,6 +64,22 @@ impl Findings {
             let mut hasher = DefaultHasher::new();
             (&path, value_hash, &message).hash(&mut hasher);
             self.0.push(Finding { cause, path, message, identity: hasher.finish() });
+        }
+    }
+
+    /// Leaves out a problem with a field that has a more exact finding already.
+    pub(super) fn add_problems(&mut self, problems: Vec<Problem>) {
+        for Problem { path, message } in problems {
+            if self.0.iter().all(|known| !known.path.starts_with(&path)) {
+                let mut hasher = DefaultHasher::new();
+                (&path, &message).hash(&mut hasher);
+                self.0.push(Finding {
+                    cause: Some("FieldValueInvalid"),
+                    path,
+                    message,
+                    identity: hasher.finish(),
+                });
+            }
         }
     }
 

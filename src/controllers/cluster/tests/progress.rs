@@ -240,3 +240,24 @@ fn the_first_certificate_to_expire_is_named_and_survives_a_restart() {
     observed.certificate_expiries = None;
     assert!(state(&observed, "CertificatesExpiring").is_true());
 }
+
+#[test]
+fn the_stall_clock_runs_only_while_a_rollout_is_permitted_and_a_wait_does_not_end_a_stall() {
+    let rolling = |waiting: Value| {
+        let mut observed = converged();
+        observed.deployments = vec![deployment(&[since("RollingOut", "True", "RollingOut", 600), waiting])];
+        observed
+    };
+    let is_stalled = |observed: &Observed| state(observed, "Stalled").is_true();
+    assert!(!is_stalled(&rolling(since("RolloutWaiting", "True", "OutsideWindow", 590))));
+    assert!(!is_stalled(&rolling(since("RolloutWaiting", "False", "NotWaiting", 5))));
+    let stalled = rolling(since("RolloutWaiting", "False", "NotWaiting", 60));
+    assert!(is_stalled(&stalled));
+
+    let mut halted = rolling(since("RolloutWaiting", "True", "Halted", 0));
+    halted.cluster = Arc::new(whole_plan(&stalled).object);
+    halted.now += MINUTE;
+    assert!(is_stalled(&halted));
+    halted.machines.push(worker("new", &[since("Available", "True", "R", -1)]));
+    assert!(!is_stalled(&halted));
+}

@@ -25,6 +25,7 @@ use super::kind::ControlPlaneKind;
 use crate::shared::in_place::Method;
 use crate::shared::remediation::RemediationReadiness;
 use crate::shared::replica::{ObservedMachine, TemplateLookup};
+use crate::shared::restrictions::Restrictions;
 
 /// How long the status keeps its last known values while the workload cluster cannot be reached.
 #[derive(Clone, Copy)]
@@ -57,6 +58,7 @@ pub(crate) struct Observed {
     pub secrets: Vec<Arc<Secret>>,
     /// How each outdated Machine is to be brought up to date, by its name. One that is not listed is replaced.
     pub methods: BTreeMap<String, Method>,
+    pub restrictions: Restrictions,
     pub api_server: ApiServer,
     pub workload: Result<WorkloadState, Outage>,
     pub remediation_readiness: RemediationReadiness,

@@ -11,8 +11,8 @@ use capstan_runtime::{View, Wait, WaitingFor, dry_run};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::next_machine;
 use super::up_to_date::{self, DesiredSpec};
+use super::{next_machine, waiting};
 use crate::control_plane::bootstrap::{self, kubeadm_config};
 use crate::control_plane::observed::{Observed, machines};
 use crate::shared::in_place::Method;
@@ -26,7 +26,11 @@ pub(crate) async fn observe(
     observed: &Observed,
     cluster: &Cluster,
 ) -> BTreeMap<String, Method> {
-    let (desired, mut methods) = (DesiredSpec::new(&observed.control_plane, &observed.kind), BTreeMap::new());
+    // While the rollout waits, the next Machine has the running version, and the extension must not be asked about that.
+    if waiting::delay(observed).is_some() {
+        return BTreeMap::new();
+    }
+    let (desired, mut methods) = (DesiredSpec::of(observed), BTreeMap::new());
     for owned in observed.owned_machines.iter().filter(|owned| !owned.machine.metadata.is_deleting()) {
         let changed = up_to_date::update_for(&desired, owned, observed.now).replaced_fields().to_vec();
         // A Machine without a Node has no host to update or to keep.
@@ -61,7 +65,8 @@ impl Asker<'_> {
     /// `None` if there is nothing to ask, or nobody.
     async fn refused_fields(&self, changed: &[&str]) -> Result<Option<Vec<String>>, QueryError> {
         let (Self { view, extensions, observed, owned, .. }, machine) = (self, &*self.owned.machine);
-        if changed.iter().any(|field| field.starts_with("spec.rollout")) {
+        if changed.iter().any(|field| field.starts_with("spec.rollout") || *field == up_to_date::MACHINE_AGE)
+        {
             return Ok(None);
         }
         let namespace = machine.metadata.key().namespace;

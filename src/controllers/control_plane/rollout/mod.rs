@@ -10,3 +10,4 @@ pub(super) mod remediation;
 pub(super) mod scale;
 pub(super) mod up_to_date;
 pub(super) mod upgrade;
+pub(super) mod waiting;

@@ -8,7 +8,7 @@ use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
 use capstan_topology::machine_names;
 use serde_json::json;
 
-use super::remediation;
+use super::{remediation, waiting};
 use crate::control_plane::bootstrap::{self, kubeadm_config};
 use crate::control_plane::condition_types;
 use crate::control_plane::observed::{Observed, machines};
@@ -53,7 +53,7 @@ pub(crate) fn desired_machine(
         },
         spec: MachineSpec {
             cluster_name: cluster.to_owned(),
-            version: Some(control_plane.spec.version.clone()),
+            version: Some(waiting::next_version(observed).to_owned()),
             readiness_gates: own.chain(given.iter().cloned()).collect(),
             deletion: template.spec.deletion.clone(),
             taints: template.spec.taints.clone(),
@@ -123,7 +123,7 @@ pub(crate) fn machine_factory<'a>(
     metadata.set_annotation(annotation::BOOTSTRAP_DIGEST, &bootstrap::spec_digest(inline));
     let spec = match bootstrap::kubeadm_spec(inline) {
         Ok(Some(spec)) if observed.kind.is_kubeadm_control_plane() => {
-            let version = version::parse(&observed.control_plane.spec.version);
+            let version = version::parse(waiting::next_version(observed));
             json!(kubeadm_config::for_machine(spec, version.as_ref(), observed.is_initialized()))
         }
         _ => {

@@ -8,7 +8,7 @@ use super::attempt::Attempt;
 use super::next_machine::NextMachine;
 use super::remediation::{self, Refusals};
 use super::up_to_date::{self, DesiredSpec};
-use super::{checks, in_place, placement, upgrade};
+use super::{checks, in_place, placement, upgrade, waiting};
 use crate::control_plane::etcd::member_removal::{self, RemovalProgress};
 use crate::control_plane::etcd::membership::EtcdMembership;
 use crate::control_plane::observed::machines::{self, is_outdated};
@@ -90,6 +90,9 @@ impl Scaler<'_> {
 
     /// The cause to give the disruption gate for an outdated Machine.
     fn rollout_cause(&self, machine: &Machine) -> Cause {
+        if self.changed_fields(machine) == [up_to_date::MACHINE_AGE] {
+            return Cause::Expiry;
+        }
         Cause::Rollout(self.changes(machine))
     }
 
@@ -99,10 +102,9 @@ impl Scaler<'_> {
     }
 
     fn changed_fields(&self, machine: &Machine) -> Vec<&'static str> {
-        let Observed { control_plane, kind, now, .. } = self.observed;
         let owned = machines::with_objects(self.observed, machine);
-        let update =
-            owned.map(|owned| up_to_date::update_for(&DesiredSpec::new(control_plane, kind), owned, *now));
+        let update = owned
+            .map(|owned| up_to_date::update_for(&DesiredSpec::of(self.observed), owned, self.observed.now));
         update.map(|update| update.replaced_fields().to_vec()).unwrap_or_default()
     }
 
@@ -288,6 +290,9 @@ impl Scaler<'_> {
         next_machine: &Result<&NextMachine<'_>, Wait>,
         plan: &mut Plan<ControlPlane>,
     ) -> Attempt {
+        if waiting::delay(self.observed).is_some() {
+            return Attempt::NotDue;
+        }
         let overdue = outdated_and_unhealthy_for_too_long(membership, plan);
         let Some(machine) = overdue.filter(|machine| !self.is_replacement_forbidden(machine)) else {
             return Attempt::NotDue;
@@ -318,7 +323,13 @@ impl Scaler<'_> {
         if is_surplus && membership.is_unhealthy(to_delete) {
             return delete_machine(membership, to_delete, Cause::ScaleDown, plan);
         }
+        // A Machine that has been added for the rollout displaces an old one even while the rollout waits.
+        let delay = waiting::delay(self.observed).filter(|_| !is_surplus);
+        if let Some(delay) = delay.filter(|_| count == desired) {
+            return Attempt::Blocked(Wait::new(WaitingFor::Permission, &delay.message));
+        }
         if !is_surplus
+            && delay.is_none()
             && let Some(attempt) = self.instead_of_replacing(membership, to_delete, next_machine, plan)
         {
             return attempt;

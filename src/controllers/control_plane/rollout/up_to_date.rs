@@ -12,9 +12,12 @@ use crate::control_plane::kind::ControlPlaneKind;
 use crate::control_plane::observed::{Observed, machines};
 use crate::shared::replica::ObservedMachine;
 
+/// The field of a FleetPolicy for which an old Machine is outdated.
+pub(crate) const MACHINE_AGE: &str = "machineAge";
+
 /// Returns a copy of each of the control plane's Machines, with its UpToDate condition as it should be.
 pub(crate) fn evaluate(observed: &Observed, plan: &mut Plan<ControlPlane>) -> Vec<Machine> {
-    let desired = DesiredSpec::new(&observed.control_plane, &observed.kind);
+    let desired = DesiredSpec::of(observed);
     let evaluated = observed.owned_machines.iter().map(|owned| {
         let mut machine = Machine::clone(&owned.machine);
         let Comparison { fields, next_deadline } = compare(&desired, owned, observed.now);
@@ -39,6 +42,8 @@ pub(crate) struct DesiredSpec<'a> {
     digest: String,
     /// Set only for a KubeadmControlPlane, whose KubeadmConfigs are compared field by field.
     kubeadm: Option<KubeadmConfigSpec>,
+    /// The Machine that has been granted for its age. Only that one is outdated, so that they expire one at a time.
+    expired: Option<&'a str>,
     /// Whether to compare as Cluster API does, without the differences that only Capstan tolerates.
     pub is_strict: bool,
 }
@@ -48,7 +53,18 @@ impl<'a> DesiredSpec<'a> {
         let inline = &control_plane.spec.bootstrap;
         let kubeadm =
             kind.is_kubeadm_control_plane().then(|| bootstrap::kubeadm_spec(inline).ok()?).flatten();
-        Self { control_plane, digest: bootstrap::spec_digest(inline), kubeadm, is_strict: false }
+        Self {
+            control_plane,
+            digest: bootstrap::spec_digest(inline),
+            kubeadm,
+            expired: None,
+            is_strict: false,
+        }
+    }
+
+    pub(crate) fn of(observed: &'a Observed) -> Self {
+        let expired = observed.restrictions.grants(None).next().map(|grant| grant.machine.as_str());
+        Self { expired, ..Self::new(&observed.control_plane, &observed.kind) }
     }
 }
 
@@ -75,7 +91,7 @@ struct Deadline {
 }
 
 fn compare(desired: &DesiredSpec, owned: &ObservedMachine, now: Timestamp) -> Comparison {
-    let DesiredSpec { control_plane, digest, kubeadm, is_strict } = desired;
+    let DesiredSpec { control_plane, digest, kubeadm, expired, is_strict } = desired;
     let mut fields = vec![
         ("spec.version", compare_version(control_plane, &owned.machine)),
         ("spec.machineTemplate.spec.infrastructureRef", compare_infrastructure(control_plane, owned)),
@@ -84,6 +100,12 @@ fn compare(desired: &DesiredSpec, owned: &ObservedMachine, now: Timestamp) -> Co
             None => ("spec.bootstrap", compare_bootstrap(control_plane, owned, digest)),
         },
     ];
+    if *expired == Some(owned.machine.metadata.name()) {
+        fields.push((
+            MACHINE_AGE,
+            mismatch_if(true, "The Machine has passed the maximum age of a FleetPolicy"),
+        ));
+    }
     let (passed, ahead): (Vec<_>, Vec<_>) =
         deadlines(control_plane, &owned.machine).into_iter().partition(|deadline| deadline.time <= now);
     fields.extend(passed.into_iter().map(|deadline| (deadline.field, mismatch_if(true, deadline.message))));

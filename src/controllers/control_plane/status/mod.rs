@@ -18,7 +18,7 @@ use super::certificates::expiry;
 use super::condition_types::{self, CERTIFICATES_AVAILABLE, COMPONENTS_HEALTHY, ETCD_HEALTHY, INITIALIZED};
 use super::observed::Observed;
 use super::observed::machines::{self, is_outdated};
-use super::rollout::remediation;
+use super::rollout::{remediation, waiting};
 use crate::shared::machine_summary;
 
 /// The label of the Machines' bullet in the message of the Available condition.
@@ -93,6 +93,9 @@ pub(crate) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<Co
             status.conditions.set(r#type, state, observed_at);
         }
     }
+    let is_rolling_out = !is_deleting && machines.iter().any(|machine| is_outdated(machine));
+    let delay = waiting::delay(observed).filter(|_| is_rolling_out);
+    observed.restrictions.report(delay, &mut status.conditions, observed_at);
     match etcd {
         Some(state) => status.conditions.set(ETCD_HEALTHY, state, observed_at),
         // During the grace period of an outage, the condition stays as it is.
@@ -114,6 +117,9 @@ pub(crate) fn report(observed: &Observed, findings: Findings, plan: &mut Plan<Co
     status.observed_generation = observed_at.generation;
     if initialized.is_true() && status.initialization.control_plane_initialized.replace(true) != Some(true) {
         plan.normal_event(INITIALIZED, "The API server is serving");
+    }
+    if let Some(time) = waiting::changes_at(observed).filter(|_| is_rolling_out) {
+        plan.requeue_at(time);
     }
     if !available.is_true() && !is_deleting {
         plan.wait(WaitingFor::Machines, available.message);

@@ -12,6 +12,7 @@ mod remediation;
 mod reporting;
 mod rollouts;
 mod upgrades;
+mod waiting;
 mod workload;
 mod world;
 

@@ -22,6 +22,7 @@ use crate::control_plane::plan;
 use crate::fixtures::merge;
 use crate::shared::remediation::RemediationReadiness;
 use crate::shared::replica::{Declarations, ObservedMachine, TemplateLookup};
+use crate::shared::restrictions::Restrictions;
 
 pub const CLUSTER: &str = "Cluster/demo";
 pub const CONTROL_PLANE: &str = "ControlPlane/cp";
@@ -35,6 +36,7 @@ pub struct World {
     pub uninstalled: Vec<&'static str>,
     pub api_server: ApiServer,
     pub remediation_readiness: RemediationReadiness,
+    pub restrictions: Restrictions,
     pub now: Timestamp,
     pub workload: WorkloadCluster,
     /// The kind that [`CONTROL_PLANE`] stands for. It is kept in the form that the planner sees.
@@ -55,6 +57,7 @@ impl World {
             kind,
             objects: BTreeMap::new(),
             uninstalled: Vec::new(),
+            restrictions: Restrictions::default(),
             api_server: ApiServer::Unreachable,
             remediation_readiness: RemediationReadiness::Ready,
             now: Timestamp::from_second(1_800_000_000).unwrap(),
@@ -397,6 +400,7 @@ impl World {
         let template = &control_plane.spec.machine_template.spec.infrastructure_ref;
         let instance = ObjectRef { kind: template.kind.replace("Template", ""), ..template.clone() };
         let mut observed = Observed {
+            restrictions: self.restrictions.clone(),
             methods: Default::default(),
             datastore: self.datastore(),
             cluster: self.all().pop(),

@@ -3,4 +3,5 @@
 mod blockers;
 mod property;
 mod rollouts;
-mod world;
+mod waiting;
+pub(crate) mod world;

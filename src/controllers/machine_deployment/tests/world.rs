@@ -17,7 +17,9 @@ use crate::fixtures::{decode, patched};
 use crate::machine_deployment::ownership::{self, SetMatch};
 use crate::machine_deployment::{Observed, SetWithMachines, plan};
 use crate::machine_set::ranking;
+use crate::shared::in_place::Method;
 use crate::shared::preflight::Check;
+use crate::shared::restrictions::Restrictions;
 
 /// Something that a set's reconcile has planned and not done yet.
 #[derive(Clone, Debug)]
@@ -40,6 +42,8 @@ pub struct World {
     pub has_template: bool,
     pub is_template_owned: bool,
     pub control_plane_version: Option<&'static str>,
+    pub restrictions: Restrictions,
+    pub methods: BTreeMap<String, Method>,
     pub now: Timestamp,
     pending_actions: BTreeMap<String, VecDeque<Action>>,
     serial: u32,
@@ -84,9 +88,19 @@ impl World {
             is_template_owned: true,
             control_plane_version: None,
             now: Timestamp::from_second(1_800_000_000).unwrap(),
+            restrictions: Restrictions::default(),
+            methods: BTreeMap::new(),
             pending_actions: BTreeMap::new(),
             serial: 0,
         }
+    }
+
+    /// Another deployment of the same cluster. Its objects' names and UIDs differ from those of any other `number`.
+    pub fn numbered(number: u32, replicas: usize) -> Self {
+        let mut world = Self { serial: number * 1_000_000, ..Self::new(replicas) };
+        let name = Some(format!("group-{number}"));
+        (world.deployment.metadata.name, world.deployment.metadata.uid) = (name.clone(), name);
+        world
     }
 
     /// A deployment whose Machines are all available.
@@ -170,7 +184,10 @@ impl World {
             )
         };
         plan::plan(&Observed {
-            methods: Default::default(),
+            methods: self.methods.clone(),
+            restrictions: self.restrictions.clone(),
+            upgrading_siblings: Vec::new(),
+            sets_without_templates: Default::default(),
             deployment: Arc::new(self.deployment.clone()),
             cluster: self.cluster.clone().map(Arc::new),
             sets,

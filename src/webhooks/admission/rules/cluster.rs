@@ -2,6 +2,9 @@
 
 use std::net::IpAddr;
 
+use capstan_api::Timestamp;
+use capstan_api::names::annotation;
+
 use super::topology;
 use crate::admission::defaults::Defaults;
 use crate::admission::field::{Field, quoted};
@@ -30,6 +33,10 @@ pub(super) fn validate(cluster: &Field, findings: &mut Findings) {
                 findings.invalid(&block, format!("{} is not a CIDR block: {remedy}", quoted(text)));
             }
         }
+    }
+    let open_until = cluster.at("metadata.annotations").key(annotation::OPEN_UNTIL);
+    if open_until.text().is_some_and(|text| text.parse::<Timestamp>().is_err()) {
+        findings.invalid(&open_until, "must be a time with its offset, such as 2027-01-04T18:00:00Z");
     }
     if cluster.at("spec.topology").is_set() {
         topology::validate(cluster, findings);

@@ -7,6 +7,7 @@ mod add_ons;
 mod cluster;
 mod cluster_class;
 mod control_plane;
+mod fleet;
 mod health_check;
 mod kubeadm_config;
 mod kubeadm_control_plane;

@@ -16,6 +16,7 @@ use capstan_api::{ControlPlane, Key, Kind, MetaExt, SignedDuration};
 use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 use serde_json::{Value, json};
 
+use super::waiting;
 use crate::control_plane::bootstrap;
 use crate::control_plane::observed::{FetchedObjects, Observed, machines};
 use crate::shared::digest::digest_of;
@@ -145,7 +146,13 @@ fn target(observed: &Observed) -> Result<Option<UpgradeTarget>, Wait> {
     let authority = authority.map_err(|error| Wait::new(WaitingFor::Secret, error.to_string()))?;
     let has_ca_bundle = authority.first_of_bundle().is_some();
     Ok(Some(UpgradeTarget {
-        configuration: settings::configuration(&inline, cluster, &spec.version, &version, has_ca_bundle)?,
+        configuration: settings::configuration(
+            &inline,
+            cluster,
+            waiting::next_version(observed),
+            &version,
+            has_ca_bundle,
+        )?,
         has_ca_bundle,
         is_version_only: observed.kind.is_kubeadm_control_plane()
             && inline.cluster_configuration == Default::default(),
@@ -155,7 +162,7 @@ fn target(observed: &Observed) -> Result<Option<UpgradeTarget>, Wait> {
 }
 
 fn desired_version(observed: &Observed) -> Result<Version, Wait> {
-    version::parse(&observed.control_plane.spec.version)
+    version::parse(waiting::next_version(observed))
         .ok_or_else(|| Wait::new(WaitingFor::ValidSpec, "spec.version is not a version"))
 }
 

@@ -1,0 +1,12 @@
+//! Kubernetes' Namespace, of which only the labels are needed.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Caching, ObjectMeta, resource};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Namespace {
+    pub metadata: ObjectMeta,
+}
+
+resource!(Namespace, "", "v1", "namespaces", scope = ClusterResourceScope, caching = Caching::KNOWN_FIELDS);

@@ -1,0 +1,51 @@
+//! Decides whether a control plane's rollout has to wait for a window or a wave.
+
+use capstan_api::{Machine, MetaExt, SignedDuration, Timestamp};
+use capstan_fleet::Delay;
+
+use crate::control_plane::observed::Observed;
+use crate::shared::disruption;
+
+/// Certificates that expire this soon are renewed at once, because the cluster would stop with them.
+const URGENT_RENEWAL: SignedDuration = SignedDuration::from_hours(72);
+
+/// Why the rollout may not take another Machine now.
+///
+/// An upgrade that has begun runs to its end. No worker can join while the API servers have different versions, so the
+/// workers could not scale or heal meanwhile.
+pub(crate) fn delay(observed: &Observed) -> Option<&Delay> {
+    let is_urgent = urgent_from(observed).is_some_and(|time| time <= observed.now);
+    // A Machine that has been marked for an update in place has yet to get its new version.
+    let has_begun = running_version(observed).is_none() || active(observed).any(Machine::is_updating);
+    let may_wait = observed.is_initialized() && !is_urgent && !has_begun;
+    disruption::delay(&observed.restrictions).filter(|_| may_wait)
+}
+
+/// The version of the next Machine. While an upgrade waits, a Machine that is added by scaling or remediation gets the
+/// running version, or it would start the upgrade.
+pub(crate) fn next_version(observed: &Observed) -> &str {
+    delay(observed).and(running_version(observed)).unwrap_or(&observed.control_plane.spec.version)
+}
+
+/// When [`delay`] may next change by itself.
+pub(crate) fn changes_at(observed: &Observed) -> Option<Timestamp> {
+    let urgent = urgent_from(observed).filter(|time| *time > observed.now && observed.restrictions.apply());
+    observed.restrictions.changes_at.into_iter().chain(urgent).min()
+}
+
+fn active(observed: &Observed) -> impl Iterator<Item = &Machine> {
+    observed.machines().filter(|machine| !machine.metadata.is_deleting())
+}
+
+/// `None` unless all Machines have the same.
+fn running_version(observed: &Observed) -> Option<&str> {
+    let mut versions = active(observed).map(|machine| machine.spec.version.as_deref());
+    let first = versions.next()?;
+    versions.all(|other| other == first).then_some(first)?
+}
+
+fn urgent_from(observed: &Observed) -> Option<Timestamp> {
+    observed.control_plane.spec.rollout.before.certificates_expiry_days?;
+    let expiries = active(observed).filter_map(|machine| machine.status.certificates_expiry_date.as_ref());
+    expiries.min()?.0.checked_sub(URGENT_RENEWAL).ok()
+}

@@ -1,0 +1,128 @@
+//! A RolloutPlan, as its user drives it.
+
+use serde_json::{Value, json};
+
+use super::{Fleet, PLAN, class};
+
+const SMALL: &str = "small debian-12";
+const LARGE: &str = "large debian-12";
+
+fn start(namespace: &str, waves: [Value; 3]) -> Fleet {
+    let fleet = Fleet::start(namespace);
+    for ring in ["canary", "early", "rest"] {
+        fleet.add_cluster(ring, ring, &[1]);
+    }
+    ["canary", "early", "rest"].into_iter().for_each(|name| fleet.wait_until_converged(name));
+    let before = fleet.test.names("Machine");
+    assert_eq!(fleet.test.names("ClusterRecord"), [""; 0]);
+    fleet.set_plan(waves);
+    assert_eq!(fleet.test.names("Machine"), before, "a new plan replaces nothing");
+    fleet
+}
+
+fn assert_contains(text: &str, expected: &str) {
+    assert!(text.contains(expected), "{expected:?} is not in:\n{text}");
+}
+
+#[test]
+fn a_good_edit_goes_wave_by_wave_and_a_bad_one_halts_at_the_canary_until_it_is_reverted() {
+    let fleet = start("class-edits", [json!({"soak": "2s"}), json!({}), json!({"needsApproval": true})]);
+    let test = &fleet.test;
+    let file = test.management.scratch.join("large.yaml");
+    std::fs::write(&file, class("large")).unwrap();
+    let foreseen = fleet.capstan(&format!("plan -f {}", file.display()));
+
+    // Git prunes the old template, which the later waves still need.
+    test.apply(class("large"));
+    test.delete("InfraMachineTemplate/small");
+    let waits = fleet.wait_for_delay("rest", "WaitingForApproval");
+    let revision = test.get(PLAN)["status"]["revision"].as_str().unwrap().to_owned();
+    assert_contains(&waits, &format!("Wave rest needs an approval for {revision}"));
+    assert_contains(
+        &foreseen,
+        &format!("{revision} in wave rest of RolloutPlan standard, after an approval"),
+    );
+    test.wait_condition("Cluster/rest", "Converged", "RolloutWaiting");
+    fleet.wait_for_hosts("early", &[LARGE]);
+    fleet.scale("rest", 2);
+    fleet.wait_for_hosts("rest", &[SMALL; 2]);
+    fleet.wait_for_delay("rest", "WaitingForApproval");
+    for command in ["status", "describe rest", "rollout status standard"] {
+        assert_contains(&fleet.capstan(command), "needs an approval");
+    }
+    let hand_back = fleet.capstan("preflight --hand-back");
+    assert_contains(&hand_back, "Cluster API would ignore RolloutPlan class-edits/standard");
+    assert_contains(hand_back.split("Cluster class-edits/rest").nth(1).unwrap(), "would be replaced");
+    assert_contains(
+        &fleet.capstan("rollout approve standard --wave canary"),
+        "is not waiting for an approval",
+    );
+    assert_contains(&fleet.capstan("rollout approve standard --wave rest"), &format!("Approved {revision}"));
+    fleet.wait_for_hosts("rest", &[LARGE; 2]);
+    test.wait_condition(PLAN, "Completed", "True");
+
+    let before = test.names("Machine");
+    fleet.set_policy(json!({"progressDeadline": "2s"}));
+    test.apply(class("broken"));
+    let halted = test.wait_condition(PLAN, "Halted", "True");
+    assert_contains(
+        &halted["message"].to_string(),
+        "Cluster class-edits/canary of wave canary failed: The rollout of",
+    );
+    fleet.set_policy(json!({}));
+    fleet.wait_for_delay("canary", "Halted");
+    assert_contains(&fleet.wait_for_delay("early", "Halted"), "is halted");
+    let metrics = test.manager.get("/metrics").unwrap();
+    assert_contains(
+        &metrics,
+        r#"capstan_rollout_plan_halted{plan_namespace="class-edits",plan_name="standard"} 1"#,
+    );
+    assert_contains(&metrics, r#"cluster_name="early",reason="Halted"} 1"#);
+    fleet.break_a_host("early");
+    fleet.wait_for_hosts("early", &[LARGE]);
+    let healed = fleet.machines("early");
+
+    test.apply(class("large"));
+    test.wait_condition(PLAN, "Completed", "True");
+    fleet.wait_for_hosts("canary", &[LARGE]);
+    assert_eq!(test.get(PLAN)["status"]["revision"], revision);
+    let mut expected = Vec::from_iter(before.into_iter().filter(|it| !it.starts_with("early")).chain(healed));
+    expected.sort();
+    assert_eq!(test.names("Machine"), expected);
+    fleet.finish();
+}
+
+#[test]
+fn a_version_waits_with_its_variables_and_neither_a_lost_status_nor_a_deleted_plan_releases_it() {
+    let mut fleet = start("versions", [json!({}), json!({"needsApproval": true}), json!({})]);
+    let upgrade = json!({"version": "v1.35.0", "variables": [{"name": "image", "value": "debian-13"}]});
+    for name in ["rest", "early"] {
+        fleet.edit_topology(name, upgrade.clone());
+    }
+    fleet.wait_for_delay("early", "Unproven");
+    fleet.edit_topology("canary", upgrade);
+    fleet.wait_for_hosts("canary", &["small debian-13"]);
+    fleet.wait_for_delay("early", "WaitingForApproval");
+    fleet.break_a_host("early");
+    fleet.wait_for_hosts("early", &[SMALL]);
+    assert_eq!(fleet.of_cluster("Machine", "early")[0]["spec"]["version"], "v1.34.3");
+    assert_eq!(fleet.test.get("Cluster/early")["spec"]["topology"]["version"], "v1.35.0");
+
+    fleet.test.manager.kill();
+    fleet.test.patch(&format!("{PLAN}/status"), json!({"status": null}));
+    fleet.test.manager.start();
+    fleet.test.wait_condition(PLAN, "Completed", "WaitingForApproval");
+    fleet.test.patch(
+        PLAN,
+        json!({"spec": {"approvals": [{"wave": "early", "change": "v1.35.0"}], "paused": true}}),
+    );
+    fleet.wait_for_delay("early", "PlanPaused");
+
+    fleet.test.delete(PLAN);
+    assert_contains(&fleet.wait_for_delay("rest", "PlanMissing"), "delete ClusterRecord rest");
+    fleet.test.wait_gone("ClusterRecord/canary");
+    fleet.test.delete("ClusterRecord/early");
+    fleet.wait_for_hosts("early", &["small debian-13"]);
+    fleet.wait_for_hosts("rest", &[SMALL]);
+    fleet.finish();
+}
