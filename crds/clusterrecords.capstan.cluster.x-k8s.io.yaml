@@ -108,6 +108,12 @@ spec:
                     type: object
                     x-kubernetes-map-type: atomic
                     x-kubernetes-preserve-unknown-fields: true
+                  variablesEditedAt:
+                    description: >-
+                      When an edit of the variables was first seen. It applies after the plan's
+                      settle time, unless a change waits by then.
+                    format: date-time
+                    type: string
                 required:
                 - revision
                 - topology

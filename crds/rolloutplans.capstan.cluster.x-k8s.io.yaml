@@ -280,17 +280,19 @@ spec:
                       type: array
                       x-kubernetes-list-type: atomic
                     clusters:
-                      description: The first 20 Clusters that have failed, are changing or are skipped.
+                      description: The first 20 Clusters that have failed, or are changing, skipped or blocking.
                       items:
                         properties:
                           message:
-                            description: Why it has failed or is skipped.
+                            description: Why it is in that state.
                             type: string
                           name:
                             description: The Cluster, as NAMESPACE/NAME.
                             type: string
                           state:
-                            description: Failed, InProgress or Skipped.
+                            description: >-
+                              Failed, InProgress, Skipped, or Blocking if the wave waits for it to be
+                              unpaused or released.
                             type: string
                         required:
                         - name

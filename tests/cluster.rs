@@ -119,9 +119,10 @@ fn without_a_control_plane_provider_the_kubeconfig_is_made_from_the_ca() {
     };
     assert!(String::from_utf8(print("demo").stdout).unwrap().contains("https://[::1]:1"));
     let refusal = String::from_utf8(print("dmeo").stderr).unwrap();
+    // Other tests' Clusters may be suggested after this namespace's own.
     assert_eq!(
-        refusal,
-        format!("error: there is no Cluster dmeo in namespace {}. Did you mean demo?\n", test.namespace)
+        refusal.split([',', '?']).next().unwrap(),
+        format!("error: there is no Cluster dmeo in namespace {}. Did you mean demo", test.namespace)
     );
     test.wait("Cluster/demo", |cluster| {
         crate::support::condition(cluster, "RemoteConnectionProbe")["message"]

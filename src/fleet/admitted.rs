@@ -65,8 +65,17 @@ pub fn while_waiting(declared: &Topology, stored: &Topology, revision: &ClusterC
     topology
 }
 
-/// Leaves out the variables that a revision does not define. A Cluster may have some of a later revision's, or the
-/// stored defaults of a revision that has been reverted.
+/// The declared topology, with only the groups that `stored` has too. A group is stored before it is created.
+pub fn without_new_groups(declared: &Topology, stored: &Topology) -> Topology {
+    let (mut topology, stored) = (declared.clone(), &stored.workers);
+    let WorkersTopology { machine_deployments, machine_pools } = &mut topology.workers;
+    machine_deployments
+        .retain(|it| stored.machine_deployments.iter().any(|old| old.group.name == it.group.name));
+    machine_pools.retain(|it| stored.machine_pools.iter().any(|old| old.group.name == it.group.name));
+    topology
+}
+
+/// Leaves out the variables that a revision does not define. A Cluster may have some of a later revision's.
 pub fn with_variables_of(definitions: &[VariableDefinition], mut topology: Topology) -> Topology {
     let is_defined = |variable: &Variable| definitions.iter().any(|it| it.name == variable.name);
     topology.variables.retain(is_defined);

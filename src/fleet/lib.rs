@@ -49,6 +49,9 @@ pub mod reason {
     pub const PLAN_INVALID: &str = "PlanInvalid";
     pub const PLAN_MISSING: &str = "PlanMissing";
 
+    /// On a MachineDeployment whose RolloutWaiting is False: it cannot create a Machine, so a grant would be wasted on it.
+    pub const PREFLIGHT_FAILED: &str = "PreflightCheckFailed";
+
     /// These come of a mistake, and do not end until someone corrects it.
     pub const FAULTS: [&str; 6] =
         [NEVER_OPEN, POLICY_UNREADABLE, WAVE_EMPTY, NO_SUCCESS, PLAN_INVALID, PLAN_MISSING];

@@ -126,7 +126,8 @@ pub(super) async fn protect_from_deletion(client: &Client) -> Result<()> {
     const VERSION: &str = "admissionregistration.k8s.io/v1";
     let entries: Vec<Value> = serde_saphyr::from_str(include_str!("embedded/protection.yaml"))?;
     for entry in entries {
-        let name = format!("capstan-{NAMESPACE}-protected-{}", text(&entry["name"]));
+        // The name is not the chart's, so that Helm can still install that here.
+        let name = format!("capstan-sandbox-protected-{}", text(&entry["name"]));
         let policy =
             json!({"apiVersion": VERSION, "kind": "ValidatingAdmissionPolicy", "spec": entry["spec"]});
         apply_named(client, &format!("/apis/{VERSION}/validatingadmissionpolicies/{name}"), policy).await?;

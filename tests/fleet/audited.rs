@@ -15,11 +15,14 @@ const SOAK: SignedDuration = SignedDuration::from_secs(3);
 /// Each Cluster has two groups of one Machine, and a budget of one.
 const GROUPS: [usize; 2] = [1, 1];
 
-/// One of the manager's successful writes to a Machine.
+/// One of the manager's writes to a Machine that may have been stored. If the manager is killed during a request, the audit
+/// log has an error for it, whether or not it was stored.
+#[derive(Debug)]
 struct MachineWrite {
     time: Timestamp,
     machine: String,
-    verb: &'static str,
+    is_deletion: bool,
+    code: u64,
 }
 
 struct Run {
@@ -106,15 +109,15 @@ impl Run {
         let policy = format!("FleetPolicy/{}", self.fleet.test.namespace);
         self.fleet.test.patch(&policy, json!({"spec": {"maintenance": freeze_until(opening)}}));
         let events = self.wait_for(size, Some(longest_life));
-        self.judge(&Vec::from_iter(events.iter().filter_map(machine_write)), opening);
+        self.judge(&healed, &Vec::from_iter(events.iter().filter_map(machine_write)), opening);
         self.fleet.test.wait_condition(PLAN, "Completed", "True");
         events
     }
 
-    fn judge(&self, writes: &[MachineWrite], opening: Timestamp) {
+    fn judge(&self, old: &[String], writes: &[MachineWrite], opening: Timestamp) {
         let mut earliest_start = opening;
         for (names, limit) in self.waves.iter().zip(self.max_concurrent) {
-            let periods = Vec::from_iter(names.iter().map(|name| judge_cluster(name, writes)));
+            let periods = Vec::from_iter(names.iter().map(|name| judge_cluster(name, old, writes)));
             for (name, (start, _)) in names.iter().zip(&periods) {
                 assert!(*start >= earliest_start, "{name} started at {start}, before {earliest_start}");
                 let at_once = periods.iter().filter(|(from, until)| from <= start && start < until).count();
@@ -138,32 +141,33 @@ impl Run {
 }
 
 fn machine_write(event: &Value) -> Option<MachineWrite> {
-    let verb = match (event["verb"].as_str()?, event["responseStatus"]["code"].as_u64()?) {
-        ("patch", 201) => "create",
-        ("delete", 200) => "delete",
-        (_, 200) => "edit",
-        _ => return None,
-    };
-    (audit::resource(event) == "machines").then(|| MachineWrite {
+    let write = || MachineWrite {
         time: event["requestReceivedTimestamp"].as_str().unwrap().parse().unwrap(),
         machine: event["objectRef"]["name"].as_str().unwrap().to_owned(),
-        verb,
-    })
+        is_deletion: event["verb"] == "delete",
+        code: event["responseStatus"]["code"].as_u64().unwrap_or_default(),
+    };
+    (audit::resource(event) == "machines").then(write).filter(|it| ![404, 409].contains(&it.code))
 }
 
-/// Checks that the Cluster replaced each Machine once, and one at a time. Returns when it began and ended.
-fn judge_cluster(name: &str, writes: &[MachineWrite]) -> (Timestamp, Timestamp) {
-    let own = Vec::from_iter(writes.iter().filter(|it| it.machine.starts_with(&format!("{name}-"))));
+/// Checks that the Cluster replaced each of its `old` Machines once, and one at a time. Returns when it began and ended.
+fn judge_cluster(name: &str, old: &[String], writes: &[MachineWrite]) -> (Timestamp, Timestamp) {
+    let mut by_machine: BTreeMap<&String, Vec<&MachineWrite>> = BTreeMap::new();
+    for write in writes.iter().filter(|it| it.machine.starts_with(&format!("{name}-"))) {
+        by_machine.entry(&write.machine).or_default().push(write);
+    }
     let mut changes: Vec<(Timestamp, &str)> = Vec::new();
-    for write in own.iter().filter(|it| it.verb != "edit") {
-        changes.push((write.time, write.verb));
-        // The last write to a deleted Machine removes its finalizer.
-        let last = own.iter().filter(|it| it.machine == write.machine).map(|it| it.time).max().unwrap();
-        changes.extend((write.verb == "delete").then_some((last, "gone")));
+    for (machine, own) in &by_machine {
+        let times = || own.iter().map(|it| it.time);
+        changes.extend(times().min().filter(|_| !old.contains(machine)).map(|first| (first, "create")));
+        if let Some(deleted) = own.iter().filter(|it| it.is_deletion).map(|it| it.time).min() {
+            // The last write to a deleted Machine removes its finalizer.
+            changes.extend([(deleted, "delete"), (times().max().unwrap(), "gone")]);
+        }
     }
     changes.sort();
     let verbs = Vec::from_iter(changes.iter().map(|(_, verb)| *verb));
-    assert_eq!(verbs, ["create", "delete", "gone"].repeat(GROUPS.len()), "in {name}");
+    assert_eq!(verbs, ["create", "delete", "gone"].repeat(GROUPS.len()), "{by_machine:?}");
     (changes[0].0, changes[changes.len() - 1].0)
 }
 

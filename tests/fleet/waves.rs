@@ -126,3 +126,53 @@ fn a_version_waits_with_its_variables_and_neither_a_lost_status_nor_a_deleted_pl
     fleet.wait_for_hosts("rest", &[SMALL]);
     fleet.finish();
 }
+
+#[test]
+fn the_variables_and_gates_of_a_commit_reach_no_later_wave_in_whichever_order_it_is_applied_or_reverted() {
+    let fleet = start("commits", [json!({}), json!({"needsApproval": true}), json!({})]);
+    let test = &fleet.test;
+    test.patch(PLAN, json!({"spec": {"settle": "1h"}}));
+    test.wait(PLAN, |plan| plan["status"]["observedGeneration"] == 2);
+    let (before, image) =
+        (test.names("Machine"), |it: &str| json!({"variables": [{"name": "image", "value": it}]}));
+    let assert_untouched = || {
+        fleet.wait_for_delay("rest", "Settling");
+        test.settle();
+        assert_eq!(test.names("Machine"), before);
+        test.wait_condition("Cluster/rest", "Available", "True");
+    };
+    fleet.edit_topology("rest", image("debian-13"));
+    assert_untouched();
+    test.patch("ClusterClass/standard", json!({"spec": {"availabilityGates": [{"conditionType": "Later"}]}}));
+    test.wait("ClusterRecord/rest", |it| it["spec"]["admission"]["variablesEditedAt"].is_null());
+    assert_untouched();
+    test.patch("ClusterClass/standard", json!({"spec": {"availabilityGates": null}}));
+    test.wait("ClusterRecord/rest", |it| it["spec"]["admission"]["variablesEditedAt"].is_string());
+    assert_untouched();
+
+    // An edit that no change accompanies applies once it has settled.
+    test.patch(PLAN, json!({"spec": {"settle": "2s"}}));
+    fleet.wait_for_hosts("rest", &["small debian-13"]);
+    fleet.finish();
+}
+
+#[test]
+fn a_default_that_is_reverted_stays_in_no_cluster_and_a_deferred_group_blocks_no_wave() {
+    let fleet = start("defaults", [json!({}), json!({"needsApproval": true}), json!({})]);
+    let test = &fleet.test;
+    let mut workers = test.get("Cluster/canary")["spec"]["topology"]["workers"].take();
+    workers["machineDeployments"][0]["metadata"] =
+        json!({"annotations": {"topology.cluster.x-k8s.io/defer-upgrade": ""}});
+    fleet.edit_topology("canary", json!({"workers": workers, "version": "v1.35.0"}));
+    test.wait_condition("Cluster/canary", "TopologyReconciled", "MachineDeploymentsUpgradeDeferred");
+
+    let variable =
+        "  - {name: zone, required: false, schema: {openAPIV3Schema: {type: string, default: east}}}\n";
+    test.apply(class("small").replace("  patches:\n", &format!("{variable}  patches:\n")));
+    fleet.wait_for_delay("early", "WaitingForApproval");
+    test.settle();
+    for name in ["canary", "early"] {
+        assert!(!test.get(&format!("Cluster/{name}"))["spec"].to_string().contains("zone"));
+    }
+    fleet.finish();
+}

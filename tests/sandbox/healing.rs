@@ -94,7 +94,7 @@ fn assert_no_error(scratch: &Scratch) {
 
 #[test]
 fn when_every_worker_stops_one_is_replaced_and_the_rest_are_held() {
-    let sooner = "clusterConfiguration:\n        controllerManager:\n          extraArgs: [{name: node-monitor-grace-period, value: 25s}]";
+    let sooner = "clusterConfiguration:\n      controllerManager:\n        extraArgs: [{name: node-monitor-grace-period, value: 25s}]";
     let scratch = example(|text| text.replace("clusterConfiguration:", sooner));
     one_of_four_dead_workers_is_replaced_and_the_rest_outlast_its_failure(&scratch);
     assert_no_error(&scratch);

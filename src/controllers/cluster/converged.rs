@@ -10,7 +10,7 @@ use capstan_api::{Cluster, MachineSet, MetaExt, Resource, version};
 use super::observed::Observed;
 use crate::shared::disruption;
 use crate::shared::replica::propagation;
-use crate::topology::AWAITING_PLAN;
+use crate::topology::{AWAITING_PLAN, is_deferral};
 
 const PROGRESSING: &str = "Progressing";
 const TOPOLOGY_NOT_RECONCILED: &str = "TopologyNotReconciled";
@@ -30,7 +30,8 @@ const REQUIRED: [(&str, ConditionStatus, &str); 8] = [
 
 /// `cluster` has the rest of the new status already.
 pub(super) fn condition_of(observed: &Observed, cluster: &Cluster) -> ConditionState {
-    let (state, conditions) = (on_admission(observed, cluster), &cluster.status.conditions);
+    let (state, conditions) =
+        (state_apart_from(observed, cluster, |it| it == AWAITING_PLAN), &cluster.status.conditions);
     let waiting = conditions.state(condition::ROLLOUT_WAITING);
     // While some groups wait for others, the Cluster as a whole is still rolling out.
     let is_delayed = disruption::delay(&observed.restrictions).is_some()
@@ -43,9 +44,14 @@ pub(super) fn condition_of(observed: &Observed, cluster: &Cluster) -> ConditionS
     state
 }
 
-/// [`condition_of`], without the changes that a RolloutPlan has yet to admit the Cluster to.
-pub(super) fn on_admission(observed: &Observed, cluster: &Cluster) -> ConditionState {
-    match unmet_condition(cluster) {
+/// Whether the Cluster has converged, but for the changes that it has yet to be admitted to and the upgrades that are deferred.
+pub(super) fn has_finished_admission(observed: &Observed, cluster: &Cluster) -> bool {
+    state_apart_from(observed, cluster, |it| it == AWAITING_PLAN || is_deferral(it)).is_true()
+}
+
+/// `is_excused` says which reasons of TopologyReconciled do not count.
+fn state_apart_from(observed: &Observed, cluster: &Cluster, is_excused: fn(&str) -> bool) -> ConditionState {
+    match unmet_condition(cluster, is_excused) {
         Some((reason, message)) => ConditionState::no(reason).with_message(first_cause(&message)),
         None => match unfinished_work(observed) {
             Some(message) => ConditionState::no(PROGRESSING).with_message(message),
@@ -55,7 +61,7 @@ pub(super) fn on_admission(observed: &Observed, cluster: &Cluster) -> ConditionS
 }
 
 /// The reason and the message for the first of the Cluster's other conditions that shows work to be left.
-fn unmet_condition(cluster: &Cluster) -> Option<(&'static str, String)> {
+fn unmet_condition(cluster: &Cluster, is_excused: fn(&str) -> bool) -> Option<(&'static str, String)> {
     let conditions = &cluster.status.conditions;
     if cluster.metadata.is_deleting() {
         return Some((condition::DELETING, conditions.state(condition::DELETING).message));
@@ -67,7 +73,7 @@ fn unmet_condition(cluster: &Cluster) -> Option<(&'static str, String)> {
         let reconciled = conditions.get(condition::TOPOLOGY_RECONCILED);
         match reconciled.filter(|it| it.observed_generation >= cluster.metadata.generation) {
             None => return Some((PROGRESSING, "The topology has not been reconciled yet".to_owned())),
-            Some(it) if it.reason == AWAITING_PLAN => {}
+            Some(it) if is_excused(&it.reason) => {}
             Some(it) if it.status != ConditionStatus::True && !conditions.is_true(condition::ROLLING_OUT) => {
                 return Some((TOPOLOGY_NOT_RECONCILED, it.message.clone()));
             }

@@ -9,6 +9,7 @@ use capstan_api::{
     Cluster, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, ObjectMeta, Timestamp,
 };
 use capstan_fleet::budget::{self, Activity, Deployment, Snapshot, Worker, WorkerState};
+use capstan_fleet::reason;
 
 use crate::machine_deployment;
 use crate::machine_set::ranking;
@@ -143,6 +144,7 @@ fn activity_of(inputs: &Inputs<'_>, deployment: &MachineDeployment) -> Activity 
     } else if spec.paused == Some(true)
         || spec.is_on_delete()
         || status.conditions.is_true(condition::BLOCKED)
+        || status.conditions.state(condition::ROLLOUT_WAITING).reason == reason::PREFLIGHT_FAILED
         || machine_deployment::waits_for_other_groups(inputs.cluster, deployment, inputs.deployments)
     {
         Activity::Idle

@@ -22,7 +22,9 @@ use std::num::NonZeroU16;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use capstan_api::ClusterClass;
 use capstan_api::conditions::{Conditions, ObservedAt};
+use capstan_api::fleet::ClassRevision;
 use capstan_api::names::{condition, secret};
 use capstan_api::pki::SecretPurpose;
 use capstan_api::{Cluster, Index, Machine, MetaExt, Timestamp};
@@ -35,6 +37,7 @@ use self::observed::Observed;
 pub(crate) use self::record::new_record;
 use crate::history::Archiver;
 use crate::machine::SyncPatterns;
+use crate::shared::class_revision;
 use crate::shared::restrictions::Restrictions;
 use crate::shared::{Controller, ControllerGroup, disruption, external, metrics};
 use crate::take_over::{self, Direction};
@@ -118,10 +121,7 @@ impl Controller for ClusterController {
         };
         let observed = Observed {
             cluster: cluster.clone(),
-            class: match cluster.class_key().filter(|_| spec.availability_gates.is_empty()) {
-                Some(class) => view.get_parent(&class).await,
-                None => Ok(None),
-            },
+            class: read_class_for_gates(view, cluster, &restrictions).await,
             infrastructure: external::exclusive(view, &**cluster, spec.infrastructure_ref.as_ref()).await?,
             keys_at_risk: key_secrets::at_risk(view, cluster, control_plane.as_ref()).await?,
             control_plane,
@@ -207,4 +207,18 @@ async fn read_node_creations(connection: &Connection) -> Option<HashMap<String, 
         .iter()
         .filter_map(|it| Some((it.metadata.name.clone()?, it.metadata.creation_timestamp.as_ref()?.0)));
     Some(created.collect())
+}
+
+/// Under a RolloutPlan this is the Cluster's own revision, because a new gate may come with the patch that satisfies it.
+async fn read_class_for_gates(
+    view: &View,
+    cluster: &Cluster,
+    restrictions: &Restrictions,
+) -> Result<Option<Arc<ClusterClass>>, Wait> {
+    let Some(key) = cluster.class_key().filter(|_| cluster.spec.availability_gates.is_empty()) else {
+        return Ok(None);
+    };
+    let Some(admission) = restrictions.admission(cluster) else { return view.get_parent(&key).await };
+    let revision = view.get::<ClassRevision>(&key.sibling(&admission.revision)).await?;
+    Ok(revision.map(|revision| Arc::new(class_revision::class(&revision, &key))))
 }

@@ -5,7 +5,7 @@ use capstan_api::conditions::ObservedAt;
 use capstan_api::contract::ExternalLookup;
 use capstan_api::fleet::{ClusterRecord, ClusterRecordSpec};
 use capstan_api::names::{annotation, condition, label};
-use capstan_api::{Cluster, Key, MetaExt, Owner, Resource, pki};
+use capstan_api::{Cluster, Key, MetaExt, Owner, Resource, SignedDuration, pki};
 use capstan_runtime::telemetry::Scrape;
 use capstan_runtime::{Cache, Plan, Write};
 
@@ -13,6 +13,9 @@ use super::observed::Observed;
 use super::{converged, grants};
 use crate::control_plane;
 use crate::shared::class_revision;
+
+/// How long after a Cluster the rest of a move or a restore may arrive.
+const RESTORE_TIME: SignedDuration = SignedDuration::from_mins(30);
 
 /// The plan must have the new status already.
 pub(super) fn plan(observed: &Observed, plan: &mut Plan<Cluster>) {
@@ -32,13 +35,19 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<Cluster>) {
         record.metadata.set_label(label::DELETION_PROTECTED, "");
     }
     let is_empty = record.spec == ClusterRecordSpec::default();
+    // A restored Cluster's record may be on its way, and must find its name free.
+    let restored_by = (cluster.metadata.creation_timestamp.as_ref())
+        .and_then(|created| created.0.checked_add(RESTORE_TIME).ok())
+        .filter(|time| cluster.is_take_over_held() && *time > observed.now);
+    if let Some(time) = restored_by {
+        plan.requeue_at(time);
+    }
     plan.add_write_chain(match &restrictions.record {
         // Nothing here may keep the Cluster's finalizer from being removed.
         Some(live) if cluster.metadata.is_deleting() => Write::edit(&**live, &record).map(Write::best_effort),
         Some(live) if is_empty => Write::delete_unchanged(&ClusterRecord::KIND, &live.metadata),
         Some(live) => Write::edit(&**live, &record),
-        // A restored Cluster's record may be on its way, and must find its name free.
-        None if is_empty || cluster.metadata.is_deleting() || cluster.is_take_over_held() => None,
+        None if is_empty || cluster.metadata.is_deleting() || restored_by.is_some() => None,
         None => Some(Write::create(&record)),
     });
 }
@@ -55,8 +64,9 @@ fn update(observed: &Observed, record: &mut ClusterRecordSpec, plan: &mut Plan<C
     let (cluster, restrictions) = (&*observed.cluster, &observed.restrictions);
     let is_confirmed =
         cluster.metadata.annotation(annotation::CONFIRM_DELETION) == Some(cluster.metadata.uid());
-    // A policy that cannot be read may be the one that protects the Cluster, or limits its rollouts.
-    let is_policy_known = restrictions.policy.unreadable.is_none();
+    // A policy that cannot be read, or has yet to be restored, may be the one that protects the Cluster or limits its rollouts.
+    let is_policy_known = restrictions.policy.unreadable.is_none()
+        && !(cluster.is_take_over_held() && restrictions.lost_policies().next().is_some());
     let is_protected = restrictions.policy.is_deletion_protected
         || (!is_policy_known && !record.protected_objects.is_empty());
     record.protected_objects = if is_protected && !is_confirmed && !cluster.metadata.is_deleting() {
@@ -80,8 +90,8 @@ fn update(observed: &Observed, record: &mut ClusterRecordSpec, plan: &mut Plan<C
     if let Some(admission) = record.admission.as_mut().filter(|it| it.succeeded_at.is_none()) {
         let reconciled = cluster.status.conditions.state(condition::TOPOLOGY_RECONCILED);
         let built_from = class_revision::built_from(&admission.revision, &admission.topology.version);
-        if reconciled.message.lines().next() == Some(&built_from)
-            && converged::on_admission(observed, &plan.object).is_true()
+        if reconciled.message.lines().any(|line| line == built_from)
+            && converged::has_finished_admission(observed, &plan.object)
         {
             admission.succeeded_at = Some(ObservedAt::new(&cluster.metadata, observed.now).time());
         }

@@ -79,7 +79,10 @@ fn wait_for_plan(cluster: &Cluster, restrictions: &Restrictions) -> Delay {
     };
     let missing = waves::missing_changes(admission, &revision, version);
     if missing.is_empty() {
-        return in_plan(reason::SETTLING, "An edit of the class has yet to become a revision");
+        return in_plan(
+            reason::SETTLING,
+            "An edit of the class or of the Cluster's variables has yet to settle",
+        );
     }
     let mut blockers = plan.status.waves.get(wave).into_iter().flat_map(|wave| &wave.blockers);
     match (blockers.find(|it| missing.contains(&it.change.as_str())), disruption::delay(restrictions)) {

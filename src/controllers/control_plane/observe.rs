@@ -20,6 +20,7 @@ use super::kind::ControlPlaneKind;
 use super::observed::{
     ApiServer, FetchedObjects, GracePeriods, Observed, WorkloadState, cluster_name, machines,
 };
+use super::rollout::waiting;
 use super::rollout::{method, upgrade};
 use crate::kubeadm_config::token;
 use crate::shared::ClusterApiView;
@@ -44,6 +45,12 @@ impl Observer {
         let mut observed = read_management_cluster(view, control_plane, kind, self.grace).await?;
         let Some(cluster) = observed.cluster.clone() else { return Ok(observed) };
         observed.restrictions = Restrictions::observe(view, Some(&cluster)).await;
+        if let Some(running) = waiting::running_template(&observed) {
+            let lookup = TemplateLookup::observe(view, &cluster.metadata.key().namespace, &running).await?;
+            if lookup.template.found().is_some() {
+                observed.infrastructure = lookup;
+            }
+        }
         if observed.is_initialized() && !observed.control_plane.metadata.is_deleting() {
             observed.methods = method::observe(view, &self.extensions, &observed, &cluster).await;
         }

@@ -2,13 +2,13 @@
 //! within the current set: it is raised for the replacement, and then lowered with that Machine marked for deletion.
 
 use capstan_api::fleet::GrantReason;
-use capstan_api::names::annotation;
+use capstan_api::names::{annotation, condition};
 use capstan_api::{Machine, MetaExt, Resource, RollingUpdateBounds};
 use capstan_runtime::Write;
 
 use super::Observed;
 use super::sizing::SetState;
-use crate::shared::disruption;
+use crate::shared::{disruption, machine_summary};
 
 pub(super) struct Step {
     /// The current set's replicas.
@@ -40,7 +40,8 @@ pub(super) fn step(observed: &Observed, current: &SetState, bounds: RollingUpdat
     let available = current.machines.iter().filter(|it| it.is_available).count();
     // A replacement that has been asked for displaces the old Machine even if the window has closed since.
     if current.replicas == desired + 1 {
-        return Some(if available > desired {
+        let is_available = machine_summary::condition_state(machine, condition::AVAILABLE).is_true();
+        return Some(if available >= desired + usize::from(is_available) {
             remove(desired)
         } else {
             Step { size: desired + 1, mark: None }

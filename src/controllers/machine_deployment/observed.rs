@@ -12,7 +12,7 @@ use capstan_extensions::Extensions;
 use capstan_runtime::{Precondition, ReconcileError, View, Wait};
 
 use super::ownership::{self, SetMatch};
-use super::{expiry, method, waiting};
+use super::{method, waiting};
 use crate::shared::in_place::Method;
 use crate::shared::preflight::{self, Check, ProposedMachine};
 use crate::shared::restrictions::Restrictions;
@@ -29,7 +29,7 @@ pub(super) struct Observed {
     pub other_deployments: Vec<Arc<MachineDeployment>>,
     pub infrastructure_template: ExternalLookup<Template>,
     pub bootstrap_template: Option<ExternalLookup<Template>>,
-    /// Read only during a rollout or an expiry.
+    /// Read only during a rollout, or if Machines have a maximum age.
     pub control_plane: Option<ExternalLookup<ControlPlane>>,
     /// For each old set that has replicas, by name. The Machines of a set that is not listed are replaced.
     pub methods: BTreeMap<String, Method>,
@@ -96,7 +96,7 @@ impl Observed {
         if waiting::delay(&observed).is_some() {
             observed.sets_without_templates = observed.read_sets_without_templates(view).await?;
         }
-        if (is_rolling_out || expiry::granted_machine(&observed).is_some())
+        if (is_rolling_out || observed.restrictions.policy.has_max_age())
             && let Some(cluster) = &observed.cluster
             && let Some(reference) = &cluster.spec.control_plane_ref
         {

@@ -327,9 +327,19 @@ impl<'a> Sizer<'a> {
             old_sets.iter().map(|&index| sizer.sizes[index]).sum::<usize>()
                 + current.map_or(0, |index| sizer.available[index])
         };
+        // To displace a Machine takes a grant. To scale down does not.
+        let needs_grant = |sizer: &Self, index: usize| {
+            let old_replicas: usize = old_sets.iter().map(|&index| sizer.sizes[index]).sum();
+            !is_scaling_down
+                && old_replicas <= sizer.desired
+                && sizer.next_to_delete(index).is_some_and(|next| next.lacks_grant)
+        };
         for may_lower in [Self::can_lower_without_loss, Self::may_lower] {
             for &index in &old_sets {
-                while serving(self) > self.desired + usize::from(needs_spare) && may_lower(self, index) {
+                while serving(self) > self.desired + usize::from(needs_spare)
+                    && may_lower(self, index)
+                    && !needs_grant(self, index)
+                {
                     self.lower(index);
                 }
             }

@@ -84,7 +84,7 @@ pub(super) fn report(
         Some(blocked) => status.conditions.set(BLOCKED, blocked, observed_at),
         None => status.conditions.remove(BLOCKED),
     }
-    observed.restrictions.report(delay.as_ref(), &mut status.conditions, observed_at);
+    waiting::report(observed, delay.as_ref(), &mut status.conditions, observed_at);
     report_legacy(current, available, &mut plan.object, observed_at);
 
     if let Some(delay) = delay {

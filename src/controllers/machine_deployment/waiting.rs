@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
 use capstan_api::names::{annotation, condition, label};
 use capstan_api::{Cluster, MachineDeployment, MachineSet, MetaExt, version};
 use capstan_fleet::{Delay, reason};
@@ -28,6 +29,28 @@ pub(super) fn delay(observed: &Observed) -> Option<Delay> {
         return Some(Delay::new(reason::UPGRADE_CONCURRENCY, message));
     }
     disruption::delay_of_deployment(&observed.restrictions, deployment.metadata.name())
+}
+
+/// Sets the RolloutWaiting condition. Its reason also tells the Cluster controller if a share of the budget would go unused,
+/// which could keep the group whose turn it is waiting for ever.
+pub(super) fn report(
+    observed: &Observed,
+    delay: Option<&Delay>,
+    conditions: &mut Conditions,
+    observed_at: ObservedAt,
+) {
+    let needs_only_grants =
+        observed.restrictions.has_budget && disruption::delay(&observed.restrictions).is_none();
+    match observed
+        .preflight_failure()
+        .filter(|_| needs_only_grants && delay.is_none_or(|it| it.reason == reason::BUDGET))
+    {
+        Some(failure) => {
+            let state = ConditionState::no(reason::PREFLIGHT_FAILED).with_message(failure);
+            conditions.set(condition::ROLLOUT_WAITING, state, observed_at);
+        }
+        None => observed.restrictions.report(delay, conditions, observed_at),
+    }
 }
 
 /// While a Cluster's rollouts wait, its topology gives every group the control plane's version, so that each can heal. This

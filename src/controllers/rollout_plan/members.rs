@@ -138,13 +138,12 @@ fn health(cluster: &Cluster, is_admitted: bool) -> Health {
     // A restored Cluster may not know yet that it has run. It has its references, and so is not taken for a new one.
     let is_new = status.initialization.control_plane_initialized != Some(true)
         && (is_admitted || spec.control_plane_ref.is_none());
-    if spec.paused == Some(true)
-        || metadata.annotation(annotation::PAUSED).is_some()
-        || cluster.is_take_over_held()
-    {
-        Health::Paused
+    if cluster.is_take_over_held() {
+        Health::Held
     } else if is_new {
         Health::New
+    } else if spec.paused == Some(true) || metadata.annotation(annotation::PAUSED).is_some() {
+        Health::Paused
     } else if status.conditions.is_true(condition::AVAILABLE) {
         Health::Available
     } else {

@@ -1,7 +1,7 @@
 //! A RolloutPlan's conditions and metrics.
 
 use capstan_api::conditions::{ConditionState, ObservedAt};
-use capstan_api::fleet::{RolloutPlan, WaveStatus};
+use capstan_api::fleet::{RolloutPlan, WaveCluster, WaveStatus};
 use capstan_api::names::condition::{COMPLETED, HALTED};
 use capstan_api::{Key, MetaExt};
 use capstan_fleet::waves::{Decision, Settings};
@@ -60,6 +60,10 @@ pub(super) fn report(
 
 fn unfinished(wave: &WaveStatus) -> Option<Delay> {
     let name = &wave.name;
+    if let Some(cluster) = wave.clusters.iter().find(|it| it.state == WaveCluster::BLOCKING) {
+        let message = format!("Wave {name} waits for Cluster {}. {}", cluster.name, cluster.message);
+        return Some(Delay::new(reason::WAVE, message));
+    }
     match wave.blockers.first().filter(|_| wave.waiting > 0) {
         Some(blocker) => {
             Some(Delay::new(reason::named(&blocker.reason).unwrap_or(reason::WAVE), &blocker.message))
@@ -69,7 +73,9 @@ fn unfinished(wave: &WaveStatus) -> Option<Delay> {
             reason::OUTSIDE_WINDOW,
             format!("The Clusters of wave {name} wait for their FleetPolicies"),
         )),
-        None => (wave.soaking > 0).then(|| Delay::new(reason::SOAKING, format!("Wave {name} is soaking"))),
+        None if wave.soaking > 0 => Some(Delay::new(reason::SOAKING, format!("Wave {name} is soaking"))),
+        None => (wave.skipped > 0 && wave.up_to_date == 0)
+            .then(|| Delay::new(reason::NO_SUCCESS, format!("No Cluster of wave {name} has every change"))),
     }
 }
 

@@ -44,7 +44,7 @@ pub async fn of_class(view: &View, key: &Key) -> Result<ClassRevision, Wait> {
     Ok(ClassRevision { spec, ..revision })
 }
 
-/// Leaves out all that the API server or a controller adds, so that a move or a restore changes no digest.
+/// Leaves out all that the API server, a controller or Velero adds, so that a move or a restore changes no digest.
 async fn read_template(view: &View, class: &Key, reference: &TemplateRef) -> Result<Value, Wait> {
     let TemplateRef { api_version, kind, name } = reference;
     let unreadable = |message: String| Wait::new(WaitingFor::ReadableObject, message);
@@ -60,6 +60,7 @@ async fn read_template(view: &View, class: &Key, reference: &TemplateRef) -> Res
         ExternalLookup::Unusable(cause) => return Err(unreadable(cause.message)),
     };
     found.metadata.remove_annotation(annotation::CONVERSION_DATA);
+    found.metadata.labels.iter_mut().for_each(|all| all.retain(|key, _| !key.starts_with("velero.io/")));
     let mut template = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}});
     for (field, map) in [("labels", &found.metadata.labels), ("annotations", &found.metadata.annotations)] {
         if let Some(map) = map.as_ref().filter(|map| !map.is_empty()) {
@@ -92,7 +93,7 @@ pub fn class(revision: &ClassRevision, key: &Key) -> ClusterClass {
     class
 }
 
-/// The first line of TopologyReconciled's message once a topology is fully built from an admission. The Cluster's
+/// A line of TopologyReconciled's message once a topology is fully built from an admission. The Cluster's
 /// generation does not change with an admission, so this is how the Cluster controller knows which one is meant.
 pub(crate) fn built_from(revision: &str, version: &str) -> String {
     format!("Built from ClassRevision {revision} at {version}")

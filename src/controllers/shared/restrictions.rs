@@ -95,6 +95,12 @@ impl Restrictions {
         self.plan.as_ref().is_some_and(|plan| waves::PlanState::of(&plan.metadata).is_some())
     }
 
+    /// The policies that the record lists and that no longer select the Cluster, as after a move to a namespace without labels.
+    pub fn lost_policies(&self) -> impl Iterator<Item = &String> {
+        let recorded = self.record.iter().flat_map(|record| &record.spec.policies);
+        recorded.filter(|name| !self.policy.names.contains(name))
+    }
+
     /// The grants of a MachineDeployment, or with `None` those of the control plane.
     pub fn grants(&self, deployment: Option<&str>) -> impl Iterator<Item = &Grant> {
         let all = self.record.iter().flat_map(|record| &record.spec.grants);

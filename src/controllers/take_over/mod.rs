@@ -91,6 +91,12 @@ async fn collect_findings(
         Direction::TakeOver { with_kubeadm_bootstrap } => {
             found.extend(of_class.into_iter().chain(unsupported::in_objects(&objects)));
             found.extend(nodes::lost_metadata(view, workloads, &objects, sync_patterns).await);
+            found.extend(Restrictions::observe(view, Some(cluster)).await.lost_policies().map(|name| {
+                let message = format!(
+                    "FleetPolicy {name} no longer selects the Cluster: restore it, or the namespace's labels"
+                );
+                Finding::new(Reason::ObjectMissing, message)
+            }));
             if with_kubeadm_bootstrap {
                 found.extend(unsupported::in_bootstrap(view, &objects).await?);
             }

@@ -37,7 +37,7 @@ use self::error::TopologyError;
 use self::hooks::Lifecycle;
 pub use self::observe::{observe, observe_with};
 pub use self::state::{Change, DesiredState, Lookahead, Observed};
-pub(crate) use self::status::AWAITING_PLAN;
+pub(crate) use self::status::{AWAITING_PLAN, is_deferral};
 use crate::shared::{Controller, ControllerGroup};
 
 #[derive(clap::Args)]

@@ -20,7 +20,7 @@ use super::scaling;
 use super::state::{Admitted, Change, DesiredState, Observed};
 use super::status::{
     AWAITING_EXTENSION, AWAITING_PLAN, CREATED, CREATING, FAILED, TEMPLATE_MISSING, UNREADABLE, is_creating,
-    report, report_failure, report_upgrade,
+    is_deferral, report, report_failure, report_upgrade,
 };
 use crate::shared::disruption::{self, Cause, Changes};
 
@@ -177,7 +177,15 @@ fn plan_desired_state(
     let is_version_waiting = state.admitted.as_ref().is_some_and(|it| it.is_version_waiting);
     report_upgrade(&state.upgrade_plan, is_version_waiting, &mut plan.object);
     let mut condition = reconciled_condition(&notes, conflicts, observed_at.now, plan);
-    match state.admitted.as_ref().filter(|_| condition.is_true()) {
+    let is_built = condition.is_true() || (!notes.is_empty() && notes.iter().all(|(it, _)| is_deferral(it)));
+    if let Some(time) = state.admitted.as_ref().and_then(|it| it.settles_at) {
+        plan.requeue_at(time);
+    }
+    match state.admitted.as_ref().filter(|_| is_built) {
+        // A group whose upgrade the user defers must not keep the whole wave waiting.
+        Some(Admitted { built_from, .. }) if !condition.is_true() => {
+            condition.message = format!("{}\n{built_from}", condition.message);
+        }
         Some(Admitted { built_from, is_waiting: true, .. }) => {
             let waits = "A newer change waits for the RolloutPlan";
             plan.wait(WaitingFor::Permission, waits);

@@ -4,10 +4,12 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use capstan_api::cluster_class::ClusterClassSpec;
+use capstan_api::conditions::ObservedAt;
 use capstan_api::fleet::{Admission, ClassRevision, ClusterRecord};
 use capstan_api::topology::Topology;
-use capstan_api::{ClusterClass, Key, MetaExt};
+use capstan_api::{ClusterClass, Key, MetaExt, Timestamp};
 use capstan_fleet::admitted;
+use capstan_fleet::waves::{PlanState, Settings};
 use capstan_runtime::{Wait, WaitingFor, Write};
 use capstan_topology::variables;
 
@@ -74,24 +76,52 @@ async fn from_admission(
     let definitions = with_definitions(&class)?;
     let present = class_revision::of_class(inputs.view, key).await;
     let is_version_waiting = declared.version != admission.topology.version;
-    let is_waiting = is_version_waiting || !present.is_ok_and(|present| present.metadata.name() == name);
+    let is_change_waiting =
+        is_version_waiting || !present.is_ok_and(|present| present.metadata.name() == name);
+    let (plan, now) = (inputs.restrictions.plan.as_deref(), inputs.view.now());
+    let known = |topology: Topology| admitted::with_variables_of(&definitions.variables, topology);
+    let frozen =
+        |declared: &Topology| known(admitted::while_waiting(declared, &admission.topology, &class.spec));
 
-    let mut updated = record.clone();
-    let (stored, topology) = if is_waiting {
-        (declared.clone(), admitted::while_waiting(declared, &admission.topology, &class.spec))
+    // A commit may edit the class and the variables together, and its writes arrive in any order.
+    let is_edited = variables::with_defaults(&definitions, &frozen(declared))
+        != variables::with_defaults(&definitions, &known(declared.clone()));
+    let settling = plan.filter(|_| is_edited && !is_change_waiting).and_then(|plan| {
+        let seen = admission.variables_edited_at.clone().filter(|seen| seen.0 <= now);
+        let since = seen.unwrap_or_else(|| ObservedAt::new(&record.metadata, now).time());
+        let until = since.0.checked_add(Settings::of(&plan.spec).settle).unwrap_or(Timestamp::MAX);
+        (now < until).then_some((since, until))
+    });
+    let is_waiting = is_change_waiting || settling.is_some();
+
+    // The defaults of a revision that may yet be reverted must not stay behind in the Cluster.
+    let is_stable =
+        plan.and_then(|it| PlanState::of(&it.metadata)).is_none_or(|it| it.stable_revision == *name);
+    let stored = if is_stable && !is_waiting {
+        variables::with_defaults(&definitions, declared)
     } else {
-        let stored = variables::with_defaults(&definitions, declared);
-        // The admission is kept up to date for the next change that has to wait. Without a plan there will be none.
-        let has_plan = inputs.restrictions.plan.is_some();
-        updated.spec.admission =
-            has_plan.then(|| Admission { topology: admitted::to_store(&stored), ..admission.clone() });
-        (stored.clone(), stored)
+        declared.clone()
     };
-    let topology = resolve(&definitions, &admitted::with_variables_of(&definitions.variables, topology))?;
+    let mut given = if is_waiting { frozen(declared) } else { known(stored.clone()) };
+    // A new group may have overrides that only a later revision accepts. It must not stop the other groups.
+    if is_waiting && resolve(&definitions, &given).is_err() {
+        given = frozen(&admitted::without_new_groups(declared, &admission.topology));
+    }
+    let topology = resolve(&definitions, &given)?;
+
+    // The admission follows what is built, for the next change that has to wait. Without a plan there will be none.
+    let (variables_edited_at, settles_at) = settling.unzip();
+    let mut updated = record.clone();
+    updated.spec.admission = (plan.is_some() || is_waiting).then(|| Admission {
+        topology: admitted::to_store(&given),
+        variables_edited_at,
+        ..admission.clone()
+    });
     let admitted = Admitted {
         built_from: class_revision::built_from(name, &topology.version),
         is_waiting,
         is_version_waiting,
+        settles_at,
         record_update: Write::edit(record, &updated),
     };
     Ok(Source { class, revision: Some(revision), topology, declared: stored, admitted: Some(admitted) })

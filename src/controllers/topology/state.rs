@@ -96,9 +96,11 @@ pub struct DesiredState {
 pub(super) struct Admitted {
     /// The message with which TopologyReconciled names the admission.
     pub built_from: String,
-    /// Whether the class or the declared version is newer than the admission.
+    /// Whether the class, the declared version or the variables are newer than the admission.
     pub is_waiting: bool,
     pub is_version_waiting: bool,
+    /// When an edit of the variables will apply.
+    pub settles_at: Option<Timestamp>,
     /// This must succeed before anything is built. Otherwise the next change that waits would bring back older variables.
     pub record_update: Option<Write>,
 }

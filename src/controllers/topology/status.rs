@@ -65,3 +65,8 @@ pub(super) fn report(cluster: &mut Cluster, condition: ConditionState, observed_
     legacy.set(TOPOLOGY_RECONCILED, ConditionState { reason, ..condition.clone() }, severity, observed_at);
     cluster.status.conditions.set(TOPOLOGY_RECONCILED, condition, observed_at);
 }
+
+/// Whether this reason says that an annotation defers a group's upgrade.
+pub(crate) fn is_deferral(reason: &str) -> bool {
+    reason.ends_with("UpgradeDeferred")
+}

@@ -317,3 +317,43 @@ fn each_invalid_field_of_a_plan_is_named_and_such_a_plan_admits_nothing() {
         assert_eq!((fleet.edit("B"), fleet.blocker(0)), (String::new(), "PlanInvalid"));
     }
 }
+
+#[test]
+fn a_revision_becomes_stable_although_the_last_wave_is_empty() {
+    let mut fleet = Fleet::plain("c1 e1");
+    fleet.edit("B");
+    for name in ["c1", "e1"] {
+        assert_eq!(fleet.state.stable_revision, "A");
+        fleet.succeed(name);
+        fleet.step();
+    }
+    assert_eq!(fleet.state.stable_revision, "B");
+}
+
+#[test]
+fn a_cluster_that_was_paused_before_the_plan_does_not_join_at_a_halted_revision() {
+    let mut fleet = Fleet::plain("c1 e1");
+    fleet.add("r1", Health::Paused);
+    assert_eq!(fleet.step(), "r1:A");
+    fleet.edit("B");
+    fleet.fail("c1");
+    fleet.step();
+    fleet.member("r1").health = Health::Available;
+    assert_eq!(fleet.step(), "");
+    assert!(!fleet.waves[2].blockers[0].message.contains("c1"), "one tenant must not read of another");
+}
+
+#[test]
+fn a_wave_waits_for_a_cluster_that_is_held_or_is_paused_in_mid_change_as_in_a_move() {
+    for (concurrent, health) in [(1, Health::Held), (2, Health::Held), (2, Health::Paused)] {
+        let mut fleet = Fleet::new("c1 c2 e1", [json!({"maxConcurrent": concurrent}), json!({}), json!({})]);
+        fleet.edit("B");
+        fleet.member("c2").health = health;
+        fleet.succeed("c1");
+        assert_eq!((fleet.step(), fleet.waves[0].clusters[0].state.as_str()), (String::new(), "Blocking"));
+        fleet.member("c2").health = Health::Available;
+        fleet.step();
+        fleet.succeed("c2");
+        assert_eq!(fleet.step(), "e1:B");
+    }
+}

@@ -130,12 +130,13 @@ fn update_halts(settings: &Settings<'_>, members: &[Member], state: &mut PlanSta
 /// Admits the Clusters that have just come under the plan, each at its own version.
 ///
 /// A running Cluster has been following its class, so it is on the present revision. A new one starts on that revision
-/// only if its wave has proved it, or if no other Cluster could.
+/// only if its wave has proved it, or if no other Cluster could. A paused Cluster is admitted too, or it would later join at
+/// whichever revision was the newest by then.
 fn first_admissions(order: &Order<'_>) -> Vec<Update> {
     let Order { state, members, .. } = order;
     let is_first_of_fleet = members.iter().all(|member| member.admission.is_none());
     let joining =
-        members.iter().enumerate().filter(|(_, it)| it.admission.is_none() && it.health != Health::Paused);
+        members.iter().enumerate().filter(|(_, it)| it.admission.is_none() && it.health != Health::Held);
     let updates = joining.map(|(index, member)| {
         let is_proven = order.progress(member.wave, &state.revision) == Progress::Proven;
         let is_safe = state.halt_of(&state.revision).is_none() && (is_first_of_fleet || is_proven);
@@ -213,10 +214,10 @@ fn next_admission(order: &Order<'_>, member: &Member) -> Option<(Admission, bool
     Some((new_admission(revision, version, changes.map(str::to_owned).collect(), order.now), takes_all))
 }
 
-/// Whether the revision has become the stable one. The last wave must have proved it, so that this cannot happen while
-/// Clusters are still being restored.
+/// Whether the revision has become the stable one. The last wave that has Clusters must have proved it.
 fn has_passed_every_wave(order: &Order<'_>) -> bool {
-    let (revision, last) = (&order.state.revision, order.settings.waves.len().saturating_sub(1));
+    let revision = &order.state.revision;
+    let last = order.members.iter().map(|member| member.wave).max().unwrap_or_default();
     let is_pending = |member: &Member| {
         matches!(order.stage(member, revision), Stage::Waiting | Stage::InProgress | Stage::Soaking(_))
     };

@@ -28,8 +28,10 @@ pub enum Health {
     Available,
     /// Its Available condition is False or Unknown.
     NotAvailable,
-    /// It is paused, or held after a take-over.
     Paused,
+    /// It has been taken over, moved or restored, and has yet to be released. Its wave waits for it, since the Clusters of a
+    /// move are released one by one.
+    Held,
 }
 
 /// How far a Cluster is with one change.
@@ -67,7 +69,7 @@ impl Member {
             return;
         };
         match (&admission.failure, &self.trouble) {
-            (None, Some(message)) if self.health != Health::Paused => {
+            (None, Some(message)) if !matches!(self.health, Health::Paused | Health::Held) => {
                 admission.failure =
                     Some(RolloutFailure { message: message.clone(), resume: resume.to_owned() });
                 (admission.succeeded_at, admission.soak_stopped_at) = (None, None);
@@ -101,7 +103,7 @@ impl Member {
     pub(super) fn stage(&self, change: &str, soak: SignedDuration, resume: &str) -> Stage {
         let has_change = |it: &&Admission| it.revision == change || it.topology.version == change;
         let Some(admission) = self.admission.as_ref().filter(has_change) else {
-            return if self.can_be_admitted() && self.health != Health::New {
+            return if self.health == Health::Held || (self.can_be_admitted() && self.health != Health::New) {
                 Stage::Waiting
             } else {
                 Stage::Skipped
@@ -117,7 +119,6 @@ impl Member {
         match (&admission.failure, &admission.succeeded_at) {
             (Some(failure), _) if failure.resume == resume => Stage::Failed,
             (Some(_), _) => Stage::Skipped,
-            _ if self.health == Health::Paused => Stage::Skipped,
             (None, Some(_)) if admission.soak_stopped_at.is_some() => Stage::Soaking(None),
             (None, Some(succeeded_at)) => Stage::Soaking(Some(later_by(succeeded_at.0, soak))),
             (None, None) => Stage::InProgress,
@@ -131,17 +132,17 @@ impl Member {
         match self.health {
             Health::New | Health::Available => true,
             Health::NotAvailable => self.admission.as_ref().is_some_and(is_troubled),
-            Health::Paused => false,
+            Health::Paused | Health::Held => false,
         }
     }
 
-    /// Whether it counts towards its wave's `maxConcurrent`. It does so outside its windows too, or the limit would be
-    /// passed when they open again.
+    /// Whether it counts towards its wave's `maxConcurrent`. It does so while it is paused or outside its windows too, or the
+    /// limit would be passed when it goes on.
     pub(super) fn is_changing(&self, revision: &str) -> bool {
         let is_under_way = |it: &Admission| {
             state::is_unfinished(it) && it.failure.is_none() && !state::is_superseded(it, revision)
         };
-        self.health != Health::Paused && self.admission.as_ref().is_some_and(is_under_way)
+        self.admission.as_ref().is_some_and(is_under_way)
     }
 
     /// Whether the user has taken back a version that the Cluster never reached.

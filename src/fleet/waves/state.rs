@@ -60,9 +60,12 @@ impl PlanState {
         }
     }
 
+    /// The message reaches other tenants' Clusters, so it names neither the failed Clusters nor the cause.
     pub(super) fn halt_of(&self, change: &str) -> Option<Delay> {
-        let halt = self.halts.iter().find(|halt| halt.change == change)?;
-        Some(Delay::new(reason::HALTED, format!("The rollout of {change} is halted. {}", halt.message)))
+        let is_halted = self.halts.iter().any(|halt| halt.change == change);
+        let message =
+            || format!("The rollout of {change} is halted, because too many Clusters have failed with it");
+        is_halted.then(|| Delay::new(reason::HALTED, message()))
     }
 }
 

@@ -66,8 +66,14 @@ fn listing(member: &Member, stage: Stage) -> Option<WaveCluster> {
     let failure = member.admission.as_ref().and_then(|it| it.failure.as_ref()).map(|it| it.message.as_str());
     let (state, message) = match (stage, member.health, failure) {
         (Stage::Failed, _, failure) => ("Failed", failure.unwrap_or_default().to_owned()),
+        (Stage::Waiting | Stage::InProgress | Stage::Soaking(_), Health::Held, _) => {
+            (WaveCluster::BLOCKING, "It is held after a take-over, a move or a restore".to_owned())
+        }
+        (Stage::InProgress | Stage::Soaking(_), Health::Paused, _) => {
+            (WaveCluster::BLOCKING, "It was paused before it had proved the change".to_owned())
+        }
         (Stage::InProgress, ..) => ("InProgress", String::new()),
-        (Stage::Skipped, Health::Paused, _) => ("Skipped", "It is paused or held".to_owned()),
+        (Stage::Skipped, Health::Paused, _) => ("Skipped", "It is paused".to_owned()),
         (Stage::Skipped, Health::New, _) => ("Skipped", "It is being created".to_owned()),
         (Stage::Skipped, _, Some(failure)) => ("Skipped", format!("Its failure was accepted: {failure}")),
         (Stage::Skipped, _, None) => ("Skipped", "It is not Available".to_owned()),

@@ -73,6 +73,10 @@ pub struct Admission {
     /// The revision, the version or both, if this admission changed them. It is empty for a Cluster's first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub changes: Vec<String>,
+    /// When an edit of the variables was first seen. It applies after the plan's settle time, unless a change waits by then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "schema::Time")]
+    pub variables_edited_at: Option<Time>,
     /// When the Cluster was admitted.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "schema::Time")]

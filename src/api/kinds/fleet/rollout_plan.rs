@@ -137,7 +137,7 @@ pub struct WaveStatus {
     /// What keeps each change from reaching this wave.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub blockers: Vec<WaveBlocker>,
-    /// The first 20 Clusters that have failed, are changing or are skipped.
+    /// The first 20 Clusters that have failed, or are changing, skipped or blocking.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub clusters: Vec<WaveCluster>,
 }
@@ -158,9 +158,9 @@ pub struct WaveBlocker {
 pub struct WaveCluster {
     /// The Cluster, as NAMESPACE/NAME.
     pub name: String,
-    /// Failed, InProgress or Skipped.
+    /// Failed, InProgress, Skipped, or Blocking if the wave waits for it to be unpaused or released.
     pub state: String,
-    /// Why it has failed or is skipped.
+    /// Why it is in that state.
     #[serde(skip_serializing_if = "is_default")]
     pub message: String,
 }
@@ -171,6 +171,10 @@ impl RolloutPlan {
     pub fn class_key(&self) -> Key {
         self.metadata.key().sibling(&self.spec.class_name)
     }
+}
+
+impl WaveCluster {
+    pub const BLOCKING: &str = "Blocking";
 }
 
 impl WaveStatus {

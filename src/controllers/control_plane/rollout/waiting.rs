@@ -1,6 +1,7 @@
 //! Decides whether a control plane's rollout has to wait for a window or a wave.
 
-use capstan_api::{Machine, MetaExt, SignedDuration, Timestamp};
+use capstan_api::names::annotation;
+use capstan_api::{Machine, MetaExt, ObjectRef, SignedDuration, Timestamp, version};
 use capstan_fleet::Delay;
 
 use crate::control_plane::observed::Observed;
@@ -16,7 +17,8 @@ const URGENT_RENEWAL: SignedDuration = SignedDuration::from_hours(72);
 pub(crate) fn delay(observed: &Observed) -> Option<&Delay> {
     let is_urgent = urgent_from(observed).is_some_and(|time| time <= observed.now);
     // A Machine that has been marked for an update in place has yet to get its new version.
-    let has_begun = running_version(observed).is_none() || active(observed).any(Machine::is_updating);
+    let has_begun = running_version(observed).is_none()
+        || active(observed).any(|it| it.is_updating() || has_kubelet_of_upgrade(observed, it));
     let may_wait = observed.is_initialized() && !is_urgent && !has_begun;
     disruption::delay(&observed.restrictions).filter(|_| may_wait)
 }
@@ -27,6 +29,20 @@ pub(crate) fn next_version(observed: &Observed) -> &str {
     delay(observed).and(running_version(observed)).unwrap_or(&observed.control_plane.spec.version)
 }
 
+/// The infrastructure template of the next Machine, if that is not the declared one. While a rollout waits, scaling and
+/// remediation use the template of the running Machines, because the new one is untried and may have a newer kubelet.
+pub(crate) fn running_template(observed: &Observed) -> Option<ObjectRef> {
+    delay(observed)?;
+    let owned = observed.owned_machines.iter().filter(|it| !it.machine.metadata.is_deleting());
+    let mut origins = owned.filter_map(|it| {
+        it.infrastructure.as_ref()?.found()?.metadata.annotation(annotation::CLONED_FROM_NAME)
+    });
+    let (declared, first) =
+        (&observed.control_plane.spec.machine_template.spec.infrastructure_ref, origins.next()?);
+    (first != declared.name && origins.all(|other| other == first))
+        .then(|| ObjectRef { name: first.to_owned(), ..declared.clone() })
+}
+
 /// When [`delay`] may next change by itself.
 pub(crate) fn changes_at(observed: &Observed) -> Option<Timestamp> {
     let urgent = urgent_from(observed).filter(|time| *time > observed.now && observed.restrictions.apply());
@@ -35,6 +51,13 @@ pub(crate) fn changes_at(observed: &Observed) -> Option<Timestamp> {
 
 fn active(observed: &Observed) -> impl Iterator<Item = &Machine> {
     observed.machines().filter(|machine| !machine.metadata.is_deleting())
+}
+
+/// A Machine that had to be created from the new template may have got the new version with its image.
+fn has_kubelet_of_upgrade(observed: &Observed, machine: &Machine) -> bool {
+    let (Some(info), Some(own)) = (&machine.status.node_info, &machine.spec.version) else { return false };
+    let runs = |it: &str| version::reported_matches(&info.kubelet_version, it);
+    !runs(own) && runs(&observed.control_plane.spec.version)
 }
 
 /// `None` unless all Machines have the same.

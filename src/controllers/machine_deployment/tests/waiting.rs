@@ -134,3 +134,44 @@ fn an_expired_machine_goes_only_within_the_bounds_and_stays_if_its_replacement_n
         assert!(world.sets.len() == 1 && world.deployment.spec.rollout.after.is_none());
     }
 }
+
+#[test]
+fn a_deployment_that_cannot_create_machines_says_that_it_would_not_use_a_share_of_the_budget() {
+    let mut world = World::running(3, json!({}));
+    world.restrictions = restrictions(json!({"budget": {"maxDisrupted": 1}}), json!([]));
+    world.control_plane_version = Some("v1.38.0");
+    world.edit(template("b"));
+    world.converge();
+    assert_eq!(world.condition("RolloutWaiting").reason, "PreflightCheckFailed");
+}
+
+#[test]
+fn an_expired_machine_that_fails_while_its_replacement_boots_is_still_removed() {
+    let mut world = World::running(3, rolling_update(1, 0));
+    let expired = world.machines[1].metadata.name().to_owned();
+    grant(&mut world, json!({}), "Expiry", &expired);
+    world.settle();
+    world.set_health(1, false);
+    world.set_health(3, true);
+    world.settle();
+    world.finish_deletions();
+    assert!(world.machines.len() == 3 && world.machines.iter().all(|it| it.metadata.name() != expired));
+}
+
+#[test]
+fn a_new_machine_displaces_no_old_one_once_its_grant_is_gone_but_a_scale_down_needs_none() {
+    let budget = json!({"budget": {"maxDisrupted": 1}});
+    let mut world = World::running(3, rolling_update(1, 0));
+    world.set_health(0, false);
+    let recovering = world.machines[0].metadata.name().to_owned();
+    grant(&mut world, budget.clone(), "Unavailable", &recovering);
+    world.edit(template("b"));
+    world.settle();
+    world.restrictions = restrictions(budget, json!([]));
+    world.set_health(0, true);
+    world.converge();
+    assert_eq!(counts(&world), [3, 1]);
+    world.edit(json!({"replicas": 2}));
+    world.converge();
+    assert_eq!(world.machines.len(), 2);
+}

@@ -9,6 +9,7 @@ mod upgrade;
 use capstan_api::cluster_class::ClusterClassSpec;
 use capstan_api::contract::Template;
 use capstan_api::names::annotation::{SKIP_CLASS_NAME_CHECK, SKIP_VERSION_CHECK, UPGRADE_CONCURRENCY};
+use capstan_api::names::condition::ROLLOUT_WAITING;
 use capstan_api::topology::Topology;
 use capstan_api::{Key, ObjectRef, version};
 use capstan_topology::variables;
@@ -87,6 +88,11 @@ pub(super) fn default_variables(
     related: &RelatedObjects,
     defaults: &mut Defaults,
 ) {
+    // A Cluster with this condition may be built from an older revision of the class, whose defaults are the ones that
+    // count. The topology controller stores them.
+    if stored.at("status.conditions").items().any(|it| it.at("type").text() == Some(ROLLOUT_WAITING)) {
+        return;
+    }
     let topology = cluster.at(TOPOLOGY);
     let class = class_to_read(cluster, stored).and_then(|key| related.classes.get(&key));
     // A paused class may be in the middle of an edit, so its defaults are not used. The topology controller stores them
