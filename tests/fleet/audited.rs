@@ -71,6 +71,11 @@ impl Run {
             } else if test.list("InfraMachine").iter().all(|host| host["spec"]["size"] == size)
                 && test.list("Cluster").iter().all(|it| condition(it, "Converged")["status"] == "True")
             {
+                // The last writes may have been made since the log was read, as during the restart above.
+                test.settle();
+                events.extend(
+                    self.tail.events(&accounts).into_iter().filter(|event| !audit::is_dry_run(event)),
+                );
                 return events;
             }
             assert!(
