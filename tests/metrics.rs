@@ -24,6 +24,15 @@ const DASHBOARD: &str = include_str!("../config/dashboard.json");
 const PROMETHEUS_PORT: u16 = 9090;
 const DAY: SignedDuration = SignedDuration::from_hours(24);
 
+/// Only a Cluster under a FleetPolicy or a RolloutPlan has these, so `tests/fleet/` checks them.
+const OF_POLICIES: [&str; 5] = [
+    "capstan_cluster_rollout_waiting",
+    "capstan_cluster_expired_machines",
+    "capstan_cluster_deletion_protected",
+    "capstan_rollout_plan_halted",
+    "capstan_rollout_plan_clusters",
+];
+
 struct Prometheus {
     address: Ipv4Addr,
     _process: Process,
@@ -166,8 +175,31 @@ fn assert_documented(exposition: &str) {
         let cells: Vec<&str> = row.split('|').map(str::trim).collect();
         captures("`(\\w+)`", cells[1]).into_iter().map(move |name| format!("{name} {}", cells[2]))
     });
-    let documented: BTreeSet<String> = documented.collect();
+    let documented: BTreeSet<String> = documented.filter(|it| !is_checked_elsewhere(it)).collect();
     assert_eq!(served.symmetric_difference(&documented).collect::<Vec<_>>(), [""; 0]);
+}
+
+fn is_checked_elsewhere(text: &str) -> bool {
+    OF_POLICIES.iter().any(|name| text.contains(name))
+}
+
+fn dashboard_queries() -> Vec<String> {
+    let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
+    let panels = dashboard["panels"].as_array().unwrap().iter().filter(|panel| panel["type"] != "row");
+    let queries =
+        panels.flat_map(|panel| panel["targets"].as_array().unwrap()).map(|it| it["expr"].as_str().unwrap());
+    queries.map(|it| it.replace("$job", "capstan").replace("$__rate_interval", "1m")).collect()
+}
+
+/// The manager must have a RolloutPlan that is halted.
+pub fn assert_panels_and_metrics_of_policies(test: &Test) {
+    let prometheus = Prometheus::start(test.manager.address);
+    dashboard_queries().iter().filter(|it| is_checked_elsewhere(it)).for_each(|query| prometheus.wait(query));
+    for name in OF_POLICIES {
+        prometheus.wait(name);
+        assert!(include_str!("../docs/reference/metrics.md").contains(&format!("| `{name}` | gauge |")));
+    }
+    prometheus.wait(r#"ALERTS{alertname="HastyRolloutHalted",alertstate="firing"}"#);
 }
 
 #[test]
@@ -231,20 +263,15 @@ fn prometheus_follows_a_cluster_from_health_through_faults_to_deletion() {
         .wait(r#"ALERTS{alertname="CapstanClusterUnreachable",alertstate="pending",cluster_name="demo"}"#);
     prometheus.wait(r#"capstan_waiting_objects{reason="WorkloadCluster"}"#);
 
-    let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
-    for panel in dashboard["panels"].as_array().unwrap().iter().filter(|panel| panel["type"] != "row") {
-        for target in panel["targets"].as_array().unwrap() {
-            prometheus.wait(
-                &target["expr"]
-                    .as_str()
-                    .unwrap()
-                    .replace("$job", "capstan")
-                    .replace("$__rate_interval", "1m"),
-            );
-        }
-    }
+    dashboard_queries()
+        .iter()
+        .filter(|it| !is_checked_elsewhere(it))
+        .for_each(|query| prometheus.wait(query));
     let named = r"\b((?:capi|capstan|controller_runtime|workqueue|rest_client|process|leader_election)_\w+)";
-    captures(named, &format!("{ALERTS}{DASHBOARD}")).iter().for_each(|name| prometheus.wait(name));
+    captures(named, &format!("{ALERTS}{DASHBOARD}"))
+        .iter()
+        .filter(|it| !is_checked_elsewhere(it))
+        .for_each(|name| prometheus.wait(name));
     let groups = prometheus.get("rules")["groups"].take();
     let rules: Vec<&Value> =
         groups.as_array().unwrap().iter().flat_map(|group| group["rules"].as_array().unwrap()).collect();

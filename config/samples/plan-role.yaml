@@ -65,7 +65,7 @@ rules:
   resources: [clusterclasses, clusters, machinedeployments, machinedrainrules, machinehealthchecks, machinepools, machinesets]
   verbs: [create, patch]
 - apiGroups: [capstan.cluster.x-k8s.io]
-  resources: [fleetpolicies, rolloutplans]
+  resources: [etcdsnapshotpolicies, fleetpolicies, rolloutplans]
   verbs: [create, patch]
 - apiGroups:
   - addons.cluster.x-k8s.io

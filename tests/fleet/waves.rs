@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Fleet, PLAN, class};
+use super::{API, Fleet, PLAN, class};
 
 const SMALL: &str = "small debian-12";
 const LARGE: &str = "large debian-12";
@@ -29,8 +29,15 @@ fn a_good_edit_goes_wave_by_wave_and_a_bad_one_halts_at_the_canary_until_it_is_r
     let fleet = start("class-edits", [json!({"soak": "2s"}), json!({}), json!({"needsApproval": true})]);
     let test = &fleet.test;
     let file = test.management.scratch.join("large.yaml");
-    std::fs::write(&file, class("large")).unwrap();
+    let cluster_scoped = format!(
+        "---\n{}\n---\n{}\n",
+        json!({"apiVersion": API, "kind": "FleetPolicy", "metadata": {"name": "new"}, "spec": {"budget": {"maxDisrupted": 0}}}),
+        json!({"apiVersion": "runtime.cluster.x-k8s.io/v1beta2", "kind": "ExtensionConfig", "metadata": {"name": "new"}}),
+    );
+    std::fs::write(&file, class("large") + &cluster_scoped).unwrap();
     let foreseen = fleet.capstan(&format!("plan -f {}", file.display()));
+
+    assert_contains(&foreseen, "The budget of FleetPolicy new is 0");
 
     // Git prunes the old template, which the later waves still need.
     test.apply(class("large"));
@@ -78,6 +85,7 @@ fn a_good_edit_goes_wave_by_wave_and_a_bad_one_halts_at_the_canary_until_it_is_r
         r#"capstan_rollout_plan_halted{plan_namespace="class-edits",plan_name="standard"} 1"#,
     );
     assert_contains(&metrics, r#"cluster_name="early",reason="Halted"} 1"#);
+    crate::metrics::assert_panels_and_metrics_of_policies(test);
     fleet.break_a_host("early");
     fleet.wait_for_hosts("early", &[LARGE]);
     let healed = fleet.machines("early");

@@ -22,6 +22,8 @@ impl Contract {
     }
 }
 
+const NOT_NAMESPACED: &str = "is not namespaced";
+
 /// The established CRD among `definitions`, which must be namespaced.
 fn established_crd<'a>(
     group: &str,
@@ -30,7 +32,7 @@ fn established_crd<'a>(
 ) -> Result<&'a CustomResourceDefinition, LookupError> {
     match definitions.find(|definition| definition.is_established()) {
         Some(definition) if definition.is_namespaced() => Ok(definition),
-        Some(definition) => Err(unsupported(definition, "is not namespaced")),
+        Some(definition) => Err(unsupported(definition, NOT_NAMESPACED)),
         None => Err(LookupError::not_installed(group, kind)),
     }
 }
@@ -72,6 +74,10 @@ impl LookupError {
 
     pub fn unreadable(message: String) -> Self {
         Self { reason: Self::UNREADABLE, message }
+    }
+
+    pub fn is_cluster_scoped(&self) -> bool {
+        self.message.ends_with(NOT_NAMESPACED)
     }
 
     pub fn not_installed(group: &str, kind: &str) -> Self {

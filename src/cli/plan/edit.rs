@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use capstan_api::contract::{Contract, ProviderKind};
+use capstan_api::fleet::FleetPolicy;
 use capstan_api::names::group;
 use capstan_api::{
     Cluster, ClusterClass, ControlPlane, Key, Kind, KubeadmControlPlane, MachineDeployment,
@@ -133,28 +134,28 @@ impl Editor<'_> {
     /// namespace.
     async fn preview_object(&self, mut object: Value, earlier: &[Edit]) -> Result<Option<Edit>> {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let api_version = text(&object["apiVersion"]);
-        let provider = match external::kind_at(self.view, &api_version, &text(&object["kind"])).await? {
-            Ok(provider) => provider,
-            Err(unusable) if api_version.contains(group::CORE) => bail!("{}", unusable.message),
+        let (api_version, kind_name) = (text(&object["apiVersion"]), text(&object["kind"]));
+        let is_policy = api_version == FleetPolicy::KIND.api_version() && kind_name == FleetPolicy::KIND.name;
+        let provider = match external::kind_at(self.view, &api_version, &kind_name).await? {
+            Ok(provider) => Some(provider),
+            // This is the one kind without a namespace that bears on a rollout.
+            Err(_) if is_policy && self.view.sync::<FleetPolicy>().await.is_ok() => None,
+            Err(unusable) if api_version.contains(group::CORE) && !unusable.is_cluster_scoped() => {
+                bail!("{}", unusable.message)
+            }
             Err(_) => return Ok(None),
         };
-        let declared = object["metadata"]["namespace"].as_str().filter(|declared| !declared.is_empty());
-        let key = Key::new(declared.unwrap_or(self.namespace), text(&object["metadata"]["name"]));
-        let only = self.namespace_flag.as_deref().or(Some(self.scope).filter(|scope| !scope.is_empty()));
-        ensure!(
-            only.is_none_or(|only| only == key.namespace),
-            "it is in namespace {0}: pass -n {0}",
-            key.namespace
-        );
-        let kind = provider.kind.clone();
+        let (kind, key) = match &provider {
+            Some(provider) => (provider.kind.clone(), self.key_of(&object)?),
+            None => (FleetPolicy::KIND, Key::cluster_scoped(&text(&object["metadata"]["name"]))),
+        };
         ensure!(!earlier.iter().any(|edit| edit.is(&kind.group, &kind.name, &key)), "it is given twice");
         object["metadata"]["namespace"] = key.namespace.as_str().into();
 
         let client = self.view.client();
         let before: Option<Value> =
             client.get(&kind, &key).await?.as_deref().map(serde_json::from_str).transpose()?;
-        let stand_in = self.namespaces.stand_in_for(&key.namespace);
+        let stand_in = self.namespaces.stand_in_for(&key.namespace).filter(|_| !is_policy);
         let mut edit =
             Edit { kind, key, before, after: Value::Null, position: 0, is_pruned: false, stand_in };
         if let (ApplyMethod::ClientSide, Some(before)) = (&self.method, &edit.before) {
@@ -189,8 +190,26 @@ impl Editor<'_> {
             }
         }
         edit.after = dry_run_result?;
-        self.put_in_cache(provider, &edit).await?;
+        match provider {
+            Some(provider) => self.put_in_cache(provider, &edit).await?,
+            None => self.cache.overlay(&edit.kind, &edit.after)?,
+        }
         Ok(Some(edit))
+    }
+
+    fn key_of(&self, object: &Value) -> Result<Key> {
+        let declared = object["metadata"]["namespace"].as_str().filter(|declared| !declared.is_empty());
+        let key = Key::new(
+            declared.unwrap_or(self.namespace),
+            object["metadata"]["name"].as_str().unwrap_or_default(),
+        );
+        let only = self.namespace_flag.as_deref().or(Some(self.scope).filter(|scope| !scope.is_empty()));
+        ensure!(
+            only.is_none_or(|only| only == key.namespace),
+            "it is in namespace {0}: pass -n {0}",
+            key.namespace
+        );
+        Ok(key)
     }
 
     async fn dry_run(&self, edit: &Edit, object: &Value) -> Result<Value, ApiError> {
