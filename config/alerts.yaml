@@ -103,6 +103,15 @@ groups:
           severity: warning
         annotations:
           summary: Cluster {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} has had Machines past their maximum age for over a week.
+      - alert: CapstanEtcdSnapshotTooOld
+        expr: >-
+          time() - max by (cluster_namespace, cluster_name) (capstan_cluster_etcd_snapshot_timestamp_seconds)
+          > 2 * max by (cluster_namespace, cluster_name) (capstan_cluster_etcd_snapshot_interval_seconds)
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: Cluster {{ $labels.cluster_namespace }}/{{ $labels.cluster_name }} has no etcd snapshot from the last two intervals.
       - alert: CapstanClusterDeletionStuck
         expr: max by (namespace, name) (capi_cluster_status_phase{phase="Deleting"} and on (job, instance) capstan_build_info) == 1
         for: 1h

@@ -39,9 +39,9 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          What Capstan has to remember about a Cluster that is under a FleetPolicy or a
-          RolloutPlan. It has the Cluster's name. All of it is in the spec, because a move
-          or a restore loses the status.
+          What Capstan has to remember about a Cluster that is under a FleetPolicy, a
+          RolloutPlan or an EtcdSnapshotPolicy. It has the Cluster's name. All of it is in the
+          spec, because a move or a restore loses the status.
         properties:
           apiVersion:
             description: The group and version of this object.
@@ -117,6 +117,47 @@ spec:
                 required:
                 - revision
                 - topology
+                type: object
+              etcdSnapshots:
+                description: How the Cluster stands with its EtcdSnapshotPolicy.
+                properties:
+                  intervalSeconds:
+                    description: The policy's interval.
+                    format: int64
+                    type: integer
+                  newest:
+                    description: The newest snapshot that has been stored.
+                    properties:
+                      beforeUpgradeTo:
+                        description: The version of the upgrade that was waiting for it, if one was.
+                        type: string
+                      location:
+                        description: The URL of its folder.
+                        type: string
+                      name:
+                        description: Its name.
+                        type: string
+                      pruningFailure:
+                        description: >-
+                          Why the snapshots that were past their retention could not be deleted
+                          afterwards.
+                        type: string
+                      storedAt:
+                        description: When it was complete.
+                        format: date-time
+                        type: string
+                      takenAt:
+                        description: When it was begun. It has every write from before then.
+                        format: date-time
+                        type: string
+                    required:
+                    - location
+                    - name
+                    - storedAt
+                    - takenAt
+                    type: object
+                required:
+                - intervalSeconds
                 type: object
               expiredMachines:
                 description: How many Machines are past their maximum age.

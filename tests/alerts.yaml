@@ -172,3 +172,18 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, cluster_namespace: shop, cluster_name: a}
             exp_annotations: {summary: Cluster shop/a has had Machines past their maximum age for over a week.}
+
+  - name: etcd snapshots have stopped
+    interval: 1m
+    input_series:
+      - {series: 'capstan_cluster_etcd_snapshot_timestamp_seconds{cluster_namespace="shop", cluster_name="a"}', values: 60+0x200}
+      - {series: 'capstan_cluster_etcd_snapshot_interval_seconds{cluster_namespace="shop", cluster_name="a"}', values: 3600+0x200}
+      - {series: 'capstan_cluster_etcd_snapshot_timestamp_seconds{cluster_namespace="shop", cluster_name="b"}', values: 0+60x200}
+      - {series: 'capstan_cluster_etcd_snapshot_interval_seconds{cluster_namespace="shop", cluster_name="b"}', values: 3600+0x200}
+    alert_rule_test:
+      - {alertname: CapstanEtcdSnapshotTooOld, eval_time: 150m}
+      - alertname: CapstanEtcdSnapshotTooOld
+        eval_time: 152m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster_namespace: shop, cluster_name: a}
+            exp_annotations: {summary: Cluster shop/a has no etcd snapshot from the last two intervals.}

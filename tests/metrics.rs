@@ -180,6 +180,11 @@ fn assert_documented(exposition: &str) {
 }
 
 fn is_checked_elsewhere(text: &str) -> bool {
+    // `tests/sandbox/snapshots.rs` has the metrics of etcd snapshots.
+    text.contains("capstan_cluster_etcd_snapshot_") || is_of_policies(text)
+}
+
+fn is_of_policies(text: &str) -> bool {
     OF_POLICIES.iter().any(|name| text.contains(name))
 }
 
@@ -194,7 +199,7 @@ fn dashboard_queries() -> Vec<String> {
 /// The manager must have a RolloutPlan that is halted.
 pub fn assert_panels_and_metrics_of_policies(test: &Test) {
     let prometheus = Prometheus::start(test.manager.address);
-    dashboard_queries().iter().filter(|it| is_checked_elsewhere(it)).for_each(|query| prometheus.wait(query));
+    dashboard_queries().iter().filter(|it| is_of_policies(it)).for_each(|query| prometheus.wait(query));
     for name in OF_POLICIES {
         prometheus.wait(name);
         assert!(include_str!("../docs/reference/metrics.md").contains(&format!("| `{name}` | gauge |")));

@@ -8,6 +8,7 @@ mod healing;
 mod hosts;
 mod recording;
 mod rollout;
+mod snapshots;
 mod upgrade;
 
 use std::fs;

@@ -6,10 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use capstan_api::names::secret;
 use capstan_api::pki::{self, Algorithm, Authority, SecretPurpose, Subject};
-use capstan_api::{Key, Resource, Timestamp};
+use capstan_api::{Key, Timestamp};
 use capstan_runtime::{ApiClient, parse_duration};
 use clap::builder::NonEmptyStringValueParser;
-use k8s_openapi::api::core::v1::Secret;
 
 use crate::cli::target::{self, ClusterArgs};
 
@@ -59,14 +58,9 @@ impl Args {
     }
 }
 
-async fn read_secret(client: &ApiClient, key: &Key) -> Result<Option<Secret>> {
-    let found = client.get(&Secret::KIND, key).await.with_context(|| format!("reading Secret {key}"))?;
-    Ok(found.as_deref().map(serde_json::from_str).transpose()?)
-}
-
-async fn admin_kubeconfig(client: &ApiClient, cluster: &Key) -> Result<Vec<u8>> {
+pub(super) async fn admin_kubeconfig(client: &ApiClient, cluster: &Key) -> Result<Vec<u8>> {
     let key = cluster.sibling(secret::kubeconfig(&cluster.name));
-    let Some(found) = read_secret(client, &key).await? else {
+    let Some(found) = target::read_secret(client, &key).await? else {
         target::read_cluster(client, cluster).await?;
         bail!("Secret {key} does not exist: a control plane creates it once it has an endpoint");
     };
@@ -82,7 +76,7 @@ async fn client_authority(client: &ApiClient, cluster: &Key, admin: &[u8]) -> Re
     )?;
     let names = [SecretPurpose::ClusterCa.secret_name(&cluster.name), format!("{}-cca", cluster.name)];
     for key in names.iter().map(|name| cluster.sibling(name)) {
-        let Some(found) = read_secret(client, &key).await? else { continue };
+        let Some(found) = target::read_secret(client, &key).await? else { continue };
         let pair = SecretPurpose::ClusterCa.read(&found)?;
         ensure!(
             !pair.key.is_empty(),

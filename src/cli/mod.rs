@@ -2,6 +2,7 @@
 
 mod crds;
 mod describe;
+mod etcd;
 mod history;
 mod kubeconfig;
 mod output;
@@ -52,6 +53,8 @@ enum Command {
     Plan(plan::Args),
     /// Show a RolloutPlan's progress, approve a change, or lift a halt.
     Rollout(rollout::Args),
+    /// Take, list and download snapshots of a workload cluster's etcd.
+    Etcd(etcd::Args),
     /// Show what would stop a safe take-over from Cluster API, or a return to it.
     Preflight(preflight::Args),
     /// Run real clusters as processes on this computer.
@@ -130,6 +133,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
             Command::Preflight(args) => return Ok(args.run().await),
             Command::History(args) => return Ok(args.run().await),
             Command::Rollout(args) => args.run().await,
+            Command::Etcd(args) => args.run().await,
             Command::Status(args) => args.run().await,
             Command::Completion { shell } => print_completion(shell),
             Command::Reference(args) => args.run(Cli::command()),

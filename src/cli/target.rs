@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow, ensure};
 use capstan_api::{Cluster, Key, MetaExt, ObjectMeta, Resource};
 use capstan_runtime::{ApiClient, Filter, METADATA_LIST, Pages};
+use k8s_openapi::api::core::v1::Secret;
 use serde::Deserialize;
 
 #[derive(clap::Args)]
@@ -73,6 +74,11 @@ pub async fn read_cluster(client: &ApiClient, key: &Key) -> anyhow::Result<Objec
         Some(found) => Ok(serde_json::from_str::<Object>(&found)?.metadata),
         None => Err(no_such_cluster(client, key).await),
     }
+}
+
+pub async fn read_secret(client: &ApiClient, key: &Key) -> anyhow::Result<Option<Secret>> {
+    let found = client.get(&Secret::KIND, key).await.with_context(|| format!("reading Secret {key}"))?;
+    Ok(found.as_deref().map(serde_json::from_str).transpose()?)
 }
 
 /// The error for a Cluster that does not exist. It suggests those with similar names, in any namespace.

@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod cluster_class;
 pub mod control_plane;
+pub mod etcd_snapshot;
 pub mod extension_config;
 #[cfg(test)]
 mod fixtures;

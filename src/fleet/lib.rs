@@ -1,13 +1,15 @@
 //! The decisions behind FleetPolicies and RolloutPlans. Each is a function of a snapshot and the time, and does no I/O.
 //!
 //! `policy` and `schedule` say when a Cluster may change, `budget` says which of its Machines, and `waves` says which
-//! Clusters. `admitted` gives the topology of a Cluster that is waiting for its wave.
+//! Clusters. `admitted` gives the topology of a Cluster that is waiting for its wave. `snapshots` says when an etcd
+//! snapshot is due.
 
 pub mod admitted;
 pub mod budget;
 mod parse;
 pub mod policy;
 mod schedule;
+pub mod snapshots;
 #[cfg(test)]
 mod tests;
 pub mod waves;
@@ -37,6 +39,7 @@ pub mod reason {
     pub const POLICY_UNREADABLE: &str = "PolicyUnreadable";
     pub const BUDGET: &str = "WaitingForBudget";
     pub const UPGRADE_CONCURRENCY: &str = "WaitingForOtherGroups";
+    pub const SNAPSHOT: &str = "WaitingForSnapshot";
     pub const SETTLING: &str = "Settling";
     pub const WAVE: &str = "WaitingForWave";
     pub const SOAKING: &str = "Soaking";
@@ -56,7 +59,8 @@ pub mod reason {
     pub const FAULTS: [&str; 6] =
         [NEVER_OPEN, POLICY_UNREADABLE, WAVE_EMPTY, NO_SUCCESS, PLAN_INVALID, PLAN_MISSING];
 
-    pub const OTHERS: [&str; 11] = [
+    pub const OTHERS: [&str; 12] = [
+        SNAPSHOT,
         OUTSIDE_WINDOW,
         FROZEN,
         BUDGET,

@@ -276,6 +276,8 @@ pub mod condition {
     pub const STALLED: &str = "Stalled";
     /// Capstan's own. It is there only under a FleetPolicy or a RolloutPlan, and is True while one delays a change.
     pub const ROLLOUT_WAITING: &str = "RolloutWaiting";
+    /// Capstan's own, on a Cluster under an EtcdSnapshotPolicy: True if the last attempt to take a snapshot succeeded.
+    pub const ETCD_SNAPSHOT_READY: &str = "EtcdSnapshotReady";
     /// On a RolloutPlan: True after too many Clusters have failed.
     pub const HALTED: &str = "Halted";
     /// On a RolloutPlan: True when no Cluster is waiting for a change or is still proving one.

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use capstan_runtime::client_config;
+use capstan_runtime::{ApiClient, client_config};
 use kube::config::{AuthInfo, Cluster, Kubeconfig};
 
 pub(super) const REQUEST_TIME_LIMIT: Duration = Duration::from_secs(10);
@@ -16,6 +16,13 @@ pub(super) struct ParsedKubeconfig {
     /// The server's address, proxy and TLS settings. While these stay the same, the kubeconfig is taken to be for the
     /// same cluster.
     pub endpoint: serde_json::Value,
+}
+
+/// A client for a command. Whoever wrote the Secret must not get to run programs on the user's computer either.
+pub fn client_of(kubeconfig: &[u8]) -> anyhow::Result<ApiClient> {
+    let parsed = read(kubeconfig)
+        .map_err(|problem| anyhow::anyhow!("the cluster's kubeconfig is refused: {problem}"))?;
+    Ok(ApiClient::new(parsed.config, REQUEST_TIME_LIMIT)?)
 }
 
 pub(super) fn read(bytes: &[u8]) -> Result<ParsedKubeconfig, String> {

@@ -31,6 +31,7 @@ use tracing::Instrument;
 use self::accessor::ClusterAccessor;
 pub use self::component::{Component, SYSTEM_NAMESPACE};
 pub use self::in_cluster::InClusterEndpoint;
+pub use self::kubeconfig::client_of;
 use self::manager::ConnectionManager;
 pub use self::metrics::CertificateExpiries;
 pub use self::node::{Node, NodeCondition};

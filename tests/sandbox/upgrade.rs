@@ -12,13 +12,13 @@ use crate::support::scratch::{Scratch, succeed};
 use crate::support::{Client, condition, management, signal};
 
 const OLD: &str = "v1.33.4";
-const NEW: &str = "v1.34.3";
+pub(super) const NEW: &str = "v1.34.3";
 const MACHINES: &str =
     "/apis/cluster.x-k8s.io/v1beta2/namespaces/default/machines?labelSelector=cluster.x-k8s.io/control-plane";
 const CONTROL_PLANES: &str = "/apis/controlplane.cluster.x-k8s.io/v1alpha1/namespaces/default/controlplanes?fieldSelector=metadata.name%3Ddemo";
 
 /// The example with a ControlPlane and without its workers, at the older version.
-fn found(replicas: usize) -> (Scratch, PathBuf) {
+pub(super) fn found(replicas: usize) -> (Scratch, PathBuf) {
     management();
     let scratch = Scratch::new();
     succeed(&mut scratch.sandbox("up --no-example"));
@@ -40,15 +40,15 @@ fn reference(scratch: &Scratch) -> String {
     scratch.manage("get cluster/demo -o=jsonpath={.spec.controlPlaneRef.kind}/demo")
 }
 
-fn edit(scratch: &Scratch, spec: Value) {
+pub(super) fn edit(scratch: &Scratch, spec: Value) {
     scratch.manage(&format!("patch {} --type=merge --patch={}", reference(scratch), json!({"spec": spec})));
 }
 
-fn machines(scratch: &Scratch) -> State {
+pub(super) fn machines(scratch: &Scratch) -> State {
     list(scratch, &scratch.dir.join("kubeconfig"), MACHINES).0
 }
 
-fn control_plane(scratch: &Scratch) -> Value {
+pub(super) fn control_plane(scratch: &Scratch) -> Value {
     serde_json::from_str(&scratch.manage(&format!("get {} -o json", reference(scratch)))).unwrap()
 }
 

@@ -77,7 +77,8 @@ impl Etcd {
             messages::STATUS => {
                 let mut status = StatusResponse { leader: self.leader, ..StatusResponse::default() };
                 if !self.is_imitation {
-                    status.header = Some(ResponseHeader { cluster_id: 1, member_id: own as u64 + 1 });
+                    status.header =
+                        Some(ResponseHeader { cluster_id: 1, member_id: own as u64 + 1, revision: 1 });
                     status.version = "3.6.5".to_owned();
                 }
                 return Ok(status.encode_to_vec());

@@ -42,6 +42,7 @@ mod objects;
 mod process;
 pub mod provider;
 mod rbac;
+pub mod s3;
 pub mod scratch;
 pub mod spdy;
 mod tls;

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 /// Program, package and version.
-const PINNED: [(&str, &str, &str); 3] = [
+const PINNED: [(&str, &str, &str); 4] = [
+    ("minio", "minio-server", "2025.01.20.14.49.07"),
     ("kubernetes", "kubernetes-server", "1.33.4"),
     ("helm", "kubernetes-helm", "4.2.0"),
     ("prometheus", "prometheus", "2.34.0"),

@@ -26,6 +26,9 @@ fleet:
     resources: [rolloutplans, rolloutplans/status]
     verbs: [get, list, watch, patch]
   - apiGroups: [capstan.cluster.x-k8s.io]
+    resources: [etcdsnapshotpolicies]
+    verbs: [list, watch]
+  - apiGroups: [capstan.cluster.x-k8s.io]
     resources: [classrevisions, clusterrecords]
     verbs: [get, list, watch, create, patch, delete]
   # The webhook compares a new IPAddress with its claim.

@@ -22,6 +22,7 @@
   "controlplane.cluster.x-k8s.io/v1beta2/kubeadmcontrolplanetemplate"
   "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfig"
   "bootstrap.cluster.x-k8s.io/v1beta2/kubeadmconfigtemplate"
+  "capstan.cluster.x-k8s.io/v1alpha1/etcdsnapshotpolicy"
   "capstan.cluster.x-k8s.io/v1alpha1/fleetpolicy"
   "capstan.cluster.x-k8s.io/v1alpha1/rolloutplan"
 ) }}

@@ -147,7 +147,7 @@ impl Editor<'_> {
         };
         let (kind, key) = match &provider {
             Some(provider) => (provider.kind.clone(), self.key_of(&object)?),
-            None => (FleetPolicy::KIND, Key::cluster_scoped(&text(&object["metadata"]["name"]))),
+            None => (FleetPolicy::KIND, Key::cluster_scoped(text(&object["metadata"]["name"]))),
         };
         ensure!(!earlier.iter().any(|edit| edit.is(&kind.group, &kind.name, &key)), "it is given twice");
         object["metadata"]["namespace"] = key.namespace.as_str().into();

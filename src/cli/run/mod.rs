@@ -16,8 +16,8 @@ use capstan_controllers::inventory::{self, InventoryTask};
 use capstan_controllers::shared::remediation::{self, RemediationGuard};
 use capstan_controllers::shared::{ControllerGroup, preflight};
 use capstan_controllers::{
-    cluster, cluster_class, control_plane, extension_config, health_check, kubeadm_config, machine,
-    machine_deployment, machine_pool, machine_set, migration, resource_set, rollout_plan, topology,
+    cluster, cluster_class, control_plane, etcd_snapshot, extension_config, health_check, kubeadm_config,
+    machine, machine_deployment, machine_pool, machine_set, migration, resource_set, rollout_plan, topology,
 };
 use capstan_extensions::Extensions;
 use capstan_runtime::telemetry::{self, ListenAddress, LogFormat};
@@ -122,6 +122,8 @@ pub struct Args {
     topology: topology::Options,
     #[command(flatten)]
     rollout_plan: rollout_plan::Options,
+    #[command(flatten)]
+    etcd_snapshot: etcd_snapshot::Options,
     #[command(flatten)]
     machine: machine::Options,
     #[command(flatten)]
@@ -277,6 +279,7 @@ impl Args {
                 ControllerName::ClusterClass => self.cluster_class.register(&mut core),
                 ControllerName::Topology => self.topology.register(&mut core),
                 ControllerName::RolloutPlan => self.rollout_plan.register(&mut core),
+                ControllerName::EtcdSnapshot => self.etcd_snapshot.register(&mut core, cache, &workloads),
                 ControllerName::Machine => self.machine.register(&mut core, &workloads),
                 ControllerName::MachineSet => {
                     self.machine_set.register(&mut core, &remediation_guard, checks.clone())

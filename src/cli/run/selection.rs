@@ -7,7 +7,7 @@ use clap::ValueEnum;
 pub(super) struct Selection {
     /// The controllers to run: `*` for all, `name` to add one, `-name` to leave one out. The names are cluster,
     /// clusterclass, topology, rolloutplan, machine, machineset, machinedeployment, machinepool, machinehealthcheck,
-    /// clusterresourceset, extensionconfig, controlplane, kubeadmcontrolplane and kubeadmconfig.
+    /// clusterresourceset, extensionconfig, etcdsnapshot, controlplane, kubeadmcontrolplane and kubeadmconfig.
     #[arg(long, value_delimiter = ',', default_value = "*", allow_hyphen_values = true, value_name = "LIST")]
     controllers: Vec<Choice>,
     /// Cluster API's feature gates, as NAME=true or NAME=false.
@@ -34,6 +34,7 @@ pub(super) enum ControllerName {
     MachineHealthCheck,
     ClusterResourceSet,
     ExtensionConfig,
+    EtcdSnapshot,
     ControlPlane,
     KubeadmControlPlane,
     KubeadmConfig,

@@ -9,7 +9,7 @@ use crate::cli::screen::{Layout, Page, Printable};
 use crate::cli::table;
 use crate::cli::text::{age, clip, counted, sanitize};
 
-const HEADINGS: [&str; 11] = [
+const HEADINGS: [&str; 12] = [
     "NAMESPACE",
     "NAME",
     "CLASS",
@@ -19,6 +19,7 @@ const HEADINGS: [&str; 11] = [
     "HEALTH",
     "HOLDS",
     "CERTIFICATE",
+    "SNAPSHOT",
     "FOR",
     "BLOCKER",
 ];
@@ -75,6 +76,7 @@ impl Report {
                 .as_ref()
                 .map(|it| cell(&format!("{} {}", it.date, it.certificate)))
                 .unwrap_or_default(),
+            row.newest_snapshot.as_ref().map(|time| age(time.0, layout.now)).unwrap_or_default(),
             since.map(|since| age(since.0, layout.now)).unwrap_or_default(),
             String::new(),
         ]

@@ -1,6 +1,7 @@
 //! Sums up one Cluster. `-o json` prints these types, so their field names and values are a public interface.
 
 use capstan_api::conditions::{Condition, ConditionStatus, first_cause};
+use capstan_api::fleet::StoredSnapshot;
 use capstan_api::names::{annotation, condition};
 use capstan_api::pki::FirstExpiry;
 use capstan_api::{Cluster, MetaExt, ObjectMeta, ReplicaSummary, Time};
@@ -26,6 +27,8 @@ pub(super) struct Row {
     pub rolling_out: bool,
     pub holds: Vec<Hold>,
     pub first_expiry: Option<FirstExpiry>,
+    /// When the newest etcd snapshot was taken.
+    pub newest_snapshot: Option<Time>,
     pub blocker: Option<Blocker>,
 }
 
@@ -90,6 +93,10 @@ impl Row {
             first_expiry: FirstExpiry::from_message(
                 &conditions.state(condition::CERTIFICATES_EXPIRING).message,
             ),
+            newest_snapshot: StoredSnapshot::time_in(
+                &conditions.state(condition::ETCD_SNAPSHOT_READY).message,
+            )
+            .map(Time),
             blocker: blocker(cluster).filter(|_| !holds.contains(&Hold::Paused)),
             holds,
         };
@@ -121,6 +128,7 @@ impl Row {
             Severity::Problem
         } else if self.holds.iter().any(|hold| *hold != Hold::RolloutWaiting)
             || conditions.state(condition::ROLLOUT_WAITING).reason == reason::HALTED
+            || snapshot_failure(cluster).is_some()
             || is_any_true(&[
                 condition::CERTIFICATES_EXPIRING,
                 condition::FIELD_CONFLICT,
@@ -151,6 +159,11 @@ fn topology_failure(cluster: &Cluster) -> Option<&Condition> {
     ];
     let found = cluster.status.conditions.get(condition::TOPOLOGY_RECONCILED);
     found.filter(|it| FAILURES.contains(&it.reason.as_str()))
+}
+
+fn snapshot_failure(cluster: &Cluster) -> Option<&Condition> {
+    let found = cluster.status.conditions.get(condition::ETCD_SNAPSHOT_READY);
+    found.filter(|it| !["Stored", "NoSnapshotYet", "NotSupported"].contains(&it.reason.as_str()))
 }
 
 fn is_paused(cluster: &Cluster) -> bool {
@@ -196,7 +209,7 @@ fn blocker(cluster: &Cluster) -> Option<Blocker> {
     let conditions = &cluster.status.conditions;
     let if_true = |r#type: &str| conditions.get(r#type).filter(|it| it.status == ConditionStatus::True);
     let unless_true = |r#type: &str| conditions.get(r#type).filter(|it| it.status != ConditionStatus::True);
-    let candidates: [Option<&Condition>; 12] = [
+    let candidates: [Option<&Condition>; 14] = [
         if_true(condition::STALLED),
         if_true(condition::BLOCKED),
         if_true(condition::DELETING),
@@ -208,8 +221,10 @@ fn blocker(cluster: &Cluster) -> Option<Blocker> {
         if_true(condition::REMEDIATING),
         unless_true(condition::CONTROL_PLANE_MACHINES_READY),
         unless_true(condition::WORKER_MACHINES_READY),
+        snapshot_failure(cluster).filter(|it| it.status == ConditionStatus::False),
         if_true(condition::ROLLOUT_WAITING),
         unless_true(condition::CONVERGED),
+        snapshot_failure(cluster),
     ];
     let found = candidates.into_iter().flatten().find(|it| !it.message.is_empty())?;
     Some(Blocker { message: first_cause(&found.message), since: Some(found.last_transition_time.clone()) })

@@ -34,7 +34,7 @@ use capstan_runtime::{Cache, Plan, ReconcileError, View, Wait, parse_duration};
 use capstan_workload::{Connection, WorkloadClusters};
 
 use self::observed::Observed;
-pub(crate) use self::record::new_record;
+pub(crate) use self::record::{awaits_restored_record, new_record};
 use crate::history::Archiver;
 use crate::machine::SyncPatterns;
 use crate::shared::class_revision;

@@ -1,11 +1,11 @@
 //! Keeps a Cluster's ClusterRecord: its policies, its protected objects, its grants, and the success of its admission. The
-//! RolloutPlan controller and the topology controller write the rest of the admission.
+//! RolloutPlan controller and the topology controller write the rest of the admission, and the snapshot controller its own field.
 
 use capstan_api::conditions::ObservedAt;
 use capstan_api::contract::ExternalLookup;
 use capstan_api::fleet::{ClusterRecord, ClusterRecordSpec};
 use capstan_api::names::{annotation, condition, label};
-use capstan_api::{Cluster, Key, MetaExt, Owner, Resource, SignedDuration, pki};
+use capstan_api::{Cluster, Key, MetaExt, Owner, Resource, SignedDuration, Timestamp, pki};
 use capstan_runtime::telemetry::Scrape;
 use capstan_runtime::{Cache, Plan, Write};
 
@@ -35,10 +35,7 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<Cluster>) {
         record.metadata.set_label(label::DELETION_PROTECTED, "");
     }
     let is_empty = record.spec == ClusterRecordSpec::default();
-    // A restored Cluster's record may be on its way, and must find its name free.
-    let restored_by = (cluster.metadata.creation_timestamp.as_ref())
-        .and_then(|created| created.0.checked_add(RESTORE_TIME).ok())
-        .filter(|time| cluster.is_take_over_held() && *time > observed.now);
+    let restored_by = awaits_restored_record(cluster, observed.now);
     if let Some(time) = restored_by {
         plan.requeue_at(time);
     }
@@ -50,6 +47,12 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<Cluster>) {
         None if is_empty || cluster.metadata.is_deleting() || restored_by.is_some() => None,
         None => Some(Write::create(&record)),
     });
+}
+
+/// Until when no record may be created, because a restored Cluster's own may be on its way and must find its name free.
+pub(crate) fn awaits_restored_record(cluster: &Cluster, now: Timestamp) -> Option<Timestamp> {
+    let until = cluster.metadata.creation_timestamp.as_ref()?.0.checked_add(RESTORE_TIME).ok()?;
+    (cluster.is_take_over_held() && until > now).then_some(until)
 }
 
 pub(crate) fn new_record(cluster: &Cluster) -> ClusterRecord {

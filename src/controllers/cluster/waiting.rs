@@ -53,7 +53,9 @@ fn delay(observed: &Observed) -> Option<Delay> {
     }
     let group = waiting_group?;
     // A group may not have noticed yet that the window has opened.
-    let reason = [reason::BUDGET, reason::UPGRADE_CONCURRENCY].into_iter().find(|it| *it == group.reason)?;
+    let reason = [reason::BUDGET, reason::UPGRADE_CONCURRENCY, reason::SNAPSHOT]
+        .into_iter()
+        .find(|it| *it == group.reason)?;
     Some(Delay::new(reason, group.message))
 }
 

@@ -20,8 +20,8 @@ use super::kind::ControlPlaneKind;
 use super::observed::{
     ApiServer, FetchedObjects, GracePeriods, Observed, WorkloadState, cluster_name, machines,
 };
-use super::rollout::waiting;
-use super::rollout::{method, upgrade};
+use super::rollout::{method, upgrade, waiting};
+use crate::etcd_snapshot;
 use crate::kubeadm_config::token;
 use crate::shared::ClusterApiView;
 use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
@@ -45,6 +45,11 @@ impl Observer {
         let mut observed = read_management_cluster(view, control_plane, kind, self.grace).await?;
         let Some(cluster) = observed.cluster.clone() else { return Ok(observed) };
         observed.restrictions = Restrictions::observe(view, Some(&cluster)).await;
+        if observed.datastore == Datastore::Stacked && waiting::has_upgrade_ahead(&observed) {
+            let version = &observed.control_plane.spec.version;
+            observed.snapshot_delay =
+                etcd_snapshot::delay_of_upgrade(view, &cluster, &observed.restrictions, version).await;
+        }
         if let Some(running) = waiting::running_template(&observed) {
             let lookup = TemplateLookup::observe(view, &cluster.metadata.key().namespace, &running).await?;
             if lookup.template.found().is_some() {
@@ -174,6 +179,7 @@ pub(super) async fn read_management_cluster(
         bootstrap_kind: view.provider_kind(&bootstrap.api_group, &bootstrap.kind).await?,
         datastore: Datastore::of(&control_plane.spec.bootstrap),
         restrictions: Restrictions::default(),
+        snapshot_delay: None,
         control_plane,
         kind,
         cluster,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use capstan_api::conditions::{ConditionState, Conditions, ObservedAt};
-use capstan_api::fleet::{Admission, ClusterRecord, FleetPolicy, Grant, RolloutPlan};
+use capstan_api::fleet::{Admission, ClusterRecord, FleetPolicy, Grant, RolloutPlan, StoredSnapshot};
 use capstan_api::names::{annotation, condition};
 use capstan_api::{
     Cluster, CustomResourceDefinition, Index, Key, MetaExt, Namespace, ObjectMeta, Resource, Timestamp,
@@ -95,6 +95,10 @@ impl Restrictions {
         self.plan.as_ref().is_some_and(|plan| waves::PlanState::of(&plan.metadata).is_some())
     }
 
+    pub fn newest_snapshot(&self) -> Option<&StoredSnapshot> {
+        self.record.as_ref()?.spec.etcd_snapshots.as_ref()?.newest.as_ref()
+    }
+
     /// The policies that the record lists and that no longer select the Cluster, as after a move to a namespace without labels.
     pub fn lost_policies(&self) -> impl Iterator<Item = &String> {
         let recorded = self.record.iter().flat_map(|record| &record.spec.policies);
@@ -134,7 +138,7 @@ pub(crate) fn is_leftover(record: &ObjectMeta, cluster: &Cluster) -> bool {
 }
 
 /// Without its CRD a kind has no objects, as in a cluster that Cluster API's managers still run.
-async fn is_installed<K: Resource>(view: &View) -> Result<bool, Wait> {
+pub(crate) async fn is_installed<K: Resource>(view: &View) -> Result<bool, Wait> {
     let index = CustomResourceDefinition::of_kind(&K::KIND.group, &K::KIND.name);
     Ok(!view.find::<CustomResourceDefinition>(index).await?.is_empty())
 }

@@ -1,5 +1,6 @@
 mod budget;
 mod policy;
+mod snapshots;
 mod waves;
 
 use capstan_api::Timestamp;

@@ -2,6 +2,7 @@
 
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
+use hyper::body::Bytes;
 use parking_lot::Mutex;
 use tower::ServiceExt;
 
@@ -26,8 +27,18 @@ impl HttpsClient {
         max_bytes: usize,
     ) -> Result<(StatusCode, Vec<u8>), ApiError> {
         let request = http::Request::post(path).header(CONTENT_TYPE, JSON).body(body.into())?;
+        let (head, body) = self.send(request, max_bytes).await?.into_parts();
+        Ok((head.status, body))
+    }
+
+    /// [`Self::post`], for any request. It goes to the base URL's server, whichever its own URL names.
+    pub async fn send(
+        &self,
+        request: http::Request<Bytes>,
+        max_bytes: usize,
+    ) -> Result<http::Response<Vec<u8>>, ApiError> {
         let client = self.0.lock().client()?;
-        let reply = (*client).clone().oneshot(request).await?;
-        Ok((reply.status(), collect(reply.into_body(), max_bytes).await?))
+        let (head, body) = (*client).clone().oneshot(request.map(Into::into)).await?.into_parts();
+        Ok(http::Response::from_parts(head, collect(body, max_bytes).await?))
     }
 }

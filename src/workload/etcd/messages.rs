@@ -5,6 +5,7 @@ use prost::Message;
 pub const STATUS: &str = "/etcdserverpb.Maintenance/Status";
 pub const ALARM: &str = "/etcdserverpb.Maintenance/Alarm";
 pub const MOVE_LEADER: &str = "/etcdserverpb.Maintenance/MoveLeader";
+pub const SNAPSHOT: &str = "/etcdserverpb.Maintenance/Snapshot";
 pub const MEMBER_LIST: &str = "/etcdserverpb.Cluster/MemberList";
 pub const MEMBER_ADD: &str = "/etcdserverpb.Cluster/MemberAdd";
 pub const MEMBER_REMOVE: &str = "/etcdserverpb.Cluster/MemberRemove";
@@ -19,6 +20,17 @@ pub struct ResponseHeader {
     pub cluster_id: u64,
     #[prost(uint64, tag = "2")]
     pub member_id: u64,
+    #[prost(int64, tag = "3")]
+    pub revision: i64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SnapshotResponse {
+    /// How much of the database follows this message. The hash at the end is not counted.
+    #[prost(uint64, tag = "2")]
+    pub remaining_bytes: u64,
+    #[prost(bytes = "vec", tag = "3")]
+    pub blob: Vec<u8>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -9,6 +9,7 @@ pub mod messages;
 mod probe;
 pub mod report;
 mod session;
+mod snapshot;
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -28,6 +29,7 @@ use tracing::Instrument;
 use self::latest::LatestResult;
 use self::probe::Prober;
 pub use self::report::{Confirmation, EtcdChange, Member, Report};
+pub use self::snapshot::{EtcdSnapshot, SnapshotSource};
 use crate::accessor::ClusterAccessor;
 use crate::{Cause, Outage, WorkloadClusters};
 

@@ -16,7 +16,7 @@ use super::session::Session;
 use crate::tunnel::TlsSettings;
 
 /// etcd recommends seven at most. A longer list must not cost a connection for each entry.
-const MAX_MEMBERS: usize = 32;
+pub(super) const MAX_MEMBERS: usize = 32;
 const FIRST_VERSION_WITH_LEARNERS: Version = Version::new(3, 4, 0);
 const CLIENT_LIFETIME: SignedDuration = SignedDuration::from_hours(48);
 
@@ -92,10 +92,7 @@ impl Prober {
         {
             return Ok(cached.tls.clone());
         }
-        let subject = Subject::Client { name: "cluster-api.x-k8s.io", groups: &[] };
-        let certificate =
-            Authority::load(authority)?.issue(subject, Algorithm::EcdsaP256, CLIENT_LIFETIME, now)?;
-        let tls = TlsSettings::new(&authority.certificate, Some(&certificate))?.requiring_http2();
+        let tls = client_tls(authority)?;
         let renew_at = now + CLIENT_LIFETIME / 2;
         self.tls = Some(CachedTls { tls: tls.clone(), authority: authority.clone(), renew_at });
         Ok(tls)
@@ -124,6 +121,18 @@ impl Prober {
         }
         answers
     }
+}
+
+/// Issues a client certificate with etcd's CA.
+pub(super) fn client_tls(authority: &KeyPair) -> Result<TlsSettings> {
+    let subject = Subject::Client { name: "cluster-api.x-k8s.io", groups: &[] };
+    let certificate = Authority::load(authority)?.issue(
+        subject,
+        Algorithm::EcdsaP256,
+        CLIENT_LIFETIME,
+        Timestamp::now(),
+    )?;
+    Ok(TlsSettings::new(&authority.certificate, Some(&certificate))?.requiring_http2())
 }
 
 /// Each member's reply, or the reason why it gave none, by Node name.
@@ -227,7 +236,7 @@ fn report(answers: &Answers) -> Result<Report> {
 }
 
 /// Parses the alarm's name and the member's ID from `memberID:2 alarm:NOSPACE`. etcd omits `memberID` if it is 0.
-fn parse_alarm(error: &str) -> Option<(&str, u64)> {
+pub(super) fn parse_alarm(error: &str) -> Option<(&str, u64)> {
     let field = |name: &str| error.split_once(name)?.1.split_whitespace().next();
     Some((field("alarm:")?, field("memberID:").and_then(|id| id.parse().ok()).unwrap_or(0)))
 }
@@ -294,7 +303,7 @@ mod tests {
     #[test]
     fn members_of_two_clusters_give_no_report() {
         let sole_member = |id: u64, name| {
-            let header = Some(ResponseHeader { cluster_id: id, member_id: id });
+            let header = Some(ResponseHeader { cluster_id: id, member_id: id, revision: 1 });
             answer(id, StatusResponse { header, ..status(id, &[]) }, None, &[(id, name)])
         };
         let answers = Answers::from([("a".into(), sole_member(1, "a")), ("b".into(), sole_member(2, "b"))]);

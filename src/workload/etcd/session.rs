@@ -12,13 +12,13 @@ use prost::Message;
 use rustls::pki_types::ServerName;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::client::Grpc;
-use tonic::{Code, Status};
+use tonic::{Code, Status, Streaming};
 use tonic_prost::ProstCodec;
 
 use super::Timeouts;
 use super::messages::{
     self, AlarmRequest, Member, MemberAddRequest, MemberListResponse, MemberRequest, RangeRequest,
-    StatusResponse,
+    SnapshotResponse, StatusResponse,
 };
 use crate::Component;
 use crate::tunnel::TlsSettings;
@@ -44,13 +44,24 @@ impl Session {
         node: &str,
         timeouts: Timeouts,
     ) -> Result<Self> {
+        Self::open_with_window(client, tls, node, timeouts, MAX_REPLY_BYTES as u32).await
+    }
+
+    /// `window` is how many bytes etcd may send before any is read.
+    pub(super) async fn open_with_window(
+        client: &ApiClient,
+        tls: &TlsSettings,
+        node: &str,
+        timeouts: Timeouts,
+        window: u32,
+    ) -> Result<Self> {
         let pod = Component::Etcd.pod(node);
         // A server that emulates several members picks its certificate by this name. With a long Node name, the Pod's
         // name is not a valid server name.
         let name = ServerName::try_from(pod.name.clone()).or_else(|_| ServerName::try_from("localhost"))?;
         let (stream, forwarding) = tls.connect(client, &pod, PORT, name, timeouts.dial).await?;
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
-            .initial_connection_window_size(MAX_REPLY_BYTES as u32)
+            .initial_connection_window_size(window)
             .handshake(TokioIo::new(stream))
             .await?;
         let tasks = (AbortOnDropHandle::new(tokio::spawn(connection)), forwarding);
@@ -102,6 +113,19 @@ impl Session {
         self.call(messages::ALARM, AlarmRequest { action, member_id, alarm }).await.map_err(describe)
     }
 
+    /// etcd sends the database in messages of 32 KiB.
+    pub(super) async fn snapshot(&self) -> Result<Streaming<SnapshotResponse>> {
+        let mut sender = self.sender.clone();
+        let service = tower::service_fn(move |request| sender.send_request(request));
+        let mut client =
+            Grpc::with_origin(service, self.origin.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
+        let path = PathAndQuery::from_static(messages::SNAPSHOT);
+        let reply = client.server_streaming(tonic::Request::new(()), path, ProstCodec::default());
+        let reply =
+            tokio::time::timeout(self.time_limit, reply).await.map_err(|_| anyhow!("no reply in time"))?;
+        Ok(reply.map_err(describe)?.into_inner())
+    }
+
     async fn call<Reply: Message + Default + 'static>(
         &self,
         method: &'static str,
@@ -120,7 +144,7 @@ impl Session {
     }
 }
 
-fn describe(status: Status) -> anyhow::Error {
+pub(super) fn describe(status: Status) -> anyhow::Error {
     let message = if status.message().is_empty() { status.code().description() } else { status.message() };
     anyhow!("{}", &message[..message.floor_char_boundary(MAX_ERROR_BYTES)])
 }

@@ -7,10 +7,10 @@ use crate::crd::Crd;
 use crate::names::{group, provider};
 use crate::schema::{self, is_default};
 use crate::topology::Topology;
-use crate::{ObjectMeta, Time, caching, resource};
+use crate::{ObjectMeta, Time, Timestamp, caching, resource};
 
-/// What Capstan has to remember about a Cluster that is under a FleetPolicy or a RolloutPlan. It has the Cluster's name.
-/// All of it is in the spec, because a move or a restore loses the status.
+/// What Capstan has to remember about a Cluster that is under a FleetPolicy, a RolloutPlan or an EtcdSnapshotPolicy. It has
+/// the Cluster's name. All of it is in the spec, because a move or a restore loses the status.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ClusterRecord {
@@ -40,6 +40,54 @@ pub struct ClusterRecordSpec {
     pub expired_machines: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub admission: Option<Admission>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd_snapshots: Option<EtcdSnapshots>,
+}
+
+/// How the Cluster stands with its EtcdSnapshotPolicy.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct EtcdSnapshots {
+    /// The policy's interval.
+    pub interval_seconds: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub newest: Option<StoredSnapshot>,
+}
+
+/// The newest snapshot that has been stored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct StoredSnapshot {
+    /// Its name.
+    pub name: String,
+    /// The URL of its folder.
+    pub location: String,
+    /// When it was begun. It has every write from before then.
+    #[schemars(with = "schema::Time")]
+    pub taken_at: Time,
+    /// When it was complete.
+    #[schemars(with = "schema::Time")]
+    pub stored_at: Time,
+    /// The version of the upgrade that was waiting for it, if one was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub before_upgrade_to: Option<String>,
+    /// Why the snapshots that were past their retention could not be deleted afterwards.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pruning_failure: Option<String>,
+}
+
+impl StoredSnapshot {
+    const TAKEN_AT: &str = " is the newest snapshot, and was taken at ";
+
+    /// The last line of the Cluster's EtcdSnapshotReady condition.
+    pub fn summary(&self) -> String {
+        format!("{}{}{}", self.name, Self::TAKEN_AT, self.taken_at.0)
+    }
+
+    /// Reads the time back from that condition, so that `capstan status` needs only the Clusters.
+    pub fn time_in(message: &str) -> Option<Timestamp> {
+        message.rsplit_once(Self::TAKEN_AT)?.1.parse().ok()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

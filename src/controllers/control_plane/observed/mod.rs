@@ -14,6 +14,7 @@ use capstan_api::{
     Cluster, ControlPlane, Machine, MachineDeployment, MachinePool, MachineSet, MetaExt, ObjectMeta,
     Resource, Timestamp,
 };
+use capstan_fleet::Delay;
 use capstan_runtime::Wait;
 use capstan_workload::etcd::Report;
 use capstan_workload::{Cause, Component, Node, Outage, Pod};
@@ -59,6 +60,8 @@ pub(crate) struct Observed {
     /// How each outdated Machine is to be brought up to date, by its name. One that is not listed is replaced.
     pub methods: BTreeMap<String, Method>,
     pub restrictions: Restrictions,
+    /// Set while the Machines have another version than the spec, and an upgrade to that has yet to get its etcd snapshot.
+    pub snapshot_delay: Option<Delay>,
     pub api_server: ApiServer,
     pub workload: Result<WorkloadState, Outage>,
     pub remediation_readiness: RemediationReadiness,

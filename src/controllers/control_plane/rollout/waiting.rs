@@ -1,8 +1,8 @@
-//! Decides whether a control plane's rollout has to wait for a window or a wave.
+//! Decides whether a control plane's rollout has to wait for a window, a wave or an etcd snapshot.
 
 use capstan_api::names::annotation;
 use capstan_api::{Machine, MetaExt, ObjectRef, SignedDuration, Timestamp, version};
-use capstan_fleet::Delay;
+use capstan_fleet::{Delay, snapshots};
 
 use crate::control_plane::observed::Observed;
 use crate::shared::disruption;
@@ -16,11 +16,20 @@ const URGENT_RENEWAL: SignedDuration = SignedDuration::from_hours(72);
 /// workers could not scale or heal meanwhile.
 pub(crate) fn delay(observed: &Observed) -> Option<&Delay> {
     let is_urgent = urgent_from(observed).is_some_and(|time| time <= observed.now);
-    // A Machine that has been marked for an update in place has yet to get its new version.
     let has_begun = running_version(observed).is_none()
-        || active(observed).any(|it| it.is_updating() || has_kubelet_of_upgrade(observed, it));
-    let may_wait = observed.is_initialized() && !is_urgent && !has_begun;
-    disruption::delay(&observed.restrictions).filter(|_| may_wait)
+        || active(observed).any(|it| has_kubelet_of_upgrade(observed, it));
+    // A Machine that has been marked for an update in place has yet to get its new version. It may have been marked before
+    // the version was raised, so that is no reason to do without the snapshot.
+    let of_restrictions =
+        disruption::delay(&observed.restrictions).filter(|_| !active(observed).any(Machine::is_updating));
+    of_restrictions
+        .or(observed.snapshot_delay.as_ref())
+        .filter(|_| observed.is_initialized() && !is_urgent && !has_begun)
+}
+
+/// Whether no Machine has the declared version yet.
+pub(crate) fn has_upgrade_ahead(observed: &Observed) -> bool {
+    running_version(observed).is_some_and(|running| running != observed.control_plane.spec.version)
 }
 
 /// The version of the next Machine. While an upgrade waits, a Machine that is added by scaling or remediation gets the
@@ -45,8 +54,10 @@ pub(crate) fn running_template(observed: &Observed) -> Option<ObjectRef> {
 
 /// When [`delay`] may next change by itself.
 pub(crate) fn changes_at(observed: &Observed) -> Option<Timestamp> {
-    let urgent = urgent_from(observed).filter(|time| *time > observed.now && observed.restrictions.apply());
-    observed.restrictions.changes_at.into_iter().chain(urgent).min()
+    let urgent = urgent_from(observed).filter(|time| *time > observed.now && delay(observed).is_some());
+    let newest = observed.restrictions.newest_snapshot().filter(|_| has_upgrade_ahead(observed));
+    let lapse = newest.map(snapshots::valid_for_upgrade_until).filter(|time| *time > observed.now);
+    observed.restrictions.changes_at.into_iter().chain(urgent).chain(lapse).min()
 }
 
 fn active(observed: &Observed) -> impl Iterator<Item = &Machine> {

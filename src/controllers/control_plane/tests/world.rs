@@ -401,6 +401,7 @@ impl World {
         let instance = ObjectRef { kind: template.kind.replace("Template", ""), ..template.clone() };
         let mut observed = Observed {
             restrictions: self.restrictions.clone(),
+            snapshot_delay: None,
             methods: Default::default(),
             datastore: self.datastore(),
             cluster: self.all().pop(),

@@ -1,7 +1,7 @@
-//! Validates FleetPolicies and RolloutPlans, with the code with which the controllers read them.
+//! Validates FleetPolicies, RolloutPlans and EtcdSnapshotPolicies, with the code with which the controllers read them.
 
-use capstan_api::fleet::{FleetPolicy, RolloutPlanSpec};
-use capstan_fleet::{policy, waves};
+use capstan_api::fleet::{EtcdSnapshotPolicySpec, FleetPolicy, RolloutPlanSpec};
+use capstan_fleet::{policy, snapshots, waves};
 use serde::Deserialize;
 
 use crate::admission::field::Field;
@@ -24,6 +24,14 @@ pub(super) fn validate_plan(object: &Field, findings: &mut Findings) {
     }
     match RolloutPlanSpec::deserialize(object.at("spec").value) {
         Ok(given) => findings.add_problems(waves::problems(&given)),
+        Err(_) => refuse_undecodable(object, findings),
+    }
+}
+
+pub(super) fn validate_snapshot_policy(object: &Field, findings: &mut Findings) {
+    metadata::validate_whole_selector(&object.at("spec.clusterSelector"), findings);
+    match EtcdSnapshotPolicySpec::deserialize(object.at("spec").value) {
+        Ok(given) => findings.add_problems(snapshots::parse(&given).err().unwrap_or_default()),
         Err(_) => refuse_undecodable(object, findings),
     }
 }

@@ -19,7 +19,7 @@ mod topology;
 mod topology_settings;
 
 use capstan_api::bootstrap::{KubeadmConfig, KubeadmConfigTemplate};
-use capstan_api::fleet::{FleetPolicy, RolloutPlan};
+use capstan_api::fleet::{EtcdSnapshotPolicy, FleetPolicy, RolloutPlan};
 use capstan_api::{
     Cluster, ClusterClass, ClusterResourceSet, ClusterResourceSetBinding, ControlPlane, ControlPlaneTemplate,
     ExtensionConfig, IPAddress, IPAddressClaim, KubeadmControlPlane, KubeadmControlPlaneTemplate, Machine,
@@ -29,7 +29,7 @@ use capstan_api::{
 use super::hook::{Hook, RelatedObjectRules};
 
 /// Every mutating and validating webhook, except `crate::guard`, which refuses deletions that come in the wrong order.
-pub static HOOKS: [Hook; 31] = [
+pub static HOOKS: [Hook; 32] = [
     Hook::mutating::<Cluster>(cluster::default).with_related_objects(
         topology::objects_to_read_for_defaults,
         RelatedObjectRules::Defaults(topology::default_variables),
@@ -95,5 +95,6 @@ pub static HOOKS: [Hook; 31] = [
     Hook::validating::<KubeadmConfig>(kubeadm_config::validate, None),
     Hook::validating::<KubeadmConfigTemplate>(kubeadm_config::validate_template, None),
     Hook::validating::<FleetPolicy>(fleet::validate_policy, None),
+    Hook::validating::<EtcdSnapshotPolicy>(fleet::validate_snapshot_policy, None),
     Hook::validating::<RolloutPlan>(fleet::validate_plan, None),
 ];
