@@ -130,7 +130,9 @@ impl<'a> Share<'a> {
         for _ in 0..unused_for_rollout {
             share.grant(share.next_outdated(), GrantReason::Rollout);
         }
-        share.finished.truncate(share.shortfall());
+        // A Machine that leaves for another reason, such as remediation, makes up for none that the rollout has taken.
+        let accounted_for = share.count(WorkerState::Available) + share.granted_in(WorkerState::Leaving);
+        share.finished.truncate(deployment.desired.saturating_sub(accounted_for));
         share
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use capstan_api::names::annotation;
 use capstan_api::{MachineSet, MetaExt, SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
@@ -86,7 +87,16 @@ pub struct Disruptions {
 impl Disruptions {
     /// Returns whether the reconcile has taken a Machine.
     pub fn add(&mut self, before: &World, after: &World) -> bool {
-        let taken = if self.is_scaling { BTreeSet::new() } else { &in_service(before) - &in_service(after) };
+        // A plan that was made before a scale-down may have raised a set after it.
+        let has_surplus = before.sets.iter().any(|set| {
+            let recorded = set.metadata.annotation(annotation::DESIRED_REPLICAS);
+            recorded.is_some_and(|it| it.parse::<usize>().unwrap() > desired(before))
+        });
+        let taken = if self.is_scaling || has_surplus {
+            BTreeSet::new()
+        } else {
+            &in_service(before) - &in_service(after)
+        };
         self.count += taken.len();
         self.taken.extend(taken.iter().cloned());
         !taken.is_empty()

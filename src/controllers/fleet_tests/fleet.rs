@@ -166,6 +166,7 @@ impl Fleet {
     fn scale(&mut self, site: usize, group: usize) {
         let Group { world, disruptions, .. } = &mut self.sites[site].groups[group];
         Self::edit(world, json!({"replicas": self.random.random_range(1..=4)}));
+        disruptions.update(world);
         disruptions.is_scaling = true;
     }
 
@@ -405,14 +406,22 @@ impl Fleet {
             return Ok(());
         }
         self.rest_site(site)?;
-        let Site { groups, unhealthy, .. } = &self.sites[site];
+        let Site { groups, unhealthy, record, .. } = &self.sites[site];
         for Group { world, .. } in groups {
             if let Some(machine) = world.machines.iter().find(|it| unhealthy.contains(it.metadata.name())) {
                 return Err(format!("Machine {} is not remediated", machine.metadata.name()));
             }
             let broken =
                 world.machines.iter().filter(|it| it.spec.infrastructure_ref.name.starts_with("bad")).count();
-            if world.machines.len() < desired(world) || world.machines.len() > desired(world) + broken {
+            // A Machine that the rollout has added stays as a spare if the budget lets it displace no old one.
+            let added = world.machines.len()
+                - world.sets.iter().map(|set| world.machines_of(set).len()).max().unwrap();
+            let surge = world.deployment.spec.rolling_update_bounds().unwrap().surge;
+            let is_waiting_for_budget = record.spec.grants.iter().all(|grant| {
+                !world.machines.iter().any(|it| it.metadata.name() == grant.machine && is_available(it))
+            });
+            let spare = if is_waiting_for_budget { added.min(surge) } else { 0 };
+            if !(desired(world)..=desired(world) + broken + spare).contains(&world.machines.len()) {
                 return Err(format!("{:?} replicas do not scale to {}", world.sizes(), desired(world)));
             }
         }

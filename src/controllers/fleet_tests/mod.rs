@@ -6,22 +6,18 @@
 mod checker;
 mod fleet;
 
-use std::ops::Range;
-
 use self::fleet::{Fleet, Safeguard};
 
-fn run(seeds: Range<u64>) {
-    for seed in seeds {
-        if let Err(violation) = Fleet::new(seed, None).run() {
-            panic!("seed {seed}: {violation}");
-        }
-    }
+fn run(seeds: impl IntoIterator<Item = u64>) {
+    let violation = |seed| Fleet::new(seed, None).run().err().map(|it| format!("seed {seed}: {it}"));
+    assert_eq!(Vec::from_iter(seeds.into_iter().filter_map(violation)), [""; 0]);
 }
 
 #[test]
 fn nothing_starts_outside_a_window_beyond_a_budget_or_ahead_of_its_wave_and_every_fleet_heals_and_converges()
 {
-    run(0..6);
+    // The larger ones lead to a spare Machine, and to a remediation while a replacement is missing.
+    run([0, 1, 2, 89, 309, 416]);
 }
 
 #[test]
@@ -42,6 +38,6 @@ mod long {
     #[test]
     #[ignore = "slow: part of make test-long"]
     fn many_fleets_keep_every_rule() {
-        super::run(6..500);
+        super::run(0..500);
     }
 }

@@ -329,9 +329,8 @@ impl<'a> Sizer<'a> {
         };
         // To displace a Machine takes a grant. To scale down does not.
         let needs_grant = |sizer: &Self, index: usize| {
-            let old_replicas: usize = old_sets.iter().map(|&index| sizer.sizes[index]).sum();
             !is_scaling_down
-                && old_replicas <= sizer.desired
+                && sizer.sizes[index] <= sizer.desired
                 && sizer.next_to_delete(index).is_some_and(|next| next.lacks_grant)
         };
         for may_lower in [Self::can_lower_without_loss, Self::may_lower] {

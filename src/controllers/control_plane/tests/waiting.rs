@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::world::World;
 use super::{assert_says, changes, first_machine, name};
+use crate::control_plane::rollout::waiting::running_template;
 use crate::fixtures::{frozen, restrictions};
 
 fn versions(world: &World) -> Vec<String> {
@@ -97,4 +98,32 @@ fn only_the_machine_that_is_granted_for_its_age_is_replaced_and_its_replacement_
     assert_eq!(changes(&world.converge())[0], "add");
     let after = world.ids("Machine");
     assert_eq!(before.iter().map(|it| after.contains(it)).collect::<Vec<_>>(), [true, false, true]);
+}
+
+#[test]
+fn while_a_rollout_waits_new_machines_come_from_the_template_of_the_running_ones() {
+    let mut world = World::running(3);
+    let running = world.observe().control_plane.spec.machine_template.spec.infrastructure_ref.clone();
+    close(&mut world);
+    assert_eq!(running_template(&world.observe()), None);
+    world.edit_spec(json!({"machineTemplate": {"spec": {"infrastructureRef": {"name": "untried"}}}}));
+    assert_eq!(running_template(&world.observe()), Some(running));
+    open(&mut world);
+    assert_eq!(running_template(&world.observe()), None);
+}
+
+#[test]
+fn an_upgrade_that_waits_for_its_snapshot_heals_at_the_running_version() {
+    let mut world = World::running(3);
+    let (running, lost) = (versions(&world), first_machine(&world));
+    world.snapshot_delay = Some(capstan_fleet::Delay::new("WaitingForSnapshot", "no snapshot yet"));
+    world.edit_spec(json!({"version": "v1.35.0"}));
+    world.mark(&lost);
+    world.converge();
+    assert!(!world.ids("Machine").contains(&lost));
+    assert_eq!(versions(&world), running);
+    assert_says(&world, "RolloutWaiting", ConditionStatus::True, "no snapshot yet");
+    world.snapshot_delay = None;
+    world.converge();
+    assert_eq!(versions(&world), ["v1.35.0"; 3]);
 }

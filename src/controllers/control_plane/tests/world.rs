@@ -37,6 +37,7 @@ pub struct World {
     pub api_server: ApiServer,
     pub remediation_readiness: RemediationReadiness,
     pub restrictions: Restrictions,
+    pub snapshot_delay: Option<capstan_fleet::Delay>,
     pub now: Timestamp,
     pub workload: WorkloadCluster,
     /// The kind that [`CONTROL_PLANE`] stands for. It is kept in the form that the planner sees.
@@ -58,6 +59,7 @@ impl World {
             objects: BTreeMap::new(),
             uninstalled: Vec::new(),
             restrictions: Restrictions::default(),
+            snapshot_delay: None,
             api_server: ApiServer::Unreachable,
             remediation_readiness: RemediationReadiness::Ready,
             now: Timestamp::from_second(1_800_000_000).unwrap(),
@@ -381,7 +383,7 @@ impl World {
         if self.kind == ControlPlane::KIND { annotation::ETCD_HOOK } else { annotation::KUBEADM_HOOK }
     }
 
-    fn observe(&self) -> Observed {
+    pub fn observe(&self) -> Observed {
         let control_plane = self.get::<ControlPlane>(CONTROL_PLANE);
         let kind = self.control_plane_kind();
         let (ours, other_machines): (Vec<_>, Vec<_>) = (self.all::<Machine>().into_iter())
@@ -401,7 +403,7 @@ impl World {
         let instance = ObjectRef { kind: template.kind.replace("Template", ""), ..template.clone() };
         let mut observed = Observed {
             restrictions: self.restrictions.clone(),
-            snapshot_delay: None,
+            snapshot_delay: self.snapshot_delay.clone(),
             methods: Default::default(),
             datastore: self.datastore(),
             cluster: self.all().pop(),

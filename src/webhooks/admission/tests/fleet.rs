@@ -1,4 +1,4 @@
-//! FleetPolicies and RolloutPlans. `capstan_fleet` has a test for each rule.
+//! FleetPolicies, RolloutPlans and EtcdSnapshotPolicies. `capstan_fleet` has a test for each rule.
 
 use super::*;
 
@@ -10,7 +10,13 @@ fn refusals(kind: &str, spec: Value) -> Vec<String> {
 fn an_invalid_schedule_zone_or_selector_is_refused_with_its_field() {
     let window = |zone: &str, start: &str| json!({"maintenance": {"timeZone": zone, "windows": [{"start": start, "duration": "1h"}]}});
     let selector = json!({"matchExpressions": [{"key": "env", "operator": "In"}]});
-    let rows: [(&str, Value, &[&str]); 7] = [
+    let store = json!({"endpoint": "s3.example.com", "bucket": "a", "credentialsSecretName": "b"});
+    let rows: [(&str, Value, &[&str]); 8] = [
+        (
+            "EtcdSnapshotPolicy",
+            json!({"interval": "daily", "retention": "336h", "store": store, "encryptionSecretName": "c"}),
+            &["spec.interval: must be", "spec.store.endpoint: must be"],
+        ),
         ("FleetPolicy", window("America/Argentina/Buenos_Aires", "22:00"), &[]),
         (
             "FleetPolicy",
