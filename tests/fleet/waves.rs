@@ -53,6 +53,8 @@ fn a_good_edit_goes_wave_by_wave_and_a_bad_one_halts_at_the_canary_until_it_is_r
     fleet.wait_for_hosts("early", &[LARGE]);
     fleet.scale("rest", 2);
     fleet.wait_for_hosts("rest", &[SMALL; 2]);
+    // The commands read the Cluster's status, which follows its Machines'.
+    test.wait_condition("Cluster/rest", "Converged", "RolloutWaiting");
     fleet.wait_for_delay("rest", "WaitingForApproval");
     for command in ["status", "describe rest", "rollout status standard"] {
         assert_contains(&fleet.capstan(command), "needs an approval");
