@@ -100,7 +100,8 @@ lint: ## Run rustfmt, clippy, cargo-deny, shellcheck and actionlint
 	cargo clippy --locked --all-targets --test external -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
 	cargo deny --locked check licenses bans sources
-	shellcheck .ci/* fuzz/run.sh tests/*.sh tests/nodes/*.sh $(addprefix tests/nodes/machine/,init systemctl etcd) config/clusterctl/*.sh
+	shellcheck .ci/* fuzz/run.sh tests/*.sh tests/nodes/*.sh $(addprefix tests/nodes/machine/,init systemctl etcd) config/clusterctl/*.sh \
+	  src/bootstrap/*.sh
 	actionlint .github/workflows/*.yaml
 
 crds: ## Regenerate crds/ from src/api

@@ -131,6 +131,11 @@ spec:
                       beforeUpgradeTo:
                         description: The version of the upgrade that was waiting for it, if one was.
                         type: string
+                      keysDigest:
+                        description: >-
+                          A digest of the CAs and the ServiceAccount key that are stored with it. When
+                          they change, another snapshot is taken.
+                        type: string
                       location:
                         description: The URL of its folder.
                         type: string

@@ -66,6 +66,8 @@ fn kubeadm_file(spec: &Value, role: BootstrapRole, version: &str) -> String {
     let cluster =
         json!({"controlPlaneEndpoint": {"host": "127.0.0.1", "port": 6443}, "clusterNetwork": network});
     let data = capstan_bootstrap::data(&capstan_bootstrap::Input {
+        is_rotating: false,
+        restore: None,
         spec: &spec,
         role,
         cluster: &serde_json::from_value(json!({"metadata": {"name": "123"}, "spec": cluster})).unwrap(),

@@ -28,7 +28,7 @@ fn manifest(replicas: u32, verbosity: u32) -> Value {
     })
 }
 
-fn boot(test: &Test, kubelets: &Kubelets, name: &str) {
+pub fn boot(test: &Test, kubelets: &Kubelets, name: &str) {
     test.wait(&format!("Machine/{name}"), |machine| {
         machine["spec"]["bootstrap"]["dataSecretName"].is_string()
     });

@@ -12,6 +12,7 @@ mod crds;
 mod deletion;
 mod describe;
 mod drain;
+mod etcd_restore;
 mod extensions;
 mod fights;
 mod flags;

@@ -7,6 +7,8 @@ mod chart;
 mod cloud_config;
 mod machine;
 mod provider;
+mod restore;
+mod rotation;
 mod self_hosted;
 mod upgrade;
 
@@ -22,7 +24,7 @@ use serde_json::{Value, json};
 use self::api::Api;
 use self::provider::Provider;
 use crate::support::webhooks::{enforce, prepare};
-use crate::support::{Test, condition, management, output, tool};
+use crate::support::{CAPSTAN, Test, condition, management, output, tool};
 
 const OLD: &str = "v1.33.4";
 const NEW: &str = "v1.34.3";
@@ -66,13 +68,27 @@ impl Demo {
         }
         let demo = Self { test, api, provider, control_plane: format!("{kind}/demo") };
         demo.converge("one member and one worker", |_| {});
-        let secret = demo.test.get("Secret/demo-kubeconfig");
-        fs::write(
-            demo.kubeconfig(),
-            BASE64_STANDARD.decode(secret["data"]["value"].as_str().unwrap()).unwrap(),
-        )
-        .unwrap();
+        demo.save_kubeconfig();
         demo
+    }
+
+    /// A client may be reading the file.
+    fn save_kubeconfig(&self) {
+        let (secret, new) =
+            (self.test.get("Secret/demo-kubeconfig"), self.kubeconfig().with_extension("new"));
+        fs::write(&new, BASE64_STANDARD.decode(secret["data"]["value"].as_str().unwrap()).unwrap()).unwrap();
+        fs::rename(new, self.kubeconfig()).unwrap();
+    }
+
+    fn scale(&self, object: &str, replicas: u32) {
+        self.test.patch(&format!("{object}/scale"), json!({"spec": {"replicas": replicas}}));
+    }
+
+    /// For the management cluster.
+    fn capstan(&self, arguments: &str) -> Command {
+        let mut command = self.command(CAPSTAN.into(), &format!("{arguments} -n {}", self.test.namespace));
+        command.env("KUBECONFIG", &management().kubeconfig);
+        command
     }
 
     /// Waits until the control plane and the workers are as their specs say. `watch` sees the control plane meanwhile.
@@ -88,7 +104,7 @@ impl Demo {
             let counters = ["replicas", "availableReplicas", "upToDateReplicas"];
             holds(&control_plane, "Ready")
                 && holds(&workers, "Available")
-                && counters.iter().all(|counter| workers["status"][counter] == 1)
+                && counters.iter().all(|counter| workers["status"][counter] == workers["spec"]["replicas"])
         });
     }
 
@@ -146,6 +162,7 @@ impl Demo {
 fn the_disks_are_assembled() {
     let folder = PathBuf::from(std::env::var_os("NODES").expect("set NODES to a folder"));
     tool("helm");
+    tool("minio");
     let previous = tool("kubernetes").with_file_name("");
     for (version, binaries) in [(OLD, &previous), (NEW, &management().bin_dir)] {
         output(Command::new(format!("{SCRIPTS}/assemble.sh")).arg(&folder).arg(version).arg(binaries));

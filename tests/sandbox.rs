@@ -8,6 +8,7 @@ mod healing;
 mod hosts;
 mod recording;
 mod rollout;
+mod rotation;
 mod snapshots;
 mod upgrade;
 

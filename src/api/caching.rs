@@ -145,7 +145,8 @@ fn cluster_topology(cluster: &Value) -> u64 {
 fn machine_template(group: &Value) -> u64 {
     digest(&(
         fingerprint::of_metadata(group, &["uid", "deletionTimestamp", "ownerReferences"]),
-        [annotation::REVISION, annotation::ROLLOUT_AFTER].map(|key| &group["metadata"]["annotations"][key]),
+        [annotation::REVISION, annotation::ROLLOUT_AFTER, annotation::CERTIFICATES]
+            .map(|key| &group["metadata"]["annotations"][key]),
         ["template", "rollout", "remediation", "paused"].map(|field| &group["spec"][field]),
     ))
 }

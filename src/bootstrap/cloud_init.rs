@@ -5,19 +5,20 @@ use serde_json::{Map, Value, json};
 
 use crate::users::{password, sudo_rule};
 use crate::{
-    BootstrapRole, Error, INIT_PATH, Input, JOIN_PATH, SUCCESS_PATH, files, without_empty_fields, yaml,
+    BootstrapRole, Error, INIT_PATH, Input, JOIN_PATH, SUCCESS_PATH, commands, files, without_empty_fields,
+    yaml,
 };
 
 pub fn config(input: &Input) -> Result<String, Error> {
     let spec = input.spec;
     let path = if input.role == BootstrapRole::Init { INIT_PATH } else { JOIN_PATH };
     let kubeadm_file = input.kubeadm_file(yaml::jinja_file)?;
-    let mut files = files::common_files(input, yaml::jinja_file)?;
+    let mut files = files::common_files(input, path, yaml::jinja_file)?;
     files.push(files::owned_by_root(path, "0640", &kubeadm_file));
     // This creates the folder of `SUCCESS_PATH`. Writing a file is the only way that works on both Linux and Windows.
     files.push(files::owned_by_root("/run/cluster-api/placeholder", "0640", "Keeps this folder in place.\n"));
 
-    let kubeadm = format!("{} && echo success > {SUCCESS_PATH}", input.kubeadm_command(path));
+    let kubeadm = format!("{} && echo success > {SUCCESS_PATH}", commands::kubeadm(input, path).join(" && "));
     let commands = [&spec.pre_kubeadm_commands[..], &[kubeadm], &spec.post_kubeadm_commands].concat();
 
     let modules = without_empty_fields(json!({

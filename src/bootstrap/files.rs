@@ -6,7 +6,7 @@ use capstan_api::pki::SecretPurpose;
 use capstan_gotemplate::{Dialect, Template};
 use serde_json::json;
 
-use crate::{BootstrapRole, Error, Input, MAX_SOURCE_BYTES, check_size, kubeadm, signer, yaml};
+use crate::{BootstrapRole, Error, Input, MAX_SOURCE_BYTES, check_size, kubeadm, restore, signer, yaml};
 
 pub fn owned_by_root(path: &str, permissions: &str, content: &str) -> File {
     File {
@@ -18,9 +18,11 @@ pub fn owned_by_root(path: &str, permissions: &str, content: &str) -> File {
     }
 }
 
-/// The files that both formats write: certificates, the spec's files, and the discovery kubeconfig.
-pub fn common_files(input: &Input, write: yaml::Writer) -> Result<Vec<File>, Error> {
+/// The files that both formats write: certificates, the script of a restore, the spec's files, and the discovery
+/// kubeconfig. `config` is the path of kubeadm's configuration.
+pub fn common_files(input: &Input, config: &str, write: yaml::Writer) -> Result<Vec<File>, Error> {
     let mut files = certificates(input);
+    files.extend(input.restore.map(|it| owned_by_root(restore::SCRIPT_PATH, "0600", &it.script(config))));
     let mut total = 0;
     for file in &input.spec.files {
         let (text, encoding) = content(file, input)?;
@@ -45,10 +47,15 @@ pub fn common_files(input: &Input, write: yaml::Writer) -> Result<Vec<File>, Err
     Ok(files)
 }
 
+pub fn in_certificates_folder(input: &Input, name: &str) -> String {
+    let folder =
+        input.spec.cluster_configuration.certificates_dir.as_deref().unwrap_or("/etc/kubernetes/pki");
+    format!("{}/{name}", folder.trim_end_matches('/'))
+}
+
 fn certificates(input: &Input) -> Vec<File> {
     let configuration = &input.spec.cluster_configuration;
-    let folder = configuration.certificates_dir.as_deref().unwrap_or("/etc/kubernetes/pki");
-    let within = |name: &str| format!("{}/{name}", folder.trim_end_matches('/'));
+    let within = |name: &str| in_certificates_folder(input, name);
     let mut files = Vec::new();
     for (purpose, pair) in input.certificates {
         let (certificate, key) = match (purpose, &configuration.etcd.external) {

@@ -3,9 +3,11 @@
 //! This crate does no I/O, and the same input always gives the same bytes.
 
 mod cloud_init;
+mod commands;
 mod files;
 pub mod ignition;
 mod kubeadm;
+pub mod restore;
 pub mod signer;
 mod users;
 pub mod yaml;
@@ -58,6 +60,10 @@ pub struct Input<'a> {
     pub secrets: &'a BTreeMap<String, Arc<Secret>>,
     /// The cluster's certificates and keys, to be written on a control-plane host. Empty for a worker.
     pub certificates: &'a [(SecretPurpose, &'a KeyPair)],
+    /// Whether the certificates are those of a stage of a CertificateRotation.
+    pub is_rotating: bool,
+    /// Only for [`BootstrapRole::Init`].
+    pub restore: Option<&'a restore::Restore>,
 }
 
 /// These messages are shown in conditions, so they never quote a Secret's content or a token.
@@ -143,9 +149,19 @@ impl Input<'_> {
             BootstrapRole::Init => {
                 let mut cluster = kubeadm::cluster(self.spec, self.cluster, self.version, api);
                 signer::set_flag(&mut cluster, self.signer_certificate().is_some());
-                vec![cluster, kubeadm::init(self, api)]
+                let mut init = kubeadm::init(self, api);
+                if self.restore.is_some() {
+                    restore::adapt_init(&mut init, self.spec);
+                }
+                vec![cluster, init]
             }
-            BootstrapRole::JoinControlPlane | BootstrapRole::JoinWorker => vec![kubeadm::join(self, api)?],
+            BootstrapRole::JoinControlPlane | BootstrapRole::JoinWorker => {
+                let mut join = kubeadm::join(self, api)?;
+                if commands::edits_admin_kubeconfig(self) {
+                    commands::add_to_list(&mut join["skipPhases"], commands::KUBECONFIG_PHASE);
+                }
+                vec![join]
+            }
         };
         Ok(documents.iter().map(|root| format!("---\n{}", write(root))).collect())
     }
@@ -155,12 +171,6 @@ impl Input<'_> {
         let (_, authority) =
             self.certificates.iter().find(|(purpose, _)| *purpose == SecretPurpose::ClusterCa)?;
         authority.first_of_bundle()
-    }
-
-    fn kubeadm_command(&self, path: &str) -> String {
-        let verb = if self.role == BootstrapRole::Init { "init" } else { "join" };
-        let verbosity = self.spec.verbosity.map(|level| format!(" --v {level}")).unwrap_or_default();
-        format!("kubeadm {verb} --config {path}{verbosity}")
     }
 
     fn read_secret(&self, source: &SecretSource) -> Result<&[u8], Error> {

@@ -24,6 +24,8 @@ pub fn render_text(role: BootstrapRole, version: &str, spec: &str) -> Result<Str
     data(&Input {
         spec: &spec,
         role,
+        is_rotating: false,
+        restore: None,
         cluster: &cluster,
         version: Some(version).filter(|version| !version.is_empty()),
         control_plane_version: (role == BootstrapRole::JoinWorker).then_some("1.32.1"),

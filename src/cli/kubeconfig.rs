@@ -9,6 +9,7 @@ use capstan_api::pki::{self, Algorithm, Authority, SecretPurpose, Subject};
 use capstan_api::{Key, Timestamp};
 use capstan_runtime::{ApiClient, parse_duration};
 use clap::builder::NonEmptyStringValueParser;
+use k8s_openapi::api::core::v1::Secret;
 
 use crate::cli::target::{self, ClusterArgs};
 
@@ -60,7 +61,7 @@ impl Args {
 
 pub(super) async fn admin_kubeconfig(client: &ApiClient, cluster: &Key) -> Result<Vec<u8>> {
     let key = cluster.sibling(secret::kubeconfig(&cluster.name));
-    let Some(found) = target::read_secret(client, &key).await? else {
+    let Some(found) = target::read::<Secret>(client, &key).await? else {
         target::read_cluster(client, cluster).await?;
         bail!("Secret {key} does not exist: a control plane creates it once it has an endpoint");
     };
@@ -76,7 +77,7 @@ async fn client_authority(client: &ApiClient, cluster: &Key, admin: &[u8]) -> Re
     )?;
     let names = [SecretPurpose::ClusterCa.secret_name(&cluster.name), format!("{}-cca", cluster.name)];
     for key in names.iter().map(|name| cluster.sibling(name)) {
-        let Some(found) = target::read_secret(client, &key).await? else { continue };
+        let Some(found) = target::read::<Secret>(client, &key).await? else { continue };
         let pair = SecretPurpose::ClusterCa.read(&found)?;
         ensure!(
             !pair.key.is_empty(),

@@ -1,5 +1,7 @@
 //! The command line. Each subcommand has its own module.
 
+mod certs;
+mod confirm;
 mod crds;
 mod describe;
 mod etcd;
@@ -53,8 +55,10 @@ enum Command {
     Plan(plan::Args),
     /// Show a RolloutPlan's progress, approve a change, or lift a halt.
     Rollout(rollout::Args),
-    /// Take, list and download snapshots of a workload cluster's etcd.
+    /// Take, list, download and restore snapshots of a workload cluster's etcd.
     Etcd(etcd::Args),
+    /// Show when a cluster's certificates expire, or rotate its CAs.
+    Certs(certs::Args),
     /// Show what would stop a safe take-over from Cluster API, or a return to it.
     Preflight(preflight::Args),
     /// Run real clusters as processes on this computer.
@@ -134,6 +138,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
             Command::History(args) => return Ok(args.run().await),
             Command::Rollout(args) => args.run().await,
             Command::Etcd(args) => args.run().await,
+            Command::Certs(args) => args.run().await,
             Command::Status(args) => args.run().await,
             Command::Completion { shell } => print_completion(shell),
             Command::Reference(args) => args.run(Cli::command()),

@@ -1,11 +1,11 @@
-//! The arguments that name a Cluster, as kubectl would take them.
+//! The arguments that name a Cluster, as kubectl would take them, and the requests that commands about one share.
 
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow, ensure};
-use capstan_api::{Cluster, Key, MetaExt, ObjectMeta, Resource};
-use capstan_runtime::{ApiClient, Filter, METADATA_LIST, Pages};
-use k8s_openapi::api::core::v1::Secret;
+use anyhow::{Context, anyhow, bail, ensure};
+use capstan_api::names::label;
+use capstan_api::{Cluster, Key, Machine, MetaExt, ObjectMeta, Resource};
+use capstan_runtime::{ApiClient, Cache, Filter, JSON, LeaseFence, METADATA_LIST, Pages, Write, writer};
 use serde::Deserialize;
 
 #[derive(clap::Args)]
@@ -76,9 +76,50 @@ pub async fn read_cluster(client: &ApiClient, key: &Key) -> anyhow::Result<Objec
     }
 }
 
-pub async fn read_secret(client: &ApiClient, key: &Key) -> anyhow::Result<Option<Secret>> {
-    let found = client.get(&Secret::KIND, key).await.with_context(|| format!("reading Secret {key}"))?;
+pub async fn read<K: Resource>(client: &ApiClient, key: &Key) -> anyhow::Result<Option<K>> {
+    let found = client.get(&K::KIND, key).await.with_context(|| format!("reading {} {key}", K::KIND.name))?;
     Ok(found.as_deref().map(serde_json::from_str).transpose()?)
+}
+
+pub async fn list<K: Resource>(client: &ApiClient, filter: &Filter) -> anyhow::Result<Vec<K>> {
+    let listed = Pages::new(client, &K::KIND, filter, JSON, 500).collect().await;
+    listed.with_context(|| format!("listing {}", K::KIND.plural))
+}
+
+pub async fn list_machines(client: &ApiClient, cluster: &Key) -> anyhow::Result<Vec<Machine>> {
+    let labels = format!("{}={}", label::CLUSTER_NAME, cluster.name);
+    list(client, &Filter { labels, ..Filter::namespace(&cluster.namespace) }).await
+}
+
+pub async fn send(client: &ApiClient, write: &Write) -> anyhow::Result<()> {
+    let cache = Cache::new(client.clone(), &write.key.namespace);
+    writer::send(&cache, &LeaseFence::always_open(), write)
+        .await
+        .map(drop)
+        .map_err(|error| anyhow!("{write}: {error}"))
+}
+
+/// Applies `change` to the object as it is now. A status can change all the time, so a lost race is retried.
+pub async fn edit<K: Resource, T>(
+    client: &ApiClient,
+    key: &Key,
+    change: impl Fn(&mut K) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    const ATTEMPTS: usize = 5;
+    let (cache, kind, mut attempt) = (Cache::new(client.clone(), &key.namespace), K::KIND.name, 0);
+    loop {
+        attempt += 1;
+        let live: K = read(client, key).await?.with_context(|| format!("{kind} {key} has been deleted"))?;
+        let mut edited = live.clone();
+        let result = change(&mut edited)?;
+        let Some(write) = Write::edit(&live, &edited) else { return Ok(result) };
+        match writer::send(&cache, &LeaseFence::always_open(), &write).await {
+            Ok(_) => return Ok(result),
+            Err(writer::WriteError::Api(error)) if error.code() == Some(409) && attempt < ATTEMPTS => {}
+            Err(writer::WriteError::Stale(_)) if attempt < ATTEMPTS => {}
+            Err(error) => bail!("editing {kind} {key}: {error}"),
+        }
+    }
 }
 
 /// The error for a Cluster that does not exist. It suggests those with similar names, in any namespace.
@@ -101,17 +142,11 @@ struct Object {
 }
 
 async fn list_clusters(client: &ApiClient, namespace: &str) -> anyhow::Result<Vec<Key>> {
-    #[derive(Deserialize)]
-    struct List {
-        items: Option<Vec<Object>>,
-    }
-    let (kind, filter) = (Cluster::KIND, Filter::namespace(namespace));
-    let mut pages = Pages::new(client, &kind, &filter, METADATA_LIST, 500);
-    let mut keys: Vec<Key> = Vec::new();
-    while let Some(page) = pages.next().await? {
-        keys.extend(serde_json::from_str::<List>(&page)?.items.iter().flatten().map(|it| it.metadata.key()));
-    }
-    Ok(keys)
+    let clusters: Vec<Object> =
+        Pages::new(client, &Cluster::KIND, &Filter::namespace(namespace), METADATA_LIST, 500)
+            .collect()
+            .await?;
+    Ok(clusters.iter().map(|it| it.metadata.key()).collect())
 }
 
 /// The nearest names, as the user would type them.

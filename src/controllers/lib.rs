@@ -1,8 +1,10 @@
 //! The controllers, with a folder for each. `shared` has what more than one of them uses.
 
+pub mod certificate_rotation;
 pub mod cluster;
 pub mod cluster_class;
 pub mod control_plane;
+mod etcd_restore;
 pub mod etcd_snapshot;
 pub mod extension_config;
 #[cfg(test)]

@@ -7,12 +7,11 @@ use std::time::Duration;
 
 use capstan_api::hooks::Hook;
 use capstan_api::{ExtensionConfig, Resource};
-use capstan_runtime::{Action, Executor, LeaseFence, View, Wait, WaitingFor, Write};
+use capstan_runtime::{Action, Background, Executor, LeaseFence, View, Wait, WaitingFor, Write};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::background::Background;
 use crate::request::Request;
 use crate::{Extensions, Handler};
 

@@ -7,7 +7,6 @@
 //! - A hook that may have effects, such as BeforeClusterUpgrade, is called only as an action in a plan: see
 //!   [`HookCalls`]. So `capstan plan` never calls one.
 
-mod background;
 mod calls;
 mod discovery;
 mod endpoint;

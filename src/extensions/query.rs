@@ -5,11 +5,10 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use capstan_limits::{Slot, Slots, weight};
-use capstan_runtime::{Backoff, LeaseFence, View, Wait, WaitingFor};
+use capstan_runtime::{Background, Backoff, LeaseFence, View, Wait, WaitingFor};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::background::Background;
 use crate::request::{MAX_REPLY_BYTES, Request};
 use crate::{Extensions, Handler};
 

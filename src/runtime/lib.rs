@@ -15,6 +15,7 @@
 //! | `reconcile` | Runs reconcilers on kube's `applier`, and carries out their plans. |
 //! | `leader` | Leader election. |
 
+mod background;
 mod backoff;
 mod cache;
 mod client;
@@ -29,6 +30,7 @@ pub mod telemetry;
 mod wait;
 mod write;
 
+pub use self::background::{Background, Progress};
 pub use self::backoff::{Backoff, parse_duration};
 pub use self::cache::{Cache, EvictionAttempt};
 pub use self::client::{

@@ -11,8 +11,9 @@ use capstan_runtime::{HttpsClient, client_config};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Secret;
 use kube::config::{AuthInfo, Cluster};
-use object_store::aws::AmazonS3Builder;
+use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::path::Path;
+use object_store::signer::Signer;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 
 use crate::transport::Transport;
@@ -29,7 +30,8 @@ pub struct Bucket {
     pub(crate) cluster: Key,
     pub(crate) keys: EncryptionKeys,
     pub(crate) folder: Path,
-    pub(crate) transport: Option<Transport>,
+    /// `None` in tests, whose objects are in memory.
+    pub(crate) s3: Option<(AmazonS3, Transport)>,
 }
 
 /// The names of the objects of each sort.
@@ -59,7 +61,7 @@ impl Bucket {
             None => Err(invalid(format!("Secret {secret_name} has no entry {name}"))),
         };
         let authorities =
-            entry(credentials, "ca.crt").map(|pem| data_encoding::BASE64.encode(pem.as_bytes()));
+            Self::authorities(credentials).map(|pem| data_encoding::BASE64.encode(pem.as_bytes()));
         let endpoint = store.endpoint.trim_end_matches('/');
         let server = Cluster {
             server: Some(endpoint.to_owned()),
@@ -89,13 +91,28 @@ impl Bucket {
         if entry(credentials, "sessionToken").is_some() {
             builder = builder.with_token(credential("sessionToken")?);
         }
+        let s3 = builder.build().map_err(|_| unusable())?;
         Ok(Self {
-            objects: Arc::new(builder.build().map_err(|_| unusable())?),
+            objects: Arc::new(s3.clone()),
             folder: Path::from(format!("{}/{cluster}", store.prefix)),
             cluster: cluster.clone(),
             keys: EncryptionKeys::read(key)?,
-            transport: Some(transport),
+            s3: Some((s3, transport)),
         })
+    }
+
+    /// The PEM of the store's CAs, if the Secret with its credentials has any.
+    pub fn authorities(credentials: &Secret) -> Option<String> {
+        entry(credentials, "ca.crt")
+    }
+
+    /// A URL from which anyone can read the snapshot's encrypted data for a while. This sends no request.
+    pub async fn presign(&self, name: SnapshotName, lifetime: Duration) -> Result<String, Failure> {
+        let failed =
+            || Failure::new(Reason::InvalidPolicy, "No URL can be signed with the store's credentials");
+        let (s3, _) = self.s3.as_ref().ok_or_else(failed)?;
+        let url = s3.signed_url(http::Method::GET, &self.data_path(name), lifetime).await;
+        Ok(url.map_err(|_| failed())?.into())
     }
 
     /// Says where a Cluster's snapshots are, for people.
@@ -152,7 +169,7 @@ impl Bucket {
 
     pub(crate) fn explain<T>(&self, result: object_store::Result<T>) -> Result<T, Failure> {
         result.map_err(|_| {
-            let of_request = self.transport.as_ref().and_then(Transport::take_failure);
+            let of_request = self.s3.as_ref().and_then(|(_, transport)| transport.take_failure());
             of_request.unwrap_or_else(|| {
                 Failure::new(Reason::StoreRefused, "The store's reply is not that of an S3 server")
             })

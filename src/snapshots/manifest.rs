@@ -38,6 +38,9 @@ pub struct Details {
     pub revision: i64,
     /// Of the file that etcd restores.
     pub size: u64,
+    /// Whether etcd had the alarm NOSPACE.
+    #[serde(default, rename = "noSpaceAlarm", skip_serializing_if = "std::ops::Not::not")]
+    pub is_full: bool,
     pub stored_size: u64,
     pub stored_sha256: String,
 }
@@ -54,7 +57,7 @@ pub(crate) struct Private {
     pub secrets: Vec<Secret>,
 }
 
-/// Each snapshot has a key of its own, so that a host could be given one snapshot without the user's key. It is in hex.
+/// Each snapshot has a key of its own, so that a host can be given one snapshot without the user's key. It is in hex.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct DataKey(String);
 
@@ -97,6 +100,11 @@ impl Manifest {
     /// The cluster's CAs and its ServiceAccount key, without which the snapshot's data is of little use.
     pub fn secrets(&self) -> &[Secret] {
         &self.private.secrets
+    }
+
+    /// The key to this snapshot's data alone, in hex.
+    pub fn data_key(&self) -> &str {
+        &self.private.data_key.0
     }
 
     pub(crate) fn seal(&self, keys: &EncryptionKeys) -> anyhow::Result<Vec<u8>> {
@@ -143,10 +151,5 @@ impl DataKey {
         let counter = u128::from(offset / AES_BLOCK_BYTES).to_be_bytes();
         key.less_safe_encrypt(bytes, EncryptionContext::Iv128(counter.into()))?;
         Ok(())
-    }
-
-    #[cfg(test)]
-    pub(crate) fn hex(&self) -> &str {
-        &self.0
     }
 }

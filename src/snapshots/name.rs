@@ -23,6 +23,10 @@ impl SnapshotName {
             digest(&SHA256, cluster_id.as_bytes()).as_ref().first_chunk().copied().unwrap_or_default();
         Self { taken_at: Timestamp::from_second(now.as_second()).unwrap_or(now), origin }
     }
+
+    pub fn is_of_same_cluster(self, other: Self) -> bool {
+        self.origin == other.origin
+    }
 }
 
 impl fmt::Display for SnapshotName {

@@ -33,7 +33,7 @@ fn bucket() -> Bucket {
         cluster: Key::new("ns", "demo"),
         keys: EncryptionKeys::read(&secret(&[("key", KEY)])).unwrap(),
         folder: "ns/demo".into(),
-        transport: None,
+        s3: None,
     }
 }
 
@@ -73,17 +73,14 @@ async fn a_snapshot_of_several_parts_comes_back_whole_and_openssl_and_gzip_can_r
     let manifest = bucket.manifest(name).await.unwrap();
     assert_eq!(manifest.secrets(), [secret(&[("tls.key", "the key of the CA")])]);
     let text = String::from_utf8(stored(&bucket, &bucket.manifest_path(name)).await).unwrap();
-    assert!(!text.contains("tls.key") && !text.contains(manifest.private.data_key.hex()), "{text}");
+    assert!(!text.contains("tls.key") && !text.contains(manifest.data_key()), "{text}");
 
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, stored(&bucket, &bucket.data_path(name)).await).unwrap();
     let script =
         r#"openssl enc -d -aes-256-ctr -K "$0" -iv 00000000000000000000000000000000 -in "$1" | gzip -d"#;
-    let read = Command::new("sh")
-        .args(["-c", script, manifest.private.data_key.hex()])
-        .arg(file.path())
-        .output()
-        .unwrap();
+    let read =
+        Command::new("sh").args(["-c", script, manifest.data_key()]).arg(file.path()).output().unwrap();
     assert!(read.status.success() && read.stdout == content);
 }
 

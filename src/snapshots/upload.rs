@@ -82,7 +82,7 @@ impl Bucket {
             ));
         }
 
-        let SnapshotSource { cluster_id, kubernetes_version, etcd_version, revision, size } = source;
+        let SnapshotSource { cluster_id, kubernetes_version, etcd_version, revision, size, is_full } = source;
         let details = Details {
             name: name.to_string(),
             cluster: self.cluster.to_string(),
@@ -92,6 +92,7 @@ impl Bucket {
             etcd_version,
             revision,
             size,
+            is_full,
             stored_size: data.size,
             stored_sha256: HEXLOWER.encode(data.digest.clone().finish().as_ref()),
         };

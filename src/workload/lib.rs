@@ -14,6 +14,7 @@ mod metrics;
 mod node;
 mod pod;
 mod prober;
+mod secret;
 mod storage;
 mod tunnel;
 
@@ -36,6 +37,7 @@ use self::manager::ConnectionManager;
 pub use self::metrics::CertificateExpiries;
 pub use self::node::{Node, NodeCondition};
 pub use self::pod::{DaemonSet, Namespace, Pod, PodDisruptionBudget};
+pub use self::secret::Secret;
 pub use self::storage::{PersistentVolume, VolumeAttachment};
 
 /// Limits concurrent reads of Secrets. At startup, every cluster's Secrets are needed. Reading them all at once would

@@ -5,6 +5,7 @@ set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 folder=$(realpath --canonicalize-missing "$1") version=$2 binaries=$3
 system=$folder/system disk=$folder/$version
+packages=(busybox-static containerd containernetworking-plugins curl etcd-client etcd-server nftables openssl)
 
 # Both this and isolate.sh remove things below the folder, as root.
 mkdir -p "$folder"
@@ -23,13 +24,14 @@ download_system() {
   options=(-qq -c "$apt/no-hooks" -o "Dir::Etc::SourceList=$apt/sources" -o Dir::Etc::SourceParts=- -o "Dir::State=$apt"
     -o "Dir::State::Status=$apt/status" -o "Dir::Cache=$apt" -o "Dir::Log=$apt" -o APT::Sandbox::User=root)
   apt-get "${options[@]}" update
-  apt-get "${options[@]}" install --download-only --no-install-recommends \
-    busybox-static containerd containernetworking-plugins etcd-server nftables
+  apt-get "${options[@]}" install --download-only --no-install-recommends "${packages[@]}"
   for package in "$apt"/archives/*.deb; do dpkg-deb --extract "$package" "$system"; done
   rm -rf "$apt" "${system:?}"/usr/share
+  # As on a real host, only etcd's image has these.
+  mv "$system"/usr/bin/{etcdctl,etcdutl} "$folder"
   ln -s --target-directory "$system" usr/{bin,sbin,lib,lib64}
   chroot "$system" /bin/busybox --install -s /usr/bin
-  touch "$system/complete"
+  echo "${packages[*]}" >"$system/complete"
 }
 
 # pack_program IMAGE FILE...: an image with the system's libraries, its shell, and these programs.
@@ -41,7 +43,7 @@ pack_program() {
   rm -r "$layer"
 }
 
-[[ -e $system/complete ]] || download_system
+[[ -e $system/complete && $(<"$system/complete") == "${packages[*]}" ]] || download_system
 rm -rf "$disk"
 cp -al "$system" "$disk"
 mkdir -p "$disk"/{base,images,usr/local/bin,etc/containerd,dev,proc,sys,run,tmp,root,host}
@@ -53,7 +55,12 @@ for image in $("$binaries/kubeadm" config images list --kubernetes-version "$ver
   name=${image##*/}
   case ${name%:*} in
   kube-*) pack_program "$image" "$binaries/${name%:*}" ;;
-  etcd) cp "$system/usr/bin/etcd" "$disk/etcd-3.5" && pack_program "$image" "$here/machine/etcd" "$disk/etcd-3.5" ;;
+  etcd)
+    # Kubernetes' images of etcd 3.5 have no etcdutl.
+    if [[ $name == etcd:3.5.* ]]; then tool=etcdctl; else tool=etcdutl; fi
+    cp "$system/usr/bin/etcd" "$disk/etcd-3.5"
+    pack_program "$image" "$here/machine/etcd" "$disk/etcd-3.5" "$folder/$tool"
+    ;;
   pause)
     "$here/pack.sh" "$image" "$disk/images" '{"Entrypoint": ["/bin/sleep", "inf"]}' "$disk/base"
     sed -i "s|PAUSE_IMAGE|$image|" "$disk/etc/containerd/config.toml"

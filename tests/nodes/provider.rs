@@ -14,8 +14,8 @@ use super::api::Api;
 use super::balancer::Balancer;
 use super::machine::Machine;
 
-/// By the name of the InfraMachine.
-type Machines = Mutex<BTreeMap<String, Machine>>;
+/// By the name of the InfraMachine. `None` stands for a host that is lost.
+type Machines = Mutex<BTreeMap<String, Option<Machine>>>;
 
 /// Its machines end with it.
 pub struct Provider {
@@ -49,8 +49,13 @@ impl Provider {
 
     pub fn assert_well(&self) {
         assert!(!self.thread.is_finished(), "the provider has failed");
-        let failure = self.machines.lock().values_mut().find_map(Machine::failure);
+        let failure = self.machines.lock().values_mut().flatten().find_map(Machine::failure);
         assert!(failure.is_none(), "a machine has failed:\n{}", failure.unwrap_or_default());
+    }
+
+    /// The host goes with its disk, and its InfraMachine is not told.
+    pub fn lose(&self, name: &str) {
+        self.machines.lock().get_mut(name).unwrap().take();
     }
 
     pub fn running(&self) -> usize {
@@ -59,7 +64,7 @@ impl Provider {
 }
 
 /// It stops at a request that fails, and the next round carries on from there.
-fn reconcile(api: &Api, balancer: &Balancer, machines: &mut BTreeMap<String, Machine>) -> Option<()> {
+fn reconcile(api: &Api, balancer: &Balancer, machines: &mut BTreeMap<String, Option<Machine>>) -> Option<()> {
     let provisioned = json!({"status": {"initialization": {"provisioned": true}}});
     if api.get("InfraCluster/demo").is_some_and(|it| it["status"].is_null()) {
         api.patch("InfraCluster/demo/status", provisioned.clone())?;
@@ -68,7 +73,7 @@ fn reconcile(api: &Api, balancer: &Balancer, machines: &mut BTreeMap<String, Mac
         let name = host["metadata"]["name"].as_str().unwrap();
         let object = format!("InfraMachine/{name}");
         if host["metadata"]["deletionTimestamp"].is_string() {
-            machines.remove(name).into_iter().for_each(|machine| balancer.remove(machine.address));
+            machines.remove(name).flatten().into_iter().for_each(|machine| balancer.remove(machine.address));
             api.patch(&object, json!({"metadata": {"finalizers": null}}))?;
         } else if machines.contains_key(name) {
             // A move drops the status.
@@ -82,7 +87,7 @@ fn reconcile(api: &Api, balancer: &Balancer, machines: &mut BTreeMap<String, Mac
             if owner["metadata"]["labels"][label::CONTROL_PLANE].is_string() {
                 balancer.add(machine.address);
             }
-            machines.insert(name.to_owned(), machine);
+            machines.insert(name.to_owned(), Some(machine));
         }
     }
     Some(())

@@ -9,7 +9,7 @@ use crate::support::{Client, condition};
 
 fn grow_and_upgrade(kind: &str) {
     let demo = Demo::found(kind, OLD);
-    demo.test.patch(&format!("{}/scale", demo.control_plane), json!({"spec": {"replicas": 3}}));
+    demo.scale(&demo.control_plane, 3);
     demo.converge("three members", |_| {});
     let old = demo.test.names("Machine");
 

@@ -9,25 +9,11 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::upgrade::{NEW, control_plane, edit, found, machines};
-use crate::support::s3::{PASSWORD, S3, USER};
+use crate::support::s3::{KEY, PASSWORD, S3, USER};
 use crate::support::scratch::{Scratch, fail, sample, succeed};
-use crate::support::{CAPSTAN, condition, eventually, http_get, management, signal};
+use crate::support::{condition, eventually, http_get, management, signal};
 
-const KEY: &str = "the-key-of-the-snapshots-0123456789";
 const MARKER: &str = "written-before-the-snapshot";
-
-fn capstan(scratch: &Scratch, arguments: &str) -> Command {
-    let mut command = Command::new(CAPSTAN);
-    command
-        .args(arguments.split(' '))
-        .env("KUBECONFIG", scratch.dir.join("kubeconfig"))
-        .current_dir(&scratch.root);
-    command
-}
-
-fn get(scratch: &Scratch, object: &str) -> Value {
-    serde_json::from_str(&scratch.manage(&format!("get {object} -o json"))).unwrap()
-}
 
 fn set_entry(scratch: &Scratch, secret: &str, name: &str, value: &str) {
     scratch.manage(&format!("patch secret {secret} --patch={}", json!({"stringData": {name: value}})));
@@ -48,7 +34,7 @@ fn apply_policy(scratch: &Scratch, store: &S3, password: &str) {
 #[track_caller]
 fn wait_for(scratch: &Scratch, reason: &str) -> String {
     eventually(|| {
-        let state = condition(&get(scratch, "cluster/demo"), "EtcdSnapshotReady").clone();
+        let state = condition(&scratch.get("cluster/demo"), "EtcdSnapshotReady").clone();
         if state["reason"] == reason {
             Ok(state["message"].to_string())
         } else {
@@ -70,9 +56,9 @@ fn assert_private_and_restorable(file: &Path) {
 fn an_upgrade_waits_for_its_snapshot_and_the_bucket_and_the_key_give_it_back() {
     let ((scratch, workload), mut store) = (found(1), S3::new());
     scratch.kubectl(&workload, &format!("create configmap marker --from-literal=text={MARKER}"));
-    succeed(&mut capstan(&scratch, "etcd snapshot demo --file now.db"));
+    succeed(&mut scratch.capstan("etcd snapshot demo --file now.db"));
     assert_private_and_restorable(&scratch.root.join("now.db"));
-    assert!(fail(&mut capstan(&scratch, "etcd snapshot demo --file now.db")).contains("exists already"));
+    assert!(fail(&mut scratch.capstan("etcd snapshot demo --file now.db")).contains("exists already"));
 
     apply_policy(&scratch, &store, "a-wrong-password");
     wait_for(&scratch, "StoreUnreachable");
@@ -88,7 +74,7 @@ fn an_upgrade_waits_for_its_snapshot_and_the_bucket_and_the_key_give_it_back() {
         let message = wait_for(&scratch, "StoreRefused");
         message.contains("403 SignatureDoesNotMatch").then_some(()).ok_or(message)
     });
-    assert!(succeed(&mut capstan(&scratch, "status")).contains("The store answers 403"));
+    assert!(succeed(&mut scratch.capstan("status")).contains("The store answers 403"));
     assert_eq!(machines(&scratch).len(), 1);
 
     set_entry(&scratch, "snapshot-store", "secretAccessKey", PASSWORD);
@@ -98,12 +84,12 @@ fn an_upgrade_waits_for_its_snapshot_and_the_bucket_and_the_key_give_it_back() {
             .find(|it| it["spec"]["version"] == NEW)
             .ok_or("the upgrade".to_owned())
     });
-    let newest = get(&scratch, "clusterrecord/demo")["spec"]["etcdSnapshots"]["newest"].take();
+    let newest = scratch.get("clusterrecord/demo")["spec"]["etcdSnapshots"]["newest"].take();
     assert_eq!(newest["beforeUpgradeTo"], NEW);
     assert!(newest["storedAt"].as_str() <= upgraded["metadata"]["creationTimestamp"].as_str());
     let name = newest["name"].as_str().unwrap();
     assert!(wait_for(&scratch, "Stored").contains(name));
-    let status: Value = serde_json::from_str(&succeed(&mut capstan(&scratch, "status -o json"))).unwrap();
+    let status: Value = serde_json::from_str(&succeed(&mut scratch.capstan("status -o json"))).unwrap();
     assert_eq!(status["clusters"][0]["newestSnapshot"], newest["takenAt"]);
     let address: SocketAddrV4 =
         scratch.status()["metricsUrl"].as_str().unwrap().split('/').nth(2).unwrap().parse().unwrap();
@@ -122,12 +108,12 @@ fn an_upgrade_waits_for_its_snapshot_and_the_bucket_and_the_key_give_it_back() {
     // Reading needs no manager.
     signal("KILL", scratch.status()["managerPid"].as_u64().unwrap());
     let listed: Value =
-        serde_json::from_str(&succeed(&mut capstan(&scratch, "etcd snapshots demo -o json"))).unwrap();
+        serde_json::from_str(&succeed(&mut scratch.capstan("etcd snapshots demo -o json"))).unwrap();
     assert_eq!(
         [&listed["snapshots"][0]["name"], &listed["snapshots"][0]["kubernetesVersion"]],
         [name, "v1.33.4"]
     );
-    let download = |files: &str| capstan(&scratch, &format!("etcd download demo --snapshot {name} {files}"));
+    let download = |files: &str| scratch.capstan(&format!("etcd download demo --snapshot {name} {files}"));
     succeed(&mut download("--file stored.db --keys-file keys.json"));
     assert_private_and_restorable(&scratch.root.join("stored.db"));
     scratch.manage(&format!("create --dry-run=client -f {}", scratch.root.join("keys.json").display()));
@@ -136,14 +122,12 @@ fn an_upgrade_waits_for_its_snapshot_and_the_bucket_and_the_key_give_it_back() {
     for name in names {
         let saved =
             keys["items"].as_array().unwrap().iter().find(|it| it["metadata"]["name"] == name).unwrap();
-        assert_eq!(saved["data"], get(&scratch, &format!("secret/{name}"))["data"]);
+        assert_eq!(saved["data"], scratch.get(&format!("secret/{name}"))["data"]);
     }
 
     set_entry(&scratch, "snapshot-key", "key", &KEY.replace('0', "1"));
     assert!(fail(&mut download("--file wrong.db")).contains("was encrypted with another key"));
-    assert!(
-        succeed(&mut capstan(&scratch, "etcd snapshots demo")).contains("was encrypted with another key")
-    );
+    assert!(succeed(&mut scratch.capstan("etcd snapshots demo")).contains("was encrypted with another key"));
     let files = Vec::from_iter(
         fs::read_dir(&scratch.root).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()),
     );
@@ -209,16 +193,12 @@ mod long {
         };
         let (before, mut peak, start) = (heap(), 0, Instant::now());
         apply_policy(&scratch, &store, PASSWORD);
-        while condition(&get(&scratch, "cluster/demo"), "EtcdSnapshotReady")["reason"] != "Stored" {
+        while condition(&scratch.get("cluster/demo"), "EtcdSnapshotReady")["reason"] != "Stored" {
             for _ in 0..100 {
                 peak = peak.max(heap());
                 std::thread::sleep(Duration::from_millis(20));
             }
-            assert!(
-                start.elapsed() < Duration::from_mins(20),
-                "{:#}",
-                get(&scratch, "cluster/demo")["status"]
-            );
+            assert!(start.elapsed() < Duration::from_mins(20), "{:#}", scratch.get("cluster/demo")["status"]);
         }
         println!(
             "It took {:?}. The manager's heap went from {before} KiB to {peak} KiB at most.",
@@ -226,11 +206,13 @@ mod long {
         );
         assert!(peak - before < 32 << 10);
 
-        let name = get(&scratch, "clusterrecord/demo")["spec"]["etcdSnapshots"]["newest"]["name"].take();
-        succeed(&mut capstan(
-            &scratch,
-            &format!("etcd download demo --snapshot {} --file large.db", name.as_str().unwrap()),
-        ));
+        let name = scratch.get("clusterrecord/demo")["spec"]["etcdSnapshots"]["newest"]["name"].take();
+        succeed(
+            &mut scratch.capstan(&format!(
+                "etcd download demo --snapshot {} --file large.db",
+                name.as_str().unwrap()
+            )),
+        );
         assert!(scratch.root.join("large.db").metadata().unwrap().len() > 1 << 30);
         assert_private_and_restorable(&scratch.root.join("large.db"));
     }

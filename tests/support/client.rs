@@ -1,4 +1,4 @@
-//! A workload cluster's client that writes without pause, and remembers what was acknowledged.
+//! A workload cluster's client that keeps writing, and remembers what was acknowledged.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::json;
+
+const PAUSE: Duration = Duration::from_millis(20);
 
 /// Creates one ConfigMap after another through the cluster's endpoint.
 pub struct Client {
@@ -26,17 +28,18 @@ pub struct Written {
 }
 
 impl Client {
+    /// It reads the file again after each failure.
     pub fn start(kubeconfig: &Path) -> Self {
-        let (stop, kubeconfig) =
-            (Arc::new(AtomicBool::new(false)), Kubeconfig::read_from(kubeconfig).unwrap());
+        let (stop, kubeconfig) = (Arc::new(AtomicBool::new(false)), kubeconfig.to_owned());
         let is_stopped = stop.clone();
         let write = async move {
-            let config = kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
-                .await
-                .unwrap();
-            let connect =
-                || kube::Api::<ConfigMap>::namespaced(config.clone().try_into().unwrap(), "default");
-            let (mut maps, mut written, mut last) = (connect(), Written::default(), Instant::now());
+            let connect = async || {
+                let (file, options) =
+                    (Kubeconfig::read_from(&kubeconfig).unwrap(), KubeConfigOptions::default());
+                let config = kube::Config::from_custom_kubeconfig(file, &options).await.unwrap();
+                kube::Api::<ConfigMap>::namespaced(config.try_into().unwrap(), "default")
+            };
+            let (mut maps, mut written, mut last) = (connect().await, Written::default(), Instant::now());
             for name in (0..)
                 .map(|count| format!("write-{count}"))
                 .take_while(|_| !is_stopped.load(Ordering::Relaxed))
@@ -50,8 +53,10 @@ impl Client {
                             written.longest_gap.max(std::mem::replace(&mut last, Instant::now()).elapsed());
                         written.acknowledged.insert(name);
                     }
-                    _ => (maps, written.failures) = (connect(), written.failures + 1),
+                    _ => (maps, written.failures) = (connect().await, written.failures + 1),
                 }
+                // The hosts share two cores with this.
+                tokio::time::sleep(PAUSE).await;
             }
             written
         };

@@ -72,11 +72,15 @@ impl Test {
     pub fn remove_nodes(&self) {
         let prefix = self.node_name("");
         for node in self.names("Node").iter().filter(|node| node.starts_with(&prefix)) {
-            let selected = format!("{PODS}?fieldSelector=spec.nodeName%3D{node}");
-            let at_once = json!({"gracePeriodSeconds": 0});
-            self.management.request("DELETE", &selected, "application/json", &at_once).unwrap();
+            self.remove_pods(node);
             self.delete(&format!("Node/{node}"));
         }
+    }
+
+    pub fn remove_pods(&self, node: &str) {
+        let selected = format!("{PODS}?fieldSelector=spec.nodeName%3D{node}");
+        let at_once = json!({"gracePeriodSeconds": 0});
+        self.management.request("DELETE", &selected, "application/json", &at_once).unwrap();
     }
 }
 
@@ -129,6 +133,11 @@ impl Kubelets {
 
     pub fn stop(&self, node: &str) {
         self.etcd.lock().stopped.insert(node.to_owned());
+    }
+
+    /// The next host that joins is the leader of a new etcd.
+    pub fn lose_members(&self) {
+        self.etcd.lock().members.clear();
     }
 
     pub fn members(&self) -> Vec<String> {

@@ -42,6 +42,7 @@ mod objects;
 mod process;
 pub mod provider;
 mod rbac;
+pub mod rotation;
 pub mod s3;
 pub mod scratch;
 pub mod spdy;
@@ -59,7 +60,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 pub use self::audit::Audit;
-pub use self::client::Client;
+pub use self::client::{Client, Written};
 pub use self::kubeadm::Kubelets;
 pub use self::management::{CAPSTAN, Management, management, signal};
 pub use self::manager::{METRICS_PORT, Manager, http_get};

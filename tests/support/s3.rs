@@ -1,21 +1,27 @@
-//! A real S3 server, MinIO, on a loopback address of its own.
+//! A real S3 server, MinIO, on an address of its own.
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::process::{Command, Stdio};
 
+use capstan_api::pki::{Algorithm, Authority, Subject};
+use capstan_api::{SignedDuration, Timestamp};
+use serde_json::json;
 use tempfile::TempDir;
 
-use super::{Process, eventually, tool};
+use super::{Process, Test, eventually, output, tool};
 
 pub const BUCKET: &str = "snapshots";
 pub const USER: &str = "capstan";
 pub const PASSWORD: &str = "password-of-the-store";
+pub const KEY: &str = "the-key-of-the-snapshots-0123456789";
 
 pub struct S3 {
     address: SocketAddr,
     process: Option<Process>,
     dir: TempDir,
+    /// The PEM of its CA, if it serves TLS.
+    ca: Option<String>,
 }
 
 impl S3 {
@@ -23,11 +29,64 @@ impl S3 {
     pub fn new() -> Self {
         let host =
             Ipv4Addr::new(127, rand::random_range(64..128), rand::random(), rand::random_range(1..255));
-        Self { address: (host, 9000).into(), process: None, dir: TempDir::new().unwrap() }
+        Self::at(host)
+    }
+
+    pub fn at(host: Ipv4Addr) -> Self {
+        Self { address: (host, 9000).into(), process: None, dir: TempDir::new().unwrap(), ca: None }
+    }
+
+    pub fn with_tls(mut self) -> Self {
+        let (algorithm, day, now) = (Algorithm::EcdsaP256, SignedDuration::from_hours(24), Timestamp::now());
+        let ca = Authority::generate("store", algorithm, day, now).unwrap();
+        let subject = Subject::Server { name: "minio", hosts: &[&self.address.ip().to_string()] };
+        let own = Authority::load(&ca).unwrap().issue(subject, algorithm, day, now).unwrap();
+        let folder = self.dir.path().join(".minio/certs");
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join("public.crt"), own.certificate).unwrap();
+        fs::write(folder.join("private.key"), own.key).unwrap();
+        self.ca = Some(ca.certificate);
+        self
     }
 
     pub fn endpoint(&self) -> String {
-        format!("http://{}", self.address)
+        format!("http{}://{}", if self.ca.is_some() { "s" } else { "" }, self.address)
+    }
+
+    /// Applies the sample's EtcdSnapshotPolicy `all` for this store, with its two Secrets.
+    pub fn apply_policy(&self, test: &Test) {
+        let credentials = json!({"accessKeyID": USER, "secretAccessKey": PASSWORD, "ca.crt": self.ca.as_deref().unwrap_or_default()});
+        for (name, entries) in [("snapshot-store", credentials), ("snapshot-key", json!({"key": KEY}))] {
+            test.apply(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": entries}));
+        }
+        test.apply(
+            include_str!("../../config/samples/etcd-snapshots.yaml")
+                .replace("http://127.0.0.1:9000", &self.endpoint()),
+        );
+    }
+
+    pub fn edit_object(&self, path: &str, edit: impl FnOnce(&mut Vec<u8>)) {
+        let (url, file) = (format!("{}/{BUCKET}/{path}", self.endpoint()), self.dir.path().join("object"));
+        let curl = |action: &str| {
+            let mut curl = Command::new("curl");
+            curl.args(["--fail", "--silent", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3"]);
+            curl.args([
+                "--user",
+                &format!("{USER}:{PASSWORD}"),
+                "--header",
+                "x-amz-content-sha256: UNSIGNED-PAYLOAD",
+            ]);
+            output(curl.arg(action).arg(&file).arg(&url))
+        };
+        curl("--output");
+        let mut bytes = fs::read(&file).unwrap();
+        edit(&mut bytes);
+        fs::write(&file, bytes).unwrap();
+        curl("--upload-file");
+    }
+
+    pub fn stop(&mut self) {
+        self.process = None;
     }
 
     pub fn start(&mut self) {

@@ -53,11 +53,26 @@ impl Scratch {
 
     /// Writes the kubeconfig of a Cluster in `default` to a file.
     pub fn kubeconfig_of(&self, cluster: &str) -> PathBuf {
-        let mut print = Command::new(CAPSTAN);
-        print.args(["kubeconfig", cluster]).env("KUBECONFIG", self.dir.join("kubeconfig"));
-        let kubeconfig = self.root.join(format!("{cluster}.kubeconfig"));
-        fs::write(&kubeconfig, succeed(&mut print)).unwrap();
+        let (kubeconfig, new) =
+            (self.root.join(format!("{cluster}.kubeconfig")), self.root.join("new.kubeconfig"));
+        fs::write(&new, succeed(&mut self.capstan(&format!("kubeconfig {cluster}")))).unwrap();
+        // A client may be reading the file.
+        fs::rename(new, &kubeconfig).unwrap();
         kubeconfig
+    }
+
+    /// For the management cluster.
+    pub fn capstan(&self, arguments: &str) -> Command {
+        let mut command = Command::new(CAPSTAN);
+        command
+            .args(arguments.split(' '))
+            .env("KUBECONFIG", self.dir.join("kubeconfig"))
+            .current_dir(&self.root);
+        command
+    }
+
+    pub fn get(&self, object: &str) -> Value {
+        serde_json::from_str(&self.manage(&format!("get {object} -o json"))).unwrap()
     }
 
     /// The IDs of a LocalMachine's running processes, by names such as `agent` and `etcd`.

@@ -23,7 +23,13 @@ fleet:
     resources: [clusterresourcesetbindings]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [capstan.cluster.x-k8s.io]
-    resources: [rolloutplans, rolloutplans/status]
+    resources:
+      - certificaterotations
+      - certificaterotations/status
+      - etcdrestores
+      - etcdrestores/status
+      - rolloutplans
+      - rolloutplans/status
     verbs: [get, list, watch, patch]
   - apiGroups: [capstan.cluster.x-k8s.io]
     resources: [etcdsnapshotpolicies]

@@ -11,7 +11,7 @@ use crate::schema::{self, is_default};
 use crate::topology::{DeploymentRollout, DeploymentStrategyType};
 use crate::{
     IntOrPercent, IntOrString, MachineSet, MachineSetSpec, MetaExt, ObjectMeta, Timestamp, Update,
-    WorkerCounts, caching, resource,
+    WorkerCounts, caching, pki, resource,
 };
 
 /// Maintains a number of identical Machines, and replaces them when their template changes.
@@ -210,7 +210,14 @@ impl MachineDeployment {
         let mut current = set.spec.template.clone();
         // Only a set's template has this label.
         current.metadata.labels.remove(label::TEMPLATE_HASH);
-        let update = Update::between(&current, &self.spec.set.template);
+        let mut update = Update::between(&current, &self.spec.set.template);
+        if self
+            .metadata
+            .annotation(annotation::CERTIFICATES)
+            .is_some_and(|mark| pki::lacks_certificates(mark, &set.metadata))
+        {
+            update = update.replacing(pki::CERTIFICATES_FIELD);
+        }
         if self.rollout_due(now).is_some_and(predates) { update.replacing("rollout.after") } else { update }
     }
 }

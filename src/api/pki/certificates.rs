@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
+use serde::{Deserialize, Serialize};
 
 use super::keys::{chain, parse, pem_blocks};
 use super::{Algorithm, Authority, Error, KeyPair};
@@ -14,8 +15,9 @@ use crate::{Key, MetaExt, ObjectMeta, SignedDuration, Timestamp};
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
 
-/// What one of a cluster's certificate Secrets is for. This decides the Secret's name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// What one of a cluster's certificate Secrets is for. This decides the Secret's name. A rotation stores the
+/// variants' names, so they must not change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum SecretPurpose {
     ClusterCa,
     EtcdCa,
@@ -53,6 +55,27 @@ impl SecretPurpose {
         checked
             .map(|()| pair.with_own_certificate_first())
             .map_err(|cause| SecretError::Unusable(secret.metadata.name().to_owned(), cause))
+    }
+
+    /// A new CA, or a new pair for service accounts.
+    pub fn generate(self, settings: CertificateSettings, now: Timestamp) -> Result<KeyPair, Error> {
+        let CertificateSettings { algorithm, ca_validity_days, .. } = settings;
+        let lifetime = SignedDuration::from_hours(24 * i64::from(ca_validity_days.unwrap_or(3650)));
+        match self {
+            Self::ServiceAccount => KeyPair::for_service_accounts(algorithm),
+            Self::EtcdCa => Authority::generate("etcd-ca", algorithm, lifetime, now),
+            Self::FrontProxyCa => Authority::generate("front-proxy-ca", algorithm, lifetime, now),
+            _ => Authority::generate("kubernetes", algorithm, lifetime, now),
+        }
+    }
+}
+
+impl KeyPair {
+    /// Any other entries of the Secret are kept.
+    pub fn store_in(&self, secret: &mut Secret) {
+        let entries = [(CERTIFICATE, &self.certificate), (KEY, &self.key)];
+        let entries = entries.map(|(name, pem)| (name.to_owned(), ByteString(pem.clone().into_bytes())));
+        secret.data.get_or_insert_default().extend(entries);
     }
 }
 
@@ -171,16 +194,10 @@ impl Certificates {
     }
 
     fn generate(&self, purpose: SecretPurpose, now: Timestamp) -> Result<Secret, SecretError> {
-        let CertificateSettings { algorithm, ca_validity_days, .. } = self.settings;
         let name = purpose.secret_name(&self.cluster.name);
-        let lifetime = SignedDuration::from_hours(24 * i64::from(ca_validity_days.unwrap_or(3650)));
-        let pair = match purpose {
-            SecretPurpose::ServiceAccount => KeyPair::for_service_accounts(algorithm),
-            SecretPurpose::EtcdCa => Authority::generate("etcd-ca", algorithm, lifetime, now),
-            SecretPurpose::FrontProxyCa => Authority::generate("front-proxy-ca", algorithm, lifetime, now),
-            _ => Authority::generate("kubernetes", algorithm, lifetime, now),
-        }
-        .map_err(|cause| SecretError::Unusable(name.clone(), cause))?;
+        let pair = purpose
+            .generate(self.settings, now)
+            .map_err(|cause| SecretError::Unusable(name.clone(), cause))?;
 
         let mut metadata = ObjectMeta {
             name: Some(name),
@@ -188,13 +205,9 @@ impl Certificates {
             ..Default::default()
         };
         metadata.set_label(label::CLUSTER_NAME, &self.cluster.name);
-        let data = [(CERTIFICATE, pair.certificate), (KEY, pair.key)];
-        Ok(Secret {
-            metadata,
-            type_: Some(secret::TYPE.to_owned()),
-            data: Some(data.map(|(name, pem)| (name.to_owned(), ByteString(pem.into_bytes()))).into()),
-            ..Default::default()
-        })
+        let mut secret = Secret { metadata, type_: Some(secret::TYPE.to_owned()), ..Default::default() };
+        pair.store_in(&mut secret);
+        Ok(secret)
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use rcgen::{PublicKeyData, RsaKeySize};
+use serde::{Deserialize, Serialize};
 use x509_parser::certificate::X509Certificate;
 use x509_parser::prelude::FromDer;
 use x509_parser::x509::SubjectPublicKeyInfo;
@@ -37,7 +38,7 @@ impl Algorithm {
 
 /// A certificate or chain with its private key, both in PEM form. For service accounts, `certificate` is a bare
 /// public key.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyPair {
     pub certificate: String,
     pub key: String,
@@ -76,6 +77,26 @@ impl KeyPair {
     pub fn first_of_bundle(&self) -> Option<String> {
         let mut certificates = pem_blocks(&self.certificate, &["CERTIFICATE"]);
         (certificates.len() > 1).then(|| certificate_pem(certificates.swap_remove(0)))
+    }
+
+    /// This key, with the certificates or public keys of both pairs. Its own come first.
+    pub fn also_trusting(&self, other: &Self) -> Self {
+        let mut blocks: Vec<pem::Pem> = Vec::new();
+        for block in
+            [self, other].iter().flat_map(|pair| pem::parse_many(&pair.certificate).unwrap_or_default())
+        {
+            // A file may have its private key after its certificate, and a bundle is published.
+            if !blocks.contains(&block) && !block.tag().contains("PRIVATE") {
+                blocks.push(block);
+            }
+        }
+        Self { certificate: blocks.iter().map(encode_pem).collect(), key: self.key.clone() }
+    }
+
+    /// Each certificate or public key of the bundle, in PEM form.
+    pub fn split_bundle(&self) -> Vec<String> {
+        let public = self.also_trusting(self).certificate;
+        pem::parse_many(public).unwrap_or_default().iter().map(encode_pem).collect()
     }
 
     /// A short digest of the private key's public half.
@@ -157,8 +178,11 @@ fn certificate_fingerprint(der: &[u8]) -> Option<String> {
 }
 
 pub(super) fn certificate_pem(der: Vec<u8>) -> String {
-    let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-    pem::encode_config(&pem::Pem::new("CERTIFICATE", der), unix)
+    encode_pem(&pem::Pem::new("CERTIFICATE", der))
+}
+
+fn encode_pem(block: &pem::Pem) -> String {
+    pem::encode_config(block, pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF))
 }
 
 /// The DER of every certificate in `pem`. It is an error if there is none.

@@ -7,6 +7,7 @@ mod certificates;
 mod expiry;
 mod keys;
 mod kubeconfig;
+mod stage_mark;
 
 pub use self::authority::{Authority, Subject};
 pub use self::certificates::{CertificateSettings, Certificates, SecretError, SecretPurpose};
@@ -16,6 +17,7 @@ pub use self::kubeconfig::{
     admin_kubeconfig, kubeconfig, kubeconfig_authorities, kubeconfig_client_certificate, kubeconfig_server,
     kubeconfig_validity,
 };
+pub use self::stage_mark::{CERTIFICATES_FIELD, lacks_certificates, stage_mark};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 pub use self::check::{Fault, faults};
 use crate::files::{self, owned_by_root};
-use crate::{Error, Input, SUCCESS_PATH, without_empty_fields, yaml};
+use crate::{Error, Input, SUCCESS_PATH, commands, without_empty_fields, yaml};
 
 pub const CONFIG_PATH: &str = "/etc/kubeadm.yml";
 const SCRIPT_PATH: &str = "/etc/kubeadm.sh";
@@ -24,7 +24,7 @@ const SCRIPT_PATH: &str = "/etc/kubeadm.sh";
 pub(super) fn config(input: &Input) -> Result<String, Error> {
     let spec = input.spec;
     let mut files = host::access_files(&spec.users);
-    files.extend(files::common_files(input, yaml::literal)?);
+    files.extend(files::common_files(input, CONFIG_PATH, yaml::literal)?);
     files.push(owned_by_root(SCRIPT_PATH, "0700", &script(input)));
     files.push(owned_by_root(CONFIG_PATH, "0600", &input.kubeadm_file(yaml::literal)?));
     files.extend(host::ntp_file(&spec.ntp));
@@ -59,7 +59,7 @@ const INSTALL_SECTION: &str = "[Install]\nWantedBy=multi-user.target\n";
 
 fn script(input: &Input) -> String {
     let kubeadm = [
-        input.kubeadm_command(CONFIG_PATH),
+        commands::kubeadm(input, CONFIG_PATH).join("\n"),
         "mkdir -p /run/cluster-api".to_owned(),
         format!("echo success > {SUCCESS_PATH}"),
         format!("mv {CONFIG_PATH} /tmp/"),

@@ -1,6 +1,8 @@
-//! `capstan etcd`: takes a snapshot of a workload cluster's etcd, and lists and downloads those in its bucket.
+//! `capstan etcd`: takes a snapshot of a workload cluster's etcd, and lists, downloads and restores those in its bucket.
 
+mod bucket;
 mod private_file;
+mod restore;
 mod stored;
 
 use std::io::Write;
@@ -10,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use capstan_api::pki::SecretPurpose;
 use capstan_workload::etcd::EtcdSnapshot;
 use indicatif::HumanBytes;
+use k8s_openapi::api::core::v1::Secret;
 
 use self::private_file::PrivateFile;
 use crate::cli::kubeconfig::admin_kubeconfig;
@@ -30,6 +33,8 @@ enum Command {
     Snapshots(stored::List),
     /// Decrypt a stored snapshot into a file that etcd's own tools restore.
     Download(stored::Download),
+    /// Replace the control plane with one that starts from a stored snapshot. Every later write is lost.
+    Restore(restore::Args),
 }
 
 #[derive(clap::Args)]
@@ -57,6 +62,7 @@ impl Command {
             Self::Snapshot(args) => args.run().await,
             Self::Snapshots(args) => args.run().await,
             Self::Download(args) => args.run().await,
+            Self::Restore(args) => args.run().await,
         }
     }
 }
@@ -67,7 +73,7 @@ impl Snapshot {
         let (management, cluster) = self.target.locate().await?;
         let workload = capstan_workload::client_of(&admin_kubeconfig(&management, &cluster).await?)?;
         let key = cluster.sibling(SecretPurpose::EtcdCa.secret_name(&cluster.name));
-        let secret = target::read_secret(&management, &key).await?;
+        let secret = target::read::<Secret>(&management, &key).await?;
         let secret = secret.with_context(|| {
             format!("Secret {key} does not exist, so Capstan does not run this cluster's etcd")
         })?;

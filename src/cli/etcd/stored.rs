@@ -4,30 +4,18 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
-use capstan_api::fleet::EtcdSnapshotPolicy;
-use capstan_api::{Cluster, Key, MetaExt, Resource, Timestamp};
-use capstan_fleet::snapshots;
-use capstan_runtime::{ApiClient, Filter, JSON, Pages};
-use capstan_snapshots::{Bucket, Details, Reason, SnapshotName};
+use anyhow::Result;
+use capstan_api::Timestamp;
+use capstan_snapshots::{Details, Reason, SnapshotName};
 use indicatif::HumanBytes;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::json;
 
+use super::bucket::{BucketArgs, OpenBucket};
 use super::private_file::PrivateFile;
 use crate::cli::output::Format;
 use crate::cli::table;
-use crate::cli::target::{self, ClusterArgs};
 use crate::cli::text::{age, sanitize, sanitize_json};
-
-#[derive(clap::Args)]
-struct BucketArgs {
-    #[command(flatten)]
-    target: ClusterArgs,
-    /// The EtcdSnapshotPolicy [default: the one that selects the Cluster, or else the namespace's only one].
-    #[arg(long, value_name = "NAME")]
-    policy: Option<String>,
-}
 
 #[derive(clap::Args)]
 pub(super) struct List {
@@ -63,7 +51,7 @@ enum Listed {
 
 impl List {
     pub(super) async fn run(self) -> Result<()> {
-        let (bucket, location) = self.bucket.open().await?;
+        let OpenBucket { bucket, location, .. } = self.bucket.open().await?;
         let mut listed: Vec<Listed> = Vec::new();
         for name in bucket.names().await? {
             listed.push(match bucket.manifest(name).await {
@@ -108,7 +96,7 @@ impl Download {
             PrivateFile::create(&self.file)?,
             self.keys_file.as_deref().map(PrivateFile::create).transpose()?,
         );
-        let (bucket, _) = self.bucket.open().await?;
+        let bucket = self.bucket.open().await?.bucket;
         let manifest = bucket.manifest(self.snapshot).await?;
         file.show_progress(manifest.details.size);
         bucket.download(&manifest, &mut file).await?;
@@ -124,58 +112,4 @@ impl Download {
         eprintln!("Saved {} at revision {revision} in {}.", HumanBytes(size), self.file.display());
         Ok(())
     }
-}
-
-impl BucketArgs {
-    /// Also returns the bucket's location.
-    async fn open(&self) -> Result<(Bucket, String)> {
-        let (client, cluster) = self.target.locate().await?;
-        let policy = self.choose_policy(&client, &cluster).await?;
-        let (name, spec) = (policy.metadata.name(), &policy.spec);
-        if let Some(problem) = snapshots::parse(spec).err().iter().flatten().next() {
-            bail!("EtcdSnapshotPolicy {name} is invalid: {problem}");
-        }
-        let read = async |name: &str| {
-            let key = cluster.sibling(name);
-            target::read_secret(&client, &key).await?.with_context(|| format!("Secret {key} does not exist"))
-        };
-        let (credentials, key) =
-            (read(&spec.store.credentials_secret_name).await?, read(&spec.encryption_secret_name).await?);
-        Ok((
-            Bucket::open(&spec.store, &cluster, &credentials, &key)?,
-            Bucket::location(&spec.store, &cluster),
-        ))
-    }
-
-    async fn choose_policy(&self, client: &ApiClient, cluster: &Key) -> Result<EtcdSnapshotPolicy> {
-        let (policies, namespace) = (list_policies(client, &cluster.namespace).await?, &cluster.namespace);
-        if let Some(name) = &self.policy {
-            let named = policies.into_iter().find(|it| it.metadata.name() == name);
-            return named
-                .with_context(|| format!("there is no EtcdSnapshotPolicy {name} in namespace {namespace}"));
-        }
-        let found = client
-            .get(&Cluster::KIND, cluster)
-            .await
-            .with_context(|| format!("reading Cluster {cluster}"))?;
-        let found: Option<Cluster> = found.as_deref().map(serde_json::from_str).transpose()?;
-        match (found.and_then(|it| snapshots::policy_of(&policies, &it.metadata)), &policies[..]) {
-            (Some(policy), _) | (None, [policy]) => Ok(policy.clone()),
-            (None, []) => bail!("there is no EtcdSnapshotPolicy in namespace {namespace}"),
-            (None, _) => bail!("no EtcdSnapshotPolicy selects Cluster {cluster}: name one with --policy"),
-        }
-    }
-}
-
-async fn list_policies(client: &ApiClient, namespace: &str) -> Result<Vec<EtcdSnapshotPolicy>> {
-    #[derive(Deserialize)]
-    struct Page {
-        items: Vec<EtcdSnapshotPolicy>,
-    }
-    let (kind, filter) = (EtcdSnapshotPolicy::KIND, Filter::namespace(namespace));
-    let (mut pages, mut policies) = (Pages::new(client, &kind, &filter, JSON, 500), Vec::new());
-    while let Some(page) = pages.next().await.context("listing EtcdSnapshotPolicies")? {
-        policies.extend(serde_json::from_str::<Page>(&page)?.items);
-    }
-    Ok(policies)
 }

@@ -3,20 +3,20 @@
 
 mod report;
 
-use std::io::{self, Write as _};
+use std::io::{self, Write};
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use capstan_api::fleet::{Approval, RolloutPlan};
 use capstan_api::names::condition;
 use capstan_api::{Index, Key, MetaExt, Timestamp};
 use capstan_fleet::reason;
-use capstan_runtime::{Cache, LeaseFence, View, Write, writer};
+use capstan_runtime::{Cache, View};
 
 use self::report::Report;
 use crate::cli::output::Format;
 use crate::cli::screen::{Changes, Screen};
-use crate::cli::target::ConnectionArgs;
+use crate::cli::target::{self, ConnectionArgs};
 use crate::cli::text::sanitize;
 
 /// The reasons of the blockers that an approval lifts.
@@ -98,31 +98,13 @@ impl PlanArgs {
         }
     }
 
-    /// `change` returns the sentence to print. The plan's status changes all the time during a rollout, so a lost race is
-    /// retried.
+    /// `change` returns the sentence to print.
     async fn edit(&self, change: impl Fn(&mut RolloutPlan) -> anyhow::Result<String>) -> anyhow::Result<()> {
-        const ATTEMPTS: usize = 5;
         let (cache, key) = self.connect().await?;
-        let view = View::new(&cache, Arc::new(|| {}));
-        let mut live = read(&view, &key).await?;
-        for attempt in 1.. {
-            let mut edited = RolloutPlan::clone(&live);
-            let done = change(&mut edited)?;
-            let sent = match Write::edit(&*live, &edited) {
-                Some(write) => writer::send(&cache, &LeaseFence::always_open(), &write).await.map(drop),
-                None => Ok(()),
-            };
-            match sent {
-                Ok(()) => return Ok(writeln!(io::stdout(), "{}", sanitize(&done))?),
-                Err(writer::WriteError::Api(error)) if error.code() == Some(409) && attempt < ATTEMPTS => {}
-                Err(writer::WriteError::Stale(_)) if attempt < ATTEMPTS => {}
-                Err(error) => bail!("editing RolloutPlan {key}: {error}"),
-            }
-            live = Arc::new(
-                view.live(&key).await?.with_context(|| format!("RolloutPlan {key} has been deleted"))?,
-            );
-        }
-        Ok(())
+        // If there is no such plan, this names those that there are.
+        read(&View::new(&cache, Arc::new(|| {})), &key).await?;
+        let done = target::edit(cache.client(), &key, change).await?;
+        Ok(writeln!(io::stdout(), "{}", sanitize(&done))?)
     }
 }
 

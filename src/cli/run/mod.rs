@@ -16,8 +16,9 @@ use capstan_controllers::inventory::{self, InventoryTask};
 use capstan_controllers::shared::remediation::{self, RemediationGuard};
 use capstan_controllers::shared::{ControllerGroup, preflight};
 use capstan_controllers::{
-    cluster, cluster_class, control_plane, etcd_snapshot, extension_config, health_check, kubeadm_config,
-    machine, machine_deployment, machine_pool, machine_set, migration, resource_set, rollout_plan, topology,
+    certificate_rotation, cluster, cluster_class, control_plane, etcd_snapshot, extension_config,
+    health_check, kubeadm_config, machine, machine_deployment, machine_pool, machine_set, migration,
+    resource_set, rollout_plan, topology,
 };
 use capstan_extensions::Extensions;
 use capstan_runtime::telemetry::{self, ListenAddress, LogFormat};
@@ -280,6 +281,8 @@ impl Args {
                 ControllerName::Topology => self.topology.register(&mut core),
                 ControllerName::RolloutPlan => self.rollout_plan.register(&mut core),
                 ControllerName::EtcdSnapshot => self.etcd_snapshot.register(&mut core, cache, &workloads),
+                ControllerName::EtcdRestore => self.etcd_snapshot.register_restores(&mut core, &workloads),
+                ControllerName::CertificateRotation => certificate_rotation::register(&mut core, &workloads),
                 ControllerName::Machine => self.machine.register(&mut core, &workloads),
                 ControllerName::MachineSet => {
                     self.machine_set.register(&mut core, &remediation_guard, checks.clone())

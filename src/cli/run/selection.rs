@@ -7,7 +7,8 @@ use clap::ValueEnum;
 pub(super) struct Selection {
     /// The controllers to run: `*` for all, `name` to add one, `-name` to leave one out. The names are cluster,
     /// clusterclass, topology, rolloutplan, machine, machineset, machinedeployment, machinepool, machinehealthcheck,
-    /// clusterresourceset, extensionconfig, etcdsnapshot, controlplane, kubeadmcontrolplane and kubeadmconfig.
+    /// clusterresourceset, extensionconfig, etcdsnapshot, etcdrestore, certificaterotation, controlplane,
+    /// kubeadmcontrolplane and kubeadmconfig.
     #[arg(long, value_delimiter = ',', default_value = "*", allow_hyphen_values = true, value_name = "LIST")]
     controllers: Vec<Choice>,
     /// Cluster API's feature gates, as NAME=true or NAME=false.
@@ -35,6 +36,8 @@ pub(super) enum ControllerName {
     ClusterResourceSet,
     ExtensionConfig,
     EtcdSnapshot,
+    EtcdRestore,
+    CertificateRotation,
     ControlPlane,
     KubeadmControlPlane,
     KubeadmConfig,

@@ -23,10 +23,10 @@ use super::observed::{
 use super::rollout::{method, upgrade, waiting};
 use crate::etcd_snapshot;
 use crate::kubeadm_config::token;
-use crate::shared::ClusterApiView;
 use crate::shared::remediation::{RemediationGuard, RemediationReadiness};
 use crate::shared::replica::{ObservedMachine, TemplateLookup};
 use crate::shared::restrictions::Restrictions;
+use crate::shared::{ClusterApiView, etcd_restore};
 
 pub(super) struct Observer {
     pub remediation_guard: RemediationGuard,
@@ -45,6 +45,7 @@ impl Observer {
         let mut observed = read_management_cluster(view, control_plane, kind, self.grace).await?;
         let Some(cluster) = observed.cluster.clone() else { return Ok(observed) };
         observed.restrictions = Restrictions::observe(view, Some(&cluster)).await;
+        observed.restore = etcd_restore::current(view, &cluster.metadata.key()).await?;
         if observed.datastore == Datastore::Stacked && waiting::has_upgrade_ahead(&observed) {
             let version = &observed.control_plane.spec.version;
             observed.snapshot_delay =
@@ -180,6 +181,7 @@ pub(super) async fn read_management_cluster(
         datastore: Datastore::of(&control_plane.spec.bootstrap),
         restrictions: Restrictions::default(),
         snapshot_delay: None,
+        restore: None,
         control_plane,
         kind,
         cluster,

@@ -9,8 +9,10 @@ use capstan_api::{Cluster, Key, MetaExt, ObjectMeta};
 use capstan_fleet::snapshots::{self, Schedule};
 use capstan_snapshots::{Bucket, Failure, Reason};
 use k8s_openapi::api::core::v1::Secret;
+use serde_json::json;
 
 use crate::control_plane;
+use crate::shared::digest::digest_of;
 
 pub(super) struct Inputs {
     pub cluster: Key,
@@ -74,6 +76,10 @@ impl Inputs {
                 .filter_map(|name| Some(without_history(find(&name)?, cluster)))
                 .collect(),
         })
+    }
+
+    pub(super) fn keys_digest(&self) -> String {
+        digest_of(json!(Vec::from_iter(self.keys.iter().map(|secret| &secret.data))))
     }
 }
 

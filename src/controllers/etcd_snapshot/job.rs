@@ -1,8 +1,6 @@
 //! Runs one Cluster's snapshot in the background, within the limits for all of them.
 
-use std::collections::HashMap;
-use std::num::NonZeroU16;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use capstan_api::fleet::StoredSnapshot;
@@ -13,10 +11,10 @@ use capstan_workload::etcd::EtcdSnapshot;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::inputs::Inputs;
+use super::limits::Limits;
 
 /// An attempt may read the whole database, so a lasting fault must not be retried often.
 const RETRIES: Backoff = Backoff { first: Duration::from_secs(5), longest: Duration::from_secs(600) };
@@ -66,45 +64,6 @@ impl Progress {
                 self.failure = Some((failure, retry_at));
             }
         }
-    }
-}
-
-pub(super) struct Limits {
-    all: Semaphore,
-    /// A namespace queues behind itself first, so that its slow store cannot take every slot.
-    by_namespace: Mutex<HashMap<String, Weak<Semaphore>>>,
-    time_limit: Duration,
-}
-
-impl Limits {
-    pub(super) fn new(concurrency: NonZeroU16, time_limit: Duration) -> Self {
-        Self { all: Semaphore::new(concurrency.get().into()), by_namespace: Mutex::default(), time_limit }
-    }
-
-    /// Waits for a slot, which is free again when the result is dropped.
-    pub(super) async fn acquire(&self, namespace: &str) -> impl Sized {
-        (self.of_namespace(namespace).acquire_owned().await, self.all.acquire().await)
-    }
-
-    pub(super) async fn in_time<T>(
-        &self,
-        work: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
-        tokio::time::timeout(self.time_limit, work).await.unwrap_or_else(|_| {
-            let message = format!(
-                "The snapshot did not finish within {:?}, so the store or the cluster is slow: see --etcd-snapshot-timeout",
-                self.time_limit
-            );
-            Err(Failure::new(Reason::TimedOut, message))
-        })
-    }
-
-    fn of_namespace(&self, namespace: &str) -> Arc<Semaphore> {
-        let mut all = self.by_namespace.lock();
-        all.retain(|_, semaphore| semaphore.strong_count() > 0);
-        let own = all.get(namespace).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Semaphore::new(1)));
-        all.insert(namespace.to_owned(), Arc::downgrade(&own));
-        own
     }
 }
 
@@ -209,6 +168,7 @@ async fn take(
         taken_at: details.taken_at,
         stored_at: Time(Timestamp::from_second(Timestamp::now().as_second()).unwrap_or(started_at)),
         before_upgrade_to,
+        keys_digest: Some(inputs.keys_digest()),
         pruning_failure: None,
     };
     Ok((name, stored))

@@ -3,6 +3,7 @@
 
 mod inputs;
 mod job;
+mod limits;
 mod plan;
 #[cfg(test)]
 mod tests;
@@ -12,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use capstan_api::conditions::Conditions;
-use capstan_api::fleet::{ClusterRecord, EtcdSnapshotPolicy};
+use capstan_api::fleet::{ClusterRecord, EtcdSnapshotPolicy, RestoreStage};
 use capstan_api::names::condition;
 use capstan_api::{Cluster, Index, Key, MetaExt, contract};
 use capstan_fleet::{Delay, reason, snapshots};
@@ -23,8 +24,10 @@ use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 
 use self::inputs::Inputs;
-use self::job::{Job, Limits, Starter};
+use self::job::{Job, Starter};
+pub(crate) use self::limits::Limits;
 use self::plan::{Observed, Selected};
+use crate::etcd_restore;
 use crate::shared::digest::digest_of;
 use crate::shared::restrictions::{self, Restrictions};
 use crate::shared::{ClusterApiView, Controller, ControllerGroup};
@@ -45,8 +48,20 @@ pub struct Options {
 
 impl Options {
     pub fn register(&self, controllers: &mut ControllerGroup, cache: &Cache, workloads: &WorkloadClusters) {
-        let limits = Arc::new(Limits::new(self.etcd_snapshot_concurrency, self.etcd_snapshot_timeout));
-        controllers.add(Snapshots { cache: cache.clone(), workloads: workloads.clone(), limits }, WORKERS);
+        controllers.add(
+            Snapshots { cache: cache.clone(), workloads: workloads.clone(), limits: self.limits() },
+            WORKERS,
+        );
+    }
+
+    /// Restores get slots of their own, so that none queues behind a fleet's snapshots.
+    pub fn register_restores(&self, controllers: &mut ControllerGroup, workloads: &WorkloadClusters) {
+        controllers
+            .add(etcd_restore::Restores { workloads: workloads.clone(), limits: self.limits() }, WORKERS);
+    }
+
+    fn limits(&self) -> Arc<Limits> {
+        Arc::new(Limits::new(self.etcd_snapshot_concurrency, self.etcd_snapshot_timeout))
     }
 }
 
@@ -64,6 +79,11 @@ impl Controller for Snapshots {
     async fn reconcile(&self, view: &View, cluster: &Arc<Cluster>) -> Result<Plan<Cluster>, ReconcileError> {
         let policy = policy_of(view, cluster).await?.filter(|_| !cluster.metadata.is_deleting());
         if policy.is_none() && cluster.status.conditions.get(condition::ETCD_SNAPSHOT_READY).is_none() {
+            return Ok(Plan::new(&**cluster));
+        }
+        // Pruning could delete the snapshot that is being restored.
+        let restore = crate::shared::etcd_restore::current(view, &cluster.metadata.key()).await?;
+        if restore.is_some_and(|it| !it.is_finished() && it.status.stage != RestoreStage::Growing) {
             return Ok(Plan::new(&**cluster));
         }
         let selected = match policy {
@@ -123,13 +143,14 @@ impl Snapshots {
         let progress = job.progress(view, digest_of(json!([policy.spec, contents])));
         let inputs = Inputs::new(&policy, cluster, &secrets);
         let schedule = inputs.as_ref().map(|it| it.schedule).map_err(Clone::clone);
+        let keys_digest = inputs.as_ref().ok().map(Inputs::keys_digest);
         let connection = self.workloads.connect(view, cluster);
         if let (Ok(inputs), Ok(connection)) = (inputs, &connection) {
             let (client, limits) = (connection.view().client().clone(), self.limits.clone());
             view.set_executor(Arc::new(Starter { job, inputs: Arc::new(inputs), client, limits }));
         }
         let upgrade = awaited_upgrade(view, cluster).await?;
-        Ok(Selected { policy, schedule, progress, outage: connection.err(), upgrade })
+        Ok(Selected { policy, schedule, keys_digest, progress, outage: connection.err(), upgrade })
     }
 }
 

@@ -27,6 +27,8 @@ pub(super) struct Selected {
     pub policy: Arc<EtcdSnapshotPolicy>,
     /// An error says why no snapshot can be tried.
     pub schedule: Result<Schedule, Failure>,
+    /// See `StoredSnapshot::keys_digest`.
+    pub keys_digest: Option<String>,
     pub progress: Progress,
     pub outage: Option<Outage>,
     /// The version of an upgrade that is waiting for a snapshot.
@@ -89,7 +91,8 @@ fn advance(
     plan: &mut Plan<Cluster>,
 ) -> Option<ConditionState> {
     let (Selected { progress, outage, upgrade, .. }, now) = (selected, observed.now);
-    let due_at = schedule.due_at(newest, upgrade.as_deref(), now);
+    let due_at =
+        schedule.due_at(newest.filter(|it| it.keys_digest == selected.keys_digest), upgrade.as_deref(), now);
     if let Some(newest) = newest.filter(|_| due_at > now) {
         plan.requeue_at(due_at);
         return Some(stored(newest));

@@ -10,7 +10,8 @@ use capstan_snapshots::{Failure, Reason};
 use futures::FutureExt;
 use serde_json::{Value, json};
 
-use super::job::{Limits, Progress};
+use super::Limits;
+use super::job::Progress;
 use super::plan::{Observed, Selected, plan};
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
@@ -41,6 +42,7 @@ fn observed() -> Observed {
     let selected = Selected {
         schedule: Ok(snapshots::parse(&decode(spec.clone())).unwrap()),
         policy: Arc::new(decode(json!({"spec": spec}))),
+        keys_digest: None,
         progress: Progress::default(),
         outage: None,
         upgrade: None,

@@ -14,6 +14,7 @@ use super::owners::{RetryAt, created_at};
 use super::{Observed, outage};
 use crate::shared::disruption::{self, Cause};
 use crate::shared::machine_summary;
+use crate::shared::remediation::RemediationReadiness;
 
 // These are reasons of the health check's RemediationHeld condition.
 const TOO_MANY_UNHEALTHY: &str = "TooManyUnhealthy";
@@ -178,8 +179,10 @@ impl RemediationDecider<'_> {
             plan.requeue_at(backoff.until);
             return Err(Blocker { reason: "BackingOff", message: backoff.message });
         }
-        (self.observed.remediation_readiness.check(plan))
-            .map_err(|wait| Blocker { reason: RECONNECTED, message: wait.message })
+        let readiness = self.observed.remediation_readiness;
+        let reason =
+            if readiness == RemediationReadiness::Restoring { disruption::ETCD_RESTORE } else { RECONNECTED };
+        readiness.check(plan).map_err(|wait| Blocker { reason, message: wait.message })
     }
 
     /// Decides for a Machine that has no reason to wait. Its remediation starts only once its failure, and an entry in

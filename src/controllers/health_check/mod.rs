@@ -34,7 +34,7 @@ pub(super) use self::failing_checks::failing_checks;
 use self::nodes::NodeIndex;
 use self::templates::TemplateDigests;
 use crate::shared::remediation::{self, RemediationGuard, RemediationReadiness};
-use crate::shared::{Controller, ControllerGroup, machine_summary, metrics};
+use crate::shared::{Controller, ControllerGroup, etcd_restore, machine_summary, metrics};
 
 #[derive(Clone, Copy, clap::Args)]
 #[group(skip)]
@@ -167,6 +167,9 @@ impl Controller for HealthCheckController {
             observed.remediation_readiness =
                 self.remediation_guard.readiness_for_connection(connection.as_ref().ok(), observed.now);
             observed.nodes = async { read_nodes(&connection?, cluster, &observed).await }.await;
+        }
+        if etcd_restore::is_under_way(view, &cluster).await? {
+            observed.remediation_readiness = RemediationReadiness::Restoring;
         }
         observed.templates = TemplateDigests::observe(view, &observed).await?;
         observed.external = ExternalRemediation::observe(view, &observed).await?;

@@ -2,24 +2,16 @@
 
 use capstan_api::bootstrap::Format;
 use capstan_api::names::{label, secret};
-use capstan_api::{Cluster, Key, MetaExt, ObjectMeta, Owner, Resource, update_owner_versions};
+use capstan_api::{MetaExt, ObjectMeta, Owner, Resource, update_owner_versions};
 use capstan_runtime::{Wait, WaitingFor, Write};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 
 use super::error::BootstrapDataError;
 use super::observed::Observed;
-use super::token::Token;
+use crate::shared::metadata;
 
 const FORMAT: &str = "format";
-
-pub fn metadata(key: Key, cluster: &Cluster, owner: &Owner) -> ObjectMeta {
-    let mut metadata =
-        ObjectMeta { namespace: Some(key.namespace), name: Some(key.name), ..Default::default() };
-    metadata.set_label(label::CLUSTER_NAME, cluster.metadata.name());
-    owner.add_to(&mut metadata);
-    metadata
-}
 
 /// The write that stores the data, or `None` if it is stored already. This replaces earlier bootstrap data, but never
 /// another Secret that happens to have the same name.
@@ -28,7 +20,7 @@ pub fn store(observed: &Observed, text: &str, format: &Format) -> Result<Option<
     let entries = [(secret::VALUE, text), (FORMAT, format.as_str())];
     let data = Some(entries.map(|(key, value)| (key.to_owned(), ByteString(value.into()))).into());
     let Some(live) = stored(observed) else {
-        let metadata = metadata(config.metadata.key(), cluster, &owner(observed));
+        let metadata = metadata::in_cluster(cluster, config.metadata.name(), &owner(observed));
         let type_ = Some(secret::TYPE.to_owned());
         return Ok(Some(Write::create(&Secret { metadata, type_, data, ..Default::default() })));
     };
@@ -51,9 +43,9 @@ pub fn adopt(observed: &Observed) -> Option<Write> {
     Write::edit_metadata(&Secret::KIND, live, &adopted(observed, live)?)
 }
 
-pub fn contains_token(observed: &Observed, token: &Token) -> bool {
+pub fn contains(observed: &Observed, text: &str) -> bool {
     let value = stored(observed).and_then(|live| live.data.as_ref()?.get(secret::VALUE));
-    value.is_some_and(|value| String::from_utf8_lossy(&value.0).contains(&token.text().0))
+    value.is_some_and(|value| String::from_utf8_lossy(&value.0).contains(text))
 }
 
 fn stored(observed: &Observed) -> Option<&Secret> {

@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use capstan_api::bootstrap::{Discovery, KubeadmConfig, KubeadmConfigSpec};
 use capstan_api::pki::{self, CertificateSettings, Certificates, KeyPair, SecretError, SecretPurpose};
 use capstan_api::{MetaExt, Owner};
+use capstan_bootstrap::restore::Restore;
 use capstan_bootstrap::{self, BootstrapRole};
 use capstan_runtime::{Plan, Wait, WaitingFor, Write};
 
@@ -35,6 +36,37 @@ pub fn init(observed: &Observed, plan: &mut Plan<KubeadmConfig>) -> Result<(), B
     Ok(())
 }
 
+/// Plans the data of the host that an EtcdRestore boots. Without its snapshot it gets none, as it would start an empty cluster.
+pub fn restore(
+    observed: &Observed,
+    request: &str,
+    plan: &mut Plan<KubeadmConfig>,
+) -> Result<(), BootstrapDataError> {
+    if observed.sources.snapshot.is_none() {
+        return Err(BootstrapDataError::ControlPlane(format!(
+            "EtcdRestore {request} has no snapshot for this Machine"
+        )));
+    }
+    plan.write(render_and_store(
+        observed,
+        &observed.config.spec,
+        BootstrapRole::Init,
+        &certificates(observed)?.all()?,
+    )?);
+    plan.status_depends_on_writes = true;
+    Ok(())
+}
+
+/// The hashes of the cluster's present CAs, for a MachinePool that pins any. Its spec keeps the hashes that it first got, but
+/// its hosts must go on joining when the CA is rotated.
+pub fn pool_ca_hashes(observed: &Observed) -> Vec<String> {
+    let name = SecretPurpose::ClusterCa.secret_name(observed.cluster.metadata.name());
+    let is_pinned =
+        observed.config_owner.is_pool && !observed.discovery().bootstrap_token.ca_cert_hashes.is_empty();
+    let pair = observed.sources.secrets.get(&name).and_then(|it| SecretPurpose::ClusterCa.read(it).ok());
+    pair.filter(|_| is_pinned).and_then(|it| pki::public_key_hashes(&it.certificate).ok()).unwrap_or_default()
+}
+
 /// Plans the data for `kubeadm join`.
 ///
 /// The token is created first, then the data, and last the spec that names the token. Until the spec is written, every
@@ -60,6 +92,11 @@ pub fn join(
     let store = if observed.config_owner.is_control_plane {
         render_and_store(observed, &spec, BootstrapRole::JoinControlPlane, &certificates(observed)?.all()?)?
     } else {
+        let mut spec = spec.clone();
+        let pinned = &mut spec.join_configuration.discovery.bootstrap_token.ca_cert_hashes;
+        let missing =
+            Vec::from_iter(pool_ca_hashes(observed).into_iter().filter(|hash| !pinned.contains(hash)));
+        pinned.extend(missing);
         render_and_store(observed, &spec, BootstrapRole::JoinWorker, &[])?
     };
 
@@ -137,6 +174,13 @@ fn render_and_store(
         control_plane_version: control_plane_version.as_deref(),
         secrets: &observed.sources.secrets,
         certificates,
+        is_rotating: observed.is_rotating(),
+        restore: observed
+            .sources
+            .snapshot
+            .clone()
+            .map(|source| Restore { source, now: observed.now })
+            .as_ref(),
     })?;
     data::store(observed, &text, &capstan_bootstrap::format(spec))
 }

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::error::BootstrapDataError;
 use super::observed::Observed;
+use crate::shared::metadata;
 use crate::shared::owners;
 
 const ENTRY: &str = "lock-information";
@@ -64,7 +65,7 @@ pub fn update_owner_reference_versions(observed: &Observed) -> Option<Write> {
 
 pub fn config_map_for(cluster: &Cluster, machine: &str) -> ConfigMap {
     let data = [(ENTRY.to_owned(), json!({"machineName": machine}).to_string())].into();
-    let metadata = super::data::metadata(key(cluster), cluster, &Owner::of(cluster));
+    let metadata = metadata::in_cluster(cluster, &key(cluster).name, &Owner::of(cluster));
     ConfigMap { metadata, data: Some(data), ..Default::default() }
 }
 

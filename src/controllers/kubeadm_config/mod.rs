@@ -26,6 +26,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use self::config_owner::ConfigOwner;
 use self::observed::{Observed, Sources};
 use self::token::{Lifetime, Token};
+use crate::etcd_restore;
 use crate::shared::{ClusterApiView, Controller, ControllerGroup};
 
 #[derive(clap::Args)]
@@ -144,9 +145,15 @@ async fn read_sources(view: &View, observed: &Observed) -> Result<Sources, Recon
         .chain([key.name.clone()])
         .collect();
     for name in names {
-        if let Some(secret) = view.contents(&key.sibling(&name)).await? {
-            sources.secrets.insert(name, secret);
+        let mut secret = view.contents::<Secret>(&key.sibling(&name)).await?;
+        if observed.is_rotating() {
+            // The rotation will take this Machine to have its stage's certificates, which the cache may not show yet.
+            secret = view.live(&key.sibling(&name)).await?.map(Arc::new);
         }
+        sources.secrets.extend(secret.map(|secret| (name, secret)));
+    }
+    if let Some(request) = observed.restore() {
+        sources.snapshot = etcd_restore::source_for_host(view, cluster, request).await?;
     }
     if config.spec.files.iter().any(|file| file.content_format == Some(ContentFormat::Template)) {
         sources.control_plane_version = control_plane_version(view, cluster).await.transpose();

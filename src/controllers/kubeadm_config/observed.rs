@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use capstan_api::bootstrap::{Discovery, KubeadmConfig};
-use capstan_api::names::condition;
+use capstan_api::names::{annotation, condition};
 use capstan_api::{Cluster, Machine, MetaExt, ObjectMeta, Timestamp};
+use capstan_bootstrap::restore::Source;
 use capstan_runtime::Wait;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
@@ -42,6 +43,8 @@ pub struct Sources {
     pub lock: Option<Arc<ConfigMap>>,
     /// The Cluster's Machines. They are read only for a Machine that might run `kubeadm init`.
     pub machines: Vec<Arc<Machine>>,
+    /// The snapshot to boot from. It is set only if the KubeadmConfig names an EtcdRestore, and that is waiting for this host.
+    pub snapshot: Option<Source>,
 }
 
 impl Observed {
@@ -67,6 +70,19 @@ impl Observed {
             Some(_) => self.config_owner.is_pool || (has_token && self.config_owner.awaits_nodes),
         };
         is_needed && self.discovery().file.is_none() && self.is_cluster_initialized() && !self.is_deleting()
+    }
+
+    /// The name of the EtcdRestore for which the control plane has created this KubeadmConfig.
+    pub fn restore(&self) -> Option<&str> {
+        self.config
+            .metadata
+            .annotation(annotation::ETCD_RESTORE)
+            .filter(|_| self.config_owner.is_control_plane)
+    }
+
+    /// Whether the control plane has created this KubeadmConfig for a stage of a CertificateRotation.
+    pub fn is_rotating(&self) -> bool {
+        self.config.metadata.annotation(annotation::CERTIFICATES).is_some()
     }
 
     pub fn token(&self) -> Option<Token> {

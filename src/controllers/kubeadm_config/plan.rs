@@ -42,7 +42,9 @@ fn plan_first_data(observed: &Observed, plan: &mut Plan<KubeadmConfig>) -> Resul
     if observed.cluster.status.initialization.infrastructure_provisioned != Some(true) {
         return Err(BootstrapDataError::Infrastructure);
     }
-    if observed.is_cluster_initialized() {
+    if let Some(request) = observed.restore() {
+        generate::restore(observed, request, plan)?;
+    } else if observed.is_cluster_initialized() {
         generate::join(observed, observed.manages_token(), plan)?;
         plan.write(lock::release(observed));
     } else if observed.config_owner.is_control_plane {
@@ -72,8 +74,9 @@ fn keep_token_valid(observed: &Observed, plan: &mut Plan<KubeadmConfig>) -> bool
         let replace_at =
             expiry.filter(|_| !config_owner.awaits_nodes).map(|expiry| lifetime.replace_at(expiry));
         let needs_token = live.is_none() || replace_at.is_some_and(|due| due <= *now);
-        let has_token = observed.token().is_some_and(|token| data::contains_token(observed, &token));
-        if needs_token || !has_token || observed.is_edited() {
+        let has_token = observed.token().is_some_and(|token| data::contains(observed, &token.text().0));
+        let has_hashes = generate::pool_ca_hashes(observed).iter().all(|hash| data::contains(observed, hash));
+        if needs_token || !has_token || !has_hashes || observed.is_edited() {
             match generate::join(observed, needs_token, plan) {
                 Ok(()) => return true,
                 // The old data's token is extended below, so that the pool can still grow.

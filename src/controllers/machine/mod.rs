@@ -29,6 +29,7 @@ use self::node_identity::NodeOwnership;
 pub use self::node_sync::SyncPatterns;
 use self::parents::Parents;
 use crate::history::OwnDeletions;
+use crate::shared::etcd_restore;
 use crate::shared::{ClusterApiView, Controller, ControllerGroup, external, metrics};
 use capstan_api::names::finalizer;
 
@@ -85,7 +86,8 @@ struct Observed {
     /// This field and the next two are read only if the Machine is being deleted and its Cluster is not.
     control_plane: Option<ExternalLookup<ControlPlane>>,
     /// Whether the cluster has a control plane Machine that is not being deleted, or another one that is being deleted
-    /// but whose etcd hook keeps it running until it is replaced.
+    /// but whose etcd hook keeps it running until it is replaced. For a worker, the one that a restore is about to create
+    /// counts too.
     has_control_plane_machine: bool,
     /// Whether the control plane is being deleted, and has no worker Machine or pool left to serve.
     is_control_plane_finished: bool,
@@ -250,6 +252,10 @@ async fn observe_control_plane(
     };
     observed.has_control_plane_machine =
         machines.metadata().any(|other| !other.is_deleting() || is_kept_by_etcd_hook(other));
+    if !observed.has_control_plane_machine && machine.metadata.label(label::CONTROL_PLANE).is_none() {
+        observed.has_control_plane_machine =
+            etcd_restore::is_under_way(view, &cluster.metadata.key()).await?;
+    }
     let control_plane = observed.control_plane.as_ref().and_then(ExternalLookup::found);
     observed.is_control_plane_finished =
         control_plane.is_some_and(|it| it.metadata.is_deleting()) && !has_workers(view, cluster).await?;

@@ -3,7 +3,7 @@
 use capstan_api::contract::{ExternalLookup, WholeObject};
 use capstan_api::hooks::Hook;
 use capstan_api::{
-    Cluster, MachineDeployment, MachineSet, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource,
+    Cluster, MachineDeployment, MachineSet, MachineSpec, MetaExt, ObjectMeta, ObjectRef, Resource, pki,
 };
 use capstan_extensions::{Extensions, Handler, QueryError};
 use capstan_runtime::{View, Wait, WaitingFor};
@@ -53,7 +53,8 @@ async fn refused_fields(
     current: Option<&MachineSet>,
 ) -> Result<Option<Vec<String>>, QueryError> {
     let (from, to) = (&old.spec.template.spec, &deployment.spec.set.template.spec);
-    if deployment.update_for(old, view.now()).replaced_fields().contains(&"rollout.after")
+    let needs_new_host = |field: &&str| ["rollout.after", pki::CERTIFICATES_FIELD].contains(field);
+    if deployment.update_for(old, view.now()).replaced_fields().iter().any(needs_new_host)
         || !have_same_kinds(from, to)
     {
         return Ok(None);

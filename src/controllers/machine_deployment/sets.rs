@@ -11,8 +11,12 @@ use crate::shared::template_hash::TemplateHash;
 pub(super) const FIELD_MANAGER: &str = "capi-machinedeployment";
 
 /// Each set keeps its own values of these annotations. The deployment's values are not propagated.
-const PER_SET_ANNOTATIONS: [&str; 3] =
-    [annotation::REVISION, annotation::ROLLOUT_AFTER, "machinedeployment.clusters.x-k8s.io/revision-history"];
+const PER_SET_ANNOTATIONS: [&str; 4] = [
+    annotation::REVISION,
+    annotation::ROLLOUT_AFTER,
+    annotation::CERTIFICATES,
+    "machinedeployment.clusters.x-k8s.io/revision-history",
+];
 
 /// The annotations in which a set records the deployment's state when it was last resized.
 pub(super) const ROLLOUT_ANNOTATIONS: [&str; 4] = [
@@ -42,6 +46,9 @@ pub(super) fn new_set(observed: &Observed, revision: u64) -> MachineSet {
     set.metadata.set_label(label::TEMPLATE_HASH, &hash);
     if let Some(after) = deployment.rollout_due(observed.now) {
         set.metadata.set_annotation(annotation::ROLLOUT_AFTER, &after.to_string());
+    }
+    if let Some(mark) = deployment.metadata.annotation(annotation::CERTIFICATES) {
+        set.metadata.set_annotation(annotation::CERTIFICATES, mark);
     }
     set
 }

@@ -27,6 +27,7 @@ pub const EXPIRY: &str = "Expiry";
 pub const REMEDIATION: &str = "Remediation";
 pub const HOST_GONE: &str = "HostGone";
 pub const OWNER_DELETED: &str = "OwnerDeleted";
+pub const ETCD_RESTORE: &str = "EtcdRestore";
 const IN_PLACE_UPDATE: &str = "InPlaceUpdate";
 const GROUP_REMOVED: &str = "GroupRemoved";
 
@@ -46,6 +47,8 @@ pub enum Cause {
     GroupRemoved,
     /// A MachinePool's provider has already removed the Machine's host.
     HostGone,
+    /// This names the snapshot that is being restored, and says why the Machine cannot stay.
+    EtcdRestore(String),
 }
 
 impl Cause {
@@ -68,6 +71,7 @@ impl Cause {
             Self::Expiry => Reason { code: EXPIRY, detail: None },
             Self::Remediation(check) => Reason { code: REMEDIATION, detail: Some(check) },
             Self::GroupRemoved => Reason { code: GROUP_REMOVED, detail: None },
+            Self::EtcdRestore(detail) => Reason { code: ETCD_RESTORE, detail: Some(detail) },
             Self::HostGone => Reason { code: HOST_GONE, detail: None },
         }
     }

@@ -1,12 +1,14 @@
 //! Creates and renews the Secret that has a workload cluster's administrator kubeconfig.
 
 use anyhow::Context;
-use capstan_api::names::{label, secret};
-use capstan_api::pki::{self, Algorithm, Authority, SecretPurpose, Validity};
-use capstan_api::{Cluster, MetaExt, ObjectMeta, Owner, Resource, Timestamp};
+use capstan_api::names::secret;
+use capstan_api::pki::{self, Algorithm, Authority, KeyPair, SecretPurpose, Validity};
+use capstan_api::{Cluster, MetaExt, Owner, Resource, Timestamp};
 use capstan_runtime::{Plan, Write};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
+
+use super::metadata;
 
 /// Builds a new kubeconfig Secret. Returns `None` while the Cluster has no control plane endpoint.
 pub fn secret(
@@ -20,15 +22,8 @@ pub fn secret(
     let name = cluster.metadata.name();
     let authority = Authority::load(&SecretPurpose::ClusterCa.read(ca_secret)?)?;
     let kubeconfig = pki::admin_kubeconfig(name, &format!("https://{address}"), &authority, algorithm, now)?;
-    let mut metadata = ObjectMeta {
-        name: Some(secret::kubeconfig(name)),
-        namespace: cluster.metadata.namespace.clone(),
-        ..ObjectMeta::default()
-    };
-    metadata.set_label(label::CLUSTER_NAME, name);
-    owner.add_to(&mut metadata);
     Ok(Some(Secret {
-        metadata,
+        metadata: metadata::in_cluster(cluster, &secret::kubeconfig(name), owner),
         type_: Some(secret::TYPE.to_owned()),
         data: Some([(secret::VALUE.to_owned(), ByteString(kubeconfig.into_bytes()))].into()),
         ..Secret::default()
@@ -64,8 +59,7 @@ pub fn past_half_life<K: Clone>(live: &Secret, now: Timestamp, plan: &mut Plan<K
     Some(validity.not_after)
 }
 
-/// Renews the kubeconfig once half of its validity period has passed. The server address is kept, because a user may
-/// have changed it to one that the manager can reach.
+/// Renews the kubeconfig once half of its validity period has passed.
 pub fn renew<K: Clone>(
     live: &Secret,
     cluster: &Cluster,
@@ -77,13 +71,29 @@ pub fn renew<K: Clone>(
     if past_half_life(live, now, plan).is_none() {
         return Ok(());
     }
-    let server =
-        contents(live).and_then(pki::kubeconfig_server).context("the kubeconfig to renew names no server")?;
-    let authority = Authority::load(&SecretPurpose::ClusterCa.read(ca_secret)?)?;
-    let renewed = pki::admin_kubeconfig(cluster.metadata.name(), &server, &authority, algorithm, now)?;
-    let mut desired = live.clone();
-    desired.data.get_or_insert_default().insert(secret::VALUE.to_owned(), ByteString(renewed.into_bytes()));
-    plan.write(Write::edit(live, &desired));
+    plan.write(reissue(live, cluster, &SecretPurpose::ClusterCa.read(ca_secret)?, algorithm, now)?);
     plan.normal_event("KubeconfigRenewed", format!("Renewed {} {}", Secret::KIND.name, live.metadata.name()));
     Ok(())
+}
+
+/// The server address is kept, because a user may have changed it to one that the manager can reach.
+pub fn reissue(
+    live: &Secret,
+    cluster: &Cluster,
+    ca: &KeyPair,
+    algorithm: Algorithm,
+    now: Timestamp,
+) -> anyhow::Result<Option<Write>> {
+    let server =
+        contents(live).and_then(pki::kubeconfig_server).context("the kubeconfig to renew names no server")?;
+    let renewed =
+        pki::admin_kubeconfig(cluster.metadata.name(), &server, &Authority::load(ca)?, algorithm, now)?;
+    let mut desired = live.clone();
+    desired.data.get_or_insert_default().insert(secret::VALUE.to_owned(), ByteString(renewed.into_bytes()));
+    Ok(Write::edit(live, &desired))
+}
+
+/// The PEM of the CAs that the kubeconfig trusts.
+pub fn authorities(live: &Secret) -> Option<String> {
+    pki::kubeconfig_authorities(contents(live)?)
 }

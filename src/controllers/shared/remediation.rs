@@ -10,7 +10,7 @@ use capstan_api::{Cluster, Index, Machine, MachineHealthCheck, MetaExt, Timestam
 use capstan_runtime::{Plan, View, Wait, WaitingFor, parse_duration};
 use capstan_workload::{Connection, WorkloadClusters};
 
-use super::machine_summary;
+use super::{etcd_restore, machine_summary};
 
 #[derive(Clone, Copy, clap::Args)]
 #[group(skip)]
@@ -43,6 +43,8 @@ pub enum RemediationReadiness {
     /// A Machine is marked for remediation, but no working MachineHealthCheck keeps that mark up to date. The mark is
     /// about to be confirmed or removed.
     Unchecked,
+    /// The cluster is being restored from a snapshot, in which its Nodes are as they were then.
+    Restoring,
 }
 
 impl RemediationGuard {
@@ -76,13 +78,16 @@ impl RemediationGuard {
 }
 
 impl RemediationReadiness {
-    /// Returns [`Self::Unchecked`] if one of `machines` needs remediation and no working MachineHealthCheck covers it.
-    /// Otherwise returns `self`.
+    /// Returns [`Self::Unchecked`] if one of `machines` needs remediation and no working MachineHealthCheck covers it,
+    /// and [`Self::Restoring`] if it has to wait for a restore. Otherwise returns `self`.
     pub async fn require_health_checks(self, view: &View, mut machines: Vec<&Machine>) -> Result<Self, Wait> {
         machines
             .retain(|machine| machine_summary::needs_remediation(machine) && !machine.metadata.is_deleting());
         let Some(first) = machines.first() else { return Ok(self) };
         let cluster = first.metadata.key().sibling(&first.spec.cluster_name);
+        if etcd_restore::is_under_way(view, &cluster).await? {
+            return Ok(Self::Restoring);
+        }
         let checks = view.find_partial::<MachineHealthCheck>(Index::cluster(cluster)).await?.objects;
         let is_checked = |machine: &&Machine| checks.iter().any(|check| check.is_checking(machine));
         Ok(if machines.iter().all(is_checked) { self } else { Self::Unchecked })
@@ -96,6 +101,7 @@ impl RemediationReadiness {
                 let message = "Nothing is remediated until a working MachineHealthCheck confirms every unhealthy Machine";
                 return Err(Wait::new(WaitingFor::Machines, message));
             }
+            Self::Restoring => "Nothing is remediated while an EtcdRestore is under way",
             Self::Unreachable => "Nothing is remediated while the cluster cannot be reached",
             Self::SettlingUntil(end) => {
                 plan.requeue_at(end);

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use capstan_meta::Kind;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use super::{ApiClient, ApiError, Filter, list_request};
 
@@ -61,6 +62,19 @@ impl<'a> Pages<'a> {
         }
         self.token = serde_json::from_str::<List>(&page)?.metadata.r#continue.filter(|next| !next.is_empty());
         Ok(Some(page))
+    }
+
+    /// Every object of the list. `T` need have only the fields that the caller reads.
+    pub async fn collect<T: DeserializeOwned>(mut self) -> Result<Vec<T>, ApiError> {
+        #[derive(Deserialize)]
+        struct List<T> {
+            items: Option<Vec<T>>,
+        }
+        let mut all: Vec<T> = Vec::new();
+        while let Some(page) = self.next().await? {
+            all.extend(serde_json::from_str::<List<T>>(&page)?.items.into_iter().flatten());
+        }
+        Ok(all)
     }
 
     async fn read(&mut self, token: &str) -> Result<String, ApiError> {

@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use capstan_meta::{Key, Kind};
+use capstan_meta::{Key, Kind, MetaExt, Resource};
 
 use super::action::{Action, AnyAction};
 use super::error::WriteError;
@@ -15,6 +15,8 @@ use crate::cache::Cache;
 pub enum Precondition {
     /// The object does not exist.
     Absent { kind: Kind, key: Key, is_for_workload: bool },
+    /// The object is still at this resource version.
+    Unchanged { kind: Kind, key: Key, version: String },
     /// No object of the namespace has this label value, except those whose UID is in `besides`.
     NoneLabelled { kind: Kind, namespace: String, label: &'static str, value: String, besides: Vec<String> },
     /// A check outside the Kubernetes API succeeds, such as that etcd is still as it was reported. It must change nothing.
@@ -29,6 +31,12 @@ impl Precondition {
     /// [`Self::absent`], for the workload cluster that the reconcile has connected to.
     pub fn absent_in_workload(kind: &Kind, key: Key) -> Self {
         Self::Absent { kind: kind.clone(), key, is_for_workload: true }
+    }
+
+    /// For a write to one object that rests on what another object says.
+    pub fn unchanged<K: Resource>(live: &K) -> Self {
+        let version = live.meta().resource_version.clone().unwrap_or_default();
+        Self::Unchanged { kind: K::KIND, key: live.meta().key(), version }
     }
 
     pub fn none_labelled(kind: &Kind, namespace: &str, label: &'static str, value: &str) -> Self {
@@ -67,6 +75,10 @@ impl Precondition {
                 None => return Ok(()),
                 Some(_) => "it exists".to_owned(),
             },
+            Self::Unchanged { kind, key, version } => match cache.refresh(kind, key).await? {
+                Some((header, _)) if header.resource_version == *version => return Ok(()),
+                _ => "it has changed".to_owned(),
+            },
             Self::NoneLabelled { kind, namespace, label, value, besides } => {
                 let uids =
                     cache.batched_lists().labelled(cache.client(), kind, namespace, label, value).await?;
@@ -86,6 +98,7 @@ impl fmt::Display for Precondition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Absent { kind, key, .. } => write!(f, "confirm-absent {} {}", kind.name, key.name),
+            Self::Unchanged { kind, key, .. } => write!(f, "confirm-unchanged {} {}", kind.name, key.name),
             Self::NoneLabelled { kind, .. } => write!(f, "confirm-none {}", kind.name),
             Self::External(action) => f.write_str(action.verb()),
         }

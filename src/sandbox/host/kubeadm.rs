@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
@@ -57,6 +58,13 @@ impl Kubeadm<'_> {
         self.phase(&config, &["control-plane", "all", "--dry-run"]).await?;
         self.phase(&config, &["etcd", "local", "--dry-run"]).await?;
         let manifests = Component::ALL.map(|component| self.manifest_path(component));
+        // kubeadm puts in only the signing CA. A real host gets the others from `cluster-info`, and from its bootstrap commands.
+        let bundle = BASE64_STANDARD.encode(files::read(&self.host.rooted(certificates).join("ca.crt"))?);
+        for path in &kubeconfigs {
+            let mut kubeconfig = documents(&files::read(path)?)?.pop().unwrap_or_default();
+            kubeconfig["clusters"][0]["cluster"]["certificate-authority-data"] = json!(bundle);
+            files::write_json(path, &kubeconfig)?;
+        }
         for path in kubeconfigs.into_iter().chain(manifests) {
             files::write(&path, files::read(&path)?.replace(PLACEHOLDER, &address))?;
         }

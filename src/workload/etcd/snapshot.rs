@@ -38,6 +38,8 @@ pub struct SnapshotSource {
     pub revision: i64,
     /// The size of the file, with its hash.
     pub size: u64,
+    /// Whether etcd refuses writes because its database is full. A restore would bring that alarm back.
+    pub is_full: bool,
 }
 
 pub struct EtcdSnapshot {
@@ -75,6 +77,11 @@ impl EtcdSnapshot {
             etcd_version: clip(&status.version),
             revision: status.header.map_or(0, |header| header.revision),
             size: database + HASH_BYTES,
+            is_full: status
+                .errors
+                .iter()
+                .filter_map(|it| probe::parse_alarm(it))
+                .any(|(name, _)| name == "NOSPACE"),
         };
         Ok(Self { source, first: Some(first), messages, checker: Checker::new(database), _session: session })
     }

@@ -71,6 +71,9 @@ pub struct StoredSnapshot {
     /// The version of the upgrade that was waiting for it, if one was.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub before_upgrade_to: Option<String>,
+    /// A digest of the CAs and the ServiceAccount key that are stored with it. When they change, another snapshot is taken.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keys_digest: Option<String>,
     /// Why the snapshots that were past their retention could not be deleted afterwards.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pruning_failure: Option<String>,

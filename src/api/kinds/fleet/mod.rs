@@ -1,14 +1,18 @@
-//! The kinds with which a fleet is changed safely. Users write FleetPolicies, RolloutPlans and EtcdSnapshotPolicies, and
-//! Capstan writes ClassRevisions and ClusterRecords.
+//! The kinds with which a fleet is changed safely. Capstan writes ClassRevisions and ClusterRecords, and users write the
+//! others.
 
+mod certificate_rotation;
 mod class_revision;
 mod cluster_record;
+mod etcd_restore;
 mod policy;
 mod rollout_plan;
 mod snapshot_policy;
 
+pub use self::certificate_rotation::*;
 pub use self::class_revision::*;
 pub use self::cluster_record::*;
+pub use self::etcd_restore::*;
 pub use self::policy::*;
 pub use self::rollout_plan::*;
 pub use self::snapshot_policy::*;
@@ -18,6 +22,8 @@ pub(super) fn crds() -> Vec<serde_json::Value> {
         policy::crd(),
         rollout_plan::crd(),
         snapshot_policy::crd(),
+        etcd_restore::crd(),
+        certificate_rotation::crd(),
         class_revision::crd(),
         cluster_record::crd(),
     ]

@@ -121,6 +121,8 @@ fn why_not_generate(observed: &Observed, purpose: SecretPurpose, cluster: &str) 
         Some("the cluster is initialized")
     } else if !observed.owned_machines.is_empty() || !machines::foreign(observed).is_empty() {
         Some(HAS_MACHINES)
+    } else if observed.restore.is_some() {
+        Some("an EtcdRestore has been created, which brings its own")
     } else if purpose == SecretPurpose::ClusterCa && observed.secret(&secret::kubeconfig(cluster)).is_some() {
         Some("the cluster has a kubeconfig Secret")
     } else {

@@ -4,4 +4,5 @@ mod joining;
 pub(super) mod late_join;
 pub(super) mod member_removal;
 pub(super) mod membership;
+pub(super) mod restore;
 mod safety;

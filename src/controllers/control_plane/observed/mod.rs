@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use capstan_api::contract::{LookupError, ProviderKind};
+use capstan_api::fleet::{EtcdRestore, RestoreStage};
 use capstan_api::names::{label, secret};
 use capstan_api::pki::{KeyPair, SecretError, SecretPurpose};
 use capstan_api::{
@@ -62,6 +63,8 @@ pub(crate) struct Observed {
     pub restrictions: Restrictions,
     /// Set while the Machines have another version than the spec, and an upgrade to that has yet to get its etcd snapshot.
     pub snapshot_delay: Option<Delay>,
+    /// The Cluster's current EtcdRestore, which may have finished.
+    pub restore: Option<Arc<EtcdRestore>>,
     pub api_server: ApiServer,
     pub workload: Result<WorkloadState, Outage>,
     pub remediation_readiness: RemediationReadiness,
@@ -93,6 +96,11 @@ impl Observed {
             || self.machines().any(|machine| machines::has_served(self, machine))
             || active
                 .any(|owned| self.api_server == ApiServer::Serving || owned.machine.status.node_ref.is_some())
+    }
+
+    /// The EtcdRestore from whose snapshot the next Machine is to boot.
+    pub fn booting_restore(&self) -> Option<&EtcdRestore> {
+        self.restore.as_deref().filter(|request| request.status.stage == RestoreStage::Booting)
     }
 
     pub fn kubeconfig_secret(&self) -> Option<&Secret> {

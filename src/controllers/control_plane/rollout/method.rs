@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use capstan_api::contract::{ExternalLookup, ExternalObject, WholeObject};
 use capstan_api::hooks::Hook;
 use capstan_api::names::annotation;
-use capstan_api::{Cluster, Machine, MachineSpec, MetaExt, Resource, version};
+use capstan_api::{Cluster, Machine, MachineSpec, MetaExt, Resource, pki, version};
 use capstan_extensions::{Extensions, QueryError};
 use capstan_runtime::{View, Wait, WaitingFor, dry_run};
 use parking_lot::Mutex;
@@ -65,8 +65,11 @@ impl Asker<'_> {
     /// `None` if there is nothing to ask, or nobody.
     async fn refused_fields(&self, changed: &[&str]) -> Result<Option<Vec<String>>, QueryError> {
         let (Self { view, extensions, observed, owned, .. }, machine) = (self, &*self.owned.machine);
-        if changed.iter().any(|field| field.starts_with("spec.rollout") || *field == up_to_date::MACHINE_AGE)
-        {
+        let needs_new_host = |field: &&str| {
+            field.starts_with("spec.rollout")
+                || [up_to_date::MACHINE_AGE, pki::CERTIFICATES_FIELD].contains(field)
+        };
+        if changed.iter().any(needs_new_host) {
             return Ok(None);
         }
         let namespace = machine.metadata.key().namespace;

@@ -5,7 +5,7 @@ mod checks;
 mod in_place;
 pub(super) mod method;
 pub(super) mod next_machine;
-mod placement;
+pub(super) mod placement;
 pub(super) mod remediation;
 pub(super) mod scale;
 pub(super) mod up_to_date;

@@ -70,6 +70,8 @@ pub(crate) fn desired_next_machine(observed: &Observed, cluster: &Cluster) -> De
 pub(crate) struct NextMachine<'a> {
     pub factory: MachineFactory<'a>,
     key: Key,
+    /// The stage of a CertificateRotation that the Machine belongs to.
+    certificates: Option<String>,
 }
 
 impl<'a> NextMachine<'a> {
@@ -95,17 +97,25 @@ impl<'a> NextMachine<'a> {
         for owned in &observed.owned_machines {
             plan.write_all(factory.complete(owned)?);
         }
-        Ok(Self { factory, key: names.free.swap_remove(0) })
+        // After `kubeadm init`, a host's kubelet trusts only the signing CA. So a rotation has to replace a restored host.
+        let certificates =
+            metadata.annotation(annotation::CERTIFICATES).filter(|_| observed.booting_restore().is_none());
+        Ok(Self { factory, key: names.free.swap_remove(0), certificates: certificates.map(str::to_owned) })
     }
 
     /// Returns the wait for the new Machine's Node.
     pub(crate) fn create(
         &self,
         failure_domain: Option<&str>,
-        precondition: Option<Precondition>,
+        preconditions: impl IntoIterator<Item = Precondition>,
         plan: &mut Plan<ControlPlane>,
     ) -> Wait {
-        plan.write_all(Write::all_requiring(precondition, self.factory.create(&self.key, failure_domain)));
+        // The factory also serves updates in place, which give a host no new certificates. So only this adds the annotation.
+        let mut factory = self.factory.clone();
+        if let Some((bootstrap, stage)) = factory.bootstrap.as_mut().zip(self.certificates.as_deref()) {
+            bootstrap.metadata.set_annotation(annotation::CERTIFICATES, stage);
+        }
+        plan.write_all(Write::all_requiring(preconditions, factory.create(&self.key, failure_domain)));
         plan.normal_event("SuccessfulCreate", format!("Created Machine {}", self.key.name));
         Wait::new(WaitingFor::Node, format!("Waiting for a Node on Machine {}", self.key.name))
     }
@@ -121,10 +131,14 @@ pub(crate) fn machine_factory<'a>(
     let inline = &observed.control_plane.spec.bootstrap;
     let mut metadata = ObjectMeta::default();
     metadata.set_annotation(annotation::BOOTSTRAP_DIGEST, &bootstrap::spec_digest(inline));
+    if let Some(request) = observed.booting_restore() {
+        metadata.set_annotation(annotation::ETCD_RESTORE, request.metadata.name());
+    }
     let spec = match bootstrap::kubeadm_spec(inline) {
         Ok(Some(spec)) if observed.kind.is_kubeadm_control_plane() => {
             let version = version::parse(waiting::next_version(observed));
-            json!(kubeadm_config::for_machine(spec, version.as_ref(), observed.is_initialized()))
+            let joins = observed.is_initialized() && observed.booting_restore().is_none();
+            json!(kubeadm_config::for_machine(spec, version.as_ref(), joins))
         }
         _ => {
             // An inline spec has not been validated by any schema, so it may have empty values that its kind refuses.

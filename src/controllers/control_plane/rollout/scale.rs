@@ -11,6 +11,7 @@ use super::up_to_date::{self, DesiredSpec};
 use super::{checks, in_place, placement, upgrade, waiting};
 use crate::control_plane::etcd::member_removal::{self, RemovalProgress};
 use crate::control_plane::etcd::membership::EtcdMembership;
+use crate::control_plane::etcd::restore;
 use crate::control_plane::observed::machines::{self, is_outdated};
 use crate::control_plane::observed::{ApiServer, Observed};
 use crate::shared::disruption::{self, Cause, Changes};
@@ -56,6 +57,9 @@ impl Scaler<'_> {
     /// Plans at most one change. Returns what that change waits for, whether it has started or is blocked, or `None` if
     /// no change is due.
     pub(crate) fn plan(&self, refusals: &mut Refusals, plan: &mut Plan<ControlPlane>) -> Option<Wait> {
+        if let Some(wait) = restore::plan(self.observed, self.cluster, self.check_next_machine(), plan) {
+            return Some(wait);
+        }
         if let Ok(next_machine) = self.next_machine
             && let Some(wait) = in_place::hand_over(self.observed, self.machines, next_machine, plan)
         {

@@ -4,7 +4,7 @@ use capstan_api::bootstrap::KubeadmConfigSpec;
 use capstan_api::conditions::{ConditionState, ConditionStatus, ObservedAt, Reasons};
 use capstan_api::contract::{ExternalLookup, Template, WholeObject};
 use capstan_api::names::{annotation, condition};
-use capstan_api::{ControlPlane, Machine, MetaExt, ObjectRef, SignedDuration, Timestamp, Update};
+use capstan_api::{ControlPlane, Machine, MetaExt, ObjectRef, SignedDuration, Timestamp, Update, pki};
 use capstan_runtime::Plan;
 
 use crate::control_plane::bootstrap::{self, kubeadm_config};
@@ -100,6 +100,14 @@ fn compare(desired: &DesiredSpec, owned: &ObservedMachine, now: Timestamp) -> Co
             None => ("spec.bootstrap", compare_bootstrap(control_plane, owned, digest)),
         },
     ];
+    let config = owned.bootstrap.as_ref().and_then(ExternalLookup::found);
+    if let Some((mark, config)) = control_plane.metadata.annotation(annotation::CERTIFICATES).zip(config) {
+        let message = "The Machine is from an earlier stage of a CertificateRotation";
+        fields.push((
+            pki::CERTIFICATES_FIELD,
+            mismatch_if(pki::lacks_certificates(mark, &config.metadata), message),
+        ));
+    }
     if *expired == Some(owned.machine.metadata.name()) {
         fields.push((
             MACHINE_AGE,

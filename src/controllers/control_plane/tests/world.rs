@@ -38,6 +38,7 @@ pub struct World {
     pub remediation_readiness: RemediationReadiness,
     pub restrictions: Restrictions,
     pub snapshot_delay: Option<capstan_fleet::Delay>,
+    pub restore: Option<capstan_api::fleet::EtcdRestore>,
     pub now: Timestamp,
     pub workload: WorkloadCluster,
     /// The kind that [`CONTROL_PLANE`] stands for. It is kept in the form that the planner sees.
@@ -60,6 +61,7 @@ impl World {
             uninstalled: Vec::new(),
             restrictions: Restrictions::default(),
             snapshot_delay: None,
+            restore: None,
             api_server: ApiServer::Unreachable,
             remediation_readiness: RemediationReadiness::Ready,
             now: Timestamp::from_second(1_800_000_000).unwrap(),
@@ -320,6 +322,7 @@ impl World {
     fn check(&mut self, precondition: &Precondition) -> bool {
         match precondition {
             Precondition::External(action) => return self.workload.confirm(action.downcast().unwrap()),
+            Precondition::Unchanged { .. } => {}
             Precondition::Absent { kind, key, .. } => {
                 assert!(!self.objects.contains_key(&format!("{}/{}", kind.name, key.name)))
             }
@@ -404,6 +407,7 @@ impl World {
         let mut observed = Observed {
             restrictions: self.restrictions.clone(),
             snapshot_delay: self.snapshot_delay.clone(),
+            restore: self.restore.clone().map(Arc::new),
             methods: Default::default(),
             datastore: self.datastore(),
             cluster: self.all().pop(),

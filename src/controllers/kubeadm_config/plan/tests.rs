@@ -298,7 +298,7 @@ fn a_crash_after_any_write_ends_with_data_whose_token_exists() {
             let observed = observed.settled();
             assert_eq!(observed.token().is_some(), observed.is_cluster_initialized());
             if let Some(token) = observed.token() {
-                assert!(data::contains_token(&observed, &token));
+                assert!(data::contains(&observed, &token.text().0));
                 assert_eq!(
                     observed.token_secret,
                     Ok(Some(token.secret(observed.lifetime.expiry(observed.now))))
@@ -388,7 +388,7 @@ fn a_pool_always_has_data_with_a_valid_token() {
         change(&mut observed);
         assert_eq!(observed.step(), writes, "case {position}");
         assert_eq!(observed.step(), [""; 0], "case {position}");
-        assert!(data::contains_token(&observed, &observed.token().unwrap()));
+        assert!(data::contains(&observed, &observed.token().unwrap().text().0));
         assert!(observed.config.status.conditions.is_true("Ready"));
     }
     assert_eq!(plan(&full_pool()).requeue_at, Some(START + SignedDuration::from_secs(450)));

@@ -17,8 +17,13 @@ use super::{DesiredMachine, ObservedMachine, object_meta};
 use crate::shared::{ClusterApiView, external};
 
 /// The annotations that record what an infrastructure or bootstrap object was created from.
-pub(super) const ORIGIN_ANNOTATIONS: [&str; 3] =
-    [annotation::CLONED_FROM_NAME, annotation::CLONED_FROM_GROUP_KIND, annotation::BOOTSTRAP_DIGEST];
+pub(super) const ORIGIN_ANNOTATIONS: [&str; 5] = [
+    annotation::CLONED_FROM_NAME,
+    annotation::CLONED_FROM_GROUP_KIND,
+    annotation::BOOTSTRAP_DIGEST,
+    annotation::ETCD_RESTORE,
+    annotation::CERTIFICATES,
+];
 
 /// The result of looking up a provider's template, and the kind of the objects that are cloned from it.
 pub struct TemplateLookup {
@@ -81,6 +86,7 @@ pub fn adopt_template(template: &ExternalLookup<Template>, cluster: &Cluster) ->
 }
 
 /// The kind, metadata and spec of the objects that are cloned from a template, one for each Machine.
+#[derive(Clone)]
 pub struct ResolvedTemplate {
     pub kind: Kind,
     /// Only the labels and annotations are used.
@@ -108,6 +114,7 @@ impl ResolvedTemplate {
 }
 
 /// Everything that is needed to create a Machine. A planner that has one knows that the templates are usable.
+#[derive(Clone)]
 pub struct MachineFactory<'a> {
     pub desired_machine: &'a DesiredMachine,
     pub infrastructure: ResolvedTemplate,

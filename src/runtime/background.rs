@@ -1,24 +1,25 @@
-//! A call that runs in a task of its own, with the result of its last run.
+//! Slow work that runs in a task of its own, with the result of its last run.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use capstan_runtime::{Backoff, Subscribers, View, Wait};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::{Backoff, Subscribers, View, Wait};
+
 const RETRIES: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
 
 /// It is kept in a memo of the reconciled object, so the task ends when no reconcile needs the result any more.
-pub(crate) struct Background<T> {
+pub struct Background<T> {
     progress: watch::Sender<Progress<T>>,
     subscribers: Arc<Subscribers>,
     task: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
-pub(crate) struct Progress<T> {
+pub struct Progress<T> {
     /// The result of the last run. It stays while the next run is under way, so that no status changes meanwhile.
     pub last: Option<Result<Arc<T>, Wait>>,
     /// When the next run is due. `None` while a run is under way.
@@ -31,11 +32,11 @@ pub(crate) struct Progress<T> {
 }
 
 impl<T> Progress<T> {
-    pub(crate) fn is_due(&self) -> bool {
+    pub fn is_due(&self) -> bool {
         self.due_at.is_some_and(|due_at| due_at <= Instant::now())
     }
 
-    pub(crate) fn is_running(&self) -> bool {
+    pub fn is_running(&self) -> bool {
         self.due_at.is_none()
     }
 
@@ -57,7 +58,7 @@ impl<T> Default for Background<T> {
 impl<T: Send + Sync + 'static> Background<T> {
     /// `run` gives a result, and the time until the next run is due. A failed run is repeated with back-off. The task
     /// does not repeat a run by itself: it triggers a reconcile, which has the present inputs.
-    pub(crate) fn start(&self, run: impl Future<Output = Result<(T, Duration), Wait>> + Send + 'static) {
+    pub fn start(&self, run: impl Future<Output = Result<(T, Duration), Wait>> + Send + 'static) {
         self.progress.send_modify(|progress| progress.due_at = None);
         let (progress, subscribers) = (self.progress.clone(), self.subscribers.clone());
         let task = tokio::spawn(async move {
@@ -79,7 +80,7 @@ impl<T: Send + Sync + 'static> Background<T> {
     }
 
     /// Counts the last run as failed, so that it is repeated with back-off.
-    pub(crate) fn reject(&self) {
+    pub fn reject(&self) {
         let rejected = {
             let progress = self.progress.borrow();
             progress.failures_if_rejected.filter(|_| !progress.is_running())
@@ -97,21 +98,21 @@ impl<T: Send + Sync + 'static> Background<T> {
         *self.task.lock() = Some(AbortOnDropHandle::new(timer));
     }
 
-    pub(crate) fn progress(&self) -> watch::Ref<'_, Progress<T>> {
+    pub fn progress(&self) -> watch::Ref<'_, Progress<T>> {
         self.progress.borrow()
     }
 
     /// Has the next result, and the time of the next run, trigger a reconcile. Call this before [`Self::progress`].
-    pub(crate) fn subscribe(&self, view: &View) {
+    pub fn subscribe(&self, view: &View) {
         view.subscribe(&self.subscribers);
     }
 
-    pub(crate) async fn first_result(&self) {
+    pub async fn first_result(&self) {
         _ = self.progress.subscribe().wait_for(|progress| progress.last.is_some()).await;
     }
 
     /// Drops the last result, and makes the next run due.
-    pub(crate) fn forget(&self) {
+    pub fn forget(&self) {
         *self.task.lock() = None;
         self.progress.send_replace(Progress::initial());
     }
