@@ -40,8 +40,8 @@ spec:
       openAPIV3Schema:
         description: >-
           Replaces the CAs and the ServiceAccount key of the Cluster that has its name.
-          That takes three stages, and each replaces every Machine. Deleting it stops the
-          rotation where it is, which leaves the cluster working.
+          That takes three stages, and each replaces every Machine. Deleting it lets the
+          present rollout end and starts no other, which leaves the cluster working.
         properties:
           apiVersion:
             description: The group and version of this object.

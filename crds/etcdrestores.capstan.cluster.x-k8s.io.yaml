@@ -91,7 +91,7 @@ spec:
                 type: string
               startBefore:
                 description: >-
-                  The request fails unless the snapshot has been verified by this time, so a
+                  The request fails unless the old Machines are deleted by this time, so a
                   forgotten one destroys nothing later.
                 format: date-time
                 type: string

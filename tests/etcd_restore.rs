@@ -40,6 +40,7 @@ fn store_snapshot(
         cluster_id: test.get("Namespace/kube-system")["metadata"]["uid"].as_str().unwrap().to_owned(),
         kubernetes_version: "v1.34.3".to_owned(),
         etcd_version: "3.6.5".to_owned(),
+        endpoint: Some("127.0.0.1:1".to_owned()),
         ..SnapshotSource::default()
     };
     let mut keys = Vec::from(KEYS.map(|name| typed(test, &format!("Secret/{name}"))));

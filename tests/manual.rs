@@ -106,7 +106,9 @@ mod long {
     #[ignore = "slow: part of make test-long"]
     fn the_guide_to_rotation_runs_to_its_end() {
         let printed = follow("guides/rotation.md", "--no-example");
-        for expected in ["Trusted", "The last rotation is complete.", "The old certificate is refused.", "control-plane"] {
+        for expected in
+            ["Trusted", "The last rotation is complete.", "The old certificate is refused.", "control-plane"]
+        {
             assert!(printed.contains(expected), "it did not print {expected}");
         }
     }

@@ -13,6 +13,7 @@ mod self_hosted;
 mod upgrade;
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -31,6 +32,7 @@ const NEW: &str = "v1.34.3";
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/nodes");
 /// The folder of the disks, as `isolate.sh` mounts it.
 const FOLDER: &str = "/mnt";
+const BRIDGE: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
 const PATIENCE: Duration = Duration::from_mins(15);
 
 /// The Cluster `demo`, with the deployment `workers`.
@@ -52,9 +54,18 @@ impl Demo {
         );
         let mut test = prepare("*");
         enforce(&mut test);
+        let demo = Self::declare(test, kind, version, BRIDGE, false);
+        demo.converge("one member and one worker", |_| {});
+        demo.save_kubeconfig();
+        demo
+    }
+
+    fn declare(test: Test, kind: &str, version: &str, endpoint: Ipv4Addr, is_paused: bool) -> Self {
         let api = Arc::new(Api::new(&management().kubeconfig, &test.namespace));
-        let provider = Provider::start(api.clone());
+        let provider = Provider::start(api.clone(), endpoint);
         let manifest = include_str!("nodes/cluster.yaml").replace("$VERSION", version).replace("$KIND", kind);
+        let manifest =
+            manifest.replace("$ENDPOINT", &endpoint.to_string()).replace("$PAUSED", &is_paused.to_string());
         for mut object in serde_saphyr::from_multiple::<Value>(&manifest).unwrap() {
             if object["kind"] == "ControlPlane" {
                 let inline = object["spec"].as_object_mut().unwrap().remove("kubeadmConfigSpec");
@@ -66,10 +77,7 @@ impl Demo {
             }
             test.apply(object);
         }
-        let demo = Self { test, api, provider, control_plane: format!("{kind}/demo") };
-        demo.converge("one member and one worker", |_| {});
-        demo.save_kubeconfig();
-        demo
+        Self { test, api, provider, control_plane: format!("{kind}/demo") }
     }
 
     /// A client may be reading the file.

@@ -150,8 +150,8 @@ impl Input<'_> {
                 let mut cluster = kubeadm::cluster(self.spec, self.cluster, self.version, api);
                 signer::set_flag(&mut cluster, self.signer_certificate().is_some());
                 let mut init = kubeadm::init(self, api);
-                if self.restore.is_some() {
-                    restore::adapt_init(&mut init, self.spec);
+                if let Some(restore) = self.restore {
+                    restore::adapt_init(&mut init, self.spec, &restore.source);
                 }
                 vec![cluster, init]
             }

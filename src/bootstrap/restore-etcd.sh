@@ -3,11 +3,19 @@
 set -eu
 umask 077
 
+# Ignition runs this at each boot until kubeadm has succeeded, and the member may be serving even though it has not.
+if [ -e /etc/kubernetes/manifests/etcd.yaml ]; then
+  echo "This host has an etcd member already." >&2
+  exit 1
+fi
+
 # The member must have the name and the peer URL that kubeadm will give it, or no second member could join.
 manifests=$(mktemp -d)
 KUBEADM_INIT_DRYRUN_DIR=$manifests kubeadm init phase etcd local --dry-run --config "$config" >/dev/null
+# An older kubeadm makes folders of its own in there.
+manifest=$(find "$manifests" -name etcd.yaml)
 setting() {
-  sed -n "s/^ *$1//p" "$manifests/etcd.yaml" | tail -n 1 | grep .
+  sed -n "s/^ *$1//p" "$manifest" | tail -n 1 | grep .
 }
 name=$(setting '- --name=')
 peer=$(setting '- --initial-advertise-peer-urls=')

@@ -9,7 +9,9 @@ use crate::commands::{add_to_list, quote};
 
 pub const SCRIPT_PATH: &str = "/etc/kubernetes/capstan-restore-etcd.sh";
 /// These would overwrite what the snapshot has, which users may have edited since the cluster was created.
-const SKIPPED_PHASES: [&str; 3] = ["upload-config", "bootstrap-token", "addon"];
+const SKIPPED_PHASES: &[&str] = &["upload-config", "bootstrap-token", "addon", "show-join-command"];
+/// The other phases write the objects that have the cluster's endpoint in them.
+const SKIPPED_WITH_NEW_ENDPOINT: &[&str] = &["addon/coredns"];
 /// More writes than any etcd can take.
 const REVISIONS_PER_SECOND: i64 = 100_000;
 /// What etcd's own guide adds.
@@ -28,6 +30,8 @@ pub struct Source {
     /// The PEM of the store's CAs, or nothing.
     pub store_ca: String,
     pub revision: i64,
+    /// Whether the cluster had another endpoint when the snapshot was taken.
+    pub has_new_endpoint: bool,
 }
 
 /// A restore, as one host is to carry it out.
@@ -64,8 +68,9 @@ impl Restore {
 }
 
 /// Edits kubeadm's InitConfiguration for a cluster that exists already.
-pub(crate) fn adapt_init(init: &mut Value, spec: &KubeadmConfigSpec) {
-    SKIPPED_PHASES.iter().for_each(|phase| add_to_list(&mut init["skipPhases"], phase));
+pub(crate) fn adapt_init(init: &mut Value, spec: &KubeadmConfigSpec, source: &Source) {
+    let skipped = if source.has_new_endpoint { SKIPPED_WITH_NEW_ENDPOINT } else { SKIPPED_PHASES };
+    skipped.iter().for_each(|phase| add_to_list(&mut init["skipPhases"], phase));
     let folder = spec.cluster_configuration.etcd.local.data_dir.as_deref().unwrap_or("/var/lib/etcd");
     let ignored = &mut init["nodeRegistration"]["ignorePreflightErrors"];
     // kubeadm refuses a list that has both "all" and a name.
@@ -88,7 +93,14 @@ mod tests {
     fn each_restore_ends_at_a_higher_revision_than_any_before() {
         let revision_after = |revision: i64, second: i64| {
             let text = String::new;
-            let source = Source { url: text(), sha256: text(), key: text(), store_ca: text(), revision };
+            let source = Source {
+                url: text(),
+                sha256: text(),
+                key: text(),
+                store_ca: text(),
+                revision,
+                has_new_endpoint: false,
+            };
             revision + Restore { source, now: Timestamp::from_second(1_800_000_000 + second).unwrap() }.bump()
         };
         let first = revision_after(9_000_000, 0);

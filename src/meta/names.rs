@@ -181,7 +181,8 @@ pub mod annotation {
     pub const PREPARED_FOR: &str = "capstan.cluster.x-k8s.io/prepared-for";
     /// A digest of the add-ons' images that were last set in the workload cluster.
     pub const ADD_ONS_FOR: &str = "capstan.cluster.x-k8s.io/add-ons-for";
-    /// On a KubeadmConfig: the EtcdRestore whose snapshot its host boots from.
+    /// On a KubeadmConfig: the EtcdRestore whose snapshot its host boots from. On a control plane that has never served: the one
+    /// that has begun to bring it back.
     pub const ETCD_RESTORE: &str = "capstan.cluster.x-k8s.io/etcd-restore";
     /// A stage of a CertificateRotation: see `pki::lacks_certificates`.
     pub const CERTIFICATES: &str = "capstan.cluster.x-k8s.io/certificates";

@@ -32,6 +32,9 @@ pub struct Details {
     pub cluster: String,
     #[serde(rename = "clusterID")]
     pub cluster_id: String,
+    /// The cluster's, as HOST:PORT.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
     pub taken_at: Time,
     pub kubernetes_version: String,
     pub etcd_version: String,

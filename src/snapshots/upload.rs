@@ -82,7 +82,15 @@ impl Bucket {
             ));
         }
 
-        let SnapshotSource { cluster_id, kubernetes_version, etcd_version, revision, size, is_full } = source;
+        let SnapshotSource {
+            cluster_id,
+            kubernetes_version,
+            etcd_version,
+            revision,
+            size,
+            is_full,
+            endpoint,
+        } = source;
         let details = Details {
             name: name.to_string(),
             cluster: self.cluster.to_string(),
@@ -93,6 +101,7 @@ impl Bucket {
             revision,
             size,
             is_full,
+            endpoint,
             stored_size: data.size,
             stored_sha256: HEXLOWER.encode(data.digest.clone().finish().as_ref()),
         };

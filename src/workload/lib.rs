@@ -85,6 +85,11 @@ impl WorkloadClusters {
         Ok(Connection { view: view.enter_workload(&cache), client: cache.client().clone(), accessor, since })
     }
 
+    /// Whether nothing is known of the cluster yet, as after a restart. The outcome triggers another reconcile.
+    pub fn is_connecting(&self, view: &View, cluster: &Cluster) -> bool {
+        self.connect(view, cluster).is_err_and(|outage| outage.cause == Cause::Connecting)
+    }
+
     /// Returns the Cluster's accessor. The first call starts the Cluster's connection manager.
     fn accessor(&self, cluster: &Cluster) -> Arc<ClusterAccessor> {
         let (key, uid) = (cluster.metadata.key(), cluster.metadata.uid());

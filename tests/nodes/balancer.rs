@@ -26,9 +26,9 @@ pub struct Balancer {
 }
 
 impl Balancer {
-    pub fn start() -> Self {
+    pub fn start(endpoint: Ipv4Addr) -> Self {
         let (servers, runtime) = (Servers::default(), Runtime::new().unwrap());
-        let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::new(10, 77, 0, 1), PORT))).unwrap();
+        let listener = runtime.block_on(TcpListener::bind((endpoint, PORT))).unwrap();
         let shared = servers.clone();
         runtime.spawn(async move {
             while let Ok((client, peer)) = listener.accept().await {

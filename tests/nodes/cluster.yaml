@@ -2,7 +2,7 @@ apiVersion: test.cluster.x-k8s.io/v1
 kind: InfraCluster
 metadata: {name: demo}
 spec:
-  controlPlaneEndpoint: {host: 10.77.0.1, port: 6443}
+  controlPlaneEndpoint: {host: $ENDPOINT, port: 6443}
 ---
 apiVersion: test.cluster.x-k8s.io/v1
 kind: InfraMachineTemplate
@@ -51,6 +51,7 @@ apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
 metadata: {name: demo}
 spec:
+  paused: $PAUSED
   clusterNetwork:
     pods: {cidrBlocks: [10.244.0.0/16]}
   infrastructureRef: {apiGroup: test.cluster.x-k8s.io, kind: InfraCluster, name: demo}

@@ -18,6 +18,8 @@ mount --bind "$1" /mnt
 ip link set lo up
 ip link add machines type bridge
 ip address add 10.77.0.1/24 dev machines
+# A second endpoint, for a cluster that comes back behind another load balancer.
+ip address add 10.77.0.254/24 dev machines
 ip link set machines up
 # These are per network namespace. The bridge's address routes between the machines' Pods.
 echo 1 >/proc/sys/net/ipv4/ip_forward

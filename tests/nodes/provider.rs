@@ -1,6 +1,7 @@
 //! An infrastructure provider for the scripted kinds, whose hosts are real machines.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -26,10 +27,10 @@ pub struct Provider {
 }
 
 impl Provider {
-    pub fn start(api: Arc<Api>) -> Self {
+    pub fn start(api: Arc<Api>, endpoint: Ipv4Addr) -> Self {
         let (machines, api) = (Arc::default(), Arc::new(Mutex::new(api)));
         let followed = api.clone();
-        let (shared, balancer): (Weak<Machines>, _) = (Arc::downgrade(&machines), Balancer::start());
+        let (shared, balancer): (Weak<Machines>, _) = (Arc::downgrade(&machines), Balancer::start(endpoint));
         let thread = thread::spawn(move || {
             while let Some(machines) = shared.upgrade() {
                 reconcile(&followed.lock(), &balancer, &mut machines.lock());

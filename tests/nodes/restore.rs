@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 use capstan_api::names::label;
 use serde_json::{Value, json};
 
-use super::{Demo, NEW, OLD};
+use super::{BRIDGE, Demo, NEW, OLD};
 use crate::support::s3::S3;
 use crate::support::{Client, Process, Written, condition, eventually, output};
 
-const BRIDGE: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
 const WORKERS: &str = "MachineDeployment/workers";
 
 struct Disaster {
@@ -32,6 +31,15 @@ fn names(demo: &Demo, role: &str) -> Vec<String> {
 
 fn container(demo: &Demo) -> String {
     demo.kubectl("get pod app -o=jsonpath={..containerID},{..restartCount},{..running.startedAt}")
+}
+
+fn take_snapshot(demo: &Demo, store: &mut S3) -> String {
+    store.start();
+    store.apply_policy(&demo.test);
+    demo.test.wait_condition("Cluster/demo", "EtcdSnapshotReady", "Stored");
+    let listed: Value =
+        serde_json::from_str(&output(&mut demo.capstan("etcd snapshots demo -o json"))).unwrap();
+    listed["snapshots"][0]["name"].as_str().unwrap().to_owned()
 }
 
 fn strike(kind: &str, mut store: S3) -> Disaster {
@@ -56,12 +64,7 @@ fn strike(kind: &str, mut store: S3) -> Disaster {
     let client = Client::start(&demo.kubeconfig());
     std::thread::sleep(Duration::from_secs(15));
     let written = client.finish();
-    store.start();
-    store.apply_policy(&demo.test);
-    demo.test.wait_condition("Cluster/demo", "EtcdSnapshotReady", "Stored");
-    let listed: Value =
-        serde_json::from_str(&output(&mut demo.capstan("etcd snapshots demo -o json"))).unwrap();
-    let snapshot = listed["snapshots"][0]["name"].as_str().unwrap().to_owned();
+    let snapshot = take_snapshot(&demo, &mut store);
 
     demo.kubectl("create configmap after-the-snapshot");
     let other = || names(&demo, label::DEPLOYMENT_NAME).into_iter().find(|name| *name != kept).unwrap();
@@ -161,5 +164,43 @@ fn a_control_plane_comes_back_at_the_next_version_over_tls_with_the_manager_kill
     disaster.restore(true);
     let demo = disaster.check();
     assert!(demo.kubectl("-n kube-system get daemonset/kube-proxy -o=jsonpath={..image}").ends_with(NEW));
+    demo.finish();
+}
+
+#[test]
+#[ignore = "needs root and Debian's packages"]
+fn the_bucket_and_the_key_alone_bring_a_cluster_back_at_a_new_endpoint() {
+    let (lost, mut store) = (Demo::found("KubeadmControlPlane", NEW), S3::at(BRIDGE));
+    lost.kubectl("create configmap before-the-snapshot");
+    let (snapshot, ca) = (take_snapshot(&lost, &mut store), lost.test.get("Secret/demo-ca")["data"].take());
+    lost.test.delete("Cluster/demo");
+    lost.wait("deleted", || lost.test.try_get("Cluster/demo").is_none());
+    eventually(|| match lost.test.names("Secret").iter().find(|name| name.starts_with("demo")) {
+        Some(name) => Err(format!("the end of Secret {name}")),
+        None => Ok(()),
+    });
+    lost.test.wait_gone("InfraMachineTemplate/demo");
+    lost.test.wait_gone("KubeadmConfigTemplate/workers");
+    let Demo { test, provider, .. } = lost;
+    drop(provider);
+
+    let demo = Demo::declare(test, "KubeadmControlPlane", NEW, Ipv4Addr::new(10, 77, 0, 254), true);
+    println!(
+        "{}",
+        output(&mut demo.capstan(&format!("etcd restore demo --snapshot {snapshot} --no-wait --yes")))
+    );
+    demo.test.patch("Cluster/demo", json!({"spec": {"paused": false}}));
+    demo.converge("restored, with a new worker", |_| {});
+    demo.save_kubeconfig();
+    demo.kubectl("get configmap before-the-snapshot");
+    assert_eq!(demo.test.get("Secret/demo-ca")["data"], ca);
+    demo.wait("completed", || demo.test.list("EtcdRestore")[0]["status"]["stage"] == "Completed");
+    assert_eq!(
+        demo.kubectl("get nodes -o=jsonpath={.items[*].metadata.name}"),
+        demo.test.names("Machine").join(" ")
+    );
+    let log = demo.kubectl("-n kube-system logs -l k8s-app=kube-proxy --tail=-1");
+    assert!(log.contains("Caches are synced") && !log.contains("10.77.0.1:6443"), "{log}");
+    demo.test.delete("EtcdSnapshotPolicy/all");
     demo.finish();
 }

@@ -6,7 +6,9 @@ use anyhow::{Context, Result, bail};
 use capstan_api::conditions::name_some;
 use capstan_api::fleet::{EtcdRestore, EtcdRestoreSpec, RestoreStage};
 use capstan_api::names::{condition, label};
-use capstan_api::{Cluster, Key, Machine, MetaExt, ObjectMeta, SignedDuration, Time, Timestamp};
+use capstan_api::{
+    Cluster, Key, Machine, MachineSet, MetaExt, ObjectMeta, Resource, SignedDuration, Time, Timestamp,
+};
 use capstan_runtime::{ApiClient, Filter, Write};
 use capstan_snapshots::{Details, SnapshotName};
 
@@ -17,6 +19,8 @@ use crate::cli::text::{age, sanitize};
 
 /// Long enough to verify a large snapshot, or to unpause the Cluster.
 const START_WITHIN: SignedDuration = SignedDuration::from_hours(1);
+/// How long a host may take from the creation of its Machine to its Node.
+const TIME_TO_JOIN: SignedDuration = SignedDuration::from_mins(30);
 const POLL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -106,16 +110,18 @@ fn consequences(
     if cluster.status.conditions.is_true(condition::REMOTE_CONNECTION_PROBE) {
         lines.push("- The cluster was answering when it was last probed. It will be down until the new host has booted.".to_owned());
     }
-    let is_younger =
-        |it: &&Machine| it.metadata.creation_timestamp.as_ref().is_some_and(|created| created.0 > taken_at);
+    let is_younger = |it: &&Machine| {
+        it.metadata.owner_of_kind(&MachineSet::KIND).is_some()
+            && it
+                .metadata
+                .creation_timestamp
+                .as_ref()
+                .is_some_and(|created| taken_at.duration_since(created.0) < TIME_TO_JOIN)
+    };
     let younger = Vec::from_iter(workers.iter().copied().filter(is_younger));
-    lines.push(match younger[..] {
-        [] => "- Workers keep running, unless they joined after the snapshot.".to_owned(),
-        _ => format!(
-            "- Workers that joined after the snapshot are replaced: {}. The others keep running.",
-            list(&younger)
-        ),
-    });
+    let suspects =
+        if younger.is_empty() { String::new() } else { format!(" That may be so for {}.", list(&younger)) };
+    lines.push(format!("- Workers keep running, but a MachineDeployment's are replaced if they joined after the snapshot.{suspects}"));
     lines.push(format!("- The new host must be able to reach {endpoint}."));
     let runtime = |it: &&Machine| Some(it.status.node_info.as_ref()?.container_runtime_version.clone());
     if let Some(other) =
@@ -146,7 +152,14 @@ async fn follow(client: &ApiClient, key: &Key) -> Result<()> {
                     RestoreStage::Failed => {
                         bail!("the restore has failed ({}): {}", state.reason, state.message)
                     }
-                    _ if state.message.is_empty() => printed.clone(),
+                    _ if request
+                        .status
+                        .conditions
+                        .get(condition::COMPLETED)
+                        .is_none_or(|it| it.message.is_empty()) =>
+                    {
+                        printed.clone()
+                    }
                     stage => format!("{stage:?}: {}", state.message),
                 }
             }

@@ -1,6 +1,7 @@
 //! Finds the hosts that have yet to get a stage's certificates.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use capstan_api::conditions::{first_cause, name_some};
 use capstan_api::fleet::RotationStage;
@@ -13,7 +14,7 @@ use super::{Subject, Workload};
 
 /// What keeps the control plane from having finished the stage, if anything does.
 pub(super) fn control_plane_blocker(subject: &Subject, state: &State) -> Option<String> {
-    let (control_plane, mark) = (&subject.control_plane, state.mark());
+    let (control_plane, mark) = (&subject.control_plane, state.control_plane_mark());
     let mut names = Vec::from_iter(control_plane.machines.iter().map(|machine| machine.metadata.name()));
     names.retain(|name| subject.configs.get(*name).is_none_or(|config| lacks_certificates(&mark, config)));
     if !names.is_empty() {
@@ -36,54 +37,70 @@ pub(super) fn worker_blockers(
     since: Timestamp,
 ) -> Vec<String> {
     let mark = state.mark();
-    // A host that the rotation has never replaced needs nothing when that is reverted.
-    let is_old = |it: &ObjectMeta| {
-        state.stage != RotationStage::UndoTrust
-            && it.creation_timestamp.as_ref().is_none_or(|created| created.0 < since)
-            && it.annotation(annotation::CERTIFICATES) != Some(&mark)
+    // When a rotation is taken back, only the hosts that have joined during it trust the new CAs.
+    let outdated: Range<Timestamp> = match state.began_at.get(&RotationStage::UndoTrust) {
+        Some(reverted_at) => began_at(state, RotationStage::Trust)..*reverted_at,
+        None => Timestamp::MIN..since,
     };
+    let is_old =
+        |it: &ObjectMeta| it.creation_timestamp.as_ref().is_none_or(|created| outdated.contains(&created.0));
     let mut unfinished: BTreeMap<&str, (&MachineDeployment, usize)> = BTreeMap::new();
-    let (mut replaced_nodes, mut joining): (BTreeSet<&str>, Vec<&str>) = Default::default();
+    // Both have the names of Nodes. A Machine that has none stands under its own name.
+    let (mut rolled_out, mut old_hosts): (BTreeSet<&str>, BTreeSet<&str>) = Default::default();
     for machine in &subject.machines {
         let node = machine.status.node_ref.as_ref().map(|node| node.name.as_str());
-        if machine.metadata.label(label::CONTROL_PLANE).is_some() {
-            replaced_nodes.extend(node);
-        } else if let Some((set, deployment)) = parents(subject, machine) {
-            replaced_nodes.extend(node);
-            if node.is_none() || lacks_certificates(&mark, &set.metadata) {
+        match parents(subject, machine) {
+            _ if machine.metadata.label(label::CONTROL_PLANE).is_some() => rolled_out.extend(node),
+            Some((set, deployment)) if node.is_none() || lacks_certificates(&mark, &set.metadata) => {
+                rolled_out.extend(node);
                 unfinished.entry(deployment.metadata.name()).or_insert((deployment, 0)).1 += 1;
             }
-        } else if node.is_none() && is_old(&machine.metadata) {
-            joining.push(machine.metadata.name());
+            Some((set, _)) if set.metadata.annotation(annotation::CERTIFICATES) == Some(&mark) => {
+                rolled_out.extend(node)
+            }
+            // Its Node may be newer than its host, if someone has deleted that.
+            _ if is_old(&machine.metadata) => old_hosts.extend([node.unwrap_or(machine.metadata.name())]),
+            _ => {}
+        }
+    }
+    for node in workload.nodes.iter().map(|node| &node.metadata) {
+        if node.annotation(annotation::CERTIFICATES) == Some(&mark) {
+            old_hosts.remove(node.name());
+        } else if is_old(node) && !rolled_out.contains(node.name()) {
+            old_hosts.insert(node.name());
         }
     }
 
     let mut blockers = Vec::from_iter(
         unfinished.into_values().map(|(deployment, count)| deployment_blocker(deployment, count)),
     );
-    let others =
-        workload.nodes.iter().map(|node| &node.metadata).filter(|it| !replaced_nodes.contains(it.name()));
-    let old_nodes = Vec::from_iter(others.filter(|it| is_old(it)).map(MetaExt::name));
-    if !old_nodes.is_empty() {
+    if !old_hosts.is_empty() {
         blockers.push(format!(
-            "Only you can replace {}, which no MachineDeployment has. If you update a host by hand, annotate its Node with {}={mark}",
-            name_some("Node", &old_nodes),
+            "Only you can replace {}, which no rollout reaches. If you update a host by hand, annotate its Node with {}={mark}",
+            name_some("Node", &Vec::from_iter(old_hosts)),
             annotation::CERTIFICATES
         ));
-    }
-    if !joining.is_empty() {
-        blockers
-            .push(format!("{} may be joining with the earlier certificates", name_some("Machine", &joining)));
     }
     blockers
 }
 
+fn began_at(state: &State, stage: RotationStage) -> Timestamp {
+    // Creation times are rounded down to whole seconds.
+    let second = state.began_at.get(&stage).and_then(|time| Timestamp::from_second(time.as_second()).ok());
+    second.unwrap_or(Timestamp::MIN)
+}
+
 /// A token in a Secret never renews itself, and stops working in the next stage.
-pub(super) fn token_blocker(workload: &Workload, since: Timestamp) -> Option<String> {
-    let old = workload
-        .token_secrets
-        .iter()
-        .filter(|it| it.creation_timestamp.as_ref().is_none_or(|created| created.0 < since));
+pub(super) fn token_blocker(workload: &Workload, state: &State, since: Timestamp) -> Option<String> {
+    let from = if state.stage == RotationStage::UndoSign {
+        began_at(state, RotationStage::Sign)
+    } else {
+        Timestamp::MIN
+    };
+    let is_old = |it: &&ObjectMeta| {
+        it.creation_timestamp.as_ref().is_none_or(|created| (from..since).contains(&created.0))
+    };
+    let old = workload.token_secrets.iter().filter(is_old);
     let keys = Vec::from_iter(old.map(|it| it.key().to_string()));
     let secrets = name_some("Secret", &Vec::from_iter(keys.iter().map(String::as_str)));
     (!keys.is_empty()).then(|| format!("The next stage would refuse the ServiceAccount token in {secrets}: delete each, and create it again"))
@@ -100,8 +117,12 @@ fn deployment_blocker(deployment: &MachineDeployment, count: usize) -> String {
     let (spec, conditions) = (&deployment.spec, &deployment.status.conditions);
     let cause = if spec.paused == Some(true) || conditions.is_true(condition::PAUSED) {
         ". It is paused".to_owned()
-    } else if conditions.is_true(condition::ROLLOUT_WAITING) {
-        format!(". {}", first_cause(&conditions.state(condition::ROLLOUT_WAITING).message))
+    } else if let Some(state) = [condition::BLOCKED, condition::ROLLOUT_WAITING]
+        .map(|it| conditions.state(it))
+        .iter()
+        .find(|it| it.is_true())
+    {
+        format!(". {}", first_cause(&state.message))
     } else if spec.is_on_delete() {
         ". Its strategy is OnDelete, so you have to delete them".to_owned()
     } else {

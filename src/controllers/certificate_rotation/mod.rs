@@ -81,6 +81,10 @@ impl Controller for Rotations {
         if request.metadata.is_deleting() || request.status.stage.is_some_and(RotationStage::is_final) {
             return Ok(Plan::new(&**request));
         }
+        let cluster = view.cluster(&request.metadata.key()).await?;
+        if cluster.is_some_and(|cluster| self.workloads.is_connecting(view, &cluster)) {
+            return Ok(Plan::new(&**request));
+        }
         let stored = view.contents::<Secret>(&State::key(request)).await?;
         let subject = self.observe(view, request, stored.as_deref().and_then(State::of)).await?;
         let observed = Observed { request: request.clone(), stored, subject, now: view.now() };
@@ -134,7 +138,13 @@ impl Rotations {
             machines: view.find(in_cluster()).await?,
             sets: view.find(in_cluster()).await?,
             deployments: view.find(in_cluster()).await?,
-            workload: self.read_workload(view, &cluster, state.is_some_and(|it| it.checks_tokens())).await,
+            workload: self
+                .read_workload(
+                    view,
+                    &cluster,
+                    state.is_some_and(|it| it.changes_signer() && it.workers_since.is_some()),
+                )
+                .await,
             cluster,
             control_plane,
             secrets,

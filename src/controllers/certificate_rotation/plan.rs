@@ -63,6 +63,11 @@ fn next_step(observed: &Observed, plan: &mut Plan<CertificateRotation>) -> Resul
     }
     let state = State::of(stored)
         .ok_or_else(|| wait_for_secret(format!("Secret {name} is damaged: delete it to start again")))?;
+    // Only a request that has been reconciled before has an owner. A new one must not take an earlier one's result for its own.
+    if state.stage.is_final() && stored.metadata.owners().is_empty() && request.metadata.owners().is_empty() {
+        plan.write(Write::delete_unchanged(&Secret::KIND, &stored.metadata));
+        return waiting(CONTROL_PLANE, "Starting");
+    }
     plan.object.status.stage = Some(state.stage);
     // A backup brings the Secret back without its owner.
     if stored.metadata.owners().is_empty() {
@@ -135,16 +140,26 @@ impl Rotation<'_> {
         plan.write(
             self.bundle(SecretPurpose::ClusterCa).and_then(|bundle| workload.trust.publish_to_hosts(&bundle)),
         );
-        plan.write(mark_control_plane(subject, Some(&mark)));
-        if state.workers_since.is_some() {
+        plan.write(mark_control_plane(subject, Some(&state.control_plane_mark())));
+        // A revert stops the workers' rollout at once, because it would have to replace each new Machine again.
+        if state.workers_since.is_some() || state.stage == RotationStage::UndoTrust {
             plan.write_all(mark_deployments(subject, Some(&mark)));
         }
         if let Some(blocker) = machines::control_plane_blocker(subject, state) {
             return waiting(CONTROL_PLANE, blocker);
         }
+        // The new hosts' kubelets may have got their certificates from an old host's controller manager.
+        if state.changes_signer() && !state.is_second_pass && subject.control_plane.verifies_other_kubelets()
+        {
+            plan.write(store(observed, self.stored, &State { is_second_pass: true, ..state.clone() }));
+            return waiting(
+                CONTROL_PLANE,
+                "Replacing the control plane again, for its kubelets' certificates",
+            );
+        }
         let Some(since) = state.workers_since else { return self.begin_workers(workload, plan) };
         let mut blockers = machines::worker_blockers(subject, workload, state, since);
-        blockers.extend(machines::token_blocker(workload, since));
+        blockers.extend(machines::token_blocker(workload, state, since));
         if !blockers.is_empty() {
             blockers.truncate(MAX_BLOCKERS);
             return waiting(WORKERS, blockers.join("\n"));
@@ -175,7 +190,7 @@ impl Rotation<'_> {
         plan: &mut Plan<CertificateRotation>,
     ) -> Result<ConditionState, Wait> {
         // The user may just have asked for a revert, or for a stop.
-        let write = store(self.observed, self.stored, &self.state.at(stage));
+        let write = store(self.observed, self.stored, &self.state.at(stage, self.observed.now));
         plan.write_all(Write::all_requiring([Precondition::unchanged(&*self.observed.request)], write));
         plan.normal_event("StageReached", format!("The rotation has reached the stage {stage:?}"));
         waiting(CONTROL_PLANE, format!("Going on to the stage {stage:?}"))

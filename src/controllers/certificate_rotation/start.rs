@@ -26,15 +26,22 @@ impl Subject {
     }
 
     pub(super) fn settings(&self) -> CertificateSettings {
-        CertificateSettings::from(&self.control_plane.configuration)
+        CertificateSettings::from(&self.control_plane.spec.cluster_configuration)
     }
 }
 
 pub(super) fn first_state(observed: &Observed, subject: &Subject) -> Result<State, Wait> {
-    let id = observed.request.metadata.uid().split('-').next().unwrap_or_default().to_owned();
-    let mut state = State { id, stage: RotationStage::Trust, workers_since: None, keys: BTreeMap::new() };
+    let mut state = State {
+        // If the Secret is lost, the request starts again with other keys. The Machines so far must not count for those.
+        id: format!("{:08x}", rand::random::<u32>()),
+        stage: RotationStage::Trust,
+        began_at: [(RotationStage::Trust, observed.now)].into(),
+        is_second_pass: false,
+        workers_since: None,
+        keys: BTreeMap::new(),
+    };
     if observed.request.spec.revert {
-        return Ok(state.at(RotationStage::Reverted));
+        return Ok(state.at(RotationStage::Reverted, observed.now));
     }
     check_cluster(subject)?;
     let settings = subject.settings();
@@ -43,7 +50,7 @@ pub(super) fn first_state(observed: &Observed, subject: &Subject) -> Result<Stat
         check_writable(live)?;
         let old = usable_pair(observed, purpose, live)?;
         let new = match observed.request.spec.new_secret_names.get(purpose) {
-            Some(name) => usable_pair(observed, purpose, subject.secret(name)?)?,
+            Some(name) => supplied_pair(observed, purpose, subject.secret(name)?, &old)?,
             None => purpose.generate(settings, observed.now).map_err(wait_for_secret)?,
         };
         state.keys.insert(purpose, OldAndNew { old, new });
@@ -53,10 +60,10 @@ pub(super) fn first_state(observed: &Observed, subject: &Subject) -> Result<Stat
 
 fn check_cluster(subject: &Subject) -> Result<(), Wait> {
     disruption::check_take_over_hold(Some(&subject.cluster))?;
-    // In the stage Sign, a new control-plane host's kubelet may get its certificate from an old controller manager. Only that host's
-    // own API server goes on accepting it through the stage Drop.
-    if !subject.control_plane.has_local_kubelets() {
-        let message = "A rotation needs Kubernetes 1.31 or later, and kubeadm's feature gate ControlPlaneKubeletLocalMode not turned off";
+    let flags = &subject.control_plane.spec.cluster_configuration.controller_manager.process.extra_args;
+    if flags.iter().any(|flag| flag.name.starts_with("cluster-signing-") && flag.name.ends_with("-cert-file"))
+    {
+        let message = "The controller manager has a signing certificate from the spec, which a rotation cannot change: remove that flag";
         return Err(Wait::new(WaitingFor::ValidSpec, message));
     }
     let kubeconfig = subject.secret(&secret::kubeconfig(subject.cluster.metadata.name()))?;
@@ -92,6 +99,26 @@ fn check_writable(live: &Secret) -> Result<(), Wait> {
         ))),
         None => Ok(()),
     }
+}
+
+fn supplied_pair(
+    observed: &Observed,
+    purpose: SecretPurpose,
+    secret: &Secret,
+    old: &KeyPair,
+) -> Result<KeyPair, Wait> {
+    let mut new = usable_pair(observed, purpose, secret)?;
+    if new.key_fingerprint() == old.key_fingerprint() {
+        return Err(wait_for_secret(format!(
+            "Secret {} has the key that is in use, so it would replace nothing",
+            secret.metadata.name()
+        )));
+    }
+    // Hosts trust every certificate of the bundle. A root that the old CA shares would keep the old CA's clients in.
+    if let Some(own) = new.first_of_bundle().filter(|_| purpose != SecretPurpose::ServiceAccount) {
+        new.certificate = own;
+    }
+    Ok(new)
 }
 
 fn usable_pair(observed: &Observed, purpose: SecretPurpose, secret: &Secret) -> Result<KeyPair, Wait> {

@@ -18,6 +18,10 @@ pub(super) struct State {
     /// Tells this rotation from the cluster's earlier ones.
     pub id: String,
     pub stage: RotationStage,
+    /// When each stage so far began.
+    pub began_at: BTreeMap<RotationStage, Timestamp>,
+    /// Whether the control plane is being replaced for the second time in this stage.
+    pub is_second_pass: bool,
     /// When the control plane had finished the stage. A host that has joined since has the stage's certificates.
     pub workers_since: Option<Timestamp>,
     /// Empty once the rotation has ended.
@@ -44,9 +48,19 @@ impl State {
             Some([(secret::VALUE.to_owned(), ByteString(json!(self).to_string().into_bytes()))].into());
     }
 
-    pub(super) fn at(&self, stage: RotationStage) -> Self {
+    pub(super) fn at(&self, stage: RotationStage, now: Timestamp) -> Self {
         let keys = if stage.is_final() { BTreeMap::new() } else { self.keys.clone() };
-        Self { id: self.id.clone(), stage, workers_since: None, keys }
+        let began_at = self.began_at.clone().into_iter().chain([(stage, now)]).collect();
+        Self { id: self.id.clone(), stage, began_at, is_second_pass: false, workers_since: None, keys }
+    }
+
+    pub(super) fn control_plane_mark(&self) -> String {
+        self.mark() + if self.is_second_pass { "Again" } else { "" }
+    }
+
+    /// Whether this stage has another CA and key sign than the one before.
+    pub(super) fn changes_signer(&self) -> bool {
+        matches!(self.stage, RotationStage::Sign | RotationStage::UndoSign)
     }
 
     pub(super) fn mark(&self) -> String {
@@ -62,10 +76,5 @@ impl State {
             RotationStage::Drop | RotationStage::Completed => new.clone(),
             RotationStage::UndoTrust | RotationStage::Reverted => old.clone(),
         })
-    }
-
-    /// Whether the next stage stops accepting the tokens that were signed before this one.
-    pub(super) fn checks_tokens(&self) -> bool {
-        matches!(self.stage, RotationStage::Sign | RotationStage::UndoSign) && self.workers_since.is_some()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use capstan_api::bootstrap::ClusterConfiguration;
+use capstan_api::bootstrap::KubeadmConfigSpec;
 use capstan_api::conditions::first_cause;
 use capstan_api::names::condition;
 use capstan_api::{Cluster, ControlPlane, Kind, Machine, MetaExt, caching, version};
@@ -15,7 +15,7 @@ use super::kind;
 pub(crate) struct KubeadmCluster {
     pub control_plane: Arc<ControlPlane>,
     pub kind: Kind,
-    pub configuration: ClusterConfiguration,
+    pub spec: KubeadmConfigSpec,
     /// All of the cluster's control-plane Machines.
     pub machines: Vec<Arc<Machine>>,
 }
@@ -28,12 +28,7 @@ impl KubeadmCluster {
         let Some((control_plane, kind)) = kind::find(view, cluster).await? else { return Ok(None) };
         let Ok(Some(spec)) = bootstrap::kubeadm_spec(&control_plane.spec.bootstrap) else { return Ok(None) };
         let machines = view.find(caching::control_plane_machines(cluster.metadata.key())).await?;
-        Ok(Some(Self {
-            control_plane,
-            kind: kind.api_kind,
-            configuration: spec.cluster_configuration,
-            machines,
-        }))
+        Ok(Some(Self { control_plane, kind: kind.api_kind, spec, machines }))
     }
 
     /// Whether it has as many Machines as it should, and all are Available.
@@ -45,11 +40,21 @@ impl KubeadmCluster {
             && self.machines.iter().all(is_serving)
     }
 
-    /// Whether each control-plane host's kubelet talks only to its own API server.
-    pub(crate) fn has_local_kubelets(&self) -> bool {
-        const FIRST_MINOR: u64 = 31;
-        version::parse(&self.control_plane.spec.version).is_some_and(|it| it.minor >= FIRST_MINOR)
-            && self.configuration.feature_gates.get(kubeadm_config::LOCAL_KUBELET_GATE) != Some(&false)
+    /// Whether one host's API server verifies a certificate of another control-plane host's kubelet. By default it does not: a kubelet
+    /// signs in only to its own host, and its serving certificate is not checked.
+    pub(crate) fn verifies_other_kubelets(&self) -> bool {
+        const FIRST_MINOR_WITH_LOCAL_KUBELETS: u64 = 31;
+        let configuration = &self.spec.cluster_configuration;
+        version::parse(&self.control_plane.spec.version)
+            .is_none_or(|it| it.minor < FIRST_MINOR_WITH_LOCAL_KUBELETS)
+            || configuration.feature_gates.get(kubeadm_config::LOCAL_KUBELET_GATE) == Some(&false)
+            || configuration
+                .api_server
+                .component
+                .process
+                .extra_args
+                .iter()
+                .any(|flag| flag.name == "kubelet-certificate-authority")
     }
 
     /// What the control plane says that it is doing, as a sentence to follow another. It may be empty.

@@ -14,15 +14,17 @@ use crate::control_plane::KubeadmCluster;
 
 /// The first release that can raise the revision as it restores.
 const OLDEST_ETCD: Version = Version::new(3, 5, 10);
+/// The first Kubernetes whose kubeadm has all the phases and flags that the host's script uses.
+const OLDEST_MINOR: u64 = 27;
 pub(super) const NOT_SUPPORTED: &str = "NotSupported";
 
-pub(super) fn refuse(reason: &str, message: impl Into<String>) -> Result<(), ConditionState> {
+fn refuse(reason: &str, message: impl Into<String>) -> Result<(), ConditionState> {
     Err(ConditionState::no(reason).with_message(message))
 }
 
 /// What can be checked without the snapshot.
 pub(super) fn of_request(observed: &Observed, control_plane: &KubeadmCluster) -> Result<(), ConditionState> {
-    let etcd = &control_plane.configuration.etcd;
+    let etcd = &control_plane.spec.cluster_configuration.etcd;
     if etcd.external.is_some() {
         return refuse(
             NOT_SUPPORTED,
@@ -32,7 +34,21 @@ pub(super) fn of_request(observed: &Observed, control_plane: &KubeadmCluster) ->
     if let Some(tag) = &etcd.local.image.image_tag {
         check_etcd_version(tag)?;
     }
-    let mut unlisted = Vec::from_iter(control_plane.machines.iter().map(|machine| machine.metadata.name()));
+    if version::parse(&control_plane.control_plane.spec.version).is_some_and(|it| it.minor < OLDEST_MINOR) {
+        return refuse(NOT_SUPPORTED, format!("A restore needs Kubernetes 1.{OLDEST_MINOR} or later"));
+    }
+    match &observed.missing_secret {
+        Some(name) => refuse(
+            "SecretMissing",
+            format!("The new host's bootstrap data needs Secret {name}, which does not exist"),
+        ),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn of_machines(observed: &Observed) -> Result<(), ConditionState> {
+    let machines = observed.control_plane.iter().flat_map(|it| &it.machines);
+    let mut unlisted = Vec::from_iter(machines.map(|machine| machine.metadata.name()));
     unlisted.retain(|name| !observed.request.spec.machines.iter().any(|listed| listed == name));
     if !unlisted.is_empty() {
         let machines = name_some("Machine", &unlisted);
@@ -94,7 +110,7 @@ fn check_owner(observed: &Observed, snapshot: &Verified) -> Result<(), Condition
         match (live, fingerprints(purpose, &name, snapshot.keys.iter())) {
             (None, None) => {
                 return refuse(
-                    "KeyMissing",
+                    "SecretMissing",
                     format!("Secret {name} does not exist, and the snapshot has no copy"),
                 );
             }

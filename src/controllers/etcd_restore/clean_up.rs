@@ -4,7 +4,7 @@ use capstan_api::names::{annotation, label};
 use capstan_api::pki::SecretPurpose;
 use capstan_api::{Machine, MachineSet, MetaExt, Resource};
 use capstan_runtime::{Wait, Write};
-use capstan_workload::Node;
+use capstan_workload::{Component, Node};
 
 use super::{Observed, Workload};
 use crate::shared::disruption::{self, Cause};
@@ -26,15 +26,22 @@ fn nodes_without_machine<'a>(observed: &Observed, workload: &'a Workload) -> imp
 pub(super) fn old_control_plane_nodes<'a>(observed: &Observed, workload: &'a Workload) -> Vec<&'a Node> {
     let is_control_plane = |node: &&Node| {
         node.metadata.label(CONTROL_PLANE_ROLE).is_some()
-            || workload.component_pods.iter().any(|pod| pod.spec.node_name == node.metadata.name())
+            || etcd_hosts(workload).any(|name| name == node.metadata.name())
     };
     nodes_without_machine(observed, workload).filter(is_control_plane).collect()
 }
 
-/// Whether the static Pods of an old control-plane Node are still listed. `kubeadm join` would look for etcd at their addresses.
-pub(super) fn has_old_component_pods(workload: &Workload) -> bool {
+/// Whether an old member's Pod is still listed. `kubeadm join` would look for etcd at its address.
+pub(super) fn has_old_etcd_pods(workload: &Workload) -> bool {
     let has_node = |name: &str| workload.nodes.iter().any(|node| node.metadata.name() == name);
-    workload.component_pods.iter().any(|pod| !has_node(&pod.spec.node_name))
+    etcd_hosts(workload).any(|name| !has_node(name))
+}
+
+/// The names of the Nodes that have etcd's static Pod. Add-ons may have the same labels as that.
+fn etcd_hosts(workload: &Workload) -> impl Iterator<Item = &str> {
+    let pods = workload.component_pods.iter();
+    pods.filter(|pod| Component::Etcd.pod(&pod.spec.node_name) == pod.metadata.key())
+        .map(|pod| pod.spec.node_name.as_str())
 }
 
 /// The workers' Nodes whose Machines are gone. After the loss of a management cluster their hosts may still run.

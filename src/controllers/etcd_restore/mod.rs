@@ -45,6 +45,8 @@ struct Observed {
     keys: Vec<Arc<Secret>>,
     /// The metadata of the Secret from which the new host's bootstrap data is made.
     source: Option<ObjectMeta>,
+    /// A Secret that the control plane's files or passwords come from, and that does not exist.
+    missing_secret: Option<String>,
     /// The newest snapshot that this very cluster is known to have stored.
     newest_snapshot: Option<SnapshotName>,
     /// `None` while the snapshot is being read.
@@ -87,6 +89,7 @@ impl Controller for Restores {
             machines: view.find(Index::cluster(key.clone())).await?,
             keys: Vec::new(),
             source: view.metadata::<Secret>(&request.source_key()).await?,
+            missing_secret: None,
             newest_snapshot: None,
             verification: None,
             workload: Err(Wait::new(WaitingFor::WorkloadCluster, "The cluster has not been read")),
@@ -102,9 +105,18 @@ impl Controller for Restores {
                 let record = view.get::<ClusterRecord>(&key).await?;
                 let newest = record.as_ref().and_then(|it| it.spec.etcd_snapshots.as_ref()?.newest.as_ref());
                 observed.newest_snapshot = newest.and_then(|it| it.name.parse().ok());
+                let specs = observed.control_plane.iter().map(|it| &it.spec);
+                for name in Vec::from_iter(specs.flat_map(capstan_bootstrap::secret_names)) {
+                    if view.metadata::<Secret>(&key.sibling(name)).await?.is_none() {
+                        observed.missing_secret = Some(name.to_owned());
+                    }
+                }
                 observed.verification = verify::observe(view, request, &self.limits).await?;
             }
             RestoreStage::Booting | RestoreStage::CleaningUp | RestoreStage::Growing => {
+                if self.workloads.is_connecting(view, &cluster) {
+                    return Ok(Plan::new(&**request));
+                }
                 observed.workload = self.read_workload(view, &cluster, request.status.stage).await;
             }
             _ => {}

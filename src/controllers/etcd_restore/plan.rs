@@ -3,20 +3,20 @@
 
 use capstan_api::conditions::{ConditionState, ObservedAt, first_cause, name_some};
 use capstan_api::fleet::{EtcdRestore, RestoreStage};
-use capstan_api::names::{condition, label, secret};
+use capstan_api::names::{annotation, condition, label, secret};
 use capstan_api::{Cluster, Machine, MetaExt, Owner, Resource, SignedDuration};
+use capstan_bootstrap::restore::Source;
 use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 
 use super::checks::{self, NOT_SUPPORTED};
-use super::verify::Verified;
 use super::{Observed, clean_up};
 use crate::control_plane::{self, KubeadmCluster};
 use crate::shared::{disruption, metadata};
 
-/// A Node that is Ready in the snapshot stays so until the new controller manager has missed its heartbeats for a while.
+/// How long a kubelet gets to reconnect, and the new controller manager to notice those that have not.
 const HEARTBEAT_WAIT: SignedDuration = SignedDuration::from_mins(3);
 /// The workload cluster's ConfigMaps and namespaces are not watched.
 const RETRY: SignedDuration = SignedDuration::from_secs(5);
@@ -72,9 +72,13 @@ fn next_step(observed: &Observed, plan: &mut Plan<EtcdRestore>) -> Result<Step, 
             format!("EtcdRestore {rival} has not finished: wait for it, or delete it"),
         );
     }
-    if stage == RestoreStage::Verifying {
+    let has_old_hosts = observed.control_plane.iter().flat_map(|it| &it.machines).any(|it| !is_released(it));
+    if stage == RestoreStage::Verifying || (stage == RestoreStage::Fencing && has_old_hosts) {
+        if let Err(refusal) = checks::of_machines(observed) {
+            return Ok(Step::Fail(refusal));
+        }
         if request.spec.start_before.0 <= observed.now {
-            return fail("Expired", "The snapshot was not verified by spec.startBefore");
+            return fail("Expired", "The restore could not begin by spec.startBefore");
         }
         plan.requeue_at(request.spec.start_before.0);
     }
@@ -114,6 +118,12 @@ fn next_step(observed: &Observed, plan: &mut Plan<EtcdRestore>) -> Result<Step, 
     }
 }
 
+/// Whether the Machine's host is going already, whatever becomes of the request.
+fn is_released(machine: &Machine) -> bool {
+    machine.metadata.is_deleting()
+        && annotation::ETCD_HOOKS.iter().all(|hook| machine.metadata.annotation(hook).is_none())
+}
+
 fn verify(
     observed: &Observed,
     cluster: &Cluster,
@@ -138,7 +148,11 @@ fn verify(
         }
     }
     if observed.source.is_none() {
-        plan.write(store_source(observed, snapshot));
+        let endpoint = cluster.spec.control_plane_endpoint.address();
+        let missing =
+            || Wait::new(WaitingFor::Infrastructure, "Waiting for the Cluster's controlPlaneEndpoint");
+        let has_new_endpoint = snapshot.details.endpoint != Some(endpoint.ok_or_else(missing)?);
+        plan.write(store_source(observed, cluster, &Source { has_new_endpoint, ..snapshot.source.clone() }));
     }
     plan.object.status.cluster_id.clone_from(&snapshot.details.cluster_id);
     Ok(Step::Advance(RestoreStage::Fencing))
@@ -157,14 +171,11 @@ fn restore_key(saved: &Secret, cluster: &Cluster) -> Option<Write> {
     }))
 }
 
-fn store_source(observed: &Observed, snapshot: &Verified) -> Option<Write> {
-    let metadata = metadata::in_cluster(
-        observed.cluster.as_ref()?,
-        &observed.request.source_key().name,
-        &Owner::of(&*observed.request),
-    );
-    let data = [(secret::VALUE.to_owned(), ByteString(json!(snapshot.source).to_string().into_bytes()))];
-    Some(Write::create(&Secret { metadata, data: Some(data.into()), ..Secret::default() }))
+fn store_source(observed: &Observed, cluster: &Cluster, source: &Source) -> Write {
+    let metadata =
+        metadata::in_cluster(cluster, &observed.request.source_key().name, &Owner::of(&*observed.request));
+    let data = [(secret::VALUE.to_owned(), ByteString(json!(source).to_string().into_bytes()))];
+    Write::create(&Secret { metadata, data: Some(data.into()), ..Secret::default() })
 }
 
 fn delete_source(observed: &Observed) -> Option<Write> {
@@ -224,7 +235,10 @@ fn boot(
             plan.object.status.booted_at = Some(ObservedAt::new(&machine.metadata, observed.now).time());
             Ok(Step::Advance(RestoreStage::CleaningUp))
         }
-        _ => {
+        workload => {
+            // The new Node may need its provider ID from a Pod that the snapshot has on one of these.
+            let old_nodes = workload.iter().flat_map(|it| clean_up::old_control_plane_nodes(observed, it));
+            plan.write_all(old_nodes.filter(|node| node.is_unreachable()).filter_map(clean_up::delete_node));
             plan.requeue_at(observed.now + RETRY);
             let (name, ready) = (machine.metadata.name(), machine.status.conditions.state(condition::READY));
             Ok(Step::Stay(format!(
@@ -242,7 +256,7 @@ fn clean_up(observed: &Observed, plan: &mut Plan<EtcdRestore>) -> Result<Step, W
         .map_err(Wait::clone)
         .inspect_err(|_| plan.requeue_at(observed.now + RETRY))?;
     let old_nodes = clean_up::old_control_plane_nodes(observed, workload);
-    if !old_nodes.is_empty() || clean_up::has_old_component_pods(workload) {
+    if !old_nodes.is_empty() || clean_up::has_old_etcd_pods(workload) {
         plan.write_all(old_nodes.into_iter().filter_map(clean_up::delete_node));
         return Ok(Step::Stay(
             "The API server is serving. Waiting for the old control-plane Nodes and their Pods to go"
@@ -261,22 +275,22 @@ fn grow(
     plan: &mut Plan<EtcdRestore>,
 ) -> Result<Step, Wait> {
     let workload = observed.workload.as_ref().map_err(Wait::clone)?;
-    let (dead, undecided): (Vec<_>, Vec<_>) =
-        clean_up::abandoned_nodes(observed, workload).into_iter().partition(|it| it.is_unreachable());
-    plan.write_all(dead.into_iter().filter_map(clean_up::delete_node));
-    if !control_plane.is_whole() {
-        return Ok(Step::Stay(format!(
-            "The API server is serving. Waiting for the control plane's Machines{}",
-            control_plane.progress()
-        )));
-    }
+    let abandoned = clean_up::abandoned_nodes(observed, workload);
     let decided_at =
         observed.request.status.booted_at.as_ref().and_then(|it| it.0.checked_add(HEARTBEAT_WAIT).ok());
-    if let Some(time) = decided_at.filter(|time| observed.now < *time && !undecided.is_empty()) {
-        plan.requeue_at(time);
-        return Ok(Step::Stay(
-            "Waiting to see whether the Nodes that have no Machine still have a host".to_owned(),
-        ));
+    let undecided_until = decided_at.filter(|time| observed.now < *time && !abandoned.is_empty());
+    match undecided_until {
+        Some(time) => plan.requeue_at(time),
+        None => plan.write_all(
+            abandoned.into_iter().filter(|node| node.is_unreachable()).filter_map(clean_up::delete_node),
+        ),
     }
-    Ok(Step::Advance(RestoreStage::Completed))
+    let awaited = if !control_plane.is_whole() {
+        format!("Waiting for the control plane's Machines{}", control_plane.progress())
+    } else if undecided_until.is_some() {
+        "Waiting to see whether the Nodes that have no Machine still have a host".to_owned()
+    } else {
+        return Ok(Step::Advance(RestoreStage::Completed));
+    };
+    Ok(Step::Stay(format!("The API server is serving. {awaited}")))
 }

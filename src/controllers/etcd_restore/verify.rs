@@ -106,6 +106,7 @@ impl Inputs {
             key: manifest.data_key().to_owned(),
             store_ca: self.store_ca,
             revision: manifest.details.revision,
+            has_new_endpoint: false,
         };
         Ok(Verified { keys: manifest.secrets().to_vec(), details: manifest.details, source })
     }

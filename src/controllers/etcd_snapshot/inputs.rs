@@ -16,6 +16,7 @@ use crate::shared::digest::digest_of;
 
 pub(super) struct Inputs {
     pub cluster: Key,
+    pub endpoint: Option<String>,
     pub schedule: Schedule,
     pub bucket: Bucket,
     pub location: String,
@@ -45,7 +46,7 @@ impl Inputs {
     ) -> Result<Self, Failure> {
         let has_every_key =
             cluster.spec.control_plane_ref.as_ref().is_some_and(control_plane::is_built_in_kind);
-        let cluster = &cluster.metadata.key();
+        let (endpoint, cluster) = (cluster.spec.control_plane_endpoint.address(), &cluster.metadata.key());
         let (spec, find) = (&policy.spec, |name: &str| secrets.iter().find(|it| it.metadata.name() == name));
         let invalid = |problem: String| {
             Failure::new(
@@ -67,6 +68,7 @@ impl Inputs {
             (require(&spec.store.credentials_secret_name)?, require(&spec.encryption_secret_name)?);
         Ok(Self {
             cluster: cluster.clone(),
+            endpoint,
             schedule,
             bucket: Bucket::open(&spec.store, cluster, credentials, key)?,
             location: Bucket::location(&spec.store, cluster),

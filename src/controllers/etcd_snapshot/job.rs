@@ -7,7 +7,7 @@ use capstan_api::fleet::StoredSnapshot;
 use capstan_api::{Time, Timestamp};
 use capstan_runtime::{Action, ApiClient, Backoff, Executor, LeaseFence, Subscribers, View, Wait};
 use capstan_snapshots::{Failure, Reason, SnapshotName};
-use capstan_workload::etcd::EtcdSnapshot;
+use capstan_workload::etcd::{EtcdSnapshot, SnapshotSource};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
@@ -156,8 +156,8 @@ async fn take(
     tokio::time::sleep(Duration::from_secs(1)).await;
     let started_at = Timestamp::now();
     let snapshot = EtcdSnapshot::start(client, &inputs.etcd_authority).await.map_err(Failure::of_etcd)?;
-    let (name, source) =
-        (SnapshotName::new(&snapshot.source.cluster_id, started_at), snapshot.source.clone());
+    let name = SnapshotName::new(&snapshot.source.cluster_id, started_at);
+    let source = SnapshotSource { endpoint: inputs.endpoint.clone(), ..snapshot.source.clone() };
     let chunks = futures::stream::try_unfold(snapshot, |mut snapshot| async move {
         Ok(snapshot.next().await?.map(|chunk| (chunk, snapshot)))
     });

@@ -75,7 +75,10 @@ fn keep_token_valid(observed: &Observed, plan: &mut Plan<KubeadmConfig>) -> bool
             expiry.filter(|_| !config_owner.awaits_nodes).map(|expiry| lifetime.replace_at(expiry));
         let needs_token = live.is_none() || replace_at.is_some_and(|due| due <= *now);
         let has_token = observed.token().is_some_and(|token| data::contains(observed, &token.text().0));
-        let has_hashes = generate::pool_ca_hashes(observed).iter().all(|hash| data::contains(observed, hash));
+        // Ignition escapes the colon.
+        let has_hashes = generate::pool_ca_hashes(observed)
+            .iter()
+            .all(|hash| data::contains(observed, hash.trim_start_matches("sha256:")));
         if needs_token || !has_token || !has_hashes || observed.is_edited() {
             match generate::join(observed, needs_token, plan) {
                 Ok(()) => return true,

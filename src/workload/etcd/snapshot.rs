@@ -40,6 +40,8 @@ pub struct SnapshotSource {
     pub size: u64,
     /// Whether etcd refuses writes because its database is full. A restore would bring that alarm back.
     pub is_full: bool,
+    /// The Cluster's `controlPlaneEndpoint`, which the caller fills in.
+    pub endpoint: Option<String>,
 }
 
 pub struct EtcdSnapshot {
@@ -77,6 +79,7 @@ impl EtcdSnapshot {
             etcd_version: clip(&status.version),
             revision: status.header.map_or(0, |header| header.revision),
             size: database + HASH_BYTES,
+            endpoint: None,
             is_full: status
                 .errors
                 .iter()

@@ -11,7 +11,7 @@ use crate::schema::{self, is_default};
 use crate::{ObjectMeta, resource};
 
 /// Replaces the CAs and the ServiceAccount key of the Cluster that has its name. That takes three stages, and each replaces every
-/// Machine. Deleting it stops the rotation where it is, which leaves the cluster working.
+/// Machine. Deleting it lets the present rollout end and starts no other, which leaves the cluster working.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CertificateRotation {
@@ -89,7 +89,7 @@ pub struct CertificateRotationStatus {
 
 /// A rotation goes through Trust, Sign and Drop to Completed. A revert goes through UndoSign, if Sign had begun, and UndoTrust to
 /// Reverted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum RotationStage {
     Trust,
     Sign,

@@ -40,7 +40,7 @@ pub struct EtcdRestoreSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(length(min = 1, max = 253)))]
     pub machines: Vec<String>,
-    /// The request fails unless the snapshot has been verified by this time, so a forgotten one destroys nothing later.
+    /// The request fails unless the old Machines are deleted by this time, so a forgotten one destroys nothing later.
     #[schemars(with = "schema::Time")]
     pub start_before: Time,
     /// The store's URL for the new host, if that cannot reach it at the policy's endpoint.

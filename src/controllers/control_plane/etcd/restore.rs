@@ -3,7 +3,7 @@
 
 use capstan_api::fleet::{EtcdRestore, RestoreStage};
 use capstan_api::names::annotation;
-use capstan_api::{Cluster, ControlPlane, MetaExt};
+use capstan_api::{Cluster, ControlPlane, Machine, MetaExt};
 use capstan_runtime::{Plan, Precondition, Wait, WaitingFor, Write};
 
 use super::member_removal;
@@ -19,6 +19,9 @@ pub(crate) fn plan(
     next_machine: Result<&NextMachine<'_>, Wait>,
     plan: &mut Plan<ControlPlane>,
 ) -> Option<Wait> {
+    if observed.is_initialized() {
+        plan.object.metadata.remove_annotation(annotation::ETCD_RESTORE);
+    }
     let request = observed.restore.as_deref()?;
     let (name, stage) = (request.metadata.name(), request.status.stage);
     let result = match stage {
@@ -26,7 +29,7 @@ pub(crate) fn plan(
             plan.requeue_at(request.spec.start_before.0);
             Ok(())
         }
-        // A first Machine would start an empty cluster, which the lost cluster's hosts may trust.
+        // A first Machine would start an empty cluster in place of the lost one.
         RestoreStage::Verifying | RestoreStage::Failed if observed.owned_machines.is_empty() => {
             return Some(Wait::new(
                 WaitingFor::Etcd,
@@ -36,6 +39,8 @@ pub(crate) fn plan(
         RestoreStage::Verifying | RestoreStage::Growing | RestoreStage::Completed | RestoreStage::Failed => {
             return None;
         }
+        // The request's controller is about to fail it.
+        RestoreStage::Fencing if !is_confirmed(observed, request) => Ok(()),
         // No host is destroyed unless the one that takes its place can be created.
         RestoreStage::Fencing => {
             next_machine.and_then(|_| destroy_machines(observed, cluster, request, plan))
@@ -52,6 +57,9 @@ pub(crate) fn plan(
         RestoreStage::CleaningUp => Ok(()),
     };
     if request.is_under_way() {
+        if !observed.is_initialized() {
+            plan.object.metadata.set_annotation(annotation::ETCD_RESTORE, name);
+        }
         // The snapshot has kubeadm's settings and the add-ons as they were then.
         for key in [annotation::PREPARED_FOR, annotation::ADD_ONS_FOR] {
             plan.object.metadata.set_annotation(key, "");
@@ -59,6 +67,13 @@ pub(crate) fn plan(
     }
     let progress = || Wait::new(WaitingFor::Etcd, format!("EtcdRestore {name} is at the stage {stage:?}"));
     Some(result.err().unwrap_or_else(progress))
+}
+
+/// Whether what the user agreed to still covers these Machines. Something may have held the restore up for days.
+fn is_confirmed(observed: &Observed, request: &EtcdRestore) -> bool {
+    let is_listed =
+        |machine: &Machine| request.spec.machines.iter().any(|name| name == machine.metadata.name());
+    observed.now < request.spec.start_before.0 && observed.machines().all(is_listed)
 }
 
 /// With no control-plane Machine left to serve, none of them is drained.

@@ -70,8 +70,8 @@ pub(crate) fn desired_next_machine(observed: &Observed, cluster: &Cluster) -> De
 pub(crate) struct NextMachine<'a> {
     pub factory: MachineFactory<'a>,
     key: Key,
-    /// The stage of a CertificateRotation that the Machine belongs to.
-    certificates: Option<String>,
+    /// The same, with the stage of a CertificateRotation. An update in place gives a host no new certificates, so it uses the other.
+    marked: MachineFactory<'a>,
 }
 
 impl<'a> NextMachine<'a> {
@@ -94,13 +94,17 @@ impl<'a> NextMachine<'a> {
             1,
         )?;
         names.record(&mut plan.object.metadata);
-        for owned in &observed.owned_machines {
-            plan.write_all(factory.complete(owned)?);
-        }
         // After `kubeadm init`, a host's kubelet trusts only the signing CA. So a rotation has to replace a restored host.
-        let certificates =
+        let mark =
             metadata.annotation(annotation::CERTIFICATES).filter(|_| observed.booting_restore().is_none());
-        Ok(Self { factory, key: names.free.swap_remove(0), certificates: certificates.map(str::to_owned) })
+        let mut marked = factory.clone();
+        if let Some((bootstrap, mark)) = marked.bootstrap.as_mut().zip(mark) {
+            bootstrap.metadata.set_annotation(annotation::CERTIFICATES, mark);
+        }
+        for owned in &observed.owned_machines {
+            plan.write_all(marked.complete(owned)?);
+        }
+        Ok(Self { factory, key: names.free.swap_remove(0), marked })
     }
 
     /// Returns the wait for the new Machine's Node.
@@ -110,12 +114,7 @@ impl<'a> NextMachine<'a> {
         preconditions: impl IntoIterator<Item = Precondition>,
         plan: &mut Plan<ControlPlane>,
     ) -> Wait {
-        // The factory also serves updates in place, which give a host no new certificates. So only this adds the annotation.
-        let mut factory = self.factory.clone();
-        if let Some((bootstrap, stage)) = factory.bootstrap.as_mut().zip(self.certificates.as_deref()) {
-            bootstrap.metadata.set_annotation(annotation::CERTIFICATES, stage);
-        }
-        plan.write_all(Write::all_requiring(preconditions, factory.create(&self.key, failure_domain)));
+        plan.write_all(Write::all_requiring(preconditions, self.marked.create(&self.key, failure_domain)));
         plan.normal_event("SuccessfulCreate", format!("Created Machine {}", self.key.name));
         Wait::new(WaitingFor::Node, format!("Waiting for a Node on Machine {}", self.key.name))
     }

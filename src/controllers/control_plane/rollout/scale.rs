@@ -1,6 +1,7 @@
 //! Chooses the one Machine, if any, that is created, updated in place or deleted next.
 
 use capstan_api::conditions::name_some;
+use capstan_api::names::annotation;
 use capstan_api::{Cluster, ControlPlane, IntOrString, Machine, MetaExt, SignedDuration, Timestamp};
 use capstan_runtime::{Plan, Wait, WaitingFor};
 
@@ -136,11 +137,18 @@ impl Scaler<'_> {
             Err(wait) => return Attempt::Blocked(wait),
         };
         let refuse = |state: &str| {
-            let message = format!("{state}. Restore its Machines, or delete the Cluster and create it again");
+            let message = format!(
+                "{state}. Restore its Machines or an etcd snapshot, or delete the Cluster and create it again"
+            );
             Attempt::Blocked(Wait::new(WaitingFor::Machines, message))
         };
         if self.observed.is_initialized() {
             return refuse("The cluster is initialized, but has no Machine left to join");
+        }
+        // The lost cluster's hosts trust these keys, and would stop their Pods for an empty cluster.
+        if self.observed.control_plane.metadata.annotation(annotation::ETCD_RESTORE).is_some() {
+            let message = "A restore has begun with the keys of a lost cluster, and has not finished: make another EtcdRestore";
+            return Attempt::Blocked(Wait::new(WaitingFor::Etcd, message));
         }
         match self.observed.api_server {
             ApiServer::Refusing | ApiServer::Starting | ApiServer::Serving => {

@@ -56,5 +56,9 @@ fn update_object<R>(
     }
     let mut intent = factory.intent_for(template, machine, &live.metadata.key());
     intent["metadata"]["annotations"][annotation::UPDATE_IN_PROGRESS] = "".into();
+    // The host keeps its certificates.
+    if let Some(mark) = live.metadata.annotation(annotation::CERTIFICATES) {
+        intent["metadata"]["annotations"][annotation::CERTIFICATES] = mark.into();
+    }
     Some(Write::apply_to(factory.desired_machine.managers.main, &template.kind, &live.metadata, intent))
 }
