@@ -206,6 +206,19 @@ fn a_bad_request_harms_nothing_and_a_good_one_replaces_the_control_plane_through
     test.wait_condition(&restore, "Completed", "CleaningUp");
     assert_eq!(test.names("Machine"), [first], "a new member would look for etcd at the old Pods' addresses");
 
+    // The snapshot has the settings of an earlier version.
+    let (maps, settings) = (
+        "/api/v1/namespaces/kube-system/configmaps",
+        json!({"ClusterConfiguration": "kubernetesVersion: v1.33.4"}),
+    );
+    management
+        .request(
+            "POST",
+            maps,
+            "application/json",
+            &json!({"metadata": {"name": "kubeadm-config"}, "data": settings}),
+        )
+        .unwrap();
     old.iter().for_each(|name| test.remove_pods(&test.node_name(name)));
     for _ in 0..2 {
         let name = next_machine(&test);
@@ -216,6 +229,9 @@ fn a_bad_request_harms_nothing_and_a_good_one_replaces_the_control_plane_through
         boot(&test, &kubelets, &name);
     }
     test.wait_condition(&restore, "Completed", "True");
+    assert!(
+        management.get(&format!("{maps}/kubeadm-config")).unwrap()["data"].to_string().contains("v1.34.3")
+    );
     eventually(|| {
         test.names("Secret").into_iter().find(|it| it.starts_with("etcd-restore")).map_or(Ok(()), Err)
     });

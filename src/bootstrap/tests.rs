@@ -298,3 +298,50 @@ initConfiguration:
         json!([{"name": "a", "value": "b"}, {"name": "v", "value": "4"}])
     );
 }
+
+#[test]
+fn a_failed_restore_stops_kubeadm_in_both_formats() {
+    let source = json!({"url": "https://s3/a?b='c'", "sha256": "", "key": "", "storeCa": "", "revision": 1, "hasNewEndpoint": false});
+    let restore = restore::Restore {
+        source: serde_json::from_value(source).unwrap(),
+        now: capstan_api::Timestamp::UNIX_EPOCH,
+    };
+    let render = |spec: &str| {
+        let (spec, cluster, secrets) = (&parse(spec), &Cluster::default(), &BTreeMap::new());
+        let (role, version) = (BootstrapRole::Init, Some("v1.34.3"));
+        let restore = Some(&restore);
+        data(&Input {
+            spec,
+            role,
+            cluster,
+            version,
+            control_plane_version: None,
+            secrets,
+            certificates: &[],
+            is_rotating: false,
+            restore,
+        })
+        .unwrap()
+    };
+    let config: Value = parse(&render("clusterConfiguration: {etcd: {local: {dataDir: /mnt/etcd}}}"));
+    assert!(
+        config["runcmd"][0]
+            .as_str()
+            .unwrap()
+            .starts_with(&format!("sh {} && kubeadm init", restore::SCRIPT_PATH))
+    );
+    let script = file(&config, restore::SCRIPT_PATH)["content"].as_str().unwrap();
+    assert!(
+        script.contains("url='https://s3/a?b='\\''c")
+            && ["{{", "{%", "{#"].iter().all(|jinja| !script.contains(jinja))
+    );
+    assert_eq!(
+        documents(&config, INIT_PATH)[1]["nodeRegistration"]["ignorePreflightErrors"],
+        json!(["DirAvailable--mnt-etcd"])
+    );
+    let config: Value =
+        parse(&render("initConfiguration: {nodeRegistration: {ignorePreflightErrors: [all]}}"));
+    assert_eq!(documents(&config, INIT_PATH)[1]["nodeRegistration"]["ignorePreflightErrors"], json!(["all"]));
+    // `set -e` ends a script only for a command that stands alone.
+    assert!(render("format: ignition").contains("capstan-restore-etcd.sh%0Akubeadm%20init"));
+}

@@ -10,6 +10,7 @@ mod membership;
 mod property;
 mod remediation;
 mod reporting;
+mod restores;
 mod rollouts;
 mod upgrades;
 mod waiting;

@@ -432,3 +432,35 @@ fn a_ca_that_comes_with_other_certificates_gives_the_signer_a_file_of_its_own() 
     );
     assert!(!with_certificates().settled().data().contains("signer"));
 }
+
+#[test]
+fn a_pools_data_follows_a_new_ca_at_once_in_both_formats_and_its_spec_stays() {
+    for format in ["cloud-config", "ignition"] {
+        let mut observed = full_pool();
+        observed.config().spec.format = Some(crate::fixtures::decode(json!(format)));
+        observed.config().metadata.generation = Some(2);
+        let mut observed = observed.settled();
+        let (spec, name) = (observed.config.spec.clone(), "c-ca".to_owned());
+        let other = with_certificates().sources.secrets["c-etcd"].clone();
+        observed.sources.secrets.insert(name, other);
+        assert_eq!(
+            (observed.step(), observed.step()),
+            (vec!["patch Secret k".to_owned()], vec![]),
+            "{format}"
+        );
+        assert_eq!(observed.config.spec, spec);
+        observed.config_owner.awaits_nodes = true;
+        observed.now = minutes(8);
+        assert_eq!(observed.step(), ["patch token"], "{format}");
+    }
+}
+
+#[test]
+fn the_host_of_a_restore_gets_no_data_without_its_snapshot() {
+    let mut observed = with_certificates();
+    observed.config().metadata.set_annotation(capstan_api::names::annotation::ETCD_RESTORE, "r");
+    assert_eq!(observed.step(), [""; 0]);
+    assert!(
+        observed.config.status.conditions.state("Ready").message.contains("EtcdRestore r has no snapshot")
+    );
+}
