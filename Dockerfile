@@ -4,7 +4,7 @@ WORKDIR /src
 COPY . .
 # For `capstan --version`.
 ARG CAPSTAN_COMMIT
-RUN cargo build --locked --release --no-default-features
+RUN cargo build --locked --release --package capstan-manager --no-default-features
 # The program, the libraries that it loads, and the public CAs for workload clusters whose kubeconfig names none.
 RUN mkdir root && cp target/release/capstan root \
     && cp --parents --dereference $(ldd root/capstan | grep -o '/[^ ]*') /etc/ssl/certs/ca-certificates.crt root

@@ -98,7 +98,7 @@ lint: ## Run rustfmt, clippy, cargo-deny, shellcheck and actionlint
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
 	cargo clippy --locked --all-targets --test external -- -D warnings
-	cargo clippy --locked --no-default-features -- -D warnings
+	cargo clippy --locked --package capstan-manager --no-default-features -- -D warnings
 	cargo deny --locked check licenses bans sources
 	shellcheck .ci/* fuzz/run.sh tests/*.sh tests/nodes/*.sh $(addprefix tests/nodes/machine/,init systemctl etcd) config/clusterctl/*.sh \
 	  src/bootstrap/*.sh

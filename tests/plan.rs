@@ -340,6 +340,23 @@ fn a_class_gets_no_count_from_someone_who_cannot_see_all_of_its_clusters() {
 }
 
 #[test]
+fn it_gives_no_count_for_a_restore_or_a_rotation() {
+    let test = Test::prepare("topology", &[]);
+    test.apply(class(&test));
+    test.apply(cluster(&[]));
+    let restore = json!({"clusterName": "demo", "policyName": "all", "snapshot": "a", "startBefore": "2030-01-01T00:00:00Z"});
+    for (kind, name, spec) in [("CertificateRotation", "demo", json!({})), ("EtcdRestore", "now", restore)] {
+        let request = json!({
+            "apiVersion": format!("{}/v1alpha1", capstan_api::names::group::CAPSTAN), "kind": kind,
+            "metadata": {"name": name}, "spec": spec,
+        });
+        let (code, said) = run(CAPSTAN, &test, &["plan", "-f", "-"], &request.to_string());
+        assert!(code == 2 && said.contains(&format!("{kind} {name} replaces Machines in stages")), "{said}");
+    }
+    test.finish();
+}
+
+#[test]
 fn it_takes_folders_and_says_what_is_wrong_with_its_input() {
     let test = Test::prepare("topology", &[]);
     test.apply(class(&test));

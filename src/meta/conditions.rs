@@ -216,9 +216,12 @@ pub struct Condition {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 #[schemars(description = "The object's state, one aspect at a time.")]
-pub struct Conditions(
-    #[schemars(length(max = 32), transform = schema::list_map_keys(&["type"]))] pub Vec<Condition>,
-);
+pub struct Conditions(#[schemars(length(max = 32), transform = keyed_by_type)] pub Vec<Condition>);
+
+/// The derive macro parses a call in its attribute only if another dependency enables syn's `full`, and none of this crate's does.
+fn keyed_by_type(schema: &mut schemars::Schema) {
+    schema::list_map_keys(&["type"])(schema);
+}
 
 impl Conditions {
     pub fn is_empty(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
-use capstan_api::names::label;
+use capstan_api::names::{annotation, label};
 use serde_json::{Value, json};
 
 use super::{BRIDGE, Demo, NEW, OLD};
@@ -161,6 +161,9 @@ fn a_kubeadm_control_plane_comes_back_with_its_data_and_its_workers() {
 fn a_control_plane_comes_back_at_the_next_version_over_tls_with_the_manager_killed_at_each_stage() {
     let mut disaster = strike("ControlPlane", S3::at(BRIDGE).with_tls());
     disaster.demo.test.patch(&disaster.demo.control_plane, json!({"spec": {"version": NEW}}));
+    // The younger worker has to be replaced at the old version, which this check would hold back.
+    let skip = json!({annotation::SKIP_PREFLIGHT_CHECKS: "KubeadmVersionSkew"});
+    disaster.demo.test.patch(WORKERS, json!({"metadata": {"annotations": skip}}));
     disaster.restore(true);
     let demo = disaster.check();
     assert!(demo.kubectl("-n kube-system get daemonset/kube-proxy -o=jsonpath={..image}").ends_with(NEW));
@@ -199,8 +202,14 @@ fn the_bucket_and_the_key_alone_bring_a_cluster_back_at_a_new_endpoint() {
         demo.kubectl("get nodes -o=jsonpath={.items[*].metadata.name}"),
         demo.test.names("Machine").join(" ")
     );
-    let log = demo.kubectl("-n kube-system logs -l k8s-app=kube-proxy --tail=-1");
-    assert!(log.contains("Caches are synced") && !log.contains("10.77.0.1:6443"), "{log}");
+    // Kubernetes takes up to a minute to collect the Pods of a Node that is gone, and those have no log.
+    for node in demo.test.names("Machine") {
+        let pod = demo.kubectl(&format!(
+            "-n kube-system get pods -l k8s-app=kube-proxy --field-selector=spec.nodeName={node} -o=name"
+        ));
+        let log = demo.kubectl(&format!("-n kube-system logs {}", pod.trim()));
+        assert!(log.contains("Caches are synced") && !log.contains("10.77.0.1:6443"), "{log}");
+    }
     demo.test.delete("EtcdSnapshotPolicy/all");
     demo.finish();
 }

@@ -89,6 +89,9 @@ fn a_cluster_takes_its_users_ca_with_no_write_lost_and_then_refuses_the_old_cred
     succeed(create.current_dir(&scratch.root));
     wait_for(&scratch, "Trust", "Stopped");
     assert_eq!(Vec::from_iter(keys(&scratch).into_iter().step_by(2)), old_keys);
+    let hand_back =
+        String::from_utf8(scratch.capstan("preflight --hand-back").output().unwrap().stdout).unwrap();
+    assert!(hand_back.contains("Cluster API would not finish CertificateRotation demo"), "{hand_back}");
 
     succeed(&mut scratch.capstan("certs rotate demo --yes"));
     wait_for(&scratch, "Sign", "token in Secret default/ci");

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use capstan_api::fleet::{CertificateRotation, EtcdRestore};
 use capstan_api::names::{annotation, condition, field_manager, group, label};
 use capstan_api::{
     Cluster, ClusterClass, Key, Kind, Machine, MachineHealthCheck, MachineSet, MetaExt, Resource,
@@ -88,6 +89,7 @@ fn belongs_to(edit: &Edit, cluster: &Cluster) -> bool {
     let (key, object) = (cluster.metadata.key(), &edit.after);
     let mut owners = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
     edit.is(group::CORE, &Cluster::KIND.name, &key)
+        || edit.is(group::CAPSTAN, &CertificateRotation::KIND.name, &key)
         || (edit.key.namespace == key.namespace
             && (object["spec"]["clusterName"] == key.name
                 || object["metadata"]["labels"][label::CLUSTER_NAME] == key.name
@@ -172,11 +174,16 @@ async fn forecast_rollouts(
 /// A note about an edit to one of a Cluster's objects, if its effect may surprise the user. Fails if the effect cannot
 /// be forecast.
 fn note_for(edit: &Edit) -> Result<Option<String>> {
+    let (title, metadata) = (format!("{} {}", edit.kind.name, edit.key.name), &edit.after["metadata"]);
+    let is = |kind: Kind| edit.is(&kind.group, &kind.name, &edit.key);
+    let changes_spec = edit.before.as_ref().is_none_or(|before| before["spec"] != edit.after["spec"]);
+    ensure!(
+        edit.is_pruned || !changes_spec || !(is(EtcdRestore::KIND) || is(CertificateRotation::KIND)),
+        "{title} replaces Machines in stages, which are not previewed: apply it on its own"
+    );
     if edit.before.is_none() || edit.is_pruned {
         return Ok(None);
     }
-    let (title, metadata) = (format!("{} {}", edit.kind.name, edit.key.name), &edit.after["metadata"]);
-    let is = |kind: Kind| edit.is(&kind.group, &kind.name, &edit.key);
     let has_controller =
         metadata["ownerReferences"].as_array().into_iter().flatten().any(|it| it["controller"] == true);
     ensure!(

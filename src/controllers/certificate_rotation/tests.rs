@@ -130,8 +130,7 @@ impl World {
 
     fn observe(&self) -> Observed {
         let named = || self.hosts.iter().zip(["a", "b", "c", "d", "e"]);
-        let available =
-            json!({"type": "Available", "status": "True", "reason": "A", "message": "", "lastTransitionTime": Time(START)});
+        let available = json!({"type": "Available", "status": "True", "reason": "A", "message": "", "lastTransitionTime": Time(START)});
         let machines = Vec::from_iter(named().map(|(host, name)| {
             let labels = if host.is_control_plane { json!({label::CONTROL_PLANE: ""}) } else { json!({}) };
             let metadata = json!({"name": name, "labels": labels, "ownerReferences": owned_by("MachineSet", name), "creationTimestamp": Time(host.created)});

@@ -29,8 +29,7 @@ fn keys() -> Vec<Secret> {
 fn machine(name: &str, owner: &str) -> Arc<Machine> {
     let owners = json!([{"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": owner, "name": "o", "uid": "o", "controller": true}]);
     let labels = if owner == "ControlPlane" { json!({label::CONTROL_PLANE: ""}) } else { json!({}) };
-    let available =
-        json!({"type": "Available", "status": "True", "reason": "A", "message": "", "lastTransitionTime": Time(NOW)});
+    let available = json!({"type": "Available", "status": "True", "reason": "A", "message": "", "lastTransitionTime": Time(NOW)});
     let status = json!({"nodeRef": {"name": name}, "conditions": [available]});
     object(name, json!({"metadata": {"labels": labels, "ownerReferences": owners}, "status": status}))
 }

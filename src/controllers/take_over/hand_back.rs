@@ -3,17 +3,18 @@
 
 use capstan_api::conditions::{Conditions, name_some};
 use capstan_api::contract::ExternalLookup;
+use capstan_api::fleet::{CertificateRotation, RotationStage};
 use capstan_api::names::condition::{BLOCKED, FIELD_CONFLICT};
 use capstan_api::names::{annotation, label};
-use capstan_api::{Machine, MetaExt, ObjectMeta};
+use capstan_api::{Key, Machine, MetaExt, ObjectMeta};
 use capstan_runtime::{View, Wait};
 
 use super::finding::{Finding, Reason};
 use super::objects::ClusterObjects;
 use crate::machine_deployment;
-use crate::shared::ClusterApiView;
 use crate::shared::restore::RESTORING;
-use crate::shared::restrictions::Restrictions;
+use crate::shared::restrictions::{Restrictions, is_installed};
+use crate::shared::{ClusterApiView, etcd_restore};
 
 pub(super) fn leftovers(objects: &ClusterObjects) -> Vec<Finding> {
     let (cluster, mut messages) = (&objects.cluster, Vec::new());
@@ -92,6 +93,23 @@ pub(super) fn lapsing_restrictions(restrictions: &Restrictions) -> Vec<Finding> 
         .map(|wait| &wait.message)
         .or(restrictions.policy.unreadable.as_ref());
     ignored.chain(unreadable.map(|cause| Finding::new(Reason::NotChecked, cause))).collect()
+}
+
+/// Nothing would finish an EtcdRestore or a CertificateRotation, or hold back remediation for one.
+pub(super) async fn unfinished_requests(view: &View, cluster: &Key) -> Result<Vec<Finding>, Wait> {
+    let mut titles = Vec::new();
+    if let Some(restore) = etcd_restore::current(view, cluster).await?.filter(|it| !it.is_finished()) {
+        titles.push(format!("EtcdRestore {}", restore.metadata.name()));
+    }
+    if is_installed::<CertificateRotation>(view).await?
+        && let Some(rotation) = view.get::<CertificateRotation>(cluster).await?
+        && !rotation.status.stage.is_some_and(RotationStage::is_final)
+    {
+        titles.push(format!("CertificateRotation {}", cluster.name));
+    }
+    let finding =
+        |title: String| Finding::new(Reason::Leftover, format!("Cluster API would not finish {title}"));
+    Ok(titles.into_iter().map(finding).collect())
 }
 
 /// Cluster API would replace the Machines that this annotation protects.
