@@ -273,7 +273,8 @@ fn what_blocks_a_rotation_is_named() {
         world.patch("Secret/ours", &json!({"metadata": metadata("ours"), "data": data}));
         world.patch(ROTATION, &json!({"spec": {"newSecretNames": {"ca": "ours"}}}));
     }
-    let cases: [(fn(&mut World), &str); 7] = [
+    type Edit = fn(&mut World);
+    let cases: [(Edit, &str); 7] = [
         (
             |it| it.patch("Secret/demo-sa", &json!({"immutable": true})),
             "None Blocked: Secret demo-sa is immutable",
