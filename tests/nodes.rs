@@ -137,6 +137,18 @@ impl Demo {
         println!("{}: {goal} after {:.0?}", self.control_plane, start.elapsed());
     }
 
+    /// One for each Machine. The Pods of Nodes that are gone stay for up to a minute, and have no log.
+    fn kube_proxy_logs(&self) -> Vec<String> {
+        self.kubectl("-n kube-system rollout status daemonset/kube-proxy --timeout=3m");
+        let log_on = |node: &String| {
+            let pod = self.kubectl(&format!(
+                "-n kube-system get pods -l k8s-app=kube-proxy --field-selector=spec.nodeName={node} -o=name"
+            ));
+            self.kubectl(&format!("-n kube-system logs {}", pod.trim()))
+        };
+        self.test.names("Machine").iter().map(log_on).collect()
+    }
+
     fn kubeconfig(&self) -> PathBuf {
         management().scratch.join(format!("{}-workload", self.test.namespace))
     }

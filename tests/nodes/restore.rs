@@ -202,12 +202,7 @@ fn the_bucket_and_the_key_alone_bring_a_cluster_back_at_a_new_endpoint() {
         demo.kubectl("get nodes -o=jsonpath={.items[*].metadata.name}"),
         demo.test.names("Machine").join(" ")
     );
-    // Kubernetes takes up to a minute to collect the Pods of a Node that is gone, and those have no log.
-    for node in demo.test.names("Machine") {
-        let pod = demo.kubectl(&format!(
-            "-n kube-system get pods -l k8s-app=kube-proxy --field-selector=spec.nodeName={node} -o=name"
-        ));
-        let log = demo.kubectl(&format!("-n kube-system logs {}", pod.trim()));
+    for log in demo.kube_proxy_logs() {
         assert!(log.contains("Caches are synced") && !log.contains("10.77.0.1:6443"), "{log}");
     }
     demo.test.delete("EtcdSnapshotPolicy/all");

@@ -25,12 +25,12 @@ fn rotate(kind: &str, version: &str, replicas: u32) {
     demo.converge("at rest", |_| {});
     assert_eq!(condition(&demo.test.get(&demo.control_plane), "EtcdClusterHealthy")["status"], "True");
     // kube-proxy signs in with a ServiceAccount's token, and its log comes through the kubelet.
-    demo.kubectl("-n kube-system rollout status daemonset/kube-proxy --timeout=3m");
-    let log = demo.kubectl("-n kube-system logs -l k8s-app=kube-proxy --tail=-1");
-    assert!(
-        log.contains("Caches are synced") && !log.contains("Unauthorized") && !log.contains("x509"),
-        "{log}"
-    );
+    for log in demo.kube_proxy_logs() {
+        assert!(
+            log.contains("Caches are synced") && !log.contains("Unauthorized") && !log.contains("x509"),
+            "{log}"
+        );
+    }
     demo.finish();
 }
 
