@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow, bail, ensure};
 use capstan_api::names::label;
 use capstan_api::{Cluster, Key, Machine, MetaExt, ObjectMeta, Resource};
-use capstan_runtime::{ApiClient, Cache, Filter, JSON, LeaseFence, METADATA_LIST, Pages, Write, writer};
-use serde::Deserialize;
+use capstan_runtime::{
+    ApiClient, Cache, Filter, JSON, LeaseFence, METADATA_LIST, MetadataOnly, Pages, Write, writer,
+};
 
 #[derive(clap::Args)]
 pub struct ClusterArgs {
@@ -71,7 +72,7 @@ impl ConnectionArgs {
 /// The Cluster's metadata.
 pub async fn read_cluster(client: &ApiClient, key: &Key) -> anyhow::Result<ObjectMeta> {
     match client.get(&Cluster::KIND, key).await.with_context(|| format!("reading Cluster {key}"))? {
-        Some(found) => Ok(serde_json::from_str::<Object>(&found)?.metadata),
+        Some(found) => Ok(serde_json::from_str::<MetadataOnly>(&found)?.metadata),
         None => Err(no_such_cluster(client, key).await),
     }
 }
@@ -136,13 +137,8 @@ pub async fn no_such_cluster(client: &ApiClient, key: &Key) -> anyhow::Error {
     }
 }
 
-#[derive(Deserialize)]
-struct Object {
-    metadata: ObjectMeta,
-}
-
 async fn list_clusters(client: &ApiClient, namespace: &str) -> anyhow::Result<Vec<Key>> {
-    let clusters: Vec<Object> =
+    let clusters: Vec<MetadataOnly> =
         Pages::new(client, &Cluster::KIND, &Filter::namespace(namespace), METADATA_LIST, 500)
             .collect()
             .await?;

@@ -34,8 +34,9 @@ pub use self::background::{Background, Progress};
 pub use self::backoff::{Backoff, parse_duration};
 pub use self::cache::{Cache, EvictionAttempt};
 pub use self::client::{
-    ApiClient, ApiError, Credentials, Filter, Forwarding, HttpsClient, JSON, METADATA_LIST, Pages, Rate,
-    Review, ServedKind, WorkloadTransport, config as client_config, dry_run, list_request, parse_qps,
+    ApiClient, ApiError, Credentials, Filter, Forwarding, HttpsClient, JSON, METADATA_LIST, MetadataOnly,
+    Pages, Rate, Review, ServedKind, WorkloadTransport, config as client_config, dry_run, list_request,
+    parse_qps,
 };
 pub use self::conflict::FieldConflict;
 pub use self::fence::LeaseFence;

@@ -10,8 +10,7 @@ use capstan_api::{
     Cluster, ClusterClass, CustomResourceDefinition, Index, Key, Kind, Machine, MachineDeployment,
     MachinePool, MetaExt, ObjectMeta, ObjectRef, Resource,
 };
-use capstan_runtime::{ApiError, Filter, METADATA_LIST, Pages, View};
-use serde::Deserialize;
+use capstan_runtime::{ApiError, Filter, METADATA_LIST, MetadataOnly, Pages, View};
 use serde_json::{Value, json};
 
 use super::diff::LAST_APPLIED;
@@ -77,20 +76,11 @@ impl Pruner<'_> {
 
     /// The candidates for pruning.
     async fn list(&self, kind: &Kind, namespace: &str) -> Result<Vec<Key>, ApiError> {
-        #[derive(Deserialize)]
-        struct List {
-            items: Option<Vec<Item>>,
-        }
-        #[derive(Deserialize)]
-        struct Item {
-            metadata: ObjectMeta,
-        }
         let filter =
             Filter { labels: self.selector.unwrap_or_default().to_owned(), ..Filter::namespace(namespace) };
         let mut pages = Pages::new(self.view.client(), kind, &filter, METADATA_LIST, 500);
         let mut keys: Vec<Key> = Vec::new();
-        while let Some(page) = pages.next().await? {
-            let items = serde_json::from_str::<List>(&page)?.items.unwrap_or_default();
+        while let Some(items) = pages.next_items::<MetadataOnly>().await? {
             keys.extend(
                 items.iter().filter(|it| self.is_candidate(&it.metadata)).map(|it| it.metadata.key()),
             );

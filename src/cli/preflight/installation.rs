@@ -8,11 +8,9 @@ use capstan_api::{
     Resource,
 };
 use capstan_controllers::take_over::{Finding, Reason};
-use capstan_runtime::ApiClient;
-use serde::Deserialize;
+use capstan_runtime::{ApiClient, Filter, METADATA_LIST, MetadataOnly, Pages};
 use serde_json::Value;
 
-const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 const MAX_FIELDS_LISTED: usize = 10;
 
 /// Lists the metadata of the objects of a kind, sorted by namespace and name. Returns `None` if the kind is not served.
@@ -21,28 +19,17 @@ pub(super) async fn list(
     kind: &Kind,
     namespace: &str,
 ) -> Result<Option<Vec<ObjectMeta>>> {
-    #[derive(Deserialize)]
-    struct List {
-        items: Option<Vec<Item>>,
-    }
-    #[derive(Deserialize)]
-    struct Item {
-        metadata: ObjectMeta,
-    }
     anyhow::ensure!(
         namespace.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-'),
         "{namespace:?} cannot be the name of a namespace"
     );
-    let scope = if namespace.is_empty() { String::new() } else { format!("namespaces/{namespace}/") };
-    let body = match client
-        .read(&format!("/apis/{}/{scope}{}", kind.api_version(), kind.plural), METADATA_LIST)
-        .await
+    let filter = Filter::namespace(namespace);
+    let items: Vec<MetadataOnly> = match Pages::new(client, kind, &filter, METADATA_LIST, 500).collect().await
     {
         Err(error) if error.code() == Some(404) => return Ok(None),
         other => other.with_context(|| format!("listing {}", kind.plural))?,
     };
-    let items = serde_json::from_str::<List>(&body)?.items.into_iter().flatten();
-    let mut listed: Vec<ObjectMeta> = items.map(|item| item.metadata).collect();
+    let mut listed: Vec<ObjectMeta> = items.into_iter().map(|item| item.metadata).collect();
     listed.sort_by_key(MetaExt::key);
     Ok(Some(listed))
 }

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, HashSet};
 use anyhow::{Context, Result, ensure};
 use capstan_api::names::{annotation, label};
 use capstan_api::{Cluster, Key, Kind, Machine, MetaExt, ObjectMeta, Resource, Time};
-use capstan_runtime::{ApiClient, Event, Filter, METADATA_LIST, Pages};
+use capstan_runtime::{ApiClient, Event, Filter, METADATA_LIST, MetadataOnly, Pages};
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde::{Deserialize, Serialize};
 
@@ -101,19 +101,11 @@ async fn read_events(
     const PAGE_SIZE: u32 = 500;
     /// Real Events have far less, but users can create their own. Those beyond this are ignored.
     const MAX_TOTAL_BYTES: usize = 16 << 20;
-    #[derive(Deserialize)]
-    struct List {
-        items: Option<Vec<Item>>,
-    }
-    #[derive(Deserialize)]
-    struct Item {
-        metadata: ObjectMeta,
-    }
     let mut by_cluster: BTreeMap<Key, Vec<Entry>> = BTreeMap::new();
     let mut bytes = 0;
     let mut pages = Pages::new(client, &EVENT, filter, METADATA_LIST, PAGE_SIZE);
-    while let Some(page) = pages.next().await.context("listing Events")? {
-        for Item { metadata } in serde_json::from_str::<List>(&page)?.items.into_iter().flatten() {
+    while let Some(items) = pages.next_items().await.context("listing Events")? {
+        for MetadataOnly { metadata } in items {
             let cluster = metadata.key().sibling(metadata.label(label::HISTORY).unwrap_or_default());
             if !is_wanted(&cluster) {
                 continue;

@@ -38,7 +38,7 @@ pub use self::dry_run::dry_run;
 pub use self::error::ApiError;
 pub use self::https::HttpsClient;
 pub(crate) use self::json_stream::JsonStream;
-pub use self::pages::Pages;
+pub use self::pages::{MetadataOnly, Pages};
 pub use self::port_forward::Forwarding;
 use self::rate::Limiter;
 pub use self::rate::{Rate, parse_qps};

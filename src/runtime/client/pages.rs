@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use capstan_meta::Kind;
+use capstan_meta::{Kind, ObjectMeta};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -14,6 +14,12 @@ const MAX_SINGLE_OBJECT_BYTES: usize = 16 << 20;
 /// How often one page is asked for again after the server has throttled it.
 const MAX_RETRIES: u32 = 10;
 const DEFAULT_RETRY_DELAY: Duration = Duration::from_secs(1);
+
+/// An object without its other fields, such as an item of a `METADATA_LIST`.
+#[derive(Deserialize)]
+pub struct MetadataOnly {
+    pub metadata: ObjectMeta,
+}
 
 pub struct Pages<'a> {
     client: &'a ApiClient,
@@ -64,15 +70,21 @@ impl<'a> Pages<'a> {
         Ok(Some(page))
     }
 
-    /// Every object of the list. `T` need have only the fields that the caller reads.
-    pub async fn collect<T: DeserializeOwned>(mut self) -> Result<Vec<T>, ApiError> {
+    /// The objects of the next page. `T` need have only the fields that the caller reads.
+    pub async fn next_items<T: DeserializeOwned>(&mut self) -> Result<Option<Vec<T>>, ApiError> {
         #[derive(Deserialize)]
         struct List<T> {
             items: Option<Vec<T>>,
         }
+        let Some(page) = self.next().await? else { return Ok(None) };
+        Ok(Some(serde_json::from_str::<List<T>>(&page)?.items.unwrap_or_default()))
+    }
+
+    /// Every object of the list.
+    pub async fn collect<T: DeserializeOwned>(mut self) -> Result<Vec<T>, ApiError> {
         let mut all: Vec<T> = Vec::new();
-        while let Some(page) = self.next().await? {
-            all.extend(serde_json::from_str::<List<T>>(&page)?.items.into_iter().flatten());
+        while let Some(items) = self.next_items().await? {
+            all.extend(items);
         }
         Ok(all)
     }

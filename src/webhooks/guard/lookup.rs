@@ -8,16 +8,13 @@ use capstan_api::names::label;
 use capstan_api::{
     Cluster, Key, Kind, Machine, MetaExt, ObjectMeta, OwnerReference, Resource, Time, raw_json,
 };
-use capstan_runtime::{ApiClient, Filter, Pages, list_request};
+use capstan_runtime::{ApiClient, Filter, JSON, METADATA_LIST, Pages, list_request};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use tokio::time::Instant;
 
 use super::Object;
-
-const JSON: &str = "application/json";
-const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
 /// How long to remember that a namespace has no Cluster. The namespace controller causes a request for each object, and
 /// a namespace that is being deleted cannot gain a Cluster. That controller starts 5 s after a namespace is deleted, so
