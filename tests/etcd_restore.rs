@@ -222,10 +222,8 @@ fn a_bad_request_harms_nothing_and_a_good_one_replaces_the_control_plane_through
     old.iter().for_each(|name| test.remove_pods(&test.node_name(name)));
     for _ in 0..2 {
         let name = next_machine(&test);
-        assert!(
-            test.get(&format!("KubeadmConfig/{name}"))["spec"]["joinConfiguration"]["controlPlane"]
-                .is_object()
-        );
+        let config = test.wait(&format!("KubeadmConfig/{name}"), |_| true);
+        assert!(config["spec"]["joinConfiguration"]["controlPlane"].is_object());
         boot(&test, &kubelets, &name);
     }
     test.wait_condition(&restore, "Completed", "True");
