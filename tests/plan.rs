@@ -345,7 +345,9 @@ fn it_gives_no_count_for_a_restore_or_a_rotation() {
     test.apply(class(&test));
     test.apply(cluster(&[]));
     let restore = json!({"clusterName": "demo", "policyName": "all", "snapshot": "a", "startBefore": "2030-01-01T00:00:00Z"});
-    for (kind, name, spec) in [("CertificateRotation", "demo", json!({})), ("EtcdRestore", "now", restore)] {
+    for (kind, name, spec) in
+        [("CertificateRotation", "demo", json!({"until": "Drop"})), ("EtcdRestore", "now", restore)]
+    {
         let request = json!({
             "apiVersion": format!("{}/v1alpha1", capstan_api::names::group::CAPSTAN), "kind": kind,
             "metadata": {"name": name}, "spec": spec,

@@ -34,7 +34,7 @@ pub struct CertificateRotationSpec {
     pub new_secret_names: NewSecretNames,
 }
 
-/// The rotation stops after this stage, until the field is changed. The default is Drop, which is the last.
+/// The rotation stops after this stage, until the field is changed. Drop is the last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum LastStage {
     Trust,
