@@ -87,8 +87,8 @@ spec:
                 type: boolean
               until:
                 description: >-
-                  The rotation stops after this stage, until the field is changed. The default is
-                  Drop, which is the last.
+                  The rotation stops after this stage, until the field is changed. Drop is the
+                  last.
                 enum:
                 - Trust
                 - Sign
