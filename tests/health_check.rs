@@ -372,5 +372,7 @@ fn a_machine_that_recovers_while_its_cluster_is_paused_is_kept() {
     test.manager.flags.pop();
     test.manager.restart();
     test.wait_condition(&format!("Machine/{name}"), "HealthCheckSucceeded", "True");
+    test.settle();
+    assert_eq!(deletions(&test), 0);
     test.finish();
 }

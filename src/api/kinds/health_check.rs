@@ -181,9 +181,13 @@ impl MachineHealthCheck {
     /// Whether the check is keeping the Machine's HealthCheckSucceeded condition up to date. After the check is edited, or
     /// its Cluster is unpaused, this is false until the check's status shows that it has evaluated its Machines again.
     pub fn is_checking(&self, machine: &Machine) -> bool {
+        self.is_active() && self.selects(&machine.metadata) && self.has_current_results()
+    }
+
+    /// Whether the status comes from an evaluation of the Machines under this spec, with no pause since.
+    pub fn has_current_results(&self) -> bool {
         let status = &self.status;
-        self.is_active()
-            && self.selects(&machine.metadata)
+        status.current_healthy.is_some()
             && status.observed_generation == self.metadata.generation
             && !status.conditions.is_true(condition::PAUSED)
             && !status.conditions.is_true(condition::BLOCKED)

@@ -87,17 +87,18 @@ fn machine_writes(observed: &Observed, nodes: &NodeIndex, target: &CheckedMachin
     // Only one of the health checks that select a Machine writes its result, so that they cannot overwrite each other.
     if results.first().is_some_and(|(check, _)| check.metadata.name == observed.check.metadata.name) {
         editor.set_health(observed, target, passes_all_checks);
-        let needs_owner_remediation = |(check, health): &(&MachineHealthCheck, &Health)| {
-            health.has_failed() && check.spec.remediation.template_ref.is_none()
-        };
-        let keeps_own_mark =
-            results.iter().any(needs_owner_remediation) && machine_summary::needs_remediation(live);
-        if !keeps_provider_mark && !keeps_own_mark {
-            editor.clear(OWNER_REMEDIATED);
-        }
         if passes_all_checks {
             editor.clear(EXTERNALLY_REMEDIATED);
         }
+    }
+    // Each of them removes a mark that has lost its cause, because an owner trusts the mark as soon as one has resumed.
+    let needs_owner_remediation = |(check, health): &(&MachineHealthCheck, &Health)| {
+        health.has_failed() && check.spec.remediation.template_ref.is_none()
+    };
+    let keeps_own_mark =
+        results.iter().any(needs_owner_remediation) && machine_summary::needs_remediation(live);
+    if !keeps_provider_mark && !keeps_own_mark {
+        editor.clear(OWNER_REMEDIATED);
     }
 
     let mut request = None;

@@ -41,6 +41,11 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineHealthCheck> {
         (None, Ok(nodes)) => check_machines(observed, cluster, nodes, &mut plan),
         (None, Err(outage)) => match outage.grace_ends(observed.settings.grace_period, observed.now) {
             Some(grace_end) => {
+                // This reconcile may end a pause without evaluating a Machine. Owners must not take the results from
+                // before the pause for new ones.
+                if !check.has_current_results() {
+                    plan.object.status.current_healthy = None;
+                }
                 plan.requeue_at(grace_end);
                 plan.wait(WaitingFor::WorkloadCluster, &outage.message);
             }

@@ -210,6 +210,39 @@ fn health_checks_that_disagree_converge_on_the_worse_result() {
 }
 
 #[test]
+fn whichever_check_is_reconciled_first_takes_the_mark_from_a_machine_that_has_recovered() {
+    for first in ["check", "other"] {
+        let mut world = World::new(1);
+        world.add_check("other", json!({"matchLabels": {"set": "a"}}));
+        world.set_node_ready("a1", "False");
+        assert_eq!(world.advance(TIMEOUT), ["a1"]);
+        world.set_node_ready("a1", "True");
+        world.reconcile(first);
+        assert_eq!(world.marked(), NONE, "{first}");
+    }
+}
+
+#[test]
+fn a_check_that_resumes_without_a_connection_does_not_vouch_for_old_marks() {
+    for interruption in ["Paused", "ReconcileBlocked"] {
+        let mut world = World::new(1);
+        world.set_node_ready("a1", "False");
+        assert_eq!(world.advance(TIMEOUT), ["a1"]);
+        world.set_condition(CHECK, interruption, "True");
+        world.connected_since = Err(world.now);
+        world.reconcile("check");
+        // The same write ends the interruption.
+        world.set_condition(CHECK, interruption, "False");
+        world.advance(1);
+        assert!(!world.check().is_checking(&world.machine("a1")), "{interruption}");
+
+        world.connected_since = Ok(world.now);
+        assert_eq!(world.advance(0), ["a1"]);
+        assert!(world.check().is_checking(&world.machine("a1")), "{interruption}");
+    }
+}
+
+#[test]
 fn an_unreachable_cluster_keeps_its_status_and_then_says_unknown() {
     let mut world = World::new(2);
     world.set_node_ready("a1", "Unknown");
