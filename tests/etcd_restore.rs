@@ -169,6 +169,13 @@ fn a_bad_request_harms_nothing_and_a_good_one_replaces_the_control_plane_through
     store.start();
     store.apply_policy(&test);
     let (old, snapshot) = (test.names("Machine"), store_snapshot(&test, 1, |_, _| ()));
+    test.manager.flags.push("--etcd-snapshot-timeout=1s".to_owned());
+    test.manager.restart();
+    store.frozen(|| {
+        _ = test.wait_condition(&request(&test, "slow", &snapshot, &old), "Completed", "TimedOut")
+    });
+    test.manager.flags.pop();
+    test.manager.restart();
     assert_refusals(&test, &mut store, &snapshot);
 
     let (code, said) = capstan(&test, &["etcd", "restore", "demo", "--snapshot", &snapshot]);

@@ -139,6 +139,11 @@ mod long {
     use std::process::Stdio;
     use std::time::{Duration, Instant};
 
+    use capstan_api::fleet::EtcdSnapshotPolicy;
+    use capstan_api::{Key, SignedDuration};
+    use capstan_runtime::LeaseFence;
+    use capstan_snapshots::{Bucket, SnapshotName};
+
     use super::*;
 
     /// Writes random values straight to etcd, so that they neither compress nor fill the API server's memory.
@@ -169,6 +174,75 @@ mod long {
             put.stdin.take().unwrap().write_all(&value).unwrap();
             assert!(put.wait().unwrap().success());
         }
+    }
+
+    fn names(scratch: &Scratch) -> Vec<String> {
+        let listed: Value =
+            serde_json::from_str(&succeed(&mut scratch.capstan("etcd snapshots demo -o json"))).unwrap();
+        listed["snapshots"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| it["name"].as_str().unwrap().to_owned())
+            .collect()
+    }
+
+    /// Stores what an earlier snapshot of this cluster would have left.
+    fn store_old_snapshot(scratch: &Scratch, newest: &str, days_ago: i64) {
+        let policy: EtcdSnapshotPolicy =
+            serde_json::from_value(scratch.get("etcdsnapshotpolicy/all")).unwrap();
+        let [credentials, key] = ["secret/snapshot-store", "secret/snapshot-key"]
+            .map(|name| serde_json::from_value(scratch.get(name)).unwrap());
+        let mut name: SnapshotName = newest.parse().unwrap();
+        name.taken_at -= SignedDuration::from_hours(24 * days_ago);
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let bucket =
+                Bucket::open(&policy.spec.store, &Key::new("default", "demo"), &credentials, &key).unwrap();
+            let chunks = futures::stream::iter([Ok(MARKER.into())]);
+            bucket
+                .upload(name, Default::default(), chunks, Vec::new(), &LeaseFence::always_open())
+                .await
+                .unwrap();
+        });
+    }
+
+    #[test]
+    #[ignore = "slow: part of make test-long"]
+    fn a_store_that_is_full_or_does_not_answer_delays_an_upgrade_and_harms_no_snapshot() {
+        let ((scratch, workload), mut store) = (found(1), S3::new());
+        scratch.kubectl(&workload, &format!("create configmap marker --from-literal=text={MARKER}"));
+        store.start();
+        apply_policy(&scratch, &store, PASSWORD);
+        wait_for(&scratch, "Stored");
+        let good = names(&scratch).remove(0);
+        (20..24).for_each(|days_ago| store_old_snapshot(&scratch, &good, days_ago));
+        let before = names(&scratch);
+
+        store.set_quota(1024);
+        edit(&scratch, json!({"version": NEW}));
+        let message = wait_for(&scratch, "StoreFull");
+        assert!(message.contains("QuotaExceeded") && message.contains(&good), "{message}");
+        assert_eq!(names(&scratch), before[2..], "what is past its retention makes room");
+
+        store.frozen(|| {
+            let start = Instant::now();
+            while condition(&scratch.get("cluster/demo"), "EtcdSnapshotReady")["reason"] == "StoreFull" {
+                assert!(start.elapsed() < Duration::from_mins(15), "the silence is not reported");
+                std::thread::sleep(Duration::from_secs(1));
+            }
+            println!("The silence was reported after {:.0?}.", start.elapsed());
+            let message = wait_for(&scratch, "StoreUnreachable");
+            assert!(message.contains("no reply in time") && message.contains(&good), "{message}");
+            assert_eq!(machines(&scratch).len(), 1);
+        });
+
+        store.set_quota(0);
+        set_entry(&scratch, "snapshot-store", "comment", "An edit ends the back-off.");
+        wait_for(&scratch, "Stored");
+        eventually(|| (machines(&scratch).len() == 2).then_some(()).ok_or("the upgrade".to_owned()));
+        succeed(&mut scratch.capstan(&format!("etcd download demo --snapshot {good} --file good.db")));
+        assert_private_and_restorable(&scratch.root.join("good.db"));
+        assert_eq!(scratch.manager_errors(), [""; 0]);
     }
 
     #[test]

@@ -9,7 +9,7 @@ use capstan_api::{SignedDuration, Timestamp};
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{Process, Test, eventually, output, tool};
+use super::{Process, Test, eventually, output, signal, tool};
 
 pub const BUCKET: &str = "snapshots";
 pub const USER: &str = "capstan";
@@ -67,22 +67,26 @@ impl S3 {
 
     pub fn edit_object(&self, path: &str, edit: impl FnOnce(&mut Vec<u8>)) {
         let (url, file) = (format!("{}/{BUCKET}/{path}", self.endpoint()), self.dir.path().join("object"));
-        let curl = |action: &str| {
-            let mut curl = Command::new("curl");
-            curl.args(["--fail", "--silent", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3"]);
-            curl.args([
-                "--user",
-                &format!("{USER}:{PASSWORD}"),
-                "--header",
-                "x-amz-content-sha256: UNSIGNED-PAYLOAD",
-            ]);
-            output(curl.arg(action).arg(&file).arg(&url))
-        };
-        curl("--output");
+        output(signed_curl().arg("--output").arg(&file).arg(&url));
         let mut bytes = fs::read(&file).unwrap();
         edit(&mut bytes);
         fs::write(&file, bytes).unwrap();
-        curl("--upload-file");
+        output(signed_curl().arg("--upload-file").arg(&file).arg(&url));
+    }
+
+    /// Zero removes the quota.
+    pub fn set_quota(&self, bytes: u64) {
+        let url = format!("{}/minio/admin/v3/set-bucket-quota?bucket={BUCKET}", self.endpoint());
+        let quota = json!({"quota": bytes, "size": bytes, "quotatype": "hard"});
+        output(signed_curl().args(["--request", "PUT", "--data", &quota.to_string(), &url]));
+    }
+
+    /// While `during` runs, the store accepts connections and answers nothing.
+    pub fn frozen(&self, during: impl FnOnce()) {
+        let id = self.process.as_ref().unwrap().id().into();
+        signal("STOP", id);
+        during();
+        signal("CONT", id);
     }
 
     pub fn stop(&mut self) {
@@ -102,4 +106,24 @@ impl S3 {
         self.process = Some(Process::spawn(minio.stdout(Stdio::null()).stderr(Stdio::null())));
         eventually(|| TcpStream::connect(self.address).map_err(|error| error.to_string()));
     }
+}
+
+fn signed_curl() -> Command {
+    let mut curl = Command::new("curl");
+    curl.args([
+        "--fail",
+        "--silent",
+        "--show-error",
+        "--noproxy",
+        "*",
+        "--aws-sigv4",
+        "aws:amz:us-east-1:s3",
+    ]);
+    curl.args([
+        "--user",
+        &format!("{USER}:{PASSWORD}"),
+        "--header",
+        "x-amz-content-sha256: UNSIGNED-PAYLOAD",
+    ]);
+    curl
 }
