@@ -17,6 +17,13 @@ groups:
           severity: critical
         annotations:
           summary: No replica of {{ $labels.job }} holds Lease {{ $labels.name }}, so its controllers are not running.
+      - alert: CapstanShardMisassigned
+        expr: max by (cluster_namespace, reason) (capstan_shard_misassigned_clusters) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Namespace {{ $labels.cluster_namespace }} has Clusters, and not exactly one shard ({{ $labels.reason }}).
       - alert: CapstanCannotRead
         expr: >-
           max by (job, controller) (capstan_cache_synced == bool 0) > 0

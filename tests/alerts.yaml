@@ -187,3 +187,16 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, cluster_namespace: shop, cluster_name: a}
             exp_annotations: {summary: Cluster shop/a has no etcd snapshot from the last two intervals.}
+
+  - name: a namespace has no shard
+    interval: 1m
+    input_series:
+      - {series: 'capstan_shard_misassigned_clusters{cluster_namespace="shop", reason="NoShard"}', values: 2+0x10}
+      - {series: 'capstan_shard_misassigned_clusters{cluster_namespace="moving", reason="SeveralShards"}', values: 1 stale}
+    alert_rule_test:
+      - {alertname: CapstanShardMisassigned, eval_time: 4m}
+      - alertname: CapstanShardMisassigned
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, cluster_namespace: shop, reason: NoShard}
+            exp_annotations: {summary: "Namespace shop has Clusters, and not exactly one shard (NoShard)."}

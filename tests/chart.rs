@@ -1,6 +1,7 @@
 //! The Helm chart: its whole life on a management cluster of its own. `rendering` needs no cluster.
 
 mod rendering;
+mod shards;
 pub mod site;
 
 use base64::prelude::{BASE64_STANDARD, Engine};

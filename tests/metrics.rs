@@ -180,8 +180,8 @@ fn assert_documented(exposition: &str) {
 }
 
 fn is_checked_elsewhere(text: &str) -> bool {
-    // `tests/sandbox/snapshots.rs` has the metrics of etcd snapshots.
-    text.contains("capstan_cluster_etcd_snapshot_") || is_of_policies(text)
+    // `tests/sandbox/snapshots.rs` has the metrics of etcd snapshots, and `tests/chart/shards.rs` that of shards.
+    text.contains("capstan_cluster_etcd_snapshot_") || text.contains("capstan_shard_") || is_of_policies(text)
 }
 
 fn is_of_policies(text: &str) -> bool {

@@ -19,6 +19,7 @@ kubeadmBootstrap:
 
 watchNamespace: ""
 watchFilter: ""
+shards: []
 leaderElection:
   coreLease: capi-system/controller-leader-election-capi
   kubeadmBootstrapLease: capi-kubeadm-bootstrap-system/kubeadm-bootstrap-manager-leader-election-capi

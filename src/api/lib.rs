@@ -18,7 +18,7 @@ pub mod version;
 
 pub use capstan_meta::caching::Caching;
 pub use capstan_meta::{
-    CustomResourceDefinition, Index, Key, Kind, MetaExt, ObjectMeta, OwnerReference, Resource,
+    CustomResourceDefinition, Index, Key, Kind, MetaExt, Namespace, ObjectMeta, OwnerReference, Resource,
     SignedDuration, Time, Timestamp, conditions, names, raw_json, resource, schema,
 };
 pub use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;

@@ -22,6 +22,7 @@ pub mod machine_set;
 pub mod migration;
 pub mod resource_set;
 pub mod rollout_plan;
+pub mod shard_report;
 pub mod shared;
 pub mod take_over;
 pub mod topology;

@@ -42,6 +42,11 @@ impl Index {
         Self::new(NAMESPACE, Key::new(namespace, ""))
     }
 
+    /// The namespace that the value names, or an empty string.
+    pub fn value_namespace(&self) -> &str {
+        &self.value.namespace
+    }
+
     /// A namespace can hold a whole fleet, so only a change to an object's spec fingerprint triggers the reconciles
     /// that have read this index.
     pub fn triggers_on_status(&self) -> bool {

@@ -8,6 +8,7 @@ mod crd;
 pub mod fingerprint;
 mod index;
 pub mod names;
+mod namespace;
 pub mod raw_json;
 mod resource;
 pub mod schema;
@@ -20,4 +21,5 @@ pub use kube_core;
 
 pub use self::crd::CustomResourceDefinition;
 pub use self::index::Index;
+pub use self::namespace::Namespace;
 pub use self::resource::{Key, Kind, MetaExt, Resource};

@@ -43,6 +43,8 @@ pub mod label {
     pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
     /// On a Pod: `skip` or `wait-completed`.
     pub const DRAIN: &str = "cluster.x-k8s.io/drain";
+    /// On the Lease with which a shard claims a namespace. The value is empty.
+    pub const SHARD_CLAIM: &str = "capstan.cluster.x-k8s.io/shard-claim";
     /// On an Event that has history entries, the Cluster's UID. On the ConfigMap that archives them, it is empty.
     pub const HISTORY: &str = "capstan.cluster.x-k8s.io/history";
     /// On a ClusterRecord that lists protected objects. The admission policy for deletions reads only those records.

@@ -14,6 +14,7 @@
 //! | `write` | Writes as data, and the code that sends them. |
 //! | `reconcile` | Runs reconcilers on kube's `applier`, and carries out their plans. |
 //! | `leader` | Leader election. |
+//! | `shard` | Claims the namespaces of one shard of a fleet. |
 
 mod background;
 mod backoff;
@@ -25,6 +26,7 @@ mod fields;
 mod leader;
 mod permits;
 mod reconcile;
+mod shard;
 mod subscriptions;
 pub mod telemetry;
 mod wait;
@@ -46,6 +48,7 @@ pub use self::reconcile::{
     DynamicObject, Event, Manager, Outcome, PartialList, Plan, ReconcileError, ReconcileOptions, Reconciler,
     View, termination,
 };
+pub use self::shard::{Claimant, Shard};
 pub use self::subscriptions::Subscribers;
 pub use self::wait::{Wait, WaitingFor};
 pub use self::write::{

@@ -240,11 +240,45 @@ fn a_bad_value_is_refused_by_name() {
         (json!({"image": {"tag": 1.1}}), "/image/tag"),
         (json!({"controlPlane": {"enabled": "false"}}), "/controlPlane/enabled"),
         (json!({"leaderElection": {"coreLease": "no-namespace"}}), "/leaderElection/coreLease"),
+        (json!({"shards": [{"name": "a", "namespaceSelector": " "}]}), "/shards/0/namespaceSelector"),
+        (
+            json!({"shards": vec![json!({"name": "a", "namespaceSelector": "a"}); 2]}),
+            "two shards have the name a",
+        ),
+        (
+            json!({"shards": [{"name": "a", "namespaceSelector": "a"}], "watchNamespace": "a"}),
+            "unset watchNamespace",
+        ),
     ] {
         let image = if values["image"].get("repository").is_some() { "--set=replicas=2" } else { IMAGE };
         let refusal = helm(&["template", image], values).unwrap_err();
         assert!(refusal.contains(complaint), "{refusal}");
     }
+}
+
+#[test]
+fn a_shards_pods_are_scraped_and_get_no_webhook_calls() {
+    let objects = render(json!({"shards": [{"name": "123", "namespaceSelector": "a: b, !c"}]}));
+    let [_, shard] = all(&objects, "Deployment")[..] else { panic!("there are not two Deployments") };
+    let pod = &shard["spec"]["template"];
+    let selects = |service: &&Value| {
+        service["spec"]["selector"]
+            .as_object()
+            .unwrap()
+            .iter()
+            .all(|(key, value)| pod["metadata"]["labels"][key] == *value)
+    };
+    let services = Vec::from_iter(all(&objects, "Service").into_iter().filter(selects));
+    assert!(
+        matches!(services[..], [only] if only["metadata"]["labels"]["app.kubernetes.io/component"] == "metrics")
+    );
+    assert_eq!(pod["metadata"]["labels"]["capstan.cluster.x-k8s.io/shard"], "123");
+    assert!(
+        pod["spec"]["containers"][0]["args"]
+            .as_array()
+            .unwrap()
+            .contains(&json!("--shard-selector=123:a: b, !c"))
+    );
 }
 
 #[test]

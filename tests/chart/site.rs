@@ -3,20 +3,22 @@
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, ExitStatus};
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use super::{CHART, CRDS, IMAGE};
-use crate::support::{CAPSTAN, Management, Process, eventually, http_get, tool};
+use crate::support::{CAPSTAN, Management, Process, eventually, http_get, own_address, tool};
 
 pub const HOME: &str = "capi-system";
+const MANAGER: &str = "capi-controller-manager";
 
-pub struct Site(pub Management);
+pub struct Site(pub Arc<Management>);
 
 impl Site {
     pub fn start() -> Self {
-        let site = Self(Management::bare());
+        let site = Self(Arc::new(Management::bare()));
         site.delete(CRDS);
         eventually(|| (site.get(CRDS)["items"] == json!([])).then_some(()).ok_or("no CRDs".to_owned()));
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
@@ -70,8 +72,11 @@ impl Site {
     }
 
     pub fn pod_template(&self, namespace: &str) -> Value {
-        let path = format!("/apis/apps/v1/namespaces/{namespace}/deployments/capi-controller-manager");
-        self.get(&path)["spec"]["template"].take()
+        self.pod_template_of(namespace, MANAGER)
+    }
+
+    fn pod_template_of(&self, namespace: &str, deployment: &str) -> Value {
+        self.get(&format!("/apis/apps/v1/namespaces/{namespace}/deployments/{deployment}"))["spec"]["template"].take()
     }
 
     /// Runs the Deployment's arguments as its ServiceAccount, until it is ready. Where a Pod would listen on every
@@ -85,11 +90,18 @@ impl Site {
         let service =
             service("capi-webhook-service").or_else(|_| service("capi-controller-manager-metrics-service"));
         let address: Ipv4Addr = service.unwrap()["spec"]["clusterIP"].as_str().unwrap().parse().unwrap();
-        assert!(address.is_loopback());
+        self.run_pod(namespace, MANAGER, address, flags)
+    }
 
-        let spec = &self.pod_template(namespace)["spec"];
+    pub fn run_shard(&self, name: &str, flags: &[&str]) -> Pod {
+        self.run_pod(HOME, &format!("capstan-shard-{name}"), own_address(), flags)
+    }
+
+    fn run_pod(&self, namespace: &str, deployment: &str, address: Ipv4Addr, flags: &[&str]) -> Pod {
+        assert!(address.is_loopback());
+        let spec = &self.pod_template_of(namespace, deployment)["spec"];
         let [kubeconfig, log] =
-            ["kubeconfig", "log"].map(|kind| self.0.scratch.join(format!("{namespace}.{kind}")));
+            ["kubeconfig", "log"].map(|kind| self.0.scratch.join(format!("{namespace}.{deployment}.{kind}")));
         fs::write(&kubeconfig, self.0.kubeconfig_of(namespace, spec["serviceAccountName"].as_str().unwrap()))
             .unwrap();
         let container = &spec["containers"][0];
@@ -103,7 +115,7 @@ impl Site {
                 .env("KUBECONFIG", kubeconfig)
                 .stderr(File::create(&log).unwrap()),
         );
-        let mut pod = Pod { process, log };
+        let mut pod = Pod { process, log, address };
 
         for probe in ["livenessProbe", "readinessProbe"].map(|name| &container[name]["httpGet"]) {
             let port =
@@ -121,19 +133,31 @@ impl Site {
 pub struct Pod {
     process: Process,
     log: PathBuf,
+    address: Ipv4Addr,
 }
 
 impl Pod {
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// The release must have `metrics.insecure`.
+    pub fn metrics(&self) -> String {
+        http_get((self.address, 8443), "/metrics").unwrap()
+    }
+
+    pub fn wait_for_exit(mut self) -> ExitStatus {
+        self.process.wait_for_exit()
+    }
+
     pub fn wait_for_log(&self, words: &str) {
-        eventually(|| {
-            fs::read_to_string(&self.log).unwrap().contains(words).then_some(()).ok_or(words.to_owned())
-        });
+        eventually(|| self.log().contains(words).then_some(()).ok_or(words.to_owned()));
     }
 
     /// It must exit cleanly, and have been refused nothing.
     pub fn stop(mut self) {
         let exit = self.process.terminate();
-        let log = fs::read_to_string(&self.log).unwrap();
+        let log = self.log();
         assert!(exit.success() && !log.contains("ERROR") && !log.contains("forbidden"));
     }
 }

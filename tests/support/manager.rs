@@ -191,6 +191,6 @@ pub fn http_get(address: (Ipv4Addr, u16), path: &str) -> Option<String> {
     (head.split(' ').nth(1) == Some("200")).then(|| body.to_owned())
 }
 
-fn own_address() -> Ipv4Addr {
+pub fn own_address() -> Ipv4Addr {
     Ipv4Addr::new(127, rand::random_range(128..255), rand::random(), rand::random())
 }

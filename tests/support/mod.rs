@@ -63,7 +63,7 @@ pub use self::audit::Audit;
 pub use self::client::{Client, Written};
 pub use self::kubeadm::Kubelets;
 pub use self::management::{CAPSTAN, Management, management, signal};
-pub use self::manager::{METRICS_PORT, Manager, http_get};
+pub use self::manager::{METRICS_PORT, Manager, http_get, own_address};
 pub use self::objects::{condition, finished_workers};
 pub use self::process::Process;
 pub use self::tls::{acceptor, http2_acceptor};

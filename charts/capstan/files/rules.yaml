@@ -178,3 +178,9 @@ certificate:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
+
+# In its own namespace, if it has shards: their Leases, and the one with which a shard claims each namespace.
+shards:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, patch, delete]

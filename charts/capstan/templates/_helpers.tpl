@@ -4,6 +4,12 @@ cluster.x-k8s.io/provider: cluster-api
 control-plane: controller-manager
 {{- end }}
 
+{{/* The Pods of all shards. They serve no webhooks, so the selector above must not match them. */}}
+{{- define "capstan.shardSelector" -}}
+cluster.x-k8s.io/provider: cluster-api
+control-plane: shard
+{{- end }}
+
 {{- define "capstan.labels" -}}
 app.kubernetes.io/name: capstan
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -67,5 +73,16 @@ labels:
 {{- else if and (has true $isShared) (ne .Release.Namespace "capi-system") }}
 {{- fail "this release would wait for the first one's Lease: set leaderElection.coreLease, kubeadmBootstrapLease and kubeadmControlPlaneLease to NAMESPACE/NAME in its own namespace" }}
 {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "capstan.checkShards" -}}
+{{- if and .Values.shards .Values.watchNamespace }}
+{{- fail "shards select their namespaces from all of them: unset watchNamespace" }}
+{{- end }}
+{{- $names := list }}
+{{- range .Values.shards }}
+{{- if has .name $names }}{{ fail (printf "two shards have the name %s" .name) }}{{ end }}
+{{- $names = append $names .name }}
 {{- end }}
 {{- end }}

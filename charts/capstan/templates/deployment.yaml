@@ -1,11 +1,27 @@
-{{- $issuer := include "capstan.issuer" . }}
 {{- $controllers := list "*" }}
 {{- range include "capstan.leftOut" . | fromJsonArray }}{{ $controllers = append $controllers (print "-" .) }}{{ end }}
 {{- include "capstan.checkSplit" . }}
+{{- include "capstan.checkShards" . }}
+{{- /* The first Deployment is the manager. If there are shards, it is their coordinator. */}}
+{{- range $shard := prepend (.Values.shards | default list) dict }}
+{{- with $ }}
+{{- $name := "capi-controller-manager" }}
+{{- $selector := include "capstan.selector" . | fromYaml }}
+{{- $hasWebhooks := .Values.webhooks.enabled }}
+{{- $issuer := include "capstan.issuer" . }}
+{{- $knownShards := .Values.shards }}
+{{- if $shard }}
+{{- $name = print "capstan-shard-" $shard.name }}
+{{- $selector = set (include "capstan.shardSelector" . | fromYaml) "capstan.cluster.x-k8s.io/shard" $shard.name }}
+{{- $hasWebhooks = false }}
+{{- $issuer = "" }}
+{{- $knownShards = list $shard }}
+{{- end }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: capi-controller-manager
+  name: {{ $name }}
   {{- include "capstan.metadata" . | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
@@ -14,11 +30,11 @@ spec:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
     matchLabels:
-      {{- include "capstan.selector" . | nindent 6 }}
+      {{- toYaml $selector | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- merge (include "capstan.selector" . | fromYaml) (include "capstan.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+        {{- merge dict $selector (include "capstan.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}
@@ -43,12 +59,12 @@ spec:
             - {{ printf "--controllers=%s" (join "," $controllers) | toJson }}
             - --health-addr=:9440
             - --diagnostics-address=:8443
-            - --webhook-port={{ ternary 9443 0 .Values.webhooks.enabled }}
+            - --webhook-port={{ ternary 9443 0 $hasWebhooks }}
             {{- if eq $issuer "cert-manager" }}
             - --webhook-cert-dir=/var/run/secrets/capstan/webhook
             {{- end }}
             {{- /* Of several releases, only one has the webhooks. */}}
-            {{- if .Values.webhooks.enabled }}
+            {{- if $hasWebhooks }}
             - --clusterctl-inventory
             {{- end }}
             {{- if .Values.metrics.insecure }}
@@ -60,6 +76,12 @@ spec:
             {{- with .Values.watchFilter }}
             - {{ printf "--watch-filter=%s" . | toJson }}
             {{- end }}
+            {{- range $knownShards }}
+            - {{ printf "--shard-selector=%s:%s" .name .namespaceSelector | toJson }}
+            {{- end }}
+            {{- with $shard }}
+            - --shard={{ .name }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ toJson . }}
             {{- end }}
@@ -69,7 +91,7 @@ spec:
           ports:
             - {name: healthz, containerPort: 9440}
             - {name: metrics, containerPort: 8443}
-            {{- if .Values.webhooks.enabled }}
+            {{- if $hasWebhooks }}
             - {name: webhook-server, containerPort: 9443}
             {{- end }}
           readinessProbe:
@@ -79,11 +101,13 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, port: healthz}
             timeoutSeconds: 3
+          {{- if not $shard }}
           # The API server goes on sending reviews for a moment after a Pod starts to terminate.
           lifecycle:
             preStop:
               sleep: {seconds: 5}
-          {{- with .Values.resources }}
+          {{- end }}
+          {{- with $shard.resources | default .Values.resources }}
           resources: {{ toJson . }}
           {{- end }}
           securityContext:
@@ -112,19 +136,21 @@ spec:
           matchLabelKeys: [pod-template-hash]
           labelSelector:
             matchLabels:
-              {{- include "capstan.selector" . | nindent 14 }}
+              {{- toYaml $selector | nindent 14 }}
       {{- end }}
 {{- if .Values.podDisruptionBudget.enabled }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: capi-controller-manager
+  name: {{ $name }}
   {{- include "capstan.metadata" . | nindent 2 }}
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
-      {{- include "capstan.selector" . | nindent 6 }}
+      {{- toYaml $selector | nindent 6 }}
+{{- end }}
+{{- end }}
 {{- end }}

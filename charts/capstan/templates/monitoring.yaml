@@ -1,17 +1,22 @@
 {{- $labels := include "capstan.labels" . | fromYaml }}
+{{- $services := dict "capi-controller-manager-metrics-service" "capstan.selector" }}
+{{- if .Values.shards }}{{ $_ := set $services "capstan-shards-metrics-service" "capstan.shardSelector" }}{{ end }}
+{{- range $name, $selector := $services }}
+---
 apiVersion: v1
 kind: Service
 metadata:
-  name: capi-controller-manager-metrics-service
-  namespace: {{ .Release.Namespace | quote }}
+  name: {{ $name }}
+  namespace: {{ $.Release.Namespace | quote }}
   labels:
     {{- toYaml $labels | nindent 4 }}
     app.kubernetes.io/component: metrics
 spec:
   selector:
-    {{- include "capstan.selector" . | nindent 4 }}
+    {{- include $selector $ | nindent 4 }}
   ports:
     - {name: metrics, port: 8443, targetPort: metrics}
+{{- end }}
 {{- if .Values.serviceMonitor.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1

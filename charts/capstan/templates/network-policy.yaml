@@ -7,8 +7,9 @@ metadata:
   {{- include "capstan.metadata" . | nindent 2 }}
 spec:
   podSelector:
-    matchLabels:
-      {{- include "capstan.selector" . | nindent 6 }}
+    matchLabels: {cluster.x-k8s.io/provider: cluster-api}
+    matchExpressions:
+      - {key: control-plane, operator: In, values: [controller-manager, shard]}
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: metrics, protocol: TCP}]

@@ -28,6 +28,9 @@
 {{- if $issuesItself }}
 {{- $roles = append $roles (dict "name" "certificate" "field" "rules" "content" $rules.certificate "where" .Release.Namespace) }}
 {{- end }}
+{{- if .Values.shards }}
+{{- $roles = append $roles (dict "name" "shards" "field" "rules" "content" $rules.shards "where" .Release.Namespace) }}
+{{- end }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:

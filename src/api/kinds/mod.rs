@@ -21,7 +21,6 @@ mod machine_deletion;
 mod machine_deployment;
 mod machine_pool;
 mod machine_set;
-mod namespace;
 mod resource_set;
 mod selector;
 pub mod topology;
@@ -41,7 +40,6 @@ pub use self::machine_deletion::{DeletionStage, NODE_READY_UNKNOWN};
 pub use self::machine_deployment::*;
 pub use self::machine_pool::*;
 pub use self::machine_set::*;
-pub use self::namespace::Namespace;
 pub use self::resource_set::*;
 pub use self::selector::*;
 

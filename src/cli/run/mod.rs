@@ -3,7 +3,9 @@
 mod ignored_flags;
 mod leadership;
 mod selection;
+mod sharding;
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::pin::pin;
@@ -11,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use capstan_api::Key;
 use capstan_controllers::history::OwnDeletions;
 use capstan_controllers::inventory::{self, InventoryTask};
 use capstan_controllers::shared::remediation::{self, RemediationGuard};
@@ -18,13 +21,13 @@ use capstan_controllers::shared::{ControllerGroup, preflight};
 use capstan_controllers::{
     certificate_rotation, cluster, cluster_class, control_plane, etcd_snapshot, extension_config,
     health_check, kubeadm_config, machine, machine_deployment, machine_pool, machine_set, migration,
-    resource_set, rollout_plan, topology,
+    resource_set, rollout_plan, shard_report, topology,
 };
 use capstan_extensions::Extensions;
 use capstan_runtime::telemetry::{self, ListenAddress, LogFormat};
 use capstan_runtime::{
-    ApiClient, Backoff, Cache, LeaderElection, LeaseTiming, Manager, Rate, ReconcileOptions, parse_duration,
-    parse_qps, termination,
+    ApiClient, Backoff, Cache, Claimant, LeaderElection, LeaseTiming, Manager, Rate, ReconcileOptions,
+    parse_duration, parse_qps, termination,
 };
 use capstan_workload::{InClusterEndpoint, WorkloadClusters};
 use futures::FutureExt;
@@ -32,6 +35,11 @@ use futures::FutureExt;
 use self::ignored_flags::IgnoredFlags;
 use self::leadership::Leadership;
 use self::selection::{ControllerName, Selection};
+use self::sharding::{Role, Sharding};
+
+const CORE: usize = 0;
+const KUBEADM_BOOTSTRAP: usize = 1;
+const KUBEADM_CONTROL_PLANE: usize = 2;
 
 const NOTES: &str = "\
 Flags that Cluster API's managers also have keep their names and meanings. A duration is written as `30s` or `1m30s`, and
@@ -70,6 +78,8 @@ pub struct Args {
     selection: Selection,
     #[command(flatten)]
     leadership: Leadership,
+    #[command(flatten)]
+    sharding: Sharding,
 
     /// The format of log lines.
     #[arg(long, value_enum, default_value = "text", value_name = "FORMAT")]
@@ -156,13 +166,14 @@ pub struct Args {
 impl Args {
     pub async fn run(self) -> anyhow::Result<()> {
         let (chosen, lease_timing) = (self.selection.chosen()?, self.leadership.lease_timing()?);
+        let role = self.sharding.role(lease_timing.is_some())?;
         let stop = termination()?;
         let (client, own_namespace) = ApiClient::locate(self.kubeconfig.as_deref(), None).await?;
         telemetry::start_logging(self.logging_format, self.verbosity);
         for flag in self.ignored_flags.0.iter().cloned().chain(self.selection.ignored_gates()) {
             tracing::warn!("{flag} has no effect in Capstan");
         }
-        let serving = self.serve(&client, &own_namespace, &chosen, lease_timing, stop);
+        let serving = self.serve(&client, &own_namespace, &chosen, &role, lease_timing, stop);
         if let Err(error) = telemetry::critical("manager", serving).await {
             tracing::error!(error = format!("{error:#}"), "exiting");
             // Exit without a graceful shutdown, because a manager that has lost its Lease must not finish its work.
@@ -180,15 +191,21 @@ impl Args {
         client: &ApiClient,
         own_namespace: &str,
         chosen: &[ControllerName],
+        role: &Role,
         lease_timing: Option<LeaseTiming>,
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<()> {
         let rate = Rate { per_second: self.kube_api_qps, burst: self.kube_api_burst.get() };
         let cache = Cache::new(client.limited_to(rate), &self.namespace);
-        let mut groups = self.groups(&cache, chosen);
-        self.migration.register(&mut groups, &cache, client, &self.namespace);
-        if self.clusterctl_inventory {
-            add_inventory_jobs(&mut groups, client, own_namespace);
+        let mut groups = self.groups(&cache, chosen, role);
+        if let (Role::Shard(shard), Some(lease_timing)) = (role, lease_timing) {
+            let claimant = Claimant::new(&cache, shard.clone(), own_namespace, lease_timing);
+            groups[CORE].manager.add_job("shard claims", |fence| claimant.run(fence));
+        } else {
+            self.migration.register(&mut groups, &cache, client, &self.namespace);
+            if self.clusterctl_inventory {
+                add_inventory_jobs(&mut groups, client, own_namespace);
+            }
         }
         let has_started = Arc::new(AtomicBool::new(false));
         // Readiness waits for the caches only without leader election and webhooks. A standby replica has no caches,
@@ -230,8 +247,16 @@ impl Args {
             .filter(|(manager, _)| !manager.is_empty());
         if let Some(lease_timing) = lease_timing {
             let mut election = LeaderElection::new(client.clone(), lease_timing);
+            if matches!(role, Role::Coordinator(_)) {
+                election.act_as_coordinator(own_namespace);
+            }
             for (manager, lease) in groups {
-                election.add(manager, own_namespace, lease);
+                if let Role::Shard(shard) = role {
+                    let needed: BTreeSet<&Key> = chosen.iter().map(|&name| leases[group_of(name)]).collect();
+                    election.add_shard(manager, own_namespace, shard, &Vec::from_iter(needed));
+                } else {
+                    election.add(manager, own_namespace, lease);
+                }
             }
             election.run(stop).await?;
         } else {
@@ -244,7 +269,7 @@ impl Args {
     }
 
     /// The controllers under each of upstream's Leases, in the order of [`Leadership::leases`]. They share one cache.
-    fn groups(&self, cache: &Cache, chosen: &[ControllerName]) -> [ControllerGroup; 3] {
+    fn groups(&self, cache: &Cache, chosen: &[ControllerName], role: &Role) -> [ControllerGroup; 3] {
         let rate =
             Rate { per_second: self.clustercache_client_qps, burst: self.clustercache_client_burst.get() };
         let workloads = WorkloadClusters::new(cache, self.remote_probe_interval, rate)
@@ -255,7 +280,7 @@ impl Args {
         let filter = Some(self.watch_filter.clone()).filter(|value| !value.is_empty());
         let extensions = Extensions::for_manager(&self.extensions, self.selection.extension_gates());
         let deletions = OwnDeletions::default();
-        let [mut core, mut bootstrap, mut kubeadm_control_plane] = [(); 3].map(|()| ControllerGroup {
+        let mut groups = [(); 3].map(|()| ControllerGroup {
             manager: Manager::new(cache, options),
             watch_filter: filter.clone(),
             extensions: extensions.clone(),
@@ -269,54 +294,67 @@ impl Args {
         let checks = self.preflight.checks(self.selection.has_preflight_checks());
         let remediation_guard =
             RemediationGuard { workloads: workloads.clone(), options: self.remediation_readiness };
-        for name in chosen {
+        for &name in chosen {
+            // A shard has one Lease for all its controllers.
+            let group = &mut groups[if matches!(role, Role::Shard(_)) { CORE } else { group_of(name) }];
+            if !role.runs(name) {
+                // The group must not count as empty, or the coordinator would not hold its Lease for the shards.
+                group.manager.add_job("delegated", |_| std::future::pending());
+                continue;
+            }
             match name {
                 ControllerName::Cluster => self.cluster.register(
-                    &mut core,
+                    group,
                     &workloads,
                     chosen.contains(&ControllerName::KubeadmConfig),
                     &self.machine.sync_patterns,
                 ),
-                ControllerName::ClusterClass => self.cluster_class.register(&mut core),
-                ControllerName::Topology => self.topology.register(&mut core),
-                ControllerName::RolloutPlan => self.rollout_plan.register(&mut core),
-                ControllerName::EtcdSnapshot => self.etcd_snapshot.register(&mut core, cache, &workloads),
-                ControllerName::EtcdRestore => self.etcd_snapshot.register_restores(&mut core, &workloads),
-                ControllerName::CertificateRotation => certificate_rotation::register(&mut core, &workloads),
-                ControllerName::Machine => self.machine.register(&mut core, &workloads),
+                ControllerName::ClusterClass => self.cluster_class.register(group),
+                ControllerName::Topology => self.topology.register(group),
+                ControllerName::RolloutPlan => self.rollout_plan.register(group),
+                ControllerName::EtcdSnapshot => self.etcd_snapshot.register(group, cache, &workloads),
+                ControllerName::EtcdRestore => self.etcd_snapshot.register_restores(group, &workloads),
+                ControllerName::CertificateRotation => certificate_rotation::register(group, &workloads),
+                ControllerName::Machine => self.machine.register(group, &workloads),
                 ControllerName::MachineSet => {
-                    self.machine_set.register(&mut core, &remediation_guard, checks.clone())
+                    self.machine_set.register(group, &remediation_guard, checks.clone())
                 }
-                ControllerName::MachineDeployment => {
-                    self.machine_deployment.register(&mut core, checks.clone())
-                }
+                ControllerName::MachineDeployment => self.machine_deployment.register(group, checks.clone()),
                 ControllerName::MachinePool => {
                     self.machine_pool.register(
-                        &mut core,
+                        group,
                         &remediation_guard,
                         grace,
                         self.health_check.remediate_pool_machines,
                     );
                 }
                 ControllerName::MachineHealthCheck => {
-                    self.health_check.register(&mut core, &remediation_guard, grace)
+                    self.health_check.register(group, &remediation_guard, grace)
                 }
-                ControllerName::ClusterResourceSet => self.resource_set.register(&mut core, &workloads),
-                ControllerName::ExtensionConfig => self.extension_config.register(&mut core),
+                ControllerName::ClusterResourceSet => self.resource_set.register(group, &workloads),
+                ControllerName::ExtensionConfig => self.extension_config.register(group),
                 ControllerName::ControlPlane => {
-                    self.control_plane.register(&mut core, &remediation_guard, graces)
+                    self.control_plane.register(group, &remediation_guard, graces)
                 }
                 ControllerName::KubeadmControlPlane => {
-                    self.control_plane.register_kubeadm(
-                        &mut kubeadm_control_plane,
-                        &remediation_guard,
-                        graces,
-                    );
+                    self.control_plane.register_kubeadm(group, &remediation_guard, graces);
                 }
-                ControllerName::KubeadmConfig => self.kubeadm_config.register(&mut bootstrap, &workloads),
+                ControllerName::KubeadmConfig => self.kubeadm_config.register(group, &workloads),
             }
         }
-        [core, bootstrap, kubeadm_control_plane]
+        if let Role::Coordinator(shards) = role {
+            shard_report::register(&mut groups[CORE], shards.clone());
+        }
+        groups
+    }
+}
+
+/// The position of a controller's group in [`Leadership::leases`].
+fn group_of(controller: ControllerName) -> usize {
+    match controller {
+        ControllerName::KubeadmConfig => KUBEADM_BOOTSTRAP,
+        ControllerName::KubeadmControlPlane => KUBEADM_CONTROL_PLANE,
+        _ => CORE,
     }
 }
 

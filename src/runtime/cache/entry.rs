@@ -92,6 +92,7 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
+    #[cfg(test)]
     pub(crate) fn decode(format: &EntryFormat, json: &str) -> serde_json::Result<(Key, Self)> {
         Ok(Self::decode_with_header(format, &ObjectHeader::of(json)?, json))
     }

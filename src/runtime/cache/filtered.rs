@@ -37,12 +37,11 @@ impl FilteredWatches {
     ) -> Arc<FilteredWatch> {
         let mut open = self.0.lock();
         open.retain(|watch| watch.strong_count() > 0);
-        let same = (open.iter().filter_map(Weak::upgrade))
-            .find(|watch| watch.store.format.id == format.id && watch.filter == *filter);
+        let same = (open.iter().filter_map(Weak::upgrade)).find(|watch| {
+            watch.store.kind == *kind && watch.store.format.id == format.id && watch.filter == *filter
+        });
         same.unwrap_or_else(|| {
             let store = Arc::new(Store::new(kind.clone(), format));
-            let subscribers = store.subscribers.clone();
-            store.listen(Box::new(move |_, _| subscribers.notify_all()));
             let watch = watch::run(client.clone(), filter.clone(), store.clone());
             let task =
                 AbortOnDropHandle::new(tokio::spawn(critical("watch", watch).instrument(span.clone())));

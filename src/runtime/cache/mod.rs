@@ -2,6 +2,7 @@
 //! served nor read.
 
 mod batched_lists;
+mod claimed;
 mod compressed;
 mod entry;
 mod evictions;
@@ -16,7 +17,7 @@ mod terminating;
 mod trim;
 pub(crate) mod watch;
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use capstan_meta::{Key, Kind, OwnerReference, Resource, Timestamp};
 use parking_lot::RwLock;
@@ -24,6 +25,7 @@ use tokio::sync::Notify;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
+pub(crate) use self::claimed::ClaimedNamespaces;
 pub(crate) use self::entry::{Entry, Undecodable};
 pub use self::evictions::EvictionAttempt;
 pub(crate) use self::filtered::FilteredWatch;
@@ -45,6 +47,8 @@ pub struct Cache(Arc<Shared>);
 struct Shared {
     client: ApiClient,
     namespace: String,
+    /// Set in a shard.
+    claimed: OnceLock<Arc<ClaimedNamespaces>>,
     /// Watches outlive the reconcile that starts them, so they must not log under its reconcile ID.
     span: Span,
     stores: RwLock<Vec<(Arc<Store>, AbortOnDropHandle<()>)>>,
@@ -67,6 +71,7 @@ impl Cache {
         Self(Arc::new(Shared {
             client,
             namespace,
+            claimed: OnceLock::new(),
             span: Span::current(),
             stores,
             declared,
@@ -81,6 +86,16 @@ impl Cache {
 
     pub fn client(&self) -> &ApiClient {
         &self.0.client
+    }
+
+    /// Makes this a shard's cache. Stores that are opened from now on keep only the namespaces in the result.
+    pub(crate) fn limit_to_claims(&self) -> Arc<ClaimedNamespaces> {
+        self.0.claimed.get_or_init(Arc::default).clone()
+    }
+
+    /// `None` unless this is a shard's cache.
+    pub(crate) fn claimed(&self) -> Option<&ClaimedNamespaces> {
+        self.0.claimed.get().map(AsRef::as_ref)
     }
 
     /// Records the format in which the kind's controller will read it. This starts no watch.
@@ -136,7 +151,9 @@ impl Cache {
         find(&stores).unwrap_or_else(|| {
             let declared = self.0.declared.read();
             let typed = declared.iter().find(|(known, _)| wants_json && known == kind);
-            let store = Arc::new(Store::new(kind.clone(), typed.map_or(format, |(_, typed)| *typed)));
+            let format = typed.map_or(format, |(_, typed)| *typed);
+            let claimed = self.0.claimed.get().filter(|_| format.is_namespaced).cloned();
+            let store = Arc::new(Store::new(kind.clone(), format).limited_to(claimed));
             let namespace = if store.format.is_namespaced { &self.0.namespace } else { "" };
             let watch = watch::run(self.0.client.clone(), Filter::namespace(namespace), store.clone());
             let close =

@@ -2,18 +2,17 @@
 
 use std::time::Duration;
 
-use capstan_meta::{Key, Kind, Resource, Timestamp};
+use capstan_meta::{Key, Namespace, Resource, Timestamp};
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use serde_json::json;
 use tokio::time::Instant;
 
 use crate::cache::{Cache, ObjectHeader};
+use crate::client::ApiClient;
 use crate::fence::LeaseFence;
 use crate::write::Write;
 use crate::write::writer::{self, WriteError};
-
-const NAMESPACE: Kind = Kind::new("", "v1", "Namespace", "namespaces");
 
 /// This process, as a candidate for Leases.
 pub(crate) struct Candidate {
@@ -33,7 +32,7 @@ pub(crate) enum LockState {
 pub(crate) struct LeaseLock {
     pub key: Key,
     /// Whether the Lease counts only while its namespace exists.
-    is_optional: bool,
+    pub is_optional: bool,
     /// The record as last seen, and since when by our own clock. Other hosts' timestamps are never trusted.
     seen: Option<(LeaseSpec, Instant)>,
 }
@@ -85,6 +84,12 @@ impl LeaseLock {
         candidate.replace(&live, vacant).await
     }
 
+    /// Who last took the Lease and has not released it, even if it has expired.
+    pub(crate) async fn last_holder(&self, candidate: &Candidate) -> Result<Option<String>, WriteError> {
+        let holder = self.read(candidate).await?.and_then(|lease| lease.spec?.holder_identity);
+        Ok(holder.filter(|holder| !holder.is_empty()))
+    }
+
     /// The Lease's holder, if that is another candidate. The Lease expires once its record has stayed unchanged for its
     /// duration.
     fn other_holder(&mut self, record: &LeaseSpec, identity: &str, now: Instant) -> Option<String> {
@@ -106,7 +111,7 @@ impl LeaseLock {
     /// Nothing can be created in a namespace that is being deleted.
     async fn is_namespace_open(&self, candidate: &Candidate) -> Result<bool, WriteError> {
         let json =
-            candidate.cache.client().get(&NAMESPACE, &Key::cluster_scoped(&self.key.namespace)).await?;
+            candidate.cache.client().get(&Namespace::KIND, &Key::cluster_scoped(&self.key.namespace)).await?;
         Ok(json.is_some_and(|json| {
             !ObjectHeader::of(&json).is_ok_and(|found| found.deletion_timestamp.is_some())
         }))
@@ -114,6 +119,12 @@ impl LeaseLock {
 }
 
 impl Candidate {
+    pub(crate) fn new(client: ApiClient, duration: Duration) -> Self {
+        let host = std::env::var("POD_NAME").or_else(|_| std::env::var("HOSTNAME"));
+        let identity = format!("{}_{:016x}", host.as_deref().unwrap_or("capstan"), rand::random::<u64>());
+        Self { cache: Cache::new(client, ""), identity, duration }
+    }
+
     /// The Lease's spec after this candidate has renewed `last`, or has taken it over.
     fn record(&self, last: Option<LeaseSpec>) -> LeaseSpec {
         let now = Some(MicroTime(Timestamp::now()));

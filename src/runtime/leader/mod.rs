@@ -1,6 +1,6 @@
 //! Runs each group of controllers only while this process holds that group's Leases.
 
-mod lease;
+pub(crate) mod lease;
 
 use std::time::Duration;
 
@@ -11,10 +11,10 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use self::lease::{Candidate, LeaseLock, LockState};
-use crate::cache::Cache;
 use crate::client::ApiClient;
 use crate::fence::LeaseFence;
 use crate::reconcile::Manager;
+use crate::shard::{self, Shard};
 use crate::telemetry::{METRICS, critical};
 use crate::write::writer::WriteError;
 
@@ -38,11 +38,19 @@ struct Group {
     name: String,
     /// Always acquired in this order, so that two candidates cannot each hold one and wait for the other.
     locks: Vec<LeaseLock>,
+    /// Set for a shard.
+    coordinator: Option<CoordinatorLeases>,
     /// `None` once the group leads and its controllers have started.
     manager: Option<Manager>,
     fence: LeaseFence,
     /// The message of the last [`Obstacle`] that was logged.
     reported: String,
+}
+
+/// The Leases that a shard's coordinator holds on its behalf. The shard only reads them.
+struct CoordinatorLeases {
+    locks: Vec<LeaseLock>,
+    holder_suffix: String,
 }
 
 /// The result of one attempt to acquire or renew all of a group's Leases.
@@ -63,23 +71,47 @@ enum Obstacle {
 impl LeaderElection {
     /// `client` should have no rate limit: a renewal must not queue behind the controllers' requests.
     pub fn new(client: ApiClient, timing: LeaseTiming) -> Self {
-        let host = std::env::var("POD_NAME").or_else(|_| std::env::var("HOSTNAME"));
-        let identity = format!("{}_{:016x}", host.as_deref().unwrap_or("capstan"), rand::random::<u64>());
-        let candidate =
-            Candidate { cache: Cache::new(client, ""), identity, duration: timing.lease_duration };
-        Self { candidate, timing, groups: Vec::new() }
+        Self { candidate: Candidate::new(client, timing.lease_duration), timing, groups: Vec::new() }
+    }
+
+    /// Lets the shards in our own namespace run while this process holds the Leases.
+    pub fn act_as_coordinator(&mut self, own_namespace: &str) {
+        self.candidate.identity.push_str(&coordinator_suffix(own_namespace));
     }
 
     /// The group needs a Lease called `upstream.name` in our own namespace, and `upstream` itself whenever its
     /// namespace exists. Holding both keeps our replicas in agreement while that namespace is created or deleted.
     pub fn add(&mut self, manager: Manager, own_namespace: &str, upstream: &Key) {
-        let mut locks = vec![LeaseLock::new(Key::new(own_namespace, &upstream.name), false)];
-        if upstream.namespace != own_namespace {
-            locks.push(LeaseLock::new(upstream.clone(), true));
-        }
-        METRICS.set_leader(&upstream.name, false);
-        let (name, fence) = (upstream.name.clone(), manager.fence().clone());
-        self.groups.push(Group { name, locks, manager: Some(manager), fence, reported: String::new() });
+        self.add_group(manager, &upstream.name, locks_for(own_namespace, upstream), None);
+    }
+
+    /// A shard needs its own Lease. It starts only while coordinators have the Leases that [`Self::add`] takes for each
+    /// of `upstream`, and stops if anyone else takes one, because that manager would act in every namespace.
+    pub fn add_shard(&mut self, manager: Manager, own_namespace: &str, shard: &Shard, upstream: &[&Key]) {
+        let own = shard::lease_key(own_namespace, &shard.name);
+        let coordinator = CoordinatorLeases {
+            locks: upstream.iter().flat_map(|key| locks_for(own_namespace, key)).collect(),
+            holder_suffix: coordinator_suffix(own_namespace),
+        };
+        self.add_group(manager, &own.name, vec![LeaseLock::new(own.clone(), false)], Some(coordinator));
+    }
+
+    fn add_group(
+        &mut self,
+        manager: Manager,
+        name: &str,
+        locks: Vec<LeaseLock>,
+        coordinator: Option<CoordinatorLeases>,
+    ) {
+        METRICS.set_leader(name, false);
+        self.groups.push(Group {
+            name: name.to_owned(),
+            locks,
+            coordinator,
+            fence: manager.fence().clone(),
+            manager: Some(manager),
+            reported: String::new(),
+        });
     }
 
     /// Fails when a Lease is lost. The process must then end, and start again with nothing remembered.
@@ -126,6 +158,37 @@ impl LeaderElection {
             }
             tokio::time::sleep(self.timing.retry_period).await;
         }
+    }
+}
+
+/// Ends the identity under which a coordinator holds its Leases. It names the namespace, because another release's
+/// coordinator does not keep its shards apart from ours.
+fn coordinator_suffix(own_namespace: &str) -> String {
+    format!("_coordinator_{own_namespace}")
+}
+
+fn locks_for(own_namespace: &str, upstream: &Key) -> Vec<LeaseLock> {
+    let mut locks = vec![LeaseLock::new(Key::new(own_namespace, &upstream.name), false)];
+    if upstream.namespace != own_namespace {
+        locks.push(LeaseLock::new(upstream.clone(), true));
+    }
+    locks
+}
+
+impl CoordinatorLeases {
+    /// Why the shard may not lead. One that leads already carries on while one coordinator hands over to the next.
+    async fn obstacle(&self, candidate: &Candidate, is_leading: bool) -> Option<Acquisition> {
+        for lock in &self.locks {
+            let holder = match lock.last_holder(candidate).await {
+                Ok(Some(holder)) if holder.ends_with(&self.holder_suffix) => continue,
+                Ok(Some(holder)) => format!("{holder}, which is not the shard's coordinator"),
+                Ok(None) if is_leading || lock.is_optional => continue,
+                Ok(None) => "no coordinator".to_owned(),
+                Err(error) => return Some(Acquisition::Failed(error)),
+            };
+            return Some(Acquisition::HeldByOther { lease: lock.key.clone(), holder });
+        }
+        None
     }
 }
 
@@ -185,6 +248,11 @@ impl Group {
 
     /// Stops at the first Lease that cannot be acquired.
     async fn acquire_all(&mut self, candidate: &Candidate) -> Acquisition {
+        if let Some(coordinator) = &self.coordinator
+            && let Some(obstacle) = coordinator.obstacle(candidate, self.manager.is_none()).await
+        {
+            return obstacle;
+        }
         for lock in &mut self.locks {
             match lock.acquire_or_renew(candidate).await {
                 Ok(LockState::Acquired) => {}

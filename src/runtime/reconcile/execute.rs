@@ -407,13 +407,10 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
     }
 
     async fn publish(&self, live: &R::Object, events: &[Event]) {
-        if !self.has_written {
-            return;
-        }
         let key = live.meta().key();
         let subject =
             Subject { controller: R::NAME, kind: &R::Object::KIND, key: &key, uid: live.meta().uid() };
-        for event in events {
+        for event in events.iter().filter(|event| self.has_written || event.is_reminder) {
             events::publish(self.cache, self.fence, &subject, event).await;
         }
     }

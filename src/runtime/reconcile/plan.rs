@@ -17,6 +17,8 @@ pub struct Event {
     /// True if it announces a change of the status. It is then published as soon as the status is stored, even if another
     /// write has failed, because the next reconcile will no longer see a change.
     pub is_about_status: bool,
+    /// True if it is published although the reconcile has changed nothing. The controller must space these out itself.
+    pub is_reminder: bool,
     pub reason: &'static str,
     pub message: String,
     pub labels: BTreeMap<&'static str, String>,
@@ -51,7 +53,7 @@ pub struct Plan<K> {
     pub chains: Vec<Vec<Write>>,
     /// Set this if the status reports the effect of the writes. It is then not written if one of them fails.
     pub status_depends_on_writes: bool,
-    /// These are published only if the reconcile changed something, so that a restart repeats none.
+    /// Apart from reminders, these are published only if the reconcile changed something, so that a restart repeats none.
     pub events: Vec<Event>,
     pub outcome: Outcome,
     /// Use this for real deadlines, never to poll: a change to anything that was read triggers a reconcile by itself.

@@ -32,6 +32,8 @@ type ObjectsByKind = HashMap<Kind, HashMap<Key, Arc<Entry>>>;
 pub struct View {
     cache: Cache,
     now: Timestamp,
+    /// In a shard's reconcile, the namespace of the object. Only that one is sure to stay in the cache until the end.
+    shard_namespace: Option<String>,
     subscriptions: Arc<Subscriptions>,
     /// If `subscriptions` covers only topology fingerprints, this covers every change to the same objects.
     subscriptions_for_retry: Option<Subscriptions>,
@@ -82,6 +84,7 @@ impl View {
         Self {
             cache: cache.clone(),
             now: Timestamp::now(),
+            shard_namespace: None,
             subscriptions,
             subscriptions_for_retry: None,
             watches: Arc::default(),
@@ -95,9 +98,10 @@ impl View {
         }
     }
 
-    pub(super) fn for_reconcile(self, reads_topology_only: bool, carried: Carried) -> Self {
+    pub(super) fn for_reconcile(self, key: &Key, reads_topology_only: bool, carried: Carried) -> Self {
+        let shard_namespace = self.cache.claimed().map(|_| key.namespace.clone());
         let subscriptions_for_retry = reads_topology_only.then(|| self.subscriptions.with_same_waker());
-        Self { subscriptions_for_retry, carried, ..self }
+        Self { shard_namespace, subscriptions_for_retry, carried, ..self }
     }
 
     /// A write can lose a race to any change, so before a retry, any change triggers the next reconcile.
@@ -168,6 +172,7 @@ impl View {
 
     fn note_other_versions(&self, kind: &Kind, key: &Key, entry: &Arc<Entry>) {
         if !entry.other_versions.is_empty()
+            && !self.is_outside_shard_namespace(&key.namespace)
             && entry.next_repair.load(Ordering::Relaxed) <= self.now.as_second()
         {
             self.with_other_versions
@@ -282,14 +287,14 @@ impl View {
     /// The objects that match a filter, in order of key, cut down to the fields that `K` has. Their watch ends when no
     /// object's latest reconcile has asked for them. It may lag behind the reader's own writes.
     pub async fn select<K: Resource>(&self, filter: &Filter) -> Result<Vec<Arc<K>>, Wait> {
-        let store = self.open_filtered::<K>(filter).await?;
+        let store = self.open_filtered::<K>(filter, Topic::Any).await?;
         self.decode_sorted(store.all().iter().map(AsRef::as_ref).collect()).await
     }
 
     /// [`Self::select`] in no particular order, for a reader that can carry on when some of the objects do not decode.
     pub async fn select_partial<K: Resource>(&self, filter: &Filter) -> Result<PartialList<K>, Wait> {
         let mut list = PartialList { objects: Vec::new(), undecodable: Vec::new() };
-        for entry in self.open_filtered::<K>(filter).await?.all() {
+        for entry in self.open_filtered::<K>(filter, Topic::Any).await?.all() {
             match &entry.stored {
                 Ok(_) => list.objects.push(self.decode(&K::KIND, &entry).await?),
                 Err(unreadable) => list.undecodable.push(unreadable.clone()),
@@ -298,13 +303,31 @@ impl View {
         Ok(list)
     }
 
-    async fn open_filtered<K: Resource>(&self, filter: &Filter) -> Result<Arc<Store>, Wait> {
-        let watch = self.cache.filtered(&K::KIND, EntryFormat::known_fields::<K>(), filter);
+    /// Whether [`Self::select`] has this object. A change to any other triggers nothing.
+    pub async fn is_selected<K: Resource>(&self, filter: &Filter, key: &Key) -> Result<bool, Wait> {
+        Ok(self.open_filtered::<K>(filter, Topic::Object(key)).await?.get(key).is_some())
+    }
+
+    async fn open_filtered<K: Resource>(
+        &self,
+        filter: &Filter,
+        topic: Topic<'_>,
+    ) -> Result<Arc<Store>, Wait> {
+        let store = self.filtered_store(&K::KIND, EntryFormat::known_fields::<K>(), filter);
+        self.subscriptions.subscribe(&store.subscribers, &topic);
+        self.await_sync(&store, "").await?;
+        Ok(store)
+    }
+
+    fn filtered_store(&self, kind: &Kind, format: EntryFormat, filter: &Filter) -> Arc<Store> {
+        let watch = self.cache.filtered(kind, format, filter);
         let store = watch.store.clone();
         self.watches.lock().push(watch);
-        self.subscribe(&store.subscribers);
-        self.await_sync(&store).await?;
-        Ok(store)
+        store
+    }
+
+    fn is_outside_shard_namespace(&self, namespace: &str) -> bool {
+        !namespace.is_empty() && self.shard_namespace.as_ref().is_some_and(|own| own != namespace)
     }
 
     /// [`Self::select`], but it asks the API server, and subscribes to nothing. Do not use it in every reconcile.
@@ -430,7 +453,12 @@ impl View {
 
     /// Subscribes to `topic`, and returns the kind's store once it is synced.
     async fn open(&self, kind: &Kind, format: EntryFormat, topic: Topic<'_>) -> Result<Arc<Store>, Wait> {
-        let store = self.cache.store(kind, format);
+        // A class may be in another shard's namespace, or in one that this shard is about to give up.
+        let store = if format.is_namespaced && self.is_outside_shard_namespace(topic.namespace()) {
+            self.filtered_store(kind, format, &Filter::namespace(topic.namespace()))
+        } else {
+            self.cache.store(kind, format)
+        };
         if self.subscriptions_for_retry.is_some() {
             self.subscriptions.subscribe(&store.topology_subscribers, &topic);
         }
@@ -438,14 +466,14 @@ impl View {
             .as_ref()
             .unwrap_or(&self.subscriptions)
             .subscribe(&store.subscribers, &topic);
-        self.await_sync(&store).await?;
+        self.await_sync(&store, self.shard_namespace.as_deref().unwrap_or(topic.namespace())).await?;
         Ok(store)
     }
 
-    async fn await_sync(&self, store: &Store) -> Result<(), Wait> {
+    async fn await_sync(&self, store: &Store, namespace: &str) -> Result<(), Wait> {
         let has_to_wait = self.cache.client().workload().is_some() && store.is_starting();
         let _waiting = has_to_wait.then(permits::wait_for_workload);
-        let cause = match store.health().await {
+        let cause = match store.health_in(namespace).await {
             Health::Starting | Health::Synced => return Ok(()),
             Health::Interrupted(cause) => {
                 self.has_read_interrupted_watch.store(true, Ordering::Relaxed);

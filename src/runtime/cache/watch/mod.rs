@@ -7,10 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use capstan_meta::{Key, Kind};
+use futures::FutureExt;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
+use super::claimed::Claims;
 use super::entry::Entry;
 use super::format::EntryFormat;
 use super::header::ObjectHeader;
@@ -33,6 +35,10 @@ const MAX_WORKLOAD_PAGES: usize = 1_000;
 const MAX_WORKLOAD_LIST_BYTES: usize = 512 << 20;
 /// What the cache may keep of one watch of a workload cluster.
 const MAX_WORKLOAD_STORED_BYTES: usize = 32 << 20;
+/// A shard lists this many new namespaces, and then catches up with its watch before it lists more.
+const NAMESPACES_PER_RENEWAL: usize = 4;
+/// With more new namespaces than this, one list of all namespaces is quicker.
+const MAX_NAMESPACE_LISTS: usize = 100;
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 
 #[derive(Deserialize)]
@@ -100,7 +106,11 @@ async fn keep_current(client: &ApiClient, filter: &Filter, store: &Store) {
         };
         let (opened_at, was_accepted) = (Instant::now(), opened.is_ok());
         let ended = match opened {
-            Ok(events) => follow(events, store, last_watch_failed).await,
+            Ok(events) => tokio::select! {
+                biased;
+                ended = follow(events, store, last_watch_failed) => ended,
+                () = tokio::time::sleep(SHORTEST_WATCH).then(|()| store.claims_changed()) => Ok(WatchEnd::Normal),
+            },
             Err(error) => Err(error),
         };
         if matches!(ended, Ok(WatchEnd::Normal)) || opened_at.elapsed() > BACKOFF.longest {
@@ -142,10 +152,20 @@ async fn renew(
     needs_list: &mut bool,
     failures: u32,
 ) -> Result<JsonStream, ApiError> {
-    if *needs_list {
-        let (version, objects) = list(client, &store.kind, &store.format, filter, failures).await?;
+    let (Store { kind, format, .. }, claims) = (store, store.claims().await);
+    let new_namespaces = claims.as_ref().map(|claims| store.keep_only(claims)).unwrap_or_default();
+    if *needs_list || new_namespaces.len() > MAX_NAMESPACE_LISTS {
+        let (version, objects) = list_within(client, kind, format, filter, claims.as_ref(), failures).await?;
         store.listed(version, objects);
+        if let Some(claims) = &claims {
+            store.listed_namespaces(claims, version);
+        }
         *needs_list = false;
+    } else {
+        for (serial, name) in new_namespaces.iter().take(NAMESPACES_PER_RENEWAL) {
+            let (version, objects) = list(client, kind, format, &Filter::namespace(name), failures).await?;
+            store.listed_namespace(name, *serial, version, objects);
+        }
     }
     open(client, filter, store, WATCH_SECONDS).await
 }
@@ -197,6 +217,18 @@ pub(crate) async fn list(
     filter: &Filter,
     failures: u32,
 ) -> Result<(u64, Vec<(Key, Entry)>), ApiError> {
+    list_within(client, kind, format, filter, None, failures).await
+}
+
+/// [`list`]. With `claims`, it leaves out the objects of other namespaces.
+async fn list_within(
+    client: &ApiClient,
+    kind: &Kind,
+    format: &EntryFormat,
+    filter: &Filter,
+    claims: Option<&Claims>,
+    failures: u32,
+) -> Result<(u64, Vec<(Key, Entry)>), ApiError> {
     let accept = if format.is_metadata_only { METADATA_LIST } else { JSON };
     let mut pages =
         Pages::new(client, kind, filter, accept, format.caching.page_size).after_failures(failures);
@@ -207,7 +239,11 @@ pub(crate) async fn list(
         let page: Page<'_> = serde_json::from_str(&body)?;
         version = page.version();
         for item in page.items.iter().flatten() {
-            let (key, entry) = Entry::decode(format, item.get())?;
+            let header = ObjectHeader::of(item.get())?;
+            if claims.is_some_and(|claims| !claims.contains_key(&header.namespace)) {
+                continue;
+            }
+            let (key, entry) = Entry::decode_with_header(format, &header, item.get());
             stored_bytes += entry.stored_bytes();
             objects.push((key, entry));
             if client.workload().is_some() && stored_bytes > MAX_WORKLOAD_STORED_BYTES {
@@ -263,16 +299,16 @@ fn handle_event(store: &Store, event: &str) -> Result<(), ApiError> {
     let json = event.object.get();
     match event.r#type {
         "ADDED" | "MODIFIED" => match ObjectHeader::of(json)? {
-            known if store.has(&known) => store.bookmarked(known.version()),
+            known if store.skips(&known) || store.has(&known) => store.bookmarked(known.version()),
             new => {
                 let (key, entry) = Entry::decode_with_header(&store.format, &new, json);
                 store.watched_change(&key, entry);
             }
         },
-        "DELETED" => {
-            let gone = ObjectHeader::of(json)?;
-            store.watched_deletion(&gone.key(), &gone.uid, gone.version());
-        }
+        "DELETED" => match ObjectHeader::of(json)? {
+            gone if store.skips(&gone) => store.bookmarked(gone.version()),
+            gone => store.watched_deletion(&gone.key(), &gone.uid, gone.version()),
+        },
         "BOOKMARK" => store.bookmarked(ObjectHeader::of(json)?.version()),
         "ERROR" => {
             let status: serde_json::Value = serde_json::from_str(json)?;

@@ -145,7 +145,10 @@ impl<R: Reconciler> Runner<R> {
     async fn reconcile(&self, key: &Key) -> Option<Requeue> {
         let mut state = self.states.lock().remove(key).unwrap_or_default();
         state.retained.unsubscribe();
-        let Some(entry) = self.store.get(key) else {
+        // A shard does not give up a namespace while a reconcile has this token.
+        let claim_token = self.shared.cache.claimed().map(|claimed| claimed.start_reconcile(&key.namespace));
+        let is_of_another_shard = matches!(claim_token, Some(None));
+        let Some(entry) = self.store.get(key).filter(|_| !is_of_another_shard) else {
             self.unfinished.lock().remove(key);
             return None;
         };
@@ -160,7 +163,7 @@ impl<R: Reconciler> Runner<R> {
         let (requests, triggered) = (self.requests.clone(), key.clone());
         let view =
             View::new(&self.shared.cache, Arc::new(move || requests.request(&triggered, Priority::Routine)))
-                .for_reconcile(R::READS_TOPOLOGY_ONLY, std::mem::take(&mut state.carried));
+                .for_reconcile(key, R::READS_TOPOLOGY_ONLY, std::mem::take(&mut state.carried));
         let started = Instant::now();
         let result = match &entry.stored {
             Ok(_) => self.reconcile_within_limits(key, &view, &state).await,

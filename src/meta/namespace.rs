@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Caching, ObjectMeta, resource};
+use crate::caching::Caching;
+use crate::{ObjectMeta, resource};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Namespace {

@@ -4,6 +4,8 @@
 //! controller sees its own writes without waiting. Resource versions are compared, so that neither source replaces a
 //! newer object with an older one.
 
+mod shard;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -11,6 +13,8 @@ use capstan_meta::{Index, Key, Kind, Timestamp};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 
+use self::shard::ListedNamespace;
+use super::claimed::ClaimedNamespaces;
 use super::entry::Entry;
 use super::format::EntryFormat;
 use super::header::ObjectHeader;
@@ -25,6 +29,17 @@ pub(crate) enum Topic<'a> {
     Spec(&'a Key),
     Index(&'a Index),
     Any,
+}
+
+impl Topic<'_> {
+    /// An empty string if it names none.
+    pub(crate) fn namespace(&self) -> &str {
+        match self {
+            Self::Object(key) | Self::Spec(key) => &key.namespace,
+            Self::Index(index) => index.value_namespace(),
+            Self::Any => "",
+        }
+    }
 }
 
 /// The state of a store's watch.
@@ -66,6 +81,8 @@ pub(crate) struct Store {
     health: watch::Sender<Health>,
     /// When the health last turned to `Synced`, if it still is.
     synced_since: Mutex<Option<Timestamp>>,
+    /// In a shard, the only namespaces that are kept.
+    claimed: Option<Arc<ClaimedNamespaces>>,
     contents: RwLock<Contents>,
 }
 
@@ -79,6 +96,8 @@ struct Contents {
     /// UIDs that we know to be deleted while the watch is still catching up.
     tombstones: HashSet<String>,
     listeners: Vec<Listener>,
+    /// In a shard, the namespaces whose objects are here.
+    namespaces: HashMap<String, ListedNamespace>,
 }
 
 impl Store {
@@ -94,6 +113,7 @@ impl Store {
             not_served: Arc::default(),
             health: watch::Sender::new(Health::Starting),
             synced_since: Mutex::default(),
+            claimed: None,
             contents: RwLock::default(),
         }
     }
@@ -110,11 +130,17 @@ impl Store {
         *self.health.borrow() == Health::Starting
     }
 
-    /// Waits until the first list has been tried.
-    pub(crate) async fn health(&self) -> Health {
-        let mut health = self.health.subscribe();
-        let known = health.wait_for(|health| *health != Health::Starting).await;
-        known.map_or(Health::Starting, |health| health.clone())
+    /// Waits until the first list has been tried. In a shard, each namespace that it claims has a first list of its own.
+    pub(crate) async fn health_in(&self, namespace: &str) -> Health {
+        let mut changes = self.health.subscribe();
+        loop {
+            let health = changes.borrow_and_update().clone();
+            if health != Health::Starting && !(health == Health::Synced && self.has_yet_to_list(namespace)) {
+                return health;
+            }
+            // The sender is in `self`, so this cannot fail.
+            _ = changes.changed().await;
+        }
     }
 
     /// Returns whether the health has changed.
@@ -220,6 +246,9 @@ impl Store {
     /// Stores an object that the server sent outside the watch.
     pub(crate) fn record_response(&self, key: &Key, entry: Entry) {
         let mut contents = self.contents.write();
+        if self.claimed.is_some() && !contents.namespaces.contains_key(&key.namespace) {
+            return;
+        }
         // If the watch is already past this version, it may also have seen the object's deletion.
         if entry.version > contents.version && contents.is_newer(key, &entry) {
             self.set(&mut contents, key, Some(entry));
