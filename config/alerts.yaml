@@ -17,6 +17,20 @@ groups:
           severity: critical
         annotations:
           summary: No replica of {{ $labels.job }} holds Lease {{ $labels.name }}, so its controllers are not running.
+      - alert: CapstanShardDown
+        expr: max by (name) (capstan_shard_info) unless on (name) leader_election_master_status == 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: No manager that can be scraped holds Lease {{ $labels.name }}, so nothing manages that shard's Clusters.
+      - alert: CapstanCoordinatorDown
+        expr: count(leader_election_master_status{name=~"capstan-shard-.+"}) unless count(capstan_shard_info)
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Shards are running, but their coordinator is not.
       - alert: CapstanShardMisassigned
         expr: max by (cluster_namespace, reason) (capstan_shard_misassigned_clusters) > 0
         for: 5m

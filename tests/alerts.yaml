@@ -200,3 +200,24 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, cluster_namespace: shop, reason: NoShard}
             exp_annotations: {summary: "Namespace shop has Clusters, and not exactly one shard (NoShard)."}
+
+  - name: one shard has no Pod, and then the coordinator has none
+    interval: 1m
+    input_series:
+      - {series: 'capstan_shard_info{name="capstan-shard-a"}', values: 1+0x9 stale}
+      - {series: 'capstan_shard_info{name="capstan-shard-b"}', values: 1+0x9 stale}
+      - {series: 'leader_election_master_status{instance="leader", name="capstan-shard-a"}', values: 1+0x20}
+      - {series: 'leader_election_master_status{instance="standby", name="capstan-shard-a"}', values: 0+0x20}
+    alert_rule_test:
+      - {alertname: CapstanShardDown, eval_time: 4m}
+      - alertname: CapstanShardDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, name: capstan-shard-b}
+            exp_annotations: {summary: "No manager that can be scraped holds Lease capstan-shard-b, so nothing manages that shard's Clusters."}
+      - {alertname: CapstanCoordinatorDown, eval_time: 14m}
+      - alertname: CapstanCoordinatorDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "Shards are running, but their coordinator is not."}

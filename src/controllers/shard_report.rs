@@ -11,7 +11,7 @@ use capstan_runtime::telemetry::Scrape;
 use capstan_runtime::{Event, Plan, ReconcileError, Shard, View, WaitingFor};
 use parking_lot::Mutex;
 
-use crate::shared::{Controller, ControllerGroup};
+use crate::shared::{Controller, ControllerGroup, controller};
 
 /// Events expire after an hour.
 const REPEAT_EVERY: SignedDuration = SignedDuration::from_mins(30);
@@ -55,7 +55,7 @@ impl Controller for ShardReport {
             _ => (
                 "SeveralShards",
                 format!(
-                    "Shards {} all select namespace {namespace}. Only the first to claim it reconciles its Clusters",
+                    "Shards {} all select namespace {namespace}. Only one of them at a time reconciles its Clusters",
                     selecting.join(", ")
                 ),
             ),
@@ -76,12 +76,17 @@ impl Controller for ShardReport {
     }
 
     fn measure(&self, clusters: impl Iterator<Item = Arc<Cluster>>, scrape: &mut Scrape) {
+        for shard in &self.shards {
+            let help = "1 for each shard that the coordinator expects, with the name of its Lease";
+            scrape.gauge("capstan_shard_info", help).add(&[("name", &shard.lease_name())], 1.0);
+        }
         let reasons = self.reasons.lock().clone();
         if reasons.is_empty() {
             return;
         }
         let mut counts: BTreeMap<(&str, &str), usize> = BTreeMap::new();
-        for cluster in clusters {
+        // A paused Cluster is not reconciled, so its namespace may have been corrected since.
+        for cluster in clusters.filter(|it| !controller::paused(&it.metadata, Some(it)).is_true()) {
             if let Some((namespace, reason)) = reasons.get_key_value(&cluster.metadata.key().namespace) {
                 *counts.entry((namespace, reason)).or_default() += 1;
             }

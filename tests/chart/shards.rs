@@ -122,6 +122,9 @@ fn two_shards_share_a_class_and_a_plan_and_hand_namespaces_over_without_replacin
     wait_for_namespaces(&a, &["one"]);
     wait_for_namespaces(&b, &["two"]);
     wait_for_namespaces(&coordinator, &[]);
+    // The alert for a shard that is down joins these two.
+    assert!(coordinator.metrics().contains(r#"capstan_shard_info{name="capstan-shard-a"} 1"#));
+    assert!(a.metrics().contains(r#"leader_election_master_status{name="capstan-shard-a"} 1"#));
     assert_eq!(one.names("Machine"), first);
 
     // One plan orders Clusters of both shards, and a Cluster that waits for its wave still does so after a move.

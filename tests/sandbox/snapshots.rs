@@ -237,7 +237,7 @@ mod long {
         });
 
         store.set_quota(0);
-        set_entry(&scratch, "snapshot-store", "comment", "An edit ends the back-off.");
+        set_entry(&scratch, "snapshot-store", "edit", "ends-the-back-off");
         wait_for(&scratch, "Stored");
         eventually(|| (machines(&scratch).len() == 2).then_some(()).ok_or("the upgrade".to_owned()));
         succeed(&mut scratch.capstan(&format!("etcd download demo --snapshot {good} --file good.db")));

@@ -142,7 +142,7 @@ impl Controller for ClusterController {
             certificate_expiries: self.workloads.certificate_expiries(view, cluster),
             conflicts: view.conflicts(&key),
             deletion_hook: deletion::observe_hook(view, &self.extensions, cluster).await,
-            first_reconcile_at: *self.first_reconcile_at.get_or_init(|| view.now()),
+            first_reconcile_at: view.managed_since(&self.first_reconcile_at),
             now: view.now(),
         };
         let findings = if cluster.is_take_over_held() {

@@ -25,11 +25,6 @@ pub(super) struct KindMigration {
 }
 
 #[derive(Deserialize)]
-struct Page {
-    items: Option<Vec<Item>>,
-}
-
-#[derive(Deserialize)]
 struct Item {
     metadata: ListedMetadata,
 }
@@ -116,8 +111,8 @@ impl KindMigration {
         let all = Filter::default();
         let (mut pages, mut pending) =
             (Pages::new(cache.client(), &self.kind, &all, METADATA_LIST, PAGE_SIZE), Vec::new());
-        while let Some(page) = pages.next().await? {
-            for Item { mut metadata } in serde_json::from_str::<Page>(&page)?.items.into_iter().flatten() {
+        while let Some(items) = pages.next_items().await? {
+            for Item { mut metadata } in items {
                 let api_versions =
                     std::mem::take(&mut metadata.managed_fields).into_iter().map(|it| it.api_version);
                 // A version that the CRD no longer has is removed even if the clean-up is skipped. Otherwise the write

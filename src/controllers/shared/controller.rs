@@ -236,7 +236,7 @@ impl<C: Controller> WithCommonRules<C> {
     }
 }
 
-fn paused(object: &ObjectMeta, cluster: Option<&Cluster>) -> ConditionState {
+pub(crate) fn paused(object: &ObjectMeta, cluster: Option<&Cluster>) -> ConditionState {
     if cluster.is_some_and(|cluster| cluster.spec.paused == Some(true)) {
         ConditionState::yes("Paused").with_message("The Cluster has spec.paused set")
     } else if object.annotation(annotation::PAUSED).is_some() {

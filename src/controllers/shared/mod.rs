@@ -1,7 +1,7 @@
 //! Code that more than one controller uses.
 
 pub mod class_revision;
-mod controller;
+pub(crate) mod controller;
 pub(crate) mod deletion_hook;
 pub(crate) mod digest;
 pub mod disruption;

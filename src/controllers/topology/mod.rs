@@ -73,7 +73,7 @@ impl Controller for TopologyController {
         if cluster.spec.topology.is_none() {
             return Ok(Plan::new(&**cluster));
         }
-        let first_reconcile_at = *self.first_reconcile_at.get_or_init(|| view.now());
+        let first_reconcile_at = view.managed_since(&self.first_reconcile_at);
         let conflicts = Conflicts::new(view.conflicts(&cluster.metadata.key()), first_reconcile_at);
         match observe_unless_paused(view, &self.extensions, cluster).await {
             Ok(observed) => Ok(plan::plan(&observed, &conflicts)),

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use capstan_meta::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
@@ -17,36 +18,46 @@ pub(crate) type Claims = Arc<HashMap<String, u64>>;
 pub(crate) struct ClaimedNamespaces {
     /// `None` until the claims have been read. It still has a namespace while that one's last reconciles end.
     to_cache: watch::Sender<Option<Claims>>,
-    /// The namespaces in which a reconcile may start, with those that are running there.
-    reconciles: Mutex<HashMap<String, TaskTracker>>,
+    /// The namespaces in which a reconcile may start.
+    open: Mutex<HashMap<String, OpenNamespace>>,
     next_serial: AtomicU64,
+}
+
+struct OpenNamespace {
+    since: Timestamp,
+    reconciles: TaskTracker,
 }
 
 impl ClaimedNamespaces {
     /// `None` if the namespace is not this shard's. Otherwise it stays claimed and cached until the token is dropped.
     pub(crate) fn start_reconcile(&self, namespace: &str) -> Option<TaskTrackerToken> {
-        self.reconciles.lock().get(namespace).map(TaskTracker::token)
+        self.open.lock().get(namespace).map(|open| open.reconciles.token())
+    }
+
+    pub(crate) fn claimed_at(&self, namespace: &str) -> Option<Timestamp> {
+        self.open.lock().get(namespace).map(|open| open.since)
     }
 
     /// Returns once no reconcile is running in any other namespace, so that those can be given to another shard.
     pub(crate) async fn set(&self, namespaces: &HashSet<&str>) {
         let mut claims = self.to_cache.borrow().as_deref().cloned().unwrap_or_default();
-        let leaving: Vec<(String, TaskTracker)> = {
-            let mut reconciles = self.reconciles.lock();
+        let leaving: Vec<(String, OpenNamespace)> = {
+            let mut open = self.open.lock();
             for &name in namespaces {
-                if !reconciles.contains_key(name) {
-                    reconciles.insert(name.to_owned(), TaskTracker::new());
+                if !open.contains_key(name) {
+                    let new = OpenNamespace { since: Timestamp::now(), reconciles: TaskTracker::new() };
+                    open.insert(name.to_owned(), new);
                     claims.insert(name.to_owned(), self.next_serial.fetch_add(1, Ordering::Relaxed));
                 }
             }
             // This is under the lock, so that no reconcile starts before its claim is there to wait for.
             self.publish(&claims);
-            reconciles.extract_if(|name, _| !namespaces.contains(name.as_str())).collect()
+            open.extract_if(|name, _| !namespaces.contains(name.as_str())).collect()
         };
         // To a reconcile that is still running, objects that left the cache would look deleted.
-        for (name, running) in leaving {
-            running.close();
-            running.wait().await;
+        for (name, OpenNamespace { reconciles, .. }) in leaving {
+            reconciles.close();
+            reconciles.wait().await;
             claims.remove(&name);
         }
         self.publish(&claims);

@@ -178,8 +178,10 @@ fn locks_for(own_namespace: &str, upstream: &Key) -> Vec<LeaseLock> {
 impl CoordinatorLeases {
     /// Why the shard may not lead. One that leads already carries on while one coordinator hands over to the next.
     async fn obstacle(&self, candidate: &Candidate, is_leading: bool) -> Option<Acquisition> {
-        for lock in &self.locks {
-            let holder = match lock.last_holder(candidate).await {
+        let holders =
+            futures::future::join_all(self.locks.iter().map(|lock| lock.last_holder(candidate))).await;
+        for (lock, holder) in self.locks.iter().zip(holders) {
+            let holder = match holder {
                 Ok(Some(holder)) if holder.ends_with(&self.holder_suffix) => continue,
                 Ok(Some(holder)) => format!("{holder}, which is not the shard's coordinator"),
                 Ok(None) if is_leading || lock.is_optional => continue,

@@ -3,8 +3,8 @@
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use capstan_limits::{Exceeded, weight};
 use capstan_meta::{Index, Key, Kind, MetaExt, ObjectMeta, Resource, Timestamp, fingerprint, raw_json};
@@ -209,6 +209,14 @@ impl View {
     /// When the reconcile began.
     pub fn now(&self) -> Timestamp {
         self.now
+    }
+
+    /// Since when this process can have known of the object. That is its controller's `first_reconcile`, or in a shard,
+    /// the time at which the namespace was claimed if that is later.
+    pub fn managed_since(&self, first_reconcile: &OnceLock<Timestamp>) -> Timestamp {
+        let first = *first_reconcile.get_or_init(|| self.now);
+        let namespace = self.cache.claimed().zip(self.shard_namespace.as_ref());
+        namespace.and_then(|(claimed, name)| claimed.claimed_at(name)).map_or(first, |at| at.max(first))
     }
 
     /// Subscribes to something that is not in the cache.

@@ -24,6 +24,11 @@ pub struct Shard {
 }
 
 impl Shard {
+    /// The name of the Lease that its leader holds.
+    pub fn lease_name(&self) -> String {
+        lease_key("", &self.name).name
+    }
+
     /// Picks the shard's namespaces.
     pub fn namespaces(&self) -> Filter {
         Filter { labels: self.selector.clone(), ..Filter::default() }
