@@ -107,8 +107,9 @@ fn consequences(
             list(control_plane)
         ));
     }
+    // The condition stays True for a grace period after the last answer.
     if cluster.status.conditions.is_true(condition::REMOTE_CONNECTION_PROBE) {
-        lines.push("- The cluster was answering when it was last probed. It will be down until the new host has booted.".to_owned());
+        lines.push("- The cluster has answered recently. If it still serves, it will be down until the new host has booted.".to_owned());
     }
     let is_younger = |it: &&Machine| {
         it.metadata.owner_of_kind(&MachineSet::KIND).is_some()
