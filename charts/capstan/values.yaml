@@ -10,6 +10,7 @@ imagePullSecrets: []
 
 crds:
   install: true
+  oldVersions: true
 controlPlane:
   enabled: true
 kubeadmControlPlane:

@@ -93,13 +93,25 @@ fn each_crd_is_whole_small_and_marked_never_to_be_deleted() {
 
 #[test]
 fn old_versions_are_served_only_with_webhooks_and_get_the_same_ca() {
-    let objects = render(json!({"crds": {"install": true}, "webhooks": {"enabled": false}}));
-    let mut crds: Vec<Value> = all(&objects, "CustomResourceDefinition").into_iter().cloned().collect();
-    // With one version it is never called.
-    crds.iter_mut().for_each(|crd| _ = crd["spec"].as_object_mut().unwrap().remove("conversion"));
-    assert!(capstan_api::current_crds().iter().all(|crd| crds.contains(crd)));
+    for values in [
+        json!({"crds": {"install": true}, "webhooks": {"enabled": false}}),
+        json!({"crds": {"install": true, "oldVersions": false}}),
+    ] {
+        let objects = render(values);
+        let mut crds: Vec<Value> = all(&objects, "CustomResourceDefinition").into_iter().cloned().collect();
+        // With one version it is never called.
+        crds.iter_mut().for_each(|crd| _ = crd["spec"].as_object_mut().unwrap().remove("conversion"));
+        assert!(capstan_api::current_crds().iter().all(|crd| crds.contains(crd)));
+    }
 
-    let objects = render(json!({"crds": {"install": true}, "webhooks": {"certManager": {"enabled": true}}}));
+    // The values of an earlier release lack oldVersions.
+    let crds = json!({"install": true, "oldVersions": null});
+    let objects = render(json!({"crds": crds, "webhooks": {"certManager": {"enabled": true}}}));
+    assert!(
+        all(&objects, "CustomResourceDefinition")
+            .iter()
+            .any(|crd| crd["spec"]["versions"][1]["served"] == true)
+    );
     for crd in all(&objects, "CustomResourceDefinition") {
         let source = crd["metadata"]["annotations"]["cert-manager.io/inject-ca-from"].as_str();
         assert_eq!(source, crd["spec"].get("conversion").map(|_| "123/capi-serving-cert"));

@@ -10,8 +10,9 @@
 {{- if eq (include "capstan.issuer" $) "cert-manager" }}
 {{- $_ := set $crd.metadata.annotations "cert-manager.io/inject-ca-from" (printf "%s/capi-serving-cert" $.Release.Namespace) }}
 {{- end }}
-{{- if not $.Values.webhooks.enabled }}
-{{- /* Nothing would convert the old versions. The idle webhook stays: Helm could not remove a caBundle that it holds. */}}
+{{- /* `helm upgrade --reuse-values` can leave oldVersions unset, which must not remove them. */}}
+{{- if not (and $.Values.webhooks.enabled (dig "oldVersions" true $.Values.crds)) }}
+{{- /* Without webhooks, nothing would convert the old versions. The idle webhook stays: Helm could not remove a caBundle that it holds. */}}
 {{- $_ := set $crd.spec "versions" (list (first $crd.spec.versions)) }}
 {{- $_ := unset $crd.metadata.labels "cluster.x-k8s.io/v1beta1" }}
 {{- end }}
