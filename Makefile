@@ -1,6 +1,9 @@
 CORPUS ?= ../shared/corpus
 NODES ?= target/nodes
 MANAGER ?= target/release/capstan
+MANAGER_CHART ?= charts/capstan
+PEER_CHART ?= charts/capstan
+RUNS ?= 3
 CLUSTERS ?= 100
 WORKERS ?= 10
 REST ?= 300
@@ -80,10 +83,10 @@ e2e: ## Run Cluster API v1.14.0's end-to-end suite against Capstan: see docs/con
 providers: ## Run real providers' controllers against Capstan: see docs/contributing/providers.md
 	$(call with_paths,CLUSTERCTL UPSTREAM_SOURCE) providers::$(ONLY) -- --ignored --test-threads=1
 
-bench: ## Measure MANAGER over the life of CLUSTERS clusters: see docs/contributing/benchmark.md
+bench: ## Measure MANAGER and PEER in turn over the life of CLUSTERS clusters: see docs/contributing/benchmark.md
 	cargo test --locked --release --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
-	MANAGER="$(abspath $(MANAGER))" FLAGS="$(FLAGS)" CLUSTERS=$(CLUSTERS) WORKERS=$(WORKERS) REST=$(REST) ROLL=$(ROLL) \
-	  $(foreach name,CLUSTERCTL UPSTREAM_SOURCE,$(name)="$(abspath $($(name)))") \
+	$(foreach name,MANAGER_FLAGS MANAGER_CHART PEER_FLAGS PEER_CHART RUNS CLUSTERS WORKERS REST ROLL,$(name)="$($(name))") \
+	  $(foreach name,MANAGER PEER CLUSTERCTL UPSTREAM_SOURCE,$(name)="$(abspath $($(name)))") \
 	  cargo test --locked --release --test external \
 	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' bench:: -- --ignored --nocapture
 

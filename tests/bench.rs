@@ -2,6 +2,7 @@
 
 mod fleet;
 mod meter;
+mod report;
 mod subject;
 
 use std::thread::sleep;
@@ -9,7 +10,8 @@ use std::time::Duration;
 
 use self::fleet::Fleet;
 use self::meter::Meter;
-use self::subject::Subject;
+use self::report::Run;
+use self::subject::{Program, Subject};
 use crate::support::setting;
 
 /// The fewest writes that a phase takes, for each cluster and for each worker: see docs/contributing/benchmark.md.
@@ -18,11 +20,31 @@ const FLOOR: [(&str, usize, usize); 3] = [("create", 13, 7), ("roll", 14, 14), (
 #[test]
 #[ignore = "a benchmark"]
 fn a_fleet_is_created_rests_is_rolled_and_is_deleted() {
+    let programs = Vec::from_iter(["MANAGER", "PEER"].into_iter().filter_map(Program::named));
+    let mut runs = vec![Vec::new(); programs.len()];
+    // They take turns, because the speed of a computer drifts.
+    for number in 1..=setting("RUNS") {
+        for (program, runs) in programs.iter().zip(&mut runs) {
+            println!("\nRun {number} of {}", program.name);
+            runs.push(live(program));
+        }
+    }
+    for (program, runs) in programs.iter().zip(&runs) {
+        println!("\n{}: the median of {} runs, and half their range", program.name, runs.len());
+        report::print_medians(runs);
+    }
+    if let [manager, peer] = &runs[..] {
+        println!("\nMANAGER's medians, as a share of PEER's");
+        report::print_shares(manager, peer);
+    }
+}
+
+fn live(program: &Program) -> Run {
     let (clusters, workers) = (setting("CLUSTERS"), setting("WORKERS"));
-    let mut subject = Subject::install(setting("MANAGER"));
+    let mut subject = Subject::install(program);
     let fleet = Fleet::prepare(&subject.site.cluster, clusters, workers);
     let rate = fleet.write_rate();
-    println!("\n{clusters} clusters of {workers} workers. The API server takes {rate:.0} writes a second.");
+    println!("{clusters} clusters of {workers} workers. The API server takes {rate:.0} writes a second.");
     for (phase, per_cluster, per_worker) in FLOOR {
         let writes = clusters * (per_cluster + workers * per_worker);
         println!("The floor of {phase} is {writes} writes, or {:.0} s.", writes as f64 / rate);
@@ -52,6 +74,7 @@ fn a_fleet_is_created_rests_is_rolled_and_is_deleted() {
 
     fleet.delete();
     meter.end_phase("delete", &subject);
-    meter.sum_up(&subject);
+    let run = meter.finish(&subject);
     subject.stop();
+    run
 }

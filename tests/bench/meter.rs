@@ -1,4 +1,5 @@
-//! What the manager costs: CPU and memory from the kernel, and writes from the API server's audit log.
+//! What the manager costs the management cluster: CPU and memory from the kernel, writes from the API server's audit log,
+//! and webhook calls from its metrics.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde_json::Value;
 
+use super::report::{self, COLUMNS, Figures, Run};
 use super::subject::Subject;
 use crate::support::audit::{self, Tail};
 
@@ -31,10 +33,22 @@ pub struct Meter {
     tally: Arc<Mutex<Tally>>,
     calm: Duration,
     began: Instant,
-    /// The manager's CPU seconds at the start of the phase, and those of its earlier processes.
-    cpu: (f64, f64),
-    peak_mib: f64,
-    writes: usize,
+    /// The processes of the API server and of etcd.
+    servers: [u32; 2],
+    /// The CPU seconds and the peak RSS of the manager's earlier processes.
+    retired: (f64, f64),
+    at_phase_start: Counters,
+    phases: Run,
+}
+
+/// These only grow, so a phase's share is a difference.
+#[derive(Clone, Copy, Default)]
+struct Counters {
+    manager_cpu: f64,
+    api_server_cpu: f64,
+    etcd_cpu: f64,
+    admissions: f64,
+    conversions: f64,
 }
 
 fn cpu_seconds(process: u32) -> f64 {
@@ -54,48 +68,92 @@ impl Meter {
         let tally = Arc::<Mutex<Tally>>::default();
         let (shared, tail) = (Arc::downgrade(&tally), Tail::of(&subject.site.cluster));
         std::thread::spawn(move || count(tail, &shared));
-        println!(
-            "{:17}{:>8}{:>8}{:>9}{:>9}{:>9}",
-            "phase", "time/s", "CPU/s", "RSS/MiB", "writes", "dry runs"
-        );
-        Self {
+        report::print_row("phase", COLUMNS);
+        let mut meter = Self {
             tally,
             calm: LEAST_CALM.max(CALM_PER_CLUSTER.mul_f64(clusters as f64)),
             began: Instant::now(),
-            cpu: (cpu_seconds(subject.process()), 0.0),
-            peak_mib: 0.0,
-            writes: 0,
+            servers: ["kube-apiserver", "etcd"]
+                .map(|name| subject.site.cluster.process(name).unwrap().try_into().unwrap()),
+            retired: (0.0, 0.0),
+            at_phase_start: Counters::default(),
+            phases: Vec::new(),
+        };
+        meter.at_phase_start = meter.counters(subject);
+        meter.began = Instant::now();
+        meter
+    }
+
+    fn counters(&self, subject: &Subject) -> Counters {
+        let metrics = subject.site.kubectl("get --raw /metrics");
+        let sum = |name: &str| {
+            let samples = metrics.lines().filter(|line| line.starts_with(name));
+            samples.fold(0.0, |sum, line| sum + line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+        };
+        let [api_server_cpu, etcd_cpu] = self.servers.map(cpu_seconds);
+        Counters {
+            manager_cpu: self.retired.0 + cpu_seconds(subject.process()),
+            api_server_cpu,
+            etcd_cpu,
+            admissions: sum("apiserver_admission_webhook_request_total{"),
+            // apiserver_conversion_webhook_request_total also counts objects that had the right version, and needed no call.
+            conversions: sum("apiserver_crd_conversion_webhook_duration_seconds_count{"),
         }
     }
 
     /// Call it before the process ends.
     pub fn retire_process(&mut self, subject: &Subject) {
-        self.cpu.1 += cpu_seconds(subject.process());
-        self.peak_mib = self.peak_mib.max(mebibytes(subject.process(), "VmHWM:"));
+        self.retired.0 += cpu_seconds(subject.process());
+        self.retired.1 = self.retired.1.max(mebibytes(subject.process(), "VmHWM:"));
     }
 
     /// Its time ends here. Its costs run on until the manager has stopped writing.
-    pub fn end_phase(&mut self, name: &str, subject: &Subject) {
+    pub fn end_phase(&mut self, name: &'static str, subject: &Subject) {
         let (took, ended) = (self.began.elapsed().as_secs_f64(), Instant::now());
         while self.tally.lock().last.map_or(ended, |last| last.max(ended)).elapsed() < self.calm {
             sleep(Duration::from_millis(200));
         }
         let Tally { writes, dry_runs, .. } = std::mem::take(&mut *self.tally.lock());
-        let (cpu, count) = (self.cpu.1 + cpu_seconds(subject.process()), writes.values().sum::<usize>());
-        let (used, rss) = (cpu - self.cpu.0, mebibytes(subject.process(), "VmRSS:"));
-        println!("{name:17}{took:8.1}{used:8.1}{rss:9.0}{count:9}{dry_runs:9}");
+        let (before, now) = (self.at_phase_start, self.counters(subject));
+        let [api_server_rss, etcd_rss] = self.servers.map(|process| mebibytes(process, "VmRSS:"));
+        let figures = [
+            took,
+            now.manager_cpu - before.manager_cpu,
+            mebibytes(subject.process(), "VmRSS:"),
+            writes.values().sum::<usize>() as f64,
+            dry_runs as f64,
+            now.api_server_cpu - before.api_server_cpu,
+            api_server_rss,
+            now.etcd_cpu - before.etcd_cpu,
+            etcd_rss,
+            now.admissions - before.admissions,
+            now.conversions - before.conversions,
+        ];
+        self.add_row(name, figures);
         let mut largest = Vec::from_iter(writes);
         largest.sort_by_key(|(_, count)| usize::MAX - count);
-        largest.iter().take(12).for_each(|(write, count)| println!("{write:>42}{count:9}"));
-        (self.began, self.cpu.0, self.writes) = (Instant::now(), cpu, self.writes + count);
+        largest.iter().take(12).for_each(|(write, count)| println!("{write:>64}{count:9}"));
+        (self.began, self.at_phase_start) = (Instant::now(), now);
     }
 
-    pub fn sum_up(mut self, subject: &Subject) {
+    /// Adds the row of the whole run, which has the peaks of memory, and the sums of the rest.
+    pub fn finish(mut self, subject: &Subject) -> Run {
         self.retire_process(subject);
-        println!(
-            "In all: {:.1} s of CPU, a peak RSS of {:.0} MiB, {} writes.",
-            self.cpu.1, self.peak_mib, self.writes
-        );
+        let [api_server_peak, etcd_peak] = self.servers.map(|process| mebibytes(process, "VmHWM:"));
+        let whole = std::array::from_fn(|column| match COLUMNS[column] {
+            "RSS/MiB" => self.retired.1,
+            "API MiB" => api_server_peak,
+            "etcd MiB" => etcd_peak,
+            _ => self.phases.iter().map(|(_, figures)| figures[column]).sum(),
+        });
+        self.add_row("whole", whole);
+        assert!(self.at_phase_start.admissions > 0.0, "the API server's metric of webhook calls is missing");
+        self.phases
+    }
+
+    fn add_row(&mut self, name: &'static str, figures: Figures) {
+        report::print_row(name, figures.map(report::number));
+        self.phases.push((name, figures));
     }
 }
 

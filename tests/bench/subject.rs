@@ -1,12 +1,16 @@
 //! The manager under test, installed as its users install it, with its webhooks on.
 
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
 use crate::interop::cert_manager;
-use crate::interop::pod::Pod;
+use crate::interop::pod::{Pod, free_port};
 use crate::interop::site::{CORE, IMAGE, Site};
-use crate::support::setting;
+use crate::support::{http_get, setting};
 
 /// The same for both, and too high to bind.
 const LIMITS: [&str; 5] = [
@@ -17,21 +21,43 @@ const LIMITS: [&str; 5] = [
     "--leader-elect=false",
 ];
 
+/// Prometheus Operator's default.
+const SCRAPE_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Capstan, or Cluster API's core manager.
+pub struct Program {
+    pub name: &'static str,
+    path: PathBuf,
+    flags: String,
+    /// For Capstan: the chart, and any further arguments for Helm.
+    chart: String,
+}
+
+impl Program {
+    /// `None` if the Makefile's variable of this name is empty.
+    pub fn named(name: &'static str) -> Option<Self> {
+        let path: PathBuf = setting(name);
+        let own = |suffix: &str| setting(&format!("{name}_{suffix}"));
+        (path != PathBuf::new()).then(|| Self { name, path, flags: own("FLAGS"), chart: own("CHART") })
+    }
+}
+
 pub struct Subject {
     /// First, so that it ends before its cluster does.
     pod: Option<Pod>,
     pub site: Site,
     program: PathBuf,
     flags: Vec<String>,
+    /// Dropping the sender ends the thread, which returns how many scrapes succeeded.
+    scraper: (Sender<()>, JoinHandle<usize>),
 }
 
 impl Subject {
-    /// `program` is Capstan, or Cluster API's core manager.
-    pub fn install(program: PathBuf) -> Self {
-        let help = Command::new(&program).arg("--help").output().expect("MANAGER does not run");
+    pub fn install(program: &Program) -> Self {
+        let help = Command::new(&program.path).arg("--help").output().expect(program.name);
         let (site, flag) = if String::from_utf8_lossy(&help.stdout).contains("preflight  ") {
             let site = Site::empty();
-            site.helm(&format!("install capstan charts/capstan --create-namespace {IMAGE}"));
+            site.helm(&format!("install capstan {} --create-namespace {IMAGE}", program.chart));
             (site, "--webhook-host=127.0.0.1".to_owned())
         } else {
             let site = Site::start();
@@ -39,10 +65,17 @@ impl Subject {
             let flag = format!("--webhook-cert-dir={}", cert_manager::issue(&site, CORE).display());
             (site, flag)
         };
-        let further: String = setting("FLAGS");
-        let flags =
-            LIMITS.into_iter().chain(further.split_whitespace()).map(str::to_owned).chain([flag]).collect();
-        let mut subject = Self { pod: None, site, program, flags };
+        let port = free_port();
+        let metrics = format!("--diagnostics-address=127.0.0.1:{port}");
+        let own = [&*flag, &metrics, "--insecure-diagnostics"];
+        let flags = LIMITS
+            .into_iter()
+            .chain(own)
+            .chain(program.flags.split_whitespace())
+            .map(str::to_owned)
+            .collect();
+        let mut subject =
+            Self { pod: None, site, program: program.path.clone(), flags, scraper: scrape(port) };
         subject.restart();
         subject
     }
@@ -59,6 +92,21 @@ impl Subject {
     }
 
     pub fn stop(mut self) {
+        let (stop, thread) = self.scraper;
+        drop(stop);
+        assert!(thread.join().unwrap() > 0, "no scrape has succeeded");
         self.pod.take().unwrap().stop();
     }
+}
+
+fn scrape(port: u16) -> (Sender<()>, JoinHandle<usize>) {
+    let (stop, stopped) = mpsc::channel();
+    let thread = std::thread::spawn(move || {
+        let mut count = 0;
+        while stopped.recv_timeout(SCRAPE_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            count += usize::from(http_get((Ipv4Addr::LOCALHOST, port), "/metrics").is_some());
+        }
+        count
+    });
+    (stop, thread)
 }

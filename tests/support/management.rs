@@ -118,16 +118,21 @@ impl Management {
         }
     }
 
+    /// The ID of a component's process, while that runs.
+    pub fn process(&self, component: &str) -> Option<u64> {
+        sandbox_status(&self.scratch)["processes"][format!("management/{component}")].as_u64()
+    }
+
     /// `kill -9`. Returns once the process is gone.
     pub fn kill(&self, component: &str) {
-        let id = || sandbox_status(&self.scratch)["processes"][format!("management/{component}")].as_u64();
+        let id = || self.process(component);
         signal("KILL", id().unwrap());
         eventually(|| id().map_or(Ok(()), |id| Err(format!("process {id} to end"))));
     }
 
     /// The custom resources that etcd holds under a key prefix, read with the API server's own certificate.
     pub fn stored_under(&self, prefix: &str) -> Vec<Value> {
-        let id = sandbox_status(&self.scratch)["processes"]["management/kube-apiserver"].take();
+        let id = self.process("kube-apiserver").unwrap();
         let arguments = std::fs::read_to_string(format!("/proc/{id}/cmdline")).unwrap();
         let mut etcdctl = Command::new(self.bin_dir.join("etcdctl"));
         for (theirs, ours) in
