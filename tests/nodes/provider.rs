@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -23,22 +24,30 @@ pub struct Provider {
     machines: Arc<Machines>,
     /// Locked for the length of a round.
     api: Arc<Mutex<Arc<Api>>>,
-    thread: JoinHandle<()>,
+    /// Dropping the sender ends the thread.
+    thread: Option<(Sender<()>, JoinHandle<()>)>,
+}
+
+impl Drop for Provider {
+    /// Waits for the thread, because the next test binds the address of its balancer.
+    fn drop(&mut self) {
+        let (stop, thread) = self.thread.take().unwrap();
+        drop(stop);
+        assert!(thread.join().is_ok() || thread::panicking(), "the provider has failed");
+    }
 }
 
 impl Provider {
     pub fn start(api: Arc<Api>, endpoint: Ipv4Addr) -> Self {
-        let (machines, api) = (Arc::default(), Arc::new(Mutex::new(api)));
-        let followed = api.clone();
-        let (shared, balancer): (Weak<Machines>, _) = (Arc::downgrade(&machines), Balancer::start(endpoint));
+        let (machines, api) = (Arc::<Machines>::default(), Arc::new(Mutex::new(api)));
+        let (shared, followed, balancer) = (machines.clone(), api.clone(), Balancer::start(endpoint));
+        let (stop, stopped) = mpsc::channel();
         let thread = thread::spawn(move || {
-            while let Some(machines) = shared.upgrade() {
-                reconcile(&followed.lock(), &balancer, &mut machines.lock());
-                drop(machines);
-                thread::sleep(Duration::from_millis(300));
+            while stopped.recv_timeout(Duration::from_millis(300)) == Err(RecvTimeoutError::Timeout) {
+                reconcile(&followed.lock(), &balancer, &mut shared.lock());
             }
         });
-        Self { machines, api, thread }
+        Self { machines, api, thread: Some((stop, thread)) }
     }
 
     /// It stands still while its objects are moved, as a real one does for a paused Cluster.
@@ -49,7 +58,10 @@ impl Provider {
     }
 
     pub fn assert_well(&self) {
-        assert!(!self.thread.is_finished(), "the provider has failed");
+        assert!(
+            self.thread.as_ref().is_some_and(|(_, thread)| !thread.is_finished()),
+            "the provider has failed"
+        );
         let failure = self.machines.lock().values_mut().flatten().find_map(Machine::failure);
         assert!(failure.is_none(), "a machine has failed:\n{}", failure.unwrap_or_default());
     }
