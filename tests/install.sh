@@ -33,5 +33,7 @@ try_install() {
 
 cargo package --locked --workspace --manifest-path "$checkout/Cargo.toml"
 try_install path --path "$checkout"
+# Cargo would take the crates that it has just built from the path for those from git, and compile nothing.
+cargo clean --release --workspace --manifest-path "$checkout/Cargo.toml"
 try_install git --git "file://$checkout"
 echo "cargo package and both installs work"
