@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::support::{Test, condition, signal, webhooks};
+use crate::support::{Test, condition, signal, sum_of_series, webhooks};
 use crate::topology::{cluster, deployment};
 
 const RECONCILED: &str = "TopologyReconciled";
@@ -103,8 +103,7 @@ fn endless_rendering_ends_says_why_and_is_not_repeated_at_once() {
 
     let reconciles = || {
         let metrics = test.manager.get("/metrics").unwrap();
-        let counts = metrics.lines().filter(|line| line.starts_with("controller_runtime_reconcile_total"));
-        counts.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum::<u64>()
+        sum_of_series(&metrics, "controller_runtime_reconcile_total").unwrap() as u64
     };
     let (before, started) = (reconciles(), Instant::now());
     for touch in 0..20 {

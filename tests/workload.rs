@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::machine::running_machine;
 use crate::support::fixtures::{apply_cluster, hosted_cluster};
 use crate::support::provider::reference;
-use crate::support::{Test, condition, eventually, management};
+use crate::support::{Test, condition, eventually, management, sum_of_series};
 
 /// It also shortens a watch's term, to 4 s.
 const FAST_PROBES: &str = "--remote-probe-interval=200ms";
@@ -47,12 +47,7 @@ fn node_lists(test: &Test) -> usize {
 
 /// The sum of the series that start with `prefix`. There must be one.
 fn metric(test: &Test, prefix: &str) -> f64 {
-    let metrics = test.manager.get("/metrics").unwrap();
-    let samples = metrics.lines().filter(|line| line.starts_with(prefix));
-    samples
-        .map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap())
-        .reduce(|sum, value| sum + value)
-        .expect(prefix)
+    sum_of_series(&test.manager.get("/metrics").unwrap(), prefix).expect(prefix)
 }
 
 fn token(kubeconfig: &str) -> String {

@@ -13,6 +13,7 @@ use serde_json::Value;
 use super::report::{self, COLUMNS, Figures, Run};
 use super::subject::Subject;
 use crate::support::audit::{self, Tail};
+use crate::support::sum_of_series;
 
 /// A phase's late writes are its own. Cluster API makes some 15 s after their cause.
 const LEAST_CALM: Duration = Duration::from_secs(20);
@@ -36,19 +37,37 @@ pub struct Meter {
     /// The processes of the API server and of etcd.
     servers: [u32; 2],
     /// The CPU seconds and the peak RSS of the manager's earlier processes.
-    retired: (f64, f64),
+    retired_cpu: f64,
+    retired_peak_mib: f64,
     at_phase_start: Counters,
     phases: Run,
 }
 
 /// These only grow, so a phase's share is a difference.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Counters {
     manager_cpu: f64,
     api_server_cpu: f64,
     etcd_cpu: f64,
     admissions: f64,
     conversions: f64,
+}
+
+impl Counters {
+    fn read(subject: &Subject, servers: [u32; 2], retired_cpu: f64) -> Self {
+        let metrics = subject.site.kubectl("get --raw /metrics");
+        // A series appears with its first call.
+        let calls = |prefix| sum_of_series(&metrics, prefix).unwrap_or(0.0);
+        let [api_server_cpu, etcd_cpu] = servers.map(cpu_seconds);
+        Self {
+            manager_cpu: retired_cpu + cpu_seconds(subject.process()),
+            api_server_cpu,
+            etcd_cpu,
+            admissions: calls("apiserver_admission_webhook_request_total{"),
+            // apiserver_conversion_webhook_request_total also counts objects that had the right version, and needed no call.
+            conversions: calls("apiserver_crd_conversion_webhook_duration_seconds_count{"),
+        }
+    }
 }
 
 fn cpu_seconds(process: u32) -> f64 {
@@ -69,42 +88,24 @@ impl Meter {
         let (shared, tail) = (Arc::downgrade(&tally), Tail::of(&subject.site.cluster));
         std::thread::spawn(move || count(tail, &shared));
         report::print_row("phase", COLUMNS);
-        let mut meter = Self {
+        let servers = ["kube-apiserver", "etcd"]
+            .map(|name| subject.site.cluster.process(name).unwrap().try_into().unwrap());
+        Self {
             tally,
             calm: LEAST_CALM.max(CALM_PER_CLUSTER.mul_f64(clusters as f64)),
+            servers,
+            retired_cpu: 0.0,
+            retired_peak_mib: 0.0,
+            at_phase_start: Counters::read(subject, servers, 0.0),
             began: Instant::now(),
-            servers: ["kube-apiserver", "etcd"]
-                .map(|name| subject.site.cluster.process(name).unwrap().try_into().unwrap()),
-            retired: (0.0, 0.0),
-            at_phase_start: Counters::default(),
             phases: Vec::new(),
-        };
-        meter.at_phase_start = meter.counters(subject);
-        meter.began = Instant::now();
-        meter
-    }
-
-    fn counters(&self, subject: &Subject) -> Counters {
-        let metrics = subject.site.kubectl("get --raw /metrics");
-        let sum = |name: &str| {
-            let samples = metrics.lines().filter(|line| line.starts_with(name));
-            samples.fold(0.0, |sum, line| sum + line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
-        };
-        let [api_server_cpu, etcd_cpu] = self.servers.map(cpu_seconds);
-        Counters {
-            manager_cpu: self.retired.0 + cpu_seconds(subject.process()),
-            api_server_cpu,
-            etcd_cpu,
-            admissions: sum("apiserver_admission_webhook_request_total{"),
-            // apiserver_conversion_webhook_request_total also counts objects that had the right version, and needed no call.
-            conversions: sum("apiserver_crd_conversion_webhook_duration_seconds_count{"),
         }
     }
 
     /// Call it before the process ends.
     pub fn retire_process(&mut self, subject: &Subject) {
-        self.retired.0 += cpu_seconds(subject.process());
-        self.retired.1 = self.retired.1.max(mebibytes(subject.process(), "VmHWM:"));
+        self.retired_cpu += cpu_seconds(subject.process());
+        self.retired_peak_mib = self.retired_peak_mib.max(mebibytes(subject.process(), "VmHWM:"));
     }
 
     /// Its time ends here. Its costs run on until the manager has stopped writing.
@@ -114,7 +115,7 @@ impl Meter {
             sleep(Duration::from_millis(200));
         }
         let Tally { writes, dry_runs, .. } = std::mem::take(&mut *self.tally.lock());
-        let (before, now) = (self.at_phase_start, self.counters(subject));
+        let (before, now) = (self.at_phase_start, Counters::read(subject, self.servers, self.retired_cpu));
         let [api_server_rss, etcd_rss] = self.servers.map(|process| mebibytes(process, "VmRSS:"));
         let figures = [
             took,
@@ -141,7 +142,7 @@ impl Meter {
         self.retire_process(subject);
         let [api_server_peak, etcd_peak] = self.servers.map(|process| mebibytes(process, "VmHWM:"));
         let whole = std::array::from_fn(|column| match COLUMNS[column] {
-            "RSS/MiB" => self.retired.1,
+            "RSS/MiB" => self.retired_peak_mib,
             "API MiB" => api_server_peak,
             "etcd MiB" => etcd_peak,
             _ => self.phases.iter().map(|(_, figures)| figures[column]).sum(),

@@ -3,14 +3,14 @@
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::thread::JoinHandle;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crate::interop::cert_manager;
 use crate::interop::pod::{Pod, free_port};
 use crate::interop::site::{CORE, IMAGE, Site};
-use crate::support::{http_get, setting};
+use crate::support::{Periodic, http_get, setting};
 
 /// The same for both, and too high to bind.
 const LIMITS: [&str; 5] = [
@@ -48,8 +48,8 @@ pub struct Subject {
     pub site: Site,
     program: PathBuf,
     flags: Vec<String>,
-    /// Dropping the sender ends the thread, which returns how many scrapes succeeded.
-    scraper: (Sender<()>, JoinHandle<usize>),
+    scraper: Periodic,
+    was_scraped: Arc<AtomicBool>,
 }
 
 impl Subject {
@@ -74,8 +74,10 @@ impl Subject {
             .chain(program.flags.split_whitespace())
             .map(str::to_owned)
             .collect();
+        let was_scraped = Arc::<AtomicBool>::default();
+        let scraper = scrape(port, was_scraped.clone());
         let mut subject =
-            Self { pod: None, site, program: program.path.clone(), flags, scraper: scrape(port) };
+            Self { pod: None, site, program: program.path.clone(), flags, scraper, was_scraped };
         subject.restart();
         subject
     }
@@ -92,21 +94,14 @@ impl Subject {
     }
 
     pub fn stop(mut self) {
-        let (stop, thread) = self.scraper;
-        drop(stop);
-        assert!(thread.join().unwrap() > 0, "no scrape has succeeded");
+        drop(self.scraper);
+        assert!(self.was_scraped.load(Ordering::Relaxed), "no scrape has succeeded");
         self.pod.take().unwrap().stop();
     }
 }
 
-fn scrape(port: u16) -> (Sender<()>, JoinHandle<usize>) {
-    let (stop, stopped) = mpsc::channel();
-    let thread = std::thread::spawn(move || {
-        let mut count = 0;
-        while stopped.recv_timeout(SCRAPE_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-            count += usize::from(http_get((Ipv4Addr::LOCALHOST, port), "/metrics").is_some());
-        }
-        count
-    });
-    (stop, thread)
+fn scrape(port: u16, was_scraped: Arc<AtomicBool>) -> Periodic {
+    Periodic::start(SCRAPE_INTERVAL, move || {
+        was_scraped.fetch_or(http_get((Ipv4Addr::LOCALHOST, port), "/metrics").is_some(), Ordering::Relaxed);
+    })
 }

@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -15,6 +13,7 @@ use serde_json::{Value, json};
 use super::api::Api;
 use super::balancer::Balancer;
 use super::machine::Machine;
+use crate::support::Periodic;
 
 /// By the name of the InfraMachine. `None` stands for a host that is lost.
 type Machines = Mutex<BTreeMap<String, Option<Machine>>>;
@@ -24,30 +23,18 @@ pub struct Provider {
     machines: Arc<Machines>,
     /// Locked for the length of a round.
     api: Arc<Mutex<Arc<Api>>>,
-    /// Dropping the sender ends the thread.
-    thread: Option<(Sender<()>, JoinHandle<()>)>,
-}
-
-impl Drop for Provider {
-    /// Waits for the thread, because the next test binds the address of its balancer.
-    fn drop(&mut self) {
-        let (stop, thread) = self.thread.take().unwrap();
-        drop(stop);
-        assert!(thread.join().is_ok() || thread::panicking(), "the provider has failed");
-    }
+    /// It owns the balancer, whose address the next test binds.
+    rounds: Periodic,
 }
 
 impl Provider {
     pub fn start(api: Arc<Api>, endpoint: Ipv4Addr) -> Self {
         let (machines, api) = (Arc::<Machines>::default(), Arc::new(Mutex::new(api)));
         let (shared, followed, balancer) = (machines.clone(), api.clone(), Balancer::start(endpoint));
-        let (stop, stopped) = mpsc::channel();
-        let thread = thread::spawn(move || {
-            while stopped.recv_timeout(Duration::from_millis(300)) == Err(RecvTimeoutError::Timeout) {
-                reconcile(&followed.lock(), &balancer, &mut shared.lock());
-            }
+        let rounds = Periodic::start(Duration::from_millis(300), move || {
+            reconcile(&followed.lock(), &balancer, &mut shared.lock());
         });
-        Self { machines, api, thread: Some((stop, thread)) }
+        Self { machines, api, rounds }
     }
 
     /// It stands still while its objects are moved, as a real one does for a paused Cluster.
@@ -58,10 +45,7 @@ impl Provider {
     }
 
     pub fn assert_well(&self) {
-        assert!(
-            self.thread.as_ref().is_some_and(|(_, thread)| !thread.is_finished()),
-            "the provider has failed"
-        );
+        assert!(!self.rounds.has_panicked(), "the provider has failed");
         let failure = self.machines.lock().values_mut().flatten().find_map(Machine::failure);
         assert!(failure.is_none(), "a machine has failed:\n{}", failure.unwrap_or_default());
     }

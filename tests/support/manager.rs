@@ -191,6 +191,14 @@ pub fn http_get(address: (Ipv4Addr, u16), path: &str) -> Option<String> {
     (head.split(' ').nth(1) == Some("200")).then(|| body.to_owned())
 }
 
+/// The sum of the series that start with `prefix` in a page of metrics, if there are any.
+pub fn sum_of_series(metrics: &str, prefix: &str) -> Option<f64> {
+    let samples = metrics.lines().filter(|line| line.starts_with(prefix));
+    samples
+        .map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap())
+        .reduce(|sum, value| sum + value)
+}
+
 pub fn own_address() -> Ipv4Addr {
     Ipv4Addr::new(127, rand::random_range(128..255), rand::random(), rand::random())
 }
