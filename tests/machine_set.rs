@@ -107,7 +107,6 @@ fn a_machine_that_comes_up_before_its_first_status_is_due_costs_six_writes() {
         .collect();
     let expected = [
         ("bootstrapconfigs (create)", 1.0),
-        ("events (create)", 0.25),
         ("inframachines (create)", 1.0),
         ("machines", 2.0),
         ("machines (create)", 1.0),

@@ -1,5 +1,6 @@
 mod memory;
 mod namespaces;
+mod postponing;
 mod refusals;
 mod tasks;
 mod watches;

@@ -89,29 +89,11 @@ pub(super) async fn register_webhooks(client: &Client, manager: SocketAddr) -> R
     let service = json!({"apiVersion": "v1", "kind": "Service", "spec": spec});
     apply_named(client, &format!("/api/v1/namespaces/{NAMESPACE}/services/{SERVICE}"), service).await?;
 
-    let entry = |hook: &Hook| {
-        let service =
-            json!({"name": SERVICE, "namespace": NAMESPACE, "port": manager.port(), "path": hook.path()});
-        json!({
-            "name": hook.name(),
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-            "clientConfig": {"service": service},
-            "rules": [{
-                "apiGroups": [hook.kind.group],
-                "apiVersions": [hook.kind.version],
-                "resources": hook.resources(),
-                "operations": hook.operations(),
-            }],
-        })
-    };
+    let service = json!({"name": SERVICE, "namespace": NAMESPACE, "port": manager.port()});
     for (r#type, is_mutating) in [("Mutating", true), ("Validating", false)] {
-        let mut hooks: Vec<Value> =
-            HOOKS.iter().filter(|hook| hook.is_mutating() == is_mutating).map(entry).collect();
+        let mut hooks = admission_webhooks(is_mutating, &service)?;
         if !is_mutating {
-            hooks.extend(guard_webhooks(
-                &json!({"name": SERVICE, "namespace": NAMESPACE, "port": manager.port()}),
-            )?);
+            hooks.extend(guard_webhooks(&service)?);
         }
         let (version, lower) = ("admissionregistration.k8s.io/v1", r#type.to_lowercase());
         let path = format!("/apis/{version}/{lower}webhookconfigurations/capi-{lower}-webhook-configuration");
@@ -157,6 +139,37 @@ pub(super) async fn wait_for_webhooks(client: &Client) -> Result<()> {
 async fn apply_named(client: &Client, path: &str, mut object: Value) -> Result<()> {
     object["metadata"]["name"] = path.rsplit('/').next().into();
     client.apply(path, &object).await.map(drop)
+}
+
+/// The entries of the mutating or of the validating admission webhooks, which reach the manager through `service`.
+pub fn admission_webhooks(is_mutating: bool, service: &Value) -> anyhow::Result<Vec<Value>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct RoutineUpdates {
+        kinds: Vec<String>,
+        match_conditions: Value,
+    }
+    let routine: RoutineUpdates = serde_saphyr::from_str(include_str!("embedded/routine-updates.yaml"))?;
+    let entry = |hook: &Hook| {
+        let mut entry = json!({
+            "name": hook.name(),
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "clientConfig": {"service": service},
+            "rules": [{
+                "apiGroups": [hook.kind.group],
+                "apiVersions": [hook.kind.version],
+                "resources": hook.resources(),
+                "operations": hook.operations(),
+            }],
+        });
+        entry["clientConfig"]["service"]["path"] = hook.path().into();
+        if routine.kinds.contains(&hook.kind.name.to_lowercase()) {
+            entry["matchConditions"] = routine.match_conditions.clone();
+        }
+        entry
+    };
+    Ok(HOOKS.iter().filter(|hook| hook.is_mutating() == is_mutating).map(entry).collect())
 }
 
 /// The deletion guard's entries for a ValidatingWebhookConfiguration, which reach the manager through `service`.

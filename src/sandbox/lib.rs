@@ -32,7 +32,7 @@ use serde::{Deserialize, Serialize};
 pub use self::cluster_dir::ClusterDir;
 pub use self::extension::answer as answer_as_example_extension;
 pub use self::host::Host;
-pub use self::install::guard_webhooks;
+pub use self::install::{admission_webhooks, guard_webhooks};
 use self::process::Process;
 pub use self::up::UpTo;
 

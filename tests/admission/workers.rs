@@ -1,5 +1,6 @@
 //! MachineDeployments, MachineSets and MachineDrainRules, as kubectl and the autoscaler write them.
 
+use std::path::Path;
 use std::process::Command;
 
 use capstan_api::names::annotation::{AUTOSCALER_MAX_SIZE, AUTOSCALER_MIN_SIZE};
@@ -118,5 +119,45 @@ fn an_impossible_group_is_refused_and_a_stored_one_can_still_go() {
     let rule = |behavior| object("MachineDrainRule", json!({"drain": {"behavior": behavior, "order": 1}}));
     assert_refused(dry_run(&test, &rule("Skip")), &["spec.drain.order: "]);
     dry_run(&test, &rule("Drain")).unwrap();
+    test.finish();
+}
+
+#[test]
+fn only_the_managers_routine_updates_need_no_webhook() {
+    let mut test = prepare("kubeadmconfig");
+    enforce(&mut test);
+    let set = group("MachineSet", "demo");
+    test.apply(object("Machine", set["spec"]["template"]["spec"].clone()));
+    test.apply(set);
+    test.manager.kill();
+    let calls_a_webhook = |kubeconfig: &Path, object: &str, patch: &Value| {
+        let output = Command::new(management().bin_dir.join("kubectl"))
+            .args(["patch", object, "-n", &test.namespace, "--type=merge", "-p", &patch.to_string()])
+            .env("KUBECONFIG", kubeconfig)
+            .env("HOME", &management().scratch)
+            .output()
+            .unwrap();
+        let error = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() || error.contains("failed calling webhook"), "{patch}: {error}");
+        !output.status.success()
+    };
+    for (object, patch, is_routine) in [
+        ("machine/demo", json!({"spec": {"providerID": "id", "bootstrap": {"dataSecretName": "new"}}}), true),
+        ("machine/demo", json!({"metadata": {"annotations": {"a": "b"}}}), true),
+        ("machineset/demo", json!({"spec": {"replicas": 3}}), true),
+        ("machine/demo", json!({"spec": {"version": "1.35.0"}}), false),
+        ("machine/demo", json!({"spec": {"deletion": null}}), false),
+        ("machine/demo", json!({"spec": {"minReadySeconds": 1}}), false),
+        ("machine/demo", json!({"metadata": {"labels": null}}), false),
+        (
+            "machineset/demo",
+            json!({"spec": {"replicas": 4, "template": {"spec": {"version": "new"}}}}),
+            false,
+        ),
+    ] {
+        assert!(calls_a_webhook(management().kubeconfig.as_ref(), object, &patch), "{patch}");
+        assert_eq!(calls_a_webhook(test.manager.kubeconfig.as_ref(), object, &patch), !is_routine, "{patch}");
+    }
+    test.manager.start();
     test.finish();
 }

@@ -131,25 +131,14 @@ fn hooks(objects: &[Value]) -> BTreeMap<String, Value> {
 
 #[test]
 fn the_webhooks_are_those_that_the_manager_serves() {
-    let served = HOOKS.iter().map(|hook| {
-        let (name, kind) = (hook.name(), &hook.kind);
-        let service =
-            json!({"name": "capi-webhook-service", "namespace": "123", "port": 443, "path": hook.path()});
-        let entry = json!({
-            "name": name,
-            "admissionReviewVersions": ["v1"],
-            "failurePolicy": "Fail",
-            "matchPolicy": "Equivalent",
-            "sideEffects": "None",
-            "clientConfig": {"service": service},
-            "rules": [{
-                "apiGroups": [kind.group],
-                "apiVersions": [kind.version],
-                "resources": hook.resources(),
-                "operations": hook.operations(),
-            }],
-        });
-        (name, json!([hook.is_mutating(), entry]))
+    let service = json!({"name": "capi-webhook-service", "namespace": "123", "port": 443});
+    let served = [true, false].into_iter().flat_map(|is_mutating| {
+        let entries = capstan_sandbox::admission_webhooks(is_mutating, &service).unwrap();
+        entries.into_iter().map(move |mut entry| {
+            entry["failurePolicy"] = "Fail".into();
+            entry["matchPolicy"] = "Equivalent".into();
+            (entry["name"].as_str().unwrap().to_owned(), json!([is_mutating, entry]))
+        })
     });
     assert_eq!(hooks(&render(json!({}))), served.chain(guards()).collect());
 }

@@ -4,7 +4,6 @@
 use std::net::Ipv4Addr;
 use std::sync::OnceLock;
 
-use capstan_webhooks::admission::{HOOKS, Hook};
 use serde_json::{Value, json};
 
 use super::provider::reference;
@@ -71,24 +70,12 @@ fn listen(test: &mut Test) {
 
 /// Sends the requests of the namespaces that have `labels` to the test's manager.
 fn register(test: &Test, labels: &Value, guard: Vec<Value>) {
-    let entry = |hook: &Hook| {
-        let service = json!({"namespace": "$NAMESPACE", "name": "hooks", "port": PORT, "path": hook.path()});
-        json!({
-            "name": hook.name(),
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-            "clientConfig": {"service": service},
-            "rules": [{
-                "apiGroups": [hook.kind.group], "apiVersions": [hook.kind.version],
-                "resources": hook.resources(), "operations": hook.operations(),
-                // The selector would let through every test's ExtensionConfigs.
-                "scope": "Namespaced",
-            }],
-        })
-    };
+    let service = json!({"namespace": "$NAMESPACE", "name": "hooks", "port": PORT});
     for (kind, is_mutating, guard) in [("Mutating", true, Vec::new()), ("Validating", false, guard)] {
-        let hooks = HOOKS.iter().filter(|hook| hook.is_mutating() == is_mutating);
-        let mut webhooks = Vec::from_iter(hooks.map(entry).chain(guard));
+        let mut webhooks = capstan_sandbox::admission_webhooks(is_mutating, &service).unwrap();
+        // The selector would let through every test's ExtensionConfigs.
+        webhooks.iter_mut().for_each(|webhook| webhook["rules"][0]["scope"] = "Namespaced".into());
+        webhooks.extend(guard);
         for webhook in &mut webhooks {
             webhook["namespaceSelector"] = json!({"matchLabels": labels});
         }

@@ -1,5 +1,6 @@
 {{- if .Values.webhooks.enabled }}
 {{- $leftOut := include "capstan.leftOut" . | fromJsonArray }}
+{{- $routine := .Files.Get "files/routine-updates.yaml" | fromYaml }}
 {{- $mutated := list
   "cluster.x-k8s.io/v1beta2/cluster"
   "cluster.x-k8s.io/v1beta2/machine"
@@ -76,6 +77,9 @@ webhooks:
         apiVersions: [{{ $version }}]
         resources: [{{ $kind | replace "policy" "policie" }}{{ if hasSuffix "s" $kind }}e{{ end }}s{{ if has $kind $set.scaled }}, {{ $kind }}s/scale{{ end }}]
         operations: [CREATE, UPDATE{{ if $isClass }}, DELETE{{ end }}]
+    {{- if has $kind $routine.kinds }}
+    matchConditions: {{ toJson $routine.matchConditions }}
+    {{- end }}
   {{- end }}
   {{- end }}
   {{- if eq $set.type "validating" }}

@@ -39,7 +39,7 @@ use crate::history::Archiver;
 use crate::machine::SyncPatterns;
 use crate::shared::class_revision;
 use crate::shared::restrictions::Restrictions;
-use crate::shared::{Controller, ControllerGroup, disruption, external, metrics};
+use crate::shared::{Controller, ControllerGroup, disruption, external, metrics, progress};
 use crate::take_over::{self, Direction};
 
 #[derive(clap::Args)]
@@ -162,6 +162,8 @@ impl Controller for ClusterController {
         take_over::report(cluster, &findings, observed.now, &mut plan);
         status::report_progress(&observed, &mut plan);
         record::plan(&observed, &mut plan);
+        plan.may_postpone_status =
+            progress::is_step_of_rollout(&cluster.status.conditions, &plan.object.status.conditions);
         Ok(plan)
     }
 

@@ -10,6 +10,7 @@ use super::decision::{CheckedMachine, Decision, RemediationDecider, Threshold};
 use super::health::{Health, HealthEvaluator};
 use super::nodes::NodeIndex;
 use super::{Observed, machine_conditions, outage, status};
+use crate::shared::progress;
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachineHealthCheck> {
     let check = &*observed.check;
@@ -101,4 +102,8 @@ fn check_machines(
 
     machine_conditions::update(observed, nodes, &targets, plan);
     status::report(&decider, &targets, healthy, plan);
+    // `status.targets` records the Machines that have been written to, and owners wait for the first results.
+    plan.may_postpone_status = !plan.has_writes()
+        && observed.check.has_current_results()
+        && progress::has_no_news(&observed.check.status.conditions, &plan.object.status.conditions);
 }

@@ -60,7 +60,7 @@ fn defer_first_status(observed: &Observed, plan: &mut Plan<Machine>) {
     }
 }
 
-fn is_in_machine_set(machine: &ObjectMeta) -> bool {
+pub(super) fn is_in_machine_set(machine: &ObjectMeta) -> bool {
     machine.owner_of_kind(&MachineSet::KIND).is_some()
 }
 

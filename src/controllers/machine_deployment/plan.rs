@@ -12,7 +12,7 @@ use capstan_runtime::{Plan, Verb, Wait, WaitingFor, Write};
 use super::{Observed, deletion, expiry, moves, ownership, rollout, status};
 use crate::shared::disruption::{self, Cause, Changes, Permit};
 use crate::shared::in_place::Method;
-use crate::shared::{replica, restore};
+use crate::shared::{progress, replica, restore};
 
 pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
     let deployment = &*observed.deployment;
@@ -39,6 +39,8 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineDeployment> {
     adopt_templates(observed, &mut plan);
     status::report(observed, deleting, blocked, &mut plan);
     restore::report(deployment, observed.wait_for_restore().as_ref(), observed.now, &mut plan);
+    plan.may_postpone_status =
+        progress::is_step_of_rollout(&deployment.status.conditions, &plan.object.status.conditions);
     plan
 }
 

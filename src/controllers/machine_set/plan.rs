@@ -29,7 +29,17 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineSet> {
     status::report(observed, &findings, &mut plan);
     restore::report(set, observed.wait_for_restore().as_ref(), observed.now, &mut plan);
     plan.debounce_for(observed.claimed.len());
+    plan.may_postpone_status = is_acting_on_resize(set, &plan);
     plan
+}
+
+/// Whether the plan writes to Machines for a spec that the status does not report yet. Those writes outdate the planned
+/// status, and the stored one shows by its generation that it is behind.
+fn is_acting_on_resize(set: &MachineSet, plan: &Plan<MachineSet>) -> bool {
+    let observed_generation = set.status.observed_generation;
+    observed_generation.is_some()
+        && observed_generation < set.metadata.generation
+        && plan.writes().any(|write| write.kind == Machine::KIND)
 }
 
 pub fn add_finalizers(set: &mut ObjectMeta) {

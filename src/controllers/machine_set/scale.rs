@@ -4,7 +4,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use capstan_api::conditions::name_some;
 use capstan_api::names::annotation;
 use capstan_api::names::condition::TAKE_OVER_HELD;
 use capstan_api::{Cluster, Machine, MachineSet, MetaExt, Resource, Update};
@@ -79,8 +78,6 @@ pub(super) fn up(
         }
         let failure_domain = factory.desired_machine.spec.failure_domain.as_deref();
         writes.extend(names.free.iter().flat_map(|key| factory.create(key, failure_domain)));
-        let names: Vec<&str> = names.free.iter().map(|key| key.name.as_str()).collect();
-        plan.normal_event("SuccessfulCreate", format!("Created {}", name_some("Machine", &names)));
     }
     plan.add_write_chain(writes);
     Ok(())

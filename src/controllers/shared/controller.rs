@@ -139,6 +139,10 @@ impl<C: Controller> Reconciler for WithCommonRules<C> {
 
         // An object for which its controller has not written a status yet is left without one.
         let conditions = C::conditions(&mut plan.object);
+        if conditions.is_true(condition::PAUSED) {
+            // The controller could not see that this reconcile ends a pause.
+            plan.may_postpone_status = false;
+        }
         if C::IS_PRIMARY && (paused.is_true() || !conditions.is_empty()) {
             conditions.set(condition::PAUSED, paused, observed_at);
         }

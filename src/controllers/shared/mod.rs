@@ -16,6 +16,7 @@ pub(crate) mod metrics;
 pub(crate) mod node_removal;
 pub(crate) mod owners;
 pub mod preflight;
+pub(crate) mod progress;
 pub mod remediation;
 pub(crate) mod replica;
 pub(crate) mod restore;

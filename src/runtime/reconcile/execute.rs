@@ -9,6 +9,7 @@ use capstan_meta::names::annotation;
 use capstan_meta::{Key, Kind, MetaExt, Resource, Timestamp};
 use kube::Resource as _;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::error::{Outcome, ReconcileError};
 use super::events::{self, Subject};
@@ -33,6 +34,8 @@ pub(super) struct ReconcileResult {
     pub outcome: Outcome,
     pub requeue_at: Option<Timestamp>,
     pub debounce: Duration,
+    /// True if the status differs from the stored one, and was left to a later reconcile.
+    pub has_postponed_status: bool,
     /// True if something did not go as planned, so that no change can be counted on to trigger the next reconcile.
     pub needs_retry: bool,
     /// True if the connection to the management cluster broke during a request.
@@ -45,6 +48,7 @@ impl ReconcileResult {
             outcome,
             requeue_at: None,
             debounce: Duration::ZERO,
+            has_postponed_status: false,
             needs_retry: false,
             has_lost_connection: false,
         }
@@ -100,7 +104,8 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
         }
     }
 
-    pub(super) async fn run(mut self, key: &Key) -> ReconcileResult {
+    /// From `status_due` on, the status is written even if the plan would let it wait.
+    pub(super) async fn run(mut self, key: &Key, status_due: Instant) -> ReconcileResult {
         let planned = self.plan(key).await;
         if !matches!(planned, Ok(None))
             && let Some(result) = self.repair_managed_fields().await
@@ -112,7 +117,7 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
                 WaitingFor::ApiServer,
                 "A watch is interrupted",
             ))),
-            Ok(Some((live, plan))) => self.apply(&live, plan).await,
+            Ok(Some((live, plan))) => self.apply(&live, plan, status_due).await,
             Ok(None) => ReconcileResult::of(Outcome::Done),
             Err(error) => {
                 self.retry_after = error.retry_after();
@@ -160,12 +165,25 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
         }
     }
 
-    async fn apply(&mut self, live: &R::Object, plan: Plan<R::Object>) -> ReconcileResult {
+    async fn apply(
+        &mut self,
+        live: &R::Object,
+        plan: Plan<R::Object>,
+        status_due: Instant,
+    ) -> ReconcileResult {
         let mut stored = Stored { object: live.clone(), takes_status: true };
         let mut with_reason: Vec<&Write> = Vec::new();
         let writes = self.write_all_but_status(&mut stored, &plan, &mut with_reason).await;
         self.publish(live, &self.reconciler.events_for(self.cache, live, &with_reason)).await;
-        let status = self.write_status(&stored, &plan, writes.as_ref().err()).await;
+        let status = self.status_patch(&stored, &plan, writes.as_ref().err());
+        // An event may announce the status, and would be published again by the reconcile that writes it.
+        let may_postpone = plan.may_postpone_status && writes.is_ok() && plan.events.is_empty();
+        let has_postponed_status = status.is_some() && may_postpone && Instant::now() < status_due;
+        let status = if stored.takes_status && !has_postponed_status {
+            self.write_status(status).await
+        } else {
+            Ok(())
+        };
 
         let has_planned_status = stored.takes_status && status.is_ok() && !plan.status_depends_on_writes;
         let errors = Vec::from_iter([writes.err(), status.err()].into_iter().flatten());
@@ -178,6 +196,7 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
             outcome: errors.into_iter().map(Outcome::from).fold(plan.outcome, Outcome::followed_by),
             requeue_at: plan.requeue_at,
             debounce: plan.debounce,
+            has_postponed_status,
         }
     }
 
@@ -287,14 +306,14 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
         Ok(())
     }
 
-    async fn write_status(
-        &mut self,
+    fn status_patch(
+        &self,
         stored: &Stored<R::Object>,
         plan: &Plan<R::Object>,
         failed_write: Option<&ReconcileError>,
-    ) -> Result<(), ReconcileError> {
+    ) -> Option<Write> {
         if !stored.takes_status {
-            return Ok(());
+            return None;
         }
         let mut wanted = Cow::Borrowed(&plan.object);
         if let Some(error) = failed_write.filter(|_| plan.status_depends_on_writes) {
@@ -304,7 +323,10 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
                 R::after_failure(wanted.to_mut(), &error.to_string(), observed_at);
             }
         }
-        let write = Write::edit_status(&stored.object, &wanted);
+        Write::edit_status(&stored.object, &wanted)
+    }
+
+    async fn write_status(&mut self, write: Option<Write>) -> Result<(), ReconcileError> {
         // No other write waits for a permit, because the check that makes it safe would grow stale meanwhile.
         if write.is_some() {
             permits::reacquire().await;

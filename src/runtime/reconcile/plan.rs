@@ -53,6 +53,9 @@ pub struct Plan<K> {
     pub chains: Vec<Vec<Write>>,
     /// Set this if the status reports the effect of the writes. It is then not written if one of them fails.
     pub status_depends_on_writes: bool,
+    /// Set this if the status only reports progress, and is likely to change again in a moment. It may then be left to a
+    /// later reconcile, for a short time. That never happens if a write fails, or if the plan has events.
+    pub may_postpone_status: bool,
     /// Apart from reminders, these are published only if the reconcile changed something, so that a restart repeats none.
     pub events: Vec<Event>,
     pub outcome: Outcome,
@@ -70,6 +73,7 @@ impl<K: Clone> Plan<K> {
             preconditions: Vec::new(),
             chains: Vec::new(),
             status_depends_on_writes: false,
+            may_postpone_status: false,
             events: Vec::new(),
             outcome: Outcome::Done,
             requeue_at: None,
@@ -84,6 +88,7 @@ impl<K: Clone> Plan<K> {
             preconditions: self.preconditions,
             chains: self.chains,
             status_depends_on_writes: self.status_depends_on_writes,
+            may_postpone_status: self.may_postpone_status,
             events: self.events,
             outcome: self.outcome,
             requeue_at: self.requeue_at,

@@ -58,6 +58,8 @@ pub struct ReconcileOptions {
     pub backoff: Backoff,
     /// How long a field is left alone after another writer has reverted it.
     pub field_backoff: Backoff,
+    /// How long a status may stay unwritten: see [`Plan::may_postpone_status`].
+    pub status_delay: Duration,
 }
 
 impl Default for ReconcileOptions {
@@ -66,6 +68,7 @@ impl Default for ReconcileOptions {
             time_limit: Duration::from_secs(60),
             backoff: Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(120) },
             field_backoff: crate::conflict::BACKOFF,
+            status_delay: Duration::from_secs(1),
         }
     }
 }

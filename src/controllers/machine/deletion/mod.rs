@@ -19,6 +19,7 @@ use capstan_workload::Cause;
 pub(super) use self::observe::{NodeContents, observe};
 use self::stage::{StageState, cluster_outlives_machine, has_node_to_remove, unseen_node_deadline};
 use super::Observed;
+use super::plan::is_in_machine_set;
 use crate::shared::{external, node_removal};
 
 const TIMED_OUT: &str = "TimedOut";
@@ -73,11 +74,20 @@ pub(super) fn plan(observed: &Observed, plan: &mut Plan<Machine>) -> ConditionSt
         Some((_, state)) => plan.wait(WaitingFor::Deletion, &state.message),
         None => plan.object.metadata.remove_finalizer(finalizer::MACHINE),
     }
+    plan.may_postpone_status = blocker.as_ref().is_some_and(|(stage, _)| is_only_progress(machine, *stage));
     if assumes_cluster_is_gone || plan.has_writes() || plan.object.metadata != machine.metadata {
         plan.require(preconditions);
     }
     // If no stage blocks, the finalizer is removed, and this status is written only if the last stage fails.
     blocker.map_or_else(|| ConditionState::yes(DeletionStage::Node.reason()), |(_, state)| state)
+}
+
+/// Whether the status of a deletion that waits in `stage` adds only detail to the stored one, such as each Pod that a
+/// drain has evicted. Most bootstrap objects have no finalizer, so the wait for one is over as soon as it has begun.
+fn is_only_progress(machine: &Machine, stage: DeletionStage) -> bool {
+    let reported = machine.status.conditions.state(condition::DELETING).reason;
+    reported == stage.reason()
+        || (stage == DeletionStage::Bootstrap && reported == DeletionStage::Infrastructure.reason())
 }
 
 /// Reports that a Machine that is being deleted is not Ready. This is for a reconcile that cannot be planned, in which
@@ -202,11 +212,12 @@ fn run_with_timeout(observed: &Observed, stage: DeletionStage, plan: &mut Plan<M
                 }
                 ConditionState::no(legacy_reason).with_message(blocker)
             } else {
-                // Each event costs a write, and most Nodes have no volume to wait for. So that stage gets an event only
-                // if it has waited.
-                let has_waited =
-                    stage == DeletionStage::Drain || DeletionStage::reached(&observed.machine) == Some(stage);
-                if let Some(node) = observed.node().filter(|_| has_waited) {
+                // Each event costs a write. A MachineSet can have many Machines, and most Nodes have no volume to wait for.
+                let is_worth_an_event = match stage {
+                    DeletionStage::Drain => !is_in_machine_set(&observed.machine.metadata),
+                    _ => DeletionStage::reached(&observed.machine) == Some(stage),
+                };
+                if let Some(node) = observed.node().filter(|_| is_worth_an_event) {
                     plan.normal_event(succeeded, format!("{task} is over for Node {}", node.metadata.name()));
                 }
                 ConditionState::yes(legacy_type)

@@ -60,6 +60,8 @@ struct ObjectState {
     registration: Option<Box<Registration>>,
     consecutive_retries: u32,
     debounce: Option<Debounce>,
+    /// When the status that has been postponed must be written.
+    status_due: Option<Instant>,
     /// The last wait or failure that was logged.
     reported: Option<Outcome>,
 }
@@ -165,8 +167,9 @@ impl<R: Reconciler> Runner<R> {
             View::new(&self.shared.cache, Arc::new(move || requests.request(&triggered, Priority::Routine)))
                 .for_reconcile(key, R::READS_TOPOLOGY_ONLY, std::mem::take(&mut state.carried));
         let started = Instant::now();
+        let status_due = state.status_due.unwrap_or(started + self.shared.options.status_delay);
         let result = match &entry.stored {
-            Ok(_) => self.reconcile_within_limits(key, &view, &state).await,
+            Ok(_) => self.reconcile_within_limits(key, &view, &state, status_due).await,
             Err(broken) => {
                 ReconcileResult::of(Outcome::Failed(format!("the object does not decode: {}", broken.cause)))
             }
@@ -175,6 +178,9 @@ impl<R: Reconciler> Runner<R> {
             if result.needs_retry { state.consecutive_retries.saturating_add(1) } else { 0 };
         state.debounce =
             Some(Debounce { until: Instant::now() + result.debounce, generation: entry.generation });
+        if result.has_postponed_status || !result.needs_retry {
+            state.status_due = result.has_postponed_status.then_some(status_due);
+        }
         self.record_metrics(key, &result, started.elapsed());
         self.report(key, &entry.uid, &view, &result.outcome, &mut state).await;
         let conflicts_due = self.review_conflicts(key, &entry, &mut state).await;
@@ -183,11 +189,18 @@ impl<R: Reconciler> Runner<R> {
             result.needs_retry.then(|| self.shared.options.backoff.after(state.consecutive_retries));
         (state.retained, state.carried) = view.finish(result.needs_retry);
         self.states.lock().insert(key.clone(), state);
-        earliest_requeue(retry_after, result.requeue_at, conflicts_due)
+        let status_due = result.has_postponed_status.then_some(status_due);
+        earliest_requeue(retry_after, result.requeue_at, conflicts_due, status_due)
     }
 
     /// Neither a panic, nor a hang, nor a huge input in one object's reconcile affects any other object.
-    async fn reconcile_within_limits(&self, key: &Key, view: &View, state: &ObjectState) -> ReconcileResult {
+    async fn reconcile_within_limits(
+        &self,
+        key: &Key,
+        view: &View,
+        state: &ObjectState,
+        status_due: Instant,
+    ) -> ReconcileResult {
         let Shared { cache, options, fence, .. } = &self.shared;
         let reconcile = Reconcile::new(
             &self.reconciler,
@@ -200,7 +213,7 @@ impl<R: Reconciler> Runner<R> {
         );
         let limit = options.time_limit;
         let budget = Budget::for_reconcile(&key.namespace, limit);
-        let contained = AssertUnwindSafe(budget.scope(reconcile.run(key))).catch_unwind();
+        let contained = AssertUnwindSafe(budget.scope(reconcile.run(key, status_due))).catch_unwind();
         let mut result = match tokio::time::timeout(limit, contained).await {
             Ok(Ok(result)) => result,
             Ok(Err(_panic)) => ReconcileResult::retry(Outcome::Failed("the reconcile panicked".to_owned())),
@@ -229,6 +242,7 @@ fn earliest_requeue(
     retry_after: Option<Duration>,
     deadline: Option<Timestamp>,
     conflicts_due: Option<Instant>,
+    status_due: Option<Instant>,
 ) -> Option<Requeue> {
     let after = |delay: Duration, cause: RequeueCause| {
         Some(Requeue { at: Instant::now().checked_add(delay)?, cause })
@@ -242,5 +256,6 @@ fn earliest_requeue(
             _ => after(Duration::ZERO, RequeueCause::Change),
         });
     let conflicts = conflicts_due.map(|at| Requeue { at, cause: RequeueCause::Deadline });
-    [retry, deadline, conflicts].into_iter().flatten().min_by_key(|requeue| requeue.at)
+    let status = status_due.map(|at| Requeue { at, cause: RequeueCause::Change });
+    [retry, deadline, conflicts, status].into_iter().flatten().min_by_key(|requeue| requeue.at)
 }

@@ -1,0 +1,78 @@
+//! Decides when a parent's new status only reports progress, and so may be postponed.
+//!
+//! Each Machine that a rollout replaces changes its parents' counters several times within a moment: the new Machine
+//! becomes available, the old one is deleted, and its drain starts. Only the last of those statuses is worth a write.
+
+use capstan_api::conditions::{Condition, Conditions};
+use capstan_api::names::condition;
+
+/// The conditions that turn True and False again with each Machine of a rollout.
+const CHANGE_WITH_EACH_MACHINE: [&str; 4] = [
+    condition::MACHINES_READY,
+    condition::WORKER_MACHINES_READY,
+    condition::SCALING_UP,
+    condition::SCALING_DOWN,
+];
+
+/// Whether a rollout is under way before and after, with nothing new to report but its progress. Its start and its end,
+/// an edit, a loss of availability and a new blocker are all news.
+pub(crate) fn is_step_of_rollout(stored: &Conditions, planned: &Conditions) -> bool {
+    let changes_with_each_machine = |it: &Condition| CHANGE_WITH_EACH_MACHINE.contains(&it.r#type.as_str());
+    stored.is_true(condition::ROLLING_OUT)
+        && stored.0.len() == planned.0.len()
+        && planned.0.iter().all(|it| changes_with_each_machine(it) || is_reported(stored, it))
+}
+
+/// Whether the conditions differ at most in their messages.
+pub(crate) fn has_no_news(stored: &Conditions, planned: &Conditions) -> bool {
+    stored.0.len() == planned.0.len() && planned.0.iter().all(|it| is_reported(stored, it))
+}
+
+fn is_reported(stored: &Conditions, planned: &Condition) -> bool {
+    stored.get(&planned.r#type).is_some_and(|stored| {
+        stored.status == planned.status
+            && stored.reason == planned.reason
+            && stored.observed_generation == planned.observed_generation
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use capstan_api::conditions::{ConditionState, ObservedAt};
+    use capstan_api::{ObjectMeta, Timestamp};
+
+    use super::*;
+
+    #[test]
+    fn only_the_progress_of_a_rollout_that_goes_on_may_be_postponed() {
+        let at = |generation| {
+            let metadata = ObjectMeta { generation: Some(generation), ..ObjectMeta::default() };
+            ObservedAt::new(&metadata, Timestamp::UNIX_EPOCH)
+        };
+        let (yes, no) = (ConditionState::yes("Reason"), ConditionState::no("Reason"));
+        let mut rolling = Conditions::default();
+        for r#type in [condition::ROLLING_OUT, condition::AVAILABLE, condition::MACHINES_READY] {
+            rolling.set(r#type, yes.clone(), at(1));
+        }
+        for (r#type, state, generation, is_step) in [
+            (condition::ROLLING_OUT, yes.clone().with_message("Machines left to replace: 2"), 1, true),
+            (condition::MACHINES_READY, no.clone(), 1, true),
+            (condition::ROLLING_OUT, no.clone(), 1, false),
+            (condition::ROLLING_OUT, yes.clone(), 2, false),
+            (condition::AVAILABLE, no.clone(), 1, false),
+            (condition::AVAILABLE, ConditionState::yes("Other"), 1, false),
+            (condition::BLOCKED, yes.clone(), 1, false),
+        ] {
+            let mut changed = rolling.clone();
+            changed.set(r#type, state, at(generation));
+            assert_eq!(is_step_of_rollout(&rolling, &changed), is_step, "{changed:?}");
+            assert_eq!(is_step_of_rollout(&changed, &rolling), is_step, "{changed:?}");
+        }
+
+        let mut at_rest = rolling;
+        at_rest.set(condition::ROLLING_OUT, no.clone(), at(1));
+        let mut unready = at_rest.clone();
+        unready.set(condition::MACHINES_READY, no, at(1));
+        assert!(!is_step_of_rollout(&at_rest, &unready) && !has_no_news(&at_rest, &unready));
+    }
+}

@@ -1,0 +1,1 @@
+../../../charts/capstan/files/routine-updates.yaml
