@@ -8,13 +8,14 @@ mod subject;
 use std::thread::sleep;
 use std::time::Duration;
 
-use self::fleet::Fleet;
+use self::fleet::{Fleet, Size};
 use self::meter::Meter;
 use self::report::Run;
 use self::subject::{Program, Subject};
 use crate::support::setting;
 
-/// The fewest writes that a phase takes, for each cluster and for each worker: see docs/contributing/benchmark.md.
+/// The fewest writes that a phase takes, for each cluster of one deployment and for each worker: see
+/// docs/contributing/benchmark.md.
 const FLOOR: [(&str, usize, usize); 3] = [("create", 13, 7), ("roll", 14, 14), ("delete", 7, 4)];
 
 #[test]
@@ -40,12 +41,14 @@ fn a_fleet_is_created_rests_is_rolled_and_is_deleted() {
 }
 
 fn live(program: &Program) -> Run {
-    let (clusters, workers) = (setting("CLUSTERS"), setting("WORKERS"));
+    let size @ Size { clusters, deployments, workers, .. } = Size::from_settings();
     let mut subject = Subject::install(program);
-    let fleet = Fleet::prepare(&subject.site.cluster, clusters, workers);
+    let fleet = Fleet::prepare(&subject.site.cluster, size);
     let rate = fleet.write_rate();
-    println!("{clusters} clusters of {workers} workers. The API server takes {rate:.0} writes a second.");
-    for (phase, per_cluster, per_worker) in FLOOR {
+    println!(
+        "{clusters} clusters of {deployments} times {workers} workers. The API server takes {rate:.0} writes a second."
+    );
+    for (phase, per_cluster, per_worker) in FLOOR.into_iter().filter(|_| deployments == 1) {
         let writes = clusters * (per_cluster + workers * per_worker);
         println!("The floor of {phase} is {writes} writes, or {:.0} s.", writes as f64 / rate);
     }

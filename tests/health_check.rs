@@ -1,5 +1,7 @@
 //! MachineHealthChecks, with the owners that act on their marks. Outages need a cluster of their own: see `sandbox`.
 
+mod groups;
+
 use capstan_api::names::{annotation, label};
 use capstan_api::{SignedDuration, Time, Timestamp};
 use serde_json::{Value, json};

@@ -1,5 +1,7 @@
 //! The indexes of Cluster API's kinds, and which changes to their objects trigger a reconcile.
 
+use std::collections::BTreeSet;
+
 use capstan_meta::fingerprint::{self, digest};
 use serde_json::Value;
 
@@ -23,6 +25,7 @@ pub(crate) const MACHINE: Caching = Caching {
 };
 
 pub(crate) const MACHINE_SET: Caching = Caching {
+    indexes: set_indexes,
     spec_fingerprint: machine_template,
     topology_fingerprint: Some(|set| digest(&(machine_template(set), &set["metadata"]["finalizers"]))),
     ..Caching::WHOLE
@@ -34,8 +37,11 @@ pub(crate) const MACHINE_DEPLOYMENT: Caching = Caching {
     ..Caching::WHOLE
 };
 
-pub(crate) const HEALTH_CHECK: Caching =
-    Caching { topology_fingerprint: Some(fingerprint::of_applied_fields), ..Caching::WHOLE };
+pub(crate) const HEALTH_CHECK: Caching = Caching {
+    indexes: health_check_indexes,
+    topology_fingerprint: Some(fingerprint::of_applied_fields),
+    ..Caching::WHOLE
+};
 
 pub(crate) const ROLLOUT_PLAN: Caching = Caching {
     indexes: Index::by_namespace,
@@ -59,9 +65,21 @@ pub fn machines_with_set_label(label: Key) -> Index {
     Index::new("setName", label)
 }
 
-/// The index of a cluster's Machines that have no controller.
-pub fn orphaned_machines(cluster: Key) -> Index {
+/// The index of a cluster's Machines, or of its MachineSets, that have no controller.
+pub fn orphans(cluster: Key) -> Index {
     Index::new("orphaned", cluster)
+}
+
+/// The index of a cluster's MachineSets that have `name` as that of their controller, as their deployment-name label, or
+/// as their own name up to its last hyphen.
+pub fn sets_named_after(cluster: &Key, name: &str) -> Index {
+    Index::new("deployment", cluster.sibling(format!("{}/{name}", cluster.name)))
+}
+
+/// The index of the Machines of one MachineDeployment in a cluster's topology, and of the health checks that select
+/// only those. The checks that may select any Machine have an empty `group`.
+pub fn of_topology_group(cluster: &Key, group: &str) -> Index {
+    Index::new("topologyGroup", cluster.sibling(format!("{}/{group}", cluster.name)))
 }
 
 /// The index of a cluster's Machines that have the control-plane label.
@@ -102,9 +120,11 @@ fn machine_indexes(key: &Key, machine: &Value) -> Vec<Index> {
         indexes.push(machines_with_set_label(key.sibling(set)));
     }
     let Some(cluster) = Index::cluster_of(key, machine) else { return indexes };
-    let mut owners = metadata["ownerReferences"].as_array().into_iter().flatten();
-    if owners.all(|owner| owner["controller"] != true) {
-        indexes.push(orphaned_machines(cluster.clone()));
+    if controller_of(machine).is_none() {
+        indexes.push(orphans(cluster.clone()));
+    }
+    if let Some(group) = Index::text(&metadata["labels"][label::TOPOLOGY_DEPLOYMENT]) {
+        indexes.push(of_topology_group(&cluster, group));
     }
     if metadata["labels"][label::CONTROL_PLANE].is_string() {
         indexes.push(control_plane_machines(cluster));
@@ -112,14 +132,45 @@ fn machine_indexes(key: &Key, machine: &Value) -> Vec<Index> {
     indexes
 }
 
-/// Covers a Cluster's spec and metadata, its initialization, its failure domains and its take-over hold.
+fn set_indexes(key: &Key, set: &Value) -> Vec<Index> {
+    let Some(cluster) = Index::cluster_of(key, set) else { return Vec::new() };
+    let controller = controller_of(set);
+    let names = [
+        controller.and_then(|owner| Index::text(&owner["name"])),
+        Index::text(&set["metadata"]["labels"][label::DEPLOYMENT_NAME]),
+        key.name.rsplit_once('-').map(|(prefix, _)| prefix),
+    ];
+    let names: BTreeSet<&str> = names.into_iter().flatten().collect();
+    let mut indexes = Vec::from_iter(names.into_iter().map(|name| sets_named_after(&cluster, name)));
+    indexes.extend(controller.is_none().then(|| orphans(cluster)));
+    indexes
+}
+
+fn health_check_indexes(key: &Key, check: &Value) -> Vec<Index> {
+    let group = Index::text(&check["spec"]["selector"]["matchLabels"][label::TOPOLOGY_DEPLOYMENT]);
+    Vec::from_iter(
+        Index::cluster_of(key, check).map(|cluster| of_topology_group(&cluster, group.unwrap_or_default())),
+    )
+}
+
+fn controller_of(object: &Value) -> Option<&Value> {
+    object["metadata"]["ownerReferences"].as_array()?.iter().find(|owner| owner["controller"] == true)
+}
+
+/// Covers a Cluster's spec and metadata, its initialization, its failure domains and its take-over hold, and since when
+/// its infrastructure has been ready.
 fn cluster_spec(cluster: &Value) -> u64 {
     let status = &cluster["status"];
+    let transition = |r#type: &str| {
+        let condition = find_condition(status, r#type);
+        (&condition["status"], &condition["lastTransitionTime"])
+    };
     digest(&(
         fingerprint::of_spec(cluster),
         &status["initialization"],
         &status["failureDomains"],
-        &find_condition(status, condition::CONTROL_PLANE_INITIALIZED)["status"],
+        transition(condition::INFRASTRUCTURE_READY),
+        transition(condition::CONTROL_PLANE_INITIALIZED),
         &find_condition(status, condition::TAKE_OVER_HELD)["status"],
         find_condition(status, condition::DELETING)["message"] == TAKE_OVER_MARK,
     ))

@@ -9,6 +9,7 @@
 mod bounds;
 mod format;
 mod functions;
+mod inputs;
 mod number;
 pub mod regex_dialect;
 mod run;
@@ -21,6 +22,8 @@ pub mod yaml;
 
 use capstan_limits::{spend_on_copy, weight};
 use serde_json::Value;
+
+pub use self::inputs::Inputs;
 
 /// An error is a message without a line number. The caller that knows the line adds it.
 type Result<T> = std::result::Result<T, String>;
@@ -39,17 +42,25 @@ pub enum Dialect {
 pub struct Template {
     definitions: syntax::Definitions,
     dialect: Dialect,
+    inputs: Inputs,
 }
 
 impl Template {
     pub fn parse(text: &str, dialect: Dialect) -> Result<Self> {
-        Ok(Self { definitions: syntax::parse(text, dialect)?, dialect })
+        let definitions = syntax::parse(text, dialect)?;
+        Ok(Self { inputs: Inputs::of(&definitions), definitions, dialect })
+    }
+
+    /// The output depends on no other part of the data.
+    pub fn inputs(&self) -> &Inputs {
+        &self.inputs
     }
 
     /// Every number in `data` reaches the template as a `float64`.
     pub fn render(&self, data: &Value) -> Result<String> {
-        spend_on_copy(weight::of_value(data))?;
-        let output = run::render(&self.definitions, self.dialect, value::Value::from_json(data)?)?;
+        let data = self.inputs.pick(data);
+        spend_on_copy(weight::of_value(&data))?;
+        let output = run::render(&self.definitions, self.dialect, value::Value::from_json(&data)?)?;
         String::from_utf8(output).map_err(|_| "its output is not UTF-8".to_owned())
     }
 

@@ -73,16 +73,9 @@ impl<'a> ClusterBlueprint<'a> {
     /// Applies some of the class's inline patches.
     pub fn patch_inline(&self, draft: &mut Draft<'_>, inline: &[Patch]) -> Result<(), String> {
         let variables = builtins::for_inline_patches(self, draft.role, &draft.builtin);
+        capstan_limits::spend_on_copy(weight::of_value(&variables))?;
         for DraftTemplate { reference, document, .. } in &mut draft.templates {
-            capstan_limits::spend_on_copy(weight::of_value(&variables))?;
-            patches::apply(
-                inline,
-                draft.role.purpose(),
-                reference,
-                &variables,
-                self.missing_lists,
-                document,
-            )?;
+            patches::apply(self, inline, draft.role.purpose(), reference, &variables, document)?;
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ pub mod machine_names;
 mod names;
 mod objects;
 mod patches;
+mod renderings;
 #[cfg(test)]
 mod tests;
 mod unit;
@@ -26,6 +27,7 @@ pub use self::draft::Draft;
 pub use self::external_patches::GeneratedPatches;
 pub use self::names::UnitNames;
 pub use self::patches::MissingLists;
+pub use self::renderings::Renderings;
 pub use self::unit::{
     BuildError, ClassTemplate, ClusterBlueprint, Comparison, DesiredObject, ExistingUnit, NAMING_ROUNDS,
     RefField, Unit, UnitRole,

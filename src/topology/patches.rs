@@ -2,9 +2,10 @@
 
 use capstan_api::TemplateRef;
 use capstan_api::cluster_class::{JsonPatch, Patch, PatchOperation, PatchValue, TemplatePurpose};
-use capstan_gotemplate::{Dialect, Template};
 use capstan_limits::weight;
 use serde_json::{Value, json};
+
+use crate::ClusterBlueprint;
 
 /// What happens when a JSON patch adds to or replaces a list that the template does not have.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,11 +18,11 @@ pub enum MissingLists {
 
 /// Applies to `document` the patches that select this template. No error quotes a value, because values may be secret.
 pub(super) fn apply(
+    blueprint: &ClusterBlueprint<'_>,
     patches: &[Patch],
     purpose: TemplatePurpose<'_>,
     reference: &TemplateRef,
     variables: &Value,
-    missing_lists: MissingLists,
     document: &mut Value,
 ) -> Result<(), String> {
     // An estimate of the document's size in memory. What a patch removes or replaces is not subtracted, so the limit on
@@ -48,12 +49,12 @@ pub(super) fn apply(
             )
         };
         if steps.is_empty()
-            || !is_enabled(patch, variables).map_err(|problem| failed("enabledIf", problem))?
+            || !is_enabled(blueprint, patch, variables).map_err(|problem| failed("enabledIf", problem))?
         {
             continue;
         }
         for step in steps {
-            total += apply_step(step, variables, missing_lists, document)
+            total += apply_step(blueprint, step, variables, document)
                 .map_err(|problem| failed(&step.path, problem))?;
             if total > weight::MAX_SPEC_BYTES {
                 let problem =
@@ -66,19 +67,18 @@ pub(super) fn apply(
     Ok(())
 }
 
-fn is_enabled(patch: &Patch, variables: &Value) -> Result<bool, String> {
-    patch.enabled_if.as_deref().map_or(Ok(true), |text| Ok(evaluate(text, variables)? == true))
-}
-
-fn evaluate(text: &str, variables: &Value) -> Result<Value, String> {
-    Template::parse(text, Dialect::Patch)?.value(variables)
+fn is_enabled(blueprint: &ClusterBlueprint<'_>, patch: &Patch, variables: &Value) -> Result<bool, String> {
+    patch
+        .enabled_if
+        .as_deref()
+        .map_or(Ok(true), |text| Ok(blueprint.renderings.value(text, variables)? == true))
 }
 
 /// Applies one JSON patch. Returns the estimated number of bytes that it adds in memory.
 fn apply_step(
+    blueprint: &ClusterBlueprint<'_>,
     step: &JsonPatch,
     variables: &Value,
-    missing_lists: MissingLists,
     document: &mut Value,
 ) -> Result<usize, String> {
     let value = match (&step.value, &step.value_from) {
@@ -87,15 +87,20 @@ fn apply_step(
         (None, Some(PatchValue { variable: Some(path), template: None })) => {
             look_up(variables, path).cloned().ok_or_else(|| format!("variable {path} is not set"))?
         }
-        (None, Some(PatchValue { variable: None, template: Some(text) })) => evaluate(text, variables)?,
+        (None, Some(PatchValue { variable: None, template: Some(text) })) => {
+            blueprint.renderings.value(text, variables)?
+        }
         _ => {
             return Err(
                 "exactly one of value, valueFrom.variable and valueFrom.template must be set".to_owned()
             );
         }
     };
-    let made =
-        if missing_lists == MissingLists::Create { create_missing_list(step, &value, document) } else { 0 };
+    let made = if blueprint.missing_lists == MissingLists::Create {
+        create_missing_list(step, &value, document)
+    } else {
+        0
+    };
     let size = made + weight::ENTRY + weight::of_text(&step.path) + weight::of_value(&value);
     capstan_limits::spend_on_copy(weight::MAP + size)?;
     let operation = serde_json::from_value(json!({"op": step.op, "path": step.path, "value": value}));

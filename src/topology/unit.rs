@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::draft::Draft;
 use crate::names::UnitNames;
-use crate::{MissingLists, control_plane, objects, workers};
+use crate::{MissingLists, Renderings, control_plane, objects, workers};
 
 /// How often a unit may be rendered before its template names must be stable. It takes one round to learn each
 /// template's spec, one for a template that contains the other's name, and one to see that nothing changes.
@@ -29,6 +29,7 @@ pub struct ClusterBlueprint<'a> {
     /// The class's templates that the units need.
     pub templates: &'a [ClassTemplate],
     pub missing_lists: MissingLists,
+    pub renderings: Renderings,
 }
 
 /// A template that a ClusterClass refers to.

@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use capstan_api::names::label;
 use futures::StreamExt;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -12,18 +13,43 @@ use tokio::runtime::Runtime;
 
 use crate::simulator::{self, Change};
 use crate::support::provider::{self, GROUP};
-use crate::support::{Management, Process, Test, finished_workers};
+use crate::support::{Management, Process, Test, finished_workers, setting};
 
 const CORE: &str = "/apis/cluster.x-k8s.io/v1beta2/namespaces/fleet";
 /// With no change to any Cluster or host for this long, the manager is stuck.
 const PATIENCE: Duration = Duration::from_mins(10);
 
+/// The deployment that gets the edit after a restart.
+const FIRST_DEPLOYMENT: &str = "main";
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub clusters: usize,
+    /// In each cluster.
+    pub deployments: usize,
+    /// In each deployment.
+    pub workers: usize,
+    /// Beyond the two in `class.yaml`.
+    pub patches: usize,
+}
+
+impl Size {
+    pub fn from_settings() -> Self {
+        let [clusters, deployments, workers, patches] =
+            ["CLUSTERS", "DEPLOYMENTS", "WORKERS", "PATCHES"].map(setting);
+        Self { clusters, deployments, workers, patches }
+    }
+
+    pub fn hosts(self) -> usize {
+        self.clusters * self.deployments * self.workers
+    }
+}
+
 pub struct Fleet {
     /// First, so that it ends before its cluster does.
     _simulator: Process,
     test: Test,
-    clusters: usize,
-    workers: usize,
+    size: Size,
     client: kube::Client,
     seen: Arc<Mutex<Seen>>,
     runtime: Runtime,
@@ -35,7 +61,7 @@ struct Seen {
     clusters: HashMap<String, Option<u64>>,
     /// The size of each.
     hosts: HashMap<String, Value>,
-    /// The replicas asked for, by cluster.
+    /// The replicas asked of each cluster's first deployment.
     deployments: HashMap<String, Value>,
     changes: u64,
 }
@@ -49,12 +75,28 @@ fn note<T>(objects: &mut HashMap<String, T>, change: Change, read: impl Fn(&Valu
     };
 }
 
+/// It has a condition and a template, and applies to each deployment.
+fn further_patch(number: usize) -> Value {
+    let resources = json!({"machineDeploymentClass": {"names": ["worker"]}});
+    let selector = json!({"apiVersion": format!("{GROUP}/v1"), "kind": "InfraMachineTemplate", "matchResources": resources});
+    let template = format!("{{{{ .region }}}}-{{{{ .builtin.machineDeployment.topologyName }}}}-{number}");
+    let change = json!({"op": "add", "path": format!("/spec/template/spec/tag{number}"), "valueFrom": {"template": template}});
+    json!({
+        "name": format!("tag-{number}"),
+        "enabledIf": "{{ gt (int .maxPods) 0 }}",
+        "definitions": [{"selector": selector, "jsonPatches": [change]}],
+    })
+}
+
 impl Fleet {
     /// Installs and starts the provider, and applies the class.
-    pub fn prepare(management: &Arc<Management>, clusters: usize, workers: usize) -> Self {
+    pub fn prepare(management: &Arc<Management>, size: Size) -> Self {
         management.install(&provider::crds());
         let test = Test::within(management, "fleet");
-        test.apply(include_str!("class.yaml"));
+        let mut objects: Vec<Value> = serde_saphyr::from_multiple(include_str!("class.yaml")).unwrap();
+        let patches = objects.last_mut().unwrap()["spec"]["patches"].as_array_mut().unwrap();
+        patches.extend((0..size.patches).map(further_patch));
+        objects.iter().for_each(|object| test.apply(object));
         test.wait_condition("ClusterClass/standard", "VariablesReady", "True");
         let process = Process::spawn(
             Command::new(std::env::current_exe().unwrap())
@@ -76,7 +118,9 @@ impl Fleet {
             let deployments = format!("{CORE}/machinedeployments");
             tokio::join!(
                 simulator::follow(&watcher, &deployments, |change| {
-                    if let Change::Stored(Value::Object(found)) = change {
+                    if let Change::Stored(found) = change
+                        && found["metadata"]["labels"][label::TOPOLOGY_DEPLOYMENT] == FIRST_DEPLOYMENT
+                    {
                         let cluster = found["spec"]["clusterName"].as_str().unwrap().to_owned();
                         shared.lock().deployments.insert(cluster, found["spec"]["replicas"].clone());
                     }
@@ -91,7 +135,7 @@ impl Fleet {
                 }),
             );
         });
-        Self { _simulator: process, test, clusters, workers, client, seen, runtime }
+        Self { _simulator: process, test, size, client, seen, runtime }
     }
 
     /// Of patches to objects as large as a Machine, from 16 clients, with no webhook and no watcher.
@@ -112,8 +156,11 @@ impl Fleet {
     }
 
     pub fn create(&self) {
-        let workers =
-            json!({"machineDeployments": [{"class": "worker", "name": "main", "replicas": self.workers}]});
+        let names = (1..self.size.deployments).map(|number| format!("group-{number}"));
+        let deployment = |name| json!({"class": "worker", "name": name, "replicas": self.size.workers});
+        let deployments =
+            Value::from_iter([FIRST_DEPLOYMENT.to_owned()].into_iter().chain(names).map(deployment));
+        let workers = json!({"machineDeployments": deployments});
         let spec =
             json!({"topology": {"classRef": {"name": "standard"}, "version": "v1.34.3", "workers": workers}});
         self.send_all(self.names().map(|name| {
@@ -121,7 +168,7 @@ impl Fleet {
                 json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": name}, "spec": spec});
             ("POST", format!("{CORE}/clusters"), cluster)
         }));
-        self.wait_for_hosts("small", self.clusters * self.workers);
+        self.wait_for_hosts("small", self.size.hosts());
     }
 
     pub fn roll(&self) {
@@ -129,7 +176,7 @@ impl Fleet {
         let patch = json!([{"op": "replace", "path": path, "value": "large"}]);
         let class = self.test.path("ClusterClass/standard");
         self.test.management.request("PATCH", &class, "application/json-patch+json", &patch).unwrap();
-        self.wait_for_hosts("large", self.clusters * self.workers);
+        self.wait_for_hosts("large", self.size.hosts());
     }
 
     /// Adds a worker to the Cluster that is listed last, and then to the one before. Returns the time until each one's
@@ -137,14 +184,14 @@ impl Fleet {
     pub fn edit_two(&self, size: &str) -> Vec<Duration> {
         let edit = |name: String| {
             let path = "/spec/topology/workers/machineDeployments/0/replicas";
-            let patch = json!([{"op": "replace", "path": path, "value": self.workers + 1}]);
+            let patch = json!([{"op": "replace", "path": path, "value": self.size.workers + 1}]);
             let (cluster, start) = (self.test.path(&format!("Cluster/{name}")), Instant::now());
             self.test.management.request("PATCH", &cluster, "application/json-patch+json", &patch).unwrap();
-            self.wait(|seen| seen.deployments[&name] == self.workers + 1);
+            self.wait(|seen| seen.deployments[&name] == self.size.workers + 1);
             start.elapsed()
         };
         let took = Vec::from_iter(self.names().rev().take(2).map(edit));
-        self.wait_for_hosts(size, self.clusters * self.workers + took.len());
+        self.wait_for_hosts(size, self.size.hosts() + took.len());
         took
     }
 
@@ -154,7 +201,7 @@ impl Fleet {
     }
 
     fn names(&self) -> impl DoubleEndedIterator<Item = String> {
-        (0..self.clusters).map(|number| format!("cluster-{number:04}"))
+        (0..self.size.clusters).map(|number| format!("cluster-{number:04}"))
     }
 
     fn send_all(&self, requests: impl Iterator<Item = (&'static str, String, Value)>) {

@@ -39,6 +39,7 @@ mod conformance {
                 class,
                 templates: &templates,
                 missing_lists: MissingLists::Create,
+                renderings: Default::default(),
             };
             let build = |role| blueprint.build(role, &topology.version, &ExistingUnit::default(), &[]).ok();
             let units =

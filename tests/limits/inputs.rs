@@ -24,8 +24,10 @@ pub fn expanding_class(test: &Test, name: &str, items: usize) -> Value {
 }
 
 pub fn looping_class(test: &Test, name: &str, templates: usize) -> Value {
-    let loops = "{{ range until 400 }}{{ range until 400 }}{{ end }}{{ end }}1";
-    class_with_templates(test, name, &vec![loops.to_owned(); templates])
+    let loops =
+        "{{ range until 400 }}{{ range until 400 }}{{ end }}{{ end }}{{ .builtin.machineDeployment.name }}";
+    // Each has a text of its own, and an output for each group, so that none is rendered only once.
+    class_with_templates(test, name, &Vec::from_iter((0..templates).map(|number| format!("{loops}{number}"))))
 }
 
 fn class_with_schema(test: &Test, name: &str, schema: Value) -> Value {

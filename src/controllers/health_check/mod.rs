@@ -10,6 +10,7 @@ mod external;
 mod failing_checks;
 mod health;
 mod machine_conditions;
+mod neighbours;
 mod nodes;
 mod outage;
 mod owners;
@@ -24,17 +25,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use capstan_api::conditions::Conditions;
-use capstan_api::{Cluster, Index, Machine, MachineHealthCheck, MetaExt, Timestamp};
+use capstan_api::{Cluster, Machine, MachineHealthCheck, MetaExt, Timestamp};
 use capstan_runtime::telemetry::Scrape;
 use capstan_runtime::{Plan, ReconcileError, View, parse_duration};
 use capstan_workload::{Connection, Outage};
 
 use self::external::ExternalRemediation;
 pub(super) use self::failing_checks::failing_checks;
+use self::neighbours::Neighbours;
 use self::nodes::NodeIndex;
 use self::templates::TemplateDigests;
 use crate::shared::remediation::{self, RemediationGuard, RemediationReadiness};
-use crate::shared::{Controller, ControllerGroup, etcd_restore, machine_summary, metrics};
+use crate::shared::{ClusterApiView, Controller, ControllerGroup, etcd_restore, machine_summary, metrics};
 
 #[derive(Clone, Copy, clap::Args)]
 #[group(skip)]
@@ -104,9 +106,9 @@ struct HealthCheckController {
 struct Observed {
     check: Arc<MachineHealthCheck>,
     cluster: Option<Arc<Cluster>>,
-    /// The cluster's other active health checks.
+    /// The other active health checks that may select any of `machines`.
     other_checks: Vec<Arc<MachineHealthCheck>>,
-    /// All of the cluster's Machines, sorted by name.
+    /// The cluster's Machines, sorted by name. While all is well, those of other groups may be left out: see [`Neighbours`].
     machines: Vec<Arc<Machine>>,
     /// The Nodes of the selected Machines, or all Nodes if there may be an outage. This is empty until the control
     /// plane is initialized, and an error while the workload cluster cannot be read.
@@ -126,6 +128,12 @@ impl Observed {
         machines.filter(|machine: &&Machine| self.check.selects(&machine.metadata))
     }
 
+    /// Whether each Node that was read is reachable, and has the provider ID of one of [`Self::machines`]. Otherwise it
+    /// takes all the cluster's Machines to tell whether there is an outage, or whose Node it is.
+    fn has_no_lost_node(&self) -> bool {
+        self.nodes.iter().all(NodeIndex::are_all_reachable_and_known)
+    }
+
     /// The selected Machines that are not exempt from remediation.
     fn targets(&self) -> impl Iterator<Item = &Machine> {
         self.selected().filter(|machine| !machine_summary::is_exempt(machine))
@@ -141,34 +149,18 @@ impl Controller for HealthCheckController {
         view: &View,
         check: &Arc<MachineHealthCheck>,
     ) -> Result<Plan<MachineHealthCheck>, ReconcileError> {
-        let cluster = check.metadata.key().sibling(&check.spec.cluster_name);
-        let in_cluster = || Index::cluster(cluster.clone());
-        let mut other_checks = view.find_partial::<MachineHealthCheck>(in_cluster()).await?.objects;
-        other_checks.retain(|other| other.metadata.name != check.metadata.name && other.is_active());
-        let mut observed = Observed {
-            check: check.clone(),
-            // `view.cluster` would not trigger on changes to the Cluster's conditions, and the startup timeout depends
-            // on when InfrastructureReady became True.
-            cluster: view.get(&cluster).await?,
-            other_checks,
-            // Machines are read before Nodes, so that no Machine refers to a Node that is newer than the list of Nodes.
-            machines: view.find_partial(in_cluster()).await?.requiring(|machine| check.selects(machine))?,
-            nodes: Ok(NodeIndex::default()),
-            remediation_readiness: RemediationReadiness::Ready,
-            templates: TemplateDigests::default(),
-            external: None,
-            settings: self.settings,
-            now: view.now(),
-        };
-        if let Some(cluster) =
-            observed.cluster.as_ref().filter(|cluster| remediation::is_initialized(cluster))
-        {
-            let connection = self.remediation_guard.workloads.connect(view, cluster);
-            observed.remediation_readiness =
-                self.remediation_guard.readiness_for_connection(connection.as_ref().ok(), observed.now);
-            observed.nodes = async { read_nodes(&connection?, cluster, &observed).await }.await;
+        let key = check.metadata.key().sibling(&check.spec.cluster_name);
+        let cluster = view.cluster(&key).await?;
+        let mut observed = None;
+        if let Some(group) = Neighbours::of_group(view, check, cluster.as_deref()).await? {
+            observed =
+                Some(self.observe(view, check, &cluster, group).await).filter(Observed::has_no_lost_node);
         }
-        if etcd_restore::is_under_way(view, &cluster).await? {
+        let mut observed = match observed {
+            Some(observed) => observed,
+            None => self.observe(view, check, &cluster, Neighbours::of_cluster(view, check).await?).await,
+        };
+        if etcd_restore::is_under_way(view, &key).await? {
             observed.remediation_readiness = RemediationReadiness::Restoring;
         }
         observed.templates = TemplateDigests::observe(view, &observed).await?;
@@ -188,6 +180,37 @@ impl Controller for HealthCheckController {
 
     fn cluster_name(check: &MachineHealthCheck) -> Option<&str> {
         Some(&check.spec.cluster_name)
+    }
+}
+
+impl HealthCheckController {
+    /// Machines are read before Nodes, so that no Machine refers to a Node that is newer than the list of Nodes.
+    async fn observe(
+        &self,
+        view: &View,
+        check: &Arc<MachineHealthCheck>,
+        cluster: &Option<Arc<Cluster>>,
+        Neighbours { machines, other_checks }: Neighbours,
+    ) -> Observed {
+        let mut observed = Observed {
+            check: check.clone(),
+            cluster: cluster.clone(),
+            other_checks,
+            machines,
+            nodes: Ok(NodeIndex::default()),
+            remediation_readiness: RemediationReadiness::Ready,
+            templates: TemplateDigests::default(),
+            external: None,
+            settings: self.settings,
+            now: view.now(),
+        };
+        if let Some(cluster) = cluster.as_ref().filter(|cluster| remediation::is_initialized(cluster)) {
+            let connection = self.remediation_guard.workloads.connect(view, cluster);
+            observed.remediation_readiness =
+                self.remediation_guard.readiness_for_connection(connection.as_ref().ok(), observed.now);
+            observed.nodes = async { read_nodes(&connection?, cluster, &observed).await }.await;
+        }
+        observed
     }
 }
 

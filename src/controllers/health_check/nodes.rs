@@ -18,7 +18,7 @@ pub(super) struct NodeIndex {
 }
 
 impl NodeIndex {
-    /// `machines` must be all of the cluster's Machines.
+    /// `machines` must be all of the cluster's Machines, unless [`Self::are_all_reachable_and_known`].
     pub(super) fn new<'a>(mut all: Vec<Arc<Node>>, machines: impl Iterator<Item = &'a Machine>) -> Self {
         // A host that has registered again under a new name has two Nodes for a while. The healthier Node is sorted
         // last, so that it is the one that stays in the index.
@@ -32,6 +32,12 @@ impl NodeIndex {
             machine_provider_ids: machines.filter_map(|machine| machine.spec.provider_id.clone()).collect(),
             all,
         }
+    }
+
+    pub(super) fn are_all_reachable_and_known(&self) -> bool {
+        self.all
+            .iter()
+            .all(|node| !node.is_unreachable() && self.machine_provider_ids.contains(&node.spec.provider_id))
     }
 
     /// The Machine's Node. A Node that registers again may have no provider ID, or one that is spelled differently. So

@@ -7,12 +7,13 @@ use capstan_api::contract::{ControlPlane, ExternalLookup, Template};
 use capstan_api::names::{annotation, label};
 use capstan_api::{
     Cluster, Index, Key, Machine, MachineDeployment, MachineSet, MachineSpec, MetaExt, Resource, Timestamp,
+    caching,
 };
 use capstan_extensions::Extensions;
 use capstan_runtime::{Precondition, ReconcileError, View, Wait};
 
 use super::ownership::{self, SetMatch};
-use super::{method, waiting};
+use super::{method, sets, waiting};
 use crate::shared::in_place::Method;
 use crate::shared::preflight::{self, Check, ProposedMachine};
 use crate::shared::restrictions::Restrictions;
@@ -23,7 +24,7 @@ pub(super) struct Observed {
     pub cluster: Option<Arc<Cluster>>,
     /// The sets that the deployment owns or is about to adopt. The oldest revision comes first.
     pub sets: Vec<SetWithMachines>,
-    /// The cluster's remaining MachineSets.
+    /// The cluster's other MachineSets that have no controller, or have the deployment's label or a name that it might use.
     pub other_sets: Vec<Arc<MachineSet>>,
     /// The cluster's other MachineDeployments. Read only if one of `sets` matches by the selector alone.
     pub other_deployments: Vec<Arc<MachineDeployment>>,
@@ -48,7 +49,7 @@ pub(super) struct SetWithMachines {
     pub machines: Vec<Arc<Machine>>,
 }
 
-/// The fields of [`Observed`] that come from listing the cluster's MachineSets.
+/// The fields of [`Observed`] that come from listing MachineSets.
 #[derive(Default)]
 struct ClusterSets {
     claimed: Vec<SetWithMachines>,
@@ -158,7 +159,7 @@ impl Observed {
         self.sets.iter().map(|owned| &*owned.set)
     }
 
-    /// Every MachineSet of the cluster, whoever owns it.
+    /// The deployment's sets, and [`Self::other_sets`].
     pub(super) fn all_sets(&self) -> impl Iterator<Item = &MachineSet> {
         self.own_sets().chain(self.other_sets.iter().map(AsRef::as_ref))
     }
@@ -228,15 +229,22 @@ async fn read_sets(
     cluster: &Key,
 ) -> Result<ClusterSets, ReconcileError> {
     let mut sets = ClusterSets::default();
-    let of_cluster = Index::cluster(cluster.clone());
-    let listed = view.find_partial::<MachineSet>(of_cluster.clone()).await?;
-    for set in listed.requiring(|set| ownership::match_set(deployment, set).is_some())? {
+    // The sets of other deployments are not read, so they neither trigger this one's reconcile nor slow it down.
+    let mut listed: BTreeMap<Key, Arc<MachineSet>> = BTreeMap::new();
+    let names = BTreeSet::from([deployment.metadata.name(), sets::name_prefix(deployment)]);
+    let indexes = names.into_iter().map(|name| caching::sets_named_after(cluster, name));
+    for index in indexes.chain([caching::orphans(cluster.clone())]) {
+        let found = view.find_partial::<MachineSet>(index).await?;
+        let found = found.requiring(|set| ownership::match_set(deployment, set).is_some())?;
+        listed.extend(found.into_iter().map(|set| (set.metadata.key(), set)));
+    }
+    for set in listed.into_values() {
         let Some(matched) = ownership::match_set(deployment, &set.metadata) else {
             sets.others.push(set);
             continue;
         };
         if matched == SetMatch::Selector {
-            sets.other_deployments = view.find(of_cluster.clone()).await?;
+            sets.other_deployments = view.find(Index::cluster(cluster.clone())).await?;
             sets.other_deployments.retain(|other| other.metadata.name != deployment.metadata.name);
         }
         let machines = view.find(Index::owner(set.metadata.uid().to_owned())).await?;

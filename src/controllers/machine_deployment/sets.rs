@@ -26,13 +26,18 @@ pub(super) const ROLLOUT_ANNOTATIONS: [&str; 4] = [
     annotation::ROLLOUT_WAITING,
 ];
 
+/// A new set's name is this, a hyphen and a suffix.
+pub(super) fn name_prefix(deployment: &MachineDeployment) -> &str {
+    const MAX_PREFIX_BYTES: usize = 57;
+    let name = deployment.metadata.name();
+    name[..name.floor_char_boundary(MAX_PREFIX_BYTES)].trim_end_matches('.')
+}
+
 /// A set for the deployment's template, with no replicas. Its name looks random but is computed from the revision. So
 /// if two leaders overlap, they ask for the same set, and the API server creates it only once.
 pub(super) fn new_set(observed: &Observed, revision: u64) -> MachineSet {
-    const MAX_PREFIX_BYTES: usize = 57;
     let deployment = &*observed.deployment;
-    let name = deployment.metadata.name();
-    let prefix = name[..name.floor_char_boundary(MAX_PREFIX_BYTES)].trim_end_matches('.');
+    let prefix = name_prefix(deployment);
     let mut candidates = (0_u32..).map(|attempt| {
         let hash = TemplateHash::for_revision(deployment, revision, attempt);
         (format!("{prefix}-{}", hash.suffix), hash.label_value)

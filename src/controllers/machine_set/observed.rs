@@ -130,7 +130,7 @@ impl Observed {
         ] {
             machines.extend(view.find::<Machine>(index).await?);
         }
-        let orphans = view.find_partial::<Machine>(caching::orphaned_machines(cluster.clone())).await?;
+        let orphans = view.find_partial::<Machine>(caching::orphans(cluster.clone())).await?;
         machines.extend(orphans.requiring(|orphan| ownership::selects(&set, orphan))?);
         machines.sort_by(|a, b| a.metadata.name.cmp(&b.metadata.name));
         machines.dedup_by(|a, b| a.metadata.name == b.metadata.name);

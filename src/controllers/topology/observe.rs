@@ -10,7 +10,7 @@ use capstan_extensions::Extensions;
 use capstan_limits::Budget;
 use capstan_runtime::{View, Wait, WaitingFor};
 use capstan_topology::upgrade::UpgradePlan;
-use capstan_topology::{ClusterBlueprint, MissingLists, UnitRole};
+use capstan_topology::{ClusterBlueprint, MissingLists, Renderings, UnitRole};
 
 use super::build::{Builder, UnitToBuild};
 use super::error::TopologyError;
@@ -149,6 +149,7 @@ async fn desired_state(
         class: &class,
         templates: &templates,
         missing_lists,
+        renderings: Renderings::default(),
     };
     let to_build = with_versions(&units, &topology, &upgrade_plan);
     let built = Builder { reader: &reader, blueprint: &blueprint, extensions }.build(&to_build).await?;

@@ -86,6 +86,7 @@ impl Case {
             class: &class,
             templates: &templates,
             missing_lists: crate::MissingLists::Create,
+            renderings: crate::Renderings::default(),
         };
         blueprint.build(
             UnitRole::all(&class, topology).unwrap()[unit],
@@ -364,8 +365,10 @@ fn patches_together_cannot_make_a_template_large() {
 
 #[tokio::test(start_paused = true)]
 async fn rendering_ends_at_the_limits_of_its_reconcile() {
-    let loops = json!({"template": "{{ range until 100 }}{{ range until 100 }}{{ end }}{{ end }}1"});
-    let case = Case::new().patch("HostTemplate", vec![add("a", loops)[0].take(); 3].into());
+    // They differ, or the first one's output would serve for all.
+    let loops = |number: u32| json!({"template": format!("{{{{ range until 100 }}}}{{{{ range until 100 }}}}{{{{ end }}}}{{{{ end }}}}{number}")});
+    let case =
+        Case::new().patch("HostTemplate", (0..3).map(|number| add("a", loops(number))[0].take()).collect());
     let new_budget = || Budget::for_reconcile("default", Duration::from_secs(60));
 
     let budget = new_budget();
@@ -381,6 +384,20 @@ async fn rendering_ends_at_the_limits_of_its_reconcile() {
     budget.sync_scope(|| capstan_limits::spend(capstan_limits::MAX_STEPS - 50_000)).unwrap();
     let refusal = budget.sync_scope(|| case.refusal(DEPLOYMENT));
     assert!(refusal.starts_with("Patch \"p\" fails") && refusal.contains("20000000 steps"), "{refusal}");
+}
+
+#[tokio::test]
+async fn two_hundred_patches_for_each_of_two_hundred_deployments_fit_in_one_reconcile() {
+    let mut case = Case::new();
+    for number in 0..200 {
+        let template = format!("{{{{ .builtin.machineDeployment.topologyName }}}}-{number}");
+        case = case.patch("HostTemplate", add(&format!("tag{number}"), json!({"template": template})));
+        case.class["spec"]["patches"][number]["enabledIf"] = "{{ not (empty .proxy.hosts) }}".into();
+    }
+    let budget = Budget::for_reconcile("default", Duration::MAX);
+    assert_eq!(budget.sync_scope(|| case.hosts(DEPLOYMENT))["tag199"], "web-199");
+    let steps = 200 * budget.used().0;
+    assert!(steps < capstan_limits::MAX_STEPS / 2, "{steps}");
 }
 
 #[test]
