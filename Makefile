@@ -5,11 +5,13 @@ MANAGER_CHART ?= charts/capstan
 PEER_CHART ?= charts/capstan
 RUNS ?= 3
 CLUSTERS ?= 100
+DEPLOYMENTS ?= 1
 WORKERS ?= 10
+PATCHES ?= 0
 REST ?= 300
 ROLL ?= true
 FIRST_SEED ?= 0
-SEEDS ?= 200
+SEEDS ?= 300
 FUZZ_SECONDS ?= 180
 SPECS_AT_ONCE ?= 2
 IMG ?= capstan:dev
@@ -59,7 +61,7 @@ test-alerts: ## Check with promtool that each alert fires when it should
 	promtool test rules tests/alerts.yaml
 
 test-long: conformance ## Run the slow checks: every template, upgrades, 500 Machines, packaging, and installing from a path and from git
-	cargo test --locked --release --lib long:: -- --ignored
+	cargo test --locked --profile optimized --lib long:: -- --ignored
 	CORPUS="$(abspath $(CORPUS))" cargo test --locked --test integration long:: -- --ignored --nocapture --test-threads=1
 	cargo test --locked --test external released:: -- --ignored --nocapture
 	tests/install.sh
@@ -84,15 +86,15 @@ providers: ## Run real providers' controllers against Capstan: see docs/contribu
 	$(call with_paths,CLUSTERCTL UPSTREAM_SOURCE) providers::$(ONLY) -- --ignored --test-threads=1
 
 bench: ## Measure MANAGER and PEER in turn over the life of CLUSTERS clusters: see docs/contributing/benchmark.md
-	cargo test --locked --release --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
-	$(foreach name,MANAGER_FLAGS MANAGER_CHART PEER_FLAGS PEER_CHART RUNS CLUSTERS WORKERS REST ROLL,$(name)="$($(name))") \
+	cargo test --locked --profile optimized --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
+	$(foreach name,MANAGER_FLAGS MANAGER_CHART PEER_FLAGS PEER_CHART RUNS CLUSTERS DEPLOYMENTS WORKERS PATCHES REST ROLL,$(name)="$($(name))") \
 	  $(foreach name,MANAGER PEER CLUSTERCTL UPSTREAM_SOURCE,$(name)="$(abspath $($(name)))") \
-	  cargo test --locked --release --test external \
+	  cargo test --locked --profile optimized --test external \
 	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' bench:: -- --ignored --nocapture
 
 chaos: ## Take SEEDS fleets through their lives under faults: see docs/contributing/chaos.md
 	FIRST_SEED=$(FIRST_SEED) SEEDS=$(SEEDS) \
-	  cargo test --locked --release --test integration chaos::many_seeds -- --ignored --nocapture
+	  cargo test --locked --profile optimized --test integration chaos::many_seeds -- --ignored --nocapture
 
 fuzz: ## Fuzz the parsers, each for FUZZ_SECONDS: see docs/contributing/chaos.md
 	fuzz/run.sh $(FUZZ_SECONDS)

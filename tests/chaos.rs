@@ -5,10 +5,10 @@ mod judge;
 mod life;
 mod proxy;
 mod records;
+mod setup;
 mod site;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 
 use self::life::Life;
+use self::setup::Setup;
 use self::site::Site;
 use crate::support::setting;
 
@@ -24,7 +25,12 @@ const LANES: u64 = 8;
 
 #[test]
 fn fleets_stay_safe_under_faults() {
-    run(0..2);
+    const SEEDS: [u64; 2] = [24, 28];
+    let [first, second] = SEEDS.map(|seed| Setup::of(seed).features());
+    for ((feature, first), (_, second)) in first.into_iter().zip(second) {
+        assert!(first || second, "neither seed has this: {feature}");
+    }
+    run(SEEDS.into_iter());
 }
 
 #[test]
@@ -34,7 +40,7 @@ fn many_seeds() {
     run(first..first + setting::<u64>("SEEDS"));
 }
 
-fn run(seeds: Range<u64>) {
+fn run(seeds: impl Iterator<Item = u64> + Send) {
     let runtime = Runtime::new().unwrap();
     let (site, seeds) = (Arc::new(Site::start(runtime.handle().clone())), Mutex::new(seeds));
     let (failed, injected) = (Mutex::new(Vec::new()), Mutex::new(BTreeMap::<String, usize>::new()));
@@ -50,6 +56,6 @@ fn run(seeds: Range<u64>) {
     std::thread::scope(|scope| (0..LANES).for_each(|_| drop(scope.spawn(lane))));
     // Its tasks share the site, which cannot be dropped inside one.
     drop(runtime);
-    println!("Faults injected: {:#?}", injected.lock());
+    println!("The faults and features of the seeds that passed: {:#?}", injected.lock());
     assert_eq!(*failed.lock(), [0_u64; 0], "these seeds failed");
 }

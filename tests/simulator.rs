@@ -1,7 +1,9 @@
-//! A provider that can keep up with thousands of Machines. Its control planes are hosted, and it serves each workload
-//! cluster's API itself. Its kinds are those of `support::provider`.
+//! A provider that can keep up with thousands of Machines. It serves each workload cluster's API itself, and has
+//! hosted control planes, hosts for a KubeadmControlPlane, and pools. Its kinds are those of `support::provider`.
 
+mod control_plane;
 mod follower;
+mod pool;
 mod provider;
 mod server;
 mod workload;
@@ -22,6 +24,10 @@ pub async fn connect(kubeconfig: &Path) -> kube::Client {
         .unwrap()
         .try_into()
         .unwrap()
+}
+
+pub async fn get(client: &kube::Client, path: &str) -> kube::Result<Value> {
+    client.request(http::Request::get(path).body(Vec::new()).unwrap()).await
 }
 
 /// A body is JSON, or for PATCH a merge patch.

@@ -1,15 +1,31 @@
+# setup.rs changes the control plane, and adds the patches that a rollout comes from.
 apiVersion: test.cluster.x-k8s.io/v1
 kind: InfraClusterTemplate
 metadata: {name: base}
 spec: {template: {spec: {network: private}}}
 ---
 apiVersion: test.cluster.x-k8s.io/v1
+kind: InfraClusterTemplate
+metadata: {name: for-machines}
+spec: {template: {spec: {isForMachines: true}}}
+---
+apiVersion: test.cluster.x-k8s.io/v1
 kind: HostedControlPlaneTemplate
 metadata: {name: base}
 spec: {template: {spec: {tier: standard}}}
 ---
+apiVersion: controlplane.cluster.x-k8s.io/v1beta2
+kind: KubeadmControlPlaneTemplate
+metadata: {name: base}
+spec: {template: {spec: {kubeadmConfigSpec: {clusterConfiguration: {encryptionAlgorithm: ECDSA-P256}}}}}
+---
 apiVersion: test.cluster.x-k8s.io/v1
 kind: InfraMachineTemplate
+metadata: {name: base}
+spec: {template: {spec: {size: 0}}}
+---
+apiVersion: test.cluster.x-k8s.io/v1
+kind: InfraMachinePoolTemplate
 metadata: {name: base}
 spec: {template: {spec: {size: 0}}}
 ---
@@ -34,7 +50,7 @@ spec:
   workers:
     machineDeployments:
     - class: scripted
-      bootstrap:
+      bootstrap: &scripted
         templateRef: {apiVersion: test.cluster.x-k8s.io/v1, kind: BootstrapConfigTemplate, name: base}
       infrastructure: &infrastructure
         templateRef: {apiVersion: test.cluster.x-k8s.io/v1, kind: InfraMachineTemplate, name: base}
@@ -48,16 +64,12 @@ spec:
         templateRef: {apiVersion: bootstrap.cluster.x-k8s.io/v1beta2, kind: KubeadmConfigTemplate, name: base}
       infrastructure: *infrastructure
       healthCheck: *check
+    machinePools:
+    - class: pool
+      bootstrap: *scripted
+      infrastructure:
+        templateRef: {apiVersion: test.cluster.x-k8s.io/v1, kind: InfraMachinePoolTemplate, name: base}
   variables:
-  - name: size
+  - name: revision
     required: true
     schema: {openAPIV3Schema: {type: integer}}
-  patches:
-  - name: size
-    definitions:
-    - selector:
-        apiVersion: test.cluster.x-k8s.io/v1
-        kind: InfraMachineTemplate
-        matchResources: {machineDeploymentClass: {names: [scripted, kubeadm]}}
-      jsonPatches:
-      - {op: replace, path: /spec/template/spec/size, valueFrom: {variable: size}}

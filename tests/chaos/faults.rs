@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use super::setup::Setup;
+
 /// A storm that has writes left ends anyway, since its phase may need no more.
 const LONGEST_STORM: Duration = Duration::from_secs(20);
 
@@ -18,14 +20,18 @@ pub enum Fault {
     DropReply,
     /// The write is stored, and the reply says that it timed out.
     MisreportWrite,
+    /// The manager that sent the write is suspended, often for longer than its Lease lasts.
+    Freeze,
     RestartApiServer,
+    RestartWebhooks,
+    FailExtension,
     CutOffWorkload,
     ExpireWatch,
     DelayWatch,
 }
 
 /// Each with its chance in a thousand.
-const AT_WRITES: [(Fault, u32); 8] = [
+const AT_WRITES: [(Fault, u32); 11] = [
     (Fault::KillBeforeWrite, 6),
     (Fault::KillAfterWrite, 12),
     (Fault::Refuse(409), 30),
@@ -34,11 +40,15 @@ const AT_WRITES: [(Fault, u32); 8] = [
     (Fault::DropReply, 40),
     (Fault::MisreportWrite, 20),
     (Fault::CutOffWorkload, 12),
+    (Fault::Freeze, 12),
+    (Fault::FailExtension, 20),
+    (Fault::RestartWebhooks, 1),
 ];
 const AT_READS: [(Fault, u32); 2] = [(Fault::Refuse(429), 20), (Fault::Refuse(500), 20)];
 const AT_EVENTS: [(Fault, u32); 2] = [(Fault::ExpireWatch, 10), (Fault::DelayWatch, 50)];
 
 pub struct Weather {
+    setup: Setup,
     dice: StdRng,
     /// What is left of the storm: writes, and time.
     storm: (u32, Instant),
@@ -51,7 +61,7 @@ impl Weather {
     pub fn new(seed: u64, restarts_api_server: bool) -> Self {
         let mut dice = StdRng::seed_from_u64(seed);
         let restart_after = restarts_api_server.then(|| dice.random_range(1..100));
-        Self { dice, storm: (0, Instant::now()), restart_after, injected: Vec::new() }
+        Self { setup: Setup::of(seed), dice, storm: (0, Instant::now()), restart_after, injected: Vec::new() }
     }
 
     /// It ends by itself, often in the middle of the work, so that no later restart hides a lost wake-up.
@@ -91,7 +101,12 @@ impl Weather {
     fn draw(&mut self, chances: &[(Fault, u32)]) -> Option<Fault> {
         let mut thousand = chances.iter().flat_map(|&(fault, chance)| (0..chance).map(move |_| fault));
         let fault = self.is_stormy().then(|| thousand.nth(self.dice.random_range(0..1000)))??;
-        self.injected.push(fault);
-        Some(fault)
+        let applies = match fault {
+            Fault::Freeze => self.setup.has_two_managers,
+            Fault::FailExtension => self.setup.has_extension,
+            _ => true,
+        };
+        self.injected.extend(applies.then_some(fault));
+        applies.then_some(fault)
     }
 }

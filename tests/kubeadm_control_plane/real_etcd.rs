@@ -7,15 +7,14 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan_api::pki::{Algorithm, Authority, KeyPair, Subject};
+use capstan_api::pki::{Algorithm, Authority, Subject};
 use capstan_api::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{CONTROL_PLANE, boot, declare, manifest};
 use crate::control_plane::next_machine;
-use crate::support::{Kubelets, Process, Test, eventually};
+use crate::support::{Kubelets, Process, Test, eventually, key_pair_in};
 
 /// The test uses the JSON gateway here, without TLS.
 const CLIENT_PORT: u16 = 2381;
@@ -41,11 +40,7 @@ fn peer_url(address: Ipv4Addr) -> String {
 
 /// As kubeadm sets them, with a new certificate in `folder`.
 fn tls_flags(test: &Test, folder: &Path) -> Vec<String> {
-    let secret = test.get("Secret/demo-etcd");
-    let [certificate, key] = ["tls.crt", "tls.key"].map(|name| {
-        String::from_utf8(BASE64_STANDARD.decode(secret["data"][name].as_str().unwrap()).unwrap()).unwrap()
-    });
-    let authority = KeyPair { certificate, key };
+    let authority = key_pair_in(&test.get("Secret/demo-etcd"));
     let subject = Subject::Server { name: "etcd", hosts: &["localhost"] };
     let day = SignedDuration::from_hours(24);
     let own = Authority::load(&authority)

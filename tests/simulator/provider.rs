@@ -1,5 +1,5 @@
 //! The provider's controllers. They take no time, so that all of a run's time is the manager's and the API server's. A
-//! host whose size is `broken` never comes up.
+//! host whose size is `broken` never comes up. An InfraCluster with `isForMachines` expects a control plane of Machines.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -12,19 +12,25 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+use super::control_plane::Endpoint;
 use super::server::Server;
 use super::{Change, follow, send};
 use crate::support::provider::{GROUP, reported};
 
 const WORKERS: usize = 16;
-const KINDS: [&str; 4] = ["InfraCluster", "HostedControlPlane", "BootstrapConfig", "InfraMachine"];
+/// Of a host whose Machine gives none.
+const VERSION: &str = "v1.34.3";
+const KINDS: [&str; 5] =
+    ["InfraCluster", "HostedControlPlane", "BootstrapConfig", "InfraMachine", "InfraMachinePool"];
 
 /// Kind, namespace and name.
-type Key = (&'static str, String, String);
+pub(super) type Key = (&'static str, String, String);
 
 pub struct Provider {
-    client: kube::Client,
+    pub(super) client: kube::Client,
     pub server: Server,
+    /// Those of the control planes that have Machines, by cluster.
+    endpoints: Mutex<HashMap<String, Arc<Endpoint>>>,
     objects: Mutex<HashMap<Key, Arc<Value>>>,
     /// The hosts whose Machines have their bootstrap data, each with its Machine's version.
     bootable: Mutex<HashMap<Key, String>>,
@@ -33,15 +39,15 @@ pub struct Provider {
     hasher: RandomState,
 }
 
-fn text(value: &Value) -> &str {
+pub(super) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn key(kind: &'static str, object: &Value, name: &Value) -> Key {
+pub(super) fn key(kind: &'static str, object: &Value, name: &Value) -> Key {
     (kind, text(&object["metadata"]["namespace"]).to_owned(), text(name).to_owned())
 }
 
-fn cluster_of(object: &Value) -> String {
+pub(super) fn cluster_of(object: &Value) -> String {
     let metadata = &object["metadata"];
     format!("{}.{}", text(&metadata["namespace"]), text(&metadata["labels"][label::CLUSTER_NAME]))
 }
@@ -54,6 +60,7 @@ impl Provider {
         let provider = Arc::new(Self {
             client,
             server,
+            endpoints: Mutex::default(),
             objects: Mutex::default(),
             bootable: Mutex::default(),
             queues,
@@ -68,6 +75,7 @@ impl Provider {
             });
         }
         tokio::spawn(provider.clone().follow_machines());
+        tokio::spawn(provider.clone().follow_pools());
         provider
     }
 
@@ -78,10 +86,9 @@ impl Provider {
                 && machine["spec"]["providerID"].is_null()
             {
                 let host = key("InfraMachine", &machine, &machine["spec"]["infrastructureRef"]["name"]);
-                self.bootable.lock().insert(
-                    host.clone(),
-                    machine["spec"]["version"].as_str().unwrap_or("v1.34.3").to_owned(),
-                );
+                self.bootable
+                    .lock()
+                    .insert(host.clone(), machine["spec"]["version"].as_str().unwrap_or(VERSION).to_owned());
                 self.wake(host);
             }
         })
@@ -90,13 +97,21 @@ impl Provider {
 
     fn take(&self, kind: &'static str, change: Change) {
         match change {
-            Change::Stored(object) => self.wake(self.store(kind, object)),
+            Change::Stored(object) => {
+                self.wake_pool_of(&object);
+                self.wake(self.store(kind, object));
+            }
             Change::Deleted(stub) => {
                 let key = key(kind, &stub, &stub["metadata"]["name"]);
                 self.bootable.lock().remove(&key);
-                let last = self.objects.lock().remove(&key);
-                last.filter(|_| kind == "HostedControlPlane")
-                    .inspect(|it| self.server.remove(&cluster_of(it)));
+                let Some(last) = self.objects.lock().remove(&key) else { return };
+                self.wake_pool_of(&last);
+                let cluster = cluster_of(&last);
+                if kind == "HostedControlPlane"
+                    || (kind == "InfraCluster" && self.endpoints.lock().remove(&cluster).is_some())
+                {
+                    self.server.remove(&cluster);
+                }
             }
             Change::Listed => {}
         }
@@ -112,7 +127,7 @@ impl Provider {
         key
     }
 
-    fn wake(&self, key: Key) {
+    pub(super) fn wake(&self, key: Key) {
         self.queues[self.hasher.hash_one(&key) as usize % WORKERS].send(key).unwrap();
     }
 
@@ -137,16 +152,30 @@ impl Provider {
                 if metadata["finalizers"].is_array() {
                     self.patch(key, "", json!({"metadata": {"finalizers": null}})).await?;
                     self.objects.lock().remove(key);
+                    self.wake_pool_of(object);
                 }
                 Ok(())
             }
             "HostedControlPlane" if !is_new && object["status"]["version"] != object["spec"]["version"] => {
                 self.patch(key, "/status", json!({"status": {"version": object["spec"]["version"]}})).await
             }
+            "InfraMachinePool" => self.reconcile_pool(key, object).await,
+            "InfraMachine" if is_new && metadata["labels"][label::POOL_NAME].is_string() => {
+                self.server.add(&cluster_of(object)).boot(
+                    &key.2,
+                    text(&object["spec"]["providerID"]),
+                    VERSION,
+                );
+                self.patch(key, "/status", json!({"status": provisioned})).await
+            }
             _ if !is_owned || !is_new || object["spec"]["size"] == "broken" => Ok(()),
             "InfraCluster" => {
-                self.patch(key, "", json!({"spec": {"controlPlaneEndpoint": self.server.endpoint()}}))
-                    .await?;
+                let endpoint = if object["spec"]["isForMachines"] == true {
+                    self.endpoint_of(object).address()
+                } else {
+                    self.server.endpoint()
+                };
+                self.patch(key, "", json!({"spec": {"controlPlaneEndpoint": endpoint}})).await?;
                 self.patch(key, "/status", json!({"status": provisioned})).await
             }
             "HostedControlPlane" => self.host_control_plane(key, object).await,
@@ -159,10 +188,22 @@ impl Provider {
                 let (id, finalizer) = (format!("simulated://{}", key.2), format!("{GROUP}/host"));
                 let claim = json!({"metadata": {"finalizers": [finalizer]}, "spec": {"providerID": id}});
                 self.patch(key, "", claim).await?;
-                self.server.add(&cluster_of(object)).boot(&key.2, &id, &version);
+                let workload = self.server.add(&cluster_of(object));
+                if metadata["labels"][label::CONTROL_PLANE].is_string() {
+                    self.endpoint_of(object).open(&self.client, object).await?;
+                    workload.boot_control_plane(&key.2, &id, &version);
+                } else {
+                    workload.boot(&key.2, &id, &version);
+                }
                 self.patch(key, "/status", json!({"status": provisioned})).await
             }
         }
+    }
+
+    fn endpoint_of(&self, object: &Value) -> Arc<Endpoint> {
+        let cluster = cluster_of(object);
+        let workload = self.server.add(&cluster);
+        self.endpoints.lock().entry(cluster).or_insert_with(|| Arc::new(Endpoint::bind(workload))).clone()
     }
 
     async fn host_control_plane(&self, key: &Key, object: &Value) -> kube::Result<()> {
@@ -192,7 +233,12 @@ impl Provider {
         self.patch(key, "/status", json!({"status": status})).await
     }
 
-    async fn patch(&self, (kind, namespace, name): &Key, part: &str, patch: Value) -> kube::Result<()> {
+    pub(super) async fn patch(
+        &self,
+        (kind, namespace, name): &Key,
+        part: &str,
+        patch: Value,
+    ) -> kube::Result<()> {
         let path = format!("/apis/{GROUP}/v1/namespaces/{namespace}/{}s/{name}{part}", kind.to_lowercase());
         let mut reply = send(&self.client, "PATCH", &path, &patch).await?;
         reply["metadata"]["managedFields"].take();

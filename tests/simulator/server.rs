@@ -1,4 +1,5 @@
-//! Every workload cluster's API, over TLS and HTTP/2 on one loopback port. The token says which cluster is meant.
+//! Every workload cluster's API, over TLS and HTTP/2. Hosted control planes share one loopback port, on which the token
+//! says which cluster is meant.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -14,7 +15,8 @@ use hyper::body::{Bytes, Frame, Incoming};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::server::TlsStream;
 
 use super::workload::{Workload, render};
 use crate::support::http2_acceptor;
@@ -57,12 +59,8 @@ impl Server {
                     (tls.clone(), shared.clone(), listener.accept().await.unwrap());
                 tokio::spawn(async move {
                     client.set_nodelay(true)?;
-                    let service = hyper::service::service_fn(|request| serve(request, clusters.clone()));
-                    let stream = TokioIo::new(tls.accept(client).await?);
-                    let mut server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
-                    anyhow::Ok(
-                        server.max_concurrent_streams(STREAMS).serve_connection(stream, service).await?,
-                    )
+                    let find = move |token: Option<&str>| clusters.lock().get(token?).cloned();
+                    serve_connection(tls.accept(client).await?, find).await
                 });
             }
         });
@@ -110,12 +108,23 @@ impl Server {
     }
 }
 
-async fn serve(request: http::Request<Incoming>, clusters: Clusters) -> anyhow::Result<Reply> {
+/// `find` gives the cluster for a request's token.
+pub async fn serve_connection(
+    stream: TlsStream<TcpStream>,
+    find: impl Fn(Option<&str>) -> Option<Arc<Workload>>,
+) -> anyhow::Result<()> {
+    let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
+        let authorization = request.headers().get("authorization");
+        let workload = find(authorization.and_then(|value| value.to_str().ok()?.strip_prefix("Bearer ")));
+        serve(request, workload)
+    });
+    let mut server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+    Ok(server.max_concurrent_streams(STREAMS).serve_connection(TokioIo::new(stream), service).await?)
+}
+
+async fn serve(request: http::Request<Incoming>, workload: Option<Arc<Workload>>) -> anyhow::Result<Reply> {
     let (head, body) = request.into_parts();
     let body = body.collect().await?.to_bytes();
-    let token =
-        head.headers.get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-    let workload = token.and_then(|cluster| clusters.lock().get(cluster).cloned());
     anyhow::ensure!(!workload.as_ref().is_some_and(|workload| *workload.is_cut_off.borrow()), "cut off");
     Ok(workload.ok_or(503).and_then(|workload| answer(workload, &head, &body)).unwrap_or_else(|code| {
         let reason = http::StatusCode::from_u16(code).unwrap().canonical_reason().unwrap().replace(' ', "");
@@ -212,13 +221,16 @@ impl Query {
         self.options.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    /// No object here has a label that a manager selects by.
+    /// It knows only selectors that ask for equality. No object here has a label that a manager selects in another way.
     fn selects(&self, object: &Value) -> bool {
         let has_field = |term: &str| {
             let (path, value) = term.split_once('=').unwrap();
             path.split('.').fold(object, |parent, name| &parent[name]) == value
         };
-        self.option("labelSelector").is_none()
+        let has_label = |term: &str| {
+            term.split_once('=').is_some_and(|(key, value)| object["metadata"]["labels"][key] == value)
+        };
+        self.option("labelSelector").is_none_or(|terms| terms.split(',').all(has_label))
             && self.option("fieldSelector").is_none_or(|terms| terms.split(',').all(has_field))
     }
 

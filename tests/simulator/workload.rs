@@ -1,7 +1,7 @@
 //! One workload cluster's Nodes, Pods and Secrets, with the events of their changes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use capstan_api::names::taint;
 use capstan_api::{Time, Timestamp};
@@ -9,6 +9,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use crate::support::Etcd;
+use crate::support::kubeadm::{COMPONENTS, ROLE};
 use crate::support::provider::reported;
 
 const KEPT_EVENTS: usize = 4096;
@@ -33,6 +35,8 @@ pub struct Workload {
     pub version: watch::Sender<u64>,
     /// Breaks every request and watch.
     pub is_cut_off: watch::Sender<bool>,
+    /// Set when the first host of a control plane boots.
+    pub etcd: OnceLock<Arc<Mutex<Etcd>>>,
 }
 
 #[derive(Default)]
@@ -42,6 +46,7 @@ struct State {
     /// With its version and collection.
     events: VecDeque<(u64, &'static str, Value)>,
     booted: BTreeSet<String>,
+    undrained: BTreeSet<String>,
 }
 
 impl Workload {
@@ -50,6 +55,7 @@ impl Workload {
             state: Mutex::default(),
             version: watch::Sender::new(1),
             is_cut_off: watch::Sender::new(false),
+            etcd: OnceLock::new(),
         };
         let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "default"}});
         workload.create("namespaces", namespace).unwrap();
@@ -100,15 +106,56 @@ impl Workload {
         self.state.lock().booted.contains(name)
     }
 
+    /// [`Self::boot`], for a host that also runs the control plane's static Pods and joins etcd.
+    pub fn boot_control_plane(&self, name: &str, provider_id: &str, version: &str) {
+        if self.has_ever_booted(name) {
+            return;
+        }
+        self.etcd.get().unwrap().lock().members.push(Some(name.to_owned()));
+        for component in COMPONENTS {
+            let metadata = json!({
+                "name": format!("{component}-{name}"), "namespace": "kube-system",
+                "labels": {"tier": "control-plane", "component": component},
+                "annotations": {"kubernetes.io/config.mirror": "a"},
+            });
+            let pod = json!({
+                "apiVersion": "v1", "kind": "Pod", "metadata": metadata,
+                "spec": {"nodeName": name, "containers": [{"name": component, "image": "a"}]},
+                "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]},
+            });
+            self.create("pods", pod).unwrap();
+        }
+        self.boot(name, provider_id, version);
+        let taints = [ROLE, taint::UNINITIALIZED].map(|key| json!({"key": key, "effect": "NoSchedule"}));
+        let role = json!({"metadata": {"labels": {ROLE: ""}}, "spec": {"taints": taints}});
+        self.patch("nodes", name, &role).unwrap();
+    }
+
     /// Its Node stays, for the manager to delete.
     pub fn power_off(&self, name: &str) {
-        self.delete("pods", name);
+        // No Pod would really have been scheduled while the Node had its start-up taint.
+        let is_in_service = self
+            .get("nodes", name)
+            .is_some_and(|node| !node["spec"]["taints"].to_string().contains(taint::UNINITIALIZED));
+        if self.delete("pods", name).is_some() && is_in_service {
+            self.state.lock().undrained.insert(name.to_owned());
+        }
+        if let Some(etcd) = self.etcd.get() {
+            etcd.lock().stop(name);
+            COMPONENTS.iter().for_each(|component| _ = self.delete("pods", &format!("{component}-{name}")));
+        }
+    }
+
+    /// The hosts that still had their Pod when they were powered off.
+    pub fn undrained_hosts(&self) -> BTreeSet<String> {
+        self.state.lock().undrained.clone()
     }
 
     /// For good, unless the Node is gone by now.
     pub fn break_down(&self, name: &str) {
         let conditions = [reported("Ready", "False", "KubeletNotReady", "the runtime is down")];
         _ = self.patch("nodes", name, &json!({"status": {"conditions": conditions}}));
+        self.etcd.get().inspect(|etcd| etcd.lock().stop(name));
     }
 
     /// A kubelet reports every five minutes, even with nothing new to say.

@@ -19,7 +19,7 @@ use tokio_rustls::TlsAcceptor;
 use tonic::Code;
 
 #[derive(Default)]
-pub(super) struct Etcd {
+pub struct Etcd {
     /// A member's ID is its position, from 1.
     pub members: Vec<Option<String>>,
     pub leader: u64,
@@ -29,6 +29,8 @@ pub(super) struct Etcd {
     pub stopped: BTreeSet<String>,
     /// Like that of Cluster API's Dev provider, it keeps no keys, and its status has no header or version.
     pub is_imitation: bool,
+    /// Whether half of the members or more have ever been stopped at once.
+    pub has_lost_quorum: bool,
 }
 
 pub(super) async fn serve(
@@ -66,6 +68,27 @@ pub(super) async fn serve(
 }
 
 impl Etcd {
+    /// If it is the leader, another member takes over.
+    pub fn stop(&mut self, node: &str) {
+        self.stopped.insert(node.to_owned());
+        self.check_quorum();
+        if !self.running().any(|id| id == self.leader) {
+            let successor = self.running().next();
+            self.leader = successor.unwrap_or_default();
+        }
+    }
+
+    /// The IDs of the members that are not stopped.
+    pub fn running(&self) -> impl Iterator<Item = u64> {
+        let is_running =
+            |name: &Option<String>| name.as_ref().is_some_and(|name| !self.stopped.contains(name));
+        self.members.iter().zip(1..).filter(move |(name, _)| is_running(name)).map(|(_, id)| id)
+    }
+
+    fn check_quorum(&mut self) {
+        self.has_lost_quorum |= self.running().count() * 2 <= self.members.iter().flatten().count();
+    }
+
     fn answer(&mut self, node: &str, method: &str, request: Bytes) -> Result<Vec<u8>, Code> {
         let own = self
             .members
@@ -90,7 +113,10 @@ impl Etcd {
                 let members = self.members.iter().zip(1..).filter_map(listed).collect();
                 return Ok(MemberListResponse { members }.encode_to_vec());
             }
-            messages::MEMBER_REMOVE => self.members[id() as usize - 1] = None,
+            messages::MEMBER_REMOVE => {
+                self.members[id() as usize - 1] = None;
+                self.check_quorum();
+            }
             messages::MOVE_LEADER => self.leader = id(),
             messages::RANGE if !self.is_imitation => {}
             messages::ALARM => {}

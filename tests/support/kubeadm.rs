@@ -4,24 +4,17 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use capstan_api::pki::KeyPair;
-use futures::{SinkExt, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
-use tokio_rustls::TlsAcceptor;
-use tokio_tungstenite::tungstenite::Message;
-use tokio_tungstenite::tungstenite::handshake::server::{Request, Response};
 
-use super::etcd::{self, Etcd};
 use super::provider::reported;
-use super::{Test, spdy};
+use super::tls::{acceptor, key_pair_in};
+use super::{Etcd, PortForwards, Test};
 
-const ROLE: &str = "node-role.kubernetes.io/control-plane";
-const COMPONENTS: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+pub const ROLE: &str = "node-role.kubernetes.io/control-plane";
+pub const COMPONENTS: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 const PODS: &str = "/api/v1/namespaces/kube-system/pods";
 
 impl Test {
@@ -91,25 +84,23 @@ pub struct Kubelets {
     _runtime: Runtime,
 }
 
-/// The first is for the kubelet and the API server, and the second for etcd.
-#[derive(Clone)]
-struct Certificates([TlsAcceptor; 2]);
-
 impl Kubelets {
     /// Needs the cluster's CA Secrets.
     pub fn start(test: &Test, cluster: &str) -> Self {
-        let [ca, etcd_ca] = ["ca", "etcd"].map(|ca| test.get(&format!("Secret/{cluster}-{ca}")));
-        let certificates =
-            Certificates([acceptor(&ca, super::acceptor), acceptor(&etcd_ca, super::http2_acceptor)]);
+        let [ca, etcd_ca] =
+            ["ca", "etcd"].map(|ca| key_pair_in(&test.get(&format!("Secret/{cluster}-{ca}"))));
+        let (tls, forwards) = (acceptor(&ca, &["localhost"]), PortForwards::new(&ca, &etcd_ca));
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).unwrap();
-        let (address, etcd) =
-            (listener.local_addr().unwrap(), Arc::new(Mutex::new(Etcd { leader: 1, ..Etcd::default() })));
-        let shared = etcd.clone();
+        let (address, etcd) = (listener.local_addr().unwrap(), forwards.etcd.clone());
         runtime.spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(forward(client, certificates.clone(), shared.clone()));
+                let (tls, forwards) = (tls.clone(), forwards.clone());
+                tokio::spawn(async move {
+                    client.set_nodelay(true)?;
+                    forwards.serve(tls.accept(client).await?).await
+                });
             }
         });
         Self { address, etcd, _runtime: runtime }
@@ -142,62 +133,5 @@ impl Kubelets {
 
     pub fn members(&self) -> Vec<String> {
         self.etcd.lock().members.iter().flatten().cloned().collect()
-    }
-}
-
-fn acceptor(ca: &Value, accept: fn(&KeyPair, &[&str]) -> TlsAcceptor) -> TlsAcceptor {
-    let [certificate, key] = ["tls.crt", "tls.key"].map(|name| {
-        String::from_utf8(BASE64_STANDARD.decode(ca["data"][name].as_str().unwrap()).unwrap()).unwrap()
-    });
-    accept(&KeyPair { certificate, key }, &["localhost"])
-}
-
-async fn forward(client: TcpStream, tls: Certificates, etcd: Arc<Mutex<Etcd>>) -> anyhow::Result<()> {
-    client.set_nodelay(true)?;
-    let client = tls.0[0].accept(client).await?;
-    if etcd.lock().is_imitation {
-        return spdy::forward(client, move |path, _, far| serve_pod(path, far, &tls, &etcd)).await;
-    }
-    let mut asked = http::Uri::default();
-    let greet = |request: &Request, mut response: Response| {
-        asked = request.uri().clone();
-        response.headers_mut().insert("sec-websocket-protocol", "v4.channel.k8s.io".parse().unwrap());
-        Ok(response)
-    };
-    let (mut to_client, mut from_client) = tokio_tungstenite::accept_hdr_async(client, greet).await?.split();
-    let port: u16 = asked.query().unwrap().trim_start_matches("port=").parse()?;
-    let message = |channel: u8, content: &[u8]| Message::binary([&[channel], content].concat());
-    for channel in [0, 1] {
-        to_client.send(message(channel, &port.to_le_bytes())).await?;
-    }
-
-    let (near, far) = tokio::io::duplex(1 << 16);
-    let node = asked.path().split_once("/etcd-").map(|(_, node)| node);
-    let is_stopped = || node.is_some_and(|node| etcd.lock().stopped.contains(node));
-    serve_pod(asked.path(), far, &tls, &etcd);
-    let (mut from_server, mut to_server) = tokio::io::split(near);
-    let mut buffer = vec![0; 1 << 16];
-    loop {
-        tokio::select! {
-            received = from_client.try_next() => match received? {
-                _ if is_stopped() => return Ok(()),
-                Some(Message::Binary(bytes)) => to_server.write_all(&bytes[1..]).await?,
-                Some(Message::Close(_)) | None => return Ok(()),
-                Some(_) => {}
-            },
-            count = from_server.read(&mut buffer) => match count? {
-                0 => return Ok(()),
-                count => to_client.send(message(0, &buffer[..count])).await?,
-            },
-        }
-    }
-}
-
-/// The API server's Pod only shows its certificate.
-fn serve_pod(path: &str, stream: DuplexStream, tls: &Certificates, etcd: &Arc<Mutex<Etcd>>) {
-    let Certificates([cluster_tls, etcd_tls]) = tls.clone();
-    match path.split_once("/etcd-") {
-        Some((_, node)) => drop(tokio::spawn(etcd::serve(stream, etcd_tls, etcd.clone(), node.to_owned()))),
-        None => drop(tokio::spawn(async move { cluster_tls.accept(stream).await?.read_u8().await })),
     }
 }

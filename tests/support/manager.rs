@@ -76,7 +76,7 @@ impl Manager {
             "contexts": [{"name": "a", "context": {"cluster": "a"}}],
             "clusters": [{"name": "a", "cluster": {"server": format!("http://{proxy}")}}],
         });
-        self.kubeconfig.set_extension("proxied");
+        self.kubeconfig = self.log.with_extension("proxied");
         fs::write(&self.kubeconfig, kubeconfig.to_string()).unwrap();
     }
 
@@ -96,6 +96,13 @@ impl Manager {
             self.process.as_mut().unwrap().assert_running();
             self.get("/readyz").ok_or_else(|| "the manager to be ready".to_owned())
         });
+    }
+
+    /// As a kubelet would, after the manager has lost its Lease.
+    pub fn respawn_if_exited(&mut self) {
+        if self.process.take_if(|process| process.has_exited()).is_some() {
+            self.spawn();
+        }
     }
 
     /// `kill -9`.
@@ -122,6 +129,12 @@ impl Manager {
         signal(name, self.id().into());
     }
 
+    pub fn signal_if_running(&mut self, name: &str) {
+        if self.process.as_mut().is_some_and(|process| !process.has_exited()) {
+            self.signal(name);
+        }
+    }
+
     pub fn wait_for_exit(&mut self) -> ExitStatus {
         self.process.take().expect("the manager is not running").wait_for_exit()
     }
@@ -136,20 +149,12 @@ impl Manager {
         http_get((self.address, port), path)
     }
 
-    /// The lines of `/metrics` that show a reconcile to be running, queued, debounced or due for a retry.
     pub fn pending_work(&self) -> Vec<String> {
         // The test of the metrics' access control counts the requests for them.
         if !self.flags.iter().any(|flag| flag == "--insecure-diagnostics") {
             return Vec::new();
         }
-        let is_pending = |line: &&str| {
-            let shows_work = line.starts_with("workqueue_depth{")
-                || line.starts_with("controller_runtime_active_workers{")
-                || (line.starts_with("capstan_requeued_objects{") && !line.contains(r#"cause="deadline""#));
-            shows_work && line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() > 0.0
-        };
-        let metrics = self.get("/metrics").expect("the manager serves no metrics");
-        metrics.lines().filter(is_pending).map(str::to_owned).collect()
+        pending_work(&self.get("/metrics").expect("the manager serves no metrics"))
     }
 
     /// The lines of all its runs so far, DEBUG included.
@@ -178,6 +183,17 @@ impl Manager {
     fn log_text(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
+}
+
+/// The lines of `/metrics` that show a reconcile to be running, queued, debounced or due for a retry.
+pub fn pending_work(metrics: &str) -> Vec<String> {
+    let is_pending = |line: &&str| {
+        let shows_work = line.starts_with("workqueue_depth{")
+            || line.starts_with("controller_runtime_active_workers{")
+            || (line.starts_with("capstan_requeued_objects{") && !line.contains(r#"cause="deadline""#));
+        shows_work && line.rsplit(' ').next().unwrap().parse::<f64>().unwrap() > 0.0
+    };
+    metrics.lines().filter(is_pending).map(str::to_owned).collect()
 }
 
 /// The body, if the status is 200.

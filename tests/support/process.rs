@@ -26,6 +26,10 @@ impl Process {
         assert_eq!(self.child.try_wait().unwrap(), None, "the process has exited");
     }
 
+    pub fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     /// Sends SIGTERM, and waits for the exit.
     pub fn terminate(&mut self) -> ExitStatus {
         signal("TERM", self.id().into());

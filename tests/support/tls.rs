@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use capstan_api::pki::{Algorithm, Authority, KeyPair, Subject};
 use capstan_api::{SignedDuration, Timestamp};
 use rustls::ServerConfig;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::Value;
 use tokio_rustls::TlsAcceptor;
 
 /// With a new certificate for these hosts, which lasts a year.
@@ -30,4 +32,11 @@ pub fn http2_acceptor(authority: &KeyPair, hosts: &[&str]) -> TlsAcceptor {
     let mut config = ServerConfig::clone(acceptor(authority, hosts).config());
     config.alpn_protocols = vec![b"h2".to_vec()];
     Arc::new(config).into()
+}
+
+pub fn key_pair_in(secret: &Value) -> KeyPair {
+    let [certificate, key] = ["tls.crt", "tls.key"].map(|name| {
+        String::from_utf8(BASE64_STANDARD.decode(secret["data"][name].as_str().unwrap()).unwrap()).unwrap()
+    });
+    KeyPair { certificate, key }
 }

@@ -2,12 +2,12 @@
 //! production, so a test can write while its own manager is down. [`prepare`] has the test's manager serve them instead.
 
 use std::net::Ipv4Addr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value, json};
 
 use super::provider::reference;
-use super::{Test, eventually, management};
+use super::{Management, Test, eventually, management};
 
 const PORT: u16 = 9443;
 /// On the namespaces that the standby replica's webhooks apply to.
@@ -30,7 +30,11 @@ pub fn enforce(test: &mut Test) {
 /// Puts the standby replica's webhooks in force for the test's namespace. The replica is started on first use.
 pub(super) fn use_standby(test: &Test) {
     static STANDBY: OnceLock<Test> = OnceLock::new();
-    STANDBY.get_or_init(start_standby);
+    STANDBY.get_or_init(|| start_standby(management()));
+    send_to_standby(test);
+}
+
+pub fn send_to_standby(test: &Test) {
     test.patch(
         &format!("Namespace/{}", test.namespace),
         json!({"metadata": {"labels": {STANDBY_LABEL: ""}}}),
@@ -38,9 +42,9 @@ pub(super) fn use_standby(test: &Test) {
     await_refusal(test);
 }
 
-fn start_standby() -> Test {
+pub fn start_standby(management: &Arc<Management>) -> Test {
     let flags = ["--leader-elect", "--core-lease=standby/taken"];
-    let mut standby = Test::prepare_in(management(), "standby".to_owned(), "cluster", &flags);
+    let mut standby = Test::prepare_in(management, "standby".to_owned(), "cluster", &flags);
     standby.authorize_manager_everywhere();
     standby.manager.flags.retain(|flag| !flag.starts_with("--namespace"));
     standby.apply(json!({
@@ -96,7 +100,7 @@ fn await_refusal(test: &Test) {
         "spec": {"version": "1.34.3", "replicas": 2, "machineTemplate": template},
     });
     let path = format!("{}?dryRun=All", test.path("ControlPlane/").trim_end_matches('/'));
-    eventually(|| match management().request("POST", &path, "application/json", &probe) {
+    eventually(|| match test.management.request("POST", &path, "application/json", &probe) {
         Err((422, message)) if message.contains("denied the request") => Ok(()),
         other => Err(format!("the API server to call the hooks, after {other:?}")),
     });

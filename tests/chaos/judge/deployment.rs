@@ -1,14 +1,14 @@
-//! Holds each change to a cluster's Machines against what its user has asked for.
+//! Holds each change to a MachineDeployment's Machines against what its user has asked for.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use capstan_api::names::label;
+use capstan_api::names::{annotation, label};
 use serde_json::Value;
 
 use crate::support::condition;
 
-#[derive(Default)]
-pub struct Judge {
+#[derive(Debug, Default)]
+pub struct DeploymentJudge {
     surge: usize,
     unavailable: usize,
     replicas: usize,
@@ -19,21 +19,24 @@ pub struct Judge {
     pub breaches: Vec<String>,
 }
 
+#[derive(Debug)]
 struct Known {
     set: String,
     is_deleting: bool,
     /// It has been Available. Its status may lose sight of it later, while it still does its work.
     has_served: bool,
+    is_updating: bool,
 }
 
 /// What the user's edits allow, from one state of rest to the next.
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Leave {
     /// The least and the most replicas that have been asked for.
     replicas: (usize, usize),
     additions: usize,
     removals: usize,
     outdated_sets: BTreeSet<String>,
+    is_in_place: bool,
     broken: BTreeSet<String>,
     is_cluster_deleted: bool,
     created: usize,
@@ -41,7 +44,7 @@ struct Leave {
     sets: BTreeSet<String>,
 }
 
-impl Judge {
+impl DeploymentJudge {
     pub fn new(surge: usize, unavailable: usize) -> Self {
         Self { surge, unavailable, ..Self::default() }
     }
@@ -63,7 +66,8 @@ impl Judge {
         self.replicas = replicas;
     }
 
-    pub fn allow_rollout(&mut self) {
+    pub fn allow_rollout(&mut self, is_in_place: bool) {
+        self.leave.is_in_place = is_in_place;
         self.leave.outdated_sets.clone_from(&self.sets);
     }
 
@@ -83,6 +87,12 @@ impl Judge {
         self.machines.len() == self.replicas && self.machines.iter().all(is_final)
     }
 
+    pub fn has_outdated_machines(&self) -> bool {
+        self.machines
+            .values()
+            .any(|known| !known.is_deleting && self.leave.outdated_sets.contains(&known.set))
+    }
+
     /// Withdraws all leave.
     pub fn rest(&mut self) {
         self.leave = Leave { replicas: (self.replicas, self.replicas), ..Leave::default() };
@@ -91,9 +101,25 @@ impl Judge {
     pub fn stored(&mut self, machine: &Value, has_booted: bool) {
         let metadata = &machine["metadata"];
         let name = metadata["name"].as_str().unwrap();
+        // The label follows a move to another set only later.
+        let owner = metadata["ownerReferences"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|it| it["kind"] == "MachineSet");
+        let set =
+            owner.map_or(&metadata["labels"][label::SET_NAME], |owner| &owner["name"]).as_str().unwrap();
         if !self.machines.contains_key(name) {
-            self.created(name, metadata["labels"][label::SET_NAME].as_str().unwrap());
+            self.created(name, set);
         }
+        let is_updating = metadata["annotations"][annotation::UPDATE_IN_PROGRESS].is_string();
+        let was_updating =
+            std::mem::replace(&mut self.machines.get_mut(name).unwrap().is_updating, is_updating);
+        if is_updating && !was_updating {
+            self.update_started(name);
+        }
+        self.machines.get_mut(name).unwrap().set = set.to_owned();
+        self.sets.insert(set.to_owned());
         if metadata["deletionTimestamp"].is_string() {
             self.condemned(name);
         }
@@ -110,18 +136,24 @@ impl Judge {
     }
 
     fn serves(&self, name: &str, known: &Known) -> bool {
-        known.has_served && !known.is_deleting && !self.leave.broken.contains(name)
+        known.has_served && !known.is_deleting && !known.is_updating && !self.leave.broken.contains(name)
     }
 
     fn created(&mut self, name: &str, set: &str) {
-        self.machines
-            .insert(name.to_owned(), Known { set: set.to_owned(), is_deleting: false, has_served: false });
+        let known = Known { set: set.to_owned(), is_deleting: false, has_served: false, is_updating: false };
+        self.machines.insert(name.to_owned(), known);
         let leave = &mut self.leave;
         leave.created += 1;
         leave.sets.insert(set.to_owned());
         self.sets.insert(set.to_owned());
+        // A Machine that has no Node yet cannot be updated in place. Without maxUnavailable, one is added to make room.
+        let most_replaced = if leave.is_in_place {
+            leave.additions + leave.broken.len() + usize::from(self.unavailable == 0)
+        } else {
+            leave.replicas.1
+        };
         let (replaced, surge) =
-            if leave.outdated_sets.is_empty() { (0, 0) } else { (leave.replicas.1, self.surge) };
+            if leave.outdated_sets.is_empty() { (0, 0) } else { (most_replaced, self.surge) };
         for (count, limit, what) in [
             (leave.created, leave.additions + leave.broken.len() + replaced, "Machines were made"),
             (self.machines.len(), leave.replicas.1 + surge, "Machines exist"),
@@ -145,11 +177,25 @@ impl Judge {
                 None => self.breaches.push(format!("{name} was deleted without a cause")),
             }
         }
-        // A host can break just after the decision to delete another, so broken ones are not held against that.
-        let floor = leave.replicas.0.saturating_sub(self.unavailable + leave.broken.len());
-        let has_served = known.has_served;
+        if !known.is_updating {
+            self.check_availability_without(name);
+        }
+    }
+
+    fn update_started(&mut self, name: &str) {
+        if !self.leave.is_in_place || !self.leave.outdated_sets.contains(&self.machines[name].set) {
+            self.breaches.push(format!("{name} was updated without a cause"));
+        }
+        if !self.leave.broken.contains(name) {
+            self.check_availability_without(name);
+        }
+    }
+
+    fn check_availability_without(&mut self, name: &str) {
+        // A host can break just after the decision to take another, so broken ones are not held against that.
+        let floor = self.leave.replicas.0.saturating_sub(self.unavailable + self.leave.broken.len());
         let serving = self.machines.iter().filter(|(name, known)| self.serves(name, known)).count();
-        if has_served && serving < floor {
+        if self.machines[name].has_served && serving < floor {
             self.breaches.push(format!("without {name}, {serving} Machines serve, and {floor} must"));
         }
     }
@@ -158,7 +204,7 @@ impl Judge {
 #[test]
 fn the_judge_finds_each_kind_of_breach() {
     // A Machine's first letter is its set. "+" makes one, "=" boots it and makes it Available, "~" only makes it
-    // Available, and "-" deletes it.
+    // Available, "^" starts to update it in place, and "-" deletes it.
     for (is_rolling, history, breach) in [
         (true, "+n1 =n1 -o1 +n2 =n2 -o2", None),
         (false, "-o1", Some("o1 was deleted without a cause")),
@@ -167,19 +213,24 @@ fn the_judge_finds_each_kind_of_breach() {
         (true, "+n1 +n2", Some("4 Machines exist, and 3 may")),
         (true, "+n1 -o1", Some("1 Machines serve, and 2 must")),
         (true, "+n1 =n1 -o1 +m1", Some("2 sets make Machines")),
+        (false, "^o1", Some("o1 was updated without a cause")),
+        (true, "+n1 =n1 ^o1 ^o2", Some("1 Machines serve, and 2 must")),
     ] {
-        let mut judge = Judge::new(1, 0);
-        let play = |judge: &mut Judge, history: &str| {
+        let mut judge = DeploymentJudge::new(1, 0);
+        let play = |judge: &mut DeploymentJudge, history: &str| {
             for (sign, name) in history.split(' ').map(|step| step.split_at(1)) {
                 let conditions = [
                     serde_json::json!({"type": "Available", "status": if sign == "+" { "False" } else { "True" }}),
                 ];
-                let metadata = serde_json::json!({"name": name, "labels": {label::SET_NAME: name[..1]}});
+                let mut metadata = serde_json::json!({"name": name, "labels": {label::SET_NAME: name[..1]}});
+                if sign == "^" {
+                    metadata["annotations"][annotation::UPDATE_IN_PROGRESS] = "".into();
+                }
                 match sign {
                     "-" => judge.deleted(name),
                     _ => judge.stored(
                         &serde_json::json!({"metadata": metadata, "status": {"conditions": conditions}}),
-                        sign == "=",
+                        sign != "~",
                     ),
                 }
             }
@@ -188,7 +239,7 @@ fn the_judge_finds_each_kind_of_breach() {
         play(&mut judge, "=o1 =o2");
         judge.rest();
         if is_rolling {
-            judge.allow_rollout();
+            judge.allow_rollout(history.contains('^'));
         }
         play(&mut judge, history);
         match breach {
@@ -200,10 +251,10 @@ fn the_judge_finds_each_kind_of_breach() {
 
 #[test]
 fn a_set_that_has_just_grown_may_be_rolled() {
-    let mut judge = Judge::new(1, 0);
+    let mut judge = DeploymentJudge::new(1, 0);
     judge.allow_scaling(1);
     judge.created("o1", "o");
-    judge.allow_rollout();
+    judge.allow_rollout(false);
     judge.created("n1", "n");
     assert_eq!(judge.breaches, [""; 0]);
 }
