@@ -109,6 +109,25 @@ fn a_leader_that_is_told_to_stop_hands_over_without_the_lease_expiring() {
 }
 
 #[test]
+fn the_two_leases_of_a_dead_leader_expire_side_by_side() {
+    let mut test = electing("cluster", 30);
+    let name = test.namespace.clone();
+    test.manager.flags.retain(|flag| !flag.starts_with("--core-lease"));
+    test.manager.flags.push(format!("--core-lease=default/{name}"));
+    for (namespace, seconds) in [(&*name, 4), ("default", 1)] {
+        let lease = json!({"metadata": {"name": name}, "spec": {"holderIdentity": "dead", "leaseDurationSeconds": seconds}});
+        let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases");
+        management().request("POST", &leases, "application/json", &lease).unwrap();
+    }
+    test.manager.start();
+    wait_for_line(&test.manager, "leading");
+    let obstacles = test.manager.log().into_iter().filter(|line| line["message"] == "standing by");
+    let causes = Vec::from_iter(obstacles.map(|line| line["cause"].clone()));
+    assert_eq!(causes, [format!("Lease {name}/{name} is held by dead")]);
+    finish_alone(test);
+}
+
+#[test]
 fn a_group_never_acts_while_upstream_holds_its_lease_even_in_a_namespace_that_came_later() {
     let mut test = electing("cluster,machine,kubeadmconfig", 30);
     let leads = |manager: &Manager| {

@@ -73,6 +73,14 @@ impl LeaseLock {
         candidate.replace(&live, candidate.record(Some(record))).await.map(|()| LockState::Acquired)
     }
 
+    /// Notes the Lease's record without trying to acquire it. So when a leader dies, all its Leases expire together, and not
+    /// one after the other. If the read fails, the wait is only longer.
+    pub(crate) async fn observe(&mut self, candidate: &Candidate) {
+        if let Ok(Some(Lease { spec: Some(record), .. })) = self.read(candidate).await {
+            self.other_holder(&record, &candidate.identity, Instant::now());
+        }
+    }
+
     /// Releases the Lease, so that the next candidate does not have to wait for it to expire.
     pub(crate) async fn release(&self, candidate: &Candidate) -> Result<(), WriteError> {
         let Some(live) = self.read(candidate).await? else { return Ok(()) };

@@ -255,10 +255,15 @@ impl Group {
         {
             return obstacle;
         }
-        for lock in &mut self.locks {
+        let mut locks = self.locks.iter_mut();
+        while let Some(lock) = locks.next() {
             match lock.acquire_or_renew(candidate).await {
                 Ok(LockState::Acquired) => {}
                 Ok(LockState::HeldBy(holder)) => {
+                    // A leader that has lost a Lease must stop at once.
+                    if self.manager.is_some() {
+                        futures::future::join_all(locks.map(|later| later.observe(candidate))).await;
+                    }
                     return Acquisition::HeldByOther { lease: lock.key.clone(), holder };
                 }
                 Err(error) => return Acquisition::Failed(error),
