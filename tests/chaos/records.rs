@@ -49,7 +49,9 @@ pub fn breaches(events: &[Value]) -> Vec<String> {
     for event in events.iter().filter(|event| !audit::is_dry_run(event)) {
         let (resource, code) = (audit::resource(event), &event["responseStatus"]["code"]);
         let object = format!("{resource} {}", event["objectRef"]["name"].as_str().unwrap_or_default());
-        if code == 201 && resource != "events" && !created.insert(object.clone()) {
+        // In a foreground deletion, a ClusterRecord can be collected before the manager has heard of its Cluster's deletion.
+        let may_come_again = ["events", "clusterrecords"].contains(&resource.as_str());
+        if code == 201 && !may_come_again && !created.insert(object.clone()) {
             breaches.push(format!("{object} was created twice"));
         }
         let is_collected = event["verb"] == "delete" && event["user"]["username"] == GARBAGE_COLLECTOR;

@@ -86,10 +86,10 @@ impl Setup {
             .map(str::to_owned),
         );
         if self.has_two_managers {
-            let timing = ["", "-lease-duration=4s", "-renew-deadline=2s", "-retry-period=500ms"];
+            let timing = ["", "-lease-duration=5s", "-renew-deadline=4s", "-retry-period=500ms"];
             flags.extend(timing.map(|flag| format!("--leader-elect{flag}")));
             let groups = ["core", "kubeadm-bootstrap", "kubeadm-control-plane"];
-            flags.extend(groups.map(|group| format!("--{group}-lease={namespace}/{namespace}-{group}")));
+            flags.extend(groups.map(|group| format!("--{group}-lease=default/{namespace}-{group}")));
         }
         flags
     }
