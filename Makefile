@@ -3,6 +3,7 @@ NODES ?= target/nodes
 MANAGER ?= target/release/capstan
 MANAGER_CHART ?= charts/capstan
 PEER_CHART ?= charts/capstan
+WORKLOAD ?= simulated
 RUNS ?= 3
 CLUSTERS ?= 100
 DEPLOYMENTS ?= 1
@@ -87,8 +88,8 @@ providers: ## Run real providers' controllers against Capstan: see docs/contribu
 
 bench: ## Measure MANAGER and PEER in turn over the life of CLUSTERS clusters: see docs/contributing/benchmark.md
 	cargo test --locked --profile optimized --test integration -- helm_lint_passes kubectl_applies_the_folder_as_it_is
-	$(foreach name,MANAGER_FLAGS MANAGER_CHART PEER_FLAGS PEER_CHART RUNS CLUSTERS DEPLOYMENTS WORKERS PATCHES REST ROLL,$(name)="$($(name))") \
-	  $(foreach name,MANAGER PEER CLUSTERCTL UPSTREAM_SOURCE,$(name)="$(abspath $($(name)))") \
+	$(foreach name,MANAGER_FLAGS MANAGER_CHART PEER_FLAGS PEER_CHART WORKLOAD RUNS CLUSTERS DEPLOYMENTS WORKERS PATCHES REST ROLL,$(name)="$($(name))") \
+	  $(foreach name,MANAGER PEER BOOTSTRAP_MANAGER CONTROL_PLANE_MANAGER DEV_MANAGER CLUSTERCTL UPSTREAM_SOURCE,$(name)="$(abspath $($(name)))") \
 	  cargo test --locked --profile optimized --test external \
 	  --config 'target."cfg(unix)".runner="tests/loopback-only.sh"' bench:: -- --ignored --nocapture
 

@@ -4,6 +4,7 @@ mod fleet;
 mod meter;
 mod report;
 mod subject;
+mod workload;
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -43,12 +44,14 @@ fn a_fleet_is_created_rests_is_rolled_and_is_deleted() {
 fn live(program: &Program) -> Run {
     let size @ Size { clusters, deployments, workers, .. } = Size::from_settings();
     let mut subject = Subject::install(program);
-    let fleet = Fleet::prepare(&subject.site.cluster, size);
+    let fleet = Fleet::prepare(&subject.site, size);
     let rate = fleet.write_rate();
     println!(
         "{clusters} clusters of {deployments} times {workers} workers. The API server takes {rate:.0} writes a second."
     );
-    for (phase, per_cluster, per_worker) in FLOOR.into_iter().filter(|_| deployments == 1) {
+    for (phase, per_cluster, per_worker) in
+        FLOOR.into_iter().filter(|_| deployments == 1 && !workload::is_dev())
+    {
         let writes = clusters * (per_cluster + workers * per_worker);
         println!("The floor of {phase} is {writes} writes, or {:.0} s.", writes as f64 / rate);
     }
@@ -59,7 +62,7 @@ fn live(program: &Program) -> Run {
     sleep(Duration::from_secs(setting("REST")));
     meter.end_phase("rest", &subject);
 
-    meter.retire_process(&subject);
+    meter.retire_processes(&subject);
     subject.restart();
     meter.end_phase("restart", &subject);
 
@@ -69,9 +72,9 @@ fn live(program: &Program) -> Run {
         meter.end_phase("roll", &subject);
     }
 
-    meter.retire_process(&subject);
+    meter.retire_processes(&subject);
     subject.restart();
-    let took = fleet.edit_two(if rolls { "large" } else { "small" });
+    let took = fleet.edit_two(rolls);
     meter.end_phase("restart and edit", &subject);
     println!("The edits reached their MachineDeployments in {took:.1?}.");
 

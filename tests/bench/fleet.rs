@@ -1,7 +1,6 @@
 //! What the user does to the fleet, and how it is known to be done.
 
 use std::collections::HashMap;
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,9 +10,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
+use super::workload::Workload;
+use crate::interop::site::Site;
 use crate::simulator::{self, Change};
-use crate::support::provider::{self, GROUP};
-use crate::support::{Management, Process, Test, finished_workers, setting};
+use crate::support::{Test, finished_workers, setting};
 
 const CORE: &str = "/apis/cluster.x-k8s.io/v1beta2/namespaces/fleet";
 /// With no change to any Cluster or host for this long, the manager is stuck.
@@ -40,14 +40,14 @@ impl Size {
         Self { clusters, deployments, workers, patches }
     }
 
-    pub fn hosts(self) -> usize {
+    pub fn all_workers(self) -> usize {
         self.clusters * self.deployments * self.workers
     }
 }
 
 pub struct Fleet {
     /// First, so that it ends before its cluster does.
-    _simulator: Process,
+    workload: Workload,
     test: Test,
     size: Size,
     client: kube::Client,
@@ -59,7 +59,7 @@ pub struct Fleet {
 struct Seen {
     /// With their [`finished_workers`].
     clusters: HashMap<String, Option<u64>>,
-    /// The size of each.
+    /// With the field that the rollout changes.
     hosts: HashMap<String, Value>,
     /// The replicas asked of each cluster's first deployment.
     deployments: HashMap<String, Value>,
@@ -75,47 +75,22 @@ fn note<T>(objects: &mut HashMap<String, T>, change: Change, read: impl Fn(&Valu
     };
 }
 
-/// It has a condition and a template, and applies to each deployment.
-fn further_patch(number: usize) -> Value {
-    let resources = json!({"machineDeploymentClass": {"names": ["worker"]}});
-    let selector = json!({"apiVersion": format!("{GROUP}/v1"), "kind": "InfraMachineTemplate", "matchResources": resources});
-    let template = format!("{{{{ .region }}}}-{{{{ .builtin.machineDeployment.topologyName }}}}-{number}");
-    let change = json!({"op": "add", "path": format!("/spec/template/spec/tag{number}"), "valueFrom": {"template": template}});
-    json!({
-        "name": format!("tag-{number}"),
-        "enabledIf": "{{ gt (int .maxPods) 0 }}",
-        "definitions": [{"selector": selector, "jsonPatches": [change]}],
-    })
-}
-
 impl Fleet {
     /// Installs and starts the provider, and applies the class.
-    pub fn prepare(management: &Arc<Management>, size: Size) -> Self {
-        management.install(&provider::crds());
-        let test = Test::within(management, "fleet");
-        let mut objects: Vec<Value> = serde_saphyr::from_multiple(include_str!("class.yaml")).unwrap();
-        let patches = objects.last_mut().unwrap()["spec"]["patches"].as_array_mut().unwrap();
-        patches.extend((0..size.patches).map(further_patch));
-        objects.iter().for_each(|object| test.apply(object));
-        test.wait_condition("ClusterClass/standard", "VariablesReady", "True");
-        let process = Process::spawn(
-            Command::new(std::env::current_exe().unwrap())
-                .args(["simulator::process", "--exact", "--ignored", "--nocapture"])
-                .env("SIMULATOR_KUBECONFIG", &management.kubeconfig)
-                .stdout(Stdio::null()),
-        );
-
+    pub fn prepare(site: &Site, size: Size) -> Self {
+        let test = site.namespace("fleet");
+        let workload = Workload::install(site, &test, size);
         let (runtime, seen) = (Runtime::new().unwrap(), Arc::<Mutex<Seen>>::default());
-        let client = runtime.block_on(simulator::connect(&management.kubeconfig));
+        let client = runtime.block_on(simulator::connect(&site.cluster.kubeconfig));
         let (watcher, shared) = (client.clone(), seen.clone());
+        let (hosts, (marker, _)) = (workload.hosts.clone(), workload.marker);
         runtime.spawn(async move {
             let changed = || {
                 let mut seen = shared.lock();
                 seen.changes += 1;
                 seen
             };
-            let (clusters, hosts) = (format!("{CORE}/clusters"), format!("/apis/{GROUP}/v1/inframachines"));
-            let deployments = format!("{CORE}/machinedeployments");
+            let (clusters, deployments) = (format!("{CORE}/clusters"), format!("{CORE}/machinedeployments"));
             tokio::join!(
                 simulator::follow(&watcher, &deployments, |change| {
                     if let Change::Stored(found) = change
@@ -131,11 +106,11 @@ impl Fleet {
                     finished_workers
                 )),
                 simulator::follow(&watcher, &hosts, |change| {
-                    note(&mut changed().hosts, change, |host| host["spec"]["size"].clone())
+                    note(&mut changed().hosts, change, |host| host.pointer(marker).unwrap().clone())
                 }),
             );
         });
-        Self { _simulator: process, test, size, client, seen, runtime }
+        Self { workload, test, size, client, seen, runtime }
     }
 
     /// Of patches to objects as large as a Machine, from 16 clients, with no webhook and no watcher.
@@ -157,31 +132,35 @@ impl Fleet {
 
     pub fn create(&self) {
         let names = (1..self.size.deployments).map(|number| format!("group-{number}"));
-        let deployment = |name| json!({"class": "worker", "name": name, "replicas": self.size.workers});
+        let deployment =
+            |name| json!({"class": self.workload.worker_class, "name": name, "replicas": self.size.workers});
         let deployments =
             Value::from_iter([FIRST_DEPLOYMENT.to_owned()].into_iter().chain(names).map(deployment));
         let workers = json!({"machineDeployments": deployments});
-        let spec =
-            json!({"topology": {"classRef": {"name": "standard"}, "version": "v1.34.3", "workers": workers}});
+        let mut spec = json!({"topology": {"classRef": {"name": self.workload.class}, "version": "v1.34.3", "workers": workers}});
+        if self.workload.control_plane_machines > 0 {
+            spec["topology"]["controlPlane"] = json!({"replicas": self.workload.control_plane_machines});
+        }
         self.send_all(self.names().map(|name| {
             let cluster =
                 json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Cluster", "metadata": {"name": name}, "spec": spec});
             ("POST", format!("{CORE}/clusters"), cluster)
         }));
-        self.wait_for_hosts("small", self.size.hosts());
+        self.wait_for_hosts(false, 0);
     }
 
     pub fn roll(&self) {
-        let path = "/spec/workers/machineDeployments/0/infrastructure/templateRef/name";
-        let patch = json!([{"op": "replace", "path": path, "value": "large"}]);
-        let class = self.test.path("ClusterClass/standard");
-        self.test.management.request("PATCH", &class, "application/json-patch+json", &patch).unwrap();
-        self.wait_for_hosts("large", self.size.hosts());
+        let class = self.test.path(&format!("ClusterClass/{}", self.workload.class));
+        self.test
+            .management
+            .request("PATCH", &class, "application/json-patch+json", &self.workload.rollout)
+            .unwrap();
+        self.wait_for_hosts(true, 0);
     }
 
     /// Adds a worker to the Cluster that is listed last, and then to the one before. Returns the time until each one's
     /// MachineDeployment has the new count.
-    pub fn edit_two(&self, size: &str) -> Vec<Duration> {
+    pub fn edit_two(&self, has_rolled: bool) -> Vec<Duration> {
         let edit = |name: String| {
             let path = "/spec/topology/workers/machineDeployments/0/replicas";
             let patch = json!([{"op": "replace", "path": path, "value": self.size.workers + 1}]);
@@ -191,7 +170,7 @@ impl Fleet {
             start.elapsed()
         };
         let took = Vec::from_iter(self.names().rev().take(2).map(edit));
-        self.wait_for_hosts(size, self.size.hosts() + took.len());
+        self.wait_for_hosts(has_rolled, took.len());
         took
     }
 
@@ -213,11 +192,13 @@ impl Fleet {
         ));
     }
 
-    fn wait_for_hosts(&self, size: &str, count: usize) {
+    fn wait_for_hosts(&self, has_rolled: bool, added_workers: usize) {
+        let (workers, marker) =
+            (self.size.all_workers() + added_workers, self.workload.marker.1[usize::from(has_rolled)]);
         self.wait(|seen| {
-            seen.clusters.values().copied().sum::<Option<u64>>() == Some(count as u64)
-                && seen.hosts.len() == count
-                && seen.hosts.values().all(|own| own == size)
+            seen.clusters.values().copied().sum::<Option<u64>>() == Some(workers as u64)
+                && seen.hosts.len() == workers + self.size.clusters * self.workload.control_plane_machines
+                && seen.hosts.values().all(|own| own == marker)
         });
     }
 

@@ -19,6 +19,8 @@ use crate::support::sum_of_series;
 const LEAST_CALM: Duration = Duration::from_secs(20);
 /// A large fleet takes longer than that to list, and the API server to convert its last changes.
 const CALM_PER_CLUSTER: Duration = Duration::from_millis(150);
+/// Picks the audit events of the ServiceAccounts in the namespaces of Capstan and of Cluster API's three managers.
+const MANAGERS: &str = r#""username":"system:serviceaccount:capi-"#;
 /// The unit of /proc's times, on every Linux architecture that Kubernetes supports.
 const TICKS_PER_SECOND: f64 = 100.0;
 
@@ -60,7 +62,7 @@ impl Counters {
         let calls = |prefix| sum_of_series(&metrics, prefix).unwrap_or(0.0);
         let [api_server_cpu, etcd_cpu] = servers.map(cpu_seconds);
         Self {
-            manager_cpu: retired_cpu + cpu_seconds(subject.process()),
+            manager_cpu: retired_cpu + subject.processes().map(cpu_seconds).sum::<f64>(),
             api_server_cpu,
             etcd_cpu,
             admissions: calls("apiserver_admission_webhook_request_total{"),
@@ -80,6 +82,10 @@ fn mebibytes(process: u32, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
     let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     value.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
+}
+
+fn manager_mebibytes(subject: &Subject, field: &str) -> f64 {
+    subject.processes().map(|process| mebibytes(process, field)).sum()
 }
 
 impl Meter {
@@ -102,10 +108,10 @@ impl Meter {
         }
     }
 
-    /// Call it before the process ends.
-    pub fn retire_process(&mut self, subject: &Subject) {
-        self.retired_cpu += cpu_seconds(subject.process());
-        self.retired_peak_mib = self.retired_peak_mib.max(mebibytes(subject.process(), "VmHWM:"));
+    /// Call it before the manager is stopped.
+    pub fn retire_processes(&mut self, subject: &Subject) {
+        self.retired_cpu += subject.processes().map(cpu_seconds).sum::<f64>();
+        self.retired_peak_mib = self.retired_peak_mib.max(manager_mebibytes(subject, "VmHWM:"));
     }
 
     /// Its time ends here. Its costs run on until the manager has stopped writing.
@@ -120,7 +126,7 @@ impl Meter {
         let figures = [
             took,
             now.manager_cpu - before.manager_cpu,
-            mebibytes(subject.process(), "VmRSS:"),
+            manager_mebibytes(subject, "VmRSS:"),
             writes.values().sum::<usize>() as f64,
             dry_runs as f64,
             now.api_server_cpu - before.api_server_cpu,
@@ -139,7 +145,7 @@ impl Meter {
 
     /// Adds the row of the whole run, which has the peaks of memory, and the sums of the rest.
     pub fn finish(mut self, subject: &Subject) -> Run {
-        self.retire_process(subject);
+        self.retire_processes(subject);
         let [api_server_peak, etcd_peak] = self.servers.map(|process| mebibytes(process, "VmHWM:"));
         let whole = std::array::from_fn(|column| match COLUMNS[column] {
             "RSS/MiB" => self.retired_peak_mib,
@@ -160,7 +166,7 @@ impl Meter {
 
 fn count(mut tail: Tail, tally: &Weak<Mutex<Tally>>) {
     while let Some(tally) = tally.upgrade() {
-        tail.events(&audit::accounts_of("capi-system")).iter().for_each(|event| tally.lock().add(event));
+        tail.events(MANAGERS).iter().for_each(|event| tally.lock().add(event));
         sleep(Duration::from_millis(200));
     }
 }

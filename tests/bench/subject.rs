@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use crate::interop::cert_manager;
+use super::workload;
 use crate::interop::pod::{Pod, free_port};
-use crate::interop::site::{CORE, IMAGE, Site};
+use crate::interop::site::{ALL_THREE, BOOTSTRAP, CONTROL_PLANE, CORE, IMAGE, REPLACED, Site};
+use crate::interop::{cert_manager, given};
 use crate::support::{Periodic, http_get, setting};
 
 /// The same for both, and too high to bind.
@@ -43,60 +44,81 @@ impl Program {
 }
 
 pub struct Subject {
-    /// First, so that it ends before its cluster does.
-    pod: Option<Pod>,
+    /// First, so that they end before their cluster does.
+    pods: Vec<Pod>,
     pub site: Site,
+    managers: Vec<Manager>,
+    scrapers: Vec<(Periodic, Arc<AtomicBool>)>,
+}
+
+/// Capstan has one, and Cluster API has up to three.
+struct Manager {
+    /// That of its Deployment's name and namespace.
+    prefix: &'static str,
     program: PathBuf,
     flags: Vec<String>,
-    scraper: Periodic,
-    was_scraped: Arc<AtomicBool>,
 }
 
 impl Subject {
     pub fn install(program: &Program) -> Self {
         let help = Command::new(&program.path).arg("--help").output().expect(program.name);
-        let (site, flag) = if String::from_utf8_lossy(&help.stdout).contains("preflight  ") {
-            let site = Site::empty();
+        let is_capstan = String::from_utf8_lossy(&help.stdout).contains("preflight  ");
+        let site = if is_capstan && !workload::is_dev() { Site::empty() } else { Site::start() };
+        let mut programs = vec![(CORE, program.path.clone())];
+        if is_capstan {
             site.helm(&format!("install capstan {} --create-namespace {IMAGE}", program.chart));
-            (site, "--webhook-host=127.0.0.1".to_owned())
+        } else if workload::is_dev() {
+            site.clusterctl(&format!("init {ALL_THREE}"));
+            programs.extend([
+                (BOOTSTRAP, given("BOOTSTRAP_MANAGER")),
+                (CONTROL_PLANE, given("CONTROL_PLANE_MANAGER")),
+            ]);
         } else {
-            let site = Site::start();
             site.clusterctl("init --core cluster-api --bootstrap - --control-plane -");
-            let flag = format!("--webhook-cert-dir={}", cert_manager::issue(&site, CORE).display());
-            (site, flag)
-        };
-        let port = free_port();
-        let metrics = format!("--diagnostics-address=127.0.0.1:{port}");
-        let own = [&*flag, &metrics, "--insecure-diagnostics"];
-        let flags = LIMITS
-            .into_iter()
-            .chain(own)
-            .chain(program.flags.split_whitespace())
-            .map(str::to_owned)
-            .collect();
-        let was_scraped = Arc::<AtomicBool>::default();
-        let scraper = scrape(port, was_scraped.clone());
-        let mut subject =
-            Self { pod: None, site, program: program.path.clone(), flags, scraper, was_scraped };
+        }
+        let (mut managers, mut scrapers) = (Vec::new(), Vec::new());
+        for (prefix, path) in programs {
+            let webhooks = if is_capstan {
+                "--webhook-host=127.0.0.1".to_owned()
+            } else {
+                format!("--webhook-cert-dir={}", cert_manager::issue(&site, prefix).display())
+            };
+            let port = free_port();
+            let metrics = format!("--diagnostics-address=127.0.0.1:{port}");
+            let own = [&*webhooks, &metrics, "--insecure-diagnostics"];
+            let given_flags = program.flags.split_whitespace().filter(|_| prefix == CORE);
+            let flags = LIMITS.into_iter().chain(own).chain(given_flags).map(str::to_owned).collect();
+            managers.push(Manager { prefix, program: path, flags });
+            let was_scraped = Arc::<AtomicBool>::default();
+            scrapers.push((scrape(port, was_scraped.clone()), was_scraped));
+        }
+        let mut subject = Self { pods: Vec::new(), site, managers, scrapers };
         subject.restart();
+        if is_capstan && workload::is_dev() {
+            subject.site.await_inventory(&REPLACED);
+        }
         subject
     }
 
     /// Returns once its webhooks answer.
     pub fn restart(&mut self) {
-        self.pod = None;
-        self.pod = Some(Pod::run(&self.site.cluster, CORE, &self.program, &self.flags));
-        self.site.await_webhooks(CORE);
+        self.pods.clear();
+        for Manager { prefix, program, flags } in &self.managers {
+            self.pods.push(Pod::run(&self.site.cluster, prefix, program, flags));
+            self.site.await_webhooks(prefix);
+        }
     }
 
-    pub fn process(&self) -> u32 {
-        self.pod.as_ref().unwrap().id()
+    pub fn processes(&self) -> impl Iterator<Item = u32> {
+        self.pods.iter().map(Pod::id)
     }
 
-    pub fn stop(mut self) {
-        drop(self.scraper);
-        assert!(self.was_scraped.load(Ordering::Relaxed), "no scrape has succeeded");
-        self.pod.take().unwrap().stop();
+    pub fn stop(self) {
+        for (scraper, was_scraped) in self.scrapers {
+            drop(scraper);
+            assert!(was_scraped.load(Ordering::Relaxed), "no scrape has succeeded");
+        }
+        self.pods.into_iter().rev().for_each(Pod::stop);
     }
 }
 

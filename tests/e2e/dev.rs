@@ -46,28 +46,33 @@ struct Shared {
 
 static SHARED: LazyLock<Shared> = LazyLock::new(start);
 
+fn source() -> PathBuf {
+    given("UPSTREAM_SOURCE").join("test/infrastructure/docker")
+}
+
+/// Installs it with clusterctl, and runs its manager.
+pub fn start_provider(site: &Site) -> (Release, Pod) {
+    let release = Release::build(site, "infrastructure-docker", &source().join("config/default"));
+    release.install(site, &[]);
+    let provider = controller::run(site, NAMESPACE, &given("DEV_MANAGER"), |command, ports, certificates| {
+        command.arg(format!("--health-addr=127.0.0.1:{}", ports.health));
+        command.arg(format!("--webhook-port={}", ports.webhook)).arg("--webhook-cert-dir").arg(certificates);
+        command.args(["--leader-elect=false", "--diagnostics-address=0"]);
+        command.env("POD_IP", "127.0.0.1").env("DOCKER_HOST", closed_docker_host());
+    });
+    (release, provider)
+}
+
 fn start() -> Shared {
     let site = Site::start();
     let capstan = start_capstan(&site);
-    let source = given("UPSTREAM_SOURCE").join("test/infrastructure/docker");
-    let release = Release::build(&site, "infrastructure-docker", &source.join("config/default"));
-    release.install(&site, &[]);
-    let provider =
-        controller::run(&site, NAMESPACE, &given("DEV_MANAGER"), |command, ports, certificates| {
-            command.arg(format!("--health-addr=127.0.0.1:{}", ports.health));
-            command
-                .arg(format!("--webhook-port={}", ports.webhook))
-                .arg("--webhook-cert-dir")
-                .arg(certificates);
-            command.args(["--leader-elect=false", "--diagnostics-address=0"]);
-            command.env("POD_IP", "127.0.0.1").env("DOCKER_HOST", closed_docker_host());
-        });
+    let (release, provider) = start_provider(&site);
     publish_templates(&site, &release.folder);
     for name in IN_MEMORY_TEMPLATES {
         let original = templates::upstream_file("data/infrastructure-docker/main").join(name);
         fs::copy(original, release.folder.join(name)).unwrap();
     }
-    let own_configuration = publish_own_templates(&site, &release.folder, &source.join("templates"));
+    let own_configuration = publish_own_templates(&site, &release.folder, &source().join("templates"));
     let extension = test_extension::run(&site);
     // The backend runs neither image, so a wait for them would never end. The Local provider's upgrades have both.
     let variables = json!({"ETCD_VERSION_UPGRADE_TO": null, "COREDNS_VERSION_UPGRADE_TO": null});
