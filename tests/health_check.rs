@@ -39,7 +39,12 @@ fn running(test: &Test, replicas: usize, check: Value) -> Vec<String> {
 
 fn heal(test: &Test, replicas: usize) {
     test.provision_until(CHECK, |check| {
-        check["status"]["currentHealthy"] == replicas && check["status"]["expectedMachines"] == replicas
+        let (status, machines) = (&check["status"], test.names("Machine"));
+        // A Machine can be gone before the status that reports it as unhealthy is written.
+        let mut targets = status["targets"].as_array().into_iter().flatten();
+        status["currentHealthy"] == replicas
+            && status["expectedMachines"] == replicas
+            && targets.all(|target| machines.iter().any(|name| target == name))
     });
 }
 

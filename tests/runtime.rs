@@ -78,14 +78,16 @@ impl Controller for Moody {
         object: &Arc<InfraMachine>,
     ) -> Result<Plan<InfraMachine>, ReconcileError> {
         let name = object.metadata.name();
-        *self.0.lock().entry(name.to_owned()).or_default() += 1;
-        let mut plan = Plan::new(&**object);
-        plan.object.status.conditions.set(
-            "Seen",
-            ConditionState::yes("Seen"),
-            ObservedAt::new(&object.metadata, view.now()),
-        );
+        let count = *self.0.lock().entry(name.to_owned()).and_modify(|count| *count += 1).or_insert(1);
+        let (mut plan, mut seen) = (Plan::new(&**object), ConditionState::yes("Seen"));
+        plan.may_postpone_status = name != "works";
         match name {
+            "busy" => {
+                seen = seen.with_message(view.now().to_string());
+                plan.requeue_at(view.now() + Duration::from_millis(20));
+            }
+            "announces" => plan.condition_warning("Seen", "It has been seen"),
+            "retries" if count == 1 => return Err(Wait::new(WaitingFor::FreshCache, "A race was lost").into()),
             "panics" => panic!("on purpose"),
             "hangs" => std::future::pending().await,
             "blind" => return Err(Wait::new(WaitingFor::ReadableObject, "Widget cannot be watched").into()),
@@ -97,6 +99,7 @@ impl Controller for Moody {
             }
             _ => {}
         }
+        plan.object.status.conditions.set("Seen", seen, ObservedAt::new(&object.metadata, view.now()));
         Ok(plan)
     }
 

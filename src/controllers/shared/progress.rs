@@ -17,15 +17,17 @@ const CHANGE_WITH_EACH_MACHINE: [&str; 4] = [
 /// Whether a rollout is under way before and after, with nothing new to report but its progress. Its start and its end,
 /// an edit, a loss of availability and a new blocker are all news.
 pub(crate) fn is_step_of_rollout(stored: &Conditions, planned: &Conditions) -> bool {
-    let changes_with_each_machine = |it: &Condition| CHANGE_WITH_EACH_MACHINE.contains(&it.r#type.as_str());
-    stored.is_true(condition::ROLLING_OUT)
-        && stored.0.len() == planned.0.len()
-        && planned.0.iter().all(|it| changes_with_each_machine(it) || is_reported(stored, it))
+    stored.is_true(condition::ROLLING_OUT) && has_no_news_except(stored, planned, &CHANGE_WITH_EACH_MACHINE)
 }
 
 /// Whether the conditions differ at most in their messages.
 pub(crate) fn has_no_news(stored: &Conditions, planned: &Conditions) -> bool {
-    stored.0.len() == planned.0.len() && planned.0.iter().all(|it| is_reported(stored, it))
+    has_no_news_except(stored, planned, &[])
+}
+
+fn has_no_news_except(stored: &Conditions, planned: &Conditions, ignored: &[&str]) -> bool {
+    stored.0.len() == planned.0.len()
+        && planned.0.iter().all(|it| ignored.contains(&it.r#type.as_str()) || is_reported(stored, it))
 }
 
 fn is_reported(stored: &Conditions, planned: &Condition) -> bool {

@@ -179,11 +179,7 @@ impl<'a, R: Reconciler> Reconcile<'a, R> {
         // An event may announce the status, and would be published again by the reconcile that writes it.
         let may_postpone = plan.may_postpone_status && writes.is_ok() && plan.events.is_empty();
         let has_postponed_status = status.is_some() && may_postpone && Instant::now() < status_due;
-        let status = if stored.takes_status && !has_postponed_status {
-            self.write_status(status).await
-        } else {
-            Ok(())
-        };
+        let status = if has_postponed_status { Ok(()) } else { self.write_status(status).await };
 
         let has_planned_status = stored.takes_status && status.is_ok() && !plan.status_depends_on_writes;
         let errors = Vec::from_iter([writes.err(), status.err()].into_iter().flatten());

@@ -60,7 +60,7 @@ struct ObjectState {
     registration: Option<Box<Registration>>,
     consecutive_retries: u32,
     debounce: Option<Debounce>,
-    /// When the status that has been postponed must be written.
+    /// When a status that has been postponed, or whose reconcile is retried, must be written.
     status_due: Option<Instant>,
     /// The last wait or failure that was logged.
     reported: Option<Outcome>,
@@ -178,9 +178,12 @@ impl<R: Reconciler> Runner<R> {
             if result.needs_retry { state.consecutive_retries.saturating_add(1) } else { 0 };
         state.debounce =
             Some(Debounce { until: Instant::now() + result.debounce, generation: entry.generation });
-        if result.has_postponed_status || !result.needs_retry {
-            state.status_due = result.has_postponed_status.then_some(status_due);
-        }
+        state.status_due = if result.has_postponed_status {
+            Some(status_due)
+        } else {
+            // The retry's plan may let a status wait that this reconcile had to write, and could not.
+            result.needs_retry.then_some(started)
+        };
         self.record_metrics(key, &result, started.elapsed());
         self.report(key, &entry.uid, &view, &result.outcome, &mut state).await;
         let conflicts_due = self.review_conflicts(key, &entry, &mut state).await;
