@@ -230,3 +230,31 @@ fn an_orphaning_deletion_keeps_the_machines_and_a_whole_manifest_waits_for_their
     }
     test.finish();
 }
+
+#[test]
+fn a_new_set_gets_another_name_if_an_unrelated_set_has_its_first() {
+    let mut test = start(0, json!({}));
+    test.settle();
+    test.manager.kill();
+    // The next set has the same revision as this one, so it asks for the same name.
+    let mut unrelated = test.list("MachineSet").remove(0);
+    let taken = format!("MachineSet/{}", unrelated["metadata"]["name"].as_str().unwrap());
+    let revision = unrelated["metadata"]["annotations"][annotation::REVISION].take();
+    let owner = json!({"apiVersion": "example.com/v1", "kind": "Other", "name": "other", "uid": "other", "controller": true});
+    let labels = json!({"role": "other", label::DEPLOYMENT_NAME: null});
+    test.patch(&taken, json!({"metadata": {"ownerReferences": [owner], "labels": labels}}));
+    test.patch(
+        DEPLOYMENT,
+        json!({"metadata": {"annotations": {annotation::REVISION: null}}, "spec": {"replicas": 1}}),
+    );
+
+    test.manager.start();
+    test.provision_until(DEPLOYMENT, |found| found["status"]["availableReplicas"] == 1);
+    let revisions = test
+        .list("MachineSet")
+        .into_iter()
+        .map(|mut set| set["metadata"]["annotations"][annotation::REVISION].take());
+    assert_eq!(Vec::from_iter(revisions), [revision.clone(), revision]);
+    assert_eq!(test.get(&taken)["spec"]["replicas"], 0);
+    test.finish();
+}
