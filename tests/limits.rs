@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::support::{Test, condition, signal, sum_of_series, webhooks};
+use crate::support::{Test, condition, kibibytes, signal, sum_of_series, webhooks};
 use crate::topology::{cluster, deployment};
 
 const RECONCILED: &str = "TopologyReconciled";
@@ -29,12 +29,7 @@ impl MemoryCap {
             loop {
                 let is_last =
                     stopped.recv_timeout(Duration::from_millis(20)) != Err(RecvTimeoutError::Timeout);
-                let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap_or_default();
-                let peak = status
-                    .lines()
-                    .find_map(|line| line.strip_prefix("VmHWM:"))
-                    .expect("the manager has exited");
-                let peak = peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() >> 10;
+                let peak = kibibytes(id, "VmHWM") >> 10;
                 if peak >= CAP_MIB {
                     eprintln!("killing the manager, which has reached {peak} MiB");
                     signal("KILL", id.into());

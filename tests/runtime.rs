@@ -87,7 +87,9 @@ impl Controller for Moody {
                 plan.requeue_at(view.now() + Duration::from_millis(20));
             }
             "announces" => plan.condition_warning("Seen", "It has been seen"),
-            "retries" if count == 1 => return Err(Wait::new(WaitingFor::FreshCache, "A race was lost").into()),
+            "retries" if count == 1 => {
+                return Err(Wait::new(WaitingFor::FreshCache, "A race was lost").into());
+            }
             "panics" => panic!("on purpose"),
             "hangs" => std::future::pending().await,
             "blind" => return Err(Wait::new(WaitingFor::ReadableObject, "Widget cannot be watched").into()),

@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::report::{self, COLUMNS, Figures, Run};
 use super::subject::Subject;
 use crate::support::audit::{self, Tail};
-use crate::support::sum_of_series;
+use crate::support::{kibibytes, sum_of_series};
 
 /// A phase's late writes are its own. Cluster API makes some 15 s after their cause.
 const LEAST_CALM: Duration = Duration::from_secs(20);
@@ -79,9 +79,7 @@ fn cpu_seconds(process: u32) -> f64 {
 }
 
 fn mebibytes(process: u32, field: &str) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    value.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
+    kibibytes(process, field) as f64 / 1024.0
 }
 
 fn manager_mebibytes(subject: &Subject, field: &str) -> f64 {
@@ -111,7 +109,7 @@ impl Meter {
     /// Call it before the manager is stopped.
     pub fn retire_processes(&mut self, subject: &Subject) {
         self.retired_cpu += subject.processes().map(cpu_seconds).sum::<f64>();
-        self.retired_peak_mib = self.retired_peak_mib.max(manager_mebibytes(subject, "VmHWM:"));
+        self.retired_peak_mib = self.retired_peak_mib.max(manager_mebibytes(subject, "VmHWM"));
     }
 
     /// Its time ends here. Its costs run on until the manager has stopped writing.
@@ -122,11 +120,11 @@ impl Meter {
         }
         let Tally { writes, dry_runs, .. } = std::mem::take(&mut *self.tally.lock());
         let (before, now) = (self.at_phase_start, Counters::read(subject, self.servers, self.retired_cpu));
-        let [api_server_rss, etcd_rss] = self.servers.map(|process| mebibytes(process, "VmRSS:"));
+        let [api_server_rss, etcd_rss] = self.servers.map(|process| mebibytes(process, "VmRSS"));
         let figures = [
             took,
             now.manager_cpu - before.manager_cpu,
-            manager_mebibytes(subject, "VmRSS:"),
+            manager_mebibytes(subject, "VmRSS"),
             writes.values().sum::<usize>() as f64,
             dry_runs as f64,
             now.api_server_cpu - before.api_server_cpu,
@@ -146,7 +144,7 @@ impl Meter {
     /// Adds the row of the whole run, which has the peaks of memory, and the sums of the rest.
     pub fn finish(mut self, subject: &Subject) -> Run {
         self.retire_processes(subject);
-        let [api_server_peak, etcd_peak] = self.servers.map(|process| mebibytes(process, "VmHWM:"));
+        let [api_server_peak, etcd_peak] = self.servers.map(|process| mebibytes(process, "VmHWM"));
         let whole = std::array::from_fn(|column| match COLUMNS[column] {
             "RSS/MiB" => self.retired_peak_mib,
             "API MiB" => api_server_peak,

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Fleet, PLAN, class, freeze_until, in_seconds};
 use crate::support::audit::{self, Tail};
-use crate::support::condition;
+use crate::support::{condition, kibibytes};
 
 const WAVES: [&str; 3] = ["canary", "early", "rest"];
 const SOAK: SignedDuration = SignedDuration::from_secs(3);
@@ -139,9 +139,7 @@ impl Run {
         self.fleet.test.assert_quiet();
         // The allocator returns freed pages after a delay.
         std::thread::sleep(Duration::from_secs(15));
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", self.fleet.test.manager.id())).unwrap();
-        status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+        kibibytes(self.fleet.test.manager.id(), "RssAnon") as f64
     }
 }
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::upgrade::{NEW, control_plane, edit, found, machines};
 use crate::support::s3::{KEY, PASSWORD, S3, USER};
 use crate::support::scratch::{Scratch, fail, sample, succeed};
-use crate::support::{condition, eventually, http_get, management, signal};
+use crate::support::{condition, eventually, http_get, kibibytes, management, signal};
 
 const MARKER: &str = "written-before-the-snapshot";
 
@@ -252,19 +252,8 @@ mod long {
         scratch.kubectl(&workload, &format!("create configmap marker --from-literal=text={MARKER}"));
         fill(&scratch, 1024);
         store.start();
-        let status = format!("/proc/{}/status", scratch.status()["managerPid"]);
-        let heap = || -> u64 {
-            fs::read_to_string(&status)
-                .unwrap()
-                .split("RssAnon:")
-                .nth(1)
-                .unwrap()
-                .split_whitespace()
-                .next()
-                .unwrap()
-                .parse()
-                .unwrap()
-        };
+        let manager = scratch.status()["managerPid"].as_u64().unwrap();
+        let heap = || kibibytes(manager, "RssAnon");
         let (before, mut peak, start) = (heap(), 0, Instant::now());
         apply_policy(&scratch, &store, PASSWORD);
         while condition(&scratch.get("cluster/demo"), "EtcdSnapshotReady")["reason"] != "Stored" {

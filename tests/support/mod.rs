@@ -70,7 +70,7 @@ pub use self::manager::{METRICS_PORT, Manager, http_get, own_address, pending_wo
 pub use self::objects::{condition, finished_workers};
 pub use self::periodic::Periodic;
 pub use self::port_forwards::PortForwards;
-pub use self::process::Process;
+pub use self::process::{Process, kibibytes};
 pub use self::tls::{acceptor, http2_acceptor, key_pair_in};
 pub use self::tools::{output, tool};
 pub use self::watchdog::Watchdog;

@@ -53,3 +53,10 @@ impl Drop for Process {
         self.child.wait().unwrap();
     }
 }
+
+/// A figure of any process's memory, by its name in `/proc`, such as `VmRSS`.
+pub fn kibibytes(process: impl Into<u64>, name: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.into())).unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    value.expect("the process has exited").trim().trim_end_matches(" kB").parse().unwrap()
+}
