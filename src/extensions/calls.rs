@@ -78,8 +78,6 @@ pub struct HookCall {
 }
 
 impl Action for HookCall {
-    type Output = ();
-
     fn verb(&self) -> &'static str {
         "call"
     }

@@ -76,8 +76,6 @@ pub(super) struct TakeSnapshot {
 }
 
 impl Action for TakeSnapshot {
-    type Output = ();
-
     fn verb(&self) -> &'static str {
         "snapshot"
     }

@@ -11,8 +11,8 @@ use std::fmt;
 use capstan_meta::{Key, Kind, MetaExt, ObjectMeta, Resource};
 use serde_json::{Map, Value, json};
 
+pub(crate) use self::action::Executors;
 pub use self::action::{Action, AnyAction, Executor};
-pub(crate) use self::action::{ActionResults, Executors};
 pub use self::precondition::Precondition;
 
 /// A resource version that makes an apply create-only. The server ignores the version when an apply creates an object,

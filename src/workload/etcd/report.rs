@@ -23,8 +23,6 @@ pub enum EtcdChange {
 }
 
 impl Action for EtcdChange {
-    type Output = ();
-
     fn verb(&self) -> &'static str {
         match self {
             Self::MoveLeaderTo(_) => "move-leader",
@@ -40,8 +38,6 @@ impl Action for EtcdChange {
 pub struct Confirmation(pub Value);
 
 impl Action for Confirmation {
-    type Output = ();
-
     fn verb(&self) -> &'static str {
         "confirm EtcdMember"
     }

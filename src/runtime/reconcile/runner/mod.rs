@@ -28,8 +28,9 @@ use self::metrics::{ControllerMetrics, Unfinished};
 use self::requests::{Placeholder, Requests, Requeue, RequeueCause};
 use super::error::Outcome;
 use super::execute::{Reconcile, ReconcileResult, UnconfirmedWrite};
+use super::memos::Memos;
 use super::reconciler::{ReconcileOptions, Reconciler};
-use super::view::{Carried, Retained, View};
+use super::view::{Retained, View};
 use crate::cache::{Cache, Change, EntryFormat, Store};
 use crate::conflict::{ConflictTracker, Registration};
 use crate::fence::LeaseFence;
@@ -54,7 +55,7 @@ pub(super) struct Shared {
 #[derive(Default)]
 struct ObjectState {
     retained: Retained,
-    carried: Carried,
+    memos: Memos,
     unconfirmed_write: UnconfirmedWrite,
     conflicts: Mutex<ConflictTracker>,
     registration: Option<Box<Registration>>,
@@ -165,7 +166,7 @@ impl<R: Reconciler> Runner<R> {
         let (requests, triggered) = (self.requests.clone(), key.clone());
         let view =
             View::new(&self.shared.cache, Arc::new(move || requests.request(&triggered, Priority::Routine)))
-                .for_reconcile(key, R::READS_TOPOLOGY_ONLY, std::mem::take(&mut state.carried));
+                .for_reconcile(key, R::READS_TOPOLOGY_ONLY, std::mem::take(&mut state.memos));
         let started = Instant::now();
         let status_due = state.status_due.unwrap_or(started + self.shared.options.status_delay);
         let result = match &entry.stored {
@@ -190,7 +191,7 @@ impl<R: Reconciler> Runner<R> {
 
         let retry_after =
             result.needs_retry.then(|| self.shared.options.backoff.after(state.consecutive_retries));
-        (state.retained, state.carried) = view.finish(result.needs_retry);
+        (state.retained, state.memos) = view.finish(result.needs_retry);
         self.states.lock().insert(key.clone(), state);
         let status_due = result.has_postponed_status.then_some(status_due);
         earliest_requeue(retry_after, result.requeue_at, conflicts_due, status_due)
