@@ -1,8 +1,11 @@
 //! Watches and lists of the management cluster, behind a proxy that ends or throttles them.
+//!
+//! The tests' etcd is too old for streaming lists, so most kinds are read in pages.
 
 use std::time::{Duration, Instant};
 
-use capstan_api::CustomResourceDefinition;
+use capstan_api::{CustomResourceDefinition, MetaExt, ObjectMeta};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{InfraMachine, Reader};
@@ -10,14 +13,68 @@ use crate::support::fixtures::apply_cluster;
 use crate::support::{Test, eventually};
 use crate::workload::proxy::{Fault, Proxy};
 
-const WATCH: &str = "/inframachines?watch=true";
+const WATCH: &str = "/inframachines?watch=true&timeoutSeconds=55";
+const STREAMING_LIST: &str = "sendInitialEvents=true";
 const LIST: &str = "/inframachines?limit=";
+
+/// The API server keeps no cache of Events, so it can stream them with any version of etcd.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Event {
+    metadata: ObjectMeta,
+}
+
+capstan_api::resource!(Event, "", "v1", "events");
 
 fn start() -> (Test, Proxy, Reader) {
     let test = Test::prepare("", &[]);
     let proxy = Proxy::for_manager(&test);
     let reader = Reader::of(&test);
     (test, proxy, reader)
+}
+
+#[test]
+fn a_streaming_list_fills_a_cache_and_pages_do_if_it_is_refused_or_incomplete() {
+    const UNCONFIRMED: &str = r#"{"type": "ADDED", "object": {"metadata": {"name": "part", "resourceVersion": "1"}}}
+        {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "1"}}}"#;
+    let cut_short = UNCONFIRMED.lines().next().unwrap();
+    for fault in
+        [None, Some(Fault::Answer(422)), Some(Fault::Pretend(UNCONFIRMED)), Some(Fault::Pretend(cut_short))]
+    {
+        let (test, proxy, reader) = start();
+        test.apply(
+            "
+            apiVersion: rbac.authorization.k8s.io/v1
+            kind: Role
+            metadata: {name: events}
+            rules: [{apiGroups: [''], resources: [events], verbs: [list, watch]}]
+            ---
+            apiVersion: rbac.authorization.k8s.io/v1
+            kind: RoleBinding
+            metadata: {name: events}
+            roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: events}
+            subjects: [{kind: ServiceAccount, name: capi-manager, namespace: $NAMESPACE}]
+        ",
+        );
+        let publish = |name: &str| {
+            let subject = json!({"namespace": "$NAMESPACE"});
+            test.apply(json!({"apiVersion": "v1", "kind": "Event", "metadata": {"name": name}, "involvedObject": subject}));
+        };
+        let cached = || {
+            let events = reader.runtime.block_on(reader.view().all::<Event>()).unwrap();
+            Vec::from_iter(events.iter().map(|event| event.metadata.name().to_owned())).join(" ")
+        };
+        publish("a");
+        publish("b");
+        let lists = usize::from(fault.is_some());
+        if let Some(fault) = fault {
+            proxy.fail_requests(fault, &[STREAMING_LIST]);
+        }
+        assert_eq!(cached(), "a b");
+        publish("c");
+        eventually(|| (cached() == "a b c").then_some(()).ok_or("the watch".to_owned()));
+        assert_eq!((proxy.requests(&[STREAMING_LIST]), proxy.requests(&["/events?limit="])), (1, lists));
+        test.finish();
+    }
 }
 
 #[test]

@@ -39,20 +39,23 @@ pub fn list_request(kind: &Kind, filter: &Filter, limit: u32, token: &str) -> Re
     Ok(collection(kind, &filter.namespace).list(&params)?.uri().to_string())
 }
 
-/// The URL of a watch that starts after `version`, has bookmarks, and that the server ends after `seconds`.
+/// The URL of a watch that has bookmarks, and that the server ends after `seconds`. It starts after `version`. Without
+/// one it is a streaming list, which first sends every object as it is now.
 pub(crate) fn watch_request(
     kind: &Kind,
     filter: &Filter,
-    version: u64,
+    version: Option<u64>,
     seconds: u32,
 ) -> Result<String, ApiError> {
     let params = WatchParams {
         label_selector: non_empty(&filter.labels),
         field_selector: non_empty(&filter.fields),
         timeout: Some(seconds),
+        send_initial_events: version.is_none(),
         ..WatchParams::default()
     };
-    Ok(collection(kind, &filter.namespace).watch(&params, &version.to_string())?.uri().to_string())
+    let version = version.map(|version| version.to_string()).unwrap_or_default();
+    Ok(collection(kind, &filter.namespace).watch(&params, &version)?.uri().to_string())
 }
 
 pub(crate) fn object_path(kind: &Kind, key: &Key) -> Result<String, ApiError> {

@@ -1,24 +1,23 @@
 //! Keeps a store current: list, then watch from the list's version, for ever.
 
+mod listing;
 mod resuming;
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use capstan_meta::{Key, Kind};
 use futures::FutureExt;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
-use super::claimed::Claims;
+pub(crate) use self::listing::list;
 use super::entry::Entry;
-use super::format::EntryFormat;
 use super::header::ObjectHeader;
 use super::store::{Health, Store};
 use crate::backoff::Backoff;
-use crate::client::{ApiClient, ApiError, Filter, JSON, JsonStream, METADATA_LIST, Pages, watch_request};
+use crate::client::{ApiClient, ApiError, Filter, JSON, JsonStream, watch_request};
 
 const BACKOFF: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
 /// An API server that has just turned ready may still refuse a kind while it fills its cache.
@@ -30,9 +29,6 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(WATCH_SECONDS + 5);
 const SHORTEST_WATCH: Duration = Duration::from_millis(500);
 /// How long a store still counts as synced while its watch is being renewed.
 const LONGEST_RENEWAL: Duration = Duration::from_secs(3);
-/// The limit for one list of a workload cluster. Kubernetes supports 5,000 Nodes, which are 20 pages.
-const MAX_WORKLOAD_PAGES: usize = 1_000;
-const MAX_WORKLOAD_LIST_BYTES: usize = 512 << 20;
 /// What the cache may keep of one watch of a workload cluster.
 const MAX_WORKLOAD_STORED_BYTES: usize = 32 << 20;
 /// A shard lists this many new namespaces, and then catches up with its watch before it lists more.
@@ -40,25 +36,6 @@ const NAMESPACES_PER_RENEWAL: usize = 4;
 /// With more new namespaces than this, one list of all namespaces is quicker.
 const MAX_NAMESPACE_LISTS: usize = 100;
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
-
-#[derive(Deserialize)]
-struct Page<'a> {
-    metadata: PageMetadata,
-    #[serde(borrow)]
-    items: Option<Vec<&'a RawValue>>,
-}
-
-impl Page<'_> {
-    fn version(&self) -> u64 {
-        self.metadata.resource_version.parse().unwrap_or_default()
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct PageMetadata {
-    resource_version: String,
-}
 
 #[derive(Deserialize)]
 struct WatchEvent<'a> {
@@ -155,7 +132,7 @@ async fn renew(
     let (Store { kind, format, .. }, claims) = (store, store.claims().await);
     let new_namespaces = claims.as_ref().map(|claims| store.keep_only(claims)).unwrap_or_default();
     if *needs_list || new_namespaces.len() > MAX_NAMESPACE_LISTS {
-        let (version, objects) = list_within(client, kind, format, filter, claims.as_ref(), failures).await?;
+        let (version, objects) = listing::fill(client, store, filter, claims.as_ref(), failures).await?;
         store.listed(version, objects);
         if let Some(claims) = &claims {
             store.listed_namespaces(claims, version);
@@ -167,7 +144,7 @@ async fn renew(
             store.listed_namespace(name, *serial, version, objects);
         }
     }
-    open(client, filter, store, WATCH_SECONDS).await
+    open(client, filter, store, Some(store.version()), WATCH_SECONDS).await
 }
 
 /// Marks the store as interrupted if a renewal is slow. Most take a moment, and reporting those would trigger every
@@ -208,56 +185,6 @@ async fn report_failure(
     }
 }
 
-/// Returns the list's resource version and its objects. `failures` counts the earlier attempts, and makes pages
-/// smaller.
-pub(crate) async fn list(
-    client: &ApiClient,
-    kind: &Kind,
-    format: &EntryFormat,
-    filter: &Filter,
-    failures: u32,
-) -> Result<(u64, Vec<(Key, Entry)>), ApiError> {
-    list_within(client, kind, format, filter, None, failures).await
-}
-
-/// [`list`]. With `claims`, it leaves out the objects of other namespaces.
-async fn list_within(
-    client: &ApiClient,
-    kind: &Kind,
-    format: &EntryFormat,
-    filter: &Filter,
-    claims: Option<&Claims>,
-    failures: u32,
-) -> Result<(u64, Vec<(Key, Entry)>), ApiError> {
-    let accept = if format.is_metadata_only { METADATA_LIST } else { JSON };
-    let mut pages =
-        Pages::new(client, kind, filter, accept, format.caching.page_size).after_failures(failures);
-    let (mut version, mut objects) = (0, Vec::new());
-    let (mut count, mut bytes, mut stored_bytes) = (0, 0, 0);
-    while let Some(body) = pages.next().await? {
-        (count, bytes) = (count + 1, bytes + body.len());
-        let page: Page<'_> = serde_json::from_str(&body)?;
-        version = page.version();
-        for item in page.items.iter().flatten() {
-            let header = ObjectHeader::of(item.get())?;
-            if claims.is_some_and(|claims| !claims.contains_key(&header.namespace)) {
-                continue;
-            }
-            let (key, entry) = Entry::decode_with_header(format, &header, item.get());
-            stored_bytes += entry.stored_bytes();
-            objects.push((key, entry));
-            if client.workload().is_some() && stored_bytes > MAX_WORKLOAD_STORED_BYTES {
-                return Err(ApiError::TooLarge);
-            }
-        }
-        if client.workload().is_some() && (count > MAX_WORKLOAD_PAGES || bytes > MAX_WORKLOAD_LIST_BYTES) {
-            return Err(ApiError::TooLarge);
-        }
-    }
-    tracing::debug!(kind = %kind.name, count = objects.len(), "listed");
-    Ok((version, objects))
-}
-
 async fn follow(
     mut events: JsonStream,
     store: &Store,
@@ -282,15 +209,16 @@ async fn follow(
     }
 }
 
-/// Watches from the store's version. The server ends the reply after `seconds`.
+/// Watches the store's kind: see [`watch_request`].
 async fn open(
     client: &ApiClient,
     filter: &Filter,
     store: &Store,
+    version: Option<u64>,
     seconds: u64,
 ) -> Result<JsonStream, ApiError> {
     let accept = if store.format.is_metadata_only { METADATA } else { JSON };
-    let query = watch_request(&store.kind, filter, store.version(), seconds.try_into().unwrap_or(u32::MAX))?;
+    let query = watch_request(&store.kind, filter, version, seconds.try_into().unwrap_or(u32::MAX))?;
     client.watch(&query, accept).await
 }
 
