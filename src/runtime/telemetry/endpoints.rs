@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use anyhow::Context;
 use axum::Router;
+use axum::body::Body;
 use axum::routing::get;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
@@ -78,9 +79,10 @@ pub async fn serve_metrics(address: &ListenAddress) -> anyhow::Result<()> {
 pub fn metrics_routes() -> Router {
     const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     let metrics = || async {
-        let text = tokio::task::spawn_blocking(|| METRICS.render()).await;
-        let text = text.ok().and_then(Result::ok).ok_or(StatusCode::INTERNAL_SERVER_ERROR);
-        text.map(|text| ([(CONTENT_TYPE, OPEN_METRICS)], text))
+        let chunks = tokio::task::spawn_blocking(|| METRICS.render()).await;
+        let chunks = chunks.ok().and_then(Result::ok).ok_or(StatusCode::INTERNAL_SERVER_ERROR);
+        chunks
+            .map(|chunks| ([(CONTENT_TYPE, OPEN_METRICS)], Body::from_stream(futures::stream::iter(chunks))))
     };
     Router::new().route("/metrics", get(metrics))
 }

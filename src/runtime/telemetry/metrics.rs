@@ -4,6 +4,7 @@ use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
 use capstan_meta::Timestamp;
+use lz4_flex::block::DecompressError;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -198,8 +199,10 @@ impl Metrics {
         self.leases.get_or_create(&labels([("name", lease)])).set(is_leader.into());
     }
 
-    /// OpenMetrics text. For a large fleet this is too much work for an async thread.
-    pub(crate) fn render(&self) -> Result<String, std::fmt::Error> {
+    /// OpenMetrics text, in pieces. For a large fleet this is too much work for an async thread.
+    pub(super) fn render(
+        &self,
+    ) -> Result<impl Iterator<Item = Result<Vec<u8>, DecompressError>> + use<>, std::fmt::Error> {
         let mut scrape = Scrape::default();
         let version = [("version", env!("CARGO_PKG_VERSION"))];
         scrape.gauge("capstan_build_info", "Always 1").add(&version, 1);
@@ -210,8 +213,9 @@ impl Metrics {
         process::measure(&mut scrape);
         let sources: Vec<_> = self.sources.lock().iter().filter_map(Weak::upgrade).collect();
         sources.iter().for_each(|source| source.measure(&mut scrape));
-        let mut text = scrape.into_text();
-        prometheus_client::encoding::text::encode(&mut text, &self.registry).map(|()| text)
+        let mut counters = String::new();
+        prometheus_client::encoding::text::encode(&mut counters, &self.registry)?;
+        Ok(scrape.into_chunks().chain([Ok(counters.into_bytes())]))
     }
 }
 
