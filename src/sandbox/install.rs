@@ -149,7 +149,9 @@ pub fn admission_webhooks(is_mutating: bool, service: &Value) -> anyhow::Result<
         kinds: Vec<String>,
         match_conditions: Value,
     }
-    let routine: RoutineUpdates = serde_saphyr::from_str(include_str!("embedded/routine-updates.yaml"))?;
+    let namespace = service["namespace"].as_str().unwrap_or_default();
+    let routine = include_str!("embedded/routine-updates.yaml").replace("$NAMESPACE", namespace);
+    let routine: RoutineUpdates = serde_saphyr::from_str(&routine)?;
     let entry = |hook: &Hook| {
         let mut entry = json!({
             "name": hook.name(),

@@ -130,8 +130,9 @@ fn only_the_managers_routine_updates_need_no_webhook() {
     test.apply(object("Machine", set["spec"]["template"]["spec"].clone()));
     test.apply(set);
     test.manager.kill();
-    let calls_a_webhook = |kubeconfig: &Path, object: &str, patch: &Value| {
+    let calls_a_webhook = |kubeconfig: &Path, flags: &[&str], object: &str, patch: &Value| {
         let output = Command::new(management().bin_dir.join("kubectl"))
+            .args(flags)
             .args(["patch", object, "-n", &test.namespace, "--type=merge", "-p", &patch.to_string()])
             .env("KUBECONFIG", kubeconfig)
             .env("HOME", &management().scratch)
@@ -155,8 +156,16 @@ fn only_the_managers_routine_updates_need_no_webhook() {
             false,
         ),
     ] {
-        assert!(calls_a_webhook(management().kubeconfig.as_ref(), object, &patch), "{patch}");
-        assert_eq!(calls_a_webhook(test.manager.kubeconfig.as_ref(), object, &patch), !is_routine, "{patch}");
+        for user in
+            [&[][..], &["--as=system:serviceaccount:tenant:capi-manager", "--as-group=system:masters"]]
+        {
+            assert!(calls_a_webhook(management().kubeconfig.as_ref(), user, object, &patch), "{patch}");
+        }
+        assert_eq!(
+            calls_a_webhook(test.manager.kubeconfig.as_ref(), &[], object, &patch),
+            !is_routine,
+            "{patch}"
+        );
     }
     test.manager.start();
     test.finish();

@@ -1,6 +1,6 @@
 {{- if .Values.webhooks.enabled }}
 {{- $leftOut := include "capstan.leftOut" . | fromJsonArray }}
-{{- $routine := .Files.Get "files/routine-updates.yaml" | fromYaml }}
+{{- $routine := .Files.Get "files/routine-updates.yaml" | replace "$NAMESPACE" .Release.Namespace | fromYaml }}
 {{- $mutated := list
   "cluster.x-k8s.io/v1beta2/cluster"
   "cluster.x-k8s.io/v1beta2/machine"
