@@ -62,6 +62,9 @@ fn an_upgrade_waits_for_its_snapshot_and_the_bucket_and_the_key_give_it_back() {
 
     apply_policy(&scratch, &store, "a-wrong-password");
     wait_for(&scratch, "StoreUnreachable");
+    let hand_back =
+        String::from_utf8(scratch.capstan("preflight --hand-back").output().unwrap().stdout).unwrap();
+    assert!(hand_back.contains("would take no snapshots under EtcdSnapshotPolicy"), "{hand_back}");
     edit(&scratch, json!({"version": NEW}));
     eventually(|| {
         let waiting = condition(&control_plane(&scratch), "RolloutWaiting").clone();

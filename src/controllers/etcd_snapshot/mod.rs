@@ -165,7 +165,10 @@ async fn awaited_upgrade(view: &View, cluster: &Cluster) -> Result<Option<String
     Ok(waiting.and_then(|found| found.fields.desired_version.clone()))
 }
 
-async fn policy_of(view: &View, cluster: &Cluster) -> Result<Option<Arc<EtcdSnapshotPolicy>>, Wait> {
+pub(crate) async fn policy_of(
+    view: &View,
+    cluster: &Cluster,
+) -> Result<Option<Arc<EtcdSnapshotPolicy>>, Wait> {
     if !restrictions::is_installed::<EtcdSnapshotPolicy>(view).await? {
         return Ok(None);
     }

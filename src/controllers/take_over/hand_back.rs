@@ -6,15 +6,15 @@ use capstan_api::contract::ExternalLookup;
 use capstan_api::fleet::{CertificateRotation, RotationStage};
 use capstan_api::names::condition::{BLOCKED, FIELD_CONFLICT};
 use capstan_api::names::{annotation, label};
-use capstan_api::{Key, Machine, MetaExt, ObjectMeta};
+use capstan_api::{Cluster, Key, Machine, MetaExt, ObjectMeta};
 use capstan_runtime::{View, Wait};
 
 use super::finding::{Finding, Reason};
 use super::objects::ClusterObjects;
-use crate::machine_deployment;
 use crate::shared::restore::RESTORING;
 use crate::shared::restrictions::{Restrictions, is_installed};
 use crate::shared::{ClusterApiView, etcd_restore};
+use crate::{etcd_snapshot, machine_deployment};
 
 pub(super) fn leftovers(objects: &ClusterObjects) -> Vec<Finding> {
     let (cluster, mut messages) = (&objects.cluster, Vec::new());
@@ -93,6 +93,17 @@ pub(super) fn lapsing_restrictions(restrictions: &Restrictions) -> Vec<Finding> 
         .map(|wait| &wait.message)
         .or(restrictions.policy.unreadable.as_ref());
     ignored.chain(unreadable.map(|cause| Finding::new(Reason::NotChecked, cause))).collect()
+}
+
+/// Without Capstan, the cluster's backups would stop, and nothing would say so.
+pub(super) async fn lapsing_snapshots(view: &View, cluster: &Cluster) -> Result<Option<Finding>, Wait> {
+    Ok(etcd_snapshot::policy_of(view, cluster).await?.map(|policy| {
+        let name = policy.metadata.name();
+        Finding::new(
+            Reason::Leftover,
+            format!("Cluster API would take no snapshots under EtcdSnapshotPolicy {name}"),
+        )
+    }))
 }
 
 /// Nothing would finish an EtcdRestore or a CertificateRotation, or hold back remediation for one.

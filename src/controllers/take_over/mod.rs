@@ -104,6 +104,7 @@ async fn collect_findings(
         Direction::HandBack => {
             found.extend(hand_back::leftovers(&objects));
             found.extend(hand_back::lapsing_restrictions(&Restrictions::observe(view, Some(cluster)).await));
+            found.extend(hand_back::lapsing_snapshots(view, cluster).await?);
             found.extend(hand_back::unfinished(view, &objects).await?);
             found.extend(hand_back::unfinished_requests(view, &cluster.metadata.key()).await?);
         }
