@@ -46,6 +46,7 @@ const CONDITIONS: &[&str] = &[
     condition::ROLLING_OUT,
     condition::SCALING_DOWN,
     condition::SCALING_UP,
+    condition::TAKE_OVER_HELD,
     "ControlPlaneAvailable",
     condition::CONTROL_PLANE_MACHINES_READY,
     "ControlPlaneMachinesUpToDate",
