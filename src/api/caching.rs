@@ -58,6 +58,13 @@ pub(crate) const CLUSTER_RECORD: Caching = Caching {
     ..Caching::WHOLE
 };
 
+pub(crate) const CLASS_REVISION: Caching = Caching {
+    indexes: |key, _| {
+        Vec::from_iter(key.name.rsplit_once('-').map(|(prefix, _)| revisions_named(key.sibling(prefix))))
+    },
+    ..Caching::WHOLE
+};
+
 pub(crate) const BY_NAMESPACE: Caching = Caching { indexes: Index::by_namespace, ..Caching::WHOLE };
 
 /// The index of the Machines in `label`'s namespace whose set-name label equals `label`'s name.
@@ -90,6 +97,11 @@ pub fn control_plane_machines(cluster: Key) -> Index {
 /// The index of the Clusters that use a ClusterClass, and of the ClusterRecords that have an admission for it.
 pub fn of_class(class: Key) -> Index {
     Index::new("class", class)
+}
+
+/// The index of the ClassRevisions that have `prefix` as their name up to its last hyphen.
+pub fn revisions_named(prefix: Key) -> Index {
+    Index::new("revisions", prefix)
 }
 
 fn class_index(key: &Key, topology: &Value) -> Option<Index> {

@@ -38,6 +38,14 @@ fn a_good_edit_goes_wave_by_wave_and_a_bad_one_halts_at_the_canary_until_it_is_r
     let foreseen = fleet.capstan(&format!("plan -f {}", file.display()));
 
     assert_contains(&foreseen, "The budget of FleetPolicy new is 0");
+    let renamed = json!({"apiVersion": API, "kind": "RolloutPlan", "metadata": {"name": "standard"}, "spec": {
+        "className": "standard", "waves": [{"name": "everyone"}],
+    }});
+    std::fs::write(&file, format!("{}---\n{renamed}\n", class("large"))).unwrap();
+    assert_contains(
+        &fleet.capstan(&format!("plan -f {}", file.display())),
+        "in wave everyone of RolloutPlan standard",
+    );
 
     // Git prunes the old template, which the later waves still need.
     test.apply(class("large"));
@@ -120,7 +128,10 @@ fn a_version_waits_with_its_variables_and_neither_a_lost_status_nor_a_deleted_pl
 
     fleet.test.manager.kill();
     fleet.test.patch(&format!("{PLAN}/status"), json!({"status": null}));
+    let revision = format!("ClassRevision/{}", fleet.test.names("ClassRevision")[0]);
+    fleet.test.patch(&revision, json!({"metadata": {"ownerReferences": null}}));
     fleet.test.manager.start();
+    fleet.test.wait(&revision, |found| found["metadata"]["ownerReferences"][0]["name"] == "standard");
     fleet.test.wait_condition(PLAN, "Completed", "WaitingForApproval");
     fleet.test.patch(
         PLAN,

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use capstan_api::contract::{Contract, ProviderKind};
-use capstan_api::fleet::FleetPolicy;
+use capstan_api::fleet::{FleetPolicy, RolloutPlan};
 use capstan_api::names::group;
 use capstan_api::{
     Cluster, ClusterClass, ControlPlane, Key, Kind, KubeadmControlPlane, MachineDeployment,
@@ -123,7 +123,8 @@ impl Editor<'_> {
                     view.sync::<MachineHealthCheck>(),
                 )
             },
-            // The chart can leave these two CRDs out, so their errors are ignored.
+            // These CRDs may be missing, so their errors are ignored.
+            view.sync::<RolloutPlan>(),
             view.sync::<ControlPlane>(),
             view.sync::<KubeadmControlPlane>(),
         );

@@ -1,7 +1,7 @@
-//! Stores a revision once an edit of the class has settled, and deletes those that are no longer needed.
+//! Stores a revision once an edit of the class has settled, adopts restored ones, and deletes those that are no longer needed.
 
 use capstan_api::fleet::{ClassRevision, RolloutPlan, Settling};
-use capstan_api::{Index, MetaExt, ObjectMeta, Resource, Time, Timestamp};
+use capstan_api::{ClusterClass, MetaExt, ObjectMeta, Owner, Resource, Time, Timestamp, caching};
 use capstan_fleet::waves::{PlanState, Settings};
 use capstan_fleet::{Delay, reason};
 use capstan_runtime::{Plan, View, Wait, Write};
@@ -18,18 +18,25 @@ pub(super) struct Revisions {
     is_present_stored: bool,
     /// The class's stored revisions.
     stored: Vec<ObjectMeta>,
+    class: Option<Owner>,
 }
 
 impl Revisions {
     pub(super) async fn read(view: &View, plan: &RolloutPlan) -> Result<Self, Wait> {
         let present = class_revision::of_class(view, &plan.class_key()).await;
-        let mut revisions = Self { present, is_present_stored: false, stored: Vec::new() };
+        let class = view.get::<ClusterClass>(&plan.class_key()).await?;
+        let class = class.filter(|it| !it.metadata.is_deleting()).map(|it| Owner::of(&*it));
+        let mut revisions = Self { present, is_present_stored: false, stored: Vec::new(), class };
         if let Ok(present) = &revisions.present {
             revisions.is_present_stored = view.get::<ClassRevision>(&present.metadata.key()).await?.is_some();
-            for class in present.metadata.owners() {
-                let keep = |it: &ClassRevision| revisions.stored.push(it.metadata.clone());
-                view.for_each(Index::owner(class.uid.clone()), keep).await?;
-            }
+            // They are found by name, because a restored revision has no owner. Long names can share a prefix.
+            let keep = |it: &ClassRevision| {
+                if it.metadata.owners().iter().all(|owner| owner.name == plan.spec.class_name) {
+                    revisions.stored.push(it.metadata.clone());
+                }
+            };
+            view.for_each(caching::revisions_named(class_revision::name_prefix(&plan.class_key())), keep)
+                .await?;
         }
         Ok(revisions)
     }
@@ -70,12 +77,26 @@ impl Revisions {
             state.set_revision(name);
             plan.normal_event("NewRevision", format!("Rolling out ClassRevision {name}"));
             self.prune(&state, members, plan);
+        } else {
+            self.adopt(plan);
         }
         if !self.is_present_stored {
             plan.add_write_chain([Write::create(present)]);
             plan.status_depends_on_writes = true;
         }
         Ok((state, None))
+    }
+
+    /// Without its owner, a revision would outlive its class, and `clusterctl move` would leave it behind.
+    fn adopt(&self, plan: &mut Plan<RolloutPlan>) {
+        let Some(class) = &self.class else { return };
+        for revision in &self.stored {
+            let mut owned = revision.clone();
+            class.add_to(&mut owned);
+            plan.add_write_chain(
+                Write::edit_metadata(&ClassRevision::KIND, revision, &owned).map(Write::best_effort),
+            );
+        }
     }
 
     fn prune(&self, state: &PlanState, members: &Members, plan: &mut Plan<RolloutPlan>) {

@@ -49,13 +49,23 @@ pub(super) fn report(
                 plan.wait(WaitingFor::Permission, &message);
                 ConditionState::no(reason).with_message(message)
             }
-            None => ConditionState::yes(COMPLETED),
+            None => ConditionState::yes(COMPLETED).with_message(left_behind(&decision.waves)),
         };
     let status = &mut plan.object.status;
     status.conditions.set(HALTED, halted, observed_at);
     status.conditions.set(COMPLETED, completed, observed_at);
     (status.revision, status.waves) = (Some(decision.state.revision), decision.waves);
     status.observed_generation = observed_at.generation;
+}
+
+/// Counts the Clusters that the waves have gone on without. It is empty if there are none.
+fn left_behind(waves: &[WaveStatus]) -> String {
+    let (skipped, failed) =
+        waves.iter().fold((0, 0), |(skipped, failed), wave| (skipped + wave.skipped, failed + wave.failed));
+    if skipped + failed == 0 {
+        return String::new();
+    }
+    format!("Clusters that were skipped: {skipped}. Clusters that failed: {failed}")
 }
 
 fn unfinished(wave: &WaveStatus) -> Option<Delay> {
@@ -93,5 +103,20 @@ pub(super) fn measure(plan: &RolloutPlan, scrape: &mut Scrape) {
                 .gauge("capstan_rollout_plan_clusters", "The Clusters of each wave, by state")
                 .add_count(&labels, count);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_completed_plan_counts_the_clusters_that_it_has_gone_on_without() {
+        let wave = |skipped, failed| WaveStatus { skipped, failed, ..WaveStatus::default() };
+        assert_eq!(left_behind(&[wave(0, 0)]), "");
+        assert_eq!(
+            left_behind(&[wave(1, 0), wave(2, 1)]),
+            "Clusters that were skipped: 3. Clusters that failed: 1"
+        );
     }
 }

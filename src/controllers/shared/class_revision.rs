@@ -36,12 +36,17 @@ pub async fn of_class(view: &View, key: &Key) -> Result<ClassRevision, Wait> {
             spec.templates.push(read_template(view, key, reference).await?);
         }
     }
-    let prefix = key.name[..key.name.floor_char_boundary(MAX_PREFIX_BYTES)].trim_end_matches('.');
+    let prefix = name_prefix(key).name;
     let mut revision = ClassRevision::default();
     revision.metadata.name = Some(format!("{prefix}-{}", &digest_of(json!(spec))[..DIGEST_LENGTH]));
     revision.metadata.namespace = Some(key.namespace.clone());
     Owner::of(&*class).add_to(&mut revision.metadata);
     Ok(ClassRevision { spec, ..revision })
+}
+
+/// The name of each of a class's revisions is this, a hyphen and a digest.
+pub(crate) fn name_prefix(class: &Key) -> Key {
+    class.sibling(class.name[..class.name.floor_char_boundary(MAX_PREFIX_BYTES)].trim_end_matches('.'))
 }
 
 /// Leaves out all that the API server, a controller or Velero adds, so that a move or a restore changes no digest.

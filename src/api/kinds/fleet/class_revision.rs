@@ -8,7 +8,7 @@ use crate::cluster_class::ClusterClassSpec;
 use crate::crd::Crd;
 use crate::names::{group, provider};
 use crate::variable::VariableStatus;
-use crate::{ObjectMeta, resource, schema};
+use crate::{ObjectMeta, caching, resource, schema};
 
 /// A copy of a ClusterClass and its templates, which Capstan keeps for a RolloutPlan. Its name is the class's with a digest
 /// of the content.
@@ -36,7 +36,7 @@ pub struct ClassRevisionSpec {
     pub templates: Vec<Value>,
 }
 
-resource!(ClassRevision, group::CAPSTAN, "v1alpha1", "classrevisions");
+resource!(ClassRevision, group::CAPSTAN, "v1alpha1", "classrevisions", caching = caching::CLASS_REVISION);
 
 pub(super) fn crd() -> Value {
     Crd::of::<ClassRevision>(provider::CORE).without_category().class_column().age_column().build()
