@@ -4,7 +4,8 @@
 
 use std::time::{Duration, Instant};
 
-use capstan_api::{CustomResourceDefinition, MetaExt, ObjectMeta};
+use capstan_api::{CustomResourceDefinition, MetaExt, ObjectMeta, Resource};
+use capstan_runtime::Precondition;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -32,6 +33,49 @@ fn start() -> (Test, Proxy, Reader) {
     (test, proxy, reader)
 }
 
+/// Creates an Event that has its name as a label too, and lets the manager read it.
+fn publish(test: &Test, name: &str) {
+    test.apply(format!(
+        "
+        apiVersion: rbac.authorization.k8s.io/v1
+        kind: Role
+        metadata: {{name: events}}
+        rules: [{{apiGroups: [''], resources: [events], verbs: [list, watch]}}]
+        ---
+        apiVersion: rbac.authorization.k8s.io/v1
+        kind: RoleBinding
+        metadata: {{name: events}}
+        roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: Role, name: events}}
+        subjects: [{{kind: ServiceAccount, name: capi-manager, namespace: $NAMESPACE}}]
+        ---
+        apiVersion: v1
+        kind: Event
+        metadata: {{name: {name}, labels: {{name: {name}}}}}
+        involvedObject: {{namespace: $NAMESPACE}}
+        "
+    ));
+}
+
+#[test]
+fn the_check_for_remaining_objects_is_streamed_and_waits_while_the_servers_cache_is_behind() {
+    const BEHIND: &str = r#"{"type": "ERROR", "object": {"kind": "Status", "code": 504, "reason": "Timeout",
+        "details": {"causes": [{"reason": "ResourceVersionTooLarge"}], "retryAfterSeconds": 1}}}"#;
+    let (test, proxy, reader) = start();
+    publish(&test, "left");
+    let check = |value: &str| {
+        let none = Precondition::none_labelled(&Event::KIND, &test.namespace, "name", value);
+        reader.runtime.block_on(none.check(&reader.cache)).map_err(|error| error.to_string())
+    };
+    assert_eq!((check("left"), check("gone")), (Err("1 exist".to_owned()), Ok(())));
+    proxy.fail_requests(Fault::Pretend(BEHIND), &[STREAMING_LIST]);
+    assert_eq!(check("gone"), Err("the API server's cache is behind".to_owned()));
+    assert_eq!(proxy.requests(&["/events?", "limit="]), 0);
+
+    proxy.fail_requests(Fault::Answer(422), &[STREAMING_LIST]);
+    assert_eq!((check("left"), check("gone")), (Err("1 exist".to_owned()), Ok(())));
+    test.finish();
+}
+
 #[test]
 fn a_streaming_list_fills_a_cache_and_pages_do_if_it_is_refused_or_incomplete() {
     const UNCONFIRMED: &str = r#"{"type": "ADDED", "object": {"metadata": {"name": "part", "resourceVersion": "1"}}}
@@ -41,24 +85,7 @@ fn a_streaming_list_fills_a_cache_and_pages_do_if_it_is_refused_or_incomplete() 
         [None, Some(Fault::Answer(422)), Some(Fault::Pretend(UNCONFIRMED)), Some(Fault::Pretend(cut_short))]
     {
         let (test, proxy, reader) = start();
-        test.apply(
-            "
-            apiVersion: rbac.authorization.k8s.io/v1
-            kind: Role
-            metadata: {name: events}
-            rules: [{apiGroups: [''], resources: [events], verbs: [list, watch]}]
-            ---
-            apiVersion: rbac.authorization.k8s.io/v1
-            kind: RoleBinding
-            metadata: {name: events}
-            roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: events}
-            subjects: [{kind: ServiceAccount, name: capi-manager, namespace: $NAMESPACE}]
-        ",
-        );
-        let publish = |name: &str| {
-            let subject = json!({"namespace": "$NAMESPACE"});
-            test.apply(json!({"apiVersion": "v1", "kind": "Event", "metadata": {"name": name}, "involvedObject": subject}));
-        };
+        let publish = |name| publish(&test, name);
         let cached = || {
             let events = reader.runtime.block_on(reader.view().all::<Event>()).unwrap();
             Vec::from_iter(events.iter().map(|event| event.metadata.name().to_owned())).join(" ")

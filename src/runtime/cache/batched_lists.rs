@@ -9,12 +9,12 @@ use std::sync::{Arc, Weak};
 
 use capstan_meta::{Kind, MetaExt, ObjectMeta};
 use parking_lot::Mutex;
-use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::sync::OnceCell;
 
 use super::format::MetadataOnly;
-use crate::client::{ApiClient, ApiError, Filter, METADATA_LIST, Pages};
+use crate::client::{ApiClient, ApiError, Filter, METADATA, METADATA_LIST, Pages, Streamed, streaming_list};
+use crate::write::writer::WriteError;
 
 /// Few objects match, so one page is nearly always enough.
 const PAGE_SIZE: u32 = 1_000;
@@ -52,12 +52,7 @@ impl BatchedLists {
         namespace: &str,
         label: &'static str,
         value: &str,
-    ) -> Result<Vec<String>, ApiError> {
-        #[derive(Deserialize)]
-        struct List<'a> {
-            #[serde(borrow)]
-            items: Option<Vec<&'a RawValue>>,
-        }
+    ) -> Result<Vec<String>, WriteError> {
         // No object can have an invalid label value, and it would make the whole batch's selector invalid.
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
         let has_plain_ends = value.trim_matches(['-', '_', '.']) == value;
@@ -69,19 +64,7 @@ impl BatchedLists {
                 labels: format!("{label} in ({})", { values }.join(",")),
                 ..Filter::namespace(namespace)
             };
-            let mut pages = Pages::new(client, kind, &filter, METADATA_LIST, PAGE_SIZE);
-            let mut found: Vec<ObjectMeta> = Vec::new();
-            while let Some(page) = pages.next().await? {
-                for item in serde_json::from_str::<List<'_>>(&page)?.items.unwrap_or_default() {
-                    let ObjectMeta { uid, mut labels, .. } =
-                        serde_json::from_str::<MetadataOnly>(item.get())?.metadata;
-                    if let Some(labels) = &mut labels {
-                        labels.retain(|key, _| key == label);
-                    }
-                    found.push(ObjectMeta { uid, labels, ..ObjectMeta::default() });
-                }
-            }
-            Ok(found)
+            list_labelled(client, kind, &filter, label).await
         };
         self.queue(kind, namespace, label).list_in_batch(label, value, list).await
     }
@@ -96,13 +79,42 @@ impl BatchedLists {
     }
 }
 
+/// Of each object, only the UID and `label` are kept.
+async fn list_labelled(
+    client: &ApiClient,
+    kind: &Kind,
+    filter: &Filter,
+    label: &str,
+) -> Result<Vec<ObjectMeta>, WriteError> {
+    let trimmed = |MetadataOnly { metadata }: MetadataOnly| {
+        let labels = metadata.label(label).map(|value| [(label.to_owned(), value.to_owned())].into());
+        ObjectMeta { uid: metadata.uid, labels, ..ObjectMeta::default() }
+    };
+    let decode = |json: &str| Ok(Some(trimmed(serde_json::from_str(json)?)));
+    match streaming_list(client, kind, filter, METADATA, decode).await? {
+        Streamed::Whole { objects, .. } => Ok(objects),
+        // An ordinary list would make a server that is overloaded already read the whole collection from etcd.
+        Streamed::CacheIsBehind => Err(WriteError::Stale("the API server's cache is behind".to_owned())),
+        Streamed::Unavailable => {
+            let mut pages = Pages::new(client, kind, filter, METADATA_LIST, PAGE_SIZE);
+            let mut found: Vec<ObjectMeta> = Vec::new();
+            while let Some(items) = pages.next_items::<Box<RawValue>>().await? {
+                for item in items {
+                    found.extend(decode(item.get()).map_err(ApiError::from)?);
+                }
+            }
+            Ok(found)
+        }
+    }
+}
+
 impl ListQueue {
-    async fn list_in_batch<Listing: Future<Output = Result<Vec<ObjectMeta>, ApiError>>>(
+    async fn list_in_batch<Listing: Future<Output = Result<Vec<ObjectMeta>, WriteError>>>(
         &self,
         label: &str,
         value: &str,
         list: impl FnOnce(Vec<String>) -> Listing,
-    ) -> Result<Vec<String>, ApiError> {
+    ) -> Result<Vec<String>, WriteError> {
         let batch = {
             let next = self.next.lock();
             next.values.lock().insert(value.to_owned());
@@ -145,7 +157,7 @@ mod tests {
                 ..ObjectMeta::default()
             };
             if sent.lock().len() == 2 {
-                Err(ApiError::TooLarge)
+                Err(ApiError::TooLarge.into())
             } else {
                 Ok(values.iter().map(object).collect())
             }

@@ -13,6 +13,7 @@ mod proxy;
 mod rate;
 pub(crate) mod redact;
 mod request;
+mod streaming_list;
 mod workload;
 
 use std::path::Path;
@@ -45,6 +46,7 @@ pub use self::rate::{Rate, parse_qps};
 pub use self::request::{Filter, list_request};
 use self::request::{HttpRequest as Request, object_path};
 pub(crate) use self::request::{Mutation, watch_request};
+pub(crate) use self::streaming_list::{Streamed, WatchEvent, streaming_list};
 pub use self::workload::{Credentials, WorkloadTransport};
 use crate::fence::LeaseFence;
 use crate::telemetry::METRICS;
@@ -53,6 +55,9 @@ pub const JSON: &str = "application/json";
 /// A server that does not know this form may send whole objects.
 pub const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+/// [`METADATA_LIST`], for a watch.
+pub(crate) const METADATA: &str =
+    "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 const MAX_REPLY_BYTES: usize = 128 << 20;
 /// This is lower because a tenant may control a workload cluster's server, and many such requests can be in flight.
 const MAX_WORKLOAD_REPLY_BYTES: usize = 4 << 20;

@@ -1,25 +1,22 @@
 //! Reads all objects of a kind: as a streaming list, or page by page.
 
-use std::time::Duration;
-
 use capstan_meta::{Key, Kind};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::{MAX_WORKLOAD_STORED_BYTES, WatchEvent, open};
+use super::MAX_WORKLOAD_STORED_BYTES;
 use crate::cache::claimed::Claims;
 use crate::cache::entry::Entry;
 use crate::cache::format::EntryFormat;
 use crate::cache::header::ObjectHeader;
 use crate::cache::store::Store;
-use crate::client::{ApiClient, ApiError, Filter, JSON, JsonStream, METADATA_LIST, Pages};
+use crate::client::{
+    ApiClient, ApiError, Filter, JSON, METADATA, METADATA_LIST, Pages, Streamed, streaming_list,
+};
 
 /// The limit for one list of a workload cluster. Kubernetes supports 5,000 Nodes, which are 20 pages.
 const MAX_WORKLOAD_PAGES: usize = 1_000;
 const MAX_WORKLOAD_LIST_BYTES: usize = 512 << 20;
-const STREAMING_LIST_SECONDS: u64 = 120;
-/// The server waits at most 3 s for its cache, and then sends the objects without a pause.
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// A list's resource version, and its objects.
 type Listed = (u64, Vec<(Key, Entry)>);
@@ -44,9 +41,6 @@ struct PageMetadata {
 }
 
 /// Lists the objects for a store of the management cluster. With `claims`, it leaves out those of other namespaces.
-///
-/// The API server goes through a whole collection for each page, so a large one costs it several times less as a
-/// streaming list. Pages remain for the servers that have none, or whose etcd is too old for one.
 pub(super) async fn fill(
     client: &ApiClient,
     store: &Store,
@@ -54,39 +48,15 @@ pub(super) async fn fill(
     claims: Option<&Claims>,
     failures: u32,
 ) -> Result<Listed, ApiError> {
-    let streamed = match open(client, filter, store, None, STREAMING_LIST_SECONDS).await {
-        Ok(events) => read_initial_events(events, &store.format, claims).await,
-        Err(ApiError::Refused { .. }) => None,
-        Err(error) => return Err(error),
+    let Store { kind, format, .. } = store;
+    let accept = if format.is_metadata_only { METADATA } else { JSON };
+    let decode = |json: &str| decode_if_claimed(format, claims, json);
+    let Streamed::Whole { version, objects } = streaming_list(client, kind, filter, accept, decode).await?
+    else {
+        return read_pages(client, kind, format, filter, claims, failures).await;
     };
-    let Some((version, objects)) = streamed else {
-        return read_pages(client, &store.kind, &store.format, filter, claims, failures).await;
-    };
-    tracing::debug!(kind = %store.kind.name, count = objects.len(), "streamed");
+    tracing::debug!(kind = %kind.name, count = objects.len(), "streamed");
     Ok((version, objects))
-}
-
-/// Returns `None` unless the server confirms that it has sent every object. A part must never pass for the whole.
-async fn read_initial_events(
-    mut events: JsonStream,
-    format: &EntryFormat,
-    claims: Option<&Claims>,
-) -> Option<Listed> {
-    let mut objects: Vec<(Key, Entry)> = Vec::new();
-    loop {
-        let event = tokio::time::timeout(LONGEST_PAUSE, events.next()).await.ok()?.ok()??;
-        let event: WatchEvent<'_> = serde_json::from_str(&event).ok()?;
-        let json = event.object.get();
-        match event.r#type {
-            "ADDED" => objects.extend(decode_if_claimed(format, claims, json).ok()?),
-            "BOOKMARK" => {
-                let bookmark: serde_json::Value = serde_json::from_str(json).ok()?;
-                let is_last = bookmark["metadata"]["annotations"]["k8s.io/initial-events-end"] == "true";
-                return is_last.then_some((ObjectHeader::of(json).ok()?.version(), objects));
-            }
-            _ => return None,
-        }
-    }
 }
 
 /// Lists page by page. `failures` counts the earlier attempts, and makes pages smaller.

@@ -8,8 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use serde::Deserialize;
-use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 pub(crate) use self::listing::list;
@@ -17,7 +15,7 @@ use super::entry::Entry;
 use super::header::ObjectHeader;
 use super::store::{Health, Store};
 use crate::backoff::Backoff;
-use crate::client::{ApiClient, ApiError, Filter, JSON, JsonStream, watch_request};
+use crate::client::{ApiClient, ApiError, Filter, JSON, JsonStream, METADATA, WatchEvent, watch_request};
 
 const BACKOFF: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
 /// An API server that has just turned ready may still refuse a kind while it fills its cache.
@@ -35,14 +33,6 @@ const MAX_WORKLOAD_STORED_BYTES: usize = 32 << 20;
 const NAMESPACES_PER_RENEWAL: usize = 4;
 /// With more new namespaces than this, one list of all namespaces is quicker.
 const MAX_NAMESPACE_LISTS: usize = 100;
-const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
-
-#[derive(Deserialize)]
-struct WatchEvent<'a> {
-    r#type: &'a str,
-    #[serde(borrow)]
-    object: &'a RawValue,
-}
 
 pub(crate) async fn run(client: ApiClient, filter: Filter, store: Arc<Store>) {
     if let Some(workload) = client.workload() {
@@ -144,7 +134,7 @@ async fn renew(
             store.listed_namespace(name, *serial, version, objects);
         }
     }
-    open(client, filter, store, Some(store.version()), WATCH_SECONDS).await
+    open(client, filter, store, WATCH_SECONDS).await
 }
 
 /// Marks the store as interrupted if a renewal is slow. Most take a moment, and reporting those would trigger every
@@ -209,16 +199,16 @@ async fn follow(
     }
 }
 
-/// Watches the store's kind: see [`watch_request`].
+/// Watches from the store's version. The server ends the reply after `seconds`.
 async fn open(
     client: &ApiClient,
     filter: &Filter,
     store: &Store,
-    version: Option<u64>,
     seconds: u64,
 ) -> Result<JsonStream, ApiError> {
     let accept = if store.format.is_metadata_only { METADATA } else { JSON };
-    let query = watch_request(&store.kind, filter, version, seconds.try_into().unwrap_or(u32::MAX))?;
+    let query =
+        watch_request(&store.kind, filter, Some(store.version()), seconds.try_into().unwrap_or(u32::MAX))?;
     client.watch(&query, accept).await
 }
 

@@ -122,7 +122,7 @@ impl Watch<'_> {
 
     async fn open(&mut self, request_timeout: Duration) -> Result<WatchRequest, ApiError> {
         let (asked_at, seconds) = (Instant::now(), request_timeout.max(SHORTEST_TIMEOUT).as_secs());
-        let opened = open(self.client, self.filter, self.store, Some(self.store.version()), seconds).await;
+        let opened = open(self.client, self.filter, self.store, seconds).await;
         self.can_resume &= !opened.as_ref().is_err_and(|error| error.code() == Some(410));
         Ok(WatchRequest { events: opened?, asked_at, due_at: Instant::now() + Duration::from_secs(seconds) })
     }
