@@ -15,7 +15,7 @@ use super::rollout::{up_to_date, upgrade};
 use super::status::{self, Findings, machine_health};
 use super::{deletion, machine_writes};
 use crate::shared::replica::adopt_template;
-use crate::shared::{in_place, restore};
+use crate::shared::{in_place, progress, restore};
 
 /// The workload cluster's ConfigMaps are not watched, so the last steps of `kubeadm init` trigger no reconcile.
 const INIT_RECHECK: SignedDuration = SignedDuration::from_secs(5);
@@ -53,6 +53,8 @@ pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
     }
     status::report(observed, findings, &mut plan);
     restore::report(&*observed.control_plane, wait_for_restore(observed).as_ref(), observed.now, &mut plan);
+    plan.may_postpone_status =
+        progress::of_control_plane(&observed.control_plane.status, &plan.object.status);
     plan
 }
 

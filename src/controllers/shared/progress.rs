@@ -2,17 +2,42 @@
 //!
 //! Each Machine that a rollout replaces changes its parents' counters several times within a moment: the new Machine
 //! becomes available, the old one is deleted, and its drain starts. Only the last of those statuses is worth a write.
+//! Likewise, each step of a Machine's start changes the messages that its parents repeat.
 
 use capstan_api::conditions::{Condition, Conditions};
 use capstan_api::names::condition;
+use capstan_api::{ClusterStatus, ControlPlaneStatus};
 
 /// The conditions that turn True and False again with each Machine of a rollout.
-const CHANGE_WITH_EACH_MACHINE: [&str; 4] = [
+const CHANGE_WITH_EACH_MACHINE: [&str; 5] = [
     condition::MACHINES_READY,
+    condition::CONTROL_PLANE_MACHINES_READY,
     condition::WORKER_MACHINES_READY,
     condition::SCALING_UP,
     condition::SCALING_DOWN,
 ];
+
+/// Whether a Cluster's planned status is a step of a rollout, or has only new messages.
+pub(crate) fn of_cluster(stored: &ClusterStatus, planned: &ClusterStatus) -> bool {
+    let has_same_fields = || {
+        let (conditions, deprecated) = (stored.conditions.clone(), stored.deprecated.clone());
+        *stored == ClusterStatus { conditions, deprecated, ..planned.clone() }
+    };
+    is_step_of_rollout(&stored.conditions, &planned.conditions)
+        || (has_no_news(&stored.conditions, &planned.conditions) && has_same_fields())
+}
+
+/// [`of_cluster`], for a control plane.
+pub(crate) fn of_control_plane(stored: &ControlPlaneStatus, planned: &ControlPlaneStatus) -> bool {
+    let has_same_fields = || {
+        let (conditions, deprecated) = (stored.conditions.clone(), stored.deprecated.clone());
+        // A KubeadmControlPlane does not store these.
+        let certificates_expiry = stored.certificates_expiry.clone();
+        *stored == ControlPlaneStatus { conditions, deprecated, certificates_expiry, ..planned.clone() }
+    };
+    is_step_of_rollout(&stored.conditions, &planned.conditions)
+        || (has_no_news(&stored.conditions, &planned.conditions) && has_same_fields())
+}
 
 /// Whether a rollout is under way before and after, with nothing new to report but its progress. Its start and its end,
 /// an edit, a loss of availability and a new blocker are all news.
@@ -42,6 +67,8 @@ fn is_reported(stored: &Conditions, planned: &Condition) -> bool {
 mod tests {
     use capstan_api::conditions::{ConditionState, ObservedAt};
     use capstan_api::{ObjectMeta, Timestamp};
+    use serde::Deserialize;
+    use serde_json::json;
 
     use super::*;
 
@@ -76,5 +103,27 @@ mod tests {
         let mut unready = at_rest.clone();
         unready.set(condition::MACHINES_READY, no, at(1));
         assert!(!is_step_of_rollout(&at_rest, &unready) && !has_no_news(&at_rest, &unready));
+    }
+
+    #[test]
+    fn outside_a_rollout_only_a_new_message_may_be_postponed() {
+        let status = |available: &str, message: &str, generation: i64| {
+            let condition = json!({
+                "type": "Available", "status": available, "reason": "Reason", "message": message,
+                "lastTransitionTime": "2027-01-15T08:00:00Z",
+            });
+            json!({"conditions": [condition], "observedGeneration": generation})
+        };
+        let stored = status("False", "Booting", 1);
+        for (planned, may_wait) in [
+            (status("False", "Joining", 1), true),
+            (status("True", "Booting", 1), false),
+            (status("False", "Joining", 2), false),
+        ] {
+            let [old, new] = [&stored, &planned].map(|it| ClusterStatus::deserialize(it).unwrap());
+            assert_eq!(of_cluster(&old, &new), may_wait, "{planned}");
+            let [old, new] = [&stored, &planned].map(|it| ControlPlaneStatus::deserialize(it).unwrap());
+            assert_eq!(of_control_plane(&old, &new), may_wait, "{planned}");
+        }
     }
 }
