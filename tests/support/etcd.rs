@@ -1,7 +1,6 @@
 //! What answers on etcd's port behind the scripted kubelets: a script, or a real member that the test runs.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -49,14 +48,14 @@ pub(super) async fn serve(
         async move {
             let (head, body) = request.into_parts();
             // A message comes after a flag and its length.
-            let message = body.collect().await.unwrap().to_bytes().slice(5..);
+            let message = body.collect().await?.to_bytes().slice(5..);
             let reply = etcd.lock().answer(&node, head.uri.path(), message);
             let code = *reply.as_ref().err().unwrap_or(&Code::Ok) as i32;
             let framed = reply.map(|reply| [&[0][..], &(reply.len() as u32).to_be_bytes(), &reply].concat());
             let trailers = http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), code.into())]);
             let body =
                 Full::<Bytes>::from(framed.unwrap_or_default()).with_trailers(async { Some(Ok(trailers)) });
-            Ok::<_, Infallible>(
+            Ok::<_, hyper::Error>(
                 http::Response::builder().header("content-type", "application/grpc").body(body).unwrap(),
             )
         }
