@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::{FOLDER, SCRIPTS, cloud_config};
-use crate::support::output;
+use crate::support::{eventually, output};
 
 /// Every machine that boots while this exists gets it.
 pub const EXTRA_IMAGE: &str = "/mnt/run/capstan.tar";
@@ -64,5 +64,7 @@ impl Drop for Machine {
     fn drop(&mut self) {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
+        // Each disk grows to about a gigabyte, and the tests boot dozens. Its processes may take a moment to end.
+        eventually(|| fs::remove_dir_all(&self.disk).map_err(|error| error.to_string()));
     }
 }
