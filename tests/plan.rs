@@ -411,6 +411,7 @@ mod conformance {
         test.running_cluster("demo");
         test.apply(workers("MachineDeployment", 1, &test.worker_template("demo", "small")));
         test.provision_until("MachineDeployment/workers", |it| it["status"]["readyReplicas"] == 1);
+        test.settle();
         let path = test.path("MachineDeployment/workers").replace("v1beta2", "v1beta1");
         let mut old = management().get(&path).unwrap();
         old.as_object_mut().unwrap().remove("status");
