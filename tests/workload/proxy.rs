@@ -255,7 +255,12 @@ impl Shared {
         let text = String::from_utf8_lossy(bytes);
         let head = text.split_once("\r\n\r\n").filter(|(head, _)| head.contains(" HTTP/1.1\r\n"))?.0;
         // kube starts every query with an empty parameter.
-        let head = &*head.replacen("?&", "?", 1);
+        let mut head = head.replacen("?&", "?", 1);
+        // A streaming list ends, and may leave its connection idle, so tests must not take it for an open watch.
+        if head.contains("sendInitialEvents=true") {
+            head = head.replacen("watch=true&", "", 1);
+        }
+        let head = head.as_str();
         let mut state = self.state.lock();
         *connection.latest_request.lock() = head.to_owned();
         state.requests.push(head.to_owned());
