@@ -15,19 +15,20 @@ const SPARE_REVISIONS: usize = 3;
 pub(super) struct Revisions {
     /// The class as it is now. An error says why it cannot become a revision.
     present: Result<ClassRevision, Wait>,
-    is_present_stored: bool,
     /// The class's stored revisions.
     stored: Vec<ObjectMeta>,
-    class: Option<Owner>,
+    is_present_stored: bool,
+    /// The class, unless it is being deleted.
+    owner: Option<Owner>,
 }
 
 impl Revisions {
     pub(super) async fn read(view: &View, plan: &RolloutPlan) -> Result<Self, Wait> {
         let present = class_revision::of_class(view, &plan.class_key()).await;
-        let class = view.get::<ClusterClass>(&plan.class_key()).await?;
-        let class = class.filter(|it| !it.metadata.is_deleting()).map(|it| Owner::of(&*it));
-        let mut revisions = Self { present, is_present_stored: false, stored: Vec::new(), class };
+        let mut revisions = Self { present, stored: Vec::new(), is_present_stored: false, owner: None };
         if let Ok(present) = &revisions.present {
+            let class = view.get::<ClusterClass>(&plan.class_key()).await?;
+            revisions.owner = class.filter(|it| !it.metadata.is_deleting()).map(|it| Owner::of(&*it));
             revisions.is_present_stored = view.get::<ClassRevision>(&present.metadata.key()).await?.is_some();
             // They are found by name, because a restored revision has no owner. Long names can share a prefix.
             let keep = |it: &ClassRevision| {
@@ -71,6 +72,7 @@ impl Revisions {
                 plan.object.status.settling =
                     Some(Settling { revision: name.to_owned(), since: Time(since) });
                 plan.requeue_at(settled_at);
+                self.adopt(plan);
                 let message = format!("An edit of the class must stay unchanged until {settled_at}");
                 return Ok((state, Some(Delay::new(reason::SETTLING, message))));
             }
@@ -89,10 +91,10 @@ impl Revisions {
 
     /// Without its owner, a revision would outlive its class, and `clusterctl move` would leave it behind.
     fn adopt(&self, plan: &mut Plan<RolloutPlan>) {
-        let Some(class) = &self.class else { return };
+        let Some(owner) = &self.owner else { return };
         for revision in &self.stored {
             let mut owned = revision.clone();
-            class.add_to(&mut owned);
+            owner.add_to(&mut owned);
             plan.add_write_chain(
                 Write::edit_metadata(&ClassRevision::KIND, revision, &owned).map(Write::best_effort),
             );
