@@ -9,11 +9,10 @@ use std::sync::{Arc, Weak};
 
 use capstan_meta::{Kind, MetaExt, ObjectMeta};
 use parking_lot::Mutex;
-use serde_json::value::RawValue;
 use tokio::sync::OnceCell;
 
 use super::format::MetadataOnly;
-use crate::client::{ApiClient, ApiError, Filter, METADATA, METADATA_LIST, Pages, Streamed, streaming_list};
+use crate::client::{ApiClient, Filter, METADATA, METADATA_LIST, Pages, Streamed, streaming_list};
 use crate::write::writer::WriteError;
 
 /// Few objects match, so one page is nearly always enough.
@@ -98,10 +97,8 @@ async fn list_labelled(
         Streamed::Unavailable => {
             let mut pages = Pages::new(client, kind, filter, METADATA_LIST, PAGE_SIZE);
             let mut found: Vec<ObjectMeta> = Vec::new();
-            while let Some(items) = pages.next_items::<Box<RawValue>>().await? {
-                for item in items {
-                    found.extend(decode(item.get()).map_err(ApiError::from)?);
-                }
+            while let Some(items) = pages.next_items::<MetadataOnly>().await? {
+                found.extend(items.into_iter().map(trimmed));
             }
             Ok(found)
         }
@@ -144,6 +141,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::client::ApiError;
 
     #[tokio::test(start_paused = true)]
     async fn callers_that_arrive_during_a_list_share_the_next_and_retry_its_failure() {

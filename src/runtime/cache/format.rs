@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::compressed::Compressed;
-use crate::client::redact;
+use crate::client::{JSON, METADATA, redact};
 
 /// How the objects of one kind are fetched and stored.
 #[derive(Clone, Copy)]
@@ -50,6 +50,11 @@ impl EntryFormat {
 
     pub(crate) fn metadata() -> Self {
         Self { is_metadata_only: true, ..Self::fields_of::<MetadataOnly>() }
+    }
+
+    /// The `Accept` header of a watch.
+    pub(super) fn accept(&self) -> &'static str {
+        if self.is_metadata_only { METADATA } else { JSON }
     }
 
     /// The whole object, as JSON.

@@ -70,6 +70,7 @@ impl Samples {
         text.push_str(&self.name);
         for (position, (name, value)) in labels.iter().enumerate() {
             text.extend([if position == 0 { "{" } else { "," }, name, "=\""]);
+            // Hardly any value needs escapes, and replacing would copy each one three times.
             if value.bytes().any(|byte| matches!(byte, b'\\' | b'"' | b'\n')) {
                 text.push_str(&value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"));
             } else {

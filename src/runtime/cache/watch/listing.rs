@@ -10,9 +10,7 @@ use crate::cache::entry::Entry;
 use crate::cache::format::EntryFormat;
 use crate::cache::header::ObjectHeader;
 use crate::cache::store::Store;
-use crate::client::{
-    ApiClient, ApiError, Filter, JSON, METADATA, METADATA_LIST, Pages, Streamed, streaming_list,
-};
+use crate::client::{ApiClient, ApiError, Filter, JSON, METADATA_LIST, Pages, Streamed, streaming_list};
 
 /// The limit for one list of a workload cluster. Kubernetes supports 5,000 Nodes, which are 20 pages.
 const MAX_WORKLOAD_PAGES: usize = 1_000;
@@ -49,9 +47,9 @@ pub(super) async fn fill(
     failures: u32,
 ) -> Result<Listed, ApiError> {
     let Store { kind, format, .. } = store;
-    let accept = if format.is_metadata_only { METADATA } else { JSON };
     let decode = |json: &str| decode_if_claimed(format, claims, json);
-    let Streamed::Whole { version, objects } = streaming_list(client, kind, filter, accept, decode).await?
+    let Streamed::Whole { version, objects } =
+        streaming_list(client, kind, filter, format.accept(), decode).await?
     else {
         return read_pages(client, kind, format, filter, claims, failures).await;
     };

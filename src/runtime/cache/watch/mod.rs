@@ -15,7 +15,7 @@ use super::entry::Entry;
 use super::header::ObjectHeader;
 use super::store::{Health, Store};
 use crate::backoff::Backoff;
-use crate::client::{ApiClient, ApiError, Filter, JSON, JsonStream, METADATA, WatchEvent, watch_request};
+use crate::client::{ApiClient, ApiError, Filter, JSON, JsonStream, WatchEvent, watch_request};
 
 const BACKOFF: Backoff = Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(30) };
 /// An API server that has just turned ready may still refuse a kind while it fills its cache.
@@ -206,10 +206,9 @@ async fn open(
     store: &Store,
     seconds: u64,
 ) -> Result<JsonStream, ApiError> {
-    let accept = if store.format.is_metadata_only { METADATA } else { JSON };
     let query =
         watch_request(&store.kind, filter, Some(store.version()), seconds.try_into().unwrap_or(u32::MAX))?;
-    client.watch(&query, accept).await
+    client.watch(&query, store.format.accept()).await
 }
 
 fn handle_event(store: &Store, event: &str) -> Result<(), ApiError> {
