@@ -78,6 +78,8 @@ pub struct HookCall {
 }
 
 impl Action for HookCall {
+    type Output = ();
+
     fn verb(&self) -> &'static str {
         "call"
     }

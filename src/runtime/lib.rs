@@ -24,6 +24,7 @@ mod conflict;
 mod fence;
 mod fields;
 mod leader;
+mod memos;
 mod permits;
 mod reconcile;
 mod shard;
@@ -52,5 +53,6 @@ pub use self::shard::{Claimant, Shard};
 pub use self::subscriptions::Subscribers;
 pub use self::wait::{Wait, WaitingFor};
 pub use self::write::{
-    Action, AnyAction, Executor, Precondition, Reason, Verb, Write, intent, managed_fields, writer,
+    Action, ActionResult, AnyAction, Executor, Precondition, Reason, Verb, Write, intent, managed_fields,
+    writer,
 };

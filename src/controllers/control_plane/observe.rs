@@ -90,6 +90,7 @@ impl Observer {
             WorkloadState { pods: connection.component_pods().await?, ..WorkloadState::default() };
         if observed.datastore == Datastore::Stacked {
             workload.etcd = Some(self.etcd_report(view, cluster, observed, &workload));
+            workload.last_etcd_change = view.last_result();
         }
         let members =
             workload.etcd.iter().flatten().flat_map(|report| &report.members).map(|it| it.name.as_str());

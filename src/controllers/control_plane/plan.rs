@@ -3,7 +3,7 @@
 use capstan_api::conditions::ObservedAt;
 use capstan_api::names::condition;
 use capstan_api::{Cluster, ControlPlane, MetaExt, Resource, SignedDuration};
-use capstan_runtime::{Plan, Precondition, Verb, Wait, WaitingFor};
+use capstan_runtime::{ActionResult, Plan, Precondition, Verb, Wait, WaitingFor};
 
 use super::certificates::{expiry, secrets};
 use super::etcd::member_removal;
@@ -120,13 +120,14 @@ fn reconcile_normal(
 
 /// A change that etcd refuses is planned again by every reconcile, so the status has to say why it does not succeed.
 fn with_etcd_failure(observed: &Observed, plan: &Plan<ControlPlane>, wait: Wait) -> Wait {
-    let changes_etcd = plan.writes().any(|write| matches!(write.verb, Verb::External(_)));
-    let report = observed.workload.as_ref().ok().and_then(|workload| workload.etcd.as_ref()?.as_ref().ok());
-    match report.and_then(|report| report.failed_change.as_ref()) {
-        Some(cause) if changes_etcd => {
-            Wait::new(wait.reason, format!("{wait}. The last attempt failed: {cause}"))
-        }
-        _ => wait,
+    let last = observed.workload.as_ref().ok().and_then(|workload| workload.last_etcd_change.as_deref());
+    let Some(ActionResult { action, result: Err(failure) }) = last else { return wait };
+    let is_repeated =
+        plan.writes().any(|write| matches!(&write.verb, Verb::External(it) if it.downcast() == Some(action)));
+    if is_repeated && failure.reason == WaitingFor::Etcd {
+        Wait::new(wait.reason, format!("{wait}. The last attempt failed: {failure}"))
+    } else {
+        wait
     }
 }
 

@@ -76,6 +76,8 @@ pub(super) struct TakeSnapshot {
 }
 
 impl Action for TakeSnapshot {
+    type Output = ();
+
     fn verb(&self) -> &'static str {
         "snapshot"
     }

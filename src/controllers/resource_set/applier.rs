@@ -35,6 +35,10 @@ pub(super) struct Install {
 }
 
 impl Action for Install {
+    /// There is no output. Progress has to survive a reconcile that is cancelled, so it is saved in [`ApplyProgress`]
+    /// after each object.
+    type Output = ();
+
     fn verb(&self) -> &'static str {
         "install"
     }

@@ -4,7 +4,6 @@ mod error;
 mod events;
 mod execute;
 mod manager;
-mod memos;
 mod plan;
 mod reconciler;
 mod repair;

@@ -1,7 +1,7 @@
 //! Actions on something that is not an API server, such as etcd.
 //!
 //! An [`Action`] is plain, typed data, so a planner can return it and a test can compare it. The controller gives the
-//! reconcile an [`Executor`] for that type while it observes.
+//! reconcile an [`Executor`] for that type while it observes. A later reconcile can read the [`ActionResult`].
 
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
@@ -11,9 +11,12 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
 use crate::fence::LeaseFence;
+use crate::memos::Memos;
 use crate::wait::Wait;
 
-pub trait Action: PartialEq + Send + Sync + 'static {
+pub trait Action: Clone + PartialEq + Send + Sync + 'static {
+    type Output: Send + Sync + 'static;
+
     /// Names the action in logs and metrics, such as `remove`.
     fn verb(&self) -> &'static str;
 
@@ -25,7 +28,31 @@ pub trait Action: PartialEq + Send + Sync + 'static {
 
 pub trait Executor<A: Action>: Send + Sync + 'static {
     /// This must check `fence` just before it changes anything. Later reconciles must see the effect once it returns.
-    fn execute<'a>(&'a self, action: &'a A, fence: &'a LeaseFence) -> BoxFuture<'a, Result<(), Wait>>;
+    fn execute<'a>(&'a self, action: &'a A, fence: &'a LeaseFence) -> BoxFuture<'a, Result<A::Output, Wait>>;
+}
+
+/// An action that has been carried out, and how it ended.
+pub struct ActionResult<A: Action> {
+    pub action: A,
+    pub result: Result<A::Output, Wait>,
+}
+
+/// The memo of an object that has its last action of one type.
+type LastResult<A> = Mutex<Option<Arc<ActionResult<A>>>>;
+/// Memos of different types may share a key.
+const LAST_RESULT_KEY: u64 = 0;
+
+impl<A: Action> ActionResult<A> {
+    pub(crate) fn last(memos: &Memos) -> Option<Arc<Self>> {
+        memos.get_or_default::<LastResult<A>>(LAST_RESULT_KEY).lock().clone()
+    }
+
+    /// An action can be large, so it is kept only if the controller reads such results.
+    fn record(memos: &Memos, action: &A, result: Result<A::Output, Wait>) {
+        if let Some(last) = memos.get::<LastResult<A>>(LAST_RESULT_KEY) {
+            *last.lock() = Some(Arc::new(Self { action: action.clone(), result }));
+        }
+    }
 }
 
 type Running<'a> = BoxFuture<'a, Result<(), Wait>>;
@@ -52,8 +79,13 @@ impl AnyAction {
     }
 
     /// `None` if there is no executor for the action's type.
-    pub(crate) fn start<'a>(&'a self, executors: &Executors, fence: &'a LeaseFence) -> Option<Running<'a>> {
-        self.0.start(executors, fence)
+    pub(crate) fn start<'a>(
+        &'a self,
+        executors: &Executors,
+        memos: &'a Memos,
+        fence: &'a LeaseFence,
+    ) -> Option<Running<'a>> {
+        self.0.start(executors, memos, fence)
     }
 }
 
@@ -67,7 +99,12 @@ trait ErasedAction: Any + Send + Sync {
     fn erased_verb(&self) -> &'static str;
     fn erased_is_routine(&self) -> bool;
     fn equals(&self, other: &AnyAction) -> bool;
-    fn start<'a>(&'a self, executors: &Executors, fence: &'a LeaseFence) -> Option<Running<'a>>;
+    fn start<'a>(
+        &'a self,
+        executors: &Executors,
+        memos: &'a Memos,
+        fence: &'a LeaseFence,
+    ) -> Option<Running<'a>>;
 }
 
 impl<A: Action> ErasedAction for A {
@@ -83,9 +120,19 @@ impl<A: Action> ErasedAction for A {
         other.downcast() == Some(self)
     }
 
-    fn start<'a>(&'a self, executors: &Executors, fence: &'a LeaseFence) -> Option<Running<'a>> {
+    fn start<'a>(
+        &'a self,
+        executors: &Executors,
+        memos: &'a Memos,
+        fence: &'a LeaseFence,
+    ) -> Option<Running<'a>> {
         let executor = executors.get::<A>()?;
-        Some(Box::pin(async move { executor.execute(self, fence).await }))
+        Some(Box::pin(async move {
+            let result = executor.execute(self, fence).await;
+            let failure: Option<Wait> = result.as_ref().err().cloned();
+            ActionResult::record(memos, self, result);
+            failure.map_or(Ok(()), Err)
+        }))
     }
 }
 
@@ -107,32 +154,51 @@ impl Executors {
 mod tests {
     use super::*;
 
-    #[derive(PartialEq)]
-    struct Add(u32);
+    #[derive(Clone, PartialEq)]
+    struct Double(u32);
 
-    impl Action for Add {
+    impl Action for Double {
+        type Output = u32;
+
         fn verb(&self) -> &'static str {
-            "add"
+            "double"
         }
     }
 
-    impl Executor<Add> for Mutex<u32> {
-        fn execute<'a>(&'a self, action: &'a Add, fence: &'a LeaseFence) -> Running<'a> {
-            Box::pin(async { fence.check().map(|()| *self.lock() += action.0) })
+    struct Calculator;
+
+    impl Executor<Double> for Calculator {
+        fn execute<'a>(
+            &'a self,
+            action: &'a Double,
+            fence: &'a LeaseFence,
+        ) -> BoxFuture<'a, Result<u32, Wait>> {
+            Box::pin(async { fence.check().map(|()| action.0 * 2) })
         }
+    }
+
+    fn last(memos: &Memos) -> Option<(u32, Option<u32>)> {
+        ActionResult::<Double>::last(memos).map(|last| (last.action.0, last.result.clone().ok()))
     }
 
     #[tokio::test]
-    async fn an_action_needs_its_executor_and_an_open_fence() {
+    async fn an_action_needs_its_executor_and_the_fence_and_its_result_lasts_while_it_is_read() {
         let (executors, action, fence) =
-            (Executors::default(), AnyAction::new(Add(2)), LeaseFence::default());
-        assert!(action.start(&executors, &fence).is_none());
-        let sum = Arc::new(Mutex::new(0));
-        executors.set(sum.clone());
-        assert!(action.start(&executors, &fence).unwrap().await.is_err());
+            (Executors::default(), AnyAction::new(Double(21)), LeaseFence::default());
+        let mut memos = Memos::default();
+        assert!(action.start(&executors, &memos, &fence).is_none());
+        executors.set(Arc::new(Calculator));
+        for expected in [None, Some((21, None))] {
+            assert!(action.start(&executors, &memos, &fence).unwrap().await.is_err());
+            assert_eq!(last(&memos), expected);
+        }
 
         fence.open_for_good();
-        action.start(&executors, &fence).unwrap().await.unwrap();
-        assert_eq!(*sum.lock(), 2);
+        action.start(&executors, &memos, &fence).unwrap().await.unwrap();
+        for _reconcile in 0..2 {
+            memos = memos.for_next_reconcile();
+            assert_eq!(last(&memos), Some((21, Some(42))));
+        }
+        assert_eq!(last(&memos.for_next_reconcile().for_next_reconcile()), None);
     }
 }

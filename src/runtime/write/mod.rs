@@ -12,7 +12,7 @@ use capstan_meta::{Key, Kind, MetaExt, ObjectMeta, Resource};
 use serde_json::{Map, Value, json};
 
 pub(crate) use self::action::Executors;
-pub use self::action::{Action, AnyAction, Executor};
+pub use self::action::{Action, ActionResult, AnyAction, Executor};
 pub use self::precondition::Precondition;
 
 /// A resource version that makes an apply create-only. The server ignores the version when an apply creates an object,

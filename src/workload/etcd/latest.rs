@@ -45,14 +45,6 @@ impl LatestResult {
         Self { result: probed.map(Arc::new).map_err(outage), summary, last_details: details.clone(), details }
     }
 
-    /// Records in the report why a change failed, or that it succeeded. The record stays until a probe replaces the
-    /// report.
-    pub(super) fn record_change(&mut self, failure: Option<String>) {
-        if let Ok(report) = &mut self.result {
-            Arc::make_mut(report).failed_change = failure;
-        }
-    }
-
     /// `probed` is `None` while there is no connection to the cluster. Returns whether the result has changed.
     pub(super) fn update(&mut self, probed: Option<anyhow::Result<Report>>, now: Timestamp) -> bool {
         let mut found = probed.map_or_else(|| Self::unprobed(now), |probed| Self::of(probed, now));

@@ -205,12 +205,10 @@ impl Executor<EtcdChange> for Monitor {
             let mut prober = self.prober.lock().await;
             let report = self.confirmed_report()?;
             fence.check()?;
-            let failure =
-                self.change(&prober, &report, *change).await.err().map(|error| format!("{error:#}"));
+            let result = self.change(&prober, &report, *change).await;
             self.refresh(&mut prober).await;
-            self.latest.lock().record_change(failure.clone());
             self.probe_now.notify_one();
-            failure.map_or(Ok(()), |cause| Err(Wait::new(WaitingFor::Etcd, cause)))
+            result.map_err(|error| Wait::new(WaitingFor::Etcd, format!("{error:#}")))
         })
     }
 }

@@ -224,7 +224,6 @@ fn report(answers: &Answers) -> Result<Report> {
     let mut members: Vec<Member> = real.into_iter().map(member).collect();
     members.sort_by_key(|member| member.id);
     Ok(Report {
-        failed_change: None,
         members,
         placeholder: placeholders.first().map(|listed| listed.id),
         leader: Some(authoritative.status.leader).filter(|id| *id != 0),

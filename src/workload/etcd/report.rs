@@ -23,6 +23,8 @@ pub enum EtcdChange {
 }
 
 impl Action for EtcdChange {
+    type Output = ();
+
     fn verb(&self) -> &'static str {
         match self {
             Self::MoveLeaderTo(_) => "move-leader",
@@ -38,6 +40,8 @@ impl Action for EtcdChange {
 pub struct Confirmation(pub Value);
 
 impl Action for Confirmation {
+    type Output = ();
+
     fn verb(&self) -> &'static str {
         "confirm EtcdMember"
     }
@@ -58,9 +62,6 @@ pub struct Report {
     pub corrupt: Vec<u64>,
     /// Whether learners are unsupported. That is true of etcd before 3.4, and of emulators that report no version.
     pub lacks_learners: bool,
-    /// Why the latest change failed, if the report has not changed since. A [`Confirmation`] does not compare this.
-    #[serde(skip)]
-    pub failed_change: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]

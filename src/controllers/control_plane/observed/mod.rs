@@ -16,8 +16,8 @@ use capstan_api::{
     Resource, Timestamp,
 };
 use capstan_fleet::Delay;
-use capstan_runtime::Wait;
-use capstan_workload::etcd::Report;
+use capstan_runtime::{ActionResult, Wait};
+use capstan_workload::etcd::{EtcdChange, Report};
 use capstan_workload::{Cause, Component, Node, Outage, Pod};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::Value;
@@ -144,6 +144,7 @@ pub(crate) struct WorkloadState {
     pub pods: Vec<Arc<Pod>>,
     /// `None` unless etcd is stacked.
     pub etcd: Option<Result<Arc<Report>, Outage>>,
+    pub last_etcd_change: Option<Arc<ActionResult<EtcdChange>>>,
     /// The objects that `upgrade::objects_to_fetch` lists. `None` if it lists none.
     pub fetched: Option<Result<FetchedObjects, Wait>>,
     /// When each API server's certificate expires, by the name of its Machine. It has the Machines that

@@ -1,9 +1,13 @@
 //! When a member leaves etcd, and when it has to stay.
 
+use std::sync::Arc;
+
 use capstan_api::conditions::{ConditionState, ConditionStatus};
 use capstan_api::names::annotation;
 use capstan_api::{ControlPlane, KubeadmControlPlane, Resource, SignedDuration};
+use capstan_runtime::{ActionResult, Wait, WaitingFor};
 use capstan_workload::Component;
+use capstan_workload::etcd::EtcdChange;
 use serde_json::json;
 
 use super::lifecycle::MISTYPED;
@@ -34,6 +38,26 @@ fn a_member_leaves_after_the_drain_and_the_other_hooks_and_never_as_the_leader()
     );
     world.converge();
     world.assert_finished(3);
+}
+
+#[test]
+fn the_status_says_why_etcd_refused_a_change_that_is_tried_again() {
+    let mut world = World::running(3);
+    let [id, _] = world.following().try_into().unwrap();
+    let member = world.workload.members.iter().find(|it| it.host == name(&id)).unwrap().id;
+    world.delete(&id);
+    world.set_condition(&id, "Deleting", ConditionState::yes("WaitingForPreTerminateHook"));
+    let failure = |reason| Err(Wait::new(reason, "unhealthy cluster"));
+    for (action, result, is_reported) in [
+        (EtcdChange::RemoveMember(member), failure(WaitingFor::Etcd), true),
+        (EtcdChange::RemoveMember(member), failure(WaitingFor::FreshCache), false),
+        (EtcdChange::RemoveMember(member), Ok(()), false),
+        (EtcdChange::AddPlaceholder, failure(WaitingFor::Etcd), false),
+    ] {
+        world.workload.last_etcd_change = Some(Arc::new(ActionResult { action, result }));
+        let status = json!(world.plan().object.status).to_string();
+        assert_eq!(status.contains("The last attempt failed: unhealthy cluster"), is_reported, "{status}");
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use capstan_api::{MetaExt, SignedDuration, Timestamp};
+use capstan_runtime::ActionResult;
 use capstan_runtime::{Verb, Write};
 use capstan_workload::etcd::report::{Health, Member, Report};
 use capstan_workload::etcd::{Confirmation, EtcdChange};
@@ -49,6 +50,7 @@ pub struct WorkloadCluster {
     pub skips_learning: bool,
     /// Whether the API servers listen where no port-forward reaches them.
     pub hides_certificates: bool,
+    pub last_etcd_change: Option<Arc<ActionResult<EtcdChange>>>,
     pub quorum_lost_at: Option<Timestamp>,
     last_id: u64,
 }
@@ -215,7 +217,8 @@ impl WorkloadCluster {
 
     pub fn observe(&self, observed: &Observed) -> Result<WorkloadState, Outage> {
         self.outage.clone().map_or(Ok(()), Err)?;
-        let mut workload = WorkloadState::default();
+        let mut workload =
+            WorkloadState { last_etcd_change: self.last_etcd_change.clone(), ..WorkloadState::default() };
         if !observed.datastore.is_kubeadm() {
             return Ok(workload);
         }

@@ -71,7 +71,7 @@ impl<R: Reconciler> Reconcile<'_, R> {
     }
 
     async fn run_action(&self, action: &AnyAction, request: String) -> Result<(), ReconcileError> {
-        let Some(running) = action.start(self.view.executors(), self.fence) else {
+        let Some(running) = action.start(self.view.executors(), self.view.memos(), self.fence) else {
             return Err(ReconcileError::Failed(format!(
                 "{request}: the controller has set no executor for it"
             )));

@@ -17,16 +17,16 @@ use serde::de::DeserializeOwned;
 
 pub use self::cached::PartialList;
 pub use self::dynamic::DynamicObject;
-use super::memos::Memos;
 use crate::cache::{
     Cache, Entry, EntryFormat, EvictionAttempt, FilteredWatch, Health, Store, Topic, Undecodable,
 };
 use crate::client::{ApiClient, Filter, WorkloadTransport};
 use crate::conflict::FieldConflict;
+use crate::memos::Memos;
 use crate::permits;
 use crate::subscriptions::{Subscribers, Subscriptions, Waker};
 use crate::wait::{Wait, WaitingFor};
-use crate::write::{Action, Executor, Executors};
+use crate::write::{Action, ActionResult, Executor, Executors};
 
 type ObjectsByKind = HashMap<Kind, HashMap<Key, Arc<Entry>>>;
 
@@ -128,6 +128,11 @@ impl View {
         self.executors.set(executor);
     }
 
+    /// This object's last action of type `A`. Results are only in memory, and are kept only while every reconcile asks.
+    pub fn last_result<A: Action>(&self) -> Option<Arc<ActionResult<A>>> {
+        ActionResult::last(&self.memos)
+    }
+
     /// A value that this object's reconciles share under `key`. It is only in memory, and is dropped after the first
     /// reconcile that does not ask for it.
     pub fn memo<T: Default + Send + Sync + 'static>(&self, key: &impl Hash) -> Arc<T> {
@@ -142,6 +147,10 @@ impl View {
 
     pub(super) fn executors(&self) -> &Executors {
         &self.executors
+    }
+
+    pub(super) fn memos(&self) -> &Memos {
+        &self.memos
     }
 
     pub(super) fn take_objects_with_other_versions(&self) -> ObjectsByKind {

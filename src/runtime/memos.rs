@@ -19,15 +19,15 @@ struct Memo {
 impl Memos {
     pub(crate) fn get_or_default<T: Default + Send + Sync + 'static>(&self, key: u64) -> Arc<T> {
         let mut memos = self.0.lock();
-        for memo in memos.iter_mut().filter(|memo| memo.key == key) {
-            if let Ok(value) = memo.value.clone().downcast::<T>() {
-                memo.is_in_use = true;
-                return value;
-            }
-        }
-        let value = Arc::new(T::default());
-        memos.push(Memo { key, value: value.clone(), is_in_use: true });
-        value
+        find(&mut memos, key).unwrap_or_else(|| {
+            let value: Arc<T> = Arc::default();
+            memos.push(Memo { key, value: value.clone(), is_in_use: true });
+            value
+        })
+    }
+
+    pub(crate) fn get<T: Send + Sync + 'static>(&self, key: u64) -> Option<Arc<T>> {
+        find(&mut self.0.lock(), key)
     }
 
     /// Drops the values that the reconcile which has just ended did not read.
@@ -37,6 +37,12 @@ impl Memos {
         memos.shrink_to_fit();
         self
     }
+}
+
+fn find<T: Send + Sync + 'static>(memos: &mut [Memo], key: u64) -> Option<Arc<T>> {
+    let memo = memos.iter_mut().find(|memo| memo.key == key && memo.value.is::<T>())?;
+    memo.is_in_use = true;
+    memo.value.clone().downcast().ok()
 }
 
 #[cfg(test)]
