@@ -173,3 +173,20 @@ fn preflight_checks_a_class_that_no_cluster_uses() {
     assert!(code == 1 && said.contains("UnsupportedTemplate: ClusterClass"), "{said}");
     test.finish();
 }
+
+#[test]
+fn a_hand_back_reports_no_snapshots_of_a_cluster_that_cannot_have_any() {
+    let test = Test::prepare("cluster", &[]);
+    crate::support::fixtures::apply_cluster(&test, "demo", json!({"paused": false}));
+    test.apply(include_str!("../config/samples/etcd-snapshots.yaml"));
+    for (reason, would_stop) in [("StoreUnreachable", true), ("NotSupported", false)] {
+        let state = json!({
+            "type": "EtcdSnapshotReady", "status": "False", "reason": reason, "message": "",
+            "lastTransitionTime": "2027-01-15T08:00:00Z",
+        });
+        test.patch_status(CLUSTER, json!({"conditions": [state]}));
+        let (_, said) = preflight(&test, &["--hand-back"]);
+        assert_eq!(said.contains("would take no snapshots"), would_stop, "{said}");
+    }
+    test.finish();
+}

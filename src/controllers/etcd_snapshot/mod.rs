@@ -19,6 +19,7 @@ use capstan_api::{Cluster, Index, Key, MetaExt, contract};
 use capstan_fleet::{Delay, reason, snapshots};
 use capstan_runtime::telemetry::Scrape;
 use capstan_runtime::{Cache, Plan, ReconcileError, View, Wait, parse_duration};
+use capstan_snapshots::Reason;
 use capstan_workload::WorkloadClusters;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
@@ -175,6 +176,12 @@ pub(crate) async fn policy_of(
     let policies =
         view.find::<EtcdSnapshotPolicy>(Index::namespace(cluster.metadata.key().namespace)).await?;
     Ok(snapshots::policy_of(policies.iter().map(AsRef::as_ref), &cluster.metadata).cloned().map(Arc::new))
+}
+
+/// Whether the Cluster reports that Capstan cannot take snapshots of it, as with a managed control plane.
+pub(crate) fn is_unsupported(cluster: &Cluster) -> bool {
+    cluster.status.conditions.state(condition::ETCD_SNAPSHOT_READY).reason
+        == format!("{:?}", Reason::NotSupported)
 }
 
 /// Why the control plane may not begin an upgrade to `version`. Its report of this is what asks for the snapshot.

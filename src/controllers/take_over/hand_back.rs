@@ -97,6 +97,9 @@ pub(super) fn lapsing_restrictions(restrictions: &Restrictions) -> Vec<Finding> 
 
 /// Without Capstan, the cluster's backups would stop, and nothing would say so.
 pub(super) async fn lapsing_snapshots(view: &View, cluster: &Cluster) -> Result<Option<Finding>, Wait> {
+    if etcd_snapshot::is_unsupported(cluster) {
+        return Ok(None);
+    }
     Ok(etcd_snapshot::policy_of(view, cluster).await?.map(|policy| {
         let name = policy.metadata.name();
         Finding::new(
