@@ -102,6 +102,7 @@ fn check_with(test: &Test, flags: &[&str], manifest: &Value, count: usize) -> Va
         run(CAPSTAN, test, &[&["plan", "-f", "-"], flags, more].concat(), &manifest.to_string())
     };
     let machines = || BTreeSet::from_iter(test.names("Machine"));
+    test.settle();
     let (before, writes) = (machines(), test.writes().len());
     let (code, said) = plan_with(&["-o", "json"]);
     assert_eq!((code, test.writes().len()), (1, writes), "{said}");

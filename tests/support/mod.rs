@@ -205,7 +205,8 @@ impl Test {
                 ));
             }
             let pending = self.manager.pending_work();
-            if pending.is_empty() {
+            // A timer may have fired, and its reconcile ended, since the activity was read.
+            if pending.is_empty() && last == Some((self.writes().len(), self.manager.log_size())) {
                 return Ok(());
             }
             calm = 0;

@@ -162,7 +162,7 @@ impl Controller for ClusterController {
         take_over::report(cluster, &findings, observed.now, &mut plan);
         status::report_progress(&observed, &mut plan);
         record::plan(&observed, &mut plan);
-        plan.may_postpone_status = progress::of_cluster(&cluster.status, &plan.object.status);
+        plan.may_postpone_status = progress::may_postpone_cluster(&cluster.status, &plan.object.status);
         Ok(plan)
     }
 

@@ -54,7 +54,7 @@ pub(super) fn plan(observed: &Observed) -> Plan<ControlPlane> {
     status::report(observed, findings, &mut plan);
     restore::report(&*observed.control_plane, wait_for_restore(observed).as_ref(), observed.now, &mut plan);
     plan.may_postpone_status =
-        progress::of_control_plane(&observed.control_plane.status, &plan.object.status);
+        progress::may_postpone_control_plane(&observed.control_plane.status, &plan.object.status);
     plan
 }
 

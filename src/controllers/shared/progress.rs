@@ -18,7 +18,7 @@ const CHANGE_WITH_EACH_MACHINE: [&str; 5] = [
 ];
 
 /// Whether a Cluster's planned status is a step of a rollout, or has only new messages.
-pub(crate) fn of_cluster(stored: &ClusterStatus, planned: &ClusterStatus) -> bool {
+pub(crate) fn may_postpone_cluster(stored: &ClusterStatus, planned: &ClusterStatus) -> bool {
     let has_same_fields = || {
         let (conditions, deprecated) = (stored.conditions.clone(), stored.deprecated.clone());
         *stored == ClusterStatus { conditions, deprecated, ..planned.clone() }
@@ -27,11 +27,11 @@ pub(crate) fn of_cluster(stored: &ClusterStatus, planned: &ClusterStatus) -> boo
         || (has_no_news(&stored.conditions, &planned.conditions) && has_same_fields())
 }
 
-/// [`of_cluster`], for a control plane.
-pub(crate) fn of_control_plane(stored: &ControlPlaneStatus, planned: &ControlPlaneStatus) -> bool {
+/// [`may_postpone_cluster`], for a control plane.
+pub(crate) fn may_postpone_control_plane(stored: &ControlPlaneStatus, planned: &ControlPlaneStatus) -> bool {
     let has_same_fields = || {
         let (conditions, deprecated) = (stored.conditions.clone(), stored.deprecated.clone());
-        // A KubeadmControlPlane does not store these.
+        // A KubeadmControlPlane does not store `certificates_expiry`, so the planned value would always differ.
         let certificates_expiry = stored.certificates_expiry.clone();
         *stored == ControlPlaneStatus { conditions, deprecated, certificates_expiry, ..planned.clone() }
     };
@@ -121,9 +121,9 @@ mod tests {
             (status("False", "Joining", 2), false),
         ] {
             let [old, new] = [&stored, &planned].map(|it| ClusterStatus::deserialize(it).unwrap());
-            assert_eq!(of_cluster(&old, &new), may_wait, "{planned}");
+            assert_eq!(may_postpone_cluster(&old, &new), may_wait, "{planned}");
             let [old, new] = [&stored, &planned].map(|it| ControlPlaneStatus::deserialize(it).unwrap());
-            assert_eq!(of_control_plane(&old, &new), may_wait, "{planned}");
+            assert_eq!(may_postpone_control_plane(&old, &new), may_wait, "{planned}");
         }
     }
 }

@@ -37,7 +37,7 @@ pub struct ActionResult<A: Action> {
     pub result: Result<A::Output, Wait>,
 }
 
-/// The memo of an object that has its last action of one type.
+/// The memo that has an object's most recent action of type `A`, and its result.
 type LastResult<A> = Mutex<Option<Arc<ActionResult<A>>>>;
 /// Memos of different types may share a key.
 const LAST_RESULT_KEY: u64 = 0;

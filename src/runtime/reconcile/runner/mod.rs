@@ -182,7 +182,7 @@ impl<R: Reconciler> Runner<R> {
         state.status_due = if result.has_postponed_status {
             Some(status_due)
         } else {
-            // The retry's plan may let a status wait that this reconcile had to write, and could not.
+            // This reconcile may have failed to write an urgent status, so the retry must not postpone its own.
             result.needs_retry.then_some(started)
         };
         self.record_metrics(key, &result, started.elapsed());
@@ -261,5 +261,11 @@ fn earliest_requeue(
         });
     let conflicts = conflicts_due.map(|at| Requeue { at, cause: RequeueCause::Deadline });
     let status = status_due.map(|at| Requeue { at, cause: RequeueCause::Change });
-    [retry, deadline, conflicts, status].into_iter().flatten().min_by_key(|requeue| requeue.at)
+    let mut earliest =
+        [retry, deadline, conflicts, status].into_iter().flatten().min_by_key(|requeue| requeue.at)?;
+    // An object whose status is postponed is not at rest, even if a deadline comes first.
+    if status_due.is_some() && earliest.cause == RequeueCause::Deadline {
+        earliest.cause = RequeueCause::Change;
+    }
+    Some(earliest)
 }
