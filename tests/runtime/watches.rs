@@ -54,6 +54,7 @@ fn publish(test: &Test, name: &str) {
         involvedObject: {{namespace: $NAMESPACE}}
         "
     ));
+    test.wait_until_allowed("capi-manager", "watch", "", "events");
 }
 
 #[test]
@@ -69,6 +70,8 @@ fn the_check_for_remaining_objects_is_streamed_and_waits_while_the_servers_cache
     assert_eq!((check("left"), check("gone")), (Err("1 exist".to_owned()), Ok(())));
     proxy.fail_requests(Fault::Pretend(BEHIND), &[STREAMING_LIST]);
     assert_eq!(check("gone"), Err("the API server's cache is behind".to_owned()));
+    proxy.fail_requests(Fault::Throttle(1), &[STREAMING_LIST]);
+    assert!(check("gone").is_err());
     assert_eq!(proxy.requests(&["/events?", "limit="]), 0);
 
     proxy.fail_requests(Fault::Answer(422), &[STREAMING_LIST]);

@@ -45,8 +45,8 @@ impl Test {
         self.bind("ClusterRoleBinding", ACCOUNT, "manager-system");
         self.bind("RoleBinding", ACCOUNT, "manager-fleet");
         self.bind("RoleBinding", ACCOUNT, "manager-providers");
-        self.wait_until_allowed(ACCOUNT, "apiextensions.k8s.io", "customresourcedefinitions");
-        self.wait_until_allowed(ACCOUNT, provider::GROUP, "inframachines");
+        self.wait_until_allowed(ACCOUNT, "list", "apiextensions.k8s.io", "customresourcedefinitions");
+        self.wait_until_allowed(ACCOUNT, "list", provider::GROUP, "inframachines");
     }
 
     /// As for a release that watches every namespace.
@@ -57,7 +57,7 @@ impl Test {
 
     pub(super) fn authorize_administrator(&self, account: &str) {
         self.bind("ClusterRoleBinding", account, "cluster-admin");
-        self.wait_until_allowed(account, "", "nodes");
+        self.wait_until_allowed(account, "list", "", "nodes");
     }
 
     fn bind(&self, kind: &str, account: &str, role: &str) {
@@ -71,10 +71,10 @@ impl Test {
     }
 
     /// The API server authorizes from a cache.
-    fn wait_until_allowed(&self, account: &str, group: &str, resource: &str) {
+    pub fn wait_until_allowed(&self, account: &str, verb: &str, group: &str, resource: &str) {
         let review = json!({"spec": {
             "user": format!("system:serviceaccount:{}:{account}", self.namespace),
-            "resourceAttributes": {"namespace": self.namespace, "verb": "list", "group": group, "resource": resource},
+            "resourceAttributes": {"namespace": self.namespace, "verb": verb, "group": group, "resource": resource},
         }});
         let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
         eventually(|| {

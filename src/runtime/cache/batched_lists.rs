@@ -6,10 +6,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use capstan_meta::{Kind, MetaExt, ObjectMeta};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
+use tokio::time::Instant;
 
 use super::format::MetadataOnly;
 use crate::client::{ApiClient, Filter, METADATA, METADATA_LIST, Pages, Streamed, streaming_list};
@@ -17,6 +19,9 @@ use crate::write::writer::WriteError;
 
 /// Few objects match, so one page is nearly always enough.
 const PAGE_SIZE: u32 = 1_000;
+/// An ordinary list would make a server whose cache is behind, and which is overloaded already, read the whole collection
+/// from etcd. But a cache may never catch up, as behind a proxy that drops etcd's progress notifications.
+const LONGEST_WAIT_FOR_CACHE: Duration = Duration::from_secs(60);
 
 /// A kind, a namespace and a label.
 type Scope = (Kind, String, &'static str);
@@ -24,6 +29,8 @@ type Scope = (Kind, String, &'static str);
 #[derive(Default)]
 pub(crate) struct BatchedLists {
     queues: Mutex<HashMap<Scope, Weak<ListQueue>>>,
+    /// Since when the API server's cache of each kind has been behind at every attempt.
+    behind_since: Mutex<HashMap<Kind, Instant>>,
 }
 
 /// The lists of one [`Scope`].
@@ -63,7 +70,7 @@ impl BatchedLists {
                 labels: format!("{label} in ({})", { values }.join(",")),
                 ..Filter::namespace(namespace)
             };
-            list_labelled(client, kind, &filter, label).await
+            self.list_labelled(client, kind, &filter, label).await
         };
         self.queue(kind, namespace, label).list_in_batch(label, value, list).await
     }
@@ -76,31 +83,52 @@ impl BatchedLists {
         *weak = Arc::downgrade(&queue);
         queue
     }
-}
 
-/// Of each object, only the UID and `label` are kept.
-async fn list_labelled(
-    client: &ApiClient,
-    kind: &Kind,
-    filter: &Filter,
-    label: &str,
-) -> Result<Vec<ObjectMeta>, WriteError> {
-    let trimmed = |MetadataOnly { metadata }: MetadataOnly| {
-        let labels = metadata.label(label).map(|value| [(label.to_owned(), value.to_owned())].into());
-        ObjectMeta { uid: metadata.uid, labels, ..ObjectMeta::default() }
-    };
-    let decode = |json: &str| Ok(Some(trimmed(serde_json::from_str(json)?)));
-    match streaming_list(client, kind, filter, METADATA, decode).await? {
-        Streamed::Whole { objects, .. } => Ok(objects),
-        // An ordinary list would make a server that is overloaded already read the whole collection from etcd.
-        Streamed::CacheIsBehind => Err(WriteError::Stale("the API server's cache is behind".to_owned())),
-        Streamed::Unavailable => {
-            let mut pages = Pages::new(client, kind, filter, METADATA_LIST, PAGE_SIZE);
-            let mut found: Vec<ObjectMeta> = Vec::new();
-            while let Some(items) = pages.next_items::<MetadataOnly>().await? {
-                found.extend(items.into_iter().map(trimmed));
+    /// Of each object, only the UID and `label` are kept.
+    async fn list_labelled(
+        &self,
+        client: &ApiClient,
+        kind: &Kind,
+        filter: &Filter,
+        label: &str,
+    ) -> Result<Vec<ObjectMeta>, WriteError> {
+        let trimmed = |MetadataOnly { metadata }: MetadataOnly| {
+            let labels = metadata.label(label).map(|value| [(label.to_owned(), value.to_owned())].into());
+            ObjectMeta { uid: metadata.uid, labels, ..ObjectMeta::default() }
+        };
+        let decode = |json: &str| Ok(Some(trimmed(serde_json::from_str(json)?)));
+        let streamed = streaming_list(client, kind, filter, METADATA, decode).await?;
+        if let Some(objects) = self.accept(kind, streamed)? {
+            return Ok(objects);
+        }
+        let mut pages = Pages::new(client, kind, filter, METADATA_LIST, PAGE_SIZE);
+        let mut found: Vec<ObjectMeta> = Vec::new();
+        while let Some(items) = pages.next_items::<MetadataOnly>().await? {
+            found.extend(items.into_iter().map(trimmed));
+        }
+        Ok(found)
+    }
+
+    /// Returns `None` if an ordinary list has to be sent.
+    fn accept(
+        &self,
+        kind: &Kind,
+        streamed: Streamed<ObjectMeta>,
+    ) -> Result<Option<Vec<ObjectMeta>>, WriteError> {
+        let mut behind_since = self.behind_since.lock();
+        match streamed {
+            Streamed::Whole { objects, .. } => {
+                behind_since.remove(kind);
+                Ok(Some(objects))
             }
-            Ok(found)
+            Streamed::CacheIsBehind => {
+                let since: &Instant = behind_since.entry(kind.clone()).or_insert_with(Instant::now);
+                if since.elapsed() < LONGEST_WAIT_FOR_CACHE {
+                    return Err(WriteError::Stale("the API server's cache is behind".to_owned()));
+                }
+                Ok(None)
+            }
+            Streamed::Unavailable => Ok(None),
         }
     }
 }
@@ -138,10 +166,22 @@ impl ListQueue {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
+    use capstan_meta::Resource;
+    use k8s_openapi::api::core::v1::Secret;
 
     use super::*;
     use crate::client::ApiError;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_cache_that_never_catches_up_blocks_nothing_for_ever() {
+        let (lists, kind) = (BatchedLists::default(), Secret::KIND);
+        let behind = || lists.accept(&kind, Streamed::CacheIsBehind).ok();
+        assert_eq!(behind(), None);
+        tokio::time::sleep(LONGEST_WAIT_FOR_CACHE).await;
+        assert_eq!(behind(), Some(None));
+        let whole = lists.accept(&kind, Streamed::Whole { version: 1, objects: Vec::new() }).ok();
+        assert_eq!((whole, behind()), (Some(Some(Vec::new())), None));
+    }
 
     #[tokio::test(start_paused = true)]
     async fn callers_that_arrive_during_a_list_share_the_next_and_retry_its_failure() {

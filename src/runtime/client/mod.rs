@@ -195,6 +195,12 @@ impl ApiClient {
         self.with_timeout(self.with_credential_retry(Dialer::client, open)).await
     }
 
+    async fn wait_for_rate_limit(&self, path: &str) {
+        if let Some(limiter) = &self.limiter {
+            limiter.acquire(namespace_in(path)).await;
+        }
+    }
+
     /// `fence` is `None` only for a request that stores nothing.
     async fn exchange(
         &self,
@@ -203,9 +209,7 @@ impl ApiClient {
         fence: Option<&LeaseFence>,
     ) -> Result<String, ApiError> {
         let paced = async {
-            if let Some(limiter) = &self.limiter {
-                limiter.acquire(namespace_in(request.uri().path())).await;
-            }
+            self.wait_for_rate_limit(request.uri().path()).await;
             self.with_credential_retry(Dialer::client, |client| {
                 self.round_trip(client, request.clone(), max_bytes, fence)
             })

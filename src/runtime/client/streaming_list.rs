@@ -32,7 +32,8 @@ pub(crate) enum Streamed<T> {
     Unavailable,
 }
 
-/// `decode` is given the JSON of each object, and may leave it out. This fails only if the server cannot be reached.
+/// `decode` is given the JSON of each object, and may leave it out. This fails only if the server cannot be reached,
+/// or asks for the request later.
 pub(crate) async fn streaming_list<T>(
     client: &ApiClient,
     kind: &Kind,
@@ -40,9 +41,11 @@ pub(crate) async fn streaming_list<T>(
     accept: &'static str,
     decode: impl Fn(&str) -> serde_json::Result<Option<T>>,
 ) -> Result<Streamed<T>, ApiError> {
-    match client.watch(&watch_request(kind, filter, None, TIMEOUT_SECONDS)?, accept).await {
+    let path: String = watch_request(kind, filter, None, TIMEOUT_SECONDS)?;
+    client.wait_for_rate_limit(&path).await;
+    match client.watch(&path, accept).await {
         Ok(events) => Ok(read(events, decode).await.unwrap_or(Streamed::Unavailable)),
-        Err(ApiError::Refused { .. }) => Ok(Streamed::Unavailable),
+        Err(error @ ApiError::Refused { .. }) if !error.is_throttling() => Ok(Streamed::Unavailable),
         Err(error) => Err(error),
     }
 }

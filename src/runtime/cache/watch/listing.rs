@@ -39,7 +39,7 @@ struct PageMetadata {
 }
 
 /// Lists the objects for a store of the management cluster. With `claims`, it leaves out those of other namespaces.
-pub(super) async fn fill(
+pub(super) async fn stream_or_list(
     client: &ApiClient,
     store: &Store,
     filter: &Filter,
@@ -57,8 +57,8 @@ pub(super) async fn fill(
     Ok((version, objects))
 }
 
-/// Lists page by page. `failures` counts the earlier attempts, and makes pages smaller.
-pub(crate) async fn list(
+/// `failures` counts the earlier attempts, and makes pages smaller.
+pub(crate) async fn list_in_pages(
     client: &ApiClient,
     kind: &Kind,
     format: &EntryFormat,

@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use tokio::time::Instant;
 
-pub(crate) use self::listing::list;
+pub(crate) use self::listing::list_in_pages;
 use super::entry::Entry;
 use super::header::ObjectHeader;
 use super::store::{Health, Store};
@@ -122,7 +122,8 @@ async fn renew(
     let (Store { kind, format, .. }, claims) = (store, store.claims().await);
     let new_namespaces = claims.as_ref().map(|claims| store.keep_only(claims)).unwrap_or_default();
     if *needs_list || new_namespaces.len() > MAX_NAMESPACE_LISTS {
-        let (version, objects) = listing::fill(client, store, filter, claims.as_ref(), failures).await?;
+        let (version, objects) =
+            listing::stream_or_list(client, store, filter, claims.as_ref(), failures).await?;
         store.listed(version, objects);
         if let Some(claims) = &claims {
             store.listed_namespaces(claims, version);
@@ -130,7 +131,8 @@ async fn renew(
         *needs_list = false;
     } else {
         for (serial, name) in new_namespaces.iter().take(NAMESPACES_PER_RENEWAL) {
-            let (version, objects) = list(client, kind, format, &Filter::namespace(name), failures).await?;
+            let (version, objects) =
+                list_in_pages(client, kind, format, &Filter::namespace(name), failures).await?;
             store.listed_namespace(name, *serial, version, objects);
         }
     }

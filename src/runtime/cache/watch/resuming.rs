@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::listing::Page;
-use super::{BACKOFF, MAX_WORKLOAD_STORED_BYTES, handle_event, list, open};
+use super::{BACKOFF, MAX_WORKLOAD_STORED_BYTES, handle_event, list_in_pages, open};
 use crate::cache::store::{Health, Store};
 use crate::client::{
     ApiClient, ApiError, Filter, JsonStream, METADATA_LIST, WorkloadTransport, list_request,
@@ -87,7 +87,8 @@ impl Watch<'_> {
         }
         if !self.can_resume {
             let (version, objects) =
-                list(self.client, &self.store.kind, &self.store.format, self.filter, self.failures).await?;
+                list_in_pages(self.client, &self.store.kind, &self.store.format, self.filter, self.failures)
+                    .await?;
             self.store.listed(version, objects);
             self.can_resume = true;
         }

@@ -55,7 +55,8 @@ impl View {
     /// [`Self::select`], but it asks the API server, and subscribes to nothing. Do not use it in every reconcile.
     pub async fn select_live<K: Resource>(&self, filter: &Filter) -> Result<Vec<Arc<K>>, Wait> {
         let listed =
-            watch::list(self.cache.client(), &K::KIND, &EntryFormat::known_fields::<K>(), filter, 0).await;
+            watch::list_in_pages(self.cache.client(), &K::KIND, &EntryFormat::known_fields::<K>(), filter, 0)
+                .await;
         let (_, objects) = listed.map_err(|cause| {
             Wait::new(WaitingFor::ReadableObject, format!("{} cannot be listed: {cause}", K::KIND.name))
         })?;
