@@ -103,7 +103,12 @@ fn foreground_deletions_wait_for_a_budget_and_a_deleted_control_plane_keeps_serv
     assert_eq!(keys(), before);
 
     let management = scratch.dir.join("kubeconfig");
-    succeed(scratch.kubectl_command(&management, "delete --timeout=5m -f").arg(sample("demo.yaml")));
+    // The Cluster comes first in the file, and its deletion can remove the other objects before kubectl does.
+    succeed(
+        scratch
+            .kubectl_command(&management, "delete --timeout=5m --ignore-not-found -f")
+            .arg(sample("demo.yaml")),
+    );
     assert_nothing_is_left(&scratch);
 }
 
