@@ -31,7 +31,8 @@ try_install() {
   bin/capstan sandbox down --dir sandbox
 }
 
-cargo package --locked --workspace --manifest-path "$checkout/Cargo.toml"
+# Cargo takes a packaged crate for one that it has built before if the version is the same, so this starts from nothing.
+cargo package --locked --workspace --manifest-path "$checkout/Cargo.toml" --target-dir "$scratch/package"
 try_install path --path "$checkout"
 # Cargo would take the crates that it has just built from the path for those from git, and compile nothing.
 cargo clean --release --workspace --manifest-path "$checkout/Cargo.toml"
