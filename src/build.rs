@@ -15,8 +15,6 @@ fn main() {
 /// `cargo package` records the commit in this file.
 fn of_package() -> Option<String> {
     let text = fs::read_to_string(".cargo_vcs_info.json").ok()?;
-    // `cargo package` shares this script's output with later builds of the checkout, where the file is missing.
-    println!("cargo::rerun-if-changed=.cargo_vcs_info.json");
     Some(text.split_once("\"sha1\"")?.1.split('"').nth(1)?.to_owned())
 }
 
