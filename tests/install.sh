@@ -32,7 +32,7 @@ try_install() {
 }
 
 # Cargo takes a packaged crate for one that it has built before if the version is the same, so this starts from nothing.
-cargo package --locked --workspace --manifest-path "$checkout/Cargo.toml" --target-dir "$scratch/package"
+CARGO_PROFILE_DEV_DEBUG=false cargo package --locked --workspace --manifest-path "$checkout/Cargo.toml" --target-dir "$scratch/package"
 try_install path --path "$checkout"
 # Cargo would take the crates that it has just built from the path for those from git, and compile nothing.
 cargo clean --release --workspace --manifest-path "$checkout/Cargo.toml"
