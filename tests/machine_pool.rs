@@ -211,6 +211,21 @@ fn a_pool_whose_replicas_are_managed_externally_is_measured_against_its_provider
 }
 
 #[test]
+fn a_restored_machines_reference_to_the_pools_old_uid_is_replaced() {
+    let test = Test::start("machinepool,machine");
+    test.running_cluster("demo");
+    pool_with_machines(&test);
+    let current = test.get("Machine/a")["metadata"]["ownerReferences"].take();
+    let mut restored = current.clone();
+    restored[0]["uid"] = "00000000-0000-0000-0000-000000000000".into();
+    // The garbage collector leaves a reference alone if it cannot resolve its version.
+    restored[0]["apiVersion"] = "cluster.x-k8s.io/v1alpha3".into();
+    test.patch("Machine/a", json!({"metadata": {"ownerReferences": restored}}));
+    test.wait_field("Machine/a", "/metadata/ownerReferences", current);
+    test.finish();
+}
+
+#[test]
 fn a_pool_keeps_a_machine_for_each_host_and_takes_them_with_it() {
     let mut test = Test::start("machinepool,machine");
     test.running_cluster("demo");

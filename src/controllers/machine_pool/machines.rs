@@ -91,12 +91,6 @@ pub(super) fn plan(observed: &Observed, membership: &Membership<'_>, plan: &mut 
         let version = host.fields.provider_id.as_deref().and_then(|id| versions.get(id).copied());
         match own.get(name) {
             Some(live) if live.metadata.is_deleting() || remediated.contains(live.metadata.name()) => {}
-            // After a restore, the reference has the pool's old UID. An apply would add a second controller beside it.
-            Some(live) if live.metadata.controller().is_some_and(|it| it.uid != pool.metadata.uid()) => {
-                let mut adopted: ObjectMeta = live.metadata.clone();
-                Owner::of(pool).controlling().add_to(&mut adopted);
-                plan.add_write_chain(Write::edit_metadata(&Machine::KIND, &live.metadata, &adopted));
-            }
             Some(live) => {
                 let machine = desired_machine(
                     pool,

@@ -62,7 +62,7 @@ fn machines_are_created_and_deleted_only_when_that_is_safe() {
         delete(&mut found_mut(&mut host).metadata);
         host
     }
-    let cases: [(&str, Change, &[&str]); 12] = [
+    let cases: [(&str, Change, &[&str]); 11] = [
         ("a new host", |o| o.infra_machines.push(host("c")), &["apply Machine c"]),
         (
             "under a deleted Cluster",
@@ -71,11 +71,6 @@ fn machines_are_created_and_deleted_only_when_that_is_safe() {
                 delete(&mut Arc::make_mut(o.cluster.as_mut().unwrap()).metadata)
             },
             &[],
-        ),
-        (
-            "restored with the pool's old UID",
-            |o| machine_b(o).metadata.owner_references.as_mut().unwrap()[0].uid = "old".into(),
-            &["patch Machine b"],
         ),
         ("restored with no owner", |o| machine_b(o).metadata.owner_references = None, &[]),
         ("named otherwise", |o| machine_b(o).metadata.name = Some("old-b".into()), &[]),

@@ -137,6 +137,10 @@ impl ApplyToExisting<'_> {
         }
 
         let (mut live, mut version) = (self.read_live().await?, version.to_owned());
+        if let Some(patch) = replace_restored_controller(&live, &self.body) {
+            version = self.patch_before_apply(patch, &version).await?;
+            live = self.read_live().await?;
+        }
         if managers::are_lost(&live) {
             let records = managers::repaired(&live, &self.dry_run(&version).await?, target.manager);
             version =
@@ -307,6 +311,20 @@ impl ApplyToExisting<'_> {
     fn dry_run_inputs(&self, cached: &Entry) -> u64 {
         digest(&(self.intent, cached.applied_fingerprint))
     }
+}
+
+/// A restore leaves the old UID in the reference to an object's controller. An apply merges references by UID, so it would
+/// add a second controller, which the API server refuses. Returns a patch that replaces the old reference.
+fn replace_restored_controller(live: &Value, body: &Value) -> Option<Value> {
+    let is_controller = |reference: &Value| reference["controller"] == true;
+    let new: &Value = body["metadata"]["ownerReferences"].as_array()?.iter().find(|it| is_controller(it))?;
+    let mut references: Vec<Value> = live["metadata"]["ownerReferences"].as_array()?.clone();
+    let old: &mut Value = references.iter_mut().find(|it| is_controller(it))?;
+    if old["kind"] != new["kind"] || old["name"] != new["name"] || old["uid"] == new["uid"] {
+        return None;
+    }
+    old.clone_from(new);
+    Some(json!({"metadata": {"ownerReferences": references}}))
 }
 
 fn name_taken() -> WriteError {
