@@ -54,13 +54,9 @@ impl Owner {
         Self(OwnerReference { controller: Some(true), block_owner_deletion: Some(true), ..self.0 })
     }
 
-    /// Whether `reference` names this owner. The API version and the UID are ignored, as they may differ after a
-    /// restore.
+    /// Whether `reference` names this owner, at any API version and with any UID.
     pub fn is_named_by(&self, reference: &OwnerReference) -> bool {
-        let group = |reference: &OwnerReference| {
-            reference.api_version.split_once('/').map(|(group, _)| group.to_owned())
-        };
-        reference.kind == self.0.kind && reference.name == self.0.name && group(reference) == group(&self.0)
+        capstan_meta::is_same_owner(reference, &self.0)
     }
 
     /// Adds the reference to this owner, or corrects it. References to other owners are kept, and go through

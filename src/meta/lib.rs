@@ -22,4 +22,4 @@ pub use kube_core;
 pub use self::crd::CustomResourceDefinition;
 pub use self::index::Index;
 pub use self::namespace::Namespace;
-pub use self::resource::{Key, Kind, MetaExt, Resource};
+pub use self::resource::{Key, Kind, MetaExt, Resource, is_same_owner};

@@ -47,9 +47,17 @@ impl Kind {
 
     /// Whether `reference` points at this kind, in any API version.
     pub fn is_kind_of(&self, reference: &OwnerReference) -> bool {
-        let group = reference.api_version.split_once('/').map_or("", |(group, _)| group);
-        reference.kind == self.name && group == self.group
+        reference.kind == self.name && group_of(reference) == self.group
     }
+}
+
+/// Whether two references name one owner. The API version and the UID are ignored, as they may differ after a restore.
+pub fn is_same_owner(one: &OwnerReference, other: &OwnerReference) -> bool {
+    one.kind == other.kind && one.name == other.name && group_of(one) == group_of(other)
+}
+
+fn group_of(reference: &OwnerReference) -> &str {
+    reference.api_version.split_once('/').map_or("", |(group, _)| group)
 }
 
 /// Namespace and name. The namespace of a cluster-scoped object is empty.

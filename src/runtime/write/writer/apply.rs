@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use capstan_meta::fingerprint::digest;
 use capstan_meta::names::{annotation, field_manager, group};
+use capstan_meta::{OwnerReference, is_same_owner};
 use kube::api::PatchParams;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{WriteError, WriteRequest, Written, patch_params};
@@ -316,17 +318,40 @@ impl ApplyToExisting<'_> {
 /// A restore leaves the old UID in the reference to an object's controller. An apply merges references by UID, so it would
 /// add a second controller, which the API server refuses. Returns a patch that replaces the old reference.
 fn replace_restored_controller(live: &Value, body: &Value) -> Option<Value> {
-    let is_controller = |reference: &Value| reference["controller"] == true;
-    let new: &Value = body["metadata"]["ownerReferences"].as_array()?.iter().find(|it| is_controller(it))?;
-    let mut references: Vec<Value> = live["metadata"]["ownerReferences"].as_array()?.clone();
-    let old: &mut Value = references.iter_mut().find(|it| is_controller(it))?;
-    if old["kind"] != new["kind"] || old["name"] != new["name"] || old["uid"] == new["uid"] {
+    let references_of =
+        |object: &Value| Vec::<OwnerReference>::deserialize(&object["metadata"]["ownerReferences"]).ok();
+    let new: OwnerReference = references_of(body)?.into_iter().find(|it| it.controller == Some(true))?;
+    let mut references: Vec<OwnerReference> = references_of(live)?;
+    let old: &mut OwnerReference = references.iter_mut().find(|it| it.controller == Some(true))?;
+    if !is_same_owner(old, &new) || old.uid == new.uid {
         return None;
     }
-    old.clone_from(new);
+    *old = new;
     Some(json!({"metadata": {"ownerReferences": references}}))
 }
 
 fn name_taken() -> WriteError {
     WriteError::Stale("another object has this name".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn controlled_by(api_version: &str, name: &str, uid: &str) -> Value {
+        json!({"metadata": {"ownerReferences": [
+            {"apiVersion": "v1", "kind": "ConfigMap", "name": "other", "uid": "0"},
+            {"apiVersion": api_version, "kind": "Pool", "name": name, "uid": uid, "controller": true},
+        ]}})
+    }
+
+    #[test]
+    fn only_a_reference_to_an_earlier_uid_of_the_same_controller_is_replaced() {
+        let body = controlled_by("example.com/v2", "a", "new");
+        let patch = |live| replace_restored_controller(&live, &body);
+        assert_eq!(patch(controlled_by("example.com/v1", "a", "old")), Some(body.clone()));
+        assert_eq!(patch(controlled_by("example.com/v1", "a", "new")), None);
+        assert_eq!(patch(controlled_by("example.com/v2", "b", "old")), None);
+        assert_eq!(patch(controlled_by("example.org/v2", "a", "old")), None);
+    }
 }
