@@ -167,6 +167,10 @@ fn the_variables_and_gates_of_a_commit_reach_no_later_wave_in_whichever_order_it
     test.patch("ClusterClass/standard", json!({"spec": {"availabilityGates": [{"conditionType": "Later"}]}}));
     test.wait("ClusterRecord/rest", |it| it["spec"]["admission"]["variablesEditedAt"].is_null());
     assert_untouched();
+    // A restored revision gets its owner back while an edit of the class is settling.
+    let revision = format!("ClassRevision/{}", test.names("ClassRevision")[0]);
+    test.patch(&revision, json!({"metadata": {"ownerReferences": null}}));
+    test.wait(&revision, |found| found["metadata"]["ownerReferences"][0]["name"] == "standard");
     test.patch("ClusterClass/standard", json!({"spec": {"availabilityGates": null}}));
     test.wait("ClusterRecord/rest", |it| it["spec"]["admission"]["variablesEditedAt"].is_string());
     assert_untouched();

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use capstan_api::{MetaExt, SignedDuration, Timestamp};
-use capstan_runtime::ActionResult;
-use capstan_runtime::{Verb, Write};
+use capstan_runtime::{ActionResult, Verb, Write};
 use capstan_workload::etcd::report::{Health, Member, Report};
 use capstan_workload::etcd::{Confirmation, EtcdChange};
 use capstan_workload::{Cause, Component, Outage};

@@ -7,15 +7,15 @@ mod conflicts;
 mod metrics;
 mod report;
 mod requests;
+mod requeue;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
 
 use capstan_limits::{Budget, Exceeded};
-use capstan_meta::{Key, MetaExt, Resource, Timestamp};
+use capstan_meta::{Key, MetaExt, Resource};
 use futures::future::{Either, ready};
 use futures::{FutureExt, StreamExt};
 use kube::runtime::controller::{Action, Config, applier};
@@ -25,7 +25,8 @@ use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use self::metrics::{ControllerMetrics, Unfinished};
-use self::requests::{Placeholder, Requests, Requeue, RequeueCause};
+use self::requests::{Placeholder, Requests};
+use self::requeue::{Requeue, RequeueCause, earliest_requeue};
 use super::error::Outcome;
 use super::execute::{Reconcile, ReconcileResult, UnconfirmedWrite};
 use super::reconciler::{ReconcileOptions, Reconciler};
@@ -240,32 +241,4 @@ impl<R: Reconciler> Runner<R> {
         result.debounce = result.debounce.max(budget.requeue_delay());
         result
     }
-}
-
-fn earliest_requeue(
-    retry_after: Option<Duration>,
-    deadline: Option<Timestamp>,
-    conflicts_due: Option<Instant>,
-    status_due: Option<Instant>,
-) -> Option<Requeue> {
-    let after = |delay: Duration, cause: RequeueCause| {
-        Some(Requeue { at: Instant::now().checked_add(delay)?, cause })
-    };
-    let retry = retry_after.and_then(|delay| after(delay, RequeueCause::Retry));
-    let deadline =
-        deadline.and_then(|time| match Duration::try_from(Timestamp::now().duration_until(time)) {
-            Ok(delay) if !delay.is_zero() => after(delay, RequeueCause::Deadline),
-            // A deadline that has passed must not turn a failing reconcile into a busy loop.
-            _ if retry.is_some() => None,
-            _ => after(Duration::ZERO, RequeueCause::Change),
-        });
-    let conflicts = conflicts_due.map(|at| Requeue { at, cause: RequeueCause::Deadline });
-    let status = status_due.map(|at| Requeue { at, cause: RequeueCause::Change });
-    let mut earliest =
-        [retry, deadline, conflicts, status].into_iter().flatten().min_by_key(|requeue| requeue.at)?;
-    // An object whose status is postponed is not at rest, even if a deadline comes first.
-    if status_due.is_some() && earliest.cause == RequeueCause::Deadline {
-        earliest.cause = RequeueCause::Change;
-    }
-    Some(earliest)
 }

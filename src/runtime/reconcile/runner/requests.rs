@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use super::requeue::{Requeue, RequeueCause};
 use crate::permits::{ConcurrencyLimits, ControllerLimits, Permit, Priority};
 use crate::telemetry::{METRICS, Scrape, queue_labels};
 
@@ -24,22 +25,6 @@ pub(super) struct Placeholder {
 }
 
 resource!(Placeholder, "", "v1", "placeholders");
-
-#[derive(Clone, Copy)]
-pub(super) struct Requeue {
-    pub at: Instant,
-    pub cause: RequeueCause,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum RequeueCause {
-    /// A change has yet to be reconciled.
-    Change,
-    /// The last reconcile did not go as planned.
-    Retry,
-    /// Something is due at a set time, such as the end of a timeout.
-    Deadline,
-}
 
 pub(super) struct Requests {
     controller: &'static str,
