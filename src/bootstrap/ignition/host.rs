@@ -28,13 +28,15 @@ pub fn users(input: &Input) -> Result<Vec<Value>, Error> {
 pub fn access_files(users: &[User]) -> Vec<File> {
     let sudoer = |user: &User| {
         let (name, rule) = (&user.name, sudo_rule(user)?.trim_end());
-        Some(owned_by_root(&format!("/etc/sudoers.d/{name}"), "0600", &format!("{name} {rule}\n")))
+        // sudo skips a file whose name has a dot or ends with a tilde.
+        let file_name = name.replace('.', "%2E").replace('~', "%7E");
+        Some(owned_by_root(&format!("/etc/sudoers.d/{file_name}"), "0600", &format!("{name} {rule}\n")))
     };
     let mut files: Vec<File> = users.iter().filter_map(sudoer).collect();
     let unlocked = users.iter().filter(|user| user.lock_password == Some(false));
     let names = unlocked.map(|user| user.name.as_str()).collect::<Vec<_>>().join(",");
     if !names.is_empty() {
-        // This file replaces the image's sshd_config, so it repeats the image's settings.
+        // This file replaces the host's sshd_config, so it repeats Flatcar's defaults.
         let settings = format!(
             "ClientAliveInterval 180\nPrintLastLog no\nPrintMotd no\nSubsystem sftp internal-sftp\nUseDNS no\n\
              UsePAM yes\n\nMatch User {names}\n  PasswordAuthentication yes\n"
@@ -79,6 +81,7 @@ pub fn filesystems(setup: &DiskSetup) -> Vec<Value> {
 
 pub fn units(spec: &KubeadmConfigSpec) -> Vec<Value> {
     let ntp = (spec.ntp.enabled == Some(true)).then(|| json!({"name": "ntpd.service", "enabled": true}));
+    // No mount is dropped here, because a spec with an invalid one has been refused.
     let mounts = spec.mounts.iter().filter_map(|fields| mount_unit(fields, &spec.disk_setup).ok());
     ntp.into_iter().chain(mounts).collect()
 }

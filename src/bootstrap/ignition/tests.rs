@@ -81,6 +81,15 @@ fn files_keep_their_bytes_owners_and_modes() {
 }
 
 #[test]
+fn a_user_with_a_dot_in_the_name_gets_a_file_that_sudo_reads() {
+    let config = render(
+        BootstrapRole::JoinWorker,
+        "{format: ignition, users: [{name: on.call, sudo: ALL=(ALL) ALL}]}",
+    );
+    assert_eq!(content(&config, "/etc/sudoers.d/on%2Ecall"), "on.call ALL=(ALL) ALL\n");
+}
+
+#[test]
 fn host_settings_take_ignitions_names() {
     let config = render(BootstrapRole::JoinWorker, EVERY_SETTING);
     let expected: Vec<Value> = parse(
