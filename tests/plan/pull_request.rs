@@ -66,6 +66,28 @@ fn a_namespace_that_the_files_create_is_previewed_with_its_cluster_and_no_warnin
 }
 
 #[test]
+fn labels_that_a_namespaces_manifest_has_lost_are_shown_as_removed() {
+    let test = Test::prepare("topology", &[]);
+    for (suffix, flags) in [("client", &[][..]), ("server", SERVER_SIDE)] {
+        let name = format!("{}-{suffix}", test.namespace);
+        let bare = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+        let mut labelled = bare.clone();
+        labelled["metadata"]["labels"] = json!({"tier": "canary"});
+        apply_with(&test, flags, &labelled);
+        assert_eq!(plan(&test, flags, &labelled).0, 0);
+
+        let (code, said) = plan(&test, &[flags, &["-o=json"]].concat(), &bare);
+        let report: Value = serde_json::from_str(&said).unwrap();
+        let removed = json!([{"path": "metadata.labels.tier", "before": "canary"}]);
+        assert_eq!((code, &report["changes"][0]["fields"]), (1, &removed), "{said}");
+        apply_with(&test, flags, &bare);
+        let stored = management().get(&format!("/api/v1/namespaces/{name}")).unwrap();
+        assert_eq!(stored["metadata"]["labels"], json!({"kubernetes.io/metadata.name": name}));
+    }
+    test.finish();
+}
+
+#[test]
 fn pruning_names_the_machines_that_kubectls_prune_deletes() {
     let test = Test::start("cluster,machine,machineset,machinedeployment");
     test.running_cluster("demo");

@@ -12,19 +12,11 @@ use capstan_controllers::shared::{ClusterApiView, external};
 use capstan_runtime::{ApiError, Cache, View, dry_run};
 use serde_json::{Value, json};
 
-use super::diff::{self, LAST_APPLIED};
+use super::apply_method::ApplyMethod;
 use super::input::Document;
 use super::namespaces::{self, Namespaces};
 use super::report::{Action, Change};
-use super::{admission, server_side};
-
-/// Which kind of `kubectl apply` is previewed.
-#[derive(Clone)]
-pub(super) enum ApplyMethod {
-    ClientSide,
-    /// With the name of the field manager.
-    ServerSide(String),
-}
+use super::{admission, diff, server_side};
 
 /// One object from the files, or one that is pruned, as it is stored and as it would be after the apply.
 pub(super) struct Edit {
@@ -159,17 +151,8 @@ impl Editor<'_> {
         let stand_in = self.namespaces.stand_in_for(&key.namespace).filter(|_| !is_policy);
         let mut edit =
             Edit { kind, key, before, after: Value::Null, position: 0, is_pruned: false, stand_in };
-        if let (ApplyMethod::ClientSide, Some(before)) = (&self.method, &edit.before) {
-            let last = before["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default();
-            let mut last: Value = serde_json::from_str(last).unwrap_or_default();
-            // kubectl always sends annotations, since it adds its last-applied annotation.
-            if object["metadata"]["annotations"].is_null() {
-                object["metadata"]["annotations"] = json!({});
-            }
-            if let Some(fields) = last.as_object_mut() {
-                fields.remove("status");
-            }
-            diff::mark_removals(&last, &mut object);
+        if let Some(before) = &edit.before {
+            object = self.method.request(before, object);
         }
         let dry_run_result = match (self.dry_run(&edit, &object).await, &edit.before) {
             // A dry run needs the right to write. That is not asked of the user for an object that stays as it is.
@@ -255,16 +238,8 @@ impl Editor<'_> {
 
     /// The object as the API server will pass it to the webhooks.
     fn as_sent(&self, edit: &Edit, object: &Value) -> Value {
-        let mut sent = edit.before.clone().unwrap_or_else(|| json!({"metadata": {"uid": "new"}}));
-        match &self.method {
-            ApplyMethod::ServerSide(manager) => {
-                server_side::applied(&sent, object, manager, server_side::schema_of(&edit.kind))
-            }
-            ApplyMethod::ClientSide => {
-                json_patch::merge(&mut sent, object);
-                sent
-            }
-        }
+        let stored = edit.before.clone().unwrap_or_else(|| json!({"metadata": {"uid": "new"}}));
+        self.method.result(&edit.kind, stored, object)
     }
 
     /// The result of applying a Cluster whose ClusterClass the files also change. The dry run was defaulted and

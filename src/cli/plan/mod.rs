@@ -6,6 +6,7 @@
 //! results, and `render` and `markdown` print them.
 
 mod admission;
+mod apply_method;
 mod delays;
 mod diff;
 mod edit;
@@ -35,7 +36,8 @@ use capstan_runtime::{ApiClient, Cache, Filter, View, list_request};
 use futures::StreamExt;
 use serde_json::Value;
 
-use self::edit::{ApplyMethod, Edit, Editor};
+use self::apply_method::ApplyMethod;
+use self::edit::{Edit, Editor};
 use self::input::Document;
 use self::namespaces::Namespaces;
 use self::prune::Pruner;
@@ -125,7 +127,7 @@ impl Args {
         };
         let namespace_only = self.namespace_only;
         let extensions = Extensions::for_command(&self.extensions, &client);
-        let namespaces = Namespaces::read(&client, &documents, &namespace).await?;
+        let namespaces = Namespaces::read(&client, &documents, &method, &namespace).await?;
         let preview = Preview {
             namespaces: &namespaces,
             client,

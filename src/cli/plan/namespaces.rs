@@ -1,5 +1,6 @@
-//! Namespaces that the files create. The API server refuses even a dry run in a namespace that does not exist, so their
-//! objects are tried in one that does.
+//! The Namespaces that the files given to `capstan plan` would create or change.
+//!
+//! The API server refuses even a dry run in a namespace that does not exist, so its objects are tried in one that does.
 
 use std::collections::BTreeSet;
 
@@ -8,6 +9,7 @@ use capstan_api::{Key, Kind};
 use capstan_runtime::{ApiClient, ApiError};
 use serde_json::Value;
 
+use super::apply_method::ApplyMethod;
 use super::input::Document;
 use super::report::{Action, Change};
 
@@ -26,7 +28,12 @@ pub(super) fn is_namespace(object: &Value) -> bool {
 
 impl Namespaces {
     /// `own` is the namespace that the user works in.
-    pub(super) async fn read(client: &ApiClient, documents: &[Document], own: &str) -> Result<Self> {
+    pub(super) async fn read(
+        client: &ApiClient,
+        documents: &[Document],
+        method: &ApplyMethod,
+        own: &str,
+    ) -> Result<Self> {
         let (mut changes, mut new) = (Vec::new(), BTreeSet::new());
         for Document { object, .. } in documents.iter().filter(|document| is_namespace(&document.object)) {
             let key = Key::cluster_scoped(object["metadata"]["name"].as_str().unwrap_or_default());
@@ -38,8 +45,11 @@ impl Namespaces {
             };
             if let Some(found) = found {
                 let before: Value = serde_json::from_str(&found)?;
-                let mut after = before.clone();
-                json_patch::merge(&mut after["metadata"], &object["metadata"]);
+                let mut after =
+                    method.result(&NAMESPACE, before.clone(), &method.request(&before, object.clone()));
+                // The API server keeps these, whatever the manifest says.
+                after["metadata"]["labels"]["kubernetes.io/metadata.name"] = key.name.as_str().into();
+                after["spec"] = before["spec"].clone();
                 changes.extend(Change::update(&NAMESPACE, &key, &before, &after));
             } else {
                 changes.push(Change::new(Action::Create, &NAMESPACE, &key));
@@ -80,7 +90,8 @@ pub(super) async fn try_create_in(
         }
     }
     let mut created = match client.try_create(kind, &Key::new(stand_in, &key.name), &moved).await {
-        // The name is checked last, so the object has passed validation and admission. Only its defaults are unknown.
+        // The stand-in namespace has an object of this name. The API server reports that only after admission and
+        // validation, so the object is valid. It is returned without defaults, and with a UID for owner references.
         Err(error) if error.code() == Some(409) => {
             moved["metadata"]["uid"] = format!("new-{}-{}", key.namespace, key.name).into();
             moved
