@@ -51,7 +51,7 @@ impl Template {
         Ok(Self { inputs: Inputs::of(&definitions), definitions, dialect })
     }
 
-    /// The output depends on no other part of the data.
+    /// The fields of the data that this template can read. No other field affects its output.
     pub fn inputs(&self) -> &Inputs {
         &self.inputs
     }
@@ -59,6 +59,7 @@ impl Template {
     /// Every number in `data` reaches the template as a `float64`.
     pub fn render(&self, data: &Value) -> Result<String> {
         let data = self.inputs.pick(data);
+        // The copy counts against the limits on work and memory, because a Cluster's variables can be large.
         spend_on_copy(weight::of_value(&data))?;
         let output = run::render(&self.definitions, self.dialect, value::Value::from_json(&data)?)?;
         String::from_utf8(output).map_err(|_| "its output is not UTF-8".to_owned())

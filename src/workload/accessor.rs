@@ -17,13 +17,13 @@ pub(super) struct ClusterAccessor {
     state: Mutex<State>,
     pub subscribers: Arc<Subscribers>,
     pub metrics: Mutex<ConnectionMetrics>,
-    /// `None` until both Secrets have been read.
+    /// This is `None` until the Secrets of the cluster's CA and kubeconfig have been read.
     pub certificate_expiries: Mutex<Option<CertificateExpiries>>,
     /// These are separate from `subscribers`, so that new credentials trigger no reconcile of a Machine.
     pub certificate_subscribers: Arc<Subscribers>,
     /// The etcd monitor and its task. They are started when a control plane first asks about etcd.
     pub etcd: OnceLock<(Arc<Monitor>, AbortOnDropHandle<()>)>,
-    /// Since when the control plane's Pods cannot be watched.
+    /// When the watch of the control plane's Pods began to fail, or `None` while it works.
     pub pods_lost_at: Mutex<Option<Timestamp>>,
 }
 
@@ -153,8 +153,8 @@ pub(super) fn connecting() -> Outage {
     outage(Cause::Connecting, "Connecting to the cluster")
 }
 
-/// The outage for a broken Node watch. Its cause is `Connecting`, because some planners act on an unreachable cluster,
-/// and only the next request shows whether the cluster is unreachable.
+/// The outage for a broken Node watch. Its cause is `Connecting`, because only the next request shows whether the API
+/// server is down. `Unreachable` could let the control plane's controller create or delete its first Machine.
 pub(super) fn interruption() -> Outage {
     outage(Cause::Connecting, "The watch of the cluster's Nodes was interrupted")
 }

@@ -23,9 +23,10 @@ const HEADINGS: [&str; 12] = [
     "FOR",
     "BLOCKER",
 ];
-const MAX_CELLS: usize = 63;
+/// Longer values are clipped, so that one of them cannot widen the whole table.
+const MAX_COLUMN_WIDTH: usize = 63;
 /// On a terminal, a blocker gets this much room, even if the line then wraps.
-const MIN_BLOCKER_CELLS: usize = 80;
+const MIN_BLOCKER_WIDTH: usize = 80;
 
 impl Printable for Report {
     fn page(&self, layout: Layout) -> Page {
@@ -39,9 +40,10 @@ impl Printable for Report {
         }
         let mut rows: Vec<[String; HEADINGS.len()]> =
             self.clusters.iter().map(|row| self.cells(row, layout)).collect();
+        // The table leaves out empty columns, so this is the width of all but the blocker, which follows two spaces.
         let used = table::lines(HEADINGS, &rows).first().map_or(0, |headings| width(headings));
         let room = if layout.is_terminal {
-            layout.columns.saturating_sub(used + 2).max(MIN_BLOCKER_CELLS)
+            layout.columns.saturating_sub(used + 2).max(MIN_BLOCKER_WIDTH)
         } else {
             usize::MAX
         };
@@ -55,7 +57,7 @@ impl Printable for Report {
 impl Report {
     /// The blocker is left empty, because its width depends on the other columns.
     fn cells(&self, row: &Row, layout: Layout) -> [String; HEADINGS.len()] {
-        let cell = |text: &str| clip(&sanitize(text), MAX_CELLS);
+        let cell = |text: &str| clip(&sanitize(text), MAX_COLUMN_WIDTH);
         let colour = match row.severity {
             Severity::Problem => Style::new().red(),
             Severity::Warning | Severity::Progressing => Style::new().yellow(),

@@ -81,7 +81,7 @@ impl Threshold {
 pub(super) struct RemediationDecider<'a> {
     pub observed: &'a Observed,
     pub threshold: &'a Threshold,
-    pub outage: outage::OutageBreaker<'a>,
+    pub breaker: outage::OutageBreaker<'a>,
     /// Includes the entries that this reconcile adds, which are not stored yet.
     pub open_remediations: OpenRemediations,
 }
@@ -110,25 +110,25 @@ impl RemediationDecider<'_> {
             let machine = target.machine;
             let permission = self.check_blockers(machine, first_remediated, plan);
             if permission.is_ok()
-                && self.outage.should_become_probe(machine)
+                && self.breaker.should_become_probe(machine)
                 && self.is_suitable_probe(machine)
-                && let Err(RetryAt(time)) = self.outage.choose_probe(machine)
+                && let Err(RetryAt(time)) = self.breaker.choose_probe(machine)
             {
                 plan.requeue_at(time);
             }
             // An outage takes back a mark for the owner, but it cannot undo an external remediation that has begun.
             let is_irrevocable = self.observed.external.is_some() && self.is_under_way(machine);
             let is_blocked_by_outage =
-                self.outage.blocks(machine) && !is_requested_by_user(machine) && !is_irrevocable;
+                self.breaker.blocks(machine) && !is_requested_by_user(machine) && !is_irrevocable;
             // An outage is reported in preference to a recent reconnect, but not to any other reason.
-            target.decision = match (permission, self.outage.message().filter(|_| is_blocked_by_outage)) {
+            target.decision = match (permission, self.breaker.message().filter(|_| is_blocked_by_outage)) {
                 _ if machine.metadata.is_deleting() || self.is_left_to_provider(machine) => {
                     Decision::NoAction
                 }
                 (Err(blocker), _) if blocker.reason != RECONNECTED => Decision::Wait(blocker),
                 (_, Some(message)) => Decision::Wait(Blocker { reason: OUTAGE, message }),
                 (Err(blocker), None) => Decision::Wait(blocker),
-                (Ok(()), None) if self.outage.is_changing_probe() => Decision::NoAction,
+                (Ok(()), None) if self.breaker.is_changing_probe() => Decision::NoAction,
                 (Ok(()), None) => self.record_or_start(machine, &stored, plan),
             };
             if self.has_remediator(machine) && !matches!(target.decision, Decision::Wait(_)) {
@@ -238,7 +238,7 @@ impl RemediationDecider<'_> {
         let (control_plane, workers): (Vec<&Machine>, Vec<&Machine>) =
             self.observed.machines.iter().map(AsRef::as_ref).partition(|other| is_control_plane(other));
         let is_candidate = |worker: &&Machine| {
-            self.outage.blocks(worker)
+            self.breaker.blocks(worker)
                 && worker.metadata.controller().is_some()
                 && worker.status.conditions.get(HEALTH_CHECK_SUCCEEDED).is_some()
                 && !machine_summary::is_exempt(worker)

@@ -42,8 +42,8 @@ pub(super) fn plan(observed: &Observed) -> Plan<MachineHealthCheck> {
         (None, Ok(nodes)) => check_machines(observed, cluster, nodes, &mut plan),
         (None, Err(outage)) => match outage.grace_ends(observed.settings.grace_period, observed.now) {
             Some(grace_end) => {
-                // This reconcile may end a pause without evaluating a Machine. Owners must not take the results from
-                // before the pause for new ones.
+                // This reconcile may clear the Paused condition without checking a Machine. Without `currentHealthy`,
+                // MachineSets and control planes do not remediate on the results from before the pause.
                 if !check.has_current_results() {
                     plan.object.status.current_healthy = None;
                 }
@@ -94,15 +94,17 @@ fn check_machines(
 
     let mut open_remediations = OpenRemediations::of(&observed.check);
     open_remediations.remove_finished(observed, nodes, plan);
-    let outage = outage::OutageBreaker::assess(observed, cluster, nodes, plan);
-    let mut decider = RemediationDecider { observed, threshold: &threshold, outage, open_remediations };
+    // When most Nodes become unreachable together, replacing Machines may not help, so only one is tried at first.
+    let breaker = outage::OutageBreaker::assess(observed, cluster, nodes, plan);
+    let mut decider = RemediationDecider { observed, threshold: &threshold, breaker, open_remediations };
     decider.decide(&mut targets, plan);
     decider.open_remediations.store(&mut plan.object.metadata);
-    plan.add_write_chain(decider.outage.store());
+    plan.add_write_chain(decider.breaker.store());
 
     machine_conditions::update(observed, nodes, &targets, plan);
     status::report(&decider, &targets, healthy, plan);
-    // `status.targets` records the Machines that have been written to, and owners wait for the first results.
+    // After a write, `status.targets` must record at once which Machines have this check's conditions. The first results
+    // are urgent too, because the Machines' owners do not remediate without them.
     plan.may_postpone_status = !plan.has_writes()
         && observed.check.has_current_results()
         && progress::has_no_news(&observed.check.status.conditions, &plan.object.status.conditions);

@@ -19,7 +19,7 @@ pub(super) fn report(
     plan: &mut Plan<MachineHealthCheck>,
 ) {
     let observed = decider.observed;
-    let outage = decider.outage.message().map(|message| Blocker { reason: OUTAGE, message });
+    let outage = decider.breaker.message().map(|message| Blocker { reason: OUTAGE, message });
     let (remediation_allowed, allowed_count) = match decider.threshold.breach.clone().or(outage) {
         Some(Blocker { reason, message }) => (ConditionState::no(reason).with_message(message), 0),
         None => (ConditionState::yes(REMEDIATION_ALLOWED), decider.threshold.remediations_allowed),

@@ -26,7 +26,7 @@ pub(super) const ROLLOUT_ANNOTATIONS: [&str; 4] = [
     annotation::ROLLOUT_WAITING,
 ];
 
-/// A new set's name is this, a hyphen and a suffix.
+/// The start of a new set's name. It is cut so that, with a hyphen and five more characters, the name fits in a label.
 pub(super) fn name_prefix(deployment: &MachineDeployment) -> &str {
     const MAX_PREFIX_BYTES: usize = 57;
     let name = deployment.metadata.name();
@@ -52,8 +52,9 @@ pub(super) fn new_set(observed: &Observed, revision: u64) -> MachineSet {
     if let Some(after) = deployment.rollout_due(observed.now) {
         set.metadata.set_annotation(annotation::ROLLOUT_AFTER, &after.to_string());
     }
-    if let Some(mark) = deployment.metadata.annotation(annotation::CERTIFICATES) {
-        set.metadata.set_annotation(annotation::CERTIFICATES, mark);
+    // A later stage of a CertificateRotation sees from this that the set's Machines need replacing.
+    if let Some(stage) = deployment.metadata.annotation(annotation::CERTIFICATES) {
+        set.metadata.set_annotation(annotation::CERTIFICATES, stage);
     }
     set
 }

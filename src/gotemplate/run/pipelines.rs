@@ -113,6 +113,7 @@ impl Executor<'_> {
             };
             self.line = line;
             let value = function.check_argument(position, value)?;
+            // `and` returns its first false argument, and `or` its first true one, without evaluating the rest.
             if matches!(function.body, Body::ShortCircuit(truth) if value.is_true() == truth) {
                 return Ok(value);
             }
@@ -121,6 +122,7 @@ impl Executor<'_> {
         function.run(values, &self.context)
     }
 
+    /// As in Go, a number literal takes the type of the parameter that it is passed to.
     fn argument(&mut self, operand: &Operand, parameter: Parameter, dot: &Value) -> Result<Value> {
         self.context.budget.spend(1)?;
         match (&operand.term, parameter) {

@@ -100,8 +100,8 @@ fn node(spec: &HostSpec, bootstrap: &Bootstrap) -> Value {
     })
 }
 
-/// The taints in the kubeadm configuration. A worker registers with them. A control-plane Node gets them later, with
-/// its role.
+/// The taints in the kubeadm configuration. A worker registers with them. A control-plane Node gets them later,
+/// together with its label `node-role.kubernetes.io/control-plane`.
 pub(super) fn configured_taints(bootstrap: &Bootstrap) -> Vec<Value> {
     match &bootstrap.node["nodeRegistration"]["taints"] {
         Value::Null if bootstrap.role != KubeadmRole::Worker => {

@@ -61,6 +61,7 @@ impl Scaler<'_> {
         if let Some(wait) = restore::plan(self.observed, self.cluster, self.check_next_machine(), plan) {
             return Some(wait);
         }
+        // A Machine that an earlier reconcile has marked for an in-place update gets its new spec before anything else.
         if let Ok(next_machine) = self.next_machine
             && let Some(wait) = in_place::hand_over(self.observed, self.machines, next_machine, plan)
         {
@@ -93,7 +94,7 @@ impl Scaler<'_> {
         if is_due { Attempt::Blocked(wait) } else { Attempt::NotDue }
     }
 
-    /// The cause to give the disruption gate for an outdated Machine.
+    /// Why an outdated Machine is to go. `disruption::request` needs this to decide whether to permit the removal.
     fn rollout_cause(&self, machine: &Machine) -> Cause {
         if self.changed_fields(machine) == [up_to_date::MACHINE_AGE] {
             return Cause::Expiry;
@@ -145,7 +146,8 @@ impl Scaler<'_> {
         if self.observed.is_initialized() {
             return refuse("The cluster is initialized, but has no Machine left to join");
         }
-        // The lost cluster's hosts trust these keys, and would stop their Pods for an empty cluster.
+        // An unfinished EtcdRestore has brought back the old certificate authorities. Surviving kubelets would trust a
+        // new, empty API server and stop their Pods, so `kubeadm init` must not run.
         if self.observed.control_plane.metadata.annotation(annotation::ETCD_RESTORE).is_some() {
             let message = "A restore has begun with the keys of a lost cluster, and has not finished: make another EtcdRestore";
             return Attempt::Blocked(Wait::new(WaitingFor::Etcd, message));
@@ -220,8 +222,9 @@ impl Scaler<'_> {
             RemovalProgress::Blocked(wait) => vec![wait],
             RemovalProgress::None => Vec::new(),
         };
-        // The take-over hold allows only a scale-up that is not part of a rollout. A Machine that a user deletes must
-        // still be replaced, because its member may be unable to leave etcd until then.
+        // A Cluster from Cluster API's managers is held until it passes the take-over check. That allows only a scale-up
+        // that is not part of a rollout. A Machine that a user deletes must still be replaced, because its member may be
+        // unable to leave etcd until then.
         let is_short = membership.active.len() < membership.desired;
         let is_rolling =
             membership.deleting.is_empty() && membership.active.iter().any(|machine| is_outdated(machine));
@@ -335,8 +338,9 @@ impl Scaler<'_> {
         if is_surplus && membership.is_unhealthy(to_delete) {
             return delete_machine(membership, to_delete, Cause::ScaleDown, plan);
         }
-        // A Machine that has been added for the rollout displaces an old one even while the rollout waits.
-        let delay = waiting::delay(self.observed).filter(|_| !is_surplus);
+        // A maintenance window, a budget, a wave or a snapshot delays only the start of a replacement. Once the new
+        // Machine exists, the old one is deleted, so that etcd does not keep an extra member.
+        let delay = waiting::delay(self.observed);
         if let Some(delay) = delay.filter(|_| count == desired) {
             return Attempt::Blocked(Wait::new(WaitingFor::Permission, &delay.message));
         }
@@ -475,7 +479,7 @@ fn outdated_and_unhealthy_for_too_long<'a>(
     overdue.into_iter().min_by_key(|machine| machine.status.node_ref.is_some())
 }
 
-/// When an unhealthy Machine's timeout ends. A Machine that has neither a provider ID nor a Node gets no time.
+/// When an unhealthy Machine may be deleted. For one that has neither a provider ID nor a Node, that is now.
 fn unhealthy_deadline(membership: &EtcdMembership<'_>, machine: &Machine) -> Option<Timestamp> {
     let since = match (&machine.spec.provider_id, &machine.status.node_ref) {
         (None, None) => return Some(membership.observed.now),
