@@ -66,7 +66,10 @@ fn an_eks_cluster_outlives_its_tokens_and_its_pools_share_a_bootstrap_object() {
     let old = test.names("Machine").into_iter().find(|it| it.starts_with("workers")).unwrap();
     let reference = json!({"infrastructureRef": {"name": "large"}});
     test.patch("MachineDeployment/workers", json!({"spec": {"template": {"spec": reference}}}));
-    cloud.await_gone(&format!("Machine/{old}"));
+    patiently(|| {
+        cloud.boot();
+        cloud.is_gone(&format!("Machine/{old}"))
+    });
     cloud.await_workers(3);
     assert_eq!(
         test.list("AWSMachine").iter().filter(|it| it["spec"]["instanceType"] == "t3.large").count(),
@@ -74,7 +77,9 @@ fn an_eks_cluster_outlives_its_tokens_and_its_pools_share_a_bootstrap_object() {
     );
 
     test.delete(&format!("MachinePool/{first}"));
-    cloud.await_gone(&format!("MachinePool/{first}"));
+    // No host boots meanwhile. The group replaces its terminated instance for a moment, and no cloud controller manager
+    // runs here to remove the Node of that replacement, which the provider never reports.
+    patiently(|| cloud.is_gone(&format!("MachinePool/{first}")));
     test.patch(&format!("MachinePool/{second}"), json!({"spec": {"replicas": 2}}));
     cloud.await_workers(3);
     assert_eq!(owners(), [(second.clone(), true)]);
@@ -141,13 +146,8 @@ impl Cloud<'_> {
         });
     }
 
-    fn await_gone(&self, object: &str) {
-        patiently(|| {
-            self.boot();
-            self.test
-                .try_get(object)
-                .map_or(Ok(()), |it| Err(format!("the end of {object}: {:#}", it["status"])))
-        });
+    fn is_gone(&self, object: &str) -> Result<(), String> {
+        self.test.try_get(object).map_or(Ok(()), |it| Err(format!("the end of {object}: {:#}", it["status"])))
     }
 
     /// Returns the provider IDs of the running instances.
