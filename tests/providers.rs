@@ -29,9 +29,14 @@ use crate::support::Audit;
 
 /// Installs the chart, and waits until clusterctl would take Capstan for all three of Cluster API's managers.
 pub fn start_capstan(site: &Site) -> Pod {
+    start_capstan_with(site, &[])
+}
+
+pub fn start_capstan_with(site: &Site, flags: &[&str]) -> Pod {
     // Several managers and API servers on a few cores can keep a renewal waiting for longer than the default allows.
-    let flags = "--set=extraArgs={--leader-elect-lease-duration=60s,--leader-elect-renew-deadline=50s}";
-    let capstan = site.install_capstan(flags);
+    let lease = ["--leader-elect-lease-duration=60s", "--leader-elect-renew-deadline=50s"];
+    let capstan =
+        site.install_capstan(&format!("--set=extraArgs={{{}}}", [&lease, flags].concat().join(",")));
     site.await_inventory(&REPLACED);
     capstan
 }

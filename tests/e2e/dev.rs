@@ -12,7 +12,7 @@ use crate::interop::pod::Pod;
 use crate::interop::site::Site;
 use crate::interop::{given, test_extension, text};
 use crate::providers::controller::{self, Release};
-use crate::providers::start_capstan;
+use crate::providers::start_capstan_with;
 use crate::support::{CAPSTAN, output};
 
 const NAMESPACE: &str = "capd-system";
@@ -65,7 +65,8 @@ pub fn start_provider(site: &Site) -> (Release, Pod) {
 
 fn start() -> Shared {
     let site = Site::start();
-    let capstan = start_capstan(&site);
+    // Some specs require that no object appears once a Cluster is at rest, and the history's ConfigMap would in a slow run.
+    let capstan = start_capstan_with(&site, &["--history-interval=24h"]);
     let (release, provider) = start_provider(&site);
     publish_templates(&site, &release.folder);
     for name in IN_MEMORY_TEMPLATES {
