@@ -135,10 +135,14 @@ impl Provider {
         while let Some(key) = queue.recv().await {
             let Some(object) = self.objects.lock().get(&key).cloned() else { continue };
             if self.reconcile(&key, &object).await.is_err() {
-                tokio::time::sleep(Duration::from_millis(200)).await;
-                self.wake(key);
+                self.retry(key).await;
             }
         }
+    }
+
+    async fn retry(&self, key: Key) {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        self.wake(key);
     }
 
     async fn reconcile(&self, key: &Key, object: &Value) -> kube::Result<()> {
@@ -192,6 +196,10 @@ impl Provider {
                 if metadata["labels"][label::CONTROL_PLANE].is_string() {
                     self.endpoint_of(object).open(&self.client, object).await?;
                     workload.boot_control_plane(&key.2, &id, &version);
+                    if !workload.has_ever_booted(&key.2) {
+                        self.retry(key.clone()).await;
+                        return Ok(());
+                    }
                 } else {
                     workload.boot(&key.2, &id, &version);
                 }

@@ -106,12 +106,12 @@ impl Workload {
         self.state.lock().booted.contains(name)
     }
 
-    /// [`Self::boot`], for a host that also runs the control plane's static Pods and joins etcd.
+    /// [`Self::boot`], for a host that also runs the control plane's static Pods and joins etcd. It does nothing while
+    /// etcd refuses the host.
     pub fn boot_control_plane(&self, name: &str, provider_id: &str, version: &str) {
-        if self.has_ever_booted(name) {
+        if self.has_ever_booted(name) || !self.etcd.get().unwrap().lock().join(name) {
             return;
         }
-        self.etcd.get().unwrap().lock().members.push(Some(name.to_owned()));
         for component in COMPONENTS {
             let metadata = json!({
                 "name": format!("{component}-{name}"), "namespace": "kube-system",

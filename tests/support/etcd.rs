@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use capstan_workload::etcd::messages::{
-    self, Member, MemberListResponse, MemberRequest, ResponseHeader, StatusResponse,
+    self, Member, MemberAddRequest, MemberListResponse, MemberRequest, ResponseHeader, StatusResponse,
 };
 use http_body_util::{BodyExt, Full};
 use hyper::body::Bytes;
@@ -17,11 +17,16 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tonic::Code;
 
+/// It is above the ID of any voter.
+const LEARNER_ID: u64 = u64::MAX;
+
 #[derive(Default)]
 pub struct Etcd {
     /// A member's ID is its position, from 1.
     pub members: Vec<Option<String>>,
     pub leader: u64,
+    /// etcd admits one at a time. A host's own is promoted at once, so only one that a client has added stays here.
+    pub learner: Option<Member>,
     /// The client addresses of real members, by Node. These take the place of the scripted ones.
     pub real: BTreeMap<String, SocketAddr>,
     /// The Nodes whose kubelet forwards no port to etcd.
@@ -67,6 +72,14 @@ pub(super) async fn serve(
 }
 
 impl Etcd {
+    /// Returns whether the host has joined. kubeadm joins as a learner, so another learner keeps it out.
+    pub fn join(&mut self, node: &str) -> bool {
+        if self.learner.is_none() {
+            self.members.push(Some(node.to_owned()));
+        }
+        self.learner.is_none()
+    }
+
     /// If it is the leader, another member takes over.
     pub fn stop(&mut self, node: &str) {
         self.stopped.insert(node.to_owned());
@@ -94,7 +107,7 @@ impl Etcd {
             .iter()
             .position(|member| member.as_deref() == Some(node))
             .ok_or(Code::Unavailable)?;
-        let id = || MemberRequest::decode(request).unwrap().id;
+        let id = || MemberRequest::decode(request.clone()).unwrap().id;
         match method {
             messages::STATUS => {
                 let mut status = StatusResponse { leader: self.leader, ..StatusResponse::default() };
@@ -109,9 +122,18 @@ impl Etcd {
                 let listed = |(name, id): (&Option<String>, u64)| {
                     Some(Member { id, name: name.clone()?, ..Member::default() })
                 };
-                let members = self.members.iter().zip(1..).filter_map(listed).collect();
-                return Ok(MemberListResponse { members }.encode_to_vec());
+                let members = self.members.iter().zip(1..).filter_map(listed).chain(self.learner.clone());
+                return Ok(MemberListResponse { members: members.collect() }.encode_to_vec());
             }
+            messages::MEMBER_ADD if !self.is_imitation => {
+                let MemberAddRequest { peer_urls, is_learner } = Message::decode(request.clone()).unwrap();
+                assert!(is_learner, "a voter that has no host would endanger quorum");
+                if self.learner.is_some() {
+                    return Err(Code::FailedPrecondition);
+                }
+                self.learner = Some(Member { id: LEARNER_ID, peer_urls, is_learner, ..Member::default() });
+            }
+            messages::MEMBER_REMOVE if id() == LEARNER_ID => self.learner = None,
             messages::MEMBER_REMOVE => {
                 self.members[id() as usize - 1] = None;
                 self.check_quorum();
