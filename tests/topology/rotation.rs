@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::fights::rival::Rival;
+use crate::workload::proxy::{Fault, Proxy};
 
 const HOSTS: &str = "InfraMachineTemplate";
 
@@ -79,5 +80,30 @@ fn a_copy_that_another_manager_made_is_kept_while_it_says_the_same() {
     set_ports(&test, json!([{"port": 2}]));
     test.wait_gone(&inherited);
     assert_eq!(test.get(&hosts_template(&test, &workers))["spec"]["template"]["spec"]["ports"][0]["port"], 2);
+    test.finish();
+}
+
+#[test]
+fn a_throttled_dry_run_or_write_delays_a_replacement_and_is_no_failure() {
+    let mut test = Test::prepare(CONTROLLERS, &[]);
+    let proxy = Proxy::for_manager(&test);
+    test.manager.start();
+    set_ports(&test, json!([{"port": 0}]));
+    test.apply(cluster(&["a"]));
+    bring_up(&test, 1);
+    let workers = deployment(&test, "a");
+
+    let (dry_run, write) =
+        (["/inframachinetemplates/", "dryRun=All"], ["/machinedeployments/", "=capi-topology"]);
+    for (port, words) in [(1, &dry_run), (2, &write)] {
+        let old = hosts_template(&test, &workers);
+        proxy.fail_requests(Fault::Answer(429), words);
+        set_ports(&test, json!([{"port": port}]));
+        proxy.await_requests(2, words);
+        assert_eq!(condition(&test.get(CLUSTER), RECONCILED)["reason"], "ReconcileSucceeded", "{words:?}");
+        proxy.heal();
+        test.provision_until(&workers, |_| test.try_get(&old).is_none());
+        settle_workers(&test, 1);
+    }
     test.finish();
 }

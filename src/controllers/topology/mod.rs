@@ -76,6 +76,12 @@ impl Controller for TopologyController {
         let first_reconcile_at = view.managed_since(&self.first_reconcile_at);
         let conflicts = Conflicts::new(view.conflicts(&cluster.metadata.key()), first_reconcile_at);
         match observe_unless_paused(view, &self.extensions, cluster).await {
+            // Throttling says nothing about the topology, so the status stays as it is.
+            Ok(Observed { desired_state: Some(Err(error)), .. })
+                if error.wait.reason == WaitingFor::ApiServer =>
+            {
+                Err(error.wait.into())
+            }
             Ok(observed) => Ok(plan::plan(&observed, &conflicts)),
             Err(wait) if wait.reason == WaitingFor::ReadableObject => {
                 Ok(plan::while_unreadable(cluster, wait, view.now()))

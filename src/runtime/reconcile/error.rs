@@ -31,6 +31,8 @@ impl ReconcileError {
     pub fn waiting_for(&self) -> Option<WaitingFor> {
         match self {
             Self::Waiting(wait) => Some(wait.reason),
+            Self::Api { error, .. } if error.code() == Some(429) => Some(WaitingFor::ApiServer),
+            Self::Api { error, .. } if error.is_namespace_terminating() => Some(WaitingFor::Deletion),
             Self::Api { .. } | Self::Failed(_) => None,
         }
     }
@@ -66,15 +68,9 @@ impl ReconcileError {
 impl From<ReconcileError> for Outcome {
     fn from(stopped: ReconcileError) -> Self {
         let message = stopped.to_string();
-        match stopped {
-            ReconcileError::Waiting(wait) => Self::Waiting(wait),
-            ReconcileError::Api { error, .. } if error.code() == Some(429) => {
-                Self::Waiting(Wait::new(WaitingFor::ApiServer, message))
-            }
-            ReconcileError::Api { error, .. } if error.is_namespace_terminating() => {
-                Self::Waiting(Wait::new(WaitingFor::Deletion, message))
-            }
-            ReconcileError::Api { .. } | ReconcileError::Failed(_) => Self::Failed(message),
+        match stopped.waiting_for() {
+            Some(reason) => Self::Waiting(Wait::new(reason, message)),
+            None => Self::Failed(message),
         }
     }
 }
