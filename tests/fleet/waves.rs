@@ -1,5 +1,8 @@
 //! A RolloutPlan, as its user drives it.
 
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
 use serde_json::{Value, json};
 
 use super::{API, Fleet, PLAN, class};
@@ -199,5 +202,26 @@ fn a_default_that_is_reverted_stays_in_no_cluster_and_a_deferred_group_blocks_no
     for name in ["canary", "early"] {
         assert!(!test.get(&format!("Cluster/{name}"))["spec"].to_string().contains("zone"));
     }
+    fleet.finish();
+}
+
+#[test]
+fn a_topology_that_cannot_be_built_halts_the_plan_only_once_the_running_manager_has_seen_it_for_30_seconds() {
+    let mut fleet = start("unbuildable", [json!({}), json!({}), json!({})]);
+    let mut patches = fleet.test.get("ClusterClass/standard")["spec"]["patches"].take();
+    patches[0]["definitions"][0]["jsonPatches"][0]["path"] = json!("/spec/template/spec/no/such/field");
+    fleet.test.patch("ClusterClass/standard", json!({"spec": {"patches": patches}}));
+    fleet.test.wait_condition("Cluster/canary", "TopologyReconciled", "ReconcileFailed");
+    fleet.test.wait_condition("Cluster/canary", "Available", "False");
+
+    fleet.test.manager.kill();
+    sleep(Duration::from_secs(3));
+    let restarted = Instant::now();
+    fleet.test.manager.start();
+    // The wait's time limit is not much longer than the 30 s.
+    sleep(Duration::from_secs(20));
+    let halted = fleet.test.wait_condition(PLAN, "Halted", "True");
+    assert!(restarted.elapsed() >= Duration::from_secs(30));
+    assert_contains(&halted["message"].to_string(), "canary failed: The topology cannot be built");
     fleet.finish();
 }

@@ -4,23 +4,19 @@
 
 use std::collections::HashMap;
 
-use capstan_api::conditions::{ConditionStatus, first_cause};
 use capstan_api::fleet::{Admission, ClusterRecord, RolloutPlan};
 use capstan_api::names::{annotation, condition};
 use capstan_api::topology::Topology;
-use capstan_api::{Cluster, Key, MetaExt, ObjectMeta, SignedDuration, Timestamp, caching};
+use capstan_api::{Cluster, Key, MetaExt, ObjectMeta, Timestamp, caching};
 use capstan_fleet::admitted;
 use capstan_fleet::policy::Policy;
 use capstan_fleet::waves::{self, Health, Member, Update};
 use capstan_runtime::{Reason, View, Wait, Write};
+use parking_lot::Mutex;
 
+use super::trouble::FirstSeen;
 use crate::cluster;
 use crate::shared::restrictions;
-
-/// How long a Cluster may be unavailable after its admission. Its API server can be away for a moment in any upgrade.
-const TOLERATED_OUTAGE: SignedDuration = SignedDuration::from_mins(5);
-/// How long its topology may fail to be built, as while an extension restarts.
-const TOLERATED_BUILD_FAILURE: SignedDuration = SignedDuration::from_secs(30);
 
 pub(super) struct Members {
     /// In order of key. Clusters that are being deleted are left out.
@@ -45,6 +41,8 @@ impl Members {
 
         let (mut listed, mut deadlines): (Vec<(Member, ObjectMeta)>, Vec<Timestamp>) =
             (Vec::new(), Vec::new());
+        let memo = view.memo::<Mutex<FirstSeen>>(&"first seen");
+        let (earlier, mut seen) = (std::mem::take(&mut *memo.lock()), FirstSeen::default());
         let add_cluster = |cluster: &Cluster| {
             let key = cluster.metadata.key();
             let Some(topology) = cluster.spec.topology.as_ref().filter(|_| !cluster.metadata.is_deleting())
@@ -53,20 +51,22 @@ impl Members {
             };
             let record = records.get(&key).filter(|(record, _)| !restrictions::is_leftover(record, cluster));
             let admission = record.map(|(_, admission)| admission.clone());
-            let trouble = admission.as_ref().and_then(|admission| trouble(cluster, admission));
-            deadlines.extend(trouble.as_ref().map(|(from, _)| *from).filter(|from| *from > now));
+            let admitted_at = admission.as_ref().and_then(|it| it.admitted_at.as_ref());
+            let trouble = admitted_at.and_then(|at| seen.trouble(&earlier, cluster, at.0, now));
+            deadlines.extend(trouble.as_ref().map(|it| it.counts_from).filter(|from| *from > now));
             let member = Member {
                 key,
                 wave: waves::wave_of(&plan.spec, &cluster.metadata),
                 version: topology.version.clone(),
                 health: health(cluster, admission.is_some()),
                 is_open: false,
-                trouble: trouble.filter(|(from, _)| *from <= now).map(|(_, message)| message),
+                trouble: trouble.filter(|it| it.counts_from <= now).map(|it| it.message),
                 admission,
             };
             listed.push((member, without_annotations(&cluster.metadata)));
         };
         view.for_each(of_class, add_cluster).await?;
+        *memo.lock() = seen;
 
         let policies = restrictions::read_policies(view).await;
         for (member, metadata) in &mut listed {
@@ -149,25 +149,4 @@ fn health(cluster: &Cluster, is_admitted: bool) -> Health {
     } else {
         Health::NotAvailable
     }
-}
-
-/// What has gone wrong since the admission, and from when that counts as a failure. An older fault does not count, since
-/// the admission may be its fix.
-fn trouble(cluster: &Cluster, admission: &Admission) -> Option<(Timestamp, String)> {
-    let (conditions, admitted_at) = (&cluster.status.conditions, admission.admitted_at.as_ref()?.0);
-    if let Some(stalled) =
-        conditions.get(condition::STALLED).filter(|it| it.last_transition_time.0 > admitted_at)
-    {
-        return Some((admitted_at, first_cause(&stalled.message)));
-    }
-    let unavailable =
-        conditions.get(condition::AVAILABLE).filter(|it| it.status == ConditionStatus::False)?;
-    let (since, topology) =
-        (unavailable.last_transition_time.0, conditions.state(condition::TOPOLOGY_RECONCILED));
-    if topology.reason == "ReconcileFailed" {
-        let message = format!("The topology cannot be built: {}", first_cause(&topology.message));
-        return Some((since.max(admitted_at).checked_add(TOLERATED_BUILD_FAILURE).ok()?, message));
-    }
-    let message = format!("The Cluster is not Available: {}", first_cause(&unavailable.message));
-    (since >= admitted_at).then_some((since.checked_add(TOLERATED_OUTAGE).ok()?, message))
 }

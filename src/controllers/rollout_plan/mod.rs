@@ -4,6 +4,7 @@
 mod members;
 mod revisions;
 mod status;
+mod trouble;
 
 use std::num::NonZeroU16;
 use std::sync::Arc;
