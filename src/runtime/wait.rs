@@ -1,5 +1,7 @@
 //! Why a reconcile cannot go on yet. Waiting is not a failure, and is not logged as one.
 
+use std::time::Duration;
+
 /// The names of these variants are metric labels that the docs show, so they must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum WaitingFor {
@@ -52,10 +54,12 @@ impl WaitingFor {
 pub struct Wait {
     pub reason: WaitingFor,
     pub message: String,
+    /// How long the API server has asked the client to wait.
+    pub(crate) retry_after: Duration,
 }
 
 impl Wait {
     pub fn new(reason: WaitingFor, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into() }
+        Self { reason, message: message.into(), retry_after: Duration::ZERO }
     }
 }

@@ -1,5 +1,7 @@
 //! When a template is replaced, with a provider whose webhook adds defaults.
 
+use std::time::{Duration, Instant};
+
 use super::*;
 use crate::fights::rival::Rival;
 use crate::workload::proxy::{Fault, Proxy};
@@ -97,9 +99,11 @@ fn a_throttled_dry_run_or_write_delays_a_replacement_and_is_no_failure() {
         (["/inframachinetemplates/", "dryRun=All"], ["/machinedeployments/", "=capi-topology"]);
     for (port, words) in [(1, &dry_run), (2, &write)] {
         let old = hosts_template(&test, &workers);
-        proxy.fail_requests(Fault::Answer(429), words);
+        proxy.fail_requests(Fault::Throttle(2), words);
+        let started = Instant::now();
         set_ports(&test, json!([{"port": port}]));
         proxy.await_requests(2, words);
+        assert!(started.elapsed() >= Duration::from_secs(2), "{words:?} was repeated too soon");
         assert_eq!(condition(&test.get(CLUSTER), RECONCILED)["reason"], "ReconcileSucceeded", "{words:?}");
         proxy.heal();
         test.provision_until(&workers, |_| test.try_get(&old).is_none());

@@ -127,7 +127,7 @@ fn reconcile_sets(
         return Some(Blocker::new(WaitingFor::Infrastructure, "TemplateUnusable", message).report(plan));
     }
     let (method, stored) = (unsettled_method?, &observed.deployment.status.conditions);
-    let Wait { reason, message } = method.wait()?.clone();
+    let Wait { reason, message, .. } = method.wait()?.clone();
     match method {
         Method::Forbidden(_) => Some(Blocker::new(reason, "ReplacementForbidden", message).report(plan)),
         // A first reply usually comes at once, and after a restart the stored condition is still the latest news.

@@ -4,7 +4,7 @@
 use capstan_api::MetaExt;
 use capstan_api::contract::{ExternalObject, WholeObject};
 use capstan_api::names::{annotation, field_manager};
-use capstan_runtime::{ApiError, View, Wait, WaitingFor, dry_run};
+use capstan_runtime::{ApiError, ReconcileError, View, Wait, WaitingFor, dry_run};
 use capstan_topology::{Comparison, DesiredObject};
 use serde_json::{Value, json};
 
@@ -29,8 +29,8 @@ pub async fn compare(
         reply.map(|mut object| without_empty_values(object["spec"].take()))
     };
     let failed = |error: ApiError| {
-        let reason = if error.code() == Some(429) { WaitingFor::ApiServer } else { WaitingFor::FreshCache };
-        Wait::new(reason, format!("The dry run of {} failed: {error}", live.title()))
+        let request = format!("The dry run of {} failed", live.title());
+        ReconcileError::Api { request, error }.into_wait(WaitingFor::FreshCache)
     };
     let current = defaulted(&live.fields.0["spec"]).await.map_err(failed)?;
     let is_same = match defaulted(&desired.intent["spec"]).await {

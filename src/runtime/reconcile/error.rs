@@ -37,6 +37,12 @@ impl ReconcileError {
         }
     }
 
+    /// For a caller that reports even a failure as a wait. `otherwise` is the reason that a failure gets.
+    pub fn into_wait(self, otherwise: WaitingFor) -> Wait {
+        let reason = self.waiting_for().unwrap_or(otherwise);
+        Wait { reason, message: self.to_string(), retry_after: self.retry_after() }
+    }
+
     pub(crate) fn is_lost_connection(&self) -> bool {
         matches!(self, Self::Api { error: ApiError::Transport(_), .. })
     }
@@ -45,7 +51,8 @@ impl ReconcileError {
     pub(crate) fn retry_after(&self) -> Duration {
         match self {
             Self::Api { error, .. } => error.retry_after().unwrap_or_default(),
-            Self::Waiting(_) | Self::Failed(_) => Duration::ZERO,
+            Self::Waiting(wait) => wait.retry_after,
+            Self::Failed(_) => Duration::ZERO,
         }
     }
 
