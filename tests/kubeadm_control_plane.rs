@@ -149,3 +149,25 @@ fn it_is_scaled_down_where_kubelets_speak_only_spdy_and_etcd_serves_no_read() {
     test.remove_nodes();
     test.finish();
 }
+
+#[test]
+fn a_machine_that_is_deleted_before_it_joins_is_kept_out_of_etcd() {
+    let test = Test::start("cluster,machine,kubeadmconfig,kubeadmcontrolplane");
+    let kubelets = bring_up(&test, 1);
+    test.apply(manifest(3, 1));
+    let late = format!("Machine/{}", next_machine(&test));
+    test.wait(&late, |machine| machine["spec"]["bootstrap"]["dataSecretName"].is_string());
+    test.delete(&late);
+    test.wait_gone(&late);
+    (0..2).for_each(|_| boot(&test, &kubelets, &next_machine(&test)));
+    test.wait_field(CONTROL_PLANE, "/status/readyReplicas", 3);
+
+    let log = json!(test.manager.log()).to_string();
+    assert!(log.contains("add-placeholder EtcdMember"), "the late host could have joined");
+    assert_eq!(kubelets.members().len(), 3);
+
+    test.delete("Cluster/demo");
+    test.wait_gone("Cluster/demo");
+    test.remove_nodes();
+    test.finish();
+}

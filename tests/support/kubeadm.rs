@@ -11,7 +11,7 @@ use tokio::runtime::Runtime;
 
 use super::provider::reported;
 use super::tls::{acceptor, key_pair_in};
-use super::{Etcd, PortForwards, Test};
+use super::{Etcd, PortForwards, Test, eventually};
 
 pub const ROLE: &str = "node-role.kubernetes.io/control-plane";
 pub const COMPONENTS: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
@@ -106,9 +106,10 @@ impl Kubelets {
         Self { address, etcd, _runtime: runtime }
     }
 
-    /// Returns the host's provider ID.
+    /// Like kubeadm, this tries again while etcd has another learner. Returns the host's provider ID.
     pub fn join(&self, test: &Test, host: &str, version: &str) -> String {
-        self.etcd.lock().members.push(Some(test.node_name(host)));
+        let node = test.node_name(host);
+        eventually(|| self.etcd.lock().join(&node).then_some(()).ok_or("etcd's learner to leave".to_owned()));
         test.add_control_plane_node(host, version, Some(self.address))
     }
 
