@@ -25,11 +25,13 @@ const LANES: u64 = 8;
 
 #[test]
 fn fleets_stay_safe_under_faults() {
-    const SEEDS: [u64; 2] = [24, 28];
+    const SEEDS: [u64; 2] = [24, 122];
     let [first, second] = SEEDS.map(|seed| Setup::of(seed).features());
     for ((feature, first), (_, second)) in first.into_iter().zip(second) {
         assert!(first || second, "neither seed has this: {feature}");
     }
+    let reaches_max_surge = |setup: Setup| !setup.has_window && !setup.updates_in_place;
+    assert!(SEEDS.map(Setup::of).into_iter().any(reaches_max_surge), "neither seed reaches maxSurge");
     run(SEEDS.into_iter());
 }
 
