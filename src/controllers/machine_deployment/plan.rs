@@ -9,6 +9,7 @@ use capstan_api::{Cluster, MachineDeployment, MachineSet, MetaExt, Owner};
 use capstan_extensions::QueryError;
 use capstan_runtime::{Plan, Verb, Wait, WaitingFor, Write};
 
+use super::rollout::Pause;
 use super::{Observed, deletion, expiry, moves, ownership, rollout, status};
 use crate::shared::disruption::{self, Cause, Changes, Permit};
 use crate::shared::in_place::Method;
@@ -104,10 +105,11 @@ fn reconcile_sets(
     }
     // An unusable template pauses the rollout, so that no old Machine is deleted for a new one that cannot be created.
     let unsettled_method = observed.methods.values().find(|method| method.wait().is_some());
-    let is_rollout_paused = observed.deployment.spec.paused == Some(true)
-        || unsettled_method.is_some()
+    let is_blocked = observed.deployment.spec.paused == Some(true)
+        || observed.methods.values().any(|method| matches!(method, Method::Forbidden(_)))
         || template_problem.is_some()
         || disruption::check_take_over_hold(Some(cluster)).is_err();
+    let pause = if is_blocked { Some(Pause::Blocked) } else { unsettled_method.map(|_| Pause::Undecided) };
     if let Some(wait) = observed.wait_for_restore() {
         plan.wait(wait.reason, wait);
     } else if let Some(set) = observed.own_sets().find(|set| !has_observed_its_spec(set)) {
@@ -115,7 +117,7 @@ fn reconcile_sets(
         plan.wait(WaitingFor::FreshCache, format!("MachineSet {name} has not acted on its spec yet"));
     } else if !moves::finish(observed, plan) {
         match request_permit(observed, cluster) {
-            Ok(permit) => rollout::plan(observed, is_rollout_paused, permit.as_ref(), plan),
+            Ok(permit) => rollout::plan(observed, pause, permit.as_ref(), plan),
             Err(wait) => {
                 plan.wait(wait.reason, &wait);
                 return has_failed_take_over_check(cluster)

@@ -37,18 +37,28 @@ impl OldSet {
     const USUAL: Self = Self { creates_machines: true, is_waiting: false };
 }
 
-/// With `is_paused`, the deployment is still scaled, but no set is created or deleted and no replica moves between
-/// sets. `permit` comes from `disruption::request`, which decides whether Machines may be removed now. It is attached
-/// to each write that shrinks a set.
+/// Why a rollout is paused. The deployment is still scaled, but no set is created or deleted, and no replica is taken from
+/// an old set.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pause {
+    /// An extension has not said whether the old Machines can be updated in place.
+    Undecided,
+    /// The user has paused it, or the new template must not be used.
+    Blocked,
+}
+
+/// `permit` comes from `disruption::request`, which decides whether Machines may be removed now. It is attached to each
+/// write that shrinks a set.
 pub(super) fn plan(
     observed: &Observed,
-    is_paused: bool,
+    pause: Option<Pause>,
     permit: Option<&Permit>,
     plan: &mut Plan<MachineDeployment>,
 ) {
     let deployment = &*observed.deployment;
     let mut sets: Vec<MachineSet> = observed.own_sets().cloned().collect();
-    let is_waiting = !is_paused && waiting::delay(observed).is_some();
+    let (is_paused, is_delayed) = (pause.is_some(), waiting::delay(observed).is_some());
+    let is_waiting = !is_paused && is_delayed;
     let old_set_to_grow = if is_waiting { waiting::old_set_to_grow(observed) } else { None };
     let mut states: Vec<SetState> = observed.sets.iter().map(|owned| set_state(observed, owned)).collect();
     let mut current = observed.current_index();
@@ -60,7 +70,9 @@ pub(super) fn plan(
         states.push(SetState { can_grow: true, ..SetState::default() });
     }
     let Some(newest) = current.or(states.iter().rposition(|state| state.can_grow)) else { return };
-    let strategy = if is_paused {
+    let strategy = if pause == Some(Pause::Undecided) && current.is_some() && !is_delayed {
+        Strategy::Undecided { current: newest }
+    } else if is_paused {
         Strategy::Paused { newest }
     } else if is_waiting {
         Strategy::Waiting { current, growing: old_set_to_grow.unwrap_or(newest) }
@@ -103,7 +115,9 @@ pub(super) fn plan(
     let old_set_role = match strategy {
         Strategy::OnDelete { .. } => OldSet { creates_machines: false, is_waiting: false },
         Strategy::Waiting { .. } => OldSet { creates_machines: old_set_to_grow.is_some(), is_waiting: true },
-        Strategy::RollingUpdate { .. } | Strategy::Paused { .. } => OldSet::USUAL,
+        Strategy::RollingUpdate { .. } | Strategy::Paused { .. } | Strategy::Undecided { .. } => {
+            OldSet::USUAL
+        }
     };
     let resizes = sets.into_iter().zip(states).enumerate().map(|(index, (set, state))| Resize {
         machines: observed.sets.get(index).map(in_deletion_order).unwrap_or_default(),
@@ -115,7 +129,7 @@ pub(super) fn plan(
     });
     // These writes are sent in order and stop at the first failure, so no set shrinks unless the annotations are stored.
     let (mut chain, mut deletions) = (machine_annotations, Vec::new());
-    for resize in in_write_order(resizes) {
+    for resize in in_write_order(resizes, desired) {
         let is_old = !is_paused && !resize.is_current;
         if is_old && resize.state.replicas == 0 && resize.state.machines.is_empty() {
             deletions.push(delete_empty_set(&resize.set));
@@ -164,15 +178,17 @@ fn effective_bounds(observed: &Observed) -> RollingUpdateBounds {
 
 /// Leaves out the sets that are being deleted, and orders the rest.
 ///
-/// Sets that shrink come first. A set that grows may need the room that they free, and the scale-down that is meant for
-/// an annotated Machine must not be lost if a later write fails. Old sets that keep their size come last, where a
+/// Sets that shrink come before those that grow, which may need the room that they free. A new set comes before both, so
+/// that no Machine is deleted for a set that cannot be created. The exception is a scale-down, which may be meant for an
+/// annotated Machine, and must not be lost if a later write fails. Old sets that keep their size come last, where a
 /// refused write blocks no resizing.
-fn in_write_order<'a>(resizes: impl Iterator<Item = Resize<'a>>) -> Vec<Resize<'a>> {
+fn in_write_order<'a>(resizes: impl Iterator<Item = Resize<'a>>, desired: usize) -> Vec<Resize<'a>> {
     let mut resizes: Vec<Resize> = resizes.filter(|resize| !resize.set.metadata.is_deleting()).collect();
+    let is_scale_down = resizes.iter().any(|resize| resize.state.last_desired > Some(desired));
     resizes.sort_by_key(|resize| {
         let shrinks = resize.new_replicas < resize.state.replicas;
         let is_unchanged_old_set = resize.new_replicas == resize.state.replicas && !resize.is_current;
-        (!shrinks, is_unchanged_old_set)
+        (resize.exists || is_scale_down, !shrinks, is_unchanged_old_set)
     });
     resizes
 }

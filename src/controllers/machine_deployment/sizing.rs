@@ -47,6 +47,9 @@ pub(super) enum Strategy {
     OnDelete { current: usize },
     /// No replica moves. If no set has any replicas, new ones go to `newest`.
     Paused { newest: usize },
+    /// Like `Paused`, until an extension says how the old Machines are to be updated. Whatever it says, a replica that the
+    /// rollout has already taken from an old set goes to the current set.
+    Undecided { current: usize },
     /// The rollout waits for a window, a budget or a wave. New Machines that exist still displace old ones, and the replicas
     /// that scaling and remediation need go to `growing`. There may be no current set yet.
     Waiting { current: Option<usize>, growing: usize },
@@ -89,14 +92,12 @@ pub(super) fn sizes(
             sizer.lower_proportionally(desired, Some(current));
             sizer.raise_to_limit(current);
         }
-        Strategy::Paused { newest } => {
-            let is_mid_rollout = sizer.sizes.iter().filter(|size| **size > 0).count() > 1;
-            let max_total = if is_mid_rollout { desired + bounds.surge } else { desired };
-            sizer.lower_proportionally(max_total, None);
-            if sets.iter().all(|set| set.replicas == 0) {
-                sizer.raise_to_limit(newest);
+        Strategy::Paused { newest } => sizer.pause(newest, added, desired),
+        Strategy::Undecided { current } => {
+            sizer.pause(current, added, 0);
+            while sizer.total() < desired && sizer.may_raise(current) {
+                sizer.sizes[current] += 1;
             }
-            sizer.raise_proportionally(added.max(desired.saturating_sub(sizer.total())), max_total);
         }
         Strategy::Waiting { current, growing } => sizer.wait(current, growing, last_desired > desired),
     }
@@ -302,6 +303,17 @@ impl<'a> Sizer<'a> {
                 self.lower(old);
             }
         }
+    }
+
+    /// Scales the sets in proportion, by the `added` replicas or as far as `min_total` needs. See [`Strategy::Paused`].
+    fn pause(&mut self, newest: usize, added: usize, min_total: usize) {
+        let is_mid_rollout = self.sizes.iter().filter(|size| **size > 0).count() > 1;
+        let max_total = if is_mid_rollout { self.desired + self.bounds.surge } else { self.desired };
+        self.lower_proportionally(max_total, None);
+        if self.sets.iter().all(|set| set.replicas == 0) {
+            self.raise_to_limit(newest);
+        }
+        self.raise_proportionally(added.max(min_total.saturating_sub(self.total())), max_total);
     }
 
     /// See [`Strategy::Waiting`].

@@ -2,11 +2,13 @@
 
 use capstan_api::names::label;
 use capstan_api::{MetaExt, Time};
-use capstan_runtime::Verb;
+use capstan_extensions::QueryError;
+use capstan_runtime::{Verb, Wait, WaitingFor};
 use serde_json::json;
 
 use super::world::{World, rolling_update, template};
 use crate::fixtures::{PlanStep, patched, steps, take_over_hold};
+use crate::shared::in_place::Method;
 
 fn writes(world: &World) -> Vec<String> {
     steps(&world.plan()).into_iter().map(PlanStep::without_name).collect()
@@ -42,6 +44,55 @@ fn a_blocked_deployment_says_why_and_changes_no_machine() {
         world.reconcile();
         assert_eq!(world.deployment.status.conditions.get("ReconcileBlocked"), None);
     }
+}
+
+fn stop_extension(world: &mut World) {
+    let failure = QueryError::Failed(Wait::new(WaitingFor::Extension, "The extension is down"));
+    world.methods.insert(world.sets[0].metadata.name().to_owned(), Method::Undecided(failure));
+}
+
+#[test]
+fn a_replica_that_a_rollout_has_freed_does_not_go_back_to_the_old_template_while_an_extension_is_down() {
+    // A manager may stop after the first of the two writes that begin a rollout.
+    for (writes, sizes) in [(1, [4, 0]), (2, [3, 1])] {
+        let mut world = World::running(4, rolling_update(0, 1));
+        world.edit(template("b"));
+        world.plan().writes().take(writes).for_each(|write| world.carry_out(write));
+        stop_extension(&mut world);
+        world.converge();
+        assert_eq!(world.sizes(), sizes);
+        assert_eq!([world.made_from("a").len(), world.made_from("b").len()], sizes);
+        assert_eq!(world.condition("ReconcileBlocked").reason, "ExtensionFailed");
+
+        world.methods.clear();
+        world.converge();
+        assert_eq!(world.made_from("b").len(), 4);
+    }
+}
+
+#[test]
+fn a_deployment_is_scaled_from_its_old_template_while_an_extension_is_down() {
+    let mut world = World::running(4, rolling_update(0, 2));
+    stop_extension(&mut world);
+    world.edit(template("b"));
+    for replicas in [5, 2, 6] {
+        world.edit(json!({"replicas": replicas}));
+        world.converge();
+        assert_eq!((world.sizes(), world.made_from("a").len()), (vec![replicas], replicas));
+    }
+}
+
+#[test]
+fn a_scale_up_that_had_to_wait_for_a_drain_is_finished_while_an_extension_is_down() {
+    let mut world = World::running(4, rolling_update(0, 2));
+    stop_extension(&mut world);
+    world.edit(template("b"));
+    for replicas in [2, 3] {
+        world.edit(json!({"replicas": replicas}));
+        world.settle();
+    }
+    world.converge();
+    assert_eq!(world.sizes(), [3]);
 }
 
 #[test]
