@@ -94,7 +94,9 @@ impl Management {
     /// A kubeconfig with a fresh token of a ServiceAccount.
     pub fn kubeconfig_of(&self, namespace: &str, account: &str) -> String {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
-        let granted = self.request("POST", &path, "application/json", &json!({"spec": {}})).unwrap();
+        // By default a token lasts for an hour, and the long suites run for longer.
+        let request = json!({"spec": {"expirationSeconds": 7 * 24 * 60 * 60}});
+        let granted = self.request("POST", &path, "application/json", &request).unwrap();
         let kubeconfig = json!({
             "apiVersion": "v1",
             "kind": "Config",
