@@ -73,13 +73,15 @@ fn a_machine_is_replaced_when_its_node_has_ailed_for_the_timeout_or_has_vanished
     let rule = json!({"type": "Ready", "status": "False", "timeoutSeconds": 3});
     let names = running(&test, 3, json!({"checks": {"unhealthyNodeConditions": [rule]}}));
     let (ailing, skipped) = (format!("Machine/{}", names[0]), format!("Machine/{}", names[2]));
-    let hook = format!("{}/test", annotation::PRE_DRAIN_HOOK_PREFIX);
+    // A pre-drain hook would not keep the Machine, because this Cluster has no control plane.
+    let hook = format!("{}/test", annotation::PRE_TERMINATE_HOOK_PREFIX);
     test.patch(&ailing, json!({"metadata": {"annotations": {&hook: ""}}}));
     test.patch(&skipped, json!({"metadata": {"annotations": {annotation::SKIP_REMEDIATION: ""}}}));
     [&names[0], &names[2]].iter().for_each(|name| test.set_node_ready(&node(&test, name), false));
 
     // Nothing but the deadline wakes the manager.
-    let deleted = test.wait(&ailing, |machine| machine["metadata"]["deletionTimestamp"].is_string());
+    test.wait_condition(&ailing, "Deleting", "WaitingForPreTerminateHook");
+    let deleted = test.get(&ailing);
     let verdict = condition(&deleted, "HealthCheckSucceeded");
     let since = time(&condition(&test.get(&node(&test, &names[0])), "Ready")["lastTransitionTime"]);
     assert_eq!(verdict["reason"], "UnhealthyNode");
