@@ -28,7 +28,7 @@ const TEMPLATES: [&str; 7] = [
 
 static SUITE: LazyLock<Suite> = LazyLock::new(|| {
     let cluster = Arc::new(Management::bare());
-    let site = Site { configuration: repository::upstream(&cluster), cluster };
+    let site = Site { configuration: repository::upstream(&cluster), token_flags: Vec::new(), cluster };
     let up = ["sandbox", "up", "--no-example", "--dir"];
     output(std::process::Command::new(CAPSTAN).args(up).arg(site.cluster.scratch.join("sandbox")));
     publish_templates(&site, &repository::add(&site.configuration, "infrastructure-local", "", "v1beta2"));

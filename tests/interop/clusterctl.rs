@@ -48,7 +48,7 @@ fn assert_moves(from: (&Site, &Fleet), to: (&Site, &Fleet)) {
 #[ignore = "needs upstream's programs"]
 fn it_adds_a_provider_to_capstan_moves_a_fleet_there_reads_it_and_moves_it_back() {
     // Its configuration names upstream's files for the core provider, as the default one does.
-    let target = Site::start();
+    let target = Site::start_with_lasting_tokens();
     let capstan = target.install_capstan("");
     target.await_inventory(&REPLACED);
     let before = installed(&target);
@@ -56,7 +56,7 @@ fn it_adds_a_provider_to_capstan_moves_a_fleet_there_reads_it_and_moves_it_back(
     target.await_inventory(&WITH_SCRIPTED);
     assert_eq!(installed(&target), before);
 
-    let source = Site::start();
+    let source = Site::start_with_lasting_tokens();
     let upstream = source.install_upstream();
     let (here, there) = (Fleet::build(&source), Fleet::at(&target, &source));
     // clusterctl leaves behind what names a deleted owner, and the garbage collector takes 30 s to notice a new kind.
@@ -97,7 +97,7 @@ fn it_adds_a_provider_to_capstan_moves_a_fleet_there_reads_it_and_moves_it_back(
 #[test]
 #[ignore = "needs upstream's programs"]
 fn it_installs_and_upgrades_capstan_from_our_release_files() {
-    let mut site = Site::start();
+    let mut site = Site::start_with_lasting_tokens();
     site.configuration = repository::capstan(&site.cluster);
     site.clusterctl("init --infrastructure scripted");
     let schemas = |crd: &Value| {

@@ -26,6 +26,8 @@ pub struct Site {
     pub cluster: Arc<Management>,
     /// clusterctl's. At first it names upstream's release files.
     pub configuration: PathBuf,
+    /// Further flags for the program that issues bootstrap tokens, which is Capstan or upstream's bootstrap provider.
+    pub token_flags: Vec<String>,
 }
 
 pub struct Upstream {
@@ -46,6 +48,12 @@ impl Site {
     pub fn start() -> Self {
         let site = Self::empty();
         Self { configuration: repository::upstream(&site.cluster), ..site }
+    }
+
+    /// For a test that compares a fleet before and after a step. By default, a MachinePool gets a new token and new
+    /// bootstrap data every seven and a half minutes, and that change may fall within the step.
+    pub fn start_with_lasting_tokens() -> Self {
+        Self { token_flags: vec!["--bootstrap-token-ttl=24h".to_owned()], ..Self::start() }
     }
 
     /// Upstream will be installed with its feature gates for Runtime Extensions and in-place updates on.
@@ -72,7 +80,7 @@ impl Site {
         eventually(|| {
             (cluster.get(CRDS).unwrap()["items"] == json!([])).then_some(()).ok_or("no CRDs".to_owned())
         });
-        Self { configuration: PathBuf::new(), cluster }
+        Self { configuration: PathBuf::new(), token_flags: Vec::new(), cluster }
     }
 
     pub fn namespace(&self, name: &str) -> Test {
@@ -130,7 +138,10 @@ impl Site {
     pub fn run_upstreams(&self, prefix: &str) -> Pod {
         let certificate = format!("--webhook-cert-dir={}", cert_manager::issue(self, prefix).display());
         // Outside a Pod it cannot learn the namespace of its Lease.
-        let flags = [certificate, "--leader-elect=false".to_owned()];
+        let mut flags = vec![certificate, "--leader-elect=false".to_owned()];
+        if prefix == BOOTSTRAP {
+            flags.extend_from_slice(&self.token_flags);
+        }
         let program = given(match prefix {
             CORE => "CORE_MANAGER",
             BOOTSTRAP => "BOOTSTRAP_MANAGER",
@@ -193,7 +204,9 @@ impl Site {
     }
 
     pub fn run_capstan(&self) -> Pod {
-        let pod = Pod::run(&self.cluster, CORE, CAPSTAN.as_ref(), &["--webhook-host=127.0.0.1".to_owned()]);
+        let mut flags = vec!["--webhook-host=127.0.0.1".to_owned()];
+        flags.extend_from_slice(&self.token_flags);
+        let pod = Pod::run(&self.cluster, CORE, CAPSTAN.as_ref(), &flags);
         self.await_webhooks(CORE);
         pod
     }

@@ -8,7 +8,7 @@ use super::site::Site;
 #[test]
 #[ignore = "needs upstream's programs"]
 fn a_fleet_goes_to_capstan_and_back_with_nothing_replaced() {
-    let site = Site::start();
+    let site = Site::start_with_lasting_tokens();
     let upstream = site.install_upstream();
     let fleet = Fleet::build(&site);
     fleet.assert_rolls("medium", 2);
