@@ -73,6 +73,17 @@ struct Connection {
     close: CancellationToken,
 }
 
+impl Connection {
+    /// The client may renew a watch on another connection and leave this one idle, so tests must not take it for an
+    /// open watch. A reply ends with a chunk of length zero.
+    fn note_end_of_watch(&self, reply: &[u8]) {
+        if reply == b"0\r\n\r\n" || reply.ends_with(b"\r\n0\r\n\r\n") {
+            let mut request = self.latest_request.lock();
+            *request = request.replacen("watch=true&", "", 1);
+        }
+    }
+}
+
 fn has_all(head: &str, words: &[impl AsRef<str>]) -> bool {
     words.iter().all(|word| head.contains(word.as_ref()))
 }
@@ -244,7 +255,10 @@ impl Shared {
                 length = server.read(&mut answered), if !is_silent() => match length {
                     _ if is_silent() => {}
                     Ok(0) | Err(_) => return Ok(()),
-                    Ok(length) => client.write_all(&answered[..length]).await.and(client.flush().await)?,
+                    Ok(length) => {
+                        connection.note_end_of_watch(&answered[..length]);
+                        client.write_all(&answered[..length]).await.and(client.flush().await)?;
+                    }
                 },
             }
         }
