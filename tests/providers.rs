@@ -59,19 +59,6 @@ pub fn assert_at_rest(site: &Site, capstan: &Pod) {
     assert_eq!(capstan.errors(), Vec::<String>::new());
 }
 
-/// Like `eventually`, with time for real controllers, which requeue after up to a minute.
-#[track_caller]
-pub fn patiently<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(300);
-    loop {
-        match attempt() {
-            Ok(value) => return value,
-            Err(awaited) => assert!(Instant::now() < deadline, "timed out waiting for {awaited}"),
-        }
-        sleep(Duration::from_millis(500));
-    }
-}
-
 /// The Secrets and the objects of Cluster API and its providers in a namespace, each as `Kind/name`.
 pub fn objects_in(site: &Site, namespace: &str) -> BTreeSet<String> {
     // Helm has filled the usual cache before the kinds were installed.

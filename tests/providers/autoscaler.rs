@@ -10,13 +10,12 @@ use capstan_api::names::annotation;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::patiently;
 use crate::interop::pod::free_port;
 use crate::interop::{given, text};
 use crate::support::fixtures::{hosted_cluster, workers};
 use crate::support::provider::GROUP;
 use crate::support::webhooks::{enforce, prepare};
-use crate::support::{Process, Test, eventually};
+use crate::support::{Process, Test, eventually, patiently};
 
 const WORKERS: &str = "MachineDeployment/workers";
 const ACCOUNT: &str = "autoscaler";

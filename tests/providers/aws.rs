@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 use self::account::{Account, REGION};
 use self::endpoint::Endpoint;
 use super::controller::{self, Release};
-use super::{assert_at_rest, objects_in, patiently, start_capstan};
+use super::{assert_at_rest, objects_in, start_capstan};
 use crate::interop::pod::Pod;
 use crate::interop::site::Site;
 use crate::interop::{given, items, text};
-use crate::support::{Test, condition, eventually, finished_workers};
+use crate::support::{Test, condition, eventually, finished_workers, patiently};
 
 #[test]
 #[ignore = "needs AWS_MANAGER, AWS_SOURCE and MOTO_SERVER"]

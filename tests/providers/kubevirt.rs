@@ -12,12 +12,12 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use self::kamaji::Kamaji;
+use super::assert_at_rest;
 use super::controller::{self, Release};
-use super::{assert_at_rest, patiently};
 use crate::interop::pod::Pod;
 use crate::interop::site::Site;
 use crate::interop::{given, text};
-use crate::support::{Audit, Test, eventually, finished_workers};
+use crate::support::{Audit, Test, eventually, finished_workers, patiently};
 
 const CLUSTER: &str = "Cluster/demo";
 const CLASS: &str = "ClusterClass/demo";

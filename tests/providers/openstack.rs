@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 use self::cloud::Cloud;
 use self::hosts::Hosts;
 use super::controller::{self, Release};
-use super::{assert_at_rest, objects_in, patiently, start_capstan};
+use super::{assert_at_rest, objects_in, start_capstan};
 use crate::interop::pod::Pod;
 use crate::interop::site::Site;
 use crate::interop::{given, text};
-use crate::support::{Test, condition, eventually, finished_workers, provider};
+use crate::support::{Test, condition, eventually, finished_workers, patiently, provider};
 
 const BASTION: &str = "demo-bastion";
 const IMAGES: [&str; 2] = ["00000000-0000-4000-8000-000000000001", "00000000-0000-4000-8000-000000000002"];

@@ -12,11 +12,11 @@ use serde_json::{Value, json};
 
 use self::history::{History, revision};
 use self::hosts::{AGENT, Hosts, SERVERS};
-use super::{assert_at_rest, patiently, start_capstan};
+use super::{assert_at_rest, start_capstan};
 use crate::interop::pod::Pod;
 use crate::interop::site::Site;
 use crate::interop::{items, text};
-use crate::support::{CAPSTAN, Test, condition, output};
+use crate::support::{CAPSTAN, Test, condition, output, patiently};
 
 const OLD: &str = "v1.33.5+rke2r1";
 const NEW: &str = "v1.34.3+rke2r1";

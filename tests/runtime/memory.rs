@@ -96,6 +96,7 @@ mod long {
 
     use super::*;
     use crate::support::fixtures::{apply_cluster, hosted_cluster};
+    use crate::support::patiently;
     use crate::support::provider::reference;
 
     #[test]
@@ -132,7 +133,8 @@ mod long {
             });
             let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
                 for cluster in test.names("Cluster") {
-                    test.wait(&format!("Cluster/{cluster}"), |cluster| cluster["status"].is_object());
+                    let has_status = || test.get(&format!("Cluster/{cluster}"))["status"].is_object();
+                    patiently(|| has_status().then_some(()).ok_or(format!("a status of {cluster}")));
                 }
                 hosted_cluster(&test);
             }));

@@ -259,13 +259,24 @@ pub fn setting<T: FromStr<Err: Display>>(variable: &str) -> T {
 
 /// Polls until `attempt` succeeds. Its error says what is being waited for.
 #[track_caller]
-pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+pub fn eventually<T>(attempt: impl FnMut() -> Result<T, String>) -> T {
+    poll_until(Instant::now() + PATIENCE, POLL, attempt)
+}
+
+/// Like [`eventually`], with time for other people's programs. A provider's controller requeues after up to a minute, and
+/// the API server needs half a minute of a core to list a hundred very large objects.
+#[track_caller]
+pub fn patiently<T>(attempt: impl FnMut() -> Result<T, String>) -> T {
+    poll_until(Instant::now() + Duration::from_mins(5), Duration::from_millis(500), attempt)
+}
+
+#[track_caller]
+fn poll_until<T>(deadline: Instant, interval: Duration, mut attempt: impl FnMut() -> Result<T, String>) -> T {
     loop {
         match attempt() {
             Ok(value) => return value,
             Err(awaited) => assert!(Instant::now() < deadline, "timed out waiting for {awaited}"),
         }
-        std::thread::sleep(POLL);
+        std::thread::sleep(interval);
     }
 }

@@ -9,8 +9,8 @@ use super::kamaji::Kamaji;
 use super::{CLUSTER, Stage};
 use crate::interop::items;
 use crate::interop::site::{BOOTSTRAP, Site};
-use crate::providers::{patiently, start_capstan};
-use crate::support::condition;
+use crate::providers::start_capstan;
+use crate::support::{condition, patiently};
 
 const CONFLICT: &str = "FieldConflict";
 const CONTESTED: [&str; 2] = ["KamajiControlPlane", "KubevirtCluster"];

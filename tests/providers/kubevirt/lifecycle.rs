@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use super::kamaji::Kamaji;
 use super::{CLUSTER, Stage};
 use crate::interop::{given, text};
-use crate::providers::{patiently, start_capstan};
-use crate::support::{condition, output};
+use crate::providers::start_capstan;
+use crate::support::{condition, output, patiently};
 
 const VARIABLES: [(&str, &str); 6] = [
     ("CLUSTER_CLASS_NAME", "demo"),

@@ -13,8 +13,7 @@ use capstan_api::pki::kubeconfig_server;
 use serde_json::{Value, json};
 
 use crate::interop::text;
-use crate::providers::patiently;
-use crate::support::{Management, Test};
+use crate::support::{Management, Test, patiently};
 
 pub const SERVERS: [&str; 3] = ["server-1", "server-2", "server-3"];
 pub const AGENT: &str = "agent-1";
