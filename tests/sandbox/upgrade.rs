@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::recording::{Recording, State, list, revision};
 use crate::support::scratch::{Scratch, succeed};
-use crate::support::{Client, condition, management, signal};
+use crate::support::{Client, condition, management, poll_until, signal};
 
 const OLD: &str = "v1.33.4";
 pub(super) const NEW: &str = "v1.34.3";
@@ -59,15 +59,12 @@ fn wait_until_ready(scratch: &Scratch) {
 /// For what takes longer than the harness's patience.
 #[track_caller]
 fn wait_long(scratch: &Scratch, mut is_done: impl FnMut(&Value) -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(20 * 60);
-    loop {
+    poll_until(Instant::now() + Duration::from_mins(20), Duration::from_millis(200), || {
         let found = control_plane(scratch);
-        if is_done(&found) {
-            return;
-        }
-        assert!(Instant::now() < deadline, "timed out at {:#}", found["status"]);
-        std::thread::sleep(Duration::from_millis(200));
-    }
+        is_done(&found)
+            .then_some(())
+            .ok_or_else(|| format!("a control plane whose status is {:#}", found["status"]))
+    });
 }
 
 fn is_ready(control_plane: &Value) -> bool {

@@ -271,7 +271,11 @@ pub fn patiently<T>(attempt: impl FnMut() -> Result<T, String>) -> T {
 }
 
 #[track_caller]
-fn poll_until<T>(deadline: Instant, interval: Duration, mut attempt: impl FnMut() -> Result<T, String>) -> T {
+pub fn poll_until<T>(
+    deadline: Instant,
+    interval: Duration,
+    mut attempt: impl FnMut() -> Result<T, String>,
+) -> T {
     loop {
         match attempt() {
             Ok(value) => return value,
