@@ -65,7 +65,7 @@ fn no_mix_of_inputs_passes_the_memory_cap_or_stops_another_namespace() {
     }
 
     let is_over = AtomicBool::new(false);
-    let slowest = std::thread::scope(|scope| {
+    let times = std::thread::scope(|scope| {
         for tenant in &tenants {
             for object in [
                 inputs::cluster_with_variable("new", "open", 140_000),
@@ -81,11 +81,11 @@ fn no_mix_of_inputs_passes_the_memory_cap_or_stops_another_namespace() {
                 });
             }
         }
-        let slowest = scope.spawn(|| slowest_edit(&test)).join();
+        let times = scope.spawn(|| time_edits(&test)).join();
         is_over.store(true, Ordering::Relaxed);
-        slowest.unwrap()
+        times.unwrap()
     });
-    println!("The slowest of another namespace's edits was applied in {slowest:.1?}.");
+    println!("Another namespace's edits were applied in {times:.1?}.");
 
     for tenant in &tenants {
         wait_for_message(tenant, "Cluster/huge", RECONCILED, "the limit is 4 MiB");
@@ -108,7 +108,7 @@ fn no_mix_of_inputs_passes_the_memory_cap_or_stops_another_namespace() {
     test.finish();
 }
 
-fn slowest_edit(test: &Test) -> Duration {
+fn time_edits(test: &Test) -> Vec<Duration> {
     let deployment = deployment(test, "a");
     let edit = |replicas: u32| {
         std::thread::sleep(Duration::from_secs(3));
@@ -118,5 +118,5 @@ fn slowest_edit(test: &Test) -> Duration {
         test.wait_field(&deployment, "/spec/replicas", replicas);
         started.elapsed()
     };
-    (2..22).map(edit).max().unwrap()
+    (2..22).map(edit).collect()
 }
